@@ -1,0 +1,81 @@
+/* Streams to a block of frames. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "stripes.h"
+
+static void rans_decode_group(const RansTables *tables, RansReader readers[GROUP], u32 frames,
+                              u16 *values) {
+    for (u32 first = 0; first < GROUP; first += 4) {
+        RansReader four[4];
+        memcpy(four, readers + first, sizeof four);
+        for (u32 frame = 0; frame < frames; frame++)
+            for (u32 k = 0; k < 4; k++)
+                values[frame * TILE_STRIDE + first + k] = (u16)rans_get(tables, &four[k]);
+        memcpy(readers + first, four, sizeof four);
+    }
+}
+
+QEM_INLINE void decode_rans(const DecodeJob *job, RansReader readers[GROUP], u16 *values, bool avx2) {
+#if QEM_HAS_AVX2
+    /* Gathers take signed offsets, and load four bytes from as far as a stream's end. */
+    u64 reach = QEM_MIN(job->block.payload_bytes, 0x7fffffffu);
+    for (u32 k = 0; k < GROUP; k++)
+        avx2 = avx2 && (u64)(readers[k].bytes - job->block.payload) + readers[k].length + 4 <= reach;
+    if (avx2) {
+        rans_decode_group_avx2(job->tables, job->block.payload, readers, job->block.frames, values);
+        return;
+    }
+#endif
+    (void)avx2;
+    rans_decode_group(job->tables, readers, job->block.frames, values);
+}
+
+/* Decodes `width` lanes into the tile at `values`. Returns a damaged lane, or KERNEL_OK. */
+QEM_INLINE i64 decode_group(const DecodeJob *job, const u32 *lanes, u32 width, u16 *values, bool avx2) {
+    Stream streams[GROUP];
+    RansReader readers[GROUP];
+    i32 some_rans = -1;
+    for (u32 k = 0; k < width; k++) {
+        if (!stream_find(&job->block, lanes[k], &streams[k])) return lanes[k];
+        if (streams[k].model >= RANS_ROWS) continue;
+        if (!rans_open(streams[k], &readers[k])) return lanes[k];
+        some_rans = (i32)k;
+    }
+    if (some_rans >= 0) {
+        /* The other lanes shadow an rANS lane, and are overwritten or ignored afterwards. */
+        for (u32 k = 0; k < GROUP; k++)
+            if (k >= width || streams[k].model >= RANS_ROWS) readers[k] = readers[some_rans];
+        decode_rans(job, readers, values, avx2);
+    }
+    for (u32 k = 0; k < width; k++) {
+        bool good = streams[k].model < RANS_ROWS
+                        ? rans_ended_well(&readers[k])
+                        : stream_decode_plain(streams[k], job->block.frames, values + k, TILE_STRIDE);
+        if (!good) return lanes[k];
+    }
+    return KERNEL_OK;
+}
+
+QEM_INLINE i64 decode_streams_body(const DecodeJob *job, bool avx2) {
+    u16(*tile)[TILE_STRIDE] = malloc(sizeof(Tile));
+    if (!tile) return KERNEL_NO_MEMORY;
+    i64 result = KERNEL_OK;
+    for (u32 first = 0; first < job->lane_count && result == KERNEL_OK; first += STRIPE) {
+        u32 width = QEM_MIN(STRIPE, job->lane_count - first);
+        for (u32 column = 0; column < width && result == KERNEL_OK; column += GROUP)
+            result = decode_group(job, job->lanes + first + column, QEM_MIN(GROUP, width - column),
+                                  &tile[0][column], avx2);
+        for (u64 frame = 0; frame < job->block.frames && result == KERNEL_OK; frame++) {
+            u16 *target = job->values + frame * job->lane_count + first;
+            if (frame + PREFETCH_FRAMES < job->block.frames)
+                for (u32 lane = 0; lane < width; lane += GROUP)
+                    QEM_PREFETCH(target + (u64)PREFETCH_FRAMES * job->lane_count + lane);
+            memcpy(target, tile[frame], width * sizeof(u16));
+        }
+    }
+    free(tile);
+    return result;
+}
+
+QEM_KERNEL(decode_streams, DecodeJob)

@@ -1,0 +1,106 @@
+/* The CPU kernels. None of them touches Python, so they run without the GIL and under sanitizers. */
+#ifndef QEM_CPU_KERNELS_H
+#define QEM_CPU_KERNELS_H
+
+#include "../bitshuffle.h"
+#include "../streams.h"
+#include "../sums.h"
+
+#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "qem_dask needs a little-endian processor"
+#endif
+
+/* A kernel returns one of these, or the index of the first damaged item. */
+#define KERNEL_OK (-1)
+#define KERNEL_NO_MEMORY (-2)
+
+#if defined(__x86_64__) || defined(_M_X64)
+#define QEM_HAS_AVX2 1
+#else
+#define QEM_HAS_AVX2 0
+#endif
+
+#if defined(__GNUC__)
+#define QEM_PREFETCH(address) __builtin_prefetch(address)
+#else
+#define QEM_PREFETCH(address) ((void)(address))
+#endif
+
+#if QEM_HAS_AVX2 && defined(__GNUC__)
+#define QEM_AVX2 __attribute__((target("avx2")))
+#else
+#define QEM_AVX2
+#endif
+
+/* Defines `name` from `name##_body`, compiled once for AVX2 and once for any processor. */
+#define QEM_KERNEL(name, Job)                                                           \
+    QEM_AVX2 static i64 name##_avx2(const Job *job) { return name##_body(job, true); } \
+    i64 name(const Job *job, bool avx2) {                                               \
+        return QEM_HAS_AVX2 && avx2 ? name##_avx2(job) : name##_body(job, false);       \
+    }
+
+bool processor_has_avx2(void);
+
+typedef struct {
+    const u8 *stored;
+    const i64 *starts, *sizes, *rows; /* of each chunk: its bytes, and its row of `frames` */
+    i64 chunks;
+    ShuffledFrame frame;
+    u8 *frames;
+} UnpackJob;
+i64 unpack_frames(const UnpackJob *job, bool avx2);
+
+typedef struct {
+    const RansTables *tables;
+    const u16 *values; /* frames x lanes */
+    u32 frames, lanes;
+    u8 *payload; /* room for 2 * frames * lanes bytes */
+    u32 *boundaries;
+    u8 *models;
+    u16 *peaks;
+} EncodeJob;
+i64 encode_streams(const EncodeJob *job, bool avx2);
+
+typedef struct {
+    const RansTables *tables;
+    StreamBlock block;
+    const u32 *lanes;
+    u32 lane_count;
+    u16 *values; /* frames x lane_count */
+} DecodeJob;
+i64 decode_streams(const DecodeJob *job, bool avx2);
+
+typedef struct {
+    const u16 *values; /* frames x rows x columns */
+    const u16 *usable; /* all ones or zero, for each pixel */
+    u32 frames, rows, columns;
+    u32 *words; /* room for frames * fields words */
+    u64 *boundaries;
+    u8 *widths;
+} EncodeSumsJob;
+i64 encode_sums(const EncodeSumsJob *job, bool avx2);
+
+typedef struct {
+    SumBlock block;
+    const u32 *fields;
+    u32 field_count;
+    i64 *totals; /* one for each frame, added to */
+} AddSumsJob;
+i64 add_sums(const AddSumsJob *job, bool avx2);
+
+typedef struct {
+    const u32 *counts, *markers;
+    u64 frames, pixels;
+    u16 *stored;
+} NarrowJob;
+i64 narrow_counts(const NarrowJob *job, bool avx2); /* the first frame that does not fit */
+
+typedef struct {
+    const u16 *values;    /* frames x lanes */
+    const short *weights; /* sets x lanes */
+    u64 frames, lanes, sets;
+    i64 *totals; /* frames x sets */
+} WeighJob;
+i64 weigh_frames(const WeighJob *job, bool avx2);
+
+#endif

@@ -1,0 +1,205 @@
+/* The Python face of the CPU kernels (typed in qem_dask/_native.pyi).
+ *
+ * Each function checks the size of every buffer and the range of every index, then runs its kernel
+ * without the GIL. It returns the index of the first damaged item, or None.
+ */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "kernels.h"
+
+#ifndef _WIN32
+#include <errno.h>
+#include <unistd.h>
+#endif
+
+#define COUNT(array) (sizeof(array) / sizeof *(array))
+#define ITEMS(buffer, type) ((u64)(buffer).len / sizeof(type))
+#define HOLDS(buffer, count, type) (ITEMS(buffer, type) >= (u64)(count))
+#define KERNEL_BAD_ARGUMENTS (-3)
+
+/* Runs `call` if the arguments are `sound`, releases `buffers` and returns from the function. */
+#define RUN(sound, call, buffers)                           \
+    i64 result = KERNEL_BAD_ARGUMENTS;                      \
+    if (sound) {                                            \
+        Py_BEGIN_ALLOW_THREADS result = call;               \
+        Py_END_ALLOW_THREADS                                \
+    }                                                       \
+    return finish(result, buffers, COUNT(buffers))
+
+static PyObject *finish(i64 result, Py_buffer **buffers, size_t count) {
+    for (size_t i = 0; i < count; i++) PyBuffer_Release(buffers[i]);
+    if (result == KERNEL_NO_MEMORY) return PyErr_NoMemory();
+    if (result == KERNEL_BAD_ARGUMENTS) {
+        PyErr_SetString(PyExc_ValueError, "a buffer or an index does not fit the sizes given");
+        return NULL;
+    }
+    return result == KERNEL_OK ? Py_NewRef(Py_None) : PyLong_FromLongLong(result);
+}
+
+static bool all_below(const Py_buffer *indices, u64 limit) {
+    for (u64 i = 0; i < ITEMS(*indices, u32); i++)
+        if (((const u32 *)indices->buf)[i] >= limit) return false;
+    return true;
+}
+
+static bool is_block(u32 frames) { return frames >= 1 && frames <= BLOCK_FRAMES; }
+
+static bool unpack_is_sound(const UnpackJob *job, i64 stored_bytes, i64 output_bytes) {
+    ShuffledFrame frame = job->frame;
+    if (frame.element_bytes != 1 && frame.element_bytes != 2 && frame.element_bytes != 4) return false;
+    if (!frame.frame_bytes || frame.frame_bytes >= 1u << 30 || frame.frame_bytes % frame.element_bytes) return false;
+    if (!frame.block_bytes || frame.block_bytes >= 1u << 31 || frame.block_bytes % (8 * frame.element_bytes)) return false;
+    for (i64 i = 0; i < job->chunks; i++) {
+        if (job->starts[i] < 0 || job->sizes[i] < 0 || job->sizes[i] > 0xffffffff) return false;
+        if (job->sizes[i] > stored_bytes - job->starts[i]) return false;
+        if (job->rows[i] < 0 || job->rows[i] >= output_bytes / frame.frame_bytes) return false;
+    }
+    return true;
+}
+
+static PyObject *py_unpack_frames(PyObject *module, PyObject *args) {
+    Py_buffer stored, starts, sizes, rows, frames;
+    ShuffledFrame frame;
+    int avx2;
+    if (!PyArg_ParseTuple(args, "y*y*y*y*IIIw*p", &stored, &starts, &sizes, &rows, &frame.frame_bytes,
+                          &frame.block_bytes, &frame.element_bytes, &frames, &avx2))
+        return NULL;
+    Py_buffer *buffers[] = {&stored, &starts, &sizes, &rows, &frames};
+    UnpackJob job = {stored.buf, starts.buf, sizes.buf, rows.buf, (i64)ITEMS(starts, i64), frame, frames.buf};
+    RUN(sizes.len == starts.len && rows.len == starts.len && unpack_is_sound(&job, stored.len, frames.len),
+        unpack_frames(&job, avx2), buffers);
+}
+
+static PyObject *py_encode_streams(PyObject *module, PyObject *args) {
+    Py_buffer tables, values, payload, boundaries, models, peaks;
+    u32 frames, lanes;
+    int avx2;
+    if (!PyArg_ParseTuple(args, "y*y*IIw*w*w*w*p", &tables, &values, &frames, &lanes, &payload,
+                          &boundaries, &models, &peaks, &avx2))
+        return NULL;
+    Py_buffer *buffers[] = {&tables, &values, &payload, &boundaries, &models, &peaks};
+    EncodeJob job = {tables.buf, values.buf, frames, lanes, payload.buf, boundaries.buf, models.buf, peaks.buf};
+    u64 count = (u64)frames * lanes;
+    RUN(tables.len == sizeof(RansTables) && is_block(frames) && count < 1u << 31 &&
+            HOLDS(values, count, u16) && HOLDS(payload, count, u16) &&
+            HOLDS(boundaries, lanes + 1, u32) && HOLDS(models, lanes, u8) && HOLDS(peaks, lanes, u16),
+        encode_streams(&job, avx2), buffers);
+}
+
+static PyObject *py_decode_streams(PyObject *module, PyObject *args) {
+    Py_buffer tables, payload, boundaries, models, lanes, values;
+    u32 frames;
+    int avx2;
+    if (!PyArg_ParseTuple(args, "y*y*y*y*Iy*w*p", &tables, &payload, &boundaries,
+                          &models, &frames, &lanes, &values, &avx2))
+        return NULL;
+    Py_buffer *buffers[] = {&tables, &payload, &boundaries, &models, &lanes, &values};
+    StreamBlock block = {payload.buf, boundaries.buf, models.buf, (u32)payload.len, frames};
+    DecodeJob job = {tables.buf, block, lanes.buf, (u32)ITEMS(lanes, u32), values.buf};
+    RUN(tables.len == sizeof(RansTables) && is_block(frames) &&
+            HOLDS(boundaries, models.len + 1, u32) && all_below(&lanes, (u64)models.len) &&
+            HOLDS(values, (u64)frames * job.lane_count, u16),
+        decode_streams(&job, avx2), buffers);
+}
+
+static PyObject *py_encode_sums(PyObject *module, PyObject *args) {
+    Py_buffer values, usable, words, boundaries, widths;
+    u32 frames, rows, columns;
+    int avx2;
+    if (!PyArg_ParseTuple(args, "y*y*IIIw*w*w*p", &values, &usable, &frames, &rows, &columns, &words,
+                          &boundaries, &widths, &avx2))
+        return NULL;
+    Py_buffer *buffers[] = {&values, &usable, &words, &boundaries, &widths};
+    EncodeSumsJob job = {values.buf, usable.buf, frames, rows, columns, words.buf, boundaries.buf, widths.buf};
+    u64 pixels = (u64)rows * columns, fields = field_count(rows, columns);
+    RUN(is_block(frames) && pixels < 1u << 31 && HOLDS(values, frames * pixels, u16) &&
+            HOLDS(usable, pixels, u16) && HOLDS(words, frames * fields, u32) &&
+            HOLDS(boundaries, fields + 1, u64) && HOLDS(widths, fields, u8),
+        encode_sums(&job, avx2), buffers);
+}
+
+static PyObject *py_add_sums(PyObject *module, PyObject *args) {
+    Py_buffer words, boundaries, widths, fields, totals;
+    u32 frames;
+    int avx2;
+    if (!PyArg_ParseTuple(args, "y*y*y*Iy*w*p", &words, &boundaries, &widths, &frames, &fields, &totals, &avx2))
+        return NULL;
+    Py_buffer *buffers[] = {&words, &boundaries, &widths, &fields, &totals};
+    SumBlock block = {words.buf, boundaries.buf, widths.buf, (u32)ITEMS(words, u32), frames};
+    AddSumsJob job = {block, fields.buf, (u32)ITEMS(fields, u32), totals.buf};
+    RUN(is_block(frames) && HOLDS(boundaries, widths.len + 1, u64) &&
+            all_below(&fields, (u64)widths.len) && HOLDS(totals, frames, i64),
+        add_sums(&job, avx2), buffers);
+}
+
+static PyObject *py_narrow_counts(PyObject *module, PyObject *args) {
+    Py_buffer counts, markers, stored;
+    int avx2;
+    if (!PyArg_ParseTuple(args, "y*y*w*p", &counts, &markers, &stored, &avx2)) return NULL;
+    Py_buffer *buffers[] = {&counts, &markers, &stored};
+    u64 pixels = ITEMS(markers, u32), frames = pixels ? ITEMS(counts, u32) / pixels : 0;
+    NarrowJob job = {counts.buf, markers.buf, frames, pixels, stored.buf};
+    RUN(ITEMS(counts, u32) == frames * pixels && HOLDS(stored, frames * pixels, u16),
+        narrow_counts(&job, avx2), buffers);
+}
+
+static PyObject *py_weigh_frames(PyObject *module, PyObject *args) {
+    Py_buffer values, weights, totals;
+    u32 frames, lanes, sets;
+    int avx2;
+    if (!PyArg_ParseTuple(args, "y*y*IIIw*p", &values, &weights, &frames, &lanes, &sets, &totals, &avx2))
+        return NULL;
+    Py_buffer *buffers[] = {&values, &weights, &totals};
+    WeighJob job = {values.buf, weights.buf, frames, lanes, sets, totals.buf};
+    RUN(HOLDS(values, job.frames * lanes, u16) && HOLDS(weights, job.sets * lanes, short) &&
+            HOLDS(totals, job.frames * sets, i64),
+        weigh_frames(&job, avx2), buffers);
+}
+
+#ifndef _WIN32
+/* Many small reads for one release of the GIL. Returns the first that came up short. */
+static i64 read_records(int descriptor, const i64 *offsets, u64 count, u8 *records, u64 size) {
+    for (u64 i = 0; i < count; i++) {
+        ssize_t got;
+        do got = pread(descriptor, records + i * size, size, offsets[i]);
+        while (got < 0 && errno == EINTR);
+        if (got != (ssize_t)size) return (i64)i;
+    }
+    return KERNEL_OK;
+}
+
+static PyObject *py_read_records(PyObject *module, PyObject *args) {
+    Py_buffer offsets, records;
+    int descriptor;
+    u32 size;
+    if (!PyArg_ParseTuple(args, "iy*Iw*", &descriptor, &offsets, &size, &records)) return NULL;
+    Py_buffer *buffers[] = {&offsets, &records};
+    u64 count = ITEMS(offsets, i64);
+    RUN(HOLDS(records, count * size, u8), read_records(descriptor, offsets.buf, count, records.buf, size),
+        buffers);
+}
+#endif
+
+static PyObject *py_has_avx2(PyObject *module, PyObject *unused) {
+    return PyBool_FromLong(processor_has_avx2());
+}
+
+static PyMethodDef functions[] = {
+    {"has_avx2", py_has_avx2, METH_NOARGS, NULL},
+    {"unpack_frames", py_unpack_frames, METH_VARARGS, NULL},
+    {"encode_streams", py_encode_streams, METH_VARARGS, NULL},
+    {"decode_streams", py_decode_streams, METH_VARARGS, NULL},
+    {"encode_sums", py_encode_sums, METH_VARARGS, NULL},
+    {"add_sums", py_add_sums, METH_VARARGS, NULL},
+    {"narrow_counts", py_narrow_counts, METH_VARARGS, NULL},
+    {"weigh_frames", py_weigh_frames, METH_VARARGS, NULL},
+#ifndef _WIN32
+    {"read_records", py_read_records, METH_VARARGS, NULL},
+#endif
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = functions};
+
+PyMODINIT_FUNC PyInit__native(void) { return PyModuleDef_Init(&definition); }

@@ -1,0 +1,15 @@
+#include "kernels.h"
+
+#if QEM_HAS_AVX2 && defined(_MSC_VER)
+#include <windows.h>
+#endif
+
+bool processor_has_avx2(void) {
+#if !QEM_HAS_AVX2
+    return false;
+#elif defined(_MSC_VER)
+    return IsProcessorFeaturePresent(PF_AVX2_INSTRUCTIONS_AVAILABLE);
+#else
+    return __builtin_cpu_supports("avx2");
+#endif
+}

@@ -1,0 +1,182 @@
+/* rans_put and rans_get of streams.h, for a group of streams in AVX2 registers.
+ *
+ * AVX2 cannot scatter bytes, and gathering them is slow. So each lane moves its bytes through a
+ * 32-bit window. Without escapes, three symbols never move more than four bytes: they shift the
+ * state by at most 30 bits, and it starts and ends within a range of 8 bits.
+ */
+#include "stripes.h"
+
+#if QEM_HAS_AVX2
+#include <immintrin.h>
+#include <string.h>
+
+#define VECTORS (GROUP / 8)
+#define SYMBOLS_PER_WINDOW 3
+
+typedef __m256i Lanes;
+
+#define SPLAT _mm256_set1_epi32
+#define ADD _mm256_add_epi32
+#define SUB _mm256_sub_epi32
+#define AND _mm256_and_si256
+#define OR _mm256_or_si256
+#define GREATER _mm256_cmpgt_epi32
+#define LOAD(at) _mm256_loadu_si256((const Lanes *)(at))
+#define STORE(at, lanes) _mm256_storeu_si256((Lanes *)(at), lanes)
+
+QEM_AVX2 QEM_INLINE Lanes reverse_bytes(Lanes lanes) {
+    return _mm256_shuffle_epi8(lanes, _mm256_setr_epi8(3, 2, 1, 0, 7, 6, 5, 4, 11, 10, 9, 8, 15, 14, 13, 12,
+                                                       3, 2, 1, 0, 7, 6, 5, 4, 11, 10, 9, 8, 15, 14, 13, 12));
+}
+
+/* 8 for each of the two comparisons that is true. */
+QEM_AVX2 QEM_INLINE Lanes bits_for(Lanes one_byte, Lanes two_bytes) {
+    return ADD(AND(one_byte, SPLAT(8)), AND(two_bytes, SPLAT(8)));
+}
+
+/* The first byte pushed is the lowest of `window`; `bits` of it are in use. */
+typedef struct {
+    Lanes state, row_start, window, bits;
+} Writers;
+
+QEM_AVX2 QEM_INLINE void put_escapes(Writers *writers, Lanes values) {
+    Lanes escaped = GREATER(values, SPLAT(RANS_ESCAPE - 1));
+    writers->window = AND(escaped, _mm256_srli_epi32(reverse_bytes(values), 16));
+    writers->bits = AND(escaped, SPLAT(16));
+}
+
+QEM_AVX2 QEM_INLINE void put_symbols(const RansTables *tables, Writers *writers, Lanes symbols) {
+    Lanes range = _mm256_i32gather_epi32((const int *)tables->symbols,
+                                         ADD(writers->row_start, symbols), sizeof(RansSymbol));
+    Lanes frequency = AND(range, SPLAT(0x7ff));
+    Lanes start = AND(_mm256_srli_epi32(range, 11), SPLAT(0x7ff));
+    Lanes largest = SUB(_mm256_slli_epi32(frequency, RANS_LIMIT_SHIFT), SPLAT(1));
+
+    Lanes x = writers->state;
+    Lanes shift = bits_for(GREATER(x, largest), GREATER(_mm256_srli_epi32(x, 8), largest));
+    Lanes pushed = _mm256_andnot_si256(_mm256_sllv_epi32(SPLAT(-1), shift), x);
+    writers->window = OR(writers->window, _mm256_sllv_epi32(pushed, writers->bits));
+    writers->bits = ADD(writers->bits, shift);
+    x = _mm256_srlv_epi32(x, shift);
+
+    /* The quotient is below 2^21, so two roundings move it by at most 1/4. Less 1/2 and truncated,
+     * it is right or one too small, and the remainder tells which. */
+    __m256 ratio = _mm256_div_ps(_mm256_cvtepi32_ps(x), _mm256_cvtepi32_ps(frequency));
+    Lanes quotient = _mm256_cvttps_epi32(_mm256_sub_ps(ratio, _mm256_set1_ps(0.5f)));
+    Lanes remainder = SUB(x, _mm256_mullo_epi32(quotient, frequency));
+    Lanes carry = _mm256_andnot_si256(GREATER(frequency, remainder), SUB(SPLAT(RANS_SLOTS), frequency));
+    writers->state = ADD(ADD(_mm256_slli_epi32(quotient, RANS_SCALE_BITS), start), ADD(remainder, carry));
+}
+
+QEM_AVX2 QEM_INLINE void flush_windows(Writers *writers, u8 **restrict heads) {
+    u32 windows[8], bytes[8];
+    STORE(windows, reverse_bytes(writers->window));
+    STORE(bytes, _mm256_srli_epi32(writers->bits, 3));
+    for (int k = 0; k < 8; k++) {
+        u8 *head = heads[k];
+        memcpy(head - 4, &windows[k], 4);
+        heads[k] = head - bytes[k];
+    }
+    writers->window = writers->bits = _mm256_setzero_si256();
+}
+
+QEM_AVX2 QEM_INLINE Lanes load_values(const u16 *values, u32 frame, int vector) {
+    return _mm256_cvtepu16_epi32(
+        _mm_loadu_si128((const __m128i *)(values + frame * TILE_STRIDE + 8 * vector)));
+}
+
+QEM_AVX2 void rans_encode_group_avx2(const RansTables *tables, const u16 *values, u32 frames,
+                                     EncoderGroup *group) {
+    Writers writers[VECTORS];
+    for (int v = 0; v < VECTORS; v++) {
+        writers[v].state = LOAD(group->states + 8 * v);
+        writers[v].row_start = _mm256_mullo_epi32(LOAD(group->rows + 8 * v), SPLAT(RANS_SYMBOLS));
+        writers[v].window = writers[v].bits = _mm256_setzero_si256();
+    }
+    if (group->escapes) {
+        for (u32 frame = frames; frame--;)
+            for (int v = 0; v < VECTORS; v++) {
+                Lanes loaded = load_values(values, frame, v);
+                put_escapes(&writers[v], loaded);
+                put_symbols(tables, &writers[v], _mm256_min_epu32(loaded, SPLAT(RANS_ESCAPE)));
+                flush_windows(&writers[v], group->heads + 8 * v);
+            }
+    } else {
+        for (u32 frame = frames; frame--;) {
+            for (int v = 0; v < VECTORS; v++)
+                put_symbols(tables, &writers[v], load_values(values, frame, v));
+            if (frame % SYMBOLS_PER_WINDOW == 0)
+                for (int v = 0; v < VECTORS; v++) flush_windows(&writers[v], group->heads + 8 * v);
+        }
+    }
+    for (int v = 0; v < VECTORS; v++) STORE(group->states + 8 * v, writers[v].state);
+}
+
+/* The next byte is the highest of `window`. `at` and `end` count from the base. */
+typedef struct {
+    Lanes state, row_start, window, at, end;
+} Readers;
+
+QEM_AVX2 QEM_INLINE Lanes peek(const u8 *base, const Readers *readers) {
+    return _mm256_i32gather_epi32((const int *)base, _mm256_min_epu32(readers->at, readers->end), 1);
+}
+
+QEM_AVX2 QEM_INLINE Lanes get_values(const RansTables *tables, const u8 *base, Readers *readers) {
+    Lanes slot = AND(readers->state, SPLAT(RANS_SLOTS - 1));
+    Lanes step = _mm256_i32gather_epi32((const int *)tables->slot_step, ADD(readers->row_start, slot), 4);
+    Lanes x = _mm256_mullo_epi32(AND(step, SPLAT(0x7ff)), _mm256_srli_epi32(readers->state, RANS_SCALE_BITS));
+    x = ADD(x, AND(_mm256_srli_epi32(step, 11), SPLAT(0x7ff)));
+
+    Lanes shift = bits_for(GREATER(SPLAT(RANS_LOWEST_STATE), x), GREATER(SPLAT(RANS_LOWEST_STATE >> 8), x));
+    readers->state = OR(_mm256_sllv_epi32(x, shift), _mm256_srlv_epi32(readers->window, SUB(SPLAT(32), shift)));
+    readers->window = _mm256_sllv_epi32(readers->window, shift);
+    readers->at = ADD(readers->at, _mm256_srli_epi32(shift, 3));
+
+    Lanes values = _mm256_srli_epi32(step, 22);
+    Lanes escaped = _mm256_cmpeq_epi32(values, SPLAT(RANS_ESCAPE));
+    if (!_mm256_testz_si256(escaped, escaped)) {
+        values = _mm256_blendv_epi8(values, AND(peek(base, readers), SPLAT(0xffff)), escaped);
+        readers->at = ADD(readers->at, AND(escaped, SPLAT(2)));
+        readers->window = reverse_bytes(peek(base, readers));
+    }
+    return values;
+}
+
+QEM_AVX2 void rans_decode_group_avx2(const RansTables *tables, const u8 *base,
+                                     RansReader group[GROUP], u32 frames, u16 *values) {
+    u32 states[GROUP], row_starts[GROUP], ats[GROUP], ends[GROUP];
+    for (int k = 0; k < GROUP; k++) {
+        u32 start = (u32)(group[k].bytes - base);
+        states[k] = group[k].state;
+        row_starts[k] = group[k].row * RANS_SLOTS;
+        ats[k] = start + group[k].consumed;
+        ends[k] = start + group[k].length;
+    }
+    Readers readers[VECTORS];
+    for (int v = 0; v < VECTORS; v++) {
+        Readers loaded = {LOAD(states + 8 * v), LOAD(row_starts + 8 * v), _mm256_setzero_si256(),
+                          LOAD(ats + 8 * v), LOAD(ends + 8 * v)};
+        readers[v] = loaded;
+    }
+    for (u32 frame = 0; frame < frames; frame++) {
+        if (frame % SYMBOLS_PER_WINDOW == 0)
+            for (int v = 0; v < VECTORS; v++) readers[v].window = reverse_bytes(peek(base, &readers[v]));
+        for (int v = 0; v < VECTORS; v += 2) {
+            Lanes low = get_values(tables, base, &readers[v]);
+            Lanes high = get_values(tables, base, &readers[v + 1]);
+            /* Packing works within 128-bit halves; the permutation puts the lanes back in order. */
+            STORE(values + frame * TILE_STRIDE + 8 * v,
+                  _mm256_permute4x64_epi64(_mm256_packus_epi32(low, high), 0xd8));
+        }
+    }
+    for (int v = 0; v < VECTORS; v++) {
+        STORE(states + 8 * v, readers[v].state);
+        STORE(ats + 8 * v, readers[v].at);
+    }
+    for (int k = 0; k < GROUP; k++) {
+        group[k].state = states[k];
+        group[k].consumed = ats[k] - (u32)(group[k].bytes - base);
+    }
+}
+
+#endif

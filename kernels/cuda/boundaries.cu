@@ -1,0 +1,42 @@
+/* Lengths to boundaries: an exclusive prefix sum that also gives the total. */
+#include "launch.cuh"
+
+#define SCAN_THREADS 1024
+#define SCAN_ITEMS 4 /* consecutive lengths for each thread */
+
+QEM_INLINE u32 warp_running_total(u32 value) {
+    for (u32 step = 1; step < WARP; step *= 2) {
+        u32 before = __shfl_up_sync(WHOLE_WARP, value, step);
+        if (warp_lane() >= step) value += before;
+    }
+    return value;
+}
+
+/* One thread block does it all: there are few lengths, and other streams fill the GPU meanwhile.
+ * The format keeps a chunk's total below 2^32. */
+template <typename Boundary> QEM_INLINE void accumulate(const u32 *lengths, u32 count, Boundary *boundaries) {
+    __shared__ u32 warp_totals[SCAN_THREADS / WARP];
+    u32 carried = 0, warp = threadIdx.x / WARP;
+    if (threadIdx.x == 0) boundaries[0] = 0;
+    for (u32 base = 0; base < count; base += SCAN_THREADS * SCAN_ITEMS) {
+        u32 first = base + threadIdx.x * SCAN_ITEMS, own[SCAN_ITEMS], total = 0;
+        for (u32 k = 0; k < SCAN_ITEMS; k++) own[k] = total += first + k < count ? lengths[first + k] : 0;
+        u32 through_me = warp_running_total(total);
+        if (warp_lane() == WARP - 1) warp_totals[warp] = through_me;
+        __syncthreads();
+        u32 through_warp = warp_running_total(warp_totals[warp_lane()]);
+        u32 before = carried + __shfl_sync(WHOLE_WARP, through_warp, warp) - warp_totals[warp] + through_me - total;
+        for (u32 k = 0; k < SCAN_ITEMS; k++)
+            if (first + k < count) boundaries[first + k + 1] = before + own[k];
+        carried += __shfl_sync(WHOLE_WARP, through_warp, WARP - 1);
+        __syncthreads();
+    }
+}
+
+KERNEL __launch_bounds__(SCAN_THREADS) accumulate_uint32(const u32 *lengths, u32 count, u32 *boundaries) {
+    accumulate(lengths, count, boundaries);
+}
+
+KERNEL __launch_bounds__(SCAN_THREADS) accumulate_uint64(const u32 *lengths, u32 count, u64 *boundaries) {
+    accumulate(lengths, count, boundaries);
+}

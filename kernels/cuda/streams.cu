@@ -1,0 +1,94 @@
+/* Encoding and decoding streams, a thread for each. Neighbouring threads take neighbouring lanes,
+ * so a warp reads or writes one stretch of a frame at a time. */
+#include "../streams.h"
+#include "launch.cuh"
+
+/* Values loaded together, so that their latencies overlap. */
+#define LOAD_AHEAD 8
+
+QEM_INLINE StreamSummary summarise(const u16 *__restrict__ values, u64 stride, u32 frames) {
+    StreamSummary summary = {0, 0, 0xffff, 0};
+#pragma unroll 16
+    for (u32 i = 0; i < frames; i++) {
+        u32 value = values[i * stride];
+        summary.clipped_sum += QEM_MIN(value, RANS_ESCAPE);
+        summary.nonzero += value != 0;
+        summary.lowest = QEM_MIN(summary.lowest, value);
+        summary.highest = QEM_MAX(summary.highest, value);
+    }
+    return summary;
+}
+
+/* Gives up once the raw model is as short, at most 4 * LOAD_AHEAD + 4 bytes past that length. */
+QEM_INLINE u32 try_rans(const RansSymbol *__restrict__ row, const u16 *__restrict__ values, u64 stride,
+                        u32 frames, u8 *slot_end) {
+    u32 state = RANS_LOWEST_STATE, left = frames;
+    u8 *head = slot_end;
+    for (; left % LOAD_AHEAD; left--) head = rans_put(&state, head, row, values[(left - 1) * stride]);
+    for (; left && slot_end - head < 2 * frames; left -= LOAD_AHEAD) {
+        u32 loaded[LOAD_AHEAD];
+#pragma unroll
+        for (u32 k = 0; k < LOAD_AHEAD; k++) loaded[k] = values[(left - 1 - k) * stride];
+#pragma unroll
+        for (u32 k = 0; k < LOAD_AHEAD; k++) head = rans_put(&state, head, row, loaded[k]);
+    }
+    return (u32)(slot_end - rans_put_state(state, head));
+}
+
+/* blockIdx.y is the block. Each stream goes to the end of its slot, and its length to `lengths`. */
+KERNEL encode_streams(const RansTables *__restrict__ tables, const u16 *__restrict__ values, u32 frames,
+                      u32 lanes, u8 *slots, u32 slot_bytes, u32 *lengths, u8 *models, u16 *peaks) {
+    u64 lane = thread_index(), stream = (u64)blockIdx.y * lanes + lane;
+    if (lane >= lanes) return;
+    u32 count = frames_in_block(frames, blockIdx.y);
+    const u16 *first = values + (u64)blockIdx.y * BLOCK_FRAMES * lanes + lane;
+    u8 *slot_end = slots + (stream + 1) * slot_bytes;
+
+    StreamSummary summary = summarise(first, lanes, count);
+    StreamCode attempt = {stream_row(tables, summary, count), 2 * count};
+    if (stream_tries_rans(summary))
+        attempt.bytes = try_rans(tables->symbols[attempt.model], first, lanes, count, slot_end);
+    StreamCode code = stream_settle(first, lanes, count, summary, attempt, slot_end);
+    lengths[stream] = code.bytes;
+    models[stream] = (u8)code.model;
+    peaks[stream] = (u16)summary.highest;
+}
+
+/* A warp moves a stream from its slot to its place in the payload. */
+KERNEL gather_streams(const u8 *__restrict__ slots, u32 slot_bytes, const u32 *__restrict__ boundaries,
+                      u32 streams, u8 *payload) {
+    u64 stream = warp_index();
+    if (stream >= streams) return;
+    u32 start = boundaries[stream], length = boundaries[stream + 1] - start;
+    const u8 *source = slots + (stream + 1) * slot_bytes - length;
+    for (u32 i = warp_lane(); i < length; i += WARP) payload[start + i] = source[i];
+}
+
+struct PlacedStreams {
+    StreamBlock block;
+    u64 first_row; /* of the output */
+};
+
+QEM_INLINE bool decode_stream(const RansTables *__restrict__ tables, const StreamBlock *block, u32 lane,
+                              u16 *__restrict__ values, u64 stride) {
+    Stream stream;
+    RansReader reader;
+    if (!stream_find(block, lane, &stream)) return false;
+    if (stream.model >= RANS_ROWS) return stream_decode_plain(stream, block->frames, values, stride);
+    if (!rans_open(stream, &reader)) return false;
+#pragma unroll 4
+    for (u32 left = block->frames; left; left--, values += stride) *values = (u16)rans_get(tables, &reader);
+    return rans_ended_well(&reader);
+}
+
+/* blockIdx.y is the block. `lanes` lists the lanes wanted, or is null for all of them.
+ * A fault is the block in the upper 32 bits and the lane in the lower. */
+KERNEL decode_streams(const RansTables *__restrict__ tables, const PlacedStreams *__restrict__ blocks,
+                      const u32 *__restrict__ lanes, u32 lane_count, u16 *__restrict__ values, u64 *fault) {
+    u64 column = thread_index();
+    if (column >= lane_count) return;
+    PlacedStreams placed = blocks[blockIdx.y];
+    u32 lane = lanes ? lanes[column] : (u32)column;
+    if (!decode_stream(tables, &placed.block, lane, values + placed.first_row * lane_count + column, lane_count))
+        report_fault(fault, (u64)blockIdx.y << 32 | lane);
+}

@@ -1,0 +1,1 @@
+"""Lossless conversion of 4D-STEM scans to .qem, on GPUs and CPUs, with Dask."""

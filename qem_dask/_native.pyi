@@ -1,0 +1,71 @@
+"""The CPU kernels. Each returns the index of the first damaged item, or None."""
+
+from typing import Any
+
+from numpy.typing import NDArray
+
+_Array = NDArray[Any]
+
+def has_avx2() -> bool: ...
+def unpack_frames(
+    stored: _Array,
+    starts: _Array,
+    sizes: _Array,
+    rows: _Array,
+    frame_bytes: int,
+    block_bytes: int,
+    element_bytes: int,
+    frames: _Array,
+    avx2: bool,
+    /,
+) -> int | None: ...
+def encode_streams(
+    tables: _Array,
+    values: _Array,
+    frames: int,
+    lanes: int,
+    payload: _Array,
+    boundaries: _Array,
+    models: _Array,
+    peaks: _Array,
+    avx2: bool,
+    /,
+) -> None: ...
+def decode_streams(
+    tables: _Array,
+    payload: _Array,
+    boundaries: _Array,
+    models: _Array,
+    frames: int,
+    lanes: _Array,
+    values: _Array,
+    avx2: bool,
+    /,
+) -> int | None: ...
+def encode_sums(
+    values: _Array,
+    usable: _Array,
+    frames: int,
+    rows: int,
+    columns: int,
+    words: _Array,
+    boundaries: _Array,
+    widths: _Array,
+    avx2: bool,
+    /,
+) -> None: ...
+def add_sums(
+    words: _Array,
+    boundaries: _Array,
+    widths: _Array,
+    frames: int,
+    fields: _Array,
+    totals: _Array,
+    avx2: bool,
+    /,
+) -> int | None: ...
+def narrow_counts(counts: _Array, markers: _Array, stored: _Array, avx2: bool, /) -> int | None: ...
+def weigh_frames(
+    values: _Array, weights: _Array, frames: int, lanes: int, sets: int, totals: _Array, avx2: bool, /
+) -> None: ...
+def read_records(descriptor: int, offsets: _Array, size: int, records: _Array, /) -> int | None: ...

@@ -1,0 +1,1 @@
+"""The CUDA backend. Importing its modules needs CuPy."""

@@ -1,0 +1,41 @@
+"""Every exception and warning that qem_dask raises on purpose."""
+
+
+class QemError(Exception):
+    """The base of all errors. The message names the file, the cause and the way out."""
+
+
+class UsageError(QemError, ValueError):
+    """An argument or flag has a value that can never work."""
+
+
+class SourceError(QemError):
+    """A source is missing, damaged, incomplete or ambiguous."""
+
+
+class DamagedFileError(QemError):
+    """A .qem file is damaged, or breaks the format."""
+
+
+class MismatchError(QemError):
+    """A .qem file does not hold what its source holds."""
+
+
+class OutputError(QemError):
+    """An output cannot be written or published."""
+
+
+class WorkerError(QemError):
+    """A cluster, a worker or a GPU cannot do the work."""
+
+
+class QemWarning(UserWarning):
+    """The work went on, but the user should know."""
+
+
+class SourceUnreadableError(SourceError):
+    """A source could not be read just now. Work done so far is worth keeping."""
+
+
+class DiskFullError(OutputError):
+    """The output's disk filled up. Work done so far is worth keeping."""

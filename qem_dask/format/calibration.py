@@ -1,0 +1,124 @@
+"""Calibration, and where each quantity stands in `scientific_metadata`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from qem_dask.format.fields import Json
+
+AXES = ("scan_row", "scan_column", "detector_row", "detector_column")
+
+VOLTAGE = "electron_source/accelerating_voltage"
+BEAM_ENERGY = "electron_source/beam_energy"
+SEMIANGLE = "illumination_system/semi_convergence_angle"
+DWELL_TIME = "scan_controller/regular_scan/dwell_time"
+CAMERA_LENGTH = "imaging_system/camera_length"
+SCAN_STEP = tuple(f"scan_controller/regular_scan/pixel_size_{axis}" for axis in ("row", "column"))
+DETECTOR_STEP = tuple(f"imaging_system/reciprocal_pixel_size_{axis}" for axis in ("row", "column"))
+AXIS_STEPS = (*SCAN_STEP, *DETECTOR_STEP)
+
+# The first unit is the one that we write.
+UNITS: dict[str, tuple[str, ...]] = {
+    VOLTAGE: ("kV",),
+    BEAM_ENERGY: ("keV",),
+    SEMIANGLE: ("mrad",),
+    DWELL_TIME: ("us",),
+    CAMERA_LENGTH: ("mm",),
+    **dict.fromkeys(SCAN_STEP, ("angstrom",)),
+    **dict.fromkeys(DETECTOR_STEP, ("mrad", "1/angstrom")),
+}
+SCAN_STEP_OVERRIDE_RANGE = (1e-4, 1e4)
+
+
+class Measured(NamedTuple):
+    """A value in the first unit of its path, and where it was found."""
+
+    value: float
+    evidence: str
+
+
+Quantities = dict[str, Measured]
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """What is known about a scan, overrides applied. Unknown is None; pairs are (row, column)."""
+
+    voltage_kv: float | None = None
+    semiangle_mrad: float | None = None
+    dwell_time_us: float | None = None
+    camera_length_mm: float | None = None
+    scan_sampling_a: tuple[float, float] | None = None
+    detector_sampling_mrad: tuple[float, float] | None = None
+    detector_sampling_inv_a: tuple[float, float] | None = None
+
+    def known(self) -> dict[str, float | tuple[float, float]]:
+        """The quantities that are not None, by name."""
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+class AxisScale(NamedTuple):
+    name: str
+    step: float | None
+    unit: str | None
+
+
+def axis_scales(calibration: Calibration) -> Iterator[AxisScale]:
+    detector = (calibration.detector_sampling_mrad, "mrad")
+    if calibration.detector_sampling_inv_a:
+        detector = (calibration.detector_sampling_inv_a, "1/angstrom")
+    for index, name in enumerate(AXES):
+        steps, unit = (calibration.scan_sampling_a, "angstrom") if index < 2 else detector
+        yield AxisScale(name, steps[index % 2], unit) if steps else AxisScale(name, None, None)
+
+
+def read_calibration(scientific: Json) -> Calibration:
+    """From metadata that `check_scientific_metadata` has passed."""
+    quantities = {
+        path: quantity
+        for path, quantity in scientific.get("electron_microscope", {}).items()
+        if path not in AXIS_STEPS
+    }
+    for path, axis in zip(AXIS_STEPS, scientific["axes"], strict=True):
+        if "sampling" in axis:
+            quantities[path] = axis["sampling"]
+    quantities |= scientific.get("calibration_overrides", {})
+
+    def single(path: str) -> float | None:
+        return float(quantities[path]["value"]) if path in quantities else None
+
+    def pair(paths: tuple[str, ...], unit: str) -> tuple[float, float] | None:
+        if any(quantities.get(path, {}).get("unit") != unit for path in paths):
+            return None
+        return float(quantities[paths[0]]["value"]), float(quantities[paths[1]]["value"])
+
+    return Calibration(
+        voltage_kv=single(VOLTAGE) or single(BEAM_ENERGY),
+        semiangle_mrad=single(SEMIANGLE),
+        dwell_time_us=single(DWELL_TIME),
+        camera_length_mm=single(CAMERA_LENGTH),
+        scan_sampling_a=pair(SCAN_STEP, "angstrom"),
+        detector_sampling_mrad=pair(DETECTOR_STEP, "mrad"),
+        detector_sampling_inv_a=pair(DETECTOR_STEP, "1/angstrom"),
+    )
+
+
+def calibration_sections(shape: tuple[int, ...], recorded: Quantities, overrides: Quantities) -> Json:
+    """The `axes`, `electron_microscope` and `calibration_overrides` of a new file."""
+    microscope = _section(recorded, "source_metadata")
+    axes = [
+        {"name": name, "size": size} | ({"sampling": microscope[path]} if path in microscope else {})
+        for name, size, path in zip(AXES, shape, AXIS_STEPS, strict=True)
+    ]
+    return {
+        "axes": axes,
+        "electron_microscope": microscope,
+        "calibration_overrides": _section(overrides, "user_override"),
+    }
+
+
+def _section(quantities: Quantities, provenance: str) -> Json:
+    return {
+        path: {"value": value, "unit": UNITS[path][0], "provenance": provenance, "evidence": evidence}
+        for path, (value, evidence) in quantities.items()
+    }

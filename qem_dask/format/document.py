@@ -1,0 +1,104 @@
+"""Composing the header of a new file, and bounding its size before the body exists."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from qem_dask.format import extension
+from qem_dask.format.codecs import INTEGER, Chunk, Extent
+from qem_dask.format.encoding import Encoding, pack_mask
+from qem_dask.format.envelope import LARGEST_HEADER, PREFIX, hash_block_count
+from qem_dask.format.extension import Extension, Origin
+from qem_dask.format.fields import Json, serialise
+from qem_dask.format.header import CONTAINER, Header
+from qem_dask.format.rans import BLOCK_FRAMES
+
+# The body starts on a page, so that reading and writing it can bypass the page cache.
+_BODY_ALIGNMENT = 4096
+LATEST_BODY_OFFSET = (PREFIX.size + LARGEST_HEADER) // _BODY_ALIGNMENT * _BODY_ALIGNMENT
+# Narrowing is decided after the room is reserved; this covers its keys and records.
+_NARROWING_ROOM = 512
+_NARROWING_OPERATIONS = ("exact_integer_narrowing", "flagged_marker_zeroing")
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a header says about a scan, whichever way its counts are stored."""
+
+    scientific: Json
+    metadata: Json
+    origin: Origin | None
+
+    @classmethod
+    def of(cls, header: Header) -> "Description":
+        return cls(header.scientific, header.metadata, header.extension and header.extension.origin)
+
+
+@dataclass(frozen=True)
+class Body:
+    chunks: Sequence[Chunk]
+    checksums: Sequence[str]
+    digests: Sequence[str]
+
+    @property
+    def size(self) -> int:
+        return self.chunks[-1].stop
+
+
+def compose_document(description: Description, encoding: Encoding, body: Body) -> Json:
+    ours = Extension(body.checksums, encoding.marker_pixels.tolist(), description.origin)
+    scientific, metadata = _with_narrowing(description, encoding)
+    scientific["extensions"] = scientific.get("extensions", {}) | {extension.KEY: ours.to_json(body.digests)}
+    document = CONTAINER | {
+        "codec": encoding.codec.name,
+        "profile": encoding.codec.name,
+        "shape": list(encoding.shape),
+        "dtype": encoding.stored_dtype.name,
+        "valid": pack_mask(encoding.valid),
+        "bytes": body.size,
+        "sha256": list(body.digests),
+        "chunks": [encoding.codec.entry(chunk) for chunk in body.chunks],
+        "scientific_metadata": scientific,
+        "metadata": metadata,
+    }
+    return document | ({"interval": BLOCK_FRAMES} if encoding.codec is INTEGER else {})
+
+
+def body_offset_bound(description: Description, encoding: Encoding) -> int:
+    """Where the body can start, whatever the counts are. Over LATEST_BODY_OFFSET, nowhere."""
+    codec = encoding.codec
+    frames = min(encoding.chunk_frames, encoding.frames)
+    # No stream is stored longer than raw; the other arrays have bounds of their own.
+    tables = codec.array_bounds(frames, encoding.lanes, encoding.fields)[1:]
+    sizes = [2 * frames * encoding.lanes, *(bound[-1] for bound in tables)]
+    body_bytes = encoding.chunk_count * (sum(sizes) + len(sizes) * codec.alignment)
+    widest = Chunk(encoding.frames, frames, tuple(Extent(body_bytes, size) for size in sizes))
+    checksum, digest = "0" * 16, "0" * 64
+    size = len(serialise(compose_document(description, encoding, Body([widest], [checksum], [digest]))))
+    size += (encoding.chunk_count - 1) * len(serialise([codec.entry(widest), checksum]))
+    size += hash_block_count(body_bytes) * len(serialise([digest]))
+    size += PREFIX.size + _NARROWING_ROOM
+    return size + -size % _BODY_ALIGNMENT
+
+
+def _with_narrowing(description: Description, encoding: Encoding) -> tuple[Json, Json]:
+    """Declare how the stored values stand to the source's, unless a copied header already does."""
+    scientific, metadata = dict(description.scientific), dict(description.metadata)
+    if "source_dtype" in metadata:
+        return scientific, metadata
+    source, stored = encoding.dtype.name, encoding.stored_dtype.name
+    zeroed = encoding.marker_pixels.size * encoding.frames
+    metadata = {
+        "file_counts_exact": not zeroed,
+        "working_counts_exact": True,
+        "flagged_markers_stored_as_zero": zeroed,
+        "detector_mask_policy": "flagged-markers-stored-as-zero" if zeroed else "preserve-stored-counts",
+    } | metadata | {"source_dtype": source, "dtype": stored}
+    details = ({"source_dtype": source, "stored_dtype": stored}, {"value_count": zeroed})
+    scientific["processing"] = scientific["processing"] + [
+        {"operation": operation, "changes_measurements": False} | detail
+        for operation, detail, happened in zip(
+            _NARROWING_OPERATIONS, details, (encoding.is_narrowed, zeroed), strict=True
+        )
+        if happened
+    ]
+    return scientific, metadata

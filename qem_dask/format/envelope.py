@@ -1,0 +1,44 @@
+"""The 56 bytes that open a file, and the JSON header that they frame."""
+
+import hashlib
+import struct
+from typing import BinaryIO
+
+from qem_dask.format.fields import Json, parse_object, require, serialise
+
+MAGIC = b"QEMDATA1"
+PREFIX = struct.Struct("<8sQQ32s")
+LARGEST_HEADER = 16 * 2**20
+HASH_BLOCK_BYTES = 64 * 2**20
+
+
+def hash_block_count(body_bytes: int) -> int:
+    return -(-body_bytes // HASH_BLOCK_BYTES)
+
+
+def hash_block_range(block: int, body_bytes: int) -> range:
+    return range(block * HASH_BLOCK_BYTES, min((block + 1) * HASH_BLOCK_BYTES, body_bytes))
+
+
+def pack_envelope(document: Json, body_offset: int) -> bytes:
+    """Everything before the body, padded with spaces to reach `body_offset`."""
+    room = body_offset - PREFIX.size
+    header = serialise(document).ljust(room)
+    if len(header) > room:
+        raise AssertionError(f"a header of {len(header)} bytes outgrew the {room} reserved for it")
+    return PREFIX.pack(MAGIC, room, body_offset, hashlib.sha256(header).digest()) + header
+
+
+def read_envelope(file: BinaryIO) -> tuple[Json, int]:
+    """The header and the position of the body."""
+    prefix = file.read(PREFIX.size)
+    require(prefix.startswith(MAGIC), f"it does not begin with {MAGIC.decode()}")
+    require(len(prefix) == PREFIX.size, "it ends before its header")
+    _, length, body_offset, digest = PREFIX.unpack(prefix)
+    require(1 <= length <= LARGEST_HEADER, f"its header claims {length:,} bytes")
+    require(body_offset == PREFIX.size + length, "its body does not start where its header ends")
+    header = file.read(length)
+    require(len(header) == length, "it ends inside its header")
+    found = hashlib.sha256(header).digest()
+    require(found == digest, f"its header has SHA-256 {found.hex()}, not the recorded {digest.hex()}")
+    return parse_object(header, "the header"), body_offset

@@ -1,0 +1,158 @@
+"""Reading a header, and checking all that can be checked without the body."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from qem_dask.format.codecs import (
+    FLOAT8_TYPES,
+    FLOAT32_LANES,
+    INTEGER,
+    Chunk,
+    Codec,
+    UnsupportedCodecError,
+    codec_named,
+)
+from qem_dask.format.encoding import LONGEST_AXIS, Encoding, Mask, Shape, unpack_mask
+from qem_dask.format.envelope import hash_block_count, read_envelope
+from qem_dask.format.extension import Extension, read_extension
+from qem_dask.format.fields import Json, integer, is_digest, of_kind, require
+from qem_dask.format.rans import BLOCK_FRAMES
+from qem_dask.format.scientific import check_changes_are_declared, check_scientific_metadata
+
+CONTAINER = {"container": "quantem.qem", "container_version": 1, "version": 1}
+_WHOLE_NUMBER_TYPES = [f"{kind}{bits}" for kind in ("uint", "int") for bits in (8, 16, 32, 64)]
+
+
+@dataclass(frozen=True)
+class Header:
+    document: Json
+    encoding: Encoding
+    chunks: list[Chunk]
+    digests: list[str]
+    body_offset: int
+    body_bytes: int
+    extension: Extension | None
+
+    @property
+    def scientific(self) -> Json:
+        return of_kind(self.document["scientific_metadata"], dict, "scientific_metadata")
+
+    @property
+    def metadata(self) -> Json:
+        return of_kind(self.document.get("metadata", {}), dict, "metadata")
+
+
+def read_header(file: BinaryIO, file_bytes: int) -> Header:
+    document, body_offset = read_envelope(file)
+    for key, expected in CONTAINER.items():
+        found = document.get(key)
+        require(found == expected and type(found) is type(expected), f"{key} must be {expected!r}")
+    codec = codec_named(of_kind(document.get("codec"), str, "codec"))
+    _check_codec_keys(document, codec)
+
+    body_bytes = integer(document.get("bytes"), "bytes", 1)
+    expected_bytes = body_offset + body_bytes
+    require(
+        file_bytes == expected_bytes,
+        f"it has {file_bytes:,} bytes where its header says {expected_bytes:,}"
+        + (_first_missing_block(file_bytes - body_offset) if file_bytes < expected_bytes else ""),
+    )
+    digests = of_kind(document.get("sha256"), list, "sha256")
+    require(
+        len(digests) == hash_block_count(body_bytes) and all(map(is_digest, digests)),
+        "sha256 must hold one digest for each 64 MiB of the body",
+    )
+
+    shape = _read_shape(document)
+    # The body bounds the detector, so a lying shape cannot make us allocate a huge mask.
+    require(shape[2] * shape[3] <= body_bytes, "the body is too small for the detector")
+    stored_dtype = _stored_dtype(document["dtype"])
+    encoding = Encoding(codec, shape, stored_dtype, stored_dtype, _read_valid(document, codec, shape))
+    chunks = _read_chunks(document, encoding, body_bytes)
+
+    scientific = of_kind(document.get("scientific_metadata"), dict, "scientific_metadata")
+    check_scientific_metadata(scientific, shape)
+    metadata = of_kind(document.get("metadata", None if codec is INTEGER else {}), dict, "metadata")
+    check_changes_are_declared(metadata, document["dtype"], scientific["processing"])
+    extension = read_extension(scientific, digests, len(chunks), encoding.pixels)
+    encoding = _as_in_source(encoding, metadata, extension)
+    return Header(document, encoding, chunks, digests, body_offset, body_bytes, extension)
+
+
+def _first_missing_block(body_present: int) -> str:
+    return f", so it is truncated in block {max(hash_block_count(body_present + 1) - 1, 0)}"
+
+
+def _check_codec_keys(document: Json, codec: Codec) -> None:
+    require(document.get("profile") == codec.name, "profile must equal codec")
+    require(document.get("dtype") in codec.dtypes, f"{codec.name} cannot hold this dtype")
+    if codec is INTEGER:
+        integer(document.get("interval"), "interval", BLOCK_FRAMES, BLOCK_FRAMES)
+    if codec is FLOAT32_LANES:
+        require(is_digest(document.get("logical_sha256")), "logical_sha256 must be a digest")
+        of_kind(document.get("empad"), dict, "empad")
+
+
+def _read_shape(document: Json) -> Shape:
+    sizes = of_kind(document.get("shape"), list, "shape")
+    require(len(sizes) == 4, "shape must have four axes")
+    rows, columns, height, width = (integer(size, "an axis", 1, LONGEST_AXIS) for size in sizes)
+    return rows, columns, height, width
+
+
+def _stored_dtype(name: str) -> np.dtype[Any]:
+    if name not in FLOAT8_TYPES:
+        return np.dtype(name)
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise UnsupportedCodecError(f"it holds {name}, which NumPy lacks. Install ml_dtypes") from None
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    return dtype
+
+
+def _read_valid(document: Json, codec: Codec, shape: Shape) -> Mask:
+    if not codec.has_valid:
+        return np.ones(shape[2:], bool)
+    text = of_kind(document.get("valid"), str, "valid")
+    digits = 2 * -(-shape[2] * shape[3] // 8)
+    require(len(text) == digits and re.fullmatch("[0-9a-f]*", text), f"valid must be {digits} hex digits")
+    return unpack_mask(text, shape[2:])
+
+
+def _read_chunks(document: Json, encoding: Encoding, body_bytes: int) -> list[Chunk]:
+    codec, lanes, fields = encoding.codec, encoding.lanes, encoding.fields
+    chunks, next_frame, next_byte = [], 0, 0
+    for item in of_kind(document.get("chunks"), list, "chunks"):
+        entry = of_kind(item, dict, "a chunk")
+        first, frames = integer(entry.get("first"), "first"), integer(entry.get("scans"), "scans", 1)
+        chunk = Chunk(first, frames, codec.read_arrays(entry))
+        require(first == next_frame, f"the chunks have a gap or an overlap at frame {next_frame}")
+        sizes = [array.size for array in chunk.arrays]
+        bounds = codec.array_bounds(frames, lanes, fields)
+        fits = all(size in bound for size, bound in zip(sizes, bounds, strict=True))
+        require(fits, f"an array of {chunk} has the wrong size")
+        require(chunk.arrays == codec.place(next_byte, sizes), f"an array of {chunk} is misplaced")
+        chunks.append(chunk)
+        next_frame, next_byte = first + frames, chunk.stop
+    require(next_frame == encoding.frames, f"the chunks hold {next_frame:,} of {encoding.frames:,} frames")
+    require(next_byte == body_bytes, "the last array does not end where the body does")
+    return chunks
+
+
+def _as_in_source(encoding: Encoding, metadata: Json, extension: Extension | None) -> Encoding:
+    """Undo the narrowing that the file declares, so that readers get the source's type and values."""
+    name = metadata.get("source_dtype")
+    if name in _WHOLE_NUMBER_TYPES and encoding.lanes_are_counts and np.can_cast(encoding.dtype, name):
+        encoding = replace(encoding, dtype=np.dtype(name))
+    if extension and extension.marker_pixels:
+        markers = np.array(extension.marker_pixels, np.int64)
+        require(
+            encoding.is_narrowed and encoding.dtype == np.uint32 and not encoding.valid.flat[markers].any(),
+            "marker pixels must be flagged pixels of a narrowed uint32 source",
+        )
+        encoding = replace(encoding, marker_pixels=markers)
+    return encoding

@@ -1,0 +1,155 @@
+"""The rules of `scientific_metadata`."""
+
+import hashlib
+import math
+import re
+from xml.parsers import expat
+
+from qem_dask.format import calibration
+from qem_dask.format.calibration import AXES, AXIS_STEPS, DETECTOR_STEP, SCAN_STEP, UNITS
+from qem_dask.format.fields import (
+    FormatError,
+    Json,
+    is_filled,
+    is_positive,
+    of_kind,
+    parse_object,
+    require,
+)
+from qem_dask.format.sample import check_sample
+
+SCHEMA = "quantem.scientific-metadata/2"
+_COVERAGES = ("exhaustive", "reader-retained", "unknown")
+_RETIRED_PATHS = {re.sub("_[a-z]+$", ending, path) for path in AXIS_STEPS for ending in ("_x", "_y")}
+_MOST_DOCUMENTS, _MOST_DOCUMENT_BYTES = 16, 4 * 2**20
+
+
+def check_scientific_metadata(scientific: Json, shape: tuple[int, ...]) -> None:
+    require(scientific.get("schema") == SCHEMA, f"the metadata schema must be {SCHEMA}")
+    of_kind(scientific.get("source_metadata"), dict, "source_metadata")
+    require(
+        scientific.get("source_metadata_coverage") in _COVERAGES,
+        f"source_metadata_coverage must be one of {', '.join(_COVERAGES)}",
+    )
+    of_kind(scientific.get("source_format", ""), str, "source_format")
+    of_kind(scientific.get("extensions", {}), dict, "extensions")
+    axes = _check_axes(scientific.get("axes"), shape)
+    _check_recorded(_quantities(scientific, "electron_microscope"), axes)
+    _check_overrides(_quantities(scientific, "calibration_overrides"))
+    _check_processing(scientific.get("processing"))
+    documents = _check_documents(scientific.get("source_documents", []))
+    if "sample" in scientific:
+        check_sample(scientific["sample"], documents)
+
+
+def check_changes_are_declared(metadata: Json, stored_dtype: str, processing: list[Json]) -> None:
+    """Whatever `metadata` shows was done to the counts needs its `processing` record."""
+    records = {record["operation"]: record for record in processing}
+    source_dtype = metadata.get("source_dtype")
+    if source_dtype and source_dtype != stored_dtype:
+        floats = (source_dtype, stored_dtype) == ("float64", "float32")
+        operation = "exact_float_narrowing" if floats else "exact_integer_narrowing"
+        record = records.get(operation, {})
+        require(
+            (record.get("source_dtype"), record.get("stored_dtype")) == (source_dtype, stored_dtype),
+            f"the source's type is not the stored one, but no matching {operation} is recorded",
+        )
+    correction = metadata.get("hot_pixel_correction")
+    for operation, happened in (
+        ("flagged_pixel_replacement", isinstance(correction, dict) and correction.get("applied")),
+        ("flagged_marker_zeroing", metadata.get("flagged_markers_stored_as_zero")),
+    ):
+        require(not happened or operation in records, f"processing lacks the {operation} that metadata shows")
+
+
+def _check_quantity(value: object, name: str, units: tuple[str, ...] | None) -> Json:
+    quantity = of_kind(value, dict, name)
+    require(is_positive(quantity.get("value")), f"the value of {name} must be a number above 0")
+    require(is_filled(quantity.get("unit")), f"{name} has no unit")
+    if units:
+        require(quantity["unit"] in units, f"the unit of {name} must be {' or '.join(units)}")
+    require(is_filled(quantity.get("provenance")), f"{name} has no provenance")
+    of_kind(quantity.get("evidence", ""), str, f"the evidence of {name}")
+    return quantity
+
+
+def _quantities(scientific: Json, section: str) -> dict[str, Json]:
+    quantities = of_kind(scientific.get(section, {}), dict, section)
+    for path, quantity in quantities.items():
+        retired = path in _RETIRED_PATHS or path.endswith(("pixel_size_x", "pixel_size_y"))
+        require(not retired, f"{section} uses the retired path {path!r:.80}")
+        _check_quantity(quantity, f"{path!r:.80}", UNITS.get(path))
+    return quantities
+
+
+def _check_axes(value: object, shape: tuple[int, ...]) -> list[Json]:
+    axes = [of_kind(axis, dict, "an axis") for axis in of_kind(value, list, "axes")]
+    require([axis.get("name") for axis in axes] == list(AXES), f"axes must be {', '.join(AXES)}")
+    for axis, size, path in zip(axes, shape, AXIS_STEPS, strict=True):
+        require(type(axis.get("size")) is int and axis["size"] == size, "axes and shape disagree")
+        if "sampling" in axis:
+            _check_quantity(axis["sampling"], f"the sampling of {axis['name']}", UNITS[path])
+    return axes
+
+
+def _check_recorded(recorded: dict[str, Json], axes: list[Json]) -> None:
+    for path, axis in zip(AXIS_STEPS, axes, strict=True):
+        if path in recorded:
+            sampling = axis.get("sampling", {})
+            require(
+                sampling.get("unit") == recorded[path]["unit"]
+                and math.isclose(sampling["value"], recorded[path]["value"], rel_tol=1e-14),
+                f"{path} disagrees with the sampling of {axis['name']}",
+            )
+
+
+def _check_overrides(overrides: dict[str, Json]) -> None:
+    lowest, highest = calibration.SCAN_STEP_OVERRIDE_RANGE
+    for path, override in overrides.items():
+        require(path in UNITS and path != calibration.BEAM_ENERGY, f"{path!r:.80} cannot be overridden")
+        require(override.get("evidence"), f"the override of {path} has no evidence")
+        fitted = path in DETECTOR_STEP and override["provenance"] == "bright_field_disk_fit"
+        require(fitted or override["provenance"] == "user_override", f"{path} is not a user_override")
+        require(path not in SCAN_STEP or lowest <= override["value"] <= highest, f"{path} is out of range")
+    for row, column in (SCAN_STEP, DETECTOR_STEP):
+        require(
+            overrides.get(row, {}).get("unit") == overrides.get(column, {}).get("unit"),
+            f"{row} and {column} must be overridden together, in one unit",
+        )
+
+
+def _check_processing(value: object) -> None:
+    records = of_kind(value, list, "processing")
+    require(records, "processing is empty")
+    for item in records:
+        record = of_kind(item, dict, "a processing record")
+        require(is_filled(record.get("operation")), "a processing record names no operation")
+        of_kind(record.get("changes_measurements"), bool, "changes_measurements")
+
+
+def _check_documents(value: object) -> dict[str, Json]:
+    documents = [of_kind(item, dict, "a source document") for item in of_kind(value, list, "source_documents")]
+    require(len(documents) <= _MOST_DOCUMENTS, "there are too many source documents")
+    total = 0
+    for document in documents:
+        name = of_kind(document.get("filename"), str, "a source document's filename")
+        require(name and not {"/", "\\"} & set(name), f"{name!r:.80} is not a bare file name")
+        label = f"the source document {name!r:.80}"
+        content = of_kind(document.get("content"), str, label).encode(errors="surrogatepass")
+        total += len(content)
+        require(total <= _MOST_DOCUMENT_BYTES, "the source documents are too large")
+        require(hashlib.sha256(content).hexdigest() == document.get("sha256"), f"{label} has the wrong digest")
+        if document.get("mediaType") == "application/json":
+            parse_object(content, label)
+        else:
+            require(document.get("mediaType") == "application/xml", f"{label} is neither JSON nor XML")
+            _check_xml(content, label)
+    return {document["filename"]: document for document in documents}
+
+
+def _check_xml(content: bytes, label: str) -> None:
+    require(not re.search(rb"(?i)<!(DOCTYPE|ENTITY)", content), f"{label} declares a type or an entity")
+    try:
+        expat.ParserCreate("utf-8").Parse(content, True)
+    except expat.ExpatError as error:
+        raise FormatError(f"{label} is not well-formed XML ({error})") from None

@@ -1,0 +1,54 @@
+"""Wording that messages and summaries share."""
+
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} TB"
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return "x".join(str(size) for size in shape)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(items: Iterable[object], most: int = 20) -> str:
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def ranges_text(numbers: Iterable[int]) -> str:
+    """Rising numbers as runs: '3, 7-9'."""
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return listed(f"{low}-{high}" if high > low else low for low, high in runs)
+
+
+def harmless(text: object, *, keep: str = "") -> str:
+    """Spell out the characters with which a file's text could steer a terminal or reorder a line."""
+    return "".join(
+        character.encode("unicode_escape").decode()
+        if unicodedata.category(character) in ("Cc", "Cf", "Cs", "Zl", "Zp") and character not in keep
+        else character
+        for character in str(text)
+    )
+
+
+def reason(error: BaseException) -> str:
+    """What went wrong, without the errno and path that an OSError repeats."""
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    return str(error) or type(error).__name__

@@ -1,0 +1,21 @@
+"""The C extension. Everything else is in pyproject.toml."""
+
+import sys
+from glob import glob
+
+from setuptools import Extension, setup
+
+setup(
+    ext_modules=[
+        Extension(
+            "qem_dask._native",
+            sources=sorted(glob("kernels/cpu/*.c")),
+            depends=sorted(glob("kernels/*.h") + glob("kernels/cpu/*.h")),
+            define_macros=[("Py_LIMITED_API", "0x030B0000")],
+            py_limited_api=True,
+            # The portable loops rely on the vectoriser, which many Pythons' -O2 leaves off.
+            extra_compile_args=["/std:c11"] if sys.platform == "win32" else ["-O3"],
+        )
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)
