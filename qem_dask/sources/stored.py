@@ -49,7 +49,10 @@ class FrameReader(Protocol):
         """Frames x pixels, by a route that shares no decoder with `read`."""
 
     def boundaries(self) -> list[int]:
-        """The positions at which a new shard starts, from 0."""
+        """The frame numbers at which a shard starts."""
+
+    def recorded_order(self, positions: Indices) -> Indices:
+        """Raster positions as frame numbers of the acquisition, or the other way round."""
 
     def part(self, frames: range) -> "FrameReader":
         """A reader that is cheap to send to a task, and need serve only these positions."""

@@ -1,0 +1,1 @@
+"""Finding an acquisition's frames, scan shape, mask and calibration, and reading the frames."""

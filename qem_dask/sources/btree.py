@@ -1,0 +1,87 @@
+"""A reader for the chunk index that Dectris files have: HDF5's version 1 B-tree.
+
+h5py's `chunk_iter` holds a global lock for 13 ms a shard, which a GPU cannot wait for. This reader
+returns None for anything that it does not expect, and the caller then asks h5py.
+"""
+
+import struct
+from typing import Any
+
+import numpy as np
+
+from qem_dask import _native
+from qem_dask.memory import HostArray
+from qem_dask.system import read_into
+
+_LAYOUT_MESSAGE = 8
+_CHUNKED_WITH_BTREE = (3, 2)  # the layout message's version and class
+_NODE_ENTRIES = 64  # HDF5's default; a fuller node is left to h5py
+_HEADER_READ = 4096
+
+
+def read_chunk_index(descriptor: int, header_address: int, rank: int, most: int) -> HostArray | None:
+    """Up to `most` records with a chunk's `size`, `skipped` filters, `origin` and `address`."""
+    root = _btree_address(descriptor, header_address, rank)
+    if root is None or not hasattr(_native, "read_records"):
+        return None
+    entry = [
+        ("size", "<u4"),
+        ("skipped", "<u4"),
+        ("origin", "<i8", rank),
+        ("zero", "<i8"),
+        ("address", "<i8"),
+    ]
+    node = np.dtype(
+        [
+            ("tag", "S5"),
+            ("level", "u1"),
+            ("used", "<u2"),
+            ("siblings", "<i8", 2),
+            ("entries", entry, _NODE_ENTRIES),
+        ]
+    )
+    addresses, level = np.array([root], np.int64), None
+    while True:
+        nodes: Any = np.empty(addresses.size, node)
+        if _native.read_records(descriptor, addresses, node.itemsize, nodes.view(np.uint8)) is not None:
+            return None
+        level = int(nodes["level"][0]) if level is None else level - 1
+        used = nodes["used"]
+        sound = (nodes["tag"] == b"TREE\x01") & (nodes["level"] == level) & (used <= _NODE_ENTRIES)
+        if not sound.all() or not 0 < used.sum() <= most:
+            return None
+        entries: HostArray = nodes["entries"][np.arange(_NODE_ENTRIES) < used[:, None]]
+        if not level:
+            return entries
+        addresses = np.ascontiguousarray(entries["address"])
+
+
+def _btree_address(descriptor: int, header_address: int, rank: int) -> int | None:
+    buffer = np.empty(_HEADER_READ, np.uint8)
+    header = buffer[: read_into(descriptor, buffer, header_address)].tobytes()
+    try:
+        at, stop, message = _message_area(header)
+        while at < stop:
+            kind, size, _ = message.unpack_from(header, at)
+            at += message.size
+            if kind == _LAYOUT_MESSAGE:
+                version, layout, axes, address = struct.unpack_from("<BBBq", header, at)
+                expected = (version, layout) == _CHUNKED_WITH_BTREE and axes == rank + 1
+                return int(address) if expected and address > 0 else None
+            at += size
+    except (struct.error, IndexError):
+        pass
+    return None
+
+
+def _message_area(header: bytes) -> tuple[int, int, struct.Struct]:
+    """Where an object header's first messages start and stop, and the prefix of each."""
+    if header.startswith(b"OHDR\x02"):
+        flags = header[5]
+        has_times, has_limits, has_order = flags & 0x20, flags & 0x10, flags & 0x04
+        at = 6 + (16 if has_times else 0) + (4 if has_limits else 0)
+        start = at + (1 << (flags & 3))
+        size = int.from_bytes(header[at:start], "little")
+        return start, start + size, struct.Struct("<BHB2x" if has_order else "<BHB")
+    size = int.from_bytes(header[8:12], "little") if header[0] == 1 else 0
+    return 16, 16 + size, struct.Struct("<HHB3x")

@@ -1,0 +1,60 @@
+"""A source file as it was when planning began."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from qem_dask.errors import SourceError, SourceUnreadableError
+from qem_dask.system import open_file
+from qem_dask.text import reason
+
+
+class SourceFile(NamedTuple):
+    path: Path
+    size: int
+    modified_ns: int
+    # These two tell more, but other hosts may see other values for the same file.
+    changed_ns: int
+    inode: int
+
+    @classmethod
+    def at(cls, path: Path) -> "SourceFile":
+        with reading(path):
+            status = path.stat()
+        return cls(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+
+    def check_unchanged(self, *, same_host: bool = False) -> None:
+        now = SourceFile.at(self.path)
+        if (now.size, now.modified_ns) != (self.size, self.modified_ns) or (same_host and now != self):
+            raise SourceError(
+                f"{self.path} changed while it was being read. "
+                "Wait until the acquisition or the copy has finished, then run again."
+            )
+
+    @contextmanager
+    def opened(self) -> Iterator[int]:
+        with reading(self.path):
+            descriptor = open_file(self.path)
+            try:
+                yield descriptor
+            finally:
+                os.close(descriptor)
+
+    def sha256(self) -> str:
+        with self.opened() as descriptor, open(descriptor, "rb", buffering=0, closefd=False) as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        self.check_unchanged()
+        return digest
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SourceUnreadableError(
+            f"Cannot read {path}: {reason(error)}. Check the path, its permissions and its disk."
+        ) from None

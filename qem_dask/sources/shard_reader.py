@@ -1,0 +1,186 @@
+"""Reading an HDF5 source's frames, shard by shard."""
+
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qem_dask.errors import SourceError
+from qem_dask.memory import KIB, Allocator, Bytes, HostArray, plain_bytes
+from qem_dask.sources.chunk_index import ChunkIndex, cached_index
+from qem_dask.sources.dense import read_slots
+from qem_dask.sources.framing import first_misframed_slot
+from qem_dask.sources.hdf5 import open_hdf5
+from qem_dask.sources.shards import Shard
+from qem_dask.sources.stored import DenseFrames, Indices, PackedFrames, StoredFrames, as_slice
+from qem_dask.system import read_into
+from qem_dask.text import ranges_text
+
+# Index nodes lie between the chunks. Reading across a gap this small beats another system call.
+_LARGEST_GAP = 64 * KIB
+_BLOCK_SIZE_FIELD = np.arange(8, 12)
+
+
+class _Request(NamedTuple):
+    shard: Shard
+    slots: Indices
+    rows: Indices
+
+    def only(self, chosen: HostArray) -> "_Request":
+        return _Request(self.shard, self.slots[chosen], self.rows[chosen])
+
+    def damage(self, slot: int) -> SourceError:
+        self.shard.array.file.check_unchanged()
+        frame = (slot - self.shard.slot) // self.shard.stride
+        return SourceError(
+            f"{self.shard.array.file.path} is damaged: its frame {frame} (frame {self.shard.first + frame} "
+            f"of the scan) has a bad {self.shard.array.storage} block. "
+            "Copy it again from where it was recorded."
+        )
+
+
+@dataclass(frozen=True)
+class ShardReader:
+    shards: tuple[Shard, ...]
+    serpentine_columns: int | None = None  # set if every other scan row was recorded backwards
+    run: str = field(default_factory=lambda: uuid.uuid4().hex)  # no index outlives its run
+    is_local = False
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.shards[0].array.dtype
+
+    @property
+    def detector(self) -> tuple[int, int]:
+        return self.shards[0].array.detector
+
+    def read(self, positions: Indices, allocate: Allocator) -> list[StoredFrames]:
+        stored: list[StoredFrames] = []
+        for request in self._requests(positions):
+            index = self._index_of_written(request)
+            packed = index.packed[request.slots]
+            if packed.any():
+                stored += _read_packed(request.only(packed), index, allocate)
+            if not packed.all():
+                stored.append(_read_dense(request.only(~packed), allocate))
+        return stored
+
+    def read_independently(self, positions: Indices) -> HostArray:
+        frames = np.empty((positions.size, self.detector[0] * self.detector[1]), self.dtype)
+        for request in self._requests(positions):
+            frames[as_slice(request.rows)] = _read_dense(request, plain_bytes).values
+        return frames
+
+    def boundaries(self) -> list[int]:
+        return [shard.first for shard in self.shards]
+
+    def part(self, frames: range) -> "ShardReader":
+        margin = self.serpentine_columns or 0
+        low, high = np.searchsorted(self._stops, [frames.start - margin, frames.stop - 1 + margin], "right")
+        return replace(self, shards=self.shards[low : high + 1])
+
+    def stored_bytes(self, frames: int) -> int:
+        dense = self.detector[0] * self.detector[1] * self.dtype.itemsize
+        array = self.shards[0].array
+        return frames * (min(dense, array.file.size // array.slots) if array.kernels_decode else 2 * dense)
+
+    def check_unchanged(self) -> None:
+        for file in {shard.array.file for shard in self.shards}:
+            file.check_unchanged()
+
+    def recorded_order(self, positions: Indices) -> Indices:
+        return serpentine_order(positions, self.serpentine_columns)
+
+    def unwritten_frames(self, shard: Shard) -> Indices:
+        slots = shard.slot + shard.stride * np.arange(shard.frames)
+        return shard.first + np.flatnonzero(~cached_index(shard.array, self.run).written[slots])
+
+    @cached_property
+    def _stops(self) -> Indices:
+        return np.array([shard.stop for shard in self.shards], np.int64)
+
+    def _requests(self, positions: Indices) -> Iterator[_Request]:
+        frames = self.recorded_order(positions)
+        owners = np.searchsorted(self._stops, frames, "right")
+        for owner in np.flatnonzero(np.bincount(owners)):
+            shard, rows = self.shards[owner], np.flatnonzero(owners == owner)
+            yield _Request(shard, shard.slot + (frames[rows] - shard.first) * shard.stride, rows)
+
+    def _index_of_written(self, request: _Request) -> ChunkIndex:
+        index = cached_index(request.shard.array, self.run)
+        if not index.written[request.slots].all():
+            request.shard.array.file.check_unchanged()
+            problem = never_written(request.shard, self.unwritten_frames(request.shard))
+            raise SourceError(f"{problem} {ALLOW_INCOMPLETE_HINT}")
+        return index
+
+
+def serpentine_order(positions: Indices, columns: int | None) -> Indices:
+    """Reverse every other row of `columns` positions. With None, no row."""
+    if not columns:
+        return positions
+    row, column = np.divmod(positions, columns)
+    return np.where(row % 2, positions + columns - 1 - 2 * column, positions)
+
+
+ALLOW_INCOMPLETE_HINT = "If the run was aborted, --allow-incomplete keeps the whole scan rows before the gap."
+
+
+def never_written(shard: Shard, frames: Indices) -> str:
+    noun, verb = ("frame", "was") if frames.size == 1 else ("frames", "were")
+    return f"{shard.array.file.path}: {noun} {ranges_text(frames.tolist())} of the scan {verb} never written."
+
+
+def _read_packed(request: _Request, index: ChunkIndex, allocate: Allocator) -> Iterator[PackedFrames]:
+    request = request.only(np.argsort(index.addresses[request.slots], kind="stable"))
+    sizes = index.sizes[request.slots]
+    data, starts = _read_extents(request, index.addresses[request.slots], sizes, allocate)
+    if sizes.min() <= _BLOCK_SIZE_FIELD[-1]:
+        raise request.damage(int(request.slots[sizes.argmin()]))
+    block_sizes = data[starts[:, None] + _BLOCK_SIZE_FIELD].view(">u4").ravel()
+    for block_bytes in set(block_sizes.tolist()):
+        chosen = block_sizes == block_bytes
+        yield _packed_frames(request.only(chosen), data, starts[chosen], sizes[chosen], block_bytes)
+
+
+def _packed_frames(
+    request: _Request, data: Bytes, starts: Indices, sizes: Indices, block_bytes: int
+) -> PackedFrames:
+    def damage(index: int) -> SourceError:
+        return request.damage(int(request.slots[index]))
+
+    if not 0 < block_bytes < 2**31 or block_bytes % (8 * request.shard.array.dtype.itemsize):
+        raise damage(0)
+    return PackedFrames(data, starts, sizes, request.rows, block_bytes, damage)
+
+
+def _read_extents(
+    request: _Request, addresses: Indices, sizes: Indices, allocate: Allocator
+) -> tuple[Bytes, Indices]:
+    """Read chunks at rising addresses into one buffer. Also returns where each starts in it."""
+    ends = np.maximum.accumulate(addresses + sizes)
+    opens_stretch = np.concatenate([[True], addresses[1:] - ends[:-1] > _LARGEST_GAP])
+    firsts = np.flatnonzero(opens_stretch)
+    lengths = np.maximum.reduceat(ends, firsts) - addresses[firsts]
+    places = np.cumsum(lengths) - lengths
+    data = allocate(int(lengths.sum()))
+    with request.shard.array.file.opened() as descriptor:
+        for first, place, length in zip(firsts.tolist(), places.tolist(), lengths.tolist(), strict=True):
+            if read_into(descriptor, data[place : place + length], int(addresses[first])) < length:
+                raise request.damage(int(request.slots[first]))
+    return data, addresses + (places - addresses[firsts])[np.cumsum(opens_stretch) - 1]
+
+
+def _read_dense(request: _Request, allocate: Allocator) -> DenseFrames:
+    array, count = request.shard.array, request.slots.size
+    pixels = array.detector[0] * array.detector[1]
+    values = allocate(count * pixels * array.dtype.itemsize).view(array.dtype).reshape(count, pixels)
+    with open_hdf5(array.file.path) as file:
+        dataset = file[array.name]
+        if (slot := first_misframed_slot(array, dataset, request.slots)) is not None:
+            raise request.damage(slot)
+        read_slots(dataset.__getitem__, array.shape, request.slots, values)
+    return DenseFrames(values, request.rows)

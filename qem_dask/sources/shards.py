@@ -1,0 +1,92 @@
+"""A shard: a run of frames in one HDF5 data set, and how that data set is stored."""
+
+import math
+import posixpath
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+
+from qem_dask.errors import SourceError
+from qem_dask.sources.files import SourceFile
+
+BITSHUFFLE, PLAIN_LZ4 = 32008, 32004
+_BITSHUFFLE_CODECS = {2: "bitshuffle+LZ4", 3: "bitshuffle+zstd"}
+_FILTER_NAMES = {1: "gzip", 2: "shuffle", 3: "checksum", BITSHUFFLE: "bitshuffle", PLAIN_LZ4: "LZ4"}
+
+
+class FrameArray(NamedTuple):
+    """A data set whose last two axes are frames. A frame's *slot* counts along all other axes."""
+
+    file: SourceFile
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]  # in native byte order
+    chunks: tuple[int, ...] | None
+    storage: str  # in words
+    kernels_decode: bool
+    header_address: int | None  # of its object header, where our index reader can use it
+
+    @property
+    def slots(self) -> int:
+        return math.prod(self.shape[:-2])
+
+    @property
+    def detector(self) -> tuple[int, int]:
+        return self.shape[-2], self.shape[-1]
+
+
+class Shard(NamedTuple):
+    """Frame `first + i` of the acquisition is slot `slot + i * stride` of the array."""
+
+    array: FrameArray
+    first: int
+    frames: int
+    slot: int = 0
+    stride: int = 1
+
+    @property
+    def stop(self) -> int:
+        return self.first + self.frames
+
+
+def describe_array(file: SourceFile, dataset: h5py.Dataset) -> FrameArray:
+    settings = dataset.id.get_create_plist()
+    if settings.get_external_count():
+        raise SourceError(
+            f"{file.path}: {dataset.name} keeps its data in raw files outside HDF5, where missing data "
+            "cannot be told from zeros. Copy it into the file with h5repack."
+        )
+    filters = [settings.get_filter(index) for index in range(settings.get_nfilters())]
+    for code, _, _, name in filters:
+        if not h5py.h5z.filter_avail(code):
+            raise SourceError(
+                f"{file.path} needs HDF5 filter {code} ({name.decode(errors='replace')}), which is not "
+                "installed. Install its plugin, or rewrite the file with h5repack."
+            )
+    names = [_filter_name(code, values) for code, _, values, _ in filters]
+    shape, dtype, chunks = dataset.shape, dataset.dtype, dataset.chunks
+    creation = dataset.file.id.get_create_plist()
+    kernels_decode = (
+        names == [_BITSHUFFLE_CODECS[2]]
+        and chunks == (1,) * (len(shape) - 2) + shape[-2:]
+        and dtype.itemsize in (1, 2, 4)
+        and filters[0][2][2] == dtype.itemsize
+        and dataset.id.get_type().equal(h5py.h5t.py_create(dtype.newbyteorder("<")))
+        and not creation.get_userblock()
+    )
+    address = None
+    if kernels_decode and creation.get_sizes() == (8, 8):
+        # h5o.get_info has the address too, but walks the whole chunk index on the way.
+        parent = dataset.parent
+        address = parent.id.links.get_info(posixpath.basename(dataset.name).encode()).u
+    storage = "+".join(names) or ("uncompressed" if chunks else "contiguous")
+    return FrameArray(
+        file, dataset.name, shape, dtype.newbyteorder("="), chunks, storage, kernels_decode, address
+    )
+
+
+def _filter_name(code: int, values: tuple[int, ...]) -> str:
+    if code == BITSHUFFLE and len(values) > 4 and values[4] in _BITSHUFFLE_CODECS:
+        return _BITSHUFFLE_CODECS[values[4]]
+    return _FILTER_NAMES.get(code, f"filter {code}")
