@@ -37,5 +37,9 @@ class SourceUnreadableError(SourceError):
     """A source could not be read just now. Work done so far is worth keeping."""
 
 
+class TooLargeError(QemError, MemoryError):
+    """A scan does not fit in the memory that it was to be loaded into."""
+
+
 class DiskFullError(OutputError):
     """The output's disk filled up. Work done so far is worth keeping."""

@@ -1,7 +1,11 @@
 """Wording that messages and summaries share."""
 
+import sys
 import unicodedata
+import warnings
 from collections.abc import Iterable, Sequence
+
+from qem_dask.errors import QemWarning
 
 
 def size_text(size: float) -> str:
@@ -52,3 +56,11 @@ def reason(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     return str(error) or type(error).__name__
+
+
+def warn_user(message: str) -> None:
+    """Warn, pointing at the first caller outside this package."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("qem_dask", "contextlib")):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(harmless(message), QemWarning, stacklevel=level)

@@ -1,6 +1,6 @@
 """The protocol that every backend implements, and the values that cross it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -12,7 +12,7 @@ from qem_dask.memory import Bytes, HostArray
 from qem_dask.sources.stored import PackedFrames
 
 Array = Any  # a NumPy or a CuPy array, as the backend holds it
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Result = TypeVar("Result")
 
 
 class Runs(NamedTuple):
@@ -60,8 +60,8 @@ class Backend(Protocol):
     xp: Any  # numpy or cupy
     batch_counts: int  # how many counts it likes to hold dense at a time
 
-    def map(self, function: Callable[[Item], Result], items: Iterable[Item], host_bytes: int) -> list[Result]:
-        """Work through a task's chunks, each of which needs `host_bytes` of host memory."""
+    def run_all(self, jobs: Sequence[Callable[[], Result]], host_bytes: int) -> list[Result]:
+        """Work through a task's jobs, each of which needs `host_bytes` of host memory."""
 
     def host_buffer(self, size: int) -> Bytes:
         """Host memory that the backend copies to and from at full speed."""

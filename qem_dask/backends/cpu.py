@@ -56,7 +56,9 @@ class CpuBackend(HostBackend):
         for block in _blocks_of(values):
             words = np.empty(len(block) * fields, np.uint32)
             boundaries, widths = np.empty(fields + 1, np.uint64), np.empty(fields, np.uint8)
-            _native.encode_sums(block, usable, len(block), rows, columns, words, boundaries, widths, self._avx2)
+            _native.encode_sums(
+                block, usable, len(block), rows, columns, words, boundaries, widths, self._avx2
+            )
             parts.append(Runs(words[: boundaries[-1]].view(np.uint8), boundaries.view(np.uint8), widths))
         return join_runs(parts, np.uint64)
 

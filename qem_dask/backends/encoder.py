@@ -151,7 +151,7 @@ def _assemble(
 ) -> tuple[Array, tuple[int, ...]]:
     """Lay the batches' runs out as the arrays of one chunk."""
     arrays: list[list[Array]] = []
-    for parts, boundary in zip(zip(*batches, strict=True), (np.uint32, np.uint64), strict=False):
+    for parts, boundary in zip(zip(*batches, strict=True), ("<u4", "<u8"), strict=False):
         arrays += [[part.data for part in parts], _rebased(parts, boundary), [part.tags for part in parts]]
     sizes = [sum(piece.size for piece in pieces) for pieces in arrays]
     sizes[0] = max(sizes[0], encoding.codec.smallest_payload)
@@ -170,7 +170,7 @@ def _assemble(
     return data, tuple(sizes)
 
 
-def _rebased(parts: Sequence[Runs], boundary: type[np.uint32 | np.uint64]) -> list[Array]:
+def _rebased(parts: Sequence[Runs], boundary: str) -> list[Array]:
     """Each batch's boundaries start at 0; in a chunk they go on from the batch before."""
     pieces = [parts[0].boundaries.view(boundary)]
     for part in parts[1:]:

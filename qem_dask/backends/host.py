@@ -1,14 +1,14 @@
 """What the backends that work in host memory share."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from qem_dask.backends.base import Block, Item, Result, Runs
+from qem_dask.backends.base import Block, Result, Runs
 from qem_dask.memory import MIB, BufferPool, Bytes, HostArray, available_memory, plain_bytes
 from qem_dask.system import usable_cores
 
@@ -23,8 +23,8 @@ class HostBackend:
     def __init__(self) -> None:
         self._pool = BufferPool(plain_bytes, idle_limit=usable_cores() * 128 * MIB)
 
-    def map(self, function: Callable[[Item], Result], items: Iterable[Item], host_bytes: int) -> list[Result]:
-        return [function(item) for item in items]
+    def run_all(self, jobs: Sequence[Callable[[], Result]], host_bytes: int) -> list[Result]:
+        return [job() for job in jobs]
 
     def host_buffer(self, size: int) -> Bytes:
         return self._pool.take(size) if size >= _WORTH_POOLING else plain_bytes(size)
@@ -58,8 +58,7 @@ class HostBackend:
     def total_lanes(self, values: HostArray) -> HostArray:
         # 65,536 rows of uint16 fit uint32, which NumPy adds twice as fast as int64.
         parts = [values[row : row + 65536].sum(0, np.uint32) for row in range(0, len(values), 65536)]
-        totals: HostArray = np.sum(parts, axis=0, dtype=np.int64)
-        return totals
+        return np.asarray(np.sum(parts, axis=0, dtype=np.int64))
 
     def same_bytes(self, left: HostArray, right: HostArray) -> bool:
         word = np.uint8 if left.nbytes % 8 else np.uint64

@@ -17,7 +17,9 @@ class ReferenceBackend(HostBackend):
     name = "reference"
 
     def unpack(self, packed: PackedFrames, frames: HostArray) -> None:
-        for index, (start, size, row) in enumerate(zip(packed.starts, packed.sizes, packed.rows, strict=True)):
+        for index, (start, size, row) in enumerate(
+            zip(packed.starts, packed.sizes, packed.rows, strict=True)
+        ):
             chunk = _Cursor(packed.data[start : start + size].tobytes())
             try:
                 decoded = _unpack_frame(chunk, frames[row].nbytes, packed.block_bytes, frames.itemsize)
@@ -36,7 +38,9 @@ class ReferenceBackend(HostBackend):
 
     def encode_sums(self, values: HostArray, valid: Mask) -> Runs:
         images = values.reshape(-1, *valid.shape) * valid
-        sums = np.hstack([tile_totals(images, tile).reshape(len(images), -1) for tile in (SMALL_TILE, LARGE_TILE)])
+        sums = np.hstack(
+            [tile_totals(images, tile).reshape(len(images), -1) for tile in (SMALL_TILE, LARGE_TILE)]
+        )
         blocks = np.split(sums, range(rans.BLOCK_FRAMES, len(sums), rans.BLOCK_FRAMES))
         return _as_runs([pack_run(run.tolist()) for block in blocks for run in block.T], np.uint64, 4)
 

@@ -50,6 +50,7 @@ class Codec(ABC):
     name: str  # in the header
     label: str  # for people
     dtypes: tuple[str, ...]
+    array_roles: tuple[str, ...] = ("streams", "stream tables", "stream tables")
     alignment = 1
     smallest_payload = 0
     has_sums = False
@@ -98,6 +99,7 @@ class _IntegerCodec(Codec):
     name = "runtime-column-rans-spatial-v2"
     label = "standard"
     dtypes = ("uint8", "uint16")
+    array_roles = (*Codec.array_roles, "spatial sums", "spatial sums", "spatial sums")
     alignment = 8
     has_sums = True
     _element_bytes = (1, 4, 1, 4, 8, 1)

@@ -1,7 +1,7 @@
 """Composing the header of a new file, and bounding its size before the body exists."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from qem_dask.format import extension
 from qem_dask.format.codecs import INTEGER, Chunk, Extent
@@ -17,6 +17,12 @@ _BODY_ALIGNMENT = 4096
 LATEST_BODY_OFFSET = (PREFIX.size + LARGEST_HEADER) // _BODY_ALIGNMENT * _BODY_ALIGNMENT
 # Narrowing is decided after the room is reserved; this covers its keys and records.
 _NARROWING_ROOM = 512
+_BLANK_CHECKSUM, BLANK_DIGEST = "0" * 16, "0" * 64
+_OUR_KEYS = {
+    *CONTAINER,
+    *("codec", "profile", "shape", "dtype", "valid", "interval", "bytes", "sha256", "chunks"),
+    *("scientific_metadata", "metadata"),
+}
 _NARROWING_OPERATIONS = ("exact_integer_narrowing", "flagged_marker_zeroing")
 
 
@@ -27,10 +33,14 @@ class Description:
     scientific: Json
     metadata: Json
     origin: Origin | None
+    others: Json = field(default_factory=dict)  # top-level keys of a copied header that we do not write
 
     @classmethod
     def of(cls, header: Header) -> "Description":
-        return cls(header.scientific, header.metadata, header.extension and header.extension.origin)
+        others = {key: value for key, value in header.document.items() if key not in _OUR_KEYS}
+        return cls(
+            header.scientific, header.metadata, header.extension.origin if header.extension else None, others
+        )
 
 
 @dataclass(frozen=True)
@@ -48,19 +58,32 @@ def compose_document(description: Description, encoding: Encoding, body: Body) -
     ours = Extension(body.checksums, encoding.marker_pixels.tolist(), description.origin)
     scientific, metadata = _with_narrowing(description, encoding)
     scientific["extensions"] = scientific.get("extensions", {}) | {extension.KEY: ours.to_json(body.digests)}
-    document = CONTAINER | {
-        "codec": encoding.codec.name,
-        "profile": encoding.codec.name,
-        "shape": list(encoding.shape),
-        "dtype": encoding.stored_dtype.name,
-        "valid": pack_mask(encoding.valid),
-        "bytes": body.size,
-        "sha256": list(body.digests),
-        "chunks": [encoding.codec.entry(chunk) for chunk in body.chunks],
-        "scientific_metadata": scientific,
-        "metadata": metadata,
-    }
+    document = (
+        description.others
+        | CONTAINER
+        | {
+            "codec": encoding.codec.name,
+            "profile": encoding.codec.name,
+            "shape": list(encoding.shape),
+            "dtype": encoding.stored_dtype.name,
+            "valid": pack_mask(encoding.valid),
+            "bytes": body.size,
+            "sha256": list(body.digests),
+            "chunks": [encoding.codec.entry(chunk) for chunk in body.chunks],
+            "scientific_metadata": scientific,
+            "metadata": metadata,
+        }
+    )
+    if not encoding.codec.has_valid:
+        del document["valid"]
     return document | ({"interval": BLOCK_FRAMES} if encoding.codec is INTEGER else {})
+
+
+def body_offset_for(description: Description, encoding: Encoding, chunks: Sequence[Chunk]) -> int:
+    """Where a body of these chunks can start."""
+    body = Body(chunks, [_BLANK_CHECKSUM] * len(chunks), [BLANK_DIGEST] * hash_block_count(chunks[-1].stop))
+    size = PREFIX.size + len(serialise(compose_document(description, encoding, body)))
+    return size + -size % _BODY_ALIGNMENT
 
 
 def body_offset_bound(description: Description, encoding: Encoding) -> int:
@@ -72,7 +95,7 @@ def body_offset_bound(description: Description, encoding: Encoding) -> int:
     sizes = [2 * frames * encoding.lanes, *(bound[-1] for bound in tables)]
     body_bytes = encoding.chunk_count * (sum(sizes) + len(sizes) * codec.alignment)
     widest = Chunk(encoding.frames, frames, tuple(Extent(body_bytes, size) for size in sizes))
-    checksum, digest = "0" * 16, "0" * 64
+    checksum, digest = _BLANK_CHECKSUM, BLANK_DIGEST
     size = len(serialise(compose_document(description, encoding, Body([widest], [checksum], [digest]))))
     size += (encoding.chunk_count - 1) * len(serialise([codec.entry(widest), checksum]))
     size += hash_block_count(body_bytes) * len(serialise([digest]))
@@ -87,13 +110,17 @@ def _with_narrowing(description: Description, encoding: Encoding) -> tuple[Json,
         return scientific, metadata
     source, stored = encoding.dtype.name, encoding.stored_dtype.name
     zeroed = encoding.marker_pixels.size * encoding.frames
-    metadata = {
-        "file_counts_exact": not zeroed,
-        "working_counts_exact": True,
-        "flagged_markers_stored_as_zero": zeroed,
-        "detector_mask_policy": "flagged-markers-stored-as-zero" if zeroed else "preserve-stored-counts",
-    } | metadata | {"source_dtype": source, "dtype": stored}
-    details = ({"source_dtype": source, "stored_dtype": stored}, {"value_count": zeroed})
+    metadata = (
+        {
+            "file_counts_exact": not zeroed,
+            "working_counts_exact": True,
+            "flagged_markers_stored_as_zero": zeroed,
+            "detector_mask_policy": "flagged-markers-stored-as-zero" if zeroed else "preserve-stored-counts",
+        }
+        | metadata
+        | {"source_dtype": source, "dtype": stored}
+    )
+    details: tuple[Json, Json] = ({"source_dtype": source, "stored_dtype": stored}, {"value_count": zeroed})
     scientific["processing"] = scientific["processing"] + [
         {"operation": operation, "changes_measurements": False} | detail
         for operation, detail, happened in zip(

@@ -18,6 +18,7 @@ class Origin:
     # The dataset, channel and so on that were converted; verification makes the same choice.
     selection: Json = field(default_factory=dict)
     scan_shape_from: str = "unknown"
+    fingerprint: str = ""  # of the source files' names, sizes and times
     left_out: tuple[str, ...] = ()
     must_keep: tuple[str, ...] = ()  # source files, relative to the master's folder
 
@@ -64,10 +65,13 @@ def read_extension(scientific: Json, digests: Sequence[str], chunks: int, pixels
         origin = Origin(
             of_kind(found.get("selection"), dict, "selection"),
             of_kind(found.get("scan_shape_from"), str, "scan_shape_from"),
+            of_kind(found.get("fingerprint"), str, "fingerprint"),
             _texts(found, "left_out"),
             _texts(found, "must_keep"),
         )
-    return Extension(checksums, [integer(pixel, "a marker pixel", 0, pixels - 1) for pixel in markers], origin)
+    return Extension(
+        checksums, [integer(pixel, "a marker pixel", 0, pixels - 1) for pixel in markers], origin
+    )
 
 
 def _texts(section: Json, key: str) -> tuple[str, ...]:

@@ -128,7 +128,7 @@ def _read_chunks(document: Json, encoding: Encoding, body_bytes: int) -> list[Ch
     chunks, next_frame, next_byte = [], 0, 0
     for item in of_kind(document.get("chunks"), list, "chunks"):
         entry = of_kind(item, dict, "a chunk")
-        first, frames = integer(entry.get("first"), "first"), integer(entry.get("scans"), "scans", 1)
+        first, frames = (integer(entry.get("first"), "first"), integer(entry.get("scans"), "scans", 1))
         chunk = Chunk(first, frames, codec.read_arrays(entry))
         require(first == next_frame, f"the chunks have a gap or an overlap at frame {next_frame}")
         sizes = [array.size for array in chunk.arrays]

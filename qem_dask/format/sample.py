@@ -32,7 +32,9 @@ def _check_texts(section: Json, *keys: str) -> None:
 
 
 def _check_choice(section: Json, key: str, choices: tuple[str, ...]) -> None:
-    require(section.get(key, choices[0]) in choices, f"the sample's {key} must be one of {', '.join(choices)}")
+    require(
+        section.get(key, choices[0]) in choices, f"the sample's {key} must be one of {', '.join(choices)}"
+    )
 
 
 def _are_integers(value: Any, *lengths: int) -> bool:
@@ -70,7 +72,9 @@ def _check_thickness(estimate: Json, labels: list[str]) -> None:
     require(len(bounds) == 2 and bounds[0] <= bounds[1], "a thickness range must be [low, high]")
     _check_texts(estimate, "reference", "date")
     of_kind(estimate.get("preferred", False), bool, "preferred")
-    require("region" not in estimate or _is_region(estimate["region"], labels), "a thickness has a bad region")
+    require(
+        "region" not in estimate or _is_region(estimate["region"], labels), "a thickness has a bad region"
+    )
 
 
 def _is_region(region: object, labels: list[str]) -> bool:

@@ -7,15 +7,7 @@ from xml.parsers import expat
 
 from qem_dask.format import calibration
 from qem_dask.format.calibration import AXES, AXIS_STEPS, DETECTOR_STEP, SCAN_STEP, UNITS
-from qem_dask.format.fields import (
-    FormatError,
-    Json,
-    is_filled,
-    is_positive,
-    of_kind,
-    parse_object,
-    require,
-)
+from qem_dask.format.fields import FormatError, Json, is_filled, is_positive, of_kind, parse_object, require
 from qem_dask.format.sample import check_sample
 
 SCHEMA = "quantem.scientific-metadata/2"
@@ -128,7 +120,9 @@ def _check_processing(value: object) -> None:
 
 
 def _check_documents(value: object) -> dict[str, Json]:
-    documents = [of_kind(item, dict, "a source document") for item in of_kind(value, list, "source_documents")]
+    documents = [
+        of_kind(item, dict, "a source document") for item in of_kind(value, list, "source_documents")
+    ]
     require(len(documents) <= _MOST_DOCUMENTS, "there are too many source documents")
     total = 0
     for document in documents:
@@ -138,7 +132,9 @@ def _check_documents(value: object) -> dict[str, Json]:
         content = of_kind(document.get("content"), str, label).encode(errors="surrogatepass")
         total += len(content)
         require(total <= _MOST_DOCUMENT_BYTES, "the source documents are too large")
-        require(hashlib.sha256(content).hexdigest() == document.get("sha256"), f"{label} has the wrong digest")
+        require(
+            hashlib.sha256(content).hexdigest() == document.get("sha256"), f"{label} has the wrong digest"
+        )
         if document.get("mediaType") == "application/json":
             parse_object(content, label)
         else:

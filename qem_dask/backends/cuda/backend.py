@@ -42,7 +42,15 @@ class CudaBackend(CudaDevice):
         blocks = -(-(frame_bytes - frame_bytes % (8 * frames.itemsize)) // packed.block_bytes)
         table = self.upload(np.stack([packed.starts, packed.sizes, packed.rows], axis=1))
         starts, fault = cupy.empty(count * blocks, np.uint32), self.new_fault()
-        job = (self.upload(packed.data), table, count, frame_bytes, packed.block_bytes, frames.itemsize, starts)
+        job = (
+            self.upload(packed.data),
+            table,
+            count,
+            frame_bytes,
+            packed.block_bytes,
+            frames.itemsize,
+            starts,
+        )
         self.launch("locate_blocks", count, *job, frames, fault, block=_WARP)
         warps = min(_UNPACK_WARPS, _SHARED_BYTES // plane_room)
         self.launch(

@@ -3,7 +3,7 @@
 import math
 import queue
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import cache
@@ -14,7 +14,7 @@ import numpy as np
 from cupy.cuda import runtime
 from numpy.typing import DTypeLike
 
-from qem_dask.backends.base import Array, Item, Result
+from qem_dask.backends.base import Array, Result
 from qem_dask.backends.cuda.source import cuda_source
 from qem_dask.errors import WorkerError
 from qem_dask.memory import GIB, MIB, Budget, BufferPool, Bytes, HostArray, rounded_size
@@ -75,12 +75,12 @@ class CudaDevice:
             for _ in range(_STREAMS):
                 self._idle_lanes.put(_Lane())
 
-    def map(self, function: Callable[[Item], Result], items: Iterable[Item], host_bytes: int) -> list[Result]:
-        def staged(item: Item) -> Result:
+    def run_all(self, jobs: Sequence[Callable[[], Result]], host_bytes: int) -> list[Result]:
+        def staged(job: Callable[[], Result]) -> Result:
             with _staging.holding(host_bytes):
-                return function(item)
+                return job()
 
-        futures = [_readers().submit(staged, item) for item in items]
+        futures = [_readers().submit(staged, job) for job in jobs]
         try:
             return [future.result() for future in futures]
         finally:
@@ -129,7 +129,7 @@ class CudaDevice:
     def download(self, array: Array) -> HostArray:
         staged = self.host_buffer(array.nbytes)
         self.copy([(staged, cupy.ascontiguousarray(array))])
-        return staged.view(array.dtype).reshape(array.shape)
+        return np.ndarray(array.shape, array.dtype, staged)
 
     def copy(self, pairs: Sequence[tuple[Array, Array]]) -> None:
         for target, source in pairs:
@@ -137,7 +137,13 @@ class CudaDevice:
         self._current.lane.finish()
 
     def launch(
-        self, name: str, threads: int, *arguments: object, y: int = 1, block: int = THREADS_PER_BLOCK, shared: int = 0
+        self,
+        name: str,
+        threads: int,
+        *arguments: object,
+        y: int = 1,
+        block: int = THREADS_PER_BLOCK,
+        shared: int = 0,
     ) -> None:
         """Run at least `threads` x `y` threads. A plain int is passed as a u32."""
         if threads and y:

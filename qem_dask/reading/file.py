@@ -1,0 +1,157 @@
+"""Opening a .qem, and reading parts of its body. Nothing is handed out unchecked."""
+
+import hashlib
+import os
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from qem_dask.backends.base import DamagedRunError
+from qem_dask.backends.encoder import checksum
+from qem_dask.errors import DamagedFileError, SourceError
+from qem_dask.format import envelope
+from qem_dask.format.codecs import Chunk, UnsupportedCodecError
+from qem_dask.format.encoding import Encoding, split_range
+from qem_dask.format.fields import FormatError
+from qem_dask.format.header import Header, read_header
+from qem_dask.memory import MIB, Allocator, Bytes
+from qem_dask.sources.files import reading
+from qem_dask.system import open_file, read_into
+
+# Reading and hashing a piece this small keeps it in the processor's cache.
+PIECE_BYTES = MIB
+
+
+def damaged(name: object, cause: object) -> DamagedFileError:
+    return DamagedFileError(
+        f"{name} is damaged: {cause}. Restore it from a copy, or convert its source again."
+    )
+
+
+def open_header(path: Path, name: object = None) -> Header:
+    """`name` is what messages call the file."""
+    if path.exists() and not path.is_file():
+        raise SourceError(f"{path} is not a file. Pass a .qem file.")
+    with reading(path), path.open("rb") as file:
+        try:
+            return read_header(file, os.fstat(file.fileno()).st_size)
+        except UnsupportedCodecError as error:
+            raise DamagedFileError(f"{name or path} cannot be read: {error}.") from None
+        except FormatError as error:
+            raise damaged(name or path, error) from None
+
+
+@dataclass(frozen=True, eq=False)
+class BodyReader:
+    path: Path
+    name: str
+    encoding: Encoding
+    body_offset: int
+    body_bytes: int
+    digests: Sequence[str]
+    chunks: Sequence[Chunk]
+    checksums: Sequence[str] | None  # None in other programs' files
+    # For those files: the xxh3 of each piece of a block that has passed its SHA-256.
+    _pieces: dict[int, list[str]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, path: Path, header: Header, name: object = None) -> "BodyReader":
+        checksums = header.extension.chunk_checksums if header.extension else None
+        layout = (header.encoding, header.body_offset, header.body_bytes, header.digests, header.chunks)
+        return cls(path, str(name or path), *layout, checksums)
+
+    def part(self, chunks: range) -> "BodyReader":
+        """A reader for some of the chunks, cheap to send to a task."""
+        kept = slice(chunks.start, chunks.stop)
+        return replace(
+            self, chunks=self.chunks[kept], checksums=self.checksums and self.checksums[kept], _pieces={}
+        )
+
+    def chunk_holding(self, frame: int) -> int:
+        return bisect_right(self.chunks, frame, key=lambda chunk: chunk.first) - 1
+
+    def read_chunk(self, index: int, allocate: Allocator) -> Bytes:
+        chunk = self.chunks[index]
+        if self.checksums is None:
+            return self._read_by_pieces(chunk, allocate)
+        data = allocate(chunk.size)
+        with self.opened() as descriptor:
+            self.fill(descriptor, data, chunk.offset)
+        if (found := checksum(data)) != self.checksums[index]:
+            for block in _blocks_under(chunk):
+                self.check_block(block)
+            place = f"{chunk} in {where(self.chunks, chunk.first)}"
+            raise damaged(self.name, f"{place} have xxh3 {found}, not the recorded {self.checksums[index]}")
+        return data
+
+    def check_block(self, block: int) -> None:
+        hasher, pieces = hashlib.sha256(), []
+        buffer = np.empty(PIECE_BYTES, np.uint8)
+        with self.opened() as descriptor:
+            for piece in split_range(envelope.hash_block_range(block, self.body_bytes), PIECE_BYTES):
+                data = buffer[: len(piece)]
+                self.fill(descriptor, data, piece.start)
+                hasher.update(data.data)
+                if self.checksums is None:
+                    pieces.append(checksum(data))
+        self.compare_digest(block, hasher.hexdigest())
+        self._pieces[block] = pieces
+
+    def compare_digest(self, block: int, found: str) -> None:
+        if found != self.digests[block]:
+            raise damaged(
+                self.name, f"block {block} has SHA-256 {found}, not the recorded {self.digests[block]}"
+            )
+
+    @contextmanager
+    def opened(self) -> Iterator[int]:
+        with reading(self.path):
+            descriptor = open_file(self.path)
+            try:
+                yield descriptor
+            finally:
+                os.close(descriptor)
+
+    def fill(self, descriptor: int, data: Bytes, offset: int) -> None:
+        """Unchecked bytes from a body offset."""
+        got = read_into(descriptor, data, self.body_offset + offset)
+        if got < data.size:
+            raise damaged(
+                self.name, f"it is truncated in block {(offset + got) // envelope.HASH_BLOCK_BYTES}"
+            )
+
+    @contextmanager
+    def naming_damage(self) -> Iterator[None]:
+        """Turn what a decoder finds into an error that names the file and the block."""
+        try:
+            yield
+        except DamagedRunError as error:
+            raise damaged(self.name, f"{error} ({where(self.chunks, error.frame)})") from None
+
+    def _read_by_pieces(self, chunk: Chunk, allocate: Allocator) -> Bytes:
+        for block in _blocks_under(chunk):
+            if block not in self._pieces:
+                self.check_block(block)
+        start = chunk.offset - chunk.offset % PIECE_BYTES
+        data = allocate(min(chunk.stop + -chunk.stop % PIECE_BYTES, self.body_bytes) - start)
+        with self.opened() as descriptor:
+            self.fill(descriptor, data, start)
+        for at in range(0, data.size, PIECE_BYTES):
+            block, within = divmod(start + at, envelope.HASH_BLOCK_BYTES)
+            if checksum(data[at : at + PIECE_BYTES]) != self._pieces[block][within // PIECE_BYTES]:
+                raise damaged(self.name, f"block {block} changed after it was checked")
+        return data[chunk.offset - start : chunk.stop - start]
+
+
+def _blocks_under(chunk: Chunk) -> range:
+    return range(chunk.offset // envelope.HASH_BLOCK_BYTES, envelope.hash_block_count(chunk.stop))
+
+
+def where(chunks: Sequence[Chunk], frame: int) -> str:
+    """The SHA-256 blocks under the chunk that holds a frame."""
+    blocks = _blocks_under(chunks[bisect_right(chunks, frame, key=lambda chunk: chunk.first) - 1])
+    return f"block {blocks[0]}" if len(blocks) == 1 else f"blocks {blocks[0]}-{blocks[-1]}"

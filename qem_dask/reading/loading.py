@@ -1,0 +1,169 @@
+"""Filling a backend's memory from a .qem, or straight from a source."""
+
+import hashlib
+import threading
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from qem_dask import system
+from qem_dask.backends.base import Array, Backend
+from qem_dask.backends.decoder import hold
+from qem_dask.backends.encoder import DoesNotFitError, EncodedChunk, encode_chunk, scratch_bytes
+from qem_dask.backends.encodings import candidate_encodings, estimate_frame_bytes, first_frame
+from qem_dask.errors import SourceError, TooLargeError
+from qem_dask.format.codecs import Chunk
+from qem_dask.format.encoding import Encoding, split_range
+from qem_dask.format.envelope import hash_block_count, hash_block_range
+from qem_dask.memory import KIB, MIB, Bytes, available_memory
+from qem_dask.reading.fetch import side_by_side
+from qem_dask.reading.file import PIECE_BYTES, BodyReader
+from qem_dask.reading.resident import ResidentStore
+from qem_dask.sources.source import Source
+from qem_dask.text import size_text
+from qem_dask.timeline import Timeline
+
+_UPLOAD_BYTES = 8 * MIB  # for each thread, so the pinned memory stays far below 1 GiB
+_RESIDENCY_SAMPLE = 64 * KIB
+
+
+def load_file(backend: Backend, copies: Sequence[BodyReader]) -> ResidentStore:
+    """`copies` are the file and its mirrors. Every SHA-256 block is checked."""
+    body = copies[0]
+    for mirror in copies[1:]:
+        if (mirror.digests, mirror.chunks) != (body.digests, body.chunks):
+            raise SourceError(f"{mirror.name} is not a copy of {body.name}. Leave it out of mirrors.")
+    _check_room(backend, body.name, body.body_bytes, backend.free_memory())
+    with _freeing_on_failure(backend):
+        return _load_body(backend, copies)
+
+
+def load_source(backend: Backend, source: Source) -> ResidentStore:
+    frame = first_frame(source.reader)
+    for encoding in candidate_encodings(source, frame):
+        likely = min(estimate_frame_bytes(encoding, frame) * source.frames, source.size)
+        _check_room(backend, source.name, likely * 2 // 3, backend.free_memory(), "at least ")
+        try:
+            with _freeing_on_failure(backend):
+                return _encode_source(backend, source, encoding)
+        except DoesNotFitError:
+            continue
+    raise AssertionError("the last encoding holds any count")
+
+
+def _check_room(backend: Backend, name: str, needed: int, free: int, qualifier: str = "") -> None:
+    if needed > free:
+        raise TooLargeError(
+            f"{name} needs {qualifier}{size_text(needed)} of {'GPU' if backend.name == 'cuda' else 'host'} "
+            "memory, "
+            f"and {size_text(free)} is free. qem_dask.open reads it lazily, in bounded memory."
+        )
+
+
+@contextmanager
+def _freeing_on_failure(backend: Backend) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        # A notebook keeps the last traceback, whose frames would keep the memory.
+        link: BaseException | None = error
+        while link:
+            traceback.clear_frames(link.__traceback__)
+            link = link.__cause__ or link.__context__
+        raise
+    finally:
+        backend.release(host=False)
+
+
+def _load_body(backend: Backend, copies: Sequence[BodyReader]) -> ResidentStore:
+    body = copies[0]
+    held = [backend.lasting_buffer(body.body_bytes)]  # in a list, so that a failure can let go of it
+    try:
+        side_by_side(
+            backend, [partial(_load_block, backend, *source, held) for source in _reading_order(copies)]
+        )
+        data = [held[0][chunk.offset : chunk.stop] for chunk in body.chunks]
+    finally:
+        held.clear()
+    with body.naming_damage():
+        return _resident(backend, body.name, body.encoding, body.chunks, data)
+
+
+def _resident(
+    backend: Backend, name: str, encoding: Encoding, chunks: Sequence[Chunk], data: list[Array]
+) -> ResidentStore:
+    held = [hold(encoding, chunk, part) for chunk, part in zip(chunks, data, strict=True)]
+    return ResidentStore(backend, name, encoding, chunks, data, held)
+
+
+def _reading_order(copies: Sequence[BodyReader]) -> list[tuple[BodyReader, int]]:
+    """Cached blocks first, before reading the others can evict them. The rest alternate among the copies."""
+    blocks = range(hash_block_count(copies[0].body_bytes))
+    cached: dict[int, BodyReader] = {}
+    for copy in reversed(copies):
+        with copy.opened() as descriptor:
+            cached |= {block: copy for block in blocks if _seems_cached(copy, descriptor, block)}
+    rest = [block for block in blocks if block not in cached]
+    alternating = [(copies[turn % len(copies)], block) for turn, block in enumerate(rest)]
+    return [(cached[block], block) for block in sorted(cached)] + alternating
+
+
+def _seems_cached(copy: BodyReader, descriptor: int, block: int) -> bool:
+    """From a sample: asking about every page would cost a tenth of the load."""
+    extent = hash_block_range(block, copy.body_bytes)
+    middle = extent[len(extent) // 2]
+    pages = system.cached_pages(
+        descriptor, copy.body_offset + middle, min(_RESIDENCY_SAMPLE, extent.stop - middle)
+    )
+    return pages is not None and bool(pages.all())
+
+
+def _load_block(backend: Backend, copy: BodyReader, block: int, held: list[Array]) -> None:
+    hasher = hashlib.sha256()
+    staging: Bytes | None = backend.host_buffer(_UPLOAD_BYTES) if backend.name == "cuda" else None
+    with copy.opened() as descriptor:
+        for stretch in split_range(hash_block_range(block, copy.body_bytes), _UPLOAD_BYTES):
+            target = held[0][stretch.start : stretch.stop]
+            host = target if staging is None else staging[: len(stretch)]
+            for at in range(0, len(stretch), PIECE_BYTES):
+                copy.fill(descriptor, host[at : at + PIECE_BYTES], stretch.start + at)
+                hasher.update(host[at : at + PIECE_BYTES].data)
+            if staging is not None:
+                with backend.working(0):
+                    backend.copy([(target, host)])
+    copy.compare_digest(block, hasher.hexdigest())
+
+
+def _encode_source(backend: Backend, source: Source, encoding: Encoding) -> ResidentStore:
+    ranges, room = encoding.chunk_ranges(range(encoding.frames)), backend.free_memory()
+    encoded: dict[int, EncodedChunk] = {}
+    lock, taken = threading.Lock(), 0
+
+    def encode(frames: range) -> None:
+        nonlocal taken
+        encoded[frames.start] = encode_chunk(
+            backend, encoding, source.reader, frames, Timeline(), resident=True
+        )
+        with lock:
+            taken += encoded[frames.start].data.size
+            # The estimate beforehand is rough; the chunks so far tell the size before memory runs out.
+            if taken > room // 2:
+                _check_room(backend, source.name, taken * len(ranges) // len(encoded), room, "about ")
+
+    threads = max(min(system.usable_cores(), available_memory() // 2 // scratch_bytes(backend, encoding)), 1)
+    try:
+        side_by_side(
+            backend,
+            [partial(encode, frames) for frames in ranges],
+            threads if backend.name != "cuda" else None,
+        )
+        source.check_unchanged()
+        chunks: list[Chunk] = []
+        for frames in ranges:
+            arrays = encoding.codec.place(chunks[-1].stop if chunks else 0, encoded[frames.start].sizes)
+            chunks.append(Chunk(frames.start, len(frames), arrays))
+        data = [encoded[frames.start].data for frames in ranges]
+    finally:
+        encoded.clear()
+    return _resident(backend, source.name, encoding, chunks, data)

@@ -1,0 +1,140 @@
+"""Reductions of a piece. Integers add up exactly, and floats in float64."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from qem_dask.backends.base import Array, Backend
+from qem_dask.format.encoding import Mask, split_range
+from qem_dask.format.tiles import LARGE_TILE, SMALL_TILE, tile_grid, tile_totals
+from qem_dask.memory import HostArray
+from qem_dask.reading.pieces import EncodedPiece, Piece
+from qem_dask.sources.stored import Indices
+
+_COUNTS_WIDENED_AT_ONCE = 2**21
+
+
+class Product(Protocol):
+    def of(self, piece: Piece) -> HostArray: ...
+
+    def join(self, parts: Sequence[HostArray]) -> HostArray:
+        """Of consecutive pieces. The result can be joined again."""
+
+    def wants(self, frames: range) -> bool: ...
+
+
+class _PerFrame:
+    def join(self, parts: Sequence[HostArray]) -> HostArray:
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def wants(self, frames: range) -> bool:
+        return True
+
+
+class MaskedSum(_PerFrame):
+    """For each frame, the total of the usable pixels in a mask."""
+
+    def __init__(self, mask: Mask, valid: Mask) -> None:
+        self._mask, self._valid = mask & valid, valid
+        self._tiling = _tiling(self._mask, valid)
+
+    def of(self, piece: Piece) -> HostArray:
+        if not (isinstance(piece, EncodedPiece) and piece.sums):
+            pixels = np.flatnonzero(self._mask)
+            return self.join(_weigh(piece, pixels, np.ones((1, pixels.size), np.int64)))[:, 0]
+        fields, pixels, signs = self._tiling
+        totals = piece.total_fields(fields)
+        if pixels.size:
+            totals += self.join(_weigh(piece, pixels, signs[None]))[:, 0]
+        return totals
+
+
+class Moments(_PerFrame):
+    """For each frame: the total of the pixels in a mask, and their first moments in row and column."""
+
+    def __init__(self, mask: Mask) -> None:
+        self._mask = mask
+
+    def of(self, piece: Piece) -> HostArray:
+        pixels = np.flatnonzero(self._mask)
+        weights = np.stack([np.ones_like(pixels), *np.divmod(pixels, self._mask.shape[1])])
+        return self.join(_weigh(piece, None if self._mask.all() else pixels, weights))
+
+
+class PixelTotals(NamedTuple):
+    """For each pixel, its total over the chosen positions, or over all."""
+
+    chosen: Mask | None
+
+    def of(self, piece: Piece) -> HostArray:
+        backend, totals = piece.backend, []
+        for positions, counts in piece.counts(None, self.chosen):
+            if self.chosen is not None and not self.chosen[positions].all():
+                counts = counts[backend.upload(np.flatnonzero(self.chosen[positions]))]
+            if counts.dtype == np.uint16:
+                totals.append(backend.download(backend.total_lanes(counts)).copy())
+            else:
+                totals += [part.sum(axis=0) for part in _widened(backend, counts, 2**32)]
+            del counts
+        return self.join(totals)
+
+    def join(self, parts: Sequence[HostArray]) -> HostArray:
+        with np.errstate(invalid="ignore", over="ignore"):  # flagged pixels may hold anything
+            total: HostArray = sum(parts[1:], parts[0])
+        return total
+
+    def wants(self, frames: range) -> bool:
+        return self.chosen is None or bool(self.chosen[frames.start : frames.stop].any())
+
+
+def _weigh(piece: Piece, pixels: Indices | None, weights: HostArray) -> list[HostArray]:
+    backend, parts = piece.backend, []
+    heaviest = int(np.abs(weights).max(initial=0))
+    for _, counts in piece.counts(pixels):
+        if counts.dtype == np.uint16 and heaviest < 2**15:
+            parts.append(backend.download(backend.weigh_frames(counts, weights)).copy())
+        else:
+            widened = _widened(backend, counts, heaviest * weights.shape[1])
+            parts += [
+                np.stack([(part * row.astype(part.dtype)).sum(axis=1) for row in weights], axis=1)
+                for part in widened
+            ]
+        del counts
+    return parts
+
+
+def _widened(backend: Backend, counts: Array, growth: int) -> Any:
+    """Some rows at a time, on the host, in a type that holds `growth` times the largest count."""
+    counts = backend.download(counts)
+    kind: Any = np.float64
+    if counts.dtype.kind in "ui":
+        largest = max(int(counts.max(initial=0)), -int(counts.min(initial=0)))
+        kind = np.int64 if largest * growth < 2**63 else object
+    for rows in split_range(range(len(counts)), _COUNTS_WIDENED_AT_ONCE // max(counts.shape[1], 1) + 1):
+        with np.errstate(invalid="ignore", over="ignore"):
+            yield counts[rows.start : rows.stop].astype(kind)
+
+
+class _Tiling(NamedTuple):
+    """A mask as stored sums, plus or minus single pixels."""
+
+    fields: Indices
+    pixels: Indices
+    signs: HostArray
+
+
+def _tiling(mask: Mask, valid: Mask) -> _Tiling:
+    # A tile that is mostly inside is taken whole, less the pixels outside: fewer to decode.
+    small = 2 * tile_totals(mask, SMALL_TILE) > tile_totals(valid, SMALL_TILE)
+    covered = _spread(small, SMALL_TILE, mask.shape) & valid
+    ratio = LARGE_TILE // SMALL_TILE
+    large = tile_totals(~small, ratio) == 0
+    alone = small & ~_spread(large, ratio, tile_grid(mask.shape, SMALL_TILE))
+    pixels = np.flatnonzero(covered != mask)
+    fields = np.flatnonzero(np.concatenate([alone.ravel(), large.ravel()]))
+    return _Tiling(fields, pixels, np.where(mask.flat[pixels], 1, -1))
+
+
+def _spread(tiles: Mask, size: int, shape: tuple[int, ...]) -> Mask:
+    return tiles.repeat(size, axis=0).repeat(size, axis=1)[: shape[0], : shape[1]]

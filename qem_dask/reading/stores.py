@@ -1,0 +1,175 @@
+"""Where a scan's frames come from: a .qem or an HDF5 source, read as needed."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+
+from qem_dask.backends.base import Array, Backend, Block
+from qem_dask.backends.decoder import decode_values, hold, in_batches, restore
+from qem_dask.backends.encoder import dense_frames
+from qem_dask.format.encoding import Encoding, Mask, Shape, split_range
+from qem_dask.memory import HostArray
+from qem_dask.reading.file import BodyReader
+from qem_dask.reading.pieces import DensePiece, EncodedPiece
+from qem_dask.reading.products import Product
+from qem_dask.sources.stored import FrameReader, Indices, as_slice, positions_of
+
+# Takes rows of the result, and the frames that belong there. It is called inside `working`.
+Deliver = Callable[[Indices, Array], None]
+
+
+class Store(Protocol):
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+    @property
+    def valid(self) -> Mask: ...
+
+    def readers(
+        self, backend: Backend, positions: Indices, pixels: Indices | None, deliver: Deliver
+    ) -> list[Callable[[], None]]:
+        """Jobs that between them deliver every position, and may run side by side."""
+
+
+class LazyStore(Store, Protocol):
+    """Picklable, and worked through unit by unit."""
+
+    def units(self) -> list[range]: ...
+
+    def part(self, frames: range) -> "LazyStore":
+        """Cheap to send to a task that needs only these frames."""
+
+    def reduce(self, backend: Backend, unit: range, product: Product) -> HostArray: ...
+
+
+def scratch_for(backend: Backend, dtype: np.dtype[Any]) -> int:
+    return backend.batch_counts * (2 + dtype.itemsize)
+
+
+def grouped(owners: Indices) -> Iterator[tuple[int, Indices]]:
+    """Each distinct owner, with the rows that it owns."""
+    order = np.argsort(owners, kind="stable")
+    for rows in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1) if owners.size else ():
+        yield int(owners[rows[0]]), rows
+
+
+def deliver_from_blocks(
+    backend: Backend,
+    encoding: Encoding,
+    wanted: Sequence[tuple[Block, Indices]],
+    positions: Indices,
+    pixels: Indices | None,
+    deliver: Deliver,
+) -> None:
+    """Decode the blocks in `wanted`, each of which comes with its rows of `positions`."""
+    lanes = (encoding.pixels if pixels is None else pixels.size) * encoding.lanes_per_pixel
+    remaining = iter(wanted)
+    for batch in in_batches([block for block, _ in wanted], lanes, backend.batch_counts):
+        rows, picks, start = [], [], 0
+        for block, (_, owned) in zip(batch, remaining, strict=False):
+            rows.append(owned)
+            picks.append(positions[owned] - block.first + start)
+            start += block.frames
+        values, picked = (decode_values(backend, encoding, batch, pixels), as_slice(np.concatenate(picks)))
+        values = values[picked if isinstance(picked, slice) else backend.upload(picked)]
+        deliver(np.concatenate(rows), restore(backend, encoding, values, pixels))
+        del values
+
+
+@dataclass(frozen=True, eq=False)
+class FileStore:
+    body: BodyReader
+
+    @property
+    def shape(self) -> Shape:
+        return self.body.encoding.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.body.encoding.dtype
+
+    @property
+    def valid(self) -> Mask:
+        return self.body.encoding.valid
+
+    def units(self) -> list[range]:
+        return [range(chunk.first, chunk.first + chunk.frames) for chunk in self.body.chunks]
+
+    def part(self, frames: range) -> "FileStore":
+        return FileStore(
+            self.body.part(range(self.body.chunk_holding(frames[0]), self.body.chunk_holding(frames[-1]) + 1))
+        )
+
+    def readers(
+        self, backend: Backend, positions: Indices, pixels: Indices | None, deliver: Deliver
+    ) -> list[Callable[[], None]]:
+        body = self.body
+
+        def read(index: int, rows: Indices) -> None:
+            chunk, data = body.chunks[index], body.read_chunk(index, backend.host_buffer)
+            with backend.working(scratch_for(backend, self.dtype)), body.naming_damage():
+                blocks = hold(body.encoding, chunk, backend.upload(data)).streams
+                owners = (positions[rows] - chunk.first) // blocks[0].frames
+                wanted = [(blocks[owner], rows[owned]) for owner, owned in grouped(owners)]
+                deliver_from_blocks(backend, body.encoding, wanted, positions, pixels, deliver)
+
+        owners = np.searchsorted([chunk.first for chunk in body.chunks], positions, "right") - 1
+        return [partial(read, index, rows) for index, rows in grouped(owners)]
+
+    def reduce(self, backend: Backend, unit: range, product: Product) -> HostArray:
+        body, index = self.body, self.body.chunk_holding(unit.start)
+        data = body.read_chunk(index, backend.host_buffer)
+        with backend.working(scratch_for(backend, self.dtype)), body.naming_damage():
+            held = hold(body.encoding, body.chunks[index], backend.upload(data))
+            return np.array(product.of(EncodedPiece(backend, body.encoding, *held)))
+
+
+@dataclass(frozen=True, eq=False)
+class SourceStore:
+    reader: FrameReader
+    shape: Shape
+    valid: Mask = field(repr=False)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.reader.dtype
+
+    def units(self) -> list[range]:
+        return split_range(range(self.shape[0] * self.shape[1]), self._unit_frames)
+
+    def part(self, frames: range) -> "SourceStore":
+        return replace(self, reader=self.reader.part(frames))
+
+    def readers(
+        self, backend: Backend, positions: Indices, pixels: Indices | None, deliver: Deliver
+    ) -> list[Callable[[], None]]:
+        def read(rows: Indices) -> None:
+            stored = self.reader.read(positions[rows], backend.host_buffer)
+            self.reader.part(range(positions[rows[0]], positions[rows[-1]] + 1)).check_unchanged()
+            with backend.working(scratch_for(backend, self.dtype)):
+                piece = DensePiece(backend, 0, dense_frames(backend, self.reader, stored))
+                deliver(rows, next(piece.counts(pixels))[1])
+
+        order = np.argsort(positions, kind="stable")
+        return [
+            partial(read, order[part.start : part.stop])
+            for part in split_range(range(order.size), self._unit_frames)
+        ]
+
+    def reduce(self, backend: Backend, unit: range, product: Product) -> HostArray:
+        stored = self.reader.read(positions_of(unit), backend.host_buffer)
+        self.reader.check_unchanged()
+        with backend.working(scratch_for(backend, self.dtype)):
+            return np.array(
+                product.of(DensePiece(backend, unit.start, dense_frames(backend, self.reader, stored)))
+            )
+
+    @property
+    def _unit_frames(self) -> int:
+        return max(512 * 192 * 192 // self.valid.size, 1)

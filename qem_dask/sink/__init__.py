@@ -1,0 +1,1 @@
+"""Ordering, hashing, writing, journalling and publishing a new file."""

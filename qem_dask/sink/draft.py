@@ -1,0 +1,166 @@
+"""An output in the making: its partial file and journal, from the first byte to the final name."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+from types import TracebackType
+
+import numpy as np
+
+from qem_dask.backends.encoder import EncodedChunk, checksum
+from qem_dask.errors import DiskFullError, OutputError, QemError, SourceUnreadableError, WorkerError
+from qem_dask.format.codecs import Chunk
+from qem_dask.format.encoding import Encoding
+from qem_dask.sink.journal import Contents, Heading, Journal
+from qem_dask.sink.ledger import Ledger
+from qem_dask.sink.output import Output, new_token
+from qem_dask.sink.partial import PartialFile
+
+# After these the bytes written so far are still good. After anything else they are removed.
+_WORTH_RESUMING = (KeyboardInterrupt, SystemExit, DiskFullError, SourceUnreadableError, WorkerError)
+
+
+class Draft:
+    def __init__(
+        self, output: Output, identity: str | None, warn: Callable[[str], None], *, shared: bool = False
+    ) -> None:
+        """Work is resumed only under the same `identity`, so never under None."""
+        self.output, self._identity, self._warn, self._shared = output, identity, warn, shared
+        self._file: PartialFile | None = None
+        self._journal = Journal(output)
+        self._recorded = self._body_offset = 0
+        self._earlier = self._journal.read()
+        if self._earlier and self._earlier.heading.identity != identity:
+            warn(f"The source or the options changed since {output.path} was begun. Starting afresh.")
+            self._earlier = None
+
+    @property
+    def file(self) -> PartialFile:
+        assert self._file, "begin comes first"
+        return self._file
+
+    @property
+    def journal_path(self) -> Path:
+        return self._journal.path
+
+    def remaining(self, encodings: Sequence[Encoding]) -> Sequence[Encoding]:
+        """Leave out the encodings that an earlier run found too narrow."""
+        names = [encoding.codec.name for encoding in encodings]
+        codec = self._earlier.heading.codec if self._earlier else None
+        return encodings[names.index(codec) :] if codec in names else encodings
+
+    def bytes_kept(self) -> int:
+        return sum(sum(chunk.sizes) for chunk in self._earlier.chunks) if self._earlier else 0
+
+    def begin(self, encoding: Encoding, body_offset: int) -> Iterator[EncodedChunk]:
+        """Start a body. Yields the chunks that an earlier run wrote, each read back and checked."""
+        earlier, self._earlier, self._body_offset = self._earlier, None, body_offset
+        if self._file:
+            self._file.close()
+        old_path = self._usable_partial(earlier, encoding)
+        # In any other case a late writer may hold the old file, so it must become a dead one.
+        in_place = bool(earlier and old_path and self._journal.is_locked and not earlier.heading.shared)
+        token = earlier.heading.token if earlier and in_place else new_token()
+        with self.output.writing():
+            self.output.remove_partials(keep=old_path)
+        self._file = PartialFile(self.output, self.output.partial_path(token), create=not in_place)
+
+        ledger, kept = Ledger(encoding.codec), []
+        if earlier and old_path:
+            self._recorded = len(earlier.chunks)
+            for encoded in self._read_back(old_path, earlier.chunks, encoding, ledger):
+                chunk = ledger.add(encoded)
+                if not in_place:
+                    self._file.append(encoded.data, body_offset + chunk.offset)
+                kept.append(encoded._replace(data=None))
+                yield encoded
+            if len(kept) < len(earlier.chunks):
+                self._warn(
+                    f"The bytes written earlier to {old_path} have changed. "
+                    f"Starting afresh from frame {ledger.frames}."
+                )
+        self._file.truncate(body_offset + ledger.size)
+        self._journal.begin(Heading(self._identity or "", encoding.codec.name, token, self._shared), kept)
+        self._recorded = len(kept)
+        with self.output.writing():
+            self.output.remove_partials(keep=self._file.path)
+
+    def store(self, encoded: EncodedChunk, chunk: Chunk) -> None:
+        self.file.append(encoded.data, self._body_offset + chunk.offset)
+        self.record(encoded)
+
+    def record(self, encoded: EncodedChunk) -> None:
+        self._journal.record(encoded)
+        self._recorded += 1
+
+    def seal(self, envelope: bytes, *, drop_cached: bool) -> None:
+        """Write the header, last, and make the whole file durable."""
+        self.file.write(envelope, 0)
+        self.file.sync()
+        if drop_cached:
+            self.file.drop_cached()
+        self.file.close()
+
+    def publish(self) -> None:
+        if not self.file.path.exists():
+            raise OutputError(
+                f"{self.file.path} was removed, perhaps by another run with the same output. Run again."
+            )
+        self.output.publish(self.file.path)
+
+    def __enter__(self) -> "Draft":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        has_work = self._identity is not None and (self._recorded or self._earlier)
+        keep = bool(has_work) and isinstance(error, _WORTH_RESUMING)
+        if self._file:
+            with suppress(QemError):
+                self._file.close()
+        if not keep:
+            with suppress(OSError):
+                self.output.remove_partials()
+        self._journal.close(keep=keep)
+        if keep and error:
+            error.add_note(
+                f"Run the same command again to resume. To discard the work instead, delete "
+                f"{self._journal.path} and {self.output.partial_path('*').name}."
+            )
+
+    def _usable_partial(self, earlier: Contents | None, encoding: Encoding) -> Path | None:
+        if not earlier or not earlier.chunks or earlier.heading.codec != encoding.codec.name:
+            return None
+        path = self.output.partial_path(earlier.heading.token)
+        # With a second name it is a published file, which must never be written to.
+        if path.is_file() and not path.is_symlink() and path.stat().st_nlink <= 1:
+            return path
+        self._warn(f"{path} is gone. Starting afresh.")
+        return None
+
+    def _read_back(
+        self, path: Path, listed: list[EncodedChunk], encoding: Encoding, ledger: Ledger
+    ) -> Iterator[EncodedChunk]:
+        """The listed chunks, up to the first that is not as it was written."""
+        with closing(PartialFile(self.output, path, create=False)) as old:
+            old.sync()
+            old.drop_cached()
+            room = path.stat().st_size - self._body_offset
+            for encoded, frames in zip(listed, encoding.chunk_ranges(range(encoding.frames)), strict=False):
+                bounds = encoding.codec.array_bounds(len(frames), encoding.lanes, encoding.fields)
+                if (encoded.first, encoded.frames, len(encoded.sizes)) != (
+                    frames.start,
+                    len(frames),
+                    len(bounds),
+                ):
+                    return
+                chunk = ledger.next_place(encoded)
+                if chunk.stop > room or not all(map(range.__contains__, bounds, encoded.sizes)):
+                    return
+                stretch = np.empty(chunk.stop - ledger.size, np.uint8)
+                whole = old.read(stretch, self._body_offset + ledger.size) == stretch.size
+                padding, data = np.split(stretch, [chunk.offset - ledger.size])
+                if not whole or padding.any() or checksum(data) != encoded.checksum:
+                    return
+                yield encoded._replace(data=data)

@@ -1,0 +1,113 @@
+"""The sink proper: chunks arrive in order, and are hashed and written behind the caller's back."""
+
+import hashlib
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from types import TracebackType
+
+import numpy as np
+
+from qem_dask.backends.encoder import EncodedChunk, checksum
+from qem_dask.errors import WorkerError
+from qem_dask.format import envelope
+from qem_dask.format.codecs import Chunk
+from qem_dask.format.document import Body
+from qem_dask.memory import Bytes
+from qem_dask.sink.ledger import Ledger
+from qem_dask.system import usable_cores
+from qem_dask.timeline import Timeline
+
+Store = Callable[[EncodedChunk, Chunk], None]
+_MOST_HASHERS = 16
+
+
+def check_intact(encoded: EncodedChunk, chunk: Chunk) -> None:
+    if encoded.data.size != chunk.size or checksum(encoded.data) != encoded.checksum:
+        raise WorkerError(
+            f"The bytes of {chunk} changed between encoding and writing. "
+            "Check the workers' memory and network, then run again."
+        )
+
+
+class Sink:
+    """One thread stores. SHA-256 is serial within a block, so each block has one hashing thread."""
+
+    def __init__(self, ledger: Ledger, timeline: Timeline) -> None:
+        self.ledger, self._timeline = ledger, timeline
+        lanes = min(max(usable_cores(), 2), _MOST_HASHERS)
+        self._hash_threads = [ThreadPoolExecutor(1, "qem-hash") for _ in range(lanes)]
+        self._store_thread = ThreadPoolExecutor(1, "qem-write")
+        self._hashers: list[hashlib._Hash] = []
+        self._backlog: deque[tuple[int, list[Future[None]]]] = deque()
+        self._backlog_limit = lanes * envelope.HASH_BLOCK_BYTES  # enough to keep every lane busy
+        self._failed = threading.Event()
+
+    def append(self, encoded: EncodedChunk, store: Store | None) -> None:
+        """Waits while the backlog is full. With no `store`, the chunk is only hashed."""
+        self._settle(self._backlog_limit - encoded.data.size)
+        start = self.ledger.size
+        chunk = self.ledger.add(encoded)
+        jobs = [
+            *self._hash(np.zeros(chunk.offset - start, np.uint8), start),
+            *self._hash(encoded.data, chunk.offset),
+            # Any thread can do this check, as long as it passes before the file is published.
+            self._hash_threads[len(self._hashers) % len(self._hash_threads)].submit(
+                check_intact, encoded, chunk
+            ),
+        ]
+        if store:
+            jobs.append(self._store_thread.submit(self._store, store, encoded, chunk))
+        self._backlog.append((chunk.size, jobs))
+
+    def finish(self) -> Body:
+        self._settle(0)
+        return self.ledger.body([hasher.hexdigest() for hasher in self._hashers])
+
+    def __enter__(self) -> "Sink":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        threads = (self._store_thread, *self._hash_threads)
+        for wait in (False, True):
+            for thread in threads:
+                thread.shutdown(wait, cancel_futures=True)
+
+    def _hash(self, data: Bytes, offset: int) -> list[Future[None]]:
+        jobs = []
+        while data.size:
+            block, within = divmod(offset, envelope.HASH_BLOCK_BYTES)
+            if block == len(self._hashers):
+                self._hashers.append(hashlib.sha256())
+            piece, data = np.split(data, [envelope.HASH_BLOCK_BYTES - within])
+            jobs.append(
+                self._hash_threads[block % len(self._hash_threads)].submit(self._update, block, piece)
+            )
+            offset += piece.size
+        return jobs
+
+    def _update(self, block: int, piece: Bytes) -> None:
+        with self._timeline.stage("hash"):
+            self._hashers[block].update(piece.data)
+
+    def _store(self, store: Store, encoded: EncodedChunk, chunk: Chunk) -> None:
+        if self._failed.is_set():  # the first error is on its way; nothing may follow a gap
+            return
+        try:
+            with self._timeline.stage("write"):
+                store(encoded, chunk)
+        except BaseException:
+            self._failed.set()
+            raise
+
+    def _settle(self, limit: int) -> None:
+        """Raise what the oldest jobs raised, and wait until at most `limit` bytes are pending."""
+        pending = sum(size for size, _ in self._backlog)
+        while self._backlog and (pending > limit or all(job.done() for job in self._backlog[0][1])):
+            size, jobs = self._backlog.popleft()
+            for job in jobs:
+                job.result()
+            pending -= size
