@@ -1,1 +1,94 @@
-"""Lossless conversion of 4D-STEM scans to .qem, on GPUs and CPUs, with Dask."""
+"""Lossless conversion of 4D-STEM scans to .qem, on GPUs and CPUs, with Dask.
+
+The names in `__all__` are the public interface, which later versions keep. Every submodule is private.
+"""
+
+from importlib import import_module as _import_module
+from pkgutil import extend_path as _extend_path
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from qem_dask._version import VERSION as __version__
+from qem_dask.errors import (
+    DamagedFileError,
+    MismatchError,
+    OutputError,
+    QemError,
+    QemWarning,
+    SourceError,
+    UsageError,
+    WorkerError,
+)
+
+# In a checkout's root this folder hides an installed wheel, which has the compiled extension.
+__path__ = _extend_path(__path__, __name__)
+
+if _TYPE_CHECKING:
+    from qem_dask.api.converting import conversion_graph, convert, validate, verification_graph, verify
+    from qem_dask.api.exporting import export, preview
+    from qem_dask.api.opening import info, load, open
+    from qem_dask.format.calibration import Calibration
+    from qem_dask.reports import (
+        BatchReport,
+        ConversionReport,
+        ExportReport,
+        ValidationReport,
+        VerificationReport,
+    )
+    from qem_dask.rosetta import file_reader
+    from qem_dask.scan import Scan
+    from qem_dask.simulation import simulate
+
+# Imported on first use, so that --help does not wait for Dask, h5py and NumPy.
+_MODULES = {
+    "api.converting": ("conversion_graph", "convert", "validate", "verification_graph", "verify"),
+    "api.exporting": ("export", "preview"),
+    "api.opening": ("info", "load", "open"),
+    "format.calibration": ("Calibration",),
+    "reports": ("BatchReport", "ConversionReport", "ExportReport", "ValidationReport", "VerificationReport"),
+    "rosetta": ("file_reader",),
+    "scan": ("Scan",),
+    "simulation": ("simulate",),
+}
+
+__all__ = [
+    "BatchReport",
+    "Calibration",
+    "ConversionReport",
+    "DamagedFileError",
+    "ExportReport",
+    "MismatchError",
+    "OutputError",
+    "QemError",
+    "QemWarning",
+    "Scan",
+    "SourceError",
+    "UsageError",
+    "ValidationReport",
+    "VerificationReport",
+    "WorkerError",
+    "__version__",
+    "conversion_graph",
+    "convert",
+    "export",
+    "file_reader",
+    "info",
+    "load",
+    "open",
+    "preview",
+    "simulate",
+    "validate",
+    "verification_graph",
+    "verify",
+]
+
+if not _TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _MODULES.items():
+            if name in names:
+                return getattr(_import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from qem_dask.cli import main
+
+main()

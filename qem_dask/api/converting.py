@@ -1,0 +1,232 @@
+"""convert, verify and validate."""
+
+import os
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeGuard
+
+from numpy.typing import ArrayLike
+
+from qem_dask.backends.choice import check_backend_name
+from qem_dask.errors import UsageError
+from qem_dask.graphs import batch, plain
+from qem_dask.graphs.cluster import active_client
+from qem_dask.graphs.convert import Handling, convert_source
+from qem_dask.graphs.existing import existing_report, was_just_published
+from qem_dask.graphs.plan import Plan, Recipe
+from qem_dask.graphs.run import Run, start_run
+from qem_dask.graphs.verify import Verification, validate_file, verify_file
+from qem_dask.reading.file import open_header
+from qem_dask.reading.opened import as_path
+from qem_dask.reading.provenance import recorded_selection
+from qem_dask.reports import ConversionReport, ValidationReport, VerificationReport
+from qem_dask.sink.output import Output
+from qem_dask.sink.partial import flush_and_drop
+from qem_dask.sources.acquisition import open_acquisition
+from qem_dask.sources.options import (
+    PairLike,
+    PathLike,
+    ScanShapeLike,
+    Selection,
+    parse_overrides,
+    parse_scan_shape,
+)
+from qem_dask.sources.scan_shape import ShapeMismatchError
+from qem_dask.sources.source import Source, open_array
+from qem_dask.text import warn_user
+
+
+def convert(
+    source: Any,
+    out: PathLike | None = None,
+    *,
+    scan_shape: ScanShapeLike | None = None,
+    dataset: str | None = None,
+    channel: str | int | None = None,
+    mask: PathLike | ArrayLike | None = None,
+    allow_incomplete: bool = False,
+    voltage_kv: float | None = None,
+    semiangle_mrad: float | None = None,
+    scan_sampling_a: PairLike | None = None,
+    detector_sampling_mrad: PairLike | None = None,
+    codec: str = "standard",
+    narrow: bool = False,
+    source_hashes: bool = False,
+    verify: bool = False,
+    via_hdf5: bool = False,
+    dry: bool = False,
+    overwrite: bool = False,
+    skip_larger: bool = False,
+    every_host_writes: bool = False,
+    profile: bool = False,
+    backend: str = "auto",
+    client: Any = None,
+    scheduler: str | None = None,
+    progress: bool = True,
+) -> Any:
+    """Convert an acquisition to .qem. The keywords mirror the command line's flags.
+
+    `source` is an HDF5 file, or a NumPy, Zarr or Dask array; the result is a `ConversionReport`.
+    For a folder or a list of paths it is a `BatchReport`, which lists failures instead of raising them.
+    """
+    selection = Selection(parse_scan_shape(scan_shape), dataset, channel, allow_incomplete, mask)
+    overrides = parse_overrides(voltage_kv, semiangle_mrad, scan_sampling_a, detector_sampling_mrad)
+    recipe = Recipe(overrides, codec, narrow, source_hashes)
+    protected = [as_path(mask)] if _is_path(mask) else []
+    handling = Handling(
+        verify or via_hdf5, via_hdf5, dry, overwrite, skip_larger, every_host_writes, profile, protected
+    )
+    if dry and handling.verify:
+        raise UsageError("--dry writes nothing, so there is nothing to verify. Choose one of them.")
+    running = partial(start_run, backend=backend, client=client, scheduler=scheduler, progress=progress)
+
+    if isinstance(source, list | tuple) or (_is_path(source) and as_path(source).is_dir()):
+        paths = [as_path(path) for path in (source if isinstance(source, list | tuple) else [source])]
+        items = batch.list_items(paths, None if out is None else as_path(out))
+        with running() as run:
+            return batch.convert_items(run, items, partial(_convert_item, selection, recipe, handling))
+
+    started, opened = time.perf_counter(), _open_source(source, selection, client)
+    path = _output_path(opened, out, dry=dry)
+    with running(local=opened.reader.is_local) as run:
+        if path and not (dry or overwrite) and was_just_published(path):
+            report = existing_report(run, opened, path, handling)
+        else:
+            report = convert_source(run, opened, path, recipe, handling)
+    return replace(report, seconds=time.perf_counter() - started)
+
+
+def verify(
+    qem: PathLike,
+    source: Any,
+    *,
+    via_hdf5: bool = False,
+    dataset: str | None = None,
+    channel: str | int | None = None,
+    backend: str = "auto",
+    client: Any = None,
+    scheduler: str | None = None,
+    progress: bool = True,
+    from_cache: bool = False,
+) -> VerificationReport:
+    """Compare every count of a .qem with its source, and raise `MismatchError` on a difference.
+
+    The file is read back from storage, unless `from_cache` allows the page cache. `via_hdf5` also
+    decodes the whole source with h5py. `dataset` and `channel` default to those converted.
+    """
+    path = as_path(qem)
+    opened = _source_of(path, source, client, dataset, channel)
+    if not from_cache:
+        flush_and_drop(path)
+    with start_run(
+        backend=backend, client=client, scheduler=scheduler, progress=progress, local=opened.reader.is_local
+    ) as run:
+        return verify_file(run, path, opened, via_hdf5=via_hdf5)
+
+
+def validate(
+    qem: PathLike,
+    *,
+    backend: str = "auto",
+    client: Any = None,
+    scheduler: str | None = None,
+    progress: bool = True,
+) -> ValidationReport:
+    """Check a .qem alone: checksums, layout, metadata, streams and sums. Raises `DamagedFileError`."""
+    path = as_path(qem)
+    header = open_header(path)
+    with start_run(backend=backend, client=client, scheduler=scheduler, progress=progress) as run:
+        return validate_file(run, path, header)
+
+
+def conversion_graph(
+    source: Any,
+    out: PathLike | None = None,
+    *,
+    scan_shape: ScanShapeLike | None = None,
+    dataset: str | None = None,
+    channel: str | int | None = None,
+    codec: str = "standard",
+    overwrite: bool = False,
+    backend: str = "auto",
+) -> Any:
+    """A conversion as a `dask.delayed` value that computes to a `ConversionReport`.
+
+    Unlike `convert`, it does not bound memory or resume, and every worker writes to the output.
+    """
+    check_backend_name(backend)
+    opened = _open_source(source, Selection(parse_scan_shape(scan_shape), dataset, channel), None)
+    path = _output_path(opened, out, dry=False)
+    assert path
+    output = Output(path, overwrite)
+    output.check(file.path for file in opened.files)
+    for warning in opened.warnings:
+        warn_user(warning)
+    return plain.conversion_graph(Plan(opened, Recipe({}, codec)), output, backend)
+
+
+def verification_graph(qem: PathLike, source: Any, *, via_hdf5: bool = False, backend: str = "auto") -> Any:
+    """`verify` of an existing file as a `dask.delayed` value that computes to a `VerificationReport`."""
+    check_backend_name(backend)
+    path = as_path(qem)
+    opened = _source_of(path, source, None, None, None)
+    flush_and_drop(path)
+    return plain.verification_graph(Verification(path, opened), opened, backend, via_hdf5=via_hdf5)
+
+
+def _is_path(value: object) -> TypeGuard[PathLike]:
+    return isinstance(value, str | os.PathLike)
+
+
+def _open_source(source: Any, selection: Selection, client: Any) -> Source:
+    if _is_path(source):
+        return open_acquisition(as_path(source), selection)
+    # A Dask array is computed piece by piece: on the user's cluster if there is one.
+    scheduler = client or active_client() or "synchronous"
+    return open_array(source, selection, lambda piece: piece.compute(scheduler=scheduler))
+
+
+def _source_of(
+    path: Path, source: Any, client: Any, dataset: str | None, channel: str | int | None
+) -> Source:
+    """The source, opened as it was when `path` was converted."""
+    selection = recorded_selection(open_header(path), path)
+    selection = replace(
+        selection,
+        dataset=dataset or selection.dataset,
+        channel=selection.channel if channel is None else channel,
+    )
+    try:
+        return _open_source(
+            source, selection if _is_path(source) else Selection(selection.scan_shape), client
+        )
+    except ShapeMismatchError as error:
+        raise error.against(path) from None
+
+
+def _output_path(source: Source, out: PathLike | None, *, dry: bool) -> Path | None:
+    is_folder = out is not None and (as_path(out).is_dir() or os.fspath(out).endswith(("/", os.sep)))
+    if out is not None and not is_folder:
+        return as_path(out)
+    if source.path:
+        if out is not None and not dry:
+            batch.make_folder(as_path(out))
+        return batch.default_output(source.path, None if out is None else as_path(out))
+    if not dry:
+        raise UsageError("An array has no name to give its output. Pass out, a file name ending in .qem.")
+    return None
+
+
+def _convert_item(
+    selection: Selection, recipe: Recipe, handling: Handling, run: Run, item: batch.Item
+) -> ConversionReport:
+    if item.output.exists() and not (handling.overwrite or handling.dry):
+        return existing_report(
+            run, _source_of(item.output, item.source, None, None, None), item.output, handling
+        )
+    source = open_acquisition(item.source, selection)
+    if not handling.dry:
+        batch.make_folder(item.output.parent)
+    return convert_source(run, source, item.output, recipe, handling)

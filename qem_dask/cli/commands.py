@@ -1,0 +1,270 @@
+"""The commands. Each passes its flags to the function of the same name."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import qem_dask
+from qem_dask.cli import options
+from qem_dask.cli.options import BackendName, CodecName
+from qem_dask.cli.output import FAILURE, reporting, say, show
+from qem_dask.errors import DamagedFileError, SourceError
+from qem_dask.reports import BatchReport, Failure
+from qem_dask.text import harmless
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        say(f"qem-dask {qem_dask.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _program(
+    version: Annotated[
+        bool, Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Convert 4D-STEM scans to .qem, losing nothing, and work with the result."""
+
+
+@app.command()
+def convert(
+    sources: Annotated[
+        list[str], Argument(metavar="SOURCE...", help="Masters, other HDF5 files, or folders.")
+    ],
+    out: Annotated[
+        str | None, Option(metavar="PATH", help="A file, or a folder. Default: STEM.qem beside the source.")
+    ] = None,
+    verify: Annotated[
+        bool, Option("--verify", help="Read the file back and compare every count before publishing it.")
+    ] = False,
+    via_hdf5: options.ViaHdf5 = False,
+    source_hashes: Annotated[
+        bool, Option("--source-hashes", help="Record the SHA-256 of every source file.")
+    ] = False,
+    dry: Annotated[
+        bool, Option("--dry", help="Encode and hash, report the exact size, and write nothing.")
+    ] = False,
+    overwrite: options.Overwrite = False,
+    skip_larger: Annotated[
+        bool, Option("--skip-larger", help="Decline a result that is larger than its source.")
+    ] = False,
+    codec: Annotated[
+        CodecName, Option(help="standard opens everywhere; compact is smaller.")
+    ] = CodecName.standard,
+    narrow: Annotated[bool, Option("--narrow", help="Store counts as uint8 if they all fit.")] = False,
+    scan_shape: options.ScanShape = None,
+    dataset: options.Dataset = None,
+    channel: options.Channel = None,
+    mask: Annotated[
+        str | None, Option(metavar="FILE", help="A .npy file, non-zero for more pixels to flag.")
+    ] = None,
+    allow_incomplete: options.AllowIncomplete = False,
+    voltage_kv: Annotated[float | None, Option(help="Override the accelerating voltage.")] = None,
+    semiangle_mrad: Annotated[float | None, Option(help="Override the convergence semi-angle.")] = None,
+    scan_sampling_a: Annotated[
+        str | None, Option(metavar="ROW[,COL]", help="Override the scan step, in angstrom.")
+    ] = None,
+    detector_sampling_mrad: Annotated[
+        str | None, Option(metavar="ROW[,COL]", help="Override the detector step.")
+    ] = None,
+    backend: options.Backend = BackendName.auto,
+    scheduler: options.Scheduler = None,
+    every_host_writes: Annotated[
+        bool, Option("--every-host-writes", help="Let workers write: for Lustre and GPFS, never NFS.")
+    ] = False,
+    profile: Annotated[
+        bool, Option("--profile", help="Show when each stage was busy, and which one limits the run.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Convert acquisitions to .qem."""
+    with reporting(as_json):
+        report = qem_dask.convert(
+            sources if len(sources) > 1 else sources[0],
+            out,
+            scan_shape=scan_shape,
+            dataset=dataset,
+            channel=channel,
+            mask=mask,
+            allow_incomplete=allow_incomplete,
+            voltage_kv=voltage_kv,
+            semiangle_mrad=semiangle_mrad,
+            scan_sampling_a=scan_sampling_a,
+            detector_sampling_mrad=detector_sampling_mrad,
+            codec=codec.value,
+            narrow=narrow,
+            source_hashes=source_hashes,
+            verify=verify,
+            via_hdf5=via_hdf5,
+            dry=dry,
+            overwrite=overwrite,
+            skip_larger=skip_larger,
+            every_host_writes=every_host_writes,
+            profile=profile,
+            backend=backend.value,
+            scheduler=scheduler,
+        )
+    show(report, as_json)
+    if isinstance(report, BatchReport) and report.failures:
+        raise typer.Exit(FAILURE)
+
+
+@app.command()
+def verify(
+    qem: Annotated[str, Argument(metavar="QEM")],
+    source: Annotated[str, Argument(metavar="SOURCE")],
+    via_hdf5: options.ViaHdf5 = False,
+    from_cache: Annotated[
+        bool, Option("--from-cache", help="Accept the page cache's copy of the file.")
+    ] = False,
+    dataset: options.Dataset = None,
+    channel: options.Channel = None,
+    backend: options.Backend = BackendName.auto,
+    scheduler: options.Scheduler = None,
+    as_json: options.Json = False,
+) -> None:
+    """Compare every count of a .qem with its source."""
+    with reporting(as_json):
+        report = qem_dask.verify(
+            qem,
+            source,
+            via_hdf5=via_hdf5,
+            from_cache=from_cache,
+            dataset=dataset,
+            channel=channel,
+            backend=backend.value,
+            scheduler=scheduler,
+        )
+    show(report, as_json)
+
+
+@app.command()
+def validate(
+    files: Annotated[list[str], Argument(metavar="QEM...")],
+    backend: options.Backend = BackendName.auto,
+    scheduler: options.Scheduler = None,
+    as_json: options.Json = False,
+) -> None:
+    """Check files alone: checksums, layout, metadata, streams and spatial sums."""
+    reports, failures = [], []
+    with reporting(as_json):
+        for file in files:
+            try:
+                reports.append(qem_dask.validate(file, backend=backend.value, scheduler=scheduler))
+            except (DamagedFileError, SourceError) as error:
+                failures.append(Failure(source=Path(file), output=None, error=str(error)))
+                say(f"Error: {error}", sys.stderr)
+            else:
+                if not as_json:
+                    say(reports[-1])
+    if as_json:
+        show(
+            {
+                "reports": [each.as_dict() for each in reports],
+                "failures": [each.as_dict() for each in failures],
+            },
+            as_json,
+        )
+    if failures:
+        raise typer.Exit(FAILURE)
+
+
+@app.command()
+def info(
+    path: Annotated[str, Argument(metavar="PATH")],
+    scan_shape: options.ScanShape = None,
+    dataset: options.Dataset = None,
+    channel: options.Channel = None,
+    allow_incomplete: options.AllowIncomplete = False,
+    as_json: options.Json = False,
+) -> None:
+    """Describe a source or a .qem."""
+    from qem_dask.summary import fact_rows
+
+    with reporting(as_json):
+        facts = qem_dask.info(
+            path, scan_shape=scan_shape, dataset=dataset, channel=channel, allow_incomplete=allow_incomplete
+        )
+    lines = [facts["path"], *(f"  {label:<15}{value}" for label, value in fact_rows(facts))]
+    show(facts if as_json else "\n".join(map(harmless, lines)), as_json)
+
+
+@app.command()
+def export(
+    qem: Annotated[str, Argument(metavar="QEM")],
+    dest: Annotated[str, Argument(metavar="DEST", help="Ends in .zarr, _master.h5, .npy or .qem.")],
+    codec: Annotated[CodecName | None, Option(help="For a .qem. Default: that of QEM.")] = None,
+    zarr_format: Annotated[
+        int | None, Option(min=2, max=3, help="Default: 3 where zarr can write it.")
+    ] = None,
+    overwrite: options.Overwrite = False,
+    backend: options.Backend = BackendName.auto,
+    scheduler: options.Scheduler = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write a .qem out as Zarr, Dectris HDF5, .npy or another .qem."""
+    with reporting(as_json):
+        report = qem_dask.export(
+            qem,
+            dest,
+            codec=codec and codec.value,
+            zarr_format=zarr_format,
+            overwrite=overwrite,
+            backend=backend.value,
+            scheduler=scheduler,
+        )
+    show(report, as_json)
+
+
+@app.command()
+def preview(
+    path: Annotated[str, Argument(metavar="PATH")],
+    out: Annotated[str, Option(metavar="PNG", help="The picture to write.")],
+    scan_shape: options.ScanShape = None,
+    dataset: options.Dataset = None,
+    channel: options.Channel = None,
+    overwrite: options.Overwrite = False,
+    backend: options.Backend = BackendName.auto,
+) -> None:
+    """Draw the mean pattern, bright field, dark field and centre of mass."""
+    with reporting():
+        written = qem_dask.preview(
+            path,
+            out,
+            scan_shape=scan_shape,
+            dataset=dataset,
+            channel=channel,
+            overwrite=overwrite,
+            backend=backend.value,
+        )
+    say(f"Wrote {written}")
+
+
+@app.command()
+def simulate(
+    folder: Annotated[str, Argument(metavar="FOLDER")],
+    preset: Annotated[str, Option(metavar="NAME", help="standard, bright or sparse.")] = "standard",
+    scan_shape: Annotated[str, Option(metavar="ROWSxCOLS", help="The scan's rows and columns.")] = "64x64",
+    seed: Annotated[int, Option(min=0, help="The same seed gives the same counts.")] = 0,
+    repeat: Annotated[
+        bool, Option("--repeat", help="Tile 1,024 distinct frames: a large scan in seconds.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Write a simulated ARINA acquisition, and print the path of its master."""
+    with reporting(as_json):
+        master = qem_dask.simulate(folder, preset=preset, scan_shape=scan_shape, seed=seed, repeat=repeat)
+    show({"master": str(master)} if as_json else master, as_json)

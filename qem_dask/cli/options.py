@@ -1,0 +1,34 @@
+"""Options that several commands share."""
+
+from enum import StrEnum
+from typing import Annotated
+
+from typer import Option
+
+
+class BackendName(StrEnum):
+    auto = "auto"
+    cuda = "cuda"
+    cpu = "cpu"
+
+
+class CodecName(StrEnum):
+    standard = "standard"
+    compact = "compact"
+
+
+Backend = Annotated[BackendName, Option(help="auto takes the GPU when it works.")]
+Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask scheduler's cluster.")]
+Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output, in one step.")]
+ScanShape = Annotated[str | None, Option(metavar="ROWSxCOLS", help="The scan's rows and columns.")]
+Dataset = Annotated[
+    str | None, Option(metavar="PATH", help="The array to take from a file that holds several.")
+]
+Channel = Annotated[str | None, Option(metavar="NAME", help="The channel to take, by name or from 0.")]
+AllowIncomplete = Annotated[
+    bool, Option("--allow-incomplete", help="Keep the whole scan rows of an aborted run.")
+]
+ViaHdf5 = Annotated[
+    bool, Option("--via-hdf5", help="Verify every frame through h5py too, not just a sample.")
+]

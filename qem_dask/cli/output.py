@@ -1,0 +1,92 @@
+"""What the commands print: reports on standard output, warnings and errors on standard error."""
+
+import json
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TextIO
+
+import typer
+
+from qem_dask.errors import QemError, QemWarning, UsageError
+from qem_dask.reports import BatchReport, ConversionReport
+from qem_dask.text import counted, harmless, size_text
+
+FAILURE, WRONG_USAGE, INTERRUPTED = 1, 2, 130
+
+
+def say(text: object, stream: TextIO | None = None) -> None:
+    stream = stream or sys.stdout
+    encoding = stream.encoding or "utf-8"
+    print(harmless(text, keep="\n").encode(encoding, "backslashreplace").decode(encoding), file=stream)
+
+
+def show(report: Any, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(report if isinstance(report, dict) else report.as_dict(), indent=2))
+    else:
+        say(batch_text(report) if isinstance(report, BatchReport) else report)
+
+
+@contextmanager
+def reporting(as_json: bool = False) -> Iterator[None]:
+    """Turn expected errors into one message and an exit status."""
+    show_other = warnings.showwarning
+
+    def show_warning(message: Warning | str, category: type[Warning], *place: Any) -> None:
+        if issubclass(category, QemWarning):
+            say(f"Warning: {message}", sys.stderr)
+        else:
+            show_other(message, category, *place)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", QemWarning)
+        warnings.showwarning = show_warning  # type: ignore[assignment]
+        try:
+            yield
+        except KeyboardInterrupt as interrupt:
+            say("\n".join(["Interrupted.", *getattr(interrupt, "__notes__", ())]), sys.stderr)
+            raise typer.Exit(INTERRUPTED) from None
+        except QemError as error:
+            message = "\n".join([str(error), *getattr(error, "__notes__", ())])
+            say(f"Error: {message}", sys.stderr)
+            if as_json:
+                show({"error": message}, as_json)
+            raise typer.Exit(WRONG_USAGE if isinstance(error, UsageError) else FAILURE) from None
+
+
+def batch_text(batch: BatchReport) -> str:
+    rows = [
+        (str(report.source), *_sizes(report.source_bytes, report.output_bytes), _verdict(report))
+        for report in batch.reports
+    ]
+    rows += [(str(failure.source), "", "", "", "FAILED") for failure in batch.failures]
+    kept = [report for report in batch.reports if report.status != "declined"]
+    totals = _sizes(sum(report.source_bytes for report in kept), sum(report.output_bytes for report in kept))
+    closing = f"{len(batch.failures):,} failed, {batch.seconds:.1f} s"
+    table = [
+        ("source", "HDF5", ".qem", "saved", "verdict"),
+        *sorted(rows),
+        (counted(len(rows), "acquisition"), *totals, closing),
+    ]
+    width = max(len(harmless(row[0])) for row in table)
+    lines = [
+        f"{harmless(name):<{width}}  {before:>8}  {after:>8}  {saved:>5}  {verdict}"
+        for name, before, after, saved, verdict in table
+    ]
+    if must_keep := [f"  {harmless(path)}" for report in batch.reports for path in report.must_keep]:
+        lines += ["", "Keep these files:", *must_keep]
+    return "\n".join(lines + [f"\n{failure}" for failure in batch.failures])
+
+
+def _sizes(before: int, after: int) -> tuple[str, str, str]:
+    return size_text(before), size_text(after), f"{1 - after / before:.0%}" if before else ""
+
+
+def _verdict(report: ConversionReport) -> str:
+    if report.status == "declined":
+        return "declined: larger than its source"
+    state = {"converted": "converted", "dry": "dry run", "existing": "skipped: done earlier"}[report.status]
+    checks = [] if report.status == "dry" else ["verified" if report.verified else "not verified"]
+    return ", ".join([state, *checks, "complete" if report.complete else "NOT complete"])

@@ -1,0 +1,1 @@
+"""Plans, Dask tasks, and the driver that runs them on a cluster."""

@@ -1,0 +1,122 @@
+"""Converting many acquisitions: finding them, skipping what is done, and going on after a failure."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from qem_dask.errors import OutputError, QemError, SourceError
+from qem_dask.graphs.run import Run
+from qem_dask.reports import BatchReport, ConversionReport, Failure
+from qem_dask.sources import names
+from qem_dask.text import listed, reason
+from qem_dask.timeline import Timeline
+
+# While one file plans, syncs or publishes, the other keeps the workers busy.
+_FILES_AT_ONCE = 2
+
+
+class Item(NamedTuple):
+    source: Path
+    output: Path
+    problem: str | None = None
+
+
+def default_output(source: Path, folder: Path | None = None) -> Path:
+    return (folder or source.parent) / f"{names.stem_of(source)}.qem"
+
+
+def list_items(given: Sequence[Path], out: Path | None) -> list[Item]:
+    items: dict[Path, Item] = {}
+    for path in given:
+        found = list(_items_below(path, out)) if path.is_dir() else [Item(path, default_output(path, out))]
+        if not found:
+            found = [
+                Item(
+                    path,
+                    out or path,
+                    f"{path} holds no acquisition. Pass a folder with *{names.MASTER_ENDING} files.",
+                )
+            ]
+        for item in found:
+            items.setdefault(item.source.resolve(), item)
+    claims = defaultdict(list)
+    for item in items.values():
+        claims[item.output].append(item.source)
+    return [
+        item._replace(
+            problem=f"{listed(claims[item.output])} would all become {item.output}. "
+            "Convert each with its own --out."
+        )
+        if len(claims[item.output]) > 1 and not item.problem
+        else item
+        for item in items.values()
+    ]
+
+
+def convert_items(
+    run: Run, items: Sequence[Item], convert: Callable[[Run, Item], ConversionReport]
+) -> BatchReport:
+    started = time.perf_counter()
+
+    def attempt(item: Item) -> ConversionReport | Failure:
+        try:
+            if item.problem:
+                raise SourceError(item.problem)
+            return convert(replace(run, warnings=[], timeline=Timeline()), item)
+        except QemError as error:
+            return Failure(
+                source=item.source,
+                output=item.output,
+                error="\n".join([str(error), *getattr(error, "__notes__", ())]),
+            )
+        except Exception as error:  # a fault of ours with one file must not cost the night's other scans
+            return Failure(
+                source=item.source, output=item.output, error=f"Unexpected {type(error).__name__}: {error}"
+            )
+
+    with ThreadPoolExecutor(_FILES_AT_ONCE, "qem-file") as pool:
+        try:
+            outcomes = list(pool.map(attempt, items))
+        except KeyboardInterrupt as interrupt:
+            run.cluster.stopping.set()
+            interrupt.add_note("Run the same command again to resume.")
+            raise
+    return BatchReport(
+        reports=tuple(outcome for outcome in outcomes if isinstance(outcome, ConversionReport)),
+        failures=tuple(outcome for outcome in outcomes if isinstance(outcome, Failure)),
+        seconds=time.perf_counter() - started,
+    )
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise OutputError(
+            f"Cannot create the folder {folder}: {reason(error)}. Choose another --out."
+        ) from None
+
+
+def _items_below(root: Path, out: Path | None) -> Iterator[Item]:
+    unreadable: list[OSError] = []
+    for name, folders, files in os.walk(root, onerror=unreadable.append):
+        folder = Path(name)
+        # Hidden names include the ._ files that macOS leaves beside every file.
+        folders[:] = sorted(
+            inner for inner in folders if not inner.startswith(".") and ".partial-" not in inner
+        )
+        paths = [folder / file for file in sorted(files) if file.endswith(".h5") and not file.startswith(".")]
+        target = out / folder.relative_to(root) if out else None
+        masters, orphans = names.sort_out(paths)
+        yield from (Item(master, default_output(master, target)) for master in masters)
+        for shard in orphans:
+            problem = f"{shard} has no master beside it. Put the master there, or convert each shard by name."
+            yield Item(shard, default_output(shard, target), problem)
+    for error in unreadable:
+        path = Path(error.filename)
+        yield Item(path, path, f"Cannot read the folder {path}: {reason(error)}. Check its permissions.")

@@ -1,0 +1,176 @@
+"""The Dask cluster that a call runs on: the user's, one at an address, or our embedded one."""
+
+import asyncio
+import atexit
+import logging
+import os
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Coroutine, Iterator
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from typing import Any, TypeVar
+
+import dask
+from distributed import Client, LocalCluster, default_client, get_worker
+
+from qem_dask.backends.choice import release_backends
+from qem_dask.errors import UsageError, WorkerError
+from qem_dask.graphs import worker_side
+from qem_dask.system import usable_cores
+from qem_dask.text import reason
+
+_Result = TypeVar("_Result")
+_CONNECT_SECONDS = 5
+_RELEASE_SECONDS = 1
+# Pinning memory is slow, so the embedded cluster keeps its buffers for a next call this long.
+_KEEP_BUFFERS_SECONDS = 30
+_embedded_lock = threading.Lock()
+
+
+class Cluster:
+    """A client, and the bookkeeping that all runs on it share."""
+
+    def __init__(self, client: Client, *, embedded: bool) -> None:
+        self.client: Any = client
+        self.embedded = embedded
+        self.changed = threading.Condition()  # notified when a task ends
+        self.busy = Counter[str]()  # our tasks on each worker
+        self.used: set[str] = set()
+        self.stopping = threading.Event()  # Ctrl-C reaches only the main thread
+
+    def start(self, coroutine: Coroutine[Any, Any, _Result]) -> Future[_Result]:
+        """Run on the client's event loop, so that one slow worker blocks nothing else."""
+        return asyncio.run_coroutine_threadsafe(coroutine, self.client.loop.asyncio_loop)
+
+    async def run_on(self, address: str, function: Any, *arguments: object) -> Any:
+        """Outside the task system, so that it needs no free thread."""
+        return (await self.client.run(function, *arguments, workers=[address]))[address]
+
+    def lost(self, error: BaseException) -> WorkerError:
+        return WorkerError(
+            f"Lost the Dask scheduler: {reason(error)}. Start it again, then run the same command."
+        )
+
+
+def active_client() -> Client | None:
+    """The notebook's client. Inside a task there is none: waiting on its own worker could deadlock."""
+    with suppress(ValueError):
+        get_worker()
+        return None
+    with suppress(ValueError):
+        client: Client = default_client()
+        return client if client.status == "running" and not client.asynchronous else None
+    return None
+
+
+@contextmanager
+def connect(
+    client: Client | None = None, scheduler: str | None = None, *, local: bool = False
+) -> Iterator[Cluster]:
+    """With `local`, the embedded cluster whatever else there is."""
+    if client is not None and scheduler is not None:
+        raise UsageError("Give a client or a scheduler address, not both.")
+    if client is not None and (
+        not isinstance(client, Client) or client.status != "running" or client.asynchronous
+    ):
+        raise UsageError("client must be a running, synchronous distributed.Client.")
+    with ExitStack() as stack:
+        if local:
+            client = None
+        elif scheduler is not None:
+            client = _connect_to(scheduler)
+            stack.callback(client.close)
+        else:
+            client = client or active_client()
+        cluster = Cluster(client or _embedded_client(), embedded=client is None)
+        stack.enter_context(_embedded_buffers.in_use() if cluster.embedded else _released_afterwards(cluster))
+        yield cluster
+
+
+def _connect_to(address: str) -> Client:
+    try:
+        return Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError, TypeError, RuntimeError) as error:
+        raise WorkerError(
+            f"Cannot reach a Dask scheduler at {address}: {reason(error)}. "
+            "Check the address and that the scheduler is running, or leave out --scheduler."
+        ) from None
+
+
+@contextmanager
+def _released_afterwards(cluster: Cluster) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        if cluster.client.status == "running":
+            calls = [cluster.start(cluster.run_on(address, worker_side.release)) for address in cluster.used]
+            for unanswered in wait(calls, _RELEASE_SECONDS).not_done:
+                unanswered.cancel()
+
+
+class _EmbeddedBuffers:
+    def __init__(self) -> None:
+        self._timer: threading.Timer | None = None
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        if self._timer:
+            self._timer.cancel()
+        try:
+            yield
+        finally:
+            release_backends(host=False)
+            self._timer = threading.Timer(_KEEP_BUFFERS_SECONDS, release_backends, kwargs={"host": True})
+            self._timer.daemon = True
+            self._timer.start()
+
+
+_embedded_buffers = _EmbeddedBuffers()
+
+
+def _embedded_client() -> Client:
+    with _embedded_lock:
+        client = _start_embedded(os.getpid())
+        if client.status != "running":  # somebody closed every client
+            _start_embedded.cache_clear()
+        return _start_embedded(os.getpid())
+
+
+@cache
+def _start_embedded(process: int) -> Client:
+    """One worker in this process, kept for later calls. Only its HTTP routes listen, on loopback."""
+    settings: dict[str, object] = {
+        "distributed.worker.profile.enabled": False,
+        "distributed.scheduler.work-stealing": False,
+        "distributed.scheduler.active-memory-manager.start": False,
+        "distributed.scheduler.worker-ttl": None,
+        "distributed.scheduler.idle-timeout": None,
+        "distributed.scheduler.http.routes": [],
+        "distributed.worker.http.routes": [],
+    }
+    with dask.config.set(settings), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Couldn't detect a suitable IP address")
+        cluster = LocalCluster(
+            n_workers=1,
+            threads_per_worker=usable_cores(),
+            processes=False,
+            protocol="inproc",
+            dashboard_address="127.0.0.1:0",
+            worker_dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"dashboard": False},
+            memory_limit=0,
+            silence_logs=logging.CRITICAL,
+        )
+        client = Client(cluster, set_as_default=False)
+    atexit.register(_close_embedded, client, cluster, process)
+    return client
+
+
+def _close_embedded(client: Client, cluster: LocalCluster, process: int) -> None:
+    if os.getpid() == process:
+        with suppress(Exception):
+            client.close()
+            cluster.close()

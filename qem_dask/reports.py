@@ -1,0 +1,195 @@
+"""What each operation reports. Later versions may add fields, so there is no positional order."""
+
+import os
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from qem_dask.profiling import profile_lines
+from qem_dask.text import counted, harmless, shape_text, size_text
+
+Status = Literal["converted", "dry", "declined", "existing"]
+
+
+class _Report:
+    def as_dict(self) -> dict[str, Any]:
+        """The fields as plain JSON values, as `--json` prints them."""
+        report: Any = self
+        return {item.name: _plain(getattr(self, item.name)) for item in fields(report)}
+
+    def _lines(self) -> list[str]:
+        raise NotImplementedError
+
+    def __str__(self) -> str:
+        return "\n".join(map(harmless, self._lines()))
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, _Report):
+        return value.as_dict()
+    return os.fspath(value) if isinstance(value, Path) else value
+
+
+def _completeness(left_out: tuple[str, ...], must_keep: tuple[Path, ...]) -> list[str]:
+    if not left_out:
+        return ["  complete: it holds all that the source does"]
+    return [
+        "  NOT complete. It lacks:",
+        *(f"    {what}" for what in left_out),
+        "  Keep these files:",
+        *(f"    {path}" for path in must_keep),
+    ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConversionReport(_Report):
+    source: Path | None  # None for an array
+    output: Path | None  # where the file is, or would be
+    status: Status
+    shape: tuple[int, int, int, int]
+    dtype: str
+    stored_dtype: str
+    codec: str
+    source_bytes: int
+    output_bytes: int
+    backend: str
+    complete: bool
+    left_out: tuple[str, ...]
+    must_keep: tuple[Path, ...]
+    scan_shape_guessed: bool
+    body_sha256: tuple[str, ...]  # one digest for each 64 MiB
+    seconds: float = 0.0
+    verified: bool = False
+    counts_compared: int = 0
+    saturated_counts: int | None = None  # all-ones values on unflagged pixels
+    resumed_frames: int = 0
+    source_sha256: dict[str, str] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+    profile: dict[str, Any] | None = None
+
+    @property
+    def ratio(self) -> float:
+        """The source's size over the output's."""
+        return self.source_bytes / self.output_bytes
+
+    def as_dict(self) -> dict[str, Any]:
+        return super().as_dict() | {"ratio": self.ratio}
+
+    def _lines(self) -> list[str]:
+        headline = {
+            "converted": f"Wrote {self.output}",
+            "dry": f"Dry run of {self.source or 'the array'}: nothing was written",
+            "declined": f"Did not write {self.output}: it would be larger than its source",
+            "existing": f"Kept {self.output}, which was converted earlier",
+        }[self.status]
+        stored = f", stored as {self.stored_dtype}" if self.stored_dtype != self.dtype else ""
+        guessed = " (scan shape guessed)" if self.scan_shape_guessed else ""
+        exact = f", exactly {self.output_bytes:,} bytes" if self.status == "dry" else ""
+        lines = [
+            headline,
+            f"  {shape_text(self.shape)} {self.dtype}{stored}{guessed}",
+            f"  {size_text(self.source_bytes)} -> {size_text(self.output_bytes)}{exact} (ratio "
+            f"{self.ratio:.2f})",
+            f"  {self.seconds:.2f} s, {self.codec} codec"
+            + (f", {self.backend} backend" if self.backend else ""),
+        ]
+        if self.resumed_frames:
+            lines.append(f"  resumed after {counted(self.resumed_frames, 'frame')}")
+        if self.saturated_counts:
+            lines.append(
+                f"  {counted(self.saturated_counts, 'all-ones value')} on unflagged pixels, kept exactly"
+            )
+        if self.status == "declined":
+            return [*lines, "  Keep the source."]
+        if self.verified:
+            lines.append(f"  verified: all {self.counts_compared:,} counts equal the source's")
+        elif self.status != "dry":
+            lines.append("  not verified: run verify before you delete the source")
+        if self.status != "dry" or self.left_out:
+            lines += _completeness(self.left_out, self.must_keep)
+        return lines + (["", *profile_lines(self.profile)] if self.profile else [])
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerificationReport(_Report):
+    output: Path
+    source: Path | None
+    verified: bool
+    counts_compared: int
+    frames_via_hdf5: int
+    complete: bool
+    left_out: tuple[str, ...]
+    must_keep: tuple[Path, ...]
+    backend: str
+    seconds: float
+
+    def _lines(self) -> list[str]:
+        again = (
+            f", {counted(self.frames_via_hdf5, 'frame')} also through h5py" if self.frames_via_hdf5 else ""
+        )
+        return [
+            f"{self.output} matches {self.source or 'the array'}",
+            f"  verified: all {self.counts_compared:,} counts are equal{again}",
+            f"  {self.seconds:.2f} s, {self.backend} backend",
+            *_completeness(self.left_out, self.must_keep),
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ValidationReport(_Report):
+    path: Path
+    shape: tuple[int, int, int, int]
+    dtype: str
+    codec: str
+    counts_decoded: int
+    embedded_files: tuple[str, ...]
+    backend: str
+    seconds: float
+
+    def _lines(self) -> list[str]:
+        return [
+            f"{self.path} is valid: {shape_text(self.shape)} {self.dtype}, {self.codec} codec, "
+            f"{counted(self.counts_decoded, 'count')} decoded in {self.seconds:.2f} s"
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failure(_Report):
+    source: Path
+    output: Path | None
+    error: str
+
+    def _lines(self) -> list[str]:
+        return [f"{self.source} failed:", *(f"  {line}" for line in self.error.splitlines())]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchReport(_Report):
+    """The outcome of converting several sources, or folders."""
+
+    reports: tuple[ConversionReport, ...]
+    failures: tuple[Failure, ...]
+    seconds: float
+
+    def _lines(self) -> list[str]:
+        return [line for entry in (*self.reports, *self.failures) for line in entry._lines()]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportReport(_Report):
+    source: Path
+    output: Path
+    format: str
+    files: tuple[Path, ...]
+    output_bytes: int
+    seconds: float
+
+    def _lines(self) -> list[str]:
+        return [
+            f"Wrote {self.output}: {self.format}, {size_text(self.output_bytes)}, in {self.seconds:.2f} s"
+        ]

@@ -1,0 +1,218 @@
+"""A scan, read as needed or held encoded in memory."""
+
+import copy
+import os
+import weakref
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from qem_dask.backends.choice import get_backend
+from qem_dask.errors import UsageError
+from qem_dask.format.calibration import Calibration, axis_scales, read_calibration
+from qem_dask.reading import detectors
+from qem_dask.reading.fetch import fetch
+from qem_dask.reading.indexing import parse_key, parse_positions
+from qem_dask.reading.opened import Opened
+from qem_dask.reading.products import MaskedSum, Moments, PixelTotals, Product
+from qem_dask.reading.resident import ResidentStore
+from qem_dask.sources.options import PathLike
+from qem_dask.sources.stored import Indices
+from qem_dask.summary import scan_card
+from qem_dask.text import shape_text
+
+
+class Scan:
+    """A 4D-STEM scan, from `qem_dask.open` or `qem_dask.load`.
+
+    Axes are (scan row, scan column, detector row, detector column), and every pair is (row, column).
+    Frames hold the source's values, flagged pixels included. Products leave flagged pixels out.
+    """
+
+    ndim = 4
+
+    def __init__(self, opened: Opened, backend: str, resident: ResidentStore | None = None) -> None:
+        self._opened, self._backend, self._resident = opened, backend, resident
+        if resident:
+            weakref.finalize(resident, resident.backend.release, host=False).atexit = False
+
+    @property
+    def path(self) -> Path:
+        return self._opened.path
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        return self._opened.store.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._opened.store.dtype
+
+    @property
+    def valid(self) -> NDArray[np.bool_]:
+        """True for each detector pixel that is not flagged."""
+        return self._opened.store.valid.copy()
+
+    @property
+    def calibration(self) -> Calibration:
+        return read_calibration(self._opened.scientific)
+
+    @cached_property
+    def metadata(self) -> dict[str, Any]:
+        """The header's `scientific_metadata`; the source's own fields are under `source_metadata`."""
+        return copy.deepcopy(self._opened.scientific)
+
+    @property
+    def location(self) -> str:
+        """Where the counts are: "file", "host" or "gpu"."""
+        return "file" if not self._resident else "gpu" if self._resident.backend.name == "cuda" else "host"
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.read(key)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("A scan is encoded, so it cannot be viewed without a copy.")
+        return np.asarray(self.read(...), dtype)
+
+    def read(self, key: Any, *, device: bool = False) -> Any:
+        """`scan[key]`, as a CuPy array if `device` is true. Build a key with `np.s_`."""
+        positions, pixels, arrange = parse_key(key, self.shape)
+        return arrange(self._fetch(positions, pixels, device))
+
+    def frames(self, positions: ArrayLike, *, device: bool = False) -> Any:
+        """The frames at any (row, column) positions, as a CuPy array if `device` is true."""
+        numbers = parse_positions(positions, self.shape)
+        return self._fetch(numbers.ravel(), None, device).reshape(numbers.shape + self.shape[2:])
+
+    def virtual_image(self, mask: ArrayLike) -> NDArray[Any]:
+        """Each position's total over a boolean detector mask: uint64, int64 or float64."""
+        totals = self._reduce(MaskedSum(_boolean(mask, self.shape[2:], "mask"), self._opened.store.valid))
+        kind = {"u": np.uint64, "i": np.int64}.get(self.dtype.kind)
+        # Totals of 64-bit counts that no NumPy integer holds stay Python integers.
+        if kind and (
+            totals.dtype != object or np.iinfo(kind).min <= totals.min() <= totals.max() <= np.iinfo(kind).max
+        ):
+            totals = totals.view(kind) if totals.dtype == np.int64 else totals.astype(kind)
+        return totals.reshape(self.shape[:2])
+
+    def mean_pattern(self, region: Any = None) -> NDArray[np.float64]:
+        """The mean frame, with 0 for flagged pixels.
+
+        `region` is any index of the two scan axes, such as `np.s_[10:20, :]` or a boolean mask.
+        """
+        chosen = None
+        if region is not None:
+            chosen = np.zeros(self.shape[:2], bool)
+            chosen[region] = True
+            if not chosen.any():
+                raise UsageError("The region holds no scan position.")
+        count = self.shape[0] * self.shape[1] if chosen is None else np.count_nonzero(chosen)
+        totals = self._reduce(PixelTotals(None if chosen is None else chosen.ravel())).reshape(self.shape[2:])
+        return np.where(self._opened.store.valid, (totals / int(count)).astype(np.float64), 0.0)
+
+    def center_of_mass(self, mask: ArrayLike | None = None) -> NDArray[np.float64]:
+        """Two images: each frame's centre in detector rows, and in columns. NaN for an empty frame."""
+        valid = self._opened.store.valid
+        moments = self._reduce(
+            Moments(valid if mask is None else valid & _boolean(mask, valid.shape, "mask"))
+        )
+        total, *first = moments.astype(np.float64).T
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return np.where(total == 0, np.nan, np.stack(first) / total).reshape(2, *self.shape[:2])
+
+    def find_disk(self) -> tuple[tuple[float, float], float]:
+        """The centre and the radius of the bright-field disk in the mean pattern, in pixels."""
+        return detectors.fit_disk(self.mean_pattern(), str(self.path))
+
+    def disk(self, center: tuple[float, float], radius: float) -> NDArray[np.bool_]:
+        """A mask of the pixels at most `radius` from `center`."""
+        return self.ring(center, 0, radius)
+
+    def ring(self, center: tuple[float, float], inner: float, outer: float) -> NDArray[np.bool_]:
+        """A mask of the pixels from `inner` to `outer` away from `center`, both included."""
+        return detectors.ring_mask(self.shape[2:], center, inner, outer)
+
+    def to_dask(self, chunks: Any = None) -> Any:
+        """A Dask array, by default in chunks of whole frames and at most 160 MiB."""
+        from qem_dask.graphs.array import dask_array
+
+        return dask_array(self._opened.store, self._resident, chunks)
+
+    def to_xarray(self) -> Any:
+        """A lazy `xarray.DataArray`. Calibrated axes have coordinates from 0, with their units."""
+        try:
+            import xarray
+        except ImportError:
+            raise UsageError(
+                "to_xarray needs the xarray package. Install it with pip install xarray."
+            ) from None
+        axes = list(axis_scales(self.calibration))
+        coordinates: dict[str, Any] = {
+            name: (name, np.arange(size) * (step or 1), {"units": unit} if unit else {})
+            for (name, step, unit), size in zip(axes, self.shape, strict=True)
+        }
+        coordinates["valid"] = ([axis.name for axis in axes[2:]], self.valid)
+        names = [axis.name for axis in axes]
+        return xarray.DataArray(self.to_dask(), coordinates, names, "counts", self.calibration.known())
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> Path:
+        """Write the scan as a .qem, and return its path. `qem_dask.verify` checks it against a source."""
+        from qem_dask.graphs.saving import save_scan
+
+        target = Path(os.path.abspath(path))
+        save_scan(self._opened, self._resident, target, self._backend, overwrite=overwrite)
+        return target
+
+    def close(self) -> None:
+        """Free the memory of a loaded scan. It then reads from its file, as if opened."""
+        self._resident = None
+
+    def __enter__(self) -> "Scan":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[object, tuple[Opened, str]]:
+        return Scan, (self._opened, self._backend)
+
+    def __repr__(self) -> str:
+        return f"<Scan {str(self.path)!r} {shape_text(self.shape)} {self.dtype}, in {self.location}>"
+
+    def _repr_html_(self) -> str:
+        return scan_card(self._opened, self.location)
+
+    def _fetch(self, positions: Indices, pixels: Indices | None, device: bool) -> Any:
+        if self._resident and (not device or self.location == "gpu"):
+            return fetch(self._resident, self._resident.backend, positions, pixels, device=device)
+        # Starting CUDA takes longer than decoding a few frames, so only a request starts it.
+        backend = get_backend("cuda" if device else "cpu" if self._backend == "auto" else self._backend)
+        if self._resident:
+            return backend.xp.asarray(self._fetch(positions, pixels, device=False))
+        return fetch(self._opened.store, backend, positions, pixels, device=device)
+
+    def _reduce(self, product: Product) -> NDArray[Any]:
+        if self._resident:
+            return self._resident.reduce(product)
+        from qem_dask.graphs.array import reduce_lazily
+        from qem_dask.graphs.run import start_run
+
+        with start_run(backend=self._backend, progress=False) as run:
+            return reduce_lazily(run, self._opened.store, self._opened.expectations, product)
+
+
+def _boolean(given: Any, shape: tuple[int, ...], name: str) -> NDArray[np.bool_]:
+    mask = np.asarray(given.get() if hasattr(given, "__cuda_array_interface__") else given)
+    if mask.shape != shape or not (mask.dtype == bool or np.isin(mask, (0, 1)).all()):
+        raise UsageError(
+            f"The {name} must be a {shape_text(shape)} boolean array, "
+            f"not {shape_text(mask.shape)} {mask.dtype}."
+        )
+    return mask.astype(bool)
