@@ -6,18 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from qem_dask.api import opening
-from qem_dask.errors import UsageError
-from qem_dask.graphs.export import Export, export_dectris, export_npy, export_zarr
+from qem_dask.errors import OutputError, UsageError
+from qem_dask.graphs.export import export_dectris, export_npy, export_zarr
 from qem_dask.graphs.run import start_run
 from qem_dask.graphs.saving import export_qem
-from qem_dask.reading.opened import as_path, open_any
+from qem_dask.reading.opened import as_path
 from qem_dask.reports import ExportReport
 from qem_dask.sink.output import Output
 from qem_dask.sink.partial import PartialFile
+from qem_dask.sink.zarr_array import choose_format
 from qem_dask.sources.names import MASTER_ENDING
-from qem_dask.sources.options import PathLike, ScanShapeLike, Selection
+from qem_dask.sources.options import PathLike, ScanShapeLike
 
 _FORMATS = {".zarr": "zarr", ".npy": "npy", MASTER_ENDING: "dectris-hdf5", ".qem": "qem"}
+_ADDED_BY_A_PACKAGE = 2  # NumPy's `isbuiltin` for types such as float8
 
 
 def export(
@@ -44,23 +46,23 @@ def export(
         raise UsageError(
             "--codec is for a .qem and --zarr-format for a .zarr. Leave out the one that does not apply."
         )
-    opened = open_any(qem, Selection())
+    opened = opening.open(qem, backend=backend)._opened
+    if kind != "qem" and opened.store.dtype.isbuiltin == _ADDED_BY_A_PACKAGE:
+        raise OutputError(
+            f"Cannot write {output.path}: its format has no type for {opened.store.dtype} values. "
+            "Open the scan in Python, and convert the values there."
+        )
     output.check(opened.paths, replaceable=kind != "dectris-hdf5")
     with start_run(backend=backend, client=client, scheduler=scheduler, progress=progress) as run:
-        if kind == "qem":
+        if kind == "zarr":
+            files = export_zarr(run, opened, output, choose_format(zarr_format))
+        elif kind == "npy":
+            files = export_npy(run, opened, output)
+        elif kind == "dectris-hdf5":
+            files = export_dectris(run, opened, output)
+        else:
             export_qem(run, opened, output, codec)
             files = [output.path]
-        else:
-            job = Export(
-                run, opened.store, opened.expectations, str(opened.path), opened.description(), output
-            )
-            files = (
-                export_zarr(job, zarr_format)
-                if kind == "zarr"
-                else export_npy(job)
-                if kind == "npy"
-                else export_dectris(job)
-            )
     size = sum(each.stat().st_size for file in files for each in (file, *file.rglob("*")) if each.is_file())
     seconds = time.perf_counter() - started
     return ExportReport(
@@ -86,8 +88,12 @@ def preview(
     """Write a PNG with a scan's mean pattern, bright field, dark field and centre of mass."""
     from qem_dask.pictures import draw_preview  # matplotlib is slow to import
 
-    scan = opening.open(path, scan_shape=scan_shape, dataset=dataset, channel=channel, backend=backend)
     output = Output(as_path(out), overwrite)
+    if output.path.suffix.lower() != ".png":
+        raise UsageError(
+            f"A preview is a PNG, so it cannot be written as {output.path}. End its name in .png."
+        )
+    scan = opening.open(path, scan_shape=scan_shape, dataset=dataset, channel=channel, backend=backend)
     output.check(scan._opened.paths)
     png = draw_preview(scan)
     with output.staged() as partial, closing(PartialFile(output, partial, create=True)) as file:

@@ -1,8 +1,9 @@
 """Writing an acquisition as a Dectris detector would: a master, bitshuffle+LZ4 shards, a companion."""
 
 import io
+import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from qem_dask.format.encoding import Mask
 from qem_dask.memory import HostArray
 from qem_dask.sink.output import Output, new_token, remove
 from qem_dask.sources.layouts import DATA, DETECTOR, SPECIFIC
+from qem_dask.sources.names import NXEM_ENDING, stem_of
 
 SHARD_FRAMES = 10_000
 _SENSOR_PITCH_METRES = 1e-4
@@ -25,12 +27,18 @@ def shard_name(stem: str, index: int) -> str:
     return f"{stem}_data_{index + 1:06}.h5"
 
 
+def companion_names(master: Path) -> tuple[str, str]:
+    """Where readers look for the scan's settings, in this order."""
+    return stem_of(master) + NXEM_ENDING, f"{stem_of(master)}.h5"
+
+
 @contextmanager
 def publishing(master: Output, others: Sequence[str]) -> Iterator[Path]:
     """Yields a folder to write the files in. The master is published last, so it implies the rest."""
     outputs = [*(Output(master.path.with_name(name)) for name in others), Output(master.path)]
-    for output in outputs:
-        output.check([], replaceable=False)
+    # Another scan's companion would be taken for this one's, and could reorder its frames.
+    for name in (master.path.name, *others, *companion_names(master.path)):
+        Output(master.path.with_name(name)).check([], replaceable=False)
     staging, published = master.partial_path(new_token()), []
     try:
         with master.writing():
@@ -45,6 +53,27 @@ def publishing(master: Output, others: Sequence[str]) -> Iterator[Path]:
     finally:
         for path in (staging, *published):
             remove(path)
+
+
+@contextmanager
+def _new_file(path: Path) -> Iterator[h5py.File]:
+    """A failed write becomes one plain OSError. HDF5's own is a dump, and closing then fails too."""
+    try:
+        file = h5py.File(path, "w", locking=False)
+        try:
+            yield file
+        except BaseException:
+            with suppress(OSError, RuntimeError):
+                file.close()
+            raise
+        try:
+            file.close()
+        except RuntimeError as error:
+            raise OSError(f"HDF5 could not finish {path.name}") from error
+    except OSError as error:
+        if error.errno:
+            raise OSError(error.errno, os.strerror(error.errno)) from None
+        raise
 
 
 def _new_frames(
@@ -63,7 +92,7 @@ def write_shards(
     chunks: Iterator[bytes],
 ) -> None:
     for name, frames in zip(names, shards, strict=True):
-        with h5py.File(folder / name, "w", locking=False) as file:
+        with _new_file(folder / name) as file:
             dataset = _new_frames(file, len(frames), detector, dtype)
             dataset.attrs.update(
                 image_nr_low=np.uint64(frames.start + 1), image_nr_high=np.uint64(frames.stop)
@@ -123,10 +152,12 @@ def write_companion(path: Path, raster: tuple[int, ...], settings: Mapping[str, 
         "NumPixelsX": raster[1],
         "IsPixelSizeCalibrated": int("Pixel Size" in settings),
     }
-    with h5py.File(path, "w", locking=False) as file:
+    buffer = io.BytesIO()
+    with h5py.File(buffer, "w") as file:
         group = file.create_group("STEM Metadata")
         for name, value in {**sizes, **settings}.items():
             group.attrs[name] = [value]
+    path.write_bytes(buffer.getvalue())
 
 
 def _mark_classes(file: h5py.File) -> None:

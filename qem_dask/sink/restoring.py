@@ -1,6 +1,7 @@
 """The master and companions of an exported acquisition: the embedded ones, where there are any."""
 
 import io
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,31 +10,44 @@ import h5py
 import numpy as np
 
 from qem_dask.errors import DamagedFileError
-from qem_dask.format.calibration import read_calibration
+from qem_dask.format.calibration import Calibration, read_calibration
 from qem_dask.format.document import Description
 from qem_dask.format.embedded import embedded_files
 from qem_dask.format.encoding import Mask, Shape
 from qem_dask.format.fields import FormatError
 from qem_dask.sink import dectris
-from qem_dask.sources.companions import NXEM_LINK
+from qem_dask.sources.acquisition import open_acquisition
+from qem_dask.sources.companions import NXEM_LINK, read_companion
+from qem_dask.sources.description import scientific_metadata
 from qem_dask.sources.hdf5 import HDF5_ERRORS
-from qem_dask.sources.inventory import walk
+from qem_dask.sources.inventory import walk, whole_number
 from qem_dask.sources.layouts import DETECTOR
-from qem_dask.sources.names import NXEM_ENDING, stem_of
+from qem_dask.sources.names import NXEM_ENDING
+from qem_dask.sources.options import Selection
+
+_NXEM_GROUP = "electron_microscope"
+# Where companions give the scan's size, as `source_metadata` names it, and the axis that each gives.
+_SIZE_FIELDS = {
+    "STEM Metadata@NumPixelsY": 0,
+    "STEM Metadata@NumPixelsX": 1,
+    f"{_NXEM_GROUP}/scan_controller/regular_scan/n_pixels_y": 0,
+    f"{_NXEM_GROUP}/scan_controller/regular_scan/n_pixels_x": 1,
+}
 
 
 class Restored:
+    """Names inside the .qem are never used as paths: every file is named after the new master."""
+
     def __init__(self, description: Description, name: str, master: Path) -> None:
-        self._scientific, self._master_name, stem = (description.scientific, master.name, stem_of(master))
-        self._nxem_name, self._stem_name = stem + NXEM_ENDING, f"{stem}.h5"
-        self._master: bytes | None = None
+        self._scientific, self._master_name = description.scientific, master.name
+        self._calibration = read_calibration(self._scientific)
+        self._nxem_name, self._stem_name = dectris.companion_names(master)
+        self._master = b""
         self._companions: dict[str, bytes] = {}
         try:
             for file in embedded_files(description.metadata):
                 if file.role == "companion":
-                    self._companions[
-                        self._nxem_name if file.name.endswith(NXEM_ENDING) else self._stem_name
-                    ] = file.content()
+                    self._add_companion(file.name, file.content())
                 elif self._scientific.get("source_format") != "hdf5":  # a generic file is no master
                     self._master = file.content()
         except FormatError as error:
@@ -43,42 +57,50 @@ class Restored:
     def companion_names(self) -> list[str]:
         return list(self._companions) or [self._stem_name]
 
-    @property
-    def is_serpentine(self) -> bool:
-        operations = [record["operation"] for record in self._scientific["processing"]]
-        return "serpentine_to_raster" in operations and self._nxem_name in self._companions
-
     def write(
         self, folder: Path, shards: Sequence[str], shape: Shape, dtype: np.dtype[Any], valid: Mask
     ) -> None:
-        calibration = read_calibration(self._scientific)
-        buffer = self._emptied_master()
+        buffer, dwell_time_us = self._emptied_master(), self._calibration.dwell_time_us
         with h5py.File(buffer, "r+" if buffer.getvalue() else "w") as file:
             dectris.describe_detector(file, shape, dtype, valid)
             dectris.link_shards(file, shards)
             file.attrs["scan_shape"] = shape[:2]
             if self._nxem_name in self._companions:
-                file[NXEM_LINK] = h5py.ExternalLink(self._nxem_name, "/electron_microscope")
-            if calibration.dwell_time_us and f"{DETECTOR}/count_time" not in file:
-                file[f"{DETECTOR}/count_time"] = calibration.dwell_time_us / 1e6
+                file[NXEM_LINK] = h5py.ExternalLink(self._nxem_name, f"/{_NXEM_GROUP}")
+            if dwell_time_us and f"{DETECTOR}/count_time" not in file:
+                file[f"{DETECTOR}/count_time"] = dwell_time_us / 1e6
         (folder / self._master_name).write_bytes(buffer.getvalue())
 
         for name, content in self._companions.items():
-            (folder / name).write_bytes(content)
+            (folder / name).write_bytes(self._resized(content, shape))
         if not self._companions:
-            step = calibration.scan_sampling_a
-            settings = {
-                "High Tension": calibration.voltage_kv and calibration.voltage_kv * 1e3,
-                "Camera Length": calibration.camera_length_mm and calibration.camera_length_mm / 1e3,
-                "Pixel Size": step[0] / 10 if step and step[0] == step[1] else None,
-            }
-            dectris.write_companion(
-                folder / self._stem_name, shape[:2], {key: value for key, value in settings.items() if value}
-            )
+            dectris.write_companion(folder / self._stem_name, shape[:2], _settings(self._calibration))
+
+    def is_serpentine(self, folder: Path) -> bool:
+        """What a reader will conclude from the files written in `folder`."""
+        first = self._nxem_name if self._nxem_name in self._companions else self._stem_name
+        return read_companion(folder / first).serpentine
+
+    def lost_calibration(self, folder: Path, shape: Shape) -> list[str]:
+        """The quantities that a reader of the finished acquisition will miss, or find otherwise."""
+        source = open_acquisition(folder / self._master_name, Selection(shape[:2]))
+        found = read_calibration(scientific_metadata(source, {})).known()
+        return [
+            name
+            for name, value in self._calibration.known().items()
+            if not np.allclose(found.get(name, math.nan), value, rtol=1e-9, atol=0)
+        ]
+
+    def _add_companion(self, old_name: str, content: bytes) -> None:
+        is_nxem = old_name.endswith(NXEM_ENDING) or _holds_nxem(content)
+        name = self._nxem_name if is_nxem else self._stem_name
+        if name in self._companions:
+            name = f"{name.removesuffix('.h5')}_{len(self._companions)}.h5"
+        self._companions[name] = content
 
     def _emptied_master(self) -> io.BytesIO:
         """The embedded master without its frames and its links to the old files, or nothing."""
-        buffer = io.BytesIO(self._master or b"")
+        buffer = io.BytesIO(self._master)
         try:
             with h5py.File(buffer, "r+") as file:
                 links = [path for path, item in walk(file) if isinstance(item, h5py.ExternalLink)]
@@ -88,3 +110,43 @@ class Restored:
         except HDF5_ERRORS:
             return io.BytesIO()
         return buffer
+
+    def _resized(self, companion: bytes, shape: Shape) -> bytes:
+        """Unchanged, unless it describes this scan with another shape, as that of an aborted run does."""
+        fields = self._scientific.get("source_metadata", {})
+        stale = {
+            key: shape[axis]
+            for key, axis in _SIZE_FIELDS.items()
+            if whole_number(fields, key) not in (None, shape[axis])
+        }
+        if not stale:
+            return companion
+        buffer = io.BytesIO(companion)
+        try:
+            with h5py.File(buffer, "r+") as file:
+                for key, size in stale.items():
+                    path, _, attribute = key.partition("@")
+                    holder, name = (file[path].attrs, attribute) if attribute else (file, path)
+                    holder[name] = np.full(np.shape(holder.pop(name)), size)
+        except HDF5_ERRORS:  # the sizes are another companion's
+            return companion
+        return buffer.getvalue()
+
+
+def _holds_nxem(content: bytes) -> bool:
+    try:
+        with h5py.File(io.BytesIO(content), "r") as file:
+            return _NXEM_GROUP in file
+    except HDF5_ERRORS:
+        return False
+
+
+def _settings(calibration: Calibration) -> dict[str, float]:
+    """In a companion's units: V, m and nm."""
+    step = calibration.scan_sampling_a
+    settings = {
+        "High Tension": (calibration.voltage_kv or 0) * 1e3,
+        "Camera Length": (calibration.camera_length_mm or 0) / 1e3,
+        "Pixel Size": step[0] / 10 if step and step[0] == step[1] else 0,
+    }
+    return {name: value for name, value in settings.items() if value}
