@@ -5,8 +5,8 @@ from typing import Any
 from qem_dask.api import opening
 from qem_dask.format.calibration import axis_scales
 from qem_dask.sources.options import PathLike
+from qem_dask.text import unit_sign
 
-_UNITS = {"angstrom": "Å", "1/angstrom": "1/Å"}
 _TEM_FIELDS = {
     "voltage_kv": "beam_energy",
     "semiangle_mrad": "convergence_angle",
@@ -19,7 +19,7 @@ def file_reader(filename: PathLike, lazy: bool = False, **options: Any) -> list[
     scan = opening.open(filename, **options)
     axes = [
         {"name": name, "size": scan.shape[index], "index_in_array": index, "navigate": index < 2, "offset": 0}
-        | ({"scale": step, "units": _UNITS.get(unit, unit)} if step and unit else {})
+        | ({"scale": step, "units": unit_sign(unit)} if step and unit else {})
         for index, (name, step, unit) in enumerate(axis_scales(scan.calibration))
     ]
     known = scan.calibration.known()

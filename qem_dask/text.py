@@ -20,6 +20,10 @@ def shape_text(shape: Sequence[int]) -> str:
     return "x".join(str(size) for size in shape)
 
 
+def unit_sign(unit: str) -> str:
+    return unit.replace("angstrom", "Å")
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
