@@ -13,6 +13,7 @@ import numpy as np
 from qem_dask.text import harmless
 
 _NOTEBOOK_REFRESH_SECONDS = 0.2
+_LONGEST_NAME = 32  # leaves room for the rate and the time left in 80 columns
 
 
 class Frames(Protocol):
@@ -28,6 +29,11 @@ def _in_notebook() -> bool:
     return hasattr(shell, "kernel")
 
 
+def _shortened(name: str) -> str:
+    """The end of a name is what tells the scans of a series apart."""
+    return name if len(name) <= _LONGEST_NAME else f"...{name[3 - _LONGEST_NAME :]}"
+
+
 class Progress:
     """The rate is in bytes of dense frames."""
 
@@ -40,10 +46,7 @@ class Progress:
         self._lock = threading.Lock()
 
     def __enter__(self) -> "Progress":
-        if self._notebook:
-            # rich's own live display would need ipywidgets.
-            self._display = sys.modules["IPython"].display.display(self._table(), display_id=True)
-        elif self._bars:
+        if self._bars and not self._notebook:
             self._bars.start()
         return self
 
@@ -61,13 +64,14 @@ class Progress:
             return
         frame_bytes = scan.shape[2] * scan.shape[3] * scan.dtype.itemsize
         task = self._bars.add_task(
-            f"{verb} {harmless(name)}", total=scan.shape[0] * scan.shape[1] * frame_bytes
+            f"{verb} {_shortened(harmless(name))}", total=scan.shape[0] * scan.shape[1] * frame_bytes
         )
 
         def advance(frames: int) -> None:
             self._bars.advance(task, frames * frame_bytes)
             self._draw(_NOTEBOOK_REFRESH_SECONDS)
 
+        self._draw(0)
         try:
             yield advance
         finally:
@@ -86,14 +90,18 @@ class Progress:
             progress.TimeRemainingColumn(),
             console=Console(stderr=True),
             transient=True,
+            redirect_stdout=False,
             disable=self._notebook,
         )
 
-    def _table(self) -> Any:
-        return self._bars.make_tasks_table(self._bars.tasks)
-
     def _draw(self, interval: float) -> None:
+        """In a notebook, where rich's own live display would need ipywidgets."""
         with self._lock:
-            if self._display and time.monotonic() - self._drawn_at >= interval:
-                self._display.update(self._table())
-                self._drawn_at = time.monotonic()
+            if not self._notebook or time.monotonic() - self._drawn_at < interval:
+                return
+            table = self._bars.make_tasks_table(self._bars.tasks)
+            if self._display:
+                self._display.update(table)
+            else:
+                self._display = sys.modules["IPython"].display.display(table, display_id=True)
+            self._drawn_at = time.monotonic()
