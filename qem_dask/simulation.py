@@ -1,6 +1,6 @@
 """Simulated ARINA acquisitions: Poisson counts around a disk that a crystal lattice modulates."""
 
-import os
+import io
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +12,7 @@ import numpy as np
 from qem_dask.errors import UsageError
 from qem_dask.format.encoding import split_range
 from qem_dask.memory import HostArray
+from qem_dask.reading.opened import as_path
 from qem_dask.sink import dectris
 from qem_dask.sink.output import Output
 from qem_dask.sources.layouts import DETECTOR, SPECIFIC
@@ -68,7 +69,7 @@ def simulate(
     raster, side = parse_scan_shape(scan_shape) or (64, 64), PRESETS[preset].pixels
     shape, dtype = (*raster, side, side), np.dtype(np.uint16)
     check_frames("The simulation", raster[0] * raster[1], shape[2:], dtype)
-    master = Output(Path(os.path.abspath(folder)) / f"{preset}{MASTER_ENDING}")
+    master = Output(as_path(folder) / f"{preset}{MASTER_ENDING}")
     shards = split_range(range(raster[0] * raster[1]), dectris.SHARD_FRAMES)
     names = [dectris.shard_name(preset, index) for index in range(len(shards))]
     with master.writing():
@@ -76,10 +77,12 @@ def simulate(
     with dectris.publishing(master, [*names, f"{preset}.h5"]) as staging:
         chunks = (_tiled_chunks if repeat else _distinct_chunks)(PRESETS[preset], raster, seed)
         dectris.write_shards(staging, names, shards, shape[2:], dtype, chunks)
-        with h5py.File(staging / master.path.name, "w") as file:
+        content = io.BytesIO()
+        with h5py.File(content, "w") as file:
             dectris.describe_detector(file, shape, dtype, np.ones(shape[2:], bool))
             dectris.link_shards(file, names)
             _add_settings(file, side)
+        (staging / master.path.name).write_bytes(content.getvalue())
         dectris.write_companion(
             staging / f"{preset}.h5",
             raster,
