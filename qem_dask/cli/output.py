@@ -1,6 +1,7 @@
 """What the commands print: reports on standard output, warnings and errors on standard error."""
 
 import json
+import logging
 import sys
 import warnings
 from collections.abc import Iterator
@@ -33,6 +34,8 @@ def show(report: Any, as_json: bool) -> None:
 def reporting(as_json: bool = False) -> Iterator[None]:
     """Turn expected errors into one message and an exit status."""
     show_other = warnings.showwarning
+    # Dask logs every broken connection with a traceback. What matters reaches the user as an error.
+    logging.disable(logging.ERROR)
 
     def show_warning(message: Warning | str, category: type[Warning], *place: Any) -> None:
         if issubclass(category, QemWarning):
@@ -54,6 +57,8 @@ def reporting(as_json: bool = False) -> Iterator[None]:
             if as_json:
                 show({"error": message}, as_json)
             raise typer.Exit(WRONG_USAGE if isinstance(error, UsageError) else FAILURE) from None
+        finally:
+            logging.disable(logging.NOTSET)
 
 
 def batch_text(batch: BatchReport) -> str:

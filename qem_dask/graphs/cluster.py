@@ -7,7 +7,7 @@ import os
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import dask
 from distributed import Client, LocalCluster, default_client, get_worker
+from distributed.utils_comm import gather_from_workers
 
 from qem_dask.backends.choice import release_backends
 from qem_dask.errors import UsageError, WorkerError
@@ -24,7 +25,8 @@ from qem_dask.text import reason
 
 _Result = TypeVar("_Result")
 _CONNECT_SECONDS = 5
-_RELEASE_SECONDS = 1
+_PARTING_SECONDS = 0.5  # for each step of leaving a cluster, so that Ctrl-C is prompt
+POLL_SECONDS = 0.1
 # Pinning memory is slow, so the embedded cluster keeps its buffers for a next call this long.
 _KEEP_BUFFERS_SECONDS = 30
 _embedded_lock = threading.Lock()
@@ -37,9 +39,18 @@ class Cluster:
         self.client: Any = client
         self.embedded = embedded
         self.changed = threading.Condition()  # notified when a task ends
+        self.tasks_ended = 0
         self.busy = Counter[str]()  # our tasks on each worker
         self.used: set[str] = set()
+        self.doubted: set[str] = set()  # workers that a job went on without, so later jobs may too
         self.stopping = threading.Event()  # Ctrl-C reaches only the main thread
+        self._relayed: set[str] = set()  # workers that only the scheduler can reach
+
+    def check_running(self) -> None:
+        if self.stopping.is_set():
+            raise KeyboardInterrupt
+        if self.client.status != "running":
+            raise self.lost(ConnectionError("the connection was closed"))
 
     def start(self, coroutine: Coroutine[Any, Any, _Result]) -> Future[_Result]:
         """Run on the client's event loop, so that one slow worker blocks nothing else."""
@@ -49,10 +60,32 @@ class Cluster:
         """Outside the task system, so that it needs no free thread."""
         return (await self.client.run(function, *arguments, workers=[address]))[address]
 
+    async def compute_on(self, address: str, key: object, task: Callable[[], _Result]) -> _Result:
+        future = self.client.submit(task, key=key, workers=[address], pure=False)
+        try:
+            if error := await future.exception():
+                raise error
+            result: _Result = await self._fetch(address, key)
+            return result
+        finally:
+            future.release()
+
     def lost(self, error: BaseException) -> WorkerError:
         return WorkerError(
             f"Lost the Dask scheduler: {reason(error)}. Start it again, then run the same command."
         )
+
+    async def _fetch(self, address: str, key: Any) -> Any:
+        """Not `client.gather`, which pools requests: a frozen worker or a cancellation would stop all."""
+        if address not in self._relayed and self.client.direct_to_workers is not False:
+            found, *_ = await gather_from_workers({key: [address]}, self.client.rpc)
+            if key in found:
+                return found[key]
+        answer = await self.client.scheduler.gather(keys=[key])
+        if answer["status"] != "OK":
+            raise ConnectionError("its result was lost")
+        self._relayed.add(address)
+        return answer["data"][key]
 
 
 def active_client() -> Client | None:
@@ -82,7 +115,7 @@ def connect(
             client = None
         elif scheduler is not None:
             client = _connect_to(scheduler)
-            stack.callback(client.close)
+            stack.callback(_close, client)
         else:
             client = client or active_client()
         cluster = Cluster(client or _embedded_client(), embedded=client is None)
@@ -100,6 +133,11 @@ def _connect_to(address: str) -> Client:
         ) from None
 
 
+def _close(client: Client) -> None:
+    with suppress(TimeoutError):  # the scheduler is gone or frozen
+        client.close(_PARTING_SECONDS)
+
+
 @contextmanager
 def _released_afterwards(cluster: Cluster) -> Iterator[None]:
     try:
@@ -107,7 +145,7 @@ def _released_afterwards(cluster: Cluster) -> Iterator[None]:
     finally:
         if cluster.client.status == "running":
             calls = [cluster.start(cluster.run_on(address, worker_side.release)) for address in cluster.used]
-            for unanswered in wait(calls, _RELEASE_SECONDS).not_done:
+            for unanswered in wait(calls, _PARTING_SECONDS).not_done:
                 unanswered.cancel()
 
 

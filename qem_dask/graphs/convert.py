@@ -58,9 +58,8 @@ def convert_source(
         )
         attempt, written = _write_body(run, crew, plan, draft, shared=shared)
         source.check_unchanged()
-        report = conversion_report(
-            source, attempt, written, path, "+".join(sorted(crew.backends_used or {crew.members[0].backend}))
-        )
+        backends = crew.backends_used or {member.backend for member in crew.members}
+        report = conversion_report(source, attempt, written, path, "+".join(sorted(backends)))
         envelope = attempt.envelope(written.body)
         if report.output_bytes > source.size:
             run.warn(_larger_warning(report, attempt, declined=handling.skip_larger and draft is not None))

@@ -5,30 +5,32 @@ worker dies. Here each task is pinned to a worker, forgotten as soon as its resu
 simply run again elsewhere if that worker leaves or stalls: every task gives the same result twice.
 """
 
+import math
 import statistics
 import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from dask.sizeof import sizeof
 
-from qem_dask.errors import SourceUnreadableError, WorkerError
+from qem_dask.errors import OutputError, SourceUnreadableError, WorkerError
 from qem_dask.graphs import crew as crews
+from qem_dask.graphs.cluster import POLL_SECONDS
 from qem_dask.graphs.crew import Crew, Member
 from qem_dask.graphs.worker_side import Outcome, run_task
 from qem_dask.memory import available_memory
 from qem_dask.text import reason
 from qem_dask.timeline import Timeline
 
-_POLL_SECONDS = 0.1
 _MOST_LOSSES = 3
 # A task counts as stalled after this long, and this many times the usual duration.
 _STALL_SECONDS, _STALL_FACTOR = 5.0, 8
 _BENCH_SECONDS = 60  # how long a worker that stalled is passed over
+_HUNG_SECONDS = 900  # with no task finishing anywhere, the run ends instead of hanging
 
 
 class Call(NamedTuple):
@@ -85,6 +87,7 @@ def run_in_order(crew: Crew, calls: Iterable[Call], timeline: Timeline) -> Gener
                 yield finished
                 del finished
             elif waiting and driver.admit(waiting):
+                driver.update()  # start it now: the next call may be long in coming
                 waiting = next(upcoming, None)
             else:
                 driver.wait()
@@ -104,44 +107,64 @@ class _Driver:
         self.window: deque[_Job] = deque()
         self._crew, self._cluster, self._timeline = crew, crew.cluster, timeline
         self._memory = available_memory() // 4
-        self._underestimate = 1.0
+        self._underestimate, self._largest_estimate = 1.0, 0
         self._durations: deque[float] = deque(maxlen=32)
         self._benched: dict[str, float] = {}
-        self._staffed_at = time.monotonic()
+        self._members: list[Member] = []
+        self._staffed_at = self._progressed_at = time.monotonic()
+        self._tasks_ended = 0
 
     def admit(self, call: Call) -> bool:
         """The window holds two results for each task running, counted from the oldest not yet taken."""
         weight = int(call.result_bytes * self._underestimate)
-        slots = sum(member.slots(call.scratch_bytes + weight) for member in self._crew.members)
-        limit = min(2 * slots * call.result_bytes, self._memory)
+        slots = sum(member.slots(call.scratch_bytes + weight) for member in self._members)
+        self._largest_estimate = max(self._largest_estimate, call.result_bytes)
+        limit = min(2 * slots * self._largest_estimate, self._memory)
         held = sum(job.weight for job in self.window)
         if self.window and (len(self.window) >= 2 * slots or held + weight > limit):
             return False
         self.window.append(_Job(call, weight))
-        self._dispatch(self.window[-1])
+        self._progressed_at = time.monotonic()
         return True
 
     def update(self) -> None:
-        if self._cluster.stopping.is_set():
-            raise KeyboardInterrupt
+        self._tasks_ended = self._cluster.tasks_ended
         self._crew.refresh()
-        if self._crew.members:
-            self._staffed_at = time.monotonic()
-        elif time.monotonic() - self._staffed_at > 2 * crews.WAIT_FOR_WORKERS_SECONDS:
-            raise WorkerError(
-                "Every worker has left the Dask cluster. Start some, then run the same command."
-            )
+        self._members = self._crew.members
         for job in self.window:
-            if not job.finished:
-                self._collect(job)
+            self._collect(job)
+        now, has_room = time.monotonic(), True
+        self._check_progress(now)
+        stalled_before = now - self._stall_seconds()
         for job in self.window:
-            if not job.finished:
-                self._dispatch(job)
+            if job.attempts:
+                if job.attempts[-1].started < stalled_before and len(self._members) > 1:
+                    self._benched |= {attempt.member.address: now for attempt in job.attempts}
+                    self._dispatch(job, now)
+            elif not job.finished and has_room:
+                has_room = self._dispatch(job, now)
 
     def wait(self) -> None:
         with self._cluster.changed:
-            if not any(attempt.future.done() for job in self.window for attempt in job.attempts):
-                self._cluster.changed.wait(_POLL_SECONDS)
+            if self._cluster.tasks_ended == self._tasks_ended:
+                self._cluster.changed.wait(POLL_SECONDS)
+
+    def _check_progress(self, now: float) -> None:
+        if self._members:
+            self._staffed_at = now
+        elif now - self._staffed_at > 2 * crews.WAIT_FOR_WORKERS_SECONDS:
+            raise WorkerError(
+                "Every worker has left the Dask cluster. Start some, then run the same command."
+            )
+        if self._cluster.embedded or not self.window or not self.window[0].attempts:
+            return
+        oldest = self.window[0].attempts[0]
+        if now - max(oldest.started, self._progressed_at) > _HUNG_SECONDS:
+            raise WorkerError(
+                f"No task has finished for {_HUNG_SECONDS / 60:.0f} minutes, and worker "
+                f"{oldest.member.address} still has {self.window[0].call.label}. "
+                "Check its log and its memory limit, then run the same command."
+            )
 
     def _collect(self, job: _Job) -> None:
         for attempt in list(job.attempts):
@@ -154,46 +177,41 @@ class _Driver:
     def _finish(self, job: _Job, attempt: _Attempt) -> None:
         value, error, intervals = attempt.future.result()
         address = attempt.member.address
-        if isinstance(error, WorkerError | SourceUnreadableError) and not self._cluster.embedded:
+        depends_on_host = isinstance(error, WorkerError | SourceUnreadableError | OutputError)
+        if error and depends_on_host and not self._cluster.embedded:
             raise type(error)(f"On worker {address}: {error}")
         if error:
             raise error
         job.finished = Finished(value, address)
         self._timeline.extend(intervals)
         self._crew.backends_used.add(attempt.member.backend)
-        self._durations.append(time.monotonic() - attempt.started)
+        self._progressed_at = time.monotonic()
+        self._durations.append(self._progressed_at - attempt.started)
         if job.call.result_bytes:
             job.weight = sizeof(value)
             self._underestimate = max(self._underestimate, job.weight / job.call.result_bytes)
         _cancel(job)
 
     def _give_up(self, job: _Job, attempt: _Attempt) -> None:
-        attempt.future.cancel()
+        error = None if attempt.future.cancel() else attempt.future.exception()
         job.attempts.remove(attempt)
         job.losses += 1
-        error = CancelledError("it left") if attempt.future.cancelled() else attempt.future.exception()
-        assert error
-        if self._cluster.embedded:
+        self._benched[attempt.member.address] = time.monotonic()
+        if error and self._cluster.embedded:
             raise error  # a bug: expected errors come back as values
-        if self._cluster.client.status != "running":
-            raise self._cluster.lost(error)
+        self._cluster.check_running()
         if job.losses > _MOST_LOSSES:
             raise WorkerError(
-                f"The task for {job.call.label} failed {job.losses} times, "
-                f"last on worker {attempt.member.address}: "
-                f"{reason(error)}. Check the logs and memory limits, and that the scheduler has qem_dask too."
+                f"The task for {job.call.label} failed {job.losses} times, last on worker "
+                f"{attempt.member.address}: {reason(error) if error else 'it left'}. "
+                "Check the logs and memory limits, and that the scheduler has qem_dask too."
             ) from error
 
-    def _dispatch(self, job: _Job) -> None:
-        now, members = time.monotonic(), self._crew.members
-        if job.attempts:
-            if len(members) < 2 or now - job.attempts[-1].started < self._stall_seconds():
-                return
-            self._benched |= {attempt.member.address: now for attempt in job.attempts}
-            members = [
-                m for m in members if all(m.address != attempt.member.address for attempt in job.attempts)
-            ]
-        rested = [m for m in members if now - self._benched.get(m.address, -_BENCH_SECONDS) >= _BENCH_SECONDS]
+    def _dispatch(self, job: _Job, now: float) -> bool:
+        """Start an attempt on the least busy worker that has none, unless there is no room."""
+        trying = {attempt.member.address for attempt in job.attempts}
+        members = [member for member in self._members if member.address not in trying]
+        rested = [m for m in members if now - self._benched.get(m.address, -math.inf) >= _BENCH_SECONDS]
         preferred = [member for member in rested if member.address == job.call.prefer]
         with self._cluster.changed:
             task_bytes, busy = job.call.scratch_bytes + job.weight, self._cluster.busy
@@ -203,11 +221,14 @@ class _Driver:
             }
             member = min(loads, key=loads.__getitem__, default=None)
             if member is None or (loads[member] >= 1 and not job.attempts and not job.call.prefer):
-                return
+                return False
             busy[member.address] += 1
-        future = self._cluster.start(self._attempt(job.call, member))
+        key = (f"qem-{job.call.name}-{uuid.uuid4().hex}", job.call.label)
+        task = _Task(job.call, member.backend)
+        future = self._cluster.start(self._cluster.compute_on(member.address, key, task))
         future.add_done_callback(lambda _: self._free_slot(member.address))
         job.attempts.append(_Attempt(member, future, now))
+        return True
 
     def _stall_seconds(self) -> float:
         usual = statistics.median(self._durations) if self._durations else _STALL_SECONDS / 2
@@ -216,14 +237,5 @@ class _Driver:
     def _free_slot(self, address: str) -> None:
         with self._cluster.changed:
             self._cluster.busy[address] -= 1
+            self._cluster.tasks_ended += 1
             self._cluster.changed.notify_all()
-
-    async def _attempt(self, call: Call, member: Member) -> Outcome:
-        client = self._cluster.client
-        key = (f"qem-{call.name}-{uuid.uuid4().hex}", call.label)
-        future = client.submit(_Task(call, member.backend), key=key, workers=[member.address], pure=False)
-        try:
-            outcome: Outcome = await client.gather(future, direct=True)
-            return Outcome(*outcome)
-        finally:
-            future.release()

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import threading
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -54,7 +53,11 @@ async def probe(backend: str, expected: Sequence[Expectation], dask_worker: Any)
     return description | {"memory": memory}
 
 
-async def release() -> None:
+async def release(dask_worker: Any) -> None:
+    # A cancelled task runs to its end, and would take its buffers again.
+    running = {task for task in dask_worker.state.executing if task.prefix.startswith("qem-")}
+    while running := running & dask_worker.state.executing:
+        await asyncio.sleep(0.05)
     parked.clear()
     await asyncio.to_thread(release_backends, host=True)
 
@@ -75,27 +78,26 @@ def _file_problem(expectation: Expectation) -> str | None:
 class _Parked:
     """Encoded bytes that wait on their worker to be told their offset. Losing them costs only time."""
 
-    _LIFETIME_SECONDS = 300  # for those whose driver died
+    _LIFETIME_SECONDS = 300  # for those whose driver died, or had them encoded elsewhere
 
     def __init__(self) -> None:
-        self._items: dict[str, tuple[float, Any]] = {}
-        self._lock = threading.Lock()
+        self._items: dict[str, tuple[threading.Timer, Any]] = {}
 
     def put(self, key: str, value: object) -> None:
-        with self._lock:
-            now = time.monotonic()
-            self._items = {
-                key: item for key, item in self._items.items() if now - item[0] < self._LIFETIME_SECONDS
-            }
-            self._items[key] = (now, value)
+        expiry = threading.Timer(self._LIFETIME_SECONDS, self.take, [key])
+        expiry.daemon = True
+        self._items[key] = (expiry, value)
+        expiry.start()
 
     def take(self, key: str) -> Any:
-        with self._lock:
-            return self._items.pop(key, (0, None))[1]
+        expiry, value = self._items.pop(key, (None, None))
+        if expiry:
+            expiry.cancel()
+        return value
 
     def clear(self) -> None:
-        with self._lock:
-            self._items = {}
+        for key in list(self._items):
+            self.take(key)
 
 
 parked = _Parked()
