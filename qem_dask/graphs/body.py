@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from qem_dask.backends.base import Backend
 from qem_dask.backends.encoder import EncodedChunk, Survey
 from qem_dask.format.document import Body
-from qem_dask.format.envelope import hash_block_count, hash_block_range
-from qem_dask.graphs import tasks
+from qem_dask.graphs import read_back, tasks
 from qem_dask.graphs.crew import Crew
 from qem_dask.graphs.driver import Call, run_in_order
 from qem_dask.graphs.plan import Attempt
@@ -19,6 +19,7 @@ from qem_dask.graphs.tasks import Span, Target
 from qem_dask.sink.draft import Draft
 from qem_dask.sink.ledger import Ledger
 from qem_dask.sink.stream import Sink
+from qem_dask.timeline import Timeline
 
 Advance = Callable[[int], None]  # by frames
 
@@ -37,6 +38,7 @@ def write_through_driver(
     digests: dict[Path, str] = {}
     with Sink(Ledger(attempt.encoding.codec), run.timeline) as sink:
         for encoded in draft.begin(attempt.encoding, attempt.body_offset) if draft else ():
+            run.cluster.check_running()
             sink.append(encoded, None)
             advance(encoded.frames)
         resumed = sink.ledger.frames
@@ -56,7 +58,9 @@ def write_from_every_host(run: Run, crew: Crew, attempt: Attempt, draft: Draft, 
     """Bytes stay on the worker that encoded them, which writes them once it is told where."""
     ledger, digests = Ledger(attempt.encoding.codec), dict[Path, str]()
     for encoded in draft.begin(attempt.encoding, attempt.body_offset):
+        run.cluster.check_running()
         advance(ledger.add(encoded).frames)
+    draft.file.sync()  # what this host copied or cut off must be settled before the others write
     resumed, target = ledger.frames, Target(draft.output, draft.file.path, attempt.body_offset)
     spans = [(span, uuid.uuid4().hex) for span in attempt.spans(crew, len(ledger.chunks))]
     encodes = (
@@ -70,13 +74,8 @@ def write_from_every_host(run: Run, crew: Crew, attempt: Attempt, draft: Draft, 
             digests.update(hashed)
             placed.append(chunks)
             places = [(ledger.add(chunk), chunk.checksum) for chunk in chunks]
-            yield Call(
-                "write",
-                tasks.label(span.frames),
-                tasks.write_parked,
-                (span, key, target, places),
-                prefer=worker,
-            )
+            arguments = (span, key, target, places)
+            yield Call("write", tasks.label(span.frames), _write_to_storage, arguments, prefer=worker)
 
     with (
         closing(run_in_order(crew, encodes, run.timeline)) as sized,
@@ -86,13 +85,21 @@ def write_from_every_host(run: Run, crew: Crew, attempt: Attempt, draft: Draft, 
             for chunk in placed.popleft():
                 draft.record(chunk)
                 advance(chunk.frames)
-    draft.file.sync()  # chunks that this host copied must be visible to the others
-    blocks = (hash_block_range(block, ledger.size) for block in range(hash_block_count(ledger.size)))
     hashes = (
-        Call("hash", f"bytes from {block.start}", tasks.hash_written, (target, block)) for block in blocks
+        Call("hash", f"bytes from {block.extent.start}", read_back.checked_digest, (target, block))
+        for block in read_back.blocks_of(ledger)
     )
     body = ledger.body([digest for digest, _ in run_in_order(crew, hashes, run.timeline)])
     return Written(body, ledger.survey, _with_skipped(run, crew, attempt, digests), resumed)
+
+
+def _write_to_storage(
+    backend: Backend, timeline: Timeline, span: Span, key: str, target: Target, places: list[Any]
+) -> None:
+    """This host keeps no copy in its page cache, where a later check would find it intact."""
+    tasks.write_parked(backend, timeline, span, key, target, places)
+    with target.opened() as file:
+        file.drop_cached()
 
 
 def _encode_call(attempt: Attempt, span: Span) -> Call:

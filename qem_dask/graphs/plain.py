@@ -3,6 +3,7 @@
 It has no window and no journal, and every worker writes. It is for looking at and composing with.
 """
 
+import os
 import time
 import uuid
 from collections.abc import Callable, Sequence
@@ -13,11 +14,11 @@ from typing import Any
 from dask.delayed import Delayed
 from dask.task_spec import List, Task, TaskRef
 
+from qem_dask import system
 from qem_dask.backends.choice import get_backend
 from qem_dask.backends.encoder import DoesNotFitError, EncodedChunk
 from qem_dask.format.codecs import Chunk
-from qem_dask.format.envelope import hash_block_count, hash_block_range
-from qem_dask.graphs import tasks
+from qem_dask.graphs import read_back, tasks
 from qem_dask.graphs.body import Written
 from qem_dask.graphs.convert import conversion_report
 from qem_dask.graphs.plan import Attempt, Plan
@@ -28,7 +29,6 @@ from qem_dask.reading.fetch import side_by_side
 from qem_dask.reports import ConversionReport, VerificationReport
 from qem_dask.sink.ledger import Ledger
 from qem_dask.sink.output import Output, new_token
-from qem_dask.sink.partial import PartialFile
 from qem_dask.sources.source import Source
 from qem_dask.timeline import Timeline
 
@@ -63,9 +63,10 @@ def conversion_graph(plan: Plan, output: Output, backend: str) -> Delayed:
         if len(spans) > 1
     ]
     chosen = graph.add("choose", 0, _choose, surveys)
-    target = graph.add(
-        "begin", 0, partial(_begin, output, [attempt.body_offset for attempt in attempts]), chosen
-    )
+    # Named now, since Dask repeats any task whose worker dies, and all must meet in one file.
+    path = output.partial_path(new_token())
+    targets = [Target(output, path, attempt.body_offset) for attempt in attempts]
+    target = graph.add("begin", 0, partial(_begin, targets), chosen)
 
     places, written = None, []
     for i, share in enumerate(shares):
@@ -109,9 +110,10 @@ def _choose(fits: list[bool]) -> int:
     return 0 if all(fits) else 1
 
 
-def _begin(output: Output, body_offsets: Sequence[int], chosen: int) -> tuple[Target, float]:
-    target = Target(output, output.partial_path(new_token()), body_offsets[chosen])
-    PartialFile(output, target.path, create=True).close()
+def _begin(targets: Sequence[Target], chosen: int) -> tuple[Target, float]:
+    target = targets[chosen]
+    with target.output.writing():
+        os.close(system.open_file(target.path, os.O_WRONLY | os.O_CREAT))
     return target, time.time()
 
 
@@ -152,9 +154,11 @@ def _publish(
     for part in parts:
         for chunk in part.chunks:
             ledger.add(chunk)
-    blocks = (hash_block_range(block, ledger.size) for block in range(hash_block_count(ledger.size)))
+    for source_file in plan.source.files:
+        source_file.check_unchanged()
+    blocks = read_back.blocks_of(ledger)
     digests = side_by_side(
-        get_backend("cpu"), [partial(_run, "cpu", tasks.hash_written, target, block) for block in blocks]
+        get_backend("cpu"), [partial(_run, "cpu", read_back.checked_digest, target, each) for each in blocks]
     )
     written = Written(
         ledger.body(digests), ledger.survey, {k: v for part in parts for k, v in part.digests.items()}, 0
