@@ -10,11 +10,11 @@ from typing import Any, TypeGuard
 from numpy.typing import ArrayLike
 
 from qem_dask.backends.choice import check_backend_name
-from qem_dask.errors import UsageError
+from qem_dask.errors import DamagedFileError, MismatchError, UsageError
 from qem_dask.graphs import batch, plain
 from qem_dask.graphs.cluster import active_client
 from qem_dask.graphs.convert import Handling, convert_source
-from qem_dask.graphs.existing import existing_report, was_just_published
+from qem_dask.graphs.existing import clear_abandoned_claim, existing_report, was_just_published
 from qem_dask.graphs.plan import Plan, Recipe
 from qem_dask.graphs.run import Run, start_run
 from qem_dask.graphs.verify import Verification, validate_file, verify_file
@@ -90,6 +90,8 @@ def convert(
 
     started, opened = time.perf_counter(), _open_source(source, selection, client)
     path = _output_path(opened, out, dry=dry)
+    if path and not dry:
+        clear_abandoned_claim(path)
     with running(local=opened.reader.is_local) as run:
         if path and not (dry or overwrite) and was_just_published(path):
             report = existing_report(run, opened, path, handling)
@@ -222,11 +224,23 @@ def _output_path(source: Source, out: PathLike | None, *, dry: bool) -> Path | N
 def _convert_item(
     selection: Selection, recipe: Recipe, handling: Handling, run: Run, item: batch.Item
 ) -> ConversionReport:
+    if not handling.dry:
+        clear_abandoned_claim(item.output)
     if item.output.exists() and not (handling.overwrite or handling.dry):
-        return existing_report(
-            run, _source_of(item.output, item.source, None, None, None), item.output, handling
-        )
+        try:
+            return existing_report(run, _source_again(item, selection), item.output, handling)
+        except (MismatchError, DamagedFileError) as error:
+            error.add_note("This output was there already. --overwrite replaces it.")
+            raise
     source = open_acquisition(item.source, selection)
     if not handling.dry:
         batch.make_folder(item.output.parent)
     return convert_source(run, source, item.output, recipe, handling)
+
+
+def _source_again(item: batch.Item, selection: Selection) -> Source:
+    """As it was converted, unless this run asks for other frames or flags."""
+    choices = (selection.scan_shape, selection.dataset, selection.channel, selection.mask)
+    if any(choice is not None for choice in choices):
+        return open_acquisition(item.source, selection)
+    return _source_of(item.output, item.source, None, None, None)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from qem_dask.errors import OutputError, QemError, SourceError
+from qem_dask.errors import OutputError, QemError, SourceError, UsageError
 from qem_dask.graphs.run import Run
 from qem_dask.reports import BatchReport, ConversionReport, Failure
 from qem_dask.sources import names
@@ -31,7 +31,9 @@ def default_output(source: Path, folder: Path | None = None) -> Path:
 
 
 def list_items(given: Sequence[Path], out: Path | None) -> list[Item]:
-    items: dict[Path, Item] = {}
+    if out and not out.is_dir() and (out.exists() or out.suffix == ".qem"):
+        raise UsageError(f"Several acquisitions cannot share {out}. Give --out a folder.")
+    items: dict[str, Item] = {}
     for path in given:
         found = list(_items_below(path, out)) if path.is_dir() else [Item(path, default_output(path, out))]
         if not found:
@@ -43,25 +45,29 @@ def list_items(given: Sequence[Path], out: Path | None) -> list[Item]:
                 )
             ]
         for item in found:
-            items.setdefault(item.source.resolve(), item)
+            items.setdefault(os.path.realpath(item.source), item)
+    return list(_refusing_clashes(list(items.values())))
+
+
+def _refusing_clashes(items: Sequence[Item]) -> Iterator[Item]:
+    # Many file systems ignore case, and there one output would replace the other.
+    places = [os.path.realpath(item.output).casefold() for item in items]
     claims = defaultdict(list)
-    for item in items.values():
-        claims[item.output].append(item.source)
-    return [
-        item._replace(
-            problem=f"{listed(claims[item.output])} would all become {item.output}. "
-            "Convert each with its own --out."
-        )
-        if len(claims[item.output]) > 1 and not item.problem
-        else item
-        for item in items.values()
-    ]
+    for place, item in zip(places, items, strict=True):
+        claims[place].append(item.source)
+    for place, item in zip(places, items, strict=True):
+        if len(claims[place]) > 1 and not item.problem:
+            problem = f"{listed(claims[place])} would all become {item.output}."
+            item = item._replace(problem=f"{problem} Convert each with its own --out.")
+        yield item
 
 
 def convert_items(
     run: Run, items: Sequence[Item], convert: Callable[[Run, Item], ConversionReport]
 ) -> BatchReport:
     started = time.perf_counter()
+    if not run.cluster.embedded:
+        run.crew([])  # a cluster that is unfit for any file is one error, not one for each
 
     def attempt(item: Item) -> ConversionReport | Failure:
         try:

@@ -4,7 +4,6 @@ import os
 import time
 from pathlib import Path
 
-from qem_dask.errors import MismatchError
 from qem_dask.graphs.convert import Handling
 from qem_dask.graphs.run import Run
 from qem_dask.graphs.verify import verify_file
@@ -26,24 +25,33 @@ def was_just_published(path: Path) -> bool:
     return all(partial.samefile(path) for partial in output.partials())
 
 
+def clear_abandoned_claim(path: Path) -> None:
+    """Without hard links, publishing first claims the name with an empty file. A run may die there."""
+    output = Output(path)
+    with output.writing():
+        if journal_path(output).is_file() and path.is_file() and not path.stat().st_size:
+            journal = Journal(output)  # refused while that run lives
+            try:
+                if not path.stat().st_size:
+                    path.unlink()
+            finally:
+                journal.close(keep=True)
+
+
 def existing_report(run: Run, source: Source, path: Path, handling: Handling) -> ConversionReport:
     started, header = time.perf_counter(), open_header(path)
     recorded = header.extension.origin if header.extension else None
     # Times change when a folder is copied, so then only the counts can tell.
-    must_verify = handling.verify or recorded is None or recorded.fingerprint != source.fingerprint
-    try:
-        origin, verdict = source.origin(compare_header(header, path, source)), None
-        if must_verify:
-            flush_and_drop(path)
-            verdict = verify_file(run, path, source, via_hdf5=handling.via_hdf5)
-    except MismatchError as error:
-        error.add_note("This output was there already. --overwrite replaces it.")
-        raise
+    is_same = recorded and (recorded.fingerprint, recorded.selection) == (
+        source.fingerprint,
+        source.selection,
+    )
+    origin, verdict = source.origin(compare_header(header, path, source)), None
+    if handling.verify or not is_same:
+        flush_and_drop(path)
+        verdict = verify_file(run, path, source, via_hdf5=handling.via_hdf5)
     if was_just_published(path):
-        journal = Journal(Output(path))
-        Output(path).remove_partials()
-        Output(path).sync_folder()
-        journal.close(keep=False)
+        _finish_publishing(Output(path))
     return ConversionReport(
         source=source.path,
         output=path,
@@ -65,3 +73,13 @@ def existing_report(run: Run, source: Source, path: Path, handling: Handling) ->
         counts_compared=verdict.counts_compared if verdict else 0,
         warnings=tuple(run.warnings),
     )
+
+
+def _finish_publishing(output: Output) -> None:
+    journal = Journal(output)
+    try:
+        with output.writing():
+            output.remove_partials()
+        output.sync_folder()
+    finally:
+        journal.close(keep=False)

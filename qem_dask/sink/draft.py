@@ -13,7 +13,7 @@ from qem_dask.format.codecs import Chunk
 from qem_dask.format.encoding import Encoding
 from qem_dask.sink.journal import Contents, Heading, Journal
 from qem_dask.sink.ledger import Ledger
-from qem_dask.sink.output import Output, new_token
+from qem_dask.sink.output import Output, new_token, remove
 from qem_dask.sink.partial import PartialFile
 
 # After these the bytes written so far are still good. After anything else they are removed.
@@ -29,10 +29,11 @@ class Draft:
         self._file: PartialFile | None = None
         self._journal = Journal(output)
         self._recorded = self._body_offset = 0
-        self._earlier = self._journal.read()
-        if self._earlier and self._earlier.heading.identity != identity:
-            warn(f"The source or the options changed since {output.path} was begun. Starting afresh.")
-            self._earlier = None
+        try:
+            self._earlier = self._find_earlier_work()
+        except BaseException:
+            self._journal.close(keep=True)
+            raise
 
     @property
     def file(self) -> PartialFile:
@@ -54,23 +55,22 @@ class Draft:
 
     def begin(self, encoding: Encoding, body_offset: int) -> Iterator[EncodedChunk]:
         """Start a body. Yields the chunks that an earlier run wrote, each read back and checked."""
-        earlier, self._earlier, self._body_offset = self._earlier, None, body_offset
+        earlier, self._body_offset = self._earlier, body_offset
         if self._file:
             self._file.close()
         old_path = self._usable_partial(earlier, encoding)
         # In any other case a late writer may hold the old file, so it must become a dead one.
         in_place = bool(earlier and old_path and self._journal.is_locked and not earlier.heading.shared)
-        token = earlier.heading.token if earlier and in_place else new_token()
+        token, ledger, kept = new_token(), Ledger(encoding.codec), []
+        path = self.output.partial_path(token)
         with self.output.writing():
             self.output.remove_partials(keep=old_path)
-        self._file = PartialFile(self.output, self.output.partial_path(token), create=not in_place)
+        self._file = None if in_place else PartialFile(self.output, path, create=True)
 
-        ledger, kept = Ledger(encoding.codec), []
         if earlier and old_path:
-            self._recorded = len(earlier.chunks)
             for encoded in self._read_back(old_path, earlier.chunks, encoding, ledger):
                 chunk = ledger.add(encoded)
-                if not in_place:
+                if self._file:
                     self._file.append(encoded.data, body_offset + chunk.offset)
                 kept.append(encoded._replace(data=None))
                 yield encoded
@@ -79,11 +79,16 @@ class Draft:
                     f"The bytes written earlier to {old_path} have changed. "
                     f"Starting afresh from frame {ledger.frames}."
                 )
-        self._file.truncate(body_offset + ledger.size)
+            if in_place:
+                # Some mounts lock within one host only. A rival on another must find nothing to publish.
+                with self.output.writing():
+                    old_path.rename(path)
+                self._file = PartialFile(self.output, path, create=False)
         self._journal.begin(Heading(self._identity or "", encoding.codec.name, token, self._shared), kept)
-        self._recorded = len(kept)
-        with self.output.writing():
-            self.output.remove_partials(keep=self._file.path)
+        self._recorded, self._earlier = len(kept), None
+        self.file.truncate(body_offset + ledger.size)
+        if old_path:
+            remove(old_path)
 
     def store(self, encoded: EncodedChunk, chunk: Chunk) -> None:
         self.file.append(encoded.data, self._body_offset + chunk.offset)
@@ -119,7 +124,10 @@ class Draft:
         if self._file:
             with suppress(QemError):
                 self._file.close()
-        if not keep:
+        if not keep and self._file:
+            remove(self._file.path)
+        # Where there are no locks, any other partial file may be that of a run that took over.
+        if not keep and self._journal.is_locked:
             with suppress(OSError):
                 self.output.remove_partials()
         self._journal.close(keep=keep)
@@ -128,6 +136,16 @@ class Draft:
                 f"Run the same command again to resume. To discard the work instead, delete "
                 f"{self._journal.path} and {self.output.partial_path('*').name}."
             )
+
+    def _find_earlier_work(self) -> Contents | None:
+        earlier, path = self._journal.read(), self.output.path
+        if earlier and earlier.heading.identity != self._identity:
+            self._warn(f"The source or the options changed since {path} was begun. Starting afresh.")
+            return None
+        with self.output.writing():
+            if not earlier and self.output.partials():
+                self._warn(f"{path} was begun, but its journal is missing or damaged. Starting afresh.")
+        return earlier
 
     def _usable_partial(self, earlier: Contents | None, encoding: Encoding) -> Path | None:
         if not earlier or not earlier.chunks or earlier.heading.codec != encoding.codec.name:

@@ -50,7 +50,7 @@ class Journal:
             return parse_journal(file.read(_LARGEST_JOURNAL))
 
     def begin(self, heading: Heading, chunks: list[EncodedChunk]) -> None:
-        """Write it anew. When resuming in place the lines are the same, so a crash here loses none."""
+        """Write it anew, over the old one: a resumed run lists the same chunks, so a crash loses none."""
         self._size = 0
         self._append(_line([_MARK, *heading]) + b"".join(map(_chunk_line, chunks)))
         with self._output.writing():
