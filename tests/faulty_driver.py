@@ -1,0 +1,67 @@
+"""`python -m faulty_driver STEP ACTION ARGUMENT...` runs the command line, with a fault at one step.
+
+ACTION is `die`, `freeze` or `interrupt`: the process sends itself SIGKILL, SIGSTOP or SIGINT.
+"""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import faults
+
+from qem_dask import system
+from qem_dask.cli import main
+from qem_dask.sink.draft import Draft
+from qem_dask.sink.journal import Journal
+
+CHUNKS_BEFORE_FAULT = 28
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def interrupt():
+    os.kill(os.getpid(), signal.SIGINT)
+
+
+def before(owner, name, action, skipped=0):
+    original, calls = getattr(owner, name), []
+
+    def faulty(*arguments, **options):
+        calls.append(None)
+        if len(calls) == skipped + 1:
+            action()
+        return original(*arguments, **options)
+
+    setattr(owner, name, faulty)
+
+
+def plant(step, action):
+    if step in ("linked", "claimed"):
+        system._renameat2 = None
+    if step == "claimed":
+        system._link = lambda source, target: False
+    places = {
+        "begun": (Journal, "begin", action),
+        "mid-write": (Draft, "record", action, CHUNKS_BEFORE_FAULT),
+        "before-header": (Draft, "seal", action),
+        "before-publishing": (Draft, "publish", action),
+        "claimed": (os, "rename", action),
+        "linked": (Path, "unlink", action),
+        "published": (Journal, "close", action),
+    }
+    before(*places[step])
+
+
+if __name__ == "__main__":
+    step, action = sys.argv.pop(1), sys.argv.pop(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
+    faults.shrink(faults.set_for_good)
+    plant(step, {"die": die, "freeze": freeze, "interrupt": interrupt}[action])
+    main()
