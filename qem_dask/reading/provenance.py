@@ -53,6 +53,12 @@ def compare_header(header: Header, name: object, source: Source) -> list[Attachm
     if (encoding.shape, encoding.dtype) != (source.shape, source.dtype):
         held, wanted = (f"{shape_text(each.shape)} {each.dtype}" for each in (encoding, source))
         raise mismatch(name, source, f"it holds {held}, the source {wanted}.")
+    # The source was opened in the file's shape, which says nothing unless a person chose that shape.
+    origin, own = header.extension and header.extension.origin, source.array_raster
+    if origin and origin.scan_shape_from != "user" and own and own[1] != encoding.shape[1]:
+        raise mismatch(
+            name, source, f"its scan is {shape_text(encoding.shape[:2])}, the source's {shape_text(own)}."
+        )
     # An array has no mask of its own to compare.
     if source.path and (differing := np.argwhere(encoding.valid != source.valid)).size:
         raise mismatch(
@@ -67,4 +73,14 @@ def compare_header(header: Header, name: object, source: Source) -> list[Attachm
             state = "differs from the source's" if peers else "has no counterpart in the source"
             raise mismatch(name, source, f"its embedded {embedded.role} {embedded.name} {state}.")
         remaining.remove(equal)
-    return remaining
+    return remaining + _shards_not_described(header, source)
+
+
+def _shards_not_described(header: Header, source: Source) -> list[Attachment]:
+    """The shards with small values of their own that the header lacks, as another program's would."""
+    held = header.document["scientific_metadata"]["source_metadata"]
+    return [
+        Attachment("skeleton", file)
+        for file in source.files
+        if not source.shard_fields.get(file.path, {}).items() <= held.items()
+    ]

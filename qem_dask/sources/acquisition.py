@@ -12,11 +12,12 @@ from qem_dask.format.fields import Json
 from qem_dask.sources import instrument, layouts, names
 from qem_dask.sources.attachments import Attachment
 from qem_dask.sources.companions import Companion, companion_paths, read_companion
-from qem_dask.sources.discovery import Gap, Recording, discover
+from qem_dask.sources.discovery import Recording, discover
 from qem_dask.sources.files import SourceFile, reading
 from qem_dask.sources.hdf5 import open_hdf5
 from qem_dask.sources.inventory import Inventory, take_inventory
-from qem_dask.sources.leftovers import Leftover, find_leftovers, frame_arrays, shard_fields
+from qem_dask.sources.leftovers import Leftover, find_leftovers, shard_fields
+from qem_dask.sources.numbering import Gap
 from qem_dask.sources.options import PathLike, Selection
 from qem_dask.sources.scan_shape import Declared, Raster, settle_scan_shape, suggestion
 from qem_dask.sources.shard_reader import ALLOW_INCOMPLETE_HINT, ShardReader, never_written
@@ -31,21 +32,24 @@ _MOST_PROBLEMS_SHOWN = 40
 
 def open_acquisition(given: PathLike, selection: Selection) -> Source:
     path = Path(os.path.abspath(given))
-    master = _check_entry_point(path)
+    master = _check_entry_point(path, selection)
     with open_hdf5(path) as file:
         inventory = take_inventory(file)
     layout = layouts.find_layout(path, inventory, selection.dataset)
     recording = discover(master, inventory, layout, selection.channel)
-    frames = _frames_present(path, recording, selection.allow_incomplete)
+    reader = ShardReader(tuple(recording.shards))
+    frames = _frames_present(path, recording, reader, selection.allow_incomplete)
 
     first_shard = recording.shards[0].array
     beside = companion_paths(path, inventory, first_shard.file.path) if layout.is_dectris else []
     companion_files = [SourceFile.at(other) for other in beside if other not in recording.files]
-    companion = read_companion(companion_files[0].path) if companion_files else None
+    companions = [read_companion(file.path) for file in companion_files]
+    companion = next(iter(companions), None)
     declared, raster = _scan_shape(path, inventory, recording, companion, frames, selection)
 
     kept = _first_frames(recording.shards, raster[0] * raster[1])
-    serpentine = companion is not None and companion.serpentine
+    serpentine = companion is not None and companion.reverses_rows_of(declared.raster)
+    from_shards = shard_fields(path, recording)
     channel = recording.channels[recording.channel] if recording.channels else None
     valid, mask_warning = np.ones(first_shard.detector, bool), None
     if layout.is_dectris:
@@ -53,15 +57,19 @@ def open_acquisition(given: PathLike, selection: Selection) -> Source:
     source_format = _format_of(layout, inventory.fields)
     source = Source(
         path,
-        ShardReader(tuple(kept), raster[1] if serpentine else None),
+        replace(reader, shards=tuple(kept), serpentine_columns=raster[1] if serpentine else None),
         (*raster, *first_shard.detector),
         valid,
         declared.origin,
+        recording.raster,
         format=source_format,
         storage=_storage_text(kept),
         files=[*recording.files.values(), *companion_files],
         # A header short of room keeps the first fields; the master's survive in the master.
-        fields={"sourceFormat": source_format} | shard_fields(path, recording) | inventory.fields,
+        fields={"sourceFormat": source_format}
+        | {key: value for held in from_shards.values() for key, value in held.items()}
+        | inventory.fields,
+        shard_fields=from_shards,
         recorded=instrument.master_calibration(inventory.fields),
         processing=[_record("serpentine_to_raster", reversed_rows="odd")] if serpentine else [],
         selection={"dataset": selection.dataset, "channel": channel},
@@ -69,7 +77,7 @@ def open_acquisition(given: PathLike, selection: Selection) -> Source:
             _own_attachment(master, recording),
             *(Attachment("companion", f) for f in companion_files),
         ],
-        leftovers=list(find_leftovers(path, recording, kept, beside)),
+        leftovers=list(find_leftovers(path, recording, kept, companions)),
         warnings=[*guess_warnings(str(path), declared), *filter(None, [mask_warning])],
     )
     if len(recording.channels) > 1:
@@ -90,23 +98,24 @@ def is_qem(path: Path) -> bool:
         return file.read(len(MAGIC)) == MAGIC
 
 
-def _check_entry_point(path: Path) -> SourceFile:
+def _check_entry_point(path: Path, selection: Selection) -> SourceFile:
     master = SourceFile.at(path)
     if not path.is_file():
         raise SourceError(f"{path} is not a file. Pass a scan's {names.MASTER_ENDING} file.")
     if is_qem(path):
         raise SourceError(f"{path} is a .qem already. To rewrite it, use export.")
-    if other := names.master_beside(path):
+    # A file may merely be named like a companion, and --dataset then says what to take from it.
+    if (selection.dataset is None or names.shard_stem(path)) and (other := names.master_beside(path)):
         raise SourceError(f"{path} is one part of an acquisition. Pass its master instead: {other}")
     return master
 
 
-def _frames_present(path: Path, recording: Recording, allow_incomplete: bool) -> int:
+def _frames_present(path: Path, recording: Recording, reader: ShardReader, allow_incomplete: bool) -> int:
     """How many frames there are before the first gap. Raises every problem at once."""
-    reader, indexed = ShardReader(tuple(recording.shards)), 0
+    indexed = 0
     for shard in reversed(recording.shards):
         indexed += shard.array.slots
-        if indexed > _FRAMES_INDEXED_EARLY and not allow_incomplete:
+        if indexed > _FRAMES_INDEXED_EARLY and not (allow_incomplete or recording.gaps or recording.faults):
             break
         try:
             if (unwritten := reader.unwritten_frames(shard)).size:
@@ -195,7 +204,7 @@ def _storage_text(shards: list[Shard]) -> str:
 
 
 def _own_attachment(master: SourceFile, recording: Recording) -> Attachment:
-    if not frame_arrays(recording, master.path):
+    if not recording.has_frames_in(master.path):
         return Attachment("master", master)
     return Attachment("skeleton", master, tuple(recording.inventories[master.path].arrays))
 
@@ -223,6 +232,11 @@ def _as_aborted(source: Source, path: Path, planned: Raster, recording: Recordin
 def _with_companion(source: Source, companion: Companion, declared: Declared) -> Source:
     """Calibration from a companion counts only if the companion describes this scan."""
     raster, problem = companion.raster, companion.unreadable
+    if raster and companion.serpentine and not companion.reverses_rows_of(declared.raster):
+        source.warnings.append(
+            f"{companion.path} describes a serpentine {shape_text(raster)} scan, but the shape is "
+            f"{shape_text(declared.raster)}. The frames stay in the order recorded."
+        )
     if companion.unusual_scan:
         problem = f"{companion.path} says that {companion.unusual_scan}."
     elif not problem and raster is None:

@@ -25,6 +25,11 @@ def _registered(token: str) -> "ArrayReader":
     return _readers[token]
 
 
+def refuse_masked(array: object) -> None:
+    if isinstance(array, np.ma.MaskedArray):
+        raise SourceError("A masked array would lose its mask. Pass its .data, and flag pixels with mask=.")
+
+
 class ArrayReader:
     is_local = True
 
@@ -68,7 +73,9 @@ class ArrayReader:
     def _slice(self, key: Key) -> Any:
         try:
             piece = self._array[key]
-            values = np.asarray(self._compute(piece) if hasattr(piece, "dask") else piece)
+            computed = self._compute(piece) if hasattr(piece, "dask") else piece
+            refuse_masked(computed)
+            values = np.asarray(computed)
         except QemError:
             raise
         except Exception as error:  # a lazy array runs its owner's code

@@ -5,6 +5,7 @@ returns None for anything that it does not expect, and the caller then asks h5py
 """
 
 import struct
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,10 @@ from qem_dask import _native
 from qem_dask.memory import HostArray
 from qem_dask.system import read_into
 
-_LAYOUT_MESSAGE = 8
+_LAYOUT_MESSAGE, _CONTINUATION_MESSAGE = 8, 16
 _CHUNKED_WITH_BTREE = (3, 2)  # the layout message's version and class
 _NODE_ENTRIES = 64  # HDF5's default; a fuller node is left to h5py
-_HEADER_READ = 4096
+_HEADER_READ, _MOST_HEADER_BLOCKS = 4096, 16
 
 
 def read_chunk_index(descriptor: int, header_address: int, rank: int, most: int) -> HostArray | None:
@@ -57,21 +58,37 @@ def read_chunk_index(descriptor: int, header_address: int, rank: int, most: int)
 
 
 def _btree_address(descriptor: int, header_address: int, rank: int) -> int | None:
-    buffer = np.empty(_HEADER_READ, np.uint8)
-    header = buffer[: read_into(descriptor, buffer, header_address)].tobytes()
     try:
-        at, stop, message = _message_area(header)
-        while at < stop:
-            kind, size, _ = message.unpack_from(header, at)
-            at += message.size
+        for kind, content in _messages(descriptor, header_address):
             if kind == _LAYOUT_MESSAGE:
-                version, layout, axes, address = struct.unpack_from("<BBBq", header, at)
+                version, layout, axes, address = struct.unpack_from("<BBBq", content)
                 expected = (version, layout) == _CHUNKED_WITH_BTREE and axes == rank + 1
                 return int(address) if expected and address > 0 else None
-            at += size
     except (struct.error, IndexError):
         pass
     return None
+
+
+def _messages(descriptor: int, header_address: int) -> Iterator[tuple[int, bytes]]:
+    """An object header's messages. Adding attributes can push any of them into a later block."""
+    header = _read_block(descriptor, header_address)
+    start, stop, prefix = _message_area(header)
+    frame = 4 if header.startswith(b"OHDR") else 0  # a signature before a later block, a checksum after
+    blocks = [header[start:stop]]
+    for block in blocks:
+        at = 0
+        while at + prefix.size <= len(block):
+            kind, size, _ = prefix.unpack_from(block, at)
+            at += prefix.size + size
+            yield kind, block[at - size : at]
+            if kind == _CONTINUATION_MESSAGE and len(blocks) < _MOST_HEADER_BLOCKS:
+                address, length = struct.unpack_from("<qq", block, at - size)
+                blocks.append(_read_block(descriptor, max(address, 0))[frame : length - frame])
+
+
+def _read_block(descriptor: int, address: int) -> bytes:
+    buffer = np.empty(_HEADER_READ, np.uint8)
+    return buffer[: read_into(descriptor, buffer, address)].tobytes()
 
 
 def _message_area(header: bytes) -> tuple[int, int, struct.Struct]:

@@ -5,6 +5,7 @@ HDF5 returns a fill value for a chunk that was never written, so this is asked b
 
 import math
 import threading
+from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -15,9 +16,13 @@ from qem_dask.errors import SourceError
 from qem_dask.format.encoding import Mask
 from qem_dask.memory import HostArray
 from qem_dask.sources.btree import read_chunk_index
-from qem_dask.sources.hdf5 import open_hdf5
-from qem_dask.sources.shards import FrameArray
+from qem_dask.sources.dense import read_slots
+from qem_dask.sources.framing import first_misframed_slot
+from qem_dask.sources.hdf5 import HDF5_ERRORS, open_hdf5
+from qem_dask.sources.shards import FrameArray, lists_chunks_truly
 from qem_dask.sources.stored import Indices
+
+_MOST_COUNTS_READ = 2**24
 
 
 class ChunkIndex(NamedTuple):
@@ -102,15 +107,47 @@ def _written_index(array: FrameArray) -> ChunkIndex:
     index = _empty_index(array.slots, 0)
     with open_hdf5(array.file.path) as file:
         dataset = file[array.name]
-        if array.chunks is None:
-            index.written[:] = dataset.id.get_storage_size() > 0
-            return index
-        grid = tuple(-(-size // chunk) for size, chunk in zip(array.shape, array.chunks, strict=True))
-        if dataset.id.get_num_chunks() == math.prod(grid):
-            index.written[:] = True
-            return index
-        present = np.zeros(grid, bool)
-        present[tuple((_listed_chunks(dataset)[0] // array.chunks).T)] = True
-    cells = [np.arange(size) // chunk for size, chunk in zip(array.shape[:-2], array.chunks, strict=False)]
-    index.written[:] = np.asarray(present.all(axis=(-2, -1)))[np.ix_(*cells)].ravel()
+        index.written[:] = _allocated(array, dataset)
+        if not array.allocates_by_frame:
+            _drop_trailing_fill(array, dataset, index.written)
     return index
+
+
+def _allocated(array: FrameArray, dataset: h5py.Dataset) -> Mask | bool:
+    if array.chunks is None:
+        return bool(dataset.id.get_storage_size())
+    grid = tuple(-(-size // chunk) for size, chunk in zip(array.shape, array.chunks, strict=True))
+    if dataset.id.get_num_chunks() == math.prod(grid):
+        return True
+    present = np.zeros(grid, bool)
+    if lists_chunks_truly(dataset):
+        present[tuple((_listed_chunks(dataset)[0] // array.chunks).T)] = True
+    else:
+        for cell in np.ndindex(grid):
+            with suppress(*HDF5_ERRORS):
+                dataset.id.read_direct_chunk(tuple(np.multiply(cell, array.chunks).tolist()))
+                present[cell] = True
+    cells = [np.arange(size) // chunk for size, chunk in zip(array.shape[:-2], array.chunks, strict=False)]
+    allocated: Mask = np.asarray(present.all(axis=(-2, -1)))[np.ix_(*cells)].ravel()
+    return allocated
+
+
+def _drop_trailing_fill(array: FrameArray, dataset: h5py.Dataset, written: Mask) -> None:
+    """Where frames share their storage, those after an abort show only by holding the fill value.
+
+    Zeros are also what a dark frame holds, so they count only just before chunks that are missing.
+    """
+    fill = np.full(1, dataset.fillvalue, array.dtype).view(f"u{array.dtype.itemsize}")
+    if written.all() and not fill.any():
+        return
+    stop, count = written.size if written.all() else int(written.argmin()), 1
+    pixels = math.prod(array.detector)
+    while stop:
+        slots = np.arange(max(stop - count, 0), stop)
+        if first_misframed_slot(array, dataset, slots) is not None:
+            return  # reading those frames will say so
+        frames = np.empty((slots.size, pixels), array.dtype)
+        read_slots(dataset.__getitem__, array.shape, slots, frames)
+        real = slots[(frames.view(fill.dtype) != fill).any(axis=1)]
+        written[real[-1] + 1 if real.size else slots[0] : stop] = False
+        stop, count = 0 if real.size else int(slots[0]), min(2 * count, _MOST_COUNTS_READ // pixels)

@@ -1,6 +1,6 @@
 """The files that scan software leaves beside a master."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from qem_dask.errors import SourceError
@@ -37,26 +37,33 @@ class Companion:
     serpentine: bool = False
     unusual_scan: str | None = None  # why the frames are not one raster
     unreadable: str | None = None
+    linked_files: frozenset[Path] = frozenset()
+
+    def reverses_rows_of(self, raster: tuple[int, int]) -> bool:
+        """Reversing rows of another length than the scan's own would scramble the frames."""
+        return self.serpentine and (self.raster or raster)[1] == raster[1]
 
 
 def companion_paths(master: Path, inventory: Inventory, first_shard: Path) -> list[Path]:
     """Those that exist, the one to take calibration from first. A renamed master goes by its shards."""
     link = inventory.linked_files.get(NXEM_LINK)
     paths = [linked_path(master, link.filename)] if link else []
-    for stem in filter(None, (names.stem_of(master), names.shard_stem(first_shard))):
-        named = [master.with_name(stem + ending) for ending in (names.NXEM_ENDING, ".h5")]
-        if found := [path for path in named if path != master and path.is_file()]:
-            paths += found
-            break
-    return [path for path in dict.fromkeys(paths) if path.is_file()]
+    for neighbour, stem in ((master, names.stem_of(master)), (first_shard, names.shard_stem(first_shard))):
+        paths += [neighbour.with_name(stem + ending) for ending in (names.NXEM_ENDING, ".h5") if stem]
+    return [path for path in dict.fromkeys(paths) if path != master and path.is_file()]
 
 
 def read_companion(path: Path) -> Companion:
     try:
         with open_hdf5(path) as file:
-            fields = take_inventory(file).fields
+            inventory = take_inventory(file)
     except SourceError as error:
         return Companion(path, unreadable=str(error))
+    companion = _interpreted(path, inventory.fields)
+    return replace(companion, linked_files=frozenset(names.files_named_in(path, inventory)))
+
+
+def _interpreted(path: Path, fields: Json) -> Companion:
     if nxem := {key: value for key, value in fields.items() if key.startswith(f"{_NXEM}/")}:
         return _nxem_companion(path, nxem)
     if stem := {key: value for key, value in fields.items() if key.startswith(f"{_STEM}@")}:

@@ -12,18 +12,14 @@ from qem_dask.format.fields import Json
 from qem_dask.sources import layouts, virtual
 from qem_dask.sources.files import SourceFile
 from qem_dask.sources.hdf5 import Location, MissingFileError, linked_path, locate, open_hdf5
-from qem_dask.sources.inventory import Inventory, take_inventory, whole_number
+from qem_dask.sources.inventory import Inventory, take_inventory
 from qem_dask.sources.limits import check_frames
+from qem_dask.sources.numbering import IMAGE_IDS, Gap, Numbering, image_id_gaps
 from qem_dask.sources.shards import FrameArray, Shard, describe_array
 from qem_dask.sources.stored import Indices
 from qem_dask.text import ranges_text, shape_text
 
-
-class Gap(NamedTuple):
-    """Frames are missing from `frame` on. An aborted run can be converted up to the first gap."""
-
-    frame: int
-    problem: str
+_DEEPEST_NESTING = 8  # of virtual data sets
 
 
 @dataclass
@@ -36,10 +32,14 @@ class Recording:
     frames: int = 0
     files: dict[Path, SourceFile] = field(default_factory=dict)
     inventories: dict[Path, Inventory] = field(default_factory=dict)
+    resolved: set[Location] = field(default_factory=set)  # the virtual data sets on the way
     raster: tuple[int, int] | None = None  # the first two axes of a 4D array
     channels: list[str] = field(default_factory=list)
     channel: int = 0
     first_attributes: Json = field(default_factory=dict)
+
+    def has_frames_in(self, path: Path) -> bool:
+        return any(shard.array.file.path == path for shard in self.shards)
 
 
 class _Found(NamedTuple):
@@ -58,6 +58,8 @@ def discover(
     walker = _Walker(master, inventory, layout, channel)
     for name in layout.datasets:
         walker.join(name)
+    if layout.is_dectris and layout.datasets == [layouts.DATA] and IMAGE_IDS in inventory.fields:
+        walker.recording.gaps += image_id_gaps(master.path, walker.recording.frames)
     if channel is not None and walker.recording.shards and not walker.recording.channels:
         raise SourceError(f"{master.path} has no channels. Leave out --channel.")
     return walker.recording
@@ -70,8 +72,8 @@ class _Walker:
         self.recording = Recording(files={master.path: master}, inventories={master.path: inventory})
         self._master, self._inventory, self._layout, self._channel = (master.path, inventory, layout, channel)
         self._first: _Found | None = None
-        self._next_number: int | None = None
-        self._first_mapped_number: int | None = None
+        self._numbering = Numbering()
+        self._joined: dict[Location, str] = {}
         self._found: dict[tuple[Path, str], _Found] = {}
 
     def join(self, name: str) -> None:
@@ -82,17 +84,23 @@ class _Walker:
             if len(self._layout.datasets) == 1 and name not in self._inventory.linked_files:
                 raise
             recording.gaps.append(Gap(recording.frames, str(error)))
-            self._next_number = None
+            self._numbering.restart()
             return
+        if (twin := self._joined.setdefault(found.location, name)) != name:
+            recording.faults.append(f"/{twin} and /{name} both lead to {found.location.path}.")
         if not self._matches_first(found):
+            self._numbering.restart()
             return
         slots = self._wanted_slots(found)
         check_frames(str(found.location.path), recording.frames + len(slots), found.shape[-2:], found.dtype)
-        self._check_numbers(found, len(slots))
+        if found is self._first:
+            recording.first_attributes = self._attributes(found)
         if found.array is None:
-            self._add_virtual(found, np.arange(len(slots)) + recording.frames, np.array(slots, np.int64))
+            frames = np.arange(len(slots)) + recording.frames
+            self._add_virtual(found, frames, np.arange(slots.start, slots.stop, slots.step))
             recording.shards.sort(key=lambda shard: shard.first)
         elif slots:
+            self._check_numbers(found, recording.frames)
             recording.shards.append(Shard(found.array, recording.frames, len(slots), slots.start, slots.step))
         recording.frames += len(slots)
 
@@ -110,26 +118,28 @@ class _Walker:
             raise MissingFileError(path)
         identity = self.recording.files.setdefault(path, SourceFile.at(path))
         with open_hdf5(path) as file:
-            if known is None:
-                self.recording.inventories[path] = take_inventory(file)
-            location = locate(file, name)
+            known = self.recording.inventories[path] = known or take_inventory(file)
+            location = Location(path, name) if name.lstrip("/") in known.arrays else locate(file, name)
             if location and location.path == path:
-                self._found[path, name] = self._describe(identity, location, file[location.name])
+                own_name = known.own_name(location.name)
+                self._found[path, name] = self._describe(identity, Location(path, own_name), file)
                 return self._found[path, name]
         if location is None:
             arrays = layouts.candidates_text(self.recording.inventories[path])
             raise SourceError(f"{path} has no data set /{name.lstrip('/')} (its arrays: {arrays}).")
         return self._find(*location)
 
-    def _describe(self, file: SourceFile, location: Location, dataset: h5py.Dataset) -> _Found:
-        if not isinstance(dataset, h5py.Dataset) or len(dataset.shape or ()) not in (3, 4):
+    def _describe(self, file: SourceFile, location: Location, opened: h5py.File) -> _Found:
+        handle = h5py.h5o.open(opened.id, f"/{location.name}".encode())
+        if not isinstance(handle, h5py.h5d.DatasetID) or handle.rank not in (3, 4):
             raise SourceError(
-                f"{file.path}: {location.name} is not a 3D or 4D array. Choose another with --dataset."
+                f"{file.path}: /{location.name} is not a 3D or 4D array. Choose another with --dataset."
             )
+        dataset = h5py.Dataset(handle, readonly=True)
         shape, dtype = dataset.shape, dataset.dtype.newbyteorder("=")
         check_frames(str(file.path), shape[0] * (1 if len(shape) == 3 else shape[1]), shape[-2:], dtype)
         if not dataset.is_virtual:
-            return _Found(location, shape, dtype, describe_array(file, dataset), [])
+            return _Found(location, shape, dtype, describe_array(file, opened, dataset), [])
         try:
             return _Found(location, shape, dtype, None, list(virtual.mappings_of(dataset)))
         except virtual.UnsupportedMappingError:
@@ -157,37 +167,27 @@ class _Walker:
         recording.channel = layouts.choose_channel(self._master, recording.channels, self._channel)
         return range(recording.channel, leading[0] * leading[1], leading[1])
 
-    def _check_numbers(self, found: _Found, frames: int) -> None:
-        """Dectris numbers the frames across shards, which shows a shard that is short or out of place."""
-        (path, name), recording = found.location, self.recording
-        prefix = f"{name.lstrip('/')}@"
-        fields = recording.inventories[path].fields
-        attributes = {key.removeprefix(prefix): fields[key] for key in fields if key.startswith(prefix)}
-        if found is self._first:
-            recording.first_attributes = attributes
-        low, high = (whole_number(attributes, "image_nr_low"), whole_number(attributes, "image_nr_high"))
-        expected = low if self._next_number is None else self._next_number
-        if low is not None and low != expected:
-            problem = (
-                f"{path} starts at frame number {low}, but the shard before it ends at {(expected or 0) - 1}."
+    def _attributes(self, found: _Found) -> Json:
+        fields, prefix = self.recording.inventories[found.location.path].fields, f"{found.location.name}@"
+        return {key.removeprefix(prefix): fields[key] for key in fields if key.startswith(prefix)}
+
+    def _check_numbers(self, shard: _Found, first: int) -> None:
+        if self._layout.is_dectris:
+            self.recording.gaps += self._numbering.gaps(
+                shard.location.path, self._attributes(shard), first, shard.shape[0]
             )
-            recording.gaps.append(Gap(recording.frames, problem))
-        if low is not None and high is not None and high - low + 1 > frames:
-            problem = f"{path} should hold frame numbers {low}-{high}, but has only {frames} frames."
-            recording.gaps.append(Gap(recording.frames + frames, problem))
-            expected = None
-        self._next_number = None if expected is None else (expected if low is None else low) + frames
 
     def _add_virtual(self, found: _Found, frames: Indices, slots: Indices, depth: int = 0) -> None:
         """Add the shards that give `frames`, which lie at the rising `slots` of a virtual data set."""
+        self.recording.resolved.add(found.location)
         unmapped = np.ones(slots.size, bool)
-        for mapping in found.mappings:
+        for mapping in sorted(found.mappings, key=lambda mapping: mapping.slots[:1].tolist()):
             places = np.searchsorted(slots, mapping.slots).clip(max=slots.size - 1)
             used = np.flatnonzero(slots[places] == mapping.slots) if slots.size else places[:0]
             if not used.size:
-                self._note_unused(mapping)
+                self._note_unused(mapping, int(frames[-1]) + 1 if frames.size else 0)
                 continue
-            if not unmapped[places[used]].all() or depth > 8:
+            if not unmapped[places[used]].all() or depth > _DEEPEST_NESTING:
                 raise virtual.unsupported(*found.location)
             unmapped[places[used]] = False
             self._add_mapping(found, mapping, frames[places[used]], used, depth)
@@ -196,10 +196,12 @@ class _Walker:
             problem = f"{found.location.path}: frames {ranges_text(missing.tolist())} are mapped to no file."
             self.recording.gaps.append(Gap(int(missing[0]), problem))
 
-    def _note_unused(self, mapping: virtual.Mapping) -> None:
+    def _note_unused(self, mapping: virtual.Mapping, stop: int) -> None:
         """A file that holds only other channels still belongs to the acquisition."""
         if mapping.path.exists():
             self.recording.files.setdefault(mapping.path, SourceFile.at(mapping.path))
+        elif not mapping.slots.size:  # an unlimited data set shrinks to the sources that are there
+            self.recording.gaps.append(Gap(stop, str(MissingFileError(mapping.path))))
 
     def _add_mapping(
         self, found: _Found, mapping: virtual.Mapping, frames: Indices, used: Indices, depth: int
@@ -226,19 +228,8 @@ class _Walker:
             self._add_virtual(source, frames, slots, depth + 1)
         elif slots.size:
             if depth == 0 and slots.size == source.shape[0] and frames[-1] - frames[0] == slots.size - 1:
-                self._check_mapped_numbers(source, int(frames[0]))
+                self._check_numbers(source, int(frames[0]))
             self.recording.shards += _as_shards(source.array, frames, slots)
-
-    def _check_mapped_numbers(self, source: _Found, first_frame: int) -> None:
-        path, name = source.location
-        low = whole_number(self.recording.inventories[path].fields, f"{name.lstrip('/')}@image_nr_low")
-        if low is None:
-            return
-        if self._first_mapped_number is None:
-            self._first_mapped_number = low - first_frame
-        if low != (expected := self._first_mapped_number + first_frame):
-            problem = f"{path} starts at frame number {low}, where {expected} belongs."
-            self.recording.gaps.append(Gap(first_frame, problem))
 
 
 def _as_shards(array: FrameArray, frames: Indices, slots: Indices) -> list[Shard]:

@@ -4,10 +4,11 @@ When a linked file is absent, HDF5 tries the working directory and says nothing.
 lets it follow an external link.
 """
 
+import filecmp
 import os
 import posixpath
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
@@ -42,7 +43,7 @@ class MissingFileError(SourceError):
 def open_hdf5(path: Path) -> Iterator[h5py.File]:
     """Open for reading, whatever locks there are. HDF5's errors inside become SourceErrors."""
     try:
-        with _open(path) as file:
+        with ExitStack() as stack, _open(path, stack) as file:
             yield file
     except QemError:
         raise
@@ -50,13 +51,19 @@ def open_hdf5(path: Path) -> Iterator[h5py.File]:
         raise _diagnose(path, error) from None
 
 
-def _open(path: Path) -> h5py.File:
+def _open(path: Path, stack: ExitStack) -> h5py.File:
     try:
         return h5py.File(path, "r", locking=False)
     except OSError as error:
-        if "locking" not in str(error):
+        if "locking" in str(error):  # this process has it open already, and the settings must match
+            return h5py.File(path, "r")
+        if "already open for write" not in str(error):
             raise
-        return h5py.File(path, "r")  # this process has it open already, and the settings must match
+    # The newest file format is also marked while a writer holds it, or if one crashed. HDF5 heeds
+    # the mark only through drivers that can lock. Should the writer go on, the time stamps tell.
+    access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    access.set_fileobj_driver(h5py.h5fd.fileobj_driver, stack.enter_context(path.open("rb")))
+    return h5py.File(h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDONLY, access))
 
 
 def _diagnose(path: Path, error: Exception) -> SourceError:
@@ -64,16 +71,40 @@ def _diagnose(path: Path, error: Exception) -> SourceError:
         pass
     if "signature not found" in str(error):
         return SourceError(f"{path} is not an HDF5 file. Pass the scan's _master.h5 file.")
+    if "lock" in str(error).partition("(")[2].split():
+        return SourceError(
+            f"{path} is locked. Close the program that holds it, or unset HDF5_USE_FILE_LOCKING."
+        )
     state = "truncated" if "truncated" in str(error) else "damaged"
     return SourceError(f"{path} is {state} ({error}). Copy it again from where it was recorded.")
 
 
 def linked_path(holder: Path, target: str) -> Path:
-    """Where a file named in `holder` lies: as named, or else beside `holder`."""
-    folders = (holder.parent, holder.resolve().parent)
-    names = (target, PureWindowsPath(target).name)
-    choices = [Path(os.path.normpath(folder / name)) for name in names for folder in folders]
-    return next((choice for choice in choices if choice.exists()), choices[0])
+    """Where a file named in `holder` lies. An absolute name may date from before the folder was moved."""
+    if not (target.startswith("/") or (":" in target and PureWindowsPath(target).is_absolute())):
+        return _relative_to(holder, target)
+    named, beside = Path(os.path.normpath(target)), _relative_to(holder, PureWindowsPath(target).name)
+    if not (named.is_absolute() and os.path.exists(named)):
+        return beside
+    if beside == holder or not os.path.exists(beside):
+        return holder if named.samefile(holder) else named
+    with reading(named):
+        if named.samefile(beside) or filecmp.cmp(named, beside):
+            return beside
+    raise SourceError(
+        f"{holder} links to {named}, but a different {beside.name} lies beside it. "
+        "Move away the one that is not part of this acquisition."
+    )
+
+
+def _relative_to(holder: Path, name: str) -> Path:
+    """If `holder` is a symbolic link, the file may lie beside either of its ends."""
+    near = holder.parent / name
+    if ".." in near.parts:
+        near = near.parent.resolve() / near.name
+    if os.path.exists(near) or not holder.is_symlink():
+        return near
+    return _relative_to(holder.resolve(), name)
 
 
 def locate(file: h5py.File, name: str, hops: int = _MOST_LINK_HOPS) -> Location | None:

@@ -24,10 +24,10 @@ def find_layout(path: Path, inventory: Inventory, dataset: str | None) -> Layout
     members = sorted((int(match[1]), match[0]) for match in map(_MEMBER.fullmatch, inventory.fields) if match)
     if dataset is not None:
         name = dataset.strip("/")
-        return Layout([name], bool(name == DATA or _MEMBER.fullmatch(name)) and _is_dectris(path, inventory))
-    if members and DATA not in inventory.arrays:
+        return Layout([name], name.startswith(("entry/data/", DETECTOR)) and _is_dectris(path, inventory))
+    if members and inventory.own_name(DATA) not in inventory.arrays:
         # A number that is skipped is listed all the same, to be reported as missing.
-        numbers = range(members[0][0], min(members[-1][0], members[0][0] + 10 * len(members)) + 1)
+        numbers = range(1, min(members[-1][0], 10 * len(members)) + 1)
         named = {number: f"entry/data/data_{number:06}" for number in numbers} | dict(members)
         return Layout([named[number] for number in sorted(named)], True)
     if DATA in inventory.fields and _is_dectris(path, inventory):

@@ -1,11 +1,15 @@
 """How the files of a Dectris acquisition are named."""
 
+import os
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from qem_dask.errors import SourceError
 from qem_dask.sources.hdf5 import linked_path, locate, open_hdf5
-from qem_dask.sources.inventory import walk
+from qem_dask.sources.inventory import Inventory, take_inventory
+from qem_dask.sources.virtual import files_named
 
 MASTER_ENDING = "_master.h5"
 NXEM_ENDING = "_em_metadata.h5"
@@ -31,10 +35,24 @@ def master_beside(path: Path) -> Path | None:
     master = path.with_name((stem or path.stem) + MASTER_ENDING)
     if master.exists() and path.suffix == ".h5":
         return master
-    if not shard_stem(path):
+    shard = path if shard_stem(path) else path.with_name(f"{stem or path.stem}_data_000001.h5")
+    if not shard.exists() or shard in frame_files_named_by(path):
         return None
     others = (other for other in sorted(path.parent.glob("*.h5")) if not shard_stem(other))
-    return next((other for other in others if path in frame_files_named_by(other)), None)
+    return next((other for other in others if shard in frame_files_named_by(other)), None)
+
+
+def shards_named_like(paths: Iterable[Path]) -> set[Path]:
+    """Every shard, finished or not, whose name puts it in one acquisition with any of these files."""
+    stems = {(path.parent, shard_stem(path) or path.name.removesuffix(MASTER_ENDING)) for path in paths}
+    found = set()
+    for folder in {folder for folder, _ in stems}:
+        with suppress(OSError):  # a folder may let its files be read, but not listed
+            for name in os.listdir(folder):
+                match = _SHARD.fullmatch(name.removesuffix(".tmp"))
+                if match and (folder, match[1]) in stems:
+                    found.add(folder / name)
+    return found
 
 
 def sort_out(paths: list[Path]) -> tuple[list[Path], list[Path]]:
@@ -66,15 +84,14 @@ def _is_renamed_master(path: Path) -> bool:
 
 
 def frame_files_named_by(master: Path) -> set[Path]:
-    """The files that a master's /entry/data leads to, which finds the shards of a renamed master."""
-    names: list[str] = []
+    """The files that a master leads to, which finds the shards of a renamed master."""
     try:
         with open_hdf5(master) as file:
-            for _, item in walk(file["entry/data"]):
-                if getattr(item, "is_virtual", False):
-                    names += [source.file_name for source in item.virtual_sources()]
-                elif hasattr(item, "filename"):
-                    names.append(item.filename)
+            return files_named_in(master, take_inventory(file)) - {master}
     except SourceError:
         return set()
-    return {linked_path(master, name) for name in names if name != "."}
+
+
+def files_named_in(holder: Path, inventory: Inventory) -> set[Path]:
+    linked = {linked_path(holder, link.filename) for link in inventory.linked_files.values()}
+    return linked.union(*(files_named(holder, pattern) for pattern in inventory.value_files))

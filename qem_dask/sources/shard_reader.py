@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import h5py
 import numpy as np
 
 from qem_dask.errors import SourceError
@@ -182,5 +183,19 @@ def _read_dense(request: _Request, allocate: Allocator) -> DenseFrames:
         dataset = file[array.name]
         if (slot := first_misframed_slot(array, dataset, request.slots)) is not None:
             raise request.damage(slot)
-        read_slots(dataset.__getitem__, array.shape, request.slots, values)
+        try:
+            read_slots(dataset.__getitem__, array.shape, request.slots, values)
+        except OSError:
+            _raise_first_damage(request, dataset)
+            raise
     return DenseFrames(values, request.rows)
+
+
+def _raise_first_damage(request: _Request, dataset: h5py.Dataset) -> None:
+    """HDF5 does not say which chunk it failed to decode."""
+    for slot in request.slots.tolist():
+        try:
+            dataset[np.unravel_index(slot, dataset.shape[:-2])]
+        except OSError as error:
+            if error.errno is None:  # otherwise the disk is at fault
+                raise request.damage(slot) from None

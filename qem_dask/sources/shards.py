@@ -1,7 +1,6 @@
 """A shard: a run of frames in one HDF5 data set, and how that data set is stored."""
 
 import math
-import posixpath
 from typing import Any, NamedTuple
 
 import h5py
@@ -24,6 +23,7 @@ class FrameArray(NamedTuple):
     dtype: np.dtype[Any]  # in native byte order
     chunks: tuple[int, ...] | None
     storage: str  # in words
+    allocates_by_frame: bool  # then the chunk index tells exactly which frames were written
     kernels_decode: bool
     header_address: int | None  # of its object header, where our index reader can use it
 
@@ -50,11 +50,11 @@ class Shard(NamedTuple):
         return self.first + self.frames
 
 
-def describe_array(file: SourceFile, dataset: h5py.Dataset) -> FrameArray:
-    settings = dataset.id.get_create_plist()
+def describe_array(file: SourceFile, opened: h5py.File, dataset: h5py.Dataset) -> FrameArray:
+    path, settings = dataset.name, dataset.id.get_create_plist()
     if settings.get_external_count():
         raise SourceError(
-            f"{file.path}: {dataset.name} keeps its data in raw files outside HDF5, where missing data "
+            f"{file.path}: {path} keeps its data in raw files outside HDF5, where missing data "
             "cannot be told from zeros. Copy it into the file with h5repack."
         )
     filters = [settings.get_filter(index) for index in range(settings.get_nfilters())]
@@ -66,10 +66,17 @@ def describe_array(file: SourceFile, dataset: h5py.Dataset) -> FrameArray:
             )
     names = [_filter_name(code, values) for code, _, values, _ in filters]
     shape, dtype, chunks = dataset.shape, dataset.dtype, dataset.chunks
-    creation = dataset.file.id.get_create_plist()
+    creation = opened.id.get_create_plist()
+    allocates_by_frame = (
+        chunks is not None
+        and math.prod(chunks[:-2]) == 1
+        and settings.get_alloc_time() == h5py.h5d.ALLOC_TIME_INCR
+    )
     kernels_decode = (
         names == [_BITSHUFFLE_CODECS[2]]
-        and chunks == (1,) * (len(shape) - 2) + shape[-2:]
+        and allocates_by_frame
+        and lists_chunks_truly(dataset)
+        and chunks[-2:] == shape[-2:]
         and dtype.itemsize in (1, 2, 4)
         and filters[0][2][2] == dtype.itemsize
         and dataset.id.get_type().equal(h5py.h5t.py_create(dtype.newbyteorder("<")))
@@ -78,12 +85,25 @@ def describe_array(file: SourceFile, dataset: h5py.Dataset) -> FrameArray:
     address = None
     if kernels_decode and creation.get_sizes() == (8, 8):
         # h5o.get_info has the address too, but walks the whole chunk index on the way.
-        parent = dataset.parent
-        address = parent.id.links.get_info(posixpath.basename(dataset.name).encode()).u
+        address = opened.id.links.get_info(path.encode()).u
     storage = "+".join(names) or ("uncompressed" if chunks else "contiguous")
     return FrameArray(
-        file, dataset.name, shape, dtype.newbyteorder("="), chunks, storage, kernels_decode, address
+        file,
+        path,
+        shape,
+        dtype.newbyteorder("="),
+        chunks,
+        storage,
+        allocates_by_frame,
+        kernels_decode,
+        address,
     )
+
+
+def lists_chunks_truly(dataset: h5py.Dataset) -> bool:
+    """HDF5 (2.0 included) may list chunks at wrong places if the one unlimited axis is not the first."""
+    limits = dataset.maxshape
+    return limits[0] is None or limits.count(None) != 1
 
 
 def _filter_name(code: int, values: tuple[int, ...]) -> str:

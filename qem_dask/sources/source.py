@@ -14,7 +14,7 @@ from qem_dask.format.calibration import Quantities
 from qem_dask.format.encoding import Mask, Shape, pack_mask
 from qem_dask.format.extension import Origin
 from qem_dask.format.fields import Json, serialise
-from qem_dask.sources.array_reader import ArrayReader
+from qem_dask.sources.array_reader import ArrayReader, refuse_masked
 from qem_dask.sources.attachments import Attachment
 from qem_dask.sources.files import SourceFile
 from qem_dask.sources.instrument import read_added_flags
@@ -33,10 +33,12 @@ class Source:
     shape: Shape
     valid: Mask
     scan_shape_from: str
+    array_raster: tuple[int, int] | None = None  # a 4D array's own scan shape, whatever was chosen
     format: str = "unknown"
     storage: str = "array"
     files: list[SourceFile] = field(default_factory=list)  # the master, shards, then companions
     fields: Json = field(default_factory=dict)
+    shard_fields: dict[Path, Json] = field(default_factory=dict)  # those that no embedded file holds
     recorded: Quantities = field(default_factory=dict)
     processing: list[Json] = field(default_factory=list)
     selection: Json = field(default_factory=dict)  # what verification needs to open it alike
@@ -115,8 +117,7 @@ def open_array(array: Any, selection: Selection, compute: Callable[[Any], Any]) 
         raise UsageError(f"A source is a path or a 3D or 4D array, not {type(array).__name__}.")
     if selection.dataset is not None or selection.channel is not None:
         raise UsageError("An array has no data sets or channels to choose from. Index it instead.")
-    if isinstance(array, np.ma.MaskedArray):
-        raise SourceError("A masked array would lose its mask. Pass its .data, and flag pixels with mask=.")
+    refuse_masked(array)
     shape = tuple(array.shape)
     if len(shape) not in (3, 4) or not all(size >= 1 for size in shape):  # NaN, from Dask, fails too
         raise SourceError(
@@ -124,12 +125,13 @@ def open_array(array: Any, selection: Selection, compute: Callable[[Any], Any]) 
         )
     reader, frames = ArrayReader(array, compute), int(np.prod(shape[:-2], dtype=object))
     check_frames("The array", frames, reader.detector, reader.dtype)
-    declared = Declared((int(shape[0]), int(shape[1])), "array", "its shape") if len(shape) == 4 else None
+    own = (int(shape[0]), int(shape[1])) if len(shape) == 4 else None
+    declared = Declared(own, "array", "its shape") if own else None
     if selection.scan_shape:
         declared = Declared(selection.scan_shape, "user", "--scan-shape")
     declared, raster = settle_scan_shape(
         "The array", frames, declared, None, aborted=False, allow_incomplete=False
     )
     valid, warnings = np.ones(reader.detector, bool), guess_warnings("The array", declared)
-    source = Source(None, reader, (*raster, *reader.detector), valid, declared.origin, warnings=warnings)
+    source = Source(None, reader, (*raster, *reader.detector), valid, declared.origin, own, warnings=warnings)
     return source.with_added_flags(selection.mask)
