@@ -1,5 +1,7 @@
 """One contract for every backend: the same bytes as the reference, and no trust in damaged input."""
 
+from contextlib import nullcontext
+
 import h5py
 import hdf5plugin
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from qem_dask.backends.base import Block, DamagedRunError, Runs
+from qem_dask.backends.base import Block, DamagedRunError, DoesNotFitError, Runs
 from qem_dask.backends.choice import get_backend
 from qem_dask.backends.decoder import blocks_of
 from qem_dask.backends.reference import encode_stream, pack_run
@@ -76,11 +78,11 @@ def test_streams_equal_the_reference_and_decode(backend, seed, frames, lanes, hi
     expected, expected_peaks = REFERENCE.encode_streams(values)
     chosen = np.random.default_rng(seed).permutation(lanes)[: lanes // 2 + 1]
     with backend.working(0):
-        streams, peaks = backend.encode_streams(backend.upload(values))
+        (streams,), peaks = backend.encode(backend.upload(values), None)
         blocks = uploaded_blocks(backend, expected, lanes, frames)
         decoded = backend.decode_streams(blocks), backend.decode_streams(blocks, chosen)
-        found = downloaded(backend, [*streams, peaks, *decoded])
-    for array, wanted in zip(found, [*expected, expected_peaks, values, values[:, chosen]], strict=True):
+        found = [*downloaded(backend, [*streams, *decoded]), peaks]
+    for array, wanted in zip(found, [*expected, values, values[:, chosen], expected_peaks], strict=True):
         assert np.array_equal(array, wanted)
 
 
@@ -145,9 +147,9 @@ def unpack_or_none(backend, chunks, like, block_bytes):
         frames.fill(0x55)
         try:
             backend.unpack(packed, frames)
+            return backend.download(frames)[::-1].tolist()
         except LookupError:
             return None
-        return backend.download(frames)[::-1].tolist()
 
 
 @settings(max_examples=60)
@@ -195,15 +197,16 @@ def test_narrowing_sees_one_count_in_the_last_frame(backend, pixel, value, fits)
     frames, markers = np.ones((130, 37), np.uint32), np.zeros(37, np.uint32)
     frames[:, 36] = markers[36] = 2**32 - 1
     frames[-1, pixel] = value
-    with backend.working(0):
-        narrowed = backend.narrow(backend.upload(frames), markers)
-        assert (narrowed is not None) == fits == (REFERENCE.narrow(frames, markers) is not None)
-        assert not fits or np.array_equal(backend.download(narrowed), np.where(markers, 0, frames))
+    for each in (backend, REFERENCE):
+        with nullcontext() if fits else pytest.raises(DoesNotFitError), each.working(0):
+            narrowed = each.download(each.narrow(each.upload(frames), markers))
+            assert np.array_equal(narrowed, np.where(markers, 0, frames))
 
 
-def test_reductions_are_exact_at_the_largest_values(backend):
-    values = np.random.default_rng(0).integers(65000, 65536, (70, 4099), np.uint16)
-    weights = np.stack([np.full(4099, 32767), np.full(4099, -32768), np.arange(4099)])
+@pytest.mark.parametrize("lanes", [4096, 4099])
+def test_reductions_are_exact_at_the_largest_values(backend, lanes):
+    values = np.random.default_rng(0).integers(65000, 65536, (70, lanes), np.uint16)
+    weights = np.stack([np.full(lanes, 32767), np.full(lanes, -32768), np.arange(lanes)])
     with backend.working(0):
         held = backend.upload(values)
         weighed, totals = downloaded(
@@ -217,8 +220,8 @@ def test_reductions_are_exact_at_the_largest_values(backend):
 def test_the_diff_sees_one_bit_anywhere(backend, size):
     left = np.arange(size, dtype=np.uint8)
     with backend.working(0):
-        assert backend.same_bytes(backend.upload(left), backend.upload(left.copy()))
+        assert backend.same_bytes([(backend.upload(left), backend.upload(left.copy()))])
         for position in {0, size // 2, size - 1}:
             right = left.copy()
             right[position] ^= 0x80
-            assert not backend.same_bytes(backend.upload(left), backend.upload(right))
+            assert not backend.same_bytes([(backend.upload(left), backend.upload(right))])

@@ -14,7 +14,8 @@ QEM_INLINE u32 warp_running_total(u32 value) {
 
 /* One thread block does it all: there are few lengths, and other streams fill the GPU meanwhile.
  * The format keeps a chunk's total below 2^32. */
-template <typename Boundary> QEM_INLINE void accumulate(const u32 *lengths, u32 count, Boundary *boundaries) {
+template <typename Boundary>
+QEM_INLINE void accumulate(const u32 *lengths, u32 count, Boundary *boundaries, u64 *last) {
     __shared__ u32 warp_totals[SCAN_THREADS / WARP];
     u32 carried = 0, warp = threadIdx.x / WARP;
     if (threadIdx.x == 0) boundaries[0] = 0;
@@ -31,12 +32,15 @@ template <typename Boundary> QEM_INLINE void accumulate(const u32 *lengths, u32 
         carried += __shfl_sync(WHOLE_WARP, through_warp, WARP - 1);
         __syncthreads();
     }
+    if (threadIdx.x == 0) *last = carried;
 }
 
-KERNEL __launch_bounds__(SCAN_THREADS) accumulate_uint32(const u32 *lengths, u32 count, u32 *boundaries) {
-    accumulate(lengths, count, boundaries);
+KERNEL __launch_bounds__(SCAN_THREADS)
+accumulate_u32(const u32 *lengths, u32 count, u32 *boundaries, u64 *last) {
+    accumulate(lengths, count, boundaries, last);
 }
 
-KERNEL __launch_bounds__(SCAN_THREADS) accumulate_uint64(const u32 *lengths, u32 count, u64 *boundaries) {
-    accumulate(lengths, count, boundaries);
+KERNEL __launch_bounds__(SCAN_THREADS)
+accumulate_u64(const u32 *lengths, u32 count, u64 *boundaries, u64 *last) {
+    accumulate(lengths, count, boundaries, last);
 }

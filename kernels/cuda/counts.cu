@@ -17,41 +17,61 @@ KERNEL narrow_counts(const u32 *__restrict__ counts, const u32 *__restrict__ mar
     if (lost) report_fault(fault, first);
 }
 
-/* A thread compares 16 bytes of two arrays that start on a 16-byte boundary.
- * A fault is the first byte of such a stretch that differs. */
+/* A thread compares 16 bytes of two arrays. A fault is the first byte of a stretch that differs. */
 KERNEL compare_bytes(const u8 *__restrict__ left, const u8 *__restrict__ right, u64 bytes, u64 *fault) {
     u64 first = thread_index() * sizeof(uint4);
     u32 difference = 0;
-    if (first + sizeof(uint4) <= bytes) {
+    if (first + sizeof(uint4) <= bytes && ((u64)left | (u64)right) % sizeof(uint4) == 0) {
         uint4 a = *(const uint4 *)(left + first), b = *(const uint4 *)(right + first);
         difference = (a.x ^ b.x) | (a.y ^ b.y) | (a.z ^ b.z) | (a.w ^ b.w);
     } else {
-        for (u64 i = first; i < bytes; i++) difference |= left[i] ^ right[i];
+        for (u64 i = first; i < QEM_MIN(first + sizeof(uint4), bytes); i++) difference |= left[i] ^ right[i];
     }
     if (difference) report_fault(fault, first);
 }
 
 #define MOST_WEIGHT_SETS 3
+#define FRAMES_PER_WARP 4 /* they share each load of the weights */
 
-/* A warp weighs one frame with each set of weights. */
-KERNEL weigh_frames(const u16 *__restrict__ values, const short *__restrict__ weights, u32 frames, u32 lanes,
-                    u32 sets, i64 *__restrict__ totals) {
-    u64 frame = warp_index();
-    if (frame >= frames) return;
-    const u16 *row = values + frame * lanes;
-    i64 sums[MOST_WEIGHT_SETS] = {};
-#pragma unroll 8
-    for (u32 lane = warp_lane(); lane < lanes; lane += WARP) {
-        i32 value = row[lane];
+template <typename T, u32 WIDTH> struct alignas(WIDTH * sizeof(T)) Several {
+    T items[WIDTH];
+};
+
+template <u32 WIDTH>
+QEM_INLINE void weigh(const u16 *__restrict__ values, const short *__restrict__ weights, u32 frames, u32 lanes,
+                      u32 sets, i64 *__restrict__ totals) {
+    i64 sums[FRAMES_PER_WARP][MOST_WEIGHT_SETS] = {};
+    for (u32 lane = warp_lane() * WIDTH; lane < lanes; lane += WARP * WIDTH) {
+        Several<u16, WIDTH> loaded[FRAMES_PER_WARP];
 #pragma unroll
-        for (u32 set = 0; set < MOST_WEIGHT_SETS; set++)
-            if (set < sets) sums[set] += value * weights[set * lanes + lane];
+        for (u32 frame = 0; frame < FRAMES_PER_WARP; frame++)
+            loaded[frame] = *(const Several<u16, WIDTH> *)(values + (u64)QEM_MIN(frame, frames - 1) * lanes + lane);
+#pragma unroll
+        for (u32 set = 0; set < MOST_WEIGHT_SETS; set++) {
+            if (set >= sets) break;
+            Several<short, WIDTH> weight = *(const Several<short, WIDTH> *)(weights + set * lanes + lane);
+#pragma unroll
+            for (u32 k = 0; k < FRAMES_PER_WARP * WIDTH; k++)
+                sums[k / WIDTH][set] += (i64)(i32)loaded[k / WIDTH].items[k % WIDTH] * (i32)weight.items[k % WIDTH];
+        }
     }
 #pragma unroll
-    for (u32 set = 0; set < MOST_WEIGHT_SETS; set++) {
-        i64 total = warp_total(sums[set]);
-        if (set < sets && warp_lane() == 0) totals[frame * sets + set] = total;
+    for (u32 k = 0; k < FRAMES_PER_WARP * MOST_WEIGHT_SETS; k++) {
+        u32 frame = k / MOST_WEIGHT_SETS, set = k % MOST_WEIGHT_SETS;
+        if (frame >= frames || set >= sets) continue;
+        i64 total = warp_total(sums[frame][set]);
+        if (warp_lane() == 0) totals[frame * sets + set] = total;
     }
+}
+
+/* A warp weighs a few frames with each set of weights. */
+KERNEL weigh_frames(const u16 *values, const short *weights, u32 frames, u32 lanes, u32 sets, i64 *totals) {
+    u64 first = warp_index() * FRAMES_PER_WARP;
+    if (first >= frames) return;
+    values += first * lanes;
+    totals += first * sets;
+    if (lanes % 8 == 0 && (u64)values % 16 == 0) weigh<8>(values, weights, frames - first, lanes, sets, totals);
+    else weigh<1>(values, weights, frames - first, lanes, sets, totals);
 }
 
 /* blockIdx.y picks the frames. Adds to `totals`, one for each lane. */

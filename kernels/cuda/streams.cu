@@ -64,11 +64,6 @@ KERNEL gather_streams(const u8 *__restrict__ slots, u32 slot_bytes, const u32 *_
     for (u32 i = warp_lane(); i < length; i += WARP) payload[start + i] = source[i];
 }
 
-struct PlacedStreams {
-    StreamBlock block;
-    u64 first_row; /* of the output */
-};
-
 QEM_INLINE bool decode_stream(const RansTables *__restrict__ tables, const StreamBlock *block, u32 lane,
                               u16 *__restrict__ values, u64 stride) {
     Stream stream;
@@ -83,12 +78,13 @@ QEM_INLINE bool decode_stream(const RansTables *__restrict__ tables, const Strea
 
 /* blockIdx.y is the block. `lanes` lists the lanes wanted, or is null for all of them.
  * A fault is the block in the upper 32 bits and the lane in the lower. */
-KERNEL decode_streams(const RansTables *__restrict__ tables, const PlacedStreams *__restrict__ blocks,
-                      const u32 *__restrict__ lanes, u32 lane_count, u16 *__restrict__ values, u64 *fault) {
+KERNEL decode_streams(const RansTables *__restrict__ tables, const StreamBlock *__restrict__ blocks,
+                      const u64 *__restrict__ first_rows, const u32 *__restrict__ lanes, u32 lane_count,
+                      u16 *__restrict__ values, u64 *fault) {
     u64 column = thread_index();
     if (column >= lane_count) return;
-    PlacedStreams placed = blocks[blockIdx.y];
+    StreamBlock block = blocks[blockIdx.y];
     u32 lane = lanes ? lanes[column] : (u32)column;
-    if (!decode_stream(tables, &placed.block, lane, values + placed.first_row * lane_count + column, lane_count))
+    if (!decode_stream(tables, &block, lane, values + first_rows[blockIdx.y] * lane_count + column, lane_count))
         report_fault(fault, (u64)blockIdx.y << 32 | lane);
 }

@@ -5,7 +5,7 @@
 static_assert(LARGE_TILE == WARP, "a lane takes one column of a large tile");
 
 /* A warp sums one large tile of one frame, and the small tiles in it. */
-KERNEL sum_tiles(const u16 *__restrict__ values, const u16 *__restrict__ usable, u32 frames, u32 rows,
+KERNEL sum_tiles(const u16 *__restrict__ values, const u8 *__restrict__ valid, u32 frames, u32 rows,
                  u32 columns, u32 *__restrict__ sums) {
     u32 tiles = tile_count(rows, columns, LARGE_TILE), across = tiles_along(columns, LARGE_TILE);
     u32 frame = (u32)warp_index() / tiles, tile = (u32)warp_index() % tiles;
@@ -19,7 +19,7 @@ KERNEL sum_tiles(const u16 *__restrict__ values, const u16 *__restrict__ usable,
 #pragma unroll
     for (u32 k = 0; k < LARGE_TILE; k++) {
         u32 pixel = (top + k) * columns + column;
-        if (top + k < rows && column < columns) bands[k / SMALL_TILE] += pixels[pixel] & usable[pixel];
+        if (top + k < rows && column < columns) bands[k / SMALL_TILE] += pixels[pixel] * valid[pixel];
     }
     u32 whole = 0;
 #pragma unroll
@@ -54,23 +54,18 @@ KERNEL pack_runs(const u32 *__restrict__ sums, u32 frames, u32 fields, u32 runs,
         words[boundaries[run] + word] = run_word(sums + run * BLOCK_FRAMES, count, width, word);
 }
 
-struct PlacedSums {
-    SumBlock block;
-    u64 first_row; /* of the output */
-};
-
 /* blockIdx.y is the block, and a thread totals the listed fields for one frame.
  * A fault is the block in the upper 32 bits and the field in the lower. */
-KERNEL total_fields(const PlacedSums *__restrict__ blocks, const u32 *__restrict__ fields, u32 field_count,
-                    i64 *__restrict__ totals, u64 *fault) {
-    PlacedSums placed = blocks[blockIdx.y];
+KERNEL total_fields(const SumBlock *__restrict__ blocks, const u64 *__restrict__ first_rows,
+                    const u32 *__restrict__ fields, u32 field_count, i64 *__restrict__ totals, u64 *fault) {
+    SumBlock block = blocks[blockIdx.y];
     u32 frame = (u32)thread_index();
-    if (frame >= placed.block.frames) return;
+    if (frame >= block.frames) return;
     i64 total = 0;
     for (u32 i = 0; i < field_count; i++) {
         SumRun run;
-        if (!run_find(&placed.block, fields[i], &run)) return report_fault(fault, (u64)blockIdx.y << 32 | fields[i]);
+        if (!run_find(&block, fields[i], &run)) return report_fault(fault, (u64)blockIdx.y << 32 | fields[i]);
         total += run_sum(run, frame);
     }
-    totals[placed.first_row + frame] = total;
+    totals[first_rows[blockIdx.y] + frame] = total;
 }

@@ -3,26 +3,27 @@
 #include "../lz4.h"
 #include "launch.cuh"
 
-struct StoredFrame {
-    i64 start, size, row;
-};
+/* `table` holds every chunk's start in `stored`, then every size, then every row of `frames`. */
+#define CHUNK_START(index) table[index]
+#define CHUNK_SIZE(index) table[chunk_count + (index)]
+#define CHUNK_ROW(index) table[2 * chunk_count + (index)]
 
 #define NO_BLOCK 0 /* no block starts inside the header */
 
-KERNEL locate_blocks(const u8 *stored, const StoredFrame *chunks, u32 chunk_count, u32 frame_bytes,
+KERNEL locate_blocks(const u8 *stored, const i64 *table, u32 chunk_count, u32 frame_bytes,
                      u32 block_bytes, u32 element_bytes, u32 *block_starts, u8 *frames, u64 *fault) {
     u64 index = thread_index();
     if (index >= chunk_count) return;
     ShuffledFrame frame = {frame_bytes, block_bytes, element_bytes};
-    const u8 *chunk = stored + chunks[index].start;
-    u32 size = (u32)chunks[index].size, blocks = shuffled_blocks(frame), at = BITSHUFFLE_HEADER_BYTES;
+    const u8 *chunk = stored + CHUNK_START(index);
+    u32 size = (u32)CHUNK_SIZE(index), blocks = shuffled_blocks(frame), at = BITSHUFFLE_HEADER_BYTES;
     bool good = shuffled_header_matches(frame, chunk, size);
     for (u32 block = 0; block < blocks; block++) {
         u32 start = at;
         good = good && shuffled_skip_block(chunk, size, &at);
         block_starts[index * blocks + block] = good ? start : NO_BLOCK;
     }
-    good = good && shuffled_copy_leftover(frame, chunk, size, at, frames + chunks[index].row * frame_bytes);
+    good = good && shuffled_copy_leftover(frame, chunk, size, at, frames + CHUNK_ROW(index) * frame_bytes);
     if (!good) report_fault(fault, index);
 }
 
@@ -94,21 +95,21 @@ template <typename Element> QEM_INLINE void unshuffle(const u8 *planes, u32 byte
 }
 
 /* Needs `plane_room` bytes of shared memory for each warp. */
-KERNEL unpack_blocks(const u8 *stored, const StoredFrame *chunks, u32 chunk_count, u32 frame_bytes,
-                     u32 block_bytes, u32 element_bytes, const u32 *block_starts, u32 plane_room,
-                     u8 *frames, u64 *fault) {
+KERNEL unpack_blocks(const u8 *stored, const i64 *table, u32 chunk_count, u32 frame_bytes,
+                     u32 block_bytes, u32 element_bytes, const u32 *block_starts, u8 *frames,
+                     u64 *fault, u32 plane_room) {
     extern __shared__ u32 shared_planes[];
     ShuffledFrame frame = {frame_bytes, block_bytes, element_bytes};
     u32 blocks = shuffled_blocks(frame), work = (u32)warp_index();
     u32 index = work / blocks, block = work % blocks;
     if (index >= chunk_count || block_starts[work] == NO_BLOCK) return;
 
-    const u8 *prefixed = stored + chunks[index].start + block_starts[work];
+    const u8 *prefixed = stored + CHUNK_START(index) + block_starts[work];
     u8 *planes = (u8 *)shared_planes + threadIdx.x / WARP * plane_room;
     u32 bytes = shuffled_block_bytes(frame, block);
     if (!decompress(prefixed + 4, load_be32(prefixed), planes, bytes)) return report_fault(fault, index);
 
-    u8 *output = frames + chunks[index].row * frame_bytes + block * block_bytes;
+    u8 *output = frames + CHUNK_ROW(index) * frame_bytes + block * block_bytes;
     if (element_bytes == 1) unshuffle<u8>(planes, bytes, output);
     else if (element_bytes == 2) unshuffle<u16>(planes, bytes, output);
     else unshuffle<u32>(planes, bytes, output);

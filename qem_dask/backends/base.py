@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from numpy.typing import DTypeLike, NDArray
@@ -26,14 +27,21 @@ class Runs(NamedTuple):
     tags: Array
 
 
-class Block(NamedTuple):
-    """The frames that one stream covers. `runs` of them start at run `index * runs`."""
+class Encoded(NamedTuple):
+    runs: list[Runs]  # the streams, then any sums
+    peaks: HostArray  # the highest value of each stream, as blocks x lanes
+
+
+@dataclass(slots=True, eq=False)
+class Block:
+    """The frames that one stream covers, and where their runs are."""
 
     held: Runs
     index_in_chunk: int
     runs: int  # lanes for streams, fields for sums
     first: int
     frames: int
+    record: bytes = b""  # for a backend to keep its own description of the block in
 
     @property
     def first_run(self) -> int:
@@ -50,10 +58,15 @@ class DamagedRunError(FormatError):
         self.frame = frame
 
 
+class DoesNotFitError(Exception):
+    """A count is too large for the narrowed type. The caller starts again with a wider codec."""
+
+
 class Backend(Protocol):
     """Arrays are C-contiguous. `values` are uint16, a row for each frame and a column for each lane.
 
     Everything from `empty` on may be called only inside `working`, and what it returns is valid only there.
+    A backend may queue the work, and raise its errors at the next call that waits, or on leaving.
     """
 
     name: str
@@ -85,16 +98,16 @@ class Backend(Protocol):
     def download(self, array: Array) -> HostArray: ...
 
     def copy(self, pairs: Sequence[tuple[Array, Array]]) -> None:
-        """Copy (target, source) byte arrays, each on the host or the device, and wait."""
+        """Copy (target, source) arrays of equal type, each on the host or the device, and wait."""
 
     def unpack(self, packed: PackedFrames, frames: Array) -> None:
         """Decode into the rows of `frames`, or raise `packed.damage`."""
 
-    def narrow(self, frames: Array, markers: NDArray[Any]) -> Array | None:
-        """uint32 frames as values, or None if one does not fit (see kernels/narrow.h)."""
+    def narrow(self, frames: Array, markers: NDArray[Any]) -> Array:
+        """uint32 frames as values, or raise DoesNotFitError (see kernels/narrow.h)."""
 
-    def encode_streams(self, values: Array) -> tuple[Runs, Array]:
-        """The streams of consecutive blocks, and the highest value of each as blocks x lanes."""
+    def encode(self, values: Array, valid: Mask | None) -> Encoded:
+        """The streams of consecutive blocks and, given the usable pixels, their sums."""
 
     def encode_sums(self, values: Array, valid: Mask) -> Runs: ...
 
@@ -110,4 +123,4 @@ class Backend(Protocol):
     def total_lanes(self, values: Array) -> Array:
         """`values.sum(axis=0)` in int64."""
 
-    def same_bytes(self, left: Array, right: Array) -> bool: ...
+    def same_bytes(self, pairs: Sequence[tuple[Array, Array]]) -> bool: ...

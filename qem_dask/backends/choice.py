@@ -105,7 +105,7 @@ def _start_gpus() -> tuple[list[Backend], str | None]:
 def _self_tested(backend: Backend) -> Backend:
     values = (np.arange(40 * 6).reshape(40, 6) % np.array([1, 2, 5, 31, 47, 240])).astype(np.uint16)
     with backend.working(0):
-        streams, _ = backend.encode_streams(backend.upload(values))
+        (streams,), _ = backend.encode(backend.upload(values), None)
         decoded = backend.download(backend.decode_streams([Block(streams, 0, 6, 0, 40)]))
     if not np.array_equal(decoded, values):
         raise WorkerError("it failed a self-test")

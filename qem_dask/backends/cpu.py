@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from qem_dask import _native
-from qem_dask.backends.base import Block, Runs
+from qem_dask.backends.base import Block, DoesNotFitError, Runs
 from qem_dask.backends.host import HostBackend, block_runs, join_runs
 from qem_dask.backends.tables import rans_tables
 from qem_dask.format.encoding import Mask
@@ -30,9 +30,11 @@ class CpuBackend(HostBackend):
         if damaged is not None:
             raise packed.damage(damaged)
 
-    def narrow(self, frames: HostArray, markers: HostArray) -> HostArray | None:
+    def narrow(self, frames: HostArray, markers: HostArray) -> HostArray:
         values = self.empty(frames.shape, np.uint16)
-        return values if _native.narrow_counts(frames, markers, values, self._avx2) is None else None
+        if _native.narrow_counts(frames, markers, values, self._avx2) is not None:
+            raise DoesNotFitError
+        return values
 
     def encode_streams(self, values: HostArray) -> tuple[Runs, HostArray]:
         lanes = values.shape[1]

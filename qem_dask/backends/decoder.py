@@ -1,6 +1,8 @@
 """From the bytes of a chunk to frames, on any backend."""
 
+import math
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +10,7 @@ import numpy as np
 from qem_dask.backends.base import Array, Backend, Block, DamagedRunError, Runs
 from qem_dask.format.codecs import Chunk
 from qem_dask.format.encoding import Encoding, split_range
+from qem_dask.memory import HostArray
 from qem_dask.sources.stored import Indices
 
 _MOST_BLOCKS = 8192  # well within what one kernel launch can address
@@ -44,9 +47,13 @@ def hold(encoding: Encoding, chunk: Chunk, data: Array) -> HeldChunk:
     )
 
 
+def blocks_per_batch(block_frames: int, lanes: int, counts: int) -> int:
+    return min(max(counts // max(block_frames * lanes, 1), 1), _MOST_BLOCKS)
+
+
 def in_batches(blocks: Sequence[Block], lanes: int, counts: int) -> Iterator[Sequence[Block]]:
     """Consecutive groups of blocks that decode to about `counts` values."""
-    step = min(max(counts // max(blocks[0].frames * lanes, 1), 1), _MOST_BLOCKS) if blocks else 1
+    step = blocks_per_batch(blocks[0].frames if blocks else 0, lanes, counts)
     return (blocks[start : start + step] for start in range(0, len(blocks), step))
 
 
@@ -84,3 +91,12 @@ def restore(backend: Backend, encoding: Encoding, values: Array, pixels: Indices
         # Added, not assigned: a stored value other than 0 then cannot pass for the marker.
         frames[:, backend.upload(columns)] += np.uint32(0xFFFFFFFF)
     return frames.view(encoding.dtype)
+
+
+def download_joined(backend: Backend, parts: Sequence[Array]) -> HostArray:
+    """Concatenate along the first axis on the way to the host, for one wait in all."""
+    shape, dtype = (sum(map(len, parts)), *parts[0].shape[1:]), parts[0].dtype
+    joined: HostArray = np.ndarray(shape, dtype, backend.host_buffer(math.prod(shape) * dtype.itemsize))
+    stops = accumulate(map(len, parts))
+    backend.copy([(joined[stop - len(part) : stop], part) for stop, part in zip(stops, parts, strict=True)])
+    return joined

@@ -8,6 +8,7 @@ import numpy as np
 import xxhash
 
 from qem_dask.backends.base import Array, Backend, Runs
+from qem_dask.backends.base import DoesNotFitError as DoesNotFitError
 from qem_dask.format.encoding import Encoding, split_range
 from qem_dask.memory import Bytes
 from qem_dask.sources.stored import DenseFrames, FrameReader, StoredFrames, as_slice, positions_of
@@ -32,10 +33,6 @@ class EncodedChunk(NamedTuple):
     sizes: tuple[int, ...]  # of the arrays
     survey: Survey
     checksum: str = ""  # known once the data is in host memory
-
-
-class DoesNotFitError(Exception):
-    """A count is too large for the narrowed type. The caller starts again with a wider codec."""
 
 
 def checksum(data: Bytes) -> str:
@@ -120,17 +117,13 @@ def _values_of(backend: Backend, encoding: Encoding, frames: Array) -> Array:
         return values
     markers = np.zeros(encoding.pixels, np.uint32)
     markers[encoding.marker_pixels] = 0xFFFFFFFF
-    values = backend.narrow(frames, markers)
-    if values is None:
-        raise DoesNotFitError
-    return values
+    return backend.narrow(frames, markers)
 
 
 def _encode_batch(backend: Backend, encoding: Encoding, frames: Array) -> tuple[list[Runs], Survey]:
     values = _values_of(backend, encoding, frames)
-    streams, peaks = backend.encode_streams(values)
-    sums = [backend.encode_sums(values, encoding.valid)] if encoding.codec.has_sums else []
-    return [streams, *sums], _survey(backend, encoding, frames, backend.download(peaks).max(axis=0))
+    runs, peaks = backend.encode(values, encoding.valid if encoding.codec.has_sums else None)
+    return runs, _survey(backend, encoding, frames, peaks)
 
 
 def _survey(backend: Backend, encoding: Encoding, frames: Array, peaks: Array) -> Survey:
@@ -138,7 +131,7 @@ def _survey(backend: Backend, encoding: Encoding, frames: Array, peaks: Array) -
     full_lane = 0xFF if frames.itemsize == 1 else 0xFFFF
     if frames.dtype.kind == "u" and highest == full_lane:
         # Only a pixel whose lanes have all been full can have held the all-ones value.
-        full = (peaks.reshape(encoding.pixels, -1) == full_lane).all(axis=1)
+        full = (peaks.max(axis=0).reshape(encoding.pixels, -1) == full_lane).all(axis=1)
         suspects = np.flatnonzero(full & encoding.valid.ravel())
         if suspects.size:
             counts = frames[:, backend.upload(suspects)]

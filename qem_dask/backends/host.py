@@ -1,6 +1,7 @@
 """What the backends that work in host memory share."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -8,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from qem_dask.backends.base import Block, Result, Runs
+from qem_dask.backends.base import Block, Encoded, Result, Runs
+from qem_dask.format.encoding import Mask
 from qem_dask.memory import MIB, BufferPool, Bytes, HostArray, available_memory, plain_bytes
 from qem_dask.system import usable_cores
 
@@ -16,7 +18,7 @@ from qem_dask.system import usable_cores
 _WORTH_POOLING = MIB
 
 
-class HostBackend:
+class HostBackend(ABC):
     xp: Any = np
     batch_counts = 512 * 192 * 192
 
@@ -60,9 +62,22 @@ class HostBackend:
         parts = [values[row : row + 65536].sum(0, np.uint32) for row in range(0, len(values), 65536)]
         return np.asarray(np.sum(parts, axis=0, dtype=np.int64))
 
-    def same_bytes(self, left: HostArray, right: HostArray) -> bool:
-        word = np.uint8 if left.nbytes % 8 else np.uint64
-        return np.array_equal(left.ravel().view(word), right.ravel().view(word))
+    def same_bytes(self, pairs: Sequence[tuple[HostArray, HostArray]]) -> bool:
+        return all(np.array_equal(_as_words(left), _as_words(right)) for left, right in pairs)
+
+    def encode(self, values: HostArray, valid: Mask | None) -> Encoded:
+        streams, peaks = self.encode_streams(values)
+        return Encoded([streams] if valid is None else [streams, self.encode_sums(values, valid)], peaks)
+
+    @abstractmethod
+    def encode_streams(self, values: HostArray) -> tuple[Runs, HostArray]: ...
+
+    @abstractmethod
+    def encode_sums(self, values: HostArray, valid: Mask) -> Runs: ...
+
+
+def _as_words(array: HostArray) -> HostArray:
+    return array.ravel().view(np.uint8 if array.nbytes % 8 else np.uint64)
 
 
 def block_runs(block: Block, boundary_bytes: int) -> Runs:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qem_dask.backends.base import Block, Runs
+from qem_dask.backends.base import Block, DoesNotFitError, Runs
 from qem_dask.backends.host import HostBackend, block_runs, boundaries_of
 from qem_dask.format import rans
 from qem_dask.format.encoding import Mask
@@ -27,9 +27,10 @@ class ReferenceBackend(HostBackend):
                 raise packed.damage(index) from None
             frames[row] = np.frombuffer(decoded, frames.dtype)
 
-    def narrow(self, frames: HostArray, markers: HostArray) -> HostArray | None:
-        fits = np.where(markers, frames == 0xFFFFFFFF, frames <= 0xFFFF)
-        return np.where(markers, 0, frames).astype(np.uint16) if fits.all() else None
+    def narrow(self, frames: HostArray, markers: HostArray) -> HostArray:
+        if not np.where(markers, frames == 0xFFFFFFFF, frames <= 0xFFFF).all():
+            raise DoesNotFitError
+        return np.where(markers, 0, frames).astype(np.uint16)
 
     def encode_streams(self, values: HostArray) -> tuple[Runs, HostArray]:
         blocks = np.split(values, range(rans.BLOCK_FRAMES, len(values), rans.BLOCK_FRAMES))

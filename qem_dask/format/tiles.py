@@ -18,7 +18,9 @@ def field_count(detector: tuple[int, ...]) -> int:
 
 def tile_totals(images: NDArray[np.generic], tile: int) -> NDArray[np.int64]:
     """Totals over square tiles of the last two axes; tiles at the edges are cut off."""
-    totals = images.astype(np.int64)
-    for axis in (-2, -1):
-        totals = np.add.reduceat(totals, np.arange(0, totals.shape[axis], tile), axis=axis)
+    rows, columns = tile_grid(images.shape[-2:], tile)
+    padded = np.zeros((*images.shape[:-2], rows * tile, columns * tile), images.dtype)
+    padded[..., : images.shape[-2], : images.shape[-1]] = images
+    bands = padded.reshape(*images.shape[:-2], rows, tile, columns * tile).sum(axis=-2, dtype=np.int64)
+    totals: NDArray[np.int64] = bands.reshape(*images.shape[:-2], rows, columns, tile).sum(axis=-1)
     return totals

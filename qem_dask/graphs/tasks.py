@@ -128,7 +128,7 @@ def check_span(
 
     def check_block(block: int) -> None:
         with timeline.stage("hash"):
-            body.check_block(block)
+            body.check_block(block, backend.host_buffer)
 
     jobs: list[Callable[[], Any]] = [partial(check_block, block) for block in blocks]
     indices, host_bytes = range(len(body.chunks)), max(chunk.size for chunk in body.chunks)

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from qem_dask.backends.base import Array, Backend, Block, DamagedRunError, Runs
-from qem_dask.backends.choice import get_backend
 from qem_dask.backends.decoder import (
     blocks_of,
+    blocks_per_batch,
     chunk_runs,
     decode_values,
     frames_of,
@@ -15,9 +15,8 @@ from qem_dask.backends.decoder import (
     in_batches,
     restore,
 )
-from qem_dask.backends.host import block_runs
 from qem_dask.format.codecs import Chunk
-from qem_dask.format.encoding import Encoding
+from qem_dask.format.encoding import Encoding, split_range
 from qem_dask.format.rans import BLOCK_FRAMES
 from qem_dask.memory import Bytes
 from qem_dask.reading.file import BodyReader, damaged
@@ -27,33 +26,26 @@ def read_well_formed(body: BodyReader, index: int, backend: Backend) -> Bytes:
     chunk, data = body.chunks[index], body.read_chunk(index, backend.host_buffer)
     if problem := _layout_problem(body.encoding, chunk, data):
         raise damaged(body.name, f"in {chunk}, {problem}")
-    padding = np.empty(
-        min(-chunk.stop % body.encoding.codec.alignment, body.body_bytes - chunk.stop), np.uint8
-    )
-    if padding.size:
-        with body.opened() as descriptor:
-            body.fill(descriptor, padding, chunk.stop)
-        if padding.any():
-            raise damaged(body.name, f"the padding after {chunk} is not zero")
     return data
 
 
-def batch_ranges(backend: Backend, encoding: Encoding, chunk: Chunk, data: Bytes) -> list[range]:
+def batch_ranges(backend: Backend, encoding: Encoding, chunk: Chunk) -> list[range]:
     """The frames that `checked_frames` yields at a time."""
-    blocks = hold(encoding, chunk, data).streams
-    return [frames_of(batch) for batch in in_batches(blocks, encoding.lanes, backend.batch_counts)]
+    block = encoding.codec.block_frames(chunk.frames)
+    length = block * blocks_per_batch(min(block, chunk.frames), encoding.lanes, backend.batch_counts)
+    return split_range(range(chunk.first, chunk.first + chunk.frames), length)
 
 
 def checked_frames(backend: Backend, encoding: Encoding, chunk: Chunk, data: Bytes) -> Iterator[Array]:
     """Decode every stream, and compare the stored sums with the counts."""
-    stored_sums = hold(encoding, chunk, data).sums
-    blocks = hold(encoding, chunk, backend.upload(data)).streams
-    for batch in in_batches(blocks, encoding.lanes, backend.batch_counts):
+    streams, sums = hold(encoding, chunk, backend.upload(data))
+    for batch in in_batches(streams, encoding.lanes, backend.batch_counts):
         values = decode_values(backend, encoding, batch)
-        if stored_sums:
-            actual = Runs(*map(backend.download, backend.encode_sums(values, encoding.valid)))
-            expected = blocks_of(actual, encoding.fields, frames_of(batch), BLOCK_FRAMES)
-            _compare_sums(stored_sums[batch[0].index_in_chunk :], expected)
+        if sums:
+            stored = sums[batch[0].index_in_chunk :][: len(batch)]
+            _check_sums(
+                backend, stored, chunk_runs(chunk, data)[1], backend.encode_sums(values, encoding.valid)
+            )
         yield restore(backend, encoding, values)
         del values
 
@@ -67,12 +59,8 @@ def _layout_problem(encoding: Encoding, chunk: Chunk, data: Bytes) -> str | None
         spare = runs.data.size // unit - int(boundaries[-1])
         # Some writers give a chunk of zeros one byte of payload; bit lanes may have any spare.
         may_have_spare = unit == 1 and (not encoding.codec.has_sums or not boundaries[-1])
-        if (
-            boundaries[0]
-            or (boundaries[1:] < boundaries[:-1]).any()
-            or spare < 0
-            or (spare and not may_have_spare)
-        ):
+        # The decoders see to it that no boundary lies before the one before it.
+        if boundaries[0] or spare < 0 or (spare and not may_have_spare):
             return "the boundaries do not divide up their array"
     if (
         not encoding.codec.has_sums
@@ -82,21 +70,25 @@ def _layout_problem(encoding: Encoding, chunk: Chunk, data: Bytes) -> str | None
     return None
 
 
-def _compare_sums(stored: Sequence[Block], expected: Sequence[Block]) -> None:
-    for found, wanted in zip(stored, expected, strict=False):
-        if all(map(np.array_equal, _packed(found), _packed(wanted))):
-            continue
-        # A writer may use more bits than it needs, so other bytes can still be the same sums.
-        reader = get_backend("cpu")
-        for field in np.arange(found.runs)[:, None]:
-            if not np.array_equal(reader.total_fields([found], field), reader.total_fields([wanted], field)):
-                frames = f"frames {found.first}-{found.first + found.frames - 1}"
-                raise DamagedRunError(
-                    f"spatial sum {field[0]} of {frames} is not the sum of the counts", found.first
-                )
-
-
-def _packed(block: Block) -> tuple[Bytes, Bytes, Bytes]:
-    words, boundaries, widths = block_runs(block, 8)
-    positions = boundaries.view("<u8")
-    return words[4 * int(positions[0]) : 4 * int(positions[-1])], np.diff(positions), widths
+def _check_sums(backend: Backend, stored: Sequence[Block], on_host: Runs, actual: Runs) -> None:
+    first, stop = stored[0].first_run, stored[-1].first_run + stored[-1].runs
+    start, end = (int(on_host.boundaries.view("<u8")[run]) for run in (first, stop))
+    words, boundaries, widths = stored[0].held
+    rebased = actual.boundaries.view(np.uint64) + np.uint64(start) if start else actual.boundaries
+    pairs = [
+        (words[4 * start : 4 * end], actual.data),
+        (boundaries[8 * first : 8 * (stop + 1)], rebased),
+        (widths[first:stop], actual.tags),
+    ]
+    if backend.same_bytes(pairs):
+        return
+    # A writer may use more bits than it needs, so other bytes can still be the same sums.
+    expected = blocks_of(actual, stored[0].runs, frames_of(stored), BLOCK_FRAMES)
+    for field in np.arange(stored[0].runs)[:, None]:
+        if not backend.same_bytes(
+            [(backend.total_fields(stored, field), backend.total_fields(expected, field))]
+        ):
+            frames = f"frames {stored[0].first}-{frames_of(stored)[-1]}"
+            raise DamagedRunError(
+                f"spatial sum {field[0]} of {frames} is not the sum of the counts", stored[0].first
+            )

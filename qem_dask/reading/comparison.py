@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qem_dask.backends.base import Array, Backend
+from qem_dask.backends.decoder import download_joined
 from qem_dask.backends.encoder import dense_frames, read_batches, scratch_bytes
 from qem_dask.memory import HostArray
 from qem_dask.reading.checks import batch_ranges, checked_frames, read_well_formed
@@ -50,8 +51,8 @@ def validate_chunk(backend: Backend, body: BodyReader, index: int, timeline: Tim
     with timeline.stage("read back"):
         data = read_well_formed(body, index, backend)
     with (
-        backend.working(scratch_bytes(backend, body.encoding)),
         body.naming_damage(),
+        backend.working(scratch_bytes(backend, body.encoding)),
         timeline.stage("check"),
     ):
         return Findings(
@@ -71,10 +72,10 @@ def compare_chunk(
     encoding, chunk = body.encoding, body.chunks[index]
     with timeline.stage("read back"):
         data = read_well_formed(body, index, backend)
-    ranges = batch_ranges(backend, encoding, chunk, data)
+    ranges = batch_ranges(backend, encoding, chunk)
     batches = read_batches(backend, source, ranges, timeline)
     findings, samples = [], []
-    with backend.working(scratch_bytes(backend, encoding) * 3 // 2), body.naming_damage():
+    with body.naming_damage(), backend.working(scratch_bytes(backend, encoding) * 3 // 2):
         decoded = checked_frames(backend, encoding, chunk, data)
         for frames, stored in zip(ranges, batches, strict=True):
             with timeline.stage("check"):
@@ -87,13 +88,11 @@ def compare_chunk(
                 findings.append(
                     second_opinion(source, [Sample(positions, backend.download(in_file))], timeline)
                 )
-            else:
-                wanted = sampled[(sampled >= frames.start) & (sampled < frames.stop)]
-                rows = (in_file[row : row + 1] for row in (wanted - frames.start).tolist())
-                samples += [
-                    Sample(at, backend.download(row).copy())
-                    for at, row in zip(wanted[:, None], rows, strict=True)
-                ]
+            elif wanted := [position for position in sampled.tolist() if position in frames]:
+                rows = [in_file[position - frames.start] for position in wanted]
+                samples.append(
+                    Sample(np.array(wanted), download_joined(backend, rows).reshape(len(rows), -1))
+                )
                 del rows
             del in_file, in_source, stored
     return Findings.of(findings), samples
@@ -111,7 +110,7 @@ def second_opinion(source: FrameReader, samples: Sequence[Sample], timeline: Tim
 
 
 def _compare(backend: Backend, positions: Indices, in_source: Array, in_file: Array) -> Findings:
-    if backend.same_bytes(in_source, in_file):
+    if backend.same_bytes([(in_source, in_file)]):
         return Findings(in_file.size)
     return _differences(positions, backend.download(in_source), backend.download(in_file))
 

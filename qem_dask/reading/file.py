@@ -8,8 +8,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import numpy as np
-
 from qem_dask.backends.base import DamagedRunError
 from qem_dask.backends.encoder import checksum
 from qem_dask.errors import DamagedFileError, SourceError
@@ -18,12 +16,12 @@ from qem_dask.format.codecs import Chunk, UnsupportedCodecError
 from qem_dask.format.encoding import Encoding, split_range
 from qem_dask.format.fields import FormatError
 from qem_dask.format.header import Header, read_header
-from qem_dask.memory import MIB, Allocator, Bytes
+from qem_dask.memory import MIB, Allocator, Bytes, plain_bytes
 from qem_dask.sources.files import reading
 from qem_dask.system import open_file, read_into
 
-# Reading and hashing a piece this small keeps it in the processor's cache.
-PIECE_BYTES = MIB
+# Small enough to stay in the processor's cache, large enough that threads seldom trade the GIL.
+PIECE_BYTES = 8 * MIB
 
 
 def damaged(name: object, cause: object) -> DamagedFileError:
@@ -76,21 +74,27 @@ class BodyReader:
 
     def read_chunk(self, index: int, allocate: Allocator) -> Bytes:
         chunk = self.chunks[index]
+        stop = min(chunk.stop + -chunk.stop % self.encoding.codec.alignment, self.body_bytes)
         if self.checksums is None:
-            return self._read_by_pieces(chunk, allocate)
-        data = allocate(chunk.size)
-        with self.opened() as descriptor:
-            self.fill(descriptor, data, chunk.offset)
-        if (found := checksum(data)) != self.checksums[index]:
+            padded = self._read_by_pieces(chunk.offset, stop, allocate)
+        else:
+            padded = allocate(stop - chunk.offset)
+            with self.opened() as descriptor:
+                self.fill(descriptor, padded, chunk.offset)
+        data, padding = padded[: chunk.size], padded[chunk.size :]
+        if padding.any():
+            self.check_block(chunk.stop // envelope.HASH_BLOCK_BYTES)
+            raise damaged(self.name, f"the padding after {chunk} is not zero")
+        if self.checksums is not None and (found := checksum(data)) != self.checksums[index]:
             for block in _blocks_under(chunk):
                 self.check_block(block)
             place = f"{chunk} in {where(self.chunks, chunk.first)}"
             raise damaged(self.name, f"{place} have xxh3 {found}, not the recorded {self.checksums[index]}")
         return data
 
-    def check_block(self, block: int) -> None:
+    def check_block(self, block: int, allocate: Allocator = plain_bytes) -> None:
         hasher, pieces = hashlib.sha256(), []
-        buffer = np.empty(PIECE_BYTES, np.uint8)
+        buffer = allocate(PIECE_BYTES)
         with self.opened() as descriptor:
             for piece in split_range(envelope.hash_block_range(block, self.body_bytes), PIECE_BYTES):
                 data = buffer[: len(piece)]
@@ -132,19 +136,19 @@ class BodyReader:
         except DamagedRunError as error:
             raise damaged(self.name, f"{error} ({where(self.chunks, error.frame)})") from None
 
-    def _read_by_pieces(self, chunk: Chunk, allocate: Allocator) -> Bytes:
-        for block in _blocks_under(chunk):
+    def _read_by_pieces(self, offset: int, stop: int, allocate: Allocator) -> Bytes:
+        for block in range(offset // envelope.HASH_BLOCK_BYTES, envelope.hash_block_count(stop)):
             if block not in self._pieces:
                 self.check_block(block)
-        start = chunk.offset - chunk.offset % PIECE_BYTES
-        data = allocate(min(chunk.stop + -chunk.stop % PIECE_BYTES, self.body_bytes) - start)
+        start = offset - offset % PIECE_BYTES
+        data = allocate(min(stop + -stop % PIECE_BYTES, self.body_bytes) - start)
         with self.opened() as descriptor:
             self.fill(descriptor, data, start)
         for at in range(0, data.size, PIECE_BYTES):
             block, within = divmod(start + at, envelope.HASH_BLOCK_BYTES)
             if checksum(data[at : at + PIECE_BYTES]) != self._pieces[block][within // PIECE_BYTES]:
                 raise damaged(self.name, f"block {block} changed after it was checked")
-        return data[chunk.offset - start : chunk.stop - start]
+        return data[offset - start : stop - start]
 
 
 def _blocks_under(chunk: Chunk) -> range:

@@ -16,7 +16,7 @@ from qem_dask.errors import SourceError, TooLargeError
 from qem_dask.format.codecs import Chunk
 from qem_dask.format.encoding import Encoding, split_range
 from qem_dask.format.envelope import hash_block_count, hash_block_range
-from qem_dask.memory import KIB, MIB, Bytes, available_memory
+from qem_dask.memory import KIB, Bytes, available_memory
 from qem_dask.reading.fetch import side_by_side
 from qem_dask.reading.file import PIECE_BYTES, BodyReader
 from qem_dask.reading.resident import ResidentStore
@@ -24,7 +24,6 @@ from qem_dask.sources.source import Source
 from qem_dask.text import size_text
 from qem_dask.timeline import Timeline
 
-_UPLOAD_BYTES = 8 * MIB  # for each thread, so the pinned memory stays far below 1 GiB
 _RESIDENCY_SAMPLE = 64 * KIB
 
 
@@ -121,14 +120,13 @@ def _seems_cached(copy: BodyReader, descriptor: int, block: int) -> bool:
 
 def _load_block(backend: Backend, copy: BodyReader, block: int, held: list[Array]) -> None:
     hasher = hashlib.sha256()
-    staging: Bytes | None = backend.host_buffer(_UPLOAD_BYTES) if backend.name == "cuda" else None
+    staging: Bytes | None = backend.host_buffer(PIECE_BYTES) if backend.name == "cuda" else None
     with copy.opened() as descriptor:
-        for stretch in split_range(hash_block_range(block, copy.body_bytes), _UPLOAD_BYTES):
+        for stretch in split_range(hash_block_range(block, copy.body_bytes), PIECE_BYTES):
             target = held[0][stretch.start : stretch.stop]
             host = target if staging is None else staging[: len(stretch)]
-            for at in range(0, len(stretch), PIECE_BYTES):
-                copy.fill(descriptor, host[at : at + PIECE_BYTES], stretch.start + at)
-                hasher.update(host[at : at + PIECE_BYTES].data)
+            copy.fill(descriptor, host, stretch.start)
+            hasher.update(host.data)
             if staging is not None:
                 with backend.working(0):
                     backend.copy([(target, host)])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qem_dask.backends.base import Array, Backend, Block
-from qem_dask.backends.decoder import decode_values, frames_of, in_batches, restore
+from qem_dask.backends.decoder import decode_values, download_joined, frames_of, in_batches, restore
 from qem_dask.format.encoding import Encoding, Mask
 from qem_dask.memory import HostArray
 from qem_dask.sources.stored import Indices
@@ -24,6 +24,10 @@ class EncodedPiece(NamedTuple):
     encoding: Encoding
     streams: Sequence[Block]
     sums: Sequence[Block]
+
+    @property
+    def holds_counts(self) -> bool:
+        return self.encoding.lanes_are_counts
 
     @property
     def frames(self) -> range:
@@ -47,15 +51,17 @@ class EncodedPiece(NamedTuple):
 
     def total_fields(self, fields: Indices) -> HostArray:
         batches = in_batches(self.sums, 0, product_counts(self.backend))
-        return np.concatenate(
-            [self.backend.download(self.backend.total_fields(batch, fields)) for batch in batches]
-        )
+        return download_joined(self.backend, [self.backend.total_fields(batch, fields) for batch in batches])
 
 
 class DensePiece(NamedTuple):
     backend: Backend
     first: int
     frames: Array
+
+    @property
+    def holds_counts(self) -> bool:
+        return bool(self.frames.dtype.kind == "u")
 
     def counts(
         self, pixels: Indices | None, chosen: Mask | None = None

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from qem_dask.backends.base import Array, Backend
+from qem_dask.backends.decoder import download_joined
 from qem_dask.format.encoding import Mask, split_range
 from qem_dask.format.tiles import LARGE_TILE, SMALL_TILE, tile_grid, tile_totals
 from qem_dask.memory import HostArray
@@ -42,11 +43,11 @@ class MaskedSum(_PerFrame):
     def of(self, piece: Piece) -> HostArray:
         if not (isinstance(piece, EncodedPiece) and piece.sums):
             pixels = np.flatnonzero(self._mask)
-            return self.join(_weigh(piece, pixels, np.ones((1, pixels.size), np.int64)))[:, 0]
+            return _weigh(piece, pixels, np.ones((1, pixels.size), np.int64))[:, 0]
         fields, pixels, signs = self._tiling
         totals = piece.total_fields(fields)
         if pixels.size:
-            totals += self.join(_weigh(piece, pixels, signs[None]))[:, 0]
+            totals += _weigh(piece, pixels, signs[None])[:, 0]
         return totals
 
 
@@ -57,9 +58,12 @@ class Moments(_PerFrame):
         self._mask = mask
 
     def of(self, piece: Piece) -> HostArray:
+        weights = np.stack([self._mask, *(np.indices(self._mask.shape) * self._mask)]).reshape(3, -1)
+        # Whole frames decode faster, and a weight of 0 hides any count, though not a NaN.
+        if piece.holds_counts and self._mask.mean() > 0.5:
+            return _weigh(piece, None, weights)
         pixels = np.flatnonzero(self._mask)
-        weights = np.stack([np.ones_like(pixels), *np.divmod(pixels, self._mask.shape[1])])
-        return self.join(_weigh(piece, None if self._mask.all() else pixels, weights))
+        return _weigh(piece, pixels, weights.take(pixels, axis=1))
 
 
 class PixelTotals(NamedTuple):
@@ -68,16 +72,16 @@ class PixelTotals(NamedTuple):
     chosen: Mask | None
 
     def of(self, piece: Piece) -> HostArray:
-        backend, totals = piece.backend, []
+        backend, by_kernel, totals = piece.backend, 0, []
         for positions, counts in piece.counts(None, self.chosen):
             if self.chosen is not None and not self.chosen[positions].all():
                 counts = counts[backend.upload(np.flatnonzero(self.chosen[positions]))]
             if counts.dtype == np.uint16:
-                totals.append(backend.download(backend.total_lanes(counts)).copy())
+                by_kernel = backend.total_lanes(counts) + by_kernel
             else:
                 totals += [part.sum(axis=0) for part in _widened(backend, counts, 2**32)]
             del counts
-        return self.join(totals)
+        return self.join(totals) if totals else backend.download(by_kernel)
 
     def join(self, parts: Sequence[HostArray]) -> HostArray:
         with np.errstate(invalid="ignore", over="ignore"):  # flagged pixels may hold anything
@@ -88,20 +92,20 @@ class PixelTotals(NamedTuple):
         return self.chosen is None or bool(self.chosen[frames.start : frames.stop].any())
 
 
-def _weigh(piece: Piece, pixels: Indices | None, weights: HostArray) -> list[HostArray]:
-    backend, parts = piece.backend, []
-    heaviest = int(np.abs(weights).max(initial=0))
+def _weigh(piece: Piece, pixels: Indices | None, weights: HostArray) -> HostArray:
+    backend, heaviest = piece.backend, int(np.abs(weights).max(initial=0))
+    short_weights = weights.astype(np.int16)
+    by_kernel, by_numpy = [], []
     for _, counts in piece.counts(pixels):
         if counts.dtype == np.uint16 and heaviest < 2**15:
-            parts.append(backend.download(backend.weigh_frames(counts, weights)).copy())
+            by_kernel.append(backend.weigh_frames(counts, short_weights))
         else:
-            widened = _widened(backend, counts, heaviest * weights.shape[1])
-            parts += [
-                np.stack([(part * row.astype(part.dtype)).sum(axis=1) for row in weights], axis=1)
-                for part in widened
-            ]
+            for part in _widened(backend, counts, heaviest * weights.shape[1]):
+                by_numpy.append(
+                    np.stack([(part * row.astype(part.dtype)).sum(axis=1) for row in weights], axis=1)
+                )
         del counts
-    return parts
+    return download_joined(backend, by_kernel) if by_kernel else np.concatenate(by_numpy)
 
 
 def _widened(backend: Backend, counts: Array, growth: int) -> Any:
@@ -133,7 +137,9 @@ def _tiling(mask: Mask, valid: Mask) -> _Tiling:
     alone = small & ~_spread(large, ratio, tile_grid(mask.shape, SMALL_TILE))
     pixels = np.flatnonzero(covered != mask)
     fields = np.flatnonzero(np.concatenate([alone.ravel(), large.ravel()]))
-    return _Tiling(fields, pixels, np.where(mask.flat[pixels], 1, -1))
+    signs = np.where(mask.flat[pixels], 1, -1)
+    spare = np.zeros(-pixels.size % 8, np.int64)  # the GPU weighs eight pixels at a time if it can
+    return _Tiling(fields, np.append(pixels, spare), np.append(signs, spare))
 
 
 def _spread(tiles: Mask, size: int, shape: tuple[int, ...]) -> Mask:

@@ -113,7 +113,7 @@ class FileStore:
 
         def read(index: int, rows: Indices) -> None:
             chunk, data = body.chunks[index], body.read_chunk(index, backend.host_buffer)
-            with backend.working(scratch_for(backend, self.dtype)), body.naming_damage():
+            with body.naming_damage(), backend.working(scratch_for(backend, self.dtype)):
                 blocks = hold(body.encoding, chunk, backend.upload(data)).streams
                 owners = (positions[rows] - chunk.first) // blocks[0].frames
                 wanted = [(blocks[owner], rows[owned]) for owner, owned in grouped(owners)]
@@ -125,7 +125,7 @@ class FileStore:
     def reduce(self, backend: Backend, unit: range, product: Product) -> HostArray:
         body, index = self.body, self.body.chunk_holding(unit.start)
         data = body.read_chunk(index, backend.host_buffer)
-        with backend.working(scratch_for(backend, self.dtype)), body.naming_damage():
+        with body.naming_damage(), backend.working(scratch_for(backend, self.dtype)):
             held = hold(body.encoding, body.chunks[index], backend.upload(data))
             return np.array(product.of(EncodedPiece(backend, body.encoding, *held)))
 

@@ -1,7 +1,10 @@
 """A file being written under a temporary name."""
 
 import errno
+import math
 import os
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from qem_dask import system
@@ -19,7 +22,9 @@ class PartialFile:
     def __init__(self, output: Output, path: Path, *, create: bool) -> None:
         """Without `create` it must exist, so a task that outlives its run finds nothing to write to."""
         self.output, self.path = output, path
-        self._settled: int | None = None
+        # Starting write-back takes time too, so it has a thread of its own.
+        self._flusher = ThreadPoolExecutor(1, "qem-flush")
+        self._started: deque[tuple[int, int, Future[None]]] = deque()
         with output.writing():
             self._descriptor = system.open_file(path, os.O_RDWR | (os.O_CREAT | os.O_EXCL if create else 0))
 
@@ -32,13 +37,13 @@ class PartialFile:
         self.write(data, offset)
         # Only whole pages are sent off: the next write would have to wait for a partial one.
         start, stop = (at - at % system.PAGE_BYTES for at in (offset, offset + data.size))
-        self._settled = start if self._settled is None else self._settled
+        if stop > start:
+            flush = self._flusher.submit(system.write_back, self._descriptor, start, stop - start, wait=False)
+            self._started.append((start, stop, flush))
         with self.output.syncing():
-            if stop > start:
-                system.write_back(self._descriptor, start, stop - start, wait=False)
-            if (size := stop - _DIRTY_BYTES // 2 - self._settled) >= _DIRTY_BYTES // 2:
-                system.write_back(self._descriptor, self._settled, size, wait=True)
-                self._settled += size
+            if self._started and stop - self._started[0][0] > _DIRTY_BYTES:
+                first, last = self._started[0][0], self._join_flushes(stop - _DIRTY_BYTES * 3 // 4)
+                system.write_back(self._descriptor, first, last - first, wait=True)
 
     def read(self, data: Bytes, offset: int) -> int:
         with self.output.writing():
@@ -50,6 +55,7 @@ class PartialFile:
 
     def sync(self) -> None:
         with self.output.syncing():
+            self._join_flushes(math.inf)
             system.sync_file(self._descriptor)
 
     def drop_cached(self) -> None:
@@ -57,10 +63,20 @@ class PartialFile:
         system.drop_cached(self._descriptor)
 
     def close(self) -> None:
+        self._flusher.shutdown()
         descriptor, self._descriptor = self._descriptor, -1
         if descriptor >= 0:
             with self.output.syncing():  # a network file system may report a failed write only now
                 os.close(descriptor)
+                self._join_flushes(math.inf)
+
+    def _join_flushes(self, before: float) -> int:
+        """Raise what the flushes that start before an offset raised. Returns where they stop."""
+        stop = 0
+        while self._started and self._started[0][0] < before:
+            _, stop, flush = self._started.popleft()
+            flush.result()
+        return stop
 
 
 def flush_and_drop(path: Path) -> None:

@@ -7,14 +7,11 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from types import TracebackType
 
-import numpy as np
-
 from qem_dask.backends.encoder import EncodedChunk, checksum
 from qem_dask.errors import WorkerError
 from qem_dask.format import envelope
 from qem_dask.format.codecs import Chunk
 from qem_dask.format.document import Body
-from qem_dask.memory import Bytes
 from qem_dask.sink.ledger import Ledger
 from qem_dask.system import usable_cores
 from qem_dask.timeline import Timeline
@@ -49,14 +46,7 @@ class Sink:
         self._settle(self._backlog_limit - encoded.data.size)
         start = self.ledger.size
         chunk = self.ledger.add(encoded)
-        jobs = [
-            *self._hash(np.zeros(chunk.offset - start, np.uint8), start),
-            *self._hash(encoded.data, chunk.offset),
-            # Any thread can do this check, as long as it passes before the file is published.
-            self._hash_threads[len(self._hashers) % len(self._hash_threads)].submit(
-                check_intact, encoded, chunk
-            ),
-        ]
+        jobs = self._hash(encoded, chunk, start)
         if store:
             jobs.append(self._store_thread.submit(self._store, store, encoded, chunk))
         self._backlog.append((chunk.size, jobs))
@@ -76,22 +66,25 @@ class Sink:
             for thread in threads:
                 thread.shutdown(wait, cancel_futures=True)
 
-    def _hash(self, data: Bytes, offset: int) -> list[Future[None]]:
-        jobs = []
-        while data.size:
-            block, within = divmod(offset, envelope.HASH_BLOCK_BYTES)
+    def _hash(self, encoded: EncodedChunk, chunk: Chunk, start: int) -> list[Future[None]]:
+        """One job for each block that the chunk and the padding before it reach into."""
+        jobs, size = [], envelope.HASH_BLOCK_BYTES
+        for block in range(start // size, envelope.hash_block_count(chunk.stop)):
             if block == len(self._hashers):
                 self._hashers.append(hashlib.sha256())
-            piece, data = np.split(data, [envelope.HASH_BLOCK_BYTES - within])
-            jobs.append(
-                self._hash_threads[block % len(self._hash_threads)].submit(self._update, block, piece)
-            )
-            offset += piece.size
+            thread = self._hash_threads[block % len(self._hash_threads)]
+            stretch = range(max(start, block * size), min(chunk.stop, (block + 1) * size))
+            jobs.append(thread.submit(self._update, self._hashers[block], stretch, encoded, chunk))
         return jobs
 
-    def _update(self, block: int, piece: Bytes) -> None:
+    def _update(self, hasher: "hashlib._Hash", stretch: range, encoded: EncodedChunk, chunk: Chunk) -> None:
         with self._timeline.stage("hash"):
-            self._hashers[block].update(piece.data)
+            first, stop = stretch.start - chunk.offset, stretch.stop - chunk.offset
+            hasher.update(bytes(max(-first, 0)))
+            hasher.update(encoded.data[max(first, 0) : stop].data)
+            # The writer does not wait for this check; publishing does.
+            if stretch.stop == chunk.stop:
+                check_intact(encoded, chunk)
 
     def _store(self, store: Store, encoded: EncodedChunk, chunk: Chunk) -> None:
         if self._failed.is_set():  # the first error is on its way; nothing may follow a gap

@@ -1,13 +1,16 @@
 """The backend protocol as launches of the kernels in kernels/cuda."""
 
-from collections.abc import Sequence
+import struct
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 import cupy
 import numpy as np
 
-from qem_dask.backends.base import Array, Block, Runs
+from qem_dask.backends.base import Array, Block, DoesNotFitError, Encoded, Runs
 from qem_dask.backends.cpu import CpuBackend
 from qem_dask.backends.cuda.device import CudaDevice
+from qem_dask.backends.cuda.work_queue import Word
 from qem_dask.backends.tables import rans_tables
 from qem_dask.format.encoding import Mask
 from qem_dask.format.rans import BLOCK_FRAMES
@@ -20,7 +23,12 @@ _SHARED_BYTES = 48 * KIB  # what every GPU gives a thread block without being as
 _UNPACK_WARPS = 4
 _SCAN_THREADS = 1024
 _FRAMES_PER_THREAD = 64
+_FRAMES_PER_WARP = 4
 _SLOT_SLACK = 64  # try_rans may run this far past the raw length
+_BLOCK_RECORD = struct.Struct("<QQQII")  # StreamBlock and SumBlock
+
+# Finishes runs whose lengths the host had to learn first.
+_Completion = Callable[[], Runs]
 
 
 class CudaBackend(CudaDevice):
@@ -40,84 +48,58 @@ class CudaBackend(CudaDevice):
             self._unpack_on_host(packed, frames)
             return
         blocks = -(-(frame_bytes - frame_bytes % (8 * frames.itemsize)) // packed.block_bytes)
-        table = self.upload(np.stack([packed.starts, packed.sizes, packed.rows], axis=1))
-        starts, fault = cupy.empty(count * blocks, np.uint32), self.new_fault()
-        job = (
-            self.upload(packed.data),
-            table,
-            count,
-            frame_bytes,
-            packed.block_bytes,
-            frames.itemsize,
-            starts,
+        columns = b"".join(column.tobytes() for column in (packed.starts, packed.sizes, packed.rows))
+        table, starts = (
+            self.upload(np.frombuffer(columns, np.int64)),
+            self.empty((count * blocks,), np.uint32),
         )
-        self.launch("locate_blocks", count, *job, frames, fault, block=_WARP)
+        layout = (count, frame_bytes, packed.block_bytes, frames.itemsize)
+        job = (self.upload(packed.data), table, *layout, starts, frames, self._fault(packed.damage))
+        self.launch("locate_blocks", count, *job, block=_WARP)
         warps = min(_UNPACK_WARPS, _SHARED_BYTES // plane_room)
+        threads = count * blocks * _WARP
         self.launch(
-            "unpack_blocks", count * blocks * _WARP, *job, plane_room, frames, fault,
-            block=warps * _WARP, shared=warps * plane_room,
-        )  # fmt: skip
-        if (damaged := self.reported(fault)) is not None:
-            raise packed.damage(damaged)
+            "unpack_blocks", threads, *job, plane_room, block=warps * _WARP, shared=warps * plane_room
+        )
 
-    def narrow(self, frames: Array, markers: HostArray) -> Array | None:
-        count, pixels = frames.shape
-        values, fault = cupy.empty(frames.shape, np.uint16), self.new_fault()
-        job = (frames, self.upload(markers), count, pixels, values, fault)
+    def narrow(self, frames: Array, markers: HostArray) -> Array:
+        (count, pixels), values = frames.shape, self.empty(frames.shape, np.uint16)
+        job = (frames, self.upload(markers), count, pixels, values, self._fault(DoesNotFitError))
         self.launch("narrow_counts", pixels, *job, y=-(-count // _FRAMES_PER_THREAD))
-        return values if self.reported(fault) is None else None
+        return values
 
-    def encode_streams(self, values: Array) -> tuple[Runs, Array]:
-        frames, lanes = values.shape
-        blocks = -(-frames // BLOCK_FRAMES)
-        streams, slot_bytes = blocks * lanes, 2 * min(frames, BLOCK_FRAMES) + _SLOT_SLACK
-        slots = cupy.empty(streams * slot_bytes, np.uint8)
-        lengths, models = cupy.empty(streams, np.uint32), cupy.empty(streams, np.uint8)
-        peaks = cupy.empty((blocks, lanes), np.uint16)
-        job = (self._tables, values, frames, lanes, slots, slot_bytes, lengths, models, peaks)
-        self.launch("encode_streams", lanes, *job, y=blocks, block=128)
-        boundaries = self._accumulate(lengths, np.uint32)
-        payload = cupy.empty(self.last_item(boundaries), np.uint8)
-        self.launch("gather_streams", streams * _WARP, slots, slot_bytes, boundaries, streams, payload)
-        return Runs(payload, boundaries.view(np.uint8), models), peaks
+    def encode(self, values: Array, valid: Mask | None) -> Encoded:
+        streams, peaks = self._start_streams(values)
+        completions = [streams] if valid is None else [streams, self._start_sums(values, valid)]
+        self.queue.finish()
+        return Encoded([complete() for complete in completions], peaks)
 
     def encode_sums(self, values: Array, valid: Mask) -> Runs:
-        frames, fields = len(values), field_count(valid.shape)
-        runs = -(-frames // BLOCK_FRAMES) * fields
-        down, across = tile_grid(valid.shape, LARGE_TILE)
-        sums = cupy.empty(runs * BLOCK_FRAMES, np.uint32)
-        usable = self.upload(valid * np.uint16(0xFFFF))
-        self.launch("sum_tiles", frames * down * across * _WARP, values, usable, frames, *valid.shape, sums)
-        widths, lengths = cupy.empty(runs, np.uint8), cupy.empty(runs, np.uint32)
-        self.launch("measure_runs", runs * _WARP, sums, frames, fields, runs, widths, lengths)
-        boundaries = self._accumulate(lengths, np.uint64)
-        words = cupy.empty(4 * self.last_item(boundaries), np.uint8)
-        self.launch("pack_runs", runs * _WARP, sums, frames, fields, runs, widths, boundaries, words)
-        return Runs(words, boundaries.view(np.uint8), widths)
+        complete = self._start_sums(values, valid)
+        self.queue.finish()
+        return complete()
 
     def decode_streams(self, blocks: Sequence[Block], lanes: HostArray | None = None) -> Array:
         count = blocks[0].runs if lanes is None else lanes.size
-        wanted = None if lanes is None else self.upload(lanes.astype(np.uint32))
-        table, frames = self._place(blocks, boundary_bytes=4, data_unit=1)
-        values, fault = cupy.empty((frames, count), np.uint16), self.new_fault()
-        job = (self._tables, table, wanted, count, values, fault)
+        wanted = Word(0) if lanes is None else self.upload(lanes.astype(np.uint32))
+        table, first_rows, frames = self._place(blocks, boundary_bytes=4, data_unit=1)
+        values, fault = self.empty((frames, count), np.uint16), self._block_fault(blocks, "stream")
+        job = (self._tables, table, first_rows, wanted, count, values, fault)
         self.launch("decode_streams", count, *job, y=len(blocks), block=128)
-        self._raise_damage(fault, blocks, "stream")
         return values
 
     def total_fields(self, blocks: Sequence[Block], fields: HostArray) -> Array:
-        table, frames = self._place(blocks, boundary_bytes=8, data_unit=4)
-        totals, fault = cupy.empty(frames, np.int64), self.new_fault()
-        job = (table, self.upload(fields.astype(np.uint32)), fields.size, totals, fault)
+        table, first_rows, frames = self._place(blocks, boundary_bytes=8, data_unit=4)
+        totals, wanted = self.empty((frames,), np.int64), self.upload(fields.astype(np.uint32))
+        job = (table, first_rows, wanted, fields.size, totals, self._block_fault(blocks, "spatial sum"))
         self.launch("total_fields", BLOCK_FRAMES, *job, y=len(blocks))
-        self._raise_damage(fault, blocks, "spatial sum")
         return totals
 
     def weigh_frames(self, values: Array, weights: HostArray) -> Array:
         (frames, lanes), sets = values.shape, len(weights)
-        totals = cupy.empty((frames, sets), np.int64)
-        job = (values, self.upload(weights.astype(np.int16)), frames, lanes, sets, totals)
-        self.launch("weigh_frames", frames * _WARP, *job)
+        totals = self.empty((frames, sets), np.int64)
+        job = (values, self.upload(weights.astype(np.int16, copy=False)), frames, lanes, sets, totals)
+        self.launch("weigh_frames", -(-frames // _FRAMES_PER_WARP) * _WARP, *job, block=128)
         return totals
 
     def total_lanes(self, values: Array) -> Array:
@@ -126,38 +108,84 @@ class CudaBackend(CudaDevice):
         self.launch("total_lanes", lanes, values, frames, lanes, totals, y=-(-frames // _FRAMES_PER_THREAD))
         return totals
 
-    def same_bytes(self, left: Array, right: Array) -> bool:
-        if left.nbytes != right.nbytes:
+    def same_bytes(self, pairs: Sequence[tuple[Array, Array]]) -> bool:
+        if any(left.nbytes != right.nbytes for left, right in pairs):
             return False
-        left, right = (array.copy() if array.data.ptr % 16 else array for array in (left, right))
-        fault = self.new_fault()
-        self.launch("compare_bytes", -(-left.nbytes // 16), left, right, np.uint64(left.nbytes), fault)
-        return self.reported(fault) is None
+        differences: list[int] = []
+        word = self.queue.word(differences.append)
+        for left, right in pairs:
+            self.launch("compare_bytes", -(-left.nbytes // 16), left, right, Word(left.nbytes), word)
+        self.queue.finish()
+        return not differences
 
-    def _accumulate(self, lengths: Array, boundary: type[np.uint32 | np.uint64]) -> Array:
-        boundaries = cupy.empty(lengths.size + 1, boundary)
-        kernel = f"accumulate_{boundaries.dtype}"
-        self.launch(kernel, _SCAN_THREADS, lengths, lengths.size, boundaries, block=_SCAN_THREADS)
-        return boundaries
+    def _start_streams(self, values: Array) -> tuple[_Completion, HostArray]:
+        frames, lanes = values.shape
+        blocks = -(-frames // BLOCK_FRAMES)
+        streams, slot_bytes = blocks * lanes, 2 * min(frames, BLOCK_FRAMES) + _SLOT_SLACK
+        slots, models = self.empty((streams * slot_bytes,), np.uint8), self.empty((streams,), np.uint8)
+        lengths, peaks = self.empty((streams,), np.uint32), self.empty((blocks, lanes), np.uint16)
+        job = (self._tables, values, frames, lanes, slots, slot_bytes, lengths, models, peaks)
+        self.launch("encode_streams", lanes, *job, y=blocks, block=128)
+        boundaries, total = self._accumulate(lengths, 4)
 
-    def _place(self, blocks: Sequence[Block], boundary_bytes: int, data_unit: int) -> tuple[Array, int]:
-        """A `PlacedStreams` or `PlacedSums` for each block, and the frames in all."""
-        words, row = [], 0
-        for (data, boundaries, tags), index, runs, _, frames in blocks:
-            words += [
-                data.data.ptr,
-                boundaries.data.ptr + index * runs * boundary_bytes,
-                tags.data.ptr + index * runs,
-                data.size // data_unit | frames << 32,
-                row,
-            ]
-            row += frames
-        return self.upload(np.array(words, np.uint64)), row
+        def complete() -> Runs:
+            payload = self.empty((total[0],), np.uint8)
+            self.launch("gather_streams", streams * _WARP, slots, slot_bytes, boundaries, streams, payload)
+            return Runs(payload, boundaries, models)
 
-    def _raise_damage(self, fault: Array, blocks: Sequence[Block], kind: str) -> None:
-        if (item := self.reported(fault)) is not None:
-            block, run = divmod(item, 2**32)
-            raise blocks[block].damage(kind, run)
+        return complete, self.download_later(peaks)
+
+    def _start_sums(self, values: Array, valid: Mask) -> _Completion:
+        frames, fields = len(values), field_count(valid.shape)
+        runs, (down, across) = -(-frames // BLOCK_FRAMES) * fields, tile_grid(valid.shape, LARGE_TILE)
+        sums = self.empty((runs * BLOCK_FRAMES,), np.uint32)
+        job = (values, self.upload(valid), frames, *valid.shape, sums)
+        self.launch("sum_tiles", frames * down * across * _WARP, *job)
+        widths, lengths = self.empty((runs,), np.uint8), self.empty((runs,), np.uint32)
+        self.launch("measure_runs", runs * _WARP, sums, frames, fields, runs, widths, lengths)
+        boundaries, total = self._accumulate(lengths, 8)
+
+        def complete() -> Runs:
+            words = self.empty((4 * total[0],), np.uint8)
+            self.launch("pack_runs", runs * _WARP, sums, frames, fields, runs, widths, boundaries, words)
+            return Runs(words, boundaries, widths)
+
+        return complete
+
+    def _accumulate(self, lengths: Array, boundary_bytes: int) -> tuple[Array, list[int]]:
+        """The boundaries, and a list that gets their last when the queue finishes."""
+        boundaries, total = self.empty(((lengths.size + 1) * boundary_bytes,), np.uint8), list[int]()
+        job = (lengths, lengths.size, boundaries, self.queue.word(total.append))
+        self.launch(f"accumulate_u{8 * boundary_bytes}", _SCAN_THREADS, *job, block=_SCAN_THREADS)
+        return boundaries, total
+
+    def _place(
+        self, blocks: Sequence[Block], boundary_bytes: int, data_unit: int
+    ) -> tuple[Array, Array, int]:
+        """The blocks' records, the first output row of each, and the rows in all."""
+        for block in blocks:
+            if not block.record:
+                data, boundaries, tags = block.held
+                places = (
+                    boundaries.data.ptr + block.first_run * boundary_bytes,
+                    tags.data.ptr + block.first_run,
+                )
+                block.record = _BLOCK_RECORD.pack(
+                    data.data.ptr, *places, data.size // data_unit, block.frames
+                )
+        table = np.frombuffer(b"".join([block.record for block in blocks]), np.uint8)
+        rows = list(accumulate([block.frames for block in blocks], initial=0))
+        return self.upload(table), self.upload(np.array(rows, np.uint64)), rows[-1]
+
+    def _fault(self, error: Callable[[int], Exception]) -> Word:
+        def fail(item: int) -> None:
+            raise error(item)
+
+        self.queue.make_room()
+        return self.queue.word(fail)
+
+    def _block_fault(self, blocks: Sequence[Block], kind: str) -> Word:
+        return self._fault(lambda item: blocks[item >> 32].damage(kind, item % 2**32))
 
     def _unpack_on_host(self, packed: PackedFrames, frames: Array) -> None:
         """For blocks too large for shared memory, which no detector writes."""
