@@ -69,6 +69,8 @@ class Source:
         return hashlib.sha256(serialise(stamps)).hexdigest()
 
     def relative_name(self, path: Path) -> str:
+        if self.path and path.parts[:-1] == self.path.parts[:-1]:  # the usual case, and much cheaper
+            return path.name
         return Path(os.path.relpath(path, self.path.parent if self.path else None)).as_posix()
 
     def paths_of(self, relative_names: Sequence[str]) -> tuple[Path, ...]:
