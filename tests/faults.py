@@ -160,6 +160,12 @@ def claim_version(version):
     replace(worker_side, "VERSION", version)
 
 
+def lose_probe():
+    """As if this worker had no qem_dask."""
+    replace(worker_side, "probe", None)
+    del worker_side.probe
+
+
 def see_instead(path, other):
     """As if this host had `other` mounted where the driver has `path`."""
     stat = os.stat

@@ -203,6 +203,13 @@ def test_a_worker_of_another_version_is_named_before_any_work(cluster, convert, 
     assert names_in(output.parent) == []
 
 
+def test_a_worker_without_the_package_is_named(cluster, convert):
+    address = cluster.address_of(cluster.workers[1].pid)
+    cluster.client.run(faults.lose_probe, workers=[address])
+    with pytest.raises(WorkerError, match=f"Worker {address} cannot run qem_dask .* Install"):
+        convert()
+
+
 @pytest.mark.parametrize(
     ("other", "problem"), [("nowhere", "cannot reach"), (".", "sees another version of")]
 )

@@ -74,7 +74,7 @@ def test_dasks_tls_settings_apply(master, tmp_path):
     key, certificate = str(tmp_path / "key.pem"), str(tmp_path / "certificate.pem")
     request = "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=localhost"
     subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
-    settings = {"require-encryption": True, "tls.ca-file": certificate}
+    settings = {"require-encryption": True, "default-scheme": "tls", "tls.ca-file": certificate}
     for role in ("scheduler", "worker", "client"):
         settings |= {f"tls.{role}.key": key, f"tls.{role}.cert": certificate}
     settings = {f"distributed.comm.{name}": value for name, value in settings.items()}

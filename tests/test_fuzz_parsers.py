@@ -1,5 +1,6 @@
 """Seeded mutations of headers and journals. QEM_DASK_FUZZ_RUNS sets how many are made of each."""
 
+import hashlib
 import json
 import random
 import shutil
@@ -14,13 +15,33 @@ import xxhash
 from acquisitions import names_in, poisson, write_acquisition
 from clusters import environment
 from fuzzing import RUNS, mutate
-from qem_files import body_of
+from qem_files import body_of, join, split
 
 import qem_dask
 from qem_dask.sink.draft import Draft
 from qem_dask.sink.journal import parse_journal
 
 pytestmark = pytest.mark.timeout(300 + RUNS)
+
+
+def document(name, kind, content):
+    digest = hashlib.sha256(content.encode()).hexdigest()
+    return {"filename": name, "mediaType": f"application/{kind}", "content": content, "sha256": digest}
+
+
+CIF = document("film.json", "json", '{"cif": "data_film"}')
+THICKNESS = {"method": "nominal", "unit": "angstrom", "value": 90, "range": [80, 100], "preferred": False}
+REGIONS = ["film", {"rows": [0, 1], "cols": [0, 2]}, {"point": [1, 1]}]
+FILM = {
+    "role": "film",
+    "zone_axis": [0, 0, 1],
+    "cif": {"document": CIF["filename"], "sha256": CIF["sha256"]},
+    "thickness_estimates": [THICKNESS | {"region": region} for region in REGIONS],
+}
+OPTIONAL_SECTIONS = {
+    "source_documents": [CIF, document("scan.xml", "xml", "<scan/>")],
+    "sample": {"provenance": "user", "components": {"film": FILM}, "components_in_view": ["film"]},
+}
 
 
 def fuzz_headers(folder, runs):
@@ -37,6 +58,9 @@ def test_only_our_errors_come_out_of_a_mutated_header(tmp_path):
     qem_dask.convert(master, tmp_path / "narrowed.qem", source_hashes=True, scan_sampling_a=0.5)
     qem_dask.convert(poisson((2, 2100, 2, 2), np.uint8), tmp_path / "two_chunks.qem")
     qem_dask.convert(poisson((3, 4, 5, 6), np.float32), tmp_path / "typed.qem")
+    header, body = split(tmp_path / "typed.qem")
+    header["scientific_metadata"] |= OPTIONAL_SECTIONS
+    join(tmp_path / "described.qem", header, body)
     fuzz_headers(tmp_path, RUNS)
 
 
