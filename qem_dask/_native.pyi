@@ -69,3 +69,29 @@ def weigh_frames(
     values: _Array, weights: _Array, frames: int, lanes: int, sets: int, totals: _Array, avx2: bool, /
 ) -> None: ...
 def read_records(descriptor: int, offsets: _Array, size: int, records: _Array, /) -> int | None: ...
+
+decode_compact = decode_streams
+
+def survey_lanes(
+    values: _Array,
+    frames: int,
+    lanes: int,
+    laws: _Array,
+    centres: _Array,
+    peaks: _Array,
+    histograms: _Array,
+    avx2: bool,
+    /,
+) -> None: ...
+def encode_compact(
+    table: _Array,
+    values: _Array,
+    frames: int,
+    lanes: int,
+    laws: _Array,
+    centres: _Array,
+    payload: _Array,
+    lengths: _Array,
+    avx2: bool,
+    /,
+) -> None: ...

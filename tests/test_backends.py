@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from streams import random_values
 
 from qem_dask.backends.base import Block, DamagedRunError, DoesNotFitError, Runs
 from qem_dask.backends.choice import get_backend
@@ -18,33 +19,8 @@ from qem_dask.format.tiles import field_count
 from qem_dask.sources.stored import PackedFrames
 
 REFERENCE = get_backend("reference")
-EDGES = [0, 1, 31, 32, 33, 128, 129, 255, 256, 65535]
 seeds = st.integers(0, 2**32)
 frame_counts = st.sampled_from([1, 2, 3, 7, 100, 511, 512, 513, 1030])
-
-
-def random_stream(rng, frames):
-    kind = rng.integers(8)
-    if kind == 0:
-        return np.full(frames, rng.choice(EDGES))
-    if kind == 1:
-        return rng.choice(EDGES, frames) * (rng.random(frames) < 3 / frames)
-    if kind == 2:
-        return rng.integers(0, 65536, frames)
-    if kind == 3:
-        return rng.choice(EDGES, frames)
-    if kind == 4:  # rare symbols cost ten bits each, the most that a SIMD window must hold
-        return rng.integers(0, 32, frames) * (rng.random(frames) < rng.random())
-    counts = rng.poisson(10 ** rng.uniform(-3, 1.8), frames)
-    if kind == 5:
-        counts[-1] = rng.choice(EDGES)
-    return counts
-
-
-def random_values(seed, frames, lanes, highest=65535):
-    rng = np.random.default_rng(seed)
-    streams = [random_stream(rng, frames) for _ in range(lanes)]
-    return np.ascontiguousarray(np.transpose(streams).clip(0, highest), np.uint16)
 
 
 def downloaded(backend, arrays):

@@ -38,14 +38,17 @@ def flagged():
 
 
 @pytest.fixture(
-    scope="module", params=[np.uint16, np.uint32, np.int16, np.float32], ids=lambda kind: kind.__name__
+    scope="module", params=["uint16", "uint32", "int16", "float32", "uint16 compact", "uint32 compact wide"]
 )
 def converted(request, tmp_path_factory):
-    data = make_data(request.param)
+    dtype, *traits = request.param.split()
+    data = make_data(np.dtype(dtype).type)
+    if "wide" in traits:
+        data[-1, -1, 5, 5] = 2**31
     master = write_acquisition(tmp_path_factory.mktemp("scan"), data, 400, mask=flagged().astype(np.uint32))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("qem_dask.format.codecs.LONGEST_CHUNK", 1024)
-        return data, master, qem_dask.convert(master).output
+        return data, master, qem_dask.convert(master, codec="compact" if traits else "standard").output
 
 
 @pytest.fixture(scope="module", params=WAYS)
@@ -244,7 +247,7 @@ def test_mirrors_share_the_blocks_that_are_not_cached(
     path, data = several_blocks
     mirror, reads = shutil.copy(path, tmp_path / "mirror.qem"), []
     monkeypatch.setattr(loading, "_seems_cached", lambda copy, _, block: (copy.path, block) == (mirror, 2))
-    monkeypatch.setattr(loading, "side_by_side", lambda backend, jobs: [job() for job in jobs])
+    monkeypatch.setattr(loading, "side_by_side", lambda backend, jobs, *_: [job() for job in jobs])
     compare = reading_file.BodyReader.compare_digest
     monkeypatch.setattr(
         reading_file.BodyReader,

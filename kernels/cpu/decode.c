@@ -18,10 +18,8 @@ static void rans_decode_group(const RansTables *tables, RansReader readers[GROUP
 
 QEM_INLINE void decode_rans(const DecodeJob *job, RansReader readers[GROUP], u16 *values, bool avx2) {
 #if QEM_HAS_AVX2
-    /* Gathers take signed offsets, and load four bytes from as far as a stream's end. */
-    u64 reach = QEM_MIN(job->block.payload_bytes, 0x7fffffffu);
     for (u32 k = 0; k < GROUP; k++)
-        avx2 = avx2 && (u64)(readers[k].bytes - job->block.payload) + readers[k].length + 4 <= reach;
+        avx2 = avx2 && can_gather_after(&job->block, readers[k].bytes + readers[k].length);
     if (avx2) {
         rans_decode_group_avx2(job->tables, job->block.payload, readers, job->block.frames, values);
         return;
@@ -58,7 +56,7 @@ QEM_INLINE i64 decode_group(const DecodeJob *job, const u32 *lanes, u32 width, u
 }
 
 QEM_INLINE i64 decode_streams_body(const DecodeJob *job, bool avx2) {
-    u16(*tile)[TILE_STRIDE] = malloc(sizeof(Tile));
+    TileRow *tile = malloc(job->block.frames * sizeof(TileRow));
     if (!tile) return KERNEL_NO_MEMORY;
     i64 result = KERNEL_OK;
     for (u32 first = 0; first < job->lane_count && result == KERNEL_OK; first += STRIPE) {
@@ -66,13 +64,7 @@ QEM_INLINE i64 decode_streams_body(const DecodeJob *job, bool avx2) {
         for (u32 column = 0; column < width && result == KERNEL_OK; column += GROUP)
             result = decode_group(job, job->lanes + first + column, QEM_MIN(GROUP, width - column),
                                   &tile[0][column], avx2);
-        for (u64 frame = 0; frame < job->block.frames && result == KERNEL_OK; frame++) {
-            u16 *target = job->values + frame * job->lane_count + first;
-            if (frame + PREFETCH_FRAMES < job->block.frames)
-                for (u32 lane = 0; lane < width; lane += GROUP)
-                    QEM_PREFETCH(target + (u64)PREFETCH_FRAMES * job->lane_count + lane);
-            memcpy(target, tile[frame], width * sizeof(u16));
-        }
+        if (result == KERNEL_OK) store_tile(job, tile, first, width);
     }
     free(tile);
     return result;

@@ -5,7 +5,7 @@
 #include "stripes.h"
 
 typedef struct {
-    Tile tile;
+    TileRow tile[BLOCK_FRAMES];
     u16 clipped_sum[STRIPE], nonzero[STRIPE], lowest[STRIPE], highest[STRIPE];
     u8 slots[GROUP][SLOT_BYTES];
 } Encoder;
@@ -20,8 +20,7 @@ QEM_INLINE void load_stripe(const EncodeJob *job, u32 first, u32 width, Encoder 
     for (u64 frame = 0; frame < job->frames; frame++) {
         const u16 *restrict source = job->values + frame * job->lanes + first;
         if (frame + PREFETCH_FRAMES < job->frames)
-            for (u32 lane = 0; lane < width; lane += GROUP)
-                QEM_PREFETCH(source + (u64)PREFETCH_FRAMES * job->lanes + lane);
+            prefetch_stripe(source + (u64)PREFETCH_FRAMES * job->lanes, width);
         for (u64 lane = 0; lane < width; lane++) {
             u16 value = encoder->tile[frame][lane] = source[lane];
             encoder->clipped_sum[lane] += QEM_MIN(value, RANS_ESCAPE);

@@ -3,6 +3,7 @@
 #define QEM_CPU_KERNELS_H
 
 #include "../bitshuffle.h"
+#include "../compact.h"
 #include "../streams.h"
 #include "../sums.h"
 
@@ -26,6 +27,13 @@
 #define QEM_PREFETCH(address) ((void)(address))
 #endif
 
+/* Marks a short loop for the vectoriser. GCC would unroll it first, and then leave it scalar. */
+#if defined(__GNUC__) && !defined(__clang__)
+#define QEM_ACROSS_LANES _Pragma("GCC unroll 4")
+#else
+#define QEM_ACROSS_LANES
+#endif
+
 #if QEM_HAS_AVX2 && defined(__GNUC__)
 #define QEM_AVX2 __attribute__((target("avx2")))
 #else
@@ -40,6 +48,7 @@
     }
 
 bool processor_has_avx2(void);
+void prepare_kernels(void); /* once, before any kernel runs */
 
 typedef struct {
     const u8 *stored;
@@ -62,13 +71,35 @@ typedef struct {
 i64 encode_streams(const EncodeJob *job, bool avx2);
 
 typedef struct {
-    const RansTables *tables;
+    const void *tables; /* RansTables, or the chunk's Laws */
     StreamBlock block;
     const u32 *lanes;
     u32 lane_count;
     u16 *values; /* frames x lane_count */
 } DecodeJob;
 i64 decode_streams(const DecodeJob *job, bool avx2);
+i64 decode_compact(const DecodeJob *job, bool avx2);
+
+typedef struct {
+    const u16 *values; /* frames x lanes */
+    u32 frames, lanes;
+    u8 *laws;
+    u16 *centres, *peaks;
+    u32 *histograms; /* LAWS x TOKENS, added to */
+} SurveyJob;
+i64 survey_lanes(const SurveyJob *job, bool avx2);
+
+/* The laws and centres are a survey's of these very values, and the table is fitted to it. */
+typedef struct {
+    const Law *table;
+    const u16 *values;
+    u32 frames, lanes;
+    const u8 *laws;
+    const u16 *centres;
+    u8 *payload; /* room for COMPACT_STREAM_BYTES a lane */
+    u32 *lengths;
+} CompactEncodeJob;
+i64 encode_compact(const CompactEncodeJob *job, bool avx2);
 
 typedef struct {
     const u16 *values; /* frames x rows x columns */

@@ -44,6 +44,7 @@ static bool all_below(const Py_buffer *indices, u64 limit) {
 }
 
 static bool is_block(u32 frames) { return frames >= 1 && frames <= BLOCK_FRAMES; }
+static bool is_stream(u32 frames) { return frames >= 1 && frames <= COMPACT_FRAMES; }
 
 static bool unpack_is_sound(const UnpackJob *job, i64 stored_bytes, i64 output_bytes) {
     ShuffledFrame frame = job->frame;
@@ -87,20 +88,62 @@ static PyObject *py_encode_streams(PyObject *module, PyObject *args) {
         encode_streams(&job, avx2), buffers);
 }
 
-static PyObject *py_decode_streams(PyObject *module, PyObject *args) {
+/* Each law's ranges must follow each other, and stay within its slots. */
+static bool are_laws(const Py_buffer *table) {
+    if (table->len != LAWS * sizeof(Law)) return false;
+    const u32 *ranges = table->buf;
+    for (u32 i = 0, next = 0; i < LAWS * TOKENS; i++) {
+        if (i % TOKENS == 0) next = 0;
+        if (ranges[i] >> 16 != next || (next += ranges[i] & 0xffff) > LAW_SLOTS) return false;
+    }
+    return true;
+}
+
+static PyObject *decode(PyObject *args, bool compact) {
     Py_buffer tables, payload, boundaries, models, lanes, values;
     u32 frames;
     int avx2;
-    if (!PyArg_ParseTuple(args, "y*y*y*y*Iy*w*p", &tables, &payload, &boundaries,
-                          &models, &frames, &lanes, &values, &avx2))
+    if (!PyArg_ParseTuple(args, "y*y*y*y*Iy*w*p", &tables, &payload, &boundaries, &models, &frames, &lanes,
+                          &values, &avx2))
         return NULL;
     Py_buffer *buffers[] = {&tables, &payload, &boundaries, &models, &lanes, &values};
     StreamBlock block = {payload.buf, boundaries.buf, models.buf, (u32)payload.len, frames};
     DecodeJob job = {tables.buf, block, lanes.buf, (u32)ITEMS(lanes, u32), values.buf};
-    RUN(tables.len == sizeof(RansTables) && is_block(frames) &&
+    RUN((compact ? are_laws(&tables) && is_stream(frames) : tables.len == sizeof(RansTables) && is_block(frames)) &&
             HOLDS(boundaries, models.len + 1, u32) && all_below(&lanes, (u64)models.len) &&
             HOLDS(values, (u64)frames * job.lane_count, u16),
-        decode_streams(&job, avx2), buffers);
+        (compact ? decode_compact : decode_streams)(&job, avx2), buffers);
+}
+
+static PyObject *py_decode_streams(PyObject *module, PyObject *args) { return decode(args, false); }
+static PyObject *py_decode_compact(PyObject *module, PyObject *args) { return decode(args, true); }
+
+static PyObject *py_survey_lanes(PyObject *module, PyObject *args) {
+    Py_buffer values, laws, centres, peaks, histograms;
+    u32 frames, lanes;
+    int avx2;
+    if (!PyArg_ParseTuple(args, "y*IIw*w*w*w*p", &values, &frames, &lanes, &laws, &centres, &peaks, &histograms, &avx2))
+        return NULL;
+    Py_buffer *buffers[] = {&values, &laws, &centres, &peaks, &histograms};
+    SurveyJob job = {values.buf, frames, lanes, laws.buf, centres.buf, peaks.buf, histograms.buf};
+    RUN(is_stream(frames) && HOLDS(values, (u64)frames * lanes, u16) && HOLDS(laws, lanes, u8) &&
+            HOLDS(centres, lanes, u16) && HOLDS(peaks, lanes, u16) && HOLDS(histograms, LAWS * TOKENS, u32),
+        survey_lanes(&job, avx2), buffers);
+}
+
+static PyObject *py_encode_compact(PyObject *module, PyObject *args) {
+    Py_buffer table, values, laws, centres, payload, lengths;
+    u32 frames, lanes;
+    int avx2;
+    if (!PyArg_ParseTuple(args, "y*y*IIy*y*w*w*p", &table, &values, &frames, &lanes, &laws, &centres, &payload,
+                          &lengths, &avx2))
+        return NULL;
+    Py_buffer *buffers[] = {&table, &values, &laws, &centres, &payload, &lengths};
+    CompactEncodeJob job = {table.buf, values.buf, frames, lanes, laws.buf, centres.buf, payload.buf, lengths.buf};
+    RUN(are_laws(&table) && is_stream(frames) && HOLDS(values, (u64)frames * lanes, u16) &&
+            HOLDS(laws, lanes, u8) && HOLDS(centres, lanes, u16) && HOLDS(lengths, lanes, u32) &&
+            HOLDS(payload, (u64)lanes * COMPACT_STREAM_BYTES(frames), u8),
+        encode_compact(&job, avx2), buffers);
 }
 
 static PyObject *py_encode_sums(PyObject *module, PyObject *args) {
@@ -190,6 +233,9 @@ static PyMethodDef functions[] = {
     {"unpack_frames", py_unpack_frames, METH_VARARGS, NULL},
     {"encode_streams", py_encode_streams, METH_VARARGS, NULL},
     {"decode_streams", py_decode_streams, METH_VARARGS, NULL},
+    {"survey_lanes", py_survey_lanes, METH_VARARGS, NULL},
+    {"encode_compact", py_encode_compact, METH_VARARGS, NULL},
+    {"decode_compact", py_decode_compact, METH_VARARGS, NULL},
     {"encode_sums", py_encode_sums, METH_VARARGS, NULL},
     {"add_sums", py_add_sums, METH_VARARGS, NULL},
     {"narrow_counts", py_narrow_counts, METH_VARARGS, NULL},
@@ -202,4 +248,7 @@ static PyMethodDef functions[] = {
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = functions};
 
-PyMODINIT_FUNC PyInit__native(void) { return PyModuleDef_Init(&definition); }
+PyMODINIT_FUNC PyInit__native(void) {
+    prepare_kernels();
+    return PyModuleDef_Init(&definition);
+}

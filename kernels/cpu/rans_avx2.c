@@ -7,22 +7,9 @@
 #include "stripes.h"
 
 #if QEM_HAS_AVX2
-#include <immintrin.h>
-#include <string.h>
+#include "avx2.h"
 
-#define VECTORS (GROUP / 8)
 #define SYMBOLS_PER_WINDOW 3
-
-typedef __m256i Lanes;
-
-#define SPLAT _mm256_set1_epi32
-#define ADD _mm256_add_epi32
-#define SUB _mm256_sub_epi32
-#define AND _mm256_and_si256
-#define OR _mm256_or_si256
-#define GREATER _mm256_cmpgt_epi32
-#define LOAD(at) _mm256_loadu_si256((const Lanes *)(at))
-#define STORE(at, lanes) _mm256_storeu_si256((Lanes *)(at), lanes)
 
 QEM_AVX2 QEM_INLINE Lanes reverse_bytes(Lanes lanes) {
     return _mm256_shuffle_epi8(lanes, _mm256_setr_epi8(3, 2, 1, 0, 7, 6, 5, 4, 11, 10, 9, 8, 15, 14, 13, 12,
@@ -54,18 +41,11 @@ QEM_AVX2 QEM_INLINE void put_symbols(const RansTables *tables, Writers *writers,
 
     Lanes x = writers->state;
     Lanes shift = bits_for(GREATER(x, largest), GREATER(_mm256_srli_epi32(x, 8), largest));
-    Lanes pushed = _mm256_andnot_si256(_mm256_sllv_epi32(SPLAT(-1), shift), x);
+    Lanes pushed = UNLESS(_mm256_sllv_epi32(SPLAT(-1), shift), x);
     writers->window = OR(writers->window, _mm256_sllv_epi32(pushed, writers->bits));
     writers->bits = ADD(writers->bits, shift);
     x = _mm256_srlv_epi32(x, shift);
-
-    /* The quotient is below 2^21, so two roundings move it by at most 1/4. Less 1/2 and truncated,
-     * it is right or one too small, and the remainder tells which. */
-    __m256 ratio = _mm256_div_ps(_mm256_cvtepi32_ps(x), _mm256_cvtepi32_ps(frequency));
-    Lanes quotient = _mm256_cvttps_epi32(_mm256_sub_ps(ratio, _mm256_set1_ps(0.5f)));
-    Lanes remainder = SUB(x, _mm256_mullo_epi32(quotient, frequency));
-    Lanes carry = _mm256_andnot_si256(GREATER(frequency, remainder), SUB(SPLAT(RANS_SLOTS), frequency));
-    writers->state = ADD(ADD(_mm256_slli_epi32(quotient, RANS_SCALE_BITS), start), ADD(remainder, carry));
+    writers->state = grow_state(x, _mm256_cvtepi32_ps(x), frequency, start, RANS_SCALE_BITS);
 }
 
 QEM_AVX2 QEM_INLINE void flush_windows(Writers *writers, u8 **restrict heads) {
@@ -77,12 +57,7 @@ QEM_AVX2 QEM_INLINE void flush_windows(Writers *writers, u8 **restrict heads) {
         memcpy(head - 4, &windows[k], 4);
         heads[k] = head - bytes[k];
     }
-    writers->window = writers->bits = _mm256_setzero_si256();
-}
-
-QEM_AVX2 QEM_INLINE Lanes load_values(const u16 *values, u32 frame, int vector) {
-    return _mm256_cvtepu16_epi32(
-        _mm_loadu_si128((const __m128i *)(values + frame * TILE_STRIDE + 8 * vector)));
+    writers->window = writers->bits = ZERO;
 }
 
 QEM_AVX2 void rans_encode_group_avx2(const RansTables *tables, const u16 *values, u32 frames,
@@ -91,7 +66,7 @@ QEM_AVX2 void rans_encode_group_avx2(const RansTables *tables, const u16 *values
     for (int v = 0; v < VECTORS; v++) {
         writers[v].state = LOAD(group->states + 8 * v);
         writers[v].row_start = _mm256_mullo_epi32(LOAD(group->rows + 8 * v), SPLAT(RANS_SYMBOLS));
-        writers[v].window = writers[v].bits = _mm256_setzero_si256();
+        writers[v].window = writers[v].bits = ZERO;
     }
     if (group->escapes) {
         for (u32 frame = frames; frame--;)
@@ -133,8 +108,8 @@ QEM_AVX2 QEM_INLINE Lanes get_values(const RansTables *tables, const u8 *base, R
     readers->at = ADD(readers->at, _mm256_srli_epi32(shift, 3));
 
     Lanes values = _mm256_srli_epi32(step, 22);
-    Lanes escaped = _mm256_cmpeq_epi32(values, SPLAT(RANS_ESCAPE));
-    if (!_mm256_testz_si256(escaped, escaped)) {
+    Lanes escaped = EQUAL(values, SPLAT(RANS_ESCAPE));
+    if (any_set(escaped)) {
         values = _mm256_blendv_epi8(values, AND(peek(base, readers), SPLAT(0xffff)), escaped);
         readers->at = ADD(readers->at, AND(escaped, SPLAT(2)));
         readers->window = reverse_bytes(peek(base, readers));
@@ -154,7 +129,7 @@ QEM_AVX2 void rans_decode_group_avx2(const RansTables *tables, const u8 *base,
     }
     Readers readers[VECTORS];
     for (int v = 0; v < VECTORS; v++) {
-        Readers loaded = {LOAD(states + 8 * v), LOAD(row_starts + 8 * v), _mm256_setzero_si256(),
+        Readers loaded = {LOAD(states + 8 * v), LOAD(row_starts + 8 * v), ZERO,
                           LOAD(ats + 8 * v), LOAD(ends + 8 * v)};
         readers[v] = loaded;
     }
@@ -164,9 +139,7 @@ QEM_AVX2 void rans_decode_group_avx2(const RansTables *tables, const u8 *base,
         for (int v = 0; v < VECTORS; v += 2) {
             Lanes low = get_values(tables, base, &readers[v]);
             Lanes high = get_values(tables, base, &readers[v + 1]);
-            /* Packing works within 128-bit halves; the permutation puts the lanes back in order. */
-            STORE(values + frame * TILE_STRIDE + 8 * v,
-                  _mm256_permute4x64_epi64(_mm256_packus_epi32(low, high), 0xd8));
+            store_values(values, frame, v, low, high);
         }
     }
     for (int v = 0; v < VECTORS; v++) {

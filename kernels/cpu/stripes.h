@@ -6,6 +6,8 @@
 #ifndef QEM_CPU_STRIPES_H
 #define QEM_CPU_STRIPES_H
 
+#include <string.h>
+
 #include "kernels.h"
 
 #define GROUP 32   /* lanes coded together: one cache line, and enough chains to hide latency */
@@ -13,7 +15,25 @@
 #define TILE_STRIDE (STRIPE + GROUP) /* an odd number of lines, so a group uses every cache set */
 #define PREFETCH_FRAMES 8
 
-typedef u16 Tile[BLOCK_FRAMES][TILE_STRIDE];
+typedef u16 TileRow[TILE_STRIDE];
+
+QEM_INLINE void prefetch_stripe(const u16 *values, u32 width) {
+    for (u32 lane = 0; lane < width; lane += GROUP) QEM_PREFETCH(values + lane);
+}
+
+QEM_INLINE void store_tile(const DecodeJob *job, TileRow *tile, u32 first, u32 width) {
+    for (u64 frame = 0; frame < job->block.frames; frame++) {
+        u16 *target = job->values + frame * job->lane_count + first;
+        if (frame + PREFETCH_FRAMES < job->block.frames)
+            prefetch_stripe(target + (u64)PREFETCH_FRAMES * job->lane_count, width);
+        memcpy(target, tile[frame], width * sizeof(u16));
+    }
+}
+
+/* Gathers take signed offsets, and load four bytes from as far as a stream's end. */
+QEM_INLINE bool can_gather_after(const StreamBlock *block, const u8 *end) {
+    return (u64)(end - block->payload) + 4 <= QEM_MIN(block->payload_bytes, 0x7fffffffu);
+}
 
 /* Room for rANS at its worst, four bytes a value and the state, and for a SIMD store before it. */
 #define SLOT_BYTES (4 * BLOCK_FRAMES + 64)

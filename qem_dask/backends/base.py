@@ -32,6 +32,15 @@ class Encoded(NamedTuple):
     peaks: HostArray  # the highest value of each stream, as blocks x lanes
 
 
+class LaneSurvey(NamedTuple):
+    """How the compact codec would code some values."""
+
+    laws: Array  # uint8, for each lane
+    centres: Array  # uint16, for each lane
+    histograms: HostArray  # uint32, laws x tokens
+    peaks: HostArray  # the highest value of each lane
+
+
 @dataclass(slots=True, eq=False)
 class Block:
     """The frames that one stream covers, and where their runs are."""
@@ -41,6 +50,7 @@ class Block:
     runs: int  # lanes for streams, fields for sums
     first: int
     frames: int
+    law_table: Array = None  # of a compact block: the `law_ranges` of its chunk
     record: bytes = b""  # for a backend to keep its own description of the block in
 
     @property
@@ -110,6 +120,13 @@ class Backend(Protocol):
         """The streams of consecutive blocks and, given the usable pixels, their sums."""
 
     def encode_sums(self, values: Array, valid: Mask) -> Runs: ...
+
+    def survey_lanes(self, values: Array) -> LaneSurvey: ...
+
+    def encode_compact(
+        self, values: Array, survey: LaneSurvey, law_table: HostArray
+    ) -> tuple[Array, HostArray]:
+        """The payload of one compact chunk, and the uint32 length of each stream."""
 
     def decode_streams(self, blocks: Sequence[Block], lanes: NDArray[Any] | None = None) -> Array:
         """The values of the blocks' frames, for all lanes or those listed."""

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from qem_dask import _native
-from qem_dask.backends.base import Block, DoesNotFitError, Runs
+from qem_dask.backends.base import Block, DoesNotFitError, LaneSurvey, Runs
 from qem_dask.backends.host import HostBackend, block_runs, join_runs
 from qem_dask.backends.tables import rans_tables
 from qem_dask.format.encoding import Mask
+from qem_dask.format.laws import LAWS, TOKENS, stream_bound
 from qem_dask.format.rans import BLOCK_FRAMES
 from qem_dask.format.tiles import field_count
-from qem_dask.memory import HostArray
+from qem_dask.memory import Bytes, HostArray
 from qem_dask.sources.stored import PackedFrames
 
 
@@ -64,14 +65,32 @@ class CpuBackend(HostBackend):
             parts.append(Runs(words[: boundaries[-1]].view(np.uint8), boundaries.view(np.uint8), widths))
         return join_runs(parts, np.uint64)
 
+    def survey_lanes(self, values: HostArray) -> LaneSurvey:
+        frames, lanes = values.shape
+        laws, centres, peaks = (np.empty(lanes, dtype) for dtype in (np.uint8, np.uint16, np.uint16))
+        histograms = np.zeros((LAWS, TOKENS), np.uint32)
+        _native.survey_lanes(values, frames, lanes, laws, centres, peaks, histograms, self._avx2)
+        return LaneSurvey(laws, centres, histograms, peaks)
+
+    def encode_compact(
+        self, values: HostArray, survey: LaneSurvey, law_table: HostArray
+    ) -> tuple[Bytes, HostArray]:
+        frames, lanes = values.shape
+        room, lengths = self.host_buffer(lanes * stream_bound(frames)), np.empty(lanes, np.uint32)
+        _native.encode_compact(
+            law_table, values, frames, lanes, survey.laws, survey.centres, room, lengths, self._avx2
+        )
+        return room[: lengths.sum()], lengths
+
     def decode_streams(self, blocks: Sequence[Block], lanes: HostArray | None = None) -> HostArray:
         wanted = np.arange(blocks[0].runs, dtype=np.uint32) if lanes is None else lanes.astype(np.uint32)
         values = self.empty((sum(block.frames for block in blocks), wanted.size), np.uint16)
         for block, rows in _rows_of(blocks, values):
             payload, boundaries, models = block_runs(block, 4)
-            damaged = _native.decode_streams(
-                rans_tables(), payload, boundaries, models, block.frames, wanted, rows, self._avx2
-            )
+            is_compact = block.law_table is not None
+            decode = _native.decode_compact if is_compact else _native.decode_streams
+            tables = block.law_table if is_compact else rans_tables()
+            damaged = decode(tables, payload, boundaries, models, block.frames, wanted, rows, self._avx2)
             if damaged is not None:
                 raise block.damage("stream", damaged)
         return values

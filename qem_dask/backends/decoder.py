@@ -8,12 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from qem_dask.backends.base import Array, Backend, Block, DamagedRunError, Runs
-from qem_dask.format.codecs import Chunk
+from qem_dask.format import laws
+from qem_dask.format.codecs import COMPACT, Chunk
 from qem_dask.format.encoding import Encoding, split_range
-from qem_dask.memory import HostArray
+from qem_dask.format.fields import FormatError
+from qem_dask.format.rans import BLOCK_FRAMES
+from qem_dask.memory import Bytes, HostArray
 from qem_dask.sources.stored import Indices
 
-_MOST_BLOCKS = 8192  # well within what one kernel launch can address
+_MOST_BLOCKS = 1024  # in one launch, where each compact block takes 512 KiB of tables
 
 
 class HeldChunk(NamedTuple):
@@ -23,9 +26,13 @@ class HeldChunk(NamedTuple):
     sums: list[Block]  # empty if the codec stores none
 
 
+def chunk_arrays(chunk: Chunk, data: Array) -> list[Array]:
+    return [data[array.offset - chunk.offset : array.stop - chunk.offset] for array in chunk.arrays]
+
+
 def chunk_runs(chunk: Chunk, data: Array) -> list[Runs]:
-    """The streams and, if there are any, the sums, as views of `data`."""
-    arrays = [data[array.offset - chunk.offset : array.stop - chunk.offset] for array in chunk.arrays]
+    """Of any codec but compact: the streams and, if there are any, the sums."""
+    arrays = chunk_arrays(chunk, data)
     return [Runs(*arrays[start : start + 3]) for start in range(0, len(arrays), 3)]
 
 
@@ -34,8 +41,61 @@ def blocks_of(held: Runs, runs: int, frames: range, length: int) -> list[Block]:
     return [Block(held, index, runs, part.start, len(part)) for index, part in enumerate(parts)]
 
 
-def hold(encoding: Encoding, chunk: Chunk, data: Array) -> HeldChunk:
-    """`data` is the chunk's bytes in the backend's memory."""
+def hold_uploaded(backend: Backend, encoding: Encoding, chunk: Chunk, data: Bytes) -> HeldChunk:
+    """From the chunk's bytes on the host, for as long as the backend is `working`."""
+    if encoding.codec is not COMPACT:
+        return _hold_runs(encoding, chunk, backend.upload(data))
+    _, lengths, _, packed_laws = chunk_arrays(chunk, data)
+    tables = map(backend.upload, _compact_tables(encoding, chunk, lengths, packed_laws))
+    return HeldChunk([_compact_block(encoding, chunk, backend.upload(data), *tables)], [])
+
+
+def hold_lastingly(backend: Backend, encoding: Encoding, chunk: Chunk, data: Array) -> HeldChunk:
+    """From the chunk's bytes in the backend's memory. Sums that the file leaves out are made again."""
+    if encoding.codec is not COMPACT:
+        return _hold_runs(encoding, chunk, data)
+    with backend.working(3 * chunk.frames * encoding.lanes):
+        _, lengths, _, packed_laws = chunk_arrays(chunk, data)
+        tables = _compact_tables(encoding, chunk, backend.download(lengths), backend.download(packed_laws))
+        sums: Sequence[Array] = ()
+        if encoding.lanes_are_counts:
+            block = _compact_block(encoding, chunk, data, *map(backend.upload, tables))
+            sums = backend.encode_sums(decode_values(backend, encoding, [block]), encoding.valid)
+        kept = _kept(backend, [*tables, *sums])
+    frames = range(chunk.first, chunk.first + chunk.frames)
+    sum_blocks = blocks_of(Runs(*kept[2:]), encoding.fields, frames, BLOCK_FRAMES) if sums else []
+    return HeldChunk([_compact_block(encoding, chunk, data, *kept[:2])], sum_blocks)
+
+
+def _kept(backend: Backend, arrays: Sequence[Array]) -> list[Array]:
+    """Lasting copies of byte arrays, in one allocation."""
+    starts = list(accumulate((array.size + -array.size % 8 for array in arrays), initial=0))
+    buffer = backend.lasting_buffer(starts[-1])
+    copies = [buffer[start : start + array.size] for start, array in zip(starts, arrays, strict=False)]
+    backend.copy(list(zip(copies, arrays, strict=True)))
+    return copies
+
+
+def _compact_tables(
+    encoding: Encoding, chunk: Chunk, lengths: Bytes, packed_laws: Bytes
+) -> tuple[Bytes, Bytes]:
+    try:
+        boundaries = laws.unpack_boundaries(lengths, encoding.lanes, chunk.arrays[0].size)
+        return boundaries.view(np.uint8), laws.law_ranges(laws.unpack_laws(packed_laws)).ravel().view(
+            np.uint8
+        )
+    except FormatError as error:
+        raise DamagedRunError(f"in {chunk}, {error}", chunk.first) from None
+
+
+def _compact_block(
+    encoding: Encoding, chunk: Chunk, data: Array, boundaries: Array, law_table: Array
+) -> Block:
+    payload, _, choices, _ = chunk_arrays(chunk, data)
+    return Block(Runs(payload, boundaries, choices), 0, encoding.lanes, chunk.first, chunk.frames, law_table)
+
+
+def _hold_runs(encoding: Encoding, chunk: Chunk, data: Array) -> HeldChunk:
     frames, length = (
         range(chunk.first, chunk.first + chunk.frames),
         encoding.codec.block_frames(chunk.frames),

@@ -7,12 +7,16 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from qem_dask.backends.base import Array, Backend, Runs
+from qem_dask.backends.base import Array, Backend
 from qem_dask.backends.base import DoesNotFitError as DoesNotFitError
+from qem_dask.format import laws
+from qem_dask.format.codecs import COMPACT
 from qem_dask.format.encoding import Encoding, split_range
-from qem_dask.memory import Bytes
+from qem_dask.memory import Bytes, HostArray
 from qem_dask.sources.stored import DenseFrames, FrameReader, StoredFrames, as_slice, positions_of
 from qem_dask.timeline import Timeline
+
+Arrays = list[list[Array]]  # the arrays of a chunk, each as byte arrays to be joined
 
 
 class Survey(NamedTuple):
@@ -49,7 +53,8 @@ def scratch_bytes(backend: Backend, encoding: Encoding) -> int:
     """The most that one batch takes: the frames, their values, and room for the streams."""
     frames = min(batch_frames(backend, encoding), encoding.frames)
     converted = encoding.dtype.itemsize == 1 or encoding.dtype.itemsize > 2 * encoding.lanes_per_pixel
-    return frames * (encoding.pixels * encoding.dtype.itemsize + 2 * encoding.lanes * (1 + converted))
+    lane_bytes = 2 * frames * converted + encoding.codec.stream_bound(frames)
+    return frames * encoding.pixels * encoding.dtype.itemsize + encoding.lanes * lane_bytes
 
 
 def read_batches(
@@ -96,13 +101,14 @@ def encode_chunk(
             with timeline.stage("decode"):
                 dense = dense_frames(backend, reader, stored)
             with timeline.stage("encode"):
-                runs, survey = _encode_batch(backend, encoding, dense)
-            parts.append(runs)
+                arrays, survey = _encode_batch(backend, encoding, dense)
+            parts.append(arrays)
             surveys.append(survey)
             del dense, stored
         with timeline.stage("encode"):
             allocate = backend.lasting_buffer if resident else backend.host_buffer
-            data, sizes = _assemble(backend, encoding, parts, allocate)
+            arrays = parts[0] if len(parts) == 1 else _joined(parts)
+            data, sizes = _assemble(backend, encoding, arrays, allocate)
     chunk = EncodedChunk(frames.start, len(frames), data, sizes, Survey.of(surveys))
     return chunk if resident else chunk._replace(checksum=checksum(data))
 
@@ -120,10 +126,27 @@ def _values_of(backend: Backend, encoding: Encoding, frames: Array) -> Array:
     return backend.narrow(frames, markers)
 
 
-def _encode_batch(backend: Backend, encoding: Encoding, frames: Array) -> tuple[list[Runs], Survey]:
+def _encode_batch(backend: Backend, encoding: Encoding, frames: Array) -> tuple[Arrays, Survey]:
     values = _values_of(backend, encoding, frames)
-    runs, peaks = backend.encode(values, encoding.valid if encoding.codec.has_sums else None)
-    return runs, _survey(backend, encoding, frames, peaks)
+    if encoding.codec is COMPACT:
+        arrays, peaks = compact_arrays(backend, values)
+    else:
+        runs, peaks = backend.encode(values, encoding.valid if encoding.codec.has_sums else None)
+        arrays = [[array] for each in runs for array in each]
+    return arrays, _survey(backend, encoding, frames, peaks)
+
+
+def compact_arrays(backend: Backend, values: Array) -> tuple[Arrays, HostArray]:
+    """The arrays of a compact chunk, and its lanes' peaks."""
+    survey = backend.survey_lanes(values)
+    frequencies = laws.fit_frequencies(survey.histograms)
+    payload, lengths = backend.encode_compact(values, survey, laws.law_ranges(frequencies))
+    return [
+        [payload],
+        laws.pack_lengths(lengths),
+        [survey.laws],
+        [laws.pack_laws(frequencies)],
+    ], survey.peaks[None]
 
 
 def _survey(backend: Backend, encoding: Encoding, frames: Array, peaks: Array) -> Survey:
@@ -140,12 +163,8 @@ def _survey(backend: Backend, encoding: Encoding, frames: Array, peaks: Array) -
 
 
 def _assemble(
-    backend: Backend, encoding: Encoding, batches: list[list[Runs]], allocate: Callable[[int], Array]
+    backend: Backend, encoding: Encoding, arrays: Arrays, allocate: Callable[[int], Array]
 ) -> tuple[Array, tuple[int, ...]]:
-    """Lay the batches' runs out as the arrays of one chunk."""
-    arrays: list[list[Array]] = []
-    for parts, boundary in zip(zip(*batches, strict=True), ("<u4", "<u8"), strict=False):
-        arrays += [[part.data for part in parts], _rebased(parts, boundary), [part.tags for part in parts]]
     sizes = [sum(piece.size for piece in pieces) for pieces in arrays]
     sizes[0] = max(sizes[0], encoding.codec.smallest_payload)
 
@@ -163,9 +182,12 @@ def _assemble(
     return data, tuple(sizes)
 
 
-def _rebased(parts: Sequence[Runs], boundary: str) -> list[Array]:
+def _joined(batches: Sequence[Arrays]) -> Arrays:
     """Each batch's boundaries start at 0; in a chunk they go on from the batch before."""
-    pieces = [parts[0].boundaries.view(boundary)]
-    for part in parts[1:]:
-        pieces.append(part.boundaries.view(boundary)[1:] + pieces[-1][-1])
-    return [piece.view(np.uint8) for piece in pieces]
+    arrays = [[piece for pieces in array for piece in pieces] for array in zip(*batches, strict=True)]
+    for pieces, boundary in zip(arrays[1::3], ("<u4", "<u8"), strict=False):
+        for index in range(1, len(pieces)):
+            pieces[index] = (pieces[index].view(boundary)[1:] + pieces[index - 1].view(boundary)[-1]).view(
+                np.uint8
+            )
+    return arrays

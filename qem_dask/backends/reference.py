@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qem_dask.backends.base import Block, DoesNotFitError, Runs
+from qem_dask.backends import reference_compact as compact
+from qem_dask.backends.base import Block, DoesNotFitError, LaneSurvey, Runs
 from qem_dask.backends.host import HostBackend, block_runs, boundaries_of
 from qem_dask.format import rans
 from qem_dask.format.encoding import Mask
+from qem_dask.format.laws import LAWS, TOKENS
 from qem_dask.format.tiles import LARGE_TILE, SMALL_TILE, tile_totals
 from qem_dask.memory import HostArray
 from qem_dask.sources.stored import PackedFrames
@@ -45,13 +47,32 @@ class ReferenceBackend(HostBackend):
         blocks = np.split(sums, range(rans.BLOCK_FRAMES, len(sums), rans.BLOCK_FRAMES))
         return _as_runs([pack_run(run.tolist()) for block in blocks for run in block.T], np.uint64, 4)
 
+    def survey_lanes(self, values: HostArray) -> LaneSurvey:
+        laws, centres, tokens = zip(*map(compact.survey, values.T.tolist()), strict=True)
+        histograms = np.zeros((LAWS, TOKENS), np.uint32)
+        np.add.at(histograms, (np.array(laws)[:, None], np.array(tokens)), 1)
+        return LaneSurvey(
+            np.array(laws, np.uint8), np.array(centres, np.uint16), histograms, values.max(axis=0)
+        )
+
+    def encode_compact(
+        self, values: HostArray, survey: LaneSurvey, law_table: HostArray
+    ) -> tuple[HostArray, HostArray]:
+        lanes = zip(values.T.tolist(), survey.laws.tolist(), survey.centres.tolist(), strict=True)
+        streams = [
+            compact.encode(lane, law, centre, _frequencies(law_table, law)) for lane, law, centre in lanes
+        ]
+        return np.frombuffer(b"".join(streams), np.uint8), np.array(
+            [len(stream) for stream in streams], np.uint32
+        )
+
     def decode_streams(self, blocks: Sequence[Block], lanes: HostArray | None = None) -> HostArray:
         wanted = range(blocks[0].runs) if lanes is None else lanes.tolist()
         decoded = [np.empty((block.frames, len(wanted)), np.uint16) for block in blocks]
         for block, values in zip(blocks, decoded, strict=True):
             for column, lane in enumerate(wanted):
                 try:
-                    values[:, column] = decode_stream(*_run(block, lane, np.uint32, 1), block.frames)
+                    values[:, column] = _decode_lane(block, lane)
                 except ValueError:
                     raise block.damage("stream", lane) from None
         return np.concatenate(decoded)
@@ -144,6 +165,17 @@ def _run(block: Block, index: int, boundary: type[np.uint32 | np.uint64], unit: 
     start, stop = (unit * int(at) for at in boundaries.view(boundary)[index : index + 2])
     _expect(start <= stop <= data.size)
     return int(tags[index]), data[start:stop].tobytes()
+
+
+def _decode_lane(block: Block, lane: int) -> list[int]:
+    tag, data = _run(block, lane, np.uint32, 1)
+    if block.law_table is None:
+        return decode_stream(tag, data, block.frames)
+    return compact.decode(data, tag, _frequencies(block.law_table, tag), block.frames)
+
+
+def _frequencies(law_table: HostArray, law: int) -> list[int]:
+    return [int(entry) & 0xFFFF for entry in law_table.view(np.uint32).reshape(LAWS, TOKENS)[law]]
 
 
 def _encode_rans(values: list[int], row: int) -> bytes:

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from qem_dask.errors import UsageError
+from qem_dask.format import laws
 from qem_dask.format.fields import FormatError, Json, integer, of_kind, require
 from qem_dask.format.rans import BLOCK_FRAMES
 
@@ -73,6 +75,10 @@ class Codec(ABC):
     def block_frames(self, chunk_frames: int) -> int:
         """The frames that one stream covers."""
         return BLOCK_FRAMES
+
+    def stream_bound(self, frames: int) -> int:
+        """The most bytes that we write for one lane of so many frames."""
+        return 2 * frames
 
     def place(self, after: int, sizes: Sequence[int]) -> tuple[Extent, ...]:
         """The only legal places for arrays that follow body offset `after`."""
@@ -183,8 +189,48 @@ class _Float32Lanes(_TypedLanes):
     has_valid = False
 
 
-INTEGER, TYPED_LANES, FLOAT32_LANES = _IntegerCodec(), _TypedLanes(), _Float32Lanes()
-_CODECS = {codec.name: codec for codec in (INTEGER, TYPED_LANES, FLOAT32_LANES)}
+class _CompactCodec(_NamedArrays):
+    name = "qem-dask-compact-v1"
+    label = "compact"
+    dtypes = ("uint8", "uint16", "uint32")
+    array_roles = ("streams", "stream tables", "stream tables", "laws")
+    _arrays = ("payload", "length", "choice", "law")
+    _most_counts = 2**30  # a chunk's payload then stays below 2^32
+
+    def chunk_frames(self, lanes: int) -> int:
+        return min(_whole_blocks(lanes), laws.LONGEST_STREAM, self._most_counts // lanes)
+
+    def block_frames(self, chunk_frames: int) -> int:
+        return chunk_frames
+
+    def stream_bound(self, frames: int) -> int:
+        return laws.stream_bound(frames)
+
+    def array_bounds(self, frames: int, lanes: int, fields: int) -> list[range]:
+        fits = frames <= laws.LONGEST_STREAM and frames * lanes <= self._most_counts
+        require(fits, f"a chunk of {frames:,} frames is over the size limit")
+        law_bytes = range(laws.LAWS, laws.LAWS * (1 + 2 * laws.TOKENS) + 1)
+        return [range(2**32), range(lanes, 3 * lanes + 1), _exactly(lanes), law_bytes]
+
+
+INTEGER, TYPED_LANES, FLOAT32_LANES, COMPACT = (
+    _IntegerCodec(),
+    _TypedLanes(),
+    _Float32Lanes(),
+    _CompactCodec(),
+)
+_CODECS = {codec.name: codec for codec in (INTEGER, TYPED_LANES, FLOAT32_LANES, COMPACT)}
+
+
+def codec_for(choice: str, stored_dtype: str) -> Codec:
+    """The codec that `--codec standard` or `--codec compact` means for a type."""
+    wanted = COMPACT if choice == COMPACT.label else INTEGER
+    return wanted if stored_dtype in wanted.dtypes else TYPED_LANES
+
+
+def check_codec_choice(choice: str) -> None:
+    if choice not in (INTEGER.label, COMPACT.label):
+        raise UsageError(f"There is no codec {choice!r}. Choose standard or compact.")
 
 
 class UnsupportedCodecError(FormatError):

@@ -90,9 +90,8 @@ def body_offset_bound(description: Description, encoding: Encoding) -> int:
     """Where the body can start, whatever the counts are. Over LATEST_BODY_OFFSET, nowhere."""
     codec = encoding.codec
     frames = min(encoding.chunk_frames, encoding.frames)
-    # No stream is stored longer than raw; the other arrays have bounds of their own.
     tables = codec.array_bounds(frames, encoding.lanes, encoding.fields)[1:]
-    sizes = [2 * frames * encoding.lanes, *(bound[-1] for bound in tables)]
+    sizes = [codec.stream_bound(frames) * encoding.lanes, *(bound[-1] for bound in tables)]
     body_bytes = encoding.chunk_count * (sum(sizes) + len(sizes) * codec.alignment)
     widest = Chunk(encoding.frames, frames, tuple(Extent(body_bytes, size) for size in sizes))
     checksum, digest = _BLANK_CHECKSUM, BLANK_DIGEST

@@ -9,9 +9,10 @@ import numpy as np
 
 from qem_dask._version import VERSION
 from qem_dask.backends.choice import get_backend
-from qem_dask.backends.encoder import Survey, scratch_bytes
+from qem_dask.backends.encoder import Survey, batch_frames, scratch_bytes
 from qem_dask.backends.encodings import candidate_encodings, estimate_frame_bytes, first_frame
 from qem_dask.format.calibration import Quantities
+from qem_dask.format.codecs import check_codec_choice
 from qem_dask.format.document import Body, Description, compose_document
 from qem_dask.format.encoding import Encoding, pack_mask
 from qem_dask.format.envelope import pack_envelope
@@ -34,6 +35,9 @@ class Recipe:
     codec: str = "standard"
     narrow: bool = False
     source_hashes: bool = False
+
+    def __post_init__(self) -> None:
+        check_codec_choice(self.codec)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +65,8 @@ class Attempt:
 
     def task_bytes(self) -> int:
         """What a task needs on a CPU worker, besides its result."""
-        return scratch_bytes(get_backend("cpu"), self.encoding) + self.reader.stored_bytes(512)
+        cpu = get_backend("cpu")
+        return scratch_bytes(cpu, self.encoding) + self.reader.stored_bytes(batch_frames(cpu, self.encoding))
 
     def envelope(self, body: Body) -> bytes:
         return pack_envelope(compose_document(self.description, self.encoding, body), self.body_offset)
@@ -71,7 +76,7 @@ class Plan:
     def __init__(self, source: Source, recipe: Recipe) -> None:
         self.source, self.recipe = source, recipe
         self._first_frame = first_frame(source.reader)
-        self.encodings = candidate_encodings(source, self._first_frame)
+        self.encodings = candidate_encodings(source, self._first_frame, recipe.codec)
         self._describer = Describer(source, recipe.overrides, source_hashes=recipe.source_hashes)
 
     @property

@@ -11,11 +11,11 @@ from qem_dask.backends.decoder import (
     chunk_runs,
     decode_values,
     frames_of,
-    hold,
+    hold_uploaded,
     in_batches,
     restore,
 )
-from qem_dask.format.codecs import Chunk
+from qem_dask.format.codecs import COMPACT, Chunk
 from qem_dask.format.encoding import Encoding, split_range
 from qem_dask.format.rans import BLOCK_FRAMES
 from qem_dask.memory import Bytes
@@ -38,7 +38,7 @@ def batch_ranges(backend: Backend, encoding: Encoding, chunk: Chunk) -> list[ran
 
 def checked_frames(backend: Backend, encoding: Encoding, chunk: Chunk, data: Bytes) -> Iterator[Array]:
     """Decode every stream, and compare the stored sums with the counts."""
-    streams, sums = hold(encoding, chunk, backend.upload(data))
+    streams, sums = hold_uploaded(backend, encoding, chunk, data)
     for batch in in_batches(streams, encoding.lanes, backend.batch_counts):
         values = decode_values(backend, encoding, batch)
         if sums:
@@ -51,6 +51,8 @@ def checked_frames(backend: Backend, encoding: Encoding, chunk: Chunk, data: Byt
 
 
 def _layout_problem(encoding: Encoding, chunk: Chunk, data: Bytes) -> str | None:
+    if encoding.codec is COMPACT:  # it has no padding, and its tables are checked as they are unpacked
+        return None
     for before, after in zip(chunk.arrays, chunk.arrays[1:], strict=False):
         if data[before.stop - chunk.offset : after.offset - chunk.offset].any():
             return "the padding between arrays is not zero"

@@ -9,11 +9,11 @@ from functools import partial
 
 from qem_dask import system
 from qem_dask.backends.base import Array, Backend
-from qem_dask.backends.decoder import hold
+from qem_dask.backends.decoder import hold_lastingly
 from qem_dask.backends.encoder import DoesNotFitError, EncodedChunk, encode_chunk, scratch_bytes
 from qem_dask.backends.encodings import candidate_encodings, estimate_frame_bytes, first_frame
 from qem_dask.errors import SourceError, TooLargeError
-from qem_dask.format.codecs import Chunk
+from qem_dask.format.codecs import COMPACT, Chunk
 from qem_dask.format.encoding import Encoding, split_range
 from qem_dask.format.envelope import hash_block_count, hash_block_range
 from qem_dask.memory import KIB, Bytes, available_memory
@@ -92,7 +92,11 @@ def _load_body(backend: Backend, copies: Sequence[BodyReader]) -> ResidentStore:
 def _resident(
     backend: Backend, name: str, encoding: Encoding, chunks: Sequence[Chunk], data: list[Array]
 ) -> ResidentStore:
-    held = [hold(encoding, chunk, part) for chunk, part in zip(chunks, data, strict=True)]
+    jobs = [
+        partial(hold_lastingly, backend, encoding, chunk, part)
+        for chunk, part in zip(chunks, data, strict=True)
+    ]
+    held = side_by_side(backend, jobs, _threads(backend, encoding) if encoding.codec is COMPACT else 1)
     return ResidentStore(backend, name, encoding, chunks, data, held)
 
 
@@ -149,13 +153,8 @@ def _encode_source(backend: Backend, source: Source, encoding: Encoding) -> Resi
             if taken > room // 2:
                 _check_room(backend, source.name, taken * len(ranges) // len(encoded), room, "about ")
 
-    threads = max(min(system.usable_cores(), available_memory() // 2 // scratch_bytes(backend, encoding)), 1)
     try:
-        side_by_side(
-            backend,
-            [partial(encode, frames) for frames in ranges],
-            threads if backend.name != "cuda" else None,
-        )
+        side_by_side(backend, [partial(encode, frames) for frames in ranges], _threads(backend, encoding))
         source.check_unchanged()
         chunks: list[Chunk] = []
         for frames in ranges:
@@ -165,3 +164,9 @@ def _encode_source(backend: Backend, source: Source, encoding: Encoding) -> Resi
     finally:
         encoded.clear()
     return _resident(backend, source.name, encoding, chunks, data)
+
+
+def _threads(backend: Backend, encoding: Encoding) -> int | None:
+    """A GPU limits itself. Cores must not take more scratch than the host has."""
+    affordable = available_memory() // 2 // scratch_bytes(backend, encoding)
+    return None if backend.name == "cuda" else max(min(system.usable_cores(), affordable), 1)

@@ -33,7 +33,15 @@ class ResidentStore:
         self.backend, self.encoding, self.chunks = backend, encoding, chunks
         self._name, self._data = name, data
         self._streams = [block for chunk in held for block in chunk.streams]
-        self._sums = [block for chunk in held for block in chunk.sums]
+        self._pieces = [
+            EncodedPiece(
+                backend,
+                encoding,
+                [block for chunk in held[share] for block in chunk.streams],
+                [block for chunk in held[share] for block in chunk.sums],
+            )
+            for share in self._shares(len(held))
+        ]
         self._firsts = np.array([block.first for block in self._streams], np.int64)
 
     @property
@@ -67,15 +75,8 @@ class ResidentStore:
         def reduce_share(piece: EncodedPiece) -> HostArray:
             return np.array(product.of(piece))
 
-        pieces = (
-            EncodedPiece(self.backend, self.encoding, self._streams[share], self._sums[share])
-            for share in self._shares(len(self._streams))
-        )
-        jobs = [
-            partial(self._run, partial(reduce_share, piece))
-            for piece in pieces
-            if product.wants(piece.frames)
-        ]
+        wanted = (piece for piece in self._pieces if product.wants(piece.frames))
+        jobs = [partial(self._run, partial(reduce_share, piece)) for piece in wanted]
         return product.join(side_by_side(self.backend, jobs))
 
     def _shares(self, blocks: int) -> list[slice]:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from qem_dask.backends.base import Array, Backend, Block
-from qem_dask.backends.decoder import decode_values, hold, in_batches, restore
+from qem_dask.backends.decoder import decode_values, hold_uploaded, in_batches, restore
 from qem_dask.backends.encoder import dense_frames
 from qem_dask.format.encoding import Encoding, Mask, Shape, split_range
 from qem_dask.memory import HostArray
@@ -114,7 +114,7 @@ class FileStore:
         def read(index: int, rows: Indices) -> None:
             chunk, data = body.chunks[index], body.read_chunk(index, backend.host_buffer)
             with body.naming_damage(), backend.working(scratch_for(backend, self.dtype)):
-                blocks = hold(body.encoding, chunk, backend.upload(data)).streams
+                blocks = hold_uploaded(backend, body.encoding, chunk, data).streams
                 owners = (positions[rows] - chunk.first) // blocks[0].frames
                 wanted = [(blocks[owner], rows[owned]) for owner, owned in grouped(owners)]
                 deliver_from_blocks(backend, body.encoding, wanted, positions, pixels, deliver)
@@ -126,7 +126,7 @@ class FileStore:
         body, index = self.body, self.body.chunk_holding(unit.start)
         data = body.read_chunk(index, backend.host_buffer)
         with body.naming_damage(), backend.working(scratch_for(backend, self.dtype)):
-            held = hold(body.encoding, body.chunks[index], backend.upload(data))
+            held = hold_uploaded(backend, body.encoding, body.chunks[index], data)
             return np.array(product.of(EncodedPiece(backend, body.encoding, *held)))
 
 

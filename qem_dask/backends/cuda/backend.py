@@ -7,12 +7,13 @@ from itertools import accumulate
 import cupy
 import numpy as np
 
-from qem_dask.backends.base import Array, Block, DoesNotFitError, Encoded, Runs
+from qem_dask.backends.base import Array, Block, DoesNotFitError, Encoded, LaneSurvey, Runs
 from qem_dask.backends.cpu import CpuBackend
 from qem_dask.backends.cuda.device import CudaDevice
 from qem_dask.backends.cuda.work_queue import Word
 from qem_dask.backends.tables import rans_tables
 from qem_dask.format.encoding import Mask
+from qem_dask.format.laws import LAW_SLOTS, LAWS, TOKENS, stream_bound
 from qem_dask.format.rans import BLOCK_FRAMES
 from qem_dask.format.tiles import LARGE_TILE, field_count, tile_grid
 from qem_dask.memory import KIB, HostArray
@@ -79,13 +80,48 @@ class CudaBackend(CudaDevice):
         self.queue.finish()
         return complete()
 
+    def survey_lanes(self, values: Array) -> LaneSurvey:
+        frames, lanes = values.shape
+        laws, centres, peaks = (self.empty((lanes,), dtype) for dtype in (np.uint8, np.uint16, np.uint16))
+        histograms = self.upload(np.zeros((LAWS, TOKENS), np.uint32))
+        self.launch("survey_lanes", lanes, values, frames, lanes, laws, centres, peaks, histograms, block=128)
+        peaks = self.download_later(peaks)
+        return LaneSurvey(laws, centres, self.download(histograms), peaks)
+
+    def encode_compact(
+        self, values: Array, survey: LaneSurvey, law_table: HostArray
+    ) -> tuple[Array, HostArray]:
+        (frames, lanes), slot_bytes = values.shape, stream_bound(len(values))
+        slots, lengths = self.empty((lanes * slot_bytes,), np.uint8), self.empty((lanes,), np.uint32)
+        job = (
+            self.upload(law_table),
+            values,
+            frames,
+            lanes,
+            survey.laws,
+            survey.centres,
+            slots,
+            slot_bytes,
+            lengths,
+        )
+        self.launch("encode_compact", lanes, *job, block=64)
+        gather = self._start_gathering(slots, lengths, survey.laws)
+        on_host = self.download(lengths)
+        return gather().data, on_host
+
     def decode_streams(self, blocks: Sequence[Block], lanes: HostArray | None = None) -> Array:
         count = blocks[0].runs if lanes is None else lanes.size
         wanted = Word(0) if lanes is None else self.upload(lanes.astype(np.uint32))
         table, first_rows, frames = self._place(blocks, boundary_bytes=4, data_unit=1)
         values, fault = self.empty((frames, count), np.uint16), self._block_fault(blocks, "stream")
-        job = (self._tables, table, first_rows, wanted, count, values, fault)
-        self.launch("decode_streams", count, *job, y=len(blocks), block=128)
+        job = (table, first_rows, wanted, count, values, fault)
+        if blocks[0].law_table is None:
+            self.launch("decode_streams", count, self._tables, *job, y=len(blocks), block=128)
+        else:
+            laws = self.upload(np.array([block.law_table.data.ptr for block in blocks], np.uint64))
+            slots = self.empty((len(blocks) * LAWS * LAW_SLOTS,), np.uint8)
+            self.launch("spread_laws", LAWS * _WARP, laws, slots, y=len(blocks))
+            self.launch("decode_compact", count, laws, slots, *job, y=len(blocks), block=128)
         return values
 
     def total_fields(self, blocks: Sequence[Block], fields: HostArray) -> Array:
@@ -126,14 +162,18 @@ class CudaBackend(CudaDevice):
         lengths, peaks = self.empty((streams,), np.uint32), self.empty((blocks, lanes), np.uint16)
         job = (self._tables, values, frames, lanes, slots, slot_bytes, lengths, models, peaks)
         self.launch("encode_streams", lanes, *job, y=blocks, block=128)
-        boundaries, total = self._accumulate(lengths, 4)
+        return self._start_gathering(slots, lengths, models), self.download_later(peaks)
+
+    def _start_gathering(self, slots: Array, lengths: Array, tags: Array) -> _Completion:
+        streams, (boundaries, total) = lengths.size, self._accumulate(lengths, 4)
 
         def complete() -> Runs:
             payload = self.empty((total[0],), np.uint8)
-            self.launch("gather_streams", streams * _WARP, slots, slot_bytes, boundaries, streams, payload)
-            return Runs(payload, boundaries, models)
+            job = (slots, slots.size // streams, boundaries, streams, payload)
+            self.launch("gather_streams", streams * _WARP, *job)
+            return Runs(payload, boundaries, tags)
 
-        return complete, self.download_later(peaks)
+        return complete
 
     def _start_sums(self, values: Array, valid: Mask) -> _Completion:
         frames, fields = len(values), field_count(valid.shape)

@@ -1,0 +1,160 @@
+/* Frames to compact streams: one pass sorts the lanes into laws, and one codes them. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "compact_group.h"
+
+#define TOKENS_AT_ONCE 4
+
+/* The last lane is repeated to fill its group, so that every lane of a group has a law for its values. */
+QEM_INLINE void load_tile(const u16 *values, u32 frames, u32 lanes, u32 width, TileRow *tile) {
+    for (u64 frame = 0; frame < frames; frame++) {
+        const u16 *source = values + frame * lanes;
+        if (frame + PREFETCH_FRAMES < frames) prefetch_stripe(source + (u64)PREFETCH_FRAMES * lanes, width);
+        memcpy(tile[frame], source, width * sizeof(u16));
+        for (u32 lane = width; lane % GROUP; lane++) tile[frame][lane] = source[width - 1];
+    }
+}
+
+typedef struct {
+    u16 means[GROUP], peaks[GROUP], centred[GROUP]; /* the last is all ones or zero */
+    u16 counts[TOKENS][GROUP];
+} GroupSurvey;
+
+QEM_INLINE void find_centres(const u16 *values, u32 frames, GroupSurvey *restrict survey) {
+    u32 sums[GROUP] = {0}, distance_sums[GROUP] = {0}, highest_mean = 0;
+    u16 peaks[GROUP] = {0}, means[GROUP];
+    for (u64 frame = 0; frame < frames; frame++)
+        QEM_ACROSS_LANES for (u32 k = 0; k < GROUP; k++) {
+            u16 value = values[frame * TILE_STRIDE + k];
+            sums[k] += value;
+            peaks[k] = QEM_MAX(peaks[k], value);
+        }
+    for (u32 k = 0; k < GROUP; k++) {
+        means[k] = (u16)rounded_mean(sums[k], frames);
+        highest_mean = QEM_MAX(highest_mean, means[k]);
+    }
+    for (u64 frame = 0; frame < frames && highest_mean >= PLAIN_TOKENS; frame++)
+        QEM_ACROSS_LANES for (u32 k = 0; k < GROUP; k++) {
+            u16 value = values[frame * TILE_STRIDE + k], high = QEM_MAX(value, means[k]), low = QEM_MIN(value, means[k]);
+            distance_sums[k] += (u16)(high - low);
+        }
+    for (u32 k = 0; k < GROUP; k++) {
+        survey->means[k] = means[k], survey->peaks[k] = peaks[k];
+        survey->centred[k] = wants_centre(means[k], distance_sums[k], frames) ? 0xffff : 0;
+    }
+}
+
+/* Replaces the values by their tokens, and returns the highest. */
+QEM_INLINE u32 make_tokens(u16 *restrict values, u32 frames, const GroupSurvey *restrict survey) {
+    u16 highest[GROUP] = {0}, highest_of_all = 0;
+    for (u32 k = 0; k < GROUP; k++) highest_of_all = QEM_MAX(highest_of_all, survey->peaks[k]);
+    if (highest_of_all < PLAIN_TOKENS) return highest_of_all;
+    for (u64 frame = 0; frame < frames; frame++)
+        QEM_ACROSS_LANES for (u32 k = 0; k < GROUP; k++) {
+            u16 value = values[frame * TILE_STRIDE + k], centred = survey->centred[k];
+            u16 token = (u16)token_of((u16)((fold(value, survey->means[k]) & centred) | (value & ~centred)));
+            values[frame * TILE_STRIDE + k] = token;
+            highest[k] = QEM_MAX(highest[k], token);
+        }
+    highest_of_all = 0;
+    for (u32 k = 0; k < GROUP; k++) highest_of_all = QEM_MAX(highest_of_all, highest[k]);
+    return highest_of_all;
+}
+
+/* Comparing a whole group with each token beats counting lane by lane, since few tokens occur. */
+QEM_INLINE void count_tokens(const u16 *tokens, u32 frames, u32 highest, GroupSurvey *survey) {
+    memset(survey->counts, 0, sizeof survey->counts);
+    for (u16 first = 0; first <= highest; first += TOKENS_AT_ONCE) {
+        u16 counts[TOKENS_AT_ONCE][GROUP] = {{0}};
+        for (u64 frame = 0; frame < frames; frame++)
+            QEM_ACROSS_LANES for (u32 k = 0; k < GROUP; k++)
+                for (u16 i = 0; i < TOKENS_AT_ONCE; i++)
+                    counts[i][k] += tokens[frame * TILE_STRIDE + k] == (u16)(first + i);
+        memcpy(survey->counts[first], counts, sizeof counts);
+    }
+}
+
+QEM_INLINE void survey_group(const SurveyJob *job, u16 *values, u32 first, u32 width) {
+    GroupSurvey survey;
+    find_centres(values, job->frames, &survey);
+    u32 highest = make_tokens(values, job->frames, &survey);
+    count_tokens(values, job->frames, highest, &survey);
+    for (u32 k = 0; k < width; k++) {
+        u32 sum = 0, squares = 0;
+        for (u32 token = 0; token <= highest; token++) {
+            sum += survey.counts[token][k] * token;
+            squares += survey.counts[token][k] * token * token;
+        }
+        u32 law = law_for(sum, squares, job->frames, survey.centred[k]);
+        for (u32 token = 0; token <= highest; token++) job->histograms[law * TOKENS + token] += survey.counts[token][k];
+        job->laws[first + k] = (u8)law;
+        job->centres[first + k] = survey.means[k];
+        job->peaks[first + k] = survey.peaks[k];
+    }
+}
+
+QEM_INLINE i64 survey_lanes_body(const SurveyJob *job, bool avx2) {
+    (void)avx2;
+    TileRow *tile = malloc(job->frames * sizeof(TileRow));
+    if (!tile) return KERNEL_NO_MEMORY;
+    for (u32 first = 0; first < job->lanes; first += STRIPE) {
+        u32 width = QEM_MIN(STRIPE, job->lanes - first);
+        load_tile(job->values + first, job->frames, job->lanes, width, tile);
+        for (u32 column = 0; column < width; column += GROUP)
+            survey_group(job, &tile[0][column], first + column, QEM_MIN(GROUP, width - column));
+    }
+    free(tile);
+    return KERNEL_OK;
+}
+
+QEM_KERNEL(survey_lanes, SurveyJob)
+
+static void compact_encode_group(const Law *table, const u16 *values, u32 frames, CompactWriters *group) {
+    for (u32 frame = frames; frame--;)
+        for (u32 k = 0; k < GROUP; k++) {
+            u16 value = values[frame * TILE_STRIDE + k];
+            if (group->laws[k] >= FIRST_CENTRED_LAW) value = fold(value, (u16)group->centres[k]);
+            group->heads[k] = compact_put(&group->states[k], group->heads[k], table + group->laws[k], value);
+        }
+}
+
+QEM_INLINE void encode_group(const CompactEncodeJob *job, const u16 *values, u32 first, u32 width, u8 *slots,
+                             u8 **payload, bool avx2) {
+    u64 slot_bytes = COMPACT_STREAM_BYTES(job->frames);
+    CompactWriters group;
+    bool wide = false;
+    for (u32 k = 0; k < GROUP; k++) {
+        group.laws[k] = job->laws[first + QEM_MIN(k, width - 1)];
+        group.centres[k] = job->centres[first + QEM_MIN(k, width - 1)];
+        group.states[k] = 0;
+        group.heads[k] = slots + (k + 1) * slot_bytes;
+        wide |= law_is_wide(job->table, group.laws[k]);
+    }
+#if QEM_HAS_AVX2
+    if (avx2) compact_encode_group_avx2(job->table, values, job->frames, &group, wide);
+#endif
+    if (!avx2) compact_encode_group(job->table, values, job->frames, &group);
+    for (u32 k = 0; k < width; k++) {
+        u8 *head = compact_close(group.states[k], group.heads[k], group.laws[k], group.centres[k]);
+        u32 length = job->lengths[first + k] = (u32)(slots + (k + 1) * slot_bytes - head);
+        memcpy(*payload, head, length);
+        *payload += length;
+    }
+}
+
+QEM_INLINE i64 encode_compact_body(const CompactEncodeJob *job, bool avx2) {
+    TileRow *tile = malloc(job->frames * sizeof(TileRow) + GROUP * COMPACT_STREAM_BYTES(job->frames));
+    if (!tile) return KERNEL_NO_MEMORY;
+    u8 *payload = job->payload, *slots = (u8 *)(tile + job->frames);
+    for (u32 first = 0; first < job->lanes; first += STRIPE) {
+        u32 width = QEM_MIN(STRIPE, job->lanes - first);
+        load_tile(job->values + first, job->frames, job->lanes, width, tile);
+        for (u32 column = 0; column < width; column += GROUP)
+            encode_group(job, &tile[0][column], first + column, QEM_MIN(GROUP, width - column), slots, &payload, avx2);
+    }
+    free(tile);
+    return KERNEL_OK;
+}
+
+QEM_KERNEL(encode_compact, CompactEncodeJob)

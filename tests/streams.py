@@ -1,0 +1,33 @@
+"""Seeded streams of every kind that a coder treats differently."""
+
+import numpy as np
+
+EDGES = [0, 1, 15, 16, 31, 32, 33, 128, 129, 255, 256, 65535]
+
+
+def random_stream(rng, frames):
+    kind = rng.integers(9)
+    if kind == 0:
+        return np.full(frames, rng.choice(EDGES))
+    if kind == 1:
+        return rng.choice(EDGES, frames) * (rng.random(frames) < 3 / frames)
+    if kind == 2:
+        return rng.integers(0, 65536, frames)
+    if kind == 3:
+        return rng.choice(EDGES, frames)
+    if kind == 4:  # rare symbols cost ten bits each, the most that a SIMD window must hold
+        return rng.integers(0, 32, frames) * (rng.random(frames) < rng.random())
+    if kind == 6:  # a narrow law around any value, the ends of the range included
+        return rng.choice([*EDGES, rng.integers(65536)]) + rng.normal(0, rng.uniform(0, 200), frames).astype(
+            int
+        )
+    counts = rng.poisson(10 ** rng.uniform(-3, 1.8), frames)
+    if kind == 5:
+        counts[-1] = rng.choice(EDGES)
+    return counts
+
+
+def random_values(seed, frames, lanes, highest=65535):
+    rng = np.random.default_rng(seed)
+    streams = [random_stream(rng, frames) for _ in range(lanes)]
+    return np.ascontiguousarray(np.transpose(streams).clip(0, highest), np.uint16)
