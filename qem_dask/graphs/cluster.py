@@ -203,8 +203,18 @@ def _start_embedded(process: int) -> Client:
             silence_logs=logging.CRITICAL,
         )
         client = Client(cluster, set_as_default=False)
+    _stop_batching(client, cluster)
     atexit.register(_close_embedded, client, cluster, process)
     return client
+
+
+def _stop_batching(client: Any, cluster: Any) -> None:
+    """Dask holds messages back for up to 10 ms to save packets. In one process that only idles the GPU."""
+    with suppress(AttributeError):  # it has no setting for this, and may move the attributes
+        scheduler, (worker,) = cluster.scheduler, cluster.workers.values()
+        streams = [*scheduler.client_comms.values(), *scheduler.stream_comms.values()]
+        for stream in (client.scheduler_comm, worker.batched_stream, *streams):
+            stream.interval = 0
 
 
 def _close_embedded(client: Client, cluster: LocalCluster, process: int) -> None:
