@@ -13,8 +13,8 @@ setup(
             depends=sorted(glob("kernels/*.h") + glob("kernels/cpu/*.h")),
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             py_limited_api=True,
-            # The portable loops rely on the vectoriser, which many Pythons' -O2 leaves off.
-            extra_compile_args=["/std:c11"] if sys.platform == "win32" else ["-O3"],
+            # The portable loops rely on the vectoriser, which Python's own flags would hold back.
+            extra_compile_args=["/std:c11"] if sys.platform == "win32" else ["-O3", "-fno-wrapv"],
         )
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},

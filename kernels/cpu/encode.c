@@ -60,14 +60,14 @@ static void rans_encode_group(const RansTables *tables, const u16 *values, u32 f
 QEM_INLINE void encode_group(const EncodeJob *job, Encoder *encoder, u32 column, u32 first,
                              u32 width, bool avx2) {
     const u16 *values = &encoder->tile[0][column];
-    EncoderGroup group = {.escapes = false};
+    EncoderGroup group = {.highest = 0};
     bool tries_rans = false;
     for (u32 k = 0; k < GROUP; k++) {
         StreamSummary summary = summary_of(encoder, column + k);
         group.rows[k] = stream_row(job->tables, summary, job->frames);
         group.states[k] = RANS_LOWEST_STATE;
         group.heads[k] = encoder->slots[k] + SLOT_BYTES;
-        group.escapes |= summary.highest >= RANS_ESCAPE;
+        group.highest = QEM_MAX(group.highest, summary.highest);
         tries_rans |= k < width && stream_tries_rans(summary);
     }
 #if QEM_HAS_AVX2

@@ -5,6 +5,7 @@
  */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <string.h>
 
 #include "kernels.h"
 
@@ -200,6 +201,23 @@ static PyObject *py_weigh_frames(PyObject *module, PyObject *args) {
         weigh_frames(&job, avx2), buffers);
 }
 
+/* Where chunks at these addresses start in `stored`, which begins with the first. Returns one whose
+ * header is not the first's. It is too quick to be worth releasing the GIL for. */
+static PyObject *py_rebase_chunks(PyObject *module, PyObject *args) {
+    Py_buffer stored, addresses, starts;
+    if (!PyArg_ParseTuple(args, "y*y*w*", &stored, &addresses, &starts)) return NULL;
+    Py_buffer *buffers[] = {&stored, &addresses, &starts};
+    const i64 *address = addresses.buf;
+    i64 result = starts.len == addresses.len ? KERNEL_OK : KERNEL_BAD_ARGUMENTS;
+    for (u64 i = 0; i < ITEMS(addresses, i64) && result == KERNEL_OK; i++) {
+        u64 start = (u64)address[i] - (u64)address[0];
+        bool inside = start <= (u64)stored.len && (u64)stored.len - start >= BITSHUFFLE_HEADER_BYTES;
+        if (!inside || memcmp((const u8 *)stored.buf + start, stored.buf, BITSHUFFLE_HEADER_BYTES)) result = (i64)i;
+        ((u64 *)starts.buf)[i] = start;
+    }
+    return finish(result, buffers, COUNT(buffers));
+}
+
 #ifndef _WIN32
 /* Many small reads for one release of the GIL. Returns the first that came up short. */
 static i64 read_records(int descriptor, const i64 *offsets, u64 count, u8 *records, u64 size) {
@@ -231,6 +249,7 @@ static PyObject *py_has_avx2(PyObject *module, PyObject *unused) {
 static PyMethodDef functions[] = {
     {"has_avx2", py_has_avx2, METH_NOARGS, NULL},
     {"unpack_frames", py_unpack_frames, METH_VARARGS, NULL},
+    {"rebase_chunks", py_rebase_chunks, METH_VARARGS, NULL},
     {"encode_streams", py_encode_streams, METH_VARARGS, NULL},
     {"decode_streams", py_decode_streams, METH_VARARGS, NULL},
     {"survey_lanes", py_survey_lanes, METH_VARARGS, NULL},

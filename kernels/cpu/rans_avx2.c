@@ -32,11 +32,46 @@ QEM_AVX2 QEM_INLINE void put_escapes(Writers *writers, Lanes values) {
     writers->bits = AND(escaped, SPLAT(16));
 }
 
-QEM_AVX2 QEM_INLINE void put_symbols(const RansTables *tables, Writers *writers, Lanes symbols) {
-    Lanes range = _mm256_i32gather_epi32((const int *)tables->symbols,
-                                         ADD(writers->row_start, symbols), sizeof(RansSymbol));
-    Lanes frequency = AND(range, SPLAT(0x7ff));
-    Lanes start = AND(_mm256_srli_epi32(range, 11), SPLAT(0x7ff));
+typedef struct {
+    Lanes frequency, start;
+} Ranges;
+
+QEM_AVX2 QEM_INLINE Ranges gather_ranges(const RansTables *tables, Lanes row_start, Lanes symbols) {
+    Lanes range = _mm256_i32gather_epi32((const int *)tables->symbols, ADD(row_start, symbols), sizeof(RansSymbol));
+    Ranges ranges = {AND(range, SPLAT(0x7ff)), AND(_mm256_srli_epi32(range, 11), SPLAT(0x7ff))};
+    return ranges;
+}
+
+/* Most pixels only ever count a few electrons, and then choosing among four registers beats a gather,
+ * by far on AMD. Pair i holds the starts of symbols 2i, 2i + 1 and 2i + 2, in 10 bits each. */
+#define FEW_SYMBOLS 8
+typedef u32 SymbolPairs[FEW_SYMBOLS / 2][GROUP];
+
+QEM_INLINE void list_pairs(const RansTables *tables, const u32 rows[GROUP], SymbolPairs pairs) {
+    for (int k = 0; k < GROUP; k++)
+        for (int i = 0; i < FEW_SYMBOLS / 2; i++) {
+            const RansSymbol *three = &tables->symbols[rows[k]][2 * i];
+            pairs[i][k] = RANGE_START(three[0].range) | RANGE_START(three[1].range) << 10 |
+                          RANGE_START(three[2].range) << 20;
+        }
+}
+
+QEM_AVX2 QEM_INLINE Lanes by_bit(Lanes lanes, int bit, Lanes clear, Lanes set) {
+    return _mm256_castps_si256(_mm256_blendv_ps(_mm256_castsi256_ps(clear), _mm256_castsi256_ps(set),
+                                                _mm256_castsi256_ps(_mm256_slli_epi32(lanes, 31 - bit))));
+}
+
+QEM_AVX2 QEM_INLINE Ranges choose_ranges(SymbolPairs pairs, int vector, Lanes symbols) {
+    Lanes low = by_bit(symbols, 1, LOAD(pairs[0] + 8 * vector), LOAD(pairs[1] + 8 * vector));
+    Lanes high = by_bit(symbols, 1, LOAD(pairs[2] + 8 * vector), LOAD(pairs[3] + 8 * vector));
+    Lanes shift = _mm256_permutevar8x32_epi32(_mm256_setr_epi32(0, 10, 0, 10, 0, 10, 0, 10), symbols);
+    Lanes starts = _mm256_srlv_epi32(by_bit(symbols, 2, low, high), shift), start = AND(starts, SPLAT(0x3ff));
+    Ranges ranges = {SUB(AND(_mm256_srli_epi32(starts, 10), SPLAT(0x3ff)), start), start};
+    return ranges;
+}
+
+QEM_AVX2 QEM_INLINE void put_symbols(Writers *writers, Ranges ranges) {
+    Lanes frequency = ranges.frequency, start = ranges.start;
     Lanes largest = SUB(_mm256_slli_epi32(frequency, RANS_LIMIT_SHIFT), SPLAT(1));
 
     Lanes x = writers->state;
@@ -68,32 +103,50 @@ QEM_AVX2 void rans_encode_group_avx2(const RansTables *tables, const u16 *values
         writers[v].row_start = _mm256_mullo_epi32(LOAD(group->rows + 8 * v), SPLAT(RANS_SYMBOLS));
         writers[v].window = writers[v].bits = ZERO;
     }
-    if (group->escapes) {
+    if (group->highest >= RANS_ESCAPE) {
         for (u32 frame = frames; frame--;)
             for (int v = 0; v < VECTORS; v++) {
-                Lanes loaded = load_values(values, frame, v);
+                Lanes loaded = load_values(values, frame, v), symbols = _mm256_min_epu32(loaded, SPLAT(RANS_ESCAPE));
                 put_escapes(&writers[v], loaded);
-                put_symbols(tables, &writers[v], _mm256_min_epu32(loaded, SPLAT(RANS_ESCAPE)));
+                put_symbols(&writers[v], gather_ranges(tables, writers[v].row_start, symbols));
                 flush_windows(&writers[v], group->heads + 8 * v);
             }
-    } else {
+    } else if (group->highest >= FEW_SYMBOLS) {
         for (u32 frame = frames; frame--;) {
             for (int v = 0; v < VECTORS; v++)
-                put_symbols(tables, &writers[v], load_values(values, frame, v));
+                put_symbols(&writers[v], gather_ranges(tables, writers[v].row_start, load_values(values, frame, v)));
             if (frame % SYMBOLS_PER_WINDOW == 0)
+                for (int v = 0; v < VECTORS; v++) flush_windows(&writers[v], group->heads + 8 * v);
+        }
+    } else {
+        SymbolPairs pairs;
+        list_pairs(tables, group->rows, pairs);
+        for (u32 frame = frames; frame--;) {
+            Lanes crowded = ZERO;
+            for (int v = 0; v < VECTORS; v++) {
+                put_symbols(&writers[v], choose_ranges(pairs, v, load_values(values, frame, v)));
+                crowded = OR(crowded, GREATER(writers[v].bits, SPLAT(16)));
+            }
+            /* These streams grow slowly, so waiting for a window that may overflow saves most flushes. */
+            if (any_set(crowded) || !frame)
                 for (int v = 0; v < VECTORS; v++) flush_windows(&writers[v], group->heads + 8 * v);
         }
     }
     for (int v = 0; v < VECTORS; v++) STORE(group->states + 8 * v, writers[v].state);
 }
 
-/* The next byte is the highest of `window`. `at` and `end` count from the base. */
+/* The next byte is the highest of `window`, which was loaded from `loaded`. Places count from the base. */
 typedef struct {
-    Lanes state, row_start, window, at, end;
+    Lanes state, row_start, window, at, loaded, end;
 } Readers;
 
 QEM_AVX2 QEM_INLINE Lanes peek(const u8 *base, const Readers *readers) {
     return _mm256_i32gather_epi32((const int *)base, _mm256_min_epu32(readers->at, readers->end), 1);
+}
+
+QEM_AVX2 QEM_INLINE void load_window(const u8 *base, Readers *readers) {
+    readers->window = reverse_bytes(peek(base, readers));
+    readers->loaded = readers->at;
 }
 
 QEM_AVX2 QEM_INLINE Lanes get_values(const RansTables *tables, const u8 *base, Readers *readers) {
@@ -112,7 +165,7 @@ QEM_AVX2 QEM_INLINE Lanes get_values(const RansTables *tables, const u8 *base, R
     if (any_set(escaped)) {
         values = _mm256_blendv_epi8(values, AND(peek(base, readers), SPLAT(0xffff)), escaped);
         readers->at = ADD(readers->at, AND(escaped, SPLAT(2)));
-        readers->window = reverse_bytes(peek(base, readers));
+        load_window(base, readers);
     }
     return values;
 }
@@ -130,16 +183,20 @@ QEM_AVX2 void rans_decode_group_avx2(const RansTables *tables, const u8 *base,
     Readers readers[VECTORS];
     for (int v = 0; v < VECTORS; v++) {
         Readers loaded = {LOAD(states + 8 * v), LOAD(row_starts + 8 * v), ZERO,
-                          LOAD(ats + 8 * v), LOAD(ends + 8 * v)};
+                          LOAD(ats + 8 * v), ZERO, LOAD(ends + 8 * v)};
         readers[v] = loaded;
     }
+    Lanes running_low = SPLAT(-1);
     for (u32 frame = 0; frame < frames; frame++) {
-        if (frame % SYMBOLS_PER_WINDOW == 0)
-            for (int v = 0; v < VECTORS; v++) readers[v].window = reverse_bytes(peek(base, &readers[v]));
+        if (any_set(running_low))
+            for (int v = 0; v < VECTORS; v++) load_window(base, &readers[v]);
+        running_low = ZERO;
         for (int v = 0; v < VECTORS; v += 2) {
             Lanes low = get_values(tables, base, &readers[v]);
             Lanes high = get_values(tables, base, &readers[v + 1]);
             store_values(values, frame, v, low, high);
+            for (int k = v; k < v + 2; k++) /* a symbol may need two bytes */
+                running_low = OR(running_low, GREATER(SUB(readers[k].at, readers[k].loaded), SPLAT(2)));
         }
     }
     for (int v = 0; v < VECTORS; v++) {

@@ -41,7 +41,7 @@ QEM_INLINE bool can_gather_after(const StreamBlock *block, const u8 *end) {
 typedef struct {
     u32 rows[GROUP], states[GROUP];
     u8 *heads[GROUP];
-    bool escapes; /* some value is RANS_ESCAPE or more */
+    u32 highest; /* of all its values */
 } EncoderGroup;
 
 #if QEM_HAS_AVX2

@@ -13,7 +13,7 @@ from qem_dask.format import laws
 from qem_dask.format.codecs import COMPACT
 from qem_dask.format.encoding import Encoding, split_range
 from qem_dask.memory import Bytes, HostArray
-from qem_dask.sources.stored import DenseFrames, FrameReader, StoredFrames, as_slice, positions_of
+from qem_dask.sources.stored import DenseFrames, FrameReader, StoredFrames, as_slice
 from qem_dask.timeline import Timeline
 
 Arrays = list[list[Array]]  # the arrays of a chunk, each as byte arrays to be joined
@@ -64,7 +64,7 @@ def read_batches(
 
     def read(batch: range) -> list[StoredFrames]:
         with timeline.stage("read"):
-            return reader.read(positions_of(batch), backend.host_buffer)
+            return reader.read(batch, backend.host_buffer)
 
     return chain([read(batches[0])], map(read, batches[1:]))
 

@@ -1,8 +1,10 @@
 """Where a scan's frames come from: a .qem or an HDF5 source, read as needed."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,8 +17,10 @@ from qem_dask.memory import HostArray
 from qem_dask.reading.file import BodyReader
 from qem_dask.reading.pieces import DensePiece, EncodedPiece
 from qem_dask.reading.products import Product
-from qem_dask.sources.stored import FrameReader, Indices, as_slice, positions_of
+from qem_dask.sources.stored import FrameReader, Indices, as_slice
+from qem_dask.system import usable_cores
 
+_STRIP_COUNTS = 2**21
 # Takes rows of the result, and the frames that belong there. It is called inside `working`.
 Deliver = Callable[[Indices, Array], None]
 
@@ -76,10 +80,38 @@ def deliver_from_blocks(
             rows.append(owned)
             picks.append(positions[owned] - block.first + start)
             start += block.frames
-        values, picked = (decode_values(backend, encoding, batch, pixels), as_slice(np.concatenate(picks)))
-        values = values[picked if isinstance(picked, slice) else backend.upload(picked)]
+        values = _picked_values(backend, encoding, batch, pixels, np.concatenate(picks))
         deliver(np.concatenate(rows), restore(backend, encoding, values, pixels))
         del values
+
+
+def _picked_values(
+    backend: Backend, encoding: Encoding, blocks: Sequence[Block], pixels: Indices | None, picks: Indices
+) -> Array:
+    frames = sum(block.frames for block in blocks)
+    if backend.name == "cuda" or picks.size > frames // 8:
+        rows = as_slice(picks)
+        return decode_values(backend, encoding, blocks, pixels)[
+            rows if isinstance(rows, slice) else backend.upload(rows)
+        ]
+    # A few frames still cost their whole blocks. In strips, every core helps, and little memory is touched.
+    wanted = np.arange(encoding.pixels) if pixels is None else pixels
+    width = max(_STRIP_COUNTS // frames // 256, 1) * 256
+    strips = np.split(wanted, range(width, wanted.size, width))
+    return np.hstack(
+        list(
+            _strip_threads().map(lambda strip: decode_values(backend, encoding, blocks, strip)[picks], strips)
+        )
+    )
+
+
+@cache
+def _strip_threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(usable_cores(), "qem-strip")
+
+
+if hasattr(os, "register_at_fork"):  # a data loader's forked workers inherit no threads
+    os.register_at_fork(after_in_child=_strip_threads.cache_clear)
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,7 +195,7 @@ class SourceStore:
         ]
 
     def reduce(self, backend: Backend, unit: range, product: Product) -> HostArray:
-        stored = self.reader.read(positions_of(unit), backend.host_buffer)
+        stored = self.reader.read(unit, backend.host_buffer)
         self.reader.check_unchanged()
         with backend.working(scratch_for(backend, self.dtype)):
             return np.array(

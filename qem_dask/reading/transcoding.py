@@ -9,7 +9,7 @@ from qem_dask.backends.choice import get_backend
 from qem_dask.memory import Allocator, HostArray
 from qem_dask.reading.fetch import fetch
 from qem_dask.reading.stores import LazyStore
-from qem_dask.sources.stored import DenseFrames, Indices, StoredFrames
+from qem_dask.sources.stored import DenseFrames, Indices, StoredFrames, positions_of
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class StoreReader:
     def detector(self) -> tuple[int, int]:
         return self.store.shape[2:]
 
-    def read(self, positions: Indices, allocate: Allocator) -> list[StoredFrames]:
-        return [DenseFrames(self.read_independently(positions), np.arange(positions.size))]
+    def read(self, positions: Indices | range, allocate: Allocator) -> list[StoredFrames]:
+        return [DenseFrames(self.read_independently(positions_of(positions)), np.arange(len(positions)))]
 
     def read_independently(self, positions: Indices) -> HostArray:
         frames: HostArray = fetch(self.store, get_backend("cpu"), positions, None, threads=1)

@@ -10,7 +10,7 @@ import numpy as np
 from qem_dask.errors import QemError, SourceError
 from qem_dask.memory import Allocator, HostArray, plain_bytes
 from qem_dask.sources.dense import Key, read_slots
-from qem_dask.sources.stored import DenseFrames, Indices, StoredFrames
+from qem_dask.sources.stored import DenseFrames, Indices, StoredFrames, positions_of
 from qem_dask.text import reason
 
 # An array may be huge, or hold open files, so it is never pickled: tasks of this process look it up.
@@ -44,8 +44,8 @@ class ArrayReader:
     def __reduce__(self) -> tuple[object, tuple[str]]:
         return _registered, (self._token,)
 
-    def read(self, positions: Indices, allocate: Allocator) -> list[StoredFrames]:
-        return [DenseFrames(self._frames(positions, allocate), np.arange(positions.size))]
+    def read(self, positions: Indices | range, allocate: Allocator) -> list[StoredFrames]:
+        return [DenseFrames(self._frames(positions_of(positions), allocate), np.arange(len(positions)))]
 
     def read_independently(self, positions: Indices) -> HostArray:
         return self._frames(positions, plain_bytes)

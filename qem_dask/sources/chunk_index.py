@@ -23,6 +23,8 @@ from qem_dask.sources.shards import FrameArray, lists_chunks_truly
 from qem_dask.sources.stored import Indices
 
 _MOST_COUNTS_READ = 2**24
+# Index nodes lie between the chunks. Reading across a gap this small beats another system call.
+LARGEST_GAP = 65536
 
 
 class ChunkIndex(NamedTuple):
@@ -32,6 +34,7 @@ class ChunkIndex(NamedTuple):
     packed: Mask  # written with its filter applied
     addresses: Indices
     sizes: Indices
+    is_orderly: bool = False  # every chunk is packed, and follows closely on the one before
 
 
 class _Pending:
@@ -95,7 +98,10 @@ def _by_slot(
     index.packed[slots] = skipped == 0
     index.addresses[slots], index.sizes[slots] = addresses, sizes
     inside = (index.addresses >= 0) & (index.sizes >= 0) & (index.sizes <= array.file.size - index.addresses)
-    return index if inside.all() and np.count_nonzero(index.written) == len(origins) else None
+    if not inside.all() or np.count_nonzero(index.written) != len(origins):
+        return None
+    gaps = (index.addresses[1:] - index.addresses[:-1] - index.sizes[:-1]).view(np.uint64)
+    return index._replace(is_orderly=bool(index.packed.all() and gaps.max(initial=0) <= LARGEST_GAP))
 
 
 def _empty_index(slots: int, addressed: int) -> ChunkIndex:

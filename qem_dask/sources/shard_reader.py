@@ -1,27 +1,28 @@
 """Reading an HDF5 source's frames, shard by shard."""
 
 import uuid
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 
+from qem_dask import _native
 from qem_dask.errors import SourceError
-from qem_dask.memory import KIB, Allocator, Bytes, HostArray, plain_bytes
-from qem_dask.sources.chunk_index import ChunkIndex, cached_index
+from qem_dask.memory import Allocator, Bytes, HostArray, plain_bytes
+from qem_dask.sources.chunk_index import LARGEST_GAP, ChunkIndex, cached_index
 from qem_dask.sources.dense import read_slots
 from qem_dask.sources.framing import first_misframed_slot
 from qem_dask.sources.hdf5 import open_hdf5
 from qem_dask.sources.shards import Shard
-from qem_dask.sources.stored import DenseFrames, Indices, PackedFrames, StoredFrames, as_slice
+from qem_dask.sources.stored import DenseFrames, Indices, PackedFrames, StoredFrames, as_slice, positions_of
 from qem_dask.system import read_into
 from qem_dask.text import ranges_text
 
-# Index nodes lie between the chunks. Reading across a gap this small beats another system call.
-_LARGEST_GAP = 64 * KIB
 _BLOCK_SIZE_FIELD = np.arange(8, 12)
 
 
@@ -58,7 +59,9 @@ class ShardReader:
     def detector(self) -> tuple[int, int]:
         return self.shards[0].array.detector
 
-    def read(self, positions: Indices, allocate: Allocator) -> list[StoredFrames]:
+    def read(self, positions: Indices | range, allocate: Allocator) -> list[StoredFrames]:
+        if isinstance(positions, range):
+            return self._read_orderly(positions, allocate) or self.read(positions_of(positions), allocate)
         stored: list[StoredFrames] = []
         for request in self._requests(positions):
             index = self._index_of_written(request)
@@ -102,6 +105,29 @@ class ShardReader:
     @cached_property
     def _stops(self) -> Indices:
         return np.array([shard.stop for shard in self.shards], np.int64)
+
+    def _read_orderly(self, frames: range, allocate: Allocator) -> list[StoredFrames] | None:
+        """Frames that lie as a detector writes them, with hardly a NumPy call: each would trade the GIL."""
+        if self.serpentine_columns:
+            return None
+        stored: list[StoredFrames] = []
+        for shard in self.shards[bisect_right(self.shards, frames.start, key=attrgetter("stop")) :]:
+            if shard.first >= frames.stop:
+                break
+            first, stop = max(shard.first, frames.start), min(shard.stop, frames.stop)
+            slots = range(shard.slot + first - shard.first, shard.slot + stop - shard.first)
+            index = cached_index(shard.array, self.run)
+            request = _Request(
+                shard, _counting(slots), _counting(range(first - frames.start, stop - frames.start))
+            )
+            if (
+                shard.stride != 1
+                or not index.is_orderly
+                or not (packed := _read_stretch(request, index, allocate))
+            ):
+                return None
+            stored.append(packed)
+        return stored
 
     def _requests(self, positions: Indices) -> Iterator[_Request]:
         frames = self.recorded_order(positions)
@@ -147,6 +173,28 @@ def _read_packed(request: _Request, index: ChunkIndex, allocate: Allocator) -> I
         yield _packed_frames(request.only(chosen), data, starts[chosen], sizes[chosen], block_bytes)
 
 
+@lru_cache(maxsize=1)
+def _small_numbers() -> Indices:
+    return np.arange(2**16)
+
+
+def _counting(numbers: range) -> Indices:
+    known = _small_numbers()
+    return known[numbers.start : numbers.stop] if numbers.stop <= known.size else positions_of(numbers)
+
+
+def _read_stretch(request: _Request, index: ChunkIndex, allocate: Allocator) -> PackedFrames | None:
+    """Consecutive slots of an orderly array. None unless their chunks all start alike."""
+    slots = slice(int(request.slots[0]), int(request.slots[-1]) + 1)
+    addresses, sizes = index.addresses[slots], index.sizes[slots]
+    data, starts = allocate(int(addresses[-1] + sizes[-1] - addresses[0])), np.empty(sizes.size, np.int64)
+    with request.shard.array.file.opened() as descriptor:
+        whole = read_into(descriptor, data, int(addresses[0])) == data.size
+    if not whole or _native.rebase_chunks(data, addresses, starts) is not None:
+        return None
+    return _packed_frames(request, data, starts, sizes, int.from_bytes(data[8:12].data, "big"))
+
+
 def _packed_frames(
     request: _Request, data: Bytes, starts: Indices, sizes: Indices, block_bytes: int
 ) -> PackedFrames:
@@ -163,7 +211,7 @@ def _read_extents(
 ) -> tuple[Bytes, Indices]:
     """Read chunks at rising addresses into one buffer. Also returns where each starts in it."""
     ends = np.maximum.accumulate(addresses + sizes)
-    opens_stretch = np.concatenate([[True], addresses[1:] - ends[:-1] > _LARGEST_GAP])
+    opens_stretch = np.concatenate([[True], addresses[1:] - ends[:-1] > LARGEST_GAP])
     firsts = np.flatnonzero(opens_stretch)
     lengths = np.maximum.reduceat(ends, firsts) - addresses[firsts]
     places = np.cumsum(lengths) - lengths

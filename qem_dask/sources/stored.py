@@ -43,7 +43,7 @@ class FrameReader(Protocol):
     def is_local(self) -> bool:
         """True if only this process can read it."""
 
-    def read(self, positions: Indices, allocate: Allocator) -> list[StoredFrames]: ...
+    def read(self, positions: Indices | range, allocate: Allocator) -> list[StoredFrames]: ...
 
     def read_independently(self, positions: Indices) -> HostArray:
         """Frames x pixels, by a route that shares no decoder with `read`."""
@@ -63,8 +63,8 @@ class FrameReader(Protocol):
     def check_unchanged(self) -> None: ...
 
 
-def positions_of(frames: range) -> Indices:
-    return np.arange(frames.start, frames.stop, dtype=np.int64)
+def positions_of(frames: Indices | range) -> Indices:
+    return np.arange(frames.start, frames.stop, dtype=np.int64) if isinstance(frames, range) else frames
 
 
 def as_slice(rows: Indices) -> slice | Indices:
