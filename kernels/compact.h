@@ -106,6 +106,7 @@ QEM_INLINE u8 *compact_close(u32 state, u8 *head, u32 law, u32 centre) {
 typedef struct {
     const u8 *next, *end;
     u32 state, law, centre;
+    u32 word; /* the one at `next`, loaded early so that no step waits for it */
 } CompactReader;
 
 QEM_INLINE bool compact_open(Stream stream, const Law *laws, CompactReader *reader) {
@@ -118,13 +119,16 @@ QEM_INLINE bool compact_open(Stream stream, const Law *laws, CompactReader *read
     for (u32 i = 0; i < state_bytes; i++) reader->state |= (u32)stream.bytes[prefix + i] << 8 * i;
     reader->next = stream.bytes + prefix + state_bytes;
     reader->end = stream.bytes + stream.length;
+    reader->word = reader->next < reader->end ? load_le16(reader->next) : 0;
     return true;
 }
 
 QEM_INLINE u32 compact_refill(CompactReader *reader, u32 x) {
     if (x >> WORD_BITS || reader->next == reader->end) return x;
+    x = x << WORD_BITS | reader->word;
     reader->next += 2;
-    return x << WORD_BITS | load_le16(reader->next - 2);
+    if (reader->next < reader->end) reader->word = load_le16(reader->next);
+    return x;
 }
 
 /* `token` is the one whose range holds the state's low LAW_BITS bits. */

@@ -57,9 +57,12 @@ class BufferPool:
         self._idle = defaultdict(deque)
 
     def _reuse(self, capacity: int) -> Bytes | None:
-        for candidate in (capacity, rounded_size(capacity + 1)):
-            with suppress(IndexError):
-                return self._idle[candidate].pop()
+        candidate = capacity
+        while candidate < 2 * capacity:
+            if idle := self._idle[candidate]:
+                with suppress(IndexError):  # another thread was quicker
+                    return idle.pop()
+            candidate = rounded_size(candidate + 1)
         return None
 
     def _trim(self, limit: int) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qem_dask.backends.arena import Arena
 from qem_dask.backends.base import Array, Backend, Block, DamagedRunError, Runs
 from qem_dask.format import laws
 from qem_dask.format.codecs import COMPACT, Chunk
@@ -50,7 +51,9 @@ def hold_uploaded(backend: Backend, encoding: Encoding, chunk: Chunk, data: Byte
     return HeldChunk([_compact_block(encoding, chunk, backend.upload(data), *tables)], [])
 
 
-def hold_lastingly(backend: Backend, encoding: Encoding, chunk: Chunk, data: Array) -> HeldChunk:
+def hold_lastingly(
+    backend: Backend, encoding: Encoding, chunk: Chunk, data: Array, arena: Arena
+) -> HeldChunk:
     """From the chunk's bytes in the backend's memory. Sums that the file leaves out are made again."""
     if encoding.codec is not COMPACT:
         return _hold_runs(encoding, chunk, data)
@@ -61,16 +64,16 @@ def hold_lastingly(backend: Backend, encoding: Encoding, chunk: Chunk, data: Arr
         if encoding.lanes_are_counts:
             block = _compact_block(encoding, chunk, data, *map(backend.upload, tables))
             sums = backend.encode_sums(decode_values(backend, encoding, [block]), encoding.valid)
-        kept = _kept(backend, [*tables, *sums])
+        kept = _kept(backend, arena, [*tables, *sums])
     frames = range(chunk.first, chunk.first + chunk.frames)
     sum_blocks = blocks_of(Runs(*kept[2:]), encoding.fields, frames, BLOCK_FRAMES) if sums else []
     return HeldChunk([_compact_block(encoding, chunk, data, *kept[:2])], sum_blocks)
 
 
-def _kept(backend: Backend, arrays: Sequence[Array]) -> list[Array]:
+def _kept(backend: Backend, arena: Arena, arrays: Sequence[Array]) -> list[Array]:
     """Lasting copies of byte arrays, in one allocation."""
     starts = list(accumulate((array.size + -array.size % 8 for array in arrays), initial=0))
-    buffer = backend.lasting_buffer(starts[-1])
+    buffer = arena.take(starts[-1])
     copies = [buffer[start : start + array.size] for start, array in zip(starts, arrays, strict=False)]
     backend.copy(list(zip(copies, arrays, strict=True)))
     return copies

@@ -90,10 +90,9 @@ def encode_chunk(
     reader: FrameReader,
     frames: range,
     timeline: Timeline,
-    *,
-    resident: bool = False,
+    lasting: Callable[[int], Array] | None = None,
 ) -> EncodedChunk:
-    """Read, decode and encode one chunk. A `resident` result stays in the backend's memory."""
+    """Read, decode and encode one chunk. Its bytes go to the host, or to `lasting` memory."""
     batches = read_batches(backend, reader, split_range(frames, batch_frames(backend, encoding)), timeline)
     with backend.working(scratch_bytes(backend, encoding)):
         parts, surveys = [], []
@@ -106,11 +105,10 @@ def encode_chunk(
             surveys.append(survey)
             del dense, stored
         with timeline.stage("encode"):
-            allocate = backend.lasting_buffer if resident else backend.host_buffer
             arrays = parts[0] if len(parts) == 1 else _joined(parts)
-            data, sizes = _assemble(backend, encoding, arrays, allocate)
+            data, sizes = _assemble(backend, encoding, arrays, lasting or backend.host_buffer)
     chunk = EncodedChunk(frames.start, len(frames), data, sizes, Survey.of(surveys))
-    return chunk if resident else chunk._replace(checksum=checksum(data))
+    return chunk if lasting else chunk._replace(checksum=checksum(data))
 
 
 def _values_of(backend: Backend, encoding: Encoding, frames: Array) -> Array:
@@ -177,7 +175,7 @@ def _assemble(
             copies.append((data[at : at + piece.size], piece))
             at += piece.size
         if following and at < following.offset:
-            data[at : following.offset].fill(0)
+            copies.append((data[at : following.offset], np.zeros(following.offset - at, np.uint8)))
     backend.copy(copies)
     return data, tuple(sizes)
 

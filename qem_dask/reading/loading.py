@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from qem_dask import system
+from qem_dask.backends.arena import Arena
 from qem_dask.backends.base import Array, Backend
 from qem_dask.backends.decoder import hold_lastingly
 from qem_dask.backends.encoder import DoesNotFitError, EncodedChunk, encode_chunk, scratch_bytes
@@ -92,8 +93,9 @@ def _load_body(backend: Backend, copies: Sequence[BodyReader]) -> ResidentStore:
 def _resident(
     backend: Backend, name: str, encoding: Encoding, chunks: Sequence[Chunk], data: list[Array]
 ) -> ResidentStore:
+    arena = Arena(backend, len(chunks))
     jobs = [
-        partial(hold_lastingly, backend, encoding, chunk, part)
+        partial(hold_lastingly, backend, encoding, chunk, part, arena)
         for chunk, part in zip(chunks, data, strict=True)
     ]
     held = side_by_side(backend, jobs, _threads(backend, encoding) if encoding.codec is COMPACT else 1)
@@ -140,13 +142,11 @@ def _load_block(backend: Backend, copy: BodyReader, block: int, held: list[Array
 def _encode_source(backend: Backend, source: Source, encoding: Encoding) -> ResidentStore:
     ranges, room = encoding.chunk_ranges(range(encoding.frames)), backend.free_memory()
     encoded: dict[int, EncodedChunk] = {}
-    lock, taken = threading.Lock(), 0
+    arena, lock, taken = Arena(backend, len(ranges)), threading.Lock(), 0
 
     def encode(frames: range) -> None:
         nonlocal taken
-        encoded[frames.start] = encode_chunk(
-            backend, encoding, source.reader, frames, Timeline(), resident=True
-        )
+        encoded[frames.start] = encode_chunk(backend, encoding, source.reader, frames, Timeline(), arena.take)
         with lock:
             taken += encoded[frames.start].data.size
             # The estimate beforehand is rough; the chunks so far tell the size before memory runs out.
@@ -163,6 +163,7 @@ def _encode_source(backend: Backend, source: Source, encoding: Encoding) -> Resi
         data = [encoded[frames.start].data for frames in ranges]
     finally:
         encoded.clear()
+        arena.close()
     return _resident(backend, source.name, encoding, chunks, data)
 
 

@@ -27,7 +27,7 @@ _STAGING_BYTES = 768 * MIB
 _MOST_READERS = 16
 
 # All GPUs of a process share the pinned memory, and the threads that fill it.
-_pinned = BufferPool(pinned_bytes, idle_limit=2 * GIB)
+_pinned = BufferPool(pinned_bytes, idle_limit=5 * GIB // 2)
 _staging = Budget(_STAGING_BYTES)
 
 

@@ -87,6 +87,9 @@ class WorkQueue:
             raise ValueError(f"cannot copy {size} bytes into {target.nbytes}")
         if not size:
             return
+        if isinstance(source, np.ndarray) and isinstance(target, np.ndarray):
+            target.data.cast("B")[:] = source.tobytes()
+            return
         if size <= _STAGING_BYTES // 8 and isinstance(source, np.ndarray):
             source = self._stage(source)
         on_host = [array for array in (target, source) if isinstance(array, np.ndarray)]

@@ -1,0 +1,1 @@
+"""The benchmark command: `python -m benchmarks --help`. It needs Linux."""

@@ -1,0 +1,107 @@
+"""The command line of the benchmarks."""
+
+import json
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from benchmarks import converting, loading, report, scaling, scans, sizes
+from benchmarks.recorder import Recorder
+from qem_dask.cli.output import reporting
+from qem_dask.errors import QemWarning, UsageError
+
+SUITES = {
+    "conversion": converting.conversion,
+    "loading": loading.loading,
+    "process": converting.process,
+    "cold-source": converting.cold_source,
+    "cpu": converting.cpu,
+    "zarr": converting.zarr_peer,
+    "compact": loading.compact,
+    "scaling": scaling.scaling,
+}
+_SIZES = "sizes"
+
+
+def main(
+    suites: Annotated[
+        list[str] | None, Argument(help=f"Any of {', '.join([*SUITES, _SIZES])}. Default: the first two.")
+    ] = None,
+    side: Annotated[
+        list[int] | None, Option(help="Rows and columns of a simulated scan; may be repeated. Default: 512.")
+    ] = None,
+    preset: Annotated[str, Option(help="standard, bright or sparse.")] = "standard",
+    folder: Annotated[Path | None, Option(help="Measure the acquisitions below this folder instead.")] = None,
+    manifest: Annotated[
+        Path | None, Option(help="Pins the folder's masters by SHA-256. Written if absent.")
+    ] = None,
+    disk: Annotated[Path, Option(help="A folder on the disk to measure.")] = Path("/var/tmp"),
+    memory: Annotated[Path, Option(help="A folder on a tmpfs.")] = Path("/dev/shm"),
+    mirror: Annotated[Path | None, Option(help="A folder on a second disk, for mirrored loads.")] = None,
+    repeats: Annotated[int, Option(min=1)] = 5,
+    out: Annotated[Path, Option(help="Gets report.json, report.md and report.png.")] = Path(
+        "benchmark-report"
+    ),
+    history_dir: Annotated[
+        Path | None, Option(help="Archive the report here, outside the repository.")
+    ] = None,
+    baseline: Annotated[
+        Path | None, Option(help="An earlier report.json. Exits with 1 if a median moved by over 20%.")
+    ] = None,
+) -> None:
+    """Time qem_dask beside controls and peers. Every result is checked, outside the timer."""
+    suites, sides, recorder = suites or list(SUITES)[:2], side or [512], Recorder(repeats)
+    with reporting():
+        warnings.simplefilter("ignore", QemWarning)
+        if unknown := set(suites) - {*SUITES, _SIZES}:
+            raise UsageError(f"There is no suite {', '.join(unknown)}. See --help.")
+        if baseline and baseline.resolve() == (out / "report.json").resolve():
+            raise UsageError(f"This run would replace its baseline, {baseline}. Choose another --out.")
+        if history_dir:
+            report.check_history_folder(history_dir)
+        earlier = json.loads(baseline.read_text()) if baseline else None
+        timed = [SUITES[name] for name in suites if name != _SIZES]
+        for given in (scans.selected(folder.resolve(), manifest) if folder else sides) if timed else ():
+            with _subject(given, preset, folder, [disk, memory, *filter(None, [mirror])]) as subject:
+                recorder.scan = subject.label
+                for suite in timed:
+                    suite(recorder, subject)
+        for each in sides if _SIZES in suites else ():
+            sizes.sizes(recorder, each)
+    made = report.make_report(recorder.rows)
+    out.mkdir(parents=True, exist_ok=True)
+    (out / "report.json").write_text(json.dumps(made, indent=1))
+    (out / "report.md").write_text(report.table(made))
+    report.plot(made, out / "report.png")
+    print(report.table(made))
+    if history_dir:
+        print(f"Archived as {report.archive(made, history_dir)}")
+    if earlier and (changes := report.moved(made, earlier)):
+        print("Moved by over 20% from the baseline:", *changes, sep="\n  ")
+        raise typer.Exit(1)
+
+
+@contextmanager
+def _subject(
+    given: Path | int, preset: str, folder: Path | None, places: list[Path]
+) -> Iterator[scans.Subject]:
+    with ExitStack() as stack:
+        scratch = [Path(stack.enter_context(TemporaryDirectory(dir=place.resolve()))) for place in places]
+        if isinstance(given, int):
+            yield scans.Subject(
+                f"{preset} {given}x{given}", scans.simulated(scratch[0] / "scan", preset, given), *scratch
+            )
+        else:
+            yield scans.Subject(
+                str(given.relative_to(folder.resolve()) if folder else given), given, *scratch
+            )
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,95 @@
+"""What the hardware does with no conversion in the way."""
+
+import hashlib
+import mmap
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from benchmarks import cache
+from benchmarks.recorder import Recorder, Row
+from qem_dask import system
+from qem_dask.backends.choice import get_backend
+from qem_dask.memory import GIB, MIB
+
+_BLOCK, _PIECE = 64 * MIB, 16 * MIB
+
+
+def read_files(paths: Sequence[Path], *, hashing: bool = False) -> None:
+    """In blocks of 64 MiB, on every core."""
+
+    def read(place: tuple[Path, int]) -> None:
+        hasher, buffer = hashlib.sha256(), memoryview(bytearray(MIB))
+        with place[0].open("rb", buffering=0) as file:
+            file.seek(place[1])
+            for _ in range(_BLOCK // MIB):
+                if (count := file.readinto(buffer)) and hashing:
+                    hasher.update(buffer[:count])
+
+    with ThreadPoolExecutor(system.usable_cores()) as pool:
+        list(pool.map(read, [(path, at) for path in paths for at in range(0, path.stat().st_size, _BLOCK)]))
+
+
+def hash_bytes(size: int) -> None:
+    piece = memoryview(bytes(range(256)) * (_PIECE // 256))
+
+    def hash_block(start: int) -> None:
+        hasher = hashlib.sha256()
+        for at in range(start, min(start + _BLOCK, size), _PIECE):
+            hasher.update(piece[: size - at])
+
+    with ThreadPoolExecutor(system.usable_cores()) as pool:
+        list(pool.map(hash_block, range(0, size, _BLOCK)))
+
+
+def best_write(recorder: Recorder, folder: Path, size: int, repeats: int | None = None) -> Row:
+    """The fastest of the plain ways to write and fsync as many bytes there."""
+    path, piece = folder / "control", mmap.mmap(-1, _PIECE)
+    piece.write(os.urandom(_PIECE))
+
+    def write(way: str) -> None:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | (os.O_DIRECT if way == "direct" else 0))
+        for at in range(0, size, _PIECE):
+            os.pwrite(descriptor, memoryview(piece)[: size - at + -size % system.PAGE_BYTES], at)
+            if way == "rolling":
+                system.write_back(descriptor, at, _PIECE, wait=False)
+                if at >= 8 * _PIECE:
+                    system.write_back(descriptor, at - 8 * _PIECE, _PIECE, wait=True)
+        os.fsync(descriptor)
+        os.close(descriptor)
+
+    rows, place = [], cache.file_system(folder)
+    for way in ["buffered"] if cache.is_in_memory(folder) else ["buffered", "rolling", "direct"]:
+        try:
+            name = f"control: {way} write+fsync to {place}"
+            rows.append(
+                recorder.time(
+                    name, partial(write, way), prepare=lambda: discard(path), repeats=repeats, warm_up=False
+                )
+            )
+        except OSError:
+            if way != "direct":  # which not every file system offers
+                raise
+    discard(path)
+    return min(rows, key=lambda row: row["value"])
+
+
+def discard(path: Path) -> None:
+    """Freeing a large file takes time, which must not fall into the next run."""
+    if path.exists():
+        path.unlink()
+        system.sync_path(path.parent)
+
+
+def gpu_copies(recorder: Recorder) -> None:
+    backend = get_backend("cuda")
+    host, device = backend.host_buffer(GIB // 4), backend.lasting_buffer(GIB // 4)
+    for name, pair in (("to", (device, host)), ("from", (host, device))):
+
+        def copy(pairs: Sequence[tuple[object, object]] = (pair,) * 4) -> None:
+            with backend.working(0):
+                backend.copy(pairs)
+
+        recorder.time(f"control: copy 1 GiB {name} the GPU", copy)

@@ -1,0 +1,189 @@
+"""Suites that convert and verify."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import qem_dask
+from benchmarks import cache, controls, peers, scans
+from benchmarks.recorder import Recorder
+from benchmarks.scans import Subject
+from qem_dask.backends.choice import choose_backend, get_backend, release_backends
+from qem_dask.memory import GIB
+from qem_dask.system import usable_cores
+
+
+def conversion(recorder: Recorder, subject: Subject) -> None:
+    """Dry, to each place, and verified; beside the controls."""
+    size, master = subject.expected.output_bytes, subject.master
+    timed = partial(recorder.time, files=subject.files, check=subject.is_expected)
+    for name, value in qem_dask.info(subject.qem)["byte_ledger"].items():
+        recorder.note(f"bytes: {name}", value, "B")
+    recorder.time(
+        "control: read the source", partial(controls.read_files, subject.files), files=subject.files
+    )
+    recorder.time("control: SHA-256 of as many bytes", partial(controls.hash_bytes, size))
+    if choose_backend("auto").gpus:
+        controls.gpu_copies(recorder)
+    timed("convert --dry", partial(qem_dask.convert, master, dry=True))
+    for folder in (subject.memory, subject.disk):
+        out, place = folder / "timed.qem", cache.file_system(folder)
+        convert, discard = partial(qem_dask.convert, master, out), partial(controls.discard, out)
+        control = controls.best_write(recorder, folder, size)
+        plain = timed(f"convert to {place}", convert, prepare=discard, control=control)
+        timed(
+            f"convert --verify to {place}",
+            partial(convert, verify=True),
+            prepare=discard,
+            control=plain,
+            warm_up=False,
+        )
+        discard()
+    verify = partial(qem_dask.verify, subject.qem, master, from_cache=True)
+    recorder.time("verify", verify, files=[*subject.files, subject.qem], check=lambda report: report.verified)
+
+
+def cold_source(recorder: Recorder, subject: Subject) -> None:
+    """The source read from storage, with and without its hashes."""
+    cold = partial(recorder.time, files=subject.files, state="from disk", warm_up=False)
+    subject.expected  # noqa: B018  (made now, outside the timer)
+    control = cold("control: read the source", partial(controls.read_files, subject.files))
+    hashed = partial(qem_dask.convert, subject.master, dry=True, source_hashes=True)
+    row = cold("convert --dry --source-hashes", hashed, check=subject.is_expected, control=control)
+    recorder.note(
+        "physical reads with --source-hashes", row["physical_reads"] / subject.source.size, "x source"
+    )
+
+
+def cpu(recorder: Recorder, subject: Subject) -> None:
+    """The CPU backend beside h5py, core for core."""
+    master, files, scan = subject.master, subject.files, qem_dask.open(subject.qem, backend="cpu")
+    mask = scan.disk(*qem_dask.open(subject.qem).find_disk())
+    image = qem_dask.open(master).virtual_image(mask).ravel()
+    slow = partial(recorder.time, repeats=min(recorder.repeats, 2), warm_up=False)
+    with peers.process_cluster(usable_cores()) as client:
+        reading = slow(
+            "peer: h5py reading", partial(peers.read_with_h5py, client, subject.source), files=files
+        )
+        imaging = slow(
+            "peer: h5py + NumPy bright field",
+            partial(peers.read_with_h5py, client, subject.source, mask & scan.valid),
+            files=files,
+        )
+    dry = partial(qem_dask.convert, master, dry=True, backend="cpu")
+    slow("cpu: convert --dry", dry, files=files, check=subject.is_expected, control=reading)
+    timed = partial(recorder.time, files=[subject.qem])
+    dense = scan.to_dask().map_blocks(lambda block: block[..., 0, 0], drop_axis=(2, 3), dtype=scan.dtype)
+    slow(
+        "cpu: decode to dense frames",
+        partial(dense.compute, scheduler="threads", optimize_graph=False),
+        files=[subject.qem],
+        control=reading,
+    )
+    timed(
+        "cpu: bright field",
+        partial(scan.virtual_image, mask),
+        check=lambda found: (found.ravel() == image).all(),
+        control=imaging,
+    )
+    frame = qem_dask.open(master)[-1, -1]
+    timed("cpu: one frame", lambda: scan[-1, -1], check=lambda found: (found == frame).all())
+
+
+def zarr_peer(recorder: Recorder, subject: Subject) -> None:
+    """Dask + h5py to Zarr, beside our verified conversion to the same place."""
+    store, out = subject.memory / "peer.zarr", subject.memory / "timed.qem"
+    with peers.process_cluster(usable_cores()) as client:
+        work, sizes = partial(peers.convert_to_zarr, client, subject.source, store), list[int]()
+        name, discard = "peer: Dask + h5py to Zarr", partial(peers.discard_zarr, store)
+        peer = recorder.time(
+            name, lambda: sizes.append(work()), files=subject.files, prepare=discard, repeats=1
+        )
+    discard()
+    recorder.note("peer: size of the Zarr store", sizes[0], "B")
+    ours, discard = (
+        partial(qem_dask.convert, subject.master, out, verify=True),
+        partial(controls.discard, out),
+    )
+    recorder.time(
+        "convert --verify beside Zarr",
+        ours,
+        files=subject.files,
+        prepare=discard,
+        check=subject.is_expected,
+        control=peer,
+    )
+    discard()
+
+
+def process(recorder: Recorder, subject: Subject) -> None:
+    """A fresh process converting to disk: its time, and its peaks of memory and dirty pages."""
+    out = subject.disk / "timed.qem"
+    command = [sys.executable, "-m", "qem_dask"]
+    run = partial(subprocess.run, check=True, stdout=subprocess.DEVNULL)
+    recorder.time("--help", partial(run, [*command, "--help"]))
+    has_gpu = choose_backend("auto").gpus  # which also leaves the kernels compiled
+    release_backends(host=True)
+    free = get_backend("cuda").free_memory if has_gpu else lambda: 0
+    free_before, peaks = free(), dict[str, int]()
+    gauges: dict[str, Callable[[], int]] = {"dirty pages": cache.dirty_bytes} | (
+        {"GPU memory": lambda: free_before - free()} if has_gpu else {}
+    )
+
+    def convert() -> None:
+        child = subprocess.Popen(
+            [*command, "convert", subject.master, "--out", out], stdout=subprocess.DEVNULL
+        )
+        while child.poll() is None:
+            for name, gauge in (gauges | {"host memory": partial(_peak_resident, child.pid)}).items():
+                peaks[name] = max(peaks.get(name, 0), gauge())
+            time.sleep(0.01)
+        if child.returncode:
+            raise subprocess.CalledProcessError(child.returncode, child.args)
+
+    once: dict[str, Any] = {"repeats": 1, "warm_up": False}
+    recorder.time(
+        "fresh process: convert to disk",
+        convert,
+        files=subject.files,
+        check=lambda _: _spot_check(out, subject),
+        **once,
+    )
+    for name, peak in peaks.items():
+        recorder.note(f"peak {name}", peak / GIB, "GiB")
+    size, discard = out.stat().st_size, partial(controls.discard, out)
+    discard()
+    control = controls.best_write(recorder, subject.disk, size, repeats=1)
+    with TemporaryDirectory(dir=subject.memory) as folder:  # so that the buffers are there
+        qem_dask.convert(scans.simulated(Path(folder), "standard", 256), dry=True)
+    warm = partial(qem_dask.convert, subject.master, out)
+    recorder.time(
+        "warm process: convert to disk",
+        warm,
+        files=subject.files,
+        check=lambda _: _spot_check(out, subject),
+        control=control,
+        **once,
+    )
+    discard()
+
+
+def _peak_resident(pid: int) -> int:
+    try:
+        lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    except OSError:
+        return 0
+    return next((1024 * int(line.split()[1]) for line in lines if line.startswith("VmHWM")), 0)
+
+
+def _spot_check(qem: Path, subject: Subject) -> bool:
+    """Verifying the largest scans would take longer than all the rest."""
+    positions = [(0, 0), (subject.source.shape[0] // 2, 0), (-1, -1)]
+    return bool(
+        (qem_dask.open(qem).frames(positions) == qem_dask.open(subject.master).frames(positions)).all()
+    )

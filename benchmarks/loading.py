@@ -1,0 +1,110 @@
+"""Suites that load a scan and work with it."""
+
+import shutil
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import qem_dask
+from benchmarks import controls
+from benchmarks.recorder import Recorder, Row
+from benchmarks.scans import Subject
+
+_CHECKED_ROWS = np.s_[::101]
+
+
+def loading(recorder: Recorder, subject: Subject) -> None:
+    qem, last_row = subject.qem, qem_dask.open(subject.master)[-1]
+    timed = partial(recorder.time, check=lambda scan: (scan[-1] == last_row).all())
+    load, read = partial(qem_dask.load, qem), partial(controls.read_files, [qem])
+    control = recorder.time("control: read and hash the .qem", partial(read, hashing=True), files=[qem])
+    timed("load .qem", load, files=[qem], control=control)
+    timed("load HDF5", partial(qem_dask.load, subject.master), files=subject.files)
+    for state in ("from disk", "half-cached"):
+        control = recorder.time("control: read the .qem", read, files=[qem], state=state, warm_up=False)
+        timed("load .qem", load, files=[qem], state=state, control=control, warm_up=False)
+    if subject.mirror:
+        mirror = subject.mirror / "mirror.qem"
+        shutil.copyfile(qem, mirror)
+        timed(
+            "load .qem", partial(load, mirrors=[mirror]), files=[qem, mirror], state="mirrored", warm_up=False
+        )
+        mirror.unlink()
+    products(recorder, subject, load())
+
+
+def products(
+    recorder: Recorder,
+    subject: Subject,
+    scan: qem_dask.Scan,
+    label: str = "resident",
+    beside: dict[str, Row] | None = None,
+) -> dict[str, Row]:
+    """Each is checked against NumPy on some rows of the source."""
+    source = qem_dask.open(subject.master)
+    frames, (center, radius) = source[_CHECKED_ROWS], scan.find_disk()
+    counts = np.where(scan.valid, frames, 0)
+    masks = {
+        "disk image": scan.disk(center, radius),
+        "ring image": scan.ring(center, 1.2 * radius, 2.2 * radius),
+        "random mask image": np.random.default_rng(0).random(scan.shape[2:]) < 0.5,
+    }
+    work: dict[str, tuple[Any, Any, Any]] = {
+        name: (partial(scan.virtual_image, mask), _CHECKED_ROWS, counts[..., mask].sum(axis=-1))
+        for name, mask in masks.items()
+    }
+    row_centres = counts.sum(axis=3) @ np.arange(scan.shape[2]) / counts.sum(axis=(2, 3))
+    work |= {
+        "one frame": (lambda: scan[0, -1], ..., frames[0, -1]),
+        "mean pattern": (scan.mean_pattern, ..., source.mean_pattern()),
+        "centre of mass": (scan.center_of_mass, (0, _CHECKED_ROWS), row_centres),
+    }
+    return {
+        name: recorder.time(
+            f"{label}: {name}",
+            make,
+            check=partial(_agrees, part, expected),
+            control=beside[name] if beside else None,
+        )
+        for name, (make, part, expected) in work.items()
+    }
+
+
+def compact(recorder: Recorder, subject: Subject) -> None:
+    """The compact codec beside the standard one, on each backend."""
+    master, files = subject.master, subject.files
+    small = qem_dask.convert(
+        master, subject.disk / "compact.qem", codec="compact", verify=True, overwrite=True
+    )
+    for backend in dict.fromkeys([small.backend, "cpu"]):
+        slow = backend == "cpu"
+        brief = Recorder(1 if slow else recorder.repeats, recorder.rows, recorder.scan)
+        timed, rows = partial(brief.time, warm_up=not slow), dict[str, Row]()
+        for report in (subject.expected, small):
+            label, qem = f"{backend}, {report.codec}", report.output
+            assert qem
+            dry = partial(qem_dask.convert, master, dry=True, codec=report.codec, backend=backend)
+            verify = partial(qem_dask.verify, qem, master, from_cache=True, backend=backend)
+            load = partial(qem_dask.load, qem, backend=backend)
+            same_body = partial(lambda wanted, found: found.body_sha256 == wanted.body_sha256, report)
+            rows = {
+                "dry": timed(
+                    f"{label}: convert --dry", dry, files=files, check=same_body, control=rows.get("dry")
+                ),
+                "verify": timed(f"{label}: verify", verify, files=[*files, qem], control=rows.get("verify")),
+                "load": timed(f"{label}: load", load, files=[qem], control=rows.get("load")),
+            } | products(brief, subject, load(), label, rows or None)
+    assert small.output
+    lazy, frame = qem_dask.open(small.output), qem_dask.open(master)[-1, -1]
+    recorder.time(
+        "compact: one frame from the file",
+        lambda: lazy[-1, -1],
+        files=[small.output],
+        check=partial(_agrees, ..., frame),
+    )
+    small.output.unlink()
+
+
+def _agrees(part: Any, expected: Any, found: Any) -> bool:
+    return np.allclose(found[part], expected, rtol=1e-12, atol=0, equal_nan=True)

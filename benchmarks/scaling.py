@@ -1,0 +1,67 @@
+"""The suite that runs on worker processes."""
+
+import time
+from functools import partial
+
+import qem_dask
+from benchmarks import peers
+from benchmarks.recorder import Recorder
+from benchmarks.scans import Subject
+from qem_dask.backends.base import Backend
+from qem_dask.backends.choice import choose_backend
+from qem_dask.graphs.driver import Call, run_in_order
+from qem_dask.graphs.plan import Plan, Recipe
+from qem_dask.graphs.run import start_run
+from qem_dask.memory import MIB, Bytes
+from qem_dask.system import usable_cores
+from qem_dask.timeline import Timeline
+
+_EMPTY_TASKS, _FULL_TASKS, _RESULT_BYTES = 400, 64, 30 * MIB
+
+
+def scaling(recorder: Recorder, subject: Subject) -> None:
+    once = partial(recorder.time, files=subject.files, check=subject.is_expected, repeats=1, warm_up=False)
+    subject.expected  # noqa: B018  (made now, outside the timer)
+    counts = [count for count in (1, 2, 4, 8) if count <= usable_cores()]
+    alone = None
+    for count in counts:
+        with peers.process_cluster(count) as client:
+            dry = partial(qem_dask.convert, subject.master, dry=True, backend="cpu", client=client)
+            row = once(f"convert --dry on {count} CPU workers", dry)
+            alone = alone or row["value"]
+            recorder.note(f"share of linear speed-up on {count}", 100 * alone / count / row["value"], "%")
+            if count == counts[-1]:
+                _coordination(recorder, client, alone, subject)
+    if choose_backend("auto").gpus:
+        with peers.process_cluster(2, threads=4) as client:
+            dry = partial(qem_dask.convert, subject.master, dry=True, backend="cuda", client=client)
+            once("convert --dry on 2 workers sharing the GPU", dry, warm_up=True)
+
+
+def _coordination(recorder: Recorder, client: object, seconds_alone: float, subject: Subject) -> None:
+    """The driver is the limit once tasks end, or bytes arrive, faster than it can take them."""
+    with start_run(backend="cpu", client=client, progress=False) as run:
+        crew, seconds = run.crew([]), []
+        for count, size in ((_EMPTY_TASKS, 0), (_FULL_TASKS, _RESULT_BYTES)):
+            started = time.perf_counter()
+            calls = (Call("probe", str(index), _make_bytes, (size,), size) for index in range(count))
+            received = sum(value.size for value, _ in run_in_order(crew, calls, run.timeline))
+            seconds.append((time.perf_counter() - started) / count)
+            assert received == count * size
+        plan = Plan(subject.source, Recipe({}))
+        spans = len(list(plan.attempt(plan.encodings[0]).spans(crew)))
+    recorder.note("coordination for each task", 1e3 * seconds[0], "ms")
+    recorder.note(
+        "CPU threads at which coordination is the limit", seconds_alone / spans / seconds[0], "threads"
+    )
+    rate = _RESULT_BYTES / seconds[1]
+    recorder.note("the driver takes in", rate / 1e9, "GB/s")
+    recorder.note(
+        "CPU threads at which that is the limit",
+        seconds_alone * rate / subject.expected.output_bytes,
+        "threads",
+    )
+
+
+def _make_bytes(backend: Backend, timeline: Timeline, size: int) -> Bytes:
+    return backend.host_buffer(size)

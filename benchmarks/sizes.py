@@ -1,0 +1,93 @@
+"""The suite that measures bits a count. Every frame is distinct, since repeats would flatter fitted laws."""
+
+import math
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+
+import numpy as np
+
+from benchmarks.recorder import Recorder
+from qem_dask.backends.choice import get_backend
+from qem_dask.backends.encoder import encode_chunk
+from qem_dask.format.codecs import COMPACT, INTEGER, LONGEST_CHUNK
+from qem_dask.format.encoding import Encoding, split_range
+from qem_dask.memory import HostArray
+from qem_dask.simulation import PRESETS
+from qem_dask.sink.dectris import compress_frames
+from qem_dask.sources.array_reader import ArrayReader
+from qem_dask.system import usable_cores
+from qem_dask.timeline import Timeline
+
+KINDS = (*PRESETS, "over-dispersed", "uniform")
+_PERIOD = 13  # of the presets' means, in scan positions
+_PEER_FRAMES = 256  # of every LONGEST_CHUNK, the peers compress this many
+
+
+def sizes(recorder: Recorder, side: int) -> None:
+    for kind in KINDS:
+        recorder.scan = f"{kind} {side}x{side}"
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            stretches = split_range(range(side * side), LONGEST_CHUNK)
+            totals = sum(pool.map(partial(_measure, kind, side), stretches), Counter[str]())
+        note = partial(recorder.note, unit="bits a count")
+        hdf5 = note("HDF5 chunks", 8 * totals["hdf5"] / totals["sampled"])
+        note("Blosc-Zstd with bitshuffle", 8 * totals["blosc"] / totals["sampled"], control=hdf5)
+        note("standard codec", 8 * totals[INTEGER.label] / totals["counts"], control=hdf5)
+        floor = (
+            note("Poisson entropy", _entropy(kind, side))
+            if kind in PRESETS
+            else note("raw", 16)
+            if kind == "uniform"
+            else hdf5
+        )
+        note("compact codec", 8 * totals[COMPACT.label] / totals["counts"], control=floor)
+
+
+@cache
+def _means(kind: str) -> HostArray:
+    """For each position in one period of the scan."""
+    return PRESETS.get(kind, PRESETS["bright"]).means(*np.divmod(np.arange(_PERIOD**2), _PERIOD))
+
+
+def _phase(frame: HostArray | int, side: int) -> HostArray | int:
+    return frame // side % _PERIOD * _PERIOD + frame % side % _PERIOD
+
+
+def _draw(kind: str, side: int, frames: range) -> HostArray:
+    rng, means = np.random.default_rng([side, frames.start]), _means(kind)
+    counts = np.empty((len(frames), *means.shape[1:]), np.uint16)
+    for row, frame in enumerate(frames):
+        mean = means[_phase(frame, side)]
+        if kind == "over-dispersed":
+            mean = mean * rng.lognormal(0, 0.2) * rng.gamma(8, 1 / 8, mean.shape)
+        counts[row] = rng.integers(0, 2**16, mean.shape) if kind == "uniform" else rng.poisson(mean)
+    return counts
+
+
+def _measure(kind: str, side: int, frames: range) -> Counter[str]:
+    from numcodecs import Blosc
+
+    counts = _draw(kind, side, frames)
+    sample = counts[:_PEER_FRAMES]
+    totals = Counter(counts=counts.size, sampled=sample.size, hdf5=sum(map(len, compress_frames(sample))))
+    totals["blosc"] = len(Blosc("zstd", 1, Blosc.BITSHUFFLE).encode(sample))
+    reader, (_, rows, columns) = ArrayReader(counts, lambda piece: piece), counts.shape
+    for codec in (INTEGER, COMPACT):
+        encoding = Encoding(
+            codec, (1, len(counts), rows, columns), counts.dtype, counts.dtype, np.ones((rows, columns), bool)
+        )
+        for chunk in encoding.chunk_ranges(range(len(counts))):
+            totals[codec.label] += encode_chunk(
+                get_backend("auto"), encoding, reader, chunk, Timeline()
+            ).data.size
+    return totals
+
+
+def _entropy(kind: str, side: int) -> float:
+    means, counts = _means(kind), np.arange(200)
+    grid = np.geomspace(means.min(), means.max(), 2000)[:, None]
+    logs = counts * np.log(grid) - grid - np.array([math.lgamma(count + 1) for count in counts])
+    bits = -(np.exp(logs) * logs).sum(axis=1) / math.log(2)
+    by_phase = np.interp(means, grid[:, 0], bits).mean(axis=(1, 2))
+    return float(by_phase[_phase(np.arange(side * side), side)].mean())
