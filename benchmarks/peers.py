@@ -1,5 +1,6 @@
 """What a user would do without qem_dask, with one process for each core."""
 
+import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,7 +36,13 @@ def process_cluster(workers: int, threads: int = 1) -> Iterator[Any]:
         "worker_dashboard_address": "127.0.0.1:0",
     }
     with (
-        LocalCluster(n_workers=workers, threads_per_worker=threads, memory_limit=0, **loopback) as cluster,
+        LocalCluster(
+            n_workers=workers,
+            threads_per_worker=threads,
+            memory_limit=0,
+            silence_logs=logging.CRITICAL,
+            **loopback,
+        ) as cluster,
         Client(cluster, set_as_default=False) as client,
     ):
         client.run(_import_everything)

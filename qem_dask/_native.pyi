@@ -1,4 +1,4 @@
-"""The CPU kernels. Each returns the index of the first damaged item, or None."""
+"""The CPU kernels. Most return the index of the first damaged item, or None."""
 
 from typing import Any
 
@@ -68,7 +68,18 @@ def narrow_counts(counts: _Array, markers: _Array, stored: _Array, avx2: bool, /
 def weigh_frames(
     values: _Array, weights: _Array, frames: int, lanes: int, sets: int, totals: _Array, avx2: bool, /
 ) -> None: ...
-def read_records(descriptor: int, offsets: _Array, size: int, records: _Array, /) -> int | None: ...
+def index_chunks(
+    descriptor: int,
+    root: int,
+    file_bytes: int,
+    largest_gap: int,
+    shape: _Array,
+    written: _Array,
+    packed: _Array,
+    addresses: _Array,
+    sizes: _Array,
+    /,
+) -> int: ...
 
 decode_compact = decode_streams
 

@@ -23,8 +23,8 @@ class _Report:
     def __str__(self) -> str:
         return "\n".join(map(harmless, self._lines()))
 
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(str(self))
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        return {"text/plain": str(self)}
 
 
 def _plain(value: object) -> object:

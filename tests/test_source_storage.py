@@ -213,10 +213,17 @@ def assert_index_is_h5pys(path):
         dataset, listed = file[DATA], []
         dataset.id.chunk_iter(listed.append)
         array = describe_array(SourceFile.at(path), file, dataset)
-    with array.file.opened() as descriptor:
-        entries = btree.read_chunk_index(descriptor, array.header_address, len(array.shape), array.slots)
-    columns = (entries[name].tolist() for name in ("origin", "skipped", "address", "size"))
-    assert [(tuple(origin), *rest) for origin, *rest in zip(*columns, strict=True)] == listed
+    index = btree.read_chunk_index(array)
+    ours = [
+        (
+            (*np.unravel_index(slot, array.shape[:-2]), 0, 0),
+            not index.packed[slot],
+            index.addresses[slot],
+            index.sizes[slot],
+        )
+        for slot in np.flatnonzero(index.written)
+    ]
+    assert ours == listed
 
 
 @pytest.mark.parametrize("leading", [(1,), (64,), (65,), (5000,), (40, 3)])

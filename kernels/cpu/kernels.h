@@ -51,6 +51,18 @@ bool processor_has_avx2(void);
 void prepare_kernels(void); /* once, before any kernel runs */
 
 typedef struct {
+    int descriptor;
+    u64 root, file_bytes, largest_gap;
+    const u64 *shape;
+    u32 rank; /* 3 or 4 */
+    u64 slots;
+    bool *written, *packed; /* these four have an item for each slot */
+    i64 *addresses, *sizes;
+} IndexJob;
+enum { INDEX_UNEXPECTED, INDEX_DISORDERLY, INDEX_ORDERLY };
+i64 index_chunks(const IndexJob *job);
+
+typedef struct {
     const u8 *stored;
     const i64 *starts, *sizes, *rows; /* of each chunk: its bytes, and its row of `frames` */
     i64 chunks;

@@ -9,11 +9,6 @@
 
 #include "kernels.h"
 
-#ifndef _WIN32
-#include <errno.h>
-#include <unistd.h>
-#endif
-
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 #define ITEMS(buffer, type) ((u64)(buffer).len / sizeof(type))
 #define HOLDS(buffer, count, type) (ITEMS(buffer, type) >= (u64)(count))
@@ -218,29 +213,19 @@ static PyObject *py_rebase_chunks(PyObject *module, PyObject *args) {
     return finish(result, buffers, COUNT(buffers));
 }
 
-#ifndef _WIN32
-/* Many small reads for one release of the GIL. Returns the first that came up short. */
-static i64 read_records(int descriptor, const i64 *offsets, u64 count, u8 *records, u64 size) {
-    for (u64 i = 0; i < count; i++) {
-        ssize_t got;
-        do got = pread(descriptor, records + i * size, size, offsets[i]);
-        while (got < 0 && errno == EINTR);
-        if (got != (ssize_t)size) return (i64)i;
-    }
-    return KERNEL_OK;
+static PyObject *py_index_chunks(PyObject *module, PyObject *args) {
+    Py_buffer shape, written, packed, addresses, sizes;
+    IndexJob job;
+    if (!PyArg_ParseTuple(args, "iKKKy*w*w*w*w*", &job.descriptor, &job.root, &job.file_bytes, &job.largest_gap,
+                          &shape, &written, &packed, &addresses, &sizes))
+        return NULL;
+    Py_buffer *buffers[] = {&shape, &written, &packed, &addresses, &sizes};
+    job.shape = shape.buf, job.rank = (u32)ITEMS(shape, u64), job.slots = (u64)written.len;
+    job.written = written.buf, job.packed = packed.buf, job.addresses = addresses.buf, job.sizes = sizes.buf;
+    RUN((job.rank == 3 || job.rank == 4) && HOLDS(packed, job.slots, bool) && HOLDS(addresses, job.slots, i64) &&
+            HOLDS(sizes, job.slots, i64),
+        index_chunks(&job), buffers);
 }
-
-static PyObject *py_read_records(PyObject *module, PyObject *args) {
-    Py_buffer offsets, records;
-    int descriptor;
-    u32 size;
-    if (!PyArg_ParseTuple(args, "iy*Iw*", &descriptor, &offsets, &size, &records)) return NULL;
-    Py_buffer *buffers[] = {&offsets, &records};
-    u64 count = ITEMS(offsets, i64);
-    RUN(HOLDS(records, count * size, u8), read_records(descriptor, offsets.buf, count, records.buf, size),
-        buffers);
-}
-#endif
 
 static PyObject *py_has_avx2(PyObject *module, PyObject *unused) {
     return PyBool_FromLong(processor_has_avx2());
@@ -259,9 +244,7 @@ static PyMethodDef functions[] = {
     {"add_sums", py_add_sums, METH_VARARGS, NULL},
     {"narrow_counts", py_narrow_counts, METH_VARARGS, NULL},
     {"weigh_frames", py_weigh_frames, METH_VARARGS, NULL},
-#ifndef _WIN32
-    {"read_records", py_read_records, METH_VARARGS, NULL},
-#endif
+    {"index_chunks", py_index_chunks, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

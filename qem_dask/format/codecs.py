@@ -9,8 +9,9 @@ from qem_dask.format import laws
 from qem_dask.format.fields import FormatError, Json, integer, of_kind, require
 from qem_dask.format.rans import BLOCK_FRAMES
 
-# 2,048 frames at 192x192: enough to fill a GPU, little enough to fetch for one frame.
-_COUNTS_PER_CHUNK = 2048 * 192 * 192
+# 4,096 frames at 192x192: little enough to fetch for one frame, and enough that the Python around
+# each chunk does not hold up a GPU.
+_COUNTS_PER_CHUNK = 4096 * 192 * 192
 LONGEST_CHUNK = 4096
 
 FLOAT8_TYPES = tuple(f"float8_{kind}" for kind in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu"))

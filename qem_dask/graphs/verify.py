@@ -1,6 +1,7 @@
 """Checking a whole file: alone, or count by count against its source."""
 
 import hashlib
+import platform
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
@@ -57,6 +58,7 @@ class Verification:
     def __init__(self, path: Path, source: Source, name: Path | None = None) -> None:
         """`name` is the file's final name, if it has a temporary one now."""
         self._started, self._name, self._source = time.time(), name or path, source
+        self._host = platform.node()
         header = open_header(path, self._name)
         self._not_embedded = compare_header(header, self._name, source)
         self.body = BodyReader.of(path, header, self._name)
@@ -67,7 +69,8 @@ class Verification:
             raise mismatch(self._name, source, _differences_text(encoding, findings))
         if findings.compared != source.frames * encoding.pixels:
             raise AssertionError(f"compared {findings.compared} counts of {source.shape}")
-        source.check_unchanged()
+        for file in source.files:  # a plain graph runs this on a worker
+            file.check_unchanged(same_host=platform.node() == self._host)
         # Completeness is judged against the source as it is now: a companion may have appeared since.
         origin = source.origin(self._not_embedded)
         return VerificationReport(

@@ -20,8 +20,8 @@ from qem_dask.memory import MIB, Allocator, Bytes, plain_bytes
 from qem_dask.sources.files import reading
 from qem_dask.system import open_file, read_into
 
-# Small enough to stay in the processor's cache, large enough that threads seldom trade the GIL.
-PIECE_BYTES = 8 * MIB
+# Large enough that threads seldom trade the GIL, which costs more than missing the processor's cache.
+PIECE_BYTES = 16 * MIB
 
 
 def damaged(name: object, cause: object) -> DamagedFileError:

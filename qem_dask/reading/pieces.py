@@ -12,7 +12,7 @@ from qem_dask.memory import HostArray
 from qem_dask.sources.stored import Indices
 
 # Products keep no other scratch, so they can afford larger batches, which a GPU needs to be full.
-_BATCHES_AT_ONCE = {"cuda": 4}
+_BATCHES_AT_ONCE = {"cuda": 2}
 
 
 def product_counts(backend: Backend) -> int:

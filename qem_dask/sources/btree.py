@@ -6,55 +6,46 @@ returns None for anything that it does not expect, and the caller then asks h5py
 
 import struct
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from qem_dask import _native
-from qem_dask.memory import HostArray
+from qem_dask.format.encoding import Mask
+from qem_dask.sources.shards import FrameArray
+from qem_dask.sources.stored import Indices
 from qem_dask.system import read_into
 
 _LAYOUT_MESSAGE, _CONTINUATION_MESSAGE = 8, 16
 _CHUNKED_WITH_BTREE = (3, 2)  # the layout message's version and class
-_NODE_ENTRIES = 64  # HDF5's default; a fuller node is left to h5py
+_UNEXPECTED, _ORDERLY = 0, 2  # verdicts of kernels/cpu/btree.c
+# Index nodes lie between the chunks. Reading across a gap this small beats another system call.
+LARGEST_GAP = 65536
 _HEADER_READ, _MOST_HEADER_BLOCKS = 4096, 16
 
 
-def read_chunk_index(descriptor: int, header_address: int, rank: int, most: int) -> HostArray | None:
-    """Up to `most` records with a chunk's `size`, `skipped` filters, `origin` and `address`."""
-    root = _btree_address(descriptor, header_address, rank)
-    if root is None or not hasattr(_native, "read_records"):
+class ChunkIndex(NamedTuple):
+    """By slot. Only an array that the kernels decode has addresses and sizes."""
+
+    written: Mask
+    packed: Mask  # written with its filter applied
+    addresses: Indices
+    sizes: Indices
+    is_orderly: bool = False  # every chunk is packed, and follows closely on the one before
+
+
+def read_chunk_index(array: FrameArray) -> ChunkIndex | None:
+    if array.header_address is None:
         return None
-    entry = [
-        ("size", "<u4"),
-        ("skipped", "<u4"),
-        ("origin", "<i8", rank),
-        ("zero", "<i8"),
-        ("address", "<i8"),
-    ]
-    node = np.dtype(
-        [
-            ("tag", "S5"),
-            ("level", "u1"),
-            ("used", "<u2"),
-            ("siblings", "<i8", 2),
-            ("entries", entry, _NODE_ENTRIES),
-        ]
-    )
-    addresses, level = np.array([root], np.int64), None
-    while True:
-        nodes: Any = np.empty(addresses.size, node)
-        if _native.read_records(descriptor, addresses, node.itemsize, nodes.view(np.uint8)) is not None:
+    flags, places = np.empty((2, array.slots), bool), np.empty((2, array.slots), np.int64)
+    columns = (flags[0], flags[1], places[0], places[1])
+    with array.file.opened() as descriptor:
+        root = _btree_address(descriptor, array.header_address, len(array.shape))
+        if root is None:
             return None
-        level = int(nodes["level"][0]) if level is None else level - 1
-        used = nodes["used"]
-        sound = (nodes["tag"] == b"TREE\x01") & (nodes["level"] == level) & (used <= _NODE_ENTRIES)
-        if not sound.all() or not 0 < used.sum() <= most:
-            return None
-        entries: HostArray = nodes["entries"][np.arange(_NODE_ENTRIES) < used[:, None]]
-        if not level:
-            return entries
-        addresses = np.ascontiguousarray(entries["address"])
+        shape = np.array(array.shape, np.uint64)
+        verdict = _native.index_chunks(descriptor, root, array.file.size, LARGEST_GAP, shape, *columns)
+    return None if verdict == _UNEXPECTED else ChunkIndex(*columns, verdict == _ORDERLY)
 
 
 def _btree_address(descriptor: int, header_address: int, rank: int) -> int | None:

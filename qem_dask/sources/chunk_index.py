@@ -7,7 +7,6 @@ import math
 import threading
 from contextlib import suppress
 from functools import lru_cache
-from typing import NamedTuple
 
 import h5py
 import numpy as np
@@ -15,7 +14,7 @@ import numpy as np
 from qem_dask.errors import SourceError
 from qem_dask.format.encoding import Mask
 from qem_dask.memory import HostArray
-from qem_dask.sources.btree import read_chunk_index
+from qem_dask.sources.btree import LARGEST_GAP, ChunkIndex, read_chunk_index
 from qem_dask.sources.dense import read_slots
 from qem_dask.sources.framing import first_misframed_slot
 from qem_dask.sources.hdf5 import HDF5_ERRORS, open_hdf5
@@ -23,18 +22,6 @@ from qem_dask.sources.shards import FrameArray, lists_chunks_truly
 from qem_dask.sources.stored import Indices
 
 _MOST_COUNTS_READ = 2**24
-# Index nodes lie between the chunks. Reading across a gap this small beats another system call.
-LARGEST_GAP = 65536
-
-
-class ChunkIndex(NamedTuple):
-    """By slot. Only an array that the kernels decode has addresses and sizes."""
-
-    written: Mask
-    packed: Mask  # written with its filter applied
-    addresses: Indices
-    sizes: Indices
-    is_orderly: bool = False  # every chunk is packed, and follows closely on the one before
 
 
 class _Pending:
@@ -58,15 +45,8 @@ def cached_index(array: FrameArray, run: str) -> ChunkIndex:
 
 
 def _packed_index(array: FrameArray) -> ChunkIndex:
-    if array.header_address is not None:
-        with array.file.opened() as descriptor:
-            entries = read_chunk_index(descriptor, array.header_address, len(array.shape), array.slots)
-        if entries is not None:
-            index = _by_slot(
-                array, entries["origin"], entries["skipped"], entries["address"], entries["size"]
-            )
-            if index:
-                return index
+    if index := read_chunk_index(array):
+        return index
     with open_hdf5(array.file.path) as file:
         index = _by_slot(array, *_listed_chunks(file[array.name]))
     if not index:

@@ -14,7 +14,8 @@ import numpy as np
 from qem_dask import _native
 from qem_dask.errors import SourceError
 from qem_dask.memory import Allocator, Bytes, HostArray, plain_bytes
-from qem_dask.sources.chunk_index import LARGEST_GAP, ChunkIndex, cached_index
+from qem_dask.sources.btree import LARGEST_GAP, ChunkIndex
+from qem_dask.sources.chunk_index import cached_index
 from qem_dask.sources.dense import read_slots
 from qem_dask.sources.framing import first_misframed_slot
 from qem_dask.sources.hdf5 import open_hdf5

@@ -34,7 +34,7 @@ _Completion = Callable[[], Runs]
 
 class CudaBackend(CudaDevice):
     name = "cuda"
-    batch_counts = 2048 * 192 * 192
+    batch_counts = 4096 * 192 * 192
 
     def __init__(self, index: int) -> None:
         super().__init__(index)

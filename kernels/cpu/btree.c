@@ -1,0 +1,73 @@
+/* Walking HDF5's version 1 B-tree of chunks, for a data set with one chunk a frame. */
+#include <string.h>
+
+#include "kernels.h"
+
+#ifndef _WIN32
+#include <errno.h>
+#include <unistd.h>
+
+#define NODE_HEADER_BYTES 24
+#define NODE_ENTRIES 64 /* HDF5's default; a fuller node is left to h5py */
+#define DEEPEST 8
+/* An entry is a chunk's size, its skipped filters, its origin with one more axis, and an address. */
+#define ENTRY_BYTES(rank) (8 + 8 * ((rank) + 1) + 8)
+
+static bool read_exactly(int descriptor, u8 *buffer, u64 size, u64 address) {
+    ssize_t got;
+    do got = pread(descriptor, buffer, size, (off_t)address);
+    while (got < 0 && errno == EINTR);
+    return got == (ssize_t)size;
+}
+
+/* Each slot can be listed once, so a tree with a cycle or a shared node fails here. */
+static bool note_chunk(const IndexJob *job, const u8 *entry, u64 address) {
+    u64 slot = 0, size = load_le32(entry);
+    for (u32 axis = 0; axis < job->rank; axis++) {
+        u64 origin = load_le64(entry + 8 + 8 * axis), length = axis + 2 < job->rank ? job->shape[axis] : 1;
+        if (origin >= length) return false;
+        slot = slot * length + origin;
+    }
+    if (slot >= job->slots || job->written[slot] || size > job->file_bytes - address) return false;
+    job->written[slot] = true;
+    job->packed[slot] = load_le32(entry + 4) == 0;
+    job->addresses[slot] = (i64)address;
+    job->sizes[slot] = (i64)size;
+    return true;
+}
+
+/* `level` is the one that this node must have, or -1 for the root. */
+static bool visit(const IndexJob *job, u64 address, int level) {
+    u8 node[NODE_HEADER_BYTES + NODE_ENTRIES * ENTRY_BYTES(4)];
+    u64 entry_bytes = ENTRY_BYTES(job->rank);
+    if (!read_exactly(job->descriptor, node, NODE_HEADER_BYTES + NODE_ENTRIES * entry_bytes, address)) return false;
+    u32 used = load_le16(node + 6);
+    if (memcmp(node, "TREE\1", 5) || !used || used > NODE_ENTRIES) return false;
+    if (level < 0 ? node[5] > DEEPEST : node[5] != level) return false;
+    for (u32 i = 0; i < used; i++) {
+        const u8 *entry = node + NODE_HEADER_BYTES + i * entry_bytes;
+        u64 child = load_le64(entry + entry_bytes - 8);
+        if (child > job->file_bytes) return false;
+        if (!(node[5] ? visit(job, child, node[5] - 1) : note_chunk(job, entry, child))) return false;
+    }
+    return true;
+}
+
+i64 index_chunks(const IndexJob *job) {
+    memset(job->written, 0, job->slots);
+    memset(job->packed, 0, job->slots);
+    memset(job->addresses, 0, job->slots * sizeof(i64));
+    memset(job->sizes, 0, job->slots * sizeof(i64));
+    if (!visit(job, job->root, -1)) return INDEX_UNEXPECTED;
+    for (u64 slot = 0; slot < job->slots; slot++) {
+        i64 gap = slot ? job->addresses[slot] - job->addresses[slot - 1] - job->sizes[slot - 1] : 0;
+        if (!job->packed[slot] || (u64)gap > job->largest_gap) return INDEX_DISORDERLY;
+    }
+    return INDEX_ORDERLY;
+}
+
+#else
+
+i64 index_chunks(const IndexJob *job) { return INDEX_UNEXPECTED; } /* there is no pread */
+
+#endif
