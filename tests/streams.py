@@ -1,5 +1,7 @@
 """Seeded streams of every kind that a coder treats differently."""
 
+import h5py
+import hdf5plugin
 import numpy as np
 
 EDGES = [0, 1, 15, 16, 31, 32, 33, 128, 129, 255, 256, 65535]
@@ -31,3 +33,11 @@ def random_values(seed, frames, lanes, highest=65535):
     rng = np.random.default_rng(seed)
     streams = [random_stream(rng, frames) for _ in range(lanes)]
     return np.ascontiguousarray(np.transpose(streams).clip(0, highest), np.uint16)
+
+
+def stored_chunks(frames, block_elements=0):
+    with h5py.File("chunks", "w", driver="core", backing_store=False) as file:
+        options = hdf5plugin.Bitshuffle(block_elements, cname="lz4")
+        dataset = file.create_dataset("frames", data=frames, chunks=(1, frames.shape[1]), **options)
+        file.flush()
+        return [dataset.id.read_direct_chunk((row, 0))[1] for row in range(len(frames))]

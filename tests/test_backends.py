@@ -2,13 +2,11 @@
 
 from contextlib import nullcontext
 
-import h5py
-import hdf5plugin
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from streams import random_values
+from streams import random_values, stored_chunks
 
 from qem_dask.backends.base import Block, DamagedRunError, DoesNotFitError, Runs
 from qem_dask.backends.choice import get_backend
@@ -104,14 +102,6 @@ def test_damaged_streams_get_the_verdict_of_the_reference(backend):
         assert decode_or_none(backend, runs, 40, 90) == expected
         refused += expected is None
     assert 50 < refused < 290
-
-
-def stored_chunks(frames, block_elements=0):
-    with h5py.File("chunks", "w", driver="core", backing_store=False) as file:
-        options = hdf5plugin.Bitshuffle(block_elements, cname="lz4")
-        dataset = file.create_dataset("frames", data=frames, chunks=(1, frames.shape[1]), **options)
-        file.flush()
-        return [dataset.id.read_direct_chunk((row, 0))[1] for row in range(len(frames))]
 
 
 def unpack_or_none(backend, chunks, like, block_bytes):

@@ -141,7 +141,8 @@ def test_conversion_and_both_ways_of_exporting(tmp_path, backend_name, dtype, la
 
 
 def test_what_compact_cannot_take(tmp_path):
-    report = qem_dask.convert(poisson((4, 4, 3, 3), "f4"), tmp_path / "float.qem", codec="compact")
+    with pytest.warns(qem_dask.QemWarning, match="compact does not take"):
+        report = qem_dask.convert(poisson((4, 4, 3, 3), "f4"), tmp_path / "float.qem", codec="compact")
     assert report.codec == "typed-lanes"
     with pytest.raises(UsageError, match=r"float\.qem holds float32"):
         qem_dask.export(report.output, tmp_path / "out.qem", codec="compact")

@@ -1,5 +1,6 @@
 """One GPU: its streams and its memory, and the host threads and pinned memory that feed it."""
 
+import os
 import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +26,8 @@ _STREAMS = 4
 _SCRATCH_BYTES = 3 * GIB
 _STAGING_BYTES = 768 * MIB
 _MOST_READERS = 16
+# For compute-sanitizer, which cannot see an overrun that stays inside a pool.
+_EXACT_BUFFERS = bool(os.environ.get("QEM_DASK_EXACT_GPU_BUFFERS"))
 
 # All GPUs of a process share the pinned memory, and the threads that fill it.
 _pinned = BufferPool(pinned_bytes, idle_limit=5 * GIB // 2)
@@ -137,6 +140,8 @@ class CudaDevice:
             )
 
     def _allocate(self, size: int) -> Any:
+        if _EXACT_BUFFERS:
+            return cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0)
         # Few distinct sizes keep the pool from splitting its large blocks.
         return self._pool.malloc(rounded_size(size))
 

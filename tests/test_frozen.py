@@ -1,0 +1,60 @@
+"""Files that this project wrote must open for ever. Never change or remove one: add another."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from qem_files import body_of
+
+import qem_dask
+
+FOLDER = Path(__file__).parent / "frozen"
+CASES = [
+    (codec, dtype) for codec in ("standard", "compact") for dtype in ("uint8", "uint16", "uint32", "wide")
+]
+
+
+def counts(dtype):
+    """By arithmetic alone, since a random generator may change. Pixel 0 is flagged."""
+    frame, pixel = np.indices((2100, 10), np.uint64)
+    noise = (frame * frame * 2654435761 + pixel * frame * 40503) >> 9
+    draws = [
+        0,
+        7,
+        noise % 251 == 0,
+        noise % 2 & noise % 3,
+        noise % 13,
+        40 + noise % 9,
+        noise % 97 * (noise % 11 == 0),
+    ]
+    large = (
+        [noise % 5 * 40, 200 + noise % 50]
+        if dtype == "uint8"
+        else [30000 + noise % 200, noise % 65536 * (noise % 7 == 0)]
+    )
+    data = np.choose(pixel.astype(int), [np.uint64(draw) for draw in [*draws, *large, noise % 3]])
+    data = data.astype(np.uint32 if dtype == "wide" else dtype)
+    data[:, 0] = np.iinfo(data.dtype).max
+    if dtype == "wide":
+        data[-1, -1] = 2**31
+    return data.reshape(30, 70, 2, 5)
+
+
+def write(path, codec, dtype, **options):
+    flags = np.arange(10).reshape(2, 5) == 0
+    return qem_dask.convert(counts(dtype), path, codec=codec, mask=flags, voltage_kv=80, **options).output
+
+
+@pytest.mark.parametrize(("codec", "dtype"), CASES)
+def test_a_frozen_file_opens_whole(codec, dtype, backend_name):
+    path, expected = FOLDER / f"{codec}-{dtype}.qem", counts(dtype)
+    assert qem_dask.verify(path, expected, backend=backend_name).counts_compared == expected.size
+    scan = qem_dask.load(path, backend=backend_name)
+    assert (scan.dtype, scan.calibration.voltage_kv, scan.valid.sum()) == (expected.dtype, 80, 9)
+    assert np.array_equal(scan[...], expected)
+
+
+@pytest.mark.parametrize(("codec", "dtype"), CASES)
+def test_the_same_counts_still_give_the_same_body(codec, dtype, backend_name, tmp_path):
+    written = write(tmp_path / "again.qem", codec, dtype, backend=backend_name)
+    assert body_of(written) == body_of(FOLDER / f"{codec}-{dtype}.qem")
