@@ -13,7 +13,6 @@ from qem_files import body_of, flip_bit
 
 import qem_dask
 from qem_dask import OutputError, QemWarning, system
-from qem_dask.format.codecs import INTEGER, TYPED_LANES
 from qem_dask.graphs.plan import Attempt
 from qem_dask.sink.draft import Draft
 
@@ -177,19 +176,20 @@ def test_a_resumed_run_reports_what_an_unbroken_one_does(output, tmp_path):
     assert output.read_bytes() == unbroken.output.read_bytes()
 
 
-@pytest.mark.parametrize("codec", [INTEGER, TYPED_LANES], ids=["before", "after"])
-def test_resuming_around_the_switch_to_a_wider_codec(output, tmp_path, codec):
+@pytest.mark.parametrize(("codec", "wide"), [("standard", "typed-lanes"), ("compact", "compact")])
+@pytest.mark.parametrize("switched", [False, True], ids=["before", "after"])
+def test_resuming_around_the_switch_to_a_wider_codec(output, tmp_path, codec, wide, switched):
     data = poisson((6, 512, 4, 4), "u4")
     data[-1, -1, 0, 0] = 70_000
     master, spans = write_acquisition(tmp_path, data), Attempt.spans
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Draft, "remaining", lambda _, encodings: [e for e in encodings if e.codec is codec])
+        patch.setattr(Draft, "remaining", lambda _, encodings: [encodings[switched]])
         # The last frame is never reached, however far encoding runs ahead of the interruption.
         patch.setattr(Attempt, "spans", lambda *arguments: list(spans(*arguments))[:-1])
-        interrupt(master, output, 2)
-    report = qem_dask.convert(master, output, verify=True)
-    assert (report.codec, names_in(output.parent)) == ("typed-lanes", [output.name])
-    assert report.resumed_frames == (1024 if codec is TYPED_LANES else 0)
+        interrupt(master, output, 2, codec=codec)
+    report = qem_dask.convert(master, output, codec=codec, verify=True)
+    assert (report.codec, report.stored_dtype, names_in(output.parent)) == (wide, "uint32", [output.name])
+    assert report.resumed_frames == (1024 if switched else 0)
 
 
 def test_an_array_is_never_resumed(output):

@@ -20,6 +20,11 @@ from qem_dask.sink.partial import PartialFile
 _WORTH_RESUMING = (KeyboardInterrupt, SystemExit, DiskFullError, SourceUnreadableError, WorkerError)
 
 
+def _name_of(encoding: Encoding) -> str:
+    """The codec alone will not do: compact holds uint32 both narrowed and whole."""
+    return f"{encoding.codec.name} {encoding.stored_dtype}"
+
+
 class Draft:
     def __init__(
         self, output: Output, identity: str | None, warn: Callable[[str], None], *, shared: bool = False
@@ -46,9 +51,9 @@ class Draft:
 
     def remaining(self, encodings: Sequence[Encoding]) -> Sequence[Encoding]:
         """Leave out the encodings that an earlier run found too narrow."""
-        names = [encoding.codec.name for encoding in encodings]
-        codec = self._earlier.heading.codec if self._earlier else None
-        return encodings[names.index(codec) :] if codec in names else encodings
+        names = [_name_of(encoding) for encoding in encodings]
+        begun = self._earlier.heading.encoding if self._earlier else None
+        return encodings[names.index(begun) :] if begun in names else encodings
 
     def bytes_kept(self) -> int:
         return sum(sum(chunk.sizes) for chunk in self._earlier.chunks) if self._earlier else 0
@@ -84,7 +89,7 @@ class Draft:
                 with self.output.writing():
                     old_path.rename(path)
                 self._file = PartialFile(self.output, path, create=False)
-        self._journal.begin(Heading(self._identity or "", encoding.codec.name, token, self._shared), kept)
+        self._journal.begin(Heading(self._identity or "", _name_of(encoding), token, self._shared), kept)
         self._recorded, self._earlier = len(kept), None
         self.file.truncate(body_offset + ledger.size)
         if old_path:
@@ -148,7 +153,7 @@ class Draft:
         return earlier
 
     def _usable_partial(self, earlier: Contents | None, encoding: Encoding) -> Path | None:
-        if not earlier or not earlier.chunks or earlier.heading.codec != encoding.codec.name:
+        if not earlier or not earlier.chunks or earlier.heading.encoding != _name_of(encoding):
             return None
         path = self.output.partial_path(earlier.heading.token)
         # With a second name it is a published file, which must never be written to.

@@ -24,7 +24,7 @@ _LARGEST_JOURNAL = 64 * MIB
 
 class Heading(NamedTuple):
     identity: str  # of the source and the options
-    codec: str
+    encoding: str
     token: str  # names the partial file
     shared: bool  # other hosts wrote to that file, and may still
 
@@ -91,10 +91,10 @@ def parse_journal(content: bytes) -> Contents | None:
     """As much as is intact, or None."""
     lines = _intact_lines(content)
     match next(lines, None):
-        case [str(mark), str(identity), str(codec), str(token), bool(shared)] if (
+        case [str(mark), str(identity), str(encoding), str(token), bool(shared)] if (
             mark == _MARK and TOKEN.fullmatch(token)
         ):
-            contents = Contents(Heading(identity, codec, token, shared), [])
+            contents = Contents(Heading(identity, encoding, token, shared), [])
         case _:
             return None
     for line in lines:
