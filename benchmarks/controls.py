@@ -52,7 +52,7 @@ def best_write(recorder: Recorder, folder: Path, size: int, repeats: int | None 
     def write(way: str) -> None:
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | (os.O_DIRECT if way == "direct" else 0))
         for at in range(0, size, _PIECE):
-            os.pwrite(descriptor, memoryview(piece)[: size - at + -size % system.PAGE_BYTES], at)
+            os.pwrite(descriptor, memoryview(piece)[: size - at + -size % mmap.PAGESIZE], at)
             if way == "rolling":
                 system.write_back(descriptor, at, _PIECE, wait=False)
                 if at >= 8 * _PIECE:

@@ -18,7 +18,6 @@ from qem_dask.memory import Bytes
 if sys.platform != "win32":
     import fcntl
 
-PAGE_BYTES = 4096
 _BINARY = getattr(os, "O_BINARY", 0)
 _AT_FDCWD, _RENAME_NOREPLACE = -100, 1
 _WAIT_BEFORE, _START_WRITING, _WAIT_AFTER = 1, 2, 4

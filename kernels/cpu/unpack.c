@@ -30,7 +30,7 @@ QEM_INLINE void copy_match(u8 *output, u32 distance, u32 length) {
 QEM_INLINE bool decompress(const u8 *input, u32 input_bytes, u8 *output, u32 output_bytes) {
     Lz4Parser parser = {input, input_bytes, 0, output_bytes, 0};
     for (;;) {
-        Lz4Sequence sequence;
+        Lz4Sequence sequence = {0};
         Lz4Status status = lz4_next(&parser, &sequence);
         if (status == LZ4_DAMAGED) return false;
         u8 *at = output + sequence.output_at;

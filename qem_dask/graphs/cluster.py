@@ -181,6 +181,9 @@ def _embedded_client() -> Client:
 def _start_embedded(process: int) -> Client:
     """One worker in this process, kept for later calls. Only its HTTP routes listen, on loopback."""
     settings: dict[str, object] = {
+        # Watching itself would cost an idle notebook 4% of a core.
+        "distributed.admin.tick.interval": "1s",
+        "distributed.admin.system-monitor.interval": "1 minute",
         "distributed.worker.profile.enabled": False,
         "distributed.scheduler.work-stealing": False,
         "distributed.scheduler.active-memory-manager.start": False,

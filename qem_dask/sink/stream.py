@@ -18,6 +18,8 @@ from qem_dask.timeline import Timeline
 
 Store = Callable[[EncodedChunk, Chunk], None]
 _MOST_HASHERS = 16
+# So many outrun any one writer, and a longer backlog before a slow disk would only take memory.
+_HASHERS_WHILE_STORING = 6
 
 
 def check_intact(encoded: EncodedChunk, chunk: Chunk) -> None:
@@ -38,12 +40,12 @@ class Sink:
         self._store_thread = ThreadPoolExecutor(1, "qem-write")
         self._hashers: list[hashlib._Hash] = []
         self._backlog: deque[tuple[int, list[Future[None]]]] = deque()
-        self._backlog_limit = lanes * envelope.HASH_BLOCK_BYTES  # enough to keep every lane busy
         self._failed = threading.Event()
 
     def append(self, encoded: EncodedChunk, store: Store | None) -> None:
         """Waits while the backlog is full. With no `store`, the chunk is only hashed."""
-        self._settle(self._backlog_limit - encoded.data.size)
+        lanes = min(len(self._hash_threads), _HASHERS_WHILE_STORING if store else _MOST_HASHERS)
+        self._settle(lanes * envelope.HASH_BLOCK_BYTES - encoded.data.size)
         start = self.ledger.size
         chunk = self.ledger.add(encoded)
         jobs = self._hash(encoded, chunk, start)
