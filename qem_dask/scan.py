@@ -1,7 +1,6 @@
 """A scan, read as needed or held encoded in memory."""
 
 import copy
-import os
 import weakref
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +15,7 @@ from qem_dask.format.calibration import Calibration, axis_scales, read_calibrati
 from qem_dask.reading import detectors
 from qem_dask.reading.fetch import fetch
 from qem_dask.reading.indexing import parse_key, parse_positions
-from qem_dask.reading.opened import Opened
+from qem_dask.reading.opened import Opened, as_path
 from qem_dask.reading.products import MaskedSum, Moments, PixelTotals, Product
 from qem_dask.reading.resident import ResidentStore
 from qem_dask.sources.options import PathLike
@@ -113,9 +112,10 @@ class Scan:
             chosen[region] = True
             if not chosen.any():
                 raise UsageError("The region holds no scan position.")
-        count = self.shape[0] * self.shape[1] if chosen is None else np.count_nonzero(chosen)
-        totals = self._reduce(PixelTotals(None if chosen is None else chosen.ravel())).reshape(self.shape[2:])
-        return np.where(self._opened.store.valid, (totals / int(count)).astype(np.float64), 0.0)
+        count = self.shape[0] * self.shape[1] if chosen is None else int(np.count_nonzero(chosen))
+        product = PixelTotals(None if chosen is None else chosen.ravel(), count)
+        totals = self._reduce(product).reshape(self.shape[2:])
+        return np.where(self._opened.store.valid, (totals / count).astype(np.float64), 0.0)
 
     def center_of_mass(self, mask: ArrayLike | None = None) -> NDArray[np.float64]:
         """Two images: each frame's centre in detector rows, and in columns. NaN for an empty frame."""
@@ -166,7 +166,7 @@ class Scan:
         """Write the scan as a .qem, and return its path. `qem_dask.verify` checks it against a source."""
         from qem_dask.graphs.saving import save_scan
 
-        target = Path(os.path.abspath(path))
+        target = as_path(path)
         save_scan(self._opened, self._resident, target, self._backend, overwrite=overwrite)
         return target
 

@@ -91,6 +91,15 @@ def test_three_workers_share_the_work_and_write_the_same_body(cluster, convert, 
     faults.wait_until(lambda: not any(cluster.client.run(faults.parked_count).values()))
 
 
+@both_modes
+def test_the_compact_codec_gives_the_same_body_on_a_cluster(cluster, sample, output, shared):
+    options = {"codec": "compact", "backend": "cpu"}
+    report = qem_dask.convert(
+        sample.master, output, client=cluster.client, every_host_writes=shared, verify=True, **options
+    )
+    assert report.body_sha256 == qem_dask.convert(sample.master, dry=True, **options).body_sha256
+
+
 def test_one_worker_writes_it_too_and_others_may_join(cluster, convert, output, log, tmp_path, monkeypatch):
     cluster.scale(1)
     for shared in (False, True):

@@ -89,6 +89,10 @@ def test_indexing(held):
         np.s_[2:4, :2, flagged()],
         np.s_[[1, 20], [2, 3], [9, 0], [17, 5]],
         np.s_[some],
+        np.s_[[3, 1], None, [2, 3], None],
+        np.s_[[3, 1], [2, 3], :, :, ...],
+        np.s_[:2, :3, [1, 2], ..., [4, 5]],
+        np.s_[:2, :3, True, :, [1, 2]],
         np.s_[[]],
     ]:
         assert_equal(scan[key], data[key])

@@ -6,10 +6,11 @@ import h5py
 import numpy as np
 import pytest
 from acquisitions import DETECTOR, SPECIFIC, names_in, poisson, shard_of, write_acquisition
-from qem_files import body_offset, flip_bit, header_of
+from layouts import write_stem_companion
+from qem_files import body_offset, flip_bit, header_of, join, split
 
 import qem_dask
-from qem_dask import DamagedFileError, MismatchError, system
+from qem_dask import DamagedFileError, MismatchError, QemWarning, system
 from qem_dask.backends.cpu import CpuBackend
 from qem_dask.graphs import convert
 
@@ -124,3 +125,19 @@ def test_the_file_is_synced_dropped_and_verified_before_it_is_published(master, 
     qem_dask.convert(master, verify=True)
     folder_sync = [] if os.name == "nt" else ["sync_file"]
     assert steps == ["sync_file", "drop_cached", "verify_file", "rename_without_replacing", *folder_sync]
+
+
+@pytest.mark.parametrize("writer", ["ours", "another"])
+def test_a_scan_shape_that_the_source_contradicts(tmp_path, writer):
+    master = write_acquisition(tmp_path, poisson((16, 4, 4)))
+    with pytest.warns(QemWarning, match="4x4 is a guess"):
+        copy = qem_dask.convert(master).output
+    if writer == "another":
+        header, body = split(copy)
+        del header["scientific_metadata"]["extensions"]
+        join(copy, header, body)
+    write_stem_companion(master, 2, 8)
+    with pytest.raises(MismatchError, match="its scan is 4x4, the source's 2x8"):
+        qem_dask.verify(copy, master)
+    qem_dask.convert(master, scan_shape=(4, 4), overwrite=True)
+    assert qem_dask.verify(copy, master).verified

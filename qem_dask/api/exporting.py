@@ -1,7 +1,6 @@
 """export and preview."""
 
 import time
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +9,22 @@ from qem_dask.errors import OutputError, UsageError
 from qem_dask.graphs.export import export_dectris, export_npy, export_zarr
 from qem_dask.graphs.run import start_run
 from qem_dask.graphs.saving import export_qem
+from qem_dask.reading.archive import ARCHIVE_ENDING, embedded_archive
 from qem_dask.reading.opened import as_path
 from qem_dask.reports import ExportReport
 from qem_dask.sink.output import Output
-from qem_dask.sink.partial import PartialFile
+from qem_dask.sink.partial import write_whole
 from qem_dask.sink.zarr_array import choose_format
 from qem_dask.sources.names import MASTER_ENDING
 from qem_dask.sources.options import PathLike, ScanShapeLike
 
-_FORMATS = {".zarr": "zarr", ".npy": "npy", MASTER_ENDING: "dectris-hdf5", ".qem": "qem"}
+_FORMATS = {
+    ".zarr": "zarr",
+    ".npy": "npy",
+    MASTER_ENDING: "dectris-hdf5",
+    ".qem": "qem",
+    ARCHIVE_ENDING: "embedded-files",
+}
 _ADDED_BY_A_PACKAGE = 2  # NumPy's `isbuiltin` for types such as float8
 
 
@@ -36,6 +42,7 @@ def export(
 ) -> ExportReport:
     """Write a scan as Zarr, .npy, Dectris HDF5 or another .qem, as the ending of `dest` says.
 
+    A name that ends in _embedded.zip gets the source files that the header holds.
     `codec` is for a .qem, and by default the source's. `zarr_format` is 2 or 3.
     """
     started, output = time.perf_counter(), Output(as_path(dest), overwrite)
@@ -47,7 +54,7 @@ def export(
             "--codec is for a .qem and --zarr-format for a .zarr. Leave out the one that does not apply."
         )
     opened = opening.open(qem, backend=backend)._opened
-    if kind != "qem" and opened.store.dtype.isbuiltin == _ADDED_BY_A_PACKAGE:
+    if kind not in ("qem", "embedded-files") and opened.store.dtype.isbuiltin == _ADDED_BY_A_PACKAGE:
         raise OutputError(
             f"Cannot write {output.path}: its format has no type for {opened.store.dtype} values. "
             "Open the scan in Python, and convert the values there."
@@ -60,6 +67,9 @@ def export(
             files = export_npy(run, opened, output)
         elif kind == "dectris-hdf5":
             files = export_dectris(run, opened, output)
+        elif kind == "embedded-files":
+            write_whole(output, embedded_archive(opened.description(), opened.path))
+            files = [output.path]
         else:
             export_qem(run, opened, output, codec)
             files = [output.path]
@@ -95,8 +105,5 @@ def preview(
         )
     scan = opening.open(path, scan_shape=scan_shape, dataset=dataset, channel=channel, backend=backend)
     output.check(scan._opened.paths)
-    png = draw_preview(scan)
-    with output.staged() as partial, closing(PartialFile(output, partial, create=True)) as file:
-        file.write(png, 0)
-        file.sync()
+    write_whole(output, draw_preview(scan))
     return output.path

@@ -60,7 +60,9 @@ def load(
     if isinstance(opened.content, Source):
         if mirrors:
             raise UsageError(f"mirrors are copies of a .qem, and {opened.path} is a source. Leave them out.")
-        return Scan(opened, backend, load_source(get_backend(backend), opened.content))
+        resident = load_source(get_backend(backend), opened.content)
+        opened.description(resident.encoding)  # packs the master now, so that saving needs no source
+        return Scan(opened, backend, resident)
     others = [
         as_path(mirror) for mirror in ([mirrors] if isinstance(mirrors, str | os.PathLike) else mirrors)
     ]
@@ -87,6 +89,12 @@ def info(
 
 def _opened(path: PathLike, selection: Selection) -> Opened:
     opened = open_any(path, selection)
-    for warning in opened.content.warnings if isinstance(opened.content, Source) else ():
-        warn_user(warning)
+    if isinstance(opened.content, Source):
+        for warning in opened.content.warnings:
+            warn_user(warning)
+    elif opened.content.has_lost_markers:
+        warn_user(
+            f"{opened.path} was rewritten by another program, or by a later qem_dask. "
+            "Flagged pixels that held 4,294,967,295 in its source read as 0."
+        )
     return opened

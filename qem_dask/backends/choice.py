@@ -50,12 +50,17 @@ def choose_backend(name: str) -> Choice:
 
 
 def get_backend(name: str, *, any_gpu: bool = False) -> Backend:
-    """The backend for a name. With `any_gpu`, successive calls take turns among the GPUs."""
+    """The backend for a name. It has CuPy's current GPU or, with `any_gpu`, each in turn."""
     choice = choose_backend(name)
     with _lock:
         if not choice.gpus:
             return _host_backend(choice.name)
-        return _start_gpus()[0][next(_turns) % choice.gpus if any_gpu else 0]
+        gpus = _start_gpus()[0]
+    if any_gpu:
+        return list(gpus.values())[next(_turns) % len(gpus)]
+    import cupy
+
+    return gpus.get(cupy.cuda.runtime.getDevice(), next(iter(gpus.values())))
 
 
 def release_backends(*, host: bool) -> None:
@@ -76,10 +81,10 @@ def _gpu_is_present() -> bool:
 
 
 @cache
-def _start_gpus() -> tuple[list[Backend], str | None]:
+def _start_gpus() -> tuple[dict[int, Backend], str | None]:
     """The GPUs that pass a self-test, or why a GPU that is present does not."""
     if not _gpu_is_present():
-        return [], None
+        return {}, None
     try:
         import cupy
 
@@ -88,17 +93,17 @@ def _start_gpus() -> tuple[list[Backend], str | None]:
         # A dask-cuda worker sees every GPU of its host, but owns only the first.
         count = 1 if "dask_cuda" in sys.modules else cupy.cuda.runtime.getDeviceCount()
     except ModuleNotFoundError:
-        return [], "CuPy is not installed (pip install 'qem-dask[cuda12]' or 'qem-dask[cuda13]')"
+        return {}, "CuPy is not installed (pip install 'qem-dask[cuda12]' or 'qem-dask[cuda13]')"
     except Exception as error:  # CuPy and the driver raise many kinds
-        return [], reason(error).strip()
+        return {}, reason(error).strip()
     problem = None
-    gpus: list[Backend] = []
+    gpus: dict[int, Backend] = {}
     for index in range(count):
         try:
-            gpus.append(_self_tested(CudaBackend(index)))
+            gpus[index] = _self_tested(CudaBackend(index))
         except Exception as error:
             problem = reason(error).strip()
-    _started.extend(gpus)
+    _started.extend(gpus.values())
     return gpus, problem
 
 

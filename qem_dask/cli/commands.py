@@ -62,7 +62,7 @@ def convert(
         bool, Option("--skip-larger", help="Decline a result that is larger than its source.")
     ] = False,
     codec: Annotated[
-        CodecName, Option(help="standard opens everywhere; compact is smaller.")
+        CodecName, Option(help="standard opens in other .qem readers; compact is smaller.")
     ] = CodecName.standard,
     narrow: Annotated[bool, Option("--narrow", help="Store counts as uint8 if they all fit.")] = False,
     scan_shape: options.ScanShape = None,
@@ -205,7 +205,9 @@ def info(
 @app.command()
 def export(
     qem: Annotated[str, Argument(metavar="QEM")],
-    dest: Annotated[str, Argument(metavar="DEST", help="Ends in .zarr, _master.h5, .npy or .qem.")],
+    dest: Annotated[
+        str, Argument(metavar="DEST", help="Ends in .zarr, _master.h5, .npy, .qem or _embedded.zip.")
+    ],
     codec: Annotated[CodecName | None, Option(help="For a .qem. Default: that of QEM.")] = None,
     zarr_format: Annotated[
         int | None, Option(min=2, max=3, help="Default: 3 where zarr can write it.")

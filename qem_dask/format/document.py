@@ -103,9 +103,9 @@ def body_offset_bound(description: Description, encoding: Encoding) -> int:
 
 
 def _with_narrowing(description: Description, encoding: Encoding) -> tuple[Json, Json]:
-    """Declare how the stored values stand to the source's, unless a copied header already does."""
+    """Declare how the stored values stand to the source's, unless the header is a copy."""
     scientific, metadata = dict(description.scientific), dict(description.metadata)
-    if "source_dtype" in metadata:
+    if "source_dtype" in metadata or description.origin is None:
         return scientific, metadata
     source, stored = encoding.dtype.name, encoding.stored_dtype.name
     zeroed = encoding.marker_pixels.size * encoding.frames

@@ -61,7 +61,9 @@ def parse_object(text: bytes | str, name: str) -> Json:
 
 
 def serialise(value: object) -> bytes:
-    return json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False).encode()
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False, ensure_ascii=False)
+    # A file name that is not UTF-8 holds lone surrogates, which strict parsers refuse.
+    return re.sub("[\ud800-\udfff]", lambda match: rf"\\x{ord(match[0]) % 256:02x}", text).encode()
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> Json:

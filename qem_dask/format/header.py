@@ -17,7 +17,7 @@ from qem_dask.format.codecs import (
 )
 from qem_dask.format.encoding import LONGEST_AXIS, Encoding, Mask, Shape, unpack_mask
 from qem_dask.format.envelope import hash_block_count, read_envelope
-from qem_dask.format.extension import Extension, read_extension
+from qem_dask.format.extension import KEY, Extension, read_extension
 from qem_dask.format.fields import Json, integer, is_digest, of_kind, require
 from qem_dask.format.rans import BLOCK_FRAMES
 from qem_dask.format.scientific import check_changes_are_declared, check_scientific_metadata
@@ -43,6 +43,12 @@ class Header:
     @property
     def metadata(self) -> Json:
         return of_kind(self.document.get("metadata", {}), dict, "metadata")
+
+    @property
+    def has_lost_markers(self) -> bool:
+        """True if an extension that no longer applies lists marker pixels."""
+        found = self.scientific.get("extensions", {}).get(KEY)
+        return self.extension is None and isinstance(found, dict) and bool(found.get("marker_pixels"))
 
 
 def read_header(file: BinaryIO, file_bytes: int) -> Header:

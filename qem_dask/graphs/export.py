@@ -23,6 +23,7 @@ from qem_dask.graphs.driver import Call, run_in_order
 from qem_dask.graphs.run import Run
 from qem_dask.graphs.tasks import label
 from qem_dask.memory import MIB, HostArray
+from qem_dask.reading.archive import ARCHIVE_ENDING
 from qem_dask.reading.fetch import fetch
 from qem_dask.reading.opened import Opened
 from qem_dask.reading.stores import LazyStore
@@ -113,6 +114,11 @@ def export_dectris(run: Run, opened: Opened, master: Output) -> list[Path]:
         lost = restored.lost_calibration(staging, store.shape)
     if lost:
         run.warn(f"{master.path} does not record the {listed(lost)} of {opened.path}. Keep a note of that.")
+    if restored.unused:
+        run.warn(
+            f"{master.path} lacks the other contents of {listed(restored.unused)}. "
+            f"Export to a name ending in {ARCHIVE_ENDING} for those."
+        )
     return [master.path.with_name(name) for name in (master.path.name, *others)]
 
 

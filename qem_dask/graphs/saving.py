@@ -1,5 +1,6 @@
 """Writing an opened or loaded scan as a .qem."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ from qem_dask.reading.transcoding import StoreReader
 from qem_dask.sink.copying import fitting, write_copy
 from qem_dask.sink.draft import Draft
 from qem_dask.sink.output import Output
+from qem_dask.sources.source import Source
+from qem_dask.text import listed, warn_user
 
 
 def save_scan(
@@ -32,13 +35,10 @@ def save_scan(
     output = Output(path, overwrite)
     output.check(opened.paths)
     if resident:
-        write_copy(
-            output,
-            opened.description(resident.encoding),
-            resident.encoding,
-            resident.chunks,
-            resident.chunk_bytes,
-        )
+        description = opened.description(resident.encoding)
+        write_copy(output, description, resident.encoding, resident.chunks, resident.chunk_bytes)
+        if isinstance(opened.content, Source) and (origin := description.origin):
+            _warn_if_incomplete(path, origin.left_out, opened.content.paths_of(origin.must_keep))
     else:
         with start_run(backend=backend) as run:
             export_qem(run, opened, output, None)
@@ -46,13 +46,9 @@ def save_scan(
 
 def export_qem(run: Run, opened: Opened, output: Output, codec: str | None) -> None:
     if not isinstance(opened.content, Header):
-        convert_source(
-            run,
-            opened.content,
-            output.path,
-            Recipe({}, codec or "standard"),
-            Handling(overwrite=output.overwrite),
-        )
+        recipe, handling = Recipe({}, codec or "standard"), Handling(overwrite=output.overwrite)
+        report = convert_source(run, opened.content, output.path, recipe, handling)
+        _warn_if_incomplete(output.path, report.left_out, report.must_keep)
         return
     body = BodyReader.of(opened.path, opened.content)
     stored = body.encoding.stored_dtype.name
@@ -73,6 +69,11 @@ def export_qem(run: Run, opened: Opened, output: Output, codec: str | None) -> N
         )
     else:
         _transcode(run, opened, body, replace(body.encoding, codec=codec_for(codec, stored)), output)
+
+
+def _warn_if_incomplete(path: Path, left_out: Sequence[str], must_keep: Sequence[Path]) -> None:
+    if left_out:
+        warn_user(f"{path} is not complete: it lacks {listed(left_out)}. Keep {listed(must_keep)}.")
 
 
 def _transcode(run: Run, opened: Opened, body: BodyReader, encoding: Encoding, output: Output) -> None:

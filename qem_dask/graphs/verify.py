@@ -35,7 +35,7 @@ _RANDOM_FRAMES = 3  # of each shard, besides its first and last
 
 def validate_file(run: Run, path: Path, header: Header) -> ValidationReport:
     started = time.perf_counter()
-    embedded = [file.name for file, _ in unpacked_files(header, path)]
+    embedded = [file.name for file, _ in unpacked_files(header.metadata, path)]
     body = BodyReader.of(path, header)
     findings, backend = _check(run, body, None, via_hdf5=False)
     if header.encoding.codec is FLOAT32_LANES:

@@ -4,7 +4,7 @@ import hashlib
 import os
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -17,8 +17,8 @@ from qem_dask.format.encoding import Encoding, split_range
 from qem_dask.format.fields import FormatError
 from qem_dask.format.header import Header, read_header
 from qem_dask.memory import MIB, Allocator, Bytes, plain_bytes
-from qem_dask.sources.files import reading
-from qem_dask.system import open_file, read_into
+from qem_dask.sources.files import opened_for_reading, reading
+from qem_dask.system import read_into
 
 # Large enough that threads seldom trade the GIL, which costs more than missing the processor's cache.
 PIECE_BYTES = 16 * MIB
@@ -79,7 +79,7 @@ class BodyReader:
             padded = self._read_by_pieces(chunk.offset, stop, allocate)
         else:
             padded = allocate(stop - chunk.offset)
-            with self.opened() as descriptor:
+            with opened_for_reading(self.path) as descriptor:
                 self.fill(descriptor, padded, chunk.offset)
         data, padding = padded[: chunk.size], padded[chunk.size :]
         if padding.any():
@@ -95,7 +95,7 @@ class BodyReader:
     def check_block(self, block: int, allocate: Allocator = plain_bytes) -> None:
         hasher, pieces = hashlib.sha256(), []
         buffer = allocate(PIECE_BYTES)
-        with self.opened() as descriptor:
+        with opened_for_reading(self.path) as descriptor:
             for piece in split_range(envelope.hash_block_range(block, self.body_bytes), PIECE_BYTES):
                 data = buffer[: len(piece)]
                 self.fill(descriptor, data, piece.start)
@@ -107,23 +107,16 @@ class BodyReader:
 
     def compare_digest(self, block: int, found: str) -> None:
         if found != self.digests[block]:
+            self._check_not_replaced()
             raise damaged(
                 self.name, f"block {block} has SHA-256 {found}, not the recorded {self.digests[block]}"
             )
-
-    @contextmanager
-    def opened(self) -> Iterator[int]:
-        with reading(self.path):
-            descriptor = open_file(self.path)
-            try:
-                yield descriptor
-            finally:
-                os.close(descriptor)
 
     def fill(self, descriptor: int, data: Bytes, offset: int) -> None:
         """Unchecked bytes from a body offset."""
         got = read_into(descriptor, data, self.body_offset + offset)
         if got < data.size:
+            self._check_not_replaced()
             raise damaged(
                 self.name, f"it is truncated in block {(offset + got) // envelope.HASH_BLOCK_BYTES}"
             )
@@ -136,13 +129,19 @@ class BodyReader:
         except DamagedRunError as error:
             raise damaged(self.name, f"{error} ({where(self.chunks, error.frame)})") from None
 
+    def _check_not_replaced(self) -> None:
+        with suppress(DamagedFileError):
+            now = open_header(self.path)
+            if (now.body_offset, now.digests) != (self.body_offset, self.digests):
+                raise SourceError(f"{self.name} was replaced after it was opened. Open it again.")
+
     def _read_by_pieces(self, offset: int, stop: int, allocate: Allocator) -> Bytes:
         for block in range(offset // envelope.HASH_BLOCK_BYTES, envelope.hash_block_count(stop)):
             if block not in self._pieces:
                 self.check_block(block)
         start = offset - offset % PIECE_BYTES
         data = allocate(min(stop + -stop % PIECE_BYTES, self.body_bytes) - start)
-        with self.opened() as descriptor:
+        with opened_for_reading(self.path) as descriptor:
             self.fill(descriptor, data, start)
         for at in range(0, data.size, PIECE_BYTES):
             block, within = divmod(start + at, envelope.HASH_BLOCK_BYTES)

@@ -65,17 +65,21 @@ def _halves(items: list[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]] | None:
     if spare < 0 or len(ellipses) > 1:
         raise IndexError("A scan has four axes, and an index may have one ellipsis.")
     has_arrays = any(isinstance(item, np.ndarray) for item in items)
-    if has_arrays and ((ellipses and not spare) or any(item is None for item in items)):
-        return None
     at = ellipses[0] if ellipses else len(items)
+    if has_arrays and not spare and 0 < at < len(items) - 1:  # it stands for no axis, yet parts arrays
+        return None
     items = [*items[:at], *[_WHOLE_AXIS] * spare, *items[at + 1 :]]
     taken = np.cumsum([_axes_taken(item) for item in items]).tolist()
     if 2 not in taken:
         return None
-    halves = tuple(items[: taken.index(2) + 1]), tuple(items[taken.index(2) + 1 :])
-    if has_arrays and not any(all(isinstance(item, slice) for item in half) for half in halves):
-        return None
-    return halves
+    scan, detector = tuple(items[: taken.index(2) + 1]), tuple(items[taken.index(2) + 1 :])
+    # Where a slice parts two arrays, their axes move to the very front.
+    apart = not has_arrays or _only_slices(detector) or (_only_slices(scan) and len(detector) <= 2)
+    return (scan, detector) if apart else None
+
+
+def _only_slices(key: tuple[Any, ...]) -> bool:
+    return all(item is None or isinstance(item, slice) for item in key)
 
 
 def _numbered(shape: tuple[int, ...], key: tuple[Any, ...], axes: tuple[int, int] = (0, 1)) -> Indices:

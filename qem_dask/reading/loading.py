@@ -4,6 +4,7 @@ import hashlib
 import threading
 import traceback
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 
@@ -21,6 +22,7 @@ from qem_dask.memory import KIB, Bytes, available_memory
 from qem_dask.reading.fetch import side_by_side
 from qem_dask.reading.file import PIECE_BYTES, BodyReader
 from qem_dask.reading.resident import ResidentStore
+from qem_dask.sources.files import opened_for_reading
 from qem_dask.sources.source import Source
 from qem_dask.text import size_text
 from qem_dask.timeline import Timeline
@@ -80,9 +82,9 @@ def _load_body(backend: Backend, copies: Sequence[BodyReader]) -> ResidentStore:
     body = copies[0]
     held = [backend.lasting_buffer(body.body_bytes)]  # in a list, so that a failure can let go of it
     try:
-        side_by_side(
-            backend, [partial(_load_block, backend, *source, held) for source in _reading_order(copies)]
-        )
+        with ThreadPoolExecutor(1, "qem-upload") as uploader:
+            load = partial(_load_block, backend, uploader, held)
+            side_by_side(backend, [partial(load, *source) for source in _reading_order(copies)])
         data = [held[0][chunk.offset : chunk.stop] for chunk in body.chunks]
     finally:
         held.clear()
@@ -107,7 +109,7 @@ def _reading_order(copies: Sequence[BodyReader]) -> list[tuple[BodyReader, int]]
     blocks = range(hash_block_count(copies[0].body_bytes))
     cached: dict[int, BodyReader] = {}
     for copy in reversed(copies):
-        with copy.opened() as descriptor:
+        with opened_for_reading(copy.path) as descriptor:
             cached |= {block: copy for block in blocks if _seems_cached(copy, descriptor, block)}
     rest = [block for block in blocks if block not in cached]
     alternating = [(copies[turn % len(copies)], block) for turn, block in enumerate(rest)]
@@ -124,19 +126,26 @@ def _seems_cached(copy: BodyReader, descriptor: int, block: int) -> bool:
     return pages is not None and bool(pages.all())
 
 
-def _load_block(backend: Backend, copy: BodyReader, block: int, held: list[Array]) -> None:
+def _load_block(
+    backend: Backend, uploader: Executor, held: list[Array], copy: BodyReader, block: int
+) -> None:
     hasher = hashlib.sha256()
     staging: Bytes | None = backend.host_buffer(PIECE_BYTES) if backend.name == "cuda" else None
-    with copy.opened() as descriptor:
+    with opened_for_reading(copy.path) as descriptor:
         for stretch in split_range(hash_block_range(block, copy.body_bytes), PIECE_BYTES):
             target = held[0][stretch.start : stretch.stop]
             host = target if staging is None else staging[: len(stretch)]
             copy.fill(descriptor, host, stretch.start)
+            upload = None if staging is None else uploader.submit(_upload, backend, target, host)
             hasher.update(host.data)
-            if staging is not None:
-                with backend.working(0):
-                    backend.copy([(target, host)])
+            if upload:
+                upload.result()
     copy.compare_digest(block, hasher.hexdigest())
+
+
+def _upload(backend: Backend, target: Array, data: Bytes) -> None:
+    with backend.working(0):
+        backend.copy([(target, data)])
 
 
 def _encode_source(backend: Backend, source: Source, encoding: Encoding) -> ResidentStore:

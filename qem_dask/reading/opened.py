@@ -54,7 +54,14 @@ class Opened:
         if isinstance(self.content, Header):
             return Description.of(self.content)
         encoding = encoding or candidate_encodings(self.content, first_frame(self.content.reader))[0]
-        return Describer(self.content, {}).describe(encoding)[0]
+        return self._describer.describe(encoding)[0]
+
+    @cached_property
+    def _describer(self) -> Describer:
+        assert isinstance(self.content, Source)
+        describer = Describer(self.content, {})
+        self.content.check_unchanged()
+        return describer
 
 
 def open_any(given: PathLike, selection: Selection) -> Opened:

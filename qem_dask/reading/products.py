@@ -70,6 +70,7 @@ class PixelTotals(NamedTuple):
     """For each pixel, its total over the chosen positions, or over all."""
 
     chosen: Mask | None
+    frames: int  # the number of those positions
 
     def of(self, piece: Piece) -> HostArray:
         backend, by_kernel, totals = piece.backend, 0, []
@@ -79,7 +80,7 @@ class PixelTotals(NamedTuple):
             if counts.dtype == np.uint16:
                 by_kernel = backend.total_lanes(counts) + by_kernel
             else:
-                totals += [part.sum(axis=0) for part in _widened(backend, counts, 2**32)]
+                totals += [part.sum(axis=0) for part in _widened(backend, counts, self.frames)]
             del counts
         return self.join(totals) if totals else backend.download(by_kernel)
 

@@ -7,7 +7,7 @@ import numpy as np
 from qem_dask.errors import MismatchError
 from qem_dask.format.embedded import EmbeddedFile, embedded_files
 from qem_dask.format.encoding import unpack_mask
-from qem_dask.format.fields import FormatError
+from qem_dask.format.fields import FormatError, Json
 from qem_dask.format.header import Header
 from qem_dask.reading.file import damaged
 from qem_dask.sources.attachments import Attachment
@@ -39,9 +39,9 @@ def recorded_selection(header: Header, name: object) -> Selection:
     return Selection((rows, columns), dataset, channel, bool(chosen.get("allow_incomplete")), flags)
 
 
-def unpacked_files(header: Header, name: object) -> Iterator[tuple[EmbeddedFile, bytes]]:
+def unpacked_files(metadata: Json, name: object) -> Iterator[tuple[EmbeddedFile, bytes]]:
     try:
-        for embedded in embedded_files(header.metadata):
+        for embedded in embedded_files(metadata):
             yield embedded, embedded.content()
     except FormatError as error:
         raise damaged(name, error) from None
@@ -54,8 +54,9 @@ def compare_header(header: Header, name: object, source: Source) -> list[Attachm
         held, wanted = (f"{shape_text(each.shape)} {each.dtype}" for each in (encoding, source))
         raise mismatch(name, source, f"it holds {held}, the source {wanted}.")
     # The source was opened in the file's shape, which says nothing unless a person chose that shape.
-    origin, own = header.extension and header.extension.origin, source.array_raster
-    if origin and origin.scan_shape_from != "user" and own and own[1] != encoding.shape[1]:
+    origin, own = header.extension and header.extension.origin, source.own_raster
+    was_chosen = origin and origin.scan_shape_from == "user"
+    if own and not was_chosen and own[0] * own[1] >= source.frames and own[1] != encoding.shape[1]:
         raise mismatch(
             name, source, f"its scan is {shape_text(encoding.shape[:2])}, the source's {shape_text(own)}."
         )
@@ -65,7 +66,7 @@ def compare_header(header: Header, name: object, source: Source) -> list[Attachm
             name, source, f"the masks differ at pixels {listed(map(tuple, differing.tolist()), 5)}."
         )
     remaining = list(source.attachments)
-    for embedded, content in unpacked_files(header, name) if source.path else ():
+    for embedded, content in unpacked_files(header.metadata, name) if source.path else ():
         # Files may have been renamed since, so any with the same role may be the one.
         peers = [attachment for attachment in remaining if attachment.role == embedded.role]
         equal = next((peer for peer in peers if peer.equals(content)), None)

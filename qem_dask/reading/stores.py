@@ -204,4 +204,4 @@ class SourceStore:
 
     @property
     def _unit_frames(self) -> int:
-        return max(512 * 192 * 192 // self.valid.size, 1)
+        return max(512 * 192 * 192 // max(self.valid.size, 64), 1)  # a launch takes only so many frames

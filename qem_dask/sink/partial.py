@@ -5,17 +5,20 @@ import math
 import os
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 from qem_dask import system
 from qem_dask.errors import OutputError
 from qem_dask.memory import MIB, Bytes
 from qem_dask.sink.output import Output
-from qem_dask.sources.files import reading
+from qem_dask.sources.files import opened_for_reading
 from qem_dask.text import reason
 
 # Writing waits for the disk this far behind its head, so that the last fsync has little left to do.
 _DIRTY_BYTES = 128 * MIB
+# The page cache holds a file in pieces up to this large, and writes each back whole.
+_FOLIO_BYTES = 2 * MIB
 
 
 class PartialFile:
@@ -35,8 +38,8 @@ class PartialFile:
     def append(self, data: Bytes, offset: int) -> None:
         """Write at rising offsets, keeping the dirty pages bounded."""
         self.write(data, offset)
-        # Only whole pages are sent off: the next write would have to wait for a partial one.
-        start, stop = (at - at % system.PAGE_BYTES for at in (offset, offset + data.size))
+        # Only whole folios are sent off: the next write would have to wait for a partial one.
+        start, stop = (at - at % _FOLIO_BYTES for at in (offset, offset + data.size))
         if stop > start:
             flush = self._flusher.submit(system.write_back, self._descriptor, start, stop - start, wait=False)
             self._started.append((start, stop, flush))
@@ -79,11 +82,15 @@ class PartialFile:
         return stop
 
 
+def write_whole(output: Output, content: bytes) -> None:
+    with output.staged() as path, closing(PartialFile(output, path, create=True)) as file:
+        file.write(content, 0)
+        file.sync()
+
+
 def flush_and_drop(path: Path) -> None:
     """Make the next read of a finished file come from storage."""
-    with reading(path):
-        descriptor = system.open_file(path)
-    try:
+    with opened_for_reading(path) as descriptor:
         try:
             system.sync_file(descriptor)
         except OSError as error:
@@ -93,5 +100,3 @@ def flush_and_drop(path: Path) -> None:
                     f"Cannot sync {path}: {reason(error)}. Keep the source, and check the disk."
                 ) from None
         system.drop_cached(descriptor)
-    finally:
-        os.close(descriptor)

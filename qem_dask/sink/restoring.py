@@ -44,12 +44,15 @@ class Restored:
         self._nxem_name, self._stem_name = dectris.companion_names(master)
         self._master = b""
         self._companions: dict[str, bytes] = {}
+        self.unused: list[str] = []  # embedded files that have no place in an acquisition
         try:
             for file in embedded_files(description.metadata):
                 if file.role == "companion":
                     self._add_companion(file.name, file.content())
                 elif self._scientific.get("source_format") != "hdf5":  # a generic file is no master
                     self._master = file.content()
+                else:
+                    self.unused.append(file.name)
         except FormatError as error:
             raise DamagedFileError(f"{name} is damaged: {error}. Restore it from a copy.") from None
 

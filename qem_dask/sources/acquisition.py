@@ -45,7 +45,8 @@ def open_acquisition(given: PathLike, selection: Selection) -> Source:
     companion_files = [SourceFile.at(other) for other in beside if other not in recording.files]
     companions = [read_companion(file.path) for file in companion_files]
     companion = next(iter(companions), None)
-    declared, raster = _scan_shape(path, inventory, recording, companion, frames, selection)
+    recorded = _recorded_shape(inventory, recording, companion)
+    declared, raster = _scan_shape(path, inventory, recording, companion, recorded, frames, selection)
 
     kept = _first_frames(recording.shards, raster[0] * raster[1])
     serpentine = companion is not None and companion.reverses_rows_of(declared.raster)
@@ -61,7 +62,7 @@ def open_acquisition(given: PathLike, selection: Selection) -> Source:
         (*raster, *first_shard.detector),
         valid,
         declared.origin,
-        recording.raster,
+        recorded.raster if recorded else None,
         format=source_format,
         storage=_storage_text(kept),
         files=[*recording.files.values(), *companion_files],
@@ -139,11 +140,28 @@ def _frames_present(path: Path, recording: Recording, reader: ShardReader, allow
     )
 
 
+def _recorded_shape(
+    inventory: Inventory, recording: Recording, companion: Companion | None
+) -> Declared | None:
+    attributes = (
+        inventory.fields.get("@scan_shape"),
+        inventory.fields.get("entry/data@scan_shape"),
+        recording.first_attributes.get("scan_shape"),
+    )
+    choices = (
+        (recording.raster, "array", "the array's shape"),
+        *((_as_raster(value), "attribute", "its scan_shape attribute") for value in attributes),
+        (companion.raster if companion else None, "companion", companion.path.name if companion else ""),
+    )
+    return next((Declared(raster, *origin) for raster, *origin in choices if raster), None)
+
+
 def _scan_shape(
     path: Path,
     inventory: Inventory,
     recording: Recording,
     companion: Companion | None,
+    recorded: Declared | None,
     frames: int,
     selection: Selection,
 ) -> tuple[Declared, Raster]:
@@ -152,18 +170,7 @@ def _scan_shape(
             f"{path} is not one raster: {companion.path.name} says that {companion.unusual_scan}. "
             f"To store the frames in the order recorded, {suggestion(frames, companion.raster)}"
         )
-    attributes = (
-        inventory.fields.get("@scan_shape"),
-        inventory.fields.get("entry/data@scan_shape"),
-        recording.first_attributes.get("scan_shape"),
-    )
-    choices = (
-        (selection.scan_shape, "user", "--scan-shape"),
-        (recording.raster, "array", "the array's shape"),
-        *((_as_raster(value), "attribute", "its scan_shape attribute") for value in attributes),
-        (companion.raster if companion else None, "companion", companion.path.name if companion else ""),
-    )
-    declared = next((Declared(raster, *origin) for raster, *origin in choices if raster), None)
+    declared = Declared(selection.scan_shape, "user", "--scan-shape") if selection.scan_shape else recorded
     planned = instrument.planned_frames(inventory.fields)
     return settle_scan_shape(
         str(path),

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,14 +34,8 @@ class SourceFile(NamedTuple):
                 "Wait until the acquisition or the copy has finished, then run again."
             )
 
-    @contextmanager
-    def opened(self) -> Iterator[int]:
-        with reading(self.path):
-            descriptor = open_file(self.path)
-            try:
-                yield descriptor
-            finally:
-                os.close(descriptor)
+    def opened(self) -> AbstractContextManager[int]:
+        return opened_for_reading(self.path)
 
     def sha256(self) -> str:
         with self.opened() as descriptor, open(descriptor, "rb", buffering=0, closefd=False) as file:
@@ -58,3 +52,13 @@ def reading(path: Path) -> Iterator[None]:
         raise SourceUnreadableError(
             f"Cannot read {path}: {reason(error)}. Check the path, its permissions and its disk."
         ) from None
+
+
+@contextmanager
+def opened_for_reading(path: Path) -> Iterator[int]:
+    with reading(path):
+        descriptor = open_file(path)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)

@@ -13,6 +13,7 @@ from qem_dask.sources import names
 from qem_dask.sources.companions import Companion
 from qem_dask.sources.discovery import Recording
 from qem_dask.sources.hdf5 import Location
+from qem_dask.sources.inventory import as_text
 from qem_dask.sources.shards import FrameArray, Shard
 from qem_dask.text import counted, listed
 
@@ -47,7 +48,8 @@ def _all_shard_fields(master: Path, recording: Recording) -> dict[Path, Json]:
     for path, inventory in recording.inventories.items():
         for key, value in inventory.fields.items() if path != master else ():
             if key not in inventory.arrays and not key.endswith(_USUAL_ATTRIBUTES):
-                fields[path][f"{Path(os.path.relpath(path, master.parent)).as_posix()}:{key}"] = value
+                name = as_text(Path(os.path.relpath(path, master.parent)).as_posix())
+                fields[path][f"{name}:{key}"] = value
     return dict(fields)
 
 

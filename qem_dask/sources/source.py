@@ -33,7 +33,7 @@ class Source:
     shape: Shape
     valid: Mask
     scan_shape_from: str
-    array_raster: tuple[int, int] | None = None  # a 4D array's own scan shape, whatever was chosen
+    own_raster: tuple[int, int] | None = None  # the scan shape that it records, whatever was chosen
     format: str = "unknown"
     storage: str = "array"
     files: list[SourceFile] = field(default_factory=list)  # the master, shards, then companions
