@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 EXTRAS ?= test
 
-.PHONY: setup demo test lint clean
+.PHONY: setup demo test interop lint clean
 
 setup: $(VENV)/installed-$(EXTRAS)
 
@@ -23,6 +23,19 @@ demo: setup
 
 test: setup
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+# py4DSTEM needs NumPy 1 and Zarr 2, and the others take NumPy 2 and Zarr 3.
+interop: $(VENV)/interop-py4dstem/installed $(VENV)/interop-hyperspy/installed
+	for environment in $(^D); do \
+		$$environment/bin/python -m pytest tests/test_interop.py tests/test_export.py tests/test_docs.py || exit; \
+	done
+
+$(VENV)/interop-py4dstem/installed: PEERS = py4DSTEM 'numpy<2' 'zarr<3'
+$(VENV)/interop-hyperspy/installed: PEERS = hyperspy libertem
+$(VENV)/interop-%/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable '.[test]' $(PEERS)
+	touch $@
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .

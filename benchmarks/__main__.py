@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from benchmarks import converting, loading, report, scaling, scans, sizes
+from benchmarks import converting, loading, processes, report, scaling, scans, sizes
 from benchmarks.recorder import Recorder
 from qem_dask.cli.output import reporting
 from qem_dask.errors import QemWarning, UsageError
@@ -19,7 +19,8 @@ from qem_dask.errors import QemWarning, UsageError
 SUITES = {
     "conversion": converting.conversion,
     "loading": loading.loading,
-    "process": converting.process,
+    "process": processes.process,
+    "planning": processes.planning,
     "cold-source": converting.cold_source,
     "cpu": converting.cpu,
     "zarr": converting.zarr_peer,
@@ -37,13 +38,23 @@ def main(
         list[int] | None, Option(help="Rows and columns of a simulated scan; may be repeated. Default: 512.")
     ] = None,
     preset: Annotated[str, Option(help="standard, bright or sparse.")] = "standard",
-    folder: Annotated[Path | None, Option(help="Measure the acquisitions below this folder instead.")] = None,
+    folder: Annotated[
+        Path | None,
+        Option(exists=True, file_okay=False, help="Measure the acquisitions below this folder instead."),
+    ] = None,
     manifest: Annotated[
         Path | None, Option(help="Pins the folder's masters by SHA-256. Written if absent.")
     ] = None,
-    disk: Annotated[Path, Option(help="A folder on the disk to measure.")] = Path("/var/tmp"),
-    memory: Annotated[Path, Option(help="A folder on a tmpfs.")] = Path("/dev/shm"),
-    mirror: Annotated[Path | None, Option(help="A folder on a second disk, for mirrored loads.")] = None,
+    disk: Annotated[
+        Path, Option(exists=True, file_okay=False, help="A folder on the disk to measure.")
+    ] = Path("/var/tmp"),
+    memory: Annotated[Path, Option(exists=True, file_okay=False, help="A folder on a tmpfs.")] = Path(
+        "/dev/shm"
+    ),
+    mirror: Annotated[
+        Path | None,
+        Option(exists=True, file_okay=False, help="A folder on a second disk, for mirrored loads."),
+    ] = None,
     repeats: Annotated[int, Option(min=1)] = 5,
     out: Annotated[Path, Option(help="Gets report.json, report.md and report.png.")] = Path(
         "benchmark-report"
@@ -52,7 +63,12 @@ def main(
         Path | None, Option(help="Archive the report here, outside the repository.")
     ] = None,
     baseline: Annotated[
-        Path | None, Option(help="An earlier report.json. Exits with 1 if a median moved by over 20%.")
+        Path | None,
+        Option(
+            exists=True,
+            dir_okay=False,
+            help="An earlier report.json. Exits with 1 if a median moved by over 20%.",
+        ),
     ] = None,
 ) -> None:
     """Time qem_dask beside controls and peers. Every result is checked, outside the timer."""

@@ -1,20 +1,12 @@
 """Suites that convert and verify."""
 
-import subprocess
-import sys
-import time
-from collections.abc import Callable
 from functools import partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
 
 import qem_dask
-from benchmarks import cache, controls, peers, scans
+from benchmarks import cache, controls, peers
 from benchmarks.recorder import Recorder
 from benchmarks.scans import Subject
-from qem_dask.backends.choice import choose_backend, get_backend, release_backends
-from qem_dask.memory import GIB
+from qem_dask.backends.choice import choose_backend
 from qem_dask.system import usable_cores
 
 
@@ -119,71 +111,3 @@ def zarr_peer(recorder: Recorder, subject: Subject) -> None:
         control=peer,
     )
     discard()
-
-
-def process(recorder: Recorder, subject: Subject) -> None:
-    """A fresh process converting to disk: its time, and its peaks of memory and dirty pages."""
-    out = subject.disk / "timed.qem"
-    command = [sys.executable, "-m", "qem_dask"]
-    run = partial(subprocess.run, check=True, stdout=subprocess.DEVNULL)
-    recorder.time("--help", partial(run, [*command, "--help"]))
-    has_gpu = choose_backend("auto").gpus  # which also leaves the kernels compiled
-    release_backends(host=True)
-    free = get_backend("cuda").free_memory if has_gpu else lambda: 0
-    free_before, peaks = free(), dict[str, int]()
-    gauges: dict[str, Callable[[], int]] = {"dirty pages": cache.dirty_bytes} | (
-        {"GPU memory": lambda: free_before - free()} if has_gpu else {}
-    )
-
-    def convert() -> None:
-        child = subprocess.Popen(
-            [*command, "convert", subject.master, "--out", out], stdout=subprocess.DEVNULL
-        )
-        while child.poll() is None:
-            for name, gauge in (gauges | {"host memory": partial(_peak_resident, child.pid)}).items():
-                peaks[name] = max(peaks.get(name, 0), gauge())
-            time.sleep(0.01)
-        if child.returncode:
-            raise subprocess.CalledProcessError(child.returncode, child.args)
-
-    once: dict[str, Any] = {"repeats": 1, "warm_up": False}
-    recorder.time(
-        "fresh process: convert to disk",
-        convert,
-        files=subject.files,
-        check=lambda _: _spot_check(out, subject),
-        **once,
-    )
-    for name, peak in peaks.items():
-        recorder.note(f"peak {name}", peak / GIB, "GiB")
-    size, discard = out.stat().st_size, partial(controls.discard, out)
-    discard()
-    control = controls.best_write(recorder, subject.disk, size, repeats=1)
-    with TemporaryDirectory(dir=subject.memory) as folder:  # so that the buffers are there
-        qem_dask.convert(scans.simulated(Path(folder), "standard", 256), dry=True)
-    warm = partial(qem_dask.convert, subject.master, out)
-    recorder.time(
-        "warm process: convert to disk",
-        warm,
-        files=subject.files,
-        check=lambda _: _spot_check(out, subject),
-        control=control,
-        **once,
-    )
-    discard()
-
-
-def _peak_resident(pid: int) -> int:
-    try:
-        lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    except OSError:
-        return 0
-    return next((1024 * int(line.split()[1]) for line in lines if line.startswith("VmHWM")), 0)
-
-
-def _spot_check(qem: Path, subject: Subject) -> bool:
-    """Verifying the largest scans would take longer than all the rest."""
-    positions = [(0, 0), (subject.source.shape[0] // 2, 0), (-1, -1)]
-    return bool(
-        (qem_dask.open(qem).frames(positions) == qem_dask.open(subject.master).frames(positions)).all()
-    )

@@ -77,6 +77,8 @@ def simulated(folder: Path, preset: str, side: int) -> Path:
 def selected(folder: Path, manifest: Path | None) -> Iterator[Path]:
     """The masters below `folder`. A manifest pins them by SHA-256; if it does not exist, it is written."""
     found = [item.source for item in list_items([folder], None) if not item.problem]
+    if not found:
+        raise UsageError(f"{folder} holds no acquisition. Pass a folder with *_master.h5 files.")
     digests = {
         master.relative_to(folder).as_posix(): hashlib.sha256(master.read_bytes()).hexdigest()
         for master in found

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from qem_dask.errors import QemError
 from qem_dask.format.calibration import AxisScale, axis_scales
 from qem_dask.memory import HostArray
-from qem_dask.reading.detectors import fit_disk
+from qem_dask.reading.detectors import despeckled, fit_disk
 from qem_dask.scan import Scan
 from qem_dask.text import harmless, shape_text, unit_sign
 
@@ -34,7 +34,7 @@ def draw_preview(scan: Scan) -> bytes:
     figure = Figure(figsize=(13, 3.75), dpi=100, layout="constrained")
     figure.suptitle(f"{harmless(scan.path.name)}    {shape_text(scan.shape)} {scan.dtype}", parse_math=False)
     panels = figure.subplots(1, 4)
-    root = colors.PowerNorm(0.5, *_limits(pattern, 0, 99.9))
+    root = colors.PowerNorm(0.5, *_limits(despeckled(pattern), 0, 99.9))
     _show(panels[0], "Mean pattern", pattern, scales[2:], cmap=_colour_map("inferno"), norm=root)
     panels[0].add_patch(
         patches.Circle(center[::-1], radius, fill=False, color="cyan", linestyle="--", linewidth=0.8)

@@ -71,6 +71,7 @@ class Progress:
             self._bars.advance(task, frames * frame_bytes)
             self._draw(_NOTEBOOK_REFRESH_SECONDS)
 
+        self._bars.advance(task, 0)  # the rate counts from its first sample
         self._draw(0)
         try:
             yield advance

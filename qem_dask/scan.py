@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from qem_dask.backends.choice import get_backend
-from qem_dask.errors import UsageError
+from qem_dask.backends.choice import choose_backend, get_backend
+from qem_dask.errors import UsageError, WorkerError
 from qem_dask.format.calibration import Calibration, axis_scales, read_calibration
 from qem_dask.reading import detectors
 from qem_dask.reading.fetch import fetch
@@ -108,6 +108,8 @@ class Scan:
         """
         chosen = None
         if region is not None:
+            if not isinstance(region, tuple) and np.ndim(region) == 2:  # NumPy would take it for whole rows
+                region = _boolean(region, self.shape[:2], "region")
             chosen = np.zeros(self.shape[:2], bool)
             chosen[region] = True
             if not chosen.any():
@@ -192,6 +194,8 @@ class Scan:
     def _fetch(self, positions: Indices, pixels: Indices | None, device: bool) -> Any:
         if self._resident and (not device or self.location == "gpu"):
             return fetch(self._resident, self._resident.backend, positions, pixels, device=device)
+        if device and not choose_backend("auto").gpus:
+            raise WorkerError("device=True needs a GPU and CuPy. Leave it out to get a NumPy array.")
         # Starting CUDA takes longer than decoding a few frames, so only a request starts it.
         backend = get_backend("cuda" if device else "cpu" if self._backend == "auto" else self._backend)
         if self._resident:

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import zlib
 
 import h5py
 import numpy as np
@@ -237,3 +238,51 @@ def test_help_imports_nothing_heavy():
     assert "--verify" in result.stdout
     assert "typer" in imported
     assert not imported & {"numpy", "dask", "h5py", "matplotlib"}
+
+
+CATCHING = "import qem_dask\ntry: qem_dask.convert('bad.h5')\nexcept qem_dask.QemError: raise SystemExit(1)"
+
+
+@pytest.mark.parametrize("arguments", [("-m", "qem_dask", "convert", "bad.h5"), ("-c", CATCHING)])
+def test_a_process_ends_though_cancelled_tasks_were_inside_h5py(arguments):
+    chunk = zlib.compress(poisson((96, 96)).tobytes())
+    with h5py.File("bad.h5", "w") as file:
+        frames = file.create_dataset("x", (128, 128, 96, 96), "u2", chunks=(1, 1, 96, 96), compression="gzip")
+        for position in np.ndindex(128, 128):
+            frames.id.write_direct_chunk((*position, 0, 0), b"junk" if position == (2, 5) else chunk)
+    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=120)
+    assert result.returncode == 1
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "convert {}/a_master.h5",
+        "convert scan_master.h5 --out {}/a.qem",
+        "convert . --out {}/a",
+        "info {}/a_master.h5",
+        "validate {}/a.qem",
+        "export good.qem {}/a.npy",
+    ],
+)
+def test_a_path_that_the_system_refuses_to_look_at(line):
+    assert "name too long" in run(line.format("x" * 300), 1).output
+
+
+def test_swapped_arguments_do_not_call_an_original_damaged():
+    assert "scan_master.h5 is an HDF5 file" in run("verify scan_master.h5 good.qem", 1).stderr
+
+
+def test_a_qem_never_takes_another_formats_name(folder):
+    assert "End the name in .qem" in run("convert scan_master.h5 --out scan.zarr", 2).stderr
+    assert not (folder / "scan.zarr").exists()
+
+
+def test_an_empty_path_is_not_the_working_directory():
+    assert CliRunner().invoke(app, ["convert", ""]).exit_code == 2
+
+
+def test_an_export_names_what_a_killed_one_left(folder):
+    (folder / "a.npy.partial-0123abcd").touch()
+    assert "a.npy.partial-0123abcd. Delete that" in run("export good.qem a.npy").stderr

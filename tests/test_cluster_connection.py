@@ -20,8 +20,9 @@ def master(tmp_path):
     return write_acquisition(tmp_path / "source", poisson((4, 4, 5, 5)))
 
 
-def test_an_address_where_nothing_listens_is_one_clear_error(master):
-    address = unused_address()
+@pytest.mark.parametrize("form", ["tcp://{}", "http://{}", "tcp://{}x", "tls://{}"])
+def test_an_address_that_leads_to_no_scheduler_is_one_clear_error(master, form):
+    address = form.format(unused_address().removeprefix("tcp://"))
     result = cli("convert", master, "--scheduler", address)
     assert result.returncode == 1
     (message,) = result.stderr.splitlines()

@@ -13,7 +13,7 @@ from layouts import write_file, write_stem_companion
 from qem_files import header_of, join, split
 
 import qem_dask
-from qem_dask import QemWarning, SourceError, UsageError
+from qem_dask import OutputError, QemWarning, SourceError, UsageError
 
 DATA = poisson((2, 8, 4, 4))
 
@@ -110,3 +110,14 @@ def test_a_file_that_was_replaced_is_not_called_damaged(tmp_path):
     qem_dask.convert(DATA[::-1] + 1, scan.path, overwrite=True)
     with pytest.raises(SourceError, match="was replaced after it was opened"):
         scan[0, 0]
+
+
+def test_a_scan_is_not_taken_for_a_bare_array(master, tmp_path):
+    with pytest.raises(UsageError, match="would lose its mask and calibration"):
+        qem_dask.convert(qem_dask.open(master), tmp_path / "copy.qem")
+
+
+def test_the_file_behind_a_mapped_array_is_never_replaced(tmp_path):
+    DATA.tofile(path := tmp_path / "counts.raw")
+    with pytest.raises(OutputError, match="is a source"):
+        qem_dask.convert(np.memmap(path, DATA.dtype, "r", shape=DATA.shape), path, overwrite=True)

@@ -88,6 +88,11 @@ class TestPreview:
         data[0, 0] = np.nan
         assert np.allclose(preview(data)[0].images[0].get_array().filled(-1), np.nanmean(data, (0, 1)))
 
+    def test_hot_pixels_do_not_black_out_the_pattern(self, preview):
+        data = crystal(3, 3)
+        data[..., ::9, 0] = 60_000
+        assert preview(data)[0].images[0].norm.vmax < 1000
+
     @needs_any_file_name
     def test_a_name_is_never_typeset(self, preview):
         assert "$\\bad{$\\x1b" in preview(crystal(2, 2), HOSTILE)[0].figure.get_suptitle()

@@ -167,3 +167,12 @@ def test_the_command_ends_with_a_table_or_json_and_fails_if_any_did(night, out):
     assert [(each["status"], each["output_bytes"]) for each in batch["reports"]] == [
         ("existing", (out / f"{name}.qem").stat().st_size) for name in NAMES
     ]
+
+
+def test_a_second_run_says_which_options_it_did_not_apply(night, out):
+    options = {"codec": "compact", "voltage_kv": 80, "source_hashes": True}
+    qem_dask.convert(night, out)
+    (warning,) = qem_dask.convert(night, out, **options).reports[0].warnings
+    assert "without --codec compact, this calibration, --source-hashes" in warning
+    qem_dask.convert(night, out, overwrite=True, **options)
+    assert not qem_dask.convert(night, out, **options).reports[0].warnings

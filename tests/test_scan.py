@@ -317,3 +317,10 @@ def test_a_loaded_scan_needs_its_file_no_more_until_closed(several_blocks, tmp_p
         assert_equal(pickle.loads(pickle.dumps(scan))[5], data[5])
     assert scan.location == "file"
     assert_equal(scan[7], data[7])
+
+
+def test_a_table_of_numbers_is_a_mask_or_no_region_at_all(tiny):
+    (scan, data), mask = tiny, np.eye(3, 4, dtype=int)
+    assert np.array_equal(scan.mean_pattern(mask), data[mask == 1].mean(axis=0))
+    with pytest.raises(UsageError, match="The region must be"):
+        scan.mean_pattern([(0, 1), (2, 3)])

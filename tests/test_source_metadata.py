@@ -205,3 +205,11 @@ def test_verification_compares_the_shape_of_a_4d_source(tmp_path):
     with pytest.raises(qem_dask.MismatchError, match="its scan is 2x8, the source's 8x2"):
         qem_dask.verify(output, shaped(8, 2))
     assert_converts(shaped(2, 8), shaped(8, 2), out=output, scan_shape="8x2")
+
+
+def test_the_older_companion_fills_in_what_the_newer_lacks(tmp_path):
+    master = write_acquisition(tmp_path, counts(16))
+    write_stem_companion(master, 2, 8, **{"High Tension": 8e4})
+    write_nxem_companion(master, 0, 0)
+    scan = qem_dask.open(master)
+    assert (scan.shape[:2], scan.calibration.voltage_kv) == ((2, 8), 80)

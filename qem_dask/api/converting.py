@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeGuard
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from qem_dask.backends.choice import check_backend_name
@@ -22,6 +23,7 @@ from qem_dask.reading.file import open_header
 from qem_dask.reading.opened import as_path
 from qem_dask.reading.provenance import recorded_selection
 from qem_dask.reports import ConversionReport, ValidationReport, VerificationReport
+from qem_dask.scan import Scan
 from qem_dask.sink.output import Output
 from qem_dask.sink.partial import flush_and_drop
 from qem_dask.sources.acquisition import open_acquisition
@@ -74,7 +76,8 @@ def convert(
     selection = Selection(parse_scan_shape(scan_shape), dataset, channel, allow_incomplete, mask)
     overrides = parse_overrides(voltage_kv, semiangle_mrad, scan_sampling_a, detector_sampling_mrad)
     recipe = Recipe(overrides, codec, narrow, source_hashes)
-    protected = [as_path(mask)] if _is_path(mask) else []
+    mapped_file = source.filename if isinstance(source, np.memmap) else None
+    protected = [as_path(given) for given in (mask, mapped_file) if _is_path(given)]
     handling = Handling(
         verify or via_hdf5, via_hdf5, dry, overwrite, skip_larger, every_host_writes, profile, protected
     )
@@ -82,7 +85,7 @@ def convert(
         raise UsageError("--dry writes nothing, so there is nothing to verify. Choose one of them.")
     running = partial(start_run, backend=backend, client=client, scheduler=scheduler, progress=progress)
 
-    if isinstance(source, list | tuple) or (_is_path(source) and as_path(source).is_dir()):
+    if isinstance(source, list | tuple) or (_is_path(source) and os.path.isdir(as_path(source))):
         paths = [as_path(path) for path in (source if isinstance(source, list | tuple) else [source])]
         items = batch.list_items(paths, None if out is None else as_path(out))
         with running() as run:
@@ -94,7 +97,7 @@ def convert(
         clear_abandoned_claim(path)
     with running(local=opened.reader.is_local) as run:
         if path and not (dry or overwrite) and was_just_published(path):
-            report = existing_report(run, opened, path, handling)
+            report = existing_report(run, opened, path, recipe, handling)
         else:
             report = convert_source(run, opened, path, recipe, handling)
     return replace(report, seconds=time.perf_counter() - started)
@@ -163,7 +166,7 @@ def conversion_graph(
     path = _output_path(opened, out, dry=False)
     assert path
     output = Output(path, overwrite)
-    output.check(file.path for file in opened.files)
+    output.check_for_qem(file.path for file in opened.files)
     for warning in opened.warnings:
         warn_user(warning)
     return plain.conversion_graph(Plan(opened, Recipe({}, codec)), output, backend)
@@ -185,6 +188,11 @@ def _is_path(value: object) -> TypeGuard[PathLike]:
 def _open_source(source: Any, selection: Selection, client: Any) -> Source:
     if _is_path(source):
         return open_acquisition(as_path(source), selection)
+    if isinstance(source, Scan):
+        raise UsageError(
+            f"As an array, the scan of {source.path} would lose its mask and calibration. "
+            "Pass that path, or use scan.save."
+        )
     # A Dask array is computed piece by piece: on the user's cluster if there is one.
     scheduler = client or active_client() or "synchronous"
     return open_array(source, selection, lambda piece: piece.compute(scheduler=scheduler))
@@ -209,7 +217,7 @@ def _source_of(
 
 
 def _output_path(source: Source, out: PathLike | None, *, dry: bool) -> Path | None:
-    is_folder = out is not None and (as_path(out).is_dir() or os.fspath(out).endswith(("/", os.sep)))
+    is_folder = out is not None and (os.path.isdir(as_path(out)) or os.fspath(out).endswith(("/", os.sep)))
     if out is not None and not is_folder:
         return as_path(out)
     if source.path:
@@ -226,9 +234,9 @@ def _convert_item(
 ) -> ConversionReport:
     if not handling.dry:
         clear_abandoned_claim(item.output)
-    if item.output.exists() and not (handling.overwrite or handling.dry):
+    if os.path.exists(item.output) and not (handling.overwrite or handling.dry):
         try:
-            return existing_report(run, _source_again(item, selection), item.output, handling)
+            return existing_report(run, _source_again(item, selection), item.output, recipe, handling)
         except (MismatchError, DamagedFileError) as error:
             error.add_note("This output was there already. --overwrite replaces it.")
             raise

@@ -17,6 +17,7 @@ from qem_dask.sink.partial import write_whole
 from qem_dask.sink.zarr_array import choose_format
 from qem_dask.sources.names import MASTER_ENDING
 from qem_dask.sources.options import PathLike, ScanShapeLike
+from qem_dask.text import listed, warn_user
 
 _FORMATS = {
     ".zarr": "zarr",
@@ -73,6 +74,9 @@ def export(
         else:
             export_qem(run, opened, output, codec)
             files = [output.path]
+    with output.writing():
+        if others := output.partials():  # not removed: another run may be writing one
+            warn_user(f"Another run left {listed(others)}. Delete that once no run is writing it.")
     size = sum(each.stat().st_size for file in files for each in (file, *file.rglob("*")) if each.is_file())
     seconds = time.perf_counter() - started
     return ExportReport(

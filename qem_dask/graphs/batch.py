@@ -31,11 +31,13 @@ def default_output(source: Path, folder: Path | None = None) -> Path:
 
 
 def list_items(given: Sequence[Path], out: Path | None) -> list[Item]:
-    if out and not out.is_dir() and (out.exists() or out.suffix == ".qem"):
+    if out and not os.path.isdir(out) and (os.path.exists(out) or out.suffix == ".qem"):
         raise UsageError(f"Several acquisitions cannot share {out}. Give --out a folder.")
     items: dict[str, Item] = {}
     for path in given:
-        found = list(_items_below(path, out)) if path.is_dir() else [Item(path, default_output(path, out))]
+        found = (
+            list(_items_below(path, out)) if os.path.isdir(path) else [Item(path, default_output(path, out))]
+        )
         if not found:
             found = [
                 Item(

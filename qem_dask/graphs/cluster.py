@@ -14,7 +14,8 @@ from functools import cache
 from typing import Any, TypeVar
 
 import dask
-from distributed import Client, LocalCluster, default_client, get_worker
+from distributed import Client, LocalCluster, Security, default_client, get_worker
+from distributed.comm.addressing import get_address_host_port
 from distributed.utils_comm import gather_from_workers
 
 from qem_dask.backends.choice import release_backends
@@ -125,6 +126,10 @@ def connect(
 
 def _connect_to(address: str) -> Client:
     try:
+        # Checked here, since a Client that fails this early hangs while it is collected.
+        get_address_host_port(address, strict=False)
+        if address.startswith("tls://") and not Security().get_connection_args("client")["ssl_context"]:
+            raise ValueError("Dask's TLS settings name no certificates")
         return Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError, RuntimeError) as error:
         raise WorkerError(
@@ -222,6 +227,11 @@ def _stop_batching(client: Any, cluster: Any) -> None:
 
 def _close_embedded(client: Client, cluster: LocalCluster, process: int) -> None:
     if os.getpid() == process:
+        workers: Any = cluster.workers
+        executors = [worker.executor for worker in workers.values()]
         with suppress(Exception):
             client.close()
             cluster.close()
+        # A cancelled task runs on. Stopped by the interpreter, it could keep h5py's lock and hang the exit.
+        for executor in executors:
+            executor.shutdown(wait=True)

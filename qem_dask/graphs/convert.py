@@ -44,7 +44,7 @@ def convert_source(
     started = time.perf_counter()
     output = None if handling.dry or path is None else Output(path, handling.overwrite)
     if output:
-        output.check([*(file.path for file in source.files), *handling.protected])
+        output.check_for_qem([*(file.path for file in source.files), *handling.protected])
     for warning in source.warnings:
         run.warn(warning)
     with run.timeline.stage("plan"):

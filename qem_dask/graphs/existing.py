@@ -4,7 +4,11 @@ import os
 import time
 from pathlib import Path
 
+from qem_dask.format.calibration import read_calibration
+from qem_dask.format.codecs import COMPACT
+from qem_dask.format.header import Header
 from qem_dask.graphs.convert import Handling
+from qem_dask.graphs.plan import Recipe
 from qem_dask.graphs.run import Run
 from qem_dask.graphs.verify import verify_file
 from qem_dask.reading.file import open_header
@@ -13,14 +17,16 @@ from qem_dask.reports import ConversionReport
 from qem_dask.sink.journal import Journal, journal_path
 from qem_dask.sink.output import Output
 from qem_dask.sink.partial import flush_and_drop
+from qem_dask.sources.description import scientific_metadata
 from qem_dask.sources.scan_shape import GUESSED
 from qem_dask.sources.source import Source
+from qem_dask.text import listed
 
 
 def was_just_published(path: Path) -> bool:
     """True if a run died between publishing this file and removing its journal."""
     output = Output(path)
-    if not (path.is_file() and journal_path(output).is_file()):
+    if not (os.path.isfile(path) and os.path.isfile(journal_path(output))):
         return False
     return all(partial.samefile(path) for partial in output.partials())
 
@@ -38,7 +44,9 @@ def clear_abandoned_claim(path: Path) -> None:
                 journal.close(keep=True)
 
 
-def existing_report(run: Run, source: Source, path: Path, handling: Handling) -> ConversionReport:
+def existing_report(
+    run: Run, source: Source, path: Path, recipe: Recipe, handling: Handling
+) -> ConversionReport:
     started, header = time.perf_counter(), open_header(path)
     recorded = header.extension.origin if header.extension else None
     # Times change when a folder is copied, so then only the counts can tell.
@@ -50,6 +58,8 @@ def existing_report(run: Run, source: Source, path: Path, handling: Handling) ->
     if handling.verify or not is_same:
         flush_and_drop(path)
         verdict = verify_file(run, path, source, via_hdf5=handling.via_hdf5)
+    if unmet := _unmet_options(header, source, recipe):
+        run.warn(f"{path} was converted earlier, without {listed(unmet)}. --overwrite converts it again.")
     if was_just_published(path):
         _finish_publishing(Output(path))
     return ConversionReport(
@@ -73,6 +83,19 @@ def existing_report(run: Run, source: Source, path: Path, handling: Handling) ->
         counts_compared=verdict.counts_compared if verdict else 0,
         warnings=tuple(run.warnings),
     )
+
+
+def _unmet_options(header: Header, source: Source, recipe: Recipe) -> list[str]:
+    codec, files = header.encoding.codec, header.metadata.get("source_files")
+    wanted = read_calibration(scientific_metadata(source, recipe.overrides))
+    hashed = isinstance(files, list) and all(isinstance(file, dict) and "sha256" in file for file in files)
+    unmet = {
+        "--codec compact": recipe.codec == COMPACT.label != codec.label
+        and source.dtype.name in COMPACT.dtypes,
+        "this calibration": recipe.overrides and wanted != read_calibration(header.scientific),
+        "--source-hashes": recipe.source_hashes and not hashed,
+    }
+    return [option for option, is_unmet in unmet.items() if is_unmet]
 
 
 def _finish_publishing(output: Output) -> None:

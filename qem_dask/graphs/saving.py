@@ -33,7 +33,7 @@ def save_scan(
     opened: Opened, resident: ResidentStore | None, path: Path, backend: str, *, overwrite: bool
 ) -> None:
     output = Output(path, overwrite)
-    output.check(opened.paths)
+    output.check_for_qem(opened.paths)
     if resident:
         description = opened.description(resident.encoding)
         write_copy(output, description, resident.encoding, resident.chunks, resident.chunk_bytes)

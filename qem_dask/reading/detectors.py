@@ -19,13 +19,16 @@ def ring_mask(detector: tuple[int, ...], center: Point, inner: float, outer: flo
     return np.asarray((distance >= inner) & (distance <= outer))
 
 
+def despeckled(pattern: HostArray) -> HostArray:
+    """A 3x3 median removes hot pixels and fills the holes of flagged ones, unless it leaves nothing."""
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(pattern, 1, "edge"), (3, 3))
+    smooth: HostArray = np.median(windows, axis=(2, 3))
+    return smooth if smooth.any() else pattern
+
+
 def fit_disk(pattern: HostArray, name: str) -> tuple[Point, float]:
     """The centroid and equal-area radius of what is brighter than half the disk's plateau."""
-    pattern = np.nan_to_num(pattern, posinf=0).clip(min=0)
-    # A 3x3 median removes hot pixels, and fills the holes of flagged ones.
-    windows = np.lib.stride_tricks.sliding_window_view(np.pad(pattern, 1, "edge"), (3, 3))
-    smooth = np.median(windows, axis=(2, 3))
-    smooth = smooth if smooth.any() else pattern
+    smooth = despeckled(np.nan_to_num(pattern, posinf=0).clip(min=0))
     if not smooth.any():
         raise QemError(
             f"{name} has no counts, so it has no bright-field disk. Give the centre and radius yourself."

@@ -17,7 +17,7 @@ from qem_dask.format.encoding import Encoding, split_range
 from qem_dask.format.fields import FormatError
 from qem_dask.format.header import Header, read_header
 from qem_dask.memory import MIB, Allocator, Bytes, plain_bytes
-from qem_dask.sources.files import opened_for_reading, reading
+from qem_dask.sources.files import opened_for_reading, reading, starts_as_hdf5
 from qem_dask.system import read_into
 
 # Large enough that threads seldom trade the GIL, which costs more than missing the processor's cache.
@@ -32,7 +32,7 @@ def damaged(name: object, cause: object) -> DamagedFileError:
 
 def open_header(path: Path, name: object = None) -> Header:
     """`name` is what messages call the file."""
-    if path.exists() and not path.is_file():
+    if os.path.exists(path) and not os.path.isfile(path):
         raise SourceError(f"{path} is not a file. Pass a .qem file.")
     with reading(path), path.open("rb") as file:
         try:
@@ -40,6 +40,10 @@ def open_header(path: Path, name: object = None) -> Header:
         except UnsupportedCodecError as error:
             raise DamagedFileError(f"{name or path} cannot be read: {error}.") from None
         except FormatError as error:
+            if starts_as_hdf5(path):
+                raise SourceError(
+                    f"{path} is an HDF5 file. Pass a .qem here; verify takes it first."
+                ) from None
             raise damaged(name or path, error) from None
 
 

@@ -67,7 +67,7 @@ class Opened:
 def open_any(given: PathLike, selection: Selection) -> Opened:
     path = as_path(given)
     # A file whose first bytes are damaged is still meant as a .qem, and gets that error.
-    if path.suffix != ".qem" and not (path.is_file() and is_qem(path)):
+    if path.suffix != ".qem" and not (os.path.isfile(path) and is_qem(path)):
         source = open_acquisition(path, selection)
         return Opened(path, SourceStore(source.reader, source.shape, source.valid), source)
     if any(value is not None and value is not False for value in vars(selection).values()):
@@ -81,4 +81,6 @@ def open_any(given: PathLike, selection: Selection) -> Opened:
 def as_path(given: PathLike) -> Path:
     if not isinstance(given, str | os.PathLike):
         raise UsageError(f"Expected a path, not {type(given).__name__}.")
+    if not os.fspath(given):
+        raise UsageError("A path is empty. Write . for the working directory.")
     return Path(os.path.abspath(os.path.expanduser(given)))

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qem_dask import system
-from qem_dask.errors import DiskFullError, OutputError
+from qem_dask.errors import DiskFullError, OutputError, UsageError
+from qem_dask.sources.files import starts_as_hdf5
 from qem_dask.text import reason, size_text
 
-_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_OTHER_FORMATS = (".h5", ".hdf5", ".nxs", ".emd", ".hspy", ".npy", ".zarr")
 _PARTIAL = ".partial-"
 TOKEN = re.compile("[0-9a-f]{8}")
 
@@ -35,7 +36,7 @@ class Output:
                 raise OutputError(
                     f"Cannot write {self.path}: {self.path.parent} is not a folder. Create it first."
                 )
-            if not os.path.lexists(self.path):
+            if not (self.path.exists() or self.path.is_symlink()):
                 return
             if self.path.exists() and any(_contains(self.path, source) for source in sources):
                 raise OutputError(
@@ -49,11 +50,19 @@ class Output:
                 raise self._exists()
             if self.path.exists() and not (self.path.is_file() or _is_zarr_array(self.path)):
                 raise OutputError(f"{self.path} is neither a file nor a Zarr array. Choose another output.")
-            if self.path.is_file() and _is_hdf5(self.path):
+            if self.path.is_file() and starts_as_hdf5(self.path):
                 raise OutputError(
                     f"{self.path} is an HDF5 file, perhaps an original. Remove it yourself, "
                     "or choose another output."
                 )
+
+    def check_for_qem(self, sources: Iterable[Path]) -> None:
+        self.check(sources)
+        if self.path.suffix.lower() in _OTHER_FORMATS:
+            raise UsageError(
+                f"{self.path} would hold a .qem under another format's name. "
+                "End the name in .qem; export writes the other formats."
+            )
 
     def check_space(self, needed: int) -> None:
         with self.writing():
@@ -146,7 +155,7 @@ class Output:
 
 
 def remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
+    if os.path.isdir(path) and not os.path.islink(path):
         shutil.rmtree(path, ignore_errors=True)
     else:
         with suppress(OSError):
@@ -155,12 +164,6 @@ def remove(path: Path) -> None:
 
 def _contains(output: Path, source: Path) -> bool:
     return source.exists() and any(map(output.samefile, (source, *source.resolve().parents)))
-
-
-def _is_hdf5(path: Path) -> bool:
-    with suppress(OSError), path.open("rb") as file:
-        return file.read(len(_HDF5_SIGNATURE)) == _HDF5_SIGNATURE
-    return False
 
 
 def _is_zarr_array(path: Path) -> bool:

@@ -45,7 +45,7 @@ def open_acquisition(given: PathLike, selection: Selection) -> Source:
     companion_files = [SourceFile.at(other) for other in beside if other not in recording.files]
     companions = [read_companion(file.path) for file in companion_files]
     companion = next(iter(companions), None)
-    recorded = _recorded_shape(inventory, recording, companion)
+    recorded = _recorded_shape(inventory, recording, companions)
     declared, raster = _scan_shape(path, inventory, recording, companion, recorded, frames, selection)
 
     kept = _first_frames(recording.shards, raster[0] * raster[1])
@@ -89,8 +89,8 @@ def open_acquisition(given: PathLike, selection: Selection) -> Source:
         source.warnings.append(
             f"{path} planned {planned:,} frames, and holds the {frames:,} that its scan needs."
         )
-    if companion:
-        source = _with_companion(source, companion, declared)
+    for each in reversed(companions):  # the first has the last word
+        source = _with_companion(source, each, declared)
     return source.with_added_flags(selection.mask)
 
 
@@ -141,7 +141,7 @@ def _frames_present(path: Path, recording: Recording, reader: ShardReader, allow
 
 
 def _recorded_shape(
-    inventory: Inventory, recording: Recording, companion: Companion | None
+    inventory: Inventory, recording: Recording, companions: list[Companion]
 ) -> Declared | None:
     attributes = (
         inventory.fields.get("@scan_shape"),
@@ -151,7 +151,7 @@ def _recorded_shape(
     choices = (
         (recording.raster, "array", "the array's shape"),
         *((_as_raster(value), "attribute", "its scan_shape attribute") for value in attributes),
-        (companion.raster if companion else None, "companion", companion.path.name if companion else ""),
+        *((companion.raster, "companion", companion.path.name) for companion in companions),
     )
     return next((Declared(raster, *origin) for raster, *origin in choices if raster), None)
 

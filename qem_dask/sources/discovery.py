@@ -126,7 +126,10 @@ class _Walker:
                 return self._found[path, name]
         if location is None:
             arrays = layouts.candidates_text(self.recording.inventories[path])
-            raise SourceError(f"{path} has no data set /{name.lstrip('/')} (its arrays: {arrays}).")
+            raise SourceError(
+                f"{path} has no data set /{name.lstrip('/')} (its arrays: {arrays}). "
+                "Check the file, and --dataset if it is given."
+            )
         return self._find(*location)
 
     def _describe(self, file: SourceFile, location: Location, opened: h5py.File) -> _Found:

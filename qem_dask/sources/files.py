@@ -3,13 +3,15 @@
 import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from qem_dask.errors import SourceError, SourceUnreadableError
 from qem_dask.system import open_file
 from qem_dask.text import reason
+
+_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
 class SourceFile(NamedTuple):
@@ -42,6 +44,12 @@ class SourceFile(NamedTuple):
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         self.check_unchanged()
         return digest
+
+
+def starts_as_hdf5(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(len(_HDF5_SIGNATURE)) == _HDF5_SIGNATURE
+    return False
 
 
 @contextmanager

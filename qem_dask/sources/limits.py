@@ -26,4 +26,6 @@ def check_frames(name: str, frames: int, detector: tuple[int, ...], dtype: np.dt
             "Check that the last two axes are the detector's."
         )
     if frames > MOST_FRAMES:
-        raise SourceError(f"{name} has {frames:,} frames; the limit is {MOST_FRAMES:,}. Convert it in parts.")
+        raise SourceError(
+            f"{name} has {frames:,} frames; the limit is {MOST_FRAMES:,}. Make it several scans."
+        )
