@@ -62,6 +62,12 @@ def cpu(recorder: Recorder, subject: Subject) -> None:
         reading = slow(
             "peer: h5py reading", partial(peers.read_with_h5py, client, subject.source), files=files
         )
+        slow(
+            "peer: h5py reading to dense frames",
+            partial(peers.read_dense_with_h5py, client, subject.source),
+            files=files,
+            control=reading,
+        )
         imaging = slow(
             "peer: h5py + NumPy bright field",
             partial(peers.read_with_h5py, client, subject.source, mask & scan.valid),
@@ -70,7 +76,9 @@ def cpu(recorder: Recorder, subject: Subject) -> None:
     dry = partial(qem_dask.convert, master, dry=True, backend="cpu")
     slow("cpu: convert --dry", dry, files=files, check=subject.is_expected, control=reading)
     timed = partial(recorder.time, files=[subject.qem])
-    dense = scan.to_dask().map_blocks(lambda block: block[..., 0, 0], drop_axis=(2, 3), dtype=scan.dtype)
+    dense = scan.to_dask().map_blocks(
+        lambda block: block[..., 0, 0].copy(), drop_axis=(2, 3), dtype=scan.dtype
+    )
     slow(
         "cpu: decode to dense frames",
         partial(dense.compute, scheduler="threads", optimize_graph=False),

@@ -70,8 +70,13 @@ def slabs(source: Source) -> list[list[Slab]]:
 
 
 def read_with_h5py(client: Any, source: Source, mask: HostArray | None = None) -> HostArray:
-    """Merely read, or with a mask also make its virtual image."""
+    """Merely read, through one small buffer, or with a mask also make its virtual image."""
     return np.concatenate(client.gather(client.map(_read, slabs(source), mask=mask, pure=False)))
+
+
+def read_dense_with_h5py(client: Any, source: Source) -> None:
+    """Each task's frames into a new array, as the chunks of a Dask array are read."""
+    client.gather(client.map(_read_dense, slabs(source), pure=False))
 
 
 def convert_to_zarr(client: Any, source: Source, path: Path) -> int:
@@ -113,6 +118,10 @@ def _read(task: list[Slab], mask: HostArray | None) -> HostArray:
             for frames in _batches(task, _READ_FRAMES)
         ]
     )
+
+
+def _read_dense(task: list[Slab]) -> int:
+    return sum(map(len, _batches(task, _TASK_FRAMES)))
 
 
 def _write_zarr(task: list[Slab], first: int, path: Path) -> None:

@@ -17,7 +17,7 @@ _SMALL_SIZES = {
     "format.envelope.HASH_BLOCK_BYTES": 16384,
     "reading.file.PIECE_BYTES": 4096,
     "sink.partial._FOLIO_BYTES": 4096,
-    "graphs.plan.chunks_per_span": lambda *_: 1,
+    "graphs.plan.chunks_per_span": lambda *_, **__: 1,
 }
 _POINTS = {
     "task": (driver, "run_task"),

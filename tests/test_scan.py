@@ -82,6 +82,8 @@ def test_indexing(held):
         np.s_[10:20:3, ::-7, 5:30:4, ::-1],
         np.s_[..., 9, 17],
         np.s_[4:4],
+        np.s_[...],
+        np.s_[:, :, 5],
         np.s_[None, 22, ..., None, 3:5],
         np.s_[[22, 0, 22], [1, -1, 1]],
         np.s_[[22, 0], :, 3],
@@ -155,7 +157,7 @@ def test_results_can_stay_on_the_gpu(gpu, converted):
         frames = scan.frames([(22, 1), (0, 3), (9, 9)], device=True)
         assert isinstance(frames, gpu.xp.ndarray)
         assert_equal(frames.get(), data[[22, 0, 9], [1, 3, 9]])
-        for key in (np.s_[3:20:4, ::-9, 8:10], np.s_[:, [4, 1], :, 3]):
+        for key in (..., np.s_[3:20:4, ::-9, 8:10], np.s_[:, [4, 1], :, 3]):
             assert_equal(scan.read(key, device=True).get(), data[key])
 
 

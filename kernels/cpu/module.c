@@ -1,7 +1,7 @@
 /* The Python face of the CPU kernels (typed in qem_dask/_native.pyi).
  *
- * Each function checks the size of every buffer and the range of every index, then runs its kernel
- * without the GIL. It returns the index of the first damaged item, or None.
+ * Each function checks the size of every buffer and the range of every index, then runs its kernel,
+ * a long one without the GIL. It returns the index of the first damaged item, or None.
  */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -167,9 +167,10 @@ static PyObject *py_add_sums(PyObject *module, PyObject *args) {
     Py_buffer *buffers[] = {&words, &boundaries, &widths, &fields, &totals};
     SumBlock block = {words.buf, boundaries.buf, widths.buf, (u32)ITEMS(words, u32), frames};
     AddSumsJob job = {block, fields.buf, (u32)ITEMS(fields, u32), totals.buf};
-    RUN(is_block(frames) && HOLDS(boundaries, widths.len + 1, u64) &&
-            all_below(&fields, (u64)widths.len) && HOLDS(totals, frames, i64),
-        add_sums(&job, avx2), buffers);
+    bool sound = is_block(frames) && HOLDS(boundaries, widths.len + 1, u64) &&
+                 all_below(&fields, (u64)widths.len) && HOLDS(totals, frames, i64);
+    /* This takes microseconds, far less than getting the GIL back. */
+    return finish(sound ? add_sums(&job, avx2) : KERNEL_BAD_ARGUMENTS, buffers, COUNT(buffers));
 }
 
 static PyObject *py_narrow_counts(PyObject *module, PyObject *args) {

@@ -128,8 +128,10 @@ class Backend(Protocol):
     ) -> tuple[Array, HostArray]:
         """The payload of one compact chunk, and the uint32 length of each stream."""
 
-    def decode_streams(self, blocks: Sequence[Block], lanes: NDArray[Any] | None = None) -> Array:
-        """The values of the blocks' frames, for all lanes or those listed."""
+    def decode_streams(
+        self, blocks: Sequence[Block], lanes: NDArray[Any] | None = None, out: Array = None
+    ) -> Array:
+        """The values of the blocks' frames, for all lanes or those listed, in `out` if it is given."""
 
     def total_fields(self, blocks: Sequence[Block], fields: NDArray[Any]) -> Array:
         """For each frame, the int64 total of the listed fields' stored sums."""

@@ -82,9 +82,12 @@ class CpuBackend(HostBackend):
         )
         return room[: lengths.sum()], lengths
 
-    def decode_streams(self, blocks: Sequence[Block], lanes: HostArray | None = None) -> HostArray:
+    def decode_streams(
+        self, blocks: Sequence[Block], lanes: HostArray | None = None, out: HostArray | None = None
+    ) -> HostArray:
         wanted = np.arange(blocks[0].runs, dtype=np.uint32) if lanes is None else lanes.astype(np.uint32)
-        values = self.empty((sum(block.frames for block in blocks), wanted.size), np.uint16)
+        shape = (sum(block.frames for block in blocks), wanted.size)
+        values = self.empty(shape, np.uint16) if out is None else out
         for block, rows in _rows_of(blocks, values):
             payload, boundaries, models = block_runs(block, 4)
             is_compact = block.law_table is not None

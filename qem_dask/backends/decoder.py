@@ -144,7 +144,7 @@ def decode_values(
 
 def restore(backend: Backend, encoding: Encoding, values: Array, pixels: Indices | None = None) -> Array:
     """Decoded values as frames x pixels, with the source's type and values."""
-    if encoding.stored_dtype.itemsize > 1 and not encoding.is_narrowed:
+    if encoding.is_stored_as_is:
         return values.view(encoding.dtype)
     frames = backend.empty(values.shape, encoding.dtype if encoding.is_narrowed else np.uint8)
     frames[...] = values

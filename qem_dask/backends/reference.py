@@ -66,7 +66,9 @@ class ReferenceBackend(HostBackend):
             [len(stream) for stream in streams], np.uint32
         )
 
-    def decode_streams(self, blocks: Sequence[Block], lanes: HostArray | None = None) -> HostArray:
+    def decode_streams(
+        self, blocks: Sequence[Block], lanes: HostArray | None = None, out: HostArray | None = None
+    ) -> HostArray:
         wanted = range(blocks[0].runs) if lanes is None else lanes.tolist()
         decoded = [np.empty((block.frames, len(wanted)), np.uint16) for block in blocks]
         for block, values in zip(blocks, decoded, strict=True):
@@ -75,7 +77,7 @@ class ReferenceBackend(HostBackend):
                     values[:, column] = _decode_lane(block, lane)
                 except ValueError:
                     raise block.damage("stream", lane) from None
-        return np.concatenate(decoded)
+        return np.concatenate(decoded, out=out)
 
     def total_fields(self, blocks: Sequence[Block], fields: HostArray) -> HostArray:
         totals = [np.zeros(block.frames, np.int64) for block in blocks]

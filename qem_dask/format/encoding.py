@@ -55,6 +55,11 @@ class Encoding:
         return self.stored_dtype != self.dtype
 
     @property
+    def is_stored_as_is(self) -> bool:
+        """True if the lanes of a frame are its very bytes."""
+        return self.stored_dtype.itemsize > 1 and not self.is_narrowed
+
+    @property
     def lanes_are_counts(self) -> bool:
         """True if each lane's value is a pixel's count, not some bits of it."""
         return self.stored_dtype in (np.uint8, np.uint16)

@@ -30,7 +30,7 @@ def reduce_lazily(run: Run, store: LazyStore, files: Sequence[Expectation], prod
     units = [unit for unit in store.units() if product.wants(unit)]
     with run.crew_that_reaches(files) as crew:
         counts = len(units[0]) * store.valid.size
-        longest = chunks_per_span(crew, len(units), max(counts // _SPAN_FACTOR, 1))
+        longest = chunks_per_span(crew, len(units), max(counts // _SPAN_FACTOR, 1), turns=1)
         spans = (units[span.start : span.stop] for span in cut_spans(range(len(units)), longest))
         calls = (_reduce_call(store, span, product, counts * (2 + store.dtype.itemsize)) for span in spans)
         parts: list[HostArray] = []

@@ -82,14 +82,14 @@ def run_in_order(crew: Crew, calls: Iterable[Call], timeline: Timeline) -> Gener
         waiting = next(upcoming, None)
         while waiting or driver.window:
             driver.update()
-            if driver.window and (finished := driver.window[0].finished):
-                driver.window.popleft()
-                yield finished
-                del finished
-            elif waiting and driver.admit(waiting):
+            has_result = bool(driver.window and driver.window[0].finished)
+            if has_result:
+                yield driver.take()
+            # One in for each one out, or workers would idle while a slow writer empties the window.
+            if waiting and driver.admit(waiting):
                 driver.update()  # start it now: the next call may be long in coming
                 waiting = next(upcoming, None)
-            else:
+            elif not has_result:
                 driver.wait()
     finally:
         for job in driver.window:
@@ -126,6 +126,11 @@ class _Driver:
         self.window.append(_Job(call, weight))
         self._progressed_at = time.monotonic()
         return True
+
+    def take(self) -> Finished:
+        finished = self.window.popleft().finished
+        assert finished
+        return finished
 
     def update(self) -> None:
         self._tasks_ended = self._cluster.tasks_ended

@@ -7,15 +7,18 @@ from qem_dask.graphs.crew import Crew
 from qem_dask.memory import MIB
 
 # A task should take 0.3 s or more on a core, so that Dask's few milliseconds do not matter.
-# A GPU takes a whole shard, and works on its chunks side by side.
-_COUNTS = {False: 160_000_000, True: 500_000_000}
+# A GPU takes a shard or two, and works on their chunks side by side.
+_COUNTS = {False: 160_000_000, True: 1_400_000_000}
 _RESULT_BYTES = {False: 48 * MIB, True: 128 * MIB}
 
 
-def chunks_per_span(crew: Crew | None, chunks: int, chunk_counts: int, chunk_bytes: int = 1) -> int:
+def chunks_per_span(
+    crew: Crew | None, chunks: int, chunk_counts: int, chunk_bytes: int = 1, *, turns: int = 2
+) -> int:
+    """Short enough that each thread, or each GPU, gets `turns` tasks."""
     on_gpu = crew is not None and crew.has_gpus
-    threads = sum(member.threads for member in crew.members) if crew and not on_gpu else 1
-    fair_share = -(-chunks // (2 * threads))
+    takers = sum(member.gpus if on_gpu else member.threads for member in crew.members) if crew else 1
+    fair_share = -(-chunks // (turns * max(takers, 1)))
     return max(min(_COUNTS[on_gpu] // chunk_counts, _RESULT_BYTES[on_gpu] // chunk_bytes, fair_share), 1)
 
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from qem_dask.backends.base import Array, Backend
 from qem_dask.memory import MIB
-from qem_dask.reading.stores import Store
-from qem_dask.sources.stored import Indices, as_slice
+from qem_dask.reading.stores import Destination, Store
+from qem_dask.sources.stored import Indices
 from qem_dask.system import usable_cores
 
 _Result = TypeVar("_Result")
@@ -46,14 +46,8 @@ def fetch(
             backend.xp.cuda.get_current_stream().synchronize()
     else:
         result = np.empty(shape, store.dtype)
-
-    def deliver(rows: Indices, frames: Array) -> None:
-        target = as_slice(rows)
-        if device:
-            result[target if isinstance(target, slice) else backend.upload(rows)] = frames
-        else:
-            result[target] = backend.download(frames)
-
     if result.size:
-        side_by_side(backend, store.readers(backend, positions, pixels, deliver), threads)
+        side_by_side(
+            backend, store.readers(backend, positions, pixels, Destination(backend, result)), threads
+        )
     return result

@@ -15,7 +15,7 @@ from qem_dask.reading.fetch import side_by_side
 from qem_dask.reading.file import damaged, where
 from qem_dask.reading.pieces import EncodedPiece
 from qem_dask.reading.products import Product
-from qem_dask.reading.stores import Deliver, deliver_from_blocks, grouped, scratch_for
+from qem_dask.reading.stores import Destination, deliver_from_blocks, grouped, scratch_for
 from qem_dask.sources.stored import Indices
 from qem_dask.system import usable_cores
 
@@ -61,12 +61,12 @@ class ResidentStore:
             return self.backend.download(self._data[index])
 
     def readers(
-        self, backend: Backend, positions: Indices, pixels: Indices | None, deliver: Deliver
+        self, backend: Backend, positions: Indices, pixels: Indices | None, into: Destination
     ) -> list[Callable[[], None]]:
         owners = np.searchsorted(self._firsts, positions, "right") - 1
         wanted = [(self._streams[owner], rows) for owner, rows in grouped(owners)]
         work = (
-            partial(deliver_from_blocks, backend, self.encoding, wanted[share], positions, pixels, deliver)
+            partial(deliver_from_blocks, backend, self.encoding, wanted[share], positions, pixels, into)
             for share in self._shares(len(wanted))
         )
         return [partial(self._run, job) for job in work]

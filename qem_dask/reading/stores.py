@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from qem_dask.backends.base import Array, Backend, Block
-from qem_dask.backends.decoder import decode_values, hold_uploaded, in_batches, restore
+from qem_dask.backends.decoder import decode_values, hold_uploaded, in_batches, lanes_of, restore
 from qem_dask.backends.encoder import dense_frames
 from qem_dask.format.encoding import Encoding, Mask, Shape, split_range
 from qem_dask.memory import HostArray
@@ -21,8 +21,28 @@ from qem_dask.sources.stored import FrameReader, Indices, as_slice
 from qem_dask.system import usable_cores
 
 _STRIP_COUNTS = 2**21
-# Takes rows of the result, and the frames that belong there. It is called inside `working`.
-Deliver = Callable[[Indices, Array], None]
+
+
+class Destination(NamedTuple):
+    """The array that frames are collected in. Use it inside `working`."""
+
+    backend: Backend
+    array: Array
+
+    @property
+    def _is_near(self) -> bool:
+        return isinstance(self.array, self.backend.xp.ndarray)
+
+    def put(self, rows: Indices, frames: Array) -> None:
+        target = as_slice(rows)
+        if self._is_near:
+            self.array[target if isinstance(target, slice) else self.backend.upload(rows)] = frames
+        else:
+            self.array[target] = self.backend.download(frames)
+
+    def room(self, rows: Indices) -> Array | None:
+        """Those rows, if the backend can write straight to them."""
+        return self.array[target] if self._is_near and isinstance(target := as_slice(rows), slice) else None
 
 
 class Store(Protocol):
@@ -36,7 +56,7 @@ class Store(Protocol):
     def valid(self) -> Mask: ...
 
     def readers(
-        self, backend: Backend, positions: Indices, pixels: Indices | None, deliver: Deliver
+        self, backend: Backend, positions: Indices, pixels: Indices | None, into: Destination
     ) -> list[Callable[[], None]]:
         """Jobs that between them deliver every position, and may run side by side."""
 
@@ -69,7 +89,7 @@ def deliver_from_blocks(
     wanted: Sequence[tuple[Block, Indices]],
     positions: Indices,
     pixels: Indices | None,
-    deliver: Deliver,
+    into: Destination,
 ) -> None:
     """Decode the blocks in `wanted`, each of which comes with its rows of `positions`."""
     lanes = (encoding.pixels if pixels is None else pixels.size) * encoding.lanes_per_pixel
@@ -80,9 +100,14 @@ def deliver_from_blocks(
             rows.append(owned)
             picks.append(positions[owned] - block.first + start)
             start += block.frames
-        values = _picked_values(backend, encoding, batch, pixels, np.concatenate(picks))
-        deliver(np.concatenate(rows), restore(backend, encoding, values, pixels))
-        del values
+        targets, picked = np.concatenate(rows), np.concatenate(picks)
+        needs_no_copy = encoding.is_stored_as_is and np.array_equal(picked, np.arange(start))
+        if needs_no_copy and (room := into.room(targets)) is not None:
+            backend.decode_streams(batch, lanes_of(encoding, pixels), room.view(np.uint16))
+        else:
+            values = _picked_values(backend, encoding, batch, pixels, picked)
+            into.put(targets, restore(backend, encoding, values, pixels))
+            del values
 
 
 def _picked_values(
@@ -139,7 +164,7 @@ class FileStore:
         )
 
     def readers(
-        self, backend: Backend, positions: Indices, pixels: Indices | None, deliver: Deliver
+        self, backend: Backend, positions: Indices, pixels: Indices | None, into: Destination
     ) -> list[Callable[[], None]]:
         body = self.body
 
@@ -149,7 +174,7 @@ class FileStore:
                 blocks = hold_uploaded(backend, body.encoding, chunk, data).streams
                 owners = (positions[rows] - chunk.first) // blocks[0].frames
                 wanted = [(blocks[owner], rows[owned]) for owner, owned in grouped(owners)]
-                deliver_from_blocks(backend, body.encoding, wanted, positions, pixels, deliver)
+                deliver_from_blocks(backend, body.encoding, wanted, positions, pixels, into)
 
         owners = np.searchsorted([chunk.first for chunk in body.chunks], positions, "right") - 1
         return [partial(read, index, rows) for index, rows in grouped(owners)]
@@ -179,14 +204,14 @@ class SourceStore:
         return replace(self, reader=self.reader.part(frames))
 
     def readers(
-        self, backend: Backend, positions: Indices, pixels: Indices | None, deliver: Deliver
+        self, backend: Backend, positions: Indices, pixels: Indices | None, into: Destination
     ) -> list[Callable[[], None]]:
         def read(rows: Indices) -> None:
             stored = self.reader.read(positions[rows], backend.host_buffer)
             self.reader.part(range(positions[rows[0]], positions[rows[-1]] + 1)).check_unchanged()
             with backend.working(scratch_for(backend, self.dtype)):
                 piece = DensePiece(backend, 0, dense_frames(backend, self.reader, stored))
-                deliver(rows, next(piece.counts(pixels))[1])
+                into.put(rows, next(piece.counts(pixels))[1])
 
         order = np.argsort(positions, kind="stable")
         return [

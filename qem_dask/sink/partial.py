@@ -15,8 +15,8 @@ from qem_dask.sink.output import Output
 from qem_dask.sources.files import opened_for_reading
 from qem_dask.text import reason
 
-# Writing waits for the disk this far behind its head, so that the last fsync has little left to do.
-_DIRTY_BYTES = 128 * MIB
+# Writing waits for the disk this far behind its head. Much closer, and a fast disk's queue runs dry.
+_DIRTY_BYTES = 384 * MIB
 # The page cache holds a file in pieces up to this large, and writes each back whole.
 _FOLIO_BYTES = 2 * MIB
 
@@ -45,7 +45,7 @@ class PartialFile:
             self._started.append((start, stop, flush))
         with self.output.syncing():
             if self._started and stop - self._started[0][0] > _DIRTY_BYTES:
-                first, last = self._started[0][0], self._join_flushes(stop - _DIRTY_BYTES * 3 // 4)
+                first, last = self._started[0][0], self._join_flushes(stop - _DIRTY_BYTES)
                 system.write_back(self._descriptor, first, last - first, wait=True)
 
     def read(self, data: Bytes, offset: int) -> int:
@@ -66,7 +66,7 @@ class PartialFile:
         system.drop_cached(self._descriptor)
 
     def close(self) -> None:
-        self._flusher.shutdown()
+        self._flusher.shutdown(cancel_futures=True)
         descriptor, self._descriptor = self._descriptor, -1
         if descriptor >= 0:
             with self.output.syncing():  # a network file system may report a failed write only now
@@ -78,7 +78,8 @@ class PartialFile:
         stop = 0
         while self._started and self._started[0][0] < before:
             _, stop, flush = self._started.popleft()
-            flush.result()
+            if not flush.cancelled():
+                flush.result()
         return stop
 
 

@@ -109,12 +109,14 @@ class CudaBackend(CudaDevice):
         on_host = self.download(lengths)
         return gather().data, on_host
 
-    def decode_streams(self, blocks: Sequence[Block], lanes: HostArray | None = None) -> Array:
+    def decode_streams(
+        self, blocks: Sequence[Block], lanes: HostArray | None = None, out: Array = None
+    ) -> Array:
         count = blocks[0].runs if lanes is None else lanes.size
         wanted = Word(0) if lanes is None else self.upload(lanes.astype(np.uint32))
         table, first_rows, frames = self._place(blocks, boundary_bytes=4, data_unit=1)
-        values, fault = self.empty((frames, count), np.uint16), self._block_fault(blocks, "stream")
-        job = (table, first_rows, wanted, count, values, fault)
+        values = self.empty((frames, count), np.uint16) if out is None else out
+        job = (table, first_rows, wanted, count, values, self._block_fault(blocks, "stream"))
         if blocks[0].law_table is None:
             self.launch("decode_streams", count, self._tables, *job, y=len(blocks), block=128)
         else:
