@@ -135,39 +135,49 @@ QEM_AVX2 void rans_encode_group_avx2(const RansTables *tables, const u16 *values
     for (int v = 0; v < VECTORS; v++) STORE(group->states + 8 * v, writers[v].state);
 }
 
-/* The next byte is the highest of `window`, which was loaded from `loaded`. Places count from the base. */
+/* The next byte is the highest of `window`, which was loaded from `at`. Places count from the base.
+ * `spent` is 8 more than the bits taken since, so it reaches 32 once a symbol's two bytes may be missing. */
 typedef struct {
-    Lanes state, row_start, window, at, loaded, end;
+    Lanes state, row_start, window, spent, at, end;
 } Readers;
+
+#define NOTHING_SPENT 8
+_Static_assert(RANS_ESCAPE == 32, "one bit tells both an escape and a spent window");
+
+QEM_AVX2 QEM_INLINE void catch_up(Readers *readers) {
+    readers->at = ADD(readers->at, _mm256_srli_epi32(SUB(readers->spent, SPLAT(NOTHING_SPENT)), 3));
+    readers->spent = SPLAT(NOTHING_SPENT);
+}
 
 QEM_AVX2 QEM_INLINE Lanes peek(const u8 *base, const Readers *readers) {
     return _mm256_i32gather_epi32((const int *)base, _mm256_min_epu32(readers->at, readers->end), 1);
 }
 
-QEM_AVX2 QEM_INLINE void load_window(const u8 *base, Readers *readers) {
-    readers->window = reverse_bytes(peek(base, readers));
-    readers->loaded = readers->at;
-}
-
-QEM_AVX2 QEM_INLINE Lanes get_values(const RansTables *tables, const u8 *base, Readers *readers) {
+QEM_AVX2 QEM_INLINE Lanes get_symbols(const RansTables *tables, Readers *readers) {
     Lanes slot = AND(readers->state, SPLAT(RANS_SLOTS - 1));
     Lanes step = _mm256_i32gather_epi32((const int *)tables->slot_step, ADD(readers->row_start, slot), 4);
     Lanes x = _mm256_mullo_epi32(AND(step, SPLAT(0x7ff)), _mm256_srli_epi32(readers->state, RANS_SCALE_BITS));
     x = ADD(x, AND(_mm256_srli_epi32(step, 11), SPLAT(0x7ff)));
 
-    Lanes shift = bits_for(GREATER(SPLAT(RANS_LOWEST_STATE), x), GREATER(SPLAT(RANS_LOWEST_STATE >> 8), x));
-    readers->state = OR(_mm256_sllv_epi32(x, shift), _mm256_srlv_epi32(readers->window, SUB(SPLAT(32), shift)));
+    Lanes spared = ADD(GREATER(x, SPLAT(RANS_LOWEST_STATE - 1)), GREATER(x, SPLAT((RANS_LOWEST_STATE >> 8) - 1)));
+    Lanes shift = _mm256_slli_epi32(ADD(spared, SPLAT(2)), 3);
+    Lanes refill = _mm256_srlv_epi32(readers->window, SUB(SPLAT(32), shift));
+    readers->state = OR(_mm256_sllv_epi32(x, shift), refill);
     readers->window = _mm256_sllv_epi32(readers->window, shift);
-    readers->at = ADD(readers->at, _mm256_srli_epi32(shift, 3));
+    readers->spent = ADD(readers->spent, shift);
+    return _mm256_srli_epi32(step, 22);
+}
 
-    Lanes values = _mm256_srli_epi32(step, 22);
-    Lanes escaped = EQUAL(values, SPLAT(RANS_ESCAPE));
+/* Replaces escapes by the values that follow them, and fills the window. */
+QEM_AVX2 QEM_INLINE Lanes settle(const u8 *base, Readers *readers, Lanes symbols) {
+    Lanes escaped = EQUAL(symbols, SPLAT(RANS_ESCAPE));
+    catch_up(readers);
     if (any_set(escaped)) {
-        values = _mm256_blendv_epi8(values, AND(peek(base, readers), SPLAT(0xffff)), escaped);
+        symbols = _mm256_blendv_epi8(symbols, AND(peek(base, readers), SPLAT(0xffff)), escaped);
         readers->at = ADD(readers->at, AND(escaped, SPLAT(2)));
-        load_window(base, readers);
     }
-    return values;
+    readers->window = reverse_bytes(peek(base, readers));
+    return symbols;
 }
 
 QEM_AVX2 void rans_decode_group_avx2(const RansTables *tables, const u8 *base,
@@ -183,23 +193,22 @@ QEM_AVX2 void rans_decode_group_avx2(const RansTables *tables, const u8 *base,
     Readers readers[VECTORS];
     for (int v = 0; v < VECTORS; v++) {
         Readers loaded = {LOAD(states + 8 * v), LOAD(row_starts + 8 * v), ZERO,
-                          LOAD(ats + 8 * v), ZERO, LOAD(ends + 8 * v)};
+                          SPLAT(NOTHING_SPENT), LOAD(ats + 8 * v), LOAD(ends + 8 * v)};
         readers[v] = loaded;
+        settle(base, &readers[v], ZERO);
     }
-    Lanes running_low = SPLAT(-1);
     for (u32 frame = 0; frame < frames; frame++) {
-        if (any_set(running_low))
-            for (int v = 0; v < VECTORS; v++) load_window(base, &readers[v]);
-        running_low = ZERO;
-        for (int v = 0; v < VECTORS; v += 2) {
-            Lanes low = get_values(tables, base, &readers[v]);
-            Lanes high = get_values(tables, base, &readers[v + 1]);
-            store_values(values, frame, v, low, high);
-            for (int k = v; k < v + 2; k++) /* a symbol may need two bytes */
-                running_low = OR(running_low, GREATER(SUB(readers[k].at, readers[k].loaded), SPLAT(2)));
+        Lanes found[VECTORS], alarms = ZERO;
+        for (int v = 0; v < VECTORS; v++) {
+            found[v] = get_symbols(tables, &readers[v]);
+            alarms = OR(alarms, OR(found[v], readers[v].spent));
         }
+        if (!_mm256_testz_si256(alarms, SPLAT(RANS_ESCAPE)))
+            for (int v = 0; v < VECTORS; v++) found[v] = settle(base, &readers[v], found[v]);
+        for (int v = 0; v < VECTORS; v += 2) store_values(values, frame, v, found[v], found[v + 1]);
     }
     for (int v = 0; v < VECTORS; v++) {
+        catch_up(&readers[v]);
         STORE(states + 8 * v, readers[v].state);
         STORE(ats + 8 * v, readers[v].at);
     }
