@@ -26,12 +26,14 @@ typedef __m256i Lanes;
 QEM_AVX2 QEM_INLINE bool any_set(Lanes lanes) { return !_mm256_testz_si256(lanes, lanes); }
 
 QEM_AVX2 QEM_INLINE Lanes load_values(const u16 *values, u32 frame, int vector) {
-    return _mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)(values + frame * TILE_STRIDE + 8 * vector)));
+    return _mm256_cvtepu16_epi32(
+        _mm_loadu_si128((const __m128i *)(values + frame * TILE_STRIDE + 8 * vector)));
 }
 
 /* Packing works within 128-bit halves; the permutation puts the lanes back in order. */
 QEM_AVX2 QEM_INLINE void store_values(u16 *values, u32 frame, int vector, Lanes low, Lanes high) {
-    STORE(values + frame * TILE_STRIDE + 8 * vector, _mm256_permute4x64_epi64(_mm256_packus_epi32(low, high), 0xd8));
+    STORE(values + frame * TILE_STRIDE + 8 * vector,
+          _mm256_permute4x64_epi64(_mm256_packus_epi32(low, high), 0xd8));
 }
 
 /* The rANS step, 2^bits * (x / frequency) + x % frequency + start, with `real` as x in a float.

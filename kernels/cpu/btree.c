@@ -40,7 +40,8 @@ static bool note_chunk(const IndexJob *job, const u8 *entry, u64 address) {
 static bool visit(const IndexJob *job, u64 address, int level) {
     u8 node[NODE_HEADER_BYTES + NODE_ENTRIES * ENTRY_BYTES(4)];
     u64 entry_bytes = ENTRY_BYTES(job->rank);
-    if (!read_exactly(job->descriptor, node, NODE_HEADER_BYTES + NODE_ENTRIES * entry_bytes, address)) return false;
+    if (!read_exactly(job->descriptor, node, NODE_HEADER_BYTES + NODE_ENTRIES * entry_bytes, address))
+        return false;
     u32 used = load_le16(node + 6);
     if (memcmp(node, "TREE\1", 5) || !used || used > NODE_ENTRIES) return false;
     if (level < 0 ? node[5] > DEEPEST : node[5] != level) return false;

@@ -22,7 +22,8 @@ void compact_prepare_avx2(void) {
  * its lane's number, and are dealt out later. Lanes in `staying` emit nothing. */
 QEM_AVX2 QEM_INLINE Lanes emit_words(Lanes x, Lanes staying, Lanes numbers, u32 **log) {
     u32 set = (u32)_mm256_movemask_ps(_mm256_castsi256_ps(staying)) ^ 0xff;
-    Lanes order = _mm256_srlv_epi32(SPLAT((int)lane_lists[set]), _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+    Lanes order =
+        _mm256_srlv_epi32(SPLAT((int)lane_lists[set]), _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
     STORE(*log, _mm256_permutevar8x32_epi32(_mm256_blend_epi16(x, numbers, 0xaa), order));
     *log += lane_counts[set];
     return _mm256_srlv_epi32(x, UNLESS(staying, SPLAT(WORD_BITS)));
@@ -36,7 +37,9 @@ QEM_AVX2 QEM_INLINE Lanes low_bits(Lanes lanes, Lanes bits) {
     return UNLESS(_mm256_sllv_epi32(SPLAT(-1), bits), lanes);
 }
 
-QEM_AVX2 QEM_INLINE Lanes is_centred(const u32 *laws) { return GREATER(LOAD(laws), SPLAT(FIRST_CENTRED_LAW - 1)); }
+QEM_AVX2 QEM_INLINE Lanes is_centred(const u32 *laws) {
+    return GREATER(LOAD(laws), SPLAT(FIRST_CENTRED_LAW - 1));
+}
 
 QEM_AVX2 QEM_INLINE void encode_steps(const Law *table, const u16 *values, u32 frames, CompactWriters *group,
                                       bool wide) {
@@ -44,13 +47,15 @@ QEM_AVX2 QEM_INLINE void encode_steps(const Law *table, const u16 *values, u32 f
     Lanes states[VECTORS] = {ZERO, ZERO, ZERO, ZERO};
     for (u32 frame = frames; frame--;) {
         for (int v = 0; v < VECTORS; v++) {
-            Lanes numbers = _mm256_slli_epi32(ADD(_mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7), SPLAT(8 * v)), 16);
+            Lanes numbers =
+                _mm256_slli_epi32(ADD(_mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7), SPLAT(8 * v)), 16);
             Lanes x = states[v], tokens = load_values(values, frame, v);
             if (wide) {
                 Lanes distance = _mm256_sub_epi16(tokens, LOAD(group->centres + 8 * v));
                 Lanes folded = XOR(_mm256_slli_epi16(distance, 1), _mm256_srai_epi16(distance, 15));
                 Lanes value = _mm256_blendv_epi8(tokens, folded, is_centred(group->laws + 8 * v));
-                Lanes large = SUB(_mm256_srli_epi32(_mm256_castps_si256(_mm256_cvtepi32_ps(value)), 21), SPLAT(TOKEN_BIAS));
+                Lanes large = SUB(_mm256_srli_epi32(_mm256_castps_si256(_mm256_cvtepi32_ps(value)), 21),
+                                  SPLAT(TOKEN_BIAS));
                 tokens = _mm256_blendv_epi8(value, large, GREATER(value, SPLAT(PLAIN_TOKENS - 1)));
                 Lanes bits = raw_bit_counts(tokens);
                 x = emit_words(x, EQUAL(_mm256_srlv_epi32(x, SUB(SPLAT(32), bits)), ZERO), numbers, &log);
@@ -75,8 +80,8 @@ QEM_AVX2 QEM_INLINE void encode_steps(const Law *table, const u16 *values, u32 f
 
 _Static_assert(TOKENS == 1 << 6 && VECTORS == 4, "encode_steps spells these out");
 
-QEM_AVX2 void compact_encode_group_avx2(const Law *table, const u16 *values, u32 frames, CompactWriters *group,
-                                        bool wide) {
+QEM_AVX2 void compact_encode_group_avx2(const Law *table, const u16 *values, u32 frames,
+                                        CompactWriters *group, bool wide) {
     if (wide) encode_steps(table, values, frames, group, true);
     else encode_steps(table, values, frames, group, false);
 }
@@ -95,7 +100,8 @@ QEM_AVX2 QEM_INLINE Lanes refill(Readers *readers, Lanes x) {
     return x;
 }
 
-QEM_AVX2 QEM_INLINE Lanes get_values(const u32 *steps, Readers *readers, const u32 *laws, const u32 *centres, bool wide) {
+QEM_AVX2 QEM_INLINE Lanes get_values(const u32 *steps, Readers *readers, const u32 *laws, const u32 *centres,
+                                     bool wide) {
     Lanes slots = ADD(_mm256_slli_epi32(LOAD(laws), LAW_BITS), AND(readers->state, SPLAT(LAW_SLOTS - 1)));
     Lanes step = _mm256_i32gather_epi32((const int *)steps, slots, 4);
     Lanes x = _mm256_mullo_epi32(AND(step, SPLAT(0xfff)), _mm256_srli_epi32(readers->state, LAW_BITS));
@@ -111,7 +117,8 @@ QEM_AVX2 QEM_INLINE Lanes get_values(const u32 *steps, Readers *readers, const u
         x = refill(&after, _mm256_srlv_epi32(x, bits));
         readers->window = after.window, readers->at = after.at;
         Lanes distance = XOR(_mm256_srli_epi32(values, 1), SUB(ZERO, AND(values, SPLAT(1))));
-        values = _mm256_blendv_epi8(values, AND(ADD(distance, LOAD(centres)), SPLAT(0xffff)), is_centred(laws));
+        values =
+            _mm256_blendv_epi8(values, AND(ADD(distance, LOAD(centres)), SPLAT(0xffff)), is_centred(laws));
     }
     readers->state = x;
     return values;
@@ -131,15 +138,16 @@ QEM_AVX2 QEM_INLINE void decode_steps(const u32 *steps, const u8 *base, Readers 
             Lanes low = get_values(steps, &readers[v], laws + 8 * v, centres + 8 * v, wide);
             Lanes high = get_values(steps, &readers[v + 1], laws + 8 * v + 8, centres + 8 * v + 8, wide);
             store_values(values, frame, v, low, high);
-            used_up = OR(used_up, OR(SUB(readers[v].at, readers[v].loaded), SUB(readers[v + 1].at, readers[v + 1].loaded)));
+            used_up = OR(used_up, OR(SUB(readers[v].at, readers[v].loaded),
+                                     SUB(readers[v + 1].at, readers[v + 1].loaded)));
         }
         /* A value with raw bits may need both words; any other needs one. */
         stale = wide || any_set(AND(used_up, SPLAT(4)));
     }
 }
 
-QEM_AVX2 void compact_decode_group_avx2(const u32 *steps, const u8 *base, CompactReader group[GROUP], u32 frames,
-                                        u16 *values, bool wide) {
+QEM_AVX2 void compact_decode_group_avx2(const u32 *steps, const u8 *base, CompactReader group[GROUP],
+                                        u32 frames, u16 *values, bool wide) {
     u32 states[GROUP], laws[GROUP], centres[GROUP], ats[GROUP], ends[GROUP];
     for (int k = 0; k < GROUP; k++) {
         states[k] = group[k].state, laws[k] = group[k].law, centres[k] = group[k].centre;

@@ -22,7 +22,8 @@ static void compact_decode_group(const Law *table, const Decoder *decoder, Compa
     for (u32 frame = 0; frame < frames; frame++)
         for (u32 k = 0; k < GROUP; k++) {
             u32 step = decoder->steps[readers[k].law][readers[k].state % LAW_SLOTS];
-            values[frame * TILE_STRIDE + k] = compact_get(&readers[k], table + readers[k].law, STEP_TOKEN(step));
+            values[frame * TILE_STRIDE + k] =
+                compact_get(&readers[k], table + readers[k].law, STEP_TOKEN(step));
         }
 }
 
@@ -35,14 +36,17 @@ QEM_INLINE i64 decode_group(const DecodeJob *job, Decoder *decoder, const u32 *l
     for (u32 k = 0; k < GROUP; k++) {
         Stream stream;
         u32 lane = lanes[QEM_MIN(k, width - 1)];
-        if (!stream_find(&job->block, lane, &stream) || !compact_open(stream, table, &readers[k])) return lane;
+        if (!stream_find(&job->block, lane, &stream) || !compact_open(stream, table, &readers[k]))
+            return lane;
         if (!decoder->spread[stream.model]) spread_law(&table[stream.model], decoder->steps[stream.model]);
         decoder->spread[stream.model] = true;
         wide |= law_is_wide(table, stream.model);
         avx2 = avx2 && can_gather_after(&job->block, readers[k].end);
     }
 #if QEM_HAS_AVX2
-    if (avx2) compact_decode_group_avx2(decoder->steps[0], job->block.payload, readers, job->block.frames, values, wide);
+    if (avx2)
+        compact_decode_group_avx2(decoder->steps[0], job->block.payload, readers, job->block.frames, values,
+                                  wide);
 #endif
     if (!avx2) compact_decode_group(table, decoder, readers, job->block.frames, values);
     for (u32 k = 0; k < width; k++)

@@ -36,7 +36,8 @@ QEM_INLINE void find_centres(const u16 *values, u32 frames, GroupSurvey *restric
     }
     for (u64 frame = 0; frame < frames && highest_mean >= PLAIN_TOKENS; frame++)
         QEM_ACROSS_LANES for (u32 k = 0; k < GROUP; k++) {
-            u16 value = values[frame * TILE_STRIDE + k], high = QEM_MAX(value, means[k]), low = QEM_MIN(value, means[k]);
+            u16 value = values[frame * TILE_STRIDE + k];
+            u16 high = QEM_MAX(value, means[k]), low = QEM_MIN(value, means[k]);
             distance_sums[k] += (u16)(high - low);
         }
     for (u32 k = 0; k < GROUP; k++) {
@@ -87,7 +88,8 @@ QEM_INLINE void survey_group(const SurveyJob *job, u16 *values, u32 first, u32 w
             squares += survey.counts[token][k] * token * token;
         }
         u32 law = law_for(sum, squares, job->frames, survey.centred[k]);
-        for (u32 token = 0; token <= highest; token++) job->histograms[law * TOKENS + token] += survey.counts[token][k];
+        for (u32 token = 0; token <= highest; token++)
+            job->histograms[law * TOKENS + token] += survey.counts[token][k];
         job->laws[first + k] = (u8)law;
         job->centres[first + k] = survey.means[k];
         job->peaks[first + k] = survey.peaks[k];
@@ -151,7 +153,8 @@ QEM_INLINE i64 encode_compact_body(const CompactEncodeJob *job, bool avx2) {
         u32 width = QEM_MIN(STRIPE, job->lanes - first);
         load_tile(job->values + first, job->frames, job->lanes, width, tile);
         for (u32 column = 0; column < width; column += GROUP)
-            encode_group(job, &tile[0][column], first + column, QEM_MIN(GROUP, width - column), slots, &payload, avx2);
+            encode_group(job, &tile[0][column], first + column, QEM_MIN(GROUP, width - column), slots,
+                         &payload, avx2);
     }
     free(tile);
     return KERNEL_OK;

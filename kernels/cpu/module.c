@@ -45,8 +45,10 @@ static bool is_stream(u32 frames) { return frames >= 1 && frames <= COMPACT_FRAM
 static bool unpack_is_sound(const UnpackJob *job, i64 stored_bytes, i64 output_bytes) {
     ShuffledFrame frame = job->frame;
     if (frame.element_bytes != 1 && frame.element_bytes != 2 && frame.element_bytes != 4) return false;
-    if (!frame.frame_bytes || frame.frame_bytes >= 1u << 30 || frame.frame_bytes % frame.element_bytes) return false;
-    if (!frame.block_bytes || frame.block_bytes >= 1u << 31 || frame.block_bytes % (8 * frame.element_bytes)) return false;
+    if (!frame.frame_bytes || frame.frame_bytes >= 1u << 30 || frame.frame_bytes % frame.element_bytes)
+        return false;
+    if (!frame.block_bytes || frame.block_bytes >= 1u << 31 || frame.block_bytes % (8 * frame.element_bytes))
+        return false;
     for (i64 i = 0; i < job->chunks; i++) {
         if (job->starts[i] < 0 || job->sizes[i] < 0 || job->sizes[i] > 0xffffffff) return false;
         if (job->sizes[i] > stored_bytes - job->starts[i]) return false;
@@ -76,7 +78,8 @@ static PyObject *py_encode_streams(PyObject *module, PyObject *args) {
                           &boundaries, &models, &peaks, &avx2))
         return NULL;
     Py_buffer *buffers[] = {&tables, &values, &payload, &boundaries, &models, &peaks};
-    EncodeJob job = {tables.buf, values.buf, frames, lanes, payload.buf, boundaries.buf, models.buf, peaks.buf};
+    EncodeJob job = {tables.buf, values.buf, frames, lanes, payload.buf,
+                     boundaries.buf, models.buf, peaks.buf};
     u64 count = (u64)frames * lanes;
     RUN(tables.len == sizeof(RansTables) && is_block(frames) && count < 1u << 31 &&
             HOLDS(values, count, u16) && HOLDS(payload, count, u16) &&
@@ -105,7 +108,8 @@ static PyObject *decode(PyObject *args, bool compact) {
     Py_buffer *buffers[] = {&tables, &payload, &boundaries, &models, &lanes, &values};
     StreamBlock block = {payload.buf, boundaries.buf, models.buf, (u32)payload.len, frames};
     DecodeJob job = {tables.buf, block, lanes.buf, (u32)ITEMS(lanes, u32), values.buf};
-    RUN((compact ? are_laws(&tables) && is_stream(frames) : tables.len == sizeof(RansTables) && is_block(frames)) &&
+    RUN((compact ? are_laws(&tables) && is_stream(frames)
+                 : tables.len == sizeof(RansTables) && is_block(frames)) &&
             HOLDS(boundaries, models.len + 1, u32) && all_below(&lanes, (u64)models.len) &&
             HOLDS(values, (u64)frames * job.lane_count, u16),
         (compact ? decode_compact : decode_streams)(&job, avx2), buffers);
@@ -118,7 +122,8 @@ static PyObject *py_survey_lanes(PyObject *module, PyObject *args) {
     Py_buffer values, laws, centres, peaks, histograms;
     u32 frames, lanes;
     int avx2;
-    if (!PyArg_ParseTuple(args, "y*IIw*w*w*w*p", &values, &frames, &lanes, &laws, &centres, &peaks, &histograms, &avx2))
+    if (!PyArg_ParseTuple(args, "y*IIw*w*w*w*p", &values, &frames, &lanes, &laws, &centres, &peaks,
+                          &histograms, &avx2))
         return NULL;
     Py_buffer *buffers[] = {&values, &laws, &centres, &peaks, &histograms};
     SurveyJob job = {values.buf, frames, lanes, laws.buf, centres.buf, peaks.buf, histograms.buf};
@@ -131,11 +136,12 @@ static PyObject *py_encode_compact(PyObject *module, PyObject *args) {
     Py_buffer table, values, laws, centres, payload, lengths;
     u32 frames, lanes;
     int avx2;
-    if (!PyArg_ParseTuple(args, "y*y*IIy*y*w*w*p", &table, &values, &frames, &lanes, &laws, &centres, &payload,
-                          &lengths, &avx2))
+    if (!PyArg_ParseTuple(args, "y*y*IIy*y*w*w*p", &table, &values, &frames, &lanes, &laws, &centres,
+                          &payload, &lengths, &avx2))
         return NULL;
     Py_buffer *buffers[] = {&table, &values, &laws, &centres, &payload, &lengths};
-    CompactEncodeJob job = {table.buf, values.buf, frames, lanes, laws.buf, centres.buf, payload.buf, lengths.buf};
+    CompactEncodeJob job = {table.buf, values.buf, frames, lanes, laws.buf,
+                            centres.buf, payload.buf, lengths.buf};
     RUN(are_laws(&table) && is_stream(frames) && HOLDS(values, (u64)frames * lanes, u16) &&
             HOLDS(laws, lanes, u8) && HOLDS(centres, lanes, u16) && HOLDS(lengths, lanes, u32) &&
             HOLDS(payload, (u64)lanes * COMPACT_STREAM_BYTES(frames), u8),
@@ -150,7 +156,8 @@ static PyObject *py_encode_sums(PyObject *module, PyObject *args) {
                           &boundaries, &widths, &avx2))
         return NULL;
     Py_buffer *buffers[] = {&values, &usable, &words, &boundaries, &widths};
-    EncodeSumsJob job = {values.buf, usable.buf, frames, rows, columns, words.buf, boundaries.buf, widths.buf};
+    EncodeSumsJob job = {values.buf, usable.buf, frames, rows, columns,
+                         words.buf, boundaries.buf, widths.buf};
     u64 pixels = (u64)rows * columns, fields = field_count(rows, columns);
     RUN(is_block(frames) && pixels < 1u << 31 && HOLDS(values, frames * pixels, u16) &&
             HOLDS(usable, pixels, u16) && HOLDS(words, frames * fields, u32) &&
@@ -162,7 +169,8 @@ static PyObject *py_add_sums(PyObject *module, PyObject *args) {
     Py_buffer words, boundaries, widths, fields, totals;
     u32 frames;
     int avx2;
-    if (!PyArg_ParseTuple(args, "y*y*y*Iy*w*p", &words, &boundaries, &widths, &frames, &fields, &totals, &avx2))
+    if (!PyArg_ParseTuple(args, "y*y*y*Iy*w*p", &words, &boundaries, &widths, &frames, &fields, &totals,
+                          &avx2))
         return NULL;
     Py_buffer *buffers[] = {&words, &boundaries, &widths, &fields, &totals};
     SumBlock block = {words.buf, boundaries.buf, widths.buf, (u32)ITEMS(words, u32), frames};
@@ -208,7 +216,8 @@ static PyObject *py_rebase_chunks(PyObject *module, PyObject *args) {
     for (u64 i = 0; i < ITEMS(addresses, i64) && result == KERNEL_OK; i++) {
         u64 start = (u64)address[i] - (u64)address[0];
         bool inside = start <= (u64)stored.len && (u64)stored.len - start >= BITSHUFFLE_HEADER_BYTES;
-        if (!inside || memcmp((const u8 *)stored.buf + start, stored.buf, BITSHUFFLE_HEADER_BYTES)) result = (i64)i;
+        if (!inside || memcmp((const u8 *)stored.buf + start, stored.buf, BITSHUFFLE_HEADER_BYTES))
+            result = (i64)i;
         ((u64 *)starts.buf)[i] = start;
     }
     return finish(result, buffers, COUNT(buffers));
@@ -217,14 +226,14 @@ static PyObject *py_rebase_chunks(PyObject *module, PyObject *args) {
 static PyObject *py_index_chunks(PyObject *module, PyObject *args) {
     Py_buffer shape, written, packed, addresses, sizes;
     IndexJob job;
-    if (!PyArg_ParseTuple(args, "iKKKy*w*w*w*w*", &job.descriptor, &job.root, &job.file_bytes, &job.largest_gap,
-                          &shape, &written, &packed, &addresses, &sizes))
+    if (!PyArg_ParseTuple(args, "iKKKy*w*w*w*w*", &job.descriptor, &job.root, &job.file_bytes,
+                          &job.largest_gap, &shape, &written, &packed, &addresses, &sizes))
         return NULL;
     Py_buffer *buffers[] = {&shape, &written, &packed, &addresses, &sizes};
     job.shape = shape.buf, job.rank = (u32)ITEMS(shape, u64), job.slots = (u64)written.len;
     job.written = written.buf, job.packed = packed.buf, job.addresses = addresses.buf, job.sizes = sizes.buf;
-    RUN((job.rank == 3 || job.rank == 4) && HOLDS(packed, job.slots, bool) && HOLDS(addresses, job.slots, i64) &&
-            HOLDS(sizes, job.slots, i64),
+    RUN((job.rank == 3 || job.rank == 4) && HOLDS(packed, job.slots, bool) &&
+            HOLDS(addresses, job.slots, i64) && HOLDS(sizes, job.slots, i64),
         index_chunks(&job), buffers);
 }
 

@@ -37,7 +37,8 @@ typedef struct {
 } Ranges;
 
 QEM_AVX2 QEM_INLINE Ranges gather_ranges(const RansTables *tables, Lanes row_start, Lanes symbols) {
-    Lanes range = _mm256_i32gather_epi32((const int *)tables->symbols, ADD(row_start, symbols), sizeof(RansSymbol));
+    Lanes range =
+        _mm256_i32gather_epi32((const int *)tables->symbols, ADD(row_start, symbols), sizeof(RansSymbol));
     Ranges ranges = {AND(range, SPLAT(0x7ff)), AND(_mm256_srli_epi32(range, 11), SPLAT(0x7ff))};
     return ranges;
 }
@@ -106,7 +107,8 @@ QEM_AVX2 void rans_encode_group_avx2(const RansTables *tables, const u16 *values
     if (group->highest >= RANS_ESCAPE) {
         for (u32 frame = frames; frame--;)
             for (int v = 0; v < VECTORS; v++) {
-                Lanes loaded = load_values(values, frame, v), symbols = _mm256_min_epu32(loaded, SPLAT(RANS_ESCAPE));
+                Lanes loaded = load_values(values, frame, v);
+                Lanes symbols = _mm256_min_epu32(loaded, SPLAT(RANS_ESCAPE));
                 put_escapes(&writers[v], loaded);
                 put_symbols(&writers[v], gather_ranges(tables, writers[v].row_start, symbols));
                 flush_windows(&writers[v], group->heads + 8 * v);
@@ -114,7 +116,8 @@ QEM_AVX2 void rans_encode_group_avx2(const RansTables *tables, const u16 *values
     } else if (group->highest >= FEW_SYMBOLS) {
         for (u32 frame = frames; frame--;) {
             for (int v = 0; v < VECTORS; v++)
-                put_symbols(&writers[v], gather_ranges(tables, writers[v].row_start, load_values(values, frame, v)));
+                put_symbols(&writers[v],
+                            gather_ranges(tables, writers[v].row_start, load_values(values, frame, v)));
             if (frame % SYMBOLS_PER_WINDOW == 0)
                 for (int v = 0; v < VECTORS; v++) flush_windows(&writers[v], group->heads + 8 * v);
         }
@@ -159,7 +162,8 @@ QEM_AVX2 QEM_INLINE Lanes get_symbols(const RansTables *tables, Readers *readers
     Lanes x = _mm256_mullo_epi32(AND(step, SPLAT(0x7ff)), _mm256_srli_epi32(readers->state, RANS_SCALE_BITS));
     x = ADD(x, AND(_mm256_srli_epi32(step, 11), SPLAT(0x7ff)));
 
-    Lanes spared = ADD(GREATER(x, SPLAT(RANS_LOWEST_STATE - 1)), GREATER(x, SPLAT((RANS_LOWEST_STATE >> 8) - 1)));
+    Lanes spared =
+        ADD(GREATER(x, SPLAT(RANS_LOWEST_STATE - 1)), GREATER(x, SPLAT((RANS_LOWEST_STATE >> 8) - 1)));
     Lanes shift = _mm256_slli_epi32(ADD(spared, SPLAT(2)), 3);
     Lanes refill = _mm256_srlv_epi32(readers->window, SUB(SPLAT(32), shift));
     readers->state = OR(_mm256_sllv_epi32(x, shift), refill);

@@ -25,7 +25,8 @@ QEM_INLINE void sum_frame(const EncodeSumsJob *job, const u16 *frame, u32 *restr
             u32 total = 0;
             for (u64 k = 0; k < SMALL_TILE; k++) total += column_sums[tile * SMALL_TILE + k];
             sums[(top / SMALL_TILE * small_across + tile) * RUN_STRIDE] = total;
-            large_sums[(top / LARGE_TILE * large_across + tile * SMALL_TILE / LARGE_TILE) * RUN_STRIDE] += total;
+            large_sums[(top / LARGE_TILE * large_across + tile * SMALL_TILE / LARGE_TILE) * RUN_STRIDE] +=
+                total;
         }
     }
 }
@@ -36,7 +37,8 @@ QEM_INLINE i64 encode_sums_body(const EncodeSumsJob *job, bool avx2) {
     u32 *sums = calloc(fields * RUN_STRIDE + job->columns + SMALL_TILE, sizeof(u32));
     if (!sums) return KERNEL_NO_MEMORY;
     for (u64 frame = 0; frame < job->frames; frame++)
-        sum_frame(job, job->values + frame * job->rows * job->columns, sums + fields * RUN_STRIDE, sums + frame);
+        sum_frame(job, job->values + frame * job->rows * job->columns, sums + fields * RUN_STRIDE,
+                  sums + frame);
 
     job->boundaries[0] = 0;
     for (u64 field = 0; field < fields; field++) {

@@ -26,7 +26,8 @@ QEM_INLINE void accumulate(const u32 *lengths, u32 count, Boundary *boundaries, 
         if (warp_lane() == WARP - 1) warp_totals[warp] = through_me;
         __syncthreads();
         u32 through_warp = warp_running_total(warp_totals[warp_lane()]);
-        u32 before = carried + __shfl_sync(WHOLE_WARP, through_warp, warp) - warp_totals[warp] + through_me - total;
+        u32 before =
+            carried + __shfl_sync(WHOLE_WARP, through_warp, warp) - warp_totals[warp] + through_me - total;
         for (u32 k = 0; k < SCAN_ITEMS; k++)
             if (first + k < count) boundaries[first + k + 1] = before + own[k];
         carried += __shfl_sync(WHOLE_WARP, through_warp, WARP - 1);

@@ -26,10 +26,12 @@ survey_lanes(const u16 *__restrict__ values, u32 frames, u32 lanes, u8 *laws, u1
     u64 lane = thread_index();
     if (lane >= lanes) return;
     u32 sum = 0, peak = 0, distance_sum = 0;
-    visit_backwards(values + lane, lanes, frames, [&](u32 value) { sum += value, peak = QEM_MAX(peak, value); });
+    visit_backwards(values + lane, lanes, frames,
+                    [&](u32 value) { sum += value, peak = QEM_MAX(peak, value); });
     u32 mean = rounded_mean(sum, frames);
     if (mean >= PLAIN_TOKENS)
-        visit_backwards(values + lane, lanes, frames, [&](u32 value) { distance_sum += abs((i32)(value - mean)); });
+        visit_backwards(values + lane, lanes, frames,
+                        [&](u32 value) { distance_sum += abs((i32)(value - mean)); });
     bool centred = wants_centre(mean, distance_sum, frames);
 
     for (u32 token = 0; token < TOKENS; token++) counts[token][threadIdx.x] = 0;

@@ -38,21 +38,23 @@ template <typename T, u32 WIDTH> struct alignas(WIDTH * sizeof(T)) Several {
 };
 
 template <u32 WIDTH>
-QEM_INLINE void weigh(const u16 *__restrict__ values, const short *__restrict__ weights, u32 frames, u32 lanes,
-                      u32 sets, i64 *__restrict__ totals) {
+QEM_INLINE void weigh(const u16 *__restrict__ values, const short *__restrict__ weights, u32 frames,
+                      u32 lanes, u32 sets, i64 *__restrict__ totals) {
     i64 sums[FRAMES_PER_WARP][MOST_WEIGHT_SETS] = {};
     for (u32 lane = warp_lane() * WIDTH; lane < lanes; lane += WARP * WIDTH) {
         Several<u16, WIDTH> loaded[FRAMES_PER_WARP];
 #pragma unroll
         for (u32 frame = 0; frame < FRAMES_PER_WARP; frame++)
-            loaded[frame] = *(const Several<u16, WIDTH> *)(values + (u64)QEM_MIN(frame, frames - 1) * lanes + lane);
+            loaded[frame] =
+                *(const Several<u16, WIDTH> *)(values + (u64)QEM_MIN(frame, frames - 1) * lanes + lane);
 #pragma unroll
         for (u32 set = 0; set < MOST_WEIGHT_SETS; set++) {
             if (set >= sets) break;
             Several<short, WIDTH> weight = *(const Several<short, WIDTH> *)(weights + set * lanes + lane);
 #pragma unroll
             for (u32 k = 0; k < FRAMES_PER_WARP * WIDTH; k++)
-                sums[k / WIDTH][set] += (i64)(i32)loaded[k / WIDTH].items[k % WIDTH] * (i32)weight.items[k % WIDTH];
+                sums[k / WIDTH][set] +=
+                    (i64)(i32)loaded[k / WIDTH].items[k % WIDTH] * (i32)weight.items[k % WIDTH];
         }
     }
 #pragma unroll
@@ -70,7 +72,8 @@ KERNEL weigh_frames(const u16 *values, const short *weights, u32 frames, u32 lan
     if (first >= frames) return;
     values += first * lanes;
     totals += first * sets;
-    if (lanes % 8 == 0 && (u64)values % 16 == 0) weigh<8>(values, weights, frames - first, lanes, sets, totals);
+    if (lanes % 8 == 0 && (u64)values % 16 == 0)
+        weigh<8>(values, weights, frames - first, lanes, sets, totals);
     else weigh<1>(values, weights, frames - first, lanes, sets, totals);
 }
 

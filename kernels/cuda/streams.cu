@@ -85,6 +85,7 @@ KERNEL decode_streams(const RansTables *__restrict__ tables, const StreamBlock *
     if (column >= lane_count) return;
     StreamBlock block = blocks[blockIdx.y];
     u32 lane = lanes ? lanes[column] : (u32)column;
-    if (!decode_stream(tables, &block, lane, values + first_rows[blockIdx.y] * lane_count + column, lane_count))
+    if (!decode_stream(tables, &block, lane, values + first_rows[blockIdx.y] * lane_count + column,
+                       lane_count))
         report_fault(fault, (u64)blockIdx.y << 32 | lane);
 }

@@ -26,15 +26,18 @@ KERNEL sum_tiles(const u16 *__restrict__ values, const u8 *__restrict__ valid, u
     for (u32 band = 0; band < LARGE_TILE / SMALL_TILE; band++) {
         u32 row = top + band * SMALL_TILE, total = warp_total(bands[band], SMALL_TILE);
         u64 field = row / SMALL_TILE * tiles_along(columns, SMALL_TILE) + column / SMALL_TILE;
-        if (column % SMALL_TILE == 0 && row < rows && column < columns) frame_sums[field * BLOCK_FRAMES] = total;
+        if (column % SMALL_TILE == 0 && row < rows && column < columns)
+            frame_sums[field * BLOCK_FRAMES] = total;
         whole += bands[band];
     }
     whole = warp_total(whole);
-    if (warp_lane() == 0) frame_sums[(u64)(tile_count(rows, columns, SMALL_TILE) + tile) * BLOCK_FRAMES] = whole;
+    if (warp_lane() == 0)
+        frame_sums[(u64)(tile_count(rows, columns, SMALL_TILE) + tile) * BLOCK_FRAMES] = whole;
 }
 
 /* A warp finds the width of one run, and its length in words. */
-KERNEL measure_runs(const u32 *__restrict__ sums, u32 frames, u32 fields, u32 runs, u8 *widths, u32 *lengths) {
+KERNEL measure_runs(const u32 *__restrict__ sums, u32 frames, u32 fields, u32 runs, u8 *widths,
+                    u32 *lengths) {
     u64 run = warp_index();
     if (run >= runs) return;
     u32 count = frames_in_block(frames, (u32)run / fields), any = 0;

@@ -62,7 +62,8 @@ static void absorb(Buffer buffer) {
 /* Takes the verdicts and outputs of the portable and the fastest path. */
 static void compare(const i64 verdicts[2], Buffer outputs[2]) {
     bool good = verdicts[0] == KERNEL_OK;
-    if (verdicts[0] != verdicts[1] || (good && memcmp(outputs[0].bytes, outputs[1].bytes, outputs[0].size))) abort();
+    if (verdicts[0] != verdicts[1] || (good && memcmp(outputs[0].bytes, outputs[1].bytes, outputs[0].size)))
+        abort();
     refusals += !good;
     free(outputs[1].bytes);
     absorb(outputs[0]);
@@ -76,7 +77,8 @@ static void fuzz_chunk(Buffer good, u32 element_bytes, u32 faults) {
     i64 zero = 0, size = (i64)chunk.size, verdicts[2];
     for (int i = 0; i < 2; i++) {
         outputs[i] = blank(frame.frame_bytes);
-        verdicts[i] = unpack_frames(&(UnpackJob){chunk.bytes, &zero, &size, &zero, 1, frame, outputs[i].bytes}, path(i));
+        verdicts[i] = unpack_frames(
+            &(UnpackJob){chunk.bytes, &zero, &size, &zero, 1, frame, outputs[i].bytes}, path(i));
     }
     compare(verdicts, outputs);
     free(chunk.bytes);
@@ -91,7 +93,11 @@ static Runs damaged_runs(Runs good, u32 faults) {
                   damaged(good.tags, below(3) ? 0 : faults, false)};
 }
 
-static void free_runs(Runs runs) { free(runs.data.bytes), free(runs.boundaries.bytes), free(runs.tags.bytes); }
+static void free_runs(Runs runs) {
+    free(runs.data.bytes);
+    free(runs.boundaries.bytes);
+    free(runs.tags.bytes);
+}
 
 static Buffer counting(u64 count) {
     Buffer numbers = blank(4 * count);
@@ -99,14 +105,17 @@ static Buffer counting(u64 count) {
     return numbers;
 }
 
-static void fuzz_streams(i64 (*decode)(const DecodeJob *, bool), Buffer tables, Runs good, u32 frames, u32 faults) {
+static void fuzz_streams(i64 (*decode)(const DecodeJob *, bool), Buffer tables, Runs good, u32 frames,
+                         u32 faults) {
     Runs runs = damaged_runs(good, faults);
     Buffer lanes = counting(good.tags.size), outputs[2];
-    StreamBlock block = {runs.data.bytes, runs.boundaries.bytes, runs.tags.bytes, (u32)runs.data.size, frames};
+    StreamBlock block = {runs.data.bytes, runs.boundaries.bytes, runs.tags.bytes, (u32)runs.data.size,
+                         frames};
     i64 verdicts[2];
     for (int i = 0; i < 2; i++) {
         outputs[i] = blank(2 * frames * good.tags.size);
-        DecodeJob job = {tables.bytes, block, (u32 *)lanes.bytes, (u32)good.tags.size, (u16 *)outputs[i].bytes};
+        DecodeJob job = {tables.bytes, block, (u32 *)lanes.bytes, (u32)good.tags.size,
+                         (u16 *)outputs[i].bytes};
         verdicts[i] = decode(&job, path(i));
     }
     compare(verdicts, outputs);
@@ -116,11 +125,13 @@ static void fuzz_streams(i64 (*decode)(const DecodeJob *, bool), Buffer tables, 
 static void fuzz_sums(Runs good, u32 frames, u32 faults) {
     Runs runs = damaged_runs(good, faults);
     Buffer fields = counting(good.tags.size), outputs[2];
-    SumBlock block = {runs.data.bytes, runs.boundaries.bytes, runs.tags.bytes, (u32)runs.data.size / 4, frames};
+    SumBlock block = {runs.data.bytes, runs.boundaries.bytes, runs.tags.bytes, (u32)runs.data.size / 4,
+                      frames};
     i64 verdicts[2];
     for (int i = 0; i < 2; i++) {
         outputs[i] = blank(8 * frames);
-        verdicts[i] = add_sums(&(AddSumsJob){block, (u32 *)fields.bytes, (u32)good.tags.size, (i64 *)outputs[i].bytes}, path(i));
+        verdicts[i] = add_sums(
+            &(AddSumsJob){block, (u32 *)fields.bytes, (u32)good.tags.size, (i64 *)outputs[i].bytes}, path(i));
     }
     compare(verdicts, outputs);
     free(fields.bytes), free_runs(runs);
@@ -134,7 +145,8 @@ static void fuzz_index(Buffer good, u32 faults) {
     u64 shape[] = {128, 5, 5};
     bool *written = (bool *)flags.bytes;
     i64 *addresses = (i64 *)places.bytes;
-    IndexJob job = {fileno(file), 0, good.size, 64, shape, 3, 128, written, written + 128, addresses, addresses + 128};
+    IndexJob job = {fileno(file), 0,       good.size,     64,        shape,          3,
+                    128,          written, written + 128, addresses, addresses + 128};
     refusals += index_chunks(&job) == INDEX_UNEXPECTED;
     fclose(file), free(tree.bytes), absorb(flags), absorb(places);
 }
@@ -149,10 +161,13 @@ static void encode_all(Buffer tables, Buffer law_table, Buffer values, u32 frame
                      blank(lanes * COMPACT_STREAM_BYTES(frames)), blank(4 * lanes), blank(2 * lanes)};
 #define MADE(index) (void *)made[index].bytes
     memset(MADE(13), 0xff, 2 * lanes);
-    encode_streams(&(EncodeJob){(void *)tables.bytes, input, frames, lanes, MADE(0), MADE(1), MADE(2), MADE(3)}, avx2);
+    encode_streams(
+        &(EncodeJob){(void *)tables.bytes, input, frames, lanes, MADE(0), MADE(1), MADE(2), MADE(3)}, avx2);
     encode_sums(&(EncodeSumsJob){input, MADE(13), frames, 7, lanes / 7, MADE(4), MADE(5), MADE(6)}, avx2);
     survey_lanes(&(SurveyJob){input, frames, lanes, MADE(7), MADE(8), MADE(9), MADE(10)}, avx2);
-    encode_compact(&(CompactEncodeJob){(void *)law_table.bytes, input, frames, lanes, MADE(7), MADE(8), MADE(11), MADE(12)}, avx2);
+    encode_compact(&(CompactEncodeJob){(void *)law_table.bytes, input, frames, lanes, MADE(7), MADE(8),
+                                       MADE(11), MADE(12)},
+                   avx2);
     for (u64 i = 0; i < sizeof made / sizeof *made; i++) absorb(made[i]);
 }
 
@@ -162,7 +177,8 @@ int main(int count, char **arguments) {
     u64 runs = strtoull(arguments[2], NULL, 10);
     random_state = strtoull(arguments[3], NULL, 10);
     prepare_kernels();
-    Buffer tables = load("tables"), law_table = load("law-table"), values = load("values"), tree = load("tree");
+    Buffer tables = load("tables"), law_table = load("law-table"), values = load("values"),
+           tree = load("tree");
     Buffer chunks[] = {load("chunk-1"), load("chunk-2"), load("chunk-4")};
     Runs streams = {load("streams-0"), load("streams-1"), load("streams-2")};
     Runs compact = {load("compact-0"), load("compact-1"), load("compact-2")};
