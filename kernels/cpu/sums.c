@@ -1,13 +1,21 @@
 /* Making and reading spatial sums. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "kernels.h"
 
 /* Not a power of two, so that writing one frame of every run does not fill one cache set. */
 #define RUN_STRIDE (BLOCK_FRAMES + 16)
 
-/* Adds one frame to `sums`, which points at that frame in the first run. */
+QEM_INLINE void sum_columns(const u16 *values, const u16 *usable, u64 rows, u64 columns, u32 *restrict sums) {
+    for (u64 column = 0; column < columns; column++) {
+        u32 sum = 0;
+        for (u64 row = 0, at = column; row < rows; row++, at += columns)
+            sum += (u16)(values[at] & usable[at]);
+        sums[column] = sum;
+    }
+}
+
+/* Adds one frame to `sums`, which points at that frame in the first run. `column_sums` ends in zeros. */
 QEM_INLINE void sum_frame(const EncodeSumsJob *job, const u16 *frame, u32 *restrict column_sums,
                           u32 *restrict sums) {
     u64 rows = job->rows, columns = job->columns;
@@ -15,12 +23,10 @@ QEM_INLINE void sum_frame(const EncodeSumsJob *job, const u16 *frame, u32 *restr
     u64 large_across = tiles_along(job->columns, LARGE_TILE);
     u32 *large_sums = sums + (u64)tile_count(job->rows, job->columns, SMALL_TILE) * RUN_STRIDE;
     for (u64 top = 0; top < rows; top += SMALL_TILE) {
-        memset(column_sums, 0, small_across * SMALL_TILE * sizeof(u32));
-        for (u64 row = top; row < QEM_MIN(top + SMALL_TILE, rows); row++) {
-            const u16 *values = frame + row * columns, *usable = job->usable + row * columns;
-            for (u64 column = 0; column < columns; column++)
-                column_sums[column] += (u16)(values[column] & usable[column]);
-        }
+        const u16 *values = frame + top * columns, *usable = job->usable + top * columns;
+        /* A constant height keeps each column's sum in a register. */
+        if (rows - top >= SMALL_TILE) sum_columns(values, usable, SMALL_TILE, columns, column_sums);
+        else sum_columns(values, usable, rows - top, columns, column_sums);
         for (u64 tile = 0; tile < small_across; tile++) {
             u32 total = 0;
             for (u64 k = 0; k < SMALL_TILE; k++) total += column_sums[tile * SMALL_TILE + k];
