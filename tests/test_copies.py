@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 import pytest
 from acquisitions import poisson, write_acquisition
-from layouts import write_file, write_stem_companion
+from layouts import REGULAR, write_file, write_nxem_companion, write_stem_companion
 from qem_files import header_of, join, split
 
 import qem_dask
@@ -121,3 +121,14 @@ def test_the_file_behind_a_mapped_array_is_never_replaced(tmp_path):
     DATA.tofile(path := tmp_path / "counts.raw")
     with pytest.raises(OutputError, match="is a source"):
         qem_dask.convert(np.memmap(path, DATA.dtype, "r", shape=DATA.shape), path, overwrite=True)
+
+
+@pytest.mark.parametrize("pattern", ["raster", "serpentine"])
+def test_an_export_with_two_companions_and_another_shape_reads_back_alike(tmp_path, pattern):
+    master = write_acquisition(tmp_path / "source", DATA.reshape(16, 4, 4))
+    write_stem_companion(master, 2, 8, **{"High Tension": 8e4})
+    write_nxem_companion(master, 2, 8, {f"{REGULAR}/scan_pattern": pattern})
+    copy = qem_dask.convert(master, scan_shape=(4, 4)).output
+    again = qem_dask.open(qem_dask.export(copy, tmp_path / "again_master.h5").output)
+    assert np.array_equal(again[...], qem_dask.open(copy)[...])
+    assert again.calibration.voltage_kv == 80

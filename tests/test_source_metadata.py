@@ -213,3 +213,11 @@ def test_the_older_companion_fills_in_what_the_newer_lacks(tmp_path):
     write_nxem_companion(master, 0, 0)
     scan = qem_dask.open(master)
     assert (scan.shape[:2], scan.calibration.voltage_kv) == ((2, 8), 80)
+
+
+def test_a_renamed_master_is_serpentine_whichever_companion_bears_its_name(master):
+    write_stem_companion(master, 4, 4).rename(master.with_name("new.h5"))
+    write_nxem_companion(master, 4, 4, SERPENTINE)
+    edit(master, {"entry/instrument/electron_microscope": None})
+    scan = qem_dask.open(master.rename(master.with_name("new_master.h5")))
+    assert np.array_equal(scan[1], FRAMES[7:3:-1])

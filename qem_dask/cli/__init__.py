@@ -23,7 +23,7 @@ def main() -> None:
 
 def _leave_at_once(status: int) -> NoReturn:
     """The files are in order by now. An ordinary exit would wait for the cancelled tasks to run out."""
-    for stream in (sys.stdout, sys.stderr):
+    for stream in filter(None, (sys.stdout, sys.stderr)):
         with suppress(OSError):
             stream.flush()
     os._exit(status)

@@ -127,7 +127,8 @@ def connect(
 def _connect_to(address: str) -> Client:
     try:
         # Checked here, since a Client that fails this early hangs while it is collected.
-        get_address_host_port(address, strict=False)
+        if not address.startswith("inproc://"):
+            get_address_host_port(address, strict=False)
         if address.startswith("tls://") and not Security().get_connection_args("client")["ssl_context"]:
             raise ValueError("Dask's TLS settings name no certificates")
         return Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)

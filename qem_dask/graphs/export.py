@@ -103,7 +103,7 @@ def export_dectris(run: Run, opened: Opened, master: Output) -> list[Path]:
     with dectris.publishing(master, others) as staging:
         restored.write(staging, names, store.shape, store.dtype, store.valid)
         # Readers undo the order that the companion declares, so the frames must be in it.
-        columns = store.shape[1] if restored.is_serpentine(staging) else None
+        columns = store.shape[1] if restored.is_serpentine(staging, store.shape) else None
         for part in _stretches(store):
             positions = serpentine_order(positions_of(part), columns)
             needed = store.part(range(positions.min(), positions.max() + 1))

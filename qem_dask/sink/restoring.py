@@ -79,10 +79,10 @@ class Restored:
         if not self._companions:
             dectris.write_companion(folder / self._stem_name, shape[:2], _settings(self._calibration))
 
-    def is_serpentine(self, folder: Path) -> bool:
+    def is_serpentine(self, folder: Path, shape: Shape) -> bool:
         """What a reader will conclude from the files written in `folder`."""
         first = self._nxem_name if self._nxem_name in self._companions else self._stem_name
-        return read_companion(folder / first).serpentine
+        return read_companion(folder / first).reverses_rows_of(shape[:2])
 
     def lost_calibration(self, folder: Path, shape: Shape) -> list[str]:
         """The quantities that a reader of the finished acquisition will miss, or find otherwise."""
@@ -122,18 +122,17 @@ class Restored:
             for key, axis in _SIZE_FIELDS.items()
             if whole_number(fields, key) not in (None, shape[axis])
         }
-        if not stale:
-            return companion
         buffer = io.BytesIO(companion)
         try:
             with h5py.File(buffer, "r+") as file:
-                for key, size in stale.items():
+                own = {key: size for key, size in stale.items() if key.partition("@")[0] in file}
+                for key, size in own.items():
                     path, _, attribute = key.partition("@")
                     holder, name = (file[path].attrs, attribute) if attribute else (file, path)
                     holder[name] = np.full(np.shape(holder.pop(name)), size)
-        except HDF5_ERRORS:  # the sizes are another companion's
+        except HDF5_ERRORS:  # it was embedded unread
             return companion
-        return buffer.getvalue()
+        return buffer.getvalue() if own else companion
 
 
 def _holds_nxem(content: bytes) -> bool:

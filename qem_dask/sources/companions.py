@@ -48,8 +48,9 @@ def companion_paths(master: Path, inventory: Inventory, first_shard: Path) -> li
     """Those that exist, the one to take calibration from first. A renamed master goes by its shards."""
     link = inventory.linked_files.get(NXEM_LINK)
     paths = [linked_path(master, link.filename)] if link else []
-    for neighbour, stem in ((master, names.stem_of(master)), (first_shard, names.shard_stem(first_shard))):
-        paths += [neighbour.with_name(stem + ending) for ending in (names.NXEM_ENDING, ".h5") if stem]
+    stems = ((master, names.stem_of(master)), (first_shard, names.shard_stem(first_shard)))
+    for ending in (names.NXEM_ENDING, ".h5"):  # only the first kind can tell of a serpentine scan
+        paths += [neighbour.with_name(stem + ending) for neighbour, stem in stems if stem]
     return [path for path in dict.fromkeys(paths) if path != master and path.is_file()]
 
 
