@@ -15,8 +15,9 @@ from cupy.cuda import driver, runtime
 from numpy.typing import DTypeLike
 
 from qem_dask.backends.base import Array, Result
+from qem_dask.backends.cuda.pinned import transfer_buffer
 from qem_dask.backends.cuda.source import cuda_source
-from qem_dask.backends.cuda.work_queue import WorkQueue, pinned_bytes
+from qem_dask.backends.cuda.work_queue import WorkQueue
 from qem_dask.errors import WorkerError
 from qem_dask.memory import GIB, MIB, Budget, BufferPool, Bytes, HostArray, rounded_size
 from qem_dask.system import usable_cores
@@ -24,13 +25,13 @@ from qem_dask.system import usable_cores
 # Enough streams for an upload, kernels and a download to overlap.
 _STREAMS = 4
 _SCRATCH_BYTES = 3 * GIB
-_STAGING_BYTES = 768 * MIB
+_STAGING_BYTES = 1280 * MIB
 _MOST_READERS = 16
 # For compute-sanitizer, which cannot see an overrun that stays inside a pool.
 _EXACT_BUFFERS = bool(os.environ.get("QEM_DASK_EXACT_GPU_BUFFERS"))
 
 # All GPUs of a process share the pinned memory, and the threads that fill it.
-_pinned = BufferPool(pinned_bytes, idle_limit=5 * GIB // 2)
+_pinned = BufferPool(transfer_buffer, idle_limit=5 * GIB // 2)
 _staging = Budget(_STAGING_BYTES)
 
 

@@ -15,6 +15,7 @@ import cupy
 import numpy as np
 
 from qem_dask.backends.base import Array
+from qem_dask.backends.cuda.pinned import pinned_bytes
 from qem_dask.memory import MIB, Bytes, HostArray
 
 _NO_FAULT = 2**64 - 1
@@ -27,17 +28,12 @@ _pointer, _uint = ctypes.c_void_p, ctypes.c_uint
 _driver = ctypes.PyDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 _driver.cuLaunchKernel.argtypes = [_pointer, *[_uint] * 7, _pointer, _pointer, _pointer]
 _driver.cuMemcpyAsync.argtypes = [_pointer, _pointer, ctypes.c_size_t, _pointer]
-_driver.cuMemHostGetFlags.argtypes = [_pointer, _pointer]
+_driver.cuMemHostGetFlags.argtypes = _driver.cuEventRecord.argtypes = [_pointer, _pointer]
 _driver.cuStreamQuery.argtypes = _driver.cuCtxSetCurrent.argtypes = [_pointer]
 
 
 class Word(int):
     """A 64-bit kernel argument, such as an address. A plain int is passed as 32 bits."""
-
-
-def pinned_bytes(size: int) -> Bytes:
-    memory = cupy.cuda.PinnedMemory(size, cupy.cuda.runtime.hostAllocPortable)
-    return np.frombuffer(cupy.cuda.PinnedMemoryPointer(memory, 0), np.uint8, size)
 
 
 def address(array: Array) -> int:
@@ -126,7 +122,7 @@ class WorkQueue:
 
     def _wait(self) -> None:
         if _driver.cuStreamQuery(self.stream.ptr):  # not ready, or an error that the wait will raise
-            self._finished.record(self.stream)
+            _check(_driver.cuEventRecord(self._finished.ptr, self.stream.ptr))
             self._finished.synchronize()
         self._in_flight.clear()
         self._staged = 0
