@@ -41,3 +41,11 @@ def stored_chunks(frames, block_elements=0):
         dataset = file.create_dataset("frames", data=frames, chunks=(1, frames.shape[1]), **options)
         file.flush()
         return [dataset.id.read_direct_chunk((row, 0))[1] for row in range(len(frames))]
+
+
+def dim_values(frames, lanes):
+    """Under one count a pixel, with rare outliers: whole groups of these have a decoder of their own."""
+    rng = np.random.default_rng(0)
+    counts = rng.poisson(np.geomspace(0.01, 0.7, lanes), (frames, lanes))
+    outliers = rng.choice([4, 5, 6, 7, 31, 32, 500], counts.shape)
+    return np.where(rng.random(counts.shape) < 0.002, outliers, counts).astype(np.uint16)

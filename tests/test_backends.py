@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from streams import random_values, stored_chunks
+from streams import dim_values, random_values, stored_chunks
 
 from qem_dask.backends.base import Block, DamagedRunError, DoesNotFitError, Runs
 from qem_dask.backends.choice import get_backend
@@ -60,6 +60,15 @@ def test_streams_equal_the_reference_and_decode(backend, seed, frames, lanes, hi
         assert np.array_equal(array, wanted)
 
 
+@pytest.mark.parametrize("lanes", [1000, 16384 + 32])  # the larger is stored past the processor's cache
+def test_dim_streams_decode(backend, lanes):
+    values = dim_values(512, lanes)
+    with backend.working(0):
+        (streams,), _ = backend.encode(backend.upload(values), None)
+        decoded = backend.download(backend.decode_streams(blocks_of(streams, lanes, range(512), 512)))
+    assert np.array_equal(decoded, values)
+
+
 def test_the_reference_decodes_what_it_encodes():
     values = random_values(0, 600, 40)
     blocks = uploaded_blocks(REFERENCE, REFERENCE.encode_streams(values)[0], 40, 600)
@@ -91,9 +100,10 @@ def decode_or_none(backend, runs, lanes, frames):
             return None
 
 
-def test_damaged_streams_get_the_verdict_of_the_reference(backend):
+@pytest.mark.parametrize("values", [random_values(3, 90, 40), dim_values(90, 40)], ids=["mixed", "dim"])
+def test_damaged_streams_get_the_verdict_of_the_reference(backend, values):
     rng, refused = np.random.default_rng(0), 0
-    intact, _ = REFERENCE.encode_streams(random_values(3, 90, 40))
+    intact, _ = REFERENCE.encode_streams(values)
     for _ in range(300):
         runs = [array.copy() for array in intact]
         array = runs[rng.choice([0, 0, 1, 2])]
@@ -101,7 +111,7 @@ def test_damaged_streams_get_the_verdict_of_the_reference(backend):
         expected = decode_or_none(REFERENCE, runs, 40, 90)
         assert decode_or_none(backend, runs, 40, 90) == expected
         refused += expected is None
-    assert 50 < refused < 290
+    assert 50 < refused < 300
 
 
 def unpack_or_none(backend, chunks, like, block_bytes):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from streams import random_values, stored_chunks
+from streams import dim_values, random_values, stored_chunks
 
 from qem_dask.backends.choice import get_backend
 from qem_dask.backends.tables import rans_tables
@@ -30,6 +30,7 @@ def btree_node(level, children):
 @pytest.fixture(scope="module")
 def corpus(tmp_path_factory):
     backend, values = get_backend("reference"), random_values(1, 90, 7 * 41)
+    values[:, :64] = dim_values(90, 64)
     (streams, sums), _ = backend.encode(values, np.ones((7, 41), bool))
     survey = backend.survey_lanes(values)
     law_table = laws.law_ranges(laws.fit_frequencies(survey.histograms))

@@ -156,12 +156,9 @@ QEM_AVX2 QEM_INLINE Lanes peek(const u8 *base, const Readers *readers) {
     return _mm256_i32gather_epi32((const int *)base, _mm256_min_epu32(readers->at, readers->end), 1);
 }
 
-QEM_AVX2 QEM_INLINE Lanes get_symbols(const RansTables *tables, Readers *readers) {
-    Lanes slot = AND(readers->state, SPLAT(RANS_SLOTS - 1));
-    Lanes step = _mm256_i32gather_epi32((const int *)tables->slot_step, ADD(readers->row_start, slot), 4);
-    Lanes x = _mm256_mullo_epi32(AND(step, SPLAT(0x7ff)), _mm256_srli_epi32(readers->state, RANS_SCALE_BITS));
-    x = ADD(x, AND(_mm256_srli_epi32(step, 11), SPLAT(0x7ff)));
-
+/* Takes out a symbol of this frequency, whose slots start `offset` before the state's. */
+QEM_AVX2 QEM_INLINE void advance(Readers *readers, Lanes frequency, Lanes offset) {
+    Lanes x = ADD(_mm256_mullo_epi32(frequency, _mm256_srli_epi32(readers->state, RANS_SCALE_BITS)), offset);
     Lanes spared =
         ADD(GREATER(x, SPLAT(RANS_LOWEST_STATE - 1)), GREATER(x, SPLAT((RANS_LOWEST_STATE >> 8) - 1)));
     Lanes shift = _mm256_slli_epi32(ADD(spared, SPLAT(2)), 3);
@@ -169,6 +166,12 @@ QEM_AVX2 QEM_INLINE Lanes get_symbols(const RansTables *tables, Readers *readers
     readers->state = OR(_mm256_sllv_epi32(x, shift), refill);
     readers->window = _mm256_sllv_epi32(readers->window, shift);
     readers->spent = ADD(readers->spent, shift);
+}
+
+QEM_AVX2 QEM_INLINE Lanes get_symbols(const RansTables *tables, Readers *readers) {
+    Lanes slot = AND(readers->state, SPLAT(RANS_SLOTS - 1));
+    Lanes step = _mm256_i32gather_epi32((const int *)tables->slot_step, ADD(readers->row_start, slot), 4);
+    advance(readers, AND(step, SPLAT(0x7ff)), AND(_mm256_srli_epi32(step, 11), SPLAT(0x7ff)));
     return _mm256_srli_epi32(step, 22);
 }
 
@@ -184,15 +187,82 @@ QEM_AVX2 QEM_INLINE Lanes settle(const u8 *base, Readers *readers, Lanes symbols
     return symbols;
 }
 
+/* Two vectors hold the even and the odd of 16 lanes: merged as 16-bit numbers, they are in order. */
+QEM_INLINE int place_of(int lane) { return lane / 16 * 16 + lane % 2 * 8 + lane % 16 / 2; }
+
+QEM_AVX2 QEM_INLINE void gather_frame(const RansTables *tables, const u8 *base, Readers *readers,
+                                      u16 *values) {
+    Lanes found[VECTORS], alarms = ZERO;
+    for (int v = 0; v < VECTORS; v++) {
+        found[v] = get_symbols(tables, &readers[v]);
+        alarms = OR(alarms, OR(found[v], readers[v].spent));
+    }
+    if (!_mm256_testz_si256(alarms, SPLAT(RANS_ESCAPE)))
+        for (int v = 0; v < VECTORS; v++) found[v] = settle(base, &readers[v], found[v]);
+    for (int v = 0; v < VECTORS; v += 2)
+        STORE(values + 8 * v, OR(found[v], _mm256_slli_epi32(found[v + 1], 16)));
+}
+
+/* A dim pixel's symbol is nearly always one of the first few, and searching those beats a gather.
+ * With slots in the top bits of 16, slot - key[i] is the distance from symbol i's start, above the
+ * number i. The least is the symbol's own, and the greatest, having wrapped around, its successor's. */
+#define SEARCHED_SYMBOLS 6
+#define KEY_SHIFT (16 - RANS_SCALE_BITS)
+typedef u16 SearchKeys[SEARCHED_SYMBOLS][GROUP]; /* from symbol 1 on */
+
+/* False if some lane's row gives the later symbols more than about one slot each. */
+QEM_INLINE bool list_keys(const RansTables *tables, const RansReader group[GROUP], SearchKeys keys) {
+    for (int k = 0; k < GROUP; k++) {
+        const RansSymbol *row = tables->symbols[group[k].row];
+        u32 later_slots = RANS_SLOTS - RANGE_START(row[SEARCHED_SYMBOLS].range);
+        if (later_slots > RANS_SYMBOLS - SEARCHED_SYMBOLS + 1) return false;
+        for (u32 i = 1; i <= SEARCHED_SYMBOLS; i++)
+            keys[i - 1][k] = (u16)((RANGE_START(row[i].range) << KEY_SHIFT) - i);
+    }
+    return true;
+}
+
+/* False, with nothing changed, if some symbol is not among those searched. */
+QEM_AVX2 QEM_INLINE bool search_frame(SearchKeys keys, const u8 *base, Readers *readers, u16 *values) {
+    Lanes own[VECTORS / 2], next[VECTORS / 2], symbols[VECTORS / 2], missed = ZERO, alarms = ZERO;
+    for (int pair = 0; pair < VECTORS / 2; pair++) {
+        Lanes even = _mm256_slli_epi32(readers[2 * pair].state, KEY_SHIFT);
+        Lanes odd = _mm256_slli_epi32(readers[2 * pair + 1].state, 16 + KEY_SHIFT);
+        Lanes slots = _mm256_blend_epi16(even, odd, 0xaa);
+        own[pair] = next[pair] = slots;
+        for (int i = 0; i < SEARCHED_SYMBOLS; i++) {
+            Lanes distance = _mm256_sub_epi16(slots, LOAD(keys[i] + 16 * pair));
+            own[pair] = _mm256_min_epu16(own[pair], distance);
+            next[pair] = _mm256_max_epu16(next[pair], distance);
+        }
+        symbols[pair] = AND(own[pair], _mm256_set1_epi16((1 << KEY_SHIFT) - 1));
+        missed = OR(missed, _mm256_cmpeq_epi16(next[pair], slots));
+    }
+    if (any_set(missed)) return false;
+    for (int pair = 0; pair < VECTORS / 2; pair++) {
+        /* Adding 1 cancels the symbols' numbers, which leaves the distance between their starts. */
+        Lanes gap = _mm256_sub_epi16(_mm256_add_epi16(own[pair], _mm256_set1_epi16(1)), next[pair]);
+        Lanes frequencies = _mm256_srli_epi16(gap, KEY_SHIFT);
+        Lanes offsets = _mm256_srli_epi16(own[pair], KEY_SHIFT);
+        advance(&readers[2 * pair], AND(frequencies, SPLAT(0xffff)), AND(offsets, SPLAT(0xffff)));
+        advance(&readers[2 * pair + 1], _mm256_srli_epi32(frequencies, 16), _mm256_srli_epi32(offsets, 16));
+        alarms = OR(alarms, OR(readers[2 * pair].spent, readers[2 * pair + 1].spent));
+        STORE(values + 16 * pair, symbols[pair]);
+    }
+    if (!_mm256_testz_si256(alarms, SPLAT(RANS_ESCAPE)))
+        for (int v = 0; v < VECTORS; v++) settle(base, &readers[v], ZERO);
+    return true;
+}
+
 QEM_AVX2 void rans_decode_group_avx2(const RansTables *tables, const u8 *base,
                                      RansReader group[GROUP], u32 frames, u16 *values) {
     u32 states[GROUP], row_starts[GROUP], ats[GROUP], ends[GROUP];
     for (int k = 0; k < GROUP; k++) {
         u32 start = (u32)(group[k].bytes - base);
-        states[k] = group[k].state;
-        row_starts[k] = group[k].row * RANS_SLOTS;
-        ats[k] = start + group[k].consumed;
-        ends[k] = start + group[k].length;
+        states[place_of(k)] = group[k].state;
+        row_starts[place_of(k)] = group[k].row * RANS_SLOTS;
+        ats[place_of(k)] = start + group[k].consumed;
+        ends[place_of(k)] = start + group[k].length;
     }
     Readers readers[VECTORS];
     for (int v = 0; v < VECTORS; v++) {
@@ -201,24 +271,19 @@ QEM_AVX2 void rans_decode_group_avx2(const RansTables *tables, const u8 *base,
         readers[v] = loaded;
         settle(base, &readers[v], ZERO);
     }
-    for (u32 frame = 0; frame < frames; frame++) {
-        Lanes found[VECTORS], alarms = ZERO;
-        for (int v = 0; v < VECTORS; v++) {
-            found[v] = get_symbols(tables, &readers[v]);
-            alarms = OR(alarms, OR(found[v], readers[v].spent));
-        }
-        if (!_mm256_testz_si256(alarms, SPLAT(RANS_ESCAPE)))
-            for (int v = 0; v < VECTORS; v++) found[v] = settle(base, &readers[v], found[v]);
-        for (int v = 0; v < VECTORS; v += 2) store_values(values, frame, v, found[v], found[v + 1]);
-    }
+    SearchKeys keys;
+    bool is_dim = list_keys(tables, group, keys);
+    for (u32 frame = 0; frame < frames; frame++, values += TILE_STRIDE)
+        if (!is_dim || !search_frame(keys, base, readers, values))
+            gather_frame(tables, base, readers, values);
     for (int v = 0; v < VECTORS; v++) {
         catch_up(&readers[v]);
         STORE(states + 8 * v, readers[v].state);
         STORE(ats + 8 * v, readers[v].at);
     }
     for (int k = 0; k < GROUP; k++) {
-        group[k].state = states[k];
-        group[k].consumed = ats[k] - (u32)(group[k].bytes - base);
+        group[k].state = states[place_of(k)];
+        group[k].consumed = ats[place_of(k)] - (u32)(group[k].bytes - base);
     }
 }
 

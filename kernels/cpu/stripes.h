@@ -6,14 +6,21 @@
 #ifndef QEM_CPU_STRIPES_H
 #define QEM_CPU_STRIPES_H
 
+#include <stdint.h>
 #include <string.h>
 
 #include "kernels.h"
+
+#if QEM_HAS_AVX2
+#include <emmintrin.h>
+#endif
 
 #define GROUP 32   /* lanes coded together: one cache line, and enough chains to hide latency */
 #define STRIPE 256 /* lanes in a tile, which then fits a 512 KiB cache */
 #define TILE_STRIDE (STRIPE + GROUP) /* an odd number of lines, so a group uses every cache set */
 #define PREFETCH_FRAMES 8
+#define CACHE_LINE 64
+#define UNCACHED_BYTES (16 << 20)
 
 typedef u16 TileRow[TILE_STRIDE];
 
@@ -21,7 +28,28 @@ QEM_INLINE void prefetch_stripe(const u16 *values, u32 width) {
     for (u32 lane = 0; lane < width; lane += GROUP) QEM_PREFETCH(values + lane);
 }
 
+/* Stores that bypass the cache need not fetch each line first. They pay for whole lines of a block
+ * that the cache cannot hold anyway. Returns whether it stored the tile. */
+QEM_INLINE bool stream_tile(const DecodeJob *job, TileRow *tile, u32 first, u32 width) {
+#if QEM_HAS_AVX2
+    u64 frame_bytes = job->lane_count * sizeof(u16);
+    bool whole_lines = ((uintptr_t)job->values | frame_bytes) % CACHE_LINE == 0;
+    if (!whole_lines || frame_bytes * job->block.frames < UNCACHED_BYTES) return false;
+    for (u64 frame = 0; frame < job->block.frames; frame++) {
+        u16 *target = job->values + frame * job->lane_count + first;
+        for (u32 lane = 0; lane < width; lane += 8)
+            _mm_stream_si128((__m128i *)(target + lane), _mm_loadu_si128((__m128i *)(tile[frame] + lane)));
+    }
+    _mm_sfence();
+    return true;
+#else
+    (void)job, (void)tile, (void)first, (void)width;
+    return false;
+#endif
+}
+
 QEM_INLINE void store_tile(const DecodeJob *job, TileRow *tile, u32 first, u32 width) {
+    if (stream_tile(job, tile, first, width)) return;
     for (u64 frame = 0; frame < job->block.frames; frame++) {
         u16 *target = job->values + frame * job->lane_count + first;
         if (frame + PREFETCH_FRAMES < job->block.frames)

@@ -16,6 +16,7 @@ from qem_dask.system import usable_cores
 
 # Below this the C library reuses freed memory by itself.
 _WORTH_POOLING = MIB
+_CACHE_LINE = 64
 
 
 class HostBackend(ABC):
@@ -23,7 +24,7 @@ class HostBackend(ABC):
     batch_counts = 512 * 192 * 192
 
     def __init__(self) -> None:
-        self._pool = BufferPool(plain_bytes, idle_limit=usable_cores() * 128 * MIB)
+        self._pool = BufferPool(_aligned_bytes, idle_limit=usable_cores() * 192 * MIB)
 
     def run_all(self, jobs: Sequence[Callable[[], Result]], host_bytes: int) -> list[Result]:
         return [job() for job in jobs]
@@ -74,6 +75,11 @@ class HostBackend(ABC):
 
     @abstractmethod
     def encode_sums(self, values: HostArray, valid: Mask) -> Runs: ...
+
+
+def _aligned_bytes(size: int) -> Bytes:
+    buffer = plain_bytes(size + _CACHE_LINE)
+    return buffer[-buffer.ctypes.data % _CACHE_LINE :][:size]
 
 
 def _as_words(array: HostArray) -> HostArray:
