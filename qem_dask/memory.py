@@ -49,12 +49,16 @@ class BufferPool:
             buffer = self._allocate(capacity)
         # Through a memoryview, so that views of the array keep it alive, not just the buffer.
         array = np.frombuffer(buffer.data, np.uint8, size)
-        weakref.finalize(array, self._idle[buffer.size].append, buffer).atexit = False
+        weakref.finalize(array, self._give_back, self._idle[buffer.size], buffer).atexit = False
         return array
 
     def clear(self) -> None:
         """Free the idle buffers, and forget those in use."""
         self._idle = defaultdict(deque)
+
+    def _give_back(self, queue: deque[Bytes], buffer: Bytes) -> None:
+        queue.append(buffer)
+        self._trim(self._idle_limit)
 
     def _reuse(self, capacity: int) -> Bytes | None:
         candidate = capacity
