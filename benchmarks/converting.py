@@ -76,13 +76,19 @@ def cpu(recorder: Recorder, subject: Subject) -> None:
     dry = partial(qem_dask.convert, master, dry=True, backend="cpu")
     slow("cpu: convert --dry", dry, files=files, check=subject.is_expected, control=reading)
     timed = partial(recorder.time, files=[subject.qem])
-    dense = scan.to_dask().map_blocks(
-        lambda block: block[..., 0, 0].copy(), drop_axis=(2, 3), dtype=scan.dtype
+    # Every chunk is decoded whole, and one pixel of it kept. Dropping the axes would make Dask copy it.
+    dense, (row, column) = scan.to_dask(), (size // 2 for size in scan.shape[2:])
+    kept = dense.map_blocks(
+        lambda block: block[..., row, column, None, None].copy(),
+        chunks=(*dense.chunks[:2], 1, 1),
+        dtype=scan.dtype,
     )
+    pixel = qem_dask.open(master)[..., row, column]
     slow(
         "cpu: decode to dense frames",
-        partial(dense.compute, scheduler="threads", optimize_graph=False),
+        partial(kept.compute, scheduler="threads", optimize_graph=False),
         files=[subject.qem],
+        check=lambda found: (found[..., 0, 0] == pixel).all(),
         control=reading,
     )
     timed(
