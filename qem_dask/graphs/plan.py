@@ -18,7 +18,7 @@ from qem_dask.format.encoding import Encoding, pack_mask
 from qem_dask.format.envelope import pack_envelope
 from qem_dask.format.fields import serialise
 from qem_dask.graphs.crew import Crew
-from qem_dask.graphs.spans import chunks_per_span, cut_spans
+from qem_dask.graphs.spans import chunks_per_span, cut_spans, with_quick_start
 from qem_dask.graphs.tasks import Span
 from qem_dask.sources.description import Describer, with_source_hashes
 from qem_dask.sources.files import SourceFile
@@ -57,7 +57,8 @@ class Attempt:
             crew, encoding.chunk_count, length * encoding.lanes, length * self.frame_bytes
         )
         shard_starts = [-(-frame // length) for frame in self.reader.boundaries()]
-        for chunks in cut_spans(range(first_chunk, encoding.chunk_count), longest, shard_starts):
+        spans = cut_spans(range(first_chunk, encoding.chunk_count), longest, shard_starts)
+        for chunks in with_quick_start(spans):
             frames = range(chunks.start * length, min(chunks.stop * length, encoding.frames))
             yield Span(
                 self.reader.part(frames), encoding, frames, [file for at, file in self.hashed if at in frames]
