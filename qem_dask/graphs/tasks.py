@@ -16,7 +16,7 @@ from qem_dask.format.codecs import Chunk
 from qem_dask.format.encoding import Encoding, split_range
 from qem_dask.graphs.worker_side import parked
 from qem_dask.memory import HostArray
-from qem_dask.reading.comparison import Findings, compare_chunk, second_opinion, validate_chunk
+from qem_dask.reading.comparison import Findings, compare_chunk, read_witness, second_opinion, validate_chunk
 from qem_dask.reading.file import PIECE_BYTES, BodyReader
 from qem_dask.reading.products import Product
 from qem_dask.reading.stores import LazyStore
@@ -135,10 +135,14 @@ def check_span(
     if source is None:
         jobs += [partial(validate_chunk, backend, body, index, timeline) for index in indices]
         return Findings.of(backend.run_all(jobs, host_bytes)[len(blocks) :])
+    if sampled is not None and sampled.size:
+        jobs.append(partial(read_witness, source, sampled, timeline))
+    leading = len(jobs)
     jobs += [partial(compare_chunk, backend, body, index, source, sampled, timeline) for index in indices]
-    host_bytes += source.stored_bytes(batch_frames(backend, body.encoding))
-    findings, samples = zip(*backend.run_all(jobs, host_bytes)[len(blocks) :], strict=True)
-    confirmed = second_opinion(source, [sample for part in samples for sample in part], timeline)
+    results = backend.run_all(jobs, host_bytes + source.stored_bytes(batch_frames(backend, body.encoding)))
+    findings, parts = zip(*results[leading:], strict=True)
+    samples = [sample for part in parts for sample in part]
+    confirmed = second_opinion(results[len(blocks)], samples) if samples else Findings()
     source.check_unchanged()
     return Findings.of([*findings, confirmed])
 

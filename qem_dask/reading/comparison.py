@@ -11,7 +11,7 @@ from qem_dask.backends.encoder import dense_frames, read_batches, scratch_bytes
 from qem_dask.memory import HostArray
 from qem_dask.reading.checks import batch_ranges, checked_frames, read_well_formed
 from qem_dask.reading.file import BodyReader
-from qem_dask.sources.stored import FrameReader, Indices, positions_of
+from qem_dask.sources.stored import FrameReader, Indices, as_slice, positions_of
 from qem_dask.timeline import Timeline
 
 DIFFERENCES_SHOWN = 10
@@ -41,8 +41,6 @@ class Findings(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """Frames of the file that equal the source as we decode it, kept for a second opinion."""
-
     positions: Indices
     frames: HostArray
 
@@ -68,7 +66,7 @@ def compare_chunk(
     sampled: Indices | None,
     timeline: Timeline,
 ) -> tuple[Findings, list[Sample]]:
-    """The frames at `sampled` are returned for `second_opinion`. With None, all get it here."""
+    """The file's frames at `sampled` are returned for `second_opinion`. With None, all get it here."""
     encoding, chunk = body.encoding, body.chunks[index]
     with timeline.stage("read back"):
         data = read_well_formed(body, index, backend)
@@ -85,9 +83,9 @@ def compare_chunk(
             if findings[-1].differing:
                 continue
             if sampled is None:
-                findings.append(
-                    second_opinion(source, [Sample(positions, backend.download(in_file))], timeline)
-                )
+                whole = Sample(positions, backend.download(in_file))
+                findings.append(second_opinion(read_witness(source, positions, timeline), [whole]))
+                del whole
             elif wanted := [position for position in sampled.tolist() if position in frames]:
                 rows = [in_file[position - frames.start] for position in wanted]
                 samples.append(
@@ -98,14 +96,18 @@ def compare_chunk(
     return Findings.of(findings), samples
 
 
-def second_opinion(source: FrameReader, samples: Sequence[Sample], timeline: Timeline) -> Findings:
-    """Read the frames again through h5py, so that our own HDF5 decoder cannot vouch for itself."""
-    if not samples:
-        return Findings()
+def read_witness(source: FrameReader, positions: Indices, timeline: Timeline) -> Sample:
+    """Read frames again through h5py, so that our own HDF5 decoder cannot vouch for itself."""
+    with timeline.stage("h5py"):
+        return Sample(positions, source.read_independently(positions))
+
+
+def second_opinion(witness: Sample, samples: Sequence[Sample]) -> Findings:
+    """Compare samples of the file with the same frames of `witness`, whose positions rise."""
     positions = np.concatenate([sample.positions for sample in samples])
     frames = samples[0].frames if len(samples) == 1 else np.concatenate([sample.frames for sample in samples])
-    with timeline.stage("h5py"):
-        found = _differences(positions, source.read_independently(positions), frames)
+    rows = as_slice(np.searchsorted(witness.positions, positions))
+    found = _differences(positions, witness.frames[rows], frames)
     return found._replace(compared=0, frames_via_hdf5=positions.size)
 
 

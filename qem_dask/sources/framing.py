@@ -23,16 +23,18 @@ def first_misframed_slot(array: FrameArray, dataset: h5py.Dataset, slots: Indice
         return None
     leading = array.chunks[:-2]
     origins = np.stack(np.unravel_index(slots, array.shape[:-2]), axis=1) // leading * leading
-    origins, examples = np.unique(origins, axis=0, return_index=True)
+    examples: dict[tuple[int, ...], int] = {}
+    for origin, slot in zip(origins.tolist(), slots.tolist(), strict=True):
+        examples.setdefault(tuple(origin), slot)
     (rows, columns), (height, width) = array.detector, array.chunks[-2:]
     corners = [(row, column) for row in range(0, rows, height) for column in range(0, columns, width)]
     chunk_bytes = math.prod(array.chunks) * array.dtype.itemsize
     granule = 1 if array.storage == "LZ4" else 8 * array.dtype.itemsize
-    for origin, example in zip(origins.tolist(), examples, strict=True):
+    for origin, slot in sorted(examples.items()):
         for corner in corners:
             skipped, chunk = dataset.id.read_direct_chunk((*origin, *corner))
             if not (len(chunk) == chunk_bytes if skipped else _is_well_framed(chunk, chunk_bytes, granule)):
-                return int(slots[example])
+                return slot
     return None
 
 
