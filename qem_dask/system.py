@@ -147,6 +147,15 @@ def cached_pages(descriptor: int, offset: int, size: int) -> NDArray[np.bool_] |
     return None if failed else (pages & 1).astype(bool)
 
 
+def is_in_memory(descriptor: int) -> bool:
+    """Whether the file lies on a Linux tmpfs: no other kind that can be written to has seals."""
+    if sys.platform == "linux":
+        with suppress(OSError, AttributeError):  # a Python built on old headers lacks the name
+            fcntl.fcntl(descriptor, fcntl.F_GET_SEALS)
+            return True
+    return False
+
+
 def try_lock(descriptor: int) -> bool | None:
     """Lock a file until it is closed. False: another holds it. None: there are no locks here."""
     if sys.platform == "win32":

@@ -2,6 +2,7 @@
 
 import os
 
+import faults
 import h5py
 import numpy as np
 import pytest
@@ -125,6 +126,16 @@ def test_the_file_is_synced_dropped_and_verified_before_it_is_published(master, 
     qem_dask.convert(master, verify=True)
     folder_sync = [] if os.name == "nt" else ["sync_file"]
     assert steps == ["sync_file", "drop_cached", "verify_file", "rename_without_replacing", *folder_sync]
+
+
+@pytest.mark.parametrize("verify", [False, True])
+def test_only_a_file_to_verify_leaves_the_cache_as_it_is_written(tmp_path, monkeypatch, verify):
+    faults.shrink(monkeypatch.setattr)
+    monkeypatch.setattr("qem_dask.sink.partial._DIRTY_BYTES", 8192)
+    dropped = []
+    monkeypatch.setattr(system, "drop_cached", lambda _, *stretch: dropped.append(stretch))
+    qem_dask.convert(poisson((8, 512, 12, 12)), tmp_path / "scan.qem", verify=verify)
+    assert (any(dropped), () in dropped) == (verify, verify)
 
 
 @pytest.mark.parametrize("writer", ["ours", "another"])

@@ -53,7 +53,11 @@ def convert_source(
         run.warn(f"{source.name} holds {source.dtype}, which compact does not take. Using typed lanes.")
 
     shared = handling.every_host_writes and output is not None
-    with Draft(output, plan.identity, run.warn, shared=shared) if output else nullcontext() as draft:
+    with (
+        Draft(output, plan.identity, run.warn, shared=shared, to_verify=handling.verify)
+        if output
+        else nullcontext() as draft
+    ):
         # The journal has just been made, so a worker that sees it sees this very folder.
         crew = run.crew(
             source.files, [(os.fspath(draft.journal_path), None, None)] if draft and shared else []
@@ -72,7 +76,7 @@ def convert_source(
             report = replace(report, status="declined", complete=False, must_keep=everything)
         else:
             with run.timeline.stage("sync"):
-                draft.seal(envelope, drop_cached=handling.verify)
+                draft.seal(envelope)
             if handling.verify:
                 verdict = verify_file(run, draft.file.path, source, via_hdf5=handling.via_hdf5, name=path)
                 report = replace(report, verified=True, counts_compared=verdict.counts_compared)

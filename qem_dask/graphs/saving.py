@@ -91,5 +91,5 @@ def _transcode(run: Run, opened: Opened, body: BodyReader, encoding: Encoding, o
         run.progress.task("Converting", opened.path.name, encoding) as advance,
     ):
         written = write_through_driver(run, crew, attempt, draft, advance)
-        draft.seal(replace(attempt, encoding=encoding).envelope(written.body), drop_cached=False)
+        draft.seal(replace(attempt, encoding=encoding).envelope(written.body))
         draft.publish()

@@ -34,9 +34,7 @@ def write_copy(
                 data, sizes = read(index), tuple(array.size for array in arrays)
                 sink.append(EncodedChunk(first, frames, data, sizes, Survey(), checksum(data)), draft.store)
             body = sink.finish()
-        draft.seal(
-            pack_envelope(compose_document(description, encoding, body), body_offset), drop_cached=False
-        )
+        draft.seal(pack_envelope(compose_document(description, encoding, body), body_offset))
         draft.publish()
 
 

@@ -27,9 +27,19 @@ def _name_of(encoding: Encoding) -> str:
 
 class Draft:
     def __init__(
-        self, output: Output, identity: str | None, warn: Callable[[str], None], *, shared: bool = False
+        self,
+        output: Output,
+        identity: str | None,
+        warn: Callable[[str], None],
+        *,
+        shared: bool = False,
+        to_verify: bool = False,
     ) -> None:
-        """Work is resumed only under the same `identity`, so never under None."""
+        """Work is resumed only under the same `identity`, so never under None.
+
+        A file `to_verify` leaves the page cache, so that its check reads what storage holds.
+        """
+        self._to_verify = to_verify
         self.output, self._identity, self._warn, self._shared = output, identity, warn, shared
         self._file: PartialFile | None = None
         self._journal = Journal(output)
@@ -70,7 +80,7 @@ class Draft:
         path = self.output.partial_path(token)
         with self.output.writing():
             self.output.remove_partials(keep=old_path)
-        self._file = None if in_place else PartialFile(self.output, path, create=True)
+        self._file = None if in_place else self._open(path, create=True)
 
         if earlier and old_path:
             for encoded in self._read_back(old_path, earlier.chunks, encoding, ledger):
@@ -88,7 +98,7 @@ class Draft:
                 # Some mounts lock within one host only. A rival on another must find nothing to publish.
                 with self.output.writing():
                     old_path.rename(path)
-                self._file = PartialFile(self.output, path, create=False)
+                self._file = self._open(path, create=False)
         self._journal.begin(Heading(self._identity or "", _name_of(encoding), token, self._shared), kept)
         self._recorded, self._earlier = len(kept), None
         self.file.truncate(body_offset + ledger.size)
@@ -103,11 +113,11 @@ class Draft:
         self._journal.record(encoded)
         self._recorded += 1
 
-    def seal(self, envelope: bytes, *, drop_cached: bool) -> None:
+    def seal(self, envelope: bytes) -> None:
         """Write the header, last, and make the whole file durable."""
         self.file.write(envelope, 0)
         self.file.sync()
-        if drop_cached:
+        if self._to_verify:
             self.file.drop_cached()
         self.file.close()
 
@@ -141,6 +151,9 @@ class Draft:
                 f"Run the same command again to resume. To discard the work instead, delete "
                 f"{self._journal.path} and {self.output.partial_path('*').name}."
             )
+
+    def _open(self, path: Path, *, create: bool) -> PartialFile:
+        return PartialFile(self.output, path, create=create, keep_cached=not self._to_verify)
 
     def _find_earlier_work(self) -> Contents | None:
         earlier, path = self._journal.read(), self.output.path

@@ -11,6 +11,7 @@ from pathlib import Path
 from qem_dask import system
 from qem_dask.errors import OutputError
 from qem_dask.memory import MIB, Bytes
+from qem_dask.sink.mapped import MappedWriter
 from qem_dask.sink.output import Output
 from qem_dask.sources.files import opened_for_reading
 from qem_dask.text import reason
@@ -22,21 +23,26 @@ _FOLIO_BYTES = 2 * MIB
 
 
 class PartialFile:
-    def __init__(self, output: Output, path: Path, *, create: bool) -> None:
+    def __init__(self, output: Output, path: Path, *, create: bool, keep_cached: bool = True) -> None:
         """Without `create` it must exist, so a task that outlives its run finds nothing to write to."""
-        self.output, self.path = output, path
+        self.output, self.path, self._keep_cached = output, path, keep_cached
         # Starting write-back takes time too, so it has a thread of its own.
         self._flusher = ThreadPoolExecutor(1, "qem-flush")
         self._started: deque[tuple[int, int, Future[None]]] = deque()
         with output.writing():
             self._descriptor = system.open_file(path, os.O_RDWR | (os.O_CREAT | os.O_EXCL if create else 0))
+        self._mapped = MappedWriter(self._descriptor)
 
     def write(self, data: bytes | Bytes, offset: int) -> None:
         with self.output.writing():
             system.write_at(self._descriptor, data, offset)
 
     def append(self, data: Bytes, offset: int) -> None:
-        """Write at rising offsets, keeping the dirty pages bounded."""
+        """Write at rising offsets, keeping the dirty pages bounded. `data` must not change afterwards."""
+        if self._mapped.suits(data):
+            with self.output.writing():
+                self._mapped.start(data, offset)
+            return
         self.write(data, offset)
         # Only whole folios are sent off: the next write would have to wait for a partial one.
         start, stop = (at - at % _FOLIO_BYTES for at in (offset, offset + data.size))
@@ -47,17 +53,22 @@ class PartialFile:
             if self._started and stop - self._started[0][0] > _DIRTY_BYTES:
                 first, last = self._started[0][0], self._join_flushes(stop - _DIRTY_BYTES)
                 system.write_back(self._descriptor, first, last - first, wait=True)
+                if not self._keep_cached:  # now it costs no time
+                    self._flusher.submit(system.drop_cached, self._descriptor, first, last - first)
 
     def read(self, data: Bytes, offset: int) -> int:
         with self.output.writing():
+            self._mapped.wait()
             return system.read_into(self._descriptor, data, offset)
 
     def truncate(self, size: int) -> None:
         with self.output.writing():
+            self._mapped.wait()
             os.ftruncate(self._descriptor, size)
 
     def sync(self) -> None:
         with self.output.syncing():
+            self._mapped.wait()
             self._join_flushes(math.inf)
             system.sync_file(self._descriptor)
 
@@ -67,10 +78,12 @@ class PartialFile:
 
     def close(self) -> None:
         self._flusher.shutdown(cancel_futures=True)
+        self._mapped.stop()
         descriptor, self._descriptor = self._descriptor, -1
         if descriptor >= 0:
             with self.output.syncing():  # a network file system may report a failed write only now
                 os.close(descriptor)
+                self._mapped.wait()
                 self._join_flushes(math.inf)
 
     def _join_flushes(self, before: float) -> int:

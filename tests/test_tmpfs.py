@@ -1,0 +1,91 @@
+"""Outputs on a tmpfs, which several threads write through mappings."""
+
+import errno
+import os
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import faults
+import numpy as np
+import pytest
+from acquisitions import names_in
+from clusters import make_sample
+from qem_files import body_of
+
+import qem_dask
+from qem_dask import OutputError, system
+from qem_dask.sink import mapped
+
+pytestmark = pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="there is no /dev/shm")
+
+
+@pytest.fixture
+def sample(tmp_path):
+    return make_sample(tmp_path, 16)
+
+
+@pytest.fixture
+def copies(monkeypatch):
+    """The offsets written through a mapping. Each copy is late, so that whoever does not wait finds zeros."""
+    offsets, copy = [], mapped.MappedWriter._copy
+
+    def late_copy(writer, data, offset):
+        time.sleep(0.05)
+        copy(writer, data, offset)
+        offsets.append(offset)
+
+    monkeypatch.setattr(mapped.MappedWriter, "_copy", late_copy)
+    monkeypatch.setattr(mapped, "_WORTH_MAPPING", 1)
+    monkeypatch.setattr(system, "usable_cores", lambda: 16)
+    return offsets
+
+
+@pytest.fixture
+def output(monkeypatch, copies):
+    faults.shrink(monkeypatch.setattr)
+    with TemporaryDirectory(dir="/dev/shm") as folder:
+        yield Path(folder) / "scan.qem"
+
+
+def test_a_conversion_has_the_same_body(sample, output, copies):
+    assert qem_dask.convert(sample.master, output, verify=True).verified
+    assert (body_of(output), len(copies)) == (sample.body, 16)
+
+
+def test_an_export_has_the_same_counts(sample, output, copies):
+    qem_dask.export(sample.master, output.with_suffix(".npy"))
+    assert copies
+    assert np.array_equal(np.load(output.with_suffix(".npy")), sample.data)
+
+
+def test_a_tmpfs_that_fills_keeps_the_work_for_later(sample, output, monkeypatch):
+    reserve, reserved = os.posix_fallocate, []
+
+    def reserve_ten(*arguments):
+        if len(reserved) == 10:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        reserved.append(reserve(*arguments))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "posix_fallocate", reserve_ten)
+        with pytest.raises(OutputError, match=r"(?s)Make room.*to resume"):
+            qem_dask.convert(sample.master, output)
+    assert qem_dask.convert(sample.master, output).resumed_frames == 10 * faults.CHUNK_FRAMES
+    assert (body_of(output), names_in(output.parent)) == (sample.body, [output.name])
+
+
+@pytest.mark.parametrize("failing_copy", [0, 15])
+def test_nothing_is_published_after_a_copy_fails(sample, output, monkeypatch, failing_copy):
+    copy, offsets = mapped.MappedWriter._copy, []
+
+    def faulty_copy(writer, data, offset):
+        offsets.append(offset)
+        if offsets.index(offset) == failing_copy:
+            raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
+        copy(writer, data, offset)
+
+    monkeypatch.setattr(mapped.MappedWriter, "_copy", faulty_copy)
+    with pytest.raises(OutputError, match=os.strerror(errno.ENOMEM)):
+        qem_dask.convert(sample.master, output)
+    assert not output.exists()
