@@ -58,7 +58,8 @@ class BufferPool:
 
     def _give_back(self, queue: deque[Bytes], buffer: Bytes) -> None:
         queue.append(buffer)
-        self._trim(self._idle_limit)
+        # Laxer than in `take`, or each run would end by freeing what the next one needs.
+        self._trim(2 * self._idle_limit)
 
     def _reuse(self, capacity: int) -> Bytes | None:
         candidate = capacity

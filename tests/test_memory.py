@@ -21,7 +21,7 @@ def pool(made):
         made.append(weakref.ref(buffer))
         return buffer
 
-    return BufferPool(allocate, idle_limit=2 * MIB)
+    return BufferPool(allocate, idle_limit=MIB)
 
 
 def test_a_buffer_is_reused_only_once_no_view_of_it_is_left(pool, made):
@@ -32,7 +32,7 @@ def test_a_buffer_is_reused_only_once_no_view_of_it_is_left(pool, made):
     assert len(made) == len(both)
 
 
-def test_buffers_beyond_the_idle_limit_are_freed_as_they_come_back(pool, made):
+def test_buffers_beyond_twice_the_idle_limit_are_freed_as_they_come_back(pool, made):
     held = [pool.take(MIB) for _ in range(5)]
     del held
     assert sum(buffer() is not None for buffer in made) == 2

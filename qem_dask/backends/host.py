@@ -24,7 +24,7 @@ class HostBackend(ABC):
     batch_counts = 512 * 192 * 192
 
     def __init__(self) -> None:
-        self._pool = BufferPool(_aligned_bytes, idle_limit=usable_cores() * 192 * MIB)
+        self._pool = BufferPool(_aligned_bytes, idle_limit=usable_cores() * 128 * MIB)
 
     def run_all(self, jobs: Sequence[Callable[[], Result]], host_bytes: int) -> list[Result]:
         return [job() for job in jobs]
