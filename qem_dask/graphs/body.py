@@ -42,7 +42,7 @@ def write_through_driver(
             sink.append(encoded, None)
             advance(encoded.frames)
         resumed = sink.ledger.frames
-        spans = attempt.spans(crew, len(sink.ledger.chunks))
+        spans = attempt.spans(crew, len(sink.ledger.chunks), dry=draft is None)
         with closing(
             run_in_order(crew, (_encode_call(attempt, span) for span in spans), run.timeline)
         ) as results:

@@ -21,7 +21,7 @@ _LATECOMER_SECONDS = 10  # how long fit workers wait for the others to answer
 _SCHEDULER_SECONDS = 30
 WAIT_FOR_WORKERS_SECONDS = 15
 # A GPU task spreads its chunks over threads of its own, so a few tasks fill a GPU.
-_TASKS_PER_GPU = 4
+_TASKS_PER_GPU = 5
 # Results are taken in order, so slow workers hold a GPU up unless there are many of them.
 _CPU_THREADS_WORTH_A_GPU = 16
 

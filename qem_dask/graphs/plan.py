@@ -18,7 +18,7 @@ from qem_dask.format.encoding import Encoding, pack_mask
 from qem_dask.format.envelope import pack_envelope
 from qem_dask.format.fields import serialise
 from qem_dask.graphs.crew import Crew
-from qem_dask.graphs.spans import chunks_per_span, cut_spans, with_quick_start
+from qem_dask.graphs.spans import chunks_per_span, cut_spans
 from qem_dask.graphs.tasks import Span
 from qem_dask.sources.description import Describer, with_source_hashes
 from qem_dask.sources.files import SourceFile
@@ -51,14 +51,13 @@ class Attempt:
     frame_bytes: int  # an estimate
     hashed: tuple[tuple[int, SourceFile], ...] = ()  # files to hash, each with its first frame
 
-    def spans(self, crew: Crew | None, first_chunk: int = 0) -> Iterator[Span]:
+    def spans(self, crew: Crew | None, first_chunk: int = 0, *, dry: bool = False) -> Iterator[Span]:
         encoding, length = self.encoding, self.encoding.chunk_frames
-        longest = chunks_per_span(
-            crew, encoding.chunk_count, length * encoding.lanes, length * self.frame_bytes
-        )
+        # Results that wait for no writer may be twice as large, which halves Dask's share of the time.
+        chunk_bytes = -(-length * self.frame_bytes // (2 if dry else 1))
+        longest = chunks_per_span(crew, encoding.chunk_count, length * encoding.lanes, chunk_bytes)
         shard_starts = [-(-frame // length) for frame in self.reader.boundaries()]
-        spans = cut_spans(range(first_chunk, encoding.chunk_count), longest, shard_starts)
-        for chunks in with_quick_start(spans):
+        for chunks in cut_spans(range(first_chunk, encoding.chunk_count), longest, shard_starts):
             frames = range(chunks.start * length, min(chunks.stop * length, encoding.frames))
             yield Span(
                 self.reader.part(frames), encoding, frames, [file for at, file in self.hashed if at in frames]

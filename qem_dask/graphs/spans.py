@@ -9,7 +9,7 @@ from qem_dask.memory import MIB
 # A task should take 0.3 s or more on a core, so that Dask's few milliseconds do not matter.
 # A GPU takes a shard or two, and works on their chunks side by side.
 _COUNTS = {False: 160_000_000, True: 1_400_000_000}
-_RESULT_BYTES = {False: 48 * MIB, True: 256 * MIB}
+_RESULT_BYTES = {False: 48 * MIB, True: 128 * MIB}
 
 
 def chunks_per_span(
@@ -39,11 +39,3 @@ def cut_spans(chunks: range, longest: int, shard_starts: Sequence[int] = ()) -> 
             for k in range(parts)
         ]
     return spans
-
-
-def with_quick_start(spans: list[range]) -> list[range]:
-    """Cut the first span in two: the writer has nothing to do until a task ends."""
-    if not spans or len(spans[0]) < 3:
-        return spans
-    cut = len(spans[0]) // 3
-    return [spans[0][:cut], spans[0][cut:], *spans[1:]]
