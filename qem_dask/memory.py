@@ -13,6 +13,7 @@ import psutil
 from numpy.typing import NDArray
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
+_CACHE_LINE = 64
 
 Bytes = NDArray[np.uint8]
 HostArray = NDArray[Any]
@@ -21,6 +22,12 @@ Allocator = Callable[[int], Bytes]
 
 def plain_bytes(size: int) -> Bytes:
     return np.empty(size, np.uint8)
+
+
+def aligned_bytes(size: int) -> Bytes:
+    """On a cache line, which lets the decoders store whole lines."""
+    buffer = plain_bytes(size + _CACHE_LINE)
+    return buffer[-buffer.ctypes.data % _CACHE_LINE :][:size]
 
 
 def rounded_size(size: int) -> int:
@@ -49,17 +56,12 @@ class BufferPool:
             buffer = self._allocate(capacity)
         # Through a memoryview, so that views of the array keep it alive, not just the buffer.
         array = np.frombuffer(buffer.data, np.uint8, size)
-        weakref.finalize(array, self._give_back, self._idle[buffer.size], buffer).atexit = False
+        weakref.finalize(array, self._idle[buffer.size].append, buffer).atexit = False
         return array
 
     def clear(self) -> None:
         """Free the idle buffers, and forget those in use."""
         self._idle = defaultdict(deque)
-
-    def _give_back(self, queue: deque[Bytes], buffer: Bytes) -> None:
-        queue.append(buffer)
-        # Laxer than in `take`, or each run would end by freeing what the next one needs.
-        self._trim(2 * self._idle_limit)
 
     def _reuse(self, capacity: int) -> Bytes | None:
         candidate = capacity

@@ -60,7 +60,7 @@ def test_streams_equal_the_reference_and_decode(backend, seed, frames, lanes, hi
         assert np.array_equal(array, wanted)
 
 
-@pytest.mark.parametrize("lanes", [1000, 16384 + 32])  # the larger is stored past the processor's cache
+@pytest.mark.parametrize("lanes", [1000, 16385, 16416])  # only the last is stored past the processor's cache
 def test_dim_streams_decode(backend, lanes):
     values = dim_values(512, lanes)
     with backend.working(0):

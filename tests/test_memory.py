@@ -6,6 +6,7 @@ import weakref
 import numpy as np
 import pytest
 
+from qem_dask.backends.choice import get_backend
 from qem_dask.memory import MIB, BufferPool
 
 
@@ -32,10 +33,16 @@ def test_a_buffer_is_reused_only_once_no_view_of_it_is_left(pool, made):
     assert len(made) == len(both)
 
 
-def test_buffers_beyond_twice_the_idle_limit_are_freed_as_they_come_back(pool, made):
-    held = [pool.take(MIB) for _ in range(5)]
+def test_idle_buffers_beyond_the_limit_make_room_for_another_size(pool, made):
+    held = [pool.take(MIB // 4) for _ in range(8)]
     del held
-    assert sum(buffer() is not None for buffer in made) == 2
+    pool.take(MIB // 2)
+    assert sum(buffer() is not None for buffer in made[:8]) == 2
+
+
+def test_large_cpu_buffers_start_on_a_cache_line():
+    held = [get_backend("cpu").host_buffer(MIB + 4096 * index) for index in range(8)]
+    assert not any(buffer.ctypes.data % 64 for buffer in held)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")

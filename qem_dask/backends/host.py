@@ -11,12 +11,11 @@ from numpy.typing import DTypeLike
 
 from qem_dask.backends.base import Block, Encoded, Result, Runs
 from qem_dask.format.encoding import Mask
-from qem_dask.memory import MIB, BufferPool, Bytes, HostArray, available_memory, plain_bytes
+from qem_dask.memory import MIB, BufferPool, Bytes, HostArray, aligned_bytes, available_memory, plain_bytes
 from qem_dask.system import usable_cores
 
 # Below this the C library reuses freed memory by itself.
 _WORTH_POOLING = MIB
-_CACHE_LINE = 64
 
 
 class HostBackend(ABC):
@@ -24,7 +23,7 @@ class HostBackend(ABC):
     batch_counts = 512 * 192 * 192
 
     def __init__(self) -> None:
-        self._pool = BufferPool(_aligned_bytes, idle_limit=usable_cores() * 128 * MIB)
+        self._pool = BufferPool(aligned_bytes, idle_limit=usable_cores() * 128 * MIB)
 
     def run_all(self, jobs: Sequence[Callable[[], Result]], host_bytes: int) -> list[Result]:
         return [job() for job in jobs]
@@ -75,11 +74,6 @@ class HostBackend(ABC):
 
     @abstractmethod
     def encode_sums(self, values: HostArray, valid: Mask) -> Runs: ...
-
-
-def _aligned_bytes(size: int) -> Bytes:
-    buffer = plain_bytes(size + _CACHE_LINE)
-    return buffer[-buffer.ctypes.data % _CACHE_LINE :][:size]
 
 
 def _as_words(array: HostArray) -> HostArray:

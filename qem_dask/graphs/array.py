@@ -73,10 +73,8 @@ class _Indexable:
 
     def __getitem__(self, key: object) -> Any:
         positions, pixels, arrange = parse_key(key, self.shape)
-        cpu, store = get_backend("cpu"), self._resident or self._lazy
-        backend = self._resident.backend if self._resident else cpu
-        # Chunks come and go, so they reuse memory: fresh pages would add half to the time.
-        return arrange(fetch(store, backend, positions, pixels, threads=1, empty=cpu.empty))
+        backend = self._resident.backend if self._resident else get_backend("cpu")
+        return arrange(fetch(self._resident or self._lazy, backend, positions, pixels, threads=1))
 
 
 def dask_array(lazy: LazyStore, resident: ResidentStore | None, chunks: Any) -> Any:

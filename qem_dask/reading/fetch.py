@@ -1,14 +1,12 @@
 """Collecting frames from a store into one array, on the host or the GPU."""
 
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-import numpy as np
-from numpy.typing import DTypeLike
-
 from qem_dask.backends.base import Array, Backend
-from qem_dask.memory import MIB, HostArray
+from qem_dask.memory import MIB, aligned_bytes
 from qem_dask.reading.stores import Destination, Store
 from qem_dask.sources.stored import Indices
 from qem_dask.system import usable_cores
@@ -37,9 +35,8 @@ def fetch(
     *,
     device: bool = False,
     threads: int | None = None,
-    empty: Callable[[tuple[int, int], DTypeLike], HostArray] = np.empty,
 ) -> Array:
-    """Positions x pixels, in an array from `empty` or, with `device`, from the caller's CuPy pool."""
+    """Positions x pixels. With `device`, a CuPy array from the caller's own pool."""
     shape = (positions.size, store.valid.size if pixels is None else pixels.size)
     if device:
         with backend.xp.cuda.Device(getattr(backend, "index", None)):
@@ -47,7 +44,7 @@ def fetch(
             # The block may still be in use by work queued on the caller's stream.
             backend.xp.cuda.get_current_stream().synchronize()
     else:
-        result = empty(shape, store.dtype)
+        result = aligned_bytes(math.prod(shape) * store.dtype.itemsize).view(store.dtype).reshape(shape)
     if result.size:
         side_by_side(
             backend, store.readers(backend, positions, pixels, Destination(backend, result)), threads
