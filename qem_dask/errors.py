@@ -1,4 +1,4 @@
-"""Every exception and warning that qem_dask raises on purpose."""
+"""The errors and warnings that reach users."""
 
 
 class QemError(Exception):
@@ -43,3 +43,9 @@ class TooLargeError(QemError, MemoryError):
 
 class DiskFullError(OutputError):
     """The output's disk filled up. Work done so far is worth keeping."""
+
+
+def damaged(name: object, cause: object) -> DamagedFileError:
+    return DamagedFileError(
+        f"{name} is damaged: {cause}. Restore it from a copy, or convert its source again."
+    )

@@ -180,6 +180,14 @@ class TestDectris:
         assert again.complete
         assert_same_bits(qem_dask.open(again.output)[...], data)
 
+    @pytest.mark.parametrize("flag", [np.uint8(2), np.float32(0.5), np.uint64(2**32)])
+    def test_no_flag_is_lost_from_a_mask_of_another_type(self, tmp_path, out, flag):
+        own, added = np.zeros((4, 4), flag.dtype), np.eye(4)
+        own[0, 1] = flag
+        qem = converted(write_acquisition(tmp_path, poisson((2, 2, 4, 4)), mask=own), tmp_path, mask=added)
+        exported = qem_dask.open(qem_dask.export(qem, out / "b_master.h5").output)
+        assert np.array_equal(exported.valid, (own == 0) & (added == 0))
+
     def test_an_array_gets_a_master_and_a_companion(self, tmp_path, out):
         flags = np.eye(4, 6)
         qem = converted(poisson((3, 5, 4, 6)), tmp_path, mask=flags, voltage_kv=60, scan_sampling_a=0.7)

@@ -15,6 +15,7 @@ from qem_dask import system
 from qem_dask.format.encoding import Mask
 from qem_dask.memory import HostArray
 from qem_dask.sink.output import Output, new_token, remove
+from qem_dask.sources.companions import STEM_GROUP, STEM_SIZES
 from qem_dask.sources.layouts import DATA, DETECTOR, SPECIFIC
 from qem_dask.sources.names import NXEM_ENDING, stem_of
 
@@ -124,14 +125,13 @@ def describe_detector(file: h5py.File, shape: tuple[int, ...], dtype: np.dtype[A
         f"{SPECIFIC}/x_pixels_in_detector": shape[3],
     }
     mask = file.get(f"{SPECIFIC}/pixel_mask")
-    flags = mask[()] if isinstance(mask, h5py.Dataset) and mask.shape == valid.shape else 0
+    has_flags = isinstance(mask, h5py.Dataset) and mask.shape == valid.shape and mask.dtype.kind in "ui"
+    flags = mask[()].astype(np.uint32) if has_flags else np.uint32(0)
     facts = {
         f"{SPECIFIC}/compression": np.bytes_("bslz4"),
         f"{SPECIFIC}/nimages": np.uint64(1),
         f"{SPECIFIC}/ntrigger": np.uint64(shape[0] * shape[1]),
-        f"{SPECIFIC}/pixel_mask": np.where(valid, 0, np.where(flags, flags, _MASKED_BY_USER)).astype(
-            np.uint32
-        ),
+        f"{SPECIFIC}/pixel_mask": np.where(valid, 0, np.where(flags, flags, _MASKED_BY_USER)),
     }
     for name in facts:
         file.pop(name, None)
@@ -147,14 +147,11 @@ def link_shards(file: h5py.File, names: Sequence[str]) -> None:
 
 
 def write_companion(path: Path, raster: tuple[int, ...], settings: Mapping[str, float]) -> None:
-    sizes = {
-        "NumPixelsY": raster[0],
-        "NumPixelsX": raster[1],
-        "IsPixelSizeCalibrated": int("Pixel Size" in settings),
-    }
+    sizes = {field.partition("@")[2]: size for field, size in zip(STEM_SIZES, raster, strict=False)}
+    sizes["IsPixelSizeCalibrated"] = int("Pixel Size" in settings)
     buffer = io.BytesIO()
     with h5py.File(buffer, "w") as file:
-        group = file.create_group("STEM Metadata")
+        group = file.create_group(STEM_GROUP)
         for name, value in {**sizes, **settings}.items():
             group.attrs[name] = [value]
     path.write_bytes(buffer.getvalue())

@@ -9,7 +9,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from qem_dask.errors import DamagedFileError
+from qem_dask.errors import damaged
 from qem_dask.format.calibration import Calibration, read_calibration
 from qem_dask.format.document import Description
 from qem_dask.format.embedded import embedded_files
@@ -17,22 +17,13 @@ from qem_dask.format.encoding import Mask, Shape
 from qem_dask.format.fields import FormatError
 from qem_dask.sink import dectris
 from qem_dask.sources.acquisition import open_acquisition
-from qem_dask.sources.companions import NXEM_LINK, read_companion
+from qem_dask.sources.companions import NXEM_GROUP, NXEM_LINK, NXEM_SIZES, STEM_SIZES, read_companion
 from qem_dask.sources.description import scientific_metadata
 from qem_dask.sources.hdf5 import HDF5_ERRORS
 from qem_dask.sources.inventory import walk, whole_number
 from qem_dask.sources.layouts import DETECTOR
 from qem_dask.sources.names import NXEM_ENDING
 from qem_dask.sources.options import Selection
-
-_NXEM_GROUP = "electron_microscope"
-# Where companions give the scan's size, as `source_metadata` names it, and the axis that each gives.
-_SIZE_FIELDS = {
-    "STEM Metadata@NumPixelsY": 0,
-    "STEM Metadata@NumPixelsX": 1,
-    f"{_NXEM_GROUP}/scan_controller/regular_scan/n_pixels_y": 0,
-    f"{_NXEM_GROUP}/scan_controller/regular_scan/n_pixels_x": 1,
-}
 
 
 class Restored:
@@ -54,7 +45,7 @@ class Restored:
                 else:
                     self.unused.append(file.name)
         except FormatError as error:
-            raise DamagedFileError(f"{name} is damaged: {error}. Restore it from a copy.") from None
+            raise damaged(name, error) from None
 
     @property
     def companion_names(self) -> list[str]:
@@ -69,7 +60,7 @@ class Restored:
             dectris.link_shards(file, shards)
             file.attrs["scan_shape"] = shape[:2]
             if self._nxem_name in self._companions:
-                file[NXEM_LINK] = h5py.ExternalLink(self._nxem_name, f"/{_NXEM_GROUP}")
+                file[NXEM_LINK] = h5py.ExternalLink(self._nxem_name, f"/{NXEM_GROUP}")
             if dwell_time_us and f"{DETECTOR}/count_time" not in file:
                 file[f"{DETECTOR}/count_time"] = dwell_time_us / 1e6
         (folder / self._master_name).write_bytes(buffer.getvalue())
@@ -119,7 +110,8 @@ class Restored:
         fields = self._scientific.get("source_metadata", {})
         stale = {
             key: shape[axis]
-            for key, axis in _SIZE_FIELDS.items()
+            for sizes in (STEM_SIZES, NXEM_SIZES)
+            for axis, key in enumerate(sizes)
             if whole_number(fields, key) not in (None, shape[axis])
         }
         buffer = io.BytesIO(companion)
@@ -138,7 +130,7 @@ class Restored:
 def _holds_nxem(content: bytes) -> bool:
     try:
         with h5py.File(io.BytesIO(content), "r") as file:
-            return _NXEM_GROUP in file
+            return NXEM_GROUP in file
     except HDF5_ERRORS:
         return False
 

@@ -13,8 +13,11 @@ from qem_dask.sources.instrument import MICRO, TIME_UNITS, Units, measure
 from qem_dask.sources.inventory import Inventory, scalar, take_inventory, text, whole_number
 
 NXEM_LINK = "entry/instrument/electron_microscope"
-_NXEM, _STEM = "electron_microscope", "STEM Metadata"
-_REGULAR = f"{_NXEM}/scan_controller/regular_scan"
+NXEM_GROUP, STEM_GROUP = "electron_microscope", "STEM Metadata"
+_REGULAR = f"{NXEM_GROUP}/scan_controller/regular_scan"
+# The fields that give the scan's rows and columns.
+NXEM_SIZES = (f"{_REGULAR}/n_pixels_y", f"{_REGULAR}/n_pixels_x")
+STEM_SIZES = (f"{STEM_GROUP}@NumPixelsY", f"{STEM_GROUP}@NumPixelsX")
 _STEP_UNITS: Units = {
     "m": 10,
     "nm": 1,
@@ -65,9 +68,9 @@ def read_companion(path: Path) -> Companion:
 
 
 def _interpreted(path: Path, fields: Json) -> Companion:
-    if nxem := {key: value for key, value in fields.items() if key.startswith(f"{_NXEM}/")}:
+    if nxem := {key: value for key, value in fields.items() if key.startswith(f"{NXEM_GROUP}/")}:
         return _nxem_companion(path, nxem)
-    if stem := {key: value for key, value in fields.items() if key.startswith(f"{_STEM}@")}:
+    if stem := {key: value for key, value in fields.items() if key.startswith(f"{STEM_GROUP}@")}:
         return _stem_companion(path, stem)
     return Companion(path, unreadable=f"{path} holds no scan metadata.")
 
@@ -97,13 +100,13 @@ def _nxem_companion(path: Path, fields: Json) -> Companion:
     found = {
         quantity: measure(
             fields,
-            f"{_NXEM}/{quantity.replace('_row', '_y').replace('_column', '_x')}",
+            f"{NXEM_GROUP}/{quantity.replace('_row', '_y').replace('_column', '_x')}",
             units,
             file=path.name,
         )
         for quantity, units in tables.items()
     }
-    kind = text(fields, f"{_NXEM}/scan_controller/scan_type").lower()
+    kind = text(fields, f"{NXEM_GROUP}/scan_controller/scan_type").lower()
     pattern = text(fields, f"{_REGULAR}/scan_pattern").lower()
     repeats = whole_number(fields, f"{_REGULAR}/n_frames") or 1
     unusual = None
@@ -113,20 +116,20 @@ def _nxem_companion(path: Path, fields: Json) -> Companion:
         unusual = f"the scan was repeated {repeats} times (n_frames)"
     elif pattern not in ("", "raster", "serpentine"):
         unusual = f"the scan pattern is {pattern!r}, neither raster nor serpentine"
-    raster = _raster(fields, f"{_REGULAR}/n_pixels_y", f"{_REGULAR}/n_pixels_x")
+    raster = _raster(fields, *NXEM_SIZES)
     return Companion(path, fields, raster, _known(found), pattern == "serpentine" and not unusual, unusual)
 
 
 def _stem_companion(path: Path, fields: Json) -> Companion:
     found = {
-        calibration.VOLTAGE: measure(fields, f"{_STEM}@High Tension", _VOLTAGE_UNITS, "V", path.name),
-        calibration.CAMERA_LENGTH: measure(fields, f"{_STEM}@Camera Length", _LENGTH_UNITS, "m", path.name),
+        calibration.VOLTAGE: measure(fields, f"{STEM_GROUP}@High Tension", _VOLTAGE_UNITS, "V", path.name),
+        calibration.CAMERA_LENGTH: measure(
+            fields, f"{STEM_GROUP}@Camera Length", _LENGTH_UNITS, "m", path.name
+        ),
     }
-    step = measure(fields, f"{_STEM}@Pixel Size", _STEP_UNITS, "nm", path.name)
-    if scalar(fields, f"{_STEM}@IsPixelSizeCalibrated") == 1:
+    step = measure(fields, f"{STEM_GROUP}@Pixel Size", _STEP_UNITS, "nm", path.name)
+    if scalar(fields, f"{STEM_GROUP}@IsPixelSizeCalibrated") == 1:
         found |= dict.fromkeys(calibration.SCAN_STEP, step)
     elif step:
         fields = fields | {"scan_sampling_nominal_A": step.value}
-    return Companion(
-        path, fields, _raster(fields, f"{_STEM}@NumPixelsY", f"{_STEM}@NumPixelsX"), _known(found)
-    )
+    return Companion(path, fields, _raster(fields, *STEM_SIZES), _known(found))
