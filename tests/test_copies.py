@@ -38,6 +38,14 @@ def test_saving_names_what_is_left_out(tmp_path, verb):
         verb(source, dataset="first").save(tmp_path / "copy.qem")
 
 
+@pytest.mark.parametrize("verb", [qem_dask.open, qem_dask.load])
+def test_a_copy_of_an_incomplete_qem_says_so_too(tmp_path, verb):
+    source = write_file(tmp_path / "two.h5", {"first": DATA, "second": DATA})
+    incomplete = qem_dask.convert(source, dataset="first").output
+    with pytest.warns(QemWarning, match=r"copy\.qem is not complete: it lacks /second .* Keep two\.h5"):
+        verb(incomplete).save(tmp_path / "copy.qem")
+
+
 def test_the_master_and_the_companion_come_back_byte_for_byte(master, tmp_path):
     companion = write_stem_companion(master, 2, 8)
     report = qem_dask.export(qem_dask.convert(master).output, tmp_path / "scan_embedded.zip")

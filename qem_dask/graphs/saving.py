@@ -9,7 +9,7 @@ import numpy as np
 
 from qem_dask.errors import UsageError
 from qem_dask.format.codecs import COMPACT, FLOAT32_LANES, check_codec_choice, codec_for
-from qem_dask.format.document import body_offset_bound
+from qem_dask.format.document import Description, body_offset_bound
 from qem_dask.format.encoding import Encoding
 from qem_dask.format.header import Header
 from qem_dask.graphs.body import write_through_driver
@@ -37,8 +37,7 @@ def save_scan(
     if resident:
         description = opened.description(resident.encoding)
         write_copy(output, description, resident.encoding, resident.chunks, resident.chunk_bytes)
-        if isinstance(opened.content, Source) and (origin := description.origin):
-            _warn_if_incomplete(path, origin.left_out, opened.content.paths_of(origin.must_keep))
+        _warn_if_copy_is_incomplete(path, opened, description)
     else:
         with start_run(backend=backend) as run:
             export_qem(run, opened, output, None)
@@ -59,19 +58,28 @@ def export_qem(run: Run, opened: Opened, output: Output, codec: str | None) -> N
                 f"{opened.path} holds {stored}, and compact takes {', '.join(COMPACT.dtypes)}. "
                 "Leave out --codec."
             )
+    description = opened.description()
     if codec is None or body.encoding.codec in (codec_for(codec, stored), FLOAT32_LANES):
         write_copy(
             output,
-            opened.description(),
+            description,
             body.encoding,
             body.chunks,
             lambda index: body.read_chunk(index, plain_bytes),
         )
     else:
         _transcode(run, opened, body, replace(body.encoding, codec=codec_for(codec, stored)), output)
+    _warn_if_copy_is_incomplete(output.path, opened, description)
 
 
-def _warn_if_incomplete(path: Path, left_out: Sequence[str], must_keep: Sequence[Path]) -> None:
+def _warn_if_copy_is_incomplete(path: Path, opened: Opened, description: Description) -> None:
+    if origin := description.origin:
+        source = opened.content
+        must_keep = source.paths_of(origin.must_keep) if isinstance(source, Source) else origin.must_keep
+        _warn_if_incomplete(path, origin.left_out, must_keep)
+
+
+def _warn_if_incomplete(path: Path, left_out: Sequence[str], must_keep: Sequence[object]) -> None:
     if left_out:
         warn_user(f"{path} is not complete: it lacks {listed(left_out)}. Keep {listed(must_keep)}.")
 
