@@ -13,14 +13,14 @@ from qem_dask.backends.encoder import encode_chunk
 from qem_dask.format.codecs import COMPACT, INTEGER, LONGEST_CHUNK
 from qem_dask.format.encoding import Encoding, split_range
 from qem_dask.memory import HostArray
-from qem_dask.simulation import PRESETS
+from qem_dask.simulation import LATTICE, PRESETS
 from qem_dask.sink.dectris import compress_frames
 from qem_dask.sources.array_reader import ArrayReader
 from qem_dask.system import usable_cores
 from qem_dask.timeline import Timeline
 
 KINDS = (*PRESETS, "over-dispersed", "uniform")
-_PERIOD = 13  # of the presets' means, in scan positions
+
 _PEER_FRAMES = 256  # of every LONGEST_CHUNK, the peers compress this many
 
 
@@ -47,11 +47,11 @@ def sizes(recorder: Recorder, side: int) -> None:
 @cache
 def _means(kind: str) -> HostArray:
     """For each position in one period of the scan."""
-    return PRESETS.get(kind, PRESETS["bright"]).means(*np.divmod(np.arange(_PERIOD**2), _PERIOD))
+    return PRESETS.get(kind, PRESETS["bright"]).means(*np.divmod(np.arange(LATTICE**2), LATTICE))
 
 
 def _phase(frame: HostArray | int, side: int) -> HostArray | int:
-    return frame // side % _PERIOD * _PERIOD + frame % side % _PERIOD
+    return frame // side % LATTICE * LATTICE + frame % side % LATTICE
 
 
 def _draw(kind: str, side: int, frames: range) -> HostArray:

@@ -50,14 +50,14 @@ QEM_INLINE bool shuffled_copy_leftover(ShuffledFrame frame, const u8 *chunk, u32
     return true;
 }
 
-/* Transposes 8x8 bits in each byte position of eight words: bit j of a byte of words[k] becomes
- * bit k of that byte of words[j]. Eight planes go in, and one byte of eight elements comes out. */
 QEM_INLINE void swap_bits(u32 *low, u32 *high, u32 shift, u32 mask) {
     u32 difference = ((*low >> shift) ^ *high) & mask;
     *high ^= difference;
     *low ^= difference << shift;
 }
 
+/* Transposes 8x8 bits in each byte position of eight words: bit j of a byte of words[k] becomes
+ * bit k of that byte of words[j]. Eight planes go in, and one byte of eight elements comes out. */
 QEM_INLINE void transpose_bits(u32 words[8]) {
     for (int k = 0; k < 4; k++) swap_bits(&words[k], &words[k + 4], 4, 0x0f0f0f0f);
     for (int k = 0; k < 4; k++) swap_bits(&words[k + (k & 2)], &words[k + (k & 2) + 2], 2, 0x33333333);

@@ -15,10 +15,10 @@ from qem_dask.format.calibration import Calibration, axis_scales, read_calibrati
 from qem_dask.reading import detectors
 from qem_dask.reading.fetch import fetch
 from qem_dask.reading.indexing import parse_key, parse_positions
-from qem_dask.reading.opened import Opened, as_path
+from qem_dask.reading.opened import Opened
 from qem_dask.reading.products import MaskedSum, Moments, PixelTotals, Product
 from qem_dask.reading.resident import ResidentStore
-from qem_dask.sources.options import PathLike
+from qem_dask.sources.options import PathLike, as_path
 from qem_dask.sources.stored import Indices
 from qem_dask.summary import scan_card
 from qem_dask.text import shape_text

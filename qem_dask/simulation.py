@@ -12,16 +12,15 @@ import numpy as np
 from qem_dask.errors import UsageError
 from qem_dask.format.encoding import split_range
 from qem_dask.memory import HostArray
-from qem_dask.reading.opened import as_path
 from qem_dask.sink import dectris
 from qem_dask.sink.output import Output
 from qem_dask.sources.layouts import DETECTOR, SPECIFIC
 from qem_dask.sources.limits import check_frames
 from qem_dask.sources.names import MASTER_ENDING
-from qem_dask.sources.options import PathLike, ScanShapeLike, parse_scan_shape
+from qem_dask.sources.options import PathLike, ScanShapeLike, as_path, parse_scan_shape
 from qem_dask.system import usable_cores
 
-_LATTICE = 13  # scan positions between atoms
+LATTICE = 13  # scan positions between atoms
 _TILE = 32  # with `repeat`, the scan tiles a square of this many distinct frames
 _FRAMES_AT_A_TIME = 64
 
@@ -37,8 +36,8 @@ class Preset(NamedTuple):
         y, x = np.mgrid[: self.pixels, : self.pixels] - (self.pixels - 1) / 2
         r, i, j = np.hypot(y, x), rows[:, None, None], columns[:, None, None]
         disk = 1 / (1 + np.exp(r - self.radius))
-        atom = (np.cos(np.pi * i / _LATTICE) * np.cos(np.pi * j / _LATTICE)) ** 2
-        tilt = np.sin(2 * np.pi * j / _LATTICE) * np.clip(x / self.radius, -1, 1)
+        atom = (np.cos(np.pi * i / LATTICE) * np.cos(np.pi * j / LATTICE)) ** 2
+        tilt = np.sin(2 * np.pi * j / LATTICE) * np.clip(x / self.radius, -1, 1)
         halo = 2 * self.dark * (1 - disk) / (1 + (r / self.radius) ** 2)
         means: HostArray = self.bright * disk * (1 - 0.15 * atom + 0.15 * tilt) + halo * (0.75 + atom)
         return means
@@ -64,8 +63,10 @@ def simulate(
     `preset` is standard, bright or sparse. With `repeat`, 1,024 distinct frames are tiled over the
     scan, which writes a large one in seconds.
     """
-    if preset not in PRESETS or seed < 0:
-        raise UsageError(f"Choose a preset from {', '.join(PRESETS)} (not {preset!r}), and a seed from 0 up.")
+    if preset not in PRESETS:
+        raise UsageError(f"There is no preset {preset!r}. Choose from {', '.join(PRESETS)}.")
+    if seed < 0:
+        raise UsageError(f"A seed cannot be {seed}. Choose one from 0 up.")
     raster, side = parse_scan_shape(scan_shape) or (64, 64), PRESETS[preset].pixels
     shape, dtype = (*raster, side, side), np.dtype(np.uint16)
     check_frames("The simulation", raster[0] * raster[1], shape[2:], dtype)

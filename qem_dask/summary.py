@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from qem_dask.errors import damaged
 from qem_dask.format.calibration import read_calibration
 from qem_dask.format.embedded import embedded_files
 from qem_dask.format.fields import FormatError
 from qem_dask.format.header import Header
-from qem_dask.reading.file import damaged
 from qem_dask.reading.opened import Opened
 from qem_dask.sources.source import Source
 from qem_dask.text import harmless, listed, shape_text, size_text

@@ -68,3 +68,7 @@ def warn_user(message: str) -> None:
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("qem_dask", "contextlib")):
         level, frame = level + 1, frame.f_back
     warnings.warn(harmless(message), QemWarning, stacklevel=level)
+
+
+def with_notes(message: str, error: BaseException) -> str:
+    return "\n".join([message, *getattr(error, "__notes__", ())])

@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import faults
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -59,3 +60,11 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr("qem_dask.format.envelope.HASH_BLOCK_BYTES", 16384)
     monkeypatch.setattr("qem_dask.reading.file.PIECE_BYTES", 4096)
     return 16384
+
+
+@pytest.fixture
+def output(tmp_path, monkeypatch):
+    """A place for a .qem of many small chunks and blocks."""
+    faults.shrink(monkeypatch.setattr)
+    (tmp_path / "out").mkdir()
+    return tmp_path / "out" / "scan.qem"

@@ -246,3 +246,29 @@ def test_the_plain_graphs_give_the_drivers_result(tmp_path, last_value):
     )
     verdict = qem_dask.verification_graph(tmp_path / "plain.qem", master).compute(scheduler="threads")
     assert verdict.counts_compared == data.size
+
+
+def test_a_path_that_steps_out_of_a_link_means_what_it_means_to_the_system(tmp_path):
+    write_acquisition(tmp_path, poisson((2, 2, 4, 4)))
+    master = write_acquisition(tmp_path / "far", poisson((3, 3, 4, 4)))
+    (master.parent / "inner").mkdir()
+    (tmp_path / "link").symlink_to(master.parent / "inner")
+    report = qem_dask.convert(tmp_path / "link" / ".." / master.name)
+    assert (report.shape[:2], report.output) == ((3, 3), master.with_name("scan.qem"))
+
+
+def test_a_mask_may_lie_in_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    np.save(tmp_path / "mask.npy", np.eye(4))
+    report = qem_dask.convert(poisson((2, 2, 4, 4)), "~/scan.qem", mask="~/mask.npy")
+    assert np.array_equal(qem_dask.open(report.output).valid, np.eye(4) == 0)
+
+
+def test_an_array_is_not_offered_what_only_a_file_can_use():
+    with pytest.raises(SourceError, match=r"says 3x3 = 9\. To convert it all"):
+        qem_dask.convert(poisson((8, 4, 4)), dry=True, scan_shape="3x3")
+
+
+def test_a_static_graph_warns_of_a_codec_that_it_cannot_use(tmp_path):
+    with pytest.warns(QemWarning, match="compact does not take"):
+        qem_dask.conversion_graph(np.ones((2, 2, 4, 4), np.float64), tmp_path / "scan.qem", codec="compact")

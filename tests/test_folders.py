@@ -176,3 +176,11 @@ def test_a_second_run_says_which_options_it_did_not_apply(night, out):
     assert "without --codec compact, this calibration, --source-hashes" in warning
     qem_dask.convert(night, out, overwrite=True, **options)
     assert not qem_dask.convert(night, out, **options).reports[0].warnings
+
+
+def test_a_folder_shows_exact_dry_sizes_and_each_profile(tmp_path):
+    masters = [write_acquisition(tmp_path, counts(seed), stem=f"scan{seed}") for seed in range(2)]
+    printed = cli("convert", tmp_path, "--dry", "--profile").stdout
+    for master in masters:
+        assert f"dry run, {qem_dask.convert(master).output_bytes:,} bytes" in printed
+        assert "encode" in printed.partition(f"{master}:\n")[2]

@@ -24,13 +24,6 @@ def sample(tmp_path_factory):
     return make_sample(tmp_path_factory.mktemp("sample"))
 
 
-@pytest.fixture
-def output(tmp_path, monkeypatch):
-    faults.shrink(monkeypatch.setattr)
-    (tmp_path / "out").mkdir()
-    return tmp_path / "out" / "scan.qem"
-
-
 def interrupt(master, output, chunks=CHUNKS_BEFORE_FAULT, **options):
     """Leave a run unfinished, and return its partial file if it keeps one."""
     store, stored = Draft.store, []
@@ -185,7 +178,7 @@ def test_resuming_around_the_switch_to_a_wider_codec(output, tmp_path, codec, wi
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Draft, "remaining", lambda _, encodings: [encodings[switched]])
         # The last frame is never reached, however far encoding runs ahead of the interruption.
-        patch.setattr(Attempt, "spans", lambda *arguments: list(spans(*arguments))[:-1])
+        patch.setattr(Attempt, "spans", lambda *given, **named: list(spans(*given, **named))[:-1])
         interrupt(master, output, 2, codec=codec)
     report = qem_dask.convert(master, output, codec=codec, verify=True)
     assert (report.codec, report.stored_dtype, names_in(output.parent)) == (wide, "uint32", [output.name])

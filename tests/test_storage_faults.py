@@ -24,13 +24,6 @@ def sample(tmp_path):
     return make_sample(tmp_path, 8)
 
 
-@pytest.fixture
-def output(tmp_path, monkeypatch):
-    faults.shrink(monkeypatch.setattr)
-    (tmp_path / "out").mkdir()
-    return tmp_path / "out" / "scan.qem"
-
-
 def failing(function, number, when):
     def stand_in(*arguments, **options):
         if when(*arguments):

@@ -3,11 +3,13 @@
 import errno
 import os
 import time
+from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import faults
 import numpy as np
+import psutil
 import pytest
 from acquisitions import names_in
 from clusters import make_sample
@@ -16,6 +18,8 @@ from qem_files import body_of
 import qem_dask
 from qem_dask import OutputError, system
 from qem_dask.sink import mapped
+from qem_dask.sink.output import Output
+from qem_dask.sink.partial import PartialFile
 
 pytestmark = pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="there is no /dev/shm")
 
@@ -89,3 +93,41 @@ def test_nothing_is_published_after_a_copy_fails(sample, output, monkeypatch, fa
     with pytest.raises(OutputError, match=os.strerror(errno.ENOMEM)):
         qem_dask.convert(sample.master, output)
     assert not output.exists()
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        PartialFile.sync,
+        PartialFile.close,
+        lambda file: file.truncate(0),
+        lambda file: file.read(np.empty(1, np.uint8), 0),
+    ],
+    ids=["sync", "close", "truncate", "read"],
+)
+def test_the_next_step_waits_for_a_copy_and_reports_its_failure(output, monkeypatch, step):
+    def failing_copy(*_):
+        raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
+
+    monkeypatch.setattr(mapped.MappedWriter, "_copy", failing_copy)
+    with closing(PartialFile(Output(output), output, create=True)) as file:
+        file.append(np.ones(100, np.uint8), 0)
+        with pytest.raises(OutputError, match=os.strerror(errno.ENOMEM)):
+            step(file)
+
+
+def test_few_copies_are_pending_at_a_time(output, copies):
+    with closing(PartialFile(Output(output), output, create=True)) as file:
+        for index in range(20):
+            file.append(np.ones(100, np.uint8), 100 * index)
+            assert index + 1 - len(copies) <= mapped._THREADS
+
+
+def test_a_file_on_a_disk_is_never_mapped(sample, tmp_path, copies):
+    mounts = [
+        mount for mount in psutil.disk_partitions(all=True) if tmp_path.is_relative_to(mount.mountpoint)
+    ]
+    if max(mounts, key=lambda mount: len(mount.mountpoint)).fstype == "tmpfs":
+        pytest.skip("the tests' own folder is on a tmpfs")
+    qem_dask.convert(sample.master, tmp_path / "scan.qem")
+    assert not copies

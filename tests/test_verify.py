@@ -152,3 +152,12 @@ def test_a_scan_shape_that_the_source_contradicts(tmp_path, writer):
         qem_dask.verify(copy, master)
     qem_dask.convert(master, scan_shape=(4, 4), overwrite=True)
     assert qem_dask.verify(copy, master).verified
+
+
+def test_a_difference_in_one_chunk_does_not_upset_the_sample_of_the_next(tmp_path, short_chunks, monkeypatch):
+    monkeypatch.setattr("qem_dask.graphs.verify.chunks_per_span", lambda *_: 4)
+    data = poisson((4, 512, 4, 4))
+    copy = qem_dask.convert(data, tmp_path / "scan.qem").output
+    data[0, 7, 1, 2] += 1
+    with pytest.raises(MismatchError, match=r"\b1 of 32,768 counts differ"):
+        qem_dask.verify(copy, data)

@@ -20,7 +20,6 @@ from qem_dask.graphs.plan import Plan, Recipe
 from qem_dask.graphs.run import Run, start_run
 from qem_dask.graphs.verify import Verification, validate_file, verify_file
 from qem_dask.reading.file import open_header
-from qem_dask.reading.opened import as_path
 from qem_dask.reading.provenance import recorded_selection
 from qem_dask.reports import ConversionReport, ValidationReport, VerificationReport
 from qem_dask.scan import Scan
@@ -32,6 +31,7 @@ from qem_dask.sources.options import (
     PathLike,
     ScanShapeLike,
     Selection,
+    as_path,
     parse_overrides,
     parse_scan_shape,
 )
@@ -167,9 +167,10 @@ def conversion_graph(
     assert path
     output = Output(path, overwrite)
     output.check_for_qem(file.path for file in opened.files)
-    for warning in opened.warnings:
+    plan = Plan(opened, Recipe({}, codec))
+    for warning in plan.warnings:
         warn_user(warning)
-    return plain.conversion_graph(Plan(opened, Recipe({}, codec)), output, backend)
+    return plain.conversion_graph(plan, output, backend)
 
 
 def verification_graph(qem: PathLike, source: Any, *, via_hdf5: bool = False, backend: str = "auto") -> Any:

@@ -10,13 +10,12 @@ from qem_dask.graphs.export import export_dectris, export_npy, export_zarr
 from qem_dask.graphs.run import start_run
 from qem_dask.graphs.saving import export_qem
 from qem_dask.reading.archive import ARCHIVE_ENDING, embedded_archive
-from qem_dask.reading.opened import as_path
 from qem_dask.reports import ExportReport
 from qem_dask.sink.output import Output
 from qem_dask.sink.partial import write_whole
 from qem_dask.sink.zarr_array import choose_format
 from qem_dask.sources.names import MASTER_ENDING
-from qem_dask.sources.options import PathLike, ScanShapeLike
+from qem_dask.sources.options import PathLike, ScanShapeLike, as_path
 from qem_dask.text import listed, warn_user
 
 _FORMATS = {

@@ -10,9 +10,9 @@ from qem_dask.backends.choice import check_backend_name, choose_backend, get_bac
 from qem_dask.errors import UsageError
 from qem_dask.reading.file import BodyReader, open_header
 from qem_dask.reading.loading import load_file, load_source
-from qem_dask.reading.opened import Opened, as_path, open_any
+from qem_dask.reading.opened import Opened, open_any
 from qem_dask.scan import Scan
-from qem_dask.sources.options import PathLike, ScanShapeLike, Selection, parse_scan_shape
+from qem_dask.sources.options import PathLike, ScanShapeLike, Selection, as_path, parse_scan_shape
 from qem_dask.sources.source import Source
 from qem_dask.summary import describe
 from qem_dask.text import warn_user

@@ -65,7 +65,7 @@ def hold_lastingly(
             block = _compact_block(encoding, chunk, data, *map(backend.upload, tables))
             sums = backend.encode_sums(decode_values(backend, encoding, [block]), encoding.valid)
         kept = _kept(backend, arena, [*tables, *sums])
-    frames = range(chunk.first, chunk.first + chunk.frames)
+    frames = chunk.frame_range
     sum_blocks = blocks_of(Runs(*kept[2:]), encoding.fields, frames, BLOCK_FRAMES) if sums else []
     return HeldChunk([_compact_block(encoding, chunk, data, *kept[:2])], sum_blocks)
 
@@ -100,7 +100,7 @@ def _compact_block(
 
 def _hold_runs(encoding: Encoding, chunk: Chunk, data: Array) -> HeldChunk:
     frames, length = (
-        range(chunk.first, chunk.first + chunk.frames),
+        chunk.frame_range,
         encoding.codec.block_frames(chunk.frames),
     )
     streams, *sums = chunk_runs(chunk, data)

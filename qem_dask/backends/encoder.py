@@ -8,7 +8,6 @@ import numpy as np
 import xxhash
 
 from qem_dask.backends.base import Array, Backend
-from qem_dask.backends.base import DoesNotFitError as DoesNotFitError
 from qem_dask.format import laws
 from qem_dask.format.codecs import COMPACT
 from qem_dask.format.encoding import Encoding, split_range

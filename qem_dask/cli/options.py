@@ -20,7 +20,9 @@ class CodecName(StrEnum):
 Backend = Annotated[BackendName, Option(help="auto takes the GPU when it works.")]
 Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask scheduler's cluster.")]
 Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output, in one step.")]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace an existing output, once the new one is whole.")
+]
 ScanShape = Annotated[str | None, Option(metavar="ROWSxCOLS", help="The scan's rows and columns.")]
 Dataset = Annotated[
     str | None, Option(metavar="PATH", help="The array to take from a file that holds several.")

@@ -11,8 +11,9 @@ from typing import Any, TextIO
 import typer
 
 from qem_dask.errors import QemError, QemWarning, UsageError
+from qem_dask.profiling import profile_lines
 from qem_dask.reports import BatchReport, ConversionReport
-from qem_dask.text import counted, harmless, size_text
+from qem_dask.text import counted, harmless, size_text, with_notes
 
 FAILURE, WRONG_USAGE, INTERRUPTED = 1, 2, 130
 
@@ -49,10 +50,10 @@ def reporting(as_json: bool = False) -> Iterator[None]:
         try:
             yield
         except KeyboardInterrupt as interrupt:
-            say("\n".join(["Interrupted.", *getattr(interrupt, "__notes__", ())]), sys.stderr)
+            say(with_notes("Interrupted.", interrupt), sys.stderr)
             raise typer.Exit(INTERRUPTED) from None
         except QemError as error:
-            message = "\n".join([str(error), *getattr(error, "__notes__", ())])
+            message = with_notes(str(error), error)
             say(f"Error: {message}", sys.stderr)
             if as_json:
                 show({"error": message}, as_json)
@@ -80,6 +81,9 @@ def batch_text(batch: BatchReport) -> str:
         f"{harmless(name):<{width}}  {before:>8}  {after:>8}  {saved:>5}  {verdict}"
         for name, before, after, saved, verdict in table
     ]
+    for report in batch.reports:
+        if report.profile:
+            lines += ["", f"{harmless(report.source)}:", *profile_lines(report.profile)]
     if must_keep := [f"  {harmless(path)}" for report in batch.reports for path in report.must_keep]:
         lines += ["", "Keep these files:", *must_keep]
     return "\n".join(lines + [f"\n{failure}" for failure in batch.failures])
@@ -92,6 +96,7 @@ def _sizes(before: int, after: int) -> tuple[str, str, str]:
 def _verdict(report: ConversionReport) -> str:
     if report.status == "declined":
         return "declined: larger than its source"
-    state = {"converted": "converted", "dry": "dry run", "existing": "skipped: done earlier"}[report.status]
+    dry = f"dry run, {report.output_bytes:,} bytes"
+    state = {"converted": "converted", "dry": dry, "existing": "skipped: done earlier"}[report.status]
     checks = [] if report.status == "dry" else ["verified" if report.verified else "not verified"]
     return ", ".join([state, *checks, "complete" if report.complete else "NOT complete"])

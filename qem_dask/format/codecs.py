@@ -34,6 +34,10 @@ class Chunk(NamedTuple):
     arrays: tuple[Extent, ...]
 
     @property
+    def frame_range(self) -> range:
+        return range(self.first, self.first + self.frames)
+
+    @property
     def offset(self) -> int:
         return self.arrays[0].offset
 

@@ -12,8 +12,7 @@ from qem_dask.format.fields import Json, serialise
 from qem_dask.format.header import CONTAINER, Header
 from qem_dask.format.rans import BLOCK_FRAMES
 
-# The body starts on a page, so that reading and writing it can bypass the page cache.
-_BODY_ALIGNMENT = 4096
+_BODY_ALIGNMENT = 4096  # a page, so that the header, written last, shares none with the body
 LATEST_BODY_OFFSET = (PREFIX.size + LARGEST_HEADER) // _BODY_ALIGNMENT * _BODY_ALIGNMENT
 # Narrowing is decided after the room is reserved; this covers its keys and records.
 _NARROWING_ROOM = 512

@@ -12,8 +12,9 @@ from typing import NamedTuple
 from qem_dask.errors import OutputError, QemError, SourceError, UsageError
 from qem_dask.graphs.run import Run
 from qem_dask.reports import BatchReport, ConversionReport, Failure
+from qem_dask.sink.output import PARTIAL_INFIX
 from qem_dask.sources import names
-from qem_dask.text import listed, reason
+from qem_dask.text import listed, reason, with_notes
 from qem_dask.timeline import Timeline
 
 # While one file plans, syncs or publishes, the other keeps the workers busy.
@@ -26,7 +27,7 @@ class Item(NamedTuple):
     problem: str | None = None
 
 
-def default_output(source: Path, folder: Path | None = None) -> Path:
+def default_output(source: Path, folder: Path | None) -> Path:
     return (folder or source.parent) / f"{names.stem_of(source)}.qem"
 
 
@@ -77,11 +78,7 @@ def convert_items(
                 raise SourceError(item.problem)
             return convert(replace(run, warnings=[], timeline=Timeline()), item)
         except QemError as error:
-            return Failure(
-                source=item.source,
-                output=item.output,
-                error="\n".join([str(error), *getattr(error, "__notes__", ())]),
-            )
+            return Failure(source=item.source, output=item.output, error=with_notes(str(error), error))
         except Exception as error:  # a fault of ours with one file must not cost the night's other scans
             return Failure(
                 source=item.source, output=item.output, error=f"Unexpected {type(error).__name__}: {error}"
@@ -116,7 +113,7 @@ def _items_below(root: Path, out: Path | None) -> Iterator[Item]:
         folder = Path(name)
         # Hidden names include the ._ files that macOS leaves beside every file.
         folders[:] = sorted(
-            inner for inner in folders if not inner.startswith(".") and ".partial-" not in inner
+            inner for inner in folders if not inner.startswith(".") and PARTIAL_INFIX not in inner
         )
         paths = [folder / file for file in sorted(files) if file.endswith(".h5") and not file.startswith(".")]
         target = out / folder.relative_to(root) if out else None

@@ -7,8 +7,8 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from qem_dask.backends.encoder import DoesNotFitError
-from qem_dask.format.codecs import COMPACT, INTEGER
+from qem_dask.backends.base import DoesNotFitError
+from qem_dask.format.codecs import INTEGER
 from qem_dask.graphs.body import Written, write_from_every_host, write_through_driver
 from qem_dask.graphs.crew import Crew
 from qem_dask.graphs.plan import Attempt, Plan, Recipe
@@ -45,12 +45,10 @@ def convert_source(
     output = None if handling.dry or path is None else Output(path, handling.overwrite)
     if output:
         output.check_for_qem([*(file.path for file in source.files), *handling.protected])
-    for warning in source.warnings:
-        run.warn(warning)
     with run.timeline.stage("plan"):
         plan = Plan(source, recipe)
-    if recipe.codec == COMPACT.label and plan.encodings[0].codec is not COMPACT:
-        run.warn(f"{source.name} holds {source.dtype}, which compact does not take. Using typed lanes.")
+    for warning in plan.warnings:
+        run.warn(warning)
 
     shared = handling.every_host_writes and output is not None
     with (

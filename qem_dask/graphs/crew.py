@@ -56,7 +56,7 @@ class Crew:
     ) -> None:
         """Every worker must see `files` as the driver does, and what is in `also`."""
         self.cluster, self._backend, self._warn = cluster, backend, warn
-        self._expected = [(str(file.path), file.size, file.modified_ns) for file in files] + list(also)
+        self._expected = [file.expectation for file in files] + list(also)
         self._fit: dict[str, Member] = {}
         self._probes: dict[str, Future[dict[str, Any]]] = {}
         self._problems: dict[str, str] = {}

@@ -89,9 +89,9 @@ def _unmet_options(header: Header, source: Source, recipe: Recipe) -> list[str]:
     codec, files = header.encoding.codec, header.metadata.get("source_files")
     wanted = read_calibration(scientific_metadata(source, recipe.overrides))
     hashed = isinstance(files, list) and all(isinstance(file, dict) and "sha256" in file for file in files)
+    wants_compact = recipe.codec == COMPACT.label and source.dtype.name in COMPACT.dtypes
     unmet = {
-        "--codec compact": recipe.codec == COMPACT.label != codec.label
-        and source.dtype.name in COMPACT.dtypes,
+        "--codec compact": wants_compact and codec is not COMPACT,
         "this calibration": recipe.overrides and wanted != read_calibration(header.scientific),
         "--source-hashes": recipe.source_hashes and not hashed,
     }

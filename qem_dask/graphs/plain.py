@@ -15,8 +15,9 @@ from dask.delayed import Delayed
 from dask.task_spec import List, Task, TaskRef
 
 from qem_dask import system
+from qem_dask.backends.base import DoesNotFitError
 from qem_dask.backends.choice import get_backend
-from qem_dask.backends.encoder import DoesNotFitError, EncodedChunk
+from qem_dask.backends.encoder import EncodedChunk
 from qem_dask.format.codecs import Chunk
 from qem_dask.graphs import read_back, tasks
 from qem_dask.graphs.body import Written

@@ -12,7 +12,7 @@ from qem_dask.backends.choice import get_backend
 from qem_dask.backends.encoder import Survey, batch_frames, scratch_bytes
 from qem_dask.backends.encodings import candidate_encodings, estimate_frame_bytes, first_frame
 from qem_dask.format.calibration import Quantities
-from qem_dask.format.codecs import check_codec_choice
+from qem_dask.format.codecs import COMPACT, check_codec_choice
 from qem_dask.format.document import Body, Description, compose_document
 from qem_dask.format.encoding import Encoding, pack_mask
 from qem_dask.format.envelope import pack_envelope
@@ -78,6 +78,14 @@ class Plan:
         self._first_frame = first_frame(source.reader)
         self.encodings = candidate_encodings(source, self._first_frame, recipe.codec)
         self._describer = Describer(source, recipe.overrides, source_hashes=recipe.source_hashes)
+
+    @property
+    def warnings(self) -> list[str]:
+        source = self.source
+        if self.recipe.codec == COMPACT.label and self.encodings[0].codec is not COMPACT:
+            fallback = f"{source.name} holds {source.dtype}, which compact does not take. Using typed lanes."
+            return [*source.warnings, fallback]
+        return source.warnings
 
     @property
     def identity(self) -> str | None:

@@ -1,6 +1,6 @@
 """What the steps of one call share."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,14 +20,13 @@ class Run:
     cluster: Cluster
     backend: str
     progress: Progress
-    on_warning: Callable[[str], None]
     warnings: list[str] = field(default_factory=list)
     timeline: Timeline = field(default_factory=Timeline)
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:
             self.warnings.append(message)
-            self.on_warning(message)
+            warn_user(message)
 
     def crew(self, files: Sequence[SourceFile], also: Sequence[Expectation] = ()) -> Crew:
         return Crew(self.cluster, self.backend, files, self.warn, also=also)
@@ -59,4 +58,4 @@ def start_run(
 ) -> Iterator[Run]:
     check_backend_name(backend)
     with connect(client, scheduler, local=local) as cluster, Progress(progress) as bars:
-        yield Run(cluster, backend, bars, warn_user)
+        yield Run(cluster, backend, bars)

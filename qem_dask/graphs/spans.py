@@ -8,8 +8,8 @@ from qem_dask.memory import MIB
 
 # A task should take 0.3 s or more on a core, so that Dask's few milliseconds do not matter.
 # A GPU takes a shard or two, and works on their chunks side by side.
-_COUNTS = {False: 160_000_000, True: 1_400_000_000}
-_RESULT_BYTES = {False: 48 * MIB, True: 128 * MIB}
+_COUNTS = {"cpu": 160_000_000, "gpu": 1_400_000_000}
+_RESULT_BYTES = {"cpu": 48 * MIB, "gpu": 128 * MIB}
 
 
 def chunks_per_span(
@@ -18,8 +18,9 @@ def chunks_per_span(
     """Short enough that each thread, or each GPU, gets `turns` tasks."""
     on_gpu = crew is not None and crew.has_gpus
     takers = sum(member.gpus if on_gpu else member.threads for member in crew.members) if crew else 1
+    kind = "gpu" if on_gpu else "cpu"
     fair_share = -(-chunks // (turns * max(takers, 1)))
-    return max(min(_COUNTS[on_gpu] // chunk_counts, _RESULT_BYTES[on_gpu] // chunk_bytes, fair_share), 1)
+    return max(min(_COUNTS[kind] // chunk_counts, _RESULT_BYTES[kind] // chunk_bytes, fair_share), 1)
 
 
 def cut_spans(chunks: range, longest: int, shard_starts: Sequence[int] = ()) -> list[range]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from qem_dask.backends.choice import get_backend
 from qem_dask.backends.encoder import scratch_bytes
+from qem_dask.errors import damaged
 from qem_dask.format.codecs import FLOAT32_LANES
 from qem_dask.format.encoding import Encoding
 from qem_dask.format.envelope import hash_block_count
@@ -23,7 +24,7 @@ from qem_dask.graphs.spans import chunks_per_span, cut_spans
 from qem_dask.memory import plain_bytes
 from qem_dask.reading.checks import checked_frames
 from qem_dask.reading.comparison import Findings
-from qem_dask.reading.file import BodyReader, damaged, open_header
+from qem_dask.reading.file import BodyReader, open_header
 from qem_dask.reading.provenance import compare_header, mismatch, unpacked_files
 from qem_dask.reports import ValidationReport, VerificationReport
 from qem_dask.sources.source import Source

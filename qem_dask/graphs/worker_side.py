@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from qem_dask._version import VERSION
+from qem_dask.backends.base import DoesNotFitError
 from qem_dask.backends.choice import choose_backend, get_backend, release_backends
-from qem_dask.backends.encoder import DoesNotFitError
 from qem_dask.errors import QemError, WorkerError
 from qem_dask.memory import available_memory
 from qem_dask.text import reason

@@ -15,11 +15,12 @@ from qem_dask.backends.decoder import (
     in_batches,
     restore,
 )
+from qem_dask.errors import damaged
 from qem_dask.format.codecs import COMPACT, Chunk
 from qem_dask.format.encoding import Encoding, split_range
 from qem_dask.format.rans import BLOCK_FRAMES
 from qem_dask.memory import Bytes
-from qem_dask.reading.file import BodyReader, damaged
+from qem_dask.reading.file import BodyReader
 
 
 def read_well_formed(body: BodyReader, index: int, backend: Backend) -> Bytes:
@@ -33,7 +34,7 @@ def batch_ranges(backend: Backend, encoding: Encoding, chunk: Chunk) -> list[ran
     """The frames that `checked_frames` yields at a time."""
     block = encoding.codec.block_frames(chunk.frames)
     length = block * blocks_per_batch(min(block, chunk.frames), encoding.lanes, backend.batch_counts)
-    return split_range(range(chunk.first, chunk.first + chunk.frames), length)
+    return split_range(chunk.frame_range, length)
 
 
 def checked_frames(backend: Backend, encoding: Encoding, chunk: Chunk, data: Bytes) -> Iterator[Array]:

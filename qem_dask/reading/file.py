@@ -4,13 +4,13 @@ import hashlib
 import os
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from qem_dask.backends.base import DamagedRunError
 from qem_dask.backends.encoder import checksum
-from qem_dask.errors import DamagedFileError, SourceError
+from qem_dask.errors import DamagedFileError, SourceError, damaged
 from qem_dask.format import envelope
 from qem_dask.format.codecs import Chunk, UnsupportedCodecError
 from qem_dask.format.encoding import Encoding, split_range
@@ -22,12 +22,6 @@ from qem_dask.system import read_into
 
 # Large enough that threads seldom trade the GIL, which costs more than missing the processor's cache.
 PIECE_BYTES = 16 * MIB
-
-
-def damaged(name: object, cause: object) -> DamagedFileError:
-    return DamagedFileError(
-        f"{name} is damaged: {cause}. Restore it from a copy, or convert its source again."
-    )
 
 
 def open_header(path: Path, name: object = None) -> Header:
@@ -74,7 +68,7 @@ class BodyReader:
         )
 
     def chunk_holding(self, frame: int) -> int:
-        return bisect_right(self.chunks, frame, key=lambda chunk: chunk.first) - 1
+        return _chunk_holding(self.chunks, frame)
 
     def read_chunk(self, index: int, allocate: Allocator) -> Bytes:
         chunk = self.chunks[index]
@@ -92,7 +86,7 @@ class BodyReader:
         if self.checksums is not None and (found := checksum(data)) != self.checksums[index]:
             for block in _blocks_under(chunk):
                 self.check_block(block)
-            place = f"{chunk} in {where(self.chunks, chunk.first)}"
+            place = f"{chunk} in {_where(self.chunks, chunk.first)}"
             raise damaged(self.name, f"{place} have xxh3 {found}, not the recorded {self.checksums[index]}")
         return data
 
@@ -125,13 +119,8 @@ class BodyReader:
                 self.name, f"it is truncated in block {(offset + got) // envelope.HASH_BLOCK_BYTES}"
             )
 
-    @contextmanager
-    def naming_damage(self) -> Iterator[None]:
-        """Turn what a decoder finds into an error that names the file and the block."""
-        try:
-            yield
-        except DamagedRunError as error:
-            raise damaged(self.name, f"{error} ({where(self.chunks, error.frame)})") from None
+    def naming_damage(self) -> AbstractContextManager[None]:
+        return naming_damage(self.name, self.chunks)
 
     def _check_not_replaced(self) -> None:
         with suppress(DamagedFileError):
@@ -154,11 +143,24 @@ class BodyReader:
         return data[offset - start : stop - start]
 
 
+@contextmanager
+def naming_damage(name: str, chunks: Sequence[Chunk]) -> Iterator[None]:
+    """Turn what a decoder finds into an error that names the file and the block."""
+    try:
+        yield
+    except DamagedRunError as error:
+        raise damaged(name, f"{error} ({_where(chunks, error.frame)})") from None
+
+
+def _chunk_holding(chunks: Sequence[Chunk], frame: int) -> int:
+    return bisect_right(chunks, frame, key=lambda chunk: chunk.first) - 1
+
+
 def _blocks_under(chunk: Chunk) -> range:
     return range(chunk.offset // envelope.HASH_BLOCK_BYTES, envelope.hash_block_count(chunk.stop))
 
 
-def where(chunks: Sequence[Chunk], frame: int) -> str:
+def _where(chunks: Sequence[Chunk], frame: int) -> str:
     """The SHA-256 blocks under the chunk that holds a frame."""
-    blocks = _blocks_under(chunks[bisect_right(chunks, frame, key=lambda chunk: chunk.first) - 1])
+    blocks = _blocks_under(chunks[_chunk_holding(chunks, frame)])
     return f"block {blocks[0]}" if len(blocks) == 1 else f"blocks {blocks[0]}-{blocks[-1]}"

@@ -10,9 +10,9 @@ from functools import partial
 
 from qem_dask import system
 from qem_dask.backends.arena import Arena
-from qem_dask.backends.base import Array, Backend
+from qem_dask.backends.base import Array, Backend, DoesNotFitError
 from qem_dask.backends.decoder import hold_lastingly
-from qem_dask.backends.encoder import DoesNotFitError, EncodedChunk, encode_chunk, scratch_bytes
+from qem_dask.backends.encoder import EncodedChunk, encode_chunk, scratch_bytes
 from qem_dask.backends.encodings import candidate_encodings, estimate_frame_bytes, first_frame
 from qem_dask.errors import SourceError, TooLargeError
 from qem_dask.format.codecs import COMPACT, Chunk
@@ -22,6 +22,7 @@ from qem_dask.memory import KIB, Bytes, available_memory
 from qem_dask.reading.fetch import side_by_side
 from qem_dask.reading.file import PIECE_BYTES, BodyReader
 from qem_dask.reading.resident import ResidentStore
+from qem_dask.sink.ledger import Ledger
 from qem_dask.sources.files import opened_for_reading
 from qem_dask.sources.source import Source
 from qem_dask.text import size_text
@@ -165,10 +166,8 @@ def _encode_source(backend: Backend, source: Source, encoding: Encoding) -> Resi
     try:
         side_by_side(backend, [partial(encode, frames) for frames in ranges], _threads(backend, encoding))
         source.check_unchanged()
-        chunks: list[Chunk] = []
-        for frames in ranges:
-            arrays = encoding.codec.place(chunks[-1].stop if chunks else 0, encoded[frames.start].sizes)
-            chunks.append(Chunk(frames.start, len(frames), arrays))
+        ledger = Ledger(encoding.codec)
+        chunks = [ledger.add(encoded[frames.start]) for frames in ranges]
         data = [encoded[frames.start].data for frames in ranges]
     finally:
         encoded.clear()

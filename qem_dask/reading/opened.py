@@ -15,7 +15,7 @@ from qem_dask.reading.file import BodyReader, open_header
 from qem_dask.reading.stores import FileStore, LazyStore, SourceStore
 from qem_dask.sources.acquisition import is_qem, open_acquisition
 from qem_dask.sources.description import Describer, scientific_metadata
-from qem_dask.sources.options import PathLike, Selection
+from qem_dask.sources.options import PathLike, Selection, as_path
 from qem_dask.sources.source import Source
 
 
@@ -47,7 +47,7 @@ class Opened:
         """The files that a worker must see, each with the size and time that it must have."""
         if isinstance(self.content, Header):
             return [(str(self.path), self.size, None)]
-        return [(str(file.path), file.size, file.modified_ns) for file in self.content.files]
+        return [file.expectation for file in self.content.files]
 
     def description(self, encoding: Encoding | None = None) -> Description:
         """What the header of a copy in this encoding would say."""
@@ -76,11 +76,3 @@ def open_any(given: PathLike, selection: Selection) -> Opened:
         )
     header = open_header(path)
     return Opened(path, FileStore(BodyReader.of(path, header)), header)
-
-
-def as_path(given: PathLike) -> Path:
-    if not isinstance(given, str | os.PathLike):
-        raise UsageError(f"Expected a path, not {type(given).__name__}.")
-    if not os.fspath(given):
-        raise UsageError("A path is empty. Write . for the working directory.")
-    return Path(os.path.abspath(os.path.expanduser(given)))

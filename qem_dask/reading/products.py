@@ -37,7 +37,7 @@ class MaskedSum(_PerFrame):
     """For each frame, the total of the usable pixels in a mask."""
 
     def __init__(self, mask: Mask, valid: Mask) -> None:
-        self._mask, self._valid = mask & valid, valid
+        self._mask = mask & valid
         self._tiling = _tiling(self._mask, valid)
 
     def of(self, piece: Piece) -> HostArray:

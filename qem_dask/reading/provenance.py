@@ -4,12 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from qem_dask.errors import MismatchError
+from qem_dask.errors import MismatchError, damaged
 from qem_dask.format.embedded import EmbeddedFile, embedded_files
 from qem_dask.format.encoding import unpack_mask
 from qem_dask.format.fields import FormatError, Json
 from qem_dask.format.header import Header
-from qem_dask.reading.file import damaged
 from qem_dask.sources.attachments import Attachment
 from qem_dask.sources.options import Selection
 from qem_dask.sources.source import Source

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from qem_dask.backends.base import Array, Backend, DamagedRunError
+from qem_dask.backends.base import Array, Backend
 from qem_dask.backends.decoder import HeldChunk
 from qem_dask.format.codecs import Chunk
 from qem_dask.format.encoding import Encoding, Mask, Shape
 from qem_dask.memory import Bytes, HostArray
 from qem_dask.reading.fetch import side_by_side
-from qem_dask.reading.file import damaged, where
+from qem_dask.reading.file import naming_damage
 from qem_dask.reading.pieces import EncodedPiece
 from qem_dask.reading.products import Product
 from qem_dask.reading.stores import Destination, deliver_from_blocks, grouped, scratch_for
@@ -85,8 +85,8 @@ class ResidentStore:
         return [slice(start, start + step) for start in range(0, blocks, step)]
 
     def _run(self, job: Callable[[], Any]) -> Any:
-        try:
-            with self.backend.working(scratch_for(self.backend, self.dtype)):
-                return job()
-        except DamagedRunError as error:
-            raise damaged(self._name, f"{error} ({where(self.chunks, error.frame)})") from None
+        with (
+            naming_damage(self._name, self.chunks),
+            self.backend.working(scratch_for(self.backend, self.dtype)),
+        ):
+            return job()

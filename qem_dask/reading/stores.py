@@ -156,7 +156,7 @@ class FileStore:
         return self.body.encoding.valid
 
     def units(self) -> list[range]:
-        return [range(chunk.first, chunk.first + chunk.frames) for chunk in self.body.chunks]
+        return [chunk.frame_range for chunk in self.body.chunks]
 
     def part(self, frames: range) -> "FileStore":
         return FileStore(

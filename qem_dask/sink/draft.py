@@ -91,7 +91,7 @@ class Draft:
                 yield encoded
             if len(kept) < len(earlier.chunks):
                 self._warn(
-                    f"The bytes written earlier to {old_path} have changed. "
+                    f"The bytes written earlier to {old_path} are incomplete or have changed. "
                     f"Starting afresh from frame {ledger.frames}."
                 )
             if in_place:

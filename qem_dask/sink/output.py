@@ -16,7 +16,7 @@ from qem_dask.sources.files import starts_as_hdf5
 from qem_dask.text import reason, size_text
 
 _OTHER_FORMATS = (".h5", ".hdf5", ".nxs", ".emd", ".hspy", ".npy", ".zarr")
-_PARTIAL = ".partial-"
+PARTIAL_INFIX = ".partial-"
 TOKEN = re.compile("[0-9a-f]{8}")
 
 
@@ -74,10 +74,10 @@ class Output:
             )
 
     def partial_path(self, token: str) -> Path:
-        return self.path.with_name(f"{self.path.name}{_PARTIAL}{token}")
+        return self.path.with_name(f"{self.path.name}{PARTIAL_INFIX}{token}")
 
     def partials(self) -> list[Path]:
-        prefix = self.path.name + _PARTIAL
+        prefix = self.path.name + PARTIAL_INFIX
         names = (name for name in os.listdir(self.path.parent) if name.startswith(prefix))
         return [self.path.with_name(name) for name in names if TOKEN.fullmatch(name.removeprefix(prefix))]
 

@@ -18,7 +18,7 @@ from qem_dask.sources.hdf5 import open_hdf5
 from qem_dask.sources.inventory import Inventory, take_inventory
 from qem_dask.sources.leftovers import Leftover, find_leftovers, shard_fields
 from qem_dask.sources.numbering import Gap
-from qem_dask.sources.options import PathLike, Selection
+from qem_dask.sources.options import PathLike, Selection, as_path
 from qem_dask.sources.scan_shape import Declared, Raster, settle_scan_shape, suggestion
 from qem_dask.sources.shard_reader import ALLOW_INCOMPLETE_HINT, ShardReader, never_written
 from qem_dask.sources.shards import Shard
@@ -31,7 +31,7 @@ _MOST_PROBLEMS_SHOWN = 40
 
 
 def open_acquisition(given: PathLike, selection: Selection) -> Source:
-    path = Path(os.path.abspath(given))
+    path = as_path(given)
     master = _check_entry_point(path, selection)
     with open_hdf5(path) as file:
         inventory = take_inventory(file)

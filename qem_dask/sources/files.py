@@ -28,6 +28,11 @@ class SourceFile(NamedTuple):
             status = path.stat()
         return cls(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
 
+    @property
+    def expectation(self) -> tuple[str, int, int]:
+        """What a worker on any host must find."""
+        return str(self.path), self.size, self.modified_ns
+
     def check_unchanged(self, *, same_host: bool = False) -> None:
         now = SourceFile.at(self.path)
         if (now.size, now.modified_ns) != (self.size, self.modified_ns) or (same_host and now != self):

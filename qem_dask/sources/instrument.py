@@ -95,7 +95,7 @@ def _mask_problem(mask: object, detector: tuple[int, int]) -> str:
 def read_added_flags(given: object, detector: tuple[int, int]) -> Mask:
     """The pixels that a user's mask flags: a .npy file or an array, non-zero where flagged."""
     advice = f"Give a {shape_text(detector)} array of numbers in a .npy file, non-zero for flagged pixels."
-    name = os.fspath(given) if isinstance(given, str | os.PathLike) else None
+    name = os.path.expanduser(given) if isinstance(given, str | os.PathLike) else None
     try:
         mask = np.lib.format.open_memmap(name, "r") if name is not None else np.asarray(given)
     except (OSError, ValueError, EOFError) as error:

@@ -4,6 +4,7 @@ import operator
 import os
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -30,6 +31,20 @@ class Selection:
     mask: PathLike | ArrayLike | None = None  # more flagged pixels
 
 
+def as_path(given: PathLike) -> Path:
+    """Absolute, and still through its symbolic links, except those that a `..` steps out of."""
+    if not isinstance(given, str | os.PathLike):
+        raise UsageError(f"Expected a path, not {type(given).__name__}.")
+    if not os.fspath(given):
+        raise UsageError("A path is empty. Write . for the working directory.")
+    path = Path()
+    for part in Path(os.path.expanduser(given)).absolute().parts:
+        if part == ".." and os.path.islink(path):
+            path = Path(os.path.realpath(path))
+        path = path.parent if part == ".." else path / part
+    return path
+
+
 def parse_scan_shape(given: ScanShapeLike | None) -> tuple[int, int] | None:
     if given is None:
         return None
@@ -44,10 +59,10 @@ def parse_scan_shape(given: ScanShapeLike | None) -> tuple[int, int] | None:
 
 
 def parse_overrides(
-    voltage_kv: float | None = None,
-    semiangle_mrad: float | None = None,
-    scan_sampling_a: PairLike | None = None,
-    detector_sampling_mrad: PairLike | None = None,
+    voltage_kv: float | None,
+    semiangle_mrad: float | None,
+    scan_sampling_a: PairLike | None,
+    detector_sampling_mrad: PairLike | None,
 ) -> Quantities:
     overrides: Quantities = {}
     for flag, paths, given in (

@@ -10,6 +10,7 @@ from qem_dask.text import listed, shape_text
 Raster = tuple[int, int]
 GUESSED = "guess"
 _MOST_SUGGESTIONS = 8
+_ABORTED_HINT = "If the run was aborted, convert --allow-incomplete keeps its whole scan rows."
 
 
 class Declared(NamedTuple):
@@ -25,11 +26,12 @@ class Declared(NamedTuple):
 class ShapeMismatchError(SourceError):
     """The frames do not fill the declared shape."""
 
+    found = ""  # how many frames which source has
+
     def against(self, file: object) -> MismatchError:
         """The same fault, where the shape came from a file that is being verified."""
-        counts = str(self).partition(", but ")[0]
         return MismatchError(
-            f"{file} has a scan of another size: {counts}. Keep the source, and convert it again."
+            f"{file} has a scan of another size: {self.found}. Keep the source, and convert it again."
         )
 
 
@@ -40,15 +42,18 @@ def settle_scan_shape(
     planned: int | None,
     *,
     aborted: bool,
-    allow_incomplete: bool,
+    allow_incomplete: bool | None,
 ) -> tuple[Declared, Raster]:
-    """The shape that was meant, and the part of it that `frames` fill."""
+    """The shape that was meant, and the part of it that `frames` fill.
+
+    `allow_incomplete` is None for a source that it does not apply to.
+    """
     short_of_plan = planned is not None and frames < planned
     if declared is None:
         if short_of_plan and not allow_incomplete:
             raise SourceError(
-                f"{name} holds {frames:,} of {planned:,} planned frames. If the run was aborted, "
-                f"--allow-incomplete keeps its whole scan rows. Otherwise {suggestion(frames)}"
+                f"{name} holds {frames:,} of {planned:,} planned frames. "
+                f"{_ABORTED_HINT} Otherwise {suggestion(frames)}"
             )
         meant = planned if short_of_plan else None if aborted else frames
         side = math.isqrt(meant or 0)
@@ -70,11 +75,14 @@ def settle_scan_shape(
         raise SourceError(
             f"{name} has {frames:,} frames, not one whole scan row of {columns:,}. Nothing can be kept."
         )
-    raise ShapeMismatchError(
-        f"{name} has {frames:,} frames, but {declared.where} says {shape_text(declared.raster)} = "
-        f"{declared.frames:,}. {_likely_cause(frames, declared)}To convert it all, "
-        f"{suggestion(frames, declared.raster)}"
+    found = f"{name} has {frames:,} frames"
+    cause = _likely_cause(frames, declared, may_be_aborted=allow_incomplete is not None)
+    error = ShapeMismatchError(
+        f"{found}, but {declared.where} says {shape_text(declared.raster)} = {declared.frames:,}. "
+        f"{cause}To convert it all, {suggestion(frames, declared.raster)}"
     )
+    error.found = found
+    raise error
 
 
 def suggestion(frames: int | None, near: Raster | None = None) -> str:
@@ -91,10 +99,10 @@ def suggestion(frames: int | None, near: Raster | None = None) -> str:
     return f"give --scan-shape; these fit: {listed(map(shape_text, closest))}."
 
 
-def _likely_cause(frames: int, declared: Declared) -> str:
+def _likely_cause(frames: int, declared: Declared, *, may_be_aborted: bool) -> str:
     rows, columns = declared.raster
     if frames < declared.frames:
-        return "If the run was aborted, --allow-incomplete keeps its whole scan rows. "
+        return f"{_ABORTED_HINT} " if may_be_aborted else ""
     if frames % declared.frames == 0:
         return f"The scan may have been repeated {frames // declared.frames} times. "
     if frames % rows == 0:

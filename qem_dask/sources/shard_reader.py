@@ -154,7 +154,9 @@ def serpentine_order(positions: Indices, columns: int | None) -> Indices:
     return np.where(row % 2, positions + columns - 1 - 2 * column, positions)
 
 
-ALLOW_INCOMPLETE_HINT = "If the run was aborted, --allow-incomplete keeps the whole scan rows before the gap."
+ALLOW_INCOMPLETE_HINT = (
+    "If the run was aborted, convert --allow-incomplete keeps the whole scan rows before the gap."
+)
 
 
 def never_written(shard: Shard, frames: Indices) -> str:

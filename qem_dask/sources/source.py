@@ -132,7 +132,7 @@ def open_array(array: Any, selection: Selection, compute: Callable[[Any], Any]) 
     if selection.scan_shape:
         declared = Declared(selection.scan_shape, "user", "--scan-shape")
     declared, raster = settle_scan_shape(
-        "The array", frames, declared, None, aborted=False, allow_incomplete=False
+        "The array", frames, declared, None, aborted=False, allow_incomplete=None
     )
     valid, warnings = np.ones(reader.detector, bool), guess_warnings("The array", declared)
     source = Source(None, reader, (*raster, *reader.detector), valid, declared.origin, own, warnings=warnings)

@@ -22,9 +22,9 @@ from qem_dask.sources.stored import PackedFrames
 _WARP = 32
 _SHARED_BYTES = 48 * KIB  # what every GPU gives a thread block without being asked
 _UNPACK_WARPS = 4
-_SCAN_THREADS = 1024
-_FRAMES_PER_THREAD = 64
-_FRAMES_PER_WARP = 4
+_SCAN_THREADS = 1024  # as in boundaries.cu
+_SURVEY_THREADS = 128  # as in compact.cu
+_FRAMES_PER_THREAD, _FRAMES_PER_WARP = 64, 4  # as in counts.cu
 _SLOT_SLACK = 64  # try_rans may run this far past the raw length
 _BLOCK_RECORD = struct.Struct("<QQQII")  # StreamBlock and SumBlock
 
@@ -84,7 +84,8 @@ class CudaBackend(CudaDevice):
         frames, lanes = values.shape
         laws, centres, peaks = (self.empty((lanes,), dtype) for dtype in (np.uint8, np.uint16, np.uint16))
         histograms = self.upload(np.zeros((LAWS, TOKENS), np.uint32))
-        self.launch("survey_lanes", lanes, values, frames, lanes, laws, centres, peaks, histograms, block=128)
+        job = (values, frames, lanes, laws, centres, peaks, histograms)
+        self.launch("survey_lanes", lanes, *job, block=_SURVEY_THREADS)
         peaks = self.download_later(peaks)
         return LaneSurvey(laws, centres, self.download(histograms), peaks)
 
