@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.recorder import Recorder
 from qem_dask.backends.choice import get_backend
 from qem_dask.backends.encoder import encode_chunk
-from qem_dask.format.codecs import COMPACT, INTEGER, LONGEST_CHUNK
+from qem_dask.format.codecs import COMPACT, LONGEST_CHUNK, STANDARD
 from qem_dask.format.encoding import Encoding, split_range
 from qem_dask.memory import HostArray
 from qem_dask.simulation import LATTICE, PRESETS
@@ -33,7 +33,7 @@ def sizes(recorder: Recorder, side: int) -> None:
         note = partial(recorder.note, unit="bits a count")
         hdf5 = note("HDF5 chunks", 8 * totals["hdf5"] / totals["sampled"])
         note("Blosc-Zstd with bitshuffle", 8 * totals["blosc"] / totals["sampled"], control=hdf5)
-        note("standard codec", 8 * totals[INTEGER.label] / totals["counts"], control=hdf5)
+        note("standard codec", 8 * totals[STANDARD.label] / totals["counts"], control=hdf5)
         floor = (
             note("Poisson entropy", _entropy(kind, side))
             if kind in PRESETS
@@ -73,7 +73,7 @@ def _measure(kind: str, side: int, frames: range) -> Counter[str]:
     totals = Counter(counts=counts.size, sampled=sample.size, hdf5=sum(map(len, compress_frames(sample))))
     totals["blosc"] = len(Blosc("zstd", 1, Blosc.BITSHUFFLE).encode(sample))
     reader, (_, rows, columns) = ArrayReader(counts, lambda piece: piece), counts.shape
-    for codec in (INTEGER, COMPACT):
+    for codec in (STANDARD, COMPACT):
         encoding = Encoding(
             codec, (1, len(counts), rows, columns), counts.dtype, counts.dtype, np.ones((rows, columns), bool)
         )

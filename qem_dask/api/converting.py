@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from qem_dask.backends.choice import check_backend_name
 from qem_dask.errors import DamagedFileError, MismatchError, UsageError
-from qem_dask.graphs import batch, plain
+from qem_dask.graphs import batch, static
 from qem_dask.graphs.cluster import active_client
 from qem_dask.graphs.convert import Handling, convert_source
 from qem_dask.graphs.existing import clear_abandoned_claim, existing_report, was_just_published
@@ -170,7 +170,7 @@ def conversion_graph(
     plan = Plan(opened, Recipe({}, codec))
     for warning in plan.warnings:
         warn_user(warning)
-    return plain.conversion_graph(plan, output, backend)
+    return static.conversion_graph(plan, output, backend)
 
 
 def verification_graph(qem: PathLike, source: Any, *, via_hdf5: bool = False, backend: str = "auto") -> Any:
@@ -179,7 +179,7 @@ def verification_graph(qem: PathLike, source: Any, *, via_hdf5: bool = False, ba
     path = as_path(qem)
     opened = _source_of(path, source, None, None, None)
     flush_and_drop(path)
-    return plain.verification_graph(Verification(path, opened), opened, backend, via_hdf5=via_hdf5)
+    return static.verification_graph(Verification(path, opened), opened, backend, via_hdf5=via_hdf5)
 
 
 def _is_path(value: object) -> TypeGuard[PathLike]:

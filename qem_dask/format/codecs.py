@@ -106,7 +106,7 @@ def _whole_blocks(lanes: int) -> int:
     return min(blocks * BLOCK_FRAMES, LONGEST_CHUNK)
 
 
-class _IntegerCodec(Codec):
+class _StandardCodec(Codec):
     name = "runtime-column-rans-spatial-v2"
     label = "standard"
     dtypes = ("uint8", "uint16")
@@ -218,23 +218,23 @@ class _CompactCodec(_NamedArrays):
         return [range(2**32), range(lanes, 3 * lanes + 1), _exactly(lanes), law_bytes]
 
 
-INTEGER, TYPED_LANES, FLOAT32_LANES, COMPACT = (
-    _IntegerCodec(),
+STANDARD, TYPED_LANES, FLOAT32_LANES, COMPACT = (
+    _StandardCodec(),
     _TypedLanes(),
     _Float32Lanes(),
     _CompactCodec(),
 )
-_CODECS = {codec.name: codec for codec in (INTEGER, TYPED_LANES, FLOAT32_LANES, COMPACT)}
+_CODECS = {codec.name: codec for codec in (STANDARD, TYPED_LANES, FLOAT32_LANES, COMPACT)}
 
 
 def codec_for(choice: str, stored_dtype: str) -> Codec:
     """The codec that `--codec standard` or `--codec compact` means for a type."""
-    wanted = COMPACT if choice == COMPACT.label else INTEGER
+    wanted = COMPACT if choice == COMPACT.label else STANDARD
     return wanted if stored_dtype in wanted.dtypes else TYPED_LANES
 
 
 def check_codec_choice(choice: str) -> None:
-    if choice not in (INTEGER.label, COMPACT.label):
+    if choice not in (STANDARD.label, COMPACT.label):
         raise UsageError(f"There is no codec {choice!r}. Choose standard or compact.")
 
 

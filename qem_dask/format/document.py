@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from qem_dask.format import extension
-from qem_dask.format.codecs import INTEGER, Chunk, Extent
+from qem_dask.format.codecs import STANDARD, Chunk, Extent
 from qem_dask.format.encoding import Encoding, pack_mask
 from qem_dask.format.envelope import LARGEST_HEADER, PREFIX, hash_block_count
 from qem_dask.format.extension import Extension, Origin
@@ -75,7 +75,7 @@ def compose_document(description: Description, encoding: Encoding, body: Body) -
     )
     if not encoding.codec.has_valid:
         del document["valid"]
-    return document | ({"interval": BLOCK_FRAMES} if encoding.codec is INTEGER else {})
+    return document | ({"interval": BLOCK_FRAMES} if encoding.codec is STANDARD else {})
 
 
 def body_offset_for(description: Description, encoding: Encoding, chunks: Sequence[Chunk]) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from qem_dask.format.codecs import (
     FLOAT8_TYPES,
     FLOAT32_LANES,
-    INTEGER,
+    STANDARD,
     Chunk,
     Codec,
     UnsupportedCodecError,
@@ -81,7 +81,7 @@ def read_header(file: BinaryIO, file_bytes: int) -> Header:
 
     scientific = of_kind(document.get("scientific_metadata"), dict, "scientific_metadata")
     check_scientific_metadata(scientific, shape)
-    metadata = of_kind(document.get("metadata", None if codec is INTEGER else {}), dict, "metadata")
+    metadata = of_kind(document.get("metadata", None if codec is STANDARD else {}), dict, "metadata")
     check_changes_are_declared(metadata, document["dtype"], scientific["processing"])
     extension = read_extension(scientific, digests, len(chunks), encoding.pixels)
     encoding = _as_in_source(encoding, metadata, extension)
@@ -95,7 +95,7 @@ def _first_missing_block(body_present: int) -> str:
 def _check_codec_keys(document: Json, codec: Codec) -> None:
     require(document.get("profile") == codec.name, "profile must equal codec")
     require(document.get("dtype") in codec.dtypes, f"{codec.name} cannot hold this dtype")
-    if codec is INTEGER:
+    if codec is STANDARD:
         integer(document.get("interval"), "interval", BLOCK_FRAMES, BLOCK_FRAMES)
     if codec is FLOAT32_LANES:
         require(is_digest(document.get("logical_sha256")), "logical_sha256 must be a digest")

@@ -1,4 +1,4 @@
-"""The detector tiles whose totals the integer codec stores for every frame."""
+"""The detector tiles whose totals the standard codec stores for every frame."""
 
 import numpy as np
 from numpy.typing import NDArray

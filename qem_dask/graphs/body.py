@@ -18,7 +18,7 @@ from qem_dask.graphs.run import Run
 from qem_dask.graphs.tasks import Span, Target
 from qem_dask.sink.draft import Draft
 from qem_dask.sink.ledger import Ledger
-from qem_dask.sink.stream import Sink
+from qem_dask.sink.pipeline import Sink
 from qem_dask.timeline import Timeline
 
 Advance = Callable[[int], None]  # by frames
@@ -87,7 +87,7 @@ def write_from_every_host(run: Run, crew: Crew, attempt: Attempt, draft: Draft, 
                 advance(chunk.frames)
     hashes = (
         Call("hash", f"bytes from {block.extent.start}", read_back.checked_digest, (target, block))
-        for block in read_back.blocks_of(ledger)
+        for block in read_back.hash_blocks(ledger)
     )
     body = ledger.body([digest for digest, _ in run_in_order(crew, hashes, run.timeline)])
     return Written(body, ledger.survey, _with_skipped(run, crew, attempt, digests), resumed)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from qem_dask.backends.base import DoesNotFitError
-from qem_dask.format.codecs import INTEGER
+from qem_dask.format.codecs import STANDARD
 from qem_dask.graphs.body import Written, write_from_every_host, write_through_driver
 from qem_dask.graphs.crew import Crew
 from qem_dask.graphs.plan import Attempt, Plan, Recipe
@@ -144,5 +144,5 @@ def conversion_report(
 def _larger_warning(report: ConversionReport, attempt: Attempt, *, declined: bool) -> str:
     sizes = f"{size_text(report.output_bytes)} against {size_text(report.source_bytes)}"
     outcome = "It was not kept." if declined else "--skip-larger declines such a result."
-    advice = " --codec compact makes smaller files." if attempt.encoding.codec is INTEGER else ""
+    advice = " --codec compact makes smaller files." if attempt.encoding.codec is STANDARD else ""
     return f"{report.output or 'The result'} is larger than its source: {sizes}. {outcome}{advice}"

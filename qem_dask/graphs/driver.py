@@ -50,7 +50,7 @@ class Finished(NamedTuple):
     worker: str
 
 
-class _Attempt(NamedTuple):
+class _Submission(NamedTuple):
     member: Member
     future: Future[Outcome]
     started: float
@@ -60,7 +60,7 @@ class _Attempt(NamedTuple):
 class _Job:
     call: Call
     weight: int
-    attempts: list[_Attempt] = field(default_factory=list)
+    submissions: list[_Submission] = field(default_factory=list)
     losses: int = 0
     finished: Finished | None = None
 
@@ -97,9 +97,9 @@ def run_in_order(crew: Crew, calls: Iterable[Call], timeline: Timeline) -> Gener
 
 
 def _cancel(job: _Job) -> None:
-    for attempt in job.attempts:
-        attempt.future.cancel()
-    job.attempts.clear()
+    for submission in job.submissions:
+        submission.future.cancel()
+    job.submissions.clear()
 
 
 class _Driver:
@@ -142,9 +142,9 @@ class _Driver:
         self._check_progress(now)
         stalled_before = now - self._stall_seconds()
         for job in self.window:
-            if job.attempts:
-                if job.attempts[-1].started < stalled_before and len(self._members) > 1:
-                    self._benched |= {attempt.member.address: now for attempt in job.attempts}
+            if job.submissions:
+                if job.submissions[-1].started < stalled_before and len(self._members) > 1:
+                    self._benched |= {submission.member.address: now for submission in job.submissions}
                     self._dispatch(job, now)
             elif not job.finished and has_room:
                 has_room = self._dispatch(job, now)
@@ -161,9 +161,9 @@ class _Driver:
             raise WorkerError(
                 "Every worker has left the Dask cluster. Start some, then run the same command."
             )
-        if self._cluster.embedded or not self.window or not self.window[0].attempts:
+        if self._cluster.embedded or not self.window or not self.window[0].submissions:
             return
-        oldest = self.window[0].attempts[0]
+        oldest = self.window[0].submissions[0]
         if now - max(oldest.started, self._progressed_at) > _HUNG_SECONDS:
             raise WorkerError(
                 f"No task has finished for {_HUNG_SECONDS / 60:.0f} minutes, and worker "
@@ -172,16 +172,17 @@ class _Driver:
             )
 
     def _collect(self, job: _Job) -> None:
-        for attempt in list(job.attempts):
-            if attempt.future.done() and not attempt.future.cancelled() and not attempt.future.exception():
-                self._finish(job, attempt)
+        for submission in list(job.submissions):
+            future = submission.future
+            if future.done() and not future.cancelled() and not future.exception():
+                self._finish(job, submission)
                 return
-            if attempt.future.done() or not self._crew.is_present(attempt.member.address):
-                self._give_up(job, attempt)
+            if future.done() or not self._crew.is_present(submission.member.address):
+                self._give_up(job, submission)
 
-    def _finish(self, job: _Job, attempt: _Attempt) -> None:
-        value, error, intervals = attempt.future.result()
-        address = attempt.member.address
+    def _finish(self, job: _Job, submission: _Submission) -> None:
+        value, error, intervals = submission.future.result()
+        address = submission.member.address
         depends_on_host = isinstance(error, WorkerError | SourceUnreadableError | OutputError)
         if error and depends_on_host and not self._cluster.embedded:
             raise type(error)(f"On worker {address}: {error}")
@@ -189,32 +190,32 @@ class _Driver:
             raise error
         job.finished = Finished(value, address)
         self._timeline.extend(intervals)
-        self._crew.backends_used.add(attempt.member.backend)
+        self._crew.backends_used.add(submission.member.backend)
         self._progressed_at = time.monotonic()
-        self._durations.append(self._progressed_at - attempt.started)
+        self._durations.append(self._progressed_at - submission.started)
         if job.call.result_bytes:
             job.weight = sizeof(value)
             self._underestimate = max(self._underestimate, job.weight / job.call.result_bytes)
         _cancel(job)
 
-    def _give_up(self, job: _Job, attempt: _Attempt) -> None:
-        error = None if attempt.future.cancel() else attempt.future.exception()
-        job.attempts.remove(attempt)
+    def _give_up(self, job: _Job, submission: _Submission) -> None:
+        error = None if submission.future.cancel() else submission.future.exception()
+        job.submissions.remove(submission)
         job.losses += 1
-        self._benched[attempt.member.address] = time.monotonic()
+        self._benched[submission.member.address] = time.monotonic()
         if error and self._cluster.embedded:
             raise error  # a bug: expected errors come back as values
         self._cluster.check_running()
         if job.losses > _MOST_LOSSES:
             raise WorkerError(
                 f"The task for {job.call.label} failed {job.losses} times, last on worker "
-                f"{attempt.member.address}: {reason(error) if error else 'it left'}. "
+                f"{submission.member.address}: {reason(error) if error else 'it left'}. "
                 "Check the logs and memory limits, and that the scheduler has qem_dask too."
             ) from error
 
     def _dispatch(self, job: _Job, now: float) -> bool:
-        """Start an attempt on the least busy worker that has none, unless there is no room."""
-        trying = {attempt.member.address for attempt in job.attempts}
+        """Submit it to the least busy worker that does not have it yet, unless there is no room."""
+        trying = {submission.member.address for submission in job.submissions}
         members = [member for member in self._members if member.address not in trying]
         rested = [m for m in members if now - self._benched.get(m.address, -math.inf) >= _BENCH_SECONDS]
         preferred = [member for member in rested if member.address == job.call.prefer]
@@ -225,14 +226,14 @@ class _Driver:
                 for member in preferred or rested or members
             }
             member = min(loads, key=loads.__getitem__, default=None)
-            if member is None or (loads[member] >= 1 and not job.attempts and not job.call.prefer):
+            if member is None or (loads[member] >= 1 and not job.submissions and not job.call.prefer):
                 return False
             busy[member.address] += 1
         key = (f"qem-{job.call.name}-{uuid.uuid4().hex}", job.call.label)
         task = _Task(job.call, member.backend)
         future = self._cluster.start(self._cluster.compute_on(member.address, key, task))
         future.add_done_callback(lambda _: self._free_slot(member.address))
-        job.attempts.append(_Attempt(member, future, now))
+        job.submissions.append(_Submission(member, future, now))
         return True
 
     def _stall_seconds(self) -> float:

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from qem_dask._version import VERSION
+from qem_dask.backends.candidates import candidate_encodings, estimate_frame_bytes, first_frame
 from qem_dask.backends.choice import get_backend
 from qem_dask.backends.encoder import Survey, batch_frames, scratch_bytes
-from qem_dask.backends.encodings import candidate_encodings, estimate_frame_bytes, first_frame
 from qem_dask.format.calibration import Quantities
 from qem_dask.format.codecs import COMPACT, check_codec_choice
 from qem_dask.format.document import Body, Description, compose_document

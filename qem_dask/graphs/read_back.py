@@ -14,20 +14,20 @@ from qem_dask.sink.ledger import Ledger
 from qem_dask.timeline import Timeline
 
 
-class Block(NamedTuple):
+class HashBlock(NamedTuple):
     extent: range
     chunks: list[tuple[Chunk, str]]  # those that begin in it, with their encoders' checksums
 
 
-def blocks_of(ledger: Ledger) -> list[Block]:
+def hash_blocks(ledger: Ledger) -> list[HashBlock]:
     count = envelope.hash_block_count(ledger.size)
-    blocks = [Block(envelope.hash_block_range(block, ledger.size), []) for block in range(count)]
+    blocks = [HashBlock(envelope.hash_block_range(block, ledger.size), []) for block in range(count)]
     for chunk, expected in zip(ledger.chunks, ledger.checksums, strict=True):
         blocks[chunk.offset // envelope.HASH_BLOCK_BYTES].chunks.append((chunk, expected))
     return blocks
 
 
-def checked_digest(backend: Backend, timeline: Timeline, target: tasks.Target, block: Block) -> str:
+def checked_digest(backend: Backend, timeline: Timeline, target: tasks.Target, block: HashBlock) -> str:
     with timeline.stage("hash"), target.opened() as file:
         for chunk, expected in block.chunks:
             data = np.empty(chunk.size, np.uint8)

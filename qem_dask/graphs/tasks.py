@@ -22,7 +22,7 @@ from qem_dask.reading.products import Product
 from qem_dask.reading.stores import LazyStore
 from qem_dask.sink.output import Output
 from qem_dask.sink.partial import PartialFile
-from qem_dask.sink.stream import check_intact
+from qem_dask.sink.pipeline import check_intact
 from qem_dask.sources.files import SourceFile
 from qem_dask.sources.stored import FrameReader, Indices
 from qem_dask.timeline import Timeline

@@ -70,7 +70,7 @@ class Verification:
             raise mismatch(self._name, source, _differences_text(encoding, findings))
         if findings.compared != source.frames * encoding.pixels:
             raise AssertionError(f"compared {findings.compared} counts of {source.shape}")
-        for file in source.files:  # a plain graph runs this on a worker
+        for file in source.files:  # a static graph runs this on a worker
             file.check_unchanged(same_host=platform.node() == self._host)
         # Completeness is judged against the source as it is now: a companion may have appeared since.
         origin = source.origin(self._not_embedded)

@@ -11,9 +11,9 @@ from functools import partial
 from qem_dask import system
 from qem_dask.backends.arena import Arena
 from qem_dask.backends.base import Array, Backend, DoesNotFitError
+from qem_dask.backends.candidates import candidate_encodings, estimate_frame_bytes, first_frame
 from qem_dask.backends.decoder import hold_lastingly
 from qem_dask.backends.encoder import EncodedChunk, encode_chunk, scratch_bytes
-from qem_dask.backends.encodings import candidate_encodings, estimate_frame_bytes, first_frame
 from qem_dask.errors import SourceError, TooLargeError
 from qem_dask.format.codecs import COMPACT, Chunk
 from qem_dask.format.encoding import Encoding, split_range

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from qem_dask.backends.encodings import candidate_encodings, first_frame
+from qem_dask.backends.candidates import candidate_encodings, first_frame
 from qem_dask.errors import UsageError
 from qem_dask.format.document import Description
 from qem_dask.format.encoding import Encoding

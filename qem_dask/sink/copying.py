@@ -12,7 +12,7 @@ from qem_dask.memory import Bytes
 from qem_dask.sink.draft import Draft
 from qem_dask.sink.ledger import Ledger
 from qem_dask.sink.output import Output
-from qem_dask.sink.stream import Sink
+from qem_dask.sink.pipeline import Sink
 from qem_dask.text import warn_user
 from qem_dask.timeline import Timeline
 

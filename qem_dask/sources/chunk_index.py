@@ -31,13 +31,13 @@ class _Pending:
 
 
 @lru_cache(maxsize=48)
-def _pending(array: FrameArray, run: str) -> _Pending:
+def _pending(array: FrameArray, token: str) -> _Pending:
     return _Pending()
 
 
-def cached_index(array: FrameArray, run: str) -> ChunkIndex:
-    """Built once for each `run`, however many threads ask."""
-    pending = _pending(array, run)
+def cached_index(array: FrameArray, token: str) -> ChunkIndex:
+    """Built once for each reader's `token`, however many threads ask."""
+    pending = _pending(array, token)
     with pending.lock:
         if pending.index is None:
             pending.index = _packed_index(array) if array.kernels_decode else _written_index(array)

@@ -49,7 +49,7 @@ class _Request(NamedTuple):
 class ShardReader:
     shards: tuple[Shard, ...]
     serpentine_columns: int | None = None  # set if every other scan row was recorded backwards
-    run: str = field(default_factory=lambda: uuid.uuid4().hex)  # no index outlives its run
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)  # no index outlives its run
     is_local = False
 
     @property
@@ -101,7 +101,7 @@ class ShardReader:
 
     def unwritten_frames(self, shard: Shard) -> Indices:
         slots = shard.slot + shard.stride * np.arange(shard.frames)
-        return shard.first + np.flatnonzero(~cached_index(shard.array, self.run).written[slots])
+        return shard.first + np.flatnonzero(~cached_index(shard.array, self.token).written[slots])
 
     @cached_property
     def _stops(self) -> Indices:
@@ -117,7 +117,7 @@ class ShardReader:
                 break
             first, stop = max(shard.first, frames.start), min(shard.stop, frames.stop)
             slots = range(shard.slot + first - shard.first, shard.slot + stop - shard.first)
-            index = cached_index(shard.array, self.run)
+            index = cached_index(shard.array, self.token)
             request = _Request(
                 shard, _counting(slots), _counting(range(first - frames.start, stop - frames.start))
             )
@@ -138,7 +138,7 @@ class ShardReader:
             yield _Request(shard, shard.slot + (frames[rows] - shard.first) * shard.stride, rows)
 
     def _index_of_written(self, request: _Request) -> ChunkIndex:
-        index = cached_index(request.shard.array, self.run)
+        index = cached_index(request.shard.array, self.token)
         if not index.written[request.slots].all():
             request.shard.array.file.check_unchanged()
             problem = never_written(request.shard, self.unwritten_frames(request.shard))

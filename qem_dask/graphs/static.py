@@ -157,7 +157,7 @@ def _publish(
             ledger.add(chunk)
     for source_file in plan.source.files:
         source_file.check_unchanged()
-    blocks = read_back.blocks_of(ledger)
+    blocks = read_back.hash_blocks(ledger)
     digests = side_by_side(
         get_backend("cpu"), [partial(_run, "cpu", read_back.checked_digest, target, each) for each in blocks]
     )

@@ -35,8 +35,8 @@ class Sink:
 
     def __init__(self, ledger: Ledger, timeline: Timeline) -> None:
         self.ledger, self._timeline = ledger, timeline
-        lanes = min(max(usable_cores(), 2), _MOST_HASHERS)
-        self._hash_threads = [ThreadPoolExecutor(1, "qem-hash") for _ in range(lanes)]
+        hashers = min(max(usable_cores(), 2), _MOST_HASHERS)
+        self._hash_threads = [ThreadPoolExecutor(1, "qem-hash") for _ in range(hashers)]
         self._store_thread = ThreadPoolExecutor(1, "qem-write")
         self._hashers: list[hashlib._Hash] = []
         self._backlog: deque[tuple[int, list[Future[None]]]] = deque()
@@ -44,8 +44,8 @@ class Sink:
 
     def append(self, encoded: EncodedChunk, store: Store | None) -> None:
         """Waits while the backlog is full. With no `store`, the chunk is only hashed."""
-        lanes = min(len(self._hash_threads), _HASHERS_WHILE_STORING if store else _MOST_HASHERS)
-        self._settle(lanes * envelope.HASH_BLOCK_BYTES - encoded.data.size)
+        hashers = min(len(self._hash_threads), _HASHERS_WHILE_STORING if store else _MOST_HASHERS)
+        self._settle(hashers * envelope.HASH_BLOCK_BYTES - encoded.data.size)
         start = self.ledger.size
         chunk = self.ledger.add(encoded)
         jobs = self._hash(encoded, chunk, start)
