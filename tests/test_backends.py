@@ -69,6 +69,14 @@ def test_dim_streams_decode(backend, lanes):
     assert np.array_equal(decoded, values)
 
 
+@pytest.mark.parametrize("highest", range(1, 10))
+def test_dim_streams_equal_the_reference(backend, highest):
+    values = np.minimum(dim_values(512, 96), np.uint16(highest))
+    with backend.working(0):
+        found = downloaded(backend, backend.encode(backend.upload(values), None).runs[0])
+    assert all(map(np.array_equal, found, REFERENCE.encode_streams(values)[0]))
+
+
 def test_the_reference_decodes_what_it_encodes():
     values = random_values(0, 600, 40)
     blocks = uploaded_blocks(REFERENCE, REFERENCE.encode_streams(values)[0], 40, 600)

@@ -16,9 +16,9 @@ QEM_AVX2 QEM_INLINE Lanes reverse_bytes(Lanes lanes) {
                                                        3, 2, 1, 0, 7, 6, 5, 4, 11, 10, 9, 8, 15, 14, 13, 12));
 }
 
-/* 8 for each of the two comparisons that is true. */
-QEM_AVX2 QEM_INLINE Lanes bits_for(Lanes one_byte, Lanes two_bytes) {
-    return ADD(AND(one_byte, SPLAT(8)), AND(two_bytes, SPLAT(8)));
+/* 16 bits, less 8 for each of the two comparisons that is true. */
+QEM_AVX2 QEM_INLINE Lanes bits_unless(Lanes spares_one, Lanes spares_another) {
+    return _mm256_slli_epi32(ADD(ADD(spares_one, spares_another), SPLAT(2)), 3);
 }
 
 /* The first byte pushed is the lowest of `window`; `bits` of it are in use. */
@@ -57,26 +57,21 @@ QEM_INLINE void list_pairs(const RansTables *tables, const u32 rows[GROUP], Symb
         }
 }
 
-QEM_AVX2 QEM_INLINE Lanes by_bit(Lanes lanes, int bit, Lanes clear, Lanes set) {
-    return _mm256_castps_si256(_mm256_blendv_ps(_mm256_castsi256_ps(clear), _mm256_castsi256_ps(set),
-                                                _mm256_castsi256_ps(_mm256_slli_epi32(lanes, 31 - bit))));
-}
-
-QEM_AVX2 QEM_INLINE Ranges choose_ranges(SymbolPairs pairs, int vector, Lanes symbols) {
-    Lanes low = by_bit(symbols, 1, LOAD(pairs[0] + 8 * vector), LOAD(pairs[1] + 8 * vector));
-    Lanes high = by_bit(symbols, 1, LOAD(pairs[2] + 8 * vector), LOAD(pairs[3] + 8 * vector));
-    Lanes shift = _mm256_permutevar8x32_epi32(_mm256_setr_epi32(0, 10, 0, 10, 0, 10, 0, 10), symbols);
-    Lanes starts = _mm256_srlv_epi32(by_bit(symbols, 2, low, high), shift), start = AND(starts, SPLAT(0x3ff));
+/* A shift that is negative or too long gives 0, so only the pairs that hold a symbol's start add to it. */
+QEM_AVX2 QEM_INLINE Ranges choose_ranges(SymbolPairs pairs, int used, int vector, Lanes symbols) {
+    Lanes shift = _mm256_mullo_epi16(symbols, SPLAT(10)), starts = ZERO;
+    for (int i = 0; i < used; i++)
+        starts = OR(starts, _mm256_srlv_epi32(LOAD(pairs[i] + 8 * vector), SUB(shift, SPLAT(20 * i))));
+    Lanes start = AND(starts, SPLAT(0x3ff));
     Ranges ranges = {SUB(AND(_mm256_srli_epi32(starts, 10), SPLAT(0x3ff)), start), start};
     return ranges;
 }
 
 QEM_AVX2 QEM_INLINE void put_symbols(Writers *writers, Ranges ranges) {
     Lanes frequency = ranges.frequency, start = ranges.start;
-    Lanes largest = SUB(_mm256_slli_epi32(frequency, RANS_LIMIT_SHIFT), SPLAT(1));
-
     Lanes x = writers->state;
-    Lanes shift = bits_for(GREATER(x, largest), GREATER(_mm256_srli_epi32(x, 8), largest));
+    Lanes shift = bits_unless(GREATER(frequency, _mm256_srli_epi32(x, RANS_LIMIT_SHIFT)),
+                              GREATER(frequency, _mm256_srli_epi32(x, RANS_LIMIT_SHIFT + 8)));
     Lanes pushed = UNLESS(_mm256_sllv_epi32(SPLAT(-1), shift), x);
     writers->window = OR(writers->window, _mm256_sllv_epi32(pushed, writers->bits));
     writers->bits = ADD(writers->bits, shift);
@@ -94,6 +89,22 @@ QEM_AVX2 QEM_INLINE void flush_windows(Writers *writers, u8 **restrict heads) {
         heads[k] = head - bytes[k];
     }
     writers->window = writers->bits = ZERO;
+}
+
+QEM_AVX2 QEM_INLINE void put_few_symbols(const RansTables *tables, const u16 *values, u32 frames,
+                                         EncoderGroup *group, Writers writers[VECTORS], int used_pairs) {
+    SymbolPairs pairs;
+    list_pairs(tables, group->rows, pairs);
+    for (u32 frame = frames; frame--;) {
+        Lanes most_bits = ZERO;
+        for (int v = 0; v < VECTORS; v++) {
+            put_symbols(&writers[v], choose_ranges(pairs, used_pairs, v, load_values(values, frame, v)));
+            most_bits = _mm256_max_epu32(most_bits, writers[v].bits);
+        }
+        /* These streams grow slowly, so waiting for a window that may overflow saves most flushes. */
+        if (any_set(GREATER(most_bits, SPLAT(16))) || !frame)
+            for (int v = 0; v < VECTORS; v++) flush_windows(&writers[v], group->heads + 8 * v);
+    }
 }
 
 QEM_AVX2 void rans_encode_group_avx2(const RansTables *tables, const u16 *values, u32 frames,
@@ -121,19 +132,10 @@ QEM_AVX2 void rans_encode_group_avx2(const RansTables *tables, const u16 *values
             if (frame % SYMBOLS_PER_WINDOW == 0)
                 for (int v = 0; v < VECTORS; v++) flush_windows(&writers[v], group->heads + 8 * v);
         }
+    } else if (group->highest >= FEW_SYMBOLS - 2) {
+        put_few_symbols(tables, values, frames, group, writers, FEW_SYMBOLS / 2);
     } else {
-        SymbolPairs pairs;
-        list_pairs(tables, group->rows, pairs);
-        for (u32 frame = frames; frame--;) {
-            Lanes crowded = ZERO;
-            for (int v = 0; v < VECTORS; v++) {
-                put_symbols(&writers[v], choose_ranges(pairs, v, load_values(values, frame, v)));
-                crowded = OR(crowded, GREATER(writers[v].bits, SPLAT(16)));
-            }
-            /* These streams grow slowly, so waiting for a window that may overflow saves most flushes. */
-            if (any_set(crowded) || !frame)
-                for (int v = 0; v < VECTORS; v++) flush_windows(&writers[v], group->heads + 8 * v);
-        }
+        put_few_symbols(tables, values, frames, group, writers, FEW_SYMBOLS / 2 - 1);
     }
     for (int v = 0; v < VECTORS; v++) STORE(group->states + 8 * v, writers[v].state);
 }
@@ -159,9 +161,8 @@ QEM_AVX2 QEM_INLINE Lanes peek(const u8 *base, const Readers *readers) {
 /* Takes out a symbol of this frequency, whose slots start `offset` before the state's. */
 QEM_AVX2 QEM_INLINE void advance(Readers *readers, Lanes frequency, Lanes offset) {
     Lanes x = ADD(_mm256_mullo_epi32(frequency, _mm256_srli_epi32(readers->state, RANS_SCALE_BITS)), offset);
-    Lanes spared =
-        ADD(GREATER(x, SPLAT(RANS_LOWEST_STATE - 1)), GREATER(x, SPLAT((RANS_LOWEST_STATE >> 8) - 1)));
-    Lanes shift = _mm256_slli_epi32(ADD(spared, SPLAT(2)), 3);
+    Lanes shift = bits_unless(GREATER(x, SPLAT(RANS_LOWEST_STATE - 1)),
+                              GREATER(x, SPLAT((RANS_LOWEST_STATE >> 8) - 1)));
     Lanes refill = _mm256_srlv_epi32(readers->window, SUB(SPLAT(32), shift));
     readers->state = OR(_mm256_sllv_epi32(x, shift), refill);
     readers->window = _mm256_sllv_epi32(readers->window, shift);
