@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import cache
-from benchmarks.recorder import Recorder, Row
+from benchmarks.recorder import Recorder, Row, Trial
 from qem_dask import system
 from qem_dask.backends.choice import get_backend
 from qem_dask.memory import GIB, MIB
@@ -44,9 +44,9 @@ def hash_bytes(size: int) -> None:
         list(pool.map(hash_block, range(0, size, _BLOCK)))
 
 
-def best_write(recorder: Recorder, folder: Path, size: int, repeats: int | None = None) -> Row:
-    """The fastest of the plain ways to write and fsync as many bytes there."""
-    path, piece = folder / "control", mmap.mmap(-1, _PIECE)
+def plain_writes(path: Path, size: int) -> list[Trial]:
+    """Each plain way to write and fsync as many bytes there."""
+    piece = mmap.mmap(-1, _PIECE)
     piece.write(os.urandom(_PIECE))
 
     def write(way: str) -> None:
@@ -60,20 +60,32 @@ def best_write(recorder: Recorder, folder: Path, size: int, repeats: int | None 
         os.fsync(descriptor)
         os.close(descriptor)
 
-    rows, place = [], cache.file_system(folder)
-    for way in ["buffered"] if cache.is_in_memory(folder) else ["buffered", "rolling", "direct"]:
-        try:
-            name = f"control: {way} write+fsync to {place}"
-            rows.append(
-                recorder.time(
-                    name, partial(write, way), prepare=lambda: discard(path), repeats=repeats, warm_up=False
-                )
-            )
-        except OSError:
-            if way != "direct":  # which not every file system offers
-                raise
-    discard(path)
-    return min(rows, key=lambda row: row["value"])
+    ways, place = ["buffered"], cache.file_system(path.parent)
+    if not cache.is_in_memory(path.parent):
+        ways += ["rolling", "direct"] if _writes_directly(path) else ["rolling"]
+    return [
+        Trial(
+            f"control: {way} write+fsync to {place}",
+            partial(write, way),
+            prepare=partial(discard, path),
+            warm_up=False,
+        )
+        for way in ways
+    ]
+
+
+def fastest(recorder: Recorder, trials: Sequence[Trial]) -> Row:
+    return min(map(recorder.record, trials), key=lambda row: row["value"])
+
+
+def _writes_directly(path: Path) -> bool:
+    try:
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_DIRECT))
+    except OSError:
+        return False
+    finally:
+        discard(path)
+    return True
 
 
 def discard(path: Path) -> None:

@@ -1,10 +1,11 @@
 """Suites that convert and verify."""
 
 from functools import partial
+from pathlib import Path
 
 import qem_dask
 from benchmarks import cache, controls, peers
-from benchmarks.recorder import Recorder
+from benchmarks.recorder import Recorder, Trial
 from benchmarks.scans import Subject
 from qem_dask.backends.choice import choose_backend
 from qem_dask.system import usable_cores
@@ -13,7 +14,6 @@ from qem_dask.system import usable_cores
 def conversion(recorder: Recorder, subject: Subject) -> None:
     """Dry, to each place, and verified; beside the controls."""
     size, master = subject.expected.output_bytes, subject.master
-    timed = partial(recorder.time, files=subject.files, check=subject.is_expected)
     for name, value in qem_dask.info(subject.qem)["byte_ledger"].items():
         recorder.note(f"bytes: {name}", value, "B")
     recorder.time(
@@ -22,22 +22,35 @@ def conversion(recorder: Recorder, subject: Subject) -> None:
     recorder.time("control: SHA-256 of as many bytes", partial(controls.hash_bytes, size))
     if choose_backend("auto").gpus:
         controls.gpu_copies(recorder)
-    timed("convert --dry", partial(qem_dask.convert, master, dry=True))
+    dry = partial(qem_dask.convert, master, dry=True)
+    recorder.time("convert --dry", dry, files=subject.files, check=subject.is_expected)
     for folder in (subject.memory, subject.disk):
-        out, place = folder / "timed.qem", cache.file_system(folder)
-        convert, discard = partial(qem_dask.convert, master, out), partial(controls.discard, out)
-        control = controls.best_write(recorder, folder, size)
-        plain = timed(f"convert to {place}", convert, prepare=discard, control=control)
-        timed(
-            f"convert --verify to {place}",
-            partial(convert, verify=True),
-            prepare=discard,
-            control=plain,
-            warm_up=False,
-        )
-        discard()
+        _to_folder(recorder, subject, folder)
     verify = partial(qem_dask.verify, subject.qem, master, from_cache=True)
     recorder.time("verify", verify, files=[*subject.files, subject.qem], check=lambda report: report.verified)
+
+
+def _to_folder(recorder: Recorder, subject: Subject, folder: Path) -> None:
+    out, place = folder / "timed.qem", cache.file_system(folder)
+    convert = partial(qem_dask.convert, subject.master, out)
+    trial = partial(
+        Trial, files=subject.files, prepare=partial(controls.discard, out), check=subject.is_expected
+    )
+    writes = controls.plain_writes(out, subject.expected.output_bytes)
+    plain = trial(f"convert to {place}", convert)
+    read_back = Trial(
+        f"control: read the new file from {place}",
+        partial(controls.read_files, [out]),
+        files=[out],
+        state="cached" if cache.is_in_memory(folder) else "from disk",
+        warm_up=False,
+    )
+    verified = trial(f"convert --verify to {place}", partial(convert, verify=True), warm_up=False)
+    recorder.run_in_turn([*writes, plain, read_back, verified])
+    controls.discard(out)
+    unverified = recorder.record(plain, controls.fastest(recorder, writes))
+    added = recorder.record(verified, unverified)["value"] - unverified["value"]
+    recorder.note(f"--verify adds, to {place}", added, "s", recorder.record(read_back))
 
 
 def cold_source(recorder: Recorder, subject: Subject) -> None:

@@ -32,8 +32,10 @@ def process(recorder: Recorder, subject: Subject) -> None:
     converting("fresh process: convert to disk", fresh)
     _watch(recorder, "open + mean pattern", {}, *_LAZY_PRODUCT, out)
     size = out.stat().st_size
+    writes = controls.plain_writes(out, size)
+    recorder.run_in_turn(writes, repeats=1)
+    control = controls.fastest(recorder, writes)
     controls.discard(out)
-    control = controls.best_write(recorder, subject.disk, size, repeats=1)
     with TemporaryDirectory(dir=subject.memory) as folder:  # so that the buffers are there
         qem_dask.convert(scans.simulated(Path(folder), "standard", 256), dry=True)
     converting(

@@ -17,6 +17,29 @@ _RESIDENCY_TOLERANCE = 0.03
 
 
 @dataclass
+class Trial:
+    """Only `work` is timed. Before it, `files` are brought to `state`."""
+
+    name: str
+    work: Callable[[], Any]
+    files: Sequence[Path] = ()
+    state: str = "cached"
+    prepare: Callable[[], object] = lambda: None
+    check: Callable[[Any], object] = lambda result: True
+    warm_up: bool = True
+    runs: list[tuple[float, float, float]] = field(default_factory=list)  # seconds, residency, bytes read
+
+    def run(self) -> None:
+        self.prepare()
+        residency = _bring_to(self.state, self.files)
+        before, started = cache.physical_reads(), time.perf_counter()
+        result = self.work()
+        self.runs.append((time.perf_counter() - started, residency, cache.physical_reads() - before))
+        if not self.check(result):
+            raise AssertionError(f"{self.name} gave a wrong result")
+
+
+@dataclass
 class Recorder:
     repeats: int
     rows: list[Row] = field(default_factory=list)
@@ -36,40 +59,35 @@ class Recorder:
         name: str,
         work: Callable[[], Any],
         *,
-        files: Sequence[Path] = (),
-        state: str = "cached",
-        prepare: Callable[[], object] = lambda: None,
-        check: Callable[[Any], object] = lambda result: True,
         control: Row | None = None,
         repeats: int | None = None,
-        warm_up: bool = True,
+        **options: Any,
     ) -> Row:
-        """The median of the repeats. A warm-up run is kept apart, as `first`. Only `work` is timed."""
-        seconds, residencies, reads = [], [], []
-        for _ in range((repeats or self.repeats) + warm_up):
-            prepare()
-            residencies.append(_bring_to(state, files))
-            before, started = cache.physical_reads(), time.perf_counter()
-            result = work()
-            seconds.append(time.perf_counter() - started)
-            reads.append(cache.physical_reads() - before)
-            if not check(result):
-                raise AssertionError(f"{name} gave a wrong result")
-            del result
-        facts: Row = {"first": seconds.pop(0)} if warm_up else {}
-        if files:
+        """`options` are those of a `Trial`."""
+        trial = Trial(name, work, **options)
+        self.run_in_turn([trial], repeats)
+        return self.record(trial, control)
+
+    def run_in_turn(self, trials: Sequence[Trial], repeats: int | None = None) -> None:
+        """Round by round, so that a disk or a host whose speed drifts treats them all alike."""
+        for trial in trials:
+            if trial.warm_up:
+                trial.run()
+        for _ in range(repeats or self.repeats):
+            for trial in trials:
+                trial.run()
+
+    def record(self, trial: Trial, control: Row | None = None) -> Row:
+        """The median of the repeats. A warm-up run is kept apart, as `first`."""
+        seconds, residencies, reads = map(list, zip(*trial.runs, strict=True))
+        facts: Row = {"first": seconds.pop(0)} if trial.warm_up else {}
+        state = trial.state if trial.files else ""
+        if trial.files:
             facts |= {"residency": statistics.median(residencies), "physical_reads": statistics.median(reads)}
             if not all(abs(found - _RESIDENCY[state]) < _RESIDENCY_TOLERANCE for found in residencies):
                 state = f"{state} FAILED: {facts['residency']:.0%} was cached"
-        return self.note(
-            name,
-            statistics.median(seconds),
-            "s",
-            control,
-            state=state if files else "",
-            repeats=seconds,
-            **facts,
-        )
+        median = statistics.median(seconds)
+        return self.note(trial.name, median, "s", control, state=state, repeats=seconds, **facts)
 
 
 def _bring_to(state: str, files: Sequence[Path]) -> float:

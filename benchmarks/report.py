@@ -135,7 +135,7 @@ def moved(report: Report, baseline: Report) -> list[str]:
     return [
         f"{' | '.join(filter(None, _key(row)))}: {before[_key(row)]:.4g} -> {row['value']:.4g} {row['unit']}"
         for row in report["rows"]
-        if _key(row) in before and abs(row["value"] - before[_key(row)]) > _MOVED * before[_key(row)]
+        if _key(row) in before and abs(row["value"] - before[_key(row)]) > _MOVED * abs(before[_key(row)])
     ]
 
 
