@@ -20,14 +20,15 @@ _EMPTY_TASKS, _FULL_TASKS, _RESULT_BYTES = 400, 64, 30 * MIB
 
 
 def scaling(recorder: Recorder, subject: Subject) -> None:
-    once = partial(recorder.time, files=subject.files, check=subject.is_expected, repeats=1, warm_up=False)
+    timed = partial(recorder.time, files=subject.files, check=subject.is_expected)
     subject.expected  # noqa: B018  (made now, outside the timer)
     counts = [count for count in (1, 2, 4, 8) if count <= usable_cores()]
     alone = None
     for count in counts:
         with peers.process_cluster(count) as client:
             dry = partial(qem_dask.convert, subject.master, dry=True, backend="cpu", client=client)
-            row = once(f"convert --dry on {count} CPU workers", dry)
+            repeats = min(count, recorder.repeats)  # the shorter a run, the more noise shows in it
+            row = timed(f"convert --dry on {count} CPU workers", dry, repeats=repeats, warm_up=False)
             alone = alone or row["value"]
             recorder.note(f"share of linear speed-up on {count}", 100 * alone / count / row["value"], "%")
             if count == counts[-1]:
@@ -35,7 +36,7 @@ def scaling(recorder: Recorder, subject: Subject) -> None:
     if choose_backend("auto").gpus:
         with peers.process_cluster(2, threads=4) as client:
             dry = partial(qem_dask.convert, subject.master, dry=True, backend="cuda", client=client)
-            once("convert --dry on 2 workers sharing the GPU", dry, warm_up=True)
+            timed("convert --dry on 2 workers sharing the GPU", dry)
 
 
 def _coordination(recorder: Recorder, client: object, seconds_alone: float, subject: Subject) -> None:
