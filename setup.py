@@ -1,11 +1,12 @@
-"""The C extension. Everything else is in pyproject.toml."""
+"""The packages and the C extension. Everything else is in pyproject.toml."""
 
 import sys
 from glob import glob
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 
 setup(
+    packages=[*find_packages(include=["qem_dask*"]), "qem_dask.kernels"],
     ext_modules=[
         Extension(
             "qem_dask._native",

@@ -4,7 +4,7 @@ import sys
 
 from cuda.bindings import nvrtc
 
-from qem_dask.backends.cuda.source import cuda_source
+from qem_dask.backends.cuda import cuda_source
 
 # The oldest that CUDA 13 supports, and the one that the benchmarks run on.
 for architecture in ("sm_75", "sm_90"):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from qem_dask import system
+from qem_dask.support import system
 
 _MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs")
 

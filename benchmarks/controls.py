@@ -10,9 +10,11 @@ from pathlib import Path
 
 from benchmarks import cache
 from benchmarks.recorder import Recorder, Row, Trial
-from qem_dask import system
 from qem_dask.backends.choice import get_backend
-from qem_dask.memory import GIB, MIB
+from qem_dask.codecs.kernels import Device
+from qem_dask.support import system
+from qem_dask.support.memory import GIB, MIB
+from qem_dask.support.threads import usable_cores
 
 _BLOCK, _PIECE = 64 * MIB, 16 * MIB
 
@@ -28,7 +30,7 @@ def read_files(paths: Sequence[Path], *, hashing: bool = False) -> None:
                 if (count := file.readinto(buffer)) and hashing:
                     hasher.update(buffer[:count])
 
-    with ThreadPoolExecutor(system.usable_cores()) as pool:
+    with ThreadPoolExecutor(usable_cores()) as pool:
         list(pool.map(read, [(path, at) for path in paths for at in range(0, path.stat().st_size, _BLOCK)]))
 
 
@@ -40,7 +42,7 @@ def hash_bytes(size: int) -> None:
         for at in range(start, min(start + _BLOCK, size), _PIECE):
             hasher.update(piece[: size - at])
 
-    with ThreadPoolExecutor(system.usable_cores()) as pool:
+    with ThreadPoolExecutor(usable_cores()) as pool:
         list(pool.map(hash_block, range(0, size, _BLOCK)))
 
 
@@ -95,13 +97,18 @@ def discard(path: Path) -> None:
         system.sync_path(path.parent)
 
 
+def gpu_device() -> Device:
+    """The very one that conversions use, without the backend's batches in the way."""
+    return get_backend("cuda")._kernels
+
+
 def gpu_copies(recorder: Recorder) -> None:
-    backend = get_backend("cuda")
-    host, device = backend.host_buffer(GIB // 4), backend.lasting_buffer(GIB // 4)
+    gpu = gpu_device()
+    host, device = gpu.host_buffer(GIB // 4), gpu.lasting_buffer(GIB // 4)
     for name, pair in (("to", (device, host)), ("from", (host, device))):
 
         def copy(pairs: Sequence[tuple[object, object]] = (pair,) * 4) -> None:
-            with backend.working(0):
-                backend.copy(pairs)
+            with gpu.working():
+                gpu.copy(pairs)
 
         recorder.time(f"control: copy 1 GiB {name} the GPU", copy)

@@ -74,9 +74,7 @@ def products(
 def compact(recorder: Recorder, subject: Subject) -> None:
     """The compact codec beside the standard one, on each backend."""
     master, files = subject.master, subject.files
-    small = qem_dask.convert(
-        master, subject.disk / "compact.qem", codec="compact", verify=True, overwrite=True
-    )
+    small = subject.convert("compact.qem", "compact")
     for backend in dict.fromkeys([small.backend, "cpu"]):
         slow = backend == "cpu"
         brief = Recorder(1 if slow else recorder.repeats, recorder.rows, recorder.scan)

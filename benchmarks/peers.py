@@ -12,9 +12,9 @@ import hdf5plugin  # noqa: F401  (registers the filters)
 import numpy as np
 from distributed import Client, LocalCluster
 
-from qem_dask.memory import HostArray
-from qem_dask.sources.shard_reader import ShardReader
+from qem_dask.sources.hdf5.reader import ShardReader
 from qem_dask.sources.source import Source
+from qem_dask.support.memory import HostArray
 
 _TASK_FRAMES = 2048
 _READ_FRAMES = 32  # few enough to stay in the processor's cache
@@ -96,7 +96,7 @@ def discard_zarr(path: Path) -> None:
 
 
 def _import_everything() -> None:
-    import qem_dask.graphs.tasks  # noqa: F401
+    import qem_dask.pipeline.convert  # noqa: F401
 
 
 def _batches(task: list[Slab], length: int) -> Iterator[HostArray]:

@@ -14,8 +14,8 @@ import qem_dask
 from benchmarks import cache, controls, scans
 from benchmarks.recorder import Recorder
 from benchmarks.scans import Subject
-from qem_dask.backends.choice import choose_backend, get_backend, release_backends
-from qem_dask.memory import GIB
+from qem_dask.backends.choice import choose_backend, release_backends
+from qem_dask.support.memory import GIB
 
 _PROGRAM = (sys.executable, "-m", "qem_dask")
 _LAZY_PRODUCT = (sys.executable, "-c", "import sys, qem_dask; qem_dask.open(sys.argv[1]).mean_pattern()")
@@ -63,7 +63,7 @@ def _gauges() -> dict[str, Callable[[], int]]:
     if not choose_backend("auto").gpus:  # asking also leaves the kernels compiled
         return {"dirty pages": cache.dirty_bytes}
     release_backends(host=True)
-    free = get_backend("cuda").free_memory
+    free = controls.gpu_device().free_memory
     free_before = free()
     return {"dirty pages": cache.dirty_bytes, "GPU memory": lambda: free_before - free()}
 

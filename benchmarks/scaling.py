@@ -7,14 +7,13 @@ import qem_dask
 from benchmarks import peers
 from benchmarks.recorder import Recorder
 from benchmarks.scans import Subject
-from qem_dask.backends.base import Backend
+from qem_dask.backends.backend import Backend
 from qem_dask.backends.choice import choose_backend
-from qem_dask.graphs.driver import Call, run_in_order
-from qem_dask.graphs.plan import Plan, Recipe
-from qem_dask.graphs.run import start_run
-from qem_dask.memory import MIB, Bytes
-from qem_dask.system import usable_cores
-from qem_dask.timeline import Timeline
+from qem_dask.cluster.run import start_run
+from qem_dask.cluster.window import Call
+from qem_dask.pipeline.plan import Options, Plan
+from qem_dask.support.memory import MIB, Bytes
+from qem_dask.support.threads import usable_cores
 
 _EMPTY_TASKS, _FULL_TASKS, _RESULT_BYTES = 400, 64, 30 * MIB
 
@@ -41,16 +40,16 @@ def scaling(recorder: Recorder, subject: Subject) -> None:
 
 def _coordination(recorder: Recorder, client: object, seconds_alone: float, subject: Subject) -> None:
     """The driver is the limit once tasks end, or bytes arrive, faster than it can take them."""
-    with start_run(backend="cpu", client=client, progress=False) as run:
-        crew, seconds = run.crew([]), []
+    with start_run(backend="cpu", client=client, progress=False) as run, run.window([]) as window:
+        seconds = []
         for count, size in ((_EMPTY_TASKS, 0), (_FULL_TASKS, _RESULT_BYTES)):
             started = time.perf_counter()
             calls = (Call("probe", str(index), _make_bytes, (size,), size) for index in range(count))
-            received = sum(value.size for value, _ in run_in_order(crew, calls, run.timeline))
+            received = sum(value.size for value in window.in_order(calls))
             seconds.append((time.perf_counter() - started) / count)
             assert received == count * size
-        plan = Plan(subject.source, Recipe({}))
-        spans = len(list(plan.attempt(plan.encodings[0]).spans(crew)))
+        plan = Plan(subject.source, subject.source.encodings(None)[0], Options())
+        spans = len(list(plan.spans(window.crew)))
     recorder.note("coordination for each task", 1e3 * seconds[0], "ms")
     recorder.note(
         "CPU threads at which coordination is the limit", seconds_alone / spans / seconds[0], "threads"
@@ -64,5 +63,5 @@ def _coordination(recorder: Recorder, client: object, seconds_alone: float, subj
     )
 
 
-def _make_bytes(backend: Backend, timeline: Timeline, size: int) -> Bytes:
+def _make_bytes(backend: Backend, size: int) -> Bytes:
     return backend.host_buffer(size)

@@ -12,11 +12,11 @@ import numpy as np
 
 import qem_dask
 from qem_dask.errors import UsageError
-from qem_dask.graphs.batch import list_items
-from qem_dask.simulation import PRESETS
-from qem_dask.sink import dectris
-from qem_dask.sources.acquisition import open_acquisition
-from qem_dask.sources.layouts import DATA
+from qem_dask.exports import dectris
+from qem_dask.exports.simulation import PRESETS
+from qem_dask.pipeline.folders import list_items
+from qem_dask.sources.hdf5.acquisition import open_acquisition
+from qem_dask.sources.hdf5.layouts import DATA
 from qem_dask.sources.options import Selection
 from qem_dask.sources.source import Source
 
@@ -42,9 +42,12 @@ class Subject:
     @cached_property
     def expected(self) -> qem_dask.ConversionReport:
         """A verified conversion, which the timed runs are checked against."""
-        report: qem_dask.ConversionReport = qem_dask.convert(
-            self.master, self.disk / "expected.qem", verify=True, overwrite=True
-        )
+        return self.convert("expected.qem", "standard")
+
+    def convert(self, name: str, codec: str) -> qem_dask.ConversionReport:
+        """To the disk, and verified."""
+        report = qem_dask.convert(self.master, self.disk / name, codec=codec, verify=True, overwrite=True)
+        assert isinstance(report, qem_dask.ConversionReport)
         return report
 
     @property

@@ -9,15 +9,16 @@ import numpy as np
 
 from benchmarks.recorder import Recorder
 from qem_dask.backends.choice import get_backend
-from qem_dask.backends.encoder import encode_chunk
-from qem_dask.format.codecs import COMPACT, LONGEST_CHUNK, STANDARD
-from qem_dask.format.encoding import Encoding, split_range
-from qem_dask.memory import HostArray
-from qem_dask.simulation import LATTICE, PRESETS
-from qem_dask.sink.dectris import compress_frames
-from qem_dask.sources.array_reader import ArrayReader
-from qem_dask.system import usable_cores
-from qem_dask.timeline import Timeline
+from qem_dask.codecs.base import LONGEST_CHUNK, Encoding
+from qem_dask.codecs.compact import COMPACT
+from qem_dask.codecs.standard import STANDARD
+from qem_dask.exports.dectris import compress_frames
+from qem_dask.exports.simulation import LATTICE, PRESETS
+from qem_dask.pipeline.convert import encode_span
+from qem_dask.pipeline.plan import Span
+from qem_dask.sources.arrays import ArrayReader
+from qem_dask.support.memory import HostArray, split_range
+from qem_dask.support.threads import usable_cores
 
 KINDS = (*PRESETS, "over-dispersed", "uniform")
 
@@ -77,10 +78,8 @@ def _measure(kind: str, side: int, frames: range) -> Counter[str]:
         encoding = Encoding(
             codec, (1, len(counts), rows, columns), counts.dtype, counts.dtype, np.ones((rows, columns), bool)
         )
-        for chunk in encoding.chunk_ranges(range(len(counts))):
-            totals[codec.label] += encode_chunk(
-                get_backend("auto"), encoding, reader, chunk, Timeline()
-            ).data.size
+        span = Span(reader, encoding, split_range(range(len(counts)), encoding.chunk_frames))
+        totals[codec.label] = sum(chunk.data.size for chunk in encode_span(get_backend("auto"), span).chunks)
     return totals
 
 

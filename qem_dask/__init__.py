@@ -7,6 +7,7 @@ from importlib import import_module as _import_module
 from pkgutil import extend_path as _extend_path
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from qem_dask import cluster as _cluster  # noqa: F401  (it watches for forks)
 from qem_dask._version import VERSION as __version__
 from qem_dask.errors import (
     DamagedFileError,
@@ -25,7 +26,8 @@ __path__ = _extend_path(__path__, __name__)
 if _TYPE_CHECKING:
     from qem_dask.api.converting import conversion_graph, convert, validate, verification_graph, verify
     from qem_dask.api.exporting import export, preview
-    from qem_dask.api.opening import info, load, open
+    from qem_dask.api.opening import file_reader, info, load, open
+    from qem_dask.exports.simulation import simulate
     from qem_dask.format.calibration import Calibration
     from qem_dask.reports import (
         BatchReport,
@@ -34,20 +36,17 @@ if _TYPE_CHECKING:
         ValidationReport,
         VerificationReport,
     )
-    from qem_dask.rosetta import file_reader
     from qem_dask.scan import Scan
-    from qem_dask.simulation import simulate
 
 # Imported on first use, so that --help does not wait for Dask, h5py and NumPy.
 _MODULES = {
     "api.converting": ("conversion_graph", "convert", "validate", "verification_graph", "verify"),
     "api.exporting": ("export", "preview"),
-    "api.opening": ("info", "load", "open"),
+    "api.opening": ("file_reader", "info", "load", "open"),
     "format.calibration": ("Calibration",),
     "reports": ("BatchReport", "ConversionReport", "ExportReport", "ValidationReport", "VerificationReport"),
-    "rosetta": ("file_reader",),
     "scan": ("Scan",),
-    "simulation": ("simulate",),
+    "exports.simulation": ("simulate",),
 }
 
 __all__ = [

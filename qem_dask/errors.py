@@ -41,6 +41,13 @@ class TooLargeError(QemError, MemoryError):
     """A scan does not fit in the memory that it was to be loaded into."""
 
 
+class GpuMemoryError(WorkerError):
+    """A GPU has too little memory left for the work, which the CPU could do instead."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} Free some, or use --backend cpu."
+
+
 class DiskFullError(OutputError):
     """The output's disk filled up. Work done so far is worth keeping."""
 

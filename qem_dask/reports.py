@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from qem_dask.profiling import profile_lines
-from qem_dask.text import counted, harmless, shape_text, size_text
+from qem_dask.support.text import counted, harmless, shape_text, size_text
+from qem_dask.support.timeline import profile_lines
 
 Status = Literal["converted", "dry", "declined", "existing"]
 
@@ -188,8 +188,13 @@ class ExportReport(_Report):
     files: tuple[Path, ...]
     output_bytes: int
     seconds: float
+    verified: bool = False
+    counts_compared: int = 0
 
     def _lines(self) -> list[str]:
-        return [
+        lines = [
             f"Wrote {self.output}: {self.format}, {size_text(self.output_bytes)}, in {self.seconds:.2f} s"
         ]
+        if self.counts_compared:
+            return [*lines, f"  verified: all {self.counts_compared:,} counts equal the source's"]
+        return [*lines, "  verified: it reads back as written"] if self.verified else lines

@@ -1,27 +1,27 @@
 """A scan, read as needed or held encoded in memory."""
 
-import copy
 import weakref
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from qem_dask.backends.choice import choose_backend, get_backend
-from qem_dask.errors import UsageError, WorkerError
+from qem_dask.analysis.indexing import fetch, parse_key, parse_positions
+from qem_dask.analysis.loading import Resident
+from qem_dask.analysis.products import MaskedSum, Moments, PixelTotals, Product, fit_disk, ring_mask
+from qem_dask.analysis.summary import scan_card
+from qem_dask.backends.backend import Backend
+from qem_dask.backends.choice import array_backend, get_backend, on_backend, release_backends
+from qem_dask.errors import UsageError
 from qem_dask.format.calibration import Calibration, axis_scales, read_calibration
-from qem_dask.reading import detectors
-from qem_dask.reading.fetch import fetch
-from qem_dask.reading.indexing import parse_key, parse_positions
-from qem_dask.reading.opened import Opened
-from qem_dask.reading.products import MaskedSum, Moments, PixelTotals, Product
-from qem_dask.reading.resident import ResidentStore
 from qem_dask.sources.options import PathLike, as_path
-from qem_dask.sources.stored import Indices
-from qem_dask.summary import scan_card
-from qem_dask.text import shape_text
+from qem_dask.sources.reader import Reader
+from qem_dask.sources.source import Source
+from qem_dask.support.fields import read_only
+from qem_dask.support.memory import Indices, as_range
+from qem_dask.support.text import shape_text, warn_user
+from qem_dask.support.threads import side_by_side
 
 
 class Scan:
@@ -33,41 +33,42 @@ class Scan:
 
     ndim = 4
 
-    def __init__(self, opened: Opened, backend: str, resident: ResidentStore | None = None) -> None:
-        self._opened, self._backend, self._resident = opened, backend, resident
+    def __init__(self, source: Source, backend: str, resident: Resident | None = None) -> None:
+        self._source, self._backend, self._loaded = source, backend, resident
         if resident:
-            weakref.finalize(resident, resident.backend.release, host=False).atexit = False
+            weakref.finalize(resident, release_backends, host=False).atexit = False
 
     @property
     def path(self) -> Path:
-        return self._opened.path
+        return Path(self._source.name)
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
-        return self._opened.store.shape
+        return self._source.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._opened.store.dtype
+        return self._source.dtype
 
     @property
     def valid(self) -> NDArray[np.bool_]:
         """True for each detector pixel that is not flagged."""
-        return self._opened.store.valid.copy()
+        return self._source.valid.copy()
 
     @property
     def calibration(self) -> Calibration:
-        return read_calibration(self._opened.scientific)
+        return read_calibration(self._source.scientific)
 
-    @cached_property
+    @property
     def metadata(self) -> dict[str, Any]:
-        """The header's `scientific_metadata`; the source's own fields are under `source_metadata`."""
-        return copy.deepcopy(self._opened.scientific)
+        """The header's `scientific_metadata`, read-only. The source's fields are under `source_metadata`."""
+        metadata: dict[str, Any] = read_only(self._source.scientific)
+        return metadata
 
     @property
     def location(self) -> str:
         """Where the counts are: "file", "host" or "gpu"."""
-        return "file" if not self._resident else "gpu" if self._resident.backend.name == "cuda" else "host"
+        return "file" if not self._resident else "gpu" if self._resident.backend.is_gpu else "host"
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -92,7 +93,7 @@ class Scan:
 
     def virtual_image(self, mask: ArrayLike) -> NDArray[Any]:
         """Each position's total over a boolean detector mask: uint64, int64 or float64."""
-        totals = self._reduce(MaskedSum(_boolean(mask, self.shape[2:], "mask"), self._opened.store.valid))
+        totals = self._reduce(MaskedSum(_boolean(mask, self.shape[2:], "mask"), self._source.valid))
         kind = {"u": np.uint64, "i": np.int64}.get(self.dtype.kind)
         # Totals of 64-bit counts that no NumPy integer holds stay Python integers.
         if kind and (
@@ -106,7 +107,7 @@ class Scan:
 
         `region` is any index of the two scan axes, such as `np.s_[10:20, :]` or a boolean mask.
         """
-        chosen = None
+        positions: Indices | range = range(self._source.frames)
         if region is not None:
             if not isinstance(region, tuple) and np.ndim(region) == 2:  # NumPy would take it for whole rows
                 region = _boolean(region, self.shape[:2], "region")
@@ -114,14 +115,13 @@ class Scan:
             chosen[region] = True
             if not chosen.any():
                 raise UsageError("The region holds no scan position.")
-        count = self.shape[0] * self.shape[1] if chosen is None else int(np.count_nonzero(chosen))
-        product = PixelTotals(None if chosen is None else chosen.ravel(), count)
-        totals = self._reduce(product).reshape(self.shape[2:])
-        return np.where(self._opened.store.valid, (totals / count).astype(np.float64), 0.0)
+            positions = as_range(np.flatnonzero(chosen))
+        totals = self._reduce(PixelTotals(positions)).reshape(self.shape[2:])
+        return np.where(self._source.valid, (totals / len(positions)).astype(np.float64), 0.0)
 
     def center_of_mass(self, mask: ArrayLike | None = None) -> NDArray[np.float64]:
         """Two images: each frame's centre in detector rows, and in columns. NaN for an empty frame."""
-        valid = self._opened.store.valid
+        valid = self._source.valid
         moments = self._reduce(
             Moments(valid if mask is None else valid & _boolean(mask, valid.shape, "mask"))
         )
@@ -131,7 +131,7 @@ class Scan:
 
     def find_disk(self) -> tuple[tuple[float, float], float]:
         """The centre and the radius of the bright-field disk in the mean pattern, in pixels."""
-        return detectors.fit_disk(self.mean_pattern(), str(self.path))
+        return fit_disk(self.mean_pattern(), str(self.path))
 
     def disk(self, center: tuple[float, float], radius: float) -> NDArray[np.bool_]:
         """A mask of the pixels at most `radius` from `center`."""
@@ -139,13 +139,13 @@ class Scan:
 
     def ring(self, center: tuple[float, float], inner: float, outer: float) -> NDArray[np.bool_]:
         """A mask of the pixels from `inner` to `outer` away from `center`, both included."""
-        return detectors.ring_mask(self.shape[2:], center, inner, outer)
+        return ring_mask(self.shape[2:], center, inner, outer)
 
     def to_dask(self, chunks: Any = None) -> Any:
         """A Dask array, by default in chunks of whole frames and at most 160 MiB."""
-        from qem_dask.graphs.array import dask_array
+        from qem_dask.analysis.array import dask_array
 
-        return dask_array(self._opened.store, self._resident, chunks)
+        return dask_array(self._source, self._resident, chunks)
 
     def to_xarray(self) -> Any:
         """A lazy `xarray.DataArray`. Calibrated axes have coordinates from 0, with their units."""
@@ -166,15 +166,19 @@ class Scan:
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> Path:
         """Write the scan as a .qem, and return its path. `qem_dask.verify` checks it against a source."""
-        from qem_dask.graphs.saving import save_scan
+        from qem_dask.cluster.run import start_run
+        from qem_dask.pipeline.convert import save_source
+        from qem_dask.pipeline.plan import Options
 
-        target = as_path(path)
-        save_scan(self._opened, self._resident, target, self._backend, overwrite=overwrite)
+        source, target = self._resident.source if self._resident else self._source, as_path(path)
+        options = Options(overwrite=overwrite, protected=[file.path for file in self._source.files])
+        with start_run(backend=self._backend, local=source.reader.is_local) as run:
+            save_source(run, source, target, options)
         return target
 
     def close(self) -> None:
         """Free the memory of a loaded scan. It then reads from its file, as if opened."""
-        self._resident = None
+        self._loaded = None
 
     def __enter__(self) -> "Scan":
         return self
@@ -182,34 +186,50 @@ class Scan:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def __reduce__(self) -> tuple[object, tuple[Opened, str]]:
-        return Scan, (self._opened, self._backend)
+    def __reduce__(self) -> tuple[object, tuple[Source, str]]:
+        return Scan, (self._source, self._backend)
 
     def __repr__(self) -> str:
         return f"<Scan {str(self.path)!r} {shape_text(self.shape)} {self.dtype}, in {self.location}>"
 
     def _repr_html_(self) -> str:
-        return scan_card(self._opened, self.location)
+        return scan_card(self._source, self.location)
+
+    @property
+    def _resident(self) -> Resident | None:
+        return self._loaded if self._loaded and self._loaded.is_usable else None
 
     def _fetch(self, positions: Indices, pixels: Indices | None, device: bool) -> Any:
-        if self._resident and (not device or self.location == "gpu"):
-            return fetch(self._resident, self._resident.backend, positions, pixels, device=device)
-        if device and not choose_backend("auto").gpus:
-            raise WorkerError("device=True needs a GPU and CuPy. Leave it out to get a NumPy array.")
-        # Starting CUDA takes longer than decoding a few frames, so only a request starts it.
-        backend = get_backend("cuda" if device else "cpu" if self._backend == "auto" else self._backend)
-        if self._resident:
-            return backend.xp.asarray(self._fetch(positions, pixels, device=False))
-        return fetch(self._opened.store, backend, positions, pixels, device=device)
+        if device:
+            backend = array_backend(self._resident.backend if self._resident else None)
+            return fetch(self._reader_for(backend), backend, positions, pixels, device=True)
+        # Starting a GPU takes longer than decoding a few frames, so only a request starts one.
+        backend = (
+            self._resident.backend
+            if self._resident
+            else get_backend("cpu" if self._backend == "auto" else self._backend)
+        )
+        return on_backend(
+            backend, self._backend, lambda on: fetch(self._reader_for(on), on, positions, pixels), warn_user
+        )
 
     def _reduce(self, product: Product) -> NDArray[Any]:
-        if self._resident:
-            return self._resident.reduce(product)
-        from qem_dask.graphs.array import reduce_lazily
-        from qem_dask.graphs.run import start_run
+        def reduce_here(backend: Backend) -> NDArray[Any]:
+            reader = self._reader_for(backend)
+            return product.join(
+                side_by_side(product.jobs(backend, reader, product.shares(reader, self._source.frames)))
+            )
 
-        with start_run(backend=self._backend, progress=False) as run:
-            return reduce_lazily(run, self._opened.store, self._opened.expectations, product)
+        if self._resident:
+            return on_backend(self._resident.backend, self._backend, reduce_here, warn_user)
+        from qem_dask.analysis.array import reduce_lazily
+
+        return reduce_lazily(self._source, self._backend, product)
+
+    def _reader_for(self, backend: Backend) -> Reader:
+        if not (resident := self._resident):
+            return self._source.reader
+        return resident if backend is resident.backend else resident.source.reader
 
 
 def _boolean(given: Any, shape: tuple[int, ...], name: str) -> NDArray[np.bool_]:

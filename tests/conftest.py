@@ -2,11 +2,13 @@ import os
 from pathlib import Path
 
 import faults
+import kernel_calls  # noqa: F401  (it adds the tests' own backends)
 import pytest
 from hypothesis import HealthCheck, settings
 
+from qem_dask.backends import choice
 from qem_dask.backends.choice import choose_backend, get_backend
-from qem_dask.format import codecs
+from qem_dask.support.threads import per_process
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -15,14 +17,15 @@ settings.load_profile("seeded")
 
 
 def skip_without_gpu():
-    choice = choose_backend("auto")
-    if not choice.gpus:
+    found = choose_backend("auto")
+    if not found.gpus:
         # On a GPU host a skip would pass for success.
-        (pytest.fail if os.environ.get("QEM_DASK_REQUIRE_GPU") else pytest.skip)(choice.warning or "no GPU")
+        (pytest.fail if os.environ.get("QEM_DASK_REQUIRE_GPU") else pytest.skip)(found.warning or "no GPU")
 
 
-@pytest.fixture(params=["cpu", "portable", "cuda"], scope="session")
+@pytest.fixture(params=["cpu", "boxed", "cuda"], scope="session")
 def backend_name(request):
+    """The pretend GPU runs the portable kernels."""
     if request.param == "cuda":
         skip_without_gpu()
     return request.param
@@ -31,6 +34,28 @@ def backend_name(request):
 @pytest.fixture(scope="session")
 def backend(backend_name):
     return get_backend(backend_name)
+
+
+@pytest.fixture(scope="session")
+def kernels(backend):
+    return backend._kernels
+
+
+@pytest.fixture
+def fresh_backends(monkeypatch):
+    """Devices are looked for again."""
+    monkeypatch.setattr(choice, "_present", per_process(choice._present.__wrapped__))
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch, fresh_backends):
+    """The only GPU that `auto` finds. Set its `capacity`."""
+    monkeypatch.setenv("QEM_DASK_TEST_BOXED", "1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    backend = get_backend("boxed")
+    yield backend._kernels
+    vars(backend._kernels).pop("capacity", None)
+    backend.measure_memory()
 
 
 @pytest.fixture
@@ -51,14 +76,14 @@ def shared():
 @pytest.fixture
 def short_chunks(monkeypatch):
     """Chunks of 512 frames, so that a small scan has several."""
-    monkeypatch.setattr(codecs, "LONGEST_CHUNK", 512)
+    monkeypatch.setattr("qem_dask.codecs.base.LONGEST_CHUNK", 512)
 
 
 @pytest.fixture
 def small_blocks(monkeypatch):
     """SHA-256 blocks of 16 KiB, so that a small file has several."""
     monkeypatch.setattr("qem_dask.format.envelope.HASH_BLOCK_BYTES", 16384)
-    monkeypatch.setattr("qem_dask.reading.file.PIECE_BYTES", 4096)
+    monkeypatch.setattr("qem_dask.sources.qem.PIECE_BYTES", 4096)
     return 16384
 
 

@@ -6,21 +6,23 @@ import time
 from pathlib import Path
 from pkgutil import resolve_name
 
-from qem_dask import system
-from qem_dask.graphs import driver, tasks, worker_side
-from qem_dask.sink.partial import PartialFile
+from qem_dask.backends.backend import Backend
+from qem_dask.cluster import worker
+from qem_dask.pipeline import convert
+from qem_dask.pipeline.partial import PartialFile
+from qem_dask.support import system
 
 CHUNK_FRAMES = 512
 DEADLINE = 120  # seconds; only a hang reaches it
 _SMALL_SIZES = {
-    "format.codecs.LONGEST_CHUNK": CHUNK_FRAMES,
+    "codecs.base.LONGEST_CHUNK": CHUNK_FRAMES,
     "format.envelope.HASH_BLOCK_BYTES": 16384,
-    "reading.file.PIECE_BYTES": 4096,
-    "sink.partial._FOLIO_BYTES": 4096,
-    "graphs.plan.chunks_per_span": lambda *_, **__: 1,
+    "sources.qem.PIECE_BYTES": 4096,
+    "pipeline.partial._FOLIO_BYTES": 4096,
+    "pipeline.plan.chunks_per_span": lambda *_, **__: 1,
 }
 _POINTS = {
-    "task": (driver, "run_task"),
+    "task": (worker, "run_task"),
     "write": (PartialFile, "append"),
     "sync": (system, "sync_file"),
 }
@@ -28,7 +30,7 @@ _originals = []
 
 
 def shrink(patch):
-    """Make a small scan take many chunks, hash blocks and tasks."""
+    """Make a small scan take many chunks, hash blocks and convert."""
     for name, value in _SMALL_SIZES.items():
         patch(f"qem_dask.{name}", value)
 
@@ -38,7 +40,7 @@ def set_for_good(dotted_name, value):
     setattr(resolve_name(owner), name, value)
 
 
-def dask_setup(worker):
+def dask_setup(dask_worker):
     shrink(set_for_good)
 
 
@@ -120,15 +122,15 @@ def fail(number, marker, proceed):
 
 def log_events(log, write_seconds=0):
     """A line for each chunk encoded, with its index, and each written, with its offset."""
-    encode, append = tasks.encode_span, PartialFile.append
+    encode, append = convert.encode_span, PartialFile.append
 
     def note(kind, number):
         with log.open("a") as file:
             file.write(f"{kind} {number} {os.getpid()}\n")
 
-    def encode_span(backend, timeline, span):
-        note("encode", span.frames.start // CHUNK_FRAMES)
-        return encode(backend, timeline, span)
+    def encode_span(backend, span):
+        note("encode", span.chunks[0].start // CHUNK_FRAMES)
+        return encode(backend, span)
 
     def slow_append(file, data, offset):
         time.sleep(write_seconds)
@@ -136,8 +138,8 @@ def log_events(log, write_seconds=0):
         note("write", offset)
 
     # Pickled by name, so each worker finds its own.
-    encode_span.__module__, encode_span.__qualname__ = tasks.__name__, "encode_span"
-    replace(tasks, "encode_span", encode_span)
+    encode_span.__module__, encode_span.__qualname__ = convert.__name__, "encode_span"
+    replace(convert, "encode_span", encode_span)
     replace(PartialFile, "append", slow_append)
 
 
@@ -158,13 +160,13 @@ def greatest_lead(log):
 
 
 def claim_version(version):
-    replace(worker_side, "VERSION", version)
+    replace(worker, "VERSION", version)
 
 
 def lose_probe():
     """As if this worker had no qem_dask."""
-    replace(worker_side, "probe", None)
-    del worker_side.probe
+    replace(worker, "probe", None)
+    del worker.probe
 
 
 def see_instead(path, other):
@@ -173,5 +175,8 @@ def see_instead(path, other):
     replace(os, "stat", lambda name, **options: stat(other if str(path) in str(name) else name, **options))
 
 
-def parked_count():
-    return len(worker_side.parked._items)
+def break_encoding(error):
+    def encode(*arguments):
+        raise error
+
+    replace(Backend, "encode", encode)

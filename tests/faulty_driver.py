@@ -10,10 +10,10 @@ from pathlib import Path
 
 import faults
 
-from qem_dask import system
 from qem_dask.cli import main
-from qem_dask.sink.draft import Draft
-from qem_dask.sink.journal import Journal
+from qem_dask.pipeline.resume import Journal
+from qem_dask.pipeline.sink import Sink
+from qem_dask.support import system
 
 CHUNKS_BEFORE_FAULT = 28
 
@@ -49,9 +49,9 @@ def plant(step, action):
         system._link = lambda source, target: False
     places = {
         "begun": (Journal, "begin", action),
-        "mid-write": (Draft, "record", action, CHUNKS_BEFORE_FAULT),
-        "before-header": (Draft, "seal", action),
-        "before-publishing": (Draft, "publish", action),
+        "mid-write": (Sink, "record", action, CHUNKS_BEFORE_FAULT),
+        "before-header": (Sink, "seal", action),
+        "before-publishing": (Sink, "publish", action),
         "claimed": (os, "rename", action),
         "linked": (Path, "unlink", action),
         "published": (Journal, "close", action),

@@ -8,36 +8,38 @@ from pathlib import Path
 from typing import Any, TypeGuard
 
 import numpy as np
+from dask.delayed import Delayed
 from numpy.typing import ArrayLike
 
-from qem_dask.backends.choice import check_backend_name
-from qem_dask.errors import DamagedFileError, MismatchError, UsageError
-from qem_dask.graphs import batch, static
-from qem_dask.graphs.cluster import active_client
-from qem_dask.graphs.convert import Handling, convert_source
-from qem_dask.graphs.existing import clear_abandoned_claim, existing_report, was_just_published
-from qem_dask.graphs.plan import Plan, Recipe
-from qem_dask.graphs.run import Run, start_run
-from qem_dask.graphs.verify import Verification, validate_file, verify_file
-from qem_dask.reading.file import open_header
-from qem_dask.reading.provenance import recorded_selection
-from qem_dask.reports import ConversionReport, ValidationReport, VerificationReport
+from qem_dask.backends import check_backend_name
+from qem_dask.cluster.connecting import active_client
+from qem_dask.cluster.run import Run, start_run
+from qem_dask.errors import DamagedFileError, MismatchError, SourceError, UsageError
+from qem_dask.format.envelope import MAGIC
+from qem_dask.pipeline import folders, graphs
+from qem_dask.pipeline.convert import convert_source
+from qem_dask.pipeline.existing import clear_abandoned_claim, existing_report, was_just_published
+from qem_dask.pipeline.output import Output
+from qem_dask.pipeline.partial import flush_and_drop
+from qem_dask.pipeline.plan import Options
+from qem_dask.pipeline.verify import validate_file, verify_file
+from qem_dask.reports import BatchReport, ConversionReport, ValidationReport, VerificationReport
 from qem_dask.scan import Scan
-from qem_dask.sink.output import Output
-from qem_dask.sink.partial import flush_and_drop
-from qem_dask.sources.acquisition import open_acquisition
+from qem_dask.sources import open_source
+from qem_dask.sources.arrays import open_array
 from qem_dask.sources.options import (
     PairLike,
     PathLike,
     ScanShapeLike,
     Selection,
+    ShapeMismatchError,
     as_path,
     parse_overrides,
     parse_scan_shape,
+    recorded_selection,
 )
-from qem_dask.sources.scan_shape import ShapeMismatchError
-from qem_dask.sources.source import Source, open_array
-from qem_dask.text import warn_user
+from qem_dask.sources.qem import open_header
+from qem_dask.sources.source import Source, starts_with
 
 
 def convert(
@@ -67,39 +69,45 @@ def convert(
     client: Any = None,
     scheduler: str | None = None,
     progress: bool = True,
-) -> Any:
+) -> ConversionReport | BatchReport:
     """Convert an acquisition to .qem. The keywords mirror the command line's flags.
 
     `source` is an HDF5 file, or a NumPy, Zarr or Dask array; the result is a `ConversionReport`.
     For a folder or a list of paths it is a `BatchReport`, which lists failures instead of raising them.
     """
     selection = Selection(parse_scan_shape(scan_shape), dataset, channel, allow_incomplete, mask)
-    overrides = parse_overrides(voltage_kv, semiangle_mrad, scan_sampling_a, detector_sampling_mrad)
-    recipe = Recipe(overrides, codec, narrow, source_hashes)
     mapped_file = source.filename if isinstance(source, np.memmap) else None
-    protected = [as_path(given) for given in (mask, mapped_file) if _is_path(given)]
-    handling = Handling(
-        verify or via_hdf5, via_hdf5, dry, overwrite, skip_larger, every_host_writes, profile, protected
+    options = Options(
+        overrides=parse_overrides(voltage_kv, semiangle_mrad, scan_sampling_a, detector_sampling_mrad),
+        codec=codec,
+        narrow=narrow,
+        source_hashes=source_hashes,
+        verify=verify or via_hdf5,
+        via_hdf5=via_hdf5,
+        dry=dry,
+        overwrite=overwrite,
+        skip_larger=skip_larger,
+        every_host_writes=every_host_writes,
+        profile=profile,
+        protected=[as_path(given) for given in (mask, mapped_file) if _is_path(given)],
     )
-    if dry and handling.verify:
-        raise UsageError("--dry writes nothing, so there is nothing to verify. Choose one of them.")
     running = partial(start_run, backend=backend, client=client, scheduler=scheduler, progress=progress)
 
     if isinstance(source, list | tuple) or (_is_path(source) and os.path.isdir(as_path(source))):
         paths = [as_path(path) for path in (source if isinstance(source, list | tuple) else [source])]
-        items = batch.list_items(paths, None if out is None else as_path(out))
+        items = folders.list_items(paths, None if out is None else as_path(out))
         with running() as run:
-            return batch.convert_items(run, items, partial(_convert_item, selection, recipe, handling))
+            return folders.convert_items(run, items, partial(_convert_item, selection, options))
 
-    started, opened = time.perf_counter(), _open_source(source, selection, client)
+    started, opened = time.perf_counter(), _open_original(source, selection, client)
     path = _output_path(opened, out, dry=dry)
     if path and not dry:
         clear_abandoned_claim(path)
     with running(local=opened.reader.is_local) as run:
         if path and not (dry or overwrite) and was_just_published(path):
-            report = existing_report(run, opened, path, recipe, handling)
+            report = existing_report(run, opened, path, options)
         else:
-            report = convert_source(run, opened, path, recipe, handling)
+            report = convert_source(run, opened, path, options)
     return replace(report, seconds=time.perf_counter() - started)
 
 
@@ -118,8 +126,9 @@ def verify(
 ) -> VerificationReport:
     """Compare every count of a .qem with its source, and raise `MismatchError` on a difference.
 
-    The file is read back from storage, unless `from_cache` allows the page cache. `via_hdf5` also
-    decodes the whole source with h5py. `dataset` and `channel` default to those converted.
+    The source may be another .qem. The file is read back from storage, unless `from_cache` allows the
+    page cache. `via_hdf5` also decodes the whole source with h5py. `dataset` and `channel` default to
+    those converted.
     """
     path = as_path(qem)
     opened = _source_of(path, source, client, dataset, channel)
@@ -160,35 +169,43 @@ def conversion_graph(
     """A conversion as a `dask.delayed` value that computes to a `ConversionReport`.
 
     Unlike `convert`, it does not bound memory or resume, and every worker writes to the output.
+    It can be computed again after a failure.
     """
     check_backend_name(backend)
-    opened = _open_source(source, Selection(parse_scan_shape(scan_shape), dataset, channel), None)
+    source = as_path(source) if _is_path(source) else source
+    selection = Selection(parse_scan_shape(scan_shape), dataset, channel)
+    opened = _open_original(source, selection, None)
     path = _output_path(opened, out, dry=False)
     assert path
-    output = Output(path, overwrite)
-    output.check_for_qem(file.path for file in opened.files)
-    plan = Plan(opened, Recipe({}, codec))
-    for warning in plan.warnings:
-        warn_user(warning)
-    return static.conversion_graph(plan, output, backend)
+    reopen = partial(open_source, source, selection) if opened.path else lambda: opened
+    return graphs.conversion_graph(reopen, Output(path, overwrite), Options(codec=codec), backend)
 
 
-def verification_graph(qem: PathLike, source: Any, *, via_hdf5: bool = False, backend: str = "auto") -> Any:
-    """`verify` of an existing file as a `dask.delayed` value that computes to a `VerificationReport`."""
+def verification_graph(qem: Any, source: Any, *, via_hdf5: bool = False, backend: str = "auto") -> Any:
+    """`verify` as a `dask.delayed` value that computes to a `VerificationReport`.
+
+    `qem` is a file, or a `conversion_graph`, whose output is then verified once it is published.
+    """
     check_backend_name(backend)
-    path = as_path(qem)
-    opened = _source_of(path, source, None, None, None)
-    flush_and_drop(path)
-    return static.verification_graph(Verification(path, opened), opened, backend, via_hdf5=via_hdf5)
+    reopen = partial(_source_of, source=as_path(source) if _is_path(source) else source)
+    return graphs.verification_graph(
+        qem if isinstance(qem, Delayed) else as_path(qem), reopen, backend, via_hdf5=via_hdf5
+    )
 
 
 def _is_path(value: object) -> TypeGuard[PathLike]:
     return isinstance(value, str | os.PathLike)
 
 
+def _open_original(source: Any, selection: Selection, client: Any) -> Source:
+    if _is_path(source) and starts_with(as_path(source), MAGIC):
+        raise SourceError(f"{as_path(source)} is a .qem already. To rewrite it, use export.")
+    return _open_source(source, selection, client)
+
+
 def _open_source(source: Any, selection: Selection, client: Any) -> Source:
     if _is_path(source):
-        return open_acquisition(as_path(source), selection)
+        return open_source(as_path(source), selection)
     if isinstance(source, Scan):
         raise UsageError(
             f"As an array, the scan of {source.path} would lose its mask and calibration. "
@@ -200,7 +217,7 @@ def _open_source(source: Any, selection: Selection, client: Any) -> Source:
 
 
 def _source_of(
-    path: Path, source: Any, client: Any, dataset: str | None, channel: str | int | None
+    path: Path, source: Any, client: Any = None, dataset: str | None = None, channel: str | int | None = None
 ) -> Source:
     """The source, opened as it was when `path` was converted."""
     selection = recorded_selection(open_header(path), path)
@@ -208,6 +225,7 @@ def _source_of(
         selection,
         dataset=dataset or selection.dataset,
         channel=selection.channel if channel is None else channel,
+        is_recorded=dataset is None and channel is None,
     )
     try:
         return _open_source(
@@ -223,33 +241,32 @@ def _output_path(source: Source, out: PathLike | None, *, dry: bool) -> Path | N
         return as_path(out)
     if source.path:
         if out is not None and not dry:
-            batch.make_folder(as_path(out))
-        return batch.default_output(source.path, None if out is None else as_path(out))
+            folders.make_folder(as_path(out))
+        return folders.default_output(source.path, None if out is None else as_path(out))
     if not dry:
         raise UsageError("An array has no name to give its output. Pass out, a file name ending in .qem.")
     return None
 
 
-def _convert_item(
-    selection: Selection, recipe: Recipe, handling: Handling, run: Run, item: batch.Item
-) -> ConversionReport:
-    if not handling.dry:
+def _convert_item(selection: Selection, options: Options, run: Run, item: folders.Item) -> ConversionReport:
+    if not options.dry:
         clear_abandoned_claim(item.output)
-    if os.path.exists(item.output) and not (handling.overwrite or handling.dry):
+    if os.path.exists(item.output) and not (options.overwrite or options.dry):
         try:
-            return existing_report(run, _source_again(item, selection), item.output, recipe, handling)
+            return existing_report(run, _source_again(item, selection), item.output, options)
         except (MismatchError, DamagedFileError) as error:
             error.add_note("This output was there already. --overwrite replaces it.")
             raise
-    source = open_acquisition(item.source, selection)
-    if not handling.dry:
-        batch.make_folder(item.output.parent)
-    return convert_source(run, source, item.output, recipe, handling)
+    source = _open_original(item.source, selection, None)
+    if not options.dry:
+        folders.make_folder(item.output.parent)
+    return convert_source(run, source, item.output, options)
 
 
-def _source_again(item: batch.Item, selection: Selection) -> Source:
+def _source_again(item: folders.Item, selection: Selection) -> Source:
     """As it was converted, unless this run asks for other frames or flags."""
-    choices = (selection.scan_shape, selection.dataset, selection.channel, selection.mask)
-    if any(choice is not None for choice in choices):
-        return open_acquisition(item.source, selection)
-    return _source_of(item.output, item.source, None, None, None)
+    return (
+        open_source(item.source, selection)
+        if selection.chooses_frames
+        else _source_of(item.output, item.source)
+    )

@@ -5,18 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from qem_dask.api import opening
+from qem_dask.cluster.run import start_run
 from qem_dask.errors import OutputError, UsageError
-from qem_dask.graphs.export import export_dectris, export_npy, export_zarr
-from qem_dask.graphs.run import start_run
-from qem_dask.graphs.saving import export_qem
-from qem_dask.reading.archive import ARCHIVE_ENDING, embedded_archive
+from qem_dask.exports.restoring import ARCHIVE_ENDING, embedded_archive
+from qem_dask.exports.streaming import Export
+from qem_dask.exports.zarr_array import choose_format
+from qem_dask.pipeline.convert import save_source
+from qem_dask.pipeline.output import Output
+from qem_dask.pipeline.partial import write_whole
+from qem_dask.pipeline.plan import Options
 from qem_dask.reports import ExportReport
-from qem_dask.sink.output import Output
-from qem_dask.sink.partial import write_whole
-from qem_dask.sink.zarr_array import choose_format
-from qem_dask.sources.names import MASTER_ENDING
+from qem_dask.sources.hdf5.layouts import MASTER_ENDING
 from qem_dask.sources.options import PathLike, ScanShapeLike, as_path
-from qem_dask.text import listed, warn_user
+from qem_dask.support.text import listed, warn_user
 
 _FORMATS = {
     ".zarr": "zarr",
@@ -34,6 +35,7 @@ def export(
     *,
     codec: str | None = None,
     zarr_format: int | None = None,
+    verify: bool = False,
     overwrite: bool = False,
     backend: str = "auto",
     client: Any = None,
@@ -44,6 +46,7 @@ def export(
 
     A name that ends in _embedded.zip gets the source files that the header holds.
     `codec` is for a .qem, and by default the source's. `zarr_format` is 2 or 3.
+    `verify` reads the result back from storage, and compares every count, before it is published.
     """
     started, output = time.perf_counter(), Output(as_path(dest), overwrite)
     kind = next((kind for ending, kind in _FORMATS.items() if output.path.name.endswith(ending)), None)
@@ -53,38 +56,44 @@ def export(
         raise UsageError(
             "--codec is for a .qem and --zarr-format for a .zarr. Leave out the one that does not apply."
         )
-    opened = opening.open(qem, backend=backend)._opened
-    if kind not in ("qem", "embedded-files") and opened.store.dtype.isbuiltin == _ADDED_BY_A_PACKAGE:
+    source = opening.open(qem, backend=backend)._source
+    if kind not in ("qem", "embedded-files") and source.dtype.isbuiltin == _ADDED_BY_A_PACKAGE:
         raise OutputError(
-            f"Cannot write {output.path}: its format has no type for {opened.store.dtype} values. "
+            f"Cannot write {output.path}: its format has no type for {source.dtype} values. "
             "Open the scan in Python, and convert the values there."
         )
-    output.check(opened.paths, replaceable=kind != "dectris-hdf5")
+    output.check([file.path for file in source.files], replaceable=kind != "dectris-hdf5")
+    files, compared = [output.path], 0
     with start_run(backend=backend, client=client, scheduler=scheduler, progress=progress) as run:
-        if kind == "zarr":
-            files = export_zarr(run, opened, output, choose_format(zarr_format))
-        elif kind == "npy":
-            files = export_npy(run, opened, output)
-        elif kind == "dectris-hdf5":
-            files = export_dectris(run, opened, output)
+        if kind == "qem":
+            options = Options(codec=codec, verify=verify, overwrite=overwrite)
+            compared = save_source(run, source, output.path, options).counts_compared
         elif kind == "embedded-files":
-            write_whole(output, embedded_archive(opened.description(), opened.path))
-            files = [output.path]
+            write_whole(output, embedded_archive(source.description_of_copy(), source.name), verify=verify)
         else:
-            export_qem(run, opened, output, codec)
-            files = [output.path]
+            job = Export(run, source, output, verify=verify)
+            files = (
+                job.zarr(choose_format(zarr_format))
+                if kind == "zarr"
+                else job.npy()
+                if kind == "npy"
+                else job.dectris()
+            )
+            compared = job.counts_compared
     with output.writing():
         if others := output.partials():  # not removed: another run may be writing one
             warn_user(f"Another run left {listed(others)}. Delete that once no run is writing it.")
     size = sum(each.stat().st_size for file in files for each in (file, *file.rglob("*")) if each.is_file())
     seconds = time.perf_counter() - started
     return ExportReport(
-        source=opened.path,
+        source=Path(source.name),
         output=output.path,
         format=kind,
         files=tuple(files),
         output_bytes=size,
         seconds=seconds,
+        verified=verify,
+        counts_compared=compared,
     )
 
 
@@ -99,7 +108,7 @@ def preview(
     backend: str = "auto",
 ) -> Path:
     """Write a PNG with a scan's mean pattern, bright field, dark field and centre of mass."""
-    from qem_dask.pictures import draw_preview  # matplotlib is slow to import
+    from qem_dask.viewer.preview import draw_preview  # matplotlib is slow to import
 
     output = Output(as_path(out), overwrite)
     if output.path.suffix.lower() != ".png":
@@ -107,6 +116,6 @@ def preview(
             f"A preview is a PNG, so it cannot be written as {output.path}. End its name in .png."
         )
     scan = opening.open(path, scan_shape=scan_shape, dataset=dataset, channel=channel, backend=backend)
-    output.check(scan._opened.paths)
+    output.check(file.path for file in scan._source.files)
     write_whole(output, draw_preview(scan))
     return output.path

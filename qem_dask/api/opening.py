@@ -1,21 +1,30 @@
-"""open, load and info. They start no Dask cluster."""
+"""open, load, info, and the reader that HyperSpy calls. They start no Dask cluster."""
 
+import copy
 import os
 from collections.abc import Sequence
 from typing import Any
 
 from numpy.typing import ArrayLike
 
-from qem_dask.backends.choice import check_backend_name, choose_backend, get_backend
+from qem_dask.analysis.loading import load_scan
+from qem_dask.analysis.summary import describe
+from qem_dask.backends import check_backend_name
 from qem_dask.errors import UsageError
-from qem_dask.reading.file import BodyReader, open_header
-from qem_dask.reading.loading import load_file, load_source
-from qem_dask.reading.opened import Opened, open_any
+from qem_dask.format.calibration import axis_scales
 from qem_dask.scan import Scan
+from qem_dask.sources import open_source
+from qem_dask.sources.encoded import EncodedSource
 from qem_dask.sources.options import PathLike, ScanShapeLike, Selection, as_path, parse_scan_shape
+from qem_dask.sources.qem import BodyReader, open_header
 from qem_dask.sources.source import Source
-from qem_dask.summary import describe
-from qem_dask.text import warn_user
+from qem_dask.support.text import unit_sign, warn_user
+
+_TEM_FIELDS = {
+    "voltage_kv": "beam_energy",
+    "semiangle_mrad": "convergence_angle",
+    "camera_length_mm": "camera_length",
+}
 
 
 def open(
@@ -54,23 +63,16 @@ def load(
 
     `mirrors` are copies of a .qem on other disks, which share the reading.
     """
-    opened = _opened(path, Selection(parse_scan_shape(scan_shape), dataset, channel, allow_incomplete, mask))
-    if warning := choose_backend(backend).warning:
-        warn_user(warning)
-    if isinstance(opened.content, Source):
-        if mirrors:
-            raise UsageError(f"mirrors are copies of a .qem, and {opened.path} is a source. Leave them out.")
-        resident = load_source(get_backend(backend), opened.content)
-        opened.description(resident.encoding)  # packs the master now, so that saving needs no source
-        return Scan(opened, backend, resident)
-    others = [
-        as_path(mirror) for mirror in ([mirrors] if isinstance(mirrors, str | os.PathLike) else mirrors)
-    ]
-    copies = [
-        BodyReader.of(opened.path, opened.content),
-        *(BodyReader.of(other, open_header(other)) for other in others),
-    ]
-    return Scan(opened, backend, load_file(get_backend(backend), copies))
+    check_backend_name(backend)
+    source = _opened(path, Selection(parse_scan_shape(scan_shape), dataset, channel, allow_incomplete, mask))
+    if mirrors and not isinstance(source, EncodedSource):
+        raise UsageError(f"mirrors are copies of a .qem, and {source.name} is a source. Leave them out.")
+    others = map(as_path, [mirrors] if isinstance(mirrors, str | os.PathLike) else mirrors)
+    return Scan(
+        source,
+        backend,
+        load_scan(source, backend, [BodyReader(other, open_header(other)) for other in others]),
+    )
 
 
 def info(
@@ -87,14 +89,29 @@ def info(
     )
 
 
-def _opened(path: PathLike, selection: Selection) -> Opened:
-    opened = open_any(path, selection)
-    if isinstance(opened.content, Source):
-        for warning in opened.content.warnings:
-            warn_user(warning)
-    elif opened.content.has_lost_markers:
-        warn_user(
-            f"{opened.path} was rewritten by another program, or by a later qem_dask. "
-            "Flagged pixels that held 4,294,967,295 in its source read as 0."
-        )
-    return opened
+def _opened(path: PathLike, selection: Selection) -> Source:
+    source = open_source(as_path(path), selection)
+    for warning in source.warnings:
+        warn_user(warning)
+    return source
+
+
+def file_reader(filename: PathLike, lazy: bool = False, **options: Any) -> list[dict[str, Any]]:
+    """For `hs.load(path, file_format=qem_dask)`. `options` are those of `qem_dask.open`."""
+    scan = open(filename, **options)
+    axes = [
+        {"name": name, "size": scan.shape[index], "index_in_array": index, "navigate": index < 2, "offset": 0}
+        | ({"scale": step, "units": unit_sign(unit)} if step and unit else {})
+        for index, (name, step, unit) in enumerate(axis_scales(scan.calibration))
+    ]
+    known = scan.calibration.known()
+    microscope = {field: known[name] for name, field in _TEM_FIELDS.items() if name in known}
+    metadata = {
+        "General": {"title": scan.path.stem, "original_filename": scan.path.name},
+        "Signal": {"signal_type": ""},
+        "Acquisition_instrument": {"TEM": microscope},
+    }
+    data = scan.to_dask() if lazy else scan[...]
+    return [
+        {"data": data, "axes": axes, "metadata": metadata, "original_metadata": copy.deepcopy(scan.metadata)}
+    ]

@@ -1,1 +1,37 @@
-"""Decoding and encoding on a GPU or a CPU. Every backend writes the same bytes."""
+"""Encoding and decoding on a GPU or a CPU. Every backend writes the same bytes.
+
+Each folder here is one kind of device, and describes itself as `KIND`. Importing it must be cheap, and work
+on any machine.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from qem_dask.errors import UsageError
+from qem_dask.support import plugins
+
+if TYPE_CHECKING:
+    from qem_dask.codecs.kernels import Kernels
+
+
+class Kind(NamedTuple):
+    names: tuple[str, ...]  # the first is the one that users are told of
+    rank: int  # auto takes the lowest that works
+    # The devices that are present, given the name that was asked for or "auto". Either may raise.
+    find: Callable[[str], Sequence[Hashable]]
+    start: Callable[[Any], "Kernels"]
+    gives_arrays: bool = False  # CuPy's, for device=True
+
+
+def kinds() -> list[Kind]:
+    return sorted(plugins(__name__, "KIND", folders_only=True), key=lambda kind: kind.rank)
+
+
+def backend_names() -> list[str]:
+    return ["auto", *(kind.names[0] for kind in kinds())]
+
+
+def check_backend_name(name: str) -> None:
+    if name != "auto" and not any(name in kind.names for kind in kinds()):
+        *others, last = backend_names()
+        raise UsageError(f"There is no backend {name!r}. Choose {', '.join(others)} or {last}.")

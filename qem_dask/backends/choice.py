@@ -1,117 +1,125 @@
-"""Finding the backends that work in this process."""
+"""Finding the backends that work in this process, and turning to the CPU when a GPU has no room."""
 
 import itertools
-import os
-import shutil
-import sys
-import threading
-from functools import cache
-from pathlib import Path
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
-from qem_dask.backends.base import Backend, Block
-from qem_dask.backends.cpu import CpuBackend
-from qem_dask.backends.reference import ReferenceBackend
-from qem_dask.errors import UsageError, WorkerError
-from qem_dask.text import reason
+from qem_dask.backends import Kind, check_backend_name, kinds
+from qem_dask.backends.backend import Backend
+from qem_dask.backends.frames import CodedFrames, RawFrames, StoredChunk
+from qem_dask.codecs.base import Encoding
+from qem_dask.codecs.standard import STANDARD
+from qem_dask.errors import GpuMemoryError, WorkerError
+from qem_dask.support.text import reason, size_text
+from qem_dask.support.threads import Result, per_process
 
-# "portable" and "reference" are for tests.
-_HOST_BACKENDS = ("cpu", "portable", "reference")
-_lock = threading.RLock()
 _turns = itertools.count()
-_started: list[Backend] = []
 
 
 class Choice(NamedTuple):
-    name: str
-    gpus: int = 0
+    backends: list[Backend]  # one for each device
     warning: str | None = None
 
-
-def check_backend_name(name: str) -> None:
-    if name not in ("auto", "cuda", *_HOST_BACKENDS):
-        raise UsageError(f"There is no backend {name!r}. Choose auto, cuda or cpu.")
+    @property
+    def gpus(self) -> int:
+        return sum(backend.is_gpu for backend in self.backends)
 
 
 def choose_backend(name: str) -> Choice:
-    """Settle `auto`, and refuse `cuda` where it cannot work."""
+    """Settle `auto`, and refuse any other name where it cannot work."""
     check_backend_name(name)
-    if name in _HOST_BACKENDS:
-        return Choice(name)
-    with _lock:
-        gpus, problem = _start_gpus()
-    if gpus:
-        return Choice("cuda", len(gpus))
-    if name == "cuda":
-        raise WorkerError(f"The cuda backend cannot run: {problem or 'no GPU was found'}. Use --backend cpu.")
-    return Choice("cpu", warning=problem and f"A GPU is present but unusable: {problem}. Using the CPU.")
+    passed_over = None
+    for kind in (kind for kind in kinds() if name == "auto" or name in kind.names):
+        backends, problem = _present(kind, name)
+        if name == "auto" and backends:
+            problem = f"it has only {size_text(backends[0].free_memory)} of memory free"
+            backends = [backend for backend in backends if backend.has_room()]
+        if backends:
+            instead = backends[0].name if backends[0].is_gpu else "the CPU"
+            return Choice(
+                backends, passed_over and f"A GPU is present but unusable: {passed_over}. Using {instead}."
+            )
+        passed_over = passed_over or problem
+    raise WorkerError(
+        f"The {name} backend cannot run: {passed_over or 'no GPU was found'}. Use --backend cpu."
+    )
 
 
 def get_backend(name: str, *, any_gpu: bool = False) -> Backend:
-    """The backend for a name. It has CuPy's current GPU or, with `any_gpu`, each in turn."""
-    choice = choose_backend(name)
-    with _lock:
-        if not choice.gpus:
-            return _host_backend(choice.name)
-        gpus = _start_gpus()[0]
+    """It has the GPU that the user's code has chosen or, with `any_gpu`, each in turn."""
+    backends = choose_backend(name).backends
     if any_gpu:
-        return list(gpus.values())[next(_turns) % len(gpus)]
-    import cupy
+        return backends[next(_turns) % len(backends)]
+    return next((backend for backend in backends if backend.is_current()), backends[0])
 
-    return gpus.get(cupy.cuda.runtime.getDevice(), next(iter(gpus.values())))
+
+def array_backend(preferred: Backend | None) -> Backend:
+    """One that can put frames in a CuPy array."""
+    for kind in (kind for kind in kinds() if kind.gives_arrays):
+        if backends := _present(kind, kind.names[0])[0]:
+            return preferred if preferred and preferred in backends else get_backend(kind.names[0])
+    raise WorkerError("device=True needs a GPU and CuPy. Leave it out to get a NumPy array.")
+
+
+def on_backend(
+    backend: Backend, asked: str, work: Callable[[Backend], Result], warn: Callable[[str], None]
+) -> Result:
+    """Under `auto`, work for which a GPU has too little memory is done again on the CPU."""
+    try:
+        return work(backend)
+    except GpuMemoryError as error:
+        if asked != "auto":
+            raise
+        warn(f"{error.args[0]} Using the CPU.")
+    return work(get_backend("cpu"))
 
 
 def release_backends(*, host: bool) -> None:
-    for backend in _started:
-        backend.release(host=host)
+    for backend in running_backends():
+        with suppress(WorkerError):  # a GPU that has failed has said so
+            backend.release(host=host)
 
 
-@cache
-def _host_backend(name: str) -> Backend:
-    _started.append(ReferenceBackend() if name == "reference" else CpuBackend(portable=name == "portable"))
-    return _started[-1]
+@per_process
+def running_backends() -> list[Backend]:
+    return []
 
 
-def _gpu_is_present() -> bool:
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return False
-    return Path("/dev/nvidiactl").exists() or shutil.which("nvidia-smi") is not None
-
-
-@cache
-def _start_gpus() -> tuple[dict[int, Backend], str | None]:
-    """The GPUs that pass a self-test, or why a GPU that is present does not."""
-    if not _gpu_is_present():
-        return {}, None
+@per_process
+def _present(kind: Kind, name: str) -> tuple[list[Backend], str | None]:
+    """The devices that work, and why one that is present does not."""
+    backends, problem = [], None
     try:
-        import cupy
-
-        from qem_dask.backends.cuda.backend import CudaBackend
-
-        # A dask-cuda worker sees every GPU of its host, but owns only the first.
-        count = 1 if "dask_cuda" in sys.modules else cupy.cuda.runtime.getDeviceCount()
-    except ModuleNotFoundError:
-        return {}, "CuPy is not installed (pip install 'qem-dask[cuda12]' or 'qem-dask[cuda13]')"
-    except Exception as error:  # CuPy and the driver raise many kinds
-        return {}, reason(error).strip()
-    problem = None
-    gpus: dict[int, Backend] = {}
-    for index in range(count):
+        devices = kind.find(name)
+    except Exception as error:  # drivers and their bindings raise many kinds
+        return [], reason(error).strip()
+    for device in devices:
         try:
-            gpus[index] = _self_tested(CudaBackend(index))
+            backends.append(_started(kind, device))
         except Exception as error:
-            problem = reason(error).strip()
-    _started.extend(gpus.values())
-    return gpus, problem
+            problem = reason(error).strip().rstrip(".")
+    return backends, problem
 
 
-def _self_tested(backend: Backend) -> Backend:
-    values = (np.arange(40 * 6).reshape(40, 6) % np.array([1, 2, 5, 31, 47, 240])).astype(np.uint16)
-    with backend.working(0):
-        (streams,), _ = backend.encode(backend.upload(values), None)
-        decoded = backend.download(backend.decode_streams([Block(streams, 0, 6, 0, 40)]))
-    if not np.array_equal(decoded, values):
-        raise WorkerError("it failed a self-test")
+@per_process
+def _started(kind: Kind, device: Hashable) -> Backend:
+    backend = Backend(kind.start(device))
+    if backend.is_gpu:
+        _self_test(backend)
+    running_backends().append(backend)
     return backend
+
+
+def _self_test(backend: Backend) -> None:
+    counts = (np.arange(40 * 6).reshape(40, 6) % np.array([1, 2, 5, 31, 47, 240])).astype(np.uint16)
+    encoding = Encoding(STANDARD, (1, 40, 1, 6), counts.dtype, counts.dtype, np.ones((1, 6), bool))
+    frames = RawFrames(range(40), 6, counts.dtype, counts)
+    encoded = backend.encode(encoding, frames)
+    stored = StoredChunk(STANDARD.place(encoded), encoded.data, [])
+    decoded = np.zeros_like(counts)
+    backend.decode(CodedFrames(range(40), encoding, [stored], WorkerError), None, decoded, np.arange(40))
+    if not np.array_equal(decoded, counts):
+        raise WorkerError("it failed a self-test")

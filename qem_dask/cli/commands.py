@@ -2,18 +2,17 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 import qem_dask
 from qem_dask.cli import options
-from qem_dask.cli.options import BackendName, CodecName
 from qem_dask.cli.output import FAILURE, reporting, say, show
 from qem_dask.errors import DamagedFileError, SourceError
 from qem_dask.reports import BatchReport, Failure
-from qem_dask.text import harmless
+from qem_dask.support.text import harmless
 
 app = typer.Typer(
     add_completion=False,
@@ -30,6 +29,10 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
+def _keywords(context: typer.Context, *without: str) -> dict[str, Any]:
+    return {name: value for name, value in context.params.items() if name not in ("as_json", *without)}
+
+
 @app.callback()
 def _program(
     version: Annotated[
@@ -41,15 +44,14 @@ def _program(
 
 @app.command()
 def convert(
+    context: typer.Context,
     sources: Annotated[
         list[str], Argument(metavar="SOURCE...", help="Masters, other HDF5 files, or folders.")
     ],
     out: Annotated[
         str | None, Option(metavar="PATH", help="A file, or a folder. Default: STEM.qem beside the source.")
     ] = None,
-    verify: Annotated[
-        bool, Option("--verify", help="Read the file back and compare every count before publishing it.")
-    ] = False,
+    verify: options.Verify = False,
     via_hdf5: options.ViaHdf5 = False,
     source_hashes: Annotated[
         bool, Option("--source-hashes", help="Record the SHA-256 of every source file.")
@@ -62,8 +64,8 @@ def convert(
         bool, Option("--skip-larger", help="Decline a result that is larger than its source.")
     ] = False,
     codec: Annotated[
-        CodecName, Option(help="standard opens in other .qem readers; compact is smaller.")
-    ] = CodecName.standard,
+        str, Option(metavar="NAME", help="standard opens in other .qem readers; compact is smaller.")
+    ] = "standard",
     narrow: Annotated[bool, Option("--narrow", help="Store counts as uint8 if they all fit.")] = False,
     scan_shape: options.ScanShape = None,
     dataset: options.Dataset = None,
@@ -80,7 +82,7 @@ def convert(
     detector_sampling_mrad: Annotated[
         str | None, Option(metavar="ROW[,COL]", help="Override the detector step.")
     ] = None,
-    backend: options.Backend = BackendName.auto,
+    backend: options.Backend = "auto",
     scheduler: options.Scheduler = None,
     every_host_writes: Annotated[
         bool, Option("--every-host-writes", help="Let workers write: for Lustre and GPFS, never NFS.")
@@ -93,29 +95,7 @@ def convert(
     """Convert acquisitions to .qem."""
     with reporting(as_json):
         report = qem_dask.convert(
-            sources if len(sources) > 1 else sources[0],
-            out,
-            scan_shape=scan_shape,
-            dataset=dataset,
-            channel=channel,
-            mask=mask,
-            allow_incomplete=allow_incomplete,
-            voltage_kv=voltage_kv,
-            semiangle_mrad=semiangle_mrad,
-            scan_sampling_a=scan_sampling_a,
-            detector_sampling_mrad=detector_sampling_mrad,
-            codec=codec.value,
-            narrow=narrow,
-            source_hashes=source_hashes,
-            verify=verify,
-            via_hdf5=via_hdf5,
-            dry=dry,
-            overwrite=overwrite,
-            skip_larger=skip_larger,
-            every_host_writes=every_host_writes,
-            profile=profile,
-            backend=backend.value,
-            scheduler=scheduler,
+            sources if len(sources) > 1 else sources[0], **_keywords(context, "sources")
         )
     show(report, as_json)
     if isinstance(report, BatchReport) and report.failures:
@@ -124,6 +104,7 @@ def convert(
 
 @app.command()
 def verify(
+    context: typer.Context,
     qem: Annotated[str, Argument(metavar="QEM")],
     source: Annotated[str, Argument(metavar="SOURCE")],
     via_hdf5: options.ViaHdf5 = False,
@@ -132,29 +113,20 @@ def verify(
     ] = False,
     dataset: options.Dataset = None,
     channel: options.Channel = None,
-    backend: options.Backend = BackendName.auto,
+    backend: options.Backend = "auto",
     scheduler: options.Scheduler = None,
     as_json: options.Json = False,
 ) -> None:
-    """Compare every count of a .qem with its source."""
+    """Compare every count of a .qem with its source, or with another .qem."""
     with reporting(as_json):
-        report = qem_dask.verify(
-            qem,
-            source,
-            via_hdf5=via_hdf5,
-            from_cache=from_cache,
-            dataset=dataset,
-            channel=channel,
-            backend=backend.value,
-            scheduler=scheduler,
-        )
+        report = qem_dask.verify(**_keywords(context))
     show(report, as_json)
 
 
 @app.command()
 def validate(
     files: Annotated[list[str], Argument(metavar="QEM...")],
-    backend: options.Backend = BackendName.auto,
+    backend: options.Backend = "auto",
     scheduler: options.Scheduler = None,
     as_json: options.Json = False,
 ) -> None:
@@ -163,7 +135,7 @@ def validate(
     with reporting(as_json):
         for file in files:
             try:
-                reports.append(qem_dask.validate(file, backend=backend.value, scheduler=scheduler))
+                reports.append(qem_dask.validate(file, backend=backend, scheduler=scheduler))
             except (DamagedFileError, SourceError) as error:
                 failures.append(Failure(source=Path(file), output=None, error=str(error)))
                 say(f"Error: {error}", sys.stderr)
@@ -192,7 +164,7 @@ def info(
     as_json: options.Json = False,
 ) -> None:
     """Describe a source or a .qem."""
-    from qem_dask.summary import fact_rows
+    from qem_dask.analysis.summary import fact_rows
 
     with reporting(as_json):
         facts = qem_dask.info(
@@ -204,54 +176,43 @@ def info(
 
 @app.command()
 def export(
+    context: typer.Context,
     qem: Annotated[str, Argument(metavar="QEM")],
     dest: Annotated[
         str, Argument(metavar="DEST", help="Ends in .zarr, _master.h5, .npy, .qem or _embedded.zip.")
     ],
-    codec: Annotated[CodecName | None, Option(help="For a .qem. Default: that of QEM.")] = None,
+    codec: Annotated[
+        str | None, Option(metavar="NAME", help="For a .qem: standard or compact. Default: that of QEM.")
+    ] = None,
+    verify: options.Verify = False,
     zarr_format: Annotated[
         int | None, Option(min=2, max=3, help="Default: 3 where zarr can write it.")
     ] = None,
     overwrite: options.Overwrite = False,
-    backend: options.Backend = BackendName.auto,
+    backend: options.Backend = "auto",
     scheduler: options.Scheduler = None,
     as_json: options.Json = False,
 ) -> None:
     """Write a .qem out as Zarr, Dectris HDF5, .npy or another .qem."""
     with reporting(as_json):
-        report = qem_dask.export(
-            qem,
-            dest,
-            codec=codec and codec.value,
-            zarr_format=zarr_format,
-            overwrite=overwrite,
-            backend=backend.value,
-            scheduler=scheduler,
-        )
+        report = qem_dask.export(**_keywords(context))
     show(report, as_json)
 
 
 @app.command()
 def preview(
+    context: typer.Context,
     path: Annotated[str, Argument(metavar="PATH")],
     out: Annotated[str, Option(metavar="PNG", help="The picture to write.")],
     scan_shape: options.ScanShape = None,
     dataset: options.Dataset = None,
     channel: options.Channel = None,
     overwrite: options.Overwrite = False,
-    backend: options.Backend = BackendName.auto,
+    backend: options.Backend = "auto",
 ) -> None:
     """Draw the mean pattern, bright field, dark field and centre of mass."""
     with reporting():
-        written = qem_dask.preview(
-            path,
-            out,
-            scan_shape=scan_shape,
-            dataset=dataset,
-            channel=channel,
-            overwrite=overwrite,
-            backend=backend.value,
-        )
+        written = qem_dask.preview(**_keywords(context))
     say(f"Wrote {written}")
 
 

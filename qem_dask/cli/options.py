@@ -1,23 +1,14 @@
 """Options that several commands share."""
 
-from enum import StrEnum
 from typing import Annotated
 
 from typer import Option
 
+from qem_dask.backends import backend_names
 
-class BackendName(StrEnum):
-    auto = "auto"
-    cuda = "cuda"
-    cpu = "cpu"
-
-
-class CodecName(StrEnum):
-    standard = "standard"
-    compact = "compact"
-
-
-Backend = Annotated[BackendName, Option(help="auto takes the GPU when it works.")]
+Backend = Annotated[
+    str, Option(metavar="NAME", help=f"{', '.join(backend_names())}. auto takes a GPU that works.")
+]
 Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask scheduler's cluster.")]
 Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 Overwrite = Annotated[
@@ -33,4 +24,7 @@ AllowIncomplete = Annotated[
 ]
 ViaHdf5 = Annotated[
     bool, Option("--via-hdf5", help="Verify every frame through h5py too, not just a sample.")
+]
+Verify = Annotated[
+    bool, Option("--verify", help="Read the result back and compare every count before publishing it.")
 ]

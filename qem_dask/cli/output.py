@@ -11,9 +11,9 @@ from typing import Any, TextIO
 import typer
 
 from qem_dask.errors import QemError, QemWarning, UsageError
-from qem_dask.profiling import profile_lines
 from qem_dask.reports import BatchReport, ConversionReport
-from qem_dask.text import counted, harmless, size_text, with_notes
+from qem_dask.support.text import counted, harmless, size_text, with_notes
+from qem_dask.support.timeline import profile_lines
 
 FAILURE, WRONG_USAGE, INTERRUPTED = 1, 2, 130
 

@@ -1,1 +1,1 @@
-"""The .qem format: envelope, header, chunk layout and metadata. No Dask, h5py or GPU."""
+"""The .qem container: envelope, header and metadata."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from qem_dask.format.fields import Json
+from qem_dask.support.fields import Json
 
 AXES = ("scan_row", "scan_column", "detector_row", "detector_column")
 

@@ -3,14 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from qem_dask.format import extension
-from qem_dask.format.codecs import STANDARD, Chunk, Extent
-from qem_dask.format.encoding import Encoding, pack_mask
+from qem_dask.codecs.base import Chunk, Encoding, Extent
 from qem_dask.format.envelope import LARGEST_HEADER, PREFIX, hash_block_count
-from qem_dask.format.extension import Extension, Origin
-from qem_dask.format.fields import Json, serialise
-from qem_dask.format.header import CONTAINER, Header
-from qem_dask.format.rans import BLOCK_FRAMES
+from qem_dask.format.header import CONTAINER, EXTENSION_KEY, Extension, Header, Origin, pack_mask
+from qem_dask.support.fields import Json, serialise
 
 _BODY_ALIGNMENT = 4096  # a page, so that the header, written last, shares none with the body
 LATEST_BODY_OFFSET = (PREFIX.size + LARGEST_HEADER) // _BODY_ALIGNMENT * _BODY_ALIGNMENT
@@ -19,10 +15,10 @@ _NARROWING_ROOM = 512
 _BLANK_CHECKSUM, BLANK_DIGEST = "0" * 16, "0" * 64
 _OUR_KEYS = {
     *CONTAINER,
-    *("codec", "profile", "shape", "dtype", "valid", "interval", "bytes", "sha256", "chunks"),
+    *("codec", "profile", "shape", "dtype", "valid", "bytes", "sha256", "chunks"),
     *("scientific_metadata", "metadata"),
 }
-_NARROWING_OPERATIONS = ("exact_integer_narrowing", "flagged_marker_zeroing")
+NARROWING_OPERATIONS = ("exact_integer_narrowing", "flagged_marker_zeroing")
 
 
 @dataclass(frozen=True)
@@ -36,10 +32,9 @@ class Description:
 
     @classmethod
     def of(cls, header: Header) -> "Description":
-        others = {key: value for key, value in header.document.items() if key not in _OUR_KEYS}
-        return cls(
-            header.scientific, header.metadata, header.extension.origin if header.extension else None, others
-        )
+        ours = _OUR_KEYS | header.encoding.codec.header_keys().keys()
+        others = {key: value for key, value in header.document.items() if key not in ours}
+        return cls(header.scientific, header.metadata, header.origin, others)
 
 
 @dataclass(frozen=True)
@@ -56,7 +51,7 @@ class Body:
 def compose_document(description: Description, encoding: Encoding, body: Body) -> Json:
     ours = Extension(body.checksums, encoding.marker_pixels.tolist(), description.origin)
     scientific, metadata = _with_narrowing(description, encoding)
-    scientific["extensions"] = scientific.get("extensions", {}) | {extension.KEY: ours.to_json(body.digests)}
+    scientific["extensions"] = scientific.get("extensions", {}) | {EXTENSION_KEY: ours.to_json(body.digests)}
     document = (
         description.others
         | CONTAINER
@@ -75,7 +70,7 @@ def compose_document(description: Description, encoding: Encoding, body: Body) -
     )
     if not encoding.codec.has_valid:
         del document["valid"]
-    return document | ({"interval": BLOCK_FRAMES} if encoding.codec is STANDARD else {})
+    return document | encoding.codec.header_keys()
 
 
 def body_offset_for(description: Description, encoding: Encoding, chunks: Sequence[Chunk]) -> int:
@@ -87,15 +82,15 @@ def body_offset_for(description: Description, encoding: Encoding, chunks: Sequen
 
 def body_offset_bound(description: Description, encoding: Encoding) -> int:
     """Where the body can start, whatever the counts are. Over LATEST_BODY_OFFSET, nowhere."""
-    codec = encoding.codec
+    codec, chunks = encoding.codec, -(-encoding.frames // encoding.chunk_frames)
     frames = min(encoding.chunk_frames, encoding.frames)
     tables = codec.array_bounds(frames, encoding.lanes, encoding.fields)[1:]
     sizes = [codec.stream_bound(frames) * encoding.lanes, *(bound[-1] for bound in tables)]
-    body_bytes = encoding.chunk_count * (sum(sizes) + len(sizes) * codec.alignment)
+    body_bytes = chunks * (sum(sizes) + len(sizes) * codec.alignment)
     widest = Chunk(encoding.frames, frames, tuple(Extent(body_bytes, size) for size in sizes))
     checksum, digest = _BLANK_CHECKSUM, BLANK_DIGEST
     size = len(serialise(compose_document(description, encoding, Body([widest], [checksum], [digest]))))
-    size += (encoding.chunk_count - 1) * len(serialise([codec.entry(widest), checksum]))
+    size += (chunks - 1) * len(serialise([codec.entry(widest), checksum]))
     size += hash_block_count(body_bytes) * len(serialise([digest]))
     size += PREFIX.size + _NARROWING_ROOM
     return size + -size % _BODY_ALIGNMENT
@@ -122,7 +117,7 @@ def _with_narrowing(description: Description, encoding: Encoding) -> tuple[Json,
     scientific["processing"] = scientific["processing"] + [
         {"operation": operation, "changes_measurements": False} | detail
         for operation, detail, happened in zip(
-            _NARROWING_OPERATIONS, details, (encoding.is_narrowed, zeroed), strict=True
+            NARROWING_OPERATIONS, details, (encoding.is_narrowed, zeroed), strict=True
         )
         if happened
     ]

@@ -6,7 +6,8 @@ import zlib
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from qem_dask.format.fields import FormatError, Json, of_kind, require
+from qem_dask.errors import damaged
+from qem_dask.support.fields import FormatError, Json, of_kind, require
 
 # A skeleton is a file that held the frames itself, copied without them.
 Role = Literal["master", "skeleton", "companion"]
@@ -64,3 +65,11 @@ def embedding_entries(files: list[EmbeddedFile]) -> Json:
         else:
             entries[_KEYS[role]] = record
     return entries
+
+
+def unpacked_files(metadata: Json, name: object) -> Iterator[tuple[EmbeddedFile, bytes]]:
+    try:
+        for embedded in embedded_files(metadata):
+            yield embedded, embedded.content()
+    except FormatError as error:
+        raise damaged(name, error) from None

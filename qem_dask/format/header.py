@@ -1,29 +1,92 @@
-"""Reading a header, and checking all that can be checked without the body."""
+"""Reading a header, our extension included, and checking all that can be checked without the body."""
 
+import hashlib
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from qem_dask.format.codecs import (
-    FLOAT8_TYPES,
-    FLOAT32_LANES,
-    STANDARD,
-    Chunk,
-    Codec,
-    UnsupportedCodecError,
-    codec_named,
-)
-from qem_dask.format.encoding import LONGEST_AXIS, Encoding, Mask, Shape, unpack_mask
+from qem_dask.codecs import UnsupportedCodecError, codec_named
+from qem_dask.codecs.base import LONGEST_AXIS, Chunk, Codec, EncodedChunk, Encoding, Shape
+from qem_dask.codecs.lanes import FLOAT8_TYPES
 from qem_dask.format.envelope import hash_block_count, read_envelope
-from qem_dask.format.extension import KEY, Extension, read_extension
-from qem_dask.format.fields import Json, integer, is_digest, of_kind, require
-from qem_dask.format.rans import BLOCK_FRAMES
 from qem_dask.format.scientific import check_changes_are_declared, check_scientific_metadata
+from qem_dask.support.fields import Json, integer, is_digest, of_kind, require
+from qem_dask.support.memory import Mask
 
+EXTENSION_KEY = "qem_dask"
+_EXTENSION_VERSION = 1
 CONTAINER = {"container": "quantem.qem", "container_version": 1, "version": 1}
 _WHOLE_NUMBER_TYPES = [f"{kind}{bits}" for kind in ("uint", "int") for bits in (8, 16, 32, 64)]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How a copy relates to its source."""
+
+    # The dataset, channel and so on that were converted; verification makes the same choice.
+    selection: Json = field(default_factory=dict)
+    scan_shape_from: str = "unknown"
+    fingerprint: str = ""  # of the source files' names, sizes and times
+    left_out: tuple[str, ...] = ()
+    must_keep: tuple[str, ...] = ()  # source files, relative to the master's folder
+
+    @property
+    def complete(self) -> bool:
+        return not self.left_out
+
+
+@dataclass(frozen=True)
+class Extension:
+    chunk_checksums: Sequence[str]  # xxh3-64 of each chunk, from its first array to its last
+    marker_pixels: Sequence[int]
+    origin: Origin | None  # None if another program made the first copy
+
+    def to_json(self, body_digests: Sequence[str]) -> Json:
+        origin = asdict(self.origin) | {"complete": self.origin.complete} if self.origin else {}
+        return origin | {
+            "version": _EXTENSION_VERSION,
+            "body": _body_tag(body_digests),
+            "chunk_xxh3": list(self.chunk_checksums),
+            "marker_pixels": list(self.marker_pixels),
+        }
+
+
+def _body_tag(digests: Sequence[str]) -> str:
+    return hashlib.sha256("".join(digests).encode()).hexdigest()
+
+
+def read_extension(scientific: Json, digests: Sequence[str], chunks: int, pixels: int) -> Extension | None:
+    """None if it is absent, of another version, or left over from a body since rewritten."""
+    found = scientific.get("extensions", {}).get(EXTENSION_KEY)
+    if not isinstance(found, dict):
+        return None
+    if found.get("version") != _EXTENSION_VERSION or found.get("body") != _body_tag(digests):
+        return None
+    checksums = _texts(found, "chunk_xxh3")
+    require(
+        len(checksums) == chunks and all(re.fullmatch("[0-9a-f]{16}", text) for text in checksums),
+        "chunk_xxh3 must hold one checksum for each chunk",
+    )
+    markers = of_kind(found.get("marker_pixels"), list, "marker_pixels")
+    origin = None
+    if "complete" in found:
+        origin = Origin(
+            of_kind(found.get("selection"), dict, "selection"),
+            of_kind(found.get("scan_shape_from"), str, "scan_shape_from"),
+            of_kind(found.get("fingerprint"), str, "fingerprint"),
+            _texts(found, "left_out"),
+            _texts(found, "must_keep"),
+        )
+    return Extension(
+        checksums, [integer(pixel, "a marker pixel", 0, pixels - 1) for pixel in markers], origin
+    )
+
+
+def _texts(section: Json, key: str) -> tuple[str, ...]:
+    return tuple(of_kind(item, str, f"each of {key}") for item in of_kind(section.get(key), list, key))
 
 
 @dataclass(frozen=True)
@@ -45,9 +108,13 @@ class Header:
         return of_kind(self.document.get("metadata", {}), dict, "metadata")
 
     @property
+    def origin(self) -> Origin | None:
+        return self.extension.origin if self.extension else None
+
+    @property
     def has_lost_markers(self) -> bool:
         """True if an extension that no longer applies lists marker pixels."""
-        found = self.scientific.get("extensions", {}).get(KEY)
+        found = self.scientific.get("extensions", {}).get(EXTENSION_KEY)
         return self.extension is None and isinstance(found, dict) and bool(found.get("marker_pixels"))
 
 
@@ -57,7 +124,8 @@ def read_header(file: BinaryIO, file_bytes: int) -> Header:
         found = document.get(key)
         require(found == expected and type(found) is type(expected), f"{key} must be {expected!r}")
     codec = codec_named(of_kind(document.get("codec"), str, "codec"))
-    _check_codec_keys(document, codec)
+    require(document.get("profile") == codec.name, "profile must equal codec")
+    codec.check_header(document)
 
     body_bytes = integer(document.get("bytes"), "bytes", 1)
     expected_bytes = body_offset + body_bytes
@@ -81,25 +149,24 @@ def read_header(file: BinaryIO, file_bytes: int) -> Header:
 
     scientific = of_kind(document.get("scientific_metadata"), dict, "scientific_metadata")
     check_scientific_metadata(scientific, shape)
-    metadata = of_kind(document.get("metadata", None if codec is STANDARD else {}), dict, "metadata")
+    metadata = of_kind(document.get("metadata", {}), dict, "metadata")
     check_changes_are_declared(metadata, document["dtype"], scientific["processing"])
     extension = read_extension(scientific, digests, len(chunks), encoding.pixels)
     encoding = _as_in_source(encoding, metadata, extension)
     return Header(document, encoding, chunks, digests, body_offset, body_bytes, extension)
 
 
+def pack_mask(mask: Mask) -> str:
+    return np.packbits(mask).tobytes().hex()
+
+
+def unpack_mask(text: str, detector: tuple[int, int]) -> Mask:
+    bits = np.unpackbits(np.frombuffer(bytes.fromhex(text), np.uint8))
+    return bits[: detector[0] * detector[1]].astype(bool).reshape(detector)
+
+
 def _first_missing_block(body_present: int) -> str:
     return f", so it is truncated in block {max(hash_block_count(body_present + 1) - 1, 0)}"
-
-
-def _check_codec_keys(document: Json, codec: Codec) -> None:
-    require(document.get("profile") == codec.name, "profile must equal codec")
-    require(document.get("dtype") in codec.dtypes, f"{codec.name} cannot hold this dtype")
-    if codec is STANDARD:
-        integer(document.get("interval"), "interval", BLOCK_FRAMES, BLOCK_FRAMES)
-    if codec is FLOAT32_LANES:
-        require(is_digest(document.get("logical_sha256")), "logical_sha256 must be a digest")
-        of_kind(document.get("empad"), dict, "empad")
 
 
 def _read_shape(document: Json) -> Shape:
@@ -137,11 +204,14 @@ def _read_chunks(document: Json, encoding: Encoding, body_bytes: int) -> list[Ch
         first, frames = (integer(entry.get("first"), "first"), integer(entry.get("scans"), "scans", 1))
         chunk = Chunk(first, frames, codec.read_arrays(entry))
         require(first == next_frame, f"the chunks have a gap or an overlap at frame {next_frame}")
-        sizes = [array.size for array in chunk.arrays]
+        sizes = tuple(array.size for array in chunk.arrays)
         bounds = codec.array_bounds(frames, lanes, fields)
         fits = all(size in bound for size, bound in zip(sizes, bounds, strict=True))
         require(fits, f"an array of {chunk} has the wrong size")
-        require(chunk.arrays == codec.place(next_byte, sizes), f"an array of {chunk} is misplaced")
+        require(
+            chunk == codec.place(EncodedChunk(first, frames, None, sizes), next_byte),
+            f"an array of {chunk} is misplaced",
+        )
         chunks.append(chunk)
         next_frame, next_byte = first + frames, chunk.stop
     require(next_frame == encoding.frames, f"the chunks hold {next_frame:,} of {encoding.frames:,} frames")

@@ -1,49 +1,99 @@
-"""A source that has been inspected and found fit to convert."""
+"""A scan that has been opened: its files as they were then, what it is, and what a copy of it must say."""
 
 import hashlib
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from qem_dask.errors import SourceError, UsageError
+from qem_dask.codecs.base import Encoding, Shape
+from qem_dask.errors import MismatchError, SourceError, SourceUnreadableError
 from qem_dask.format.calibration import Quantities
-from qem_dask.format.encoding import Mask, Shape, pack_mask
-from qem_dask.format.extension import Origin
-from qem_dask.format.fields import Json, serialise
-from qem_dask.sources.array_reader import ArrayReader, refuse_masked
-from qem_dask.sources.attachments import Attachment
-from qem_dask.sources.files import SourceFile
-from qem_dask.sources.instrument import read_added_flags
-from qem_dask.sources.leftovers import Leftover
-from qem_dask.sources.limits import check_frames
-from qem_dask.sources.options import Selection
-from qem_dask.sources.scan_shape import GUESSED, Declared, settle_scan_shape
-from qem_dask.sources.stored import FrameReader
-from qem_dask.text import shape_text
+from qem_dask.format.document import Description
+from qem_dask.format.header import Header, Origin
+from qem_dask.sources.reader import Reader
+from qem_dask.support.fields import Json
+from qem_dask.support.memory import Mask, split_range
+from qem_dask.support.system import open_file
+from qem_dask.support.text import listed, reason, shape_text
+
+HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+# A path, and the size and time that it must have. Plain values, which any version can unpickle.
+Expectation = tuple[str, int | None, int | None]
+
+
+class SourceFile(NamedTuple):
+    path: Path
+    size: int
+    modified_ns: int
+    # These two tell more, but other hosts may see other values for the same file.
+    changed_ns: int
+    inode: int
+
+    @classmethod
+    def at(cls, path: Path) -> "SourceFile":
+        with reading(path):
+            status = path.stat()
+        return cls(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+
+    def check_unchanged(self, *, same_host: bool = False) -> None:
+        now = SourceFile.at(self.path)
+        if (now.size, now.modified_ns) != (self.size, self.modified_ns) or (same_host and now != self):
+            raise SourceError(
+                f"{self.path} changed while it was being read. "
+                "Wait until the acquisition or the copy has finished, then run again."
+            )
+
+    def opened(self) -> AbstractContextManager[int]:
+        return opened_for_reading(self.path)
+
+    def sha256(self) -> str:
+        with self.opened() as descriptor, open(descriptor, "rb", buffering=0, closefd=False) as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        self.check_unchanged()
+        return digest
+
+
+def starts_with(path: Path, signature: bytes) -> bool:
+    if os.path.isfile(path):  # a pipe would block
+        with suppress(OSError), path.open("rb") as file:
+            return file.read(len(signature)) == signature
+    return False
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SourceUnreadableError(
+            f"Cannot read {path}: {reason(error)}. Check the path, its permissions and its disk."
+        ) from None
+
+
+@contextmanager
+def opened_for_reading(path: Path) -> Iterator[int]:
+    with reading(path):
+        descriptor = open_file(path)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class Source(ABC):
     path: Path | None  # None for an array
-    reader: FrameReader
+    reader: Reader
     shape: Shape
     valid: Mask
-    scan_shape_from: str
-    own_raster: tuple[int, int] | None = None  # the scan shape that it records, whatever was chosen
-    format: str = "unknown"
-    storage: str = "array"
+    _: KW_ONLY
     files: list[SourceFile] = field(default_factory=list)  # the master, shards, then companions
-    fields: Json = field(default_factory=dict)
-    shard_fields: dict[Path, Json] = field(default_factory=dict)  # those that no embedded file holds
-    recorded: Quantities = field(default_factory=dict)
-    processing: list[Json] = field(default_factory=list)
-    selection: Json = field(default_factory=dict)  # what verification needs to open it alike
-    attachments: list[Attachment] = field(default_factory=list)
-    leftovers: list[Leftover] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -64,76 +114,70 @@ class Source:
         return sum(file.size for file in self.files) or self.frames * self.valid.size * self.dtype.itemsize
 
     @property
-    def fingerprint(self) -> str:
-        stamps = [(self.relative_name(file.path), file.size, file.modified_ns) for file in self.files]
-        return hashlib.sha256(serialise(stamps)).hexdigest()
+    def expectations(self) -> list[Expectation]:
+        """What a worker on any host must find."""
+        return [(str(file.path), file.size, file.modified_ns) for file in self.files]
 
     def relative_name(self, path: Path) -> str:
         if self.path and path.parts[:-1] == self.path.parts[:-1]:  # the usual case, and much cheaper
             return path.name
         return Path(os.path.relpath(path, self.path.parent if self.path else None)).as_posix()
 
-    def paths_of(self, relative_names: Sequence[str]) -> tuple[Path, ...]:
-        return tuple(Path(os.path.normpath(self.path.parent / name)) for name in relative_names if self.path)
-
-    def origin(self, not_embedded: Sequence[Attachment]) -> Origin:
-        """How a copy that lacks these attachments relates to this source."""
-        leftovers = list(self.leftovers)
-        for role, file, _ in not_embedded:
-            what = (
-                f"the metadata of {file.path.name}" if role == "skeleton" else f"the {role} {file.path.name}"
-            )
-            leftovers.append(Leftover(f"{what}, which the header does not hold", [file.path]))
-        keep = {path for leftover in leftovers for path in leftover.files}
-        # Shards are of little use without the master that joins them.
-        if self.path and keep - {attachment.file.path for attachment in self.attachments}:
-            keep.add(self.path)
-        left_out = tuple(leftover.what for leftover in leftovers)
-        must_keep = tuple(sorted(map(self.relative_name, keep)))
-        return Origin(self.selection, self.scan_shape_from, self.fingerprint, left_out, must_keep)
-
-    def check_unchanged(self) -> None:
+    def check_unchanged(self, *, same_host: bool = True) -> None:
         for file in self.files:
-            file.check_unchanged(same_host=True)
+            file.check_unchanged(same_host=same_host)
 
-    def with_added_flags(self, mask: object) -> "Source":
-        if mask is None:
-            return self
-        flags = read_added_flags(mask, self.shape[2:])
-        return replace(
-            self, valid=self.valid & ~flags, selection=self.selection | {"flags": pack_mask(flags)}
+    @property
+    @abstractmethod
+    def scientific(self) -> Json:
+        """The `scientific_metadata` of a copy."""
+
+    @abstractmethod
+    def facts(self) -> Json:
+        """What `info` says of this kind of source alone."""
+
+    @abstractmethod
+    def encodings(self, codec: str | None) -> list[Encoding]:
+        """The ways to store it, to be tried in order. Only the last is sure to hold every count."""
+
+    @abstractmethod
+    def frame_bytes(self, encoding: Encoding) -> int:
+        """Roughly what a frame will take, for sizing tasks before any has run."""
+
+    def chunk_ranges(self, encoding: Encoding) -> list[range]:
+        """The frames of each chunk of a copy."""
+        return split_range(range(self.frames), encoding.chunk_frames)
+
+    @abstractmethod
+    def describe(
+        self, encoding: Encoding, overrides: Quantities, *, source_hashes: bool = False
+    ) -> tuple[Description, int]:
+        """What the header of a copy says, and where its body can start."""
+
+    def description_of_copy(self) -> Description:
+        return self.describe(self.encodings(None)[0], {})[0]
+
+    @abstractmethod
+    def paths_of(self, relative_names: Sequence[str]) -> tuple[Path, ...]:
+        """The files that an `Origin` names."""
+
+    def compare_header(self, header: Header, name: object) -> Origin:
+        """Raise unless a copy has this source's shape, type and mask. Returns what else it lacks."""
+        encoding = header.encoding
+        if (encoding.shape, encoding.dtype) != (self.shape, self.dtype):
+            held, wanted = (f"{shape_text(each.shape)} {each.dtype}" for each in (encoding, self))
+            raise self.mismatch(name, f"it holds {held}, the source {wanted}.")
+        # An array has no mask of its own to compare.
+        if self.path and (differing := np.argwhere(encoding.valid != self.valid)).size:
+            raise self.mismatch(
+                name, f"the masks differ at pixels {listed(map(tuple, differing.tolist()), 5)}."
+            )
+        return self._lacking_in(header, name)
+
+    def mismatch(self, name: object, cause: str) -> MismatchError:
+        return MismatchError(
+            f"{name} does not match {self.name}: {cause}\nKeep the source, and convert it again."
         )
 
-
-def guess_warnings(name: str, declared: Declared) -> list[str]:
-    if declared.origin != GUESSED:
-        return []
-    return [
-        f"{name} records no scan shape, so {shape_text(declared.raster)} is a guess. "
-        "--scan-shape sets another."
-    ]
-
-
-def open_array(array: Any, selection: Selection, compute: Callable[[Any], Any]) -> Source:
-    if not all(hasattr(array, name) for name in ("shape", "dtype", "__getitem__")):
-        raise UsageError(f"A source is a path or a 3D or 4D array, not {type(array).__name__}.")
-    if selection.dataset is not None or selection.channel is not None:
-        raise UsageError("An array has no data sets or channels to choose from. Index it instead.")
-    refuse_masked(array)
-    shape = tuple(array.shape)
-    if len(shape) not in (3, 4) or not all(size >= 1 for size in shape):  # NaN, from Dask, fails too
-        raise SourceError(
-            f"The array has shape {shape}. Pass one with 3 or 4 axes, the last two the detector's."
-        )
-    reader, frames = ArrayReader(array, compute), int(np.prod(shape[:-2], dtype=object))
-    check_frames("The array", frames, reader.detector, reader.dtype)
-    own = (int(shape[0]), int(shape[1])) if len(shape) == 4 else None
-    declared = Declared(own, "array", "its shape") if own else None
-    if selection.scan_shape:
-        declared = Declared(selection.scan_shape, "user", "--scan-shape")
-    declared, raster = settle_scan_shape(
-        "The array", frames, declared, None, aborted=False, allow_incomplete=None
-    )
-    valid, warnings = np.ones(reader.detector, bool), guess_warnings("The array", declared)
-    source = Source(None, reader, (*raster, *reader.detector), valid, declared.origin, own, warnings=warnings)
-    return source.with_added_flags(selection.mask)
+    @abstractmethod
+    def _lacking_in(self, header: Header, name: object) -> Origin: ...

@@ -1,10 +1,9 @@
-"""One GPU: its streams and its memory, and the host threads and pinned memory that feed it."""
+"""One GPU: its streams and its memory."""
 
 import os
 import queue
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -12,44 +11,38 @@ from typing import Any
 import cupy
 import numpy as np
 from cupy.cuda import driver, runtime
-from numpy.typing import DTypeLike
 
-from qem_dask.backends.base import Array, Result
-from qem_dask.backends.cuda.pinned import transfer_buffer
-from qem_dask.backends.cuda.source import cuda_source
-from qem_dask.backends.cuda.work_queue import WorkQueue
-from qem_dask.errors import WorkerError
-from qem_dask.memory import GIB, MIB, Budget, BufferPool, Bytes, HostArray, rounded_size
-from qem_dask.system import usable_cores
+from qem_dask.backends.cuda import cuda_source
+from qem_dask.backends.cuda.work_queue import DeviceBytes, WorkQueue, transfer_buffer
+from qem_dask.codecs.kernels import Device
+from qem_dask.errors import GpuMemoryError, WorkerError
+from qem_dask.support.memory import GIB, BufferPool, Bytes, HostArray, available_memory, rounded_size
+from qem_dask.support.threads import per_process
 
 # Enough streams for an upload, kernels and a download to overlap.
 _STREAMS = 4
-_SCRATCH_BYTES = 3 * GIB
-_STAGING_BYTES = 1280 * MIB
-_MOST_READERS = 16
+_OUT_OF_MEMORY = 2  # in the statuses of both the driver and the runtime
 # For compute-sanitizer, which cannot see an overrun that stays inside a pool.
 _EXACT_BUFFERS = bool(os.environ.get("QEM_DASK_EXACT_GPU_BUFFERS"))
 
-# All GPUs of a process share the pinned memory, and the threads that fill it.
-_pinned = BufferPool(transfer_buffer, idle_limit=5 * GIB // 2)
-_staging = Budget(_STAGING_BYTES)
+
+@per_process
+def _pinned() -> BufferPool:
+    """All GPUs of a process share it."""
+    return BufferPool(transfer_buffer, idle_limit=min(5 * GIB // 2, available_memory() // 2))
 
 
-@cache
-def _readers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(usable_cores(), _MOST_READERS), "qem-gpu")
-
-
-class CudaDevice:
-    xp: Any = cupy
+class CudaDevice(Device):
+    name = "cuda"
+    is_gpu = True
+    batch_counts = 4096 * 192 * 192
 
     def __init__(self, index: int) -> None:
-        self.index = index
+        self._index, self._pinned = index, _pinned()
         self._pool = cupy.cuda.MemoryPool()
-        self._scratch = Budget(_SCRATCH_BYTES)
         self._idle_queues: queue.LifoQueue[WorkQueue] = queue.LifoQueue()
         self._current = threading.local()
-        with cupy.cuda.Device(index):
+        with self._chosen():
             self._module = cupy.RawModule(code=cuda_source(), options=("--std=c++17",))
             self._module.compile()
             self._kernel = cache(self._module.get_function)
@@ -62,42 +55,48 @@ class CudaDevice:
         current: WorkQueue = self._current.queue
         return current
 
-    def run_all(self, jobs: Sequence[Callable[[], Result]], host_bytes: int) -> list[Result]:
-        def staged(job: Callable[[], Result]) -> Result:
-            with _staging.holding(host_bytes):
-                return job()
-
-        futures = [_readers().submit(staged, job) for job in jobs]
-        try:
-            wait(futures, return_when="FIRST_EXCEPTION")
-            return [future.result() for future in futures]
-        finally:
-            wait([future for future in futures if not future.cancel()])
-
     def host_buffer(self, size: int) -> Bytes:
-        return _pinned.take(size)
+        return self._pinned.take(size)
 
-    def lasting_buffer(self, size: int) -> Array:
-        with cupy.cuda.Device(self.index), self._reporting_failure():
-            return cupy.ndarray(size, np.uint8, cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0))
+    def lasting_buffer(self, size: int) -> DeviceBytes:
+        with self._chosen():
+            try:
+                memory = cupy.cuda.Memory(size)
+            except runtime.CUDARuntimeError:
+                self._pool.free_all_blocks()
+                memory = cupy.cuda.Memory(size)
+        return DeviceBytes(memory.ptr, size, memory)
 
     def free_memory(self) -> int:
-        with cupy.cuda.Device(self.index):
-            return int(runtime.memGetInfo()[0] + self._pool.free_bytes())
+        with self._chosen():
+            return int(runtime.memGetInfo()[0] + self._pool.total_bytes())
 
     def release(self, *, host: bool) -> None:
-        with cupy.cuda.Device(self.index):
+        with self._chosen():
             self._pool.free_all_blocks()
         if host:
-            _pinned.clear()
+            self._pinned.clear()
+
+    def is_current(self) -> bool:
+        return bool(runtime.getDevice() == self._index)
+
+    def user_array(self, shape: tuple[int, int], dtype: np.dtype[Any]) -> Any:
+        with cupy.cuda.Device(self._index):
+            array = cupy.empty(shape, dtype)
+            # Its block may still be in use by work queued on the caller's stream.
+            cupy.cuda.get_current_stream().synchronize()
+        return array
+
+    def buffer_of(self, array: Any) -> DeviceBytes | None:
+        return DeviceBytes(array.data.ptr, array.nbytes, array) if isinstance(array, cupy.ndarray) else None
 
     @contextmanager
-    def working(self, scratch_bytes: int) -> Iterator[None]:
-        with self._scratch.holding(scratch_bytes), cupy.cuda.Device(self.index), self._reporting_failure():
+    def working(self) -> Iterator[None]:
+        with self._chosen():
             work = self._current.queue = self._idle_queues.get()
             try:
                 work.adopt()
-                with work.stream, cupy.cuda.using_allocator(self._allocate):
+                with work.stream:  # the pool keeps each stream's blocks apart
                     yield
                 work.finish()
             except BaseException:
@@ -107,26 +106,23 @@ class CudaDevice:
                 del self._current.queue
                 self._idle_queues.put(work)
 
-    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        return cupy.ndarray(shape, dtype)
+    def empty(self, size: int) -> DeviceBytes:
+        # Few distinct sizes keep the pool from splitting its large blocks.
+        memory = cupy.cuda.Memory(size) if _EXACT_BUFFERS else self._pool.malloc(rounded_size(size))
+        return DeviceBytes(memory.ptr, size, memory)
 
-    def upload(self, array: HostArray) -> Array:
-        uploaded = cupy.ndarray(array.shape, array.dtype)
+    def upload(self, array: HostArray) -> DeviceBytes:
+        uploaded = self.empty(array.nbytes)
         self.queue.copy(uploaded, np.ascontiguousarray(array))
         return uploaded
 
-    def download(self, array: Array) -> HostArray:
-        staged = self.download_later(array)
-        self.queue.finish()
-        return staged
-
-    def download_later(self, array: Array) -> HostArray:
+    def download_later(self, buffer: DeviceBytes) -> Bytes:
         """The result is filled by the time that the queue next finishes."""
-        staged: HostArray = np.ndarray(array.shape, array.dtype, self.host_buffer(array.nbytes))
-        self.queue.copy(staged, cupy.ascontiguousarray(array))
-        return staged
+        on_host = self.host_buffer(buffer.size)
+        self.queue.copy(on_host, buffer)
+        return on_host
 
-    def copy(self, pairs: Sequence[tuple[Array, Array]]) -> None:
+    def copy(self, pairs: Sequence[tuple[Any, Any]]) -> None:
         for target, source in pairs:
             self.queue.copy(target, source)
         self.queue.finish()
@@ -140,17 +136,12 @@ class CudaDevice:
                 self._kernel(name).kernel.ptr, (-(-threads // block), y), block, shared, arguments
             )
 
-    def _allocate(self, size: int) -> Any:
-        if _EXACT_BUFFERS:
-            return cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0)
-        # Few distinct sizes keep the pool from splitting its large blocks.
-        return self._pool.malloc(rounded_size(size))
-
     @contextmanager
-    def _reporting_failure(self) -> Iterator[None]:
+    def _chosen(self) -> Iterator[None]:
         try:
-            yield
+            with cupy.cuda.Device(self._index):
+                yield
         except (cupy.cuda.memory.OutOfMemoryError, runtime.CUDARuntimeError, driver.CUDADriverError) as error:
-            raise WorkerError(
-                f"GPU {self.index} failed: {error}. Free its memory, or use --backend cpu."
-            ) from error
+            if getattr(error, "status", _OUT_OF_MEMORY) == _OUT_OF_MEMORY:
+                raise GpuMemoryError(f"GPU {self._index} has too little free memory.") from None
+            raise WorkerError(f"GPU {self._index} failed: {error}. Use --backend cpu.") from error

@@ -6,17 +6,19 @@ calls go straight to the driver, and only waiting releases the GIL.
 """
 
 import ctypes
+import mmap
 import struct
 import sys
+import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import cupy
 import numpy as np
+from cupy.cuda import runtime
 
-from qem_dask.backends.base import Array
-from qem_dask.backends.cuda.pinned import pinned_bytes
-from qem_dask.memory import MIB, Bytes, HostArray
+from qem_dask.support.memory import MIB, Bytes, HostArray
 
 _NO_FAULT = 2**64 - 1
 _WORDS = 512
@@ -30,14 +32,34 @@ _driver.cuLaunchKernel.argtypes = [_pointer, *[_uint] * 7, _pointer, _pointer, _
 _driver.cuMemcpyAsync.argtypes = [_pointer, _pointer, ctypes.c_size_t, _pointer]
 _driver.cuMemHostGetFlags.argtypes = _driver.cuEventRecord.argtypes = [_pointer, _pointer]
 _driver.cuStreamQuery.argtypes = _driver.cuCtxSetCurrent.argtypes = [_pointer]
+_HUGE_PAGE_BYTES = 2 * MIB
+_WIPE_ON_FORK = 18  # Linux's MADV_WIPEONFORK, which the mmap module does not name
+_REGISTER_PORTABLE = 1
 
 
 class Word(int):
     """A 64-bit kernel argument, such as an address. A plain int is passed as 32 bits."""
 
 
-def address(array: Array) -> int:
-    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)
+class DeviceBytes:
+    """A stretch of GPU memory. Slicing a CuPy array would take many times as long."""
+
+    __slots__ = ("_owner", "ptr", "size")
+
+    def __init__(self, ptr: int, size: int, owner: object) -> None:
+        self.ptr, self.size, self._owner = ptr, size, owner
+
+    def __getitem__(self, part: slice, /) -> "DeviceBytes":
+        start, stop, _ = part.indices(self.size)
+        return DeviceBytes(self.ptr + start, max(stop - start, 0), self._owner)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size
+
+
+def address(memory: HostArray | DeviceBytes) -> int:
+    return memory.ctypes.data if isinstance(memory, np.ndarray) else memory.ptr
 
 
 def _check(status: int) -> None:
@@ -58,7 +80,7 @@ class WorkQueue:
         self._words = pinned_bytes(8 * _WORDS).view(np.uint64)
         self._first_word = address(self._words)
         self._listeners: list[Callable[[int], None]] = []
-        self._in_flight: list[Array] = []
+        self._in_flight: list[HostArray] = []
 
     def adopt(self) -> None:
         """Make the driver's calls work in this thread."""
@@ -68,7 +90,7 @@ class WorkQueue:
         self, kernel: Any, grid: tuple[int, int], block: int, shared: int, arguments: tuple[Any, ...]
     ) -> None:
         layout = "".join("I" if type(item) is int else "Q" for item in arguments)
-        values = (item if isinstance(item, int) else item.data.ptr for item in arguments)
+        values = (item if isinstance(item, int) else item.ptr for item in arguments)
         packed = ctypes.create_string_buffer(struct.pack(layout, *values))
         size = ctypes.c_size_t(len(packed) - 1)
         extra = (_pointer * 5)(
@@ -76,7 +98,7 @@ class WorkQueue:
         )
         _check(_driver.cuLaunchKernel(kernel, *grid, 1, block, 1, 1, shared, self.stream.ptr, None, extra))
 
-    def copy(self, target: Array, source: Array) -> None:
+    def copy(self, target: HostArray | DeviceBytes, source: HostArray | DeviceBytes) -> None:
         """Between contiguous arrays, each on the host or the device."""
         size = source.nbytes
         if target.nbytes != size:
@@ -138,3 +160,35 @@ class WorkQueue:
 
 def _is_pinned(array: HostArray) -> bool:
     return not _driver.cuMemHostGetFlags(ctypes.byref(_uint()), address(array))
+
+
+def pinned_bytes(size: int) -> Bytes:
+    """The driver's own kind, whose addresses are good in a kernel too."""
+    memory = cupy.cuda.PinnedMemory(size, runtime.hostAllocPortable)
+    return np.frombuffer(cupy.cuda.PinnedMemoryPointer(memory, 0), np.uint8, size)
+
+
+def transfer_buffer(size: int) -> Bytes:
+    """For copies only. The driver pins small pages in one thread; huge ones are ready many times sooner."""
+    if sys.platform == "linux" and size >= _HUGE_PAGE_BYTES:
+        with suppress(OSError, runtime.CUDARuntimeError):
+            return _registered_huge_pages(size)
+    return pinned_bytes(size)
+
+
+def _registered_huge_pages(size: int) -> Bytes:
+    mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    mapping.madvise(mmap.MADV_HUGEPAGE)
+    # After a fork, copy-on-write could move this process off the pages that the GPU uses.
+    mapping.madvise(_WIPE_ON_FORK)
+    buffer = np.frombuffer(mapping, np.uint8)
+    buffer[:: mmap.PAGESIZE] = 0  # here threads fault side by side; inside the driver they would queue
+    runtime.hostRegister(buffer.ctypes.data, size, _REGISTER_PORTABLE)
+    weakref.finalize(buffer, _unregister, buffer.ctypes.data, mapping).atexit = False
+    return buffer
+
+
+def _unregister(address: int, mapping: mmap.mmap) -> None:
+    """It takes the mapping to keep it alive until the driver has let go."""
+    with suppress(runtime.CUDARuntimeError):  # in a forked child, or after the GPU failed
+        runtime.hostUnregister(address)

@@ -1,0 +1,1 @@
+"""What can be read and computed from a scan, lazily or in memory."""

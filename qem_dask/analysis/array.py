@@ -1,0 +1,88 @@
+"""A lazy scan on Dask: its reductions, and the scan as a Dask array."""
+
+import uuid
+from typing import Any
+
+import numpy as np
+
+from qem_dask.analysis.indexing import fetch, parse_key
+from qem_dask.analysis.loading import Resident
+from qem_dask.analysis.products import Product
+from qem_dask.backends.backend import Backend
+from qem_dask.backends.choice import get_backend
+from qem_dask.cluster.run import chunks_per_span, cut_spans, label, start_run
+from qem_dask.cluster.window import Call
+from qem_dask.cluster.worker import run_jobs
+from qem_dask.codecs.base import Shape
+from qem_dask.sources.reader import Reader
+from qem_dask.sources.source import Source
+from qem_dask.support.memory import MIB, HostArray, Indices
+
+_DASK_CHUNK_BYTES = 160 * MIB
+# A product decodes a part of each frame, or does little with it, so its tasks can be longer.
+_SPAN_FACTOR = 4
+
+
+def reduce_lazily(source: Source, backend: str, product: Product) -> HostArray:
+    shares = product.shares(source.reader, source.frames)
+    counts = max(max(map(len, shares)), source.reader.block_frames) * source.valid.size
+    with start_run(backend=backend, progress=False) as run, run.window([source], or_here=True) as window:
+        longest = chunks_per_span(window.crew, len(shares), max(counts // _SPAN_FACTOR, 1), turns=1)
+        calls = []
+        for span in cut_spans([range(index, index + 1) for index in range(len(shares))], longest):
+            own = shares[span[0].start : span[-1].stop]
+            frames = range(own[0][0], own[-1][-1] + 1)
+            arguments = (source.reader.part(frames), own, product)
+            calls.append(
+                Call(
+                    "reduce", label(frames), _reduce_span, arguments, 0, counts * (2 + source.dtype.itemsize)
+                )
+            )
+        parts: list[HostArray] = []
+        for part in window.in_order(calls):
+            parts = [product.join([*parts, part])] if len(parts) > 16 else [*parts, part]
+    return product.join(parts)
+
+
+def _reduce_span(
+    backend: Backend, reader: Reader, shares: list[Indices | range], product: Product
+) -> HostArray:
+    parts = run_jobs(backend, product.jobs(backend, reader, shares), reader.stored_bytes(len(shares[0])))
+    reader.check_unchanged()
+    return product.join(parts)
+
+
+def scan_tile(shape: Shape, itemsize: int, size: int) -> tuple[int, int]:
+    """Whole scan rows, or a part of one, that take at most about `size` bytes."""
+    frames = max(size // (shape[2] * shape[3] * itemsize), 1)
+    frames = 1 << frames.bit_length() - 1  # a power of two tends to meet the file's blocks
+    return (min(frames // shape[1], shape[0]), shape[1]) if frames >= shape[1] else (1, frames)
+
+
+class _Indexable:
+    """What `from_array` slices. A resident scan is read from memory here, and from its file elsewhere."""
+
+    ndim = 4
+
+    def __init__(self, shape: Shape, lazy: Reader, resident: Resident | None) -> None:
+        self.shape, self.dtype, self._lazy, self._resident = shape, lazy.dtype, lazy, resident
+
+    def __reduce__(self) -> tuple[object, tuple[Shape, Reader, None]]:
+        return _Indexable, (self.shape, self._lazy, None)
+
+    def __getitem__(self, key: object) -> Any:
+        positions, pixels, arrange = parse_key(key, self.shape)
+        resident = self._resident if self._resident and self._resident.is_usable else None
+        backend = resident.backend if resident else get_backend("cpu")
+        return arrange(fetch(resident or self._lazy, backend, positions, pixels, in_task=True))
+
+
+def dask_array(source: Source, resident: Resident | None, chunks: Any) -> Any:
+    import dask.array
+
+    return dask.array.from_array(
+        _Indexable(source.shape, source.reader, resident),
+        chunks=chunks or (*scan_tile(source.shape, source.dtype.itemsize, _DASK_CHUNK_BYTES), -1, -1),
+        name=f"qem-read-{uuid.uuid4().hex}",
+        meta=np.empty((0,) * 4, source.dtype),
+    )

@@ -1,0 +1,152 @@
+"""NumPy's indexing, as the frames and pixels to read, and collecting those into one array."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qem_dask.backends.backend import Backend
+from qem_dask.backends.frames import Frames
+from qem_dask.codecs.base import Shape
+from qem_dask.sources.reader import Reader
+from qem_dask.support.memory import HostArray, Indices, aligned_bytes, as_range, new_table, split_range
+from qem_dask.support.threads import in_turn, side_by_side
+
+_WHOLE_AXIS = slice(None)
+_STRIP_COUNTS = 2**21
+
+
+class Request(NamedTuple):
+    positions: Indices
+    pixels: Indices | None  # None for whole frames
+    arrange: Callable[[Any], Any]  # from positions x pixels
+
+
+def parse_key(key: object, shape: Shape) -> Request:
+    items = [_normalised(item) for item in (key if isinstance(key, tuple) else (key,))]
+    halves = _halves(items)
+    if halves is None:
+        return _entangled(tuple(items), shape)
+    scan_key, detector_key = halves
+    positions = _numbered(shape[:2], scan_key)
+    if all(isinstance(item, slice) and item == _WHOLE_AXIS for item in detector_key):
+        return Request(positions.ravel(), None, lambda frames: frames.reshape(positions.shape + shape[2:]))
+    pixels = _numbered(shape[2:], detector_key)
+    return Request(
+        positions.ravel(), pixels.ravel(), lambda frames: frames.reshape(positions.shape + pixels.shape)[()]
+    )
+
+
+def parse_positions(given: Any, shape: Shape) -> Indices:
+    """(row, column) pairs, along the last axis, as frame numbers."""
+    pairs = _normalised(given)
+    if isinstance(pairs, np.ndarray) and pairs.shape == (0,):
+        return np.empty(0, np.int64)
+    if not isinstance(pairs, np.ndarray) or pairs.shape[-1:] != (2,) or pairs.dtype.kind not in "ui":
+        raise IndexError("Positions must be (row, column) pairs of integers.")
+    return _numbered(shape[:2], (pairs[..., 0], pairs[..., 1]))
+
+
+def _normalised(item: Any) -> Any:
+    if item is None or item is Ellipsis or isinstance(item, slice) or type(item) is int:
+        return item
+    array = np.asarray(item.get() if hasattr(item, "__cuda_array_interface__") else item)
+    if array.dtype.kind in "ui" and not array.ndim:
+        return int(array)
+    return array.astype(np.int64) if not array.size and not isinstance(item, np.ndarray) else array
+
+
+def _axes_taken(item: Any) -> int:
+    if isinstance(item, np.ndarray) and item.dtype == bool:
+        return item.ndim
+    return 0 if item is None or item is Ellipsis else 1
+
+
+def _halves(items: list[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]] | None:
+    """The key for the scan and that for the detector, or None if NumPy would let them interact."""
+    spare = 4 - sum(map(_axes_taken, items))
+    ellipses = [index for index, item in enumerate(items) if item is Ellipsis]
+    if spare < 0 or len(ellipses) > 1:
+        raise IndexError("A scan has four axes, and an index may have one ellipsis.")
+    has_arrays = any(isinstance(item, np.ndarray) for item in items)
+    at = ellipses[0] if ellipses else len(items)
+    if has_arrays and not spare and 0 < at < len(items) - 1:  # it stands for no axis, yet parts arrays
+        return None
+    items = [*items[:at], *[_WHOLE_AXIS] * spare, *items[at + 1 :]]
+    taken = np.cumsum([_axes_taken(item) for item in items]).tolist()
+    if 2 not in taken:
+        return None
+    scan, detector = tuple(items[: taken.index(2) + 1]), tuple(items[taken.index(2) + 1 :])
+    # Where a slice parts two arrays, their axes move to the very front.
+    apart = not has_arrays or _only_slices(detector) or (_only_slices(scan) and len(detector) <= 2)
+    return (scan, detector) if apart else None
+
+
+def _only_slices(key: tuple[Any, ...]) -> bool:
+    return all(item is None or isinstance(item, slice) for item in key)
+
+
+def _numbered(shape: tuple[int, ...], key: tuple[Any, ...], axes: tuple[int, int] = (0, 1)) -> Indices:
+    """What `key` picks of the row-by-row numbers along two axes, without making them all."""
+    rows, columns = (
+        np.broadcast_to(np.arange(shape[axis]).reshape([-1] + [1] * (len(shape) - 1 - axis)), shape)[key]
+        for axis in axes
+    )
+    return np.asarray(rows * shape[axes[1]] + columns, np.int64)
+
+
+def _entangled(key: tuple[Any, ...], shape: Shape) -> Request:
+    frames, pixels = _numbered(shape, key), _numbered(shape, key, (2, 3))
+    (positions, rows), (wanted, columns) = (
+        np.unique(each.ravel(), return_inverse=True) for each in (frames, pixels)
+    )
+    return Request(positions, wanted, lambda found: found[rows, columns].reshape(frames.shape))
+
+
+def fetch(
+    reader: Reader,
+    backend: Backend,
+    positions: Indices,
+    pixels: Indices | None,
+    *,
+    device: bool = False,
+    in_task: bool = False,
+) -> Any:
+    """Positions x pixels. With `device`, a CuPy array. A task has only its own thread to use."""
+    shape = (positions.size, reader.pixels if pixels is None else pixels.size)
+    result = (
+        backend.user_array(shape, reader.dtype) if device else new_table(aligned_bytes, *shape, reader.dtype)
+    )
+
+    def deliver(share: slice) -> None:
+        frames = reader.read(as_range(rising[share]), backend.host_buffer)
+        reader.part(range(rising[share.start], rising[share.stop - 1] + 1)).check_unchanged()
+        covered = max(int(frames.positions[-1] - frames.positions[0]), reader.block_frames)
+        if backend.is_gpu or reader.block_frames == 1 or 8 * len(frames.positions) > covered:
+            backend.decode(frames, pixels, result, order[share])
+        else:
+            _decode_in_strips(
+                backend, frames, pixels, result, order[share], _STRIP_COUNTS // reader.block_frames
+            )
+
+    if result.size:
+        rising = positions[order := np.argsort(positions, kind="stable")]
+        (in_turn if in_task else side_by_side)([partial(deliver, share) for share in reader.cut(rising)])
+    return result
+
+
+def _decode_in_strips(
+    backend: Backend, frames: Frames, pixels: Indices | None, result: HostArray, rows: Indices, width: int
+) -> None:
+    """A few frames still cost their whole blocks. In strips, all cores help and touch little memory."""
+    wanted = np.arange(frames.pixels) if pixels is None else pixels
+
+    def decode(columns: range) -> None:
+        strip = np.empty((rows.size, len(columns)), result.dtype)
+        backend.decode(frames, wanted[columns.start : columns.stop], strip, np.arange(rows.size))
+        result[rows, columns.start : columns.stop] = strip
+
+    side_by_side(
+        [partial(decode, columns) for columns in split_range(range(wanted.size), max(width // 256, 1) * 256)]
+    )

@@ -1,0 +1,148 @@
+"""Reductions of frames, and the masks for them. Integers add up exactly, and floats in float64."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from qem_dask.backends.backend import Backend, sum_exactly
+from qem_dask.backends.frames import CodedFrames, Frames
+from qem_dask.codecs.tables import LARGE_TILE, SMALL_TILE, tile_grid, tile_totals
+from qem_dask.errors import QemError, UsageError
+from qem_dask.sources.reader import Reader
+from qem_dask.support.memory import HostArray, Indices, Mask
+
+Point = tuple[float, float]
+
+
+class Product(ABC):
+    def positions(self, frames: int) -> Indices | range:
+        return range(frames)
+
+    @abstractmethod
+    def of(self, backend: Backend, frames: Frames) -> HostArray: ...
+
+    def join(self, parts: Sequence[HostArray]) -> HostArray:
+        """Of consecutive frames. The result can be joined again."""
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def jobs(
+        self, backend: Backend, reader: Reader, shares: Iterable[Indices | range]
+    ) -> list[Callable[[], HostArray]]:
+        def reduce_share(positions: Indices | range) -> HostArray:
+            return self.of(backend, reader.read(positions, backend.host_buffer))
+
+        return [partial(reduce_share, positions) for positions in shares]
+
+    def shares(self, reader: Reader, frames: int) -> list[Indices | range]:
+        positions = self.positions(frames)
+        return [positions[share] for share in reader.cut(positions)]
+
+
+class MaskedSum(Product):
+    """For each frame, the total of the usable pixels in a mask."""
+
+    def __init__(self, mask: Mask, valid: Mask) -> None:
+        self._mask = mask & valid
+        self._tiling = _tiling(self._mask, valid)
+
+    def of(self, backend: Backend, frames: Frames) -> HostArray:
+        if isinstance(frames, CodedFrames) and frames.has_sums:
+            fields, pixels, signs = self._tiling
+            return backend.weigh(frames, pixels, signs[None], fields)[:, 0]
+        pixels = np.flatnonzero(self._mask)
+        return backend.weigh(frames, pixels, np.ones((1, pixels.size), np.int64))[:, 0]
+
+
+class Moments(Product):
+    """For each frame: the total of the pixels in a mask, and their first moments in row and column."""
+
+    def __init__(self, mask: Mask) -> None:
+        self._mask = mask
+
+    def of(self, backend: Backend, frames: Frames) -> HostArray:
+        weights = np.stack([self._mask, *(np.indices(self._mask.shape) * self._mask)]).reshape(3, -1)
+        # Whole frames decode faster, and a weight of 0 hides any count, though not a NaN.
+        if frames.dtype in (np.uint8, np.uint16, np.uint32) and self._mask.mean() > 0.5:
+            return backend.weigh(frames, None, weights)
+        pixels = np.flatnonzero(self._mask)
+        return backend.weigh(frames, pixels, weights.take(pixels, axis=1))
+
+
+class PixelTotals(Product):
+    """For each pixel, its total over the chosen positions."""
+
+    def __init__(self, chosen: Indices | range) -> None:
+        self._chosen, self._terms = chosen, len(chosen)
+
+    def __getstate__(self) -> dict[str, int]:
+        """A task is told its own positions."""
+        return {"_terms": self._terms}
+
+    def positions(self, frames: int) -> Indices | range:
+        return self._chosen
+
+    def of(self, backend: Backend, frames: Frames) -> HostArray:
+        return backend.total(frames, self._terms)
+
+    def join(self, parts: Sequence[HostArray]) -> HostArray:
+        return sum_exactly(parts)
+
+
+class _Tiling(NamedTuple):
+    """A mask as stored sums, plus or minus single pixels."""
+
+    fields: Indices
+    pixels: Indices
+    signs: HostArray
+
+
+def _tiling(mask: Mask, valid: Mask) -> _Tiling:
+    # A tile that is mostly inside is taken whole, less the pixels outside: fewer to decode.
+    small = 2 * tile_totals(mask, SMALL_TILE) > tile_totals(valid, SMALL_TILE)
+    covered = _spread(small, SMALL_TILE, mask.shape) & valid
+    ratio = LARGE_TILE // SMALL_TILE
+    large = tile_totals(~small, ratio) == 0
+    alone = small & ~_spread(large, ratio, tile_grid(mask.shape, SMALL_TILE))
+    pixels = np.flatnonzero(covered != mask)
+    fields = np.flatnonzero(np.concatenate([alone.ravel(), large.ravel()]))
+    signs = np.where(mask.flat[pixels], 1, -1)
+    spare = np.zeros(-pixels.size % 8, np.int64)  # the GPU weighs eight pixels at a time if it can
+    return _Tiling(fields, np.append(pixels, spare), np.append(signs, spare))
+
+
+def _spread(tiles: Mask, size: int, shape: tuple[int, ...]) -> Mask:
+    return tiles.repeat(size, axis=0).repeat(size, axis=1)[: shape[0], : shape[1]]
+
+
+def ring_mask(detector: tuple[int, ...], center: Point, inner: float, outer: float) -> Mask:
+    if np.shape(center) != (2,) or not np.isfinite(center).all() or not 0 <= inner <= outer:
+        raise UsageError(
+            f"Give a (row, column) centre and 0 <= inner <= outer, not {center}, {inner}, {outer}."
+        )
+    rows, columns = np.ogrid[: detector[0], : detector[1]]
+    distance = np.sqrt((rows - center[0]) ** 2 + (columns - center[1]) ** 2)
+    return np.asarray((distance >= inner) & (distance <= outer))
+
+
+def despeckled(pattern: HostArray) -> HostArray:
+    """A 3x3 median removes hot pixels and fills the holes of flagged ones, unless it leaves nothing."""
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(pattern, 1, "edge"), (3, 3))
+    smooth: HostArray = np.median(windows, axis=(2, 3))
+    return smooth if smooth.any() else pattern
+
+
+def fit_disk(pattern: HostArray, name: str) -> tuple[Point, float]:
+    """The centroid and equal-area radius of what is brighter than half the disk's plateau."""
+    smooth = despeckled(np.nan_to_num(pattern, posinf=0).clip(min=0))
+    if not smooth.any():
+        raise QemError(
+            f"{name} has no counts, so it has no bright-field disk. Give the centre and radius yourself."
+        )
+    # Weighted by intensity squared, the median lies on the plateau even under a strong halo.
+    values = np.sort(smooth, axis=None)
+    weights = np.cumsum((values / values[-1]) ** 2)
+    rows, columns = np.nonzero(smooth > values[np.searchsorted(weights, weights[-1] / 2)] / 2)
+    return (float(rows.mean()), float(columns.mean())), float(np.sqrt(rows.size / np.pi))

@@ -1,0 +1,22 @@
+"""The CPU: AVX2 where the processor has it, portable C elsewhere."""
+
+from typing import TYPE_CHECKING
+
+from qem_dask.backends import Kind
+
+if TYPE_CHECKING:
+    from qem_dask.codecs.kernels import Kernels
+
+
+def _find(asked: str) -> list[str]:
+    return ["cpu" if asked == "auto" else asked]
+
+
+def _start(name: str) -> "Kernels":
+    from qem_dask.backends.cpu.kernels import CpuKernels
+
+    return CpuKernels(name)
+
+
+# The other names leave out the vector code, for tests and second opinions.
+KIND = Kind(("cpu", "portable", "reference"), 100, _find, _start)

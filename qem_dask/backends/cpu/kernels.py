@@ -1,0 +1,225 @@
+"""The kernels as calls into kernels/cpu. A buffer is a NumPy array of bytes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qem_dask import _native
+from qem_dask.codecs.compact import COMPACT, LAWS, TOKENS
+from qem_dask.codecs.kernels import Block, DoesNotFitError, Grid, Kernels, LaneSurvey, PackedFrames, Runs
+from qem_dask.codecs.standard import continued
+from qem_dask.codecs.tables import BLOCK_FRAMES, field_count, rans_tables
+from qem_dask.support.memory import (
+    MIB,
+    BufferPool,
+    Bytes,
+    HostArray,
+    Indices,
+    Mask,
+    aligned_bytes,
+    as_slice,
+    available_memory,
+    plain_bytes,
+)
+from qem_dask.support.threads import usable_cores
+
+# Below this the C library reuses freed memory by itself.
+_WORTH_POOLING = MIB
+
+
+class CpuKernels(Kernels):
+    is_gpu = False
+    batch_counts = 512 * 192 * 192
+
+    def __init__(self, name: str) -> None:
+        self.name, self._avx2 = name, name == "cpu" and _native.has_avx2()
+        self._pool = BufferPool(aligned_bytes, min(usable_cores() * 128 * MIB, available_memory() // 4))
+
+    def host_buffer(self, size: int) -> Bytes:
+        return self._pool.take(size) if size >= _WORTH_POOLING else plain_bytes(size)
+
+    def lasting_buffer(self, size: int) -> Bytes:
+        return plain_bytes(size)
+
+    def free_memory(self) -> int:
+        return available_memory()
+
+    def release(self, *, host: bool) -> None:
+        if host:
+            self._pool.clear()
+
+    def buffer_of(self, array: Any) -> Bytes:
+        return self.upload(array)
+
+    def working(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def empty(self, size: int) -> Bytes:
+        return self.host_buffer(size)
+
+    def upload(self, array: HostArray) -> Bytes:
+        return array.ravel().view(np.uint8)
+
+    def download(self, buffer: Any) -> Bytes:
+        return np.asarray(buffer)
+
+    def copy(self, pairs: Sequence[tuple[Bytes, Bytes]]) -> None:
+        for target, source in pairs:
+            target[:] = source
+
+    def unpack(self, packed: PackedFrames, counts: Grid) -> None:
+        layout = (counts.columns * counts.itemsize, packed.block_bytes, counts.itemsize)
+        damaged = _native.unpack_frames(
+            packed.data, packed.starts, packed.sizes, packed.rows, *layout, counts.data, self._avx2
+        )
+        if damaged is not None:
+            raise packed.damage(damaged)
+
+    def recast(self, grid: Grid, itemsize: int, markers: HostArray | None = None) -> Grid:
+        result = self.new_grid(grid.rows, grid.columns, itemsize)
+        source, target = as_array(grid), as_array(result)
+        if (grid.itemsize, itemsize) == (4, 2):
+            markers = np.zeros(grid.columns, np.uint32) if markers is None else markers
+            if _native.narrow_counts(source, markers, target, self._avx2) is not None:
+                raise DoesNotFitError
+            return result
+        if itemsize < grid.itemsize and source.max(initial=0) > np.iinfo(target.dtype).max:
+            raise DoesNotFitError
+        target[...] = source
+        if markers is not None:
+            target[:, np.flatnonzero(markers)] += np.uint32(0xFFFFFFFF)
+        return result
+
+    def take(
+        self,
+        grid: Grid,
+        rows: Indices | None,
+        columns: Indices | None,
+        into: Grid,
+        places: Indices | None = None,
+    ) -> None:
+        part = as_array(grid) if rows is None else as_array(grid)[rows]
+        as_array(into)[... if places is None else as_slice(places)] = (
+            part if columns is None else part.take(columns, axis=1)
+        )
+
+    def same_bytes(self, pairs: Sequence[tuple[Bytes, Bytes]]) -> bool:
+        return all(
+            left.size == right.size and np.array_equal(_as_words(left), _as_words(right))
+            for left, right in pairs
+        )
+
+    def encode_streams(self, values: Grid, valid: Mask | None) -> tuple[list[Runs], HostArray]:
+        blocks, lanes, parts = _blocks_of(values), values.columns, []
+        peaks = np.empty((len(blocks), lanes), np.uint16)
+        for block, highest in zip(blocks, peaks, strict=True):
+            room = self.host_buffer(block.nbytes)
+            boundaries, models = np.empty(lanes + 1, np.uint32), np.empty(lanes, np.uint8)
+            _native.encode_streams(
+                rans_tables(), block, len(block), lanes, room, boundaries, models, highest, self._avx2
+            )
+            parts.append(Runs(room[: boundaries[-1]], boundaries.view(np.uint8), models))
+        return [_joined(parts, "<u4"), *([] if valid is None else [self.encode_sums(values, valid)])], peaks
+
+    def encode_sums(self, values: Grid, valid: Mask) -> Runs:
+        (rows, columns), fields = valid.shape, field_count(valid.shape)
+        usable, parts = valid * np.uint16(0xFFFF), []
+        for block in _blocks_of(values):
+            words = np.empty(len(block) * fields, np.uint32)
+            boundaries, widths = np.empty(fields + 1, np.uint64), np.empty(fields, np.uint8)
+            _native.encode_sums(
+                block, usable, len(block), rows, columns, words, boundaries, widths, self._avx2
+            )
+            parts.append(Runs(words[: boundaries[-1]].view(np.uint8), boundaries.view(np.uint8), widths))
+        return _joined(parts, "<u8")
+
+    def survey_lanes(self, values: Grid) -> LaneSurvey:
+        laws, centres, peaks = (np.empty(values.columns, kind) for kind in (np.uint8, np.uint16, np.uint16))
+        histograms = np.zeros((LAWS, TOKENS), np.uint32)
+        _native.survey_lanes(
+            values.data, values.rows, values.columns, laws, centres, peaks, histograms, self._avx2
+        )
+        return LaneSurvey(laws, centres.view(np.uint8), histograms, peaks)
+
+    def encode_compact(self, values: Grid, survey: LaneSurvey, table: HostArray) -> tuple[Bytes, HostArray]:
+        data, frames, lanes, _ = values
+        room, lengths = self.host_buffer(lanes * COMPACT.stream_bound(frames)), np.empty(lanes, np.uint32)
+        _native.encode_compact(
+            table, data, frames, lanes, survey.laws, survey.centres, room, lengths, self._avx2
+        )
+        return room[: lengths.sum()], lengths
+
+    def decode_streams(self, blocks: Sequence[Block], lanes: Indices | None, values: Grid) -> None:
+        self._decode(_native.decode_streams, blocks, lanes, values)
+
+    def decode_compact(self, blocks: Sequence[Block], lanes: Indices | None, values: Grid) -> None:
+        self._decode(_native.decode_compact, blocks, lanes, values)
+
+    def total_fields(self, blocks: Sequence[Block], fields: Indices) -> Bytes:
+        totals, wanted = np.zeros(sum(block.frames for block in blocks), np.int64), fields.astype(np.uint32)
+        for block, rows in _rows_of(blocks, totals):
+            words, boundaries, widths = block_runs(block, 8)
+            damaged = _native.add_sums(words, boundaries, widths, block.frames, wanted, rows, self._avx2)
+            if damaged is not None:
+                raise block.damage("spatial sum", damaged)
+        return totals.view(np.uint8)
+
+    def weigh_frames(self, values: Grid, weights: NDArray[np.int16]) -> Bytes:
+        totals = np.empty(values.rows * len(weights), np.int64)
+        _native.weigh_frames(
+            values.data, weights.ravel(), values.rows, values.columns, len(weights), totals, self._avx2
+        )
+        return totals.view(np.uint8)
+
+    def total_lanes(self, values: Grid, totals: Bytes) -> None:
+        # 65,536 rows of uint16 fit uint32, which NumPy adds twice as fast as int64.
+        for row in range(0, values.rows, 65536):
+            totals.view(np.int64)[:] += as_array(values)[row : row + 65536].sum(0, np.uint32)
+
+    def _decode(
+        self, decode: Callable[..., int | None], blocks: Sequence[Block], lanes: Indices | None, values: Grid
+    ) -> None:
+        wanted = np.arange(blocks[0].runs, dtype=np.uint32) if lanes is None else lanes.astype(np.uint32)
+        for block, rows in _rows_of(blocks, as_array(values)):
+            table = rans_tables() if block.table is None else block.table
+            if (
+                damaged := decode(table, *block_runs(block, 4), block.frames, wanted, rows, self._avx2)
+            ) is not None:
+                raise block.damage("stream", damaged)
+
+
+def as_array(grid: Grid) -> HostArray:
+    array: HostArray = grid.data.view(f"u{grid.itemsize}").reshape(grid.rows, grid.columns)
+    return array
+
+
+def block_runs(block: Block, boundary_bytes: int) -> Runs:
+    """The chunk's data, with the boundaries and tags of this block alone."""
+    first, stop = block.first_run, block.first_run + block.runs
+    boundaries = block.held.boundaries[first * boundary_bytes : (stop + 1) * boundary_bytes]
+    return Runs(block.held.data, boundaries, block.held.tags[first:stop])
+
+
+def _as_words(data: Bytes) -> HostArray:
+    return data if data.size % 8 else data.view(np.uint64)
+
+
+def _blocks_of(values: Grid) -> list[HostArray]:
+    return [as_array(values)[row : row + BLOCK_FRAMES] for row in range(0, values.rows, BLOCK_FRAMES)]
+
+
+def _rows_of(blocks: Sequence[Block], output: HostArray) -> Iterator[tuple[Block, HostArray]]:
+    row = 0
+    for block in blocks:
+        yield block, output[row : row + block.frames]
+        row += block.frames
+
+
+def _joined(parts: Sequence[Runs], boundary: str) -> Runs:
+    if len(parts) == 1:
+        return parts[0]
+    data, boundaries, tags = zip(*parts, strict=True)
+    return Runs(*map(np.concatenate, (data, continued(boundaries, boundary), tags)))

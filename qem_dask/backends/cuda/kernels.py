@@ -1,0 +1,250 @@
+"""The kernels as launches of the kernels in kernels/cuda."""
+
+import struct
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qem_dask.backends.cpu.kernels import CpuKernels
+from qem_dask.backends.cuda.device import CudaDevice
+from qem_dask.backends.cuda.work_queue import DeviceBytes, Word
+from qem_dask.codecs.compact import COMPACT, LAW_SLOTS, LAWS, TOKENS
+from qem_dask.codecs.kernels import (
+    Block,
+    Buffer,
+    DoesNotFitError,
+    Grid,
+    Kernels,
+    LaneSurvey,
+    PackedFrames,
+    Runs,
+)
+from qem_dask.codecs.tables import BLOCK_FRAMES, LARGE_TILE, field_count, rans_tables, tile_grid
+from qem_dask.support.memory import KIB, HostArray, Indices, Mask
+
+_WARP = 32
+_SHARED_BYTES = 48 * KIB  # what every GPU gives a thread block without being asked
+_UNPACK_WARPS = 4
+_SCAN_THREADS = 1024  # as in boundaries.cu
+_SURVEY_THREADS = 128  # as in compact.cu
+_FRAMES_PER_THREAD, _FRAMES_PER_WARP = 64, 4  # as in counts.cu
+_SLOT_SLACK = 64  # try_rans may run this far past the raw length
+_BLOCK_RECORD = struct.Struct("<QQQII")  # StreamBlock and SumBlock
+
+# Finishes runs whose lengths the host had to learn first.
+_Completion = Callable[[], Runs]
+
+
+class CudaKernels(CudaDevice, Kernels):
+    def __init__(self, index: int) -> None:
+        super().__init__(index)
+        self._tables = self.lasting_buffer(rans_tables().size)
+        with self.working():
+            self.copy([(self._tables, rans_tables())])
+
+    def unpack(self, packed: PackedFrames, counts: Grid) -> None:
+        count, frame_bytes = packed.rows.size, counts.columns * counts.itemsize
+        plane_room = -(-min(packed.block_bytes, frame_bytes) // 16) * 16
+        if plane_room > _SHARED_BYTES:
+            self._unpack_on_host(packed, counts)
+            return
+        blocks = -(-(frame_bytes - frame_bytes % (8 * counts.itemsize)) // packed.block_bytes)
+        columns = b"".join(column.tobytes() for column in (packed.starts, packed.sizes, packed.rows))
+        table, starts = self.upload(np.frombuffer(columns, np.int64)), self.empty(4 * count * blocks)
+        layout = (count, frame_bytes, packed.block_bytes, counts.itemsize)
+        job = (self.upload(packed.data), table, *layout, starts, counts.data, self._fault(packed.damage))
+        self.launch("locate_blocks", count, *job, block=_WARP)
+        warps = min(_UNPACK_WARPS, _SHARED_BYTES // plane_room)
+        threads = count * blocks * _WARP
+        self.launch(
+            "unpack_blocks", threads, *job, plane_room, block=warps * _WARP, shared=warps * plane_room
+        )
+
+    def recast(self, grid: Grid, itemsize: int, markers: HostArray | None = None) -> Grid:
+        result = self.new_grid(grid.rows, grid.columns, itemsize)
+        job = (
+            grid.data,
+            self._given(markers),
+            grid.rows,
+            grid.columns,
+            result.data,
+            self._fault(DoesNotFitError),
+        )
+        self.launch(
+            f"recast_{grid.itemsize}_{itemsize}", grid.columns, *job, y=-(-grid.rows // _FRAMES_PER_THREAD)
+        )
+        return result
+
+    def take(
+        self,
+        grid: Grid,
+        rows: Indices | None,
+        columns: Indices | None,
+        into: Grid,
+        places: Indices | None = None,
+    ) -> None:
+        if columns is None and not (grid.columns * grid.itemsize | grid.data.ptr | into.data.ptr) % 8:
+            grid, into = grid.as_items_of(8), into.as_items_of(8)
+        items = (grid.rows if rows is None else rows.size) * into.columns
+        indices = map(self._given, (rows, columns, places))
+        job = (grid.data, grid.columns, *indices, into.data, into.columns, Word(items))
+        self.launch(f"take_{grid.itemsize}", items, *job)
+
+    def same_bytes(self, pairs: Sequence[tuple[DeviceBytes, DeviceBytes]]) -> bool:
+        if any(left.size != right.size for left, right in pairs):
+            return False
+        differences: list[int] = []
+        word = self.queue.word(differences.append)
+        for left, right in pairs:
+            self.launch("compare_bytes", -(-left.size // 16), left, right, Word(left.size), word)
+        self.queue.finish()
+        return not differences
+
+    def encode_streams(self, values: Grid, valid: Mask | None) -> tuple[list[Runs], HostArray]:
+        streams, peaks = self._start_streams(values)
+        completions = [streams] if valid is None else [streams, self._start_sums(values, valid)]
+        self.queue.finish()
+        return [complete() for complete in completions], peaks
+
+    def encode_sums(self, values: Grid, valid: Mask) -> Runs:
+        complete = self._start_sums(values, valid)
+        self.queue.finish()
+        return complete()
+
+    def survey_lanes(self, values: Grid) -> LaneSurvey:
+        data, frames, lanes, _ = values
+        laws, centres, peaks = self.empty(lanes), self.empty(2 * lanes), self.empty(2 * lanes)
+        histograms = self.upload(np.zeros((LAWS, TOKENS), np.uint32))
+        job = (data, frames, lanes, laws, centres, peaks, histograms)
+        self.launch("survey_lanes", lanes, *job, block=_SURVEY_THREADS)
+        highest = self.download_later(peaks).view(np.uint16)
+        return LaneSurvey(
+            laws, centres, self.download(histograms).view(np.uint32).reshape(LAWS, TOKENS), highest
+        )
+
+    def encode_compact(self, values: Grid, survey: LaneSurvey, table: HostArray) -> tuple[Buffer, HostArray]:
+        (data, frames, lanes, _), slot_bytes = values, COMPACT.stream_bound(values.rows)
+        slots, lengths = self.empty(lanes * slot_bytes), self.empty(4 * lanes)
+        job = (data, frames, lanes, survey.laws, survey.centres, slots, slot_bytes, lengths)
+        self.launch("encode_compact", lanes, self.upload(table), *job, block=64)
+        gather = self._start_gathering(slots, lengths, survey.laws)
+        on_host = self.download(lengths).view(np.uint32)
+        return gather().data, on_host
+
+    def decode_streams(self, blocks: Sequence[Block], lanes: Indices | None, values: Grid) -> None:
+        self._decode("decode_streams", [self._tables], blocks, lanes, values)
+
+    def decode_compact(self, blocks: Sequence[Block], lanes: Indices | None, values: Grid) -> None:
+        laws = self.upload(np.array([block.table.ptr for block in blocks], np.uint64))
+        slots = self.empty(len(blocks) * LAWS * LAW_SLOTS)
+        self.launch("spread_laws", LAWS * _WARP, laws, slots, y=len(blocks))
+        self._decode("decode_compact", [laws, slots], blocks, lanes, values)
+
+    def total_fields(self, blocks: Sequence[Block], fields: Indices) -> Buffer:
+        table, first_rows, frames = self._place(blocks, boundary_bytes=8, data_unit=4)
+        totals, wanted = self.empty(8 * frames), self.upload(fields.astype(np.uint32))
+        job = (table, first_rows, wanted, fields.size, totals, self._block_fault(blocks, "spatial sum"))
+        self.launch("total_fields", BLOCK_FRAMES, *job, y=len(blocks))
+        return totals
+
+    def weigh_frames(self, values: Grid, weights: NDArray[np.int16]) -> Buffer:
+        totals = self.empty(8 * values.rows * len(weights))
+        job = (values.data, self.upload(weights), values.rows, values.columns, len(weights), totals)
+        self.launch("weigh_frames", -(-values.rows // _FRAMES_PER_WARP) * _WARP, *job, block=128)
+        return totals
+
+    def total_lanes(self, values: Grid, totals: DeviceBytes) -> None:
+        data, frames, lanes, _ = values
+        self.launch("total_lanes", lanes, data, frames, lanes, totals, y=-(-frames // _FRAMES_PER_THREAD))
+
+    def _given(self, array: HostArray | None) -> DeviceBytes | Word:
+        return Word(0) if array is None else self.upload(array)
+
+    def _decode(
+        self,
+        kernel: str,
+        tables: list[DeviceBytes],
+        blocks: Sequence[Block],
+        lanes: Indices | None,
+        values: Grid,
+    ) -> None:
+        wanted = self._given(None if lanes is None else lanes.astype(np.uint32))
+        records, first_rows, _ = self._place(blocks, boundary_bytes=4, data_unit=1)
+        job = (records, first_rows, wanted, values.columns, values.data, self._block_fault(blocks, "stream"))
+        self.launch(kernel, values.columns, *tables, *job, y=len(blocks), block=128)
+
+    def _start_streams(self, values: Grid) -> tuple[_Completion, HostArray]:
+        data, frames, lanes, _ = values
+        blocks = -(-frames // BLOCK_FRAMES)
+        streams, slot_bytes = blocks * lanes, 2 * min(frames, BLOCK_FRAMES) + _SLOT_SLACK
+        slots, lengths, models, peaks = (self.empty(streams * size) for size in (slot_bytes, 4, 1, 2))
+        job = (self._tables, data, frames, lanes, slots, slot_bytes, lengths, models, peaks)
+        self.launch("encode_streams", lanes, *job, y=blocks, block=128)
+        complete = self._start_gathering(slots, lengths, models)
+        return complete, self.download_later(peaks).view(np.uint16).reshape(blocks, lanes)
+
+    def _start_gathering(self, slots: DeviceBytes, lengths: DeviceBytes, tags: DeviceBytes) -> _Completion:
+        streams, (boundaries, total) = tags.size, self._accumulate(lengths, 4)
+
+        def complete() -> Runs:
+            payload = self.empty(total[0])
+            job = (slots, slots.size // streams, boundaries, streams, payload)
+            self.launch("gather_streams", streams * _WARP, *job)
+            return Runs(payload, boundaries, tags)
+
+        return complete
+
+    def _start_sums(self, values: Grid, valid: Mask) -> _Completion:
+        frames, fields = values.rows, field_count(valid.shape)
+        runs, (down, across) = -(-frames // BLOCK_FRAMES) * fields, tile_grid(valid.shape, LARGE_TILE)
+        sums, widths, lengths = (self.empty(runs * size) for size in (4 * BLOCK_FRAMES, 1, 4))
+        job = (values.data, self.upload(valid), frames, *valid.shape, sums)
+        self.launch("sum_tiles", frames * down * across * _WARP, *job)
+        self.launch("measure_runs", runs * _WARP, sums, frames, fields, runs, widths, lengths)
+        boundaries, total = self._accumulate(lengths, 8)
+
+        def complete() -> Runs:
+            words = self.empty(4 * total[0])
+            self.launch("pack_runs", runs * _WARP, sums, frames, fields, runs, widths, boundaries, words)
+            return Runs(words, boundaries, widths)
+
+        return complete
+
+    def _accumulate(self, lengths: DeviceBytes, boundary_bytes: int) -> tuple[DeviceBytes, list[int]]:
+        """The boundaries of uint32 lengths, and a list that gets their last when the queue finishes."""
+        boundaries, total = self.empty((lengths.size // 4 + 1) * boundary_bytes), list[int]()
+        job = (lengths, lengths.size // 4, boundaries, self.queue.word(total.append))
+        self.launch(f"accumulate_u{8 * boundary_bytes}", _SCAN_THREADS, *job, block=_SCAN_THREADS)
+        return boundaries, total
+
+    def _place(
+        self, blocks: Sequence[Block], boundary_bytes: int, data_unit: int
+    ) -> tuple[DeviceBytes, DeviceBytes, int]:
+        """The blocks' records, the first output row of each, and the rows in all."""
+        for block in blocks:
+            if not block.record:
+                data, boundaries, tags = block.held
+                places = (boundaries.ptr + block.first_run * boundary_bytes, tags.ptr + block.first_run)
+                block.record = _BLOCK_RECORD.pack(data.ptr, *places, data.size // data_unit, block.frames)
+        table = np.frombuffer(b"".join([block.record for block in blocks]), np.uint8)
+        rows = list(accumulate([block.frames for block in blocks], initial=0))
+        return self.upload(table), self.upload(np.array(rows, np.uint64)), rows[-1]
+
+    def _fault(self, error: Callable[[int], Exception]) -> Word:
+        def fail(item: int) -> None:
+            raise error(item)
+
+        self.queue.make_room()
+        return self.queue.word(fail)
+
+    def _block_fault(self, blocks: Sequence[Block], kind: str) -> Word:
+        return self._fault(lambda item: blocks[item >> 32].damage(kind, item % 2**32))
+
+    def _unpack_on_host(self, packed: PackedFrames, counts: Grid) -> None:
+        """For blocks too large for shared memory, which no detector writes."""
+        host = CpuKernels("cpu")
+        dense = host.new_grid(packed.rows.size, counts.columns, counts.itemsize)
+        host.unpack(packed._replace(rows=np.arange(dense.rows)), dense)
+        self.take(dense._replace(data=self.upload(dense.data)), None, None, counts, packed.rows)

@@ -1,0 +1,98 @@
+"""What a backend is handed: frames as they are stored. And what it finds when it compares them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qem_dask.codecs.base import Chunk, Encoding
+from qem_dask.codecs.kernels import Block, Buffer, DamagedRunError, PackedFrames
+from qem_dask.support.memory import Bytes, HostArray, Indices
+
+_DIFFERENCES_SHOWN = 10
+
+
+class RawFrames(NamedTuple):
+    """Counts that no codec of ours has touched. Between them, `dense` and `packed` give every row."""
+
+    positions: Indices | range
+    pixels: int
+    dtype: np.dtype[Any]
+    dense: HostArray | None  # positions x pixels, in native byte order
+    packed: Sequence[PackedFrames] = ()
+
+
+class StoredChunk(NamedTuple):
+    """A chunk in host memory."""
+
+    chunk: Chunk
+    data: Bytes
+    tables: list[Bytes]
+
+
+class HeldChunk(NamedTuple):
+    """A chunk in a backend's memory, still encoded."""
+
+    chunk: Chunk
+    data: Buffer
+    streams: list[Block]
+    sums: list[Block]
+
+
+class CodedFrames(NamedTuple):
+    positions: Indices | range  # rising, and all inside the chunks
+    encoding: Encoding
+    chunks: Sequence[StoredChunk | HeldChunk]
+    damage: Callable[[DamagedRunError], Exception]  # the error that names the file
+    strict: bool = False  # also compare the stored sums with the counts; whole blocks of one chunk only
+
+    @property
+    def pixels(self) -> int:
+        return self.encoding.pixels
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.encoding.dtype
+
+    @property
+    def has_sums(self) -> bool:
+        first = self.chunks[0]
+        return bool(first.sums) if isinstance(first, HeldChunk) else self.encoding.codec.has_sums
+
+
+Frames = RawFrames | CodedFrames
+
+
+class Difference(NamedTuple):
+    frame: int
+    pixel: int
+    found: Any
+    expected: Any
+
+
+class Findings(NamedTuple):
+    compared: int = 0
+    differing: int = 0
+    first: tuple[Difference, ...] = ()
+    frames_read_twice: int = 0  # that a second, independent reader confirmed
+
+    @classmethod
+    def of(cls, parts: Sequence["Findings"]) -> "Findings":
+        return cls(
+            sum(part.compared for part in parts),
+            sum(part.differing for part in parts),
+            tuple(sorted(item for part in parts for item in part.first)[:_DIFFERENCES_SHOWN]),
+            sum(part.frames_read_twice for part in parts),
+        )
+
+
+def differences(positions: Indices | range, found: HostArray, expected: HostArray) -> Findings:
+    """Bit for bit, so that NaNs and negative zeros count."""
+    bits = f"u{found.itemsize}"
+    differs = found.view(bits) != expected.view(bits)
+    first = [
+        Difference(int(positions[row]), int(pixel), found[row, pixel].item(), expected[row, pixel].item())
+        for row in np.flatnonzero(differs.any(axis=1))[:_DIFFERENCES_SHOWN]
+        for pixel in np.flatnonzero(differs[row])[:_DIFFERENCES_SHOWN]
+    ]
+    return Findings(found.size, int(np.count_nonzero(differs)), tuple(first[:_DIFFERENCES_SHOWN]))

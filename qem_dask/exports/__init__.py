@@ -1,0 +1,1 @@
+"""The other formats that a scan can be written in."""

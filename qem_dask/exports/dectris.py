@@ -1,0 +1,160 @@
+"""Writing an acquisition as a Dectris detector would: a master, bitshuffle+LZ4 shards, a companion."""
+
+import io
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import h5py
+import hdf5plugin
+import numpy as np
+
+from qem_dask.pipeline.output import Output, new_token, remove
+from qem_dask.sources.hdf5.instrument import STEM_GROUP, STEM_SIZES
+from qem_dask.sources.hdf5.layouts import DATA, DETECTOR, NXEM_ENDING, SPECIFIC, stem_of
+from qem_dask.support import system
+from qem_dask.support.memory import HostArray, Mask
+
+SHARD_FRAMES = 10_000
+_SENSOR_PITCH_METRES = 1e-4
+_MASKED_BY_USER = 1 << 8
+
+
+def shard_name(stem: str, index: int) -> str:
+    return f"{stem}_data_{index + 1:06}.h5"
+
+
+def companion_names(master: Path) -> tuple[str, str]:
+    """Where readers look for the scan's settings, in this order."""
+    return stem_of(master) + NXEM_ENDING, f"{stem_of(master)}.h5"
+
+
+@contextmanager
+def publishing(master: Output, others: Sequence[str]) -> Iterator[Path]:
+    """Yields a folder to write the files in. The master is published last, so it implies the rest."""
+    outputs = [*(Output(master.path.with_name(name)) for name in others), Output(master.path)]
+    # Another scan's companion would be taken for this one's, and could reorder its frames.
+    for name in (master.path.name, *others, *companion_names(master.path)):
+        Output(master.path.with_name(name)).check([], replaceable=False)
+    staging, published = master.partial_path(new_token()), []
+    try:
+        with master.writing():
+            staging.mkdir()
+            yield staging
+        for output in outputs:
+            with master.syncing():
+                system.sync_path(staging / output.path.name)
+            output.publish(staging / output.path.name)
+            published.append(output.path)
+        published.clear()
+    finally:
+        for path in (staging, *published):
+            remove(path)
+
+
+@contextmanager
+def _new_file(path: Path) -> Iterator[h5py.File]:
+    """A failed write becomes one plain OSError. HDF5's own is a dump, and closing then fails too."""
+    try:
+        file = h5py.File(path, "w", locking=False)
+        try:
+            yield file
+        except BaseException:
+            with suppress(OSError, RuntimeError):
+                file.close()
+            raise
+        try:
+            file.close()
+        except RuntimeError as error:
+            raise OSError(f"HDF5 could not finish {path.name}") from error
+    except OSError as error:
+        if error.errno:
+            raise OSError(error.errno, os.strerror(error.errno)) from None
+        raise
+
+
+def _new_frames(
+    file: h5py.File, frames: int, detector: tuple[int, ...], dtype: np.dtype[Any]
+) -> h5py.Dataset:
+    shape = {"shape": (frames, *detector), "maxshape": (None, *detector), "chunks": (1, *detector)}
+    return file.create_dataset(DATA, dtype=dtype, **shape, **hdf5plugin.Bitshuffle(cname="lz4"))
+
+
+def write_shards(
+    folder: Path,
+    names: Sequence[str],
+    shards: Sequence[range],
+    detector: tuple[int, ...],
+    dtype: np.dtype[Any],
+    chunks: Iterator[bytes],
+) -> None:
+    for name, frames in zip(names, shards, strict=True):
+        with _new_file(folder / name) as file:
+            dataset = _new_frames(file, len(frames), detector, dtype)
+            dataset.attrs.update(
+                image_nr_low=np.uint64(frames.start + 1), image_nr_high=np.uint64(frames.stop)
+            )
+            _mark_classes(file)
+            for slot in range(len(frames)):
+                dataset.id.write_direct_chunk((slot, 0, 0), next(chunks))
+
+
+def compress_frames(frames: HostArray) -> list[bytes]:
+    """The chunk that a shard would hold for each frame."""
+    with h5py.File(io.BytesIO(), "w") as file:
+        dataset = _new_frames(file, len(frames), frames.shape[1:], frames.dtype)
+        dataset[...] = frames
+        file.flush()
+        chunks = [dataset.id.read_direct_chunk((slot, 0, 0)) for slot in range(len(frames))]
+    if any(skipped for skipped, _ in chunks):
+        raise AssertionError("HDF5 skipped the bitshuffle filter")
+    return [chunk for _, chunk in chunks]
+
+
+def describe_detector(file: h5py.File, shape: tuple[int, ...], dtype: np.dtype[Any], valid: Mask) -> None:
+    """The fields that readers of ARINA masters rely on. A restored master keeps those that still hold."""
+    defaults = {
+        f"{DETECTOR}/bit_depth_image": 8 * dtype.itemsize,
+        f"{DETECTOR}/x_pixel_size": _SENSOR_PITCH_METRES,
+        f"{DETECTOR}/y_pixel_size": _SENSOR_PITCH_METRES,
+        f"{SPECIFIC}/y_pixels_in_detector": shape[2],
+        f"{SPECIFIC}/x_pixels_in_detector": shape[3],
+    }
+    mask = file.get(f"{SPECIFIC}/pixel_mask")
+    has_flags = isinstance(mask, h5py.Dataset) and mask.shape == valid.shape and mask.dtype.kind in "ui"
+    flags = mask[()].astype(np.uint32) if has_flags else np.uint32(0)
+    facts = {
+        f"{SPECIFIC}/compression": np.bytes_("bslz4"),
+        f"{SPECIFIC}/nimages": np.uint64(1),
+        f"{SPECIFIC}/ntrigger": np.uint64(shape[0] * shape[1]),
+        f"{SPECIFIC}/pixel_mask": np.where(valid, 0, np.where(flags, flags, _MASKED_BY_USER)),
+    }
+    for name in facts:
+        file.pop(name, None)
+    for name, value in (defaults | facts).items():
+        if name not in file:
+            file[name] = value
+
+
+def link_shards(file: h5py.File, names: Sequence[str]) -> None:
+    for index, name in enumerate(names):
+        file[f"{DATA}_{index + 1:06}"] = h5py.ExternalLink(name, f"/{DATA}")
+    _mark_classes(file)
+
+
+def write_companion(path: Path, raster: tuple[int, ...], settings: Mapping[str, float]) -> None:
+    sizes = {field.partition("@")[2]: size for field, size in zip(STEM_SIZES, raster, strict=False)}
+    sizes["IsPixelSizeCalibrated"] = int("Pixel Size" in settings)
+    buffer = io.BytesIO()
+    with h5py.File(buffer, "w") as file:
+        group = file.create_group(STEM_GROUP)
+        for name, value in {**sizes, **settings}.items():
+            group.attrs[name] = [value]
+    path.write_bytes(buffer.getvalue())
+
+
+def _mark_classes(file: h5py.File) -> None:
+    for name, kind in (("entry", "NXentry"), ("entry/data", "NXdata")):
+        file[name].attrs.setdefault("NX_class", np.bytes_(kind))

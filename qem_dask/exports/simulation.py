@@ -1,0 +1,120 @@
+"""Simulated ARINA acquisitions: Poisson counts around a disk that a crystal lattice modulates."""
+
+import io
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import h5py
+import numpy as np
+
+from qem_dask.errors import UsageError
+from qem_dask.exports import dectris
+from qem_dask.pipeline.output import Output
+from qem_dask.sources.hdf5.layouts import DETECTOR, MASTER_ENDING, SPECIFIC
+from qem_dask.sources.options import PathLike, ScanShapeLike, as_path, parse_scan_shape
+from qem_dask.sources.raw import check_frames
+from qem_dask.support.memory import HostArray, split_range
+from qem_dask.support.threads import side_by_side, usable_cores
+
+LATTICE = 13  # scan positions between atoms
+_TILE = 32  # with `repeat`, the scan tiles a square of this many distinct frames
+_FRAMES_AT_A_TIME = 64
+
+
+class Preset(NamedTuple):
+    pixels: int  # along each side
+    radius: float
+    bright: float
+    dark: float
+
+    def means(self, rows: HostArray, columns: HostArray) -> HostArray:
+        """The mean pattern at each of some scan positions."""
+        y, x = np.mgrid[: self.pixels, : self.pixels] - (self.pixels - 1) / 2
+        r, i, j = np.hypot(y, x), rows[:, None, None], columns[:, None, None]
+        disk = 1 / (1 + np.exp(r - self.radius))
+        atom = (np.cos(np.pi * i / LATTICE) * np.cos(np.pi * j / LATTICE)) ** 2
+        tilt = np.sin(2 * np.pi * j / LATTICE) * np.clip(x / self.radius, -1, 1)
+        halo = 2 * self.dark * (1 - disk) / (1 + (r / self.radius) ** 2)
+        means: HostArray = self.bright * disk * (1 - 0.15 * atom + 0.15 * tilt) + halo * (0.75 + atom)
+        return means
+
+
+PRESETS = {
+    "standard": Preset(192, 40, 10, 0.6),
+    "bright": Preset(96, 27, 50, 1.8),
+    "sparse": Preset(192, 40, 0.1, 0.006),
+}
+
+
+def simulate(
+    folder: PathLike,
+    *,
+    preset: str = "standard",
+    scan_shape: ScanShapeLike = (64, 64),
+    seed: int = 0,
+    repeat: bool = False,
+) -> Path:
+    """Write a simulated acquisition into `folder`, and return its master.
+
+    `preset` is standard, bright or sparse. With `repeat`, 1,024 distinct frames are tiled over the
+    scan, which writes a large one in seconds.
+    """
+    if preset not in PRESETS:
+        raise UsageError(f"There is no preset {preset!r}. Choose from {', '.join(PRESETS)}.")
+    if seed < 0:
+        raise UsageError(f"A seed cannot be {seed}. Choose one from 0 up.")
+    raster, side = parse_scan_shape(scan_shape) or (64, 64), PRESETS[preset].pixels
+    shape, dtype = (*raster, side, side), np.dtype(np.uint16)
+    check_frames("The simulation", raster[0] * raster[1], shape[2:], dtype)
+    master = Output(as_path(folder) / f"{preset}{MASTER_ENDING}")
+    shards = split_range(range(raster[0] * raster[1]), dectris.SHARD_FRAMES)
+    names = [dectris.shard_name(preset, index) for index in range(len(shards))]
+    with master.writing():
+        master.path.parent.mkdir(parents=True, exist_ok=True)
+    with dectris.publishing(master, [*names, f"{preset}.h5"]) as staging:
+        chunks = (_tiled_chunks if repeat else _distinct_chunks)(PRESETS[preset], raster, seed)
+        dectris.write_shards(staging, names, shards, shape[2:], dtype, chunks)
+        content = io.BytesIO()
+        with h5py.File(content, "w") as file:
+            dectris.describe_detector(file, shape, dtype, np.ones(shape[2:], bool))
+            dectris.link_shards(file, names)
+            _add_settings(file, side)
+        (staging / master.path.name).write_bytes(content.getvalue())
+        dectris.write_companion(
+            staging / f"{preset}.h5",
+            raster,
+            {"High Tension": 2e5, "Camera Length": 0.145, "Pixel Size": 0.03},
+        )
+    return master.path
+
+
+def _distinct_chunks(preset: Preset, raster: tuple[int, int], seed: int) -> Iterator[bytes]:
+    def draw(frames: range) -> list[bytes]:
+        means = preset.means(*np.divmod(np.array(frames), raster[1]))
+        return dectris.compress_frames(
+            np.random.default_rng([seed, frames.start]).poisson(means).astype(np.uint16)
+        )
+
+    for stretch in split_range(range(raster[0] * raster[1]), 4 * usable_cores() * _FRAMES_AT_A_TIME):
+        for chunks in side_by_side([partial(draw, part) for part in split_range(stretch, _FRAMES_AT_A_TIME)]):
+            yield from chunks
+
+
+def _tiled_chunks(preset: Preset, raster: tuple[int, int], seed: int) -> Iterator[bytes]:
+    tile = list(_distinct_chunks(preset, (_TILE, _TILE), seed))
+    for row in range(raster[0]):
+        yield from (tile[row % _TILE * _TILE + column % _TILE] for column in range(raster[1]))
+
+
+def _add_settings(file: h5py.File, side: int) -> None:
+    file[f"{DETECTOR}/description"] = np.bytes_("Dectris ARINA (simulated by qem_dask)")
+    file[f"{SPECIFIC}/flatfield"] = np.ones((side, side), np.float32)
+    for name, value, unit in (
+        (f"{DETECTOR}/count_time", 49.5e-6, "s"),
+        (f"{DETECTOR}/frame_time", 50e-6, "s"),
+        (f"{SPECIFIC}/photon_energy", 2e5, "eV"),
+    ):
+        file[name] = value
+        file[name].attrs["units"] = np.bytes_(unit)

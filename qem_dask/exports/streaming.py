@@ -1,0 +1,195 @@
+"""Streaming a scan out to Zarr, .npy or Dectris HDF5.
+
+Tasks decode and compress, and this process alone writes. So workers need not see the output, and
+a task that outlives a failed run leaves nothing behind.
+"""
+
+import io
+from collections.abc import Callable, Iterator, Sequence, Sized
+from contextlib import closing, contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from qem_dask.analysis.array import scan_tile
+from qem_dask.analysis.indexing import fetch
+from qem_dask.backends.backend import Backend
+from qem_dask.cluster.run import Run, cut_spans, joined, label
+from qem_dask.cluster.window import Call
+from qem_dask.errors import MismatchError
+from qem_dask.exports import dectris
+from qem_dask.exports.restoring import ARCHIVE_ENDING, Restored
+from qem_dask.exports.zarr_array import ZarrArray, open_zarr
+from qem_dask.format.calibration import read_calibration
+from qem_dask.pipeline.output import Output
+from qem_dask.pipeline.partial import PartialFile, flush_and_drop
+from qem_dask.pipeline.verify import compare_counts, differences_text
+from qem_dask.sources import open_source
+from qem_dask.sources.arrays import open_array
+from qem_dask.sources.hdf5.layouts import stem_of
+from qem_dask.sources.hdf5.reader import serpentine_order
+from qem_dask.sources.options import Selection
+from qem_dask.sources.reader import Reader
+from qem_dask.sources.source import Source
+from qem_dask.support import system
+from qem_dask.support.memory import MIB, HostArray, Indices, as_indices, as_range, split_range
+from qem_dask.support.text import listed, shape_text
+
+_TASK_BYTES = 160 * MIB
+_ZARR_CHUNK_BYTES = 8 * MIB
+_USUAL_RATIO = 4  # of dense to compressed bytes; the driver corrects it
+
+
+class Export:
+    """Each format's method returns the files that it published."""
+
+    def __init__(self, run: Run, source: Source, output: Output, *, verify: bool) -> None:
+        self._run, self._source, self._output, self._verify = run, source, output, verify
+        self._frame_bytes = source.valid.size * source.dtype.itemsize
+        rows, columns = scan_tile(source.shape, source.dtype.itemsize, _TASK_BYTES)
+        self._stretches = split_range(range(source.frames), rows * columns)
+        self.counts_compared = 0
+
+    def npy(self) -> list[Path]:
+        source, output, header = self._source, self._output, io.BytesIO()
+        np.lib.format.write_array_header_1_0(
+            header, {"descr": source.dtype.str, "fortran_order": False, "shape": source.shape}
+        )
+        output.check_space(source.frames * self._frame_bytes)
+        calls = [self._call(part, _decode, ratio=1) for part in self._stretches]
+        with output.staged() as path:
+            with closing(PartialFile(output, path, create=True)) as file, self._results(calls) as results:
+                file.write(header.getvalue(), 0)
+                for part, values in zip(self._stretches, results, strict=True):
+                    file.append(values.ravel().view(np.uint8), header.tell() + part.start * self._frame_bytes)
+                file.sync()
+            self._read_back(path, lambda: _array_source(np.load(path, mmap_mode="r")))
+        return [output.path]
+
+    def zarr(self, zarr_format: int) -> list[Path]:
+        source, output = self._source, self._output
+        tile = scan_tile(source.shape, source.dtype.itemsize, _ZARR_CHUNK_BYTES)
+        array = ZarrArray(zarr_format, source.shape, source.dtype, tile)
+        chunks = array.chunks()
+        groups = cut_spans(list(chunks.values()), max(len(self._stretches[0]) // (tile[0] * tile[1]), 1))
+        calls = [self._call(joined(group), _zarr_chunks, array, list(map(len, group))) for group in groups]
+        with output.staged() as folder:
+            with output.writing():
+                array.create(folder, read_calibration(source.scientific), source.valid)
+            with self._results(calls) as results:
+                for name, chunk in zip(chunks, chain.from_iterable(results), strict=True):
+                    with output.writing():
+                        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                    with closing(PartialFile(output, folder / name, create=True)) as file:
+                        file.append(np.frombuffer(chunk, np.uint8), 0)
+            with output.syncing():
+                for path in (*sorted(folder.rglob("*"), reverse=True), folder):
+                    system.sync_path(path)
+            self._read_back(folder, lambda: _array_source(open_zarr(folder)))
+        return [output.path]
+
+    def dectris(self) -> list[Path]:
+        source, master = self._source, self._output
+        shards = split_range(range(source.frames), dectris.SHARD_FRAMES)
+        names = [dectris.shard_name(stem_of(master.path), index) for index in range(len(shards))]
+        restored = Restored(source.description_of_copy(), source.name, master.path)
+        others = [*names, *restored.companion_names]
+        with dectris.publishing(master, others) as staging:
+            restored.write(staging, names, source.shape, source.dtype, source.valid)
+            # Readers undo the order that the companion declares, so the frames must be in it.
+            columns = source.shape[1] if restored.is_serpentine(staging, source.shape) else None
+            calls = [
+                self._call(part, _shard_chunks, source.shape[2:], serpentine=columns)
+                for part in self._stretches
+            ]
+            with self._results(calls) as results:
+                dectris.write_shards(
+                    staging, names, shards, source.shape[2:], source.dtype, chain.from_iterable(results)
+                )
+            written = open_source(staging / master.path.name, Selection(source.shape[:2]))
+            self._read_back(staging, lambda: written)
+        if lost := restored.lost_calibration(read_calibration(written.scientific)):
+            self._run.warn(
+                f"{master.path} does not record the {listed(lost)} of {source.name}. Keep a note of that."
+            )
+        if restored.unused:
+            self._run.warn(
+                f"{master.path} lacks the other contents of {listed(restored.unused)}. "
+                f"Export to a name ending in {ARCHIVE_ENDING} for those."
+            )
+        return [master.path.with_name(name) for name in (master.path.name, *others)]
+
+    def _call(
+        self,
+        frames: range,
+        function: Callable[..., Any],
+        *more: object,
+        ratio: int = _USUAL_RATIO,
+        serpentine: int | None = None,
+    ) -> Call:
+        """`serpentine` is the length of the rows of which every other runs backwards."""
+        positions, size = serpentine_order(as_indices(frames), serpentine), len(frames) * self._frame_bytes
+        reader = self._source.reader.part(range(positions.min(), positions.max() + 1))
+        return Call(
+            "export", label(frames), function, (reader, as_range(positions), *more), size // ratio, 2 * size
+        )
+
+    @contextmanager
+    def _results(self, calls: Sequence[Call]) -> Iterator[Iterator[Any]]:
+        def advancing() -> Iterator[Any]:
+            for call, value in zip(calls, window.in_order(calls), strict=True):
+                advance(len(cast(Sized, call.arguments[1])))
+                yield value
+
+        with (
+            self._run.window([self._source], or_here=True) as window,
+            self._run.progress.task("Exporting", Path(self._source.name).name, self._source) as advance,
+        ):
+            yield advancing()
+
+    def _read_back(self, staged: Path, open_written: Callable[[], Source]) -> None:
+        """From storage, with the format's own reader, before it is published."""
+        if not self._verify:
+            return
+        for path in filter(Path.is_file, (staged, *staged.rglob("*"))):
+            flush_and_drop(path)
+        source, written = self._source, open_written()
+        if (written.shape, written.dtype) != (source.shape, source.dtype):
+            problem: str | None = f"it holds {shape_text(written.shape)} {written.dtype}."
+        elif written.path and not np.array_equal(written.valid, source.valid):
+            problem = "its mask differs."
+        else:
+            findings, _ = compare_counts(self._run, source, written)
+            problem, self.counts_compared = (
+                differences_text(source, findings, "export", "source"),
+                findings.compared,
+            )
+        if problem:
+            raise MismatchError(
+                f"{self._output.path} did not read back as {source.name}: {problem}\n"
+                "It was not kept. Check its disk, then export again."
+            )
+
+
+def _array_source(array: Any) -> Source:
+    return open_array(array, Selection(), np.asarray)
+
+
+def _decode(backend: Backend, reader: Reader, positions: Indices | range) -> HostArray:
+    values: HostArray = fetch(reader, backend, as_indices(positions), None, in_task=True)
+    return values
+
+
+def _shard_chunks(
+    backend: Backend, reader: Reader, positions: Indices | range, detector: tuple[int, int]
+) -> list[bytes]:
+    return dectris.compress_frames(_decode(backend, reader, positions).reshape(-1, *detector))
+
+
+def _zarr_chunks(
+    backend: Backend, reader: Reader, positions: range, array: ZarrArray, sizes: list[int]
+) -> list[bytes]:
+    values = _decode(backend, reader, positions)
+    return [array.compress(chunk) for chunk in np.split(values, np.cumsum(sizes)[:-1])]

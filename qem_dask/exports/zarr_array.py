@@ -1,0 +1,100 @@
+"""A Zarr array at the root of a folder. The zarr package writes its metadata, and we its chunks.
+
+Chunks are Blosc frames of whole patterns, in both formats. Every chunk is written, empty ones too.
+"""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qem_dask.codecs.base import Shape
+from qem_dask.errors import UsageError
+from qem_dask.format.calibration import AXES, Calibration, axis_scales
+from qem_dask.support.memory import HostArray, Mask
+
+_COMPRESSOR, _LEVEL = "zstd", 1
+
+
+def choose_format(wanted: int | None) -> int:
+    """By default the newest that the installed zarr can write."""
+    try:
+        import zarr
+    except ImportError:
+        raise UsageError(
+            "Exporting to Zarr needs the zarr package. Install it with pip install zarr."
+        ) from None
+    formats = (2, 3) if hasattr(zarr, "create_array") else (2,)
+    if wanted not in (None, *formats):
+        raise UsageError(
+            f"zarr {zarr.__version__} cannot write format {wanted}. "
+            f"Choose {' or '.join(map(str, formats))}, or leave the format out."
+        )
+    return wanted or formats[-1]
+
+
+class ZarrArray(NamedTuple):
+    zarr_format: int
+    shape: Shape
+    dtype: np.dtype[Any]
+    tile: tuple[int, int]  # of a chunk: whole scan rows, or a part of one
+
+    def chunks(self) -> dict[str, range]:
+        """Each chunk's file and frames, in the order of the frames."""
+        (rows, columns), (height, width) = self.shape[:2], self.tile
+        key = "c/{}/{}/0/0" if self.zarr_format == 3 else "{}.{}.0.0"
+        return {
+            key.format(row // height, column // width): range(
+                row * columns + column, (min(row + height, rows) - 1) * columns + min(column + width, columns)
+            )
+            for row in range(0, rows, height)
+            for column in range(0, columns, width)
+        }
+
+    def compress(self, frames: HostArray) -> bytes:
+        """One chunk, from frames x pixels. Zarr stores a chunk at an edge in full size."""
+        if missing := self.tile[0] * self.tile[1] - len(frames):
+            frames = np.pad(frames, ((0, missing), (0, 0)))
+        return bytes(_blosc().encode(frames))
+
+    def create(self, path: Path, calibration: Calibration, valid: Mask) -> None:
+        import zarr
+
+        attributes = {
+            "axes": [axis._asdict() for axis in axis_scales(calibration)],
+            "calibration": calibration.known(),
+            "flagged_pixels": np.argwhere(~valid).tolist(),
+        }
+        chunks = (*self.tile, *self.shape[2:])
+        layout = {"shape": self.shape, "chunks": chunks, "dtype": self.dtype, "fill_value": 0}
+        if self.zarr_format == 3:
+            blosc = zarr.codecs.BloscCodec(cname=_COMPRESSOR, clevel=_LEVEL, shuffle="bitshuffle")
+            array = zarr.create_array(
+                path,
+                zarr_format=3,
+                filters=None,
+                serializer=zarr.codecs.BytesCodec(endian="little"),
+                compressors=blosc,
+                chunk_key_encoding={"name": "default", "separator": "/"},
+                dimension_names=AXES,
+                **layout,
+            )
+        else:
+            layout |= {"zarr_format": 2} if hasattr(zarr, "create_array") else {}
+            array = zarr.open_array(
+                path, mode="w-", compressor=_blosc(), order="C", dimension_separator=".", **layout
+            )
+            attributes["_ARRAY_DIMENSIONS"] = AXES
+        array.attrs.update(attributes)
+
+
+def open_zarr(folder: Path) -> Any:
+    import zarr
+
+    return zarr.open_array(folder, mode="r")
+
+
+def _blosc() -> Any:
+    from numcodecs import Blosc
+
+    return Blosc(_COMPRESSOR, _LEVEL, Blosc.BITSHUFFLE)

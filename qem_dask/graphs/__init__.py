@@ -1,1 +1,0 @@
-"""Plans, Dask tasks, and the driver that runs them on a cluster."""

@@ -1,0 +1,1 @@
+"""From a source to a published and verified .qem. Start with convert.py."""

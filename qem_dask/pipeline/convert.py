@@ -1,0 +1,193 @@
+"""Writing a .qem from any source: plan, encode in tasks, hand the chunks to the sink, verify, publish."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from qem_dask.backends.backend import Backend
+from qem_dask.cluster.run import Run, joined, label
+from qem_dask.cluster.window import Call, Window
+from qem_dask.cluster.worker import run_jobs
+from qem_dask.codecs.base import EncodedChunk, Encoding, checksum
+from qem_dask.codecs.kernels import DoesNotFitError
+from qem_dask.codecs.standard import STANDARD
+from qem_dask.format.document import Body
+from qem_dask.format.header import Origin
+from qem_dask.pipeline import every_host
+from qem_dask.pipeline.output import Output
+from qem_dask.pipeline.plan import EncodedSpan, Options, Plan, Span, identity_of, plan_warnings
+from qem_dask.pipeline.resume import Contents
+from qem_dask.pipeline.sink import Sink
+from qem_dask.pipeline.verify import verify_file
+from qem_dask.reports import ConversionReport
+from qem_dask.sources.encoded import EncodedSource
+from qem_dask.sources.options import GUESSED
+from qem_dask.sources.source import Source, SourceFile
+from qem_dask.support.text import listed, size_text
+from qem_dask.support.timeline import recording, stage, summarise
+
+
+def convert_source(
+    run: Run, source: Source, path: Path | None, options: Options, begun: Contents | None = None
+) -> ConversionReport:
+    """`path` may be None for a dry run. `begun` lists the chunks that a static graph has written."""
+    started = time.perf_counter()
+    output = None if options.dry or path is None else Output(path, options.overwrite)
+    if output:
+        output.check_for_qem([*(file.path for file in source.files), *options.protected])
+    with recording() as timeline:
+        with stage("plan"):
+            encodings = source.encodings(options.codec)
+            for warning in plan_warnings(source, options):
+                run.warn(warning)
+        is_encoded = isinstance(source, EncodedSource)
+        # Copying chunks is not worth starting a GPU for.
+        is_copy = isinstance(source, EncodedSource) and source.is_copied_by(encodings[0])
+        encoders = replace(run, backend="cpu") if is_copy else run
+
+        with Sink(output, identity_of(source, options), options, run.warn, begun) as sink:
+            with encoders.window([source], sink.expectations, or_here=is_encoded) as window:
+                for encoding in sink.remaining(encodings):
+                    with stage("plan"):
+                        plan = Plan(source, encoding, options)
+                    with suppress(DoesNotFitError):  # the next is wider
+                        body, digests = _write_body(run, window, plan, sink)
+                        break
+            source.check_unchanged()
+            plan.conclude(sink.survey, digests)
+            report = replace(
+                conversion_report(source, plan.encoding, plan.description.origin or Origin(), path),
+                output_bytes=plan.body_offset + body.size,
+                backend=window.backend,
+                saturated_counts=sink.survey.saturated,
+                resumed_frames=0 if begun else sink.resumed_frames,
+                body_sha256=tuple(body.digests),
+                source_sha256={source.relative_name(file.path): digests[file.path] for file in plan.hashed},
+            )
+            is_larger = report.output_bytes > source.size and not is_encoded
+            if is_larger:
+                run.warn(_larger_warning(report, declined=options.skip_larger and output is not None))
+            if output is None:
+                report = replace(report, status="dry")
+            elif is_larger and options.skip_larger:
+                everything = tuple(file.path for file in source.files)
+                report = replace(report, status="declined", complete=False, must_keep=everything)
+            else:
+                sealed = sink.seal(plan.envelope(body))
+                if options.verify:
+                    verdict = verify_file(run, sealed, source, via_hdf5=options.via_hdf5, name=path)
+                    report = replace(report, verified=True, counts_compared=verdict.counts_compared)
+                sink.publish()
+    if options.profile:
+        threads = sum(member.threads for member in window.crew.members)
+        writers = threads if sink.is_shared else 1
+        report = replace(
+            report, profile=summarise(timeline, threads, on_gpu=window.crew.has_gpus, writers=writers)
+        )
+    return replace(report, seconds=time.perf_counter() - started, warnings=tuple(run.warnings))
+
+
+def save_source(run: Run, source: Source, path: Path, options: Options) -> ConversionReport:
+    """For a source that has been opened, and whose report nobody will see."""
+    run.warnings += source.warnings
+    report = convert_source(run, source, path, options)
+    if report.left_out:
+        run.warn(
+            f"{path} is not complete: it lacks {listed(report.left_out)}. Keep {listed(report.must_keep)}."
+        )
+    return report
+
+
+def _write_body(run: Run, window: Window, plan: Plan, sink: Sink) -> tuple[Body, dict[Path, str]]:
+    """Also returns the digests of the source's files."""
+    digests: dict[Path, str] = {}
+    with run.progress.task("Converting", Path(plan.source.name).name, plan.encoding) as advance:
+        for frames in sink.begin(plan):
+            run.cluster.check_running()
+            advance(frames)
+        calls = (_encode_call(plan, span) for span in plan.spans(window.crew, len(sink.chunks)))
+        for chunks, hashed in (
+            every_host.written(window, sink, calls) if sink.is_shared else window.in_order(calls)
+        ):
+            digests |= hashed
+            while chunks:  # so that each is freed once it is written
+                advance(chunks[0].frames)
+                (sink.record if sink.is_shared else sink.append)(chunks.pop(0))
+        body = sink.finish(every_host.digests(window, sink) if sink.is_shared else None)
+    skipped = [file for file in plan.hashed if file.path not in digests]  # an earlier run did their spans
+    hashes = window.in_order(Call("hash-source", file.path.name, _hash_source, (file,)) for file in skipped)
+    return body, digests | {file.path: digest for file, digest in zip(skipped, hashes, strict=True)}
+
+
+def _encode_call(plan: Plan, span: Span) -> Call:
+    frames, dense = joined(span.chunks), plan.encoding.pixels * max(plan.encoding.dtype.itemsize, 2)
+    block = plan.encoding.codec.block_frames(len(span.chunks[0]))
+    scratch_bytes = 2 * block * dense + span.reader.stored_bytes(block)  # on a core
+    return Call("encode", label(frames), encode_span, (span,), len(frames) * plan.frame_bytes, scratch_bytes)
+
+
+# The tasks. Each may run twice.
+
+
+def encode_span(backend: Backend, span: Span) -> EncodedSpan:
+    reader, encoding, longest = span.reader, span.encoding, len(span.chunks[0])
+    length = backend.batch_frames(
+        encoding.lanes, encoding.codec.block_frames(encoding.chunk_frames), reader.block_frames
+    )
+    jobs: list[Callable[[], Any]] = [partial(_hash_source, backend, file) for file in span.hashed]
+    jobs += [partial(_encode_chunk, backend, span, frames, length) for frames in span.chunks]
+    results = run_jobs(backend, jobs, reader.stored_bytes(min(length, longest)))
+    reader.check_unchanged()
+    digests = {file.path: digest for file, digest in zip(span.hashed, results, strict=False)}
+    return EncodedSpan(results[len(span.hashed) :], digests)
+
+
+def _encode_chunk(backend: Backend, span: Span, frames: range, length: int) -> EncodedChunk:
+    reader, encoding, allocate = span.reader, span.encoding, backend.host_buffer
+    if stored := reader.stored_chunk(frames, encoding.codec, allocate):
+        return stored
+    parts = list(map(partial(backend.encode, encoding), reader.read_in_batches(frames, length, allocate)))
+    chunk = encoding.codec.join(parts, allocate)
+    return chunk._replace(checksum=checksum(chunk.data))
+
+
+def _hash_source(backend: Backend, file: SourceFile) -> str:
+    with stage("hash source"):
+        return file.sha256()
+
+
+# The report
+
+
+def conversion_report(
+    source: Source, encoding: Encoding, origin: Origin, path: Path | None
+) -> ConversionReport:
+    """As far as it is known without the body."""
+    return ConversionReport(
+        source=source.path,
+        output=path,
+        status="converted",
+        shape=source.shape,
+        dtype=source.dtype.name,
+        stored_dtype=encoding.stored_dtype.name,
+        codec=encoding.codec.label,
+        source_bytes=source.size,
+        output_bytes=0,
+        backend="",
+        complete=origin.complete,
+        left_out=origin.left_out,
+        must_keep=source.paths_of(origin.must_keep),
+        scan_shape_guessed=origin.scan_shape_from == GUESSED,
+        body_sha256=(),
+    )
+
+
+def _larger_warning(report: ConversionReport, *, declined: bool) -> str:
+    sizes = f"{size_text(report.output_bytes)} against {size_text(report.source_bytes)}"
+    outcome = "It was not kept." if declined else "--skip-larger declines such a result."
+    advice = " --codec compact makes smaller files." if report.codec == STANDARD.label else ""
+    return f"{report.output or 'The result'} is larger than its source: {sizes}. {outcome}{advice}"

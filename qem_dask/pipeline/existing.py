@@ -1,0 +1,95 @@
+"""An output that is there already: is it still a copy of its source?"""
+
+import os
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from qem_dask.cluster.run import Run
+from qem_dask.codecs import codec_for
+from qem_dask.codecs.standard import STANDARD
+from qem_dask.format.calibration import calibration_sections, read_calibration
+from qem_dask.format.header import Header, Origin
+from qem_dask.pipeline.convert import conversion_report
+from qem_dask.pipeline.output import Output
+from qem_dask.pipeline.partial import flush_and_drop
+from qem_dask.pipeline.plan import Options
+from qem_dask.pipeline.resume import Journal, journal_path
+from qem_dask.pipeline.verify import verify_file
+from qem_dask.reports import ConversionReport
+from qem_dask.sources.qem import open_header
+from qem_dask.sources.source import Source
+from qem_dask.support.text import listed
+
+
+def was_just_published(path: Path) -> bool:
+    """True if a run died between publishing this file and removing its journal."""
+    output = Output(path)
+    if not (os.path.isfile(path) and os.path.isfile(journal_path(output))):
+        return False
+    return all(partial.samefile(path) for partial in output.partials())
+
+
+def clear_abandoned_claim(path: Path) -> None:
+    """Without hard links, publishing first claims the name with an empty file. A run may die there."""
+    output = Output(path)
+    with output.writing():
+        if journal_path(output).is_file() and path.is_file() and not path.stat().st_size:
+            journal = Journal(output)  # refused while that run lives
+            try:
+                if not path.stat().st_size:
+                    path.unlink()
+            finally:
+                journal.close(keep=True)
+
+
+def existing_report(run: Run, source: Source, path: Path, options: Options) -> ConversionReport:
+    started, header = time.perf_counter(), open_header(path)
+    recorded, origin, verdict = header.origin or Origin(), source.compare_header(header, path), None
+    # Times change when a folder is copied, so then only the counts can tell.
+    if options.verify or (recorded.fingerprint, recorded.selection) != (origin.fingerprint, origin.selection):
+        flush_and_drop(path)
+        verdict = verify_file(run, path, source, via_hdf5=options.via_hdf5)
+    if unmet := _unmet_options(header, source, options):
+        run.warn(f"{path} was converted earlier, without {listed(unmet)}. --overwrite converts it again.")
+    if was_just_published(path):
+        _finish_publishing(Output(path))
+    return replace(
+        conversion_report(
+            source, header.encoding, replace(origin, scan_shape_from=recorded.scan_shape_from), path
+        ),
+        status="existing",
+        output_bytes=os.path.getsize(path),
+        backend=verdict.backend if verdict else "",
+        body_sha256=tuple(header.digests),
+        seconds=time.perf_counter() - started,
+        verified=verdict is not None,
+        counts_compared=verdict.counts_compared if verdict else 0,
+        warnings=tuple(run.warnings),
+    )
+
+
+def _unmet_options(header: Header, source: Source, options: Options) -> list[str]:
+    files, codec = (
+        header.metadata.get("source_files"),
+        codec_for(options.codec or STANDARD.choice, source.dtype.name),
+    )
+    hashed = isinstance(files, list) and all(isinstance(file, dict) and "sha256" in file for file in files)
+    overridden = calibration_sections(source.shape, {}, options.overrides)["calibration_overrides"]
+    wanted = read_calibration(source.scientific | {"calibration_overrides": overridden})
+    unmet = {
+        f"--codec {codec.choice}": codec.choice not in (STANDARD.choice, header.encoding.codec.choice),
+        "this calibration": options.overrides and wanted != read_calibration(header.scientific),
+        "--source-hashes": options.source_hashes and not hashed,
+    }
+    return [option for option, is_unmet in unmet.items() if is_unmet]
+
+
+def _finish_publishing(output: Output) -> None:
+    journal = Journal(output)
+    try:
+        with output.writing():
+            output.remove_partials()
+        output.sync_folder()
+    finally:
+        journal.close(keep=False)

@@ -1,0 +1,130 @@
+"""Converting many acquisitions: finding them, skipping what is done, and going on after a failure."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from qem_dask.cluster.run import Run
+from qem_dask.errors import OutputError, QemError, SourceError, UsageError
+from qem_dask.pipeline.output import PARTIAL_INFIX
+from qem_dask.reports import BatchReport, ConversionReport, Failure
+from qem_dask.sources import families, family_of
+from qem_dask.sources.hdf5.layouts import MASTER_ENDING
+from qem_dask.support.text import listed, reason, with_notes
+from qem_dask.support.threads import Background
+
+# While one file plans, syncs or publishes, the other keeps the workers busy.
+_FILES_AT_ONCE = 2
+
+
+class Item(NamedTuple):
+    source: Path
+    output: Path
+    problem: str | None = None
+
+
+def default_output(source: Path, folder: Path | None) -> Path:
+    return (folder or source.parent) / f"{family_of(source).stem(source)}.qem"
+
+
+def list_items(given: Sequence[Path], out: Path | None) -> list[Item]:
+    if out and not os.path.isdir(out) and (os.path.exists(out) or out.suffix == ".qem"):
+        raise UsageError(f"Several acquisitions cannot share {out}. Give --out a folder.")
+    items: dict[str, Item] = {}
+    for path in given:
+        found = (
+            list(_items_below(path, out)) if os.path.isdir(path) else [Item(path, default_output(path, out))]
+        )
+        if not found:
+            found = [
+                Item(
+                    path,
+                    out or path,
+                    f"{path} holds no acquisition. Pass a folder with *{MASTER_ENDING} files.",
+                )
+            ]
+        for item in found:
+            items.setdefault(os.path.realpath(item.source), item)
+    return list(_refusing_clashes(list(items.values())))
+
+
+def _refusing_clashes(items: Sequence[Item]) -> Iterator[Item]:
+    # Many file systems ignore case, and there one output would replace the other.
+    places = [os.path.realpath(item.output).casefold() for item in items]
+    claims = defaultdict(list)
+    for place, item in zip(places, items, strict=True):
+        claims[place].append(item.source)
+    for place, item in zip(places, items, strict=True):
+        if len(claims[place]) > 1 and not item.problem:
+            problem = f"{listed(claims[place])} would all become {item.output}."
+            item = item._replace(problem=f"{problem} Convert each with its own --out.")
+        yield item
+
+
+def convert_items(
+    run: Run, items: Sequence[Item], convert: Callable[[Run, Item], ConversionReport]
+) -> BatchReport:
+    started = time.perf_counter()
+    if not run.cluster.embedded:
+        with run.window([]):  # a cluster that is unfit for any file is one error, not one for each
+            pass
+
+    def attempt(item: Item) -> ConversionReport | Failure:
+        try:
+            if item.problem:
+                raise SourceError(item.problem)
+            return convert(replace(run, warnings=[]), item)
+        except QemError as error:
+            return Failure(source=item.source, output=item.output, error=with_notes(str(error), error))
+        except Exception as error:  # a fault of ours with one file must not cost the night's other scans
+            return Failure(
+                source=item.source, output=item.output, error=f"Unexpected {type(error).__name__}: {error}"
+            )
+
+    threads = Background("file", _FILES_AT_ONCE)
+    try:
+        outcomes = [job.result() for job in [threads.start(partial(attempt, item)) for item in items]]
+    except KeyboardInterrupt as interrupt:
+        run.cluster.stopping.set()
+        interrupt.add_note("Run the same command again to resume.")
+        raise
+    finally:
+        threads.stop()
+    return BatchReport(
+        reports=tuple(outcome for outcome in outcomes if isinstance(outcome, ConversionReport)),
+        failures=tuple(outcome for outcome in outcomes if isinstance(outcome, Failure)),
+        seconds=time.perf_counter() - started,
+    )
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise OutputError(
+            f"Cannot create the folder {folder}: {reason(error)}. Choose another --out."
+        ) from None
+
+
+def _items_below(root: Path, out: Path | None) -> Iterator[Item]:
+    unreadable: list[OSError] = []
+    for name, folders, files in os.walk(root, onerror=unreadable.append):
+        folder = Path(name)
+        # Hidden names include the ._ files that macOS leaves beside every file.
+        folders[:] = sorted(
+            inner for inner in folders if not inner.startswith(".") and PARTIAL_INFIX not in inner
+        )
+        paths = [folder / file for file in sorted(files) if not file.startswith(".")]
+        target = out / folder.relative_to(root) if out else None
+        for family in families():
+            yield from (
+                Item(path, default_output(path, target), problem) for path, problem in family.find(paths)
+            )
+    for error in unreadable:
+        path = Path(error.filename)
+        yield Item(path, path, f"Cannot read the folder {path}: {reason(error)}. Check its permissions.")

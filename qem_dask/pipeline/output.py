@@ -1,0 +1,170 @@
+"""The final name of an output: refusing a bad one early, and giving it to a finished file."""
+
+import errno
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from qem_dask.errors import DiskFullError, OutputError, UsageError
+from qem_dask.sources.source import HDF5_SIGNATURE, starts_with
+from qem_dask.support import system
+from qem_dask.support.text import reason, size_text
+
+_OTHER_FORMATS = (".h5", ".hdf5", ".nxs", ".emd", ".hspy", ".npy", ".zarr")
+PARTIAL_INFIX = ".partial-"
+TOKEN = re.compile("[0-9a-f]{8}")
+
+
+def new_token() -> str:
+    return secrets.token_hex(4)
+
+
+@dataclass(frozen=True)
+class Output:
+    path: Path
+    overwrite: bool = False
+
+    def check(self, sources: Iterable[Path], *, replaceable: bool = True) -> None:
+        """Refuse to replace a source ever, or anything else unless asked to."""
+        with self.writing():
+            if not self.path.parent.is_dir():
+                raise OutputError(
+                    f"Cannot write {self.path}: {self.path.parent} is not a folder. Create it first."
+                )
+            if not (self.path.exists() or self.path.is_symlink()):
+                return
+            if self.path.exists() and any(_contains(self.path, source) for source in sources):
+                raise OutputError(
+                    f"{self.path} is a source, and sources are never replaced. Choose another output."
+                )
+            if not replaceable:
+                raise OutputError(
+                    f"{self.path} already exists, and may be an original. Choose another name or folder."
+                )
+            if not self.overwrite:
+                raise self._exists()
+            if self.path.exists() and not (self.path.is_file() or _is_zarr_array(self.path)):
+                raise OutputError(f"{self.path} is neither a file nor a Zarr array. Choose another output.")
+            if starts_with(self.path, HDF5_SIGNATURE):
+                raise OutputError(
+                    f"{self.path} is an HDF5 file, perhaps an original. Remove it yourself, "
+                    "or choose another output."
+                )
+
+    def check_for_qem(self, sources: Iterable[Path]) -> None:
+        self.check(sources)
+        if self.path.suffix.lower() in _OTHER_FORMATS:
+            raise UsageError(
+                f"{self.path} would hold a .qem under another format's name. "
+                "End the name in .qem; export writes the other formats."
+            )
+
+    def check_space(self, needed: int) -> None:
+        with self.writing():
+            free = shutil.disk_usage(self.path.parent).free
+        if free < needed:
+            raise DiskFullError(
+                f"Cannot write {self.path}: it needs at least {size_text(needed)}, and its disk has "
+                f"{size_text(free)} free. Make room, or choose another output."
+            )
+
+    def partial_path(self, token: str) -> Path:
+        return self.path.with_name(f"{self.path.name}{PARTIAL_INFIX}{token}")
+
+    def partials(self) -> list[Path]:
+        prefix = self.path.name + PARTIAL_INFIX
+        names = (name for name in os.listdir(self.path.parent) if name.startswith(prefix))
+        return [self.path.with_name(name) for name in names if TOKEN.fullmatch(name.removeprefix(prefix))]
+
+    def remove_partials(self, keep: Path | None = None) -> None:
+        for path in self.partials():
+            if path != keep:
+                remove(path)
+
+    @contextmanager
+    def staged(self) -> Iterator[Path]:
+        """Yields a temporary name. What is written and synced there is published, or else removed."""
+        partial = self.partial_path(new_token())
+        try:
+            yield partial
+            self.publish(partial)
+        finally:
+            remove(partial)
+
+    def publish(self, partial: Path) -> None:
+        """Give a synced file or folder the final name, in one step, and make the name durable."""
+        with self.writing():
+            if self.overwrite and not partial.is_dir():
+                os.replace(partial, self.path)
+            elif self.overwrite and self.path.exists():
+                # A folder cannot be replaced in one step; the old one is whole until the new one is in place.
+                old = self.path.with_name(f"{self.path.name}.replaced-{new_token()}")
+                os.rename(self.path, old)
+                os.rename(partial, self.path)
+                remove(old)
+            else:
+                try:
+                    system.rename_without_replacing(partial, self.path)
+                except FileExistsError:
+                    raise self._exists() from None
+        self.sync_folder()
+
+    def sync_folder(self) -> None:
+        try:
+            system.sync_path(self.path.parent)
+        except OSError as error:
+            raise OutputError(
+                f"{self.path} was written, but its folder could not be synced: {reason(error)}. "
+                "It may vanish in a crash, so keep the source, and check the disk."
+            ) from None
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise DiskFullError(
+                    f"Cannot write {self.path}: {reason(error)}. Make room, or choose another output."
+                ) from None
+            raise OutputError(
+                f"Cannot write {self.path}: {reason(error)}. Check its folder and disk, "
+                "or choose another output."
+            ) from None
+
+    @contextmanager
+    def syncing(self) -> Iterator[None]:
+        """After a failed sync the kernel may call lost pages clean, so nothing written is trusted again."""
+        try:
+            yield
+        except OSError as error:
+            raise OutputError(
+                f"Cannot write {self.path}: syncing to disk failed ({reason(error)}). Check the disk, "
+                "then run again."
+            ) from None
+
+    def _exists(self) -> OutputError:
+        return OutputError(
+            f"{self.path} already exists. Use --overwrite to replace it, or choose another output."
+        )
+
+
+def remove(path: Path) -> None:
+    if os.path.isdir(path) and not os.path.islink(path):
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with suppress(OSError):
+            path.unlink()
+
+
+def _contains(output: Path, source: Path) -> bool:
+    return source.exists() and any(map(output.samefile, (source, *source.resolve().parents)))
+
+
+def _is_zarr_array(path: Path) -> bool:
+    return path.suffix == ".zarr" and any((path / name).is_file() for name in ("zarr.json", ".zarray"))

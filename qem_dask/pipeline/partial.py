@@ -1,0 +1,178 @@
+"""A file being written under a temporary name."""
+
+import errno
+import math
+import mmap
+import os
+from collections import deque
+from concurrent.futures import Future, wait
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from qem_dask.errors import MismatchError, OutputError
+from qem_dask.pipeline.output import Output
+from qem_dask.sources.source import opened_for_reading, reading
+from qem_dask.support import system
+from qem_dask.support.memory import MIB, Bytes
+from qem_dask.support.text import reason
+from qem_dask.support.threads import Background, usable_cores
+
+# Writing waits for the disk this far behind its head. Much closer, and a fast disk's queue runs dry.
+_DIRTY_BYTES = 384 * MIB
+# The page cache holds a file in pieces up to this large, and writes each back whole.
+_FOLIO_BYTES = 2 * MIB
+_THREADS = 6
+_WORTH_MAPPING = 4 * MIB
+
+
+class PartialFile:
+    def __init__(self, output: Output, path: Path, *, create: bool, keep_cached: bool = True) -> None:
+        """Without `create` it must exist, so a task that outlives its run finds nothing to write to."""
+        self.output, self.path, self._keep_cached = output, path, keep_cached
+        # Starting write-back takes time too, so it has a thread of its own.
+        self._flusher = Background("flush")
+        self._started: deque[tuple[int, int, Future[None]]] = deque()
+        with output.writing():
+            self._descriptor = system.open_file(path, os.O_RDWR | (os.O_CREAT | os.O_EXCL if create else 0))
+        self._mapped = MappedWriter(self._descriptor)
+
+    def write(self, data: bytes | Bytes, offset: int) -> None:
+        with self.output.writing():
+            system.write_at(self._descriptor, data, offset)
+
+    def append(self, data: Bytes, offset: int) -> None:
+        """Write at rising offsets, keeping the dirty pages bounded. `data` must not change afterwards."""
+        if self._mapped.suits(data):
+            with self.output.writing():
+                self._mapped.start(data, offset)
+            return
+        self.write(data, offset)
+        # Only whole folios are sent off: the next write would have to wait for a partial one.
+        start, stop = (at - at % _FOLIO_BYTES for at in (offset, offset + data.size))
+        if stop > start:
+            flush = self._flusher.start(
+                partial(system.write_back, self._descriptor, start, stop - start, wait=False)
+            )
+            self._started.append((start, stop, flush))
+        with self.output.syncing():
+            if self._started and stop - self._started[0][0] > _DIRTY_BYTES:
+                first, last = self._started[0][0], self._join_flushes(stop - _DIRTY_BYTES)
+                system.write_back(self._descriptor, first, last - first, wait=True)
+                if not self._keep_cached:  # now it costs no time
+                    self._flusher.start(partial(system.drop_cached, self._descriptor, first, last - first))
+
+    def read(self, data: Bytes, offset: int) -> int:
+        with self.output.writing():
+            self._mapped.wait()
+            return system.read_into(self._descriptor, data, offset)
+
+    def truncate(self, size: int) -> None:
+        with self.output.writing():
+            self._mapped.wait()
+            os.ftruncate(self._descriptor, size)
+
+    def sync(self) -> None:
+        with self.output.syncing():
+            self._mapped.wait()
+            self._join_flushes(math.inf)
+            system.sync_file(self._descriptor)
+
+    def drop_cached(self) -> None:
+        """Make the next read come from storage. Only synced pages can be dropped."""
+        system.drop_cached(self._descriptor)
+
+    def close(self) -> None:
+        self._flusher.stop()
+        self._mapped.stop()
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            with self.output.syncing():  # a network file system may report a failed write only now
+                os.close(descriptor)
+                self._mapped.wait()
+                self._join_flushes(math.inf)
+
+    def _join_flushes(self, before: float) -> int:
+        """Raise what the flushes that start before an offset raised. Returns where they stop."""
+        stop = 0
+        while self._started and self._started[0][0] < before:
+            _, stop, flush = self._started.popleft()
+            if not flush.cancelled():
+                flush.result()
+        return stop
+
+
+class Target(NamedTuple):
+    """A partial file, as a task on another host finds it."""
+
+    output: Output
+    path: Path
+    body_offset: int
+
+    def opened(self) -> closing[PartialFile]:
+        return closing(PartialFile(self.output, self.path, create=False))
+
+
+def write_whole(output: Output, content: bytes, *, verify: bool = False) -> None:
+    with output.staged() as path:
+        with closing(PartialFile(output, path, create=True)) as file:
+            file.write(content, 0)
+            file.sync()
+        if verify:
+            flush_and_drop(path)
+            with reading(path):
+                if path.read_bytes() != content:
+                    raise MismatchError(f"{output.path} did not read back as written. Check its disk.")
+
+
+def flush_and_drop(path: Path) -> None:
+    """Make the next read of a finished file come from storage."""
+    with opened_for_reading(path) as descriptor:
+        try:
+            system.sync_file(descriptor)
+        except OSError as error:
+            # Read-only media have nothing to sync, and Windows cannot sync what it opened for reading.
+            if error.errno not in (errno.EINVAL, errno.EROFS, errno.EBADF, errno.ENOTSUP):
+                raise OutputError(
+                    f"Cannot sync {path}: {reason(error)}. Keep the source, and check the disk."
+                ) from None
+        system.drop_cached(descriptor)
+
+
+class MappedWriter:
+    """On a tmpfs, `write` holds the file's lock while it copies. Copies into mappings run side by side."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._threads = Background("copy", _THREADS)
+        self._copies: deque[Future[None]] = deque()
+
+    def suits(self, data: Bytes) -> bool:
+        """It takes more processor time than a plain write, so it needs cores to spare."""
+        has_cores = usable_cores() > _THREADS
+        return data.size >= _WORTH_MAPPING and has_cores and system.is_in_memory(self._descriptor)
+
+    def start(self, data: Bytes, offset: int) -> None:
+        """`data` must stay as it is until `wait` returns."""
+        # Without room this fails, where the copy would kill the process.
+        os.posix_fallocate(self._descriptor, offset, data.size)
+        self._copies.append(self._threads.start(partial(self._copy, data, offset)))
+        self.wait(leaving=_THREADS)
+
+    def wait(self, leaving: int = 0) -> None:
+        """Raise what the copies raised."""
+        while len(self._copies) > leaving:
+            self._copies.popleft().result()
+
+    def stop(self) -> None:
+        """Let the copies end, so that the file can be closed."""
+        wait(self._copies)
+        self._threads.stop()
+
+    def _copy(self, data: Bytes, offset: int) -> None:
+        skipped = offset % mmap.ALLOCATIONGRANULARITY
+        with mmap.mmap(self._descriptor, skipped + data.size, offset=offset - skipped) as mapping:
+            np.frombuffer(mapping, np.uint8)[skipped:] = data

@@ -1,1 +1,0 @@
-"""Checked chunks from a file, resident chunks, and what can be computed from them."""

@@ -1,1 +1,0 @@
-"""Ordering, hashing, writing, journalling and publishing a new file."""

@@ -1,0 +1,256 @@
+"""A source that is encoded already: a .qem, or a scan held in memory. A copy keeps its header."""
+
+import os
+from abc import abstractmethod
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from operator import attrgetter
+from pathlib import Path
+
+import numpy as np
+
+from qem_dask.backends.choice import get_backend
+from qem_dask.backends.frames import CodedFrames, HeldChunk, StoredChunk
+from qem_dask.codecs import chosen_codec, codec_for
+from qem_dask.codecs.base import Chunk, Codec, EncodedChunk, Encoding
+from qem_dask.codecs.kernels import DamagedRunError
+from qem_dask.errors import DamagedFileError, OutputError, UsageError, damaged
+from qem_dask.format import envelope
+from qem_dask.format.calibration import Quantities
+from qem_dask.format.document import (
+    LATEST_BODY_OFFSET,
+    NARROWING_OPERATIONS,
+    Description,
+    body_offset_bound,
+    body_offset_for,
+)
+from qem_dask.format.embedded import embedded_files, embedding_entries, unpacked_files
+from qem_dask.format.header import EXTENSION_KEY, Header, Origin
+from qem_dask.sources.reader import Reader, frames_at
+from qem_dask.sources.source import Expectation, Source
+from qem_dask.support.fields import FormatError, Json
+from qem_dask.support.memory import Allocator, Bytes, HostArray, Indices, split_range
+from qem_dask.support.timeline import stage
+
+# What a header says about how counts are stored, and where they once were, is no part of the scan.
+_STORAGE_KEYS = {
+    *("dtype", "source_dtype", "source_path", "file_counts_exact", "working_counts_exact"),
+    *("flagged_markers_stored_as_zero", "detector_mask_policy"),
+}
+
+
+class ChunkReader(Reader):
+    def __init__(self, name: str, encoding: Encoding, chunks: Sequence[Chunk]) -> None:
+        self.name, self.encoding, self.chunks = name, encoding, chunks
+        self.dtype, self.pixels = encoding.dtype, encoding.pixels
+        self.block_frames = min(encoding.codec.block_frames(chunks[0].frames), chunks[0].frames)
+
+    @abstractmethod
+    def read_chunk(self, index: int, allocate: Allocator) -> tuple[Bytes, str]:
+        """Its bytes, checked, and their checksum."""
+
+    def read(self, positions: Indices | range, allocate: Allocator) -> CodedFrames:
+        chunks = [self.for_backend(index, allocate) for index in self._chunks_holding(positions)]
+        return CodedFrames(positions, self.encoding, chunks, self.damage)
+
+    def read_in_batches(self, frames: range, length: int, allocate: Allocator) -> Iterator[CodedFrames]:
+        with stage("read"):
+            whole = self.read(frames, allocate)
+        return in_ranges(whole, split_range(frames, length))
+
+    def read_independently(self, positions: Indices) -> HostArray:
+        return frames_at(self, get_backend("portable"), positions)
+
+    def stored_chunk(self, frames: range, codec: Codec, allocate: Allocator) -> EncodedChunk | None:
+        chunk = self.chunks[index := self.chunk_holding(frames.start)]
+        if codec.name != self.encoding.codec.name or chunk.frame_range != frames:
+            return None
+        with stage("read"):
+            data, found = self.read_chunk(index, allocate)
+        return EncodedChunk(
+            chunk.first, chunk.frames, data, tuple(array.size for array in chunk.arrays), checksum=found
+        )
+
+    def cut(self, positions: Indices | range) -> list[slice]:
+        first, last = (self.chunk_holding(int(positions[end])) for end in (0, -1))
+        return cut_at(positions, [chunk.first for chunk in self.chunks[first + 1 : last + 1]])
+
+    def stored_bytes(self, frames: int) -> int:
+        chunk = self.chunks[0]
+        return chunk.size * -(-frames // chunk.frames)
+
+    def for_backend(self, index: int, allocate: Allocator) -> StoredChunk | HeldChunk:
+        chunk, (data, _) = self.chunks[index], self.read_chunk(index, allocate)
+        with self.naming_faults(chunk):
+            return StoredChunk(chunk, data, self.encoding.codec.tables(self.encoding, chunk, data))
+
+    def chunk_holding(self, frame: int) -> int:
+        return bisect_right(self.chunks, frame, key=attrgetter("first")) - 1
+
+    def damage(self, error: DamagedRunError) -> DamagedFileError:
+        return damaged(self.name, f"{error} ({blocks_text(self.chunks[self.chunk_holding(error.frame)])})")
+
+    @contextmanager
+    def naming_faults(self, chunk: Chunk) -> Iterator[None]:
+        try:
+            yield
+        except FormatError as error:
+            raise damaged(self.name, f"in {chunk}, {error} ({blocks_text(chunk)})") from None
+
+    def _chunks_holding(self, positions: Indices | range) -> Iterable[int]:
+        first, last = (self.chunk_holding(int(positions[end])) for end in (0, -1))
+        if first == last or isinstance(positions, range):
+            return range(first, last + 1)
+        return [self.chunk_holding(int(positions[share.start])) for share in ChunkReader.cut(self, positions)]
+
+
+@dataclass(frozen=True, eq=False)
+class EncodedSource(Source):
+    reader: ChunkReader
+    description: Description
+    keeps_chunks: bool = True  # a copy in the same codec has the same body
+    folder: Path = Path()  # where the files that its origin names are, if that is known
+
+    @property
+    def encoding(self) -> Encoding:
+        return self.reader.encoding
+
+    @property
+    def scientific(self) -> Json:
+        return self.description.scientific
+
+    @property
+    def expectations(self) -> list[Expectation]:
+        return [(str(file.path), file.size, None) for file in self.files]
+
+    def check_unchanged(self, *, same_host: bool = True) -> None:
+        """Every chunk is checked as it is read."""
+
+    def paths_of(self, relative_names: Sequence[str]) -> tuple[Path, ...]:
+        return tuple(Path(os.path.normpath(self.folder / name)) for name in relative_names)
+
+    def facts(self) -> Json:
+        origin, codec, chunks = self.description.origin, self.encoding.codec, self.reader.chunks
+        try:
+            embedded = [file.name for file in embedded_files(self.description.metadata)]
+        except FormatError as error:
+            raise damaged(self.name, error) from None
+        ledger = Counter(header=self.size - chunks[-1].stop)
+        for index, role in enumerate(codec.array_roles):
+            ledger[role] += sum(chunk.arrays[index].size for chunk in chunks)
+        return {
+            "kind": "qem",
+            "codec": codec.label,
+            "codec_name": codec.name,
+            "stored_dtype": self.encoding.stored_dtype.name,
+            "chunks": len(chunks),
+            "byte_ledger": {**ledger, "padding": self.size - ledger.total()},
+            "embedded_files": embedded,
+            "scan_shape_from": origin.scan_shape_from if origin else None,
+            "complete": origin.complete if origin else None,
+            "left_out": list(origin.left_out) if origin else [],
+            "must_keep": list(origin.must_keep) if origin else [],
+        }
+
+    def encodings(self, codec: str | None) -> list[Encoding]:
+        """The stored values are carried over as they are, so the header's records of narrowing still hold."""
+        own, stored = self.encoding, self.encoding.stored_dtype.name
+        if codec is None:
+            return [own]
+        wanted = codec_for(codec, stored)
+        if wanted.choice != codec:
+            raise UsageError(
+                f"{self.name} holds {stored}, and {codec} takes "
+                f"{', '.join(chosen_codec(codec).dtypes)}. Leave out --codec."
+            )
+        return [own if isinstance(own.codec, type(wanted)) else replace(own, codec=wanted)]
+
+    def is_copied_by(self, encoding: Encoding) -> bool:
+        return self.keeps_chunks and encoding.codec.name == self.encoding.codec.name
+
+    def frame_bytes(self, encoding: Encoding) -> int:
+        return sum(chunk.size for chunk in self.reader.chunks) // self.frames + 1
+
+    def chunk_ranges(self, encoding: Encoding) -> list[range]:
+        if self.is_copied_by(encoding):
+            return [chunk.frame_range for chunk in self.reader.chunks]
+        return super().chunk_ranges(encoding)
+
+    def describe(
+        self, encoding: Encoding, overrides: Quantities, *, source_hashes: bool = False
+    ) -> tuple[Description, int]:
+        if self.is_copied_by(encoding):
+            body_offset = body_offset_for(self.description, encoding, self.reader.chunks)
+        else:
+            body_offset = body_offset_bound(self.description, encoding)
+        if body_offset > LATEST_BODY_OFFSET:
+            raise OutputError(
+                f"Cannot rewrite {self.name}: its metadata would outgrow the 16 MiB header. "
+                "Copy the file as it is."
+            )
+        return self.description, body_offset
+
+    def description_of_copy(self) -> Description:
+        return self.description
+
+    def _lacking_in(self, header: Header, name: object) -> Origin:
+        """A copy lacks all that this source does, and whatever of its header it does not repeat."""
+        held = list(_contents(Description.of(header), name))
+        lacks = [
+            f"{item[0]} of {Path(self.name).name}"
+            for item in _contents(self.description, self.name)
+            if item not in held
+        ]
+        origin = self.description.origin or Origin()
+        must_keep = (*origin.must_keep, *([self.name] if lacks else []))
+        return replace(origin, left_out=(*origin.left_out, *lacks), must_keep=must_keep)
+
+
+def _contents(description: Description, name: object) -> Iterator[tuple[str, object]]:
+    """All that a header says about a scan, in pieces that can be named."""
+    scientific = dict(description.scientific)
+    for record in scientific.pop("processing"):
+        if record["operation"] not in NARROWING_OPERATIONS:
+            yield f"the record {record['operation']}", record
+    extensions = {
+        key: value for key, value in scientific.pop("extensions", {}).items() if key != EXTENSION_KEY
+    }
+    files = list(unpacked_files(description.metadata, name))
+    yield from ((f"the embedded {file.role}", content) for file, content in files)
+    skipped = _STORAGE_KEYS | embedding_entries([file for file, _ in files]).keys()
+    metadata = {key: value for key, value in description.metadata.items() if key not in skipped}
+    for section in (scientific, extensions, metadata, description.others):
+        yield from ((f"the {key}", value) for key, value in section.items() if value)
+
+
+def in_ranges(frames: CodedFrames, ranges: Iterable[range]) -> Iterator[CodedFrames]:
+    for part in ranges:
+        chunks = [
+            each
+            for each in frames.chunks
+            if each.chunk.first < part.stop and each.chunk.frame_range.stop > part.start
+        ]
+        yield frames._replace(positions=part, chunks=chunks)
+
+
+def cut_at(positions: Indices | range, edges: Sequence[int]) -> list[slice]:
+    """Shares of rising positions, cut at frame numbers that lie among them."""
+    if isinstance(positions, range):
+        cuts = [edge - positions.start for edge in edges]
+    else:
+        cuts = np.searchsorted(positions, edges).tolist()
+    return [slice(start, stop) for start, stop in pairwise([0, *cuts, len(positions)]) if start < stop]
+
+
+def blocks_under(chunk: Chunk) -> range:
+    """Of SHA-256."""
+    return range(chunk.offset // envelope.HASH_BLOCK_BYTES, envelope.hash_block_count(chunk.stop))
+
+
+def blocks_text(chunk: Chunk) -> str:
+    blocks = blocks_under(chunk)
+    return f"block {blocks[0]}" if len(blocks) == 1 else f"blocks {blocks[0]}-{blocks[-1]}"

@@ -1,0 +1,266 @@
+"""Opening an HDF5 acquisition: from the file that a user names to a `Source`."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from qem_dask.errors import SourceError
+from qem_dask.sources.hdf5.discovery import Gap, Recording, discover
+from qem_dask.sources.hdf5.instrument import (
+    Companion,
+    companion_paths,
+    is_arina,
+    master_calibration,
+    planned_frames,
+    read_companion,
+    read_mask,
+)
+from qem_dask.sources.hdf5.inventory import Inventory, take_inventory
+from qem_dask.sources.hdf5.layouts import MASTER_ENDING, Layout, find_layout, master_beside, shard_stem
+from qem_dask.sources.hdf5.leftovers import Skeleton, find_leftovers, shard_fields
+from qem_dask.sources.hdf5.opening import open_hdf5
+from qem_dask.sources.hdf5.reader import ALLOW_INCOMPLETE_HINT, ShardReader, never_written
+from qem_dask.sources.hdf5.shards import Shard
+from qem_dask.sources.options import (
+    Declared,
+    Raster,
+    Selection,
+    guess_warnings,
+    settle_scan_shape,
+    suggestion,
+)
+from qem_dask.sources.raw import Attachment, Leftover, RawSource
+from qem_dask.sources.source import SourceFile
+from qem_dask.support.fields import Json
+from qem_dask.support.text import counted, shape_text
+
+# Planning indexes this many of the last frames, where an aborted run lacks some. Tasks do the rest.
+_FRAMES_INDEXED_EARLY = 20_000
+_MOST_PROBLEMS_SHOWN = 40
+
+
+def open_acquisition(path: Path, selection: Selection) -> RawSource:
+    master = _check_entry_point(path, selection)
+    with open_hdf5(path) as file:
+        inventory = take_inventory(file)
+    layout = find_layout(path, inventory, selection.dataset)
+    recording = discover(master, inventory, layout, selection.channel)
+    reader = ShardReader(recording.shards)
+    frames = _frames_present(path, recording, reader, selection.allow_incomplete)
+
+    first_shard = recording.shards[0].array
+    beside = companion_paths(path, inventory, first_shard.file.path) if layout.is_dectris else []
+    companion_files = [SourceFile.at(other) for other in beside if other not in recording.files]
+    companions = [read_companion(file.path) for file in companion_files]
+    companion = next(iter(companions), None)
+    recorded = _recorded_shape(inventory, recording, companions)
+    declared, raster = _scan_shape(path, inventory, recording, companion, recorded, frames, selection)
+
+    kept = _first_frames(recording.shards, raster[0] * raster[1])
+    serpentine = companion is not None and companion.reverses_rows_of(declared.raster)
+    from_shards = shard_fields(path, recording)
+    channel = recording.channels[recording.channel] if recording.channels else None
+    valid, mask_warning = np.ones(first_shard.detector, bool), None
+    if layout.is_dectris:
+        valid, mask_warning = read_mask(path, channel, first_shard.detector)
+    source_format = _format_of(layout, inventory.fields)
+    source = RawSource(
+        path,
+        ShardReader(kept, raster[1] if serpentine else None, reader.token),
+        (*raster, *first_shard.detector),
+        valid,
+        scan_shape_from=declared.origin,
+        own_raster=recorded.raster if recorded else None,
+        format=source_format,
+        storage=_storage_text(kept),
+        files=[*recording.files.values(), *companion_files],
+        # A header short of room keeps the first fields; the master's survive in the master.
+        fields={"sourceFormat": source_format}
+        | {key: value for held in from_shards.values() for key, value in held.items()}
+        | inventory.fields,
+        shard_fields=from_shards,
+        recorded=master_calibration(inventory.fields),
+        processing=[_record("serpentine_to_raster", reversed_rows="odd")] if serpentine else [],
+        selection={"dataset": selection.dataset, "channel": channel},
+        attachments=[
+            _own_attachment(master, recording),
+            *(Attachment("companion", f) for f in companion_files),
+        ],
+        leftovers=list(find_leftovers(path, recording, kept, companions)),
+        warnings=[*guess_warnings(str(path), declared), *filter(None, [mask_warning])],
+    )
+    if len(recording.channels) > 1:
+        source.processing.append(_record("channel_selection", channel=channel, channels=recording.channels))
+    if recording.gaps or raster != declared.raster or frames > source.frames:
+        source = _as_aborted(source, path, declared.raster, recording)
+    elif (planned := planned_frames(inventory.fields)) and planned > frames:
+        source.warnings.append(
+            f"{path} planned {planned:,} frames, and holds the {frames:,} that its scan needs."
+        )
+    for each in reversed(companions):  # the first has the last word
+        source = _with_companion(source, each, declared)
+    return source.with_added_flags(selection.mask)
+
+
+def _check_entry_point(path: Path, selection: Selection) -> SourceFile:
+    master = SourceFile.at(path)
+    if not path.is_file():
+        raise SourceError(f"{path} is not a file. Pass a scan's {MASTER_ENDING} file.")
+    # A file may merely be named like a companion, and --dataset then says what to take from it.
+    if (selection.dataset is None or shard_stem(path)) and (other := master_beside(path)):
+        raise SourceError(f"{path} is one part of an acquisition. Pass its master instead: {other}")
+    return master
+
+
+def _frames_present(path: Path, recording: Recording, reader: ShardReader, allow_incomplete: bool) -> int:
+    """How many frames there are before the first gap. Raises every problem at once."""
+    indexed = 0
+    for shard in reversed(recording.shards):
+        indexed += shard.array.slots
+        if indexed > _FRAMES_INDEXED_EARLY and not (allow_incomplete or recording.gaps or recording.faults):
+            break
+        try:
+            if (unwritten := reader.unwritten_frames(shard)).size:
+                recording.gaps.append(Gap(int(unwritten[0]), never_written(shard, unwritten)))
+        except SourceError as error:
+            recording.gaps.append(Gap(shard.first, str(error)))
+    recording.gaps.sort(key=lambda gap: gap.frame)
+    frames = recording.gaps[0].frame if recording.gaps else recording.frames
+    if frames and not recording.faults and (allow_incomplete or not recording.gaps):
+        return frames
+
+    problems = list(dict.fromkeys([*recording.faults, *(gap.problem for gap in recording.gaps)]))
+    if not problems:
+        raise SourceError(f"{path} holds no frames. Check that the acquisition ran.")
+    lines = [f"{path} cannot be converted:", *(f"  {problem}" for problem in problems[:_MOST_PROBLEMS_SHOWN])]
+    if len(problems) > _MOST_PROBLEMS_SHOWN:
+        lines.append(f"  ... and {counted(len(problems) - _MOST_PROBLEMS_SHOWN, 'more problem')}.")
+    hint = f" {ALLOW_INCOMPLETE_HINT}" if frames and not recording.faults else ""
+    raise SourceError(
+        "\n".join([*lines, f"Put the acquisition's own files, whole, beside the master.{hint}"])
+    )
+
+
+def _recorded_shape(
+    inventory: Inventory, recording: Recording, companions: list[Companion]
+) -> Declared | None:
+    attributes = (
+        inventory.fields.get("@scan_shape"),
+        inventory.fields.get("entry/data@scan_shape"),
+        recording.first_attributes.get("scan_shape"),
+    )
+    choices = (
+        (recording.raster, "array", "the array's shape"),
+        *((_as_raster(value), "attribute", "its scan_shape attribute") for value in attributes),
+        *((companion.raster, "companion", companion.path.name) for companion in companions),
+    )
+    return next((Declared(raster, *origin) for raster, *origin in choices if raster), None)
+
+
+def _scan_shape(
+    path: Path,
+    inventory: Inventory,
+    recording: Recording,
+    companion: Companion | None,
+    recorded: Declared | None,
+    frames: int,
+    selection: Selection,
+) -> tuple[Declared, Raster]:
+    if companion and companion.unusual_scan and not selection.scan_shape:
+        raise SourceError(
+            f"{path} is not one raster: {companion.path.name} says that {companion.unusual_scan}. "
+            f"To store the frames in the order recorded, {suggestion(frames, companion.raster)}"
+        )
+    declared = Declared(selection.scan_shape, "user", "--scan-shape") if selection.scan_shape else recorded
+    planned = planned_frames(inventory.fields)
+    return settle_scan_shape(
+        str(path),
+        frames,
+        declared,
+        planned,
+        aborted=bool(recording.gaps),
+        allow_incomplete=selection.allow_incomplete,
+    )
+
+
+def _as_raster(value: object) -> Raster | None:
+    if not isinstance(value, list) or len(value) != 2:
+        return None
+    usable = all(type(size) in (int, float) and size >= 1 and size == int(size) for size in value)
+    return (int(value[0]), int(value[1])) if usable else None
+
+
+def _first_frames(shards: list[Shard], frames: int) -> list[Shard]:
+    return [
+        shard._replace(frames=min(shard.frames, frames - shard.first))
+        for shard in shards
+        if shard.first < frames
+    ]
+
+
+def _format_of(layout: Layout, fields: Json) -> str:
+    if not layout.is_dectris:
+        return "hdf5"
+    return "dectris-arina-hdf5" if is_arina(fields) else "nexus-nxmx-hdf5"
+
+
+def _storage_text(shards: list[Shard]) -> str:
+    kinds = {(shard.array.storage, shard.array.kernels_decode) for shard in shards}
+    return "; ".join(
+        f"{storage}, decoded by {'the kernels' if fast else 'h5py'}" for storage, fast in sorted(kinds)
+    )
+
+
+def _own_attachment(master: SourceFile, recording: Recording) -> Attachment:
+    if not recording.has_frames_in(master.path):
+        return Attachment("master", master)
+    return Skeleton("skeleton", master, tuple(recording.inventories[master.path].arrays))
+
+
+def _record(operation: str, **details: object) -> Json:
+    return {"operation": operation, "changes_measurements": False, **details}
+
+
+def _as_aborted(source: RawSource, path: Path, planned: Raster, recording: Recording) -> RawSource:
+    what = f"all but the first {counted(source.shape[0], 'row')} of an aborted {shape_text(planned)} scan"
+    problems = [
+        gap.problem.replace(f"{path.parent}{os.sep}", "") for gap in recording.gaps[:_MOST_PROBLEMS_SHOWN]
+    ]
+    record = _record(
+        "incomplete_scan_truncation", planned_scan_shape=planned, frames_kept=source.frames, gaps=problems
+    )
+    return replace(
+        source,
+        processing=[*source.processing, record],
+        selection=source.selection | {"allow_incomplete": True, "planned_scan_shape": planned},
+        leftovers=[Leftover(what, [path]), *source.leftovers],
+    )
+
+
+def _with_companion(source: RawSource, companion: Companion, declared: Declared) -> RawSource:
+    """Calibration from a companion counts only if the companion describes this scan."""
+    raster, problem = companion.raster, companion.unreadable
+    if raster and companion.serpentine and not companion.reverses_rows_of(declared.raster):
+        source.warnings.append(
+            f"{companion.path} describes a serpentine {shape_text(raster)} scan, but the shape is "
+            f"{shape_text(declared.raster)}. The frames stay in the order recorded."
+        )
+    if companion.unusual_scan:
+        problem = f"{companion.path} says that {companion.unusual_scan}."
+    elif not problem and raster is None:
+        problem = f"{companion.path} gives no scan size."
+    elif (
+        raster
+        and raster != declared.raster
+        and (declared.origin != "user" or raster[0] * raster[1] != declared.frames)
+    ):
+        problem = (
+            f"{companion.path} describes a {shape_text(raster)} scan, not {shape_text(declared.raster)}."
+        )
+    if problem:
+        return replace(source, warnings=[*source.warnings, f"{problem} Its calibration is not used."])
+    return replace(
+        source, fields=source.fields | companion.fields, recorded=source.recorded | companion.recorded
+    )

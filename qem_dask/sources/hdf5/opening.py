@@ -1,0 +1,141 @@
+"""Opening HDF5 files, and following links without HDF5's own guesswork.
+
+When a linked file is absent, HDF5 tries the working directory and says nothing. So no code here
+lets it follow an external link.
+"""
+
+import errno
+import filecmp
+import os
+import posixpath
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path, PureWindowsPath
+from typing import Any, NamedTuple
+
+import h5py
+import hdf5plugin  # noqa: F401  (registers the filters)
+
+from qem_dask.errors import QemError, SourceError
+from qem_dask.sources.source import reading
+
+_MOST_LINK_HOPS = 16
+_DISK_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE)
+# What h5py raises for a damaged file.
+HDF5_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
+
+
+class Location(NamedTuple):
+    path: Path
+    name: str  # within the file; every link on the way is a hard link
+
+
+class MissingFileError(SourceError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.path = path
+
+    def __str__(self) -> str:
+        unfinished = self.path.with_name(self.path.name + ".tmp")
+        hint = f" ({unfinished.name} is still being written)" if unfinished.exists() else ""
+        return f"{self.path} is missing{hint}."
+
+
+@contextmanager
+def open_hdf5(path: Path) -> Iterator[h5py.File]:
+    """Open for reading, whatever locks there are. HDF5's errors inside become SourceErrors."""
+    try:
+        with ExitStack() as stack, _open(path, stack) as file:
+            yield file
+    except QemError:
+        raise
+    except HDF5_ERRORS as error:
+        raise _diagnose(path, error) from None
+
+
+def _open(path: Path, stack: ExitStack) -> h5py.File:
+    try:
+        return h5py.File(path, "r", locking=False)
+    except OSError as error:
+        if "locking" in str(error):  # this process has it open already, and the settings must match
+            return h5py.File(path, "r")
+        if "already open for write" not in str(error):
+            raise
+    # The newest file format is also marked while a writer holds it, or if one crashed. HDF5 heeds
+    # the mark only through drivers that can lock. Should the writer go on, the time stamps tell.
+    access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    access.set_fileobj_driver(h5py.h5fd.fileobj_driver, stack.enter_context(path.open("rb")))
+    return h5py.File(h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDONLY, access))
+
+
+def _diagnose(path: Path, error: Exception) -> SourceError:
+    with reading(path), path.open("rb"):
+        if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+            raise OSError(error.errno, os.strerror(error.errno))
+    if "signature not found" in str(error):
+        return SourceError(f"{path} is not an HDF5 file. Pass the scan's _master.h5 file.")
+    if "lock" in str(error).partition("(")[2].split():
+        return SourceError(
+            f"{path} is locked. Close the program that holds it, or unset HDF5_USE_FILE_LOCKING."
+        )
+    state = "truncated" if "truncated" in str(error) else "damaged"
+    return SourceError(f"{path} is {state} ({error}). Copy it again from where it was recorded.")
+
+
+def linked_path(holder: Path, target: str) -> Path:
+    """Where a file named in `holder` lies. An absolute name may date from before the folder was moved."""
+    if not (target.startswith("/") or (":" in target and PureWindowsPath(target).is_absolute())):
+        return _relative_to(holder, target)
+    named, beside = Path(os.path.normpath(target)), _relative_to(holder, PureWindowsPath(target).name)
+    if not (named.is_absolute() and os.path.exists(named)):
+        return beside
+    if beside == holder or not os.path.exists(beside):
+        return holder if named.samefile(holder) else named
+    with reading(named):
+        if named.samefile(beside) or filecmp.cmp(named, beside):
+            return beside
+    raise SourceError(
+        f"{holder} links to {named}, but a different {beside.name} lies beside it. "
+        "Move away the one that is not part of this acquisition."
+    )
+
+
+def _relative_to(holder: Path, name: str) -> Path:
+    """If `holder` is a symbolic link, the file may lie beside either of its ends."""
+    near = holder.parent / name
+    if ".." in near.parts:
+        near = near.parent.resolve() / near.name
+    if os.path.exists(near) or not holder.is_symlink():
+        return near
+    return _relative_to(holder.resolve(), name)
+
+
+def locate(file: h5py.File, name: str, hops: int = _MOST_LINK_HOPS) -> Location | None:
+    """Follow `name` through soft and external links. None if nothing has that name."""
+    path, reached = Path(file.filename), "/"
+    parts = [part for part in name.split("/") if part not in ("", ".")]
+    for index, part in enumerate(parts):
+        group = file[reached]
+        link = group.get(part, getlink=True) if isinstance(group, h5py.Group) else None
+        if link is None or not hops:
+            return None
+        if isinstance(link, h5py.HardLink):
+            reached = posixpath.join(reached, part)
+        elif isinstance(link, h5py.SoftLink):
+            return locate(file, posixpath.join(reached, link.path, *parts[index + 1 :]), hops - 1)
+        else:
+            target = linked_path(path, link.filename)
+            if not target.exists():
+                raise MissingFileError(target)
+            with open_hdf5(target) as other:
+                return locate(other, posixpath.join(link.path, *parts[index + 1 :]), hops - 1)
+    return Location(path, reached)
+
+
+@contextmanager
+def open_object(holder: h5py.File, location: Location) -> Iterator[Any]:
+    if location.path == Path(holder.filename):
+        yield holder[location.name]
+    else:
+        with open_hdf5(location.path) as file:
+            yield file[location.name]

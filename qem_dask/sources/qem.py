@@ -1,0 +1,195 @@
+"""Opening a .qem, and reading parts of its body. Nothing is handed out unchecked."""
+
+import copy
+import hashlib
+import os
+import threading
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import pairwise
+from operator import attrgetter
+from pathlib import Path
+
+from qem_dask.backends.frames import CodedFrames, StoredChunk
+from qem_dask.codecs import UnsupportedCodecError
+from qem_dask.codecs.base import Chunk, checksum
+from qem_dask.errors import DamagedFileError, SourceError, UsageError, damaged
+from qem_dask.format import envelope
+from qem_dask.format.document import Description
+from qem_dask.format.header import Header, read_header
+from qem_dask.sources import Family
+from qem_dask.sources.encoded import ChunkReader, EncodedSource, blocks_text, blocks_under, in_ranges
+from qem_dask.sources.options import Selection
+from qem_dask.sources.source import HDF5_SIGNATURE, SourceFile, opened_for_reading, reading, starts_with
+from qem_dask.support.fields import FormatError, Json
+from qem_dask.support.memory import MIB, Allocator, Bytes, plain_bytes, split_range
+from qem_dask.support.system import read_into
+from qem_dask.support.timeline import stage
+
+# Large enough that threads seldom trade the GIL, which costs more than missing the processor's cache.
+PIECE_BYTES = 16 * MIB
+
+
+def is_qem(path: Path) -> bool:
+    """A file whose first bytes are damaged is still meant as a .qem, and gets that error."""
+    return path.suffix == ".qem" or starts_with(path, envelope.MAGIC)
+
+
+def open_qem(path: Path, selection: Selection) -> EncodedSource:
+    if (selection.chooses_frames or selection.allow_incomplete) and not selection.is_recorded:
+        raise UsageError(
+            f"{path} is a .qem, whose shape, channel and mask are settled. Leave those options out."
+        )
+    return qem_source(path, open_header(path))
+
+
+def qem_source(path: Path, header: Header, name: object = None) -> EncodedSource:
+    warning = (
+        f"{path} was rewritten by another program, or by a later qem_dask. "
+        "Flagged pixels that held 4,294,967,295 in its source read as 0."
+    )
+    return EncodedSource(
+        path,
+        BodyReader(path, header, name),
+        header.encoding.shape,
+        header.encoding.valid,
+        files=[SourceFile.at(path)],
+        warnings=[warning] if header.has_lost_markers else [],
+        description=Description.of(header),
+    )
+
+
+FAMILY = Family(0, is_qem, open_qem)
+
+
+def open_header(path: Path, name: object = None) -> Header:
+    """`name` is what messages call the file."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise SourceError(f"{path} is not a file. Pass a .qem file.")
+    with reading(path), path.open("rb") as file:
+        try:
+            return read_header(file, os.fstat(file.fileno()).st_size)
+        except UnsupportedCodecError as error:
+            raise DamagedFileError(f"{name or path} cannot be read: {error}.") from None
+        except FormatError as error:
+            if starts_with(path, HDF5_SIGNATURE):
+                raise SourceError(
+                    f"{path} is an HDF5 file. Pass a .qem here; verify takes it first."
+                ) from None
+            raise damaged(name or path, error) from None
+
+
+class BodyReader(ChunkReader):
+    def __init__(self, path: Path, header: Header, name: object = None) -> None:
+        super().__init__(str(name or path), header.encoding, header.chunks)
+        self.path, self.digests = path, header.digests
+        self.body_offset, self.body_bytes = header.body_offset, header.body_bytes
+        self._checksums = header.extension.chunk_checksums if header.extension else None
+        # Other programs' files have none. There hashing a block, once, gives the xxh3 of its pieces.
+        self._pieces: dict[int, list[tuple[range, str]]] = {}
+        self._hashing: dict[int, threading.Lock] = {}
+
+    def __getstate__(self) -> Json:
+        return vars(self) | {"_pieces": {}, "_hashing": {}}
+
+    def part(self, frames: range) -> "BodyReader":
+        part, kept = copy.copy(self), slice(self.chunk_holding(frames[0]), self.chunk_holding(frames[-1]) + 1)
+        part.chunks, part._checksums = self.chunks[kept], self._checksums and self._checksums[kept]
+        return part
+
+    def read_chunk(self, index: int, allocate: Allocator) -> tuple[Bytes, str]:
+        chunk = self.chunks[index]
+        padded = allocate(self._padded_stop(chunk) - chunk.offset)
+        with opened_for_reading(self.path) as descriptor:
+            self._fill(descriptor, padded, chunk.offset)
+        data, padding = padded[: chunk.size], padded[chunk.size :]
+        found = checksum(data)
+        if self._checksums is None:
+            self._check_pieces(chunk, padded)
+        elif found != self._checksums[index]:
+            for block in blocks_under(chunk):
+                self.check_block(block)
+            raise damaged(
+                self.name,
+                f"{chunk} in {blocks_text(chunk)} have xxh3 {found}, "
+                f"not the recorded {self._checksums[index]}",
+            )
+        if any(padding.data):
+            self.check_block(chunk.stop // envelope.HASH_BLOCK_BYTES)
+            raise damaged(self.name, f"the padding after {chunk} is not zero")
+        return data, found
+
+    def further_checks(self, allocate: Allocator) -> list[Callable[[], None]]:
+        """The SHA-256 of each block that begins here."""
+        ends = (self.chunks[0].offset, self._padded_stop(self.chunks[-1]))
+        return [
+            partial(self.check_block, block, allocate)
+            for block in range(*map(envelope.hash_block_count, ends))
+        ]
+
+    def read_strictly(self, frames: range, length: int, allocate: Allocator) -> Iterator[CodedFrames]:
+        chunk = self.chunks[index := self.chunk_holding(frames.start)]
+        with stage("read back"), self.naming_faults(chunk):
+            data, _ = self.read_chunk(index, allocate)
+            self.encoding.codec.check_layout(chunk, data)
+            stored = StoredChunk(chunk, data, self.encoding.codec.tables(self.encoding, chunk, data))
+        whole = CodedFrames(chunk.frame_range, self.encoding, [stored], self.damage, strict=True)
+        return in_ranges(whole, split_range(chunk.frame_range, length))
+
+    def check_block(self, block: int, allocate: Allocator = plain_bytes) -> None:
+        hasher, buffer, pieces = hashlib.sha256(), allocate(PIECE_BYTES), []
+        with stage("hash"), opened_for_reading(self.path) as descriptor:
+            for piece in self._pieces_of(block):
+                data = buffer[: len(piece)]
+                self._fill(descriptor, data, piece.start)
+                hasher.update(data.data)
+                if self._checksums is None:
+                    pieces.append((piece, checksum(data)))
+        if (found := hasher.hexdigest()) != self.digests[block]:
+            self._check_not_replaced()
+            raise damaged(
+                self.name, f"block {block} has SHA-256 {found}, not the recorded {self.digests[block]}"
+            )
+        self._pieces[block] = pieces
+
+    def _padded_stop(self, chunk: Chunk) -> int:
+        return min(chunk.stop + -chunk.stop % self.encoding.codec.alignment, self.body_bytes)
+
+    def _pieces_of(self, block: int) -> list[range]:
+        """No piece reaches across the edge of a chunk, if chunks are to be checked by their pieces."""
+        whole = envelope.hash_block_range(block, self.body_bytes)
+        low, high = (
+            bisect_left(self.chunks, end, key=attrgetter("offset")) for end in (whole.start, whole.stop)
+        )
+        chunks = self.chunks[max(low - 1, 0) : high] if self._checksums is None else ()
+        edges = {
+            edge for chunk in chunks for edge in (chunk.offset, self._padded_stop(chunk)) if edge in whole
+        }
+        stretches = pairwise(sorted({whole.start, *edges, whole.stop}))
+        return [piece for stretch in stretches for piece in split_range(range(*stretch), PIECE_BYTES)]
+
+    def _check_pieces(self, chunk: Chunk, padded: Bytes) -> None:
+        for block in blocks_under(chunk):
+            with self._hashing.setdefault(block, threading.Lock()):
+                if block not in self._pieces:
+                    self.check_block(block)
+            for piece, expected in self._pieces[block]:
+                at = piece.start - chunk.offset
+                if 0 <= at < padded.size and checksum(padded[at : at + len(piece)]) != expected:
+                    raise damaged(self.name, f"block {block} changed after it was checked")
+
+    def _fill(self, descriptor: int, data: Bytes, offset: int) -> None:
+        got = read_into(descriptor, data, self.body_offset + offset)
+        if got < data.size:
+            self._check_not_replaced()
+            raise damaged(
+                self.name, f"it is truncated in block {(offset + got) // envelope.HASH_BLOCK_BYTES}"
+            )
+
+    def _check_not_replaced(self) -> None:
+        with suppress(DamagedFileError):
+            now = open_header(self.path)
+            if (now.body_offset, now.digests) != (self.body_offset, self.digests):
+                raise SourceError(f"{self.name} was replaced after it was opened. Open it again.")

@@ -1,0 +1,119 @@
+"""What a source hands over: frames as they are stored, for a backend to decode."""
+
+import uuid
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qem_dask.backends.backend import Backend
+from qem_dask.backends.frames import Frames
+from qem_dask.codecs.base import Codec, EncodedChunk
+from qem_dask.errors import SourceError
+from qem_dask.support.memory import Allocator, HostArray, Indices, split_range
+from qem_dask.support.timeline import stage
+
+_UNIT_COUNTS = 512 * 192 * 192
+
+
+class Reader(ABC):
+    """Reads frames by their raster position. It is picklable, and safe to share between threads."""
+
+    dtype: np.dtype[Any]
+    pixels: int
+    block_frames = 1  # reading any frame costs decoding so many
+    name = ""  # what messages call it, if that is not its source's name
+    is_local = False  # only this process can read it
+    via_hdf5 = False  # h5py is what reads it independently
+
+    @abstractmethod
+    def read(self, positions: Indices | range, allocate: Allocator) -> Frames:
+        """The positions must not fall."""
+
+    def read_in_batches(self, frames: range, length: int, allocate: Allocator) -> Iterator[Frames]:
+        for batch in split_range(frames, length):
+            with stage("read"):
+                stored = self.read(batch, allocate)
+            yield stored
+
+    def read_strictly(self, frames: range, length: int, allocate: Allocator) -> Iterator[Frames]:
+        """One share of `cut`, with everything checked that its format asks for."""
+        return self.read_in_batches(frames, length, allocate)
+
+    def further_checks(self, allocate: Allocator) -> list[Callable[[], None]]:
+        """What else validating its part takes. The parts of a whole check everything once."""
+        return []
+
+    @abstractmethod
+    def read_independently(self, positions: Indices) -> HostArray:
+        """Frames x pixels, by a route that shares as little as it can with `read` and the kernels."""
+
+    def stored_chunk(self, frames: range, codec: Codec, allocate: Allocator) -> EncodedChunk | None:
+        """These very frames as one chunk of this codec, if that is how they are stored."""
+        return None
+
+    def cut(self, positions: Indices | range) -> list[slice]:
+        """Shares of rising positions, each worth reading on its own and small enough to decode at once."""
+        length = max(_UNIT_COUNTS // max(self.pixels, 64), 1)  # a launch takes only so many frames
+        return [slice(part.start, part.stop) for part in split_range(range(len(positions)), length)]
+
+    def boundaries(self) -> list[int]:
+        """The frame numbers at which a shard starts."""
+        return [0]
+
+    def middle_frames(self) -> dict[Path, int]:
+        """For each file with frames, one that lies in its middle."""
+        return {}
+
+    def recorded_order(self, positions: Indices) -> Indices:
+        """Raster positions as frame numbers of the acquisition, or the other way round."""
+        return positions
+
+    def part(self, frames: range) -> "Reader":
+        """A reader that is cheap to send to a task, and need serve only these positions."""
+        return self
+
+    def stored_bytes(self, frames: int) -> int:
+        """About how much memory `read` takes for this many frames."""
+        return 2 * frames * self.pixels * self.dtype.itemsize
+
+    def check_unchanged(self) -> None:
+        """Raise if what was read may have changed meanwhile."""
+        return
+
+
+# An array may be huge, or hold open files, so it is never pickled: tasks of this process look it up.
+_local_readers: "weakref.WeakValueDictionary[str, LocalReader]" = weakref.WeakValueDictionary()
+
+
+class LocalReader(Reader):
+    is_local = True
+
+    def __reduce__(self) -> tuple[object, tuple[str]]:
+        token = vars(self).setdefault("_token", uuid.uuid4().hex)
+        _local_readers[token] = self
+        return _local_reader, (token,)
+
+
+def _local_reader(token: str) -> LocalReader:
+    if token not in _local_readers:
+        raise SourceError(
+            "An array source can only be read in the process that holds it. Use a threaded scheduler."
+        )
+    return _local_readers[token]
+
+
+def frames_at(reader: Reader, backend: Backend, positions: Indices) -> HostArray:
+    """A few frames x pixels, at rising positions."""
+    frames = np.empty((positions.size, reader.pixels), reader.dtype)
+    for share in reader.cut(positions):
+        backend.decode(
+            reader.read(positions[share], backend.host_buffer),
+            None,
+            frames,
+            np.arange(share.start, share.stop),
+        )
+    return frames

@@ -1,0 +1,19 @@
+"""Plumbing that knows nothing of scans."""
+
+import sys
+from functools import cache
+from importlib import import_module
+from pkgutil import iter_modules
+from typing import Any
+
+
+def plugins(package: str, name: str, *, folders_only: bool = False) -> list[Any]:
+    """What each module of `package` defines as `name`. So adding one changes no other file."""
+    return _found(package, tuple(sys.modules[package].__path__), name, folders_only)
+
+
+@cache
+def _found(package: str, folders: tuple[str, ...], name: str, folders_only: bool) -> list[Any]:
+    members = [member.name for member in iter_modules(folders) if member.ispkg or not folders_only]
+    modules = [import_module(f"{package}.{member}") for member in members]
+    return [getattr(module, name) for module in modules if hasattr(module, name)]

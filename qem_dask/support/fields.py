@@ -1,0 +1,108 @@
+"""JSON: taking typed values out of text that nobody has vouched for, writing it, and showing it read-only."""
+
+import json
+import math
+import re
+from typing import Any, NoReturn, TypeVar
+
+Json = dict[str, Any]
+_T = TypeVar("_T")
+_KIND_NAMES = {dict: "an object", list: "a list", str: "text", bool: "true or false"}
+
+
+class FormatError(Exception):
+    """A breach of the format, found by code that does not know the file's name."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise FormatError(message)
+
+
+def of_kind(value: object, kind: type[_T], name: str) -> _T:
+    if not isinstance(value, kind):
+        raise FormatError(f"{name} must be {_KIND_NAMES[kind]}")
+    return value
+
+
+def integer(value: object, name: str, lowest: int = 0, highest: int = 2**63 - 1) -> int:
+    if type(value) is not int or not lowest <= value <= highest:
+        raise FormatError(f"{name} must be an integer from {lowest} to {highest}, not {value!r:.40}")
+    return value
+
+
+def is_positive(value: Any) -> bool:
+    try:
+        return type(value) in (int, float) and math.isfinite(value) and value > 0
+    except OverflowError:
+        return False
+
+
+def is_filled(value: object) -> bool:
+    return isinstance(value, str) and bool(value.strip())
+
+
+def is_digest(value: object) -> bool:
+    return isinstance(value, str) and re.fullmatch("[0-9a-f]{64}", value) is not None
+
+
+def parse_object(text: bytes | str, name: str) -> Json:
+    """Parse strict JSON: UTF-8, no repeated key, no NaN or Infinity."""
+    try:
+        value = json.loads(
+            text.decode() if isinstance(text, bytes) else text,
+            object_pairs_hook=_unique_keys,
+            parse_constant=_refuse_constant,
+            parse_float=_finite_float,
+        )
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{name} is not valid JSON ({error})") from None
+    return of_kind(value, dict, name)
+
+
+def serialise(value: object) -> bytes:
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False, ensure_ascii=False)
+    # A file name that is not UTF-8 holds lone surrogates, which strict parsers refuse.
+    return re.sub("[\ud800-\udfff]", lambda match: rf"\\x{ord(match[0]) % 256:02x}", text).encode()
+
+
+def read_only(value: Any) -> Any:
+    """A copy whose objects and lists refuse changes. Copies and pickles of it are plain again."""
+    if isinstance(value, dict):
+        return _ReadOnlyDict({key: read_only(item) for key, item in value.items()})
+    return _ReadOnlyList(map(read_only, value)) if isinstance(value, list) else value
+
+
+def _refuse_change(*arguments: object, **options: object) -> NoReturn:
+    raise TypeError("This metadata is read-only. copy.deepcopy gives a copy that can be changed.")
+
+
+class _ReadOnlyDict(dict[str, Any]):
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse_change
+
+    def __reduce__(self) -> tuple[type, tuple[Json]]:
+        return dict, (dict(self),)
+
+
+class _ReadOnlyList(list[Any]):
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse_change
+    append = clear = extend = insert = pop = remove = reverse = sort = _refuse_change
+
+    def __reduce__(self) -> tuple[type, tuple[list[Any]]]:
+        return list, (list(self),)
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> Json:
+    result = dict(pairs)
+    if len(result) != len(pairs):
+        raise ValueError("an object repeats a key")
+    return result
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"it holds {name:.20}")
+
+
+def _finite_float(text: str) -> float:
+    value = float(text)
+    return value if math.isfinite(value) else _refuse_constant(text)

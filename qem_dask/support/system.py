@@ -1,0 +1,203 @@
+"""File operations that differ between operating systems, each with a portable fallback."""
+
+import ctypes
+import errno
+import os
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qem_dask.support.memory import Bytes
+
+if sys.platform != "win32":
+    import fcntl
+
+_BINARY = getattr(os, "O_BINARY", 0)
+_AT_FDCWD, _RENAME_NOREPLACE = -100, 1
+_WAIT_BEFORE, _START_WRITING, _WAIT_AFTER = 1, 2, 4
+_UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM}
+_seek_lock = threading.Lock()
+
+
+def _linux_call(name: str, result: Any, *arguments: Any) -> Callable[..., Any] | None:
+    if sys.platform != "linux":
+        return None
+    function = getattr(ctypes.CDLL(None, use_errno=True), name, None)
+    if function is None:
+        return None
+    return ctypes.CFUNCTYPE(result, *arguments, use_errno=True)(
+        ctypes.cast(function, ctypes.c_void_p).value or 0
+    )
+
+
+_int, _long, _text, _pointer = ctypes.c_int, ctypes.c_int64, ctypes.c_char_p, ctypes.c_void_p
+_renameat2 = _linux_call("renameat2", _int, _int, _text, _int, _text, _int)
+_sync_file_range = _linux_call("sync_file_range", _int, _int, _long, _long, _int)
+_mmap = _linux_call("mmap", _long, _pointer, _long, _int, _int, _int, _long)
+_munmap = _linux_call("munmap", _int, _pointer, _long)
+_mincore = _linux_call("mincore", _int, _pointer, _long, _pointer)
+
+
+def _last_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def open_file(path: Path, flags: int = os.O_RDONLY) -> int:
+    return os.open(path, flags | _BINARY, 0o666)
+
+
+def read_into(descriptor: int, buffer: Bytes, offset: int) -> int:
+    """Fill `buffer` from `offset`. Returns the bytes read: fewer only at the end of the file."""
+    done = 0
+    while done < buffer.size:
+        if hasattr(os, "preadv"):
+            count = os.preadv(descriptor, [buffer[done:].data], offset + done)
+        else:
+            with _seek_lock, open(descriptor, "rb", buffering=0, closefd=False) as file:
+                file.seek(offset + done)
+                count = file.readinto(buffer[done:].data)
+        if not count:
+            break
+        done += count
+    return done
+
+
+def write_at(descriptor: int, data: bytes | Bytes, offset: int) -> None:
+    view = memoryview(data) if isinstance(data, bytes) else data.data
+    while view:
+        if hasattr(os, "pwrite"):
+            count = os.pwrite(descriptor, view, offset)
+        else:
+            with _seek_lock:
+                os.lseek(descriptor, offset, os.SEEK_SET)
+                count = os.write(descriptor, view)
+        view, offset = view[count:], offset + count
+
+
+def sync_file(descriptor: int) -> None:
+    if sys.platform == "darwin":  # plain fsync leaves the data in the drive's cache
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in (*_UNSUPPORTED, errno.ENOTTY):
+                raise
+    os.fsync(descriptor)
+
+
+def sync_path(path: Path) -> None:
+    """Sync a file or a folder. Some systems cannot sync a folder, and do not need to."""
+    is_folder = path.is_dir()
+    if is_folder and sys.platform == "win32":
+        return
+    descriptor = open_file(path, os.O_RDONLY if is_folder else os.O_RDWR)
+    try:
+        sync_file(descriptor)
+    except OSError as error:
+        if not is_folder or error.errno not in _UNSUPPORTED:
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def write_back(descriptor: int, offset: int, size: int, *, wait: bool) -> None:
+    """Move a range towards the disk, to bound dirty pages. This makes nothing durable."""
+    if _sync_file_range is not None:
+        flags = _WAIT_BEFORE | _START_WRITING | _WAIT_AFTER if wait else _START_WRITING
+        if _sync_file_range(descriptor, offset, size, flags) == 0:
+            return
+        # The kernel reports a failed write once, so an error here must not be left to fsync.
+        if ctypes.get_errno() not in _UNSUPPORTED:
+            raise _last_error()
+    if wait:
+        os.fsync(descriptor)
+
+
+def drop_cached(descriptor: int, offset: int = 0, size: int = 0) -> None:
+    """Drop a range's clean pages from the page cache, where the system offers that."""
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError):
+            os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_DONTNEED)
+
+
+def cached_pages(descriptor: int, offset: int, size: int) -> NDArray[np.bool_] | None:
+    """Which pages of a range are in the page cache, or None where that cannot be asked."""
+    if _mmap is None or _mincore is None or _munmap is None or not size:
+        return None
+    page = os.sysconf("SC_PAGE_SIZE")
+    size += offset % page
+    address = _mmap(None, size, 1, 1, descriptor, offset - offset % page)  # read-only, shared
+    if address == -1:
+        return None
+    pages = np.empty(-(-size // page), np.uint8)
+    failed = _mincore(address, size, pages.ctypes.data)
+    _munmap(address, size)
+    return None if failed else (pages & 1).astype(bool)
+
+
+def is_in_memory(descriptor: int) -> bool:
+    """Whether the file lies on a Linux tmpfs: no other kind that can be written to has seals."""
+    if sys.platform == "linux":
+        with suppress(OSError, AttributeError):  # a Python built on old headers lacks the name
+            fcntl.fcntl(descriptor, fcntl.F_GET_SEALS)
+            return True
+    return False
+
+
+def try_lock(descriptor: int) -> bool | None:
+    """Lock a file until it is closed. False: another holds it. None: there are no locks here."""
+    if sys.platform == "win32":
+        return None
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        return None
+    return True
+
+
+def rename_without_replacing(source: Path, target: Path) -> None:
+    """Give a file or folder its final name, or raise FileExistsError."""
+    if sys.platform == "win32":  # there, rename never replaces
+        os.rename(source, target)
+        return
+    if _renameat2 is not None:
+        old, new = os.fsencode(source), os.fsencode(target)
+        if _renameat2(_AT_FDCWD, old, _AT_FDCWD, new, _RENAME_NOREPLACE) == 0:
+            return
+        if ctypes.get_errno() not in _UNSUPPORTED:
+            raise _last_error()
+    if source.is_dir() or not _link(source, target):
+        _rename_onto_claim(source, target)
+
+
+def _link(source: Path, target: Path) -> bool:
+    try:
+        os.link(source, target)
+    except OSError as error:
+        # NFS may report failure for a link that it made.
+        if not (target.exists() and target.samefile(source)):
+            if error.errno in _UNSUPPORTED:
+                return False
+            raise
+    source.unlink()
+    return True
+
+
+def _rename_onto_claim(source: Path, target: Path) -> None:
+    if source.is_dir():
+        target.mkdir()
+    else:
+        os.close(open_file(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL))
+    try:
+        os.rename(source, target)
+    except OSError:
+        (os.rmdir if source.is_dir() else os.unlink)(target)
+        raise

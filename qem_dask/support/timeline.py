@@ -1,0 +1,104 @@
+"""When each stage of a run was busy, and which one set the pace."""
+
+import contextvars
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+_GPU_STREAMS = 4
+_ON_GPU = ("decode", "encode", "check")
+_SERIAL = ("plan", "sync", "h5py")
+_ADVICE = {
+    "write": "A faster disk for the output would help.",
+    "sync": "A faster disk for the output would help.",
+    "read back": "A faster disk for the output would help.",
+    "read": "A faster disk for the source would help, or more cores if h5py decodes it.",
+    "hash": "More cores would help.",
+    "hash source": "More cores would help.",
+    "h5py": "h5py decodes on one core at a time; more worker processes would help.",
+    "plan": "The scan is too small for hardware to matter.",
+}
+_BAR = 40
+
+
+class Interval(NamedTuple):
+    stage: str
+    start: float  # seconds since the epoch, so that workers' intervals line up
+    stop: float
+
+
+_timeline = contextvars.ContextVar[list[Interval] | None]("timeline", default=None)
+
+
+@contextmanager
+def recording() -> Iterator[list[Interval]]:
+    """Collect the stages of this thread, and of the jobs that it hands to others."""
+    timeline: list[Interval] = []
+    token = _timeline.set(timeline)
+    try:
+        yield timeline
+    finally:
+        _timeline.reset(token)
+
+
+def record(intervals: Iterable[Interval]) -> None:
+    if (timeline := _timeline.get()) is not None:
+        timeline.extend(intervals)
+
+
+@contextmanager
+def stage(name: str) -> Iterator[None]:
+    start = time.time()
+    try:
+        yield
+    finally:
+        record([Interval(name, start, time.time())])
+
+
+def summarise(
+    timeline: Sequence[Interval], threads: int, *, on_gpu: bool, writers: int = 1
+) -> dict[str, Any]:
+    """A stage's `load` is the share of the run that its work would fill, using all that it can."""
+    origin = min(interval.start for interval in timeline)
+    seconds = max(max(interval.stop for interval in timeline) - origin, 1e-9)
+    stages = {}
+    for step in dict.fromkeys(interval.stage for interval in sorted(timeline, key=lambda each: each.start)):
+        spans = sorted((start - origin, stop - origin) for name, start, stop in timeline if name == step)
+        merged, work = _merged(spans), sum(stop - start for start, stop in spans)
+        width = 1 if step in _SERIAL else writers if step == "write" else threads
+        width = min(width, _GPU_STREAMS) if on_gpu and step in _ON_GPU else width
+        busy = sum(stop - start for start, stop in merged)
+        stages[step] = {
+            "busy_seconds": busy,
+            "work_seconds": work,
+            "load": min(work / width, busy) / seconds,
+            "intervals": merged,
+        }
+    limit = max(stages, key=lambda step: stages[step]["load"])
+    advice = _ADVICE.get(limit, "Another GPU would help." if on_gpu else "A GPU, or more cores, would help.")
+    return {"seconds": seconds, "stages": stages, "limit": limit, "advice": advice}
+
+
+def profile_lines(profile: dict[str, Any]) -> list[str]:
+    lines = [f"{'stage':<12}{'busy':>8}{'work':>9}{'load':>6}  0 to {profile['seconds']:.2f} s"]
+    step = profile["seconds"] / _BAR
+    for name, figures in profile["stages"].items():
+        cells = (
+            any(start < (cell + 1) * step and stop > cell * step for start, stop in figures["intervals"])
+            for cell in range(_BAR)
+        )
+        bar = "".join("#" if busy else "." for busy in cells)
+        times = f"{figures['busy_seconds']:>7.2f}s{figures['work_seconds']:>8.2f}s"
+        lines.append(f"{name:<12}{times}{figures['load']:>6.0%}  {bar}")
+    return [*lines, f"Limited by: {profile['limit']}. {profile['advice']}"]
+
+
+def _merged(spans: list[tuple[float, float]]) -> list[list[float]]:
+    merged: list[list[float]] = []
+    for start, stop in spans:
+        if merged and start <= merged[-1][1]:
+            merged[-1][1] = max(merged[-1][1], stop)
+        else:
+            merged.append([start, stop])
+    return merged

@@ -1,0 +1,122 @@
+"""One picture of a scan: mean pattern, bright field, dark field and centre of mass."""
+
+import io
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps, colors, lines, patches, patheffects, transforms
+from matplotlib.figure import Figure
+
+from qem_dask.analysis.products import despeckled, fit_disk
+from qem_dask.errors import QemError
+from qem_dask.format.calibration import AxisScale, axis_scales
+from qem_dask.scan import Scan
+from qem_dask.support.memory import HostArray
+from qem_dask.support.text import harmless, shape_text, unit_sign
+
+_DARK_FIELD_FROM = 1.2  # times the disk's radius, to stay clear of its soft edge
+_LONGEST_PANEL = 4  # times its other side; a thinner scan is stretched, or it would be a hairline
+_NOT_A_NUMBER = "teal"  # in neither colour map
+_KEY_INCHES = 0.55
+
+
+def draw_preview(scan: Scan) -> bytes:
+    """A PNG."""
+    pattern, detector = _finite_mean_pattern(scan), scan.shape[2:]
+    try:
+        center, radius = fit_disk(pattern, str(scan.path))
+    except QemError:  # an empty scan still gets its picture
+        center, radius = ((detector[0] - 1) / 2, (detector[1] - 1) / 2), min(detector) / 4
+    scales = list(axis_scales(scan.calibration))
+
+    figure = Figure(figsize=(13, 3.75), dpi=100, layout="constrained")
+    figure.suptitle(f"{harmless(scan.path.name)}    {shape_text(scan.shape)} {scan.dtype}", parse_math=False)
+    panels = figure.subplots(1, 4)
+    root = colors.PowerNorm(0.5, *_limits(despeckled(pattern), 0, 99.9))
+    _show(panels[0], "Mean pattern", pattern, scales[2:], cmap=_colour_map("inferno"), norm=root)
+    panels[0].add_patch(
+        patches.Circle(center[::-1], radius, fill=False, color="cyan", linestyle="--", linewidth=0.8)
+    )
+    for panel, title, mask in (
+        (panels[1], "Bright field", scan.disk(center, radius)),
+        (panels[2], "Dark field", scan.ring(center, _DARK_FIELD_FROM * radius, math.inf)),
+    ):
+        image = scan.virtual_image(mask).astype(np.float64)
+        linear = colors.Normalize(*_limits(image, 0.5, 99.5))
+        _show(panel, title, image, scales[:2], cmap=_colour_map("gray"), norm=linear)
+    _show_shifts(panels[3], scan.center_of_mass(), scales[:2])
+
+    png = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # of a file's name; a box stands in
+        figure.savefig(png, format="png")
+    return png.getvalue()
+
+
+def _finite_mean_pattern(scan: Scan) -> HostArray:
+    """One frame of NaN would blank the mean, so such frames are left out."""
+    pattern = scan.mean_pattern()
+    if np.isfinite(pattern).all():
+        return pattern
+    finite = np.isfinite(scan.virtual_image(scan.valid))
+    return scan.mean_pattern(finite) if finite.any() else pattern
+
+
+def _colour_map(name: str) -> colors.Colormap:
+    return colormaps[name].with_extremes(bad=_NOT_A_NUMBER)
+
+
+def _limits(image: HostArray, low: float, high: float) -> tuple[float, float]:
+    finite = image[np.isfinite(image)]
+    bottom, top = np.percentile(finite, [low, high]) if finite.size else (0, 0)
+    return bottom, top if top > bottom else bottom + 1
+
+
+def _show(panel: Any, title: str, image: HostArray, scales: list[AxisScale], **style: Any) -> None:
+    (_, row_step, _), (_, step, unit) = scales
+    rows, columns = image.shape[:2]
+    height = rows / columns * (row_step / step if row_step and step else 1)
+    panel.imshow(image, aspect=np.clip(height, 1 / _LONGEST_PANEL, _LONGEST_PANEL) * columns / rows, **style)
+    panel.set(title=title, xticks=[], yticks=[])
+    if step and unit:
+        _add_scale_bar(panel, columns * step, unit)
+
+
+def _add_scale_bar(panel: Any, width: float, unit: str) -> None:
+    decade = 10.0 ** math.floor(math.log10(width / 3))
+    length = max(factor * decade for factor in (1, 2, 5) if factor == 1 or factor * decade <= width / 3)
+    text = f"{length / 10:g} nm" if unit == "angstrom" and length >= 10 else f"{length:g} {unit_sign(unit)}"
+    bar = lines.Line2D([0, length / width], [0, 0], linewidth=3, color="white", solid_capstyle="butt")
+    bar.set(transform=_moved(panel, 8, 8), path_effects=_outline(5))
+    panel.add_artist(bar)
+    panel.text(0, 0, text, color="white", transform=_moved(panel, 7, 14), path_effects=_outline(2.5))
+
+
+def _moved(panel: Any, right: float, up: float) -> transforms.Transform:
+    """The panel's coordinates, moved by some points, which do not shrink with the panel."""
+    return transforms.offset_copy(panel.transAxes, panel.figure, right, up, "points")
+
+
+def _outline(width: float) -> list[patheffects.AbstractPathEffect]:
+    return [patheffects.withStroke(linewidth=width, foreground="black")]
+
+
+def _show_shifts(panel: Any, centers: HostArray, scales: list[AxisScale]) -> None:
+    """Hue is the direction of each shift from the median, and brightness its length."""
+    known = np.isfinite(centers).all(axis=0)
+    shifts = np.where(
+        known, centers - (np.median(centers[:, known], axis=1)[:, None, None] if known.any() else 0), 0
+    )
+    _show(panel, "Centre of mass", _as_colours(shifts / _limits(np.hypot(*shifts), 0, 99.5)[1]), scales)
+    wheel = np.mgrid[-1:1:65j, -1:1:65j]
+    from_corner = panel.figure.dpi_scale_trans + transforms.ScaledTranslation(1, 1, panel.transAxes)
+    key = panel.inset_axes((-1.1 * _KEY_INCHES,) * 2 + (_KEY_INCHES,) * 2, transform=from_corner)
+    key.imshow(np.dstack([_as_colours(wheel), np.hypot(*wheel) <= 1]))
+    key.set_axis_off()
+
+
+def _as_colours(shifts: HostArray) -> HostArray:
+    hue, value = np.arctan2(*shifts) / (2 * np.pi) % 1, np.hypot(*shifts).clip(0, 1)
+    return colors.hsv_to_rgb(np.dstack([hue, np.ones_like(hue), value]))

@@ -1,0 +1,200 @@
+/* Feeds the CPU decoders damaged copies of good input. Build it with sanitizers: every buffer is
+ * allocated at its exact size, so any stray access stops the run. AVX2 and portable code must agree.
+ *
+ * Usage: fuzz CORPUS RUNS SEED. The corpus folder is written by tests/test_native.py.
+ * With 0 runs, it prints a checksum of everything that the kernels make of the intact input.
+ */
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "../../../kernels/cpu/kernels.h"
+
+typedef struct {
+    u8 *bytes;
+    u64 size;
+} Buffer;
+
+static const char *corpus;
+static u64 random_state, digest = 14695981039346656037ull;
+static u32 refusals;
+
+static u64 below(u64 limit) {
+    random_state = random_state * 6364136223846793005ull + 1442695040888963407ull;
+    return (random_state >> 24) % limit;
+}
+
+static Buffer blank(u64 size) { return (Buffer){calloc(size, 1), size}; }
+
+static Buffer load(const char *name) {
+    char path[4096];
+    snprintf(path, sizeof path, "%s/%s", corpus, name);
+    FILE *file = fopen(path, "rb");
+    if (!file) abort();
+    fseek(file, 0, SEEK_END);
+    Buffer buffer = blank((u64)ftell(file));
+    rewind(file);
+    if (fread(buffer.bytes, 1, buffer.size, file) != buffer.size) abort();
+    fclose(file);
+    return buffer;
+}
+
+/* A copy with up to `most` faults. If it `may_shrink`, it is sometimes cut short too. */
+static Buffer damaged(Buffer good, u32 most, bool may_shrink) {
+    Buffer copy = blank(most && may_shrink && !below(4) ? 1 + below(good.size) : good.size);
+    memcpy(copy.bytes, good.bytes, copy.size);
+    for (u64 faults = below(most + 1); faults; faults--) {
+        u64 at = below(copy.size), kind = below(4), run = below(300);
+        if (kind == 0) copy.bytes[at] ^= 1 << below(8);
+        else if (kind == 1) copy.bytes[at] = (u8)below(256);
+        else memset(copy.bytes + at, kind == 2 ? 0 : 255, QEM_MIN(1 + run * run / 300, copy.size - at));
+    }
+    return copy;
+}
+
+static void absorb(Buffer buffer) {
+    for (u64 i = 0; i < buffer.size; i++) digest = (digest ^ buffer.bytes[i]) * 1099511628211ull;
+    free(buffer.bytes);
+}
+
+/* Takes the verdicts and outputs of the portable and the fastest path. */
+static void compare(const i64 verdicts[2], Buffer outputs[2]) {
+    bool good = verdicts[0] == KERNEL_OK;
+    if (verdicts[0] != verdicts[1] || (good && memcmp(outputs[0].bytes, outputs[1].bytes, outputs[0].size)))
+        abort();
+    refusals += !good;
+    free(outputs[1].bytes);
+    absorb(outputs[0]);
+}
+
+static bool path(int index) { return index && processor_has_avx2(); }
+
+static void fuzz_chunk(Buffer good, u32 element_bytes, u32 faults) {
+    Buffer chunk = damaged(good, faults, true), outputs[2];
+    ShuffledFrame frame = {load_be32(good.bytes + 4), load_be32(good.bytes + 8), element_bytes};
+    i64 zero = 0, size = (i64)chunk.size, verdicts[2];
+    for (int i = 0; i < 2; i++) {
+        outputs[i] = blank(frame.frame_bytes);
+        verdicts[i] = unpack_frames(
+            &(UnpackJob){chunk.bytes, &zero, &size, &zero, 1, frame, outputs[i].bytes}, path(i));
+    }
+    compare(verdicts, outputs);
+    free(chunk.bytes);
+}
+
+typedef struct {
+    Buffer data, boundaries, tags;
+} Runs;
+
+static Runs damaged_runs(Runs good, u32 faults) {
+    return (Runs){damaged(good.data, faults, true), damaged(good.boundaries, below(3) ? 0 : faults, false),
+                  damaged(good.tags, below(3) ? 0 : faults, false)};
+}
+
+static void free_runs(Runs runs) {
+    free(runs.data.bytes);
+    free(runs.boundaries.bytes);
+    free(runs.tags.bytes);
+}
+
+static Buffer counting(u64 count) {
+    Buffer numbers = blank(4 * count);
+    for (u32 i = 0; i < count; i++) ((u32 *)numbers.bytes)[i] = i;
+    return numbers;
+}
+
+static void fuzz_streams(i64 (*decode)(const DecodeJob *, bool), Buffer tables, Runs good, u32 frames,
+                         u32 faults) {
+    Runs runs = damaged_runs(good, faults);
+    Buffer lanes = counting(good.tags.size), outputs[2];
+    StreamBlock block = {runs.data.bytes, runs.boundaries.bytes, runs.tags.bytes, (u32)runs.data.size,
+                         frames};
+    i64 verdicts[2];
+    for (int i = 0; i < 2; i++) {
+        outputs[i] = blank(2 * frames * good.tags.size);
+        DecodeJob job = {tables.bytes, block, (u32 *)lanes.bytes, (u32)good.tags.size,
+                         (u16 *)outputs[i].bytes};
+        verdicts[i] = decode(&job, path(i));
+    }
+    compare(verdicts, outputs);
+    free(lanes.bytes), free_runs(runs);
+}
+
+static void fuzz_sums(Runs good, u32 frames, u32 faults) {
+    Runs runs = damaged_runs(good, faults);
+    Buffer fields = counting(good.tags.size), outputs[2];
+    SumBlock block = {runs.data.bytes, runs.boundaries.bytes, runs.tags.bytes, (u32)runs.data.size / 4,
+                      frames};
+    i64 verdicts[2];
+    for (int i = 0; i < 2; i++) {
+        outputs[i] = blank(8 * frames);
+        verdicts[i] = add_sums(
+            &(AddSumsJob){block, (u32 *)fields.bytes, (u32)good.tags.size, (i64 *)outputs[i].bytes}, path(i));
+    }
+    compare(verdicts, outputs);
+    free(fields.bytes), free_runs(runs);
+}
+
+/* The tree is a root at address 0 with leaves of frames after it. */
+static void fuzz_index(Buffer good, u32 faults) {
+    Buffer tree = damaged(good, faults, true), flags = blank(2 * 128), places = blank(2 * 8 * 128);
+    FILE *file = tmpfile();
+    if (write(fileno(file), tree.bytes, tree.size) < 0) abort();
+    u64 shape[] = {128, 5, 5};
+    bool *written = (bool *)flags.bytes;
+    i64 *addresses = (i64 *)places.bytes;
+    IndexJob job = {fileno(file), 0,       good.size,     64,        shape,          3,
+                    128,          written, written + 128, addresses, addresses + 128};
+    refusals += index_chunks(&job) == INDEX_UNEXPECTED;
+    fclose(file), free(tree.bytes), absorb(flags), absorb(places);
+}
+
+/* Every encoder, on a detector of 7 rows. Their outputs go into the digest. */
+static void encode_all(Buffer tables, Buffer law_table, Buffer values, u32 frames, u32 lanes, bool avx2) {
+    const u16 *input = (u16 *)values.bytes;
+    u32 fields = field_count(7, lanes / 7);
+    Buffer made[] = {blank(values.size), blank(4 * lanes + 4), blank(lanes), blank(2 * lanes),
+                     blank(4 * frames * fields), blank(8 * fields + 8), blank(fields),
+                     blank(lanes), blank(2 * lanes), blank(2 * lanes), blank(4 * LAWS * TOKENS),
+                     blank(lanes * COMPACT_STREAM_BYTES(frames)), blank(4 * lanes), blank(2 * lanes)};
+#define MADE(index) (void *)made[index].bytes
+    memset(MADE(13), 0xff, 2 * lanes);
+    encode_streams(
+        &(EncodeJob){(void *)tables.bytes, input, frames, lanes, MADE(0), MADE(1), MADE(2), MADE(3)}, avx2);
+    encode_sums(&(EncodeSumsJob){input, MADE(13), frames, 7, lanes / 7, MADE(4), MADE(5), MADE(6)}, avx2);
+    survey_lanes(&(SurveyJob){input, frames, lanes, MADE(7), MADE(8), MADE(9), MADE(10)}, avx2);
+    encode_compact(&(CompactEncodeJob){(void *)law_table.bytes, input, frames, lanes, MADE(7), MADE(8),
+                                       MADE(11), MADE(12)},
+                   avx2);
+    for (u64 i = 0; i < sizeof made / sizeof *made; i++) absorb(made[i]);
+}
+
+int main(int count, char **arguments) {
+    if (count != 4) return 2;
+    corpus = arguments[1];
+    u64 runs = strtoull(arguments[2], NULL, 10);
+    random_state = strtoull(arguments[3], NULL, 10);
+    prepare_kernels();
+    Buffer tables = load("tables"), law_table = load("law-table"), values = load("values"),
+           tree = load("tree");
+    Buffer chunks[] = {load("chunk-1"), load("chunk-2"), load("chunk-4")};
+    Runs streams = {load("streams-0"), load("streams-1"), load("streams-2")};
+    Runs compact = {load("compact-0"), load("compact-1"), load("compact-2")};
+    Runs sums = {load("sums-0"), load("sums-1"), load("sums-2")};
+    u32 lanes = (u32)streams.tags.size, frames = (u32)(values.size / 2 / lanes);
+
+    for (int i = 0; i < 2; i++) encode_all(tables, law_table, values, frames, lanes, path(i));
+    for (u64 run = 0; run <= runs; run++) {
+        u32 faults = run ? 3 : 0;
+        for (u32 i = 0; i < 3; i++) fuzz_chunk(chunks[i], 1u << i, faults);
+        fuzz_streams(decode_streams, tables, streams, frames, faults);
+        fuzz_streams(decode_compact, law_table, compact, frames, faults);
+        fuzz_sums(sums, frames, faults);
+        fuzz_index(tree, faults);
+    }
+    printf("%u refused, digest %016llx\n", refusals, digest);
+    fflush(stdout);
+    _exit(0); /* the corpus is never freed */
+}

@@ -1,0 +1,231 @@
+"""One contract for every backend: the same bytes as the oracle, and no trust in damaged input."""
+
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from kernel_calls import ORACLE, decoded, encoded_streams, grid_of, on_host, oracle, uploaded_blocks
+from streams import dim_values, random_values, stored_chunks
+
+from qem_dask.codecs.kernels import Block, DamagedRunError, DoesNotFitError, PackedFrames, Runs
+from qem_dask.codecs.tables import field_count
+
+seeds = st.integers(0, 2**32)
+frame_counts = st.sampled_from([1, 2, 3, 7, 100, 511, 512, 513, 1030])
+
+
+def test_the_examples_of_the_specification():
+    values = [0, 1, 0, 2, 1, 0, 0, 40, 1, 0, 3, 1]
+    assert oracle.encode_stream(values) == (48, bytes.fromhex("10 18 54 01 71 fb 01 ff 6e 28 00 4e"))
+    assert oracle.encode_stream([0, 0, 5, 0, 0, 0, 128, 0]) == (252, bytes.fromhex("04 01 7f 03"))
+    assert oracle.pack_run([5, 0, 7, 2]) == (3, bytes.fromhex("c5 05 00 00"))
+
+
+def test_integer_thresholds_pick_the_row_of_the_logarithm_for_every_stream():
+    for frames in range(1, 513):
+        sums = np.arange(32 * frames + 1)
+        rows = np.round(63 * np.log(np.maximum(sums / frames, 0.002) / 0.002) / np.log(16000))
+        assert np.array_equal(oracle.choose_rows(sums, frames), rows.clip(0, 63))
+
+
+@settings(max_examples=40)
+@given(seeds, frame_counts, st.sampled_from([1, 5, 31, 32, 33, 70]), st.sampled_from([31, 65535]))
+@example(0, 512, 300, 31)
+@example(1, 513, 257, 65535)
+def test_streams_equal_the_oracle_and_decode(kernels, seed, frames, lanes, highest):
+    values = random_values(seed, frames, lanes, highest)
+    expected, expected_peaks = encoded_streams(ORACLE, values)
+    chosen = np.random.default_rng(seed).permutation(lanes)[: lanes // 2 + 1]
+    with kernels.working():
+        streams, peaks = encoded_streams(kernels, values)
+        blocks = uploaded_blocks(kernels, expected, lanes, frames)
+        found = [*streams, decoded(kernels, blocks), decoded(kernels, blocks, chosen), peaks]
+    for array, wanted in zip(found, [*expected, values, values[:, chosen], expected_peaks], strict=True):
+        assert np.array_equal(array, wanted)
+
+
+@pytest.mark.parametrize("lanes", [1000, 16385, 16416])  # only the last is stored past the processor's cache
+def test_dim_streams_decode(kernels, lanes):
+    values = dim_values(512, lanes)
+    with kernels.working():
+        blocks = uploaded_blocks(kernels, encoded_streams(kernels, values)[0], lanes, 512)
+        assert np.array_equal(decoded(kernels, blocks), values)
+
+
+@pytest.mark.parametrize("highest", range(1, 10))
+def test_dim_streams_equal_the_oracle(kernels, highest):
+    values = np.minimum(dim_values(512, 96), np.uint16(highest))
+    with kernels.working():
+        found = encoded_streams(kernels, values)[0]
+    assert all(map(np.array_equal, found, encoded_streams(ORACLE, values)[0]))
+
+
+def test_the_oracle_decodes_what_it_encodes():
+    values = random_values(0, 600, 40)
+    blocks = uploaded_blocks(ORACLE, encoded_streams(ORACLE, values)[0], 40, 600)
+    assert np.array_equal(decoded(ORACLE, blocks), values)
+
+
+@settings(max_examples=30)
+@given(seeds, frame_counts, st.sampled_from([(1, 1), (3, 5), (8, 8), (9, 17), (33, 7), (32, 65), (41, 70)]))
+def test_sums_equal_the_oracle_and_add_up(kernels, seed, frames, detector):
+    rng = np.random.default_rng(seed)
+    highest = rng.choice([1, 2, 9, 65536])
+    values = rng.integers(0, highest, (frames, detector[0] * detector[1]), np.uint16)
+    valid = rng.random(detector) < 0.9
+    expected, fields = ORACLE.encode_sums(grid_of(ORACLE, values), valid), field_count(detector)
+    with kernels.working():
+        sums = kernels.encode_sums(grid_of(kernels, values), valid)
+        totals = kernels.total_fields(uploaded_blocks(kernels, expected, fields, frames), np.arange(fields))
+        found, totals = on_host(kernels, sums), on_host(kernels, totals, np.int64)
+    assert all(map(np.array_equal, found, expected))
+    assert np.array_equal(totals, 2 * values[:, valid.ravel()].sum(axis=1))  # both tilings cover it all
+
+
+def decode_or_none(kernels, runs, lanes, frames):
+    with kernels.working():
+        try:
+            blocks = [Block(Runs(*map(kernels.upload, runs)), 0, lanes, 0, frames)]
+            return decoded(kernels, blocks).tolist()
+        except DamagedRunError:
+            return None
+
+
+@pytest.mark.parametrize("values", [random_values(3, 90, 40), dim_values(90, 40)], ids=["mixed", "dim"])
+def test_damaged_streams_get_the_verdict_of_the_oracle(kernels, values):
+    rng, refused = np.random.default_rng(0), 0
+    intact, _ = encoded_streams(ORACLE, values)
+    for _ in range(300):
+        runs = [array.copy() for array in intact]
+        array = runs[rng.choice([0, 0, 1, 2])]
+        array[rng.integers(array.size)] = rng.choice([rng.integers(256), rng.integers(252, 256)])
+        expected = decode_or_none(ORACLE, runs, 40, 90)
+        assert decode_or_none(kernels, runs, 40, 90) == expected
+        refused += expected is None
+    assert 50 < refused < 300
+
+
+def unpack_or_none(kernels, chunks, like, block_bytes):
+    sizes = np.array([len(chunk) for chunk in chunks])
+    data, rows = np.frombuffer(b"".join(chunks), np.uint8), np.arange(len(chunks))[::-1].copy()
+    packed = PackedFrames(data, np.cumsum(sizes) - sizes, sizes, rows, block_bytes, LookupError)
+    with kernels.working():
+        frames = grid_of(kernels, np.full_like(like, 0x55))
+        try:
+            kernels.unpack(packed, frames)
+            return on_host(kernels, frames)[::-1].tolist()
+        except LookupError:
+            return None
+
+
+@settings(max_examples=60)
+@given(
+    seeds,
+    st.sampled_from([np.uint8, np.uint16, np.uint32]),
+    st.sampled_from([1, 7, 8, 9, 255, 576, 4096, 4103, 9216, 40_001]),
+    st.sampled_from([0, 8, 72, 1024, 32768]),
+)
+def test_unpacking_equals_what_the_plugin_was_given(kernels, seed, dtype, pixels, block_elements):
+    rng, top = np.random.default_rng(seed), np.iinfo(dtype).max
+    kinds = [
+        rng.poisson(0.01, pixels),
+        rng.poisson(9, pixels),
+        rng.integers(0, top, pixels, endpoint=True),
+        np.resize(rng.integers(0, top, 8 * rng.integers(1, 50)), pixels),
+        np.full(pixels, top),
+    ]
+    frames = np.array(kinds, dtype)
+    chunks = stored_chunks(frames, block_elements)
+    block_bytes = int.from_bytes(chunks[0][8:12], "big")
+    assert unpack_or_none(kernels, chunks, frames, block_bytes) == frames.tolist()
+
+
+def test_damaged_chunks_get_the_verdict_of_the_oracle(kernels):
+    rng, refused = np.random.default_rng(0), 0
+    frames = rng.poisson(0.05, (2, 1003)).astype(np.uint16)
+    intact = stored_chunks(frames, 256)
+    assert unpack_or_none(ORACLE, intact, frames, 512) == frames.tolist()
+    for _ in range(400):
+        chunk = bytearray(intact[1])
+        chunk[rng.integers(len(chunk))] = rng.choice([0, 255, rng.integers(256)])
+        chunks = [intact[0], bytes(chunk[: rng.choice([len(chunk), len(chunk), rng.integers(len(chunk))])])]
+        expected = unpack_or_none(ORACLE, chunks, frames, 512)
+        assert unpack_or_none(kernels, chunks, frames, 512) == expected
+        refused += expected is None
+    assert 100 < refused < 390
+
+
+@pytest.mark.parametrize(
+    ("pixel", "value", "fits"),
+    [(0, 65535, True), (0, 65536, False), (0, 2**32 - 1, False), (36, 0, False), (36, 2**32 - 2, False)],
+)
+def test_narrowing_sees_one_count_in_the_last_frame(kernels, pixel, value, fits):
+    frames, markers = np.ones((130, 37), np.uint32), np.zeros(37, np.uint32)
+    frames[:, 36] = markers[36] = 2**32 - 1
+    frames[-1, pixel] = value
+    for each in (kernels, ORACLE):
+        with nullcontext() if fits else pytest.raises(DoesNotFitError), each.working():
+            narrowed = on_host(each, each.recast(grid_of(each, frames), 2, markers))
+            assert np.array_equal(narrowed, np.where(markers, 0, frames))
+
+
+@pytest.mark.parametrize("lanes", [4096, 4099])
+def test_reductions_are_exact_at_the_largest_values(kernels, lanes):
+    values = np.random.default_rng(0).integers(65000, 65536, (70, lanes), np.uint16)
+    weights = np.stack([np.full(lanes, 32767), np.full(lanes, -32768), np.arange(lanes)])
+    with kernels.working():
+        held, totals = grid_of(kernels, values), kernels.upload(np.zeros(lanes, np.int64))
+        kernels.total_lanes(held, totals)
+        weighed = on_host(kernels, kernels.weigh_frames(held, weights.astype(np.int16)), np.int64).reshape(
+            -1, 3
+        )
+        totals = on_host(kernels, totals, np.int64)
+    assert np.array_equal(weighed, values.astype(np.int64) @ weights.T)
+    assert np.array_equal(totals, values.sum(axis=0, dtype=np.int64))
+
+
+@pytest.mark.parametrize("size", [1, 15, 16, 4099])
+def test_the_diff_sees_one_bit_anywhere(kernels, size):
+    left = np.arange(size, dtype=np.uint8)
+    with kernels.working():
+        assert kernels.same_bytes([(kernels.upload(left), kernels.upload(left.copy()))])
+        for position in {0, size // 2, size - 1}:
+            right = left.copy()
+            right[position] ^= 0x80
+            assert not kernels.same_bytes([(kernels.upload(left), kernels.upload(right))])
+
+
+@pytest.mark.parametrize("itemsize", [1, 4, 8])
+def test_values_are_recast_both_ways(kernels, itemsize):
+    values = np.random.default_rng(0).integers(0, 256 if itemsize == 1 else 65536, (131, 37), np.uint16)
+    with kernels.working():
+        other = kernels.recast(grid_of(kernels, values), itemsize)
+        assert np.array_equal(on_host(kernels, other), values)
+        assert itemsize == 8 or np.array_equal(on_host(kernels, kernels.recast(other, 2)), values)
+    values[-1, -1] = 256
+    with pytest.raises(DoesNotFitError), kernels.working():
+        kernels.recast(grid_of(kernels, values), 1)
+
+
+def test_only_a_stored_zero_becomes_the_marker(kernels):
+    values, markers = np.array([[0, 0], [1, 1]], np.uint16), np.array([0, 2**32 - 1], np.uint32)
+    with kernels.working():
+        assert on_host(kernels, kernels.recast(grid_of(kernels, values), 4, markers)).tolist() == [
+            [0, 2**32 - 1],
+            [1, 0],
+        ]
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "u4", "u8"])
+@pytest.mark.parametrize("columns", [None, np.array([23, 0, 0, 7, 9])])
+def test_taking_rows_and_columns(kernels, dtype, columns):
+    table = np.random.default_rng(0).integers(1, np.iinfo(dtype).max, (300, 24), dtype)
+    rows, places = np.array([299, 5, 5, 0]), np.array([2, 0, 5, 3])
+    expected = np.zeros((6, 24 if columns is None else 5), dtype)
+    with kernels.working():
+        into = grid_of(kernels, expected.copy())
+        kernels.take(grid_of(kernels, table), rows, columns, into, places)
+        expected[places] = table[rows] if columns is None else table[rows][:, columns]
+        assert np.array_equal(on_host(kernels, into), expected)

@@ -1,0 +1,90 @@
+"""The C kernels outside Python: under sanitizers, and on another processor."""
+
+import os
+import shutil
+import struct
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from kernel_calls import ORACLE, grid_of
+from streams import dim_values, random_values, stored_chunks
+
+from qem_dask.codecs.compact import fit_frequencies, law_ranges
+from qem_dask.codecs.tables import rans_tables
+
+ROOT = Path(__file__).parents[2]
+SOURCES = [
+    ROOT / "tests/backends/native/fuzz.c",
+    *(path for path in ROOT.glob("kernels/cpu/*.c") if path.name != "module.c"),
+]
+RUNS = int(os.environ.get("QEM_DASK_FUZZ_RUNS", "3000"))
+
+
+def btree_node(level, children):
+    entries = b"".join(struct.pack("<II5Q", 8, 0, first, 0, 0, 0, address) for first, address in children)
+    return (b"TREE\x01" + struct.pack("<BH16x", level, len(children)) + entries).ljust(4096, b"\0")
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    values = random_values(1, 90, 7 * 41)
+    values[:, :64] = dim_values(90, 64)
+    grid = grid_of(ORACLE, values)
+    (streams, sums), _ = ORACLE.encode_streams(grid, np.ones((7, 41), bool))
+    survey = ORACLE.survey_lanes(grid)
+    law_table = law_ranges(fit_frequencies(survey.histograms))
+    payload, lengths = ORACLE.encode_compact(grid, survey, law_table)
+    compact = (payload, np.cumsum([0, *lengths]).astype("<u4"), survey.laws)
+    leaves = [btree_node(0, [(slot, 8 * slot) for slot in range(first, first + 64)]) for first in (0, 64)]
+    files = {"tables": rans_tables(), "law-table": law_table, "values": values}
+    files["tree"] = btree_node(1, [(0, 4096), (64, 8192)]) + b"".join(leaves)
+    for name, arrays in {"streams": streams, "sums": sums, "compact": compact}.items():
+        files |= {f"{name}-{index}": array for index, array in enumerate(arrays)}
+    frame = np.random.default_rng(0).poisson(np.geomspace(0.001, 9, 1403))
+    files |= {f"chunk-{size}": stored_chunks(frame.astype(f"u{size}")[None], 520)[0] for size in (1, 2, 4)}
+    folder = tmp_path_factory.mktemp("corpus")
+    for name, content in files.items():
+        (folder / name).write_bytes(bytes(content))
+    return folder
+
+
+def build(compiler, folder, *flags):
+    if not shutil.which(compiler):
+        pytest.skip(f"{compiler} is not installed")
+    command = [compiler, "-std=gnu11", "-Wall", "-Werror", *flags, *SOURCES, "-o", folder / compiler]
+    subprocess.run(command, check=True)
+    return folder / compiler
+
+
+def run(*command):
+    finished = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+    return int(finished.stdout.split()[0]), finished.stdout.split()[-1]
+
+
+@pytest.fixture(scope="module")
+def sanitized(corpus):
+    probe = subprocess.run(
+        ["cc", "-fsanitize=address,undefined", "-xc", "-", "-o", os.devnull],
+        input=b"int main(){}",
+        capture_output=True,
+    )
+    if probe.returncode and not os.environ.get("CI"):
+        pytest.skip("this C compiler has no sanitizers")
+    return build("cc", corpus, "-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+
+
+@pytest.mark.timeout(300 + RUNS // 100)
+def test_damaged_input_stays_in_bounds(sanitized, corpus):
+    assert run(sanitized, corpus, 0, 1)[0] == 0
+    refused, _ = run(sanitized, corpus, RUNS, os.environ.get("QEM_DASK_FUZZ_SEED", 1))
+    assert 2 * RUNS < refused < 7 * RUNS  # of seven inputs a run: both outcomes occur
+
+
+def test_arm64_gives_the_same_bytes(sanitized, corpus):
+    if not shutil.which("qemu-aarch64"):
+        pytest.skip("qemu-aarch64 is not installed")
+    on_arm = build("aarch64-linux-gnu-gcc", corpus, "-O3", "-static")
+    assert run("qemu-aarch64", on_arm, corpus, 0, 1) == run(sanitized, corpus, 0, 1)

@@ -1,0 +1,339 @@
+"""Real scheduler and worker processes, with workers that fail in every way."""
+
+import copy
+import errno
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import dask
+import faults
+import numpy as np
+import pytest
+from acquisitions import names_in, poisson, shard_of, write_acquisition
+from clusters import CHUNKS, Processes, finish, make_sample, start_driver
+from distributed import Client, default_client, get_task_stream
+from faulty_driver import CHUNKS_BEFORE_FAULT
+from qem_files import body_of, flip_bit
+
+import qem_dask
+from qem_dask import DamagedFileError, OutputError, QemWarning, SourceError, WorkerError
+from qem_dask.errors import GpuMemoryError, SourceUnreadableError
+
+WINDOW = 12  # two results for each of two tasks on each of three workers
+both_modes = pytest.mark.parametrize("shared", [False, True], ids=["driver writes", "every host writes"])
+each_fault_point = pytest.mark.parametrize(
+    ("shared", "point"), [(False, "task"), (True, "task"), (True, "write")]
+)
+
+
+@pytest.fixture(scope="module")
+def sample(tmp_path_factory):
+    return make_sample(tmp_path_factory.mktemp("sample"))
+
+
+@pytest.fixture(scope="module")
+def processes(tmp_path_factory):
+    with Processes(tmp_path_factory.mktemp("cluster")) as processes:
+        yield processes
+
+
+@pytest.fixture
+def cluster(processes, monkeypatch):
+    """Three sound workers. Whatever a test does, the cluster must hold nothing afterwards."""
+    faults.shrink(monkeypatch.setattr)
+    yield processes.scale(3)
+    faults.restore()
+    for worker in processes.workers:
+        worker.send_signal(signal.SIGCONT)
+    processes.client.run(faults.restore)
+    faults.wait_until(processes.holds_nothing)
+
+
+@pytest.fixture
+def output(tmp_path):
+    (tmp_path / "out").mkdir()
+    return tmp_path / "out" / "scan.qem"
+
+
+@pytest.fixture
+def convert(cluster, sample, output):
+    def convert(shared=False, **options):
+        options = {"client": cluster.client, "backend": "cpu", "every_host_writes": shared} | options
+        report = qem_dask.convert(sample.master, output, **options)
+        assert body_of(output) == sample.body
+        assert names_in(output.parent) == [output.name]
+        return report
+
+    return convert
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr("qem_dask.cluster.window._STALL_SECONDS", 0.2)
+    monkeypatch.setattr("qem_dask.cluster.crew._LATECOMER_SECONDS", 0.5)
+
+
+@pytest.fixture
+def log(cluster, tmp_path):
+    cluster.client.run(faults.log_events, tmp_path / "log")
+    faults.log_events(tmp_path / "log")
+    return tmp_path / "log"
+
+
+@both_modes
+def test_three_workers_share_the_work_and_write_the_same_body(cluster, convert, sample, log, shared):
+    report = convert(shared, verify=True, source_hashes=True)
+    assert report.counts_compared == sample.data.size
+    workers = {worker.pid for worker in cluster.workers}
+    assert {process for *_, process in faults.events(log, "encode")} == workers
+    assert {process for *_, process in faults.events(log, "write")} <= (workers if shared else {os.getpid()})
+
+
+@both_modes
+def test_the_compact_codec_gives_the_same_body_on_a_cluster(cluster, sample, output, shared):
+    options = {"codec": "compact", "backend": "cpu"}
+    report = qem_dask.convert(
+        sample.master, output, client=cluster.client, every_host_writes=shared, verify=True, **options
+    )
+    assert report.body_sha256 == qem_dask.convert(sample.master, dry=True, **options).body_sha256
+
+
+def test_one_worker_writes_it_too_and_others_may_join(cluster, convert, output, log, tmp_path, monkeypatch):
+    cluster.scale(1)
+    for shared in (False, True):
+        assert convert(shared, verify=True, overwrite=True).verified
+    # The first worker is stuck until the end, so only one that joins can finish the scan.
+    cluster.client.run(faults.plant, "task", faults.linger, tmp_path / "marker")
+    monkeypatch.setattr("qem_dask.cluster.window._STALL_SECONDS", 0.2)
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(convert, True, overwrite=True)
+        faults.victim(tmp_path / "marker")
+        cluster.scale(3)
+        assert running.result().status == "converted"
+    faults.let_go(tmp_path / "marker")
+
+
+@each_fault_point
+def test_a_killed_worker_costs_only_its_own_tasks(cluster, convert, log, tmp_path, shared, point):
+    cluster.client.run(faults.plant, point, faults.die, tmp_path / "marker")
+    assert convert(shared, verify=True).verified
+    assert [worker.poll() for worker in cluster.workers].count(-signal.SIGKILL) == 1
+    assert len(faults.events(log, "encode")) <= CHUNKS + 2 * WINDOW
+
+
+@each_fault_point
+@pytest.mark.parametrize("fault", [faults.freeze, faults.linger])
+def test_a_worker_that_wakes_after_publishing_changes_nothing(
+    cluster, convert, output, log, tmp_path, impatient, shared, point, fault
+):
+    cluster.client.run(faults.plant, point, fault, tmp_path / "marker")
+    assert convert(shared, verify=fault is faults.freeze).status == "converted"
+    assert faults.greatest_lead(log) <= 2 * WINDOW + 2
+    published = output.read_bytes()
+    faults.let_go(tmp_path / "marker")
+    faults.wait_until(cluster.holds_nothing)
+    assert output.read_bytes() == published
+    assert names_in(output.parent) == [output.name]
+
+
+@both_modes
+def test_encoding_waits_for_a_slow_writer(cluster, convert, tmp_path, shared):
+    cluster.client.run(faults.log_events, tmp_path / "log", 0.05)
+    faults.log_events(tmp_path / "log", 0.03)
+    convert(shared)
+    # The second window is that of the writes, or the sink's backlog.
+    assert 1 < faults.greatest_lead(tmp_path / "log") <= 2 * WINDOW + 2 < CHUNKS
+
+
+@both_modes
+def test_a_killed_driver_resumes_with_no_more_than_a_window_redone(
+    cluster, convert, sample, output, log, shared
+):
+    flags = ["--scheduler", cluster.address, *(["--every-host-writes"] if shared else [])]
+    status, errors = finish(
+        start_driver("mid-write", "die", "convert", sample.master, "--out", output, *flags)
+    )
+    assert status == -signal.SIGKILL, errors
+    assert not output.exists()
+    faults.wait_until(cluster.holds_nothing)
+    log.unlink()
+    assert convert(shared, verify=True).resumed_frames == CHUNKS_BEFORE_FAULT * faults.CHUNK_FRAMES
+    assert {index for _, index, _ in faults.events(log, "encode")} == set(range(CHUNKS_BEFORE_FAULT, CHUNKS))
+
+
+def test_ctrl_c_leaves_the_cluster_clean_and_says_how_to_resume(cluster, convert, sample, output):
+    flags = ["--out", output, "--scheduler", cluster.address, "--every-host-writes"]
+    status, errors = finish(start_driver("mid-write", "interrupt", "convert", sample.master, *flags))
+    assert (status, "Traceback" in errors) == (130, False)
+    assert "Run the same command again to resume" in errors
+    assert convert().resumed_frames
+
+
+def test_a_write_that_the_file_system_lost_is_never_published(cluster, convert, output, tmp_path):
+    cluster.client.run(faults.plant, "write", faults.skip, tmp_path / "marker")
+    with pytest.raises(OutputError, match="did not read back as written"):
+        convert(shared=True)
+    assert names_in(output.parent) == []
+
+
+def test_a_failed_sync_on_a_worker_is_not_tried_again(cluster, convert, output, tmp_path):
+    cluster.client.run(faults.plant, "sync", partial(faults.fail, errno.EIO), tmp_path / "marker")
+    with pytest.raises(OutputError, match=r"On worker tcp://127.*syncing to disk failed"):
+        convert(shared=True)
+    assert names_in(output.parent) == []
+
+
+def test_a_task_that_fails_once_is_run_again(cluster, convert, tmp_path):
+    cluster.client.run(faults.plant, "task", partial(faults.fail, errno.EIO), tmp_path / "marker")
+    convert()
+    assert (tmp_path / "marker").is_symlink()
+
+
+@both_modes
+@pytest.mark.parametrize(
+    "error",
+    [GpuMemoryError("GPU 0 is full."), SourceUnreadableError("Cannot read it."), MemoryError()],
+    ids=lambda error: type(error).__name__,
+)
+def test_a_task_that_fails_for_its_workers_reason_is_tried_on_another(cluster, convert, error, shared):
+    addresses = [cluster.address_of(each.pid) for each in cluster.workers]
+    cluster.client.run(faults.break_encoding, error, workers=addresses[:2])
+    assert convert(shared).status == "converted"
+    cluster.client.run(faults.break_encoding, error, workers=addresses[2:])
+    with pytest.raises((WorkerError, SourceError), match="On worker tcp://127"):
+        convert(shared, overwrite=True)
+
+
+def test_a_qem_is_re_encoded_and_compared_on_the_cluster(cluster, convert, sample, output):
+    other = convert().output.with_name("other.qem")
+    assert qem_dask.export(output, other, codec="compact", verify=True, client=cluster.client).verified
+    assert qem_dask.verify(other, output, client=cluster.client).counts_compared == sample.data.size
+
+
+def test_the_plain_graphs_chain_on_the_cluster(cluster, sample, output):
+    graph = qem_dask.verification_graph(qem_dask.conversion_graph(sample.master, output), sample.master)
+    assert graph.compute(scheduler=cluster.client).counts_compared == sample.data.size
+    assert (body_of(output), names_in(output.parent)) == (sample.body, [output.name])
+
+
+@both_modes
+def test_a_count_too_large_in_the_last_frame_starts_a_wider_file(cluster, tmp_path, shared):
+    data = poisson((8, 512, 4, 5), np.uint32)
+    data[-1, -1, 0, 0] = 70_000
+    master = write_acquisition(tmp_path, data, 1000)
+    report = qem_dask.convert(master, client=cluster.client, every_host_writes=shared, verify=True)
+    assert report.codec == "typed-lanes"
+    assert np.array_equal(qem_dask.open(report.output)[...], data)
+    assert len(names_in(tmp_path)) == 7
+
+
+def test_a_worker_of_another_version_is_named_before_any_work(cluster, convert, sample, output):
+    address = cluster.address_of(cluster.workers[1].pid)
+    cluster.client.run(faults.claim_version, "0.0.1", workers=[address])
+    with pytest.raises(WorkerError, match=f"Worker {address} has qem_dask 0.0.1. Install"):
+        convert()
+    with pytest.raises(WorkerError, match=address):
+        qem_dask.convert(sample.master.parent, output.parent, client=cluster.client)
+    assert names_in(output.parent) == []
+
+
+def test_a_worker_without_the_package_is_named(cluster, convert):
+    address = cluster.address_of(cluster.workers[1].pid)
+    cluster.client.run(faults.lose_probe, workers=[address])
+    with pytest.raises(WorkerError, match=f"Worker {address} cannot run qem_dask .* Install"):
+        convert()
+
+
+@pytest.mark.parametrize(
+    ("other", "problem"), [("nowhere", "cannot reach"), (".", "sees another version of")]
+)
+def test_a_worker_that_lacks_the_source_is_named(cluster, convert, sample, tmp_path, other, problem):
+    address, shard = cluster.address_of(cluster.workers[0].pid), shard_of(sample.master, 2)
+    cluster.client.run(faults.see_instead, shard, tmp_path / other, workers=[address])
+    with pytest.raises(WorkerError, match=f"Worker {address} {problem} {shard}"):
+        convert()
+
+
+def test_workers_need_the_output_folder_only_to_write_there(cluster, convert, output, tmp_path):
+    cluster.client.run(faults.see_instead, output.parent, tmp_path / "nowhere")
+    with pytest.raises(WorkerError, match=f"Worker tcp.* cannot reach {output.parent}"):
+        convert(shared=True)
+    with pytest.warns(QemWarning, match="This host does the work instead"):
+        assert convert(verify=True).verified
+
+
+def test_a_worker_that_is_frozen_from_the_start_is_named_and_left_out(cluster, convert, impatient):
+    address = cluster.address_of(cluster.workers[0].pid)
+    cluster.workers[0].send_signal(signal.SIGSTOP)
+    with pytest.warns(QemWarning, match=f"Worker {address} is slow to answer"):
+        assert convert(verify=True).verified
+
+
+def test_a_stuck_cluster_is_an_error_not_a_hang(cluster, convert, tmp_path, monkeypatch):
+    monkeypatch.setattr("qem_dask.cluster.window._STALL_SECONDS", 0.02)
+    cluster.scale(1).client.run(faults.plant, "task", faults.linger, tmp_path / "marker")
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(convert)
+        faults.victim(tmp_path / "marker")
+        monkeypatch.setattr("qem_dask.cluster.window._HUNG_SECONDS", 3)
+        with pytest.raises(WorkerError, match=r"No task has finished.*worker tcp://127"):
+            running.result()
+    faults.let_go(tmp_path / "marker")
+
+
+def test_bad_input_is_the_same_error_as_on_one_machine(cluster, tmp_path):
+    master = write_acquisition(tmp_path, poisson((4, 512, 4, 5)), 1000)
+    output = qem_dask.convert(master, client=cluster.client).output
+    flip_bit(output, -100)
+    with pytest.raises(DamagedFileError, match=r"scan\.qem is damaged: block"):
+        qem_dask.validate(output, client=cluster.client)
+    shard_of(master, 2).unlink()
+    with pytest.raises(SourceError, match=r"scan_data_000002\.h5"):
+        qem_dask.convert(master, client=cluster.client, overwrite=True)
+
+
+def test_a_notebooks_client_does_the_work_and_is_left_as_found(cluster, sample, output):
+    mask = np.tri(12, dtype=bool)
+    with Client(cluster.address) as client:
+        own, settings = client.submit(abs, -7), copy.deepcopy(dask.config.config)
+        with get_task_stream(client) as stream:
+            qem_dask.convert(sample.master, output, scheduler=cluster.address)
+            assert qem_dask.verify(output, sample.master).counts_compared == sample.data.size
+            assert qem_dask.validate(output).counts_decoded == sample.data.size
+            for path in (output, sample.master):
+                image = qem_dask.open(path).virtual_image(mask)
+                assert np.array_equal(image, sample.data[..., mask].sum(-1))
+            assert qem_dask.open(output).to_dask().sum().compute() == sample.data.sum()
+        names = {dask.utils.key_split(task["key"]) for task in stream.data}
+        assert names >= {"qem-encode", "qem-verify", "qem-validate", "qem-reduce"}
+        assert (default_client(), own.result()) == (client, 7)
+        assert dask.config.config == settings
+        faults.wait_until(lambda: list(client.futures) == [own.key])
+
+
+def test_results_can_come_through_the_scheduler(cluster, convert):
+    with Client(cluster.address, set_as_default=False, direct_to_workers=False) as client:
+        assert convert(client=client).status == "converted"
+
+
+def test_a_folder_is_converted_on_the_cluster(cluster, tmp_path):
+    for seed in range(3):
+        write_acquisition(tmp_path / "in", poisson((4, 512, 4, 5), seed=seed), stem=f"scan{seed}")
+    options = {"scheduler": cluster.address, "verify": True, "every_host_writes": True}
+    batch = qem_dask.convert(tmp_path / "in", tmp_path / "qem", **options)
+    assert ([report.verified for report in batch.reports], batch.failures) == ([True] * 3, ())
+    assert names_in(tmp_path / "qem") == ["scan0.qem", "scan1.qem", "scan2.qem"]
+
+
+def test_the_plain_graphs_survive_dask_repeating_a_task(cluster, sample, output):
+    graph, client = qem_dask.conversion_graph(sample.master, output), cluster.client
+    first_write = next(key for key in graph.dask if key[0].startswith("qem-write"))
+    # Dask keeps this write's result and forgets the task that made the file, as when a worker dies.
+    written = client.get(graph.dask, first_write, sync=False)
+    written.result()
+    assert body_of(graph.compute(scheduler=client).output) == sample.body
+    assert names_in(output.parent) == [output.name]
+    verdict = qem_dask.verification_graph(output, sample.master).compute(scheduler=client)
+    assert verdict.counts_compared == sample.data.size

@@ -1,0 +1,43 @@
+"""NumPy arrays into and out of any device's kernels. Call these inside `working`."""
+
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+
+import qem_dask.backends
+from qem_dask.backends.choice import get_backend
+from qem_dask.codecs.kernels import Grid, Runs, blocks_of
+
+qem_dask.backends.__path__.append(str(Path(__file__).parent / "plugins" / "backends"))
+oracle = import_module("qem_dask.backends.oracle.kernels")
+ORACLE = get_backend("oracle")._kernels
+
+
+def grid_of(kernels, array):
+    return Grid(kernels.upload(array), *array.shape, array.itemsize)
+
+
+def on_host(kernels, item, dtype=np.uint8):
+    if isinstance(item, Grid):
+        return on_host(kernels, item.data, f"u{item.itemsize}").reshape(item.rows, item.columns)
+    if isinstance(item, Runs):
+        return Runs(*(on_host(kernels, each) for each in item))
+    return (item if isinstance(item, np.ndarray) else kernels.download(item)).view(dtype).copy()
+
+
+def uploaded_blocks(kernels, runs, count, frames):
+    return blocks_of(Runs(*map(kernels.upload, runs)), count, range(frames), 512)
+
+
+def encoded_streams(kernels, values):
+    (streams,), peaks = kernels.encode_streams(grid_of(kernels, values), None)
+    return on_host(kernels, streams), peaks.copy()
+
+
+def decoded(kernels, blocks, lanes=None, step="decode_streams"):
+    values = kernels.new_grid(
+        sum(block.frames for block in blocks), blocks[0].runs if lanes is None else lanes.size
+    )
+    getattr(kernels, step)(blocks, lanes, values)
+    return on_host(kernels, values)

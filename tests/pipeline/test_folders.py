@@ -1,0 +1,186 @@
+"""Converting every acquisition below some folders."""
+
+import json
+import os
+import shutil
+import threading
+
+import faults
+import numpy as np
+import pytest
+from acquisitions import cli, poisson, shard_of, write_acquisition
+from qem_files import flip_bit
+
+import qem_dask
+from qem_dask import UsageError
+from qem_dask.pipeline.sink import Sink
+
+NAMES = ["a", "monday/a", "monday/late/b"]
+
+
+def counts(seed):
+    return poisson((4, 8, 6, 6), seed=seed)
+
+
+def write(root, name, data):
+    return write_acquisition((root / name).parent, data, 20, stem=(root / name).name)
+
+
+@pytest.fixture
+def night(tmp_path):
+    for seed, name in enumerate(NAMES):
+        write(tmp_path / "night", name, counts(seed))
+    return tmp_path / "night"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def files_below(folder):
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
+def verdicts(batch):
+    return [(report.status, report.verified) for report in batch.reports]
+
+
+def test_the_tree_is_mirrored(night, out):
+    (night / "._a_master.h5").write_bytes(b"left by macOS")
+    (night / "notes.txt").write_text("a good night")
+    batch = qem_dask.convert([night, night / "monday"], out, verify=True)
+    assert (verdicts(batch), batch.failures) == ([("converted", True)] * 3, ())
+    assert files_below(out) == [f"{name}.qem" for name in NAMES]
+    for seed, name in enumerate(NAMES):
+        assert np.array_equal(qem_dask.open(out / f"{name}.qem")[...], counts(seed))
+
+
+def test_without_out_each_file_goes_beside_its_source_and_a_dry_run_makes_nothing(night, out):
+    assert verdicts(qem_dask.convert(night, out, dry=True)) == [("dry", False)] * 3
+    assert not out.exists()
+    qem_dask.convert(night)
+    assert [name for name in files_below(night) if ".qem" in name] == [f"{name}.qem" for name in NAMES]
+
+
+def test_one_file_is_encoded_while_another_is_published(night, out, monkeypatch):
+    both, seal = threading.Barrier(2, timeout=faults.DEADLINE), Sink.seal
+
+    def seal_together(*arguments, **options):
+        both.wait()
+        seal(*arguments, **options)
+
+    monkeypatch.setattr(Sink, "seal", seal_together)
+    assert verdicts(qem_dask.convert(night / "monday", out)) == [("converted", False)] * 2
+
+
+def test_bad_acquisitions_do_not_stop_the_rest(night, out):
+    shard_of(write(night, "aborted", counts(5)), 2).unlink()
+    write(night, "orphan", counts(6)).unlink()
+    (night / "broken_master.h5").write_bytes(b"not HDF5")
+    (night / "dangling_master.h5").symlink_to("nowhere")
+    (night / "loop_master.h5").symlink_to("loop_master.h5")
+    batch = qem_dask.convert([night, night / "missing"], out)
+    assert files_below(out) == [f"{name}.qem" for name in NAMES]
+    errors = {failure.source.name.split("_")[0]: failure.error for failure in batch.failures}
+    assert sorted(errors) == ["aborted", "broken", "dangling", "loop", "missing", "orphan"]
+    assert all(name in error and "Unexpected" not in error for name, error in errors.items()), errors
+    assert "has no master" in errors["orphan"]
+
+
+def test_a_second_run_skips_what_is_done_or_verifies_it(night, out):
+    qem_dask.convert(night, out)
+    (out / "a.qem").unlink()
+    kept = (out / "monday/a.qem").stat()
+    assert verdicts(qem_dask.convert(night, out)) == [("converted", False), *[("existing", False)] * 2]
+    assert verdicts(qem_dask.convert(night, out, scan_shape=(4, 8))) == [("existing", False)] * 3
+    assert verdicts(qem_dask.convert(night, out, verify=True)) == [("existing", True)] * 3
+    assert (out / "monday/a.qem").stat().st_mtime_ns == kept.st_mtime_ns
+    assert files_below(out) == [f"{name}.qem" for name in NAMES]
+
+
+def test_a_source_that_was_only_copied_is_verified_instead_of_trusted(night, out):
+    qem_dask.convert(night, out)
+    os.utime(night / "a_data_000001.h5", (1, 1))
+    assert verdicts(qem_dask.convert(night, out)) == [("existing", True), *[("existing", False)] * 2]
+
+
+@pytest.mark.parametrize("change", ["counts", "shape", "another's output", "truncated output", "flipped bit"])
+def test_an_output_that_no_longer_matches_is_flagged_and_kept(night, out, change):
+    qem_dask.convert(night, out)
+    if change in ("counts", "shape"):
+        for path in night.glob("a_*"):
+            path.unlink()
+        write(night, "a", counts(9) if change == "counts" else counts(9)[:3])
+    elif change == "another's output":
+        shutil.copyfile(out / "monday/late/b.qem", out / "a.qem")
+    elif change == "truncated output":
+        os.truncate(out / "a.qem", 100)
+    else:
+        flip_bit(out / "a.qem", -10)
+    stale = (out / "a.qem").read_bytes()
+    batch = qem_dask.convert(night, out, verify=change == "flipped bit")
+    (failure,) = batch.failures
+    assert (failure.output, len(batch.reports)) == (out / "a.qem", 2)
+    assert "--overwrite replaces it" in failure.error
+    assert (out / "a.qem").read_bytes() == stale
+    assert verdicts(qem_dask.convert(night, out, overwrite=True, verify=True)) == [("converted", True)] * 3
+
+
+def test_an_output_made_with_another_scan_shape_does_not_pass_for_done(night, out):
+    qem_dask.convert(night, out)
+    batch = qem_dask.convert(night, out, scan_shape=(8, 4))
+    assert [("does not match" in failure.error) for failure in batch.failures] == [True] * 3
+
+
+@pytest.mark.parametrize("name", ["a", "A"])
+def test_two_sources_that_would_share_an_output_are_both_refused(night, out, tmp_path, name):
+    other = write(tmp_path / "day", name, counts(7))
+    batch = qem_dask.convert([night, other.parent], out, overwrite=True)
+    assert [failure.source for failure in batch.failures] == [night / "a_master.h5", other]
+    assert all("would all become" in failure.error for failure in batch.failures)
+    assert files_below(out) == [f"{name}.qem" for name in NAMES[1:]]
+
+
+def test_an_empty_folder_fails_and_out_must_be_a_folder(night, out, tmp_path):
+    out.mkdir()
+    (failure,) = qem_dask.convert(out).failures
+    assert f"{out} holds no acquisition" in failure.error
+    with pytest.raises(UsageError, match="Give --out a folder"):
+        qem_dask.convert(night, tmp_path / "all.qem")
+
+
+def test_the_command_ends_with_a_table_or_json_and_fails_if_any_did(night, out):
+    (night / "broken_master.h5").write_bytes(b"not HDF5")
+    result = cli("convert", night, "--out", out, "--verify")
+    heading, *rows, total = result.stdout.split("\n\n")[0].splitlines()
+    assert (result.returncode, heading.split()) == (1, ["source", "HDF5", ".qem", "saved", "verdict"])
+    assert [row.endswith("%  converted, verified, complete") for row in rows] == [True, False, True, True]
+    assert rows[1].split() == [str(night / "broken_master.h5"), "FAILED"]
+    assert total.startswith("4 acquisitions")
+    assert "Traceback" not in result.stderr
+
+    (night / "broken_master.h5").unlink()
+    result = cli("convert", night, "--out", out, "--json")
+    batch = json.loads(result.stdout)
+    assert (result.returncode, batch["failures"]) == (0, [])
+    assert [(each["status"], each["output_bytes"]) for each in batch["reports"]] == [
+        ("existing", (out / f"{name}.qem").stat().st_size) for name in NAMES
+    ]
+
+
+def test_a_second_run_says_which_options_it_did_not_apply(night, out):
+    options = {"codec": "compact", "voltage_kv": 80, "source_hashes": True}
+    qem_dask.convert(night, out)
+    (warning,) = qem_dask.convert(night, out, **options).reports[0].warnings
+    assert "without --codec compact, this calibration, --source-hashes" in warning
+    qem_dask.convert(night, out, overwrite=True, **options)
+    assert not qem_dask.convert(night, out, **options).reports[0].warnings
+
+
+def test_a_folder_shows_exact_dry_sizes_and_each_profile(tmp_path):
+    masters = [write_acquisition(tmp_path, counts(seed), stem=f"scan{seed}") for seed in range(2)]
+    printed = cli("convert", tmp_path, "--dry", "--profile").stdout
+    for master in masters:
+        assert f"dry run, {qem_dask.convert(master).output_bytes:,} bytes" in printed
+        assert "encode" in printed.partition(f"{master}:\n")[2]

@@ -1,0 +1,144 @@
+"""A pretend GPU, which shows that a backend needs no NumPy-like arrays and no change outside its folder.
+
+Its buffers have a size and can be sliced, and that is all. Its memory is limited, and like a real GPU it
+reports damage late. The portable C kernels do the work. `auto` takes it if QEM_DASK_TEST_BOXED is set.
+"""
+
+import os
+import threading
+import weakref
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from qem_dask.backends import Kind
+from qem_dask.backends.cpu.kernels import CpuKernels
+from qem_dask.codecs.kernels import Block, Grid, Kernels, Runs
+from qem_dask.errors import GpuMemoryError
+
+HOST = CpuKernels("portable")
+
+
+class Box:
+    def __init__(self, content):
+        self._content, self.size = content, content.size
+
+    def __getitem__(self, part):
+        assert isinstance(part, slice)
+        return Box(self._content[part])
+
+
+def opened(item):
+    if isinstance(item, Grid):
+        return item._replace(data=item.data._content)
+    if isinstance(item, Block):
+        return replace(item, held=Runs(*map(opened, item.held)), table=item.table and item.table._content)
+    if type(item) in (list, tuple):
+        return [opened(each) for each in item]
+    return item._content if isinstance(item, Box) else item
+
+
+def queued(name):
+    def kernel(self, *arguments):
+        faults = self._current.faults
+        try:
+            getattr(HOST, name)(*opened(arguments))
+        except Exception as fault:
+            faults.append(fault)
+
+    return kernel
+
+
+class BoxedKernels(Kernels):
+    name, is_gpu, batch_counts = "boxed", True, 2**24
+    capacity = 2**31
+
+    def __init__(self, _):
+        self._sizes, self._current = {}, threading.local()
+
+    unpack, take, total_lanes, decode_streams, decode_compact = map(
+        queued, ("unpack", "take", "total_lanes", "decode_streams", "decode_compact")
+    )
+
+    def host_buffer(self, size):
+        return np.full(size, 0xA5, np.uint8)
+
+    def lasting_buffer(self, size):
+        if size > self.free_memory():
+            raise GpuMemoryError("The pretend GPU has too little free memory.")
+        content, key = self.host_buffer(size), object()
+        self._sizes[key] = size
+        weakref.finalize(content, self._sizes.pop, key)
+        return Box(content)
+
+    def free_memory(self):
+        return max(self.capacity - sum(self._sizes.copy().values()), 0)
+
+    def release(self, *, host):
+        pass
+
+    @contextmanager
+    def working(self):
+        assert not hasattr(self._current, "faults")
+        self._current.faults = []
+        try:
+            yield
+            self.wait()
+        finally:
+            del self._current.faults
+
+    def empty(self, size):
+        assert hasattr(self._current, "faults")
+        return self.lasting_buffer(size)
+
+    def upload(self, array):
+        box = self.empty(array.nbytes)
+        box._content[:] = HOST.upload(array)
+        return box
+
+    def copy(self, pairs):
+        HOST.copy(opened(pairs))
+        faults, self._current.faults = self._current.faults, []
+        if faults:
+            raise faults[0]
+
+    def recast(self, grid, itemsize, markers=None):
+        result = self._now("recast", grid, itemsize, markers)
+        return result._replace(data=self.upload(result.data))
+
+    def same_bytes(self, pairs):
+        return self._now("same_bytes", pairs)
+
+    def encode_streams(self, values, valid):
+        runs, peaks = self._now("encode_streams", values, valid)
+        return [Runs(*map(self.upload, each)) for each in runs], peaks
+
+    def encode_sums(self, values, valid):
+        return Runs(*map(self.upload, self._now("encode_sums", values, valid)))
+
+    def total_fields(self, blocks, fields):
+        return self.upload(self._now("total_fields", blocks, fields))
+
+    def survey_lanes(self, values):
+        survey = self._now("survey_lanes", values)
+        return survey._replace(laws=self.upload(survey.laws), centres=self.upload(survey.centres))
+
+    def encode_compact(self, values, survey, table):
+        survey = survey._replace(laws=survey.laws._content, centres=survey.centres._content)
+        payload, lengths = self._now("encode_compact", values, survey, table)
+        return self.upload(payload), lengths
+
+    def weigh_frames(self, values, weights):
+        return self.upload(self._now("weigh_frames", values, weights))
+
+    def _now(self, name, *arguments):
+        self.wait()
+        return getattr(HOST, name)(*opened(arguments))
+
+
+def find(asked):
+    return [0] if asked == "boxed" or os.environ.get("QEM_DASK_TEST_BOXED") else []
+
+
+KIND = Kind(("boxed",), 5, find, BoxedKernels)

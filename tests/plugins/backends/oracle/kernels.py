@@ -1,0 +1,251 @@
+"""Every kernel that knows a format. Memory is the CPU backend's."""
+
+import numpy as np
+
+from qem_dask.backends.cpu.kernels import CpuKernels, as_array, block_runs
+from qem_dask.codecs import tables as rans
+from qem_dask.codecs.compact import LAWS, TOKENS
+from qem_dask.codecs.kernels import Block, DoesNotFitError, LaneSurvey, Runs
+from qem_dask.codecs.tables import LARGE_TILE, SMALL_TILE, tile_totals
+from qem_dask.support.memory import HostArray
+
+from . import compact
+
+
+class OracleKernels(CpuKernels):
+    def unpack(self, packed, counts):
+        frames = as_array(counts)
+        for index, (start, size, row) in enumerate(
+            zip(packed.starts, packed.sizes, packed.rows, strict=True)
+        ):
+            chunk = _Cursor(packed.data[start : start + size].tobytes())
+            try:
+                decoded = _unpack_frame(chunk, frames[row].nbytes, packed.block_bytes, frames.itemsize)
+            except ValueError:
+                raise packed.damage(index) from None
+            frames[row] = np.frombuffer(decoded, frames.dtype)
+
+    def recast(self, grid, itemsize, markers=None):
+        if (grid.itemsize, itemsize) != (4, 2):
+            return super().recast(grid, itemsize, markers)
+        frames, markers = as_array(grid), 0 if markers is None else markers
+        if not np.where(markers, frames == 0xFFFFFFFF, frames <= 0xFFFF).all():
+            raise DoesNotFitError
+        return grid._replace(data=self.upload(np.where(markers, 0, frames).astype(np.uint16)), itemsize=2)
+
+    def encode_streams(self, values, valid):
+        blocks = _in_blocks(as_array(values))
+        runs = [
+            _as_runs([encode_stream(stream.tolist()) for block in blocks for stream in block.T], np.uint32, 1)
+        ]
+        runs += [] if valid is None else [self.encode_sums(values, valid)]
+        return runs, np.stack([block.max(axis=0) for block in blocks])
+
+    def encode_sums(self, values, valid):
+        images = as_array(values).reshape(-1, *valid.shape) * valid
+        sums = np.hstack(
+            [tile_totals(images, tile).reshape(len(images), -1) for tile in (SMALL_TILE, LARGE_TILE)]
+        )
+        return _as_runs(
+            [pack_run(run.tolist()) for block in _in_blocks(sums) for run in block.T], np.uint64, 4
+        )
+
+    def survey_lanes(self, values):
+        laws, centres, tokens = zip(*map(compact.survey, as_array(values).T.tolist()), strict=True)
+        histograms = np.zeros((LAWS, TOKENS), np.uint32)
+        np.add.at(histograms, (np.array(laws)[:, None], np.array(tokens)), 1)
+        centres = np.array(centres, np.uint16).view(np.uint8)
+        return LaneSurvey(np.array(laws, np.uint8), centres, histograms, as_array(values).max(axis=0))
+
+    def encode_compact(self, values, survey, table):
+        lanes = zip(
+            as_array(values).T.tolist(),
+            survey.laws.tolist(),
+            survey.centres.view(np.uint16).tolist(),
+            strict=True,
+        )
+        streams = [compact.encode(lane, law, centre, _frequencies(table, law)) for lane, law, centre in lanes]
+        return np.frombuffer(b"".join(streams), np.uint8), np.array(list(map(len, streams)), np.uint32)
+
+    def decode_streams(self, blocks, lanes, values):
+        wanted, row = range(blocks[0].runs) if lanes is None else lanes.tolist(), 0
+        for block in blocks:
+            for column, lane in enumerate(wanted):
+                try:
+                    as_array(values)[row : row + block.frames, column] = _decode_lane(block, lane)
+                except ValueError:
+                    raise block.damage("stream", lane) from None
+            row += block.frames
+
+    decode_compact = decode_streams
+
+    def total_fields(self, blocks, fields):
+        totals = [np.zeros(block.frames, np.int64) for block in blocks]
+        for block, total in zip(blocks, totals, strict=True):
+            for field in fields.tolist():
+                try:
+                    total += unpack_run(*_run(block, field, np.uint64, 4), block.frames)
+                except ValueError:
+                    raise block.damage("spatial sum", field) from None
+        return self.upload(np.concatenate(totals))
+
+    def weigh_frames(self, values, weights):
+        return self.upload(as_array(values).astype(np.int64) @ weights.astype(np.int64).T)
+
+
+def _in_blocks(rows):
+    return np.split(rows, range(rans.BLOCK_FRAMES, len(rows), rans.BLOCK_FRAMES))
+
+
+def choose_rows(clipped_sums, frames):
+    """The row for streams of `frames` values, from their sums of min(value, ESCAPE)."""
+    return np.searchsorted(rans.lowest_means() * frames, clipped_sums << 32, side="right") - 1
+
+
+def encode_stream(values: list[int]) -> tuple[int, bytes]:
+    """The model and the bytes of one stream."""
+    if min(values) == max(values):
+        return (rans.CONSTANT, _uint16s(values[:1])) if values[0] else (rans.ZERO, b"")
+    row = int(choose_rows(np.minimum(values, rans.ESCAPE).sum(keepdims=True), len(values))[0])
+    choices = [(rans.RAW, _uint16s(values)), (row, _encode_rans(values, row))]
+    if max(values) <= rans.SPARSE_LARGEST:
+        entries = [at * rans.SPARSE_LARGEST + value - 1 for at, value in enumerate(values) if value]
+        choices.append((rans.SPARSE, _uint16s(entries)))
+    return min(choices, key=lambda choice: len(choice[1]))  # the earliest wins a tie
+
+
+def decode_stream(model: int, data: bytes, frames: int) -> list[int]:
+    if model < rans.ROWS:
+        return _decode_rans(_Cursor(data), model, frames)
+    words: list[int] = np.frombuffer(data, "<u2").tolist()
+    if model == rans.SPARSE:
+        found = {word // rans.SPARSE_LARGEST: word % rans.SPARSE_LARGEST + 1 for word in words}
+        _expect(len(found) == len(words) and list(found) == sorted(found) and max(found, default=0) < frames)
+        return [found.get(at, 0) for at in range(frames)]
+    _expect((model, len(words)) in ((rans.ZERO, 0), (rans.CONSTANT, 1), (rans.RAW, frames)))
+    return words if model == rans.RAW else (words or [0]) * frames
+
+
+def pack_run(sums: list[int]) -> tuple[int, bytes]:
+    """The width and the words of one run of sums."""
+    width = max(sums).bit_length()
+    bits = sum(value << at * width for at, value in enumerate(sums))
+    return width, bits.to_bytes(4 * -(-len(sums) * width // 32), "little")
+
+
+def unpack_run(width: int, words: bytes, frames: int) -> list[int]:
+    _expect(width <= 32 and len(words) == 4 * -(-frames * width // 32))
+    bits = int.from_bytes(words, "little")
+    return [bits >> at * width & (1 << width) - 1 for at in range(frames)]
+
+
+def _expect(condition: bool) -> None:
+    if not condition:
+        raise ValueError("damaged")
+
+
+class _Cursor:
+    def __init__(self, data: bytes) -> None:
+        self._data, self.left = data, len(data)
+
+    def take(self, size: int) -> bytes:
+        _expect(size <= self.left)
+        start = len(self._data) - self.left
+        self.left -= size
+        return self._data[start : start + size]
+
+    def little(self, size: int) -> int:
+        return int.from_bytes(self.take(size), "little")
+
+    def big(self, size: int) -> int:
+        return int.from_bytes(self.take(size), "big")
+
+
+def _uint16s(values: list[int]) -> bytes:
+    return np.array(values, "<u2").tobytes()
+
+
+def _as_runs(coded: list[tuple[int, bytes]], boundary: type[np.uint32 | np.uint64], unit: int) -> Runs:
+    tags, parts = zip(*coded, strict=True)
+    boundaries = np.cumsum([0, *(len(part) // unit for part in parts)]).astype(boundary).view(np.uint8)
+    return Runs(np.frombuffer(b"".join(parts), np.uint8), boundaries, np.array(tags, np.uint8))
+
+
+def _run(block: Block, index: int, boundary: type[np.uint32 | np.uint64], unit: int) -> tuple[int, bytes]:
+    data, boundaries, tags = block_runs(block, np.dtype(boundary).itemsize)
+    start, stop = (unit * int(at) for at in boundaries.view(boundary)[index : index + 2])
+    _expect(start <= stop <= data.size)
+    return int(tags[index]), data[start:stop].tobytes()
+
+
+def _decode_lane(block: Block, lane: int) -> list[int]:
+    tag, data = _run(block, lane, np.uint32, 1)
+    if block.table is None:
+        return decode_stream(tag, data, block.frames)
+    return compact.decode(data, tag, _frequencies(block.table, tag), block.frames)
+
+
+def _frequencies(law_table: HostArray, law: int) -> list[int]:
+    return [int(entry) & 0xFFFF for entry in law_table.view(np.uint32).reshape(LAWS, TOKENS)[law]]
+
+
+def _encode_rans(values: list[int], row: int) -> bytes:
+    frequencies, starts = rans.frequencies()[row].tolist(), rans.starts()[row].tolist()
+    state, stack = rans.LOWEST_STATE, bytearray()
+    for value in reversed(values):
+        symbol = min(value, rans.ESCAPE)
+        if symbol == rans.ESCAPE:
+            stack += value.to_bytes(2, "big")
+        while state >= 2**21 * frequencies[symbol]:
+            state, byte = divmod(state, 256)
+            stack.append(byte)
+        quotient, remainder = divmod(state, frequencies[symbol])
+        state = rans.SLOTS * quotient + remainder + starts[symbol]
+    return state.to_bytes(4, "little") + stack[::-1]
+
+
+def _decode_rans(stream: _Cursor, row: int, frames: int) -> list[int]:
+    frequencies, starts = rans.frequencies()[row].tolist(), rans.starts()[row].tolist()
+    symbols = rans.slot_symbols()[row].tolist()
+    state, values = stream.little(4), []
+    _expect(rans.LOWEST_STATE <= state < 2**31)
+    for _ in range(frames):
+        quotient, slot = divmod(state, rans.SLOTS)
+        symbol = symbols[slot]
+        state = frequencies[symbol] * quotient + slot - starts[symbol]
+        while state < rans.LOWEST_STATE:
+            state = 256 * state + stream.little(1)
+        values.append(stream.little(2) if symbol == rans.ESCAPE else symbol)
+    _expect(state == rans.LOWEST_STATE and not stream.left)
+    return values
+
+
+def _unpack_frame(chunk: _Cursor, frame_bytes: int, block_bytes: int, element_bytes: int) -> bytes:
+    _expect((chunk.big(8), chunk.big(4)) == (frame_bytes, block_bytes))
+    leftover = frame_bytes % (8 * element_bytes)
+    frame = b""
+    while size := min(block_bytes, frame_bytes - leftover - len(frame)):
+        planes = np.frombuffer(_decompress(_Cursor(chunk.take(chunk.big(4))), size), np.uint8)
+        bits = np.unpackbits(planes.reshape(8 * element_bytes, -1), axis=1, bitorder="little")
+        frame += np.packbits(bits.T, axis=1, bitorder="little").tobytes()
+    return frame + chunk.take(leftover)
+
+
+def _decompress(block: _Cursor, size: int) -> bytes:
+    def length(nibble: int) -> int:
+        more = 255 if nibble == 15 else 0
+        while more == 255:
+            more = block.little(1)
+            nibble += more
+        return nibble
+
+    output = bytearray()
+    while True:
+        token = block.little(1)
+        output += block.take(length(token >> 4))
+        if not block.left:
+            _expect(len(output) == size)
+            return bytes(output)
+        distance, match = block.little(2), length(token & 15) + 4
+        _expect(0 < distance <= len(output) and len(output) + match <= size)
+        output += (output[-distance:] * -(-match // distance))[:match]

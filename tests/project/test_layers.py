@@ -1,0 +1,52 @@
+"""The layers that docs/architecture.md lists are a rule."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+# The layer from which on a library may be imported.
+FIRST_USER = {
+    "h5py": "sources",
+    "hdf5plugin": "sources",
+    "cupy": "backends",
+    "distributed": "cluster",
+    "typer": "cli",
+}
+
+
+def ranks():
+    section = (ROOT / "docs/architecture.md").read_text().split("## Layers")[1].split("\n## ")[0]
+    rows = [
+        re.findall(r"`(\w+)`", line.split("|")[1]) for line in section.splitlines() if line.startswith("| `")
+    ]
+    return {name: rank for rank, names in enumerate(rows) for name in names}
+
+
+def imports():
+    """The top-level part of the package that imports, and the dotted name that it imports."""
+    for path in sorted((ROOT / "qem_dask").rglob("*.py")):
+        part = path.relative_to(ROOT / "qem_dask").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())) if not part.startswith("__") else ():
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from ((part, (prefix + alias.name).split(".")) for alias in node.names)
+
+
+def test_each_layer_imports_only_from_itself_and_those_before():
+    rank = ranks()
+    needed = (
+        (part, name[1] if name[0] == "qem_dask" and name[1:] else FIRST_USER.get(name[0]))
+        for part, name in imports()
+    )
+    assert {(part, other) for part, other in needed if other and rank[other] > rank[part]} == set()
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys, qem_dask.cli; print(*{'numpy', 'dask', 'h5py', 'cupy'} & set(sys.modules))"
+    assert (
+        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+        == "\n"
+    )

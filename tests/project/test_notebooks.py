@@ -1,0 +1,47 @@
+"""The notebooks run in a real kernel, which also shows what a notebook's user sees."""
+
+from pathlib import Path
+
+import pytest
+
+nbformat = pytest.importorskip("nbformat")
+nbclient = pytest.importorskip("nbclient")
+
+NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
+
+
+def outputs_of(name, folder):
+    notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4)
+    nbclient.execute(notebook, cwd=str(folder), timeout=120)
+    assert not list(folder.iterdir())
+    return [output for cell in notebook.cells for output in cell.get("outputs", ())]
+
+
+def shown(outputs, kind):
+    return [output.data[kind] for output in outputs if kind in output.get("data", ())]
+
+
+@pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
+def test_stored_without_outputs(path):
+    notebook = nbformat.read(path, as_version=4)
+    nbformat.validate(notebook)
+    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
+
+
+def test_convert_and_verify(tmp_path):
+    outputs = outputs_of("convert_and_verify", tmp_path)
+
+    text = "\n".join(shown(outputs, "text/plain") + [output.get("text", "") for output in outputs])
+    assert "'http://127.0.0.1:" in text
+    assert "verified: all 21,233,664 counts equal the source's" in text
+    assert "damaged.qem is damaged" in text
+    bars = [html for html in shown(outputs, "text/html") if "Verifying" in html]
+    assert len(bars) == 2  # one for each call, updated in place
+    assert all("100%" in bar and "0:00:00" in bar for bar in bars)
+
+
+def test_explore_a_scan(tmp_path):
+    outputs = outputs_of("explore_a_scan", tmp_path)
+
+    assert len(shown(outputs, "image/png")) == 3
+    assert any("<strong>bright.qem</strong>" in html for html in shown(outputs, "text/html"))
