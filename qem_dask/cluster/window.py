@@ -27,7 +27,7 @@ from qem_dask.cluster.crew import POLL_SECONDS, Crew
 from qem_dask.cluster.worker import Outcome
 from qem_dask.errors import OutputError, SourceUnreadableError, WorkerError
 from qem_dask.support.fields import Json
-from qem_dask.support.memory import available_memory
+from qem_dask.support.memory import MIB, available_memory
 from qem_dask.support.text import listed, reason
 from qem_dask.support.timeline import record
 
@@ -201,7 +201,9 @@ class Window:
                     if call.brief:
                         self._kept.add(futures[0])
                         outcome = outcome._replace(value=(outcome.value, futures.pop(0)))
-                self._release(futures)
+                # After any message Dask waits 10 ms, which would hold up a small job's next step.
+                is_small = self._cluster.embedded and call.result_bytes < MIB
+                asyncio.get_running_loop().call_later(0.02 if is_small else 0, self._release, futures)
                 if not (address and isinstance(outcome.error, _WORKERS_FAULT)) or len(failures) == _RETRIES:
                     return outcome
                 failures.append(outcome)

@@ -155,7 +155,7 @@ def test_results_can_stay_on_the_gpu(gpu, converted):
         qem_dask.load(copy, backend="cpu"),
     ):
         frames = scan.frames([(22, 1), (0, 3), (9, 9)], device=True)
-        assert isinstance(frames, gpu.xp.ndarray)
+        assert type(frames).__module__.startswith("cupy")
         assert_equal(frames.get(), data[[22, 0, 9], [1, 3, 9]])
         for key in (..., np.s_[3:20:4, ::-9, 8:10], np.s_[:, [4, 1], :, 3]):
             assert_equal(scan.read(key, device=True).get(), data[key])
@@ -288,18 +288,26 @@ def test_a_failed_load_frees_its_memory_and_a_retry_works(
 ):
     path, data = several_blocks
     path = path if kind == ".qem" else write_acquisition(tmp_path / "source", data)
-    hold, kept, calls = backend.hold, [], iter(range(99))
+    hold, allocate, kept, calls = backend.hold, backend._kernels.lasting_buffer, [], iter(range(99))
 
     def failing(*arguments, **options):
         held = hold(*arguments, **options)
-        memory = getattr(held.data, "_owner", None) or getattr(held.data, "_content", held.data)
-        kept.append(weakref.ref(memory if getattr(memory, "base", None) is None else memory.base))
+        if backend_name == "cpu":  # there a file's bytes stay where they were read to
+            kept.append(weakref.ref(held.data if held.data.base is None else held.data.base))
         if next(calls) == 2:
             raise failure
         return held
 
+    def tracked(size):
+        buffer = allocate(size)
+        if backend_name == "cuda":  # CuPy's own object takes no weak reference
+            buffer._owner = np.array([buffer._owner], object)
+        kept.append(weakref.ref(getattr(buffer, "_owner", getattr(buffer, "_content", buffer))))
+        return buffer
+
     with monkeypatch.context() as patch:
         patch.setattr(backend, "hold", failing)
+        patch.setattr(backend._kernels, "lasting_buffer", tracked)
         with pytest.raises(failure) as kept_as_in_a_notebook:
             qem_dask.load(path, backend=backend_name)
     assert kept_as_in_a_notebook.tb

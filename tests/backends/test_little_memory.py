@@ -1,5 +1,7 @@
 """Memory follows what is there."""
 
+import os
+
 import numpy as np
 import pytest
 from acquisitions import poisson, write_acquisition
@@ -65,6 +67,7 @@ def test_a_loaded_scan_outlasts_others_taking_the_rest_of_the_gpu(pretend_gpu, c
         assert np.array_equal(scan[3, 4], DATA[3, 4])
 
 
+@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="it fills the GPU, so it must run alone")
 def test_a_real_gpu_that_others_have_filled(gpu, copy):
     import cupy
 
