@@ -25,7 +25,7 @@ __path__ = _extend_path(__path__, __name__)
 
 if _TYPE_CHECKING:
     from qem_dask.api.converting import conversion_graph, convert, validate, verification_graph, verify
-    from qem_dask.api.exporting import export, preview
+    from qem_dask.api.exporting import export, preview, restore
     from qem_dask.api.opening import file_reader, info, load, open
     from qem_dask.exports.simulation import simulate
     from qem_dask.format.calibration import Calibration
@@ -41,7 +41,7 @@ if _TYPE_CHECKING:
 # Imported on first use, so that --help does not wait for Dask, h5py and NumPy.
 _MODULES = {
     "api.converting": ("conversion_graph", "convert", "validate", "verification_graph", "verify"),
-    "api.exporting": ("export", "preview"),
+    "api.exporting": ("export", "preview", "restore"),
     "api.opening": ("file_reader", "info", "load", "open"),
     "format.calibration": ("Calibration",),
     "reports": ("BatchReport", "ConversionReport", "ExportReport", "ValidationReport", "VerificationReport"),
@@ -74,6 +74,7 @@ __all__ = [
     "load",
     "open",
     "preview",
+    "restore",
     "simulate",
     "validate",
     "verification_graph",

@@ -21,6 +21,10 @@ class MismatchError(QemError):
     """A .qem file does not hold what its source holds."""
 
 
+class EmbeddedMismatchError(MismatchError):
+    """A file that a .qem embeds is not the source's. Its counts may still be."""
+
+
 class OutputError(QemError):
     """An output cannot be written or published."""
 

@@ -190,11 +190,14 @@ class ExportReport(_Report):
     seconds: float
     verified: bool = False
     counts_compared: int = 0
+    lacks: tuple[str, ...] = ()  # what restored files do not have of their originals
 
     def _lines(self) -> list[str]:
         lines = [
             f"Wrote {self.output}: {self.format}, {size_text(self.output_bytes)}, in {self.seconds:.2f} s"
         ]
         if self.counts_compared:
-            return [*lines, f"  verified: all {self.counts_compared:,} counts equal the source's"]
-        return [*lines, "  verified: it reads back as written"] if self.verified else lines
+            lines.append(f"  verified: all {self.counts_compared:,} counts equal the source's")
+        elif self.verified:
+            lines.append("  verified: it reads back as written")
+        return lines + (["  The files lack:", *(f"    {what}" for what in self.lacks)] if self.lacks else [])

@@ -180,3 +180,14 @@ def break_encoding(error):
         raise error
 
     replace(Backend, "encode", encode)
+
+
+def log_drops(log):
+    drop = system.drop_cached
+
+    def logged(descriptor, *stretch):
+        with log.open("a") as file:
+            file.write(f"drop {os.fstat(descriptor).st_ino} {os.getpid()}\n")
+        drop(descriptor, *stretch)
+
+    replace(system, "drop_cached", logged)

@@ -1,5 +1,7 @@
 """Sources in layouts other than the legacy sharded one, and the checks that their tests share."""
 
+from tempfile import TemporaryDirectory
+
 import h5py
 import hdf5plugin
 import numpy as np
@@ -104,8 +106,11 @@ def write_nxem_companion(master, rows, columns, fields=()):
     return edit(path, {f"electron_microscope/{key}": value for key, value in fields.items()})
 
 
-def assert_converts(source, expected, *, keep=(), out=None, backend="cpu", **options):
-    """The copy holds `expected` bit for bit, and `convert`, `verify` and the header name the same files."""
+def assert_converts(source, expected, *, keep=(), out=None, backend="cpu", restores=True, **options):
+    """The copy holds `expected` bit for bit, and `convert`, `verify` and the header name the same files.
+
+    It also gives its source back.
+    """
     report = qem_dask.convert(source, out, verify=True, overwrite=True, backend=backend, **options)
     scan = qem_dask.open(report.output, backend="cpu")
     assert (scan.shape, scan.dtype) == (expected.shape, expected.dtype.newbyteorder("="))
@@ -115,6 +120,11 @@ def assert_converts(source, expected, *, keep=(), out=None, backend="cpu", **opt
         assert sorted(path.name for path in verdict.must_keep) == sorted(keep), verdict.left_out
         assert verdict.complete == (not keep)
     assert qem_dask.info(report.output)["complete"] == (not keep)
+    if restores and backend == "cpu" and report.source:
+        with TemporaryDirectory() as folder:
+            restored = qem_dask.restore(report.output, folder)
+            assert (restored.output.name, restored.counts_compared) == (source.name, expected.size)
+            assert restored.lacks == report.left_out
     return report
 
 

@@ -20,7 +20,6 @@ from qem_dask.pipeline import folders, graphs
 from qem_dask.pipeline.convert import convert_source
 from qem_dask.pipeline.existing import clear_abandoned_claim, existing_report, was_just_published
 from qem_dask.pipeline.output import Output
-from qem_dask.pipeline.partial import flush_and_drop
 from qem_dask.pipeline.plan import Options
 from qem_dask.pipeline.verify import validate_file, verify_file
 from qem_dask.reports import BatchReport, ConversionReport, ValidationReport, VerificationReport
@@ -132,12 +131,10 @@ def verify(
     """
     path = as_path(qem)
     opened = _source_of(path, source, client, dataset, channel)
-    if not from_cache:
-        flush_and_drop(path)
     with start_run(
         backend=backend, client=client, scheduler=scheduler, progress=progress, local=opened.reader.is_local
     ) as run:
-        return verify_file(run, path, opened, via_hdf5=via_hdf5)
+        return verify_file(run, path, opened, via_hdf5=via_hdf5, from_cache=from_cache)
 
 
 def validate(

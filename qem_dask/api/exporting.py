@@ -1,13 +1,15 @@
-"""export and preview."""
+"""export, restore and preview."""
 
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from qem_dask.api import opening
 from qem_dask.cluster.run import start_run
 from qem_dask.errors import OutputError, UsageError
-from qem_dask.exports.restoring import ARCHIVE_ENDING, embedded_archive
+from qem_dask.exports.embedded import ARCHIVE_ENDING, embedded_archive
+from qem_dask.exports.restoring import restore_files
 from qem_dask.exports.streaming import Export
 from qem_dask.exports.zarr_array import choose_format
 from qem_dask.pipeline.convert import save_source
@@ -17,6 +19,7 @@ from qem_dask.pipeline.plan import Options
 from qem_dask.reports import ExportReport
 from qem_dask.sources.hdf5.layouts import MASTER_ENDING
 from qem_dask.sources.options import PathLike, ScanShapeLike, as_path
+from qem_dask.sources.qem import open_header
 from qem_dask.support.text import listed, warn_user
 
 _FORMATS = {
@@ -95,6 +98,26 @@ def export(
         verified=verify,
         counts_compared=compared,
     )
+
+
+def restore(
+    qem: PathLike,
+    folder: PathLike,
+    *,
+    backend: str = "auto",
+    client: Any = None,
+    scheduler: str | None = None,
+    progress: bool = True,
+) -> ExportReport:
+    """Give back the files that a .qem was converted from, under their own names, and verify them.
+
+    Nothing in `folder` is replaced. The report's `output` is the master, and `lacks` says what is missing.
+    """
+    started, path = time.perf_counter(), as_path(qem)
+    header = open_header(path)
+    with start_run(backend=backend, client=client, scheduler=scheduler, progress=progress) as run:
+        report = restore_files(run, path, header, as_path(folder))
+    return replace(report, seconds=time.perf_counter() - started)
 
 
 def preview(

@@ -200,6 +200,21 @@ def export(
 
 
 @app.command()
+def restore(
+    context: typer.Context,
+    qem: Annotated[str, Argument(metavar="QEM")],
+    folder: Annotated[str, Argument(metavar="FOLDER")],
+    backend: options.Backend = "auto",
+    scheduler: options.Scheduler = None,
+    as_json: options.Json = False,
+) -> None:
+    """Give back the files that a .qem was converted from, under their own names."""
+    with reporting(as_json):
+        report = qem_dask.restore(**_keywords(context))
+    show(report, as_json)
+
+
+@app.command()
 def preview(
     context: typer.Context,
     path: Annotated[str, Argument(metavar="PATH")],

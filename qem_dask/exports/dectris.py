@@ -32,21 +32,28 @@ def companion_names(master: Path) -> tuple[str, str]:
 
 
 @contextmanager
-def publishing(master: Output, others: Sequence[str]) -> Iterator[Path]:
-    """Yields a folder to write the files in. The master is published last, so it implies the rest."""
-    outputs = [*(Output(master.path.with_name(name)) for name in others), Output(master.path)]
+def publishing(master: Output, others: Sequence[str], master_name: str = "") -> Iterator[Path]:
+    """Yields a folder to write the files in. The master is published last, so it implies the rest.
+
+    Names may lead into folders below the one that holds `master`.
+    """
+    names = [*others, master_name or master.path.name]
     # Another scan's companion would be taken for this one's, and could reorder its frames.
-    for name in (master.path.name, *others, *companion_names(master.path)):
-        Output(master.path.with_name(name)).check([], replaceable=False)
+    beside = [str(Path(names[-1]).with_name(name)) for name in companion_names(Path(names[-1]))]
+    for path in (master.path.parent / name for name in (names[-1], *others, *beside)):
+        if path.parent == master.path.parent or path.parent.exists():
+            Output(path).check([], replaceable=False)
     staging, published = master.partial_path(new_token()), []
     try:
         with master.writing():
             staging.mkdir()
             yield staging
-        for output in outputs:
+        for name in names:
+            output = Output(master.path.parent / name)
             with master.syncing():
-                system.sync_path(staging / output.path.name)
-            output.publish(staging / output.path.name)
+                system.sync_path(staging / name)
+                output.path.parent.mkdir(parents=True, exist_ok=True)
+            output.publish(staging / name)
             published.append(output.path)
         published.clear()
     finally:
@@ -55,10 +62,10 @@ def publishing(master: Output, others: Sequence[str]) -> Iterator[Path]:
 
 
 @contextmanager
-def _new_file(path: Path) -> Iterator[h5py.File]:
+def writing_hdf5(path: Path, mode: str = "w") -> Iterator[h5py.File]:
     """A failed write becomes one plain OSError. HDF5's own is a dump, and closing then fails too."""
     try:
-        file = h5py.File(path, "w", locking=False)
+        file = h5py.File(path, mode, locking=False)
         try:
             yield file
         except BaseException:
@@ -75,11 +82,24 @@ def _new_file(path: Path) -> Iterator[h5py.File]:
         raise
 
 
-def _new_frames(
-    file: h5py.File, frames: int, detector: tuple[int, ...], dtype: np.dtype[Any]
+def new_frames(
+    file: h5py.File, shape: tuple[int, ...], dtype: np.dtype[Any], name: str = DATA
 ) -> h5py.Dataset:
-    shape = {"shape": (frames, *detector), "maxshape": (None, *detector), "chunks": (1, *detector)}
-    return file.create_dataset(DATA, dtype=dtype, **shape, **hdf5plugin.Bitshuffle(cname="lz4"))
+    layout = {
+        "shape": shape,
+        "maxshape": (None, *shape[1:]),
+        "chunks": (*[1] * (len(shape) - 2), *shape[-2:]),
+    }
+    return file.create_dataset(name, dtype=dtype, **layout, **hdf5plugin.Bitshuffle(cname="lz4"))
+
+
+def new_shard(
+    file: h5py.File, frames: range, shape: tuple[int, ...], dtype: np.dtype[Any], name: str = DATA
+) -> h5py.Dataset:
+    dataset = new_frames(file, shape, dtype, name)
+    dataset.attrs.update(image_nr_low=np.uint64(frames.start + 1), image_nr_high=np.uint64(frames.stop))
+    _mark_classes(file)
+    return dataset
 
 
 def write_shards(
@@ -91,12 +111,8 @@ def write_shards(
     chunks: Iterator[bytes],
 ) -> None:
     for name, frames in zip(names, shards, strict=True):
-        with _new_file(folder / name) as file:
-            dataset = _new_frames(file, len(frames), detector, dtype)
-            dataset.attrs.update(
-                image_nr_low=np.uint64(frames.start + 1), image_nr_high=np.uint64(frames.stop)
-            )
-            _mark_classes(file)
+        with writing_hdf5(folder / name) as file:
+            dataset = new_shard(file, frames, (len(frames), *detector), dtype)
             for slot in range(len(frames)):
                 dataset.id.write_direct_chunk((slot, 0, 0), next(chunks))
 
@@ -104,7 +120,7 @@ def write_shards(
 def compress_frames(frames: HostArray) -> list[bytes]:
     """The chunk that a shard would hold for each frame."""
     with h5py.File(io.BytesIO(), "w") as file:
-        dataset = _new_frames(file, len(frames), frames.shape[1:], frames.dtype)
+        dataset = new_frames(file, frames.shape, frames.dtype)
         dataset[...] = frames
         file.flush()
         chunks = [dataset.id.read_direct_chunk((slot, 0, 0)) for slot in range(len(frames))]
@@ -157,4 +173,5 @@ def write_companion(path: Path, raster: tuple[int, ...], settings: Mapping[str, 
 
 def _mark_classes(file: h5py.File) -> None:
     for name, kind in (("entry", "NXentry"), ("entry/data", "NXdata")):
-        file[name].attrs.setdefault("NX_class", np.bytes_(kind))
+        if name in file:
+            file[name].attrs.setdefault("NX_class", np.bytes_(kind))

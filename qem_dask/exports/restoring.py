@@ -1,161 +1,319 @@
-"""Giving back the files that a header embeds: as the master and companions of an export, or in a zip."""
+"""Giving back the files that a .qem was converted from.
+
+They are first written without their frames. Planning then says where each frame belongs, as it did when
+they were converted, and the result is verified as any source would be.
+"""
 
 import io
 import math
-import zipfile
-from collections.abc import Sequence
+import os
+import posixpath
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import h5py
 import numpy as np
 
-from qem_dask.codecs.base import Shape
-from qem_dask.errors import UsageError, damaged
+from qem_dask.cluster.run import Run
+from qem_dask.errors import OutputError, SourceError, UsageError, damaged
 from qem_dask.exports import dectris
-from qem_dask.format.calibration import Calibration, read_calibration
-from qem_dask.format.document import Description
-from qem_dask.format.embedded import embedded_files, unpacked_files
-from qem_dask.sources.hdf5.instrument import NXEM_GROUP, NXEM_LINK, NXEM_SIZES, STEM_SIZES, read_companion
-from qem_dask.sources.hdf5.inventory import walk, whole_number
-from qem_dask.sources.hdf5.layouts import DETECTOR, NXEM_ENDING
-from qem_dask.sources.hdf5.opening import HDF5_ERRORS
-from qem_dask.support.fields import FormatError
-from qem_dask.support.memory import Mask
-from qem_dask.support.text import harmless
+from qem_dask.exports.streaming import Export
+from qem_dask.format.header import Header
+from qem_dask.pipeline.folders import make_folder
+from qem_dask.pipeline.output import Output
+from qem_dask.pipeline.partial import FromStorage
+from qem_dask.pipeline.verify import verify_file
+from qem_dask.reports import ExportReport
+from qem_dask.sources import open_source
+from qem_dask.sources.arrays import write_slots
+from qem_dask.sources.encoded import EncodedSource
+from qem_dask.sources.hdf5.discovery import discover
+from qem_dask.sources.hdf5.inventory import take_inventory, walk
+from qem_dask.sources.hdf5.layouts import DATA, find_layout
+from qem_dask.sources.hdf5.leftovers import shard_skeletons
+from qem_dask.sources.hdf5.opening import open_hdf5
+from qem_dask.sources.hdf5.shards import Shard
+from qem_dask.sources.hdf5.skeleton import set_own_values
+from qem_dask.sources.hdf5.virtual import UnsupportedMappingError, selected_slots
+from qem_dask.sources.options import Selection, recorded_selection
+from qem_dask.sources.qem import qem_source
+from qem_dask.sources.source import SourceFile
+from qem_dask.support.fields import Json, is_positive, naming_damage
+from qem_dask.support.memory import HostArray, split_range
+from qem_dask.support.text import reason
 
-ARCHIVE_ENDING = "_embedded.zip"
-
-
-class Restored:
-    """Names inside the .qem are never used as paths: every file is named after the new master."""
-
-    def __init__(self, description: Description, name: str, master: Path) -> None:
-        self._scientific, self._master_name = description.scientific, master.name
-        self._calibration = read_calibration(self._scientific)
-        self._nxem_name, self._stem_name = dectris.companion_names(master)
-        self._master = b""
-        self._companions: dict[str, bytes] = {}
-        self.unused: list[str] = []  # embedded files that have no place in an acquisition
-        try:
-            for file in embedded_files(description.metadata):
-                if file.role == "companion":
-                    self._add_companion(file.name, file.content())
-                elif self._scientific.get("source_format") != "hdf5":  # a generic file is no master
-                    self._master = file.content()
-                else:
-                    self.unused.append(file.name)
-        except FormatError as error:
-            raise damaged(name, error) from None
-
-    @property
-    def companion_names(self) -> list[str]:
-        return list(self._companions) or [self._stem_name]
-
-    def write(
-        self, folder: Path, shards: Sequence[str], shape: Shape, dtype: np.dtype[Any], valid: Mask
-    ) -> None:
-        buffer, dwell_time_us = self._emptied_master(), self._calibration.dwell_time_us
-        with h5py.File(buffer, "r+" if buffer.getvalue() else "w") as file:
-            dectris.describe_detector(file, shape, dtype, valid)
-            dectris.link_shards(file, shards)
-            file.attrs["scan_shape"] = shape[:2]
-            if self._nxem_name in self._companions:
-                file[NXEM_LINK] = h5py.ExternalLink(self._nxem_name, f"/{NXEM_GROUP}")
-            if dwell_time_us and f"{DETECTOR}/count_time" not in file:
-                file[f"{DETECTOR}/count_time"] = dwell_time_us / 1e6
-        (folder / self._master_name).write_bytes(buffer.getvalue())
-
-        for name, content in self._companions.items():
-            (folder / name).write_bytes(self._resized(content, shape))
-        if not self._companions:
-            dectris.write_companion(folder / self._stem_name, shape[:2], _settings(self._calibration))
-
-    def is_serpentine(self, folder: Path, shape: Shape) -> bool:
-        """What a reader will conclude from the files written in `folder`."""
-        first = self._nxem_name if self._nxem_name in self._companions else self._stem_name
-        return read_companion(folder / first).reverses_rows_of(shape[:2])
-
-    def lost_calibration(self, found: Calibration) -> list[str]:
-        """The quantities that a reader of the finished acquisition misses, or finds otherwise."""
-        return [
-            name
-            for name, value in self._calibration.known().items()
-            if not np.allclose(found.known().get(name, math.nan), value, rtol=1e-9, atol=0)
-        ]
-
-    def _add_companion(self, old_name: str, content: bytes) -> None:
-        is_nxem = old_name.endswith(NXEM_ENDING) or _holds_nxem(content)
-        name = self._nxem_name if is_nxem else self._stem_name
-        if name in self._companions:
-            name = f"{name.removesuffix('.h5')}_{len(self._companions)}.h5"
-        self._companions[name] = content
-
-    def _emptied_master(self) -> io.BytesIO:
-        """The embedded master without its frames and its links to the old files, or nothing."""
-        buffer = io.BytesIO(self._master)
-        try:
-            with h5py.File(buffer, "r+") as file:
-                links = [path for path, item in walk(file) if isinstance(item, h5py.ExternalLink)]
-                for path in links:
-                    del file[path]
-                file.pop("entry/data", None)
-        except HDF5_ERRORS:
-            return io.BytesIO()
-        return buffer
-
-    def _resized(self, companion: bytes, shape: Shape) -> bytes:
-        """Unchanged, unless it describes this scan with another shape, as that of an aborted run does."""
-        fields = self._scientific.get("source_metadata", {})
-        stale = {
-            key: shape[axis]
-            for sizes in (STEM_SIZES, NXEM_SIZES)
-            for axis, key in enumerate(sizes)
-            if whole_number(fields, key) not in (None, shape[axis])
-        }
-        buffer = io.BytesIO(companion)
-        try:
-            with h5py.File(buffer, "r+") as file:
-                own = {key: size for key, size in stale.items() if key.partition("@")[0] in file}
-                for key, size in own.items():
-                    path, _, attribute = key.partition("@")
-                    holder, name = (file[path].attrs, attribute) if attribute else (file, path)
-                    holder[name] = np.full(np.shape(holder.pop(name)), size)
-        except HDF5_ERRORS:  # it was embedded unread
-            return companion
-        return buffer.getvalue() if own else companion
+_MALFORMED = (KeyError, IndexError, ValueError, TypeError, RuntimeError, UnsupportedMappingError)
+_ARRAY_TEXT = re.compile(r"\w+ array of shape (\d+(?:x\d+){2,3})")
 
 
-def _holds_nxem(content: bytes) -> bool:
+def restore_files(run: Run, path: Path, header: Header, folder: Path) -> ExportReport:
+    copy, selection = qem_source(path, header), recorded_selection(header, path)
+    files = _Files(copy)
+    make_folder(folder)
+    *others, master = places = files.places()
+    output = Output(folder / posixpath.basename(master))
+    with dectris.publishing(output, others, master) as staging:
+        with _explaining(path):
+            files.write(staging, places, selection)
+            shards = _shards_of(staging / master, selection, staging)
+        was_serpentine = any(
+            each["operation"] == "serpentine_to_raster" for each in copy.scientific["processing"]
+        )
+        with Export(run, copy, output, verify=True).frames(
+            copy.shape[1] if was_serpentine else None
+        ) as stretches:
+            for frames, values in stretches:
+                _write_frames(shards, frames, values)
+        with _explaining(path):
+            restored = open_source(staging / master, selection)
+        FromStorage([file.path for file in restored.files], run.warn)
+        verdict = verify_file(run, path, restored)
+    paths = tuple(folder / name for name in (master, *others))
+    return ExportReport(
+        source=path,
+        output=paths[0],
+        format="source-files",
+        files=paths,
+        output_bytes=sum(each.stat().st_size for each in paths),
+        seconds=0,
+        verified=True,
+        counts_compared=verdict.counts_compared,
+        lacks=(*(header.origin.left_out if header.origin else ()), *files.lacks),
+    )
+
+
+@contextmanager
+def _explaining(path: Path) -> Iterator[None]:
     try:
-        with h5py.File(io.BytesIO(content), "r") as file:
-            return NXEM_GROUP in file
-    except HDF5_ERRORS:
-        return False
+        yield
+    except (SourceError, *_MALFORMED) as error:
+        raise SourceError(
+            f"{path} does not say enough about its source's files to restore them. "
+            f"Export its counts as _master.h5, .zarr or .npy instead. The cause: {reason(error)}"
+        ) from None
 
 
-def _settings(calibration: Calibration) -> dict[str, float]:
-    """In a companion's units: V, m and nm."""
-    step = calibration.scan_sampling_a
-    settings = {
-        "High Tension": (calibration.voltage_kv or 0) * 1e3,
-        "Camera Length": (calibration.camera_length_mm or 0) / 1e3,
-        "Pixel Size": step[0] / 10 if step and step[0] == step[1] else 0,
-    }
-    return {name: value for name, value in settings.items() if value}
+class _Files:
+    """What a header holds of its source's files, by their names as seen from the master's folder."""
 
-
-def embedded_archive(description: Description, path: str) -> bytes:
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
-        for file, content in unpacked_files(description.metadata, path):
-            # A name from a header must not lead out of the folder that the archive is unpacked in.
-            name = PureWindowsPath(harmless(file.name)).name.lstrip(".")[-200:] or file.role
-            name = f"without_frames_{name}" if file.role == "skeleton" else name
-            taken = archive.namelist()
-            archive.writestr(f"{len(taken)}_{name}" if name in taken else name, content)
-        if not archive.namelist():
+    def __init__(self, copy: EncodedSource) -> None:
+        self._copy, self.lacks = copy, list[str]()
+        self._contents: dict[str, bytes | None] = {}  # None for a shard that has no skeleton
+        self._own: dict[str, Json] = {}
+        listed_files = copy.description.metadata.get("source_files")
+        names = (
+            [str(each.get("name")) for each in listed_files if isinstance(each, dict)]
+            if isinstance(listed_files, list)
+            else []
+        )
+        self._master = None
+        for file, content in copy.description.unpacked(copy.name):
+            if file.role == "shards":
+                with naming_damage(copy.name):
+                    for name, skeleton, own in shard_skeletons(content):
+                        self._contents[name], self._own[name] = skeleton, own
+            elif file.role == "companion":
+                self._contents[
+                    next(
+                        (name for name in reversed(names) if posixpath.basename(name) == file.name), file.name
+                    )
+                ] = content
+            else:
+                self._master, self._is_skeleton = (file.name, content), file.role == "skeleton"
+        if self._master is None:
             raise UsageError(
-                f"{path} embeds no source files. Export its counts as .zarr, .npy or _master.h5."
+                f"{copy.name} embeds no master to restore. "
+                "Export its counts as _master.h5, .zarr or .npy instead."
             )
-    return buffer.getvalue()
+        self._sizes = {
+            str(each.get("name")): each.get("bytes") for each in listed_files or () if isinstance(each, dict)
+        }
+        try:
+            with h5py.File(io.BytesIO(self._master[1]), "r") as file:
+                self._inventory = take_inventory(file)
+                self._bare = dict(self._shards_to_make(file))
+        except (OSError, SourceError, *_MALFORMED):
+            raise damaged(copy.name, "its embedded master cannot be read") from None
+        self._contents |= dict.fromkeys(self._bare)
+        self._contents[self._master[0]] = self._contents.pop(self._master[0], None) or self._master[1]
+
+    def places(self) -> list[str]:
+        """Where each goes, the master last. No name leads out of the folder: the master moves down."""
+        linked = [link.filename for link in self._inventory.linked_files.values()]
+        sought = {}  # the folder in which the master looks for each file
+        for name in (*linked, *self._inventory.value_files):
+            is_absolute = name.startswith("/") or PureWindowsPath(name).is_absolute()
+            if is_absolute and os.path.exists(name) and self._listed(name) in self._contents:
+                raise OutputError(
+                    f"Cannot restore {self._copy.name}: its master names {name} by its full path, so it "
+                    "would lead to that file and not to the restored one. Move that file away first."
+                )
+            # HDF5 looks beside the master for a file whose absolute name leads nowhere.
+            if self._listed(name) in self._contents:
+                sought[self._listed(name)] = "" if is_absolute else posixpath.dirname(name)
+        neighbours = {posixpath.dirname(name): folder for name, folder in sought.items()} | {"": ""}
+        names = [
+            posixpath.join(sought.get(name, neighbours.get(folder, folder)), bare)
+            for name in self._contents
+            for folder, bare in [posixpath.split(name)]
+        ]
+        home = posixpath.dirname(
+            PureWindowsPath(str(self._copy.description.metadata.get("source_path", ""))).as_posix()
+        )
+        paths = [
+            posixpath.normpath(posixpath.join("/", home.lstrip("/"), name.lstrip("/"))) for name in names
+        ]
+        root = posixpath.commonpath([posixpath.dirname(path) for path in paths])
+        places = [_as_file_name(posixpath.relpath(path, root)) for path in paths]
+        if len(set(places)) < len(places) or "." in places:
+            raise damaged(self._copy.name, "the names of its source's files clash")
+        return places
+
+    def write(self, staging: Path, places: list[str], selection: Selection) -> None:
+        for (name, content), path in zip(
+            self._contents.items(), (staging / place for place in places), strict=True
+        ):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if content is None:
+                with dectris.writing_hdf5(path) as file:
+                    dectris.new_shard(file, *self._bare[name])
+                    self._add_small_values(file, name)
+                continue
+            path.write_bytes(content)
+            if name in self._own:
+                with dectris.writing_hdf5(path, "r+") as file:
+                    set_own_values(file, self._own[name])
+        if self._is_skeleton:
+            with dectris.writing_hdf5(staging / places[-1], "r+") as file:
+                self._give_shape(file, selection)
+
+    # What follows makes up for what the first release, and other programs, did not record.
+
+    def _shards_to_make(
+        self, master: h5py.File
+    ) -> Iterator[tuple[str, tuple[range, tuple[int, ...], np.dtype[Any], str]]]:
+        """Those that the master leads to and that have no skeleton, with what `new_shard` needs."""
+        copy, frames = self._copy, master.get(DATA) if DATA not in self._inventory.linked_files else None
+        if isinstance(frames, h5py.Dataset) and frames.is_virtual:
+            inner, found = frames.shape[1:], []
+            for space, name, path, selected in frames.virtual_sources():
+                slots, channels = np.divmod(selected_slots(space, frames.shape), math.prod(inner[:-2]))
+                shape = selected.shape[1:] if selected.shape else inner
+                if self._channel() in channels:
+                    found.append((name, path, range(int(slots[0]), int(slots[-1]) + 1), shape))
+        else:
+            links = sorted(
+                (name, link) for name, link in self._inventory.linked_files.items() if name.startswith(DATA)
+            )
+            links = [
+                each for each in links if not self._sizes or self._listed(each[1].filename) in self._sizes
+            ]
+            sizes = [self._sizes.get(self._listed(link.filename)) for _, link in links]
+            parts = split_range(range(copy.frames), _likely_length(copy.frames, sizes)) if links else []
+            found = [
+                (link.filename, link.path, part, copy.shape[2:])
+                for (_, link), part in zip(links, parts, strict=False)
+            ]
+        found = [each for each in found if not self._sizes or self._listed(each[0]) in self._sizes]
+        missing = [each for each in found if each[0] != "." and self._listed(each[0]) not in self._contents]
+        if missing:
+            self.lacks.append(
+                "the shards' own storage, frame ranges and metadata, which were not recorded and are made up"
+            )
+        for name, path, part, shape in missing:
+            yield self._listed(name), (part, (len(part), *shape), copy.dtype, path.strip("/"))
+
+    def _channel(self) -> int:
+        records = (
+            each for each in self._copy.scientific["processing"] if each["operation"] == "channel_selection"
+        )
+        return next((int(each["channels"].index(each["channel"])) for each in records), 0)
+
+    def _listed(self, linked: str) -> str:
+        """The name under which the header lists the file that a link names."""
+        known, bare = [*self._contents, *self._sizes], PureWindowsPath(linked).name
+        if posixpath.normpath(linked) in known:
+            return posixpath.normpath(linked)
+        return next((name for name in known if posixpath.basename(name) == bare), bare)
+
+    def _add_small_values(self, file: h5py.File, name: str) -> None:
+        for key, value in sorted(self._copy.scientific["source_metadata"].items()):
+            if key.startswith(f"{name}:"):
+                path, _, attribute = key.removeprefix(f"{name}:").partition("@")
+                with suppress(OSError, *_MALFORMED):
+                    holder = (
+                        (file[path or "/"] if path in file or not path else file.create_group(path)).attrs
+                        if attribute
+                        else file
+                    )
+                    holder[attribute or path] = value
+
+    def _give_shape(self, file: h5py.File, selection: Selection) -> None:
+        """To the frames' data set, if the skeleton has no array with a shape."""
+        fields = self._copy.scientific["source_metadata"]
+        for name, empty in () if self._inventory.arrays else list(walk(file)):
+            is_empty = isinstance(empty, h5py.Dataset) and empty.shape is None
+            found = _ARRAY_TEXT.fullmatch(str(fields.get(name)))
+            if is_empty and found and name == (selection.dataset or name).strip("/"):
+                attributes = {key: (empty.attrs[key], empty.attrs.get_id(key).dtype) for key in empty.attrs}
+                del file[name]
+                made = dectris.new_frames(file, tuple(map(int, found[1].split("x"))), empty.dtype, name)
+                for key, (value, kind) in attributes.items():
+                    made.attrs.create(key, value, dtype=kind)
+                self.lacks.append(f"the storage of /{name}, which was not recorded and is made up")
+
+
+def _likely_length(frames: int, sizes: list[Any]) -> int:
+    """Of a full shard: the roundest number that gives so many shards, and about these sizes."""
+    shortest, longest = (
+        -(-frames // len(sizes)),
+        (frames - 1) // max(len(sizes) - 1, 1) if len(sizes) > 1 else frames,
+    )
+    likely = (
+        frames * sum(sizes[:-1]) / sum(sizes) / (len(sizes) - 1)
+        if len(sizes) > 1 and all(map(is_positive, sizes))
+        else shortest
+    )
+    choices = (int(round(likely, -digits)) for digits in range(6, -1, -1))
+    return next(
+        (each for each in choices if shortest <= each <= longest and abs(each - likely) <= likely / 5),
+        shortest,
+    )
+
+
+def _as_file_name(name: str) -> str:
+    """A header spells out the bytes of a name that are not UTF-8."""
+    if sys.platform == "win32":
+        return re.sub(r'[\\:*?"<>|\x00-\x1f]', "_", name)
+    return re.sub(
+        r"\\x([89a-f][0-9a-f])", lambda found: chr(0xDC00 + int(found[1], 16)), name.replace("\0", "_")
+    )
+
+
+def _shards_of(master: Path, selection: Selection, staging: Path) -> list[Shard]:
+    with open_hdf5(master) as file:
+        inventory = take_inventory(file)
+    layout = find_layout(master, inventory, selection.dataset)
+    shards = discover(SourceFile.at(master), inventory, layout, selection.channel).shards
+    if outside := [
+        shard.array.file.path
+        for shard in shards
+        if not shard.array.file.path.resolve().is_relative_to(staging.resolve())
+    ]:
+        raise OutputError(
+            f"Cannot restore {master.name}: it links to {outside[0]}, which still exists. "
+            "Move that away first."
+        )
+    return shards
+
+
+def _write_frames(shards: list[Shard], frames: range, values: HostArray) -> None:
+    for shard in shards:
+        if (first := max(shard.first, frames.start)) < (stop := min(shard.stop, frames.stop)):
+            slots = shard.slot + shard.stride * np.arange(first - shard.first, stop - shard.first)
+            with dectris.writing_hdf5(shard.array.file.path, "r+") as file:
+                write_slots(file[shard.array.name], slots, values[first - frames.start : stop - frames.start])

@@ -20,12 +20,12 @@ from qem_dask.cluster.run import Run, cut_spans, joined, label
 from qem_dask.cluster.window import Call
 from qem_dask.errors import MismatchError
 from qem_dask.exports import dectris
-from qem_dask.exports.restoring import ARCHIVE_ENDING, Restored
+from qem_dask.exports.embedded import Restored
 from qem_dask.exports.zarr_array import ZarrArray, open_zarr
 from qem_dask.format.calibration import read_calibration
 from qem_dask.pipeline.output import Output
-from qem_dask.pipeline.partial import PartialFile, flush_and_drop
-from qem_dask.pipeline.verify import compare_counts, differences_text
+from qem_dask.pipeline.partial import FromStorage, PartialFile
+from qem_dask.pipeline.verify import Comparison, compare_counts, differences_text
 from qem_dask.sources import open_source
 from qem_dask.sources.arrays import open_array
 from qem_dask.sources.hdf5.layouts import stem_of
@@ -58,11 +58,10 @@ class Export:
             header, {"descr": source.dtype.str, "fortran_order": False, "shape": source.shape}
         )
         output.check_space(source.frames * self._frame_bytes)
-        calls = [self._call(part, _decode, ratio=1) for part in self._stretches]
         with output.staged() as path:
-            with closing(PartialFile(output, path, create=True)) as file, self._results(calls) as results:
+            with closing(PartialFile(output, path, create=True)) as file, self.frames(None) as frames:
                 file.write(header.getvalue(), 0)
-                for part, values in zip(self._stretches, results, strict=True):
+                for part, values in frames:
                     file.append(values.ravel().view(np.uint8), header.tell() + part.start * self._frame_bytes)
                 file.sync()
             self._read_back(path, lambda: _array_source(np.load(path, mmap_mode="r")))
@@ -117,9 +116,17 @@ class Export:
         if restored.unused:
             self._run.warn(
                 f"{master.path} lacks the other contents of {listed(restored.unused)}. "
-                f"Export to a name ending in {ARCHIVE_ENDING} for those."
+                "restore gives those back."
             )
         return [master.path.with_name(name) for name in (master.path.name, *others)]
+
+    @contextmanager
+    def frames(self, serpentine: int | None) -> Iterator[Iterator[tuple[range, HostArray]]]:
+        """All of them, a stretch at a time, in the order in which they were recorded."""
+        with self._results(
+            [self._call(part, _decode, ratio=1, serpentine=serpentine) for part in self._stretches]
+        ) as results:
+            yield zip(self._stretches, results, strict=True)
 
     def _call(
         self,
@@ -153,15 +160,16 @@ class Export:
         """From storage, with the format's own reader, before it is published."""
         if not self._verify:
             return
-        for path in filter(Path.is_file, (staged, *staged.rglob("*"))):
-            flush_and_drop(path)
+        storage = FromStorage(list(filter(Path.is_file, (staged, *staged.rglob("*")))), self._run.warn)
         source, written = self._source, open_written()
         if (written.shape, written.dtype) != (source.shape, source.dtype):
             problem: str | None = f"it holds {shape_text(written.shape)} {written.dtype}."
         elif written.path and not np.array_equal(written.valid, source.valid):
             problem = "its mask differs."
         else:
-            findings, _ = compare_counts(self._run, source, written)
+            findings, _ = compare_counts(
+                self._run, Comparison(source, written, storage if written.path else None)
+            )
             problem, self.counts_compared = (
                 differences_text(source, findings, "export", "source"),
                 findings.compared,

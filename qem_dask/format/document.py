@@ -1,12 +1,13 @@
 """Composing the header of a new file, and bounding its size before the body exists."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from qem_dask.codecs.base import Chunk, Encoding, Extent
+from qem_dask.format.embedded import EmbeddedFile, embedded_files
 from qem_dask.format.envelope import LARGEST_HEADER, PREFIX, hash_block_count
 from qem_dask.format.header import CONTAINER, EXTENSION_KEY, Extension, Header, Origin, pack_mask
-from qem_dask.support.fields import Json, serialise
+from qem_dask.support.fields import Json, naming_damage, serialise
 
 _BODY_ALIGNMENT = 4096  # a page, so that the header, written last, shares none with the body
 LATEST_BODY_OFFSET = (PREFIX.size + LARGEST_HEADER) // _BODY_ALIGNMENT * _BODY_ALIGNMENT
@@ -29,12 +30,27 @@ class Description:
     metadata: Json
     origin: Origin | None
     others: Json = field(default_factory=dict)  # top-level keys of a copied header that we do not write
+    extended: Sequence[Json] = ()  # embedded files for which `metadata` has no key
 
     @classmethod
     def of(cls, header: Header) -> "Description":
         ours = _OUR_KEYS | header.encoding.codec.header_keys().keys()
         others = {key: value for key, value in header.document.items() if key not in ours}
-        return cls(header.scientific, header.metadata, header.origin, others)
+        return cls(
+            header.scientific,
+            header.metadata,
+            header.origin,
+            others,
+            header.extension.embedded if header.extension else (),
+        )
+
+    def embedded(self, name: object) -> list[EmbeddedFile]:
+        with naming_damage(name):
+            return list(embedded_files(self.metadata, self.extended))
+
+    def unpacked(self, name: object) -> Iterator[tuple[EmbeddedFile, bytes]]:
+        with naming_damage(name):
+            yield from ((file, file.content()) for file in self.embedded(name))
 
 
 @dataclass(frozen=True)
@@ -49,7 +65,9 @@ class Body:
 
 
 def compose_document(description: Description, encoding: Encoding, body: Body) -> Json:
-    ours = Extension(body.checksums, encoding.marker_pixels.tolist(), description.origin)
+    ours = Extension(
+        body.checksums, encoding.marker_pixels.tolist(), description.origin, description.extended
+    )
     scientific, metadata = _with_narrowing(description, encoding)
     scientific["extensions"] = scientific.get("extensions", {}) | {EXTENSION_KEY: ours.to_json(body.digests)}
     document = (

@@ -1,24 +1,24 @@
-"""Whole source files, carried inside the header's `metadata`."""
+"""Whole source files, carried inside the header: in `metadata`, or else in our extension."""
 
 import base64
 import hashlib
 import zlib
-from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple, get_args
 
-from qem_dask.errors import damaged
 from qem_dask.support.fields import FormatError, Json, of_kind, require
 
-# A skeleton is a file that held the frames itself, copied without them.
-Role = Literal["master", "skeleton", "companion"]
+# A skeleton is a file that held the frames itself, copied without them. "shards" has those of all the shards.
+Role = Literal["master", "skeleton", "companion", "shards"]
 _ENCODING = "zlib+base64"
 _KEYS: dict[Role, str] = {
     "master": "source_master_file",
     "skeleton": "source_skeleton_file",
     "companion": "source_companion_files",
 }
-# The limits of the master are the format's; both the file and its encoded text must keep them.
-LARGEST_FILE: dict[Role, int] = {"master": 8 * 2**20, "skeleton": 64 * 2**20, "companion": 64 * 2**20}
+LARGEST_FILE = 128 * 2**20
+# The format allows no more under its own key for the master, as a file or as encoded text.
+_LARGEST_KEYED_MASTER = 8 * 2**20
 
 
 class EmbeddedFile(NamedTuple):
@@ -29,7 +29,11 @@ class EmbeddedFile(NamedTuple):
     def pack(cls, role: Role, name: str, content: bytes) -> "EmbeddedFile":
         data = base64.b64encode(zlib.compress(content)).decode()
         digest = hashlib.sha256(content).hexdigest()
-        return cls(role, {"name": name, "encoding": _ENCODING, "data": data, "sha256": digest})
+        record = {"name": name, "encoding": _ENCODING, "data": data, "sha256": digest}
+        has_key = role in _KEYS and (
+            role != "master" or max(len(content), len(data)) <= _LARGEST_KEYED_MASTER
+        )
+        return cls(role, record if has_key else record | {"role": role})
 
     @property
     def name(self) -> str:
@@ -41,7 +45,7 @@ class EmbeddedFile(NamedTuple):
         inflater = zlib.decompressobj()
         try:
             packed = base64.b64decode(of_kind(self.record.get("data"), str, label), validate=True)
-            content = inflater.decompress(packed, LARGEST_FILE[self.role] + 1)
+            content = inflater.decompress(packed, LARGEST_FILE + 1)
         except (ValueError, zlib.error) as error:
             raise FormatError(f"{label} cannot be unpacked ({error})") from None
         require(inflater.eof, f"{label} is cut short or too large")
@@ -50,26 +54,23 @@ class EmbeddedFile(NamedTuple):
         return content
 
 
-def embedded_files(metadata: Json) -> Iterator[EmbeddedFile]:
+def embedded_files(metadata: Json, extended: Sequence[Json] = ()) -> Iterator[EmbeddedFile]:
+    """`extended` are the extension's records. Those of a later version's roles are passed over."""
+    yield from (
+        EmbeddedFile(record["role"], record) for record in extended if record.get("role") in get_args(Role)
+    )
     for role, key in _KEYS.items():
         if metadata.get(key) is not None:
             records = of_kind(metadata[key], list, key) if role == "companion" else [metadata[key]]
             yield from (EmbeddedFile(role, of_kind(record, dict, key)) for record in records)
 
 
-def embedding_entries(files: list[EmbeddedFile]) -> Json:
+def embedding_entries(files: Sequence[EmbeddedFile]) -> tuple[Json, list[Json]]:
+    """For `metadata`, and for the extension."""
     entries: Json = {}
     for role, record in files:
         if role == "companion":
             entries.setdefault(_KEYS[role], []).append(record)
-        else:
+        elif "role" not in record:
             entries[_KEYS[role]] = record
-    return entries
-
-
-def unpacked_files(metadata: Json, name: object) -> Iterator[tuple[EmbeddedFile, bytes]]:
-    try:
-        for embedded in embedded_files(metadata):
-            yield embedded, embedded.content()
-    except FormatError as error:
-        raise damaged(name, error) from None
+    return entries, [record for _, record in files if "role" in record]

@@ -43,15 +43,20 @@ class Extension:
     chunk_checksums: Sequence[str]  # xxh3-64 of each chunk, from its first array to its last
     marker_pixels: Sequence[int]
     origin: Origin | None  # None if another program made the first copy
+    embedded: Sequence[Json] = ()
 
     def to_json(self, body_digests: Sequence[str]) -> Json:
         origin = asdict(self.origin) | {"complete": self.origin.complete} if self.origin else {}
-        return origin | {
-            "version": _EXTENSION_VERSION,
-            "body": _body_tag(body_digests),
-            "chunk_xxh3": list(self.chunk_checksums),
-            "marker_pixels": list(self.marker_pixels),
-        }
+        return (
+            origin
+            | {
+                "version": _EXTENSION_VERSION,
+                "body": _body_tag(body_digests),
+                "chunk_xxh3": list(self.chunk_checksums),
+                "marker_pixels": list(self.marker_pixels),
+            }
+            | ({"embedded": list(self.embedded)} if self.embedded else {})
+        )
 
 
 def _body_tag(digests: Sequence[str]) -> str:
@@ -80,8 +85,12 @@ def read_extension(scientific: Json, digests: Sequence[str], chunks: int, pixels
             _texts(found, "left_out"),
             _texts(found, "must_keep"),
         )
+    embedded = [
+        of_kind(each, dict, "an embedded file")
+        for each in of_kind(found.get("embedded", []), list, "embedded")
+    ]
     return Extension(
-        checksums, [integer(pixel, "a marker pixel", 0, pixels - 1) for pixel in markers], origin
+        checksums, [integer(pixel, "a marker pixel", 0, pixels - 1) for pixel in markers], origin, embedded
     )
 
 

@@ -15,6 +15,7 @@ from qem_dask.cluster.worker import run_jobs
 from qem_dask.codecs.base import EncodedChunk, Encoding, checksum
 from qem_dask.codecs.kernels import DoesNotFitError
 from qem_dask.codecs.standard import STANDARD
+from qem_dask.errors import MismatchError
 from qem_dask.format.document import Body
 from qem_dask.format.header import Origin
 from qem_dask.pipeline import every_host
@@ -26,15 +27,30 @@ from qem_dask.pipeline.verify import verify_file
 from qem_dask.reports import ConversionReport
 from qem_dask.sources.encoded import EncodedSource
 from qem_dask.sources.options import GUESSED
-from qem_dask.sources.source import Source, SourceFile
+from qem_dask.sources.source import Source, SourceFile, changed
+from qem_dask.support.fields import Json
 from qem_dask.support.text import listed, size_text
 from qem_dask.support.timeline import recording, stage, summarise
+
+
+class _StaleWorkError(Exception):
+    """What an earlier run wrote is not what the source holds now."""
 
 
 def convert_source(
     run: Run, source: Source, path: Path | None, options: Options, begun: Contents | None = None
 ) -> ConversionReport:
     """`path` may be None for a dry run. `begun` lists the chunks that a static graph has written."""
+    try:
+        return _convert(run, source, path, options, begun)
+    except _StaleWorkError:
+        run.warn(f"The source or the options changed since {path} was begun. Starting afresh.")
+    return _convert(run, source.reopened(), path, options, None)
+
+
+def _convert(
+    run: Run, source: Source, path: Path | None, options: Options, begun: Contents | None
+) -> ConversionReport:
     started = time.perf_counter()
     output = None if options.dry or path is None else Output(path, options.overwrite)
     if output:
@@ -78,9 +94,10 @@ def convert_source(
                 report = replace(report, status="declined", complete=False, must_keep=everything)
             else:
                 sealed = sink.seal(plan.envelope(body))
-                if options.verify:
-                    verdict = verify_file(run, sealed, source, via_hdf5=options.via_hdf5, name=path)
-                    report = replace(report, verified=True, counts_compared=verdict.counts_compared)
+                if options.verify or sink.is_doubtful or source.was_touched():
+                    report = _verified(
+                        run, report, sealed, source, options, resumed_in_doubt=sink.is_doubtful
+                    )
                 sink.publish()
     if options.profile:
         threads = sum(member.threads for member in window.crew.members)
@@ -121,6 +138,35 @@ def _write_body(run: Run, window: Window, plan: Plan, sink: Sink) -> tuple[Body,
     skipped = [file for file in plan.hashed if file.path not in digests]  # an earlier run did their spans
     hashes = window.in_order(Call("hash-source", file.path.name, _hash_source, (file,)) for file in skipped)
     return body, digests | {file.path: digest for file, digest in zip(skipped, hashes, strict=True)}
+
+
+def _verified(
+    run: Run,
+    report: ConversionReport,
+    sealed: Path,
+    source: Source,
+    options: Options,
+    *,
+    resumed_in_doubt: bool,
+) -> ConversionReport:
+    """A source that was touched is compared as it is now, even unasked: its bytes may have changed."""
+    touched = source.was_touched()
+    try:
+        verdict = verify_file(
+            run,
+            sealed,
+            source.reopened() if touched else source,
+            via_hdf5=options.via_hdf5,
+            name=report.output,
+        )
+    except MismatchError:
+        if resumed_in_doubt:
+            raise _StaleWorkError from None
+        if source.was_touched():
+            raise changed(source.name) from None
+        raise
+    completeness: Json = {name: getattr(verdict, name) for name in ("complete", "left_out", "must_keep")}
+    return replace(report, verified=True, counts_compared=verdict.counts_compared, **completeness)
 
 
 def _encode_call(plan: Plan, span: Span) -> Call:

@@ -12,7 +12,6 @@ from qem_dask.format.calibration import calibration_sections, read_calibration
 from qem_dask.format.header import Header, Origin
 from qem_dask.pipeline.convert import conversion_report
 from qem_dask.pipeline.output import Output
-from qem_dask.pipeline.partial import flush_and_drop
 from qem_dask.pipeline.plan import Options
 from qem_dask.pipeline.resume import Journal, journal_path
 from qem_dask.pipeline.verify import verify_file
@@ -48,7 +47,6 @@ def existing_report(run: Run, source: Source, path: Path, options: Options) -> C
     recorded, origin, verdict = header.origin or Origin(), source.compare_header(header, path), None
     # Times change when a folder is copied, so then only the counts can tell.
     if options.verify or (recorded.fingerprint, recorded.selection) != (origin.fingerprint, origin.selection):
-        flush_and_drop(path)
         verdict = verify_file(run, path, source, via_hdf5=options.via_hdf5)
     if unmet := _unmet_options(header, source, options):
         run.warn(f"{path} was converted earlier, without {listed(unmet)}. --overwrite converts it again.")

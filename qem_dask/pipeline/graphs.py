@@ -5,6 +5,7 @@ as it takes an interrupted run's: under the lock, reading every chunk back, and 
 """
 
 import os
+import platform
 import time
 import uuid
 from collections import Counter
@@ -26,10 +27,10 @@ from qem_dask.errors import QemError
 from qem_dask.pipeline.convert import convert_source, encode_span
 from qem_dask.pipeline.every_host import write_chunks
 from qem_dask.pipeline.output import Output, new_token, remove
-from qem_dask.pipeline.partial import Target, flush_and_drop
+from qem_dask.pipeline.partial import FromStorage, Target
 from qem_dask.pipeline.plan import Options, Plan, Span, plan_warnings
 from qem_dask.pipeline.resume import Contents, Heading, Journal, encoding_name
-from qem_dask.pipeline.verify import Verification, check_calls
+from qem_dask.pipeline.verify import Verification, check_calls, verify_file
 from qem_dask.reports import ConversionReport, VerificationReport
 from qem_dask.sources.options import as_path
 from qem_dask.sources.source import Expectation, Source
@@ -169,9 +170,8 @@ def _prepare(
     open_source: Callable[[Path], Source], via_hdf5: bool, qem: Any
 ) -> tuple[Verification, list[Call]]:
     path = as_path(getattr(qem, "output", qem))
-    verification = Verification(path, open_source(path))
-    flush_and_drop(path)
-    return verification, list(check_calls(verification.copy, verification.source, None, via_hdf5=via_hdf5))
+    verification = Verification(path, open_source(path), None, FromStorage([path]), via_hdf5)
+    return verification, list(check_calls(verification.comparison, None))
 
 
 def _check(backend: str, index: int, shares: int, prepared: tuple[Verification, list[Call]]) -> list[Outcome]:
@@ -186,4 +186,11 @@ def _check(backend: str, index: int, shares: int, prepared: tuple[Verification, 
 def _verdict(prepared: tuple[Verification, list[Call]], *shares: list[Outcome]) -> VerificationReport:
     parts = [outcome for share in shares for outcome in share]
     backends = "+".join(sorted({part.backend for part in parts}))
-    return prepared[0].verdict(Findings.of([part.value for part in parts]), backends)
+    report, source = (
+        prepared[0].verdict(Findings.of([part.value for part in parts]), backends),
+        prepared[0].source,
+    )
+    if prepared[0].host != platform.node() or not source.was_touched():
+        return report
+    with start_run(backend="auto", progress=False, local=True) as run:
+        return verify_file(run, report.output, source.reopened(), via_hdf5=prepared[0].comparison.all_twice)

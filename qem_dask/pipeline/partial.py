@@ -4,7 +4,10 @@ import errno
 import math
 import mmap
 import os
+import threading
+import uuid
 from collections import deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import closing
 from functools import partial
@@ -18,8 +21,8 @@ from qem_dask.pipeline.output import Output
 from qem_dask.sources.source import opened_for_reading, reading
 from qem_dask.support import system
 from qem_dask.support.memory import MIB, Bytes
-from qem_dask.support.text import reason
-from qem_dask.support.threads import Background, usable_cores
+from qem_dask.support.text import reason, warn_user
+from qem_dask.support.threads import Background, per_process, usable_cores
 
 # Writing waits for the disk this far behind its head. Much closer, and a fast disk's queue runs dry.
 _DIRTY_BYTES = 384 * MIB
@@ -83,7 +86,7 @@ class PartialFile:
 
     def drop_cached(self) -> None:
         """Make the next read come from storage. Only synced pages can be dropped."""
-        system.drop_cached(self._descriptor)
+        _drop(self._descriptor, self.output.path)
 
     def close(self) -> None:
         self._flusher.stop()
@@ -103,43 +106,6 @@ class PartialFile:
             if not flush.cancelled():
                 flush.result()
         return stop
-
-
-class Target(NamedTuple):
-    """A partial file, as a task on another host finds it."""
-
-    output: Output
-    path: Path
-    body_offset: int
-
-    def opened(self) -> closing[PartialFile]:
-        return closing(PartialFile(self.output, self.path, create=False))
-
-
-def write_whole(output: Output, content: bytes, *, verify: bool = False) -> None:
-    with output.staged() as path:
-        with closing(PartialFile(output, path, create=True)) as file:
-            file.write(content, 0)
-            file.sync()
-        if verify:
-            flush_and_drop(path)
-            with reading(path):
-                if path.read_bytes() != content:
-                    raise MismatchError(f"{output.path} did not read back as written. Check its disk.")
-
-
-def flush_and_drop(path: Path) -> None:
-    """Make the next read of a finished file come from storage."""
-    with opened_for_reading(path) as descriptor:
-        try:
-            system.sync_file(descriptor)
-        except OSError as error:
-            # Read-only media have nothing to sync, and Windows cannot sync what it opened for reading.
-            if error.errno not in (errno.EINVAL, errno.EROFS, errno.EBADF, errno.ENOTSUP):
-                raise OutputError(
-                    f"Cannot sync {path}: {reason(error)}. Keep the source, and check the disk."
-                ) from None
-        system.drop_cached(descriptor)
 
 
 class MappedWriter:
@@ -176,3 +142,87 @@ class MappedWriter:
         skipped = offset % mmap.ALLOCATIONGRANULARITY
         with mmap.mmap(self._descriptor, skipped + data.size, offset=offset - skipped) as mapping:
             np.frombuffer(mapping, np.uint8)[skipped:] = data
+
+
+class Target(NamedTuple):
+    """A partial file, as a task on another host finds it."""
+
+    output: Output
+    path: Path
+    body_offset: int
+
+    def opened(self) -> closing[PartialFile]:
+        return closing(PartialFile(self.output, self.path, create=False))
+
+
+def write_whole(output: Output, content: bytes, *, verify: bool = False) -> None:
+    with output.staged() as path:
+        with closing(PartialFile(output, path, create=True)) as file:
+            file.write(content, 0)
+            file.sync()
+        if verify:
+            FromStorage([path])
+            with reading(path):
+                if path.read_bytes() != content:
+                    raise MismatchError(f"{output.path} did not read back as written. Check its disk.")
+
+
+class FromStorage:
+    """Finished files that whoever reads, on any host, must read from storage and not from a page cache."""
+
+    def __init__(self, paths: Sequence[Path], warn: Callable[[str], None] = warn_user) -> None:
+        self._paths, self._token = paths, uuid.uuid4().hex
+        for path in paths:
+            with opened_for_reading(path) as descriptor:
+                _flush(descriptor, path)
+                _drop(descriptor, path)
+                if _is_still_cached(descriptor, path):
+                    warn(
+                        f"{path} stays in this host's memory, so the check may not read its disk. "
+                        "Verify it again from another host, or after a restart."
+                    )
+        _dropped_here()[0].append(self._token)
+
+    def ensure(self) -> None:
+        """Call it on a host before reading there."""
+        tokens, lock = _dropped_here()
+        with lock:
+            if self._token not in tokens:
+                for path in self._paths:
+                    with opened_for_reading(path) as descriptor:
+                        _drop(descriptor, path)
+                tokens.append(self._token)
+
+
+@per_process
+def _dropped_here() -> tuple[deque[str], threading.Lock]:
+    return deque(maxlen=64), threading.Lock()
+
+
+def _flush(descriptor: int, path: Path) -> None:
+    try:
+        system.sync_file(descriptor)
+    except OSError as error:
+        # Read-only media have nothing to sync, and Windows cannot sync what it opened for reading.
+        if error.errno not in (errno.EINVAL, errno.EROFS, errno.EBADF, errno.ENOTSUP):
+            raise OutputError(
+                f"Cannot sync {path}: {reason(error)}. Keep the source, and check the disk."
+            ) from None
+
+
+def _drop(descriptor: int, path: Path) -> None:
+    try:
+        system.drop_cached(descriptor)
+    except OSError as error:
+        raise OutputError(
+            f"Cannot make {path} be read back from storage: {reason(error)}. Keep the source, and use "
+            "another disk. verify --from-cache checks the copy in memory instead."
+        ) from None
+
+
+def _is_still_cached(descriptor: int, path: Path) -> bool:
+    """The system shows the cache only to those who may write the file. A tmpfs has no other storage."""
+    if system.is_in_memory(descriptor) or not os.access(path, os.W_OK):
+        return False
+    pages = system.cached_pages(descriptor, 0, os.fstat(descriptor).st_size)
+    return pages is not None and bool(pages.mean() > 0.5)

@@ -113,10 +113,13 @@ def plan_warnings(source: Source, options: Options) -> list[str]:
 
 
 def identity_of(source: Source, options: Options) -> str | None:
-    """Equal for two runs only if they give the same file. With None, a run cannot be resumed."""
+    """Equal for two runs only if they give the same file. With None, a run cannot be resumed.
+
+    Its second word alone differs if the source was touched in between, which may or may not have changed it.
+    """
     if not (source.path and isinstance(source, RawSource)):
         return None
-    stamps = [(str(file.path), *file[1:]) for file in source.files]
     shaping = [options.overrides, options.codec or STANDARD.choice, options.narrow, options.source_hashes]
-    facts = [VERSION, stamps, source.shape, source.selection, pack_mask(source.valid), shaping]
-    return hashlib.sha256(serialise(facts)).hexdigest()
+    facts = [VERSION, source.expectations, source.shape, source.selection, pack_mask(source.valid), shaping]
+    stamps = [(file.changed_ns, file.inode) for file in source.files]
+    return " ".join(hashlib.sha256(serialise(part)).hexdigest() for part in (facts, stamps))

@@ -151,7 +151,9 @@ class EarlierWork(NamedTuple):
         cls, journal: Journal, identity: str | None, warn: Callable[[str], None], begun: Contents | None
     ) -> "EarlierWork | None":
         output, contents = journal.output, begun or journal.read()
-        if contents and (begun or contents.heading.identity == identity):
+        if contents and (
+            begun or (identity and contents.heading.identity.split()[:1] == identity.split()[:1])
+        ):
             return cls(output, *contents, warn)
         with output.writing():
             if contents:

@@ -48,6 +48,7 @@ class Sink:
         self.chunks: list[Chunk] = []
         self.checksums: list[str] = []
         self.survey, self.resumed_frames = Survey(), 0
+        self.is_doubtful = False  # the source was touched after some of the chunks were written
         self._file: PartialFile | None = None
         self._recorded = 0
         self._writer = Background("write")
@@ -106,6 +107,8 @@ class Sink:
             with output.writing():
                 old_path.rename(output.partial_path(token))
         self._file = self._file or opened(create=False)
+        if earlier and kept and self._identity and earlier.heading.identity not in ("", self._identity):
+            self.is_doubtful, self._identity = True, self._identity.split()[0]  # for any later run too
         journal.begin(
             Heading(self._identity or "", encoding_name(plan.encoding), token, self.is_shared), kept
         )
@@ -150,8 +153,6 @@ class Sink:
         with stage("sync"):
             self._file.write(header, 0)
             self._file.sync()
-            if self._to_verify:  # so that the check reads what storage holds
-                self._file.drop_cached()
             self._file.close()
         return self._file.path
 

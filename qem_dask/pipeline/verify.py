@@ -18,15 +18,15 @@ from qem_dask.cluster.run import Run, chunks_per_span, cut_spans, joined, label
 from qem_dask.cluster.window import Call
 from qem_dask.cluster.worker import run_jobs
 from qem_dask.codecs.tables import BLOCK_FRAMES
-from qem_dask.errors import UsageError, damaged
-from qem_dask.format.embedded import unpacked_files
-from qem_dask.format.header import Header
+from qem_dask.errors import EmbeddedMismatchError, MismatchError, UsageError, damaged
+from qem_dask.format.header import Header, Origin
+from qem_dask.pipeline.partial import FromStorage
 from qem_dask.reports import ValidationReport, VerificationReport
 from qem_dask.sources.qem import open_header, qem_source
-from qem_dask.sources.reader import Reader, frames_at
+from qem_dask.sources.reader import Reader, Witness, frames_at
 from qem_dask.sources.source import Source
-from qem_dask.support.memory import HostArray, Indices, as_slice
-from qem_dask.support.text import counted
+from qem_dask.support.memory import HostArray, Indices
+from qem_dask.support.text import counted, shape_text
 from qem_dask.support.timeline import stage
 
 _RANDOM_FRAMES = 3  # of each shard, besides its first and last
@@ -37,11 +37,20 @@ class _Sample(NamedTuple):
     frames: HostArray
 
 
+class _Span(NamedTuple):
+    copy: Reader
+    original: Reader | None
+    witness: Callable[[Indices], HostArray] | None
+    units: Sequence[range]
+    sampled: Indices | None  # the frames that get a second opinion; with None, all
+    storage: FromStorage | None
+
+
 def validate_file(run: Run, path: Path, header: Header) -> ValidationReport:
     started = time.perf_counter()
-    embedded = [file.name for file, _ in unpacked_files(header.metadata, path)]
     copy = qem_source(path, header)
-    findings, backend = compare_counts(run, copy, None)
+    embedded = [file.name for file, _ in copy.description.unpacked(path) if file.role != "shards"]
+    findings, backend = compare_counts(run, Comparison(copy))
     if recorded := header.encoding.codec.counts_digest(header.document):
         _check_counts_digest(copy, recorded)
     return ValidationReport(
@@ -57,58 +66,103 @@ def validate_file(run: Run, path: Path, header: Header) -> ValidationReport:
 
 
 def verify_file(
-    run: Run, path: Path, source: Source, *, via_hdf5: bool = False, name: Path | None = None
+    run: Run,
+    path: Path,
+    source: Source,
+    *,
+    via_hdf5: bool = False,
+    name: Path | None = None,
+    from_cache: bool = False,
 ) -> VerificationReport:
-    verification = Verification(path, source, name)
-    return verification.verdict(*compare_counts(run, verification.copy, source, via_hdf5=via_hdf5))
+    def verdict_on(source: Source) -> VerificationReport:
+        verification = Verification(
+            path, source, name, None if from_cache else FromStorage([path], run.warn), via_hdf5
+        )
+        return verification.verdict(*compare_counts(run, verification.comparison))
+
+    verdict = verdict_on(source)
+    return verdict_on(source.reopened()) if source.was_touched() else verdict
+
+
+class Comparison(NamedTuple):
+    """With no `original`, the counts are only decoded."""
+
+    copy: Source
+    original: Source | None = None
+    storage: FromStorage | None = None
+    all_twice: bool = False  # every frame of the original gets a second opinion, not just a sample
 
 
 class Verification:
     """The header is compared at once. The counts are compared by tasks, and judged by `verdict`."""
 
-    def __init__(self, path: Path, source: Source, name: Path | None = None) -> None:
+    def __init__(
+        self, path: Path, source: Source, name: Path | None, storage: FromStorage | None, via_hdf5: bool
+    ) -> None:
         """`name` is the file's final name, if it has a temporary one now."""
-        self._started, self._name, self.source, self._host = (
-            time.time(),
-            name or path,
-            source,
-            platform.node(),
-        )
-        header = open_header(path, self._name)
+        self._started, self._name, self.source = time.time(), name or path, source
+        header, self.host = open_header(path, self._name), platform.node()
         if source.path and source.path.exists() and source.path.samefile(path):
             raise UsageError(f"{path} and {source.path} are the same file. Pass its source, or use validate.")
-        self._origin = source.compare_header(header, self._name)
-        self.copy = qem_source(path, header, self._name)
+        try:
+            self._origin: Origin | str = source.compare_header(header, self._name)
+        except EmbeddedMismatchError as error:
+            self._origin = str(error)
+        if source.witness and (problem := _disagreement(source.witness, header, self._origin)):
+            raise source.mismatch(self._name, f"h5py finds {problem}.")
+        self.comparison = Comparison(qem_source(path, header, self._name), source, storage, via_hdf5)
 
     def verdict(self, findings: Findings, backend: str) -> VerificationReport:
-        source = self.source
+        source, origin = self.source, self._origin
         if text := differences_text(source, findings, "source", "file"):
             raise source.mismatch(self._name, text)
-        source.check_unchanged(same_host=platform.node() == self._host)  # a static graph's host may differ
+        source.check_unchanged()
+        if isinstance(origin, str):
+            raise MismatchError(
+                origin.replace("\nKeep", f" All {findings.compared:,} counts are equal.\nKeep")
+            )
         return VerificationReport(
             output=self._name,
             source=source.path,
             verified=True,
             counts_compared=findings.compared,
-            frames_via_hdf5=findings.frames_read_twice if source.reader.via_hdf5 else 0,
-            complete=self._origin.complete,
-            left_out=self._origin.left_out,
-            must_keep=source.paths_of(self._origin.must_keep),
+            frames_via_hdf5=findings.frames_read_twice if source.witness else 0,
+            complete=origin.complete,
+            left_out=origin.left_out,
+            must_keep=source.paths_of(origin.must_keep),
             backend=backend,
             seconds=time.time() - self._started,
         )
 
 
-def compare_counts(
-    run: Run, copy: Source, original: Source | None, *, via_hdf5: bool = False
-) -> tuple[Findings, str]:
-    """Also returns the backends used. With no `original`, the counts are only decoded."""
-    parts, verb = [], "Verifying" if original else "Validating"
+def _disagreement(witness: Witness, header: Header, origin: Origin | str) -> str | None:
+    encoding, raster = header.encoding, witness.raster
+    if (witness.detector, witness.dtype) != (encoding.shape[2:], encoding.dtype):
+        return f"frames of {shape_text(witness.detector)} {witness.dtype} there"
+    is_cut_short = isinstance(origin, str) or origin.selection.get("allow_incomplete")
+    if witness.frames < encoding.frames or (witness.frames > encoding.frames and not is_cut_short):
+        return f"{counted(witness.frames, 'frame')} there, not {encoding.frames:,}"
+    was_chosen = header.origin and header.origin.scan_shape_from == "user"
+    if (
+        raster
+        and not was_chosen
+        and raster[0] * raster[1] >= encoding.frames
+        and raster[1] != encoding.shape[1]
+    ):
+        return f"a scan of {shape_text(raster)} there, not {shape_text(encoding.shape[:2])}"
+    return None
+
+
+def compare_counts(run: Run, comparison: Comparison) -> tuple[Findings, str]:
+    """Also returns the backends used."""
+    (copy, original, *_), parts = comparison, []
     with (
         run.window([copy, original] if original else [copy], or_here=True) as window,
-        run.progress.task(verb, Path(copy.reader.name or copy.name).name, copy) as advance,
+        run.progress.task(
+            "Verifying" if original else "Validating", Path(copy.reader.name or copy.name).name, copy
+        ) as advance,
     ):
-        for findings in window.in_order(check_calls(copy, original, window.crew, via_hdf5=via_hdf5)):
+        for findings in window.in_order(check_calls(comparison, window.crew)):
             parts.append(findings)
             advance(findings.compared // copy.valid.size)
     return Findings.of(parts), window.backend
@@ -127,16 +181,15 @@ def differences_text(source: Source, findings: Findings, original: str, copy: st
     return "\n".join(lines)
 
 
-def check_calls(
-    copy: Source, original: Source | None, crew: Crew | None, *, via_hdf5: bool
-) -> Iterator[Call]:
+def check_calls(comparison: Comparison, crew: Crew | None) -> Iterator[Call]:
     """Between them they cover every frame once."""
+    copy, original, storage, all_twice = comparison
     everything = range(copy.frames)
     units = [everything[share] for share in copy.reader.cut(everything)]
     longest = chunks_per_span(
         crew, len(units), len(units[0]) * copy.valid.size * max(copy.dtype.itemsize // 2, 1)
     )
-    sample = _sample_positions(original) if original and not via_hdf5 else None
+    sample = _sample_positions(original) if original and not all_twice else None
     block = max(copy.reader.block_frames, min(len(units[0]), BLOCK_FRAMES))
     scratch_bytes = 4 * block * copy.valid.size * max(copy.dtype.itemsize, 2) + copy.reader.stored_bytes(
         block
@@ -144,7 +197,9 @@ def check_calls(
     for span in cut_spans(units, longest, original.reader.boundaries() if original else ()):
         frames = joined(span)
         sampled = None if sample is None else sample[(sample >= frames.start) & (sample < frames.stop)]
-        arguments = (copy.reader.part(frames), original and original.reader.part(frames), span, sampled)
+        reader = original.reader.part(frames) if original else None
+        witness = original.witness.read if original and original.witness else None
+        arguments = (_Span(copy.reader.part(frames), reader, witness, span, sampled, storage),)
         yield Call(
             "verify" if original else "validate", label(frames), check_span, arguments, 0, scratch_bytes
         )
@@ -169,31 +224,30 @@ def _check_counts_digest(copy: Source, recorded: str) -> None:
 # The task
 
 
-def check_span(
-    backend: Backend, copy: Reader, original: Reader | None, units: Sequence[range], sampled: Indices | None
-) -> Findings:
-    """The frames at `sampled`, or with None all of them, are also read by the original's second route."""
+def check_span(backend: Backend, span: _Span) -> Findings:
+    copy, original = span.copy, span.original
+    if span.storage:
+        span.storage.ensure()
     length = backend.batch_frames(copy.pixels, copy.block_frames, original.block_frames if original else 1)
-    jobs: list[Callable[[], Any]] = [*copy.further_checks(backend.host_buffer)]
-    if original and sampled is not None and sampled.size:
-        jobs.append(partial(_read_again, original, sampled))
-    leading, frames = len(jobs), min(length, len(units[0]))
-    jobs += [partial(_check_unit, backend, copy, original, unit, length, sampled) for unit in units]
-    results = run_jobs(
-        backend, jobs, copy.stored_bytes(frames) + (original.stored_bytes(frames) if original else 0)
-    )
-    findings = [found for part, _ in results[leading:] for found in part]
-    findings += [
-        _second_opinion(results[leading - 1], sample) for _, part in results[leading:] for sample in part
+    checks: list[Callable[[], Any]] = [*copy.further_checks(backend.host_buffer)]
+    jobs: list[Callable[[], Any]] = [
+        *checks,
+        *(partial(_check_unit, backend, span, unit, length) for unit in span.units),
     ]
+    size = sum(reader.stored_bytes(min(length, len(span.units[0]))) for reader in (copy, original) if reader)
+    results = run_jobs(backend, jobs, size)[len(checks) :]
+    findings = [found for part, _ in results for found in part]
+    if samples := [sample for _, part in results for sample in part]:
+        findings.append(_second_opinion(span, _Sample(*map(np.concatenate, zip(*samples, strict=True)))))
     if original:
         original.check_unchanged()
     return Findings.of(findings)
 
 
 def _check_unit(
-    backend: Backend, copy: Reader, original: Reader | None, unit: range, length: int, sampled: Indices | None
+    backend: Backend, span: _Span, unit: range, length: int
 ) -> tuple[list[Findings], list[_Sample]]:
+    copy, original, sampled = span.copy, span.original, span.sampled
     findings, samples = [], []
     originals = original and original.read_in_batches(unit, length, backend.host_buffer)
     for frames in copy.read_strictly(unit, length, backend.host_buffer):
@@ -208,20 +262,24 @@ def _check_unit(
         findings.append(found)
         if original and wanted.size and not found.differing:
             if sampled is None:
-                findings.append(_second_opinion(_read_again(original, wanted), _Sample(wanted, rows)))
+                findings.append(_second_opinion(span, _Sample(wanted, rows)))
             else:
                 samples.append(_Sample(wanted, rows.copy()))
         del frames, rows
     return findings, samples
 
 
-def _read_again(original: Reader, positions: Indices) -> _Sample:
-    """So that our own decoder cannot vouch for itself."""
-    with stage("h5py" if original.via_hdf5 else "read"):
-        return _Sample(positions, original.read_independently(positions))
+def _second_opinion(span: _Span, sample: _Sample) -> Findings:
+    """So that neither our planning nor our decoders vouch for themselves.
 
-
-def _second_opinion(witness: _Sample, sample: _Sample) -> Findings:
-    rows = as_slice(np.searchsorted(witness.positions, sample.positions))
-    found = differences(sample.positions, sample.frames, witness.frames[rows])
-    return found._replace(compared=0, frames_read_twice=sample.positions.size)
+    It comes last: HDF5's filters cannot be trusted with frames that our own reader would have refused.
+    """
+    assert span.original
+    with stage("h5py" if span.witness else "read"):
+        positions = sample.positions
+        again = (
+            span.witness(positions)
+            if span.witness
+            else frames_at(span.original, get_backend("portable"), positions)
+        )
+    return differences(positions, sample.frames, again)._replace(compared=0, frames_read_twice=positions.size)

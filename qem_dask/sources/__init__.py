@@ -4,6 +4,8 @@ A module or folder here that defines `FAMILY` is one kind of file that a scan ca
 """
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
@@ -31,4 +33,4 @@ def family_of(path: Path) -> Family:
 
 
 def open_source(path: Path, selection: Selection) -> Source:
-    return family_of(path).open(path, selection)
+    return replace(family_of(path).open(path, selection), opener=partial(open_source, path, selection))

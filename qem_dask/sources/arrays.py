@@ -17,7 +17,6 @@ from qem_dask.support.memory import (
     as_indices,
     as_slice,
     new_table,
-    plain_bytes,
 )
 from qem_dask.support.text import reason
 
@@ -75,9 +74,6 @@ class ArrayReader(LocalReader):
     def read(self, positions: Indices | range, allocate: Allocator) -> RawFrames:
         return RawFrames(positions, self.pixels, self.dtype, self._frames(as_indices(positions), allocate))
 
-    def read_independently(self, positions: Indices) -> HostArray:
-        return self._frames(positions, plain_bytes)
-
     def _frames(self, positions: Indices, allocate: Allocator) -> HostArray:
         frames = new_table(allocate, positions.size, self.pixels, self.dtype)
         read_slots(self._slice, tuple(self._array.shape), positions, frames)
@@ -119,6 +115,15 @@ def read_slots(
         frames = np.asarray(read(key)).reshape(-1, output.shape[1])
         output[as_slice(targets[done : done + len(frames)])] = frames
         done += len(frames)
+
+
+def write_slots(array: Any, slots: Indices, frames: HostArray) -> None:
+    """The other way round, for rising slots."""
+    leading, done = np.broadcast_to(False, array.shape[:-2]), 0
+    for key in _keys(slots, array.shape[:-2]):
+        count = leading[key].size
+        array[key] = frames[done : done + count].reshape(*leading[key].shape, *array.shape[-2:])
+        done += count
 
 
 def _keys(slots: Indices, leading: tuple[int, ...]) -> Iterator[Key]:

@@ -13,7 +13,6 @@ from pathlib import Path
 
 import numpy as np
 
-from qem_dask.backends.choice import get_backend
 from qem_dask.backends.frames import CodedFrames, HeldChunk, StoredChunk
 from qem_dask.codecs import chosen_codec, codec_for
 from qem_dask.codecs.base import Chunk, Codec, EncodedChunk, Encoding
@@ -28,12 +27,12 @@ from qem_dask.format.document import (
     body_offset_bound,
     body_offset_for,
 )
-from qem_dask.format.embedded import embedded_files, embedding_entries, unpacked_files
+from qem_dask.format.embedded import embedding_entries
 from qem_dask.format.header import EXTENSION_KEY, Header, Origin
-from qem_dask.sources.reader import Reader, frames_at
+from qem_dask.sources.reader import Reader
 from qem_dask.sources.source import Expectation, Source
 from qem_dask.support.fields import FormatError, Json
-from qem_dask.support.memory import Allocator, Bytes, HostArray, Indices, split_range
+from qem_dask.support.memory import Allocator, Bytes, Indices, split_range
 from qem_dask.support.timeline import stage
 
 # What a header says about how counts are stored, and where they once were, is no part of the scan.
@@ -61,9 +60,6 @@ class ChunkReader(Reader):
         with stage("read"):
             whole = self.read(frames, allocate)
         return in_ranges(whole, split_range(frames, length))
-
-    def read_independently(self, positions: Indices) -> HostArray:
-        return frames_at(self, get_backend("portable"), positions)
 
     def stored_chunk(self, frames: range, codec: Codec, allocate: Allocator) -> EncodedChunk | None:
         chunk = self.chunks[index := self.chunk_holding(frames.start)]
@@ -127,18 +123,18 @@ class EncodedSource(Source):
     def expectations(self) -> list[Expectation]:
         return [(str(file.path), file.size, None) for file in self.files]
 
-    def check_unchanged(self, *, same_host: bool = True) -> None:
+    def check_unchanged(self) -> None:
         """Every chunk is checked as it is read."""
+
+    def was_touched(self) -> bool:
+        return False
 
     def paths_of(self, relative_names: Sequence[str]) -> tuple[Path, ...]:
         return tuple(Path(os.path.normpath(self.folder / name)) for name in relative_names)
 
     def facts(self) -> Json:
         origin, codec, chunks = self.description.origin, self.encoding.codec, self.reader.chunks
-        try:
-            embedded = [file.name for file in embedded_files(self.description.metadata)]
-        except FormatError as error:
-            raise damaged(self.name, error) from None
+        embedded = [file.name for file in self.description.embedded(self.name) if file.role != "shards"]
         ledger = Counter(header=self.size - chunks[-1].stop)
         for index, role in enumerate(codec.array_roles):
             ledger[role] += sum(chunk.arrays[index].size for chunk in chunks)
@@ -219,9 +215,9 @@ def _contents(description: Description, name: object) -> Iterator[tuple[str, obj
     extensions = {
         key: value for key, value in scientific.pop("extensions", {}).items() if key != EXTENSION_KEY
     }
-    files = list(unpacked_files(description.metadata, name))
+    files = list(description.unpacked(name))
     yield from ((f"the embedded {file.role}", content) for file, content in files)
-    skipped = _STORAGE_KEYS | embedding_entries([file for file, _ in files]).keys()
+    skipped = _STORAGE_KEYS | embedding_entries([file for file, _ in files])[0].keys()
     metadata = {key: value for key, value in description.metadata.items() if key not in skipped}
     for section in (scientific, extensions, metadata, description.others):
         yield from ((f"the {key}", value) for key, value in section.items() if value)

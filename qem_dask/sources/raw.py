@@ -15,16 +15,16 @@ from qem_dask.codecs import codec_for
 from qem_dask.codecs.base import Encoding
 from qem_dask.codecs.lanes import TYPED_LANES
 from qem_dask.codecs.standard import STANDARD
-from qem_dask.errors import SourceError
+from qem_dask.errors import EmbeddedMismatchError, SourceError
 from qem_dask.format.calibration import Quantities, calibration_sections
 from qem_dask.format.document import BLANK_DIGEST, LATEST_BODY_OFFSET, Description, body_offset_bound
-from qem_dask.format.embedded import LARGEST_FILE, EmbeddedFile, Role, embedding_entries, unpacked_files
+from qem_dask.format.embedded import LARGEST_FILE, EmbeddedFile, Role, embedding_entries
 from qem_dask.format.header import Header, Origin, pack_mask
 from qem_dask.format.scientific import SCHEMA
 from qem_dask.sources.options import read_added_flags
 from qem_dask.sources.reader import frames_at
 from qem_dask.sources.source import Source, SourceFile, reading
-from qem_dask.support.fields import Json, serialise
+from qem_dask.support.fields import Json, naming_damage, serialise
 from qem_dask.support.memory import MIB, HostArray
 from qem_dask.support.text import shape_text
 
@@ -42,9 +42,9 @@ class Leftover(NamedTuple):
     files: Sequence[Path]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Attachment:
-    """A source file that travels inside the header."""
+    """Something of a source that travels inside the header: as a rule, a whole file."""
 
     role: Role
     file: SourceFile
@@ -52,16 +52,22 @@ class Attachment:
     def content(self) -> bytes | None:
         """None if it is too large for a header, or cannot be copied faithfully."""
         with reading(self.file.path):
-            return self.file.path.read_bytes() if self.file.size <= LARGEST_FILE[self.role] else None
+            return self.file.path.read_bytes() if self.file.size <= LARGEST_FILE else None
 
-    def equals(self, content: bytes) -> bool:
-        return content == self.content()
+    def lacking_in(self, content: bytes | None, fields: Json) -> list[Leftover] | None:
+        """What a header with this content and these source fields lacks. None if it is another file's."""
+        if content is None:
+            return [
+                Leftover(
+                    f"the {self.role} {self.file.path.name}, which the header does not hold", [self.file.path]
+                )
+            ]
+        return [] if content == self.content() else None
 
-    def pack(self) -> EmbeddedFile | None:
-        if (content := self.content()) is None:
-            return None
-        packed = EmbeddedFile.pack(self.role, self.file.path.name, content)
-        return packed if len(packed.record["data"]) <= LARGEST_FILE[self.role] else None
+
+class _Packed(NamedTuple):
+    file: EmbeddedFile
+    lacks: list[Leftover]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -71,7 +77,7 @@ class RawSource(Source):
     format: str = "unknown"
     storage: str = "array"
     fields: Json = field(default_factory=dict)
-    shard_fields: dict[Path, Json] = field(default_factory=dict)  # those that no embedded file holds
+    is_export: bool = False  # we wrote it from a .qem, so its master is not the embedded one
     recorded: Quantities = field(default_factory=dict)
     processing: list[Json] = field(default_factory=list)
     selection: Json = field(default_factory=dict)  # what verification needs to open it alike
@@ -150,18 +156,23 @@ class RawSource(Source):
     def describe(
         self, encoding: Encoding, overrides: Quantities, *, source_hashes: bool = False
     ) -> tuple[Description, int]:
-        """Cut down until it fits: companions are left out first, then the master."""
+        """Cut down until it fits: companions are left out first, and the largest first."""
         scientific = self.scientific | calibration_sections(self.shape, self.recorded, overrides)
         embedded = dict(self._packed)
         while True:
-            metadata = embedding_entries(list(embedded.values()))
+            metadata, extended = embedding_entries([packed.file for packed in embedded.values()])
             if self.path:
-                files = [
-                    self._file_entry(file, embedded.get(file.path), source_hashes) for file in self.files
-                ]
+                whole = {
+                    each.file: packed.file
+                    for each, packed in embedded.items()
+                    if each.role in ("master", "companion")
+                }
+                files = [self._file_entry(file, whole.get(file), source_hashes) for file in self.files]
                 metadata |= {"source_path": str(self.path), "source_files": files}
-            origin = self._origin([each for each in self.attachments if each.file.path not in embedded])
-            description = Description(scientific, metadata, origin)
+            origin = self._origin(
+                {each: packed.lacks for each, packed in embedded.items()}, scientific["source_metadata"]
+            )
+            description = Description(scientific, metadata, origin, extended=extended)
             if (body_offset := body_offset_bound(description, encoding)) <= LATEST_BODY_OFFSET:
                 return description, body_offset
             if not embedded:
@@ -169,28 +180,36 @@ class RawSource(Source):
                     f"{self.name} needs {len(self.chunk_ranges(encoding)):,} chunks, more than a 16 MiB "
                     "header can list. Convert it in parts."
                 )
-            del embedded[max(embedded, key=lambda path: _dropping_order(embedded[path]))]
+            del embedded[max(embedded, key=lambda each: _dropping_order(embedded[each].file))]
 
     @cached_property
-    def _packed(self) -> dict[Path, EmbeddedFile]:
-        packed = {each.file.path: file for each in self.attachments if (file := each.pack())}
-        for attachment in self.attachments:
-            attachment.file.check_unchanged()
+    def _packed(self) -> dict[Attachment, _Packed]:
+        packed = {}
+        for each in self.attachments:
+            if (content := each.content()) is not None:
+                # Only the shards' skeletons can be there in part.
+                lacks = (
+                    each.lacking_in(content, self.scientific["source_metadata"])
+                    if each.role == "shards"
+                    else []
+                )
+                packed[each] = _Packed(
+                    EmbeddedFile.pack(each.role, each.file.path.name, content), lacks or []
+                )
+        self.check_unchanged()
         return packed
 
     def _file_entry(self, file: SourceFile, embedded: EmbeddedFile | None, hashed: bool) -> Json:
         entry: Json = {"name": self.relative_name(file.path), "bytes": file.size}
-        if embedded and embedded.role != "skeleton":
+        if embedded:
             return entry | {"sha256": embedded.record["sha256"]}
         return entry | {"sha256": BLANK_DIGEST} if hashed else entry
 
-    def _origin(self, not_embedded: Sequence[Attachment]) -> Origin:
-        """How a copy that lacks these attachments relates to this source."""
+    def _origin(self, embedded: dict[Attachment, list[Leftover]], fields: Json) -> Origin:
+        """How a copy relates to this source, given what it lacks of each attachment that it embeds."""
         leftovers = list(self.leftovers)
-        for attachment in not_embedded:
-            role, path = attachment.role, attachment.file.path
-            what = f"the metadata of {path.name}" if role == "skeleton" else f"the {role} {path.name}"
-            leftovers.append(Leftover(f"{what}, which the header does not hold", [path]))
+        for each in self.attachments:
+            leftovers += embedded[each] if each in embedded else each.lacking_in(None, fields) or []
         keep = {path for leftover in leftovers for path in leftover.files}
         # Shards are of little use without the master that joins them.
         if self.path and keep - {attachment.file.path for attachment in self.attachments}:
@@ -206,21 +225,21 @@ class RawSource(Source):
         was_chosen = header.origin and header.origin.scan_shape_from == "user"
         if own and not was_chosen and own[0] * own[1] >= self.frames and own[1] != raster[1]:
             raise self.mismatch(name, f"its scan is {shape_text(raster)}, the source's {shape_text(own)}.")
-        remaining = list(self.attachments)
-        for embedded, content in unpacked_files(header.metadata, name) if self.path else ():
+        fields, found = header.scientific["source_metadata"], dict[Attachment, list[Leftover]]()
+        for embedded, content in Description.of(header).unpacked(name) if self.path else ():
             # Files may have been renamed since, so any with the same role may be the one.
-            peers = [attachment for attachment in remaining if attachment.role == embedded.role]
-            equal = next((peer for peer in peers if peer.equals(content)), None)
-            if equal is None:
+            peers = [each for each in self.attachments if each.role == embedded.role and each not in found]
+            with naming_damage(name):
+                verdicts = ((peer, peer.lacking_in(content, fields)) for peer in peers)
+                peer, lacks = next((each for each in verdicts if each[1] is not None), (None, None))
+            if peer:
+                found[peer] = lacks or []
+            elif not (self.is_export or embedded.role == "shards"):
                 state = "differs from the source's" if peers else "has no counterpart in the source"
-                raise self.mismatch(name, f"its embedded {embedded.role} {embedded.name} {state}.")
-            remaining.remove(equal)
-        # Another program's header lacks the small values that shards hold.
-        held = header.scientific["source_metadata"].items()
-        undescribed = [
-            file for file in self.files if not self.shard_fields.get(file.path, {}).items() <= held
-        ]
-        return self._origin([*remaining, *(Attachment("skeleton", file) for file in undescribed)])
+                raise self.mismatch(
+                    name, f"its embedded {embedded.role} {embedded.name} {state}.", EmbeddedMismatchError
+                )
+        return self._origin(found, fields)
 
 
 def check_frames(name: str, frames: int, detector: tuple[int, ...], dtype: np.dtype[Any]) -> None:
@@ -242,7 +261,8 @@ def check_frames(name: str, frames: int, detector: tuple[int, ...], dtype: np.dt
 
 
 def _dropping_order(file: EmbeddedFile) -> tuple[bool, int]:
-    return file.role == "companion", len(file.record["data"])
+    size = len(file.record["data"])
+    return size > LATEST_BODY_OFFSET or file.role == "companion", size
 
 
 def _fitting_fields(fields: Json) -> Json:

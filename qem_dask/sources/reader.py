@@ -5,7 +5,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,16 @@ from qem_dask.support.timeline import stage
 _UNIT_COUNTS = 512 * 192 * 192
 
 
+class Witness(NamedTuple):
+    """What a source holds according to a reader that shares nothing with ours, nor with our planning."""
+
+    frames: int
+    detector: tuple[int, ...]
+    dtype: np.dtype[Any]
+    raster: tuple[int, int] | None  # the scan shape that it records
+    read: Callable[[Indices], HostArray]  # frames x pixels, at raster positions
+
+
 class Reader(ABC):
     """Reads frames by their raster position. It is picklable, and safe to share between threads."""
 
@@ -27,7 +37,6 @@ class Reader(ABC):
     block_frames = 1  # reading any frame costs decoding so many
     name = ""  # what messages call it, if that is not its source's name
     is_local = False  # only this process can read it
-    via_hdf5 = False  # h5py is what reads it independently
 
     @abstractmethod
     def read(self, positions: Indices | range, allocate: Allocator) -> Frames:
@@ -46,10 +55,6 @@ class Reader(ABC):
     def further_checks(self, allocate: Allocator) -> list[Callable[[], None]]:
         """What else validating its part takes. The parts of a whole check everything once."""
         return []
-
-    @abstractmethod
-    def read_independently(self, positions: Indices) -> HostArray:
-        """Frames x pixels, by a route that shares as little as it can with `read` and the kernels."""
 
     def stored_chunk(self, frames: range, codec: Codec, allocate: Allocator) -> EncodedChunk | None:
         """These very frames as one chunk of this codec, if that is how they are stored."""

@@ -3,9 +3,10 @@
 import hashlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from qem_dask.errors import MismatchError, SourceError, SourceUnreadableError
 from qem_dask.format.calibration import Quantities
 from qem_dask.format.document import Description
 from qem_dask.format.header import Header, Origin
-from qem_dask.sources.reader import Reader
+from qem_dask.sources.reader import Reader, Witness
 from qem_dask.support.fields import Json
 from qem_dask.support.memory import Mask, split_range
 from qem_dask.support.system import open_file
@@ -31,7 +32,8 @@ class SourceFile(NamedTuple):
     path: Path
     size: int
     modified_ns: int
-    # These two tell more, but other hosts may see other values for the same file.
+    # These two change with its bytes, whatever time it is given. But so they do with a chmod, a new hard link
+    # or a remount, and other hosts may see other values.
     changed_ns: int
     inode: int
 
@@ -41,13 +43,9 @@ class SourceFile(NamedTuple):
             status = path.stat()
         return cls(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
 
-    def check_unchanged(self, *, same_host: bool = False) -> None:
-        now = SourceFile.at(self.path)
-        if (now.size, now.modified_ns) != (self.size, self.modified_ns) or (same_host and now != self):
-            raise SourceError(
-                f"{self.path} changed while it was being read. "
-                "Wait until the acquisition or the copy has finished, then run again."
-            )
+    def check_unchanged(self) -> None:
+        if SourceFile.at(self.path)[:3] != self[:3]:
+            raise changed(self.path)
 
     def opened(self) -> AbstractContextManager[int]:
         return opened_for_reading(self.path)
@@ -57,6 +55,13 @@ class SourceFile(NamedTuple):
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         self.check_unchanged()
         return digest
+
+
+def changed(name: object) -> SourceError:
+    return SourceError(
+        f"{name} changed while it was being read. "
+        "Wait until the acquisition or the copy has finished, then run again."
+    )
 
 
 def starts_with(path: Path, signature: bytes) -> bool:
@@ -95,6 +100,8 @@ class Source(ABC):
     _: KW_ONLY
     files: list[SourceFile] = field(default_factory=list)  # the master, shards, then companions
     warnings: list[str] = field(default_factory=list)
+    opener: Callable[[], "Source"] | None = None
+    summon_witness: Callable[[], Witness] | None = None
 
     @property
     def name(self) -> str:
@@ -123,9 +130,20 @@ class Source(ABC):
             return path.name
         return Path(os.path.relpath(path, self.path.parent if self.path else None)).as_posix()
 
-    def check_unchanged(self, *, same_host: bool = True) -> None:
+    def check_unchanged(self) -> None:
         for file in self.files:
-            file.check_unchanged(same_host=same_host)
+            file.check_unchanged()
+
+    def was_touched(self) -> bool:
+        """Then only comparing it again can tell whether it has changed."""
+        return any(SourceFile.at(file.path) != file for file in self.files)
+
+    def reopened(self) -> "Source":
+        return self.opener() if self.opener else self
+
+    @cached_property
+    def witness(self) -> Witness | None:
+        return self.summon_witness() if self.summon_witness else None
 
     @property
     @abstractmethod
@@ -174,10 +192,8 @@ class Source(ABC):
             )
         return self._lacking_in(header, name)
 
-    def mismatch(self, name: object, cause: str) -> MismatchError:
-        return MismatchError(
-            f"{name} does not match {self.name}: {cause}\nKeep the source, and convert it again."
-        )
+    def mismatch(self, name: object, cause: str, kind: type[MismatchError] = MismatchError) -> MismatchError:
+        return kind(f"{name} does not match {self.name}: {cause}\nKeep the source, and convert it again.")
 
     @abstractmethod
     def _lacking_in(self, header: Header, name: object) -> Origin: ...

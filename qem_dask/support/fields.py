@@ -3,7 +3,11 @@
 import json
 import math
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
+
+from qem_dask.errors import damaged
 
 Json = dict[str, Any]
 _T = TypeVar("_T")
@@ -12,6 +16,14 @@ _KIND_NAMES = {dict: "an object", list: "a list", str: "text", bool: "true or fa
 
 class FormatError(Exception):
     """A breach of the format, found by code that does not know the file's name."""
+
+
+@contextmanager
+def naming_damage(name: object) -> Iterator[None]:
+    try:
+        yield
+    except FormatError as error:
+        raise damaged(name, error) from None
 
 
 def require(condition: object, message: str) -> None:

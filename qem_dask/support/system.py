@@ -122,8 +122,7 @@ def write_back(descriptor: int, offset: int, size: int, *, wait: bool) -> None:
 def drop_cached(descriptor: int, offset: int = 0, size: int = 0) -> None:
     """Drop a range's clean pages from the page cache, where the system offers that."""
     if hasattr(os, "posix_fadvise"):
-        with suppress(OSError):
-            os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_DONTNEED)
+        os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_DONTNEED)
 
 
 def cached_pages(descriptor: int, offset: int, size: int) -> NDArray[np.bool_] | None:

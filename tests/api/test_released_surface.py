@@ -17,6 +17,7 @@ from qem_dask.cli.commands import app
 from qem_dask.reports import Failure
 
 RECORD = Path(__file__).with_name("released_surface.json")
+ADDED = ["restore"]
 REQUIRED = "required"
 
 
@@ -80,7 +81,7 @@ def test_what_was_released_is_still_there_and_what_is_new_is_optional(name):
 
 
 def test_no_name_becomes_public_by_accident():
-    assert sorted(qem_dask.__all__) == sorted(json.loads(RECORD.read_text())["qem_dask"])
+    assert sorted(qem_dask.__all__) == sorted({*json.loads(RECORD.read_text())["qem_dask"], *ADDED})
 
 
 if __name__ == "__main__":

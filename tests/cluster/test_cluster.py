@@ -206,6 +206,14 @@ def test_a_task_that_fails_for_its_workers_reason_is_tried_on_another(cluster, c
         convert(shared, overwrite=True)
 
 
+def test_every_worker_that_verifies_first_drops_its_own_cache(cluster, convert, sample, tmp_path):
+    output = convert().output
+    cluster.client.run(faults.log_drops, tmp_path / "drops")
+    qem_dask.verify(output, sample.master, client=cluster.client)
+    expected = [("drop", output.stat().st_ino, worker.pid) for worker in cluster.workers]
+    assert sorted(faults.events(tmp_path / "drops")) == sorted(expected)
+
+
 def test_a_qem_is_re_encoded_and_compared_on_the_cluster(cluster, convert, sample, output):
     other = convert().output.with_name("other.qem")
     assert qem_dask.export(output, other, codec="compact", verify=True, client=cluster.client).verified

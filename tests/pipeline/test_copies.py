@@ -60,7 +60,7 @@ def test_what_lay_beside_the_frames_comes_back(tmp_path):
         file["haadf"] = image = np.arange(256.0).reshape(16, 16)
     report = qem_dask.convert(source)
     assert report.complete
-    with pytest.warns(QemWarning, match=r"lacks the other contents of scan\.h5.*_embedded\.zip"):
+    with pytest.warns(QemWarning, match=r"lacks the other contents of scan\.h5. restore"):
         qem_dask.export(report.output, tmp_path / "again_master.h5")
     qem_dask.export(report.output, tmp_path / "scan_embedded.zip")
     with zipfile.ZipFile(tmp_path / "scan_embedded.zip") as archive:

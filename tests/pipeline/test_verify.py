@@ -1,6 +1,8 @@
 """Verification must be able to fail."""
 
+import errno
 import os
+import sys
 
 import faults
 import h5py
@@ -13,7 +15,7 @@ from qem_files import body_offset, flip_bit, header_of, join, split
 import qem_dask
 from qem_dask import DamagedFileError, MismatchError, QemWarning
 from qem_dask.backends.cpu.kernels import CpuKernels, as_array
-from qem_dask.pipeline import convert
+from qem_dask.pipeline import verify
 from qem_dask.support import system
 
 SHAPE = (30, 50, 9, 9)
@@ -124,20 +126,27 @@ def test_the_file_is_synced_dropped_and_verified_before_it_is_published(master, 
 
     for name in ("sync_file", "drop_cached", "rename_without_replacing"):
         noting(system, name)
-    noting(convert, "verify_file")
+    noting(verify, "compare_counts")
     qem_dask.convert(master, verify=True)
     folder_sync = [] if os.name == "nt" else ["sync_file"]
-    assert steps == ["sync_file", "drop_cached", "verify_file", "rename_without_replacing", *folder_sync]
+    assert steps == [
+        "sync_file",
+        "sync_file",
+        "drop_cached",
+        "compare_counts",
+        "rename_without_replacing",
+        *folder_sync,
+    ]
 
 
-@pytest.mark.parametrize("verify", [False, True])
-def test_only_a_file_to_verify_leaves_the_cache_as_it_is_written(tmp_path, monkeypatch, verify):
+@pytest.mark.parametrize("checked", [False, True])
+def test_only_a_file_to_verify_leaves_the_cache_as_it_is_written(tmp_path, monkeypatch, checked):
     faults.shrink(monkeypatch.setattr)
     monkeypatch.setattr("qem_dask.pipeline.partial._DIRTY_BYTES", 8192)
     dropped = []
     monkeypatch.setattr(system, "drop_cached", lambda _, *stretch: dropped.append(stretch))
-    qem_dask.convert(poisson((8, 512, 12, 12)), tmp_path / "scan.qem", verify=verify)
-    assert (any(dropped), () in dropped) == (verify, verify)
+    qem_dask.convert(poisson((8, 512, 12, 12)), tmp_path / "scan.qem", verify=checked)
+    assert (any(dropped), () in dropped) == (checked, checked)
 
 
 @pytest.mark.parametrize("writer", ["ours", "another"])
@@ -163,3 +172,31 @@ def test_a_difference_in_one_chunk_does_not_upset_the_sample_of_the_next(tmp_pat
     data[0, 7, 1, 2] += 1
     with pytest.raises(MismatchError, match=r"\b1 of 32,768 counts differ"):
         qem_dask.verify(copy, data)
+
+
+def test_a_drop_that_fails_is_no_verification(master, copy, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+
+    monkeypatch.setattr(os, "posix_fadvise", refuse, raising=False)
+    with pytest.raises(qem_dask.OutputError, match=r"scan\.qem be read back from storage.*--from-cache"):
+        qem_dask.verify(copy, master)
+    assert qem_dask.verify(copy, master, from_cache=True).verified
+    with pytest.raises(qem_dask.OutputError, match="read back from storage"):
+        qem_dask.convert(master, copy.with_name("other.qem"), verify=True)
+    assert not list(copy.parent.glob("other*"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows what is cached")
+def test_a_drop_that_does_nothing_is_announced(master, copy, monkeypatch):
+    monkeypatch.setattr(system, "drop_cached", lambda *_: None)
+    monkeypatch.setattr(system, "is_in_memory", lambda _: False)
+    with pytest.warns(QemWarning, match="stays in this host's memory"):
+        qem_dask.verify(copy, master)
+
+
+def test_a_master_that_differs_still_gets_a_word_on_the_counts(master, copy):
+    with h5py.File(master, "r+") as file:
+        file["entry/note"] = "added"
+    with pytest.raises(MismatchError, match=r"embedded master .* differs .* All 121,500 counts are equal"):
+        qem_dask.verify(copy, master)

@@ -193,11 +193,11 @@ def test_the_master_and_companion_are_embedded_byte_for_byte(master):
     assert [file.content() for file in embedded] == [master.read_bytes(), companion.read_bytes()]
 
 
-@pytest.mark.parametrize(("name", "size"), [(MASTER, 9 * 2**20), ("scan.h5", 13 * 2**20)])
+@pytest.mark.parametrize(("name", "size"), [(MASTER, 13 * 2**20), ("scan.h5", 13 * 2**20)])
 def test_a_file_too_large_for_the_header_must_be_kept(master, name, size):
     write_stem_companion(master, 4, 4)
     write_file(master.with_name(name), {"image": noise(size)})
-    assert name in assert_converts(master, SCAN, keep=[name]).left_out[0]
+    assert name in assert_converts(master, SCAN, keep=[name], restores=name != MASTER).left_out[0]
 
 
 def test_verification_sees_what_changed_beside_the_frames(master):
@@ -222,10 +222,10 @@ def test_small_values_in_shards_go_into_the_header(master):
     assert (fields[f"{SHARDS[1]}:entry/temperature"], fields[f"{SHARDS[1]}:{DATA}@unit"]) == (21.5, "\\xb5s")
 
 
-@pytest.mark.parametrize("extra", [np.arange(100), np.ones((2, 2, 2))], ids=["large", "small but 3D"])
+@pytest.mark.parametrize("extra", [np.zeros(2**23), np.ones((2, 2, 2))], ids=["huge", "small but 3D"])
 def test_other_arrays_in_a_shard_must_be_kept(master, extra):
     edit(shard_of(master, 2), {"entry/extra": extra})
-    assert_converts(master, SCAN, keep=[MASTER, SHARDS[1]])
+    assert_converts(master, SCAN, keep=[MASTER, SHARDS[1]], restores=extra.size < 9)
 
 
 @pytest.mark.parametrize("holder", [MASTER, SHARDS[0], "scan.h5"])
@@ -259,6 +259,5 @@ def test_one_shard_chosen_from_a_master_is_not_complete(tmp_path):
 def test_metadata_that_cannot_be_copied_keeps_the_file(tmp_path):
     path = write_file(tmp_path / "scan.h5", {"scan": SCAN, "rows": np.arange(4)})
     with h5py.File(path, "a") as file:
-        file["rows"].make_scale()
-        file["scan"].dims[0].attach_scale(file["rows"])
-    assert_converts(path, SCAN, keep=["scan.h5"])
+        file.attrs["part"] = file["rows"].regionref[1:3]
+    assert_converts(path, SCAN, keep=["scan.h5"], restores=False)

@@ -46,7 +46,7 @@ def test_frames_inside_the_master(tmp_path, name):
     (skeleton,) = embedded_files(header_of(assert_converts(master, SCAN).output)["metadata"])
     with h5py.File(io.BytesIO(skeleton.content())) as file:
         assert np.array_equal(file[f"{SPECIFIC}/flatfield"], np.arange(480.0))
-        assert (file[name].shape, file[name].attrs["image_nr_high"]) == (None, 16)
+        assert (file[name].id.get_storage_size(), file[name].attrs["image_nr_high"]) == (0, 16)
 
 
 @pytest.mark.parametrize("shard_frames", [None, 5])
@@ -257,7 +257,9 @@ def test_absolute_links_after_a_move_or_a_copy(tmp_path):
     original = write_acquisition(tmp_path / "old", SCAN)
     edit(original, {f"{DATA}_000001": h5py.ExternalLink(shard_of(original, 1), DATA)})
     master = shutil.copytree(original.parent, tmp_path / "new") / original.name
-    assert_converts(master, SCAN)
+    copy = assert_converts(master, SCAN, restores=False).output
+    with pytest.raises(qem_dask.OutputError, match="by its full path"):
+        qem_dask.restore(copy, tmp_path / "restored")
     write_acquisition(original.parent, SCAN + 1, stem="later")
     shard_of(original.with_name("later_master.h5"), 1).replace(shard_of(original, 1))
     assert_refused(master, f"a different {SHARDS[0]} lies beside it")

@@ -86,11 +86,11 @@ def test_skipped_filters_and_mixed_shards(tmp_path, backend_name):
     assert_converts(master, SCAN, backend=backend_name)
 
 
-def test_a_user_block_shifts_nothing_and_must_be_kept(tmp_path):
+def test_a_user_block_shifts_nothing(tmp_path):
     master = write_acquisition(tmp_path, SCAN)
     with h5py.File(shard_of(master, 1), "w", userblock_size=512) as file:
         file.create_dataset(DATA, data=flat(SCAN), **FRAME, **BSLZ4)
-    assert_converts(master, SCAN, keep=[master.name, "scan_data_000001.h5"])
+    assert_converts(master, SCAN)
 
 
 def write_indexed(path, index, storage, skipped=None):

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +20,11 @@ from qem_dask.sources.hdf5.instrument import (
 )
 from qem_dask.sources.hdf5.inventory import Inventory, take_inventory
 from qem_dask.sources.hdf5.layouts import MASTER_ENDING, Layout, find_layout, master_beside, shard_stem
-from qem_dask.sources.hdf5.leftovers import Skeleton, find_leftovers, shard_fields
+from qem_dask.sources.hdf5.leftovers import find_leftovers, own_attachments, shard_fields
 from qem_dask.sources.hdf5.opening import open_hdf5
 from qem_dask.sources.hdf5.reader import ALLOW_INCOMPLETE_HINT, ShardReader, never_written
 from qem_dask.sources.hdf5.shards import Shard
+from qem_dask.sources.hdf5.witness import witness_of
 from qem_dask.sources.options import (
     Declared,
     Raster,
@@ -39,12 +41,16 @@ from qem_dask.support.text import counted, shape_text
 # Planning indexes this many of the last frames, where an aborted run lacks some. Tasks do the rest.
 _FRAMES_INDEXED_EARLY = 20_000
 _MOST_PROBLEMS_SHOWN = 40
+EXPORT_MARK = "exported_by_qem_dask"  # an attribute of the root
 
 
 def open_acquisition(path: Path, selection: Selection) -> RawSource:
     master = _check_entry_point(path, selection)
     with open_hdf5(path) as file:
         inventory = take_inventory(file)
+    is_export = f"@{EXPORT_MARK}" in inventory.fields
+    if is_export and selection.is_recorded:
+        selection = Selection(mask=selection.mask)  # the choices were made before it was written
     layout = find_layout(path, inventory, selection.dataset)
     recording = discover(master, inventory, layout, selection.channel)
     reader = ShardReader(recording.shards)
@@ -80,12 +86,13 @@ def open_acquisition(path: Path, selection: Selection) -> RawSource:
         fields={"sourceFormat": source_format}
         | {key: value for held in from_shards.values() for key, value in held.items()}
         | inventory.fields,
-        shard_fields=from_shards,
+        is_export=is_export,
+        summon_witness=partial(witness_of, path, selection, raster[1]),
         recorded=master_calibration(inventory.fields),
         processing=[_record("serpentine_to_raster", reversed_rows="odd")] if serpentine else [],
         selection={"dataset": selection.dataset, "channel": channel},
         attachments=[
-            _own_attachment(master, recording),
+            *own_attachments(master, recording),
             *(Attachment("companion", f) for f in companion_files),
         ],
         leftovers=list(find_leftovers(path, recording, kept, companions)),
@@ -211,12 +218,6 @@ def _storage_text(shards: list[Shard]) -> str:
     return "; ".join(
         f"{storage}, decoded by {'the kernels' if fast else 'h5py'}" for storage, fast in sorted(kinds)
     )
-
-
-def _own_attachment(master: SourceFile, recording: Recording) -> Attachment:
-    if not recording.has_frames_in(master.path):
-        return Attachment("master", master)
-    return Skeleton("skeleton", master, tuple(recording.inventories[master.path].arrays))
 
 
 def _record(operation: str, **details: object) -> Json:

@@ -1,29 +1,32 @@
 """What a source holds besides its frames: either the header carries it, or files must be kept."""
 
-import hashlib
-import io
+import base64
+import json
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import h5py
 import numpy as np
 
 from qem_dask.format.embedded import LARGEST_FILE
 from qem_dask.sources.hdf5.discovery import Recording
 from qem_dask.sources.hdf5.instrument import Companion
-from qem_dask.sources.hdf5.inventory import as_text, walk
+from qem_dask.sources.hdf5.inventory import as_text
 from qem_dask.sources.hdf5.layouts import files_named_in, shards_named_like
-from qem_dask.sources.hdf5.opening import HDF5_ERRORS, Location, open_hdf5
+from qem_dask.sources.hdf5.opening import Location
 from qem_dask.sources.hdf5.shards import FrameArray, Shard
+from qem_dask.sources.hdf5.skeleton import ArrayPaths, NotCopyableError, Outline, skeleton_of
 from qem_dask.sources.raw import Attachment, Leftover
-from qem_dask.support.fields import Json, serialise
+from qem_dask.sources.source import SourceFile
+from qem_dask.support.fields import FormatError, Json, serialise
 from qem_dask.support.text import counted, listed
 
-# Export writes these again, so they need no place in the header.
+# Export writes these again, so they need no place among the header's fields.
 _USUAL_ATTRIBUTES = ("@NX_class", "@image_nr_low", "@image_nr_high")
 _MOST_SHARD_FIELD_BYTES = 2**20
 
@@ -34,8 +37,6 @@ def find_leftovers(
     yield from _frames_left(master, recording, kept)
     yield from _data_sets_left(master, recording)
     yield from _files_left(master, recording, companions)
-    if _all_shard_fields(master, recording) and not shard_fields(master, recording):
-        yield Leftover("the shards' own metadata", sorted(recording.inventories))
 
 
 def shard_fields(master: Path, recording: Recording) -> dict[Path, Json]:
@@ -80,10 +81,9 @@ def _data_sets_left(master: Path, recording: Recording) -> Iterator[Leftover]:
     read = {Location(shard.array.file.path, shard.array.name.lstrip("/")) for shard in recording.shards}
     used = read | recording.resolved
     for path, inventory in recording.inventories.items():
-        left = [*inventory.arrays, *inventory.described]
-        if path == master:  # it is embedded whole, or if it holds frames, without its arrays
-            left = list(inventory.arrays) if recording.has_frames_in(master) else []
-        if unused := [f"/{name}" for name in dict.fromkeys(left) if (path, name) not in used]:
+        # A master without frames is embedded whole. A skeleton has all but the arrays.
+        left = inventory.arrays if path != master or recording.has_frames_in(master) else ()
+        if unused := [f"/{name}" for name in left if (path, name) not in used]:
             yield Leftover(f"{listed(unused)} in {path.name}", [path])
 
 
@@ -99,83 +99,170 @@ def _files_left(master: Path, recording: Recording, companions: Sequence[Compani
         yield Leftover(f"{counted(len(strays), 'more shard')} that {master.name} does not link to", strays)
 
 
-class _NotCopyableError(Exception):
-    pass
+def own_attachments(master: SourceFile, recording: Recording) -> list[Attachment]:
+    """The master, and the metadata of every other file on the way to the frames."""
+    frames = defaultdict[Path, set[str]](set)
+    for shard in recording.shards:
+        frames[shard.array.file.path].add(shard.array.name.lstrip("/"))
+    arrays = {
+        path: ArrayPaths(frames[path], list(held.arrays)) for path, held in recording.inventories.items()
+    }
+    fields = _all_shard_fields(master.path, recording)
+    shards = [
+        _ShardFile(path, arrays[path], fields.get(path, {}), bool(set(held.described) - set(held.arrays)))
+        for path, held in recording.inventories.items()
+        if path != master.path
+    ]
+    first = (
+        _Skeleton("skeleton", master, arrays[master.path])
+        if frames[master.path]
+        else Attachment("master", master)
+    )
+    return [first, *([_ShardSkeletons("shards", master, shards)] if shards else [])]
 
 
-@dataclass(frozen=True)
-class Skeleton(Attachment):
-    """A file that holds frames itself, copied without them."""
-
-    without: tuple[str, ...]  # the arrays that it leaves out
-
-    def equals(self, content: bytes) -> bool:
-        # Another HDF5 version lays the same objects out differently, so their contents are compared.
-        with open_hdf5(self.file.path) as original:
-            try:
-                with h5py.File(io.BytesIO(content), "r") as copy:
-                    return _content_digest(original, self.without) == _content_digest(copy, ())
-            except (_NotCopyableError, *HDF5_ERRORS):
-                return False
+@dataclass(frozen=True, eq=False)
+class _Skeleton(Attachment):
+    arrays: ArrayPaths
 
     def content(self) -> bytes | None:
-        buffer = io.BytesIO()
-        with open_hdf5(self.file.path) as original:
-            sizes = (
-                item.nbytes for path, item in walk(original) if _has_values(item) and path not in self.without
+        with suppress(NotCopyableError):
+            return skeleton_of(self.file.path, self.arrays, Outline.of(self.file.path, self.arrays))
+        return None
+
+    def lacking_in(self, content: bytes | None, fields: Json) -> list[Leftover] | None:
+        lacks = [_metadata_of(self.file.path)]
+        if content is None:
+            return lacks
+        # Another HDF5 version lays the same objects out differently, so their contents are compared.
+        try:
+            found, held = Outline.of(self.file.path, self.arrays), Outline.of_skeleton(content, self.arrays)
+        except NotCopyableError:
+            return None
+        if (found.values, _numbers(found.own)) != (held.values, _numbers(held.own)):
+            return None
+        return [] if found.details == held.details else lacks
+
+
+class _ShardFile(NamedTuple):
+    path: Path
+    arrays: ArrayPaths
+    fields: Json
+    has_large_values: bool  # which its fields only describe
+
+
+@dataclass(frozen=True, eq=False)
+class _ShardSkeletons(Attachment):
+    """Shards that differ only in their numbers and length share a skeleton. docs/format.md has the layout."""
+
+    shards: list[_ShardFile]
+
+    def content(self) -> bytes:
+        return self._content[0]
+
+    def lacking_in(self, content: bytes | None, fields: Json) -> list[Leftover]:
+        if content is not None and content is vars(self).get("_content", [None])[0]:
+            missing = self._content[1]
+        else:
+            missing = self._missing_from(content)
+        return [
+            _metadata_of(shard.path)
+            for shard, outline in missing
+            if not (
+                outline
+                and outline.is_plain
+                and not shard.has_large_values
+                and shard.fields.items() <= fields.items()
             )
-            if sum(sizes) > LARGEST_FILE[self.role] // 2 or original.userblock_size:
-                return None
-            try:
-                with h5py.File(buffer, "w") as copy:
-                    _copy_without(original, copy, self.without)
-            except HDF5_ERRORS:
-                return None
-        return buffer.getvalue() if self.equals(buffer.getvalue()) else None
+        ]
+
+    @cached_property
+    def _outlines(self) -> list[tuple[_ShardFile, Outline | None]]:
+        def outline(shard: _ShardFile) -> Outline | None:
+            with suppress(NotCopyableError):
+                return Outline.of(shard.path, shard.arrays)
+            return None
+
+        return [(shard, outline(shard)) for shard in self.shards]
+
+    @cached_property
+    def _content(self) -> tuple[bytes, list[tuple[_ShardFile, Outline | None]]]:
+        """Also the shards that it leaves out."""
+        indices, skeletons, files, missing, room = dict[str, int](), list[str](), [], [], LARGEST_FILE // 4
+        for shard, outline in self._outlines:
+            kind = repr(outline and (outline.values, outline.details, outline.storage))
+            if outline and kind not in indices and room > 0:
+                with suppress(NotCopyableError):
+                    skeletons.append(
+                        base64.b64encode(skeleton_of(shard.path, shard.arrays, outline)).decode()
+                    )
+                    indices[kind], room = len(skeletons) - 1, room - len(skeletons[-1])
+            if outline and kind in indices:
+                name = Path(os.path.relpath(shard.path, self.file.path.parent)).as_posix()
+                files.append({"name": name, "skeleton": indices[kind], "own": outline.own})
+            else:
+                missing.append((shard, outline))
+        return serialise({"skeletons": skeletons, "files": files}), missing
+
+    def _missing_from(self, content: bytes | None) -> list[tuple[_ShardFile, Outline | None]]:
+        """Files may have been renamed since, so any skeleton with the same numbers may be the one."""
+        by_numbers = defaultdict[str, dict[bytes, None]](dict)
+        for _, skeleton, own in shard_skeletons(content) if content else ():
+            by_numbers[_numbers(own)][skeleton] = None
+
+        @cache
+        def held(skeleton: bytes, frames: frozenset[str], arrays: frozenset[str]) -> Outline | None:
+            with suppress(NotCopyableError):
+                return Outline.of_skeleton(skeleton, ArrayPaths(frames, arrays))
+            return None
+
+        def is_held(shard: _ShardFile, outline: Outline) -> bool:
+            copies = (held(each, *map(frozenset, shard.arrays)) for each in by_numbers[_numbers(outline.own)])
+            return any(copy and copy.says_the_same_as(outline) for copy in copies)
+
+        return [
+            (shard, outline) for shard, outline in self._outlines if not (outline and is_held(shard, outline))
+        ]
 
 
-def _has_values(item: object) -> bool:
-    return (
-        isinstance(item, h5py.Dataset) and item.shape is not None and not (item.is_virtual or item.external)
+def shard_skeletons(content: bytes) -> list[tuple[str, bytes, Json]]:
+    """Each shard's name, skeleton and own values."""
+    try:
+        bundle = json.loads(content)
+        skeletons = [base64.b64decode(text) for text in bundle["skeletons"]]
+        return [
+            (
+                str(file["name"]),
+                skeletons[file["skeleton"]],
+                {key: dict(own) for key, own in file["own"].items()},
+            )
+            for file in bundle["files"]
+        ]
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        raise FormatError("its record of the shards is malformed") from None
+
+
+def shards_with_more_than_frames(content: bytes) -> list[str]:
+    @cache
+    def has_more(skeleton: bytes, frames: tuple[str, ...]) -> bool:
+        try:
+            return not Outline.of_skeleton(skeleton, ArrayPaths(frames, frames)).is_bare
+        except NotCopyableError:
+            return True
+
+    return [name for name, skeleton, own in shard_skeletons(content) if has_more(skeleton, tuple(own))]
+
+
+def _numbers(own: Json) -> str:
+    return repr(
+        sorted(
+            (name, key, value)
+            for name, given in own.items()
+            for key, value in given.items()
+            if key != "length"
+        )
     )
 
 
-def _copy_without(original: h5py.File, copy: h5py.File, without: Collection[str]) -> None:
-    """An array that is left out becomes an empty data set, which keeps its attributes."""
-    for path, item in walk(original):
-        if isinstance(item, h5py.SoftLink | h5py.ExternalLink):
-            copy[path] = item
-        elif isinstance(item, h5py.Group) or path in without:
-            is_group = isinstance(item, h5py.Group)
-            made = (
-                copy.require_group(path or "/") if is_group else copy.create_dataset(path, dtype=item.dtype)
-            )
-            for name in item.attrs:
-                made.attrs.create(name, item.attrs[name], dtype=item.attrs.get_id(name).dtype)
-        else:
-            original.copy(item, copy, path)
-
-
-def _content_digest(file: h5py.File, without: Collection[str]) -> bytes:
-    entries = []
-    for path, item in walk(file):
-        if isinstance(item, h5py.SoftLink | h5py.ExternalLink):
-            entries.append((path, item.path, getattr(item, "filename", "")))
-            continue
-        values = _value_digest(item[()]) if _has_values(item) and path not in without else ""
-        attributes = sorted((str(name), _value_digest(item.attrs[name])) for name in item.attrs)
-        entries.append((path, values, repr(attributes)))
-    return hashlib.sha256(repr(sorted(entries)).encode()).digest()
-
-
-def _value_digest(value: Any) -> str:
-    if isinstance(value, h5py.Reference):  # it holds an address in the file, which a copy breaks
-        raise _NotCopyableError
-    if isinstance(value, str | bytes | h5py.Empty):
-        return repr(value)
-    array = np.asarray(value)
-    if array.dtype.names:
-        return repr([_value_digest(array[name]) for name in array.dtype.names])
-    if array.dtype.hasobject:
-        return repr([_value_digest(item) for item in array.flat])
-    return f"{array.dtype.str}{array.shape}{hashlib.sha256(array.tobytes()).hexdigest()}"
+def _metadata_of(path: Path) -> Leftover:
+    return Leftover(f"the metadata of {path.name}, which the header does not hold", [path])

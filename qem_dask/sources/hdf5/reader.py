@@ -54,8 +54,6 @@ class _Request(NamedTuple):
 
 
 class ShardReader(Reader):
-    via_hdf5 = True
-
     def __init__(
         self, shards: Sequence[Shard], serpentine_columns: int | None = None, token: str = ""
     ) -> None:
@@ -79,12 +77,6 @@ class ShardReader(Reader):
                 )
                 _read_dense(request.only(~is_packed), dense)
         return RawFrames(positions, self.pixels, self.dtype, dense, packed)
-
-    def read_independently(self, positions: Indices) -> HostArray:
-        frames = np.empty((positions.size, self.pixels), self.dtype)
-        for request in self._requests(positions):
-            _read_dense(request, frames)
-        return frames
 
     def boundaries(self) -> list[int]:
         return [shard.first for shard in self.shards]

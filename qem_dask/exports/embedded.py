@@ -1,0 +1,175 @@
+"""Giving back the files that a header embeds: as the master and companions of an export, or in a zip."""
+
+import io
+import math
+import re
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import h5py
+import numpy as np
+
+from qem_dask._version import VERSION
+from qem_dask.codecs.base import Shape
+from qem_dask.errors import UsageError
+from qem_dask.exports import dectris
+from qem_dask.format.calibration import Calibration, read_calibration
+from qem_dask.format.document import Description
+from qem_dask.sources.hdf5.acquisition import EXPORT_MARK
+from qem_dask.sources.hdf5.instrument import NXEM_GROUP, NXEM_LINK, NXEM_SIZES, STEM_SIZES, read_companion
+from qem_dask.sources.hdf5.inventory import walk, whole_number
+from qem_dask.sources.hdf5.layouts import DETECTOR, NXEM_ENDING
+from qem_dask.sources.hdf5.leftovers import shards_with_more_than_frames
+from qem_dask.sources.hdf5.opening import HDF5_ERRORS
+from qem_dask.support.fields import naming_damage
+from qem_dask.support.memory import Mask
+from qem_dask.support.text import harmless
+
+_FRAME_NAME = re.compile(r"data(_\d{6,})?")
+ARCHIVE_ENDING = "_embedded.zip"
+
+
+class Restored:
+    """Names inside the .qem are never used as paths: every file is named after the new master."""
+
+    def __init__(self, description: Description, name: str, master: Path) -> None:
+        self._scientific, self._master_name = description.scientific, master.name
+        self._calibration = read_calibration(self._scientific)
+        self._nxem_name, self._stem_name = dectris.companion_names(master)
+        self._master = b""
+        self._companions: dict[str, bytes] = {}
+        self.unused: list[str] = []  # embedded files that have no place in an acquisition
+        for file, content in description.unpacked(name):
+            if file.role == "companion":
+                self._add_companion(file.name, content)
+            elif file.role == "shards":
+                with naming_damage(name):
+                    self.unused += shards_with_more_than_frames(content)
+            elif self._scientific.get("source_format") != "hdf5":  # a generic file is no master
+                self._master = content
+            else:
+                self.unused.append(file.name)
+
+    @property
+    def companion_names(self) -> list[str]:
+        return list(self._companions) or [self._stem_name]
+
+    def write(
+        self, folder: Path, shards: Sequence[str], shape: Shape, dtype: np.dtype[Any], valid: Mask
+    ) -> None:
+        buffer, dwell_time_us = self._emptied_master(), self._calibration.dwell_time_us
+        with h5py.File(buffer, "r+" if buffer.getvalue() else "w") as file:
+            dectris.describe_detector(file, shape, dtype, valid)
+            dectris.link_shards(file, shards)
+            file.attrs.update({"scan_shape": shape[:2], EXPORT_MARK: VERSION})
+            if self._nxem_name in self._companions:
+                file[NXEM_LINK] = h5py.ExternalLink(self._nxem_name, f"/{NXEM_GROUP}")
+            if dwell_time_us and f"{DETECTOR}/count_time" not in file:
+                file[f"{DETECTOR}/count_time"] = dwell_time_us / 1e6
+        (folder / self._master_name).write_bytes(buffer.getvalue())
+
+        for name, content in self._companions.items():
+            (folder / name).write_bytes(self._resized(content, shape))
+        if not self._companions:
+            dectris.write_companion(folder / self._stem_name, shape[:2], _settings(self._calibration))
+
+    def is_serpentine(self, folder: Path, shape: Shape) -> bool:
+        """What a reader will conclude from the files written in `folder`."""
+        first = self._nxem_name if self._nxem_name in self._companions else self._stem_name
+        return read_companion(folder / first).reverses_rows_of(shape[:2])
+
+    def lost_calibration(self, found: Calibration) -> list[str]:
+        """The quantities that a reader of the finished acquisition misses, or finds otherwise."""
+        return [
+            name
+            for name, value in self._calibration.known().items()
+            if not np.allclose(found.known().get(name, math.nan), value, rtol=1e-9, atol=0)
+        ]
+
+    def _add_companion(self, old_name: str, content: bytes) -> None:
+        is_nxem = old_name.endswith(NXEM_ENDING) or _holds_nxem(content)
+        name = self._nxem_name if is_nxem else self._stem_name
+        if name in self._companions:
+            name = f"{name.removesuffix('.h5')}_{len(self._companions)}.h5"
+        self._companions[name] = content
+
+    def _emptied_master(self) -> io.BytesIO:
+        """The embedded master without its frames and its links to the old files, or nothing."""
+        buffer = io.BytesIO(self._master)
+        try:
+            with h5py.File(buffer, "r+") as file:
+                links = [path for path, item in walk(file) if isinstance(item, h5py.ExternalLink)]
+                for path in links:
+                    del file[path]
+                for name, item in list(walk(file["entry/data"])) if "entry/data" in file else ():
+                    if name and "/" not in name and (_FRAME_NAME.fullmatch(name) or _is_emptied(item)):
+                        del file["entry/data"][name]
+        except HDF5_ERRORS:
+            return io.BytesIO()
+        return buffer
+
+    def _resized(self, companion: bytes, shape: Shape) -> bytes:
+        """Unchanged, unless it describes this scan with another shape, as that of an aborted run does."""
+        fields = self._scientific.get("source_metadata", {})
+        stale = {
+            key: shape[axis]
+            for sizes in (STEM_SIZES, NXEM_SIZES)
+            for axis, key in enumerate(sizes)
+            if whole_number(fields, key) not in (None, shape[axis])
+        }
+        buffer = io.BytesIO(companion)
+        try:
+            with h5py.File(buffer, "r+") as file:
+                own = {key: size for key, size in stale.items() if key.partition("@")[0] in file}
+                for key, size in own.items():
+                    path, _, attribute = key.partition("@")
+                    holder, name = (file[path].attrs, attribute) if attribute else (file, path)
+                    holder[name] = np.full(np.shape(holder.pop(name)), size)
+        except HDF5_ERRORS:  # it was embedded unread
+            return companion
+        return buffer.getvalue() if own else companion
+
+
+def _is_emptied(item: object) -> bool:
+    return isinstance(item, h5py.Dataset) and (
+        item.shape is None or (item.ndim > 2 and not item.id.get_storage_size())
+    )
+
+
+def _holds_nxem(content: bytes) -> bool:
+    try:
+        with h5py.File(io.BytesIO(content), "r") as file:
+            return NXEM_GROUP in file
+    except HDF5_ERRORS:
+        return False
+
+
+def _settings(calibration: Calibration) -> dict[str, float]:
+    """In a companion's units: V, m and nm."""
+    step = calibration.scan_sampling_a
+    settings = {
+        "High Tension": (calibration.voltage_kv or 0) * 1e3,
+        "Camera Length": (calibration.camera_length_mm or 0) / 1e3,
+        "Pixel Size": step[0] / 10 if step and step[0] == step[1] else 0,
+    }
+    return {name: value for name, value in settings.items() if value}
+
+
+def embedded_archive(description: Description, path: str) -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+        for file, content in description.unpacked(path):
+            if file.role == "shards":  # restore gives those back
+                continue
+            # A name from a header must not lead out of the folder that the archive is unpacked in.
+            name = PureWindowsPath(harmless(file.name)).name.lstrip(".")[-200:] or file.role
+            name = f"without_frames_{name}" if file.role == "skeleton" else name
+            taken = archive.namelist()
+            archive.writestr(f"{len(taken)}_{name}" if name in taken else name, content)
+        if not archive.namelist():
+            raise UsageError(
+                f"{path} embeds no source files. Export its counts as .zarr, .npy or _master.h5."
+            )
+    return buffer.getvalue()

@@ -1,0 +1,102 @@
+"""A source that was touched is not called changed. One whose bytes changed is, whatever its time says."""
+
+import os
+import shutil
+
+import h5py
+import pytest
+from acquisitions import names_in, poisson, shard_of, write_acquisition
+from qem_files import body_of
+
+import qem_dask
+from qem_dask import MismatchError, QemWarning, SourceError
+from qem_dask.pipeline import verify
+from qem_dask.pipeline.sink import Sink
+
+DATA = poisson((4, 512, 4, 4))
+
+
+@pytest.fixture
+def master(tmp_path):
+    return write_acquisition(tmp_path / "raw", DATA, 700, chunks=None)
+
+
+def chmod(master):
+    shard_of(master, 1).chmod(0o444)
+
+
+def hard_link(master):
+    os.link(shard_of(master, 1), master.parent.parent / "backup")
+
+
+def new_inode(master):
+    os.replace(shutil.copy2(shard_of(master, 1), master.parent.parent), shard_of(master, 1))
+
+
+def rewrite(master):
+    shard = shard_of(master, 1)
+    before = shard.stat()
+    with h5py.File(shard) as file:
+        start = file["entry/data/data"].id.get_offset()
+    with shard.open("r+b") as file:
+        file.seek(start + 64)
+        file.write(b"\x77")
+    os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def after(monkeypatch, owner, step, action):
+    original, calls = getattr(owner, step), []
+
+    def stand_in(*arguments):
+        result = original(*arguments)
+        if not calls:
+            calls.append(action())
+        return result
+
+    monkeypatch.setattr(owner, step, stand_in)
+
+
+def interrupted(master, output):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Sink, "seal", stop)
+        with pytest.raises(KeyboardInterrupt):
+            qem_dask.convert(master, output)
+
+
+@pytest.mark.parametrize("touch", [chmod, hard_link, new_inode])
+def test_a_touch_ends_no_run_and_discards_no_work(master, output, monkeypatch, touch):
+    interrupted(master, output)
+    touch(master)
+    assert qem_dask.convert(master, output).resumed_frames == 2048
+    (master.parent.parent / "backup").unlink(missing_ok=True)
+    after(monkeypatch, Sink, "finish", lambda: touch(master))
+    assert qem_dask.convert(master, output, overwrite=True).verified
+    (master.parent.parent / "backup").unlink(missing_ok=True)
+    after(monkeypatch, verify, "compare_counts", lambda: touch(master))
+    assert qem_dask.verify(output, master).verified
+
+
+def test_bytes_that_change_during_a_conversion(master, output, monkeypatch):
+    after(monkeypatch, Sink, "finish", lambda: rewrite(master))
+    with pytest.raises(SourceError, match="changed while it was being read"):
+        qem_dask.convert(master, output)
+    assert names_in(output.parent) == []
+
+
+def test_bytes_that_change_during_a_verification(master, output, monkeypatch):
+    qem_dask.convert(master, output)
+    after(monkeypatch, verify, "compare_counts", lambda: rewrite(master))
+    with pytest.raises(MismatchError, match="1 of 32,768 counts differ"):
+        qem_dask.verify(output, master)
+
+
+def test_bytes_that_change_between_runs_are_remembered_through_a_second_interruption(master, output):
+    interrupted(master, output)
+    rewrite(master)
+    interrupted(master, output)
+    with pytest.warns(QemWarning, match="Starting afresh"):
+        assert qem_dask.convert(master, output).resumed_frames == 0
+    assert body_of(output) == body_of(qem_dask.convert(master, output.with_name("fresh.qem")).output)

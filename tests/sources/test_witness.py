@@ -1,0 +1,114 @@
+"""Faults planted in the planner. Both sides of the diff then agree, and only the second opinion can tell."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from acquisitions import names_in, write_acquisition
+from layouts import REGULAR, counts, flat, write_file, write_nxem_companion, write_nxmx, write_stem_companion
+
+import qem_dask
+from qem_dask import MismatchError
+from qem_dask.sources import hdf5
+from qem_dask.sources.hdf5 import acquisition
+from qem_dask.sources.hdf5.reader import ShardReader
+
+SCAN = counts(4, 6)
+
+
+def legacy(folder):
+    return write_acquisition(folder, SCAN, 6), {}
+
+
+def with_companion(folder):
+    master = write_acquisition(folder, flat(SCAN), 6)
+    write_stem_companion(master, 4, 6)
+    return master, {}
+
+
+def serpentine(folder):
+    master = write_acquisition(folder, flat(SCAN), 6)
+    write_nxem_companion(master, 4, 6, {f"{REGULAR}/scan_pattern": "serpentine"})
+    return master, {}
+
+
+def two_channels(folder):
+    data = np.stack([flat(SCAN), flat(SCAN) + 1], axis=1)
+    return write_nxmx(folder, data, 6, ("threshold_1", "threshold_2")), {
+        "channel": "threshold_2",
+        "scan_shape": "4x6",
+    }
+
+
+def generic(folder):
+    return write_file(folder / "scan.h5", {"scan": SCAN}), {}
+
+
+def reading(change):
+    def plant(source):
+        shards, columns = change(list(source.reader.shards), source.reader.serpentine_columns)
+        return replace(source, reader=ShardReader(shards, columns))
+
+    return plant
+
+
+@reading
+def swapped(shards, columns):
+    shards[1:3] = shards[2]._replace(first=6), shards[1]._replace(first=12)
+    return shards, columns
+
+
+@reading
+def repeated(shards, columns):
+    return [*shards[:3], shards[2]._replace(first=18)], columns
+
+
+@reading
+def other_channel(shards, columns):
+    return [shard._replace(slot=0) for shard in shards], columns
+
+
+@reading
+def rows_turned(shards, columns):
+    return shards, None if columns else 6
+
+
+def scan_transposed(source):
+    return replace(source, shape=(6, 4, 6, 8), own_raster=None)
+
+
+def detector_transposed(source):
+    return replace(source, shape=(4, 6, 8, 6), valid=source.valid.T.copy())
+
+
+def last_shard_dropped(source):
+    return replace(source, shape=(3, 6, 6, 8))
+
+
+@pytest.mark.parametrize("via_hdf5", [False, True])
+@pytest.mark.parametrize(
+    ("write", "fault"),
+    [
+        (legacy, swapped),
+        (legacy, repeated),
+        (legacy, rows_turned),
+        (legacy, scan_transposed),
+        (legacy, detector_transposed),
+        (legacy, last_shard_dropped),
+        (with_companion, scan_transposed),
+        (serpentine, rows_turned),
+        (two_channels, swapped),
+        (two_channels, other_channel),
+        (generic, scan_transposed),
+    ],
+)
+def test_a_wrong_plan_is_not_verified(tmp_path, monkeypatch, write, fault, via_hdf5):
+    path, options = write(tmp_path)
+    before = names_in(tmp_path)
+    monkeypatch.setattr(
+        hdf5, "FAMILY", hdf5.FAMILY._replace(open=lambda *given: fault(acquisition.open_acquisition(*given)))
+    )
+    monkeypatch.setattr("qem_dask.sources.families", lambda: [hdf5.FAMILY])
+    with pytest.raises(MismatchError):
+        qem_dask.convert(path, verify=True, via_hdf5=via_hdf5, **options)
+    assert names_in(tmp_path) == before
