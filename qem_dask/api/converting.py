@@ -19,7 +19,6 @@ from qem_dask.format.envelope import MAGIC
 from qem_dask.pipeline import folders, graphs
 from qem_dask.pipeline.convert import convert_source
 from qem_dask.pipeline.existing import clear_abandoned_claim, existing_report, was_just_published
-from qem_dask.pipeline.output import Output
 from qem_dask.pipeline.plan import Options
 from qem_dask.pipeline.verify import validate_file, verify_file
 from qem_dask.reports import BatchReport, ConversionReport, ValidationReport, VerificationReport
@@ -175,7 +174,7 @@ def conversion_graph(
     path = _output_path(opened, out, dry=False)
     assert path
     reopen = partial(open_source, source, selection) if opened.path else lambda: opened
-    return graphs.conversion_graph(reopen, Output(path, overwrite), Options(codec=codec), backend)
+    return graphs.conversion_graph(reopen, path, Options(codec=codec, overwrite=overwrite), backend)
 
 
 def verification_graph(qem: Any, source: Any, *, via_hdf5: bool = False, backend: str = "auto") -> Any:

@@ -16,11 +16,12 @@ from qem_dask.pipeline.convert import save_source
 from qem_dask.pipeline.output import Output
 from qem_dask.pipeline.partial import write_whole
 from qem_dask.pipeline.plan import Options
+from qem_dask.pipeline.resume import left_alone
 from qem_dask.reports import ExportReport
 from qem_dask.sources.hdf5.layouts import MASTER_ENDING
 from qem_dask.sources.options import PathLike, ScanShapeLike, as_path
 from qem_dask.sources.qem import open_header
-from qem_dask.support.text import listed, warn_user
+from qem_dask.support.text import warn_user
 
 _FORMATS = {
     ".zarr": "zarr",
@@ -84,8 +85,8 @@ def export(
             )
             compared = job.counts_compared
     with output.writing():
-        if others := output.partials():  # not removed: another run may be writing one
-            warn_user(f"Another run left {listed(others)}. Delete that once no run is writing it.")
+        if kind != "qem" and (others := output.named_like_partials()):  # no lock says that their run is over
+            warn_user(left_alone(others))
     size = sum(each.stat().st_size for file in files for each in (file, *file.rglob("*")) if each.is_file())
     seconds = time.perf_counter() - started
     return ExportReport(
@@ -113,10 +114,10 @@ def restore(
 
     Nothing in `folder` is replaced. The report's `output` is the master, and `lacks` says what is missing.
     """
-    started, path = time.perf_counter(), as_path(qem)
+    started, path, target = time.perf_counter(), as_path(qem), as_path(folder)
     header = open_header(path)
     with start_run(backend=backend, client=client, scheduler=scheduler, progress=progress) as run:
-        report = restore_files(run, path, header, as_path(folder))
+        report = restore_files(run, path, header, target)
     return replace(report, seconds=time.perf_counter() - started)
 
 

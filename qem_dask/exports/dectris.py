@@ -145,7 +145,9 @@ def describe_detector(file: h5py.File, shape: tuple[int, ...], dtype: np.dtype[A
         f"{SPECIFIC}/compression": np.bytes_("bslz4"),
         f"{SPECIFIC}/nimages": np.uint64(1),
         f"{SPECIFIC}/ntrigger": np.uint64(shape[0] * shape[1]),
-        f"{SPECIFIC}/pixel_mask": np.where(valid, 0, np.where(flags, flags, _MASKED_BY_USER)),
+        f"{SPECIFIC}/pixel_mask": np.where(valid, 0, np.where(flags, flags, _MASKED_BY_USER)).astype(
+            np.uint32
+        ),
     }
     for name in facts:
         file.pop(name, None)

@@ -13,7 +13,7 @@ from qem_dask.format.header import Header, Origin
 from qem_dask.pipeline.convert import conversion_report
 from qem_dask.pipeline.output import Output
 from qem_dask.pipeline.plan import Options
-from qem_dask.pipeline.resume import Journal, journal_path
+from qem_dask.pipeline.resume import Journal, journal_files
 from qem_dask.pipeline.verify import verify_file
 from qem_dask.reports import ConversionReport
 from qem_dask.sources.qem import open_header
@@ -24,16 +24,17 @@ from qem_dask.support.text import listed
 def was_just_published(path: Path) -> bool:
     """True if a run died between publishing this file and removing its journal."""
     output = Output(path)
-    if not (os.path.isfile(path) and os.path.isfile(journal_path(output))):
+    journal, old_partials = journal_files(output)
+    if not (os.path.isfile(path) and os.path.isfile(journal)):
         return False
-    return all(partial.samefile(path) for partial in output.partials())
+    return all(each.samefile(path) for each in (*old_partials, *output.partials()) if each.exists())
 
 
 def clear_abandoned_claim(path: Path) -> None:
     """Without hard links, publishing first claims the name with an empty file. A run may die there."""
     output = Output(path)
     with output.writing():
-        if journal_path(output).is_file() and path.is_file() and not path.stat().st_size:
+        if journal_files(output).journal.is_file() and path.is_file() and not path.stat().st_size:
             journal = Journal(output)  # refused while that run lives
             try:
                 if not path.stat().st_size:

@@ -56,10 +56,10 @@ class _Placed(NamedTuple):
 
 
 def conversion_graph(
-    open_source: Callable[[], Source], output: Output, options: Options, backend: str
+    open_source: Callable[[], Source], path: Path, options: Options, backend: str
 ) -> Delayed:
     """Each computation opens the source again, so that one that failed can be mended and repeated."""
-    source, task = open_source(), _Tasks()
+    source, output, task = open_source(), Output(path, options.overwrite), _Tasks()
     output.check_for_qem(file.path for file in source.files)
     for warning in plan_warnings(source, options):
         warn_user(warning)

@@ -5,23 +5,39 @@ import os
 import re
 import secrets
 import shutil
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import h5py
+from numpy.lib.format import MAGIC_PREFIX
+
 from qem_dask.errors import DiskFullError, OutputError, UsageError
-from qem_dask.sources.source import HDF5_SIGNATURE, starts_with
+from qem_dask.format.envelope import MAGIC
+from qem_dask.sources.source import starts_with
 from qem_dask.support import system
+from qem_dask.support.memory import MIB
 from qem_dask.support.text import reason, size_text
 
 _OTHER_FORMATS = (".h5", ".hdf5", ".nxs", ".emd", ".hspy", ".npy", ".zarr")
+_DETECTOR_FORMATS = re.compile(
+    r"\.(blo|dm[345]|emi|gtg|hdr|mib|mrcs?|npz|raw|seq|ser|tiff?|tpx3|tvips)", re.I
+)
+_LARGEST_PLACEHOLDER = 16 * MIB
+_IN_A_ZARR_ARRAY = re.compile(r"zarr\.json|c?[0-9.]*|\..*|Thumbs\.db")
 PARTIAL_INFIX = ".partial-"
-TOKEN = re.compile("[0-9a-f]{8}")
+TOKEN = re.compile("[0-9a-f]{8}|[0-9a-f]{16}")  # the first release's are the short ones
 
 
 def new_token() -> str:
-    return secrets.token_hex(4)
+    """Its second half is a checksum of the first, so no name that a person chose passes for ours."""
+    return _with_checksum(secrets.token_hex(4))
+
+
+def _with_checksum(half: str) -> str:
+    return f"{half}{zlib.crc32(half.encode()):08x}"
 
 
 @dataclass(frozen=True)
@@ -48,13 +64,7 @@ class Output:
                 )
             if not self.overwrite:
                 raise self._exists()
-            if self.path.exists() and not (self.path.is_file() or _is_zarr_array(self.path)):
-                raise OutputError(f"{self.path} is neither a file nor a Zarr array. Choose another output.")
-            if starts_with(self.path, HDF5_SIGNATURE):
-                raise OutputError(
-                    f"{self.path} is an HDF5 file, perhaps an original. Remove it yourself, "
-                    "or choose another output."
-                )
+            self._spare_originals()
 
     def check_for_qem(self, sources: Iterable[Path]) -> None:
         self.check(sources)
@@ -63,6 +73,9 @@ class Output:
                 f"{self.path} would hold a .qem under another format's name. "
                 "End the name in .qem; export writes the other formats."
             )
+        with self.writing():
+            if _may_be_a_scan_of_another_kind(self.path):
+                raise self._spared("is not a .qem, and perhaps an original")
 
     def check_space(self, needed: int) -> None:
         with self.writing():
@@ -77,9 +90,11 @@ class Output:
         return self.path.with_name(f"{self.path.name}{PARTIAL_INFIX}{token}")
 
     def partials(self) -> list[Path]:
-        prefix = self.path.name + PARTIAL_INFIX
-        names = (name for name in os.listdir(self.path.parent) if name.startswith(prefix))
-        return [self.path.with_name(name) for name in names if TOKEN.fullmatch(name.removeprefix(prefix))]
+        """Those that their names prove to be ours."""
+        return [self.partial_path(token) for token in self._tokens() if token == _with_checksum(token[:8])]
+
+    def named_like_partials(self) -> list[Path]:
+        return list(map(self.partial_path, self._tokens()))
 
     def remove_partials(self, keep: Path | None = None) -> None:
         for path in self.partials():
@@ -99,6 +114,8 @@ class Output:
     def publish(self, partial: Path) -> None:
         """Give a synced file or folder the final name, in one step, and make the name durable."""
         with self.writing():
+            if self.overwrite:
+                self._spare_originals()  # one may have come since the run began
             if self.overwrite and not partial.is_dir():
                 os.replace(partial, self.path)
             elif self.overwrite and self.path.exists():
@@ -148,6 +165,23 @@ class Output:
                 "then run again."
             ) from None
 
+    def _tokens(self) -> list[str]:
+        prefix = self.path.name + PARTIAL_INFIX
+        names = (name for name in os.listdir(self.path.parent) if name.startswith(prefix))
+        return sorted(filter(TOKEN.fullmatch, (name.removeprefix(prefix) for name in names)))
+
+    def _spare_originals(self) -> None:
+        if _is_zarr_array(self.path):
+            if others := [name for name in os.listdir(self.path) if not _IN_A_ZARR_ARRAY.fullmatch(name)]:
+                raise self._spared(f"holds more than a Zarr array, such as {min(others)}")
+        elif self.path.exists() and not self.path.is_file():
+            raise OutputError(f"{self.path} is neither a file nor a Zarr array. Choose another output.")
+        elif os.access(self.path, os.R_OK) and h5py.is_hdf5(self.path):
+            raise self._spared("is an HDF5 file, perhaps an original")
+
+    def _spared(self, why: str) -> OutputError:
+        return OutputError(f"{self.path} {why}. Remove it yourself, or choose another output.")
+
     def _exists(self) -> OutputError:
         return OutputError(
             f"{self.path} already exists. Use --overwrite to replace it, or choose another output."
@@ -164,6 +198,14 @@ def remove(path: Path) -> None:
 
 def _contains(output: Path, source: Path) -> bool:
     return source.exists() and any(map(output.samefile, (source, *source.resolve().parents)))
+
+
+def _may_be_a_scan_of_another_kind(path: Path) -> bool:
+    """Unlike a temporary file, a placeholder, or a damaged .qem, which its name gives away."""
+    if not path.is_file() or starts_with(path, MAGIC) or not (size := path.stat().st_size):
+        return False
+    is_large = size > _LARGEST_PLACEHOLDER and path.suffix.lower() != ".qem"
+    return is_large or starts_with(path, MAGIC_PREFIX) or bool(_DETECTOR_FORMATS.fullmatch(path.suffix))
 
 
 def _is_zarr_array(path: Path) -> bool:

@@ -7,7 +7,7 @@ never synced: a resumed run reads every listed chunk back, so a journal ahead of
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,9 +21,11 @@ from qem_dask.pipeline.partial import PartialFile
 from qem_dask.pipeline.plan import Plan
 from qem_dask.support import system
 from qem_dask.support.memory import MIB
+from qem_dask.support.text import listed
 
 _MARK = "qem_dask journal 1"
 _LARGEST_JOURNAL = 64 * MIB
+_LONGEST_HEADING = 4096
 
 
 class Heading(NamedTuple):
@@ -38,14 +40,24 @@ class Contents(NamedTuple):
     chunks: list[EncodedChunk]  # without their data
 
 
-def journal_path(output: Output) -> Path:
-    return output.path.with_name(output.path.name + ".journal")
+class JournalFiles(NamedTuple):
+    journal: Path
+    old_partials: list[Path]  # the first release's, which only their journal proves to be ours
+
+
+def journal_files(output: Output) -> JournalFiles:
+    """The first release took a name that a user's file may have too. There, only a heading makes it ours."""
+    old = output.path.with_name(f"{output.path.name}.journal")
+    if os.path.isfile(old) and not os.path.islink(old):
+        with suppress(OSError), old.open("rb") as file:
+            if contents := parse_journal(file.readline(_LONGEST_HEADING)):
+                return JournalFiles(old, [output.partial_path(contents.heading.token)])
+    return JournalFiles(output.path.with_name(f"{output.path.name}.qem_dask.journal"), [])
 
 
 class Journal:
     def __init__(self, output: Output) -> None:
-        self.output, self.path = output, journal_path(output)
-        self._size = 0
+        self.output, self._size = output, 0
         with output.writing():
             self._descriptor, self.is_locked = self._open_locked()
 
@@ -59,12 +71,14 @@ class Journal:
         self._append(_line([_MARK, *heading]) + b"".join(map(_chunk_line, chunks)))
         with self.output.writing():
             os.ftruncate(self._descriptor, self._size)
+        self._remove_old_partials()
 
     def record(self, chunk: EncodedChunk) -> None:
         self._append(_chunk_line(chunk))
 
     def close(self, *, keep: bool) -> None:
         if not keep:
+            self._remove_old_partials()
             remove(self.path)  # while the lock is held
         os.close(self._descriptor)
         if not keep and not self.is_locked:
@@ -75,8 +89,13 @@ class Journal:
             system.write_at(self._descriptor, lines, self._size)
         self._size += len(lines)
 
+    def _remove_old_partials(self) -> None:
+        for path in self.old_partials:
+            remove(path)
+
     def _open_locked(self) -> tuple[int, bool]:
         while True:
+            self.path, self.old_partials = journal_files(self.output)
             descriptor = system.open_file(self.path, os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0))
             locked, status = system.try_lock(descriptor), os.fstat(descriptor)
             # The run that held the lock may have removed this file since we opened it.
@@ -135,6 +154,10 @@ def _intact_lines(content: bytes) -> Iterator[Any]:
             return
 
 
+def left_alone(paths: list[Path]) -> str:
+    return f"A run may have left {listed(paths)}. Delete that once no run is writing it, unless it is yours."
+
+
 def encoding_name(encoding: Encoding) -> str:
     """The codec alone will not do: compact holds uint32 both narrowed and whole."""
     return f"{encoding.codec.name} {encoding.stored_dtype}"
@@ -151,6 +174,9 @@ class EarlierWork(NamedTuple):
         cls, journal: Journal, identity: str | None, warn: Callable[[str], None], begun: Contents | None
     ) -> "EarlierWork | None":
         output, contents = journal.output, begun or journal.read()
+        with output.writing():
+            if unproven := set(output.named_like_partials()) - {*output.partials(), *journal.old_partials}:
+                warn(left_alone(sorted(unproven)))
         if contents and (
             begun or (identity and contents.heading.identity.split()[:1] == identity.split()[:1])
         ):

@@ -27,6 +27,11 @@ Raster = tuple[int, int]
 GUESSED = "guess"
 _MOST_SUGGESTIONS = 8
 _ABORTED_HINT = "If the run was aborted, convert --allow-incomplete keeps its whole scan rows."
+# One letter is a Windows drive. pathlib turns // into /, after which only a familiar scheme gives a URL away.
+_URL = re.compile(
+    r"([\w+.-]+::)*[a-z][\w+.-]+://|(s3a?|gs|gcs|az|abfss?|hdfs|https?|s?ftp|ssh|smb|file):[/\\]",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,11 @@ def as_path(given: PathLike) -> Path:
         raise UsageError(f"Expected a path, not {type(given).__name__}.")
     if not os.fspath(given):
         raise UsageError("A path is empty. Write . for the working directory.")
+    if _URL.match(os.fspath(given)):
+        raise UsageError(
+            f"{os.fspath(given)} is a URL, and qem_dask reads and writes only on local or mounted disks. "
+            "Give a path on one, and do the download or upload with another program."
+        )
     path = Path()
     for part in Path(os.path.expanduser(given)).absolute().parts:
         if part == ".." and os.path.islink(path):
@@ -111,7 +121,7 @@ def _numbers(flag: str, given: Any, count: int) -> list[float]:
 def read_added_flags(given: object, detector: tuple[int, int]) -> Mask:
     """The pixels that a user's mask flags: a .npy file or an array, non-zero where flagged."""
     advice = f"Give a {shape_text(detector)} array of numbers in a .npy file, non-zero for flagged pixels."
-    name = os.path.expanduser(given) if isinstance(given, str | os.PathLike) else None
+    name = as_path(given) if isinstance(given, str | os.PathLike) else None
     try:
         mask = np.lib.format.open_memmap(name, "r") if name is not None else np.asarray(given)
     except (OSError, ValueError, EOFError) as error:

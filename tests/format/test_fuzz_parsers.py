@@ -105,7 +105,7 @@ def unpublished(tmp_path, monkeypatch):
         patch.setattr(Sink, "publish", lambda draft: sys.exit())
         with pytest.raises(SystemExit):
             qem_dask.convert(master, tmp_path / "out")
-    files = {path: path.read_bytes() for path in sorted((tmp_path / "out").iterdir())}
+    files = {path: path.read_bytes() for path in sorted((tmp_path / "out").iterdir(), reverse=True)}
     return master, body_of(qem_dask.convert(master).output), files
 
 

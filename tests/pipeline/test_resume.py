@@ -1,11 +1,14 @@
 """A driver that dies or is interrupted, and the run after it."""
 
+import json
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import faults
 import pytest
+import xxhash
 from acquisitions import names_in, poisson, shard_of, write_acquisition
 from clusters import finish, make_sample, start_driver
 from faulty_driver import CHUNKS_BEFORE_FAULT
@@ -89,7 +92,7 @@ def test_ctrl_c_says_how_to_resume(sample, output, as_folder):
         assert not qem_dask.convert(source, out).failures
         assert (body_of(output), names_in(out)) == (sample.body, [output.name])
     else:
-        assert f"delete {output}.journal and scan.qem.partial-*" in errors
+        assert f"delete {output}.qem_dask.journal and scan.qem.partial-*" in errors
         assert finishes(sample, output).resumed_frames >= FRAMES_BEFORE_FAULT
 
 
@@ -155,7 +158,7 @@ def test_a_changed_source_or_option_starts_afresh(output, tmp_path, change):
     ],
 )
 def test_harmed_work_is_redone_with_a_warning(sample, output, harm, warning):
-    harm(interrupt(sample.master, output), output.with_name("scan.qem.journal"))
+    harm(interrupt(sample.master, output), output.with_name("scan.qem.qem_dask.journal"))
     with pytest.warns(QemWarning, match=f"{warning}.*Starting afresh"):
         assert finishes(sample, output).resumed_frames < FRAMES_BEFORE_FAULT
 
@@ -184,6 +187,53 @@ def test_resuming_around_the_switch_to_a_wider_codec(output, tmp_path, codec, wi
     report = qem_dask.convert(master, output, codec=codec, verify=True)
     assert (report.codec, report.stored_dtype, names_in(output.parent)) == (wide, "uint32", [output.name])
     assert report.resumed_frames == (1024 if switched else 0)
+
+
+def as_the_first_release_left_it(partial, output, identity=None):
+    """Its journal had the plain name, and its tokens no checksum."""
+    journal = output.with_name("scan.qem.qem_dask.journal").rename(output.with_name("scan.qem.journal"))
+    heading, chunks = journal.read_bytes().split(b"\n", 1)
+    mark, recorded, encoding, _, shared = json.loads(heading.rpartition(b" ")[0])
+    text = json.dumps([mark, identity or recorded, encoding, "0123abcd", shared]).encode()
+    journal.write_bytes(b"%s %s\n%s" % (text, xxhash.xxh3_64_hexdigest(text).encode(), chunks))
+    partial.rename(output.with_name("scan.qem.partial-0123abcd"))
+
+
+@pytest.mark.parametrize(("identity", "resumed"), [(None, FRAMES_BEFORE_FAULT), ("other", 0)])
+def test_what_the_first_release_left_is_used_or_removed(sample, output, identity, resumed):
+    as_the_first_release_left_it(interrupt(sample.master, output), output, identity)
+    report = finishes(sample, output)
+    assert (report.resumed_frames, len(report.warnings)) == (resumed, 1 if identity else 0)
+
+
+def test_an_old_file_is_not_taken_for_the_result_of_the_first_releases_unfinished_run(sample, output):
+    qem_dask.convert(sample.master, output)
+    as_the_first_release_left_it(interrupt(sample.master, output, overwrite=True), output)
+    with pytest.raises(OutputError, match="already exists"):
+        qem_dask.convert(sample.master, output)
+
+
+def test_files_that_are_only_named_like_ours_are_left_alone(sample, output):
+    endings = ["journal", "partial-20260131", "partial-2026013120260201", "partial-notes"]
+    theirs = [output.with_name(f"scan.qem.{ending}") for ending in endings]
+    for path in theirs:
+        path.write_text("tilt series, grid 3")
+    interrupt(sample.master, output)
+    report = qem_dask.convert(sample.master, output)
+    assert report.resumed_frames == FRAMES_BEFORE_FAULT
+    assert any(f"may have left {theirs[1]}" in warning for warning in report.warnings)
+    with pytest.raises(OutputError, match="already exists"):
+        qem_dask.convert(sample.master, output)
+    qem_dask.conversion_graph(sample.master, output, overwrite=True).compute(scheduler="sync")
+    assert sorted(output.parent.iterdir()) == [output, *theirs]
+    assert {path.read_text() for path in theirs} == {"tilt series, grid 3"}
+
+
+@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir, Path.touch, lambda path: path.symlink_to("gone")])
+def test_nothing_under_the_first_releases_journal_name_is_in_the_way(sample, output, make):
+    make(output.with_name("scan.qem.journal"))
+    qem_dask.convert(sample.master, output)
+    assert names_in(output.parent) == ["scan.qem", "scan.qem.journal"]
 
 
 def test_an_array_is_never_resumed(output):
