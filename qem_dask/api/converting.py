@@ -20,6 +20,7 @@ from qem_dask.pipeline import folders, graphs
 from qem_dask.pipeline.convert import convert_source
 from qem_dask.pipeline.existing import clear_abandoned_claim, existing_report, was_just_published
 from qem_dask.pipeline.plan import Options
+from qem_dask.pipeline.replacing import check_replaceable, refuse_anothers
 from qem_dask.pipeline.verify import validate_file, verify_file
 from qem_dask.reports import BatchReport, ConversionReport, ValidationReport, VerificationReport
 from qem_dask.scan import Scan
@@ -60,6 +61,7 @@ def convert(
     via_hdf5: bool = False,
     dry: bool = False,
     overwrite: bool = False,
+    keep_folder_names: bool = False,
     skip_larger: bool = False,
     every_host_writes: bool = False,
     profile: bool = False,
@@ -93,11 +95,14 @@ def convert(
 
     if isinstance(source, list | tuple) or (_is_path(source) and os.path.isdir(as_path(source))):
         paths = [as_path(path) for path in (source if isinstance(source, list | tuple) else [source])]
-        items = folders.list_items(paths, None if out is None else as_path(out))
+        items = folders.list_items(paths, None if out is None else as_path(out), keep_folder_names)
         with running() as run:
             return folders.convert_items(run, items, partial(_convert_item, selection, options))
 
     started, opened = time.perf_counter(), _open_original(source, selection, client)
+    if keep_folder_names and out is not None and opened.path:
+        folders.check_is_folder(as_path(out))
+        out = os.path.join(out, opened.path.parent.name, "")
     path = _output_path(opened, out, dry=dry)
     if path and not dry:
         clear_abandoned_claim(path)
@@ -105,6 +110,8 @@ def convert(
         if path and not (dry or overwrite) and was_just_published(path):
             report = existing_report(run, opened, path, options)
         else:
+            if path and opened.path and not (dry or overwrite):
+                refuse_anothers(path, opened.path)
             report = convert_source(run, opened, path, options)
     return replace(report, seconds=time.perf_counter() - started)
 
@@ -250,12 +257,20 @@ def _convert_item(selection: Selection, options: Options, run: Run, item: folder
     if os.path.exists(item.output) and not (options.overwrite or options.dry):
         try:
             return existing_report(run, _source_again(item, selection), item.output, options)
-        except (MismatchError, DamagedFileError) as error:
-            error.add_note("This output was there already. --overwrite replaces it.")
+        except (MismatchError, DamagedFileError, SourceError) as error:
+            check_replaceable(run, item.output, item.source)
+            if not isinstance(error, SourceError):
+                error.add_note(
+                    "This output was there already. --overwrite replaces it. "
+                    "If it is the copy of an earlier scan, choose another --out instead."
+                )
             raise
     source = _open_original(item.source, selection, None)
     if not options.dry:
         folders.make_folder(item.output.parent)
+        # A file that appears later has not been checked.
+        options = replace(options, overwrite=options.overwrite and os.path.lexists(item.output))
+        check_replaceable(run, item.output, item.source)
     return convert_source(run, source, item.output, options)
 
 

@@ -60,6 +60,9 @@ def convert(
         bool, Option("--dry", help="Encode and hash, report the exact size, and write nothing.")
     ] = False,
     overwrite: options.Overwrite = False,
+    keep_folder_names: Annotated[
+        bool, Option("--keep-folder-names", help="Put what is in monday into OUT/monday, not into OUT.")
+    ] = False,
     skip_larger: Annotated[
         bool, Option("--skip-larger", help="Decline a result that is larger than its source.")
     ] = False,

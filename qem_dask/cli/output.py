@@ -12,7 +12,7 @@ import typer
 
 from qem_dask.errors import QemError, QemWarning, UsageError
 from qem_dask.reports import BatchReport, ConversionReport
-from qem_dask.support.text import counted, harmless, size_text, with_notes
+from qem_dask.support.text import counted, harmless, shape_text, size_text, with_notes
 from qem_dask.support.timeline import profile_lines
 
 FAILURE, WRONG_USAGE, INTERRUPTED = 1, 2, 130
@@ -99,4 +99,5 @@ def _verdict(report: ConversionReport) -> str:
     dry = f"dry run, {report.output_bytes:,} bytes"
     state = {"converted": "converted", "dry": dry, "existing": "skipped: done earlier"}[report.status]
     checks = [] if report.status == "dry" else ["verified" if report.verified else "not verified"]
-    return ", ".join([state, *checks, "complete" if report.complete else "NOT complete"])
+    guess = [f"scan shape {shape_text(report.shape[:2])} GUESSED"] if report.scan_shape_guessed else []
+    return ", ".join([state, *checks, "complete" if report.complete else "NOT complete", *guess])

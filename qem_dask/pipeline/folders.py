@@ -12,6 +12,7 @@ from typing import NamedTuple
 from qem_dask.cluster.run import Run
 from qem_dask.errors import OutputError, QemError, SourceError, UsageError
 from qem_dask.pipeline.output import PARTIAL_INFIX
+from qem_dask.pipeline.replacing import KEEP_APART
 from qem_dask.reports import BatchReport, ConversionReport, Failure
 from qem_dask.sources import families, family_of
 from qem_dask.sources.hdf5.layouts import MASTER_ENDING
@@ -32,14 +33,19 @@ def default_output(source: Path, folder: Path | None) -> Path:
     return (folder or source.parent) / f"{family_of(source).stem(source)}.qem"
 
 
-def list_items(given: Sequence[Path], out: Path | None) -> list[Item]:
-    if out and not os.path.isdir(out) and (os.path.exists(out) or out.suffix == ".qem"):
+def check_is_folder(out: Path) -> None:
+    if not os.path.isdir(out) and (os.path.exists(out) or out.suffix == ".qem"):
         raise UsageError(f"Several acquisitions cannot share {out}. Give --out a folder.")
+
+
+def list_items(given: Sequence[Path], out: Path | None, keep_folder_names: bool = False) -> list[Item]:
+    if out:
+        check_is_folder(out)
     items: dict[str, Item] = {}
     for path in given:
-        found = (
-            list(_items_below(path, out)) if os.path.isdir(path) else [Item(path, default_output(path, out))]
-        )
+        is_folder = os.path.isdir(path)
+        target = out / (path if is_folder else path.parent).name if out and keep_folder_names else out
+        found = list(_items_below(path, target)) if is_folder else [Item(path, default_output(path, target))]
         if not found:
             found = [
                 Item(
@@ -62,7 +68,7 @@ def _refusing_clashes(items: Sequence[Item]) -> Iterator[Item]:
     for place, item in zip(places, items, strict=True):
         if len(claims[place]) > 1 and not item.problem:
             problem = f"{listed(claims[place])} would all become {item.output}."
-            item = item._replace(problem=f"{problem} Convert each with its own --out.")
+            item = item._replace(problem=f"{problem} {KEEP_APART}")
         yield item
 
 

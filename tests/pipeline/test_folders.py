@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import threading
 
 import faults
@@ -13,6 +12,7 @@ from qem_files import flip_bit
 
 import qem_dask
 from qem_dask import UsageError
+from qem_dask.cli.output import batch_text
 from qem_dask.pipeline.sink import Sink
 
 NAMES = ["a", "monday/a", "monday/late/b"]
@@ -105,15 +105,15 @@ def test_a_source_that_was_only_copied_is_verified_instead_of_trusted(night, out
     assert verdicts(qem_dask.convert(night, out)) == [("existing", True), *[("existing", False)] * 2]
 
 
-@pytest.mark.parametrize("change", ["counts", "shape", "another's output", "truncated output", "flipped bit"])
+@pytest.mark.parametrize("change", ["counts", "shape", "cut in its body", "truncated output", "flipped bit"])
 def test_an_output_that_no_longer_matches_is_flagged_and_kept(night, out, change):
     qem_dask.convert(night, out)
     if change in ("counts", "shape"):
         for path in night.glob("a_*"):
             path.unlink()
         write(night, "a", counts(9) if change == "counts" else counts(9)[:3])
-    elif change == "another's output":
-        shutil.copyfile(out / "monday/late/b.qem", out / "a.qem")
+    elif change == "cut in its body":
+        os.truncate(out / "a.qem", (out / "a.qem").stat().st_size - 10)
     elif change == "truncated output":
         os.truncate(out / "a.qem", 100)
     else:
@@ -167,6 +167,17 @@ def test_the_command_ends_with_a_table_or_json_and_fails_if_any_did(night, out):
     assert [(each["status"], each["output_bytes"]) for each in batch["reports"]] == [
         ("existing", (out / f"{name}.qem").stat().st_size) for name in NAMES
     ]
+
+
+def test_a_guessed_scan_shape_is_in_the_verdict(tmp_path):
+    write(tmp_path, "guessed", counts(0).reshape(32, 6, 6)[:25])
+    write(tmp_path, "recorded", counts(0))
+    for state in ("converted", "skipped: done earlier"):
+        batch = qem_dask.convert(tmp_path)
+        guessed, recorded = batch_text(batch).splitlines()[1:3]
+        assert guessed.endswith(f"{state}, not verified, complete, scan shape 5x5 GUESSED")
+        assert recorded.endswith(f"{state}, not verified, complete")
+        assert [each["scan_shape_guessed"] for each in batch.as_dict()["reports"]] == [True, False]
 
 
 def test_a_second_run_says_which_options_it_did_not_apply(night, out):

@@ -275,22 +275,29 @@ def _copy_entry(original: h5py.File, copy: h5py.File, entry: _Entry, arrays: Arr
             path, copy.id, target
         )
     elif isinstance(handle, h5g.GroupID):
-        settings = h5p.create(h5p.GROUP_CREATE)
+        settings = _timeless(h5p.create(h5p.GROUP_CREATE))
         settings.set_link_creation_order(handle.get_create_plist().get_link_creation_order())
         if path:
             h5g.create(copy.id, path, gcpl=settings)
     elif name in arrays.frames:
         h5d.create(copy.id, path, handle.get_type().copy(), handle.get_space(), dcpl=_frame_settings(handle))
     elif name in arrays.all and handle.get_create_plist().get_layout() != h5d.VIRTUAL:
-        h5d.create(copy.id, path, handle.get_type().copy(), h5s.create(h5s.NULL))
+        settings = _timeless(h5p.create(h5p.DATASET_CREATE))
+        h5d.create(copy.id, path, handle.get_type().copy(), h5s.create(h5s.NULL), dcpl=settings)
     else:
         options = h5p.create(h5p.OBJECT_COPY)
         options.set_copy_object(h5o.COPY_WITHOUT_ATTR_FLAG)
         h5o.copy(original.id, path, copy.id, path, options)
 
 
+def _timeless(settings: _Handle) -> _Handle:
+    """Or each conversion of one source would give another header."""
+    settings.set_obj_track_times(False)
+    return settings
+
+
 def _frame_settings(handle: _Handle) -> _Handle:
-    settings = handle.get_create_plist()
+    settings = _timeless(handle.get_create_plist())
     filters = _filters(settings)
     for code, _, _ in filters:
         settings.remove_filter(code)
