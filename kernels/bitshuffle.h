@@ -10,6 +10,7 @@
 #include "common.h"
 
 #define BITSHUFFLE_HEADER_BYTES 12
+#define BITSHUFFLE_DEFAULT_BLOCK_BYTES 8192 /* what a block size of 0 stands for */
 
 typedef struct {
     u32 frame_bytes, block_bytes, element_bytes;
@@ -28,8 +29,10 @@ QEM_INLINE u32 shuffled_block_bytes(ShuffledFrame frame, u32 block) {
 }
 
 QEM_INLINE bool shuffled_header_matches(ShuffledFrame frame, const u8 *chunk, u32 chunk_bytes) {
-    return chunk_bytes >= BITSHUFFLE_HEADER_BYTES && load_be32(chunk) == 0 &&
-           load_be32(chunk + 4) == frame.frame_bytes && load_be32(chunk + 8) == frame.block_bytes;
+    if (chunk_bytes < BITSHUFFLE_HEADER_BYTES) return false;
+    u32 block_bytes = load_be32(chunk + 8);
+    return load_be32(chunk) == 0 && load_be32(chunk + 4) == frame.frame_bytes &&
+           (block_bytes ? block_bytes : BITSHUFFLE_DEFAULT_BLOCK_BYTES) == frame.block_bytes;
 }
 
 /* Moves `*at` past one block. False if the block runs over the end of the chunk. */

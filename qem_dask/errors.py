@@ -1,8 +1,24 @@
 """The errors and warnings that reach users."""
 
+import unicodedata
+
+
+def harmless(text: object, *, keep: str = "") -> str:
+    """Spell out the characters with which a file's text could steer a terminal or reorder a line."""
+    return "".join(
+        character.encode("unicode_escape").decode()
+        if unicodedata.category(character) in ("Cc", "Cf", "Cs", "Zl", "Zp") and character not in keep
+        else character
+        for character in str(text)
+    )
+
 
 class QemError(Exception):
     """The base of all errors. The message names the file, the cause and the way out."""
+
+    def __str__(self) -> str:
+        # Each argument is a line, so no name from a file can begin one.
+        return "\n".join(map(harmless, self.args))
 
 
 class UsageError(QemError, ValueError):
@@ -19,6 +35,10 @@ class DamagedFileError(QemError):
 
 class MismatchError(QemError):
     """A .qem file does not hold what its source holds."""
+
+
+class ReadersDisagreeError(MismatchError, SourceError):
+    """Two readers find other counts in one source."""
 
 
 class EmbeddedMismatchError(MismatchError):

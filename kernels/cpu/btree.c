@@ -20,10 +20,18 @@ static bool read_exactly(int descriptor, u8 *buffer, u64 size, u64 address) {
     return got == (ssize_t)size;
 }
 
-/* Each slot can be listed once, so a tree with a cycle or a shared node fails here. */
+/* Keys are origins, compared axis by axis. The last axis counts the bytes of a value. */
+static int compare_keys(const IndexJob *job, const u8 *left, const u8 *right) {
+    for (u32 axis = 0; axis <= job->rank; axis++) {
+        u64 a = load_le64(left + 8 + 8 * axis), b = load_le64(right + 8 + 8 * axis);
+        if (a != b) return a < b ? -1 : 1;
+    }
+    return 0;
+}
+
 static bool note_chunk(const IndexJob *job, const u8 *entry, u64 address) {
     u64 slot = 0, size = load_le32(entry);
-    for (u32 axis = 0; axis < job->rank; axis++) {
+    for (u32 axis = 0; axis <= job->rank; axis++) {
         u64 origin = load_le64(entry + 8 + 8 * axis), length = axis + 2 < job->rank ? job->shape[axis] : 1;
         if (origin >= length) return false;
         slot = slot * length + origin;
@@ -36,22 +44,30 @@ static bool note_chunk(const IndexJob *job, const u8 *entry, u64 address) {
     return true;
 }
 
-/* `level` is the one that this node must have, or -1 for the root. */
-static bool visit(const IndexJob *job, u64 address, int level) {
-    u8 node[NODE_HEADER_BYTES + NODE_ENTRIES * ENTRY_BYTES(4)];
+/* `level` is the one that this node must have, or -1 for the root. Its chunks must lie from key `low` up to
+ * key `high`, or HDF5 would not find them. Each slot can be listed once, so a cycle fails too. */
+static i64 visit(const IndexJob *job, u64 address, int level, const u8 *low, const u8 *high) {
+    u8 node[NODE_HEADER_BYTES + (NODE_ENTRIES + 1) * ENTRY_BYTES(4)];
     u64 entry_bytes = ENTRY_BYTES(job->rank);
-    if (!read_exactly(job->descriptor, node, NODE_HEADER_BYTES + NODE_ENTRIES * entry_bytes, address))
-        return false;
+    if (!read_exactly(job->descriptor, node, NODE_HEADER_BYTES + (NODE_ENTRIES + 1) * entry_bytes - 8, address))
+        return INDEX_UNEXPECTED;
     u32 used = load_le16(node + 6);
-    if (memcmp(node, "TREE\1", 5) || !used || used > NODE_ENTRIES) return false;
-    if (level < 0 ? node[5] > DEEPEST : node[5] != level) return false;
+    if (memcmp(node, "TREE\1", 5) || !used || used > NODE_ENTRIES) return INDEX_UNEXPECTED;
+    if (level < 0 ? node[5] > DEEPEST : node[5] != level) return INDEX_DAMAGED;
     for (u32 i = 0; i < used; i++) {
-        const u8 *entry = node + NODE_HEADER_BYTES + i * entry_bytes;
-        u64 child = load_le64(entry + entry_bytes - 8);
-        if (child > job->file_bytes) return false;
-        if (!(node[5] ? visit(job, child, node[5] - 1) : note_chunk(job, entry, child))) return false;
+        const u8 *entry = node + NODE_HEADER_BYTES + i * entry_bytes, *next = entry + entry_bytes;
+        const u8 *from = low && compare_keys(job, low, entry) > 0 ? low : entry;
+        const u8 *to = high && compare_keys(job, high, next) < 0 ? high : next;
+        u64 child = load_le64(next - 8);
+        if (child > job->file_bytes) return INDEX_DAMAGED;
+        if (node[5]) {
+            i64 verdict = visit(job, child, node[5] - 1, from, to);
+            if (verdict != INDEX_ORDERLY) return verdict;
+        } else if (from != entry || compare_keys(job, entry, to) >= 0 || !note_chunk(job, entry, child)) {
+            return INDEX_DAMAGED;
+        }
     }
-    return true;
+    return INDEX_ORDERLY;
 }
 
 i64 index_chunks(const IndexJob *job) {
@@ -59,7 +75,8 @@ i64 index_chunks(const IndexJob *job) {
     memset(job->packed, 0, job->slots);
     memset(job->addresses, 0, job->slots * sizeof(i64));
     memset(job->sizes, 0, job->slots * sizeof(i64));
-    if (!visit(job, job->root, -1)) return INDEX_UNEXPECTED;
+    i64 verdict = visit(job, job->root, -1, NULL, NULL);
+    if (verdict != INDEX_ORDERLY) return verdict;
     for (u64 slot = 0; slot < job->slots; slot++) {
         i64 gap = slot ? job->addresses[slot] - job->addresses[slot - 1] - job->sizes[slot - 1] : 0;
         if (!job->packed[slot] || (u64)gap > job->largest_gap) return INDEX_DISORDERLY;

@@ -59,7 +59,7 @@ typedef struct {
     bool *written, *packed; /* these four have an item for each slot */
     i64 *addresses, *sizes;
 } IndexJob;
-enum { INDEX_UNEXPECTED, INDEX_DISORDERLY, INDEX_ORDERLY };
+enum { INDEX_UNEXPECTED, INDEX_DISORDERLY, INDEX_ORDERLY, INDEX_DAMAGED };
 i64 index_chunks(const IndexJob *job);
 
 typedef struct {
@@ -70,6 +70,15 @@ typedef struct {
     u8 *frames;
 } UnpackJob;
 i64 unpack_frames(const UnpackJob *job, bool avx2);
+
+typedef struct {
+    const u8 *planes; /* of every block, already decompressed */
+    ShuffledFrame frame;
+    u8 *elements;
+} UnshuffleJob;
+i64 unshuffle_bits(const UnshuffleJob *job, bool avx2);
+
+i64 decode_lzf(const u8 *input, u64 input_bytes, u8 *output, u64 output_bytes);
 
 typedef struct {
     const RansTables *tables;

@@ -42,13 +42,16 @@ static bool all_below(const Py_buffer *indices, u64 limit) {
 static bool is_block(u32 frames) { return frames >= 1 && frames <= BLOCK_FRAMES; }
 static bool is_stream(u32 frames) { return frames >= 1 && frames <= COMPACT_FRAMES; }
 
+static bool is_shuffled_frame(ShuffledFrame frame) {
+    u32 element = frame.element_bytes;
+    return element && element <= 8 && !(element & (element - 1)) && frame.frame_bytes < 1u << 30 &&
+           frame.frame_bytes % element == 0 && frame.block_bytes && frame.block_bytes < 1u << 31 &&
+           frame.block_bytes % (8 * element) == 0;
+}
+
 static bool unpack_is_sound(const UnpackJob *job, i64 stored_bytes, i64 output_bytes) {
     ShuffledFrame frame = job->frame;
-    if (frame.element_bytes != 1 && frame.element_bytes != 2 && frame.element_bytes != 4) return false;
-    if (!frame.frame_bytes || frame.frame_bytes >= 1u << 30 || frame.frame_bytes % frame.element_bytes)
-        return false;
-    if (!frame.block_bytes || frame.block_bytes >= 1u << 31 || frame.block_bytes % (8 * frame.element_bytes))
-        return false;
+    if (!frame.frame_bytes || !is_shuffled_frame(frame)) return false;
     for (i64 i = 0; i < job->chunks; i++) {
         if (job->starts[i] < 0 || job->sizes[i] < 0 || job->sizes[i] > 0xffffffff) return false;
         if (job->sizes[i] > stored_bytes - job->starts[i]) return false;
@@ -68,6 +71,26 @@ static PyObject *py_unpack_frames(PyObject *module, PyObject *args) {
     UnpackJob job = {stored.buf, starts.buf, sizes.buf, rows.buf, (i64)ITEMS(starts, i64), frame, frames.buf};
     RUN(sizes.len == starts.len && rows.len == starts.len && unpack_is_sound(&job, stored.len, frames.len),
         unpack_frames(&job, avx2), buffers);
+}
+
+static PyObject *py_unshuffle_bits(PyObject *module, PyObject *args) {
+    Py_buffer planes, elements;
+    ShuffledFrame frame;
+    int avx2;
+    if (!PyArg_ParseTuple(args, "y*IIw*p", &planes, &frame.block_bytes, &frame.element_bytes, &elements, &avx2))
+        return NULL;
+    Py_buffer *buffers[] = {&planes, &elements};
+    frame.frame_bytes = (u32)planes.len;
+    UnshuffleJob job = {planes.buf, frame, elements.buf};
+    RUN(planes.len == frame.frame_bytes && elements.len >= planes.len && is_shuffled_frame(frame),
+        unshuffle_bits(&job, avx2), buffers);
+}
+
+static PyObject *py_decode_lzf(PyObject *module, PyObject *args) {
+    Py_buffer input, output;
+    if (!PyArg_ParseTuple(args, "y*w*", &input, &output)) return NULL;
+    Py_buffer *buffers[] = {&input, &output};
+    RUN(true, decode_lzf(input.buf, (u64)input.len, output.buf, (u64)output.len), buffers);
 }
 
 static PyObject *py_encode_streams(PyObject *module, PyObject *args) {
@@ -244,6 +267,8 @@ static PyObject *py_has_avx2(PyObject *module, PyObject *unused) {
 static PyMethodDef functions[] = {
     {"has_avx2", py_has_avx2, METH_NOARGS, NULL},
     {"unpack_frames", py_unpack_frames, METH_VARARGS, NULL},
+    {"unshuffle_bits", py_unshuffle_bits, METH_VARARGS, NULL},
+    {"decode_lzf", py_decode_lzf, METH_VARARGS, NULL},
     {"rebase_chunks", py_rebase_chunks, METH_VARARGS, NULL},
     {"encode_streams", py_encode_streams, METH_VARARGS, NULL},
     {"decode_streams", py_decode_streams, METH_VARARGS, NULL},

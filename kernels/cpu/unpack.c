@@ -67,7 +67,7 @@ QEM_INLINE void unshuffle(const u8 *planes, u32 block_bytes, u32 element_bytes,
                           u8 *restrict output) {
     u32 plane_bytes = block_bytes / element_bytes / 8;
     for (u32 first = 0; first < plane_bytes; first += STRIP) {
-        u8 bytes[4][8 * STRIP];
+        u8 bytes[8][8 * STRIP];
         for (u32 b = 0; b < element_bytes; b++)
             unshuffle_byte(planes + 8 * b * plane_bytes + first, plane_bytes, bytes[b]);
         u64 elements = 8 * QEM_MIN(STRIP, plane_bytes - first);
@@ -75,6 +75,14 @@ QEM_INLINE void unshuffle(const u8 *planes, u32 block_bytes, u32 element_bytes,
         for (u64 i = 0; i < elements; i++)
             for (u32 b = 0; b < element_bytes; b++) at[i * element_bytes + b] = bytes[b][i];
     }
+}
+
+/* A constant element size lets each copy be vectorised. */
+QEM_INLINE void unshuffle_block(const u8 *planes, u32 block_bytes, u32 element_bytes, u8 *output) {
+    if (element_bytes == 1) unshuffle(planes, block_bytes, 1, output);
+    else if (element_bytes == 2) unshuffle(planes, block_bytes, 2, output);
+    else if (element_bytes == 4) unshuffle(planes, block_bytes, 4, output);
+    else unshuffle(planes, block_bytes, 8, output);
 }
 
 QEM_INLINE bool unpack_frame(ShuffledFrame frame, const u8 *chunk, u32 chunk_bytes, u8 *planes,
@@ -85,11 +93,7 @@ QEM_INLINE bool unpack_frame(ShuffledFrame frame, const u8 *chunk, u32 chunk_byt
         u32 start = at + 4, bytes = shuffled_block_bytes(frame, block);
         if (!shuffled_skip_block(chunk, chunk_bytes, &at)) return false;
         if (!decompress(chunk + start, at - start, planes, bytes)) return false;
-        u8 *elements = output + block * frame.block_bytes;
-        /* A constant element size lets each copy be vectorised. */
-        if (frame.element_bytes == 1) unshuffle(planes, bytes, 1, elements);
-        else if (frame.element_bytes == 2) unshuffle(planes, bytes, 2, elements);
-        else unshuffle(planes, bytes, 4, elements);
+        unshuffle_block(planes, bytes, frame.element_bytes, output + block * frame.block_bytes);
     }
     return shuffled_copy_leftover(frame, chunk, chunk_bytes, at, output);
 }
@@ -109,3 +113,19 @@ QEM_INLINE i64 unpack_frames_body(const UnpackJob *job, bool avx2) {
 }
 
 QEM_KERNEL(unpack_frames, UnpackJob)
+
+QEM_INLINE i64 unshuffle_bits_body(const UnshuffleJob *job, bool avx2) {
+    (void)avx2;
+    ShuffledFrame frame = job->frame;
+    u8 *planes = calloc(QEM_MIN(frame.block_bytes, frame.frame_bytes) + STRIP, 1);
+    if (!planes) return KERNEL_NO_MEMORY;
+    for (u32 block = 0; block < shuffled_blocks(frame); block++) {
+        u32 at = block * frame.block_bytes, bytes = shuffled_block_bytes(frame, block);
+        memcpy(planes, job->planes + at, bytes);
+        unshuffle_block(planes, bytes, frame.element_bytes, job->elements + at);
+    }
+    free(planes);
+    return KERNEL_OK;
+}
+
+QEM_KERNEL(unshuffle_bits, UnshuffleJob)

@@ -142,7 +142,7 @@ class Crew:
             problem for address, problem in list(self._problems.items()) if address not in excused
         ]:
             only_files = all(problem.endswith(_MOUNT_ADVICE) for problem in problems)
-            raise (UnreachableError if only_files else WorkerError)("\n".join(sorted(problems)))
+            raise (UnreachableError if only_files else WorkerError)(*sorted(problems))
         if not self._fit:
             raise WorkerError("No worker of the Dask cluster has a usable GPU. Use --backend auto or cpu.")
         for address in awaited:

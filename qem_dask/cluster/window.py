@@ -249,7 +249,8 @@ class Window:
         fetch.add_done_callback(lambda _: self._fetches[address].release())
         outcome = await asyncio.shield(fetch)
         if address and isinstance(outcome.error, _WORKERS_FAULT | OutputError):
-            outcome = Outcome(error=type(outcome.error)(f"On worker {address}: {outcome.error.args[0]}"))
+            first, *rest = outcome.error.args
+            outcome = Outcome(error=type(outcome.error)(f"On worker {address}: {first}", *rest))
         return outcome, address
 
     async def _holding(self, futures: list[Any]) -> set[str]:

@@ -25,7 +25,7 @@ from qem_dask.exports.zarr_array import ZarrArray, open_zarr
 from qem_dask.format.calibration import read_calibration
 from qem_dask.pipeline.output import Output
 from qem_dask.pipeline.partial import FromStorage, PartialFile
-from qem_dask.pipeline.verify import Comparison, compare_counts, differences_text
+from qem_dask.pipeline.verify import Comparison, compare_counts, difference_lines
 from qem_dask.sources import open_source
 from qem_dask.sources.arrays import open_array
 from qem_dask.sources.hdf5.layouts import stem_of
@@ -163,21 +163,22 @@ class Export:
         storage = FromStorage(list(filter(Path.is_file, (staged, *staged.rglob("*")))), self._run.warn)
         source, written = self._source, open_written()
         if (written.shape, written.dtype) != (source.shape, source.dtype):
-            problem: str | None = f"it holds {shape_text(written.shape)} {written.dtype}."
+            problem = [f"it holds {shape_text(written.shape)} {written.dtype}."]
         elif written.path and not np.array_equal(written.valid, source.valid):
-            problem = "its mask differs."
+            problem = ["its mask differs."]
         else:
             findings, _ = compare_counts(
                 self._run, Comparison(source, written, storage if written.path else None)
             )
             problem, self.counts_compared = (
-                differences_text(source, findings, "export", "source"),
+                difference_lines(source, findings, "export", "source"),
                 findings.compared,
             )
         if problem:
             raise MismatchError(
-                f"{self._output.path} did not read back as {source.name}: {problem}\n"
-                "It was not kept. Check its disk, then export again."
+                f"{self._output.path} did not read back as {source.name}: {problem[0]}",
+                *problem[1:],
+                "It was not kept. Check its disk, then export again.",
             )
 
 

@@ -37,7 +37,8 @@ def check_replaceable(run: Run, output: Path, source: Path) -> None:
             return
         raise OutputError(
             f"{output} {whose}, and cannot be compared with {source}, so it stays. {KEEP_APART} "
-            f"If you no longer need it, move it away.\n{error}"
+            "If you no longer need it, move it away.",
+            *str(error).splitlines(),
         ) from None
     raise OutputError(f"{output} {whose}, and holds other counts than {source}, so it stays. {KEEP_APART}")
 

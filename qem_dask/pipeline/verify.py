@@ -18,7 +18,7 @@ from qem_dask.cluster.run import Run, chunks_per_span, cut_spans, joined, label
 from qem_dask.cluster.window import Call
 from qem_dask.cluster.worker import run_jobs
 from qem_dask.codecs.tables import BLOCK_FRAMES
-from qem_dask.errors import EmbeddedMismatchError, MismatchError, UsageError, damaged
+from qem_dask.errors import EmbeddedMismatchError, MismatchError, ReadersDisagreeError, UsageError, damaged
 from qem_dask.format.header import Header, Origin
 from qem_dask.pipeline.partial import FromStorage
 from qem_dask.reports import ValidationReport, VerificationReport
@@ -44,6 +44,7 @@ class _Span(NamedTuple):
     units: Sequence[range]
     sampled: Indices | None  # the frames that get a second opinion; with None, all
     storage: FromStorage | None
+    name: str  # of the original
 
 
 def validate_file(run: Run, path: Path, header: Header) -> ValidationReport:
@@ -105,22 +106,20 @@ class Verification:
         if source.path and source.path.exists() and source.path.samefile(path):
             raise UsageError(f"{path} and {source.path} are the same file. Pass its source, or use validate.")
         try:
-            self._origin: Origin | str = source.compare_header(header, self._name)
+            self._origin: Origin | tuple[str, ...] = source.compare_header(header, self._name)
         except EmbeddedMismatchError as error:
-            self._origin = str(error)
+            self._origin = error.args
         if source.witness and (problem := _disagreement(source.witness, header, self._origin)):
             raise source.mismatch(self._name, f"h5py finds {problem}.")
         self.comparison = Comparison(qem_source(path, header, self._name), source, storage, via_hdf5)
 
     def verdict(self, findings: Findings, backend: str) -> VerificationReport:
         source, origin = self.source, self._origin
-        if text := differences_text(source, findings, "source", "file"):
-            raise source.mismatch(self._name, text)
+        if lines := difference_lines(source, findings, "source", "file"):
+            raise source.mismatch(self._name, *lines)
         source.check_unchanged()
-        if isinstance(origin, str):
-            raise MismatchError(
-                origin.replace("\nKeep", f" All {findings.compared:,} counts are equal.\nKeep")
-            )
+        if isinstance(origin, tuple):
+            raise MismatchError(f"{origin[0]} All {findings.compared:,} counts are equal.", *origin[1:])
         return VerificationReport(
             output=self._name,
             source=source.path,
@@ -135,11 +134,11 @@ class Verification:
         )
 
 
-def _disagreement(witness: Witness, header: Header, origin: Origin | str) -> str | None:
+def _disagreement(witness: Witness, header: Header, origin: Origin | tuple[str, ...]) -> str | None:
     encoding, raster = header.encoding, witness.raster
     if (witness.detector, witness.dtype) != (encoding.shape[2:], encoding.dtype):
         return f"frames of {shape_text(witness.detector)} {witness.dtype} there"
-    is_cut_short = isinstance(origin, str) or origin.selection.get("allow_incomplete")
+    is_cut_short = isinstance(origin, tuple) or origin.selection.get("allow_incomplete")
     if witness.frames < encoding.frames or (witness.frames > encoding.frames and not is_cut_short):
         return f"{counted(witness.frames, 'frame')} there, not {encoding.frames:,}"
     was_chosen = header.origin and header.origin.scan_shape_from == "user"
@@ -168,17 +167,17 @@ def compare_counts(run: Run, comparison: Comparison) -> tuple[Findings, str]:
     return Findings.of(parts), window.backend
 
 
-def differences_text(source: Source, findings: Findings, original: str, copy: str) -> str | None:
-    """None if every count was compared, and all are equal."""
+def difference_lines(source: Source, findings: Findings, original: str, copy: str) -> list[str]:
+    """Empty if every count was compared, and all are equal."""
     if findings.compared != source.frames * source.valid.size:
         raise AssertionError(f"compared {findings.compared} counts of {source.shape}")
     if not findings.differing:
-        return None
+        return []
     lines = [f"{findings.differing:,} of {counted(findings.compared, 'count')} differ. The first:"]
     for frame, pixel, found, expected in findings.first:
         position = (*divmod(frame, source.shape[1]), *divmod(pixel, source.shape[3]))
         lines.append(f"  at {position}: {expected} in the {original}, {found} in the {copy}")
-    return "\n".join(lines)
+    return lines
 
 
 def check_calls(comparison: Comparison, crew: Crew | None) -> Iterator[Call]:
@@ -199,7 +198,8 @@ def check_calls(comparison: Comparison, crew: Crew | None) -> Iterator[Call]:
         sampled = None if sample is None else sample[(sample >= frames.start) & (sample < frames.stop)]
         reader = original.reader.part(frames) if original else None
         witness = original.witness.read if original and original.witness else None
-        arguments = (_Span(copy.reader.part(frames), reader, witness, span, sampled, storage),)
+        name = (original or copy).name
+        arguments = (_Span(copy.reader.part(frames), reader, witness, span, sampled, storage, name),)
         yield Call(
             "verify" if original else "validate", label(frames), check_span, arguments, 0, scratch_bytes
         )
@@ -282,4 +282,10 @@ def _second_opinion(span: _Span, sample: _Sample) -> Findings:
             if span.witness
             else frames_at(span.original, get_backend("portable"), positions)
         )
-    return differences(positions, sample.frames, again)._replace(compared=0, frames_read_twice=positions.size)
+    for frame, pixel, ours, theirs in differences(positions, sample.frames, again).first:
+        raise ReadersDisagreeError(
+            f"Two readers disagree about {span.name}: in frame {frame}, pixel {pixel} is {ours} to qem_dask "
+            f"and {theirs} to the other. Keep the source. It may be damaged: copy it again from where it was "
+            "recorded."
+        )
+    return Findings(frames_read_twice=positions.size)

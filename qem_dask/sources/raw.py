@@ -237,7 +237,7 @@ class RawSource(Source):
             elif not (self.is_export or embedded.role == "shards"):
                 state = "differs from the source's" if peers else "has no counterpart in the source"
                 raise self.mismatch(
-                    name, f"its embedded {embedded.role} {embedded.name} {state}.", EmbeddedMismatchError
+                    name, f"its embedded {embedded.role} {embedded.name} {state}.", kind=EmbeddedMismatchError
                 )
         return self._origin(found, fields)
 

@@ -192,8 +192,12 @@ class Source(ABC):
             )
         return self._lacking_in(header, name)
 
-    def mismatch(self, name: object, cause: str, kind: type[MismatchError] = MismatchError) -> MismatchError:
-        return kind(f"{name} does not match {self.name}: {cause}\nKeep the source, and convert it again.")
+    def mismatch(
+        self, name: object, cause: str, *details: str, kind: type[MismatchError] = MismatchError
+    ) -> MismatchError:
+        return kind(
+            f"{name} does not match {self.name}: {cause}", *details, "Keep the source, and convert it again."
+        )
 
     @abstractmethod
     def _lacking_in(self, header: Header, name: object) -> Origin: ...

@@ -61,6 +61,15 @@ def as_range(numbers: Indices) -> range | Indices:
     return range(part.start, part.stop) if isinstance(part, slice) else part
 
 
+def runs_in(numbers: Indices | Mask, first: int = 0, most: int = 21) -> list[range]:
+    """The first runs of rising numbers, or of the true items of a mask, counted from `first`."""
+    if numbers.dtype == bool:
+        edges = np.flatnonzero(np.diff(numbers, prepend=False, append=False))[: 2 * most].reshape(-1, 2)
+        return [range(first + start, first + stop) for start, stop in edges.tolist()]
+    runs = np.split(numbers, np.flatnonzero(np.diff(numbers) != 1)[:most] + 1)[:most]
+    return [range(first + run[0], first + run[-1] + 1) for run in runs if run.size]
+
+
 def split_range(whole: range, length: int) -> list[range]:
     return [range(start, min(start + length, whole.stop)) for start in whole[::length]]
 

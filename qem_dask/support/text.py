@@ -1,11 +1,11 @@
 """Wording that messages and summaries share."""
 
 import sys
-import unicodedata
 import warnings
 from collections.abc import Iterable, Sequence
 
 from qem_dask.errors import QemWarning
+from qem_dask.errors import harmless as harmless
 
 
 def size_text(size: float) -> str:
@@ -34,25 +34,10 @@ def listed(items: Iterable[object], most: int = 20) -> str:
     return ", ".join(names[:most]) + rest
 
 
-def ranges_text(numbers: Iterable[int]) -> str:
-    """Rising numbers as runs: '3, 7-9'."""
-    runs: list[list[int]] = []
-    for number in numbers:
-        if runs and runs[-1][1] == number - 1:
-            runs[-1][1] = number
-        else:
-            runs.append([number, number])
-    return listed(f"{low}-{high}" if high > low else low for low, high in runs)
-
-
-def harmless(text: object, *, keep: str = "") -> str:
-    """Spell out the characters with which a file's text could steer a terminal or reorder a line."""
-    return "".join(
-        character.encode("unicode_escape").decode()
-        if unicodedata.category(character) in ("Cc", "Cf", "Cs", "Zl", "Zp") and character not in keep
-        else character
-        for character in str(text)
-    )
+def ranges_text(runs: Sequence[range], most: int = 20) -> str:
+    """As '3, 7-9'."""
+    text = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:most])
+    return text + (" and more" if len(runs) > most else "")
 
 
 def reason(error: BaseException) -> str:
@@ -71,4 +56,4 @@ def warn_user(message: str) -> None:
 
 
 def with_notes(message: str, error: BaseException) -> str:
-    return "\n".join([message, *getattr(error, "__notes__", ())])
+    return "\n".join([message, *map(harmless, getattr(error, "__notes__", ()))])

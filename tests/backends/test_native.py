@@ -6,6 +6,7 @@ import struct
 import subprocess
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 from kernel_calls import ORACLE, grid_of
@@ -23,7 +24,8 @@ RUNS = int(os.environ.get("QEM_DASK_FUZZ_RUNS", "3000"))
 
 
 def btree_node(level, children):
-    entries = b"".join(struct.pack("<II5Q", 8, 0, first, 0, 0, 0, address) for first, address in children)
+    keys = [*children, (children[-1][0] + 64**level, 0)]
+    entries = b"".join(struct.pack("<II5Q", 8, 0, first, 0, 0, 0, address) for first, address in keys)
     return (b"TREE\x01" + struct.pack("<BH16x", level, len(children)) + entries).ljust(4096, b"\0")
 
 
@@ -45,6 +47,9 @@ def corpus(tmp_path_factory):
     frame = np.random.default_rng(0).poisson(np.geomspace(0.001, 9, 1403))
     files |= {f"chunk-{size}": stored_chunks(frame.astype(f"u{size}")[None], 520)[0] for size in (1, 2, 4)}
     folder = tmp_path_factory.mktemp("corpus")
+    with h5py.File(folder / "lzf.h5", "w") as file:
+        dataset = file.create_dataset("values", data=values, chunks=values.shape, compression="lzf")
+        _, files["lzf"] = dataset.id.read_direct_chunk((0, 0))
     for name, content in files.items():
         (folder / name).write_bytes(bytes(content))
     return folder
@@ -80,7 +85,7 @@ def sanitized(corpus):
 def test_damaged_input_stays_in_bounds(sanitized, corpus):
     assert run(sanitized, corpus, 0, 1)[0] == 0
     refused, _ = run(sanitized, corpus, RUNS, os.environ.get("QEM_DASK_FUZZ_SEED", 1))
-    assert 2 * RUNS < refused < 7 * RUNS  # of seven inputs a run: both outcomes occur
+    assert 2 * RUNS < refused < 8 * RUNS  # of eight inputs a run: both outcomes occur
 
 
 def test_arm64_gives_the_same_bytes(sanitized, corpus):

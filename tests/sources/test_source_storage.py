@@ -17,13 +17,16 @@ from qem_dask.sources.source import SourceFile
 SCAN = counts(4, 4, detector=(9, 11))  # three elements are left over after the last block
 FRAME = {"chunks": (1, 9, 11)}
 ZSTD = dict(hdf5plugin.Bitshuffle(cname="zstd"))
-BY_H5PY = {
+BY_THE_CPU = {
     "bitshuffle+zstd": FRAME | ZSTD,
     "bitshuffle": FRAME | dict(hdf5plugin.Bitshuffle(cname="none")),
     "LZ4": FRAME | dict(hdf5plugin.LZ4(nbytes=64)),
     "gzip": FRAME | {"compression": "gzip"},
     "shuffle+gzip+checksum": FRAME | {"compression": "gzip", "shuffle": True, "fletcher32": True},
     "bitshuffle+LZ4+checksum": FRAME | BSLZ4 | {"fletcher32": True},
+    "zstd": FRAME | dict(hdf5plugin.Zstd()),
+    "LZF": FRAME | {"compression": "lzf"},
+    "bzip2": FRAME | dict(hdf5plugin.BZip2()),
     "uncompressed": FRAME,
     "contiguous": {"chunks": None},
     "bitshuffle+LZ4 of several frames": BSLZ4 | {"chunks": (3, 9, 11)},
@@ -56,10 +59,10 @@ def test_blocks_larger_than_a_detector_writes(tmp_path, backend_name):
     assert_converts(master, data, backend=backend_name)
 
 
-@pytest.mark.parametrize("storage", BY_H5PY)
-def test_storage_that_h5py_decodes(tmp_path, storage):
-    master = write_acquisition(tmp_path, SCAN, 8, **BY_H5PY[storage])
-    assert qem_dask.info(master)["storage"] == f"{storage.partition(' of ')[0]}, decoded by h5py"
+@pytest.mark.parametrize("storage", BY_THE_CPU)
+def test_other_storage(tmp_path, storage):
+    master = write_acquisition(tmp_path, SCAN, 8, **BY_THE_CPU[storage])
+    assert qem_dask.info(master)["storage"] == f"{storage.partition(' of ')[0]}, decoded on the CPU"
     assert_converts(master, SCAN)
 
 
@@ -179,7 +182,7 @@ def test_a_filter_that_is_not_installed(tmp_path):
 
 DAMAGE = {
     "decoded size": lambda chunk: struct.pack(">Q", 2**33) + chunk[8:],
-    "block size": lambda chunk: chunk[:8] + struct.pack(">I", 0) + chunk[12:],
+    "block size": lambda chunk: chunk[:8] + struct.pack(">I", 7) + chunk[12:],
     "block length": lambda chunk: chunk[:12] + struct.pack(">I", 2**30) + chunk[16:],
     "block": lambda chunk: chunk[:16] + b"\xff" * (len(chunk) - 16),
     "cut short": lambda chunk: chunk[:-9],
@@ -203,7 +206,7 @@ def test_a_damaged_lz4_block(tmp_path, damage, backend_name):
 
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("storage", [ZSTD, dict(hdf5plugin.LZ4()), {"compression": "gzip"}], ids=str)
-def test_a_damaged_block_that_h5py_decodes(tmp_path, damage, storage):
+def test_a_damaged_block_of_other_storage(tmp_path, damage, storage):
     master = damaged_acquisition(tmp_path, damage, storage)
     assert_refused(master, "scan_data_000002.h5 is damaged", "frame 11 of the scan")
 

@@ -36,7 +36,7 @@ from qem_dask.sources.options import (
 from qem_dask.sources.raw import Attachment, Leftover, RawSource
 from qem_dask.sources.source import SourceFile
 from qem_dask.support.fields import Json
-from qem_dask.support.text import counted, shape_text
+from qem_dask.support.text import counted, harmless, shape_text
 
 # Planning indexes this many of the last frames, where an aborted run lacks some. Tasks do the rest.
 _FRAMES_INDEXED_EARLY = 20_000
@@ -51,6 +51,11 @@ def open_acquisition(path: Path, selection: Selection) -> RawSource:
     is_export = f"@{EXPORT_MARK}" in inventory.fields
     if is_export and selection.is_recorded:
         selection = Selection(mask=selection.mask)  # the choices were made before it was written
+    # A name is typed as messages spell it.
+    spelled = {f"/{harmless(name)}": name for name in inventory.arrays if harmless(name) != name}
+    selection = replace(
+        selection, dataset=spelled.get(f"/{str(selection.dataset).strip('/')}", selection.dataset)
+    )
     layout = find_layout(path, inventory, selection.dataset)
     recording = discover(master, inventory, layout, selection.channel)
     reader = ShardReader(recording.shards)
@@ -80,7 +85,7 @@ def open_acquisition(path: Path, selection: Selection) -> RawSource:
         scan_shape_from=declared.origin,
         own_raster=recorded.raster if recorded else None,
         format=source_format,
-        storage=_storage_text(kept),
+        storage="; ".join(sorted({shard.array.storage_text for shard in kept})),
         files=[*recording.files.values(), *companion_files],
         # A header short of room keeps the first fields; the master's survive in the master.
         fields={"sourceFormat": source_format}
@@ -129,8 +134,8 @@ def _frames_present(path: Path, recording: Recording, reader: ShardReader, allow
         if indexed > _FRAMES_INDEXED_EARLY and not (allow_incomplete or recording.gaps or recording.faults):
             break
         try:
-            if (unwritten := reader.unwritten_frames(shard)).size:
-                recording.gaps.append(Gap(int(unwritten[0]), never_written(shard, unwritten)))
+            if unwritten := reader.unwritten_frames(shard):
+                recording.gaps.append(Gap(unwritten[0].start, never_written(shard, unwritten)))
         except SourceError as error:
             recording.gaps.append(Gap(shard.first, str(error)))
     recording.gaps.sort(key=lambda gap: gap.frame)
@@ -145,9 +150,7 @@ def _frames_present(path: Path, recording: Recording, reader: ShardReader, allow
     if len(problems) > _MOST_PROBLEMS_SHOWN:
         lines.append(f"  ... and {counted(len(problems) - _MOST_PROBLEMS_SHOWN, 'more problem')}.")
     hint = f" {ALLOW_INCOMPLETE_HINT}" if frames and not recording.faults else ""
-    raise SourceError(
-        "\n".join([*lines, f"Put the acquisition's own files, whole, beside the master.{hint}"])
-    )
+    raise SourceError(*lines, f"Put the acquisition's own files, whole, beside the master.{hint}")
 
 
 def _recorded_shape(
@@ -211,13 +214,6 @@ def _format_of(layout: Layout, fields: Json) -> str:
     if not layout.is_dectris:
         return "hdf5"
     return "dectris-arina-hdf5" if is_arina(fields) else "nexus-nxmx-hdf5"
-
-
-def _storage_text(shards: list[Shard]) -> str:
-    kinds = {(shard.array.storage, shard.array.kernels_decode) for shard in shards}
-    return "; ".join(
-        f"{storage}, decoded by {'the kernels' if fast else 'h5py'}" for storage, fast in sorted(kinds)
-    )
 
 
 def _record(operation: str, **details: object) -> Json:

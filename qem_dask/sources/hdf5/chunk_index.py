@@ -6,13 +6,14 @@ h5py's `chunk_iter` holds a global lock for 13 ms a shard, which a GPU cannot wa
 that Dectris files have, a version 1 B-tree, ourselves, and ask h5py about anything unexpected.
 """
 
+import itertools
 import math
 import struct
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -20,18 +21,21 @@ import numpy as np
 from qem_dask import _native
 from qem_dask.errors import SourceError
 from qem_dask.sources.arrays import read_slots
+from qem_dask.sources.hdf5.checked import CheckedDataset, UnreadableChunkError
 from qem_dask.sources.hdf5.opening import HDF5_ERRORS, open_hdf5
-from qem_dask.sources.hdf5.shards import FrameArray, first_misframed_slot, lists_chunks_truly
-from qem_dask.support.memory import HostArray, Indices, Mask
+from qem_dask.sources.hdf5.shards import FrameArray, lists_chunks_truly
+from qem_dask.support.memory import Indices, Mask, runs_in
 from qem_dask.support.system import read_into
 
 _LAYOUT_MESSAGE, _CONTINUATION_MESSAGE = 8, 16
 _CHUNKED_WITH_BTREE = (3, 2)  # the layout message's version and class
-_UNEXPECTED, _ORDERLY = 0, 2  # verdicts of kernels/cpu/btree.c
+_UNEXPECTED, _DISORDERLY, _ORDERLY, _DAMAGED = range(4)  # verdicts of kernels/cpu/btree.c
 # Index nodes lie between the chunks. Reading across a gap this small beats another system call.
 LARGEST_GAP = 65536
 _HEADER_READ, _MOST_HEADER_BLOCKS = 4096, 16
 _MOST_COUNTS_READ = 2**24
+_SMALLEST_ENTRY = 48  # of a B-tree
+_MOST_MISSES = 10_000
 
 
 class ChunkIndex(NamedTuple):
@@ -45,7 +49,7 @@ class ChunkIndex(NamedTuple):
 
 
 def read_chunk_index(array: FrameArray) -> ChunkIndex | None:
-    if array.header_address is None:
+    if array.header_address is None or array.slots * _SMALLEST_ENTRY > array.file.size:
         return None
     flags, places = np.empty((2, array.slots), bool), np.empty((2, array.slots), np.int64)
     columns = (flags[0], flags[1], places[0], places[1])
@@ -55,6 +59,10 @@ def read_chunk_index(array: FrameArray) -> ChunkIndex | None:
             return None
         shape = np.array(array.shape, np.uint64)
         verdict = _native.index_chunks(descriptor, root, array.file.size, LARGEST_GAP, shape, *columns)
+    if verdict == _DAMAGED:
+        raise _bad_index(array, "its entries contradict each other, or the array's shape")
+    if verdict == _DISORDERLY:
+        _check_extents(array, *places[:, flags[0]])
     return None if verdict == _UNEXPECTED else ChunkIndex(*columns, verdict == _ORDERLY)
 
 
@@ -121,82 +129,106 @@ def cached_index(array: FrameArray, token: str) -> ChunkIndex:
     pending = _pending(array, token)
     with pending.lock:
         if pending.index is None:
-            pending.index = _packed_index(array) if array.kernels_decode else _written_index(array)
+            pending.index = read_chunk_index(array) or _index_through_h5py(array)
         return pending.index
 
 
-def _packed_index(array: FrameArray) -> ChunkIndex:
-    if index := read_chunk_index(array):
-        return index
-    with open_hdf5(array.file.path) as file:
-        index = _by_slot(array, *_listed_chunks(file[array.name]))
-    if not index:
-        raise SourceError(
-            f"{array.file.path} is truncated or damaged: its index lists chunks that it does not hold. "
-            "Copy it again from where it was recorded."
-        )
-    return index
+def _bad_index(array: FrameArray, problem: str) -> SourceError:
+    array.file.check_unchanged()
+    return SourceError(
+        f"{array.file.path} is damaged or truncated: in its chunk index, {problem}. "
+        "Copy it again from where it was recorded."
+    )
 
 
-def _listed_chunks(dataset: h5py.Dataset) -> tuple[Indices, Indices, Indices, Indices]:
-    """Origins, skipped filters, addresses and sizes, as h5py lists them."""
-    rows: list[tuple[int, ...]] = []
-    dataset.id.chunk_iter(lambda chunk: rows.append((*chunk[0], *chunk[1:])))
-    table = np.array(rows, np.uint64).astype(np.int64).reshape(-1, dataset.ndim + 3)
-    return table[:, :-3], table[:, -3], table[:, -2], table[:, -1]
-
-
-def _by_slot(
-    array: FrameArray, origins: HostArray, skipped: HostArray, addresses: HostArray, sizes: HostArray
-) -> ChunkIndex | None:
-    """None unless each chunk is one frame of the array, listed once, inside the file."""
-    try:
-        slots = np.ravel_multi_index(tuple(origins.T), (*array.shape[:-2], 1, 1))
-    except ValueError:
-        return None
-    index = _empty_index(array.slots, array.slots)
-    index.written[slots] = True
-    index.packed[slots] = skipped == 0
-    index.addresses[slots], index.sizes[slots] = addresses, sizes
-    inside = (index.addresses >= 0) & (index.sizes >= 0) & (index.sizes <= array.file.size - index.addresses)
-    if not inside.all() or np.count_nonzero(index.written) != len(origins):
-        return None
-    gaps = (index.addresses[1:] - index.addresses[:-1] - index.sizes[:-1]).view(np.uint64)
-    return index._replace(is_orderly=bool(index.packed.all() and gaps.max(initial=0) <= LARGEST_GAP))
-
-
-def _empty_index(slots: int, addressed: int) -> ChunkIndex:
-    flags = np.zeros((2, slots), bool)
-    return ChunkIndex(flags[0], flags[1], np.zeros(addressed, np.int64), np.zeros(addressed, np.int64))
-
-
-def _written_index(array: FrameArray) -> ChunkIndex:
-    index = _empty_index(array.slots, 0)
+def _index_through_h5py(array: FrameArray) -> ChunkIndex:
+    flags, places = (
+        np.zeros((2, array.slots), bool),
+        np.zeros((2, array.slots * array.kernels_decode), np.int64),
+    )
+    index = ChunkIndex(flags[0], flags[1], places[0], places[1])
     with open_hdf5(array.file.path) as file:
         dataset = file[array.name]
-        index.written[:] = _allocated(array, dataset)
+        if array.chunks is None:
+            index.written[:] = dataset.id.get_storage_size()
+        elif not lists_chunks_truly(dataset):
+            index.written[:] = _whole_frames(array, array.chunks, _cells_found(dataset))
+        else:
+            cells, skipped, addresses, sizes = _listed_chunks(array, dataset)
+            if array.kernels_decode:  # then each cell is a slot
+                index.written[cells], index.packed[cells] = True, skipped == 0
+                index.addresses[cells], index.sizes[cells] = addresses, sizes
+                gaps = (addresses[1:] - addresses[:-1] - sizes[:-1]).view(np.uint64)
+                return index._replace(
+                    is_orderly=bool(index.packed.all() and gaps.max(initial=0) <= LARGEST_GAP)
+                )
+            index.written[:] = _whole_frames(array, array.chunks, cells)
         if not array.allocates_by_frame:
             _drop_trailing_fill(array, dataset, index.written)
     return index
 
 
-def _allocated(array: FrameArray, dataset: h5py.Dataset) -> Mask | bool:
-    if array.chunks is None:
-        return bool(dataset.id.get_storage_size())
-    grid = tuple(-(-size // chunk) for size, chunk in zip(array.shape, array.chunks, strict=True))
-    if dataset.id.get_num_chunks() == math.prod(grid):
-        return True
-    present = np.zeros(grid, bool)
-    if lists_chunks_truly(dataset):
-        present[tuple((_listed_chunks(dataset)[0] // array.chunks).T)] = True
-    else:
-        for cell in np.ndindex(grid):
-            with suppress(*HDF5_ERRORS):
-                dataset.id.read_direct_chunk(tuple(np.multiply(cell, array.chunks).tolist()))
-                present[cell] = True
-    cells = [np.arange(size) // chunk for size, chunk in zip(array.shape[:-2], array.chunks, strict=False)]
-    allocated: Mask = np.asarray(present.all(axis=(-2, -1)))[np.ix_(*cells)].ravel()
-    return allocated
+def _grid(shape: tuple[int, ...], chunks: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(-(-size // length) for size, length in zip(shape, chunks, strict=True))
+
+
+def _listed_chunks(array: FrameArray, dataset: h5py.Dataset) -> tuple[Indices, Indices, Indices, Indices]:
+    """Rising cells of the grid of chunks, with their skipped filters, addresses and sizes."""
+    rows: list[tuple[int, ...]] = []
+
+    def note(chunk: Any) -> bool | None:
+        rows.append((*chunk[0], *chunk[1:]))
+        return len(rows) > array.file.size or None  # a damaged tree may have no end
+
+    dataset.id.chunk_iter(note)
+    table = np.array(rows, np.uint64).astype(np.int64).reshape(-1, dataset.ndim + 3)
+    origins, chunks, grid = table[:, :-3], dataset.chunks, _grid(array.shape, dataset.chunks)
+    inside = ((origins >= 0) & (origins < array.shape)).all(axis=1)
+    cells = np.ravel_multi_index(tuple((origins[inside] // chunks).T), grid)
+    distinct, order = np.unique(cells, return_index=True)
+    if distinct.size < len(table):
+        problem = "a chunk is listed twice, or outside the array"
+        if missing := runs_in(~_whole_frames(array, chunks, distinct)):
+            problem += f", and its frame {missing[0].start} is missing"
+        raise _bad_index(array, problem)
+    skipped, addresses, sizes = np.ascontiguousarray(table[order, -3:].T)
+    _check_extents(array, addresses, sizes)
+    CheckedDataset(dataset).check_listed_sizes(sizes)
+    return distinct, skipped, addresses, sizes
+
+
+def _check_extents(array: FrameArray, addresses: Indices, sizes: Indices) -> None:
+    order = np.argsort(addresses)
+    room = np.diff(addresses[order], append=array.file.size)
+    if ((addresses < 0) | (sizes <= 0)).any() or (sizes[order] > room).any():
+        raise _bad_index(array, "chunks overlap, or lie outside the file")
+
+
+def _cells_found(dataset: h5py.Dataset) -> Indices:
+    """By asking for each. After many misses, the rest count as never written."""
+    cells, grid, found = list[int](), _grid(dataset.shape, dataset.chunks), dataset.id.get_num_chunks()
+    if found == math.prod(grid):
+        return np.arange(found)
+    starts = (range(0, size, length) for size, length in zip(dataset.shape, dataset.chunks, strict=True))
+    for cell, origin in enumerate(itertools.product(*starts)):
+        if len(cells) == found or cell - len(cells) > found + _MOST_MISSES:
+            break
+        with suppress(*HDF5_ERRORS):
+            dataset.id.read_direct_chunk(origin)
+            cells.append(cell)
+    return np.array(cells, np.int64)
+
+
+def _whole_frames(array: FrameArray, chunks: tuple[int, ...], cells: Indices) -> Mask:
+    """By slot: whether all of a frame's chunks are among these distinct cells."""
+    grid = _grid(array.shape, chunks)
+    leading, counts = np.unique(cells // math.prod(grid[-2:]), return_counts=True)
+    whole = np.zeros(grid[:-2], bool)
+    whole.flat[leading[counts == math.prod(grid[-2:])]] = True
+    for axis, (size, length) in enumerate(zip(array.shape[:-2], chunks, strict=False)):
+        if length > 1:
+            whole = whole.repeat(min(length, size), axis)[(*[slice(None)] * axis, slice(size))]
+    return whole.ravel()
 
 
 def _drop_trailing_fill(array: FrameArray, dataset: h5py.Dataset, written: Mask) -> None:
@@ -208,13 +240,14 @@ def _drop_trailing_fill(array: FrameArray, dataset: h5py.Dataset, written: Mask)
     if written.all() and not fill.any():
         return
     stop, count = written.size if written.all() else int(written.argmin()), 1
-    pixels = math.prod(array.detector)
+    pixels, checked = math.prod(array.detector), CheckedDataset(dataset)
     while stop:
         slots = np.arange(max(stop - count, 0), stop)
-        if first_misframed_slot(array, dataset, slots) is not None:
-            return  # reading those frames will say so
         frames = np.empty((slots.size, pixels), array.dtype)
-        read_slots(dataset.__getitem__, array.shape, slots, frames)
+        try:
+            read_slots(checked.__getitem__, array.shape, slots, frames)
+        except UnreadableChunkError:
+            return  # reading those frames will say so
         real = slots[(frames.view(fill.dtype) != fill).any(axis=1)]
         written[real[-1] + 1 if real.size else slots[0] : stop] = False
-        stop, count = 0 if real.size else int(slots[0]), min(2 * count, _MOST_COUNTS_READ // pixels)
+        stop, count = 0 if real.size else int(slots[0]), min(2 * count, _MOST_COUNTS_READ // pixels + 1)

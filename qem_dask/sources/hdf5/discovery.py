@@ -10,6 +10,7 @@ import numpy as np
 
 from qem_dask.errors import SourceError
 from qem_dask.sources.hdf5 import virtual
+from qem_dask.sources.hdf5.checked import read_whole
 from qem_dask.sources.hdf5.inventory import Inventory, take_inventory, whole_number
 from qem_dask.sources.hdf5.layouts import DATA, Layout, candidates_text, channel_names, choose_channel
 from qem_dask.sources.hdf5.opening import (
@@ -24,7 +25,7 @@ from qem_dask.sources.hdf5.shards import FrameArray, Shard, describe_array
 from qem_dask.sources.raw import check_frames
 from qem_dask.sources.source import SourceFile
 from qem_dask.support.fields import Json
-from qem_dask.support.memory import Indices
+from qem_dask.support.memory import Indices, runs_in
 from qem_dask.support.text import ranges_text, shape_text
 
 IMAGE_IDS = "entry/data/image_id"
@@ -75,7 +76,7 @@ def image_id_gaps(master: Path, frames: int) -> list[Gap]:
                 or ids.is_virtual
             ):
                 return []
-            numbers = ids[:frames].astype(np.int64)
+            numbers = read_whole(ids, slice(frames)).astype(np.int64)
     steps = np.diff(numbers)
     return [
         Gap(at + 1, f"{master}: frame number {numbers[at]} is followed by {numbers[at + 1]} (/{IMAGE_IDS}).")
@@ -203,6 +204,7 @@ class _Walker:
         check_frames(str(file.path), shape[0] * (1 if len(shape) == 3 else shape[1]), shape[-2:], dtype)
         if not dataset.is_virtual:
             return _Found(location, shape, dtype, describe_array(file, opened, dataset), [])
+        virtual.check_proportion(dataset)
         try:
             return _Found(location, shape, dtype, None, list(virtual.mappings_of(dataset)))
         except virtual.UnsupportedMappingError:
@@ -256,7 +258,7 @@ class _Walker:
             self._add_mapping(found, mapping, frames[places[used]], used, depth)
         if unmapped.any():
             missing = frames[unmapped]
-            problem = f"{found.location.path}: frames {ranges_text(missing.tolist())} are mapped to no file."
+            problem = f"{found.location.path}: frames {ranges_text(runs_in(missing))} are mapped to no file."
             self.recording.gaps.append(Gap(int(missing[0]), problem))
 
     def _note_unused(self, mapping: virtual.Mapping, stop: int) -> None:
@@ -283,7 +285,7 @@ class _Walker:
         if not present.all():
             missing = frames[~present]
             problem = (
-                f"{mapping.path} is too short: it lacks frames {ranges_text(missing.tolist())} of the scan."
+                f"{mapping.path} is too short: it lacks frames {ranges_text(runs_in(missing))} of the scan."
             )
             self.recording.gaps.append(Gap(int(missing[0]), problem))
         frames, slots = frames[present], available[used[present]]

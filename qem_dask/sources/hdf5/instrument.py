@@ -9,6 +9,7 @@ import numpy as np
 from qem_dask.errors import SourceError
 from qem_dask.format import calibration
 from qem_dask.format.calibration import Measured, Quantities
+from qem_dask.sources.hdf5.checked import read_whole
 from qem_dask.sources.hdf5.inventory import Inventory, scalar, take_inventory, text, whole_number
 from qem_dask.sources.hdf5.layouts import DETECTOR, NXEM_ENDING, SPECIFIC, files_named_in, shard_stem, stem_of
 from qem_dask.sources.hdf5.opening import linked_path, locate, open_hdf5, open_object
@@ -95,7 +96,7 @@ def read_mask(master: Path, channel: str | None, detector: tuple[int, int]) -> t
                     warning = (
                         f"{master} has a pixel mask of {mask.dtype}, not uint32. Non-zero pixels are flagged."
                     )
-                    return mask[()] == 0, warning if odd_type else None
+                    return read_whole(mask) == 0, warning if odd_type else None
     except SourceError as error:
         problem = f"has a pixel mask that cannot be read ({error})"
     return np.ones(detector, bool), f"{master} {problem}, so it flags no pixel. --mask can flag some."

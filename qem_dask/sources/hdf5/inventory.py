@@ -10,12 +10,14 @@ from typing import Any
 import h5py
 import numpy as np
 
+from qem_dask.sources.hdf5.checked import bytes_to_read, read_whole
 from qem_dask.sources.hdf5.opening import HDF5_ERRORS
 from qem_dask.support.fields import Json
 from qem_dask.support.text import shape_text
 
 _MOST_VALUES = 64
 _LONGEST_TEXT = 65536
+_MOST_BYTES = _MOST_VALUES * _LONGEST_TEXT
 
 
 @dataclass
@@ -82,10 +84,18 @@ def take_inventory(file: h5py.File) -> Inventory:
         else:
             if isinstance(item, h5py.Dataset):
                 _note_dataset(inventory, path, item)
-            for index in range(h5py.h5a.get_num_attrs(item.id)):
-                attribute = h5py.h5a.open(item.id, index=index)
-                _note(inventory, f"{path}@{as_text(attribute.name)}", _attribute_value, item, attribute)
+            for name in attribute_names(item.id):
+                _note(
+                    inventory, f"{path}@{as_text(name)}", _attribute_value, item, h5py.h5a.open(item.id, name)
+                )
     return inventory
+
+
+def attribute_names(holder: Any) -> list[bytes]:
+    """Opening attributes by number would sort them all for each."""
+    names: list[bytes] = []
+    h5py.h5a.iterate(holder, names.append)
+    return names
 
 
 def _attribute_value(holder: Any, attribute: Any) -> Any:
@@ -106,11 +116,11 @@ def _note_dataset(inventory: Inventory, path: str, dataset: h5py.Dataset) -> Non
         files += map(settings.get_virtual_filename, range(settings.get_virtual_count()))
     inventory.value_files |= set(files) - {"."}
     # Reading what lies in other files could give fill values, or the wrong file's.
-    if math.prod(shape) > _MOST_VALUES or is_virtual or files:
+    if math.prod(shape) > _MOST_VALUES or bytes_to_read(dataset) > _MOST_BYTES or is_virtual or files:
         inventory.fields[path] = f"{dtype.name} array of shape {shape_text(shape)}"
         inventory.described.append(path)
     else:
-        _note(inventory, path, dataset.__getitem__, ())
+        _note(inventory, path, read_whole, dataset)
 
 
 def _note(inventory: Inventory, key: str, read: Callable[..., Any], *arguments: object) -> None:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import h5py
 import hdf5plugin  # noqa: F401  (registers the filters)
 
-from qem_dask.errors import QemError, SourceError
+from qem_dask.errors import QemError, SourceError, harmless
 from qem_dask.sources.source import reading
 
 _MOST_LINK_HOPS = 16
@@ -38,7 +38,7 @@ class MissingFileError(SourceError):
     def __str__(self) -> str:
         unfinished = self.path.with_name(self.path.name + ".tmp")
         hint = f" ({unfinished.name} is still being written)" if unfinished.exists() else ""
-        return f"{self.path} is missing{hint}."
+        return harmless(f"{self.path} is missing{hint}.")
 
 
 @contextmanager

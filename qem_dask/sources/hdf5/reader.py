@@ -9,7 +9,6 @@ from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
-import h5py
 import numpy as np
 
 from qem_dask import _native
@@ -17,9 +16,11 @@ from qem_dask.backends.frames import RawFrames
 from qem_dask.codecs.kernels import PackedFrames
 from qem_dask.errors import SourceError
 from qem_dask.sources.arrays import read_slots
+from qem_dask.sources.hdf5.checked import CheckedDataset, UnreadableChunkError
 from qem_dask.sources.hdf5.chunk_index import LARGEST_GAP, ChunkIndex, cached_index
+from qem_dask.sources.hdf5.filters import DEFAULT_BLOCK_BYTES
 from qem_dask.sources.hdf5.opening import open_hdf5
-from qem_dask.sources.hdf5.shards import Shard, first_misframed_slot
+from qem_dask.sources.hdf5.shards import Shard
 from qem_dask.sources.reader import Reader
 from qem_dask.support.memory import (
     Allocator,
@@ -28,6 +29,7 @@ from qem_dask.support.memory import (
     Indices,
     as_indices,
     new_table,
+    runs_in,
 )
 from qem_dask.support.system import read_into
 from qem_dask.support.text import ranges_text
@@ -64,7 +66,7 @@ class ShardReader(Reader):
             self.dtype, self.pixels = shards[0].array.dtype, math.prod(shards[0].array.detector)
 
     def read(self, positions: Indices | range, allocate: Allocator) -> RawFrames:
-        """Bitshuffle+LZ4 chunks stay as they are, for the kernels. h5py decodes any other kind."""
+        """Bitshuffle+LZ4 chunks stay as they are, for the kernels. Any other kind is decoded here."""
         dense, packed = None, self._read_orderly(positions, allocate) if isinstance(positions, range) else []
         for request in () if packed else self._requests(as_indices(positions)):
             index = self._index_of_written(request)
@@ -100,9 +102,9 @@ class ShardReader(Reader):
     def recorded_order(self, positions: Indices) -> Indices:
         return serpentine_order(positions, self.serpentine_columns)
 
-    def unwritten_frames(self, shard: Shard) -> Indices:
-        slots = shard.slot + shard.stride * np.arange(shard.frames)
-        return shard.first + np.flatnonzero(~cached_index(shard.array, self.token).written[slots])
+    def unwritten_frames(self, shard: Shard) -> list[range]:
+        written = cached_index(shard.array, self.token).written
+        return runs_in(~written[shard.slot :: shard.stride][: shard.frames], shard.first)
 
     @cached_property
     def _stops(self) -> Indices:
@@ -160,9 +162,9 @@ ALLOW_INCOMPLETE_HINT = (
 )
 
 
-def never_written(shard: Shard, frames: Indices) -> str:
-    noun, verb = ("frame", "was") if frames.size == 1 else ("frames", "were")
-    return f"{shard.array.file.path}: {noun} {ranges_text(frames.tolist())} of the scan {verb} never written."
+def never_written(shard: Shard, frames: list[range]) -> str:
+    noun, verb = ("frame", "was") if sum(map(len, frames)) == 1 else ("frames", "were")
+    return f"{shard.array.file.path}: {noun} {ranges_text(frames)} of the scan {verb} never written."
 
 
 def _read_packed(request: _Request, index: ChunkIndex, allocate: Allocator) -> Iterator[PackedFrames]:
@@ -205,7 +207,8 @@ def _packed_frames(
     def damage(index: int) -> SourceError:
         return request.damage(int(request.slots[index]))
 
-    if not 0 < block_bytes < 2**31 or block_bytes % (8 * request.shard.array.dtype.itemsize):
+    block_bytes = block_bytes or DEFAULT_BLOCK_BYTES
+    if block_bytes >= 2**31 or block_bytes % (8 * request.shard.array.dtype.itemsize):
         raise damage(0)
     return PackedFrames(data, starts, sizes, request.rows, block_bytes, damage)
 
@@ -230,21 +233,10 @@ def _read_extents(
 def _read_dense(request: _Request, frames: HostArray) -> None:
     array = request.shard.array
     with open_hdf5(array.file.path) as file:
-        dataset = file[array.name]
-        if (slot := first_misframed_slot(array, dataset, request.slots)) is not None:
-            raise request.damage(slot)
         try:
-            read_slots(dataset.__getitem__, array.shape, request.slots, frames, request.rows)
-        except OSError:
-            _raise_first_damage(request, dataset)
-            raise
-
-
-def _raise_first_damage(request: _Request, dataset: h5py.Dataset) -> None:
-    """HDF5 does not say which chunk it failed to decode."""
-    for slot in request.slots.tolist():
-        try:
-            dataset[np.unravel_index(slot, dataset.shape[:-2])]
-        except OSError as error:
-            if error.errno is None:  # otherwise the disk is at fault
-                raise request.damage(slot) from None
+            read_slots(
+                CheckedDataset(file[array.name]).__getitem__, array.shape, request.slots, frames, request.rows
+            )
+        except UnreadableChunkError as error:
+            first = np.ravel_multi_index(error.origin[:-2], array.shape[:-2])
+            raise request.damage(int(request.slots[request.slots >= first].min())) from None

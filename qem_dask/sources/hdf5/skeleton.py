@@ -19,9 +19,10 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5g, h5l, h5o, h5p, h5s
 
-from qem_dask.sources.hdf5.inventory import as_text
+from qem_dask.sources.hdf5.checked import bytes_to_read, read_whole
+from qem_dask.sources.hdf5.filters import BITSHUFFLE
+from qem_dask.sources.hdf5.inventory import as_text, attribute_names
 from qem_dask.sources.hdf5.opening import HDF5_ERRORS, open_hdf5
-from qem_dask.sources.hdf5.shards import BITSHUFFLE
 from qem_dask.sources.source import reading
 from qem_dask.support.fields import Json
 from qem_dask.support.memory import MIB
@@ -101,7 +102,7 @@ class Outline:
             return
         name, attributes = (
             as_text(path),
-            {key: self._attribute(handle, key) for key in _attribute_names(handle)},
+            {key: self._attribute(handle, key) for key in attribute_names(handle)},
         )
         types, content = {key: dtype for key, (_, dtype) in attributes.items()}, None
         if name in arrays.frames:
@@ -146,16 +147,16 @@ class Outline:
             or not handle.get_storage_size()
         ):
             return repr(handle.shape)
-        self._spend(handle)
-        return _value_text(file, h5py.Dataset(handle)[()])
+        self._spend(bytes_to_read(dataset := h5py.Dataset(handle)))
+        return _value_text(file, read_whole(dataset))
 
     def _attribute(self, holder: _Handle, key: bytes) -> tuple[Any, np.dtype[Any]]:
         attribute = h5a.open(holder, key)
-        self._spend(attribute)
+        self._spend(math.prod(attribute.shape or ()) * attribute.dtype.itemsize)
         return _read_attribute(attribute), attribute.dtype
 
-    def _spend(self, handle: _Handle) -> None:
-        self._room -= math.prod(handle.shape or ()) * handle.dtype.itemsize
+    def _spend(self, size: int) -> None:
+        self._room -= size
         if self._room < 0:
             raise NotCopyableError
 
@@ -217,12 +218,6 @@ def _walk(
             yield from _walk(handle, inner, seen, as_made=as_made)
         else:
             yield _Entry(inner, None, handle.links.get_val(name))
-
-
-def _attribute_names(holder: _Handle) -> list[bytes]:
-    names: list[bytes] = []
-    h5a.iterate(holder, names.append)
-    return names
 
 
 def _read_attribute(attribute: _Handle) -> Any:
@@ -314,7 +309,7 @@ def _copy_attributes_and_references(original: h5py.File, copy: h5py.File, entry:
     made = h5o.open(copy.id, path or b"/")
     if comment := original.id.get_comment(path or b"."):
         copy.id.set_comment(path or b".", comment)
-    for key in _attribute_names(handle):
+    for key in attribute_names(handle):
         attribute = h5a.open(handle, key)
         kind = attribute.get_type().copy()
         twin = h5a.create(made, key, kind, attribute.get_space())

@@ -17,6 +17,9 @@ import numpy as np
 from qem_dask.errors import SourceError
 from qem_dask.sources.hdf5.opening import linked_path
 from qem_dask.support.memory import Indices
+from qem_dask.support.text import size_text
+
+_FRAMES_TAKEN_ON_TRUST = 2**21
 
 
 class UnsupportedMappingError(Exception):
@@ -32,11 +35,27 @@ class Mapping(NamedTuple):
     selection: Any
 
 
+def check_proportion(dataset: h5py.Dataset) -> None:
+    """Resolving takes memory for each frame, so a few bytes must not be able to declare millions."""
+    holder, frames = Path(dataset.file.filename), math.prod(dataset.shape[:-2])
+    if frames > _FRAMES_TAKEN_ON_TRUST:
+        names = {source.file_name for source in dataset.virtual_sources()} - {"."}
+        paths = {holder, *(path for name in names for path in files_named(holder, name))}
+        if (size := sum(path.stat().st_size for path in paths if path.exists())) < frames // 64:
+            raise SourceError(
+                f"{holder} declares {frames:,} frames, but the files that it leads to have only "
+                f"{size_text(size)}. Put the acquisition's own files, whole, beside it."
+            )
+
+
 def mappings_of(dataset: h5py.Dataset) -> Iterator[Mapping]:
     holder, shape = Path(dataset.file.filename), dataset.shape
     absolute_names: dict[Path, str] = {}
+    unmapped = math.prod(shape[:-2])
     for target, file_name, name, selection in dataset.virtual_sources():
         slots = selected_slots(target, shape)
+        if (unmapped := unmapped - slots.size) < 0:
+            raise UnsupportedMappingError
         parts = [slots]
         if _is_numbered(file_name + name):
             # Each block has a source of its own, and HDF5 ends the data set at the first that is missing.

@@ -1,7 +1,7 @@
 /* Feeds the CPU decoders damaged copies of good input. Build it with sanitizers: every buffer is
  * allocated at its exact size, so any stray access stops the run. AVX2 and portable code must agree.
  *
- * Usage: fuzz CORPUS RUNS SEED. The corpus folder is written by tests/test_native.py.
+ * Usage: fuzz CORPUS RUNS SEED. The corpus folder is written by tests/backends/test_native.py.
  * With 0 runs, it prints a checksum of everything that the kernels make of the intact input.
  */
 #include <fcntl.h>
@@ -84,6 +84,27 @@ static void fuzz_chunk(Buffer good, u32 element_bytes, u32 faults) {
     free(chunk.bytes);
 }
 
+static void fuzz_lzf(Buffer good, u64 decoded_bytes, u32 faults) {
+    Buffer chunk = damaged(good, faults, true), output = blank(decoded_bytes);
+    refusals += decode_lzf(chunk.bytes, chunk.size, output.bytes, output.size) != KERNEL_OK;
+    free(chunk.bytes), absorb(output);
+}
+
+/* Any bytes are planes, so only the sizes vary. */
+static void fuzz_planes(Buffer values) {
+    u32 element_bytes = 1u << below(4), group = 8 * element_bytes;
+    ShuffledFrame frame = {group * (1 + below(99)), group * (1 + below(99)), element_bytes};
+    Buffer planes = damaged((Buffer){values.bytes, frame.frame_bytes}, 0, false), outputs[2];
+    i64 verdicts[2];
+    for (int i = 0; i < 2; i++) {
+        outputs[i] = blank(frame.frame_bytes);
+        UnshuffleJob job = {.planes = planes.bytes, .frame = frame, .elements = outputs[i].bytes};
+        verdicts[i] = unshuffle_bits(&job, path(i));
+    }
+    compare(verdicts, outputs);
+    free(planes.bytes);
+}
+
 typedef struct {
     Buffer data, boundaries, tags;
 } Runs;
@@ -147,7 +168,8 @@ static void fuzz_index(Buffer good, u32 faults) {
     i64 *addresses = (i64 *)places.bytes;
     IndexJob job = {fileno(file), 0,       good.size,     64,        shape,          3,
                     128,          written, written + 128, addresses, addresses + 128};
-    refusals += index_chunks(&job) == INDEX_UNEXPECTED;
+    i64 verdict = index_chunks(&job);
+    refusals += verdict == INDEX_UNEXPECTED || verdict == INDEX_DAMAGED;
     fclose(file), free(tree.bytes), absorb(flags), absorb(places);
 }
 
@@ -178,7 +200,7 @@ int main(int count, char **arguments) {
     random_state = strtoull(arguments[3], NULL, 10);
     prepare_kernels();
     Buffer tables = load("tables"), law_table = load("law-table"), values = load("values"),
-           tree = load("tree");
+           tree = load("tree"), lzf = load("lzf");
     Buffer chunks[] = {load("chunk-1"), load("chunk-2"), load("chunk-4")};
     Runs streams = {load("streams-0"), load("streams-1"), load("streams-2")};
     Runs compact = {load("compact-0"), load("compact-1"), load("compact-2")};
@@ -193,6 +215,8 @@ int main(int count, char **arguments) {
         fuzz_streams(decode_compact, law_table, compact, frames, faults);
         fuzz_sums(sums, frames, faults);
         fuzz_index(tree, faults);
+        fuzz_lzf(lzf, values.size, faults);
+        fuzz_planes(values);
     }
     printf("%u refused, digest %016llx\n", refusals, digest);
     fflush(stdout);

@@ -221,7 +221,7 @@ def _decode_rans(stream: _Cursor, row: int, frames: int) -> list[int]:
 
 
 def _unpack_frame(chunk: _Cursor, frame_bytes: int, block_bytes: int, element_bytes: int) -> bytes:
-    _expect((chunk.big(8), chunk.big(4)) == (frame_bytes, block_bytes))
+    _expect((chunk.big(8), chunk.big(4) or 8192) == (frame_bytes, block_bytes))
     leftover = frame_bytes % (8 * element_bytes)
     frame = b""
     while size := min(block_bytes, frame_bytes - leftover - len(frame)):
