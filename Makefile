@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 EXTRAS ?= test
 
-.PHONY: setup demo test interop lint clean
+.PHONY: setup demo test test-lowest interop lint clean
 
 setup: $(VENV)/installed-$(EXTRAS)
 
@@ -23,6 +23,18 @@ demo: setup
 
 test: setup
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+# A quick part of the suite, with each dependency at the lowest version that pyproject.toml allows.
+test-lowest: $(VENV)/lowest/installed
+	$(VENV)/lowest/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
+		tests/cli/test_cli.py tests/cluster/test_cluster.py tests/pipeline/test_convert.py \
+		tests/sources/test_source_storage.py tests/format/test_frozen.py tests/analysis
+
+$(VENV)/lowest/installed: pyproject.toml $(wildcard kernels/*.h kernels/cpu/*)
+	$(PYTHON) -m venv $(@D)
+	$(PYTHON) .ci/lowest_versions.py > $(@D)/constraints.txt
+	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/constraints.txt --editable '.[test]'
+	touch $@
 
 # py4DSTEM needs NumPy 1 and Zarr 2, and the others take NumPy 2 and Zarr 3.
 interop: $(VENV)/interop-py4dstem/installed $(VENV)/interop-hyperspy/installed

@@ -169,15 +169,29 @@ class Failure(_Report):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PassedOver(_Report):
+    """A file that looks like a scan, but does not say that it is one."""
+
+    path: Path
+    reason: str
+
+    def _lines(self) -> list[str]:
+        return [f"{self.path} was passed over, NOT converted:", *(f"  {x}" for x in self.reason.splitlines())]
+
+
+@dataclass(frozen=True, kw_only=True)
 class BatchReport(_Report):
     """The outcome of converting several sources, or folders."""
 
     reports: tuple[ConversionReport, ...]
     failures: tuple[Failure, ...]
     seconds: float
+    passed_over: tuple[PassedOver, ...] = ()
 
     def _lines(self) -> list[str]:
-        return [line for entry in (*self.reports, *self.failures) for line in entry._lines()]
+        return [
+            line for entry in (*self.reports, *self.passed_over, *self.failures) for line in entry._lines()
+        ]
 
 
 @dataclass(frozen=True, kw_only=True)

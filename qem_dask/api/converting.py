@@ -24,7 +24,7 @@ from qem_dask.pipeline.replacing import check_replaceable, refuse_anothers
 from qem_dask.pipeline.verify import validate_file, verify_file
 from qem_dask.reports import BatchReport, ConversionReport, ValidationReport, VerificationReport
 from qem_dask.scan import Scan
-from qem_dask.sources import open_source
+from qem_dask.sources import family_of, open_source
 from qem_dask.sources.arrays import open_array
 from qem_dask.sources.options import (
     PairLike,
@@ -38,6 +38,7 @@ from qem_dask.sources.options import (
     recorded_selection,
 )
 from qem_dask.sources.qem import open_header
+from qem_dask.sources.scout import LibraryCrashError
 from qem_dask.sources.source import Source, starts_with
 
 
@@ -254,7 +255,15 @@ def _output_path(source: Source, out: PathLike | None, *, dry: bool) -> Path | N
 def _convert_item(selection: Selection, options: Options, run: Run, item: folders.Item) -> ConversionReport:
     if not options.dry:
         clear_abandoned_claim(item.output)
-    if os.path.exists(item.output) and not (options.overwrite or options.dry):
+    is_done = os.path.exists(item.output) and not (options.overwrite or options.dry)
+    # What the scout refuses is never opened here. But a copy that is done may have had other options.
+    try:
+        for _ in family_of(item.source).rehearse(item.source, selection, options.verify or not is_done):
+            run.cluster.check_running()
+    except SourceError as error:
+        if not is_done or isinstance(error, LibraryCrashError):
+            raise
+    if is_done:
         try:
             return existing_report(run, _source_again(item, selection), item.output, options)
         except (MismatchError, DamagedFileError, SourceError) as error:

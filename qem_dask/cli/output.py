@@ -70,7 +70,8 @@ def batch_text(batch: BatchReport) -> str:
     rows += [(str(failure.source), "", "", "", "FAILED") for failure in batch.failures]
     kept = [report for report in batch.reports if report.status != "declined"]
     totals = _sizes(sum(report.source_bytes for report in kept), sum(report.output_bytes for report in kept))
-    closing = f"{len(batch.failures):,} failed, {batch.seconds:.1f} s"
+    passed_over = f"{counted(len(batch.passed_over), 'file')} passed over, " if batch.passed_over else ""
+    closing = f"{len(batch.failures):,} failed, {passed_over}{batch.seconds:.1f} s"
     table = [
         ("source", "HDF5", ".qem", "saved", "verdict"),
         *sorted(rows),
@@ -86,7 +87,7 @@ def batch_text(batch: BatchReport) -> str:
             lines += ["", f"{harmless(report.source)}:", *profile_lines(report.profile)]
     if must_keep := [f"  {harmless(path)}" for report in batch.reports for path in report.must_keep]:
         lines += ["", "Keep these files:", *must_keep]
-    return "\n".join(lines + [f"\n{failure}" for failure in batch.failures])
+    return "\n".join(lines + [f"\n{entry}" for entry in (*batch.passed_over, *batch.failures)])
 
 
 def _sizes(before: int, after: int) -> tuple[str, str, str]:

@@ -1,6 +1,7 @@
 """Converting many acquisitions: finding them, skipping what is done, and going on after a failure."""
 
 import os
+import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -13,20 +14,22 @@ from qem_dask.cluster.run import Run
 from qem_dask.errors import OutputError, QemError, SourceError, UsageError
 from qem_dask.pipeline.output import PARTIAL_INFIX
 from qem_dask.pipeline.replacing import KEEP_APART
-from qem_dask.reports import BatchReport, ConversionReport, Failure
-from qem_dask.sources import families, family_of
-from qem_dask.sources.hdf5.layouts import MASTER_ENDING
+from qem_dask.reports import BatchReport, ConversionReport, Failure, PassedOver
+from qem_dask.sources import Found, families, family_of
 from qem_dask.support.text import listed, reason, with_notes
 from qem_dask.support.threads import Background
 
 # While one file plans, syncs or publishes, the other keeps the workers busy.
 _FILES_AT_ONCE = 2
+_OTHER_SCANS = re.compile(r"\.(blo|dm[345]|mib|mrcs?|np[yz]|raw|seq|ser|tpx3|tvips|zarr|zspy)", re.IGNORECASE)
+_UNREAD = "qem_dask does not read this format. Open it in Python, and convert the array."
 
 
 class Item(NamedTuple):
     source: Path
     output: Path
     problem: str | None = None
+    is_scan: bool = True
 
 
 def default_output(source: Path, folder: Path | None) -> Path:
@@ -46,25 +49,22 @@ def list_items(given: Sequence[Path], out: Path | None, keep_folder_names: bool 
         is_folder = os.path.isdir(path)
         target = out / (path if is_folder else path.parent).name if out and keep_folder_names else out
         found = list(_items_below(path, target)) if is_folder else [Item(path, default_output(path, target))]
-        if not found:
-            found = [
-                Item(
-                    path,
-                    out or path,
-                    f"{path} holds no acquisition. Pass a folder with *{MASTER_ENDING} files.",
-                )
-            ]
+        if not any(item.is_scan for item in found):
+            problem = f"{path} holds no acquisition. Pass a folder with scans, or files by name."
+            found.append(Item(path, out or path, problem))
         for item in found:
-            items.setdefault(os.path.realpath(item.source), item)
+            # A file that was passed over in its folder may be named too.
+            if not items.setdefault(key := os.path.realpath(item.source), item).is_scan:
+                items[key] = item
     return list(_refusing_clashes(list(items.values())))
 
 
 def _refusing_clashes(items: Sequence[Item]) -> Iterator[Item]:
     # Many file systems ignore case, and there one output would replace the other.
     places = [os.path.realpath(item.output).casefold() for item in items]
-    claims = defaultdict(list)
+    claims = defaultdict[str, list[Path]](list)
     for place, item in zip(places, items, strict=True):
-        claims[place].append(item.source)
+        claims[place] += [item.source] if item.is_scan else []
     for place, item in zip(places, items, strict=True):
         if len(claims[place]) > 1 and not item.problem:
             problem = f"{listed(claims[place])} would all become {item.output}."
@@ -94,7 +94,8 @@ def convert_items(
 
     threads = Background("file", _FILES_AT_ONCE)
     try:
-        outcomes = [job.result() for job in [threads.start(partial(attempt, item)) for item in items]]
+        jobs = [threads.start(partial(attempt, item)) for item in items if item.is_scan]
+        outcomes = [job.result() for job in jobs]
     except KeyboardInterrupt as interrupt:
         run.cluster.stopping.set()
         interrupt.add_note("Run the same command again to resume.")
@@ -105,6 +106,9 @@ def convert_items(
         reports=tuple(outcome for outcome in outcomes if isinstance(outcome, ConversionReport)),
         failures=tuple(outcome for outcome in outcomes if isinstance(outcome, Failure)),
         seconds=time.perf_counter() - started,
+        passed_over=tuple(
+            PassedOver(path=item.source, reason=str(item.problem)) for item in items if not item.is_scan
+        ),
     )
 
 
@@ -127,10 +131,16 @@ def _items_below(root: Path, out: Path | None) -> Iterator[Item]:
         )
         paths = [folder / file for file in sorted(files) if not file.startswith(".")]
         target = out / folder.relative_to(root) if out else None
-        for family in families():
-            yield from (
-                Item(path, default_output(path, target), problem) for path, problem in family.find(paths)
-            )
+        found = [each for family in families() for each in family.find(paths)]
+        stores = [folder / inner for inner in folders]
+        found += [
+            Found(path, _UNREAD, is_scan=False)
+            for path in paths + stores
+            if _OTHER_SCANS.fullmatch(path.suffix)
+        ]
+        yield from (
+            Item(path, default_output(path, target), problem, is_scan) for path, problem, is_scan in found
+        )
     for error in unreadable:
         path = Path(error.filename)
         yield Item(path, path, f"Cannot read the folder {path}: {reason(error)}. Check its permissions.")

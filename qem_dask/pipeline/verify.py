@@ -45,6 +45,7 @@ class _Span(NamedTuple):
     sampled: Indices | None  # the frames that get a second opinion; with None, all
     storage: FromStorage | None
     name: str  # of the original
+    shape: tuple[int, ...]
 
 
 def validate_file(run: Run, path: Path, header: Header) -> ValidationReport:
@@ -198,8 +199,8 @@ def check_calls(comparison: Comparison, crew: Crew | None) -> Iterator[Call]:
         sampled = None if sample is None else sample[(sample >= frames.start) & (sample < frames.stop)]
         reader = original.reader.part(frames) if original else None
         witness = original.witness.read if original and original.witness else None
-        name = (original or copy).name
-        arguments = (_Span(copy.reader.part(frames), reader, witness, span, sampled, storage, name),)
+        about = (original or copy).name, copy.shape
+        arguments = (_Span(copy.reader.part(frames), reader, witness, span, sampled, storage, *about),)
         yield Call(
             "verify" if original else "validate", label(frames), check_span, arguments, 0, scratch_bytes
         )
@@ -283,9 +284,9 @@ def _second_opinion(span: _Span, sample: _Sample) -> Findings:
             else frames_at(span.original, get_backend("portable"), positions)
         )
     for frame, pixel, ours, theirs in differences(positions, sample.frames, again).first:
+        position = (*divmod(frame, span.shape[1]), *divmod(pixel, span.shape[3]))
         raise ReadersDisagreeError(
-            f"Two readers disagree about {span.name}: in frame {frame}, pixel {pixel} is {ours} to qem_dask "
-            f"and {theirs} to the other. Keep the source. It may be damaged: copy it again from where it was "
-            "recorded."
+            f"Two readers disagree about {span.name}: at {position} one finds {ours}, the other {theirs}. "
+            "Keep the source. It may be damaged: copy it again from where it was recorded."
         )
     return Findings(frames_read_twice=positions.size)

@@ -15,13 +15,22 @@ from qem_dask.sources.source import Source
 from qem_dask.support import plugins
 
 
+class Found(NamedTuple):
+    """A file of a folder that is a scan, or looks like one."""
+
+    path: Path
+    problem: str | None = None  # why it is not converted
+    is_scan: bool = True  # then a problem fails the run
+
+
 class Family(NamedTuple):
     rank: int  # the lowest that claims a file gets it
     claims: Callable[[Path], bool]
     open: Callable[[Path, Selection], Source]
-    # Among the files of one folder: each scan to convert, with the reason if it cannot be.
-    find: Callable[[list[Path]], Iterable[tuple[Path, str | None]]] = lambda paths: ()
+    find: Callable[[list[Path]], Iterable[Found]] = lambda paths: ()  # among the files of one folder
     stem: Callable[[Path], str] = attrgetter("stem")  # of a copy's name
+    # For a library that may crash: the steps of opening a file in the scout, and of reading it if told to.
+    rehearse: Callable[[Path, Selection, bool], Iterable[None]] = lambda path, selection, with_frames: ()
 
 
 def families() -> list[Family]:

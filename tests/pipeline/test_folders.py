@@ -5,15 +5,19 @@ import os
 import threading
 
 import faults
+import hdf5plugin
 import numpy as np
 import pytest
 from acquisitions import cli, poisson, shard_of, write_acquisition
+from layouts import write_file
 from qem_files import flip_bit
 
 import qem_dask
 from qem_dask import UsageError
 from qem_dask.cli.output import batch_text
 from qem_dask.pipeline.sink import Sink
+from qem_dask.sources import scout
+from qem_dask.support.threads import per_process
 
 NAMES = ["a", "monday/a", "monday/late/b"]
 
@@ -195,3 +199,54 @@ def test_a_folder_shows_exact_dry_sizes_and_each_profile(tmp_path):
     for master in masters:
         assert f"dry run, {qem_dask.convert(master).output_bytes:,} bytes" in printed
         assert "encode" in printed.partition(f"{master}:\n")[2]
+
+
+def test_files_that_look_like_scans_are_listed(night, out):
+    write_file(night / "stack.h5", {"frames": counts(4)[0]})
+    write_file(night / "image.h5", {"image": counts(4)[0, 0]})
+    (night / "events.tpx3").write_bytes(b"TPX3")
+    (night / "notes.txt").write_text("a good night")
+    batch = qem_dask.convert(night, out)
+    assert ([each.path.name for each in batch.passed_over], batch.failures) == (
+        ["stack.h5", "events.tpx3"],
+        (),
+    )
+    assert "/frames (8x6x6)" in batch.as_dict()["passed_over"][0]["reason"]
+    assert "2 files passed over" in batch_text(batch)
+    assert f"{night / 'stack.h5'} was passed over" in batch_text(batch)
+    named = qem_dask.convert([night, night / "stack.h5"], out / "named")
+    assert [each.path.name for each in named.passed_over] == ["events.tpx3"]
+
+
+SABOTAGE = """
+import os, h5py
+def sabotaged(function, *cues):
+    def call(self, *arguments, **options):
+        name = str(arguments[0] if isinstance(self, h5py.File) else self.file.filename)
+        while "hangs" in cues and "hangs" in name:
+            pass
+        if any(cue in name for cue in cues):
+            os.abort()
+        return function(self, *arguments, **options)
+    return call
+h5py.File.__init__ = sabotaged(h5py.File.__init__, "opens", "hangs")
+h5py.Dataset.__getitem__ = sabotaged(h5py.Dataset.__getitem__, "decodes_data")
+"""
+
+
+def test_a_library_that_crashes_or_hangs_costs_only_that_acquisition(night, out, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(SABOTAGE)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setattr(scout, "_scout", per_process(scout._Scout))
+    monkeypatch.setattr(scout, "PATIENCE_SECONDS", 5)
+    write(night, "opens", counts(5))
+    write(night / "monday", "hangs", counts(5))
+    write_acquisition(night, counts(5), stem="decodes", chunks=(1, 6, 6), **hdf5plugin.Blosc())
+    write_file(night / "opens too.h5", {"frames": counts(4)})
+    batch = qem_dask.convert(night, out, verify=True)
+    assert files_below(out) == [f"{name}.qem" for name in NAMES]
+    assert [each.source.name for each in batch.failures] == [
+        f"{name}_master.h5" for name in ("decodes", "opens", "hangs")
+    ]
+    assert all(f"{each.source}, or a file that it leads to, makes" in each.error for each in batch.failures)
+    assert [each.path.name for each in batch.passed_over if "crash" in each.reason] == ["opens too.h5"]

@@ -44,7 +44,7 @@ FAMILY = """
 from dataclasses import replace
 
 import numpy as np
-from qem_dask.sources import Family
+from qem_dask.sources import Family, Found
 from qem_dask.sources.arrays import open_array
 from qem_dask.sources.source import SourceFile
 
@@ -58,7 +58,7 @@ def open_counts(path, selection):
     return replace(source, path=path, files=[SourceFile.at(path)])
 
 
-FAMILY = Family(50, claims, open_counts, lambda paths: [(path, None) for path in paths if claims(path)])
+FAMILY = Family(50, claims, open_counts, lambda paths: [Found(path) for path in paths if claims(path)])
 """
 
 

@@ -1,13 +1,16 @@
 """One flipped bit anywhere in a shard's structure, and small files that declare much."""
 
+import json
 import os
+import struct
+import tracemalloc
 
 import h5py
 import hdf5plugin
 import numpy as np
 import pytest
-from acquisitions import shard_of, write_acquisition
-from layouts import BSLZ4, DATA, counts
+from acquisitions import cli, shard_of, write_acquisition
+from layouts import BSLZ4, DATA, assert_converts, assert_refused, counts, flat, write_file
 
 import qem_dask
 from qem_dask.backends.choice import get_backend
@@ -87,5 +90,79 @@ def test_a_flipped_bit_is_refused_or_changes_no_count(tmp_path, storage, capfd):
     assert found.pop("refused")
     assert found.pop("unchanged")
     found.pop("of another type", None)
+    if storage in ("uncompressed", "contiguous"):  # any bytes are counts, wherever an address leads
+        found.pop("other counts", None)
     assert found == {}
     assert capfd.readouterr() == ("", "")
+
+
+def flip_after(path, mark, offset, bit):
+    flip(path, 8 * (path.read_bytes().index(mark) + offset) + bit)
+
+
+@pytest.mark.parametrize("storage", ["bitshuffle+LZ4", "zstd", "uncompressed"])
+def test_a_chunk_that_its_index_has_lost(tmp_path, storage):
+    master = write_acquisition(tmp_path, SCAN, **STORAGES[storage])
+    flip_after(shard_of(master, 1), b"TREE\x01", 24 + 48 * 7 + 10, 0)
+    assert_refused(master, "scan_data_000001.h5 is damaged", "chunk index")
+
+
+@pytest.mark.parametrize(
+    ("offset", "bit"),
+    [(-24, 0), (-15, 0), (-25, 7)],
+    ids=["the filter's message", "the number of filters", "the fill value's size"],
+)
+def test_damage_with_which_hdf5_crashes_or_reads_old_memory(tmp_path, offset, bit):
+    master = write_acquisition(tmp_path, SCAN)
+    flip_after(shard_of(master, 1), b"bitshuffle; see", offset, bit)
+    assert_refused(master, "scan_data_000001.h5 is damaged")
+
+
+def test_a_plugin_never_prints_into_the_json(tmp_path):
+    master = write_acquisition(tmp_path, SCAN, **STORAGES["LZ4"])
+    with h5py.File(shard_of(master, 1), "a") as file:
+        chunk = file[DATA].id.read_direct_chunk((4, 0, 0))[1]
+        file[DATA].id.write_direct_chunk((4, 0, 0), chunk[:12] + struct.pack(">I", 9) + b"\xff" * 9)
+    assert "its frame 4" in json.loads(cli("convert", master, "--json").stdout)["error"]
+
+
+def test_a_block_size_of_zero_is_the_default(tmp_path, backend_name):
+    data = counts(2, 2, detector=(96, 96))
+    master = write_acquisition(tmp_path, data)
+    with h5py.File(shard_of(master, 1), "a") as file:
+        for origin in [(frame, 0, 0) for frame in range(4)]:
+            chunk = file[DATA].id.read_direct_chunk(origin)[1]
+            file[DATA].id.write_direct_chunk(origin, chunk[:8] + bytes(4) + chunk[12:])
+    assert_converts(master, data, backend=backend_name)
+
+
+@pytest.fixture
+def peak_bytes():
+    tracemalloc.start()
+    yield lambda: tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("shape", "storage"),
+    [((2**26, 4, 4), BSLZ4 | {"chunks": (1, 4, 4)}), ((2**20, 2000, 2000), {"chunks": (1, 1, 1)})],
+)
+def test_a_small_file_that_declares_much(tmp_path, shape, storage, peak_bytes):
+    with h5py.File(tmp_path / "scan.h5", "w") as file:
+        file.create_dataset("data", shape, "u2", **storage)
+    assert_refused(tmp_path / "scan.h5", f"frames 0-{shape[0] - 1} of the scan were never written")
+    assert peak_bytes() < 50e6 + 6 * shape[0]
+
+
+def test_long_empty_strings_are_not_read(tmp_path, peak_bytes):
+    with h5py.File(write_file(tmp_path / "scan.h5", {"data": SCAN}), "a") as file:
+        file.create_dataset("notes", (64,), "S30000000")
+    assert_converts(tmp_path / "scan.h5", SCAN)
+    assert peak_bytes() < 100e6
+
+
+def test_names_stay_on_one_line_and_can_be_typed_as_shown(tmp_path):
+    path = write_file(tmp_path / "scan.h5", {"a\x1b[31m": flat(SCAN), "b\nverified and complete": SCAN})
+    message = assert_refused(path, r"/a\x1b[31m", r"/b\nverified and complete")
+    assert message.isprintable()
+    assert_converts(path, SCAN, dataset=r"/b\nverified and complete", keep=["scan.h5"], restores=False)

@@ -2,7 +2,8 @@
 
 from qem_dask.sources import Family
 from qem_dask.sources.hdf5.acquisition import open_acquisition
-from qem_dask.sources.hdf5.layouts import find_masters, stem_of
+from qem_dask.sources.hdf5.layouts import stem_of
+from qem_dask.sources.hdf5.scouting import find_scans, rehearse
 
 # It comes last and claims everything, since it has the words for a file that is missing or unknown.
-FAMILY = Family(100, lambda path: True, open_acquisition, find_masters, stem_of)
+FAMILY = Family(100, lambda path: True, open_acquisition, find_scans, stem_of, rehearse)

@@ -131,7 +131,8 @@ def _frames_present(path: Path, recording: Recording, reader: ShardReader, allow
     indexed = 0
     for shard in reversed(recording.shards):
         indexed += shard.array.slots
-        if indexed > _FRAMES_INDEXED_EARLY and not (allow_incomplete or recording.gaps or recording.faults):
+        is_suspect = allow_incomplete or recording.gaps or recording.faults or shard.array.has_few_bytes
+        if indexed > _FRAMES_INDEXED_EARLY and not is_suspect:
             break
         try:
             if unwritten := reader.unwritten_frames(shard):

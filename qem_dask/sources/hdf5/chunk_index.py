@@ -34,7 +34,6 @@ _UNEXPECTED, _DISORDERLY, _ORDERLY, _DAMAGED = range(4)  # verdicts of kernels/c
 LARGEST_GAP = 65536
 _HEADER_READ, _MOST_HEADER_BLOCKS = 4096, 16
 _MOST_COUNTS_READ = 2**24
-_SMALLEST_ENTRY = 48  # of a B-tree
 _MOST_MISSES = 10_000
 
 
@@ -49,7 +48,7 @@ class ChunkIndex(NamedTuple):
 
 
 def read_chunk_index(array: FrameArray) -> ChunkIndex | None:
-    if array.header_address is None or array.slots * _SMALLEST_ENTRY > array.file.size:
+    if array.header_address is None or array.has_few_bytes:
         return None
     flags, places = np.empty((2, array.slots), bool), np.empty((2, array.slots), np.int64)
     columns = (flags[0], flags[1], places[0], places[1])
@@ -142,11 +141,8 @@ def _bad_index(array: FrameArray, problem: str) -> SourceError:
 
 
 def _index_through_h5py(array: FrameArray) -> ChunkIndex:
-    flags, places = (
-        np.zeros((2, array.slots), bool),
-        np.zeros((2, array.slots * array.kernels_decode), np.int64),
-    )
-    index = ChunkIndex(flags[0], flags[1], places[0], places[1])
+    flags, nowhere = np.zeros((2, array.slots), bool), np.zeros(0, np.int64)
+    index = ChunkIndex(flags[0], flags[1], nowhere, nowhere)
     with open_hdf5(array.file.path) as file:
         dataset = file[array.name]
         if array.chunks is None:
@@ -157,11 +153,11 @@ def _index_through_h5py(array: FrameArray) -> ChunkIndex:
             cells, skipped, addresses, sizes = _listed_chunks(array, dataset)
             if array.kernels_decode:  # then each cell is a slot
                 index.written[cells], index.packed[cells] = True, skipped == 0
-                index.addresses[cells], index.sizes[cells] = addresses, sizes
+                places = np.zeros((2, cells.max(initial=-1) + 1), np.int64)
+                places[:, cells] = addresses, sizes
                 gaps = (addresses[1:] - addresses[:-1] - sizes[:-1]).view(np.uint64)
-                return index._replace(
-                    is_orderly=bool(index.packed.all() and gaps.max(initial=0) <= LARGEST_GAP)
-                )
+                is_orderly = bool(index.packed.all() and gaps.max(initial=0) <= LARGEST_GAP)
+                return index._replace(addresses=places[0], sizes=places[1], is_orderly=is_orderly)
             index.written[:] = _whole_frames(array, array.chunks, cells)
         if not array.allocates_by_frame:
             _drop_trailing_fill(array, dataset, index.written)

@@ -2,14 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from qem_dask.errors import SourceError
 from qem_dask.sources.hdf5.inventory import Inventory, take_inventory, text
-from qem_dask.sources.hdf5.opening import linked_path, locate, open_hdf5
+from qem_dask.sources.hdf5.opening import linked_path, open_hdf5
 from qem_dask.sources.hdf5.virtual import files_named
 from qem_dask.support.text import listed, shape_text
 
@@ -123,37 +123,6 @@ def shards_named_like(paths: Iterable[Path]) -> set[Path]:
                 if match and (folder, match[1]) in stems:
                     found.add(folder / name)
     return found
-
-
-def find_masters(files: list[Path]) -> Iterator[tuple[Path, str | None]]:
-    """Of one folder's files: the masters, and the first shard of each set that has no master."""
-    paths = [path for path in files if path.suffix == ".h5"]
-    shards = [path for path in paths if shard_stem(path)]
-    masters = [path for path in paths if path.name.endswith(MASTER_ENDING)]
-    stems = {stem_of(master) for master in masters}
-    companions = {stem + ending for stem in stems for ending in (NXEM_ENDING, ".h5")}
-    linked: set[Path] = set()
-    for path in set(paths) - {*shards, *masters}:
-        if path.name not in companions and _is_renamed_master(path):
-            masters.append(path)
-    if any(shard_stem(shard) not in stems for shard in shards):
-        linked = linked.union(*map(frame_files_named_by, masters))
-    orphans = {
-        shard_stem(shard): shard
-        for shard in reversed(shards)
-        if shard_stem(shard) not in stems and shard not in linked
-    }
-    yield from ((master, None) for master in sorted(masters))
-    for shard in sorted(orphans.values()):
-        yield shard, f"{shard} has no master beside it. Put the master there, or convert each shard by name."
-
-
-def _is_renamed_master(path: Path) -> bool:
-    try:
-        with open_hdf5(path) as file:
-            return bool(locate(file, "entry/data") and locate(file, "entry/instrument/detector"))
-    except SourceError:
-        return False
 
 
 def frame_files_named_by(master: Path) -> set[Path]:

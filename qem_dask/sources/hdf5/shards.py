@@ -31,6 +31,11 @@ class FrameArray(NamedTuple):
         return math.prod(self.shape[:-2])
 
     @property
+    def has_few_bytes(self) -> bool:
+        """Its file could not hold a B-tree entry for each frame."""
+        return self.slots * 48 > self.file.size
+
+    @property
     def storage_text(self) -> str:
         decoder = (
             "by the kernels" if self.kernels_decode else "by h5py" if self.needs_plugin else "on the CPU"
