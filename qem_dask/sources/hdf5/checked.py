@@ -31,6 +31,7 @@ class CheckedDataset:
         self.filters = filters_of(settings, self._type.get_size())
         self.chunk_bytes = math.prod(self.chunks or self.shape) * self._type.get_size()
         self._is_standard = self._type.equal(h5py.h5t.py_create(self.dtype, logical=True))
+        self._axes = list(zip(self.shape, self.chunks or self.shape, self._limits, strict=True))
         self._latest: tuple[Origin, HostArray] | None = None
         if not self.chunks and dataset.id.get_storage_size() not in (0, self.chunk_bytes):
             raise BadChunkError(f"the storage of {dataset.name} does not fit its shape")
@@ -65,6 +66,9 @@ class CheckedDataset:
         try:
             data = self.check_chunk(origin)
             if data is None or not self._is_standard:
+                # HDF5 hides what lies beyond the shape.
+                if any(size < min(n, limit or 0) for size, n, limit in self._axes[-2:]):
+                    raise BadChunkError("it is larger than the array's frames")
                 values = self._dataset[tuple(slice(at, at + n) for at, n in zip(origin, self.chunks))]  # noqa: B905
             else:
                 self._check_overhang(origin, values := data.view(self.dtype).reshape(self.chunks))

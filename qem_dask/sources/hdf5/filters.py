@@ -36,6 +36,10 @@ _NAMES = {
 _BITSHUFFLE_NAMES = {0: "bitshuffle", 2: BITSHUFFLE_LZ4, 3: "bitshuffle+zstd"}
 # How the name that a file stores beside a filter's number begins.
 _STORED_NAMES = {
+    b"blosc2": BLOSC2,
+    b"blosc": BLOSC,
+    b"bzip2": BZIP2,
+    b"szip": SZIP,
     b"deflate": GZIP,
     b"shuffle": SHUFFLE,
     b"fletcher32": CHECKSUM,
@@ -68,7 +72,7 @@ def filters_of(settings: Any, itemsize: int) -> tuple[Filter, ...]:
     """Those of a data set's creation properties, in the order in which they were applied."""
     filters = []
     for code, _, values, name in map(settings.get_filter, range(settings.get_nfilters())):
-        fits = all(code == meant for start, meant in _STORED_NAMES.items() if name.startswith(start))
+        fits = code == next((meant for start, meant in _STORED_NAMES.items() if name.startswith(start)), code)
         if code == SHUFFLE:
             fits &= values == (itemsize,)
         elif code == GZIP:
