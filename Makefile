@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 EXTRAS ?= test
+PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: setup demo test test-lowest interop lint clean
+.PHONY: setup demo test test-slow test-lowest interop lint clean
 
 setup: $(VENV)/installed-$(EXTRAS)
 
@@ -13,6 +14,7 @@ $(BIN)/python:
 # Editing a kernel or a header builds the extension again.
 $(VENV)/installed-%: pyproject.toml setup.py $(wildcard kernels/*.h kernels/cpu/*) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	$(BIN)/python -m compileall -q qem_dask
 	touch $@
 
 demo: setup
@@ -22,13 +24,16 @@ demo: setup
 	$(BIN)/python -m qem_dask preview demo/standard.qem --out demo/preview.png
 
 test: setup
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/python $(PYTEST) -m 'not slow'
+
+test-slow: setup
+	$(BIN)/python $(PYTEST) -m slow
 
 # A quick part of the suite, with each dependency at the lowest version that pyproject.toml allows.
 test-lowest: $(VENV)/lowest/installed
-	$(VENV)/lowest/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
+	$(VENV)/lowest/bin/python $(PYTEST) \
 		tests/cli/test_cli.py tests/cluster/test_cluster.py tests/pipeline/test_convert.py \
-		tests/sources/test_source_storage.py tests/format/test_frozen.py tests/analysis
+		tests/sources/test_source_storage.py tests/sources/test_dataset_yaml.py tests/format/test_frozen.py tests/analysis
 
 $(VENV)/lowest/installed: pyproject.toml $(wildcard kernels/*.h kernels/cpu/*)
 	$(PYTHON) -m venv $(@D)

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from benchmarks import converting, loading, processes, report, scaling, scans, sizes
+from benchmarks import converting, loading, merlin, processes, report, scaling, scans, sizes
 from benchmarks.recorder import Recorder
 from qem_dask.cli.output import reporting
 from qem_dask.errors import QemWarning, UsageError
@@ -25,6 +25,7 @@ SUITES = {
     "cpu": converting.cpu,
     "zarr": converting.zarr_peer,
     "compact": loading.compact,
+    "merlin": merlin.merlin,
     "scaling": scaling.scaling,
 }
 _SIZES = "sizes"

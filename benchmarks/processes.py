@@ -26,9 +26,8 @@ def process(recorder: Recorder, subject: Subject) -> None:
     once = partial(recorder.time, repeats=1, warm_up=False)
     converting = partial(once, files=subject.files, check=lambda _: _spot_check(out, subject))
     recorder.time("--help", partial(_run, *_PROGRAM, "--help"))
-    fresh = partial(
-        _watch, recorder, "convert", _gauges(), *_PROGRAM, "convert", subject.master, "--out", out
-    )
+    _gauges()  # outside the timer
+    fresh = partial(watch_conversion, recorder, "convert", subject.master, out)
     converting("fresh process: convert to disk", fresh)
     _watch(recorder, "open + mean pattern", {}, *_LAZY_PRODUCT, out)
     size = out.stat().st_size
@@ -42,6 +41,10 @@ def process(recorder: Recorder, subject: Subject) -> None:
         "warm process: convert to disk", partial(qem_dask.convert, subject.master, out), control=control
     )
     controls.discard(out)
+
+
+def watch_conversion(recorder: Recorder, label: str, source: Path, out: Path) -> None:
+    _watch(recorder, label, _gauges(), *_PROGRAM, "convert", source, "--out", out)
 
 
 def planning(recorder: Recorder, subject: Subject) -> None:

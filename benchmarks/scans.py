@@ -15,7 +15,7 @@ from qem_dask.errors import UsageError
 from qem_dask.exports import dectris
 from qem_dask.exports.simulation import PRESETS
 from qem_dask.pipeline.folders import list_items
-from qem_dask.sources.hdf5.acquisition import open_acquisition
+from qem_dask.sources import open_source
 from qem_dask.sources.hdf5.layouts import DATA
 from qem_dask.sources.options import Selection
 from qem_dask.sources.source import Source
@@ -33,7 +33,7 @@ class Subject:
 
     @cached_property
     def source(self) -> Source:
-        return open_acquisition(self.master, Selection())
+        return open_source(self.master, Selection())
 
     @property
     def files(self) -> list[Path]:

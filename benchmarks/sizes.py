@@ -16,7 +16,8 @@ from qem_dask.exports.dectris import compress_frames
 from qem_dask.exports.simulation import LATTICE, PRESETS
 from qem_dask.pipeline.convert import encode_span
 from qem_dask.pipeline.plan import Span
-from qem_dask.sources.arrays import ArrayReader
+from qem_dask.sources.arrays import open_array
+from qem_dask.sources.options import Selection
 from qem_dask.support.memory import HostArray, split_range
 from qem_dask.support.threads import usable_cores
 
@@ -73,7 +74,10 @@ def _measure(kind: str, side: int, frames: range) -> Counter[str]:
     sample = counts[:_PEER_FRAMES]
     totals = Counter(counts=counts.size, sampled=sample.size, hdf5=sum(map(len, compress_frames(sample))))
     totals["blosc"] = len(Blosc("zstd", 1, Blosc.BITSHUFFLE).encode(sample))
-    reader, (_, rows, columns) = ArrayReader(counts, lambda piece: piece), counts.shape
+    reader, (_, rows, columns) = (
+        open_array(counts, Selection((1, len(counts))), np.asarray).reader,
+        counts.shape,
+    )
     for codec in (STANDARD, COMPACT):
         encoding = Encoding(
             codec, (1, len(counts), rows, columns), counts.dtype, counts.dtype, np.ones((rows, columns), bool)

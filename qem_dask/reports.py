@@ -5,10 +5,16 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from qem_dask.support.text import counted, harmless, shape_text, size_text
+from qem_dask.support.text import counted, harmless, listed, shape_text, size_text
 from qem_dask.support.timeline import profile_lines
 
 Status = Literal["converted", "dry", "declined", "existing"]
+_ESSENTIALS = {
+    "voltage": ["voltage_kv"],
+    "semi-angle": ["semiangle_mrad"],
+    "scan step": ["scan_sampling_a"],
+    "detector step": ["detector_sampling_mrad", "detector_sampling_inv_a"],
+}
 
 
 class _Report:
@@ -33,6 +39,19 @@ def _plain(value: object) -> object:
     if isinstance(value, _Report):
         return value.as_dict()
     return os.fspath(value) if isinstance(value, Path) else value
+
+
+def axes_text(axes: str, origin: str | None) -> str:
+    why = {"user": "as given", "file": "as the file says"}.get(
+        origin or "", "ASSUMED: --axes sets another order"
+    )
+    return f"stored as {axes}, {why}"
+
+
+def nominal_step_text(step: float) -> str:
+    return (
+        f"{step:.6g} angstrom, marked as uncalibrated. To adopt it, convert with --scan-sampling-a {step:.6g}"
+    )
 
 
 def _completeness(left_out: tuple[str, ...], must_keep: tuple[Path, ...]) -> list[str]:
@@ -71,6 +90,10 @@ class ConversionReport(_Report):
     source_sha256: dict[str, str] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     profile: dict[str, Any] | None = None
+    axes: str | None = None  # as the source stores them; None for a Dectris acquisition
+    axes_from: str | None = None  # user, file or assumed
+    calibration: dict[str, Any] = field(default_factory=dict)  # what is known
+    nominal_scan_step_a: float | None = None  # one that the source marks as uncalibrated
 
     @property
     def ratio(self) -> float:
@@ -98,6 +121,12 @@ class ConversionReport(_Report):
             f"  {self.seconds:.2f} s, {self.codec} codec"
             + (f", {self.backend} backend" if self.backend else ""),
         ]
+        if self.axes:
+            lines.append(f"  axes {axes_text(self.axes, self.axes_from)}")
+        if unknown := [label for label, names in _ESSENTIALS.items() if not self.calibration.keys() & names]:
+            lines.append(f"  not known: {listed(unknown)}")
+        if self.nominal_scan_step_a:
+            lines.append(f"  nominal scan step {nominal_step_text(self.nominal_scan_step_a)}")
         if self.resumed_frames:
             lines.append(f"  resumed after {counted(self.resumed_frames, 'frame')}")
         if self.saturated_counts:

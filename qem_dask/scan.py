@@ -28,7 +28,8 @@ class Scan:
     """A 4D-STEM scan, from `qem_dask.open` or `qem_dask.load`.
 
     Axes are (scan row, scan column, detector row, detector column), and every pair is (row, column).
-    Frames hold the source's values, flagged pixels included. Products leave flagged pixels out.
+    Frames hold the source's values, flagged pixels included. Products leave flagged pixels out,
+    and subtract a dark frame that the file records.
     """
 
     ndim = 4
@@ -93,7 +94,8 @@ class Scan:
 
     def virtual_image(self, mask: ArrayLike) -> NDArray[Any]:
         """Each position's total over a boolean detector mask: uint64, int64 or float64."""
-        totals = self._reduce(MaskedSum(_boolean(mask, self.shape[2:], "mask"), self._source.valid))
+        chosen = _boolean(mask, self.shape[2:], "mask")
+        totals = self._less_dark(self._reduce(MaskedSum(chosen, self._source.valid)), chosen)
         kind = {"u": np.uint64, "i": np.int64}.get(self.dtype.kind)
         # Totals of 64-bit counts that no NumPy integer holds stay Python integers.
         if kind and (
@@ -117,15 +119,14 @@ class Scan:
                 raise UsageError("The region holds no scan position.")
             positions = as_range(np.flatnonzero(chosen))
         totals = self._reduce(PixelTotals(positions)).reshape(self.shape[2:])
-        return np.where(self._source.valid, (totals / len(positions)).astype(np.float64), 0.0)
+        mean, dark = (totals / len(positions)).astype(np.float64), self._source.dark_frame
+        return np.where(self._source.valid, mean if dark is None else mean - dark, 0.0)
 
     def center_of_mass(self, mask: ArrayLike | None = None) -> NDArray[np.float64]:
         """Two images: each frame's centre in detector rows, and in columns. NaN for an empty frame."""
         valid = self._source.valid
-        moments = self._reduce(
-            Moments(valid if mask is None else valid & _boolean(mask, valid.shape, "mask"))
-        )
-        total, *first = moments.astype(np.float64).T
+        moments = Moments(valid if mask is None else valid & _boolean(mask, valid.shape, "mask"))
+        total, *first = self._less_dark(self._reduce(moments), moments.weights).astype(np.float64).T
         with np.errstate(invalid="ignore", divide="ignore"):
             return np.where(total == 0, np.nan, np.stack(first) / total).reshape(2, *self.shape[:2])
 
@@ -225,6 +226,10 @@ class Scan:
         from qem_dask.analysis.array import reduce_lazily
 
         return reduce_lazily(self._source, self._backend, product)
+
+    def _less_dark(self, totals: NDArray[Any], weights: NDArray[Any]) -> NDArray[Any]:
+        dark = self._source.dark_frame
+        return totals if dark is None else totals - (weights * dark).sum(axis=(-2, -1))
 
     def _reader_for(self, backend: Backend) -> Reader:
         if not (resident := self._resident):

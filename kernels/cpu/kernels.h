@@ -14,6 +14,7 @@
 /* A kernel returns one of these, or the index of the first damaged item. */
 #define KERNEL_OK (-1)
 #define KERNEL_NO_MEMORY (-2)
+#define KERNEL_SEE_ERRNO (-4)
 
 #if defined(__x86_64__) || defined(_M_X64)
 #define QEM_HAS_AVX2 1
@@ -61,6 +62,13 @@ typedef struct {
 } IndexJob;
 enum { INDEX_UNEXPECTED, INDEX_DISORDERLY, INDEX_ORDERLY, INDEX_DAMAGED };
 i64 index_chunks(const IndexJob *job);
+
+typedef struct {
+    int descriptor;
+    u64 offset, stride, runs, run_bytes;
+    u8 *bytes;
+} RunsJob;
+i64 read_runs(const RunsJob *job); /* a run is damaged if the file ends before it does */
 
 typedef struct {
     const u8 *stored;

@@ -24,7 +24,9 @@
     return finish(result, buffers, COUNT(buffers))
 
 static PyObject *finish(i64 result, Py_buffer **buffers, size_t count) {
+    if (result == KERNEL_SEE_ERRNO) PyErr_SetFromErrno(PyExc_OSError);
     for (size_t i = 0; i < count; i++) PyBuffer_Release(buffers[i]);
+    if (result == KERNEL_SEE_ERRNO) return NULL;
     if (result == KERNEL_NO_MEMORY) return PyErr_NoMemory();
     if (result == KERNEL_BAD_ARGUMENTS) {
         PyErr_SetString(PyExc_ValueError, "a buffer or an index does not fit the sizes given");
@@ -260,6 +262,16 @@ static PyObject *py_index_chunks(PyObject *module, PyObject *args) {
         index_chunks(&job), buffers);
 }
 
+static PyObject *py_read_runs(PyObject *module, PyObject *args) {
+    Py_buffer bytes;
+    RunsJob job;
+    if (!PyArg_ParseTuple(args, "iKKKw*", &job.descriptor, &job.offset, &job.stride, &job.runs, &bytes))
+        return NULL;
+    Py_buffer *buffers[] = {&bytes};
+    job.bytes = bytes.buf, job.run_bytes = job.runs ? (u64)bytes.len / job.runs : 0;
+    RUN(job.runs * job.run_bytes == (u64)bytes.len, read_runs(&job), buffers);
+}
+
 static PyObject *py_has_avx2(PyObject *module, PyObject *unused) {
     return PyBool_FromLong(processor_has_avx2());
 }
@@ -280,6 +292,7 @@ static PyMethodDef functions[] = {
     {"narrow_counts", py_narrow_counts, METH_VARARGS, NULL},
     {"weigh_frames", py_weigh_frames, METH_VARARGS, NULL},
     {"index_chunks", py_index_chunks, METH_VARARGS, NULL},
+    {"read_runs", py_read_runs, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -17,7 +17,7 @@ from qem_dask.codecs.kernels import DoesNotFitError
 from qem_dask.errors import GpuMemoryError, SourceError, TooLargeError
 from qem_dask.sources.encoded import ChunkReader, EncodedSource, cut_at
 from qem_dask.sources.qem import BodyReader
-from qem_dask.sources.reader import LocalReader
+from qem_dask.sources.reader import Local
 from qem_dask.sources.source import Source, opened_for_reading
 from qem_dask.support import system
 from qem_dask.support.memory import KIB, Allocator, Bytes, Indices, plain_bytes, split_range
@@ -27,7 +27,7 @@ from qem_dask.support.threads import usable_cores, within_memory
 _RESIDENCY_SAMPLE = 64 * KIB
 
 
-class _HeldBytes(ChunkReader, LocalReader):
+class _HeldBytes(Local, ChunkReader):
     """Held chunks as any backend can take them."""
 
     def __init__(self, backend: Backend, name: str, encoding: Encoding, held: list[HeldChunk]) -> None:
@@ -92,10 +92,11 @@ def _load(backend: Backend, source: Source, mirrors: Sequence[BodyReader]) -> Re
                 raise SourceError(f"{mirror.name} is not a copy of {body.name}. Leave it out of mirrors.")
         with _filling(backend, source, body.body_bytes, ""):
             return Resident(backend, source, body.encoding, _hold_stored(backend, [body, *mirrors]))
-    for encoding in source.encodings(None):
-        likely = min(source.frame_bytes(encoding) * source.frames, source.size)
-        with suppress(DoesNotFitError), _filling(backend, source, likely * 2 // 3, "at least ") as room:
-            return Resident(backend, source, encoding, _hold_encoded(backend, source, encoding, room))
+    with source.reader.gathered(None, lambda frames: None, warn_user):
+        for encoding in source.encodings(None):
+            likely = min(source.frame_bytes(encoding) * source.frames, source.size)
+            with suppress(DoesNotFitError), _filling(backend, source, likely * 2 // 3, "at least ") as room:
+                return Resident(backend, source, encoding, _hold_encoded(backend, source, encoding, room))
     raise AssertionError("the last encoding holds any count")
 
 

@@ -62,8 +62,12 @@ class Moments(Product):
     def __init__(self, mask: Mask) -> None:
         self._mask = mask
 
+    @property
+    def weights(self) -> HostArray:
+        return np.stack([self._mask, *(np.indices(self._mask.shape) * self._mask)])
+
     def of(self, backend: Backend, frames: Frames) -> HostArray:
-        weights = np.stack([self._mask, *(np.indices(self._mask.shape) * self._mask)]).reshape(3, -1)
+        weights = self.weights.reshape(3, -1)
         # Whole frames decode faster, and a weight of 0 hides any count, though not a NaN.
         if frames.dtype in (np.uint8, np.uint16, np.uint32) and self._mask.mean() > 0.5:
             return backend.weigh(frames, None, weights)

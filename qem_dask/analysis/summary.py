@@ -1,12 +1,14 @@
 """Describing a .qem or a source without reading its frames."""
 
+import copy
 import html
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from qem_dask.format.calibration import read_calibration
+from qem_dask.format.calibration import known_json, nominal_step
+from qem_dask.reports import axes_text, nominal_step_text
 from qem_dask.sources.source import Source
 from qem_dask.support.text import harmless, listed, shape_text, size_text
 
@@ -23,7 +25,6 @@ _CALIBRATION_LABELS = {
 
 def describe(source: Source) -> dict[str, Any]:
     """Plain JSON values."""
-    known = read_calibration(source.scientific).known()
     return {
         "path": source.name,
         "shape": list(source.shape),
@@ -32,9 +33,9 @@ def describe(source: Source) -> dict[str, Any]:
         "dense_bytes": source.frames * source.valid.size * source.dtype.itemsize,
         "flagged_pixels": int(np.count_nonzero(~source.valid)),
         "source_format": source.scientific.get("source_format", "unknown"),
-        "calibration": {
-            name: list(value) if isinstance(value, tuple) else value for name, value in known.items()
-        },
+        "calibration": known_json(source.scientific),
+        "nominal_scan_step_a": nominal_step(source.scientific),
+        "sample": copy.deepcopy(source.scientific.get("sample")),
         "processing": [record["operation"] for record in source.scientific["processing"]],
     } | source.facts()
 
@@ -58,6 +59,14 @@ def fact_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
     for name, value in facts["calibration"].items():
         label, unit = _CALIBRATION_LABELS[name]
         rows.append((label, f"{', '.join(f'{each:g}' for each in np.atleast_1d(value))} {unit}"))
+    sample, nominal = facts["sample"] or {}, facts["nominal_scan_step_a"]
+    optional = (
+        ("nominal step", nominal and nominal_step_text(nominal)),
+        ("axes", facts["axes"] and axes_text(facts["axes"], facts["axes_from"])),
+        ("acquired", facts["acquired"]),
+        ("specimen", sample.get("name") or sample.get("id") or listed(sample.get("components", ()))),
+    )
+    rows += [(label, value) for label, value in optional if value]
     if facts["kind"] == "source":
         rows += [("storage", facts["storage"]), ("files", listed(facts["files"], 6))]
     else:

@@ -24,9 +24,10 @@ from qem_dask.pipeline.replacing import check_replaceable, refuse_anothers
 from qem_dask.pipeline.verify import validate_file, verify_file
 from qem_dask.reports import BatchReport, ConversionReport, ValidationReport, VerificationReport
 from qem_dask.scan import Scan
-from qem_dask.sources import family_of, open_source
+from qem_dask.sources import family_of, is_folder_of_scans, open_source
 from qem_dask.sources.arrays import open_array
 from qem_dask.sources.options import (
+    AxesLike,
     PairLike,
     PathLike,
     ScanShapeLike,
@@ -34,7 +35,7 @@ from qem_dask.sources.options import (
     ShapeMismatchError,
     as_path,
     parse_overrides,
-    parse_scan_shape,
+    parse_selection,
     recorded_selection,
 )
 from qem_dask.sources.qem import open_header
@@ -47,6 +48,7 @@ def convert(
     out: PathLike | None = None,
     *,
     scan_shape: ScanShapeLike | None = None,
+    axes: AxesLike | None = None,
     dataset: str | None = None,
     channel: str | int | None = None,
     mask: PathLike | ArrayLike | None = None,
@@ -73,10 +75,10 @@ def convert(
 ) -> ConversionReport | BatchReport:
     """Convert an acquisition to .qem. The keywords mirror the command line's flags.
 
-    `source` is an HDF5 file, or a NumPy, Zarr or Dask array; the result is a `ConversionReport`.
+    `source` is a scan's file, or a NumPy, Zarr, xarray or Dask array; the result is a `ConversionReport`.
     For a folder or a list of paths it is a `BatchReport`, which lists failures instead of raising them.
     """
-    selection = Selection(parse_scan_shape(scan_shape), dataset, channel, allow_incomplete, mask)
+    selection = parse_selection(scan_shape, axes, dataset, channel, allow_incomplete, mask)
     mapped_file = source.filename if isinstance(source, np.memmap) else None
     options = Options(
         overrides=parse_overrides(voltage_kv, semiangle_mrad, scan_sampling_a, detector_sampling_mrad),
@@ -94,7 +96,7 @@ def convert(
     )
     running = partial(start_run, backend=backend, client=client, scheduler=scheduler, progress=progress)
 
-    if isinstance(source, list | tuple) or (_is_path(source) and os.path.isdir(as_path(source))):
+    if isinstance(source, list | tuple) or (_is_path(source) and is_folder_of_scans(as_path(source))):
         paths = [as_path(path) for path in (source if isinstance(source, list | tuple) else [source])]
         items = folders.list_items(paths, None if out is None else as_path(out), keep_folder_names)
         with running() as run:
@@ -164,6 +166,7 @@ def conversion_graph(
     out: PathLike | None = None,
     *,
     scan_shape: ScanShapeLike | None = None,
+    axes: AxesLike | None = None,
     dataset: str | None = None,
     channel: str | int | None = None,
     codec: str = "standard",
@@ -177,7 +180,7 @@ def conversion_graph(
     """
     check_backend_name(backend)
     source = as_path(source) if _is_path(source) else source
-    selection = Selection(parse_scan_shape(scan_shape), dataset, channel)
+    selection = parse_selection(scan_shape, axes, dataset, channel)
     opened = _open_original(source, selection, None)
     path = _output_path(opened, out, dry=False)
     assert path
@@ -233,10 +236,20 @@ def _source_of(
     )
     try:
         return _open_source(
-            source, selection if _is_path(source) else Selection(selection.scan_shape), client
+            source,
+            selection
+            if _is_path(source)
+            else replace(selection, dataset=None, mask=None, channel=_series_channel(source, selection)),
+            client,
         )
     except ShapeMismatchError as error:
         raise error.against(path) from None
+
+
+def _series_channel(array: Any, selection: Selection) -> str | int | None:
+    """An array that stands for a file's scan has no channels, though the file had."""
+    has_channels = getattr(array, "ndim", 0) > 4 or "channel" in (selection.axes or "")
+    return selection.channel if has_channels else None
 
 
 def _output_path(source: Source, out: PathLike | None, *, dry: bool) -> Path | None:

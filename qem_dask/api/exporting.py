@@ -19,8 +19,9 @@ from qem_dask.pipeline.plan import Options
 from qem_dask.pipeline.resume import left_alone
 from qem_dask.reports import ExportReport
 from qem_dask.sources.hdf5.layouts import MASTER_ENDING
-from qem_dask.sources.options import PathLike, ScanShapeLike, as_path
+from qem_dask.sources.options import AxesLike, PathLike, ScanShapeLike, as_path
 from qem_dask.sources.qem import open_header
+from qem_dask.support.system import bytes_in
 from qem_dask.support.text import warn_user
 
 _FORMATS = {
@@ -87,14 +88,13 @@ def export(
     with output.writing():
         if kind != "qem" and (others := output.named_like_partials()):  # no lock says that their run is over
             warn_user(left_alone(others))
-    size = sum(each.stat().st_size for file in files for each in (file, *file.rglob("*")) if each.is_file())
     seconds = time.perf_counter() - started
     return ExportReport(
         source=Path(source.name),
         output=output.path,
         format=kind,
         files=tuple(files),
-        output_bytes=size,
+        output_bytes=bytes_in(files),
         seconds=seconds,
         verified=verify,
         counts_compared=compared,
@@ -126,6 +126,7 @@ def preview(
     out: PathLike,
     *,
     scan_shape: ScanShapeLike | None = None,
+    axes: AxesLike | None = None,
     dataset: str | None = None,
     channel: str | int | None = None,
     overwrite: bool = False,
@@ -139,7 +140,9 @@ def preview(
         raise UsageError(
             f"A preview is a PNG, so it cannot be written as {output.path}. End its name in .png."
         )
-    scan = opening.open(path, scan_shape=scan_shape, dataset=dataset, channel=channel, backend=backend)
+    scan = opening.open(
+        path, scan_shape=scan_shape, axes=axes, dataset=dataset, channel=channel, backend=backend
+    )
     output.check(file.path for file in scan._source.files)
     write_whole(output, draw_preview(scan))
     return output.path

@@ -15,7 +15,14 @@ from qem_dask.format.calibration import axis_scales
 from qem_dask.scan import Scan
 from qem_dask.sources import open_source
 from qem_dask.sources.encoded import EncodedSource
-from qem_dask.sources.options import PathLike, ScanShapeLike, Selection, as_path, parse_scan_shape
+from qem_dask.sources.options import (
+    AxesLike,
+    PathLike,
+    ScanShapeLike,
+    Selection,
+    as_path,
+    parse_selection,
+)
 from qem_dask.sources.qem import BodyReader, open_header
 from qem_dask.sources.source import Source
 from qem_dask.support.text import unit_sign, warn_user
@@ -31,19 +38,23 @@ def open(
     path: PathLike,
     *,
     scan_shape: ScanShapeLike | None = None,
+    axes: AxesLike | None = None,
     dataset: str | None = None,
     channel: str | int | None = None,
     mask: PathLike | ArrayLike | None = None,
     allow_incomplete: bool = False,
     backend: str = "auto",
 ) -> Scan:
-    """Open a .qem or an HDF5 source lazily. Reductions run on the active Dask cluster.
+    """Open a .qem or a source lazily. Reductions run on the active Dask cluster.
 
     The keywords before `backend` are for a source, and are those of `convert`.
     """
     check_backend_name(backend)
     return Scan(
-        _opened(path, Selection(parse_scan_shape(scan_shape), dataset, channel, allow_incomplete, mask)),
+        _opened(
+            path,
+            parse_selection(scan_shape, axes, dataset, channel, allow_incomplete, mask),
+        ),
         backend,
     )
 
@@ -53,18 +64,22 @@ def load(
     *,
     mirrors: Sequence[PathLike] = (),
     scan_shape: ScanShapeLike | None = None,
+    axes: AxesLike | None = None,
     dataset: str | None = None,
     channel: str | int | None = None,
     mask: PathLike | ArrayLike | None = None,
     allow_incomplete: bool = False,
     backend: str = "auto",
 ) -> Scan:
-    """Hold a .qem or an HDF5 source encoded in GPU memory, or in host memory without a GPU.
+    """Hold a .qem or a source encoded in GPU memory, or in host memory without a GPU.
 
     `mirrors` are copies of a .qem on other disks, which share the reading.
     """
     check_backend_name(backend)
-    source = _opened(path, Selection(parse_scan_shape(scan_shape), dataset, channel, allow_incomplete, mask))
+    source = _opened(
+        path,
+        parse_selection(scan_shape, axes, dataset, channel, allow_incomplete, mask),
+    )
     if mirrors and not isinstance(source, EncodedSource):
         raise UsageError(f"mirrors are copies of a .qem, and {source.name} is a source. Leave them out.")
     others = map(as_path, [mirrors] if isinstance(mirrors, str | os.PathLike) else mirrors)
@@ -79,13 +94,17 @@ def info(
     path: PathLike,
     *,
     scan_shape: ScanShapeLike | None = None,
+    axes: AxesLike | None = None,
     dataset: str | None = None,
     channel: str | int | None = None,
     allow_incomplete: bool = False,
 ) -> dict[str, Any]:
     """Facts about a .qem or a source, as plain JSON values. No frame is read."""
     return describe(
-        _opened(path, Selection(parse_scan_shape(scan_shape), dataset, channel, allow_incomplete))
+        _opened(
+            path,
+            parse_selection(scan_shape, axes, dataset, channel, allow_incomplete),
+        )
     )
 
 

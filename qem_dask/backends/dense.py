@@ -11,7 +11,7 @@ import numpy as np
 
 from qem_dask.backends.frames import CodedFrames, Frames, HeldChunk, RawFrames, StoredChunk
 from qem_dask.codecs.kernels import Block, Grid, Kernels
-from qem_dask.support.memory import Indices, as_slice
+from qem_dask.support.memory import Indices, as_indices, as_slice
 
 MOST_BLOCKS = 1024  # in one launch, where each compact block takes 512 KiB of tables
 
@@ -29,6 +29,11 @@ class Batch(NamedTuple):
         frames = self.frames
         if isinstance(frames, RawFrames):
             return taken(self.kernels, self._unpacked(frames, room if pixels is None else None), None, pixels)
+        if frames.encoding.codec.is_lossy:
+            grid = self.values(pixels)
+            codes = self.kernels.download(grid.data).view(np.uint16).reshape(grid.rows, grid.columns)
+            values = frames.encoding.codec.values_of(codes, as_indices(frames.positions[self.rows]))
+            return Grid(self.kernels.upload(values), *codes.shape, values.itemsize)
         if frames.encoding.lanes_are_bytes:
             return self.values(pixels, room).as_items_of(frames.dtype.itemsize)
         return self.kernels.recast(

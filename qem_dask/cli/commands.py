@@ -46,7 +46,10 @@ def _program(
 def convert(
     context: typer.Context,
     sources: Annotated[
-        list[str], Argument(metavar="SOURCE...", help="Masters, other HDF5 files, or folders.")
+        list[str],
+        Argument(
+            metavar="SOURCE...", help="Dectris masters, other detectors' and programs' files, or folders."
+        ),
     ],
     out: Annotated[
         str | None, Option(metavar="PATH", help="A file, or a folder. Default: STEM.qem beside the source.")
@@ -71,6 +74,7 @@ def convert(
     ] = "standard",
     narrow: Annotated[bool, Option("--narrow", help="Store counts as uint8 if they all fit.")] = False,
     scan_shape: options.ScanShape = None,
+    axes: options.Axes = None,
     dataset: options.Dataset = None,
     channel: options.Channel = None,
     mask: Annotated[
@@ -161,6 +165,7 @@ def validate(
 def info(
     path: Annotated[str, Argument(metavar="PATH")],
     scan_shape: options.ScanShape = None,
+    axes: options.Axes = None,
     dataset: options.Dataset = None,
     channel: options.Channel = None,
     allow_incomplete: options.AllowIncomplete = False,
@@ -171,7 +176,12 @@ def info(
 
     with reporting(as_json):
         facts = qem_dask.info(
-            path, scan_shape=scan_shape, dataset=dataset, channel=channel, allow_incomplete=allow_incomplete
+            path,
+            scan_shape=scan_shape,
+            axes=axes,
+            dataset=dataset,
+            channel=channel,
+            allow_incomplete=allow_incomplete,
         )
     lines = [facts["path"], *(f"  {label:<15}{value}" for label, value in fact_rows(facts))]
     show(facts if as_json else "\n".join(map(harmless, lines)), as_json)
@@ -223,6 +233,7 @@ def preview(
     path: Annotated[str, Argument(metavar="PATH")],
     out: Annotated[str, Option(metavar="PNG", help="The picture to write.")],
     scan_shape: options.ScanShape = None,
+    axes: options.Axes = None,
     dataset: options.Dataset = None,
     channel: options.Channel = None,
     overwrite: options.Overwrite = False,

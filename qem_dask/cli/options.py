@@ -15,10 +15,15 @@ Overwrite = Annotated[
     bool, Option("--overwrite", help="Replace an existing output, once the new one is whole.")
 ]
 ScanShape = Annotated[str | None, Option(metavar="ROWSxCOLS", help="The scan's rows and columns.")]
+Axes = Annotated[
+    str | None, Option(metavar="ORDER", help="The axes as stored, from y, x or frame, ky and kx: kx,ky,x,y.")
+]
 Dataset = Annotated[
     str | None, Option(metavar="PATH", help="The array to take from a file that holds several.")
 ]
-Channel = Annotated[str | None, Option(metavar="NAME", help="The channel to take, by name or from 0.")]
+Channel = Annotated[
+    str | None, Option(metavar="NAME", help="The channel, or the scan of a series, by name or from 0.")
+]
 AllowIncomplete = Annotated[
     bool, Option("--allow-incomplete", help="Keep the whole scan rows of an aborted run.")
 ]

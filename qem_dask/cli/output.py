@@ -72,8 +72,9 @@ def batch_text(batch: BatchReport) -> str:
     totals = _sizes(sum(report.source_bytes for report in kept), sum(report.output_bytes for report in kept))
     passed_over = f"{counted(len(batch.passed_over), 'file')} passed over, " if batch.passed_over else ""
     closing = f"{len(batch.failures):,} failed, {passed_over}{batch.seconds:.1f} s"
+    are_hdf5 = all(row[0].endswith(".h5") for row in rows)
     table = [
-        ("source", "HDF5", ".qem", "saved", "verdict"),
+        ("source", "HDF5" if are_hdf5 else "size", ".qem", "saved", "verdict"),
         *sorted(rows),
         (counted(len(rows), "acquisition"), *totals, closing),
     ]
@@ -101,4 +102,5 @@ def _verdict(report: ConversionReport) -> str:
     state = {"converted": "converted", "dry": dry, "existing": "skipped: done earlier"}[report.status]
     checks = [] if report.status == "dry" else ["verified" if report.verified else "not verified"]
     guess = [f"scan shape {shape_text(report.shape[:2])} GUESSED"] if report.scan_shape_guessed else []
+    guess += [f"axes {report.axes} ASSUMED"] if report.axes_from == "assumed" else []
     return ", ".join([state, *checks, "complete" if report.complete else "NOT complete", *guess])

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 from qem_dask.backends import check_backend_name
@@ -29,6 +30,7 @@ class Run:
     backend: str
     progress: Progress
     warnings: list[str] = field(default_factory=list)
+    scratch: Path | None = None  # a folder that may have more room than the system's
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:
@@ -57,7 +59,18 @@ class Run:
                 crew = stack.enter_context(
                     Crew(here, "cpu" if self.backend == "cpu" else "auto", (), self.warn)
                 )
+            for source in sources:
+                if source.reader.is_scattered:
+                    self._gather(source, stack)
             yield stack.enter_context(Window(crew))
+
+    def _gather(self, source: Source, stack: ExitStack) -> None:
+        def step(frames: int) -> None:
+            self.cluster.check_running()
+            advance(frames)
+
+        with self.progress.task("Rearranging", Path(source.name).name, source) as advance:
+            stack.enter_context(source.reader.gathered(self.scratch, step, self.warn))
 
 
 @contextmanager

@@ -1,7 +1,11 @@
 """How counts become the bytes of a chunk. A module here lists its codecs in `CODECS`."""
 
+from typing import Any
+
+import numpy as np
+
 from qem_dask.codecs.base import Codec
-from qem_dask.codecs.lanes import TYPED_LANES
+from qem_dask.codecs.lanes import TYPED_LANES, WIDE_LANES
 from qem_dask.errors import UsageError
 from qem_dask.support import plugins
 from qem_dask.support.fields import FormatError
@@ -20,8 +24,6 @@ def codec_named(name: str) -> Codec:
     for codec in all_codecs():
         if codec.name == name:
             return codec
-    if name == "scaled-uint16-column-rans-v1":
-        raise UnsupportedCodecError(f"it uses the lossy codec {name}. Open it with quantem.gpu")
     raise UnsupportedCodecError(
         f"it uses the unknown codec {name!r:.80}. Upgrade qem_dask, or use the program that wrote it"
     )
@@ -37,7 +39,11 @@ def chosen_codec(choice: str) -> Codec:
     return choices[choice]
 
 
-def codec_for(choice: str, stored_dtype: str) -> Codec:
+def codec_for(choice: str, stored_dtype: np.dtype[Any], pixels: int) -> Codec:
     """Typed lanes hold whatever the chosen codec does not."""
     wanted = chosen_codec(choice)
-    return wanted if stored_dtype in wanted.dtypes else TYPED_LANES
+    if stored_dtype.name in wanted.dtypes:
+        return wanted
+    return (
+        TYPED_LANES if TYPED_LANES.chunk_frames(pixels * max(stored_dtype.itemsize // 2, 1)) else WIDE_LANES
+    )

@@ -101,6 +101,16 @@ class Encoding:
     # Flagged uint32 pixels that hold the all-ones marker in every frame, and are stored as 0.
     marker_pixels: Indices = field(default_factory=lambda: np.empty(0, np.int64))
 
+    def __getstate__(self) -> Json:
+        """Every task is sent one, and a large detector's mask has megabytes."""
+        return vars(self) | {"valid": np.packbits(self.valid)}
+
+    def __setstate__(self, state: Json) -> None:
+        vars(self).update(state)
+        vars(self)["valid"] = (
+            np.unpackbits(state["valid"], count=self.pixels).view(bool).reshape(self.shape[2:])
+        )
+
     @property
     def frames(self) -> int:
         return self.shape[0] * self.shape[1]
@@ -134,7 +144,7 @@ class Encoding:
     @property
     def lanes_are_counts(self) -> bool:
         """True if each lane's value is a pixel's count, not some bits of it."""
-        return self.stored_dtype in (np.uint8, np.uint16)
+        return self.stored_dtype in (np.uint8, np.uint16) and not self.codec.is_lossy
 
     @property
     def chunk_frames(self) -> int:
@@ -168,6 +178,7 @@ class Codec(ABC):
     smallest_payload = 0
     has_sums = False
     has_valid = True  # its header has a mask
+    is_lossy = False  # its lanes are codes for float32 values
 
     # The layout
 
@@ -224,6 +235,13 @@ class Codec(ABC):
     def check_header(self, document: Json) -> None:
         require(document.get("dtype") in self.dtypes, f"{self.name} cannot hold this dtype")
 
+    def for_file(self, document: Json) -> "Codec":
+        """With whatever a checked header adds to it."""
+        return self
+
+    def dark_frame(self, document: Json, detector: Sequence[int]) -> HostArray | None:
+        return None
+
     def counts_digest(self, document: Json) -> str | None:
         """The SHA-256 of all the counts, if the header records one."""
         return None
@@ -268,6 +286,10 @@ class Codec(ABC):
     def decode(
         self, kernels: Kernels, blocks: Sequence[Block], lanes: Indices | None, values: Grid
     ) -> None: ...
+
+    def values_of(self, codes: HostArray, positions: Indices) -> HostArray:
+        """For a lossy codec: what the codes of these frames stand for."""
+        raise NotImplementedError
 
     def check_layout(self, chunk: Chunk, data: Bytes) -> None:
         """What the format asks of a chunk, though decoding it does not."""

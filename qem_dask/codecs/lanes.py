@@ -1,5 +1,6 @@
 """Typed lanes: any type, cut into 16-bit lanes that are coded as standard streams. A chunk is one block."""
 
+from base64 import b64decode
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,11 +9,11 @@ import numpy as np
 from qem_dask.codecs.base import Arrays, Chunk, Codec, Encoding, exactly
 from qem_dask.codecs.kernels import Block, Grid, Kernels, Runs
 from qem_dask.codecs.tables import BLOCK_FRAMES
-from qem_dask.support.fields import Json, is_digest, of_kind, require
+from qem_dask.support.fields import FormatError, Json, is_digest, of_kind, require
 from qem_dask.support.memory import Bytes, HostArray, Indices
 
 FLOAT8_TYPES = tuple(f"float8_{kind}" for kind in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu"))
-_LARGEST_PAYLOAD = 32 * 2**20
+_DARK_SCHEMA = "empad-mean-dark/v1"
 
 
 class _TypedLanes(Codec):
@@ -25,14 +26,18 @@ class _TypedLanes(Codec):
     )
     array_roles = ("streams", "stream tables", "stream tables")
     array_names = ("payload", "offset", "model")
-    smallest_payload = 1
+    smallest_payload, largest_payload = 1, 32 * 2**20
 
     def chunk_frames(self, lanes: int) -> int:
-        return min(BLOCK_FRAMES, _LARGEST_PAYLOAD // (2 * lanes))
+        return min(BLOCK_FRAMES, self.largest_payload // (2 * lanes))
 
     def array_bounds(self, frames: int, lanes: int, fields: int) -> list[range]:
         require(frames <= self.chunk_frames(lanes), f"a chunk of {frames:,} frames is over the size limit")
-        return [range(self.smallest_payload, _LARGEST_PAYLOAD + 1), exactly(4 * (lanes + 1)), exactly(lanes)]
+        return [
+            range(self.smallest_payload, self.largest_payload + 1),
+            exactly(4 * (lanes + 1)),
+            exactly(lanes),
+        ]
 
     def encode(self, kernels: Kernels, encoding: Encoding, values: Grid) -> tuple[Arrays, HostArray]:
         (streams,), peaks = kernels.encode_streams(values, None)
@@ -53,6 +58,14 @@ class _TypedLanes(Codec):
         require(np.diff(boundaries).max() <= 2 * chunk.frames, "a stream is longer than its raw values")
 
 
+class _WideLanes(_TypedLanes):
+    """Ours, for frames that are too large for typed lanes."""
+
+    name = "qem-dask-wide-lanes-v1"
+    label = "wide-lanes"
+    largest_payload = 2**30
+
+
 class _Float32Lanes(_TypedLanes):
     """The same chunks under an older header. We read and copy it, and never write it afresh."""
 
@@ -66,9 +79,25 @@ class _Float32Lanes(_TypedLanes):
         require(is_digest(document.get("logical_sha256")), "logical_sha256 must be a digest")
         of_kind(document.get("empad"), dict, "empad")
 
+    def dark_frame(self, document: Json, detector: Sequence[int]) -> HostArray | None:
+        if (background := document["empad"].get("background")) is None:
+            return None
+        require(
+            of_kind(background, dict, "background").get("schema") == _DARK_SCHEMA,
+            f"a background must be {_DARK_SCHEMA}",
+        )
+        try:
+            values = np.frombuffer(b64decode(background["values_float32_le"], validate=True), "<f4").reshape(
+                detector
+            )
+        except (KeyError, TypeError, ValueError):
+            raise FormatError("the dark frame must be one frame of float32, in base64") from None
+        require(np.isfinite(values).all(), "the dark frame must be finite")
+        return values.astype(np.float64)
+
     def counts_digest(self, document: Json) -> str:
         return str(document["logical_sha256"])
 
 
-TYPED_LANES = _TypedLanes()
-CODECS = [TYPED_LANES, _Float32Lanes()]
+TYPED_LANES, WIDE_LANES = _TypedLanes(), _WideLanes()
+CODECS = [TYPED_LANES, WIDE_LANES, _Float32Lanes()]

@@ -16,18 +16,25 @@ from qem_dask.support.fields import Json, integer, of_kind, require
 from qem_dask.support.memory import Allocator, Bytes, HostArray, Indices
 
 _ELEMENT_BYTES = (1, 4, 1, 4, 8, 1)
+# A chunk must stay below 4 GiB. That of a larger detector is one short block.
+_MOST_LANES_OF_A_BLOCK, _SHORT_BLOCK_COUNTS = 4_000_000, 2**29
 
 
-class _Standard(Codec):
+class Standard(Codec):
     name = "runtime-column-rans-spatial-v2"
     label = choice = "standard"
-    dtypes = ("uint8", "uint16")
-    array_roles = ("streams", *["stream tables"] * 2, *["spatial sums"] * 3)
+    dtypes: tuple[str, ...] = ("uint8", "uint16")
+    array_roles: tuple[str, ...] = ("streams", *["stream tables"] * 2, *["spatial sums"] * 3)
     alignment = 8
     has_sums = True
 
+    def chunk_frames(self, lanes: int) -> int:
+        return (
+            super().chunk_frames(lanes) if lanes <= _MOST_LANES_OF_A_BLOCK else _SHORT_BLOCK_COUNTS // lanes
+        )
+
     def block_frames(self, chunk_frames: int) -> int:
-        return BLOCK_FRAMES
+        return min(BLOCK_FRAMES, chunk_frames)
 
     def array_bounds(self, frames: int, lanes: int, fields: int) -> list[range]:
         blocks = -(-frames // BLOCK_FRAMES)
@@ -50,16 +57,16 @@ class _Standard(Codec):
     def entry(self, chunk: Chunk) -> Json:
         arrays = [
             {"offset": array.offset, "count": array.size // element}
-            for array, element in zip(chunk.arrays, _ELEMENT_BYTES, strict=True)
+            for array, element in zip(chunk.arrays, _ELEMENT_BYTES, strict=False)
         ]
         return {"first": chunk.first, "scans": chunk.frames, "arrays": arrays}
 
     def read_arrays(self, entry: Json) -> tuple[Extent, ...]:
         arrays = [of_kind(item, dict, "an array") for item in of_kind(entry.get("arrays"), list, "arrays")]
-        require(len(arrays) == len(_ELEMENT_BYTES), "a chunk must have six arrays")
+        require(len(arrays) == len(self.array_roles), f"a chunk must have {len(self.array_roles)} arrays")
         return tuple(
             Extent(integer(array.get("offset"), "offset"), integer(array.get("count"), "count") * element)
-            for array, element in zip(arrays, _ELEMENT_BYTES, strict=True)
+            for array, element in zip(arrays, _ELEMENT_BYTES, strict=False)
         )
 
     def encode(self, kernels: Kernels, encoding: Encoding, values: Grid) -> tuple[Arrays, HostArray]:
@@ -95,11 +102,12 @@ class _Standard(Codec):
 
     def check_layout(self, chunk: Chunk, data: Bytes) -> None:
         super().check_layout(chunk, data)
-        payload, streams, _, words, runs, _ = chunk.split(data)
-        streams, runs = streams.view("<u4"), runs.view("<u8")
-        # Some writers give a chunk of zeros one byte of payload. The decoders check the other boundaries.
-        fits = streams[-1] in (0, payload.size) and runs[-1] == words.size // 4
-        require(fits and not streams[0] and not runs[0], "the boundaries do not divide up their array")
+        arrays = chunk.split(data)
+        # Some writers give an empty array one item. The decoders check the other boundaries.
+        for at, kind in ((0, "<u4"), (3, "<u8"))[: len(arrays) // 3]:
+            boundaries, items = arrays[at + 1].view(kind), arrays[at].size // _ELEMENT_BYTES[at]
+            fits = boundaries[-1] == items or (not boundaries[-1] and (items == 1 or not at))
+            require(fits and not boundaries[0], "the boundaries do not divide up their array")
 
     def check_sums(
         self,
@@ -140,5 +148,5 @@ def continued(boundaries: Sequence[Bytes], kind: str) -> list[Bytes]:
     return [piece.view(np.uint8) for piece in pieces]
 
 
-STANDARD = _Standard()
+STANDARD = Standard()
 CODECS = [STANDARD]

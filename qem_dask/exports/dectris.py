@@ -32,14 +32,17 @@ def companion_names(master: Path) -> tuple[str, str]:
 
 
 @contextmanager
-def publishing(master: Output, others: Sequence[str], master_name: str = "") -> Iterator[Path]:
+def publishing(
+    master: Output, others: Sequence[str], master_name: str = "", reserved: Sequence[str] | None = None
+) -> Iterator[Path]:
     """Yields a folder to write the files in. The master is published last, so it implies the rest.
 
-    Names may lead into folders below the one that holds `master`.
+    Names may lead into folders below the one that holds `master`. No file may have a `reserved` name.
     """
     names = [*others, master_name or master.path.name]
     # Another scan's companion would be taken for this one's, and could reorder its frames.
-    beside = [str(Path(names[-1]).with_name(name)) for name in companion_names(Path(names[-1]))]
+    companions = [str(Path(names[-1]).with_name(name)) for name in companion_names(Path(names[-1]))]
+    beside = companions if reserved is None else reserved
     for path in (master.path.parent / name for name in (names[-1], *others, *beside)):
         if path.parent == master.path.parent or path.parent.exists():
             Output(path).check([], replaceable=False)
@@ -51,7 +54,8 @@ def publishing(master: Output, others: Sequence[str], master_name: str = "") -> 
         for name in names:
             output = Output(master.path.parent / name)
             with master.syncing():
-                system.sync_path(staging / name)
+                for path in (*sorted((staging / name).rglob("*"), reverse=True), staging / name):
+                    system.sync_path(path)
                 output.path.parent.mkdir(parents=True, exist_ok=True)
             output.publish(staging / name)
             published.append(output.path)

@@ -17,13 +17,14 @@ from qem_dask.errors import UsageError
 from qem_dask.exports import dectris
 from qem_dask.format.calibration import Calibration, read_calibration
 from qem_dask.format.document import Description
+from qem_dask.format.embedded import PARTS
 from qem_dask.sources.hdf5.acquisition import EXPORT_MARK
 from qem_dask.sources.hdf5.instrument import NXEM_GROUP, NXEM_LINK, NXEM_SIZES, STEM_SIZES, read_companion
-from qem_dask.sources.hdf5.inventory import walk, whole_number
+from qem_dask.sources.hdf5.inventory import walk
 from qem_dask.sources.hdf5.layouts import DETECTOR, NXEM_ENDING
 from qem_dask.sources.hdf5.leftovers import shards_with_more_than_frames
 from qem_dask.sources.hdf5.opening import HDF5_ERRORS
-from qem_dask.support.fields import naming_damage
+from qem_dask.support.fields import naming_damage, whole_number
 from qem_dask.support.memory import Mask
 from qem_dask.support.text import harmless
 
@@ -47,7 +48,7 @@ class Restored:
             elif file.role == "shards":
                 with naming_damage(name):
                     self.unused += shards_with_more_than_frames(content)
-            elif self._scientific.get("source_format") != "hdf5":  # a generic file is no master
+            elif file.role in ("master", "skeleton") and self._scientific.get("source_format") != "hdf5":
                 self._master = content
             else:
                 self.unused.append(file.name)
@@ -161,11 +162,12 @@ def embedded_archive(description: Description, path: str) -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
         for file, content in description.unpacked(path):
-            if file.role == "shards":  # restore gives those back
+            if file.role in PARTS:  # restore gives those back
                 continue
             # A name from a header must not lead out of the folder that the archive is unpacked in.
             name = PureWindowsPath(harmless(file.name)).name.lstrip(".")[-200:] or file.role
-            name = f"without_frames_{name}" if file.role == "skeleton" else name
+            name = f"without_frames_{name}" if file.role in ("skeleton", "store") else name
+            name += ".zip" if file.role == "store" else ""
             taken = archive.namelist()
             archive.writestr(f"{len(taken)}_{name}" if name in taken else name, content)
         if not archive.namelist():

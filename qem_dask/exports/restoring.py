@@ -4,23 +4,18 @@ They are first written without their frames. Planning then says where each frame
 they were converted, and the result is verified as any source would be.
 """
 
-import io
-import math
 import os
 import posixpath
-import re
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path, PureWindowsPath
-from typing import Any
-
-import h5py
-import numpy as np
+from typing import NamedTuple
 
 from qem_dask.cluster.run import Run
-from qem_dask.errors import OutputError, SourceError, UsageError, damaged
+from qem_dask.errors import SourceError, damaged
 from qem_dask.exports import dectris
+from qem_dask.exports.restoring_hdf5 import MALFORMED, Hdf5Files, as_file_name, write_to_shards
 from qem_dask.exports.streaming import Export
 from qem_dask.format.header import Header
 from qem_dask.pipeline.folders import make_folder
@@ -29,48 +24,35 @@ from qem_dask.pipeline.partial import FromStorage
 from qem_dask.pipeline.verify import verify_file
 from qem_dask.reports import ExportReport
 from qem_dask.sources import open_source
-from qem_dask.sources.arrays import write_slots
+from qem_dask.sources.axes import Labels, arrange
 from qem_dask.sources.encoded import EncodedSource
-from qem_dask.sources.hdf5.discovery import discover
-from qem_dask.sources.hdf5.inventory import take_inventory, walk
-from qem_dask.sources.hdf5.layouts import DATA, find_layout
-from qem_dask.sources.hdf5.leftovers import shard_skeletons
-from qem_dask.sources.hdf5.opening import open_hdf5
 from qem_dask.sources.hdf5.shards import Shard
-from qem_dask.sources.hdf5.skeleton import set_own_values
-from qem_dask.sources.hdf5.virtual import UnsupportedMappingError, selected_slots
 from qem_dask.sources.options import Selection, recorded_selection
 from qem_dask.sources.qem import qem_source
-from qem_dask.sources.source import SourceFile
-from qem_dask.support.fields import Json, is_positive, naming_damage
-from qem_dask.support.memory import HostArray, split_range
+from qem_dask.sources.staging import copy_tile, is_scattered, scratch_tiles
+from qem_dask.sources.stored import Arranged, IndexedArray, Stored, write_slots
+from qem_dask.sources.strided.remainder import write_remainder
+from qem_dask.sources.zarr_store import files_of_store, open_array
+from qem_dask.support import system
+from qem_dask.support.fields import naming_damage
+from qem_dask.support.memory import as_indices
 from qem_dask.support.text import reason
-
-_MALFORMED = (KeyError, IndexError, ValueError, TypeError, RuntimeError, UnsupportedMappingError)
-_ARRAY_TEXT = re.compile(r"\w+ array of shape (\d+(?:x\d+){2,3})")
 
 
 def restore_files(run: Run, path: Path, header: Header, folder: Path) -> ExportReport:
-    copy, selection = qem_source(path, header), recorded_selection(header, path)
-    files = _Files(copy)
+    copy, selection = qem_source(path, header), recorded_selection(header, path, with_order=True)
+    is_hdf5 = not any(file.role in ("remainder", "store") for file in copy.description.embedded(path))
+    files = Hdf5Files(copy) if is_hdf5 else _OtherFiles(copy)
     make_folder(folder)
     *others, master = places = files.places()
     output = Output(folder / posixpath.basename(master))
-    with dectris.publishing(output, others, master) as staging:
+    with dectris.publishing(output, others, master, None if is_hdf5 else []) as staging:
         with _explaining(path):
-            files.write(staging, places, selection)
-            shards = _shards_of(staging / master, selection, staging)
-        was_serpentine = any(
-            each["operation"] == "serpentine_to_raster" for each in copy.scientific["processing"]
-        )
-        with Export(run, copy, output, verify=True).frames(
-            copy.shape[1] if was_serpentine else None
-        ) as stretches:
-            for frames, values in stretches:
-                _write_frames(shards, frames, values)
+            destination = files.write(staging, places, selection)
+        _write_frames(run, copy, output, destination)
         with _explaining(path):
             restored = open_source(staging / master, selection)
-        FromStorage([file.path for file in restored.files], run.warn)
+        FromStorage(list(filter(Path.is_file, staging.rglob("*"))), run.warn)
         verdict = verify_file(run, path, restored)
     paths = tuple(folder / name for name in (master, *others))
     return ExportReport(
@@ -78,7 +60,7 @@ def restore_files(run: Run, path: Path, header: Header, folder: Path) -> ExportR
         output=paths[0],
         format="source-files",
         files=paths,
-        output_bytes=sum(each.stat().st_size for each in paths),
+        output_bytes=system.bytes_in(paths),
         seconds=0,
         verified=True,
         counts_compared=verdict.counts_compared,
@@ -90,230 +72,80 @@ def restore_files(run: Run, path: Path, header: Header, folder: Path) -> ExportR
 def _explaining(path: Path) -> Iterator[None]:
     try:
         yield
-    except (SourceError, *_MALFORMED) as error:
+    except (SourceError, *MALFORMED) as error:
         raise SourceError(
             f"{path} does not say enough about its source's files to restore them. "
             f"Export its counts as _master.h5, .zarr or .npy instead. The cause: {reason(error)}"
         ) from None
 
 
-class _Files:
-    """What a header holds of its source's files, by their names as seen from the master's folder."""
+def _write_frames(run: Run, copy: EncodedSource, output: Output, destination: Arranged | list[Shard]) -> None:
+    was_serpentine = any(
+        each["operation"] == "serpentine_to_raster" for each in copy.scientific["processing"]
+    )
+    frames = partial(Export(run, copy, output, verify=True).frames, copy.shape[1] if was_serpentine else None)
+    if isinstance(destination, list):
+        with frames() as stretches:
+            for part, values in stretches:
+                write_to_shards(destination, part, values)
+        return
+    tiles = scratch_tiles(destination, output.path.parent, run.warn) if is_scattered(destination) else None
+    with frames() as stretches:
+        for part, values in stretches:
+            write_slots(tiles or destination, as_indices(part), values)
+    if tiles:
+        with run.progress.task("Rearranging", output.path.name, copy) as advance:
+            for tile in tiles.pieces:
+                advance(copy_tile(tiles, destination, tile) // copy.valid.size)
+
+
+class _NewFile(NamedTuple):
+    path: Path
+
+    @contextmanager
+    def opened(self) -> Iterator[int]:
+        descriptor = system.open_file(self.path, os.O_RDWR | os.O_CREAT)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+
+class _OtherFiles:
+    """An uncompressed file with its sidecars, or a Zarr store."""
+
+    lacks = ()
 
     def __init__(self, copy: EncodedSource) -> None:
-        self._copy, self.lacks = copy, list[str]()
-        self._contents: dict[str, bytes | None] = {}  # None for a shard that has no skeleton
-        self._own: dict[str, Json] = {}
-        listed_files = copy.description.metadata.get("source_files")
-        names = (
-            [str(each.get("name")) for each in listed_files if isinstance(each, dict)]
-            if isinstance(listed_files, list)
-            else []
+        self._name, first = copy.name, PureWindowsPath(str(copy.description.metadata.get("source_path"))).name
+        self._files = sorted(
+            copy.description.unpacked(copy.name),
+            key=lambda each: (each[0].name == first, each[0].role != "sidecar"),
         )
-        self._master = None
-        for file, content in copy.description.unpacked(copy.name):
-            if file.role == "shards":
-                with naming_damage(copy.name):
-                    for name, skeleton, own in shard_skeletons(content):
-                        self._contents[name], self._own[name] = skeleton, own
-            elif file.role == "companion":
-                self._contents[
-                    next(
-                        (name for name in reversed(names) if posixpath.basename(name) == file.name), file.name
-                    )
-                ] = content
-            else:
-                self._master, self._is_skeleton = (file.name, content), file.role == "skeleton"
-        if self._master is None:
-            raise UsageError(
-                f"{copy.name} embeds no master to restore. "
-                "Export its counts as _master.h5, .zarr or .npy instead."
-            )
-        self._sizes = {
-            str(each.get("name")): each.get("bytes") for each in listed_files or () if isinstance(each, dict)
-        }
-        try:
-            with h5py.File(io.BytesIO(self._master[1]), "r") as file:
-                self._inventory = take_inventory(file)
-                self._bare = dict(self._shards_to_make(file))
-        except (OSError, SourceError, *_MALFORMED):
-            raise damaged(copy.name, "its embedded master cannot be read") from None
-        self._contents |= dict.fromkeys(self._bare)
-        self._contents[self._master[0]] = self._contents.pop(self._master[0], None) or self._master[1]
 
     def places(self) -> list[str]:
-        """Where each goes, the master last. No name leads out of the folder: the master moves down."""
-        linked = [link.filename for link in self._inventory.linked_files.values()]
-        sought = {}  # the folder in which the master looks for each file
-        for name in (*linked, *self._inventory.value_files):
-            is_absolute = name.startswith("/") or PureWindowsPath(name).is_absolute()
-            if is_absolute and os.path.exists(name) and self._listed(name) in self._contents:
-                raise OutputError(
-                    f"Cannot restore {self._copy.name}: its master names {name} by its full path, so it "
-                    "would lead to that file and not to the restored one. Move that file away first."
-                )
-            # HDF5 looks beside the master for a file whose absolute name leads nowhere.
-            if self._listed(name) in self._contents:
-                sought[self._listed(name)] = "" if is_absolute else posixpath.dirname(name)
-        neighbours = {posixpath.dirname(name): folder for name, folder in sought.items()} | {"": ""}
-        names = [
-            posixpath.join(sought.get(name, neighbours.get(folder, folder)), bare)
-            for name in self._contents
-            for folder, bare in [posixpath.split(name)]
-        ]
-        home = posixpath.dirname(
-            PureWindowsPath(str(self._copy.description.metadata.get("source_path", ""))).as_posix()
-        )
-        paths = [
-            posixpath.normpath(posixpath.join("/", home.lstrip("/"), name.lstrip("/"))) for name in names
-        ]
-        root = posixpath.commonpath([posixpath.dirname(path) for path in paths])
-        places = [_as_file_name(posixpath.relpath(path, root)) for path in paths]
-        if len(set(places)) < len(places) or "." in places:
-            raise damaged(self._copy.name, "the names of its source's files clash")
-        return places
+        """The one that was named for converting comes last."""
+        return [self._inside(posixpath.basename(file.name)) for file, _ in self._files]
 
-    def write(self, staging: Path, places: list[str], selection: Selection) -> None:
-        for (name, content), path in zip(
-            self._contents.items(), (staging / place for place in places), strict=True
-        ):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if content is None:
-                with dectris.writing_hdf5(path) as file:
-                    dectris.new_shard(file, *self._bare[name])
-                    self._add_small_values(file, name)
-                continue
-            path.write_bytes(content)
-            if name in self._own:
-                with dectris.writing_hdf5(path, "r+") as file:
-                    set_own_values(file, self._own[name])
-        if self._is_skeleton:
-            with dectris.writing_hdf5(staging / places[-1], "r+") as file:
-                self._give_shape(file, selection)
+    def write(self, staging: Path, places: list[str], selection: Selection) -> Arranged:
+        arrays: list[Stored] = []
+        for (file, content), path in zip(self._files, (staging / place for place in places), strict=True):
+            with naming_damage(self._name):
+                if file.role == "remainder":
+                    arrays.append(write_remainder(content, _NewFile(path)))
+                elif file.role == "store":
+                    for name, stored in files_of_store(content).items():
+                        (inner := path / self._inside(name)).parent.mkdir(parents=True, exist_ok=True)
+                        inner.write_bytes(stored)
+                    name = self._inside(f"{path.name}/{selection.dataset}")
+                    arrays.append(IndexedArray(open_array(staging, name, "r+"), name=str(path)))
+                else:
+                    path.write_bytes(content)
+        (array,) = arrays
+        return Arranged(array, arrange(self._name, array.shape, Labels(), selection))
 
-    # What follows makes up for what the first release, and other programs, did not record.
-
-    def _shards_to_make(
-        self, master: h5py.File
-    ) -> Iterator[tuple[str, tuple[range, tuple[int, ...], np.dtype[Any], str]]]:
-        """Those that the master leads to and that have no skeleton, with what `new_shard` needs."""
-        copy, frames = self._copy, master.get(DATA) if DATA not in self._inventory.linked_files else None
-        if isinstance(frames, h5py.Dataset) and frames.is_virtual:
-            inner, found = frames.shape[1:], []
-            for space, name, path, selected in frames.virtual_sources():
-                slots, channels = np.divmod(selected_slots(space, frames.shape), math.prod(inner[:-2]))
-                shape = selected.shape[1:] if selected.shape else inner
-                if self._channel() in channels:
-                    found.append((name, path, range(int(slots[0]), int(slots[-1]) + 1), shape))
-        else:
-            links = sorted(
-                (name, link) for name, link in self._inventory.linked_files.items() if name.startswith(DATA)
-            )
-            links = [
-                each for each in links if not self._sizes or self._listed(each[1].filename) in self._sizes
-            ]
-            sizes = [self._sizes.get(self._listed(link.filename)) for _, link in links]
-            parts = split_range(range(copy.frames), _likely_length(copy.frames, sizes)) if links else []
-            found = [
-                (link.filename, link.path, part, copy.shape[2:])
-                for (_, link), part in zip(links, parts, strict=False)
-            ]
-        found = [each for each in found if not self._sizes or self._listed(each[0]) in self._sizes]
-        missing = [each for each in found if each[0] != "." and self._listed(each[0]) not in self._contents]
-        if missing:
-            self.lacks.append(
-                "the shards' own storage, frame ranges and metadata, which were not recorded and are made up"
-            )
-        for name, path, part, shape in missing:
-            yield self._listed(name), (part, (len(part), *shape), copy.dtype, path.strip("/"))
-
-    def _channel(self) -> int:
-        records = (
-            each for each in self._copy.scientific["processing"] if each["operation"] == "channel_selection"
-        )
-        return next((int(each["channels"].index(each["channel"])) for each in records), 0)
-
-    def _listed(self, linked: str) -> str:
-        """The name under which the header lists the file that a link names."""
-        known, bare = [*self._contents, *self._sizes], PureWindowsPath(linked).name
-        if posixpath.normpath(linked) in known:
-            return posixpath.normpath(linked)
-        return next((name for name in known if posixpath.basename(name) == bare), bare)
-
-    def _add_small_values(self, file: h5py.File, name: str) -> None:
-        for key, value in sorted(self._copy.scientific["source_metadata"].items()):
-            if key.startswith(f"{name}:"):
-                path, _, attribute = key.removeprefix(f"{name}:").partition("@")
-                with suppress(OSError, *_MALFORMED):
-                    holder = (
-                        (file[path or "/"] if path in file or not path else file.create_group(path)).attrs
-                        if attribute
-                        else file
-                    )
-                    holder[attribute or path] = value
-
-    def _give_shape(self, file: h5py.File, selection: Selection) -> None:
-        """To the frames' data set, if the skeleton has no array with a shape."""
-        fields = self._copy.scientific["source_metadata"]
-        for name, empty in () if self._inventory.arrays else list(walk(file)):
-            is_empty = isinstance(empty, h5py.Dataset) and empty.shape is None
-            found = _ARRAY_TEXT.fullmatch(str(fields.get(name)))
-            if is_empty and found and name == (selection.dataset or name).strip("/"):
-                attributes = {key: (empty.attrs[key], empty.attrs.get_id(key).dtype) for key in empty.attrs}
-                del file[name]
-                made = dectris.new_frames(file, tuple(map(int, found[1].split("x"))), empty.dtype, name)
-                for key, (value, kind) in attributes.items():
-                    made.attrs.create(key, value, dtype=kind)
-                self.lacks.append(f"the storage of /{name}, which was not recorded and is made up")
-
-
-def _likely_length(frames: int, sizes: list[Any]) -> int:
-    """Of a full shard: the roundest number that gives so many shards, and about these sizes."""
-    shortest, longest = (
-        -(-frames // len(sizes)),
-        (frames - 1) // max(len(sizes) - 1, 1) if len(sizes) > 1 else frames,
-    )
-    likely = (
-        frames * sum(sizes[:-1]) / sum(sizes) / (len(sizes) - 1)
-        if len(sizes) > 1 and all(map(is_positive, sizes))
-        else shortest
-    )
-    choices = (int(round(likely, -digits)) for digits in range(6, -1, -1))
-    return next(
-        (each for each in choices if shortest <= each <= longest and abs(each - likely) <= likely / 5),
-        shortest,
-    )
-
-
-def _as_file_name(name: str) -> str:
-    """A header spells out the bytes of a name that are not UTF-8."""
-    if sys.platform == "win32":
-        return re.sub(r'[\\:*?"<>|\x00-\x1f]', "_", name)
-    return re.sub(
-        r"\\x([89a-f][0-9a-f])", lambda found: chr(0xDC00 + int(found[1], 16)), name.replace("\0", "_")
-    )
-
-
-def _shards_of(master: Path, selection: Selection, staging: Path) -> list[Shard]:
-    with open_hdf5(master) as file:
-        inventory = take_inventory(file)
-    layout = find_layout(master, inventory, selection.dataset)
-    shards = discover(SourceFile.at(master), inventory, layout, selection.channel).shards
-    if outside := [
-        shard.array.file.path
-        for shard in shards
-        if not shard.array.file.path.resolve().is_relative_to(staging.resolve())
-    ]:
-        raise OutputError(
-            f"Cannot restore {master.name}: it links to {outside[0]}, which still exists. "
-            "Move that away first."
-        )
-    return shards
-
-
-def _write_frames(shards: list[Shard], frames: range, values: HostArray) -> None:
-    for shard in shards:
-        if (first := max(shard.first, frames.start)) < (stop := min(shard.stop, frames.stop)):
-            slots = shard.slot + shard.stride * np.arange(first - shard.first, stop - shard.first)
-            with dectris.writing_hdf5(shard.array.file.path, "r+") as file:
-                write_slots(file[shard.array.name], slots, values[first - frames.start : stop - frames.start])
+    def _inside(self, name: str) -> str:
+        parts = [as_file_name(part) for part in name.split("/") if part not in ("", ".")]
+        if not parts or ".." in parts:
+            raise damaged(self._name, "a name of its source's files leads out of their folder")
+        return "/".join(parts)

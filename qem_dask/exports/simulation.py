@@ -13,8 +13,7 @@ from qem_dask.errors import UsageError
 from qem_dask.exports import dectris
 from qem_dask.pipeline.output import Output
 from qem_dask.sources.hdf5.layouts import DETECTOR, MASTER_ENDING, SPECIFIC
-from qem_dask.sources.options import PathLike, ScanShapeLike, as_path, parse_scan_shape
-from qem_dask.sources.raw import check_frames
+from qem_dask.sources.options import PathLike, ScanShapeLike, as_path, check_frames, parse_scan_shape
 from qem_dask.support.memory import HostArray, split_range
 from qem_dask.support.threads import side_by_side, usable_cores
 
@@ -67,7 +66,7 @@ def simulate(
         raise UsageError(f"A seed cannot be {seed}. Choose one from 0 up.")
     raster, side = parse_scan_shape(scan_shape) or (64, 64), PRESETS[preset].pixels
     shape, dtype = (*raster, side, side), np.dtype(np.uint16)
-    check_frames("The simulation", raster[0] * raster[1], shape[2:], dtype)
+    check_frames("The simulation", raster[0] * raster[1], shape[2:])
     master = Output(as_path(folder) / f"{preset}{MASTER_ENDING}")
     shards = split_range(range(raster[0] * raster[1]), dectris.SHARD_FRAMES)
     names = [dectris.shard_name(preset, index) for index in range(len(shards))]

@@ -29,9 +29,8 @@ from qem_dask.pipeline.verify import Comparison, compare_counts, difference_line
 from qem_dask.sources import open_source
 from qem_dask.sources.arrays import open_array
 from qem_dask.sources.hdf5.layouts import stem_of
-from qem_dask.sources.hdf5.reader import serpentine_order
 from qem_dask.sources.options import Selection
-from qem_dask.sources.reader import Reader
+from qem_dask.sources.reader import Reader, serpentine_order
 from qem_dask.sources.source import Source
 from qem_dask.support import system
 from qem_dask.support.memory import MIB, HostArray, Indices, as_indices, as_range, split_range

@@ -1,10 +1,10 @@
 """Calibration, and where each quantity stands in `scientific_metadata`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from qem_dask.support.fields import Json
+from qem_dask.support.fields import Json, is_positive
 
 AXES = ("scan_row", "scan_column", "detector_row", "detector_column")
 
@@ -17,7 +17,6 @@ SCAN_STEP = tuple(f"scan_controller/regular_scan/pixel_size_{axis}" for axis in 
 DETECTOR_STEP = tuple(f"imaging_system/reciprocal_pixel_size_{axis}" for axis in ("row", "column"))
 AXIS_STEPS = (*SCAN_STEP, *DETECTOR_STEP)
 
-# The first unit is the one that we write.
 UNITS: dict[str, tuple[str, ...]] = {
     VOLTAGE: ("kV",),
     BEAM_ENERGY: ("keV",),
@@ -28,16 +27,37 @@ UNITS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(DETECTOR_STEP, ("mrad", "1/angstrom")),
 }
 SCAN_STEP_OVERRIDE_RANGE = (1e-4, 1e4)
+NOMINAL_STEP_KEY = "scan_sampling_nominal_A"  # in `source_metadata`: a step that is marked as uncalibrated
 
 
 class Measured(NamedTuple):
-    """A value in the first unit of its path, and where it was found."""
+    """A value, and where it was found."""
 
     value: float
     evidence: str
+    unit: str = ""  # by default the first of its path
 
 
 Quantities = dict[str, Measured]
+# The paths and the unit of each field of `Calibration`.
+FIELDS: dict[str, tuple[tuple[str, ...], str]] = {
+    "voltage_kv": ((VOLTAGE,), "kV"),
+    "semiangle_mrad": ((SEMIANGLE,), "mrad"),
+    "dwell_time_us": ((DWELL_TIME,), "us"),
+    "camera_length_mm": ((CAMERA_LENGTH,), "mm"),
+    "scan_sampling_a": (SCAN_STEP, "angstrom"),
+    "detector_sampling_mrad": (DETECTOR_STEP, "mrad"),
+    "detector_sampling_inv_a": (DETECTOR_STEP, "1/angstrom"),
+}
+
+
+def paired(found: Mapping[str, Measured | None]) -> Quantities:
+    """Those that are known. A step needs both of its axes, in one unit."""
+    known = {path: measured for path, measured in found.items() if measured}
+    for row, column in (SCAN_STEP, DETECTOR_STEP):
+        if not (row in known and column in known and known[row].unit == known[column].unit):
+            known = {path: measured for path, measured in known.items() if path not in (row, column)}
+    return known
 
 
 @dataclass(frozen=True)
@@ -103,7 +123,20 @@ def read_calibration(scientific: Json) -> Calibration:
     )
 
 
-def calibration_sections(shape: tuple[int, ...], recorded: Quantities, overrides: Quantities) -> Json:
+def known_json(scientific: Json) -> Json:
+    known = read_calibration(scientific).known()
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in known.items()}
+
+
+def nominal_step(scientific: Json) -> float | None:
+    """In angstrom, while no scan step is known."""
+    step = scientific["source_metadata"].get(NOMINAL_STEP_KEY)
+    return float(step) if is_positive(step) and not read_calibration(scientific).scan_sampling_a else None
+
+
+def calibration_sections(
+    shape: tuple[int, ...], recorded: Quantities, overrides: Mapping[str, Measured]
+) -> Json:
     """The `axes`, `electron_microscope` and `calibration_overrides` of a new file."""
     microscope = _section(recorded, "source_metadata")
     axes = [
@@ -117,8 +150,8 @@ def calibration_sections(shape: tuple[int, ...], recorded: Quantities, overrides
     }
 
 
-def _section(quantities: Quantities, provenance: str) -> Json:
+def _section(quantities: Mapping[str, Measured], provenance: str) -> Json:
     return {
-        path: {"value": value, "unit": UNITS[path][0], "provenance": provenance, "evidence": evidence}
-        for path, (value, evidence) in quantities.items()
+        path: {"value": value, "unit": unit or UNITS[path][0], "provenance": provenance, "evidence": evidence}
+        for path, (value, evidence, unit) in quantities.items()
     }

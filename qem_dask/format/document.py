@@ -19,6 +19,7 @@ _OUR_KEYS = {
     *("codec", "profile", "shape", "dtype", "valid", "bytes", "sha256", "chunks"),
     *("scientific_metadata", "metadata"),
 }
+DATE_KEY, REAL_PATH_KEY = "acquisition_date", "source_real_path"  # in `metadata`
 NARROWING_OPERATIONS = ("exact_integer_narrowing", "flagged_marker_zeroing")
 
 
@@ -131,12 +132,13 @@ def _with_narrowing(description: Description, encoding: Encoding) -> tuple[Json,
         | metadata
         | {"source_dtype": source, "dtype": stored}
     )
+    declared = [record["operation"] for record in scientific["processing"]]  # if Swift has saved it since
     details: tuple[Json, Json] = ({"source_dtype": source, "stored_dtype": stored}, {"value_count": zeroed})
     scientific["processing"] = scientific["processing"] + [
         {"operation": operation, "changes_measurements": False} | detail
         for operation, detail, happened in zip(
             NARROWING_OPERATIONS, details, (encoding.is_narrowed, zeroed), strict=True
         )
-        if happened
+        if happened and operation not in declared
     ]
     return scientific, metadata

@@ -9,7 +9,10 @@ from typing import Literal, NamedTuple, get_args
 from qem_dask.support.fields import FormatError, Json, of_kind, require
 
 # A skeleton is a file that held the frames itself, copied without them. "shards" has those of all the shards.
-Role = Literal["master", "skeleton", "companion", "shards"]
+# A remainder is every byte of an uncompressed file but its frames, and a sidecar a file that goes with it.
+# A store is a Zarr store without its frames, as a zip.
+Role = Literal["master", "skeleton", "companion", "shards", "remainder", "sidecar", "store"]
+WHOLE_FILES, PARTS = ("master", "companion", "sidecar"), ("shards", "remainder")
 _ENCODING = "zlib+base64"
 _KEYS: dict[Role, str] = {
     "master": "source_master_file",
@@ -27,7 +30,8 @@ class EmbeddedFile(NamedTuple):
 
     @classmethod
     def pack(cls, role: Role, name: str, content: bytes) -> "EmbeddedFile":
-        data = base64.b64encode(zlib.compress(content)).decode()
+        # The digits of frame headers take zlib's usual level five times as long, for little gain.
+        data = base64.b64encode(zlib.compress(content, 1 if role == "remainder" else -1)).decode()
         digest = hashlib.sha256(content).hexdigest()
         record = {"name": name, "encoding": _ENCODING, "data": data, "sha256": digest}
         has_key = role in _KEYS and (

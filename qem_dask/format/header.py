@@ -32,6 +32,8 @@ class Origin:
     fingerprint: str = ""  # of the source files' names, sizes and times
     left_out: tuple[str, ...] = ()
     must_keep: tuple[str, ...] = ()  # source files, relative to the master's folder
+    axes: str = ""  # as the source stores them; empty for a Dectris acquisition
+    axes_from: str = ""  # user, file or assumed
 
     @property
     def complete(self) -> bool:
@@ -84,6 +86,7 @@ def read_extension(scientific: Json, digests: Sequence[str], chunks: int, pixels
             of_kind(found.get("fingerprint"), str, "fingerprint"),
             _texts(found, "left_out"),
             _texts(found, "must_keep"),
+            *(of_kind(found.get(key, ""), str, key) for key in ("axes", "axes_from")),
         )
     embedded = [
         of_kind(each, dict, "an embedded file")
@@ -135,6 +138,7 @@ def read_header(file: BinaryIO, file_bytes: int) -> Header:
     codec = codec_named(of_kind(document.get("codec"), str, "codec"))
     require(document.get("profile") == codec.name, "profile must equal codec")
     codec.check_header(document)
+    codec = codec.for_file(document)
 
     body_bytes = integer(document.get("bytes"), "bytes", 1)
     expected_bytes = body_offset + body_bytes
@@ -155,13 +159,16 @@ def read_header(file: BinaryIO, file_bytes: int) -> Header:
     stored_dtype = _stored_dtype(document["dtype"])
     encoding = Encoding(codec, shape, stored_dtype, stored_dtype, _read_valid(document, codec, shape))
     chunks = _read_chunks(document, encoding, body_bytes)
+    codec.dark_frame(document, shape[2:])  # to check it
 
     scientific = of_kind(document.get("scientific_metadata"), dict, "scientific_metadata")
     check_scientific_metadata(scientific, shape)
     metadata = of_kind(document.get("metadata", {}), dict, "metadata")
     check_changes_are_declared(metadata, document["dtype"], scientific["processing"])
     extension = read_extension(scientific, digests, len(chunks), encoding.pixels)
-    encoding = _as_in_source(encoding, metadata, extension)
+    encoding = _as_in_source(encoding, metadata, scientific, extension)
+    if extension and extension.origin and "source_dtype" not in metadata:
+        extension = replace(extension, origin=_without_metadata(extension.origin, scientific))
     return Header(document, encoding, chunks, digests, body_offset, body_bytes, extension)
 
 
@@ -228,9 +235,22 @@ def _read_chunks(document: Json, encoding: Encoding, body_bytes: int) -> list[Ch
     return chunks
 
 
-def _as_in_source(encoding: Encoding, metadata: Json, extension: Extension | None) -> Encoding:
+def _without_metadata(origin: Origin, scientific: Json) -> Origin:
+    """Saving a file again, Swift keeps our extension and replaces `metadata`, embedded files and all."""
+    if scientific["source_metadata_coverage"] == "unknown":  # an array has no files
+        return origin
+    lost = "the source's embedded files, which another program dropped when it saved this one"
+    return replace(origin, left_out=(*origin.left_out, lost))
+
+
+def _as_in_source(
+    encoding: Encoding, metadata: Json, scientific: Json, extension: Extension | None
+) -> Encoding:
     """Undo the narrowing that the file declares, so that readers get the source's type and values."""
-    name = metadata.get("source_dtype")
+    if encoding.codec.is_lossy:
+        return replace(encoding, dtype=np.dtype(np.float32))
+    records = (each for each in scientific["processing"] if each["operation"] == "exact_integer_narrowing")
+    name = metadata.get("source_dtype") or next((each.get("source_dtype") for each in records), None)
     if name in _WHOLE_NUMBER_TYPES and encoding.lanes_are_counts and np.can_cast(encoding.dtype, name):
         encoding = replace(encoding, dtype=np.dtype(name))
     if extension and extension.marker_pixels:

@@ -1,6 +1,7 @@
 """The rules of `scientific_metadata`."""
 
 import hashlib
+import json
 import math
 import re
 from typing import Any
@@ -14,8 +15,9 @@ SCHEMA = "quantem.scientific-metadata/2"
 _COVERAGES = ("exhaustive", "reader-retained", "unknown")
 _RETIRED_PATHS = {re.sub("_[a-z]+$", ending, path) for path in AXIS_STEPS for ending in ("_x", "_y")}
 _MOST_DOCUMENTS, _MOST_DOCUMENT_BYTES = 16, 4 * 2**20
-_ROLES = ("film", "substrate", "support", "particle")
-_METHODS = (
+GEOMETRIES = ("cross-section", "plan-view")
+ROLES = ("film", "substrate", "support", "particle")
+METHODS = (
     *("diffraction_ridge", "pacbed_fit", "ssb_depth"),
     *("ptychography_multislice", "cross_section", "nominal"),
 )
@@ -124,6 +126,12 @@ def _check_processing(value: object) -> None:
         of_kind(record.get("changes_measurements"), bool, "changes_measurements")
 
 
+def json_document(name: str, value: Json) -> Json:
+    content = json.dumps(value, sort_keys=True)
+    digest = hashlib.sha256(content.encode()).hexdigest()
+    return {"filename": name, "mediaType": "application/json", "content": content, "sha256": digest}
+
+
 def _check_documents(value: object) -> dict[str, Json]:
     documents = [
         of_kind(item, dict, "a source document") for item in of_kind(value, list, "source_documents")
@@ -160,7 +168,7 @@ def check_sample(value: object, documents: dict[str, Json]) -> None:
     sample = of_kind(value, dict, "sample")
     require(is_filled(sample.get("provenance")), "sample has no provenance")
     _check_texts(sample, "id", "name", "description", "orientation_relationship", "evidence")
-    _check_choice(sample, "geometry", ("cross-section", "plan-view"))
+    _check_choice(sample, "geometry", GEOMETRIES)
     _check_direction(sample, "growth_direction")
     components = of_kind(sample.get("components", {}), dict, "sample.components")
     labels = list(components)
@@ -193,7 +201,7 @@ def _check_direction(section: Json, key: str) -> None:
 
 
 def _check_component(component: Json, labels: list[str], documents: dict[str, Json]) -> None:
-    _check_choice(component, "role", _ROLES)
+    _check_choice(component, "role", ROLES)
     _check_texts(component, "chemical_formula")
     _check_direction(component, "zone_axis")
     if "cif" in component:
@@ -209,7 +217,7 @@ def _check_component(component: Json, labels: list[str], documents: dict[str, Js
 
 
 def _check_thickness(estimate: Json, labels: list[str]) -> None:
-    require(estimate.get("method") in _METHODS, "a thickness estimate has an unknown method")
+    require(estimate.get("method") in METHODS, "a thickness estimate has an unknown method")
     require(estimate.get("unit") == "angstrom", "a thickness must be in angstrom")
     bounds = of_kind(estimate.get("range", [1, 1]), list, "a thickness range")
     numbers = [estimate.get("value"), estimate.get("uncertainty", 1), *bounds]

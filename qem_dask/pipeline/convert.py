@@ -16,6 +16,7 @@ from qem_dask.codecs.base import EncodedChunk, Encoding, checksum
 from qem_dask.codecs.kernels import DoesNotFitError
 from qem_dask.codecs.standard import STANDARD
 from qem_dask.errors import MismatchError
+from qem_dask.format.calibration import known_json, nominal_step
 from qem_dask.format.document import Body
 from qem_dask.format.header import Origin
 from qem_dask.pipeline import every_host
@@ -63,7 +64,9 @@ def _convert(
         is_encoded = isinstance(source, EncodedSource)
         # Copying chunks is not worth starting a GPU for.
         is_copy = isinstance(source, EncodedSource) and source.is_copied_by(encodings[0])
-        encoders = replace(run, backend="cpu") if is_copy else run
+        encoders = replace(
+            run, backend="cpu" if is_copy else run.backend, scratch=output.path.parent if output else None
+        )
 
         with Sink(output, identity_of(source, options), options, run.warn, begun) as sink:
             with encoders.window([source], sink.expectations, or_here=is_encoded) as window:
@@ -76,7 +79,13 @@ def _convert(
             source.check_unchanged()
             plan.conclude(sink.survey, digests)
             report = replace(
-                conversion_report(source, plan.encoding, plan.description.origin or Origin(), path),
+                conversion_report(
+                    source,
+                    plan.encoding,
+                    plan.description.origin or Origin(),
+                    plan.description.scientific,
+                    path,
+                ),
                 output_bytes=plan.body_offset + body.size,
                 backend=window.backend,
                 saturated_counts=sink.survey.saturated,
@@ -181,9 +190,8 @@ def _encode_call(plan: Plan, span: Span) -> Call:
 
 def encode_span(backend: Backend, span: Span) -> EncodedSpan:
     reader, encoding, longest = span.reader, span.encoding, len(span.chunks[0])
-    length = backend.batch_frames(
-        encoding.lanes, encoding.codec.block_frames(encoding.chunk_frames), reader.block_frames
-    )
+    block = encoding.codec.block_frames(encoding.chunk_frames)
+    length = reader.batch_frames(backend.batch_frames(encoding.lanes, block, reader.block_frames), block)
     jobs: list[Callable[[], Any]] = [partial(_hash_source, backend, file) for file in span.hashed]
     jobs += [partial(_encode_chunk, backend, span, frames, length) for frames in span.chunks]
     results = run_jobs(backend, jobs, reader.stored_bytes(min(length, longest)))
@@ -210,7 +218,7 @@ def _hash_source(backend: Backend, file: SourceFile) -> str:
 
 
 def conversion_report(
-    source: Source, encoding: Encoding, origin: Origin, path: Path | None
+    source: Source, encoding: Encoding, origin: Origin, scientific: Json, path: Path | None
 ) -> ConversionReport:
     """As far as it is known without the body."""
     return ConversionReport(
@@ -229,6 +237,10 @@ def conversion_report(
         must_keep=source.paths_of(origin.must_keep),
         scan_shape_guessed=origin.scan_shape_from == GUESSED,
         body_sha256=(),
+        axes=origin.axes or None,
+        axes_from=origin.axes_from or None,
+        calibration=known_json(scientific),
+        nominal_scan_step_a=nominal_step(scientific),
     )
 
 

@@ -13,10 +13,13 @@ from qem_dask.format.header import Header, Origin
 from qem_dask.pipeline.convert import conversion_report
 from qem_dask.pipeline.output import Output
 from qem_dask.pipeline.plan import Options
+from qem_dask.pipeline.replacing import came_from
 from qem_dask.pipeline.resume import Journal, journal_files
 from qem_dask.pipeline.verify import verify_file
 from qem_dask.reports import ConversionReport
+from qem_dask.sources.axes import PLAIN_ORDERS
 from qem_dask.sources.qem import open_header
+from qem_dask.sources.replaced import as_stored_in
 from qem_dask.sources.source import Source
 from qem_dask.support.text import listed
 
@@ -45,9 +48,12 @@ def clear_abandoned_claim(path: Path) -> None:
 
 def existing_report(run: Run, source: Source, path: Path, options: Options) -> ConversionReport:
     started, header = time.perf_counter(), open_header(path)
-    recorded, origin, verdict = header.origin or Origin(), source.compare_header(header, path), None
-    # Times change when a folder is copied, so then only the counts can tell.
-    if options.verify or (recorded.fingerprint, recorded.selection) != (origin.fingerprint, origin.selection):
+    recorded, verdict = header.origin or Origin(), None
+    origin = as_stored_in(header, source).compare_header(header, path)
+    # Times change when a folder is copied, and another night's may be equal. Then only the counts can tell.
+    is_same = (recorded.fingerprint, recorded.selection) == (origin.fingerprint, origin.selection)
+    is_same &= origin.axes in (recorded.axes, "", *PLAIN_ORDERS)
+    if options.verify or not (is_same and source.path and came_from(path, source.path)):
         verdict = verify_file(run, path, source, via_hdf5=options.via_hdf5)
     if unmet := _unmet_options(header, source, options):
         run.warn(f"{path} was converted earlier, without {listed(unmet)}. --overwrite converts it again.")
@@ -55,7 +61,11 @@ def existing_report(run: Run, source: Source, path: Path, options: Options) -> C
         _finish_publishing(Output(path))
     return replace(
         conversion_report(
-            source, header.encoding, replace(origin, scan_shape_from=recorded.scan_shape_from), path
+            source,
+            header.encoding,
+            replace(origin, scan_shape_from=recorded.scan_shape_from),
+            header.scientific,
+            path,
         ),
         status="existing",
         output_bytes=os.path.getsize(path),
@@ -69,16 +79,16 @@ def existing_report(run: Run, source: Source, path: Path, options: Options) -> C
 
 
 def _unmet_options(header: Header, source: Source, options: Options) -> list[str]:
-    files, codec = (
-        header.metadata.get("source_files"),
-        codec_for(options.codec or STANDARD.choice, source.dtype.name),
-    )
+    files = header.metadata.get("source_files")
+    codec = codec_for(options.codec or STANDARD.choice, source.dtype, source.valid.size)
     hashed = isinstance(files, list) and all(isinstance(file, dict) and "sha256" in file for file in files)
     overridden = calibration_sections(source.shape, {}, options.overrides)["calibration_overrides"]
+    overridden = source.scientific["calibration_overrides"] | overridden
     wanted = read_calibration(source.scientific | {"calibration_overrides": overridden})
     unmet = {
         f"--codec {codec.choice}": codec.choice not in (STANDARD.choice, header.encoding.codec.choice),
-        "this calibration": options.overrides and wanted != read_calibration(header.scientific),
+        "this calibration": overridden and wanted != read_calibration(header.scientific),
+        "this specimen": source.scientific.get("sample", {}).keys() - header.scientific.get("sample", {}),
         "--source-hashes": options.source_hashes and not hashed,
     }
     return [option for option, is_unmet in unmet.items() if is_unmet]

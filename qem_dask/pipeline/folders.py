@@ -3,25 +3,25 @@
 import os
 import re
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 from qem_dask.cluster.run import Run
 from qem_dask.errors import OutputError, QemError, SourceError, UsageError
 from qem_dask.pipeline.output import PARTIAL_INFIX
-from qem_dask.pipeline.replacing import KEEP_APART
+from qem_dask.pipeline.replacing import KEEP_APART, recorded_path
 from qem_dask.reports import BatchReport, ConversionReport, Failure, PassedOver
-from qem_dask.sources import Found, families, family_of
+from qem_dask.sources import Found, families, family_of, is_folder_of_scans
 from qem_dask.support.text import listed, reason, with_notes
 from qem_dask.support.threads import Background
 
 # While one file plans, syncs or publishes, the other keeps the workers busy.
 _FILES_AT_ONCE = 2
-_OTHER_SCANS = re.compile(r"\.(blo|dm[345]|mib|mrcs?|np[yz]|raw|seq|ser|tpx3|tvips|zarr|zspy)", re.IGNORECASE)
+_OTHER_SCANS = re.compile(r"\.(dm5|npz|seq|ser|tpx3|tvips|zspy)", re.IGNORECASE)
 _UNREAD = "qem_dask does not read this format. Open it in Python, and convert the array."
 
 
@@ -46,7 +46,7 @@ def list_items(given: Sequence[Path], out: Path | None, keep_folder_names: bool 
         check_is_folder(out)
     items: dict[str, Item] = {}
     for path in given:
-        is_folder = os.path.isdir(path)
+        is_folder = is_folder_of_scans(path)
         target = out / (path if is_folder else path.parent).name if out and keep_folder_names else out
         found = list(_items_below(path, target)) if is_folder else [Item(path, default_output(path, target))]
         if not any(item.is_scan for item in found):
@@ -126,21 +126,36 @@ def _items_below(root: Path, out: Path | None) -> Iterator[Item]:
     for name, folders, files in os.walk(root, onerror=unreadable.append):
         folder = Path(name)
         # Hidden names include the ._ files that macOS leaves beside every file.
-        folders[:] = sorted(
-            inner for inner in folders if not inner.startswith(".") and PARTIAL_INFIX not in inner
-        )
-        paths = [folder / file for file in sorted(files) if not file.startswith(".")]
-        target = out / folder.relative_to(root) if out else None
-        found = [each for family in families() for each in family.find(paths)]
-        stores = [folder / inner for inner in folders]
-        found += [
-            Found(path, _UNREAD, is_scan=False)
-            for path in paths + stores
-            if _OTHER_SCANS.fullmatch(path.suffix)
+        inner = [
+            folder / each
+            for each in sorted(folders)
+            if not each.startswith(".") and PARTIAL_INFIX not in each
         ]
-        yield from (
-            Item(path, default_output(path, target), problem, is_scan) for path, problem, is_scan in found
-        )
+        folders[:] = [path.name for path in inner if is_folder_of_scans(path)]
+        paths = [folder / file for file in sorted(files) if not file.startswith(".")]
+        found = [
+            each
+            for family in families()
+            for each in family.find(paths + [path for path in inner if path.name not in folders])
+        ]
+        found += [
+            Found(path, _UNREAD, is_scan=False) for path in paths if _OTHER_SCANS.fullmatch(path.suffix)
+        ]
+        yield from _named(found, out / folder.relative_to(root) if out else None)
     for error in unreadable:
         path = Path(error.filename)
         yield Item(path, path, f"Cannot read the folder {path}: {reason(error)}. Check its permissions.")
+
+
+def _named(found: Sequence[Found], out: Path | None) -> Iterator[Item]:
+    """A scan and its export often share a stem. Then the export's copy is scan.npy.qem, on every night."""
+    usual = [default_output(each.path, out) for each in found]
+    claims = Counter(path.name.casefold() for each, path in zip(found, usual, strict=True) if each.is_scan)
+    for each, path in zip(found, usual, strict=True):
+        longer = path.with_name(f"{each.path.name}.qem")
+        if each.gives_way and os.path.isfile(path):
+            is_taken = PureWindowsPath(recorded_path(path) or "").name != each.path.name
+        else:
+            is_taken = claims[path.name.casefold()] > 1
+        takes_longer = each.gives_way and (is_taken or os.path.exists(longer))
+        yield Item(each.path, longer if takes_longer else path, each.problem, each.is_scan)

@@ -209,4 +209,6 @@ def _may_be_a_scan_of_another_kind(path: Path) -> bool:
 
 
 def _is_zarr_array(path: Path) -> bool:
-    return path.suffix == ".zarr" and any((path / name).is_file() for name in ("zarr.json", ".zarray"))
+    """Unlike a group, whose arrays may be named as chunks are."""
+    is_node = any((path / name).is_file() for name in ("zarr.json", ".zarray"))
+    return path.suffix == ".zarr" and is_node and not any(path.glob("*/zarr.json"))

@@ -14,11 +14,12 @@ from qem_dask.cluster.run import chunks_per_span, cut_spans, joined
 from qem_dask.codecs import chosen_codec
 from qem_dask.codecs.base import EncodedChunk, Encoding, Survey
 from qem_dask.codecs.standard import STANDARD
-from qem_dask.errors import UsageError
+from qem_dask.errors import SourceError, UsageError
 from qem_dask.format.calibration import Quantities
 from qem_dask.format.document import Body, compose_document
 from qem_dask.format.envelope import pack_envelope
 from qem_dask.format.header import pack_mask
+from qem_dask.sources.dataset_yaml import Notes
 from qem_dask.sources.raw import RawSource
 from qem_dask.sources.reader import Reader
 from qem_dask.sources.source import Source, SourceFile
@@ -104,12 +105,20 @@ class Plan:
 
 
 def plan_warnings(source: Source, options: Options) -> list[str]:
-    if options.codec in (None, source.encodings(options.codec)[0].codec.choice):
-        return source.warnings
-    return [
-        *source.warnings,
-        f"{source.name} holds {source.dtype}, which {options.codec} does not take. Using typed lanes.",
-    ]
+    warnings, notes = list(source.warnings), source.notes if isinstance(source, RawSource) else Notes()
+    if notes.conflict:
+        raise SourceError(f"{source.name} is not converted: {notes.conflict}")
+    for path, given in options.overrides.items():
+        if (noted := notes.overrides.get(path)) and noted.value != given.value:
+            flag, file = given.evidence.split()[-1], noted.evidence.split()[0]
+            warnings.append(
+                f"For {source.name}, {flag} {given.value:g} displaces the {noted.value:g} of {file}."
+            )
+    if options.codec not in (None, source.encodings(options.codec)[0].codec.choice):
+        warnings.append(
+            f"{source.name} holds {source.dtype}, which {options.codec} does not take. Using typed lanes."
+        )
+    return warnings
 
 
 def identity_of(source: Source, options: Options) -> str | None:
@@ -120,6 +129,7 @@ def identity_of(source: Source, options: Options) -> str | None:
     if not (source.path and isinstance(source, RawSource)):
         return None
     shaping = [options.overrides, options.codec or STANDARD.choice, options.narrow, options.source_hashes]
+    shaping += [source.axes, dict(source.notes.overrides), source.notes.sample]
     facts = [VERSION, source.expectations, source.shape, source.selection, pack_mask(source.valid), shaping]
     stamps = [(file.changed_ns, file.inode) for file in source.files]
     return " ".join(hashlib.sha256(serialise(part)).hexdigest() for part in (facts, stamps))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from qem_dask.cluster.run import Run
 from qem_dask.errors import DamagedFileError, MismatchError, OutputError, SourceError
+from qem_dask.format.document import REAL_PATH_KEY
 from qem_dask.format.envelope import LARGEST_HEADER
 from qem_dask.pipeline.verify import Comparison, check_calls
 from qem_dask.sources import open_source
@@ -17,7 +18,7 @@ from qem_dask.sources.source import reading
 from qem_dask.support.fields import serialise
 
 KEEP_APART = "To keep both, give each folder its own place with --keep-folder-names, or choose another --out."
-_RECORDED_PATH = re.compile(rb'"source_path":("(?:[^"\\]|\\.)*")')
+_TEXT_AT = rb'"%s":("(?:[^"\\]|\\.)*")'
 _EARLIEST_BODY = 4096  # no shorter file of ours holds a count
 
 
@@ -25,8 +26,8 @@ def check_replaceable(run: Run, output: Path, source: Path) -> None:
     """In a folder run, a file may give way only to the path that it came from, or to the same counts."""
     if not os.path.isfile(output):
         return
-    owner = _recorded_path(output)
-    if _is_same(owner, source):
+    owner = recorded_path(output, REAL_PATH_KEY) or recorded_path(output)
+    if came_from(output, source):
         return
     whose = f"is the copy of {owner}" if owner else "does not say what it was converted from"
     try:
@@ -45,23 +46,30 @@ def check_replaceable(run: Run, output: Path, source: Path) -> None:
 
 def refuse_anothers(output: Path, source: Path) -> None:
     """For one acquisition, in place of the advice to overwrite."""
-    if os.path.isfile(output) and (owner := _recorded_path(output)) and not _is_same(owner, source):
+    if (
+        os.path.isfile(output)
+        and (owner := recorded_path(output, REAL_PATH_KEY) or recorded_path(output))
+        and not came_from(output, source)
+    ):
         raise OutputError(f"{output} already exists, and is the copy of {owner}. {KEEP_APART}")
 
 
-def _is_same(recorded: str | None, source: Path) -> bool:
-    # By name alone: a link such as "latest" may have led elsewhere then.
-    return serialise(recorded) == serialise(str(source))
+def came_from(output: Path, source: Path) -> bool:
+    """By its path, and by where that led: a link such as "latest" may have led elsewhere then."""
+    named, real = recorded_path(output), recorded_path(output, REAL_PATH_KEY)
+    return serialise([named, real]) in (
+        serialise([str(source), each]) for each in (None, os.path.realpath(source))
+    )
 
 
-def _recorded_path(output: Path) -> str | None:
+def recorded_path(output: Path, key: str = "source_path") -> str | None:
     try:
-        recorded = open_header(output).metadata.get("source_path")
+        recorded = open_header(output).metadata.get(key)
     except SourceError:
         return None
     except DamagedFileError:  # the header is text, and most damage spares this part of it
         with reading(output), output.open("rb") as file:
-            match, recorded = _RECORDED_PATH.search(file.read(LARGEST_HEADER)), None
+            match, recorded = re.search(_TEXT_AT % key.encode(), file.read(LARGEST_HEADER)), None
         with suppress(ValueError):
             recorded = match and json.loads(match[1])
     return recorded if isinstance(recorded, str) else None
@@ -71,7 +79,7 @@ def _holds_counts_of(run: Run, output: Path, source: Path) -> bool:
     """With the choices that it was converted with, which this run may be meant to correct."""
     header = open_header(output)
     try:
-        original = open_source(source, recorded_selection(header, output))
+        original = open_source(source, recorded_selection(header, output, with_order=True))
     except (ShapeMismatchError, MismatchError):
         return False
     copy = qem_source(output, header)

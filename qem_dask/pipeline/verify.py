@@ -4,6 +4,7 @@ import hashlib
 import platform
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,11 +20,13 @@ from qem_dask.cluster.window import Call
 from qem_dask.cluster.worker import run_jobs
 from qem_dask.codecs.tables import BLOCK_FRAMES
 from qem_dask.errors import EmbeddedMismatchError, MismatchError, ReadersDisagreeError, UsageError, damaged
+from qem_dask.format.embedded import PARTS
 from qem_dask.format.header import Header, Origin
 from qem_dask.pipeline.partial import FromStorage
 from qem_dask.reports import ValidationReport, VerificationReport
 from qem_dask.sources.qem import open_header, qem_source
 from qem_dask.sources.reader import Reader, Witness, frames_at
+from qem_dask.sources.replaced import as_stored_in
 from qem_dask.sources.source import Source
 from qem_dask.support.memory import HostArray, Indices
 from qem_dask.support.text import counted, shape_text
@@ -51,7 +54,7 @@ class _Span(NamedTuple):
 def validate_file(run: Run, path: Path, header: Header) -> ValidationReport:
     started = time.perf_counter()
     copy = qem_source(path, header)
-    embedded = [file.name for file, _ in copy.description.unpacked(path) if file.role != "shards"]
+    embedded = [file.name for file, _ in copy.description.unpacked(path) if file.role not in PARTS]
     findings, backend = compare_counts(run, Comparison(copy))
     if recorded := header.encoding.codec.counts_digest(header.document):
         _check_counts_digest(copy, recorded)
@@ -80,7 +83,9 @@ def verify_file(
         verification = Verification(
             path, source, name, None if from_cache else FromStorage([path], run.warn), via_hdf5
         )
-        return verification.verdict(*compare_counts(run, verification.comparison))
+        return verification.verdict(
+            *compare_counts(replace(run, scratch=path.parent), verification.comparison)
+        )
 
     verdict = verdict_on(source)
     return verdict_on(source.reopened()) if source.was_touched() else verdict
@@ -102,8 +107,9 @@ class Verification:
         self, path: Path, source: Source, name: Path | None, storage: FromStorage | None, via_hdf5: bool
     ) -> None:
         """`name` is the file's final name, if it has a temporary one now."""
-        self._started, self._name, self.source = time.time(), name or path, source
+        self._started, self._name = time.time(), name or path
         header, self.host = open_header(path, self._name), platform.node()
+        self.source = source = as_stored_in(header, source)
         if source.path and source.path.exists() and source.path.samefile(path):
             raise UsageError(f"{path} and {source.path} are the same file. Pass its source, or use validate.")
         try:
@@ -111,7 +117,7 @@ class Verification:
         except EmbeddedMismatchError as error:
             self._origin = error.args
         if source.witness and (problem := _disagreement(source.witness, header, self._origin)):
-            raise source.mismatch(self._name, f"h5py finds {problem}.")
+            raise source.mismatch(self._name, f"{source.witness.library} finds {problem}.")
         self.comparison = Comparison(qem_source(path, header, self._name), source, storage, via_hdf5)
 
     def verdict(self, findings: Findings, backend: str) -> VerificationReport:
@@ -126,7 +132,9 @@ class Verification:
             source=source.path,
             verified=True,
             counts_compared=findings.compared,
-            frames_via_hdf5=findings.frames_read_twice if source.witness else 0,
+            frames_via_hdf5=findings.frames_read_twice
+            if source.witness and source.witness.library == "h5py"
+            else 0,
             complete=origin.complete,
             left_out=origin.left_out,
             must_keep=source.paths_of(origin.must_keep),
@@ -207,6 +215,9 @@ def check_calls(comparison: Comparison, crew: Crew | None) -> Iterator[Call]:
 
 
 def _sample_positions(source: Source) -> Indices:
+    if source.reader.is_scattered:  # a second reader passes over the whole source for each run of frames
+        row = np.random.default_rng().integers(source.shape[0])
+        return np.arange(min(_RANDOM_FRAMES, source.shape[1])) + row * source.shape[1]
     firsts = np.array(source.reader.boundaries(), np.int64)
     stops = np.append(firsts[1:], source.frames)
     chosen = np.random.default_rng().integers(firsts, stops, (_RANDOM_FRAMES, firsts.size))
@@ -230,6 +241,7 @@ def check_span(backend: Backend, span: _Span) -> Findings:
     if span.storage:
         span.storage.ensure()
     length = backend.batch_frames(copy.pixels, copy.block_frames, original.block_frames if original else 1)
+    length = (original or copy).batch_frames(length, copy.block_frames)
     checks: list[Callable[[], Any]] = [*copy.further_checks(backend.host_buffer)]
     jobs: list[Callable[[], Any]] = [
         *checks,

@@ -3,6 +3,7 @@
 A module or folder here that defines `FAMILY` is one kind of file that a scan can be opened from.
 """
 
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
@@ -10,7 +11,9 @@ from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
+from qem_dask.sources.dataset_yaml import read_notes
 from qem_dask.sources.options import Selection
+from qem_dask.sources.raw import RawSource
 from qem_dask.sources.source import Source
 from qem_dask.support import plugins
 
@@ -21,16 +24,18 @@ class Found(NamedTuple):
     path: Path
     problem: str | None = None  # why it is not converted
     is_scan: bool = True  # then a problem fails the run
+    gives_way: bool = False  # its copy takes a longer name, if another file has a claim to the usual one
 
 
 class Family(NamedTuple):
     rank: int  # the lowest that claims a file gets it
     claims: Callable[[Path], bool]
     open: Callable[[Path, Selection], Source]
-    find: Callable[[list[Path]], Iterable[Found]] = lambda paths: ()  # among the files of one folder
+    find: Callable[[list[Path]], Iterable[Found]] = lambda paths: ()  # among the files and stores of a folder
     stem: Callable[[Path], str] = attrgetter("stem")  # of a copy's name
     # For a library that may crash: the steps of opening a file in the scout, and of reading it if told to.
     rehearse: Callable[[Path, Selection, bool], Iterable[None]] = lambda path, selection, with_frames: ()
+    has_folders: bool = False  # its scans are folders
 
 
 def families() -> list[Family]:
@@ -42,4 +47,13 @@ def family_of(path: Path) -> Family:
 
 
 def open_source(path: Path, selection: Selection) -> Source:
-    return replace(family_of(path).open(path, selection), opener=partial(open_source, path, selection))
+    source = family_of(path).open(path, selection)
+    if isinstance(source, RawSource):
+        notes = read_notes(path, family_of(path).stem)
+        source = replace(source, notes=notes, warnings=[*source.warnings, *notes.warnings])
+    return replace(source, opener=partial(open_source, path, selection))
+
+
+def is_folder_of_scans(path: Path) -> bool:
+    """Unlike a Zarr store, which is one."""
+    return os.path.isdir(path) and not any(each.has_folders and each.claims(path) for each in families())

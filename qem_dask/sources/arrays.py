@@ -1,147 +1,195 @@
-"""Reading frames through an array's own indexing: NumPy's, Zarr's, Dask's or h5py's."""
+"""A source that is one array, in memory or in a file, with its axes in any order."""
 
+import math
+import uuid
+import weakref
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from qem_dask.backends.frames import RawFrames
-from qem_dask.errors import QemError, SourceError, UsageError
-from qem_dask.sources.options import Declared, Selection, guess_warnings, settle_scan_shape
-from qem_dask.sources.raw import RawSource, check_frames
-from qem_dask.sources.reader import LocalReader
-from qem_dask.support.memory import (
-    Allocator,
-    HostArray,
-    Indices,
-    as_indices,
-    as_slice,
-    new_table,
+from qem_dask.errors import SourceError, UsageError
+from qem_dask.sources.axes import Arrangement, Axis, Labels, arrange
+from qem_dask.sources.dialects import own_calibration, settings_in, step_of
+from qem_dask.sources.options import (
+    Declared,
+    Selection,
+    check_frames,
+    check_type,
+    guess_warnings,
+    refuse_unusual,
+    settle_scan_shape,
 )
-from qem_dask.support.text import reason
-
-Key = tuple[int | slice, ...]
+from qem_dask.sources.raw import Leftover, RawSource
+from qem_dask.sources.reader import Local, Reader, Witness, serpentine_order
+from qem_dask.sources.staging import TILE_BYTES, copy_tile, is_scattered, scratch_tiles
+from qem_dask.sources.stored import (
+    Arranged,
+    IndexedArray,
+    Mosaic,
+    Piece,
+    Stored,
+    counts_type,
+    read_slots,
+    refuse_masked,
+)
+from qem_dask.support.memory import Allocator, HostArray, Indices, as_indices, new_table
+from qem_dask.support.text import listed
+from qem_dask.support.threads import within_memory
 
 
 def open_array(array: Any, selection: Selection, compute: Callable[[Any], Any]) -> RawSource:
     if not all(hasattr(array, name) for name in ("shape", "dtype", "__getitem__")):
         raise UsageError(f"A source is a path or a 3D or 4D array, not {type(array).__name__}.")
-    if selection.dataset is not None or selection.channel is not None:
+    shape = tuple(array.shape)
+    has_channels = len(shape) > 4 or "channel" in (selection.axes or "")
+    if selection.dataset is not None or (selection.channel is not None and not has_channels):
         raise UsageError("An array has no data sets or channels to choose from. Index it instead.")
     refuse_masked(array)
-    shape = tuple(array.shape)
-    if len(shape) not in (3, 4) or not all(size >= 1 for size in shape):  # NaN, from Dask, fails too
+    if len(shape) < 3 or not all(size >= 1 for size in shape):  # NaN, from Dask, fails too
         raise SourceError(
             f"The array has shape {shape}. Pass one with 3 or 4 axes, the last two the detector's."
         )
-    detector = int(shape[-2]), int(shape[-1])
-    reader, frames = ArrayReader(array, compute), int(np.prod(shape[:-2], dtype=object))
-    check_frames("The array", frames, detector, reader.dtype)
-    own = (int(shape[0]), int(shape[1])) if len(shape) == 4 else None
-    declared = Declared(own, "array", "its shape") if own else None
-    if selection.scan_shape:
-        declared = Declared(selection.scan_shape, "user", "--scan-shape")
+    labels = _xarray_labels(array) if hasattr(array, "coords") else Labels()
+    selection = replace(selection, allow_incomplete=False)
+    return array_source(None, _OwnArray(array, compute), labels, selection)
+
+
+def array_source(
+    path: Path | None,
+    stored: Stored,
+    labels: Labels,
+    selection: Selection,
+    second_reader: Callable[[], AbstractContextManager[Any]] | None = None,
+    *,
+    planned: int | None = None,
+    gap: str | None = None,
+) -> RawSource:
+    """`second_reader` opens the array with another library. `gap` says why its last frames are missing."""
+    name = str(path or "The array")
+    check_type(name, stored.dtype)
+    arrangement = arrange(name, stored.shape, labels, selection)
+    frames, detector = arrangement.frames, arrangement.detector
+    check_frames(name, frames, detector)
+    own = arrangement.declared or labels.scan
+    if labels.unusual_scan and not selection.scan_shape:
+        refuse_unusual(name, labels.unusual_scan, frames, own and own.raster)
     declared, raster = settle_scan_shape(
-        "The array", frames, declared, None, aborted=False, allow_incomplete=None
+        name,
+        frames,
+        Declared(selection.scan_shape, "user", "--scan-shape") if selection.scan_shape else own,
+        planned,
+        aborted=bool(gap),
+        allow_incomplete=selection.allow_incomplete if path else None,
     )
-    valid, warnings = np.ones(detector, bool), guess_warnings("The array", declared)
     source = RawSource(
-        None,
-        reader,
+        path,
+        ArrayReader(Arranged(stored, arrangement)),
         (*raster, *detector),
-        valid,
+        np.ones(detector, bool),
         scan_shape_from=declared.origin,
-        own_raster=own,
-        warnings=warnings,
-    )
+        own_raster=own and own.raster,
+        summon_witness=second_reader and partial(array_witness, second_reader, arrangement, "NumPy"),
+        warnings=guess_warnings(name, declared),
+    ).with_labels(arrangement, labels, selection)
+    if path and arrangement.other_channels:
+        source.leftovers.append(Leftover(f"other channels ({listed(arrangement.other_channels)})", [path]))
+    if gap or raster != declared.raster or frames > source.frames:
+        source = source.as_aborted(declared.raster, [gap] if gap else [])
     return source.with_added_flags(selection.mask)
 
 
-def refuse_masked(array: object) -> None:
-    if isinstance(array, np.ma.MaskedArray):
-        raise SourceError("A masked array would lose its mask. Pass its .data, and flag pixels with mask=.")
+class _OwnArray(IndexedArray, Local):
+    pass
 
 
-class ArrayReader(LocalReader):
-    def __init__(self, array: Any, compute: Callable[[Any], Any]) -> None:
-        """`compute` turns a slice of a lazy array into values."""
-        self._array, self._compute = array, compute
-        self.dtype, self.pixels = (
-            np.dtype(array.dtype).newbyteorder("="),
-            int(array.shape[-2] * array.shape[-1]),
-        )
+def _xarray_labels(array: Any) -> Labels:
+    axes = []
+    for name in array.dims:
+        along = array[name] if name in array.coords else None
+        if along is None or along.dtype.kind not in "iuf":
+            axes.append(Axis(str(name)))
+        else:
+            axes.append(Axis(str(name), str(along.attrs.get("units", "")), step_of(along.values)))
+    settings = {f"@{key}": np.asarray(value).tolist() for key, value in array.attrs.items()}
+    return Labels(axes, recorded=settings_in(settings) | own_calibration(array.attrs))
+
+
+_gathered: "weakref.WeakValueDictionary[str, Mosaic]" = weakref.WeakValueDictionary()
+
+
+class ArrayReader(Reader):
+    def __init__(self, array: Arranged, serpentine_columns: int | None = None) -> None:
+        self.array, self._serpentine_columns, self._token = array, serpentine_columns, uuid.uuid4().hex
+        self.dtype, self.pixels = array.dtype, math.prod(array.shape[-2:])
+        self.is_scattered = is_scattered(array)
+        self.is_local = self.is_scattered or isinstance(array.stored, Local)
 
     def read(self, positions: Indices | range, allocate: Allocator) -> RawFrames:
-        return RawFrames(positions, self.pixels, self.dtype, self._frames(as_indices(positions), allocate))
+        frames = new_table(allocate, len(positions), self.pixels, self.dtype)
+        read_slots(
+            _gathered.get(self._token) or self.array, self.recorded_order(as_indices(positions)), frames
+        )
+        return RawFrames(positions, self.pixels, self.dtype, frames)
 
-    def _frames(self, positions: Indices, allocate: Allocator) -> HostArray:
-        frames = new_table(allocate, positions.size, self.pixels, self.dtype)
-        read_slots(self._slice, tuple(self._array.shape), positions, frames)
-        return frames
+    def recorded_order(self, positions: Indices) -> Indices:
+        return serpentine_order(positions, self._serpentine_columns)
 
-    def _slice(self, key: Key) -> Any:
+    def stored_bytes(self, frames: int) -> int:
+        return super().stored_bytes(frames) // (1 if self.array.stored.chunks else 2)
+
+    @contextmanager
+    def gathered(
+        self, folder: Path | None, advance: Callable[[int], None], warn: Callable[[str], None]
+    ) -> Iterator[None]:
+        def copy(tile: Piece) -> None:
+            assert tiles
+            advance(copy_tile(self.array, tiles, tile) // self.pixels)
+
+        tiles = scratch_tiles(self.array, folder, warn) if self.is_scattered else None
         try:
-            piece = self._array[key]
-            computed = self._compute(piece) if hasattr(piece, "dask") else piece
-            refuse_masked(computed)
-            values = np.asarray(computed)
-        except QemError:
-            raise
-        except Exception as error:  # a lazy array runs its owner's code
-            raise SourceError(
-                f"Reading the array failed: {reason(error)}. Check that it computes."
-            ) from error
-        # A lazy array's declared type is a promise that its chunks need not keep.
-        if values.dtype.newbyteorder("=") != self.dtype or values.shape != tuple(piece.shape):
-            raise SourceError(
-                f"The array declares {self.dtype} {tuple(piece.shape)} but gives {values.dtype} "
-                f"{values.shape}. "
-                "Correct its dtype or chunks."
-            )
-        return values
+            if tiles:
+                within_memory([partial(copy, tile) for tile in tiles.pieces], 2 * TILE_BYTES)
+                _gathered[self._token] = tiles
+            yield
+        finally:
+            tiles = None  # or a traceback would keep the scratch file
 
 
-def read_slots(
-    read: Callable[[Key], Any],
-    shape: tuple[int, ...],
-    slots: Indices,
-    output: HostArray,
-    rows: Indices | None = None,
-) -> None:
-    """Fill `output`, or its `rows`, with the frames at `slots`, in as few reads as slices allow."""
-    order = np.argsort(slots, kind="stable")
-    done, targets = 0, order if rows is None else rows[order]
-    for key in _keys(slots[order], shape[:-2]):
-        frames = np.asarray(read(key)).reshape(-1, output.shape[1])
-        output[as_slice(targets[done : done + len(frames)])] = frames
-        done += len(frames)
+def array_witness(
+    opened: Callable[[], AbstractContextManager[Any]],
+    arrangement: Arrangement,
+    library: str,
+    serpentine: int | None = None,
+) -> Witness:
+    """It is told the order of the axes, and leaves finding the values to another library."""
+    with opened() as array:
+        sizes, dtype = dict(zip(arrangement.roles, array.shape, strict=True)), counts_type(array.dtype)
+    raster = (sizes["y"], sizes["x"]) if "y" in sizes else None
+    read = partial(_frames_by_indexing, opened, arrangement, serpentine)
+    return Witness(
+        math.prod(raster or [sizes["frame"]]), (sizes["ky"], sizes["kx"]), dtype, raster, read, library
+    )
 
 
-def write_slots(array: Any, slots: Indices, frames: HostArray) -> None:
-    """The other way round, for rising slots."""
-    leading, done = np.broadcast_to(False, array.shape[:-2]), 0
-    for key in _keys(slots, array.shape[:-2]):
-        count = leading[key].size
-        array[key] = frames[done : done + count].reshape(*leading[key].shape, *array.shape[-2:])
-        done += count
-
-
-def _keys(slots: Indices, leading: tuple[int, ...]) -> Iterator[Key]:
-    width = leading[1] if len(leading) == 2 else 1
-    # One channel of several, or one column of a scan, runs down the first axis.
-    step = width if not (slots % width - slots[0] % width).any() else 1
-    for run in np.split(slots, np.flatnonzero(np.diff(slots) != step) + 1):
-        first, last = int(run[0]), int(run[-1])
-        if step == width:
-            yield (slice(first // width, last // width + 1), first % width)[: len(leading)]
-        else:
-            yield from _raster_keys(first, last + 1, width)
-
-
-def _raster_keys(first: int, stop: int, width: int) -> Iterator[Key]:
-    while first < stop:
-        row, column = divmod(first, width)
-        rows = 0 if column else (stop - first) // width
-        count = rows * width or min(width - column, stop - first)
-        yield (slice(row, row + rows),) if rows else (row, slice(column, column + count))
-        first += count
+def _frames_by_indexing(
+    opened: Callable[[], AbstractContextManager[Any]],
+    arrangement: Arrangement,
+    serpentine: int | None,
+    positions: Indices,
+) -> HostArray:
+    roles, parts = ["x" if role == "frame" else role for role in arrangement.roles], []
+    left = [role for role in roles if role in ("x", "ky", "kx")]
+    with opened() as array:
+        rows, columns = np.divmod(serpentine_order(positions, serpentine), array.shape[roles.index("x")])
+        ends = np.flatnonzero((np.diff(rows) != 0) | (np.diff(columns) != 1)) + 1
+        for row, run in zip(rows[np.append(0, ends)].tolist(), np.split(columns, ends), strict=True):
+            index = {"y": row, "x": slice(run[0], run[-1] + 1), "channel": arrangement.channel, "": 0}
+            values = np.asarray(array[tuple(index.get(role, slice(None)) for role in roles)])
+            parts.append(values.transpose([left.index(role) for role in ("x", "ky", "kx")]))
+        return np.concatenate(parts).reshape(positions.size, -1).astype(counts_type(array.dtype))

@@ -21,23 +21,25 @@ from qem_dask.errors import DamagedFileError, OutputError, UsageError, damaged
 from qem_dask.format import envelope
 from qem_dask.format.calibration import Quantities
 from qem_dask.format.document import (
+    DATE_KEY,
     LATEST_BODY_OFFSET,
     NARROWING_OPERATIONS,
+    REAL_PATH_KEY,
     Description,
     body_offset_bound,
     body_offset_for,
 )
-from qem_dask.format.embedded import embedding_entries
+from qem_dask.format.embedded import PARTS, embedding_entries
 from qem_dask.format.header import EXTENSION_KEY, Header, Origin
 from qem_dask.sources.reader import Reader
 from qem_dask.sources.source import Expectation, Source
 from qem_dask.support.fields import FormatError, Json
-from qem_dask.support.memory import Allocator, Bytes, Indices, split_range
+from qem_dask.support.memory import Allocator, Bytes, HostArray, Indices, split_range
 from qem_dask.support.timeline import stage
 
 # What a header says about how counts are stored, and where they once were, is no part of the scan.
 _STORAGE_KEYS = {
-    *("dtype", "source_dtype", "source_path", "file_counts_exact", "working_counts_exact"),
+    *("dtype", "source_dtype", "source_path", REAL_PATH_KEY, "file_counts_exact", "working_counts_exact"),
     *("flagged_markers_stored_as_zero", "detector_mask_policy"),
 }
 
@@ -120,6 +122,10 @@ class EncodedSource(Source):
         return self.description.scientific
 
     @property
+    def dark_frame(self) -> HostArray | None:
+        return self.encoding.codec.dark_frame(self.description.others, self.shape[2:])
+
+    @property
     def expectations(self) -> list[Expectation]:
         return [(str(file.path), file.size, None) for file in self.files]
 
@@ -134,7 +140,7 @@ class EncodedSource(Source):
 
     def facts(self) -> Json:
         origin, codec, chunks = self.description.origin, self.encoding.codec, self.reader.chunks
-        embedded = [file.name for file in self.description.embedded(self.name) if file.role != "shards"]
+        embedded = [file.name for file in self.description.embedded(self.name) if file.role not in PARTS]
         ledger = Counter(header=self.size - chunks[-1].stop)
         for index, role in enumerate(codec.array_roles):
             ledger[role] += sum(chunk.arrays[index].size for chunk in chunks)
@@ -147,6 +153,9 @@ class EncodedSource(Source):
             "byte_ledger": {**ledger, "padding": self.size - ledger.total()},
             "embedded_files": embedded,
             "scan_shape_from": origin.scan_shape_from if origin else None,
+            "axes": origin.axes or None if origin else None,
+            "axes_from": origin.axes_from or None if origin else None,
+            "acquired": date if isinstance(date := self.description.metadata.get(DATE_KEY), str) else None,
             "complete": origin.complete if origin else None,
             "left_out": list(origin.left_out) if origin else [],
             "must_keep": list(origin.must_keep) if origin else [],
@@ -154,10 +163,14 @@ class EncodedSource(Source):
 
     def encodings(self, codec: str | None) -> list[Encoding]:
         """The stored values are carried over as they are, so the header's records of narrowing still hold."""
-        own, stored = self.encoding, self.encoding.stored_dtype.name
+        own, stored = self.encoding, self.encoding.stored_dtype
         if codec is None:
             return [own]
-        wanted = codec_for(codec, stored)
+        if own.codec.is_lossy:
+            raise UsageError(
+                f"{self.name} holds scaled codes, which only its own codec can. Leave out --codec."
+            )
+        wanted = codec_for(codec, stored, own.pixels)
         if wanted.choice != codec:
             raise UsageError(
                 f"{self.name} holds {stored}, and {codec} takes "

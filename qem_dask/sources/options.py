@@ -4,14 +4,16 @@ import math
 import operator
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from qem_dask.codecs.base import LONGEST_AXIS
+from qem_dask.codecs.lanes import TYPED_LANES
 from qem_dask.errors import MismatchError, SourceError, UsageError, damaged
 from qem_dask.format import calibration
 from qem_dask.format.calibration import Measured, Quantities
@@ -23,8 +25,13 @@ from qem_dask.support.text import listed, reason, shape_text
 PathLike = str | os.PathLike[str]
 ScanShapeLike = str | tuple[int, int] | list[int]
 PairLike = float | str | tuple[float, float] | list[float]
+AxesLike = str | Sequence[str]
 Raster = tuple[int, int]
 GUESSED = "guess"
+AS_STORED = "as stored"  # the order of the axes in every copy that records none
+MOST_PIXELS = 4500 * 4500
+# 8192x8192 positions: the list of chunks then fills most of the largest header.
+MOST_FRAMES = 2**26
 _MOST_SUGGESTIONS = 8
 _ABORTED_HINT = "If the run was aborted, convert --allow-incomplete keeps its whole scan rows."
 # One letter is a Windows drive. pathlib turns // into /, after which only a familiar scheme gives a URL away.
@@ -44,10 +51,12 @@ class Selection:
     allow_incomplete: bool = False
     mask: PathLike | ArrayLike | None = None  # more flagged pixels
     is_recorded: bool = False  # by a copy's header, not asked for by anyone
+    axes: str | None = None
 
     @property
     def chooses_frames(self) -> bool:
-        return any(choice is not None for choice in (self.scan_shape, self.dataset, self.channel, self.mask))
+        choices = (self.scan_shape, self.dataset, self.channel, self.mask, self.axes)
+        return any(choice is not None for choice in choices)
 
 
 def as_path(given: PathLike) -> Path:
@@ -69,6 +78,19 @@ def as_path(given: PathLike) -> Path:
     return path
 
 
+def parse_selection(
+    scan_shape: ScanShapeLike | None,
+    axes: AxesLike | None,
+    dataset: str | None,
+    channel: str | int | None,
+    allow_incomplete: bool = False,
+    mask: PathLike | ArrayLike | None = None,
+) -> Selection:
+    return Selection(
+        parse_scan_shape(scan_shape), dataset, channel, allow_incomplete, mask, axes=parse_axes(axes)
+    )
+
+
 def parse_scan_shape(given: ScanShapeLike | None) -> tuple[int, int] | None:
     if given is None:
         return None
@@ -80,6 +102,21 @@ def parse_scan_shape(given: ScanShapeLike | None) -> tuple[int, int] | None:
     if not (0 < rows <= LONGEST_AXIS and 0 < columns <= LONGEST_AXIS):
         raise UsageError(f"{given!r} is not a scan shape. Give rows and columns, such as 512x256.")
     return rows, columns
+
+
+def parse_axes(given: AxesLike | None) -> str | None:
+    if given is None:
+        return None
+    words = given if isinstance(given, str) else ",".join(map(str, np.ravel(given)))
+    roles = re.findall(r"[^\s,;()]+", words.lower())
+    roles = ["channel" if role == "frame" and "y" in roles else role for role in roles]
+    scan = sorted(role for role in roles if role != "channel")
+    if scan not in (["kx", "ky", "x", "y"], ["frame", "kx", "ky"]) or len(roles) > len(scan) + 1:
+        raise UsageError(
+            f"{given!r} is not an order of axes. Name them as they are stored, such as kx,ky,x,y: ky and kx "
+            "for the detector, y and x or else frame for the scan, and channel for a series."
+        )
+    return ",".join(roles)
 
 
 def parse_overrides(
@@ -131,27 +168,56 @@ def read_added_flags(given: object, detector: tuple[int, int]) -> Mask:
     return np.array(mask != 0)
 
 
-def recorded_selection(header: Header, name: object) -> Selection:
-    """The choices that the file was converted with."""
+def recorded_selection(header: Header, name: object, *, with_order: bool = False) -> Selection:
+    """The choices that the file was converted with. `with_order` adds the axes, even if nobody chose them."""
     chosen, encoding = header.origin.selection if header.origin else {}, header.encoding
     try:
         rows, columns = map(int, chosen.get("planned_scan_shape", encoding.shape[:2]))
         flags = unpack_mask(chosen["flags"], encoding.shape[2:]) if "flags" in chosen else None
-        dataset, channel = (
-            None if chosen.get(key) is None else str(chosen[key]) for key in ("dataset", "channel")
+        dataset, channel, axes = (
+            None if chosen.get(key) is None else str(chosen[key]) for key in ("dataset", "channel", "axes")
         )
+        taken = header.origin.axes if header.origin else ""
+        axes = (parse_axes(taken) if taken else AS_STORED) if with_order else parse_axes(axes)
         if min(rows, columns) < 1:
             raise ValueError
     except (TypeError, ValueError):
         raise damaged(name, "its record of the source's selection is malformed") from None
-    return Selection(
-        (rows, columns), dataset, channel, bool(chosen.get("allow_incomplete")), flags, is_recorded=True
-    )
+    incomplete = bool(chosen.get("allow_incomplete"))
+    return Selection((rows, columns), dataset, channel, incomplete, flags, is_recorded=True, axes=axes)
+
+
+def as_raster(value: object) -> Raster | None:
+    if not isinstance(value, list) or len(value) != 2:
+        return None
+    usable = all(type(size) in (int, float) and size >= 1 and size == int(size) for size in value)
+    return (int(value[0]), int(value[1])) if usable else None
+
+
+def check_type(name: object, dtype: np.dtype[Any]) -> None:
+    if dtype.name not in (*TYPED_LANES.dtypes, "bool"):
+        raise SourceError(
+            f"{name} holds {dtype} values, but a .qem holds integers and floats of up to 64 bits. "
+            "Convert the values first, and pass them from Python as an array."
+        )
+
+
+def check_frames(name: object, frames: int, detector: tuple[int, ...]) -> None:
+    """Before anything is allocated for them."""
+    if not 0 < detector[0] * detector[1] <= MOST_PIXELS or max(detector) > LONGEST_AXIS:
+        raise SourceError(
+            f"{name} has frames of {shape_text(detector)} pixels; the limit is 1 to {MOST_PIXELS:,} pixels. "
+            "If those axes are not the detector's, give the order with --axes."
+        )
+    if frames > MOST_FRAMES:
+        raise SourceError(
+            f"{name} has {frames:,} frames; the limit is {MOST_FRAMES:,}. Make it several scans."
+        )
 
 
 class Declared(NamedTuple):
     raster: Raster
-    origin: str  # as the header records it: user, array, attribute, companion or guess
+    origin: str  # as the header records it: user, array, attribute, header, companion, timestamps or guess
     where: str  # as a message says it
 
     @property
@@ -219,6 +285,13 @@ def settle_scan_shape(
     )
     error.found = found
     raise error
+
+
+def refuse_unusual(name: object, why: str, frames: int, near: Raster | None) -> NoReturn:
+    raise SourceError(
+        f"{name} is not one raster: {why}. "
+        f"To store the frames in the order recorded, {suggestion(frames, near)}"
+    )
 
 
 def suggestion(frames: int | None, near: Raster | None = None) -> str:

@@ -13,25 +13,29 @@ import numpy as np
 from qem_dask.backends.choice import get_backend
 from qem_dask.codecs import codec_for
 from qem_dask.codecs.base import Encoding
-from qem_dask.codecs.lanes import TYPED_LANES
 from qem_dask.codecs.standard import STANDARD
 from qem_dask.errors import EmbeddedMismatchError, SourceError
 from qem_dask.format.calibration import Quantities, calibration_sections
-from qem_dask.format.document import BLANK_DIGEST, LATEST_BODY_OFFSET, Description, body_offset_bound
-from qem_dask.format.embedded import LARGEST_FILE, EmbeddedFile, Role, embedding_entries
+from qem_dask.format.document import (
+    BLANK_DIGEST,
+    DATE_KEY,
+    LATEST_BODY_OFFSET,
+    REAL_PATH_KEY,
+    Description,
+    body_offset_bound,
+)
+from qem_dask.format.embedded import LARGEST_FILE, WHOLE_FILES, EmbeddedFile, Role, embedding_entries
 from qem_dask.format.header import Header, Origin, pack_mask
 from qem_dask.format.scientific import SCHEMA
-from qem_dask.sources.options import read_added_flags
+from qem_dask.sources.axes import Arrangement, Labels, calibration_of
+from qem_dask.sources.dataset_yaml import Notes
+from qem_dask.sources.options import AS_STORED, Raster, Selection, read_added_flags
 from qem_dask.sources.reader import frames_at
 from qem_dask.sources.source import Source, SourceFile, reading
 from qem_dask.support.fields import Json, naming_damage, serialise
 from qem_dask.support.memory import MIB, HostArray
-from qem_dask.support.text import shape_text
+from qem_dask.support.text import counted, shape_text
 
-# A block of 512 frames must stay below 4 GiB in the standard codec.
-MOST_PIXELS = 4_000_000
-# 8192x8192 positions: the list of chunks then fills most of the largest header.
-MOST_FRAMES = 2**26
 _MOST_FIELD_BYTES = 2 * MIB
 
 
@@ -83,6 +87,43 @@ class RawSource(Source):
     selection: Json = field(default_factory=dict)  # what verification needs to open it alike
     attachments: list[Attachment] = field(default_factory=list)
     leftovers: list[Leftover] = field(default_factory=list)
+    axes: str = ""
+    axes_from: str = ""
+    acquired: str | None = None
+    notes: Notes = field(default_factory=Notes)
+
+    def with_labels(self, arrangement: Arrangement, labels: Labels, selection: Selection) -> "RawSource":
+        channels, chosen = list(arrangement.channels), dict[str, Any]()
+        if channels:
+            chosen["channel"] = channels[arrangement.channel]
+        records = [processing_record("channel_selection", channels=channels, **chosen)] * (len(channels) > 1)
+        if selection.axes not in (None, AS_STORED):
+            chosen["axes"] = selection.axes
+        return replace(
+            self,
+            axes=str(arrangement),
+            axes_from=arrangement.origin,
+            recorded=self.recorded | calibration_of(arrangement, labels),
+            acquired=labels.acquired,
+            processing=[*self.processing, *records],
+            selection=self.selection | chosen,
+        )
+
+    def as_aborted(self, planned: Raster, gaps: Sequence[str]) -> "RawSource":
+        assert self.path
+        what = f"all but the first {counted(self.shape[0], 'row')} of an aborted {shape_text(planned)} scan"
+        record = processing_record(
+            "incomplete_scan_truncation",
+            planned_scan_shape=planned,
+            frames_kept=self.frames,
+            gaps=[gap.replace(f"{self.path.parent}{os.sep}", "") for gap in gaps],
+        )
+        return replace(
+            self,
+            processing=[*self.processing, record],
+            selection=self.selection | {"allow_incomplete": True, "planned_scan_shape": planned},
+            leftovers=[Leftover(what, [self.path]), *self.leftovers],
+        )
 
     def with_added_flags(self, mask: object) -> "RawSource":
         if mask is None:
@@ -106,6 +147,9 @@ class RawSource(Source):
             "storage": self.storage,
             "files": [self.relative_name(file.path) for file in self.files],
             "scan_shape_from": self.scan_shape_from,
+            "axes": self.axes or None,
+            "axes_from": self.axes_from or None,
+            "acquired": self.acquired,
             "left_out": [leftover.what for leftover in self.leftovers],
             "warnings": list(self.warnings),
         }
@@ -114,7 +158,9 @@ class RawSource(Source):
 
     def encodings(self, codec: str | None) -> list[Encoding]:
         choice = codec or STANDARD.choice
-        exact = Encoding(codec_for(choice, self.dtype.name), self.shape, self.dtype, self.dtype, self.valid)
+        exact = Encoding(
+            codec_for(choice, self.dtype, self.valid.size), self.shape, self.dtype, self.dtype, self.valid
+        )
         if self.dtype != np.uint32:
             return [exact]
         # A pixel that holds the marker throughout holds it in the first frame.
@@ -122,7 +168,10 @@ class RawSource(Source):
         if self._first_frame[~markers].max(initial=0) > 0xFFFF:
             return [exact]
         narrow: Json = {"stored_dtype": np.dtype(np.uint16), "marker_pixels": np.flatnonzero(markers)}
-        return [replace(exact, codec=codec_for(choice, "uint16"), **narrow), exact]
+        return [
+            replace(exact, codec=codec_for(choice, np.dtype(np.uint16), self.valid.size), **narrow),
+            exact,
+        ]
 
     def frame_bytes(self, encoding: Encoding) -> int:
         values = self._first_frame.view(f"u{self.dtype.itemsize // encoding.lanes_per_pixel}").astype(
@@ -141,34 +190,42 @@ class RawSource(Source):
     def scientific(self) -> Json:
         fields = _fitting_fields(self.fields)
         coverage = "exhaustive" if len(fields) == len(self.fields) else "reader-retained"
-        return calibration_sections(self.shape, self.recorded, {}) | {
-            "schema": SCHEMA,
-            "source_format": self.format,
-            "source_metadata": fields,
-            "source_metadata_coverage": coverage if self.path else "unknown",
-            "source_documents": [],
-            "processing": [
-                {"operation": "lossless_storage", "changes_measurements": False},
-                *self.processing,
-            ],
-        }
+        sample = {"sample": self.notes.sample} if self.notes.sample else {}
+        return (
+            calibration_sections(self.shape, self.recorded, self.notes.overrides)
+            | sample
+            | {
+                "schema": SCHEMA,
+                "source_format": self.format,
+                "source_metadata": fields,
+                "source_metadata_coverage": coverage if self.path else "unknown",
+                "source_documents": list(self.notes.documents),
+                "processing": [
+                    processing_record("lossless_storage"),
+                    *self.processing,
+                ],
+            }
+        )
 
     def describe(
         self, encoding: Encoding, overrides: Quantities, *, source_hashes: bool = False
     ) -> tuple[Description, int]:
         """Cut down until it fits: companions are left out first, and the largest first."""
-        scientific = self.scientific | calibration_sections(self.shape, self.recorded, overrides)
+        scientific = self.scientific | calibration_sections(
+            self.shape, self.recorded, {**self.notes.overrides, **overrides}
+        )
         embedded = dict(self._packed)
         while True:
             metadata, extended = embedding_entries([packed.file for packed in embedded.values()])
             if self.path:
                 whole = {
-                    each.file: packed.file
-                    for each, packed in embedded.items()
-                    if each.role in ("master", "companion")
+                    each.file: packed.file for each, packed in embedded.items() if each.role in WHOLE_FILES
                 }
                 files = [self._file_entry(file, whole.get(file), source_hashes) for file in self.files]
                 metadata |= {"source_path": str(self.path), "source_files": files}
+                if (real := os.path.realpath(self.path)) != str(self.path):
+                    metadata[REAL_PATH_KEY] = real
+            metadata |= {DATE_KEY: self.acquired} if self.acquired else {}
             origin = self._origin(
                 {each: packed.lacks for each, packed in embedded.items()}, scientific["source_metadata"]
             )
@@ -216,7 +273,15 @@ class RawSource(Source):
             keep.add(self.path)
         left_out = tuple(leftover.what for leftover in leftovers)
         must_keep = tuple(sorted(map(self.relative_name, keep)))
-        return Origin(self.selection, self.scan_shape_from, self.fingerprint, left_out, must_keep)
+        return Origin(
+            self.selection,
+            self.scan_shape_from,
+            self.fingerprint,
+            left_out,
+            must_keep,
+            self.axes,
+            self.axes_from,
+        )
 
     def _lacking_in(self, header: Header, name: object) -> Origin:
         """Judged against the source as it is now: a companion may have appeared since."""
@@ -242,22 +307,8 @@ class RawSource(Source):
         return self._origin(found, fields)
 
 
-def check_frames(name: str, frames: int, detector: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-    """What a source may be, checked before anything is allocated for it."""
-    if dtype.name not in TYPED_LANES.dtypes:
-        raise SourceError(
-            f"{name} holds {dtype} values, but a .qem holds integers and floats of up to 64 bits. "
-            "Convert the values first, and pass them from Python as an array."
-        )
-    if not 0 < detector[0] * detector[1] <= MOST_PIXELS:
-        raise SourceError(
-            f"{name} has frames of {shape_text(detector)} pixels; the limit is 1 to {MOST_PIXELS:,} pixels. "
-            "Check that the last two axes are the detector's."
-        )
-    if frames > MOST_FRAMES:
-        raise SourceError(
-            f"{name} has {frames:,} frames; the limit is {MOST_FRAMES:,}. Make it several scans."
-        )
+def processing_record(operation: str, **details: object) -> Json:
+    return {"operation": operation, "changes_measurements": False, **details}
 
 
 def _dropping_order(file: EmbeddedFile) -> tuple[bool, int]:

@@ -4,6 +4,7 @@ import uuid
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,10 +14,11 @@ from qem_dask.backends.backend import Backend
 from qem_dask.backends.frames import Frames
 from qem_dask.codecs.base import Codec, EncodedChunk
 from qem_dask.errors import SourceError
-from qem_dask.support.memory import Allocator, HostArray, Indices, split_range
+from qem_dask.support.memory import MIB, Allocator, HostArray, Indices, split_range
 from qem_dask.support.timeline import stage
 
 _UNIT_COUNTS = 512 * 192 * 192
+_BATCH_BYTES = 80 * MIB
 
 
 class Witness(NamedTuple):
@@ -27,6 +29,7 @@ class Witness(NamedTuple):
     dtype: np.dtype[Any]
     raster: tuple[int, int] | None  # the scan shape that it records
     read: Callable[[Indices], HostArray]  # frames x pixels, at raster positions
+    library: str = "h5py"
 
 
 class Reader(ABC):
@@ -37,6 +40,7 @@ class Reader(ABC):
     block_frames = 1  # reading any frame costs decoding so many
     name = ""  # what messages call it, if that is not its source's name
     is_local = False  # only this process can read it
+    is_scattered = False  # reading any frame costs reading much of the source
 
     @abstractmethod
     def read(self, positions: Indices | range, allocate: Allocator) -> Frames:
@@ -85,30 +89,53 @@ class Reader(ABC):
         """About how much memory `read` takes for this many frames."""
         return 2 * frames * self.pixels * self.dtype.itemsize
 
+    def gathered(
+        self, folder: Path | None, advance: Callable[[int], None], warn: Callable[[str], None]
+    ) -> AbstractContextManager[None]:
+        """Within it, scattered frames are quick to read in this process. `folder` is for scratch files."""
+        return nullcontext()
+
+    def batch_frames(self, most: int, block: int) -> int:
+        """Whole blocks, of few stored bytes, so that many threads can read at once in little memory."""
+        return (
+            most
+            if self.block_frames > 1
+            else min(most, max(_BATCH_BYTES // max(self.stored_bytes(block), 1), 1) * block)
+        )
+
     def check_unchanged(self) -> None:
         """Raise if what was read may have changed meanwhile."""
         return
 
 
-# An array may be huge, or hold open files, so it is never pickled: tasks of this process look it up.
-_local_readers: "weakref.WeakValueDictionary[str, LocalReader]" = weakref.WeakValueDictionary()
+_local: "weakref.WeakValueDictionary[str, Local]" = weakref.WeakValueDictionary()
 
 
-class LocalReader(Reader):
+class Local:
+    """It may be huge, or hold open files, so it is never pickled: tasks of this process look it up."""
+
     is_local = True
 
     def __reduce__(self) -> tuple[object, tuple[str]]:
         token = vars(self).setdefault("_token", uuid.uuid4().hex)
-        _local_readers[token] = self
-        return _local_reader, (token,)
+        _local[token] = self
+        return _look_up, (token,)
 
 
-def _local_reader(token: str) -> LocalReader:
-    if token not in _local_readers:
+def _look_up(token: str) -> Local:
+    if token not in _local:
         raise SourceError(
             "An array source can only be read in the process that holds it. Use a threaded scheduler."
         )
-    return _local_readers[token]
+    return _local[token]
+
+
+def serpentine_order(positions: Indices, columns: int | None) -> Indices:
+    """Reverse every other row of `columns` positions. With None, no row."""
+    if not columns:
+        return positions
+    row, column = np.divmod(positions, columns)
+    return np.where(row % 2, positions + columns - 1 - 2 * column, positions)
 
 
 def frames_at(reader: Reader, backend: Backend, positions: Indices) -> HostArray:

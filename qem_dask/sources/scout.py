@@ -1,8 +1,9 @@
-"""A second process that meets foreign files first, so that a library that crashes on one ends no folder run.
+"""A second process that meets foreign files first, so that a library that crashes on one ends no run.
 
 It is started once and kept. `multiprocessing` would import the user's script again, or fork our threads.
 """
 
+import atexit
 import os
 import pickle
 import subprocess
@@ -10,6 +11,7 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import wait
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -53,6 +55,7 @@ class _Scout:
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,  # or Ctrl-C would look like a crash
             )
+            atexit.register(_dismiss, self._process, os.getpid())
             if not self._ask(self._process, os.getpid, PATIENCE_SECONDS):
                 raise WorkerError(f"Cannot start {sys.executable} to try {file}. Convert that file by name.")
         if not (reply := self._ask(self._process, job, seconds)):
@@ -83,6 +86,12 @@ class _Scout:
                 process.kill()
                 process.wait()
         return reply
+
+
+def _dismiss(process: subprocess.Popen[bytes], parent: int) -> None:
+    if os.getpid() == parent:
+        with suppress(OSError), process:
+            process.kill()
 
 
 _scout = per_process(_Scout)

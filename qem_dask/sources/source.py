@@ -19,7 +19,7 @@ from qem_dask.format.document import Description
 from qem_dask.format.header import Header, Origin
 from qem_dask.sources.reader import Reader, Witness
 from qem_dask.support.fields import Json
-from qem_dask.support.memory import Mask, split_range
+from qem_dask.support.memory import HostArray, Mask, split_range
 from qem_dask.support.system import open_file
 from qem_dask.support.text import listed, reason, shape_text
 
@@ -43,8 +43,12 @@ class SourceFile(NamedTuple):
             status = path.stat()
         return cls(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
 
+    @property
+    def expectation(self) -> Expectation:
+        return str(self.path), self.size, self.modified_ns
+
     def check_unchanged(self) -> None:
-        if SourceFile.at(self.path)[:3] != self[:3]:
+        if self.at(self.path)[:3] != self[:3]:
             raise changed(self.path)
 
     def opened(self) -> AbstractContextManager[int]:
@@ -121,9 +125,14 @@ class Source(ABC):
         return sum(file.size for file in self.files) or self.frames * self.valid.size * self.dtype.itemsize
 
     @property
+    def dark_frame(self) -> HostArray | None:
+        """What products subtract from each frame."""
+        return None
+
+    @property
     def expectations(self) -> list[Expectation]:
         """What a worker on any host must find."""
-        return [(str(file.path), file.size, file.modified_ns) for file in self.files]
+        return [file.expectation for file in self.files]
 
     def relative_name(self, path: Path) -> str:
         if self.path and path.parts[:-1] == self.path.parts[:-1]:  # the usual case, and much cheaper
@@ -136,7 +145,7 @@ class Source(ABC):
 
     def was_touched(self) -> bool:
         """Then only comparing it again can tell whether it has changed."""
-        return any(SourceFile.at(file.path) != file for file in self.files)
+        return any(file.at(file.path) != file for file in self.files)
 
     def reopened(self) -> "Source":
         return self.opener() if self.opener else self

@@ -44,8 +44,12 @@ def integer(value: object, name: str, lowest: int = 0, highest: int = 2**63 - 1)
 
 
 def is_positive(value: Any) -> bool:
+    return is_finite(value) and value > 0
+
+
+def is_finite(value: Any) -> bool:
     try:
-        return type(value) in (int, float) and math.isfinite(value) and value > 0
+        return type(value) in (int, float) and math.isfinite(value)
     except OverflowError:
         return False
 
@@ -73,9 +77,18 @@ def parse_object(text: bytes | str, name: str) -> Json:
 
 
 def serialise(value: object) -> bytes:
-    text = json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False, ensure_ascii=False)
+    dumped = json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False, ensure_ascii=False)
     # A file name that is not UTF-8 holds lone surrogates, which strict parsers refuse.
-    return re.sub("[\ud800-\udfff]", lambda match: rf"\\x{ord(match[0]) % 256:02x}", text).encode()
+    return re.sub("[\ud800-\udfff]", lambda match: rf"\\x{ord(match[0]) % 256:02x}", dumped).encode()
+
+
+def plain_json(value: Any) -> Any:
+    """As strict JSON can hold it: a NaN becomes text."""
+    if isinstance(value, dict):
+        return {key: plain_json(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(plain_json, value))
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def read_only(value: Any) -> Any:
@@ -118,3 +131,21 @@ def _refuse_constant(name: str) -> NoReturn:
 def _finite_float(text: str) -> float:
     value = float(text)
     return value if math.isfinite(value) else _refuse_constant(text)
+
+
+def scalar(fields: Json, key: str) -> Any:
+    """A field's value, unwrapped if it was written as an array of one."""
+    value = fields.get(key)
+    while isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    return value
+
+
+def whole_number(fields: Json, key: str) -> int | None:
+    value = scalar(fields, key)
+    return int(value) if type(value) in (int, float) and value >= 0 and value == int(value) else None
+
+
+def text(fields: Json, key: str) -> str:
+    value = scalar(fields, key)
+    return value.strip() if isinstance(value, str) else ""

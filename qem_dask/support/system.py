@@ -5,7 +5,7 @@ import errno
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -200,3 +200,8 @@ def _rename_onto_claim(source: Path, target: Path) -> None:
     except OSError:
         (os.rmdir if source.is_dir() else os.unlink)(target)
         raise
+
+
+def bytes_in(paths: Iterable[Path]) -> int:
+    """Of files, and of all the files in folders."""
+    return sum(each.stat().st_size for path in paths for each in (path, *path.rglob("*")) if each.is_file())

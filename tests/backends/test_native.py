@@ -82,6 +82,7 @@ def sanitized(corpus):
 
 
 @pytest.mark.timeout(300 + RUNS // 100)
+@pytest.mark.slow
 def test_damaged_input_stays_in_bounds(sanitized, corpus):
     assert run(sanitized, corpus, 0, 1)[0] == 0
     refused, _ = run(sanitized, corpus, RUNS, os.environ.get("QEM_DASK_FUZZ_SEED", 1))

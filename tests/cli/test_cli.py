@@ -45,6 +45,7 @@ def test_convert_closes_with_a_summary():
     assert " -> " in lines[2]
     assert lines[3].endswith("s, standard codec, cpu backend")
     assert lines[4:] == [
+        "  not known: semi-angle, scan step, detector step",
         "  verified: all 30,720 counts equal the source's",
         "  complete: it holds all that the source does",
     ]

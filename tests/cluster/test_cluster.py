@@ -13,13 +13,17 @@ import numpy as np
 import pytest
 from acquisitions import names_in, poisson, shard_of, write_acquisition
 from clusters import CHUNKS, Processes, finish, make_sample, start_driver
+from detectors import write_merlin
 from distributed import Client, default_client, get_task_stream
 from faulty_driver import CHUNKS_BEFORE_FAULT
+from layouts import counts
 from qem_files import body_of, flip_bit
 
 import qem_dask
 from qem_dask import DamagedFileError, OutputError, QemWarning, SourceError, WorkerError
 from qem_dask.errors import GpuMemoryError, SourceUnreadableError
+
+pytestmark = pytest.mark.slow
 
 WINDOW = 12  # two results for each of two tasks on each of three workers
 both_modes = pytest.mark.parametrize("shared", [False, True], ids=["driver writes", "every host writes"])
@@ -345,3 +349,14 @@ def test_the_plain_graphs_survive_dask_repeating_a_task(cluster, sample, output)
     assert names_in(output.parent) == [output.name]
     verdict = qem_dask.verification_graph(output, sample.master).compute(scheduler=client)
     assert verdict.counts_compared == sample.data.size
+
+
+def test_other_formats_are_read_by_the_workers(cluster, tmp_path, log):
+    pytest.importorskip("rsciio")
+    data = counts(30, 40)
+    pytest.importorskip("zarr").save_array(str(tmp_path / "store.zarr"), data)
+    for source in (write_merlin(tmp_path / "scan.mib", data), tmp_path / "store.zarr"):
+        report = qem_dask.convert(source, client=cluster.client, backend="cpu", via_hdf5=True)
+        assert (report.verified, report.complete) == (True, True)
+        assert len(faults.events(log, "encode")) == 3
+        log.unlink()

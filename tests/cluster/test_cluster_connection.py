@@ -14,6 +14,8 @@ from qem_files import body_of
 import qem_dask
 from qem_dask import UsageError, WorkerError
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def master(tmp_path):

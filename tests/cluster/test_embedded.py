@@ -66,6 +66,7 @@ def test_it_takes_no_settings_that_are_meant_for_other_clusters(run, tmp_path):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")
 @pytest.mark.parametrize("with_client", [False, True])
+@pytest.mark.slow
 def test_a_forked_child_gets_its_own(run, with_client):
     done = run(f"""
         import multiprocessing

@@ -290,3 +290,16 @@ def test_an_export_keeps_what_lay_beside_the_frames_and_can_be_verified_against(
         file[DATA][3, 0, 0] += 1
     with pytest.raises(qem_dask.MismatchError, match="1 of 1,152 counts differ"):
         qem_dask.verify(copy, exported)
+
+
+def test_shards_that_differ_only_in_a_fill_value_or_a_mapping(tmp_path):
+    master = write_acquisition(tmp_path / "night", counts(2, 2), 2)
+    for number in (1, 2):
+        with h5py.File(shard_of(master, number), "a") as file:
+            file.create_dataset("tilt", (), "f8", fillvalue=number * 1.5)
+            layout, file["table"] = h5py.VirtualLayout((1,), "i8"), [10, 20, 30]
+            layout[:] = h5py.VirtualSource(".", "table", (3,))[number : number + 1]
+            file.create_virtual_dataset("row", layout)
+    back = qem_dask.restore(qem_dask.convert(master).output, tmp_path / "back").output
+    with h5py.File(shard_of(back, 2)) as file:
+        assert (file["tilt"][()], file["row"][0]) == (3, 30)

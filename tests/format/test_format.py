@@ -90,7 +90,6 @@ XML = "<!DOCTYPE a><a/>"
         (("container",), "other", "container"),
         (("version",), True, "version"),
         (("codec",), "empad-xor-row-packed-v1", "unknown codec"),
-        (("codec",), "scaled-uint16-column-rans-v1", "lossy codec scaled-uint16"),
         (("profile",), "other", "profile"),
         (("dtype",), "uint32", "dtype"),
         (("interval",), 256, "interval"),

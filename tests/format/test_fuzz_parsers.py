@@ -118,6 +118,7 @@ def test_a_cut_journal_gives_the_chunks_before_the_cut(unpublished):
         assert found == (whole._replace(chunks=whole.chunks[: lines - 1]) if lines else None)
 
 
+@pytest.mark.slow
 def test_any_journal_resumes_to_the_right_body(unpublished):
     master, body, files = unpublished
     (journal, content), (partial, written) = files.items()

@@ -234,6 +234,7 @@ h5py.Dataset.__getitem__ = sabotaged(h5py.Dataset.__getitem__, "decodes_data")
 """
 
 
+@pytest.mark.slow
 def test_a_library_that_crashes_or_hangs_costs_only_that_acquisition(night, out, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(SABOTAGE)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)

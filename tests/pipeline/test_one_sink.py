@@ -152,6 +152,7 @@ def test_an_export_that_does_not_read_back_is_not_published(first, output, monke
     assert names_in(output.parent) == []
 
 
+@pytest.mark.slow
 def test_the_commands(master, tmp_path):
     cli("convert", master, "--out", first := tmp_path / "first.qem")
     exported = cli("export", first, tmp_path / "b.qem", "--codec", "compact", "--verify", "--json")

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from acquisitions import poisson, write_acquisition
+from layouts import counts
 from qem_files import flip_bit
 
 import qem_dask
@@ -97,3 +98,29 @@ def test_folder_names_keep_the_nights_apart(tmp_path):
     assert not qem_dask.convert(given, tmp_path / "archive", keep_folder_names=True).failures
     for name, data in (("monday/late", MONDAY), ("tuesday", TUESDAY)):
         assert np.array_equal(qem_dask.open(tmp_path / "archive" / name / "scan.qem")[...], data)
+
+
+def test_a_link_that_leads_to_another_night_now(tmp_path):
+    for seed, night in enumerate(("monday", "tuesday")):
+        write_acquisition(tmp_path / night, counts(2, 2, seed=seed))
+        (latest := tmp_path / "latest").unlink(missing_ok=True)
+        latest.symlink_to(night)
+        batch = qem_dask.convert(latest, tmp_path / "archive", overwrite=True)
+    assert f"is the copy of {tmp_path / 'monday'}" in batch.failures[0].error
+
+
+def test_two_nights_with_equal_names_sizes_and_times(tmp_path):
+    for seed, night in enumerate(("monday", "tuesday")):
+        write_acquisition(tmp_path / night, counts(2, 2, seed=seed), chunks=None)
+        for path in (tmp_path / night).iterdir():
+            os.utime(path, (1, 1))
+        batch = qem_dask.convert(tmp_path / night, tmp_path / "archive")
+    assert f"is the copy of {tmp_path / 'monday'}" in batch.failures[0].error
+
+
+def test_a_zarr_group_whose_arrays_are_named_like_chunks(tmp_path):
+    group = pytest.importorskip("zarr").open_group(str(tmp_path / "mine.zarr"))
+    group["0"] = counts(2)
+    qem = qem_dask.convert(counts(2, 2), tmp_path / "a.qem").output
+    with pytest.raises(qem_dask.OutputError, match="neither a file nor a Zarr array"):
+        qem_dask.export(qem, tmp_path / "mine.zarr", overwrite=True)

@@ -63,6 +63,7 @@ def finishes(sample, output, **options):
         ("published", "existing", 0),
     ],
 )
+@pytest.mark.slow
 def test_a_driver_killed_at_any_step_leaves_no_file_or_a_whole_one(
     sample, output, step, status, resumed_chunks
 ):
@@ -82,6 +83,7 @@ def test_a_name_that_a_killed_driver_only_claimed_is_freed(sample, output):
 
 
 @pytest.mark.parametrize("as_folder", [False, True])
+@pytest.mark.slow
 def test_ctrl_c_says_how_to_resume(sample, output, as_folder):
     source, out = (sample.master.parent, output.parent) if as_folder else (sample.master, output)
     code, errors = finish(start_driver("mid-write", "interrupt", "convert", source, "--out", out))
@@ -115,6 +117,7 @@ def test_a_second_run_on_one_output_is_refused_and_harms_nothing(sample, output)
 
 
 @pytest.mark.parametrize("lock", [None, True], ids=["no locks", "locks within one host"])
+@pytest.mark.slow
 def test_where_locks_fail_the_later_run_takes_over(sample, output, monkeypatch, lock):
     first = start_driver("mid-write", "freeze", "convert", sample.master, "--out", output)
     try:
@@ -157,6 +160,7 @@ def test_a_changed_source_or_option_starts_afresh(output, tmp_path, change):
         (lambda partial, journal: flip_bit(journal, 5), "journal is missing or damaged"),
     ],
 )
+@pytest.mark.slow
 def test_harmed_work_is_redone_with_a_warning(sample, output, harm, warning):
     harm(interrupt(sample.master, output), output.with_name("scan.qem.qem_dask.journal"))
     with pytest.warns(QemWarning, match=f"{warning}.*Starting afresh"):
@@ -239,3 +243,17 @@ def test_nothing_under_the_first_releases_journal_name_is_in_the_way(sample, out
 def test_an_array_is_never_resumed(output):
     interrupt(poisson((6, 512, 4, 4)), output, 3)
     assert names_in(output.parent) == []
+
+
+@pytest.mark.parametrize("axes", ["y,x,ky,kx", "kx,ky,x,y"])
+def test_an_uncompressed_file_resumes_unless_its_notes_have_changed(output, tmp_path, axes, monkeypatch):
+    monkeypatch.setattr("qem_dask.sources.staging.TILE_BYTES", 2**14)
+    data, source = poisson((64, 64, 4, 4)), tmp_path / "scan.npy"
+    np.save(source, data if axes.startswith("y") else data.T.copy())
+    interrupt(source, output, 4, axes=axes)
+    report = qem_dask.convert(source, output, axes=axes, verify=True)
+    assert (report.resumed_frames, report.complete) == (2048, True)
+    output.unlink()
+    interrupt(source, output, 4, axes=axes)
+    (tmp_path / "dataset.yaml").write_text("{schema: quantem.dataset/2, microscope: {voltage_kV: 60}}")
+    assert qem_dask.convert(source, output, axes=axes).resumed_frames == 0

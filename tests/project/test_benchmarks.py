@@ -8,7 +8,10 @@ from pathlib import Path
 import pytest
 from acquisitions import poisson, write_acquisition
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks need Linux")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks need Linux"),
+]
 
 
 def benchmarks(*arguments):

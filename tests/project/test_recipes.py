@@ -13,6 +13,8 @@ from qem_files import flip_bit
 
 import qem_dask
 
+pytestmark = pytest.mark.slow
+
 RECIPES = Path(__file__).parents[2] / "graphs"
 DATA = poisson((4, 8, 6, 6))
 

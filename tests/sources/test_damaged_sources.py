@@ -10,7 +10,7 @@ import hdf5plugin
 import numpy as np
 import pytest
 from acquisitions import cli, shard_of, write_acquisition
-from layouts import BSLZ4, DATA, assert_converts, assert_refused, counts, flat, write_file
+from layouts import BSLZ4, DATA, assert_converts, assert_refused, counts, edit, flat, write_file
 
 import qem_dask
 from qem_dask.backends.choice import get_backend
@@ -79,6 +79,7 @@ def outcome(master):
 
 @pytest.mark.timeout(0 if FLIPS == "all" else 300)
 @pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.slow
 def test_a_flipped_bit_is_refused_or_changes_no_count(tmp_path, storage, capfd):
     master = write_acquisition(tmp_path, SCAN, **STORAGES[storage])
     shard, found = shard_of(master, 1), {}
@@ -166,3 +167,29 @@ def test_names_stay_on_one_line_and_can_be_typed_as_shown(tmp_path):
     message = assert_refused(path, r"/a\x1b[31m", r"/b\nverified and complete")
     assert message.isprintable()
     assert_converts(path, SCAN, dataset=r"/b\nverified and complete", keep=["scan.h5"], restores=False)
+
+
+@pytest.mark.slow
+def test_a_damaged_heap_of_text_does_not_hang_one_conversion(tmp_path, monkeypatch):
+    monkeypatch.setattr("qem_dask.sources.scout.PATIENCE_SECONDS", 5)
+    master = write_acquisition(tmp_path, SCAN)
+    edit(shard_of(master, 1), {"entry@NX_class": "NXentry", "entry/data@NX_class": "NXdata"})
+    flip_after(shard_of(master, 1), b"GCOL", 73, 0)
+    assert_refused(master, "scan_master.h5", "crash or hang")
+
+
+def test_a_side_array_of_many_chunks_that_were_never_written(tmp_path):
+    path = write_file(tmp_path / "scan.h5", {"data": SCAN})
+    with h5py.File(path, "a") as file:
+        file.create_dataset("side", (3_000_000,), "u1", chunks=(1,))[5] = 1
+    assert_converts(path, SCAN, keep=["scan.h5"], restores=False)
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="this system has no named pipes")
+def test_a_pipe_blocks_no_folder_run(tmp_path):
+    write_acquisition(tmp_path, SCAN)
+    for name in ("a.h5", "b_master.h5", "c.mib", "d.xml"):
+        os.mkfifo(tmp_path / name)
+    (tmp_path / "e.raw").write_bytes(b"raw")
+    batch = qem_dask.convert(tmp_path)
+    assert (len(batch.reports), [each.source.name for each in batch.failures]) == (1, ["b_master.h5"])

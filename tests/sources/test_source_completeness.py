@@ -167,7 +167,7 @@ def test_a_file_that_is_not_hdf5(tmp_path, content):
 @pytest.mark.parametrize(
     ("shape", "dtype", "phrase"),
     [
-        ((4, 100_000, 100_000), "u2", "4,000,000 pixels"),
+        ((4, 100_000, 100_000), "u2", "20,250,000 pixels"),
         ((2**40, 8, 8), "u2", "the limit is 67,108,864"),
         ((2**20, 2**20, 8, 8), "u2", "the limit is 67,108,864"),
         ((4, 0, 8), "u2", "0x8 pixels"),

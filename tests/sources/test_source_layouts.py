@@ -232,6 +232,7 @@ def test_a_source_that_this_process_has_open(tmp_path, mode):
         assert np.array_equal(file["scan"], SCAN)
 
 
+@pytest.mark.slow
 def test_a_thousand_shards_with_few_file_descriptors(tmp_path):
     resource = pytest.importorskip("resource")
     data = counts(25, 40, detector=(2, 4))

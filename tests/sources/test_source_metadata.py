@@ -66,8 +66,7 @@ def test_flyback_frames(tmp_path, allow_incomplete):
     write_stem_companion(master, 4, 4, **{"Camera Length": 0.1})
     assert_refused(master, "scan.h5 says 4x4", "flyback", "fit: 4x5, 5x4", allow_incomplete=allow_incomplete)
     report = assert_converts(master, shaped(4, 5, counts(20)), scan_shape="4x5")
-    assert "calibration is not used" in report.warnings[0]
-    assert "camera_length_mm" not in qem_dask.info(report.output)["calibration"]
+    assert (report.warnings, report.calibration["camera_length_mm"]) == ((), 100)
 
 
 @pytest.mark.parametrize(

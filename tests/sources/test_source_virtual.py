@@ -145,9 +145,9 @@ def test_frames_that_are_mapped_to_nothing(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "indices", [(np.s_[:, :3], np.s_[:, 3:]), (np.s_[:9], np.s_[8:])], ids=["tiles", "overlap"]
+    "indices", [(np.s_[:, :4], np.s_[:, 3:]), (np.s_[:9], np.s_[8:])], ids=["tiles", "frames"]
 )
-def test_mappings_that_cannot_be_checked(tmp_path, indices):
+def test_mappings_that_overlap(tmp_path, indices):
     parts = [(index, part(tmp_path, f"{n}.h5", FRAMES[index])) for n, index in enumerate(indices)]
     assert_refused(joined(tmp_path, parts), "virtual data set /scan", "ordinary data set")
 

@@ -2,10 +2,21 @@
 
 from dataclasses import replace
 
+import h5py
 import numpy as np
 import pytest
 from acquisitions import names_in, write_acquisition
-from layouts import REGULAR, counts, flat, write_file, write_nxem_companion, write_nxmx, write_stem_companion
+from layouts import (
+    REGULAR,
+    assert_converts,
+    counts,
+    flat,
+    write_file,
+    write_nxem_companion,
+    write_nxmx,
+    write_stem_companion,
+    write_virtual,
+)
 
 import qem_dask
 from qem_dask import MismatchError
@@ -112,3 +123,11 @@ def test_a_wrong_plan_is_not_verified(tmp_path, monkeypatch, write, fault, via_h
     with pytest.raises(MismatchError):
         qem_dask.convert(path, verify=True, via_hdf5=via_hdf5, **options)
     assert names_in(tmp_path) == before
+
+
+def test_a_virtual_data_set_that_was_made_on_windows(tmp_path):
+    data = counts(4)
+    write_file(tmp_path / "part.h5", {"data": data})
+    source = h5py.VirtualSource(r"D:\data\part.h5", "data", data.shape)
+    path = write_virtual(tmp_path / "scan.h5", "data", data.shape, [(slice(None), source)])
+    assert_converts(path, data.reshape(2, 2, 6, 8))

@@ -1,9 +1,8 @@
 """Dectris acquisitions, and any other HDF5 file that holds frames."""
 
 from qem_dask.sources import Family
-from qem_dask.sources.hdf5.acquisition import open_acquisition
 from qem_dask.sources.hdf5.layouts import stem_of
-from qem_dask.sources.hdf5.scouting import find_scans, rehearse
+from qem_dask.sources.hdf5.scouting import find_scans, open_guarded, rehearse
 
 # It comes last and claims everything, since it has the words for a file that is missing or unknown.
-FAMILY = Family(100, lambda path: True, open_acquisition, find_scans, stem_of, rehearse)
+FAMILY = Family(100, lambda path: True, open_guarded, find_scans, stem_of, rehearse)

@@ -1,6 +1,6 @@
 """Opening an HDF5 acquisition: from the file that a user names to a `Source`."""
 
-import os
+import math
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from qem_dask.errors import SourceError
+from qem_dask.sources.arrays import ArrayReader, array_witness
 from qem_dask.sources.hdf5.discovery import Gap, Recording, discover
 from qem_dask.sources.hdf5.instrument import (
     Companion,
@@ -24,23 +25,27 @@ from qem_dask.sources.hdf5.leftovers import find_leftovers, own_attachments, sha
 from qem_dask.sources.hdf5.opening import open_hdf5
 from qem_dask.sources.hdf5.reader import ALLOW_INCOMPLETE_HINT, ShardReader, never_written
 from qem_dask.sources.hdf5.shards import Shard
-from qem_dask.sources.hdf5.witness import witness_of
+from qem_dask.sources.hdf5.witness import opened_by_hdf5, witness_of
 from qem_dask.sources.options import (
     Declared,
     Raster,
     Selection,
+    as_raster,
     guess_warnings,
+    refuse_unusual,
     settle_scan_shape,
-    suggestion,
 )
-from qem_dask.sources.raw import Attachment, Leftover, RawSource
+from qem_dask.sources.raw import Attachment, RawSource, processing_record
+from qem_dask.sources.reader import Reader
 from qem_dask.sources.source import SourceFile
 from qem_dask.support.fields import Json
+from qem_dask.support.memory import Mask
 from qem_dask.support.text import counted, harmless, shape_text
 
 # Planning indexes this many of the last frames, where an aborted run lacks some. Tasks do the rest.
 _FRAMES_INDEXED_EARLY = 20_000
 _MOST_PROBLEMS_SHOWN = 40
+_FLYBACK_COLUMNS = 2  # or an eighth of a row
 EXPORT_MARK = "exported_by_qem_dask"  # an attribute of the root
 
 
@@ -57,12 +62,12 @@ def open_acquisition(path: Path, selection: Selection) -> RawSource:
         selection, dataset=spelled.get(f"/{str(selection.dataset).strip('/')}", selection.dataset)
     )
     layout = find_layout(path, inventory, selection.dataset)
-    recording = discover(master, inventory, layout, selection.channel)
-    reader = ShardReader(recording.shards)
-    frames = _frames_present(path, recording, reader, selection.allow_incomplete)
+    recording = discover(master, inventory, layout, selection)
+    indexer = ShardReader(recording.shards)
+    frames = _frames_present(path, recording, indexer, selection.allow_incomplete)
+    arrangement = recording.arrangement
 
-    first_shard = recording.shards[0].array
-    beside = companion_paths(path, inventory, first_shard.file.path) if layout.is_dectris else []
+    beside = companion_paths(path, inventory, recording.arrays[0].file.path) if layout.is_dectris else []
     companion_files = [SourceFile.at(other) for other in beside if other not in recording.files]
     companions = [read_companion(file.path) for file in companion_files]
     companion = next(iter(companions), None)
@@ -70,43 +75,56 @@ def open_acquisition(path: Path, selection: Selection) -> RawSource:
     declared, raster = _scan_shape(path, inventory, recording, companion, recorded, frames, selection)
 
     kept = _first_frames(recording.shards, raster[0] * raster[1])
-    serpentine = companion is not None and companion.reverses_rows_of(declared.raster)
+    serpentine = raster[1] if companion and companion.reverses_rows_of(declared.raster) else None
+    reader: Reader = ShardReader(kept, serpentine, indexer.token)
+    arrays = [shard.array for shard in kept]
+    # The witness finds the frames for itself, unless they were chosen among several arrays.
+    chosen = (
+        selection
+        if layout.is_dectris or len(inventory.arrays) < 2
+        else replace(selection, dataset=layout.datasets[0])
+    )
+    witness = partial(witness_of, path, chosen, raster[1])
+    if recording.assembly:
+        reader = ArrayReader(recording.assembly.array, serpentine)
+        arrays = [array._replace(kernels_decode=False) for array in recording.arrays]
+        opened = partial(opened_by_hdf5, path, layout.datasets[0])
+        witness = partial(array_witness, opened, arrangement, "h5py", serpentine)
     from_shards = shard_fields(path, recording)
-    channel = recording.channels[recording.channel] if recording.channels else None
-    valid, mask_warning = np.ones(first_shard.detector, bool), None
-    if layout.is_dectris:
-        valid, mask_warning = read_mask(path, channel, first_shard.detector)
+    valid, mask_warnings = _usable_pixels(path, layout, recording)
     source_format = _format_of(layout, inventory.fields)
     source = RawSource(
         path,
-        ShardReader(kept, raster[1] if serpentine else None, reader.token),
-        (*raster, *first_shard.detector),
+        reader,
+        (*raster, *arrangement.detector),
         valid,
         scan_shape_from=declared.origin,
         own_raster=recorded.raster if recorded else None,
         format=source_format,
-        storage="; ".join(sorted({shard.array.storage_text for shard in kept})),
+        storage="; ".join(sorted({array.storage_text for array in arrays})),
         files=[*recording.files.values(), *companion_files],
         # A header short of room keeps the first fields; the master's survive in the master.
         fields={"sourceFormat": source_format}
         | {key: value for held in from_shards.values() for key, value in held.items()}
         | inventory.fields,
         is_export=is_export,
-        summon_witness=partial(witness_of, path, selection, raster[1]),
+        summon_witness=witness,
         recorded=master_calibration(inventory.fields),
-        processing=[_record("serpentine_to_raster", reversed_rows="odd")] if serpentine else [],
-        selection={"dataset": selection.dataset, "channel": channel},
+        processing=[processing_record("serpentine_to_raster", reversed_rows="odd")] if serpentine else [],
+        selection={"dataset": selection.dataset, "channel": None},
         attachments=[
             *own_attachments(master, recording),
             *(Attachment("companion", f) for f in companion_files),
         ],
         leftovers=list(find_leftovers(path, recording, kept, companions)),
-        warnings=[*guess_warnings(str(path), declared), *filter(None, [mask_warning])],
-    )
-    if len(recording.channels) > 1:
-        source.processing.append(_record("channel_selection", channel=channel, channels=recording.channels))
+        warnings=[*guess_warnings(str(path), declared), *mask_warnings],
+    ).with_labels(arrangement, recording.labels, selection)
+    if layout.is_dectris and not (recording.raster or recording.assembly):
+        source = replace(source, axes="", axes_from="")  # nothing was open to doubt
     if recording.gaps or raster != declared.raster or frames > source.frames:
-        source = _as_aborted(source, path, declared.raster, recording)
+        source = source.as_aborted(
+            declared.raster, [gap.problem for gap in recording.gaps[:_MOST_PROBLEMS_SHOWN]]
+        )
     elif (planned := planned_frames(inventory.fields)) and planned > frames:
         source.warnings.append(
             f"{path} planned {planned:,} frames, and holds the {frames:,} that its scan needs."
@@ -164,10 +182,10 @@ def _recorded_shape(
     )
     choices = (
         (recording.raster, "array", "the array's shape"),
-        *((_as_raster(value), "attribute", "its scan_shape attribute") for value in attributes),
+        *((as_raster(value), "attribute", "its scan_shape attribute") for value in attributes),
         *((companion.raster, "companion", companion.path.name) for companion in companions),
     )
-    return next((Declared(raster, *origin) for raster, *origin in choices if raster), None)
+    return next((Declared(raster, *origin) for raster, *origin in choices if raster), recording.labels.scan)
 
 
 def _scan_shape(
@@ -180,10 +198,11 @@ def _scan_shape(
     selection: Selection,
 ) -> tuple[Declared, Raster]:
     if companion and companion.unusual_scan and not selection.scan_shape:
-        raise SourceError(
-            f"{path} is not one raster: {companion.path.name} says that {companion.unusual_scan}. "
-            f"To store the frames in the order recorded, {suggestion(frames, companion.raster)}"
+        refuse_unusual(
+            path, f"{companion.path.name} says that {companion.unusual_scan}", frames, companion.raster
         )
+    if recording.labels.unusual_scan and not selection.scan_shape:
+        refuse_unusual(path, recording.labels.unusual_scan, frames, recorded and recorded.raster)
     declared = Declared(selection.scan_shape, "user", "--scan-shape") if selection.scan_shape else recorded
     planned = planned_frames(inventory.fields)
     return settle_scan_shape(
@@ -196,11 +215,15 @@ def _scan_shape(
     )
 
 
-def _as_raster(value: object) -> Raster | None:
-    if not isinstance(value, list) or len(value) != 2:
-        return None
-    usable = all(type(size) in (int, float) and size >= 1 and size == int(size) for size in value)
-    return (int(value[0]), int(value[1])) if usable else None
+def _usable_pixels(path: Path, layout: Layout, recording: Recording) -> tuple[Mask, list[str]]:
+    arrangement, warning = recording.arrangement, None
+    valid = recording.assembly.covered if recording.assembly else np.ones(arrangement.detector, bool)
+    if layout.is_dectris:
+        channel = arrangement.channels[arrangement.channel] if arrangement.channels else None
+        as_stored = np.transpose if arrangement.axes[-1] < arrangement.axes[-2] else np.asarray
+        unflagged, warning = read_mask(path, channel, as_stored(valid).shape)
+        valid = valid & as_stored(unflagged)
+    return valid, [warning] if warning else []
 
 
 def _first_frames(shards: list[Shard], frames: int) -> list[Shard]:
@@ -217,24 +240,11 @@ def _format_of(layout: Layout, fields: Json) -> str:
     return "dectris-arina-hdf5" if is_arina(fields) else "nexus-nxmx-hdf5"
 
 
-def _record(operation: str, **details: object) -> Json:
-    return {"operation": operation, "changes_measurements": False, **details}
-
-
-def _as_aborted(source: RawSource, path: Path, planned: Raster, recording: Recording) -> RawSource:
-    what = f"all but the first {counted(source.shape[0], 'row')} of an aborted {shape_text(planned)} scan"
-    problems = [
-        gap.problem.replace(f"{path.parent}{os.sep}", "") for gap in recording.gaps[:_MOST_PROBLEMS_SHOWN]
-    ]
-    record = _record(
-        "incomplete_scan_truncation", planned_scan_shape=planned, frames_kept=source.frames, gaps=problems
-    )
-    return replace(
-        source,
-        processing=[*source.processing, record],
-        selection=source.selection | {"allow_incomplete": True, "planned_scan_shape": planned},
-        leftovers=[Leftover(what, [path]), *source.leftovers],
-    )
+def _describes(raster: Raster, declared: Declared) -> bool:
+    """A user may give the same frames another shape, or add the columns of a flyback."""
+    (rows, columns), is_chosen = declared.raster, declared.origin == "user"
+    has_flyback = rows == raster[0] and 0 < columns - raster[1] <= max(_FLYBACK_COLUMNS, raster[1] // 8)
+    return raster == declared.raster or has_flyback or (is_chosen and math.prod(raster) == declared.frames)
 
 
 def _with_companion(source: RawSource, companion: Companion, declared: Declared) -> RawSource:
@@ -249,11 +259,7 @@ def _with_companion(source: RawSource, companion: Companion, declared: Declared)
         problem = f"{companion.path} says that {companion.unusual_scan}."
     elif not problem and raster is None:
         problem = f"{companion.path} gives no scan size."
-    elif (
-        raster
-        and raster != declared.raster
-        and (declared.origin != "user" or raster[0] * raster[1] != declared.frames)
-    ):
+    elif raster and not _describes(raster, declared):
         problem = (
             f"{companion.path} describes a {shape_text(raster)} scan, not {shape_text(declared.raster)}."
         )

@@ -9,9 +9,11 @@ import h5py
 import numpy as np
 
 from qem_dask.sources.hdf5.filters import BadChunkError, filters_of, unfiltered
-from qem_dask.support.memory import HostArray, Indices
+from qem_dask.sources.stored import Box
+from qem_dask.support.memory import HostArray, Indices, split_range
 
 Origin = tuple[int, ...]
+_CHUNKS_AT_ONCE, _ABSENT_CHUNK_BYTES = 4096, 1024
 
 
 class UnreadableChunkError(BadChunkError):
@@ -21,7 +23,7 @@ class UnreadableChunkError(BadChunkError):
 
 
 class CheckedDataset:
-    """Takes integers and slices without a step. A chunk that was never written is an error too."""
+    """A chunk that was never written is an error too."""
 
     def __init__(self, dataset: h5py.Dataset) -> None:
         self._dataset, self._type, self._limits = dataset, dataset.id.get_type(), dataset.maxshape
@@ -36,19 +38,17 @@ class CheckedDataset:
         if not self.chunks and dataset.id.get_storage_size() not in (0, self.chunk_bytes):
             raise BadChunkError(f"the storage of {dataset.name} does not fit its shape")
 
-    def __getitem__(self, key: tuple[int | slice, ...]) -> HostArray:
+    def read(self, box: Box, into: HostArray) -> None:
         if not self.chunks:
-            return np.asarray(self._dataset[key])
-        key = (*key, *[slice(None)] * (len(self.shape) - len(key)))
-        box = [
-            range(size)[item] if isinstance(item, slice) else range(item, item + 1)
-            for item, size in zip(key, self.shape, strict=True)
-        ]
-        values = np.empty(tuple(map(len, box)), self.dtype)
-        for parts in itertools.product(*map(_cut, box, self.chunks)):
+            into[...] = self._dataset[box]
+            return
+        wanted = (range(part.start, part.stop) for part in box)
+        for parts in itertools.product(*map(_cut, wanted, self.chunks)):
             origin, inside, places = zip(*parts, strict=True)
-            values[places] = self._chunk(origin)[inside]
-        return values[tuple(slice(None) if isinstance(item, slice) else 0 for item in key)]
+            into[places] = self._chunk(origin)[inside]
+
+    def write(self, box: Box, values: HostArray) -> None:
+        self._dataset[box] = np.ascontiguousarray(values, self.dtype)
 
     def check_listed_sizes(self, sizes: Sequence[int] | Indices) -> None:
         """Without filters HDF5 ignores them, and would take compressed bytes for values."""
@@ -107,9 +107,25 @@ def read_whole(dataset: h5py.Dataset, key: Any = ()) -> Any:
         checked.check_listed_sizes([chunk.size for chunk in chunks])
         for chunk in chunks:
             checked.check_chunk(chunk.chunk_offset)
-    return dataset[key]
+    # HDF5 takes some kB for each chunk of one read.
+    step = (
+        dataset.chunks[0] * max(_CHUNKS_AT_ONCE // _chunk_count(dataset, 1), 1)
+        if dataset.chunks and dataset.size
+        else 0
+    )
+    if not step or len(rows := range(len(dataset))[key or slice(None)]) <= step:
+        return dataset[key]
+    return np.concatenate([dataset[part.start : part.stop] for part in split_range(rows, step)])
+
+
+def _chunk_count(dataset: h5py.Dataset, first_axis: int = 0) -> int:
+    return math.prod(
+        -(-size // n) for size, n in zip(dataset.shape[first_axis:], dataset.chunks[first_axis:], strict=True)
+    )
 
 
 def bytes_to_read(dataset: h5py.Dataset) -> int:
-    """A few values may lie in a huge chunk."""
-    return int(max(math.prod(dataset.shape or ()), math.prod(dataset.chunks or ())) * dataset.dtype.itemsize)
+    """A few values may lie in a huge chunk. Chunks that were never written cost no file size, but time."""
+    values = max(math.prod(dataset.shape or ()), math.prod(dataset.chunks or ()))
+    absent = _chunk_count(dataset) - dataset.id.get_num_chunks() if dataset.chunks else 0
+    return int(values * dataset.dtype.itemsize + absent * _ABSENT_CHUNK_BYTES)

@@ -20,10 +20,10 @@ import numpy as np
 
 from qem_dask import _native
 from qem_dask.errors import SourceError
-from qem_dask.sources.arrays import read_slots
 from qem_dask.sources.hdf5.checked import CheckedDataset, UnreadableChunkError
 from qem_dask.sources.hdf5.opening import HDF5_ERRORS, open_hdf5
 from qem_dask.sources.hdf5.shards import FrameArray, lists_chunks_truly
+from qem_dask.sources.stored import read_slots
 from qem_dask.support.memory import Indices, Mask, runs_in
 from qem_dask.support.system import read_into
 
@@ -241,7 +241,7 @@ def _drop_trailing_fill(array: FrameArray, dataset: h5py.Dataset, written: Mask)
         slots = np.arange(max(stop - count, 0), stop)
         frames = np.empty((slots.size, pixels), array.dtype)
         try:
-            read_slots(checked.__getitem__, array.shape, slots, frames)
+            read_slots(checked, slots, frames)
         except UnreadableChunkError:
             return  # reading those frames will say so
         real = slots[(frames.view(fill.dtype) != fill).any(axis=1)]

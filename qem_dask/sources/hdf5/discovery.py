@@ -1,7 +1,9 @@
 """Joining a file's data sets into one run of frames, and finding all that is wrong with it."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,10 +11,12 @@ import h5py
 import numpy as np
 
 from qem_dask.errors import SourceError
+from qem_dask.sources.axes import PLAIN_ORDERS, Arrangement, Labels, arrange
 from qem_dask.sources.hdf5 import virtual
+from qem_dask.sources.hdf5.assembly import Assembly, plain_assembly, virtual_assembly
 from qem_dask.sources.hdf5.checked import read_whole
-from qem_dask.sources.hdf5.inventory import Inventory, take_inventory, whole_number
-from qem_dask.sources.hdf5.layouts import DATA, Layout, candidates_text, channel_names, choose_channel
+from qem_dask.sources.hdf5.inventory import Inventory, take_inventory
+from qem_dask.sources.hdf5.layouts import DATA, Layout, candidates_text, dectris_labels, labels_in
 from qem_dask.sources.hdf5.opening import (
     Location,
     MissingFileError,
@@ -22,13 +26,15 @@ from qem_dask.sources.hdf5.opening import (
     open_object,
 )
 from qem_dask.sources.hdf5.shards import FrameArray, Shard, describe_array
-from qem_dask.sources.raw import check_frames
+from qem_dask.sources.options import AS_STORED, Selection, check_frames, check_type
 from qem_dask.sources.source import SourceFile
-from qem_dask.support.fields import Json
+from qem_dask.sources.stored import counts_type
+from qem_dask.support.fields import Json, whole_number
 from qem_dask.support.memory import Indices, runs_in
 from qem_dask.support.text import ranges_text, shape_text
 
 IMAGE_IDS = "entry/data/image_id"
+_RUNS_OF_FRAMES = [tuple(order.split(",")) for order in (*PLAIN_ORDERS, "frame,channel,ky,kx")]
 _DEEPEST_NESTING = 8  # of virtual data sets
 
 
@@ -97,12 +103,18 @@ class Recording:
     inventories: dict[Path, Inventory] = field(default_factory=dict)
     resolved: set[Location] = field(default_factory=set)  # the virtual data sets on the way
     raster: tuple[int, int] | None = None  # the first two axes of a 4D array
-    channels: list[str] = field(default_factory=list)
-    channel: int = 0
+    arrangement: Arrangement = field(init=False)  # of the first data set
+    labels: Labels = field(default_factory=Labels)
+    assembly: Assembly | None = None  # in place of shards
     first_attributes: Json = field(default_factory=dict)
 
+    @property
+    def arrays(self) -> list[FrameArray]:
+        """Those that frames are taken from."""
+        return self.assembly.parts if self.assembly else [shard.array for shard in self.shards]
+
     def has_frames_in(self, path: Path) -> bool:
-        return any(shard.array.file.path == path for shard in self.shards)
+        return any(array.file.path == path for array in self.arrays)
 
 
 class _Found(NamedTuple):
@@ -112,26 +124,25 @@ class _Found(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[np.generic]
     array: FrameArray | None
-    mappings: list[virtual.Mapping]
+    mappings: list[virtual.Mapping] | None  # None unless they take whole frames
 
 
-def discover(
-    master: SourceFile, inventory: Inventory, layout: Layout, channel: str | int | None
-) -> Recording:
-    walker = _Walker(master, inventory, layout, channel)
+def discover(master: SourceFile, inventory: Inventory, layout: Layout, selection: Selection) -> Recording:
+    if layout.is_dectris and selection.axes == AS_STORED:
+        selection = replace(selection, axes=None)
+    walker = _Walker(master, inventory, layout, selection)
     for name in layout.datasets:
         walker.join(name)
     if layout.is_dectris and layout.datasets == [DATA] and IMAGE_IDS in inventory.fields:
         walker.recording.gaps += image_id_gaps(master.path, walker.recording.frames)
-    if channel is not None and walker.recording.shards and not walker.recording.channels:
-        raise SourceError(f"{master.path} has no channels. Leave out --channel.")
     return walker.recording
 
 
 class _Walker:
-    def __init__(self, master: SourceFile, inventory: Inventory, layout: Layout, channel: str | int | None):
+    def __init__(self, master: SourceFile, inventory: Inventory, layout: Layout, selection: Selection):
         self.recording = Recording(files={master.path: master}, inventories={master.path: inventory})
-        self._master, self._inventory, self._layout, self._channel = (master.path, inventory, layout, channel)
+        self._master, self._inventory, self._layout = master.path, inventory, layout
+        self._selection = selection
         self._first: _Found | None = None
         self._numbering = Numbering()
         self._joined: dict[Location, str] = {}
@@ -152,10 +163,13 @@ class _Walker:
         if not self._matches_first(found):
             self._numbering.restart()
             return
-        slots = self._wanted_slots(found)
-        check_frames(str(found.location.path), recording.frames + len(slots), found.shape[-2:], found.dtype)
         if found is self._first:
-            recording.first_attributes = self._attributes(found)
+            self._arrange(found)
+        if recording.arrangement.roles not in _RUNS_OF_FRAMES or found.mappings is None:
+            self._assemble(found)
+            return
+        slots = self._wanted_slots(found)
+        check_frames(found.location.path, recording.frames + len(slots), found.shape[-2:])
         if found.array is None:
             frames = np.arange(len(slots)) + recording.frames
             self._add_virtual(found, frames, np.arange(slots.start, slots.stop, slots.step))
@@ -195,20 +209,19 @@ class _Walker:
 
     def _describe(self, file: SourceFile, location: Location, opened: h5py.File) -> _Found:
         handle = h5py.h5o.open(opened.id, f"/{location.name}".encode())
-        if not isinstance(handle, h5py.h5d.DatasetID) or handle.rank not in (3, 4):
+        if not isinstance(handle, h5py.h5d.DatasetID) or handle.rank < 3:
             raise SourceError(
                 f"{file.path}: /{location.name} is not a 3D or 4D array. Choose another with --dataset."
             )
         dataset = h5py.Dataset(handle, readonly=True)
-        shape, dtype = dataset.shape, dataset.dtype.newbyteorder("=")
-        check_frames(str(file.path), shape[0] * (1 if len(shape) == 3 else shape[1]), shape[-2:], dtype)
+        check_type(file.path, dataset.dtype)
+        shape, dtype = dataset.shape, counts_type(dataset.dtype)
         if not dataset.is_virtual:
             return _Found(location, shape, dtype, describe_array(file, opened, dataset), [])
         virtual.check_proportion(dataset)
-        try:
+        with suppress(virtual.UnsupportedMappingError):
             return _Found(location, shape, dtype, None, list(virtual.mappings_of(dataset)))
-        except virtual.UnsupportedMappingError:
-            raise virtual.unsupported(*location) from None
+        return _Found(location, shape, dtype, None, None)
 
     def _matches_first(self, found: _Found, *, frames_only: bool = False) -> bool:
         first = self._first = self._first or found
@@ -221,29 +234,58 @@ class _Walker:
         )
         return False
 
+    def _arrange(self, found: _Found) -> None:
+        recording, (path, name), subject = self.recording, found.location, str(self._master)
+        if self._layout.is_dectris:
+            recording.labels = dectris_labels(self._inventory, found.shape, self._selection)
+        else:
+            recording.labels = labels_in(path, recording.inventories[path], name, found.shape)
+            subject += f": /{self._layout.datasets[0]}"
+        recording.arrangement = arrange(subject, found.shape, recording.labels, self._selection)
+        recording.first_attributes = self._attributes(found)
+
+    def _assemble(self, found: _Found) -> None:
+        recording, arrangement = self.recording, self.recording.arrangement
+        if len(self._layout.datasets) > 1:
+            if found.mappings is None:
+                raise virtual.unsupported(*found.location)
+            raise SourceError(
+                f"{self._master} has shards, which hold whole frames in order. Leave out --axes."
+            )
+        check_frames(found.location.path, arrangement.frames, arrangement.detector)
+        if found.array:
+            recording.assembly = plain_assembly(found.array, arrangement)
+        else:
+            recording.resolved.add(found.location)
+            recording.assembly = virtual_assembly(
+                found.location, arrangement, lambda path, name: self._find(path, name).array
+            )
+        recording.faults += recording.assembly.faults
+        recording.frames = arrangement.frames
+        recording.raster = arrangement.declared and arrangement.declared.raster
+
     def _wanted_slots(self, found: _Found) -> range:
         recording, leading = self.recording, found.shape[:-2]
-        if len(leading) == 1:
-            return range(leading[0])
-        if not self._layout.is_dectris:
-            recording.raster = (leading[0], leading[1])
-            return range(leading[0] * leading[1])
-        recording.channels = channel_names(self._inventory, leading[1])
-        recording.channel = choose_channel(self._master, recording.channels, self._channel)
-        return range(recording.channel, leading[0] * leading[1], leading[1])
+        if recording.arrangement.channels:
+            return range(recording.arrangement.channel, math.prod(leading), leading[1])
+        if len(leading) == 2:
+            recording.raster = (leading[0] + (recording.raster or (0,))[0], leading[1])
+        return range(math.prod(leading))
 
     def _attributes(self, found: _Found) -> Json:
         fields, prefix = self.recording.inventories[found.location.path].fields, f"{found.location.name}@"
         return {key.removeprefix(prefix): fields[key] for key in fields if key.startswith(prefix)}
 
     def _check_numbers(self, shard: _Found, first: int) -> None:
-        if self._layout.is_dectris:
+        if self._layout.is_dectris and not self.recording.raster:
             self.recording.gaps += self._numbering.gaps(
                 shard.location.path, self._attributes(shard), first, shard.shape[0]
             )
 
     def _add_virtual(self, found: _Found, frames: Indices, slots: Indices, depth: int = 0) -> None:
         """Add the shards that give `frames`, which lie at the rising `slots` of a virtual data set."""
+        if found.mappings is None:
+            raise virtual.unsupported(*found.location)
         self.recording.resolved.add(found.location)
         unmapped = np.ones(slots.size, bool)
         for mapping in sorted(found.mappings, key=lambda mapping: mapping.slots[:1].tolist()):
@@ -275,6 +317,9 @@ class _Walker:
             source = self._find(mapping.path, mapping.name)
             if not self._matches_first(source, frames_only=True):
                 return
+            check_frames(mapping.path, math.prod(source.shape[:-2]), source.shape[-2:])
+            if len(source.shape) > 4:
+                raise virtual.UnsupportedMappingError
             available = virtual.selected_slots(mapping.selection, source.shape)
         except SourceError as error:
             self.recording.gaps.append(Gap(int(frames[0]), str(error)))

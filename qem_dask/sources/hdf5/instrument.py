@@ -1,6 +1,7 @@
 """What a master, and the companions that scan software leaves beside it, say about the instrument."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import h5py
@@ -8,20 +9,16 @@ import numpy as np
 
 from qem_dask.errors import SourceError
 from qem_dask.format import calibration
-from qem_dask.format.calibration import Measured, Quantities
+from qem_dask.format.calibration import Measured, Quantities, paired
 from qem_dask.sources.hdf5.checked import read_whole
-from qem_dask.sources.hdf5.inventory import Inventory, scalar, take_inventory, text, whole_number
+from qem_dask.sources.hdf5.inventory import Inventory, take_inventory
 from qem_dask.sources.hdf5.layouts import DETECTOR, NXEM_ENDING, SPECIFIC, files_named_in, shard_stem, stem_of
 from qem_dask.sources.hdf5.opening import linked_path, locate, open_hdf5, open_object
-from qem_dask.support.fields import Json, is_positive
+from qem_dask.sources.units import measured
+from qem_dask.support.fields import Json, scalar, text, whole_number
 from qem_dask.support.memory import Mask
 from qem_dask.support.text import shape_text
 
-# Each table gives a unit's size in the unit that the format wants, as a power of ten.
-Units = dict[str, int]
-MICRO = ("u", "µ", "μ")
-TIME_UNITS: Units = {"s": 6, "ms": 3, **{f"{micro}s": 0 for micro in MICRO}}
-_ENERGY_UNITS: Units = {"eV": -3, "keV": 0}
 # Software that streams frames asks for the most triggers there can be, and stops when it likes.
 _OPEN_ENDED = 2**24 - 1
 NXEM_LINK = "entry/instrument/electron_microscope"
@@ -30,30 +27,11 @@ _REGULAR = f"{NXEM_GROUP}/scan_controller/regular_scan"
 # The fields that give the scan's rows and columns.
 NXEM_SIZES = (f"{_REGULAR}/n_pixels_y", f"{_REGULAR}/n_pixels_x")
 STEM_SIZES = (f"{STEM_GROUP}@NumPixelsY", f"{STEM_GROUP}@NumPixelsX")
-_STEP_UNITS: Units = {
-    "m": 10,
-    "nm": 1,
-    "angstrom": 0,
-    "Å": 0,
-    "\u212b": 0,
-    **{f"{micro}m": 4 for micro in MICRO},
-}
-_ANGLE_UNITS: Units = {"rad": 3, "mrad": 0}
-_VOLTAGE_UNITS: Units = {"V": -3, "kV": 0}
-_LENGTH_UNITS: Units = {"m": 3, "cm": 1, "mm": 0}
 
 
-def measure(fields: Json, key: str, units: Units, default_unit: str = "", file: str = "") -> Measured | None:
-    """None unless the value is finite, above 0 and in a known unit."""
-    value, unit = scalar(fields, key), text(fields, f"{key}@units") or default_unit
-    if not is_positive(value) or unit not in units:
-        return None
-    power = units[unit]
-    scaled = value * 10.0**power if power >= 0 else value / 10.0**-power
-    # Fifteen digits keep 2.5e-11 m from becoming 0.24999999999999997 angstrom.
-    return (
-        Measured(float(f"{scaled:.15g}"), f"{file}: {key}" if file else key) if is_positive(scaled) else None
-    )
+def measure(fields: Json, quantity: str, key: str, default_unit: str = "", file: str = "") -> Measured | None:
+    unit = text(fields, f"{key}@units") or default_unit
+    return measured(quantity, scalar(fields, key), unit, f"{file}: {key}" if file else key)
 
 
 def is_arina(fields: Json) -> bool:
@@ -62,18 +40,18 @@ def is_arina(fields: Json) -> bool:
 
 def master_calibration(fields: Json) -> Quantities:
     # On an ARINA, photon_energy is the electron energy; elsewhere it is a threshold setting.
-    choices = {
-        calibration.VOLTAGE: (
-            measure(fields, f"{DETECTOR}/incident_energy", _ENERGY_UNITS),
-            measure(fields, "entry/instrument/beam/incident_energy", _ENERGY_UNITS),
-            measure(fields, f"{SPECIFIC}/photon_energy", _ENERGY_UNITS, "eV") if is_arina(fields) else None,
-        ),
-        calibration.DWELL_TIME: (
-            measure(fields, f"{DETECTOR}/count_time", TIME_UNITS, "s"),
-            measure(fields, f"{DETECTOR}/frame_time", TIME_UNITS, "s"),
-        ),
-    }
-    return {path: first for path, found in choices.items() if (first := next(filter(None, found), None))}
+    voltage, dwell_time = (
+        partial(measure, fields, path) for path in (calibration.VOLTAGE, calibration.DWELL_TIME)
+    )
+    return paired(
+        {
+            calibration.VOLTAGE: voltage(f"{DETECTOR}/incident_energy")
+            or voltage("entry/instrument/beam/incident_energy")
+            or (voltage(f"{SPECIFIC}/photon_energy", "eV") if is_arina(fields) else None),
+            calibration.DWELL_TIME: dwell_time(f"{DETECTOR}/count_time", "s")
+            or dwell_time(f"{DETECTOR}/frame_time", "s"),
+        }
+    )
 
 
 def planned_frames(fields: Json) -> int | None:
@@ -82,7 +60,7 @@ def planned_frames(fields: Json) -> int | None:
     return triggers * images if triggers and max(triggers, images) < _OPEN_ENDED else None
 
 
-def read_mask(master: Path, channel: str | None, detector: tuple[int, int]) -> tuple[Mask, str | None]:
+def read_mask(master: Path, channel: str | None, detector: tuple[int, ...]) -> tuple[Mask, str | None]:
     """The usable pixels, and a warning if the mask is not as a detector writes it."""
     groups = ([f"{DETECTOR}/{channel}_channel"] if channel else []) + [SPECIFIC, DETECTOR]
     problem = "has no pixel mask"
@@ -102,7 +80,7 @@ def read_mask(master: Path, channel: str | None, detector: tuple[int, int]) -> t
     return np.ones(detector, bool), f"{master} {problem}, so it flags no pixel. --mask can flag some."
 
 
-def _mask_problem(mask: object, detector: tuple[int, int]) -> str:
+def _mask_problem(mask: object, detector: tuple[int, ...]) -> str:
     if not isinstance(mask, h5py.Dataset) or mask.dtype.kind not in "buif" or mask.is_virtual:
         return "has a pixel mask that is not a plain array of numbers"
     if mask.shape != detector:
@@ -159,31 +137,14 @@ def _raster(fields: Json, rows_key: str, columns_key: str) -> tuple[int, int] | 
     return (rows, columns) if rows and columns else None
 
 
-def _known(found: dict[str, Measured | None]) -> Quantities:
-    """A step needs both of its axes."""
-    for pair in (calibration.SCAN_STEP, calibration.DETECTOR_STEP):
-        if not all(found.get(path) for path in pair):
-            found = found | dict.fromkeys(pair)
-    return {path: measured for path, measured in found.items() if measured}
-
-
 def _nxem_companion(path: Path, fields: Json) -> Companion:
-    tables = {
-        calibration.VOLTAGE: _VOLTAGE_UNITS,
-        calibration.SEMIANGLE: _ANGLE_UNITS,
-        calibration.CAMERA_LENGTH: _LENGTH_UNITS,
-        calibration.DWELL_TIME: TIME_UNITS,
-        **dict.fromkeys(calibration.SCAN_STEP, _STEP_UNITS),
-        **dict.fromkeys(calibration.DETECTOR_STEP, _ANGLE_UNITS),
+    keys = {
+        quantity: quantity.replace("_row", "_y").replace("_column", "_x") for quantity in calibration.UNITS
     }
     found = {
-        quantity: measure(
-            fields,
-            f"{NXEM_GROUP}/{quantity.replace('_row', '_y').replace('_column', '_x')}",
-            units,
-            file=path.name,
-        )
-        for quantity, units in tables.items()
+        quantity: measure(fields, quantity, f"{NXEM_GROUP}/{key}", file=path.name)
+        for quantity, key in keys.items()
+        if quantity != calibration.BEAM_ENERGY
     }
     kind = text(fields, f"{NXEM_GROUP}/scan_controller/scan_type").lower()
     pattern = text(fields, f"{_REGULAR}/scan_pattern").lower()
@@ -196,19 +157,20 @@ def _nxem_companion(path: Path, fields: Json) -> Companion:
     elif pattern not in ("", "raster", "serpentine"):
         unusual = f"the scan pattern is {pattern!r}, neither raster nor serpentine"
     raster = _raster(fields, *NXEM_SIZES)
-    return Companion(path, fields, raster, _known(found), pattern == "serpentine" and not unusual, unusual)
+    return Companion(path, fields, raster, paired(found), pattern == "serpentine" and not unusual, unusual)
 
 
 def _stem_companion(path: Path, fields: Json) -> Companion:
     found = {
-        calibration.VOLTAGE: measure(fields, f"{STEM_GROUP}@High Tension", _VOLTAGE_UNITS, "V", path.name),
-        calibration.CAMERA_LENGTH: measure(
-            fields, f"{STEM_GROUP}@Camera Length", _LENGTH_UNITS, "m", path.name
-        ),
+        quantity: measure(fields, quantity, f"{STEM_GROUP}@{name}", unit, path.name)
+        for quantity, name, unit in (
+            (calibration.VOLTAGE, "High Tension", "V"),
+            (calibration.CAMERA_LENGTH, "Camera Length", "m"),
+        )
     }
-    step = measure(fields, f"{STEM_GROUP}@Pixel Size", _STEP_UNITS, "nm", path.name)
+    step = measure(fields, calibration.SCAN_STEP[0], f"{STEM_GROUP}@Pixel Size", "nm", path.name)
     if scalar(fields, f"{STEM_GROUP}@IsPixelSizeCalibrated") == 1:
         found |= dict.fromkeys(calibration.SCAN_STEP, step)
     elif step:
-        fields = fields | {"scan_sampling_nominal_A": step.value}
-    return Companion(path, fields, _raster(fields, *STEM_SIZES), _known(found))
+        fields = fields | {calibration.NOMINAL_STEP_KEY: step.value}
+    return Companion(path, fields, _raster(fields, *STEM_SIZES), paired(found))

@@ -3,7 +3,9 @@
 import math
 import os
 import posixpath
+import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +19,7 @@ from qem_dask.support.text import shape_text
 
 _MOST_VALUES = 64
 _LONGEST_TEXT = 65536
+_EVENTS = re.compile(r"(^|[/_])(events?|hits|toa)([/_]|$)", re.IGNORECASE)
 _MOST_BYTES = _MOST_VALUES * _LONGEST_TEXT
 
 
@@ -26,6 +29,8 @@ class Inventory:
     fields: Json = field(default_factory=dict)
     described: list[str] = field(default_factory=list)
     arrays: dict[str, tuple[int, ...]] = field(default_factory=dict)  # those that could be a scan
+    dimensions: dict[str, list[str]] = field(default_factory=dict)  # their axes' scales, or labels
+    event_lists: list[str] = field(default_factory=list)
     linked_files: dict[str, h5py.ExternalLink] = field(default_factory=dict)
     inner_links: dict[str, str] = field(default_factory=dict)
     # The files that virtual data sets, and those stored outside HDF5, take their values from.
@@ -109,8 +114,15 @@ def _attribute_value(holder: Any, attribute: Any) -> Any:
 
 def _note_dataset(inventory: Inventory, path: str, dataset: h5py.Dataset) -> None:
     shape, dtype, settings = dataset.shape or (), dataset.dtype, dataset.id.get_create_plist()
-    if len(shape) in (3, 4) and dtype.kind in "buifc":
+    if dtype.kind in "buifc" and (
+        len(shape) in (3, 4) or (len(shape) > 4 and math.prod(shape) > _MOST_VALUES)
+    ):
         inventory.arrays[path] = shape
+        if any(h5py.h5a.exists(dataset.id, name) for name in (b"DIMENSION_LIST", b"DIMENSION_LABELS")):
+            with suppress(*HDF5_ERRORS):
+                inventory.dimensions[path] = list(map(_scale_of, dataset.dims))
+    elif math.prod(shape) > 1 and _lists_events(path, dtype):
+        inventory.event_lists.append(path)
     files = [os.fsdecode(settings.get_external(index)[0]) for index in range(settings.get_external_count())]
     if is_virtual := settings.get_layout() == h5py.h5d.VIRTUAL:
         files += map(settings.get_virtual_filename, range(settings.get_virtual_count()))
@@ -121,6 +133,16 @@ def _note_dataset(inventory: Inventory, path: str, dataset: h5py.Dataset) -> Non
         inventory.described.append(path)
     else:
         _note(inventory, path, read_whole, dataset)
+
+
+def _scale_of(dimension: Any) -> str:
+    return as_text((dimension[0].name if len(dimension) else dimension.label) or "").lstrip("/")
+
+
+def _lists_events(path: str, dtype: np.dtype[Any]) -> bool:
+    items = h5py.check_vlen_dtype(dtype)
+    is_ragged = isinstance(items, np.dtype) and items.kind in "ui"
+    return is_ragged or (dtype.kind in "uiV" and bool(_EVENTS.search(path)))
 
 
 def _note(inventory: Inventory, key: str, read: Callable[..., Any], *arguments: object) -> None:
@@ -156,21 +178,3 @@ def _as_json(value: Any) -> Any:
     if isinstance(value, h5py.Empty):
         return None
     raise TypeError(type(value).__name__)
-
-
-def scalar(fields: Json, key: str) -> Any:
-    """A field's value, unwrapped if it was written as an array of one."""
-    value = fields.get(key)
-    while isinstance(value, list) and len(value) == 1:
-        value = value[0]
-    return value
-
-
-def whole_number(fields: Json, key: str) -> int | None:
-    value = scalar(fields, key)
-    return int(value) if type(value) in (int, float) and value >= 0 and value == int(value) else None
-
-
-def text(fields: Json, key: str) -> str:
-    value = scalar(fields, key)
-    return value.strip() if isinstance(value, str) else ""

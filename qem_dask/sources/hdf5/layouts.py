@@ -1,16 +1,27 @@
 """Which data sets of an HDF5 file are the frames, and how the files of a Dectris acquisition are named."""
 
+import math
 import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import h5py
+import numpy as np
+
 from qem_dask.errors import SourceError
-from qem_dask.sources.hdf5.inventory import Inventory, take_inventory, text
+from qem_dask.sources.axes import ASSUMED, Labels, order_of, says_it_is_a_scan
+from qem_dask.sources.dialects import Tree, date_in, labels_of, main_array
+from qem_dask.sources.hdf5.checked import bytes_to_read, read_whole
+from qem_dask.sources.hdf5.inventory import Inventory, take_inventory
 from qem_dask.sources.hdf5.opening import linked_path, open_hdf5
 from qem_dask.sources.hdf5.virtual import files_named
+from qem_dask.sources.options import Selection, as_raster
+from qem_dask.support.fields import text
+from qem_dask.support.memory import MIB, HostArray
 from qem_dask.support.text import listed, shape_text
 
 DATA = "entry/data/data"
@@ -20,11 +31,13 @@ _MEMBER = re.compile(r"entry/data/data_(\d{6,})")
 MASTER_ENDING = "_master.h5"
 NXEM_ENDING = "_em_metadata.h5"
 _SHARD = re.compile(r"(.*)_data_\d{6,}\.h5", re.DOTALL)
+_MOST_CHANNELS = 4  # thresholds of a detector
+_MOST_LABEL_BYTES = 64 * MIB
 
 
 class Layout(NamedTuple):
     datasets: list[str]  # joined in this order
-    is_dectris: bool  # then the second of four axes is a channel, never a scan axis
+    is_dectris: bool
 
 
 def find_layout(path: Path, inventory: Inventory, dataset: str | None) -> Layout:
@@ -40,6 +53,16 @@ def find_layout(path: Path, inventory: Inventory, dataset: str | None) -> Layout
     if DATA in inventory.fields and _is_dectris(path, inventory):
         return Layout([DATA], True)
     candidates = list(inventory.arrays) or [name for name in inventory.linked_files if name == DATA]
+    is_scan = partial(is_labelled_scan, path, inventory)
+    main = main_array(inventory.arrays, is_scan)
+    if main is not None and (not inventory.event_lists or is_scan(main)):
+        return Layout([main], False)
+    if inventory.event_lists:
+        others = f" --dataset takes an array beside it: {candidates_text(inventory)}." if candidates else ""
+        raise SourceError(
+            f"{path} holds a list of events, /{inventory.event_lists[0]}, and a .qem holds frames. "
+            f"Keep the file, or make frames with the program that wrote it.{others}"
+        )
     if len(candidates) == 1:
         return Layout(candidates, False)
     if not candidates:
@@ -68,22 +91,46 @@ def _is_dectris(path: Path, inventory: Inventory) -> bool:
     )
 
 
-def channel_names(inventory: Inventory, count: int) -> list[str]:
-    given = inventory.fields.get("entry/data/channel")
-    given = given if isinstance(given, list) else [given]
-    usable = len(given) == count and all(isinstance(name, str) for name in given)
-    return given if usable else [str(index) for index in range(count)]
+def labels_in(path: Path, inventory: Inventory, name: str, shape: tuple[int, ...]) -> Labels:
+    dimensions = inventory.dimensions.get(name, ())
+    return labels_of(Tree(name, shape, inventory.fields, partial(_numbers, path, inventory), dimensions))
 
 
-def choose_channel(path: Path, channels: list[str], wanted: str | int | None) -> int:
-    """By name, or by position counted from 0."""
-    if wanted is None and len(channels) == 1:
-        return 0
-    for choices in (channels, [str(index) for index in range(len(channels))]):
-        if str(wanted) in choices:
-            return choices.index(str(wanted))
-    problem = f"has {len(channels)} channels" if wanted is None else f"has no channel {wanted!r}"
-    raise SourceError(f"{path} {problem}. Choose one with --channel: {listed(channels)}.")
+def is_labelled_scan(path: Path, inventory: Inventory, name: str) -> bool:
+    """True if the file says that this array is a 4D scan."""
+    labels = labels_in(path, inventory, name, inventory.arrays[name])
+    with suppress(SourceError):
+        arrangement = order_of(name, inventory.arrays[name], labels)
+        # EMD and py4DSTEM name their four axes, if only by their units of pixels.
+        is_labelled = arrangement.origin != ASSUMED or "datacube" in name.lower()
+        is_real = not text(inventory.fields, name).startswith("complex")
+        return is_labelled and is_real and says_it_is_a_scan(arrangement, labels)
+    return False
+
+
+def dectris_labels(inventory: Inventory, shape: tuple[int, ...], selection: Selection) -> Labels:
+    """The second of four axes is a channel, unless nothing names channels and it looks like a scan's."""
+    given, fields = inventory.fields.get("entry/data/channel"), inventory.fields
+    names = [name for name in (given if isinstance(given, list) else [given]) if isinstance(name, str)]
+    order = "frame,ky,kx" if len(shape) == 3 else ""
+    if len(shape) == 4:
+        is_said = shape[1] > 1 and shape[:2] in (selection.scan_shape, as_raster(fields.get("@scan_shape")))
+        is_grid = given is None and selection.channel is None and (is_said or shape[1] > _MOST_CHANNELS)
+        order = "y,x,ky,kx" if is_grid else "frame,channel,ky,kx"
+    return Labels(order=order, channels=names, acquired=date_in(fields))
+
+
+def _numbers(path: Path, inventory: Inventory, name: str) -> HostArray | None:
+    if name not in inventory.fields or name in inventory.linked_files:
+        return None
+    with suppress(SourceError), open_hdf5(path) as file:
+        item = file.get(inventory.own_name(name))
+        if isinstance(item, h5py.Dataset) and item.dtype.kind in "uif" and not item.is_virtual:
+            if item.ndim == 1 and bytes_to_read(item) <= _MOST_LABEL_BYTES:
+                return np.asarray(read_whole(item))
+            if item.ndim == 2 and math.prod(item.chunks or ()) <= _MOST_LABEL_BYTES:
+                return np.asarray(item[: 2**20, 0])
+    return None
 
 
 def stem_of(path: Path) -> str:

@@ -61,7 +61,8 @@ def _frames_left(master: Path, recording: Recording, kept: Sequence[Shard]) -> I
         taken[shard.array].append(shard)
     files = {array.file.path for array, shards in taken.items() if not _cover(shards, array)}
     files |= set(recording.files) - set(recording.inventories)
-    if others := [name for index, name in enumerate(recording.channels) if index != recording.channel]:
+    files |= recording.assembly.partly_taken if recording.assembly else set()
+    if others := recording.arrangement.other_channels:
         yield Leftover(f"other channels ({listed(others)})", sorted({master, *files}))
     elif files:
         yield Leftover("frames outside the converted scan", sorted(files))
@@ -78,7 +79,7 @@ def _cover(shards: list[Shard], array: FrameArray) -> bool:
 
 
 def _data_sets_left(master: Path, recording: Recording) -> Iterator[Leftover]:
-    read = {Location(shard.array.file.path, shard.array.name.lstrip("/")) for shard in recording.shards}
+    read = {Location(array.file.path, array.name.lstrip("/")) for array in recording.arrays}
     used = read | recording.resolved
     for path, inventory in recording.inventories.items():
         # A master without frames is embedded whole. A skeleton has all but the arrays.
@@ -102,8 +103,8 @@ def _files_left(master: Path, recording: Recording, companions: Sequence[Compani
 def own_attachments(master: SourceFile, recording: Recording) -> list[Attachment]:
     """The master, and the metadata of every other file on the way to the frames."""
     frames = defaultdict[Path, set[str]](set)
-    for shard in recording.shards:
-        frames[shard.array.file.path].add(shard.array.name.lstrip("/"))
+    for array in recording.arrays:
+        frames[array.file.path].add(array.name.lstrip("/"))
     arrays = {
         path: ArrayPaths(frames[path], list(held.arrays)) for path, held in recording.inventories.items()
     }

@@ -44,6 +44,8 @@ class MissingFileError(SourceError):
 @contextmanager
 def open_hdf5(path: Path) -> Iterator[h5py.File]:
     """Open for reading, whatever locks there are. HDF5's errors inside become SourceErrors."""
+    if os.path.exists(path) and not os.path.isfile(path):  # a pipe would block
+        raise SourceError(f"{path} is not a file. Put the acquisition's own file there.")
     try:
         with ExitStack() as stack, _open(path, stack) as file:
             yield file
@@ -73,7 +75,10 @@ def _diagnose(path: Path, error: Exception) -> SourceError:
         if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
             raise OSError(error.errno, os.strerror(error.errno))
     if "signature not found" in str(error):
-        return SourceError(f"{path} is not an HDF5 file. Pass the scan's _master.h5 file.")
+        return SourceError(
+            f"{path} is not an HDF5 file. Pass the scan's _master.h5, or a file that ends in .mib, .xml, "
+            ".raw, .dm3, .dm4, .mrc, .blo, .npy or .zarr."
+        )
     if "lock" in str(error).partition("(")[2].split():
         return SourceError(
             f"{path} is locked. Close the program that holds it, or unset HDF5_USE_FILE_LOCKING."

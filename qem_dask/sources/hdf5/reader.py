@@ -15,13 +15,13 @@ from qem_dask import _native
 from qem_dask.backends.frames import RawFrames
 from qem_dask.codecs.kernels import PackedFrames
 from qem_dask.errors import SourceError
-from qem_dask.sources.arrays import read_slots
 from qem_dask.sources.hdf5.checked import CheckedDataset, UnreadableChunkError
 from qem_dask.sources.hdf5.chunk_index import LARGEST_GAP, ChunkIndex, cached_index
 from qem_dask.sources.hdf5.filters import DEFAULT_BLOCK_BYTES
 from qem_dask.sources.hdf5.opening import open_hdf5
 from qem_dask.sources.hdf5.shards import Shard
-from qem_dask.sources.reader import Reader
+from qem_dask.sources.reader import Reader, serpentine_order
+from qem_dask.sources.stored import read_slots
 from qem_dask.support.memory import (
     Allocator,
     Bytes,
@@ -149,14 +149,6 @@ class ShardReader(Reader):
         return index
 
 
-def serpentine_order(positions: Indices, columns: int | None) -> Indices:
-    """Reverse every other row of `columns` positions. With None, no row."""
-    if not columns:
-        return positions
-    row, column = np.divmod(positions, columns)
-    return np.where(row % 2, positions + columns - 1 - 2 * column, positions)
-
-
 ALLOW_INCOMPLETE_HINT = (
     "If the run was aborted, convert --allow-incomplete keeps the whole scan rows before the gap."
 )
@@ -234,9 +226,7 @@ def _read_dense(request: _Request, frames: HostArray) -> None:
     array = request.shard.array
     with open_hdf5(array.file.path) as file:
         try:
-            read_slots(
-                CheckedDataset(file[array.name]).__getitem__, array.shape, request.slots, frames, request.rows
-            )
+            read_slots(CheckedDataset(file[array.name]), request.slots, frames, request.rows)
         except UnreadableChunkError as error:
             first = np.ravel_multi_index(error.origin[:-2], array.shape[:-2])
             raise request.damage(int(request.slots[request.slots >= first].min())) from None

@@ -10,6 +10,7 @@ from qem_dask.errors import SourceError
 from qem_dask.sources.hdf5.checked import CheckedDataset
 from qem_dask.sources.hdf5.filters import BITSHUFFLE_LZ4, are_ours
 from qem_dask.sources.source import SourceFile
+from qem_dask.sources.stored import counts_type
 
 
 class FrameArray(NamedTuple):
@@ -18,7 +19,7 @@ class FrameArray(NamedTuple):
     file: SourceFile
     name: str
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]  # in native byte order
+    dtype: np.dtype[Any]  # as readers give it
     chunks: tuple[int, ...] | None
     storage: str  # in words
     allocates_by_frame: bool  # then the chunk index tells exactly which frames were written
@@ -88,6 +89,7 @@ def describe_array(file: SourceFile, opened: h5py.File, dataset: h5py.Dataset) -
         and allocates_by_frame
         and lists_chunks_truly(dataset)
         and chunks[-2:] == shape[-2:]
+        and dtype.kind != "b"
         and dtype.itemsize in (1, 2, 4)
         and dataset.id.get_type().equal(h5py.h5t.py_create(dtype.newbyteorder("<")))
         and not creation.get_userblock()
@@ -101,7 +103,7 @@ def describe_array(file: SourceFile, opened: h5py.File, dataset: h5py.Dataset) -
         file,
         path,
         shape,
-        dtype.newbyteorder("="),
+        counts_type(dtype),
         chunks,
         storage,
         allocates_by_frame,

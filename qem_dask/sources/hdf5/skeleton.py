@@ -141,13 +141,21 @@ class Outline:
 
     def _content(self, file: h5py.File, handle: _Handle) -> str:
         settings = handle.get_create_plist()
-        if (
-            settings.get_external_count()
-            or settings.get_layout() == h5d.VIRTUAL
-            or not handle.get_storage_size()
-        ):
-            return repr(handle.shape)
-        self._spend(bytes_to_read(dataset := h5py.Dataset(handle)))
+        dataset, is_virtual = h5py.Dataset(handle), settings.get_layout() == h5d.VIRTUAL
+        if is_virtual or settings.get_external_count() or not handle.get_storage_size():
+            mappings = (
+                [
+                    (_selected(here), *names, _selected(there))
+                    for here, *names, there in dataset.virtual_sources()
+                ]
+                if is_virtual
+                else []
+            )
+            has_fill = settings.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED
+            return repr(
+                (handle.shape, mappings, dataset.external, has_fill and _value_text(file, dataset.fillvalue))
+            )
+        self._spend(bytes_to_read(dataset))
         return _value_text(file, read_whole(dataset))
 
     def _attribute(self, holder: _Handle, key: bytes) -> tuple[Any, np.dtype[Any]]:
@@ -226,6 +234,16 @@ def _read_attribute(attribute: _Handle) -> Any:
     value = np.zeros(attribute.shape, attribute.dtype)
     attribute.read(value, mtype=h5py.h5t.py_create(attribute.dtype))
     return value[()]
+
+
+def _selected(space: _Handle) -> object:
+    if space.get_select_type() != h5s.SEL_HYPERSLABS:
+        return space.get_select_type()
+    return (
+        space.get_regular_hyperslab()
+        if space.is_regular_hyperslab()
+        else space.get_select_hyper_blocklist().tolist()
+    )
 
 
 def _filters(settings: _Handle) -> list[tuple[int, int, tuple[int, ...]]]:

@@ -108,8 +108,9 @@ def _pattern_slots(pattern: list[tuple[int, int, int, int]], shape: tuple[int, .
 
 def unsupported(path: Path, name: str) -> SourceError:
     return SourceError(
-        f"{path}: the virtual data set /{name} assembles its frames from parts, and missing parts could "
-        "not be detected. Write it out as an ordinary data set, or pass it from Python as an array."
+        f"{path}: the virtual data set /{name} assembles its frames from parts that overlap or are "
+        "irregular, so missing ones could not be detected. Write it out as an ordinary data set, "
+        "or pass it from Python as an array."
     )
 
 

@@ -5,12 +5,14 @@ user chose, and finds the order of the shards, the channel, the rows' direction 
 """
 
 import math
+import os
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import pairwise
 from pathlib import Path, PureWindowsPath
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import h5py
@@ -20,6 +22,7 @@ from qem_dask.errors import SourceError, SourceUnreadableError
 from qem_dask.sources.hdf5.opening import HDF5_ERRORS, open_hdf5
 from qem_dask.sources.options import Selection
 from qem_dask.sources.reader import Witness
+from qem_dask.sources.stored import counts_type
 from qem_dask.support.memory import HostArray, Indices
 
 _FRAMES = "entry/data/data"
@@ -35,9 +38,12 @@ def witness_of(master: Path, selection: Selection, columns: int) -> Witness:
                 if dataset is None:  # an aborted run ends here; any other is then found short
                     break
                 if not names:
-                    dtype, first_file = dataset.dtype.newbyteorder("="), Path(dataset.file.filename)
+                    dtype, first_file = counts_type(dataset.dtype), Path(dataset.file.filename)
                     rasters += [file["entry/data"].attrs.get("scan_shape") if "entry/data" in file else None]
-                    rasters += [dataset.attrs.get("scan_shape")]
+                    rasters += [
+                        dataset.attrs.get("scan_shape"),
+                        np.flip(dataset.attrs.get("scan_dimensions", ())),
+                    ]
                 names.append(name)
                 shapes.append(dataset.shape)
         if not names:
@@ -63,6 +69,12 @@ def witness_of(master: Path, selection: Selection, columns: int) -> Witness:
     )
 
 
+@contextmanager
+def opened_by_hdf5(master: Path, name: str) -> Iterator[h5py.Dataset]:
+    with open_hdf5(master) as file, _opened(file, name) as dataset:
+        yield file[name] if dataset is None else dataset
+
+
 def _read(
     master: Path, names: list[str], firsts: Indices, channel: int | None, serpentine: int, positions: Indices
 ) -> HostArray:
@@ -79,7 +91,7 @@ def _read(
                         )
                     parts += _frames_of(dataset, own, channel)
     frames = np.concatenate(parts)
-    return frames[np.argsort(order)].astype(frames.dtype.newbyteorder("="), copy=False)
+    return frames[np.argsort(order)].astype(counts_type(frames.dtype), copy=False)
 
 
 def _frames_of(dataset: h5py.Dataset, numbers: Indices, channel: int | None) -> Iterator[HostArray]:
@@ -129,7 +141,27 @@ def _opened(file: h5py.File, name: str) -> Iterator[h5py.Dataset | None]:
             if dataset is None and isinstance(link := file.get(name, getlink=True), h5py.ExternalLink):
                 beside = Path(file.filename).with_name(PureWindowsPath(link.filename).name)
                 dataset = stack.enter_context(open_hdf5(beside)).get(link.path)
-        yield dataset if _could_be_a_scan(dataset) else None
+            if isinstance(dataset, h5py.Dataset) and dataset.is_virtual:
+                dataset = _without_windows_names(dataset, stack)
+        yield dataset if isinstance(dataset, h5py.Dataset) and dataset.ndim > 2 else None
+
+
+def _without_windows_names(dataset: h5py.Dataset, stack: ExitStack) -> h5py.Dataset:
+    """The same mappings in a scratch file, with the files beside the master in place of such names."""
+    sources, holder = dataset.virtual_sources(), Path(dataset.file.filename)
+    if not any(PureWindowsPath(name).drive and not Path(name).is_absolute() for _, name, _, _ in sources):
+        return dataset
+    settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    settings.set_fill_value(np.array(dataset.fillvalue, dataset.dtype))
+    for target, name, inner, selected in sources:
+        beside = holder.parent / (PureWindowsPath(name).name if PureWindowsPath(name).drive else name)
+        if selected.get_select_type() == h5py.h5s.SEL_ALL:  # it has no shape until its file is opened
+            selected = h5py.h5s.create_simple((target.get_select_npoints(),))
+        settings.set_virtual(target, os.fsencode(holder if name == "." else beside), inner.encode(), selected)
+    stand_in = Path(stack.enter_context(TemporaryDirectory())) / "virtual.h5"
+    with h5py.File(stand_in, "w", locking=False) as file:
+        h5py.h5d.create(file.id, b"frames", dataset.id.get_type(), dataset.id.get_space(), settings)
+    return stack.enter_context(open_hdf5(stand_in))["frames"]
 
 
 def _channel_index(file: h5py.File, channel: str | int) -> int:

@@ -1,0 +1,262 @@
+"""The HDF5 files that a header holds, written without their frames, and where those frames belong."""
+
+import io
+import math
+import os
+import posixpath
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import h5py
+import numpy as np
+
+from qem_dask.errors import OutputError, SourceError, UsageError, damaged
+from qem_dask.exports import dectris
+from qem_dask.sources.encoded import EncodedSource
+from qem_dask.sources.hdf5.checked import CheckedDataset
+from qem_dask.sources.hdf5.discovery import Recording, discover
+from qem_dask.sources.hdf5.inventory import take_inventory, walk
+from qem_dask.sources.hdf5.layouts import DATA, find_layout
+from qem_dask.sources.hdf5.leftovers import shard_skeletons
+from qem_dask.sources.hdf5.opening import open_hdf5
+from qem_dask.sources.hdf5.shards import Shard
+from qem_dask.sources.hdf5.skeleton import set_own_values
+from qem_dask.sources.hdf5.virtual import UnsupportedMappingError, selected_slots
+from qem_dask.sources.options import Selection
+from qem_dask.sources.source import SourceFile
+from qem_dask.sources.stored import Arranged, write_slots
+from qem_dask.support.fields import Json, is_positive, naming_damage
+from qem_dask.support.memory import HostArray, split_range
+
+MALFORMED = (KeyError, IndexError, ValueError, TypeError, RuntimeError, UnsupportedMappingError)
+_ARRAY_TEXT = re.compile(r"\w+ array of shape (\d+(?:x\d+){2,3})")
+
+
+class Hdf5Files:
+    """What a header holds of its source's files, by their names as seen from the master's folder."""
+
+    def __init__(self, copy: EncodedSource) -> None:
+        self._copy, self.lacks = copy, list[str]()
+        self._contents: dict[str, bytes | None] = {}  # None for a shard that has no skeleton
+        self._own: dict[str, Json] = {}
+        listed_files = copy.description.metadata.get("source_files")
+        names = (
+            [str(each.get("name")) for each in listed_files if isinstance(each, dict)]
+            if isinstance(listed_files, list)
+            else []
+        )
+        self._master = None
+        for file, content in copy.description.unpacked(copy.name):
+            if file.role == "shards":
+                with naming_damage(copy.name):
+                    for name, skeleton, own in shard_skeletons(content):
+                        self._contents[name], self._own[name] = skeleton, own
+            elif file.role == "companion":
+                self._contents[
+                    next(
+                        (name for name in reversed(names) if posixpath.basename(name) == file.name), file.name
+                    )
+                ] = content
+            elif file.role in ("master", "skeleton"):
+                self._master, self._is_skeleton = (file.name, content), file.role == "skeleton"
+        if self._master is None:
+            raise UsageError(
+                f"{copy.name} embeds no master to restore. "
+                "Export its counts as _master.h5, .zarr or .npy instead."
+            )
+        self._sizes = {
+            str(each.get("name")): each.get("bytes") for each in listed_files or () if isinstance(each, dict)
+        }
+        try:
+            with h5py.File(io.BytesIO(self._master[1]), "r") as file:
+                self._inventory = take_inventory(file)
+                self._bare = dict(self._shards_to_make(file))
+        except (OSError, SourceError, *MALFORMED):
+            raise damaged(copy.name, "its embedded master cannot be read") from None
+        self._contents |= dict.fromkeys(self._bare)
+        self._contents[self._master[0]] = self._contents.pop(self._master[0], None) or self._master[1]
+
+    def places(self) -> list[str]:
+        """Where each goes, the master last. No name leads out of the folder: the master moves down."""
+        linked = [link.filename for link in self._inventory.linked_files.values()]
+        sought = {}  # the folder in which the master looks for each file
+        for name in (*linked, *self._inventory.value_files):
+            is_absolute = name.startswith("/") or PureWindowsPath(name).is_absolute()
+            if is_absolute and os.path.exists(name) and self._listed(name) in self._contents:
+                raise OutputError(
+                    f"Cannot restore {self._copy.name}: its master names {name} by its full path, so it "
+                    "would lead to that file and not to the restored one. Move that file away first."
+                )
+            # HDF5 looks beside the master for a file whose absolute name leads nowhere.
+            if self._listed(name) in self._contents:
+                sought[self._listed(name)] = "" if is_absolute else posixpath.dirname(name)
+        neighbours = {posixpath.dirname(name): folder for name, folder in sought.items()} | {"": ""}
+        names = [
+            posixpath.join(sought.get(name, neighbours.get(folder, folder)), bare)
+            for name in self._contents
+            for folder, bare in [posixpath.split(name)]
+        ]
+        home = posixpath.dirname(
+            PureWindowsPath(str(self._copy.description.metadata.get("source_path", ""))).as_posix()
+        )
+        paths = [
+            posixpath.normpath(posixpath.join("/", home.lstrip("/"), name.lstrip("/"))) for name in names
+        ]
+        root = posixpath.commonpath([posixpath.dirname(path) for path in paths])
+        places = [as_file_name(posixpath.relpath(path, root)) for path in paths]
+        if len(set(places)) < len(places) or "." in places:
+            raise damaged(self._copy.name, "the names of its source's files clash")
+        return places
+
+    def write(self, staging: Path, places: list[str], selection: Selection) -> Arranged | list[Shard]:
+        """Returns where the frames belong."""
+        for (name, content), path in zip(
+            self._contents.items(), (staging / place for place in places), strict=True
+        ):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if content is None:
+                with dectris.writing_hdf5(path) as file:
+                    dectris.new_shard(file, *self._bare[name])
+                    self._add_small_values(file, name)
+                continue
+            path.write_bytes(content)
+            if name in self._own:
+                with dectris.writing_hdf5(path, "r+") as file:
+                    set_own_values(file, self._own[name])
+        if self._is_skeleton:
+            with dectris.writing_hdf5(staging / places[-1], "r+") as file:
+                self._give_shape(file, selection)
+        recording = _recording_of(staging / places[-1], selection, staging)
+        return recording.assembly.array if recording.assembly else recording.shards
+
+    # What follows makes up for what the first release, and other programs, did not record.
+
+    def _shards_to_make(
+        self, master: h5py.File
+    ) -> Iterator[tuple[str, tuple[range, tuple[int, ...], np.dtype[Any], str]]]:
+        """Those that the master leads to and that have no skeleton, with what `new_shard` needs."""
+        copy, frames = self._copy, master.get(DATA) if DATA not in self._inventory.linked_files else None
+        if isinstance(frames, h5py.Dataset) and frames.is_virtual:
+            inner, found = frames.shape[1:], []
+            for space, name, path, selected in frames.virtual_sources():
+                slots, channels = np.divmod(selected_slots(space, frames.shape), math.prod(inner[:-2]))
+                shape = selected.shape[1:] if selected.shape else inner
+                if self._channel() in channels:
+                    found.append((name, path, range(int(slots[0]), int(slots[-1]) + 1), shape))
+        else:
+            links = sorted(
+                (name, link) for name, link in self._inventory.linked_files.items() if name.startswith(DATA)
+            )
+            links = [
+                each for each in links if not self._sizes or self._listed(each[1].filename) in self._sizes
+            ]
+            sizes = [self._sizes.get(self._listed(link.filename)) for _, link in links]
+            parts = split_range(range(copy.frames), _likely_length(copy.frames, sizes)) if links else []
+            found = [
+                (link.filename, link.path, part, copy.shape[2:])
+                for (_, link), part in zip(links, parts, strict=False)
+            ]
+        found = [each for each in found if not self._sizes or self._listed(each[0]) in self._sizes]
+        missing = [each for each in found if each[0] != "." and self._listed(each[0]) not in self._contents]
+        if missing:
+            self.lacks.append(
+                "the shards' own storage, frame ranges and metadata, which were not recorded and are made up"
+            )
+        for name, path, part, shape in missing:
+            yield self._listed(name), (part, (len(part), *shape), copy.dtype, path.strip("/"))
+
+    def _channel(self) -> int:
+        records = (
+            each for each in self._copy.scientific["processing"] if each["operation"] == "channel_selection"
+        )
+        return next((int(each["channels"].index(each["channel"])) for each in records), 0)
+
+    def _listed(self, linked: str) -> str:
+        """The name under which the header lists the file that a link names."""
+        known, bare = [*self._contents, *self._sizes], PureWindowsPath(linked).name
+        if posixpath.normpath(linked) in known:
+            return posixpath.normpath(linked)
+        return next((name for name in known if posixpath.basename(name) == bare), bare)
+
+    def _add_small_values(self, file: h5py.File, name: str) -> None:
+        for key, value in sorted(self._copy.scientific["source_metadata"].items()):
+            if key.startswith(f"{name}:"):
+                path, _, attribute = key.removeprefix(f"{name}:").partition("@")
+                with suppress(OSError, *MALFORMED):
+                    holder = (
+                        (file[path or "/"] if path in file or not path else file.create_group(path)).attrs
+                        if attribute
+                        else file
+                    )
+                    holder[attribute or path] = value
+
+    def _give_shape(self, file: h5py.File, selection: Selection) -> None:
+        """To the frames' data set, if the skeleton has no array with a shape."""
+        fields = self._copy.scientific["source_metadata"]
+        for name, empty in () if self._inventory.arrays else list(walk(file)):
+            is_empty = isinstance(empty, h5py.Dataset) and empty.shape is None
+            found = _ARRAY_TEXT.fullmatch(str(fields.get(name)))
+            if is_empty and found and name == (selection.dataset or name).strip("/"):
+                attributes = {key: (empty.attrs[key], empty.attrs.get_id(key).dtype) for key in empty.attrs}
+                del file[name]
+                made = dectris.new_frames(file, tuple(map(int, found[1].split("x"))), empty.dtype, name)
+                for key, (value, kind) in attributes.items():
+                    made.attrs.create(key, value, dtype=kind)
+                self.lacks.append(f"the storage of /{name}, which was not recorded and is made up")
+
+
+def _likely_length(frames: int, sizes: list[Any]) -> int:
+    """Of a full shard: the roundest number that gives so many shards, and about these sizes."""
+    shortest, longest = (
+        -(-frames // len(sizes)),
+        (frames - 1) // max(len(sizes) - 1, 1) if len(sizes) > 1 else frames,
+    )
+    likely = (
+        frames * sum(sizes[:-1]) / sum(sizes) / (len(sizes) - 1)
+        if len(sizes) > 1 and all(map(is_positive, sizes))
+        else shortest
+    )
+    choices = (int(round(likely, -digits)) for digits in range(6, -1, -1))
+    return next(
+        (each for each in choices if shortest <= each <= longest and abs(each - likely) <= likely / 5),
+        shortest,
+    )
+
+
+def as_file_name(name: str) -> str:
+    """A header spells out the bytes of a name that are not UTF-8."""
+    if sys.platform == "win32":
+        return re.sub(r'[\\:*?"<>|\x00-\x1f]', "_", name)
+    return re.sub(
+        r"\\x([89a-f][0-9a-f])", lambda found: chr(0xDC00 + int(found[1], 16)), name.replace("\0", "_")
+    )
+
+
+def _recording_of(master: Path, selection: Selection, staging: Path) -> Recording:
+    with open_hdf5(master) as file:
+        inventory = take_inventory(file)
+    layout = find_layout(master, inventory, selection.dataset)
+    recording = discover(SourceFile.at(master), inventory, layout, selection)
+    paths = (array.file.path for array in recording.arrays)
+    if outside := [path for path in paths if not path.resolve().is_relative_to(staging.resolve())]:
+        raise OutputError(
+            f"Cannot restore {master.name}: it links to {outside[0]}, which still exists. "
+            "Move that away first."
+        )
+    return recording
+
+
+def write_to_shards(shards: list[Shard], frames: range, values: HostArray) -> None:
+    for shard in shards:
+        if (first := max(shard.first, frames.start)) < (stop := min(shard.stop, frames.stop)):
+            slots = shard.slot + shard.stride * np.arange(first - shard.first, stop - shard.first)
+            with dectris.writing_hdf5(shard.array.file.path, "r+") as file:
+                write_slots(
+                    CheckedDataset(file[shard.array.name]),
+                    slots,
+                    values[first - frames.start : stop - frames.start],
+                )

@@ -1,0 +1,96 @@
+"""A source as another program stored it: with other values on its flagged pixels. It is for verifying."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from qem_dask.backends.choice import get_backend
+from qem_dask.backends.frames import RawFrames
+from qem_dask.format.header import Header
+from qem_dask.sources.raw import Leftover, RawSource
+from qem_dask.sources.reader import Reader, Witness, frames_at
+from qem_dask.sources.source import Source
+from qem_dask.support.memory import Allocator, HostArray, Indices, Mask, as_indices
+from qem_dask.support.text import counted
+
+_MARKERS = "markers"
+
+
+def as_stored_in(header: Header, source: Source) -> Source:
+    """`source` itself, unless the header declares such a change, and we know how it is made."""
+    if not isinstance(source, RawSource) or source.valid.all() or source.dtype.kind != "u":
+        return source
+    records = {record["operation"]: record for record in header.scientific["processing"]}
+    method, valid = records.get("flagged_pixel_replacement", {}).get("method"), np.ones_like(source.valid)
+    if method not in ("median", "zero") or not source.valid.any():
+        if "flagged_marker_zeroing" not in records or header.encoding.marker_pixels.size:
+            return source
+        method, valid = _MARKERS, source.valid
+    flagged = np.flatnonzero(~source.valid)
+    donors = [_donors(source.valid, pixel) for pixel in flagged.tolist()] if method == "median" else []
+    change, witness = _Replacement(method, flagged, donors), source.summon_witness
+    lost = Leftover(
+        f"the original values of {counted(flagged.size, 'flagged pixel')}",
+        [file.path for file in source.files],
+    )
+    return replace(
+        source,
+        reader=_ReplacingReader(source.reader, change),
+        valid=valid,
+        leftovers=[lost, *source.leftovers],
+        summon_witness=witness and partial(_witness, witness, change),
+    )
+
+
+def _donors(valid: Mask, pixel: int) -> Indices:
+    """The unflagged pixels of the smallest square around it that has any."""
+    center = divmod(pixel, valid.shape[1])
+    for reach in itertools.count(1):
+        top, left = (max(at - reach, 0) for at in center)
+        rows, columns = np.nonzero(valid[top : center[0] + reach + 1, left : center[1] + reach + 1])
+        if rows.size:
+            break
+    return np.asarray((rows + top) * valid.shape[1] + columns + left)
+
+
+class _Replacement(NamedTuple):
+    method: str
+    flagged: Indices
+    donors: list[Indices]
+
+    def applied_to(self, frames: HostArray) -> HostArray:
+        held = frames[:, self.flagged]
+        frames[:, self.flagged] = (
+            np.where(held == np.iinfo(held.dtype).max, 0, held) if self.method == _MARKERS else 0
+        )
+        for pixel, donors in zip(self.flagged.tolist(), self.donors, strict=False):
+            frames[:, pixel] = np.rint(np.median(frames[:, donors], axis=1))  # halves go to the even number
+        return frames
+
+    def after(self, read: Callable[[Indices], HostArray], positions: Indices) -> HostArray:
+        return self.applied_to(read(positions))
+
+
+def _witness(summon: Callable[[], Witness], change: _Replacement) -> Witness:
+    witness = summon()
+    return witness._replace(read=partial(change.after, witness.read))
+
+
+class _ReplacingReader(Reader):
+    def __init__(self, reader: Reader, change: _Replacement) -> None:
+        self._reader, self._change = reader, change
+        self.dtype, self.pixels, self.is_local = reader.dtype, reader.pixels, reader.is_local
+
+    def read(self, positions: Indices | range, allocate: Allocator) -> RawFrames:
+        frames = frames_at(self._reader, get_backend("cpu"), as_indices(positions))
+        return RawFrames(positions, self.pixels, self.dtype, self._change.applied_to(frames))
+
+    def part(self, frames: range) -> "_ReplacingReader":
+        return _ReplacingReader(self._reader.part(frames), self._change)
+
+    def check_unchanged(self) -> None:
+        self._reader.check_unchanged()

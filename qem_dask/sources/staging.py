@@ -1,0 +1,100 @@
+"""Rearranging an array whose frames are scattered, such as one that is stored detector-first.
+
+Taking a few frames from it costs reading most of it. So it is read once, in tiles that suit its storage, and
+each tile is written to a scratch file in the scan's order. There a run of frames is one stretch of each tile.
+"""
+
+import itertools
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from qem_dask.codecs.tables import BLOCK_FRAMES
+from qem_dask.errors import DiskFullError
+from qem_dask.sources.stored import Arranged, Mosaic, Piece, Stored, StridedArray, dense_strides, nesting_of
+from qem_dask.support.memory import MIB, split_range
+from qem_dask.support.text import reason, size_text
+
+TILE_BYTES = 64 * MIB
+_MOST_REREADS = 4
+
+
+def is_scattered(array: Arranged) -> bool:
+    """True if reading it a block of frames at a time would read its chunks many times over."""
+    *down, across = array.chunks[:-2]
+    block_rows = -(-BLOCK_FRAMES // array.shape[-3])
+    rereads = -(-math.prod(down) // block_rows) * -(-across // BLOCK_FRAMES)
+    return rereads > _MOST_REREADS and _dense_bytes(array) > TILE_BYTES
+
+
+def scratch_tiles(array: Arranged, folder: Path | None, warn: Callable[[str], None]) -> Mosaic | None:
+    """Empty, in a file without a name that lasts as long as they do. None if there is no room."""
+    size, usual = _dense_bytes(array), Path(tempfile.gettempdir())
+    for place in filter(None, (folder, usual)):
+        if os.access(place, os.W_OK) and shutil.disk_usage(place).free > size + size // 8:
+            file, offset, pieces = _Scratch(place), 0, []
+            for spot in itertools.product(*map(split_range, map(range, array.shape), _tile_shape(array))):
+                shape = tuple(map(len, spot))
+                strides = dense_strides(shape, array.dtype.itemsize)
+                tile = StridedArray(file, offset, shape, strides, array.dtype)
+                pieces.append(Piece(tile, spot, tuple(map(range, shape))))
+                offset += _dense_bytes(tile)
+            return Mosaic(array.shape, array.dtype, None, pieces)
+    warn(
+        f"Rearranging the frames needs {size_text(size)} of scratch space, which {folder or usual} lacks. "
+        "The source is read many times instead. Set TMPDIR to a folder with room."
+    )
+    return None
+
+
+def copy_tile(source: Stored, target: Stored, tile: Piece) -> int:
+    """Returns how many values it has."""
+    box = tuple(slice(spot.start, spot.stop) for spot in tile.place)
+    source.read(box, values := np.empty(tile.array.shape, tile.array.dtype))
+    target.write(box, values)
+    return values.size
+
+
+def _dense_bytes(array: Stored) -> int:
+    return math.prod(array.shape) * array.dtype.itemsize
+
+
+def _tile_shape(array: Arranged) -> list[int]:
+    """Whole chunks, and more of them along the axes that are stored innermost."""
+    axes = array.arrangement.axes
+    tile = list(array.chunks) if array.stored.chunks else [1] * len(axes)
+    for index in [axes.index(axis) for axis in reversed(nesting_of(array.stored)) if axis in axes]:
+        room = TILE_BYTES // (math.prod(tile) * array.dtype.itemsize)
+        tile[index] = min(tile[index] * max(room, 1), array.shape[index])
+    return tile
+
+
+class _Scratch:
+    def __init__(self, folder: Path) -> None:
+        self.path = folder
+        with self._failing():
+            self._file = tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
+
+    def __del__(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()
+
+    @contextmanager
+    def opened(self) -> Iterator[int]:
+        with self._failing():
+            yield self._file.fileno()
+
+    @contextmanager
+    def _failing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise DiskFullError(
+                f"Cannot use a scratch file in {self.path}: {reason(error)}. Make room there."
+            ) from None

@@ -1,0 +1,108 @@
+"""Where a file's header says that its values lie, and asking RosettaSciIO about that."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qem_dask.errors import QemError, SourceError
+from qem_dask.sources.axes import Labels
+from qem_dask.sources.source import SourceFile, reading
+from qem_dask.sources.stored import StridedArray
+from qem_dask.support.fields import Json
+from qem_dask.support.text import reason
+
+_MOST_VALUES, _LONGEST_TEXT = 64, 65536
+
+
+class NoScanError(SourceError):
+    """The file has a format's ending, and is something else."""
+
+
+class Layout(NamedTuple):
+    format: str
+    file: SourceFile
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype[Any]
+    labels: Labels
+    fields: Json
+    sidecars: Sequence[Path] = ()
+    planned: int | None = None  # frames
+    # Where frames follow each other to the end of the file: where the first one's record starts.
+    records_from: int | None = None
+
+    @property
+    def can_be_cut(self) -> bool:
+        return self.labels.order == "frame,ky,kx"
+
+    def whole_frames(self) -> tuple[StridedArray, str | None]:
+        """Also says so if the file ends too early. A boolean is taken as the byte that it is."""
+        dtype = np.dtype(np.uint8) if self.dtype.kind == "b" else self.dtype
+        array = StridedArray(self.file, self.offset, self.shape, self.strides, dtype)
+        needed = array.extent.stop
+        if self.records_from is not None:
+            frames = -(-(self.file.size - self.records_from) // self.strides[0])
+            array, needed = (
+                array._replace(shape=(frames, *self.shape[1:])),
+                self.records_from + frames * self.strides[0],
+            )
+        if self.file.size >= needed:
+            return array, None
+        present = array.shape[0] - -(-(needed - self.file.size) // self.strides[0])
+        gap = (
+            f"{self.file.path} is truncated: it has {self.file.size:,} bytes, and its frames need {needed:,}."
+        )
+        return array._replace(shape=(max(present, 0), *self.shape[1:])), gap
+
+
+def read_layout(reader: Callable[[Path], Layout], path: Path) -> Layout:
+    with reading(path), path.open("rb"):
+        pass
+    try:
+        layout = reader(path)
+    except QemError:
+        raise
+    except Exception as error:  # another library's parser may raise anything
+        raise SourceError(
+            f"{path} is damaged, truncated or not a {path.suffix} file that can be read ({reason(error)}). "
+            "Copy it again from where it was recorded."
+        ) from None
+    if not math.prod(layout.shape):
+        raise SourceError(f"{path} holds no whole frame. Check that the acquisition ran.")
+    return layout
+
+
+def rosetta(plugin: str, path: Path) -> Any:
+    try:
+        return import_module(f"rsciio.{plugin}")
+    except ImportError as error:
+        raise SourceError(
+            f"Reading {path} needs RosettaSciIO ({error}). Install it with pip install 'qem-dask[formats]'."
+        ) from None
+
+
+def flattened(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The small values of nested metadata, as JSON."""
+    for key, item in tree.items():
+        value = item.tolist() if isinstance(item, np.ndarray | np.generic) else item
+        if isinstance(value, Mapping):
+            yield from flattened(value, f"{prefix}{key}/")
+        elif isinstance(value, list | tuple) and any(isinstance(each, Mapping) for each in value):
+            yield from flattened(dict(enumerate(value)), f"{prefix}{key}/")
+        else:
+            yield f"{prefix}{key}", _as_json(value)
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value)) if len(value) <= _MOST_VALUES else f"list of {len(value):,} values"
+    if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    return (value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value))[
+        :_LONGEST_TEXT
+    ]

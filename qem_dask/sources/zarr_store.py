@@ -1,0 +1,247 @@
+"""A Zarr store in a folder: a bare array, xarray's, HyperSpy's .zspy or an export of ours."""
+
+import hashlib
+import io
+import json
+import math
+import os
+import posixpath
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qem_dask.errors import SourceError
+from qem_dask.format.embedded import LARGEST_FILE
+from qem_dask.sources import Family, Found
+from qem_dask.sources.arrays import array_source
+from qem_dask.sources.axes import Labels, order_of, says_it_is_a_scan
+from qem_dask.sources.dialects import Tree, labels_of, main_array
+from qem_dask.sources.options import Selection, check_type
+from qem_dask.sources.raw import Attachment, Leftover, RawSource
+from qem_dask.sources.source import Expectation, SourceFile, reading
+from qem_dask.sources.stored import IndexedArray
+from qem_dask.support.fields import FormatError, Json, plain_json
+from qem_dask.support.memory import HostArray
+from qem_dask.support.text import listed, reason, shape_text
+
+_ENDINGS = (".zarr", ".zspy")
+_METADATA = ("zarr.json", ".zarray", ".zgroup", ".zattrs")
+_CHUNK = re.compile(r"(c[/.])?[0-9]+([/.][0-9]+)*")
+_LONGEST_COORDINATES = 2**26
+
+
+def claims(path: Path) -> bool:
+    return path.suffix.lower() in _ENDINGS and any(os.path.isfile(path / name) for name in _METADATA[:3])
+
+
+class _Folder(SourceFile):
+    """All its files as one: a header could not list a chunk at a time."""
+
+    @classmethod
+    def at(cls, path: Path) -> "_Folder":
+        files = _files_in(path)
+        stamps = [repr([(name, *file[1:end]) for name, file in files.items()]).encode() for end in (3, 5)]
+        return cls(path, sum(file.size for file in files.values()), *map(zlib.crc32, stamps), inode=0)  # type: ignore[misc]
+
+    @property
+    def expectation(self) -> Expectation:
+        return str(self.path), None, None
+
+    def sha256(self) -> str:
+        """Of the lines that sha256sum prints for its files, in the order of their names."""
+        lines = (f"{file.sha256()}  {name}\n" for name, file in _files_in(self.path).items())
+        return hashlib.sha256(os.fsencode("".join(lines))).hexdigest()
+
+
+def _files_in(folder: Path) -> dict[str, SourceFile]:
+    def fail(error: OSError) -> None:
+        raise error
+
+    with reading(folder):
+        paths = [
+            Path(inner, name)
+            for inner, _, names in os.walk(folder, onerror=fail, followlinks=True)
+            for name in names
+        ]
+    return dict(sorted((path.relative_to(folder).as_posix(), SourceFile.at(path)) for path in paths))
+
+
+class _Store(NamedTuple):
+    path: Path
+    files: dict[str, SourceFile]
+    fields: Json  # attributes as path@name
+    arrays: dict[str, Json]  # the metadata of each
+
+    @classmethod
+    def at(cls, path: Path) -> "_Store":
+        """Its metadata is plain JSON. The zarr package would stop at any array of Python objects."""
+        store = cls(path, _files_in(path), {}, {})
+        for name, file in store.files.items():
+            node, kind = posixpath.split(name)
+            try:
+                with reading(file.path):
+                    about = plain_json(json.loads(file.path.read_bytes())) if kind in _METADATA else {}
+                attributes = about if kind == ".zattrs" else about.get("attributes", {})
+                store.fields.update({f"{node}@{key}": value for key, value in attributes.items()})
+                if "shape" in about and kind != ".zattrs":
+                    store.arrays[node] = about | {"shape": tuple(map(int, about["shape"]))}
+                    store.fields[node] = f"array of shape {shape_text(about['shape'])}"
+            except (ValueError, TypeError, AttributeError, RecursionError) as error:
+                raise SourceError(
+                    f"{file.path} is damaged ({error}). Copy it again from where it was written."
+                ) from None
+        return store
+
+    def choose(self, dataset: str | None) -> str:
+        shapes = {name: about["shape"] for name, about in self.arrays.items() if len(about["shape"]) > 2}
+        name = dataset.strip("/") if dataset is not None else main_array(shapes, self.is_scan)
+        if name is not None and name in shapes:
+            return name
+        choices = listed(f"/{name} ({shape_text(shape)})" for name, shape in shapes.items())
+        if not shapes:
+            raise SourceError(f"{self.path} holds no 3D or 4D array. Pass a store with a scan.")
+        problem = "holds several arrays" if dataset is None else f"has no array /{name}"
+        raise SourceError(f"{self.path} {problem}. Choose one with --dataset: {choices}.")
+
+    def labels(self, name: str) -> Labels:
+        about = self.arrays[name]
+        given = about.get("dimension_names") or self.fields.get(f"{name}@_ARRAY_DIMENSIONS")
+        names = given if isinstance(given, list) and len(given) == len(about["shape"]) else []
+        dimensions = [posixpath.join(posixpath.dirname(name), str(each)) if each else "" for each in names]
+        return labels_of(Tree(name, about["shape"], self.fields, self._numbers, dimensions))
+
+    def is_scan(self, name: str) -> bool:
+        labels = self.labels(name)
+        return says_it_is_a_scan(order_of(str(self.path), self.arrays[name]["shape"], labels), labels)
+
+    def chunks_of(self, name: str) -> set[str]:
+        prefix = f"{name}/".lstrip("/")
+        return {
+            each for each in self.files if each.startswith(prefix) and _CHUNK.fullmatch(each[len(prefix) :])
+        }
+
+    def _numbers(self, name: str) -> HostArray | None:
+        shape = self.arrays.get(name, {}).get("shape", ())
+        with suppress(SourceError):
+            if len(shape) == 1 and 0 < shape[0] <= _LONGEST_COORDINATES:
+                array = IndexedArray(open_array(self.path, name))
+                array.read((slice(0, shape[0]),), values := np.empty(shape, array.dtype))
+                return values if values.dtype.kind in "uif" else None
+        return None
+
+
+def open_array(store: Path, name: str, mode: str = "r") -> Any:
+    try:
+        import zarr
+    except ImportError:
+        raise SourceError(
+            f"Reading {store} needs the zarr package. Install it with pip install 'qem-dask[formats]'."
+        ) from None
+    try:
+        return zarr.open_array(str(store / name), mode=mode)
+    except Exception as error:  # its codecs may raise anything
+        raise SourceError(
+            f"zarr {zarr.__version__} cannot open {store / name}: {reason(error)}. Check it, or upgrade zarr."
+        ) from None
+
+
+def open_store(path: Path, selection: Selection) -> RawSource:
+    folder, store = _Folder.at(path), _Store.at(path)
+    name = store.choose(selection.dataset)
+    array, chunks = open_array(path, name), store.chunks_of(name)
+    stored = IndexedArray(array, name=str(path))
+    source = array_source(path, stored, store.labels(name), selection, partial(nullcontext, array))
+    source.warnings.extend(_absent_chunks(store, name, array, chunks))
+    valid = source.valid.copy()
+    with suppress(ValueError, TypeError, IndexError):  # of an export of ours
+        valid[tuple(np.array(store.fields.get(f"{name}@flagged_pixels", []), np.int64).reshape(-1, 2).T)] = (
+            False
+        )
+    others = {each: file for each, file in store.files.items() if each not in chunks}
+    return replace(
+        source,
+        valid=valid,
+        format="zarr",
+        storage="Zarr, decoded on the CPU",
+        files=[folder],
+        fields={"sourceFormat": "zarr"} | store.fields,
+        selection=source.selection | {"dataset": f"/{name}"},
+        attachments=[_WithoutFrames("store", folder, others)],
+    )
+
+
+def _absent_chunks(store: _Store, name: str, array: Any, chunks: set[str]) -> Iterator[str]:
+    """Zarr does not write a chunk that holds only the fill value, so a lost one looks the same."""
+    lengths = getattr(array, "shards", None) or array.chunks
+    needed = math.prod(-(-size // length) for size, length in zip(array.shape, lengths, strict=True))
+    separator = store.arrays[name].get("dimension_separator") or "."
+    if "chunk_grid" not in store.arrays[name]:  # version 2 once nested its chunks without saying so
+        chunks = {each for each in chunks if each.removeprefix(f"{name}/").count(separator) == array.ndim - 1}
+    if not chunks:
+        raise SourceError(
+            f"{store.path / name} has no chunks where its metadata says, so it holds no counts. "
+            "Copy it again from where it was written, or save it again with today's zarr."
+        )
+    if len(chunks) < needed:
+        yield (
+            f"{store.path / name} lacks {needed - len(chunks):,} of its {needed:,} chunks, which read as "
+            f"{array.fill_value}. Zarr leaves out empty chunks, but check that the store was copied whole."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class _WithoutFrames(Attachment):
+    files: dict[str, SourceFile]
+
+    def content(self) -> bytes | None:
+        if sum(file.size + 256 for file in self.files.values()) > LARGEST_FILE // 2:
+            return None
+        buffer = io.BytesIO()
+        with zipfile.ZipFile(buffer, "w") as archive, reading(self.file.path):
+            for name, file in self.files.items():
+                archive.writestr(zipfile.ZipInfo(name), file.path.read_bytes())
+        return buffer.getvalue()
+
+    def lacking_in(self, content: bytes | None, fields: Json) -> list[Leftover] | None:
+        if content is None:
+            what = f"the other contents of {self.file.path.name}, which the header does not hold"
+            return [Leftover(what, [self.file.path])]
+        own = self.content()
+        return [] if own and files_of_store(content) == files_of_store(own) else None
+
+
+def files_of_store(content: bytes) -> dict[str, bytes]:
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            if any(each.compress_type for each in archive.infolist()):
+                raise ValueError
+            return {name: archive.read(name) for name in archive.namelist()}
+    except (zipfile.BadZipFile, ValueError, RuntimeError, EOFError):
+        raise FormatError("its record of the source's store is malformed") from None
+
+
+def find_scans(paths: list[Path]) -> Iterator[Found]:
+    for path in filter(claims, paths):
+        try:
+            store = _Store.at(path)
+            if any(len(about["shape"]) > 2 for about in store.arrays.values()):
+                check_type(path, open_array(path, name := store.choose(None)).dtype)
+                problem = (
+                    None
+                    if store.is_scan(name)
+                    else "It does not say that it is one scan. Convert it by name."
+                )
+                yield Found(path, problem, is_scan=not problem, gives_way=True)
+        except SourceError as error:
+            yield Found(path, str(error), is_scan=False)
+
+
+FAMILY = Family(20, claims, open_store, find_scans, has_folders=True)
