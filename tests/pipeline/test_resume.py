@@ -7,6 +7,7 @@ import signal
 from pathlib import Path
 
 import faults
+import numpy as np
 import pytest
 import xxhash
 from acquisitions import names_in, poisson, shard_of, write_acquisition
