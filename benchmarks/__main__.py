@@ -19,6 +19,8 @@ from qem_dask.errors import QemWarning, UsageError
 SUITES = {
     "conversion": converting.conversion,
     "loading": loading.loading,
+    "series": loading.series,
+    "browsing": loading.browsing,
     "process": processes.process,
     "planning": processes.planning,
     "cold-source": converting.cold_source,

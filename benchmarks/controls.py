@@ -19,16 +19,15 @@ from qem_dask.support.threads import usable_cores
 _BLOCK, _PIECE = 64 * MIB, 16 * MIB
 
 
-def read_files(paths: Sequence[Path], *, hashing: bool = False) -> None:
+def read_files(paths: Sequence[Path]) -> None:
     """In blocks of 64 MiB, on every core."""
 
     def read(place: tuple[Path, int]) -> None:
-        hasher, buffer = hashlib.sha256(), memoryview(bytearray(MIB))
+        buffer = bytearray(MIB)
         with place[0].open("rb", buffering=0) as file:
             file.seek(place[1])
             for _ in range(_BLOCK // MIB):
-                if (count := file.readinto(buffer)) and hashing:
-                    hasher.update(buffer[:count])
+                file.readinto(buffer)
 
     with ThreadPoolExecutor(usable_cores()) as pool:
         list(pool.map(read, [(path, at) for path in paths for at in range(0, path.stat().st_size, _BLOCK)]))
@@ -74,6 +73,27 @@ def plain_writes(path: Path, size: int) -> list[Trial]:
         )
         for way in ways
     ]
+
+
+def write_and_read_behind(path: Path, size: int) -> Trial:
+    """Blocks are written past the page cache, and each is read back while later ones are written."""
+    written, read = mmap.mmap(-1, _BLOCK), mmap.mmap(-1, _BLOCK)
+    written.write(os.urandom(MIB) * (_BLOCK // MIB))
+    flags = os.O_RDWR | os.O_CREAT | (os.O_DIRECT if _writes_directly(path) else 0)
+
+    def work() -> None:
+        descriptor = os.open(path, flags)
+        with ThreadPoolExecutor(1) as reader:
+            reads = []
+            for at in range(0, size, _BLOCK):
+                os.pwrite(descriptor, memoryview(written)[: size - at + -size % mmap.PAGESIZE], at)
+                reads.append(reader.submit(os.preadv, descriptor, [read], at))
+            os.fsync(descriptor)
+        os.close(descriptor)
+        assert sum(each.result() for each in reads) >= size
+
+    name = f"control: write to {cache.file_system(path.parent)}, reading behind"
+    return Trial(name, work, prepare=partial(discard, path), warm_up=False)
 
 
 def fastest(recorder: Recorder, trials: Sequence[Trial]) -> Row:

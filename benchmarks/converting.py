@@ -38,19 +38,13 @@ def _to_folder(recorder: Recorder, subject: Subject, folder: Path) -> None:
     )
     writes = controls.plain_writes(out, subject.expected.output_bytes)
     plain = trial(f"convert to {place}", convert)
-    read_back = Trial(
-        f"control: read the new file from {place}",
-        partial(controls.read_files, [out]),
-        files=[out],
-        state="cached" if cache.is_in_memory(folder) else "from disk",
-        warm_up=False,
-    )
+    behind = controls.write_and_read_behind(out, subject.expected.output_bytes)
     verified = trial(f"convert --verify to {place}", partial(convert, verify=True), warm_up=False)
-    recorder.run_in_turn([*writes, plain, read_back, verified])
+    recorder.run_in_turn([*writes, plain, behind, verified])
     controls.discard(out)
     unverified = recorder.record(plain, controls.fastest(recorder, writes))
-    added = recorder.record(verified, unverified)["value"] - unverified["value"]
-    recorder.note(f"--verify adds, to {place}", added, "s", recorder.record(read_back))
+    added = recorder.record(verified, recorder.record(behind))["value"] - unverified["value"]
+    recorder.note(f"--verify adds, to {place}", added, "s")
 
 
 def cold_source(recorder: Recorder, subject: Subject) -> None:

@@ -4,21 +4,24 @@ import shutil
 from functools import partial
 from typing import Any
 
+import h5py
 import numpy as np
 
 import qem_dask
 from benchmarks import controls
-from benchmarks.recorder import Recorder, Row
+from benchmarks.recorder import Recorder, Row, Trial
 from benchmarks.scans import Subject
+from qem_dask.sources.hdf5.layouts import DATA
 
 _CHECKED_ROWS = np.s_[::101]
+_SERIES_LENGTH = 20
 
 
 def loading(recorder: Recorder, subject: Subject) -> None:
     qem, last_row = subject.qem, qem_dask.open(subject.master)[-1]
     timed = partial(recorder.time, check=lambda scan: (scan[-1] == last_row).all())
     load, read = partial(qem_dask.load, qem), partial(controls.read_files, [qem])
-    control = recorder.time("control: read and hash the .qem", partial(read, hashing=True), files=[qem])
+    control = recorder.time("control: read the .qem", read, files=[qem])
     timed("load .qem", load, files=[qem], control=control)
     timed("load HDF5", partial(qem_dask.load, subject.master), files=subject.files)
     for state in ("from disk", "half-cached"):
@@ -32,6 +35,47 @@ def loading(recorder: Recorder, subject: Subject) -> None:
         )
         mirror.unlink()
     products(recorder, subject, load())
+
+
+def series(recorder: Recorder, subject: Subject) -> None:
+    """A list of scans from disk."""
+    paths = [subject.disk / f"series_{number}.qem" for number in range(_SERIES_LENGTH)]
+    for path in paths:
+        shutil.copyfile(subject.qem, path)
+    last_row, cold = (
+        qem_dask.open(subject.master)[-1],
+        partial(Trial, files=paths, state="from disk", warm_up=False),
+    )
+    reading = cold(f"control: read {len(paths)} files", partial(controls.read_files, paths))
+    loading = cold(
+        f"load {len(paths)} files",
+        partial(qem_dask.load, paths),
+        check=lambda scans: all((scan[-1] == last_row).all() for scan in scans),
+    )
+    recorder.run_in_turn([reading, loading], min(recorder.repeats, 3))
+    recorder.record(loading, recorder.record(reading))
+    for path in paths:
+        path.unlink()
+
+
+def browsing(recorder: Recorder, subject: Subject) -> None:
+    """Frame by frame along the first scan row, without a GPU."""
+    columns, expected = range(subject.source.shape[1]), qem_dask.open(subject.master)[0]
+    is_right = partial(np.array_equal, expected)
+
+    def with_h5py() -> list[Any]:
+        with h5py.File(subject.source.files[1].path, "r") as file:
+            frames = file[DATA]
+            return [frames[column] for column in columns]
+
+    def with_ours() -> list[Any]:
+        scan = qem_dask.open(subject.qem, backend="cpu")
+        return [scan[0, column] for column in columns]
+
+    control = recorder.time("peer: h5py along a row", with_h5py, files=subject.files, check=is_right)
+    recorder.time(
+        "cpu: scan[i, j] along a row", with_ours, files=[subject.qem], check=is_right, control=control
+    )
 
 
 def products(

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from qem_dask.analysis.indexing import fetch, parse_key, parse_positions
 from qem_dask.analysis.loading import Resident
 from qem_dask.analysis.products import MaskedSum, Moments, PixelTotals, Product, fit_disk, ring_mask
+from qem_dask.analysis.recent import RecentBlocks
 from qem_dask.analysis.summary import scan_card
 from qem_dask.backends.backend import Backend
 from qem_dask.backends.choice import array_backend, get_backend, on_backend, release_backends
@@ -36,6 +37,7 @@ class Scan:
 
     def __init__(self, source: Source, backend: str, resident: Resident | None = None) -> None:
         self._source, self._backend, self._loaded = source, backend, resident
+        self._recent = RecentBlocks()
         if resident:
             weakref.finalize(resident, release_backends, host=False).atexit = False
 
@@ -179,7 +181,7 @@ class Scan:
 
     def close(self) -> None:
         """Free the memory of a loaded scan. It then reads from its file, as if opened."""
-        self._loaded = None
+        self._loaded, self._recent = None, RecentBlocks()
 
     def __enter__(self) -> "Scan":
         return self
@@ -211,7 +213,10 @@ class Scan:
             else get_backend("cpu" if self._backend == "auto" else self._backend)
         )
         return on_backend(
-            backend, self._backend, lambda on: fetch(self._reader_for(on), on, positions, pixels), warn_user
+            backend,
+            self._backend,
+            lambda on: self._recent.fetch(self._reader_for(on), on, positions, pixels),
+            warn_user,
         )
 
     def _reduce(self, product: Product) -> NDArray[Any]:
@@ -222,6 +227,8 @@ class Scan:
             )
 
         if self._resident:
+            if isinstance(product, MaskedSum):
+                self._resident.make_sums()
             return on_backend(self._resident.backend, self._backend, reduce_here, warn_user)
         from qem_dask.analysis.array import reduce_lazily
 

@@ -67,8 +67,18 @@ typedef struct {
     int descriptor;
     u64 offset, stride, runs, run_bytes;
     u8 *bytes;
+    u32 swapped_bytes; /* the size of each value, if they are big-endian; else 0 */
+    u64 flipped_bytes; /* the size of each row, if a run has its last row first; else 0 */
 } RunsJob;
-i64 read_runs(const RunsJob *job); /* a run is damaged if the file ends before it does */
+i64 read_runs(const RunsJob *job, bool avx2); /* a run is damaged if the file ends before it does */
+
+/* These two return how many bytes they have packed: at most PACKED_LAWS_BYTES, and 3 for each lane. */
+#define PACKED_LAWS_BYTES (LAWS * (1 + 2 * TOKENS))
+i64 fit_laws(const u32 *histograms, Law laws[LAWS], u8 *packed);
+i64 pack_lengths(const u32 *lengths, u64 lanes, u8 *packed);
+enum { TABLE_WRONG_SIZE, TABLE_WRONG_SUM };
+i64 unpack_laws(const u8 *packed, u64 bytes, Law laws[LAWS]);
+i64 unpack_boundaries(const u8 *packed, u64 bytes, u64 lanes, u64 payload_bytes, u32 *boundaries);
 
 typedef struct {
     const u8 *stored;

@@ -265,11 +265,51 @@ static PyObject *py_index_chunks(PyObject *module, PyObject *args) {
 static PyObject *py_read_runs(PyObject *module, PyObject *args) {
     Py_buffer bytes;
     RunsJob job;
-    if (!PyArg_ParseTuple(args, "iKKKw*", &job.descriptor, &job.offset, &job.stride, &job.runs, &bytes))
+    int avx2;
+    if (!PyArg_ParseTuple(args, "iKKKw*IKp", &job.descriptor, &job.offset, &job.stride, &job.runs, &bytes,
+                          &job.swapped_bytes, &job.flipped_bytes, &avx2))
         return NULL;
     Py_buffer *buffers[] = {&bytes};
     job.bytes = bytes.buf, job.run_bytes = job.runs ? (u64)bytes.len / job.runs : 0;
-    RUN(job.runs * job.run_bytes == (u64)bytes.len, read_runs(&job), buffers);
+    RUN(job.runs * job.run_bytes == (u64)bytes.len && job.flipped_bytes <= job.run_bytes &&
+            job.run_bytes % QEM_MAX(job.swapped_bytes, 1) + job.run_bytes % QEM_MAX(job.flipped_bytes, 1) == 0,
+        read_runs(&job, avx2), buffers);
+}
+
+/* The tables of a compact chunk take less time than getting the GIL back. */
+#define RUN_BRIEFLY(sound, call, buffers) return finish(sound ? call : KERNEL_BAD_ARGUMENTS, buffers, COUNT(buffers))
+
+static PyObject *py_fit_laws(PyObject *module, PyObject *args) {
+    Py_buffer histograms, laws, packed;
+    if (!PyArg_ParseTuple(args, "y*w*w*", &histograms, &laws, &packed)) return NULL;
+    Py_buffer *buffers[] = {&histograms, &laws, &packed};
+    RUN_BRIEFLY(HOLDS(histograms, LAWS * TOKENS, u32) && HOLDS(laws, LAWS, Law) && packed.len >= PACKED_LAWS_BYTES,
+                fit_laws(histograms.buf, laws.buf, packed.buf), buffers);
+}
+
+static PyObject *py_unpack_laws(PyObject *module, PyObject *args) {
+    Py_buffer packed, laws;
+    if (!PyArg_ParseTuple(args, "y*w*", &packed, &laws)) return NULL;
+    Py_buffer *buffers[] = {&packed, &laws};
+    RUN_BRIEFLY(HOLDS(laws, LAWS, Law), unpack_laws(packed.buf, (u64)packed.len, laws.buf), buffers);
+}
+
+static PyObject *py_pack_lengths(PyObject *module, PyObject *args) {
+    Py_buffer lengths, packed;
+    if (!PyArg_ParseTuple(args, "y*w*", &lengths, &packed)) return NULL;
+    Py_buffer *buffers[] = {&lengths, &packed};
+    u64 lanes = ITEMS(lengths, u32);
+    RUN_BRIEFLY(HOLDS(packed, 3 * lanes, u8), pack_lengths(lengths.buf, lanes, packed.buf), buffers);
+}
+
+static PyObject *py_unpack_boundaries(PyObject *module, PyObject *args) {
+    Py_buffer packed, boundaries;
+    u64 payload_bytes;
+    if (!PyArg_ParseTuple(args, "y*Kw*", &packed, &payload_bytes, &boundaries)) return NULL;
+    Py_buffer *buffers[] = {&packed, &boundaries};
+    RUN_BRIEFLY(HOLDS(boundaries, 1, u32),
+                unpack_boundaries(packed.buf, (u64)packed.len, ITEMS(boundaries, u32) - 1, payload_bytes, boundaries.buf),
+                buffers);
 }
 
 static PyObject *py_has_avx2(PyObject *module, PyObject *unused) {
@@ -293,6 +333,10 @@ static PyMethodDef functions[] = {
     {"weigh_frames", py_weigh_frames, METH_VARARGS, NULL},
     {"index_chunks", py_index_chunks, METH_VARARGS, NULL},
     {"read_runs", py_read_runs, METH_VARARGS, NULL},
+    {"fit_laws", py_fit_laws, METH_VARARGS, NULL},
+    {"unpack_laws", py_unpack_laws, METH_VARARGS, NULL},
+    {"pack_lengths", py_pack_lengths, METH_VARARGS, NULL},
+    {"unpack_boundaries", py_unpack_boundaries, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -10,7 +10,15 @@ from qem_dask.backends.backend import Backend
 from qem_dask.backends.frames import Frames
 from qem_dask.codecs.base import Shape
 from qem_dask.sources.reader import Reader
-from qem_dask.support.memory import HostArray, Indices, aligned_bytes, as_range, new_table, split_range
+from qem_dask.support.memory import (
+    HostArray,
+    Indices,
+    aligned_bytes,
+    as_range,
+    as_slice,
+    new_table,
+    split_range,
+)
 from qem_dask.support.threads import in_turn, side_by_side
 
 _WHOLE_AXIS = slice(None)
@@ -24,6 +32,12 @@ class Request(NamedTuple):
 
 
 def parse_key(key: object, shape: Shape) -> Request:
+    if (
+        type(key) is tuple
+        and len(key) == 2
+        and all(type(at) is int and 0 <= at < n for at, n in zip(key, shape, strict=False))
+    ):
+        return Request(np.array([key[0] * shape[1] + key[1]]), None, lambda frames: frames.reshape(shape[2:]))
     items = [_normalised(item) for item in (key if isinstance(key, tuple) else (key,))]
     halves = _halves(items)
     if halves is None:
@@ -123,7 +137,10 @@ def fetch(
         frames = reader.read(as_range(rising[share]), backend.host_buffer)
         reader.part(range(rising[share.start], rising[share.stop - 1] + 1)).check_unchanged()
         covered = max(int(frames.positions[-1] - frames.positions[0]), reader.block_frames)
-        if backend.is_gpu or reader.block_frames == 1 or 8 * len(frames.positions) > covered:
+        is_dense = 8 * len(frames.positions) > covered and (
+            in_task or covered > reader.block_frames or len(shares) > 1
+        )
+        if backend.is_gpu or reader.block_frames == 1 or is_dense:
             backend.decode(frames, pixels, result, order[share])
         else:
             _decode_in_strips(
@@ -132,7 +149,8 @@ def fetch(
 
     if result.size:
         rising = positions[order := np.argsort(positions, kind="stable")]
-        (in_turn if in_task else side_by_side)([partial(deliver, share) for share in reader.cut(rising)])
+        shares = reader.cut(rising)
+        (in_turn if in_task else side_by_side)([partial(deliver, share) for share in shares])
     return result
 
 
@@ -145,7 +163,7 @@ def _decode_in_strips(
     def decode(columns: range) -> None:
         strip = np.empty((rows.size, len(columns)), result.dtype)
         backend.decode(frames, wanted[columns.start : columns.stop], strip, np.arange(rows.size))
-        result[rows, columns.start : columns.stop] = strip
+        result[as_slice(rows), columns.start : columns.stop] = strip
 
     side_by_side(
         [partial(decode, columns) for columns in split_range(range(wanted.size), max(width // 256, 1) * 256)]

@@ -67,7 +67,7 @@ def export(
             f"Cannot write {output.path}: its format has no type for {source.dtype} values. "
             "Open the scan in Python, and convert the values there."
         )
-    output.check([file.path for file in source.files], replaceable=kind != "dectris-hdf5")
+    output.check(source.originals, replaceable=kind != "dectris-hdf5")
     files, compared = [output.path], 0
     with start_run(backend=backend, client=client, scheduler=scheduler, progress=progress) as run:
         if kind == "qem":

@@ -3,11 +3,11 @@
 import copy
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypedDict, Unpack, cast, overload
 
 from numpy.typing import ArrayLike
 
-from qem_dask.analysis.loading import load_scan
+from qem_dask.analysis.loading import load_scans
 from qem_dask.analysis.summary import describe
 from qem_dask.backends import check_backend_name
 from qem_dask.errors import UsageError
@@ -59,8 +59,23 @@ def open(
     )
 
 
+class _LoadOptions(TypedDict, total=False):
+    mirrors: Sequence[PathLike]
+    scan_shape: ScanShapeLike | None
+    axes: AxesLike | None
+    dataset: str | None
+    channel: str | int | None
+    mask: PathLike | ArrayLike | None
+    allow_incomplete: bool
+    backend: str
+
+
+@overload
+def load(path: PathLike, **options: Unpack[_LoadOptions]) -> Scan: ...
+@overload
+def load(path: list[Any] | tuple[Any, ...], **options: Unpack[_LoadOptions]) -> list[Scan]: ...
 def load(
-    path: PathLike,
+    path: PathLike | Sequence[PathLike],
     *,
     mirrors: Sequence[PathLike] = (),
     scan_shape: ScanShapeLike | None = None,
@@ -70,24 +85,24 @@ def load(
     mask: PathLike | ArrayLike | None = None,
     allow_incomplete: bool = False,
     backend: str = "auto",
-) -> Scan:
+) -> Scan | list[Scan]:
     """Hold a .qem or a source encoded in GPU memory, or in host memory without a GPU.
 
-    `mirrors` are copies of a .qem on other disks, which share the reading.
+    A list of paths gives a list of scans, and is refused at once if they cannot all fit.
+    `mirrors` are copies of any of the .qem files on other disks, which share the reading.
     """
     check_backend_name(backend)
-    source = _opened(
-        path,
-        parse_selection(scan_shape, axes, dataset, channel, allow_incomplete, mask),
-    )
-    if mirrors and not isinstance(source, EncodedSource):
-        raise UsageError(f"mirrors are copies of a .qem, and {source.name} is a source. Leave them out.")
+    selection = parse_selection(scan_shape, axes, dataset, channel, allow_incomplete, mask)
+    is_list = isinstance(path, list | tuple)
+    sources = [_opened(each, selection) for each in cast(Any, path if is_list else [path])]
+    if not sources:
+        return []
+    if mirrors and not any(isinstance(source, EncodedSource) for source in sources):
+        raise UsageError(f"mirrors are copies of a .qem, and {sources[0].name} is a source. Leave them out.")
     others = map(as_path, [mirrors] if isinstance(mirrors, str | os.PathLike) else mirrors)
-    return Scan(
-        source,
-        backend,
-        load_scan(source, backend, [BodyReader(other, open_header(other)) for other in others]),
-    )
+    residents = load_scans(sources, backend, [BodyReader(other, open_header(other)) for other in others])
+    scans = [Scan(source, backend, resident) for source, resident in zip(sources, residents, strict=True)]
+    return scans if is_list else scans[0]
 
 
 def info(

@@ -4,6 +4,7 @@ Each folder here is one kind of device, and describes itself as `KIND`. Importin
 on any machine.
 """
 
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,10 +22,18 @@ class Kind(NamedTuple):
     find: Callable[[str], Sequence[Hashable]]
     start: Callable[[Any], "Kernels"]
     gives_arrays: bool = False  # CuPy's, for device=True
+    # Begin the slow part of starting, without the GIL, in a process that is ours alone. It never raises.
+    wake: Callable[[], None] = lambda: None
 
 
 def kinds() -> list[Kind]:
     return sorted(plugins(__name__, "KIND", folders_only=True), key=lambda kind: kind.rank)
+
+
+def wake_devices(name: str) -> None:
+    """In the background, while the command imports what it needs."""
+    for kind in (kind for kind in kinds() if name == "auto" or name in kind.names):
+        threading.Thread(target=kind.wake, name="qem-wake", daemon=True).start()
 
 
 def backend_names() -> list[str]:

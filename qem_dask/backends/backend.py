@@ -166,30 +166,29 @@ class Backend:
             return np.array(self._kernels.download(totals).view(np.int64))
 
     def hold(self, encoding: Encoding, frames: Frames, arena: Arena) -> HeldChunk:
-        """Keep one stored chunk, or raw frames as a chunk. Sums that its codec leaves out are made."""
+        """Keep one stored chunk, or raw frames as a chunk."""
         kernels, codec = self._kernels, encoding.codec
-        lacks_sums = encoding.lanes_are_counts and not codec.has_sums
-        with self._working(
-            frames, 2 * max(frames.dtype.itemsize, 2) * (lacks_sums or isinstance(frames, RawFrames))
-        ):
+        with self._working(frames, 2 * max(frames.dtype.itemsize, 2) * isinstance(frames, RawFrames)):
             if isinstance(frames, RawFrames):
                 encoded = self._encoded(encoding, frames, arena.take)
                 chunk = codec.place(encoded)
                 return HeldChunk(chunk, encoded.data, *codec.blocks(encoding, chunk, encoded.data, []))
             (stored,) = frames.chunks
             assert isinstance(stored, StoredChunk)
-            data = kernels.buffer_of(stored.data)
-            pieces: list[Any] = [*stored.tables]
-            if lacks_sums:
-                pieces += kernels.encode_sums(one_batch(kernels, frames).values(), encoding.valid)
-            if data is None:
-                data, *pieces = self._kept([stored.data, *pieces], arena)
+            if (data := kernels.buffer_of(stored.data)) is None:
+                data, *tables = self._kept([stored.data, *stored.tables], arena)
             else:
-                pieces = self._kept(pieces, arena)
-        streams, sums = codec.blocks(encoding, stored.chunk, data, pieces[: len(stored.tables)])
-        if lacks_sums:
-            sums = blocks_of(Runs(*pieces[-3:]), encoding.fields, stored.chunk.frame_range, BLOCK_FRAMES)
-        return HeldChunk(stored.chunk, data, streams, sums)
+                tables = self._kept(stored.tables, arena)
+        return HeldChunk(stored.chunk, data, *codec.blocks(encoding, stored.chunk, data, tables))
+
+    def with_sums(self, frames: CodedFrames, arena: Arena) -> HeldChunk:
+        """A held chunk, with the sums that its codec leaves out."""
+        (held,), encoding = frames.chunks, frames.encoding
+        assert isinstance(held, HeldChunk)
+        with self._working(frames, 4):
+            sums = self._kernels.encode_sums(one_batch(self._kernels, frames).values(), encoding.valid)
+            kept = Runs(*self._kept(sums, arena))
+        return held._replace(sums=blocks_of(kept, encoding.fields, held.chunk.frame_range, BLOCK_FRAMES))
 
     def bytes_of(self, held: HeldChunk) -> Bytes:
         with self._kernels.working():

@@ -1,5 +1,6 @@
 """The command line."""
 
+import gc
 import os
 import sys
 from contextlib import suppress
@@ -8,15 +9,19 @@ from typing import NoReturn
 from qem_dask.cli.commands import app
 from qem_dask.cli.output import FAILURE, say
 
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # importing makes many, and no garbage
+
 
 def main() -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         app(prog_name="qem-dask")
     except OSError as error:  # such as a full disk behind standard output
         say(f"Error: {error}", sys.stderr)
         _leave_at_once(FAILURE)
     except SystemExit as leaving:
-        if isinstance(leaving.code, int) and leaving.code:
+        # Tidying up after Dask and CUDA would take half a second.
+        if isinstance(leaving.code, int) and (leaving.code or "cupy" in sys.modules):
             _leave_at_once(leaving.code)
         raise
 

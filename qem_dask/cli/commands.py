@@ -8,6 +8,7 @@ import typer
 from typer import Argument, Option
 
 import qem_dask
+from qem_dask.backends import wake_devices
 from qem_dask.cli import options
 from qem_dask.cli.output import FAILURE, reporting, say, show
 from qem_dask.errors import DamagedFileError, SourceError
@@ -27,6 +28,11 @@ def _print_version(asked: bool) -> None:
     if asked:
         say(f"qem-dask {qem_dask.__version__}")
         raise typer.Exit
+
+
+def _wake(backend: str, scheduler: str | None = None) -> None:
+    if scheduler is None:
+        wake_devices(backend)
 
 
 def _keywords(context: typer.Context, *without: str) -> dict[str, Any]:
@@ -100,6 +106,7 @@ def convert(
     as_json: options.Json = False,
 ) -> None:
     """Convert acquisitions to .qem."""
+    _wake(backend, scheduler)
     with reporting(as_json):
         report = qem_dask.convert(
             sources if len(sources) > 1 else sources[0], **_keywords(context, "sources")
@@ -125,6 +132,7 @@ def verify(
     as_json: options.Json = False,
 ) -> None:
     """Compare every count of a .qem with its source, or with another .qem."""
+    _wake(backend, scheduler)
     with reporting(as_json):
         report = qem_dask.verify(**_keywords(context))
     show(report, as_json)
@@ -138,6 +146,7 @@ def validate(
     as_json: options.Json = False,
 ) -> None:
     """Check files alone: checksums, layout, metadata, streams and spatial sums."""
+    _wake(backend, scheduler)
     reports, failures = [], []
     with reporting(as_json):
         for file in files:
@@ -222,6 +231,7 @@ def restore(
     as_json: options.Json = False,
 ) -> None:
     """Give back the files that a .qem was converted from, under their own names."""
+    _wake(backend, scheduler)
     with reporting(as_json):
         report = qem_dask.restore(**_keywords(context))
     show(report, as_json)
@@ -240,6 +250,7 @@ def preview(
     backend: options.Backend = "auto",
 ) -> None:
     """Draw the mean pattern, bright field, dark field and centre of mass."""
+    _wake(backend)
     with reporting():
         written = qem_dask.preview(**_keywords(context))
     say(f"Wrote {written}")

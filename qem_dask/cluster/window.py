@@ -19,6 +19,7 @@ from concurrent.futures import CancelledError, Future, wait
 from functools import partial
 from typing import Any, NamedTuple
 
+import cloudpickle
 from dask.sizeof import sizeof
 
 from qem_dask.cluster import worker
@@ -57,15 +58,17 @@ class Call(NamedTuple):
 
 
 class _Task:
-    """Opaque to Dask, which would otherwise search the arguments for futures and nested tasks."""
+    """Opaque to Dask, which would otherwise search the arguments for futures and nested tasks.
+
+    They stay pickled, because Dask logs its last messages: those would keep a loaded scan or an array alive.
+    """
 
     def __init__(self, call: Call, backend: str) -> None:
-        self._function, self._backend, self._arguments = call.function, backend, call.arguments
+        self._work, self._backend = cloudpickle.dumps((call.function, call.arguments)), backend
 
     def __call__(self, *needed: Outcome) -> Outcome:
-        return worker.run_task(
-            self._function, self._backend, (*self._arguments, *(each.value for each in needed))
-        )
+        function, arguments = cloudpickle.loads(self._work)
+        return worker.run_task(function, self._backend, (*arguments, *(each.value for each in needed)))
 
 
 def _briefly(brief: Callable[[Any], Any], outcome: Outcome) -> Outcome:

@@ -7,21 +7,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from qem_dask import _native
 from qem_dask.codecs.base import Arrays, Chunk, Codec, Encoding, exactly
 from qem_dask.codecs.kernels import Block, Grid, Kernels, Runs
 from qem_dask.support.fields import require
-from qem_dask.support.memory import Bytes, HostArray, Indices
+from qem_dask.support.memory import Bytes, HostArray, Indices, plain_bytes
 
 LONGEST_STREAM = 2048  # frames
 LAWS, FIRST_CENTRED_LAW = 256, 192
 TOKENS, PLAIN_TOKENS = 64, 16
 LAW_SLOTS = 2048
-_LONG = 255  # a length byte that says: see the list of long lengths
+_MOST_LAW_BYTES = LAWS * (1 + 2 * TOKENS)
+_WRONG_SIZE = 0  # as in kernels/cpu/kernels.h
 _MOST_COUNTS = 2**30  # a chunk's payload then stays below 2^32
-
-Frequencies = NDArray[np.uint32]  # laws x tokens; a row of zeros for a law that is not used
 
 
 class _Compact(Codec):
@@ -41,7 +40,7 @@ class _Compact(Codec):
             range(2**32),
             range(lanes, 3 * lanes + 1),
             exactly(lanes),
-            range(LAWS, LAWS * (1 + 2 * TOKENS) + 1),
+            range(LAWS, _MOST_LAW_BYTES + 1),
         ]
 
     def stream_bound(self, frames: int) -> int:
@@ -52,14 +51,21 @@ class _Compact(Codec):
 
     def encode(self, kernels: Kernels, encoding: Encoding, values: Grid) -> tuple[Arrays, HostArray]:
         survey = kernels.survey_lanes(values)
-        fitted = fit_frequencies(survey.histograms)
-        payload, lengths = kernels.encode_compact(values, survey, law_ranges(fitted))
-        return [[payload], pack_lengths(lengths), [survey.laws], [pack_laws(fitted)]], survey.peaks[None]
+        (laws, packed_laws), packed = fitted_laws(survey.histograms), plain_bytes(3 * values.columns)
+        payload, lengths = kernels.encode_compact(values, survey, laws)
+        packed = packed[: _native.pack_lengths(lengths, packed)]
+        return [[payload], [packed], [survey.laws], [packed_laws]], survey.peaks[None]
 
     def tables(self, encoding: Encoding, chunk: Chunk, data: Bytes) -> list[Bytes]:
-        payload, lengths, _, laws = chunk.split(data)
-        boundaries = unpack_boundaries(lengths, encoding.lanes, payload.size)
-        return [table.ravel().view(np.uint8) for table in (boundaries, law_ranges(unpack_laws(laws)))]
+        payload, lengths, _, packed_laws = chunk.split(data)
+        boundaries, laws = plain_bytes(4 * (encoding.lanes + 1)), plain_bytes(4 * LAWS * TOKENS)
+        fault = _native.unpack_boundaries(lengths, payload.size, boundaries)
+        require(fault != _WRONG_SIZE, "the stream lengths have the wrong size")
+        require(fault is None, "the stream lengths do not add up to the payload")
+        fault = _native.unpack_laws(packed_laws, laws)
+        require(fault != _WRONG_SIZE, "the laws have the wrong size")
+        require(fault is None, f"a law does not add up to {LAW_SLOTS}")
+        return [boundaries, laws]
 
     def blocks(
         self, encoding: Encoding, chunk: Chunk, data: Any, tables: list[Any]
@@ -77,60 +83,7 @@ COMPACT = _Compact()
 CODECS = [COMPACT]
 
 
-def fit_frequencies(histograms: NDArray[np.uint32]) -> Frequencies:
-    """Every token that occurs gets a slot and its share of the rest; the commonest gets what is left."""
-    totals = histograms.sum(axis=1, dtype=np.int64)
-    used = np.flatnonzero(totals)
-    counts = histograms[used].astype(np.int64)
-    fitted = np.minimum(counts, 1)
-    fitted += counts * (LAW_SLOTS - fitted.sum(axis=1, keepdims=True)) // totals[used, None]
-    fitted[np.arange(used.size), counts.argmax(axis=1)] += LAW_SLOTS - fitted.sum(axis=1)
-    frequencies = np.zeros((LAWS, TOKENS), np.uint32)
-    frequencies[used] = fitted
-    return frequencies
-
-
-def law_ranges(frequencies: Frequencies) -> NDArray[np.uint32]:
-    """As the kernels read them: the frequency in the low half, and the start in the high half."""
-    starts = np.cumsum(frequencies, axis=1, dtype=np.uint32) - frequencies
-    return np.asarray(starts << 16 | frequencies, np.uint32)
-
-
-def pack_laws(frequencies: Frequencies) -> Bytes:
-    rows = frequencies.astype("<u2").tobytes()
-    kept = [rows[at : at + 2 * TOKENS].rstrip(b"\0") for at in range(0, len(rows), 2 * TOKENS)]
-    kept = [row + bytes(len(row) % 2) for row in kept]
-    return np.frombuffer(bytes(len(row) // 2 for row in kept) + b"".join(kept), np.uint8)
-
-
-def unpack_laws(packed: Bytes) -> Frequencies:
-    sizes = packed[:LAWS]
-    require(
-        sizes.max() <= TOKENS and packed.size == LAWS + 2 * int(sizes.sum()), "the laws have the wrong size"
-    )
-    frequencies = np.zeros((LAWS, TOKENS), np.uint32)
-    frequencies[np.arange(TOKENS) < sizes[:, None]] = packed[LAWS:].view("<u2")
-    require(
-        np.array_equal(frequencies.sum(axis=1), (sizes > 0) * LAW_SLOTS),
-        f"a law does not add up to {LAW_SLOTS}",
-    )
-    return frequencies
-
-
-def pack_lengths(lengths: NDArray[np.uint32]) -> list[Bytes]:
-    """A byte for each stream, then a uint16 for each long one."""
-    return [
-        np.minimum(lengths, _LONG).astype(np.uint8),
-        lengths[lengths >= _LONG].astype("<u2").view(np.uint8),
-    ]
-
-
-def unpack_boundaries(packed: Bytes, lanes: int, payload_bytes: int) -> NDArray[np.uint32]:
-    lengths = np.zeros(lanes + 1, np.int64)
-    lengths[1:] = packed[:lanes]
-    is_long = lengths == _LONG
-    require(packed.size == lanes + 2 * np.count_nonzero(is_long), "the stream lengths have the wrong size")
-    lengths[is_long] = packed[lanes:].view("<u2")
-    boundaries = np.cumsum(lengths)
-    require(boundaries[-1] == payload_bytes, "the stream lengths do not add up to the payload")
-    return boundaries.astype(np.uint32)
+def fitted_laws(histograms: HostArray) -> tuple[HostArray, Bytes]:
+    """As the kernels read them, and as a chunk stores them."""
+    laws, packed = np.empty((LAWS, TOKENS), np.uint32), plain_bytes(_MOST_LAW_BYTES)
+    return laws, packed[: _native.fit_laws(histograms, laws, packed)]

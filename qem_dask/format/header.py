@@ -167,7 +167,8 @@ def read_header(file: BinaryIO, file_bytes: int) -> Header:
     check_changes_are_declared(metadata, document["dtype"], scientific["processing"])
     extension = read_extension(scientific, digests, len(chunks), encoding.pixels)
     encoding = _as_in_source(encoding, metadata, scientific, extension)
-    if extension and extension.origin and "source_dtype" not in metadata:
+    is_whole = extension and any(each.get("role") in ("remainder", "store") for each in extension.embedded)
+    if extension and extension.origin and "source_dtype" not in metadata and not is_whole:
         extension = replace(extension, origin=_without_metadata(extension.origin, scientific))
     return Header(document, encoding, chunks, digests, body_offset, body_bytes, extension)
 

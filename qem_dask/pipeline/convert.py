@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,6 +20,7 @@ from qem_dask.format.calibration import known_json, nominal_step
 from qem_dask.format.document import Body
 from qem_dask.format.header import Origin
 from qem_dask.pipeline import every_host
+from qem_dask.pipeline.behind import ReadBehind, can_read_behind
 from qem_dask.pipeline.output import Output
 from qem_dask.pipeline.plan import EncodedSpan, Options, Plan, Span, identity_of, plan_warnings
 from qem_dask.pipeline.resume import Contents
@@ -55,7 +56,7 @@ def _convert(
     started = time.perf_counter()
     output = None if options.dry or path is None else Output(path, options.overwrite)
     if output:
-        output.check_for_qem([*(file.path for file in source.files), *options.protected])
+        output.check_for_qem([*source.originals, *options.protected])
     with recording() as timeline:
         with stage("plan"):
             encodings = source.encodings(options.codec)
@@ -68,13 +69,26 @@ def _convert(
             run, backend="cpu" if is_copy else run.backend, scratch=output.path.parent if output else None
         )
 
-        with Sink(output, identity_of(source, options), options, run.warn, begun) as sink:
+        reads_behind, behind = can_read_behind(run, source, options), None
+        # What is verified afterwards must leave the page cache, which costs no time behind the writer.
+        keep_cached = reads_behind or not options.verify
+        with (
+            Sink(
+                output, identity_of(source, options), options, run.warn, begun, keep_cached=keep_cached
+            ) as sink,
+            ExitStack() as following,
+        ):
             with encoders.window([source], sink.expectations, or_here=is_encoded) as window:
                 for encoding in sink.remaining(encodings):
                     with stage("plan"):
                         plan = Plan(source, encoding, options)
                     with suppress(DoesNotFitError):  # the next is wider
-                        body, digests = _write_body(run, window, plan, sink)
+                        following.close()
+                        if reads_behind:
+                            behind = following.enter_context(
+                                closing(ReadBehind(run, plan, sink, via_hdf5=options.via_hdf5))
+                            )
+                        body, digests = _write_body(run, window, plan, sink, behind)
                         break
             source.check_unchanged()
             plan.conclude(sink.survey, digests)
@@ -105,7 +119,7 @@ def _convert(
                 sealed = sink.seal(plan.envelope(body))
                 if options.verify or sink.is_doubtful or source.was_touched():
                     report = _verified(
-                        run, report, sealed, source, options, resumed_in_doubt=sink.is_doubtful
+                        run, report, sealed, source, options, behind, resumed_in_doubt=sink.is_doubtful
                     )
                 sink.publish()
     if options.profile:
@@ -128,7 +142,9 @@ def save_source(run: Run, source: Source, path: Path, options: Options) -> Conve
     return report
 
 
-def _write_body(run: Run, window: Window, plan: Plan, sink: Sink) -> tuple[Body, dict[Path, str]]:
+def _write_body(
+    run: Run, window: Window, plan: Plan, sink: Sink, behind: ReadBehind | None
+) -> tuple[Body, dict[Path, str]]:
     """Also returns the digests of the source's files."""
     digests: dict[Path, str] = {}
     with run.progress.task("Converting", Path(plan.source.name).name, plan.encoding) as advance:
@@ -143,6 +159,8 @@ def _write_body(run: Run, window: Window, plan: Plan, sink: Sink) -> tuple[Body,
             while chunks:  # so that each is freed once it is written
                 advance(chunks[0].frames)
                 (sink.record if sink.is_shared else sink.append)(chunks.pop(0))
+                if behind:
+                    behind.follow()
         body = sink.finish(every_host.digests(window, sink) if sink.is_shared else None)
     skipped = [file for file in plan.hashed if file.path not in digests]  # an earlier run did their spans
     hashes = window.in_order(Call("hash-source", file.path.name, _hash_source, (file,)) for file in skipped)
@@ -155,11 +173,14 @@ def _verified(
     sealed: Path,
     source: Source,
     options: Options,
+    behind: ReadBehind | None,
     *,
     resumed_in_doubt: bool,
 ) -> ConversionReport:
     """A source that was touched is compared as it is now, even unasked: its bytes may have changed."""
     touched = source.was_touched()
+    if behind:
+        behind.finish()
     try:
         verdict = verify_file(
             run,
@@ -167,6 +188,7 @@ def _verified(
             source.reopened() if touched else source,
             via_hdf5=options.via_hdf5,
             name=report.output,
+            found_earlier=partial(behind.findings_for, run) if behind and not touched else None,
         )
     except MismatchError:
         if resumed_in_doubt:

@@ -21,6 +21,7 @@ from qem_dask.sources.axes import PLAIN_ORDERS
 from qem_dask.sources.qem import open_header
 from qem_dask.sources.replaced import as_stored_in
 from qem_dask.sources.source import Source
+from qem_dask.support.fields import Json
 from qem_dask.support.text import listed
 
 
@@ -88,10 +89,14 @@ def _unmet_options(header: Header, source: Source, options: Options) -> list[str
     unmet = {
         f"--codec {codec.choice}": codec.choice not in (STANDARD.choice, header.encoding.codec.choice),
         "this calibration": overridden and wanted != read_calibration(header.scientific),
-        "this specimen": source.scientific.get("sample", {}).keys() - header.scientific.get("sample", {}),
+        "this specimen": _specimen(source.scientific) not in ({}, _specimen(header.scientific)),
         "--source-hashes": options.source_hashes and not hashed,
     }
     return [option for option, is_unmet in unmet.items() if is_unmet]
+
+
+def _specimen(scientific: Json) -> Json:
+    return {key: value for key, value in scientific.get("sample", {}).items() if key != "evidence"}
 
 
 def _finish_publishing(output: Output) -> None:

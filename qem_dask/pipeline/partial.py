@@ -47,15 +47,17 @@ class PartialFile:
         with self.output.writing():
             system.write_at(self._descriptor, data, offset)
 
-    def append(self, data: Bytes, offset: int) -> None:
-        """Write at rising offsets, keeping the dirty pages bounded. `data` must not change afterwards."""
+    def append(self, data: Bytes, offset: int) -> Future[None] | None:
+        """Write at rising offsets, keeping the dirty pages bounded. `data` must not change afterwards.
+
+        Returns the copy, if that is still under way.
+        """
         if self._mapped.suits(data):
             with self.output.writing():
-                self._mapped.start(data, offset)
-            return
+                return self._mapped.start(data, offset)
         self.write(data, offset)
         # Only whole folios are sent off: the next write would have to wait for a partial one.
-        start, stop = (at - at % _FOLIO_BYTES for at in (offset, offset + data.size))
+        start, stop = whole_folios(offset), whole_folios(offset + data.size)
         if stop > start:
             flush = self._flusher.start(
                 partial(system.write_back, self._descriptor, start, stop - start, wait=False)
@@ -67,6 +69,7 @@ class PartialFile:
                 system.write_back(self._descriptor, first, last - first, wait=True)
                 if not self._keep_cached:  # now it costs no time
                     self._flusher.start(partial(system.drop_cached, self._descriptor, first, last - first))
+        return None
 
     def read(self, data: Bytes, offset: int) -> int:
         with self.output.writing():
@@ -121,12 +124,13 @@ class MappedWriter:
         has_cores = usable_cores() > _THREADS
         return data.size >= _WORTH_MAPPING and has_cores and system.is_in_memory(self._descriptor)
 
-    def start(self, data: Bytes, offset: int) -> None:
+    def start(self, data: Bytes, offset: int) -> Future[None]:
         """`data` must stay as it is until `wait` returns."""
         # Without room this fails, where the copy would kill the process.
         os.posix_fallocate(self._descriptor, offset, data.size)
-        self._copies.append(self._threads.start(partial(self._copy, data, offset)))
+        self._copies.append(copy := self._threads.start(partial(self._copy, data, offset)))
         self.wait(leaving=_THREADS)
+        return copy
 
     def wait(self, leaving: int = 0) -> None:
         """Raise what the copies raised."""
@@ -167,6 +171,26 @@ def write_whole(output: Output, content: bytes, *, verify: bool = False) -> None
                     raise MismatchError(f"{output.path} did not read back as written. Check its disk.")
 
 
+def whole_folios(offset: int) -> int:
+    return offset - offset % _FOLIO_BYTES
+
+
+def evict(path: Path, stretch: range) -> bool:
+    """Wait until storage has a stretch of a file, and drop it from the cache. False unless that is sure."""
+    start, size = whole_folios(stretch.start), -whole_folios(-stretch.stop) - whole_folios(stretch.start)
+    with opened_for_reading(path) as descriptor:
+        if system.is_in_memory(descriptor):
+            return True
+        if system.cached_pages(descriptor, start, 1) is None:
+            return False
+        with Output(path).syncing():
+            system.write_back(descriptor, start, size, wait=True)
+        _drop(descriptor, path, start, size)
+        pages = system.cached_pages(descriptor, stretch.start, len(stretch))
+    # The system may be reading ahead for an earlier stretch, but that is from storage too.
+    return pages is not None and bool(pages.mean() < 0.5)
+
+
 class FromStorage:
     """Finished files that whoever reads, on any host, must read from storage and not from a page cache."""
 
@@ -176,7 +200,7 @@ class FromStorage:
             with opened_for_reading(path) as descriptor:
                 _flush(descriptor, path)
                 _drop(descriptor, path)
-                if _is_still_cached(descriptor, path):
+                if _is_still_cached(descriptor):
                     warn(
                         f"{path} stays in this host's memory, so the check may not read its disk. "
                         "Verify it again from another host, or after a restart."
@@ -210,9 +234,9 @@ def _flush(descriptor: int, path: Path) -> None:
             ) from None
 
 
-def _drop(descriptor: int, path: Path) -> None:
+def _drop(descriptor: int, path: Path, offset: int = 0, size: int = 0) -> None:
     try:
-        system.drop_cached(descriptor)
+        system.drop_cached(descriptor, offset, size)
     except OSError as error:
         raise OutputError(
             f"Cannot make {path} be read back from storage: {reason(error)}. Keep the source, and use "
@@ -220,9 +244,9 @@ def _drop(descriptor: int, path: Path) -> None:
         ) from None
 
 
-def _is_still_cached(descriptor: int, path: Path) -> bool:
-    """The system shows the cache only to those who may write the file. A tmpfs has no other storage."""
-    if system.is_in_memory(descriptor) or not os.access(path, os.W_OK):
+def _is_still_cached(descriptor: int) -> bool:
+    """A tmpfs has no other storage."""
+    if system.is_in_memory(descriptor):
         return False
     pages = system.cached_pages(descriptor, 0, os.fstat(descriptor).st_size)
     return pages is not None and bool(pages.mean() > 0.5)

@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from qem_dask.codecs.base import Chunk, EncodedChunk, Encoding, Survey, checksum
 from qem_dask.errors import DiskFullError, OutputError, QemError, SourceUnreadableError, WorkerError
@@ -41,9 +42,11 @@ class Sink:
         options: Options,
         warn: Callable[[str], None],
         begun: Contents | None = None,
+        *,
+        keep_cached: bool = True,
     ) -> None:
         """With no `output` it only hashes. Work is resumed only under the same `identity`."""
-        self._output, self._identity, self._to_verify = output, identity, options.verify
+        self._output, self._identity, self._keep_cached = output, identity, keep_cached
         self.is_shared = options.every_host_writes and output is not None  # workers write, and it records
         self.chunks: list[Chunk] = []
         self.checksums: list[str] = []
@@ -54,7 +57,9 @@ class Sink:
         self._writer = Background("write")
         self._hash_threads = [Background("hash") for _ in range(min(max(usable_cores(), 2), _MOST_HASHERS))]
         self._hashers: list[hashlib._Hash] = []
-        self._backlog: deque[tuple[int, list[Future[None]]]] = deque()
+        self._backlog: deque[tuple[int, list[Future[Any]]]] = deque()
+        self._jobs: list[list[Future[Any]]] = []  # of each chunk
+        self._landed = 0
         self._has_failed = False
         self._journal = output and Journal(output)
         try:
@@ -81,6 +86,7 @@ class Sink:
         """Start a body, or start over. Yields the frames of each chunk that an earlier run wrote."""
         self._settle(0)
         self._plan, self.chunks, self.checksums, self.survey, self._hashers = plan, [], [], Survey(), []
+        self._jobs, self._landed = [], 0
         output, journal, earlier, kept = self._output, self._journal, self._earlier, []
         if not (output and journal):
             return
@@ -92,7 +98,7 @@ class Sink:
         old_path, token = earlier.usable_partial(plan.encoding) if earlier else None, new_token()
         # In any other case a late writer may hold the old file, so it must become a dead one.
         in_place = bool(earlier and old_path and journal.is_locked and not earlier.heading.shared)
-        opened = partial(PartialFile, output, output.partial_path(token), keep_cached=not self._to_verify)
+        opened = partial(PartialFile, output, output.partial_path(token), keep_cached=self._keep_cached)
         with output.writing():
             output.remove_partials(keep=old_path)
         self._file = None if in_place else opened(create=True)
@@ -141,6 +147,16 @@ class Sink:
         assert self._journal
         self._journal.record(encoded)
         self._recorded += 1
+
+    def stored(self, count: int) -> Body:
+        """For one other thread: the first chunks, once they are written. A partial block's digest is void."""
+        for job in (job for jobs in self._jobs[self._landed : count] for job in jobs):
+            if copy := job.result():
+                copy.result()
+        self._landed, blocks = count, envelope.hash_block_count(self.chunks[count - 1].stop)
+        return Body(
+            self.chunks[:count], self.checksums[:count], [each.hexdigest() for each in self._hashers[:blocks]]
+        )
 
     def finish(self, digests: list[str] | None = None) -> Body:
         """`digests` are those of a body that workers wrote."""
@@ -197,7 +213,7 @@ class Sink:
         """One job for each block that the chunk and the padding before it reach into, and one to store it."""
         size, hashers = envelope.HASH_BLOCK_BYTES, _HASHERS_WHILE_STORING if store else _MOST_HASHERS
         self._settle(min(len(self._hash_threads), hashers) * size - encoded.data.size)
-        start, chunk, jobs = self._size, self.place(encoded), []
+        start, chunk, jobs = self._size, self.place(encoded), list[Future[Any]]()
         for block in range(start // size, envelope.hash_block_count(chunk.stop)):
             if block == len(self._hashers):
                 self._hashers.append(hashlib.sha256())
@@ -207,15 +223,17 @@ class Sink:
         if store:
             jobs.append(self._writer.start(partial(self._store, encoded, chunk)))
         self._backlog.append((chunk.size, jobs))
+        self._jobs.append(jobs)
         return chunk
 
-    def _store(self, encoded: EncodedChunk, chunk: Chunk) -> None:
+    def _store(self, encoded: EncodedChunk, chunk: Chunk) -> Future[None] | None:
         if self._has_failed or not self._file:  # the first error is on its way; nothing may follow a gap
-            return
+            return None
         try:
             with stage("write"):
-                self._file.append(encoded.data, self._plan.body_offset + chunk.offset)
+                copy = self._file.append(encoded.data, self._plan.body_offset + chunk.offset)
                 self.record(encoded)
+                return copy
         except BaseException:
             self._has_failed = True
             raise

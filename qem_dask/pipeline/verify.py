@@ -78,7 +78,10 @@ def verify_file(
     via_hdf5: bool = False,
     name: Path | None = None,
     from_cache: bool = False,
+    found_earlier: Callable[[Header], tuple[Findings, str] | None] | None = None,
 ) -> VerificationReport:
+    """`found_earlier` gives what comparing the counts has found already, if that holds for a header."""
+
     def verdict_on(source: Source) -> VerificationReport:
         verification = Verification(
             path, source, name, None if from_cache else FromStorage([path], run.warn), via_hdf5
@@ -87,7 +90,9 @@ def verify_file(
             *compare_counts(replace(run, scratch=path.parent), verification.comparison)
         )
 
-    verdict = verdict_on(source)
+    early = Verification(path, source, name, None, via_hdf5) if found_earlier else None
+    found = found_earlier(early.header) if found_earlier and early and early.source is source else None
+    verdict = early.verdict(*found) if early and found else verdict_on(source)
     return verdict_on(source.reopened()) if source.was_touched() else verdict
 
 
@@ -109,7 +114,7 @@ class Verification:
         """`name` is the file's final name, if it has a temporary one now."""
         self._started, self._name = time.time(), name or path
         header, self.host = open_header(path, self._name), platform.node()
-        self.source = source = as_stored_in(header, source)
+        self.header, self.source = header, (source := as_stored_in(header, source))
         if source.path and source.path.exists() and source.path.samefile(path):
             raise UsageError(f"{path} and {source.path} are the same file. Pass its source, or use validate.")
         try:
@@ -189,10 +194,10 @@ def difference_lines(source: Source, findings: Findings, original: str, copy: st
     return lines
 
 
-def check_calls(comparison: Comparison, crew: Crew | None) -> Iterator[Call]:
-    """Between them they cover every frame once."""
+def check_calls(comparison: Comparison, crew: Crew | None, frames: range | None = None) -> Iterator[Call]:
+    """Between them they cover every frame once, or these whole chunks."""
     copy, original, storage, all_twice = comparison
-    everything = range(copy.frames)
+    everything = frames or range(copy.frames)
     units = [everything[share] for share in copy.reader.cut(everything)]
     longest = chunks_per_span(
         crew, len(units), len(units[0]) * copy.valid.size * max(copy.dtype.itemsize // 2, 1)

@@ -49,7 +49,7 @@ def family_of(path: Path) -> Family:
 def open_source(path: Path, selection: Selection) -> Source:
     source = family_of(path).open(path, selection)
     if isinstance(source, RawSource):
-        notes = read_notes(path, family_of(path).stem)
+        notes = read_notes(path, family_of(path).stem(path), source.names)
         source = replace(source, notes=notes, warnings=[*source.warnings, *notes.warnings])
     return replace(source, opener=partial(open_source, path, selection))
 

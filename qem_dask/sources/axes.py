@@ -16,8 +16,10 @@ from qem_dask.support.text import listed, shape_text
 ASSUMED = "assumed"
 PLAIN_ORDERS = ("y,x,ky,kx", "frame,ky,kx")
 _SCAN, _DETECTOR, _OTHER = "scan", "detector", "other"
-_BY_UNIT = {units.LENGTH: _SCAN, units.RECIPROCAL: _DETECTOR, units.ANGLE: _DETECTOR}
+_BY_UNIT = {units.RECIPROCAL: _DETECTOR, units.ANGLE: _DETECTOR}
 _BY_UNIT |= {units.TIME: _OTHER, units.VOLTS: _OTHER}
+_FINEST_PIXEL_ANGSTROM = 1e4
+_MOST_COMPONENTS = 4  # an axis this short is rather colours, or a tensor's
 _BY_NAME = {
     _SCAN: re.compile(r"(r|real|scan|probe|pos(ition)?|nav)?[xy](scan|pos(ition)?)?|scan(row|col(umn)?)s?"),
     _DETECTOR: re.compile(
@@ -151,13 +153,14 @@ def says_it_is_a_scan(arrangement: Arrangement, labels: Labels) -> bool:
     is_whole = "channel" not in arrangement.roles and not labels.unusual_scan
     raster = arrangement.declared or labels.scan
     sizes = (*raster.raster, *arrangement.detector) if raster else (1,)
-    return is_whole and min(sizes) > 1 and could_be_patterns(arrangement, labels)
+    is_small = arrangement.origin == ASSUMED and min(arrangement.detector) <= _MOST_COMPONENTS
+    return is_whole and min(sizes) > 1 and not is_small and could_be_patterns(arrangement, labels)
 
 
 def could_be_patterns(arrangement: Arrangement, labels: Labels) -> bool:
     """False if the units show that the frames are images or spectra."""
     axes = [labels.axes[axis] for axis in arrangement.axes[-2:]] if labels.axes else []
-    return all(_BY_UNIT.get(units.kind_of(axis.unit) or "") in (None, _DETECTOR) for axis in axes)
+    return all(_kind_by_unit(axis) in (None, _DETECTOR) for axis in axes)
 
 
 def _kept(shape: tuple[int, ...], count: int) -> list[int]:
@@ -169,13 +172,16 @@ def _kept(shape: tuple[int, ...], count: int) -> list[int]:
 def _roles(axes: list[Axis], shape: list[int], is_column_major: bool) -> tuple[list[str], str]:
     order = list(range(len(axes)))[:: -1 if is_column_major else 1]
     names = [re.sub(r"[\W_]", "", axis.name.lower()) for axis in axes]
-    # Units come first: transposing in HyperSpy changes which axes navigate, and keeps their units.
-    by_unit = [_BY_UNIT.get(units.kind_of(axis.unit) or "") for axis in axes]
+    by_unit = list(map(_kind_by_unit, axes))
     by_name = [next((kind for kind, form in _BY_NAME.items() if form.fullmatch(n)), None) for n in names]
-    by_flag = [_DETECTOR if axis.navigates is False else None for axis in axes]
     kinds = [unit or name for unit, name in zip(by_unit, by_name, strict=True)]
-    detector = next(filter(None, (_detector_axes(order, each) for each in (by_unit, by_name, by_flag))), None)
-    origin = "file" if detector else ASSUMED
+    flagged = _named_detector(order, [_DETECTOR if axis.navigates is False else None for axis in axes])
+    # Transposing in HyperSpy keeps units and names, and changes which axes navigate. But its readers also
+    # call a detector's axes x and y, so those names count only where nothing navigates.
+    named = _named_detector(order, by_unit) or _named_detector(order, by_name)
+    implied = _besides_scan(order, by_unit) or (None if flagged else _besides_scan(order, by_name))
+    detector = named or implied or flagged
+    origin = "file" if named or (implied and flagged in (None, implied)) else ASSUMED
     if not detector:
         # A stack from MATLAB has its frames first or last. Detectors are mostly square.
         is_last = is_column_major and len(shape) == 3 and shape[0] != shape[1] == shape[2]
@@ -194,11 +200,20 @@ def _roles(axes: list[Axis], shape: list[int], is_column_major: bool) -> tuple[l
     return [roles[axis] for axis in range(len(axes))], origin
 
 
-def _detector_axes(order: list[int], kinds: Sequence[str | None]) -> list[int] | None:
-    named, scan, unknown = ([a for a in order if kinds[a] == kind] for kind in (_DETECTOR, _SCAN, None))
-    if len(named) == 2:
-        return named
+def _kind_by_unit(axis: Axis) -> str | None:
+    """A detector's pixels have a length too, and an axis that nobody calibrated has a step of 1."""
+    if step := units.measured(calibration.SCAN_STEP[0], axis.step, axis.unit, ""):
+        return _SCAN if step.value < _FINEST_PIXEL_ANGSTROM and axis.step != 1 else None
+    return _BY_UNIT.get(units.kind_of(axis.unit) or "")
+
+
+def _named_detector(order: list[int], kinds: Sequence[str | None]) -> list[int] | None:
+    named = [axis for axis in order if kinds[axis] == _DETECTOR]
     if len(named) == 3 and len(order) == 5:  # a series of tilts
         return next((pair for pair in (named[1:], named[:2]) if abs(pair[0] - pair[1]) == 1), None)
-    rest = [axis for axis in order if axis in named or axis in unknown]
-    return rest[-2:] if len(scan) == 2 and len(rest) >= 2 else None
+    return named if len(named) == 2 else None
+
+
+def _besides_scan(order: list[int], kinds: Sequence[str | None]) -> list[int] | None:
+    rest = [axis for axis in order if kinds[axis] in (None, _DETECTOR)]
+    return rest[-2:] if kinds.count(_SCAN) == 2 and len(rest) >= 2 else None

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,13 +37,19 @@ class Notes(NamedTuple):
     conflict: str | None = None  # then the scan is not converted
 
 
+class _Scan(NamedTuple):
+    path: Path
+    stem: str
+    names: Sequence[str]  # of it, and of any file that goes with it
+
+
 class _Entry(NamedTuple):
     key: str
     values: Json
     match: str
 
 
-def read_notes(scan: Path, stem_of: Callable[[Path], str]) -> Notes:
+def read_notes(scan: Path, stem: str, other_names: Sequence[str]) -> Notes:
     """A fault in the file costs its calibration or its specimen, with a warning, and never the scan."""
     paths = [scan.with_name(name) for name in _NAMES if os.path.isfile(scan.with_name(name))]
     if len(paths) > 1:
@@ -62,13 +68,15 @@ def read_notes(scan: Path, stem_of: Callable[[Path], str]) -> Notes:
             raise NotUnderstoodError("schema", document.get("schema"), SCHEMA)
     except (OSError, ValueError, NotUnderstoodError) as error:
         return Notes(warnings=[f"{paths[0]} is not used: {reason(error)}."])
-    return _notes_in(paths[0], document, hashlib.sha256(content).hexdigest(), scan, stem_of)
+    return _notes_in(
+        paths[0], document, hashlib.sha256(content).hexdigest(), _Scan(scan, stem, [scan.name, *other_names])
+    )
 
 
-def _notes_in(path: Path, document: Json, digest: str, scan: Path, stem_of: Callable[[Path], str]) -> Notes:
+def _notes_in(path: Path, document: Json, digest: str, scan: _Scan) -> Notes:
     problems, notes = list(misspelt(document, "", _SECTIONS)), Notes()
     try:
-        entry = _entry_of(scan, stem_of, mapping(document.get("files"), "files"), problems)
+        entry = _entry_of(scan, mapping(document.get("files"), "files"), problems)
     except NotUnderstoodError as error:
         return Notes(warnings=[f"{path} is not used: {error}."])
     evidence = f"{path.name} sha256:{digest}" + (f", files[{entry.key}] {entry.match}" if entry else "")
@@ -86,18 +94,18 @@ def _notes_in(path: Path, document: Json, digest: str, scan: Path, stem_of: Call
     return notes._replace(warnings=[f"{path}: {problem}." for problem in problems])
 
 
-def _entry_of(scan: Path, stem_of: Callable[[Path], str], files: Json, problems: list[str]) -> _Entry | None:
+def _entry_of(scan: _Scan, files: Json, problems: list[str]) -> _Entry | None:
     stem, entries = (
-        stem_of(scan),
+        scan.stem,
         {key: mapping(each, key) for key, each in files.items() if isinstance(each, dict)},
     )
     number = _final_number(stem)
     for key, values in entries.items():
-        if values.get("master") in (scan.name, f"{stem}_master.h5"):
+        if values.get("master") in (*scan.names, f"{stem}_master.h5"):
             return _Entry(key, values, "by name")
     numbered = [key for key in files if number is not None and _final_number(key) == number]
     if key := next((key for key in numbered if key in entries and "master" not in entries[key]), ""):
-        if not (rivals := sorted(set(_stems_numbered(scan, number)) - {stem})):
+        if not (rivals := sorted(set(_stems_numbered(scan.path, number)) - {stem})):
             return _Entry(key, entries[key], "by scan number")
         problems.append(
             f"files.{key} is not used, since it could mean {stem} or {rivals[0]}. Give it a master"
@@ -110,10 +118,10 @@ def _entry_of(scan: Path, stem_of: Callable[[Path], str], files: Json, problems:
     for key, values in entries.items():
         master = values.get("master")
         if isinstance(master, str) and re.split(r"[/\\]", master.strip().lower())[-1] in (
-            scan.name.lower(),
+            *map(str.lower, scan.names),
             stem.lower(),
         ):
-            problems.append(f"files.{key} is not used, since its master is {master}. Write {scan.name}")
+            problems.append(f"files.{key} is not used, since its master is {master}. Write {scan.path.name}")
     return None
 
 
@@ -138,11 +146,14 @@ def _calibration(document: Json, entry: _Entry | None, evidence: str, problems: 
     own, where = (entry.values, f"files.{entry.key}.") if entry else ({}, "")
     problems += misspelt(microscope, "microscope.", (*_SETTINGS, _DETECTOR_STEP))
     problems += misspelt(own, where, _ENTRY_KEYS)
-    problems += [
-        f"{key} is not read where it stands. Indent it under microscope"
-        for key in (*_SETTINGS, _DETECTOR_STEP)
-        if key in document
-    ]
+    problems += misspelt(rows, "calibrations.", ["default"])
+    for key, (home, strange) in {
+        **dict.fromkeys(_SETTINGS, ("microscope", (document, session, rows, own))),
+        _DETECTOR_STEP: ("microscope", (document, session, rows, *rows.values())),
+        _SCAN_STEP: ("calibrations.default", (document, session, rows, microscope)),
+    }.items():
+        if any(isinstance(section, dict) and key in section for section in strange):
+            problems.append(f"{key} is not read where it stands. Put it under {home}")
     values: dict[str, float] = {}
     for key, path in _SETTINGS.items():
         try:

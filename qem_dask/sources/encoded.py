@@ -77,6 +77,11 @@ class ChunkReader(Reader):
         first, last = (self.chunk_holding(int(positions[end])) for end in (0, -1))
         return cut_at(positions, [chunk.first for chunk in self.chunks[first + 1 : last + 1]])
 
+    def block_of(self, frame: int) -> range:
+        chunk = self.chunks[self.chunk_holding(frame)]
+        length = self.encoding.codec.block_frames(chunk.frames)
+        return chunk.frame_range[(frame - chunk.first) // length * length :][:length]
+
     def stored_bytes(self, frames: int) -> int:
         chunk = self.chunks[0]
         return chunk.size * -(-frames // chunk.frames)
@@ -120,6 +125,12 @@ class EncodedSource(Source):
     @property
     def scientific(self) -> Json:
         return self.description.scientific
+
+    @property
+    def originals(self) -> list[Path]:
+        recorded = self.description.metadata.get("source_path")
+        is_there = isinstance(recorded, str) and not recorded.endswith(".qem") and os.path.exists(recorded)
+        return [*super().originals, *([Path(str(recorded))] if is_there else [])]
 
     @property
     def dark_frame(self) -> HostArray | None:

@@ -134,6 +134,11 @@ class RawSource(Source):
         )
 
     @property
+    def names(self) -> list[str]:
+        """Of the files by which a person may know it."""
+        return [each.file.path.name for each in self.attachments if each.role in ("remainder", "sidecar")]
+
+    @property
     def fingerprint(self) -> str:
         stamps = [(self.relative_name(file.path), file.size, file.modified_ns) for file in self.files]
         return hashlib.sha256(serialise(stamps)).hexdigest()

@@ -51,6 +51,7 @@ class Reader(ABC):
             with stage("read"):
                 stored = self.read(batch, allocate)
             yield stored
+            del stored  # so that its buffer can take the next batch
 
     def read_strictly(self, frames: range, length: int, allocate: Allocator) -> Iterator[Frames]:
         """One share of `cut`, with everything checked that its format asks for."""
@@ -68,6 +69,10 @@ class Reader(ABC):
         """Shares of rising positions, each worth reading on its own and small enough to decode at once."""
         length = max(_UNIT_COUNTS // max(self.pixels, 64), 1)  # a launch takes only so many frames
         return [slice(part.start, part.stop) for part in split_range(range(len(positions)), length)]
+
+    def block_of(self, frame: int) -> range:
+        """The frames that are decoded along with this one."""
+        return range(frame, frame + 1)
 
     def boundaries(self) -> list[int]:
         """The frame numbers at which a shard starts."""

@@ -125,6 +125,11 @@ class Source(ABC):
         return sum(file.size for file in self.files) or self.frames * self.valid.size * self.dtype.itemsize
 
     @property
+    def originals(self) -> list[Path]:
+        """The files that no output may replace: its own, and those that it was converted from."""
+        return [file.path for file in self.files]
+
+    @property
     def dark_frame(self) -> HostArray | None:
         """What products subtract from each frame."""
         return None

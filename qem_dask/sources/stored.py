@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -20,6 +21,7 @@ from qem_dask.support.text import reason
 Box = tuple[slice, ...]  # with a start and a stop for every axis
 _PIECE_BYTES = 2 * MIB  # it stays in the processor's cache until it is copied to its place
 _LARGEST_GAP = 4 * KIB  # reading across it beats another system call
+_HAS_AVX2 = _native.has_avx2()
 
 
 class Stored(Protocol):
@@ -77,9 +79,12 @@ class StridedArray(NamedTuple):
 
     def read(self, box: Box, into: HostArray) -> None:
         with self.file.opened() as descriptor:
+            if frames := self._as_whole_frames(box, into):
+                swapped, row = 0 if self.dtype.isnative else self.dtype.itemsize, self.strides[-2]
+                self._read_runs(descriptor, *frames, swapped, max(-row, 0))
+                return
             for offset, stride, runs, stored, wanted in self._pieces(box, into, _LARGEST_GAP):
-                if _native.read_runs(descriptor, offset, stride, len(runs), runs) is not None:
-                    raise changed(self.file.path)
+                self._read_runs(descriptor, offset, stride, runs)
                 wanted[...] = stored
 
     def write(self, box: Box, values: HostArray) -> None:
@@ -89,14 +94,42 @@ class StridedArray(NamedTuple):
                 for index, run in enumerate([runs.ravel()] if stride == runs.shape[1] else runs):
                     write_at(descriptor, run, offset + index * stride)
 
+    def _read_runs(
+        self, descriptor: int, offset: int, stride: int, runs: HostArray, swapped: int = 0, flipped: int = 0
+    ) -> None:
+        if (
+            _native.read_runs(descriptor, offset, stride, len(runs), runs, swapped, flipped, _HAS_AVX2)
+            is not None
+        ):
+            raise changed(self.file.path)
+
+    def _as_whole_frames(self, box: Box, into: HostArray) -> tuple[int, int, HostArray] | None:
+        """Their offset, stride and buffer, if they can be read straight to their places."""
+        (*leading, rows, columns), item = self.shape, self.dtype.itemsize
+        are_dense = (abs(self.strides[-2]), self.strides[-1]) == (columns * item, item)
+        if not (leading and are_dense and into.shape[-2:] == (rows, columns) and into.flags.c_contiguous):
+            return None
+        steps = [
+            (size, stride) for size, stride in zip(into.shape[:-2], self.strides, strict=False) if size > 1
+        ]
+        is_even = all(outer == size * inner for (_, outer), (size, inner) in pairwise(steps))
+        if not is_even or into.dtype != self.dtype.newbyteorder("="):
+            return None
+        stride = steps[-1][1] if steps else 0
+        return self._start_of(box), stride, into.reshape(-1, rows * columns)
+
+    def _start_of(self, box: Box) -> int:
+        """Where the first of its bytes lies."""
+        return self.offset + sum(
+            (part.start if stride > 0 else part.stop - 1) * stride
+            for part, stride in zip(box, self.strides, strict=True)
+        )
+
     def _pieces(
         self, box: Box, values: HostArray, gap: int
     ) -> Iterator[tuple[int, int, Bytes, HostArray, HostArray]]:
         """Evenly spaced runs of bytes: where they lie, a buffer for them, its values, and the caller's."""
-        start = self.offset + sum(
-            (part.start if stride > 0 else part.stop - 1) * stride
-            for part, stride in zip(box, self.strides, strict=True)
-        )
+        start = self._start_of(box)
         values = values[tuple(slice(None, None, 1 if stride > 0 else -1) for stride in self.strides)]
         values = values.transpose(nesting := nesting_of(self))
         sizes, strides = values.shape, [abs(self.strides[axis]) for axis in nesting]

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Collection, Hashable, Iterator
 from difflib import get_close_matches
+from itertools import pairwise
 from typing import Any, ClassVar
 
 import yaml
@@ -40,6 +41,11 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
+        for (_, value), (key, empty) in pairwise(list(node.value) if node.flow_style else ()):
+            if (
+                value.tag == f"{_TAG}int" and str(key.value).isdigit() and empty.value == ""
+            ):  # {semiangle_mrad: 21,4}
+                value.tag, value.value = f"{_TAG}str", f"{value.value},{key.value}"
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value in seen:
                 problem = f"the key {key.value} is given twice"

@@ -129,6 +129,8 @@ def cached_pages(descriptor: int, offset: int, size: int) -> NDArray[np.bool_] |
     """Which pages of a range are in the page cache, or None where that cannot be asked."""
     if _mmap is None or _mincore is None or _munmap is None or not size:
         return None
+    if os.geteuid() not in (0, os.fstat(descriptor).st_uid):  # Linux would call every page cached
+        return None
     page = os.sysconf("SC_PAGE_SIZE")
     size += offset % page
     address = _mmap(None, size, 1, 1, descriptor, offset - offset % page)  # read-only, shared

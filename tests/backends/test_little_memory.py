@@ -1,6 +1,8 @@
 """Memory follows what is there."""
 
+import gc
 import os
+import weakref
 
 import numpy as np
 import pytest
@@ -65,6 +67,18 @@ def test_a_loaded_scan_outlasts_others_taking_the_rest_of_the_gpu(pretend_gpu, c
         assert np.array_equal(scan.mean_pattern(), DATA.mean(axis=(0, 1)))
     with pytest.warns(QemWarning, match="Using the CPU"):
         assert np.array_equal(scan[3, 4], DATA[3, 4])
+
+
+def test_nothing_holds_on_to_a_saved_scan_or_a_converted_array(pretend_gpu, copy, tmp_path):
+    free, array = pretend_gpu.free_memory(), DATA.copy()
+    with qem_dask.load(copy.output, backend="boxed") as scan:
+        scan.save(tmp_path / "saved.qem")
+        assert pretend_gpu.free_memory() < free
+    qem_dask.convert(array, tmp_path / "array.qem", verify=True)
+    survivor = weakref.ref(array)
+    del array
+    gc.collect()
+    assert (pretend_gpu.free_memory(), survivor()) == (free, None)
 
 
 @pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="it fills the GPU, so it must run alone")

@@ -12,7 +12,7 @@ import pytest
 from kernel_calls import ORACLE, grid_of
 from streams import dim_values, random_values, stored_chunks
 
-from qem_dask.codecs.compact import fit_frequencies, law_ranges
+from qem_dask.codecs.compact import fitted_laws
 from qem_dask.codecs.tables import rans_tables
 
 ROOT = Path(__file__).parents[2]
@@ -36,7 +36,7 @@ def corpus(tmp_path_factory):
     grid = grid_of(ORACLE, values)
     (streams, sums), _ = ORACLE.encode_streams(grid, np.ones((7, 41), bool))
     survey = ORACLE.survey_lanes(grid)
-    law_table = law_ranges(fit_frequencies(survey.histograms))
+    law_table = fitted_laws(survey.histograms)[0]
     payload, lengths = ORACLE.encode_compact(grid, survey, law_table)
     compact = (payload, np.cumsum([0, *lengths]).astype("<u4"), survey.laws)
     leaves = [btree_node(0, [(slot, 8 * slot) for slot in range(first, first + 64)]) for first in (0, 64)]

@@ -148,6 +148,10 @@ def test_damage_with_right_checksums_is_named(tmp_path, backend_name, array):
     header, body = split(path)
     body[header["chunks"][0][f"{array}_offset"] + 8] ^= 0x55
     rehash(path, header, body)
-    for read in (qem_dask.validate, qem_dask.load, lambda path, **options: qem_dask.open(path, **options)[0]):
+    for read in (
+        lambda: qem_dask.validate(path, backend=backend_name),
+        lambda: qem_dask.load(path, backend=backend_name).mean_pattern(),
+        lambda: qem_dask.open(path, backend=backend_name)[0],
+    ):
         with pytest.raises(DamagedFileError, match=r"scan\.qem is damaged.*block 0"):
-            read(path, backend=backend_name)
+            read()

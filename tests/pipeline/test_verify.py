@@ -118,6 +118,7 @@ def test_a_faulty_decoder_cannot_vouch_for_itself(master, monkeypatch, frame, vi
 
 
 def test_the_file_is_synced_dropped_and_verified_before_it_is_published(master, monkeypatch):
+    monkeypatch.setattr("qem_dask.pipeline.convert.can_read_behind", lambda *_: False)
     steps = []
 
     def noting(module, name):
@@ -143,10 +144,11 @@ def test_the_file_is_synced_dropped_and_verified_before_it_is_published(master, 
 def test_only_a_file_to_verify_leaves_the_cache_as_it_is_written(tmp_path, monkeypatch, checked):
     faults.shrink(monkeypatch.setattr)
     monkeypatch.setattr("qem_dask.pipeline.partial._DIRTY_BYTES", 8192)
+    monkeypatch.setattr("qem_dask.pipeline.convert.can_read_behind", lambda *_: False)
     dropped = []
     monkeypatch.setattr(system, "drop_cached", lambda _, *stretch: dropped.append(stretch))
     qem_dask.convert(poisson((8, 512, 12, 12)), tmp_path / "scan.qem", verify=checked)
-    assert (any(dropped), () in dropped) == (checked, checked)
+    assert (any(size for _, size in dropped), (0, 0) in dropped) == (checked, checked)
 
 
 @pytest.mark.parametrize("writer", ["ours", "another"])

@@ -350,3 +350,20 @@ def test_a_module_that_is_not_all_there(tmp_path, fault):
         with h5py.File(module, "w") as file:
             file.create_dataset("data", (15, 3, 8), "u2", chunks=(1, 3, 8))[:9] = 1
     assert_refused(path, {"unmapped": "missing", "overlapping": "overlap"}.get(fault, "module1.h5"))
+
+
+@pytest.mark.parametrize(
+    ("names", "detector_step", "origin"),
+    [
+        (["y", "x", "ky", "kx"], (55, "um"), "file"),
+        ([""] * 4, (0.1, "mm"), "assumed"),
+        (["", "z", "y", "x"], (1, "nm"), "assumed"),
+    ],
+    ids=["named", "pitch", "as HyperSpy reads MRC"],
+)
+def test_a_detector_with_lengths_is_not_taken_for_the_scan(tmp_path, names, detector_step, origin):
+    axes = [(name, *((1, "px") if axis < 2 else detector_step), axis < 2) for axis, name in enumerate(names)]
+    write_hspy(tmp_path / "scan.hspy", SCAN, axes)
+    (report,) = qem_dask.convert(tmp_path).reports
+    assert (report.shape, report.axes_from) == (SCAN.shape, origin)
+    assert "scan_sampling_a" not in report.calibration

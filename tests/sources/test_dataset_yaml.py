@@ -149,6 +149,21 @@ def test_a_value_that_is_not_understood_is_named(master, old, new, phrase, lost)
     assert (facts["sample"] is None) == (lost in ("specimen", "all"))
 
 
+@pytest.mark.parametrize(
+    ("text", "phrase"),
+    [
+        ("microscope: {semiangle_mrad: 21,4}", "semiangle_mrad is '21,4'"),
+        ("microscope: {scan_sampling_A: [1, 1]}", "Put it under calibrations.default"),
+        ("calibrations: {Default: {scan_sampling_A: [1, 1]}}", "Write default"),
+        ("microscope:\nvoltage_kV: 80", "Put it under microscope"),
+    ],
+)
+def test_a_value_that_would_be_dropped_or_cut_short(master, text, phrase):
+    facts = facts_with(master, SCHEMA + text)
+    assert phrase in facts["warnings"][0]
+    assert facts["calibration"] == {"voltage_kv": 300, "dwell_time_us": 50}
+
+
 def test_which_step_counts(master):
     def step(entry):
         return facts_with(master, FULL.replace("mag: fine", entry))["calibration"]["scan_sampling_a"]

@@ -126,6 +126,37 @@ def test_merlins_scan_shape(folder):
     assert shape(header={}, pause_every=7) == shape(header={}) == (4, 4, "guess")
 
 
+@pytest.mark.parametrize(
+    ("record", "phrase"), [(None, "frame 7 has no header"), (3, "frame 7 has the number 4, after 7")]
+)
+def test_a_merlin_frame_that_is_lost_or_out_of_place(folder, record, phrase):
+    source = write_merlin(folder / "scan.mib", SCAN)
+    records = np.fromfile(source, np.uint8).reshape(15, -1)
+    records[7] = 0 if record is None else records[record]
+    records.tofile(source)
+    assert_refused(source, "scan.mib", phrase)
+
+
+def test_an_aborted_merlin_scan_with_a_flyback(folder):
+    lines = {"ScanX": 4, "ScanY": 3, "Frames in Acquisition (Number)": 15}
+    source = write_merlin(folder / "scan.mib", flat(SCAN)[:12], header=lines)
+    assert_refused(source, "15 frames for 3x4", "--scan-shape", allow_incomplete=True)
+    options = {"scan_shape": "3x5", "allow_incomplete": True}
+    assert_converts(source, SCAN[:2], keep=["scan.mib"], restores=False, **options)
+
+
+def test_an_export_never_replaces_the_original(folder):
+    source = write_npy(folder / "series.npy", counts(2, 3, 5))
+    with pytest.raises(qem_dask.OutputError, match="is a source"):
+        qem_dask.export(qem_dask.convert(source, channel=0).output, source, overwrite=True)
+
+
+def test_notes_may_name_either_file_of_a_pair(folder):
+    entry = "{a: {master: scan_x3_y2.raw, scan_sampling_A: [2, 2]}}"
+    (folder / "dataset.yaml").write_text(f"{{schema: quantem.dataset/2, files: {entry}}}")
+    assert qem_dask.open(write_empad(folder / "scan.xml", WIDE)).calibration.scan_sampling_a == (2, 2)
+
+
 def test_merlins_raw_mode_is_refused_by_name(folder):
     assert_refused(write_merlin(folder / "scan.mib", SCAN, kind="R64"), "scan.mib", "raw mode")
 
@@ -237,11 +268,14 @@ def test_a_folder_run_takes_only_scans(folder):
         write(folder / kind)
     write_emd(folder / "saved.emd", SCAN.T, [("", 1, "")] * 4, signal_type="")
     write_dm(folder / "image.dm4", SCAN[0, 0])
-    write_dm(folder / "spectra.dm4", SCAN[0], [(1.0, "eV"), (1.0, "nm"), (1.0, "nm")])
-    write_merlin(folder / "frame.mib", SCAN[:1, :1])
+    write_dm(folder / "spectra.dm4", SCAN[0], [(1.0, "eV"), (0.5, "nm"), (0.5, "nm")])
+    write_merlin(folder / "frame.mib", SCAN[:1, :1], header={"ScanX": 256, "ScanY": 256})
+    (folder / "scan_x2_y2.raw").write_bytes(bytes(4 * 128 * 128 * 4))
     write_npy(folder / "mask.npy", SCAN[0, 0])
     (folder / "notes.xml").write_text("<notes/>")
     doubtful = [
+        folder / "scan_x2_y2.raw",
+        write_npy(folder / "colours.npy", SCAN[..., :3]),
         write_mrc(folder / "tilts.mrc", flat(SCAN)),
         write_npy(folder / "waves.npy", SCAN.astype(complex)),
         write_npy(folder / "series.npy", counts(2, 3, 5)),

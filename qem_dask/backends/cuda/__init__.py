@@ -1,10 +1,13 @@
 """NVIDIA GPUs, through CuPy, which only the other modules here import."""
 
+import ctypes
 import os
 import re
 import shutil
 import sys
+from contextlib import suppress
 from importlib.resources import files
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,6 +18,7 @@ if TYPE_CHECKING:
     from qem_dask.codecs.kernels import Kernels
 
 
+DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _INCLUDE = re.compile(r'^#include "(\.\./)?(.+)"$', re.MULTILINE)
 
 
@@ -32,13 +36,22 @@ def _find(asked: str) -> range:
     return range(1 if "dask_cuda" in sys.modules else cupy.cuda.runtime.getDeviceCount())
 
 
+def _wake() -> None:
+    """CuPy finds the first GPU's context made, which takes half a second."""
+    with suppress(OSError):
+        if os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and find_spec("cupy"):
+            driver = ctypes.CDLL(DRIVER)
+            if not driver.cuInit(0):
+                driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)
+
+
 def _start(index: int) -> "Kernels":
     from qem_dask.backends.cuda.kernels import CudaKernels
 
     return CudaKernels(index)
 
 
-KIND = Kind(("cuda",), 10, _find, _start, gives_arrays=True)
+KIND = Kind(("cuda",), 10, _find, _start, gives_arrays=True, wake=_wake)
 
 
 def cuda_source() -> str:

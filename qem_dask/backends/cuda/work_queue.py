@@ -18,6 +18,7 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
+from qem_dask.backends.cuda import DRIVER
 from qem_dask.support.memory import MIB, Bytes, HostArray
 
 _NO_FAULT = 2**64 - 1
@@ -27,7 +28,7 @@ _STAGING_ALIGNMENT = 16
 _PARAMETER_BUFFER, _PARAMETER_SIZE = 1, 2  # tags in cuLaunchKernel's `extra`
 
 _pointer, _uint = ctypes.c_void_p, ctypes.c_uint
-_driver = ctypes.PyDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+_driver = ctypes.PyDLL(DRIVER)
 _driver.cuLaunchKernel.argtypes = [_pointer, *[_uint] * 7, _pointer, _pointer, _pointer]
 _driver.cuMemcpyAsync.argtypes = [_pointer, _pointer, ctypes.c_size_t, _pointer]
 _driver.cuMemHostGetFlags.argtypes = _driver.cuEventRecord.argtypes = [_pointer, _pointer]

@@ -101,8 +101,8 @@ def is_labelled_scan(path: Path, inventory: Inventory, name: str) -> bool:
     labels = labels_in(path, inventory, name, inventory.arrays[name])
     with suppress(SourceError):
         arrangement = order_of(name, inventory.arrays[name], labels)
-        # EMD and py4DSTEM name their four axes, if only by their units of pixels.
-        is_labelled = arrangement.origin != ASSUMED or "datacube" in name.lower()
+        navigates = any(axis.navigates for axis in labels.axes)
+        is_labelled = arrangement.origin != ASSUMED or navigates or "datacube" in name.lower()
         is_real = not text(inventory.fields, name).startswith("complex")
         return is_labelled and is_real and says_it_is_a_scan(arrangement, labels)
     return False

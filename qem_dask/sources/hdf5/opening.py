@@ -74,6 +74,10 @@ def _diagnose(path: Path, error: Exception) -> SourceError:
     with reading(path), path.open("rb"):
         if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
             raise OSError(error.errno, os.strerror(error.errno))
+    if "signature not found" in str(error) and path.suffix in (".zspy", ".zarr"):
+        return SourceError(
+            f"{path} is a file, and a Zarr store is a folder. If it is a zip, unpack it first."
+        )
     if "signature not found" in str(error):
         return SourceError(
             f"{path} is not an HDF5 file. Pass the scan's _master.h5, or a file that ends in .mib, .xml, "

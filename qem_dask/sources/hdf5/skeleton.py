@@ -160,8 +160,12 @@ class Outline:
 
     def _attribute(self, holder: _Handle, key: bytes) -> tuple[Any, np.dtype[Any]]:
         attribute = h5a.open(holder, key)
-        self._spend(math.prod(attribute.shape or ()) * attribute.dtype.itemsize)
-        return _read_attribute(attribute), attribute.dtype
+        shape, dtype = attribute.shape, attribute.dtype
+        if shape is None:
+            return None, dtype
+        self._spend(math.prod(shape) * dtype.itemsize)
+        attribute.read(value := np.zeros(shape, dtype), mtype=h5py.h5t.py_create(dtype))
+        return value[()], dtype
 
     def _spend(self, size: int) -> None:
         self._room -= size
@@ -226,14 +230,6 @@ def _walk(
             yield from _walk(handle, inner, seen, as_made=as_made)
         else:
             yield _Entry(inner, None, handle.links.get_val(name))
-
-
-def _read_attribute(attribute: _Handle) -> Any:
-    if attribute.shape is None:
-        return None
-    value = np.zeros(attribute.shape, attribute.dtype)
-    attribute.read(value, mtype=h5py.h5t.py_create(attribute.dtype))
-    return value[()]
 
 
 def _selected(space: _Handle) -> object:

@@ -22,7 +22,7 @@ from qem_dask.sources.raw import Attachment, Leftover, RawSource
 from qem_dask.sources.source import HDF5_SIGNATURE, SourceFile, starts_with
 from qem_dask.sources.stored import StridedArray
 from qem_dask.sources.strided.formats import READERS, empad_metadata_of
-from qem_dask.sources.strided.layout import Layout, NoScanError, read_layout
+from qem_dask.sources.strided.layout import CheckedRecords, Layout, NoScanError, read_layout
 from qem_dask.sources.strided.remainder import Remainder
 from qem_dask.support.memory import HostArray
 from qem_dask.support.text import shape_text
@@ -41,8 +41,9 @@ def open_strided(path: Path, selection: Selection) -> RawSource:
     if gap and not (selection.allow_incomplete and layout.can_be_cut and array.shape[0]):
         hint = " If the run was aborted, convert --allow-incomplete keeps its whole scan rows."
         raise SourceError(f"{gap} Copy it again from where it was recorded.{hint * layout.can_be_cut}")
+    stored = CheckedRecords(array, layout.check_records) if layout.check_records else array
     source = array_source(
-        path, array, layout.labels, selection, partial(_mapped, array), planned=layout.planned, gap=gap
+        path, stored, layout.labels, selection, partial(_mapped, array), planned=layout.planned, gap=gap
     )
     files = sorted([layout.file, *map(SourceFile.at, layout.sidecars)], key=lambda file: file.path != path)
     attachments = [Attachment("sidecar", file) for file in files if file != layout.file]
@@ -87,7 +88,11 @@ def _judged(path: Path, layout: Layout) -> Found | None:
         return None
     check_type(path, layout.dtype)
     arrangement = order_of(str(path), layout.shape, layout.labels)
-    if says_it_is_a_scan(arrangement, layout.labels):
+    # Only its name says what a raw file without its .xml is.
+    is_misnamed = path.suffix.lower() == ".raw" and (
+        layout.whole_frames()[1] or arrangement.frames != (layout.labels.scan or arrangement).frames
+    )
+    if says_it_is_a_scan(arrangement, layout.labels) and not is_misnamed:
         return Found(path, gives_way=True)
     problem = f"It is {shape_text(layout.shape)}, and does not say that it is one scan. Convert it by name."
     return Found(path, problem, is_scan=False) if could_be_patterns(arrangement, layout.labels) else None

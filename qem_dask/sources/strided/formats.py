@@ -18,10 +18,11 @@ from qem_dask.sources.axes import Axis, Labels
 from qem_dask.sources.dialects import iso_date, settings_in
 from qem_dask.sources.options import Declared, as_raster
 from qem_dask.sources.source import SourceFile, starts_with
-from qem_dask.sources.stored import dense_strides
+from qem_dask.sources.stored import StridedArray, dense_strides
 from qem_dask.sources.strided.layout import Layout, NoScanError, flattened, rosetta
 from qem_dask.sources.units import measured
 from qem_dask.support.fields import Json
+from qem_dask.support.text import shape_text
 
 _FRAMES = "frame,ky,kx"
 _LARGEST_SIDECAR = 2**20
@@ -56,6 +57,8 @@ def _beside(path: Path, *endings: str) -> list[Path]:
 
 # Merlin
 
+_MERLIN_MARK, _MERLIN_DIGITS = b"MQ1,", 6
+
 
 def merlin(path: Path) -> Layout:
     if path.suffix.lower() == ".hdr":
@@ -70,17 +73,25 @@ def merlin(path: Path) -> Layout:
             f"{path} is in Merlin's raw mode, which RosettaSciIO cannot read. "
             "Keep it, or read it with LiberTEM and convert the array from Python."
         ) from None
-    if values.dtype.kind != "u" or not all(headers[end].startswith(b"MQ1,") for end in (0, -1)):
-        raise ValueError("its frames do not have the type or the size that the first one's header gives")
+    if values.dtype.kind != "u" or not headers[0].startswith(_MERLIN_MARK):
+        raise ValueError("its first frame's header gives no type that is known")
     sidecars = _beside(path, ".hdr", ".HDR")
     fields = _settings_file(sidecars[0], "\t") if sidecars else {}
     fields["first frame header"] = headers[0].decode(errors="backslashreplace").strip("\0 ")
     fields["exposure"] = library.parse_exposures(headers[:1], max_index=1)[0]
     planned = int(_number(fields, "Frames in Acquisition (Number)") or 0)
+    scan, unusual = (
+        _merlin_scan(fields, planned, path) or _scan_by_pauses(library, headers, planned or len(values)),
+        None,
+    )
+    # The frames of an aborted scan do not show how long its rows are.
+    if scan and max(scan.frames, len(values)) < planned:
+        positions = shape_text(scan.raster)
+        unusual = f"{scan.where} plans {planned:,} frames for {positions} positions, so rows may be longer"
     labels = Labels(
         order=_FRAMES,
-        scan=_merlin_scan(fields, planned, path)
-        or _scan_by_pauses(library.parse_timestamps(headers), planned or len(values)),
+        scan=scan,
+        unusual_scan=unusual,
         recorded=_recorded(fields, (calibration.DWELL_TIME, "exposure", "ms")),
         acquired=iso_date(library.parse_timestamps(headers[:1], max_index=1)[0]),
     )
@@ -88,20 +99,47 @@ def merlin(path: Path) -> Layout:
     last_row = headers.itemsize + (values.shape[1] - 1) * row  # Merlin stores the bottom row first
     return Layout(
         *("merlin-mib", file, last_row, values.shape, (record, -row, value), values.dtype, labels, fields),
-        *(sidecars, planned or None, 0),
+        *(sidecars, planned or None, 0, _check_merlin_numbers),
     )
+
+
+def _check_merlin_numbers(array: StridedArray, frames: range) -> None:
+    """Each header has a mark and the next number. Numbers may start again, or be left blank throughout."""
+    first, width = max(frames.start - 1, 0), len(_MERLIN_MARK) + _MERLIN_DIGITS
+    starts = np.empty((frames.stop - first, width), np.uint8)
+    headers = StridedArray(array.file, 0, (array.shape[0], width), (array.strides[0], 1), starts.dtype)
+    headers.read((slice(first, frames.stop), slice(0, width)), starts)
+    text, previous = starts.tobytes(), None
+    for frame, at in enumerate(range(0, len(text), width), first):
+        mark, digits = text[at : at + len(_MERLIN_MARK)], text[at + len(_MERLIN_MARK) : at + width]
+        number = int(digits) if digits.isdigit() else None
+        if mark != _MERLIN_MARK or number is None:
+            problem = "has no header"
+        elif previous is not None and number > 1 and number != previous + 1:
+            problem = f"has the number {number}, after {previous}"
+        else:
+            previous = number
+            continue
+        raise SourceError(
+            f"{array.file.path} is damaged: its frame {frame} {problem}. "
+            "Copy it again from where it was recorded."
+        )
 
 
 def _merlin_scan(fields: Json, planned: int, path: Path) -> Declared | None:
     rows, columns, line = (_number(fields, key) for key in ("ScanY", "ScanX", "Frames per Trigger (Number)"))
     if scan := _scan([rows, columns], "companion", f"{path.stem}.hdr"):
-        return scan if scan.frames > 1 else None
+        return scan if 1 not in (scan.frames, planned) else None
     is_line = line and 1 < line < planned and not planned % line
     return _scan([planned // line, line], "companion", f"{path.stem}.hdr") if line and is_line else None
 
 
-def _scan_by_pauses(timestamps: list[str], frames: int) -> Declared | None:
+def _scan_by_pauses(library: Any, headers: Any, frames: int) -> Declared | None:
     """With a trigger for each position, only the flyback shows where a row ends."""
+    try:
+        timestamps = library.parse_timestamps(headers)
+    except (IndexError, ValueError):  # reading that frame will say what is wrong with it
+        return None
     waits = np.diff(
         np.array([each.removesuffix("Z") for each in timestamps], "datetime64[ns]").astype(np.int64)
     )

@@ -11,8 +11,9 @@ import numpy as np
 from qem_dask.errors import QemError, SourceError
 from qem_dask.sources.axes import Labels
 from qem_dask.sources.source import SourceFile, reading
-from qem_dask.sources.stored import StridedArray
+from qem_dask.sources.stored import Box, StridedArray
 from qem_dask.support.fields import Json
+from qem_dask.support.memory import HostArray
 from qem_dask.support.text import reason
 
 _MOST_VALUES, _LONGEST_TEXT = 64, 65536
@@ -35,6 +36,7 @@ class Layout(NamedTuple):
     planned: int | None = None  # frames
     # Where frames follow each other to the end of the file: where the first one's record starts.
     records_from: int | None = None
+    check_records: Callable[[StridedArray, range], None] | None = None  # whenever their frames are read
 
     @property
     def can_be_cut(self) -> bool:
@@ -58,6 +60,30 @@ class Layout(NamedTuple):
             f"{self.file.path} is truncated: it has {self.file.size:,} bytes, and its frames need {needed:,}."
         )
         return array._replace(shape=(max(present, 0), *self.shape[1:])), gap
+
+
+class CheckedRecords(NamedTuple):
+    array: StridedArray
+    check: Callable[[StridedArray, range], None]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.array.dtype
+
+    @property
+    def chunks(self) -> None:
+        return None
+
+    def read(self, box: Box, into: HostArray) -> None:
+        self.array.read(box, into)
+        self.check(self.array, range(box[0].start, box[0].stop))
+
+    def write(self, box: Box, values: HostArray) -> None:
+        self.array.write(box, values)
 
 
 def read_layout(reader: Callable[[Path], Layout], path: Path) -> Layout:

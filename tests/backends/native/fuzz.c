@@ -173,6 +173,21 @@ static void fuzz_index(Buffer good, u32 faults) {
     fclose(file), free(tree.bytes), absorb(flags), absorb(places);
 }
 
+static void fuzz_tables(Buffer law_table, Runs good, u32 faults) {
+    u64 lanes = good.tags.size;
+    Buffer laws = blank(LAWS * sizeof(Law)), boundaries = blank(4 * lanes + 4), lengths = blank(4 * lanes);
+    Buffer counts = damaged(law_table, faults, false), packed[] = {blank(PACKED_LAWS_BYTES), blank(3 * lanes)};
+    const u32 *ends = (u32 *)good.boundaries.bytes;
+    for (u64 lane = 0; lane < lanes; lane++) ((u32 *)lengths.bytes)[lane] = ends[lane + 1] - ends[lane];
+    packed[0].size = (u64)fit_laws((u32 *)counts.bytes, (Law *)laws.bytes, packed[0].bytes);
+    packed[1].size = (u64)pack_lengths((u32 *)lengths.bytes, lanes, packed[1].bytes);
+    Buffer bad[] = {damaged(packed[0], faults, true), damaged(packed[1], faults, true)};
+    refusals += unpack_laws(bad[0].bytes, bad[0].size, (Law *)laws.bytes) != KERNEL_OK;
+    refusals += unpack_boundaries(bad[1].bytes, bad[1].size, lanes, ends[lanes], (u32 *)boundaries.bytes) != KERNEL_OK;
+    for (int i = 0; i < 2; i++) free(packed[i].bytes), free(bad[i].bytes);
+    free(counts.bytes), free(lengths.bytes), absorb(laws), absorb(boundaries);
+}
+
 /* Every encoder, on a detector of 7 rows. Their outputs go into the digest. */
 static void encode_all(Buffer tables, Buffer law_table, Buffer values, u32 frames, u32 lanes, bool avx2) {
     const u16 *input = (u16 *)values.bytes;
@@ -213,6 +228,7 @@ int main(int count, char **arguments) {
         for (u32 i = 0; i < 3; i++) fuzz_chunk(chunks[i], 1u << i, faults);
         fuzz_streams(decode_streams, tables, streams, frames, faults);
         fuzz_streams(decode_compact, law_table, compact, frames, faults);
+        fuzz_tables(law_table, compact, faults);
         fuzz_sums(sums, frames, faults);
         fuzz_index(tree, faults);
         fuzz_lzf(lzf, values.size, faults);

@@ -1,0 +1,128 @@
+"""Verifying while writing: it is early, it reads storage, and it misses nothing."""
+
+import os
+import sys
+import threading
+
+import faults
+import numpy as np
+import pytest
+from acquisitions import names_in, poisson, write_acquisition
+
+import qem_dask
+from qem_dask.codecs.base import checksum
+from qem_dask.pipeline import behind, convert, verify
+from qem_dask.pipeline.partial import PartialFile
+from qem_dask.pipeline.plan import Plan
+from qem_dask.pipeline.sink import Sink
+from qem_dask.sources.qem import BodyReader
+from qem_dask.support import system
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows what its page cache holds")
+DATA = poisson((12, 512, 12, 12))
+
+
+@pytest.fixture(scope="module")
+def master(tmp_path_factory):
+    return write_acquisition(tmp_path_factory.mktemp("source"), DATA, 2000)
+
+
+@pytest.fixture(autouse=True)
+def any_file_system(monkeypatch):
+    """Small stretches may not leave the cache, where the system keeps it in larger pieces."""
+    monkeypatch.setattr(system, "cached_pages", lambda *_: np.zeros(1, bool))
+    monkeypatch.setattr(system, "is_in_memory", lambda _: False)
+
+
+def test_checking_begins_before_the_seal_and_covers_every_byte_after_dropping_it(
+    master, output, monkeypatch, backend_name
+):
+    dropped, read, checked, fill, seal = [], [], threading.Event(), BodyReader._fill, Sink.seal
+
+    def noting(self, descriptor, data, offset):
+        places = np.arange(offset, offset + data.size) + self.body_offset
+        assert np.any([(places >= start) & (places < start + size) for start, size in dropped], axis=0).all()
+        read.append(places)
+        checked.set()
+        fill(self, descriptor, data, offset)
+
+    monkeypatch.setattr(system, "drop_cached", lambda _, *stretch: dropped.append(stretch))
+    monkeypatch.setattr(BodyReader, "_fill", noting)
+    monkeypatch.setattr(Sink, "seal", lambda *given: checked.wait(faults.DEADLINE) and seal(*given))
+    monkeypatch.setattr(verify, "compare_counts", None)
+    report = qem_dask.convert(master, output, verify=True, backend=backend_name)
+    assert (report.verified, report.counts_compared) == (True, DATA.size)
+    times = np.bincount(np.concatenate(read), minlength=report.output_bytes)
+    assert set(times[times.nonzero()[0][0] :]) == {2}  # for its chunk, and for its block's SHA-256
+
+
+@pytest.mark.parametrize("chunk", [0, 3, 11])
+def test_a_byte_that_storage_has_wrong(master, output, monkeypatch, chunk):
+    append, calls = PartialFile.append, iter(range(99))
+
+    def faulty(self, data, offset):
+        wrong = data.copy()
+        wrong[9] ^= next(calls) == chunk
+        return append(self, wrong, offset)
+
+    monkeypatch.setattr(PartialFile, "append", faulty)
+    with pytest.raises(qem_dask.DamagedFileError, match=r"scan\.qem is damaged"):
+        qem_dask.convert(master, output, verify=True)
+    assert names_in(output.parent) == []
+
+
+def test_a_count_that_was_encoded_wrongly_in_an_early_chunk(master, output, monkeypatch):
+    encode = convert._encode_chunk
+
+    def faulty(backend, span, frames, length):
+        chunk = encode(backend, span, frames, length)
+        if frames.start != 512:
+            return chunk
+        other = encode(backend, span, range(513, 1025), length)
+        return other._replace(first=512, checksum=checksum(other.data))
+
+    monkeypatch.setattr(convert, "_encode_chunk", faulty)
+    with pytest.raises(qem_dask.MismatchError, match=r"at \(1, 0, "):
+        qem_dask.convert(master, output, verify=True, backend="cpu")
+
+
+def test_a_header_that_harms_the_first_chunk(master, output, monkeypatch):
+    seal = Sink.seal
+    monkeypatch.setattr(Sink, "seal", lambda self, header: seal(self, header + b"\xff" * 9))
+    with pytest.raises(qem_dask.DamagedFileError):
+        qem_dask.convert(master, output, verify=True)
+
+
+def test_a_header_that_says_other_than_what_was_checked(master, output, monkeypatch):
+    envelope = Plan.envelope
+
+    def faulty(self, body):
+        return envelope(self, type(body)(body.chunks, body.checksums, ["0" * 64, *body.digests[1:]]))
+
+    monkeypatch.setattr(Plan, "envelope", faulty)
+    with pytest.raises(qem_dask.DamagedFileError, match="block 0 has SHA-256"):
+        qem_dask.convert(master, output, verify=True)
+
+
+def test_a_failed_sync_publishes_nothing(master, output, monkeypatch):
+    def failing(descriptor):
+        raise OSError(5, os.strerror(5))
+
+    monkeypatch.setattr(system, "sync_file", failing)
+    with pytest.raises(qem_dask.OutputError, match="syncing"):
+        qem_dask.convert(master, output, verify=True)
+    assert names_in(output.parent) == []
+
+
+def test_a_cache_that_keeps_a_stretch_leaves_it_all_to_the_end(master, output, monkeypatch):
+    verdicts, compare, passes = iter([True, False]), verify.compare_counts, []
+    monkeypatch.setattr(behind, "evict", lambda *_: next(verdicts, True))
+    monkeypatch.setattr(verify, "compare_counts", lambda *given: passes.append(1) or compare(*given))
+    assert (qem_dask.convert(master, output, verify=True).counts_compared, passes) == (DATA.size, [1])
+
+
+def test_starting_over_in_a_wider_codec(tmp_path, output):
+    data = DATA.astype(np.uint32)
+    data[-1, -1, 0, 0] = 2**20
+    report = qem_dask.convert(data, output, verify=True)
+    assert (report.codec, report.counts_compared) == ("typed-lanes", DATA.size)
