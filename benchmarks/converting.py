@@ -105,7 +105,12 @@ def cpu(recorder: Recorder, subject: Subject) -> None:
         control=imaging,
     )
     frame = qem_dask.open(master)[-1, -1]
-    timed("cpu: one frame", lambda: scan[-1, -1], check=lambda found: (found == frame).all())
+    timed(
+        "cpu: one frame",
+        lambda: scan[-1, -1],
+        prepare=lambda: scan[0, 0],  # after a jump, no block is kept
+        check=lambda found: (found == frame).all(),
+    )
 
 
 def zarr_peer(recorder: Recorder, subject: Subject) -> None:

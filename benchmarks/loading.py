@@ -108,6 +108,7 @@ def products(
         name: recorder.time(
             f"{label}: {name}",
             make,
+            prepare=lambda: scan[-1, -1],  # after a jump, no block is kept
             check=partial(_agrees, part, expected),
             control=beside[name] if beside else None,
         )
@@ -143,6 +144,7 @@ def compact(recorder: Recorder, subject: Subject) -> None:
         "compact: one frame from the file",
         lambda: lazy[-1, -1],
         files=[small.output],
+        prepare=lambda: lazy[0, 0],
         check=partial(_agrees, ..., frame),
     )
     small.output.unlink()

@@ -70,6 +70,7 @@ def test_a_loaded_scan_outlasts_others_taking_the_rest_of_the_gpu(pretend_gpu, c
 
 
 def test_nothing_holds_on_to_a_saved_scan_or_a_converted_array(pretend_gpu, copy, tmp_path):
+    gc.collect()
     free, array = pretend_gpu.free_memory(), DATA.copy()
     with qem_dask.load(copy.output, backend="boxed") as scan:
         scan.save(tmp_path / "saved.qem")

@@ -89,6 +89,7 @@ def test_damaged_input_stays_in_bounds(sanitized, corpus):
     assert 2 * RUNS < refused < 8 * RUNS  # of eight inputs a run: both outcomes occur
 
 
+@pytest.mark.slow
 def test_arm64_gives_the_same_bytes(sanitized, corpus):
     if not shutil.which("qemu-aarch64"):
         pytest.skip("qemu-aarch64 is not installed")

@@ -222,6 +222,7 @@ def test_wrong_usage(folder, line):
     assert names_in(folder) == before
 
 
+@pytest.mark.slow
 def test_in_a_pipe_only_the_report_is_printed():
     result = cli("convert", "scan_master.h5", "--verify", "--json", "--backend", "cpu")
     assert (result.returncode, result.stderr) == (0, "")
@@ -244,6 +245,7 @@ def test_help_imports_nothing_heavy():
 CATCHING = "import qem_dask\ntry: qem_dask.convert('bad.h5')\nexcept qem_dask.QemError: raise SystemExit(1)"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", [("-m", "qem_dask", "convert", "bad.h5"), ("-c", CATCHING)])
 def test_a_process_ends_though_cancelled_tasks_were_inside_h5py(arguments):
     chunk = zlib.compress(poisson((96, 96)).tobytes())

@@ -122,6 +122,7 @@ def test_a_file_cannot_steer_the_terminal(hostile_qem, words):
     assert "\n  complete       forged" not in output
 
 
+@pytest.mark.slow
 @needs_any_file_name
 def test_on_a_terminal_the_bar_has_a_rate_and_the_time_left(tmp_path):
     master = write_acquisition(tmp_path, poisson((8, 8, 4, 4)), stem="[red]\x1b[2J")

@@ -28,6 +28,7 @@ def run(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_it_says_nothing_and_leaves_the_users_logging_and_settings_alone(run):
     done = run("""
         import copy, logging
@@ -44,6 +45,7 @@ def test_it_says_nothing_and_leaves_the_users_logging_and_settings_alone(run):
     ]
 
 
+@pytest.mark.slow
 def test_it_takes_no_settings_that_are_meant_for_other_clusters(run, tmp_path):
     (tmp_path / "file").touch()
     script = """

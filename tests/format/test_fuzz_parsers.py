@@ -50,6 +50,7 @@ def fuzz_headers(folder, runs):
     assert (result.returncode, result.stdout) == (0, ""), result.stdout + result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="the memory cap needs Linux")
 def test_only_our_errors_come_out_of_a_mutated_header(tmp_path):
     counts, mask = poisson((3, 4, 5, 6), np.uint32), np.zeros((5, 6), np.uint32)
@@ -64,6 +65,7 @@ def test_only_our_errors_come_out_of_a_mutated_header(tmp_path):
     fuzz_headers(tmp_path, RUNS)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="the memory cap needs Linux")
 def test_only_our_errors_come_out_of_other_writers_mutated_headers(tmp_path, shared):
     for index, path in enumerate(sorted((shared / "qem").rglob("*.qem"))):

@@ -154,6 +154,7 @@ def test_an_empty_folder_fails_and_out_must_be_a_folder(night, out, tmp_path):
         qem_dask.convert(night, tmp_path / "all.qem")
 
 
+@pytest.mark.slow
 def test_the_command_ends_with_a_table_or_json_and_fails_if_any_did(night, out):
     (night / "broken_master.h5").write_bytes(b"not HDF5")
     result = cli("convert", night, "--out", out, "--verify")

@@ -77,6 +77,7 @@ def test_a_driver_killed_at_any_step_leaves_no_file_or_a_whole_one(
     assert (report.status, report.resumed_frames) == (status, resumed_chunks * faults.CHUNK_FRAMES)
 
 
+@pytest.mark.slow
 def test_a_name_that_a_killed_driver_only_claimed_is_freed(sample, output):
     code, errors = finish(start_driver("claimed", "die", "convert", sample.master, "--out", output))
     assert (code, output.read_bytes()) == (-signal.SIGKILL, b""), errors
@@ -105,6 +106,7 @@ def test_a_run_may_be_interrupted_again_and_again(sample, output):
     assert finishes(sample, output).resumed_frames == 21 * faults.CHUNK_FRAMES
 
 
+@pytest.mark.slow
 def test_a_second_run_on_one_output_is_refused_and_harms_nothing(sample, output):
     first = start_driver("mid-write", "freeze", "convert", sample.master, "--out", output)
     try:
