@@ -109,6 +109,27 @@ def test_a_chunk_that_its_index_has_lost(tmp_path, storage):
 
 
 @pytest.mark.parametrize(
+    "filters",
+    [
+        {"shuffle": True},
+        {"shuffle": True, "compression": "gzip"},
+        {"shuffle": True, **hdf5plugin.Zstd()},
+        dict(hdf5plugin.Bitshuffle(cname="none")),
+    ],
+    ids=["alone", "before gzip", "before zstd", "of bits"],
+)
+def test_a_shuffle_is_skipped_only_with_all_other_filters(tmp_path, filters):
+    master = write_acquisition(tmp_path, SCAN, **FRAME, **filters)
+    with h5py.File(shard_of(master, 1), "a") as file:
+        frame = file[DATA][3].tobytes()
+        for content in (frame * 2, frame):  # HDF5 stores a new mask only along with a new size
+            file[DATA].id.write_direct_chunk((3, 0, 0), content, filter_mask=0xFFFFFFFF)
+    assert np.array_equal(qem_dask.open(master)[:], SCAN)
+    flip_after(shard_of(master, 1), b"TREE\x01", 24 + 48 * 7 + 4, 0)
+    assert_refused(master, "scan_data_000001.h5 is damaged", "its frame 7")
+
+
+@pytest.mark.parametrize(
     ("offset", "bit"),
     [(-24, 0), (-15, 0), (-25, 7)],
     ids=["the filter's message", "the number of filters", "the fill value's size"],

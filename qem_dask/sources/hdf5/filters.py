@@ -34,6 +34,7 @@ _NAMES = {
     BLOSC2: "Blosc2",
 }
 _BITSHUFFLE_NAMES = {0: "bitshuffle", 2: BITSHUFFLE_LZ4, 3: "bitshuffle+zstd"}
+_SHUFFLES = ("shuffle", "bitshuffle")
 # How the name that a file stores beside a filter's number begins.
 _STORED_NAMES = {
     b"blosc2": BLOSC2,
@@ -95,6 +96,10 @@ def unfiltered(stored: bytes, filters: Sequence[Filter], skipped: int, size: int
     """Exactly `size` bytes, or BadChunkError. None if it seems sound, but only a plugin can go on."""
     data = np.frombuffer(stored, np.uint8)
     applied = [each for index, each in enumerate(filters) if not skipped >> index & 1]
+    # HDF5 skips only a filter that fails, which a shuffle never does. A writer may skip them all.
+    lacks_shuffle = any(each.name in _SHUFFLES and each not in applied for each in filters)
+    if lacks_shuffle and (applied or skipped.bit_count() == 1):
+        raise BadChunkError("its index says that one chunk was not shuffled")
     try:
         for each, before in reversed(list(_steps(applied, size))):
             if not (decode := _decoder(each, before)):
@@ -112,7 +117,7 @@ def _steps(filters: Sequence[Filter], size: int | None) -> Iterator[tuple[Filter
     """Each filter with the size of what it was given, which after a compressor is unknown."""
     for each in filters:
         yield each, size
-        keeps_size = each.name in ("shuffle", "bitshuffle", "checksum")
+        keeps_size = each.name in (*_SHUFFLES, "checksum")
         size = size + 4 * (each.code == CHECKSUM) if size and keeps_size else None
 
 
