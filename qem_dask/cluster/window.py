@@ -38,7 +38,7 @@ _STALL_SECONDS, _STALL_FACTOR = 5.0, 8
 _BENCH_SECONDS = 60  # how long a worker that failed or stalled is passed over
 _HUNG_SECONDS = 900  # with no task finishing anywhere, the run ends instead of hanging
 # Dask fetches five results at a time. A worker that freezes must not keep all five waiting.
-_FETCHES_PER_WORKER = 2
+_FETCHES, _FETCHES_PER_WORKER = 5, 2
 _WORKERS_FAULT = WorkerError | SourceUnreadableError
 
 
@@ -88,6 +88,7 @@ class Window:
         self._fetches: defaultdict[str, asyncio.Semaphore] = defaultdict(
             partial(asyncio.Semaphore, _FETCHES_PER_WORKER)
         )
+        self._all_fetches, self._starting_fetch = asyncio.Semaphore(_FETCHES), asyncio.Lock()
         self._progressed_at = time.monotonic()
         self._holders: dict[str, set[str]] = {}  # of overdue tasks, by label
 
@@ -175,10 +176,10 @@ class Window:
 
     async def _see_through(self, call: Call) -> Outcome:
         tries: dict[asyncio.Task[tuple[Outcome, str]], list[Any]] = {}  # each with its futures
-        avoided, failures, needs = set[str](), list[Outcome](), call.needs
+        avoided, holders, failures, needs = set[str](), set[str](), list[Outcome](), call.needs
         try:
             while True:
-                if workers := self._workers(avoided):
+                if workers := self._workers(avoided | holders):
                     futures = self._submit(call._replace(needs=needs), workers)
                     tries[asyncio.create_task(self._fetch(call, futures[-1]))] = futures
                     needs, started = None, time.monotonic()
@@ -191,10 +192,11 @@ class Window:
                     tries, timeout=self._patience(len(tries)), return_when=asyncio.FIRST_COMPLETED
                 )
                 if not done:
-                    self._holders[call.label] = await self._holding(
+                    # Only those that have it now: a frozen worker may have stolen it from sound ones.
+                    holders = self._holders[call.label] = await self._holding(
                         [each for some in tries.values() for each in some]
                     )
-                    self._bench(avoided, self._holders[call.label])
+                    self._bench(holders)
                     continue
                 outcome, address = (finished := done.pop()).result()
                 futures = tries.pop(finished)
@@ -210,7 +212,8 @@ class Window:
                 if not (address and isinstance(outcome.error, _WORKERS_FAULT)) or len(failures) == _RETRIES:
                     return outcome
                 failures.append(outcome)
-                self._bench(avoided, {address})
+                avoided.add(address)
+                self._bench({address})
         finally:
             for attempt, futures in tries.items():
                 attempt.cancel()
@@ -245,16 +248,22 @@ class Window:
             advice = "Check the logs and memory limits, and that the scheduler has qem_dask too."
             return Outcome(error=WorkerError(f"{cause} {advice}")), ""
         address = next(iter((await self._client.who_has([future])).get(future.key, ())), "")
-        await self._fetches[address].acquire()
-        fetch = asyncio.ensure_future(
-            self._client.gather(future, direct=self._cluster.reachable.get(address, False))
-        )
-        fetch.add_done_callback(lambda _: self._fetches[address].release())
-        outcome = await asyncio.shield(fetch)
+        outcome = await asyncio.shield(self._gather_alone(future, address))
         if address and isinstance(outcome.error, _WORKERS_FAULT | OutputError):
             first, *rest = outcome.error.args
             outcome = Outcome(error=type(outcome.error)(f"On worker {address}: {first}", *rest))
         return outcome, address
+
+    async def _gather_alone(self, future: Any, address: str) -> Outcome:
+        """Dask joins fetches that start or queue together. A frozen worker would then hold up all."""
+        async with self._fetches[address], self._all_fetches:
+            async with self._starting_fetch:
+                direct = self._cluster.reachable.get(address, False)
+                fetch = asyncio.ensure_future(self._client.gather(future, direct=direct))
+                for _ in range(3):  # turns of the loop
+                    await asyncio.sleep(0)
+            outcome: Outcome = await fetch
+            return outcome
 
     async def _holding(self, futures: list[Any]) -> set[str]:
         """The workers that are running these tasks, or have their results."""
@@ -271,8 +280,7 @@ class Window:
             address for address in allowed if self._benched.get(address, -math.inf) < rested_since
         ] or allowed
 
-    def _bench(self, avoided: set[str], addresses: set[str]) -> None:
-        avoided |= addresses
+    def _bench(self, addresses: set[str]) -> None:
         self._benched |= dict.fromkeys(addresses, time.monotonic())
 
     def _patience(self, tries: int) -> float | None:
