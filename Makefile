@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 EXTRAS ?= test
+RUNNERS := hypothesis pytest pytest-timeout pytest-xdist
 PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 .PHONY: setup demo test test-slow test-lowest interop lint clean
@@ -31,14 +32,16 @@ test-slow: setup
 
 # A quick part of the suite, with each dependency at the lowest version that pyproject.toml allows.
 test-lowest: $(VENV)/lowest/installed
-	$(VENV)/lowest/bin/python $(PYTEST) \
-		tests/cli/test_cli.py tests/cluster/test_cluster.py tests/pipeline/test_convert.py \
-		tests/sources/test_source_storage.py tests/sources/test_dataset_yaml.py tests/format/test_frozen.py tests/analysis
+	$(VENV)/lowest/bin/python $(PYTEST) -k 'not boxed and not cuda' \
+		tests/cli/test_cli.py tests/sources/test_source_storage.py tests/sources/test_dataset_yaml.py \
+		tests/format/test_frozen.py \
+		tests/cluster/test_cluster.py::test_three_workers_share_the_work_and_write_the_same_body \
+		tests/cluster/test_cluster.py::test_the_plain_graphs_chain_on_the_cluster
 
 $(VENV)/lowest/installed: pyproject.toml $(wildcard kernels/*.h kernels/cpu/*)
 	$(PYTHON) -m venv $(@D)
 	$(PYTHON) .ci/lowest_versions.py > $(@D)/constraints.txt
-	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/constraints.txt --editable '.[test]'
+	$(@D)/bin/python -m pip install --quiet --no-compile --constraint $(@D)/constraints.txt --editable . $(RUNNERS)
 	touch $@
 
 # py4DSTEM needs NumPy 1 and Zarr 2, and the others take NumPy 2 and Zarr 3.

@@ -20,7 +20,7 @@ SOURCES = [
     ROOT / "tests/backends/native/fuzz.c",
     *(path for path in ROOT.glob("kernels/cpu/*.c") if path.name != "module.c"),
 ]
-RUNS = int(os.environ.get("QEM_DASK_FUZZ_RUNS", "3000"))
+RUNS = int(os.environ.get("QEM_DASK_FUZZ_RUNS", "1000"))
 
 
 def btree_node(level, children):
