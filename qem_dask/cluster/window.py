@@ -83,6 +83,7 @@ class Window:
         self._backends: set[str] = set()
         self._jobs: set[Future[Outcome]] = set()
         self._kept: set[Any] = set()
+        self._is_left = False
         self._durations: deque[float] = deque(maxlen=32)
         self._benched: dict[str, float] = {}
         self._fetches: defaultdict[str, asyncio.Semaphore] = defaultdict(
@@ -96,6 +97,7 @@ class Window:
         return self
 
     def __exit__(self, *error: object) -> None:
+        self._is_left = True
         for job in list(self._jobs):
             job.cancel()
         for handle in list(self._kept):
@@ -205,7 +207,8 @@ class Window:
                     self._durations.append(self._progressed_at - started)
                     if call.brief:
                         self._kept.add(futures[0])
-                        outcome = outcome._replace(value=(outcome.value, futures.pop(0)))
+                        if not self._is_left:  # else it came too late for __exit__ to release it
+                            outcome = outcome._replace(value=(outcome.value, futures.pop(0)))
                 # After any message Dask waits 10 ms, which would hold up a small job's next step.
                 is_small = self._cluster.embedded and call.result_bytes < MIB
                 asyncio.get_running_loop().call_later(0.02 if is_small else 0, self._release, futures)
