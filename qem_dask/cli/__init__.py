@@ -1,15 +1,44 @@
-"""The command line."""
+"""The command line. A module here that defines `COMMANDS`, a `Typer`, adds its commands to it."""
 
 import gc
 import os
 import sys
 from contextlib import suppress
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
-from qem_dask.cli.commands import app
+import typer
+
+from qem_dask._version import VERSION
+from qem_dask.cli.commands import COMMANDS
 from qem_dask.cli.output import FAILURE, say
+from qem_dask.support import plugins
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # importing makes many, and no garbage
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _group in dict.fromkeys([COMMANDS, *plugins(__name__, "COMMANDS")]):  # convert leads the help
+    app.add_typer(_group)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        say(f"qem-dask {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _program(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Convert 4D-STEM scans to .qem, losing nothing, and work with the result."""
 
 
 def main() -> None:

@@ -2,53 +2,22 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 import qem_dask
-from qem_dask.backends import wake_devices
 from qem_dask.cli import options
 from qem_dask.cli.output import FAILURE, reporting, say, show
 from qem_dask.errors import DamagedFileError, SourceError
 from qem_dask.reports import BatchReport, Failure
 from qem_dask.support.text import harmless
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+COMMANDS = typer.Typer()
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
-        say(f"qem-dask {qem_dask.__version__}")
-        raise typer.Exit
-
-
-def _wake(backend: str, scheduler: str | None = None) -> None:
-    if scheduler is None:
-        wake_devices(backend)
-
-
-def _keywords(context: typer.Context, *without: str) -> dict[str, Any]:
-    return {name: value for name, value in context.params.items() if name not in ("as_json", *without)}
-
-
-@app.callback()
-def _program(
-    version: Annotated[
-        bool, Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
-    ] = False,
-) -> None:
-    """Convert 4D-STEM scans to .qem, losing nothing, and work with the result."""
-
-
-@app.command()
+@COMMANDS.command()
 def convert(
     context: typer.Context,
     sources: Annotated[
@@ -106,17 +75,17 @@ def convert(
     as_json: options.Json = False,
 ) -> None:
     """Convert acquisitions to .qem."""
-    _wake(backend, scheduler)
+    options.wake(backend, scheduler)
     with reporting(as_json):
         report = qem_dask.convert(
-            sources if len(sources) > 1 else sources[0], **_keywords(context, "sources")
+            sources if len(sources) > 1 else sources[0], **options.keywords(context, "sources")
         )
     show(report, as_json)
     if isinstance(report, BatchReport) and report.failures:
         raise typer.Exit(FAILURE)
 
 
-@app.command()
+@COMMANDS.command()
 def verify(
     context: typer.Context,
     qem: Annotated[str, Argument(metavar="QEM")],
@@ -132,13 +101,13 @@ def verify(
     as_json: options.Json = False,
 ) -> None:
     """Compare every count of a .qem with its source, or with another .qem."""
-    _wake(backend, scheduler)
+    options.wake(backend, scheduler)
     with reporting(as_json):
-        report = qem_dask.verify(**_keywords(context))
+        report = qem_dask.verify(**options.keywords(context))
     show(report, as_json)
 
 
-@app.command()
+@COMMANDS.command()
 def validate(
     files: Annotated[list[str], Argument(metavar="QEM...")],
     backend: options.Backend = "auto",
@@ -146,7 +115,7 @@ def validate(
     as_json: options.Json = False,
 ) -> None:
     """Check files alone: checksums, layout, metadata, streams and spatial sums."""
-    _wake(backend, scheduler)
+    options.wake(backend, scheduler)
     reports, failures = [], []
     with reporting(as_json):
         for file in files:
@@ -170,7 +139,7 @@ def validate(
         raise typer.Exit(FAILURE)
 
 
-@app.command()
+@COMMANDS.command()
 def info(
     path: Annotated[str, Argument(metavar="PATH")],
     scan_shape: options.ScanShape = None,
@@ -196,7 +165,7 @@ def info(
     show(facts if as_json else "\n".join(map(harmless, lines)), as_json)
 
 
-@app.command()
+@COMMANDS.command()
 def export(
     context: typer.Context,
     qem: Annotated[str, Argument(metavar="QEM")],
@@ -217,11 +186,11 @@ def export(
 ) -> None:
     """Write a .qem out as Zarr, Dectris HDF5, .npy or another .qem."""
     with reporting(as_json):
-        report = qem_dask.export(**_keywords(context))
+        report = qem_dask.export(**options.keywords(context))
     show(report, as_json)
 
 
-@app.command()
+@COMMANDS.command()
 def restore(
     context: typer.Context,
     qem: Annotated[str, Argument(metavar="QEM")],
@@ -231,13 +200,13 @@ def restore(
     as_json: options.Json = False,
 ) -> None:
     """Give back the files that a .qem was converted from, under their own names."""
-    _wake(backend, scheduler)
+    options.wake(backend, scheduler)
     with reporting(as_json):
-        report = qem_dask.restore(**_keywords(context))
+        report = qem_dask.restore(**options.keywords(context))
     show(report, as_json)
 
 
-@app.command()
+@COMMANDS.command()
 def preview(
     context: typer.Context,
     path: Annotated[str, Argument(metavar="PATH")],
@@ -250,13 +219,13 @@ def preview(
     backend: options.Backend = "auto",
 ) -> None:
     """Draw the mean pattern, bright field, dark field and centre of mass."""
-    _wake(backend)
+    options.wake(backend)
     with reporting():
-        written = qem_dask.preview(**_keywords(context))
+        written = qem_dask.preview(**options.keywords(context))
     say(f"Wrote {written}")
 
 
-@app.command()
+@COMMANDS.command()
 def simulate(
     folder: Annotated[str, Argument(metavar="FOLDER")],
     preset: Annotated[str, Option(metavar="NAME", help="standard, bright or sparse.")] = "standard",

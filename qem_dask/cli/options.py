@@ -1,10 +1,10 @@
-"""Options that several commands share."""
+"""Options that several commands share, and handing them on."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
-from qem_dask.backends import backend_names
+from qem_dask.backends import backend_names, wake_devices
 
 Backend = Annotated[
     str, Option(metavar="NAME", help=f"{', '.join(backend_names())}. auto takes a GPU that works.")
@@ -33,3 +33,13 @@ ViaHdf5 = Annotated[
 Verify = Annotated[
     bool, Option("--verify", help="Read the result back and compare every count before publishing it.")
 ]
+
+
+def keywords(context: Context, *without: str) -> dict[str, Any]:
+    """A command's arguments and flags, for the function of the same name."""
+    return {name: value for name, value in context.params.items() if name not in ("as_json", *without)}
+
+
+def wake(backend: str, scheduler: str | None = None) -> None:
+    if scheduler is None:
+        wake_devices(backend)

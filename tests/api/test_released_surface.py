@@ -13,7 +13,7 @@ import pytest
 import typer.main
 
 import qem_dask
-from qem_dask.cli.commands import app
+from qem_dask.cli import app
 from qem_dask.reports import Failure
 
 RECORD = Path(__file__).with_name("released_surface.json")

@@ -15,7 +15,7 @@ from qem_files import flip_bit
 from typer.testing import CliRunner
 
 import qem_dask
-from qem_dask.cli.commands import app
+from qem_dask.cli import app
 
 DATA = poisson((12, 10, 16, 16))
 

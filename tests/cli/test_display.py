@@ -17,7 +17,7 @@ from qem_files import join, split
 from typer.testing import CliRunner
 
 import qem_dask
-from qem_dask.cli.commands import app
+from qem_dask.cli import app
 from qem_dask.exports.simulation import Preset
 from qem_dask.support.progress import Progress
 

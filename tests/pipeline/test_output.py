@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import qem_dask
 from qem_dask import OutputError, UsageError
-from qem_dask.cli.commands import app
+from qem_dask.cli import app
 from qem_dask.pipeline.output import Output
 
 DATA = poisson((4, 4, 8, 8))
