@@ -1,15 +1,27 @@
 """A scan, read as needed or held encoded in memory."""
 
+import math
 import weakref
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from qem_dask.analysis.hot_pixels import hot_pixels, sample_runs
 from qem_dask.analysis.indexing import fetch, parse_key, parse_positions
 from qem_dask.analysis.loading import Resident
-from qem_dask.analysis.products import MaskedSum, Moments, PixelTotals, Product, fit_disk, ring_mask
+from qem_dask.analysis.phase import gives_radians, integrated_phase
+from qem_dask.analysis.products import (
+    MaskedSum,
+    Moments,
+    PixelTotals,
+    Product,
+    WeightedSum,
+    fit_disk,
+    ring_mask,
+)
 from qem_dask.analysis.recent import RecentBlocks
 from qem_dask.analysis.summary import scan_card
 from qem_dask.backends.backend import Backend
@@ -20,9 +32,11 @@ from qem_dask.sources.options import PathLike, as_path
 from qem_dask.sources.reader import Reader
 from qem_dask.sources.source import Source
 from qem_dask.support.fields import read_only
-from qem_dask.support.memory import Indices, as_range
-from qem_dask.support.text import shape_text, warn_user
+from qem_dask.support.memory import Indices, Mask, as_range
+from qem_dask.support.text import counted, shape_text, warn_user
 from qem_dask.support.threads import side_by_side
+
+_STILL = 0.01  # pixels. Shot noise alone moves a centre of mass further
 
 
 class Scan:
@@ -95,10 +109,15 @@ class Scan:
         return self._fetch(numbers.ravel(), None, device).reshape(numbers.shape + self.shape[2:])
 
     def virtual_image(self, mask: ArrayLike) -> NDArray[Any]:
-        """Each position's total over a boolean detector mask: uint64, int64 or float64."""
-        chosen = _boolean(mask, self.shape[2:], "mask")
-        totals = self._less_dark(self._reduce(MaskedSum(chosen, self._source.valid)), chosen)
-        kind = {"u": np.uint64, "i": np.int64}.get(self.dtype.kind)
+        """Each position's total over a boolean detector mask, or with a weight for each pixel.
+
+        Whole counts and weights give uint64, or int64 if either can be negative. Floats give float64.
+        """
+        weights = _weights(mask, self._source.valid)
+        product = MaskedSum(weights) if weights.dtype == bool else WeightedSum(weights, self.dtype)
+        totals = self._less_dark(self._reduce(product), weights)
+        is_whole = self.dtype.kind in "ui" and weights.dtype.kind != "f"
+        kind = is_whole and (np.int64 if self.dtype.kind == "i" or weights.min() < 0 else np.uint64)
         # Totals of 64-bit counts that no NumPy integer holds stay Python integers.
         if kind and (
             totals.dtype != object or np.iinfo(kind).min <= totals.min() <= totals.max() <= np.iinfo(kind).max
@@ -120,9 +139,7 @@ class Scan:
             if not chosen.any():
                 raise UsageError("The region holds no scan position.")
             positions = as_range(np.flatnonzero(chosen))
-        totals = self._reduce(PixelTotals(positions)).reshape(self.shape[2:])
-        mean, dark = (totals / len(positions)).astype(np.float64), self._source.dark_frame
-        return np.where(self._source.valid, mean if dark is None else mean - dark, 0.0)
+        return self._mean_at(positions)
 
     def center_of_mass(self, mask: ArrayLike | None = None) -> NDArray[np.float64]:
         """Two images: each frame's centre in detector rows, and in columns. NaN for an empty frame."""
@@ -130,7 +147,36 @@ class Scan:
         moments = Moments(valid if mask is None else valid & _boolean(mask, valid.shape, "mask"))
         total, *first = self._less_dark(self._reduce(moments), moments.weights).astype(np.float64).T
         with np.errstate(invalid="ignore", divide="ignore"):
-            return np.where(total == 0, np.nan, np.stack(first) / total).reshape(2, *self.shape[:2])
+            centers = np.where(total == 0, np.nan, np.stack(first) / total)
+            is_still = total.size > 1 and np.ptp(centers, axis=1).max() < _STILL
+        if is_still and (hot := np.count_nonzero(self.find_hot_pixels() * moments.weights[0])):
+            warn_user(
+                f"The centre of mass of {self.path} is held still by {counted(int(hot), 'hot pixel')}. "
+                "Open it again with mask=scan.find_hot_pixels()."
+            )
+        return centers.reshape(2, *self.shape[:2])
+
+    def integrated_dpc(self, rotation_deg: float = 0) -> NDArray[np.float64]:
+        """The phase whose gradient moves the centre of mass, with a mean of 0. In radians, if calibrated.
+
+        `rotation_deg` turns the detector's shifts onto the scan's axes: anticlockwise, with row 0 on top.
+        """
+        if not (isinstance(rotation_deg, Real) and math.isfinite(rotation_deg)):
+            raise UsageError(f"rotation_deg must be a number of degrees, not {rotation_deg!r}.")
+        if not gives_radians(calibration := self.calibration):
+            warn_user(
+                f"The phase of {self.path} is in arbitrary units. For radians, record its scan step, "
+                "detector step and voltage, with convert or amend."
+            )
+        return integrated_phase(self.center_of_mass(), calibration, rotation_deg)
+
+    def find_hot_pixels(self) -> NDArray[np.bool_]:
+        """True for each unflagged pixel that stands far above its surroundings all through the scan.
+
+        Pass it as `mask` to `open`, `load` or `convert`. It reads at most 4,096 frames.
+        """
+        runs = sample_runs(self._source.frames)
+        return hot_pixels(list(map(self._mean_at, runs)), list(map(len, runs)), self._source.valid)
 
     def find_disk(self) -> tuple[tuple[float, float], float]:
         """The centre and the radius of the bright-field disk in the mean pattern, in pixels."""
@@ -174,6 +220,8 @@ class Scan:
         from qem_dask.pipeline.plan import Options
 
         source, target = self._resident.source if self._resident else self._source, as_path(path)
+        if (added := source.valid & ~self._source.valid).any():
+            source = source.with_added_flags(added)
         options = Options(overwrite=overwrite, protected=[file.path for file in self._source.files])
         with start_run(backend=self._backend, local=source.reader.is_local) as run:
             save_source(run, source, target, options)
@@ -201,6 +249,15 @@ class Scan:
     @property
     def _resident(self) -> Resident | None:
         return self._loaded if self._loaded and self._loaded.is_usable else None
+
+    def _with_flags(self, mask: Mask) -> "Scan":
+        """The same counts, in the same memory, with more pixels flagged. It reads nothing."""
+        return Scan(self._source.with_added_flags(mask), self._backend, self._loaded)
+
+    def _mean_at(self, positions: Indices | range) -> NDArray[np.float64]:
+        totals = self._reduce(PixelTotals(positions)).reshape(self.shape[2:])
+        mean, dark = (totals / len(positions)).astype(np.float64), self._source.dark_frame
+        return np.where(self._source.valid, mean if dark is None else mean - dark, 0.0)
 
     def _fetch(self, positions: Indices, pixels: Indices | None, device: bool) -> Any:
         if device:
@@ -244,8 +301,28 @@ class Scan:
         return resident if backend is resident.backend else resident.source.reader
 
 
+def _on_host(given: Any) -> NDArray[Any]:
+    return np.asarray(given.get() if hasattr(given, "__cuda_array_interface__") else given)
+
+
+def _weights(given: Any, valid: Mask) -> NDArray[Any]:
+    """With 0 for flagged pixels. Nothing but 0 and 1 is boolean, and the rest int64 or float64."""
+    weights = _on_host(given)
+    if weights.shape != valid.shape or weights.dtype.kind not in "buif":
+        raise UsageError(
+            f"The mask must be a {shape_text(valid.shape)} boolean array, or one of real weights, "
+            f"not {shape_text(weights.shape)} {weights.dtype}."
+        )
+    if weights.dtype == bool or np.isin(weights, (0, 1)).all():
+        return weights.astype(bool) & valid
+    weights = np.where(valid, weights, 0)
+    if not np.isfinite(weights).all():
+        raise UsageError("The weights must be finite. Give 0 to a pixel that is to be left out.")
+    return weights.astype(np.float64 if weights.dtype.kind == "f" or weights.max() >= 2**63 else np.int64)
+
+
 def _boolean(given: Any, shape: tuple[int, ...], name: str) -> NDArray[np.bool_]:
-    mask = np.asarray(given.get() if hasattr(given, "__cuda_array_interface__") else given)
+    mask = _on_host(given)
     if mask.shape != shape or not (mask.dtype == bool or np.isin(mask, (0, 1)).all()):
         raise UsageError(
             f"The {name} must be a {shape_text(shape)} boolean array, "

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from qem_dask.sources.reader import Reader
 from qem_dask.support.memory import HostArray, Indices, Mask
 
 Point = tuple[float, float]
+_DIGIT_BITS = 15
 
 
 class Product(ABC):
@@ -42,18 +43,46 @@ class Product(ABC):
 
 
 class MaskedSum(Product):
-    """For each frame, the total of the usable pixels in a mask."""
+    """For each frame, the total of the pixels in a mask."""
 
-    def __init__(self, mask: Mask, valid: Mask) -> None:
-        self._mask = mask & valid
-        self._tiling = _tiling(self._mask, valid)
+    def __init__(self, mask: Mask) -> None:
+        self._mask = mask
+        self._tiling: _Tiling | None = None
 
     def of(self, backend: Backend, frames: Frames) -> HostArray:
         if isinstance(frames, CodedFrames) and frames.has_sums:
-            fields, pixels, signs = self._tiling
+            # The stored sums hold any pixel that was flagged after they were made.
+            fields, pixels, signs = self._tiling = self._tiling or _tiling(self._mask, frames.encoding.valid)
             return backend.weigh(frames, pixels, signs[None], fields)[:, 0]
         pixels = np.flatnonzero(self._mask)
         return backend.weigh(frames, pixels, np.ones((1, pixels.size), np.int64))[:, 0]
+
+
+class WeightedSum(Product):
+    """For each frame, the total of its pixels times their weights, which are int64 or float64.
+
+    Devices weigh with 16-bit whole numbers, three rows at a time. So for whole counts a float is cut into
+    three such digits, which keep 44 bits of the heaviest weight and give the same total on every backend.
+    """
+
+    def __init__(self, weights: HostArray, dtype: np.dtype[Any]) -> None:
+        self._pixels = np.flatnonzero(weights)
+        self._rows = weights.ravel()[None, self._pixels]
+        self._places: HostArray | None = None
+        if weights.dtype.kind == "f" and dtype.kind in "ui":
+            exponent = np.frexp(np.abs(weights).max())[1]
+            rest, digits = np.ldexp(self._rows[0], -exponent - 1), []
+            for _ in range(3):
+                digits.append(np.rint(rest := np.ldexp(rest, _DIGIT_BITS)))
+                rest = rest - digits[-1]
+            self._rows = np.array(digits, np.int64)
+            self._places = np.ldexp(1.0, exponent + 1 - _DIGIT_BITS * np.arange(1, 4))
+
+    def of(self, backend: Backend, frames: Frames) -> HostArray:
+        totals = backend.weigh(frames, self._pixels, self._rows)
+        return (
+            totals[:, 0] if self._places is None else (totals.astype(np.float64) * self._places).sum(axis=1)
+        )
 
 
 class Moments(Product):

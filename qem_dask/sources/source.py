@@ -5,7 +5,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from qem_dask.errors import MismatchError, SourceError, SourceUnreadableError
 from qem_dask.format.calibration import Quantities
 from qem_dask.format.document import Description
 from qem_dask.format.header import Header, Origin
+from qem_dask.sources.options import read_added_flags
 from qem_dask.sources.reader import Reader, Witness
 from qem_dask.support.fields import Json
 from qem_dask.support.memory import HostArray, Mask, split_range
@@ -154,6 +155,12 @@ class Source(ABC):
 
     def reopened(self) -> "Source":
         return self.opener() if self.opener else self
+
+    def with_added_flags(self, mask: object) -> "Source":
+        """`mask` is a user's: None, an array or a .npy file."""
+        if mask is None:
+            return self
+        return replace(self, valid=self.valid & ~read_added_flags(mask, self.shape[2:]))
 
     @cached_property
     def witness(self) -> Witness | None:

@@ -14,7 +14,7 @@ from qem_dask.errors import QemError
 from qem_dask.format.calibration import AxisScale, axis_scales
 from qem_dask.scan import Scan
 from qem_dask.support.memory import HostArray
-from qem_dask.support.text import harmless, shape_text, unit_sign
+from qem_dask.support.text import counted, harmless, listed, shape_text, unit_sign, warn_user
 
 _DARK_FIELD_FROM = 1.2  # times the disk's radius, to stay clear of its soft edge
 _LONGEST_PANEL = 4  # times its other side; a thinner scan is stretched, or it would be a hairline
@@ -24,6 +24,12 @@ _KEY_INCHES = 0.55
 
 def draw_preview(scan: Scan) -> bytes:
     """A PNG."""
+    title = f"{harmless(scan.path.name)}    {shape_text(scan.shape)} {scan.dtype}"
+    if (hot := scan.find_hot_pixels()).any():
+        scan, pixels = scan._with_flags(hot), counted(int(hot.sum()), "hot pixel")
+        title += f"    {pixels} left out"
+        places = listed(map(tuple, np.argwhere(hot).tolist()), 8)
+        warn_user(f"The preview leaves out {pixels} that {scan.path} does not flag: {places}.")
     pattern, detector = _finite_mean_pattern(scan), scan.shape[2:]
     try:
         center, radius = fit_disk(pattern, str(scan.path))
@@ -32,7 +38,7 @@ def draw_preview(scan: Scan) -> bytes:
     scales = list(axis_scales(scan.calibration))
 
     figure = Figure(figsize=(13, 3.75), dpi=100, layout="constrained")
-    figure.suptitle(f"{harmless(scan.path.name)}    {shape_text(scan.shape)} {scan.dtype}", parse_math=False)
+    figure.suptitle(title, parse_math=False)
     panels = figure.subplots(1, 4)
     root = colors.PowerNorm(0.5, *_limits(despeckled(pattern), 0, 99.9))
     _show(panels[0], "Mean pattern", pattern, scales[2:], cmap=_colour_map("inferno"), norm=root)

@@ -117,6 +117,13 @@ def test_virtual_images(held):
         assert_close(scan.virtual_image(mask), counts[..., mask].sum(axis=-1), data)
 
 
+def test_weighted_images(held):
+    scan, data = held
+    noise, counts = np.random.default_rng(0).normal(size=SHAPE[2:]), usable(data[:3]).astype(np.float64)
+    found = scan.virtual_image(np.where(flagged(), np.nan, noise))[:3]
+    np.testing.assert_allclose(found, (counts * noise).sum(axis=(2, 3)), rtol=1e-9)
+
+
 def test_mean_patterns(held):
     scan, data = held
     counts, some = usable(data), np.random.default_rng(0).random(SHAPE[:2]) < 0.3
@@ -184,7 +191,7 @@ def test_a_bad_index_raises_as_in_numpy(tiny, key):
 
 def test_bad_masks_and_regions_are_refused(tiny):
     scan, _ = tiny
-    for mask in (np.ones((6, 5), bool), np.full((5, 6), 0.5)):
+    for mask in (np.ones((6, 5), bool), np.full((5, 6), 0.5j)):
         with pytest.raises(UsageError, match="5x6 boolean"):
             scan.virtual_image(mask)
     with pytest.raises(UsageError, match="no scan position"):

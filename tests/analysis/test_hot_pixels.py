@@ -1,0 +1,91 @@
+"""Finding hot pixels, and flagging them afterwards."""
+
+import numpy as np
+import pytest
+from acquisitions import poisson
+
+import qem_dask
+from qem_dask import QemWarning
+from qem_dask.exports.simulation import PRESETS
+
+ROWS, COLUMNS = np.indices((40, 48))
+
+
+def scan_of(folder, data):
+    np.save(folder / "scan.npy", data)
+    return qem_dask.load(folder / "scan.npy", axes="y,x,ky,kx", backend="cpu")
+
+
+def hot_in(folder, data):
+    return np.argwhere(scan_of(folder, data).find_hot_pixels()).tolist()
+
+
+def distance(row, column):
+    return np.hypot(ROWS - row, COLUMNS - column)
+
+
+def crystal(background):
+    """A disk and spots with hard edges, sharp Gaussian spots on and between pixels, and a bright line."""
+    means = background + 50.0 * (distance(20, 24) <= 6)
+    for radius, column in enumerate((5, 14, 24), 1):
+        means += 900 * (distance(5, column) <= radius)
+    for center in ((34, 5), (34.5, 14), (34.5, 24.5), (34.2, 34.2), (0, 47)):
+        means += 5000 * np.exp(-(distance(*center) ** 2) / (2 * 0.5**2))
+    means[10:, 42] += 20
+    return np.random.default_rng(0).poisson(means, (12, 12, *means.shape)).astype(np.uint16)
+
+
+def test_the_real_hot_pixels_are_found_and_named(shared, tmp_path):
+    master = shared / "real/arina-binned/test_arina_master.h5"
+    scan = qem_dask.open(master)
+    hot = scan.find_hot_pixels()
+    assert np.argwhere(hot).tolist() == [[3, 16], [9, 9], [14, 1], [19, 1]]
+    with pytest.warns(QemWarning, match="held still by 4 hot pixels"):
+        scan.center_of_mass()
+    with pytest.warns(QemWarning, match=r"leaves out 4 hot pixels .*: \(3, 16\), \(9, 9\)"):
+        qem_dask.preview(master, tmp_path / "preview.png")
+    assert not qem_dask.open(master, mask=hot).find_hot_pixels().any()
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("side", [1, 8])
+def test_the_presets_have_none(tmp_path, preset, side):
+    means = PRESETS[preset].means(*np.indices((side, side)).reshape(2, -1))
+    data = np.random.default_rng(0).poisson(means).astype(np.uint16)
+    assert hot_in(tmp_path, data.reshape(side, side, *means.shape[1:])) == []
+
+
+@pytest.mark.parametrize("background", [0, 0.002, 3])
+@pytest.mark.parametrize("scale", [np.uint16(1), np.float32(1e-6)])
+def test_hot_pixels_are_told_from_what_the_beam_makes(tmp_path, background, scale):
+    data = crystal(background)
+    data[3, 4, 12, 12] = 60_000  # an X-ray
+    assert hot_in(tmp_path, data * scale) == []
+    added = np.zeros(ROWS.shape, np.uint16)
+    added[20, 24] = 200  # in the disk
+    added[20, 31] = 5000  # beside its edge
+    added[0, 0] = added[15, 5] = added[15, 6] = 30
+    added[25:27, 8:10] = 9000
+    assert hot_in(tmp_path, (data + added) * scale) == np.argwhere(added).tolist()
+
+
+def test_a_pixel_that_is_never_a_number_is_hot_but_a_lost_frame_is_not(tmp_path):
+    data = crystal(1).astype(np.float32)
+    data[..., 7, 33] = np.nan
+    assert hot_in(tmp_path, data) == [[7, 33]]
+    data[:, 0] = np.nan
+    assert hot_in(tmp_path, data) == []
+
+
+@pytest.mark.parametrize("opener", [qem_dask.open, qem_dask.load])
+@pytest.mark.parametrize("codec", ["standard", "compact"])
+def test_pixels_flagged_later_leave_the_stored_sums(tmp_path, backend_name, opener, codec):
+    data, flags = poisson((3, 200, 33, 40)), np.zeros((33, 40), bool)
+    flags[[0, 9, 32], [0, 17, 39]] = True
+    data[..., flags] = 60_000
+    plain = opener(qem_dask.convert(data, tmp_path / "scan.qem", codec=codec).output, backend=backend_name)
+    scan = plain._with_flags(flags)
+    assert (scan.location, scan.valid.tolist()) == (plain.location, (~flags).tolist())
+    for mask in (plain.valid, scan.disk((12, 15), 11)):
+        assert np.array_equal(scan.virtual_image(mask), data[..., mask & ~flags].sum(axis=-1))
+        assert np.array_equal(plain.virtual_image(mask), data[..., mask].sum(axis=-1))
