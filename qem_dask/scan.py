@@ -35,6 +35,7 @@ from qem_dask.support.fields import read_only
 from qem_dask.support.memory import Indices, Mask, as_range
 from qem_dask.support.text import counted, shape_text, warn_user
 from qem_dask.support.threads import side_by_side
+from qem_dask.support.watching import watched
 
 _STILL = 0.01  # pixels. Shot noise alone moves a centre of mass further
 
@@ -156,10 +157,11 @@ class Scan:
             )
         return centers.reshape(2, *self.shape[:2])
 
-    def integrated_dpc(self, rotation_deg: float = 0) -> NDArray[np.float64]:
+    def integrated_dpc(self, rotation_deg: float = 0, mask: ArrayLike | None = None) -> NDArray[np.float64]:
         """The phase whose gradient moves the centre of mass, with a mean of 0. In radians, if calibrated.
 
         `rotation_deg` turns the detector's shifts onto the scan's axes: anticlockwise, with row 0 on top.
+        `mask` is that of `center_of_mass`.
         """
         if not (isinstance(rotation_deg, Real) and math.isfinite(rotation_deg)):
             raise UsageError(f"rotation_deg must be a number of degrees, not {rotation_deg!r}.")
@@ -168,7 +170,7 @@ class Scan:
                 f"The phase of {self.path} is in arbitrary units. For radians, record its scan step, "
                 "detector step and voltage, with convert or amend."
             )
-        return integrated_phase(self.center_of_mass(), calibration, rotation_deg)
+        return integrated_phase(self.center_of_mass(mask), calibration, rotation_deg)
 
     def find_hot_pixels(self) -> NDArray[np.bool_]:
         """True for each unflagged pixel that stands far above its surroundings all through the scan.
@@ -279,9 +281,8 @@ class Scan:
     def _reduce(self, product: Product) -> NDArray[Any]:
         def reduce_here(backend: Backend) -> NDArray[Any]:
             reader = self._reader_for(backend)
-            return product.join(
-                side_by_side(product.jobs(backend, reader, product.shares(reader, self._source.frames)))
-            )
+            jobs = product.jobs(backend, reader, product.shares(reader, self._source.frames))
+            return product.join(side_by_side(watched(jobs)))
 
         if self._resident:
             if isinstance(product, MaskedSum):

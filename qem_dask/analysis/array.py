@@ -17,6 +17,7 @@ from qem_dask.codecs.base import Shape
 from qem_dask.sources.reader import Reader
 from qem_dask.sources.source import Source
 from qem_dask.support.memory import MIB, HostArray, Indices
+from qem_dask.support.watching import report_share
 
 _DASK_CHUNK_BYTES = 160 * MIB
 # A product decodes a part of each frame, or does little with it, so its tasks can be longer.
@@ -39,7 +40,8 @@ def reduce_lazily(source: Source, backend: str, product: Product) -> HostArray:
                 )
             )
         parts: list[HostArray] = []
-        for part in window.in_order(calls):
+        for done, part in enumerate(window.in_order(calls), 1):
+            report_share(done / len(calls))
             parts = [product.join([*parts, part])] if len(parts) > 16 else [*parts, part]
     return product.join(parts)
 
