@@ -72,11 +72,19 @@ class GpuMemoryError(WorkerError):
         return f"{self.args[0]} Free some, or use --backend cpu."
 
 
+class GpuLimitError(GpuMemoryError):
+    """The work needs a larger buffer than the GPU allows, however much memory is free."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} Use --backend cpu."
+
+
 class DiskFullError(OutputError):
     """The output's disk filled up. Work done so far is worth keeping."""
 
 
 def damaged(name: object, cause: object) -> DamagedFileError:
     return DamagedFileError(
-        f"{name} is damaged: {cause}. Restore it from a copy, or convert its source again."
+        f"{name} is damaged: {cause}. Run repair, which needs its parity file or --from COPY, or convert "
+        "its source again. Failing that, export --salvage saves what is sound."
     )

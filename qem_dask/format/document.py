@@ -32,6 +32,7 @@ class Description:
     origin: Origin | None
     others: Json = field(default_factory=dict)  # top-level keys of a copied header that we do not write
     extended: Sequence[Json] = ()  # embedded files for which `metadata` has no key
+    amendments: Sequence[Json] = ()
 
     @classmethod
     def of(cls, header: Header) -> "Description":
@@ -43,7 +44,12 @@ class Description:
             header.origin,
             others,
             header.extension.embedded if header.extension else (),
+            header.extension.amendments if header.extension else (),
         )
+
+    @property
+    def notes(self) -> list[Json]:
+        return [{"date": each["date"], "text": each["note"]} for each in self.amendments if "note" in each]
 
     def embedded(self, name: object) -> list[EmbeddedFile]:
         with naming_damage(name):
@@ -67,7 +73,11 @@ class Body:
 
 def compose_document(description: Description, encoding: Encoding, body: Body) -> Json:
     ours = Extension(
-        body.checksums, encoding.marker_pixels.tolist(), description.origin, description.extended
+        body.checksums,
+        encoding.marker_pixels.tolist(),
+        description.origin,
+        description.extended,
+        description.amendments,
     )
     scientific, metadata = _with_narrowing(description, encoding)
     scientific["extensions"] = scientific.get("extensions", {}) | {EXTENSION_KEY: ours.to_json(body.digests)}

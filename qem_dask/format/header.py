@@ -13,8 +13,9 @@ from qem_dask.codecs.base import LONGEST_AXIS, Chunk, Codec, EncodedChunk, Encod
 from qem_dask.codecs.lanes import FLOAT8_TYPES
 from qem_dask.format.envelope import hash_block_count, read_envelope
 from qem_dask.format.scientific import check_changes_are_declared, check_scientific_metadata
-from qem_dask.support.fields import Json, integer, is_digest, of_kind, require
+from qem_dask.support.fields import FormatError, Json, integer, is_digest, of_kind, require
 from qem_dask.support.memory import Mask
+from qem_dask.support.text import positions_text
 
 EXTENSION_KEY = "qem_dask"
 _EXTENSION_VERSION = 1
@@ -46,6 +47,7 @@ class Extension:
     marker_pixels: Sequence[int]
     origin: Origin | None  # None if another program made the first copy
     embedded: Sequence[Json] = ()
+    amendments: Sequence[Json] = ()  # oldest first: each has a `date`, and a `note` or `earlier` values
 
     def to_json(self, body_digests: Sequence[str]) -> Json:
         origin = asdict(self.origin) | {"complete": self.origin.complete} if self.origin else {}
@@ -58,6 +60,7 @@ class Extension:
                 "marker_pixels": list(self.marker_pixels),
             }
             | ({"embedded": list(self.embedded)} if self.embedded else {})
+            | ({"amendments": list(self.amendments)} if self.amendments else {})
         )
 
 
@@ -88,13 +91,15 @@ def read_extension(scientific: Json, digests: Sequence[str], chunks: int, pixels
             _texts(found, "must_keep"),
             *(of_kind(found.get(key, ""), str, key) for key in ("axes", "axes_from")),
         )
-    embedded = [
-        of_kind(each, dict, "an embedded file")
-        for each in of_kind(found.get("embedded", []), list, "embedded")
-    ]
-    return Extension(
-        checksums, [integer(pixel, "a marker pixel", 0, pixels - 1) for pixel in markers], origin, embedded
+    embedded, amendments = (
+        [of_kind(each, dict, f"each of {key}") for each in of_kind(found.get(key, []), list, key)]
+        for key in ("embedded", "amendments")
     )
+    for amendment in amendments:
+        of_kind(amendment.get("date"), str, "the date of an amendment")
+        of_kind(amendment.get("note", ""), str, "a note")
+    markers = [integer(pixel, "a marker pixel", 0, pixels - 1) for pixel in markers]
+    return Extension(checksums, markers, origin, embedded, amendments)
 
 
 def _texts(section: Json, key: str) -> tuple[str, ...]:
@@ -130,7 +135,8 @@ class Header:
         return self.extension is None and isinstance(found, dict) and bool(found.get("marker_pixels"))
 
 
-def read_header(file: BinaryIO, file_bytes: int) -> Header:
+def read_header(file: BinaryIO, file_bytes: int | None) -> Header:
+    """With no `file_bytes`, the body may be cut short or missing."""
     document, body_offset = read_envelope(file)
     for key, expected in CONTAINER.items():
         found = document.get(key)
@@ -141,12 +147,12 @@ def read_header(file: BinaryIO, file_bytes: int) -> Header:
     codec = codec.for_file(document)
 
     body_bytes = integer(document.get("bytes"), "bytes", 1)
-    expected_bytes = body_offset + body_bytes
-    require(
-        file_bytes == expected_bytes,
-        f"it has {file_bytes:,} bytes where its header says {expected_bytes:,}"
-        + (_first_missing_block(file_bytes - body_offset) if file_bytes < expected_bytes else ""),
-    )
+    if file_bytes not in (None, expected_bytes := body_offset + body_bytes):
+        assert file_bytes is not None
+        raise FormatError(
+            f"it has {file_bytes:,} bytes where its header says {expected_bytes:,}"
+            + (_truncation(document, codec, file_bytes - body_offset) if file_bytes < expected_bytes else "")
+        )
     digests = of_kind(document.get("sha256"), list, "sha256")
     require(
         len(digests) == hash_block_count(body_bytes) and all(map(is_digest, digests)),
@@ -182,8 +188,15 @@ def unpack_mask(text: str, detector: tuple[int, int]) -> Mask:
     return bits[: detector[0] * detector[1]].astype(bool).reshape(detector)
 
 
-def _first_missing_block(body_present: int) -> str:
-    return f", so it is truncated in block {max(hash_block_count(body_present + 1) - 1, 0)}"
+def _truncation(document: Json, codec: Codec, body_present: int) -> str:
+    shape = _read_shape(document)
+    for item in of_kind(document.get("chunks"), list, "chunks"):
+        if codec.read_arrays(entry := of_kind(item, dict, "a chunk"))[-1].stop > body_present:
+            frames = range(
+                integer(entry.get("first"), "first", 0, shape[0] * shape[1] - 1), shape[0] * shape[1]
+            )
+            return f", so it is truncated, and {positions_text([frames], shape)} cannot be read"
+    return ", so it is truncated"
 
 
 def _read_shape(document: Json) -> Shape:

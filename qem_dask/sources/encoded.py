@@ -1,5 +1,6 @@
 """A source that is encoded already: a .qem, or a scan held in memory. A copy keeps its header."""
 
+import copy
 import os
 from abc import abstractmethod
 from bisect import bisect_right
@@ -35,6 +36,7 @@ from qem_dask.sources.reader import Reader
 from qem_dask.sources.source import Expectation, Source
 from qem_dask.support.fields import FormatError, Json
 from qem_dask.support.memory import Allocator, Bytes, HostArray, Indices, split_range
+from qem_dask.support.text import positions_text
 from qem_dask.support.timeline import stage
 
 # What a header says about how counts are stored, and where they once were, is no part of the scan.
@@ -95,14 +97,17 @@ class ChunkReader(Reader):
         return bisect_right(self.chunks, frame, key=attrgetter("first")) - 1
 
     def damage(self, error: DamagedRunError) -> DamagedFileError:
-        return damaged(self.name, f"{error} ({blocks_text(self.chunks[self.chunk_holding(error.frame)])})")
+        return self.loss(self.chunks[self.chunk_holding(error.frame)].frame_range, error)
+
+    def loss(self, frames: range, cause: object) -> DamagedFileError:
+        return damaged(self.name, f"{positions_text([frames], self.encoding.shape)} cannot be read: {cause}")
 
     @contextmanager
     def naming_faults(self, chunk: Chunk) -> Iterator[None]:
         try:
             yield
         except FormatError as error:
-            raise damaged(self.name, f"in {chunk}, {error} ({blocks_text(chunk)})") from None
+            raise self.loss(chunk.frame_range, error) from None
 
     def _chunks_holding(self, positions: Indices | range) -> Iterable[int]:
         first, last = (self.chunk_holding(int(positions[end])) for end in (0, -1))
@@ -167,6 +172,8 @@ class EncodedSource(Source):
             "axes": origin.axes or None if origin else None,
             "axes_from": origin.axes_from or None if origin else None,
             "acquired": date if isinstance(date := self.description.metadata.get(DATE_KEY), str) else None,
+            "notes": self.description.notes,
+            "amendments": copy.deepcopy(list(self.description.amendments)),
             "complete": origin.complete if origin else None,
             "left_out": list(origin.left_out) if origin else [],
             "must_keep": list(origin.must_keep) if origin else [],
@@ -239,6 +246,7 @@ def _contents(description: Description, name: object) -> Iterator[tuple[str, obj
     extensions = {
         key: value for key, value in scientific.pop("extensions", {}).items() if key != EXTENSION_KEY
     }
+    yield from ((f"the amendment of {each['date']}", each) for each in description.amendments)
     files = list(description.unpacked(name))
     yield from ((f"the embedded {file.role}", content) for file, content in files)
     skipped = _STORAGE_KEYS | embedding_entries([file for file, _ in files])[0].keys()
@@ -269,8 +277,3 @@ def cut_at(positions: Indices | range, edges: Sequence[int]) -> list[slice]:
 def blocks_under(chunk: Chunk) -> range:
     """Of SHA-256."""
     return range(chunk.offset // envelope.HASH_BLOCK_BYTES, envelope.hash_block_count(chunk.stop))
-
-
-def blocks_text(chunk: Chunk) -> str:
-    blocks = blocks_under(chunk)
-    return f"block {blocks[0]}" if len(blocks) == 1 else f"blocks {blocks[0]}-{blocks[-1]}"

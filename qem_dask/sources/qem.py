@@ -12,6 +12,8 @@ from itertools import pairwise
 from operator import attrgetter
 from pathlib import Path
 
+import numpy as np
+
 from qem_dask.backends.frames import CodedFrames, StoredChunk
 from qem_dask.codecs import UnsupportedCodecError
 from qem_dask.codecs.base import Chunk, checksum
@@ -20,7 +22,7 @@ from qem_dask.format import envelope
 from qem_dask.format.document import Description
 from qem_dask.format.header import Header, read_header
 from qem_dask.sources import Family
-from qem_dask.sources.encoded import ChunkReader, EncodedSource, blocks_text, blocks_under, in_ranges
+from qem_dask.sources.encoded import ChunkReader, EncodedSource, blocks_under, in_ranges
 from qem_dask.sources.options import Selection
 from qem_dask.sources.source import HDF5_SIGNATURE, SourceFile, opened_for_reading, reading, starts_with
 from qem_dask.support.fields import FormatError, Json
@@ -30,6 +32,7 @@ from qem_dask.support.timeline import stage
 
 # Large enough that threads seldom trade the GIL, which costs more than missing the processor's cache.
 PIECE_BYTES = 16 * MIB
+WRONG_CHECKSUM = "their bytes fail their checksum"
 
 
 def is_qem(path: Path) -> bool:
@@ -90,6 +93,8 @@ class BodyReader(ChunkReader):
         # Other programs' files have none. There hashing a block, once, gives the xxh3 of its pieces.
         self._pieces: dict[int, list[tuple[range, str]]] = {}
         self._hashing: dict[int, threading.Lock] = {}
+        # Of all the chunks, even in a part: a block reaches beyond it.
+        self._offsets, self._firsts = np.array([(chunk.offset, chunk.first) for chunk in header.chunks]).T
 
     def __getstate__(self) -> Json:
         return vars(self) | {"_pieces": {}, "_hashing": {}}
@@ -109,16 +114,10 @@ class BodyReader(ChunkReader):
         if self._checksums is None:
             self._check_pieces(chunk, padded)
         elif found != self._checksums[index]:
-            for block in blocks_under(chunk):
-                self.check_block(block)
-            raise damaged(
-                self.name,
-                f"{chunk} in {blocks_text(chunk)} have xxh3 {found}, "
-                f"not the recorded {self._checksums[index]}",
-            )
+            self._check_not_replaced()
+            raise self.loss(chunk.frame_range, WRONG_CHECKSUM)
         if any(padding.data):
-            self.check_block(chunk.stop // envelope.HASH_BLOCK_BYTES)
-            raise damaged(self.name, f"the padding after {chunk} is not zero")
+            raise self.loss(chunk.frame_range, "the padding after them is not zero")
         return data, found
 
     def further_checks(self, allocate: Allocator) -> list[Callable[[], None]]:
@@ -147,12 +146,20 @@ class BodyReader(ChunkReader):
                 hasher.update(data.data)
                 if self._checksums is None:
                     pieces.append((piece, checksum(data)))
-        if (found := hasher.hexdigest()) != self.digests[block]:
+        if hasher.hexdigest() != self.digests[block]:
             self._check_not_replaced()
-            raise damaged(
-                self.name, f"block {block} has SHA-256 {found}, not the recorded {self.digests[block]}"
+            for index in range(len(self.chunks)) if self._checksums else ():  # they may say where exactly
+                if block in blocks_under(self.chunks[index]):
+                    self.read_chunk(index, allocate)
+            raise self.loss(
+                self._frames_at(envelope.hash_block_range(block, self.body_bytes)), WRONG_CHECKSUM
             )
         self._pieces[block] = pieces
+
+    def _frames_at(self, stretch: range) -> range:
+        first, stop = np.searchsorted(self._offsets, [stretch[0], stretch[-1]], "right")
+        edges = [*self._firsts.tolist(), self.encoding.frames]
+        return range(edges[first - 1], edges[stop])
 
     def _padded_stop(self, chunk: Chunk) -> int:
         return min(chunk.stop + -chunk.stop % self.encoding.codec.alignment, self.body_bytes)
@@ -178,15 +185,14 @@ class BodyReader(ChunkReader):
             for piece, expected in self._pieces[block]:
                 at = piece.start - chunk.offset
                 if 0 <= at < padded.size and checksum(padded[at : at + len(piece)]) != expected:
-                    raise damaged(self.name, f"block {block} changed after it was checked")
+                    raise self.loss(chunk.frame_range, "their bytes changed after they were checked")
 
     def _fill(self, descriptor: int, data: Bytes, offset: int) -> None:
         got = read_into(descriptor, data, self.body_offset + offset)
         if got < data.size:
             self._check_not_replaced()
-            raise damaged(
-                self.name, f"it is truncated in block {(offset + got) // envelope.HASH_BLOCK_BYTES}"
-            )
+            first = self._frames_at(range(offset + got, offset + got + 1)).start
+            raise self.loss(range(first, self.encoding.frames), "it is truncated")
 
     def _check_not_replaced(self) -> None:
         with suppress(DamagedFileError):

@@ -40,6 +40,12 @@ def ranges_text(runs: Sequence[range], most: int = 20) -> str:
     return text + (" and more" if len(runs) > most else "")
 
 
+def positions_text(runs: Sequence[range], shape: Sequence[int], most: int = 10) -> str:
+    """Runs of frames, as the (row, column) of their first and last."""
+    ends = (" to ".join(str(divmod(at, shape[1])) for at in sorted({run[0], run[-1]})) for run in runs)
+    return f"scan positions {listed(ends, most)} ({sum(map(len, runs)):,} of {shape[0] * shape[1]:,})"
+
+
 def reason(error: BaseException) -> str:
     """What went wrong, without the errno and path that an OSError repeats."""
     if isinstance(error, OSError) and error.strerror:

@@ -241,16 +241,18 @@ def test_open_checks_what_it_reads_and_only_that(several_blocks, foreign):
     flip_bit(path, -50)
     assert_equal(scan[0], data[0])
     for read in (lambda: scan[-1, -1], scan.mean_pattern):
-        with pytest.raises(DamagedFileError, match=r"scan\.qem is damaged: block \d+ "):
+        with pytest.raises(DamagedFileError, match=r"scan\.qem is damaged: scan positions .* to \(39, 63\) "):
             read()
 
 
-def test_a_truncated_file_names_the_block(several_blocks, small_blocks):
+def test_a_truncated_file_names_the_positions(several_blocks, small_blocks):
     path, _ = several_blocks
     scan = qem_dask.open(path)
     path.write_bytes(path.read_bytes()[: body_offset(path) + 2 * small_blocks + 5])
     for read in (lambda: qem_dask.open(path), lambda: qem_dask.load(path), lambda: scan[...]):
-        with pytest.raises(DamagedFileError, match=r"scan\.qem.*truncated in block \d"):
+        with pytest.raises(
+            DamagedFileError, match=r"scan\.qem.*(truncated, and scan positions|scan positions.*truncated)"
+        ):
             read()
 
 
@@ -273,7 +275,7 @@ def test_mirrors_share_the_chunks_that_are_not_cached(
     assert_equal(qem_dask.load(path, mirrors=[mirror], backend=backend_name)[...], data)
     assert reads[:4] == [("mirror", 2), ("scan", 0), ("mirror", 1), ("scan", 3)]
     flip_bit(mirror, body_offset(mirror) + chunks[1].offset)
-    named = rf"mirror\.qem is damaged: block {chunks[1].offset // small_blocks} "
+    named = rf"mirror\.qem is damaged: scan positions \({chunks[1].first // data.shape[1]}, "
     with pytest.raises(DamagedFileError, match=named):
         qem_dask.load(path, mirrors=[mirror], backend=backend_name)
     with pytest.raises(SourceError, match="is not a copy of"):

@@ -153,5 +153,5 @@ def test_damage_with_right_checksums_is_named(tmp_path, backend_name, array):
         lambda: qem_dask.load(path, backend=backend_name).mean_pattern(),
         lambda: qem_dask.open(path, backend=backend_name)[0],
     ):
-        with pytest.raises(DamagedFileError, match=r"scan\.qem is damaged.*block 0"):
+        with pytest.raises(DamagedFileError, match=r"scan\.qem is damaged: scan positions \(0, 0\) to"):
             read()

@@ -100,7 +100,7 @@ def test_a_header_that_says_other_than_what_was_checked(master, output, monkeypa
         return envelope(self, type(body)(body.chunks, body.checksums, ["0" * 64, *body.digests[1:]]))
 
     monkeypatch.setattr(Plan, "envelope", faulty)
-    with pytest.raises(qem_dask.DamagedFileError, match="block 0 has SHA-256"):
+    with pytest.raises(qem_dask.DamagedFileError, match="fail their checksum"):
         qem_dask.convert(master, output, verify=True)
 
 

@@ -92,7 +92,7 @@ def place_of(part, path):
 def test_a_flipped_bit_is_found(master, copy, backend_name, part, small_blocks):
     position, start = place_of(part, copy) % copy.stat().st_size, body_offset(copy)
     flip_bit(copy, position)
-    named = rf"scan\.qem.*block {(position - start) // small_blocks} " if position >= start else r"scan\.qem"
+    named = r"scan\.qem is damaged: scan positions \(" if position >= start else r"scan\.qem"
     with pytest.raises(DamagedFileError, match=named):
         qem_dask.verify(copy, master, backend=backend_name)
     with pytest.raises(DamagedFileError, match=named):

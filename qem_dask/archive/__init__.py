@@ -1,0 +1,1 @@
+"""Looking after .qem files for as long as they are the only copy."""

@@ -1,0 +1,112 @@
+"""The parity file beside a .qem. docs/parity.md specifies it."""
+
+import hashlib
+import os
+import struct
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from qem_dask.format import envelope
+from qem_dask.support.fields import FormatError, require
+from qem_dask.support.memory import KIB
+
+MAGIC, ENDING = b"QEMPAR01", ".parity"
+_FIELDS = struct.Struct(f"<8sQQQ{envelope.PREFIX.size}s")
+LABEL_BYTES = _FIELDS.size + 32
+CHECKSUM_BYTES = 8
+_SHARE, _LARGEST_SHARE, _PROMISED_SHARE = 0.02, 0.023, 0.01
+# Large pieces keep the checksums few, and still fit the processor's cache.
+_SMALLEST_PIECE, _LARGEST_PIECE, _FEWEST_COLUMNS = 64, 256 * KIB, 4
+
+
+class Grid(NamedTuple):
+    """A file cut into pieces, which are dealt out to columns in turn."""
+
+    file_bytes: int
+    piece_bytes: int
+    columns: int
+
+    @classmethod
+    def for_size(cls, size: int) -> "Grid":
+        fitting = 1 << max(int(size * _SHARE) // _FEWEST_COLUMNS, 1).bit_length() - 1
+        piece = min(max(fitting, _SMALLEST_PIECE), _LARGEST_PIECE)
+        return cls(size, piece, max(round(size * _SHARE / piece), 2))
+
+    @property
+    def pieces(self) -> int:
+        return -(-self.file_bytes // self.piece_bytes)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.columns * self.piece_bytes
+
+    @property
+    def longest_run(self) -> int:
+        """Of damage that touches no column twice, wherever it starts."""
+        return self.row_bytes - self.piece_bytes
+
+    @property
+    def table_offset(self) -> int:
+        return LABEL_BYTES + self.row_bytes
+
+    @property
+    def table_bytes(self) -> int:
+        return CHECKSUM_BYTES * (self.pieces + self.columns)
+
+    @property
+    def parity_bytes(self) -> int:
+        return self.table_offset + self.table_bytes + 32 + LABEL_BYTES
+
+    def folded_for(self, size: int) -> "Grid | None":
+        """The widest grid for a file of this size whose columns are sums of this one's, if any will do."""
+        grids = (
+            Grid(size, self.piece_bytes, self.columns // fold)
+            for fold in range(1, self.columns + 1)
+            if self.columns % fold == 0
+        )
+        grid = next((each for each in grids if each.row_bytes <= size * _LARGEST_SHARE), None)
+        return grid if grid and grid.longest_run >= size * _PROMISED_SHARE else None
+
+
+class Label(NamedTuple):
+    """It opens and closes a parity file."""
+
+    grid: Grid
+    prefix: bytes  # of the .qem. Its header's digest stands for every byte of that file
+
+    def pack(self) -> bytes:
+        fields = _FIELDS.pack(MAGIC, *self.grid, self.prefix)
+        return fields + hashlib.sha256(fields).digest()
+
+    @classmethod
+    def unpack(cls, packed: bytes) -> "Label":
+        require(len(packed) == LABEL_BYTES, "its label is cut short")
+        _, *sizes, prefix = _FIELDS.unpack_from(packed)
+        label = cls(Grid(*sizes), prefix)
+        require(label.pack() == packed, "its label is damaged")
+        file_bytes, piece_bytes, columns = sizes
+        fits = _SMALLEST_PIECE <= piece_bytes <= _LARGEST_PIECE and 0 < columns * piece_bytes <= file_bytes
+        require(fits, "its label gives impossible sizes")
+        return label
+
+
+def parity_path(path: Path) -> Path:
+    """Beside the file itself, if `path` is a link."""
+    real = Path(os.path.realpath(path)) if os.path.islink(path) else path
+    return real.with_name(real.name + ENDING)
+
+
+def is_protected(path: Path) -> bool:
+    """Whether it has parity that was made for these very bytes. Only `validate` reads all of that."""
+    with suppress(OSError), path.open("rb") as file:
+        return is_parity_of(parity_path(path), file.read(envelope.PREFIX.size))
+    return False
+
+
+def is_parity_of(parity: Path, prefix: bytes) -> bool:
+    if os.path.isfile(parity):  # a pipe would block
+        with suppress(OSError, FormatError), parity.open("rb") as file:
+            label = Label.unpack(file.read(LABEL_BYTES))
+            return label.prefix == prefix and label.grid.parity_bytes == os.fstat(file.fileno()).st_size
+    return False
