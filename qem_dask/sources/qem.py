@@ -7,6 +7,7 @@ import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from operator import attrgetter
@@ -41,11 +42,14 @@ def is_qem(path: Path) -> bool:
 
 
 def open_qem(path: Path, selection: Selection) -> EncodedSource:
-    if (selection.chooses_frames or selection.allow_incomplete) and not selection.is_recorded:
-        raise UsageError(
-            f"{path} is a .qem, whose shape, channel and mask are settled. Leave those options out."
-        )
-    return qem_source(path, open_header(path))
+    if (
+        replace(selection, mask=None).chooses_frames or selection.allow_incomplete
+    ) and not selection.is_recorded:
+        raise UsageError(f"{path} is a .qem, whose shape and channel are settled. Leave those options out.")
+    source = qem_source(path, open_header(path))
+    # A recorded mask may be that of a copy of some other scan, which verifying then tells.
+    is_foreign = selection.is_recorded and np.shape(selection.mask) != source.shape[2:]
+    return source.with_added_flags(None if is_foreign else selection.mask)
 
 
 def qem_source(path: Path, header: Header, name: object = None) -> EncodedSource:

@@ -299,7 +299,7 @@ def test_bad_input_is_the_same_error_as_on_one_machine(cluster, tmp_path):
     master = write_acquisition(tmp_path, poisson((4, 512, 4, 5)), 1000)
     output = qem_dask.convert(master, client=cluster.client).output
     flip_bit(output, -100)
-    with pytest.raises(DamagedFileError, match=r"scan\.qem is damaged: block"):
+    with pytest.raises(DamagedFileError, match=r"scan\.qem is damaged: scan positions"):
         qem_dask.validate(output, client=cluster.client)
     shard_of(master, 2).unlink()
     with pytest.raises(SourceError, match=r"scan_data_000002\.h5"):
