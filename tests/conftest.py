@@ -6,8 +6,9 @@ import kernel_calls  # noqa: F401  (it adds the tests' own backends)
 import pytest
 from hypothesis import HealthCheck, settings
 
-from qem_dask.backends import choice
-from qem_dask.backends.choice import choose_backend, get_backend
+from qem_dask.backends import choice, webgpu
+from qem_dask.backends.choice import get_backend
+from qem_dask.errors import WorkerError
 from qem_dask.support.threads import per_process
 
 settings.register_profile(
@@ -16,18 +17,37 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def skip_without_gpu():
-    found = choose_backend("auto")
-    if not found.gpus:
-        # On a GPU host a skip would pass for success.
-        (pytest.fail if os.environ.get("QEM_DASK_REQUIRE_GPU") else pytest.skip)(found.warning or "no GPU")
+# All that a software adapter runs, since it is slow.
+CONTRACT_FOLDERS = ("backends", "codecs")
 
 
-@pytest.fixture(params=["cpu", "boxed", "cuda"], scope="session")
+def pytest_collection_modifyitems(config, items):
+    further = {
+        item: None
+        for item in items
+        if hasattr(item, "callspec")
+        and item.callspec.params.get("backend_name") == "webgpu"
+        and item.path.parent.name not in CONTRACT_FOLDERS
+    }
+    if further and not (os.environ.get("QEM_DASK_ALL_ON_WEBGPU") or webgpu.KIND.find("auto")):
+        config.hook.pytest_deselected(items=list(further))
+        items[:] = [item for item in items if item not in further]
+
+
+def backend_or_skip(name, required_by):
+    """Where the device should be, a skip would pass for success. So would one after a failed self-test."""
+    try:
+        return get_backend(name)
+    except WorkerError as error:
+        is_failure = os.environ.get(required_by) or "self-test" in str(error)
+        (pytest.fail if is_failure else pytest.skip)(str(error))
+
+
+@pytest.fixture(params=["cpu", "boxed", "cuda", "webgpu"], scope="session")
 def backend_name(request):
     """The pretend GPU runs the portable kernels."""
-    if request.param == "cuda":
-        skip_without_gpu()
+    if fixture := {"cuda": "gpu", "webgpu": "adapter"}.get(request.param):
+        request.getfixturevalue(fixture)
     return request.param
 
 
@@ -58,10 +78,15 @@ def pretend_gpu(monkeypatch, fresh_backends):
     backend.measure_memory()
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def gpu():
-    skip_without_gpu()
-    return get_backend("cuda")
+    return backend_or_skip("cuda", "QEM_DASK_REQUIRE_GPU")
+
+
+@pytest.fixture(scope="session")
+def adapter():
+    """WebGPU's, which may be software."""
+    return backend_or_skip("webgpu", "QEM_DASK_REQUIRE_WEBGPU")
 
 
 @pytest.fixture(scope="session")

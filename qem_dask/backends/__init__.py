@@ -22,6 +22,8 @@ class Kind(NamedTuple):
     find: Callable[[str], Sequence[Hashable]]
     start: Callable[[Any], "Kernels"]
     gives_arrays: bool = False  # CuPy's, for device=True
+    # If it has more drivers than can be tried, each device must first equal the CPU in every step.
+    has_many_drivers: bool = False
     # Begin the slow part of starting, without the GIL, in a process that is ours alone. It never raises.
     wake: Callable[[], None] = lambda: None
 

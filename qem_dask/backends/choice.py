@@ -5,13 +5,9 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import NamedTuple
 
-import numpy as np
-
 from qem_dask.backends import Kind, check_backend_name, kinds
 from qem_dask.backends.backend import Backend
-from qem_dask.backends.frames import CodedFrames, RawFrames, StoredChunk
-from qem_dask.codecs.base import Encoding
-from qem_dask.codecs.standard import STANDARD
+from qem_dask.backends.self_test import check_round_trip, compare_with_cpu
 from qem_dask.errors import GpuMemoryError, WorkerError
 from qem_dask.support.text import reason, size_text
 from qem_dask.support.threads import Result, per_process
@@ -35,17 +31,22 @@ def choose_backend(name: str) -> Choice:
     for kind in (kind for kind in kinds() if name == "auto" or name in kind.names):
         backends, problem = _present(kind, name)
         if name == "auto" and backends:
-            problem = f"it has only {size_text(backends[0].free_memory)} of memory free"
-            backends = [backend for backend in backends if backend.has_room()]
+            free = size_text(backends[0].free_memory)
+            if not (backends := [backend for backend in backends if backend.has_room()]):
+                # Another kind would find the same GPU, and might not know that it is full.
+                passed_over, backends = f"it has only {free} of memory free", [get_backend("cpu")]
         if backends:
-            instead = backends[0].name if backends[0].is_gpu else "the CPU"
-            return Choice(
-                backends, passed_over and f"A GPU is present but unusable: {passed_over}. Using {instead}."
-            )
+            return Choice(backends, passed_over and _warning(passed_over, backends[0]))
         passed_over = passed_over or problem
     raise WorkerError(
         f"The {name} backend cannot run: {passed_over or 'no GPU was found'}. Use --backend cpu."
     )
+
+
+def _warning(problem: str, instead: Backend) -> str:
+    if instead.is_gpu:
+        return f"A faster backend cannot run: {problem}. Using {instead.name}."
+    return f"A GPU is present but unusable: {problem}. Using the CPU."
 
 
 def get_backend(name: str, *, any_gpu: bool = False) -> Backend:
@@ -61,7 +62,10 @@ def array_backend(preferred: Backend | None) -> Backend:
     for kind in (kind for kind in kinds() if kind.gives_arrays):
         if backends := _present(kind, kind.names[0])[0]:
             return preferred if preferred and preferred in backends else get_backend(kind.names[0])
-    raise WorkerError("device=True needs a GPU and CuPy. Leave it out to get a NumPy array.")
+    raise WorkerError(
+        "device=True gives a CuPy array, so it needs an NVIDIA GPU and CuPy. "
+        "Leave it out to get a NumPy array."
+    )
 
 
 def on_backend(
@@ -107,19 +111,9 @@ def _present(kind: Kind, name: str) -> tuple[list[Backend], str | None]:
 @per_process
 def _started(kind: Kind, device: Hashable) -> Backend:
     backend = Backend(kind.start(device))
-    if backend.is_gpu:
-        _self_test(backend)
+    if kind.has_many_drivers:
+        compare_with_cpu(backend, get_backend("cpu"))
+    elif backend.is_gpu:
+        check_round_trip(backend)
     running_backends().append(backend)
     return backend
-
-
-def _self_test(backend: Backend) -> None:
-    counts = (np.arange(40 * 6).reshape(40, 6) % np.array([1, 2, 5, 31, 47, 240])).astype(np.uint16)
-    encoding = Encoding(STANDARD, (1, 40, 1, 6), counts.dtype, counts.dtype, np.ones((1, 6), bool))
-    frames = RawFrames(range(40), 6, counts.dtype, counts)
-    encoded = backend.encode(encoding, frames)
-    stored = StoredChunk(STANDARD.place(encoded), encoded.data, [])
-    decoded = np.zeros_like(counts)
-    backend.decode(CodedFrames(range(40), encoding, [stored], WorkerError), None, decoded, np.arange(40))
-    if not np.array_equal(decoded, counts):
-        raise WorkerError("it failed a self-test")

@@ -208,6 +208,7 @@ def test_an_unusable_gpu_is_explained(monkeypatch, fresh_backends):
     monkeypatch.setattr("shutil.which", lambda name: name)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.setitem(sys.modules, "wgpu", None)
     with pytest.warns(QemWarning, match="GPU is present but unusable: CuPy is not installed"):
         assert qem_dask.convert(poisson((40, 40, 3, 3)), dry=True).backend == "cpu"
     with pytest.raises(qem_dask.WorkerError, match="CuPy is not installed"):

@@ -1,0 +1,124 @@
+// The LZ4 blocks of bitshuffle chunks to their bit planes, a thread for each. The checks are those of
+// ../bitshuffle.h and ../lz4.h. The elements that follow the blocks count as one more, of literals only.
+// A fault is the chunk.
+
+struct Job {
+    starts: Given,
+    sizes: Given,
+    blocks: u32,
+    frame_bytes: u32,
+    block_bytes: u32,
+    shuffled_bytes: u32,
+}
+var<storage, read> stored: array<u32>;
+var<storage, read_write> planes: array<u32>; // each frame's start on a word
+
+const HEADER_BYTES = 12u;
+const DEFAULT_BLOCK_BYTES = 8192u;
+const MIN_MATCH = 4u;
+const LONG_LENGTH = 15u;
+
+var<private> consumed: u32;
+var<private> input_end: u32;
+var<private> produced: u32;
+var<private> last_word: u32; // of the output, as far as it goes
+
+fn big_endian(at: u32) -> u32 {
+    let word = stored_bytes(at);
+    return (word << 24u) | ((word & 0xff00u) << 8u) | ((word >> 8u) & 0xff00u) | (word >> 24u);
+}
+
+// Up to the end of the output's word. Returns how many bytes that took.
+fn append(bytes: u32, most: u32) -> u32 {
+    let filled = produced % 4u;
+    let count = min(most, 4u - filled);
+    last_word = select(last_word, 0u, filled == 0u) | (low_bytes(bytes, count) << (8u * filled));
+    planes_set(produced / 4u, last_word);
+    produced += count;
+    return count;
+}
+
+// A damaged one is longer than the block.
+fn read_length(nibble: u32) -> u32 {
+    var total = nibble;
+    var goes_on = nibble == LONG_LENGTH;
+    while goes_on {
+        if consumed == input_end || total > job.block_bytes { return job.block_bytes + 1u; }
+        let more = stored_byte(consumed);
+        consumed++;
+        total += more;
+        goes_on = more == 255u;
+    }
+    return total;
+}
+
+// One flat loop, so that neighbouring threads keep in step whatever the lengths of their sequences.
+fn decompress(output_end: u32) -> bool {
+    let output_start = produced;
+    var token = 0u;
+    var in_match = true;
+    var left = 0u;
+    var back = 0u;
+    loop {
+        if left == 0u && in_match {
+            if consumed == input_end { break; }
+            token = stored_byte(consumed);
+            consumed++;
+            left = read_length(token >> 4u);
+            if left > input_end - consumed || left > output_end - produced { break; }
+            in_match = false;
+        }
+        if left == 0u {
+            if input_end - consumed < 2u { return consumed == input_end && produced == output_end; }
+            back = stored_bytes(consumed) & 0xffffu;
+            consumed += 2u;
+            left = read_length(token & 15u) + MIN_MATCH;
+            if back == 0u || back > produced - output_start || left > output_end - produced { break; }
+            in_match = true;
+        }
+        if in_match {
+            let count = append(planes_bytes(produced - back), min(left, back));
+            left -= count;
+            if count == back && back < 4u { back *= 2u; } // a short pattern is now there twice
+        } else {
+            let count = append(stored_bytes(consumed), left);
+            left -= count;
+            consumed += count;
+        }
+    }
+    return false;
+}
+
+fn unpack_block(chunk: u32, block: u32) -> bool {
+    let start = given[job.starts + chunk];
+    let chunk_end = start + given[job.sizes + chunk];
+    if chunk_end - start < HEADER_BYTES { return false; }
+    let declared = big_endian(start + 8u);
+    if big_endian(start) != 0u || big_endian(start + 4u) != job.frame_bytes
+        || select(declared, DEFAULT_BLOCK_BYTES, declared == 0u) != job.block_bytes { return false; }
+
+    let shuffled_blocks = parts_of(job.shuffled_bytes, job.block_bytes);
+    input_end = start + HEADER_BYTES;
+    for (var passed = 0u; passed < min(block + 1u, shuffled_blocks); passed++) {
+        if chunk_end - input_end < 4u { return false; }
+        let size = big_endian(input_end);
+        consumed = input_end + 4u;
+        if size > chunk_end - consumed { return false; }
+        input_end = consumed + size;
+    }
+    let frame = chunk * 4u * parts_of(job.frame_bytes, 4u);
+    produced = frame + min(block * job.block_bytes, job.shuffled_bytes);
+    if block < shuffled_blocks {
+        return decompress(min(produced + job.block_bytes, frame + job.shuffled_bytes));
+    }
+    let leftover = job.frame_bytes - job.shuffled_bytes;
+    for (var at = 0u; at < leftover; at += 4u) { append(stored_bytes(input_end + at), 4u); }
+    return leftover <= chunk_end - input_end;
+}
+
+fn run(thread: u32) {
+    if thread >= job.threads { return; }
+    // Neighbours take the same block of different frames, which is the most alike.
+    let chunks = job.threads / job.blocks;
+    if !unpack_block(thread % chunks, thread / chunks) { report_fault(thread % chunks); }
+}

@@ -1,0 +1,81 @@
+// The standard streams, a thread for each, with the choices of ../streams.h.
+// Uses streams.wgsl, slots.wgsl
+
+struct Job {
+    frames: u32,
+    lanes: u32,
+    slot_bytes: u32,
+}
+var<storage, read> tables: array<u32>;
+var<storage, read> values: array<u32>;
+var<storage, read_write> peaks: array<u32>;
+
+// The row's lowest mean is in units of 2^-32. Its product with `frames` is rounded up 16 bits at a time.
+fn lowest_sum(row: u32, frames: u32) -> u32 {
+    let fraction = tables_word(2u * row);
+    let carried = parts_of((fraction & 0xffffu) * frames, 0x10000u);
+    return tables_word(2u * row + 1u) * frames + parts_of((fraction >> 16u) * frames + carried, 0x10000u);
+}
+
+// Gives up once the raw model is as short, less than eight bytes past that length.
+fn try_rans(row: u32, first: u32, frames: u32) {
+    var state = RANS_LOWEST_STATE;
+    for (var left = frames; left > 0u && stream_bytes() < 2u * frames; left--) {
+        let value = values_u16(first + (left - 1u) * job.lanes);
+        if value >= RANS_ESCAPE { put_u16(value); }
+        let range = tables_word(SYMBOLS + 2u * (row * RANS_SYMBOLS + min(value, RANS_ESCAPE)));
+        let frequency = range & 0x7ffu;
+        while state >= (frequency << RANS_LIMIT_SHIFT) {
+            put_byte(state);
+            state >>= 8u;
+        }
+        state += state / frequency * (RANS_SLOTS - frequency) + ((range >> 11u) & 0x7ffu);
+    }
+    put_u16(state >> 16u);
+    put_u16(state);
+}
+
+fn run(stream: u32) {
+    if stream >= job.threads { return; }
+    let block = stream / job.lanes;
+    let frames = frames_in_block(job.frames, block);
+    let first = block * BLOCK_FRAMES * job.lanes + stream % job.lanes;
+    var clipped_sum = 0u;
+    var nonzero = 0u;
+    var lowest = 0xffffu;
+    var highest = 0u;
+    for (var frame = 0u; frame < frames; frame++) {
+        let value = values_u16(first + frame * job.lanes);
+        clipped_sum += min(value, RANS_ESCAPE);
+        nonzero += min(value, 1u);
+        lowest = min(lowest, value);
+        highest = max(highest, value);
+    }
+    peaks_set(stream, highest);
+    start_stream(stream);
+    if lowest == highest {
+        if highest != 0u { put_u16(highest); }
+        finish_stream(stream, select(MODEL_CONSTANT, MODEL_ZERO, highest == 0u));
+        return;
+    }
+
+    var model = 0u;
+    for (var step = RANS_ROWS / 2u; step > 0u; step /= 2u) {
+        if clipped_sum >= lowest_sum(model + step, frames) { model += step; }
+    }
+    try_rans(model, first, frames);
+    let is_sparse = highest <= SPARSE_LARGEST && 2u * nonzero < min(stream_bytes(), 2u * frames);
+    if is_sparse || stream_bytes() >= 2u * frames {
+        model = select(MODEL_RAW, MODEL_SPARSE, is_sparse);
+        start_stream(stream);
+        for (var left = frames; left > 0u; left--) {
+            let value = values_u16(first + (left - 1u) * job.lanes);
+            if !is_sparse {
+                put_u16(value);
+            } else if value != 0u {
+                put_u16((left - 1u) * SPARSE_LARGEST + value - 1u);
+            }
+        }
+    }
+    finish_stream(stream, model);
+}

@@ -1,0 +1,26 @@
+// Repeated for each operand, with its name for NAME. It starts job.NAME_start bytes into its bindings,
+// and NAME_load gives a word of those. One that is written also gets NAME_set or, if it is atomic,
+// NAME_add and NAME_merge. They count in words, like NAME_word.
+
+// For an operand that starts on a word.
+fn NAME_word(index: u32) -> u32 { return NAME_load(job.NAME_start / 4u + index); }
+
+// For one that starts on an even byte.
+fn NAME_u16(index: u32) -> u32 {
+    let at = job.NAME_start / 2u + index;
+    return (NAME_load(at / 2u) >> (at % 2u * 16u)) & 0xffffu;
+}
+
+fn NAME_byte(offset: u32) -> u32 {
+    let at = job.NAME_start + offset;
+    return (NAME_load(at / 4u) >> (at % 4u * 8u)) & 0xffu;
+}
+
+// Four bytes from any offset. Those past the operand's end may be anything.
+fn NAME_bytes(offset: u32) -> u32 {
+    let at = job.NAME_start + offset;
+    let shift = at % 4u * 8u;
+    let word = NAME_load(at / 4u);
+    if shift == 0u { return word; }
+    return (word >> shift) | (NAME_load(at / 4u + 1u) << (32u - shift));
+}

@@ -1,0 +1,68 @@
+// Gives each lane its law and centre, as in ../compact.h, and adds its tokens to that law's histogram.
+// Uses compact.wgsl
+
+struct Job {
+    frames: u32,
+}
+var<storage, read> values: array<u32>;
+var<storage, read_write> findings: array<u32>; // every law, then every centre, then every peak
+var<storage, read_write> histograms: array<atomic<u32>>;
+
+fn law_for(sum: u32, squares: u32) -> u32 {
+    let frames = job.frames;
+    let mean = sum * 4096u / frames;
+    let octave = firstLeadingBit(mean | 1u);
+    var level = 32u + mean / 8192u;
+    if octave < 2u {
+        level = mean;
+    } else if octave < 12u {
+        level = 2u * octave + ((mean >> (octave - 1u)) & 1u);
+    } else if octave < 16u {
+        level = 4u * (octave - 6u) + ((mean >> (octave - 2u)) & 3u);
+    }
+    // squares * frames - sum^2 needs 64 bits. Taken about the whole part of the mean it is
+    // spread * frames - rest^2, and a spread from 2^19 up passes both tests whatever it is.
+    let whole = sum / frames;
+    let rest = sum % frames;
+    let spread = min(squares + whole * whole * frames - 2u * whole * sum, 0x80000u);
+    let variance = spread * frames - rest * rest;
+    let usual = min(sum, 8u * frames) * frames;
+    return 3u * level + u32(2u * variance > 3u * usual) + u32(variance > 4u * usual);
+}
+
+fn run(lane: u32) {
+    let lanes = job.threads;
+    if lane >= lanes { return; }
+    var sum = 0u;
+    var peak = 0u;
+    for (var frame = 0u; frame < job.frames; frame++) {
+        let value = values_u16(frame * lanes + lane);
+        sum += value;
+        peak = max(peak, value);
+    }
+    let mean = (sum + job.frames / 2u) / job.frames;
+    var distance_sum = 0u;
+    for (var frame = 0u; frame < job.frames && mean >= PLAIN_TOKENS; frame++) {
+        let value = values_u16(frame * lanes + lane);
+        distance_sum += max(value, mean) - min(value, mean);
+    }
+    let centred = mean >= PLAIN_TOKENS && 5u * distance_sum <= mean * job.frames;
+
+    var counts = array<u32, TOKENS>();
+    var token_sum = 0u;
+    var squares = 0u;
+    for (var frame = 0u; frame < job.frames; frame++) {
+        let value = values_u16(frame * lanes + lane);
+        let token = token_of(select(value, fold(value, mean), centred));
+        counts[token]++;
+        token_sum += token;
+        squares += token * token;
+    }
+    let law = select(law_for(token_sum, squares), FIRST_CENTRED_LAW + token_sum / job.frames, centred);
+    for (var token = 0u; token < TOKENS; token++) {
+        if counts[token] != 0u { histograms_add(law * TOKENS + token, counts[token]); }
+    }
+    findings_set(lane, law);
+    findings_set(lanes + lane, mean);
+    findings_set(2u * lanes + lane, peak);
+}

@@ -1,0 +1,129 @@
+"""A GPU is trusted only after it has done some small work right."""
+
+import struct
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from typing import Any
+
+import numpy as np
+
+from qem_dask.backends.backend import Backend
+from qem_dask.backends.frames import CodedFrames, RawFrames, StoredChunk
+from qem_dask.codecs.base import Encoding
+from qem_dask.codecs.compact import COMPACT
+from qem_dask.codecs.kernels import DoesNotFitError, PackedFrames
+from qem_dask.codecs.lanes import TYPED_LANES
+from qem_dask.codecs.standard import STANDARD
+from qem_dask.codecs.tables import BLOCK_FRAMES
+from qem_dask.errors import WorkerError
+from qem_dask.support.memory import HostArray
+
+_LZ4_BLOCK_COUNTS = 64
+_UINT16 = np.dtype(np.uint16)
+
+
+def check_round_trip(backend: Backend) -> None:
+    """Enough to show that a driver and its compiler work at all."""
+    counts = (np.arange(40 * 6).reshape(40, 6) % np.array([1, 2, 5, 31, 47, 240])).astype(np.uint16)
+    encoding = Encoding(STANDARD, (1, 40, 1, 6), counts.dtype, counts.dtype, np.ones((1, 6), bool))
+    if not np.array_equal(_decoded(backend, _encoded(backend, encoding, _dense(counts))), counts):
+        raise WorkerError("it failed a self-test")
+
+
+def compare_with_cpu(
+    backend: Backend, cpu: Backend, frames: int = BLOCK_FRAMES + 9, detector: tuple[int, int] = (9, 11)
+) -> None:
+    """Every step, on every kind of stream."""
+    counts = every_kind_of_stream(frames, detector[0] * detector[1])
+    both = zip(*(_results(each, counts, detector) for each in (backend, cpu)), strict=True)
+    for (step, found), (_, expected) in both:
+        if not np.array_equal(found, expected):
+            raise WorkerError(f"{backend.name} failed a self-test of {step}")
+
+
+def every_kind_of_stream(frames: int, lanes: int) -> HostArray:
+    """Sparse, dim, bright, narrow and far from zero, raw, zero and constant."""
+    rng = np.random.default_rng(0)
+    counts = rng.poisson(np.resize([0.004, 0.05, 0.6, 4, 25, 3000, 0, 0, 0], lanes), (frames, lanes))
+    counts[:, 6::9] = rng.integers(0, 2**16, counts[:, 6::9].shape)
+    counts[:, 8::9] = 2**16 - 1
+    return counts.astype(np.uint16)
+
+
+def _results(backend: Backend, counts: HostArray, detector: tuple[int, int]) -> Iterator[tuple[str, Any]]:
+    frames, pixels = counts.shape
+    shape, valid = (1, frames, *detector), (np.arange(pixels) % 13 > 0).reshape(detector)
+    some, packed = np.arange(pixels)[::-2].copy(), _packed(counts[:4])
+    yield "unpacking", _decoded(backend, packed)
+    yield "unpacking", _decoded(backend, _packed(counts[:4].astype(np.uint8)))
+
+    for codec in (COMPACT, STANDARD):
+        coded = _encoded(backend, Encoding(codec, shape, _UINT16, _UINT16, valid), _dense(counts))
+        yield f"{codec.label} encoding", coded.chunks[0].data
+        yield f"{codec.label} decoding", _decoded(backend, coded)
+    weights = np.stack([np.full(some.size, 2**15 - 1), np.full(some.size, 1 - 2**15), some])
+    with closing(backend.arena(1)) as arena:
+        held = coded._replace(chunks=[backend.hold(coded.encoding, coded, arena)])
+    yield "weighing", backend.weigh(held, some, weights)
+    yield "spatial sums", backend.weigh(held, some, weights[:1], np.arange(coded.encoding.fields))
+    yield "totalling", backend.total(held, frames)
+
+    changed = counts.copy()
+    changed[-1, -1] ^= 1
+    for original in (counts, changed):
+        findings, _ = backend.compare(held, _dense(original), np.arange(0))
+        yield "comparing", findings.differing
+
+    wide = counts[:40].astype(np.uint32)
+    narrowing = Encoding(STANDARD, shape, wide.dtype, _UINT16, valid)
+    yield "narrowing", _decoded(backend, _encoded(backend, narrowing, _packed(wide)))
+    wide[-1, -1], narrowed = 2**16, None
+    with suppress(DoesNotFitError):
+        narrowed = backend.encode(narrowing, _dense(wide))
+    yield "narrowing", narrowed is None
+    lanes = _encoded(backend, Encoding(TYPED_LANES, shape, wide.dtype, wide.dtype, valid), _dense(wide))
+    yield "typed lanes", lanes.chunks[0].data
+
+
+def _dense(counts: HostArray) -> RawFrames:
+    return RawFrames(range(len(counts)), counts.shape[1], counts.dtype, counts)
+
+
+def _packed(counts: HostArray) -> RawFrames:
+    chunks, block_bytes = [_bitshuffled(frame) for frame in counts], _LZ4_BLOCK_COUNTS * counts.itemsize
+    data, sizes = np.frombuffer(b"".join(chunks), np.uint8), np.array([len(chunk) for chunk in chunks])
+    rows = np.arange(len(counts))
+    packed = PackedFrames(data, np.cumsum(sizes) - sizes, sizes, rows, block_bytes, _false_alarm)
+    return _dense(counts)._replace(dense=None, packed=[packed])
+
+
+def _bitshuffled(frame: HostArray) -> bytes:
+    """As kernels/bitshuffle.h describes it."""
+    import cramjam
+
+    shuffled, leftover = np.split(frame, [frame.size - frame.size % 8])
+    parts = [struct.pack(">QI", frame.nbytes, _LZ4_BLOCK_COUNTS * frame.itemsize)]
+    for first in range(0, shuffled.size, _LZ4_BLOCK_COUNTS):
+        block = shuffled[first : first + _LZ4_BLOCK_COUNTS]
+        bits = np.unpackbits(block.view(np.uint8), bitorder="little").reshape(block.size, -1)
+        planes = np.packbits(bits.T, bitorder="little").tobytes()
+        stored = bytes(cramjam.lz4.compress_block(planes, store_size=False))
+        parts += [struct.pack(">I", len(stored)), stored]
+    return b"".join([*parts, leftover.tobytes()])
+
+
+def _encoded(backend: Backend, encoding: Encoding, frames: RawFrames) -> CodedFrames:
+    encoded = backend.encode(encoding, frames)
+    chunk = encoding.codec.place(encoded)
+    stored = StoredChunk(chunk, encoded.data, encoding.codec.tables(encoding, chunk, encoded.data))
+    return CodedFrames(frames.positions, encoding, [stored], _false_alarm)
+
+
+def _decoded(backend: Backend, frames: RawFrames | CodedFrames) -> HostArray:
+    decoded = np.zeros((len(frames.positions), frames.pixels), frames.dtype)
+    backend.decode(frames, None, decoded, np.arange(len(decoded)))
+    return decoded
+
+
+def _false_alarm(place: object) -> WorkerError:
+    return WorkerError("it failed a self-test, by finding damage where there is none")

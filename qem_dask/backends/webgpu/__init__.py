@@ -1,0 +1,47 @@
+"""GPUs under Metal, Vulkan or Direct3D 12, through wgpu, which only the other modules here import."""
+
+import os
+import sys
+from glob import glob
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from qem_dask.backends import Kind
+from qem_dask.errors import WorkerError
+
+if TYPE_CHECKING:
+    from qem_dask.codecs.kernels import Kernels
+
+_LINUX_DEVICES = ("/dev/dri/renderD*", "/dev/nvidiactl", "/dev/dxg")
+_NVIDIA = 0x10DE
+
+
+def _find(asked: str) -> list[Any]:
+    # Asking wgpu takes most of a second, which `auto` spends only where there may be a GPU.
+    if asked == "auto" and not (find_spec("wgpu") and _may_have_a_gpu()):
+        return []
+    if not find_spec("wgpu"):
+        raise WorkerError("wgpu is not installed (pip install 'qem-dask[webgpu]')")
+    from qem_dask.backends.webgpu.adapter import best_adapter
+
+    adapter = best_adapter()
+    return [adapter] if adapter and (asked != "auto" or _suits_auto(adapter.info)) else []
+
+
+def _may_have_a_gpu() -> bool:
+    return sys.platform != "linux" or any(map(glob, _LINUX_DEVICES))
+
+
+def _suits_auto(info: Any) -> bool:
+    # WebGPU cannot tell which of a host's NVIDIA GPUs a job was given, if any.
+    is_withheld = info["vendor_id"] == _NVIDIA and "CUDA_VISIBLE_DEVICES" in os.environ
+    return info["adapter_type"] in ("DiscreteGPU", "IntegratedGPU") and not is_withheld
+
+
+def _start(adapter: Any) -> "Kernels":
+    from qem_dask.backends.webgpu.kernels import WebGpuKernels
+
+    return WebGpuKernels(adapter.request_device_sync())  # with the adapter's own limits
+
+
+KIND = Kind(("webgpu",), 20, _find, _start, has_many_drivers=True)

@@ -1,0 +1,180 @@
+"""One adapter as a `Device`: memory at any byte, on top of WebGPU's whole words."""
+
+import queue
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import wgpu
+
+from qem_dask.backends.webgpu.gpu import Gpu, Span
+from qem_dask.backends.webgpu.work_queue import UnfinishedWorkError, WorkQueue
+from qem_dask.codecs.kernels import Device, Grid
+from qem_dask.errors import GpuMemoryError, WorkerError
+from qem_dask.support.memory import (
+    GIB,
+    BufferPool,
+    Bytes,
+    HostArray,
+    Indices,
+    aligned_bytes,
+    available_memory,
+)
+
+# Threads that work at once. Their copies to and from wgpu's own host buffers overlap with the kernels.
+_QUEUES = 6
+_MOST_BATCH_COUNTS = 4096 * 192 * 192
+
+
+class WebGpuDevice(Device):
+    is_gpu = True
+
+    def __init__(self, device: wgpu.GPUDevice) -> None:
+        gpu = self._gpu = Gpu(device)
+        self.name = f"webgpu ({gpu.name}, {device.adapter.info['backend_type']})"
+        # Four bytes a count should take one binding, and eight must fit a buffer.
+        self.batch_counts = min(_MOST_BATCH_COUNTS, gpu.page_bytes // 4, gpu.largest_buffer // 8)
+        self.slab_bytes = min(gpu.page_bytes, GIB)  # a dispatch reads the blocks of one slab
+        self._host = BufferPool(aligned_bytes, idle_limit=min(5 * GIB // 2, available_memory() // 4))
+        self._idle_queues: queue.LifoQueue[WorkQueue] = queue.LifoQueue()
+        self._current = threading.local()
+        self._failure: str | None = None
+        for _ in range(_QUEUES):
+            self._idle_queues.put(WorkQueue(gpu))
+
+    @property
+    def queue(self) -> WorkQueue:
+        """The one that this thread is `working` on."""
+        current: WorkQueue = self._current.queue
+        return current
+
+    def host_buffer(self, size: int) -> Bytes:
+        return self._host.take(size)
+
+    def lasting_buffer(self, size: int) -> Span:
+        with self._guarded():
+            try:
+                return Span(self._gpu.allocate(size, lasting=True), 0, size)
+            except GpuMemoryError:
+                self.release(host=False)
+                return Span(self._gpu.allocate(size, lasting=True), 0, size)
+
+    def free_memory(self) -> int:
+        return self._gpu.free_memory()
+
+    def release(self, *, host: bool) -> None:
+        idle = []
+        try:
+            with suppress(queue.Empty):
+                while True:
+                    idle.append(self._idle_queues.get_nowait())
+            for work in idle:
+                work.release()
+        finally:
+            for work in reversed(idle):
+                self._idle_queues.put(work)
+        if host:
+            self._host.clear()
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        with self._guarded():
+            work = self._current.queue = self._idle_queues.get()
+            try:
+                yield
+                work.finish()
+            except BaseException:
+                work.abandon()
+                raise
+            finally:
+                del self._current.queue
+                self._idle_queues.put(work)
+
+    def empty(self, size: int) -> Span:
+        return self.queue.empty(size)
+
+    def upload(self, array: HostArray) -> Span:
+        data, uploaded = _bytes_of(array), self.empty(array.nbytes)
+        whole = data.size - data.size % 4
+        self.queue.write(uploaded, data[:whole])
+        if whole < data.size:
+            self.queue.write(
+                uploaded[whole:], np.frombuffer(data[whole:].tobytes().ljust(4, b"\0"), np.uint8)
+            )
+        return uploaded
+
+    def download_later(self, span: Span) -> Bytes:
+        """The result is filled by the time that the queue next finishes."""
+        on_host = self.host_buffer(span.size)
+        self.queue.read(on_host, span)
+        return on_host
+
+    def copy(self, pairs: Sequence[tuple[Any, Any]]) -> None:
+        for target, source in pairs:
+            if not isinstance(source, Span):
+                source = _bytes_of(source)
+            if target.size != source.size:
+                raise ValueError(f"cannot copy {source.size} bytes into {target.size}")
+            if isinstance(target, Span):
+                self._copy_to_device(target, source)
+            elif isinstance(source, Span):
+                self.queue.read(target, source)
+            else:
+                target[:] = source
+        self.queue.finish()
+
+    def move_rows(
+        self,
+        grid: Grid,
+        into: Grid,
+        count: int,
+        rows: Indices | None = None,
+        columns: Indices | None = None,
+        places: Indices | None = None,
+    ) -> None:
+        """Like `Kernels.take`, for `count` rows. Without `columns`, longer rows are cut short."""
+        row_bytes = into.columns * into.itemsize
+        row_words = -(-row_bytes // 4) + bool((row_bytes | into.data.start) % 4)
+        self.queue.launch(
+            *("take", count * row_words, 4),
+            grid=grid.data,
+            into=into.data,
+            rows=as_words(rows),
+            columns=as_words(columns),
+            places=as_words(places),
+            itemsize=grid.itemsize,
+            pitch=grid.columns * grid.itemsize,
+            row_bytes=row_bytes,
+            row_words=row_words,
+        )
+
+    def _copy_to_device(self, target: Span, source: Span | Bytes) -> None:
+        if not isinstance(source, Span):
+            whole = 0 if target.start % 4 else source.size - source.size % 4
+            self.queue.write(target, source[:whole])
+            target, source = target[whole:], self.upload(source[whole:])
+        if source.size:
+            self.move_rows(Grid(source, 1, source.size, 1), Grid(target, 1, source.size, 1), 1)
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """A device that has failed is never used again: wgpu ends the process if it is."""
+        if not self._failure:
+            try:
+                yield
+                return
+            except wgpu.GPUOutOfMemoryError:
+                raise self._gpu.ran_out() from None
+            except (wgpu.GPUError, UnfinishedWorkError) as error:
+                self._failure = str(error).strip().rpartition("\n")[2].strip().rstrip(".")
+        raise WorkerError(f"The GPU ({self._gpu.name}) failed: {self._failure}. Use --backend cpu.")
+
+
+def as_words(numbers: HostArray | None) -> HostArray | None:
+    return None if numbers is None else numbers.astype(np.uint32)
+
+
+def _bytes_of(array: HostArray) -> Bytes:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)

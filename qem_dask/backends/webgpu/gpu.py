@@ -1,0 +1,170 @@
+"""One WebGPU device: its limits, its buffers, and what is compiled for it."""
+
+import itertools
+import time
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import wgpu
+
+from qem_dask.backends.webgpu.shaders import FIRST_OPERAND_BINDING, JOB_BYTES, Shader
+from qem_dask.errors import GpuLimitError, GpuMemoryError
+from qem_dask.support.memory import GIB, available_memory
+from qem_dask.support.text import size_text
+
+_USAGE = wgpu.BufferUsage
+STORAGE = _USAGE.STORAGE | _USAGE.COPY_SRC | _USAGE.COPY_DST
+GIVEN = _USAGE.STORAGE | _USAGE.UNIFORM | _USAGE.COPY_DST
+READBACK = _USAGE.MAP_READ | _USAGE.COPY_DST
+_BINDING_ALIGNMENT = 256
+_ADDRESSABLE = 2 * GIB  # shaders count bytes in 32 bits, and add to them
+_MOST_BIND_GROUPS = 4096
+_SHORTAGE_SECONDS = 60
+
+
+class Memory:
+    """A buffer of the device. It is freed with this object."""
+
+    _serials = itertools.count()
+
+    def __init__(self, buffer: wgpu.GPUBuffer, page_bytes: int) -> None:
+        self.buffer, self.size, self.serial = buffer, buffer.size, next(self._serials)
+        self.fits_a_binding = self.size <= page_bytes
+
+
+class Span:
+    """A stretch of a buffer, at any byte. Scratch memory is in use while a span holds its lease."""
+
+    __slots__ = ("lease", "memory", "size", "start")
+
+    def __init__(self, memory: Memory, start: int, size: int, lease: object = None) -> None:
+        self.memory, self.start, self.size, self.lease = memory, start, size, lease
+
+    def __getitem__(self, part: slice, /) -> "Span":
+        start, stop, _ = part.indices(self.size)
+        return Span(self.memory, self.start + start, max(stop - start, 0), self.lease)
+
+    def window(self) -> "Window":
+        """What to bind for it: if possible the whole buffer, which serves other spans too."""
+        memory, stop = self.memory, self.start + max(self.size, 1)
+        if memory.fits_a_binding:
+            return Window(memory, 0, memory.size)
+        stop = min(stop + -stop % 4, memory.size)
+        return Window(memory, min(self.start, stop - 4) // _BINDING_ALIGNMENT * _BINDING_ALIGNMENT, stop)
+
+
+class Window(NamedTuple):
+    memory: Memory
+    start: int
+    stop: int
+
+    def span(self) -> Span:
+        return Span(self.memory, self.start, self.stop - self.start)
+
+
+class Pipeline(NamedTuple):
+    compiled: wgpu.GPUComputePipeline
+    layout: wgpu.GPUBindGroupLayout
+    takes_arrays: bool
+
+
+class Gpu:
+    def __init__(self, device: wgpu.GPUDevice) -> None:
+        self.device, self.name, limits = device, device.adapter.info["device"], device.limits
+        self.largest_buffer = min(limits["max-buffer-size"], _ADDRESSABLE) // 4 * 4
+        page_bytes = min(limits["max-storage-buffer-binding-size"], self.largest_buffer)
+        self.page_bytes = page_bytes - page_bytes % _BINDING_ALIGNMENT
+        self.groups_across = limits["max-compute-workgroups-per-dimension"]
+        self._most_bindings = limits["max-storage-buffers-per-shader-stage"]
+        self._pipelines: dict[tuple[object, ...], Pipeline] = {}
+        self._bind_groups: dict[tuple[object, ...], wgpu.GPUBindGroup] = {}
+        self._sizes: dict[int, tuple[int, bool]] = {}  # of each buffer, and whether it is lasting
+        self._capacity, self._short_until = 0, 0.0
+
+    def allocate(self, size: int, usage: int = STORAGE, *, lasting: bool = False) -> Memory:
+        if size > self.largest_buffer:
+            raise self.too_large(size)
+        try:
+            buffer = self.device.create_buffer(size=max(size + -size % 4, 4), usage=usage)
+        except wgpu.GPUError as error:
+            # wgpu reports some of these as errors of validation.
+            if not isinstance(error, wgpu.GPUOutOfMemoryError) and "memory" not in str(error):
+                raise
+            raise self.ran_out() from None
+        if lasting:
+            # Threads share it. wgpu would clear it as one first binds it, perhaps over another's write.
+            encoder = self.device.create_command_encoder()
+            encoder.clear_buffer(buffer)
+            self.device.queue.submit([encoder.finish()])
+        memory = Memory(buffer, self.page_bytes)
+        self._sizes[memory.serial] = (size, lasting)
+        weakref.finalize(memory, self._forget, memory.serial).atexit = False
+        return memory
+
+    def free_memory(self) -> int:
+        """WebGPU does not tell. Many GPUs share the host's, and running out shows what another has."""
+        if time.monotonic() > self._short_until:
+            return available_memory()
+        held = sum(size for size, lasting in self._sizes.copy().values() if lasting)
+        return min(max(self._capacity - held, 0), available_memory())
+
+    def pipeline(self, shader: Shader, windows: Sequence[Window]) -> Pipeline:
+        pages = [-(-(window.stop - window.start) // self.page_bytes) for window in windows]
+        if known := self._pipelines.get(key := (shader.name, *pages)):
+            return known
+        device, bindings = self.device, shader.bindings(pages)
+        if len(bindings) - 1 > self._most_bindings:
+            raise self.too_large(sum(window.stop - window.start for window in windows))
+        layout = device.create_bind_group_layout(
+            entries=[
+                {"binding": binding, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": kind}
+                for binding, kind in bindings.items()
+            ]
+        )
+        module = device.create_shader_module(label=shader.name, code=shader.linked(pages, self.page_bytes))
+        compiled = device.create_compute_pipeline(
+            layout=device.create_pipeline_layout(bind_group_layouts=[layout]),
+            compute={"module": module, "entry_point": "main"},
+        )
+        return self._pipelines.setdefault(key, Pipeline(compiled, layout, shader.takes_arrays))
+
+    def bind_group(
+        self, pipeline: Pipeline, given: Memory, status: Memory, windows: Sequence[Window]
+    ) -> wgpu.GPUBindGroup:
+        """They are kept, because making one takes longer than many a kernel."""
+        key = (pipeline, given.serial, *[(memory.serial, start, stop) for memory, start, stop in windows])
+        if known := self._bind_groups.get(key):
+            return known
+        pages = [
+            Window(memory, at, min(at + self.page_bytes, stop))
+            for memory, start, stop in windows
+            for at in range(start, stop, self.page_bytes)
+        ]
+        bound = {0: Window(given, 0, JOB_BYTES), 1: Window(status, 0, status.size)}
+        if pipeline.takes_arrays:
+            bound[2] = Window(given, 0, given.size)
+        entries: list[Any] = [
+            {"binding": binding, "resource": {"buffer": memory.buffer, "offset": start, "size": stop - start}}
+            for binding, (memory, start, stop) in (*bound.items(), *enumerate(pages, FIRST_OPERAND_BINDING))
+        ]
+        if len(self._bind_groups) > _MOST_BIND_GROUPS:
+            self._bind_groups = {}
+        group = self._bind_groups[key] = self.device.create_bind_group(
+            layout=pipeline.layout, entries=entries
+        )
+        return group
+
+    def _forget(self, serial: int) -> None:
+        del self._sizes[serial]
+        self._bind_groups = {}  # they would keep its memory
+
+    def ran_out(self) -> GpuMemoryError:
+        self._capacity = sum(size for size, _ in self._sizes.copy().values())
+        self._short_until = time.monotonic() + _SHORTAGE_SECONDS
+        return GpuMemoryError(f"The GPU ({self.name}) has too little free memory.")
+
+    def too_large(self, size: int) -> GpuLimitError:
+        return GpuLimitError(
+            f"The GPU ({self.name}) cannot take {size_text(size)} at once, which these frames need."
+        )

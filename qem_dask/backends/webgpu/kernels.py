@@ -1,0 +1,385 @@
+"""The kernels as dispatches of the shaders in kernels/webgpu."""
+
+import math
+import struct
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import wgpu
+from numpy.typing import NDArray
+
+from qem_dask.backends.cpu.kernels import CpuKernels
+from qem_dask.backends.webgpu.device import WebGpuDevice, as_words
+from qem_dask.backends.webgpu.gpu import Span, Window
+from qem_dask.backends.webgpu.shaders import GROUP
+from qem_dask.backends.webgpu.work_queue import Listener
+from qem_dask.codecs.compact import COMPACT, LAWS, TOKENS
+from qem_dask.codecs.kernels import (
+    Block,
+    Buffer,
+    DoesNotFitError,
+    Grid,
+    Kernels,
+    LaneSurvey,
+    PackedFrames,
+    Runs,
+)
+from qem_dask.codecs.tables import BLOCK_FRAMES, SMALL_TILE, field_count, rans_tables, tile_grid
+from qem_dask.support.memory import KIB, HostArray, Indices, Mask
+
+# These keep the loops of each thread short (see common.wgsl).
+_LARGEST_LZ4_BLOCK, _MOST_LZ4_BLOCKS = 32 * KIB, 2**14
+_FIELDS_AT_ONCE, _LANES_AT_ONCE = 2**14, 2**20
+_WORDS_COMPARED, _FRAMES_TOTALLED = 8, 128  # by a thread
+_FRAMES_WEIGHED = 4  # by a workgroup, as in weigh_frames.wgsl
+_SLOT_SLACK = 8  # try_rans may run this far past the raw length
+_SIZE_IN_CODE = 0xFFFFFF  # as in common.wgsl
+_BLOCK_RECORD = struct.Struct("<6I")  # Block in blocks.wgsl
+
+# Finishes runs whose lengths the host had to learn first.
+_Completion = Callable[[], Runs]
+
+
+class WebGpuKernels(WebGpuDevice, Kernels):
+    def __init__(self, device: wgpu.GPUDevice) -> None:
+        super().__init__(device)
+        self._tables = self.lasting_buffer(rans_tables().size)
+        with self.working():
+            self.copy([(self._tables, rans_tables())])
+
+    def unpack(self, packed: PackedFrames, counts: Grid) -> None:
+        chunks, frame_bytes, eight = packed.rows.size, counts.columns * counts.itemsize, 8 * counts.itemsize
+        blocks = -(-(frame_bytes - frame_bytes % eight) // packed.block_bytes) + bool(frame_bytes % eight)
+        longest = min(packed.block_bytes, frame_bytes)
+        if longest > _LARGEST_LZ4_BLOCK or blocks > _MOST_LZ4_BLOCKS:
+            self._unpack_on_host(packed, counts)
+            return
+        planes = self.empty(chunks * _padded(frame_bytes))
+        layout: dict[str, Any] = {
+            "planes": planes,
+            "frame_bytes": frame_bytes,
+            "block_bytes": packed.block_bytes,
+        }
+        self.queue.launch(
+            *("decompress", chunks * blocks, longest // 2 + blocks, _raising(packed.damage)),
+            stored=self.upload(packed.data),
+            starts=as_words(packed.starts),
+            sizes=as_words(packed.sizes),
+            blocks=blocks,
+            shuffled_bytes=frame_bytes - frame_bytes % eight,
+            **layout,
+        )
+        with self._in_whole_words(counts, packed.rows) as (target, rows):
+            threads = chunks * -(-frame_bytes // eight)
+            self.queue.launch(
+                "unshuffle",
+                threads,
+                2,
+                counts=target,
+                rows=as_words(rows),
+                itemsize=counts.itemsize,
+                **layout,
+            )
+
+    def recast(self, grid: Grid, itemsize: int, markers: HostArray | None = None) -> Grid:
+        result = self.new_grid(grid.rows, grid.columns, itemsize)
+        self.queue.launch(
+            *("recast", _padded(result.data.size) // 4, 2, _raising(DoesNotFitError)),
+            grid=grid.data,
+            result=result.data,
+            markers=markers,
+            columns=grid.columns,
+            items=grid.rows * grid.columns,
+            old_size=grid.itemsize,
+            new_size=itemsize,
+        )
+        return result
+
+    def take(
+        self,
+        grid: Grid,
+        rows: Indices | None,
+        columns: Indices | None,
+        into: Grid,
+        places: Indices | None = None,
+    ) -> None:
+        self.move_rows(grid, into, grid.rows if rows is None else rows.size, rows, columns, places)
+
+    def same_bytes(self, pairs: Sequence[tuple[Span, Span]]) -> bool:
+        if any(left.size != right.size for left, right in pairs):
+            return False
+        differences: list[int] = []
+        for left, right in pairs:
+            threads = -(-left.size // (4 * _WORDS_COMPARED))
+            self.queue.launch(
+                "compare",
+                threads,
+                _WORDS_COMPARED,
+                differences.append,
+                left=left,
+                right=right,
+                size=left.size,
+            )
+        self.queue.finish()
+        return not differences
+
+    def encode_streams(self, values: Grid, valid: Mask | None) -> tuple[list[Runs], HostArray]:
+        data, frames, lanes, _ = values
+        streams, longest = -(-frames // BLOCK_FRAMES) * lanes, min(frames, BLOCK_FRAMES)
+        slot_bytes = _padded(2 * longest + _SLOT_SLACK)
+        slots, codes, peaks = (self.empty(streams * size) for size in (slot_bytes, 4, 4))
+        self.queue.launch(
+            *("encode_streams", streams, longest),
+            tables=self._tables,
+            values=data,
+            slots=slots,
+            codes=codes,
+            peaks=peaks,
+            frames=frames,
+            lanes=lanes,
+            slot_bytes=slot_bytes,
+        )
+        completions = [self._start_gathering(slots, codes)]
+        if valid is not None:
+            completions.append(self._start_sums(values, valid))
+        highest = self.download(peaks).view(np.uint32).reshape(-1, lanes)
+        return [complete() for complete in completions], highest
+
+    def encode_sums(self, values: Grid, valid: Mask) -> Runs:
+        complete = self._start_sums(values, valid)
+        self.queue.finish()
+        return complete()
+
+    def survey_lanes(self, values: Grid) -> LaneSurvey:
+        """Its `centres` are a word for each law, and then for each centre."""
+        data, frames, lanes, _ = values
+        findings, histograms = self.empty(3 * 4 * lanes), self.upload(np.zeros((LAWS, TOKENS), np.uint32))
+        self.queue.launch(
+            "survey_lanes",
+            lanes,
+            frames,
+            values=data,
+            findings=findings,
+            histograms=histograms,
+            frames=frames,
+        )
+        laws = self.recast(Grid(findings, 1, lanes, 4), 1).data
+        peaks = self.download_later(findings[8 * lanes :]).view(np.uint32)
+        counted = self.download(histograms).view(np.uint32).reshape(LAWS, TOKENS)
+        return LaneSurvey(laws, findings[: 8 * lanes], counted, peaks)
+
+    def encode_compact(self, values: Grid, survey: LaneSurvey, table: HostArray) -> tuple[Buffer, HostArray]:
+        (data, frames, lanes, _), slot_bytes = values, _padded(COMPACT.stream_bound(values.rows))
+        slots, codes = self.empty(lanes * slot_bytes), self.empty(4 * lanes)
+        self.queue.launch(
+            *("encode_compact", lanes, frames),
+            values=data,
+            choices=survey.centres,
+            slots=slots,
+            codes=codes,
+            table=table,
+            frames=frames,
+            slot_bytes=slot_bytes,
+        )
+        gather = self._start_gathering(slots, codes)
+        lengths = self.download(codes).view(np.uint32) & np.uint32(_SIZE_IN_CODE)
+        return gather().data, lengths
+
+    def decode_streams(self, blocks: Sequence[Block], lanes: Indices | None, values: Grid) -> None:
+        self._decode("decode_streams", blocks, lanes, values)
+
+    def decode_compact(self, blocks: Sequence[Block], lanes: Indices | None, values: Grid) -> None:
+        self._decode("decode_compact", blocks, lanes, values)
+
+    def total_fields(self, blocks: Sequence[Block], fields: Indices) -> Buffer:
+        totals = self.empty(8 * sum([block.frames for block in blocks]))
+        for group, placed in self._placed(blocks, boundary_bytes=8):
+            for first in range(0, max(fields.size, 1), _FIELDS_AT_ONCE):
+                some = fields[first : first + _FIELDS_AT_ONCE]
+                fault = _block_fault(group, "spatial sum", some, some.size)
+                self.queue.launch(
+                    *("total_fields", len(group) * BLOCK_FRAMES, some.size, fault),
+                    totals=totals,
+                    fields=as_words(some),
+                    count=some.size,
+                    goes_on=first > 0,
+                    **placed,
+                )
+        return totals
+
+    def weigh_frames(self, values: Grid, weights: NDArray[np.int16]) -> Buffer:
+        data, frames, lanes, _ = values
+        totals = self.empty(8 * frames * len(weights))
+        if lanes % 2:
+            weights = np.pad(weights, [(0, 0), (0, 1)])
+        for first in range(0, max(lanes, 1), _LANES_AT_ONCE):
+            some = weights[:, first : first + _LANES_AT_ONCE]
+            self.queue.launch(
+                *("weigh_frames", -(-frames // _FRAMES_WEIGHED) * GROUP, some.shape[1] // GROUP),
+                values=data[2 * first :],
+                totals=totals,
+                weights=some,
+                sets=len(some),
+                pairs=some.shape[1] // 2,
+                frames=frames,
+                lanes=lanes,
+                goes_on=first > 0,
+            )
+        return totals
+
+    def total_lanes(self, values: Grid, totals: Span) -> None:
+        data, frames, lanes, _ = values
+        self.queue.launch(
+            *("total_lanes", -(-lanes // 2) * -(-frames // _FRAMES_TOTALLED), _FRAMES_TOTALLED // 2),
+            values=data,
+            totals=totals,
+            frames=frames,
+            lanes=lanes,
+            stretch=_FRAMES_TOTALLED,
+        )
+
+    def _decode(self, shader: str, blocks: Sequence[Block], lanes: Indices | None, values: Grid) -> None:
+        with self._in_whole_words(values) as (target, _):
+            for group, placed in self._placed(blocks, boundary_bytes=4):
+                fault = _block_fault(group, "stream", lanes, values.columns)
+                self.queue.launch(
+                    *(shader, len(group) * -(-values.columns // 2), 2 * group[0].frames, fault),
+                    values=target,
+                    lanes=as_words(lanes),
+                    columns=values.columns,
+                    **placed,
+                )
+
+    def _start_gathering(self, slots: Span, codes: Span) -> _Completion:
+        streams, (boundaries, models, total) = codes.size // 4, self._accumulate(codes, 4)
+
+        def complete() -> Runs:
+            payload = self.empty(int(total[0]))
+            self.queue.launch(
+                *("gather_streams", _padded(payload.size) // 4, 8),
+                slots=slots,
+                boundaries=boundaries,
+                payload=payload,
+                runs=streams,
+                slot_bytes=slots.size // streams,
+                size=payload.size,
+            )
+            return Runs(payload, boundaries, models)
+
+        return complete
+
+    def _start_sums(self, values: Grid, valid: Mask) -> _Completion:
+        frames, fields, (down, across) = (
+            values.rows,
+            field_count(valid.shape),
+            tile_grid(valid.shape, SMALL_TILE),
+        )
+        runs, launch = -(-frames // BLOCK_FRAMES) * fields, self.queue.launch
+        table: dict[str, Any] = {"sums": self.empty(4 * frames * fields), "fields": fields}
+        pixels: dict[str, Any] = {"values": values.data, "rows": valid.shape[0], "columns": valid.shape[1]}
+        launch("sum_small_tiles", frames * down * across, SMALL_TILE**2 // 4, valid=valid, **pixels, **table)
+        launch("sum_large_tiles", frames * (fields - down * across), 4, down=down, across=across, **table)
+        launch(
+            "measure_sums", runs, BLOCK_FRAMES, codes=(codes := self.empty(4 * runs)), frames=frames, **table
+        )
+        boundaries, widths, total = self._accumulate(codes, 8)
+
+        def complete() -> Runs:
+            words = self.empty(4 * int(total[0]))
+            packing: dict[str, Any] = {"boundaries": boundaries, "widths": widths, "words": words}
+            launch("pack_sums", words.size // 4, 8, runs=runs, frames=frames, **packing, **table)
+            return Runs(words, boundaries, widths)
+
+        return complete
+
+    def _accumulate(self, codes: Span, boundary_bytes: int) -> tuple[Span, Span, HostArray]:
+        """The boundaries and tags of runs, and an array that gets their total when the queue finishes."""
+        runs = codes.size // 4
+        stretch = _padded(math.isqrt(runs))
+        threads, boundaries, tags = (
+            -(-runs // stretch),
+            self.empty((runs + 1) * boundary_bytes),
+            self.empty(runs),
+        )
+        job: dict[str, Any] = {
+            "codes": codes,
+            "subtotals": self.empty(4 * threads),
+            "runs": runs,
+            "stretch": stretch,
+        }
+        self.queue.launch("subtotal", threads, stretch, **job)
+        self.queue.launch(
+            "accumulate",
+            threads,
+            stretch,
+            boundaries=boundaries,
+            tags=tags,
+            boundary_words=boundary_bytes // 4,
+            **job,
+        )
+        return boundaries, tags, self.download_later(boundaries[-boundary_bytes:]).view(np.uint32)
+
+    def _placed(
+        self, blocks: Sequence[Block], boundary_bytes: int
+    ) -> Iterator[tuple[Sequence[Block], dict[str, Any]]]:
+        """Groups of blocks that the same bindings show, with their arguments for blocks.wgsl."""
+        groups: defaultdict[tuple[Window, ...], list[tuple[Block, int]]] = defaultdict(list)
+        row = 0
+        for block in blocks:
+            if not block.record:
+                arrays = (*block.held, block.table or self._tables)
+                windows = tuple(array.window() for array in arrays)
+                data, boundaries, tags, table = (
+                    array.start - window.start for array, window in zip(arrays, windows, strict=True)
+                )
+                starts = (data, boundaries + block.first_run * boundary_bytes, tags + block.first_run, table)
+                block.record = (windows, _BLOCK_RECORD.pack(*starts, block.held.data.size, block.frames))
+            groups[block.record[0]].append((block, row))
+            row += block.frames
+        for windows, members in groups.items():
+            group, first_rows = zip(*members, strict=True)
+            spans = zip(("data", "boundaries", "tags", "tables"), map(Window.span, windows), strict=True)
+            records = b"".join([block.record[1] for block in group])
+            yield group, dict(spans, blocks=records, first_rows=struct.pack(f"<{len(group)}I", *first_rows))
+
+    @contextmanager
+    def _in_whole_words(
+        self, grid: Grid, rows: Indices | None = None
+    ) -> Iterator[tuple[Span, Indices | None]]:
+        """Where to write these rows of a grid, if each must start on a word, and their rows there."""
+        row_bytes = grid.columns * grid.itemsize
+        if not (row_bytes | grid.data.start) % 4:
+            yield grid.data, rows
+            return
+        padded = self.new_grid(grid.rows if rows is None else rows.size, _padded(row_bytes), 1)
+        yield padded.data, None
+        self.move_rows(padded, grid, padded.rows, places=rows)
+
+    def _unpack_on_host(self, packed: PackedFrames, counts: Grid) -> None:
+        """For blocks too large or too many for a thread, which no detector writes."""
+        host = CpuKernels("cpu")
+        dense = host.new_grid(packed.rows.size, counts.columns, counts.itemsize)
+        host.unpack(packed._replace(rows=np.arange(dense.rows)), dense)
+        self.take(dense._replace(data=self.upload(dense.data)), None, None, counts, packed.rows)
+
+
+def _padded(size: int) -> int:
+    return size + -size % 4
+
+
+def _raising(error: Callable[[int], Exception]) -> Listener:
+    def fail(item: int) -> None:
+        raise error(item)
+
+    return fail
+
+
+def _block_fault(blocks: Sequence[Block], kind: str, runs: Indices | None, count: int) -> Listener:
+    def damage(item: int) -> Exception:
+        block, place = divmod(item, count)
+        return blocks[block].damage(kind, place if runs is None else int(runs[place]))
+
+    return _raising(damage)

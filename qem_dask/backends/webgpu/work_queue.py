@@ -1,0 +1,228 @@
+"""The work of one thread, on its way to the device's only queue.
+
+Each call into wgpu costs tens of microseconds and a trade of the GIL. So dispatches are collected and
+submitted as one pass, with their jobs and small arrays in one upload; and a wait reads everything back
+through one mapping.
+"""
+
+import struct
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import wgpu
+
+from qem_dask.backends.webgpu.gpu import GIVEN, READBACK, Gpu, Memory, Pipeline, Span, Window
+from qem_dask.backends.webgpu.shaders import GROUP, JOB_BYTES, shader
+from qem_dask.support.memory import KIB, MIB, Bytes, rounded_size
+
+# The most counts in a dispatch, and about the most in a submission. A desktop's watchdog allows two
+# seconds, in which even a GPU some hundred times slower than a data centre's does as many.
+COUNTS_AT_ONCE = 2**29
+_ABSENT = 2**32 - 1
+_STATUS_WORDS = 256
+_STATUS_BYTES = 4 * _STATUS_WORDS
+_LARGEST_READBACK = 64 * MIB
+_LEAST_BUFFER = 256 * KIB  # for jobs and for reading back, so that they are seldom replaced
+_MOST_IDLE_SCRATCH = 768 * MIB
+
+Listener = Callable[[int], None]
+
+
+class _Dispatch(NamedTuple):
+    pipeline: Pipeline
+    windows: list[Window]
+    job_offset: int
+    groups: tuple[int, int]
+
+
+class _Download(NamedTuple):
+    target: Bytes
+    source: Span
+    place: int  # of its first word in the readback buffer
+
+
+class _Lease:
+    """What the spans of one scratch buffer hold."""
+
+
+class UnfinishedWorkError(Exception):
+    """Metal, for one, can drop a command buffer without wgpu noticing."""
+
+
+class WorkQueue:
+    """For one thread at a time. Its work runs in order, so scratch memory can be reused without a wait."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu, self._queue, self._status = gpu, gpu.device.queue, gpu.allocate(_STATUS_BYTES)
+        self._scratch: defaultdict[int, dict[Memory, weakref.ref[_Lease]]] = defaultdict(dict)
+        self._transfer_buffers: dict[int, Memory] = {}
+        self._submitted = 0  # dispatches, which the device counts too
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._dispatches: list[_Dispatch] = []
+        self._given, self._counts = bytearray(), 0
+        self._listeners: list[Listener] = []
+        self._downloads: list[_Download] = []
+        self._readback_bytes, self._is_busy = _STATUS_BYTES, False
+
+    def empty(self, size: int) -> Span:
+        capacity, lease = max(min(rounded_size(size), self._gpu.largest_buffer), size), _Lease()
+        memory = self._idle(capacity)
+        if memory is None:
+            if sum(each.size for each in self._all_idle()) + capacity > _MOST_IDLE_SCRATCH:
+                self.release()
+            memory = self._gpu.allocate(capacity)
+        self._scratch[memory.size][memory] = weakref.ref(lease)
+        return Span(memory, 0, size, lease)
+
+    def release(self) -> None:
+        for memory in self._all_idle():
+            del self._scratch[memory.size][memory]
+        self._transfer_buffers = {}
+
+    def write(self, target: Span, source: Bytes) -> None:
+        """Whole words. WebGPU writes them ahead of the next submission."""
+        if any(window.memory is target.memory for each in self._dispatches for window in each.windows):
+            self._submit()
+        if source.size:
+            self._queue.write_buffer(target.memory.buffer, target.start, source)
+            self._is_busy = True
+
+    def read(self, target: Bytes, source: Span) -> None:
+        """The target is filled, with what the source holds then, by the time that `finish` returns."""
+        room = min(_LARGEST_READBACK, self._gpu.largest_buffer)
+        for at in range(0, source.size, room // 2):
+            part = source[at : at + room // 2]
+            if self._readback_bytes + _words_around(part).size > room:
+                self.finish()
+            self._downloads.append(_Download(target[at : at + part.size], part, self._readback_bytes))
+            self._readback_bytes += _words_around(part).size
+
+    def launch(
+        self, name: str, threads: int, counts_each: int, fault: Listener | None = None, **arguments: Any
+    ) -> None:
+        """Run a shader, whose threads each handle about so many counts. `finish` tells `fault` of any."""
+        if len(self._listeners) + 1 == _STATUS_WORDS:
+            self.finish()
+        source = shader(name)
+        spans = [arguments[operand.name] for operand in source.operands]
+        windows = [span.window() for span in spans]
+        pipeline, groups = self._gpu.pipeline(source, windows), -(-threads // GROUP)
+        if fault:
+            self._listeners.append(fault)
+        starts = [span.start - window.start for span, window in zip(spans, windows, strict=True)]
+        counts_of_group = GROUP * max(counts_each, 1)
+        step = min(max(COUNTS_AT_ONCE // counts_of_group, 1), self._gpu.groups_across**2)
+        for first in range(0, groups, step):
+            count = min(step, groups - first)
+            down = -(-count // self._gpu.groups_across)
+            across = -(-count // down)
+            fields = [self._word_for(arguments[field]) for field in source.fields]
+            job = (first, first + count, across, threads, len(self._listeners), *starts, *fields)
+            offset = self._give(struct.pack(f"<{len(job)}I", *job).ljust(JOB_BYTES, b"\0"))
+            self._dispatches.append(_Dispatch(pipeline, windows, offset, (across, down)))
+            self._counts += count * counts_of_group
+            if self._counts >= COUNTS_AT_ONCE or len(self._given) >= self._gpu.page_bytes // 4:
+                self._submit()
+
+    def finish(self) -> None:
+        """Wait for the work so far, and tell the listeners in order."""
+        if not (self._is_busy or self._dispatches or self._downloads):
+            return
+        readback = self._transfer_buffer(READBACK, self._readback_bytes).buffer
+        listeners, downloads, size = self._listeners, self._downloads, self._readback_bytes
+        self._submit(readback)
+        self._start_afresh()
+        try:
+            readback.map_sync(wgpu.MapMode.READ, 0, size)
+        except BaseException as error:  # after an interrupt, it will be mapped with nobody to unmap it
+            del self._transfer_buffers[READBACK]
+            if isinstance(error, RuntimeError):
+                raise UnfinishedWorkError("its results cannot be read") from error
+            raise
+        try:
+            mapped = np.frombuffer(readback.read_mapped(copy=False), np.uint8)
+            finished, *faults = struct.unpack_from(f"<{1 + len(listeners)}I", mapped.data)
+            for target, source, place in downloads:
+                target[:] = mapped[place + source.start % 4 :][: source.size]
+        finally:
+            readback.unmap()
+        if finished != self._submitted % 2**32:
+            raise UnfinishedWorkError("it left some work undone")
+        if any(faults):
+            self._reset_status()
+        for listener, fault in zip(listeners, faults, strict=True):
+            if fault:
+                listener(_ABSENT - fault)
+
+    def abandon(self) -> None:
+        """What was submitted runs to its end, before anything that could reuse its memory."""
+        self._start_afresh()
+        self._reset_status()
+
+    def _reset_status(self) -> None:
+        self._submitted = 0
+        self._queue.write_buffer(self._status.buffer, 0, bytes(_STATUS_BYTES))
+
+    def _submit(self, readback: wgpu.GPUBuffer | None = None) -> None:
+        encoder = self._gpu.device.create_command_encoder()
+        if self._dispatches:
+            given = self._transfer_buffer(GIVEN, len(self._given))
+            self._queue.write_buffer(given.buffer, 0, self._given)
+            compute = encoder.begin_compute_pass()
+            for pipeline, windows, job_offset, groups in self._dispatches:
+                compute.set_pipeline(pipeline.compiled)
+                group = self._gpu.bind_group(pipeline, given, self._status, windows)
+                compute.set_bind_group(0, group, [job_offset])
+                compute.dispatch_workgroups(*groups)
+            compute.end()
+        if readback:
+            for _, source, place in self._downloads:
+                words = _words_around(source)
+                encoder.copy_buffer_to_buffer(words.memory.buffer, words.start, readback, place, words.size)
+            encoder.copy_buffer_to_buffer(self._status.buffer, 0, readback, 0, _STATUS_BYTES)
+        self._queue.submit([encoder.finish()])
+        self._submitted += len(self._dispatches)
+        self._dispatches, self._given, self._counts, self._is_busy = [], bytearray(), 0, True
+
+    def _word_for(self, argument: Any) -> int:
+        if isinstance(argument, np.ndarray | bytes):
+            return self._give(argument if isinstance(argument, bytes) else argument.tobytes()) // 4
+        return _ABSENT if argument is None else int(argument)
+
+    def _give(self, data: bytes) -> int:
+        offset = len(self._given)
+        self._given += data
+        self._given += bytes(-len(data) % JOB_BYTES)
+        return offset
+
+    def _transfer_buffer(self, usage: int, size: int) -> Memory:
+        if usage not in self._transfer_buffers or self._transfer_buffers[usage].size < size:
+            most = self._gpu.page_bytes if usage == GIVEN else self._gpu.largest_buffer
+            if size > most:
+                raise self._gpu.too_large(size)
+            capacity = min(max(rounded_size(size + size // 4), _LEAST_BUFFER), most)
+            self._transfer_buffers[usage] = self._gpu.allocate(capacity, usage)
+        return self._transfer_buffers[usage]
+
+    def _idle(self, capacity: int) -> Memory | None:
+        """The first of the smallest, so that like work meets the same buffers, and their bind groups."""
+        for size in sorted(size for size in self._scratch if capacity <= size < 2 * capacity):
+            for memory, lease in self._scratch[size].items():
+                if lease() is None:
+                    return memory
+        return None
+
+    def _all_idle(self) -> list[Memory]:
+        return [
+            memory for each in self._scratch.values() for memory, lease in each.items() if lease() is None
+        ]
+
+
+def _words_around(span: Span) -> Span:
+    size = span.start % 4 + span.size
+    return Span(span.memory, span.start - span.start % 4, size + -size % 4)
