@@ -224,7 +224,7 @@ def encode_span(backend: Backend, span: Span) -> EncodedSpan:
 
 def _encode_chunk(backend: Backend, span: Span, frames: range, length: int) -> EncodedChunk:
     reader, encoding, allocate = span.reader, span.encoding, backend.host_buffer
-    if stored := reader.stored_chunk(frames, encoding.codec, allocate):
+    if stored := reader.stored_chunk(frames, encoding, allocate):
         return stored
     parts = list(map(partial(backend.encode, encoding), reader.read_in_batches(frames, length, allocate)))
     chunk = encoding.codec.join(parts, allocate)

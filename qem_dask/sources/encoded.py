@@ -16,7 +16,7 @@ import numpy as np
 
 from qem_dask.backends.frames import CodedFrames, HeldChunk, StoredChunk
 from qem_dask.codecs import chosen_codec, codec_for
-from qem_dask.codecs.base import Chunk, Codec, EncodedChunk, Encoding
+from qem_dask.codecs.base import Chunk, EncodedChunk, Encoding
 from qem_dask.codecs.kernels import DamagedRunError
 from qem_dask.errors import DamagedFileError, OutputError, UsageError, damaged
 from qem_dask.format import envelope
@@ -31,9 +31,10 @@ from qem_dask.format.document import (
     body_offset_for,
 )
 from qem_dask.format.embedded import PARTS, embedding_entries
-from qem_dask.format.header import EXTENSION_KEY, Header, Origin
+from qem_dask.format.header import EXTENSION_KEY, Header, Origin, pack_mask
+from qem_dask.sources.options import read_added_flags
 from qem_dask.sources.reader import Reader
-from qem_dask.sources.source import Expectation, Source
+from qem_dask.sources.source import DERIVATION_KEY, Expectation, Source
 from qem_dask.support.fields import FormatError, Json
 from qem_dask.support.memory import Allocator, Bytes, HostArray, Indices, split_range
 from qem_dask.support.text import positions_text
@@ -65,9 +66,16 @@ class ChunkReader(Reader):
             whole = self.read(frames, allocate)
         return in_ranges(whole, split_range(frames, length))
 
-    def stored_chunk(self, frames: range, codec: Codec, allocate: Allocator) -> EncodedChunk | None:
+    def has_chunks_of(self, encoding: Encoding) -> bool:
+        """Stored sums leave flagged pixels out, so another mask changes them."""
+        own = self.encoding
+        return encoding.codec.name == own.codec.name and (
+            not own.codec.has_sums or np.array_equal(encoding.valid, own.valid)
+        )
+
+    def stored_chunk(self, frames: range, encoding: Encoding, allocate: Allocator) -> EncodedChunk | None:
         chunk = self.chunks[index := self.chunk_holding(frames.start)]
-        if codec.name != self.encoding.codec.name or chunk.frame_range != frames:
+        if not self.has_chunks_of(encoding) or chunk.frame_range != frames:
             return None
         with stage("read"):
             data, found = self.read_chunk(index, allocate)
@@ -151,6 +159,15 @@ class EncodedSource(Source):
     def was_touched(self) -> bool:
         return False
 
+    def with_added_flags(self, mask: object) -> "EncodedSource":
+        """A copy records them as `convert` does, so it can still be verified against the first source."""
+        if mask is None or not (flags := self.valid & read_added_flags(mask, self.shape[2:])).any():
+            return self
+        valid, origin = self.valid & ~flags, self.description.origin
+        if origin and DERIVATION_KEY not in origin.selection:
+            origin = replace(origin, selection=origin.selection | {"flags": pack_mask(~valid)})
+        return replace(self, valid=valid, description=replace(self.description, origin=origin))
+
     def paths_of(self, relative_names: Sequence[str]) -> tuple[Path, ...]:
         return tuple(Path(os.path.normpath(self.folder / name)) for name in relative_names)
 
@@ -181,7 +198,7 @@ class EncodedSource(Source):
 
     def encodings(self, codec: str | None) -> list[Encoding]:
         """The stored values are carried over as they are, so the header's records of narrowing still hold."""
-        own, stored = self.encoding, self.encoding.stored_dtype
+        own, stored = replace(self.encoding, valid=self.valid), self.encoding.stored_dtype
         if codec is None:
             return [own]
         if own.codec.is_lossy:
@@ -197,7 +214,7 @@ class EncodedSource(Source):
         return [own if isinstance(own.codec, type(wanted)) else replace(own, codec=wanted)]
 
     def is_copied_by(self, encoding: Encoding) -> bool:
-        return self.keeps_chunks and encoding.codec.name == self.encoding.codec.name
+        return self.keeps_chunks and self.reader.has_chunks_of(encoding)
 
     def frame_bytes(self, encoding: Encoding) -> int:
         return sum(chunk.size for chunk in self.reader.chunks) // self.frames + 1
@@ -210,6 +227,11 @@ class EncodedSource(Source):
     def describe(
         self, encoding: Encoding, overrides: Quantities, *, source_hashes: bool = False
     ) -> tuple[Description, int]:
+        if not (encoding.codec.has_valid or self.valid.all()):
+            raise OutputError(
+                f"Cannot rewrite {self.name} with a mask: its codec, {encoding.codec.name}, has no place "
+                "for one. Keep the mask in a .npy file, and pass it whenever you open the scan."
+            )
         if self.is_copied_by(encoding):
             body_offset = body_offset_for(self.description, encoding, self.reader.chunks)
         else:

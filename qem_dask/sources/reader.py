@@ -12,7 +12,7 @@ import numpy as np
 
 from qem_dask.backends.backend import Backend
 from qem_dask.backends.frames import Frames
-from qem_dask.codecs.base import Codec, EncodedChunk
+from qem_dask.codecs.base import EncodedChunk, Encoding
 from qem_dask.errors import SourceError
 from qem_dask.support.memory import MIB, Allocator, HostArray, Indices, split_range
 from qem_dask.support.timeline import stage
@@ -61,8 +61,8 @@ class Reader(ABC):
         """What else validating its part takes. The parts of a whole check everything once."""
         return []
 
-    def stored_chunk(self, frames: range, codec: Codec, allocate: Allocator) -> EncodedChunk | None:
-        """These very frames as one chunk of this codec, if that is how they are stored."""
+    def stored_chunk(self, frames: range, encoding: Encoding, allocate: Allocator) -> EncodedChunk | None:
+        """These very frames as one chunk of this encoding, if that is how they are stored."""
         return None
 
     def cut(self, positions: Indices | range) -> list[slice]:

@@ -25,6 +25,7 @@ from qem_dask.support.system import open_file
 from qem_dask.support.text import listed, reason, shape_text
 
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+DERIVATION_KEY = "derived"  # in the selection of a copy that `derive` changed
 # A path, and the size and time that it must have. Plain values, which any version can unpickle.
 Expectation = tuple[str, int | None, int | None]
 
