@@ -171,7 +171,7 @@ class VerificationReport(_Report):
 
 @dataclass(frozen=True, kw_only=True)
 class ValidationReport(_Report):
-    path: Path
+    path: Path | str  # a URL is text
     shape: tuple[int, int, int, int]
     dtype: str
     codec: str
@@ -189,7 +189,7 @@ class ValidationReport(_Report):
 
 @dataclass(frozen=True, kw_only=True)
 class Failure(_Report):
-    source: Path
+    source: Path | str  # a URL is text
     output: Path | None
     error: str
 
@@ -225,7 +225,7 @@ class BatchReport(_Report):
 
 @dataclass(frozen=True, kw_only=True)
 class ExportReport(_Report):
-    source: Path
+    source: Path | str  # a URL is text
     output: Path
     format: str
     files: tuple[Path, ...]

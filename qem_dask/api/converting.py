@@ -33,6 +33,7 @@ from qem_dask.sources.options import (
     ScanShapeLike,
     Selection,
     ShapeMismatchError,
+    as_location,
     as_path,
     parse_overrides,
     parse_selection,
@@ -155,7 +156,7 @@ def validate(
     progress: bool = True,
 ) -> ValidationReport:
     """Check a .qem alone: checksums, layout, metadata, streams and sums. Raises `DamagedFileError`."""
-    path = as_path(qem)
+    path = as_location(qem)
     header = open_header(path)
     with start_run(backend=backend, client=client, scheduler=scheduler, progress=progress) as run:
         return validate_file(run, path, header)

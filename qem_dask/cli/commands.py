@@ -12,6 +12,7 @@ from qem_dask.cli import options
 from qem_dask.cli.output import FAILURE, reporting, say, show
 from qem_dask.errors import DamagedFileError, SourceError
 from qem_dask.reports import BatchReport, Failure
+from qem_dask.support.remote import is_url, without_secrets
 from qem_dask.support.text import harmless
 
 COMMANDS = typer.Typer()
@@ -122,7 +123,8 @@ def validate(
             try:
                 reports.append(qem_dask.validate(file, backend=backend, scheduler=scheduler))
             except (DamagedFileError, SourceError) as error:
-                failures.append(Failure(source=Path(file), output=None, error=str(error)))
+                name = without_secrets(file) if is_url(file) else Path(file)
+                failures.append(Failure(source=name, output=None, error=str(error)))
                 say(f"Error: {error}", sys.stderr)
             else:
                 if not as_json:

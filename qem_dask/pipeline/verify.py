@@ -29,6 +29,7 @@ from qem_dask.sources.reader import Reader, Witness, frames_at
 from qem_dask.sources.replaced import as_stored_in
 from qem_dask.sources.source import Source
 from qem_dask.support.memory import HostArray, Indices
+from qem_dask.support.remote import Url, reported
 from qem_dask.support.text import counted, shape_text
 from qem_dask.support.timeline import stage
 
@@ -51,7 +52,7 @@ class _Span(NamedTuple):
     shape: tuple[int, ...]
 
 
-def validate_file(run: Run, path: Path, header: Header) -> ValidationReport:
+def validate_file(run: Run, path: Path | Url, header: Header) -> ValidationReport:
     started = time.perf_counter()
     copy = qem_source(path, header)
     embedded = [file.name for file, _ in copy.description.unpacked(path) if file.role not in PARTS]
@@ -59,7 +60,7 @@ def validate_file(run: Run, path: Path, header: Header) -> ValidationReport:
     if recorded := header.encoding.codec.counts_digest(header.document):
         _check_counts_digest(copy, recorded)
     return ValidationReport(
-        path=path,
+        path=reported(path),
         shape=copy.shape,
         dtype=copy.dtype.name,
         codec=header.encoding.codec.label,

@@ -20,6 +20,7 @@ from qem_dask.format.calibration import Measured, Quantities
 from qem_dask.format.header import Header, unpack_mask
 from qem_dask.support.fields import is_positive
 from qem_dask.support.memory import Mask
+from qem_dask.support.remote import Url, is_url, without_secrets
 from qem_dask.support.text import listed, reason, shape_text
 
 PathLike = str | os.PathLike[str]
@@ -67,8 +68,8 @@ def as_path(given: PathLike) -> Path:
         raise UsageError("A path is empty. Write . for the working directory.")
     if _URL.match(os.fspath(given)):
         raise UsageError(
-            f"{os.fspath(given)} is a URL, and qem_dask reads and writes only on local or mounted disks. "
-            "Give a path on one, and do the download or upload with another program."
+            f"{without_secrets(os.fspath(given))} is a URL, and this needs a local or mounted disk. Give a "
+            "path on one. Only a .qem that is read may be at http://, https:// or s3://, given as text."
         )
     path = Path()
     for part in Path(os.path.expanduser(given)).absolute().parts:
@@ -76,6 +77,11 @@ def as_path(given: PathLike) -> Path:
             path = Path(os.path.realpath(path))
         path = path.parent if part == ".." else path / part
     return path
+
+
+def as_location(given: PathLike) -> Path | Url:
+    """For a .qem that is only read."""
+    return Url.parse(str(given)) if is_url(given) else as_path(given)
 
 
 def parse_selection(

@@ -6,12 +6,13 @@ import os
 import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from dataclasses import replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from operator import attrgetter
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -28,6 +29,7 @@ from qem_dask.sources.options import Selection
 from qem_dask.sources.source import HDF5_SIGNATURE, SourceFile, opened_for_reading, reading, starts_with
 from qem_dask.support.fields import FormatError, Json
 from qem_dask.support.memory import MIB, Allocator, Bytes, plain_bytes, split_range
+from qem_dask.support.remote import Url
 from qem_dask.support.system import read_into
 from qem_dask.support.timeline import stage
 
@@ -41,7 +43,7 @@ def is_qem(path: Path) -> bool:
     return path.suffix == ".qem" or starts_with(path, envelope.MAGIC)
 
 
-def open_qem(path: Path, selection: Selection) -> EncodedSource:
+def open_qem(path: Path | Url, selection: Selection) -> EncodedSource:
     if (
         replace(selection, mask=None).chooses_frames or selection.allow_incomplete
     ) and not selection.is_recorded:
@@ -52,17 +54,37 @@ def open_qem(path: Path, selection: Selection) -> EncodedSource:
     return source.with_added_flags(None if is_foreign else selection.mask)
 
 
-def qem_source(path: Path, header: Header, name: object = None) -> EncodedSource:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _RemoteSource(EncodedSource):
+    """It has no `files`, and its `path` serves only to give it a name and a stem."""
+
+    url: Url
+    file_bytes: int
+
+    @property
+    def name(self) -> str:
+        return str(self.url)
+
+    @property
+    def size(self) -> int:
+        return self.file_bytes
+
+
+def qem_source(path: Path | Url, header: Header, name: object = None) -> EncodedSource:
     warning = (
         f"{path} was rewritten by another program, or by a later qem_dask. "
         "Flagged pixels that held 4,294,967,295 in its source read as 0."
     )
-    return EncodedSource(
-        path,
+    make = (
+        partial(_RemoteSource, url=path, file_bytes=header.body_offset + header.body_bytes)
+        if isinstance(path, Url)
+        else partial(EncodedSource, files=[SourceFile.at(path)])
+    )
+    return make(
+        Path(str(path)),
         BodyReader(path, header, name),
         header.encoding.shape,
         header.encoding.valid,
-        files=[SourceFile.at(path)],
         warnings=[warning] if header.has_lost_markers else [],
         description=Description.of(header),
     )
@@ -71,25 +93,42 @@ def qem_source(path: Path, header: Header, name: object = None) -> EncodedSource
 FAMILY = Family(0, is_qem, open_qem)
 
 
-def open_header(path: Path, name: object = None) -> Header:
+def open_header(path: Path | Url, name: object = None) -> Header:
     """`name` is what messages call the file."""
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise SourceError(f"{path} is not a file. Pass a .qem file.")
-    with reading(path), path.open("rb") as file:
+    with _opened(path) as (file, size):
         try:
-            return read_header(file, os.fstat(file.fileno()).st_size)
+            return read_header(file, size)
         except UnsupportedCodecError as error:
             raise DamagedFileError(f"{name or path} cannot be read: {error}.") from None
         except FormatError as error:
-            if starts_with(path, HDF5_SIGNATURE):
+            file.seek(0)
+            start = file.read(len(HDF5_SIGNATURE))
+            if isinstance(path, Url) and start != envelope.MAGIC:  # such as a page that asks to log in
+                raise SourceError(
+                    f"{path} does not begin as a .qem does. Check the URL, or download the file: "
+                    "no other format is read from a URL."
+                ) from None
+            if start == HDF5_SIGNATURE:
                 raise SourceError(
                     f"{path} is an HDF5 file. Pass a .qem here; verify takes it first."
                 ) from None
             raise damaged(name or path, error) from None
 
 
+@contextmanager
+def _opened(path: Path | Url) -> Iterator[tuple[BinaryIO, int]]:
+    """Also yields its size."""
+    if isinstance(path, Url):
+        yield (remote := path.open()), remote.size
+        return
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise SourceError(f"{path} is not a file. Pass a .qem file.")
+    with reading(path), path.open("rb") as file:
+        yield file, os.fstat(file.fileno()).st_size
+
+
 class BodyReader(ChunkReader):
-    def __init__(self, path: Path, header: Header, name: object = None) -> None:
+    def __init__(self, path: Path | Url, header: Header, name: object = None) -> None:
         super().__init__(str(name or path), header.encoding, header.chunks)
         self.path, self.digests = path, header.digests
         self.body_offset, self.body_bytes = header.body_offset, header.body_bytes
@@ -111,8 +150,7 @@ class BodyReader(ChunkReader):
     def read_chunk(self, index: int, allocate: Allocator) -> tuple[Bytes, str]:
         chunk = self.chunks[index]
         padded = allocate(self._padded_stop(chunk) - chunk.offset)
-        with opened_for_reading(self.path) as descriptor:
-            self._fill(descriptor, padded, chunk.offset)
+        self._fill(padded, chunk.offset)
         data, padding = padded[: chunk.size], padded[chunk.size :]
         found = checksum(data)
         if self._checksums is None:
@@ -143,10 +181,10 @@ class BodyReader(ChunkReader):
 
     def check_block(self, block: int, allocate: Allocator = plain_bytes) -> None:
         hasher, buffer, pieces = hashlib.sha256(), allocate(PIECE_BYTES), []
-        with stage("hash"), opened_for_reading(self.path) as descriptor:
+        with stage("hash"):
             for piece in self._pieces_of(block):
                 data = buffer[: len(piece)]
-                self._fill(descriptor, data, piece.start)
+                self._fill(data, piece.start)
                 hasher.update(data.data)
                 if self._checksums is None:
                     pieces.append((piece, checksum(data)))
@@ -191,8 +229,12 @@ class BodyReader(ChunkReader):
                 if 0 <= at < padded.size and checksum(padded[at : at + len(piece)]) != expected:
                     raise self.loss(chunk.frame_range, "their bytes changed after they were checked")
 
-    def _fill(self, descriptor: int, data: Bytes, offset: int) -> None:
-        got = read_into(descriptor, data, self.body_offset + offset)
+    def _fill(self, data: Bytes, offset: int) -> None:
+        if isinstance(self.path, Url):
+            self.path.read_into(data.data, self.body_offset + offset)
+            return
+        with opened_for_reading(self.path) as descriptor:
+            got = read_into(descriptor, data, self.body_offset + offset)
         if got < data.size:
             self._check_not_replaced()
             first = self._frames_at(range(offset + got, offset + got + 1)).start

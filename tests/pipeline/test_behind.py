@@ -39,12 +39,12 @@ def test_checking_begins_before_the_seal_and_covers_every_byte_after_dropping_it
 ):
     dropped, read, checked, fill, seal = [], [], threading.Event(), BodyReader._fill, Sink.seal
 
-    def noting(self, descriptor, data, offset):
+    def noting(self, data, offset):
         places = np.arange(offset, offset + data.size) + self.body_offset
         assert np.any([(places >= start) & (places < start + size) for start, size in dropped], axis=0).all()
         read.append(places)
         checked.set()
-        fill(self, descriptor, data, offset)
+        fill(self, data, offset)
 
     monkeypatch.setattr(system, "drop_cached", lambda _, *stretch: dropped.append(stretch))
     monkeypatch.setattr(BodyReader, "_fill", noting)
