@@ -35,6 +35,8 @@ class Origin:
     must_keep: tuple[str, ...] = ()  # source files, relative to the master's folder
     axes: str = ""  # as the source stores them; empty for a Dectris acquisition
     axes_from: str = ""  # user, file or assumed
+    # The file got its name only after every count was compared. None if its writer did not say.
+    verified: bool | None = None
 
     @property
     def complete(self) -> bool:
@@ -89,7 +91,9 @@ def read_extension(scientific: Json, digests: Sequence[str], chunks: int, pixels
             of_kind(found.get("fingerprint"), str, "fingerprint"),
             _texts(found, "left_out"),
             _texts(found, "must_keep"),
-            *(of_kind(found.get(key, ""), str, key) for key in ("axes", "axes_from")),
+            of_kind(found.get("axes", ""), str, "axes"),
+            of_kind(found.get("axes_from", ""), str, "axes_from"),
+            verified=verified if isinstance(verified := found.get("verified"), bool) else None,
         )
     embedded, amendments = (
         [of_kind(each, dict, f"each of {key}") for each in of_kind(found.get(key, []), list, key)]

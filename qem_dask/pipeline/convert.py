@@ -17,7 +17,7 @@ from qem_dask.codecs.kernels import DoesNotFitError
 from qem_dask.codecs.standard import STANDARD
 from qem_dask.errors import MismatchError
 from qem_dask.format.calibration import known_json, nominal_step
-from qem_dask.format.document import Body
+from qem_dask.format.document import Body, Description
 from qem_dask.format.header import Origin
 from qem_dask.pipeline import every_host
 from qem_dask.pipeline.behind import ReadBehind, can_read_behind
@@ -92,6 +92,7 @@ def _convert(
                         break
             source.check_unchanged()
             plan.conclude(sink.survey, digests)
+            plan.description = _with_verdict(plan.description, source, options, is_copy=is_copy)
             report = replace(
                 conversion_report(
                     source,
@@ -129,6 +130,19 @@ def _convert(
             report, profile=summarise(timeline, threads, on_gpu=window.crew.has_gpus, writers=writers)
         )
     return replace(report, seconds=time.perf_counter() - started, warnings=tuple(run.warnings))
+
+
+def _with_verdict(
+    description: Description, source: Source, options: Options, *, is_copy: bool
+) -> Description:
+    """The header may speak beforehand, since a file that fails verification is never published.
+
+    The verdict is about the original: a copy of a .qem cannot be surer than that file was.
+    """
+    if description.origin is None or is_copy:
+        return description
+    inherited = description.origin.verified if isinstance(source, EncodedSource) else True
+    return replace(description, origin=replace(description.origin, verified=options.verify and inherited))
 
 
 def save_source(run: Run, source: Source, path: Path, options: Options) -> ConversionReport:
