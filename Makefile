@@ -32,7 +32,7 @@ test-slow: setup
 
 # A quick part of the suite, with each dependency at the lowest version that pyproject.toml allows.
 test-lowest: $(VENV)/lowest/installed
-	$(VENV)/lowest/bin/python $(PYTEST) -k 'not boxed and not cuda' \
+	$(VENV)/lowest/bin/python $(PYTEST) -k 'not boxed and not cuda and not webgpu' \
 		tests/cli/test_cli.py tests/sources/test_source_storage.py tests/sources/test_dataset_yaml.py \
 		tests/format/test_frozen.py \
 		tests/cluster/test_cluster.py::test_three_workers_share_the_work_and_write_the_same_body \

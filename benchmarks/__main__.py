@@ -1,17 +1,18 @@
 """The command line of the benchmarks."""
 
 import json
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, gettempdir
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from benchmarks import converting, loading, merlin, processes, report, scaling, scans, sizes
+from benchmarks import converting, loading, merlin, processes, report, scaling, scans, sizes, webgpu
 from benchmarks.recorder import Recorder
 from qem_dask.cli.output import reporting
 from qem_dask.errors import QemWarning, UsageError
@@ -29,8 +30,10 @@ SUITES = {
     "compact": loading.compact,
     "merlin": merlin.merlin,
     "scaling": scaling.scaling,
+    "webgpu": webgpu.webgpu,
 }
 _SIZES = "sizes"
+_DISK, _MEMORY = map(Path, ("/var/tmp", "/dev/shm") if sys.platform == "linux" else [gettempdir()] * 2)
 
 
 def main(
@@ -50,10 +53,8 @@ def main(
     ] = None,
     disk: Annotated[
         Path, Option(exists=True, file_okay=False, help="A folder on the disk to measure.")
-    ] = Path("/var/tmp"),
-    memory: Annotated[Path, Option(exists=True, file_okay=False, help="A folder on a tmpfs.")] = Path(
-        "/dev/shm"
-    ),
+    ] = _DISK,
+    memory: Annotated[Path, Option(exists=True, file_okay=False, help="A folder on a tmpfs.")] = _MEMORY,
     mirror: Annotated[
         Path | None,
         Option(exists=True, file_okay=False, help="A folder on a second disk, for mirrored loads."),

@@ -51,8 +51,8 @@ def residency(paths: Sequence[Path]) -> float:
 
 
 def physical_reads() -> int:
-    """Bytes that this process has had fetched from storage."""
-    return int(psutil.Process().io_counters().read_bytes)
+    """Bytes that this process has had fetched from storage. macOS does not count them."""
+    return 0 if psutil.MACOS else int(psutil.Process().io_counters().read_bytes)
 
 
 def dirty_bytes() -> int:

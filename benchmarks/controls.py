@@ -119,7 +119,7 @@ def discard(path: Path) -> None:
 
 def gpu_device() -> Device:
     """The very one that conversions use, without the backend's batches in the way."""
-    return get_backend("cuda")._kernels
+    return get_backend("auto")._kernels
 
 
 def gpu_copies(recorder: Recorder) -> None:

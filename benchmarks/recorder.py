@@ -1,5 +1,6 @@
 """Timing things, and keeping the results as rows."""
 
+import math
 import statistics
 import sys
 import time
@@ -84,7 +85,9 @@ class Recorder:
         state = trial.state if trial.files else ""
         if trial.files:
             facts |= {"residency": statistics.median(residencies), "physical_reads": statistics.median(reads)}
-            if not all(abs(found - _RESIDENCY[state]) < _RESIDENCY_TOLERANCE for found in residencies):
+            if math.isnan(facts["residency"]):  # only Linux tells
+                state = f"{state}, unchecked"
+            elif not all(abs(found - _RESIDENCY[state]) < _RESIDENCY_TOLERANCE for found in residencies):
                 state = f"{state} FAILED: {facts['residency']:.0%} was cached"
         median = statistics.median(seconds)
         return self.note(trial.name, median, "s", control, state=state, repeats=seconds, **facts)

@@ -14,7 +14,7 @@ import psutil
 from matplotlib.figure import Figure
 
 from benchmarks.recorder import Row
-from qem_dask.backends.choice import choose_backend
+from qem_dask.backends.choice import get_backend
 from qem_dask.errors import UsageError
 from qem_dask.support.threads import usable_cores
 
@@ -29,6 +29,7 @@ _PACKAGES = (
     "zarr",
     "cupy-cuda12x",
     "cupy-cuda13x",
+    "wgpu",
 )
 _MOVED = 0.2
 
@@ -42,11 +43,8 @@ def make_report(rows: list[Row]) -> Report:
     revision = subprocess.run(
         ["git", "describe", "--always", "--dirty"], cwd=REPOSITORY, capture_output=True, text=True
     )
-    models = (
-        line.partition(": ")[2]
-        for line in Path("/proc/cpuinfo").read_text().splitlines()
-        if "model name" in line
-    )
+    facts = Path("/proc/cpuinfo").read_text().splitlines() if psutil.LINUX else []
+    models = (line.partition(": ")[2] for line in facts if "model name" in line)
     machine = {
         "processor": next(models, platform.machine()),
         "cores": usable_cores(),
@@ -144,8 +142,9 @@ def _key(row: Row) -> tuple[str, str, str]:
 
 
 def _gpu_name() -> str | None:
-    if not choose_backend("auto").gpus:
-        return None
+    backend = get_backend("auto")
+    if backend.name != "cuda":
+        return backend.name if backend.is_gpu else None
     import cupy
 
     return str(cupy.cuda.runtime.getDeviceProperties(0)["name"].decode())

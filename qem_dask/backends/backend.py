@@ -24,7 +24,16 @@ from qem_dask.backends.frames import (
     differences,
 )
 from qem_dask.codecs.base import EncodedChunk, Encoding, Survey
-from qem_dask.codecs.kernels import Buffer, DamagedRunError, DoesNotFitError, Grid, Kernels, Runs, blocks_of
+from qem_dask.codecs.kernels import (
+    Buffer,
+    DamagedRunError,
+    Device,
+    DoesNotFitError,
+    Grid,
+    Kernels,
+    Runs,
+    blocks_of,
+)
 from qem_dask.codecs.tables import BLOCK_FRAMES
 from qem_dask.errors import GpuMemoryError
 from qem_dask.support.memory import GIB, MIB, Bytes, HostArray, Indices, as_slice, split_range
@@ -36,24 +45,24 @@ _MOST_GPU_SCRATCH = 3 * GIB
 LEAST_FREE_MEMORY = 512 * MIB
 SCRATCH_PER_COUNT = 12  # bytes, to compare narrowed uint32 frames
 _COUNTS_WIDENED_AT_ONCE = 2**21
-_SLAB_ALIGNMENT, _LARGEST_SLAB = 256, 256 * MIB
+_SLAB_ALIGNMENT = 256
 _Given = ParamSpec("_Given")
 
 
 class Arena:
     """Lasting memory, taken in slabs: each allocation on a GPU stalls all of its streams."""
 
-    def __init__(self, allocate: Callable[[int], Buffer], pieces: int) -> None:
+    def __init__(self, device: Device, pieces: int) -> None:
         """It expects about so many pieces of similar size, so that the last slab is not mostly waste."""
-        self._allocate, self._pieces = allocate, pieces
+        self._device, self._pieces = device, pieces
         self._rest: Buffer | None = None
         self._lock = threading.Lock()
 
     def take(self, size: int) -> Buffer:
         with self._lock:
             if self._rest is None or self._rest.size < size:
-                wanted = min(self._pieces * (size + size // 16 + _SLAB_ALIGNMENT), _LARGEST_SLAB)
-                self._rest = self._allocate(max(wanted, size))
+                wanted = min(self._pieces * (size + size // 16 + _SLAB_ALIGNMENT), self._device.slab_bytes)
+                self._rest = self._device.lasting_buffer(max(wanted, size))
             piece, self._rest = self._rest[:size], self._rest[size + -size % _SLAB_ALIGNMENT :]
             self._pieces -= 1
         return piece
@@ -217,7 +226,7 @@ class Backend:
         )
 
     def arena(self, pieces: int) -> Arena:
-        return Arena(self._kernels.lasting_buffer, pieces)
+        return Arena(self._kernels, pieces)
 
     def release(self, *, host: bool) -> None:
         """Give back scratch memory on the device, and on the host if asked."""

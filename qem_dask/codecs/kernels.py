@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qem_dask.support.fields import FormatError
-from qem_dask.support.memory import Bytes, HostArray, Indices, Mask, split_range
+from qem_dask.support.memory import MIB, Bytes, HostArray, Indices, Mask, split_range
 
 
 class Buffer(Protocol):
@@ -128,6 +128,7 @@ class Device(ABC):
     name: str  # in reports
     is_gpu: bool
     batch_counts: int  # how many counts it likes to hold dense at a time
+    slab_bytes = 256 * MIB  # the most lasting memory to take ahead of need
 
     @abstractmethod
     def host_buffer(self, size: int) -> Bytes:
