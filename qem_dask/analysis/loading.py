@@ -193,6 +193,8 @@ def _reading_order(copies: Sequence[BodyReader]) -> list[tuple[BodyReader, int]]
     """Cached chunks first, before reading the others can evict them. The rest alternate among the copies."""
     indices, cached = range(len(copies[0].chunks)), dict[int, BodyReader]()
     for copy in reversed(copies):
+        if not isinstance(copy.path, Path):
+            continue
         with opened_for_reading(copy.path) as descriptor:
             cached |= {
                 index: copy for index in indices if _seems_cached(copy, descriptor, copy.chunks[index])
