@@ -27,6 +27,7 @@ if _TYPE_CHECKING:
     from qem_dask.api.converting import conversion_graph, convert, validate, verification_graph, verify
     from qem_dask.api.exporting import export, preview, restore
     from qem_dask.api.opening import file_reader, info, load, open
+    from qem_dask.api.viewing import view
     from qem_dask.exports.simulation import simulate
     from qem_dask.format.calibration import Calibration
     from qem_dask.reports import (
@@ -43,6 +44,7 @@ _MODULES = {
     "api.converting": ("conversion_graph", "convert", "validate", "verification_graph", "verify"),
     "api.exporting": ("export", "preview", "restore"),
     "api.opening": ("file_reader", "info", "load", "open"),
+    "api.viewing": ("view",),
     "format.calibration": ("Calibration",),
     "reports": ("BatchReport", "ConversionReport", "ExportReport", "ValidationReport", "VerificationReport"),
     "scan": ("Scan",),
@@ -79,6 +81,7 @@ __all__ = [
     "validate",
     "verification_graph",
     "verify",
+    "view",
 ]
 
 if not _TYPE_CHECKING:

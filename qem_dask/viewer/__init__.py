@@ -1,1 +1,1 @@
-"""Pictures of a scan."""
+"""Looking at a scan: a picture of it, and the viewer."""

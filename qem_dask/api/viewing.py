@@ -1,0 +1,62 @@
+"""view."""
+
+import operator
+import time
+import webbrowser
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from qem_dask.api import opening
+from qem_dask.errors import UsageError
+from qem_dask.scan import Scan
+from qem_dask.sources.options import AxesLike, PathLike, ScanShapeLike, as_path
+from qem_dask.support.text import counted
+from qem_dask.viewer.series import Series, Subject
+from qem_dask.viewer.server import serving
+
+
+def view(
+    paths: PathLike | Scan | Sequence[PathLike | Scan],
+    *,
+    port: int = 0,
+    browser: bool = True,
+    scan_shape: ScanShapeLike | None = None,
+    axes: AxesLike | None = None,
+    dataset: str | None = None,
+    channel: str | int | None = None,
+    mask: PathLike | None = None,
+    allow_incomplete: bool = False,
+    backend: str = "auto",
+) -> None:
+    """Show a scan, or a series of them, in the browser. It prints its address, and runs until interrupted.
+
+    Port 0 is any free one. The keywords after `browser` are those of `open`, for each path; `mask`
+    is a .npy file.
+    """
+    if not 0 <= operator.index(port) < 2**16:
+        raise UsageError(f"A port is from 1 to 65535, or 0 for any free one, not {port}.")
+    given: Sequence[Any] = paths if isinstance(paths, list | tuple) else [paths]
+    if not given:
+        raise UsageError("There is nothing to view. Give at least one scan.")
+    choices = {"scan_shape": scan_shape, "axes": axes, "dataset": dataset, "channel": channel}
+    choices |= {
+        "mask": None if mask is None else str(as_path(mask)),
+        "allow_incomplete": allow_incomplete or None,
+    }
+    made = {name: value for name, value in choices.items() if value is not None}
+    series = Series([_subject(each, made, backend) for each in given])
+    with serving(series, port) as address, suppress(KeyboardInterrupt):
+        print(f"Viewing {counted(len(given), 'scan')} at {address}\nPress Ctrl+C to stop.", flush=True)
+        if browser:
+            webbrowser.open(address)
+        while True:
+            time.sleep(3600)  # Windows cannot interrupt a wait for a lock
+
+
+def _subject(given: PathLike | Scan, choices: dict[str, Any], backend: str) -> Subject:
+    if isinstance(given, Scan):
+        return Subject(given)
+    scan = opening.open(given, backend=backend, **choices)
+    arguments = [repr(scan._source.name), *(f"{name}={value!r}" for name, value in choices.items())]
+    return Subject(scan, f"qem_dask.open({', '.join(arguments)})")

@@ -1,0 +1,119 @@
+// A histogram with two limits to drag, the log scale and the colour map.
+
+import { box, button, clamp, html, menu, numberField, onDrag, press, svg } from "./dom.js";
+import { levelsOf, putPixels } from "./picture.js";
+import { significant } from "./units.js";
+
+const BINS = 96;
+const MAP_NAMES = { gray: "Grey", RdBu_r: "Blue-red" };
+
+export class Contrast {
+  #fixed = null; // limits that the user set
+  #picture = null;
+  #span = [0, 1]; // of the histogram
+  #maps = {};
+  #tails;
+  #changed;
+
+  constructor({ map, isLog, tails }, changed) {
+    Object.assign(this, { map, isLog });
+    this.#tails = tails;
+    this.#changed = changed;
+    this.bars = svg("path");
+    this.ramp = html("canvas");
+    this.window = box("qem-window", this.ramp);
+    const plot = svg("svg", { viewBox: `0 0 ${BINS} 1`, preserveAspectRatio: "none" }, this.bars);
+    this.histogram = html("div", { class: "qem-histogram", title: "Drag a limit" }, plot, this.window);
+    this.fields = ["Lower limit", "Upper limit"].map((label, end) =>
+      numberField(label, "", (value) => this.#setLimit(end, value)),
+    );
+    this.auto = button("Follow the values", () => this.#set(this.#fixed ? null : this.limits), { text: "Auto" });
+    this.log = button("Logarithmic scale", () => this.#set(this.#fixed, !this.isLog), { text: "Log" });
+    this.menu = html("select");
+    const [lower, upper] = this.fields.map((field) => field.element);
+    this.element = box(
+      "qem-contrast",
+      box("qem-limits", lower, this.histogram, upper),
+      box("qem-group", this.auto, this.log, this.menu),
+    );
+    onDrag(this.histogram, (event) => this.#grab(event));
+  }
+
+  get limits() {
+    return this.#fixed ?? this.#picture?.limits(this.#tails) ?? [0, 1];
+  }
+
+  get colours() {
+    return this.#maps[this.map];
+  }
+
+  offer(maps) {
+    this.#maps = maps;
+    const names = Object.keys(maps).map((name) => [name, MAP_NAMES[name] ?? name[0].toUpperCase() + name.slice(1)]);
+    const chooser = menu("Colour map", Object.fromEntries(names), (name) => {
+      this.map = name;
+      this.#changed();
+    });
+    chooser.value = this.map;
+    this.menu.replaceWith(chooser);
+    this.menu = chooser;
+  }
+
+  followValues() {
+    this.#fixed = null;
+  }
+
+  show(picture) {
+    if (picture !== this.#picture) this.#plot(picture);
+    const [low, high] = this.limits;
+    const [first, last] = this.#span;
+    const percent = (value) => `${100 * clamp(value / (last - first), 0, 1)}%`;
+    Object.assign(this.window.style, { left: percent(low - first), right: percent(last - high) });
+    // Enough digits to tell the limits apart.
+    const digits = clamp(3 + Math.ceil(Math.log10(Math.max(-low, high) / (high - low))), 3, 15);
+    [low, high].forEach((limit, end) =>
+      this.fields[end].show(Math.abs(limit) >= 10 ** digits ? Math.round(limit) : significant(limit, digits)),
+    );
+    press(this.auto, !this.#fixed);
+    press(this.log, this.isLog);
+    this.menu.disabled = Boolean(picture.shifts);
+    const colours = picture.shifts ? this.#maps.gray : this.colours;
+    const ramp = new Uint32Array(levelsOf(this.isLog)).map((level) => colours[level]);
+    putPixels(this.ramp, ramp, ramp.length);
+  }
+
+  #plot(picture) {
+    this.#picture = picture;
+    const [[lowest, highest], [low, high]] = [picture.range, picture.limits(this.#tails)];
+    // One outlier must not squeeze the rest into a single bar.
+    this.#span = [Math.min(low, Math.max(lowest, 2 * low - high)), Math.min(highest, 2 * high - low)];
+    const [first, last] = this.#span;
+    const counts = new Array(BINS).fill(0);
+    for (const value of picture.sample) {
+      counts[clamp(Math.floor((BINS * (value - first)) / (last - first)), 0, BINS - 1)]++;
+    }
+    const tallest = Math.log1p(Math.max(1, ...counts));
+    this.bars.setAttribute("d", `M0 1${counts.map((count) => `V${1 - Math.log1p(count) / tallest}h1`).join("")}V1z`);
+  }
+
+  #grab(event) {
+    const { left, width } = this.histogram.getBoundingClientRect();
+    const [first, last] = this.#span;
+    const valueAt = ({ clientX }) => first + (last - first) * clamp((clientX - left) / width, 0, 1);
+    const [low, high] = this.limits.map((limit) => clamp(limit, first, last));
+    const end = Number(valueAt(event) > (low + high) / 2);
+    this.#setLimit(end, valueAt(event));
+    return (move) => this.#setLimit(end, valueAt(move));
+  }
+
+  #setLimit(end, value) {
+    const limits = this.limits.with(end, value);
+    if (limits[0] < limits[1]) this.#set(limits);
+  }
+
+  #set(fixed, isLog = this.isLog) {
+    this.#fixed = fixed;
+    this.isLog = isLog;
+    this.#changed();
+  }
+}

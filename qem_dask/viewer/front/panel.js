@@ -1,0 +1,161 @@
+// One panel: a picture with its tool, contrast, readout and progress, and the ways to take it along.
+
+import { Contrast } from "./contrast.js";
+import { box, button, download, html } from "./dom.js";
+import { Picture, putPixels, wheelColour } from "./picture.js";
+import { Stage } from "./stage.js";
+import { scaleBar } from "./units.js";
+
+const SMALLEST_PNG = 768; // a smaller picture is enlarged by a whole factor
+const WHEEL = 96;
+
+export class Panel {
+  #picture = null;
+  #shown = null; // the request, with its Python
+  #asked = null;
+  #place = null;
+  #frame = null;
+
+  // `host` knows the scan: kindOf(request), captionOf(request), fileName(request), leftOut(), remarkAt(pixel),
+  // and how to saveTiff(request, name) and copy(text).
+  constructor({ name, title, tool, look, link, isPage }, host) {
+    this.host = host;
+    this.contrast = new Contrast(look, () => this.#paintSoon());
+    this.stage = new Stage(title, tool, { isPage, hover: (place) => this.#readOut(place) });
+    this.caption = html("span", { class: "qem-caption" });
+    this.readout = html("output", { class: "qem-readout" });
+    this.problem = html("p", { class: "qem-problem", role: "alert", hidden: "" });
+    this.busy = html("div", { class: "qem-busy", role: "progressbar", "aria-label": title, hidden: "" });
+    this.key = colourWheel();
+    this.stage.element.append(this.key, this.readout, this.problem, this.busy);
+    this.actions = html(
+      "fieldset",
+      { class: "qem-actions", disabled: "" },
+      button("Save the picture as shown", () => this.#savePng(), { icon: "save", text: "PNG" }),
+      button("Save the values", () => host.saveTiff(this.#shown.request, this.#fileName("tif")), {
+        icon: "save",
+        text: "TIFF",
+      }),
+      button("Copy the Python that gives these values", () => host.copy(this.#shown.python), {
+        icon: "code",
+        text: "Python",
+      }),
+    );
+    this.element = html(
+      "section",
+      { class: "qem-panel", "data-panel": name, "aria-label": title },
+      box("qem-heading", html("strong", {}, title), this.caption, this.actions),
+      tool.element,
+      this.stage.element,
+      this.contrast.element,
+    );
+    this.lane = link.lane(name, {
+      progress: (share) => this.showProgress(share),
+      reply: (message, data, request) => this.#take(message, data, request),
+      fail: (text) => this.fail(text),
+    });
+  }
+
+  ask(request) {
+    const text = JSON.stringify(request);
+    if (text !== this.#asked) this.lane.ask(request);
+    this.#asked = text;
+  }
+
+  // What it shows is out of date, and no reply under way will mend that.
+  suspend() {
+    this.#asked = null;
+    this.lane.forget();
+  }
+
+  showProgress(share, verb = "Computing") {
+    const isKnown = share > 0 && share < 1;
+    this.busy.hidden = share === null;
+    this.busy.textContent = isKnown ? `${verb} ${Math.round(100 * share)}%` : `${verb}…`;
+    this.busy.style.setProperty("--share", isKnown ? share : 0);
+    this.element.setAttribute("aria-busy", share !== null);
+  }
+
+  // The old picture goes, so that nobody takes it for what was asked for.
+  fail(text) {
+    this.#picture = null;
+    this.caption.textContent = "";
+    this.#showProblem(text);
+  }
+
+  #take(message, data, request) {
+    const kindOf = this.host.kindOf;
+    if (this.#shown && kindOf(this.#shown.request) !== kindOf(request)) this.contrast.followValues();
+    this.#shown = { request, python: message.python };
+    this.#picture = new Picture(message, data, this.host.leftOut(request));
+    this.caption.textContent = this.caption.title = this.host.captionOf(request);
+    this.#showProblem(null);
+    this.#paintSoon();
+  }
+
+  #showProblem(text) {
+    this.problem.textContent = text;
+    this.problem.hidden = !text;
+    this.stage.canvas.hidden = this.actions.disabled = Boolean(text);
+    this.key.hidden = !this.#picture?.shifts;
+    this.#readOut(this.#place);
+  }
+
+  #paintSoon() {
+    this.#frame ??= requestAnimationFrame(() => {
+      this.#frame = null;
+      if (!this.#picture) return;
+      this.contrast.show(this.#picture);
+      this.#picture.paint(this.stage.canvas, this.contrast);
+    });
+  }
+
+  #readOut(place) {
+    this.#place = place;
+    const picture = this.#picture;
+    const [row, column] = [place?.row, place?.column].map((at) => Math.round(at) + 0);
+    this.readout.hidden = !(picture && row >= 0 && row < picture.rows && column >= 0 && column < picture.columns);
+    if (this.readout.hidden) return;
+    this.readout.replaceChildren(
+      `row ${row}, col ${column} `,
+      html("b", {}, picture.textAt(row, column)),
+      ` ${this.host.remarkAt(row, column)}`,
+    );
+  }
+
+  #fileName(suffix) {
+    return `${this.host.fileName(this.#shown.request)}.${suffix}`;
+  }
+
+  #savePng() {
+    const { canvas, columns, rows, aspect, scales } = this.stage;
+    const factor = Math.ceil(SMALLEST_PNG / Math.max(columns, rows * aspect));
+    const [width, height] = [columns * factor, Math.round(rows * aspect * factor)];
+    const context = html("canvas", { width, height }).getContext("2d");
+    context.imageSmoothingEnabled = false;
+    context.drawImage(canvas, 0, 0, width, height);
+    const size = Math.max(width, height) / 36;
+    if (scales[1].step) {
+      const { pixels, text } = scaleBar(columns / 4, scales[1]);
+      Object.assign(context, { fillStyle: "white", shadowColor: "black", shadowBlur: size / 4 });
+      context.font = `600 ${size}px sans-serif`;
+      context.fillRect(size, height - 1.25 * size, pixels * factor, size / 4);
+      context.fillText(text, size, height - 1.6 * size);
+    }
+    if (this.#picture.shifts) context.drawImage(this.key, width - 4 * size, height - 4 * size, 3 * size, 3 * size);
+    const name = this.#fileName("png");
+    context.canvas.toBlob((blob) => download(name, blob));
+  }
+}
+
+function colourWheel() {
+  const title = "Hue is the direction of the shift from the mean, and brightness its length";
+  const canvas = html("canvas", { class: "qem-key", title, hidden: "" });
+  const pixels = Uint32Array.from({ length: WHEEL ** 2 }, (_, at) => {
+    const [down, across] = [Math.floor(at / WHEEL), at % WHEEL].map((index) => (2 * index + 1) / WHEEL - 1);
+    const length = Math.hypot(down, across);
+    return length > 1 ? 0 : wheelColour(down, across, length);
+  });
+  putPixels(canvas, pixels, WHEEL);
+  return canvas;
+}

@@ -1,0 +1,132 @@
+// Where a picture lies: zoom, pan, the scale bar, and the pointer as a place in the data.
+// A place is {row, column}, with whole numbers at the centres of pixels, as in Python.
+
+import { box, button, clamp, html, onDrag, svg } from "./dom.js";
+import { scaleBar } from "./units.js";
+
+const MARGIN = 10;
+const LONGEST = 6; // times the other side; a thinner picture is stretched, or it would be a hairline
+const LARGEST_PIXEL = 80;
+const ZOOM_STEP = 1.5;
+
+export class Stage {
+  canvas = html("canvas", { class: "qem-picture" });
+  overlay = svg("svg", { class: "qem-overlay" });
+  rows = 1;
+  columns = 1;
+  scales = [{}, {}];
+  #zoom = 1;
+  #middle = { row: 0, column: 0 };
+  #bar = box("qem-scale-bar");
+  #tool;
+
+  // `tool` draws itself, and says what a press takes hold of.
+  constructor(label, tool, { hover, isPage }) {
+    this.#tool = tool;
+    const zooming = box(
+      "qem-zoom",
+      button("Zoom in", () => this.#zoomBy(ZOOM_STEP), { icon: "plus" }),
+      button("Zoom out", () => this.#zoomBy(1 / ZOOM_STEP), { icon: "minus" }),
+      button("Fit", () => this.#zoomBy(0), { icon: "fit" }),
+    );
+    const surface = html("div", { class: "qem-surface", tabindex: 0, role: "img", "aria-label": label });
+    surface.append(this.canvas, this.overlay);
+    this.surface = surface;
+    this.element = box("qem-stage", surface, this.#bar, zooming);
+    onDrag(surface, (event) => this.#grab(event));
+    surface.addEventListener("pointermove", (event) => {
+      const place = this.#placeOf(event);
+      if (!event.buttons) surface.style.cursor = event.shiftKey ? "grab" : tool.grip(place, this).cursor;
+      hover(place);
+    });
+    surface.addEventListener("pointerleave", () => hover(null));
+    surface.addEventListener("wheel", (event) => {
+      // In a notebook the wheel scrolls, until the picture has been clicked.
+      if (!isPage && !event.ctrlKey && !surface.matches(":focus")) return;
+      event.preventDefault();
+      this.#zoomBy(ZOOM_STEP ** clamp(-event.deltaY / 100, -1, 1), this.#placeOf(event));
+    });
+    new ResizeObserver(() => this.draw()).observe(surface);
+  }
+
+  reshape([rows, columns], scales) {
+    const isSame = rows === this.rows && columns === this.columns;
+    Object.assign(this, { rows, columns, scales });
+    this.#zoomBy(isSame ? 1 : 0);
+  }
+
+  // How many times higher than wide a pixel is drawn.
+  get aspect() {
+    const [down, across] = this.scales.map(({ step }) => step ?? 1);
+    return (clamp((this.rows * down) / (this.columns * across), 1 / LONGEST, LONGEST) * this.columns) / this.rows;
+  }
+
+  x = (column) => this.width / 2 + (column - this.#middle.column) * this.pixelWidth;
+  y = (row) => this.height / 2 + (row - this.#middle.row) * this.pixelHeight;
+
+  draw() {
+    const { rows, columns } = this;
+    [this.width, this.height] = [this.surface.clientWidth, this.surface.clientHeight];
+    if (Math.min(this.width, this.height) <= 2 * MARGIN) return;
+    const [width, height] = [this.width - 2 * MARGIN, this.height - 2 * MARGIN];
+    this.pixelWidth = this.#zoom * Math.min(width / columns, height / rows / this.aspect);
+    this.pixelHeight = this.pixelWidth * this.aspect;
+    const inView = (at, size, visible) => {
+      const slack = Math.max(size - visible, 0) / 2;
+      return clamp(at, (size - 1) / 2 - slack, (size - 1) / 2 + slack);
+    };
+    this.#middle = {
+      row: inView(this.#middle.row, rows, height / this.pixelHeight),
+      column: inView(this.#middle.column, columns, width / this.pixelWidth),
+    };
+    Object.assign(this.canvas.style, {
+      left: `${this.x(-0.5)}px`,
+      top: `${this.y(-0.5)}px`,
+      width: `${columns * this.pixelWidth}px`,
+      height: `${rows * this.pixelHeight}px`,
+      imageRendering: this.pixelWidth * devicePixelRatio < 1.5 ? "auto" : "pixelated",
+    });
+    const { pixels, text } = scaleBar(Math.min(columns, width / this.pixelWidth) / 4, this.scales[1]);
+    this.#bar.textContent = text;
+    // For what sits in the picture's corners.
+    const lengths = {
+      bar: pixels * this.pixelWidth,
+      side: Math.max(this.x(-0.5), 0) + 8,
+      end: Math.max(this.y(-0.5), 0) + 8,
+    };
+    for (const [name, length] of Object.entries(lengths)) this.element.style.setProperty(`--${name}`, `${length}px`);
+    this.overlay.replaceChildren(...this.#tool.shapes(this));
+  }
+
+  #placeOf({ clientX, clientY }) {
+    const { left, top } = this.surface.getBoundingClientRect();
+    return {
+      row: this.#middle.row + (clientY - top - this.height / 2) / this.pixelHeight,
+      column: this.#middle.column + (clientX - left - this.width / 2) / this.pixelWidth,
+    };
+  }
+
+  #zoomBy(factor, fixed = this.#middle) {
+    const most = Math.max((LARGEST_PIXEL * this.#zoom) / (this.pixelWidth ?? 1), 1);
+    const zoom = clamp(this.#zoom * factor, 1, Math.max(most, this.#zoom));
+    const towards = (axis) => fixed[axis] + ((this.#middle[axis] - fixed[axis]) * this.#zoom) / zoom;
+    this.#middle = { row: towards("row"), column: towards("column") };
+    this.#zoom = zoom;
+    this.draw();
+  }
+
+  #grab(event) {
+    if (event.button > 1) return null;
+    this.surface.focus({ preventScroll: true });
+    const start = this.#placeOf(event);
+    const { drag } = event.shiftKey || event.button === 1 ? {} : this.#tool.grip(start, this);
+    drag?.(start);
+    return (move) => {
+      const place = this.#placeOf(move);
+      if (drag) return drag(place);
+      this.#middle.row += start.row - place.row;
+      this.#middle.column += start.column - place.column;
+      this.draw();
+    };
+  }
+}

@@ -1,0 +1,219 @@
+// What is dragged over the panels: the detector over the pattern, and the selection over the image.
+// Each has its controls, its `shapes` on a stage, and a `grip`: what a press at some place would do.
+
+import { box, clamp, numberField, segments, svg } from "./dom.js";
+
+const REACH = 8; // screen pixels within which an edge is taken hold of
+const DARK_FIELD_FROM = 1.2; // times the disk's radius, to stay clear of its soft edge
+
+const tenths = (value) => Math.round(value * 10) / 10;
+const outlined = (d) => ["qem-halo", "qem-line"].map((name) => svg("path", { class: name, d }));
+const knob = (cx, cy) => svg("circle", { class: "qem-knob", cx, cy, r: 4 });
+
+// A pixel's outline, with four ticks that point at it.
+function crosshair(stage, { row, column }) {
+  const [x, y] = [stage.x(column), stage.y(row)];
+  const [w, h] = [stage.pixelWidth, stage.pixelHeight].map((size) => Math.max(size / 2, 4));
+  const ticks = `M${x - w} ${y}h-8M${x + w} ${y}h8M${x} ${y - h}v-8M${x} ${y + h}v8`;
+  return outlined(`M${x - w} ${y - h}h${2 * w}v${2 * h}h${-2 * w}z${ticks}`);
+}
+
+class Tool {
+  size = [1, 1];
+  #changed;
+
+  // Each of `fields` is a key of the state, its label, its short text and the shapes that have it.
+  constructor(name, shapes, fields, changed) {
+    this.#changed = changed;
+    this.shapeChoice = segments(name, shapes, (shape) => this.set({ shape }));
+    this.fields = fields.map(([key, label, text, usedBy]) => ({
+      key,
+      usedBy,
+      ...numberField(label, text, (value) => this.set({ [key]: value })),
+    }));
+    const inputs = box("qem-group", ...this.fields.map((field) => field.element));
+    this.element = box("qem-tool", this.shapeChoice.element, inputs);
+  }
+
+  set(changes) {
+    const before = JSON.stringify(this.state);
+    this.state = this.settled({ ...this.state, ...changes }, changes);
+    const { state } = this;
+    this.shapeChoice.show(state.shape);
+    for (const { key, usedBy, show } of this.fields) show(usedBy.includes(state.shape) ? state[key] : undefined);
+    if (JSON.stringify(state) !== before) this.#changed();
+  }
+}
+
+export class Detector extends Tool {
+  state = { shape: "all", row: 0, column: 0, inner: 0, outer: 1 };
+
+  constructor(changed) {
+    const placed = ["point", "disk", "ring"];
+    super(
+      "Detector",
+      {
+        point: ["Point", "One detector pixel"],
+        disk: ["Disk", "A round detector"],
+        ring: ["Ring", "An annular detector"],
+        all: ["All", "The whole detector"],
+      },
+      [
+        ["row", "Detector row", "row", placed],
+        ["column", "Detector column", "col", placed],
+        ["outer", "Radius", "radius", ["disk"]],
+        ["inner", "Inner radius", "radii", ["ring"]],
+        ["outer", "Outer radius", "", ["ring"]],
+      ],
+      changed,
+    );
+  }
+
+  // Bright and dark field, for a scan's fitted disk.
+  presets({ center, radius }) {
+    const [row, column] = center.map(tenths);
+    const edge = Math.min(row, column, this.size[0] - 1 - row, this.size[1] - 1 - column);
+    const inner = tenths(DARK_FIELD_FROM * radius);
+    // A disk that nearly fills the detector leaves only its corners dark.
+    const outer = tenths(edge > 1.1 * inner ? edge : Math.max(Math.hypot(...this.size) / 2, inner));
+    return {
+      bright: { shape: "disk", row, column, outer: tenths(radius) },
+      dark: { shape: "ring", row, column, inner, outer },
+    };
+  }
+
+  settled({ shape, row, column, inner, outer }, changes) {
+    const round = shape === "point" ? Math.round : tenths;
+    const radius = (value) => tenths(clamp(value, 0, Math.hypot(...this.size)));
+    if (changes.shape === "ring" && !("inner" in changes) && !(inner > 0 && inner < outer)) inner = outer / 2;
+    if (shape === "ring" && inner > outer) [inner, outer] = "inner" in changes ? [inner, inner] : [outer, outer];
+    [row, column] = [row, column].map((at, axis) => round(clamp(at, 0, this.size[axis] - 1)));
+    return { shape, row, column, inner: radius(inner), outer: radius(outer) };
+  }
+
+  get radii() {
+    return { disk: ["outer"], ring: ["outer", "inner"] }[this.state.shape] ?? [];
+  }
+
+  shapes(stage) {
+    const { state } = this;
+    if (state.shape === "all") return [];
+    if (state.shape === "point") return crosshair(stage, state);
+    const [x, y] = [stage.x(state.column), stage.y(state.row)];
+    const axes = this.radii.map((key) => [state[key] * stage.pixelWidth, state[key] * stage.pixelHeight]);
+    const d = axes.map(([a, b]) => `M${x - a} ${y}a${a} ${b} 0 1 0 ${2 * a} 0a${a} ${b} 0 1 0 ${-2 * a} 0z`).join("");
+    return [
+      svg("path", { class: "qem-area", d }),
+      ...outlined(`${d}M${x - 5} ${y}h10M${x} ${y - 5}v10`),
+      ...axes.map(([a, b]) => knob(x + a * Math.SQRT1_2, y - b * Math.SQRT1_2)),
+    ];
+  }
+
+  grip(start, stage) {
+    const from = this.state;
+    if (from.shape === "all") return { cursor: "grab" };
+    const distance = ({ row, column }) => Math.hypot(row - from.row, column - from.column);
+    const gap = (key) => Math.abs(distance(start) - from[key]);
+    const [edge] = this.radii.sort((one, other) => gap(one) - gap(other));
+    // The middle of even the smallest disk moves it.
+    if (edge && gap(edge) * stage.pixelWidth < REACH && gap(edge) < distance(start)) {
+      const drag = (place) => this.set({ [edge]: from[edge] + distance(place) - distance(start) });
+      return { cursor: "nesw-resize", drag };
+    }
+    const isInside = edge && distance(start) < from.outer;
+    const held = isInside ? start : from;
+    return {
+      cursor: isInside ? "move" : "crosshair",
+      drag: ({ row, column }) =>
+        this.set({ row: from.row + row - held.row, column: from.column + column - held.column }),
+    };
+  }
+}
+
+export class Selection extends Tool {
+  state = { shape: "all", row: 0, column: 0, rows: 1, columns: 1 };
+
+  constructor(changed) {
+    const placed = ["position", "region"];
+    super(
+      "Selection",
+      {
+        position: ["Position", "The pattern at one position"],
+        region: ["Region", "The mean pattern of a rectangle"],
+        all: ["All", "The mean pattern of the whole scan"],
+      },
+      [
+        ["row", "Scan row", "row", placed],
+        ["column", "Scan column", "col", placed],
+        ["rows", "Rows of the region", "size", ["region"]],
+        ["columns", "Columns of the region", "", ["region"]],
+      ],
+      changed,
+    );
+  }
+
+  settled({ shape, row, column, rows, columns }) {
+    const lengths = [rows, columns].map((length, axis) => clamp(Math.round(length), 1, this.size[axis]));
+    [row, column] = [row, column].map((at, axis) =>
+      clamp(Math.round(at), 0, this.size[axis] - (shape === "region" ? lengths[axis] : 1)),
+    );
+    return { shape, row, column, rows: lengths[0], columns: lengths[1] };
+  }
+
+  step(down, across) {
+    const { shape, row, column } = this.state;
+    this.set({ shape: shape === "all" ? "position" : shape, row: row + down, column: column + across });
+  }
+
+  // Clockwise from the top left.
+  get corners() {
+    const { row, column, rows, columns } = this.state;
+    return [[0, 0], [0, columns], [rows, columns], [rows, 0]].map(([down, across]) => ({
+      row: row - 0.5 + down,
+      column: column - 0.5 + across,
+    }));
+  }
+
+  shapes(stage) {
+    if (this.state.shape === "all") return [];
+    if (this.state.shape === "position") return crosshair(stage, this.state);
+    const points = this.corners.map(({ row, column }) => [stage.x(column), stage.y(row)]);
+    const d = `M${points.join("L")}z`;
+    return [svg("path", { class: "qem-area", d }), ...outlined(d), ...points.map((point) => knob(...point))];
+  }
+
+  grip(start, stage) {
+    const { state: from, corners } = this;
+    if (from.shape !== "region") {
+      return { cursor: "crosshair", drag: (place) => this.set({ shape: "position", ...place }) };
+    }
+    const near = corners.findIndex(
+      ({ row, column }) =>
+        Math.hypot((row - start.row) * stage.pixelHeight, (column - start.column) * stage.pixelWidth) < REACH,
+    );
+    if (near >= 0) {
+      const [held, opposite] = [near, (near + 2) % 4].map((index) => ({
+        row: from.row + (index > 1) * (from.rows - 1),
+        column: from.column + (index % 3 > 0) * (from.columns - 1),
+      }));
+      const drag = ({ row, column }) =>
+        this.#span(opposite, { row: held.row + row - start.row, column: held.column + column - start.column });
+      return { cursor: near % 2 ? "nesw-resize" : "nwse-resize", drag };
+    }
+    if (["row", "column"].every((axis) => corners[0][axis] < start[axis] && start[axis] < corners[2][axis])) {
+      const drag = ({ row, column }) =>
+        this.set({ row: from.row + row - start.row, column: from.column + column - start.column });
+      return { cursor: "move", drag };
+    }
+    return { cursor: "crosshair", drag: (place) => this.#span(start, place) };
+  }
+
+  // From one pixel to another, both included.
+  #span(one, other) {
+    const [[row, rows], [column, columns]] = ["row", "column"].map((axis, index) => {
+      const ends = [one, other].map((place) => clamp(Math.round(place[axis]), 0, this.size[index] - 1));
+      return [Math.min(...ends), Math.abs(ends[0] - ends[1]) + 1];
+    });
+    this.set({ row, column, rows, columns });
+  }
+}

@@ -1,0 +1,37 @@
+"""The front end's files. A widget must be one module, so the modules are joined, for the page too."""
+
+import re
+from importlib import import_module, resources
+
+from qem_dask.errors import UsageError
+
+_IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w-]+\.js)";\n', re.MULTILINE)
+
+
+def text_of(name: str) -> str:
+    return (resources.files("qem_dask.viewer") / "front" / name).read_text("utf-8")
+
+
+def script(entry: str) -> str:
+    """Each module once, after those that it imports. So no two may use one name at their top level."""
+    modules: dict[str, str] = {}
+
+    def add(name: str) -> None:
+        if name not in modules:
+            text = text_of(name)
+            for imported in _IMPORT.findall(text):
+                add(imported)
+            modules[name] = _IMPORT.sub("", text)
+
+    add(entry)
+    return "\n".join(modules.values())
+
+
+def require(package: str) -> None:
+    try:
+        import_module(package)
+    except ImportError:
+        raise UsageError(
+            f"This needs {package}, which comes with the extra 'viewer'. "
+            "In the checkout of qem_dask, run pip install '.[viewer]'."
+        ) from None
