@@ -24,6 +24,7 @@ from qem_dask.errors import (
 __path__ = _extend_path(__path__, __name__)
 
 if _TYPE_CHECKING:
+    from qem_dask.api.cataloguing import catalog
     from qem_dask.api.converting import conversion_graph, convert, validate, verification_graph, verify
     from qem_dask.api.exporting import export, preview, restore
     from qem_dask.api.opening import file_reader, info, load, open
@@ -32,6 +33,7 @@ if _TYPE_CHECKING:
     from qem_dask.format.calibration import Calibration
     from qem_dask.reports import (
         BatchReport,
+        CatalogReport,
         ConversionReport,
         ExportReport,
         ValidationReport,
@@ -41,12 +43,20 @@ if _TYPE_CHECKING:
 
 # Imported on first use, so that --help does not wait for Dask, h5py and NumPy.
 _MODULES = {
+    "api.cataloguing": ("catalog",),
     "api.converting": ("conversion_graph", "convert", "validate", "verification_graph", "verify"),
     "api.exporting": ("export", "preview", "restore"),
     "api.opening": ("file_reader", "info", "load", "open"),
     "api.viewing": ("view",),
     "format.calibration": ("Calibration",),
-    "reports": ("BatchReport", "ConversionReport", "ExportReport", "ValidationReport", "VerificationReport"),
+    "reports": (
+        "BatchReport",
+        "CatalogReport",
+        "ConversionReport",
+        "ExportReport",
+        "ValidationReport",
+        "VerificationReport",
+    ),
     "scan": ("Scan",),
     "exports.simulation": ("simulate",),
 }
@@ -54,6 +64,7 @@ _MODULES = {
 __all__ = [
     "BatchReport",
     "Calibration",
+    "CatalogReport",
     "ConversionReport",
     "DamagedFileError",
     "ExportReport",
@@ -68,6 +79,7 @@ __all__ = [
     "VerificationReport",
     "WorkerError",
     "__version__",
+    "catalog",
     "conversion_graph",
     "convert",
     "export",

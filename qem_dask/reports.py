@@ -9,6 +9,7 @@ from qem_dask.support.text import counted, harmless, listed, shape_text, size_te
 from qem_dask.support.timeline import profile_lines
 
 Status = Literal["converted", "dry", "declined", "existing"]
+_LONGEST_SPECIMEN = 40
 _ESSENTIALS = {
     "voltage": ["voltage_kv"],
     "semi-angle": ["semiangle_mrad"],
@@ -52,6 +53,11 @@ def nominal_step_text(step: float) -> str:
     return (
         f"{step:.6g} angstrom, marked as uncalibrated. To adopt it, convert with --scan-sampling-a {step:.6g}"
     )
+
+
+def specimen_text(sample: dict[str, Any] | None) -> str:
+    sample = sample or {}
+    return str(sample.get("name") or sample.get("id") or listed(sample.get("components", ())))
 
 
 def _completeness(left_out: tuple[str, ...], must_keep: tuple[Path, ...]) -> list[str]:
@@ -135,8 +141,10 @@ class ConversionReport(_Report):
             )
         if self.status == "declined":
             return [*lines, "  Keep the source."]
-        if self.verified:
+        if self.counts_compared:
             lines.append(f"  verified: all {self.counts_compared:,} counts equal the source's")
+        elif self.verified:
+            lines.append("  verified when it was written")
         elif self.status != "dry":
             lines.append("  not verified: run verify before you delete the source")
         if self.status != "dry" or self.left_out:
@@ -221,6 +229,37 @@ class BatchReport(_Report):
         return [
             line for entry in (*self.reports, *self.passed_over, *self.failures) for line in entry._lines()
         ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CatalogReport(_Report):
+    files: tuple[dict[str, Any], ...]  # what `info` gives for each
+    failures: tuple[Failure, ...]
+    undated: int  # files that a search by date left out, because they record none
+    seconds: float
+
+    def _lines(self) -> list[str]:
+        heading = ("acquired", "shape", "kV", "specimen", "size", "verified", "complete", "protected", "file")
+        table = [tuple(map(harmless, row)) for row in (heading, *map(_catalog_row, self.files))]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table] if self.files else []
+        total = size_text(sum(facts["bytes"] for facts in self.files))
+        undated = f"; left out {counted(self.undated, 'file')} without a date" if self.undated else ""
+        lines.append(f"{counted(len(self.files), 'file')}, {total}{undated}")
+        return lines + [line for failure in self.failures for line in failure._lines()]
+
+
+def _catalog_row(facts: dict[str, Any]) -> tuple[str, ...]:
+    voltage = facts["calibration"].get("voltage_kv")
+    return (
+        (facts["acquired"] or "-")[:16].replace("T", " "),
+        shape_text(facts["shape"]),
+        f"{voltage:g}" if voltage else "-",
+        specimen_text(facts["sample"])[:_LONGEST_SPECIMEN] or "-",
+        size_text(facts["bytes"]),
+        *({True: "yes", False: "no", None: "?"}[facts[key]] for key in ("verified", "complete", "protected")),
+        facts["path"],
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

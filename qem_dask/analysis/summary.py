@@ -2,14 +2,23 @@
 
 import copy
 import html
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from qem_dask.errors import SourceError
+from qem_dask.format import parity
 from qem_dask.format.calibration import known_json, nominal_step
-from qem_dask.reports import axes_text, nominal_step_text
+from qem_dask.reports import axes_text, nominal_step_text, specimen_text
+from qem_dask.sources.dialects import date_in
+from qem_dask.sources.encoded import EncodedSource
+from qem_dask.sources.qem import BodyReader
 from qem_dask.sources.source import Source
+from qem_dask.support.fields import FormatError
+from qem_dask.support.remote import Url
 from qem_dask.support.text import harmless, listed, shape_text, size_text
 
 _CALIBRATION_LABELS = {
@@ -37,7 +46,28 @@ def describe(source: Source) -> dict[str, Any]:
         "nominal_scan_step_a": nominal_step(source.scientific),
         "sample": copy.deepcopy(source.scientific.get("sample")),
         "processing": [record["operation"] for record in source.scientific["processing"]],
-    } | source.facts()
+    } | _with_history(source, source.facts())
+
+
+def _with_history(source: Source, facts: dict[str, Any]) -> dict[str, Any]:
+    """What a keeper of archives asks. Early copies have their date only among the source's fields."""
+    origin = source.description.origin if isinstance(source, EncodedSource) else None
+    return facts | {
+        "acquired": facts["acquired"] or date_in(source.scientific.get("source_metadata", {})),
+        "notes": facts.get("notes", []),
+        "verified": origin.verified if origin else None,
+        "protected": isinstance(source.reader, BodyReader) and _has_parity(source.reader.path),
+    }
+
+
+def _has_parity(place: Path | Url) -> bool:
+    if isinstance(place, Path):
+        return parity.is_protected(place)
+    with suppress(SourceError, FormatError):
+        beside = replace(place, address=place.address + parity.ENDING).open()
+        label = parity.Label.unpack(beside.read(parity.LABEL_BYTES))
+        return label.grid.parity_bytes == beside.size and label.prefix == place.open().read(len(label.prefix))
+    return False
 
 
 def fact_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
@@ -59,12 +89,13 @@ def fact_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
     for name, value in facts["calibration"].items():
         label, unit = _CALIBRATION_LABELS[name]
         rows.append((label, f"{', '.join(f'{each:g}' for each in np.atleast_1d(value))} {unit}"))
-    sample, nominal = facts["sample"] or {}, facts["nominal_scan_step_a"]
+    nominal = facts["nominal_scan_step_a"]
     optional = (
         ("nominal step", nominal and nominal_step_text(nominal)),
         ("axes", facts["axes"] and axes_text(facts["axes"], facts["axes_from"])),
         ("acquired", facts["acquired"]),
-        ("specimen", sample.get("name") or sample.get("id") or listed(sample.get("components", ()))),
+        ("specimen", specimen_text(facts["sample"])),
+        *(("note", f"{note['text']} ({note['date'][:10]})") for note in facts["notes"]),
     )
     rows += [(label, value) for label, value in optional if value]
     if facts["kind"] == "source":
@@ -75,7 +106,9 @@ def fact_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
             ("bytes", ", ".join(f"{name} {size_text(size)}" for name, size in facts["byte_ledger"].items())),
             ("processing", listed(facts["processing"])),
             ("embedded", listed(facts["embedded_files"]) or "nothing"),
+            ("verified", {True: "yes, when written", False: "no", None: "not recorded"}[facts["verified"]]),
             ("complete", {True: "yes", False: "NO", None: "not recorded"}[facts["complete"]]),
+            ("protected", "yes, by parity" if facts["protected"] else "no"),
         ]
     lists = (("left out", facts["left_out"]), ("must keep", facts.get("must_keep")))
     return rows + [(label, listed(items)) for label, items in lists if items]

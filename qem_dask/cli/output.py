@@ -100,7 +100,8 @@ def _verdict(report: ConversionReport) -> str:
         return "declined: larger than its source"
     dry = f"dry run, {report.output_bytes:,} bytes"
     state = {"converted": "converted", "dry": dry, "existing": "skipped: done earlier"}[report.status]
-    checks = [] if report.status == "dry" else ["verified" if report.verified else "not verified"]
+    verified = "verified" if report.counts_compared else "verified when written"
+    checks = [] if report.status == "dry" else [verified if report.verified else "not verified"]
     guess = [f"scan shape {shape_text(report.shape[:2])} GUESSED"] if report.scan_shape_guessed else []
     guess += [f"axes {report.axes} ASSUMED"] if report.axes_from == "assumed" else []
     return ", ".join([state, *checks, "complete" if report.complete else "NOT complete", *guess])

@@ -73,7 +73,7 @@ def existing_report(run: Run, source: Source, path: Path, options: Options) -> C
         backend=verdict.backend if verdict else "",
         body_sha256=tuple(header.digests),
         seconds=time.perf_counter() - started,
-        verified=verdict is not None,
+        verified=verdict is not None or bool(recorded.verified),
         counts_compared=verdict.counts_compared if verdict else 0,
         warnings=tuple(run.warnings),
     )

@@ -34,9 +34,10 @@ def _shortened(name: str) -> str:
 
 
 class Progress:
-    """The rate is in bytes of dense frames."""
+    """The rate is in bytes of dense frames. Without `in_bytes`, things are counted instead."""
 
-    def __init__(self, shown: bool = True) -> None:
+    def __init__(self, shown: bool = True, *, in_bytes: bool = True) -> None:
+        self._in_bytes = in_bytes
         self._notebook = shown and _in_notebook()
         on_terminal = shown and not self._notebook and sys.stderr is not None and sys.stderr.isatty()
         self._bars: Any = self._make_bars() if self._notebook or on_terminal else None
@@ -56,16 +57,20 @@ class Progress:
     @contextmanager
     def task(self, verb: str, name: str, scan: _Shaped) -> Iterator[Callable[[int], None]]:
         """Yields a function to call with each number of frames done."""
-        if self._bars is None:
-            yield lambda frames: None
-            return
         frame_bytes = scan.shape[2] * scan.shape[3] * scan.dtype.itemsize
-        task = self._bars.add_task(
-            f"{verb} {_shortened(harmless(name))}", total=scan.shape[0] * scan.shape[1] * frame_bytes
-        )
+        label = f"{verb} {_shortened(harmless(name))}"
+        with self.counting(label, scan.shape[0] * scan.shape[1] * frame_bytes) as advance:
+            yield lambda frames: advance(frames * frame_bytes)
 
-        def advance(frames: int) -> None:
-            self._bars.advance(task, frames * frame_bytes)
+    @contextmanager
+    def counting(self, label: str, total: int) -> Iterator[Callable[[int], None]]:
+        if self._bars is None:
+            yield lambda done: None
+            return
+        task = self._bars.add_task(label, total=total)
+
+        def advance(done: int) -> None:
+            self._bars.advance(task, done)
             self._draw(_NOTEBOOK_REFRESH_SECONDS)
 
         self._bars.advance(task, 0)  # the rate counts from its first sample
@@ -84,7 +89,7 @@ class Progress:
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
             progress.TaskProgressColumn(),
-            progress.TransferSpeedColumn(),
+            progress.TransferSpeedColumn() if self._in_bytes else progress.MofNCompleteColumn(),
             progress.TimeRemainingColumn(),
             console=Console(stderr=True),
             transient=True,

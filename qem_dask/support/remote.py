@@ -64,7 +64,8 @@ class Url:
 
     @property
     def name(self) -> str:
-        return posixpath.basename(self.address.rstrip("/"))
+        name = posixpath.basename(self.address.rstrip("/"))
+        return name if self._is_s3 else unquote(name)
 
     def size(self) -> int:
         about = self._patiently(lambda: self._system().info(self._target))

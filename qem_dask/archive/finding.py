@@ -1,0 +1,64 @@
+"""The .qem files below folders, on a disk or at a URL."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from qem_dask.errors import SourceError
+from qem_dask.format.envelope import MAGIC
+from qem_dask.support.remote import Url
+from qem_dask.support.text import reason
+
+
+class Listed(NamedTuple):
+    place: Path | Url
+    name: str  # below the folder that was given
+    problem: str | None = None  # why this folder could not be listed
+
+
+def qem_files(places: Iterable[Path | Url]) -> list[Listed]:
+    """Each once, in the order of their names. What is given and is no folder is taken for a .qem."""
+    found: dict[Path | Url, Listed] = {}
+    for place in places:
+        for each in _below(place, "") if _is_folder(place) else [Listed(place, place.name)]:
+            found.setdefault(each.place, each)
+    return list(found.values())
+
+
+def _is_folder(place: Path | Url) -> bool:
+    if isinstance(place, Path):
+        return os.path.isdir(place)
+    if place.address.endswith(("/", ".qem")):
+        return place.address.endswith("/")
+    try:
+        return place.open().read(len(MAGIC)) != MAGIC
+    except SourceError:  # listing it says why
+        return True
+
+
+def _below(folder: Path | Url, prefix: str) -> Iterator[Listed]:
+    try:
+        entries = sorted(_entries(folder), key=lambda entry: entry[0].name)
+    except OSError as error:
+        yield Listed(
+            folder, prefix, f"Cannot read the folder {folder}: {reason(error)}. Check its permissions."
+        )
+    except SourceError as error:
+        yield Listed(folder, prefix, str(error))
+    else:
+        for place, is_folder in entries:
+            # Hidden names include snapshots, and the ._ files that macOS leaves beside every file.
+            if place.name.startswith(".") or (is_folder and place.name.endswith((".zarr", ".zspy"))):
+                continue
+            if is_folder:
+                yield from _below(place, f"{prefix}{place.name}/")
+            elif place.name.lower().endswith(".qem"):
+                yield Listed(place, prefix + place.name)
+
+
+def _entries(folder: Path | Url) -> Iterable[tuple[Path | Url, bool]]:
+    if isinstance(folder, Url):
+        return folder.entries()
+    with os.scandir(folder) as entries:  # a link to a folder may lead in a circle
+        return [(folder / entry.name, entry.is_dir(follow_symlinks=False)) for entry in entries]
