@@ -311,7 +311,8 @@ def test_a_failed_load_frees_its_memory_and_a_retry_works(
         buffer = allocate(size)
         if backend_name == "cuda":  # CuPy's own object takes no weak reference
             buffer._owner = np.array([buffer._owner], object)
-        kept.append(weakref.ref(getattr(buffer, "_owner", getattr(buffer, "_content", buffer))))
+        owner = {"cuda": "_owner", "boxed": "_content", "webgpu": "memory"}.get(backend_name)
+        kept.append(weakref.ref(getattr(buffer, owner) if owner else buffer))
         return buffer
 
     with monkeypatch.context() as patch:
