@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections.abc import Iterator
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from qem_dask.analysis.batches import check_batching, decoded_ahead, in_batches, plan_pools
 from qem_dask.analysis.hot_pixels import hot_pixels, sample_runs
 from qem_dask.analysis.indexing import fetch, parse_key, parse_positions
 from qem_dask.analysis.loading import Resident
@@ -27,7 +29,10 @@ from qem_dask.analysis.summary import scan_card
 from qem_dask.backends.backend import Backend
 from qem_dask.backends.choice import array_backend, get_backend, on_backend, release_backends
 from qem_dask.errors import UsageError
-from qem_dask.format.calibration import Calibration, axis_scales, read_calibration
+from qem_dask.exports import handoffs
+from qem_dask.format.calibration import Calibration, read_calibration
+from qem_dask.sources.derivation import CropLike
+from qem_dask.sources.derived import DerivedSource, derive, reader_over, rebased
 from qem_dask.sources.options import PathLike, as_path
 from qem_dask.sources.reader import Reader
 from qem_dask.sources.source import Source
@@ -108,6 +113,25 @@ class Scan:
         """The frames at any (row, column) positions, as a CuPy array if `device` is true."""
         numbers = parse_positions(positions, self.shape)
         return self._fetch(numbers.ravel(), None, device).reshape(numbers.shape + self.shape[2:])
+
+    def batches(
+        self, size: int, *, shuffle: bool = False, seed: int | None = None, device: bool = False
+    ) -> Iterator[tuple[NDArray[np.int64], Any]]:
+        """One pass over the scan: `size` (row, column) positions at a time, and their frames.
+
+        Each position comes once, and `seed` fixes a shuffled order. With `device`, frames are CuPy arrays.
+        A batch shares its memory with those around it, so copy one that you keep.
+        """
+        check_batching(size, seed)
+        backend, pools = (
+            self._frame_backend(device),
+            plan_pools(self._source.encodings(None)[0], shuffle, seed),
+        )
+        decoded = decoded_ahead(pools, self._reader_for(backend), backend, device=device)
+        return (
+            (np.stack(np.divmod(numbers, self.shape[1]), axis=1), frames.reshape(-1, *self.shape[2:]))
+            for numbers, frames in in_batches(decoded, int(size))
+        )
 
     def virtual_image(self, mask: ArrayLike) -> NDArray[Any]:
         """Each position's total over a boolean detector mask, or with a weight for each pixel.
@@ -192,28 +216,40 @@ class Scan:
         """A mask of the pixels from `inner` to `outer` away from `center`, both included."""
         return ring_mask(self.shape[2:], center, inner, outer)
 
+    def derive(self, *, crop: CropLike | None = None, bin: int = 1, fill: str | None = None) -> "Scan":
+        """A lazy scan that is computed from this one, with the calibration to match.
+
+        `fill` ("median" or "zero") replaces flagged pixels. `crop` is up to four slices, as
+        `np.s_[:64, :, 32:160, 32:160]`. `bin` then sums squares of detector pixels, in a wider type.
+        """
+        return Scan(derive(self._source, crop, bin, fill), self._backend, self._loaded)
+
     def to_dask(self, chunks: Any = None) -> Any:
         """A Dask array, by default in chunks of whole frames and at most 160 MiB."""
         from qem_dask.analysis.array import dask_array
 
-        return dask_array(self._source, self._resident, chunks)
+        twin = Scan(self._source, self._backend, self._loaded)  # so that the array outlives `close`
+        return dask_array(self._source, twin._nearest_reader, chunks)
 
     def to_xarray(self) -> Any:
         """A lazy `xarray.DataArray`. Calibrated axes have coordinates from 0, with their units."""
-        try:
-            import xarray
-        except ImportError:
-            raise UsageError(
-                "to_xarray needs the xarray package. Install it with pip install xarray."
-            ) from None
-        axes = list(axis_scales(self.calibration))
-        coordinates: dict[str, Any] = {
-            name: (name, np.arange(size) * (step or 1), {"units": unit} if unit else {})
-            for (name, step, unit), size in zip(axes, self.shape, strict=True)
-        }
-        coordinates["valid"] = ([axis.name for axis in axes[2:]], self.valid)
-        names = [axis.name for axis in axes]
-        return xarray.DataArray(self.to_dask(), coordinates, names, "counts", self.calibration.known())
+        return handoffs.labelled_array(handoffs.needed("xarray", "to_xarray"), self._source, self.to_dask())
+
+    def to_hyperspy(self) -> Any:
+        """A lazy signal, pyxem's if that is installed. The detector's origin is at the bright-field disk."""
+        hyperspy = handoffs.needed("hyperspy.api", "to_hyperspy")
+        pattern = np.mean(list(map(self._mean_at, sample_runs(self._source.frames))), axis=0)
+        if (np.nan_to_num(pattern, posinf=0) > 0).any():
+            origin, _ = fit_disk(pattern, str(self.path))
+        else:
+            origin = (self.shape[2] - 1) / 2, (self.shape[3] - 1) / 2
+            warn_user(f"{self.path} shows no bright-field disk, so the origin is the detector's centre.")
+        return handoffs.hyperspy_signal(hyperspy, self._source, self.to_dask(), origin)
+
+    def to_py4dstem(self) -> Any:
+        """A `DataCube` with both pixel sizes. It holds every count in memory, so `derive` a large scan."""
+        handoffs.check_fits_in_memory(self._source)
+        return handoffs.py4dstem_cube(handoffs.needed("py4DSTEM", "to_py4dstem"), self._source, self[...])
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> Path:
         """Write the scan as a .qem, and return its path. `qem_dask.verify` checks it against a source."""
@@ -221,9 +257,8 @@ class Scan:
         from qem_dask.pipeline.convert import save_source
         from qem_dask.pipeline.plan import Options
 
-        source, target = self._resident.source if self._resident else self._source, as_path(path)
-        if (added := source.valid & ~self._source.valid).any():
-            source = source.with_added_flags(added)
+        source = rebased(self._source, self._resident.source) if self._resident else self._source
+        target = as_path(path)
         options = Options(overwrite=overwrite, protected=[file.path for file in self._source.files])
         with start_run(backend=self._backend, local=source.reader.is_local) as run:
             save_source(run, source, target, options)
@@ -261,16 +296,17 @@ class Scan:
         mean, dark = (totals / len(positions)).astype(np.float64), self._source.dark_frame
         return np.where(self._source.valid, mean if dark is None else mean - dark, 0.0)
 
-    def _fetch(self, positions: Indices, pixels: Indices | None, device: bool) -> Any:
+    def _frame_backend(self, device: bool) -> Backend:
+        holder = self._resident.backend if self._resident else None
         if device:
-            backend = array_backend(self._resident.backend if self._resident else None)
-            return fetch(self._reader_for(backend), backend, positions, pixels, device=True)
+            return array_backend(holder)
         # Starting a GPU takes longer than decoding a few frames, so only a request starts one.
-        backend = (
-            self._resident.backend
-            if self._resident
-            else get_backend("cpu" if self._backend == "auto" else self._backend)
-        )
+        return holder or get_backend("cpu" if self._backend == "auto" else self._backend)
+
+    def _fetch(self, positions: Indices, pixels: Indices | None, device: bool) -> Any:
+        backend = self._frame_backend(device)
+        if device:
+            return fetch(self._reader_for(backend), backend, positions, pixels, device=True)
         return on_backend(
             backend,
             self._backend,
@@ -285,7 +321,7 @@ class Scan:
             return product.join(side_by_side(watched(jobs)))
 
         if self._resident:
-            if isinstance(product, MaskedSum):
+            if isinstance(product, MaskedSum) and not isinstance(self._source, DerivedSource):
                 self._resident.make_sums()
             return on_backend(self._resident.backend, self._backend, reduce_here, warn_user)
         from qem_dask.analysis.array import reduce_lazily
@@ -299,7 +335,12 @@ class Scan:
     def _reader_for(self, backend: Backend) -> Reader:
         if not (resident := self._resident):
             return self._source.reader
-        return resident if backend is resident.backend else resident.source.reader
+        held = resident if backend is resident.backend else resident.source.reader
+        return reader_over(self._source.reader, held, backend)
+
+    def _nearest_reader(self) -> tuple[Reader, Backend]:
+        backend = self._resident.backend if self._resident else get_backend("cpu")
+        return self._reader_for(backend), backend
 
 
 def _on_host(given: Any) -> NDArray[Any]:

@@ -1,12 +1,12 @@
 """A lazy scan on Dask: its reductions, and the scan as a Dask array."""
 
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from qem_dask.analysis.indexing import fetch, parse_key
-from qem_dask.analysis.loading import Resident
 from qem_dask.analysis.products import Product
 from qem_dask.backends.backend import Backend
 from qem_dask.backends.choice import get_backend
@@ -22,6 +22,7 @@ from qem_dask.support.watching import report_share
 _DASK_CHUNK_BYTES = 160 * MIB
 # A product decodes a part of each frame, or does little with it, so its tasks can be longer.
 _SPAN_FACTOR = 4
+_Nearest = Callable[[], tuple[Reader, Backend]]
 
 
 def reduce_lazily(source: Source, backend: str, product: Product) -> HostArray:
@@ -61,30 +62,33 @@ def scan_tile(shape: Shape, itemsize: int, size: int) -> tuple[int, int]:
     return (min(frames // shape[1], shape[0]), shape[1]) if frames >= shape[1] else (1, frames)
 
 
+def default_chunks(source: Source) -> tuple[int, ...]:
+    return *scan_tile(source.shape, source.dtype.itemsize, _DASK_CHUNK_BYTES), *source.shape[2:]
+
+
 class _Indexable:
     """What `from_array` slices. A resident scan is read from memory here, and from its file elsewhere."""
 
     ndim = 4
 
-    def __init__(self, shape: Shape, lazy: Reader, resident: Resident | None) -> None:
-        self.shape, self.dtype, self._lazy, self._resident = shape, lazy.dtype, lazy, resident
+    def __init__(self, shape: Shape, lazy: Reader, nearest: _Nearest | None) -> None:
+        self.shape, self.dtype, self._lazy, self._nearest = shape, lazy.dtype, lazy, nearest
 
     def __reduce__(self) -> tuple[object, tuple[Shape, Reader, None]]:
         return _Indexable, (self.shape, self._lazy, None)
 
     def __getitem__(self, key: object) -> Any:
         positions, pixels, arrange = parse_key(key, self.shape)
-        resident = self._resident if self._resident and self._resident.is_usable else None
-        backend = resident.backend if resident else get_backend("cpu")
-        return arrange(fetch(resident or self._lazy, backend, positions, pixels, in_task=True))
+        reader, backend = self._nearest() if self._nearest else (self._lazy, get_backend("cpu"))
+        return arrange(fetch(reader, backend, positions, pixels, in_task=True))
 
 
-def dask_array(source: Source, resident: Resident | None, chunks: Any) -> Any:
+def dask_array(source: Source, nearest: _Nearest, chunks: Any) -> Any:
     import dask.array
 
     return dask.array.from_array(
-        _Indexable(source.shape, source.reader, resident),
-        chunks=chunks or (*scan_tile(source.shape, source.dtype.itemsize, _DASK_CHUNK_BYTES), -1, -1),
+        _Indexable(source.shape, source.reader, nearest),
+        chunks=chunks or default_chunks(source),
         name=f"qem-read-{uuid.uuid4().hex}",
         meta=np.empty((0,) * 4, source.dtype),
     )

@@ -132,11 +132,23 @@ def fetch(
     result = (
         backend.user_array(shape, reader.dtype) if device else new_table(aligned_bytes, *shape, reader.dtype)
     )
+    fill(result, reader, backend, positions, pixels, in_task=in_task)
+    return result
 
+
+def fill(
+    result: Any,
+    reader: Reader,
+    backend: Backend,
+    positions: Indices,
+    pixels: Indices | None,
+    *,
+    in_task: bool = False,
+) -> None:
     def deliver(share: slice) -> None:
         frames = reader.read(as_range(rising[share]), backend.host_buffer)
         reader.part(range(rising[share.start], rising[share.stop - 1] + 1)).check_unchanged()
-        covered = max(int(frames.positions[-1] - frames.positions[0]), reader.block_frames)
+        covered = (np.count_nonzero(np.diff(rising[share] // reader.block_frames)) + 1) * reader.block_frames
         is_dense = 8 * len(frames.positions) > covered and (
             in_task or covered > reader.block_frames or len(shares) > 1
         )
@@ -151,7 +163,6 @@ def fetch(
         rising = positions[order := np.argsort(positions, kind="stable")]
         shares = reader.cut(rising)
         (in_turn if in_task else side_by_side)([partial(deliver, share) for share in shares])
-    return result
 
 
 def _decode_in_strips(

@@ -18,6 +18,8 @@ from qem_dask.pipeline.partial import write_whole
 from qem_dask.pipeline.plan import Options
 from qem_dask.pipeline.resume import left_alone
 from qem_dask.reports import ExportReport
+from qem_dask.sources.derivation import CropLike
+from qem_dask.sources.derived import derive
 from qem_dask.sources.hdf5.layouts import MASTER_ENDING
 from qem_dask.sources.options import AxesLike, PathLike, ScanShapeLike, as_path
 from qem_dask.sources.qem import open_header
@@ -40,6 +42,9 @@ def export(
     *,
     codec: str | None = None,
     zarr_format: int | None = None,
+    crop: CropLike | None = None,
+    bin: int = 1,
+    fill: str | None = None,
     verify: bool = False,
     overwrite: bool = False,
     backend: str = "auto",
@@ -51,6 +56,7 @@ def export(
 
     A name that ends in _embedded.zip gets the source files that the header holds.
     `codec` is for a .qem, and by default the source's. `zarr_format` is 2 or 3.
+    `crop`, `bin` and `fill` are those of `Scan.derive`.
     `verify` reads the result back from storage, and compares every count, before it is published.
     """
     started, output = time.perf_counter(), Output(as_path(dest), overwrite)
@@ -61,7 +67,9 @@ def export(
         raise UsageError(
             "--codec is for a .qem and --zarr-format for a .zarr. Leave out the one that does not apply."
         )
-    source = opening.open(qem, backend=backend)._source
+    if kind == "embedded-files" and (crop is not None or bin != 1 or fill is not None):
+        raise UsageError(f"{output.path} gets no frames, so leave out --crop, --bin and --fill.")
+    source = derive(opening.open(qem, backend=backend)._source, crop, bin, fill)
     if kind not in ("qem", "embedded-files") and source.dtype.isbuiltin == _ADDED_BY_A_PACKAGE:
         raise OutputError(
             f"Cannot write {output.path}: its format has no type for {source.dtype} values. "

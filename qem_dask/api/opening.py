@@ -1,6 +1,5 @@
 """open, load, info, and the reader that HyperSpy calls. They start no Dask cluster."""
 
-import copy
 import os
 from collections.abc import Sequence
 from typing import Any, TypedDict, Unpack, cast, overload
@@ -11,7 +10,7 @@ from qem_dask.analysis.loading import load_scans
 from qem_dask.analysis.summary import describe
 from qem_dask.backends import check_backend_name
 from qem_dask.errors import UsageError
-from qem_dask.format.calibration import axis_scales
+from qem_dask.exports.handoffs import signal_dictionary
 from qem_dask.scan import Scan
 from qem_dask.sources import open_source
 from qem_dask.sources.encoded import EncodedSource
@@ -25,13 +24,7 @@ from qem_dask.sources.options import (
 )
 from qem_dask.sources.qem import BodyReader, open_header
 from qem_dask.sources.source import Source
-from qem_dask.support.text import unit_sign, warn_user
-
-_TEM_FIELDS = {
-    "voltage_kv": "beam_energy",
-    "semiangle_mrad": "convergence_angle",
-    "camera_length_mm": "camera_length",
-}
+from qem_dask.support.text import warn_user
 
 
 def open(
@@ -47,7 +40,7 @@ def open(
 ) -> Scan:
     """Open a .qem or a source lazily. Reductions run on the active Dask cluster.
 
-    The keywords before `backend` are for a source, and are those of `convert`.
+    `mask` flags more pixels. The other keywords before `backend` are for a source, as in `convert`.
     """
     check_backend_name(backend)
     return Scan(
@@ -133,19 +126,4 @@ def _opened(path: PathLike, selection: Selection) -> Source:
 def file_reader(filename: PathLike, lazy: bool = False, **options: Any) -> list[dict[str, Any]]:
     """For `hs.load(path, file_format=qem_dask)`. `options` are those of `qem_dask.open`."""
     scan = open(filename, **options)
-    axes = [
-        {"name": name, "size": scan.shape[index], "index_in_array": index, "navigate": index < 2, "offset": 0}
-        | ({"scale": step, "units": unit_sign(unit)} if step and unit else {})
-        for index, (name, step, unit) in enumerate(axis_scales(scan.calibration))
-    ]
-    known = scan.calibration.known()
-    microscope = {field: known[name] for name, field in _TEM_FIELDS.items() if name in known}
-    metadata = {
-        "General": {"title": scan.path.stem, "original_filename": scan.path.name},
-        "Signal": {"signal_type": ""},
-        "Acquisition_instrument": {"TEM": microscope},
-    }
-    data = scan.to_dask() if lazy else scan[...]
-    return [
-        {"data": data, "axes": axes, "metadata": metadata, "original_metadata": copy.deepcopy(scan.metadata)}
-    ]
+    return [signal_dictionary(scan._source, scan.to_dask() if lazy else scan[...])]

@@ -75,7 +75,7 @@ class Export:
         calls = [self._call(joined(group), _zarr_chunks, array, list(map(len, group))) for group in groups]
         with output.staged() as folder:
             with output.writing():
-                array.create(folder, read_calibration(source.scientific), source.valid)
+                array.create(folder, source.scientific, source.valid)
             with self._results(calls) as results:
                 for name, chunk in zip(chunks, chain.from_iterable(results), strict=True):
                     with output.writing():

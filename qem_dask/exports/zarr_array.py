@@ -10,7 +10,8 @@ import numpy as np
 
 from qem_dask.codecs.base import Shape
 from qem_dask.errors import UsageError
-from qem_dask.format.calibration import AXES, Calibration, axis_scales
+from qem_dask.format.calibration import AXES, axis_scales, read_calibration
+from qem_dask.support.fields import Json
 from qem_dask.support.memory import HostArray, Mask
 
 _COMPRESSOR, _LEVEL = "zstd", 1
@@ -57,21 +58,24 @@ class ZarrArray(NamedTuple):
             frames = np.pad(frames, ((0, missing), (0, 0)))
         return bytes(_blosc().encode(frames))
 
-    def create(self, path: Path, calibration: Calibration, valid: Mask) -> None:
+    def create(self, path: Path, scientific: Json, valid: Mask) -> None:
         import zarr
 
+        calibration = read_calibration(scientific)
         attributes = {
             "axes": [axis._asdict() for axis in axis_scales(calibration)],
             "calibration": calibration.known(),
             "flagged_pixels": np.argwhere(~valid).tolist(),
+            "processing": [each for each in scientific["processing"] if each["changes_measurements"]],
         }
         chunks = (*self.tile, *self.shape[2:])
-        layout = {"shape": self.shape, "chunks": chunks, "dtype": self.dtype, "fill_value": 0}
+        layout = {"shape": self.shape, "chunks": chunks, "dtype": self.dtype}
         if self.zarr_format == 3:
             blosc = zarr.codecs.BloscCodec(cname=_COMPRESSOR, clevel=_LEVEL, shuffle="bitshuffle")
             array = zarr.create_array(
                 path,
                 zarr_format=3,
+                fill_value=0,
                 filters=None,
                 serializer=zarr.codecs.BytesCodec(endian="little"),
                 compressors=blosc,
@@ -80,6 +84,7 @@ class ZarrArray(NamedTuple):
                 **layout,
             )
         else:
+            layout["fill_value"] = None  # in this format, xarray takes it to mean a missing value
             layout |= {"zarr_format": 2} if hasattr(zarr, "create_array") else {}
             array = zarr.open_array(
                 path, mode="w-", compressor=_blosc(), order="C", dimension_separator=".", **layout

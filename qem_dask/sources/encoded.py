@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import pairwise
 from operator import attrgetter
 from pathlib import Path
@@ -36,7 +37,7 @@ from qem_dask.sources.options import read_added_flags
 from qem_dask.sources.reader import Reader
 from qem_dask.sources.source import DERIVATION_KEY, Expectation, Source
 from qem_dask.support.fields import FormatError, Json
-from qem_dask.support.memory import Allocator, Bytes, HostArray, Indices, split_range
+from qem_dask.support.memory import Allocator, Bytes, HostArray, Indices, available_memory, split_range
 from qem_dask.support.text import positions_text
 from qem_dask.support.timeline import stage
 
@@ -96,6 +97,10 @@ class ChunkReader(Reader):
         chunk = self.chunks[0]
         return chunk.size * -(-frames // chunk.frames)
 
+    def keeping(self, chunks: int) -> "ChunkReader":
+        room = available_memory() // 8 // max(chunk.size for chunk in self.chunks)
+        return _KeptChunks(self, min(chunks, room))
+
     def for_backend(self, index: int, allocate: Allocator) -> StoredChunk | HeldChunk:
         chunk, (data, _) = self.chunks[index], self.read_chunk(index, allocate)
         with self.naming_faults(chunk):
@@ -122,6 +127,24 @@ class ChunkReader(Reader):
         if first == last or isinstance(positions, range):
             return range(first, last + 1)
         return [self.chunk_holding(int(positions[share.start])) for share in ChunkReader.cut(self, positions)]
+
+
+class _KeptChunks(ChunkReader):
+    def __init__(self, reader: ChunkReader, most: int) -> None:
+        super().__init__(reader.name, reader.encoding, reader.chunks)
+        self._reader, self._kept = reader, lru_cache(most)(reader.for_backend)
+
+    def read_chunk(self, index: int, allocate: Allocator) -> tuple[Bytes, str]:
+        return self._reader.read_chunk(index, allocate)
+
+    def cut(self, positions: Indices | range) -> list[slice]:
+        return self._reader.cut(positions)
+
+    def keeping(self, chunks: int) -> "ChunkReader":
+        return self
+
+    def for_backend(self, index: int, allocate: Allocator) -> StoredChunk | HeldChunk:
+        return self._kept(index, allocate)
 
 
 @dataclass(frozen=True, eq=False)

@@ -74,8 +74,40 @@ class _Packed(NamedTuple):
     lacks: list[Leftover]
 
 
+class DenseSource(Source):
+    """Its reader hands over plain counts, so it can be stored in any codec that holds them."""
+
+    def encodings(self, codec: str | None) -> list[Encoding]:
+        choice = codec or STANDARD.choice
+        exact = Encoding(
+            codec_for(choice, self.dtype, self.valid.size), self.shape, self.dtype, self.dtype, self.valid
+        )
+        if self.dtype != np.uint32:
+            return [exact]
+        # A pixel that holds the marker throughout holds it in the first frame.
+        markers = ~self.valid.ravel() & (self._first_frame == 0xFFFFFFFF)
+        if self._first_frame[~markers].max(initial=0) > 0xFFFF:
+            return [exact]
+        narrow: Json = {"stored_dtype": np.dtype(np.uint16), "marker_pixels": np.flatnonzero(markers)}
+        return [
+            replace(exact, codec=codec_for(choice, np.dtype(np.uint16), self.valid.size), **narrow),
+            exact,
+        ]
+
+    def frame_bytes(self, encoding: Encoding) -> int:
+        values = self._first_frame.view(f"u{self.dtype.itemsize // encoding.lanes_per_pixel}").astype(
+            np.float32
+        )
+        values[encoding.marker_pixels] = 0
+        return int(encoding.codec.likely_bits(values).sum()) // 8 + 1
+
+    @cached_property
+    def _first_frame(self) -> HostArray:
+        return frames_at(self.reader, get_backend("cpu"), np.zeros(1, np.int64)).ravel()
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
-class RawSource(Source):
+class RawSource(DenseSource):
     scan_shape_from: str
     own_raster: tuple[int, int] | None = None  # the scan shape that it records, whatever was chosen
     format: str = "unknown"
@@ -158,38 +190,6 @@ class RawSource(Source):
             "left_out": [leftover.what for leftover in self.leftovers],
             "warnings": list(self.warnings),
         }
-
-    # How its counts can be stored
-
-    def encodings(self, codec: str | None) -> list[Encoding]:
-        choice = codec or STANDARD.choice
-        exact = Encoding(
-            codec_for(choice, self.dtype, self.valid.size), self.shape, self.dtype, self.dtype, self.valid
-        )
-        if self.dtype != np.uint32:
-            return [exact]
-        # A pixel that holds the marker throughout holds it in the first frame.
-        markers = ~self.valid.ravel() & (self._first_frame == 0xFFFFFFFF)
-        if self._first_frame[~markers].max(initial=0) > 0xFFFF:
-            return [exact]
-        narrow: Json = {"stored_dtype": np.dtype(np.uint16), "marker_pixels": np.flatnonzero(markers)}
-        return [
-            replace(exact, codec=codec_for(choice, np.dtype(np.uint16), self.valid.size), **narrow),
-            exact,
-        ]
-
-    def frame_bytes(self, encoding: Encoding) -> int:
-        values = self._first_frame.view(f"u{self.dtype.itemsize // encoding.lanes_per_pixel}").astype(
-            np.float32
-        )
-        values[encoding.marker_pixels] = 0
-        return int(encoding.codec.likely_bits(values).sum()) // 8 + 1
-
-    @cached_property
-    def _first_frame(self) -> HostArray:
-        return frames_at(self.reader, get_backend("cpu"), np.zeros(1, np.int64)).ravel()
-
-    # What a copy says
 
     @cached_property
     def scientific(self) -> Json:

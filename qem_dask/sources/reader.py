@@ -17,7 +17,7 @@ from qem_dask.errors import SourceError
 from qem_dask.support.memory import MIB, Allocator, HostArray, Indices, split_range
 from qem_dask.support.timeline import stage
 
-_UNIT_COUNTS = 512 * 192 * 192
+UNIT_COUNTS = 512 * 192 * 192
 _BATCH_BYTES = 80 * MIB
 
 
@@ -67,7 +67,7 @@ class Reader(ABC):
 
     def cut(self, positions: Indices | range) -> list[slice]:
         """Shares of rising positions, each worth reading on its own and small enough to decode at once."""
-        length = max(_UNIT_COUNTS // max(self.pixels, 64), 1)  # a launch takes only so many frames
+        length = max(UNIT_COUNTS // max(self.pixels, 64), 1)  # a launch takes only so many frames
         return [slice(part.start, part.stop) for part in split_range(range(len(positions)), length)]
 
     def block_of(self, frame: int) -> range:
@@ -88,6 +88,10 @@ class Reader(ABC):
 
     def part(self, frames: range) -> "Reader":
         """A reader that is cheap to send to a task, and need serve only these positions."""
+        return self
+
+    def keeping(self, chunks: int) -> "Reader":
+        """For a caller in this process who will come back to the last few chunks of a file."""
         return self
 
     def stored_bytes(self, frames: int) -> int:

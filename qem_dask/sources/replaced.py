@@ -1,6 +1,5 @@
-"""A source as another program stored it: with other values on its flagged pixels. It is for verifying."""
+"""A source as a copy declares to hold it: derived, or with other values on flagged pixels. For verifying."""
 
-import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -11,10 +10,12 @@ import numpy as np
 from qem_dask.backends.choice import get_backend
 from qem_dask.backends.frames import RawFrames
 from qem_dask.format.header import Header
+from qem_dask.sources.derivation import FILL_METHODS, donors_of
+from qem_dask.sources.derived import derived_again
 from qem_dask.sources.raw import Leftover, RawSource
 from qem_dask.sources.reader import Reader, Witness, frames_at
-from qem_dask.sources.source import Source
-from qem_dask.support.memory import Allocator, HostArray, Indices, Mask, as_indices
+from qem_dask.sources.source import DERIVATION_KEY, Source
+from qem_dask.support.memory import Allocator, HostArray, Indices, as_indices
 from qem_dask.support.text import counted
 
 _MARKERS = "markers"
@@ -22,16 +23,18 @@ _MARKERS = "markers"
 
 def as_stored_in(header: Header, source: Source) -> Source:
     """`source` itself, unless the header declares such a change, and we know how it is made."""
+    if header.origin and DERIVATION_KEY in header.origin.selection:
+        return derived_again(header, source)
     if not isinstance(source, RawSource) or source.valid.all() or source.dtype.kind != "u":
         return source
     records = {record["operation"]: record for record in header.scientific["processing"]}
     method, valid = records.get("flagged_pixel_replacement", {}).get("method"), np.ones_like(source.valid)
-    if method not in ("median", "zero") or not source.valid.any():
+    if method not in FILL_METHODS or not source.valid.any():
         if "flagged_marker_zeroing" not in records or header.encoding.marker_pixels.size:
             return source
         method, valid = _MARKERS, source.valid
     flagged = np.flatnonzero(~source.valid)
-    donors = [_donors(source.valid, pixel) for pixel in flagged.tolist()] if method == "median" else []
+    donors = [donors_of(source.valid, pixel) for pixel in flagged.tolist()] if method == "median" else []
     change, witness = _Replacement(method, flagged, donors), source.summon_witness
     lost = Leftover(
         f"the original values of {counted(flagged.size, 'flagged pixel')}",
@@ -44,17 +47,6 @@ def as_stored_in(header: Header, source: Source) -> Source:
         leftovers=[lost, *source.leftovers],
         summon_witness=witness and partial(_witness, witness, change),
     )
-
-
-def _donors(valid: Mask, pixel: int) -> Indices:
-    """The unflagged pixels of the smallest square around it that has any."""
-    center = divmod(pixel, valid.shape[1])
-    for reach in itertools.count(1):
-        top, left = (max(at - reach, 0) for at in center)
-        rows, columns = np.nonzero(valid[top : center[0] + reach + 1, left : center[1] + reach + 1])
-        if rows.size:
-            break
-    return np.asarray((rows + top) * valid.shape[1] + columns + left)
 
 
 class _Replacement(NamedTuple):

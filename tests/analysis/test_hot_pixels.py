@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-from acquisitions import poisson
+from acquisitions import poisson, write_acquisition
 
 import qem_dask
 from qem_dask import QemWarning
 from qem_dask.exports.simulation import PRESETS
+from qem_dask.sources.qem import open_header
 
 ROWS, COLUMNS = np.indices((40, 48))
 
@@ -83,9 +84,23 @@ def test_pixels_flagged_later_leave_the_stored_sums(tmp_path, backend_name, open
     data, flags = poisson((3, 200, 33, 40)), np.zeros((33, 40), bool)
     flags[[0, 9, 32], [0, 17, 39]] = True
     data[..., flags] = 60_000
-    plain = opener(qem_dask.convert(data, tmp_path / "scan.qem", codec=codec).output, backend=backend_name)
-    scan = plain._with_flags(flags)
-    assert (scan.location, scan.valid.tolist()) == (plain.location, (~flags).tolist())
-    for mask in (plain.valid, scan.disk((12, 15), 11)):
-        assert np.array_equal(scan.virtual_image(mask), data[..., mask & ~flags].sum(axis=-1))
-        assert np.array_equal(plain.virtual_image(mask), data[..., mask].sum(axis=-1))
+    path = qem_dask.convert(data, tmp_path / "scan.qem", codec=codec).output
+    plain = opener(path, backend=backend_name)
+    for scan in (opener(path, mask=flags, backend=backend_name), plain._with_flags(flags)):
+        assert (scan.location, scan.valid.tolist()) == (plain.location, (~flags).tolist())
+        for mask in (plain.valid, scan.disk((12, 15), 11)):
+            assert np.array_equal(scan.virtual_image(mask), data[..., mask & ~flags].sum(axis=-1))
+            assert np.array_equal(plain.virtual_image(mask), data[..., mask].sum(axis=-1))
+
+
+@pytest.mark.parametrize("opener", [qem_dask.open, qem_dask.load])
+@pytest.mark.parametrize("codec", ["standard", "compact"])
+def test_a_saved_mask_gives_the_file_that_converting_with_it_does(tmp_path, opener, codec):
+    master, flags = write_acquisition(tmp_path, poisson((3, 200, 9, 10))), np.eye(9, 10, dtype=bool)
+    plain = qem_dask.convert(master, codec=codec).output
+    saved = opener(plain, mask=flags).save(tmp_path / "saved.qem")
+    direct = qem_dask.convert(master, tmp_path / "direct.qem", codec=codec, mask=flags)
+    assert tuple(open_header(saved).digests) == direct.body_sha256
+    assert np.array_equal(qem_dask.open(saved).valid, ~flags)
+    assert qem_dask.verify(saved, master).complete
+    assert qem_dask.verify(saved, plain).complete

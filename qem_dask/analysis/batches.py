@@ -1,0 +1,119 @@
+"""One pass over a scan, in batches. One frame costs decoding its block, so whole blocks are shuffled.
+
+A few chunks are drawn from anywhere in the file, and read once. Their blocks are dealt into pools, and each
+pool is decoded with its frames in a random order, while the caller works on the one before.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from qem_dask.analysis.indexing import fill
+from qem_dask.backends.backend import Backend
+from qem_dask.codecs.base import Encoding
+from qem_dask.errors import UsageError
+from qem_dask.sources.reader import Reader
+from qem_dask.support.memory import (
+    MIB,
+    BufferPool,
+    Indices,
+    aligned_bytes,
+    as_indices,
+    new_table,
+    split_range,
+)
+from qem_dask.support.text import warn_user
+from qem_dask.support.threads import Background
+
+# The order must follow from the seed and the scan alone, so none of these looks at the machine.
+_POOL_BYTES, _LONGEST_RUN_BYTES = 320 * MIB, 256 * MIB
+_FEWEST_RUNS = 4  # in a shuffled pool, however large its frames
+_CHUNKS_DRAWN = 8
+Pool = tuple[Indices, Any]  # frame numbers, and frames x pixels
+
+
+def check_batching(size: int, seed: int | None) -> None:
+    if not isinstance(size, Integral) or size < 1:
+        raise UsageError(f"A batch cannot have {size!r} frames. Give a whole number from 1.")
+    if not (seed is None or (isinstance(seed, Integral) and seed >= 0)):
+        raise UsageError(f"{seed!r} is not a seed. Give a whole number from 0, or None for a new order.")
+
+
+def plan_pools(encoding: Encoding, shuffle: bool, seed: int | None) -> Iterator[Indices]:
+    """The frame numbers of each pool, in the order in which they are handed out."""
+    frame_bytes = encoding.pixels * encoding.dtype.itemsize
+    block = encoding.codec.block_frames(encoding.chunk_frames)
+    run = -(-block // -(-block * frame_bytes // _LONGEST_RUN_BYTES))
+    pool_runs = max(_POOL_BYTES // (run * frame_bytes), _FEWEST_RUNS if shuffle else 1)
+    chunks = [split_range(chunk, run) for chunk in split_range(range(encoding.frames), encoding.chunk_frames)]
+    if not shuffle:
+        yield from map(as_indices, split_range(range(encoding.frames), pool_runs * run))
+        return
+    random, drawn = np.random.default_rng(seed), max(_CHUNKS_DRAWN, pool_runs // len(chunks[0]))
+    for group in _dealt(random.permutation(len(chunks)), drawn):
+        runs = [each for chunk in group for each in chunks[chunk]]
+        for pool in _dealt(random.permutation(len(runs)), pool_runs):
+            yield random.permutation(np.concatenate([as_indices(runs[index]) for index in pool]))
+
+
+def _dealt(items: Indices, most: int) -> list[Indices]:
+    """Evenly, so that the last part is mixed as well as the others."""
+    return np.array_split(items, -(-items.size // most))
+
+
+def decoded_ahead(
+    pools: Iterable[Indices], reader: Reader, backend: Backend, *, device: bool
+) -> Iterator[Pool]:
+    # Fresh memory would cost as much as decoding. A buffer returns when the caller lets go of its batches.
+    allocate: Callable[..., Any] = (
+        backend.user_array
+        if device
+        else lambda shape, dtype: new_table(buffers.take, shape[0], shape[1], dtype)
+    )
+    buffers, kept = (
+        BufferPool(aligned_bytes, 2 * _FEWEST_RUNS * _LONGEST_RUN_BYTES),
+        reader.keeping(_CHUNKS_DRAWN),
+    )
+
+    def decode(positions: Indices, frames: Any) -> Pool:
+        fill(frames, kept, backend, positions, None)
+        return positions, frames
+
+    with reader.gathered(None, lambda frames: None, warn_user):
+        decoder, started = Background("batches"), []
+        try:
+            for positions in pools:
+                # A GPU's array is taken in the caller's thread, whose stream may still be using that memory.
+                shape = (positions.size, reader.pixels)
+                started.append(decoder.start(partial(decode, positions, allocate(shape, reader.dtype))))
+                if len(started) > 1:
+                    yield started.pop(0).result()
+            yield started.pop().result()
+        finally:
+            decoder.stop()
+
+
+def in_batches(pools: Iterable[Pool], size: int) -> Iterator[Pool]:
+    """Views of the pools. Only a batch that lies across several is copied."""
+    parts: list[Pool] = []
+    for positions, frames in pools:
+        start = 0
+        while start < positions.size:
+            stop = start + size - sum(len(part) for part, _ in parts)
+            parts.append((positions[start:stop], frames[start:stop]))
+            if stop <= positions.size:
+                yield _joined(parts)
+                parts = []
+            start = stop
+    if parts:
+        yield _joined(parts)
+
+
+def _joined(parts: list[Pool]) -> Pool:
+    if len(parts) == 1:
+        return parts[0]
+    positions, frames = zip(*parts, strict=True)
+    return np.concatenate(positions), np.concatenate(frames)  # NumPy leaves CuPy's arrays to CuPy

@@ -1,0 +1,50 @@
+"""What `xarray.open_dataarray("scan.qem")` calls. xarray imports it for any file, so it stays light."""
+
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xarray
+from xarray.backends import BackendArray, BackendEntrypoint
+from xarray.core import indexing  # xarray's guide to backends names this module
+
+if TYPE_CHECKING:
+    from qem_dask.scan import Scan
+
+
+class _Counts(BackendArray):  # type: ignore[misc]
+    def __init__(self, scan: "Scan") -> None:
+        self._scan, self.shape, self.dtype = scan, scan.shape, scan.dtype
+
+    def __getitem__(self, key: Any) -> Any:
+        return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._read)
+
+    def _read(self, key: tuple[Any, ...]) -> Any:
+        """Each item picks along its own axis, whatever the others are."""
+        picked = [np.arange(size)[item] for size, item in zip(self.shape, key, strict=True)]
+        positions = np.add.outer(picked[0] * self.shape[1], picked[1])
+        pixels = np.add.outer(picked[2] * self.shape[3], picked[3])
+        is_whole = np.array_equal(pixels.ravel(), np.arange(self.shape[2] * self.shape[3]))
+        counts = self._scan._fetch(positions.ravel(), None if is_whole else pixels.ravel(), device=False)
+        return counts.reshape(positions.shape + pixels.shape)
+
+
+class QemBackend(BackendEntrypoint):  # type: ignore[misc]
+    description = "Open 4D-STEM scans in .qem files, with qem_dask"
+
+    def guess_can_open(self, filename_or_obj: object) -> bool:
+        return isinstance(filename_or_obj, str | os.PathLike) and str(filename_or_obj).endswith(".qem")
+
+    def open_dataset(
+        self, filename_or_obj: Any, *, drop_variables: str | Iterable[str] | None = None, mask: Any = None
+    ) -> Any:
+        from qem_dask.analysis.array import default_chunks
+        from qem_dask.api import opening
+        from qem_dask.exports.handoffs import labelled_array
+
+        scan = opening.open(filename_or_obj, mask=mask)
+        counts = labelled_array(xarray, scan._source, indexing.LazilyIndexedArray(_Counts(scan)))
+        chunks = default_chunks(scan._source)
+        counts.encoding["preferred_chunks"] = dict(zip(counts.dims, chunks, strict=True))
+        return counts.to_dataset().drop_vars(drop_variables or (), errors="ignore")

@@ -1,0 +1,107 @@
+"""A scan's calibration and specimen in the words of HyperSpy, py4DSTEM and xarray."""
+
+import copy
+import importlib
+import importlib.util
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from qem_dask.analysis.products import Point
+from qem_dask.errors import TooLargeError, UsageError
+from qem_dask.format.calibration import AXES, axis_scales, read_calibration
+from qem_dask.sources.source import Source
+from qem_dask.support.fields import Json
+from qem_dask.support.memory import HostArray, available_memory
+from qem_dask.support.text import size_text, unit_sign, warn_user
+
+_TEM_FIELDS = {
+    "voltage_kv": "beam_energy",
+    "semiangle_mrad": "convergence_angle",
+    "camera_length_mm": "camera_length",
+}
+_PY4DSTEM_UNITS = {"angstrom": "A", "1/angstrom": "A^-1", "mrad": "mrad"}
+
+
+def needed(module: str, method: str) -> ModuleType:
+    package = module.partition(".")[0]
+    if not importlib.util.find_spec(package):
+        raise UsageError(f"{method} needs the {package} package. Install it with pip install {package}.")
+    return importlib.import_module(module)
+
+
+def signal_dictionary(source: Source, data: Any, origin: Point = (0, 0)) -> Json:
+    """As HyperSpy's readers return it. `origin` is the detector pixel whose coordinates are 0."""
+    calibration, path = read_calibration(source.scientific), Path(source.name)
+    axes = [
+        {"name": name, "size": source.shape[index], "index_in_array": index, "navigate": index < 2}
+        | {"offset": 0 - (0, 0, *origin)[index] * (step or 1)}
+        | ({"scale": step, "units": unit_sign(unit)} if step and unit else {})
+        for index, (name, step, unit) in enumerate(axis_scales(calibration))
+    ]
+    known = calibration.known()
+    microscope = {field: known[name] for name, field in _TEM_FIELDS.items() if name in known}
+    metadata: Json = {
+        "General": {"title": path.stem, "original_filename": path.name},
+        "Signal": {"signal_type": ""},
+        "Acquisition_instrument": {"TEM": microscope},
+    }
+    if sample := source.scientific.get("sample"):
+        metadata["Sample"] = _hyperspy_sample(sample)
+    original = copy.deepcopy(source.scientific)
+    return {"data": data, "axes": axes, "metadata": metadata, "original_metadata": original}
+
+
+def _hyperspy_sample(sample: Json) -> Json:
+    """HyperSpy names the description alone. The rest keeps the format's names."""
+    words = sample.get("description") or sample.get("name") or sample.get("id")
+    return copy.deepcopy(sample) | {"description": words or ", ".join(sample.get("components", ()))}
+
+
+def hyperspy_signal(hyperspy: ModuleType, source: Source, data: Any, origin: Point) -> Any:
+    signal = hyperspy.signals.Signal2D(**signal_dictionary(source, data, origin)).as_lazy()
+    if importlib.util.find_spec("pyxem"):
+        signal.set_signal_type("electron_diffraction")
+    return signal
+
+
+def check_fits_in_memory(source: Source) -> None:
+    size, room = source.frames * source.valid.size * source.dtype.itemsize, available_memory()
+    if size > room:
+        raise TooLargeError(
+            f"py4DSTEM holds all counts in memory: {size_text(size)} for {source.name}, and "
+            f"{size_text(room)} is free. Make it smaller first, as with "
+            "scan.derive(crop=np.s_[:128, :128], bin=4).to_py4dstem()."
+        )
+
+
+def py4dstem_cube(py4dstem: ModuleType, source: Source, data: HostArray) -> Any:
+    cube, scales = py4dstem.DataCube(data), list(axis_scales(read_calibration(source.scientific)))
+    settings = cube.calibration
+    for part, (rows, columns), set_size, set_units in (
+        ("scan", scales[:2], settings.set_R_pixel_size, settings.set_R_pixel_units),
+        ("detector", scales[2:], settings.set_Q_pixel_size, settings.set_Q_pixel_units),
+    ):
+        if not (rows.step and columns.step and rows.unit):
+            continue
+        if np.isclose(rows.step, columns.step, rtol=1e-6, atol=0):
+            set_size(rows.step)
+            set_units(_PY4DSTEM_UNITS[rows.unit])
+        else:
+            warn_user(
+                f"py4DSTEM has one {part} step, and {source.name} has two: {rows.step:g} and "
+                f"{columns.step:g} {rows.unit}. That one stays in pixels; set it in cube.calibration."
+            )
+    return cube
+
+
+def labelled_array(xarray: ModuleType, source: Source, data: Any) -> Any:
+    calibration = read_calibration(source.scientific)
+    coordinates: dict[str, Any] = {
+        name: (name, np.arange(size) * (step or 1), {"units": unit} if unit else {})
+        for (name, step, unit), size in zip(axis_scales(calibration), source.shape, strict=True)
+    }
+    coordinates["valid"] = (AXES[2:], source.valid.copy())
+    return xarray.DataArray(data, coordinates, AXES, "counts", calibration.known())

@@ -1,0 +1,110 @@
+"""What a header says of a derived scan: its calibration follows, and each change has its record."""
+
+import copy
+
+import numpy as np
+
+from qem_dask.format.calibration import AXIS_STEPS, NOMINAL_STEP_KEY
+from qem_dask.format.document import NARROWING_OPERATIONS
+from qem_dask.format.header import EXTENSION_KEY
+from qem_dask.sources.derivation import Derivation
+from qem_dask.support.fields import Json
+from qem_dask.support.text import counted
+
+# They describe how the original is stored, or a dark frame that only its codec can hold.
+_NOT_INHERITED = (*NARROWING_OPERATIONS, "mean_dark_subtraction")
+
+
+def derived_scientific(original: Json, derivation: Derivation) -> Json:
+    scientific = copy.deepcopy(original)
+    scientific.get("extensions", {}).pop(EXTENSION_KEY, None)
+    inherited = [each for each in scientific["processing"] if each["operation"] not in _NOT_INHERITED]
+    scientific["processing"] = inherited + [record for record, _ in _changes(derivation)]
+    for axis, size in zip(scientific["axes"], derivation.shape, strict=True):
+        axis["size"] = size
+    for pair in (slice(0, 2), slice(2, 4)):
+        if derivation.strides[pair] != [1, 1]:
+            _scale_steps(scientific, pair, derivation.strides[pair])
+    if derivation.strides[:2] != [1, 1]:
+        scientific["source_metadata"].pop(NOMINAL_STEP_KEY, None)
+    for component in scientific.get("sample", {}).get("components", {}).values():
+        if "thickness_estimates" in component:
+            moved = (_in_crop(each, derivation.crop[:2]) for each in component["thickness_estimates"])
+            component["thickness_estimates"] = [each for each in moved if each]
+    return scientific
+
+
+def losses(derivation: Derivation) -> list[str]:
+    return [lost for _, lost in _changes(derivation)]
+
+
+def fill_entries(derivation: Derivation) -> Json:
+    """For `metadata`, as the format words them. Pixels are numbered as on the original's detector."""
+    if not derivation.fill:
+        return {}
+    width, pixels = derivation.original_shape[3], derivation.filled_pixels
+    places = np.stack(np.divmod(pixels, width), axis=1)
+    reaches = [
+        int(np.abs(np.subtract(divmod(donors[0], width), place)).max())
+        for place, donors in zip(places, derivation.donors, strict=False)
+    ]
+    return {
+        "detector_mask_policy": f"gpu-{derivation.fill}-corrected",
+        "hot_pixel_correction": {
+            "schema": "quantem.hot-pixel-correction/2",
+            "method": derivation.fill,
+            "applied": True,
+            "source": "stored_pixel_mask",
+            "pixel_count": pixels.size,
+            "coordinates_row_col": places.tolist(),
+            "source_flags": [1] * pixels.size,
+            "largest_window_px": 2 * max(reaches) + 1 if reaches else None,
+            "stage": "gpu_load_before_resident_encoding",
+            "backend": "cpu",
+        },
+    }
+
+
+def _changes(derivation: Derivation) -> list[tuple[Json, str]]:
+    """Each `processing` record, and what its change loses."""
+    changes: list[tuple[str, Json, str]] = []
+    if derivation.fill:
+        count = derivation.filled_pixels.size
+        lost = f"the original values of {counted(count, 'flagged pixel')}"
+        changes.append(("flagged_pixel_replacement", {"method": derivation.fill, "pixel_count": count}, lost))
+    if derivation.is_cropped:
+        ranges = [[each.start, each.stop, each.step] for each in derivation.crop]
+        details = {"source_shape": list(derivation.original_shape), "ranges": ranges}
+        changes.append(("crop", details, f"the counts outside the crop {derivation.crop_text}"))
+    if (side := derivation.bin) > 1:
+        lost = f"the counts of single pixels, which were summed {side}x{side}"
+        changes.append(("detector_binning", {"factor": side, "method": "sum"}, lost))
+    return [
+        ({"operation": operation, "changes_measurements": True, **details}, lost)
+        for operation, details, lost in changes
+    ]
+
+
+def _scale_steps(scientific: Json, pair: slice, strides: list[int]) -> None:
+    """The step in force goes into `axes`. As an override, it could leave the range that those may have."""
+    recorded, overrides = (
+        scientific.get(key, {}) for key in ("electron_microscope", "calibration_overrides")
+    )
+    for axis, path, stride in zip(scientific["axes"][pair], AXIS_STEPS[pair], strides, strict=True):
+        if step := overrides.pop(path, None) or axis.get("sampling"):
+            axis["sampling"] = step | {"value": step["value"] * stride}
+            recorded[path] = dict(axis["sampling"])
+
+
+def _in_crop(estimate: Json, crop: tuple[range, ...]) -> Json | None:
+    """A thickness, with its place counted in the cropped scan. None if that lies outside."""
+    if not isinstance(region := estimate.get("region"), dict):
+        return estimate
+    spans = (
+        [(at, at + 1) for at in region["point"]] if "point" in region else [region["rows"], region["cols"]]
+    )
+    rows, columns = (np.searchsorted(kept, span).tolist() for kept, span in zip(crop, spans, strict=True))
+    if rows[0] == rows[1] or columns[0] == columns[1]:
+        return None
+    moved = {"point": [rows[0], columns[0]]} if "point" in region else {"rows": rows, "cols": columns}
+    return estimate | {"region": moved}
