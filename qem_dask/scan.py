@@ -176,7 +176,7 @@ class Scan:
             is_still = total.size > 1 and np.ptp(centers, axis=1).max() < _STILL
         if is_still and (hot := np.count_nonzero(self.find_hot_pixels() * moments.weights[0])):
             warn_user(
-                f"The centre of mass of {self.path} is held still by {counted(int(hot), 'hot pixel')}. "
+                f"The centre of mass of {self._source.name} is held still by {counted(int(hot), 'hot pixel')}. "
                 "Open it again with mask=scan.find_hot_pixels()."
             )
         return centers.reshape(2, *self.shape[:2])
@@ -191,7 +191,7 @@ class Scan:
             raise UsageError(f"rotation_deg must be a number of degrees, not {rotation_deg!r}.")
         if not gives_radians(calibration := self.calibration):
             warn_user(
-                f"The phase of {self.path} is in arbitrary units. For radians, record its scan step, "
+                f"The phase of {self._source.name} is in arbitrary units. For radians, record its scan step, "
                 "detector step and voltage, with convert or amend."
             )
         return integrated_phase(self.center_of_mass(mask), calibration, rotation_deg)
@@ -206,7 +206,7 @@ class Scan:
 
     def find_disk(self) -> tuple[tuple[float, float], float]:
         """The centre and the radius of the bright-field disk in the mean pattern, in pixels."""
-        return fit_disk(self.mean_pattern(), str(self.path))
+        return fit_disk(self.mean_pattern(), self._source.name)
 
     def disk(self, center: tuple[float, float], radius: float) -> NDArray[np.bool_]:
         """A mask of the pixels at most `radius` from `center`."""
@@ -240,10 +240,12 @@ class Scan:
         hyperspy = handoffs.needed("hyperspy.api", "to_hyperspy")
         pattern = np.mean(list(map(self._mean_at, sample_runs(self._source.frames))), axis=0)
         if (np.nan_to_num(pattern, posinf=0) > 0).any():
-            origin, _ = fit_disk(pattern, str(self.path))
+            origin, _ = fit_disk(pattern, self._source.name)
         else:
             origin = (self.shape[2] - 1) / 2, (self.shape[3] - 1) / 2
-            warn_user(f"{self.path} shows no bright-field disk, so the origin is the detector's centre.")
+            warn_user(
+                f"{self._source.name} shows no bright-field disk, so the origin is the detector's centre."
+            )
         return handoffs.hyperspy_signal(hyperspy, self._source, self.to_dask(), origin)
 
     def to_py4dstem(self) -> Any:
@@ -278,7 +280,7 @@ class Scan:
         return Scan, (self._source, self._backend)
 
     def __repr__(self) -> str:
-        return f"<Scan {str(self.path)!r} {shape_text(self.shape)} {self.dtype}, in {self.location}>"
+        return f"<Scan {self._source.name!r} {shape_text(self.shape)} {self.dtype}, in {self.location}>"
 
     def _repr_html_(self) -> str:
         return scan_card(self._source, self.location)

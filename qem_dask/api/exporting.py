@@ -23,6 +23,7 @@ from qem_dask.sources.derived import derive
 from qem_dask.sources.hdf5.layouts import MASTER_ENDING
 from qem_dask.sources.options import AxesLike, PathLike, ScanShapeLike, as_path
 from qem_dask.sources.qem import open_header
+from qem_dask.support.remote import is_url
 from qem_dask.support.system import bytes_in
 from qem_dask.support.text import warn_user
 
@@ -98,7 +99,7 @@ def export(
             warn_user(left_alone(others))
     seconds = time.perf_counter() - started
     return ExportReport(
-        source=Path(source.name),
+        source=source.name if is_url(qem) else Path(source.name),
         output=output.path,
         format=kind,
         files=tuple(files),

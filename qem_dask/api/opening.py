@@ -19,11 +19,13 @@ from qem_dask.sources.options import (
     PathLike,
     ScanShapeLike,
     Selection,
+    as_location,
     as_path,
     parse_selection,
 )
-from qem_dask.sources.qem import BodyReader, open_header
+from qem_dask.sources.qem import BodyReader, open_header, open_qem
 from qem_dask.sources.source import Source
+from qem_dask.support.remote import Url
 from qem_dask.support.text import warn_user
 
 
@@ -117,7 +119,8 @@ def info(
 
 
 def _opened(path: PathLike, selection: Selection) -> Source:
-    source = open_source(as_path(path), selection)
+    place = as_location(path)
+    source = open_qem(place, selection) if isinstance(place, Url) else open_source(place, selection)
     for warning in source.warnings:
         warn_user(warning)
     return source

@@ -177,6 +177,17 @@ def export(
     codec: Annotated[
         str | None, Option(metavar="NAME", help="For a .qem: standard or compact. Default: that of QEM.")
     ] = None,
+    crop: Annotated[
+        str | None,
+        Option(
+            metavar="RANGES",
+            help="Keep these scan rows and columns, detector rows and columns: 0:64,:,32:160.",
+        ),
+    ] = None,
+    bin: Annotated[int, Option(metavar="N", help="Sum squares of N x N detector pixels.")] = 1,
+    fill: Annotated[
+        str | None, Option(metavar="METHOD", help="Replace flagged pixels: median or zero.")
+    ] = None,
     verify: options.Verify = False,
     zarr_format: Annotated[
         int | None, Option(min=2, max=3, help="Default: 3 where zarr can write it.")

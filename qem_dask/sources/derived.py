@@ -1,6 +1,5 @@
 """A scan that is computed from another as it is read, and what a copy of it records."""
 
-import copy
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -169,7 +168,8 @@ class DerivedSource(DenseSource):
         metadata = {"derived_from": self.name, "file_counts_exact": False} | fill_entries(self.derivation)
         if date := self._inherited.metadata.get(DATE_KEY):
             metadata[DATE_KEY] = date
-        description = Description(copy.deepcopy(self.scientific), metadata, self._origin)
+        notes = [{"date": note["date"], "note": note["text"]} for note in self._inherited.notes]
+        description = Description(self.scientific, metadata, self._origin, amendments=notes)
         if (body_offset := body_offset_bound(description, encoding)) > LATEST_BODY_OFFSET:
             raise OutputError(
                 f"Cannot save what is derived from {self.name}: its records would outgrow the 16 MiB header. "
@@ -201,6 +201,7 @@ class DerivedSource(DenseSource):
             origin,
             selection=selection,
             fingerprint="",
+            verified=None,
             left_out=(*origin.left_out, *lost),
             must_keep=tuple(dict.fromkeys([*origin.must_keep, *self._names_to_keep])),
         )

@@ -29,10 +29,10 @@ def draw_preview(scan: Scan) -> bytes:
         scan, pixels = scan._with_flags(hot), counted(int(hot.sum()), "hot pixel")
         title += f"    {pixels} left out"
         places = listed(map(tuple, np.argwhere(hot).tolist()), 8)
-        warn_user(f"The preview leaves out {pixels} that {scan.path} does not flag: {places}.")
+        warn_user(f"The preview leaves out {pixels} that {scan._source.name} does not flag: {places}.")
     pattern, detector = _finite_mean_pattern(scan), scan.shape[2:]
     try:
-        center, radius = fit_disk(pattern, str(scan.path))
+        center, radius = fit_disk(pattern, scan._source.name)
     except QemError:  # an empty scan still gets its picture
         center, radius = ((detector[0] - 1) / 2, (detector[1] - 1) / 2), min(detector) / 4
     scales = list(axis_scales(scan.calibration))

@@ -16,6 +16,7 @@ FLAGS = np.zeros((12, 18), bool)
 FLAGS[0, 0] = FLAGS[3, 4] = FLAGS[11, 9] = FLAGS[5:8, 10:13] = True
 DATA = np.where(FLAGS, 65_535, poisson((7, 190, 12, 18))).astype(np.uint16)
 NOTES = """
+schema: quantem.dataset/2
 specimen:
   components: {film: {}}
 files:

@@ -1,14 +1,18 @@
 """Handing a scan to other packages. Each of them is optional, so its tests skip without it."""
 
 import pickle
+from importlib import metadata
 
 import numpy as np
 import pytest
 from acquisitions import poisson, write_acquisition
 
 import qem_dask
+from qem_dask import QemWarning, UsageError
 
 DATA = poisson((9, 70, 6, 8))
+DISK = np.hypot(*(np.indices((24, 32)) - np.reshape([9, 20], (2, 1, 1)))) <= 4
+OFF_CENTRE = (poisson((5, 6, 24, 32)) // 20 + 100 * DISK).astype(np.uint16)
 
 
 @pytest.fixture(scope="module")
@@ -17,6 +21,16 @@ def qem(tmp_path_factory):
     mask[2, 5] = 2
     steps = {"scan_sampling_a": (0.5, 0.25), "detector_sampling_mrad": (2, 3)}
     return qem_dask.convert(write_acquisition(folder, DATA, mask=mask), **steps).output
+
+
+@pytest.fixture(scope="module")
+def off_centre(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("off_centre")
+    (folder / "dataset.yaml").write_text(
+        "schema: quantem.dataset/2\nspecimen: {name: Gold on carbon, id: A7}"
+    )
+    steps = {"scan_sampling_a": 0.5, "detector_sampling_mrad": 2}
+    return qem_dask.convert(write_acquisition(folder, OFF_CENTRE), **steps).output
 
 
 @pytest.fixture(autouse=True)
@@ -51,6 +65,32 @@ def test_to_xarray(qem):
     assert array.attrs["voltage_kv"] == 300
 
 
+def test_xarray_opens_a_file_lazily(qem):
+    xarray = pytest.importorskip("xarray")
+    if not metadata.entry_points(group="xarray.backends", name="qem_dask"):
+        pytest.skip("the package was installed without its entry point; install it again")
+    array = xarray.open_dataarray(qem)
+    assert np.array_equal(array[[5, 0, 5], 3, ::-2, [7, 1]], DATA[[5, 0, 5], 3, ::-2][..., [7, 1]])
+    assert (array[1, 2, 3, 4].item(), array[:0].values.shape) == (DATA[1, 2, 3, 4], (0, 70, 6, 8))
+    assert not array.variable._in_memory
+    assert pickle.loads(pickle.dumps(array)).identical(qem_dask.open(qem).to_xarray())
+    chunked = xarray.open_dataarray(qem, chunks={}, mask=np.eye(6, 8))
+    assert (chunked.chunks[0], int(chunked.valid.sum())) == ((3, 3, 3), 41)
+    assert np.array_equal(chunked.sum(array.dims[2:]), DATA.sum((2, 3)))
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_xarray_reads_the_zeros_of_a_zarr_export(qem, tmp_path, zarr_format):
+    xarray, zarr = pytest.importorskip("xarray"), pytest.importorskip("zarr")
+    if zarr_format > int(zarr.__version__[0]):
+        pytest.skip("it needs Zarr 3")
+    zarr.open_group(tmp_path, mode="w", **({"zarr_format": zarr_format} if zarr.__version__ >= "3" else {}))
+    qem_dask.export(qem, tmp_path / "scan.zarr", zarr_format=zarr_format)
+    array = xarray.open_zarr(tmp_path, consolidated=False)["scan.zarr"]
+    assert (array.dtype, array.dims[0]) == (DATA.dtype, "scan_row")
+    assert np.array_equal(array, DATA)
+
+
 def test_the_reader_leaves_unknown_scales_out(qem):
     (signal,) = qem_dask.file_reader(qem.with_name("scan_master.h5"))
     assert np.array_equal(signal["data"], DATA)
@@ -77,13 +117,68 @@ def test_hyperspy(qem, tmp_path, lazy):
     assert np.array_equal(hs.load(tmp_path / "copy.hspy").data, DATA)
 
 
-def test_py4dstem(qem):
-    py4DSTEM = pytest.importorskip("py4DSTEM")
+@pytest.mark.parametrize("side", [1, 2])
+def test_to_hyperspy_puts_the_origin_at_the_disk(off_centre, tmp_path, side):
+    hs = pytest.importorskip("hyperspy.api")
 
-    cube = py4DSTEM.DataCube(qem_dask.open(qem)[...])
+    signal = qem_dask.open(off_centre).derive(bin=side).to_hyperspy()
 
-    assert (cube.Rshape, cube.Qshape) == ((9, 70), (6, 8))
-    assert np.allclose(cube.get_dp_mean().data, DATA.mean((0, 1)))
+    assert type(signal).__name__.startswith("Lazy")
+    columns, rows = signal.axes_manager.signal_axes
+    assert (rows.scale, rows.units) == (2 * side, "mrad")
+    centre = [(at + 0.5) / side - 0.5 for at in (9, 20)]
+    assert [-axis.offset / axis.scale for axis in (rows, columns)] == pytest.approx(centre, abs=0.2)
+    assert signal.metadata.Acquisition_instrument.TEM.beam_energy == 300
+    assert (signal.metadata.Sample.description, signal.metadata.Sample.id) == ("Gold on carbon", "A7")
+    signal.save(tmp_path / "copy.hspy")
+    assert np.array_equal(hs.load(tmp_path / "copy.hspy").data.sum((2, 3)), OFF_CENTRE.sum((2, 3)))
+
+
+def test_pyxems_virtual_detector_lands_on_the_disk(off_centre):
+    pytest.importorskip("pyxem")
+    from hyperspy.api import roi
+
+    signal = qem_dask.load(off_centre).to_hyperspy()
+
+    assert type(signal).__name__ == "LazyElectronDiffraction2D"
+    assert signal.calibration.center == pytest.approx([9, 20], abs=0.01)
+    image = signal.get_integrated_intensity(roi.CircleROI(cx=0, cy=0, r=11))
+    assert (np.asarray(image.data) >= OFF_CENTRE[..., DISK].sum(axis=-1)).all()
+    assert (np.asarray(image.data) < OFF_CENTRE.sum(axis=(2, 3))).all()
+
+
+def test_to_hyperspy_without_a_disk(tmp_path):
+    pytest.importorskip("hyperspy")
+    scan = qem_dask.open(qem_dask.convert(np.zeros((2, 2, 5, 8), np.uint8), tmp_path / "dark.qem").output)
+    with pytest.warns(QemWarning, match="no bright-field disk"):
+        assert [axis.offset for axis in scan.to_hyperspy().axes_manager.signal_axes] == [-3.5, -2]
+
+
+def test_to_py4dstem(off_centre, qem):
+    pytest.importorskip("py4DSTEM")
+
+    cube = qem_dask.open(off_centre).derive(crop=np.s_[::2, ::2, :, 8:]).to_py4dstem()
+
+    assert np.allclose(cube.get_dp_mean().data, OFF_CENTRE[::2, ::2, :, 8:].mean((0, 1)))
+    assert (cube.R_pixel_size, cube.R_pixel_units, cube.Q_pixel_size, cube.Q_pixel_units) == (
+        1,
+        "A",
+        2,
+        "mrad",
+    )
+    assert (cube.dims[0][1], cube.dims[3][1], cube.dim_units[3]) == (1, 2, "mrad")
+    with pytest.warns(QemWarning, match="has two"):
+        assert qem_dask.open(qem).to_py4dstem().R_pixel_units == "pixels"
+
+
+def test_a_hand_off_that_cannot_work_says_what_would(qem, monkeypatch):
+    scan = qem_dask.open(qem)
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    with pytest.raises(UsageError, match="pip install hyperspy"):
+        scan.to_hyperspy()
+    monkeypatch.setattr("qem_dask.exports.handoffs.available_memory", lambda: DATA.nbytes - 1)
+    with pytest.raises(MemoryError, match=r"60.5 kB for .*scan.qem.*derive\("):
+        scan.to_py4dstem()
 
 
 def test_libertem(qem):
