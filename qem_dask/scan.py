@@ -176,8 +176,8 @@ class Scan:
             is_still = total.size > 1 and np.ptp(centers, axis=1).max() < _STILL
         if is_still and (hot := np.count_nonzero(self.find_hot_pixels() * moments.weights[0])):
             warn_user(
-                f"The centre of mass of {self._source.name} is held still by {counted(int(hot), 'hot pixel')}. "
-                "Open it again with mask=scan.find_hot_pixels()."
+                f"The centre of mass of {self._source.name} is held still by "
+                f"{counted(int(hot), 'hot pixel')}. Open it again with mask=scan.find_hot_pixels()."
             )
         return centers.reshape(2, *self.shape[:2])
 
@@ -332,7 +332,7 @@ class Scan:
 
     def _less_dark(self, totals: NDArray[Any], weights: NDArray[Any]) -> NDArray[Any]:
         dark = self._source.dark_frame
-        return totals if dark is None else totals - (weights * dark).sum(axis=(-2, -1))
+        return totals if dark is None else np.asarray(totals - (weights * dark).sum(axis=(-2, -1)))
 
     def _reader_for(self, backend: Backend) -> Reader:
         if not (resident := self._resident):
