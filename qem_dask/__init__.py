@@ -25,17 +25,22 @@ __path__ = _extend_path(__path__, __name__)
 
 if _TYPE_CHECKING:
     from qem_dask.api.cataloguing import catalog
-    from qem_dask.api.converting import conversion_graph, convert, validate, verification_graph, verify
+    from qem_dask.api.converting import conversion_graph, convert, verification_graph, verify
     from qem_dask.api.exporting import export, preview, restore
     from qem_dask.api.opening import file_reader, info, load, open
+    from qem_dask.api.preserving import amend, protect, repair, validate
     from qem_dask.api.viewing import view
     from qem_dask.exports.simulation import simulate
     from qem_dask.format.calibration import Calibration
     from qem_dask.reports import (
+        AmendmentReport,
+        ArchiveReport,
         BatchReport,
         CatalogReport,
         ConversionReport,
         ExportReport,
+        ProtectionReport,
+        RepairReport,
         ValidationReport,
         VerificationReport,
     )
@@ -44,16 +49,21 @@ if _TYPE_CHECKING:
 # Imported on first use, so that --help does not wait for Dask, h5py and NumPy.
 _MODULES = {
     "api.cataloguing": ("catalog",),
-    "api.converting": ("conversion_graph", "convert", "validate", "verification_graph", "verify"),
+    "api.converting": ("conversion_graph", "convert", "verification_graph", "verify"),
     "api.exporting": ("export", "preview", "restore"),
     "api.opening": ("file_reader", "info", "load", "open"),
+    "api.preserving": ("amend", "protect", "repair", "validate"),
     "api.viewing": ("view",),
     "format.calibration": ("Calibration",),
     "reports": (
+        "AmendmentReport",
+        "ArchiveReport",
         "BatchReport",
         "CatalogReport",
         "ConversionReport",
         "ExportReport",
+        "ProtectionReport",
+        "RepairReport",
         "ValidationReport",
         "VerificationReport",
     ),
@@ -62,6 +72,8 @@ _MODULES = {
 }
 
 __all__ = [
+    "AmendmentReport",
+    "ArchiveReport",
     "BatchReport",
     "Calibration",
     "CatalogReport",
@@ -70,8 +82,10 @@ __all__ = [
     "ExportReport",
     "MismatchError",
     "OutputError",
+    "ProtectionReport",
     "QemError",
     "QemWarning",
+    "RepairReport",
     "Scan",
     "SourceError",
     "UsageError",
@@ -79,6 +93,7 @@ __all__ = [
     "VerificationReport",
     "WorkerError",
     "__version__",
+    "amend",
     "catalog",
     "conversion_graph",
     "convert",
@@ -88,6 +103,8 @@ __all__ = [
     "load",
     "open",
     "preview",
+    "protect",
+    "repair",
     "restore",
     "simulate",
     "validate",

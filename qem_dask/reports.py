@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from qem_dask.support.text import counted, harmless, listed, shape_text, size_text
+from qem_dask.support.text import PositionRun, counted, harmless, listed, shape_text, size_text
 from qem_dask.support.timeline import profile_lines
 
 Status = Literal["converted", "dry", "declined", "existing"]
@@ -187,11 +187,80 @@ class ValidationReport(_Report):
     embedded_files: tuple[str, ...]
     backend: str
     seconds: float
+    protected: bool = False  # it has parity, which is sound
 
     def _lines(self) -> list[str]:
         return [
             f"{self.path} is valid: {shape_text(self.shape)} {self.dtype}, {self.codec} codec, "
             f"{counted(self.counts_decoded, 'count')} decoded in {self.seconds:.2f} s"
+            + (", parity sound" if self.protected else "")
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProtectionReport(_Report):
+    path: Path
+    parity: Path
+    written: bool  # False if it had sound parity already
+    file_bytes: int
+    parity_bytes: int
+    seconds: float
+
+    def _lines(self) -> list[str]:
+        if not self.written:
+            return [f"Kept {self.parity}, which is sound"]
+        share = self.parity_bytes / self.file_bytes
+        return [f"Wrote {self.parity}: {size_text(self.parity_bytes)} ({share:.1%}) in {self.seconds:.2f} s"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RepairReport(_Report):
+    path: Path
+    shape: tuple[int, int, int, int]
+    repaired: bool  # False if it was sound
+    header_repaired: bool
+    positions_repaired: tuple[PositionRun, ...]
+    parity_renewed: bool
+    seconds: float
+
+    def _lines(self) -> list[str]:
+        runs = listed((f"{first} to {last}" for first, last in self.positions_repaired), 10)
+        parts = ["the header"] * self.header_repaired + [f"scan positions {runs}"] * bool(runs)
+        return [
+            f"Repaired {self.path} in {self.seconds:.2f} s: {' and '.join(parts) or 'its length'}"
+            if self.repaired
+            else f"{self.path} needs no repair",
+            "  valid: every byte is as it was written",
+            *["  its parity was written anew"] * self.parity_renewed,
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AmendmentReport(_Report):
+    path: Path
+    amended: bool  # False if it said all this already
+    changes: dict[str, dict[str, Any]]  # by name, each with `earlier` and `now`
+    notes: tuple[str, ...]  # those that were added
+    protected: bool
+    seconds: float
+
+    def _lines(self) -> list[str]:
+        def text(value: Any) -> object:
+            if isinstance(value, dict):  # a specimen
+                return value.get("name", value.get("id", "unnamed"))
+            return "unknown" if value is None else value
+
+        if not self.amended:
+            return [f"{self.path} says all this already, and stays as it is"]
+        return [
+            f"Amended {self.path} in {self.seconds:.2f} s",
+            *(
+                f"  {name}: {text(each['earlier'])} -> {text(each['now'])}"
+                for name, each in self.changes.items()
+            ),
+            *(f"  note: {note}" for note in self.notes),
+            "  verified: every count is as before"
+            + (", and its parity is in step" if self.protected else ""),
         ]
 
 
@@ -263,6 +332,24 @@ def _catalog_row(facts: dict[str, Any]) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ArchiveReport(_Report):
+    """The outcome of validating or protecting several files, or folders."""
+
+    reports: tuple[ValidationReport | ProtectionReport, ...]
+    failures: tuple[Failure, ...]
+    seconds: float
+
+    def _totals(self) -> str:
+        bare = sum(isinstance(each, ValidationReport) and not each.protected for each in self.reports)
+        files = counted(len(self.reports) + len(self.failures), "file")
+        unprotected = f"{bare:,} without parity, " if bare else ""
+        return f"{files}, {len(self.failures):,} failed, {unprotected}{self.seconds:.1f} s"
+
+    def _lines(self) -> list[str]:
+        return [*(line for each in (*self.reports, *self.failures) for line in each._lines()), self._totals()]
+
+
+@dataclass(frozen=True, kw_only=True)
 class ExportReport(_Report):
     source: Path | str  # a URL is text
     output: Path
@@ -273,12 +360,16 @@ class ExportReport(_Report):
     verified: bool = False
     counts_compared: int = 0
     lacks: tuple[str, ...] = ()  # what restored files do not have of their originals
+    salvaged: bool = False
+    lost_positions: tuple[PositionRun, ...] = ()  # zeros stand for them
 
     def _lines(self) -> list[str]:
         lines = [
             f"Wrote {self.output}: {self.format}, {size_text(self.output_bytes)}, in {self.seconds:.2f} s"
         ]
-        if self.counts_compared:
+        if self.salvaged:
+            lines.append("  salvaged, NOT complete" if self.lacks else "  salvaged: nothing was found lost")
+        if self.counts_compared and not self.salvaged:
             lines.append(f"  verified: all {self.counts_compared:,} counts equal the source's")
         elif self.verified:
             lines.append("  verified: it reads back as written")

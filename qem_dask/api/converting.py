@@ -1,4 +1,4 @@
-"""convert, verify and validate."""
+"""convert and verify."""
 
 import os
 import time
@@ -21,8 +21,8 @@ from qem_dask.pipeline.convert import convert_source
 from qem_dask.pipeline.existing import clear_abandoned_claim, existing_report, was_just_published
 from qem_dask.pipeline.plan import Options
 from qem_dask.pipeline.replacing import check_replaceable, refuse_anothers
-from qem_dask.pipeline.verify import validate_file, verify_file
-from qem_dask.reports import BatchReport, ConversionReport, ValidationReport, VerificationReport
+from qem_dask.pipeline.verify import verify_file
+from qem_dask.reports import BatchReport, ConversionReport, VerificationReport
 from qem_dask.scan import Scan
 from qem_dask.sources import family_of, is_folder_of_scans, open_source
 from qem_dask.sources.arrays import open_array
@@ -33,7 +33,6 @@ from qem_dask.sources.options import (
     ScanShapeLike,
     Selection,
     ShapeMismatchError,
-    as_location,
     as_path,
     parse_overrides,
     parse_selection,
@@ -145,21 +144,6 @@ def verify(
         backend=backend, client=client, scheduler=scheduler, progress=progress, local=opened.reader.is_local
     ) as run:
         return verify_file(run, path, opened, via_hdf5=via_hdf5, from_cache=from_cache)
-
-
-def validate(
-    qem: PathLike,
-    *,
-    backend: str = "auto",
-    client: Any = None,
-    scheduler: str | None = None,
-    progress: bool = True,
-) -> ValidationReport:
-    """Check a .qem alone: checksums, layout, metadata, streams and sums. Raises `DamagedFileError`."""
-    path = as_location(qem)
-    header = open_header(path)
-    with start_run(backend=backend, client=client, scheduler=scheduler, progress=progress) as run:
-        return validate_file(run, path, header)
 
 
 def conversion_graph(

@@ -17,11 +17,11 @@ class Listed(NamedTuple):
     problem: str | None = None  # why this folder could not be listed
 
 
-def qem_files(places: Iterable[Path | Url]) -> list[Listed]:
+def qem_files(places: Iterable[Path | Url], endings: tuple[str, ...] = (".qem",)) -> list[Listed]:
     """Each once, in the order of their names. What is given and is no folder is taken for a .qem."""
     found: dict[Path | Url, Listed] = {}
     for place in places:
-        for each in _below(place, "") if _is_folder(place) else [Listed(place, place.name)]:
+        for each in _below(place, "", endings) if _is_folder(place) else [Listed(place, place.name)]:
             found.setdefault(each.place, each)
     return list(found.values())
 
@@ -37,7 +37,7 @@ def _is_folder(place: Path | Url) -> bool:
         return True
 
 
-def _below(folder: Path | Url, prefix: str) -> Iterator[Listed]:
+def _below(folder: Path | Url, prefix: str, endings: tuple[str, ...]) -> Iterator[Listed]:
     try:
         entries = sorted(_entries(folder), key=lambda entry: entry[0].name)
     except OSError as error:
@@ -52,8 +52,8 @@ def _below(folder: Path | Url, prefix: str) -> Iterator[Listed]:
             if place.name.startswith(".") or (is_folder and place.name.endswith((".zarr", ".zspy"))):
                 continue
             if is_folder:
-                yield from _below(place, f"{prefix}{place.name}/")
-            elif place.name.lower().endswith(".qem"):
+                yield from _below(place, f"{prefix}{place.name}/", endings)
+            elif place.name.lower().endswith(endings):
                 yield Listed(place, prefix + place.name)
 
 

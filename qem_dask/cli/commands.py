@@ -1,7 +1,5 @@
 """The commands. Each passes its flags to the function of the same name."""
 
-import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,9 +8,7 @@ from typer import Argument, Option
 import qem_dask
 from qem_dask.cli import options
 from qem_dask.cli.output import FAILURE, reporting, say, show
-from qem_dask.errors import DamagedFileError, SourceError
-from qem_dask.reports import BatchReport, Failure
-from qem_dask.support.remote import is_url, without_secrets
+from qem_dask.reports import BatchReport
 from qem_dask.support.text import harmless
 
 COMMANDS = typer.Typer()
@@ -106,39 +102,6 @@ def verify(
     with reporting(as_json):
         report = qem_dask.verify(**options.keywords(context))
     show(report, as_json)
-
-
-@COMMANDS.command()
-def validate(
-    files: Annotated[list[str], Argument(metavar="QEM...")],
-    backend: options.Backend = "auto",
-    scheduler: options.Scheduler = None,
-    as_json: options.Json = False,
-) -> None:
-    """Check files alone: checksums, layout, metadata, streams and spatial sums."""
-    options.wake(backend, scheduler)
-    reports, failures = [], []
-    with reporting(as_json):
-        for file in files:
-            try:
-                reports.append(qem_dask.validate(file, backend=backend, scheduler=scheduler))
-            except (DamagedFileError, SourceError) as error:
-                name = without_secrets(file) if is_url(file) else Path(file)
-                failures.append(Failure(source=name, output=None, error=str(error)))
-                say(f"Error: {error}", sys.stderr)
-            else:
-                if not as_json:
-                    say(reports[-1])
-    if as_json:
-        show(
-            {
-                "reports": [each.as_dict() for each in reports],
-                "failures": [each.as_dict() for each in failures],
-            },
-            as_json,
-        )
-    if failures:
-        raise typer.Exit(FAILURE)
 
 
 @COMMANDS.command()

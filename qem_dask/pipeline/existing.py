@@ -59,7 +59,7 @@ def existing_report(run: Run, source: Source, path: Path, options: Options) -> C
     if unmet := _unmet_options(header, source, options):
         run.warn(f"{path} was converted earlier, without {listed(unmet)}. --overwrite converts it again.")
     if was_just_published(path):
-        _finish_publishing(Output(path))
+        finish_publishing(Output(path))
     return replace(
         conversion_report(
             source,
@@ -99,7 +99,7 @@ def _specimen(scientific: Json) -> Json:
     return {key: value for key, value in scientific.get("sample", {}).items() if key != "evidence"}
 
 
-def _finish_publishing(output: Output) -> None:
+def finish_publishing(output: Output) -> None:
     journal = Journal(output)
     try:
         with output.writing():

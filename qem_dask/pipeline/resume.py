@@ -7,7 +7,7 @@ never synced: a resumed run reads every listed chunk back, so a journal ahead of
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -108,6 +108,17 @@ class Journal:
                 raise OutputError(
                     f"Another run is writing {self.output.path}. Wait for it, or choose another output."
                 )
+
+
+@contextmanager
+def locked(output: Output) -> Iterator[None]:
+    """Keep other runs from an output, without writing it. Work that can be resumed stays."""
+    journal, has_work = Journal(output), True
+    try:
+        has_work = journal.read() is not None
+        yield
+    finally:
+        journal.close(keep=has_work)
 
 
 def parse_journal(content: bytes) -> Contents | None:

@@ -36,6 +36,12 @@ class Notes(NamedTuple):
     warnings: Sequence[str] = ()
     conflict: str | None = None  # then the scan is not converted
 
+    def displaced_by(self, flags: Mapping[str, Measured]) -> Iterator[str]:
+        for path, given in flags.items():
+            if (noted := self.overrides.get(path)) and noted.value != given.value:
+                flag, file = given.evidence.split()[-1], noted.evidence.split()[0]
+                yield f"{flag} {given.value:g} displaces the {noted.value:g} of {file}."
+
 
 class _Scan(NamedTuple):
     path: Path
@@ -58,8 +64,12 @@ def read_notes(scan: Path, stem: str, other_names: Sequence[str]) -> Notes:
     if not paths:  # Notepad adds an ending, and hides it
         near = [path for name in _NAMES if os.path.isfile(path := scan.with_name(f"{name}.txt"))]
         return Notes(warnings=[f"{path} is not read. Take .txt off its name." for path in near])
+    return notes_from(paths[0], scan, stem, other_names)
+
+
+def notes_from(path: Path, scan: Path, stem: str, other_names: Sequence[str]) -> Notes:
     try:
-        with paths[0].open("rb") as file:
+        with path.open("rb") as file:
             content = file.read(_LARGEST + 1)
         if len(content) > _LARGEST:
             raise ValueError("it is larger than 4 MiB. Shorten it")
@@ -67,9 +77,9 @@ def read_notes(scan: Path, stem: str, other_names: Sequence[str]) -> Notes:
         if document.get("schema") != SCHEMA:
             raise NotUnderstoodError("schema", document.get("schema"), SCHEMA)
     except (OSError, ValueError, NotUnderstoodError) as error:
-        return Notes(warnings=[f"{paths[0]} is not used: {reason(error)}."])
+        return Notes(warnings=[f"{path} is not used: {reason(error)}."])
     return _notes_in(
-        paths[0], document, hashlib.sha256(content).hexdigest(), _Scan(scan, stem, [scan.name, *other_names])
+        path, document, hashlib.sha256(content).hexdigest(), _Scan(scan, stem, [scan.name, *other_names])
     )
 
 
@@ -105,7 +115,11 @@ def _entry_of(scan: _Scan, files: Json, problems: list[str]) -> _Entry | None:
             return _Entry(key, values, "by name")
     numbered = [key for key in files if number is not None and _final_number(key) == number]
     if key := next((key for key in numbered if key in entries and "master" not in entries[key]), ""):
-        if not (rivals := sorted(set(_stems_numbered(scan.path, number)) - {stem})):
+        if not (
+            rivals := sorted(
+                set(_stems_numbered(scan.path, number)) - {stem, *(Path(name).stem for name in scan.names)}
+            )
+        ):
             return _Entry(key, entries[key], "by scan number")
         problems.append(
             f"files.{key} is not used, since it could mean {stem} or {rivals[0]}. Give it a master"

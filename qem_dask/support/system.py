@@ -204,6 +204,17 @@ def _rename_onto_claim(source: Path, target: Path) -> None:
         raise
 
 
+def inherit_access(new: Path, old: Path) -> None:
+    """Give a file another's group, owner and permissions, as far as this user and this disk allow."""
+    status = old.stat()
+    if sys.platform != "win32":
+        for owners in ((-1, status.st_gid), (status.st_uid, -1)):
+            with suppress(OSError):
+                os.chown(new, *owners)
+        with suppress(OSError):
+            new.chmod(status.st_mode & 0o777)
+
+
 def bytes_in(paths: Iterable[Path]) -> int:
     """Of files, and of all the files in folders."""
     return sum(each.stat().st_size for path in paths for each in (path, *path.rglob("*")) if each.is_file())

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from qem_dask.errors import QemWarning
 from qem_dask.errors import harmless as harmless
 
+PositionRun = tuple[tuple[int, int], tuple[int, int]]  # the row and column of its first and its last
+
 
 def size_text(size: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
@@ -40,9 +42,12 @@ def ranges_text(runs: Sequence[range], most: int = 20) -> str:
     return text + (" and more" if len(runs) > most else "")
 
 
+def as_positions(runs: Sequence[range], shape: Sequence[int]) -> tuple[PositionRun, ...]:
+    return tuple((divmod(run[0], shape[1]), divmod(run[-1], shape[1])) for run in runs)
+
+
 def positions_text(runs: Sequence[range], shape: Sequence[int], most: int = 10) -> str:
-    """Runs of frames, as the (row, column) of their first and last."""
-    ends = (" to ".join(str(divmod(at, shape[1])) for at in sorted({run[0], run[-1]})) for run in runs)
+    ends = (" to ".join(map(str, sorted(set(run)))) for run in as_positions(runs, shape))
     return f"scan positions {listed(ends, most)} ({sum(map(len, runs)):,} of {shape[0] * shape[1]:,})"
 
 

@@ -18,6 +18,15 @@ from qem_dask.reports import Failure
 
 RECORD = Path(__file__).with_name("released_surface.json")
 ADDED = ["restore"]
+ADDED += [
+    "amend",
+    "protect",
+    "repair",
+    "AmendmentReport",
+    "ArchiveReport",
+    "ProtectionReport",
+    "RepairReport",
+]
 REQUIRED = "required"
 
 

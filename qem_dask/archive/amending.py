@@ -1,0 +1,197 @@
+"""Correcting what a .qem says about its scan. The sink writes a copy, which then takes its place."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from datetime import datetime
+from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
+
+import numpy as np
+
+from qem_dask.cluster.run import Run
+from qem_dask.codecs.base import Encoding
+from qem_dask.errors import UsageError
+from qem_dask.format.calibration import Quantities, calibration_sections, known_json
+from qem_dask.format.header import pack_mask, unpack_mask
+from qem_dask.format.parity import parity_path
+from qem_dask.format.scientific import check_scientific_metadata
+from qem_dask.pipeline.convert import convert_source
+from qem_dask.pipeline.existing import finish_publishing, was_just_published
+from qem_dask.pipeline.output import Output
+from qem_dask.pipeline.parity import protect_file
+from qem_dask.pipeline.plan import Options
+from qem_dask.reports import AmendmentReport
+from qem_dask.sources import family_of
+from qem_dask.sources.dataset_yaml import Notes, notes_from
+from qem_dask.sources.encoded import EncodedSource
+from qem_dask.sources.options import Raster, read_added_flags, suggestion
+from qem_dask.sources.qem import open_header, qem_source
+from qem_dask.sources.source import SourceFile, changed
+from qem_dask.support.fields import FormatError, Json, serialise
+from qem_dask.support.text import counted, shape_text
+
+
+class Corrections(NamedTuple):
+    scan_shape: Raster | None
+    overrides: Quantities
+    mask: object
+    unmask: object
+    notes: Sequence[str]
+    dataset_yaml: Path | None
+
+
+@dataclass(frozen=True, eq=False)
+class _Amended(EncodedSource):
+    """The one source that its copy may replace."""
+
+    @property
+    def originals(self) -> list[Path]:
+        return []
+
+    def encodings(self, codec: str | None) -> list[Encoding]:
+        return [replace(each, shape=self.shape) for each in super().encodings(codec)]
+
+    def check_unchanged(self) -> None:
+        """Under the output's lock, so that no other amendment is lost."""
+        if any(SourceFile.at(file.path)[:3] != file[:3] for file in self.files):
+            raise changed(self.name)
+
+
+def amend_file(run: Run, path: Path, corrections: Corrections) -> AmendmentReport:
+    started, file = time.perf_counter(), SourceFile.at(path)
+    old = replace(qem_source(path, open_header(path)), files=[file])
+    new = _described(run, _masked(_reshaped(old, corrections.scan_shape), corrections), corrections)
+    # So the same command, run again after a kill, adds nothing twice.
+    known = [note["text"] for note in old.description.notes]
+    notes = [
+        note for note in dict.fromkeys(corrections.notes) if serialise(note) not in map(serialise, known)
+    ]
+    entries: list[Json] = [{"earlier": earlier}] if (earlier := _earlier_values(old, new)) else []
+    if entries := entries + [{"note": note} for note in notes]:
+        date = datetime.now().astimezone().isoformat(timespec="seconds")
+        amendments = [*old.description.amendments, *({"date": date} | entry for entry in entries)]
+        new = replace(new, description=replace(new.description, amendments=amendments))
+        amended = _Amended(**{each.name: getattr(new, each.name) for each in fields(new)})
+        convert_source(run, amended, path, Options(verify=True, overwrite=True))
+    elif was_just_published(path):
+        finish_publishing(Output(path))
+    if parity_path(path).is_file():
+        protect_file(run.progress, path)
+    before, after = _summary(old), _summary(new)
+    changes = {
+        name: {"earlier": before.get(name), "now": after.get(name)}
+        for name in before | after
+        if before.get(name) != after.get(name) or (name == "flagged_pixels" and "valid" in earlier)
+    }
+    return AmendmentReport(
+        path=path,
+        amended=bool(entries),
+        changes=changes,
+        notes=tuple(notes),
+        protected=parity_path(path).is_file(),
+        seconds=time.perf_counter() - started,
+    )
+
+
+def _summary(source: EncodedSource) -> Json:
+    origin = source.description.origin
+    return known_json(source.scientific) | {
+        "scan_shape": list(source.shape[:2]),
+        "scan_shape_from": origin and origin.scan_shape_from,
+        "flagged_pixels": int(np.count_nonzero(~source.valid)),
+        "sample": source.scientific.get("sample"),
+    }
+
+
+def _earlier_values(old: EncodedSource, new: EncodedSource) -> Json:
+    """Of all that changes: as `info` showed it, and as the header had it."""
+
+    def values(source: EncodedSource) -> Json:
+        sections = {key: source.scientific.get(key) for key in ("calibration_overrides", "source_documents")}
+        return _summary(source) | sections | {"valid": pack_mask(source.valid)}
+
+    before, after = values(old), values(new)
+    return {name: before.get(name) for name in before | after if before.get(name) != after.get(name)}
+
+
+def _reshaped(source: EncodedSource, raster: Raster | None) -> EncodedSource:
+    """The frames keep their order. Giving a guessed shape again confirms it."""
+    if raster is None:
+        return source
+    description, origin, is_new = source.description, source.description.origin, raster != source.shape[:2]
+    if raster[0] * raster[1] != source.frames:
+        raise UsageError(
+            f"{source.name} has {counted(source.frames, 'frame')}, which do not fill {shape_text(raster)}. "
+            f"To go on, {suggestion(source.frames, raster)}"
+        )
+    if is_new and any(
+        each["operation"] == "serpentine_to_raster" for each in source.scientific["processing"]
+    ):
+        raise UsageError(
+            f"Every other row of {source.name} was turned round when it was converted, so another shape "
+            "would put its frames out of order. Use restore, and convert the result with --scan-shape."
+        )
+    if origin:
+        planned = (
+            {"planned_scan_shape": raster} if is_new and "planned_scan_shape" in origin.selection else {}
+        )
+        origin = replace(origin, scan_shape_from="user", selection=origin.selection | planned)
+    shape = (*raster, *source.shape[2:])
+    axes = [axis | {"size": size} for axis, size in zip(source.scientific["axes"], shape, strict=True)]
+    description = replace(description, origin=origin, scientific=source.scientific | {"axes": axes})
+    return replace(source, shape=shape, description=description)
+
+
+def _masked(source: EncodedSource, corrections: Corrections) -> EncodedSource:
+    if corrections.unmask is not None:
+        detector, origin = source.shape[2:], source.description.origin
+        freed = read_added_flags(corrections.unmask, detector) & ~source.valid
+        if freed.flat[source.encoding.marker_pixels].any():
+            raise UsageError(
+                f"--unmask frees pixels of {source.name} that hold no counts, only the detector's marker. "
+                "Leave those out."
+            )
+        if origin and "flags" in origin.selection:
+            flags = pack_mask(unpack_mask(origin.selection["flags"], detector) & ~freed)
+            origin = replace(origin, selection=origin.selection | {"flags": flags})
+        source = replace(
+            source, valid=source.valid | freed, description=replace(source.description, origin=origin)
+        )
+    return source.with_added_flags(corrections.mask)
+
+
+def _described(run: Run, source: EncodedSource, corrections: Corrections) -> EncodedSource:
+    notes = _read_notes(source, corrections.dataset_yaml) if corrections.dataset_yaml else Notes()
+    for warning in notes.displaced_by(corrections.overrides):
+        run.warn(f"For {source.name}, {warning}")
+    scientific = dict(source.scientific)
+    if overrides := {**notes.overrides, **corrections.overrides}:
+        given = calibration_sections(source.shape, {}, overrides)["calibration_overrides"]
+        scientific["calibration_overrides"] = scientific.get("calibration_overrides", {}) | given
+    if notes.sample or notes.documents:
+        outdated = {document["filename"] for document in notes.documents}
+        if notes.sample:
+            components = scientific.get("sample", {}).get("components", {}).values()
+            outdated |= {each["cif"]["document"] for each in components if "cif" in each}
+            scientific["sample"] = notes.sample
+        kept = [each for each in scientific.get("source_documents", []) if each["filename"] not in outdated]
+        scientific["source_documents"] = sorted([*kept, *notes.documents], key=lambda each: each["filename"])
+    try:
+        check_scientific_metadata(scientific, source.shape)
+    except FormatError as error:
+        raise UsageError(f"{source.name} cannot be amended so: {error}.") from None
+    return replace(source, description=replace(source.description, scientific=scientific))
+
+
+def _read_notes(source: EncodedSource, file: Path) -> Notes:
+    """Its entry is found by the source's name, as when converting, or by the file's own."""
+    path = Path(source.name)
+    original = Path(PureWindowsPath(str(source.description.metadata.get("source_path", path))).name)
+    stem = path.stem if original.suffix == ".qem" else family_of(original).stem(original)
+    notes = notes_from(file, path.with_name(original.name), stem, [path.name])
+    if notes.warnings:
+        raise UsageError(f"{path} stays as it is. Correct {file}, and run again:", *notes.warnings)
+    if not (notes.overrides or notes.sample):
+        raise UsageError(f"{file} gives no calibration and no specimen for {original}. Check its entries.")
+    return notes

@@ -1,0 +1,119 @@
+"""Mending without parity: trying the likely bytes until a checksum holds."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice, product
+from typing import NamedTuple
+
+import numpy as np
+
+from qem_dask.format.envelope import MAGIC, PREFIX
+from qem_dask.sources.stretches import cut_at_multiples
+from qem_dask.support.memory import GIB, KIB, Bytes, runs_in
+
+_CELL_BYTES, _SMALLEST_SECTOR = 16, 512
+_MOST_TRIALS, _MOST_BYTES_TRIED = 4096, 32 * GIB
+_LONGEST_SEARCHED_HEADER = 128 * KIB  # the time grows with its square, to about a minute
+_NEAR = 256  # a parser stumbles within so many bytes of a wrong one
+_DIGEST = slice(PREFIX.size - 32, PREFIX.size)
+_CHANCE_MATCHES = 8  # bytes that two unrelated digests never share
+
+
+class _Dispute(NamedTuple):
+    certainty: tuple[int, float]
+    place: slice
+    readings: list[Bytes]  # the likeliest first
+
+
+def blended(versions: Sequence[Bytes], offset: int, is_sound: Callable[[Bytes], bool]) -> Bytes | None:
+    """Where versions of the bytes at `offset` differ, take now one, now another."""
+    if len(versions) < 2:
+        return None
+    size, lead = versions[0].size, offset % _CELL_BYTES
+    differs = np.zeros(lead + size + -(lead + size) % _CELL_BYTES, bool)
+    for other in versions[1:]:
+        differs[lead : lead + size] |= other != versions[0]
+    cells = runs_in(
+        np.asarray(differs.reshape(-1, _CELL_BYTES).any(axis=1)), offset // _CELL_BYTES, most=size
+    )
+    runs = [range(max(run.start * _CELL_BYTES, offset), run.stop * _CELL_BYTES) for run in cells]
+    # One copy's damage may end where another's begins.
+    sectors = [part for run in runs for part in cut_at_multiples(run, _SMALLEST_SECTOR)]
+    for places in (runs, sectors) if sectors != runs else (runs,):
+        disputes = [_dispute(versions, slice(each.start - offset, each.stop - offset)) for each in places]
+        disputes.sort(key=lambda dispute: dispute.certainty, reverse=True)
+        trial, doubtful = versions[0].copy(), disputes[-_MOST_TRIALS.bit_length() :]
+        for dispute in disputes:
+            trial[dispute.place] = dispute.readings[0]
+        choices = product(*(dispute.readings for dispute in doubtful))
+        for readings in islice(choices, min(_MOST_TRIALS, _MOST_BYTES_TRIED // size)):
+            for dispute, reading in zip(doubtful, readings, strict=True):
+                trial[dispute.place] = reading
+            if is_sound(trial):
+                return trial
+    return None
+
+
+def _dispute(versions: Sequence[Bytes], place: slice) -> _Dispute:
+    """Damage is often one value repeated, and seldom the same in two copies."""
+    ranked = []
+    for content, votes in Counter(version[place].tobytes() for version in versions).items():
+        reading = np.frombuffer(content, np.uint8)
+        variety = 1 - np.bincount(reading).max() / reading.size
+        ranked.append((votes if variety else 0, variety, reading))
+    ranked.sort(key=lambda each: each[:2], reverse=True)
+    first, second = ranked[0], ranked[min(1, len(ranked) - 1)]
+    return _Dispute((first[0] - second[0], first[1] - second[1]), place, [each[2] for each in ranked])
+
+
+def with_new_prefix(head: bytes) -> bytes:
+    """The prefix follows from the text of the header."""
+    text = head[PREFIX.size :]
+    return PREFIX.pack(MAGIC, len(text), len(head), hashlib.sha256(text).digest()) + text
+
+
+def with_a_bit_flipped(head: bytes) -> bytes:
+    """A header with damage in its prefix alone, or in one bit of its text, as it was. Otherwise empty."""
+    if _shared_bytes(head[_DIGEST], (sealed := with_new_prefix(head))[_DIGEST]) > _CHANCE_MATCHES:
+        return sealed
+    text = head[PREFIX.size :]
+    before, done = hashlib.sha256(), 0
+    for at in _suspects(text):
+        before.update(text[done:at])
+        done, rest = at, memoryview(text)[at + 1 :]
+        for byte in (bytes([text[at] ^ 1 << bit]) for bit in range(8)):
+            hasher = before.copy()
+            hasher.update(byte)
+            hasher.update(rest)
+            if hasher.digest() == head[_DIGEST]:
+                return with_new_prefix(head[: PREFIX.size + at] + byte + rest)
+    return b""
+
+
+def _suspects(text: bytes) -> Iterable[int]:
+    try:
+        json.loads(text.decode())
+    except UnicodeDecodeError as error:
+        at = error.start
+    except json.JSONDecodeError as error:
+        at = len(error.doc[: error.pos].encode())
+    except (ValueError, RecursionError):
+        return ()
+    else:
+        return range(len(text.rstrip(b" ")) + 1)[: len(text)] if len(text) <= _LONGEST_SEARCHED_HEADER else ()
+    return range(max(at - _NEAR, 0), min(at + _NEAR, len(text)))
+
+
+def is_other_version(damaged: bytes, head: bytes) -> bool:
+    """Whether what is left of a file's first bytes shows that this sound header was never its own."""
+    looks_whole = damaged.startswith(MAGIC) and damaged[PREFIX.size :].startswith(b'{"')
+    has_other_digest = _shared_bytes(damaged[_DIGEST], head[_DIGEST]) <= _CHANCE_MATCHES
+    has_other_text = not damaged[PREFIX.size :].startswith(head[PREFIX.size :])
+    was_amended_since = damaged.count(b'{"date":"') > head.count(b'{"date":"')
+    return was_amended_since or (looks_whole and has_other_digest and has_other_text)
+
+
+def _shared_bytes(first: bytes, second: bytes) -> int:
+    return sum(one == other for one, other in zip(first, second, strict=True))

@@ -1,0 +1,122 @@
+"""Going through an archive: finding its files, and saying all that is wrong with each and with its parity."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from qem_dask.archive.finding import Listed, qem_files
+from qem_dask.cluster.run import Run
+from qem_dask.errors import (
+    DamagedFileError,
+    OutputError,
+    QemError,
+    SourceError,
+    SourceUnreadableError,
+    damaged,
+)
+from qem_dask.format.header import Header
+from qem_dask.format.parity import ENDING, parity_path
+from qem_dask.pipeline.parity import parity_fault, prefix_of
+from qem_dask.pipeline.partial import FromStorage
+from qem_dask.pipeline.verify import validate_file
+from qem_dask.reports import Failure, ValidationReport
+from qem_dask.sources.qem import open_header
+from qem_dask.sources.stretches import Stretch, read_leniently, stretches_of, unreadable
+from qem_dask.support.remote import Url, reported
+from qem_dask.support.text import with_notes
+from qem_dask.support.threads import Background
+
+Report = TypeVar("Report")
+_FILES_AT_ONCE = 2  # the disk stays busy while one file begins or ends
+
+
+class Kept(NamedTuple):
+    path: Path | Url
+    problem: str | None = None
+    was_named: bool = False
+
+
+def files_in(given: Sequence[Path | Url]) -> list[Kept]:
+    """Each .qem once. Parity whose file is gone, and a folder that is empty or unreadable, are problems."""
+    found: dict[Path | Url, Kept] = {}
+    for place in given:
+        files = [_kept(each, place) for each in qem_files([place], (".qem", f".qem{ENDING}"))]
+        for kept in files or [Kept(place, f"{place} holds no .qem file. Check that its disk is mounted.")]:
+            found.setdefault(kept.path, kept)
+    return list(found.values())
+
+
+def _kept(listed: Listed, given: Path | Url) -> Kept:
+    """Parity stands for its file."""
+    place, problem = listed.place, listed.problem
+    if problem or not place.name.endswith(ENDING):
+        return Kept(place, problem, was_named=place == given)
+    if isinstance(place, Url):
+        return Kept(replace(place, address=place.address.removesuffix(ENDING)))
+    if os.path.lexists(file := place.with_suffix("")) or not os.path.lexists(place):
+        return Kept(file)
+    return Kept(file, f"{file} is missing, though its parity is there. Put it back, or remove {place.name}.")
+
+
+def attempt(work: Callable[[Kept], Report], kept: Kept) -> Report | Failure:
+    """What is wrong with one file does not keep the others from their turn."""
+    try:
+        if kept.problem:
+            raise SourceError(kept.problem)
+        return work(kept)
+    except (DamagedFileError, SourceError, OutputError) as error:
+        return Failure(source=reported(kept.path), output=None, error=with_notes(str(error), error))
+
+
+def outcomes(
+    files: Sequence[Kept], work: Callable[[Kept], Report], stop: Callable[[], None]
+) -> Iterator[Report | Failure]:
+    """In order."""
+    threads = Background("file", _FILES_AT_ONCE)
+    try:
+        yield from (job.result() for job in [threads.start(partial(attempt, work, kept)) for kept in files])
+    except BaseException:
+        stop()
+        raise
+    finally:
+        threads.stop()
+
+
+def scrub(run: Run, kept: Kept) -> ValidationReport:
+    if isinstance(path := kept.path, Url):
+        return validate_file(run, path, open_header(path))
+    parity = parity_path(path)
+    has_parity = os.path.lexists(parity)
+    if not kept.was_named:  # what is cached may be sound, though the disk is not
+        FromStorage(list(filter(os.path.isfile, (path, parity))), run.warn)
+    try:
+        report = validate_file(run, path, open_header(path))
+    except (DamagedFileError, SourceUnreadableError) as error:
+        raise _all_damage(run, path) or error from None
+    if has_parity and (fault := parity_fault(path, prefix_of(path))):
+        raise DamagedFileError(f"{parity} {fault}. {path.name} itself is valid: run protect on it again.")
+    return replace(report, protected=has_parity)
+
+
+def _all_damage(run: Run, path: Path) -> QemError | None:
+    """Validating stops at the first fault, and cannot tell a bad sector from a file that will not open."""
+    try:
+        header = open_header(path)
+    except SourceUnreadableError:
+        prefix_of(path)  # which fails only if it cannot be opened
+        return damaged(path, "its header gives a read error")
+    unsound = unsound_stretches(run, path, header)
+    return unreadable(path, header, unsound) if unsound else None
+
+
+def unsound_stretches(run: Run, path: Path, header: Header) -> list[Stretch]:
+    unsound = []
+    with run.progress.task("Checking", path.name, header.encoding) as advance:
+        for stretch in stretches_of(header):
+            run.cluster.check_running()
+            unsound += [] if stretch.is_sound([read_leniently(path, stretch.place)]) else [stretch]
+            advance(len(stretch.frames))
+    return unsound

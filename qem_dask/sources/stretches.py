@@ -1,0 +1,95 @@
+"""A .qem as stretches of bytes that can each be checked alone, and reading from a disk that may fail."""
+
+import hashlib
+from bisect import bisect_right
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from qem_dask.errors import DamagedFileError, damaged
+from qem_dask.format import envelope
+from qem_dask.format.header import Header
+from qem_dask.sources.source import opened_for_reading
+from qem_dask.support.memory import Bytes, split_range
+from qem_dask.support.system import read_into
+from qem_dask.support.text import positions_text
+
+SECTOR_BYTES = 4096
+_XXH3_DIGITS = 16
+
+
+class Stretch(NamedTuple):
+    """A chunk with the padding after it or, in another program's file, a block."""
+
+    place: range  # in the file
+    hashed: int  # the bytes before the padding
+    digest: str
+    frames: range
+
+    def is_sound(self, parts: Iterable[Bytes]) -> bool:
+        hasher = xxhash.xxh3_64() if len(self.digest) == _XXH3_DIGITS else hashlib.sha256()
+        left, is_padded = self.hashed, True
+        for part in parts:
+            hasher.update(part[:left].data)
+            is_padded &= not any(part[left:].data)
+            left = max(left - part.size, 0)
+        return is_padded and hasher.hexdigest() == self.digest
+
+
+def stretches_of(header: Header) -> list[Stretch]:
+    """Between them they cover the body."""
+    start, chunks, edges = header.body_offset, header.chunks, [chunk.offset for chunk in header.chunks]
+    if header.extension:
+        stops, checksums = [*edges[1:], header.body_bytes], header.extension.chunk_checksums
+        return [
+            Stretch(range(start + chunk.offset, start + stop), chunk.size, checksum, chunk.frame_range)
+            for chunk, stop, checksum in zip(chunks, stops, checksums, strict=True)
+        ]
+    stretches = []
+    for number, digest in enumerate(header.digests):
+        block = envelope.hash_block_range(number, header.body_bytes)
+        first, last = (chunks[bisect_right(edges, block[end]) - 1] for end in (0, -1))
+        frames = range(first.first, last.frame_range.stop)
+        stretches.append(Stretch(range(start + block.start, start + block.stop), len(block), digest, frames))
+    return stretches
+
+
+def joined_runs(parts: Iterable[range]) -> list[range]:
+    """Rising ranges, with those that touch made one."""
+    runs: list[range] = []
+    for part in parts:
+        start = runs.pop().start if runs and runs[-1].stop >= part.start else part.start
+        runs.append(range(start, part.stop))
+    return runs
+
+
+def unreadable(name: object, header: Header, stretches: Iterable[Stretch]) -> DamagedFileError:
+    lost = positions_text(joined_runs(each.frames for each in stretches), header.encoding.shape)
+    return damaged(name, f"{lost} cannot be read")
+
+
+def read_leniently(path: Path, place: range) -> Bytes:
+    """Zeros stand for what is missing, and for sectors that give a read error."""
+    data = np.zeros(len(place), np.uint8)
+    with opened_for_reading(path) as descriptor:
+        fill_leniently(descriptor, data, place.start)
+    return data
+
+
+def fill_leniently(descriptor: int, data: Bytes, offset: int) -> None:
+    with suppress(OSError):
+        data[read_into(descriptor, data, offset) :] = 0
+        return
+    data[:] = 0
+    for sector in cut_at_multiples(range(offset, offset + data.size), SECTOR_BYTES):
+        with suppress(OSError):
+            read_into(descriptor, data[sector.start - offset : sector.stop - offset], sector.start)
+
+
+def cut_at_multiples(whole: range, length: int) -> list[range]:
+    parts = split_range(range(whole.start - whole.start % length, whole.stop), length) if whole else []
+    return [range(max(part.start, whole.start), part.stop) for part in parts]
