@@ -45,6 +45,11 @@ fn frames_in_block(frames: u32, block: u32) -> u32 { return min(BLOCK_FRAMES, fr
 // For 1 to 4 bytes.
 fn low_bytes(word: u32, count: u32) -> u32 { return word & (0xffffffffu >> (32u - 8u * count)); }
 
+// The four bytes that start 0 to 3 bytes into two words.
+fn bytes_across(low: u32, high: u32, skipped: u32) -> u32 {
+    return (low >> (8u * skipped)) | ((high << 8u) << (24u - 8u * skipped));
+}
+
 // The code of a run: its length, and its tag in the top byte.
 fn run_code(size: u32, tag: u32) -> u32 { return size | (tag << 24u); }
 fn code_size(code: u32) -> u32 { return code & 0xffffffu; }

@@ -15,24 +15,29 @@ var<storage, read_write> values: array<u32>;
 struct Reader {
     at: u32,
     end: u32,
-    word: u32, // the one that holds the byte at `at`
+    words: vec3u, // from the one that holds the byte at `at`. The last is loaded a step before its use
     model: u32,
     table: u32, // where the model's starts in `tables`
     state: u32,
+    step: u32, // the table's entry for the state, if the codec loads it ahead
     offset: u32, // a stream's constant, or its centre
     is_sound: bool,
 }
 
-fn next_byte(reader: ptr<function, Reader>) -> u32 {
-    let value = ((*reader).word >> ((*reader).at % 4u * 8u)) & 0xffu;
-    (*reader).at++;
-    if (*reader).at % 4u == 0u { (*reader).word = data_word((*reader).at / 4u); }
-    return value;
+fn four_bytes(reader: Reader) -> u32 { return bytes_across(reader.words.x, reader.words.y, reader.at % 4u); }
+
+// By up to four bytes.
+fn advance(reader: ptr<function, Reader>, count: u32) {
+    let leaves_word = (*reader).at % 4u + count >= 4u;
+    (*reader).at += count;
+    if leaves_word { (*reader).words = vec3u((*reader).words.yz, data_word((*reader).at / 4u + 2u)); }
 }
 
-fn next_u16(reader: ptr<function, Reader>) -> u32 {
-    let low = next_byte(reader);
-    return low | (next_byte(reader) << 8u);
+// For 1 to 4 bytes.
+fn next_bytes(reader: ptr<function, Reader>, count: u32) -> u32 {
+    let bytes = four_bytes(*reader);
+    advance(reader, count);
+    return low_bytes(bytes, count);
 }
 
 fn find_stream(block: Block, column: u32) -> Reader {
@@ -43,7 +48,7 @@ fn find_stream(block: Block, column: u32) -> Reader {
     reader.is_sound = start <= stop && stop <= block.size;
     reader.at = block.data + select(0u, start, reader.is_sound);
     reader.end = block.data + select(0u, stop, reader.is_sound);
-    reader.word = data_word(reader.at / 4u);
+    reader.words = data_sixteen(reader.at - reader.at % 4u).xyz;
     reader.model = tags_byte(block.tags + lane);
     reader.table = block.table / 4u;
     open_stream(&reader);

@@ -8,17 +8,14 @@ fn open_stream(reader: ptr<function, Reader>) {
     (*reader).table += (*reader).model * TOKENS;
     let last = tables_word((*reader).table + TOKENS - 1u);
     if (last & 0xffffu) + (last >> 16u) != LAW_SLOTS { (*reader).is_sound = false; }
-    if (*reader).model >= FIRST_CENTRED_LAW { (*reader).offset = next_u16(reader); }
+    if (*reader).model >= FIRST_CENTRED_LAW { (*reader).offset = next_bytes(reader, 2u); }
     let left = (*reader).end - (*reader).at;
-    for (var k = 0u; k < select(4u - left % 2u, left, left <= 4u); k++) {
-        let part = next_byte(reader);
-        (*reader).state |= part << (8u * k);
-    }
+    if left != 0u { (*reader).state = next_bytes(reader, select(4u - left % 2u, left, left <= 4u)); }
 }
 
 fn refilled(reader: ptr<function, Reader>, state: u32) -> u32 {
     if state > 0xffffu || (*reader).at >= (*reader).end { return state; }
-    return (state << 16u) | next_u16(reader);
+    return (state << 16u) | next_bytes(reader, 2u);
 }
 
 // The last token that starts at or before the slot. Most are among the first few.

@@ -3,45 +3,48 @@
 
 const FINAL_STATE = RANS_LOWEST_STATE;
 
-// A sparse stream's state is its next entry. One that is out of order is never reached.
-fn next_entry(reader: ptr<function, Reader>) {
-    (*reader).state = FINAL_STATE;
-    if (*reader).at < (*reader).end { (*reader).state = next_u16(reader); }
-}
-
 fn open_stream(reader: ptr<function, Reader>) {
     let model = (*reader).model;
-    (*reader).state = FINAL_STATE;
+    var state = FINAL_STATE;
     if model < RANS_ROWS {
-        let low = next_u16(reader);
-        let state = low | (next_u16(reader) << 16u);
-        (*reader).state = state;
+        state = next_bytes(reader, 4u);
         (*reader).table = SLOT_STEPS + model * RANS_SLOTS;
+        (*reader).step = tables_word((*reader).table + state % RANS_SLOTS);
         if state < RANS_LOWEST_STATE || state >= 0x80000000u { (*reader).is_sound = false; }
-    } else if model == MODEL_SPARSE {
-        next_entry(reader);
     } else if model == MODEL_CONSTANT {
-        (*reader).offset = next_u16(reader);
-    } else if model != MODEL_ZERO && model != MODEL_RAW {
+        (*reader).offset = next_bytes(reader, 2u);
+    } else if model < MODEL_SPARSE {
         (*reader).is_sound = false;
     }
+    (*reader).state = state;
 }
 
+// A GPU spends most of a step waiting for memory, so each one starts the loads of the next.
 fn next_value(reader: ptr<function, Reader>, frame: u32) -> u32 {
-    var state = (*reader).state;
+    let bytes = four_bytes(*reader);
+    var value = (*reader).offset;
+    var used = 0u;
     if (*reader).model < RANS_ROWS {
-        let step = tables_word((*reader).table + state % RANS_SLOTS);
-        state = (step & 0x7ffu) * (state >> RANS_SCALE_BITS) + ((step >> 11u) & 0x7ffu);
-        if state < RANS_LOWEST_STATE {
-            state = (state << 8u) | next_byte(reader);
-            if state < RANS_LOWEST_STATE { state = (state << 8u) | next_byte(reader); }
-        }
+        let step = (*reader).step;
+        var state = (step & 0x7ffu) * ((*reader).state >> RANS_SCALE_BITS) + ((step >> 11u) & 0x7ffu);
+        used = u32(state < RANS_LOWEST_STATE) + u32(state < RANS_LOWEST_STATE / 256u);
+        let in_order = ((bytes & 0xffu) << 8u) | ((bytes >> 8u) & 0xffu);
+        state = (state << (8u * used)) | (in_order >> (16u - 8u * used));
         (*reader).state = state;
-        if (step >> 22u) != RANS_ESCAPE { return step >> 22u; }
-    } else if (*reader).model != MODEL_RAW {
-        if state / SPARSE_LARGEST != frame { return (*reader).offset; }
-        next_entry(reader);
-        return state % SPARSE_LARGEST + 1u;
+        (*reader).step = tables_word((*reader).table + state % RANS_SLOTS);
+        let is_escape = (step >> 22u) == RANS_ESCAPE;
+        value = select(step >> 22u, (bytes >> (8u * used)) & 0xffffu, is_escape);
+        used += 2u * u32(is_escape);
+    } else if (*reader).model == MODEL_RAW {
+        value = bytes & 0xffffu;
+        used = 2u;
+    } else if (*reader).model == MODEL_SPARSE && (*reader).at < (*reader).end {
+        // An entry that is out of order is never reached.
+        if (bytes & 0xffffu) / SPARSE_LARGEST == frame {
+            value = bytes % SPARSE_LARGEST + 1u;
+            used = 2u;
+        }
     }
-    return next_u16(reader);
+    advance(reader, used);
+    return value;
 }

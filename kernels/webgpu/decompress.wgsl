@@ -11,7 +11,7 @@ struct Job {
     shuffled_bytes: u32,
 }
 var<storage, read> stored: array<u32>;
-var<storage, read_write> planes: array<u32>; // each frame's start on a word
+var<storage, read_write> planes: array<u32>; // zero beforehand. Each frame's start on a word
 
 const HEADER_BYTES = 12u;
 const DEFAULT_BLOCK_BYTES = 8192u;
@@ -22,20 +22,38 @@ var<private> consumed: u32;
 var<private> input_end: u32;
 var<private> produced: u32;
 var<private> last_word: u32; // of the output, as far as it goes
+var<private> zeros_from: u32; // no later byte of the output is other than zero
 
 fn big_endian(at: u32) -> u32 {
     let word = stored_bytes(at);
     return (word << 24u) | ((word & 0xff00u) << 8u) | ((word >> 8u) & 0xff00u) | (word >> 24u);
 }
 
-// Up to the end of the output's word. Returns how many bytes that took.
-fn append(bytes: u32, most: u32) -> u32 {
+// As many as fit in four words of the output. Returns how many that is.
+fn append(bytes: vec4u, most: u32) -> u32 {
     let filled = produced % 4u;
-    let count = min(most, 4u - filled);
-    last_word = select(last_word, 0u, filled == 0u) | (low_bytes(bytes, count) << (8u * filled));
-    planes_set(produced / 4u, last_word);
+    let count = min(most, 16u - filled);
+    let shift = vec4u(8u * filled);
+    let moved = (bytes << shift) | ((vec4u(0u, bytes.xyz) >> vec4u(8u)) >> (24u - shift));
+    let firsts = vec4u(0u, 4u, 8u, 12u);
+    let kept = clamp(vec4u(filled + count), firsts, firsts + 4u) - firsts;
+    let masks = ((vec4u(1u) << (4u * kept)) << (4u * kept)) - 1u;
+    let words = (moved & masks) | vec4u(last_word, 0u, 0u, 0u);
+    let at = produced / 4u;
+    store(at, words.x);
+    store(at + 1u, words.y);
+    store(at + 2u, words.z);
+    store(at + 3u, words.w);
+    let unfinished = select(vec4u(), words, kept < vec4u(4u));
+    last_word = unfinished.x | unfinished.y | unfinished.z | unfinished.w;
     produced += count;
     return count;
+}
+
+fn store(index: u32, word: u32) {
+    if word == 0u { return; }
+    planes_set(index, word);
+    zeros_from = 4u * index + firstLeadingBit(word) / 8u + 1u;
 }
 
 // A damaged one is longer than the block.
@@ -76,14 +94,21 @@ fn decompress(output_end: u32) -> bool {
             if back == 0u || back > produced - output_start || left > output_end - produced { break; }
             in_match = true;
         }
-        if in_match {
-            let count = append(planes_bytes(produced - back), min(left, back));
-            left -= count;
-            if count == back && back < 4u { back *= 2u; } // a short pattern is now there twice
-        } else {
-            let count = append(stored_bytes(consumed), left);
-            left -= count;
+        if in_match && produced - back >= zeros_from {
+            // Most planes are empty, and so most of a block is one such match.
+            if produced % 4u + left >= 4u { last_word = 0u; }
+            produced += left;
+            left = 0u;
+            continue;
+        }
+        var bytes: vec4u;
+        if in_match { bytes = planes_sixteen(produced - back); } else { bytes = stored_sixteen(consumed); }
+        let count = append(bytes, select(left, min(left, back), in_match));
+        left -= count;
+        if !in_match {
             consumed += count;
+        } else if count == back {
+            back *= 2u; // a short pattern is now there twice
         }
     }
     return false;
@@ -97,6 +122,8 @@ fn unpack_block(chunk: u32, block: u32) -> bool {
     if big_endian(start) != 0u || big_endian(start + 4u) != job.frame_bytes
         || select(declared, DEFAULT_BLOCK_BYTES, declared == 0u) != job.block_bytes { return false; }
 
+    last_word = 0u;
+    zeros_from = 0u;
     let shuffled_blocks = parts_of(job.shuffled_bytes, job.block_bytes);
     input_end = start + HEADER_BYTES;
     for (var passed = 0u; passed < min(block + 1u, shuffled_blocks); passed++) {
@@ -112,7 +139,7 @@ fn unpack_block(chunk: u32, block: u32) -> bool {
         return decompress(min(produced + job.block_bytes, frame + job.shuffled_bytes));
     }
     let leftover = job.frame_bytes - job.shuffled_bytes;
-    for (var at = 0u; at < leftover; at += 4u) { append(stored_bytes(input_end + at), 4u); }
+    for (var at = 0u; at < leftover; at += 16u) { append(stored_sixteen(input_end + at), leftover - at); }
     return leftover <= chunk_end - input_end;
 }
 

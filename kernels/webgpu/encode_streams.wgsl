@@ -17,19 +17,38 @@ fn lowest_sum(row: u32, frames: u32) -> u32 {
     return tables_word(2u * row + 1u) * frames + parts_of((fraction >> 16u) * frames + carried, 0x10000u);
 }
 
-// Gives up once the raw model is as short, less than eight bytes past that length.
-fn try_rans(row: u32, first: u32, frames: u32) {
-    var state = RANS_LOWEST_STATE;
-    for (var left = frames; left > 0u && stream_bytes() < 2u * frames; left--) {
-        let value = values_u16(first + (left - 1u) * job.lanes);
-        if value >= RANS_ESCAPE { put_u16(value); }
-        let range = tables_word(SYMBOLS + 2u * (row * RANS_SYMBOLS + min(value, RANS_ESCAPE)));
-        let frequency = range & 0x7ffu;
-        while state >= (frequency << RANS_LIMIT_SHIFT) {
+// The values of four frames, whose loads do not wait for each other.
+fn four_values(first: u32, frames: vec4u) -> vec4u {
+    let at = first + frames * job.lanes;
+    return vec4u(values_u16(at.x), values_u16(at.y), values_u16(at.z), values_u16(at.w));
+}
+
+fn rans_put(before: u32, value: u32, range: u32) -> u32 {
+    var state = before;
+    if value >= RANS_ESCAPE { put_u16(value); }
+    let frequency = range & 0x7ffu;
+    if (state >> RANS_LIMIT_SHIFT) >= frequency {
+        put_byte(state);
+        state >>= 8u;
+        if (state >> RANS_LIMIT_SHIFT) >= frequency {
             put_byte(state);
             state >>= 8u;
         }
-        state += state / frequency * (RANS_SLOTS - frequency) + ((range >> 11u) & 0x7ffu);
+    }
+    return state + state / frequency * (RANS_SLOTS - frequency) + ((range >> 11u) & 0x7ffu);
+}
+
+// Gives up once the raw model is as short, less than twenty bytes past that length.
+fn try_rans(row: u32, first: u32, frames: u32) {
+    var state = RANS_LOWEST_STATE;
+    for (var done = 0u; done < frames && stream_bytes() < 2u * frames; done += 4u) {
+        let four = four_values(first, frames - min(done + vec4u(1u, 2u, 3u, 4u), vec4u(frames)));
+        let at = SYMBOLS + 2u * (row * RANS_SYMBOLS + min(four, vec4u(RANS_ESCAPE)));
+        let ranges = vec4u(tables_word(at.x), tables_word(at.y), tables_word(at.z), tables_word(at.w));
+        state = rans_put(state, four.x, ranges.x);
+        if done + 1u < frames { state = rans_put(state, four.y, ranges.y); }
+        if done + 2u < frames { state = rans_put(state, four.z, ranges.z); }
+        if done + 3u < frames { state = rans_put(state, four.w, ranges.w); }
     }
     put_u16(state >> 16u);
     put_u16(state);
@@ -44,12 +63,13 @@ fn run(stream: u32) {
     var nonzero = 0u;
     var lowest = 0xffffu;
     var highest = 0u;
-    for (var frame = 0u; frame < frames; frame++) {
-        let value = values_u16(first + frame * job.lanes);
-        clipped_sum += min(value, RANS_ESCAPE);
-        nonzero += min(value, 1u);
-        lowest = min(lowest, value);
-        highest = max(highest, value);
+    for (var some = vec4u(0u, 1u, 2u, 3u); some.x < frames; some += vec4u(4u)) {
+        let four = four_values(first, min(some, vec4u(frames - 1u)));
+        let counted = vec4u(some < vec4u(frames));
+        clipped_sum += dot(counted, min(four, vec4u(RANS_ESCAPE)));
+        nonzero += dot(counted, min(four, vec4u(1u)));
+        lowest = min(lowest, min(min(four.x, four.y), min(four.z, four.w)));
+        highest = max(highest, max(max(four.x, four.y), max(four.z, four.w)));
     }
     peaks_set(stream, highest);
     start_stream(stream);

@@ -19,8 +19,16 @@ fn NAME_byte(offset: u32) -> u32 {
 // Four bytes from any offset. Those past the operand's end may be anything.
 fn NAME_bytes(offset: u32) -> u32 {
     let at = job.NAME_start + offset;
-    let shift = at % 4u * 8u;
     let word = NAME_load(at / 4u);
-    if shift == 0u { return word; }
-    return (word >> shift) | (NAME_load(at / 4u + 1u) << (32u - shift));
+    if at % 4u == 0u { return word; }
+    return bytes_across(word, NAME_load(at / 4u + 1u), at % 4u);
+}
+
+// Sixteen, with loads that do not wait for each other.
+fn NAME_sixteen(offset: u32) -> vec4u {
+    let at = (job.NAME_start + offset) / 4u;
+    let shift = vec4u((job.NAME_start + offset) % 4u * 8u);
+    let low = vec4u(NAME_load(at), NAME_load(at + 1u), NAME_load(at + 2u), NAME_load(at + 3u));
+    let high = vec4u(low.yzw, NAME_load(at + 4u));
+    return (low >> shift) | ((high << vec4u(8u)) << (24u - shift));
 }

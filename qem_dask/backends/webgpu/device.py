@@ -36,7 +36,7 @@ class WebGpuDevice(Device):
         self.name = f"webgpu ({gpu.name}, {device.adapter.info['backend_type']})"
         # Four bytes a count should take one binding, and eight must fit a buffer.
         self.batch_counts = min(_MOST_BATCH_COUNTS, gpu.page_bytes // 4, gpu.largest_buffer // 8)
-        self.slab_bytes = min(gpu.page_bytes, GIB)  # a dispatch reads the blocks of one slab
+        self.slab_bytes = gpu.page_bytes  # a dispatch reads the blocks of one slab
         self._host = BufferPool(aligned_bytes, idle_limit=min(5 * GIB // 2, available_memory() // 4))
         self._idle_queues: queue.LifoQueue[WorkQueue] = queue.LifoQueue()
         self._current = threading.local()

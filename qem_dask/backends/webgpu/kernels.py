@@ -33,9 +33,9 @@ from qem_dask.support.memory import KIB, HostArray, Indices, Mask
 # These keep the loops of each thread short (see common.wgsl).
 _LARGEST_LZ4_BLOCK, _MOST_LZ4_BLOCKS = 32 * KIB, 2**14
 _FIELDS_AT_ONCE, _LANES_AT_ONCE = 2**14, 2**20
-_WORDS_COMPARED, _FRAMES_TOTALLED = 8, 128  # by a thread
+_WORDS_AT_ONCE, _FRAMES_TOTALLED = 8, 128  # by a thread
 _FRAMES_WEIGHED = 4  # by a workgroup, as in weigh_frames.wgsl
-_SLOT_SLACK = 8  # try_rans may run this far past the raw length
+_SLOT_SLACK = 20  # try_rans may run this far past the raw length
 _SIZE_IN_CODE = 0xFFFFFF  # as in common.wgsl
 _BLOCK_RECORD = struct.Struct("<6I")  # Block in blocks.wgsl
 
@@ -58,6 +58,8 @@ class WebGpuKernels(WebGpuDevice, Kernels):
             self._unpack_on_host(packed, counts)
             return
         planes = self.empty(chunks * _padded(frame_bytes))
+        words = planes.size // 4
+        self.queue.launch("clear", -(-words // _WORDS_AT_ONCE), _WORDS_AT_ONCE, cleared=planes, words=words)
         layout: dict[str, Any] = {
             "planes": planes,
             "frame_bytes": frame_bytes,
@@ -113,11 +115,11 @@ class WebGpuKernels(WebGpuDevice, Kernels):
             return False
         differences: list[int] = []
         for left, right in pairs:
-            threads = -(-left.size // (4 * _WORDS_COMPARED))
+            threads = -(-left.size // (4 * _WORDS_AT_ONCE))
             self.queue.launch(
                 "compare",
                 threads,
-                _WORDS_COMPARED,
+                _WORDS_AT_ONCE,
                 differences.append,
                 left=left,
                 right=right,
