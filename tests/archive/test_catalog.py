@@ -32,7 +32,9 @@ def tree(tmp_path_factory):
         master = write_acquisition(root / "raw" / name, poisson((2, 4, 6, 6)))
         if moment:
             edit(master, {f"{SPECIFIC}/data_collection_date": moment})
-            master.with_name("dataset.yaml").write_text(f"specimen: {json.dumps({'name': specimen})}")
+            master.with_name("dataset.yaml").write_text(
+                json.dumps({"schema": "quantem.dataset/2", "specimen": {"name": specimen}})
+            )
         (root / "archive" / name).parent.mkdir(parents=True, exist_ok=True)
         qem_dask.convert(master, root / "archive" / f"{name}.qem", verify=verify)
     return root / "archive"
