@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 _Array = NDArray[Any]
 
-def has_avx2() -> bool: ...
+def best_vectors() -> int: ...  # 0 for none, 1 for AVX2, 2 for AVX-512
 def unpack_frames(
     stored: _Array,
     starts: _Array,
@@ -16,7 +16,7 @@ def unpack_frames(
     block_bytes: int,
     element_bytes: int,
     frames: _Array,
-    avx2: bool,
+    vectors: int,
     /,
 ) -> int | None: ...
 def encode_streams(
@@ -28,7 +28,7 @@ def encode_streams(
     boundaries: _Array,
     models: _Array,
     peaks: _Array,
-    avx2: bool,
+    vectors: int,
     /,
 ) -> None: ...
 def decode_streams(
@@ -39,7 +39,7 @@ def decode_streams(
     frames: int,
     lanes: _Array,
     values: _Array,
-    avx2: bool,
+    vectors: int,
     /,
 ) -> int | None: ...
 def encode_sums(
@@ -51,7 +51,7 @@ def encode_sums(
     words: _Array,
     boundaries: _Array,
     widths: _Array,
-    avx2: bool,
+    vectors: int,
     /,
 ) -> None: ...
 def add_sums(
@@ -61,12 +61,12 @@ def add_sums(
     frames: int,
     fields: _Array,
     totals: _Array,
-    avx2: bool,
+    vectors: int,
     /,
 ) -> int | None: ...
-def narrow_counts(counts: _Array, markers: _Array, stored: _Array, avx2: bool, /) -> int | None: ...
+def narrow_counts(counts: _Array, markers: _Array, stored: _Array, vectors: int, /) -> int | None: ...
 def weigh_frames(
-    values: _Array, weights: _Array, frames: int, lanes: int, sets: int, totals: _Array, avx2: bool, /
+    values: _Array, weights: _Array, frames: int, lanes: int, sets: int, totals: _Array, vectors: int, /
 ) -> None: ...
 def index_chunks(
     descriptor: int,
@@ -91,7 +91,7 @@ def survey_lanes(
     centres: _Array,
     peaks: _Array,
     histograms: _Array,
-    avx2: bool,
+    vectors: int,
     /,
 ) -> None: ...
 def encode_compact(
@@ -103,12 +103,12 @@ def encode_compact(
     centres: _Array,
     payload: _Array,
     lengths: _Array,
-    avx2: bool,
+    vectors: int,
     /,
 ) -> None: ...
 def rebase_chunks(stored: _Array, addresses: _Array, starts: _Array, /) -> int | None: ...
 def unshuffle_bits(
-    planes: _Array, block_bytes: int, itemsize: int, elements: _Array, avx2: bool, /
+    planes: _Array, block_bytes: int, itemsize: int, elements: _Array, vectors: int, /
 ) -> None: ...
 def decode_lzf(stored: _Array, decoded: _Array, /) -> int | None: ...
 def read_runs(
@@ -119,7 +119,7 @@ def read_runs(
     into: _Array,
     swapped_bytes: int,
     flipped_bytes: int,
-    avx2: bool,
+    vectors: int,
     /,
 ) -> int | None: ...
 def fit_laws(histograms: _Array, laws: _Array, packed: _Array, /) -> int: ...

@@ -29,7 +29,7 @@ static void compact_decode_group(const Law *table, const Decoder *decoder, Compa
 
 /* Returns a damaged lane, or KERNEL_OK. */
 QEM_INLINE i64 decode_group(const DecodeJob *job, Decoder *decoder, const u32 *lanes, u32 width, u16 *values,
-                            bool avx2) {
+                            Vectors vectors) {
     const Law *table = job->tables;
     CompactReader readers[GROUP];
     bool wide = false;
@@ -41,20 +41,20 @@ QEM_INLINE i64 decode_group(const DecodeJob *job, Decoder *decoder, const u32 *l
         if (!decoder->spread[stream.model]) spread_law(&table[stream.model], decoder->steps[stream.model]);
         decoder->spread[stream.model] = true;
         wide |= law_is_wide(table, stream.model);
-        avx2 = avx2 && can_gather_after(&job->block, readers[k].end);
+        if (!can_gather_after(&job->block, readers[k].end)) vectors = PORTABLE;
     }
 #if QEM_HAS_AVX2
-    if (avx2)
+    if (vectors >= AVX2)
         compact_decode_group_avx2(decoder->steps[0], job->block.payload, readers, job->block.frames, values,
                                   wide);
 #endif
-    if (!avx2) compact_decode_group(table, decoder, readers, job->block.frames, values);
+    if (vectors == PORTABLE) compact_decode_group(table, decoder, readers, job->block.frames, values);
     for (u32 k = 0; k < width; k++)
         if (!compact_ended_well(&readers[k])) return lanes[k];
     return KERNEL_OK;
 }
 
-QEM_INLINE i64 decode_compact_body(const DecodeJob *job, bool avx2) {
+QEM_INLINE i64 decode_compact_body(const DecodeJob *job, Vectors vectors) {
     Decoder *decoder = malloc(sizeof *decoder);
     if (!decoder) return KERNEL_NO_MEMORY;
     memset(decoder->spread, 0, sizeof decoder->spread);
@@ -63,7 +63,7 @@ QEM_INLINE i64 decode_compact_body(const DecodeJob *job, bool avx2) {
         u32 width = QEM_MIN(STRIPE, job->lane_count - first);
         for (u32 column = 0; column < width && result == KERNEL_OK; column += GROUP)
             result = decode_group(job, decoder, job->lanes + first + column, QEM_MIN(GROUP, width - column),
-                                  &decoder->tile[0][column], avx2);
+                                  &decoder->tile[0][column], vectors);
         if (result == KERNEL_OK) store_tile(job, decoder->tile, first, width);
     }
     free(decoder);

@@ -96,8 +96,8 @@ QEM_INLINE void survey_group(const SurveyJob *job, u16 *values, u32 first, u32 w
     }
 }
 
-QEM_INLINE i64 survey_lanes_body(const SurveyJob *job, bool avx2) {
-    (void)avx2;
+QEM_INLINE i64 survey_lanes_body(const SurveyJob *job, Vectors vectors) {
+    (void)vectors;
     TileRow *tile = malloc(job->frames * sizeof(TileRow));
     if (!tile) return KERNEL_NO_MEMORY;
     for (u32 first = 0; first < job->lanes; first += STRIPE) {
@@ -122,7 +122,7 @@ static void compact_encode_group(const Law *table, const u16 *values, u32 frames
 }
 
 QEM_INLINE void encode_group(const CompactEncodeJob *job, const u16 *values, u32 first, u32 width, u8 *slots,
-                             u8 **payload, bool avx2) {
+                             u8 **payload, Vectors vectors) {
     u64 slot_bytes = COMPACT_STREAM_BYTES(job->frames);
     CompactWriters group;
     bool wide = false;
@@ -134,9 +134,9 @@ QEM_INLINE void encode_group(const CompactEncodeJob *job, const u16 *values, u32
         wide |= law_is_wide(job->table, group.laws[k]);
     }
 #if QEM_HAS_AVX2
-    if (avx2) compact_encode_group_avx2(job->table, values, job->frames, &group, wide);
+    if (vectors >= AVX2) compact_encode_group_avx2(job->table, values, job->frames, &group, wide);
 #endif
-    if (!avx2) compact_encode_group(job->table, values, job->frames, &group);
+    if (vectors == PORTABLE) compact_encode_group(job->table, values, job->frames, &group);
     for (u32 k = 0; k < width; k++) {
         u8 *head = compact_close(group.states[k], group.heads[k], group.laws[k], group.centres[k]);
         u32 length = job->lengths[first + k] = (u32)(slots + (k + 1) * slot_bytes - head);
@@ -145,7 +145,7 @@ QEM_INLINE void encode_group(const CompactEncodeJob *job, const u16 *values, u32
     }
 }
 
-QEM_INLINE i64 encode_compact_body(const CompactEncodeJob *job, bool avx2) {
+QEM_INLINE i64 encode_compact_body(const CompactEncodeJob *job, Vectors vectors) {
     TileRow *tile = malloc(job->frames * sizeof(TileRow) + GROUP * COMPACT_STREAM_BYTES(job->frames));
     if (!tile) return KERNEL_NO_MEMORY;
     u8 *payload = job->payload, *slots = (u8 *)(tile + job->frames);
@@ -154,7 +154,7 @@ QEM_INLINE i64 encode_compact_body(const CompactEncodeJob *job, bool avx2) {
         load_tile(job->values + first, job->frames, job->lanes, width, tile);
         for (u32 column = 0; column < width; column += GROUP)
             encode_group(job, &tile[0][column], first + column, QEM_MIN(GROUP, width - column), slots,
-                         &payload, avx2);
+                         &payload, vectors);
     }
     free(tile);
     return KERNEL_OK;

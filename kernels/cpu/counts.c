@@ -2,8 +2,8 @@
 #include "../narrow.h"
 #include "kernels.h"
 
-QEM_INLINE i64 narrow_counts_body(const NarrowJob *job, bool avx2) {
-    (void)avx2;
+QEM_INLINE i64 narrow_counts_body(const NarrowJob *job, Vectors vectors) {
+    (void)vectors;
     u64 pixels = job->pixels;
     for (u64 frame = 0; frame < job->frames; frame++) {
         const u32 *restrict counts = job->counts + frame * pixels, *restrict markers = job->markers;
@@ -18,8 +18,8 @@ QEM_INLINE i64 narrow_counts_body(const NarrowJob *job, bool avx2) {
 
 QEM_KERNEL(narrow_counts, NarrowJob)
 
-QEM_INLINE i64 weigh_frames_body(const WeighJob *job, bool avx2) {
-    (void)avx2;
+QEM_INLINE i64 weigh_frames_body(const WeighJob *job, Vectors vectors) {
+    (void)vectors;
     u64 lanes = job->lanes;
     for (u64 frame = 0; frame < job->frames; frame++)
         for (u64 set = 0; set < job->sets; set++) {

@@ -16,21 +16,21 @@ static void rans_decode_group(const RansTables *tables, RansReader readers[GROUP
     }
 }
 
-QEM_INLINE void decode_rans(const DecodeJob *job, RansReader readers[GROUP], u16 *values, bool avx2) {
+QEM_INLINE void decode_rans(const DecodeJob *job, RansReader readers[GROUP], u16 *values, Vectors vectors) {
 #if QEM_HAS_AVX2
     for (u32 k = 0; k < GROUP; k++)
-        avx2 = avx2 && can_gather_after(&job->block, readers[k].bytes + readers[k].length);
-    if (avx2) {
+        if (!can_gather_after(&job->block, readers[k].bytes + readers[k].length)) vectors = PORTABLE;
+    if (vectors >= AVX2) {
         rans_decode_group_avx2(job->tables, job->block.payload, readers, job->block.frames, values);
         return;
     }
 #endif
-    (void)avx2;
+    (void)vectors;
     rans_decode_group(job->tables, readers, job->block.frames, values);
 }
 
 /* Decodes `width` lanes into the tile at `values`. Returns a damaged lane, or KERNEL_OK. */
-QEM_INLINE i64 decode_group(const DecodeJob *job, const u32 *lanes, u32 width, u16 *values, bool avx2) {
+QEM_INLINE i64 decode_group(const DecodeJob *job, const u32 *lanes, u32 width, u16 *values, Vectors vectors) {
     Stream streams[GROUP];
     RansReader readers[GROUP];
     i32 some_rans = -1;
@@ -44,7 +44,7 @@ QEM_INLINE i64 decode_group(const DecodeJob *job, const u32 *lanes, u32 width, u
         /* The other lanes shadow an rANS lane, and are overwritten or ignored afterwards. */
         for (u32 k = 0; k < GROUP; k++)
             if (k >= width || streams[k].model >= RANS_ROWS) readers[k] = readers[some_rans];
-        decode_rans(job, readers, values, avx2);
+        decode_rans(job, readers, values, vectors);
     }
     for (u32 k = 0; k < width; k++) {
         bool good = streams[k].model < RANS_ROWS
@@ -55,7 +55,7 @@ QEM_INLINE i64 decode_group(const DecodeJob *job, const u32 *lanes, u32 width, u
     return KERNEL_OK;
 }
 
-QEM_INLINE i64 decode_streams_body(const DecodeJob *job, bool avx2) {
+QEM_INLINE i64 decode_streams_body(const DecodeJob *job, Vectors vectors) {
     TileRow *tile = malloc(job->block.frames * sizeof(TileRow));
     if (!tile) return KERNEL_NO_MEMORY;
     i64 result = KERNEL_OK;
@@ -63,7 +63,7 @@ QEM_INLINE i64 decode_streams_body(const DecodeJob *job, bool avx2) {
         u32 width = QEM_MIN(STRIPE, job->lane_count - first);
         for (u32 column = 0; column < width && result == KERNEL_OK; column += GROUP)
             result = decode_group(job, job->lanes + first + column, QEM_MIN(GROUP, width - column),
-                                  &tile[0][column], avx2);
+                                  &tile[0][column], vectors);
         if (result == KERNEL_OK) store_tile(job, tile, first, width);
     }
     free(tile);

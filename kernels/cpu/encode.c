@@ -58,7 +58,7 @@ static void rans_encode_group(const RansTables *tables, const u16 *values, u32 f
 
 /* Codes `width` lanes from lane `column` of the tile, which is lane `first` of the block. */
 QEM_INLINE void encode_group(const EncodeJob *job, Encoder *encoder, u32 column, u32 first,
-                             u32 width, bool avx2) {
+                             u32 width, Vectors vectors) {
     const u16 *values = &encoder->tile[0][column];
     EncoderGroup group = {.highest = 0};
     bool tries_rans = false;
@@ -71,9 +71,10 @@ QEM_INLINE void encode_group(const EncodeJob *job, Encoder *encoder, u32 column,
         tries_rans |= k < width && stream_tries_rans(summary);
     }
 #if QEM_HAS_AVX2
-    if (tries_rans && avx2) rans_encode_group_avx2(job->tables, values, job->frames, &group);
+    if (tries_rans && vectors == AVX512) rans_encode_group_avx512(job->tables, values, job->frames, &group);
+    if (tries_rans && vectors == AVX2) rans_encode_group_avx2(job->tables, values, job->frames, &group);
 #endif
-    if (tries_rans && !avx2) rans_encode_group(job->tables, values, job->frames, &group);
+    if (tries_rans && vectors == PORTABLE) rans_encode_group(job->tables, values, job->frames, &group);
 
     for (u32 k = 0; k < width; k++) {
         StreamSummary summary = summary_of(encoder, column + k);
@@ -90,7 +91,7 @@ QEM_INLINE void encode_group(const EncodeJob *job, Encoder *encoder, u32 column,
     }
 }
 
-QEM_INLINE i64 encode_streams_body(const EncodeJob *job, bool avx2) {
+QEM_INLINE i64 encode_streams_body(const EncodeJob *job, Vectors vectors) {
     Encoder *encoder = malloc(sizeof *encoder);
     if (!encoder) return KERNEL_NO_MEMORY;
     job->boundaries[0] = 0;
@@ -98,7 +99,7 @@ QEM_INLINE i64 encode_streams_body(const EncodeJob *job, bool avx2) {
         u32 width = QEM_MIN(STRIPE, job->lanes - first);
         load_stripe(job, first, width, encoder);
         for (u32 column = 0; column < width; column += GROUP)
-            encode_group(job, encoder, column, first + column, QEM_MIN(GROUP, width - column), avx2);
+            encode_group(job, encoder, column, first + column, QEM_MIN(GROUP, width - column), vectors);
     }
     free(encoder);
     return KERNEL_OK;

@@ -49,8 +49,8 @@ QEM_INLINE void put_in_order(const RunsJob *job, u8 *run) {
     if (job->swapped_bytes == 8) swap_bytes(run, job->run_bytes, 8);
 }
 
-QEM_INLINE i64 read_runs_body(const RunsJob *job, bool avx2) {
-    (void)avx2;
+QEM_INLINE i64 read_runs_body(const RunsJob *job, Vectors vectors) {
+    (void)vectors;
     bool as_one = job->stride == job->run_bytes && !job->swapped_bytes && !job->flipped_bytes;
     u64 runs = as_one ? 1 : job->runs, size = as_one ? job->runs * job->run_bytes : job->run_bytes;
     for (u64 run = 0; run < runs; run++) {

@@ -22,10 +22,13 @@
 #define QEM_HAS_AVX2 0
 #endif
 
+#define CACHE_LINE 64
 #if defined(__GNUC__)
 #define QEM_PREFETCH(address) __builtin_prefetch(address)
+#define QEM_PREFETCH_FOR_LATER(address) __builtin_prefetch(address, 0, 2) /* to the second-level cache */
 #else
 #define QEM_PREFETCH(address) ((void)(address))
+#define QEM_PREFETCH_FOR_LATER(address) ((void)(address))
 #endif
 
 /* Marks a short loop for the vectoriser. GCC would unroll it first, and then leave it scalar. */
@@ -37,18 +40,25 @@
 
 #if QEM_HAS_AVX2 && defined(__GNUC__)
 #define QEM_AVX2 __attribute__((target("avx2")))
+#define QEM_AVX512 __attribute__((target("avx512f,avx512bw,avx512vbmi2")))
 #else
 #define QEM_AVX2
+#define QEM_AVX512
 #endif
 
+/* The instructions that a kernel may use. Each level includes those before, and all give the same bytes. */
+typedef enum { PORTABLE, AVX2, AVX512 } Vectors;
+
 /* Defines `name` from `name##_body`, compiled once for AVX2 and once for any processor. */
-#define QEM_KERNEL(name, Job)                                                           \
-    QEM_AVX2 static i64 name##_avx2(const Job *job) { return name##_body(job, true); } \
-    i64 name(const Job *job, bool avx2) {                                               \
-        return QEM_HAS_AVX2 && avx2 ? name##_avx2(job) : name##_body(job, false);       \
+#define QEM_KERNEL(name, Job)                                                                           \
+    QEM_AVX2 static i64 name##_avx2(const Job *job, Vectors vectors) {                                  \
+        return name##_body(job, vectors == AVX512 ? AVX512 : AVX2);                                     \
+    }                                                                                                   \
+    i64 name(const Job *job, Vectors vectors) {                                                         \
+        return QEM_HAS_AVX2 && vectors >= AVX2 ? name##_avx2(job, vectors) : name##_body(job, PORTABLE); \
     }
 
-bool processor_has_avx2(void);
+Vectors best_vectors(void);
 void prepare_kernels(void); /* once, before any kernel runs */
 
 typedef struct {
@@ -70,7 +80,7 @@ typedef struct {
     u32 swapped_bytes; /* the size of each value, if they are big-endian; else 0 */
     u64 flipped_bytes; /* the size of each row, if a run has its last row first; else 0 */
 } RunsJob;
-i64 read_runs(const RunsJob *job, bool avx2); /* a run is damaged if the file ends before it does */
+i64 read_runs(const RunsJob *job, Vectors vectors); /* a run is damaged if the file ends before it does */
 
 /* These two return how many bytes they have packed: at most PACKED_LAWS_BYTES, and 3 for each lane. */
 #define PACKED_LAWS_BYTES (LAWS * (1 + 2 * TOKENS))
@@ -87,14 +97,19 @@ typedef struct {
     ShuffledFrame frame;
     u8 *frames;
 } UnpackJob;
-i64 unpack_frames(const UnpackJob *job, bool avx2);
+i64 unpack_frames(const UnpackJob *job, Vectors vectors);
 
 typedef struct {
     const u8 *planes; /* of every block, already decompressed */
     ShuffledFrame frame;
     u8 *elements;
 } UnshuffleJob;
-i64 unshuffle_bits(const UnshuffleJob *job, bool avx2);
+i64 unshuffle_bits(const UnshuffleJob *job, Vectors vectors);
+
+/* Bytes of each plane that are unshuffled together: one AVX2 register. */
+#define STRIP 32
+/* Only whole strips, and only elements of up to four bytes. Returns how much of each plane it has done. */
+u32 unshuffle_strips_avx2(const u8 *planes, u32 plane_bytes, u32 element_bytes, u8 *output);
 
 i64 decode_lzf(const u8 *input, u64 input_bytes, u8 *output, u64 output_bytes);
 
@@ -107,7 +122,7 @@ typedef struct {
     u8 *models;
     u16 *peaks;
 } EncodeJob;
-i64 encode_streams(const EncodeJob *job, bool avx2);
+i64 encode_streams(const EncodeJob *job, Vectors vectors);
 
 typedef struct {
     const void *tables; /* RansTables, or the chunk's Laws */
@@ -116,8 +131,8 @@ typedef struct {
     u32 lane_count;
     u16 *values; /* frames x lane_count */
 } DecodeJob;
-i64 decode_streams(const DecodeJob *job, bool avx2);
-i64 decode_compact(const DecodeJob *job, bool avx2);
+i64 decode_streams(const DecodeJob *job, Vectors vectors);
+i64 decode_compact(const DecodeJob *job, Vectors vectors);
 
 typedef struct {
     const u16 *values; /* frames x lanes */
@@ -126,7 +141,7 @@ typedef struct {
     u16 *centres, *peaks;
     u32 *histograms; /* LAWS x TOKENS, added to */
 } SurveyJob;
-i64 survey_lanes(const SurveyJob *job, bool avx2);
+i64 survey_lanes(const SurveyJob *job, Vectors vectors);
 
 /* The laws and centres are a survey's of these very values, and the table is fitted to it. */
 typedef struct {
@@ -138,7 +153,7 @@ typedef struct {
     u8 *payload; /* room for COMPACT_STREAM_BYTES a lane */
     u32 *lengths;
 } CompactEncodeJob;
-i64 encode_compact(const CompactEncodeJob *job, bool avx2);
+i64 encode_compact(const CompactEncodeJob *job, Vectors vectors);
 
 typedef struct {
     const u16 *values; /* frames x rows x columns */
@@ -148,7 +163,7 @@ typedef struct {
     u64 *boundaries;
     u8 *widths;
 } EncodeSumsJob;
-i64 encode_sums(const EncodeSumsJob *job, bool avx2);
+i64 encode_sums(const EncodeSumsJob *job, Vectors vectors);
 
 typedef struct {
     SumBlock block;
@@ -156,14 +171,14 @@ typedef struct {
     u32 field_count;
     i64 *totals; /* one for each frame, added to */
 } AddSumsJob;
-i64 add_sums(const AddSumsJob *job, bool avx2);
+i64 add_sums(const AddSumsJob *job, Vectors vectors);
 
 typedef struct {
     const u32 *counts, *markers;
     u64 frames, pixels;
     u16 *stored;
 } NarrowJob;
-i64 narrow_counts(const NarrowJob *job, bool avx2); /* the first frame that does not fit */
+i64 narrow_counts(const NarrowJob *job, Vectors vectors); /* the first frame that does not fit */
 
 typedef struct {
     const u16 *values;    /* frames x lanes */
@@ -171,6 +186,6 @@ typedef struct {
     u64 frames, lanes, sets;
     i64 *totals; /* frames x sets */
 } WeighJob;
-i64 weigh_frames(const WeighJob *job, bool avx2);
+i64 weigh_frames(const WeighJob *job, Vectors vectors);
 
 #endif

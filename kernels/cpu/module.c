@@ -65,27 +65,27 @@ static bool unpack_is_sound(const UnpackJob *job, i64 stored_bytes, i64 output_b
 static PyObject *py_unpack_frames(PyObject *module, PyObject *args) {
     Py_buffer stored, starts, sizes, rows, frames;
     ShuffledFrame frame;
-    int avx2;
-    if (!PyArg_ParseTuple(args, "y*y*y*y*IIIw*p", &stored, &starts, &sizes, &rows, &frame.frame_bytes,
-                          &frame.block_bytes, &frame.element_bytes, &frames, &avx2))
+    int vectors;
+    if (!PyArg_ParseTuple(args, "y*y*y*y*IIIw*i", &stored, &starts, &sizes, &rows, &frame.frame_bytes,
+                          &frame.block_bytes, &frame.element_bytes, &frames, &vectors))
         return NULL;
     Py_buffer *buffers[] = {&stored, &starts, &sizes, &rows, &frames};
     UnpackJob job = {stored.buf, starts.buf, sizes.buf, rows.buf, (i64)ITEMS(starts, i64), frame, frames.buf};
     RUN(sizes.len == starts.len && rows.len == starts.len && unpack_is_sound(&job, stored.len, frames.len),
-        unpack_frames(&job, avx2), buffers);
+        unpack_frames(&job, vectors), buffers);
 }
 
 static PyObject *py_unshuffle_bits(PyObject *module, PyObject *args) {
     Py_buffer planes, elements;
     ShuffledFrame frame;
-    int avx2;
-    if (!PyArg_ParseTuple(args, "y*IIw*p", &planes, &frame.block_bytes, &frame.element_bytes, &elements, &avx2))
+    int vectors;
+    if (!PyArg_ParseTuple(args, "y*IIw*i", &planes, &frame.block_bytes, &frame.element_bytes, &elements, &vectors))
         return NULL;
     Py_buffer *buffers[] = {&planes, &elements};
     frame.frame_bytes = (u32)planes.len;
     UnshuffleJob job = {planes.buf, frame, elements.buf};
     RUN(planes.len == frame.frame_bytes && elements.len >= planes.len && is_shuffled_frame(frame),
-        unshuffle_bits(&job, avx2), buffers);
+        unshuffle_bits(&job, vectors), buffers);
 }
 
 static PyObject *py_decode_lzf(PyObject *module, PyObject *args) {
@@ -98,9 +98,9 @@ static PyObject *py_decode_lzf(PyObject *module, PyObject *args) {
 static PyObject *py_encode_streams(PyObject *module, PyObject *args) {
     Py_buffer tables, values, payload, boundaries, models, peaks;
     u32 frames, lanes;
-    int avx2;
-    if (!PyArg_ParseTuple(args, "y*y*IIw*w*w*w*p", &tables, &values, &frames, &lanes, &payload,
-                          &boundaries, &models, &peaks, &avx2))
+    int vectors;
+    if (!PyArg_ParseTuple(args, "y*y*IIw*w*w*w*i", &tables, &values, &frames, &lanes, &payload,
+                          &boundaries, &models, &peaks, &vectors))
         return NULL;
     Py_buffer *buffers[] = {&tables, &values, &payload, &boundaries, &models, &peaks};
     EncodeJob job = {tables.buf, values.buf, frames, lanes, payload.buf,
@@ -109,7 +109,7 @@ static PyObject *py_encode_streams(PyObject *module, PyObject *args) {
     RUN(tables.len == sizeof(RansTables) && is_block(frames) && count < 1u << 31 &&
             HOLDS(values, count, u16) && HOLDS(payload, count, u16) &&
             HOLDS(boundaries, lanes + 1, u32) && HOLDS(models, lanes, u8) && HOLDS(peaks, lanes, u16),
-        encode_streams(&job, avx2), buffers);
+        encode_streams(&job, vectors), buffers);
 }
 
 /* Each law's ranges must follow each other, and stay within its slots. */
@@ -126,9 +126,9 @@ static bool are_laws(const Py_buffer *table) {
 static PyObject *decode(PyObject *args, bool compact) {
     Py_buffer tables, payload, boundaries, models, lanes, values;
     u32 frames;
-    int avx2;
-    if (!PyArg_ParseTuple(args, "y*y*y*y*Iy*w*p", &tables, &payload, &boundaries, &models, &frames, &lanes,
-                          &values, &avx2))
+    int vectors;
+    if (!PyArg_ParseTuple(args, "y*y*y*y*Iy*w*i", &tables, &payload, &boundaries, &models, &frames, &lanes,
+                          &values, &vectors))
         return NULL;
     Py_buffer *buffers[] = {&tables, &payload, &boundaries, &models, &lanes, &values};
     StreamBlock block = {payload.buf, boundaries.buf, models.buf, (u32)payload.len, frames};
@@ -137,7 +137,7 @@ static PyObject *decode(PyObject *args, bool compact) {
                  : tables.len == sizeof(RansTables) && is_block(frames)) &&
             HOLDS(boundaries, models.len + 1, u32) && all_below(&lanes, (u64)models.len) &&
             HOLDS(values, (u64)frames * job.lane_count, u16),
-        (compact ? decode_compact : decode_streams)(&job, avx2), buffers);
+        (compact ? decode_compact : decode_streams)(&job, vectors), buffers);
 }
 
 static PyObject *py_decode_streams(PyObject *module, PyObject *args) { return decode(args, false); }
@@ -146,23 +146,23 @@ static PyObject *py_decode_compact(PyObject *module, PyObject *args) { return de
 static PyObject *py_survey_lanes(PyObject *module, PyObject *args) {
     Py_buffer values, laws, centres, peaks, histograms;
     u32 frames, lanes;
-    int avx2;
-    if (!PyArg_ParseTuple(args, "y*IIw*w*w*w*p", &values, &frames, &lanes, &laws, &centres, &peaks,
-                          &histograms, &avx2))
+    int vectors;
+    if (!PyArg_ParseTuple(args, "y*IIw*w*w*w*i", &values, &frames, &lanes, &laws, &centres, &peaks,
+                          &histograms, &vectors))
         return NULL;
     Py_buffer *buffers[] = {&values, &laws, &centres, &peaks, &histograms};
     SurveyJob job = {values.buf, frames, lanes, laws.buf, centres.buf, peaks.buf, histograms.buf};
     RUN(is_stream(frames) && HOLDS(values, (u64)frames * lanes, u16) && HOLDS(laws, lanes, u8) &&
             HOLDS(centres, lanes, u16) && HOLDS(peaks, lanes, u16) && HOLDS(histograms, LAWS * TOKENS, u32),
-        survey_lanes(&job, avx2), buffers);
+        survey_lanes(&job, vectors), buffers);
 }
 
 static PyObject *py_encode_compact(PyObject *module, PyObject *args) {
     Py_buffer table, values, laws, centres, payload, lengths;
     u32 frames, lanes;
-    int avx2;
-    if (!PyArg_ParseTuple(args, "y*y*IIy*y*w*w*p", &table, &values, &frames, &lanes, &laws, &centres,
-                          &payload, &lengths, &avx2))
+    int vectors;
+    if (!PyArg_ParseTuple(args, "y*y*IIy*y*w*w*i", &table, &values, &frames, &lanes, &laws, &centres,
+                          &payload, &lengths, &vectors))
         return NULL;
     Py_buffer *buffers[] = {&table, &values, &laws, &centres, &payload, &lengths};
     CompactEncodeJob job = {table.buf, values.buf, frames, lanes, laws.buf,
@@ -170,15 +170,15 @@ static PyObject *py_encode_compact(PyObject *module, PyObject *args) {
     RUN(are_laws(&table) && is_stream(frames) && HOLDS(values, (u64)frames * lanes, u16) &&
             HOLDS(laws, lanes, u8) && HOLDS(centres, lanes, u16) && HOLDS(lengths, lanes, u32) &&
             HOLDS(payload, (u64)lanes * COMPACT_STREAM_BYTES(frames), u8),
-        encode_compact(&job, avx2), buffers);
+        encode_compact(&job, vectors), buffers);
 }
 
 static PyObject *py_encode_sums(PyObject *module, PyObject *args) {
     Py_buffer values, usable, words, boundaries, widths;
     u32 frames, rows, columns;
-    int avx2;
-    if (!PyArg_ParseTuple(args, "y*y*IIIw*w*w*p", &values, &usable, &frames, &rows, &columns, &words,
-                          &boundaries, &widths, &avx2))
+    int vectors;
+    if (!PyArg_ParseTuple(args, "y*y*IIIw*w*w*i", &values, &usable, &frames, &rows, &columns, &words,
+                          &boundaries, &widths, &vectors))
         return NULL;
     Py_buffer *buffers[] = {&values, &usable, &words, &boundaries, &widths};
     EncodeSumsJob job = {values.buf, usable.buf, frames, rows, columns,
@@ -187,15 +187,15 @@ static PyObject *py_encode_sums(PyObject *module, PyObject *args) {
     RUN(is_block(frames) && pixels < 1u << 31 && HOLDS(values, frames * pixels, u16) &&
             HOLDS(usable, pixels, u16) && HOLDS(words, frames * fields, u32) &&
             HOLDS(boundaries, fields + 1, u64) && HOLDS(widths, fields, u8),
-        encode_sums(&job, avx2), buffers);
+        encode_sums(&job, vectors), buffers);
 }
 
 static PyObject *py_add_sums(PyObject *module, PyObject *args) {
     Py_buffer words, boundaries, widths, fields, totals;
     u32 frames;
-    int avx2;
-    if (!PyArg_ParseTuple(args, "y*y*y*Iy*w*p", &words, &boundaries, &widths, &frames, &fields, &totals,
-                          &avx2))
+    int vectors;
+    if (!PyArg_ParseTuple(args, "y*y*y*Iy*w*i", &words, &boundaries, &widths, &frames, &fields, &totals,
+                          &vectors))
         return NULL;
     Py_buffer *buffers[] = {&words, &boundaries, &widths, &fields, &totals};
     SumBlock block = {words.buf, boundaries.buf, widths.buf, (u32)ITEMS(words, u32), frames};
@@ -203,31 +203,31 @@ static PyObject *py_add_sums(PyObject *module, PyObject *args) {
     bool sound = is_block(frames) && HOLDS(boundaries, widths.len + 1, u64) &&
                  all_below(&fields, (u64)widths.len) && HOLDS(totals, frames, i64);
     /* This takes microseconds, far less than getting the GIL back. */
-    return finish(sound ? add_sums(&job, avx2) : KERNEL_BAD_ARGUMENTS, buffers, COUNT(buffers));
+    return finish(sound ? add_sums(&job, vectors) : KERNEL_BAD_ARGUMENTS, buffers, COUNT(buffers));
 }
 
 static PyObject *py_narrow_counts(PyObject *module, PyObject *args) {
     Py_buffer counts, markers, stored;
-    int avx2;
-    if (!PyArg_ParseTuple(args, "y*y*w*p", &counts, &markers, &stored, &avx2)) return NULL;
+    int vectors;
+    if (!PyArg_ParseTuple(args, "y*y*w*i", &counts, &markers, &stored, &vectors)) return NULL;
     Py_buffer *buffers[] = {&counts, &markers, &stored};
     u64 pixels = ITEMS(markers, u32), frames = pixels ? ITEMS(counts, u32) / pixels : 0;
     NarrowJob job = {counts.buf, markers.buf, frames, pixels, stored.buf};
     RUN(ITEMS(counts, u32) == frames * pixels && HOLDS(stored, frames * pixels, u16),
-        narrow_counts(&job, avx2), buffers);
+        narrow_counts(&job, vectors), buffers);
 }
 
 static PyObject *py_weigh_frames(PyObject *module, PyObject *args) {
     Py_buffer values, weights, totals;
     u32 frames, lanes, sets;
-    int avx2;
-    if (!PyArg_ParseTuple(args, "y*y*IIIw*p", &values, &weights, &frames, &lanes, &sets, &totals, &avx2))
+    int vectors;
+    if (!PyArg_ParseTuple(args, "y*y*IIIw*i", &values, &weights, &frames, &lanes, &sets, &totals, &vectors))
         return NULL;
     Py_buffer *buffers[] = {&values, &weights, &totals};
     WeighJob job = {values.buf, weights.buf, frames, lanes, sets, totals.buf};
     RUN(HOLDS(values, job.frames * lanes, u16) && HOLDS(weights, job.sets * lanes, short) &&
             HOLDS(totals, job.frames * sets, i64),
-        weigh_frames(&job, avx2), buffers);
+        weigh_frames(&job, vectors), buffers);
 }
 
 /* Where chunks at these addresses start in `stored`, which begins with the first. Returns one whose
@@ -265,15 +265,15 @@ static PyObject *py_index_chunks(PyObject *module, PyObject *args) {
 static PyObject *py_read_runs(PyObject *module, PyObject *args) {
     Py_buffer bytes;
     RunsJob job;
-    int avx2;
-    if (!PyArg_ParseTuple(args, "iKKKw*IKp", &job.descriptor, &job.offset, &job.stride, &job.runs, &bytes,
-                          &job.swapped_bytes, &job.flipped_bytes, &avx2))
+    int vectors;
+    if (!PyArg_ParseTuple(args, "iKKKw*IKi", &job.descriptor, &job.offset, &job.stride, &job.runs, &bytes,
+                          &job.swapped_bytes, &job.flipped_bytes, &vectors))
         return NULL;
     Py_buffer *buffers[] = {&bytes};
     job.bytes = bytes.buf, job.run_bytes = job.runs ? (u64)bytes.len / job.runs : 0;
     RUN(job.runs * job.run_bytes == (u64)bytes.len && job.flipped_bytes <= job.run_bytes &&
             job.run_bytes % QEM_MAX(job.swapped_bytes, 1) + job.run_bytes % QEM_MAX(job.flipped_bytes, 1) == 0,
-        read_runs(&job, avx2), buffers);
+        read_runs(&job, vectors), buffers);
 }
 
 /* The tables of a compact chunk take less time than getting the GIL back. */
@@ -312,12 +312,12 @@ static PyObject *py_unpack_boundaries(PyObject *module, PyObject *args) {
                 buffers);
 }
 
-static PyObject *py_has_avx2(PyObject *module, PyObject *unused) {
-    return PyBool_FromLong(processor_has_avx2());
+static PyObject *py_best_vectors(PyObject *module, PyObject *unused) {
+    return PyLong_FromLong(best_vectors());
 }
 
 static PyMethodDef functions[] = {
-    {"has_avx2", py_has_avx2, METH_NOARGS, NULL},
+    {"best_vectors", py_best_vectors, METH_NOARGS, NULL},
     {"unpack_frames", py_unpack_frames, METH_VARARGS, NULL},
     {"unshuffle_bits", py_unshuffle_bits, METH_VARARGS, NULL},
     {"decode_lzf", py_decode_lzf, METH_VARARGS, NULL},

@@ -4,13 +4,15 @@
 #include <windows.h>
 #endif
 
-bool processor_has_avx2(void) {
+Vectors best_vectors(void) {
 #if !QEM_HAS_AVX2
-    return false;
+    return PORTABLE;
 #elif defined(_MSC_VER)
-    return IsProcessorFeaturePresent(PF_AVX2_INSTRUCTIONS_AVAILABLE);
+    return IsProcessorFeaturePresent(PF_AVX2_INSTRUCTIONS_AVAILABLE) ? AVX2 : PORTABLE;
 #else
-    return __builtin_cpu_supports("avx2");
+    /* The older processors with AVX-512, which slow down for it, lack VBMI2. */
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vbmi2")) return AVX512;
+    return __builtin_cpu_supports("avx2") ? AVX2 : PORTABLE;
 #endif
 }
 

@@ -1,15 +1,8 @@
-/* rans_put and rans_get of streams.h, for a group of streams in AVX2 registers.
- *
- * AVX2 cannot scatter bytes, and gathering them is slow. So each lane moves its bytes through a
- * 32-bit window. Without escapes, three symbols never move more than four bytes: they shift the
- * state by at most 30 bits, and it starts and ends within a range of 8 bits.
- */
+/* rans_put and rans_get of streams.h, for a group of streams in AVX2 registers. */
 #include "stripes.h"
 
 #if QEM_HAS_AVX2
 #include "avx2.h"
-
-#define SYMBOLS_PER_WINDOW 3
 
 QEM_AVX2 QEM_INLINE Lanes reverse_bytes(Lanes lanes) {
     return _mm256_shuffle_epi8(lanes, _mm256_setr_epi8(3, 2, 1, 0, 7, 6, 5, 4, 11, 10, 9, 8, 15, 14, 13, 12,

@@ -19,7 +19,6 @@
 #define STRIPE 256 /* lanes in a tile, which then fits a 512 KiB cache */
 #define TILE_STRIDE (STRIPE + GROUP) /* an odd number of lines, so a group uses every cache set */
 #define PREFETCH_FRAMES 8
-#define CACHE_LINE 64
 #define UNCACHED_BYTES (16 << 20)
 
 typedef u16 TileRow[TILE_STRIDE];
@@ -63,6 +62,11 @@ QEM_INLINE bool can_gather_after(const StreamBlock *block, const u8 *end) {
     return (u64)(end - block->payload) + 4 <= QEM_MIN(block->payload_bytes, 0x7fffffffu);
 }
 
+/* Vectors cannot scatter bytes, and gathering them is slow. So each lane moves its bytes through a
+ * 32-bit window. Without escapes, three symbols never move more than four bytes: they shift the
+ * state by at most 30 bits, and it starts and ends within a range of 8 bits. */
+#define SYMBOLS_PER_WINDOW 3
+
 /* Room for rANS at its worst, four bytes a value and the state, and for a SIMD store before it. */
 #define SLOT_BYTES (4 * BLOCK_FRAMES + 64)
 
@@ -75,6 +79,8 @@ typedef struct {
 #if QEM_HAS_AVX2
 void rans_encode_group_avx2(const RansTables *tables, const u16 *values, u32 frames,
                             EncoderGroup *group);
+void rans_encode_group_avx512(const RansTables *tables, const u16 *values, u32 frames,
+                              EncoderGroup *group);
 /* Every reader's bytes lie within 2^31 of `base`, and four more bytes can be read after them. */
 void rans_decode_group_avx2(const RansTables *tables, const u8 *base, RansReader readers[GROUP],
                             u32 frames, u16 *values);

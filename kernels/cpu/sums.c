@@ -1,35 +1,55 @@
 /* Making and reading spatial sums. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "kernels.h"
 
 /* Not a power of two, so that writing one frame of every run does not fill one cache set. */
 #define RUN_STRIDE (BLOCK_FRAMES + 16)
 
-QEM_INLINE void sum_columns(const u16 *values, const u16 *usable, u64 rows, u64 columns, u32 *restrict sums) {
+/* A small tile's low bytes add up within 16 bits, and so do its high bytes. */
+typedef struct {
+    u16 *low, *high; /* for each column, and then zeros up to a whole tile */
+} ColumnSums;
+
+QEM_INLINE void sum_columns(const u16 *values, const u16 *usable, u64 rows, u64 columns, u16 *restrict low,
+                            u16 *restrict high) {
     for (u64 column = 0; column < columns; column++) {
-        u32 sum = 0;
-        for (u64 row = 0, at = column; row < rows; row++, at += columns)
-            sum += (u16)(values[at] & usable[at]);
-        sums[column] = sum;
+        u16 wrapped = 0, upper = 0;
+        for (u64 row = 0, at = column; row < rows; row++, at += columns) {
+            u16 value = values[at] & usable[at];
+            wrapped += value;
+            upper += value >> 8;
+        }
+        low[column] = (u16)(wrapped - (upper << 8));
+        high[column] = upper;
     }
 }
 
-/* Adds one frame to `sums`, which points at that frame in the first run. `column_sums` ends in zeros. */
-QEM_INLINE void sum_frame(const EncodeSumsJob *job, const u16 *frame, u32 *restrict column_sums,
-                          u32 *restrict sums) {
+/* The multiplication adds up the four parts of a word in its highest. */
+QEM_INLINE u32 sum_across_tile(const u16 *columns) {
+    u64 words[2];
+    _Static_assert(sizeof words == SMALL_TILE * sizeof *columns, "a tile is two words across");
+    memcpy(words, columns, sizeof words);
+    return (u32)((words[0] + words[1]) * 0x0001000100010001 >> 48);
+}
+
+/* Adds one frame to `sums`, which points at that frame in the first run. */
+QEM_INLINE void sum_frame(const EncodeSumsJob *job, const u16 *frame, ColumnSums band, u32 *restrict sums) {
     u64 rows = job->rows, columns = job->columns;
     u64 small_across = tiles_along(job->columns, SMALL_TILE);
     u64 large_across = tiles_along(job->columns, LARGE_TILE);
     u32 *large_sums = sums + (u64)tile_count(job->rows, job->columns, SMALL_TILE) * RUN_STRIDE;
     for (u64 top = 0; top < rows; top += SMALL_TILE) {
         const u16 *values = frame + top * columns, *usable = job->usable + top * columns;
+        for (u64 at = 0; at < SMALL_TILE * columns; at += CACHE_LINE / sizeof *values)
+            QEM_PREFETCH_FOR_LATER(values + 2 * SMALL_TILE * columns + at);
         /* A constant height keeps each column's sum in a register. */
-        if (rows - top >= SMALL_TILE) sum_columns(values, usable, SMALL_TILE, columns, column_sums);
-        else sum_columns(values, usable, rows - top, columns, column_sums);
+        if (rows - top >= SMALL_TILE) sum_columns(values, usable, SMALL_TILE, columns, band.low, band.high);
+        else sum_columns(values, usable, rows - top, columns, band.low, band.high);
         for (u64 tile = 0; tile < small_across; tile++) {
-            u32 total = 0;
-            for (u64 k = 0; k < SMALL_TILE; k++) total += column_sums[tile * SMALL_TILE + k];
+            u32 total = sum_across_tile(band.low + tile * SMALL_TILE) +
+                        (sum_across_tile(band.high + tile * SMALL_TILE) << 8);
             sums[(top / SMALL_TILE * small_across + tile) * RUN_STRIDE] = total;
             large_sums[(top / LARGE_TILE * large_across + tile * SMALL_TILE / LARGE_TILE) * RUN_STRIDE] +=
                 total;
@@ -37,14 +57,15 @@ QEM_INLINE void sum_frame(const EncodeSumsJob *job, const u16 *frame, u32 *restr
     }
 }
 
-QEM_INLINE i64 encode_sums_body(const EncodeSumsJob *job, bool avx2) {
-    (void)avx2;
+QEM_INLINE i64 encode_sums_body(const EncodeSumsJob *job, Vectors vectors) {
+    (void)vectors;
     u64 fields = field_count(job->rows, job->columns);
     u32 *sums = calloc(fields * RUN_STRIDE + job->columns + SMALL_TILE, sizeof(u32));
     if (!sums) return KERNEL_NO_MEMORY;
+    u16 *spare = (u16 *)(sums + fields * RUN_STRIDE);
+    ColumnSums band = {spare, spare + job->columns + SMALL_TILE};
     for (u64 frame = 0; frame < job->frames; frame++)
-        sum_frame(job, job->values + frame * job->rows * job->columns, sums + fields * RUN_STRIDE,
-                  sums + frame);
+        sum_frame(job, job->values + frame * job->rows * job->columns, band, sums + frame);
 
     job->boundaries[0] = 0;
     for (u64 field = 0; field < fields; field++) {
@@ -63,8 +84,8 @@ QEM_INLINE i64 encode_sums_body(const EncodeSumsJob *job, bool avx2) {
 
 QEM_KERNEL(encode_sums, EncodeSumsJob)
 
-QEM_INLINE i64 add_sums_body(const AddSumsJob *job, bool avx2) {
-    (void)avx2;
+QEM_INLINE i64 add_sums_body(const AddSumsJob *job, Vectors vectors) {
+    (void)vectors;
     for (u32 i = 0; i < job->field_count; i++) {
         SumRun run;
         if (!run_find(&job->block, job->fields[i], &run)) return job->fields[i];

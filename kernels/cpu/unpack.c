@@ -7,35 +7,54 @@
 
 /* Short copies move this many bytes, needed or not, so the planes are followed by spare room. */
 #define WILD_COPY 32
-/* Bytes of each plane that are unshuffled together: one AVX2 register. */
-#define STRIP 32
 
+/* Assignments, since _FORTIFY_SOURCE may turn each memcpy into a call. */
+typedef struct {
+    u8 bytes[8];
+} Word;
+typedef struct {
+    u8 bytes[WILD_COPY];
+} WildCopy;
+
+/* Sparse planes have many short matches that overlap themselves. A multiplication repeats their bytes
+ * across a word, where a branch could not be predicted. */
 QEM_INLINE void copy_match(u8 *output, u32 distance, u32 length) {
+    static const u64 repeats[] = {
+        [1] = 0x0101010101010101, [2] = 0x0001000100010001, [3] = 0x0001000001000001, [4] = 0x0000000100000001,
+        [5] = 0x0000010000000001, [6] = 0x0001000000000001, [7] = 0x0100000000000001, [8] = 1};
     const u8 *source = output - distance;
-    if (length <= WILD_COPY && distance >= length) {
-        u8 held[WILD_COPY];
-        memcpy(held, source, WILD_COPY);
-        memcpy(output, held, WILD_COPY);
-    } else if (distance == 1) {
-        memset(output, *source, length);
+    u32 period = QEM_MIN(distance, 8);
+    union {
+        Word word;
+        u64 number;
+    } first = {*(const Word *)source};
+    first.number = (first.number & ~0ull >> (64 - 8 * period)) * repeats[period];
+    *(Word *)output = first.word;
+    if (length <= 8) return;
+    if (distance > 8) {
+        for (u32 done = 8; done < length; done += 8) *(Word *)(output + done) = *(const Word *)(source + done);
+    } else if (distance & (distance - 1)) {
+        for (u32 step = 8 - 8 % distance, done = step; done < length; done += step)
+            *(Word *)(output + done) = first.word;
     } else {
-        /* The repeating pattern doubles with each copy. */
-        for (u32 done = 0, step; done < length; done += step) {
-            step = QEM_MIN(distance + done, length - done);
-            memcpy(output + done, source, step);
-        }
+        for (u64 done = 8; done < length; done += WILD_COPY)
+            for (u64 at = 0; at < WILD_COPY; at += 8) *(Word *)(output + done + at) = first.word;
     }
 }
 
-QEM_INLINE bool decompress(const u8 *input, u32 input_bytes, u8 *output, u32 output_bytes) {
+/* Meanwhile it fetches the lines that the elements will go to, which hides the wait for them. */
+QEM_INLINE bool decompress(const u8 *input, u32 input_bytes, u8 *output, u32 output_bytes,
+                           const u8 *elements) {
     Lz4Parser parser = {input, input_bytes, 0, output_bytes, 0};
-    for (;;) {
+    for (u32 fetched = 0;; fetched = QEM_MIN(fetched + 2 * CACHE_LINE, output_bytes)) {
+        QEM_PREFETCH(elements + fetched);
+        QEM_PREFETCH(elements + fetched + CACHE_LINE);
         Lz4Sequence sequence = {0};
         Lz4Status status = lz4_next(&parser, &sequence);
         if (status == LZ4_DAMAGED) return false;
         u8 *at = output + sequence.output_at;
         if (sequence.literals <= WILD_COPY && input_bytes - sequence.input_at >= WILD_COPY)
-            memcpy(at, input + sequence.input_at, WILD_COPY);
+            *(WildCopy *)at = *(const WildCopy *)(input + sequence.input_at);
         else
             memcpy(at, input + sequence.input_at, sequence.literals);
         if (status == LZ4_LAST) return true;
@@ -63,10 +82,9 @@ QEM_INLINE void unshuffle_byte(const u8 *planes, u32 plane_bytes, u8 bytes[8 * S
         for (int k = 0; k < 8; k++) bytes[8 * i + k] = ((const u8 *)strips[k])[i];
 }
 
-QEM_INLINE void unshuffle(const u8 *planes, u32 block_bytes, u32 element_bytes,
+QEM_INLINE void unshuffle(const u8 *planes, u32 done, u32 plane_bytes, u32 element_bytes,
                           u8 *restrict output) {
-    u32 plane_bytes = block_bytes / element_bytes / 8;
-    for (u32 first = 0; first < plane_bytes; first += STRIP) {
+    for (u32 first = done; first < plane_bytes; first += STRIP) {
         u8 bytes[8][8 * STRIP];
         for (u32 b = 0; b < element_bytes; b++)
             unshuffle_byte(planes + 8 * b * plane_bytes + first, plane_bytes, bytes[b]);
@@ -78,35 +96,42 @@ QEM_INLINE void unshuffle(const u8 *planes, u32 block_bytes, u32 element_bytes,
 }
 
 /* A constant element size lets each copy be vectorised. */
-QEM_INLINE void unshuffle_block(const u8 *planes, u32 block_bytes, u32 element_bytes, u8 *output) {
-    if (element_bytes == 1) unshuffle(planes, block_bytes, 1, output);
-    else if (element_bytes == 2) unshuffle(planes, block_bytes, 2, output);
-    else if (element_bytes == 4) unshuffle(planes, block_bytes, 4, output);
-    else unshuffle(planes, block_bytes, 8, output);
+QEM_INLINE void unshuffle_block(const u8 *planes, u32 block_bytes, u32 element_bytes, u8 *output,
+                                Vectors vectors) {
+    u32 plane_bytes = block_bytes / element_bytes / 8, done = 0;
+#if QEM_HAS_AVX2
+    if (vectors >= AVX2) done = unshuffle_strips_avx2(planes, plane_bytes, element_bytes, output);
+#else
+    (void)vectors;
+#endif
+    if (element_bytes == 1) unshuffle(planes, done, plane_bytes, 1, output);
+    else if (element_bytes == 2) unshuffle(planes, done, plane_bytes, 2, output);
+    else if (element_bytes == 4) unshuffle(planes, done, plane_bytes, 4, output);
+    else unshuffle(planes, done, plane_bytes, 8, output);
 }
 
 QEM_INLINE bool unpack_frame(ShuffledFrame frame, const u8 *chunk, u32 chunk_bytes, u8 *planes,
-                             u8 *output) {
+                             u8 *output, Vectors vectors) {
     if (!shuffled_header_matches(frame, chunk, chunk_bytes)) return false;
     u32 at = BITSHUFFLE_HEADER_BYTES;
     for (u32 block = 0; block < shuffled_blocks(frame); block++) {
         u32 start = at + 4, bytes = shuffled_block_bytes(frame, block);
         if (!shuffled_skip_block(chunk, chunk_bytes, &at)) return false;
-        if (!decompress(chunk + start, at - start, planes, bytes)) return false;
-        unshuffle_block(planes, bytes, frame.element_bytes, output + block * frame.block_bytes);
+        u8 *elements = output + block * frame.block_bytes;
+        if (!decompress(chunk + start, at - start, planes, bytes, elements)) return false;
+        unshuffle_block(planes, bytes, frame.element_bytes, elements, vectors);
     }
     return shuffled_copy_leftover(frame, chunk, chunk_bytes, at, output);
 }
 
-QEM_INLINE i64 unpack_frames_body(const UnpackJob *job, bool avx2) {
-    (void)avx2;
+QEM_INLINE i64 unpack_frames_body(const UnpackJob *job, Vectors vectors) {
     u8 *planes = calloc(QEM_MIN(job->frame.block_bytes, job->frame.frame_bytes) + WILD_COPY + STRIP, 1);
     if (!planes) return KERNEL_NO_MEMORY;
     i64 result = KERNEL_OK;
     for (i64 i = 0; i < job->chunks && result == KERNEL_OK; i++) {
         u8 *output = job->frames + job->rows[i] * job->frame.frame_bytes;
-        if (!unpack_frame(job->frame, job->stored + job->starts[i], (u32)job->sizes[i], planes, output))
-            result = i;
+        const u8 *chunk = job->stored + job->starts[i];
+        if (!unpack_frame(job->frame, chunk, (u32)job->sizes[i], planes, output, vectors)) result = i;
     }
     free(planes);
     return result;
@@ -114,15 +139,14 @@ QEM_INLINE i64 unpack_frames_body(const UnpackJob *job, bool avx2) {
 
 QEM_KERNEL(unpack_frames, UnpackJob)
 
-QEM_INLINE i64 unshuffle_bits_body(const UnshuffleJob *job, bool avx2) {
-    (void)avx2;
+QEM_INLINE i64 unshuffle_bits_body(const UnshuffleJob *job, Vectors vectors) {
     ShuffledFrame frame = job->frame;
     u8 *planes = calloc(QEM_MIN(frame.block_bytes, frame.frame_bytes) + STRIP, 1);
     if (!planes) return KERNEL_NO_MEMORY;
     for (u32 block = 0; block < shuffled_blocks(frame); block++) {
         u32 at = block * frame.block_bytes, bytes = shuffled_block_bytes(frame, block);
         memcpy(planes, job->planes + at, bytes);
-        unshuffle_block(planes, bytes, frame.element_bytes, job->elements + at);
+        unshuffle_block(planes, bytes, frame.element_bytes, job->elements + at, vectors);
     }
     free(planes);
     return KERNEL_OK;

@@ -21,7 +21,7 @@ from qem_dask.support.text import reason
 Box = tuple[slice, ...]  # with a start and a stop for every axis
 _PIECE_BYTES = 2 * MIB  # it stays in the processor's cache until it is copied to its place
 _LARGEST_GAP = 4 * KIB  # reading across it beats another system call
-_HAS_AVX2 = _native.has_avx2()
+_VECTORS = _native.best_vectors()
 
 
 class Stored(Protocol):
@@ -98,7 +98,7 @@ class StridedArray(NamedTuple):
         self, descriptor: int, offset: int, stride: int, runs: HostArray, swapped: int = 0, flipped: int = 0
     ) -> None:
         if (
-            _native.read_runs(descriptor, offset, stride, len(runs), runs, swapped, flipped, _HAS_AVX2)
+            _native.read_runs(descriptor, offset, stride, len(runs), runs, swapped, flipped, _VECTORS)
             is not None
         ):
             raise changed(self.file.path)

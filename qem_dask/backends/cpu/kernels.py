@@ -35,7 +35,7 @@ class CpuKernels(Kernels):
     batch_counts = 512 * 192 * 192
 
     def __init__(self, name: str) -> None:
-        self.name, self._avx2 = name, name == "cpu" and _native.has_avx2()
+        self.name, self._vectors = name, _native.best_vectors() if name == "cpu" else 0
         self._pool = BufferPool(aligned_bytes, min(usable_cores() * 128 * MIB, available_memory() // 4))
 
     def host_buffer(self, size: int) -> Bytes:
@@ -73,7 +73,7 @@ class CpuKernels(Kernels):
     def unpack(self, packed: PackedFrames, counts: Grid) -> None:
         layout = (counts.columns * counts.itemsize, packed.block_bytes, counts.itemsize)
         damaged = _native.unpack_frames(
-            packed.data, packed.starts, packed.sizes, packed.rows, *layout, counts.data, self._avx2
+            packed.data, packed.starts, packed.sizes, packed.rows, *layout, counts.data, self._vectors
         )
         if damaged is not None:
             raise packed.damage(damaged)
@@ -83,7 +83,7 @@ class CpuKernels(Kernels):
         source, target = as_array(grid), as_array(result)
         if (grid.itemsize, itemsize) == (4, 2):
             markers = np.zeros(grid.columns, np.uint32) if markers is None else markers
-            if _native.narrow_counts(source, markers, target, self._avx2) is not None:
+            if _native.narrow_counts(source, markers, target, self._vectors) is not None:
                 raise DoesNotFitError
             return result
         if itemsize < grid.itemsize and source.max(initial=0) > np.iinfo(target.dtype).max:
@@ -119,7 +119,7 @@ class CpuKernels(Kernels):
             room = self.host_buffer(block.nbytes)
             boundaries, models = np.empty(lanes + 1, np.uint32), np.empty(lanes, np.uint8)
             _native.encode_streams(
-                rans_tables(), block, len(block), lanes, room, boundaries, models, highest, self._avx2
+                rans_tables(), block, len(block), lanes, room, boundaries, models, highest, self._vectors
             )
             parts.append(Runs(room[: boundaries[-1]], boundaries.view(np.uint8), models))
         return [_joined(parts, "<u4"), *([] if valid is None else [self.encode_sums(values, valid)])], peaks
@@ -131,7 +131,7 @@ class CpuKernels(Kernels):
             words = np.empty(len(block) * fields, np.uint32)
             boundaries, widths = np.empty(fields + 1, np.uint64), np.empty(fields, np.uint8)
             _native.encode_sums(
-                block, usable, len(block), rows, columns, words, boundaries, widths, self._avx2
+                block, usable, len(block), rows, columns, words, boundaries, widths, self._vectors
             )
             parts.append(Runs(words[: boundaries[-1]].view(np.uint8), boundaries.view(np.uint8), widths))
         return _joined(parts, "<u8")
@@ -140,7 +140,7 @@ class CpuKernels(Kernels):
         laws, centres, peaks = (np.empty(values.columns, kind) for kind in (np.uint8, np.uint16, np.uint16))
         histograms = np.zeros((LAWS, TOKENS), np.uint32)
         _native.survey_lanes(
-            values.data, values.rows, values.columns, laws, centres, peaks, histograms, self._avx2
+            values.data, values.rows, values.columns, laws, centres, peaks, histograms, self._vectors
         )
         return LaneSurvey(laws, centres.view(np.uint8), histograms, peaks)
 
@@ -148,7 +148,7 @@ class CpuKernels(Kernels):
         data, frames, lanes, _ = values
         room, lengths = self.host_buffer(lanes * COMPACT.stream_bound(frames)), np.empty(lanes, np.uint32)
         _native.encode_compact(
-            table, data, frames, lanes, survey.laws, survey.centres, room, lengths, self._avx2
+            table, data, frames, lanes, survey.laws, survey.centres, room, lengths, self._vectors
         )
         return room[: lengths.sum()], lengths
 
@@ -162,7 +162,7 @@ class CpuKernels(Kernels):
         totals, wanted = np.zeros(sum(block.frames for block in blocks), np.int64), fields.astype(np.uint32)
         for block, rows in _rows_of(blocks, totals):
             words, boundaries, widths = block_runs(block, 8)
-            damaged = _native.add_sums(words, boundaries, widths, block.frames, wanted, rows, self._avx2)
+            damaged = _native.add_sums(words, boundaries, widths, block.frames, wanted, rows, self._vectors)
             if damaged is not None:
                 raise block.damage("spatial sum", damaged)
         return totals.view(np.uint8)
@@ -170,7 +170,7 @@ class CpuKernels(Kernels):
     def weigh_frames(self, values: Grid, weights: NDArray[np.int16]) -> Bytes:
         totals = np.empty(values.rows * len(weights), np.int64)
         _native.weigh_frames(
-            values.data, weights.ravel(), values.rows, values.columns, len(weights), totals, self._avx2
+            values.data, weights.ravel(), values.rows, values.columns, len(weights), totals, self._vectors
         )
         return totals.view(np.uint8)
 
@@ -186,7 +186,7 @@ class CpuKernels(Kernels):
         for block, rows in _rows_of(blocks, as_array(values)):
             table = rans_tables() if block.table is None else block.table
             if (
-                damaged := decode(table, *block_runs(block, 4), block.frames, wanted, rows, self._avx2)
+                damaged := decode(table, *block_runs(block, 4), block.frames, wanted, rows, self._vectors)
             ) is not None:
                 raise block.damage("stream", damaged)
 

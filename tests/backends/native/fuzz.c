@@ -1,5 +1,5 @@
 /* Feeds the CPU decoders damaged copies of good input. Build it with sanitizers: every buffer is
- * allocated at its exact size, so any stray access stops the run. AVX2 and portable code must agree.
+ * allocated at its exact size, so any stray access stops the run. Every level of vectors must agree.
  *
  * Usage: fuzz CORPUS RUNS SEED. The corpus folder is written by tests/backends/test_native.py.
  * With 0 runs, it prints a checksum of everything that the kernels make of the intact input.
@@ -18,8 +18,12 @@ typedef struct {
 } Buffer;
 
 static const char *corpus;
-static u64 random_state, digest = 14695981039346656037ull;
+#define FIRST_DIGEST 14695981039346656037ull
+static u64 random_state, digest;
 static u32 refusals;
+
+#define LEVELS (AVX512 + 1)
+static int levels; /* those that this processor has */
 
 static u64 below(u64 limit) {
     random_state = random_state * 6364136223846793005ull + 1442695040888963407ull;
@@ -59,26 +63,26 @@ static void absorb(Buffer buffer) {
     free(buffer.bytes);
 }
 
-/* Takes the verdicts and outputs of the portable and the fastest path. */
-static void compare(const i64 verdicts[2], Buffer outputs[2]) {
+/* Takes the verdict and output of each level. */
+static void compare(const i64 verdicts[LEVELS], Buffer outputs[LEVELS]) {
     bool good = verdicts[0] == KERNEL_OK;
-    if (verdicts[0] != verdicts[1] || (good && memcmp(outputs[0].bytes, outputs[1].bytes, outputs[0].size)))
-        abort();
+    for (int i = 1; i < levels; i++) {
+        if (verdicts[0] != verdicts[i]) abort();
+        if (good && memcmp(outputs[0].bytes, outputs[i].bytes, outputs[0].size)) abort();
+        free(outputs[i].bytes);
+    }
     refusals += !good;
-    free(outputs[1].bytes);
     absorb(outputs[0]);
 }
 
-static bool path(int index) { return index && processor_has_avx2(); }
-
 static void fuzz_chunk(Buffer good, u32 element_bytes, u32 faults) {
-    Buffer chunk = damaged(good, faults, true), outputs[2];
+    Buffer chunk = damaged(good, faults, true), outputs[LEVELS];
     ShuffledFrame frame = {load_be32(good.bytes + 4), load_be32(good.bytes + 8), element_bytes};
-    i64 zero = 0, size = (i64)chunk.size, verdicts[2];
-    for (int i = 0; i < 2; i++) {
+    i64 zero = 0, size = (i64)chunk.size, verdicts[LEVELS];
+    for (int i = 0; i < levels; i++) {
         outputs[i] = blank(frame.frame_bytes);
         verdicts[i] = unpack_frames(
-            &(UnpackJob){chunk.bytes, &zero, &size, &zero, 1, frame, outputs[i].bytes}, path(i));
+            &(UnpackJob){chunk.bytes, &zero, &size, &zero, 1, frame, outputs[i].bytes}, i);
     }
     compare(verdicts, outputs);
     free(chunk.bytes);
@@ -94,12 +98,12 @@ static void fuzz_lzf(Buffer good, u64 decoded_bytes, u32 faults) {
 static void fuzz_planes(Buffer values) {
     u32 element_bytes = 1u << below(4), group = 8 * element_bytes;
     ShuffledFrame frame = {group * (1 + below(99)), group * (1 + below(99)), element_bytes};
-    Buffer planes = damaged((Buffer){values.bytes, frame.frame_bytes}, 0, false), outputs[2];
-    i64 verdicts[2];
-    for (int i = 0; i < 2; i++) {
+    Buffer planes = damaged((Buffer){values.bytes, frame.frame_bytes}, 0, false), outputs[LEVELS];
+    i64 verdicts[LEVELS];
+    for (int i = 0; i < levels; i++) {
         outputs[i] = blank(frame.frame_bytes);
         UnshuffleJob job = {.planes = planes.bytes, .frame = frame, .elements = outputs[i].bytes};
-        verdicts[i] = unshuffle_bits(&job, path(i));
+        verdicts[i] = unshuffle_bits(&job, i);
     }
     compare(verdicts, outputs);
     free(planes.bytes);
@@ -126,18 +130,18 @@ static Buffer counting(u64 count) {
     return numbers;
 }
 
-static void fuzz_streams(i64 (*decode)(const DecodeJob *, bool), Buffer tables, Runs good, u32 frames,
+static void fuzz_streams(i64 (*decode)(const DecodeJob *, Vectors), Buffer tables, Runs good, u32 frames,
                          u32 faults) {
     Runs runs = damaged_runs(good, faults);
-    Buffer lanes = counting(good.tags.size), outputs[2];
+    Buffer lanes = counting(good.tags.size), outputs[LEVELS];
     StreamBlock block = {runs.data.bytes, runs.boundaries.bytes, runs.tags.bytes, (u32)runs.data.size,
                          frames};
-    i64 verdicts[2];
-    for (int i = 0; i < 2; i++) {
+    i64 verdicts[LEVELS];
+    for (int i = 0; i < levels; i++) {
         outputs[i] = blank(2 * frames * good.tags.size);
         DecodeJob job = {tables.bytes, block, (u32 *)lanes.bytes, (u32)good.tags.size,
                          (u16 *)outputs[i].bytes};
-        verdicts[i] = decode(&job, path(i));
+        verdicts[i] = decode(&job, i);
     }
     compare(verdicts, outputs);
     free(lanes.bytes), free_runs(runs);
@@ -145,14 +149,14 @@ static void fuzz_streams(i64 (*decode)(const DecodeJob *, bool), Buffer tables, 
 
 static void fuzz_sums(Runs good, u32 frames, u32 faults) {
     Runs runs = damaged_runs(good, faults);
-    Buffer fields = counting(good.tags.size), outputs[2];
+    Buffer fields = counting(good.tags.size), outputs[LEVELS];
     SumBlock block = {runs.data.bytes, runs.boundaries.bytes, runs.tags.bytes, (u32)runs.data.size / 4,
                       frames};
-    i64 verdicts[2];
-    for (int i = 0; i < 2; i++) {
+    i64 verdicts[LEVELS];
+    for (int i = 0; i < levels; i++) {
         outputs[i] = blank(8 * frames);
         verdicts[i] = add_sums(
-            &(AddSumsJob){block, (u32 *)fields.bytes, (u32)good.tags.size, (i64 *)outputs[i].bytes}, path(i));
+            &(AddSumsJob){block, (u32 *)fields.bytes, (u32)good.tags.size, (i64 *)outputs[i].bytes}, i);
     }
     compare(verdicts, outputs);
     free(fields.bytes), free_runs(runs);
@@ -188,8 +192,29 @@ static void fuzz_tables(Buffer law_table, Runs good, u32 faults) {
     free(counts.bytes), free(lengths.bytes), absorb(laws), absorb(boundaries);
 }
 
+/* Any values can be encoded. Those of a run have a few bits, or all, so that each kind of group occurs. */
+static void fuzz_encoder(Buffer tables) {
+    u32 frames = 1 + below(BLOCK_FRAMES), lanes = 1 + below(40), bits = below(3) ? 1 + below(6) : 16;
+    Buffer values = blank(2 * frames * lanes), outputs[LEVELS];
+    for (u64 i = 0, rarity = 1 + below(30); i < frames * lanes; i++)
+        ((u16 *)values.bytes)[i] = below(rarity) ? 0 : (u16)below(1u << bits);
+    i64 verdicts[LEVELS];
+    for (int i = 0; i < levels; i++) {
+        outputs[i] = blank(4 + 7 * lanes + values.size);
+        u32 *boundaries = (u32 *)outputs[i].bytes;
+        u16 *peaks = (u16 *)(boundaries + lanes + 1);
+        u8 *models = (u8 *)(peaks + lanes);
+        EncodeJob job = {(void *)tables.bytes, (u16 *)values.bytes, frames, lanes,
+                         models + lanes,       boundaries,          models, peaks};
+        verdicts[i] = encode_streams(&job, i);
+    }
+    compare(verdicts, outputs);
+    free(values.bytes);
+}
+
 /* Every encoder, on a detector of 7 rows. Their outputs go into the digest. */
-static void encode_all(Buffer tables, Buffer law_table, Buffer values, u32 frames, u32 lanes, bool avx2) {
+static void encode_all(Buffer tables, Buffer law_table, Buffer values, u32 frames, u32 lanes,
+                       Vectors vectors) {
     const u16 *input = (u16 *)values.bytes;
     u32 fields = field_count(7, lanes / 7);
     Buffer made[] = {blank(values.size), blank(4 * lanes + 4), blank(lanes), blank(2 * lanes),
@@ -199,12 +224,12 @@ static void encode_all(Buffer tables, Buffer law_table, Buffer values, u32 frame
 #define MADE(index) (void *)made[index].bytes
     memset(MADE(13), 0xff, 2 * lanes);
     encode_streams(
-        &(EncodeJob){(void *)tables.bytes, input, frames, lanes, MADE(0), MADE(1), MADE(2), MADE(3)}, avx2);
-    encode_sums(&(EncodeSumsJob){input, MADE(13), frames, 7, lanes / 7, MADE(4), MADE(5), MADE(6)}, avx2);
-    survey_lanes(&(SurveyJob){input, frames, lanes, MADE(7), MADE(8), MADE(9), MADE(10)}, avx2);
+        &(EncodeJob){(void *)tables.bytes, input, frames, lanes, MADE(0), MADE(1), MADE(2), MADE(3)}, vectors);
+    encode_sums(&(EncodeSumsJob){input, MADE(13), frames, 7, lanes / 7, MADE(4), MADE(5), MADE(6)}, vectors);
+    survey_lanes(&(SurveyJob){input, frames, lanes, MADE(7), MADE(8), MADE(9), MADE(10)}, vectors);
     encode_compact(&(CompactEncodeJob){(void *)law_table.bytes, input, frames, lanes, MADE(7), MADE(8),
                                        MADE(11), MADE(12)},
-                   avx2);
+                   vectors);
     for (u64 i = 0; i < sizeof made / sizeof *made; i++) absorb(made[i]);
 }
 
@@ -214,6 +239,7 @@ int main(int count, char **arguments) {
     u64 runs = strtoull(arguments[2], NULL, 10);
     random_state = strtoull(arguments[3], NULL, 10);
     prepare_kernels();
+    levels = (int)best_vectors() + 1;
     Buffer tables = load("tables"), law_table = load("law-table"), values = load("values"),
            tree = load("tree"), lzf = load("lzf");
     Buffer chunks[] = {load("chunk-1"), load("chunk-2"), load("chunk-4")};
@@ -222,7 +248,12 @@ int main(int count, char **arguments) {
     Runs sums = {load("sums-0"), load("sums-1"), load("sums-2")};
     u32 lanes = (u32)streams.tags.size, frames = (u32)(values.size / 2 / lanes);
 
-    for (int i = 0; i < 2; i++) encode_all(tables, law_table, values, frames, lanes, path(i));
+    u64 digests[LEVELS];
+    for (int i = 0; i < levels; i++) {
+        digest = FIRST_DIGEST;
+        encode_all(tables, law_table, values, frames, lanes, i);
+        if ((digests[i] = digest) != digests[0]) abort();
+    }
     for (u64 run = 0; run <= runs; run++) {
         u32 faults = run ? 3 : 0;
         for (u32 i = 0; i < 3; i++) fuzz_chunk(chunks[i], 1u << i, faults);
@@ -233,6 +264,7 @@ int main(int count, char **arguments) {
         fuzz_index(tree, faults);
         fuzz_lzf(lzf, values.size, faults);
         fuzz_planes(values);
+        fuzz_encoder(tables);
     }
     printf("%u refused, digest %016llx\n", refusals, digest);
     fflush(stdout);
