@@ -38,6 +38,7 @@ class Options:
     via_hdf5: bool = False
     dry: bool = False
     overwrite: bool = False
+    parity: bool = False
     skip_larger: bool = False
     every_host_writes: bool = False
     profile: bool = False
@@ -108,12 +109,7 @@ def plan_warnings(source: Source, options: Options) -> list[str]:
     warnings, notes = list(source.warnings), source.notes if isinstance(source, RawSource) else Notes()
     if notes.conflict:
         raise SourceError(f"{source.name} is not converted: {notes.conflict}")
-    for path, given in options.overrides.items():
-        if (noted := notes.overrides.get(path)) and noted.value != given.value:
-            flag, file = given.evidence.split()[-1], noted.evidence.split()[0]
-            warnings.append(
-                f"For {source.name}, {flag} {given.value:g} displaces the {noted.value:g} of {file}."
-            )
+    warnings += [f"For {source.name}, {warning}" for warning in notes.displaced_by(options.overrides)]
     if options.codec not in (None, source.encodings(options.codec)[0].codec.choice):
         warnings.append(
             f"{source.name} holds {source.dtype}, which {options.codec} does not take. Using typed lanes."

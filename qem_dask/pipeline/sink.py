@@ -18,6 +18,7 @@ from qem_dask.errors import DiskFullError, OutputError, QemError, SourceUnreadab
 from qem_dask.format import envelope
 from qem_dask.format.document import Body
 from qem_dask.pipeline.output import Output, new_token, remove
+from qem_dask.pipeline.parity import ParityInStep
 from qem_dask.pipeline.partial import PartialFile, Target
 from qem_dask.pipeline.plan import Options, Plan
 from qem_dask.pipeline.resume import Contents, EarlierWork, Heading, Journal, encoding_name
@@ -53,6 +54,8 @@ class Sink:
         self.survey, self.resumed_frames = Survey(), 0
         self.is_doubtful = False  # the source was touched after some of the chunks were written
         self._file: PartialFile | None = None
+        self._wants_parity = options.parity
+        self._parity: ParityInStep | None = None
         self._recorded = 0
         self._writer = Background("write")
         self._hash_threads = [Background("hash") for _ in range(min(max(usable_cores(), 2), _MOST_HASHERS))]
@@ -95,6 +98,9 @@ class Sink:
         output.check_space(plan.body_offset + likely // 2 - (earlier.size if earlier else 0))
         if self._file:
             self._file.close()
+        if self._parity:
+            self._parity.close()
+        self._parity = ParityInStep.of(output, plan, is_asked=self._wants_parity)
         old_path, token = earlier.usable_partial(plan.encoding) if earlier else None, new_token()
         # In any other case a late writer may hold the old file, so it must become a dead one.
         in_place = bool(earlier and old_path and journal.is_locked and not earlier.heading.shared)
@@ -170,6 +176,8 @@ class Sink:
             self._file.write(header, 0)
             self._file.sync()
             self._file.close()
+            if self._parity:
+                self._parity.seal(header, self._file.path)
         return self._file.path
 
     def publish(self) -> None:
@@ -177,6 +185,8 @@ class Sink:
         if not path.exists():
             raise OutputError(f"{path} was removed, perhaps by another run with the same output. Run again.")
         output.publish(path)
+        if self._parity:
+            self._parity.publish()
 
     def __enter__(self) -> "Sink":
         return self
@@ -185,6 +195,8 @@ class Sink:
         for wait in (False, True):
             for thread in (self._writer, *self._hash_threads):
                 thread.stop(wait=wait)
+        if self._parity:
+            self._parity.close()
         if not (self._output and self._journal):
             return
         has_work = self._identity is not None and (self._recorded or self._earlier)
@@ -222,6 +234,8 @@ class Sink:
             jobs.append(thread.start(partial(_hash, self._hashers[block], stretch, encoded, chunk)))
         if store:
             jobs.append(self._writer.start(partial(self._store, encoded, chunk)))
+        if self._parity:
+            jobs.append(self._parity.add(encoded.data, chunk, start))
         self._backlog.append((chunk.size, jobs))
         self._jobs.append(jobs)
         return chunk
