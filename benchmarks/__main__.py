@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from benchmarks import converting, loading, merlin, processes, report, scaling, scans, sizes, webgpu
+from benchmarks import converting, loading, merlin, processes, report, scaling, scans, sizes, viewer, webgpu
 from benchmarks.recorder import Recorder
 from qem_dask.cli.output import reporting
 from qem_dask.errors import QemWarning, UsageError
@@ -30,6 +30,7 @@ SUITES = {
     "compact": loading.compact,
     "merlin": merlin.merlin,
     "scaling": scaling.scaling,
+    "viewer": viewer.viewer,
     "webgpu": webgpu.webgpu,
 }
 _SIZES = "sizes"
