@@ -158,7 +158,7 @@ class Backend:
                     for at in range(0, len(sums), MOST_BLOCKS)
                 ]
             terms = self._joined(totals).view(np.int64).reshape(-1, len(frames.positions), len(weights))
-            return np.asarray(terms.sum(axis=0))
+            return np.asarray(terms[0] + terms[1] if len(terms) == 2 else terms[0].copy())
 
     @_in_smaller_batches_if_need_be
     def total(self, frames: Frames, terms: int) -> HostArray:
