@@ -224,6 +224,16 @@ class Scan:
         """
         return Scan(derive(self._source, crop, bin, fill), self._backend, self._loaded)
 
+    def show(self) -> Any:
+        """The viewer, as a Jupyter widget. It needs the extra `viewer`. Outside a notebook, use `view`."""
+        from qem_dask.viewer.front_end import require
+        from qem_dask.viewer.series import Series, Subject
+
+        require("anywidget")
+        from qem_dask.viewer.widget import Viewer
+
+        return Viewer(Series([Subject(self)]))
+
     def to_dask(self, chunks: Any = None) -> Any:
         """A Dask array, by default in chunks of whole frames and at most 160 MiB."""
         from qem_dask.analysis.array import dask_array
@@ -332,7 +342,7 @@ class Scan:
 
     def _less_dark(self, totals: NDArray[Any], weights: NDArray[Any]) -> NDArray[Any]:
         dark = self._source.dark_frame
-        return totals if dark is None else np.asarray(totals - (weights * dark).sum(axis=(-2, -1)))
+        return totals if dark is None else totals - (weights * dark).sum(axis=(-2, -1))
 
     def _reader_for(self, backend: Backend) -> Reader:
         if not (resident := self._resident):
@@ -358,7 +368,7 @@ def _weights(given: Any, valid: Mask) -> NDArray[Any]:
             f"not {shape_text(weights.shape)} {weights.dtype}."
         )
     if weights.dtype == bool or np.isin(weights, (0, 1)).all():
-        return weights.astype(bool) & valid
+        return np.asarray((weights != 0) & valid)
     weights = np.where(valid, weights, 0)
     if not np.isfinite(weights).all():
         raise UsageError("The weights must be finite. Give 0 to a pixel that is to be left out.")

@@ -1,7 +1,9 @@
 """What `xarray.open_dataarray("scan.qem")` calls. xarray imports it for any file, so it stays light."""
 
+import json
 import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -30,11 +32,22 @@ class _Counts(BackendArray):  # type: ignore[misc]
         return counts.reshape(positions.shape + pixels.shape)
 
 
+def _is_export(notes: dict[str, Any]) -> bool:
+    return {"axes", "flagged_pixels"} <= notes.get("attributes", notes).keys()
+
+
 class QemBackend(BackendEntrypoint):  # type: ignore[misc]
     description = "Open 4D-STEM scans in .qem files, with qem_dask"
 
     def guess_can_open(self, filename_or_obj: object) -> bool:
-        return isinstance(filename_or_obj, str | os.PathLike) and str(filename_or_obj).endswith(".qem")
+        """Also our Zarr exports. Each is one array, and xarray's own reader opens only groups."""
+        if not isinstance(filename_or_obj, str | os.PathLike):
+            return False
+        path = Path(filename_or_obj)
+        notes = [path / name for name in ("zarr.json", ".zattrs")] if path.suffix == ".zarr" else []
+        return path.suffix == ".qem" or any(
+            each.is_file() and _is_export(json.loads(each.read_bytes())) for each in notes
+        )
 
     def open_dataset(
         self, filename_or_obj: Any, *, drop_variables: str | Iterable[str] | None = None, mask: Any = None

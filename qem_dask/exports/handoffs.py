@@ -64,6 +64,8 @@ def hyperspy_signal(hyperspy: ModuleType, source: Source, data: Any, origin: Poi
     signal = hyperspy.signals.Signal2D(**signal_dictionary(source, data, origin)).as_lazy()
     if importlib.util.find_spec("pyxem"):
         signal.set_signal_type("electron_diffraction")
+        if read_calibration(source.scientific).detector_sampling_inv_a:
+            signal.calibration.units = "A^-1"  # it converts only from its own spelling
     return signal
 
 

@@ -65,10 +65,14 @@ def test_to_xarray(qem):
     assert array.attrs["voltage_kv"] == 300
 
 
-def test_xarray_opens_a_file_lazily(qem):
-    xarray = pytest.importorskip("xarray")
+@pytest.fixture
+def xarray():
     if not metadata.entry_points(group="xarray.backends", name="qem_dask"):
         pytest.skip("the package was installed without its entry point; install it again")
+    return pytest.importorskip("xarray")
+
+
+def test_xarray_opens_a_file_lazily(qem, xarray):
     array = xarray.open_dataarray(qem)
     assert np.array_equal(array[[5, 0, 5], 3, ::-2, [7, 1]], DATA[[5, 0, 5], 3, ::-2][..., [7, 1]])
     assert (array[1, 2, 3, 4].item(), array[:0].values.shape) == (DATA[1, 2, 3, 4], (0, 70, 6, 8))
@@ -80,15 +84,14 @@ def test_xarray_opens_a_file_lazily(qem):
 
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
-def test_xarray_reads_the_zeros_of_a_zarr_export(qem, tmp_path, zarr_format):
-    xarray, zarr = pytest.importorskip("xarray"), pytest.importorskip("zarr")
-    if zarr_format > int(zarr.__version__[0]):
-        pytest.skip("it needs Zarr 3")
-    zarr.open_group(tmp_path, mode="w", **({"zarr_format": zarr_format} if zarr.__version__ >= "3" else {}))
+def test_xarray_reads_the_zeros_of_a_zarr_export(qem, xarray, tmp_path, zarr_format):
+    zarr = pytest.importorskip("zarr", "3")
+    zarr.open_group(tmp_path, mode="w", zarr_format=zarr_format)
     qem_dask.export(qem, tmp_path / "scan.zarr", zarr_format=zarr_format)
     array = xarray.open_zarr(tmp_path, consolidated=False)["scan.zarr"]
     assert (array.dtype, array.dims[0]) == (DATA.dtype, "scan_row")
     assert np.array_equal(array, DATA)
+    assert xarray.open_dataarray(tmp_path / "scan.zarr").identical(xarray.open_dataarray(qem))
 
 
 def test_the_reader_leaves_unknown_scales_out(qem):
@@ -141,10 +144,29 @@ def test_pyxems_virtual_detector_lands_on_the_disk(off_centre):
     signal = qem_dask.load(off_centre).to_hyperspy()
 
     assert type(signal).__name__ == "LazyElectronDiffraction2D"
-    assert signal.calibration.center == pytest.approx([9, 20], abs=0.01)
+    assert signal.calibration.center == pytest.approx([20, 9], abs=0.01)  # pyxem has x first
     image = signal.get_integrated_intensity(roi.CircleROI(cx=0, cy=0, r=11))
     assert (np.asarray(image.data) >= OFF_CENTRE[..., DISK].sum(axis=-1)).all()
     assert (np.asarray(image.data) < OFF_CENTRE.sum(axis=(2, 3))).all()
+
+
+def test_pyxem_understands_reciprocal_units(tmp_path):
+    pytest.importorskip("pyxem")
+    from hyperspy.api import signals
+
+    written = signals.Signal2D(OFF_CENTRE, metadata={"Acquisition_instrument": {"TEM": {"beam_energy": 200}}})
+    for axis in written.axes_manager.signal_axes:
+        axis.scale, axis.units = 0.4, "1/nm"
+    written.save(tmp_path / "scan.hspy")
+    signal = qem_dask.open(tmp_path / "scan.hspy").to_hyperspy()
+    signal.calibration.change_signal_units("mrad")
+    assert signal.axes_manager.signal_axes[0].scale == pytest.approx(0.04 * 25.079, rel=1e-3)
+
+
+def test_to_hyperspy_reads_only_a_sample(qem, monkeypatch):
+    pytest.importorskip("hyperspy")
+    monkeypatch.setattr("qem_dask.analysis.array.fetch", None)  # what the Dask array reads with
+    assert qem_dask.open(qem).to_hyperspy().data.chunks == ((3, 3, 3), (70,), (6,), (8,))
 
 
 def test_to_hyperspy_without_a_disk(tmp_path):

@@ -37,6 +37,7 @@ def test_convert_and_verify(tmp_path):
     assert "'http://127.0.0.1:" in text
     assert "verified: all 21,233,664 counts equal the source's" in text
     assert "damaged.qem is damaged" in text
+    assert "[16, 24, 64, 64]" in text
     bars = [html for html in shown(outputs, "text/html") if "Verifying" in html]
     assert len(bars) == 2  # one for each call, updated in place
     assert all("100%" in bar and "0:00:00" in bar for bar in bars)
@@ -46,4 +47,5 @@ def test_explore_a_scan(tmp_path):
     outputs = outputs_of("explore_a_scan", tmp_path)
 
     assert len(shown(outputs, "image/png")) == 3
+    assert "[[9, 70], [80, 14]]" in shown(outputs, "text/plain")
     assert any("<strong>bright.qem</strong>" in html for html in shown(outputs, "text/html"))
