@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from qem_dask.api import opening
+from qem_dask.archive.salvaging import open_salvaged
 from qem_dask.cluster.run import start_run
 from qem_dask.errors import OutputError, UsageError
 from qem_dask.exports.embedded import ARCHIVE_ENDING, embedded_archive
@@ -47,6 +48,7 @@ def export(
     bin: int = 1,
     fill: str | None = None,
     verify: bool = False,
+    salvage: bool = False,
     overwrite: bool = False,
     backend: str = "auto",
     client: Any = None,
@@ -59,6 +61,7 @@ def export(
     `codec` is for a .qem, and by default the source's. `zarr_format` is 2 or 3.
     `crop`, `bin` and `fill` are those of `Scan.derive`.
     `verify` reads the result back from storage, and compares every count, before it is published.
+    `salvage` takes a damaged file: zeros stand for what is lost, and the report lists that.
     """
     started, output = time.perf_counter(), Output(as_path(dest), overwrite)
     kind = next((kind for ending, kind in _FORMATS.items() if output.path.name.endswith(ending)), None)
@@ -68,9 +71,15 @@ def export(
         raise UsageError(
             "--codec is for a .qem and --zarr-format for a .zarr. Leave out the one that does not apply."
         )
-    if kind == "embedded-files" and (crop is not None or bin != 1 or fill is not None):
+    is_derived = crop is not None or bin != 1 or fill is not None
+    if salvage and is_derived:
+        raise UsageError("--salvage takes the whole scan. Salvage it as a .qem, then crop, bin or fill that.")
+    if kind == "embedded-files" and is_derived:
         raise UsageError(f"{output.path} gets no frames, so leave out --crop, --bin and --fill.")
-    source = derive(opening.open(qem, backend=backend)._source, crop, bin, fill)
+    salvaged = open_salvaged(as_path(qem), as_qem=kind == "qem", progress=progress) if salvage else None
+    source = (
+        salvaged.source if salvaged else derive(opening.open(qem, backend=backend)._source, crop, bin, fill)
+    )
     if kind not in ("qem", "embedded-files") and source.dtype.isbuiltin == _ADDED_BY_A_PACKAGE:
         raise OutputError(
             f"Cannot write {output.path}: its format has no type for {source.dtype} values. "
@@ -98,7 +107,7 @@ def export(
         if kind != "qem" and (others := output.named_like_partials()):  # no lock says that their run is over
             warn_user(left_alone(others))
     seconds = time.perf_counter() - started
-    return ExportReport(
+    report = ExportReport(
         source=source.name if is_url(qem) else Path(source.name),
         output=output.path,
         format=kind,
@@ -108,6 +117,7 @@ def export(
         verified=verify,
         counts_compared=compared,
     )
+    return salvaged.added_to(report) if salvaged else report
 
 
 def restore(
