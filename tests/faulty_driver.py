@@ -11,6 +11,7 @@ from pathlib import Path
 import faults
 
 from qem_dask.cli import main
+from qem_dask.pipeline.parity import ParityInStep
 from qem_dask.pipeline.resume import Journal
 from qem_dask.pipeline.sink import Sink
 from qem_dask.support import system
@@ -52,6 +53,7 @@ def plant(step, action):
         "mid-write": (Sink, "record", action, CHUNKS_BEFORE_FAULT),
         "before-header": (Sink, "seal", action),
         "before-publishing": (Sink, "publish", action),
+        "before-parity": (ParityInStep, "publish", action),
         "claimed": (os, "rename", action),
         "linked": (Path, "unlink", action),
         "published": (Journal, "close", action),
@@ -62,6 +64,7 @@ def plant(step, action):
 if __name__ == "__main__":
     step, action = sys.argv.pop(1), sys.argv.pop(1)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
-    faults.shrink(faults.set_for_good)
+    if sys.argv[1] != "amend":  # its file has been written already
+        faults.shrink(faults.set_for_good)
     plant(step, {"die": die, "freeze": freeze, "interrupt": interrupt}[action])
     main()

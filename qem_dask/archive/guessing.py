@@ -58,14 +58,18 @@ def blended(versions: Sequence[Bytes], offset: int, is_sound: Callable[[Bytes], 
 
 def _dispute(versions: Sequence[Bytes], place: slice) -> _Dispute:
     """Damage is often one value repeated, and seldom the same in two copies."""
-    ranked = []
-    for content, votes in Counter(version[place].tobytes() for version in versions).items():
-        reading = np.frombuffer(content, np.uint8)
-        variety = 1 - np.bincount(reading).max() / reading.size
-        ranked.append((votes if variety else 0, variety, reading))
-    ranked.sort(key=lambda each: each[:2], reverse=True)
+    votes = Counter(version[place].tobytes() for version in versions)
+    ranked = sorted(((count, _variety(content), content) for content, count in votes.items()), reverse=True)
     first, second = ranked[0], ranked[min(1, len(ranked) - 1)]
-    return _Dispute((first[0] - second[0], first[1] - second[1]), place, [each[2] for each in ranked])
+    lead = first[0] - second[0] if first[1] > 0 else 0  # two copies may be blank in one place
+    readings = [np.frombuffer(content, np.uint8) for *_, content in ranked]
+    return _Dispute((lead, abs(first[1] - second[1])), place, readings)
+
+
+def _variety(content: bytes) -> float:
+    """Below 0 for one value repeated. Of those, a sound file has only spaces and zeros."""
+    commonest = int(np.bincount(np.frombuffer(content, np.uint8)).max())
+    return 1 - commonest / len(content) or {ord(" "): -0.1, 0: -0.2}.get(content[0], -1)
 
 
 def with_new_prefix(head: bytes) -> bytes:

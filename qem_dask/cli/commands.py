@@ -28,6 +28,7 @@ def convert(
     ] = None,
     verify: options.Verify = False,
     via_hdf5: options.ViaHdf5 = False,
+    parity: Annotated[bool, Option("--parity", help="Also write NAME.qem.parity, as protect does.")] = False,
     source_hashes: Annotated[
         bool, Option("--source-hashes", help="Record the SHA-256 of every source file.")
     ] = False,
@@ -152,6 +153,9 @@ def export(
         str | None, Option(metavar="METHOD", help="Replace flagged pixels: median or zero.")
     ] = None,
     verify: options.Verify = False,
+    salvage: Annotated[
+        bool, Option("--salvage", help="Of a damaged file, write all that is sound, and zeros for the rest.")
+    ] = False,
     zarr_format: Annotated[
         int | None, Option(min=2, max=3, help="Default: 3 where zarr can write it.")
     ] = None,

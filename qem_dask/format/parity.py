@@ -1,6 +1,7 @@
 """The parity file beside a .qem. docs/parity.md specifies it."""
 
 import hashlib
+import math
 import os
 import struct
 from contextlib import suppress
@@ -31,7 +32,8 @@ class Grid(NamedTuple):
     def for_size(cls, size: int) -> "Grid":
         fitting = 1 << max(int(size * _SHARE) // _FEWEST_COLUMNS, 1).bit_length() - 1
         piece = min(max(fitting, _SMALLEST_PIECE), _LARGEST_PIECE)
-        return cls(size, piece, max(round(size * _SHARE / piece), 2))
+        fewest = math.ceil(size * _PROMISED_SHARE / piece) + 1
+        return cls(size, piece, max(round(size * _SHARE / piece), fewest))
 
     @property
     def pieces(self) -> int:

@@ -12,6 +12,7 @@ from qem_dask.format.calibration import calibration_sections, read_calibration
 from qem_dask.format.header import Header, Origin
 from qem_dask.pipeline.convert import conversion_report
 from qem_dask.pipeline.output import Output
+from qem_dask.pipeline.parity import protect_file
 from qem_dask.pipeline.plan import Options
 from qem_dask.pipeline.replacing import came_from
 from qem_dask.pipeline.resume import Journal, journal_files
@@ -60,6 +61,8 @@ def existing_report(run: Run, source: Source, path: Path, options: Options) -> C
         run.warn(f"{path} was converted earlier, without {listed(unmet)}. --overwrite converts it again.")
     if was_just_published(path):
         finish_publishing(Output(path))
+    if options.parity:
+        protect_file(run.progress, path)
     return replace(
         conversion_report(
             source,

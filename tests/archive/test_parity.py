@@ -1,0 +1,140 @@
+"""Writing parity, and its specification."""
+
+import hashlib
+import itertools
+import os
+import struct
+from functools import reduce
+
+import numpy as np
+import pytest
+import xxhash
+from acquisitions import names_in, poisson
+from damage import overwrite, parity_of
+from qem_files import flip_bit
+
+import qem_dask
+from qem_dask import DamagedFileError
+from qem_dask.format.parity import Grid, is_protected
+from qem_dask.pipeline import parity
+
+
+def repaired_by_the_manual(damaged, parity):
+    """Written from docs/parity.md, with none of the package."""
+    label = next(x for x in (parity[:120], parity[-120:]) if hashlib.sha256(x[:88]).digest() == x[88:])
+    magic, size, length, columns, prefix = struct.unpack("<8sQQQ56s", label[:88])
+    count = -(-size // length)
+    table, digest = parity[120 + columns * length : -152], parity[-152:-120]
+    assert (magic, len(table), digest) == (b"QEMPAR01", 8 * (count + columns), hashlib.sha256(table).digest())
+    assert (columns - 1) * length >= size / 100
+    content = damaged[:size].ljust(count * length, b"\0") + parity[120 : 120 + columns * length]
+    pieces = [int.from_bytes(content[at : at + length]) for at in range(0, len(content), length)]
+
+    def holds(index, piece):
+        return xxhash.xxh3_64_intdigest(piece.to_bytes(length)) == int.from_bytes(table[8 * index :][:8])
+
+    for column in range(columns):
+        members = [*range(column, count, columns), count + column]
+        error = reduce(int.__xor__, (pieces[index] for index in members))
+        sectors = [part for at in range(0, length, 4096) if (part := error & (2**32768 - 1) << 8 * at)]
+        subsets = [sum(x) for n in range(len(sectors) + 1) for x in itertools.combinations(sectors, n)]
+        for index in members:
+            pieces[index] ^= next(each for each in subsets if holds(index, pieces[index] ^ each))
+    result = b"".join(piece.to_bytes(length) for piece in pieces)[:size]
+    assert result.startswith(prefix)
+    return result
+
+
+def assert_follows_the_manual(path):
+    whole, written = path.read_bytes(), parity_of(path).read_bytes()
+    run = len(whole) // 100
+    for damaged in (whole[:-run], bytes(run) + whole[run:], whole[:4321] + b"x" * run + whole[4321 + run :]):
+        assert repaired_by_the_manual(damaged, written) == whole
+
+
+def test_protect_leaves_the_file_alone_and_follows_the_manual(scan, whole):
+    before, report = scan.stat(), qem_dask.protect(scan)
+    assert (scan.stat().st_ino, scan.stat().st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
+    assert (report.written, report.parity, report.file_bytes) == (True, parity_of(scan), len(whole))
+    assert 0.017 < report.parity_bytes / len(whole) < 0.025
+    assert names_in(scan.parent) == ["scan.qem", "scan.qem.parity"]
+    assert_follows_the_manual(scan)
+    assert not qem_dask.protect(scan).written
+
+
+def test_the_manual_tells_two_bad_sectors_of_one_column_apart(scan, whole, monkeypatch):
+    monkeypatch.setattr("qem_dask.format.parity._FEWEST_COLUMNS", 1)
+    qem_dask.protect(scan)
+    length, columns = struct.unpack_from("<QQ", parity_of(scan).read_bytes(), 16)
+    assert length > 4096
+    overwrite(scan, length * columns, 4096)
+    overwrite(scan, 5 * length * columns + 4096, 4096)
+    assert repaired_by_the_manual(scan.read_bytes(), parity_of(scan).read_bytes()) == whole
+    assert qem_dask.repair(scan).repaired
+    assert scan.read_bytes() == whole
+
+
+def test_every_size_keeps_the_promise_at_about_two_percent():
+    for size in np.geomspace(4097, 2**40, 3000).astype(int).tolist():
+        grid = Grid.for_size(size)
+        assert grid.longest_run >= size / 100
+        assert size < 2**20 or 0.017 < grid.parity_bytes / size < 0.025
+
+
+@pytest.mark.parametrize("codec", ["standard", "compact"])
+def test_convert_writes_parity_without_reading_the_file(counts, output, codec, monkeypatch):
+    plain = qem_dask.convert(counts, output.with_name("plain.qem"), codec=codec).output
+    monkeypatch.delattr(parity, "_parity_from_reading")
+    qem_dask.convert(counts, output, codec=codec, parity=True)
+    assert output.read_bytes() == plain.read_bytes()
+    assert 0.011 < parity_of(output).stat().st_size / output.stat().st_size < 0.03
+    assert_follows_the_manual(output)
+
+
+def test_a_scan_that_outgrows_every_estimate_keeps_the_promise(counts, output):
+    blanked = np.concatenate([np.zeros_like(counts[:8]), counts])
+    qem_dask.convert(blanked, output, parity=True)
+    assert_follows_the_manual(output)
+
+
+def test_large_parity_is_summed_on_disk(protected, counts, monkeypatch):
+    expected = parity_of(protected).read_bytes()
+    parity_of(protected).unlink()
+    monkeypatch.setattr(parity, "_LARGEST_ROW_IN_MEMORY", 8192)
+    monkeypatch.setattr(parity, "_READ_BYTES", 8192)
+    qem_dask.protect(protected)
+    assert parity_of(protected).read_bytes() == expected
+    assert_follows_the_manual(qem_dask.convert(counts, protected.with_name("new.qem"), parity=True).output)
+
+
+def test_a_file_that_is_overwritten_gets_new_parity(protected):
+    qem_dask.convert(poisson((8, 8, 16, 16)), protected, overwrite=True)
+    assert qem_dask.validate(protected).protected
+    assert names_in(protected.parent) == ["scan.qem", "scan.qem.parity"]
+
+
+def test_a_folder_run_protects_what_it_converted_earlier(tmp_path):
+    qem_dask.convert(qem_dask.simulate(tmp_path, scan_shape=(4, 4)), parity=False)
+    (report,) = qem_dask.convert(tmp_path, parity=True).reports
+    assert report.status == "existing"
+    assert is_protected(report.output)
+
+
+def test_damage_is_never_protected(protected, whole):
+    written = parity_of(protected).read_bytes()
+    flip_bit(protected, -100)
+    flip_bit(parity_of(protected), -1)
+    with pytest.raises(DamagedFileError, match=r"scan positions \(32, 0\) to \(47, 63\)"):
+        qem_dask.protect(protected)
+    assert parity_of(protected).read_bytes()[:-1] == written[:-1]
+    assert names_in(protected.parent) == ["scan.qem", "scan.qem.parity"]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs POSIX permissions")
+def test_a_private_file_stays_private(scan):
+    scan.chmod(0o640)
+    qem_dask.protect(scan)
+    flip_bit(scan, -1)
+    qem_dask.repair(scan)
+    qem_dask.amend(scan, note="private")
+    assert {path.stat().st_mode & 0o777 for path in (scan, parity_of(scan))} == {0o640}

@@ -1,0 +1,32 @@
+"""What disks and copies do to files."""
+
+import errno
+import os
+
+import numpy as np
+
+
+def overwrite(path, start, size, fill=None):
+    """With noise in which no byte stays as it was, or with one value."""
+    content = np.fromfile(path, np.uint8)
+    part = content[start : start + size]
+    part[:] = part ^ np.random.default_rng(start).integers(1, 256, part.size) if fill is None else fill
+    content.tofile(path)
+
+
+def fail_reads(monkeypatch, path, start, size):
+    """As bad sectors do, until the file is replaced."""
+    status, preadv = path.stat(), os.preadv
+
+    def failing(descriptor, buffers, offset):
+        is_hit = offset < start + size and start < offset + sum(each.nbytes for each in buffers)
+        if is_hit and os.path.samestat(status, os.fstat(descriptor)):
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return preadv(descriptor, buffers, offset)
+
+    os.link(path, path.with_name(".pinned"))  # so that no later file gets its number
+    monkeypatch.setattr(os, "preadv", failing)
+
+
+def parity_of(path):
+    return path.with_name(f"{path.name}.parity")
