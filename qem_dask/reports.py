@@ -190,10 +190,11 @@ class ValidationReport(_Report):
     protected: bool = False  # it has parity, which is sound
 
     def _lines(self) -> list[str]:
+        decoded = f"{counted(self.counts_decoded, 'count')} decoded"
+        checked = decoded if self.counts_decoded else "unchanged since it was verified, checked"
         return [
             f"{self.path} is valid: {shape_text(self.shape)} {self.dtype}, {self.codec} codec, "
-            f"{counted(self.counts_decoded, 'count')} decoded in {self.seconds:.2f} s"
-            + (", parity sound" if self.protected else "")
+            f"{checked} in {self.seconds:.2f} s" + (", parity sound" if self.protected else "")
         ]
 
 

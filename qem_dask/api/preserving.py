@@ -49,7 +49,8 @@ def validate(
     """Check a .qem alone: checksums, layout, metadata, streams, sums and any parity.
 
     One file gives a `ValidationReport`, or raises `DamagedFileError`. A folder or a list gives an
-    `ArchiveReport`, which lists failures instead of raising them.
+    `ArchiveReport`, which lists failures instead of raising them. In a folder, a file that was verified
+    when written is not decoded again: its checksums show that it is unchanged.
     """
     running: dict[str, Any] = {
         "backend": backend,

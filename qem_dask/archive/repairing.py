@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from qem_dask.archive.remains import Remains
-from qem_dask.archive.scrubbing import unsound_stretches
+from qem_dask.archive.scrubbing import check_stretches
 from qem_dask.cluster.run import Run
 from qem_dask.codecs.base import EncodedChunk, checksum
 from qem_dask.errors import DamagedFileError, SourceError
@@ -34,7 +34,7 @@ def repair_file(run: Run, path: Path, copies: Sequence[Path]) -> RepairReport:
     remains = Remains(path, copies)
     header, parity = remains.header, parity_path(path)
     is_head_sound = remains.own(range(header.body_offset)).tobytes() == remains.head
-    unsound = unsound_stretches(run, path, header)
+    unsound = check_stretches(run, path, header)
     is_damaged = bool(unsound) or not is_head_sound or before.size != header.body_offset + header.body_bytes
     fault = parity_fault(path, remains.head) if parity.is_file() else None
     if is_damaged:

@@ -1,6 +1,7 @@
 """Going through an archive: finding its files, and saying all that is wrong with each and with its parity."""
 
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,7 +13,6 @@ from qem_dask.cluster.run import Run
 from qem_dask.errors import (
     DamagedFileError,
     OutputError,
-    QemError,
     SourceError,
     SourceUnreadableError,
     damaged,
@@ -21,10 +21,11 @@ from qem_dask.format.header import Header
 from qem_dask.format.parity import ENDING, parity_path
 from qem_dask.pipeline.parity import parity_fault, prefix_of
 from qem_dask.pipeline.partial import FromStorage
-from qem_dask.pipeline.verify import validate_file
+from qem_dask.pipeline.verify import validate_file, validation_report
 from qem_dask.reports import Failure, ValidationReport
 from qem_dask.sources.qem import open_header
-from qem_dask.sources.stretches import Stretch, read_leniently, stretches_of, unreadable
+from qem_dask.sources.source import changed
+from qem_dask.sources.stretches import Stretch, unreadable, unsound_stretches
 from qem_dask.support.remote import Url, reported
 from qem_dask.support.text import with_notes
 from qem_dask.support.threads import Background
@@ -92,31 +93,46 @@ def scrub(run: Run, kept: Kept) -> ValidationReport:
     has_parity = os.path.lexists(parity)
     if not kept.was_named:  # what is cached may be sound, though the disk is not
         FromStorage(list(filter(os.path.isfile, (path, parity))), run.warn)
-    try:
-        report = validate_file(run, path, open_header(path))
-    except (DamagedFileError, SourceUnreadableError) as error:
-        raise _all_damage(run, path) or error from None
+    header = _header_of(path)
+    is_proven = not kept.was_named and header.origin and header.origin.verified
+    report = (_unchanged if is_proven else _decoded)(run, path, header)
     if has_parity and (fault := parity_fault(path, prefix_of(path))):
         raise DamagedFileError(f"{parity} {fault}. {path.name} itself is valid: run protect on it again.")
     return replace(report, protected=has_parity)
 
 
-def _all_damage(run: Run, path: Path) -> QemError | None:
-    """Validating stops at the first fault, and cannot tell a bad sector from a file that will not open."""
+def _header_of(path: Path) -> Header:
     try:
-        header = open_header(path)
+        return open_header(path)
     except SourceUnreadableError:
-        prefix_of(path)  # which fails only if it cannot be opened
-        return damaged(path, "its header gives a read error")
-    unsound = unsound_stretches(run, path, header)
-    return unreadable(path, header, unsound) if unsound else None
+        prefix_of(path)  # which fails only if the file will not even open
+        raise damaged(path, "its header gives a read error") from None
 
 
-def unsound_stretches(run: Run, path: Path, header: Header) -> list[Stretch]:
-    unsound = []
+def _decoded(run: Run, path: Path, header: Header) -> ValidationReport:
+    try:
+        return validate_file(run, path, header)
+    except (DamagedFileError, SourceUnreadableError):  # that is only the first fault
+        _unchanged(run, path, header)
+        raise
+
+
+def _unchanged(run: Run, path: Path, header: Header) -> ValidationReport:
+    """A file that was verified when written has been decoded. So long as its bytes stay, that holds."""
+    started = time.perf_counter()
+    if unsound := check_stretches(run, path, header):
+        if open_header(path).document != header.document:  # it was amended meanwhile
+            raise changed(path) from None
+        raise unreadable(path, header, unsound) from None
+    return validation_report(path, header, 0, "cpu", started)
+
+
+def check_stretches(run: Run, path: Path, header: Header) -> list[Stretch]:
+    """Returns those that fail their checksum."""
+
+    def step(frames: int) -> None:
+        run.cluster.check_running()
+        advance(frames)
+
     with run.progress.task("Checking", path.name, header.encoding) as advance:
-        for stretch in stretches_of(header):
-            run.cluster.check_running()
-            unsound += [] if stretch.is_sound([read_leniently(path, stretch.place)]) else [stretch]
-            advance(len(stretch.frames))
-    return unsound
+        return unsound_stretches(path, header, step)

@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import closing, suppress
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,31 +15,27 @@ from xxhash import xxh3_64_digest
 from qem_dask.codecs.base import Chunk
 from qem_dask.errors import QemError
 from qem_dask.format import envelope
-from qem_dask.format.header import Header
 from qem_dask.format.parity import CHECKSUM_BYTES, ENDING, LABEL_BYTES, Grid, Label, is_parity_of, parity_path
 from qem_dask.pipeline.output import Output, new_token, remove
 from qem_dask.pipeline.partial import PartialFile
 from qem_dask.pipeline.plan import Plan
 from qem_dask.pipeline.resume import locked
 from qem_dask.sources.qem import open_header
-from qem_dask.sources.source import SourceFile, opened_for_reading
+from qem_dask.sources.source import SourceFile
 from qem_dask.sources.stretches import (
-    Stretch,
     cut_at_multiples,
-    fill_leniently,
     read_leniently,
-    stretches_of,
     unreadable,
+    unsound_stretches,
 )
 from qem_dask.support import system
 from qem_dask.support.fields import FormatError
-from qem_dask.support.memory import MIB, Bytes, plain_bytes
+from qem_dask.support.memory import MIB, Bytes
 from qem_dask.support.progress import Progress
-from qem_dask.support.threads import Background, usable_cores
+from qem_dask.support.threads import Background
 
 _LARGEST_ROW_IN_MEMORY = 256 * MIB
-_READ_BYTES = 2 * MIB  # whole pieces, which stay in the processor's cache while they are hashed and added
-_FEWEST_READERS, _MOST_READERS = 4, 16  # while some compute, the others keep the disk busy
+_STEP_BYTES = 2 * MIB  # whole pieces
 # The sink has only an estimate of the size. So it sums a wider row, which has many ways to be folded.
 _SPARE_WIDTH, _FOLDS = 2, 12
 
@@ -63,7 +58,7 @@ class Sums:
             self._hash(data[part.start - offset : part.stop - offset], *divmod(part.start, size))
         while data.size:
             at = offset % self.grid.row_bytes
-            length = min(data.size, self.grid.row_bytes - at, _READ_BYTES)
+            length = min(data.size, self.grid.row_bytes - at, _STEP_BYTES)
             with self._lock, self._output.writing():
                 total = self._part_of_row(at, length)
                 total ^= data[:length]
@@ -78,7 +73,7 @@ class Sums:
         table = bytearray().join(self._checksums[index] for index in range(grid.pieces))
         try:
             with closing(PartialFile(self._output, path, create=True)) as file:
-                for part in cut_at_multiples(range(grid.row_bytes), _READ_BYTES):
+                for part in cut_at_multiples(range(grid.row_bytes), _STEP_BYTES):
                     total = np.zeros(len(part), np.uint8)
                     with self._output.writing():
                         for at in range(part.start, self.grid.row_bytes, grid.row_bytes):
@@ -210,33 +205,10 @@ def _parity_from_reading(path: Path, output: Output, advance: Callable[[int], No
     output.check_space(label.grid.parity_bytes)
     with closing(Sums(label.grid, output)) as sums:
         sums.add(read_leniently(path, range(header.body_offset)), 0)
-        if unsound := _add_body(sums, path, header, advance):
+        if unsound := unsound_stretches(path, header, advance, sums.add):
             raise unreadable(path, header, unsound)
         before.check_unchanged()
         return sums.write(label, like=path)
-
-
-def _add_body(sums: Sums, path: Path, header: Header, advance: Callable[[int], None]) -> list[Stretch]:
-    """Returns the stretches that fail their checksum."""
-
-    def added(stretch: Stretch) -> Iterator[Bytes]:
-        buffer = plain_bytes(min(len(stretch.place), _READ_BYTES))
-        with opened_for_reading(path) as descriptor:
-            for part in cut_at_multiples(stretch.place, _READ_BYTES):
-                fill_leniently(descriptor, data := buffer[: len(part)], part.start)
-                sums.add(data, part.start)
-                yield data
-
-    stretches, unsound = stretches_of(header), []
-    readers = Background("protect", min(max(usable_cores(), _FEWEST_READERS), _MOST_READERS))
-    try:
-        verdicts = [readers.start(partial(each.is_sound, added(each))) for each in stretches]
-        for stretch, verdict in zip(stretches, verdicts, strict=True):
-            unsound += [] if verdict.result() else [stretch]
-            advance(len(stretch.frames))
-    finally:
-        readers.stop()
-    return unsound
 
 
 def _publish(output: Output, staged: Path) -> None:

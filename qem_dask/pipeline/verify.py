@@ -20,6 +20,7 @@ from qem_dask.cluster.window import Call
 from qem_dask.cluster.worker import run_jobs
 from qem_dask.codecs.tables import BLOCK_FRAMES
 from qem_dask.errors import EmbeddedMismatchError, MismatchError, ReadersDisagreeError, UsageError, damaged
+from qem_dask.format.document import Description
 from qem_dask.format.embedded import PARTS
 from qem_dask.format.header import Header, Origin
 from qem_dask.pipeline.partial import FromStorage
@@ -55,16 +56,23 @@ class _Span(NamedTuple):
 def validate_file(run: Run, path: Path | Url, header: Header) -> ValidationReport:
     started = time.perf_counter()
     copy = qem_source(path, header)
-    embedded = [file.name for file, _ in copy.description.unpacked(path) if file.role not in PARTS]
     findings, backend = compare_counts(run, Comparison(copy))
     if recorded := header.encoding.codec.counts_digest(header.document):
         _check_counts_digest(copy, recorded)
+    return validation_report(path, header, findings.compared, backend, started)
+
+
+def validation_report(
+    path: Path | Url, header: Header, decoded: int, backend: str, started: float
+) -> ValidationReport:
+    """It checks the embedded files as it lists them."""
+    embedded = [file.name for file, _ in Description.of(header).unpacked(path) if file.role not in PARTS]
     return ValidationReport(
         path=reported(path),
-        shape=copy.shape,
-        dtype=copy.dtype.name,
+        shape=header.encoding.shape,
+        dtype=header.encoding.dtype.name,
         codec=header.encoding.codec.label,
-        counts_decoded=findings.compared,
+        counts_decoded=decoded,
         embedded_files=tuple(embedded),
         backend=backend,
         seconds=time.perf_counter() - started,

@@ -50,7 +50,7 @@ def open_qem(path: Path | Url, selection: Selection) -> EncodedSource:
         raise UsageError(f"{path} is a .qem, whose shape and channel are settled. Leave those options out.")
     source = qem_source(path, open_header(path))
     # A recorded mask may be that of a copy of some other scan, which verifying then tells.
-    is_foreign = selection.is_recorded and np.shape(selection.mask) != source.shape[2:]
+    is_foreign = selection.is_recorded and np.asarray(selection.mask).shape != source.shape[2:]
     return source.with_added_flags(None if is_foreign else selection.mask)
 
 

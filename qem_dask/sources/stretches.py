@@ -2,8 +2,9 @@
 
 import hashlib
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,12 +15,15 @@ from qem_dask.errors import DamagedFileError, damaged
 from qem_dask.format import envelope
 from qem_dask.format.header import Header
 from qem_dask.sources.source import opened_for_reading
-from qem_dask.support.memory import Bytes, split_range
+from qem_dask.support.memory import MIB, Bytes, plain_bytes, split_range
 from qem_dask.support.system import read_into
 from qem_dask.support.text import positions_text
+from qem_dask.support.threads import Background, usable_cores
 
 SECTOR_BYTES = 4096
 _XXH3_DIGITS = 16
+_READ_BYTES = 2 * MIB  # they stay in the processor's cache while they are hashed
+_FEWEST_READERS, _MOST_READERS = 4, 16  # while some compute, the others keep the disk busy
 
 
 class Stretch(NamedTuple):
@@ -56,6 +60,34 @@ def stretches_of(header: Header) -> list[Stretch]:
         frames = range(first.first, last.frame_range.stop)
         stretches.append(Stretch(range(start + block.start, start + block.stop), len(block), digest, frames))
     return stretches
+
+
+def unsound_stretches(
+    path: Path,
+    header: Header,
+    advance: Callable[[int], None],
+    take: Callable[[Bytes, int], None] = lambda data, offset: None,
+) -> list[Stretch]:
+    """Reads the body once. `take` is lent all of its bytes, by several threads."""
+
+    def parts_of(stretch: Stretch) -> Iterator[Bytes]:
+        buffer = plain_bytes(min(len(stretch.place), _READ_BYTES))
+        with opened_for_reading(path) as descriptor:
+            for part in cut_at_multiples(stretch.place, _READ_BYTES):
+                fill_leniently(descriptor, data := buffer[: len(part)], part.start)
+                take(data, part.start)
+                yield data
+
+    stretches, unsound = stretches_of(header), []
+    readers = Background("check", min(max(usable_cores(), _FEWEST_READERS), _MOST_READERS))
+    try:
+        verdicts = [readers.start(partial(each.is_sound, parts_of(each))) for each in stretches]
+        for stretch, verdict in zip(stretches, verdicts, strict=True):
+            unsound += [] if verdict.result() else [stretch]
+            advance(len(stretch.frames))
+    finally:
+        readers.stop()
+    return unsound
 
 
 def joined_runs(parts: Iterable[range]) -> list[range]:

@@ -101,7 +101,7 @@ def test_large_parity_is_summed_on_disk(protected, counts, monkeypatch):
     expected = parity_of(protected).read_bytes()
     parity_of(protected).unlink()
     monkeypatch.setattr(parity, "_LARGEST_ROW_IN_MEMORY", 8192)
-    monkeypatch.setattr(parity, "_READ_BYTES", 8192)
+    monkeypatch.setattr(parity, "_STEP_BYTES", 8192)
     qem_dask.protect(protected)
     assert parity_of(protected).read_bytes() == expected
     assert_follows_the_manual(qem_dask.convert(counts, protected.with_name("new.qem"), parity=True).output)

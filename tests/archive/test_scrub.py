@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from damage import overwrite, parity_of
-from qem_files import flip_bit
+from qem_files import flip_bit, rehash, split
 from typer.testing import CliRunner
 
 import qem_dask
@@ -67,6 +67,17 @@ def test_one_line_scrubs_a_tree(scan, tmp_path):
     run("protect", folder, status=1)
     parity_of(gone).unlink()
     assert run("validate", folder).stderr == ""
+
+
+def test_only_what_was_verified_and_is_unchanged_goes_undecoded(scan, counts):
+    verified = qem_dask.convert(counts, scan.with_name("verified.qem"), verify=True).output
+    assert [each.counts_decoded for each in qem_dask.validate(scan.parent).reports] == [counts.size, 0]
+    assert qem_dask.validate(verified).counts_decoded == counts.size
+    header, body = split(verified)
+    body[100] ^= 1
+    rehash(scan, header, body)
+    flip_bit(verified, -1)
+    assert ["scan positions" in each.error for each in qem_dask.validate(scan.parent).failures] == [True] * 2
 
 
 def test_a_folder_without_files_is_no_success(tmp_path):
