@@ -100,6 +100,11 @@ class ConversionReport(_Report):
     axes_from: str | None = None  # user, file or assumed
     calibration: dict[str, Any] = field(default_factory=dict)  # what is known
     nominal_scan_step_a: float | None = None  # one that the source marks as uncalibrated
+    # With delete_source:
+    deleted: tuple[Path, ...] = ()
+    would_delete: tuple[Path, ...] = ()  # in a dry run
+    spared: tuple[Path, ...] = ()  # another acquisition needs them
+    not_deleted: str | None = None  # why the source stays
 
     @property
     def ratio(self) -> float:
@@ -140,7 +145,7 @@ class ConversionReport(_Report):
                 f"  {counted(self.saturated_counts, 'all-ones value')} on unflagged pixels, kept exactly"
             )
         if self.status == "declined":
-            return [*lines, "  Keep the source."]
+            return [*lines, "  Keep the source.", *self.deletion_lines()]
         if self.counts_compared:
             lines.append(f"  verified: all {self.counts_compared:,} counts equal the source's")
         elif self.verified:
@@ -149,7 +154,31 @@ class ConversionReport(_Report):
             lines.append("  not verified: run verify before you delete the source")
         if self.status != "dry" or self.left_out:
             lines += _completeness(self.left_out, self.must_keep)
-        return lines + (["", *profile_lines(self.profile)] if self.profile else [])
+        return lines + self.deletion_lines() + (["", *profile_lines(self.profile)] if self.profile else [])
+
+    def deletion_lines(self) -> list[str]:
+        lists = {
+            "deleted": self.deleted,
+            "would delete, once the copy is verified": self.would_delete,
+            "spared, since another acquisition needs them": self.spared,
+        }
+        lines = [f"  source NOT deleted. {self.not_deleted}"] if self.not_deleted else []
+        for label, paths in lists.items():
+            lines += [f"  {label}:", *(f"    {path}" for path in paths)] if paths else []
+        return lines
+
+
+def verdict_text(report: ConversionReport) -> str:
+    if report.status == "declined":
+        return "declined: larger than its source"
+    dry = f"dry run, {report.output_bytes:,} bytes"
+    state = {"converted": "converted", "dry": dry, "existing": "skipped: done earlier"}[report.status]
+    verified = "verified" if report.counts_compared else "verified when written"
+    checks = [] if report.status == "dry" else [verified if report.verified else "not verified"]
+    guess = [f"scan shape {shape_text(report.shape[:2])} GUESSED"] if report.scan_shape_guessed else []
+    guess += [f"axes {report.axes} ASSUMED"] if report.axes_from == "assumed" else []
+    source = ["source deleted"] if report.deleted else ["source NOT deleted"] if report.not_deleted else []
+    return ", ".join([state, *checks, "complete" if report.complete else "NOT complete", *guess, *source])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -270,9 +299,11 @@ class Failure(_Report):
     source: Path | str  # a URL is text
     output: Path | None
     error: str
+    still_being_written: bool = False
 
     def _lines(self) -> list[str]:
-        return [f"{self.source} failed:", *(f"  {line}" for line in self.error.splitlines())]
+        outcome = "was not converted" if self.still_being_written else "failed"
+        return [f"{self.source} {outcome}:", *(f"  {line}" for line in self.error.splitlines())]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,9 @@
 
 import os
 import time
-from dataclasses import replace
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeGuard
@@ -11,16 +13,18 @@ import numpy as np
 from dask.delayed import Delayed
 from numpy.typing import ArrayLike
 
+from qem_dask.archive import deleting
 from qem_dask.backends import check_backend_name
 from qem_dask.cluster.connecting import active_client
 from qem_dask.cluster.run import Run, start_run
-from qem_dask.errors import DamagedFileError, MismatchError, SourceError, UsageError
+from qem_dask.errors import DamagedFileError, MismatchError, OutputError, SourceError, UsageError
 from qem_dask.format.envelope import MAGIC
 from qem_dask.pipeline import folders, graphs
 from qem_dask.pipeline.convert import convert_source
 from qem_dask.pipeline.existing import clear_abandoned_claim, existing_report, was_just_published
 from qem_dask.pipeline.plan import Options
-from qem_dask.pipeline.replacing import check_replaceable, refuse_anothers
+from qem_dask.pipeline.replacing import KEEP_APART, check_replaceable, holds_counts_of, refuse_anothers
+from qem_dask.pipeline.unfinished import parts_of, still_being_written, writer_of
 from qem_dask.pipeline.verify import verify_file
 from qem_dask.reports import BatchReport, ConversionReport, VerificationReport
 from qem_dask.scan import Scan
@@ -39,6 +43,7 @@ from qem_dask.sources.options import (
     recorded_selection,
 )
 from qem_dask.sources.qem import open_header
+from qem_dask.sources.raw import RawSource
 from qem_dask.sources.scout import LibraryCrashError
 from qem_dask.sources.source import Source, starts_with
 
@@ -64,6 +69,7 @@ def convert(
     via_hdf5: bool = False,
     parity: bool = False,
     dry: bool = False,
+    delete_source: bool = False,
     overwrite: bool = False,
     keep_folder_names: bool = False,
     skip_larger: bool = False,
@@ -78,6 +84,9 @@ def convert(
 
     `source` is a scan's file, or a NumPy, Zarr, xarray or Dask array; the result is a `ConversionReport`.
     For a folder or a list of paths it is a `BatchReport`, which lists failures instead of raising them.
+
+    `delete_source` verifies the copy, even one made earlier, and then removes the source's files. If anything
+    is in doubt they stay, and the report's `not_deleted` says why.
     """
     selection = parse_selection(scan_shape, axes, dataset, channel, allow_incomplete, mask)
     mapped_file = source.filename if isinstance(source, np.memmap) else None
@@ -86,7 +95,7 @@ def convert(
         codec=codec,
         narrow=narrow,
         source_hashes=source_hashes,
-        verify=verify or via_hdf5,
+        verify=verify or via_hdf5 or (delete_source and not dry),
         via_hdf5=via_hdf5,
         parity=parity,
         dry=dry,
@@ -97,19 +106,37 @@ def convert(
         protected=[as_path(given) for given in (mask, mapped_file) if _is_path(given)],
     )
     running = partial(start_run, backend=backend, client=client, scheduler=scheduler, progress=progress)
+    job = _Job(selection, options, delete_source, replaces_equal_counts_only=delete_source)
 
+    if isinstance(source, folders.Item):  # from watch
+        with running() as run:
+            return replace(job, replaces_equal_counts_only=True).convert(run, source)
     if isinstance(source, list | tuple) or (_is_path(source) and is_folder_of_scans(as_path(source))):
         paths = [as_path(path) for path in (source if isinstance(source, list | tuple) else [source])]
-        items = folders.list_items(paths, None if out is None else as_path(out), keep_folder_names)
+        target = None if out is None else as_path(out)
+        items = folders.list_items(paths, target, keep_folder_names, may_be_empty=delete_source)
+        if delete_source:
+            begun = {item.source: item for item in deleting.interrupted(paths, target)}
+            items = list(({item.source: item for item in items} | begun).values())
+        job = replace(job, sources=[item.source for item in items if item.is_scan])
         with running() as run:
-            return folders.convert_items(run, items, partial(_convert_item, selection, options))
+            return folders.convert_items(run, items, job.convert)
 
-    started, opened = time.perf_counter(), _open_original(source, selection, client)
-    if keep_folder_names and out is not None and opened.path:
+    started, named = time.perf_counter(), as_path(source) if _is_path(source) else None
+    if keep_folder_names and out is not None and named:
         folders.check_is_folder(as_path(out))
-        out = os.path.join(out, opened.path.parent.name, "")
-    path = _output_path(opened, out, dry=dry)
+        out = os.path.join(out, named.parent.name, "")
+    path = _output_path(named, out, dry=dry)
+    if named and path and delete_source:
+        with running() as run:
+            return replace(job.convert(run, folders.Item(named, path)), seconds=time.perf_counter() - started)
+    if delete_source:
+        raise UsageError("An array has no files to delete. Pass its file's path, or leave out delete_source.")
+    if named and path:
+        deleting.refuse_half_deleted(folders.Item(named, path))
+    opened = _open_original(source, selection, client)
     if path and not dry:
+        _make_folder_for(path, out)
         clear_abandoned_claim(path)
     with running(local=opened.reader.is_local) as run:
         if path and not (dry or overwrite) and was_just_published(path):
@@ -169,8 +196,9 @@ def conversion_graph(
     source = as_path(source) if _is_path(source) else source
     selection = parse_selection(scan_shape, axes, dataset, channel)
     opened = _open_original(source, selection, None)
-    path = _output_path(opened, out, dry=False)
+    path = _output_path(opened.path, out, dry=False)
     assert path
+    _make_folder_for(path, out)
     reopen = partial(open_source, source, selection) if opened.path else lambda: opened
     return graphs.conversion_graph(reopen, path, Options(codec=codec, overwrite=overwrite), backend)
 
@@ -239,48 +267,94 @@ def _series_channel(array: Any, selection: Selection) -> str | int | None:
     return selection.channel if has_channels else None
 
 
-def _output_path(source: Source, out: PathLike | None, *, dry: bool) -> Path | None:
+def _output_path(source: Path | None, out: PathLike | None, *, dry: bool) -> Path | None:
     is_folder = out is not None and (os.path.isdir(as_path(out)) or os.fspath(out).endswith(("/", os.sep)))
     if out is not None and not is_folder:
         return as_path(out)
-    if source.path:
-        if out is not None and not dry:
-            folders.make_folder(as_path(out))
-        return folders.default_output(source.path, None if out is None else as_path(out))
+    if source:
+        return folders.default_output(source, None if out is None else as_path(out))
     if not dry:
         raise UsageError("An array has no name to give its output. Pass out, a file name ending in .qem.")
     return None
 
 
-def _convert_item(selection: Selection, options: Options, run: Run, item: folders.Item) -> ConversionReport:
-    if not options.dry:
-        clear_abandoned_claim(item.output)
-    is_done = os.path.exists(item.output) and not (options.overwrite or options.dry)
-    # What the scout refuses is never opened here. But a copy that is done may have had other options.
-    try:
-        for _ in family_of(item.source).rehearse(item.source, selection, options.verify or not is_done):
-            run.cluster.check_running()
-    except SourceError as error:
-        if not is_done or isinstance(error, LibraryCrashError):
-            raise
-    if is_done:
+def _make_folder_for(path: Path, out: PathLike | None) -> None:
+    """Only if `out` names that folder. One that is missing above a file's name may be a slip."""
+    if out is not None and as_path(out) != path:
+        folders.make_folder(path.parent)
+
+
+@dataclass(frozen=True)
+class _Job:
+    """What is done to each acquisition where its copy may be there already."""
+
+    selection: Selection
+    options: Options
+    delete_source: bool
+    # Where sources go, a name is free for another scan, and the output is the earlier one's only copy.
+    replaces_equal_counts_only: bool
+    sources: Sequence[Path] = ()  # of the whole run
+
+    def convert(self, run: Run, item: folders.Item) -> ConversionReport:
+        if not self.delete_source:
+            deleting.refuse_half_deleted(item)
+            return self._copy(run, item)[0]
+        if finished := deleting.finish_deleting(run, item, dry=self.options.dry):
+            return finished
+        report, source = self._copy(run, item)
+        if not isinstance(source, RawSource):
+            raise SourceError(f"{item.source} is a .qem already. To rewrite it, use export.")
+        return deleting.delete_source(run, report, source, self.selection, self.sources)
+
+    def _copy(self, run: Run, item: folders.Item) -> tuple[ConversionReport, Source]:
+        selection, options = self.selection, self.options
+        if not options.dry:
+            clear_abandoned_claim(item.output)
+        is_done = os.path.exists(item.output) and not (options.overwrite or options.dry)
+        # What the scout refuses is never opened here. But a copy that is done may have had other options.
         try:
-            return existing_report(run, _source_again(item, selection), item.output, options)
+            for _ in family_of(item.source).rehearse(item.source, selection, options.verify or not is_done):
+                run.cluster.check_running()
+        except SourceError as error:
+            if not is_done or isinstance(error, LibraryCrashError):
+                raise
+        if is_done:
+            return self._kept(run, item)
+        if selection.allow_incomplete and (writer := writer_of(parts_of(item.source))):
+            raise still_being_written(item.source, writer)
+        source = _open_original(item.source, selection, None)
+        if not options.dry:
+            folders.make_folder(item.output.parent)
+            # A file that appears later has not been checked.
+            options = replace(options, overwrite=options.overwrite and os.path.lexists(item.output))
+            check_replaceable(run, item.output, item.source)
+            if options.overwrite and self.replaces_equal_counts_only:
+                _check_equal_counts(run, item)
+        return convert_source(run, source, item.output, options), source
+
+    def _kept(self, run: Run, item: folders.Item) -> tuple[ConversionReport, Source]:
+        try:
+            source = _source_again(item, self.selection)
+            return existing_report(run, source, item.output, self.options), source
         except (MismatchError, DamagedFileError, SourceError) as error:
             check_replaceable(run, item.output, item.source)
             if not isinstance(error, SourceError):
+                way_out = "Move it away" if self.replaces_equal_counts_only else "--overwrite replaces it"
                 error.add_note(
-                    "This output was there already. --overwrite replaces it. "
+                    f"This output was there already. {way_out}. "
                     "If it is the copy of an earlier scan, choose another --out instead."
                 )
             raise
-    source = _open_original(item.source, selection, None)
-    if not options.dry:
-        folders.make_folder(item.output.parent)
-        # A file that appears later has not been checked.
-        options = replace(options, overwrite=options.overwrite and os.path.lexists(item.output))
-        check_replaceable(run, item.output, item.source)
-    return convert_source(run, source, item.output, options)
+
+
+def _check_equal_counts(run: Run, item: folders.Item) -> None:
+    with suppress(DamagedFileError):
+        if holds_counts_of(run, item.output, item.source):
+            return
+    raise OutputError(
+        f"{item.output} does not hold the counts of {item.source}, and may be an earlier scan's only copy, "
+        f"so it stays. {KEEP_APART} If you no longer need it, move it away."
+    )
 
 
 def _source_again(item: folders.Item, selection: Selection) -> Source:

@@ -35,6 +35,9 @@ def convert(
     dry: Annotated[
         bool, Option("--dry", help="Encode and hash, report the exact size, and write nothing.")
     ] = False,
+    delete_source: Annotated[
+        bool, Option("--delete-source", help="Verify, then remove the source's files if nothing is in doubt.")
+    ] = False,
     overwrite: options.Overwrite = False,
     keep_folder_names: Annotated[
         bool, Option("--keep-folder-names", help="Put what is in monday into OUT/monday, not into OUT.")
@@ -79,7 +82,10 @@ def convert(
             sources if len(sources) > 1 else sources[0], **options.keywords(context, "sources")
         )
     show(report, as_json)
-    if isinstance(report, BatchReport) and report.failures:
+    reports, failures = (
+        (report.reports, report.failures) if isinstance(report, BatchReport) else ([report], ())
+    )
+    if failures or any(each.not_deleted for each in reports):
         raise typer.Exit(FAILURE)
 
 

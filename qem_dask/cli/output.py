@@ -11,8 +11,8 @@ from typing import Any, TextIO
 import typer
 
 from qem_dask.errors import QemError, QemWarning, UsageError
-from qem_dask.reports import BatchReport, ConversionReport
-from qem_dask.support.text import counted, harmless, shape_text, size_text, with_notes
+from qem_dask.reports import BatchReport, verdict_text
+from qem_dask.support.text import counted, harmless, size_text, with_notes
 from qem_dask.support.timeline import profile_lines
 
 FAILURE, WRONG_USAGE, INTERRUPTED = 1, 2, 130
@@ -64,14 +64,19 @@ def reporting(as_json: bool = False) -> Iterator[None]:
 
 def batch_text(batch: BatchReport) -> str:
     rows = [
-        (str(report.source), *_sizes(report.source_bytes, report.output_bytes), _verdict(report))
+        (str(report.source), *_sizes(report.source_bytes, report.output_bytes), verdict_text(report))
         for report in batch.reports
     ]
-    rows += [(str(failure.source), "", "", "", "FAILED") for failure in batch.failures]
+    rows += [
+        (str(each.source), "", "", "", "still being written" if each.still_being_written else "FAILED")
+        for each in batch.failures
+    ]
     kept = [report for report in batch.reports if report.status != "declined"]
     totals = _sizes(sum(report.source_bytes for report in kept), sum(report.output_bytes for report in kept))
     passed_over = f"{counted(len(batch.passed_over), 'file')} passed over, " if batch.passed_over else ""
-    closing = f"{len(batch.failures):,} failed, {passed_over}{batch.seconds:.1f} s"
+    unfinished = sum(failure.still_being_written for failure in batch.failures)
+    waiting = f"{unfinished:,} still being written, " if unfinished else ""
+    closing = f"{len(batch.failures) - unfinished:,} failed, {waiting}{passed_over}{batch.seconds:.1f} s"
     are_hdf5 = all(row[0].endswith(".h5") for row in rows)
     table = [
         ("source", "HDF5" if are_hdf5 else "size", ".qem", "saved", "verdict"),
@@ -84,6 +89,8 @@ def batch_text(batch: BatchReport) -> str:
         for name, before, after, saved, verdict in table
     ]
     for report in batch.reports:
+        if deletion := report.deletion_lines():
+            lines += ["", *map(harmless, [f"{report.source}:", *deletion])]
         if report.profile:
             lines += ["", f"{harmless(report.source)}:", *profile_lines(report.profile)]
     if must_keep := [f"  {harmless(path)}" for report in batch.reports for path in report.must_keep]:
@@ -93,15 +100,3 @@ def batch_text(batch: BatchReport) -> str:
 
 def _sizes(before: int, after: int) -> tuple[str, str, str]:
     return size_text(before), size_text(after), f"{1 - after / before:.0%}" if before else ""
-
-
-def _verdict(report: ConversionReport) -> str:
-    if report.status == "declined":
-        return "declined: larger than its source"
-    dry = f"dry run, {report.output_bytes:,} bytes"
-    state = {"converted": "converted", "dry": dry, "existing": "skipped: done earlier"}[report.status]
-    verified = "verified" if report.counts_compared else "verified when written"
-    checks = [] if report.status == "dry" else [verified if report.verified else "not verified"]
-    guess = [f"scan shape {shape_text(report.shape[:2])} GUESSED"] if report.scan_shape_guessed else []
-    guess += [f"axes {report.axes} ASSUMED"] if report.axes_from == "assumed" else []
-    return ", ".join([state, *checks, "complete" if report.complete else "NOT complete", *guess])

@@ -14,6 +14,7 @@ from qem_dask.cluster.run import Run
 from qem_dask.errors import OutputError, QemError, SourceError, UsageError
 from qem_dask.pipeline.output import PARTIAL_INFIX
 from qem_dask.pipeline.replacing import KEEP_APART, recorded_path
+from qem_dask.pipeline.unfinished import StillBeingWrittenError, explained
 from qem_dask.reports import BatchReport, ConversionReport, Failure, PassedOver
 from qem_dask.sources import Found, families, family_of, is_folder_of_scans
 from qem_dask.support.text import listed, reason, with_notes
@@ -41,7 +42,9 @@ def check_is_folder(out: Path) -> None:
         raise UsageError(f"Several acquisitions cannot share {out}. Give --out a folder.")
 
 
-def list_items(given: Sequence[Path], out: Path | None, keep_folder_names: bool = False) -> list[Item]:
+def list_items(
+    given: Sequence[Path], out: Path | None, keep_folder_names: bool = False, *, may_be_empty: bool = False
+) -> list[Item]:
     if out:
         check_is_folder(out)
     items: dict[str, Item] = {}
@@ -49,7 +52,7 @@ def list_items(given: Sequence[Path], out: Path | None, keep_folder_names: bool 
         is_folder = is_folder_of_scans(path)
         target = out / (path if is_folder else path.parent).name if out and keep_folder_names else out
         found = list(_items_below(path, target)) if is_folder else [Item(path, default_output(path, target))]
-        if not any(item.is_scan for item in found):
+        if not (may_be_empty or any(item.is_scan for item in found)):
             problem = f"{path} holds no acquisition. Pass a folder with scans, or files by name."
             found.append(Item(path, out or path, problem))
         for item in found:
@@ -85,12 +88,8 @@ def convert_items(
             if item.problem:
                 raise SourceError(item.problem)
             return convert(replace(run, warnings=[]), item)
-        except QemError as error:
-            return Failure(source=item.source, output=item.output, error=with_notes(str(error), error))
         except Exception as error:  # a fault of ours with one file must not cost the night's other scans
-            return Failure(
-                source=item.source, output=item.output, error=f"Unexpected {type(error).__name__}: {error}"
-            )
+            return failure_of(item, explained(item.source, error))
 
     threads = Background("file", _FILES_AT_ONCE)
     try:
@@ -109,6 +108,16 @@ def convert_items(
         passed_over=tuple(
             PassedOver(path=item.source, reason=str(item.problem)) for item in items if not item.is_scan
         ),
+    )
+
+
+def failure_of(item: Item, error: Exception) -> Failure:
+    is_expected = isinstance(error, QemError)
+    return Failure(
+        source=item.source,
+        output=item.output,
+        error=with_notes(str(error), error) if is_expected else f"Unexpected {type(error).__name__}: {error}",
+        still_being_written=isinstance(error, StillBeingWrittenError),
     )
 
 

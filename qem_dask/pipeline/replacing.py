@@ -31,7 +31,7 @@ def check_replaceable(run: Run, output: Path, source: Path) -> None:
         return
     whose = f"is the copy of {owner}" if owner else "does not say what it was converted from"
     try:
-        if _holds_counts_of(run, output, source):
+        if holds_counts_of(run, output, source):
             return
     except (DamagedFileError, SourceError) as error:
         if isinstance(error, DamagedFileError) and os.path.getsize(output) <= _EARLIEST_BODY:
@@ -75,7 +75,7 @@ def recorded_path(output: Path, key: str = "source_path") -> str | None:
     return recorded if isinstance(recorded, str) else None
 
 
-def _holds_counts_of(run: Run, output: Path, source: Path) -> bool:
+def holds_counts_of(run: Run, output: Path, source: Path) -> bool:
     """With the choices that it was converted with, which this run may be meant to correct."""
     header = open_header(output)
     try:

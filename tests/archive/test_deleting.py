@@ -1,0 +1,369 @@
+"""convert --delete-source. After each test, either the source is whole or its copy holds it."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import zarr
+from acquisitions import names_in, poisson, shard_of, write_acquisition
+from detectors import write_empad, write_merlin
+from layouts import edit, write_nxem_companion, write_stem_companion
+from qem_files import flip_bit
+from typer.testing import CliRunner
+
+import qem_dask
+from qem_dask import DamagedFileError, MismatchError, OutputError, SourceError, UsageError
+from qem_dask.archive import deleting
+from qem_dask.cli import app
+from qem_dask.pipeline import partial
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux can be made to read from storage")
+DATA = poisson((4, 4, 6, 6))
+FILES = ["scan.h5", *(f"scan_data_00000{number}.h5" for number in (1, 2, 3)), "scan_master.h5"]
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.fixture
+def master(tmp_path):
+    master = write_acquisition(tmp_path / "raw", DATA, 6)
+    write_stem_companion(master, 4, 4)
+    return master
+
+
+@pytest.fixture
+def qem(tmp_path):
+    (tmp_path / "out").mkdir()
+    return tmp_path / "out/scan.qem"
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def assert_stays(source, qem, why, **options):
+    before = contents(source.parent)
+    report = qem_dask.convert(source, qem, delete_source=True, **options)
+    assert why in report.not_deleted
+    assert why in str(report)
+    assert (report.deleted, contents(source.parent)) == ((), before)
+    assert not list(qem.parent.glob("*.deleting"))
+
+
+def kill_at(monkeypatch, number):
+    """Before the removal with this number, counted from 0. The record's own is the last."""
+    calls, unlink = iter(range(999)), Path.unlink
+
+    def dying(path, *arguments):
+        is_counted = path.suffix == ".deleting" or ".qem" not in path.name
+        if is_counted and next(calls) == number:
+            raise Killed
+        unlink(path, *arguments)
+
+    monkeypatch.setattr(Path, "unlink", dying)
+
+
+def interrupt(monkeypatch, number, *arguments, **options):
+    with monkeypatch.context() as patch:
+        kill_at(patch, number)
+        with pytest.raises(Killed):
+            qem_dask.convert(*arguments, delete_source=True, **options)
+
+
+@pytest.mark.parametrize("earlier", [False, True])
+def test_exactly_the_files_that_the_copy_holds_go(master, qem, tmp_path, earlier):
+    others = ["dataset.yaml", "mask.npy", "scan.txt", "scan2_data_000001.h5", "scan2_master.h5"]
+    write_acquisition(master.parent, DATA, stem="scan2")
+    np.save(master.with_name("mask.npy"), np.eye(6))
+    master.with_name("dataset.yaml").write_text("schema: quantem.dataset/2")
+    master.with_name("scan.txt").write_text("a good night")
+    original, options = master.read_bytes(), {"mask": master.with_name("mask.npy")}
+    if earlier:
+        qem_dask.convert(master, qem, **options)
+    report = qem_dask.convert(master, qem, delete_source=True, **options)
+    assert (report.status, report.counts_compared) == ("existing" if earlier else "converted", DATA.size)
+    assert sorted(path.name for path in report.deleted) == FILES
+    assert (names_in(master.parent), names_in(qem.parent)) == (others, ["scan.qem"])
+    assert qem_dask.restore(qem, tmp_path / "back").output.read_bytes() == original
+    assert np.array_equal(qem_dask.open(qem)[...], DATA)
+
+
+@pytest.mark.parametrize("earlier", [False, True])
+def test_a_dry_run_lists_them(master, qem, earlier):
+    if earlier:
+        qem_dask.convert(master, qem)
+    before = contents(master.parent.parent)
+    line = ["convert", str(master.parent), "--out", str(qem.parent), "--delete-source", "--dry"]
+    assert all(name in CliRunner().invoke(app, line).stdout for name in FILES)
+    (report,) = json.loads(CliRunner().invoke(app, [*line, "--json"]).stdout)["reports"]
+    assert (sorted(map(os.path.basename, report["would_delete"])), report["deleted"]) == (FILES, [])
+    assert contents(master.parent.parent) == before
+
+
+@pytest.mark.parametrize("kind", ["merlin", "empad", "npy", "zarr"])
+@pytest.mark.parametrize("killed_at", [None, 1])
+def test_other_formats(tmp_path, qem, monkeypatch, kind, killed_at):
+    (raw := tmp_path / "raw").mkdir()
+    data, options = DATA, {"axes": "y,x,ky,kx"}
+    if kind == "merlin":
+        data, options = poisson((2, 2, 256, 256)), {"scan_shape": (2, 2)}
+        write_merlin(source := raw / "scan.mib", data.reshape(4, 256, 256))
+    elif kind == "empad":
+        data, options = poisson((2, 2, 128, 128), np.float32), {}
+        write_empad(source := raw / "scan.xml", data)
+    elif kind == "npy":
+        np.save(source := raw / "scan.npy", data)
+    else:
+        zarr.array(data, store=str(source := raw / "scan.zarr"), chunks=(1, 4, 6, 6))
+    if killed_at:
+        interrupt(monkeypatch, killed_at, source, f"{qem.parent}/", **options)
+        assert kind != "zarr" or not source.exists()  # what is left of it would read as zeros
+    assert qem_dask.convert(source, f"{qem.parent}/", delete_source=True, **options).not_deleted is None
+    assert (names_in(raw), names_in(qem.parent)) == ([], ["scan.qem"])
+    assert np.array_equal(qem_dask.open(qem)[...], data)
+
+
+@pytest.mark.parametrize("earlier", [False, True])
+def test_a_guessed_shape_keeps_the_source_until_it_is_confirmed(tmp_path, qem, earlier):
+    master = write_acquisition(tmp_path / "raw", DATA.reshape(16, 6, 6))
+    if earlier:
+        qem_dask.convert(master, qem)
+    assert_stays(master, qem, "--scan-shape 4x4")
+    result = CliRunner().invoke(
+        app, ["convert", str(master.parent), "--out", str(qem.parent), "--delete-source"]
+    )
+    assert (result.exit_code, "is a guess" in result.stdout) == (1, True)
+    with pytest.raises(MismatchError):
+        qem_dask.convert(master, qem, delete_source=True, scan_shape="2x8")
+    assert qem_dask.convert(master, qem, delete_source=True, scan_shape="4x4").deleted
+
+
+def test_assumed_axes_keep_the_source(tmp_path, qem):
+    (tmp_path / "raw").mkdir()
+    np.save(source := tmp_path / "raw/scan.npy", DATA)
+    assert_stays(source, qem, "--axes y,x,ky,kx")
+    assert qem_dask.convert(source, qem, delete_source=True, axes="y,x,ky,kx").deleted == (source,)
+
+
+def test_an_incomplete_copy_keeps_the_source(master, qem):
+    shard_of(master, 3).unlink()
+    assert_stays(master, qem, "aborted", allow_incomplete=True)
+
+
+def test_a_companion_that_came_after_the_copy_keeps_the_source(tmp_path, qem):
+    master = write_acquisition(tmp_path / "raw", DATA)
+    qem_dask.convert(master, qem, verify=True)
+    write_stem_companion(master, 4, 4)
+    assert_stays(master, qem, "scan.h5")
+    assert len(qem_dask.convert(master, qem, delete_source=True, overwrite=True).deleted) == 3
+
+
+def test_a_companion_that_is_still_to_come_keeps_the_source(master, qem):
+    write_nxem_companion(master, 4, 4).unlink()
+    assert_stays(master, qem, "scan_em_metadata.h5")
+
+
+def test_a_declined_copy_keeps_the_source(tmp_path, qem):
+    (tmp_path / "raw").mkdir()
+    np.save(source := tmp_path / "raw/scan.npy", DATA)
+    assert_stays(source, qem, "No copy was kept", skip_larger=True, axes="y,x,ky,kx")
+
+
+def test_an_open_file_keeps_the_source(master, qem):
+    with shard_of(master, 2).open("ab"):
+        assert_stays(master, qem, "open for writing")
+
+
+def test_a_check_that_may_not_have_read_the_disk_keeps_the_source(master, qem, monkeypatch):
+    qem_dask.convert(master, qem)
+    monkeypatch.setattr(partial, "_is_still_cached", lambda descriptor: True)
+    assert_stays(master, qem, "not from the disk")
+
+
+def test_a_copy_in_memory_keeps_a_source_on_a_disk(master, qem, monkeypatch):
+    monkeypatch.setattr(deleting, "_is_in_memory", lambda path: path == qem)
+    assert_stays(master, qem, "file system in memory")
+
+
+def test_a_full_disk_keeps_the_source(master, qem, monkeypatch):
+    qem_dask.convert(master, qem)
+    monkeypatch.setattr(deleting._Record, "write_beside", lambda *_: deleting.Output(qem).check_space(2**62))
+    assert_stays(master, qem, "Make room")
+
+
+def test_a_damaged_copy_keeps_the_source_though_it_was_verified_once(master, qem):
+    qem_dask.convert(master, qem, verify=True)
+    flip_bit(qem, qem.stat().st_size - 40)
+    with pytest.raises(DamagedFileError):
+        qem_dask.convert(master, qem, delete_source=True)
+    assert names_in(master.parent) == FILES
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_new_scan_of_the_same_name_costs_neither_of_them(master, qem, overwrite):
+    qem_dask.convert(master, qem, delete_source=True)
+    write_stem_companion(write_acquisition(master.parent, DATA + 1, 6), 4, 4)
+    with pytest.raises(OutputError if overwrite else MismatchError):
+        qem_dask.convert(master, qem, delete_source=True, overwrite=overwrite)
+    assert names_in(master.parent) == FILES
+    assert np.array_equal(qem_dask.open(qem)[...], DATA)
+
+
+@pytest.mark.parametrize("change", ["rewritten with its old time", "stray shard", "companion"])
+def test_a_change_after_verifying_keeps_the_source(master, qem, monkeypatch, change):
+    check, shard = deleting._check_verdict, shard_of(master, 2)
+
+    def changing(*arguments):
+        if change == "stray shard":
+            shutil.copy(shard, shard_of(master, 4))
+        elif change == "companion":
+            shutil.copy(master.with_name("scan.h5"), master.with_name("scan_em_metadata.h5"))
+        else:
+            before = shard.stat()
+            shard.write_bytes(shard.read_bytes())
+            os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
+        check(*arguments)
+
+    monkeypatch.setattr(deleting, "_check_verdict", changing)
+    assert "changed" in qem_dask.convert(master, qem, delete_source=True).not_deleted
+    assert set(names_in(master.parent)) >= set(FILES)
+
+
+@pytest.mark.parametrize("link", ["shard", "master", "external", "folder"])
+def test_no_link_is_followed(master, qem, tmp_path, link):
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    moved = master if link == "master" else shard_of(master, 2)
+    moved.rename(elsewhere / moved.name)
+    if link in ("shard", "master"):
+        moved.symlink_to(elsewhere / moved.name)
+    else:
+        master.with_name("inner").symlink_to(elsewhere)
+        way = "../elsewhere" if link == "external" else "inner"
+        edit(master, {"entry/data/data_000002": h5py.ExternalLink(f"{way}/{moved.name}", "/entry/data/data")})
+    assert_stays(master, qem, "is a link, or lies outside")
+    assert names_in(elsewhere) == [moved.name]
+
+
+def test_the_folder_itself_may_be_reached_through_a_link(master, qem, tmp_path):
+    (tmp_path / "latest").symlink_to(master.parent)
+    assert qem_dask.convert(tmp_path / "latest" / master.name, qem, delete_source=True).deleted
+    assert names_in(master.parent) == []
+
+
+def test_shards_that_are_hard_links_of_each_other(tmp_path, qem):
+    master = write_acquisition(tmp_path / "raw", np.stack([DATA[0]] * 2), 4)
+    edit(shard_of(master, 1), {"entry/data/data@image_nr_low": None, "entry/data/data@image_nr_high": None})
+    shard_of(master, 2).unlink()
+    os.link(shard_of(master, 1), shard_of(master, 2))
+    assert len(qem_dask.convert(master, qem, delete_source=True).deleted) == 3
+
+
+def test_what_a_second_master_needs_goes_with_the_last_of_them(master, qem):
+    twin = Path(shutil.copy(master, master.with_name("twin_master.h5")))
+    report = qem_dask.convert(master, qem, delete_source=True)
+    assert (report.deleted, [path.name for path in report.spared]) == ((master,), FILES[:-1])
+    assert np.array_equal(qem_dask.open(twin)[...], DATA)
+    qem_dask.convert(twin, qem.with_name("twin.qem"), delete_source=True)
+    assert names_in(master.parent) == []
+
+
+def test_a_folder_run_leaves_no_shared_file_behind(master, qem):
+    shutil.copy(master, master.with_name("twin_master.h5"))
+    batch = qem_dask.convert(master.parent, qem.parent, delete_source=True)
+    assert (batch.failures, names_in(master.parent)) == ((), [])
+    assert names_in(qem.parent) == ["scan.qem", "twin.qem"]
+
+
+def test_a_virtual_data_set_below_keeps_its_shard(master, qem):
+    (inner := master.with_name("inner")).mkdir()
+    layout = h5py.VirtualLayout((6, 6, 6), np.uint16)
+    layout[:] = h5py.VirtualSource("../scan_data_000002.h5", "entry/data/data", (6, 6, 6))
+    with h5py.File(inner / "part.nxs", "w") as file:
+        file.create_virtual_dataset("frames", layout)
+    assert qem_dask.convert(master, qem, delete_source=True).spared[-1] == shard_of(master, 2)
+    assert names_in(master.parent) == ["inner", "scan.h5", "scan_data_000002.h5"]
+
+
+def test_a_file_that_links_to_the_master_keeps_it_all(master, qem):
+    edit(master.with_name("session.nxs"), {"scan": h5py.ExternalLink(master.name, "/entry")})
+    assert_stays(master, qem, "session.nxs needs it")
+
+
+def test_a_neighbour_that_cannot_say_what_it_needs_keeps_it_all(master, qem):
+    master.with_name("twin_master.h5").write_bytes(master.read_bytes()[:2000])
+    assert_stays(master, qem, "twin_master.h5")
+
+
+@pytest.mark.parametrize("given", ["master", "folder", "folder, in place"])
+@pytest.mark.parametrize("step", [0, 1, 4, 5])
+def test_the_same_command_finishes_after_a_kill(master, qem, monkeypatch, given, step):
+    qem = master.with_name(qem.name) if "in place" in given else qem
+    arguments = {"master": (master, qem), "folder": (master.parent, qem.parent)}.get(given, (master.parent,))
+    interrupt(monkeypatch, step, *arguments)
+    assert len(set(names_in(master.parent)) & set(FILES)) == len(FILES) - step
+    for _ in range(2):  # a kill may come after the last step too
+        line = ["convert", str(arguments[0]), *(f"--out={out}" for out in arguments[1:]), "--delete-source"]
+        result = CliRunner().invoke(app, line)
+        assert result.exit_code == 0, result.output
+        assert {*master.parent.iterdir(), *qem.parent.iterdir()} == {qem}
+    assert np.array_equal(qem_dask.open(qem)[...], DATA)
+
+
+@pytest.mark.slow
+def test_after_a_real_kill(master, qem):
+    script = (
+        "import os, sys, qem_dask.cli\n"
+        "sys.addaudithook(lambda event, given: event == 'os.remove' and '000002' in str(given[0]) "
+        "and os.kill(os.getpid(), 9))\n"
+        "qem_dask.cli.main()"
+    )
+    line = ["convert", str(master.parent), "--out", str(qem.parent), "--delete-source"]
+    assert subprocess.run([sys.executable, "-c", script, *line], check=False).returncode == -signal.SIGKILL
+    assert len(names_in(master.parent)) == len(FILES) - 1
+    assert CliRunner().invoke(app, line).exit_code == 0
+    assert (names_in(master.parent), names_in(qem.parent)) == ([], ["scan.qem"])
+
+
+def test_what_is_left_never_replaces_the_copy(master, qem, monkeypatch):
+    interrupt(monkeypatch, 1, master, qem)
+    with pytest.raises(SourceError, match="--delete-source again"):
+        qem_dask.convert(master, qem, overwrite=True, allow_incomplete=True)
+    assert qem_dask.convert(master, qem, overwrite=True, delete_source=True).status == "existing"
+    assert np.array_equal(qem_dask.open(qem)[...], DATA)
+
+
+@pytest.mark.parametrize("mishap", ["damaged copy", "other copy", "changed file", "new neighbour"])
+def test_finishing_has_its_own_doubts(master, qem, monkeypatch, mishap):
+    interrupt(monkeypatch, 1, master, qem)
+    if mishap == "damaged copy":
+        flip_bit(qem, qem.stat().st_size - 40)
+    elif mishap == "other copy":
+        qem_dask.convert(DATA + 1, qem, overwrite=True)
+    elif mishap == "changed file":
+        edit(master, {"note": 1})
+    else:
+        shutil.copy(master, master.with_name("twin_master.h5"))
+    before = contents(master.parent)
+    batch = qem_dask.convert([master], qem.parent, delete_source=True)
+    assert batch.failures or batch.reports[0].not_deleted
+    assert contents(master.parent) == before
+
+
+def test_what_is_no_source_is_refused(master, qem):
+    with pytest.raises(UsageError, match="no files to delete"):
+        qem_dask.convert(DATA, qem, delete_source=True)
+    qem_dask.convert(master, qem)
+    other = Path(shutil.copy(qem, master.with_name("other.qem")))
+    for source in (qem, other):
+        with pytest.raises((SourceError, UsageError)):
+            qem_dask.convert(source, qem, delete_source=True)
+        assert source.exists()
