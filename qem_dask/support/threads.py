@@ -85,8 +85,11 @@ def _reading_pool() -> tuple[ThreadPoolExecutor, "Budget"]:
 class Background:
     """Threads of one owner. With a single thread, jobs run in the order given."""
 
-    def __init__(self, name: str, threads: int = 1) -> None:
-        self._pool = ThreadPoolExecutor(threads, f"qem-{name}")
+    def __init__(self, name: str, threads: int = 1, *, overtakes: bool = False) -> None:
+        """If it `overtakes`, what its jobs run side by side takes the pool of nested jobs, which is idle
+        while other callers' long work fills the first.
+        """
+        self._pool = ThreadPoolExecutor(threads, f"qem-{name}", setattr, (_nesting, "depth", int(overtakes)))
 
     def start(self, job: Callable[[], Result]) -> Future[Result]:
         return self._pool.submit(contextvars.copy_context().run, job)

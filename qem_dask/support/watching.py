@@ -1,6 +1,5 @@
 """Following long work from outside, and giving it up. Threads of our pools inherit the watcher."""
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -28,11 +27,13 @@ def report_share(share: float) -> None:
 
 def watched(jobs: Sequence[Callable[[], Result]]) -> list[Callable[[], Result]]:
     """The same jobs, as one pass."""
-    finished = itertools.count(1)
+    finished: list[object] = []
 
     def run(job: Callable[[], Result]) -> Result:
+        report_share(len(finished) / len(jobs))  # so that none begins once the work is given up
         result = job()
-        report_share(next(finished) / len(jobs))
+        finished.append(job)
+        report_share(len(finished) / len(jobs))
         return result
 
     return [partial(run, job) for job in jobs]

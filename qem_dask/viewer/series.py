@@ -3,6 +3,8 @@
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import count
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -73,7 +75,7 @@ class Subject:
         """For the front end, with a map of the pixels that are flagged or hot."""
         scan, survey = self.scan, self.survey
         notes = [*scan._source.warnings, *filter(None, [survey.problem])]
-        facts = [("path", str(scan.path)), *fact_rows(describe(scan._source))]
+        facts = [("path", scan._source.name), *fact_rows(describe(scan._source))]
         return {
             "shape": scan.shape,
             "dtype": scan.dtype.name,
@@ -113,9 +115,9 @@ class Series:
 
     @property
     def names(self) -> list[str]:
-        """With their folders, if that is what tells them apart."""
-        paths = [subject.scan.path for subject in self._subjects]
-        parts = 1 if len({path.name for path in paths}) == len(set(paths)) else 2
+        """With as many of their folders as it takes to tell them apart."""
+        paths = [Path(subject.scan._source.name) for subject in self._subjects]
+        parts = next(n for n in count(1) if len({path.parts[-n:] for path in paths}) == len(set(paths)))
         return [harmless("/".join(path.parts[-parts:])) for path in paths]
 
     def __getitem__(self, index: object) -> Subject:

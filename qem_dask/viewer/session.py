@@ -42,7 +42,9 @@ class Session:
             "image": self._draw,
             "tiff": self._export,
         }
-        self._threads = {lane: Background(f"view-{lane}") for lane in self._answers}
+        self._threads = {
+            lane: Background(f"view-{lane}", overtakes=lane == "pattern") for lane in self._answers
+        }
         self._newest: dict[str, Json] = {}
 
     def receive(self, request: Json) -> None:

@@ -62,7 +62,7 @@ export class Panel {
     this.#asked = text;
   }
 
-  // What it shows is out of date, and no reply under way will mend that.
+  // For another scan, of which no reply under way knows.
   suspend() {
     this.#asked = null;
     this.lane.forget();
@@ -71,16 +71,29 @@ export class Panel {
   showProgress(share, verb = "Computing") {
     const isKnown = share > 0 && share < 1;
     this.busy.hidden = share === null;
-    this.busy.textContent = isKnown ? `${verb} ${Math.round(100 * share)}%` : `${verb}…`;
+    this.busy.textContent = isKnown ? `${verb} ${Math.floor(100 * share)}%` : `${verb}…`;
     this.busy.style.setProperty("--share", isKnown ? share : 0);
     this.element.setAttribute("aria-busy", share !== null);
   }
 
+  // The last picture stays until the next one comes, if it fits, so that a series does not flicker.
+  reshape(size, scales) {
+    const fits = String(size) === String([this.stage.rows, this.stage.columns]);
+    this.stage.reshape(size, scales);
+    if (!fits) this.#clear();
+  }
+
   // The old picture goes, so that nobody takes it for what was asked for.
   fail(text) {
+    this.#clear();
+    this.#showProblem(text);
+  }
+
+  #clear() {
     this.#picture = null;
     this.caption.textContent = "";
-    this.#showProblem(text);
+    Object.assign(this.stage.canvas, { width: this.stage.columns, height: this.stage.rows });
+    this.#showProblem(null);
   }
 
   #take(message, data, request) {
@@ -96,7 +109,7 @@ export class Panel {
   #showProblem(text) {
     this.problem.textContent = text;
     this.problem.hidden = !text;
-    this.stage.canvas.hidden = this.actions.disabled = Boolean(text);
+    this.actions.disabled = !this.#picture;
     this.key.hidden = !this.#picture?.shifts;
     this.#readOut(this.#place);
   }

@@ -229,8 +229,8 @@ export class Viewer {
     this.selection.set(this.scan ? {} : { row, column, rows, columns });
     this.presets = this.detector.presets(scan.disk);
     if (isNewDetector) this.detector.set({ ...this.presets.bright, shape: this.product === "sum" ? "disk" : "all" });
-    this.panels[0].stage.reshape(pixels, scan.scales.slice(2));
-    this.panels[1].stage.reshape(positions, scan.scales.slice(0, 2));
+    this.panels[0].reshape(pixels, scan.scales.slice(2));
+    this.panels[1].reshape(positions, scan.scales.slice(0, 2));
     const shape = `${positions.join(" × ")} positions · ${pixels.join(" × ")} pixels`;
     this.summary.textContent = `${shape} · ${scan.dtype} · ${HELD[scan.location]}`;
     this.hotChoice.hidden = !scan.hot;

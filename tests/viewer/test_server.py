@@ -1,0 +1,125 @@
+"""Whom the viewer's server answers, and the command that starts it."""
+
+import asyncio
+import http.client
+import json
+import re
+import sys
+from contextlib import closing
+from urllib.parse import urlsplit
+
+import psutil
+import pytest
+from tornado.httpclient import HTTPClientError, HTTPRequest
+from tornado.websocket import websocket_connect
+from viewing import DEADLINE, command, counts, interrupt, write_scan
+
+import qem_dask
+from qem_dask.viewer.series import Series, Subject
+from qem_dask.viewer.server import serving
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return write_scan(tmp_path_factory.mktemp("server") / "scan.qem", counts()[:2, :3])
+
+
+@pytest.fixture(scope="module")
+def address(path):
+    with serving(Series([Subject(qem_dask.open(path))])) as address:
+        yield urlsplit(address)
+
+
+def get(address, target):
+    with closing(http.client.HTTPConnection(address.netloc, timeout=DEADLINE)) as connection:
+        connection.request("GET", target)
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+
+
+def first_answer(address, query, text, **headers):
+    async def talk():
+        socket = await websocket_connect(
+            HTTPRequest(f"ws://{address.netloc}/socket?{query}", headers=headers)
+        )
+        await socket.write_message(text)
+        with closing(socket):
+            return await socket.read_message()
+
+    return asyncio.run(talk())
+
+
+def test_it_listens_on_loopback_alone(address):
+    listening = [each.laddr for each in psutil.Process().net_connections() if each.status == "LISTEN"]
+    assert [each.ip for each in listening if each.port == address.port] == ["127.0.0.1"]
+
+
+@pytest.mark.parametrize("target", ["/", "/viewer.js", "/viewer.css"])
+def test_every_file_needs_the_token_and_names_no_other_host(address, target):
+    for query in ("", "token=", address.query[:-1], "token=%C3%A9"):
+        assert get(address, f"{target}?{query}") == (
+            403,
+            "Open the whole address that qem-dask view printed, with its token.\n",
+        )
+    status, text = get(address, f"{target}?{address.query}")
+    assert status == 200
+    assert set(re.findall(r"https?://[^/]+", text)) <= {"http://www.w3.org"}  # the name of SVG
+
+
+def test_it_serves_no_file_by_its_path(address, path):
+    for target in (path.as_posix(), "/scan.qem", "/../server.py"):
+        assert get(address, f"{target}?{address.query}")[0] == 404
+
+
+def test_the_socket_needs_the_token_and_the_pages_own_origin(address):
+    request = json.dumps({"lane": "scan", "id": 7, "scan": 0})
+    assert json.loads(first_answer(address, address.query, request)[4:])["id"] == 7
+    with pytest.raises(HTTPClientError, match="403"):
+        first_answer(address, "token=wrong", request)
+    with pytest.raises(HTTPClientError, match="403"):
+        first_answer(address, address.query, request, Origin="http://other.invalid")
+
+
+@pytest.mark.parametrize("text", ["nonsense", "[]", '{"lane": "files", "id": 1}'])
+def test_what_is_no_request_closes_its_socket_alone(address, text):
+    assert first_answer(address, address.query, text) is None
+    assert get(address, f"/?{address.query}")[0] == 200
+
+
+def test_bad_arguments_are_refused_before_it_serves(address, path):
+    with pytest.raises(qem_dask.UsageError, match=f"port {address.port}.*another --port"):
+        qem_dask.view(path, port=address.port)
+    with pytest.raises(qem_dask.UsageError, match="not 70000"):
+        qem_dask.view(path, port=70000)
+    with pytest.raises(qem_dask.UsageError, match="nothing to view"):
+        qem_dask.view([])
+    with pytest.raises(qem_dask.SourceError, match=r"absent\.qem"):
+        qem_dask.view([path, path.with_name("absent.qem")])
+
+
+def test_view_opens_the_browser_at_the_address_that_it_prints(path, monkeypatch, capsys):
+    opened = []
+
+    def browse(address):
+        opened.extend([address, get(urlsplit(address), f"/?{urlsplit(address).query}")[0]])
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("webbrowser.open", browse)
+    qem_dask.view([path, qem_dask.open(path)])
+    assert f"Viewing 2 scans at {opened[0]}\n" in capsys.readouterr().out
+    assert opened[1] == 200
+
+
+def test_show_without_the_extra_says_how_to_get_it(path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "anywidget", None)
+    with pytest.raises(qem_dask.UsageError, match=r"anywidget.*pip install '\.\[viewer\]'"):
+        qem_dask.open(path).show()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="it sends SIGINT")
+def test_the_command_ends_quietly_on_ctrl_c(path):
+    with command(path) as (process, address):
+        address = urlsplit(address)
+        assert first_answer(address, address.query, json.dumps({"lane": "scan", "id": 1, "scan": 0}))
+        assert (interrupt(process), process.stderr.read()) == (0, "")
