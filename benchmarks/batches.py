@@ -3,7 +3,6 @@
 import importlib.util
 import sys
 from bisect import bisect_right
-from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -53,25 +52,29 @@ def batches(recorder: Recorder, subject: Subject) -> None:
             "cpu: an image of derive(bin=2)", image, check=partial(np.array_equal, totals), repeats=1
         )
     loaded.close()
-    _on_gpu(recorder, subject, partial(np.array_equal, expected))
+    _on_gpu(recorder, subject, expected)
 
 
-def _on_gpu(recorder: Recorder, subject: Subject, check: Callable[[Any], bool]) -> None:
+def _on_gpu(recorder: Recorder, subject: Subject, expected: HostArray) -> None:
     if subject.expected.backend != "cuda":
         print("No CUDA GPU, so batches on the device are left out.", file=sys.stderr)
         return
     taker = "torch" if importlib.util.find_spec("torch") else "cupy"
     library = importlib.import_module(taker)
 
-    def one_pass(scan: qem_dask.Scan) -> Any:
+    def one_pass(scan: qem_dask.Scan) -> list[Any]:
         kept = []
         for _, frames in _shuffled(scan, device=True):
             tensor = library.from_dlpack(frames)
             if taker == "torch" and tensor.data_ptr() != frames.data.ptr:
                 raise AssertionError("PyTorch copied a batch")
-            kept.append(library.asarray(_middle(tensor), copy=True))
-        joined = library.concatenate(kept)
-        return joined.cpu().numpy() if taker == "torch" else joined.get()
+            kept.append(_middle(tensor).clone() if taker == "torch" else _middle(tensor).copy())
+        frames.device.synchronize()
+        return kept
+
+    def check(kept: list[Any]) -> bool:
+        parts = [each.cpu().numpy() if taker == "torch" else each.get() for each in kept]
+        return np.array_equal(np.concatenate(parts), expected)
 
     for state, opener in (("loaded", qem_dask.load), ("opened", qem_dask.open)):
         name, scan = f"cuda: shuffled pass into {taker}, {state}", opener(subject.qem, backend="cuda")

@@ -177,7 +177,8 @@ class Scan:
         if is_still and (hot := np.count_nonzero(self.find_hot_pixels() * moments.weights[0])):
             warn_user(
                 f"The centre of mass of {self._source.name} is held still by "
-                f"{counted(int(hot), 'hot pixel')}. Open it again with mask=scan.find_hot_pixels()."
+                f"{counted(int(hot), 'hot pixel')}. Open the file again with "
+                "mask=qem_dask.open(path).find_hot_pixels()."
             )
         return centers.reshape(2, *self.shape[:2])
 

@@ -33,7 +33,7 @@ class _Counts(BackendArray):  # type: ignore[misc]
 
 
 def _is_export(notes: dict[str, Any]) -> bool:
-    return {"axes", "flagged_pixels"} <= notes.get("attributes", notes).keys()
+    return {"axes", "flagged_pixels"}.issubset(notes.get("attributes", notes))
 
 
 class QemBackend(BackendEntrypoint):  # type: ignore[misc]

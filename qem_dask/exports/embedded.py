@@ -1,6 +1,7 @@
 """Giving back the files that a header embeds: as the master and companions of an export, or in a zip."""
 
 import io
+import json
 import math
 import re
 import zipfile
@@ -18,6 +19,7 @@ from qem_dask.exports import dectris
 from qem_dask.format.calibration import Calibration, read_calibration
 from qem_dask.format.document import Description
 from qem_dask.format.embedded import PARTS
+from qem_dask.sources.derived_metadata import changes_of
 from qem_dask.sources.hdf5.acquisition import EXPORT_MARK
 from qem_dask.sources.hdf5.instrument import NXEM_GROUP, NXEM_LINK, NXEM_SIZES, STEM_SIZES, read_companion
 from qem_dask.sources.hdf5.inventory import walk
@@ -65,6 +67,8 @@ class Restored:
             dectris.describe_detector(file, shape, dtype, valid)
             dectris.link_shards(file, shards)
             file.attrs.update({"scan_shape": shape[:2], EXPORT_MARK: VERSION})
+            if changes := changes_of(self._scientific):
+                file.attrs["processing"] = json.dumps(changes)
             if self._nxem_name in self._companions:
                 file[NXEM_LINK] = h5py.ExternalLink(self._nxem_name, f"/{NXEM_GROUP}")
             if dwell_time_us and f"{DETECTOR}/count_time" not in file:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from qem_dask.analysis.phase import wavelength_a
 from qem_dask.analysis.products import Point
 from qem_dask.errors import TooLargeError, UsageError
 from qem_dask.format.calibration import AXES, axis_scales, read_calibration
@@ -64,7 +65,10 @@ def hyperspy_signal(hyperspy: ModuleType, source: Source, data: Any, origin: Poi
     signal = hyperspy.signals.Signal2D(**signal_dictionary(source, data, origin)).as_lazy()
     if importlib.util.find_spec("pyxem"):
         signal.set_signal_type("electron_diffraction")
-        if read_calibration(source.scientific).detector_sampling_inv_a:
+        calibration = read_calibration(source.scientific)
+        if calibration.voltage_kv:
+            signal.metadata.Acquisition_instrument.TEM.wavelength = wavelength_a(calibration.voltage_kv)
+        if calibration.detector_sampling_inv_a:
             signal.calibration.units = "A^-1"  # it converts only from its own spelling
     return signal
 

@@ -11,6 +11,7 @@ import numpy as np
 from qem_dask.codecs.base import Shape
 from qem_dask.errors import UsageError
 from qem_dask.format.calibration import AXES, axis_scales, read_calibration
+from qem_dask.sources.derived_metadata import changes_of
 from qem_dask.support.fields import Json
 from qem_dask.support.memory import HostArray, Mask
 
@@ -66,7 +67,7 @@ class ZarrArray(NamedTuple):
             "axes": [axis._asdict() for axis in axis_scales(calibration)],
             "calibration": calibration.known(),
             "flagged_pixels": np.argwhere(~valid).tolist(),
-            "processing": [each for each in scientific["processing"] if each["changes_measurements"]],
+            "processing": changes_of(scientific),
         }
         chunks = (*self.tile, *self.shape[2:])
         layout = {"shape": self.shape, "chunks": chunks, "dtype": self.dtype}

@@ -18,7 +18,7 @@ from qem_dask.format.calibration import Quantities
 from qem_dask.format.document import DATE_KEY, LATEST_BODY_OFFSET, Description, body_offset_bound
 from qem_dask.format.header import Header, Origin, pack_mask, unpack_mask
 from qem_dask.sources.derivation import CropLike, Derivation
-from qem_dask.sources.derived_metadata import derived_scientific, fill_entries, losses
+from qem_dask.sources.derived_metadata import changes_of, derived_scientific, fill_entries, losses
 from qem_dask.sources.encoded import cut_at
 from qem_dask.sources.raw import DenseSource
 from qem_dask.sources.reader import UNIT_COUNTS, Local, Reader
@@ -245,8 +245,8 @@ def _resting_on(source: DerivedSource, original: Source) -> DerivedSource:
 
 def derived_again(header: Header, source: Source) -> Source:
     """With the steps that a header lists and `source` has not been through, if they apply to it."""
-    is_first = not any(each["changes_measurements"] for each in source.scientific["processing"])
-    done, derived = [] if is_first else _steps(source.description_of_copy().origin), source
+    done = _steps(source.description_of_copy().origin) if changes_of(source.scientific) else []
+    derived = source
     try:
         for step in _steps(header.origin)[len(done) :]:
             if tuple(step["shape"]) != derived.shape:

@@ -34,6 +34,11 @@ def derived_scientific(original: Json, derivation: Derivation) -> Json:
     return scientific
 
 
+def changes_of(scientific: Json) -> list[Json]:
+    """The records of whatever has changed the measurements."""
+    return [record for record in scientific["processing"] if record["changes_measurements"]]
+
+
 def losses(derivation: Derivation) -> list[str]:
     return [lost for _, lost in _changes(derivation)]
 

@@ -149,8 +149,13 @@ def test_a_loaded_scan_is_derived_without_its_file(qem, tmp_path, backend_name):
 
 @pytest.mark.parametrize("ending", [".npy", ".zarr", "_master.h5"])
 def test_other_formats(qem, tmp_path, ending):
+    if ending == ".zarr":
+        pytest.importorskip("zarr", "3")
     report = qem_dask.export(qem, tmp_path / f"small{ending}", crop=":3", bin=2, fill="zero", verify=True)
     assert np.array_equal(qem_dask.open(report.output)[...], binned(FILLED["zero"][:3], 2))
+    if ending != ".npy":
+        notes = report.output / "zarr.json" if ending == ".zarr" else report.output
+        assert b'"operation": "detector_binning"' in notes.read_bytes()
 
 
 @pytest.mark.parametrize(

@@ -159,7 +159,7 @@ def test_pyxem_understands_reciprocal_units(tmp_path):
         axis.scale, axis.units = 0.4, "1/nm"
     written.save(tmp_path / "scan.hspy")
     signal = qem_dask.open(tmp_path / "scan.hspy").to_hyperspy()
-    signal.calibration.change_signal_units("mrad")
+    signal.calibration.convert_signal_units("mrad")
     assert signal.axes_manager.signal_axes[0].scale == pytest.approx(0.04 * 25.079, rel=1e-3)
 
 

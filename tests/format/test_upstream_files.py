@@ -120,6 +120,12 @@ def test_a_dark_frame_is_subtracted_in_products_alone(tmp_path, opened, backend_
     moments = [(less * index).sum(axis=(2, 3)) / less.sum(axis=(2, 3)) for index in np.indices((6, 8))]
     assert np.allclose(scan.center_of_mass(), moments)
     assert np.allclose(qem_dask.open(scan.save(tmp_path / "b.qem")).mean_pattern(), less.mean(axis=(0, 1)))
+    small = scan.derive(crop=np.s_[..., 2:, :4], bin=2)
+    assert np.allclose(small.virtual_image(small.valid), less[..., 2:, :4].sum(axis=(2, 3)))
+    with pytest.warns(qem_dask.QemWarning, match="lacks .* the dark frame"):
+        small.save(tmp_path / "c.qem")
+    with pytest.raises(qem_dask.OutputError, match="has no place"):
+        opened(scan.path, mask=mask).save(tmp_path / "d.qem")
     background["values_float32_le"] = "AAAA"
     with pytest.raises(qem_dask.DamagedFileError, match="dark frame"):
         qem_dask.open(join(tmp_path / "a.qem", header, body))
