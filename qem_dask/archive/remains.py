@@ -5,6 +5,7 @@ Every way of mending only proposes bytes. The file's own checksums decide, so no
 
 import io
 import os
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -49,9 +50,12 @@ class Remains:
                 f"{path} is damaged: its header is lost, and with it every scan position.",
                 self.advice(),
             )
+        if not _makes_sense(self.head):
+            open_header(path)  # which tells an unknown codec from damage
         with naming_damage(path):
             self.header = _parsed(self.head)
         self.stretches = stretches_of(self.header)
+        self._starts = [each.place.start for each in self.stretches]
         self._copies: list[Read] = [self.own, *map(self._reader_of, copies)]
         fitting = [each for each in parities if self.head.startswith(each.label.prefix)]
         self._menders = [ColumnMender(parity, self._copies).read for parity in fitting]
@@ -61,7 +65,8 @@ class Remains:
     def chunk_bytes(self, chunk: Chunk) -> tuple[Bytes, bool]:
         """The best that can be had, and whether that is sound."""
         start, stop = (self.header.body_offset + end for end in (chunk.offset, chunk.stop))
-        under = [each for each in self.stretches if each.place.start < stop and start < each.place.stop]
+        first, last = (bisect_right(self._starts, at) - 1 for at in (start, stop - 1))
+        under = self.stretches[first : last + 1]
         parts, verdicts = zip(*map(self.recovered, under), strict=True)
         joined = parts[0] if len(parts) == 1 else np.concatenate(parts)
         return joined[start - under[0].place.start :][: chunk.size], all(verdicts)

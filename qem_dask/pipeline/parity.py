@@ -1,6 +1,7 @@
 """Writing parity: of a finished file, or of one that the sink is writing. docs/parity.md has the layout."""
 
 import hashlib
+import io
 import os
 import tempfile
 import threading
@@ -29,7 +30,7 @@ from qem_dask.sources.stretches import (
     unsound_stretches,
 )
 from qem_dask.support import system
-from qem_dask.support.fields import FormatError
+from qem_dask.support.fields import FormatError, naming_damage
 from qem_dask.support.memory import MIB, Bytes
 from qem_dask.support.progress import Progress
 from qem_dask.support.threads import Background
@@ -201,10 +202,13 @@ def protect_file(progress: Progress, path: Path) -> bool:
 
 def _parity_from_reading(path: Path, output: Output, advance: Callable[[int], None]) -> Path:
     before, header = SourceFile.at(path), open_header(path)
-    label = Label(Grid.for_size(before.size), prefix_of(path))
+    head = read_leniently(path, range(header.body_offset))
+    with naming_damage(path):  # these very bytes are summed, so these must be sound
+        envelope.read_envelope(io.BytesIO(head.tobytes()))
+    label = Label(Grid.for_size(before.size), head[: envelope.PREFIX.size].tobytes())
     output.check_space(label.grid.parity_bytes)
     with closing(Sums(label.grid, output)) as sums:
-        sums.add(read_leniently(path, range(header.body_offset)), 0)
+        sums.add(head, 0)
         if unsound := unsound_stretches(path, header, advance, sums.add):
             raise unreadable(path, header, unsound)
         before.check_unchanged()

@@ -23,7 +23,7 @@ from qem_dask.support.threads import Background, usable_cores
 SECTOR_BYTES = 4096
 _XXH3_DIGITS = 16
 _READ_BYTES = 2 * MIB  # they stay in the processor's cache while they are hashed
-_FEWEST_READERS, _MOST_READERS = 4, 16  # while some compute, the others keep the disk busy
+_FEWEST_READERS, _MOST_READERS = 8, 16  # while some compute, the others keep the disk busy
 
 
 class Stretch(NamedTuple):

@@ -3,13 +3,16 @@
 import hashlib
 import itertools
 import os
+import shutil
 import struct
 from functools import reduce
+from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import xxhash
-from acquisitions import names_in, poisson
+from acquisitions import names_in, poisson, write_acquisition
 from damage import overwrite, parity_of
 from qem_files import flip_bit
 
@@ -17,6 +20,7 @@ import qem_dask
 from qem_dask import DamagedFileError
 from qem_dask.format.parity import Grid, is_protected
 from qem_dask.pipeline import parity
+from qem_dask.pipeline.sink import Sink
 
 
 def repaired_by_the_manual(damaged, parity):
@@ -95,6 +99,35 @@ def test_a_scan_that_outgrows_every_estimate_keeps_the_promise(counts, output):
     blanked = np.concatenate([np.zeros_like(counts[:8]), counts])
     qem_dask.convert(blanked, output, parity=True)
     assert_follows_the_manual(output)
+
+
+def test_a_resumed_run_sums_what_was_written_earlier(counts, output, monkeypatch):
+    master = write_acquisition(output.parent.parent, counts)
+    with monkeypatch.context() as patch:
+        patch.setattr(Sink, "seal", Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            qem_dask.convert(master, output, parity=True)
+    assert qem_dask.convert(master, output, parity=True).resumed_frames
+    assert_follows_the_manual(output)
+
+
+def test_a_restart_with_wider_counts_and_workers_that_write(counts, output):
+    wide = counts.astype(np.uint32)
+    wide[-1, -1, 0, 0] = 70_000
+    for every_host_writes in (False, True):
+        qem_dask.convert(wide, output, parity=True, every_host_writes=every_host_writes)
+        assert_follows_the_manual(output)
+        output.unlink()
+        parity_of(output).unlink()
+
+
+def test_parity_of_a_release_still_repairs(tmp_path):
+    frozen = Path(__file__).parents[1] / "format/frozen/standard-uint16.qem"
+    path = Path(shutil.copy(frozen, tmp_path))
+    shutil.copy(parity_of(frozen), tmp_path)
+    overwrite(path, 0, path.stat().st_size // 100)
+    assert not qem_dask.repair(path).parity_renewed
+    assert path.read_bytes() == frozen.read_bytes()
 
 
 def test_large_parity_is_summed_on_disk(protected, counts, monkeypatch):

@@ -45,9 +45,11 @@ def test_a_bad_sector_costs_one_block(scan, counts, name):
 
 
 @pytest.mark.parametrize("codec", [None, "compact"])
-def test_a_salvaged_qem_says_what_it_lacks_and_so_do_its_copies(scan, codec):
+def test_a_salvaged_qem_says_what_it_lacks_and_so_do_its_copies(scan, codec, backend_name):
     overwrite(scan, 8192, 1)
-    out = qem_dask.export(scan, scan.with_name("out.qem"), salvage=True, verify=True, codec=codec).output
+    out = qem_dask.export(
+        scan, scan.with_name("out.qem"), salvage=True, verify=True, codec=codec, backend=backend_name
+    ).output
     for path in (out, qem_dask.export(out, scan.with_name("again.qem"), verify=True).output):
         facts = qem_dask.info(path)
         assert (facts["complete"], facts["verified"]) == (False, False)
