@@ -51,7 +51,7 @@ interop: $(VENV)/interop-py4dstem/installed $(VENV)/interop-hyperspy/installed
 	done
 
 $(VENV)/interop-py4dstem/installed: PEERS = py4DSTEM 'numpy<2' 'zarr<3'
-$(VENV)/interop-hyperspy/installed: PEERS = hyperspy libertem
+$(VENV)/interop-hyperspy/installed: PEERS = hyperspy pyxem libertem
 $(VENV)/interop-%/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --editable '.[test]' $(PEERS)

@@ -12,7 +12,19 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from benchmarks import converting, loading, merlin, processes, report, scaling, scans, sizes, viewer, webgpu
+from benchmarks import (
+    batches,
+    converting,
+    loading,
+    merlin,
+    processes,
+    report,
+    scaling,
+    scans,
+    sizes,
+    viewer,
+    webgpu,
+)
 from benchmarks.recorder import Recorder
 from qem_dask.cli.output import reporting
 from qem_dask.errors import QemWarning, UsageError
@@ -22,6 +34,7 @@ SUITES = {
     "loading": loading.loading,
     "series": loading.series,
     "browsing": loading.browsing,
+    "batches": batches.batches,
     "process": processes.process,
     "planning": processes.planning,
     "cold-source": converting.cold_source,
