@@ -50,6 +50,9 @@ class Session:
     def receive(self, request: Json) -> None:
         threads = self._threads[request["lane"]]
         self._tell(request, {"progress": 0})
+        if request["lane"] == "scan":  # the last scan's pictures are not wanted any more
+            self._newest.pop("pattern", None)
+            self._newest.pop("image", None)
         self._newest[request["lane"]] = request
         threads.start(partial(self._answer, request))
 

@@ -7,6 +7,7 @@ import { scaleBar } from "./units.js";
 const MARGIN = 10;
 const LONGEST = 6; // times the other side; a thinner picture is stretched, or it would be a hairline
 const LARGEST_PIXEL = 80;
+const KEY_ROOM = 60;
 const ZOOM_STEP = 1.5;
 
 export class Stage {
@@ -88,11 +89,12 @@ export class Stage {
     });
     const { pixels, text } = scaleBar(Math.min(columns, width / this.pixelWidth) / 4, this.scales[1]);
     this.#bar.textContent = text;
-    // For what sits in the picture's corners.
+    // For what sits in the picture's lower corners, or beneath them if there is room.
+    const below = Math.max(this.y(-0.5), 0);
     const lengths = {
       bar: pixels * this.pixelWidth,
       side: Math.max(this.x(-0.5), 0) + 8,
-      end: Math.max(this.y(-0.5), 0) + 8,
+      end: below > KEY_ROOM ? below - KEY_ROOM : below + 8,
     };
     for (const [name, length] of Object.entries(lengths)) this.element.style.setProperty(`--${name}`, `${length}px`);
     this.overlay.replaceChildren(...this.#tool.shapes(this));

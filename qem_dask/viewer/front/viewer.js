@@ -15,7 +15,15 @@ const HINTS = [
   ["Wheel", "zoom"],
   ["Shift + drag", "pan"],
 ];
+const QUICK_COUNTS = 1e9;
 const TOAST_MS = 2500;
+
+// The mean pattern, unless it would keep the user waiting. Then that of a region in the middle.
+function firstSelection({ shape, location }) {
+  const isQuick = location === "gpu" || shape.reduce((counts, size) => counts * size) < QUICK_COUNTS;
+  const [rows, columns] = shape.map((size) => Math.min(size / 8, 32));
+  return { shape: isQuick ? "all" : "region", row: shape[0] / 2, column: shape[1] / 2, rows, columns };
+}
 
 function dismissible(note) {
   const close = button("Dismiss", () => banner.remove(), { icon: "close" });
@@ -159,7 +167,7 @@ export class Viewer {
       html("input", { type: "checkbox", checked: "", onchange }),
       this.hotText,
     );
-    const hints = HINTS.map(([keys, effect]) => html("span", {}, html("kbd", {}, keys), effect));
+    const hints = HINTS.map(([keys, effect]) => html("span", {}, html("b", {}, keys), effect));
     return html("footer", { class: "qem-footer" }, this.summary, this.hotChoice, box("qem-hints", ...hints));
   }
 
@@ -207,9 +215,12 @@ export class Viewer {
       const [previous, next] = Object.entries(steps).map(([icon, step]) =>
         button(`The ${icon} scan`, () => this.#stepScan(step), { icon }),
       );
-      this.stepper = { chooser: menu("Scan", names, (value) => this.#open(Number(value))), count: html("span") };
-      this.title.replaceChildren(box("qem-segments", previous, next), this.stepper.chooser, this.stepper.count);
+      const chooser = menu("Scan", names, (value) => this.#open(Number(value)));
+      this.stepper = { previous, next, chooser, count: html("span") };
+      this.title.replaceChildren(box("qem-segments", previous, next), chooser, this.stepper.count);
     }
+    this.stepper.previous.disabled = index === 0;
+    this.stepper.next.disabled = index === names.length - 1;
     this.stepper.chooser.value = index;
     this.stepper.count.textContent = `${index + 1} of ${names.length}`;
   }
@@ -223,10 +234,9 @@ export class Viewer {
   #takeScan(scan) {
     const [positions, pixels] = [scan.shape.slice(0, 2), scan.shape.slice(2)];
     const isNewDetector = !this.scan || String(pixels) !== String(this.detector.size);
-    const [[row, column], [rows, columns]] = [2, 8].map((parts) => positions.map((size) => size / parts));
     this.detector.size = pixels;
     this.selection.size = positions;
-    this.selection.set(this.scan ? {} : { row, column, rows, columns });
+    this.selection.set(this.scan ? {} : firstSelection(scan));
     this.presets = this.detector.presets(scan.disk);
     if (isNewDetector) this.detector.set({ ...this.presets.bright, shape: this.product === "sum" ? "disk" : "all" });
     this.panels[0].reshape(pixels, scan.scales.slice(2));
