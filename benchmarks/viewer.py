@@ -89,11 +89,16 @@ async def _drag(socket: WebSocketClientConnection, requests: Sequence[Json]) -> 
     for number, request in enumerate(requests):
         common = {"lane": request["panel"], "id": number, "scan": 0, "withoutHot": False}
         await socket.write_message(json.dumps(request | common))
-        reply: Json = {"progress": 0}
-        while "progress" in reply:
-            packet = await socket.read_message()
-            assert isinstance(packet, bytes)
-            start = 4 + int.from_bytes(packet[:4], "little")
-            reply = json.loads(packet[4:start])
+        values = await _reply(socket)
+    return values
+
+
+async def _reply(socket: WebSocketClientConnection) -> Any:
+    while True:
+        packet = await socket.read_message()
+        assert isinstance(packet, bytes)
+        start = 4 + int.from_bytes(packet[:4], "little")
+        reply = json.loads(packet[4:start])
         assert "error" not in reply, reply["error"]
-    return np.frombuffer(packet, reply["dtype"], offset=start).reshape(reply["shape"])
+        if "progress" not in reply:
+            return np.frombuffer(packet, reply["dtype"], offset=start).reshape(reply["shape"])
