@@ -32,3 +32,13 @@ fn NAME_sixteen(offset: u32) -> vec4u {
     let high = vec4u(low.yzw, NAME_load(at + 4u));
     return (low >> shift) | ((high << vec4u(8u)) << (24u - shift));
 }
+
+// Four bytes from each of four offsets, likewise.
+fn NAME_fours(offsets: vec4u) -> vec4u {
+    let at = (job.NAME_start + offsets) / 4u;
+    let shift = (job.NAME_start + offsets) % 4u * 8u;
+    let low = vec4u(NAME_load(at.x), NAME_load(at.y), NAME_load(at.z), NAME_load(at.w));
+    if all(shift == vec4u()) { return low; }
+    let high = vec4u(NAME_load(at.x + 1u), NAME_load(at.y + 1u), NAME_load(at.z + 1u), NAME_load(at.w + 1u));
+    return (low >> shift) | ((high << vec4u(8u)) << (24u - shift));
+}

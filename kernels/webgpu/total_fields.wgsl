@@ -11,34 +11,56 @@ struct Job {
 }
 var<storage, read_write> totals: array<u32>;
 
+// The first byte and the width of some runs. Each member finds one, and then all read them all.
+var<workgroup> starts: array<u32, GROUP>;
+var<workgroup> widths: array<u32, GROUP>;
+
+// One that is damaged, or past the end of the list, has no width.
+fn find_run(index: u32, place: u32) -> vec2u {
+    if place >= job.count { return vec2u(); }
+    let block = block_at(index);
+    let field = given[job.fields + place];
+    let bounds = boundaries_sixteen(block.boundaries + 8u * field);
+    let width = tags_byte(block.tags + field);
+    if (bounds.y | bounds.w) != 0u || width > 32u || bounds.x > bounds.z || bounds.z > block.size / 4u
+        || bounds.z - bounds.x != parts_of(block.frames * width, 32u) {
+        report_fault(index * job.count + place);
+        return vec2u();
+    }
+    return vec2u(block.data + 4u * bounds.x, width);
+}
+
+fn four_sums(at: u32, frame: u32) -> vec4u {
+    let width = vec4u(widths[at], widths[at + 1u], widths[at + 2u], widths[at + 3u]);
+    let word = vec4u(starts[at], starts[at + 1u], starts[at + 2u], starts[at + 3u]) + frame * width / 32u * 4u;
+    let shift = frame * width % 32u;
+    let bits = (data_fours(word) >> shift) | ((data_fours(word + 4u) << vec4u(1u)) << (31u - shift));
+    return bits & (((vec4u(1u) << (width / 2u)) << (width - width / 2u)) - 1u);
+}
+
 fn run(thread: u32) {
-    if thread >= job.threads { return; }
     let index = thread / BLOCK_FRAMES;
     let frame = thread % BLOCK_FRAMES;
-    let block = block_at(index);
-    if frame >= block.frames { return; }
-    let row = given[job.first_rows + index] + frame;
-    var low = job.goes_on * totals_word(2u * row);
-    var high = job.goes_on * totals_word(2u * row + 1u);
-    for (var place = 0u; place < job.count; place++) {
-        let field = given[job.fields + place];
-        let at = block.boundaries + 8u * field;
-        let start = boundaries_bytes(at);
-        let stop = boundaries_bytes(at + 8u);
-        let width = tags_byte(block.tags + field);
-        if (boundaries_bytes(at + 4u) | boundaries_bytes(at + 12u)) != 0u || width > 32u || start > stop
-            || stop > block.size / 4u || stop - start != parts_of(block.frames * width, 32u) {
-            report_fault(index * job.count + place);
-        } else if width != 0u {
-            let word = block.data + 4u * (start + frame * width / 32u);
-            let shift = frame * width % 32u;
-            var sum = data_bytes(word) >> shift;
-            if shift + width > 32u { sum |= data_bytes(word + 4u) << (32u - shift); }
-            sum &= 0xffffffffu >> (32u - width);
-            low += sum;
-            high += u32(low < sum);
+    let member = thread % GROUP;
+    var lower = vec4u(); // the totals of the sums' halves, which job.count keeps below 2^32
+    var upper = vec4u();
+    for (var first = 0u; first < job.count; first += GROUP) {
+        let found = find_run(index, first + member);
+        starts[member] = found.x;
+        widths[member] = found.y;
+        workgroupBarrier();
+        for (var at = 0u; at < min(job.count - first, GROUP); at += 4u) {
+            let sums = four_sums(at, frame);
+            lower += sums & vec4u(0xffffu);
+            upper += sums >> vec4u(16u);
         }
+        workgroupBarrier();
     }
-    totals_set(2u * row, low);
-    totals_set(2u * row + 1u, high);
+    if frame >= block_at(index).frames { return; }
+    let word = 2u * (given[job.first_rows + index] + frame);
+    let before = job.goes_on * totals_word(word);
+    let lowest = dot(lower, vec4u(1u)) + (before & 0xffffu);
+    let middle = dot(upper, vec4u(1u)) + (before >> 16u) + (lowest >> 16u);
+    totals_set(word, (lowest & 0xffffu) | (middle << 16u));
+    totals_set(word + 1u, job.goes_on * totals_word(word + 1u) + (middle >> 16u));
 }

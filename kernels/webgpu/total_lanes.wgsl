@@ -22,10 +22,8 @@ fn run(thread: u32) {
     let stop = min(first + job.stretch, job.frames);
     var even = vec4u();
     var odd = vec4u();
-    // Four loads at a time, so that their latencies overlap.
     for (var frames = first + vec4u(0u, 1u, 2u, 3u); frames.x < stop; frames += vec4u(4u)) {
-        let at = 2u * (min(frames, vec4u(stop - 1u)) * job.lanes + lane);
-        let loaded = vec4u(values_bytes(at.x), values_bytes(at.y), values_bytes(at.z), values_bytes(at.w));
+        let loaded = values_fours(2u * (min(frames, vec4u(stop - 1u)) * job.lanes + lane));
         let words = select(vec4u(), loaded, frames < vec4u(stop));
         even += words & vec4u(0xffffu);
         odd += words >> vec4u(16u);

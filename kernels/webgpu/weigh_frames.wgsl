@@ -54,8 +54,7 @@ fn run(thread: u32) {
     var second_sum = Wide();
     var third_sum = Wide();
     for (var pair = member; pair < job.pairs; pair += GROUP) {
-        let at = starts + 4u * pair;
-        let words = vec4u(values_bytes(at.x), values_bytes(at.y), values_bytes(at.z), values_bytes(at.w));
+        let words = values_fours(starts + 4u * pair);
         first_sum = plus_pair(first_sum, words, pair);
         if job.sets > 1u { second_sum = plus_pair(second_sum, words, job.pairs + pair); }
         if job.sets > 2u { third_sum = plus_pair(third_sum, words, 2u * job.pairs + pair); }

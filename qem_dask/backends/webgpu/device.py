@@ -24,7 +24,7 @@ from qem_dask.support.memory import (
 )
 
 # Threads that work at once. Their copies to and from wgpu's own host buffers overlap with the kernels.
-_QUEUES = 6
+_QUEUES = 4
 _MOST_BATCH_COUNTS = 4096 * 192 * 192
 
 
@@ -71,7 +71,7 @@ class WebGpuDevice(Device):
                 while True:
                     idle.append(self._idle_queues.get_nowait())
             for work in idle:
-                work.release()
+                work.release(host=host)
         finally:
             for work in reversed(idle):
                 self._idle_queues.put(work)

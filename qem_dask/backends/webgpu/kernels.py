@@ -57,7 +57,8 @@ class WebGpuKernels(WebGpuDevice, Kernels):
         if longest > _LARGEST_LZ4_BLOCK or blocks > _MOST_LZ4_BLOCKS:
             self._unpack_on_host(packed, counts)
             return
-        planes = self.empty(chunks * _padded(frame_bytes))
+        # Room for every row, so that one buffer serves wherever a shard ends.
+        planes = self.empty(counts.rows * _padded(frame_bytes))[: chunks * _padded(frame_bytes)]
         words = planes.size // 4
         self.queue.launch("clear", -(-words // _WORDS_AT_ONCE), _WORDS_AT_ONCE, cleared=planes, words=words)
         layout: dict[str, Any] = {

@@ -26,7 +26,8 @@ _STATUS_WORDS = 256
 _STATUS_BYTES = 4 * _STATUS_WORDS
 _LARGEST_READBACK = 64 * MIB
 _LEAST_BUFFER = 256 * KIB  # for jobs and for reading back, so that they are seldom replaced
-_MOST_IDLE_SCRATCH = 768 * MIB
+_MOST_IDLE_SCRATCH = 1280 * MIB  # what comparing a chunk takes
+_LARGEST_COARSE_SCRATCH = 64 * MIB
 
 Listener = Callable[[int], None]
 
@@ -70,19 +71,22 @@ class WorkQueue:
         self._readback_bytes, self._is_busy = _STATUS_BYTES, False
 
     def empty(self, size: int) -> Span:
-        capacity, lease = max(min(rounded_size(size), self._gpu.largest_buffer), size), _Lease()
+        # Sizes that follow the counts differ from chunk to chunk, and each new buffer stalls every thread.
+        rounded = 1 << size.bit_length() if size < _LARGEST_COARSE_SCRATCH else size
+        capacity, lease = max(min(rounded_size(rounded), self._gpu.largest_buffer), size), _Lease()
         memory = self._idle(capacity)
         if memory is None:
             if sum(each.size for each in self._all_idle()) + capacity > _MOST_IDLE_SCRATCH:
-                self.release()
+                self.release(host=False)
             memory = self._gpu.allocate(capacity)
         self._scratch[memory.size][memory] = weakref.ref(lease)
         return Span(memory, 0, size, lease)
 
-    def release(self) -> None:
+    def release(self, *, host: bool) -> None:
         for memory in self._all_idle():
             del self._scratch[memory.size][memory]
-        self._transfer_buffers = {}
+        if host:
+            self._transfer_buffers = {}
 
     def write(self, target: Span, source: Bytes) -> None:
         """Whole words. WebGPU writes them ahead of the next submission."""
@@ -126,7 +130,8 @@ class WorkQueue:
             offset = self._give(struct.pack(f"<{len(job)}I", *job).ljust(JOB_BYTES, b"\0"))
             self._dispatches.append(_Dispatch(pipeline, windows, offset, (across, down)))
             self._counts += count * counts_of_group
-            if self._counts >= COUNTS_AT_ONCE or len(self._given) >= self._gpu.page_bytes // 4:
+            enough = COUNTS_AT_ONCE if self._is_busy else COUNTS_AT_ONCE // 8  # an idle GPU may as well begin
+            if self._counts >= enough or len(self._given) >= self._gpu.page_bytes // 4:
                 self._submit()
 
     def finish(self) -> None:
@@ -211,7 +216,7 @@ class WorkQueue:
 
     def _idle(self, capacity: int) -> Memory | None:
         """The first of the smallest, so that like work meets the same buffers, and their bind groups."""
-        for size in sorted(size for size in self._scratch if capacity <= size < 2 * capacity):
+        for size in sorted(size for size in self._scratch if capacity <= size <= 2 * capacity):
             for memory, lease in self._scratch[size].items():
                 if lease() is None:
                     return memory
