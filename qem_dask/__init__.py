@@ -26,6 +26,7 @@ __path__ = _extend_path(__path__, __name__)
 if _TYPE_CHECKING:
     from qem_dask.api.cataloguing import catalog
     from qem_dask.api.converting import conversion_graph, convert, verification_graph, verify
+    from qem_dask.api.examining import doctor
     from qem_dask.api.exporting import export, preview, restore
     from qem_dask.api.opening import file_reader, info, load, open
     from qem_dask.api.preserving import amend, protect, repair, validate
@@ -38,6 +39,7 @@ if _TYPE_CHECKING:
         BatchReport,
         CatalogReport,
         ConversionReport,
+        DoctorReport,
         ExportReport,
         ProtectionReport,
         RepairReport,
@@ -50,6 +52,7 @@ if _TYPE_CHECKING:
 _MODULES = {
     "api.cataloguing": ("catalog",),
     "api.converting": ("conversion_graph", "convert", "verification_graph", "verify"),
+    "api.examining": ("doctor",),
     "api.exporting": ("export", "preview", "restore"),
     "api.opening": ("file_reader", "info", "load", "open"),
     "api.preserving": ("amend", "protect", "repair", "validate"),
@@ -61,6 +64,7 @@ _MODULES = {
         "BatchReport",
         "CatalogReport",
         "ConversionReport",
+        "DoctorReport",
         "ExportReport",
         "ProtectionReport",
         "RepairReport",
@@ -79,6 +83,7 @@ __all__ = [
     "CatalogReport",
     "ConversionReport",
     "DamagedFileError",
+    "DoctorReport",
     "ExportReport",
     "MismatchError",
     "OutputError",
@@ -97,6 +102,7 @@ __all__ = [
     "catalog",
     "conversion_graph",
     "convert",
+    "doctor",
     "export",
     "file_reader",
     "info",

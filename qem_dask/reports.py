@@ -406,3 +406,66 @@ class ExportReport(_Report):
         elif self.verified:
             lines.append("  verified: it reads back as written")
         return lines + (["  The files lack:", *(f"    {what}" for what in self.lacks)] if self.lacks else [])
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendCheck(_Report):
+    name: str
+    status: Literal["works", "failed", "absent", "not installed"]
+    devices: tuple[str, ...]
+    problem: str | None  # why it failed
+    extra: str | None  # the one that it needs on this machine
+    counts_compared: int
+
+    def _lines(self) -> list[str]:
+        verdict = {
+            "works": "works: it converted and verified a tiny scan",
+            "failed": f"FAILED: {self.problem}",
+            "absent": "no GPU found",
+            "not installed": f"not tried: it needs the extra {self.extra}",
+        }[self.status]
+        first, *rest = *verdict.splitlines(), *self.devices
+        return [f"  {self.name:<9}{first}", *(f"{'':<11}{line}" for line in rest)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExtraCheck(_Report):
+    name: str
+    purpose: str
+    installed: bool
+    install: str | None  # the line that would install it
+
+    def _lines(self) -> list[str]:
+        if self.installed:
+            return [f"  {self.name:<9}installed, for {self.purpose}"]
+        return [f"  {self.name:<9}not installed. For {self.purpose}, run:", f"{'':<11}{self.install}"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoctorReport(_Report):
+    ok: bool  # all that is present works
+    versions: dict[str, str]
+    system: str
+    backends: tuple[BackendCheck, ...]
+    auto: str | None  # the backend that is taken by default
+    extras: tuple[ExtraCheck, ...]
+    seconds: float
+
+    def _lines(self) -> list[str]:
+        program, python, *libraries = (f"{name} {version}" for name, version in self.versions.items())
+        failed = listed(each.name for each in self.backends if each.status == "failed")
+        verdict = f"FAILED: {failed}." if failed else "All that is present works."
+        return [
+            f"{program}, {python}, {self.system}",
+            *(f"  {listed(libraries[first : first + 5])}" for first in range(0, len(libraries), 5)),
+            "",
+            "Backends",
+            *(line for each in self.backends for line in each._lines()),
+            "",
+            "Extras",
+            *(line for each in self.extras for line in each._lines()),
+            "",
+            verdict
+            + (f" Use --backend {self.auto}." if failed else f" By default, {self.auto} does the work.")
+            * bool(self.auto),
+        ]

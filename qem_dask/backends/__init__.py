@@ -26,6 +26,9 @@ class Kind(NamedTuple):
     has_many_drivers: bool = False
     # Begin the slow part of starting, without the GIL, in a process that is ours alone. It never raises.
     wake: Callable[[], None] = lambda: None
+    # For doctor: the hardware in words, as far as it shows without the extra that suits this machine.
+    describe: Callable[[], Sequence[str]] = tuple
+    extra: Callable[[], str | None] = lambda: None
 
 
 def kinds() -> list[Kind]:

@@ -57,10 +57,15 @@ def get_backend(name: str, *, any_gpu: bool = False) -> Backend:
     return next((backend for backend in backends if backend.is_current()), backends[0])
 
 
+def working_backends(kind: Kind) -> tuple[list[Backend], str | None]:
+    """Those that naming it would give, and why a device that is present is not among them."""
+    return _present(kind, kind.names[0])
+
+
 def array_backend(preferred: Backend | None) -> Backend:
     """One that can put frames in a CuPy array."""
     for kind in (kind for kind in kinds() if kind.gives_arrays):
-        if backends := _present(kind, kind.names[0])[0]:
+        if backends := working_backends(kind)[0]:
             return preferred if preferred and preferred in backends else get_backend(kind.names[0])
     raise WorkerError(
         "device=True gives a CuPy array, so it needs an NVIDIA GPU and CuPy. "

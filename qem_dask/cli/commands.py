@@ -226,3 +226,17 @@ def simulate(
     with reporting(as_json):
         master = qem_dask.simulate(folder, preset=preset, scan_shape=scan_shape, seed=seed, repeat=repeat)
     show({"master": str(master)} if as_json else master, as_json)
+
+
+@COMMANDS.command()
+def doctor(as_json: options.Json = False) -> None:
+    """Show what is installed, and try the CPU and each GPU.
+
+    For each missing extra it prints the line that installs it. The exit status is 1 if anything that is
+    present does not work.
+    """
+    with reporting(as_json):
+        report = qem_dask.doctor()
+    show(report, as_json)
+    if not report.ok:
+        raise typer.Exit(FAILURE)

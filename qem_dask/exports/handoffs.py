@@ -14,6 +14,7 @@ from qem_dask.analysis.products import Point
 from qem_dask.errors import TooLargeError, UsageError
 from qem_dask.format.calibration import AXES, axis_scales, read_calibration
 from qem_dask.sources.source import Source
+from qem_dask.support.extras import install_line
 from qem_dask.support.fields import Json
 from qem_dask.support.memory import HostArray, available_memory
 from qem_dask.support.text import size_text, unit_sign, warn_user
@@ -29,7 +30,7 @@ _PY4DSTEM_UNITS = {"angstrom": "A", "1/angstrom": "A^-1", "mrad": "mrad"}
 def needed(module: str, method: str) -> ModuleType:
     package = module.partition(".")[0]
     if not importlib.util.find_spec(package):
-        raise UsageError(f"{method} needs the {package} package. Install it with pip install {package}.")
+        raise UsageError(f"{method} needs the {package} package. Install it with: {install_line(package)}")
     return importlib.import_module(module)
 
 

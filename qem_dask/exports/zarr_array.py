@@ -12,6 +12,7 @@ from qem_dask.codecs.base import Shape
 from qem_dask.errors import UsageError
 from qem_dask.format.calibration import AXES, axis_scales, read_calibration
 from qem_dask.sources.derived_metadata import changes_of
+from qem_dask.support.extras import install_line
 from qem_dask.support.fields import Json
 from qem_dask.support.memory import HostArray, Mask
 
@@ -24,7 +25,7 @@ def choose_format(wanted: int | None) -> int:
         import zarr
     except ImportError:
         raise UsageError(
-            "Exporting to Zarr needs the zarr package. Install it with pip install zarr."
+            f"Exporting to Zarr needs the zarr package. Install it with: {install_line('zarr')}"
         ) from None
     formats = (2, 3) if hasattr(zarr, "create_array") else (2,)
     if wanted not in (None, *formats):

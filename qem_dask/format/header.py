@@ -13,6 +13,7 @@ from qem_dask.codecs.base import LONGEST_AXIS, Chunk, Codec, EncodedChunk, Encod
 from qem_dask.codecs.lanes import FLOAT8_TYPES
 from qem_dask.format.envelope import hash_block_count, read_envelope
 from qem_dask.format.scientific import check_changes_are_declared, check_scientific_metadata
+from qem_dask.support.extras import install_line
 from qem_dask.support.fields import FormatError, Json, integer, is_digest, of_kind, require
 from qem_dask.support.memory import Mask
 from qem_dask.support.text import positions_text
@@ -216,7 +217,9 @@ def _stored_dtype(name: str) -> np.dtype[Any]:
     try:
         import ml_dtypes
     except ImportError:
-        raise UnsupportedCodecError(f"it holds {name}, which NumPy lacks. Install ml_dtypes") from None
+        raise UnsupportedCodecError(
+            f"it holds {name}, which NumPy lacks. Install ml_dtypes ({install_line('ml_dtypes')})"
+        ) from None
     dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
     return dtype
 

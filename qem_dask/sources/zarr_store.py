@@ -28,6 +28,7 @@ from qem_dask.sources.options import Selection, check_type
 from qem_dask.sources.raw import Attachment, Leftover, RawSource
 from qem_dask.sources.source import Expectation, SourceFile, reading
 from qem_dask.sources.stored import IndexedArray
+from qem_dask.support.extras import extra_line
 from qem_dask.support.fields import FormatError, Json, plain_json
 from qem_dask.support.memory import HostArray
 from qem_dask.support.text import listed, reason, shape_text
@@ -143,7 +144,7 @@ def open_array(store: Path, name: str, mode: str = "r") -> Any:
         import zarr
     except ImportError:
         raise SourceError(
-            f"Reading {store} needs the zarr package. Install it with pip install 'qem-dask[formats]'."
+            f"Reading {store} needs the zarr package. Install it with: {extra_line('formats')}"
         ) from None
     try:
         return zarr.open_array(str(store / name), mode=mode)

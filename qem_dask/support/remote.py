@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
 from qem_dask.errors import SourceError, SourceUnreadableError, UsageError
+from qem_dask.support.extras import extra_line
 
 Result = TypeVar("Result")
 _READABLE = re.compile(r"(https?|s3)://", re.IGNORECASE)
@@ -159,7 +160,7 @@ def _diagnosis(error: BaseException) -> tuple[str, bool]:
         error = cause  # over HTTP, fsspec calls every failure to get a size "not found"
     status, kind = getattr(error, "status", None), type(error).__name__
     if isinstance(error, ImportError):
-        return "S3 needs the s3fs package. Install it with pip install 'qem-dask[s3]'.", False
+        return f"S3 needs the s3fs package. Install it with: {extra_line('s3')}", False
     if isinstance(error, FileNotFoundError) or status in (404, 410):
         return "the server has no such file. Check the URL.", False
     if isinstance(error, PermissionError) or status in (401, 403) or "Credential" in kind:

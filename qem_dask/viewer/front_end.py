@@ -4,6 +4,7 @@ import re
 from importlib import import_module, resources
 
 from qem_dask.errors import UsageError
+from qem_dask.support.extras import extra_line
 
 _IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w-]+\.js)";\n', re.MULTILINE)
 
@@ -33,5 +34,5 @@ def require(package: str) -> None:
     except ImportError:
         raise UsageError(
             f"This needs {package}, which comes with the extra 'viewer'. "
-            "In the checkout of qem_dask, run pip install '.[viewer]'."
+            f"Install it with: {extra_line('viewer')}"
         ) from None

@@ -17,7 +17,7 @@ from qem_dask.cli import app
 from qem_dask.reports import Failure
 
 RECORD = Path(__file__).with_name("released_surface.json")
-ADDED = ["restore"]
+ADDED = ["doctor", "DoctorReport", "restore"]
 ADDED += [
     "amend",
     "protect",

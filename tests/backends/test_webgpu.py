@@ -262,7 +262,7 @@ def test_wgpu_is_not_asked_once_a_better_gpu_is_found_even_a_full_one(pretend_gp
 
 def test_without_wgpu_the_error_names_the_extra(fresh_backends, monkeypatch):
     monkeypatch.setitem(sys.modules, "wgpu", None)
-    with pytest.raises(WorkerError, match=r"pip install 'qem-dask\[webgpu\]'"):
+    with pytest.raises(WorkerError, match='pip install "wgpu>='):
         get_backend("webgpu")
 
 

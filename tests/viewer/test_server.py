@@ -112,7 +112,7 @@ def test_view_opens_the_browser_at_the_address_that_it_prints(path, monkeypatch,
 
 def test_show_without_the_extra_says_how_to_get_it(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "anywidget", None)
-    with pytest.raises(qem_dask.UsageError, match=r"anywidget.*pip install '\.\[viewer\]'"):
+    with pytest.raises(qem_dask.UsageError, match=r"anywidget.*pip install .anywidget>="):
         qem_dask.open(path).show()
 
 

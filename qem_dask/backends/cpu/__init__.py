@@ -18,5 +18,14 @@ def _start(name: str) -> "Kernels":
     return CpuKernels(name)
 
 
+def _describe() -> list[str]:
+    from qem_dask import _native
+    from qem_dask.support.text import counted
+    from qem_dask.support.threads import usable_cores
+
+    kernels = ["portable", "AVX2", "AVX-512"][: _native.best_vectors() + 1]
+    return [f"{counted(usable_cores(), 'core')}; kernels: {', '.join(kernels)} (in use)"]
+
+
 # The other names leave out the vector code, for tests and second opinions.
-KIND = Kind(("cpu", "portable", "reference"), 100, _find, _start)
+KIND = Kind(("cpu", "portable", "reference"), 100, _find, _start, describe=_describe)

@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qem_dask.backends import Kind
+from qem_dask.backends.cuda.driver import DRIVER, describe_gpus, matching_extra
 from qem_dask.errors import WorkerError
+from qem_dask.support.extras import extra_line
 
 if TYPE_CHECKING:
     from qem_dask.codecs.kernels import Kernels
 
 
-DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _INCLUDE = re.compile(r'^#include "(\.\./)?(.+)"$', re.MULTILINE)
 
 
@@ -29,9 +30,7 @@ def _find(asked: str) -> range:
     try:
         import cupy
     except ModuleNotFoundError:
-        raise WorkerError(
-            "CuPy is not installed (pip install 'qem-dask[cuda12]' or 'qem-dask[cuda13]')"
-        ) from None
+        raise WorkerError(f"CuPy is not installed ({extra_line(matching_extra())})") from None
     # A dask-cuda worker sees every GPU of its host, but owns only the first.
     return range(1 if "dask_cuda" in sys.modules else cupy.cuda.runtime.getDeviceCount())
 
@@ -51,7 +50,11 @@ def _start(index: int) -> "Kernels":
     return CudaKernels(index)
 
 
-KIND = Kind(("cuda",), 10, _find, _start, gives_arrays=True, wake=_wake)
+def _extra() -> str | None:
+    return None if sys.platform == "darwin" else matching_extra()
+
+
+KIND = Kind(("cuda",), 10, _find, _start, gives_arrays=True, wake=_wake, describe=describe_gpus, extra=_extra)
 
 
 def cuda_source() -> str:

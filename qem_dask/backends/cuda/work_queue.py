@@ -18,7 +18,7 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from qem_dask.backends.cuda import DRIVER
+from qem_dask.backends.cuda.driver import DRIVER
 from qem_dask.support.memory import MIB, Bytes, HostArray
 
 _NO_FAULT = 2**64 - 1

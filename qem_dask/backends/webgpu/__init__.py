@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from qem_dask.backends import Kind
 from qem_dask.errors import WorkerError
+from qem_dask.support.extras import extra_line
 
 if TYPE_CHECKING:
     from qem_dask.codecs.kernels import Kernels
@@ -21,7 +22,7 @@ def _find(asked: str) -> list[Any]:
     if asked == "auto" and not (find_spec("wgpu") and _may_have_a_gpu()):
         return []
     if not find_spec("wgpu"):
-        raise WorkerError("wgpu is not installed (pip install 'qem-dask[webgpu]')")
+        raise WorkerError(f"wgpu is not installed ({extra_line('webgpu')})")
     from qem_dask.backends.webgpu.adapter import best_adapter
 
     adapter = best_adapter()
@@ -44,4 +45,12 @@ def _start(adapter: Any) -> "Kernels":
     return WebGpuKernels(adapter.request_device_sync())  # with the adapter's own limits
 
 
-KIND = Kind(("webgpu",), 20, _find, _start, has_many_drivers=True)
+def _describe() -> list[str]:
+    if not (found := find_spec("wgpu") and _find("webgpu")):
+        return []
+    info = found[0].info
+    remark = "" if _suits_auto(info) else "; used only with --backend webgpu"
+    return [f"{info['device']}, through {info['backend_type']}{remark}"]
+
+
+KIND = Kind(("webgpu",), 20, _find, _start, has_many_drivers=True, describe=_describe, extra=lambda: "webgpu")

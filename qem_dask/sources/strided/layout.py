@@ -12,6 +12,7 @@ from qem_dask.errors import QemError, SourceError
 from qem_dask.sources.axes import Labels
 from qem_dask.sources.source import SourceFile, reading
 from qem_dask.sources.stored import Box, StridedArray
+from qem_dask.support.extras import extra_line
 from qem_dask.support.fields import Json
 from qem_dask.support.memory import HostArray
 from qem_dask.support.text import reason
@@ -108,7 +109,7 @@ def rosetta(plugin: str, path: Path) -> Any:
         return import_module(f"rsciio.{plugin}")
     except ImportError as error:
         raise SourceError(
-            f"Reading {path} needs RosettaSciIO ({error}). Install it with pip install 'qem-dask[formats]'."
+            f"Reading {path} needs RosettaSciIO ({error}). Install it with: {extra_line('formats')}"
         ) from None
 
 
