@@ -17,15 +17,10 @@ from qem_dask.cli import app
 from qem_dask.reports import Failure
 
 RECORD = Path(__file__).with_name("released_surface.json")
-ADDED = ["doctor", "DoctorReport", "restore"]
-ADDED += [
-    "amend",
-    "protect",
-    "repair",
-    "AmendmentReport",
-    "ArchiveReport",
-    "ProtectionReport",
-    "RepairReport",
+ADDED = [
+    *("amend", "catalog", "doctor", "protect", "repair", "restore", "verification_graph"),
+    *("AmendmentReport", "ArchiveReport", "CatalogReport", "DoctorReport"),
+    *("ProtectionReport", "RepairReport"),
 ]
 REQUIRED = "required"
 
