@@ -106,15 +106,15 @@ def short_chunks(monkeypatch):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    """SHA-256 blocks of 16 KiB, so that a small file has several."""
-    monkeypatch.setattr("qem_dask.format.envelope.HASH_BLOCK_BYTES", 16384)
+    """Segments of 16 KiB, so that a small file has several."""
+    monkeypatch.setattr("qem_dask.format.envelope.SEGMENT_BYTES", 16384)
     monkeypatch.setattr("qem_dask.sources.qem.PIECE_BYTES", 4096)
     return 16384
 
 
 @pytest.fixture
 def output(tmp_path, monkeypatch):
-    """A place for a .qem of many small chunks and blocks."""
+    """A place for a .qem of many small chunks and segments."""
     faults.shrink(monkeypatch.setattr)
     (tmp_path / "out").mkdir()
     return tmp_path / "out" / "scan.qem"

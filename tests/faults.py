@@ -16,7 +16,7 @@ CHUNK_FRAMES = 512
 DEADLINE = 120  # seconds; only a hang reaches it
 _SMALL_SIZES = {
     "codecs.base.LONGEST_CHUNK": CHUNK_FRAMES,
-    "format.envelope.HASH_BLOCK_BYTES": 16384,
+    "format.envelope.SEGMENT_BYTES": 16384,
     "sources.qem.PIECE_BYTES": 4096,
     "pipeline.partial._FOLIO_BYTES": 4096,
     "pipeline.plan.chunks_per_span": lambda *_, **__: 1,
@@ -30,7 +30,7 @@ _originals = []
 
 
 def shrink(patch):
-    """Make a small scan take many chunks, hash blocks and convert."""
+    """Make a small scan take many chunks, segments and tasks."""
     for name, value in _SMALL_SIZES.items():
         patch(f"qem_dask.{name}", value)
 

@@ -60,7 +60,7 @@ class Remains:
         fitting = [each for each in parities if self.head.startswith(each.label.prefix)]
         self._menders = [ColumnMender(parity, self._copies).read for parity in fitting]
         self.has_parity = bool(fitting)
-        self.recovered = lru_cache(2)(self._recovered)  # a block holds several chunks
+        self.recovered = lru_cache(2)(self._recovered)  # a segment holds several chunks
 
     def chunk_bytes(self, chunk: Chunk) -> tuple[Bytes, bool]:
         """The best that can be had, and whether that is sound."""

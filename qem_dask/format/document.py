@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from qem_dask.codecs.base import Chunk, Encoding, Extent
 from qem_dask.format.embedded import EmbeddedFile, embedded_files
-from qem_dask.format.envelope import LARGEST_HEADER, PREFIX, hash_block_count
+from qem_dask.format.envelope import LARGEST_HEADER, PREFIX, segment_count
 from qem_dask.format.header import CONTAINER, EXTENSION_KEY, Extension, Header, Origin, pack_mask
 from qem_dask.support.fields import Json, naming_damage, serialise
 
@@ -104,7 +104,7 @@ def compose_document(description: Description, encoding: Encoding, body: Body) -
 
 def body_offset_for(description: Description, encoding: Encoding, chunks: Sequence[Chunk]) -> int:
     """Where a body of these chunks can start."""
-    body = Body(chunks, [_BLANK_CHECKSUM] * len(chunks), [BLANK_DIGEST] * hash_block_count(chunks[-1].stop))
+    body = Body(chunks, [_BLANK_CHECKSUM] * len(chunks), [BLANK_DIGEST] * segment_count(chunks[-1].stop))
     size = PREFIX.size + len(serialise(compose_document(description, encoding, body)))
     return size + -size % _BODY_ALIGNMENT
 
@@ -120,7 +120,7 @@ def body_offset_bound(description: Description, encoding: Encoding) -> int:
     checksum, digest = _BLANK_CHECKSUM, BLANK_DIGEST
     size = len(serialise(compose_document(description, encoding, Body([widest], [checksum], [digest]))))
     size += (chunks - 1) * len(serialise([codec.entry(widest), checksum]))
-    size += hash_block_count(body_bytes) * len(serialise([digest]))
+    size += segment_count(body_bytes) * len(serialise([digest]))
     size += PREFIX.size + _NARROWING_ROOM
     return size + -size % _BODY_ALIGNMENT
 

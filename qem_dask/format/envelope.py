@@ -9,15 +9,15 @@ from qem_dask.support.fields import Json, parse_object, require, serialise
 MAGIC = b"QEMDATA1"
 PREFIX = struct.Struct("<8sQQ32s")
 LARGEST_HEADER = 16 * 2**20
-HASH_BLOCK_BYTES = 64 * 2**20
+SEGMENT_BYTES = 64 * 2**20  # the header has a SHA-256 for each segment of the body
 
 
-def hash_block_count(body_bytes: int) -> int:
-    return -(-body_bytes // HASH_BLOCK_BYTES)
+def segment_count(body_bytes: int) -> int:
+    return -(-body_bytes // SEGMENT_BYTES)
 
 
-def hash_block_range(block: int, body_bytes: int) -> range:
-    return range(block * HASH_BLOCK_BYTES, min((block + 1) * HASH_BLOCK_BYTES, body_bytes))
+def segment_range(segment: int, body_bytes: int) -> range:
+    return range(segment * SEGMENT_BYTES, min((segment + 1) * SEGMENT_BYTES, body_bytes))
 
 
 def pack_envelope(document: Json, body_offset: int) -> bytes:

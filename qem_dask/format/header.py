@@ -11,7 +11,7 @@ import numpy as np
 from qem_dask.codecs import UnsupportedCodecError, codec_named
 from qem_dask.codecs.base import LONGEST_AXIS, Chunk, Codec, EncodedChunk, Encoding, Shape
 from qem_dask.codecs.lanes import FLOAT8_TYPES
-from qem_dask.format.envelope import hash_block_count, read_envelope
+from qem_dask.format.envelope import read_envelope, segment_count
 from qem_dask.format.scientific import check_changes_are_declared, check_scientific_metadata
 from qem_dask.support.extras import install_line
 from qem_dask.support.fields import FormatError, Json, integer, is_digest, of_kind, require
@@ -160,7 +160,7 @@ def read_header(file: BinaryIO, file_bytes: int | None) -> Header:
         )
     digests = of_kind(document.get("sha256"), list, "sha256")
     require(
-        len(digests) == hash_block_count(body_bytes) and all(map(is_digest, digests)),
+        len(digests) == segment_count(body_bytes) and all(map(is_digest, digests)),
         "sha256 must hold one digest for each 64 MiB of the body",
     )
 

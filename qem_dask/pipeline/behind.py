@@ -92,13 +92,13 @@ class ReadBehind:
 
     def _calls(self, calls_for: "partial[Iterator[Call]]") -> Iterator[Call]:
         """The first chunk waits for the seal, since writing the header may rewrite a part of it."""
-        start, block, done, evicted = self._plan.body_offset, envelope.HASH_BLOCK_BYTES, 1, 0
+        start, segment, done, evicted = self._plan.body_offset, envelope.SEGMENT_BYTES, 1, 0
         while (count := self._latest_count()) is not None:
             body = self._sink.stored(count)
             landed = whole_folios(start + body.size) - start
-            # A chunk's task also hashes the blocks that begin in it.
-            ready = bisect_right(body.chunks, landed - landed % block, key=attrgetter("stop"))
-            if ready > done and landed - evicted >= 2 * block:
+            # A chunk's task also hashes the segments that begin in it.
+            ready = bisect_right(body.chunks, landed - landed % segment, key=attrgetter("stop"))
+            if ready > done and landed - evicted >= 2 * segment:
                 if not evict(self._path, range(start + evicted, start + landed)):
                     return
                 frames = range(body.chunks[done].first, body.chunks[ready].first)

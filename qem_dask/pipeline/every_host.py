@@ -34,17 +34,17 @@ def written(window: Window, sink: Sink, encodes: Iterable[Call]) -> Iterator[Enc
 def digests(window: Window, sink: Sink) -> list[str]:
     """Hash the body as storage holds it, without blessing a write that was lost."""
     size = sink.chunks[-1].stop
-    beginning_in: list[list[tuple[Chunk, str]]] = [[] for _ in range(envelope.hash_block_count(size))]
+    beginning_in: list[list[tuple[Chunk, str]]] = [[] for _ in range(envelope.segment_count(size))]
     for chunk, expected in zip(sink.chunks, sink.checksums, strict=True):
-        beginning_in[chunk.offset // envelope.HASH_BLOCK_BYTES].append((chunk, expected))
+        beginning_in[chunk.offset // envelope.SEGMENT_BYTES].append((chunk, expected))
     calls = (
         Call(
             "hash",
-            f"block {block}",
+            f"segment {segment}",
             _checked_digest,
-            (sink.target, envelope.hash_block_range(block, size), chunks),
+            (sink.target, envelope.segment_range(segment, size), chunks),
         )
-        for block, chunks in enumerate(beginning_in)
+        for segment, chunks in enumerate(beginning_in)
     )
     return list(window.in_order(calls))
 
@@ -74,7 +74,7 @@ def _write_span(
     write_chunks(target, chunks, [place for place, _ in places])
 
 
-def _checked_digest(backend: Backend, target: Target, block: range, chunks: list[tuple[Chunk, str]]) -> str:
+def _checked_digest(backend: Backend, target: Target, segment: range, chunks: list[tuple[Chunk, str]]) -> str:
     with stage("hash"), target.opened() as file:
         for chunk, expected in chunks:
             data = np.empty(chunk.size, np.uint8)
@@ -83,5 +83,5 @@ def _checked_digest(backend: Backend, target: Target, block: range, chunks: list
                     f"Cannot write {target.output.path}: the bytes of {chunk} did not read back as written. "
                     "Its file system may lose writes from several hosts. Convert again with one writer."
                 )
-        data = np.empty(len(block), np.uint8)
-        return hashlib.sha256(data[: file.read(data, target.body_offset + block.start)].data).hexdigest()
+        data = np.empty(len(segment), np.uint8)
+        return hashlib.sha256(data[: file.read(data, target.body_offset + segment.start)].data).hexdigest()

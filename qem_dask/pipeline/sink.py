@@ -34,7 +34,7 @@ _WORTH_RESUMING = (KeyboardInterrupt, SystemExit, DiskFullError, SourceUnreadabl
 
 
 class Sink:
-    """One thread stores. SHA-256 is serial within a block, so each block has one hashing thread."""
+    """One thread stores. SHA-256 is serial within a segment, so each segment has one hashing thread."""
 
     def __init__(
         self,
@@ -155,13 +155,15 @@ class Sink:
         self._recorded += 1
 
     def stored(self, count: int) -> Body:
-        """For one other thread: the first chunks, once they are written. A partial block's digest is void."""
+        """For one other thread: the first chunks, once they are written. The last digest may be void."""
         for job in (job for jobs in self._jobs[self._landed : count] for job in jobs):
             if copy := job.result():
                 copy.result()
-        self._landed, blocks = count, envelope.hash_block_count(self.chunks[count - 1].stop)
+        self._landed, segments = count, envelope.segment_count(self.chunks[count - 1].stop)
         return Body(
-            self.chunks[:count], self.checksums[:count], [each.hexdigest() for each in self._hashers[:blocks]]
+            self.chunks[:count],
+            self.checksums[:count],
+            [each.hexdigest() for each in self._hashers[:segments]],
         )
 
     def finish(self, digests: list[str] | None = None) -> Body:
@@ -222,16 +224,16 @@ class Sink:
         return self.chunks[-1].stop if self.chunks else 0
 
     def _enqueue(self, encoded: EncodedChunk, *, store: bool) -> Chunk:
-        """One job for each block that the chunk and the padding before it reach into, and one to store it."""
-        size, hashers = envelope.HASH_BLOCK_BYTES, _HASHERS_WHILE_STORING if store else _MOST_HASHERS
+        """A job for each segment that the chunk and the padding before it reach into, and one to store."""
+        size, hashers = envelope.SEGMENT_BYTES, _HASHERS_WHILE_STORING if store else _MOST_HASHERS
         self._settle(min(len(self._hash_threads), hashers) * size - encoded.data.size)
         start, chunk, jobs = self._size, self.place(encoded), list[Future[Any]]()
-        for block in range(start // size, envelope.hash_block_count(chunk.stop)):
-            if block == len(self._hashers):
+        for segment in range(start // size, envelope.segment_count(chunk.stop)):
+            if segment == len(self._hashers):
                 self._hashers.append(hashlib.sha256())
-            stretch = range(max(start, block * size), min(chunk.stop, (block + 1) * size))
-            thread = self._hash_threads[block % len(self._hash_threads)]
-            jobs.append(thread.start(partial(_hash, self._hashers[block], stretch, encoded, chunk)))
+            stretch = range(max(start, segment * size), min(chunk.stop, (segment + 1) * size))
+            thread = self._hash_threads[segment % len(self._hash_threads)]
+            jobs.append(thread.start(partial(_hash, self._hashers[segment], stretch, encoded, chunk)))
         if store:
             jobs.append(self._writer.start(partial(self._store, encoded, chunk)))
         if self._parity:

@@ -319,6 +319,6 @@ def cut_at(positions: Indices | range, edges: Sequence[int]) -> list[slice]:
     return [slice(start, stop) for start, stop in pairwise([0, *cuts, len(positions)]) if start < stop]
 
 
-def blocks_under(chunk: Chunk) -> range:
+def segments_under(chunk: Chunk) -> range:
     """Of SHA-256."""
-    return range(chunk.offset // envelope.HASH_BLOCK_BYTES, envelope.hash_block_count(chunk.stop))
+    return range(chunk.offset // envelope.SEGMENT_BYTES, envelope.segment_count(chunk.stop))

@@ -24,7 +24,7 @@ from qem_dask.format import envelope
 from qem_dask.format.document import Description
 from qem_dask.format.header import Header, read_header
 from qem_dask.sources import Family
-from qem_dask.sources.encoded import ChunkReader, EncodedSource, blocks_under, in_ranges
+from qem_dask.sources.encoded import ChunkReader, EncodedSource, in_ranges, segments_under
 from qem_dask.sources.options import Selection
 from qem_dask.sources.source import HDF5_SIGNATURE, SourceFile, opened_for_reading, reading, starts_with
 from qem_dask.support.fields import FormatError, Json
@@ -133,10 +133,10 @@ class BodyReader(ChunkReader):
         self.path, self.digests = path, header.digests
         self.body_offset, self.body_bytes = header.body_offset, header.body_bytes
         self._checksums = header.extension.chunk_checksums if header.extension else None
-        # Other programs' files have none. There hashing a block, once, gives the xxh3 of its pieces.
+        # Other programs' files have none. There hashing a segment, once, gives the xxh3 of its pieces.
         self._pieces: dict[int, list[tuple[range, str]]] = {}
         self._hashing: dict[int, threading.Lock] = {}
-        # Of all the chunks, even in a part: a block reaches beyond it.
+        # Of all the chunks, even in a part: a segment reaches beyond it.
         self._offsets, self._firsts = np.array([(chunk.offset, chunk.first) for chunk in header.chunks]).T
 
     def __getstate__(self) -> Json:
@@ -163,11 +163,11 @@ class BodyReader(ChunkReader):
         return data, found
 
     def further_checks(self, allocate: Allocator) -> list[Callable[[], None]]:
-        """The SHA-256 of each block that begins here."""
+        """The SHA-256 of each segment that begins here."""
         ends = (self.chunks[0].offset, self._padded_stop(self.chunks[-1]))
         return [
-            partial(self.check_block, block, allocate)
-            for block in range(*map(envelope.hash_block_count, ends))
+            partial(self.check_segment, segment, allocate)
+            for segment in range(*map(envelope.segment_count, ends))
         ]
 
     def read_strictly(self, frames: range, length: int, allocate: Allocator) -> Iterator[CodedFrames]:
@@ -179,24 +179,22 @@ class BodyReader(ChunkReader):
         whole = CodedFrames(chunk.frame_range, self.encoding, [stored], self.damage, strict=True)
         return in_ranges(whole, split_range(chunk.frame_range, length))
 
-    def check_block(self, block: int, allocate: Allocator = plain_bytes) -> None:
+    def check_segment(self, segment: int, allocate: Allocator = plain_bytes) -> None:
         hasher, buffer, pieces = hashlib.sha256(), allocate(PIECE_BYTES), []
         with stage("hash"):
-            for piece in self._pieces_of(block):
+            for piece in self._pieces_of(segment):
                 data = buffer[: len(piece)]
                 self._fill(data, piece.start)
                 hasher.update(data.data)
                 if self._checksums is None:
                     pieces.append((piece, checksum(data)))
-        if hasher.hexdigest() != self.digests[block]:
+        if hasher.hexdigest() != self.digests[segment]:
             self._check_not_replaced()
             for index in range(len(self.chunks)) if self._checksums else ():  # they may say where exactly
-                if block in blocks_under(self.chunks[index]):
+                if segment in segments_under(self.chunks[index]):
                     self.read_chunk(index, allocate)
-            raise self.loss(
-                self._frames_at(envelope.hash_block_range(block, self.body_bytes)), WRONG_CHECKSUM
-            )
-        self._pieces[block] = pieces
+            raise self.loss(self._frames_at(envelope.segment_range(segment, self.body_bytes)), WRONG_CHECKSUM)
+        self._pieces[segment] = pieces
 
     def _frames_at(self, stretch: range) -> range:
         first, stop = np.searchsorted(self._offsets, [stretch[0], stretch[-1]], "right")
@@ -206,9 +204,9 @@ class BodyReader(ChunkReader):
     def _padded_stop(self, chunk: Chunk) -> int:
         return min(chunk.stop + -chunk.stop % self.encoding.codec.alignment, self.body_bytes)
 
-    def _pieces_of(self, block: int) -> list[range]:
+    def _pieces_of(self, segment: int) -> list[range]:
         """No piece reaches across the edge of a chunk, if chunks are to be checked by their pieces."""
-        whole = envelope.hash_block_range(block, self.body_bytes)
+        whole = envelope.segment_range(segment, self.body_bytes)
         low, high = (
             bisect_left(self.chunks, end, key=attrgetter("offset")) for end in (whole.start, whole.stop)
         )
@@ -220,11 +218,11 @@ class BodyReader(ChunkReader):
         return [piece for stretch in stretches for piece in split_range(range(*stretch), PIECE_BYTES)]
 
     def _check_pieces(self, chunk: Chunk, padded: Bytes) -> None:
-        for block in blocks_under(chunk):
-            with self._hashing.setdefault(block, threading.Lock()):
-                if block not in self._pieces:
-                    self.check_block(block)
-            for piece, expected in self._pieces[block]:
+        for segment in segments_under(chunk):
+            with self._hashing.setdefault(segment, threading.Lock()):
+                if segment not in self._pieces:
+                    self.check_segment(segment)
+            for piece, expected in self._pieces[segment]:
                 at = piece.start - chunk.offset
                 if 0 <= at < padded.size and checksum(padded[at : at + len(piece)]) != expected:
                     raise self.loss(chunk.frame_range, "their bytes changed after they were checked")

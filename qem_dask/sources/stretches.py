@@ -27,7 +27,7 @@ _FEWEST_READERS, _MOST_READERS = 8, 16  # while some compute, the others keep th
 
 
 class Stretch(NamedTuple):
-    """A chunk with the padding after it or, in another program's file, a block."""
+    """A chunk with the padding after it or, in another program's file, a segment."""
 
     place: range  # in the file
     hashed: int  # the bytes before the padding
@@ -55,10 +55,12 @@ def stretches_of(header: Header) -> list[Stretch]:
         ]
     stretches = []
     for number, digest in enumerate(header.digests):
-        block = envelope.hash_block_range(number, header.body_bytes)
-        first, last = (chunks[bisect_right(edges, block[end]) - 1] for end in (0, -1))
+        segment = envelope.segment_range(number, header.body_bytes)
+        first, last = (chunks[bisect_right(edges, segment[end]) - 1] for end in (0, -1))
         frames = range(first.first, last.frame_range.stop)
-        stretches.append(Stretch(range(start + block.start, start + block.stop), len(block), digest, frames))
+        stretches.append(
+            Stretch(range(start + segment.start, start + segment.stop), len(segment), digest, frames)
+        )
     return stretches
 
 

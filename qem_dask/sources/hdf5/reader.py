@@ -50,7 +50,7 @@ class _Request(NamedTuple):
         frame = (slot - self.shard.slot) // self.shard.stride
         return SourceError(
             f"{self.shard.array.file.path} is damaged: its frame {frame} (frame {self.shard.first + frame} "
-            f"of the scan) has a bad {self.shard.array.storage} block. "
+            f"of the scan) has bad {self.shard.array.storage} data. "
             "Copy it again from where it was recorded."
         )
 
