@@ -1,4 +1,4 @@
-/* The compact codec's streams (docs/compact-codec.md).
+/* The compact codec's streams (docs/reference/compact-codec.md).
  *
  * A value becomes a token, coded by rANS under its lane's law, and some raw bits that share the
  * same state. The state starts at 0, not at its lower bound, so a stream of few counts costs a few

@@ -1,4 +1,4 @@
-/* Streams: the values that one lane takes in one block (docs/format.md).
+/* Streams: the values that one lane takes in one block (docs/reference/format.md).
  *
  * rANS is last in, first out. The encoder takes the values from last to first and writes
  * backwards from the end of a slot, so every stream, whatever its model, ends at its slot's end.

@@ -1,4 +1,4 @@
-/* Spatial sums: for each tile of the detector, one bit-packed total a frame (docs/format.md). */
+/* Spatial sums: for each tile of the detector, one bit-packed total a frame (docs/reference/format.md). */
 #ifndef QEM_SUMS_H
 #define QEM_SUMS_H
 

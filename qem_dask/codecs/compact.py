@@ -1,4 +1,4 @@
-"""Our smaller codec, specified in docs/compact-codec.md.
+"""Our smaller codec, specified in docs/reference/compact-codec.md.
 
 A chunk is one block. Each stream follows one of the laws that are fitted to the chunk and stored with it.
 """

@@ -1,4 +1,4 @@
-"""The parity file beside a .qem. docs/parity.md specifies it."""
+"""The parity file beside a .qem. docs/reference/parity.md specifies it."""
 
 import hashlib
 import math

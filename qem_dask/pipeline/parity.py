@@ -1,4 +1,4 @@
-"""Writing parity: of a finished file, or of one that the sink is writing. docs/parity.md has the layout."""
+"""Writing parity (docs/reference/parity.md): of a finished file, or of one that the sink is writing."""
 
 import hashlib
 import io

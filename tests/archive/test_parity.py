@@ -24,7 +24,7 @@ from qem_dask.pipeline.sink import Sink
 
 
 def repaired_by_the_manual(damaged, parity):
-    """Written from docs/parity.md, with none of the package."""
+    """Written from docs/reference/parity.md, with none of the package."""
     label = next(x for x in (parity[:120], parity[-120:]) if hashlib.sha256(x[:88]).digest() == x[88:])
     magic, size, length, columns, prefix = struct.unpack("<8sQQQ56s", label[:88])
     count = -(-size // length)

@@ -42,7 +42,9 @@ def test_the_example_of_the_specification():
     frequencies = [1536, 384] + [0] * 18 + [128] + [0] * 43
     values = [0, 1, 0, 0, 37, 0, 1, 1, 0, 0, 33, 0, 1, 0, 39, 1]
     stream = oracle.compact.encode(values, 0, 0, frequencies)
-    assert f"`{stream.hex(' ')}`" in (Path(__file__).parents[2] / "docs/compact-codec.md").read_text()
+    assert (
+        f"`{stream.hex(' ')}`" in (Path(__file__).parents[2] / "docs/reference/compact-codec.md").read_text()
+    )
     assert oracle.compact.decode(stream, 0, frequencies, len(values)) == values
 
 

@@ -1,81 +1,83 @@
-"""The manual's examples run, each page in an empty folder and from top to bottom.
+"""The manual: its examples run, each page from the top in an empty folder, and its links lead somewhere."""
 
-That is every `python` block, and each line of an `sh` block that starts with `qem-dask `. The line before
-a block may say `<!-- not run: REASON -->`, or `<!-- needs: MODULE -->` to run only where that is installed.
-"""
-
-import glob
-import importlib.util
 import re
-import shlex
-import textwrap
-from itertools import takewhile
-from pathlib import Path
-from typing import NamedTuple
+from urllib.parse import urlsplit
 
 import pytest
+from project.manual import PAGES, ROOT, USERS_PAGES, anchors_in, examples_in, links_in, run
 from typer.main import get_command
-from typer.testing import CliRunner
 
 import qem_dask
 from qem_dask.cli import app
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(
-    r"(?:<!-- (?P<marker>not run|needs): (?P<detail>[^\n]+?) -->\s*?\n)?"
-    r"^ *```(?P<language>\w*)\n(?P<code>.*?)^ *```$",
-    re.MULTILINE | re.DOTALL,
-)
+WITHOUT_EXAMPLES = {"architecture.md", "compact-codec.md", "format.md"}
+JARGON = re.compile(r"page cache|\binodes?\b|\brANS\b|\blanes?\b|\bskeletons?\b", re.IGNORECASE)
 FLAG = re.compile(r"--[a-z][a-z0-9-]*")
 
 
-class Example(NamedTuple):
-    language: str
-    code: str
-    line: int
+def each(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
-def examples_in(text):
-    for block in BLOCK.finditer(text):
-        marker, line = block["marker"], text.count("\n", 0, block.start("code"))
-        if marker is None or (marker == "needs" and importlib.util.find_spec(block["detail"])):
-            yield Example(block["language"], textwrap.dedent(block["code"]), line)
-
-
-def commands_in(code):
-    """Each command's arguments, with patterns expanded, up to a pipe or a redirection."""
-    for line in code.replace("\\\n", " ").splitlines():
-        if line.startswith("qem-dask "):
-            words = takewhile(lambda word: word not in ("|", ">"), shlex.split(line, comments=True)[1:])
-            yield [match for word in words for match in sorted(glob.glob(word)) or [word]]
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@each([page for page in PAGES if page.name not in WITHOUT_EXAMPLES])
 @pytest.mark.slow
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    examples = [example for example in examples_in(page.read_text("utf-8")) if example.can_run_here]
+    assert examples
     namespace = {"__name__": "__main__"}
-    for language, code, line in examples_in(page.read_text("utf-8")):
-        if language == "python":
-            exec(compile("\n" * line + code, page, "exec"), namespace)
-        for arguments in commands_in(code) if language == "sh" else ():
-            result = CliRunner().invoke(app, arguments, catch_exceptions=False)
-            assert result.exit_code == 0, f"{page.name}:{line}: {shlex.join(arguments)}\n{result.output}"
+    for example in examples:
+        run(example, page, namespace)
+
+
+@each(PAGES)
+def test_the_examples_of_each_page_are_found(page):
+    found = [example for example in examples_in(page.read_text("utf-8")) if example.marker != "not run"]
+    assert bool(found) == (page.name not in WITHOUT_EXAMPLES)
 
 
 def test_markers_skip_only_their_own_block():
     markers = ["<!-- not run: slow -->", "", "<!-- needs: no_such_module -->", "<!-- needs: json -->"]
     text = "".join(f"{marker}\n```python\n{number}\n```\n" for number, marker in enumerate(markers))
-    assert [example.code for example in examples_in(text)] == ["1\n", "3\n"]
+    assert [example.code for example in examples_in(text) if example.can_run_here] == ["1\n", "3\n"]
+
+
+@pytest.mark.parametrize("text", ["    qem-dask info", "```\nqem-dask info\n```", "```py\n1\n```"])
+def test_code_that_would_not_be_run_is_noticed(text):
+    with pytest.raises(ValueError, match="line 1"):
+        list(examples_in(text))
+
+
+def test_examples_are_found_whatever_the_line_endings():
+    assert [example.code for example in examples_in("- a\r\n\r\n  ```sh\r\n  b\r\n  ```\r\n")] == ["b\n"]
+
+
+@each([*PAGES, ROOT / "graphs/README.md"])
+def test_links_lead_somewhere(page):
+    def leads_on(link):
+        target = page.parent / link.path if link.path else page
+        return link.fragment in anchors_in(target.read_text("utf-8")) if link.fragment else target.exists()
+
+    links = map(urlsplit, links_in(page.read_text("utf-8")))
+    assert [link.geturl() for link in links if not link.scheme and not leads_on(link)] == []
+
+
+def test_the_readme_leads_to_every_page():
+    linked = {ROOT / urlsplit(link).path for link in links_in(PAGES[0].read_text("utf-8"))}
+    assert set(PAGES[1:]) - linked == set()
+
+
+@each(USERS_PAGES)
+def test_users_pages_have_no_jargon(page):
+    assert JARGON.findall(page.read_text("utf-8")) == []
 
 
 @pytest.mark.parametrize("name", get_command(app).commands)
 def test_each_command_is_described_with_all_its_flags(name):
-    page = (ROOT / "docs/command-line.md").read_text("utf-8")
+    page = (ROOT / "docs/reference/command-line.md").read_text("utf-8")
     section = page.partition(f"\n## {name}\n")[2].partition("\n## ")[0]
     options = get_command(app).commands[name].params
-    assert set(FLAG.findall(section)) == {flag for each in options for flag in each.opts if FLAG.match(flag)}
+    assert set(FLAG.findall(section)) == {flag for one in options for flag in one.opts if FLAG.match(flag)}
 
 
 def test_each_public_function_and_error_is_described():

@@ -154,7 +154,7 @@ class _ShardFile(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class _ShardSkeletons(Attachment):
-    """Shards that differ only in their numbers and length share a skeleton. docs/format.md has the layout."""
+    """Shards that differ only in their numbers and length share a skeleton (docs/reference/format.md)."""
 
     shards: list[_ShardFile]
 

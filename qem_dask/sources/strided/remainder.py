@@ -1,4 +1,4 @@
-"""Every byte of a file that is not a value of its frames. docs/format.md has the layout.
+"""Every byte of a file that is not a value of its frames. docs/reference/format.md has the layout.
 
 Between frames lie headers or footers that differ in a few places, such as a number and a time. Only those
 columns are kept for each frame, one after another, which deflates well.
