@@ -1,8 +1,15 @@
-"""A shuffled pass, beside h5py's reading of the same frames one by one. And a derived scan."""
+"""A shuffled pass, beside h5py's reading of the same frames one by one. And a derived scan.
+
+Each pass keeps the middle pixel of every frame, which is checked against the source.
+"""
 
 import importlib.util
+import statistics
 import sys
+import time
 from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -11,74 +18,130 @@ import h5py
 import numpy as np
 
 import qem_dask
-from benchmarks.recorder import Recorder, Trial
+from benchmarks.recorder import Recorder, Row, Trial
 from benchmarks.scans import Subject
 from qem_dask.sources.hdf5.layouts import DATA
 from qem_dask.support.memory import HostArray, Indices
 
-_BATCH, _RANDOM_FRAMES = 256, 64
+_BATCH, _RANDOM_FRAMES, _MOST_REPEATS = 256, 64, 2
+_PEER_FRAMES = 8192  # h5py takes as long for any frame, and a whole pass would outlast the rest of the suite
+_DERIVED_ROWS = 64
 _shuffled = partial(qem_dask.Scan.batches, size=_BATCH, shuffle=True, seed=0)
+Kept = tuple[Indices, HostArray]  # positions, and their frames' middle pixels
+Check = Callable[[Kept], bool]
 
 
 def batches(recorder: Recorder, subject: Subject) -> None:
-    """Each pass keeps the middle pixel of every frame, which is checked against the source."""
-    lazy, loaded = (each(subject.qem, backend="cpu") for each in (qem_dask.open, qem_dask.load))
-    positions = np.concatenate([positions for positions, _ in _shuffled(loaded)])
-    order = positions @ (lazy.shape[1], 1)
-    expected = _middle(qem_dask.open(subject.master)).ravel()[order]
-    trial = partial(Trial, check=partial(np.array_equal, expected))
-    peer = trial("peer: h5py, frame by frame", partial(_with_h5py, subject, order), subject.files)
-    ours = [
-        trial("cpu: shuffled pass, opened", partial(_on_host, lazy), [subject.qem]),
-        trial("cpu: shuffled pass, loaded", partial(_on_host, loaded)),
-    ]
-    recorder.run_in_turn([peer, *ours], min(recorder.repeats, 3))
-    control = recorder.record(peer)
-    for each in ours:
-        recorder.record(each, control)
+    expected = _middle(qem_dask.open(subject.master))
 
-    few = np.random.default_rng(0).choice(len(order), min(_RANDOM_FRAMES, len(order)), replace=False)
-    timed = partial(recorder.time, check=partial(np.array_equal, expected[few]))
-    control = timed(f"peer: h5py, {len(few)} random frames", partial(_with_h5py, subject, order[few]))
+    def check(kept: Kept) -> bool:
+        return np.array_equal(kept[1], expected[tuple(kept[0].T)])
+
+    def check_pass(kept: Kept) -> bool:
+        return check(kept) and np.array_equal(np.sort(kept[0] @ (expected.shape[1], 1)), range(expected.size))
+
+    _on_gpu(recorder, subject, check_pass)
+    with _peer(subject) as with_h5py:
+        _on_cpu(recorder, subject, with_h5py, check, check_pass)
+        _at_random(recorder, subject, with_h5py, check)
+    _derived(recorder, subject)
+
+
+def _on_cpu(
+    recorder: Recorder,
+    subject: Subject,
+    with_h5py: Callable[[Indices], Kept],
+    check: Check,
+    check_pass: Check,
+) -> None:
+    lazy, loaded = (each(subject.qem, backend="cpu") for each in (qem_dask.open, qem_dask.load))
+    first, _ = next(_shuffled(loaded, size=_PEER_FRAMES))
+    peer = _PerFrame("peer: h5py, frame by frame", partial(with_h5py, first), check, files=subject.files)
+    ours = [
+        _PerFrame("cpu: shuffled pass, opened", partial(_on_host, lazy), check_pass, files=[subject.qem]),
+        _PerFrame("cpu: shuffled pass, loaded", partial(_on_host, loaded), check_pass, warm_up=False),
+    ]
+    recorder.run_in_turn([each.trial for each in (peer, *ours)], min(recorder.repeats, _MOST_REPEATS))
+    controls = peer.record(recorder)
+    for each in ours:
+        each.record(recorder, *controls)
+    loaded.close()
+
+
+class _PerFrame:
+    """A trial whose figures are for one frame: on the clock, and of all cores together."""
+
+    def __init__(self, name: str, work: Callable[[], Kept], check: Check, **options: Any) -> None:
+        self.trial, self._work = Trial(name, self._counted, check=check, **options), work
+        self._frames, self._cpu_seconds = 0, list[float]()
+
+    def record(self, recorder: Recorder, clock: Row | None = None, cpu: Row | None = None) -> tuple[Row, Row]:
+        name, scale = self.trial.name, 1e6 / self._frames
+        cpu_seconds = statistics.median(self._cpu_seconds[self.trial.warm_up :])
+        seconds = recorder.record(self.trial)["value"]
+        return (
+            recorder.note(f"{name}: a frame", seconds * scale, "µs", clock, frames=self._frames),
+            recorder.note(f"{name}: a frame, CPU time", cpu_seconds * scale, "µs", cpu),
+        )
+
+    def _counted(self) -> Kept:
+        before, kept = time.process_time(), self._work()
+        self._cpu_seconds.append(time.process_time() - before)
+        self._frames = len(kept[0])
+        return kept
+
+
+def _at_random(
+    recorder: Recorder, subject: Subject, with_h5py: Callable[[Indices], Kept], check: Check
+) -> None:
+    scan, timed = qem_dask.open(subject.qem, backend="cpu"), partial(recorder.time, check=check)
+    few = np.random.default_rng(0).integers(scan.shape[:2], size=(_RANDOM_FRAMES, 2))
+    control = timed(f"peer: h5py, {len(few)} random frames", partial(with_h5py, few))
     timed(
-        f"cpu: frames() at {len(few)} random", lambda: _middle(lazy.frames(positions[few])), control=control
+        f"cpu: frames() at {len(few)} random",
+        lambda: (few, _middle(scan.frames(few))),
+        control=control,
+        repeats=min(recorder.repeats, _MOST_REPEATS),
     )
 
-    if not any(size % 2 for size in lazy.shape[2:]):
-        small, everything = lazy.derive(bin=2), np.ones([size // 2 for size in lazy.shape[2:]], bool)
-        totals = lazy.virtual_image(small.valid.repeat(2, axis=0).repeat(2, axis=1))
-        image = partial(small.virtual_image, everything)
-        recorder.time(
-            "cpu: an image of derive(bin=2)", image, check=partial(np.array_equal, totals), repeats=1
-        )
-    loaded.close()
-    _on_gpu(recorder, subject, expected)
+
+def _derived(recorder: Recorder, subject: Subject) -> None:
+    scan = qem_dask.open(subject.qem, backend="cpu")
+    crop = np.s_[:_DERIVED_ROWS, :, : scan.shape[2] // 2 * 2, : scan.shape[3] // 2 * 2]
+    small, total = scan.derive(crop=crop, bin=2), scan[0, 0][crop[2:]].sum()
+    name = f"cpu: reading {small.shape[0] * small.shape[1]:,} frames of derive(bin=2)"
+    recorder.time(name, lambda: small[...], check=lambda got: got[0, 0].sum() == total, repeats=1)
 
 
-def _on_gpu(recorder: Recorder, subject: Subject, expected: HostArray) -> None:
+def _on_gpu(recorder: Recorder, subject: Subject, check_pass: Check) -> None:
     if subject.expected.backend != "cuda":
         print("No CUDA GPU, so batches on the device are left out.", file=sys.stderr)
         return
     taker = "torch" if importlib.util.find_spec("torch") else "cupy"
     library = importlib.import_module(taker)
 
-    def one_pass(scan: qem_dask.Scan) -> list[Any]:
+    def one_pass(scan: qem_dask.Scan) -> list[tuple[Indices, Any]]:
         kept = []
-        for _, frames in _shuffled(scan, device=True):
+        for positions, frames in _shuffled(scan, device=True):
             tensor = library.from_dlpack(frames)
-            if taker == "torch" and tensor.data_ptr() != frames.data.ptr:
-                raise AssertionError("PyTorch copied a batch")
-            kept.append(_middle(tensor).clone() if taker == "torch" else _middle(tensor).copy())
+            if (tensor.data_ptr() if taker == "torch" else tensor.data.ptr) != frames.data.ptr:
+                raise AssertionError(f"{taker} copied a batch")
+            kept.append((positions, _middle(tensor).clone() if taker == "torch" else _middle(tensor).copy()))
         frames.device.synchronize()
         return kept
 
-    def check(kept: list[Any]) -> bool:
-        parts = [each.cpu().numpy() if taker == "torch" else each.get() for each in kept]
-        return np.array_equal(np.concatenate(parts), expected)
+    def check(kept: list[tuple[Indices, Any]]) -> bool:
+        positions, pixels = zip(*kept, strict=True)
+        on_host = [each.cpu().numpy() if taker == "torch" else each.get() for each in pixels]
+        return check_pass((np.concatenate(positions), np.concatenate(on_host)))
 
     for state, opener in (("loaded", qem_dask.load), ("opened", qem_dask.open)):
-        name, scan = f"cuda: shuffled pass into {taker}, {state}", opener(subject.qem, backend="cuda")
-        row = recorder.time(name, partial(one_pass, scan), files=[subject.qem], check=check)
+        name = f"cuda: shuffled pass into {taker}, {state}"
+        with opener(subject.qem, backend="cuda") as scan:
+            repeats = min(recorder.repeats, _MOST_REPEATS)
+            row = recorder.time(
+                name, partial(one_pass, scan), files=[subject.qem], check=check, repeats=repeats
+            )
         recorder.note(f"{name}: rate", subject.source.frames / row["value"], "frames/s")
 
 
@@ -86,16 +149,24 @@ def _middle(frames: Any) -> Any:
     return frames[..., frames.shape[-2] // 2, frames.shape[-1] // 2]
 
 
-def _on_host(scan: qem_dask.Scan) -> HostArray:
-    return np.concatenate([_middle(frames).copy() for _, frames in _shuffled(scan)])
+def _on_host(scan: qem_dask.Scan) -> Kept:
+    positions, pixels = zip(*((at, _middle(frames).copy()) for at, frames in _shuffled(scan)), strict=True)
+    return np.concatenate(positions), np.concatenate(pixels)
 
 
-def _with_h5py(subject: Subject, order: Indices) -> HostArray:
-    with h5py.File(subject.master, "r") as master:
+@contextmanager
+def _peer(subject: Subject) -> Iterator[Callable[[Indices], Kept]]:
+    """Its files are opened outside the timer. Without a chunk cache, a repeat has to decode again."""
+
+    def one_by_one(positions: Indices) -> Kept:
+        pixels = []
+        for number in (positions @ (subject.source.shape[1], 1)).tolist():
+            shard = bisect_right(firsts, number) - 1
+            pixels.append(_middle(shards[shard][number - firsts[shard]]).item())
+        return positions, np.array(pixels)
+
+    with h5py.File(subject.master, "r", rdcc_nbytes=0) as master:
         group = master[DATA.rpartition("/")[0]]
         shards = [group[name] for name in sorted(group) if name.startswith("data")]
-        firsts, kept = list(accumulate(map(len, shards), initial=0)), []
-        for number in order.tolist():
-            shard = bisect_right(firsts, number) - 1
-            kept.append(_middle(shards[shard][number - firsts[shard]]).item())
-    return np.array(kept)
+        firsts = list(accumulate(map(len, shards), initial=0))
+        yield one_by_one

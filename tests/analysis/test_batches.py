@@ -86,11 +86,19 @@ def test_bad_requests_are_refused_at_once(qem, size, seed):
 
 
 @pytest.mark.parametrize("opener", [qem_dask.open, qem_dask.load])
-def test_cuda_batches_stay_on_the_gpu(qem, gpu, opener):
-    scan = opener(qem, backend="cuda")
-    for each, data in ((scan, DATA), (scan.derive(crop=np.s_[3:]), DATA[3:])):
-        batches = list(each.batches(300, shuffle=True, seed=3, device=True))
-        order_of(((positions, frames.get()) for positions, frames in batches), 300, data)
+@pytest.mark.parametrize("name", ["scan.qem", "compact.qem", "scan_master.h5"])
+def test_cuda_batches_stay_on_the_gpu(qem, gpu, opener, name):
+    scan, binned = opener(qem.with_name(name), backend="cuda"), DATA[3:].reshape(-1, 199, 2, 2, 3, 2)
+    for each, data in ((scan, DATA), (scan.derive(crop=np.s_[3:], bin=2), binned.sum(axis=(3, 5)))):
+        for shuffle in (True, False):
+            batches = list(each.batches(300, shuffle=shuffle, seed=3, device=True))
+            order_of(((positions, frames.get()) for positions, frames in batches), 300, data)
+        assert np.array_equal(each.frames([(9, 7), (0, 1)], device=True).get(), data[[9, 0], [7, 1]])
+
+
+def test_cuda_batches_of_a_scan_in_host_memory(qem, gpu):
+    batches = qem_dask.load(qem, backend="cpu").batches(300, shuffle=True, device=True)
+    order_of(((positions, frames.get()) for positions, frames in batches), 300)
 
 
 def test_cuda_batches_reach_pytorch_without_a_copy(qem, gpu):
