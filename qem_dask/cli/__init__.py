@@ -10,12 +10,15 @@ import typer
 
 from qem_dask._version import VERSION
 from qem_dask.cli.commands import COMMANDS
+from qem_dask.cli.help import ByJob
 from qem_dask.cli.output import FAILURE, say
 from qem_dask.support import plugins
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # importing makes many, and no garbage
 
 app = typer.Typer(
+    cls=ByJob,
+    epilog="For a command's flags and an example: qem-dask COMMAND --help",
     add_completion=False,
     no_args_is_help=True,
     rich_markup_mode=None,

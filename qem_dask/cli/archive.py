@@ -5,41 +5,48 @@ from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 import qem_dask
 from qem_dask.cli import options
+from qem_dask.cli.help import Job, about, argument
 from qem_dask.cli.output import FAILURE, reporting, say, show
 from qem_dask.reports import Failure
 
 COMMANDS = typer.Typer()
-_Paths = Annotated[list[str], Argument(metavar="PATH...", help=".qem files, or folders of them.")]
-_Qem = Annotated[str, Argument(metavar="QEM")]
+_Paths = Annotated[list[str], argument("PATH")]
+_Qem = Annotated[str, argument("QEM")]
 
 
-@COMMANDS.command()
+@COMMANDS.command(**about(Job.KEEP, "validate archive"))
 def validate(
     paths: _Paths,
     backend: options.Backend = "auto",
     scheduler: options.Scheduler = None,
     as_json: options.Json = False,
 ) -> None:
-    """Check files alone: checksums, layout, metadata, streams, spatial sums and any parity."""
+    """Check .qem files for damage, without their originals.
+
+    PATH is a .qem, or a folder of them. Any parity beside a file is checked too.
+    """
     options.wake(backend, scheduler)
     from qem_dask.api.preserving import validations
 
     _show_each(validations(paths, backend=backend, scheduler=scheduler), as_json)
 
 
-@COMMANDS.command()
+@COMMANDS.command(**about(Job.KEEP, "protect archive"))
 def protect(paths: _Paths, as_json: options.Json = False) -> None:
-    """Write NAME.qem.parity, about 2% of each file, from which repair undoes damage."""
+    """Add the data with which repair undoes damage.
+
+    PATH is a .qem, or a folder of them. Each gets a NAME.qem.parity, of about 2% of its size.
+    """
     from qem_dask.api.preserving import protections
 
     _show_each(protections(paths), as_json)
 
 
-@COMMANDS.command()
+@COMMANDS.command(**about(Job.KEEP, "repair scan.qem", "repair scan.qem --from archive/scan.qem"))
 def repair(
     context: typer.Context,
     qem: _Qem,
@@ -51,29 +58,26 @@ def repair(
     scheduler: options.Scheduler = None,
     as_json: options.Json = False,
 ) -> None:
-    """Give a damaged .qem its exact bytes back, from its parity or from copies."""
+    """Mend a damaged .qem, from its parity or other copies.
+
+    It gets its exact bytes back, or else nothing changes.
+    """
     options.wake(backend, scheduler)
     with reporting(as_json):
         report = qem_dask.repair(**options.keywords(context))
     show(report, as_json)
 
 
-@COMMANDS.command()
+@COMMANDS.command(**about(Job.KEEP, 'amend scan.qem --semiangle-mrad 21.4 --note "Measured afterwards"'))
 def amend(
     context: typer.Context,
     qem: _Qem,
     scan_shape: options.ScanShape = None,
-    voltage_kv: Annotated[float | None, Option(help="Correct the accelerating voltage.")] = None,
-    semiangle_mrad: Annotated[float | None, Option(help="Correct the convergence semi-angle.")] = None,
-    scan_sampling_a: Annotated[
-        str | None, Option(metavar="ROW[,COL]", help="Correct the scan step, in angstrom.")
-    ] = None,
-    detector_sampling_mrad: Annotated[
-        str | None, Option(metavar="ROW[,COL]", help="Correct the detector step.")
-    ] = None,
-    mask: Annotated[
-        str | None, Option(metavar="FILE", help="A .npy file, non-zero for more pixels to flag.")
-    ] = None,
+    voltage_kv: options.Voltage = None,
+    semiangle_mrad: options.Semiangle = None,
+    scan_sampling_a: options.ScanStep = None,
+    detector_sampling_mrad: options.DetectorStep = None,
+    mask: options.Mask = None,
     unmask: Annotated[
         str | None, Option(metavar="FILE", help="The same, for pixels that were flagged by mistake.")
     ] = None,
@@ -85,7 +89,10 @@ def amend(
     scheduler: options.Scheduler = None,
     as_json: options.Json = False,
 ) -> None:
-    """Correct a .qem's scan shape, calibration or mask, or add notes and a specimen."""
+    """Correct a .qem's shape, calibration, mask or notes.
+
+    No count changes, and the file keeps a record of the earlier values.
+    """
     options.wake(backend, scheduler)
     with reporting(as_json):
         report = qem_dask.amend(**options.keywords(context))

@@ -3,10 +3,11 @@
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 import qem_dask
 from qem_dask.cli import options
+from qem_dask.cli.help import Job, about, argument
 from qem_dask.cli.output import FAILURE, reporting, say, show
 from qem_dask.reports import BatchReport
 from qem_dask.support.text import harmless
@@ -14,27 +15,28 @@ from qem_dask.support.text import harmless
 COMMANDS = typer.Typer()
 
 
-@COMMANDS.command()
+@COMMANDS.command(
+    **about(
+        Job.CONVERT,
+        "convert monday/scan_master.h5 --verify",
+        "convert monday --out archive --keep-folder-names --verify",
+    )
+)
 def convert(
     context: typer.Context,
-    sources: Annotated[
-        list[str],
-        Argument(
-            metavar="SOURCE...", help="Dectris masters, other detectors' and programs' files, or folders."
-        ),
-    ],
+    sources: Annotated[list[str], argument("SOURCE")],
     out: Annotated[
-        str | None, Option(metavar="PATH", help="A file, or a folder. Default: STEM.qem beside the source.")
+        str | None, Option(metavar="PATH", help="A file, or a folder. Default: beside the source.")
     ] = None,
     verify: options.Verify = False,
     via_hdf5: options.ViaHdf5 = False,
-    parity: Annotated[bool, Option("--parity", help="Also write NAME.qem.parity, as protect does.")] = False,
+    parity: Annotated[
+        bool, Option("--parity", help="Also write the data for repairs, as protect does.")
+    ] = False,
     source_hashes: Annotated[
         bool, Option("--source-hashes", help="Record the SHA-256 of every source file.")
     ] = False,
-    dry: Annotated[
-        bool, Option("--dry", help="Encode and hash, report the exact size, and write nothing.")
-    ] = False,
+    dry: Annotated[bool, Option("--dry", help="Report the exact size, and write nothing.")] = False,
     delete_source: Annotated[
         bool, Option("--delete-source", help="Verify, then remove the source's files if nothing is in doubt.")
     ] = False,
@@ -53,29 +55,28 @@ def convert(
     axes: options.Axes = None,
     dataset: options.Dataset = None,
     channel: options.Channel = None,
-    mask: Annotated[
-        str | None, Option(metavar="FILE", help="A .npy file, non-zero for more pixels to flag.")
-    ] = None,
+    mask: options.Mask = None,
     allow_incomplete: options.AllowIncomplete = False,
-    voltage_kv: Annotated[float | None, Option(help="Override the accelerating voltage.")] = None,
-    semiangle_mrad: Annotated[float | None, Option(help="Override the convergence semi-angle.")] = None,
-    scan_sampling_a: Annotated[
-        str | None, Option(metavar="ROW[,COL]", help="Override the scan step, in angstrom.")
-    ] = None,
-    detector_sampling_mrad: Annotated[
-        str | None, Option(metavar="ROW[,COL]", help="Override the detector step.")
-    ] = None,
+    voltage_kv: options.Voltage = None,
+    semiangle_mrad: options.Semiangle = None,
+    scan_sampling_a: options.ScanStep = None,
+    detector_sampling_mrad: options.DetectorStep = None,
     backend: options.Backend = "auto",
     scheduler: options.Scheduler = None,
     every_host_writes: Annotated[
-        bool, Option("--every-host-writes", help="Let workers write: for Lustre and GPFS, never NFS.")
+        bool,
+        Option("--every-host-writes", help="On a cluster with Lustre or GPFS, never NFS: write from all."),
     ] = False,
     profile: Annotated[
         bool, Option("--profile", help="Show when each stage was busy, and which one limits the run.")
     ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Convert acquisitions to .qem."""
+    """Convert scans, or folders of them, to .qem.
+
+    SOURCE is a Dectris _master.h5, another detector's or program's file, or a folder. Delete an
+    original only when the summary says both verified and complete.
+    """
     options.wake(backend, scheduler)
     with reporting(as_json):
         report = qem_dask.convert(
@@ -89,14 +90,14 @@ def convert(
         raise typer.Exit(FAILURE)
 
 
-@COMMANDS.command()
+@COMMANDS.command(**about(Job.CONVERT, "verify scan.qem monday/scan_master.h5"))
 def verify(
     context: typer.Context,
-    qem: Annotated[str, Argument(metavar="QEM")],
-    source: Annotated[str, Argument(metavar="SOURCE")],
+    qem: Annotated[str, argument("QEM")],
+    source: Annotated[str, argument("SOURCE")],
     via_hdf5: options.ViaHdf5 = False,
     from_cache: Annotated[
-        bool, Option("--from-cache", help="Accept the page cache's copy of the file.")
+        bool, Option("--from-cache", help="Accept a copy in memory, instead of reading the disk.")
     ] = False,
     dataset: options.Dataset = None,
     channel: options.Channel = None,
@@ -104,16 +105,19 @@ def verify(
     scheduler: options.Scheduler = None,
     as_json: options.Json = False,
 ) -> None:
-    """Compare every count of a .qem with its source, or with another .qem."""
+    """Compare every count of a .qem with its source.
+
+    SOURCE is the original that QEM was converted from, or another .qem.
+    """
     options.wake(backend, scheduler)
     with reporting(as_json):
         report = qem_dask.verify(**options.keywords(context))
     show(report, as_json)
 
 
-@COMMANDS.command()
+@COMMANDS.command(**about(Job.LOOK, "info scan.qem"))
 def info(
-    path: Annotated[str, Argument(metavar="PATH")],
+    path: Annotated[str, argument("PATH")],
     scan_shape: options.ScanShape = None,
     axes: options.Axes = None,
     dataset: options.Dataset = None,
@@ -121,7 +125,10 @@ def info(
     allow_incomplete: options.AllowIncomplete = False,
     as_json: options.Json = False,
 ) -> None:
-    """Describe a source or a .qem."""
+    """Show a scan's shape, calibration and specimen.
+
+    PATH is a .qem or an original. No frame is read, so none is checked.
+    """
     from qem_dask.analysis.summary import fact_rows
 
     with reporting(as_json):
@@ -137,13 +144,17 @@ def info(
     show(facts if as_json else "\n".join(map(harmless, lines)), as_json)
 
 
-@COMMANDS.command()
+@COMMANDS.command(
+    **about(
+        Job.TAKE_OUT,
+        "export scan.qem again_master.h5 --verify",
+        "export scan.qem binned.npy --bin 2 --fill median",
+    )
+)
 def export(
     context: typer.Context,
-    qem: Annotated[str, Argument(metavar="QEM")],
-    dest: Annotated[
-        str, Argument(metavar="DEST", help="Ends in .zarr, _master.h5, .npy, .qem or _embedded.zip.")
-    ],
+    qem: Annotated[str, argument("QEM")],
+    dest: Annotated[str, argument("DEST")],
     codec: Annotated[
         str | None, Option(metavar="NAME", help="For a .qem: standard or compact. Default: that of QEM.")
     ] = None,
@@ -151,7 +162,7 @@ def export(
         str | None,
         Option(
             metavar="RANGES",
-            help="Keep these scan rows and columns, detector rows and columns: 0:64,:,32:160.",
+            help="Keep these scan rows, scan columns, detector rows and detector columns: 0:64,:,32:160.",
         ),
     ] = None,
     bin: Annotated[int, Option(metavar="N", help="Sum squares of N x N detector pixels.")] = 1,
@@ -163,39 +174,46 @@ def export(
         bool, Option("--salvage", help="Of a damaged file, write all that is sound, and zeros for the rest.")
     ] = False,
     zarr_format: Annotated[
-        int | None, Option(min=2, max=3, help="Default: 3 where zarr can write it.")
+        int | None, Option(metavar="N", min=2, max=3, help="Default: 3 where zarr can write it.")
     ] = None,
     overwrite: options.Overwrite = False,
     backend: options.Backend = "auto",
     scheduler: options.Scheduler = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write a .qem out as Zarr, Dectris HDF5, .npy or another .qem."""
+    """Write a .qem out as Zarr, HDF5, .npy or another .qem.
+
+    The ending of DEST chooses the format: .zarr, _master.h5 (Dectris), .npy or .qem; or
+    _embedded.zip for the detector's settings files alone.
+    """
     with reporting(as_json):
         report = qem_dask.export(**options.keywords(context))
     show(report, as_json)
 
 
-@COMMANDS.command()
+@COMMANDS.command(**about(Job.TAKE_OUT, "restore scan.qem originals"))
 def restore(
     context: typer.Context,
-    qem: Annotated[str, Argument(metavar="QEM")],
-    folder: Annotated[str, Argument(metavar="FOLDER")],
+    qem: Annotated[str, argument("QEM")],
+    folder: Annotated[str, argument("FOLDER")],
     backend: options.Backend = "auto",
     scheduler: options.Scheduler = None,
     as_json: options.Json = False,
 ) -> None:
-    """Give back the files that a .qem was converted from, under their own names."""
+    """Give back the files that a .qem was converted from.
+
+    They go into FOLDER under their own names, once every count has been compared.
+    """
     options.wake(backend, scheduler)
     with reporting(as_json):
         report = qem_dask.restore(**options.keywords(context))
     show(report, as_json)
 
 
-@COMMANDS.command()
+@COMMANDS.command(**about(Job.LOOK, "preview scan.qem --out scan.png"))
 def preview(
     context: typer.Context,
-    path: Annotated[str, Argument(metavar="PATH")],
+    path: Annotated[str, argument("PATH")],
     out: Annotated[str, Option(metavar="PNG", help="The picture to write.")],
     scan_shape: options.ScanShape = None,
     axes: options.Axes = None,
@@ -204,31 +222,37 @@ def preview(
     overwrite: options.Overwrite = False,
     backend: options.Backend = "auto",
 ) -> None:
-    """Draw the mean pattern, bright field, dark field and centre of mass."""
+    """Draw the mean pattern and three images as a PNG.
+
+    The images are bright field, dark field and centre of mass. PATH is a .qem or an original.
+    """
     options.wake(backend)
     with reporting():
         written = qem_dask.preview(**options.keywords(context))
     say(f"Wrote {written}")
 
 
-@COMMANDS.command()
+@COMMANDS.command(**about(Job.START, "simulate demo --scan-shape 16x16"))
 def simulate(
-    folder: Annotated[str, Argument(metavar="FOLDER")],
+    folder: Annotated[str, argument("FOLDER")],
     preset: Annotated[str, Option(metavar="NAME", help="standard, bright or sparse.")] = "standard",
     scan_shape: Annotated[str, Option(metavar="ROWSxCOLS", help="The scan's rows and columns.")] = "64x64",
-    seed: Annotated[int, Option(min=0, help="The same seed gives the same counts.")] = 0,
+    seed: Annotated[int, Option(metavar="N", min=0, help="The same seed gives the same counts.")] = 0,
     repeat: Annotated[
-        bool, Option("--repeat", help="Tile 1,024 distinct frames: a large scan in seconds.")
+        bool, Option("--repeat", help="Repeat 1,024 distinct frames: a large scan in seconds.")
     ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Write a simulated ARINA acquisition, and print the path of its master."""
+    """Write a simulated scan to practise on.
+
+    It goes into FOLDER as an ARINA detector would write it. The path to convert is printed.
+    """
     with reporting(as_json):
         master = qem_dask.simulate(folder, preset=preset, scan_shape=scan_shape, seed=seed, repeat=repeat)
     show({"master": str(master)} if as_json else master, as_json)
 
 
-@COMMANDS.command()
+@COMMANDS.command(**about(Job.START, "doctor"))
 def doctor(as_json: options.Json = False) -> None:
     """Show what is installed, and try the CPU and each GPU.
 

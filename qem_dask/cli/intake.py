@@ -3,19 +3,20 @@
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 import qem_dask
 from qem_dask.cli import options
+from qem_dask.cli.help import Job, about, argument
 from qem_dask.cli.output import FAILURE, reporting, show
 
 COMMANDS = typer.Typer()
 
 
-@COMMANDS.command()
+@COMMANDS.command(**about(Job.LOOK, "catalog archive --match gold --since 2026-03"))
 def catalog(
     context: typer.Context,
-    paths: Annotated[list[str], Argument(metavar="PATH...", help="Folders, .qem files or URLs.")],
+    paths: Annotated[list[str], argument("PATH")],
     match: Annotated[
         str | None, Option(metavar="TEXT", help="Find this in names, specimens and notes, in any case.")
     ] = None,
@@ -23,7 +24,10 @@ def catalog(
     until: Annotated[str | None, Option(metavar="DATE", help="Acquired on or before.")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """List and search the .qem files below folders, from their headers."""
+    """List and search the .qem files below folders.
+
+    PATH is a folder, a .qem or a URL. No frame is read, so it is quick.
+    """
     with reporting(as_json):
         report = qem_dask.catalog(**options.keywords(context))
     show(report, as_json)

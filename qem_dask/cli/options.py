@@ -7,7 +7,7 @@ from typer import Context, Option
 from qem_dask.backends import backend_names, wake_devices
 
 Backend = Annotated[
-    str, Option(metavar="NAME", help=f"{', '.join(backend_names())}. auto takes a GPU that works.")
+    str, Option(metavar="NAME", help=f"{', '.join(backend_names())}. auto takes a working GPU, or the CPU.")
 ]
 Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask scheduler's cluster.")]
 Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
@@ -16,7 +16,8 @@ Overwrite = Annotated[
 ]
 ScanShape = Annotated[str | None, Option(metavar="ROWSxCOLS", help="The scan's rows and columns.")]
 Axes = Annotated[
-    str | None, Option(metavar="ORDER", help="The axes as stored, from y, x or frame, ky and kx: kx,ky,x,y.")
+    str | None,
+    Option(metavar="ORDER", help="The order of the stored axes, such as kx,ky,x,y or frame,ky,kx."),
 ]
 Dataset = Annotated[
     str | None, Option(metavar="PATH", help="The array to take from a file that holds several.")
@@ -27,11 +28,16 @@ Channel = Annotated[
 AllowIncomplete = Annotated[
     bool, Option("--allow-incomplete", help="Keep the whole scan rows of an aborted run.")
 ]
+Mask = Annotated[str | None, Option(metavar="FILE", help="A .npy file, non-zero for more pixels to flag.")]
+Voltage = Annotated[float | None, Option(metavar="KV", help="Set the accelerating voltage.")]
+Semiangle = Annotated[float | None, Option(metavar="MRAD", help="Set the convergence semi-angle.")]
+ScanStep = Annotated[str | None, Option(metavar="ROW[,COL]", help="Set the scan step, in angstrom.")]
+DetectorStep = Annotated[str | None, Option(metavar="ROW[,COL]", help="Set the angle of a pixel, in mrad.")]
 ViaHdf5 = Annotated[
-    bool, Option("--via-hdf5", help="Verify every frame through h5py too, not just a sample.")
+    bool, Option("--via-hdf5", help="Verify, reading all frames with h5py too, not just a sample.")
 ]
 Verify = Annotated[
-    bool, Option("--verify", help="Read the result back and compare every count before publishing it.")
+    bool, Option("--verify", help="Read the result back, and keep it only if every count is right.")
 ]
 
 

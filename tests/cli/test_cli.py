@@ -233,15 +233,6 @@ def test_version():
     assert run("--version").stdout == f"qem-dask {qem_dask.__version__}\n"
 
 
-def test_help_imports_nothing_heavy():
-    command = [sys.executable, "-X", "importtime", "-m", "qem_dask", "convert", "--help"]
-    result = subprocess.run(command, capture_output=True, text=True, check=True)
-    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "--verify" in result.stdout
-    assert "typer" in imported
-    assert not imported & {"numpy", "dask", "h5py", "matplotlib"}
-
-
 CATCHING = "import qem_dask\ntry: qem_dask.convert('bad.h5')\nexcept qem_dask.QemError: raise SystemExit(1)"
 
 

@@ -29,6 +29,7 @@ ROOT = Path(__file__).parents[2]
 USERS_PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 USERS_PAGES.remove(ROOT / "docs/architecture.md")
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+JARGON = re.compile(r"page cache|\binodes?\b|\brANS\b|\blanes?\b|\bskeletons?\b", re.IGNORECASE)
 MARKER = re.compile(r"<!-- (not run|needs|saved as|runs until it prints): (.+) -->\s*")
 
 

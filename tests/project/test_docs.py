@@ -4,14 +4,13 @@ import re
 from urllib.parse import urlsplit
 
 import pytest
-from project.manual import PAGES, ROOT, USERS_PAGES, anchors_in, examples_in, links_in, run
+from project.manual import JARGON, PAGES, ROOT, USERS_PAGES, anchors_in, examples_in, links_in, run
 from typer.main import get_command
 
 import qem_dask
 from qem_dask.cli import app
 
 WITHOUT_EXAMPLES = {"architecture.md", "compact-codec.md", "format.md"}
-JARGON = re.compile(r"page cache|\binodes?\b|\brANS\b|\blanes?\b|\bskeletons?\b", re.IGNORECASE)
 FLAG = re.compile(r"--[a-z][a-z0-9-]*")
 
 

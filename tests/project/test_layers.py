@@ -2,8 +2,6 @@
 
 import ast
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -42,11 +40,3 @@ def test_each_layer_imports_only_from_itself_and_those_before():
         for part, name in imports()
     )
     assert {(part, other) for part, other in needed if other and rank[other] > rank[part]} == set()
-
-
-def test_help_imports_nothing_heavy():
-    script = "import sys, qem_dask.cli; print(*{'numpy', 'dask', 'h5py', 'cupy'} & set(sys.modules))"
-    assert (
-        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-        == "\n"
-    )

@@ -1,0 +1,85 @@
+"""--help lists every command under a job, its examples run, and looking starts nothing heavy."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from acquisitions import poisson, write_acquisition
+from project import manual
+from typer.main import get_command
+from typer.testing import CliRunner
+
+import qem_dask
+from qem_dask.api import examining
+from qem_dask.backends import cpu
+from qem_dask.cli import app
+from qem_dask.cli.help import Job
+
+COMMANDS = list(get_command(app).commands)
+ENDLESS = {"view": "Viewing 1 scan", "watch": "verified"}
+SLOW = {"doctor", "preview", *ENDLESS}
+
+
+def help_of(*command):
+    result = CliRunner().invoke(app, [*command, "--help"], terminal_width=78)
+    assert result.exit_code == 0
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def named_files(tmp_path_factory):
+    """Those that the examples speak of."""
+    folder = tmp_path_factory.mktemp("examples")
+    master = write_acquisition(folder / "monday", poisson((4, 4, 16, 16)))
+    qem_dask.convert(master, folder / "scan.qem", verify=True)
+    (folder / "archive").mkdir()
+    shutil.copy(folder / "scan.qem", folder / "archive")
+    return folder
+
+
+def test_each_command_has_one_whole_line_under_its_job():
+    sections = dict(re.findall(r"^(\w[\w ]+):\n((?:  .+\n)+)", help_of(), re.MULTILINE))
+    lines = [line for job in Job for line in sections[job].splitlines()]
+    assert sorted(line.split()[0] for line in lines) == sorted(COMMANDS)
+    assert lines[0].split()[0] == "convert"
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in COMMANDS]
+)
+def test_the_examples_of_a_command_run(name, named_files, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(named_files, tmp_path / "files"))
+    monkeypatch.setattr(examining, "kinds", lambda: [cpu.KIND])  # test_doctor.py tries the others
+    examples = re.findall(rf"^ +(qem-dask {name}\b.*)", help_of(name), re.MULTILINE)
+    assert examples
+    marker = ("runs until it prints", ENDLESS[name]) if name in ENDLESS else ()
+    for example in examples:
+        manual.run(manual.Example("sh", example, 0, *marker), name, {})
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_has_neither_jargon_nor_python_types(name):
+    assert manual.JARGON.findall(help_of(name)) == re.findall(r"<\w.*>", help_of(name)) == []
+
+
+LOOKING = """
+import sys
+from qem_dask import backends
+backends.wake_devices = lambda name: sys.exit("a GPU was woken")
+from qem_dask.cli import app
+heavy = {"cupy", "dask", "distributed", "h5py", "matplotlib", "numpy", "wgpu"}
+for command in sys.argv[1:]:
+    app(command.split(), standalone_mode=False)
+    print("imported:", *sorted(heavy & set(sys.modules)))
+"""
+
+
+def test_help_and_info_import_no_dask_and_start_no_gpu(named_files):
+    commands = ["--help", "convert --help", "info scan.qem", "info monday/scan_master.h5"]
+    result = subprocess.run(
+        [sys.executable, "-c", LOOKING, *commands], capture_output=True, text=True, cwd=named_files
+    )
+    assert (result.returncode, result.stderr) == (0, "")
+    assert re.findall("imported: ?(.*)", result.stdout) == ["", "", "h5py numpy", "h5py numpy"]
