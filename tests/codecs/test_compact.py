@@ -129,7 +129,7 @@ def test_conversion_and_both_ways_of_exporting(tmp_path, backend_name, dtype, la
     assert np.array_equal(qem_dask.open(direct["compact"].output, backend=backend_name)[...], data)
     for start, goal in (("standard", "compact"), ("compact", "standard")):
         exported = qem_dask.export(
-            direct[start].output, tmp_path / f"to-{goal}.qem", codec=goal, backend=backend_name
+            direct[start].output, tmp_path / f"to-{goal}.qem", codec=goal, verify=True, backend=backend_name
         )
         assert split(exported.output) == split(direct[goal].output)
 
