@@ -24,6 +24,8 @@ _SETTINGS = {
     "admin.tick.interval": "1s",
     "admin.system-monitor.interval": "1 minute",
     "worker.profile.enabled": False,
+    "admin.low-level-log-length": 0,
+    "diagnostics.computations.max-history": 0,
     "diagnostics.nvml": False,
     "scheduler.work-stealing": False,
     "scheduler.active-memory-manager.start": False,
@@ -33,6 +35,8 @@ _SETTINGS = {
 }
 # Only HTTP has a socket, which Dask opens even with no routes.
 _LISTENING: dict[str, Any] = {"protocol": "inproc", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
+# Our tasks need no extension, and that for spans would remember every call for good.
+_BARE: dict[str, Any] = {**_LISTENING, "extensions": {}}
 
 
 class _Loop(asyncio.SelectorEventLoop):
@@ -83,10 +87,8 @@ async def _start() -> Client:
     dask.config.set(_SETTINGS, config=defaults)
     with dask.config.set({"distributed": defaults, "temporary-directory": None}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Couldn't detect a suitable IP address")
-        scheduler = await Scheduler(**_LISTENING)
+        scheduler = await Scheduler(**_BARE)
         threads = own_loop().task_threads
-        await Worker(
-            scheduler.address, nthreads=usable_cores(), executor=threads, memory_limit=0, **_LISTENING
-        )
+        await Worker(scheduler.address, nthreads=usable_cores(), executor=threads, memory_limit=0, **_BARE)
         client: Client = await Client(scheduler.address, asynchronous=True, set_as_default=False)
     return client
