@@ -18,12 +18,19 @@ from qem_dask.backends import check_backend_name
 from qem_dask.cluster.connecting import active_client
 from qem_dask.cluster.run import Run, start_run
 from qem_dask.errors import DamagedFileError, MismatchError, OutputError, SourceError, UsageError
+from qem_dask.format.document import Description
 from qem_dask.format.envelope import MAGIC
 from qem_dask.pipeline import folders, graphs
 from qem_dask.pipeline.convert import convert_source
 from qem_dask.pipeline.existing import clear_abandoned_claim, existing_report, was_just_published
 from qem_dask.pipeline.plan import Options
-from qem_dask.pipeline.replacing import KEEP_APART, check_replaceable, holds_counts_of, refuse_anothers
+from qem_dask.pipeline.replacing import (
+    KEEP_APART,
+    check_replaceable,
+    holds_counts_of,
+    refuse_anothers,
+    replacing_advice,
+)
 from qem_dask.pipeline.unfinished import parts_of, still_being_written, writer_of
 from qem_dask.pipeline.verify import verify_file
 from qem_dask.reports import BatchReport, ConversionReport, VerificationReport
@@ -339,7 +346,7 @@ class _Job:
         except (MismatchError, DamagedFileError, SourceError) as error:
             check_replaceable(run, item.output, item.source)
             if not isinstance(error, SourceError):
-                way_out = "Move it away" if self.replaces_equal_counts_only else "--overwrite replaces it"
+                way_out = "Move it away" if self.replaces_equal_counts_only else replacing_advice(item.output)
                 error.add_note(
                     f"This output was there already. {way_out}. "
                     "If it is the copy of an earlier scan, choose another --out instead."
@@ -358,9 +365,11 @@ def _check_equal_counts(run: Run, item: folders.Item) -> None:
 
 
 def _source_again(item: folders.Item, selection: Selection) -> Source:
-    """As it was converted, unless this run asks for other frames or flags."""
-    return (
-        open_source(item.source, selection)
-        if selection.chooses_frames
-        else _source_of(item.output, item.source)
-    )
+    """As it was converted, unless this run asks for other frames or flags. An amended shape holds."""
+    if not selection.chooses_frames:
+        return _source_of(item.output, item.source)
+    source, header = open_source(item.source, selection), open_header(item.output)
+    if list(source.shape[:2]) not in Description.of(header).earlier("scan_shape"):
+        return source
+    amended = recorded_selection(header, item.output).scan_shape
+    return open_source(item.source, replace(selection, scan_shape=amended))

@@ -25,7 +25,7 @@ from qem_dask.pipeline.convert import conversion_report
 from qem_dask.pipeline.folders import Item
 from qem_dask.pipeline.output import Output
 from qem_dask.pipeline.partial import FromStorage, write_whole
-from qem_dask.pipeline.replacing import recorded_path
+from qem_dask.pipeline.replacing import recorded_path, replacing_advice
 from qem_dask.pipeline.unfinished import parts_of, writer_of
 from qem_dask.pipeline.verify import Comparison, compare_counts
 from qem_dask.reports import ConversionReport
@@ -181,7 +181,8 @@ def _check_verdict(report: ConversionReport, selection: Selection) -> None:
     if report.status != "dry" and report.counts_compared != rows * columns * height * width:
         raise AssertionError(f"this run has not compared {report.output} with its source")
     if not report.complete:
-        way_out = " If its source has since gained files, --overwrite converts it again."
+        assert report.output
+        way_out = f" Its source may have gained files since. {replacing_advice(report.output)}."
         raise _DoubtError(
             f"The copy lacks {listed(report.left_out)}.{way_out if report.status == 'existing' else ''}"
         )

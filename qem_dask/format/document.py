@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from qem_dask.codecs.base import Chunk, Encoding, Extent
 from qem_dask.format.embedded import EmbeddedFile, embedded_files
@@ -50,6 +51,11 @@ class Description:
     @property
     def notes(self) -> list[Json]:
         return [{"date": each["date"], "text": each["note"]} for each in self.amendments if "note" in each]
+
+    def earlier(self, key: str) -> list[Any]:
+        """The values that amendments have replaced."""
+        replaced = (each.get("earlier") for each in self.amendments)
+        return [values[key] for values in replaced if isinstance(values, dict) and key in values]
 
     def embedded(self, name: object) -> list[EmbeddedFile]:
         with naming_damage(name):

@@ -8,13 +8,14 @@ from pathlib import Path
 from qem_dask.cluster.run import Run
 from qem_dask.codecs import codec_for
 from qem_dask.codecs.standard import STANDARD
-from qem_dask.format.calibration import calibration_sections, read_calibration
+from qem_dask.format.calibration import calibration_sections, known_json
+from qem_dask.format.document import Description
 from qem_dask.format.header import Header, Origin
 from qem_dask.pipeline.convert import conversion_report
 from qem_dask.pipeline.output import Output
 from qem_dask.pipeline.parity import protect_file
 from qem_dask.pipeline.plan import Options
-from qem_dask.pipeline.replacing import came_from
+from qem_dask.pipeline.replacing import came_from, replacing_advice
 from qem_dask.pipeline.resume import Journal, journal_files
 from qem_dask.pipeline.verify import verify_file
 from qem_dask.reports import ConversionReport
@@ -53,12 +54,14 @@ def existing_report(run: Run, source: Source, path: Path, options: Options) -> C
     recorded, verdict = header.origin or Origin(), None
     origin = as_stored_in(header, source).compare_header(header, path)
     # Times change when a folder is copied, and another night's may be equal. Then only the counts can tell.
-    is_same = (recorded.fingerprint, recorded.selection) == (origin.fingerprint, origin.selection)
+    is_same = (recorded.fingerprint, _choices(recorded)) == (origin.fingerprint, _choices(origin))
     is_same &= origin.axes in (recorded.axes, "", *PLAIN_ORDERS)
     if options.verify or not (is_same and source.path and came_from(path, source.path)):
         verdict = verify_file(run, path, source, via_hdf5=options.via_hdf5)
     if unmet := _unmet_options(header, source, options):
-        run.warn(f"{path} was converted earlier, without {listed(unmet)}. --overwrite converts it again.")
+        run.warn(f"{path} was converted earlier, without {listed(unmet)}. {replacing_advice(path)}.")
+    if unsaid := _unsaid_facts(Description.of(header), source, options):
+        run.warn(f"{path} was converted earlier, without {listed(unsaid)}. amend adds that.")
     if was_just_published(path):
         finish_publishing(Output(path))
     if options.parity:
@@ -82,24 +85,38 @@ def existing_report(run: Run, source: Source, path: Path, options: Options) -> C
     )
 
 
+def _choices(origin: Origin) -> Json:
+    """But for the flags, which were compared with the mask."""
+    return {name: value for name, value in origin.selection.items() if name != "flags"}
+
+
 def _unmet_options(header: Header, source: Source, options: Options) -> list[str]:
     files = header.metadata.get("source_files")
     codec = codec_for(options.codec or STANDARD.choice, source.dtype, source.valid.size)
     hashed = isinstance(files, list) and all(isinstance(file, dict) and "sha256" in file for file in files)
-    overridden = calibration_sections(source.shape, {}, options.overrides)["calibration_overrides"]
-    overridden = source.scientific["calibration_overrides"] | overridden
-    wanted = read_calibration(source.scientific | {"calibration_overrides": overridden})
     unmet = {
         f"--codec {codec.choice}": codec.choice not in (STANDARD.choice, header.encoding.codec.choice),
-        "this calibration": overridden and wanted != read_calibration(header.scientific),
-        "this specimen": _specimen(source.scientific) not in ({}, _specimen(header.scientific)),
         "--source-hashes": options.source_hashes and not hashed,
     }
     return [option for option, is_unmet in unmet.items() if is_unmet]
 
 
-def _specimen(scientific: Json) -> Json:
-    return {key: value for key, value in scientific.get("sample", {}).items() if key != "evidence"}
+def _unsaid_facts(copy: Description, source: Source, options: Options) -> list[str]:
+    """A value that an amendment has corrected is not wanted back."""
+    overridden = calibration_sections(source.shape, {}, options.overrides)["calibration_overrides"]
+    overridden = source.scientific["calibration_overrides"] | overridden
+    wanted = known_json(source.scientific | {"calibration_overrides": overridden}) if overridden else {}
+    held = known_json(copy.scientific)
+    specimens = [None, copy.scientific.get("sample"), *copy.earlier("sample")]
+    unsaid = {
+        "this calibration": any(wanted[name] not in (held.get(name), *copy.earlier(name)) for name in wanted),
+        "this specimen": _specimen(source.scientific.get("sample")) not in map(_specimen, specimens),
+    }
+    return [fact for fact, is_unsaid in unsaid.items() if is_unsaid]
+
+
+def _specimen(sample: object) -> Json:
+    return {key: sample[key] for key in sample if key != "evidence"} if isinstance(sample, dict) else {}
 
 
 def finish_publishing(output: Output) -> None:

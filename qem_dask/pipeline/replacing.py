@@ -8,7 +8,7 @@ from pathlib import Path
 
 from qem_dask.cluster.run import Run
 from qem_dask.errors import DamagedFileError, MismatchError, OutputError, SourceError
-from qem_dask.format.document import REAL_PATH_KEY
+from qem_dask.format.document import REAL_PATH_KEY, Description
 from qem_dask.format.envelope import LARGEST_HEADER
 from qem_dask.pipeline.verify import Comparison, check_calls
 from qem_dask.sources import open_source
@@ -52,6 +52,23 @@ def refuse_anothers(output: Path, source: Path) -> None:
         and not came_from(output, source)
     ):
         raise OutputError(f"{output} already exists, and is the copy of {owner}. {KEEP_APART}")
+    if is_amended(output):
+        raise OutputError(
+            f"{output} already exists, and was amended since it was converted. verify compares it with "
+            f"{source}. To convert that again and keep the amendments, choose another --out."
+        )
+
+
+def is_amended(output: Path) -> bool:
+    with suppress(SourceError, DamagedFileError):
+        return bool(Description.of(open_header(output)).amendments)
+    return False
+
+
+def replacing_advice(output: Path) -> str:
+    if is_amended(output):
+        return "Converting it again would lose its amendments, so choose another --out for that"
+    return "--overwrite replaces it"
 
 
 def came_from(output: Path, source: Path) -> bool:

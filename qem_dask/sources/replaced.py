@@ -1,6 +1,7 @@
-"""A source as a copy declares to hold it: derived, or with other values on flagged pixels. For verifying."""
+"""A source as a copy declares to hold it: derived, amended, or with other values on flagged pixels."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -9,7 +10,8 @@ import numpy as np
 
 from qem_dask.backends.choice import get_backend
 from qem_dask.backends.frames import RawFrames
-from qem_dask.format.header import Header
+from qem_dask.format.document import Description
+from qem_dask.format.header import Header, unpack_mask
 from qem_dask.sources.derivation import FILL_METHODS, donors_of
 from qem_dask.sources.derived import derived_again
 from qem_dask.sources.raw import Leftover, RawSource
@@ -25,6 +27,7 @@ def as_stored_in(header: Header, source: Source) -> Source:
     """`source` itself, unless the header declares such a change, and we know how it is made."""
     if header.origin and DERIVATION_KEY in header.origin.selection:
         return derived_again(header, source)
+    source = _with_amended_mask(header, source)
     if not isinstance(source, RawSource) or source.valid.all() or source.dtype.kind != "u":
         return source
     records = {record["operation"]: record for record in header.scientific["processing"]}
@@ -47,6 +50,18 @@ def as_stored_in(header: Header, source: Source) -> Source:
         leftovers=[lost, *source.leftovers],
         summon_witness=witness and partial(_witness, witness, change),
     )
+
+
+def _with_amended_mask(header: Header, source: Source) -> Source:
+    """Where `amend` has flagged or freed a pixel, the copy is right. Its header keeps the earlier masks."""
+    valid = header.encoding.valid
+    if not isinstance(source, RawSource) or source.valid.shape != valid.shape:
+        return source
+    amended = np.zeros_like(valid)
+    for earlier in Description.of(header).earlier("valid"):
+        with suppress(TypeError, ValueError):  # then the masks are found to differ
+            amended |= unpack_mask(earlier, valid.shape) != valid
+    return replace(source, valid=np.where(amended, valid, source.valid)) if amended.any() else source
 
 
 class _Replacement(NamedTuple):

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import warnings
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -191,3 +192,42 @@ def test_a_kill_leaves_a_whole_and_protected_file(path, step):
     assert len(qem_dask.info(path)["amendments"]) == 2
     assert names_in(path.parent) == [path.name, parity_of(path).name]
     assert qem_dask.validate(path).protected
+
+
+CORRECTIONS = {"scan_shape": "9x16", "voltage_kv": 80, "mask": flags((5, 5)), "unmask": flags((0, 0), (3, 4))}
+
+
+@pytest.mark.filterwarnings("error::qem_dask.errors.QemWarning")
+@pytest.mark.parametrize(
+    "nightly",
+    [{}, {"scan_shape": "12x12", "voltage_kv": 200}, {"scan_shape": "12x12", "mask": flags((3, 4))}],
+)
+def test_the_nightly_run_knows_an_amended_copy(master, tmp_path, nightly):
+    def run(**more):
+        batch = qem_dask.convert(master.parent, tmp_path / "out", **nightly, **more)
+        assert not batch.failures
+        return batch.reports[0]
+
+    master.with_name("dataset.yaml").write_text("schema: quantem.dataset/2\nspecimen: {name: gold}")
+    (typed := tmp_path / "typed.yaml").write_text("schema: quantem.dataset/2\nspecimen: {name: silver}")
+    with warnings.catch_warnings(action="ignore"):  # of the guessed shape
+        path = run(verify=True).output
+    qem_dask.amend(path, dataset_yaml=typed, **CORRECTIONS)
+    amended, report = path.read_bytes(), run()
+    assert (report.status, report.shape[:2], report.counts_compared) == ("existing", (9, 16), 0)
+    assert qem_dask.verify(path, master).complete
+    if sys.platform == "linux":
+        assert master in run(delete_source=True).deleted
+    assert path.read_bytes() == amended
+
+
+@pytest.mark.parametrize("other", [{"scan_shape": "8x18"}, {"mask": flags((7, 7))}])
+def test_no_advice_would_lose_the_amendments(master, other):
+    path = qem_dask.convert(master).output
+    qem_dask.amend(path, **CORRECTIONS)
+    (failure,) = qem_dask.convert(master.parent, **other).failures
+    with pytest.raises(qem_dask.OutputError) as alone:
+        qem_dask.convert(master)
+    (report,) = qem_dask.convert(master.parent, codec="compact", semiangle_mrad=20).reports
+    advice = " ".join([failure.error, str(alone.value), *report.warnings])
+    assert (advice.count("amendments"), "amend adds" in advice, "--overwrite" in advice) == (3, True, False)
