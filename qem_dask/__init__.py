@@ -31,6 +31,7 @@ if _TYPE_CHECKING:
     from qem_dask.api.opening import file_reader, info, load, open
     from qem_dask.api.preserving import amend, protect, repair, validate
     from qem_dask.api.viewing import view
+    from qem_dask.api.watching import watch
     from qem_dask.exports.simulation import simulate
     from qem_dask.format.calibration import Calibration
     from qem_dask.reports import (
@@ -57,6 +58,7 @@ _MODULES = {
     "api.opening": ("file_reader", "info", "load", "open"),
     "api.preserving": ("amend", "protect", "repair", "validate"),
     "api.viewing": ("view",),
+    "api.watching": ("watch",),
     "format.calibration": ("Calibration",),
     "reports": (
         "AmendmentReport",
@@ -117,6 +119,7 @@ __all__ = [
     "verification_graph",
     "verify",
     "view",
+    "watch",
 ]
 
 if not _TYPE_CHECKING:

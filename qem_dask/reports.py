@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field, fields
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
@@ -315,6 +316,17 @@ class PassedOver(_Report):
 
     def _lines(self) -> list[str]:
         return [f"{self.path} was passed over, NOT converted:", *(f"  {x}" for x in self.reason.splitlines())]
+
+
+def log_line(outcome: ConversionReport | Failure | PassedOver) -> str:
+    if isinstance(outcome, ConversionReport):
+        sizes = f"{size_text(outcome.source_bytes)} -> {size_text(outcome.output_bytes)}"
+        verdict = f"{verdict_text(outcome)}; {sizes}, {outcome.seconds:.1f} s."
+        lacks = f"It lacks {listed(outcome.left_out)}." if outcome.left_out else ""
+        parts = [f"{outcome.source} -> {outcome.output}:", verdict, outcome.not_deleted or lacks]
+    else:
+        parts = outcome._lines()
+    return harmless(" ".join([f"{datetime.now():%Y-%m-%d %H:%M:%S}", *map(str.strip, parts)]).rstrip())
 
 
 @dataclass(frozen=True, kw_only=True)

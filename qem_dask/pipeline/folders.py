@@ -59,10 +59,10 @@ def list_items(
             # A file that was passed over in its folder may be named too.
             if not items.setdefault(key := os.path.realpath(item.source), item).is_scan:
                 items[key] = item
-    return list(_refusing_clashes(list(items.values())))
+    return list(refusing_clashes(list(items.values())))
 
 
-def _refusing_clashes(items: Sequence[Item]) -> Iterator[Item]:
+def refusing_clashes(items: Sequence[Item]) -> Iterator[Item]:
     # Many file systems ignore case, and there one output would replace the other.
     places = [os.path.realpath(item.output).casefold() for item in items]
     claims = defaultdict[str, list[Path]](list)
@@ -132,6 +132,13 @@ def make_folder(folder: Path) -> None:
 
 def _items_below(root: Path, out: Path | None) -> Iterator[Item]:
     unreadable: list[OSError] = []
+    for folder, paths in walk(root, unreadable):
+        yield from items_among(paths, out / folder.relative_to(root) if out else None)
+    yield from map(unreadable_item, unreadable)
+
+
+def walk(root: Path, unreadable: list[OSError]) -> Iterator[tuple[Path, list[Path]]]:
+    """Each folder, with its files and stores."""
     for name, folders, files in os.walk(root, onerror=unreadable.append):
         folder = Path(name)
         # Hidden names include the ._ files that macOS leaves beside every file.
@@ -142,18 +149,22 @@ def _items_below(root: Path, out: Path | None) -> Iterator[Item]:
         ]
         folders[:] = [path.name for path in inner if is_folder_of_scans(path)]
         paths = [folder / file for file in sorted(files) if not file.startswith(".")]
-        found = [
-            each
-            for family in families()
-            for each in family.find(paths + [path for path in inner if path.name not in folders])
-        ]
-        found += [
-            Found(path, _UNREAD, is_scan=False) for path in paths if _OTHER_SCANS.fullmatch(path.suffix)
-        ]
-        yield from _named(found, out / folder.relative_to(root) if out else None)
-    for error in unreadable:
-        path = Path(error.filename)
-        yield Item(path, path, f"Cannot read the folder {path}: {reason(error)}. Check its permissions.")
+        yield folder, paths + [path for path in inner if path.name not in folders]
+
+
+def items_among(paths: list[Path], out: Path | None) -> Iterator[Item]:
+    found = [each for family in families() for each in family.find(paths)]
+    found += [
+        Found(path, _UNREAD, is_scan=False)
+        for path in paths
+        if _OTHER_SCANS.fullmatch(path.suffix) and not os.path.isdir(path)
+    ]
+    return _named(found, out)
+
+
+def unreadable_item(error: OSError) -> Item:
+    path = Path(error.filename)
+    return Item(path, path, f"Cannot read the folder {path}: {reason(error)}. Check its permissions.")
 
 
 def _named(found: Sequence[Found], out: Path | None) -> Iterator[Item]:

@@ -91,9 +91,9 @@ class Progress:
             progress.TaskProgressColumn(),
             progress.TransferSpeedColumn() if self._in_bytes else progress.MofNCompleteColumn(),
             progress.TimeRemainingColumn(),
-            console=Console(stderr=True),
+            console=Console(stderr=True, soft_wrap=True),
             transient=True,
-            redirect_stdout=False,
+            redirect_stdout=sys.stdout is not None and sys.stdout.isatty(),  # lines go above the bars
             disable=self._notebook,
         )
 

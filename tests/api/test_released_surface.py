@@ -18,7 +18,7 @@ from qem_dask.reports import Failure
 
 RECORD = Path(__file__).with_name("released_surface.json")
 ADDED = [
-    *("amend", "catalog", "doctor", "protect", "repair", "restore", "verification_graph", "view"),
+    *("amend", "catalog", "doctor", "protect", "repair", "restore", "verification_graph", "view", "watch"),
     *("AmendmentReport", "ArchiveReport", "CatalogReport", "DoctorReport"),
     *("ProtectionReport", "RepairReport"),
 ]

@@ -1,0 +1,278 @@
+"""watch. Most tests drive it look by look, on a clock of their own."""
+
+import errno
+import gc
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+from acquisitions import names_in, poisson, shard_of, write_acquisition
+from faults import wait_until
+from layouts import flat, write_stem_companion
+from numpy.testing import assert_equal
+from typer.testing import CliRunner
+
+import qem_dask
+from qem_dask import SourceError, UsageError
+from qem_dask.archive.watching import Watch
+from qem_dask.cli import app
+from qem_dask.reports import log_line
+from qem_dask.support import system
+
+pytestmark = pytest.mark.filterwarnings("ignore::qem_dask.errors.QemWarning")
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux deletes, and tells who writes")
+DATA = poisson((2, 8, 6, 6))
+SETTLE, PATIENCE, HOUR = 10, 60, 3600
+
+
+@pytest.fixture
+def raw(tmp_path):
+    (tmp_path / "raw").mkdir()
+    return tmp_path / "raw"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "archive"
+
+
+@pytest.fixture
+def start(raw, out, monkeypatch):
+    """Starts a watch, and returns a function that lets seconds pass and gives what was logged in them."""
+
+    def started(**options):
+        watches, logged, now = [], [], [0.0]
+        monkeypatch.setattr(Watch, "run", lambda watch, stop: watches.append(watch))
+        qem_dask.watch(raw, out, log=logged.append, backend="cpu", **options)
+        (watch,) = watches
+        watch.clock = lambda: now[0]
+
+        def after(seconds):
+            for step in (0, seconds):
+                now[0] += step
+                watch.look()
+                watch.work()
+            outcomes, logged[:] = logged[:], []
+            return outcomes
+
+        return after
+
+    return started
+
+
+def test_each_is_converted_verified_and_logged_once(start, raw, out):
+    after = start(parity=True)
+    assert after(HOUR) == []
+    write_acquisition(raw / "monday", DATA, 6)
+    assert after(SETTLE - 1) == []
+    (report,) = after(1)
+    assert (report.status, report.counts_compared, report.complete) == ("converted", DATA.size, True)
+    assert names_in(out / "monday") == ["scan.qem", "scan.qem.parity"]
+    assert_equal(qem_dask.open(report.output)[...], DATA)
+    assert "scan.qem: converted, verified, complete" in log_line(report)
+    assert after(HOUR) == []
+
+
+def test_a_part_is_never_published_whatever_times_the_share_gives(start, raw, out, tmp_path):
+    after, master = start(), write_acquisition(tmp_path / "detector", DATA, 6)
+    for file in (shard_of(master, 1), master, shard_of(master, 3), shard_of(master, 2)):
+        for size in (100, file.stat().st_size - 1, None):
+            assert all(each.error for each in after(PATIENCE))
+            assert names_in(out) == []
+            (raw / file.name).write_bytes(file.read_bytes()[:size])
+            os.utime(raw / file.name, (0, 0))
+    (report,) = after(SETTLE)
+    assert_equal(qem_dask.open(report.output)[...], DATA)
+
+
+def test_an_array_of_full_size_is_given_time_to_fill(start, raw):
+    after, array = start(), np.lib.format.open_memmap(raw / "scan.npy", "w+", DATA.dtype, DATA.shape)
+    for row in range(2):
+        assert after(PATIENCE - 1) == []
+        array[row] = DATA[row]
+        array.flush()
+        os.utime(raw / "scan.npy", (row, row))
+    del array
+    (report,) = after(PATIENCE)
+    assert_equal(qem_dask.open(report.output)[...], DATA)
+
+
+@linux_only
+def test_a_file_that_is_open_for_writing_waits(start, raw):
+    after = start()
+    with shard_of(write_acquisition(raw, DATA), 1).open("r+b"):
+        assert after(HOUR) == []
+    assert after(SETTLE)[0].status == "converted"
+
+
+def test_a_pause_is_not_taken_for_an_abort(start, raw):
+    after = start(allow_incomplete=True)
+    shard_of(write_acquisition(raw, DATA, 8), 2).unlink()
+    assert after(HOUR - 1) == []
+    (report,) = after(1)
+    assert (report.shape[:2], report.complete) == ((1, 8), False)
+
+
+@pytest.mark.parametrize("delay", [PATIENCE - 1, HOUR])
+def test_a_late_companion(start, raw, delay):
+    after, master = start(), write_acquisition(raw, flat(DATA))
+    assert [each.scan_shape_guessed for each in after(delay)] == [True] * (delay == HOUR)
+    write_stem_companion(master, 2, 8)
+    (report,) = after(SETTLE)
+    assert (report.status, report.complete, report.scan_shape_guessed) == ("converted", True, False)
+    assert_equal(qem_dask.open(report.output)[...], DATA)
+
+
+def test_an_amended_copy_is_never_replaced(start, raw):
+    after, master = start(overwrite=True, scan_shape="2x8"), write_acquisition(raw, DATA)
+    path = after(SETTLE)[0].output
+    qem_dask.amend(path, scan_shape="4x4")
+    amended = path.read_bytes()
+    write_stem_companion(master, 2, 8)
+    (report,) = after(PATIENCE)
+    assert (report.status, report.complete, path.read_bytes()) == ("existing", False, amended)
+
+
+def test_a_name_that_is_used_again_costs_no_earlier_scan(start, raw):
+    after = start(overwrite=True)
+    write_acquisition(raw, DATA)
+    path = after(SETTLE)[0].output
+    shutil.rmtree(raw)
+    write_acquisition(raw, DATA + 1)
+    (failure,) = after(SETTLE)
+    assert "so it stays" in failure.error
+    assert_equal(qem_dask.open(path)[...], DATA)
+
+
+def test_a_failure_is_one_line_and_stops_nothing(start, raw):
+    after = start()
+    (broken := raw / "broken_master.h5").write_bytes(b"no HDF5")
+    os.utime(broken, (0, 0))
+    write_acquisition(raw, DATA)
+    report, failure = sorted(after(PATIENCE), key=lambda each: each.source, reverse=True)
+    assert (report.status, failure.source, "\n" in log_line(failure)) == ("converted", broken, False)
+    assert after(HOUR) == []
+    write_acquisition(raw, DATA, stem="broken")
+    assert after(SETTLE)[0].status == "converted"
+
+
+def test_it_gets_past_a_full_disk(start, raw, out, monkeypatch):
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    after = start()
+    write_acquisition(raw, DATA)
+    with monkeypatch.context() as patch:
+        patch.setattr(system, "write_at", full)
+        (failure,) = after(SETTLE)
+        assert "full" in failure.error
+        assert [after(HOUR) for _ in range(6)] == [[]] * 6
+        assert "scan.qem" not in names_in(out)
+    assert after(300)[0].verified
+    assert names_in(out) == ["scan.qem"]
+
+
+def test_it_gets_past_a_share_that_goes_away(start, raw, tmp_path):
+    after = start()
+    write_acquisition(raw, DATA)
+    away = raw.rename(tmp_path / "away")
+    assert "Cannot read the folder" in after(PATIENCE)[0].error
+    away.rename(raw)
+    assert after(SETTLE)[0].status == "converted"
+
+
+def test_a_restart_reads_only_what_was_never_verified(start, raw, out):
+    write_acquisition(raw, DATA, stem="a")
+    start()(SETTLE)
+    qem_dask.convert(write_acquisition(raw, DATA, stem="b"), out)
+    write_acquisition(raw, DATA, stem="c")
+    found = [(each.status, each.verified, each.counts_compared) for each in start()(SETTLE)]
+    assert found == [("existing", True, 0), ("existing", True, DATA.size), ("converted", True, DATA.size)]
+
+
+@linux_only
+def test_a_restart_finishes_a_deletion(start, raw, out, monkeypatch):
+    master, unlink = write_acquisition(raw, DATA, 6), os.unlink
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "unlink", lambda path: sys.exit() if path == master else unlink(path))
+        with pytest.raises(SystemExit):
+            start(delete_source=True)(PATIENCE)
+    assert names_in(raw) == [master.name]
+    (report,) = start(delete_source=True)(HOUR)
+    assert (report.deleted, names_in(raw), names_in(out)) == ((master,), [], ["scan.qem"])
+
+
+@linux_only
+def test_no_source_goes_while_a_companion_may_come(start, raw):
+    after, master = start(delete_source=True), write_acquisition(raw, DATA)
+    assert after(PATIENCE - 1) == []
+    write_stem_companion(master, 2, 8)
+    assert after(PATIENCE)[0].complete
+    assert names_in(raw) == []
+
+
+@pytest.mark.slow
+def test_memory_stays_flat(start, raw, tmp_path):
+    after, night = start(), write_acquisition(tmp_path / "night", DATA).parent
+
+    def objects_after(numbers):
+        for number in numbers:
+            folder = shutil.copytree(night, raw / str(number))
+            assert after(SETTLE)[0].verified
+            shutil.rmtree(folder)
+        gc.collect()
+        return len(gc.get_objects())
+
+    before = objects_after(range(5))
+    assert objects_after(range(5, 25)) - before < 20 * 30  # two bounded caches are still filling
+
+
+def test_what_can_never_work_is_refused_at_once(raw, out):
+    for options in ({"settle": 0}, {"scan_shape": "wide"}, {"backend": "abacus"}, {"codec": "zip"}):
+        with pytest.raises(UsageError):
+            qem_dask.watch(raw, out, stop=STOPPED, **options)
+    with pytest.raises(SourceError, match="mounted"):
+        qem_dask.watch(raw / "absent", out, stop=STOPPED)
+    assert not out.exists()
+
+
+STOPPED = threading.Event()
+STOPPED.set()
+
+
+def test_the_function_ends_when_it_is_told_to(raw, out):
+    stop = threading.Event()
+    write_acquisition(raw, DATA)
+    qem_dask.watch(raw, out, settle=0.01, log=lambda outcome: stop.set(), stop=stop)
+    assert qem_dask.info(out / "scan.qem")["verified"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.name == "nt", reason="needs SIGINT")
+def test_the_command_logs_json_lines_as_they_come(raw, out, tmp_path):
+    flags = ["--out", out, "--json", "--settle", "0.1", "--voltage-kv", "80"]
+    with (log := tmp_path / "log").open("w") as file:
+        process = subprocess.Popen([sys.executable, "-m", "qem_dask", "watch", raw, *flags], stdout=file)
+    try:
+        write_acquisition(tmp_path / "night", DATA).parent.rename(raw / "night")
+        line = json.loads(wait_until(log.read_text))
+    finally:
+        process.send_signal(signal.SIGINT)
+    assert process.wait(60) == 130
+    assert (line["verified"], line["calibration"]["voltage_kv"], "time" in line) == (True, 80, True)
+
+
+@pytest.mark.parametrize("is_fresh", [True, False])
+def test_a_folder_run_tells_being_written_from_aborted(raw, is_fresh):
+    shard_of(write_acquisition(raw, DATA, 8), 2).unlink()
+    for path in () if is_fresh else raw.iterdir():
+        os.utime(path, (0, 0))
+    text = CliRunner().invoke(app, ["convert", str(raw)]).stdout
+    assert ("still being written" in text, "--allow-incomplete" in text) == (is_fresh, not is_fresh)
+    assert qem_dask.convert(raw).failures[0].still_being_written == is_fresh
