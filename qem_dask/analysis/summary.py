@@ -102,7 +102,7 @@ def fact_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
         rows += [("storage", facts["storage"]), ("files", listed(facts["files"], 6))]
     else:
         rows += [
-            ("codec", f"{facts['codec']} ({facts['codec_name']})"),
+            ("codec", facts["codec"]),
             ("bytes", ", ".join(f"{name} {size_text(size)}" for name, size in facts["byte_ledger"].items())),
             ("processing", listed(facts["processing"])),
             ("embedded", listed(facts["embedded_files"]) or "nothing"),

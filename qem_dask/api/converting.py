@@ -170,8 +170,8 @@ def verify(
 ) -> VerificationReport:
     """Compare every count of a .qem with its source, and raise `MismatchError` on a difference.
 
-    The source may be another .qem. The file is read back from storage, unless `from_cache` allows the
-    page cache. `via_hdf5` also decodes the whole source with h5py. `dataset` and `channel` default to
+    The source may be another .qem. The file is read back from storage, unless `from_cache` accepts a
+    copy in memory. `via_hdf5` also decodes the whole source with h5py. `dataset` and `channel` default to
     those converted.
     """
     path = as_path(qem)

@@ -82,7 +82,7 @@ def _results(backend: Backend, counts: HostArray, detector: tuple[int, int]) -> 
         narrowed = backend.encode(narrowing, _dense(wide))
     yield "narrowing", narrowed is None
     lanes = _encoded(backend, Encoding(TYPED_LANES, shape, wide.dtype, wide.dtype, valid), _dense(wide))
-    yield "typed lanes", lanes.chunks[0].data
+    yield "encoding 32-bit counts", lanes.chunks[0].data
 
 
 def _dense(counts: HostArray) -> RawFrames:

@@ -24,6 +24,13 @@ LARGEST_FILE = 128 * 2**20
 _LARGEST_KEYED_MASTER = 8 * 2**20
 
 
+def role_text(role: Role, name: str = "") -> str:
+    """In users' words, with the file's name if there is one."""
+    if role in WHOLE_FILES:
+        return f"{role} {name}".rstrip()
+    return f"metadata of {name}" if name else "metadata"
+
+
 class EmbeddedFile(NamedTuple):
     role: Role
     record: Json

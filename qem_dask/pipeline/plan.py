@@ -112,7 +112,8 @@ def plan_warnings(source: Source, options: Options) -> list[str]:
     warnings += [f"For {source.name}, {warning}" for warning in notes.displaced_by(options.overrides)]
     if options.codec not in (None, source.encodings(options.codec)[0].codec.choice):
         warnings.append(
-            f"{source.name} holds {source.dtype}, which {options.codec} does not take. Using typed lanes."
+            f"{source.name} holds {source.dtype}, which {options.codec} does not take. "
+            "Storing it as --codec standard would."
         )
     return warnings
 

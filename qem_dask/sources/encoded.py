@@ -31,7 +31,7 @@ from qem_dask.format.document import (
     body_offset_bound,
     body_offset_for,
 )
-from qem_dask.format.embedded import PARTS, embedding_entries
+from qem_dask.format.embedded import PARTS, embedding_entries, role_text
 from qem_dask.format.header import EXTENSION_KEY, Header, Origin, pack_mask
 from qem_dask.sources.options import read_added_flags
 from qem_dask.sources.reader import Reader
@@ -293,7 +293,7 @@ def _contents(description: Description, name: object) -> Iterator[tuple[str, obj
     }
     yield from ((f"the amendment of {each['date']}", each) for each in description.amendments)
     files = list(description.unpacked(name))
-    yield from ((f"the embedded {file.role}", content) for file, content in files)
+    yield from ((f"the embedded {role_text(file.role)}", content) for file, content in files)
     skipped = _STORAGE_KEYS | embedding_entries([file for file, _ in files])[0].keys()
     metadata = {key: value for key, value in description.metadata.items() if key not in skipped}
     for section in (scientific, extensions, metadata, description.others):

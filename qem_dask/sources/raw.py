@@ -24,7 +24,14 @@ from qem_dask.format.document import (
     Description,
     body_offset_bound,
 )
-from qem_dask.format.embedded import LARGEST_FILE, WHOLE_FILES, EmbeddedFile, Role, embedding_entries
+from qem_dask.format.embedded import (
+    LARGEST_FILE,
+    WHOLE_FILES,
+    EmbeddedFile,
+    Role,
+    embedding_entries,
+    role_text,
+)
 from qem_dask.format.header import Header, Origin, pack_mask
 from qem_dask.format.scientific import SCHEMA
 from qem_dask.sources.axes import Arrangement, Labels, calibration_of
@@ -61,11 +68,8 @@ class Attachment:
     def lacking_in(self, content: bytes | None, fields: Json) -> list[Leftover] | None:
         """What a header with this content and these source fields lacks. None if it is another file's."""
         if content is None:
-            return [
-                Leftover(
-                    f"the {self.role} {self.file.path.name}, which the header does not hold", [self.file.path]
-                )
-            ]
+            what = f"the {role_text(self.role, self.file.path.name)}, which the header does not hold"
+            return [Leftover(what, [self.file.path])]
         return [] if content == self.content() else None
 
 
@@ -306,9 +310,8 @@ class RawSource(DenseSource):
                 found[peer] = lacks or []
             elif not (self.is_export or embedded.role == "shards"):
                 state = "differs from the source's" if peers else "has no counterpart in the source"
-                raise self.mismatch(
-                    name, f"its embedded {embedded.role} {embedded.name} {state}.", kind=EmbeddedMismatchError
-                )
+                what = role_text(embedded.role, embedded.name)
+                raise self.mismatch(name, f"its embedded {what} {state}.", kind=EmbeddedMismatchError)
         return self._origin(found, fields)
 
 

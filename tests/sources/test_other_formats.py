@@ -176,7 +176,7 @@ def test_other_bytes_that_differ_or_do_not_fit(folder, monkeypatch):
     report = qem_dask.convert(source)
     flip_bit(source, 5 * (384 + 96) + 380)
     with pytest.raises(
-        qem_dask.MismatchError, match=r"embedded remainder scan\.mib differs.*counts are equal"
+        qem_dask.MismatchError, match=r"embedded metadata of scan\.mib differs.*counts are equal"
     ):
         qem_dask.verify(report.output, source)
     monkeypatch.setattr("qem_dask.sources.strided.remainder.LARGEST_FILE", 2**20 + 1000)

@@ -212,7 +212,7 @@ def test_verification_sees_what_changed_beside_the_frames(master):
 def test_verification_sees_changed_metadata_in_a_file_with_frames(tmp_path):
     path = write_file(tmp_path / "scan.h5", {"scan": SCAN, "dark": np.zeros((30, 30))})
     output = assert_converts(path, SCAN).output
-    with pytest.raises(qem_dask.MismatchError, match="embedded skeleton"):
+    with pytest.raises(qem_dask.MismatchError, match="embedded metadata of"):
         qem_dask.verify(output, edit(path, {"dark": np.eye(30)}))
 
 
