@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Iterator
+from functools import cached_property
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from qem_dask.analysis.batches import check_batching, decoded_ahead, in_batches, plan_pools
-from qem_dask.analysis.hot_pixels import hot_pixels, sample_runs
+from qem_dask.analysis.hot_pixels import Sample, take_sample
 from qem_dask.analysis.indexing import fetch, parse_key, parse_positions
 from qem_dask.analysis.loading import Resident
 from qem_dask.analysis.phase import gives_radians, integrated_phase
@@ -42,7 +43,7 @@ from qem_dask.support.text import counted, shape_text, warn_user
 from qem_dask.support.threads import side_by_side
 from qem_dask.support.watching import watched
 
-_STILL = 0.01  # pixels. Shot noise alone moves a centre of mass further
+_HARMLESS_SHARE = 0.01  # of the counts. Hot pixels shrink each shift of the centre of mass by theirs
 
 
 class Scan:
@@ -169,16 +170,17 @@ class Scan:
     def center_of_mass(self, mask: ArrayLike | None = None) -> NDArray[np.float64]:
         """Two images: each frame's centre in detector rows, and in columns. NaN for an empty frame."""
         valid = self._source.valid
-        moments = Moments(valid if mask is None else valid & _boolean(mask, valid.shape, "mask"))
+        used = valid if mask is None else valid & _boolean(mask, valid.shape, "mask")
+        moments = Moments(used)
         total, *first = self._less_dark(self._reduce(moments), moments.weights).astype(np.float64).T
         with np.errstate(invalid="ignore", divide="ignore"):
             centers = np.where(total == 0, np.nan, np.stack(first) / total)
-            is_still = total.size > 1 and np.ptp(centers, axis=1).max() < _STILL
-        if is_still and (hot := np.count_nonzero(self.find_hot_pixels() * moments.weights[0])):
+        pattern, hot = self._sample.pattern, self._sample.hot & used
+        if hot.any() and not pattern[hot].sum() < _HARMLESS_SHARE * pattern[used].sum():
             warn_user(
-                f"The centre of mass of {self._source.name} is held still by "
-                f"{counted(int(hot), 'hot pixel')}. Open the file again with "
-                "mask=qem_dask.open(path).find_hot_pixels()."
+                f"The centre of mass of {self._source.name} is held back by "
+                f"{counted(int(hot.sum()), 'hot pixel')}. Pass mask=~scan.find_hot_pixels(), or flag "
+                "them for every product with qem_dask.open(path, mask=scan.find_hot_pixels())."
             )
         return centers.reshape(2, *self.shape[:2])
 
@@ -202,8 +204,7 @@ class Scan:
 
         Pass it as `mask` to `open`, `load` or `convert`. It reads at most 4,096 frames.
         """
-        runs = sample_runs(self._source.frames)
-        return hot_pixels(list(map(self._mean_at, runs)), list(map(len, runs)), self._source.valid)
+        return self._sample.hot.copy()
 
     def find_disk(self) -> tuple[tuple[float, float], float]:
         """The centre and the radius of the bright-field disk in the mean pattern, in pixels."""
@@ -249,7 +250,7 @@ class Scan:
     def to_hyperspy(self) -> Any:
         """A lazy signal, pyxem's if that is installed. The detector's origin is at the bright-field disk."""
         hyperspy = handoffs.needed("hyperspy.api", "to_hyperspy")
-        pattern = np.mean(list(map(self._mean_at, sample_runs(self._source.frames))), axis=0)
+        pattern = self._sample.pattern
         if (np.nan_to_num(pattern, posinf=0) > 0).any():
             origin, _ = fit_disk(pattern, self._source.name)
         else:
@@ -291,7 +292,8 @@ class Scan:
         return Scan, (self._source, self._backend)
 
     def __repr__(self) -> str:
-        return f"<Scan {self._source.name!r} {shape_text(self.shape)} {self.dtype}, in {self.location}>"
+        name = "derived from " * isinstance(self._source, DerivedSource) + repr(self._source.name)
+        return f"<Scan {name} {shape_text(self.shape)} {self.dtype}, in {self.location}>"
 
     def _repr_html_(self) -> str:
         return scan_card(self._source, self.location)
@@ -299,6 +301,10 @@ class Scan:
     @property
     def _resident(self) -> Resident | None:
         return self._loaded if self._loaded and self._loaded.is_usable else None
+
+    @cached_property
+    def _sample(self) -> Sample:
+        return take_sample(self._mean_at, self._source.frames, self._source.valid)
 
     def _with_flags(self, mask: Mask) -> "Scan":
         """The same counts, in the same memory, with more pixels flagged. It reads nothing."""
@@ -357,7 +363,8 @@ class Scan:
 
 
 def _on_host(given: Any) -> NDArray[Any]:
-    return np.asarray(given.get() if hasattr(given, "__cuda_array_interface__") else given)
+    """What a masked array hides counts as 0."""
+    return np.asarray(given.get() if hasattr(given, "__cuda_array_interface__") else np.ma.filled(given, 0))
 
 
 def _weights(given: Any, valid: Mask) -> NDArray[Any]:

@@ -4,7 +4,8 @@ Whatever the beam makes, however sharp, raises the pixels around it too. A hot p
 and does so all through the scan.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,20 +21,36 @@ _FEWEST_AROUND_A_CLUMP = 14  # a corner of the detector cuts a spot down to four
 _PIXELS_AT_ONCE = 2**16
 
 
+class Sample(NamedTuple):
+    """What a few thousand frames tell about a scan."""
+
+    pattern: HostArray  # their mean
+    hot: Mask
+
+
+def take_sample(mean_at: Callable[[range], HostArray], frames: int, valid: Mask) -> Sample:
+    runs = sample_runs(frames)
+    patterns, lengths, rest = list(map(mean_at, runs)), list(map(len, runs)), valid.copy()
+    with np.errstate(invalid="ignore", over="ignore"):
+        mean = np.average(patterns, axis=0, weights=lengths)
+    # A hot pixel may hide a fainter one nearby.
+    while (found := _standing_out(patterns, mean, sum(lengths), rest)).any():
+        rest &= ~found
+    return Sample(mean, valid & ~rest)
+
+
 def sample_runs(frames: int) -> list[range]:
     """Stretches from all over a scan, or the whole of a small one."""
     parts = split_range(range(frames), -(-frames // _RUNS))
     return [part[max(len(part) - _RUN_FRAMES, 0) // 2 :][:_RUN_FRAMES] for part in parts]
 
 
-def hot_pixels(patterns: Sequence[HostArray], frames: Sequence[int], valid: Mask) -> Mask:
-    """From the mean patterns of some runs of so many frames."""
+def _standing_out(patterns: Sequence[HostArray], mean: HostArray, frames: int, valid: Mask) -> Mask:
     with np.errstate(invalid="ignore", over="ignore"):
-        mean = np.average(patterns, axis=0, weights=frames)
         usable = valid & np.isfinite(mean)
         background, second, fourth = _surroundings(np.where(usable, mean, -np.inf))
         # What one count adds to the mean. Floats may be scaled so that it is less.
-        count = np.diff(np.unique(mean[usable])).min(initial=1 / sum(frames))
+        count = np.diff(np.unique(mean[usable])).min(initial=1 / frames)
         noise = np.sqrt(count * (np.abs(background) + count))
         excess = mean - background
         stands_alone = (excess > _OVER_SECOND * np.maximum(second - background, noise)) | (

@@ -41,7 +41,7 @@ def test_the_real_hot_pixels_are_found_and_named(shared, tmp_path):
     scan = qem_dask.open(master)
     hot = scan.find_hot_pixels()
     assert np.argwhere(hot).tolist() == [[3, 16], [9, 9], [14, 1], [19, 1]]
-    with pytest.warns(QemWarning, match="held still by 4 hot pixels"):
+    with pytest.warns(QemWarning, match="held back by 4 hot pixels"):
         scan.center_of_mass()
     with pytest.warns(QemWarning, match=r"leaves out 4 hot pixels .*: \(3, 16\), \(9, 9\)"):
         qem_dask.preview(master, tmp_path / "preview.png")
@@ -68,6 +68,24 @@ def test_hot_pixels_are_told_from_what_the_beam_makes(tmp_path, background, scal
     added[0, 0] = added[15, 5] = added[15, 6] = 30
     added[25:27, 8:10] = 9000
     assert hot_in(tmp_path, (data + added) * scale) == np.argwhere(added).tolist()
+
+
+def test_hot_pixels_do_not_hide_a_fainter_one(tmp_path):
+    data = crystal(1)
+    data[..., 14, [5, 8]], data[..., 15, 6] = 60_000, 300
+    assert hot_in(tmp_path, data) == [[14, 5], [14, 8], [15, 6]]
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_centre_of_mass_says_when_hot_pixels_shrink_its_shifts(tmp_path):
+    data = crystal(1)
+    data[6:] = np.roll(data[6:], 1, axis=2)
+    data[..., 14, 5] = 100
+    scan_of(tmp_path, data).center_of_mass()
+    data[..., 14, 5] = data[0, 0].sum() // 10
+    with pytest.warns(QemWarning, match="held back by 1 hot pixel"):
+        (scan := scan_of(tmp_path, data)).center_of_mass()
+    scan.center_of_mass(mask=~scan.find_hot_pixels())
 
 
 def test_a_pixel_that_is_never_a_number_is_hot_but_a_lost_frame_is_not(tmp_path):
