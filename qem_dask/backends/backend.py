@@ -261,13 +261,18 @@ class Backend:
             elif encoding.lanes_are_bytes:
                 values = one_batch(kernels, frames).counts().as_items_of(2)
             else:
-                values = kernels.recast(one_batch(kernels, frames).counts(), 2, encoding.markers())
+                values = self._as_lanes(one_batch(kernels, frames).counts(), encoding.markers())
         with stage("encode"):
             arrays, peaks = encoding.codec.encode(kernels, encoding, values)
             first = int(frames.positions[0])
             encoded, copies = encoding.codec.lay_out(range(first, first + values.rows), arrays, allocate)
             kernels.copy(copies)
             return encoded._replace(survey=self._survey(encoding, values, peaks))
+
+    def _as_lanes(self, counts: Grid, markers: HostArray | None) -> Grid:
+        if counts.itemsize == 8:  # with each half narrowed, a number that fits is that number as uint32
+            counts = self._kernels.recast(counts.as_items_of(4), 2).as_items_of(4)
+        return self._kernels.recast(counts, 2, markers)
 
     def _survey(self, encoding: Encoding, values: Grid, peaks: HostArray) -> Survey:
         highest, full_lane = int(peaks.max()), 0xFF if encoding.dtype.itemsize == 1 else 0xFFFF

@@ -27,8 +27,10 @@ from qem_dask.pipeline.resume import Contents
 from qem_dask.pipeline.sink import Sink
 from qem_dask.pipeline.verify import verify_file
 from qem_dask.reports import ConversionReport
+from qem_dask.sources.derived import DerivedSource
 from qem_dask.sources.encoded import EncodedSource
 from qem_dask.sources.options import GUESSED
+from qem_dask.sources.raw import RawSource
 from qem_dask.sources.source import Source, SourceFile, changed
 from qem_dask.support.fields import Json
 from qem_dask.support.text import listed, size_text
@@ -108,7 +110,7 @@ def _convert(
                 body_sha256=tuple(body.digests),
                 source_sha256={source.relative_name(file.path): digests[file.path] for file in plan.hashed},
             )
-            is_larger = report.output_bytes > source.size and not is_encoded
+            is_larger = report.output_bytes > source.size and isinstance(source, RawSource)
             if is_larger:
                 run.warn(_larger_warning(report, declined=options.skip_larger and output is not None))
             if output is None:
@@ -149,6 +151,8 @@ def save_source(run: Run, source: Source, path: Path, options: Options) -> Conve
     """For a source that has been opened, and whose report nobody will see."""
     run.warnings += source.warnings
     report = convert_source(run, source, path, options)
+    if isinstance(source, DerivedSource) and (warning := source.width_warning(path, report.stored_dtype)):
+        run.warn(warning)
     if report.left_out:
         run.warn(
             f"{path} is not complete: it lacks {listed(report.left_out)}. Keep {listed(report.must_keep)}."

@@ -25,6 +25,7 @@ from qem_dask.sources.reader import UNIT_COUNTS, Local, Reader
 from qem_dask.sources.source import DERIVATION_KEY, Expectation, Source
 from qem_dask.support.fields import Json
 from qem_dask.support.memory import MIB, Allocator, HostArray, Indices, as_indices, as_range, new_table
+from qem_dask.support.text import warn_user
 
 _SHARE_BYTES = 80 * MIB
 _COUNTS_AT_ONCE = 2**20  # what NumPy works on stays in the processor's cache
@@ -113,6 +114,8 @@ class DerivedSource(DenseSource):
     original: Source
     derivation: Derivation
 
+    _NARROWED_TYPES = ("uint32", "uint64")  # binning widens the type far more than it does the counts
+
     @property
     def name(self) -> str:
         return self.original.name
@@ -177,6 +180,17 @@ class DerivedSource(DenseSource):
             )
         return description, body_offset
 
+    def width_warning(self, path: Path, stored_dtype: str) -> str | None:
+        """If binning has put a saved copy beyond the standard codec."""
+        is_wide = self.derivation.bin > 1 and stored_dtype in self._NARROWED_TYPES
+        if not (is_wide and self.original.encodings(None)[0].lanes_are_counts):
+            return None
+        advice = "bin by less" if self.valid.all() else "fill the flagged pixels, or bin by less"
+        return (
+            f"{path} holds sums above 65,535, so it is slower to work with, and quantem.gpu opens it only "
+            f"from Python. To avoid that, {advice}."
+        )
+
     def _lacking_in(self, header: Header, name: object) -> Origin:
         return self._origin
 
@@ -214,6 +228,11 @@ class DerivedSource(DenseSource):
 def derive(source: Source, crop: CropLike | None, bin: int, fill: str | None) -> Source:
     """`source` itself, if nothing would change."""
     derivation = Derivation.of(source, crop, bin, fill)
+    if fill and source.valid.all():
+        warn_user(
+            f"{source.name} flags no pixel, so there is nothing to fill. "
+            "Flag hot pixels first: with mask= when you open it, or with amend --mask."
+        )
     if not derivation.changes_anything:
         return source
     return DerivedSource(

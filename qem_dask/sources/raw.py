@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -81,15 +81,17 @@ class _Packed(NamedTuple):
 class DenseSource(Source):
     """Its reader hands over plain counts, so it can be stored in any codec that holds them."""
 
+    _NARROWED_TYPES: ClassVar[tuple[str, ...]] = ("uint32",)  # stored as uint16 if every count fits
+
     def encodings(self, codec: str | None) -> list[Encoding]:
         choice = codec or STANDARD.choice
         exact = Encoding(
             codec_for(choice, self.dtype, self.valid.size), self.shape, self.dtype, self.dtype, self.valid
         )
-        if self.dtype != np.uint32:
+        if self.dtype.name not in self._NARROWED_TYPES:
             return [exact]
         # A pixel that holds the marker throughout holds it in the first frame.
-        markers = ~self.valid.ravel() & (self._first_frame == 0xFFFFFFFF)
+        markers = ~self.valid.ravel() & (self._first_frame == 0xFFFFFFFF) & (self.dtype == np.uint32)
         if self._first_frame[~markers].max(initial=0) > 0xFFFF:
             return [exact]
         narrow: Json = {"stored_dtype": np.dtype(np.uint16), "marker_pixels": np.flatnonzero(markers)}

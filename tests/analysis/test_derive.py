@@ -173,6 +173,34 @@ def test_the_type_holds_the_largest_sums(tmp_path, dtype, side, wide):
     )
 
 
+@pytest.mark.parametrize("last", [65_535, 65_536, 2**32 + 1])
+def test_binned_uint32_is_stored_in_the_codec_that_all_readers_know(tmp_path, backend_name, last):
+    data = np.where(FLAGS, 2**32 - 1, DATA[:1, :9].astype(np.uint32))
+    data[-1, -1, -2:, -2:] = [[0, 0], [last // 2, last - last // 2]]
+    qem = qem_dask.convert(data, tmp_path / "scan.qem", mask=FLAGS).output
+    small = qem_dask.export(
+        qem, tmp_path / "small.qem", bin=2, fill="zero", verify=True, backend=backend_name
+    )
+    assert qem_dask.info(small.output)["codec"] == ("standard" if last < 2**16 else "typed-lanes")
+    scan, expected = qem_dask.load(small.output, backend=backend_name), binned(np.where(FLAGS, 0, data), 2)
+    assert scan.dtype == np.uint64
+    assert np.array_equal(scan[...], expected)
+    assert np.array_equal(scan.virtual_image(scan.valid), expected.sum(axis=(2, 3)))
+
+
+def test_a_result_that_may_surprise_says_so(qem, tmp_path):
+    with pytest.warns(QemWarning, match=r"small\.qem holds sums above 65,535.* fill the flagged pixels"):
+        qem_dask.open(qem).derive(bin=2).save(tmp_path / "small.qem")
+    clean = qem_dask.open(qem).derive(fill="zero")
+    assert "derived from" in repr(clean)
+    with pytest.warns(QemWarning, match="nothing to fill"):
+        clean.derive(fill="median")
+    compact = qem_dask.export(qem, tmp_path / "compact.qem", codec="compact").output
+    with pytest.warns(QemWarning) as warnings:
+        qem_dask.export(compact, tmp_path / "larger.qem", fill="zero")
+    assert ["is not complete" in str(each.message) for each in warnings] == [True]
+
+
 def test_sums_that_no_type_holds_are_refused(tmp_path):
     data = np.zeros((2, 1, 2, 2), np.uint64)
     data[0, 0, 0, 0] = data[1] = 2**63
