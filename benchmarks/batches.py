@@ -4,9 +4,7 @@ Each pass keeps the middle pixel of every frame, which is checked against the so
 """
 
 import importlib.util
-import statistics
 import sys
-import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -73,20 +71,18 @@ class _PerFrame:
 
     def __init__(self, name: str, work: Callable[[], Kept], check: Check, **options: Any) -> None:
         self.trial, self._work = Trial(name, self._counted, check=check, **options), work
-        self._frames, self._cpu_seconds = 0, list[float]()
+        self._frames = 0
 
     def record(self, recorder: Recorder, clock: Row | None = None, cpu: Row | None = None) -> tuple[Row, Row]:
         name, scale = self.trial.name, 1e6 / self._frames
-        cpu_seconds = statistics.median(self._cpu_seconds[self.trial.warm_up :])
-        seconds = recorder.record(self.trial)["value"]
+        row = recorder.record(self.trial)
         return (
-            recorder.note(f"{name}: a frame", seconds * scale, "µs", clock, frames=self._frames),
-            recorder.note(f"{name}: a frame, CPU time", cpu_seconds * scale, "µs", cpu),
+            recorder.note(f"{name}: a frame", row["value"] * scale, "µs", clock, frames=self._frames),
+            recorder.note(f"{name}: a frame, CPU time", row["processor_seconds"] * scale, "µs", cpu),
         )
 
     def _counted(self) -> Kept:
-        before, kept = time.process_time(), self._work()
-        self._cpu_seconds.append(time.process_time() - before)
+        kept = self._work()
         self._frames = len(kept[0])
         return kept
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks import cache
 
@@ -15,6 +15,13 @@ Row = dict[str, Any]
 # The share of a run's files that is cached as it starts.
 _RESIDENCY = {"cached": 1.0, "half-cached": 0.5, "from disk": 0.0, "mirrored": 0.0}
 _RESIDENCY_TOLERANCE = 0.03
+
+
+class Run(NamedTuple):
+    seconds: float
+    processor_seconds: float  # of this process, on all cores together
+    residency: float
+    physical_reads: float
 
 
 @dataclass
@@ -28,14 +35,15 @@ class Trial:
     prepare: Callable[[], object] = lambda: None
     check: Callable[[Any], object] = lambda result: True
     warm_up: bool = True
-    runs: list[tuple[float, float, float]] = field(default_factory=list)  # seconds, residency, bytes read
+    runs: list[Run] = field(default_factory=list)
 
     def run(self) -> None:
         self.prepare()
         residency = _bring_to(self.state, self.files)
-        before, started = cache.physical_reads(), time.perf_counter()
+        read, used, started = cache.physical_reads(), time.process_time(), time.perf_counter()
         result = self.work()
-        self.runs.append((time.perf_counter() - started, residency, cache.physical_reads() - before))
+        seconds = time.perf_counter() - started
+        self.runs.append(Run(seconds, time.process_time() - used, residency, cache.physical_reads() - read))
         if not self.check(result):
             raise AssertionError(f"{self.name} gave a wrong result")
 
@@ -80,8 +88,9 @@ class Recorder:
 
     def record(self, trial: Trial, control: Row | None = None) -> Row:
         """The median of the repeats. A warm-up run is kept apart, as `first`."""
-        seconds, residencies, reads = map(list, zip(*trial.runs, strict=True))
+        seconds, used, residencies, reads = map(list, zip(*trial.runs, strict=True))
         facts: Row = {"first": seconds.pop(0)} if trial.warm_up else {}
+        facts["processor_seconds"] = statistics.median(used[trial.warm_up :])
         state = trial.state if trial.files else ""
         if trial.files:
             facts |= {"residency": statistics.median(residencies), "physical_reads": statistics.median(reads)}

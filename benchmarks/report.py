@@ -63,7 +63,7 @@ def make_report(rows: list[Row]) -> Report:
 
 
 def table(report: Report) -> str:
-    lines = ["| Scan | Measure | State | Median | Range | First | Against |", "|---" * 7 + "|"]
+    lines = ["| Scan | Measure | State | Median | Range | First | Processor | Against |", "|---" * 8 + "|"]
     for row in report["rows"]:
         spread = (
             f"{min(row['repeats']):.3g}-{max(row['repeats']):.3g}" if len(row.get("repeats", ())) > 1 else ""
@@ -77,6 +77,7 @@ def table(report: Report) -> str:
             f"{row['value']:.4g} {row['unit']}",
             spread,
             first,
+            f"{row['processor_seconds']:.3g}" if "processor_seconds" in row else "",
             against,
         )
         lines.append(f"| {' | '.join(cells)} |")

@@ -40,7 +40,7 @@ def viewer(recorder: Recorder, subject: Subject) -> None:
 
 
 def _record_rate(recorder: Recorder, trial: Trial, control: Row | None = None) -> Row:
-    first, *rates = (_STEPS / seconds for seconds, _, _ in trial.runs)
+    first, *rates = (_STEPS / run.seconds for run in trial.runs)
     return recorder.note(
         trial.name, float(np.median(rates)), "updates/s", control, first=first, repeats=rates
     )
