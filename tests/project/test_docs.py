@@ -51,7 +51,7 @@ def test_examples_are_found_whatever_the_line_endings():
     assert [example.code for example in examples_in("- a\r\n\r\n  ```sh\r\n  b\r\n  ```\r\n")] == ["b\n"]
 
 
-@each([*PAGES, ROOT / "graphs/README.md"])
+@each([*PAGES, ROOT / "CHANGELOG.md", ROOT / "graphs/README.md"])
 def test_links_lead_somewhere(page):
     def leads_on(link):
         target = page.parent / link.path if link.path else page
