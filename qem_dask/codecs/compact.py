@@ -15,8 +15,7 @@ from qem_dask.support.fields import require
 from qem_dask.support.memory import Bytes, HostArray, Indices, plain_bytes
 
 LONGEST_STREAM = 2048  # frames
-LAWS, FIRST_CENTRED_LAW = 256, 192
-TOKENS, PLAIN_TOKENS = 64, 16
+LAWS, TOKENS = 256, 64
 LAW_SLOTS = 2048
 _MOST_LAW_BYTES = LAWS * (1 + 2 * TOKENS)
 _WRONG_SIZE = 0  # as in kernels/cpu/kernels.h

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from acquisitions import cli, poisson, write_acquisition
 from clusters import Processes
-from kernel_calls import ORACLE, decoded, encoded_streams, grid_of, on_host, uploaded_blocks
+from kernel_calls import ORACLE, decoded, encoded_streams, grid_of, on_host, oracle, uploaded_blocks
 
 import qem_dask
 from qem_dask import QemWarning, WorkerError
@@ -16,7 +16,6 @@ from qem_dask.backends import choice, webgpu
 from qem_dask.backends.backend import Backend
 from qem_dask.backends.choice import choose_backend, get_backend
 from qem_dask.backends.self_test import compare_with_cpu, every_kind_of_stream
-from qem_dask.codecs.compact import FIRST_CENTRED_LAW
 from qem_dask.codecs.tables import field_count
 from qem_dask.support.memory import KIB, MIB
 from qem_dask.support.threads import per_process
@@ -163,7 +162,7 @@ def test_the_self_test_has_every_kind_of_stream():
     models = set(encoded_streams(ORACLE, values)[0].tags)
     assert {252, 253, 254, 255} < models
     laws = ORACLE.survey_lanes(grid_of(ORACLE, values)).laws
-    assert laws.min() < FIRST_CENTRED_LAW <= laws.max()
+    assert laws.min() < oracle.compact.FIRST_CENTRED_LAW <= laws.max()
 
 
 def test_the_self_test_runs_every_shader(adapter, monkeypatch):

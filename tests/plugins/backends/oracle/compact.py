@@ -3,8 +3,9 @@
 from bisect import bisect_right
 from itertools import accumulate
 
-from qem_dask.codecs.compact import FIRST_CENTRED_LAW, LAW_SLOTS, PLAIN_TOKENS
+from qem_dask.codecs.compact import LAW_SLOTS
 
+FIRST_CENTRED_LAW, PLAIN_TOKENS = 192, 16
 _WORD = 2**16
 
 

@@ -11,6 +11,10 @@ from qem_dask.support.memory import HostArray
 
 from . import compact
 
+LOWEST_STATE = 2**23
+SPARSE, ZERO, RAW, CONSTANT = 252, 253, 254, 255
+SPARSE_LARGEST = 128
+
 
 class OracleKernels(CpuKernels):
     def unpack(self, packed, counts):
@@ -105,12 +109,12 @@ def choose_rows(clipped_sums, frames):
 def encode_stream(values: list[int]) -> tuple[int, bytes]:
     """The model and the bytes of one stream."""
     if min(values) == max(values):
-        return (rans.CONSTANT, _uint16s(values[:1])) if values[0] else (rans.ZERO, b"")
+        return (CONSTANT, _uint16s(values[:1])) if values[0] else (ZERO, b"")
     row = int(choose_rows(np.minimum(values, rans.ESCAPE).sum(keepdims=True), len(values))[0])
-    choices = [(rans.RAW, _uint16s(values)), (row, _encode_rans(values, row))]
-    if max(values) <= rans.SPARSE_LARGEST:
-        entries = [at * rans.SPARSE_LARGEST + value - 1 for at, value in enumerate(values) if value]
-        choices.append((rans.SPARSE, _uint16s(entries)))
+    choices = [(RAW, _uint16s(values)), (row, _encode_rans(values, row))]
+    if max(values) <= SPARSE_LARGEST:
+        entries = [at * SPARSE_LARGEST + value - 1 for at, value in enumerate(values) if value]
+        choices.append((SPARSE, _uint16s(entries)))
     return min(choices, key=lambda choice: len(choice[1]))  # the earliest wins a tie
 
 
@@ -118,12 +122,12 @@ def decode_stream(model: int, data: bytes, frames: int) -> list[int]:
     if model < rans.ROWS:
         return _decode_rans(_Cursor(data), model, frames)
     words: list[int] = np.frombuffer(data, "<u2").tolist()
-    if model == rans.SPARSE:
-        found = {word // rans.SPARSE_LARGEST: word % rans.SPARSE_LARGEST + 1 for word in words}
+    if model == SPARSE:
+        found = {word // SPARSE_LARGEST: word % SPARSE_LARGEST + 1 for word in words}
         _expect(len(found) == len(words) and list(found) == sorted(found) and max(found, default=0) < frames)
         return [found.get(at, 0) for at in range(frames)]
-    _expect((model, len(words)) in ((rans.ZERO, 0), (rans.CONSTANT, 1), (rans.RAW, frames)))
-    return words if model == rans.RAW else (words or [0]) * frames
+    _expect((model, len(words)) in ((ZERO, 0), (CONSTANT, 1), (RAW, frames)))
+    return words if model == RAW else (words or [0]) * frames
 
 
 def pack_run(sums: list[int]) -> tuple[int, bytes]:
@@ -191,7 +195,7 @@ def _frequencies(law_table: HostArray, law: int) -> list[int]:
 
 def _encode_rans(values: list[int], row: int) -> bytes:
     frequencies, starts = rans.frequencies()[row].tolist(), rans.starts()[row].tolist()
-    state, stack = rans.LOWEST_STATE, bytearray()
+    state, stack = LOWEST_STATE, bytearray()
     for value in reversed(values):
         symbol = min(value, rans.ESCAPE)
         if symbol == rans.ESCAPE:
@@ -208,15 +212,15 @@ def _decode_rans(stream: _Cursor, row: int, frames: int) -> list[int]:
     frequencies, starts = rans.frequencies()[row].tolist(), rans.starts()[row].tolist()
     symbols = rans.slot_symbols()[row].tolist()
     state, values = stream.little(4), []
-    _expect(rans.LOWEST_STATE <= state < 2**31)
+    _expect(LOWEST_STATE <= state < 2**31)
     for _ in range(frames):
         quotient, slot = divmod(state, rans.SLOTS)
         symbol = symbols[slot]
         state = frequencies[symbol] * quotient + slot - starts[symbol]
-        while state < rans.LOWEST_STATE:
+        while state < LOWEST_STATE:
             state = 256 * state + stream.little(1)
         values.append(stream.little(2) if symbol == rans.ESCAPE else symbol)
-    _expect(state == rans.LOWEST_STATE and not stream.left)
+    _expect(state == LOWEST_STATE and not stream.left)
     return values
 
 
