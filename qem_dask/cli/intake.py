@@ -52,7 +52,7 @@ def _with_the_flags_of_convert(command: Callable[..., None]) -> Callable[..., No
     return command
 
 
-@COMMANDS.command(**about(Job.CONVERT, "watch monday --out archive --settle 1"))
+@COMMANDS.command(**about(Job.CONVERT, "watch monday --out archive"))
 @_with_the_flags_of_convert
 def watch(
     context: typer.Context,

@@ -56,7 +56,8 @@ def test_the_examples_of_a_command_run(name, named_files, tmp_path, monkeypatch)
     assert examples
     marker = ("runs until it prints", ENDLESS[name]) if name in ENDLESS else ()
     for example in examples:
-        manual.run(manual.Example("sh", example, 0, *marker), name, {})
+        hurry = " --settle 0.2 --patience 0.2" if name == "watch" else ""
+        manual.run(manual.Example("sh", example + hurry, 0, *marker), name, {})
 
 
 @pytest.mark.parametrize("name", COMMANDS)
