@@ -14,12 +14,8 @@ typedef long long i64;
 #define QEM_INLINE static __device__ __forceinline__
 #else
 #include <stdbool.h>
-#if defined(_MSC_VER)
-#define QEM_INLINE static __forceinline
-#else
 /* Always inlined, so that a caller compiled for AVX2 gets an AVX2 copy. */
 #define QEM_INLINE static inline __attribute__((always_inline))
-#endif
 #endif
 
 #define QEM_MIN(a, b) ((a) < (b) ? (a) : (b))

@@ -16,29 +16,24 @@
 #define KERNEL_NO_MEMORY (-2)
 #define KERNEL_SEE_ERRNO (-4)
 
-#if defined(__x86_64__) || defined(_M_X64)
+#if defined(__x86_64__)
 #define QEM_HAS_AVX2 1
 #else
 #define QEM_HAS_AVX2 0
 #endif
 
 #define CACHE_LINE 64
-#if defined(__GNUC__)
 #define QEM_PREFETCH(address) __builtin_prefetch(address)
 #define QEM_PREFETCH_FOR_LATER(address) __builtin_prefetch(address, 0, 2) /* to the second-level cache */
-#else
-#define QEM_PREFETCH(address) ((void)(address))
-#define QEM_PREFETCH_FOR_LATER(address) ((void)(address))
-#endif
 
 /* Marks a short loop for the vectoriser. GCC would unroll it first, and then leave it scalar. */
-#if defined(__GNUC__) && !defined(__clang__)
+#if !defined(__clang__)
 #define QEM_ACROSS_LANES _Pragma("GCC unroll 4")
 #else
 #define QEM_ACROSS_LANES
 #endif
 
-#if QEM_HAS_AVX2 && defined(__GNUC__)
+#if QEM_HAS_AVX2
 #define QEM_AVX2 __attribute__((target("avx2")))
 #define QEM_AVX512 __attribute__((target("avx512f,avx512bw,avx512vbmi2")))
 #else

@@ -1,23 +1,31 @@
 #include "compact_group.h"
 
-#if QEM_HAS_AVX2 && defined(_MSC_VER)
-#include <windows.h>
-#endif
-
-Vectors best_vectors(void) {
-#if !QEM_HAS_AVX2
-    return PORTABLE;
-#elif defined(_MSC_VER)
-    return IsProcessorFeaturePresent(PF_AVX2_INSTRUCTIONS_AVAILABLE) ? AVX2 : PORTABLE;
-#else
-    /* The older processors with AVX-512, which slow down for it, lack VBMI2. */
-    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vbmi2")) return AVX512;
-    return __builtin_cpu_supports("avx2") ? AVX2 : PORTABLE;
-#endif
-}
-
-void prepare_kernels(void) {
 #if QEM_HAS_AVX2
-    compact_prepare_avx2();
-#endif
+#include <cpuid.h>
+
+/* The registers that the operating system must save for each level. */
+#define AVX2_STATE 0x06u
+#define AVX512_STATE 0xe6u
+
+static bool has_all(u32 bits, u32 wanted) { return (bits & wanted) == wanted; }
+
+/* __builtin_cpu_supports would need a run-time library that Zig does not have for every system. */
+Vectors best_vectors(void) {
+    u32 a, b, c, d, saved;
+    if (!__get_cpuid(1, &a, &b, &c, &d) || !has_all(c, bit_OSXSAVE | bit_AVX)) return PORTABLE;
+    __asm__("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
+    if (!has_all(saved, AVX2_STATE) || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !(b & bit_AVX2))
+        return PORTABLE;
+    /* The older processors with AVX-512, which slow down for it, lack VBMI2. */
+    bool is_wide = has_all(saved, AVX512_STATE) && has_all(b, bit_AVX512F | bit_AVX512BW) && c & bit_AVX512VBMI2;
+    return is_wide ? AVX512 : AVX2;
 }
+
+void prepare_kernels(void) { compact_prepare_avx2(); }
+
+#else
+
+Vectors best_vectors(void) { return PORTABLE; }
+void prepare_kernels(void) {}
+
+#endif
