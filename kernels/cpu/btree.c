@@ -1,11 +1,8 @@
 /* Walking HDF5's version 1 B-tree of chunks, for a data set with one chunk a frame. */
+#include <errno.h>
 #include <string.h>
 
 #include "kernels.h"
-
-#ifndef _WIN32
-#include <errno.h>
-#include <unistd.h>
 
 #define NODE_HEADER_BYTES 24
 #define NODE_ENTRIES 64 /* HDF5's default; a fuller node is left to h5py */
@@ -14,10 +11,10 @@
 #define ENTRY_BYTES(rank) (8 + 8 * ((rank) + 1) + 8)
 
 static bool read_exactly(int descriptor, u8 *buffer, u64 size, u64 address) {
-    ssize_t got;
-    do got = pread(descriptor, buffer, size, (off_t)address);
+    i64 got;
+    do got = read_at(descriptor, buffer, (u32)size, address);
     while (got < 0 && errno == EINTR);
-    return got == (ssize_t)size;
+    return got == (i64)size;
 }
 
 /* Keys are origins, compared axis by axis. The last axis counts the bytes of a value. */
@@ -83,9 +80,3 @@ i64 index_chunks(const IndexJob *job) {
     }
     return INDEX_ORDERLY;
 }
-
-#else
-
-i64 index_chunks(const IndexJob *job) { return INDEX_UNEXPECTED; } /* there is no pread */
-
-#endif

@@ -8,7 +8,7 @@
 #include <io.h>
 #include <windows.h>
 
-static i64 read_at(int descriptor, u8 *buffer, u32 size, u64 offset) {
+i64 read_at(int descriptor, u8 *buffer, u32 size, u64 offset) {
     OVERLAPPED place = {.Offset = (DWORD)offset, .OffsetHigh = (DWORD)(offset >> 32)};
     DWORD got = 0;
     if (ReadFile((HANDLE)_get_osfhandle(descriptor), buffer, size, &got, &place)) return got;
@@ -18,7 +18,7 @@ static i64 read_at(int descriptor, u8 *buffer, u32 size, u64 offset) {
 #else
 #include <unistd.h>
 
-static i64 read_at(int descriptor, u8 *buffer, u32 size, u64 offset) {
+i64 read_at(int descriptor, u8 *buffer, u32 size, u64 offset) {
     return pread(descriptor, buffer, size, (off_t)offset);
 }
 #endif

@@ -56,6 +56,8 @@ typedef enum { PORTABLE, AVX2, AVX512 } Vectors;
 Vectors best_vectors(void);
 void prepare_kernels(void); /* once, before any kernel runs */
 
+i64 read_at(int descriptor, u8 *buffer, u32 size, u64 offset); /* pread, on any system */
+
 typedef struct {
     int descriptor;
     u64 root, file_bytes, largest_gap;
