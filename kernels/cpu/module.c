@@ -3,11 +3,10 @@
  * Each function checks the size of every buffer and the range of every index, then runs its kernel,
  * a long one without the GIL. It returns the index of the first damaged item, or None.
  */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
 #include <string.h>
 
 #include "kernels.h"
+#include "python_abi.h"
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 #define ITEMS(buffer, type) ((u64)(buffer).len / sizeof(type))
@@ -18,8 +17,9 @@
 #define RUN(sound, call, buffers)                           \
     i64 result = KERNEL_BAD_ARGUMENTS;                      \
     if (sound) {                                            \
-        Py_BEGIN_ALLOW_THREADS result = call;               \
-        Py_END_ALLOW_THREADS                                \
+        void *thread = PyEval_SaveThread();                 \
+        result = call;                                      \
+        PyEval_RestoreThread(thread);                       \
     }                                                       \
     return finish(result, buffers, COUNT(buffers))
 
@@ -313,7 +313,7 @@ static PyObject *py_unpack_boundaries(PyObject *module, PyObject *args) {
 }
 
 static PyObject *py_best_vectors(PyObject *module, PyObject *unused) {
-    return PyLong_FromLong(best_vectors());
+    return PyLong_FromLongLong(best_vectors());
 }
 
 static PyMethodDef functions[] = {
