@@ -3,9 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 EXTRAS ?= test
 RUNNERS := hypothesis pytest pytest-timeout pytest-xdist
+WHEELS ?= manylinux_2_17_x86_64 manylinux_2_17_aarch64 macosx_11_0_arm64 macosx_11_0_x86_64 win_amd64
 PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: setup demo test test-slow test-lowest interop lint clean
+.PHONY: setup demo test test-slow test-lowest interop lint wheels clean
 
 setup: $(VENV)/installed-$(EXTRAS)
 
@@ -62,7 +63,12 @@ lint: $(VENV)/installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Each is built from a fresh source package, so that nothing is left over from another system's.
+wheels: $(VENV)/installed-wheels
+	rm -rf dist
+	for tag in $(WHEELS); do QEM_DASK_WHEEL=$$tag $(BIN)/python -m build --no-isolation || exit; done
+
 clean:
-	rm -rf $(VENV) build demo *.egg-info qem_dask/*.so
+	rm -rf $(VENV) build dist demo *.egg-info qem_dask/*.so
 
 .PRECIOUS: $(VENV)/installed-%
