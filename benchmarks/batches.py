@@ -9,7 +9,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any
 
 import h5py
@@ -22,8 +22,8 @@ from qem_dask.sources.hdf5.layouts import DATA
 from qem_dask.support.memory import HostArray, Indices
 
 _BATCH, _RANDOM_FRAMES, _MOST_REPEATS = 256, 64, 2
-_PEER_FRAMES = 8192  # h5py takes as long for any frame, and a whole pass would outlast the rest of the suite
-_DERIVED_ROWS = 64
+# Without a GPU only the start of a pass is timed, which counts against us: our first batch is the slowest.
+_PEER_FRAMES, _CPU_FRAMES, _DERIVED_ROWS = 4096, 65_536, 32
 _shuffled = partial(qem_dask.Scan.batches, size=_BATCH, shuffle=True, seed=0)
 Kept = tuple[Indices, HostArray]  # positions, and their frames' middle pixels
 Check = Callable[[Kept], bool]
@@ -35,12 +35,13 @@ def batches(recorder: Recorder, subject: Subject) -> None:
     def check(kept: Kept) -> bool:
         return np.array_equal(kept[1], expected[tuple(kept[0].T)])
 
-    def check_pass(kept: Kept) -> bool:
-        return check(kept) and np.array_equal(np.sort(kept[0] @ (expected.shape[1], 1)), range(expected.size))
+    def check_pass(most: int, kept: Kept) -> bool:
+        distinct = np.unique(kept[0] @ (expected.shape[1], 1))
+        return check(kept) and len(kept[0]) == distinct.size == min(most, expected.size)
 
-    _on_gpu(recorder, subject, check_pass)
+    _on_gpu(recorder, subject, partial(check_pass, expected.size))
     with _peer(subject) as with_h5py:
-        _on_cpu(recorder, subject, with_h5py, check, check_pass)
+        _on_cpu(recorder, subject, with_h5py, check, partial(check_pass, _CPU_FRAMES))
         _at_random(recorder, subject, with_h5py, check)
     _derived(recorder, subject)
 
@@ -106,7 +107,9 @@ def _derived(recorder: Recorder, subject: Subject) -> None:
     crop = np.s_[:_DERIVED_ROWS, :, : scan.shape[2] // 2 * 2, : scan.shape[3] // 2 * 2]
     small, total = scan.derive(crop=crop, bin=2), scan[0, 0][crop[2:]].sum()
     name = f"cpu: reading {small.shape[0] * small.shape[1]:,} frames of derive(bin=2)"
-    recorder.time(name, lambda: small[...], check=lambda got: got[0, 0].sum() == total, repeats=1)
+    recorder.time(
+        name, lambda: small[...], check=lambda got: got[0, 0].sum() == total, repeats=1, warm_up=False
+    )
 
 
 def _on_gpu(recorder: Recorder, subject: Subject, check_pass: Check) -> None:
@@ -146,7 +149,8 @@ def _middle(frames: Any) -> Any:
 
 
 def _on_host(scan: qem_dask.Scan) -> Kept:
-    positions, pixels = zip(*((at, _middle(frames).copy()) for at, frames in _shuffled(scan)), strict=True)
+    start = islice(_shuffled(scan), _CPU_FRAMES // _BATCH)
+    positions, pixels = zip(*((at, _middle(frames).copy()) for at, frames in start), strict=True)
     return np.concatenate(positions), np.concatenate(pixels)
 
 

@@ -124,10 +124,8 @@ class Scan:
         A batch shares its memory with those around it, so copy one that you keep.
         """
         check_batching(size, seed)
-        backend, pools = (
-            self._frame_backend(device),
-            plan_pools(self._source.encodings(None)[0], shuffle, seed),
-        )
+        backend = self._frame_backend(device)
+        pools = plan_pools(self._source.encodings(None)[0], shuffle, seed)
         decoded = decoded_ahead(pools, self._reader_for(backend), backend, device=device)
         return (
             (np.stack(np.divmod(numbers, self.shape[1]), axis=1), frames.reshape(-1, *self.shape[2:]))

@@ -6,6 +6,7 @@ pool is decoded with its frames in a random order, while the caller works on the
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import zip_longest
 from numbers import Integral
 from typing import Any
 
@@ -54,8 +55,10 @@ def plan_pools(encoding: Encoding, shuffle: bool, seed: int | None) -> Iterator[
         return
     random, drawn = np.random.default_rng(seed), max(_CHUNKS_DRAWN, pool_runs // len(chunks[0]))
     for group in _dealt(random.permutation(len(chunks)), drawn):
-        runs = [each for chunk in group for each in chunks[chunk]]
-        for pool in _dealt(random.permutation(len(runs)), pool_runs):
+        # The chunks take turns, so that a pool mixes as many as it can and each core gets an equal share.
+        shuffled = [[chunks[index][at] for at in random.permutation(len(chunks[index]))] for index in group]
+        runs = [each for turn in zip_longest(*shuffled) for each in turn if each]
+        for pool in _dealt(np.arange(len(runs)), pool_runs):
             yield random.permutation(np.concatenate([as_indices(runs[index]) for index in pool]))
 
 
@@ -68,15 +71,13 @@ def decoded_ahead(
     pools: Iterable[Indices], reader: Reader, backend: Backend, *, device: bool
 ) -> Iterator[Pool]:
     # Fresh memory would cost as much as decoding. A buffer returns when the caller lets go of its batches.
+    buffers = BufferPool(aligned_bytes, 2 * _FEWEST_RUNS * _LONGEST_RUN_BYTES)
     allocate: Callable[..., Any] = (
         backend.user_array
         if device
         else lambda shape, dtype: new_table(buffers.take, shape[0], shape[1], dtype)
     )
-    buffers, kept = (
-        BufferPool(aligned_bytes, 2 * _FEWEST_RUNS * _LONGEST_RUN_BYTES),
-        reader.keeping(_CHUNKS_DRAWN),
-    )
+    kept = reader.keeping(_CHUNKS_DRAWN, backend)
 
     def decode(positions: Indices, frames: Any) -> Pool:
         fill(frames, kept, backend, positions, None)

@@ -37,8 +37,12 @@ class _DerivedReader(Reader):
         self.dtype, self.pixels = derivation.dtype, derivation.shape[2] * derivation.shape[3]
         self.name, self.is_scattered = original.name, original.is_scattered
 
+    @property
+    def decoder(self) -> Backend:
+        return self._decoder or get_backend("cpu")
+
     def read(self, positions: Indices | range, allocate: Allocator) -> RawFrames:
-        decoder, original = self._decoder or get_backend("cpu"), self.original.keeping(1)
+        decoder, original = self.decoder, self.original.keeping(1, self.decoder)
         wanted, needed = self._original_positions(positions), self.derivation.needed_pixels
         is_whole = needed.size == self.pixels * self.derivation.bin**2 == original.pixels
         result, length = new_table(allocate, wanted.size, self.pixels, self.dtype), _COUNTS_AT_ONCE
@@ -53,7 +57,7 @@ class _DerivedReader(Reader):
         return RawFrames(positions, self.pixels, self.dtype, result)
 
     def read_in_batches(self, frames: range, length: int, allocate: Allocator) -> Iterator[Frames]:
-        return Reader.read_in_batches(self.keeping(1), frames, length, allocate)
+        return Reader.read_in_batches(self.keeping(1, self.decoder), frames, length, allocate)
 
     def cut(self, positions: Indices | range) -> list[slice]:
         most = _SHARE_BYTES // (self.pixels * self.dtype.itemsize)
@@ -70,9 +74,9 @@ class _DerivedReader(Reader):
         first, last = map(self.derivation.original_positions, (frames[0], frames[-1]))
         return _reader(self.original.part(range(first, last + 1)), self.derivation, self._decoder)
 
-    def keeping(self, chunks: int) -> Reader:
-        # Its chunks are not the original's, so each may lie across two of those.
-        return _reader(self.original.keeping(2 * chunks), self.derivation, self._decoder)
+    def keeping(self, chunks: int, decoder: Backend) -> Reader:
+        # It does its own decoding. Its chunks are not the original's, so each may lie across two of those.
+        return _reader(self.original.keeping(2 * chunks, self.decoder), self.derivation, self._decoder)
 
     def stored_bytes(self, frames: int) -> int:
         decoded = min(frames, max(UNIT_COUNTS // self.original.pixels, self.original.block_frames))

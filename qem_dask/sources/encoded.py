@@ -8,13 +8,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise
 from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
 
+from qem_dask.backends.backend import Backend
 from qem_dask.backends.frames import CodedFrames, HeldChunk, StoredChunk
 from qem_dask.codecs import chosen_codec, codec_for
 from qem_dask.codecs.base import Chunk, EncodedChunk, Encoding
@@ -97,9 +98,15 @@ class ChunkReader(Reader):
         chunk = self.chunks[0]
         return chunk.size * -(-frames // chunk.frames)
 
-    def keeping(self, chunks: int) -> "ChunkReader":
-        room = available_memory() // 8 // max(chunk.size for chunk in self.chunks)
-        return _KeptChunks(self, min(chunks, room))
+    def keeping(self, chunks: int, decoder: Backend) -> "ChunkReader":
+        room = min(available_memory(), decoder.free_memory) // 8 // max(chunk.size for chunk in self.chunks)
+        return _KeptChunks(self, min(chunks, room), decoder)
+
+    def held_by(self, backend: Backend, index: int, allocate: Allocator) -> HeldChunk:
+        frames = self.read(self.chunks[index].frame_range, allocate)
+        if isinstance(frames.chunks[0], HeldChunk):
+            return frames.chunks[0]
+        return backend.hold(self.encoding, frames, backend.arena(1))
 
     def for_backend(self, index: int, allocate: Allocator) -> StoredChunk | HeldChunk:
         chunk, (data, _) = self.chunks[index], self.read_chunk(index, allocate)
@@ -130,9 +137,9 @@ class ChunkReader(Reader):
 
 
 class _KeptChunks(ChunkReader):
-    def __init__(self, reader: ChunkReader, most: int) -> None:
+    def __init__(self, reader: ChunkReader, most: int, decoder: Backend) -> None:
         super().__init__(reader.name, reader.encoding, reader.chunks)
-        self._reader, self._kept = reader, lru_cache(most)(reader.for_backend)
+        self._reader, self._kept = reader, lru_cache(most)(partial(reader.held_by, decoder))
 
     def read_chunk(self, index: int, allocate: Allocator) -> tuple[Bytes, str]:
         return self._reader.read_chunk(index, allocate)
@@ -140,7 +147,7 @@ class _KeptChunks(ChunkReader):
     def cut(self, positions: Indices | range) -> list[slice]:
         return self._reader.cut(positions)
 
-    def keeping(self, chunks: int) -> "ChunkReader":
+    def keeping(self, chunks: int, decoder: Backend) -> "ChunkReader":
         return self
 
     def for_backend(self, index: int, allocate: Allocator) -> StoredChunk | HeldChunk:

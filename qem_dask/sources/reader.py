@@ -90,8 +90,11 @@ class Reader(ABC):
         """A reader that is cheap to send to a task, and need serve only these positions."""
         return self
 
-    def keeping(self, chunks: int) -> "Reader":
-        """For a caller in this process who will come back to the last few chunks of a file."""
+    def keeping(self, chunks: int, decoder: Backend) -> "Reader":
+        """For a caller in this process who will come back to the last few chunks of a file.
+
+        They are held in the memory of `decoder`, so no other backend can take them.
+        """
         return self
 
     def stored_bytes(self, frames: int) -> int:

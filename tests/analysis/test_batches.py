@@ -68,6 +68,15 @@ def test_batches_mix_distant_blocks_and_each_chunk_is_read_once(qem, monkeypatch
     assert len(set(firsts)) == 4
 
 
+def test_a_chunk_goes_to_the_gpu_once_and_leaves_with_the_pass(qem, pretend_gpu, monkeypatch):
+    sizes, upload, free = [], pretend_gpu.upload, pretend_gpu.free_memory()
+    scan = qem_dask.open(qem, backend="boxed")
+    monkeypatch.setattr(pretend_gpu, "upload", lambda array: sizes.append(array.nbytes) or upload(array))
+    order_of(scan.batches(64, shuffle=True, seed=0), 64)
+    assert sum(sizes) < qem.stat().st_size
+    assert pretend_gpu.free_memory() >= free
+
+
 def test_damage_is_raised_and_no_thread_outlives_a_pass(qem, tmp_path):
     content = bytearray(qem.read_bytes())
     content[-9000] ^= 1
