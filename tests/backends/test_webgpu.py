@@ -3,6 +3,7 @@
 import os
 import sys
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -207,6 +208,15 @@ def test_work_that_was_dropped_is_not_taken_for_a_match(adapter):
         left, right = (kernels.upload(np.full(8, value)) for value in (1, 2))
         kernels.queue.launch("compare", 1, 1, left=left, right=right, size=64)
         kernels.queue._dispatches[0] = kernels.queue._dispatches[0]._replace(groups=(0, 0))
+
+
+def test_a_download_that_was_dropped_does_not_give_the_one_before(adapter, monkeypatch):
+    kernels = limited_kernels(DEFAULT_LIMITS)
+    with pytest.raises(WorkerError, match="left some work undone"), kernels.working():  # noqa: PT012
+        first, second = (kernels.upload(np.full(8, value)) for value in (1, 2))
+        kernels.download(first)
+        monkeypatch.setattr(wgpu.backends.wgpu_native.GPUCommandEncoder, "copy_buffer_to_buffer", Mock())
+        kernels.download(second)
 
 
 def test_exhausted_memory_is_an_error_or_under_auto_a_turn_to_the_cpu(

@@ -60,7 +60,7 @@ class WorkQueue:
         self._gpu, self._queue, self._status = gpu, gpu.device.queue, gpu.allocate(_STATUS_BYTES)
         self._scratch: defaultdict[int, dict[Memory, weakref.ref[_Lease]]] = defaultdict(dict)
         self._transfer_buffers: dict[int, Memory] = {}
-        self._submitted = 0  # dispatches, which the device counts too
+        self._submitted = self._read_back = 0  # dispatches, which the device counts too
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -138,6 +138,8 @@ class WorkQueue:
         """Wait for the work so far, and tell the listeners in order."""
         if not (self._is_busy or self._dispatches or self._downloads):
             return
+        if not self._dispatches and self._submitted == self._read_back:
+            self._reset_status()
         readback = self._transfer_buffer(READBACK, self._readback_bytes).buffer
         listeners, downloads, size = self._listeners, self._downloads, self._readback_bytes
         self._submit(readback)
@@ -158,6 +160,7 @@ class WorkQueue:
             readback.unmap()
         if finished != self._submitted % 2**32:
             raise UnfinishedWorkError("it left some work undone")
+        self._read_back = self._submitted
         if any(faults):
             self._reset_status()
         for listener, fault in zip(listeners, faults, strict=True):
@@ -170,8 +173,10 @@ class WorkQueue:
         self._reset_status()
 
     def _reset_status(self) -> None:
-        self._submitted = 0
-        self._queue.write_buffer(self._status.buffer, 0, bytes(_STATUS_BYTES))
+        """It counts as a dispatch, so that what was read back earlier cannot pass for the next result."""
+        self._submitted += 1
+        status = struct.pack("<I", self._submitted % 2**32).ljust(_STATUS_BYTES, b"\0")
+        self._queue.write_buffer(self._status.buffer, 0, status)
 
     def _submit(self, readback: wgpu.GPUBuffer | None = None) -> None:
         encoder = self._gpu.device.create_command_encoder()
