@@ -107,6 +107,40 @@ def test_damaged_streams_get_the_verdict_of_the_oracle(kernels, values):
     assert 50 < refused < 300
 
 
+def totals_or_none(kernels, runs, fields, frames):
+    with kernels.working():
+        try:
+            blocks = uploaded_blocks(kernels, runs, fields, frames)
+            return on_host(kernels, kernels.total_fields(blocks, np.arange(fields)), np.int64).tolist()
+        except DamagedRunError:
+            return None
+
+
+def test_damaged_sums_get_the_verdict_of_the_oracle(kernels):
+    rng, valid, refused = np.random.default_rng(0), np.ones((9, 17), bool), 0
+    intact = on_host(ORACLE, ORACLE.encode_sums(grid_of(ORACLE, random_values(3, 45, valid.size)), valid))
+    for _ in range(100):
+        runs = [array.copy() for array in intact]
+        array = runs[rng.integers(3)]
+        array[rng.integers(array.size)] = rng.integers(rng.choice([40, 256]))
+        expected = totals_or_none(ORACLE, runs, field_count(valid.shape), 45)
+        assert totals_or_none(kernels, runs, field_count(valid.shape), 45) == expected
+        refused += expected is None
+    assert 30 < refused < 100
+
+
+def test_damage_is_named_by_its_run_and_block(kernels):
+    values, valid = dim_values(1030, 5 * 16), np.ones((5, 16), bool)
+    streams, sums = (
+        on_host(ORACLE, runs) for runs in ORACLE.encode_streams(grid_of(ORACLE, values), valid)[0]
+    )
+    streams.tags[80 + 33] = sums.tags[2 * 3 + 1] = 200
+    with pytest.raises(DamagedRunError, match=r"^stream 33 of frames 512-1023 is"), kernels.working():
+        decoded(kernels, uploaded_blocks(kernels, streams, 80, 1030), np.array([70, 33, 2]))
+    with pytest.raises(DamagedRunError, match=r"^spatial sum 1 of frames 1024-1029 is"), kernels.working():
+        kernels.total_fields(uploaded_blocks(kernels, sums, 3, 1030), np.array([2, 0, 1]))
+
+
 def unpack_or_none(kernels, chunks, like, block_bytes):
     sizes = np.array([len(chunk) for chunk in chunks])
     data, rows = np.frombuffer(b"".join(chunks), np.uint8), np.arange(len(chunks))[::-1].copy()
