@@ -3,7 +3,6 @@
 import copy
 import html
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +63,7 @@ def _has_parity(place: Path | Url) -> bool:
     if isinstance(place, Path):
         return parity.is_protected(place)
     with suppress(SourceError, FormatError):
-        beside = replace(place, address=place.address + parity.ENDING).open()
+        beside = place.with_ending(parity.ENDING).open()
         label = parity.Label.unpack(beside.read(parity.LABEL_BYTES))
         return label.grid.parity_bytes == beside.size and label.prefix == place.open().read(len(label.prefix))
     return False

@@ -10,6 +10,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from qem_dask.archive.amending import Corrections, amend_file
+from qem_dask.archive.finding import is_folder
 from qem_dask.archive.repairing import repair_file
 from qem_dask.archive.scrubbing import Kept, attempt, files_in, outcomes, scrub
 from qem_dask.cluster.run import start_run
@@ -35,7 +36,6 @@ from qem_dask.sources.options import (
 )
 from qem_dask.sources.source import SourceFile
 from qem_dask.support.progress import Progress
-from qem_dask.support.remote import is_url
 
 
 def validate(
@@ -79,10 +79,11 @@ def protect(
     Parity that is sound stays, and a damaged file gets none. One file gives a `ProtectionReport`. A folder
     or a list gives an `ArchiveReport`, which lists failures instead of raising them.
     """
+    paths = list(map(as_path, _as_list(path)))
     if _are_several(path):
-        return gathered(protections(_as_list(path), progress=progress))
+        return gathered(protections(paths, progress=progress))
     with Progress(progress) as bars:
-        return _protected(bars, Kept(as_path(*_as_list(path))))
+        return _protected(bars, Kept(paths[0]))
 
 
 def protections(paths: Sequence[PathLike], *, progress: bool = True) -> Iterator[ProtectionReport | Failure]:
@@ -169,7 +170,7 @@ def _protected(bars: Progress, kept: Kept) -> ProtectionReport:
 
 
 def _are_several(given: Any) -> bool:
-    return isinstance(given, list | tuple) or (not is_url(given) and os.path.isdir(as_path(given)))
+    return isinstance(given, list | tuple) or is_folder(as_location(given))
 
 
 def _as_list(paths: Any) -> list[PathLike]:

@@ -21,12 +21,12 @@ def qem_files(places: Iterable[Path | Url], endings: tuple[str, ...] = (".qem",)
     """Each once, in the order of their names. What is given and is no folder is taken for a .qem."""
     found: dict[Path | Url, Listed] = {}
     for place in places:
-        for each in _below(place, "", endings) if _is_folder(place) else [Listed(place, place.name)]:
+        for each in _below(place, "", endings) if is_folder(place) else [Listed(place, place.name)]:
             found.setdefault(each.place, each)
     return list(found.values())
 
 
-def _is_folder(place: Path | Url) -> bool:
+def is_folder(place: Path | Url) -> bool:
     if isinstance(place, Path):
         return os.path.isdir(place)
     if place.address.endswith(("/", ".qem")):
@@ -47,11 +47,11 @@ def _below(folder: Path | Url, prefix: str, endings: tuple[str, ...]) -> Iterato
     except SourceError as error:
         yield Listed(folder, prefix, str(error))
     else:
-        for place, is_folder in entries:
+        for place, is_inner in entries:
             # Hidden names include snapshots, and the ._ files that macOS leaves beside every file.
-            if place.name.startswith(".") or (is_folder and place.name.endswith((".zarr", ".zspy"))):
+            if place.name.startswith(".") or (is_inner and place.name.endswith((".zarr", ".zspy"))):
                 continue
-            if is_folder:
+            if is_inner:
                 yield from _below(place, f"{prefix}{place.name}/", endings)
             elif place.name.lower().endswith(endings):
                 yield Listed(place, prefix + place.name)

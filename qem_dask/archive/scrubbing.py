@@ -18,8 +18,8 @@ from qem_dask.errors import (
     damaged,
 )
 from qem_dask.format.header import Header
-from qem_dask.format.parity import ENDING, parity_path
-from qem_dask.pipeline.parity import parity_fault, prefix_of
+from qem_dask.format.parity import ENDING
+from qem_dask.pipeline.parity import parity_fault, parity_place, prefix_of
 from qem_dask.pipeline.partial import FromStorage
 from qem_dask.pipeline.verify import validate_file, validation_report
 from qem_dask.reports import Failure, ValidationReport
@@ -87,13 +87,12 @@ def outcomes(
 
 
 def scrub(run: Run, kept: Kept) -> ValidationReport:
-    if isinstance(path := kept.path, Url):
-        return validate_file(run, path, open_header(path))
-    parity = parity_path(path)
-    has_parity = os.path.lexists(parity)
+    path, parity = kept.path, parity_place(kept.path)
     if not kept.was_named:  # what is cached may be sound, though the disk is not
-        FromStorage(list(filter(os.path.isfile, (path, parity))), run.warn)
+        on_disk = [each for each in (path, parity) if isinstance(each, Path) and os.path.isfile(each)]
+        FromStorage(on_disk, run.warn)
     header = _header_of(path)
+    has_parity = parity.exists() if isinstance(parity, Url) else os.path.lexists(parity)
     is_proven = not kept.was_named and header.origin and header.origin.verified
     report = (_unchanged if is_proven else _decoded)(run, path, header)
     if has_parity and (fault := parity_fault(path, prefix_of(path))):
@@ -101,15 +100,17 @@ def scrub(run: Run, kept: Kept) -> ValidationReport:
     return replace(report, protected=has_parity)
 
 
-def _header_of(path: Path) -> Header:
+def _header_of(path: Path | Url) -> Header:
     try:
         return open_header(path)
     except SourceUnreadableError:
+        if isinstance(path, Url):
+            raise
         prefix_of(path)  # which fails only if the file will not even open
         raise damaged(path, "its header gives a read error") from None
 
 
-def _decoded(run: Run, path: Path, header: Header) -> ValidationReport:
+def _decoded(run: Run, path: Path | Url, header: Header) -> ValidationReport:
     try:
         return validate_file(run, path, header)
     except (DamagedFileError, SourceUnreadableError):  # that is only the first fault
@@ -117,7 +118,7 @@ def _decoded(run: Run, path: Path, header: Header) -> ValidationReport:
         raise
 
 
-def _unchanged(run: Run, path: Path, header: Header) -> ValidationReport:
+def _unchanged(run: Run, path: Path | Url, header: Header) -> ValidationReport:
     """A file that was verified when written has been decoded. So long as its bytes stay, that holds."""
     started = time.perf_counter()
     if unsound := check_stretches(run, path, header):
@@ -127,7 +128,7 @@ def _unchanged(run: Run, path: Path, header: Header) -> ValidationReport:
     return validation_report(path, header, 0, "cpu", started)
 
 
-def check_stretches(run: Run, path: Path, header: Header) -> list[Stretch]:
+def check_stretches(run: Run, path: Path | Url, header: Header) -> list[Stretch]:
     """Returns those that fail their checksum."""
 
     def step(frames: int) -> None:

@@ -33,6 +33,7 @@ from qem_dask.support import system
 from qem_dask.support.fields import FormatError, naming_damage
 from qem_dask.support.memory import MIB, Bytes
 from qem_dask.support.progress import Progress
+from qem_dask.support.remote import Url
 from qem_dask.support.threads import Background
 
 _LARGEST_ROW_IN_MEMORY = 256 * MIB
@@ -120,23 +121,26 @@ def _checksums_of(pieces: Bytes, grid: Grid) -> bytes:
 class Parity:
     """A parity file that may be damaged. One of its two labels is enough to open it."""
 
-    def __init__(self, path: Path, label: Label) -> None:
-        self.path, self.label, self.grid = path, label, label.grid
-        table = read_leniently(path, range(self.grid.table_offset, self.grid.parity_bytes - LABEL_BYTES))
+    def __init__(self, path: Path | Url, size: int, label: Label) -> None:
+        self.path, self._size, self.label, self.grid = path, size, label, label.grid
+        table = self._read(range(self.grid.table_offset, self.grid.parity_bytes - LABEL_BYTES))
         self._table = table[: self.grid.table_bytes].tobytes()
         self.has_sound_table = hashlib.sha256(self._table).digest() == table[len(self._table) :].tobytes()
 
     @classmethod
-    def at(cls, path: Path) -> "Parity | None":
-        for packed in _labels_in(path) if os.path.isfile(path) else ():
+    def at(cls, path: Path | Url) -> "Parity | None":
+        size = (
+            path.size() if isinstance(path, Url) else SourceFile.at(path).size if os.path.isfile(path) else 0
+        )
+        for packed in _labels_in(path, size):
             with suppress(FormatError):
                 if (label := Label.unpack(packed)).grid.table_bytes <= _LARGEST_ROW_IN_MEMORY:
-                    return cls(path, label)
+                    return cls(path, size, label)
         return None
 
     def piece(self, column: int) -> Bytes:
         start = LABEL_BYTES + column * self.grid.piece_bytes
-        return read_leniently(self.path, range(start, start + self.grid.piece_bytes))
+        return self._read(range(start, start + self.grid.piece_bytes))
 
     def vouches_for(self, index: int, piece: Bytes) -> bool:
         """Its own pieces are numbered after the file's."""
@@ -148,31 +152,38 @@ class Parity:
         grid = self.grid
         return (
             self.has_sound_table
-            and SourceFile.at(self.path).size == grid.parity_bytes
-            and _labels_in(self.path) == [self.label.pack()] * 2
+            and self._size == grid.parity_bytes
+            and _labels_in(self.path, self._size) == [self.label.pack()] * 2
             and all(self.vouches_for(grid.pieces + at, self.piece(at)) for at in range(grid.columns))
         )
 
+    def _read(self, place: range) -> Bytes:
+        data = read_leniently(self.path, range(place.start, min(place.stop, self._size)))
+        return data if data.size == len(place) else np.pad(data, (0, len(place) - data.size))
 
-def _labels_in(path: Path) -> list[bytes]:
-    starts = (0, max(SourceFile.at(path).size - LABEL_BYTES, 0))
+
+def _labels_in(path: Path | Url, size: int) -> list[bytes]:
+    starts = (0, size - LABEL_BYTES) if size >= LABEL_BYTES else ()
     return [read_leniently(path, range(start, start + LABEL_BYTES)).tobytes() for start in starts]
 
 
-def prefix_of(path: Path) -> bytes:
+def prefix_of(path: Path | Url) -> bytes:
     return read_leniently(path, range(envelope.PREFIX.size)).tobytes()
 
 
-def parities_beside(path: Path) -> Iterator[Parity]:
+def parity_place(path: Path | Url) -> Path | Url:
+    return path.with_ending(ENDING) if isinstance(path, Url) else parity_path(path)
+
+
+def parities_beside(path: Path | Url) -> Iterator[Parity]:
     """Its own comes first. But a run that died between two renames left the new one its temporary name."""
-    output = Output(parity_path(path))
-    if own := Parity.at(output.path):
+    if own := Parity.at(place := parity_place(path)):
         yield own
     with suppress(OSError):
-        yield from filter(None, map(Parity.at, output.partials()))
+        yield from filter(None, map(Parity.at, Output(place).partials() if isinstance(place, Path) else ()))
 
 
-def parity_fault(path: Path, head: bytes) -> str | None:
+def parity_fault(path: Path | Url, head: bytes) -> str | None:
     """Why its parity cannot be relied on, for the file whose sound first bytes are `head`."""
     fault = "is damaged"
     for parity in parities_beside(path):

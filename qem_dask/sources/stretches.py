@@ -3,7 +3,7 @@
 import hashlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from qem_dask.format import envelope
 from qem_dask.format.header import Header
 from qem_dask.sources.source import opened_for_reading
 from qem_dask.support.memory import MIB, Bytes, plain_bytes, split_range
+from qem_dask.support.remote import Url
 from qem_dask.support.system import read_into
 from qem_dask.support.text import positions_text
 from qem_dask.support.threads import Background, usable_cores
@@ -65,7 +66,7 @@ def stretches_of(header: Header) -> list[Stretch]:
 
 
 def unsound_stretches(
-    path: Path,
+    path: Path | Url,
     header: Header,
     advance: Callable[[int], None],
     take: Callable[[Bytes, int], None] = lambda data, offset: None,
@@ -74,9 +75,9 @@ def unsound_stretches(
 
     def parts_of(stretch: Stretch) -> Iterator[Bytes]:
         buffer = plain_bytes(min(len(stretch.place), _READ_BYTES))
-        with opened_for_reading(path) as descriptor:
+        with _filling_from(path) as fill:
             for part in cut_at_multiples(stretch.place, _READ_BYTES):
-                fill_leniently(descriptor, data := buffer[: len(part)], part.start)
+                fill(data := buffer[: len(part)], part.start)
                 take(data, part.start)
                 yield data
 
@@ -106,12 +107,21 @@ def unreadable(name: object, header: Header, stretches: Iterable[Stretch]) -> Da
     return damaged(name, f"{lost} cannot be read")
 
 
-def read_leniently(path: Path, place: range) -> Bytes:
-    """Zeros stand for what is missing, and for sectors that give a read error."""
+def read_leniently(path: Path | Url, place: range) -> Bytes:
+    """On a disk, zeros stand for what is missing, and for sectors that give a read error."""
     data = np.zeros(len(place), np.uint8)
-    with opened_for_reading(path) as descriptor:
-        fill_leniently(descriptor, data, place.start)
+    with _filling_from(path) as fill:
+        fill(data, place.start)
     return data
+
+
+@contextmanager
+def _filling_from(path: Path | Url) -> Iterator[Callable[[Bytes, int], None]]:
+    if isinstance(path, Url):  # a fault of the network is no damage
+        yield lambda data, offset: path.read_into(data.data, offset)
+    else:
+        with opened_for_reading(path) as descriptor:
+            yield partial(fill_leniently, descriptor)
 
 
 def fill_leniently(descriptor: int, data: Bytes, offset: int) -> None:

@@ -27,6 +27,10 @@ _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 _KEPT_AS_TYPED = "%/:=&?~+!$,;'@()*[]"  # a signature covers the very characters
 
 
+class _RefusedError(SourceUnreadableError):
+    """Asking again would not help."""
+
+
 def is_url(given: object) -> bool:
     return isinstance(given, str) and bool(_READABLE.match(given))
 
@@ -45,14 +49,16 @@ class Url:
     @classmethod
     def parse(cls, text: str) -> "Url":
         try:
-            parts = urlsplit(text)
-            is_sound = bool(parts.hostname) and parts.port != 0
+            parts = urlsplit(text, allow_fragments=text[:3].lower() != "s3:")
+            # A password with a bare / passes for a port and a path.
+            may_hide_login = ":" in parts.netloc and "@" in parts.path + parts.query + parts.fragment
+            is_sound = bool(parts.hostname) and parts.port != 0 and not may_hide_login
         except ValueError:
             is_sound = False
         if not is_sound:
             raise UsageError(
                 f"{without_secrets(text)} is a malformed URL. Check its host and port. "
-                "In a password, write / as %2F, ? as %3F and # as %23."
+                "In a password, write / as %2F, ? as %3F and # as %23. In a path, write @ as %40."
             )
         host = parts.netloc.rpartition("@")[2]
         login = (unquote(parts.username), unquote(parts.password or "")) if parts.username else None
@@ -67,6 +73,17 @@ class Url:
     def name(self) -> str:
         name = posixpath.basename(self.address.rstrip("/"))
         return name if self._is_s3 else unquote(name)
+
+    def with_ending(self, ending: str) -> "Url":
+        return replace(self, address=self.address + ending)
+
+    def exists(self) -> bool:
+        """False too if access is denied: a signature covers one file, and S3 may not tell what is absent."""
+        try:
+            self.size()
+        except _RefusedError:
+            return False
+        return True
 
     def size(self) -> int:
         about = self._patiently(lambda: self._system().info(self._target))
@@ -127,7 +144,7 @@ class Url:
 
     def _fetch(self, start: int, stop: int) -> bytes:
         if self._is_s3:
-            data: bytes = self._system().cat_file(self._target, start, stop)
+            data: bytes = self._system().cat_file(self._target, start=start, end=stop)
         else:  # cat_file would take in a whole scan from a server that ignores ranges
             with self._system().open(self._target, size=stop, cache_type="none") as file:
                 file.seek(start)
@@ -146,7 +163,7 @@ class Url:
                 break
             time.sleep(pause)
         # Raised out here, so that it does not carry the library's error along.
-        raise SourceUnreadableError(f"Cannot read {self}: {problem}")
+        raise (SourceUnreadableError if may_pass else _RefusedError)(f"Cannot read {self}: {problem}")
 
 
 def reported(place: Path | Url) -> Path | str:

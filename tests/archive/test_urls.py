@@ -1,0 +1,255 @@
+"""Reading a .qem over HTTP and from S3. Both are the tests' own server, on loopback."""
+
+import json
+import os
+import shutil
+import threading
+import traceback
+from itertools import count
+from urllib.parse import quote
+
+import fsspec.config
+import numpy as np
+import pytest
+from damage import overwrite, parity_of
+from file_server import PASSWORD, USER, FileServer, Reply
+from numpy.testing import assert_equal
+from typer.testing import CliRunner
+
+import qem_dask
+from qem_dask import DamagedFileError, SourceError, UsageError
+from qem_dask.cli import app
+from qem_dask.sources.qem import open_header
+from qem_dask.support.remote import Url
+
+LOGIN = f"{USER}:{quote(PASSWORD, safe='')}@"
+TOKEN = "signature=dummy%2Btoken"
+
+
+@pytest.fixture(scope="module")
+def listening():
+    with FileServer() as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def server(listening, tmp_path, monkeypatch):
+    """No S3 client can turn anywhere else, or take the keys of whoever runs the tests."""
+    for name in [name for name in os.environ if name.upper().startswith("AWS_") or "PROXY" in name.upper()]:
+        monkeypatch.delenv(name)
+    environment = {
+        "AWS_ENDPOINT_URL": f"http://{listening.host}",
+        "AWS_ACCESS_KEY_ID": "dummy-stranger",
+        "AWS_SECRET_ACCESS_KEY": "dummy",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "AWS_MAX_ATTEMPTS": "1",
+    }
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": environment["AWS_ENDPOINT_URL"]})
+    monkeypatch.setattr("qem_dask.support.remote._PAUSES", (0, 0))
+    listening.reset(tmp_path)
+    return listening
+
+
+@pytest.fixture
+def stored(protected):
+    (folder := protected.with_name("bucket")).mkdir()
+    for path in protected.parent.glob("scan.qem*"):
+        path.rename(folder / path.name)
+    return folder / "scan.qem"
+
+
+@pytest.fixture(params=["http", "s3"])
+def bucket(request, server, stored, monkeypatch):
+    if request.param == "http":
+        return f"http://{server.host}/bucket"
+    monkeypatch.setattr(pytest.importorskip("s3fs").S3FileSystem, "retries", 1)  # it sleeps between them
+    return "s3://bucket"
+
+
+@pytest.fixture
+def url(bucket):
+    return f"{bucket}/scan.qem"
+
+
+def logged_in(url, login=LOGIN):
+    return url.replace("://", f"://{login}")
+
+
+def test_each_reader_gives_what_the_file_does(url, stored, counts, tmp_path):
+    assert_equal(qem_dask.open(url, backend="cpu")[...], counts)
+    assert_equal(qem_dask.load(url, backend="cpu")[5], counts[5])
+    assert qem_dask.info(url) == qem_dask.info(stored) | {"path": url}
+    report = qem_dask.validate(url)
+    assert (report.path, report.counts_decoded, report.protected) == (url, counts.size, True)
+    assert qem_dask.export(url, tmp_path / "out.npy", verify=True).source == url
+    assert_equal(np.load(tmp_path / "out.npy"), counts)
+    assert qem_dask.verify(qem_dask.export(url, tmp_path / "out.qem").output, stored).verified
+
+
+def test_only_what_is_needed_is_fetched(url, bucket, stored, server, counts):
+    def body_sent():
+        ranges, server.sent[:] = [sent for name, sent in server.sent if name == stored.name], []
+        return [each for each in ranges if each.stop > header.body_offset]
+
+    header = open_header(stored)
+    assert qem_dask.info(url)["protected"]
+    assert len(qem_dask.catalog(bucket).files) == 1
+    assert max(len(sent) for name, sent in server.sent if name != stored.name) == 120
+    scan, chunk = qem_dask.open(url, backend="cpu"), header.chunks[1]
+    assert body_sent() == []
+    assert_equal(scan[20, 3], counts[20, 3])
+    (fetched,) = body_sent()
+    assert fetched.start == header.body_offset + chunk.offset
+    assert fetched.stop <= header.body_offset + header.chunks[2].offset
+
+
+def test_a_tree_is_listed_and_scrubbed(bucket, stored):
+    names = ["2026/a b/größe 5%+#1.qem", "scan.qem"]
+    (odd := stored.parent / names[0]).parent.mkdir(parents=True)
+    shutil.copy(stored, odd)
+    stored.with_name("notes.txt").write_text("not a scan")
+    for folder in (bucket, f"{bucket}/"):
+        report = qem_dask.catalog(folder)
+        assert ([each["protected"] for each in report.files], report.failures) == ([False, True], ())
+    (found,) = qem_dask.catalog(bucket, match="GRÖSSE").files
+    assert qem_dask.info(found["path"])["shape"] == found["shape"]
+    overwrite(odd, odd.stat().st_size - 100, 1)
+    scrubbed = qem_dask.validate(f"{bucket}/")
+    assert [each.path for each in scrubbed.reports] == [f"{bucket}/scan.qem"]
+    assert [each.source for each in scrubbed.failures] == [found["path"]]
+
+
+def short(data):
+    return Reply(data[:50_000])
+
+
+def now_and_then(fault):
+    turns = count()
+    return lambda data: Reply(data) if next(turns) % 2 else fault(data)
+
+
+def dropped(data):
+    return Reply(data[: len(data) // 2], promised=len(data))
+
+
+def busy(data):
+    return Reply(b"", status=503)
+
+
+def empty(data):
+    return Reply(b"")
+
+
+@pytest.mark.parametrize("fault", [short, dropped, busy, empty])
+def test_a_passing_fault_changes_nothing(url, server, counts, fault):
+    server.fault = fault if fault is short else now_and_then(fault)
+    assert_equal(qem_dask.open(url, backend="cpu")[20], counts[20])
+
+
+@pytest.mark.parametrize("fault", [dropped, busy, empty])
+def test_a_lasting_fault_is_not_called_damage(url, server, fault, tmp_path):
+    server.fault = lambda data: fault(data) if len(data) > 50_000 else Reply(data)
+    with pytest.raises(SourceError, match=f"Cannot read {url}: .*(run again|try later)"):
+        qem_dask.export(url, tmp_path / "out.npy")
+    assert list(tmp_path.glob("out*")) == []
+
+
+def test_damage_is_told_as_positions(url, stored):
+    overwrite(stored, stored.stat().st_size - 100, 1)
+    with pytest.raises(DamagedFileError, match=r"\(32, 0\)"):
+        qem_dask.validate(url)
+    os.truncate(stored, 100_000)
+    with pytest.raises(DamagedFileError, match="truncated"):
+        qem_dask.info(url)
+
+
+@pytest.mark.parametrize("left", [None, 5_000, 7])
+def test_parity_is_checked_too(url, stored, left):
+    overwrite(parity_of(stored), 1_000, 1) if left is None else os.truncate(parity_of(stored), left)
+    with pytest.raises(DamagedFileError, match=f"{url}.parity is damaged"):
+        qem_dask.validate(url)
+    parity_of(stored).unlink()
+    assert not qem_dask.validate(url).protected
+
+
+def test_what_is_no_qem(bucket, stored):
+    stored.write_text("<html>Please log in.</html>" * 10)
+    for name, cause in (("absent.qem", "no such file"), (stored.name, "does not begin as a .qem")):
+        with pytest.raises(SourceError, match=cause):
+            qem_dask.info(f"{bucket}/{name}")
+
+
+def test_a_server_without_ranges_still_gives_the_header(server, stored):
+    server.knows_ranges, url = False, f"http://{server.host}/bucket/scan.qem"
+    scan = qem_dask.open(url, backend="cpu")
+    with pytest.raises(SourceError, match="does not send parts of files"):
+        scan[0, 0]
+
+
+def test_a_signature_is_sent_as_typed(server, stored):
+    qem_dask.open(f"http://{server.host}/bucket/scan.qem?{TOKEN}", backend="cpu")[0, 0]
+    assert set(server.queries) == {TOKEN}
+
+
+def assert_no_secret(*texts):
+    assert [text for text in map(str, texts) if "dummy" in text] == []
+
+
+def with_secrets(url):
+    return logged_in(url) + f"?{TOKEN}" * url.startswith("http")
+
+
+@pytest.mark.slow
+def test_credentials_are_used_and_reach_no_report_or_file(url, bucket, server, tmp_path):
+    server.needs_login, secret = True, with_secrets(url)
+    with pytest.raises(SourceError, match="access is denied"):
+        qem_dask.info(url)
+    scan = qem_dask.open(secret, backend="cpu")
+    assert_no_secret(repr(scan), scan._repr_html_(), scan.path, scan.to_dask().name, scan.metadata)
+    exports = [["export", secret, str(tmp_path / name), "--overwrite"] for name in ("out.qem", "out.zarr")]
+    for command in (["info", secret], ["validate", secret], ["catalog", logged_in(bucket)], *exports):
+        text, as_json = (CliRunner().invoke(app, command + flags) for flags in ([], ["--json"]))
+        assert (text.exit_code, as_json.exit_code) == (0, 0)
+        assert_no_secret(text.output, json.loads(as_json.stdout))
+    written = [tmp_path / "out.qem", *filter(os.path.isfile, (tmp_path / "out.zarr").iterdir())]
+    assert_no_secret(*(path.read_bytes() for path in written))
+
+
+@pytest.mark.parametrize("trouble", ["denied", "absent", "dropped", "busy", "damaged"])
+def test_credentials_reach_no_error(url, server, stored, trouble):
+    given = with_secrets(url).replace(USER, "dummy-other" if trouble == "denied" else USER)
+    server.needs_login, server.fault = True, {"dropped": dropped, "busy": busy}.get(trouble, Reply)
+    if trouble == "absent":
+        stored.unlink()
+    elif trouble == "damaged":
+        overwrite(stored, stored.stat().st_size - 100, 1)
+    with pytest.raises(qem_dask.QemError) as raised:
+        qem_dask.validate(given)
+    result = CliRunner().invoke(app, ["validate", given, "--json"])
+    assert (result.exit_code, url in result.stderr, url in str(raised.value)) == (1, True, True)
+    assert_no_secret(*traceback.format_exception(raised.value), result.output)
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["convert @", "protect @", "repair @", "amend @ --note a", "export @ a.qem --salvage", "watch @ --out a"],
+)
+def test_what_needs_a_disk_refuses_a_url_unasked(server, command):
+    url = with_secrets(f"http://{server.host}/scan.qem")
+    result = CliRunner().invoke(app, [url if word == "@" else word for word in command.split()])
+    assert (result.exit_code, "local or mounted disk" in result.stderr, server.queries) == (2, True, [])
+    assert_no_secret(result.output)
+
+
+@pytest.mark.parametrize("scheme", ["http", "s3"])
+@pytest.mark.parametrize("password", ["a/dummy", "/dummy", "12/dummy", "12?dummy", "dummy@dummy/dummy"])
+def test_a_password_that_was_not_escaped(scheme, password):
+    with pytest.raises(UsageError, match="%2F") as raised:
+        Url.parse(f"{scheme}://dummy:{password}@place/scan.qem")
+    assert_no_secret(raised.value)
