@@ -43,8 +43,6 @@ from qem_dask.support.text import counted, shape_text, warn_user
 from qem_dask.support.threads import side_by_side
 from qem_dask.support.watching import watched
 
-_HARMLESS_SHARE = 0.01  # of the counts. Hot pixels shrink each shift of the centre of mass by theirs
-
 
 class Scan:
     """A 4D-STEM scan, from `qem_dask.open` or `qem_dask.load`.
@@ -173,11 +171,10 @@ class Scan:
         total, *first = self._less_dark(self._reduce(moments), moments.weights).astype(np.float64).T
         with np.errstate(invalid="ignore", divide="ignore"):
             centers = np.where(total == 0, np.nan, np.stack(first) / total)
-        pattern, hot = self._sample.pattern, self._sample.hot & used
-        if hot.any() and not pattern[hot].sum() < _HARMLESS_SHARE * pattern[used].sum():
+        if hot := self._sample.weighty_hot_pixels(used):
             warn_user(
                 f"The centre of mass of {self._source.name} is held back by "
-                f"{counted(int(hot.sum()), 'hot pixel')}. Pass mask=~scan.find_hot_pixels(), or flag "
+                f"{counted(hot, 'hot pixel')}. Pass mask=~scan.find_hot_pixels(), or flag "
                 "them for every product with qem_dask.open(path, mask=scan.find_hot_pixels())."
             )
         return centers.reshape(2, *self.shape[:2])
@@ -248,6 +245,7 @@ class Scan:
     def to_hyperspy(self) -> Any:
         """A lazy signal, pyxem's if that is installed. The detector's origin is at the bright-field disk."""
         hyperspy = handoffs.needed("hyperspy.api", "to_hyperspy")
+        handoffs.warn_of_flagged_values(self._source, self[0, 0])
         pattern = self._sample.pattern
         if (np.nan_to_num(pattern, posinf=0) > 0).any():
             origin, _ = fit_disk(pattern, self._source.name)
@@ -261,7 +259,9 @@ class Scan:
     def to_py4dstem(self) -> Any:
         """A `DataCube` with both pixel sizes. It holds every count in memory, so `derive` a large scan."""
         handoffs.check_fits_in_memory(self._source)
-        return handoffs.py4dstem_cube(handoffs.needed("py4DSTEM", "to_py4dstem"), self._source, self[...])
+        py4dstem, counts = handoffs.needed("py4DSTEM", "to_py4dstem"), self[...]
+        handoffs.warn_of_flagged_values(self._source, counts[0, 0])
+        return handoffs.py4dstem_cube(py4dstem, self._source, counts)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> Path:
         """Write the scan as a .qem, and return its path. `qem_dask.verify` checks it against a source."""

@@ -19,6 +19,7 @@ _SIDE = 5  # of the square that a pixel is compared with
 _OVER_SECOND, _OVER_FOURTH = 20, 400
 _FEWEST_AROUND_A_CLUMP = 14  # a corner of the detector cuts a spot down to four pixels
 _PIXELS_AT_ONCE = 2**16
+_HARMLESS_SHARE = 0.01  # of the counts. Hot pixels shrink each shift of the centre of mass by theirs
 
 
 class Sample(NamedTuple):
@@ -26,6 +27,13 @@ class Sample(NamedTuple):
 
     pattern: HostArray  # their mean
     hot: Mask
+
+    def weighty_hot_pixels(self, used: Mask) -> int:
+        """How many of those `used` are hot, or 0 if they hardly matter."""
+        hot = self.hot & used
+        with np.errstate(invalid="ignore", over="ignore"):
+            is_harmless = self.pattern[hot].sum() < _HARMLESS_SHARE * self.pattern[used].sum()
+        return 0 if is_harmless else int(hot.sum())
 
 
 def take_sample(mean_at: Callable[[range], HostArray], frames: int, valid: Mask) -> Sample:

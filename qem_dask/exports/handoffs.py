@@ -17,7 +17,7 @@ from qem_dask.sources.source import Source
 from qem_dask.support.extras import install_line
 from qem_dask.support.fields import Json
 from qem_dask.support.memory import HostArray, available_memory
-from qem_dask.support.text import size_text, unit_sign, warn_user
+from qem_dask.support.text import counted, size_text, unit_sign, warn_user
 
 _TEM_FIELDS = {
     "voltage_kv": "beam_energy",
@@ -32,6 +32,16 @@ def needed(module: str, method: str) -> ModuleType:
     if not importlib.util.find_spec(package):
         raise UsageError(f"{method} needs the {package} package. Install it with: {install_line(package)}")
     return importlib.import_module(module)
+
+
+def warn_of_flagged_values(source: Source, frame: HostArray) -> None:
+    """Other packages do not know the flags, and a detector marks such pixels with its largest value."""
+    flagged, others = frame[~source.valid], frame[source.valid]
+    if source.dtype.kind == "u" and (highest := flagged.max(initial=0)) > others.max(initial=0):
+        warn_user(
+            f"{source.name} has {counted(flagged.size, 'flagged pixel')} of up to {highest:,} counts, which "
+            'other packages take for electrons. Replace them with derive(fill="median"), before any binning.'
+        )
 
 
 def signal_dictionary(source: Source, data: Any, origin: Point = (0, 0)) -> Json:

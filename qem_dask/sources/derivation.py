@@ -42,6 +42,10 @@ class Derivation:
         fill = None if source.valid[np.ix_(*ranges[2:])].all() else fill
         return cls(source.name, source.shape, source.dtype, source.valid, ranges, int(bin), fill)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Every task is sent one, and these would be megabytes for a large detector."""
+        return {name: value for name, value in vars(self).items() if name != "needed_pixels"}
+
     @property
     def is_cropped(self) -> bool:
         return tuple(map(len, self.crop)) != self.original_shape

@@ -1,7 +1,9 @@
 """Handing a scan to other packages. Each of them is optional, so its tests skip without it."""
 
 import pickle
+import warnings
 from importlib import metadata
+from operator import methodcaller
 
 import numpy as np
 import pytest
@@ -191,6 +193,18 @@ def test_to_py4dstem(off_centre, qem):
     assert (cube.dims[0][1], cube.dims[3][1], cube.dim_units[3]) == (1, 2, "mrad")
     with pytest.warns(QemWarning, match="has two"):
         assert qem_dask.open(qem).to_py4dstem().R_pixel_units == "pixels"
+
+
+@pytest.mark.parametrize("package", ["hyperspy", "py4DSTEM"])
+def test_a_hand_off_says_when_flagged_pixels_would_swamp_the_beam(tmp_path, package):
+    pytest.importorskip(package)
+    flags = np.eye(*DISK.shape, k=30, dtype=bool)
+    path = qem_dask.convert(np.where(flags, np.uint16(65_535), OFF_CENTRE), tmp_path / "scan.qem", mask=flags)
+    scan, hand_off = qem_dask.open(path.output), methodcaller(f"to_{package.lower()}")
+    with pytest.warns(QemWarning, match="2 flagged pixels of up to 65,535"):
+        hand_off(scan)
+    with warnings.catch_warnings(action="error", category=QemWarning):
+        assert hand_off(scan.derive(fill="median")).data.max() == OFF_CENTRE[..., ~flags].max()
 
 
 def test_a_hand_off_that_cannot_work_says_what_would(qem, monkeypatch):
