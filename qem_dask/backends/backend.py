@@ -4,9 +4,11 @@ It is handed bytes and gives back host arrays. It reads no source and starts no 
 the codec's, and the work is done by a device's `Kernels`.
 """
 
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import reduce, wraps
 from itertools import accumulate
 from typing import Any, ParamSpec
@@ -47,6 +49,7 @@ SCRATCH_PER_COUNT = 12  # bytes, to compare narrowed uint32 frames
 _COUNTS_WIDENED_AT_ONCE = 2**21
 _SLAB_ALIGNMENT = 256
 _Given = ParamSpec("_Given")
+_works_alone = ContextVar("works_alone", default=False)
 
 
 class Arena:
@@ -71,14 +74,18 @@ class Arena:
         self._rest = None
 
 
-def _in_smaller_batches_if_need_be(verb: Callable[_Given, Result]) -> Callable[_Given, Result]:
-    """Others may have taken memory since it was measured. Running out measures it again."""
+def _with_less_memory_if_need_be(verb: Callable[_Given, Result]) -> Callable[_Given, Result]:
+    """There may be less than was measured. Running out measures it again, and the next try runs alone."""
 
     @wraps(verb)
     def twice(*arguments: _Given.args, **options: _Given.kwargs) -> Result:
         with suppress(GpuMemoryError):
             return verb(*arguments, **options)
-        return verb(*arguments, **options)
+        token = _works_alone.set(True)
+        try:
+            return verb(*arguments, **options)
+        finally:
+            _works_alone.reset(token)
 
     return twice
 
@@ -91,12 +98,13 @@ class Backend:
         self._scratch = Budget(lambda: self._scratch_bytes)
         self.measure_memory()
 
+    @_with_less_memory_if_need_be
     def encode(self, encoding: Encoding, frames: Frames) -> EncodedChunk:
         """A chunk, or a run of its blocks, in host memory. Raises DoesNotFitError."""
         with self._working(frames, 2 * max(frames.dtype.itemsize, 2)):
             return self._encoded(encoding, frames, self.host_buffer)
 
-    @_in_smaller_batches_if_need_be
+    @_with_less_memory_if_need_be
     def decode(self, frames: Frames, pixels: Indices | None, into: Any, rows: Indices) -> None:
         """Put the frames, or some pixels of each, at `rows` of a NumPy array or a `user_array`."""
         kernels = self._kernels
@@ -115,6 +123,7 @@ class Backend:
                     kernels.take(counts, None, None, result, rows[batch.rows])
                 del counts
 
+    @_with_less_memory_if_need_be
     def compare(
         self, frames: Frames, original: Frames | None, sampled: Indices
     ) -> tuple[Findings, HostArray]:
@@ -133,7 +142,7 @@ class Backend:
                 taken(self._kernels, counts, as_slice(sampled), None), frames.dtype
             )
 
-    @_in_smaller_batches_if_need_be
+    @_with_less_memory_if_need_be
     def weigh(
         self, frames: Frames, pixels: Indices | None, weights: HostArray, fields: Indices | None = None
     ) -> HostArray:
@@ -160,7 +169,7 @@ class Backend:
             terms = self._joined(totals).view(np.int64).reshape(-1, len(frames.positions), len(weights))
             return np.asarray(terms[0] + terms[1] if len(terms) == 2 else terms[0].copy())
 
-    @_in_smaller_batches_if_need_be
+    @_with_less_memory_if_need_be
     def total(self, frames: Frames, terms: int) -> HostArray:
         """Each pixel's sum over the frames, in a type that holds the sum of `terms` such frames."""
         with self._working(frames, 4):
@@ -174,6 +183,7 @@ class Backend:
                 self._kernels.total_lanes(batch.values(), totals)
             return np.array(self._kernels.download(totals).view(np.int64))
 
+    @_with_less_memory_if_need_be
     def hold(self, encoding: Encoding, frames: Frames, arena: Arena) -> HeldChunk:
         """Keep one stored chunk, or raw frames as a chunk."""
         kernels, codec = self._kernels, encoding.codec
@@ -240,13 +250,15 @@ class Backend:
             block = frames.encoding.codec.block_frames(frames.chunks[0].chunk.frames)
             decoded = decoded if isinstance(frames.positions, range) else decoded * block
             decoded = max(min(decoded, self._batch_counts // frames.pixels), block)
+        is_alone = _works_alone.get()
         try:
-            with (
-                self._scratch.holding(decoded * frames.pixels * bytes_per_count),
-                _naming_damage(frames),
-                self._kernels.working(),
+            with self._scratch.holding(
+                sys.maxsize if is_alone else decoded * frames.pixels * bytes_per_count
             ):
-                yield
+                if is_alone:  # the others have left their scratch memory behind
+                    self._kernels.release(host=False)
+                with _naming_damage(frames), self._kernels.working():
+                    yield
         except GpuMemoryError:
             self.release(host=False)
             raise

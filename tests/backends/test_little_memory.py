@@ -3,6 +3,7 @@
 import gc
 import os
 import weakref
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from acquisitions import poisson, write_acquisition
 
 import qem_dask
 from qem_dask import QemError, QemWarning, WorkerError
+from qem_dask.errors import GpuMemoryError
 from qem_dask.support.memory import GIB, MIB
 
 DATA = poisson((8, 512, 32, 32))
@@ -46,6 +48,31 @@ def test_running_out_midway_goes_on_with_the_cpu_only_under_auto(pretend_gpu, an
         assert qem_dask.convert(copy.source, dry=True).body_sha256 == copy.body_sha256
     with pytest.raises(WorkerError, match=r"too little free memory. Free some, or use --backend cpu"):
         qem_dask.convert(copy.source, dry=True, backend="boxed")
+
+
+def test_a_gpu_that_has_less_than_it_told_is_given_less_to_do(pretend_gpu, copy, monkeypatch):
+    """WebGPU cannot tell. This one has room for a single chunk's work, and not at the first try."""
+    working, at_work, tries = pretend_gpu.working, [], []
+
+    @contextmanager
+    def crowded():
+        tries.append(None)
+        at_work.append(None)
+        try:
+            if len(at_work) > 1 or len(tries) == 1:
+                raise GpuMemoryError("It is full.")
+            with working():
+                yield
+        finally:
+            at_work.pop()
+
+    monkeypatch.setattr(pretend_gpu, "working", crowded)
+    monkeypatch.setattr("qem_dask.codecs.base.LONGEST_CHUNK", 512)
+    assert qem_dask.convert(copy.source, dry=True).backend == "boxed"
+    tries.clear()
+    assert qem_dask.verify(copy.output, copy.source, backend="boxed").verified
+    tries.clear()
+    assert qem_dask.load(copy.source).location == "gpu"
 
 
 @pytest.mark.parametrize("kind", ["source", "output"])
