@@ -84,6 +84,8 @@ def products(
     scan: qem_dask.Scan,
     label: str = "resident",
     beside: dict[str, Row] | None = None,
+    *,
+    warm_up: bool = True,
 ) -> dict[str, Row]:
     """Each is checked against NumPy on some rows of the source."""
     source = qem_dask.open(subject.master)
@@ -111,6 +113,7 @@ def products(
             prepare=lambda: scan[-1, -1],  # after a jump, no block is kept
             check=partial(_agrees, part, expected),
             control=beside[name] if beside else None,
+            warm_up=warm_up,
         )
         for name, (make, part, expected) in work.items()
     }

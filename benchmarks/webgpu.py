@@ -44,10 +44,8 @@ def _measure(
         "load .qem": {"work": partial(load, qem), "files": [qem], "check": is_whole},
         "load HDF5": {"work": partial(load, master), "files": files, "check": is_whole},
     }
-    rows = {
-        name: recorder.time(f"{label}: {name}", control=beside.get(name), **options)
-        for name, options in trials.items()
-    }
-    rows |= products(recorder, subject, load(qem), label, beside)
+    timed = partial(recorder.time, warm_up=(warm_up := backend != "cpu"))
+    rows = {name: timed(f"{label}: {name}", control=beside.get(name), **trials[name]) for name in trials}
+    rows |= products(recorder, subject, load(qem), label, beside, warm_up=warm_up)
     release_backends(host=True)
     return rows
