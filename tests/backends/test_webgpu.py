@@ -275,6 +275,13 @@ def test_without_wgpu_the_error_names_the_extra(fresh_backends, monkeypatch):
         get_backend("webgpu")
 
 
+def test_without_an_adapter_the_error_says_what_linux_needs(fresh_backends, monkeypatch):
+    monkeypatch.setattr(adapters, "best_adapter", lambda: None)
+    monkeypatch.setattr(webgpu, "sys", SimpleNamespace(platform="linux"))
+    with pytest.raises(WorkerError, match="no GPU with a Vulkan driver was found"):
+        get_backend("webgpu")
+
+
 def test_device_arrays_are_cudas_alone(only_adapter, copy):
     with pytest.raises(WorkerError, match="needs an NVIDIA GPU and CuPy"):
         qem_dask.load(copy.output, backend="webgpu").frames([(0, 0)], device=True)

@@ -26,6 +26,8 @@ def _find(asked: str) -> list[Any]:
     from qem_dask.backends.webgpu.adapter import best_adapter
 
     adapter = best_adapter()
+    if not adapter and asked != "auto" and sys.platform == "linux":
+        raise WorkerError("no GPU with a Vulkan driver was found")
     return [adapter] if adapter and (asked != "auto" or _suits_auto(adapter.info)) else []
 
 
