@@ -12,8 +12,9 @@ fn run(thread: u32) {
     let block = thread / job.fields;
     let frames = frames_in_block(job.frames, block);
     var bits = 0u;
-    for (var frame = 0u; frame < frames; frame++) {
-        bits |= sums_word((block * BLOCK_FRAMES + frame) * job.fields + thread % job.fields);
+    for (var some = vec4u(0u, 1u, 2u, 3u); some.x < frames; some += vec4u(4u)) {
+        let at = (block * BLOCK_FRAMES + min(some, vec4u(frames - 1u))) * job.fields + thread % job.fields;
+        bits |= sums_word(at.x) | sums_word(at.y) | sums_word(at.z) | sums_word(at.w);
     }
     let width = select(firstLeadingBit(bits) + 1u, 0u, bits == 0u);
     codes_set(thread, run_code(parts_of(frames * width, 32u), width));

@@ -1,7 +1,7 @@
 // A thread sums the usable pixels of one small tile of one frame. Sums lie as frames x fields.
 
 struct Job {
-    valid: Given, // a byte for each pixel
+    valid: Given, // a bit for each pixel, and so a byte for each row of a tile
     rows: u32,
     columns: u32,
     fields: u32,
@@ -19,14 +19,13 @@ fn run(thread: u32) {
     let tile = thread % tiles;
     let top = tile / across * SMALL_TILE;
     let left = tile % across * SMALL_TILE;
-    let width = min(SMALL_TILE, job.columns - left);
-    var total = 0u;
+    var totals = vec4u();
     for (var row = top; row < min(top + SMALL_TILE, job.rows); row++) {
-        let first = row * job.columns + left;
-        for (var pixel = first; pixel < first + width; pixel++) {
-            let is_valid = (given[job.valid + pixel / 4u] >> (pixel % 4u * 8u)) & 1u;
-            total += is_valid * values_u16(frame * job.rows * job.columns + pixel);
-        }
+        let byte = row * across + tile % across;
+        let even = vec4u(given[job.valid + byte / 4u] >> (byte % 4u * 8u)) >> vec4u(0u, 2u, 4u, 6u);
+        let pairs = values_sixteen(2u * ((frame * job.rows + row) * job.columns + left));
+        totals += (even & vec4u(1u)) * (pairs & vec4u(0xffffu));
+        totals += ((even >> vec4u(1u)) & vec4u(1u)) * (pairs >> vec4u(16u));
     }
-    sums_set(frame * job.fields + tile, total);
+    sums_set(frame * job.fields + tile, dot(totals, vec4u(1u)));
 }

@@ -112,17 +112,21 @@ class WebGpuDevice(Device):
         return on_host
 
     def copy(self, pairs: Sequence[tuple[Any, Any]]) -> None:
+        moves = []  # after the writes, each of which would otherwise submit the moves before it
         for target, source in pairs:
             if not isinstance(source, Span):
                 source = _bytes_of(source)
             if target.size != source.size:
                 raise ValueError(f"cannot copy {source.size} bytes into {target.size}")
             if isinstance(target, Span):
-                self._copy_to_device(target, source)
+                moves.append((target, source) if isinstance(source, Span) else self._write(target, source))
             elif isinstance(source, Span):
                 self.queue.read(target, source)
             else:
                 target[:] = source
+        for target, source in moves:
+            if source.size:
+                self.move_rows(Grid(source, 1, source.size, 1), Grid(target, 1, source.size, 1), 1)
         self.queue.finish()
 
     def move_rows(
@@ -150,13 +154,11 @@ class WebGpuDevice(Device):
             row_words=row_words,
         )
 
-    def _copy_to_device(self, target: Span, source: Span | Bytes) -> None:
-        if not isinstance(source, Span):
-            whole = 0 if target.start % 4 else source.size - source.size % 4
-            self.queue.write(target, source[:whole])
-            target, source = target[whole:], self.upload(source[whole:])
-        if source.size:
-            self.move_rows(Grid(source, 1, source.size, 1), Grid(target, 1, source.size, 1), 1)
+    def _write(self, target: Span, source: Bytes) -> tuple[Span, Span]:
+        """As far as whole words go. Returns the rest of the target, and what to move there."""
+        whole = 0 if target.start % 4 else source.size - source.size % 4
+        self.queue.write(target, source[:whole])
+        return target[whole:], self.upload(source[whole:])
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:

@@ -282,8 +282,14 @@ class WebGpuKernels(WebGpuDevice, Kernels):
         )
         runs, launch = -(-frames // BLOCK_FRAMES) * fields, self.queue.launch
         table: dict[str, Any] = {"sums": self.empty(4 * frames * fields), "fields": fields}
-        pixels: dict[str, Any] = {"values": values.data, "rows": valid.shape[0], "columns": valid.shape[1]}
-        launch("sum_small_tiles", frames * down * across, SMALL_TILE**2 // 4, valid=valid, **pixels, **table)
+        launch(
+            *("sum_small_tiles", frames * down * across, SMALL_TILE**2 // 4),
+            values=values.data,
+            valid=np.packbits(valid, axis=1, bitorder="little"),
+            rows=valid.shape[0],
+            columns=valid.shape[1],
+            **table,
+        )
         launch("sum_large_tiles", frames * (fields - down * across), 4, down=down, across=across, **table)
         launch(
             "measure_sums", runs, BLOCK_FRAMES, codes=(codes := self.empty(4 * runs)), frames=frames, **table

@@ -72,7 +72,7 @@ class WorkQueue:
 
     def empty(self, size: int) -> Span:
         # Sizes that follow the counts differ from chunk to chunk, and each new buffer stalls every thread.
-        rounded = 1 << size.bit_length() if size < _LARGEST_COARSE_SCRATCH else size
+        rounded = 1 << (size - 1).bit_length() if size < _LARGEST_COARSE_SCRATCH else size
         capacity, lease = max(min(rounded_size(rounded), self._gpu.largest_buffer), size), _Lease()
         memory = self._idle(capacity)
         if memory is None:
@@ -90,11 +90,12 @@ class WorkQueue:
 
     def write(self, target: Span, source: Bytes) -> None:
         """Whole words. WebGPU writes them ahead of the next submission."""
+        if not source.size:
+            return
         if any(window.memory is target.memory for each in self._dispatches for window in each.windows):
             self._submit()
-        if source.size:
-            self._queue.write_buffer(target.memory.buffer, target.start, source)
-            self._is_busy = True
+        self._queue.write_buffer(target.memory.buffer, target.start, source)
+        self._is_busy = True
 
     def read(self, target: Bytes, source: Span) -> None:
         """The target is filled, with what the source holds then, by the time that `finish` returns."""
