@@ -15,7 +15,7 @@ from qem_dask.archive.repairing import repair_file
 from qem_dask.archive.scrubbing import Kept, attempt, files_in, outcomes, scrub
 from qem_dask.cluster.run import start_run
 from qem_dask.errors import UsageError
-from qem_dask.format.parity import parity_path
+from qem_dask.format.parity import ENDING, parity_path
 from qem_dask.pipeline.parity import protect_file
 from qem_dask.reports import (
     AmendmentReport,
@@ -178,6 +178,7 @@ def _as_list(paths: Any) -> list[PathLike]:
 
 
 def _file_itself(qem: PathLike) -> Path:
-    """Replacing a link would leave the file as it was."""
+    """Parity stands for its file. Replacing a link would leave the file as it was."""
     path = as_path(qem)
+    path = path.with_suffix("") if path.name.endswith(f".qem{ENDING}") else path
     return Path(os.path.realpath(path)) if os.path.islink(path) else path

@@ -121,9 +121,8 @@ def finish_deleting(run: Run, item: Item, *, dry: bool) -> ConversionReport | No
     """None unless an earlier run has removed a part of this source, or all of it."""
     record = _begun(item, dry=dry)
     if record is None:
-        is_gone = os.path.isdir(item.source.parent) and not (
-            os.path.lexists(item.source) or parts_of(item.source)
-        )
+        shards = [path for path in parts_of(item.source) if path.suffix == item.source.suffix]
+        is_gone = os.path.isdir(item.source.parent) and not (os.path.lexists(item.source) or shards)
         was_ours = is_gone and os.path.isfile(item.output) and recorded_path(item.output) == str(item.source)
         return _report_from_header(item) if was_ours else None
     report, files = _report_from_header(item), record.remaining()
@@ -177,15 +176,15 @@ def interrupted(given: Sequence[Path], out: Path | None) -> list[Item]:
 def _check_verdict(report: ConversionReport, selection: Selection) -> None:
     if report.status == "declined":
         raise _DoubtError("No copy was kept. Leave out --skip-larger, or try --codec compact.")
-    rows, columns, height, width = report.shape
-    if report.status != "dry" and report.counts_compared != rows * columns * height * width:
-        raise AssertionError(f"this run has not compared {report.output} with its source")
     if not report.complete:
         assert report.output
         way_out = f" Its source may have gained files since. {replacing_advice(report.output)}."
         raise _DoubtError(
             f"The copy lacks {listed(report.left_out)}.{way_out if report.status == 'existing' else ''}"
         )
+    rows, columns, height, width = report.shape
+    if report.status != "dry" and report.counts_compared != rows * columns * height * width:
+        raise AssertionError(f"this run has not compared {report.output} with its source")
     shape = shape_text((rows, columns))
     if report.scan_shape_guessed and not selection.scan_shape:
         raise _DoubtError(f"The scan shape is a guess. If it is right, say so with --scan-shape {shape}.")

@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import math
+import operator
 import os
 import posixpath
 import re
@@ -123,11 +124,15 @@ class _Store(NamedTuple):
         labels = self.labels(name)
         return says_it_is_a_scan(order_of(str(self.path), self.arrays[name]["shape"], labels), labels)
 
-    def chunks_of(self, name: str) -> set[str]:
+    def chunks_of(self, name: str, grid: list[int]) -> set[str]:
+        """Any other file, though it be named 2026.03, has to be kept."""
+
+        def is_chunk(key: str) -> bool:
+            place = list(map(int, re.findall("[0-9]+", key))) if _CHUNK.fullmatch(key) else []
+            return len(place) == len(grid) and all(map(operator.lt, place, grid))
+
         prefix = f"{name}/".lstrip("/")
-        return {
-            each for each in self.files if each.startswith(prefix) and _CHUNK.fullmatch(each[len(prefix) :])
-        }
+        return {each for each in self.files if each.startswith(prefix) and is_chunk(each[len(prefix) :])}
 
     def _numbers(self, name: str) -> HostArray | None:
         shape = self.arrays.get(name, {}).get("shape", ())
@@ -157,7 +162,8 @@ def open_array(store: Path, name: str, mode: str = "r") -> Any:
 def open_store(path: Path, selection: Selection) -> RawSource:
     folder, store = _Folder.at(path), _Store.at(path)
     name = store.choose(selection.dataset)
-    array, chunks = open_array(path, name), store.chunks_of(name)
+    array = open_array(path, name)
+    chunks = store.chunks_of(name, _grid_of(array))
     stored = IndexedArray(array, name=str(path))
     source = array_source(path, stored, store.labels(name), selection, partial(nullcontext, array))
     source.warnings.extend(_absent_chunks(store, name, array, chunks))
@@ -179,10 +185,14 @@ def open_store(path: Path, selection: Selection) -> RawSource:
     )
 
 
+def _grid_of(array: Any) -> list[int]:
+    lengths = getattr(array, "shards", None) or array.chunks
+    return [-(-size // length) for size, length in zip(array.shape, lengths, strict=True)]
+
+
 def _absent_chunks(store: _Store, name: str, array: Any, chunks: set[str]) -> Iterator[str]:
     """Zarr does not write a chunk that holds only the fill value, so a lost one looks the same."""
-    lengths = getattr(array, "shards", None) or array.chunks
-    needed = math.prod(-(-size // length) for size, length in zip(array.shape, lengths, strict=True))
+    needed = math.prod(_grid_of(array))
     separator = store.arrays[name].get("dimension_separator") or "."
     if "chunk_grid" not in store.arrays[name]:  # version 2 once nested its chunks without saying so
         chunks = {each for each in chunks if each.removeprefix(f"{name}/").count(separator) == array.ndim - 1}

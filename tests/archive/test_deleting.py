@@ -132,6 +132,27 @@ def test_other_formats(tmp_path, qem, monkeypatch, kind, killed_at):
     assert np.array_equal(qem_dask.open(qem)[...], data)
 
 
+def test_whatever_else_was_in_a_store_can_be_restored(tmp_path, qem):
+    zarr.array(DATA, store=str(source := tmp_path / "scan.zarr"), chunks=(1, 4, 6, 6))
+    names = ["notes.txt", "2026.03", "4.0.0.0"]
+    for name in names:
+        (source / name).write_text(name)
+    assert qem_dask.convert(source, qem, axes="y,x,ky,kx", delete_source=True).deleted
+    restored = qem_dask.restore(qem, tmp_path / "back").output
+    assert [(restored / name).read_text() for name in names] == names
+
+
+def test_a_cropped_copy_keeps_the_source(master, qem, tmp_path):
+    qem_dask.export(qem_dask.convert(master, tmp_path / "whole.qem").output, qem, crop="0:2")
+    assert_stays(master, qem, "outside the crop")
+
+
+def test_once_it_is_done_the_same_command_succeeds(master, qem):
+    master.with_name("scan.txt").write_text("a good night")
+    assert qem_dask.convert(master, qem, delete_source=True).deleted
+    assert qem_dask.convert(master, qem, delete_source=True).status == "existing"
+
+
 @pytest.mark.parametrize("earlier", [False, True])
 def test_a_guessed_shape_keeps_the_source_until_it_is_confirmed(tmp_path, qem, earlier):
     master = write_acquisition(tmp_path / "raw", DATA.reshape(16, 6, 6))

@@ -186,3 +186,9 @@ def test_a_link_leads_to_the_file_and_its_parity(protected, whole):
     flip_bit(protected, -1)
     assert_repaired(link, whole)
     assert link.is_symlink()
+
+
+def test_damaged_parity_may_be_named_in_place_of_its_file(protected, whole):
+    overwrite(parity_of(protected), 1_000, 1)
+    assert qem_dask.repair(parity_of(protected)).parity_renewed
+    assert (protected.read_bytes(), qem_dask.validate(protected).protected) == (whole, True)
