@@ -65,18 +65,25 @@ class TooLargeError(QemError, MemoryError):
     """A scan does not fit in the memory that it was to be loaded into."""
 
 
-class GpuMemoryError(WorkerError):
-    """A GPU has too little memory left for the work, which the CPU could do instead."""
+class GpuError(WorkerError):
+    """Its argument leaves out the advice, for those who turn to the CPU themselves."""
+
+    advice = "Use --backend cpu."
 
     def __str__(self) -> str:
-        return f"{self.args[0]} Free some, or use --backend cpu."
+        return f"{self.args[0]} {self.advice}"
+
+
+class GpuMemoryError(GpuError):
+    """A GPU has too little memory left for the work, which the CPU could do instead."""
+
+    advice = "Free some, or use --backend cpu."
 
 
 class GpuLimitError(GpuMemoryError):
     """The work needs a larger buffer than the GPU allows, however much memory is free."""
 
-    def __str__(self) -> str:
-        return f"{self.args[0]} Use --backend cpu."
+    advice = GpuError.advice
 
 
 class DiskFullError(OutputError):

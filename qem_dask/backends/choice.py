@@ -8,7 +8,7 @@ from typing import NamedTuple
 from qem_dask.backends import Kind, check_backend_name, kinds
 from qem_dask.backends.backend import Backend
 from qem_dask.backends.self_test import check_round_trip, compare_with_cpu
-from qem_dask.errors import GpuMemoryError, WorkerError
+from qem_dask.errors import GpuError, GpuMemoryError, WorkerError
 from qem_dask.support.text import reason, size_text
 from qem_dask.support.threads import Result, per_process
 
@@ -104,13 +104,17 @@ def _present(kind: Kind, name: str) -> tuple[list[Backend], str | None]:
     try:
         devices = kind.find(name)
     except Exception as error:  # drivers and their bindings raise many kinds
-        return [], reason(error).strip()
+        return [], _problem(error)
     for device in devices:
         try:
             backends.append(_started(kind, device))
         except Exception as error:
-            problem = reason(error).strip().rstrip(".")
+            problem = _problem(error)
     return backends, problem
+
+
+def _problem(error: Exception) -> str:
+    return (str(error.args[0]) if isinstance(error, GpuError) else reason(error)).strip().rstrip(".")
 
 
 @per_process

@@ -176,16 +176,21 @@ def test_the_self_test_runs_every_shader(adapter, monkeypatch):
     assert launched == programs - {"decode"}
 
 
-def test_an_adapter_that_miscounts_is_not_trusted(restarted, copy, monkeypatch):
+@pytest.mark.parametrize(
+    ("mask", "cause"), [("0x33333331u", "failed a self-test of unpacking"), ("0x3z", "parsing error: [^.]+")]
+)
+def test_an_adapter_that_miscounts_or_cannot_compile_is_not_trusted(
+    restarted, copy, monkeypatch, mask, cause
+):
     def miscompiled(name):
         right = shaders.shader(name)
-        return right._replace(text=right.text.replace("0x33333333u", "0x33333331u"))
+        return right._replace(text=right.text.replace("0x33333333u", mask))
 
     monkeypatch.setattr(work_queue, "shader", miscompiled)
-    with pytest.warns(QemWarning, match=r"failed a self-test of unpacking\. Using the CPU"):
+    with pytest.warns(QemWarning, match=rf"{cause}\. Using the CPU\.$"):
         report = qem_dask.convert(copy.source, dry=True)
     assert (report.backend, report.body_sha256) == ("cpu", copy.body_sha256)
-    with pytest.raises(WorkerError, match=r"failed a self-test of unpacking\. Use --backend cpu"):
+    with pytest.raises(WorkerError, match=rf"{cause}\. Use --backend cpu\.$"):
         qem_dask.convert(copy.source, dry=True, backend="webgpu")
 
 

@@ -15,7 +15,7 @@ from cupy.cuda import driver, runtime
 from qem_dask.backends.cuda import cuda_source
 from qem_dask.backends.cuda.work_queue import DeviceBytes, WorkQueue, transfer_buffer
 from qem_dask.codecs.kernels import Device
-from qem_dask.errors import GpuMemoryError, WorkerError
+from qem_dask.errors import GpuError, GpuMemoryError
 from qem_dask.support.memory import GIB, BufferPool, Bytes, HostArray, available_memory, rounded_size
 from qem_dask.support.threads import per_process
 
@@ -144,4 +144,4 @@ class CudaDevice(Device):
         except (cupy.cuda.memory.OutOfMemoryError, runtime.CUDARuntimeError, driver.CUDADriverError) as error:
             if getattr(error, "status", _OUT_OF_MEMORY) == _OUT_OF_MEMORY:
                 raise GpuMemoryError(f"GPU {self._index} has too little free memory.") from None
-            raise WorkerError(f"GPU {self._index} failed: {error}. Use --backend cpu.") from error
+            raise GpuError(f"GPU {self._index} failed: {error}.") from error

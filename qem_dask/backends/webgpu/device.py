@@ -12,7 +12,7 @@ import wgpu
 from qem_dask.backends.webgpu.gpu import Gpu, Span
 from qem_dask.backends.webgpu.work_queue import UnfinishedWorkError, WorkQueue
 from qem_dask.codecs.kernels import Device, Grid
-from qem_dask.errors import GpuMemoryError, WorkerError
+from qem_dask.errors import GpuError, GpuMemoryError
 from qem_dask.support.memory import (
     GIB,
     BufferPool,
@@ -170,8 +170,14 @@ class WebGpuDevice(Device):
             except wgpu.GPUOutOfMemoryError:
                 raise self._gpu.ran_out() from None
             except (wgpu.GPUError, UnfinishedWorkError) as error:
-                self._failure = str(error).strip().rpartition("\n")[2].strip().rstrip(".")
-        raise WorkerError(f"The GPU ({self._gpu.name}) failed: {self._failure}. Use --backend cpu.")
+                self._failure = _cause(error)
+        raise GpuError(f"The GPU ({self._gpu.name}) failed: {self._failure}.")
+
+
+def _cause(error: Exception) -> str:
+    """A compiler's first complaint, or else the last of the causes that wgpu lists."""
+    lines = str(error).strip().split("\n")
+    return next((line for line in lines if "error:" in line), lines[-1]).strip(" .") or type(error).__name__
 
 
 def as_words(numbers: HostArray | None) -> HostArray | None:
