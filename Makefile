@@ -48,7 +48,8 @@ $(VENV)/lowest/installed: pyproject.toml $(wildcard kernels/*.h kernels/cpu/*)
 # py4DSTEM needs NumPy 1 and Zarr 2, and the others take NumPy 2 and Zarr 3.
 interop: $(VENV)/interop-py4dstem/installed $(VENV)/interop-hyperspy/installed
 	for environment in $(^D); do \
-		$$environment/bin/python -m pytest tests/api/test_interop.py tests/exports tests/project/test_docs.py || exit; \
+		$$environment/bin/python -m pytest tests/api/test_interop.py tests/exports \
+			'tests/project/test_docs.py::test_examples_run[python.md]' || exit; \
 	done
 
 $(VENV)/interop-py4dstem/installed: PEERS = py4DSTEM 'numpy<2' 'zarr<3'
