@@ -45,8 +45,9 @@ $(VENV)/lowest/installed: pyproject.toml $(wildcard kernels/*.h kernels/cpu/*)
 	$(@D)/bin/python -m pip install --quiet --no-compile --constraint $(@D)/constraints.txt --editable . $(RUNNERS)
 	touch $@
 
-# py4DSTEM needs NumPy 1 and Zarr 2, and the others take NumPy 2 and Zarr 3.
-interop: $(VENV)/interop-py4dstem/installed $(VENV)/interop-hyperspy/installed
+# py4DSTEM needs NumPy 1. It and pyxem need Zarr 2, and xarray's own reader needs Zarr 3.
+interop: $(VENV)/interop-py4dstem/installed $(VENV)/interop-hyperspy/installed | setup
+	$(BIN)/python -m pytest tests/api/test_interop.py -k xarray
 	for environment in $(^D); do \
 		$$environment/bin/python -m pytest tests/api/test_interop.py tests/exports \
 			'tests/project/test_docs.py::test_examples_run[python.md]' || exit; \
