@@ -16,7 +16,7 @@ from qem_dask import QemWarning, WorkerError
 from qem_dask.backends import choice, webgpu
 from qem_dask.backends.backend import Backend
 from qem_dask.backends.choice import choose_backend, get_backend
-from qem_dask.backends.self_test import compare_with_cpu, every_kind_of_stream
+from qem_dask.backends.self_test import _results, compare_with_cpu, every_kind_of_stream
 from qem_dask.codecs.tables import field_count
 from qem_dask.support.memory import KIB, MIB
 from qem_dask.support.threads import per_process
@@ -164,6 +164,15 @@ def test_the_self_test_has_every_kind_of_stream():
     assert {252, 253, 254, 255} < models
     laws = ORACLE.survey_lanes(grid_of(ORACLE, values)).laws
     assert laws.min() < oracle.compact.FIRST_CENTRED_LAW <= laws.max()
+
+
+def test_the_self_test_has_every_sum_pass_32_bits():
+    results = _results(get_backend("cpu"), every_kind_of_stream(40, 99), (9, 11))
+    assert {step for step, found in results if np.max(found) >= 2**32} == {
+        "weighing",
+        "spatial sums",
+        "totalling",
+    }
 
 
 def test_the_self_test_runs_every_shader(adapter, monkeypatch):
