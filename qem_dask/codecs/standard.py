@@ -12,7 +12,7 @@ import numpy as np
 from qem_dask.codecs.base import Arrays, Chunk, Codec, EncodedChunk, Encoding, Extent, Survey, exactly
 from qem_dask.codecs.kernels import Block, DamagedRunError, Grid, Kernels, Runs, blocks_of
 from qem_dask.codecs.tables import BLOCK_FRAMES
-from qem_dask.support.fields import Json, integer, of_kind, require
+from qem_dask.support.fields import FormatError, Json, integer, of_kind, require
 from qem_dask.support.memory import Allocator, Bytes, HostArray, Indices
 
 _ELEMENT_BYTES = (1, 4, 1, 4, 8, 1)
@@ -62,12 +62,13 @@ class Standard(Codec):
         return {"first": chunk.first, "scans": chunk.frames, "arrays": arrays}
 
     def read_arrays(self, entry: Json) -> tuple[Extent, ...]:
-        arrays = [of_kind(item, dict, "an array") for item in of_kind(entry.get("arrays"), list, "arrays")]
-        require(len(arrays) == len(self.array_roles), f"a chunk must have {len(self.array_roles)} arrays")
-        return tuple(
-            Extent(integer(array.get("offset"), "offset"), integer(array.get("count"), "count") * element)
-            for array, element in zip(arrays, _ELEMENT_BYTES, strict=False)
-        )
+        arrays, extents = of_kind(entry.get("arrays"), list, "arrays"), []
+        if len(arrays) != len(self.array_roles):
+            raise FormatError(f"a chunk must have {len(self.array_roles)} arrays")
+        for array, element in zip(arrays, _ELEMENT_BYTES, strict=False):
+            offset, count = of_kind(array, dict, "an array").get("offset"), array.get("count")
+            extents.append(Extent(integer(offset, "offset"), integer(count, "count") * element))
+        return tuple(extents)
 
     def encode(self, kernels: Kernels, encoding: Encoding, values: Grid) -> tuple[Arrays, HostArray]:
         (streams, sums), peaks = kernels.encode_streams(values, encoding.valid)

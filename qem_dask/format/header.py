@@ -4,12 +4,13 @@ import hashlib
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import cache, partial
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from qem_dask.codecs import UnsupportedCodecError, codec_named
-from qem_dask.codecs.base import LONGEST_AXIS, Chunk, Codec, EncodedChunk, Encoding, Shape
+from qem_dask.codecs.base import LONGEST_AXIS, Chunk, Codec, Encoding, Shape
 from qem_dask.codecs.lanes import FLOAT8_TYPES
 from qem_dask.format.envelope import read_envelope, segment_count
 from qem_dask.format.scientific import check_changes_are_declared, check_scientific_metadata
@@ -234,23 +235,23 @@ def _read_valid(document: Json, codec: Codec, shape: Shape) -> Mask:
 
 
 def _read_chunks(document: Json, encoding: Encoding, body_bytes: int) -> list[Chunk]:
-    codec, lanes, fields = encoding.codec, encoding.lanes, encoding.fields
-    chunks, next_frame, next_byte = [], 0, 0
+    """A catalog spends most of its time here, so no message is made before it is needed."""
+    codec, chunks, next_frame, next_byte = encoding.codec, [], 0, 0
+    bounds_for = cache(partial(codec.array_bounds, lanes=encoding.lanes, fields=encoding.fields))
     for item in of_kind(document.get("chunks"), list, "chunks"):
         entry = of_kind(item, dict, "a chunk")
         first, frames = (integer(entry.get("first"), "first"), integer(entry.get("scans"), "scans", 1))
         chunk = Chunk(first, frames, codec.read_arrays(entry))
-        require(first == next_frame, f"the chunks have a gap or an overlap at frame {next_frame}")
-        sizes = tuple(array.size for array in chunk.arrays)
-        bounds = codec.array_bounds(frames, lanes, fields)
-        fits = all(size in bound for size, bound in zip(sizes, bounds, strict=True))
-        require(fits, f"an array of {chunk} has the wrong size")
-        require(
-            chunk == codec.place(EncodedChunk(first, frames, None, sizes), next_byte),
-            f"an array of {chunk} is misplaced",
-        )
+        if first != next_frame:
+            raise FormatError(f"the chunks have a gap or an overlap at frame {next_frame}")
+        for (offset, size), bound in zip(chunk.arrays, bounds_for(frames), strict=True):
+            if size not in bound:
+                raise FormatError(f"an array of {chunk} has the wrong size")
+            if offset != next_byte + -next_byte % codec.alignment:
+                raise FormatError(f"an array of {chunk} is misplaced")
+            next_byte = offset + size
         chunks.append(chunk)
-        next_frame, next_byte = first + frames, chunk.stop
+        next_frame = first + frames
     require(next_frame == encoding.frames, f"the chunks hold {next_frame:,} of {encoding.frames:,} frames")
     require(next_byte == body_bytes, "the last array does not end where the body does")
     return chunks
