@@ -47,6 +47,7 @@ class Sums:
 
     def __init__(self, grid: Grid, output: Output) -> None:
         self.grid, self._output, self._lock = grid, output, threading.Lock()
+        self._step_locks = [threading.Lock() for _ in range(0, grid.row_bytes, _STEP_BYTES)]
         self._checksums: dict[int, bytes] = {}
         self._begun: dict[int, tuple[Bytes, int]] = {}  # pieces, and how much of each has come
         is_large = grid.row_bytes > _LARGEST_ROW_IN_MEMORY
@@ -60,8 +61,8 @@ class Sums:
             self._hash(data[part.start - offset : part.stop - offset], *divmod(part.start, size))
         while data.size:
             at = offset % self.grid.row_bytes
-            length = min(data.size, self.grid.row_bytes - at, _STEP_BYTES)
-            with self._lock, self._output.writing():
+            length = min(data.size, self.grid.row_bytes - at, _STEP_BYTES - at % _STEP_BYTES)
+            with self._step_locks[at // _STEP_BYTES], self._output.writing():
                 total = self._part_of_row(at, length)
                 total ^= data[:length]
                 if self._scratch:
