@@ -4,6 +4,7 @@ Network shares send no change events, and their clocks may differ from ours. So 
 and an acquisition is as old as the time for which we have seen its files stay the same.
 """
 
+import errno
 import math
 import os
 import sys
@@ -163,7 +164,11 @@ class Watch:
         each.attempts += 1
         if kind != each.logged:
             each.logged = kind
-            self.log(outcome)
+            try:
+                self.log(outcome)
+            except OSError as error:  # the log may be on the disk that is full
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
 
     def _outcome(self, each: _Acquisition) -> Outcome:
         """A copy of our own gives way to one with the companion that has come since."""

@@ -49,7 +49,7 @@ def start(raw, out, monkeypatch):
     def started(**options):
         watches, logged, now = [], [], [0.0]
         monkeypatch.setattr(Watch, "run", lambda watch, stop: watches.append(watch))
-        qem_dask.watch(raw, out, log=logged.append, backend="cpu", **options)
+        qem_dask.watch(raw, out, **{"log": logged.append, "backend": "cpu", **options})
         (watch,) = watches
         watch.clock = lambda: now[0]
 
@@ -129,6 +129,15 @@ def test_a_late_companion(start, raw, delay):
     assert_equal(qem_dask.open(report.output)[...], DATA)
 
 
+def test_a_companion_after_a_restart_needs_overwrite(start, raw):
+    master = write_acquisition(raw, flat(DATA))
+    start()(PATIENCE)
+    write_stem_companion(master, 2, 8)
+    assert not start()(PATIENCE)[0].as_dict().get("complete")
+    (report,) = start(overwrite=True)(PATIENCE)
+    assert (report.shape, report.complete) == (DATA.shape, True)
+
+
 def test_an_amended_copy_is_never_replaced(start, raw):
     after, master = start(overwrite=True, scan_shape="2x8"), write_acquisition(raw, DATA)
     path = after(SETTLE)[0].output
@@ -162,10 +171,18 @@ def test_a_failure_is_one_line_and_stops_nothing(start, raw):
     assert after(SETTLE)[0].status == "converted"
 
 
-def test_it_gets_past_a_full_disk(start, raw, out, monkeypatch):
-    def full(*arguments):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+def full(*arguments):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
+
+def test_it_gets_past_a_log_that_is_full(start, raw, out):
+    for stem in "ab":
+        write_acquisition(raw, DATA, stem=stem)
+    start(log=full)(SETTLE)
+    assert names_in(out) == ["a.qem", "b.qem"]
+
+
+def test_it_gets_past_a_full_disk(start, raw, out, monkeypatch):
     after = start()
     write_acquisition(raw, DATA)
     with monkeypatch.context() as patch:
