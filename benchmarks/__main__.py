@@ -13,6 +13,7 @@ import typer
 from typer import Argument, Option
 
 from benchmarks import (
+    archive,
     batches,
     converting,
     loading,
@@ -45,6 +46,7 @@ SUITES = {
     "scaling": scaling.scaling,
     "viewer": viewer.viewer,
     "webgpu": webgpu.webgpu,
+    "archive": archive.archive,
 }
 _SIZES = "sizes"
 _DISK, _MEMORY = map(Path, ("/var/tmp", "/dev/shm") if sys.platform == "linux" else [gettempdir()] * 2)
