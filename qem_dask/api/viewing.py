@@ -8,9 +8,12 @@ from contextlib import suppress
 from typing import Any
 
 from qem_dask.api import opening
+from qem_dask.archive.finding import qem_files
 from qem_dask.errors import UsageError
 from qem_dask.scan import Scan
+from qem_dask.sources import is_folder_of_scans
 from qem_dask.sources.options import AxesLike, PathLike, ScanShapeLike, as_path
+from qem_dask.support.remote import is_url
 from qem_dask.support.text import counted
 from qem_dask.viewer.series import Series, Subject
 from qem_dask.viewer.server import serving
@@ -31,12 +34,13 @@ def view(
 ) -> None:
     """Show a scan, or a series of them, in the browser. It prints its address, and runs until interrupted.
 
-    Port 0 is any free one. The keywords after `browser` are those of `open`, for each path; `mask`
-    is a .npy file.
+    A folder stands for its .qem files or, if it has none, its acquisitions. Port 0 is any free one.
+    The keywords after `browser` are those of `open`, for each path; `mask` is a .npy file.
     """
     if not 0 <= operator.index(port) < 2**16:
         raise UsageError(f"A port is from 1 to 65535, or 0 for any free one, not {port}.")
-    given: Sequence[Any] = paths if isinstance(paths, list | tuple) else [paths]
+    named: Sequence[Any] = paths if isinstance(paths, list | tuple) else [paths]
+    given = [each for one in named for each in _scans_in(one)]
     if not given:
         raise UsageError("There is nothing to view. Give at least one scan.")
     choices = {"scan_shape": scan_shape, "axes": axes, "dataset": dataset, "channel": channel}
@@ -52,6 +56,19 @@ def view(
             webbrowser.open(address)
         while True:
             time.sleep(3600)  # Windows cannot interrupt a wait for a lock
+
+
+def _scans_in(given: PathLike | Scan) -> Sequence[PathLike | Scan]:
+    if isinstance(given, Scan) or is_url(given) or not is_folder_of_scans(folder := as_path(given)):
+        return [given]
+    if copies := [str(each.place) for each in qem_files([folder]) if not each.problem]:
+        return copies
+    from qem_dask.pipeline.folders import list_items  # it imports distributed, which is slow
+
+    scans = [item.source for item in list_items([folder], None, may_be_empty=True) if item.is_scan]
+    if not scans:
+        raise UsageError(f"{folder} holds no .qem and no acquisition. Pass another folder, or files by name.")
+    return scans
 
 
 def _subject(given: PathLike | Scan, choices: dict[str, Any], backend: str) -> Subject:

@@ -31,7 +31,7 @@ def view(
 ) -> None:
     """Look through scans in the browser.
 
-    PATH is a .qem or an original, and several are a series to step through. It runs until Ctrl+C.
+    PATH is a .qem or an original. Several, or a folder, are a series to step through. It runs until Ctrl+C.
     """
     options.wake(backend)
     with reporting():

@@ -8,6 +8,7 @@ import sys
 from contextlib import closing
 from urllib.parse import urlsplit
 
+import numpy as np
 import psutil
 import pytest
 from tornado.httpclient import HTTPClientError, HTTPRequest
@@ -108,6 +109,26 @@ def test_view_opens_the_browser_at_the_address_that_it_prints(path, monkeypatch,
     qem_dask.view([path, qem_dask.open(path)])
     assert f"Viewing 2 scans at {opened[0]}\n" in capsys.readouterr().out
     assert opened[1] == 200
+
+
+def test_a_folder_is_the_series_of_its_copies_or_else_of_its_acquisitions(tmp_path, monkeypatch):
+    def shown():
+        def stop(series, port):
+            raise InterruptedError(series.names)
+
+        monkeypatch.setattr("qem_dask.api.viewing.serving", stop)
+        with pytest.raises(InterruptedError) as caught:
+            qem_dask.view(tmp_path)
+        return caught.value.args[0]
+
+    with pytest.raises(qem_dask.UsageError, match=r"holds no \.qem and no acquisition"):
+        shown()
+    data = np.ones((2, 3, 8, 8), np.uint8)
+    for name in ("b", "a"):
+        np.save(tmp_path / f"{name}.npy", data)
+    assert shown() == ["a.npy", "b.npy"]
+    write_scan(tmp_path / "b.qem", data)
+    assert shown() == ["b.qem"]
 
 
 def test_show_without_the_extra_says_how_to_get_it(path, monkeypatch):
