@@ -59,6 +59,8 @@ def _image(subject: Subject, request: Json) -> Picture:
     scan, (mask, mask_code) = subject.scan, _detector(subject, request["detector"])
     if request["withoutHot"] and subject.survey.hot.any():
         mask, mask_code = mask & ~subject.survey.hot, f"{mask_code} & ~scan.find_hot_pixels()"
+    if not (mask & scan.valid).any():
+        raise UsageError("The detector covers no pixel, or only hot and flagged ones. Move it, or widen it.")
     lines = [f"mask = {mask_code}"]
     if request["product"] == "sum":
         return Picture(scan.virtual_image(mask), [*lines, "image = scan.virtual_image(mask)"])
@@ -110,6 +112,8 @@ def tiff(subject: Subject, request: Json) -> bytes:
     scales: list[AxisScale] = list(axis_scales(subject.scan.calibration))
     (_, row_step, _), (_, step, unit) = scales[:2] if request["panel"] == "image" else scales[2:]
     values, file = narrowed(picture(subject, request).values), io.BytesIO()
+    if values.dtype in (np.int64, np.uint64) and max(-int(values.min()), int(values.max())) <= 2**53:
+        values = values.astype(np.float64)  # still exact, and ImageJ reads no 64-bit integers
     calibration: Json = {}
     if row_step and step and unit:
         name, factor = _TIFF_UNITS[unit]

@@ -1,15 +1,16 @@
 """The scans that a viewer was given, and what it finds out about each before it shows it."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from qem_dask.analysis.hot_pixels import sample_runs
+from qem_dask.analysis.hot_pixels import Sample, sample_runs, take_sample
 from qem_dask.analysis.loading import load_scans
 from qem_dask.analysis.products import Point, fit_disk
 from qem_dask.analysis.summary import describe, fact_rows
@@ -82,7 +83,7 @@ class Subject:
             "location": scan.location,
             "scales": [{"step": step, "unit": unit} for _, step, unit in axis_scales(scan.calibration)],
             "facts": [(label, harmless(value)) for label, value in facts if label != "bytes"],
-            "notes": list(map(harmless, notes)),
+            "notes": [harmless(note.replace(scan._source.name, scan.path.name)) for note in notes],
             "disk": {"center": survey.center, "radius": survey.radius},
             "hot": int(survey.hot.sum()),
         }, (_FLAGGED * ~scan.valid + _HOT * survey.hot).astype(np.uint8)
@@ -91,20 +92,33 @@ class Subject:
 def _survey(scan: Scan) -> Survey:
     """From a sample, so that the first view does not wait for a pass over a large file."""
     rows, columns = scan.shape[2:]
-    guess = Survey(
-        np.zeros((rows, columns), bool), ((rows - 1) / 2, (columns - 1) / 2), min(rows, columns) / 4
-    )
-    try:
-        guess = guess._replace(hot=scan.find_hot_pixels())
-        patterns = [scan._mean_at(run) for run in sample_runs(scan._source.frames)]
-    except QemError as error:
-        return guess._replace(problem=f"The bright disk and hot pixels could not be looked for. {error}")
-    pattern = np.where(guess.hot, 0, np.nan_to_num(patterns, posinf=0, neginf=0).mean(axis=0))
-    try:
-        center, radius = fit_disk(pattern, str(scan.path))
-    except QemError:
-        return guess._replace(problem="No bright disk was found, so the detector starts in the middle.")
-    return Survey(guess.hot, center, radius)
+    middle, radius = ((rows - 1) / 2, (columns - 1) / 2), min(rows, columns) / 4
+    hot = None
+    for sample in _readable_samples(scan):
+        hot = sample.hot if hot is None else hot
+        with suppress(QemError):
+            pattern = np.where(hot, 0, np.nan_to_num(sample.pattern, posinf=0, neginf=0))
+            return Survey(hot, *fit_disk(pattern, str(scan.path)))
+    if hot is None:
+        problem = "Too little could be read to look for the bright disk and hot pixels."
+        return Survey(np.zeros((rows, columns), bool), middle, radius, problem)
+    return Survey(hot, middle, radius, "No bright disk was found, so the detector starts in the middle.")
+
+
+def _readable_samples(scan: Scan) -> Iterator[Sample]:
+    """The scan's own, and then its parts, for when damage or a frame of NaN spoils that.
+
+    The image needs every position, so it is its panel that tells of damage.
+    """
+    with suppress(QemError):
+        yield scan._sample
+    for run in sample_runs(scan._source.frames):
+        with suppress(QemError):
+            yield take_sample(partial(_mean_within, scan, run), len(run), scan.valid)
+
+
+def _mean_within(scan: Scan, run: range, part: range) -> HostArray:
+    return scan._mean_at(run[part.start : part.stop])
 
 
 class Series:

@@ -122,7 +122,9 @@ def test_a_frame_of_nan_does_not_blank_the_mean(tmp_path):
     data = DATA[:2, :4].astype(np.float32)
     data[0, 0] = np.nan
     np.save(tmp_path / "floats.npy", data)
-    values, code = Client(tmp_path / "floats.npy", axes="y,x,ky,kx").picture(**pattern("all"))
+    client = Client(tmp_path / "floats.npy", axes="y,x,ky,kx")
+    assert client.ask("scan")[0]["disk"]["center"] == pytest.approx(CENTER, abs=0.3)
+    values, code = client.picture(**pattern("all"))
     np.testing.assert_allclose(values, np.nanmean(data.astype(float), axis=(0, 1)))
     np.testing.assert_array_equal(run_python(code), values)
 
@@ -156,6 +158,14 @@ def test_a_tiff_has_the_values_and_the_size_of_a_pixel(tmp_path):
         with tifffile.TiffFile(io.BytesIO(client.ask("tiff", **request)[1])) as file:
             np.testing.assert_allclose(file.asarray(), expected, rtol=1e-13)
             assert (file.imagej_metadata["unit"], file.pages[0].resolution) == (unit, per_unit)
+
+
+@pytest.mark.parametrize(("count", "dtype"), [(2**32 + 1, np.float64), (2**53 + 1, np.int64)])
+def test_a_tiff_of_large_counts_is_one_that_imagej_reads_unless_that_would_round_them(tmp_path, count, dtype):
+    tifffile = pytest.importorskip("tifffile")
+    client = Client(write_scan(tmp_path / "scan.qem", np.full((1, 2, 3, 4), count, np.uint64)))
+    values = tifffile.imread(io.BytesIO(client.ask("tiff", **pattern("position", row=0, column=1))[1]))
+    assert (values.dtype, int(values[2, 3])) == (dtype, count)
 
 
 def test_only_the_newest_request_is_answered_and_the_other_panel_goes_on(path, monkeypatch):
@@ -203,12 +213,27 @@ def test_a_damaged_part_is_named_and_the_rest_can_be_seen(tmp_path, short_chunks
     path = write_scan(tmp_path / "broken.qem", DATA)
     flip_bit(path, body_offset(path) + 100)
     client = Client(path)
-    assert "broken.qem is damaged" in client.ask("scan")[0]["notes"][0]
+    scan, _ = client.ask("scan")
+    assert (scan["hot"], scan["disk"]["center"]) == (1, pytest.approx(CENTER, abs=0.1))  # from a sound part
     assert "broken.qem is damaged" in client.ask("image", **IMAGE)[0]["error"]
     assert (
         "broken.qem is damaged" in client.ask("pattern", **pattern("position", row=0, column=0))[0]["error"]
     )
     np.testing.assert_array_equal(client.picture(**pattern("position", row=23, column=47))[0], DATA[23, 47])
+
+
+def test_a_file_that_has_gone_is_named(tmp_path):
+    client = Client(path := write_scan(tmp_path / "gone.qem", DATA[:1, :2]))
+    path.unlink()
+    assert "Too little could be read" in client.ask("scan")[0]["notes"][0]
+    assert "gone.qem" in client.ask("image", **IMAGE)[0]["error"]
+
+
+def test_a_detector_on_a_hot_pixel_says_so_instead_of_giving_zeros(path):
+    row, column = viewing.HOT_PIXEL
+    client, request = Client(path), IMAGE | {"detector": {"shape": "point", "row": row, "column": column}}
+    assert "only hot and flagged" in client.ask("image", **request)[0]["error"]
+    assert (client.picture(**request | {"withoutHot": False})[0] == 60_000).all()
 
 
 def test_a_series_holds_one_scan_at_a_time_and_leaves_the_users_own_alone(path):
