@@ -134,7 +134,8 @@ def page(context):
 @pytest.fixture(scope="module")
 def paths(tmp_path_factory):
     folder = tmp_path_factory.mktemp("browser")
-    return [write_scan(folder / "first.qem", DATA), write_scan(folder / "second.qem", SECOND)]
+    scans = {"first": DATA, "second": SECOND, "smaller": DATA[:2, :3, 4:24, 8:30]}
+    return [write_scan(folder / f"{name}.qem", data) for name, data in scans.items()]
 
 
 @pytest.fixture(scope="module")
@@ -209,6 +210,9 @@ def test_the_image_follows_the_detector(page, panels):
     pattern.click("Point")
     pattern.drag((3, 3), (11, 21))
     image.assert_shows(DATA[..., 11, 21])
+    choose(page, "Dark field")
+    choose(page, "Custom")
+    assert image.readout(5, 6) == f"row 5, col 6 {DATA[5, 6, 11, 21]}"
 
 
 def test_the_pattern_follows_the_position_the_keys_and_the_region(page, panels):
@@ -297,13 +301,16 @@ def test_a_series_keeps_the_detector_and_the_position(page, panels):
     pattern.drag((13, 19), (10, 15))
     image.drag((2, 2), (6, 9))
     mask = detector_of(pattern, "Radius")
-    for step, data in (
-        (lambda: choose(page, "The next scan"), SECOND),
-        (lambda: page.keyboard.press("PageUp"), DATA),
-    ):
-        step()
-        image.assert_shows(total(data, mask))
-        pattern.assert_shows(data[6, 9])
+    choose(page, "The next scan")
+    image.assert_shows(total(SECOND, mask))
+    pattern.assert_shows(SECOND[6, 9])
+
+    page.keyboard.press("PageDown")
+    panels_of(page)
+    assert pattern.numbers("Detector row", "Detector column") == pytest.approx([9, 11], abs=0.11)
+    page.get_by_label("Scan", exact=True).select_option("first.qem")
+    image.assert_shows(total(DATA, mask))
+    pattern.assert_shows(DATA[6, 9])
 
 
 def test_slow_work_shows_progress_builds_no_queue_and_leaves_the_page_usable(page, paths, monkeypatch):
@@ -321,12 +328,14 @@ def test_slow_work_shows_progress_builds_no_queue_and_leaves_the_page_usable(pag
         try:
             pattern.type("Radius", 7)
             expect(image.element.get_by_role("progressbar")).to_have_text("Computing 99%")
-            pattern.drag((13, 19), (16, 10), steps=15)
+            expect(image.canvas).not_to_have_css("opacity", "1")  # it is not what was asked for
+            pattern.drag((13, 19), (16, 10), steps=8)
             image.drag((2, 2), (6, 9))
             pattern.assert_shows(DATA[6, 9])
         finally:
             go_on.set()
         image.assert_shows(total(DATA, detector_of(pattern, "Radius")))
+        expect(image.canvas).to_have_css("opacity", "1")
     assert len(asked) == 2
 
 
@@ -400,14 +409,17 @@ def test_show_works_in_jupyterlab(page, paths, tmp_path):
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
     nbformat.write(nbformat.v4.new_notebook(cells=[cell], metadata=kernel), tmp_path / "look.ipynb")
     with jupyter_lab(tmp_path) as (address, token):
-        page.set_viewport_size({"width": 1270, "height": 950})
         page.goto(f"{address}/lab/tree/look.ipynb?token={token}")
         expect(page.get_by_text("| Idle")).to_be_visible()
         page.locator(".jp-Cell .cm-content").click()
         page.keyboard.press("Control+Enter")
         pattern, image = panels_of(page)
+        viewer, window = page.locator(".qem"), page.locator(".jp-WindowedPanel-outer")
+        assert viewer.bounding_box()["height"] <= window.bounding_box()["height"]
         pattern.drag((13, 19), (10, 15))
         image.assert_shows(total(DATA, detector_of(pattern, "Radius")))
         image.drag((2, 2), (6, 9))
-        page.keyboard.press("ArrowDown")  # which must not go to the notebook
+        for key in ("ArrowDown", "x", "Control+s"):  # only the last is for the notebook; x would cut the cell
+            page.keyboard.press(key)
+        expect(page.get_by_text("Saving completed")).to_be_visible()
         pattern.assert_shows(DATA[7, 9])

@@ -1,10 +1,11 @@
 // A histogram with two limits to drag, the log scale and the colour map.
 
 import { box, button, clamp, html, menu, numberField, onDrag, press, svg } from "./dom.js";
-import { levelsOf, putPixels } from "./picture.js";
+import { curveOf, putPixels } from "./picture.js";
 import { significant } from "./units.js";
 
 const BINS = 96;
+const RAMP = 256;
 const MAP_NAMES = { gray: "Grey", RdBu_r: "Blue-red" };
 
 export class Contrast {
@@ -64,11 +65,10 @@ export class Contrast {
   }
 
   show(picture) {
-    if (picture !== this.#picture) this.#plot(picture);
+    this.#plot(picture);
     const [low, high] = this.limits;
-    const [first, last] = this.#span;
-    const percent = (value) => `${100 * clamp(value / (last - first), 0, 1)}%`;
-    Object.assign(this.window.style, { left: percent(low - first), right: percent(last - high) });
+    const [left, right] = [low, high].map((limit) => this.#placeOf(limit));
+    Object.assign(this.window.style, { left: `${100 * left}%`, right: `${100 * (1 - right)}%` });
     // Enough digits to tell the limits apart.
     const digits = clamp(3 + Math.ceil(Math.log10(Math.max(-low, high) / (high - low))), 3, 15);
     [low, high].forEach((limit, end) =>
@@ -78,8 +78,22 @@ export class Contrast {
     press(this.log, this.isLog);
     this.menu.disabled = Boolean(picture.shifts);
     const colours = picture.shifts ? this.#maps.gray : this.colours;
-    const ramp = new Uint32Array(levelsOf(this.isLog)).map((level) => colours[level]);
-    putPixels(this.ramp, ramp, ramp.length);
+    const ramp = Uint32Array.from({ length: RAMP }, (_, at) => {
+      const share = (this.#valueAt(left + ((right - left) * at) / RAMP) - low) / (high - low);
+      return colours[Math.floor(255 * curveOf(this.isLog).bend(clamp(share, 0, 1)))];
+    });
+    putPixels(this.ramp, ramp, RAMP);
+  }
+
+  // From 0 to 1 along the histogram, whose axis is logarithmic when the colours are.
+  #placeOf(value) {
+    const [first, last] = this.#span;
+    return curveOf(this.isLog).bend(clamp((value - first) / (last - first), 0, 1));
+  }
+
+  #valueAt(place) {
+    const [first, last] = this.#span;
+    return first + (last - first) * curveOf(this.isLog).unbend(clamp(place, 0, 1));
   }
 
   #plot(picture) {
@@ -87,23 +101,20 @@ export class Contrast {
     const [[lowest, highest], [low, high]] = [picture.range, picture.limits(this.#tails)];
     // One outlier must not squeeze the rest into a single bar.
     this.#span = [Math.min(low, Math.max(lowest, 2 * low - high)), Math.min(highest, 2 * high - low)];
-    const [first, last] = this.#span;
     const counts = new Array(BINS).fill(0);
-    for (const value of picture.sample) {
-      counts[clamp(Math.floor((BINS * (value - first)) / (last - first)), 0, BINS - 1)]++;
-    }
+    for (const value of picture.sample) counts[Math.min(Math.floor(BINS * this.#placeOf(value)), BINS - 1)]++;
     const tallest = Math.log1p(Math.max(1, ...counts));
     this.bars.setAttribute("d", `M0 1${counts.map((count) => `V${1 - Math.log1p(count) / tallest}h1`).join("")}V1z`);
   }
 
   #grab(event) {
     const { left, width } = this.histogram.getBoundingClientRect();
-    const [first, last] = this.#span;
-    const valueAt = ({ clientX }) => first + (last - first) * clamp((clientX - left) / width, 0, 1);
-    const [low, high] = this.limits.map((limit) => clamp(limit, first, last));
-    const end = Number(valueAt(event) > (low + high) / 2);
-    this.#setLimit(end, valueAt(event));
-    return (move) => this.#setLimit(end, valueAt(move));
+    const placeOf = ({ clientX }) => (clientX - left) / width;
+    const [low, high] = this.limits.map((limit) => this.#placeOf(limit));
+    const end = Number(placeOf(event) > (low + high) / 2);
+    const drag = (move) => this.#setLimit(end, this.#valueAt(placeOf(move)));
+    drag(event);
+    return drag;
   }
 
   #setLimit(end, value) {

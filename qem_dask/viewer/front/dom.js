@@ -32,6 +32,10 @@ export const svg = (tag, attributes = {}, ...children) =>
 
 export const box = (name, ...children) => html("div", { class: name }, ...children);
 
+// A message, whose flags are set as code so that no line ends within one.
+export const prose = (text) =>
+  text.split(/(?<= )(--[a-z-]+)/).map((part, at) => (at % 2 ? html("code", {}, part) : part));
+
 export function button(title, onclick, { icon, text } = {}) {
   const picture = icon && svg("svg", { viewBox: "0 0 16 16", class: "qem-icon" }, svg("path", { d: ICONS[icon] }));
   const label = text ? {} : { "aria-label": title };
@@ -60,7 +64,7 @@ export function menu(label, options, choose) {
   return html("select", { "aria-label": label, title: label, onchange }, ...items);
 }
 
-// `show(undefined)` hides it. What is not a number is put back as it was.
+// It is hidden until it is shown a value. What is not a number is put back as it was.
 export function numberField(label, text, change) {
   let shown;
   const input = html("input", { type: "number", step: "any", "aria-label": label, title: label });
@@ -69,12 +73,13 @@ export function numberField(label, text, change) {
     input.value = shown;
     if (Number.isFinite(value)) change(value);
   });
-  const element = html("label", { class: "qem-field" }, text, input);
+  const element = html("label", { class: "qem-field", hidden: "" }, text, input);
   return {
     element,
     show(value) {
       element.hidden = value === undefined;
       if (value !== shown) input.value = value ?? ""; // a redraw must not undo typing
+      input.style.minWidth = `${String(value).length + 1}ch`; // a number that is cut off reads as another
       shown = value;
     },
   };

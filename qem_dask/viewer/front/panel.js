@@ -1,13 +1,14 @@
 // One panel: a picture with its tool, contrast, readout and progress, and the ways to take it along.
 
 import { Contrast } from "./contrast.js";
-import { box, button, download, html } from "./dom.js";
+import { box, button, download, html, prose } from "./dom.js";
 import { Picture, putPixels, wheelColour } from "./picture.js";
 import { Stage } from "./stage.js";
 import { scaleBar } from "./units.js";
 
 const SMALLEST_PNG = 768; // a smaller picture is enlarged by a whole factor
 const WHEEL = 96;
+const QUICK_MS = 300; // work that ends sooner shows no progress
 
 export class Panel {
   #picture = null;
@@ -15,6 +16,7 @@ export class Panel {
   #asked = null;
   #place = null;
   #frame = null;
+  #wait = null;
 
   // `host` knows the scan: kindOf(request), captionOf(request), fileName(request), leftOut(), remarkAt(pixel),
   // and how to saveTiff(request, name) and copy(text).
@@ -23,7 +25,7 @@ export class Panel {
     this.contrast = new Contrast(look, () => this.#paintSoon());
     this.stage = new Stage(title, tool, { isPage, hover: (place) => this.#readOut(place) });
     this.caption = html("span", { class: "qem-caption" });
-    this.readout = html("output", { class: "qem-readout" });
+    this.readout = html("output", { class: "qem-readout", hidden: "" });
     this.problem = html("p", { class: "qem-problem", role: "alert", hidden: "" });
     this.busy = html("div", { class: "qem-busy", role: "progressbar", "aria-label": title, hidden: "" });
     this.key = colourWheel();
@@ -70,10 +72,22 @@ export class Panel {
 
   showProgress(share, verb = "Computing") {
     const isKnown = share > 0 && share < 1;
-    this.busy.hidden = share === null;
+    if (share === null) this.#endWait();
+    else this.#wait ??= setTimeout(() => this.#admitWait(), QUICK_MS);
     this.busy.textContent = isKnown ? `${verb} ${Math.floor(100 * share)}%` : `${verb}…`;
     this.busy.style.setProperty("--share", isKnown ? share : 0);
     this.element.setAttribute("aria-busy", share !== null);
+  }
+
+  #admitWait() {
+    this.busy.hidden = false;
+    this.element.classList.add("qem-stale");
+  }
+
+  #endWait() {
+    clearTimeout(this.#wait);
+    this.#wait = null;
+    this.busy.hidden = true;
   }
 
   // The last picture stays until the next one comes, if it fits, so that a series does not flicker.
@@ -102,12 +116,14 @@ export class Panel {
     this.#shown = { request, python: message.python };
     this.#picture = new Picture(message, data, this.host.leftOut(request));
     this.caption.textContent = this.caption.title = this.host.captionOf(request);
+    this.#endWait(); // a drag that keeps getting pictures is not slow work
+    this.element.classList.remove("qem-stale");
     this.#showProblem(null);
     this.#paintSoon();
   }
 
   #showProblem(text) {
-    this.problem.textContent = text;
+    this.problem.replaceChildren(...prose(text ?? ""));
     this.problem.hidden = !text;
     this.actions.disabled = !this.#picture;
     this.key.hidden = !this.#picture?.shifts;

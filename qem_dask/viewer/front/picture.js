@@ -17,12 +17,18 @@ const LEVELS = 4096; // more than a map has colours, since the log scale spreads
 const LOG_GAIN = 1000;
 const NO_VALUE = 0xff6b5f3d; // ABGR: a slate blue that is in no colour map
 
-const curve = (bend) => Uint8Array.from({ length: LEVELS }, (_, level) => 256 * bend(level / LEVELS));
-const LINEAR = curve((share) => share);
-const LOGARITHMIC = curve((share) => Math.log1p(LOG_GAIN * share) / Math.log1p(LOG_GAIN));
+// `bend` takes a share of the values to a share of the colours, and `levels` has the colour's number for each.
+function curve(bend, unbend) {
+  return { bend, unbend, levels: Uint8Array.from({ length: LEVELS }, (_, level) => 256 * bend(level / LEVELS)) };
+}
+const unbent = (share) => share;
+const LINEAR = curve(unbent, unbent);
+const LOGARITHMIC = curve(
+  (share) => Math.log1p(LOG_GAIN * share) / Math.log1p(LOG_GAIN),
+  (share) => Math.expm1(share * Math.log1p(LOG_GAIN)) / LOG_GAIN,
+);
 
-// The number of the colour for each level between the limits.
-export const levelsOf = (isLog) => (isLog ? LOGARITHMIC : LINEAR);
+export const curveOf = (isLog) => (isLog ? LOGARITHMIC : LINEAR);
 
 export function putPixels(canvas, pixels, width) {
   Object.assign(canvas, { width, height: pixels.length / width });
@@ -44,14 +50,36 @@ function sortedSample(values, leftOut) {
 
 const quantile = (sorted, share) => sorted[Math.round(share * (sorted.length - 1))] ?? 0;
 
+// Red, green and blue of each hue, from a half turn back to a half turn on.
+const HUES = [5, 3, 1].map((offset) =>
+  Float32Array.from({ length: 361 }, (_, degrees) => {
+    const turn = (offset + 3 + degrees / 60) % 6;
+    return 255 * (1 - clamp(Math.min(turn, 4 - turn), 0, 1));
+  }),
+);
+
 // Hue is the direction, and brightness the length from 0 to 1.
 export function wheelColour(down, across, length) {
-  const hue = (Math.atan2(down, across) * 3) / Math.PI + 6;
-  const channel = (offset) => {
-    const turn = (offset + hue) % 6;
-    return 255 * length * (1 - clamp(Math.min(turn, 4 - turn), 0, 1));
-  };
-  return (255 << 24) | (channel(1) << 16) | (channel(3) << 8) | channel(5);
+  const hue = Math.round((Math.atan2(down, across) * 180) / Math.PI) + 180;
+  return (255 << 24) | ((length * HUES[2][hue]) << 16) | ((length * HUES[1][hue]) << 8) | (length * HUES[0][hue]);
+}
+
+// Each vector's difference from the mean, and its length. Plain loops are several times faster than `map`.
+function shiftsOf(planes) {
+  const size = planes.length / 2;
+  const [down, across] = [planes.slice(0, size), planes.slice(size)];
+  for (const plane of [down, across]) {
+    let [total, count] = [0, 0];
+    for (let at = 0; at < size; at++) {
+      if (!Number.isFinite(plane[at])) continue;
+      total += plane[at];
+      count++;
+    }
+    for (let at = 0; at < size; at++) plane[at] -= total / count;
+  }
+  const lengths = new Float64Array(size);
+  for (let at = 0; at < size; at++) lengths[at] = Math.sqrt(down[at] * down[at] + across[at] * across[at]);
+  return { down, across, lengths };
 }
 
 export class Picture {
@@ -63,21 +91,15 @@ export class Picture {
     this.exact = new ARRAYS[dtype](data);
     this.values = dtype.endsWith("int64") ? Float64Array.from(this.exact, Number) : this.exact;
     if (shape.length === 3) {
-      const size = this.rows * this.columns;
-      const [down, across] = [0, size].map((start) => {
-        const plane = this.exact.subarray(start, start + size);
-        const sample = sortedSample(plane);
-        const mean = sample.reduce((total, value) => total + value, 0) / sample.length;
-        return plane.map((value) => value - mean);
-      });
-      this.shifts = { down, across };
-      this.values = down.map((value, at) => Math.sqrt(value ** 2 + across[at] ** 2));
+      this.shifts = shiftsOf(this.exact);
+      this.values = this.shifts.lengths;
     }
     this.sample = sortedSample(this.values, leftOut);
+    this.range = this.#findRange();
   }
 
   // The lowest and the highest value, which a sample may miss.
-  get range() {
+  #findRange() {
     const { values, leftOut } = this;
     let [low, high] = [Infinity, -Infinity];
     for (let at = 0; at < values.length; at++) {
@@ -104,7 +126,7 @@ export class Picture {
 
   paint(canvas, { limits: [low, high], isLog, colours }) {
     const { values, leftOut, shifts } = this;
-    const levels = levelsOf(isLog);
+    const { levels } = curveOf(isLog);
     const pixels = new Uint32Array(values.length);
     const gain = LEVELS / (high - low);
     for (let at = 0; at < values.length; at++) {

@@ -18,8 +18,22 @@ function crosshair(stage, { row, column }) {
   return outlined(`M${x - w} ${y - h}h${2 * w}v${2 * h}h${-2 * w}z${ticks}`);
 }
 
+// Bright and dark field, for frames of that size and their fitted disk.
+export function presetsFor(size, { center, radius }) {
+  const [row, column] = center.map(tenths);
+  const edge = Math.min(row, column, size[0] - 1 - row, size[1] - 1 - column);
+  const inner = tenths(DARK_FIELD_FROM * radius);
+  // A disk that nearly fills the detector leaves only its corners dark.
+  const outer = tenths(edge > 1.1 * inner ? edge : Math.max(Math.hypot(...size) / 2, inner));
+  return {
+    bright: { shape: "disk", row, column, outer: tenths(radius) },
+    dark: { shape: "ring", row, column, inner, outer },
+  };
+}
+
 class Tool {
-  size = [1, 1];
+  size = null; // of the picture
+  #earlier = new Map(); // the last state on pictures of each size
   #changed;
 
   // Each of `fields` is a key of the state, its label, its short text and the shapes that have it.
@@ -35,7 +49,15 @@ class Tool {
     this.element = box("qem-tool", this.shapeChoice.element, inputs);
   }
 
+  // In a series it stays where it was on the last picture of this size, or else starts as `first`.
+  resize(size, first) {
+    this.#earlier.set(String(this.size), this.state);
+    this.size = size;
+    this.set(this.#earlier.get(String(size)) ?? first);
+  }
+
   set(changes) {
+    if (!this.size) return;
     const before = JSON.stringify(this.state);
     this.state = this.settled({ ...this.state, ...changes }, changes);
     const { state } = this;
@@ -67,19 +89,6 @@ export class Detector extends Tool {
       ],
       changed,
     );
-  }
-
-  // Bright and dark field, for a scan's fitted disk.
-  presets({ center, radius }) {
-    const [row, column] = center.map(tenths);
-    const edge = Math.min(row, column, this.size[0] - 1 - row, this.size[1] - 1 - column);
-    const inner = tenths(DARK_FIELD_FROM * radius);
-    // A disk that nearly fills the detector leaves only its corners dark.
-    const outer = tenths(edge > 1.1 * inner ? edge : Math.max(Math.hypot(...this.size) / 2, inner));
-    return {
-      bright: { shape: "disk", row, column, outer: tenths(radius) },
-      dark: { shape: "ring", row, column, inner, outer },
-    };
   }
 
   settled({ shape, row, column, inner, outer }, changes) {

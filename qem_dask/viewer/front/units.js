@@ -18,6 +18,15 @@ export function lengthText(length, unit) {
   return `${significant(length, 3)} ${SIGNS[unit] ?? unit ?? "px"}`;
 }
 
+// Python writes the scan's measures for a terminal.
+export function factText(label, value) {
+  if (!/^((scan|detector)( step)?|dwell time)$/.test(label)) return value;
+  return value
+    .replace(/^(\d+)x/, "$1 × ")
+    .replace(/(1\/)?angstrom$/, (unit) => SIGNS[unit])
+    .replace(/ us$/, " µs");
+}
+
 // A round length of at most `most` pixels of the data, along a row.
 export function scaleBar(most, { step, unit }) {
   const room = step ? most * step : Math.max(most, 1);

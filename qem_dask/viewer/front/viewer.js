@@ -1,9 +1,9 @@
 // The instrument: two linked panels, the choice of scan and product, and the scan's facts.
 
-import { box, button, clamp, download, html, menu, numberField, press, segments } from "./dom.js";
+import { box, button, clamp, download, html, menu, numberField, press, prose, segments } from "./dom.js";
 import { Panel } from "./panel.js";
-import { Detector, Selection } from "./tools.js";
-import { counted, lengthText } from "./units.js";
+import { Detector, presetsFor, Selection } from "./tools.js";
+import { counted, factText, lengthText } from "./units.js";
 
 const [FLAGGED, HOT] = [1, 2];
 const HELD = { file: "read from disk", host: "in memory", gpu: "in GPU memory" };
@@ -22,12 +22,13 @@ const TOAST_MS = 2500;
 function firstSelection({ shape, location }) {
   const isQuick = location === "gpu" || shape.reduce((counts, size) => counts * size) < QUICK_COUNTS;
   const [rows, columns] = shape.map((size) => Math.min(size / 8, 32));
-  return { shape: isQuick ? "all" : "region", row: shape[0] / 2, column: shape[1] / 2, rows, columns };
+  const [row, column] = [rows, columns].map((length, axis) => (shape[axis] - length) / 2);
+  return { shape: isQuick ? "all" : "region", row, column, rows, columns };
 }
 
 function dismissible(note) {
   const close = button("Dismiss", () => banner.remove(), { icon: "close" });
-  const banner = html("p", { class: "qem-banner" }, note, close);
+  const banner = html("p", { class: "qem-banner" }, html("span", {}, ...prose(note)), close);
   return banner;
 }
 
@@ -40,6 +41,7 @@ export class Viewer {
   component = "both";
   rotation = 0;
   withoutHot = true;
+  custom = null; // the last detector that was placed by hand
 
   constructor(parent, link, { isPage }) {
     this.isPage = isPage;
@@ -53,7 +55,7 @@ export class Viewer {
     const panels = box("qem-panels", ...this.panels.map((panel) => panel.element));
     this.element = html(
       "div",
-      { class: "qem", tabindex: -1, "data-lm-suppress-shortcuts": true },
+      { class: "qem", tabindex: -1 },
       this.#makeHeader(),
       this.lost,
       this.notes,
@@ -81,7 +83,9 @@ export class Viewer {
     image.ask({ panel: "image", scan, withoutHot, product, component, rotation, detector: detector.state });
     pattern.ask({ panel: "pattern", scan, withoutHot, selection: selection.state });
     for (const panel of this.panels) panel.stage.draw();
-    this.productChoice.show(product === "sum" ? this.#presetOf(detector.state) : product);
+    const preset = this.#presetOf(detector.state);
+    if (!preset && detector.state.shape !== "all") this.custom = detector.state;
+    this.productChoice.show(product === "sum" ? (preset ?? "custom") : product);
     this.componentChoice.hidden = product !== "com";
     this.rotationField.show(product === "dpc" ? rotation : undefined);
   }
@@ -133,6 +137,7 @@ export class Viewer {
       {
         bright: ["Bright field", "The total over the bright disk"],
         dark: ["Dark field", "The total over a ring outside the bright disk"],
+        custom: ["Custom", "The total over the detector that you last placed"],
         com: ["Centre of mass", "Where each pattern's centre lies"],
         dpc: ["DPC", "The phase, integrated from the centre of mass"],
       },
@@ -142,7 +147,6 @@ export class Viewer {
     this.componentChoice = menu("Component", components, setting("component"));
     this.componentChoice.hidden = true;
     this.rotationField = numberField("Rotation in degrees", "rotation °", setting("rotation"));
-    this.rotationField.show(undefined);
     this.factsButton = button("The scan's facts", () => this.#showFacts(!this.hasFacts), { icon: "facts" });
     const theme = this.isPage ? [button("Light or dark", () => this.#switchTheme(), { icon: "theme" })] : [];
     return html(
@@ -203,6 +207,7 @@ export class Viewer {
     Object.assign(this, { index, isOpening: true });
     for (const panel of this.panels) panel.suspend();
     this.#showTitle();
+    for (const part of [this.facts, this.summary]) part.replaceChildren(); // they were another scan's
     this.lanes.scan.ask({ scan: index });
   }
 
@@ -230,15 +235,12 @@ export class Viewer {
     if (index !== this.index) this.#open(index);
   }
 
-  // The detector and the selection are kept, as far as the new scan has room for them.
   #takeScan(scan) {
     const [positions, pixels] = [scan.shape.slice(0, 2), scan.shape.slice(2)];
-    const isNewDetector = !this.scan || String(pixels) !== String(this.detector.size);
-    this.detector.size = pixels;
-    this.selection.size = positions;
-    this.selection.set(this.scan ? {} : firstSelection(scan));
-    this.presets = this.detector.presets(scan.disk);
-    if (isNewDetector) this.detector.set({ ...this.presets.bright, shape: this.product === "sum" ? "disk" : "all" });
+    if (String(pixels) !== String(this.detector.size)) this.custom = null;
+    this.presets = presetsFor(pixels, scan.disk);
+    this.detector.resize(pixels, { ...this.presets.bright, shape: this.product === "sum" ? "disk" : "all" });
+    this.selection.resize(positions, firstSelection(scan));
     this.panels[0].reshape(pixels, scan.scales.slice(2));
     this.panels[1].reshape(positions, scan.scales.slice(0, 2));
     const shape = `${positions.join(" × ")} positions · ${pixels.join(" × ")} pixels`;
@@ -247,7 +249,7 @@ export class Viewer {
     this.hotText.textContent = `Leave out ${counted(scan.hot, "hot pixel")}`;
     this.notes.replaceChildren(...scan.notes.map(dismissible));
     this.facts.replaceChildren(
-      ...scan.facts.flatMap(([label, value]) => [html("dt", {}, label), html("dd", {}, value)]),
+      ...scan.facts.flatMap(([label, value]) => [html("dt", {}, label), html("dd", {}, ...prose(factText(label, value)))]),
     );
     Object.assign(this, { scan, isOpening: false });
     this.update();
@@ -255,8 +257,10 @@ export class Viewer {
 
   #choose(name) {
     if (!this.scan) return;
-    this.product = name in this.presets ? "sum" : name;
-    this.detector.set(this.presets[name] ?? { shape: "all" });
+    const { bright } = this.presets;
+    const summed = { ...this.presets, custom: this.custom ?? { ...bright, outer: Math.max(bright.outer / 2, 1) } };
+    this.product = name in summed ? "sum" : name;
+    this.detector.set(summed[name] ?? { shape: "all" });
     this.update();
   }
 
@@ -274,7 +278,8 @@ export class Viewer {
     }
     if (product === "dpc") return "DPC phase";
     if (product === "com") return component === "both" ? "Centre of mass" : `Centre of mass, ${component}`;
-    const names = { bright: "Bright field", dark: "Dark field", point: "Point", disk: "Disk", ring: "Ring" };
+    if (detector.shape === "point") return `Pixel ${detector.row}, ${detector.column}`;
+    const names = { bright: "Bright field", dark: "Dark field", disk: "Disk", ring: "Ring" };
     return names[this.#presetOf(detector) ?? detector.shape] ?? "Whole detector";
   }
 
@@ -282,7 +287,8 @@ export class Viewer {
     const [down, across] = this.scan.scales.slice(2);
     const { step, unit } = down.step === across.step ? across : {};
     const radii = { disk: [outer], ring: [inner, outer] }[shape] ?? [];
-    const text = radii.map((radius) => lengthText(radius * (step ?? 1), unit)).join(" to ");
+    const lengths = radii.map((radius) => lengthText(radius * (step ?? 1), unit));
+    const text = lengths.join(" to ").replace(/ \S+ to /, " to "); // the unit once
     return shape === "disk" ? `radius ${text}` : text;
   }
 
@@ -296,13 +302,14 @@ export class Viewer {
   }
 
   #onKey(event) {
-    if (event.target.matches("select, textarea, input[type=number]")) return;
-    if (event.altKey || event.ctrlKey || event.metaKey || !this.scan) return;
+    // A notebook still saves and runs its cells, but a stray "dd" must not delete this one.
+    if (event.altKey || event.ctrlKey || event.metaKey || (event.shiftKey && event.key === "Enter")) return;
+    event.stopPropagation();
+    if (event.target.matches("select, textarea, input[type=number]") || !this.names.length) return;
     if (event.key in ARROWS) this.selection.step(...ARROWS[event.key].map((step) => step * (event.shiftKey ? 10 : 1)));
     else if (event.key in PAGES) this.#stepScan(PAGES[event.key]);
     else return;
     event.preventDefault();
-    event.stopPropagation();
   }
 
   #showFacts(isShown) {

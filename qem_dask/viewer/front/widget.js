@@ -9,7 +9,14 @@ const SILENT =
 export default {
   render({ model, el }) {
     const view = String(Math.random());
-    const link = new Link((request) => model.send({ ...request, view }), SILENT);
+    const send = (request) => {
+      try {
+        model.send({ ...request, view });
+      } catch {
+        link.onProblem(SILENT); // the kernel was restarted
+      }
+    };
+    const link = new Link(send, SILENT);
     const receive = (message, [data] = []) => {
       if (message.view !== view) return;
       link.receive(message, data?.buffer.slice(data.byteOffset, data.byteOffset + data.byteLength));
@@ -18,7 +25,7 @@ export default {
     new Viewer(el, link, { isPage: false }).start();
     return () => {
       model.off("msg:custom", receive);
-      model.send({ view, gone: true });
+      send({ gone: true });
     };
   },
 };
