@@ -21,12 +21,13 @@ FAILURE, WRONG_USAGE, INTERRUPTED = 1, 2, 130
 def say(text: object, stream: TextIO | None = None) -> None:
     stream = stream or sys.stdout
     encoding = stream.encoding or "utf-8"
-    print(harmless(text, keep="\n").encode(encoding, "backslashreplace").decode(encoding), file=stream)
+    text = harmless(text, keep="\n").encode(encoding, "backslashreplace").decode(encoding)
+    print(text, file=stream, flush=True)  # a failure must show before the exit status is settled
 
 
 def show(report: Any, as_json: bool) -> None:
     if as_json:
-        print(json.dumps(report if isinstance(report, dict) else report.as_dict(), indent=2))
+        print(json.dumps(report if isinstance(report, dict) else report.as_dict(), indent=2), flush=True)
     else:
         say(batch_text(report) if isinstance(report, BatchReport) else report)
 

@@ -1,11 +1,13 @@
 """Every command: its exit statuses, what it prints, and where."""
 
+import gc
 import json
 import os
 import shutil
 import subprocess
 import sys
 import zlib
+from contextlib import redirect_stdout, suppress
 
 import h5py
 import numpy as np
@@ -15,7 +17,7 @@ from qem_files import flip_bit
 from typer.testing import CliRunner
 
 import qem_dask
-from qem_dask.cli import app
+from qem_dask.cli import app, main
 
 DATA = poisson((12, 10, 16, 16))
 
@@ -280,3 +282,17 @@ def test_an_empty_path_is_not_the_working_directory():
 def test_an_export_names_what_a_killed_one_left(folder):
     (folder / "a.npy.partial-0123abcd").touch()
     assert "a.npy.partial-0123abcd. Delete that" in run("export good.qem a.npy").stderr
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="there is no /dev/full")
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_the_quick_exit_after_a_gpu_hides_no_lost_report(monkeypatch, capsys, flags):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.setattr(sys, "argv", ["qem-dask", "info", "good.qem", *flags])
+    monkeypatch.setattr(gc, "set_threshold", lambda _: None)
+    statuses = []
+    monkeypatch.setattr(os, "_exit", statuses.append)
+    with suppress(OSError), open("/dev/full", "w") as full, redirect_stdout(full):
+        main()
+    assert statuses == [1]
+    assert "No space left" in capsys.readouterr().err
