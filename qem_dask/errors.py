@@ -90,8 +90,11 @@ class DiskFullError(OutputError):
     """The output's disk filled up. Work done so far is worth keeping."""
 
 
+HOW_TO_MEND = (
+    "Run repair, which needs its parity file or --from COPY, or convert its source again. "
+    "Failing that, export --salvage saves what is sound."
+)
+
+
 def damaged(name: object, cause: object) -> DamagedFileError:
-    return DamagedFileError(
-        f"{name} is damaged: {cause}. Run repair, which needs its parity file or --from COPY, or convert "
-        "its source again. Failing that, export --salvage saves what is sound."
-    )
+    return DamagedFileError(f"{name} is damaged: {cause}. {HOW_TO_MEND}")

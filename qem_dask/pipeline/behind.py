@@ -39,6 +39,11 @@ def can_read_behind(run: Run, source: Source, options: Options) -> bool:
     return options.verify and run.cluster.embedded and is_simple
 
 
+class _UnsealedReader(BodyReader):
+    def check_not_replaced(self) -> None:
+        """Any header in the file says more than ours, which is no excuse for wrong bytes."""
+
+
 class ReadBehind:
     def __init__(self, run: Run, plan: Plan, sink: Sink, *, via_hdf5: bool) -> None:
         self._run = replace(run, cluster=replace(run.cluster, stopping=threading.Event()))
@@ -97,7 +102,7 @@ class ReadBehind:
             body = self._sink.stored(count)
             landed = whole_folios(start + body.size) - start
             # A chunk's task also hashes the segments that begin in it.
-            ready = bisect_right(body.chunks, landed - landed % segment, key=attrgetter("stop"))
+            ready = bisect_right(body.chunks, landed - landed % segment, hi=count - 1, key=attrgetter("stop"))
             if ready > done and landed - evicted >= 2 * segment:
                 if not evict(self._path, range(start + evicted, start + landed)):
                     return
@@ -131,7 +136,7 @@ class ReadBehind:
         )
 
     def _comparison(self, header: Header) -> Comparison:
-        encoding, reader = header.encoding, BodyReader(self._path, header, self._sink.target.output.path)
+        encoding, reader = header.encoding, _UnsealedReader(self._path, header, self._sink.target.output.path)
         copy = EncodedSource(
             self._path, reader, encoding.shape, encoding.valid, description=self._plan.description
         )

@@ -15,7 +15,7 @@ from qem_dask.cluster.worker import run_jobs
 from qem_dask.codecs.base import EncodedChunk, Encoding, checksum
 from qem_dask.codecs.kernels import DoesNotFitError
 from qem_dask.codecs.standard import STANDARD
-from qem_dask.errors import MismatchError
+from qem_dask.errors import HOW_TO_MEND, DamagedFileError, MismatchError
 from qem_dask.format.calibration import known_json, nominal_step
 from qem_dask.format.document import Body, Description
 from qem_dask.format.header import Origin
@@ -214,6 +214,12 @@ def _verified(
         if source.was_touched():
             raise changed(source.name) from None
         raise
+    except DamagedFileError as error:
+        if not (finding := error.args[0].removesuffix(HOW_TO_MEND)).startswith(f"{report.output} is damaged"):
+            raise
+        raise DamagedFileError(
+            f"The new {finding}It was not kept. Keep the source, check the disk, then run again."
+        ) from None
     completeness: Json = {name: getattr(verdict, name) for name in ("complete", "left_out", "must_keep")}
     return replace(report, verified=True, counts_compared=verdict.counts_compared, **completeness)
 

@@ -20,7 +20,7 @@ from qem_dask.errors import MismatchError, OutputError
 from qem_dask.pipeline.output import Output
 from qem_dask.sources.source import opened_for_reading, reading
 from qem_dask.support import system
-from qem_dask.support.memory import MIB, Bytes
+from qem_dask.support.memory import MIB, Bytes, Mask
 from qem_dask.support.text import reason, warn_user
 from qem_dask.support.threads import Background, per_process, usable_cores
 
@@ -185,10 +185,17 @@ def evict(path: Path, stretch: range) -> bool:
             return False
         with Output(path).syncing():
             system.write_back(descriptor, start, size, wait=True)
-        _drop(descriptor, path, start, size)
-        pages = system.cached_pages(descriptor, stretch.start, len(stretch))
-    # The system may be reading ahead for an earlier stretch, but that is from storage too.
-    return pages is not None and bool(pages.mean() < 0.5)
+
+        def kept_pages() -> Mask:
+            _drop(descriptor, path, start, size)
+            pages = system.cached_pages(descriptor, stretch.start, len(stretch))
+            return np.ones(1, bool) if pages is None else pages
+
+        if not (kept := kept_pages()).any():
+            return True
+        _flush(descriptor, path)  # NFS, for one, keeps what its server has yet to commit
+        # A page that was gone once has been read ahead since, which is from storage too.
+        return not (kept & kept_pages()).any()
 
 
 class FromStorage:

@@ -156,7 +156,7 @@ class BodyReader(ChunkReader):
         if self._checksums is None:
             self._check_pieces(chunk, padded)
         elif found != self._checksums[index]:
-            self._check_not_replaced()
+            self.check_not_replaced()
             raise self.loss(chunk.frame_range, WRONG_CHECKSUM)
         if any(padding.data):
             raise self.loss(chunk.frame_range, "the padding after them is not zero")
@@ -189,7 +189,7 @@ class BodyReader(ChunkReader):
                 if self._checksums is None:
                     pieces.append((piece, checksum(data)))
         if hasher.hexdigest() != self.digests[segment]:
-            self._check_not_replaced()
+            self.check_not_replaced()
             for index in range(len(self.chunks)) if self._checksums else ():  # they may say where exactly
                 if segment in segments_under(self.chunks[index]):
                     self.read_chunk(index, allocate)
@@ -234,11 +234,11 @@ class BodyReader(ChunkReader):
         with opened_for_reading(self.path) as descriptor:
             got = read_into(descriptor, data, self.body_offset + offset)
         if got < data.size:
-            self._check_not_replaced()
+            self.check_not_replaced()
             first = self._frames_at(range(offset + got, offset + got + 1)).start
             raise self.loss(range(first, self.encoding.frames), "it is truncated")
 
-    def _check_not_replaced(self) -> None:
+    def check_not_replaced(self) -> None:
         with suppress(DamagedFileError):
             now = open_header(self.path)
             if (now.body_offset, now.digests) != (self.body_offset, self.digests):

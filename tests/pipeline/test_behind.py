@@ -8,10 +8,12 @@ import faults
 import numpy as np
 import pytest
 from acquisitions import names_in, poisson, write_acquisition
+from qem_files import body_of, flip_bit
 
 import qem_dask
 from qem_dask.codecs.base import checksum
-from qem_dask.pipeline import behind, convert, verify
+from qem_dask.format import envelope
+from qem_dask.pipeline import behind, convert, partial, verify
 from qem_dask.pipeline.partial import PartialFile
 from qem_dask.pipeline.plan import Plan
 from qem_dask.pipeline.sink import Sink
@@ -69,6 +71,60 @@ def test_a_byte_that_storage_has_wrong(master, output, monkeypatch, chunk):
     with pytest.raises(qem_dask.DamagedFileError, match=r"scan\.qem is damaged"):
         qem_dask.convert(master, output, verify=True)
     assert names_in(output.parent) == []
+
+
+def lag_until_sealed(monkeypatch, chunks, then=lambda sink: None):
+    """The checks hear of so many chunks only once the header is there."""
+    sealed, seal, counts = threading.Event(), Sink.seal, iter([chunks, None])
+
+    def sealing(sink, header):
+        path = seal(sink, header)
+        then(sink)
+        sealed.set()
+        return path
+
+    monkeypatch.setattr(Sink, "seal", sealing)
+    monkeypatch.setattr(
+        behind.ReadBehind, "_latest_count", lambda _: sealed.wait(faults.DEADLINE) and next(counts)
+    )
+
+
+def test_a_wrong_byte_found_after_the_seal_blames_the_new_file(master, output, monkeypatch):
+    output.write_bytes(b"an older file")
+    lag_until_sealed(
+        monkeypatch,
+        8,
+        lambda sink: flip_bit(sink.target.path, sink.target.body_offset + sink.chunks[1].offset),
+    )
+    with pytest.raises(
+        qem_dask.DamagedFileError, match=r"^The new .*scan\.qem is damaged.*not kept"
+    ) as raised:
+        qem_dask.convert(master, output, verify=True, overwrite=True)
+    assert "repair" not in str(raised.value)
+    assert (names_in(output.parent), output.read_bytes()) == (["scan.qem"], b"an older file")
+
+
+def test_a_chunk_that_ends_with_a_segment_and_a_page(output, monkeypatch):
+    data = poisson((3, 512, 8, 8))
+    half, odd = divmod(len(body_of(qem_dask.convert(data, output).output)), 2)
+    assert not odd
+    monkeypatch.setattr(envelope, "SEGMENT_BYTES", half)
+    monkeypatch.setattr(partial, "_FOLIO_BYTES", 1)
+    lag_until_sealed(monkeypatch, 3)
+    assert qem_dask.convert(data, output, verify=True, overwrite=True).counts_compared == data.size
+
+
+@pytest.mark.parametrize(
+    ("cached", "is_evicted"), [([[]], True), ([[3], []], True), ([[0], [1]], True), ([[9], [9]], False)]
+)
+def test_every_page_must_leave_the_cache_if_need_be_after_a_sync(tmp_path, monkeypatch, cached, is_evicted):
+    steps, path = [], tmp_path / "file"
+    path.write_bytes(bytes(40960))
+    monkeypatch.setattr(system, "cached_pages", lambda *_: np.isin(range(10), cached[steps.count("sync")]))
+    monkeypatch.setattr(system, "sync_file", lambda *_: steps.append("sync"))
+    monkeypatch.setattr(system, "drop_cached", lambda *_: steps.append("drop"))
+    assert partial.evict(path, range(40960)) is is_evicted
+    assert steps == ["drop", "sync", "drop"][: 2 * len(cached) - 1]
 
 
 def test_a_count_that_was_encoded_wrongly_in_an_early_chunk(master, output, monkeypatch):
