@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from qem_dask.archive.neighbours import files_linked_by, needed_by_others
 from qem_dask.cluster.run import Run
 from qem_dask.errors import OutputError, QemError, SourceError
 from qem_dask.format.document import Description
+from qem_dask.format.envelope import segment_range
 from qem_dask.format.header import Header, Origin
 from qem_dask.pipeline.convert import conversion_report
 from qem_dask.pipeline.folders import Item
@@ -37,6 +39,9 @@ from qem_dask.sources.source import SourceFile, opened_for_reading, reading
 from qem_dask.support import system
 from qem_dask.support.fields import serialise
 from qem_dask.support.text import counted, listed, reason, shape_text
+
+if sys.platform == "win32":
+    from qem_dask.support import windows
 
 _ENDING = ".deleting"
 _NOT_FROM_STORAGE = "stays in this host's memory"  # in the warning of `FromStorage`
@@ -212,6 +217,8 @@ def _files_in_order(source: RawSource) -> list[SourceFile]:
             )
         if not os.access(path.parent, os.W_OK):
             raise _DoubtError(f"Files cannot be removed from {path.parent}. Check its permissions.")
+        if sys.platform == "win32" and not os.access(path, os.W_OK):
+            raise _DoubtError(f"{path} is read-only. Untick that in its properties.")
     return files
 
 
@@ -248,7 +255,10 @@ def _check_unchanged(source: RawSource, files: Sequence[SourceFile]) -> None:
 
 def _durable_header(run: Run, copy: Path, source: Path) -> Header:
     """Of a copy that was read from storage, and whose name outlasts a crash."""
-    if sys.platform != "linux" or any(_NOT_FROM_STORAGE in warning for warning in run.warnings):
+    header = open_header(copy)
+    if sys.platform == "win32":
+        _check_on_disk(copy, header)
+    elif sys.platform != "linux" or any(_NOT_FROM_STORAGE in warning for warning in run.warnings):
         raise _DoubtError(
             f"This system may have read {copy} from its memory and not from the disk. Verify it from "
             "another host or after a restart, then remove the source yourself."
@@ -260,7 +270,19 @@ def _durable_header(run: Run, copy: Path, source: Path) -> Header:
     for folder in real.parents[1:]:  # this run may have made them
         with Output(real).syncing(), suppress(PermissionError):
             system.sync_path(folder)
-    return open_header(copy)
+    return header
+
+
+if sys.platform == "win32":
+
+    def _check_on_disk(copy: Path, header: Header) -> None:
+        """Windows cannot be made to forget the copy that was verified, but it can read past its cache."""
+        start, stored = header.body_offset, partial(windows.read_from_disk, copy)
+        places = (segment_range(segment, header.body_bytes) for segment in range(len(header.digests)))
+        with reading(copy), copy.open("rb") as file:
+            digests = [hashlib.sha256(stored(start + each.start, len(each))).hexdigest() for each in places]
+            if stored(0, start) != file.read(start) or digests != list(header.digests):
+                raise _DoubtError(f"The disk does not hold {copy} as it was written. Check that disk.")
 
 
 def _is_in_memory(path: Path) -> bool:

@@ -119,7 +119,7 @@ class Output:
             if self.overwrite and not partial.is_dir():
                 if starts_with(partial, MAGIC) and self.path.is_file() and self.path.stat().st_size:
                     system.inherit_access(partial, self.path)  # a placeholder's would be too strict
-                os.replace(partial, self.path)
+                system.replace(partial, self.path)
             elif self.overwrite and self.path.exists():
                 # A folder cannot be replaced in one step; the old one is whole until the new one is in place.
                 old = self.path.with_name(f"{self.path.name}.replaced-{new_token()}")

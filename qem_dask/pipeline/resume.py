@@ -81,8 +81,6 @@ class Journal:
             self._remove_old_partials()
             remove(self.path)  # while the lock is held
         os.close(self._descriptor)
-        if not keep and not self.is_locked:
-            remove(self.path)  # Windows cannot remove an open file
 
     def _append(self, lines: bytes) -> None:
         with self.output.writing():

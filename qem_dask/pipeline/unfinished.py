@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -12,6 +13,9 @@ import psutil
 from qem_dask.errors import SourceError
 from qem_dask.sources import family_of
 from qem_dask.sources.hdf5.layouts import shard_stem
+
+if sys.platform == "win32":
+    from qem_dask.support import windows
 
 # A detector finishes a shard every few seconds, and a share may show that up to a minute late.
 _RECENT_SECONDS = 120
@@ -48,6 +52,9 @@ def parts_of(source: Path) -> list[Path]:
 
 def writer_of(paths: Iterable[Path]) -> str | None:
     """Which program has one of them open for writing, as far as this host and this user can see."""
+    if sys.platform == "win32":  # there, psutil cannot tell a writer from a reader
+        held = next(filter(windows.is_open_for_writing, paths), None)
+        return f"a program has {held.name} open for writing" if held else None
     names = set(map(os.path.realpath, paths))
     for process in psutil.process_iter(["name", "open_files"]):
         for file in process.info["open_files"] or ():

@@ -53,11 +53,15 @@ class _Scout:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                start_new_session=True,  # or Ctrl-C would look like a crash
+                # Or Ctrl-C would look like a crash. The second is Windows' way to say it.
+                start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
             atexit.register(_dismiss, self._process, os.getpid())
-            if not self._ask(self._process, os.getpid, PATIENCE_SECONDS):
+            self._busy_id = self._process.pid
+            if not (reply := self._ask(self._process, os.getpid, PATIENCE_SECONDS)):
                 raise WorkerError(f"Cannot start {sys.executable} to try {file}. Convert that file by name.")
+            self._busy_id = reply[0]  # in a virtual environment on Windows, we started only its launcher
         if not (reply := self._ask(self._process, job, seconds)):
             raise LibraryCrashError(
                 f"{file}, or a file that it leads to, makes the HDF5 library crash or hang, so it is "
@@ -71,7 +75,7 @@ class _Scout:
         assert process.stdout
         reply, request = None, pickle.dumps(job)
         try:
-            used = psutil.Process(process.pid).cpu_times
+            used = psutil.Process(self._busy_id).cpu_times
             limit = sum(used()[:2]) + seconds
             process.stdin.write(request)
             process.stdin.flush()

@@ -21,7 +21,7 @@ from qem_dask.sources.options import read_added_flags
 from qem_dask.sources.reader import Reader, Witness
 from qem_dask.support.fields import Json
 from qem_dask.support.memory import HostArray, Mask, split_range
-from qem_dask.support.system import open_file
+from qem_dask.support.system import changed_ns, open_file
 from qem_dask.support.text import listed, reason, shape_text
 
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -43,7 +43,7 @@ class SourceFile(NamedTuple):
     def at(cls, path: Path) -> "SourceFile":
         with reading(path):
             status = path.stat()
-        return cls(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+            return cls(path, status.st_size, status.st_mtime_ns, changed_ns(path, status), status.st_ino)
 
     @property
     def expectation(self) -> Expectation:

@@ -1,10 +1,9 @@
-"""File operations that differ between operating systems, each with a portable fallback."""
+"""File operations that differ between operating systems."""
 
 import ctypes
 import errno
 import os
 import sys
-import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -13,16 +12,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qem_dask.support.memory import Bytes
+from qem_dask.support.memory import MIB, Bytes
 
-if sys.platform != "win32":
+if sys.platform == "win32":
+    from qem_dask.support import windows
+
+    positioned = windows  # has preadv and pwrite
+else:
     import fcntl
 
-_BINARY = getattr(os, "O_BINARY", 0)
+    positioned = os
+
 _AT_FDCWD, _RENAME_NOREPLACE = -100, 1
 _WAIT_BEFORE, _START_WRITING, _WAIT_AFTER = 1, 2, 4
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM}
-_seek_lock = threading.Lock()
 
 
 def _linux_call(name: str, result: Any, *arguments: Any) -> Callable[..., Any] | None:
@@ -49,19 +52,20 @@ def _last_error() -> OSError:
 
 
 def open_file(path: Path, flags: int = os.O_RDONLY) -> int:
-    return os.open(path, flags | _BINARY, 0o666)
+    if sys.platform == "win32":
+        return windows.open_file(path, flags)
+    return os.open(path, flags, 0o666)
 
 
 def read_into(descriptor: int, buffer: Bytes, offset: int) -> int:
     """Fill `buffer` from `offset`. Returns the bytes read: fewer only at the end of the file."""
     done = 0
     while done < buffer.size:
-        if hasattr(os, "preadv"):
-            count = os.preadv(descriptor, [buffer[done:].data], offset + done)
-        else:
-            with _seek_lock, open(descriptor, "rb", buffering=0, closefd=False) as file:
-                file.seek(offset + done)
-                count = file.readinto(buffer[done:].data)
+        if sys.platform == "win32" or hasattr(os, "preadv"):
+            count = positioned.preadv(descriptor, [buffer[done:].data], offset + done)
+        else:  # a Python that was built for macOS 10
+            count = len(data := os.pread(descriptor, min(buffer.size - done, 64 * MIB), offset + done))
+            buffer[done : done + count] = np.frombuffer(data, np.uint8)
         if not count:
             break
         done += count
@@ -71,12 +75,7 @@ def read_into(descriptor: int, buffer: Bytes, offset: int) -> int:
 def write_at(descriptor: int, data: bytes | Bytes, offset: int) -> None:
     view = memoryview(data) if isinstance(data, bytes) else data.data
     while view:
-        if hasattr(os, "pwrite"):
-            count = os.pwrite(descriptor, view, offset)
-        else:
-            with _seek_lock:
-                os.lseek(descriptor, offset, os.SEEK_SET)
-                count = os.write(descriptor, view)
+        count = positioned.pwrite(descriptor, view, offset)
         view, offset = view[count:], offset + count
 
 
@@ -115,7 +114,7 @@ def write_back(descriptor: int, offset: int, size: int, *, wait: bool) -> None:
         # The kernel reports a failed write once, so an error here must not be left to fsync.
         if ctypes.get_errno() not in _UNSUPPORTED:
             raise _last_error()
-    if wait:
+    if wait and sys.platform != "win32":  # Windows holds a fast writer back by itself
         os.fsync(descriptor)
 
 
@@ -151,10 +150,15 @@ def is_in_memory(descriptor: int) -> bool:
     return False
 
 
+def changed_ns(path: Path, status: os.stat_result) -> int:
+    """When its bytes or its attributes last changed. Unlike the time of modification, no copy sets this."""
+    return windows.changed_ns(path) if sys.platform == "win32" else status.st_ctime_ns
+
+
 def try_lock(descriptor: int) -> bool | None:
     """Lock a file until it is closed. False: another holds it. None: there are no locks here."""
     if sys.platform == "win32":
-        return None
+        return windows.try_lock(descriptor)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -164,10 +168,17 @@ def try_lock(descriptor: int) -> bool | None:
     return True
 
 
+def replace(source: Path, target: Path) -> None:
+    if sys.platform == "win32":
+        windows.rename(source, target, replace=True)
+    else:
+        os.replace(source, target)
+
+
 def rename_without_replacing(source: Path, target: Path) -> None:
     """Give a file or folder its final name, or raise FileExistsError."""
-    if sys.platform == "win32":  # there, rename never replaces
-        os.rename(source, target)
+    if sys.platform == "win32":
+        windows.rename(source, target, replace=False)
         return
     if _renameat2 is not None:
         old, new = os.fsencode(source), os.fsencode(target)
