@@ -5,6 +5,8 @@ import os
 
 import numpy as np
 
+from qem_dask.support import system
+
 
 def overwrite(path, start, size, fill=None):
     """With noise in which no byte stays as it was, or with one value."""
@@ -16,7 +18,7 @@ def overwrite(path, start, size, fill=None):
 
 def fail_reads(monkeypatch, path, start, size):
     """As bad sectors do, until the file is replaced."""
-    status, preadv = path.stat(), os.preadv
+    status, preadv = path.stat(), system.positioned.preadv
 
     def failing(descriptor, buffers, offset):
         is_hit = offset < start + size and start < offset + sum(each.nbytes for each in buffers)
@@ -25,7 +27,7 @@ def fail_reads(monkeypatch, path, start, size):
         return preadv(descriptor, buffers, offset)
 
     os.link(path, path.with_name(".pinned"))  # so that no later file gets its number
-    monkeypatch.setattr(os, "preadv", failing)
+    monkeypatch.setattr(system.positioned, "preadv", failing)
 
 
 def parity_of(path):

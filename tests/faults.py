@@ -1,10 +1,10 @@
 """Faults that tests plant in workers and drivers. Also a worker's preload script."""
 
 import os
-import signal
 import time
-from pathlib import Path
 from pkgutil import resolve_name
+
+import psutil
 
 from qem_dask.backends.backend import Backend
 from qem_dask.cluster import worker
@@ -77,23 +77,23 @@ def plant(point, fault, marker, after=2):
 
 def _claim(marker):
     try:
-        Path(marker).symlink_to(str(os.getpid()))
+        with open(marker, "x") as file:
+            file.write(str(os.getpid()))
     except FileExistsError:
         return False
     return True
 
 
 def victim(marker):
-    wait_until(marker.is_symlink)
-    return int(os.readlink(marker))
+    return int(wait_until(lambda: marker.exists() and marker.read_text()))
 
 
 def die(marker, proceed):
-    os.kill(os.getpid(), signal.SIGKILL)
+    psutil.Process().kill()
 
 
 def freeze(marker, proceed):
-    os.kill(os.getpid(), signal.SIGSTOP)
+    psutil.Process().suspend()
     return linger(marker, proceed)
 
 
@@ -108,7 +108,7 @@ def linger(marker, proceed):
 
 def let_go(marker):
     marker.with_suffix(".go").touch()
-    os.kill(victim(marker), signal.SIGCONT)
+    psutil.Process(victim(marker)).resume()
     wait_until(marker.with_suffix(".done").exists)
 
 

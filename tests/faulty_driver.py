@@ -1,6 +1,6 @@
 """`python -m faulty_driver STEP ACTION ARGUMENT...` runs the command line, with a fault at one step.
 
-ACTION is `die`, `freeze` or `interrupt`: the process sends itself SIGKILL, SIGSTOP or SIGINT.
+ACTION is `die`, `freeze` or `interrupt`: the process kills or suspends itself, or gets a Ctrl-C.
 """
 
 import os
@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import faults
+import psutil
 
 from qem_dask.cli import main
 from qem_dask.pipeline.parity import ParityInStep
@@ -20,15 +21,15 @@ CHUNKS_BEFORE_FAULT = 28
 
 
 def die():
-    os.kill(os.getpid(), signal.SIGKILL)
+    psutil.Process().kill()
 
 
 def freeze():
-    os.kill(os.getpid(), signal.SIGSTOP)
+    psutil.Process().suspend()
 
 
 def interrupt():
-    os.kill(os.getpid(), signal.SIGINT)
+    signal.raise_signal(signal.SIGINT)
 
 
 def before(owner, name, action, skipped=0):

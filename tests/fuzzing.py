@@ -7,7 +7,6 @@ import copy
 import json
 import os
 import random
-import resource
 import struct
 import sys
 import traceback
@@ -106,6 +105,8 @@ def findings(original, seed, runs):
 
 
 def main(folder, seed, runs):
+    import resource  # Windows has none, and only imports this file
+
     warnings.simplefilter("ignore")
     originals = sorted(Path(folder).glob("*.qem"))
     for original in originals:  # this also starts the threads, whose stacks count against the cap

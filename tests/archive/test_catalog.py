@@ -10,6 +10,7 @@ import pytest
 from acquisitions import SPECIFIC, poisson, write_acquisition
 from layouts import edit
 from qem_files import flip_bit, header_of, join, split
+from systems import CAN_LINK
 from typer.testing import CliRunner
 
 import qem_dask
@@ -99,7 +100,8 @@ def test_bad_files_are_named_and_the_rest_listed(tree, tmp_path):
         shutil.copy(tree / "2025/gold.qem", tmp_path / name)
     flip_bit(tmp_path / "bad.qem", 100)
     flip_bit(tmp_path / "good.qem", os.path.getsize(tmp_path / "good.qem") - 9)  # only headers are read
-    (tmp_path / "circle").symlink_to(tmp_path)
+    if CAN_LINK:
+        (tmp_path / "circle").symlink_to(tmp_path)
     report = qem_dask.catalog([tmp_path, tmp_path / "missing"])
     assert [facts["path"] for facts in report.files] == [str(tmp_path / "good.qem")]
     assert [failure.source.name for failure in report.failures] == ["bad.qem", "missing"]

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +15,7 @@ from acquisitions import names_in, poisson, shard_of, write_acquisition
 from detectors import write_empad, write_merlin
 from layouts import edit, write_nxem_companion, write_stem_companion
 from qem_files import flip_bit
+from systems import KILLED, needs_symlinks
 from typer.testing import CliRunner
 
 import qem_dask
@@ -24,7 +24,7 @@ from qem_dask.archive import deleting
 from qem_dask.cli import app
 from qem_dask.pipeline import partial
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux can be made to read from storage")
+pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="macOS cannot be made to read from storage")
 DATA = poisson((4, 4, 6, 6))
 FILES = ["scan.h5", *(f"scan_data_00000{number}.h5" for number in (1, 2, 3)), "scan_master.h5"]
 
@@ -260,6 +260,7 @@ def test_a_change_after_verifying_keeps_the_source(master, qem, monkeypatch, cha
 
 
 @pytest.mark.parametrize("link", ["shard", "master", "external", "folder"])
+@needs_symlinks
 def test_no_link_is_followed(master, qem, tmp_path, link):
     (elsewhere := tmp_path / "elsewhere").mkdir()
     moved = master if link == "master" else shard_of(master, 2)
@@ -274,6 +275,7 @@ def test_no_link_is_followed(master, qem, tmp_path, link):
     assert names_in(elsewhere) == [moved.name]
 
 
+@needs_symlinks
 def test_the_folder_itself_may_be_reached_through_a_link(master, qem, tmp_path):
     (tmp_path / "latest").symlink_to(master.parent)
     assert qem_dask.convert(tmp_path / "latest" / master.name, qem, delete_source=True).deleted
@@ -342,13 +344,13 @@ def test_the_same_command_finishes_after_a_kill(master, qem, monkeypatch, given,
 @pytest.mark.slow
 def test_after_a_real_kill(master, qem):
     script = (
-        "import os, sys, qem_dask.cli\n"
+        "import psutil, sys, qem_dask.cli\n"
         "sys.addaudithook(lambda event, given: event == 'os.remove' and '000002' in str(given[0]) "
-        "and os.kill(os.getpid(), 9))\n"
+        "and psutil.Process().kill())\n"
         "qem_dask.cli.main()"
     )
     line = ["convert", str(master.parent), "--out", str(qem.parent), "--delete-source"]
-    assert subprocess.run([sys.executable, "-c", script, *line], check=False).returncode == -signal.SIGKILL
+    assert subprocess.run([sys.executable, "-c", script, *line], check=False).returncode == KILLED
     assert len(names_in(master.parent)) == len(FILES) - 1
     assert CliRunner().invoke(app, line).exit_code == 0
     assert (names_in(master.parent), names_in(qem.parent)) == ([], ["scan.qem"])

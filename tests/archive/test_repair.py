@@ -1,6 +1,5 @@
 """Repair gives back the exact bytes, or changes nothing."""
 
-import os
 import shutil
 import struct
 
@@ -8,10 +7,12 @@ import pytest
 from acquisitions import names_in, poisson
 from damage import fail_reads, overwrite, parity_of
 from qem_files import body_offset, flip_bit, join, split
+from systems import needs_symlinks
 
 import qem_dask
 from qem_dask import DamagedFileError, QemWarning, SourceError
 from qem_dask.pipeline.partial import PartialFile
+from qem_dask.support import system
 
 
 def assert_repaired(path, whole, *copies):
@@ -59,7 +60,7 @@ def test_scattered_sectors_unless_two_are_whole_rows_apart(protected, whole):
     assert_left_alone(protected, r"(?s)\(0, 0\) to \(15, 63\) \(1,024 of 3,072\).*not enough.*--salvage")
 
 
-@pytest.mark.skipif(not hasattr(os, "preadv"), reason="the fault is planted in preadv")
+@pytest.mark.skipif(not hasattr(system.positioned, "preadv"), reason="the fault is planted in preadv")
 @pytest.mark.parametrize("start", [0, 245_760])
 def test_a_read_error_is_damage(protected, whole, monkeypatch, start):
     fail_reads(monkeypatch, protected, start, 4096)
@@ -181,6 +182,7 @@ def test_another_scan_is_no_copy(scan, damage, message):
     assert_left_alone(scan, message, other, kind=SourceError)
 
 
+@needs_symlinks
 def test_a_link_leads_to_the_file_and_its_parity(protected, whole):
     (link := protected.with_name("latest.qem")).symlink_to(protected)
     flip_bit(protected, -1)

@@ -1,7 +1,5 @@
 """Salvage keeps all that is sound, and nothing that is not."""
 
-import os
-
 import numpy as np
 import pytest
 from acquisitions import poisson, write_acquisition
@@ -11,6 +9,7 @@ from qem_files import body_offset, flip_bit, header_of, join, split
 
 import qem_dask
 from qem_dask import DamagedFileError, QemWarning
+from qem_dask.support import system
 
 
 def without(counts, lost):
@@ -84,7 +83,7 @@ def test_truncation(scan, whole, counts, cut, first):
     assert salvaged(scan, counts).lost_positions == ((first, (47, 63)),)
 
 
-@pytest.mark.skipif(not hasattr(os, "preadv"), reason="the fault is planted in preadv")
+@pytest.mark.skipif(not hasattr(system.positioned, "preadv"), reason="the fault is planted in preadv")
 def test_a_read_error(scan, counts, monkeypatch):
     fail_reads(monkeypatch, scan, 8192, 1)
     assert salvaged(scan, counts).lost_positions == (((0, 0), (7, 63)),)

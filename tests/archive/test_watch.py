@@ -26,7 +26,9 @@ from qem_dask.reports import log_line
 from qem_dask.support import system
 
 pytestmark = pytest.mark.filterwarnings("ignore::qem_dask.errors.QemWarning")
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux deletes, and tells who writes")
+not_on_macos = pytest.mark.skipif(
+    sys.platform == "darwin", reason="macOS neither deletes nor tells who writes"
+)
 DATA = poisson((2, 8, 6, 6))
 SETTLE, PATIENCE, HOUR = 10, 60, 3600
 
@@ -103,7 +105,7 @@ def test_an_array_of_full_size_is_given_time_to_fill(start, raw):
     assert_equal(qem_dask.open(report.output)[...], DATA)
 
 
-@linux_only
+@not_on_macos
 def test_a_file_that_is_open_for_writing_waits(start, raw):
     after = start()
     with shard_of(write_acquisition(raw, DATA), 1).open("r+b"):
@@ -213,7 +215,7 @@ def test_a_restart_reads_only_what_was_never_verified(start, raw, out):
     assert found == [("existing", True, 0), ("existing", True, DATA.size), ("converted", True, DATA.size)]
 
 
-@linux_only
+@not_on_macos
 def test_a_restart_finishes_a_deletion(start, raw, out, monkeypatch):
     master, unlink = write_acquisition(raw, DATA, 6), os.unlink
     with monkeypatch.context() as patch:
@@ -225,7 +227,7 @@ def test_a_restart_finishes_a_deletion(start, raw, out, monkeypatch):
     assert (report.deleted, names_in(raw), names_in(out)) == ((master,), [], ["scan.qem"])
 
 
-@linux_only
+@not_on_macos
 def test_no_source_goes_while_a_companion_may_come(start, raw):
     after, master = start(delete_source=True), write_acquisition(raw, DATA)
     assert after(PATIENCE - 1) == []

@@ -1,8 +1,11 @@
 """Messages are in the words of someone who runs a microscope."""
 
 import ast
+from pathlib import Path
 
-from project.manual import JARGON, ROOT
+from project.manual import JARGON
+
+import qem_dask
 
 
 def phrases_in(source):
@@ -14,7 +17,7 @@ def phrases_in(source):
 
 
 def test_no_message_has_jargon():
-    sources = (path.read_text("utf-8") for path in (ROOT / "qem_dask").rglob("*.py"))
+    sources = (path.read_text("utf-8") for path in Path(qem_dask.__file__).parent.rglob("*.py"))
     phrases = [phrase for source in sources for phrase in phrases_in(source)]
     assert any("is damaged" in phrase for phrase in phrases)
     assert list(filter(JARGON.search, phrases)) == []

@@ -3,13 +3,13 @@
 import copy
 import errno
 import os
-import signal
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import dask
 import faults
 import numpy as np
+import psutil
 import pytest
 from acquisitions import names_in, poisson, shard_of, write_acquisition
 from clusters import CHUNKS, Processes, finish, make_sample, start_driver
@@ -18,6 +18,7 @@ from distributed import Client, default_client, get_task_stream
 from faulty_driver import CHUNKS_BEFORE_FAULT
 from layouts import counts
 from qem_files import body_of, flip_bit
+from systems import KILLED, literal
 
 import qem_dask
 from qem_dask import DamagedFileError, OutputError, QemWarning, SourceError, WorkerError
@@ -50,7 +51,7 @@ def cluster(processes, monkeypatch):
     yield processes.scale(3)
     faults.restore()
     for worker in processes.workers:
-        worker.send_signal(signal.SIGCONT)
+        psutil.Process(worker.pid).resume()
     processes.client.run(faults.restore)
     faults.wait_until(processes.holds_nothing)
 
@@ -123,7 +124,7 @@ def test_one_worker_writes_it_too_and_others_may_join(cluster, convert, output, 
 def test_a_killed_worker_costs_only_its_own_tasks(cluster, convert, log, tmp_path, shared, point):
     cluster.client.run(faults.plant, point, faults.die, tmp_path / "marker")
     assert convert(shared, verify=True).verified
-    assert [worker.poll() for worker in cluster.workers].count(-signal.SIGKILL) == 1
+    assert [worker.poll() for worker in cluster.workers].count(KILLED) == 1
     assert len(faults.events(log, "encode")) <= CHUNKS + 2 * WINDOW
 
 
@@ -159,7 +160,7 @@ def test_a_killed_driver_resumes_with_no_more_than_a_window_redone(
     status, errors = finish(
         start_driver("mid-write", "die", "convert", sample.master, "--out", output, *flags)
     )
-    assert status == -signal.SIGKILL, errors
+    assert status == KILLED, errors
     assert not output.exists()
     faults.wait_until(cluster.holds_nothing)
     log.unlink()
@@ -192,7 +193,7 @@ def test_a_failed_sync_on_a_worker_is_not_tried_again(cluster, convert, output, 
 def test_a_task_that_fails_once_is_run_again(cluster, convert, tmp_path):
     cluster.client.run(faults.plant, "task", partial(faults.fail, errno.EIO), tmp_path / "marker")
     convert()
-    assert (tmp_path / "marker").is_symlink()
+    assert (tmp_path / "marker").exists()
 
 
 @both_modes
@@ -264,13 +265,13 @@ def test_a_worker_without_the_package_is_named(cluster, convert):
 def test_a_worker_that_lacks_the_source_is_named(cluster, convert, sample, tmp_path, other, problem):
     address, shard = cluster.address_of(cluster.workers[0].pid), shard_of(sample.master, 2)
     cluster.client.run(faults.see_instead, shard, tmp_path / other, workers=[address])
-    with pytest.raises(WorkerError, match=f"Worker {address} {problem} {shard}"):
+    with pytest.raises(WorkerError, match=f"Worker {address} {problem} {literal(shard)}"):
         convert()
 
 
 def test_workers_need_the_output_folder_only_to_write_there(cluster, convert, output, tmp_path):
     cluster.client.run(faults.see_instead, output.parent, tmp_path / "nowhere")
-    with pytest.raises(WorkerError, match=f"Worker tcp.* cannot reach {output.parent}"):
+    with pytest.raises(WorkerError, match=f"Worker tcp.* cannot reach {literal(output.parent)}"):
         convert(shared=True)
     with pytest.warns(QemWarning, match="This host does the work instead"):
         assert convert(verify=True).verified
@@ -278,7 +279,7 @@ def test_workers_need_the_output_folder_only_to_write_there(cluster, convert, ou
 
 def test_a_worker_that_is_frozen_from_the_start_is_named_and_left_out(cluster, convert, impatient):
     address = cluster.address_of(cluster.workers[0].pid)
-    cluster.workers[0].send_signal(signal.SIGSTOP)
+    psutil.Process(cluster.workers[0].pid).suspend()
     with pytest.warns(QemWarning, match=f"Worker {address} is slow to answer"):
         assert convert(verify=True).verified
 

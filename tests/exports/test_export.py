@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from acquisitions import SPECIFIC, cli, names_in, poisson, shard_of, write_acquisition
 from distributed import Client, LocalCluster
 from qem_files import flip_bit
+from systems import CAN_LINK
 
 import qem_dask
 from qem_dask import DamagedFileError, OutputError, QemWarning, UsageError
@@ -295,7 +297,7 @@ def test_sources_are_never_replaced(tmp_path):
     master = write_acquisition(folder, poisson((2, 2, 4, 4)))
     qem = converted(master, folder)
     (folder / "zarr.json").touch()
-    (folder / "link.npy").symlink_to(qem)
+    (Path.symlink_to if CAN_LINK else Path.hardlink_to)(folder / "link.npy", qem)
     before = {path: path.read_bytes() for path in folder.iterdir()}
     for dest in (master, qem, folder, folder / "link.npy"):
         with pytest.raises(OutputError, match=r"source|original"):

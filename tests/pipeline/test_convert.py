@@ -13,6 +13,7 @@ from acquisitions import names_in, poisson, shard_of, write_acquisition
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from qem_files import body_of, body_offset, header_of
+from systems import IS_WINDOWS, needs_symlinks, posix_only
 
 import qem_dask
 from qem_dask import OutputError, QemWarning, SourceError
@@ -178,11 +179,15 @@ def test_an_output_is_replaced_only_on_request_and_only_by_a_whole_file(tmp_path
     assert np.array_equal(qem_dask.open(output)[...], data)
 
 
-@pytest.mark.parametrize("way", ["master", "shard", "symlink", "hard link", "mask", "another scan"])
+@pytest.mark.parametrize(
+    "way",
+    ["master", "shard", pytest.param("symlink", marks=needs_symlinks), "hard link", "mask", "another scan"],
+)
 def test_no_flag_lets_an_output_take_a_sources_place(tmp_path, way):
     master, mask = write_acquisition(tmp_path, poisson((2, 2, 3, 3))), tmp_path / "mask.npy"
     np.save(mask, np.zeros((3, 3)))
-    (tmp_path / "symlink").symlink_to(shard_of(master, 1))
+    if way == "symlink":
+        (tmp_path / "symlink").symlink_to(shard_of(master, 1))
     (tmp_path / "hard link").hardlink_to(master)
     other = write_acquisition(tmp_path, poisson((2, 2, 3, 3)), stem="other")
     out = {"master": master, "shard": shard_of(master, 1), "mask": mask, "another scan": other}.get(
@@ -249,6 +254,7 @@ def test_the_plain_graphs_give_the_drivers_result(tmp_path, last_value):
     assert verdict.counts_compared == data.size
 
 
+@posix_only("such meaning: it drops `link/..` unread")
 def test_a_path_that_steps_out_of_a_link_means_what_it_means_to_the_system(tmp_path):
     write_acquisition(tmp_path, poisson((2, 2, 4, 4)))
     master = write_acquisition(tmp_path / "far", poisson((3, 3, 4, 4)))
@@ -259,7 +265,7 @@ def test_a_path_that_steps_out_of_a_link_means_what_it_means_to_the_system(tmp_p
 
 
 def test_a_mask_may_lie_in_the_home_folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE" if IS_WINDOWS else "HOME", str(tmp_path))
     np.save(tmp_path / "mask.npy", np.eye(4))
     report = qem_dask.convert(poisson((2, 2, 4, 4)), "~/scan.qem", mask="~/mask.npy")
     assert np.array_equal(qem_dask.open(report.output).valid, np.eye(4) == 0)

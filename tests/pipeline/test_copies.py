@@ -11,6 +11,7 @@ import pytest
 from acquisitions import poisson, write_acquisition
 from layouts import REGULAR, write_file, write_nxem_companion, write_stem_companion
 from qem_files import header_of, join, split
+from systems import literal
 
 import qem_dask
 from qem_dask import OutputError, QemWarning, SourceError, UsageError
@@ -34,7 +35,7 @@ def test_a_loaded_source_is_saved_as_it_was_loaded(master, tmp_path):
 @pytest.mark.parametrize("verb", [qem_dask.open, qem_dask.load])
 def test_saving_names_what_is_left_out(tmp_path, verb):
     source = write_file(tmp_path / "two.h5", {"first": DATA, "second": DATA})
-    with pytest.warns(QemWarning, match=f"not complete: it lacks /second in two.h5. Keep {source}"):
+    with pytest.warns(QemWarning, match=f"not complete: it lacks /second in two.h5. Keep {literal(source)}"):
         verb(source, dataset="first").save(tmp_path / "copy.qem")
 
 

@@ -11,6 +11,7 @@ import pytest
 from acquisitions import cli, poisson, shard_of, write_acquisition
 from layouts import write_file
 from qem_files import flip_bit
+from systems import CAN_LINK
 
 import qem_dask
 from qem_dask import UsageError
@@ -82,12 +83,13 @@ def test_bad_acquisitions_do_not_stop_the_rest(night, out):
     shard_of(write(night, "aborted", counts(5)), 2).unlink()
     write(night, "orphan", counts(6)).unlink()
     (night / "broken_master.h5").write_bytes(b"not HDF5")
-    (night / "dangling_master.h5").symlink_to("nowhere")
-    (night / "loop_master.h5").symlink_to("loop_master.h5")
+    links = {"dangling": "nowhere", "loop": "loop_master.h5"} if CAN_LINK else {}
+    for name, target in links.items():
+        (night / f"{name}_master.h5").symlink_to(target)
     batch = qem_dask.convert([night, night / "missing"], out)
     assert files_below(out) == [f"{name}.qem" for name in NAMES]
     errors = {failure.source.name.split("_")[0]: failure.error for failure in batch.failures}
-    assert sorted(errors) == ["aborted", "broken", "dangling", "loop", "missing", "orphan"]
+    assert sorted(errors) == ["aborted", "broken", *links, "missing", "orphan"]
     assert all(name in error and "Unexpected" not in error for name, error in errors.items()), errors
     assert "has no master" in errors["orphan"]
 

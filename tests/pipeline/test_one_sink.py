@@ -9,6 +9,7 @@ import pytest
 from acquisitions import cli, names_in, poisson, shard_of, write_acquisition
 from layouts import write_file
 from qem_files import body_of, flip_bit, join, split
+from systems import needs_symlinks
 
 import qem_dask
 from qem_dask import DamagedFileError, MismatchError, OutputError, SourceError, UsageError
@@ -94,6 +95,7 @@ def test_damage_is_blamed_on_the_file_that_has_it(first, tmp_path, backend_name)
     assert names_in(tmp_path) == ["first.qem", "second.qem", "source"]
 
 
+@needs_symlinks
 def test_a_file_cannot_vouch_for_itself(first, tmp_path):
     (tmp_path / "link.qem").symlink_to(first)
     with pytest.raises(UsageError, match="are the same file"):

@@ -9,6 +9,7 @@ import pytest
 from acquisitions import poisson, write_acquisition
 from layouts import counts
 from qem_files import flip_bit
+from systems import literal, needs_symlinks
 
 import qem_dask
 from qem_dask import OutputError
@@ -48,12 +49,13 @@ def test_another_nights_copy_is_named_and_never_replaced(tmp_path, copy, data, o
 
 def test_one_acquisition_is_told_whose_copy_is_in_its_way(tmp_path, copy):
     master = write_acquisition(tmp_path / "tuesday", TUESDAY)
-    with pytest.raises(OutputError, match=f"is the copy of {tmp_path}/monday/") as caught:
+    with pytest.raises(OutputError, match=f"is the copy of {literal(tmp_path / 'monday')}") as caught:
         qem_dask.convert(master, copy.parent)
     assert "--overwrite" not in str(caught.value)
     assert qem_dask.convert(master, copy.parent, keep_folder_names=True).output.parent.name == "tuesday"
 
 
+@needs_symlinks
 def test_a_link_that_now_leads_to_another_night_does_not_make_the_copy_that_nights(tmp_path):
     for name, data in (("monday", MONDAY), ("tuesday", TUESDAY)):
         write_acquisition(tmp_path / name, data)
@@ -81,7 +83,7 @@ def test_a_damaged_copy_gives_way_only_to_its_own_source(tmp_path, copy, damage)
         flip_bit(copy, 70 if damage == "header" else -10)
     tuesday = write_acquisition(tmp_path / "tuesday", TUESDAY).parent
     for overwrite in (False, True):
-        assert f"is the copy of {tmp_path}/monday/" in refusal(tuesday, copy, overwrite=overwrite)
+        assert f"is the copy of {literal(tmp_path / 'monday')}" in refusal(tuesday, copy, overwrite=overwrite)
     assert qem_dask.convert(tmp_path / "monday", copy.parent, overwrite=True, verify=True).reports[0].verified
 
 
@@ -100,6 +102,7 @@ def test_folder_names_keep_the_nights_apart(tmp_path):
         assert np.array_equal(qem_dask.open(tmp_path / "archive" / name / "scan.qem")[...], data)
 
 
+@needs_symlinks
 def test_a_link_that_leads_to_another_night_now(tmp_path):
     for seed, night in enumerate(("monday", "tuesday")):
         write_acquisition(tmp_path / night, counts(2, 2, seed=seed))

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 from pathlib import Path
 
 import faults
@@ -14,6 +13,7 @@ from acquisitions import names_in, poisson, shard_of, write_acquisition
 from clusters import finish, make_sample, start_driver
 from faulty_driver import CHUNKS_BEFORE_FAULT
 from qem_files import body_of, flip_bit
+from systems import KILLED, literal, make_pipe, needs_pipes, needs_symlinks, posix_only, while_frozen
 
 import qem_dask
 from qem_dask import OutputError, QemWarning
@@ -60,7 +60,7 @@ def finishes(sample, output, **options):
         ("mid-write", "converted", CHUNKS_BEFORE_FAULT),
         ("before-header", "converted", 40),
         ("before-publishing", "converted", 40),
-        ("linked", "existing", 0),
+        pytest.param("linked", "existing", 0, marks=posix_only("need to publish by a link")),
         ("published", "existing", 0),
     ],
 )
@@ -69,7 +69,7 @@ def test_a_driver_killed_at_any_step_leaves_no_file_or_a_whole_one(
     sample, output, step, status, resumed_chunks
 ):
     code, errors = finish(start_driver(step, "die", "convert", sample.master, "--out", output))
-    assert code == -signal.SIGKILL, errors
+    assert code == KILLED, errors
     assert output.exists() == (status == "existing")
     if output.exists():
         assert qem_dask.validate(output).counts_decoded == sample.data.size
@@ -78,9 +78,10 @@ def test_a_driver_killed_at_any_step_leaves_no_file_or_a_whole_one(
 
 
 @pytest.mark.slow
+@posix_only("need to claim a name")
 def test_a_name_that_a_killed_driver_only_claimed_is_freed(sample, output):
     code, errors = finish(start_driver("claimed", "die", "convert", sample.master, "--out", output))
-    assert (code, output.read_bytes()) == (-signal.SIGKILL, b""), errors
+    assert (code, output.read_bytes()) == (KILLED, b""), errors
     assert finishes(sample, output).resumed_frames == 40 * faults.CHUNK_FRAMES
 
 
@@ -109,12 +110,8 @@ def test_a_run_may_be_interrupted_again_and_again(sample, output):
 @pytest.mark.slow
 def test_a_second_run_on_one_output_is_refused_and_harms_nothing(sample, output):
     first = start_driver("mid-write", "freeze", "convert", sample.master, "--out", output)
-    try:
-        os.waitpid(first.pid, os.WUNTRACED)
-        with pytest.raises(OutputError, match=f"Another run is writing {output}"):
-            qem_dask.convert(sample.master, output, overwrite=True)
-    finally:
-        first.send_signal(signal.SIGCONT)
+    with while_frozen(first), pytest.raises(OutputError, match=f"Another run is writing {literal(output)}"):
+        qem_dask.convert(sample.master, output, overwrite=True)
     assert finish(first)[0] == 0
     assert (body_of(output), names_in(output.parent)) == (sample.body, [output.name])
 
@@ -123,12 +120,9 @@ def test_a_second_run_on_one_output_is_refused_and_harms_nothing(sample, output)
 @pytest.mark.slow
 def test_where_locks_fail_the_later_run_takes_over(sample, output, monkeypatch, lock):
     first = start_driver("mid-write", "freeze", "convert", sample.master, "--out", output)
-    try:
-        os.waitpid(first.pid, os.WUNTRACED)
+    with while_frozen(first):
         monkeypatch.setattr(system, "try_lock", lambda descriptor: lock)
         interrupt(sample.master, output, 1)
-    finally:
-        first.send_signal(signal.SIGCONT)
     code, errors = finish(first)
     assert (code, output.exists()) == (1, False)
     assert "perhaps by another run" in errors
@@ -236,7 +230,15 @@ def test_files_that_are_only_named_like_ours_are_left_alone(sample, output):
     assert {path.read_text() for path in theirs} == {"tilt series, grid 3"}
 
 
-@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir, Path.touch, lambda path: path.symlink_to("gone")])
+@pytest.mark.parametrize(
+    "make",
+    [
+        pytest.param(make_pipe, marks=needs_pipes),
+        os.mkdir,
+        Path.touch,
+        pytest.param(lambda path: path.symlink_to("gone"), marks=needs_symlinks),
+    ],
+)
 def test_nothing_under_the_first_releases_journal_name_is_in_the_way(sample, output, make):
     make(output.with_name("scan.qem.journal"))
     qem_dask.convert(sample.master, output)

@@ -13,6 +13,7 @@ import pytest
 from acquisitions import names_in, shard_of
 from clusters import make_sample
 from qem_files import body_of, flip_bit
+from systems import IS_WINDOWS, literal, posix_only
 
 import qem_dask
 from qem_dask import DamagedFileError, OutputError, SourceError
@@ -61,7 +62,9 @@ def test_a_disk_that_fills_keeps_the_work_for_later(sample, output, monkeypatch,
     with monkeypatch.context() as patch:
         beyond_half = failing(system.write_at, number, lambda _, data, at: at > len(sample.body) // 2)
         patch.setattr(system, "write_at", beyond_half)
-        with pytest.raises(OutputError, match=f"(?s){output}: {os.strerror(number)}. Make room.*to resume"):
+        with pytest.raises(
+            OutputError, match=f"(?s){literal(output)}: {os.strerror(number)}. Make room.*to resume"
+        ):
             qem_dask.convert(sample.master, output)
     assert not output.exists()
     assert qem_dask.convert(sample.master, output).resumed_frames >= 3 * faults.CHUNK_FRAMES
@@ -74,7 +77,7 @@ def test_a_sync_that_fails_once_is_an_error_and_nothing_is_kept(sample, output, 
     output.write_bytes(b"old")
     calls = itertools.count()
     monkeypatch.setattr(system, call, failing(getattr(system, call), number, lambda *_: not next(calls)))
-    with pytest.raises(OutputError, match=f"{output}: syncing to disk failed"):
+    with pytest.raises(OutputError, match=f"{literal(output)}: syncing to disk failed"):
         qem_dask.convert(sample.master, output, overwrite=True)
     assert (output.read_bytes(), names_in(output.parent)) == (b"old", [output.name])
 
@@ -96,20 +99,22 @@ def test_the_file_is_synced_before_it_is_named_and_the_folder_after(sample, outp
 def test_an_unwritable_folder_is_named(sample, output, monkeypatch, number):
     inside = failing(system.open_file, number, lambda path, *_: path.parent == output.parent)
     monkeypatch.setattr(system, "open_file", inside)
-    with pytest.raises(OutputError, match=f"Cannot write {output}: {os.strerror(number)}. Check its folder"):
+    with pytest.raises(
+        OutputError, match=f"Cannot write {literal(output)}: {os.strerror(number)}. Check its folder"
+    ):
         qem_dask.convert(sample.master, output)
     assert names_in(output.parent) == []
 
 
 def test_short_writes_are_completed(sample, output, monkeypatch):
-    pwrite = os.pwrite
-    monkeypatch.setattr(os, "pwrite", lambda descriptor, data, offset: pwrite(descriptor, data[:999], offset))
+    pwrite = system.positioned.pwrite
+    monkeypatch.setattr(system.positioned, "pwrite", lambda file, data, at: pwrite(file, data[:999], at))
     assert body_of(qem_dask.convert(sample.master, output).output) == sample.body
 
 
 def test_bytes_that_storage_changed_are_not_published(sample, output, monkeypatch):
     before(monkeypatch, "seal", lambda sink: flip_bit(sink.target.path, -5000))
-    with pytest.raises(DamagedFileError, match=f"{output} is damaged"):
+    with pytest.raises(DamagedFileError, match=f"{literal(output)} is damaged"):
         qem_dask.convert(sample.master, output, verify=True)
     assert names_in(output.parent) == []
 
@@ -120,7 +125,9 @@ def test_a_source_that_vanishes_is_named_and_resumed_when_it_returns(sample, out
         before(patch, "record", lambda sink: folder.exists() and folder.rename(away))
         # A small scan may be read to its end before anything is written.
         patch.setattr("qem_dask.cluster.crew.Member.slots", lambda *_: 1)
-        with pytest.raises(SourceError, match=f"(?s)Cannot read {folder}/scan_.*No such file.*to resume"):
+        with pytest.raises(
+            SourceError, match=f"(?s)Cannot read {literal(folder / 'scan_')}.*No such file.*to resume"
+        ):
             qem_dask.convert(sample.master, output)
     assert not output.exists()
     away.rename(folder)
@@ -138,6 +145,8 @@ def test_a_source_that_changes_during_the_run_is_not_published(sample, output, m
 @pytest.fixture(params=["nothing", "no-replace renames", "hard links too", "every special call"])
 def lacking(request, monkeypatch):
     """What the file system, or the operating system, does not have."""
+    if IS_WINDOWS and request.param != "nothing":
+        pytest.skip("Windows has calls of its own for these")
     if request.param != "nothing":
         monkeypatch.setattr(system, "_renameat2", None)
     if request.param in ("hard links too", "every special call"):
@@ -145,7 +154,7 @@ def lacking(request, monkeypatch):
     if request.param == "every special call":
         monkeypatch.setattr(system.fcntl, "flock", failing(None, errno.ENOLCK, lambda *_: True))
         monkeypatch.setattr(system, "_sync_file_range", None)
-        for name in ("pwrite", "preadv", "posix_fadvise"):
+        for name in ("preadv", "posix_fadvise"):
             monkeypatch.delattr(os, name, raising=False)
 
 
@@ -160,6 +169,7 @@ def test_publishing_works_everywhere_and_replaces_nothing(sample, output, monkey
     assert (output.read_bytes(), names_in(output.parent)) == (b"somebody else's", [output.name])
 
 
+@posix_only("need to publish by a link")
 def test_a_link_that_nfs_made_but_denies_counts_as_made(sample, output, monkeypatch):
     link = os.link
 

@@ -4,7 +4,10 @@ import ast
 import re
 from pathlib import Path
 
+import qem_dask
+
 ROOT = Path(__file__).parents[2]
+PACKAGE = Path(qem_dask.__file__).parent
 # The layer from which on a library may be imported.
 FIRST_USER = {
     "h5py": "sources",
@@ -16,7 +19,7 @@ FIRST_USER = {
 
 
 def ranks():
-    section = (ROOT / "docs/architecture.md").read_text().split("## Layers")[1].split("\n## ")[0]
+    section = (ROOT / "docs/architecture.md").read_text("utf-8").split("## Layers")[1].split("\n## ")[0]
     rows = [
         re.findall(r"`(\w+)`", line.split("|")[1]) for line in section.splitlines() if line.startswith("| `")
     ]
@@ -25,9 +28,9 @@ def ranks():
 
 def imports():
     """The top-level part of the package that imports, and the dotted name that it imports."""
-    for path in sorted((ROOT / "qem_dask").rglob("*.py")):
-        part = path.relative_to(ROOT / "qem_dask").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())) if not part.startswith("__") else ():
+    for path in sorted(PACKAGE.rglob("*.py")):
+        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))) if not part.startswith("__") else ():
             if isinstance(node, ast.Import | ast.ImportFrom):
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
                 yield from ((part, (prefix + alias.name).split(".")) for alias in node.names)

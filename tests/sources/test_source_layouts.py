@@ -26,6 +26,7 @@ from layouts import (
     write_stem_companion,
 )
 from qem_files import header_of
+from systems import needs_symlinks
 
 import qem_dask
 from qem_dask.format.embedded import embedded_files
@@ -126,7 +127,7 @@ def test_a_renamed_master_finds_its_shards_and_companion(tmp_path, name):
     assert_converts(master.rename(tmp_path / name), SCAN.reshape(2, 8, 6, 8))
 
 
-@pytest.mark.skipif(os.name == "nt", reason="symbolic links need privileges")
+@needs_symlinks
 def test_a_symbolic_link_to_a_master(tmp_path):
     master = write_acquisition(tmp_path / "real", flat(SCAN), 5)
     write_stem_companion(master, 2, 8)
