@@ -6,7 +6,7 @@ RUNNERS := hypothesis pytest pytest-timeout pytest-xdist
 WHEELS ?= manylinux_2_17_x86_64 manylinux_2_17_aarch64 macosx_11_0_arm64 macosx_11_0_x86_64 win_amd64
 PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: setup demo test test-slow test-lowest interop lint wheels clean
+.PHONY: setup demo test test-slow test-lowest interop lint wheels test-windows test-arm64 clean
 
 setup: $(VENV)/installed-$(EXTRAS)
 
@@ -69,6 +69,24 @@ lint: $(VENV)/installed-lint
 wheels: $(VENV)/installed-wheels
 	rm -rf dist
 	for tag in $(WHEELS); do QEM_DASK_WHEEL=$$tag $(BIN)/python -m build --no-isolation || exit; done
+
+# The tests' files lie on a drive, in a folder with a space and an accent.
+test-windows: WHEEL = win_amd64
+test-windows: TESTS ?= tests
+test-windows: OPTIONS = --basetemp 'C:\Données du microscope'
+# Emulation is slow, so these are the tests that reach the kernels most directly.
+test-arm64: WHEEL = manylinux_2_17_aarch64
+test-arm64: TESTS ?= -m 'not slow' tests/backends/test_backends.py tests/codecs tests/format/test_frozen.py tests/pipeline/test_convert.py
+test-windows test-arm64: test-%: $(VENV)/%/installed
+	$(MAKE) wheels WHEELS=$(WHEEL)
+	.ci/test-wheel $(abspath $(<D))/python/bin/emulated dist/*$(WHEEL).whl $(PYTEST) $(OPTIONS) $(TESTS)
+
+$(VENV)/windows/installed: $(wildcard .ci/windows/*)
+$(VENV)/arm64/installed: $(wildcard .ci/arm64/*)
+$(VENV)/windows/installed $(VENV)/arm64/installed: $(VENV)/%/installed: pyproject.toml | $(VENV)/installed-wheels
+	rm -rf $(@D)
+	PATH="$(abspath $(BIN)):$$PATH" .ci/$*/install $(abspath $(@D))
+	touch $@
 
 clean:
 	rm -rf $(VENV) build dist demo *.egg-info qem_dask/*.so
