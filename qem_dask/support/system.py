@@ -152,7 +152,9 @@ def is_in_memory(descriptor: int) -> bool:
 
 def changed_ns(path: Path, status: os.stat_result) -> int:
     """When its bytes or its attributes last changed. Unlike the time of modification, no copy sets this."""
-    return windows.changed_ns(path) if sys.platform == "win32" else status.st_ctime_ns
+    if sys.platform == "win32":
+        return windows.changed_ns(path)
+    return status.st_ctime_ns
 
 
 def try_lock(descriptor: int) -> bool | None:

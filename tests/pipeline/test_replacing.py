@@ -83,7 +83,7 @@ def test_a_damaged_copy_gives_way_only_to_its_own_source(tmp_path, copy, damage)
         flip_bit(copy, 70 if damage == "header" else -10)
     tuesday = write_acquisition(tmp_path / "tuesday", TUESDAY).parent
     for overwrite in (False, True):
-        assert f"is the copy of {literal(tmp_path / 'monday')}" in refusal(tuesday, copy, overwrite=overwrite)
+        assert f"is the copy of {tmp_path / 'monday'}" in refusal(tuesday, copy, overwrite=overwrite)
     assert qem_dask.convert(tmp_path / "monday", copy.parent, overwrite=True, verify=True).reports[0].verified
 
 
