@@ -38,10 +38,10 @@ from qem_dask.sources.options import PathLike, as_path
 from qem_dask.sources.reader import Reader
 from qem_dask.sources.source import Source
 from qem_dask.support.fields import read_only
+from qem_dask.support.following import followed
 from qem_dask.support.memory import Indices, Mask, as_range
 from qem_dask.support.text import counted, shape_text, warn_user
 from qem_dask.support.threads import side_by_side
-from qem_dask.support.watching import watched
 
 
 class Scan:
@@ -335,7 +335,7 @@ class Scan:
         def reduce_here(backend: Backend) -> NDArray[Any]:
             reader = self._reader_for(backend)
             jobs = product.jobs(backend, reader, product.shares(reader, self._source.frames))
-            return product.join(side_by_side(watched(jobs)))
+            return product.join(side_by_side(followed(jobs)))
 
         if self._resident:
             if isinstance(product, MaskedSum) and not isinstance(self._source, DerivedSource):

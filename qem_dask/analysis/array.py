@@ -16,8 +16,8 @@ from qem_dask.cluster.worker import run_jobs
 from qem_dask.codecs.base import Shape
 from qem_dask.sources.reader import Reader
 from qem_dask.sources.source import Source
+from qem_dask.support.following import report_share
 from qem_dask.support.memory import MIB, HostArray, Indices
-from qem_dask.support.watching import report_share
 
 _DASK_CHUNK_BYTES = 160 * MIB
 # A product decodes a part of each frame, or does little with it, so its tasks can be longer.

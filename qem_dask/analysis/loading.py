@@ -22,10 +22,10 @@ from qem_dask.sources.qem import BodyReader
 from qem_dask.sources.reader import Local
 from qem_dask.sources.source import Source, opened_for_reading
 from qem_dask.support import system
+from qem_dask.support.following import followed
 from qem_dask.support.memory import KIB, Allocator, Bytes, Indices, plain_bytes, split_range
 from qem_dask.support.text import size_text, warn_user
 from qem_dask.support.threads import side_by_side, usable_cores, within_memory
-from qem_dask.support.watching import watched
 
 _RESIDENCY_SAMPLE = 64 * KIB
 
@@ -185,7 +185,7 @@ def _hold_stored(backend: Backend, files: Sequence[Sequence[BodyReader]]) -> lis
             for arena, own in zip(arenas, files, strict=True)
             for job in _reading_order(own)
         ]
-        held = iter(within_memory(watched(jobs), max((own[0].chunks[0].size for own in files), default=0)))
+        held = iter(within_memory(followed(jobs), max((own[0].chunks[0].size for own in files), default=0)))
     return [sorted(islice(held, len(own[0].chunks)), key=lambda each: each.chunk.first) for own in files]
 
 
@@ -240,7 +240,7 @@ def _hold_encoded(
 
     with closing(backend.arena(len(batches))) as arena:
         held = within_memory(
-            watched([partial(hold, arena, frames) for frames in batches]),
+            followed([partial(hold, arena, frames) for frames in batches]),
             source.reader.stored_bytes(len(batches[0])),
         )
     source.check_unchanged()

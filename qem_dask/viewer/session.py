@@ -13,10 +13,10 @@ import numpy as np
 
 from qem_dask.errors import QemError
 from qem_dask.support.fields import Json
+from qem_dask.support.following import following
 from qem_dask.support.memory import HostArray
 from qem_dask.support.text import harmless, reason
 from qem_dask.support.threads import Background
-from qem_dask.support.watching import watching
 from qem_dask.viewer.pictures import narrowed, picture, python_for, tiff
 from qem_dask.viewer.series import Series
 
@@ -75,7 +75,7 @@ class Session:
 
         try:
             follow(0)
-            with watching(follow):
+            with following(follow):
                 self._tell(request, *self._answers[request["lane"]](request))
         except _SupersededError:
             pass

@@ -30,7 +30,7 @@ from viewing import (
 )
 
 import qem_dask
-from qem_dask.support.watching import report_share
+from qem_dask.support.following import report_share
 from qem_dask.viewer.series import Series, Subject
 from qem_dask.viewer.server import serving
 

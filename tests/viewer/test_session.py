@@ -13,8 +13,8 @@ from viewing import CENTER, DEADLINE, RADIUS, centers, counts, run_python, total
 
 import qem_dask
 from qem_dask.api.viewing import _subject
+from qem_dask.support.following import following, report_share
 from qem_dask.support.threads import side_by_side, usable_cores
-from qem_dask.support.watching import report_share, watching
 from qem_dask.viewer.pictures import narrowed
 from qem_dask.viewer.series import Series, Subject
 from qem_dask.viewer.session import Session
@@ -195,7 +195,7 @@ def test_long_work_reports_its_progress_and_can_be_given_up(tmp_path, short_chun
     path, shares = write_scan(tmp_path / "scan.qem", DATA), []
     scan = (qem_dask.open if work == "opened" else qem_dask.load)(path, backend="cpu")
     do = (lambda: qem_dask.load(path, backend="cpu")) if work == "load" else scan.mean_pattern
-    with watching(shares.append):
+    with following(shares.append):
         do()
     assert max(shares) == 1
     assert any(0 < share < 1 for share in shares)
@@ -203,9 +203,9 @@ def test_long_work_reports_its_progress_and_can_be_given_up(tmp_path, short_chun
     def give_up(share):
         raise InterruptedError
 
-    with watching(give_up), pytest.raises(InterruptedError):
+    with following(give_up), pytest.raises(InterruptedError):
         do()
-    report_share(0.5)  # nobody watches any more
+    report_share(0.5)  # nobody follows any more
     np.testing.assert_allclose(scan.mean_pattern(), DATA.mean(axis=(0, 1)))
 
 

@@ -1,4 +1,4 @@
-"""Following long work from outside, and giving it up. Threads of our pools inherit the watcher."""
+"""Following long work from outside, and giving it up. Threads of our pools inherit the follower."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -7,25 +7,25 @@ from functools import partial
 
 from qem_dask.support.threads import Result
 
-Watcher = Callable[[float], None]
-_watcher: ContextVar[Watcher] = ContextVar("watcher", default=lambda share: None)
+Follower = Callable[[float], None]
+_follower: ContextVar[Follower] = ContextVar("follower", default=lambda share: None)
 
 
 @contextmanager
-def watching(watcher: Watcher) -> Iterator[None]:
-    """`watcher` is told what share of each pass over a scan is done. It may raise, which ends the work."""
-    token = _watcher.set(watcher)
+def following(follower: Follower) -> Iterator[None]:
+    """`follower` is told what share of each pass over a scan is done. It may raise, which ends the work."""
+    token = _follower.set(follower)
     try:
         yield
     finally:
-        _watcher.reset(token)
+        _follower.reset(token)
 
 
 def report_share(share: float) -> None:
-    _watcher.get()(share)
+    _follower.get()(share)
 
 
-def watched(jobs: Sequence[Callable[[], Result]]) -> list[Callable[[], Result]]:
+def followed(jobs: Sequence[Callable[[], Result]]) -> list[Callable[[], Result]]:
     """The same jobs, as one pass."""
     finished: list[object] = []
 
