@@ -40,6 +40,7 @@ _LARGEST_ROW_IN_MEMORY = 256 * MIB
 _STEP_BYTES = 2 * MIB  # whole pieces
 # The sink has only an estimate of the size. So it sums a wider row, which has many ways to be folded.
 _SPARE_WIDTH, _FOLDS = 2, 12
+_SUMMING_THREADS = 3  # one is slower than a fast disk
 
 
 class Sums:
@@ -239,7 +240,7 @@ class ParityInStep:
     def __init__(self, output: Output, plan: Plan) -> None:
         self._file, self._plan = output.path, plan
         self._output = Output(output.path.with_name(output.path.name + ENDING), overwrite=True)
-        self._thread = Background("parity")
+        self._threads = Background("parity", _SUMMING_THREADS)
         self._sums: Sums | None = None
         self._staged: Path | None = None
 
@@ -263,7 +264,7 @@ class ParityInStep:
             sums.add(np.zeros(chunk.offset - after, np.uint8), start + after)
             sums.add(data, start + chunk.offset)
 
-        return self._thread.start(add)
+        return self._threads.start(add)
 
     def seal(self, header: bytes, sealed: Path) -> None:
         """The file is read again only if workers wrote it, or if its size is far from the estimate."""
@@ -285,7 +286,7 @@ class ParityInStep:
 
     def close(self) -> None:
         """What is staged stays if the file that it protects has been published."""
-        self._thread.stop()
+        self._threads.stop()
         if self._sums:
             self._sums.close()
         with suppress(QemError):
