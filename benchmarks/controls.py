@@ -16,33 +16,33 @@ from qem_dask.support import system
 from qem_dask.support.memory import GIB, MIB
 from qem_dask.support.threads import usable_cores
 
-_BLOCK, _PIECE = 64 * MIB, 16 * MIB
+_SEGMENT, _PIECE = 64 * MIB, 16 * MIB
 
 
 def read_files(paths: Sequence[Path]) -> None:
-    """In blocks of 64 MiB, on every core."""
+    """In segments of 64 MiB, on every core."""
 
     def read(place: tuple[Path, int]) -> None:
         buffer = bytearray(MIB)
         with place[0].open("rb", buffering=0) as file:
             file.seek(place[1])
-            for _ in range(_BLOCK // MIB):
+            for _ in range(_SEGMENT // MIB):
                 file.readinto(buffer)
 
     with ThreadPoolExecutor(usable_cores()) as pool:
-        list(pool.map(read, [(path, at) for path in paths for at in range(0, path.stat().st_size, _BLOCK)]))
+        list(pool.map(read, [(path, at) for path in paths for at in range(0, path.stat().st_size, _SEGMENT)]))
 
 
 def hash_bytes(size: int) -> None:
     piece = memoryview(bytes(range(256)) * (_PIECE // 256))
 
-    def hash_block(start: int) -> None:
+    def hash_segment(start: int) -> None:
         hasher = hashlib.sha256()
-        for at in range(start, min(start + _BLOCK, size), _PIECE):
+        for at in range(start, min(start + _SEGMENT, size), _PIECE):
             hasher.update(piece[: size - at])
 
     with ThreadPoolExecutor(usable_cores()) as pool:
-        list(pool.map(hash_block, range(0, size, _BLOCK)))
+        list(pool.map(hash_segment, range(0, size, _SEGMENT)))
 
 
 def plain_writes(path: Path, size: int) -> list[Trial]:
@@ -76,16 +76,16 @@ def plain_writes(path: Path, size: int) -> list[Trial]:
 
 
 def write_and_read_behind(path: Path, size: int) -> Trial:
-    """Blocks are written past the page cache, and each is read back while later ones are written."""
-    written, read = mmap.mmap(-1, _BLOCK), mmap.mmap(-1, _BLOCK)
-    written.write(os.urandom(MIB) * (_BLOCK // MIB))
+    """Segments are written past the page cache, and each is read back while later ones are written."""
+    written, read = mmap.mmap(-1, _SEGMENT), mmap.mmap(-1, _SEGMENT)
+    written.write(os.urandom(MIB) * (_SEGMENT // MIB))
     flags = os.O_RDWR | os.O_CREAT | (os.O_DIRECT if _writes_directly(path) else 0)
 
     def work() -> None:
         descriptor = os.open(path, flags)
         with ThreadPoolExecutor(1) as reader:
             reads = []
-            for at in range(0, size, _BLOCK):
+            for at in range(0, size, _SEGMENT):
                 os.pwrite(descriptor, memoryview(written)[: size - at + -size % mmap.PAGESIZE], at)
                 reads.append(reader.submit(os.preadv, descriptor, [read], at))
             os.fsync(descriptor)

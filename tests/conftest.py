@@ -105,7 +105,7 @@ def short_chunks(monkeypatch):
 
 
 @pytest.fixture
-def small_blocks(monkeypatch):
+def small_segments(monkeypatch):
     """Segments of 16 KiB, so that a small file has several."""
     monkeypatch.setattr("qem_dask.format.envelope.SEGMENT_BYTES", 16384)
     monkeypatch.setattr("qem_dask.sources.qem.PIECE_BYTES", 4096)

@@ -222,7 +222,7 @@ def test_the_disk_is_found_despite_a_hot_pixel(tmp_path):
 
 
 @pytest.fixture
-def several_blocks(tmp_path, short_chunks, small_blocks):
+def several_segments(tmp_path, short_chunks, small_segments):
     data = poisson((40, 64, 9, 9))
     return qem_dask.convert(data, tmp_path / "scan.qem").output, data
 
@@ -234,8 +234,8 @@ def without_our_extension(path):
 
 
 @pytest.mark.parametrize("foreign", [False, True])
-def test_open_checks_what_it_reads_and_only_that(several_blocks, foreign):
-    path, data = several_blocks
+def test_open_checks_what_it_reads_and_only_that(several_segments, foreign):
+    path, data = several_segments
     scan = qem_dask.open(without_our_extension(path) if foreign else path)
     assert_equal(scan[-1, -1], data[-1, -1])
     flip_bit(path, -50)
@@ -245,10 +245,10 @@ def test_open_checks_what_it_reads_and_only_that(several_blocks, foreign):
             read()
 
 
-def test_a_truncated_file_names_the_positions(several_blocks, small_blocks):
-    path, _ = several_blocks
+def test_a_truncated_file_names_the_positions(several_segments, small_segments):
+    path, _ = several_segments
     scan = qem_dask.open(path)
-    path.write_bytes(path.read_bytes()[: body_offset(path) + 2 * small_blocks + 5])
+    path.write_bytes(path.read_bytes()[: body_offset(path) + 2 * small_segments + 5])
     for read in (lambda: qem_dask.open(path), lambda: qem_dask.load(path), lambda: scan[...]):
         with pytest.raises(
             DamagedFileError, match=r"scan\.qem.*(truncated, and scan positions|scan positions.*truncated)"
@@ -257,9 +257,9 @@ def test_a_truncated_file_names_the_positions(several_blocks, small_blocks):
 
 
 def test_mirrors_share_the_chunks_that_are_not_cached(
-    several_blocks, tmp_path, monkeypatch, small_blocks, backend_name
+    several_segments, tmp_path, monkeypatch, small_segments, backend_name
 ):
-    path, data = several_blocks
+    path, data = several_segments
     mirror, reads = shutil.copy(path, tmp_path / "mirror.qem"), []
     chunks = open_header(path).chunks
     monkeypatch.setattr(
@@ -293,9 +293,9 @@ def test_a_scan_that_will_not_fit_is_refused_with_both_sizes(converted, backend,
 @pytest.mark.parametrize("kind", [".qem", "master"])
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, SourceError])
 def test_a_failed_load_frees_its_memory_and_a_retry_works(
-    several_blocks, tmp_path, backend, backend_name, monkeypatch, kind, failure
+    several_segments, tmp_path, backend, backend_name, monkeypatch, kind, failure
 ):
-    path, data = several_blocks
+    path, data = several_segments
     path = path if kind == ".qem" else write_acquisition(tmp_path / "source", data)
     hold, allocate, kept, calls = backend.hold, backend._kernels.lasting_buffer, [], iter(range(99))
 
@@ -326,8 +326,8 @@ def test_a_failed_load_frees_its_memory_and_a_retry_works(
     assert_equal(qem_dask.load(path, backend=backend_name)[39], data[39])
 
 
-def test_a_loaded_scan_needs_its_file_no_more_until_closed(several_blocks, tmp_path, backend_name):
-    path, data = several_blocks
+def test_a_loaded_scan_needs_its_file_no_more_until_closed(several_segments, tmp_path, backend_name):
+    path, data = several_segments
     with qem_dask.load(path, backend=backend_name) as scan:
         moved = path.rename(tmp_path / "moved.qem")
         assert scan.location == ("host" if backend_name == "cpu" else "gpu")

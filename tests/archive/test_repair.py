@@ -136,7 +136,7 @@ def test_one_bit_of_the_header_needs_no_parity(scan, whole, place):
     ],
     ids=["other chunks", "one chunk", "sectors in turn", "both headers"],
 )
-def test_two_damaged_copies(scan, ours, theirs, foreign, small_blocks):
+def test_two_damaged_copies(scan, ours, theirs, foreign, small_segments):
     qem_dask.convert(poisson((48, 64, 24, 24)), scan, overwrite=True)
     if foreign:
         header, body = split(scan)

@@ -136,7 +136,7 @@ def test_the_header_carries_the_master_and_the_source_hashes(tmp_path, backend_n
     assert body_offset(report.output) <= 8192
 
 
-def test_a_dry_run_gives_the_exact_size_and_writes_nothing(tmp_path, small_blocks, short_chunks):
+def test_a_dry_run_gives_the_exact_size_and_writes_nothing(tmp_path, small_segments, short_chunks):
     master = write_acquisition(tmp_path, poisson((30, 50, 9, 9)), 400)
     before = names_in(tmp_path)
     dry = qem_dask.convert(master, dry=True)
@@ -144,7 +144,8 @@ def test_a_dry_run_gives_the_exact_size_and_writes_nothing(tmp_path, small_block
     output = qem_dask.convert(master).output
     body = body_of(output)
     digests = [
-        hashlib.sha256(body[at : at + small_blocks]).hexdigest() for at in range(0, len(body), small_blocks)
+        hashlib.sha256(body[at : at + small_segments]).hexdigest()
+        for at in range(0, len(body), small_segments)
     ]
     assert len(digests) > 2
     assert (dry.output_bytes, list(dry.body_sha256)) == (output.stat().st_size, digests)

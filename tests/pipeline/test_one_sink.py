@@ -21,7 +21,7 @@ from qem_dask.pipeline.output import Output
 from qem_dask.pipeline.resume import Journal
 
 DATA = poisson((5, 500, 6, 7))
-pytestmark = pytest.mark.usefixtures("short_chunks", "small_blocks")
+pytestmark = pytest.mark.usefixtures("short_chunks", "small_segments")
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from qem_dask.pipeline import verify
 from qem_dask.support import system
 
 SHAPE = (30, 50, 9, 9)
-pytestmark = pytest.mark.usefixtures("short_chunks", "small_blocks")
+pytestmark = pytest.mark.usefixtures("short_chunks", "small_segments")
 
 
 @pytest.fixture
@@ -89,7 +89,7 @@ def place_of(part, path):
 @pytest.mark.parametrize(
     "part", ["magic", "header", "header padding", "body padding", "first block", "middle block", "last block"]
 )
-def test_a_flipped_bit_is_found(master, copy, backend_name, part, small_blocks):
+def test_a_flipped_bit_is_found(master, copy, backend_name, part, small_segments):
     position, start = place_of(part, copy) % copy.stat().st_size, body_offset(copy)
     flip_bit(copy, position)
     named = r"scan\.qem is damaged: scan positions \(" if position >= start else r"scan\.qem"

@@ -339,7 +339,9 @@ def test_slow_work_shows_progress_builds_no_queue_and_leaves_the_page_usable(pag
     assert len(asked) == 2
 
 
-def test_damage_and_a_lost_server_are_said_in_words(page, tmp_path, short_chunks, small_blocks, monkeypatch):
+def test_damage_and_a_lost_server_are_said_in_words(
+    page, tmp_path, short_chunks, small_segments, monkeypatch
+):
     path = write_scan(tmp_path / "broken.qem", DATA)
     flip_bit(path, body_offset(path) + 100)
     token = secrets.token_urlsafe()

@@ -209,7 +209,7 @@ def test_long_work_reports_its_progress_and_can_be_given_up(tmp_path, short_chun
     np.testing.assert_allclose(scan.mean_pattern(), DATA.mean(axis=(0, 1)))
 
 
-def test_a_damaged_part_is_named_and_the_rest_can_be_seen(tmp_path, short_chunks, small_blocks):
+def test_a_damaged_part_is_named_and_the_rest_can_be_seen(tmp_path, short_chunks, small_segments):
     path = write_scan(tmp_path / "broken.qem", DATA)
     flip_bit(path, body_offset(path) + 100)
     client = Client(path)
