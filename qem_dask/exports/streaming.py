@@ -63,7 +63,7 @@ class Export:
                 for part, values in frames:
                     file.append(values.ravel().view(np.uint8), header.tell() + part.start * self._frame_bytes)
                 file.sync()
-            self._read_back(path, lambda: _array_source(np.load(path, mmap_mode="r")))
+            self._read_back(path, lambda: _array_source(_NpyFile(path)))
         return [output.path]
 
     def zarr(self, zarr_format: int) -> list[Path]:
@@ -179,6 +179,17 @@ class Export:
                 *problem[1:],
                 "It was not kept. Check its disk, then export again.",
             )
+
+
+class _NpyFile:
+    """Mapped only during a read, since Windows neither renames nor removes a mapped file."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, array = path, np.load(path, mmap_mode="r")
+        self.shape, self.dtype = array.shape, array.dtype
+
+    def __getitem__(self, box: Any) -> HostArray:
+        return np.array(np.load(self._path, mmap_mode="r")[box])
 
 
 def _array_source(array: Any) -> Source:

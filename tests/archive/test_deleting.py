@@ -15,7 +15,7 @@ from acquisitions import names_in, poisson, shard_of, write_acquisition
 from detectors import write_empad, write_merlin
 from layouts import edit, write_nxem_companion, write_stem_companion
 from qem_files import flip_bit
-from systems import KILLED, needs_symlinks
+from systems import KILLED, needs_symlinks, posix_only
 from typer.testing import CliRunner
 
 import qem_dask
@@ -204,6 +204,7 @@ def test_an_open_file_keeps_the_source(master, qem):
         assert_stays(master, qem, "open for writing")
 
 
+@posix_only("need to ask, since it reads past its cache")
 def test_a_check_that_may_not_have_read_the_disk_keeps_the_source(master, qem, monkeypatch):
     qem_dask.convert(master, qem)
     monkeypatch.setattr(partial, "_is_still_cached", lambda descriptor: True)

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from acquisitions import cli, names_in, poisson, shard_of, write_acquisition
 from qem_files import flip_bit
+from systems import IS_WINDOWS
 from typer.testing import CliRunner
 
 import qem_dask
@@ -263,7 +264,9 @@ def test_a_process_ends_though_cancelled_tasks_were_inside_h5py(arguments):
     ],
 )
 def test_a_path_that_the_system_refuses_to_look_at(line):
-    assert "name too long" in run(line.format("x" * 300), 1).output
+    output = run(line.format(name := "x" * 300), 1).output
+    assert (name if IS_WINDOWS else "name too long") in output  # Windows calls such a path missing
+    assert "Unexpected" not in output
 
 
 def test_swapped_arguments_do_not_call_an_original_damaged():

@@ -190,8 +190,9 @@ def test_a_guessed_scan_shape_is_in_the_verdict(tmp_path):
 def test_a_second_run_says_which_options_it_did_not_apply(night, out):
     options = {"codec": "compact", "voltage_kv": 80, "source_hashes": True}
     qem_dask.convert(night, out)
-    (warning,) = qem_dask.convert(night, out, **options).reports[0].warnings
-    assert "without --codec compact, this calibration, --source-hashes" in warning
+    storing, calibration = qem_dask.convert(night, out, **options).reports[0].warnings
+    assert "without --codec compact, --source-hashes. --overwrite" in storing
+    assert "without this calibration. amend" in calibration
     qem_dask.convert(night, out, overwrite=True, **options)
     assert not qem_dask.convert(night, out, **options).reports[0].warnings
 

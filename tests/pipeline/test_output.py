@@ -8,6 +8,7 @@ import h5py
 import numpy as np
 import pytest
 from acquisitions import names_in, poisson, write_acquisition
+from systems import posix_only
 from typer.testing import CliRunner
 
 import qem_dask
@@ -94,6 +95,7 @@ def test_a_placeholder_or_a_damaged_qem_is_replaced(master, name, write):
     assert qem_dask.convert(master, name, overwrite=True, verify=True).verified
 
 
+@posix_only("way to replace a file that is open")
 def test_a_temporary_file_is_replaced_again_and_again(master, monkeypatch):
     monkeypatch.setattr("qem_dask.pipeline.output._LARGEST_PLACEHOLDER", 0)
     with tempfile.NamedTemporaryFile(dir=".") as file:
@@ -138,7 +140,8 @@ def test_a_zarr_array_is_replaced_unless_it_holds_more(qem, zarr_format):
     ],
 )
 def test_no_command_writes_to_a_url(master, qem, tmp_path, line):
-    result = CliRunner().invoke(app, line.format(master=master, qem=qem).split(), catch_exceptions=False)
+    words = [word.format(master=master, qem=qem) for word in line.split()]
+    result = CliRunner().invoke(app, words, catch_exceptions=False)
     assert (result.exit_code, names_in(tmp_path)) == (2, [])
     assert "is a URL" in result.output
 

@@ -180,7 +180,7 @@ def test_a_drop_that_fails_is_no_verification(master, copy, monkeypatch):
     def refuse(*_):
         raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
 
-    monkeypatch.setattr(os, "posix_fadvise", refuse, raising=False)
+    monkeypatch.setattr("qem_dask.support.system.drop_cached", refuse)
     with pytest.raises(qem_dask.OutputError, match=r"scan\.qem be read back from storage.*--from-cache"):
         qem_dask.verify(copy, master)
     assert qem_dask.verify(copy, master, from_cache=True).verified

@@ -46,7 +46,7 @@ CALIBRATION = {
 
 @pytest.fixture
 def master(tmp_path):
-    (tmp_path / "gan.cif").write_text("data_GaN\n")
+    (tmp_path / "gan.cif").write_bytes(b"data_GaN\n")
     return write_acquisition(tmp_path, SCAN, stem="wedge_07")
 
 
