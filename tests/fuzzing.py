@@ -105,14 +105,13 @@ def findings(original, seed, runs):
 
 
 def main(folder, seed, runs):
-    import resource  # Windows has none, and only imports this file
-
     warnings.simplefilter("ignore")
     originals = sorted(Path(folder).glob("*.qem"))
     for original in originals:  # this also starts the threads, whose stacks count against the cap
         read_in_every_way(original)
-    limit = psutil.Process().memory_info().data + _MEMORY_HEADROOM
-    resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+    if psutil.LINUX:  # the others enforce no such cap
+        limit = psutil.Process().memory_info().data + _MEMORY_HEADROOM
+        psutil.Process().rlimit(psutil.RLIMIT_DATA, (limit, limit))
     for original in originals:
         for finding in findings(original, seed, int(runs)):
             print(finding, flush=True)

@@ -94,13 +94,12 @@ def test_a_part_is_never_published_whatever_times_the_share_gives(start, raw, ou
 
 
 def test_an_array_of_full_size_is_given_time_to_fill(start, raw):
-    after, array = start(), np.lib.format.open_memmap(raw / "scan.npy", "w+", DATA.dtype, DATA.shape)
+    after = start()
+    np.save(path := raw / "scan.npy", np.zeros_like(DATA))
     for row in range(2):
         assert after(PATIENCE - 1) == []
-        array[row] = DATA[row]
-        array.flush()
-        os.utime(raw / "scan.npy", (row, row))
-    del array
+        np.load(path, mmap_mode="r+")[row] = DATA[row]
+        os.utime(path, (row, row))
     (report,) = after(PATIENCE)
     assert_equal(qem_dask.open(report.output)[...], DATA)
 

@@ -71,6 +71,8 @@ def run(*command):
 
 @pytest.fixture(scope="module")
 def sanitized(corpus):
+    if not shutil.which("cc"):
+        pytest.skip("there is no C compiler")
     probe = subprocess.run(
         ["cc", "-fsanitize=address,undefined", "-xc", "-", "-o", os.devnull],
         input=b"int main(){}",

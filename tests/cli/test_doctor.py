@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[2]
 
 def test_the_extras_are_those_of_the_package():
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    for_users = {name: tuple(needs) for name, needs in declared.items() if name not in ("test", "lint")}
+    for_users = {name: tuple(declared[name]) for name in declared.keys() - {"test", "lint", "wheels"}}
     assert {name: extra.requirements for name, extra in extras.EXTRAS.items()} == for_users
 
 

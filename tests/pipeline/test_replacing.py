@@ -44,7 +44,7 @@ def test_another_nights_copy_is_named_and_never_replaced(tmp_path, copy, data, o
     shutil.rmtree(tmp_path / "monday")
     tuesday = write_acquisition(tmp_path / "tuesday", data).parent
     error = refusal(tuesday, copy, overwrite=overwrite)
-    assert f"{copy} is the copy of {tmp_path}/monday/scan_master.h5, and holds other counts" in error
+    assert f"{copy} is the copy of {tmp_path / 'monday/scan_master.h5'}, and holds other counts" in error
 
 
 def test_one_acquisition_is_told_whose_copy_is_in_its_way(tmp_path, copy):

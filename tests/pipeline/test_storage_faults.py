@@ -82,12 +82,14 @@ def test_a_sync_that_fails_once_is_an_error_and_nothing_is_kept(sample, output, 
     assert (output.read_bytes(), names_in(output.parent)) == (b"old", [output.name])
 
 
+@posix_only("way to sync a folder")
 def test_a_folder_that_fails_to_sync_is_an_error(sample, output, monkeypatch):
     monkeypatch.setattr(system, "sync_file", failing(system.sync_file, errno.EIO, is_folder))
     with pytest.raises(OutputError, match=r"folder could not be synced.*keep the source"):
         qem_dask.convert(sample.master, output)
 
 
+@posix_only("way to sync a folder")
 def test_the_file_is_synced_before_it_is_named_and_the_folder_after(sample, output, monkeypatch):
     synced = []
     monkeypatch.setattr(system, "sync_file", lambda each: synced.append((is_folder(each), output.exists())))
@@ -126,7 +128,8 @@ def test_a_source_that_vanishes_is_named_and_resumed_when_it_returns(sample, out
         # A small scan may be read to its end before anything is written.
         patch.setattr("qem_dask.cluster.crew.Member.slots", lambda *_: 1)
         with pytest.raises(
-            SourceError, match=f"(?s)Cannot read {literal(folder / 'scan_')}.*No such file.*to resume"
+            SourceError,
+            match=f"(?s)Cannot read {literal(folder / 'scan_')}.*(No such file|not found).*to resume",
         ):
             qem_dask.convert(sample.master, output)
     assert not output.exists()
@@ -190,7 +193,7 @@ def test_macos_flushes_the_drive_and_falls_back_only_where_it_cannot(monkeypatch
     calls = []
     full_sync = failing(lambda *_: calls.append("full"), refusal or 0, lambda *_: refusal)
     monkeypatch.setattr(system, "sys", SimpleNamespace(platform="darwin"))
-    monkeypatch.setattr(system, "fcntl", SimpleNamespace(F_FULLFSYNC=51, fcntl=full_sync))
+    monkeypatch.setattr(system, "fcntl", SimpleNamespace(F_FULLFSYNC=51, fcntl=full_sync), raising=False)
     monkeypatch.setattr(os, "fsync", lambda descriptor: calls.append("plain"))
     with nullcontext() if expected else pytest.raises(OSError, match=os.strerror(errno.EIO)):
         system.sync_file(0)

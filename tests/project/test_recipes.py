@@ -10,6 +10,7 @@ import pytest
 from acquisitions import names_in, poisson, write_acquisition
 from clusters import Processes, environment
 from qem_files import flip_bit
+from systems import posix_only
 
 import qem_dask
 
@@ -61,6 +62,7 @@ def test_scheduler(master, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="SLURM runs on Linux")
+@posix_only("Slurm")
 def test_slurm_with_a_stand_in_for_srun(master, tmp_path):
     (tmp_path / "srun").write_text('#!/bin/sh\nexec "$@"\n')
     (tmp_path / "srun").chmod(0o755)

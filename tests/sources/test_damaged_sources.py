@@ -39,7 +39,8 @@ FLIPS = os.environ.get("QEM_DASK_FLIPS", "120")  # or "all"
 
 def flip(path, bit):
     with path.open("r+b") as file:
-        byte = os.pread(file.fileno(), 1, bit // 8)[0]
+        file.seek(bit // 8)
+        (byte,) = file.read(1)
         file.seek(bit // 8)
         file.write(bytes([byte ^ 1 << bit % 8]))
 

@@ -76,6 +76,14 @@ def test_publishing_replaces_only_when_asked(tmp_path):
     assert (names_in(tmp_path), old.read_text()) == (["old"], "new")
 
 
+def test_a_file_is_synced_before_it_is_named_and_the_name_is_written_through(master, monkeypatch):
+    steps, move = [], windows._kernel.MoveFileExW
+    monkeypatch.setattr(system, "sync_file", lambda descriptor: steps.append("sync"))
+    monkeypatch.setattr(windows._kernel, "MoveFileExW", lambda *given: steps.append(given[2]) or move(*given))
+    qem_dask.convert(master)
+    assert steps == ["sync", 8]  # MOVEFILE_WRITE_THROUGH
+
+
 def test_publishing_waits_for_a_virus_scanner(master, monkeypatch):
     output, scanners = master.with_name("scan.qem"), []
     publish = Output.publish

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import numpy as np
 import psutil
 import pytest
+from systems import posix_only
 from tornado.httpclient import HTTPClientError, HTTPRequest
 from tornado.websocket import websocket_connect
 from viewing import DEADLINE, command, counts, interrupt, write_scan
@@ -139,6 +140,7 @@ def test_show_without_the_extra_says_how_to_get_it(path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="it sends SIGINT")
+@posix_only("way to send Ctrl-C to one process")
 def test_the_command_ends_quietly_on_ctrl_c(path):
     with command(path) as (process, address):
         address = urlsplit(address)
