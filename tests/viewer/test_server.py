@@ -131,6 +131,13 @@ def test_a_folder_is_the_series_of_its_copies_or_else_of_its_acquisitions(tmp_pa
     write_scan(tmp_path / "b.qem", data)
     assert shown() == ["b.qem"]
 
+    (tmp_path / "a.qem").write_bytes((tmp_path / "b.qem").read_bytes()[:-1])
+    with pytest.warns(qem_dask.QemWarning, match=r"left out.*a\.qem is damaged"):
+        assert shown() == ["b.qem"]
+    (tmp_path / "b.qem").unlink()
+    with pytest.raises(qem_dask.DamagedFileError, match=r"a\.qem is damaged"):
+        shown()
+
 
 def test_show_without_the_extra_says_how_to_get_it(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "anywidget", None)
