@@ -1,6 +1,6 @@
 """A program written against a release keeps working.
 
-released_surface.json lists what has been released. `python tests/test_released_surface.py` prints today's
+released_surface.json lists what has been released. Run as a script, this file prints today's
 surface, to replace that file with at a release.
 """
 
@@ -18,7 +18,7 @@ from qem_dask.reports import Failure
 
 RECORD = Path(__file__).with_name("released_surface.json")
 ADDED = [
-    *("amend", "catalog", "doctor", "protect", "repair", "restore", "verification_graph", "view", "watch"),
+    *("amend", "catalog", "doctor", "protect", "repair", "restore", "view", "watch"),
     *("AmendmentReport", "ArchiveReport", "CatalogReport", "DoctorReport"),
     *("ProtectionReport", "RepairReport"),
 ]

@@ -1,10 +1,12 @@
 """Files that this project wrote must open for ever. Never change or remove one: add another."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from qem_files import body_of
+from acquisitions import names_in
+from qem_files import body_of, flip_bit
 
 import qem_dask
 
@@ -58,3 +60,21 @@ def test_a_frozen_file_opens_whole(codec, dtype, backend_name):
 def test_the_same_counts_still_give_the_same_body(codec, dtype, backend_name, tmp_path):
     written = write(tmp_path / "again.qem", codec, dtype, backend=backend_name)
     assert body_of(written) == body_of(FOLDER / f"{codec}-{dtype}.qem")
+
+
+def test_an_acquisition_that_the_first_release_converted_can_be_looked_after(tmp_path):
+    path, expected = Path(shutil.copy(FOLDER / "dectris-0.1.0.qem", tmp_path)), counts("uint16")[:4, :6]
+    facts = qem_dask.info(path)
+    assert (facts["complete"], facts["verified"], facts["flagged_pixels"]) == (True, None, 1)
+
+    whole = path.read_bytes()
+    qem_dask.protect(path)
+    flip_bit(path, -10)
+    qem_dask.repair(path)
+    assert path.read_bytes() == whole
+
+    assert qem_dask.amend(path, voltage_kv=80).changes["voltage_kv"] == {"earlier": 300, "now": 80}
+    master = qem_dask.restore(path, tmp_path / "back").output
+    assert {"scan_master.h5", "scan.h5"} < set(names_in(master.parent))
+    for each in (path, master):
+        assert np.array_equal(qem_dask.open(each)[...], expected)
