@@ -346,11 +346,12 @@ class _Job:
         except (MismatchError, DamagedFileError, SourceError) as error:
             check_replaceable(run, item.output, item.source)
             if not isinstance(error, SourceError):
-                way_out = "Move it away" if self.replaces_equal_counts_only else replacing_advice(item.output)
                 error.add_note(
-                    f"This output was there already. {way_out}. "
-                    "If it is the copy of an earlier scan, choose another --out instead."
+                    "This output was there already, and may be an earlier scan's only copy. To keep both, "
+                    "rename it or choose another --out."
                 )
+                if not self.replaces_equal_counts_only:
+                    error.add_note(f"{replacing_advice(item.output)}.")
             raise
 
 

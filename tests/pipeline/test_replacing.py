@@ -127,3 +127,11 @@ def test_a_zarr_group_whose_arrays_are_named_like_chunks(tmp_path):
     qem = qem_dask.convert(counts(2, 2), tmp_path / "a.qem").output
     with pytest.raises(qem_dask.OutputError, match="neither a file nor a Zarr array"):
         qem_dask.export(qem, tmp_path / "mine.zarr", overwrite=True)
+
+
+def test_a_name_that_the_microscope_uses_again_is_first_advised_to_keep_both(tmp_path, copy):
+    shutil.rmtree(tmp_path / "monday")
+    (failure,) = qem_dask.convert(
+        write_acquisition(tmp_path / "monday", TUESDAY).parent, copy.parent
+    ).failures
+    assert "may be an earlier scan's only copy" in failure.error.partition("--overwrite")[0]
