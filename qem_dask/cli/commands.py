@@ -26,7 +26,8 @@ def convert(
     context: typer.Context,
     sources: Annotated[list[str], argument("SOURCE")],
     out: Annotated[
-        str | None, Option(metavar="PATH", help="A file, or a folder. Default: beside the source.")
+        str | None,
+        Option(metavar="PATH", help="A file, or a folder ending in /. Default: beside the source."),
     ] = None,
     verify: options.Verify = False,
     via_hdf5: options.ViaHdf5 = False,

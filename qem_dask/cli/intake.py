@@ -69,8 +69,8 @@ def watch(
 ) -> None:
     """Convert and verify each scan as the microscope finishes it.
 
-    FOLDER is where the microscope writes, and may be a network share. It logs a line for each acquisition,
-    and runs until it is stopped.
+    FOLDER is where the microscope writes, and may be a network share. It always verifies, logs a line for
+    each acquisition, and runs until it is stopped. --overwrite replaces a copy only if no count is lost.
     """
 
     def log(outcome: ConversionReport | Failure | PassedOver) -> None:

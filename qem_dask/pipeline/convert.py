@@ -59,6 +59,11 @@ def _convert(
     output = None if options.dry or path is None else Output(path, options.overwrite)
     if output:
         output.check_for_qem([*source.originals, *options.protected])
+        if isinstance(source, RawSource) and output.path.suffix.lower() != ".qem":
+            run.warn(
+                f"{output.path} does not end in .qem, so catalog and validate will not find it in its "
+                "folder. If you meant a folder, end --out with a /."
+            )
     with recording() as timeline:
         with stage("plan"):
             encodings = source.encodings(options.codec)

@@ -21,7 +21,7 @@ from qem_dask.format.header import Header, unpack_mask
 from qem_dask.support.fields import is_positive
 from qem_dask.support.memory import Mask
 from qem_dask.support.remote import Url, is_url, without_secrets
-from qem_dask.support.text import listed, reason, shape_text
+from qem_dask.support.text import listed, reason, shape_text, warn_user
 
 PathLike = str | os.PathLike[str]
 ScanShapeLike = str | tuple[int, int] | list[int]
@@ -34,6 +34,7 @@ MOST_PIXELS = 4500 * 4500
 # 8192x8192 positions: the list of chunks then fills most of the largest header.
 MOST_FRAMES = 2**26
 _MOST_SUGGESTIONS = 8
+_SURELY_VOLTS = 10_000  # no microscope reaches so many kilovolts
 _ABORTED_HINT = "If the run was aborted, convert --allow-incomplete keeps its whole scan rows."
 # One letter is a Windows drive. pathlib turns // into /, after which only a familiar scheme gives a URL away.
 _URL = re.compile(
@@ -146,6 +147,8 @@ def parse_overrides(
         not lowest <= overrides[path].value <= highest for path in calibration.SCAN_STEP if path in overrides
     ):
         raise UsageError(f"--scan-sampling-a must lie between {lowest:g} and {highest:g} angstrom.")
+    if calibration.VOLTAGE in overrides and (kv := overrides[calibration.VOLTAGE].value) >= _SURELY_VOLTS:
+        warn_user(f"--voltage-kv {kv:g} is taken as kilovolts. If you meant volts, give {kv / 1000:g}.")
     return overrides
 
 

@@ -42,6 +42,23 @@ def fields(line, status=0):
     return json.loads(run(f"{line} --json", status).stdout)
 
 
+@pytest.mark.parametrize(
+    ("line", "status", "advice"),
+    [
+        ("convert scan_master.h5 --out archive", 0, "If you meant a folder, end --out with a /."),
+        ("convert scan_master.h5 --voltage-kv 300000", 0, "If you meant volts, give 300."),
+        ("amend good.qem --voltage-kv 80000", 0, "If you meant volts, give 80."),
+        ("info .", 1, "catalog lists its .qem files"),
+    ],
+)
+def test_a_likely_slip_is_pointed_out(line, status, advice):
+    assert advice in run(line, status).stderr
+
+
+def test_a_folder_and_a_voltage_that_are_as_meant_give_no_warning():
+    assert "If you meant" not in run("convert scan_master.h5 --out archive/ --voltage-kv 3000").stderr
+
+
 def test_convert_closes_with_a_summary():
     lines = run("convert scan_master.h5 --verify --backend cpu").stdout.splitlines()
     assert lines[:2] == [f"Wrote {os.path.abspath('scan.qem')}", "  12x10x16x16 uint16"]

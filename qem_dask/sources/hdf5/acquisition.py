@@ -136,6 +136,11 @@ def open_acquisition(path: Path, selection: Selection) -> RawSource:
 
 def _check_entry_point(path: Path, selection: Selection) -> SourceFile:
     master = SourceFile.at(path)
+    if path.is_dir():
+        raise SourceError(
+            f"{path} is a folder. Pass one scan's file. For a whole folder, catalog lists its .qem files, "
+            "and convert --verify compares them with their sources."
+        )
     if not path.is_file():
         raise SourceError(f"{path} is not a file. Pass a scan's {MASTER_ENDING} file.")
     # A file may merely be named like a companion, and --dataset then says what to take from it.
