@@ -149,8 +149,8 @@ def convert(
         if path and not (dry or overwrite) and was_just_published(path):
             report = existing_report(run, opened, path, options)
         else:
-            if path and opened.path and not (dry or overwrite):
-                refuse_anothers(path, opened.path)
+            if path and opened.path and isinstance(opened, RawSource) and not (dry or overwrite):
+                refuse_anothers(path, opened.path, opened.fingerprint)
             report = convert_source(run, opened, path, options)
     return replace(report, seconds=time.perf_counter() - started)
 

@@ -10,6 +10,7 @@ from qem_dask.cluster.run import Run
 from qem_dask.errors import DamagedFileError, MismatchError, OutputError, SourceError
 from qem_dask.format.document import REAL_PATH_KEY, Description
 from qem_dask.format.envelope import LARGEST_HEADER
+from qem_dask.format.header import Origin
 from qem_dask.pipeline.verify import Comparison, check_calls
 from qem_dask.sources import open_source
 from qem_dask.sources.options import ShapeMismatchError, recorded_selection
@@ -44,8 +45,8 @@ def check_replaceable(run: Run, output: Path, source: Path) -> None:
     raise OutputError(f"{output} {whose}, and holds other counts than {source}, so it stays. {KEEP_APART}")
 
 
-def refuse_anothers(output: Path, source: Path) -> None:
-    """For one acquisition, in place of the advice to overwrite."""
+def refuse_anothers(output: Path, source: Path, fingerprint: str) -> None:
+    """For one acquisition, in place of the advice to overwrite. `fingerprint` is of its files as they are."""
     if (
         os.path.isfile(output)
         and (owner := recorded_path(output, REAL_PATH_KEY) or recorded_path(output))
@@ -57,6 +58,18 @@ def refuse_anothers(output: Path, source: Path) -> None:
             f"{output} already exists, and was amended since it was converted. verify compares it with "
             f"{source}. To convert that again and keep the amendments, choose another --out."
         )
+    if _recorded_fingerprint(output) not in ("", fingerprint):
+        raise OutputError(
+            f"{output} already exists, and {source} has changed since that was converted. It may be an "
+            "earlier scan's only copy. To keep both, rename it or choose another --out. "
+            f"{replacing_advice(output)}."
+        )
+
+
+def _recorded_fingerprint(output: Path) -> str:
+    with suppress(SourceError, DamagedFileError):
+        return (open_header(output).origin or Origin()).fingerprint
+    return ""
 
 
 def is_amended(output: Path) -> bool:

@@ -135,3 +135,11 @@ def test_a_name_that_the_microscope_uses_again_is_first_advised_to_keep_both(tmp
         write_acquisition(tmp_path / "monday", TUESDAY).parent, copy.parent
     ).failures
     assert "may be an earlier scan's only copy" in failure.error.partition("--overwrite")[0]
+
+
+def test_so_is_such_a_scan_that_is_converted_by_name(tmp_path, copy):
+    with pytest.raises(OutputError, match=r"already exists\. Use --overwrite"):
+        qem_dask.convert(tmp_path / "monday/scan_master.h5", copy.parent)
+    shutil.rmtree(tmp_path / "monday")
+    with pytest.raises(OutputError, match=r"may be an earlier scan's only copy.*--overwrite replaces it"):
+        qem_dask.convert(write_acquisition(tmp_path / "monday", TUESDAY[:3]), copy.parent)
