@@ -5,6 +5,7 @@ surface, to replace that file with at a release.
 """
 
 import dataclasses
+import functools
 import inspect
 import json
 from pathlib import Path
@@ -17,11 +18,7 @@ from qem_dask.cli import app
 from qem_dask.reports import Failure
 
 RECORD = Path(__file__).with_name("released_surface.json")
-ADDED = [
-    *("amend", "catalog", "doctor", "protect", "repair", "restore", "view", "watch"),
-    *("AmendmentReport", "ArchiveReport", "CatalogReport", "DoctorReport"),
-    *("ProtectionReport", "RepairReport"),
-]
+ADDED = []  # the public names that are not released yet
 REQUIRED = "required"
 
 
@@ -32,6 +29,8 @@ def parameters(function):
         + (
             REQUIRED
             if each.default is each.empty and each.kind is not each.VAR_KEYWORD
+            else "a function"
+            if inspect.isfunction(each.default)
             else repr(each.default)
         )
         for position, (name, each) in enumerate(inspect.signature(function).parameters.items())
@@ -57,6 +56,7 @@ def flags(command):
     }
 
 
+@functools.cache
 def surface():
     found = {"qem_dask": {name: "member" for name in qem_dask.__all__ if hasattr(qem_dask, name)}}
     # Failure has no public name, but a BatchReport hands it out.

@@ -78,3 +78,11 @@ def test_an_acquisition_that_the_first_release_converted_can_be_looked_after(tmp
     assert {"scan_master.h5", "scan.h5"} < set(names_in(master.parent))
     for each in (path, master):
         assert np.array_equal(qem_dask.open(each)[...], expected)
+
+
+def test_an_amended_file_keeps_its_counts_and_its_earlier_values():
+    path = FOLDER / "amended-0.2.0.qem"
+    facts = qem_dask.info(path)
+    assert (facts["calibration"]["voltage_kv"], facts["amendments"][0]["earlier"]["voltage_kv"]) == (80, 300)
+    assert [note["text"] for note in facts["notes"]] == ["Grid 3"]
+    assert np.array_equal(qem_dask.open(path)[...], counts("uint16")[:4, :6].reshape(6, 4, 2, 5))
