@@ -118,8 +118,8 @@ def make_sample(folder, chunks=CHUNKS, seed=0):
 def start_driver(step, action, *arguments):
     """The command line in a process of its own, which does `action` at `step`: see faulty_driver.py."""
     command = [sys.executable, "-m", "faulty_driver", step, action, *map(str, arguments)]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(command, env=environment(), **pipes)
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    return subprocess.Popen(command, env=environment(), text=True, **pipes)
 
 
 def finish(process):

@@ -1,6 +1,6 @@
 """`python -m faulty_driver STEP ACTION ARGUMENT...` runs the command line, with a fault at one step.
 
-ACTION is `die`, `freeze` or `interrupt`: the process kills or suspends itself, or gets a Ctrl-C.
+ACTION is `die`, `pause` or `interrupt`: the process kills itself, awaits the end of stdin, or gets a Ctrl-C.
 """
 
 import os
@@ -24,8 +24,9 @@ def die():
     psutil.Process().kill()
 
 
-def freeze():
-    psutil.Process().suspend()
+def pause():
+    print("paused", flush=True)
+    sys.stdin.read()
 
 
 def interrupt():
@@ -67,5 +68,5 @@ if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
     if sys.argv[1] != "amend":  # its file has been written already
         faults.shrink(faults.set_for_good)
-    plant(step, {"die": die, "freeze": freeze, "interrupt": interrupt}[action])
+    plant(step, {"die": die, "pause": pause, "interrupt": interrupt}[action])
     main()

@@ -1,5 +1,6 @@
 """What tests do differently on Windows, or cannot do there."""
 
+import ctypes
 import os
 import re
 import signal
@@ -10,9 +11,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from faults import wait_until
 
 IS_WINDOWS = sys.platform == "win32"
+IS_WINE = IS_WINDOWS and hasattr(ctypes.CDLL("ntdll"), "wine_get_version")
 KILLED = signal.SIGTERM if IS_WINDOWS else -signal.SIGKILL  # the exit status of a process that psutil killed
 
 
@@ -33,6 +34,8 @@ def _can_link():
 CAN_LINK = _can_link()
 windows_only = pytest.mark.skipif(not IS_WINDOWS, reason="only Windows behaves so")
 needs_symlinks = pytest.mark.skipif(not CAN_LINK, reason="symbolic links cannot be made here")
+kills_a_peer = pytest.mark.skipif(IS_WINE, reason="Wine may keep the connections of a killed process open")
+lists_sockets = pytest.mark.skipif(IS_WINE, reason="Wine does not say which process has a socket")
 needs_pipes = posix_only("named pipes among its files")
 
 
@@ -46,11 +49,12 @@ def make_pipe(path):
 
 
 @contextmanager
-def while_frozen(process):
-    """It suspends itself, and goes on afterwards."""
-    process = psutil.Process(process.pid)
+def while_frozen(driver):
+    """It was started to `pause`, and goes on once it is finished."""
+    assert driver.stdout.readline() == "paused\n", driver.communicate()
+    process = psutil.Process(driver.pid)
+    process.suspend()
     try:
-        wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
         yield
     finally:
         process.resume()

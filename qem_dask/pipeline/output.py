@@ -123,8 +123,8 @@ class Output:
             elif self.overwrite and self.path.exists():
                 # A folder cannot be replaced in one step; the old one is whole until the new one is in place.
                 old = self.path.with_name(f"{self.path.name}.replaced-{new_token()}")
-                os.rename(self.path, old)
-                os.rename(partial, self.path)
+                system.replace(self.path, old)
+                system.replace(partial, self.path)
                 remove(old)
             else:
                 try:

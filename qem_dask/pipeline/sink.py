@@ -23,6 +23,7 @@ from qem_dask.pipeline.partial import PartialFile, Target
 from qem_dask.pipeline.plan import Options, Plan
 from qem_dask.pipeline.resume import Contents, EarlierWork, Heading, Journal, encoding_name
 from qem_dask.sources.source import Expectation
+from qem_dask.support import system
 from qem_dask.support.threads import Background, usable_cores
 from qem_dask.support.timeline import stage
 
@@ -117,7 +118,7 @@ class Sink:
         if old_path and in_place:
             # Some mounts lock within one host only. A rival on another must find nothing to publish.
             with output.writing():
-                old_path.rename(output.partial_path(token))
+                system.replace(old_path, output.partial_path(token))
         self._file = self._file or opened(create=False)
         if earlier and kept and self._identity and earlier.heading.identity not in ("", self._identity):
             self.is_doubtful, self._identity = True, self._identity.split()[0]  # for any later run too

@@ -157,4 +157,4 @@ def test_the_rate_and_the_time_left_fit_beside_a_long_name(monkeypatch):
                 advance(10)
             progress._bars.refresh()
     text = re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]", "", terminal.getvalue())
-    assert re.search(r"long_07 \S+ +20% 10.0 kB/s 0:00:08", text)
+    assert re.search(r"long_07 [^\r]+ 20% 10.0 kB/s 0:00:08", text)

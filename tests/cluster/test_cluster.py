@@ -18,7 +18,7 @@ from distributed import Client, default_client, get_task_stream
 from faulty_driver import CHUNKS_BEFORE_FAULT
 from layouts import counts
 from qem_files import body_of, flip_bit
-from systems import KILLED, literal
+from systems import KILLED, kills_a_peer, literal
 
 import qem_dask
 from qem_dask import DamagedFileError, OutputError, QemWarning, SourceError, WorkerError
@@ -105,6 +105,7 @@ def test_the_compact_codec_gives_the_same_body_on_a_cluster(cluster, sample, out
     assert report.body_sha256 == qem_dask.convert(sample.master, dry=True, **options).body_sha256
 
 
+@kills_a_peer
 def test_one_worker_writes_it_too_and_others_may_join(cluster, convert, output, log, tmp_path, monkeypatch):
     cluster.scale(1)
     for shared in (False, True):
@@ -121,6 +122,7 @@ def test_one_worker_writes_it_too_and_others_may_join(cluster, convert, output, 
 
 
 @each_fault_point
+@kills_a_peer
 def test_a_killed_worker_costs_only_its_own_tasks(cluster, convert, log, tmp_path, shared, point):
     cluster.client.run(faults.plant, point, faults.die, tmp_path / "marker")
     assert convert(shared, verify=True).verified
@@ -153,6 +155,7 @@ def test_encoding_waits_for_a_slow_writer(cluster, convert, tmp_path, shared):
 
 
 @both_modes
+@kills_a_peer
 def test_a_killed_driver_resumes_with_no_more_than_a_window_redone(
     cluster, convert, sample, output, log, shared
 ):
@@ -284,6 +287,7 @@ def test_a_worker_that_is_frozen_from_the_start_is_named_and_left_out(cluster, c
         assert convert(verify=True).verified
 
 
+@kills_a_peer
 def test_a_stuck_cluster_is_an_error_not_a_hang(cluster, convert, tmp_path, monkeypatch):
     monkeypatch.setattr("qem_dask.cluster.window._STALL_SECONDS", 0.02)
     cluster.scale(1).client.run(faults.plant, "task", faults.linger, tmp_path / "marker")

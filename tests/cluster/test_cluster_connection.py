@@ -10,6 +10,7 @@ import pytest
 from acquisitions import cli, names_in, poisson, write_acquisition
 from clusters import Processes, environment, make_sample, unused_address
 from qem_files import body_of
+from systems import kills_a_peer
 
 import qem_dask
 from qem_dask import UsageError, WorkerError
@@ -41,6 +42,7 @@ def test_arguments_that_name_no_cluster_are_refused(master):
         qem_dask.convert(master, client=object(), scheduler=unused_address())
 
 
+@kills_a_peer
 def test_losing_the_workers_and_then_the_scheduler_loses_no_work(tmp_path, monkeypatch):
     sample, output = make_sample(tmp_path), tmp_path / "scan.qem"
     faults.shrink(monkeypatch.setattr)

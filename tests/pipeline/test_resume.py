@@ -109,7 +109,7 @@ def test_a_run_may_be_interrupted_again_and_again(sample, output):
 
 @pytest.mark.slow
 def test_a_second_run_on_one_output_is_refused_and_harms_nothing(sample, output):
-    first = start_driver("mid-write", "freeze", "convert", sample.master, "--out", output)
+    first = start_driver("mid-write", "pause", "convert", sample.master, "--out", output)
     with while_frozen(first), pytest.raises(OutputError, match=f"Another run is writing {literal(output)}"):
         qem_dask.convert(sample.master, output, overwrite=True)
     assert finish(first)[0] == 0
@@ -119,7 +119,7 @@ def test_a_second_run_on_one_output_is_refused_and_harms_nothing(sample, output)
 @pytest.mark.parametrize("lock", [None, True], ids=["no locks", "locks within one host"])
 @pytest.mark.slow
 def test_where_locks_fail_the_later_run_takes_over(sample, output, monkeypatch, lock):
-    first = start_driver("mid-write", "freeze", "convert", sample.master, "--out", output)
+    first = start_driver("mid-write", "pause", "convert", sample.master, "--out", output)
     with while_frozen(first):
         monkeypatch.setattr(system, "try_lock", lambda descriptor: lock)
         interrupt(sample.master, output, 1)

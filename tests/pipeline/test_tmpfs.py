@@ -2,6 +2,7 @@
 
 import errno
 import os
+import sys
 import time
 from contextlib import closing
 from pathlib import Path
@@ -21,7 +22,9 @@ from qem_dask.pipeline import partial
 from qem_dask.pipeline.output import Output
 from qem_dask.pipeline.partial import PartialFile
 
-pytestmark = pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="there is no /dev/shm")
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or not os.access("/dev/shm", os.W_OK), reason="there is no tmpfs at /dev/shm"
+)
 
 
 @pytest.fixture

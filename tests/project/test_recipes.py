@@ -10,7 +10,7 @@ import pytest
 from acquisitions import names_in, poisson, write_acquisition
 from clusters import Processes, environment
 from qem_files import flip_bit
-from systems import posix_only
+from systems import lists_sockets, posix_only
 
 import qem_dask
 
@@ -52,6 +52,7 @@ def test_compose(master, tmp_path):
     assert f"{DATA.sum():,} counts in all" in succeeds("compose.py", master, tmp_path / "scan.qem")
 
 
+@lists_sockets
 def test_scheduler(master, tmp_path):
     with Processes(tmp_path) as cluster:
         cluster.scale(1, preload=None)

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import numpy as np
 import psutil
 import pytest
-from systems import posix_only
+from systems import lists_sockets, posix_only
 from tornado.httpclient import HTTPClientError, HTTPRequest
 from tornado.websocket import websocket_connect
 from viewing import DEADLINE, command, counts, interrupt, write_scan
@@ -51,6 +51,7 @@ def first_answer(address, query, text, **headers):
     return asyncio.run(talk())
 
 
+@lists_sockets
 def test_it_listens_on_loopback_alone(address):
     listening = [each.laddr for each in psutil.Process().net_connections() if each.status == "LISTEN"]
     assert [each.ip for each in listening if each.port == address.port] == ["127.0.0.1"]
@@ -69,7 +70,7 @@ def test_every_file_needs_the_token_and_names_no_other_host(address, target):
 
 
 def test_it_serves_no_file_by_its_path(address, path):
-    for target in (path.as_posix(), "/scan.qem", "/../server.py"):
+    for target in (urlsplit(path.as_uri()).path, "/scan.qem", "/../server.py"):
         assert get(address, f"{target}?{address.query}")[0] == 404
 
 
