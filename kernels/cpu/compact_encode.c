@@ -69,9 +69,10 @@ QEM_INLINE void count_tokens(const u16 *tokens, u32 frames, u32 highest, GroupSu
     for (u16 first = 0; first <= highest; first += TOKENS_AT_ONCE) {
         u16 counts[TOKENS_AT_ONCE][GROUP] = {{0}};
         for (u64 frame = 0; frame < frames; frame++)
-            QEM_ACROSS_LANES for (u32 k = 0; k < GROUP; k++)
-                for (u16 i = 0; i < TOKENS_AT_ONCE; i++)
-                    counts[i][k] += tokens[frame * TILE_STRIDE + k] == (u16)(first + i);
+            QEM_ACROSS_LANES for (u32 k = 0; k < GROUP; k++) {
+                u16 above = (u16)(tokens[frame * TILE_STRIDE + k] - first); /* or Clang compares 64 bits */
+                for (u16 i = 0; i < TOKENS_AT_ONCE; i++) counts[i][k] += above == i;
+            }
         memcpy(survey->counts[first], counts, sizeof counts);
     }
 }
