@@ -257,6 +257,8 @@ def _durable_header(run: Run, copy: Path, source: Path) -> Header:
     """Of a copy that was read from storage, and whose name outlasts a crash."""
     header = open_header(copy)
     if sys.platform == "win32":
+        with Output(copy).syncing(), suppress(PermissionError):  # now that it has its final name
+            system.sync_path(copy)
         _check_on_disk(copy, header)
     elif sys.platform != "linux" or any(_NOT_FROM_STORAGE in warning for warning in run.warnings):
         raise _DoubtError(

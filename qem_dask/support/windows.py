@@ -73,7 +73,7 @@ def read_from_disk(path: Path, offset: int, size: int) -> memoryview:
 
 
 def is_open_for_writing(path: Path) -> bool:
-    """By any program, also on another host of a share."""
+    """By any program, also on another host of a share. For that instant, none can open it to write."""
     try:
         with _closing(_open(path, _READ, sharing=_SHARE_ALL & ~_SHARE_WRITING)):
             return False
@@ -98,7 +98,7 @@ def try_lock(descriptor: int) -> bool | None:
 
 
 def rename(source: Path, target: Path, *, replace: bool) -> None:
-    """It returns once the new name is on the disk: a folder cannot be synced here."""
+    """Written through, because a folder cannot be synced here."""
     flags = _WRITE_THROUGH | (_REPLACE_EXISTING if replace else 0)
     deadline = monotonic() + _PATIENCE_SECONDS
     while not _kernel.MoveFileExW(os.fspath(source), os.fspath(target), flags):
@@ -127,7 +127,7 @@ def _closing(handle: int) -> Iterator[int]:
 
 
 def _transfer(call: str, handle: int, view: memoryview, offset: int) -> int:
-    """The offset goes with the call, so threads share no position and need no lock."""
+    """Threads share no position. Windows takes one handle's calls in turn, so each task opens its own."""
     address, size = np.frombuffer(view, np.uint8).ctypes.data, min(view.nbytes, _LONGEST_TRANSFER)
     count = DWORD()
     succeeded = getattr(_kernel, call)(handle, address, size, count, _Overlapped(offset=offset))

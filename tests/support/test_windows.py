@@ -160,6 +160,13 @@ def test_no_source_goes_if_the_disk_differs_from_the_cache(master, monkeypatch, 
     assert names_in(master.parent) == before
 
 
+def test_the_copy_is_synced_under_its_name_before_a_source_goes(master, monkeypatch):
+    output, synced = master.parent.with_name("scan.qem"), []
+    monkeypatch.setattr(system, "sync_path", lambda path: synced.append((path, master.exists())))
+    qem_dask.convert(master, output, delete_source=True)
+    assert ((output, True) in synced, master.exists()) == (True, False)
+
+
 def test_no_file_goes_if_one_is_read_only(master, monkeypatch):
     before, access = names_in(master.parent), os.access
     # Wine lets the administrator write to any file.
