@@ -51,7 +51,8 @@ def cluster(processes, monkeypatch):
     yield processes.scale(3)
     faults.restore()
     for worker in processes.workers:
-        psutil.Process(worker.pid).resume()
+        if worker.poll() is None:
+            psutil.Process(worker.pid).resume()
     processes.client.run(faults.restore)
     faults.wait_until(processes.holds_nothing)
 
