@@ -120,22 +120,24 @@ def fail(number, marker, proceed):
     raise OSError(number, os.strerror(number))
 
 
+def _note(log, kind, number):
+    log.mkdir(exist_ok=True)
+    with (log / str(os.getpid())).open("a") as file:  # on Windows, processes cannot append to one file
+        file.write(f"{time.perf_counter_ns()} {kind} {number} {os.getpid()}\n")
+
+
 def log_events(log, write_seconds=0):
     """A line for each chunk encoded, with its index, and each written, with its offset."""
     encode, append = convert.encode_span, PartialFile.append
 
-    def note(kind, number):
-        with log.open("a") as file:
-            file.write(f"{kind} {number} {os.getpid()}\n")
-
     def encode_span(backend, span):
-        note("encode", span.chunks[0].start // CHUNK_FRAMES)
+        _note(log, "encode", span.chunks[0].start // CHUNK_FRAMES)
         return encode(backend, span)
 
     def slow_append(file, data, offset):
         time.sleep(write_seconds)
         append(file, data, offset)
-        note("write", offset)
+        _note(log, "write", offset)
 
     # Pickled by name, so each worker finds its own.
     encode_span.__module__, encode_span.__qualname__ = convert.__name__, "encode_span"
@@ -144,8 +146,9 @@ def log_events(log, write_seconds=0):
 
 
 def events(log, kind=None):
-    lines = [line.split() for line in log.read_text().splitlines()] if log.exists() else []
-    return [(name, int(number), int(process)) for name, number, process in lines if kind in (None, name)]
+    lines = [line.split() for path in log.glob("*") for line in path.read_text().splitlines()]
+    lines.sort(key=lambda line: int(line[0]))
+    return [(name, int(number), int(process)) for _, name, number, process in lines if kind in (None, name)]
 
 
 def greatest_lead(log):
@@ -186,8 +189,7 @@ def log_drops(log):
     drop = system.drop_cached
 
     def logged(descriptor, *stretch):
-        with log.open("a") as file:
-            file.write(f"drop {os.fstat(descriptor).st_ino} {os.getpid()}\n")
+        _note(log, "drop", os.fstat(descriptor).st_ino)
         drop(descriptor, *stretch)
 
     replace(system, "drop_cached", logged)

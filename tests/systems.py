@@ -35,6 +35,7 @@ CAN_LINK = _can_link()
 windows_only = pytest.mark.skipif(not IS_WINDOWS, reason="only Windows behaves so")
 needs_symlinks = pytest.mark.skipif(not CAN_LINK, reason="symbolic links cannot be made here")
 kills_a_peer = pytest.mark.skipif(IS_WINE, reason="Wine may keep the connections of a killed process open")
+meets_a_hang = pytest.mark.skipif(IS_WINE, reason="Wine does not tell the processor time of another process")
 lists_sockets = pytest.mark.skipif(IS_WINE, reason="Wine does not say which process has a socket")
 needs_pipes = posix_only("named pipes among its files")
 

@@ -3,6 +3,7 @@
 import copy
 import errno
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -167,7 +168,7 @@ def test_a_killed_driver_resumes_with_no_more_than_a_window_redone(
     assert status == KILLED, errors
     assert not output.exists()
     faults.wait_until(cluster.holds_nothing)
-    log.unlink()
+    shutil.rmtree(log)
     assert convert(shared, verify=True).resumed_frames == CHUNKS_BEFORE_FAULT * faults.CHUNK_FRAMES
     assert {index for _, index, _ in faults.events(log, "encode")} == set(range(CHUNKS_BEFORE_FAULT, CHUNKS))
 
@@ -365,4 +366,4 @@ def test_other_formats_are_read_by_the_workers(cluster, tmp_path, log):
         report = qem_dask.convert(source, client=cluster.client, backend="cpu", via_hdf5=True)
         assert (report.verified, report.complete) == (True, True)
         assert len(faults.events(log, "encode")) == 3
-        log.unlink()
+        shutil.rmtree(log)

@@ -11,7 +11,7 @@ import pytest
 from acquisitions import cli, poisson, shard_of, write_acquisition
 from layouts import write_file
 from qem_files import flip_bit
-from systems import CAN_LINK
+from systems import CAN_LINK, meets_a_hang
 
 import qem_dask
 from qem_dask import UsageError
@@ -163,7 +163,7 @@ def test_the_command_ends_with_a_table_or_json_and_fails_if_any_did(night, out):
     heading, *rows, total = result.stdout.split("\n\n")[0].splitlines()
     assert (result.returncode, heading.split()) == (1, ["source", "HDF5", ".qem", "saved", "verdict"])
     assert [row.endswith("%  converted, verified, complete") for row in rows] == [True, False, True, True]
-    assert rows[1].split() == [str(night / "broken_master.h5"), "FAILED"]
+    assert rows[1].rsplit(maxsplit=1) == [str(night / "broken_master.h5"), "FAILED"]
     assert total.startswith("4 acquisitions")
     assert "Traceback" not in result.stderr
 
@@ -239,6 +239,7 @@ h5py.Dataset.__getitem__ = sabotaged(h5py.Dataset.__getitem__, "decodes_data")
 
 
 @pytest.mark.slow
+@meets_a_hang
 def test_a_library_that_crashes_or_hangs_costs_only_that_acquisition(night, out, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(SABOTAGE)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from acquisitions import cli, shard_of, write_acquisition
 from layouts import BSLZ4, DATA, assert_converts, assert_refused, counts, edit, flat, write_file
+from systems import meets_a_hang
 
 import qem_dask
 from qem_dask.backends.choice import get_backend
@@ -81,6 +82,7 @@ def outcome(master):
 @pytest.mark.timeout(0 if FLIPS == "all" else 300)
 @pytest.mark.parametrize("storage", STORAGES)
 @pytest.mark.slow
+@meets_a_hang
 def test_a_flipped_bit_is_refused_or_changes_no_count(tmp_path, storage, capfd):
     master = write_acquisition(tmp_path, SCAN, **STORAGES[storage])
     shard, found = shard_of(master, 1), {}
@@ -192,6 +194,7 @@ def test_names_stay_on_one_line_and_can_be_typed_as_shown(tmp_path):
 
 
 @pytest.mark.slow
+@meets_a_hang
 def test_a_damaged_heap_of_text_does_not_hang_one_conversion(tmp_path, monkeypatch):
     monkeypatch.setattr("qem_dask.sources.scout.PATIENCE_SECONDS", 5)
     master = write_acquisition(tmp_path, SCAN)
