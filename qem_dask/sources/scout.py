@@ -6,6 +6,7 @@ It is started once and kept. `multiprocessing` would import the user's script ag
 import atexit
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -73,7 +74,7 @@ class _Scout:
         """None if the process died, or had to be killed."""
         assert process.stdin
         assert process.stdout
-        reply, request = None, pickle.dumps(job)
+        reply, request = None, pickle.dumps((job, seconds))
         try:
             used = psutil.Process(self._busy_id).cpu_times
             limit = sum(used()[:2]) + seconds
@@ -106,7 +107,9 @@ def serve() -> None:
     with os.fdopen(os.dup(1), "wb") as replies:
         os.dup2(2, 1)  # plugins print
         while True:
-            job, reply = pickle.load(sys.stdin.buffer), tuple[Any, ...]()
+            (job, seconds), reply = pickle.load(sys.stdin.buffer), tuple[Any, ...]()
+            if sys.platform != "win32":  # a parent that was killed ends no endless loop, but this signal does
+                signal.setitimer(signal.ITIMER_PROF, 2 * seconds)
             try:
                 reply = job(), None
             except Exception as error:

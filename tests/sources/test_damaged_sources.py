@@ -3,13 +3,17 @@
 import json
 import os
 import struct
+import subprocess
+import sys
 import tracemalloc
 
 import h5py
 import hdf5plugin
 import numpy as np
+import psutil
 import pytest
 from acquisitions import cli, shard_of, write_acquisition
+from faults import wait_until
 from layouts import BSLZ4, DATA, assert_converts, assert_refused, counts, edit, flat, write_file
 from systems import meets_a_hang
 
@@ -201,6 +205,31 @@ def test_a_damaged_heap_of_text_does_not_hang_one_conversion(tmp_path, monkeypat
     edit(shard_of(master, 1), {"entry@NX_class": "NXentry", "entry/data@NX_class": "NXdata"})
     flip_after(shard_of(master, 1), b"GCOL", 73, 0)
     assert_refused(master, "scan_master.h5", "crash or hang")
+
+
+ORPHANING = """
+import functools, sys
+from qem_dask.sources.scout import scouted
+orphan = f"import os; os.symlink(str(os.getpid()), {sys.argv[1]!r}); os.kill(os.getppid(), 9)"
+scouted("scan.h5", functools.partial(exec, orphan + "\\nwhile True: pass"), patience=0.02)
+"""
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no timer of processor time")
+def test_a_hang_does_not_outlive_a_conversion_that_is_killed(tmp_path):
+    def has_ended():
+        try:
+            return psutil.Process(scout).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    assert subprocess.run([sys.executable, "-c", ORPHANING, tmp_path / "pid"]).returncode == -9
+    scout = int(os.readlink(tmp_path / "pid"))
+    try:
+        wait_until(has_ended)
+    finally:
+        if not has_ended():
+            os.kill(scout, 9)
 
 
 def test_a_side_array_of_many_chunks_that_were_never_written(tmp_path):
