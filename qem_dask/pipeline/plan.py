@@ -73,6 +73,7 @@ class Plan:
 
     def __init__(self, source: Source, encoding: Encoding, options: Options) -> None:
         self.source, self.encoding, self._options = source, encoding, options
+        # This reads every shard's metadata. Doing it beside the first tasks gains nothing: both need the GIL.
         self.description, self.body_offset = source.describe(
             encoding, options.overrides, source_hashes=options.source_hashes
         )
