@@ -11,6 +11,7 @@ from benchmarks import controls, processes
 from benchmarks.recorder import Recorder, Trial
 from benchmarks.scans import Subject
 from qem_dask.exports.simulation import PRESETS
+from qem_dask.support import system
 
 _PIXELS, _TILE, _HEADER_BYTES = 256, 32, 384
 
@@ -53,5 +54,6 @@ def _written(path: Path, side: int) -> Path:
             )
             file.write(header.encode().ljust(_HEADER_BYTES, b"\0"))
             file.write(frames[row % _TILE][column % _TILE].data)
+    system.sync_path(path)  # or its dirty pages would count as the conversion's
     path.with_suffix(".hdr").write_text(f"HDR,\t\nScanX:\t{side}\nScanY:\t{side}\nEnd\t")
     return path
