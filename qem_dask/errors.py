@@ -29,6 +29,24 @@ class SourceError(QemError):
     """A source is missing, damaged, incomplete or ambiguous."""
 
 
+class IncompleteSourceError(SourceError):
+    """A source lacks files or frames: it was aborted, or is still being written or copied.
+
+    `advice` is the way out for an aborted run. It is kept apart, since it would lose frames still to come.
+    """
+
+    def __init__(self, *lines: str, advice: str = "") -> None:
+        super().__init__(*lines)
+        self.advice = advice
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} {harmless(self.advice)}".rstrip()
+
+
+class NoBeamError(QemError, ValueError):
+    """A pattern shows no direct beam, so there is no disk to find."""
+
+
 class DamagedFileError(QemError):
     """A .qem file is damaged, or breaks the format."""
 
