@@ -12,7 +12,7 @@ import numpy as np
 from qem_dask.cluster.run import Run
 from qem_dask.codecs.base import Encoding
 from qem_dask.errors import UsageError
-from qem_dask.format.calibration import Quantities, calibration_sections, known_json
+from qem_dask.format.calibration import Quantities, known_json, with_overrides
 from qem_dask.format.header import pack_mask, unpack_mask
 from qem_dask.format.parity import parity_path
 from qem_dask.format.scientific import check_scientific_metadata
@@ -165,10 +165,8 @@ def _described(run: Run, source: EncodedSource, corrections: Corrections) -> Enc
     notes = _read_notes(source, corrections.dataset_yaml) if corrections.dataset_yaml else Notes()
     for warning in notes.displaced_by(corrections.overrides):
         run.warn(f"For {source.name}, {warning}")
-    scientific = dict(source.scientific)
-    if overrides := {**notes.overrides, **corrections.overrides}:
-        given = calibration_sections(source.shape, {}, overrides)["calibration_overrides"]
-        scientific["calibration_overrides"] = scientific.get("calibration_overrides", {}) | given
+    overrides = {**notes.overrides, **corrections.overrides}
+    scientific = with_overrides(source.scientific, overrides) if overrides else dict(source.scientific)
     if notes.sample or notes.documents:
         outdated = {document["filename"] for document in notes.documents}
         if notes.sample:

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from qem_dask.support.fields import Json, is_positive
+from qem_dask.format.additions import additions, with_additions
+from qem_dask.support.fields import Json, is_finite, is_positive
 
 AXES = ("scan_row", "scan_column", "detector_row", "detector_column")
 
@@ -16,6 +17,8 @@ CAMERA_LENGTH = "imaging_system/camera_length"
 SCAN_STEP = tuple(f"scan_controller/regular_scan/pixel_size_{axis}" for axis in ("row", "column"))
 DETECTOR_STEP = tuple(f"imaging_system/reciprocal_pixel_size_{axis}" for axis in ("row", "column"))
 AXIS_STEPS = (*SCAN_STEP, *DETECTOR_STEP)
+# The format has no place for these two, so they are among our additions.
+ROTATION, MIRRORED = ORIENTATION = ("rotation_deg", "mirrored")
 
 UNITS: dict[str, tuple[str, ...]] = {
     VOLTAGE: ("kV",),
@@ -62,7 +65,10 @@ def paired(found: Mapping[str, Measured | None]) -> Quantities:
 
 @dataclass(frozen=True)
 class Calibration:
-    """What is known about a scan, overrides applied. Unknown is None; pairs are (row, column)."""
+    """What is known about a scan, overrides applied. Unknown is None; pairs are (row, column).
+
+    `rotation_deg` and `mirrored` bring the detector's axes onto the scan's, as in `Scan.integrated_dpc`.
+    """
 
     voltage_kv: float | None = None
     semiangle_mrad: float | None = None
@@ -71,6 +77,8 @@ class Calibration:
     scan_sampling_a: tuple[float, float] | None = None
     detector_sampling_mrad: tuple[float, float] | None = None
     detector_sampling_inv_a: tuple[float, float] | None = None
+    rotation_deg: float | None = None
+    mirrored: bool | None = None
 
     def known(self) -> dict[str, float | tuple[float, float]]:
         """The quantities that are not None, by name."""
@@ -112,6 +120,11 @@ def read_calibration(scientific: Json) -> Calibration:
             return None
         return float(quantities[paths[0]]["value"]), float(quantities[paths[1]]["value"])
 
+    def added(name: str) -> Any:
+        entry = additions(scientific).get(name)
+        return entry.get("value") if isinstance(entry, dict) else None
+
+    rotation, mirrored = added(ROTATION), added(MIRRORED)
     return Calibration(
         voltage_kv=single(VOLTAGE) or single(BEAM_ENERGY),
         semiangle_mrad=single(SEMIANGLE),
@@ -120,6 +133,8 @@ def read_calibration(scientific: Json) -> Calibration:
         scan_sampling_a=pair(SCAN_STEP, "angstrom"),
         detector_sampling_mrad=pair(DETECTOR_STEP, "mrad"),
         detector_sampling_inv_a=pair(DETECTOR_STEP, "1/angstrom"),
+        rotation_deg=float(rotation) if is_finite(rotation) else None,
+        mirrored=mirrored if isinstance(mirrored, bool) else None,
     )
 
 
@@ -137,21 +152,43 @@ def nominal_step(scientific: Json) -> float | None:
 def calibration_sections(
     shape: tuple[int, ...], recorded: Quantities, overrides: Mapping[str, Measured]
 ) -> Json:
-    """The `axes`, `electron_microscope` and `calibration_overrides` of a new file."""
+    """Return the sections of a new file's `scientific_metadata` that hold calibration."""
     microscope = _section(recorded, "source_metadata")
     axes = [
         {"name": name, "size": size} | ({"sampling": microscope[path]} if path in microscope else {})
         for name, size, path in zip(AXES, shape, AXIS_STEPS, strict=True)
     ]
-    return {
-        "axes": axes,
-        "electron_microscope": microscope,
-        "calibration_overrides": _section(overrides, "user_override"),
-    }
+    sections = {"axes": axes, "electron_microscope": microscope}
+    return with_overrides(with_additions(sections, _orientation(recorded, "source_metadata")), overrides)
+
+
+def with_overrides(scientific: Json, overrides: Mapping[str, Measured]) -> Json:
+    """Return the metadata with these values in force."""
+    section = scientific.get("calibration_overrides", {}) | _section(overrides, "user_override")
+    if orientation := _orientation(overrides, "user_override"):
+        scientific = with_additions(scientific, additions(scientific) | orientation)
+    return scientific | {"calibration_overrides": section}
+
+
+def has_overrides(scientific: Json) -> bool:
+    """Tell whether a person has set any of the calibration."""
+    added = (each for each in map(additions(scientific).get, ORIENTATION) if isinstance(each, dict))
+    return bool(scientific.get("calibration_overrides")) or any(
+        each.get("provenance") == "user_override" for each in added
+    )
 
 
 def _section(quantities: Mapping[str, Measured], provenance: str) -> Json:
     return {
         path: {"value": value, "unit": unit or UNITS[path][0], "provenance": provenance, "evidence": evidence}
         for path, (value, evidence, unit) in quantities.items()
+        if path not in ORIENTATION
+    }
+
+
+def _orientation(quantities: Mapping[str, Measured], provenance: str) -> Json:
+    return {
+        name: {"value": value, "provenance": provenance, "evidence": evidence}
+        for name, (value, evidence, _) in quantities.items()
+        if name in ORIENTATION
     }

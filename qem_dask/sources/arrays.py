@@ -116,8 +116,9 @@ def _xarray_labels(array: Any) -> Labels:
             axes.append(Axis(str(name)))
         else:
             axes.append(Axis(str(name), str(along.attrs.get("units", "")), step_of(along.values)))
-    settings = {f"@{key}": np.asarray(value).tolist() for key, value in array.attrs.items()}
-    return Labels(axes, recorded=settings_in(settings) | own_calibration(array.attrs))
+    attributes = {key: np.asarray(value).tolist() for key, value in array.attrs.items()}
+    settings = {f"@{key}": value for key, value in attributes.items()}
+    return Labels(axes, recorded=settings_in(settings) | own_calibration(attributes))
 
 
 _gathered: "weakref.WeakValueDictionary[str, Mosaic]" = weakref.WeakValueDictionary()

@@ -23,8 +23,14 @@ _NAMES = ("dataset.yaml", "dataset.yml")
 _LARGEST = 4 * MIB
 _SCAN_STEP, _DETECTOR_STEP = "scan_sampling_A", "detector_sampling_mrad"
 _SETTINGS = {"voltage_kV": calibration.VOLTAGE, "semiangle_mrad": calibration.SEMIANGLE}
+# The format names the first key. The others are named like our flags.
+_ORIENTATION = {
+    "scan_detector_rotation_deg": (calibration.ROTATION, typed.number),
+    "rotation_deg": (calibration.ROTATION, typed.number),
+    "mirrored": (calibration.MIRRORED, typed.truth),
+}
 _SECTIONS = ("schema", "session", "microscope", "calibrations", "files", "specimen")
-_ENTRY_KEYS = ("master", "mag", _SCAN_STEP, _DETECTOR_STEP, "components_in_view", "thickness")
+_ENTRY_KEYS = ("master", "mag", _SCAN_STEP, _DETECTOR_STEP, *_ORIENTATION, "components_in_view", "thickness")
 
 
 class Notes(NamedTuple):
@@ -158,12 +164,14 @@ def _stems_numbered(scan: Path, number: int | None) -> Iterator[str]:
 def _calibration(document: Json, entry: _Entry | None, evidence: str, problems: list[str]) -> Notes:
     session, microscope, rows = (mapping(document.get(key), key) for key in _SECTIONS[1:4])
     own, where = (entry.values, f"files.{entry.key}.") if entry else ({}, "")
-    problems += misspelt(microscope, "microscope.", (*_SETTINGS, _DETECTOR_STEP))
+    problems += misspelt(microscope, "microscope.", (*_SETTINGS, _DETECTOR_STEP, *_ORIENTATION))
     problems += misspelt(own, where, _ENTRY_KEYS)
     problems += misspelt(rows, "calibrations.", ["default"])
     for key, (home, strange) in {
         **dict.fromkeys(_SETTINGS, ("microscope", (document, session, rows, own))),
-        _DETECTOR_STEP: ("microscope", (document, session, rows, *rows.values())),
+        **dict.fromkeys(
+            (_DETECTOR_STEP, *_ORIENTATION), ("microscope", (document, session, rows, *rows.values()))
+        ),
         _SCAN_STEP: ("calibrations.default", (document, session, rows, microscope)),
     }.items():
         if any(isinstance(section, dict) and key in section for section in strange):
@@ -175,6 +183,10 @@ def _calibration(document: Json, entry: _Entry | None, evidence: str, problems: 
                 values[path] = positive(microscope[key], f"microscope.{key}")
         except NotUnderstoodError as error:
             problems.append(f"{error}. It is left out")
+    for place, holder in (("microscope.", microscope), (where, own)):
+        for key, (path, read) in _ORIENTATION.items():
+            if holder.get(key) is not None:
+                values[path] = read(holder[key], place + key)
     scan_step = _scan_step(own, where, rows, problems)
     holder, where = (own, where) if _DETECTOR_STEP in own else (microscope, "microscope.")
     detector_step = _detector_step(holder.get(_DETECTOR_STEP), where + _DETECTOR_STEP)

@@ -17,7 +17,7 @@ from qem_dask.format.calibration import Measured, Quantities, paired
 from qem_dask.sources.axes import Axis, Labels
 from qem_dask.sources.options import Declared, as_raster
 from qem_dask.sources.units import measured
-from qem_dask.support.fields import Json, is_positive, scalar, text
+from qem_dask.support.fields import Json, is_finite, is_positive, scalar, text
 from qem_dask.support.memory import HostArray
 
 # The ends of the keys under which a quantity is known. A unit may follow, as in camera_length_mm.
@@ -113,7 +113,27 @@ def own_calibration(known: Json) -> Quantities:
         values = known.get(name) if len(paths) > 1 else [known.get(name)]
         for path, value in zip(paths, values if isinstance(values, list | tuple) else (), strict=False):
             found[path] = measured(path, value, unit, name)
-    return paired(found)
+    return paired(found) | _orientation(known, *calibration.ORIENTATION)
+
+
+def _orientation(fields: Json, rotation_key: str, mirrored_key: str) -> Quantities:
+    """Read an angle in degrees and a truth value, which netCDF holds as 0 or 1."""
+    rotation, mirrored = scalar(fields, rotation_key), scalar(fields, mirrored_key)
+    found = {calibration.ROTATION: Measured(float(rotation), rotation_key)} if is_finite(rotation) else {}
+    if mirrored in (False, True):
+        found[calibration.MIRRORED] = Measured(bool(mirrored), mirrored_key)
+    return found
+
+
+def _py4dstem_orientation(tree: Tree) -> Quantities:
+    """Its convention is ours. It writes `QR_flip: False` into every file, which alone says nothing."""
+    for key, value in _nearest_first(tree):
+        if match := re.fullmatch(r"(.*calibration[/@])QR_(rotation(_degrees)?)", key):
+            degrees, flip = f"{match[1]}QR_rotation_degrees", f"{match[1]}QR_flip"
+            from_radians = {degrees: math.degrees(value)} if not match[3] and is_finite(value) else {}
+            found = _orientation(from_radians | tree.fields, degrees, flip)
+            return found if calibration.ROTATION in found else {}
+    return {}
 
 
 def _unit_of(fields: Json, key: str) -> str:
@@ -167,7 +187,7 @@ def _emd(tree: Tree) -> Labels | None:
     if f"{posixpath.dirname(tree.name)}@signal_type" in fields:
         axes = [axis._replace(navigates=index > 1) for index, axis in enumerate(axes)]
         return Labels(axes, is_column_major=True)
-    return Labels(axes)
+    return Labels(axes, recorded=_py4dstem_orientation(tree))
 
 
 def _velox(tree: Tree) -> Labels | None:

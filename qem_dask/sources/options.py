@@ -5,6 +5,7 @@ import operator
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -131,8 +132,17 @@ def parse_overrides(
     semiangle_mrad: float | None,
     scan_sampling_a: PairLike | None,
     detector_sampling_mrad: PairLike | None,
+    rotation_deg: float | None = None,
+    mirrored: bool | None = None,
 ) -> Quantities:
+    """Check the calibration that a user gave, and return it by path."""
     overrides: Quantities = {}
+    if rotation_deg is not None:
+        overrides[calibration.ROTATION] = Measured(_angle(rotation_deg), "given as --rotation-deg")
+    if mirrored is not None:
+        if not isinstance(mirrored, bool | np.bool_):
+            raise UsageError(f"mirrored must be True or False, not {mirrored!r}.")
+        overrides[calibration.MIRRORED] = Measured(bool(mirrored), "given as --mirrored")
     for flag, paths, given in (
         ("--voltage-kv", (calibration.VOLTAGE,), voltage_kv),
         ("--semiangle-mrad", (calibration.SEMIANGLE,), semiangle_mrad),
@@ -150,6 +160,13 @@ def parse_overrides(
     if calibration.VOLTAGE in overrides and (kv := overrides[calibration.VOLTAGE].value) >= _SURELY_VOLTS:
         warn_user(f"--voltage-kv {kv:g} is taken as kilovolts. If you meant volts, give {kv / 1000:g}.")
     return overrides
+
+
+def _angle(given: Any) -> float:
+    with suppress(TypeError, ValueError, OverflowError):
+        if not isinstance(given, bool | np.bool_) and math.isfinite(degrees := float(given)):
+            return degrees
+    raise UsageError(f"--rotation-deg must be a number of degrees, not {given!r}.")
 
 
 def _numbers(flag: str, given: Any, count: int) -> list[float]:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import yaml
 
-from qem_dask.support.fields import Json
+from qem_dask.support.fields import Json, is_finite
 
 _TAG = "tag:yaml.org,2002:"
 # YAML 1.1 would take 010 for 8, 1:30 for 90, the formula NO for false, and 5e-1 for text.
@@ -85,6 +85,19 @@ def mapping(value: Any, key: str) -> Json:
     if value is not None and value not in ("", []) and not isinstance(value, dict):
         raise NotUnderstoodError(key, value, "a mapping of keys to values")
     return {str(name): item for name, item in (value or {}).items()}
+
+
+def number(value: Any, key: str) -> float:
+    if not is_finite(float(value) if isinstance(value, float) else value):
+        raise NotUnderstoodError(key, value, "a number, with a decimal point and no unit or quotes")
+    return float(value)
+
+
+def truth(value: Any, key: str) -> bool:
+    spelled = {"true": True, "yes": True, "false": False, "no": False}
+    if (found := spelled.get(words(value, key).lower())) is None:
+        raise NotUnderstoodError(key, value, "true or false")
+    return found
 
 
 def positive(value: Any, key: str) -> float:
