@@ -263,15 +263,34 @@ class Scan:
         handoffs.warn_of_flagged_values(self._source, counts[0, 0])
         return handoffs.py4dstem_cube(py4dstem, self._source, counts)
 
-    def save(self, path: PathLike, *, overwrite: bool = False) -> Path:
-        """Write the scan as a .qem, and return its path. `qem_dask.verify` checks it against a source."""
+    def save(self, path: PathLike, *, overwrite: bool = False, verify: bool = False) -> Path:
+        """Write the scan as a .qem.
+
+        Parameters
+        ----------
+        path
+            The file to write.
+        overwrite
+            Replace a file of that name, unless the scan is read from it.
+        verify
+            Read the file back and compare every count with this scan's, before it gets its name.
+
+        Returns
+        -------
+        The path of the file.
+
+        Examples
+        --------
+        >>> scan.derive(bin=2).save("binned.qem", verify=True)
+        """
         from qem_dask.cluster.run import start_run
         from qem_dask.pipeline.convert import save_source
         from qem_dask.pipeline.plan import Options
 
         source = rebased(self._source, self._resident.source) if self._resident else self._source
         target = as_path(path)
-        options = Options(overwrite=overwrite, protected=[file.path for file in self._source.files])
+        protected = [file.path for file in self._source.files]
+        options = Options(overwrite=overwrite, verify=verify, protected=protected)
         with start_run(backend=self._backend, local=source.reader.is_local) as run:
             save_source(run, source, target, options)
         return target
