@@ -2,9 +2,8 @@
 
 import operator
 import time
-import webbrowser
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from qem_dask.sources.options import AxesLike, PathLike, ScanShapeLike, as_path
 from qem_dask.support.remote import is_url
 from qem_dask.support.text import counted, warn_user
 from qem_dask.viewer.series import Series, Subject
-from qem_dask.viewer.server import serving
+from qem_dask.viewer.server import opened_in_browser, serving
 
 
 def view(
@@ -52,10 +51,9 @@ def view(
     subjects = [subject for each in named for subject in _subjects_in(each, made, backend)]
     with serving(Series(subjects), port) as address, suppress(KeyboardInterrupt):
         print(f"Viewing {counted(len(subjects), 'scan')} at {address}\nPress Ctrl+C to stop.", flush=True)
-        if browser:
-            webbrowser.open(address)
-        while True:
-            time.sleep(3600)  # Windows cannot interrupt a wait for a lock
+        with opened_in_browser(address) if browser else nullcontext():
+            while True:
+                time.sleep(3600)  # Windows cannot interrupt a wait for a lock
 
 
 def _subjects_in(given: PathLike | Scan, choices: dict[str, Any], backend: str) -> list[Subject]:

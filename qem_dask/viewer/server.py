@@ -8,9 +8,12 @@ import asyncio
 import json
 import secrets
 import socket
+import webbrowser
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from tornado import httpserver, netutil, web, websocket
@@ -109,6 +112,22 @@ def serving(series: Series, port: int = 0) -> Iterator[str]:
         loop.call_soon_threadsafe(stop.set)
         running.result()
         thread.stop()
+
+
+@contextmanager
+def opened_in_browser(address: str) -> Iterator[None]:
+    """Open `address` through a private page that redirects to it, and remove that page afterwards.
+
+    The address holds the token, and every user of a machine can read a browser's command line.
+    """
+    # A browser that is a snap, as Ubuntu's are, sees the home folder but has a /tmp of its own.
+    parent = Path.home() if (Path.home() / "snap").is_dir() else None
+    with TemporaryDirectory(prefix="qem-dask-view-", dir=parent) as folder:
+        page = Path(folder, "open.html")
+        page.touch(0o600)
+        page.write_text(f'<!doctype html><meta http-equiv="refresh" content="0; url={address}">', "utf-8")
+        webbrowser.open(page.as_uri())
+        yield
 
 
 def _application(series: Series, token: str) -> web.Application:

@@ -6,7 +6,9 @@ import json
 import re
 import sys
 from contextlib import closing
+from pathlib import Path
 from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 import numpy as np
 import psutil
@@ -100,17 +102,25 @@ def test_bad_arguments_are_refused_before_it_serves(address, path):
         qem_dask.view([path, path.with_name("absent.qem")])
 
 
-def test_view_opens_the_browser_at_the_address_that_it_prints(path, monkeypatch, capsys):
-    opened = []
+def test_the_browser_gets_the_token_from_a_private_file_and_not_from_its_command_line(
+    path, monkeypatch, capsys
+):
+    seen = {}
 
-    def browse(address):
-        opened.extend([address, get(urlsplit(address), f"/?{urlsplit(address).query}")[0]])
+    def browse(argument):
+        page = Path(url2pathname(urlsplit(argument).path))
+        address = urlsplit(re.search(r'url=([^"]+)', page.read_text())[1])
+        seen.update(argument=argument, page=page, address=address)
+        assert get(address, f"/?{address.query}")[0] == 200
+        if sys.platform != "win32":
+            assert [each.stat().st_mode & 0o777 for each in (page, page.parent)] == [0o600, 0o700]
         raise KeyboardInterrupt
 
     monkeypatch.setattr("webbrowser.open", browse)
     qem_dask.view([path, qem_dask.open(path)])
-    assert f"Viewing 2 scans at {opened[0]}\n" in capsys.readouterr().out
-    assert opened[1] == 200
+    assert f"Viewing 2 scans at {seen['address'].geturl()}\n" in capsys.readouterr().out
+    assert seen["address"].query.removeprefix("token=") not in seen["argument"]
+    assert not seen["page"].parent.exists()
 
 
 def test_a_folder_is_the_series_of_its_copies_or_else_of_its_acquisitions(tmp_path, monkeypatch):
