@@ -28,6 +28,8 @@ _CALIBRATION_LABELS = {
     "scan_sampling_a": ("scan step", "angstrom"),
     "detector_sampling_mrad": ("detector step", "mrad"),
     "detector_sampling_inv_a": ("detector step", "1/angstrom"),
+    "rotation_deg": ("rotation", "degrees"),
+    "mirrored": ("mirrored", ""),
 }
 
 
@@ -87,7 +89,10 @@ def fact_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
     ]
     for name, value in facts["calibration"].items():
         label, unit = _CALIBRATION_LABELS[name]
-        rows.append((label, f"{', '.join(f'{each:g}' for each in np.atleast_1d(value))} {unit}"))
+        if isinstance(value, bool):
+            rows.append((label, "yes" if value else "no"))
+        else:
+            rows.append((label, f"{', '.join(f'{each:g}' for each in np.atleast_1d(value))} {unit}"))
     nominal = facts["nominal_scan_step_a"]
     optional = (
         ("nominal step", nominal and nominal_step_text(nominal)),

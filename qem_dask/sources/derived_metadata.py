@@ -4,9 +4,9 @@ import copy
 
 import numpy as np
 
+from qem_dask.format.additions import additions, with_additions
 from qem_dask.format.calibration import AXIS_STEPS, NOMINAL_STEP_KEY
 from qem_dask.format.document import NARROWING_OPERATIONS
-from qem_dask.format.header import EXTENSION_KEY
 from qem_dask.sources.derivation import Derivation
 from qem_dask.support.fields import Json
 from qem_dask.support.text import counted
@@ -16,8 +16,7 @@ _NOT_INHERITED = (*NARROWING_OPERATIONS, "mean_dark_subtraction")
 
 
 def derived_scientific(original: Json, derivation: Derivation) -> Json:
-    scientific = copy.deepcopy(original)
-    scientific.get("extensions", {}).pop(EXTENSION_KEY, None)
+    scientific = copy.deepcopy(with_additions(original, additions(original)))  # without the body's checksums
     inherited = [each for each in scientific["processing"] if each["operation"] not in _NOT_INHERITED]
     scientific["processing"] = inherited + [record for record, _ in _changes(derivation)]
     for axis, size in zip(scientific["axes"], derivation.shape, strict=True):
