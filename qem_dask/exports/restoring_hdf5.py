@@ -16,6 +16,7 @@ import numpy as np
 
 from qem_dask.errors import OutputError, SourceError, UsageError, damaged
 from qem_dask.exports import dectris
+from qem_dask.format.paths import ELSEWHERE
 from qem_dask.sources.encoded import EncodedSource
 from qem_dask.sources.hdf5.checked import CheckedDataset
 from qem_dask.sources.hdf5.discovery import Recording, discover
@@ -33,6 +34,7 @@ from qem_dask.support.fields import Json, is_positive, naming_damage
 from qem_dask.support.memory import HostArray, split_range
 
 MALFORMED = (KeyError, IndexError, ValueError, TypeError, RuntimeError, UnsupportedMappingError)
+_MASTER_FOLDER = "master"
 _ARRAY_TEXT = re.compile(r"\w+ array of shape (\d+(?:x\d+){2,3})")
 
 
@@ -94,18 +96,17 @@ class Hdf5Files:
             # HDF5 looks beside the master for a file whose absolute name leads nowhere.
             if self._listed(name) in self._contents:
                 sought[self._listed(name)] = "" if is_absolute else posixpath.dirname(name)
-        neighbours = {posixpath.dirname(name): folder for name, folder in sought.items()} | {"": ""}
+        neighbours = {posixpath.dirname(name): folder for name, folder in sought.items()}
+        neighbours = {ELSEWHERE: ""} | neighbours | {"": ""}
         names = [
             posixpath.join(sought.get(name, neighbours.get(folder, folder)), bare)
             for name in self._contents
             for folder, bare in [posixpath.split(name)]
         ]
-        home = posixpath.dirname(
-            PureWindowsPath(str(self._copy.description.metadata.get("source_path", ""))).as_posix()
-        )
-        paths = [
-            posixpath.normpath(posixpath.join("/", home.lstrip("/"), name.lstrip("/"))) for name in names
-        ]
+        # No header knows what the master's own folders were called.
+        depth = max(posixpath.normpath(name).split("/").count("..") for name in names)
+        home = "/".join([_MASTER_FOLDER] * depth)
+        paths = [posixpath.normpath(posixpath.join("/", home, name.lstrip("/"))) for name in names]
         root = posixpath.commonpath([posixpath.dirname(path) for path in paths])
         places = [as_file_name(posixpath.relpath(path, root)) for path in paths]
         if len(set(places)) < len(places) or "." in places:
@@ -177,10 +178,12 @@ class Hdf5Files:
 
     def _listed(self, linked: str) -> str:
         """The name under which the header lists the file that a link names."""
-        known, bare = [*self._contents, *self._sizes], PureWindowsPath(linked).name
+        known, link = [*self._contents, *self._sizes], PureWindowsPath(linked)
         if posixpath.normpath(linked) in known:
             return posixpath.normpath(linked)
-        return next((name for name in known if posixpath.basename(name) == bare), bare)
+        tails = ("/".join([ELSEWHERE, *link.parts[start:]]) for start in range(len(link.parts)))
+        namesakes = (name for name in known if posixpath.basename(name) == link.name)
+        return next((tail for tail in tails if tail in known), None) or next(namesakes, link.name)
 
     def _add_small_values(self, file: h5py.File, name: str) -> None:
         for key, value in sorted(self._copy.scientific["source_metadata"].items()):

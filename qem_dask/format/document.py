@@ -1,13 +1,14 @@
 """Composing the header of a new file, and bounding its size before the body exists."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from qem_dask.codecs.base import Chunk, Encoding, Extent
 from qem_dask.format.embedded import EmbeddedFile, embedded_files
 from qem_dask.format.envelope import LARGEST_HEADER, PREFIX, segment_count
 from qem_dask.format.header import CONTAINER, EXTENSION_KEY, Extension, Header, Origin, pack_mask
+from qem_dask.format.paths import metadata_without_folders, private_names, scientific_without_folders
 from qem_dask.support.fields import Json, naming_damage, serialise
 
 _BODY_ALIGNMENT = 4096  # a page, so that the header, written last, shares none with the body
@@ -48,6 +49,18 @@ class Description:
             header.extension.amendments if header.extension else (),
         )
 
+    def without_folders(self) -> "Description":
+        """Return it as it is written: with no folder of the source, whoever made the first header."""
+        origin = self.origin
+        if origin:
+            origin = replace(origin, must_keep=tuple(private_names(origin.must_keep).values()))
+        return replace(
+            self,
+            scientific=scientific_without_folders(self.scientific),
+            metadata=metadata_without_folders(self.metadata),
+            origin=origin,
+        )
+
     @property
     def notes(self) -> list[Json]:
         return [{"date": each["date"], "text": each["note"]} for each in self.amendments if "note" in each]
@@ -78,6 +91,7 @@ class Body:
 
 
 def compose_document(description: Description, encoding: Encoding, body: Body) -> Json:
+    description = description.without_folders()
     ours = Extension(
         body.checksums,
         encoding.marker_pixels.tolist(),

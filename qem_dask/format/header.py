@@ -13,6 +13,7 @@ from qem_dask.codecs import UnsupportedCodecError, codec_named
 from qem_dask.codecs.base import LONGEST_AXIS, Chunk, Codec, Encoding, Shape
 from qem_dask.codecs.lanes import FLOAT8_TYPES
 from qem_dask.format.envelope import read_envelope, segment_count
+from qem_dask.format.paths import recorded_location
 from qem_dask.format.scientific import check_changes_are_declared, check_scientific_metadata
 from qem_dask.support.extras import install_line
 from qem_dask.support.fields import FormatError, Json, integer, is_digest, of_kind, require
@@ -39,6 +40,7 @@ class Origin:
     axes_from: str = ""  # user, file or assumed
     # The file got its name only after every count was compared. None if its writer did not say.
     verified: bool | None = None
+    location: str = ""  # the SHA-256 of the source's real path; empty for an array
 
     @property
     def complete(self) -> bool:
@@ -72,7 +74,9 @@ def _body_tag(digests: Sequence[str]) -> str:
     return hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
-def read_extension(scientific: Json, digests: Sequence[str], chunks: int, pixels: int) -> Extension | None:
+def read_extension(
+    scientific: Json, metadata: Json, digests: Sequence[str], chunks: int, pixels: int
+) -> Extension | None:
     """None if it is absent, of another version, or left over from a body since rewritten."""
     found = scientific.get("extensions", {}).get(EXTENSION_KEY)
     if not isinstance(found, dict):
@@ -96,6 +100,7 @@ def read_extension(scientific: Json, digests: Sequence[str], chunks: int, pixels
             of_kind(found.get("axes", ""), str, "axes"),
             of_kind(found.get("axes_from", ""), str, "axes_from"),
             verified=verified if isinstance(verified := found.get("verified"), bool) else None,
+            location=of_kind(found.get("location", recorded_location(metadata)), str, "location"),
         )
     embedded, amendments = (
         [of_kind(each, dict, f"each of {key}") for each in of_kind(found.get(key, []), list, key)]
@@ -177,7 +182,7 @@ def read_header(file: BinaryIO, file_bytes: int | None) -> Header:
     check_scientific_metadata(scientific, shape)
     metadata = of_kind(document.get("metadata", {}), dict, "metadata")
     check_changes_are_declared(metadata, document["dtype"], scientific["processing"])
-    extension = read_extension(scientific, digests, len(chunks), encoding.pixels)
+    extension = read_extension(scientific, metadata, digests, len(chunks), encoding.pixels)
     encoding = _as_in_source(encoding, metadata, scientific, extension)
     is_whole = extension and any(each.get("role") in ("remainder", "store") for each in extension.embedded)
     if extension and extension.origin and "source_dtype" not in metadata and not is_whole:

@@ -27,13 +27,13 @@ from qem_dask.format.document import (
     DATE_KEY,
     LATEST_BODY_OFFSET,
     NARROWING_OPERATIONS,
-    REAL_PATH_KEY,
     Description,
     body_offset_bound,
     body_offset_for,
 )
 from qem_dask.format.embedded import PARTS, embedding_entries, role_text
 from qem_dask.format.header import EXTENSION_KEY, Header, Origin, pack_mask
+from qem_dask.format.paths import location_of, recorded_location
 from qem_dask.sources.options import read_added_flags
 from qem_dask.sources.reader import Reader
 from qem_dask.sources.source import DERIVATION_KEY, Expectation, Source
@@ -44,7 +44,7 @@ from qem_dask.support.timeline import stage
 
 # What a header says about how counts are stored, and where they once were, is no part of the scan.
 _STORAGE_KEYS = {
-    *("dtype", "source_dtype", "source_path", REAL_PATH_KEY, "file_counts_exact", "working_counts_exact"),
+    *("dtype", "source_dtype", "source_path", "file_counts_exact", "working_counts_exact"),
     *("flagged_markers_stored_as_zero", "detector_mask_policy"),
 }
 
@@ -169,11 +169,11 @@ class EncodedSource(Source):
     def scientific(self) -> Json:
         return self.description.scientific
 
-    @property
-    def originals(self) -> list[Path]:
-        recorded = self.description.metadata.get("source_path")
-        is_there = isinstance(recorded, str) and not recorded.endswith(".qem") and os.path.exists(recorded)
-        return [*super().originals, *([Path(str(recorded))] if is_there else [])]
+    def was_converted_from(self, path: Path) -> bool:
+        origin = self.description.origin
+        location = origin.location if origin else recorded_location(self.description.metadata)
+        # quantem.gpu's Swift writer records the .qem that it read, which is no original.
+        return path.suffix != ".qem" and location == location_of(path)
 
     @property
     def dark_frame(self) -> HostArray | None:
@@ -291,6 +291,7 @@ class EncodedSource(Source):
 
 def _contents(description: Description, name: object) -> Iterator[tuple[str, object]]:
     """All that a header says about a scan, in pieces that can be named."""
+    description = description.without_folders()
     scientific = dict(description.scientific)
     for record in scientific.pop("processing"):
         if record["operation"] not in NARROWING_OPERATIONS:

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,13 +14,12 @@ from qem_dask.backends.choice import get_backend
 from qem_dask.codecs import codec_for
 from qem_dask.codecs.base import Encoding
 from qem_dask.codecs.standard import STANDARD
-from qem_dask.errors import EmbeddedMismatchError, SourceError
+from qem_dask.errors import EmbeddedMismatchError, SourceError, harmless
 from qem_dask.format.calibration import Quantities, calibration_sections
 from qem_dask.format.document import (
     BLANK_DIGEST,
     DATE_KEY,
     LATEST_BODY_OFFSET,
-    REAL_PATH_KEY,
     Description,
     body_offset_bound,
 )
@@ -33,6 +32,7 @@ from qem_dask.format.embedded import (
     role_text,
 )
 from qem_dask.format.header import Header, Origin, pack_mask
+from qem_dask.format.paths import location_of
 from qem_dask.format.scientific import SCHEMA
 from qem_dask.sources.axes import Arrangement, Labels, calibration_of
 from qem_dask.sources.dataset_yaml import Notes
@@ -147,14 +147,18 @@ class RawSource(DenseSource):
             selection=self.selection | chosen,
         )
 
-    def as_aborted(self, planned: Raster, gaps: Sequence[str]) -> "RawSource":
+    def as_aborted(self, planned: Raster, gaps: Sequence[str], files: Iterable[Path] = ()) -> "RawSource":
+        """Record that it is the start of a longer scan. `gaps` say why, and may name it or `files`."""
         assert self.path
+        folders = {os.path.join(path.parent, "") for path in (self.path, *files) if path.parent.name}
+        for folder in sorted({*folders, *map(harmless, folders)}, key=len, reverse=True):
+            gaps = [gap.replace(folder, "") for gap in gaps]
         what = f"all but the first {counted(self.shape[0], 'row')} of an aborted {shape_text(planned)} scan"
         record = processing_record(
             "incomplete_scan_truncation",
             planned_scan_shape=planned,
             frames_kept=self.frames,
-            gaps=[gap.replace(f"{self.path.parent}{os.sep}", "") for gap in gaps],
+            gaps=list(gaps),
         )
         return replace(
             self,
@@ -180,6 +184,11 @@ class RawSource(DenseSource):
     def fingerprint(self) -> str:
         stamps = [(self.relative_name(file.path), file.size, file.modified_ns) for file in self.files]
         return hashlib.sha256(serialise(stamps)).hexdigest()
+
+    @property
+    def location(self) -> str:
+        """The SHA-256 of its real path, to compare with `Origin.location`. It is empty for an array."""
+        return location_of(self.path) if self.path else ""
 
     def paths_of(self, relative_names: Sequence[str]) -> tuple[Path, ...]:
         return tuple(Path(os.path.normpath(self.path.parent / name)) for name in relative_names if self.path)
@@ -232,10 +241,8 @@ class RawSource(DenseSource):
                 whole = {
                     each.file: packed.file for each, packed in embedded.items() if each.role in WHOLE_FILES
                 }
-                files = [self._file_entry(file, whole.get(file), source_hashes) for file in self.files]
-                metadata |= {"source_path": str(self.path), "source_files": files}
-                if (real := os.path.realpath(self.path)) != str(self.path):
-                    metadata[REAL_PATH_KEY] = real
+                files = self._file_entries(whole, source_hashes)
+                metadata |= {"source_path": self.path.name, "source_files": files}
             metadata |= {DATE_KEY: self.acquired} if self.acquired else {}
             origin = self._origin(
                 {each: packed.lacks for each, packed in embedded.items()}, scientific["source_metadata"]
@@ -267,11 +274,17 @@ class RawSource(DenseSource):
         self.check_unchanged()
         return packed
 
-    def _file_entry(self, file: SourceFile, embedded: EmbeddedFile | None, hashed: bool) -> Json:
-        entry: Json = {"name": self.relative_name(file.path), "bytes": file.size}
-        if embedded:
-            return entry | {"sha256": embedded.record["sha256"]}
-        return entry | {"sha256": BLANK_DIGEST} if hashed else entry
+    def _file_entries(self, embedded: dict[SourceFile, EmbeddedFile], hashed: bool) -> list[Json]:
+        """List the files for `source_files`. With `hashed`, each has room for its SHA-256."""
+        entries = []
+        for file in self.files:
+            entry: Json = {"name": self.relative_name(file.path), "bytes": file.size}
+            if file in embedded:
+                entry["sha256"] = embedded[file].record["sha256"]
+            elif hashed:
+                entry["sha256"] = BLANK_DIGEST
+            entries.append(entry)
+        return entries
 
     def _origin(self, embedded: dict[Attachment, list[Leftover]], fields: Json) -> Origin:
         """How a copy relates to this source, given what it lacks of each attachment that it embeds."""
@@ -292,6 +305,7 @@ class RawSource(DenseSource):
             must_keep,
             self.axes,
             self.axes_from,
+            location=self.location,
         )
 
     def _lacking_in(self, header: Header, name: object) -> Origin:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import stat
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qem_dask.codecs.base import Encoding, Shape
-from qem_dask.errors import MismatchError, SourceError, SourceUnreadableError
+from qem_dask.errors import IncompleteSourceError, MismatchError, SourceUnreadableError
 from qem_dask.format.calibration import Quantities
 from qem_dask.format.document import Description
 from qem_dask.format.header import Header, Origin
@@ -25,6 +26,7 @@ from qem_dask.support.system import changed_ns, open_file
 from qem_dask.support.text import listed, reason, shape_text
 
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+PERMISSIONS = stat.S_IRWXU | stat.S_IRWXG | stat.S_IRWXO
 DERIVATION_KEY = "derived"  # in the selection of a copy that `derive` changed
 # A path, and the size and time that it must have. Plain values, which any version can unpickle.
 Expectation = tuple[str, int | None, int | None]
@@ -38,12 +40,14 @@ class SourceFile(NamedTuple):
     # or a remount, and other hosts may see other values.
     changed_ns: int
     inode: int
+    mode: int = 0o600  # its permissions, without the setuid, setgid and sticky bits
 
     @classmethod
     def at(cls, path: Path) -> "SourceFile":
         with reading(path):
             status = path.stat()
-            return cls(path, status.st_size, status.st_mtime_ns, changed_ns(path, status), status.st_ino)
+            stamps = (status.st_size, status.st_mtime_ns, changed_ns(path, status), status.st_ino)
+            return cls(path, *stamps, status.st_mode & PERMISSIONS)
 
     @property
     def expectation(self) -> Expectation:
@@ -63,11 +67,19 @@ class SourceFile(NamedTuple):
         return digest
 
 
-def changed(name: object) -> SourceError:
-    return SourceError(
+def changed(name: object) -> IncompleteSourceError:
+    return IncompleteSourceError(
         f"{name} changed while it was being read. "
         "Wait until the acquisition or the copy has finished, then run again."
     )
+
+
+def relative_name(path: Path, master: Path) -> str:
+    """Return the path of a file as seen from the folder that holds `master`."""
+    folder, parts = master.parts[:-1], path.parts
+    if parts[: len(folder)] == folder and ".." not in parts:  # the usual case, and much cheaper
+        return "/".join(parts[len(folder) :])
+    return Path(os.path.relpath(path, master.parent)).as_posix()
 
 
 def starts_with(path: Path, signature: bytes) -> bool:
@@ -105,6 +117,7 @@ class Source(ABC):
     valid: Mask
     _: KW_ONLY
     files: list[SourceFile] = field(default_factory=list)  # the master, shards, then companions
+    folders: list[SourceFile] = field(default_factory=list)  # of a store: itself, then each before its own
     warnings: list[str] = field(default_factory=list)
     opener: Callable[[], "Source"] | None = None
     summon_witness: Callable[[], Witness] | None = None
@@ -128,8 +141,16 @@ class Source(ABC):
 
     @property
     def originals(self) -> list[Path]:
-        """The files that no output may replace: its own, and those that it was converted from."""
+        """Its own files, which no output may replace. See also `was_converted_from`."""
         return [file.path for file in self.files]
+
+    def was_converted_from(self, path: Path) -> bool:
+        """Tell whether this is a copy of a source that lay at `path`, which no output may then replace."""
+        return False
+
+    def listed_digests(self, digests: Sequence[str]) -> list[str]:
+        """Turn the SHA-256 of each of `files` into one for each entry of a header's `source_files`."""
+        return list(digests)
 
     @property
     def dark_frame(self) -> HostArray | None:
@@ -142,9 +163,8 @@ class Source(ABC):
         return [file.expectation for file in self.files]
 
     def relative_name(self, path: Path) -> str:
-        if self.path and path.parts[:-1] == self.path.parts[:-1]:  # the usual case, and much cheaper
-            return path.name
-        return Path(os.path.relpath(path, self.path.parent if self.path else None)).as_posix()
+        assert self.path
+        return relative_name(path, self.path)
 
     def check_unchanged(self) -> None:
         for file in self.files:

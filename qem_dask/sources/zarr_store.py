@@ -9,10 +9,9 @@ import os
 import posixpath
 import re
 import zipfile
-import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,14 +19,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qem_dask.errors import SourceError
-from qem_dask.format.embedded import LARGEST_FILE
+from qem_dask.format.document import BLANK_DIGEST
+from qem_dask.format.embedded import LARGEST_FILE, EmbeddedFile
 from qem_dask.sources import Family, Found
 from qem_dask.sources.arrays import array_source
 from qem_dask.sources.axes import Labels, order_of, says_it_is_a_scan
 from qem_dask.sources.dialects import Tree, labels_of, main_array
 from qem_dask.sources.options import Selection, check_type
 from qem_dask.sources.raw import Attachment, Leftover, RawSource
-from qem_dask.sources.source import Expectation, SourceFile, reading
+from qem_dask.sources.source import SourceFile, changed, reading
 from qem_dask.sources.stored import IndexedArray
 from qem_dask.support.extras import extra_line
 from qem_dask.support.fields import FormatError, Json, plain_json
@@ -44,48 +44,83 @@ def claims(path: Path) -> bool:
     return path.suffix.lower() in _ENDINGS and any(os.path.isfile(path / name) for name in _METADATA[:3])
 
 
-class _Folder(SourceFile):
-    """All its files as one: a header could not list a chunk at a time."""
+class _Listing(NamedTuple):
+    """All that a store holds, by rising paths within it. The store itself is the folder with no name."""
+
+    files: dict[str, SourceFile]
+    folders: dict[str, SourceFile]
 
     @classmethod
-    def at(cls, path: Path) -> "_Folder":
-        files = _files_in(path)
-        stamps = [repr([(name, *file[1:end]) for name, file in files.items()]).encode() for end in (3, 5)]
-        return cls(path, sum(file.size for file in files.values()), *map(zlib.crc32, stamps), inode=0)  # type: ignore[misc]
+    def of(cls, store: Path) -> "_Listing":
+        files, folders, waiting, seen = {}, {}, [""], set[str]()
+        while waiting:
+            folder = store / (name := waiting.pop())
+            if (real := os.path.realpath(folder)) in seen:
+                raise SourceError(
+                    f"{folder} is a link to a folder that its store has already. Remove the link."
+                )
+            seen.add(real)
+            folders[name] = SourceFile.at(folder)
+            with reading(folder), os.scandir(folder) as entries:
+                for entry in entries:
+                    inner = posixpath.join(name, entry.name)
+                    if entry.is_dir():
+                        waiting.append(inner)
+                    elif entry.is_file():
+                        files[inner] = SourceFile.at(folder / entry.name)
+                    else:
+                        raise SourceError(
+                            f"{entry.path} is a broken link, a pipe or a device. Put the store's own file "
+                            "there, or move it out of the store."
+                        )
+        return cls(dict(sorted(files.items())), dict(sorted(folders.items())))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class StoreSource(RawSource):
+    """Its `files` are all that the store holds. A header lists them as one, since there may be millions."""
+
+    def check_unchanged(self) -> None:
+        if [file[:3] for file in self._files_now()] != [file[:3] for file in self.files]:
+            raise changed(self.path)
+
+    def was_touched(self) -> bool:
+        return self._files_now() != self.files
+
+    def facts(self) -> Json:
+        return super().facts() | {"files": [self._store.name]}
+
+    def listed_digests(self, digests: Sequence[str]) -> list[str]:
+        """Hash the lines that sha256sum prints for its files, in the order of their names."""
+        lines = (
+            f"{digest}  {file.path.relative_to(self._store).as_posix()}\n"
+            for file, digest in zip(self.files, digests, strict=True)
+        )
+        return [hashlib.sha256(os.fsencode("".join(lines))).hexdigest()]
+
+    def _file_entries(self, embedded: dict[SourceFile, EmbeddedFile], hashed: bool) -> list[Json]:
+        entry = {"name": self._store.name, "bytes": self.size}
+        return [entry | {"sha256": BLANK_DIGEST} if hashed else entry]
 
     @property
-    def expectation(self) -> Expectation:
-        return str(self.path), None, None
+    def _store(self) -> Path:
+        return self.folders[0].path
 
-    def sha256(self) -> str:
-        """Of the lines that sha256sum prints for its files, in the order of their names."""
-        lines = (f"{file.sha256()}  {name}\n" for name, file in _files_in(self.path).items())
-        return hashlib.sha256(os.fsencode("".join(lines))).hexdigest()
-
-
-def _files_in(folder: Path) -> dict[str, SourceFile]:
-    def fail(error: OSError) -> None:
-        raise error
-
-    with reading(folder):
-        paths = [
-            Path(inner, name)
-            for inner, _, names in os.walk(folder, onerror=fail, followlinks=True)
-            for name in names
-        ]
-    return dict(sorted((path.relative_to(folder).as_posix(), SourceFile.at(path)) for path in paths))
+    def _files_now(self) -> list[SourceFile]:
+        return list(_Listing.of(self._store).files.values())
 
 
 class _Store(NamedTuple):
     path: Path
     files: dict[str, SourceFile]
+    folders: dict[str, SourceFile]
     fields: Json  # attributes as path@name
     arrays: dict[str, Json]  # the metadata of each
 
     @classmethod
     def at(cls, path: Path) -> "_Store":
         """Its metadata is plain JSON. The zarr package would stop at any array of Python objects."""
-        store = cls(path, _files_in(path), {}, {})
+        store = cls(path, *_Listing.of(path), {}, {})
         for name, file in store.files.items():
             node, kind = posixpath.split(name)
             try:
@@ -160,7 +195,7 @@ def open_array(store: Path, name: str, mode: str = "r") -> Any:
 
 
 def open_store(path: Path, selection: Selection) -> RawSource:
-    folder, store = _Folder.at(path), _Store.at(path)
+    store = _Store.at(path)
     name = store.choose(selection.dataset)
     array = open_array(path, name)
     chunks = store.chunks_of(name, _grid_of(array))
@@ -174,14 +209,15 @@ def open_store(path: Path, selection: Selection) -> RawSource:
         )
     others = {each: file for each, file in store.files.items() if each not in chunks}
     return replace(
-        source,
+        StoreSource(**{field.name: getattr(source, field.name) for field in fields(source)}),
         valid=valid,
         format="zarr",
         storage="Zarr, decoded on the CPU",
-        files=[folder],
+        files=list(store.files.values()),
+        folders=list(store.folders.values()),
         fields={"sourceFormat": "zarr"} | store.fields,
         selection=source.selection | {"dataset": f"/{name}"},
-        attachments=[_WithoutFrames("store", folder, others)],
+        attachments=[_WithoutFrames("store", store.folders[""], others)],
     )
 
 

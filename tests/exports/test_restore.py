@@ -255,7 +255,7 @@ def test_shards_in_another_folder_stay_inside_the_one_given(tmp_path):
     edit(master, {f"{DATA}_000001": h5py.ExternalLink("../frames/scan_data_000001.h5", DATA)})
     restored = qem_dask.restore(qem_dask.convert(master).output, tmp_path / "again")
     found = sorted(str(path.relative_to(tmp_path / "again")) for path in restored.files)
-    assert found == [os.path.join("frames", "scan_data_000001.h5"), os.path.join("masters", master.name)]
+    assert found == [os.path.join("frames", "scan_data_000001.h5"), os.path.join("master", master.name)]
 
 
 @pytest.mark.parametrize("name", ["../../../outside.h5", "/outside.h5"])

@@ -20,7 +20,14 @@ from qem_dask.sources.hdf5.instrument import (
     read_mask,
 )
 from qem_dask.sources.hdf5.inventory import Inventory, take_inventory
-from qem_dask.sources.hdf5.layouts import MASTER_ENDING, Layout, find_layout, master_beside, shard_stem
+from qem_dask.sources.hdf5.layouts import (
+    MASTER_ENDING,
+    Layout,
+    files_named_in,
+    find_layout,
+    master_beside,
+    shard_stem,
+)
 from qem_dask.sources.hdf5.leftovers import find_leftovers, own_attachments, shard_fields
 from qem_dask.sources.hdf5.opening import open_hdf5
 from qem_dask.sources.hdf5.reader import ALLOW_INCOMPLETE_HINT, ShardReader, never_written
@@ -122,9 +129,9 @@ def open_acquisition(path: Path, selection: Selection) -> RawSource:
     if layout.is_dectris and not (recording.raster or recording.assembly):
         source = replace(source, axes="", axes_from="")  # nothing was open to doubt
     if recording.gaps or raster != declared.raster or frames > source.frames:
-        source = source.as_aborted(
-            declared.raster, [gap.problem for gap in recording.gaps[:_MOST_PROBLEMS_SHOWN]]
-        )
+        problems = [gap.problem for gap in recording.gaps[:_MOST_PROBLEMS_SHOWN]]
+        linked = (files_named_in(*each) for each in recording.inventories.items())
+        source = source.as_aborted(declared.raster, problems, set(recording.files).union(*linked))
     elif (planned := planned_frames(inventory.fields)) and planned > frames:
         source.warnings.append(
             f"{path} planned {planned:,} frames, and holds the {frames:,} that its scan needs."

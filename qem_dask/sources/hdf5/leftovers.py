@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qem_dask.format.embedded import LARGEST_FILE
+from qem_dask.format.paths import private_names
 from qem_dask.sources.hdf5.discovery import Recording
 from qem_dask.sources.hdf5.instrument import Companion
 from qem_dask.sources.hdf5.inventory import as_text
@@ -22,7 +23,7 @@ from qem_dask.sources.hdf5.opening import Location
 from qem_dask.sources.hdf5.shards import FrameArray, Shard
 from qem_dask.sources.hdf5.skeleton import ArrayPaths, NotCopyableError, Outline, skeleton_of
 from qem_dask.sources.raw import Attachment, Leftover
-from qem_dask.sources.source import SourceFile
+from qem_dask.sources.source import SourceFile, relative_name
 from qem_dask.support.fields import FormatError, Json, serialise
 from qem_dask.support.text import counted, listed
 
@@ -47,12 +48,18 @@ def shard_fields(master: Path, recording: Recording) -> dict[Path, Json]:
 
 def _all_shard_fields(master: Path, recording: Recording) -> dict[Path, Json]:
     fields: dict[Path, Json] = defaultdict(dict)
+    names = _names_in_header(master, recording)
     for path, inventory in recording.inventories.items():
         for key, value in inventory.fields.items() if path != master else ():
             if key not in inventory.arrays and not key.endswith(_USUAL_ATTRIBUTES):
-                name = as_text(Path(os.path.relpath(path, master.parent)).as_posix())
-                fields[path][f"{name}:{key}"] = value
+                fields[path][f"{as_text(names[path])}:{key}"] = value
     return dict(fields)
+
+
+def _names_in_header(master: Path, recording: Recording) -> dict[Path, str]:
+    relative = {path: relative_name(path, master) for path in recording.files}
+    private = private_names(relative.values())
+    return {path: private[name] for path, name in relative.items()}
 
 
 def _frames_left(master: Path, recording: Recording, kept: Sequence[Shard]) -> Iterator[Leftover]:
@@ -108,9 +115,15 @@ def own_attachments(master: SourceFile, recording: Recording) -> list[Attachment
     arrays = {
         path: ArrayPaths(frames[path], list(held.arrays)) for path, held in recording.inventories.items()
     }
-    fields = _all_shard_fields(master.path, recording)
+    fields, names = _all_shard_fields(master.path, recording), _names_in_header(master.path, recording)
     shards = [
-        _ShardFile(path, arrays[path], fields.get(path, {}), bool(set(held.described) - set(held.arrays)))
+        _ShardFile(
+            path,
+            names[path],
+            arrays[path],
+            fields.get(path, {}),
+            bool(set(held.described) - set(held.arrays)),
+        )
         for path, held in recording.inventories.items()
         if path != master.path
     ]
@@ -147,6 +160,7 @@ class _Skeleton(Attachment):
 
 class _ShardFile(NamedTuple):
     path: Path
+    name: str  # in the header
     arrays: ArrayPaths
     fields: Json
     has_large_values: bool  # which its fields only describe
@@ -199,8 +213,7 @@ class _ShardSkeletons(Attachment):
                     )
                     indices[kind], room = len(skeletons) - 1, room - len(skeletons[-1])
             if outline and kind in indices:
-                name = Path(os.path.relpath(shard.path, self.file.path.parent)).as_posix()
-                files.append({"name": name, "skeleton": indices[kind], "own": outline.own})
+                files.append({"name": shard.name, "skeleton": indices[kind], "own": outline.own})
             else:
                 missing.append((shard, outline))
         return serialise({"skeletons": skeletons, "files": files}), missing
