@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from qem_dask.codecs.base import Chunk, Encoding, Extent
+from qem_dask.format.additions import additions, with_additions
 from qem_dask.format.embedded import EmbeddedFile, embedded_files
 from qem_dask.format.envelope import LARGEST_HEADER, PREFIX, segment_count
-from qem_dask.format.header import CONTAINER, EXTENSION_KEY, Extension, Header, Origin, pack_mask
+from qem_dask.format.header import CONTAINER, Extension, Header, Origin, pack_mask
 from qem_dask.format.paths import metadata_without_folders, private_names, scientific_without_folders
 from qem_dask.support.fields import Json, naming_damage, serialise
 
@@ -100,7 +101,7 @@ def compose_document(description: Description, encoding: Encoding, body: Body) -
         description.amendments,
     )
     scientific, metadata = _with_narrowing(description, encoding)
-    scientific["extensions"] = scientific.get("extensions", {}) | {EXTENSION_KEY: ours.to_json(body.digests)}
+    scientific = with_additions(scientific, additions(scientific), ours.to_json(body.digests))
     document = (
         description.others
         | CONTAINER

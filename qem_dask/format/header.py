@@ -12,6 +12,7 @@ import numpy as np
 from qem_dask.codecs import UnsupportedCodecError, codec_named
 from qem_dask.codecs.base import LONGEST_AXIS, Chunk, Codec, Encoding, Shape
 from qem_dask.codecs.lanes import FLOAT8_TYPES
+from qem_dask.format.additions import EXTENSION_KEY
 from qem_dask.format.envelope import read_envelope, segment_count
 from qem_dask.format.paths import recorded_location
 from qem_dask.format.scientific import check_changes_are_declared, check_scientific_metadata
@@ -20,7 +21,6 @@ from qem_dask.support.fields import FormatError, Json, integer, is_digest, of_ki
 from qem_dask.support.memory import Mask
 from qem_dask.support.text import positions_text
 
-EXTENSION_KEY = "qem_dask"
 _EXTENSION_VERSION = 1
 CONTAINER = {"container": "quantem.qem", "container_version": 1, "version": 1}
 _WHOLE_NUMBER_TYPES = [f"{kind}{bits}" for kind in ("uint", "int") for bits in (8, 16, 32, 64)]

@@ -22,6 +22,7 @@ from qem_dask.codecs.base import Chunk, EncodedChunk, Encoding
 from qem_dask.codecs.kernels import DamagedRunError
 from qem_dask.errors import DamagedFileError, OutputError, UsageError, damaged
 from qem_dask.format import envelope
+from qem_dask.format.additions import EXTENSION_KEY, additions
 from qem_dask.format.calibration import Quantities
 from qem_dask.format.document import (
     DATE_KEY,
@@ -32,7 +33,7 @@ from qem_dask.format.document import (
     body_offset_for,
 )
 from qem_dask.format.embedded import PARTS, embedding_entries, role_text
-from qem_dask.format.header import EXTENSION_KEY, Header, Origin, pack_mask
+from qem_dask.format.header import Header, Origin, pack_mask
 from qem_dask.format.paths import location_of, recorded_location
 from qem_dask.sources.options import read_added_flags
 from qem_dask.sources.reader import Reader
@@ -304,7 +305,7 @@ def _contents(description: Description, name: object) -> Iterator[tuple[str, obj
     yield from ((f"the embedded {role_text(file.role)}", content) for file, content in files)
     skipped = _STORAGE_KEYS | embedding_entries([file for file, _ in files])[0].keys()
     metadata = {key: value for key, value in description.metadata.items() if key not in skipped}
-    for section in (scientific, extensions, metadata, description.others):
+    for section in (scientific, extensions, additions(description.scientific), metadata, description.others):
         yield from ((f"the {key}", value) for key, value in section.items() if value)
 
 
