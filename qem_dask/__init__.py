@@ -12,6 +12,7 @@ from qem_dask._version import VERSION as __version__
 from qem_dask.errors import (
     DamagedFileError,
     MismatchError,
+    NoBeamError,
     OutputError,
     QemError,
     QemWarning,
@@ -88,6 +89,7 @@ __all__ = [
     "DoctorReport",
     "ExportReport",
     "MismatchError",
+    "NoBeamError",
     "OutputError",
     "ProtectionReport",
     "QemError",

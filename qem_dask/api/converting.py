@@ -69,6 +69,8 @@ def convert(
     semiangle_mrad: float | None = None,
     scan_sampling_a: PairLike | None = None,
     detector_sampling_mrad: PairLike | None = None,
+    rotation_deg: float | None = None,
+    mirrored: bool | None = None,
     codec: str = "standard",
     narrow: bool = False,
     source_hashes: bool = False,
@@ -98,7 +100,9 @@ def convert(
     selection = parse_selection(scan_shape, axes, dataset, channel, allow_incomplete, mask)
     mapped_file = source.filename if isinstance(source, np.memmap) else None
     options = Options(
-        overrides=parse_overrides(voltage_kv, semiangle_mrad, scan_sampling_a, detector_sampling_mrad),
+        overrides=parse_overrides(
+            voltage_kv, semiangle_mrad, scan_sampling_a, detector_sampling_mrad, rotation_deg, mirrored
+        ),
         codec=codec,
         narrow=narrow,
         source_hashes=source_hashes,

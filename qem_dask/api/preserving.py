@@ -118,6 +118,8 @@ def amend(
     semiangle_mrad: float | None = None,
     scan_sampling_a: PairLike | None = None,
     detector_sampling_mrad: PairLike | None = None,
+    rotation_deg: float | None = None,
+    mirrored: bool | None = None,
     mask: PathLike | ArrayLike | None = None,
     unmask: PathLike | ArrayLike | None = None,
     note: str | Sequence[str] | None = None,
@@ -135,7 +137,9 @@ def amend(
     notes = [] if note is None else list(note) if isinstance(note, list | tuple) else [note]
     if not all(isinstance(each, str) and each.strip() for each in notes):
         raise UsageError("A note must be text, and not empty.")
-    overrides = parse_overrides(voltage_kv, semiangle_mrad, scan_sampling_a, detector_sampling_mrad)
+    overrides = parse_overrides(
+        voltage_kv, semiangle_mrad, scan_sampling_a, detector_sampling_mrad, rotation_deg, mirrored
+    )
     if not (notes or overrides) and all(each is None for each in (scan_shape, mask, unmask, dataset_yaml)):
         raise UsageError("Say what to amend: a scan shape, a calibration, a mask, a note or a dataset.yaml.")
     described = None if dataset_yaml is None else as_path(dataset_yaml)

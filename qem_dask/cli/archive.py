@@ -77,6 +77,8 @@ def amend(
     semiangle_mrad: options.Semiangle = None,
     scan_sampling_a: options.ScanStep = None,
     detector_sampling_mrad: options.DetectorStep = None,
+    rotation_deg: options.Rotation = None,
+    mirrored: options.Mirrored = None,
     mask: options.Mask = None,
     unmask: Annotated[
         str | None, Option(metavar="FILE", help="The same, for pixels that were flagged by mistake.")

@@ -62,6 +62,8 @@ def convert(
     semiangle_mrad: options.Semiangle = None,
     scan_sampling_a: options.ScanStep = None,
     detector_sampling_mrad: options.DetectorStep = None,
+    rotation_deg: options.Rotation = None,
+    mirrored: options.Mirrored = None,
     backend: options.Backend = "auto",
     scheduler: options.Scheduler = None,
     every_host_writes: Annotated[
@@ -236,7 +238,9 @@ def preview(
 @COMMANDS.command(**about(Job.START, "simulate demo --scan-shape 16x16"))
 def simulate(
     folder: Annotated[str, argument("FOLDER")],
-    preset: Annotated[str, Option(metavar="NAME", help="standard, bright or sparse.")] = "standard",
+    preset: Annotated[
+        str, Option(metavar="NAME", help="standard, bright, sparse, crystal or phase.")
+    ] = "standard",
     scan_shape: Annotated[str, Option(metavar="ROWSxCOLS", help="The scan's rows and columns.")] = "64x64",
     seed: Annotated[int, Option(metavar="N", min=0, help="The same seed gives the same counts.")] = 0,
     repeat: Annotated[

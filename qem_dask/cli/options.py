@@ -33,6 +33,12 @@ Voltage = Annotated[float | None, Option(metavar="KV", help="Set the acceleratin
 Semiangle = Annotated[float | None, Option(metavar="MRAD", help="Set the convergence semi-angle.")]
 ScanStep = Annotated[str | None, Option(metavar="ROW[,COL]", help="Set the scan step, in angstrom.")]
 DetectorStep = Annotated[str | None, Option(metavar="ROW[,COL]", help="Set the angle of a pixel, in mrad.")]
+Rotation = Annotated[
+    float | None, Option(metavar="DEGREES", help="Set the turn of the detector onto the scan, anticlockwise.")
+]
+Mirrored = Annotated[
+    bool | None, Option("--mirrored/--no-mirrored", help="Set whether the detector is mirrored to the scan.")
+]
 ViaHdf5 = Annotated[
     bool, Option("--via-hdf5", help="Verify, reading all frames with h5py too, not just a sample.")
 ]

@@ -8,7 +8,7 @@ from pathlib import Path
 from qem_dask.cluster.run import Run
 from qem_dask.codecs import codec_for
 from qem_dask.codecs.standard import STANDARD
-from qem_dask.format.calibration import calibration_sections, known_json
+from qem_dask.format.calibration import has_overrides, known_json, with_overrides
 from qem_dask.format.document import Description
 from qem_dask.format.header import Header, Origin
 from qem_dask.pipeline.convert import conversion_report
@@ -103,9 +103,8 @@ def _unmet_options(header: Header, source: Source, options: Options) -> list[str
 
 def _unsaid_facts(copy: Description, source: Source, options: Options) -> list[str]:
     """A value that an amendment has corrected is not wanted back."""
-    overridden = calibration_sections(source.shape, {}, options.overrides)["calibration_overrides"]
-    overridden = source.scientific["calibration_overrides"] | overridden
-    wanted = known_json(source.scientific | {"calibration_overrides": overridden}) if overridden else {}
+    scientific = with_overrides(source.scientific, options.overrides)
+    wanted = known_json(scientific) if has_overrides(scientific) else {}
     held = known_json(copy.scientific)
     specimens = [None, copy.scientific.get("sample"), *copy.earlier("sample")]
     unsaid = {
