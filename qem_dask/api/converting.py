@@ -147,7 +147,7 @@ def convert(
         deleting.refuse_half_deleted(folders.Item(named, path))
     opened = _open_original(source, selection, client)
     if path and not dry:
-        _make_folder_for(path, out)
+        _make_folder_for(path, out, named)
         clear_abandoned_claim(path)
     with running(local=opened.reader.is_local) as run:
         if path and not (dry or overwrite) and was_just_published(path):
@@ -209,7 +209,7 @@ def conversion_graph(
     opened = _open_original(source, selection, None)
     path = _output_path(opened.path, out, dry=False)
     assert path
-    _make_folder_for(path, out)
+    _make_folder_for(path, out, opened.path)
     reopen = partial(open_source, source, selection) if opened.path else lambda: opened
     return graphs.conversion_graph(reopen, path, Options(codec=codec, overwrite=overwrite), backend)
 
@@ -289,10 +289,10 @@ def _output_path(source: Path | None, out: PathLike | None, *, dry: bool) -> Pat
     return None
 
 
-def _make_folder_for(path: Path, out: PathLike | None) -> None:
+def _make_folder_for(path: Path, out: PathLike | None, source: Path | None) -> None:
     """Only if `out` names that folder. One that is missing above a file's name may be a slip."""
     if out is not None and as_path(out) != path:
-        folders.make_folder(path.parent)
+        folders.make_folder(path.parent, source.parent if source else None)
 
 
 @dataclass(frozen=True)
@@ -335,7 +335,7 @@ class _Job:
             raise still_being_written(item.source, writer)
         source = _open_original(item.source, selection, None)
         if not options.dry:
-            folders.make_folder(item.output.parent)
+            folders.make_folder(item.output.parent, item.source.parent)
             # A file that appears later has not been checked.
             options = replace(options, overwrite=options.overwrite and os.path.lexists(item.output))
             check_replaceable(run, item.output, item.source)

@@ -86,6 +86,7 @@ def export(
             "Open the scan in Python, and convert the values there."
         )
     output.check(source.originals, replaceable=kind != "dectris-hdf5")
+    output = output.made_from(file.path for file in source.files)
     files, compared = [output.path], 0
     with start_run(backend=backend, client=client, scheduler=scheduler, progress=progress) as run:
         if kind == "qem":
@@ -162,6 +163,7 @@ def preview(
     scan = opening.open(
         path, scan_shape=scan_shape, axes=axes, dataset=dataset, channel=channel, backend=backend
     )
-    output.check(file.path for file in scan._source.files)
-    write_whole(output, draw_preview(scan))
+    files = [file.path for file in scan._source.files]
+    output.check(files)
+    write_whole(output.made_from(files), draw_preview(scan))
     return output.path

@@ -48,7 +48,7 @@ def watch(
     if options.pop("keep_folder_names", False):
         target /= root.name
     if not is_dry:
-        make_folder(target)
+        make_folder(target, root)
 
     def convert_item(item: Item, *, overwrite: bool = False) -> ConversionReport:
         def converted(*, verify: bool) -> ConversionReport:

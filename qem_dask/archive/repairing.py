@@ -100,7 +100,7 @@ def _rewrite(run: Run, remains: Remains, before: SourceFile) -> None:
     path, header, options = remains.path, remains.header, Options(overwrite=True)
     plan = Plan(qem_source(path, header), header.encoding, options)
     plan.body_offset = header.body_offset
-    output = Output(path, overwrite=True)
+    output = Output(path, overwrite=True).made_from([path])
     output.check_space(header.body_offset + header.body_bytes)
     with Sink(output, None, options, run.warn) as sink:
         with run.progress.task("Repairing", path.name, header.encoding) as advance:

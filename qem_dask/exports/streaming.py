@@ -33,6 +33,7 @@ from qem_dask.sources.options import Selection
 from qem_dask.sources.reader import Reader, serpentine_order
 from qem_dask.sources.source import Source
 from qem_dask.support import system
+from qem_dask.support.access import PRIVATE_FOLDER
 from qem_dask.support.memory import MIB, HostArray, Indices, as_indices, as_range, split_range
 from qem_dask.support.text import listed, shape_text
 
@@ -75,6 +76,7 @@ class Export:
         calls = [self._call(joined(group), _zarr_chunks, array, list(map(len, group))) for group in groups]
         with output.staged() as folder:
             with output.writing():
+                folder.mkdir(PRIVATE_FOLDER)
                 array.create(folder, source.scientific, source.valid)
             with self._results(calls) as results:
                 for name, chunk in zip(chunks, chain.from_iterable(results), strict=True):
@@ -83,6 +85,7 @@ class Export:
                     with closing(PartialFile(output, folder / name, create=True)) as file:
                         file.append(np.frombuffer(chunk, np.uint8), 0)
             with output.syncing():
+                output.access.grant_tree(folder)
                 for path in (*sorted(folder.rglob("*"), reverse=True), folder):
                     system.sync_path(path)
             self._read_back(folder, lambda: _array_source(open_zarr(folder)))
@@ -106,6 +109,7 @@ class Export:
                 dectris.write_shards(
                     staging, names, shards, source.shape[2:], source.dtype, chain.from_iterable(results)
                 )
+            master.access.grant_tree(staging)
             written = open_source(staging / master.path.name, Selection(source.shape[:2]))
             self._read_back(staging, lambda: written)
         if lost := restored.lost_calibration(read_calibration(written.scientific)):

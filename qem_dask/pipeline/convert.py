@@ -56,8 +56,10 @@ def _convert(
     run: Run, source: Source, path: Path | None, options: Options, begun: Contents | None
 ) -> ConversionReport:
     started = time.perf_counter()
-    output = None if options.dry or path is None else Output(path, options.overwrite)
-    if output:
+    output = None
+    if path and not options.dry:
+        inputs = [*(file.path for file in source.files), *options.protected]
+        output = Output(path, options.overwrite).made_from(inputs)
         output.check_for_qem([*source.originals, *options.protected])
         if isinstance(source, RawSource) and output.path.suffix.lower() != ".qem":
             run.warn(

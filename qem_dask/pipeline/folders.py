@@ -17,6 +17,7 @@ from qem_dask.pipeline.replacing import KEEP_APART, recorded_path
 from qem_dask.pipeline.unfinished import StillBeingWrittenError, explained
 from qem_dask.reports import BatchReport, ConversionReport, Failure, PassedOver
 from qem_dask.sources import Found, families, family_of, is_folder_of_scans
+from qem_dask.support.access import make_folders
 from qem_dask.support.text import listed, reason, with_notes
 from qem_dask.support.threads import Background
 
@@ -121,9 +122,10 @@ def failure_of(item: Item, error: Exception) -> Failure:
     )
 
 
-def make_folder(folder: Path) -> None:
+def make_folder(folder: Path, like: Path | None = None) -> None:
+    """Create a folder for what is made from the files in the folder `like`."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folders(folder, like)
     except OSError as error:
         raise OutputError(
             f"Cannot create the folder {folder}: {reason(error)}. Choose another --out."

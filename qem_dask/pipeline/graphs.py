@@ -34,7 +34,6 @@ from qem_dask.pipeline.verify import Verification, check_calls, verify_file
 from qem_dask.reports import ConversionReport, VerificationReport
 from qem_dask.sources.options import as_path
 from qem_dask.sources.source import Expectation, Source
-from qem_dask.support import system
 from qem_dask.support.text import warn_user
 from qem_dask.support.threads import Result
 
@@ -59,7 +58,8 @@ def conversion_graph(
     open_source: Callable[[], Source], path: Path, options: Options, backend: str
 ) -> Delayed:
     """Each computation opens the source again, so that one that failed can be mended and repeated."""
-    source, output, task = open_source(), Output(path, options.overwrite), _Tasks()
+    source, task = open_source(), _Tasks()
+    output = Output(path, options.overwrite).made_from(file.path for file in source.files)
     output.check_for_qem(file.path for file in source.files)
     for warning in plan_warnings(source, options):
         warn_user(warning)
@@ -106,7 +106,7 @@ def _begin(open_source: Callable[[], Source], output: Output, options: Options, 
     journal = Journal(output)  # refused while another run has the lock
     try:
         with output.writing():
-            os.close(system.open_file(output.partial_path(token), os.O_WRONLY | os.O_CREAT))
+            os.close(output.create(output.partial_path(token), os.O_WRONLY))
     finally:
         journal.close(keep=bool(journal.path.stat().st_size))
     target = Target(output, output.partial_path(token), plan.body_offset)

@@ -8,7 +8,7 @@ import shutil
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import h5py
@@ -18,6 +18,7 @@ from qem_dask.errors import DiskFullError, OutputError, UsageError
 from qem_dask.format.envelope import MAGIC
 from qem_dask.sources.source import starts_with
 from qem_dask.support import system
+from qem_dask.support.access import Access
 from qem_dask.support.memory import MIB
 from qem_dask.support.text import reason, size_text
 
@@ -44,6 +45,17 @@ def _with_checksum(half: str) -> str:
 class Output:
     path: Path
     overwrite: bool = False
+    access: Access = field(default_factory=Access)
+
+    def made_from(self, sources: Iterable[Path]) -> "Output":
+        """The same output, to be no more open than these files."""
+        return replace(self, access=Access.of(sources, self.path))
+
+    def create(self, path: Path, flags: int) -> int:
+        """Open a file that goes with this output, making it if need be, and return its descriptor."""
+        descriptor = system.open_file(path, flags | os.O_CREAT)
+        self.access.grant(path)
+        return descriptor
 
     def check(self, sources: Iterable[Path], *, replaceable: bool = True) -> None:
         """Refuse to replace a source ever, or anything else unless asked to."""
@@ -117,8 +129,10 @@ class Output:
             if self.overwrite:
                 self._spare_originals()  # one may have come since the run began
             if self.overwrite and not partial.is_dir():
-                if starts_with(partial, MAGIC) and self.path.is_file() and self.path.stat().st_size:
-                    system.inherit_access(partial, self.path)  # a placeholder's would be too strict
+                if starts_with(self.path, MAGIC):
+                    if not starts_with(partial, MAGIC):
+                        raise self._spared("is a .qem, perhaps an only copy")
+                    self.access.grant(partial, like=self.path)
                 system.replace(partial, self.path)
             elif self.overwrite and self.path.exists():
                 # A folder cannot be replaced in one step; the old one is whole until the new one is in place.
@@ -182,11 +196,14 @@ class Output:
             raise self._spared("is an HDF5 file, perhaps an original")
 
     def _spared(self, why: str) -> OutputError:
-        return OutputError(f"{self.path} {why}. Remove it yourself, or choose another output.")
+        return OutputError(f"{self.path} {why}. Choose another output, or move that file away.")
 
     def _exists(self) -> OutputError:
         return OutputError(
-            f"{self.path} already exists. Use --overwrite to replace it, or choose another output."
+            f"{self.path} already exists. Use --overwrite, which keeps under another name a .qem that holds "
+            "anything more than the new one. Or choose another output."
+            if starts_with(self.path, MAGIC)
+            else f"{self.path} already exists. Choose another output or, if you do not need it, --overwrite."
         )
 
 

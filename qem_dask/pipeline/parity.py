@@ -87,7 +87,7 @@ class Sums:
                 file.write(bytes(table) + hashlib.sha256(table).digest() + label.pack(), grid.table_offset)
                 file.write(label.pack(), 0)
                 file.sync()
-            system.inherit_access(path, like)  # it gives the counts away as the file does
+            self._output.access.grant(path, like)
         except BaseException:
             remove(path)
             raise
@@ -202,7 +202,8 @@ def _is_up_to_date(parity: Path, prefix: bytes) -> bool:
 
 def protect_file(progress: Progress, path: Path) -> bool:
     """False if it had sound parity already. A damaged file gets none, and keeps what it has."""
-    header, output = open_header(path), Output(parity_path(path), overwrite=True)
+    # Parity gives the counts away as its file does.
+    header, output = open_header(path), Output(parity_path(path), overwrite=True).made_from([path])
     if _is_up_to_date(output.path, prefix_of(path)):
         return False
     with (
@@ -239,7 +240,7 @@ class ParityInStep:
 
     def __init__(self, output: Output, plan: Plan) -> None:
         self._file, self._plan = output.path, plan
-        self._output = Output(output.path.with_name(output.path.name + ENDING), overwrite=True)
+        self._output = Output(output.path.with_name(output.path.name + ENDING), True, output.access)
         self._threads = Background("parity", _SUMMING_THREADS)
         self._sums: Sums | None = None
         self._staged: Path | None = None
@@ -281,7 +282,7 @@ class ParityInStep:
     def publish(self) -> None:
         if self._staged:
             with self._output.writing():
-                system.inherit_access(self._staged, self._file)
+                self._output.access.grant(self._staged, like=self._file)
             _publish(self._output, self._staged)
 
     def close(self) -> None:

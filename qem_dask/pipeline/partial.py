@@ -40,7 +40,9 @@ class PartialFile:
         self._flusher = Background("flush")
         self._started: deque[tuple[int, int, Future[None]]] = deque()
         with output.writing():
-            self._descriptor = system.open_file(path, os.O_RDWR | (os.O_CREAT | os.O_EXCL if create else 0))
+            self._descriptor = (
+                output.create(path, os.O_RDWR | os.O_EXCL) if create else system.open_file(path, os.O_RDWR)
+            )
         self._mapped = MappedWriter(self._descriptor)
 
     def write(self, data: bytes | Bytes, offset: int) -> None:

@@ -99,6 +99,7 @@ class Journal:
             # The run that held the lock may have removed this file since we opened it.
             if locked is not False and self.path.exists() and os.path.samestat(status, self.path.stat()):
                 if status.st_nlink <= 1:
+                    self.output.access.grant(self.path)
                     return descriptor, bool(locked)
                 self.path.unlink()  # writing to it would change a file of another name
             os.close(descriptor)

@@ -2,16 +2,19 @@
 
 import ctypes
 import errno
+import mmap
 import os
+import signal
 import sys
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from qem_dask.support.access import PRIVATE_FILE
 from qem_dask.support.memory import MIB, Bytes
 
 if sys.platform == "win32":
@@ -25,11 +28,15 @@ else:
 
 _AT_FDCWD, _RENAME_NOREPLACE = -100, 1
 _WAIT_BEFORE, _START_WRITING, _WAIT_AFTER = 1, 2, 4
+_MS_INVALIDATE = 2
+# NFS, SMB2 and CIFS refuse a lease whenever their server has granted none, whoever has the file open.
+_NETWORK_FILE_SYSTEMS = {0x6969, 0xFE534D42, 0xFF534D42}
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM}
 
 
-def _linux_call(name: str, result: Any, *arguments: Any) -> Callable[..., Any] | None:
-    if sys.platform != "linux":
+def _c_function(name: str, result: Any, *arguments: Any) -> Callable[..., Any] | None:
+    """A function of the C library, or None where the system lacks it."""
+    if sys.platform == "win32":
         return None
     function = getattr(ctypes.CDLL(None, use_errno=True), name, None)
     if function is None:
@@ -40,11 +47,13 @@ def _linux_call(name: str, result: Any, *arguments: Any) -> Callable[..., Any] |
 
 
 _int, _long, _text, _pointer = ctypes.c_int, ctypes.c_int64, ctypes.c_char_p, ctypes.c_void_p
-_renameat2 = _linux_call("renameat2", _int, _int, _text, _int, _text, _int)
-_sync_file_range = _linux_call("sync_file_range", _int, _int, _long, _long, _int)
-_mmap = _linux_call("mmap", _long, _pointer, _long, _int, _int, _int, _long)
-_munmap = _linux_call("munmap", _int, _pointer, _long)
-_mincore = _linux_call("mincore", _int, _pointer, _long, _pointer)
+_renameat2 = _c_function("renameat2", _int, _int, _text, _int, _text, _int)
+_sync_file_range = _c_function("sync_file_range", _int, _int, _long, _long, _int)
+_mmap = _c_function("mmap", _long, _pointer, _long, _int, _int, _int, _long)
+_munmap = _c_function("munmap", _int, _pointer, _long)
+_mincore = _c_function("mincore", _int, _pointer, _long, _pointer)
+_msync = _c_function("msync", _int, _pointer, _long, _int)
+_fstatfs = _c_function("fstatfs", _int, _int, _pointer)
 
 
 def _last_error() -> OSError:
@@ -52,9 +61,10 @@ def _last_error() -> OSError:
 
 
 def open_file(path: Path, flags: int = os.O_RDONLY) -> int:
+    """Open a file. One that this creates is private, until `Access.grant` opens it up."""
     if sys.platform == "win32":
         return windows.open_file(path, flags)
-    return os.open(path, flags, 0o666)
+    return os.open(path, flags, PRIVATE_FILE)
 
 
 def read_into(descriptor: int, buffer: Bytes, offset: int) -> int:
@@ -119,26 +129,88 @@ def write_back(descriptor: int, offset: int, size: int, *, wait: bool) -> None:
 
 
 def drop_cached(descriptor: int, offset: int = 0, size: int = 0) -> None:
-    """Drop a range's clean pages from the page cache, where the system offers that."""
+    """Drop a range's clean pages from the page cache, where the system offers that. Size 0 is the rest."""
     if hasattr(os, "posix_fadvise"):
         os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_DONTNEED)
+    elif _msync:  # macOS
+        rest = os.fstat(descriptor).st_size - offset
+        with _mapped(descriptor, offset, min(size or rest, rest)) as mapping:
+            if mapping:
+                _msync(*mapping, _MS_INVALIDATE)
 
 
 def cached_pages(descriptor: int, offset: int, size: int) -> NDArray[np.bool_] | None:
     """Which pages of a range are in the page cache, or None where that cannot be asked."""
-    if _mmap is None or _mincore is None or _munmap is None or not size:
-        return None
-    if os.geteuid() not in (0, os.fstat(descriptor).st_uid):  # Linux would call every page cached
-        return None
-    page = os.sysconf("SC_PAGE_SIZE")
-    size += offset % page
-    address = _mmap(None, size, 1, 1, descriptor, offset - offset % page)  # read-only, shared
-    if address == -1:
-        return None
-    pages = np.empty(-(-size // page), np.uint8)
-    failed = _mincore(address, size, pages.ctypes.data)
-    _munmap(address, size)
+    if sys.platform == "linux" and os.geteuid() not in (0, os.fstat(descriptor).st_uid):
+        return None  # it would call every page cached
+    with _mapped(descriptor, offset, size) as mapping:
+        if not (mapping and _mincore):
+            return None
+        pages = np.empty(-(-mapping[1] // mmap.PAGESIZE), np.uint8)
+        failed = _mincore(*mapping, pages.ctypes.data)
     return None if failed else (pages & 1).astype(bool)
+
+
+@contextmanager
+def _mapped(descriptor: int, offset: int, size: int) -> Iterator[tuple[int, int] | None]:
+    """Yield the address and size of a read-only mapping of a range's pages, or None if there can be none."""
+    skipped, address = offset % mmap.PAGESIZE, -1
+    if _mmap and size > 0:
+        address = _mmap(None, skipped + size, 1, 1, descriptor, offset - skipped)  # read-only, shared
+    try:
+        yield None if address == -1 else (address, skipped + size)
+    finally:
+        if _munmap and address != -1:
+            _munmap(address, skipped + size)
+
+
+def read_past_cache(path: Path, offset: int, size: int) -> memoryview | None:
+    """Read from the disk itself, or return None where that cannot be done. Give multiples of 64 KiB."""
+    if sys.platform == "win32":
+        return windows.read_from_disk(path, offset, size)
+    if not hasattr(os, "O_DIRECT"):
+        return None
+    buffer = memoryview(mmap.mmap(-1, size))  # it must start on a page
+    try:
+        with open(open_file(path, os.O_RDONLY | os.O_DIRECT), "rb", buffering=0) as file:
+            file.seek(offset)
+            return buffer[: file.readinto(buffer)]
+    except OSError as error:
+        if error.errno in _UNSUPPORTED:
+            return None
+        raise
+
+
+def is_open_for_writing(path: Path) -> bool | None:
+    """Ask the kernel whether any process has a file open, or mapped, for writing. None if it will not say.
+
+    Linux grants a read lease only on a file that has no writer, and only to the file's owner or to root.
+    """
+    if sys.platform == "win32":
+        return windows.is_open_for_writing(path)
+    if sys.platform != "linux":
+        return None
+    try:
+        descriptor = open_file(path, os.O_RDONLY | os.O_NONBLOCK)
+    except OSError as error:
+        return True if isinstance(error, BlockingIOError) else None  # a file server holds a write lease
+    try:
+        # A writer who comes during the lease has us signalled. This signal is ignored, and SIGIO is fatal.
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    except BlockingIOError:
+        return None if _is_on_network(descriptor) else True
+    except OSError:
+        return None
+    finally:
+        os.close(descriptor)
+    return False
+
+
+def _is_on_network(descriptor: int) -> bool:
+    status = (ctypes.c_ulong * 32)()  # room for a struct statfs, whose first field is the type
+    return bool(_fstatfs and _fstatfs(descriptor, status) == 0 and status[0] in _NETWORK_FILE_SYSTEMS)
 
 
 def is_in_memory(descriptor: int) -> bool:
@@ -215,17 +287,6 @@ def _rename_onto_claim(source: Path, target: Path) -> None:
     except OSError:
         (os.rmdir if source.is_dir() else os.unlink)(target)
         raise
-
-
-def inherit_access(new: Path, old: Path) -> None:
-    """Give a file another's group, owner and permissions, as far as this user and this disk allow."""
-    status = old.stat()
-    if sys.platform != "win32":
-        for owners in ((-1, status.st_gid), (status.st_uid, -1)):
-            with suppress(OSError):
-                os.chown(new, *owners)
-        with suppress(OSError):
-            new.chmod(status.st_mode & 0o777)
 
 
 def bytes_in(paths: Iterable[Path]) -> int:
