@@ -67,7 +67,8 @@ def paired(found: Mapping[str, Measured | None]) -> Quantities:
 class Calibration:
     """What is known about a scan, overrides applied. Unknown is None; pairs are (row, column).
 
-    `rotation_deg` and `mirrored` bring the detector's axes onto the scan's, as in `Scan.integrated_dpc`.
+    `rotation_deg` and `mirrored` bring the detector's axes onto the scan's: first its rows are reversed if
+    it is mirrored, and then it is turned anticlockwise, with row 0 on top.
     """
 
     voltage_kv: float | None = None
@@ -168,6 +169,16 @@ def with_overrides(scientific: Json, overrides: Mapping[str, Measured]) -> Json:
     if orientation := _orientation(overrides, "user_override"):
         scientific = with_additions(scientific, additions(scientific) | orientation)
     return scientific | {"calibration_overrides": section}
+
+
+def with_orientation(scientific: Json, rotation_deg: float | None, mirrored: bool | None) -> Json:
+    """Return the metadata of a scan whose axes were reversed, so that these hold. None is unknown."""
+    entries = dict(additions(scientific))
+    for name, value in ((ROTATION, rotation_deg), (MIRRORED, mirrored)):
+        earlier = entries.pop(name, None)
+        if value is not None:
+            entries[name] = (earlier if isinstance(earlier, dict) else {}) | {"value": value}
+    return with_additions(scientific, entries)
 
 
 def has_overrides(scientific: Json) -> bool:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from qem_dask.sources.dataset_yaml import read_notes
 from qem_dask.sources.options import Selection
 from qem_dask.sources.raw import RawSource
+from qem_dask.sources.row_length import with_guess_checked
 from qem_dask.sources.source import Source
 from qem_dask.support import plugins
 
@@ -49,6 +50,7 @@ def family_of(path: Path) -> Family:
 def open_source(path: Path, selection: Selection) -> Source:
     source = family_of(path).open(path, selection)
     if isinstance(source, RawSource):
+        source = with_guess_checked(source, selection)
         notes = read_notes(path, family_of(path).stem(path), source.names)
         source = replace(source, notes=notes, warnings=[*source.warnings, *notes.warnings])
     return replace(source, opener=partial(open_source, path, selection))

@@ -17,16 +17,15 @@ from qem_dask.errors import SourceError, UsageError
 from qem_dask.sources.axes import Arrangement, Axis, Labels, arrange
 from qem_dask.sources.dialects import own_calibration, settings_in, step_of
 from qem_dask.sources.options import (
-    Declared,
     Selection,
     check_frames,
     check_type,
-    guess_warnings,
     refuse_unusual,
     settle_scan_shape,
 )
 from qem_dask.sources.raw import Leftover, RawSource
 from qem_dask.sources.reader import Local, Reader, Witness, serpentine_order
+from qem_dask.sources.row_length import with_guess_checked
 from qem_dask.sources.staging import TILE_BYTES, copy_tile, is_scattered, scratch_tiles
 from qem_dask.sources.stored import (
     Arranged,
@@ -57,7 +56,7 @@ def open_array(array: Any, selection: Selection, compute: Callable[[Any], Any]) 
         )
     labels = _xarray_labels(array) if hasattr(array, "coords") else Labels()
     selection = replace(selection, allow_incomplete=False)
-    return array_source(None, _OwnArray(array, compute), labels, selection)
+    return with_guess_checked(array_source(None, _OwnArray(array, compute), labels, selection), selection)
 
 
 def array_source(
@@ -77,12 +76,13 @@ def array_source(
     frames, detector = arrangement.frames, arrangement.detector
     check_frames(name, frames, detector)
     own = arrangement.declared or labels.scan
-    if labels.unusual_scan and not selection.scan_shape:
+    declared = selection.declared_shape(own)
+    if labels.unusual_scan and declared is own:
         refuse_unusual(name, labels.unusual_scan, frames, own and own.raster)
     declared, raster = settle_scan_shape(
         name,
         frames,
-        Declared(selection.scan_shape, "user", "--scan-shape") if selection.scan_shape else own,
+        declared,
         planned,
         aborted=bool(gap),
         allow_incomplete=selection.allow_incomplete if path else None,
@@ -95,7 +95,6 @@ def array_source(
         scan_shape_from=declared.origin,
         own_raster=own and own.raster,
         summon_witness=second_reader and partial(array_witness, second_reader, arrangement, "NumPy"),
-        warnings=guess_warnings(name, declared),
     ).with_labels(arrangement, labels, selection)
     if path and arrangement.other_channels:
         source.leftovers.append(Leftover(f"other channels ({listed(arrangement.other_channels)})", [path]))

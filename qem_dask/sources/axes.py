@@ -90,7 +90,11 @@ class Arrangement(NamedTuple):
 
 def arrange(name: str, shape: tuple[int, ...], labels: Labels, selection: Selection) -> Arrangement:
     """With a channel chosen, which may be one scan of a series."""
-    arrangement = order_of(name, shape, labels, selection.axes)
+    if selection.axes and _takes_axes(name, shape, labels, selection):
+        arrangement = order_of(name, shape, labels, selection.axes)
+        arrangement = arrangement._replace(origin=selection.axes_from or ASSUMED)
+    else:
+        arrangement = order_of(name, shape, labels)
     if "channel" in arrangement.roles:
         check_frames(name, count := shape[arrangement.roles.index("channel")], arrangement.detector)
         names = list(labels.channels if len(labels.channels) == count else map(str, range(count)))
@@ -99,6 +103,17 @@ def arrange(name: str, shape: tuple[int, ...], labels: Labels, selection: Select
     if selection.channel is not None:
         raise SourceError(f"{name} has no channels. Leave out --channel.")
     return arrangement
+
+
+def _takes_axes(name: str, shape: tuple[int, ...], labels: Labels, selection: Selection) -> bool:
+    """In a folder, given axes are for the arrays that they fit and whose files say nothing of theirs."""
+    if not selection.only_if_unrecorded:
+        return True
+    try:
+        order_of(name, shape, labels, selection.axes)
+        return order_of(name, shape, labels).origin == ASSUMED
+    except SourceError:
+        return False
 
 
 def order_of(name: str, shape: tuple[int, ...], labels: Labels, given: str | None = None) -> Arrangement:

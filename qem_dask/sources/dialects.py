@@ -126,13 +126,17 @@ def _orientation(fields: Json, rotation_key: str, mirrored_key: str) -> Quantiti
 
 
 def _py4dstem_orientation(tree: Tree) -> Quantities:
-    """Its convention is ours. It writes `QR_flip: False` into every file, which alone says nothing."""
+    """Read py4DSTEM's rotation. It writes `QR_flip: False` into every file, which alone says nothing."""
     for key, value in _nearest_first(tree):
         if match := re.fullmatch(r"(.*calibration[/@])QR_(rotation(_degrees)?)", key):
             degrees, flip = f"{match[1]}QR_rotation_degrees", f"{match[1]}QR_flip"
             from_radians = {degrees: math.degrees(value)} if not match[3] and is_finite(value) else {}
             found = _orientation(from_radians | tree.fields, degrees, flip)
-            return found if calibration.ROTATION in found else {}
+            if not (turn := found.get(calibration.ROTATION)):
+                return {}
+            if scalar(tree.fields, flip) == 1:  # it swaps the axes, where we reverse the rows
+                found[calibration.ROTATION] = turn._replace(value=turn.value - 90)
+            return found
     return {}
 
 

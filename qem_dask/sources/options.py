@@ -15,10 +15,10 @@ from numpy.typing import ArrayLike
 
 from qem_dask.codecs.base import LONGEST_AXIS
 from qem_dask.codecs.lanes import TYPED_LANES
-from qem_dask.errors import MismatchError, SourceError, UsageError, damaged
+from qem_dask.errors import IncompleteSourceError, MismatchError, SourceError, UsageError, damaged
 from qem_dask.format import calibration
 from qem_dask.format.calibration import Measured, Quantities
-from qem_dask.format.header import Header, unpack_mask
+from qem_dask.format.header import Header, Origin, unpack_mask
 from qem_dask.support.fields import is_positive
 from qem_dask.support.memory import Mask
 from qem_dask.support.remote import Url, is_url, without_secrets
@@ -29,7 +29,7 @@ ScanShapeLike = str | tuple[int, int] | list[int]
 PairLike = float | str | tuple[float, float] | list[float]
 AxesLike = str | Sequence[str]
 Raster = tuple[int, int]
-GUESSED = "guess"
+GIVEN, GUESSED = "user", "guess"  # where a scan shape, or an order of axes, came from
 AS_STORED = "as stored"  # the order of the axes in every copy that records none
 MOST_PIXELS = 4500 * 4500
 # 8192x8192 positions: the list of chunks then fills most of the largest header.
@@ -55,11 +55,23 @@ class Selection:
     mask: PathLike | ArrayLike | None = None  # more flagged pixels
     is_recorded: bool = False  # by a copy's header, not asked for by anyone
     axes: str | None = None
+    only_if_unrecorded: bool = False  # as in a folder: the scan shape and the axes yield to a source's own
+    # A copy's header may hand on what nobody chose.
+    scan_shape_from: str = GIVEN
+    axes_from: str = GIVEN
 
     @property
     def chooses_frames(self) -> bool:
         choices = (self.scan_shape, self.dataset, self.channel, self.mask, self.axes)
         return any(choice is not None for choice in choices)
+
+    def declared_shape(self, own: "Declared | None") -> "Declared | None":
+        """Choose between the selected scan shape and the one that the source records."""
+        if self.scan_shape is None or (own and self.only_if_unrecorded):
+            return own
+        is_confirmed = own and own.raster == self.scan_shape and self.scan_shape_from != GIVEN
+        origin = own.origin if own and is_confirmed else self.scan_shape_from
+        return Declared(self.scan_shape, origin, "--scan-shape")
 
 
 def as_path(given: PathLike) -> Path:
@@ -209,8 +221,18 @@ def recorded_selection(header: Header, name: object, *, with_order: bool = False
             raise ValueError
     except (TypeError, ValueError):
         raise damaged(name, "its record of the source's selection is malformed") from None
-    incomplete = bool(chosen.get("allow_incomplete"))
-    return Selection((rows, columns), dataset, channel, incomplete, flags, is_recorded=True, axes=axes)
+    origin = header.origin or Origin(scan_shape_from=GUESSED)  # another program's word is no user's
+    return Selection(
+        (rows, columns),
+        dataset,
+        channel,
+        bool(chosen.get("allow_incomplete")),
+        flags,
+        is_recorded=True,
+        axes=axes,
+        scan_shape_from=origin.scan_shape_from,
+        axes_from=origin.axes_from if with_order else GIVEN,
+    )
 
 
 def as_raster(value: object) -> Raster | None:
@@ -263,6 +285,10 @@ class ShapeMismatchError(SourceError):
         )
 
 
+class _TooFewFramesError(ShapeMismatchError, IncompleteSourceError):
+    """The frames end before the declared shape does."""
+
+
 def settle_scan_shape(
     name: str,
     frames: int,
@@ -279,16 +305,17 @@ def settle_scan_shape(
     short_of_plan = planned is not None and frames < planned
     if declared is None:
         if short_of_plan and not allow_incomplete:
-            raise SourceError(
-                f"{name} holds {frames:,} of {planned:,} planned frames. "
-                f"{_ABORTED_HINT} Otherwise {suggestion(frames)}"
+            raise IncompleteSourceError(
+                f"{name} holds {frames:,} of {planned:,} planned frames.",
+                advice=f"{_ABORTED_HINT} Otherwise {suggestion(frames)}",
             )
         meant = planned if short_of_plan else None if aborted else frames
         side = math.isqrt(meant or 0)
         if not meant or side * side != meant:
-            raise SourceError(
-                f"{name} has {frames:,} frames and records no scan shape. To go on, {suggestion(meant)}"
-            )
+            problem = f"{name} has {frames:,} frames and records no scan shape."
+            if aborted or short_of_plan:
+                raise IncompleteSourceError(problem, advice=f"To go on, {suggestion(meant)}")
+            raise SourceError(f"{problem} To go on, {suggestion(meant)}")
         declared = Declared((side, side), GUESSED, "a square")
 
     rows, columns = declared.raster
@@ -300,15 +327,18 @@ def settle_scan_shape(
     if frames == declared.frames or (may_cut and columns <= frames < declared.frames + columns):
         return declared, (frames // columns, columns)
     if may_cut and frames < columns:
-        raise SourceError(
-            f"{name} has {frames:,} frames, not one whole scan row of {columns:,}. Nothing can be kept."
+        raise IncompleteSourceError(
+            f"{name} has {frames:,} frames, not one whole scan row of {columns:,}.",
+            advice="Nothing can be kept.",
         )
     found = f"{name} has {frames:,} frames"
-    cause = _likely_cause(frames, declared, may_be_aborted=allow_incomplete is not None)
-    error = ShapeMismatchError(
-        f"{found}, but {declared.where} says {shape_text(declared.raster)} = {declared.frames:,}. "
-        f"{cause}To convert it all, {suggestion(frames, declared.raster)}"
-    )
+    problem = f"{found}, but {declared.where} says {shape_text(declared.raster)} = {declared.frames:,}."
+    way_out = f"To convert it all, {suggestion(frames, declared.raster, alone=declared.origin != GIVEN)}"
+    error: ShapeMismatchError
+    if frames < declared.frames and allow_incomplete is not None:
+        error = _TooFewFramesError(problem, advice=f"{_ABORTED_HINT} {way_out}")
+    else:
+        error = ShapeMismatchError(f"{problem} {_likely_cause(frames, declared)}{way_out}")
     error.found = found
     raise error
 
@@ -316,11 +346,12 @@ def settle_scan_shape(
 def refuse_unusual(name: object, why: str, frames: int, near: Raster | None) -> NoReturn:
     raise SourceError(
         f"{name} is not one raster: {why}. "
-        f"To store the frames in the order recorded, {suggestion(frames, near)}"
+        f"To store the frames in the order recorded, {suggestion(frames, near, alone=near is not None)}"
     )
 
 
-def suggestion(frames: int | None, near: Raster | None = None) -> str:
+def suggestion(frames: int | None, near: Raster | None = None, *, alone: bool = False) -> str:
+    """Advise shapes that fit. `alone` is for a scan that records one, which in a folder it would keep."""
     if not frames:
         return "give the planned shape with --scan-shape ROWSxCOLS."
     small = [rows for rows in range(1, math.isqrt(frames) + 1) if frames % rows == 0]
@@ -331,13 +362,14 @@ def suggestion(frames: int | None, near: Raster | None = None) -> str:
         return not shares_an_axis, max(shape) / min(shape), shape[0]
 
     closest = sorted(shapes, key=distance)[:_MOST_SUGGESTIONS]
-    return f"give --scan-shape; these fit: {listed(map(shape_text, closest))}."
+    step = "name it alone and give --scan-shape" if alone else "give --scan-shape"
+    return f"{step}; these fit: {listed(map(shape_text, closest))}."
 
 
-def _likely_cause(frames: int, declared: Declared, *, may_be_aborted: bool) -> str:
+def _likely_cause(frames: int, declared: Declared) -> str:
     rows, columns = declared.raster
     if frames < declared.frames:
-        return f"{_ABORTED_HINT} " if may_be_aborted else ""
+        return ""
     if frames % declared.frames == 0:
         return f"The scan may have been repeated {frames // declared.frames} times. "
     if frames % rows == 0:
@@ -346,9 +378,4 @@ def _likely_cause(frames: int, declared: Declared, *, may_be_aborted: bool) -> s
 
 
 def guess_warnings(name: str, declared: Declared) -> list[str]:
-    if declared.origin != GUESSED:
-        return []
-    return [
-        f"{name} records no scan shape, so {shape_text(declared.raster)} is a guess. "
-        "--scan-shape sets another."
-    ]
+    return []
