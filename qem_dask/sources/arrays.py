@@ -15,7 +15,7 @@ import numpy as np
 from qem_dask.backends.frames import RawFrames
 from qem_dask.errors import SourceError, UsageError
 from qem_dask.sources.axes import Arrangement, Axis, Labels, arrange
-from qem_dask.sources.dialects import own_calibration, settings_in, step_of
+from qem_dask.sources.dialects import axis_along, own_calibration, settings_in
 from qem_dask.sources.options import (
     Selection,
     check_frames,
@@ -23,6 +23,7 @@ from qem_dask.sources.options import (
     refuse_unusual,
     settle_scan_shape,
 )
+from qem_dask.sources.packing import packing_in
 from qem_dask.sources.raw import Leftover, RawSource
 from qem_dask.sources.reader import Local, Reader, Witness, serpentine_order
 from qem_dask.sources.row_length import with_guess_checked
@@ -36,6 +37,7 @@ from qem_dask.sources.stored import (
     counts_type,
     read_slots,
     refuse_masked,
+    value_type,
 )
 from qem_dask.support.memory import Allocator, HostArray, Indices, as_indices, new_table
 from qem_dask.support.text import listed
@@ -114,10 +116,17 @@ def _xarray_labels(array: Any) -> Labels:
         if along is None or along.dtype.kind not in "iuf":
             axes.append(Axis(str(name)))
         else:
-            axes.append(Axis(str(name), str(along.attrs.get("units", "")), step_of(along.values)))
+            axes.append(axis_along(str(name), str(along.attrs.get("units", "")), along.values))
     attributes = {key: np.asarray(value).tolist() for key, value in array.attrs.items()}
     settings = {f"@{key}": value for key, value in attributes.items()}
-    return Labels(axes, recorded=settings_in(settings) | own_calibration(attributes))
+    valid = array.coords.get("valid")
+    has_mask = valid is not None and valid.ndim == 2 and valid.dtype.kind in "bui"
+    return Labels(
+        axes,
+        recorded=settings_in(settings) | own_calibration(attributes),
+        packing=packing_in(attributes),
+        valid=valid.transpose(*array.dims, missing_dims="ignore").values != 0 if has_mask else None,
+    )
 
 
 _gathered: "weakref.WeakValueDictionary[str, Mosaic]" = weakref.WeakValueDictionary()
@@ -169,7 +178,10 @@ def array_witness(
 ) -> Witness:
     """It is told the order of the axes, and leaves finding the values to another library."""
     with opened() as array:
-        sizes, dtype = dict(zip(arrangement.roles, array.shape, strict=True)), counts_type(array.dtype)
+        sizes, dtype = (
+            dict(zip(arrangement.roles, array.shape, strict=True)),
+            value_type(array.dtype, arrangement),
+        )
     raster = (sizes["y"], sizes["x"]) if "y" in sizes else None
     read = partial(_frames_by_indexing, opened, arrangement, serpentine)
     return Witness(
@@ -185,11 +197,20 @@ def _frames_by_indexing(
 ) -> HostArray:
     roles, parts = ["x" if role == "frame" else role for role in arrangement.roles], []
     left = [role for role in roles if role in ("x", "ky", "kx")]
+    reversed_axes, packing = arrangement.reading
     with opened() as array:
         rows, columns = np.divmod(serpentine_order(positions, serpentine), array.shape[roles.index("x")])
+        if "y" in reversed_axes:
+            rows = array.shape[roles.index("y")] - 1 - rows
+        if "x" in reversed_axes:
+            columns = array.shape[roles.index("x")] - 1 - columns
         ends = np.flatnonzero((np.diff(rows) != 0) | (np.diff(columns) != 1)) + 1
         for row, run in zip(rows[np.append(0, ends)].tolist(), np.split(columns, ends), strict=True):
             index = {"y": row, "x": slice(run[0], run[-1] + 1), "channel": arrangement.channel, "": 0}
             values = np.asarray(array[tuple(index.get(role, slice(None)) for role in roles)])
             parts.append(values.transpose([left.index(role) for role in ("x", "ky", "kx")]))
-        return np.concatenate(parts).reshape(positions.size, -1).astype(counts_type(array.dtype))
+        frames = np.concatenate(parts).astype(counts_type(array.dtype))
+    frames = np.flip(frames, tuple(axis for axis, role in ((1, "ky"), (2, "kx")) if role in reversed_axes))
+    return np.ascontiguousarray(packing.unpack(frames, arrangement.name) if packing else frames).reshape(
+        positions.size, -1
+    )

@@ -10,11 +10,15 @@ from qem_dask.errors import SourceError
 from qem_dask.format import calibration
 from qem_dask.format.calibration import Quantities, paired
 from qem_dask.sources import units
-from qem_dask.sources.options import AS_STORED, Declared, Selection, check_frames
+from qem_dask.sources.options import AS_STORED, Declared, Reading, Selection, check_frames
+from qem_dask.sources.packing import Packing
+from qem_dask.support.fields import is_finite
+from qem_dask.support.memory import Mask
 from qem_dask.support.text import listed, shape_text
 
 ASSUMED = "assumed"
 PLAIN_ORDERS = ("y,x,ky,kx", "frame,ky,kx")
+_STEPS = dict(zip(("y", "x", "ky", "kx"), calibration.AXIS_STEPS, strict=True))
 _SCAN, _DETECTOR, _OTHER = "scan", "detector", "other"
 _BY_UNIT = {units.RECIPROCAL: _DETECTOR, units.ANGLE: _DETECTOR}
 _BY_UNIT |= {units.TIME: _OTHER, units.VOLTS: _OTHER}
@@ -33,8 +37,17 @@ _ACROSS, _DOWN = re.compile(r".*(x|col(umn)?s?)|x.*"), re.compile(r".*(y|rows?)|
 class Axis(NamedTuple):
     name: str = ""
     unit: str = ""
-    step: float | None = None
+    step: float | None = None  # below 0 if its coordinates fall
     navigates: bool | None = None
+    falls_unevenly: bool = False
+
+    @property
+    def step_size(self) -> float | None:
+        return abs(self.step) if self.step and is_finite(self.step) else None
+
+    @property
+    def falls(self) -> bool:
+        return self.falls_unevenly or (self.step_size is not None and self.step_size != self.step)
 
 
 @dataclass(frozen=True)
@@ -49,6 +62,8 @@ class Labels:
     recorded: Quantities = field(default_factory=dict)
     acquired: str | None = None
     channels: Sequence[str] = ()  # their names
+    packing: Packing | None = None
+    valid: Mask | None = None  # the detector's usable pixels, in stored order
 
 
 class Arrangement(NamedTuple):
@@ -57,6 +72,8 @@ class Arrangement(NamedTuple):
     origin: str  # user, file or assumed
     channels: Sequence[str] = ()
     channel: int = 0
+    reading: Reading = Reading()
+    name: str = ""  # of the array, for messages
 
     @property
     def axes(self) -> list[int]:
@@ -84,6 +101,12 @@ class Arrangement(NamedTuple):
         rows, columns = self.shape[:2]
         return Declared((rows, columns), "array", "the array's shape") if "y" in self.roles else None
 
+    @property
+    def flips(self) -> tuple[slice, ...]:
+        """For each of `axes`, the slice that makes its coordinates rise."""
+        falling = self.reading.reversed_axes
+        return tuple(slice(None, None, -1 if self.roles[axis] in falling else 1) for axis in self.axes)
+
     def __str__(self) -> str:
         return ",".join(filter(None, self.roles))
 
@@ -95,6 +118,11 @@ def arrange(name: str, shape: tuple[int, ...], labels: Labels, selection: Select
         arrangement = arrangement._replace(origin=selection.axes_from or ASSUMED)
     else:
         arrangement = order_of(name, shape, labels)
+    roles = zip(arrangement.roles, labels.axes, shape, strict=False)
+    falling = tuple(role for role, axis, size in roles if role in _STEPS and axis.falls and size > 1)
+    arrangement = arrangement._replace(
+        reading=selection.reading or Reading(falling, labels.packing), name=name
+    )
     if "channel" in arrangement.roles:
         check_frames(name, count := shape[arrangement.roles.index("channel")], arrangement.detector)
         names = list(labels.channels if len(labels.channels) == count else map(str, range(count)))
@@ -154,13 +182,22 @@ def _choose(name: object, channels: list[str], wanted: str | int | None) -> int:
 
 
 def calibration_of(arrangement: Arrangement, labels: Labels) -> Quantities:
-    paths = dict(zip(("y", "x", "ky", "kx"), calibration.AXIS_STEPS, strict=True))
     steps = {
-        paths[role]: units.measured(paths[role], axis.step, axis.unit, f"the step of axis {index}")
+        _STEPS[role]: units.measured(_STEPS[role], axis.step_size, axis.unit, f"the step of axis {index}")
         for index, (role, axis) in enumerate(zip(arrangement.roles, labels.axes, strict=False))
-        if role in paths
+        if role in _STEPS
     }
     return labels.recorded | paired(steps)
+
+
+def flags_of(arrangement: Arrangement, labels: Labels) -> Mask | None:
+    """Return the pixels that the file's own mask flags, as the scan's detector has them."""
+    if labels.valid is None or labels.valid.all():
+        return None
+    valid = labels.valid if arrangement.axes[-2] < arrangement.axes[-1] else labels.valid.T
+    if valid.shape != arrangement.detector:
+        return None
+    return ~valid[arrangement.flips[-2:]]
 
 
 def says_it_is_a_scan(arrangement: Arrangement, labels: Labels) -> bool:
@@ -217,8 +254,8 @@ def _roles(axes: list[Axis], shape: list[int], is_column_major: bool) -> tuple[l
 
 def _kind_by_unit(axis: Axis) -> str | None:
     """A detector's pixels have a length too, and an axis that nobody calibrated has a step of 1."""
-    if step := units.measured(calibration.SCAN_STEP[0], axis.step, axis.unit, ""):
-        return _SCAN if step.value < _FINEST_PIXEL_ANGSTROM and axis.step != 1 else None
+    if step := units.measured(calibration.SCAN_STEP[0], axis.step_size, axis.unit, ""):
+        return _SCAN if step.value < _FINEST_PIXEL_ANGSTROM and axis.step_size != 1 else None
     return _BY_UNIT.get(units.kind_of(axis.unit) or "")
 
 

@@ -16,6 +16,7 @@ from qem_dask.format import calibration
 from qem_dask.format.calibration import Measured, Quantities, paired
 from qem_dask.sources.axes import Axis, Labels
 from qem_dask.sources.options import Declared, as_raster
+from qem_dask.sources.packing import packing_in
 from qem_dask.sources.units import measured
 from qem_dask.support.fields import Json, is_finite, is_positive, scalar, text
 from qem_dask.support.memory import HostArray
@@ -41,6 +42,8 @@ class Tree(NamedTuple):
     fields: Json  # small values by path, and attributes as path@name
     numbers: Callable[[str], HostArray | None]  # a 1D array, or the first column of a 2D one
     dimensions: Sequence[str] = ()  # for each axis, the path of its coordinates or a bare name
+    image: Callable[[str], HostArray | None] = lambda name: None  # a whole 2D array
+    fill_value: object = None  # of a Zarr 2 array, which to xarray is its `_FillValue`
 
     def beside(self, name: str) -> str:
         return posixpath.join(posixpath.dirname(self.name), name)
@@ -50,9 +53,17 @@ def labels_of(tree: Tree) -> Labels:
     dialects = (_hyperspy, _emd, _velox, _own_export, _nexus, _coordinates, _matlab)
     labels = next(filter(None, (dialect(tree) for dialect in dialects)), Labels())
     fields = dict(_nearest_first(tree))
+    prefix = f"{tree.name}@"
+    attributes = {key.removeprefix(prefix): fields[key] for key in fields if key.startswith(prefix)}
+    if "_ARRAY_DIMENSIONS" in attributes:
+        attributes.setdefault("_FillValue", tree.fill_value)
+    coordinates = f"{text(attributes, 'coordinates')} {text(fields, '@coordinates')}".split()
+    valid = tree.image(tree.beside("valid")) if "valid" in coordinates else None  # as `to_xarray` names it
     return replace(
         _with_stempy_scan(tree, labels),
-        recorded=settings_in(fields) | labels.recorded,
+        recorded=settings_in(fields) | own_calibration(attributes) | labels.recorded,
+        packing=packing_in(attributes),
+        valid=None if valid is None else valid != 0,
         acquired=labels.acquired or date_in(fields),
     )
 
@@ -96,14 +107,15 @@ def iso_date(given: object) -> str | None:
     return None
 
 
-def step_of(coordinates: HostArray | None) -> float | None:
-    """None unless they are evenly spaced."""
+def axis_along(name: str, unit: str, coordinates: HostArray | None) -> Axis:
+    """Describe an axis by its coordinates. It has a step only if they are evenly spaced."""
     if coordinates is None or coordinates.size < 2 or not np.isfinite(coordinates).all():
-        return None
+        return Axis(name, unit)
     steps = np.diff(coordinates.astype(np.float64))
     digits = 6 if coordinates.dtype == np.float32 else 12
-    is_even = np.allclose(steps, steps.mean(), rtol=1e-2, atol=0)
-    return float(f"{abs(steps.mean()):.{digits}g}") if is_even else None
+    if np.allclose(steps, steps.mean(), rtol=1e-2, atol=0):
+        return Axis(name, unit, float(f"{steps.mean():.{digits}g}"))
+    return Axis(name, unit, falls_unevenly=bool((steps < 0).all()))
 
 
 def own_calibration(known: Json) -> Quantities:
@@ -169,9 +181,13 @@ def _hyperspy(tree: Tree) -> Labels | None:
     axes = []
     for group in groups:
         scale = scalar(fields, f"{group}@scale")
-        step = abs(scale) if type(scale) in (int, float) else step_of(tree.numbers(f"{group}/axis"))
         name, unit = (text(fields, f"{group}@{key}") for key in ("name", "units"))
-        axes.append(Axis(name, unit, step, bool(scalar(fields, f"{group}@navigate"))))
+        axis = (
+            Axis(name, unit, scale)
+            if is_finite(scale)
+            else axis_along(name, unit, tree.numbers(f"{group}/axis"))
+        )
+        axes.append(axis._replace(navigates=bool(scalar(fields, f"{group}@navigate"))))
     return Labels(axes)
 
 
@@ -247,7 +263,10 @@ def _matlab(tree: Tree) -> Labels | None:
 
 
 def _axis_at(tree: Tree, path: str, name: str) -> Axis:
-    return Axis(name, _unit_of(tree.fields, path), step_of(tree.numbers(path)) if path else None)
+    coordinates, scale = tree.numbers(path) if path else None, scalar(tree.fields, f"{path}@scale_factor")
+    if coordinates is not None and is_finite(scale):
+        coordinates = coordinates * float(scale)
+    return axis_along(name, _unit_of(tree.fields, path), coordinates)
 
 
 def _with_stempy_scan(tree: Tree, labels: Labels) -> Labels:

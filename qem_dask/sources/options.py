@@ -19,7 +19,8 @@ from qem_dask.errors import IncompleteSourceError, MismatchError, SourceError, U
 from qem_dask.format import calibration
 from qem_dask.format.calibration import Measured, Quantities
 from qem_dask.format.header import Header, Origin, unpack_mask
-from qem_dask.support.fields import is_positive
+from qem_dask.sources.packing import Packing, packing_in
+from qem_dask.support.fields import Json, is_positive
 from qem_dask.support.memory import Mask
 from qem_dask.support.remote import Url, is_url, without_secrets
 from qem_dask.support.text import listed, reason, shape_text, warn_user
@@ -44,6 +45,33 @@ _URL = re.compile(
 )
 
 
+class Reading(NamedTuple):
+    """How stored numbers become a scan's values, apart from the order of the axes."""
+
+    reversed_axes: tuple[str, ...] = ()  # of y, x, ky and kx, those whose coordinates fall
+    packing: Packing | None = None
+
+    def records(self) -> dict[str, Json]:
+        """Return the details of each `processing` record that declares it, by operation."""
+        records: dict[str, Json] = {}
+        if self.reversed_axes:
+            records["axis_reversal"] = {"axes": list(self.reversed_axes)}
+        if self.packing:
+            scale, offset, missing = self.packing
+            records["value_unpacking"] = {
+                "scale_factor": scale,
+                "add_offset": offset,
+                "missing_value": list(missing),
+            }
+        return records
+
+    @classmethod
+    def declared_in(cls, processing: list[Json]) -> "Reading":
+        records = {record["operation"]: record for record in processing}
+        axes = records.get("axis_reversal", {}).get("axes", ())
+        return cls(tuple(map(str, axes)), packing_in(records.get("value_unpacking", {})))
+
+
 @dataclass(frozen=True)
 class Selection:
     """Which frames to take, and how to arrange them."""
@@ -59,6 +87,8 @@ class Selection:
     # A copy's header may hand on what nobody chose.
     scan_shape_from: str = GIVEN
     axes_from: str = GIVEN
+    reading: Reading | None = None  # by default, as the source says
+    checks_guess: bool = True  # against a sample of the frames
 
     @property
     def chooses_frames(self) -> bool:
@@ -207,7 +237,7 @@ def read_added_flags(given: object, detector: tuple[int, int]) -> Mask:
 
 
 def recorded_selection(header: Header, name: object, *, with_order: bool = False) -> Selection:
-    """The choices that the file was converted with. `with_order` adds the axes, even if nobody chose them."""
+    """The choices that the file was converted with. `with_order` adds the axes and the reading."""
     chosen, encoding = header.origin.selection if header.origin else {}, header.encoding
     try:
         rows, columns = map(int, chosen.get("planned_scan_shape", encoding.shape[:2]))
@@ -217,6 +247,7 @@ def recorded_selection(header: Header, name: object, *, with_order: bool = False
         )
         taken = header.origin.axes if header.origin else ""
         axes = (parse_axes(taken) if taken else AS_STORED) if with_order else parse_axes(axes)
+        reading = Reading.declared_in(header.scientific["processing"]) if with_order else None
         if min(rows, columns) < 1:
             raise ValueError
     except (TypeError, ValueError):
@@ -232,6 +263,7 @@ def recorded_selection(header: Header, name: object, *, with_order: bool = False
         axes=axes,
         scan_shape_from=origin.scan_shape_from,
         axes_from=origin.axes_from if with_order else GIVEN,
+        reading=reading,
     )
 
 

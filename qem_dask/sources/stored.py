@@ -243,7 +243,7 @@ class Mosaic:
 
 @dataclass(frozen=True)
 class Arranged:
-    """One scan of a stored array, with its axes as (y, x, ky, kx) or (frame, ky, kx)."""
+    """One scan of a stored array, unpacked, with rising axes (y, x, ky, kx) or (frame, ky, kx)."""
 
     stored: Stored
     arrangement: Arrangement
@@ -254,7 +254,7 @@ class Arranged:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return counts_type(self.stored.dtype)
+        return value_type(self.stored.dtype, self.arrangement)
 
     @property
     def chunks(self) -> tuple[int, ...]:
@@ -265,13 +265,27 @@ class Arranged:
         return tuple(min(chunks[axis], shape[axis]) for axis in self.arrangement.axes)
 
     def read(self, box: Box, into: HostArray) -> None:
-        self.stored.read(*self._as_stored(box, into))
+        if packing := self.arrangement.reading.packing:
+            codes = np.empty(into.shape, counts_type(self.stored.dtype))
+            self.stored.read(*self._as_stored(box, codes))
+            into[...] = packing.unpack(codes, self.arrangement.name)
+        else:
+            self.stored.read(*self._as_stored(box, into))
 
     def write(self, box: Box, values: HostArray) -> None:
+        if packing := self.arrangement.reading.packing:
+            values = packing.pack(values, counts_type(self.stored.dtype))
         self.stored.write(*self._as_stored(box, values))
 
     def _as_stored(self, box: Box, values: HostArray) -> tuple[Box, HostArray]:
         roles, channel, axes = self.arrangement.roles, self.arrangement.channel, self.arrangement.axes
+        if self.arrangement.reading.reversed_axes:
+            flips = self.arrangement.flips
+            values = values[flips]
+            box = tuple(
+                part if flip.step == 1 else slice(size - part.stop, size - part.start)
+                for part, flip, size in zip(box, flips, self.shape, strict=True)
+            )
         others = (slice(channel, channel + 1) if role == "channel" else slice(0, 1) for role in roles)
         stored_box = dict(enumerate(others)) | dict(zip(axes, box, strict=True))
         padded = np.expand_dims(values, tuple(range(len(axes), len(roles))))
@@ -281,6 +295,12 @@ class Arranged:
 def counts_type(stored: np.dtype[Any]) -> np.dtype[Any]:
     """As readers give it: in native byte order, and 0 or 1 for a boolean."""
     return np.dtype(np.uint8) if stored.kind == "b" else stored.newbyteorder("=")
+
+
+def value_type(stored: np.dtype[Any], arrangement: Arrangement) -> np.dtype[Any]:
+    """Return the type of a scan's values, which is a float if they are stored packed."""
+    packing = arrangement.reading.packing
+    return packing.value_type(counts_type(stored)) if packing else counts_type(stored)
 
 
 def read_slots(array: Stored, slots: Indices, output: HostArray, rows: Indices | None = None) -> None:
