@@ -4,6 +4,7 @@ They are first written without their frames. Planning then says where each frame
 they were converted, and the result is verified as any source would be.
 """
 
+import math
 import os
 import posixpath
 from collections.abc import Iterator
@@ -118,6 +119,7 @@ class _OtherFiles:
 
     def __init__(self, copy: EncodedSource) -> None:
         self._name, first = copy.name, PureWindowsPath(str(copy.description.metadata.get("source_path"))).name
+        self._values = math.prod(copy.shape)
         self._files = sorted(
             copy.description.unpacked(copy.name),
             key=lambda each: (each[0].name == first, each[0].role != "sidecar"),
@@ -132,7 +134,7 @@ class _OtherFiles:
         for (file, content), path in zip(self._files, (staging / place for place in places), strict=True):
             with naming_damage(self._name):
                 if file.role == "remainder":
-                    arrays.append(write_remainder(content, _NewFile(path)))
+                    arrays.append(write_remainder(content, _NewFile(path), self._values))
                 elif file.role == "store":
                     for name, stored in files_of_store(content).items():
                         (inner := path / self._inside(name)).parent.mkdir(parents=True, exist_ok=True)

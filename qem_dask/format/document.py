@@ -6,7 +6,7 @@ from typing import Any
 
 from qem_dask.codecs.base import Chunk, Encoding, Extent
 from qem_dask.format.additions import additions, with_additions
-from qem_dask.format.embedded import EmbeddedFile, embedded_files
+from qem_dask.format.embedded import MOST_UNPACKED_BYTES, EmbeddedFile, embedded_files
 from qem_dask.format.envelope import LARGEST_HEADER, PREFIX, segment_count
 from qem_dask.format.header import CONTAINER, Extension, Header, Origin, pack_mask
 from qem_dask.format.paths import metadata_without_folders, private_names, scientific_without_folders
@@ -76,8 +76,12 @@ class Description:
             return list(embedded_files(self.metadata, self.extended))
 
     def unpacked(self, name: object) -> Iterator[tuple[EmbeddedFile, bytes]]:
+        room = MOST_UNPACKED_BYTES
         with naming_damage(name):
-            yield from ((file, file.content()) for file in self.embedded(name))
+            for file in self.embedded(name):
+                content = file.content(room)
+                room -= len(content)
+                yield file, content
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ _KEYS: dict[Role, str] = {
     "companion": "source_companion_files",
 }
 LARGEST_FILE = 128 * 2**20
+MOST_UNPACKED_BYTES = 3 * LARGEST_FILE  # of all the files of one header, which could otherwise claim 12 GB
 # The format allows no more under its own key for the master, as a file or as encoded text.
 _LARGEST_KEYED_MASTER = 8 * 2**20
 
@@ -50,16 +51,17 @@ class EmbeddedFile(NamedTuple):
     def name(self) -> str:
         return str(self.record.get("name"))
 
-    def content(self) -> bytes:
+    def content(self, room: int = LARGEST_FILE) -> bytes:
+        """Unpack it, and refuse it as soon as it proves larger than `room`, or than any file may be."""
         label = f"the embedded file {self.name!r:.80}"
         require(self.record.get("encoding") == _ENCODING, f"{label} has an unknown encoding")
         inflater = zlib.decompressobj()
         try:
             packed = base64.b64decode(of_kind(self.record.get("data"), str, label), validate=True)
-            content = inflater.decompress(packed, LARGEST_FILE + 1)
+            content = inflater.decompress(packed, min(room, LARGEST_FILE) + 1)
         except (ValueError, zlib.error) as error:
             raise FormatError(f"{label} cannot be unpacked ({error})") from None
-        require(inflater.eof, f"{label} is cut short or too large")
+        require(inflater.eof and len(content) <= room, f"{label} is cut short or too large")
         digest = hashlib.sha256(content).hexdigest()
         require(self.record.get("sha256", digest) == digest, f"{label} has the wrong SHA-256")
         return content

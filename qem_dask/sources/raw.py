@@ -25,6 +25,7 @@ from qem_dask.format.document import (
 )
 from qem_dask.format.embedded import (
     LARGEST_FILE,
+    MOST_UNPACKED_BYTES,
     WHOLE_FILES,
     EmbeddedFile,
     Role,
@@ -36,7 +37,7 @@ from qem_dask.format.paths import location_of
 from qem_dask.format.scientific import SCHEMA
 from qem_dask.sources.axes import Arrangement, Labels, calibration_of
 from qem_dask.sources.dataset_yaml import Notes
-from qem_dask.sources.options import AS_STORED, Raster, Selection, read_added_flags
+from qem_dask.sources.options import GIVEN, Raster, Selection, read_added_flags
 from qem_dask.sources.reader import frames_at
 from qem_dask.sources.source import Source, SourceFile, reading
 from qem_dask.support.fields import Json, naming_damage, serialise
@@ -135,7 +136,7 @@ class RawSource(DenseSource):
         if channels:
             chosen["channel"] = channels[arrangement.channel]
         records = [processing_record("channel_selection", channels=channels, **chosen)] * (len(channels) > 1)
-        if selection.axes not in (None, AS_STORED):
+        if arrangement.origin == GIVEN:
             chosen["axes"] = selection.axes
         return replace(
             self,
@@ -259,9 +260,10 @@ class RawSource(DenseSource):
 
     @cached_property
     def _packed(self) -> dict[Attachment, _Packed]:
-        packed = {}
+        packed, room = {}, MOST_UNPACKED_BYTES
         for each in self.attachments:
-            if (content := each.content()) is not None:
+            if (content := each.content()) is not None and len(content) <= room:
+                room -= len(content)
                 # Only the shards' skeletons can be there in part.
                 lacks = (
                     each.lacking_in(content, self.scientific["source_metadata"])

@@ -4,10 +4,8 @@ import hashlib
 import io
 import json
 import math
-import operator
 import os
 import posixpath
-import re
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
@@ -18,26 +16,31 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qem_dask.errors import SourceError
+from qem_dask.errors import IncompleteSourceError, SourceError
 from qem_dask.format.document import BLANK_DIGEST
 from qem_dask.format.embedded import LARGEST_FILE, EmbeddedFile
 from qem_dask.sources import Family, Found
 from qem_dask.sources.arrays import array_source
-from qem_dask.sources.axes import Labels, order_of, says_it_is_a_scan
+from qem_dask.sources.axes import Labels, arrange, order_of, says_it_is_a_scan
 from qem_dask.sources.dialects import Tree, labels_of, main_array
-from qem_dask.sources.options import Selection, check_type
+from qem_dask.sources.options import Selection, check_frames, check_type
 from qem_dask.sources.raw import Attachment, Leftover, RawSource
 from qem_dask.sources.source import SourceFile, changed, reading
 from qem_dask.sources.stored import IndexedArray
+from qem_dask.sources.zarr_chunks import Chunks, MissingFrames
 from qem_dask.support.extras import extra_line
 from qem_dask.support.fields import FormatError, Json, plain_json
-from qem_dask.support.memory import HostArray
-from qem_dask.support.text import listed, reason, shape_text
+from qem_dask.support.memory import MIB, HostArray, runs_in
+from qem_dask.support.text import listed, ranges_text, reason, shape_text, size_text
 
 _ENDINGS = (".zarr", ".zspy")
 _METADATA = ("zarr.json", ".zarray", ".zgroup", ".zattrs")
-_CHUNK = re.compile(r"(c[/.])?[0-9]+([/.][0-9]+)*")
-_LONGEST_COORDINATES = 2**26
+_LARGEST_METADATA = 32 * MIB
+_LONGEST_COORDINATES, _MOST_COORDINATE_CHUNKS = 2**22, 4096
+_ABORTED_OR_SPARSE = (
+    "If the run was aborted, --allow-incomplete keeps its whole scan rows. If those frames are blank, "
+    "and others follow them, it keeps every frame."
+)
 
 
 def claims(path: Path) -> bool:
@@ -123,15 +126,22 @@ class _Store(NamedTuple):
         store = cls(path, *_Listing.of(path), {}, {})
         for name, file in store.files.items():
             node, kind = posixpath.split(name)
+            if kind not in _METADATA:
+                continue
+            if file.size > _LARGEST_METADATA:
+                raise SourceError(
+                    f"{file.path} has {size_text(file.size)} of metadata, and the limit is "
+                    f"{size_text(_LARGEST_METADATA)}. Open it with zarr in Python, and convert that array."
+                )
             try:
                 with reading(file.path):
-                    about = plain_json(json.loads(file.path.read_bytes())) if kind in _METADATA else {}
+                    about = plain_json(json.loads(file.path.read_bytes()))
                 attributes = about if kind == ".zattrs" else about.get("attributes", {})
                 store.fields.update({f"{node}@{key}": value for key, value in attributes.items()})
                 if "shape" in about and kind != ".zattrs":
                     store.arrays[node] = about | {"shape": tuple(map(int, about["shape"]))}
                     store.fields[node] = f"array of shape {shape_text(about['shape'])}"
-            except (ValueError, TypeError, AttributeError, RecursionError) as error:
+            except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
                 raise SourceError(
                     f"{file.path} is damaged ({error}). Copy it again from where it was written."
                 ) from None
@@ -159,21 +169,13 @@ class _Store(NamedTuple):
         labels = self.labels(name)
         return says_it_is_a_scan(order_of(str(self.path), self.arrays[name]["shape"], labels), labels)
 
-    def chunks_of(self, name: str, grid: list[int]) -> set[str]:
-        """Any other file, though it be named 2026.03, has to be kept."""
-
-        def is_chunk(key: str) -> bool:
-            place = list(map(int, re.findall("[0-9]+", key))) if _CHUNK.fullmatch(key) else []
-            return len(place) == len(grid) and all(map(operator.lt, place, grid))
-
-        prefix = f"{name}/".lstrip("/")
-        return {each for each in self.files if each.startswith(prefix) and is_chunk(each[len(prefix) :])}
-
     def _numbers(self, name: str) -> HostArray | None:
         shape = self.arrays.get(name, {}).get("shape", ())
         with suppress(SourceError):
             if len(shape) == 1 and 0 < shape[0] <= _LONGEST_COORDINATES:
                 array = IndexedArray(open_array(self.path, name))
+                if not array.chunks or shape[0] > array.chunks[0] * _MOST_COORDINATE_CHUNKS:
+                    return None
                 array.read((slice(0, shape[0]),), values := np.empty(shape, array.dtype))
                 return values if values.dtype.kind in "uif" else None
         return None
@@ -187,7 +189,10 @@ def open_array(store: Path, name: str, mode: str = "r") -> Any:
             f"Reading {store} needs the zarr package. Install it with: {extra_line('formats')}"
         ) from None
     try:
-        return zarr.open_array(str(store / name), mode=mode)
+        # Zarr 3 would not write a chunk of fill values, and the store would then look aborted.
+        is_new = hasattr(zarr, "create_array") and mode != "r"
+        with zarr.config.set({"array.write_empty_chunks": True}) if is_new else nullcontext():
+            return zarr.open_array(str(store / name), mode=mode)
     except Exception as error:  # its codecs may raise anything
         raise SourceError(
             f"zarr {zarr.__version__} cannot open {store / name}: {reason(error)}. Check it, or upgrade zarr."
@@ -198,16 +203,28 @@ def open_store(path: Path, selection: Selection) -> RawSource:
     store = _Store.at(path)
     name = store.choose(selection.dataset)
     array = open_array(path, name)
-    chunks = store.chunks_of(name, _grid_of(array))
+    labels = store.labels(name)
+    check_type(path, array.dtype)
+    arrangement = arrange(str(path), array.shape, labels, selection)
+    check_frames(path, arrangement.frames, arrangement.detector)
+    chunks = Chunks.of(path, name, store.arrays[name], array, store.files)
+    missing = chunks.missing_frames(arrangement)
+    # A copy that version 0.2.0 made of such a store has every frame, and can still be verified.
+    if missing.mask.any() and not (selection.allow_incomplete or selection.is_recorded):
+        raise IncompleteSourceError(
+            f"{_gap_text(chunks, missing)} Copy it again from where it was written.",
+            advice=_ABORTED_OR_SPARSE,
+        )
     stored = IndexedArray(array, name=str(path))
-    source = array_source(path, stored, store.labels(name), selection, partial(nullcontext, array))
-    source.warnings.extend(_absent_chunks(store, name, array, chunks))
+    source = array_source(path, stored, labels, selection, partial(nullcontext, array))
+    source = _with_absent_chunks(source, chunks, missing, selection)
+    chunks.check_proportion(source.frames / arrangement.frames)
     valid = source.valid.copy()
     with suppress(ValueError, TypeError, IndexError):  # of an export of ours
         valid[tuple(np.array(store.fields.get(f"{name}@flagged_pixels", []), np.int64).reshape(-1, 2).T)] = (
             False
         )
-    others = {each: file for each, file in store.files.items() if each not in chunks}
+    others = {each: file for each, file in store.files.items() if each not in chunks.files}
     return replace(
         StoreSource(**{field.name: getattr(source, field.name) for field in fields(source)}),
         valid=valid,
@@ -221,27 +238,36 @@ def open_store(path: Path, selection: Selection) -> RawSource:
     )
 
 
-def _grid_of(array: Any) -> list[int]:
-    lengths = getattr(array, "shards", None) or array.chunks
-    return [-(-size // length) for size, length in zip(array.shape, lengths, strict=True)]
+def _gap_text(chunks: Chunks, missing: MissingFrames) -> str:
+    return f"{chunks.shortfall_text}, and with them frames {ranges_text(runs_in(missing.mask))} of the scan."
 
 
-def _absent_chunks(store: _Store, name: str, array: Any, chunks: set[str]) -> Iterator[str]:
-    """Zarr does not write a chunk that holds only the fill value, so a lost one looks the same."""
-    needed = math.prod(_grid_of(array))
-    separator = store.arrays[name].get("dimension_separator") or "."
-    if "chunk_grid" not in store.arrays[name]:  # version 2 once nested its chunks without saying so
-        chunks = {each for each in chunks if each.removeprefix(f"{name}/").count(separator) == array.ndim - 1}
-    if not chunks:
-        raise SourceError(
-            f"{store.path / name} has no chunks where its metadata says, so it holds no counts. "
-            "Copy it again from where it was written, or save it again with today's zarr."
+def _with_absent_chunks(
+    source: RawSource, chunks: Chunks, missing: MissingFrames, selection: Selection
+) -> RawSource:
+    """Cut an aborted run short. A store with frames after its gaps may be sparse, and keeps them all."""
+    assert source.path
+    if not missing.mask[: source.frames].any():
+        if len(chunks.cells) < math.prod(chunks.grid):
+            source.warnings.append(
+                f"{chunks.shortfall_text}. No frame lacks all of its own, so they are taken to be blank."
+            )
+        return source
+    planned, rows = source.shape[:2], int(missing.mask.argmax()) // source.shape[1]
+    if selection.allow_incomplete and missing.is_aborted and rows:
+        cut = replace(source, shape=(rows, *source.shape[1:]))
+        return cut.as_aborted(
+            source.selection.get("planned_scan_shape", planned), [_gap_text(chunks, missing)]
         )
-    if len(chunks) < needed:
-        yield (
-            f"{store.path / name} lacks {needed - len(chunks):,} of its {needed:,} chunks, which read as "
-            f"{array.fill_value}. Zarr leaves out empty chunks, but check that the store was copied whole."
-        )
+    if not chunks.has_fill_value:
+        raise IncompleteSourceError(f"{_gap_text(chunks, missing)} Copy it again from where it was written.")
+    runs = runs_in(missing.mask)
+    what = f"frames {ranges_text(runs)}, whose chunks are absent and read as the store's fill value"
+    return replace(
+        source,
+        selection=source.selection | {"allow_incomplete": True},
+        leftovers=[Leftover(what, [source.path]), *source.leftovers],
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -254,7 +280,7 @@ class _WithoutFrames(Attachment):
         buffer = io.BytesIO()
         with zipfile.ZipFile(buffer, "w") as archive, reading(self.file.path):
             for name, file in self.files.items():
-                archive.writestr(zipfile.ZipInfo(name), file.path.read_bytes())
+                archive.writestr(zipfile.ZipInfo(_spelled(name)), file.path.read_bytes())
         return buffer.getvalue()
 
     def lacking_in(self, content: bytes | None, fields: Json) -> list[Leftover] | None:
@@ -265,10 +291,19 @@ class _WithoutFrames(Attachment):
         return [] if own and files_of_store(content) == files_of_store(own) else None
 
 
+def _spelled(name: str) -> str:
+    """Spell out the bytes of a name that are not UTF-8, as a header does."""
+    return os.fsencode(name).decode(errors="backslashreplace")
+
+
 def files_of_store(content: bytes) -> dict[str, bytes]:
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            if any(each.compress_type for each in archive.infolist()):
+            entries = archive.infolist()
+            # Entries that overlap, like compressed ones, could claim far more than the zip holds.
+            if any(each.compress_type for each in entries) or sum(e.file_size for e in entries) > len(
+                content
+            ):
                 raise ValueError
             return {name: archive.read(name) for name in archive.namelist()}
     except (zipfile.BadZipFile, ValueError, RuntimeError, EOFError):

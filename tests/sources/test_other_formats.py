@@ -344,7 +344,7 @@ class TestZarr:
         (store / "c/1/0/0/0").write_bytes(b"nothing")
         assert_refused(store, "scan.zarr", "Copy it again")
         shutil.rmtree(store / "c/1")
-        assert "lacks 1 of its 3 chunks" in qem_dask.info(store)["warnings"][0]
+        assert_refused(store, "lacks 1 of its 3 chunks", "frames 5-9")
         shutil.rmtree(store / "c")
         assert_refused(store, "has no chunks")
 

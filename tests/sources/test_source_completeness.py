@@ -161,7 +161,9 @@ def test_a_source_that_changes_during_the_run(master, name, monkeypatch):
 @pytest.mark.parametrize("content", [b"", b"text", bytes(5000)], ids=["empty", "text", "zeros"])
 def test_a_file_that_is_not_hdf5(tmp_path, content):
     (tmp_path / MASTER).write_bytes(content)
-    assert_refused(tmp_path / MASTER, f"{MASTER} is not an HDF5 file")
+    assert_refused(
+        tmp_path / MASTER, f"{MASTER} is not an HDF5 file" if content else f"{MASTER} is truncated"
+    )
 
 
 @pytest.mark.parametrize(

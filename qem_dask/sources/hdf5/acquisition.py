@@ -1,13 +1,14 @@
 """Opening an HDF5 acquisition: from the file that a user names to a `Source`."""
 
 import math
+import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from qem_dask.errors import SourceError
+from qem_dask.errors import IncompleteSourceError, SourceError
 from qem_dask.sources.arrays import ArrayReader, array_witness
 from qem_dask.sources.hdf5.discovery import Gap, Recording, discover
 from qem_dask.sources.hdf5.instrument import (
@@ -27,9 +28,10 @@ from qem_dask.sources.hdf5.layouts import (
     find_layout,
     master_beside,
     shard_stem,
+    shards_named_like,
 )
 from qem_dask.sources.hdf5.leftovers import find_leftovers, own_attachments, shard_fields
-from qem_dask.sources.hdf5.opening import open_hdf5
+from qem_dask.sources.hdf5.opening import missing_file, open_hdf5
 from qem_dask.sources.hdf5.reader import ALLOW_INCOMPLETE_HINT, ShardReader, never_written
 from qem_dask.sources.hdf5.shards import Shard
 from qem_dask.sources.hdf5.witness import opened_by_hdf5, witness_of
@@ -38,7 +40,6 @@ from qem_dask.sources.options import (
     Raster,
     Selection,
     as_raster,
-    guess_warnings,
     refuse_unusual,
     settle_scan_shape,
 )
@@ -124,7 +125,7 @@ def open_acquisition(path: Path, selection: Selection) -> RawSource:
             *(Attachment("companion", f) for f in companion_files),
         ],
         leftovers=list(find_leftovers(path, recording, kept, companions)),
-        warnings=[*guess_warnings(str(path), declared), *mask_warnings],
+        warnings=mask_warnings,
     ).with_labels(arrangement, recording.labels, selection)
     if layout.is_dectris and not (recording.raster or recording.assembly):
         source = replace(source, axes="", axes_from="")  # nothing was open to doubt
@@ -142,6 +143,8 @@ def open_acquisition(path: Path, selection: Selection) -> RawSource:
 
 
 def _check_entry_point(path: Path, selection: Selection) -> SourceFile:
+    if path.name.endswith(MASTER_ENDING) and not os.path.exists(path) and shards_named_like([path]):
+        raise IncompleteSourceError(f"{missing_file(path)} Put it beside its shards.")
     master = SourceFile.at(path)
     if path.is_dir():
         raise SourceError(
@@ -168,7 +171,7 @@ def _frames_present(path: Path, recording: Recording, reader: ShardReader, allow
             if unwritten := reader.unwritten_frames(shard):
                 recording.gaps.append(Gap(unwritten[0].start, never_written(shard, unwritten)))
         except SourceError as error:
-            recording.gaps.append(Gap(shard.first, str(error)))
+            recording.gaps.append(Gap.from_error(shard.first, error))
     recording.gaps.sort(key=lambda gap: gap.frame)
     frames = recording.gaps[0].frame if recording.gaps else recording.frames
     if frames and not recording.faults and (allow_incomplete or not recording.gaps):
@@ -176,12 +179,15 @@ def _frames_present(path: Path, recording: Recording, reader: ShardReader, allow
 
     problems = list(dict.fromkeys([*recording.faults, *(gap.problem for gap in recording.gaps)]))
     if not problems:
-        raise SourceError(f"{path} holds no frames. Check that the acquisition ran.")
+        raise IncompleteSourceError(f"{path} holds no frames. Check that the acquisition ran.")
     lines = [f"{path} cannot be converted:", *(f"  {problem}" for problem in problems[:_MOST_PROBLEMS_SHOWN])]
     if len(problems) > _MOST_PROBLEMS_SHOWN:
         lines.append(f"  ... and {counted(len(problems) - _MOST_PROBLEMS_SHOWN, 'more problem')}.")
-    hint = f" {ALLOW_INCOMPLETE_HINT}" if frames and not recording.faults else ""
-    raise SourceError(*lines, f"Put the acquisition's own files, whole, beside the master.{hint}")
+    lines.append("Put the acquisition's own files, whole, beside the master.")
+    advice = ALLOW_INCOMPLETE_HINT if frames and not recording.faults else ""
+    if recording.faults or all(gap.is_damage for gap in recording.gaps):
+        raise SourceError(*lines[:-1], f"{lines[-1]} {advice}".rstrip())
+    raise IncompleteSourceError(*lines, advice=advice)
 
 
 def _recorded_shape(
@@ -209,13 +215,13 @@ def _scan_shape(
     frames: int,
     selection: Selection,
 ) -> tuple[Declared, Raster]:
-    if companion and companion.unusual_scan and not selection.scan_shape:
+    declared = selection.declared_shape(recorded)
+    if companion and companion.unusual_scan and declared is recorded:
         refuse_unusual(
             path, f"{companion.path.name} says that {companion.unusual_scan}", frames, companion.raster
         )
-    if recording.labels.unusual_scan and not selection.scan_shape:
+    if recording.labels.unusual_scan and declared is recorded:
         refuse_unusual(path, recording.labels.unusual_scan, frames, recorded and recorded.raster)
-    declared = Declared(selection.scan_shape, "user", "--scan-shape") if selection.scan_shape else recorded
     planned = planned_frames(inventory.fields)
     return settle_scan_shape(
         str(path),

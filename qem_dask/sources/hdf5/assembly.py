@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from qem_dask.errors import SourceError
+from qem_dask.errors import IncompleteSourceError, SourceError
 from qem_dask.sources.axes import Arrangement
 from qem_dask.sources.hdf5 import virtual
 from qem_dask.sources.hdf5.checked import CheckedDataset
@@ -28,7 +28,7 @@ class Assembly(NamedTuple):
     parts: list[FrameArray]
     partly_taken: set[Path]
     covered: Mask  # False in the gaps between modules
-    faults: list[str]
+    unwritten: list[str]  # a sentence for each part that lacks chunks
 
 
 class _DataSet(NamedTuple):
@@ -56,8 +56,8 @@ class _DataSet(NamedTuple):
 
 
 def plain_assembly(array: FrameArray, arrangement: Arrangement) -> Assembly:
-    covered, faults = np.ones(arrangement.detector, bool), list(_never_written(array, arrangement))
-    return Assembly(Arranged(_DataSet(array), arrangement), [array], set(), covered, faults)
+    covered, unwritten = np.ones(arrangement.detector, bool), list(_never_written(array, arrangement))
+    return Assembly(Arranged(_DataSet(array), arrangement), [array], set(), covered, unwritten)
 
 
 def virtual_assembly(
@@ -77,7 +77,7 @@ def virtual_assembly(
             raise virtual.unsupported(*location)
         is_inside = all(axis.stop <= size for axis, size in zip(part, array.shape, strict=True))
         if array.dtype != dtype or not is_inside or _size(place) != _size(part):
-            raise SourceError(
+            raise (IncompleteSourceError if array.dtype == dtype and not is_inside else SourceError)(
                 f"{path} holds {shape_text(array.shape)} {array.dtype}, which is not what {location.path} "
                 "takes from it. Put the acquisition's own files, whole, beside it."
             )
@@ -91,7 +91,7 @@ def virtual_assembly(
         list(taken),
         {array.file.path for array, parts in taken.items() if not _tile(parts, array.shape)},
         covered,
-        [fault for array in taken for fault in _never_written(array, arrangement)],
+        [problem for array in taken for problem in _never_written(array, arrangement)],
     )
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import h5py
 import numpy as np
 
-from qem_dask.errors import SourceError
+from qem_dask.errors import IncompleteSourceError, SourceError
 from qem_dask.sources.axes import PLAIN_ORDERS, Arrangement, Labels, arrange
 from qem_dask.sources.hdf5 import virtual
 from qem_dask.sources.hdf5.assembly import Assembly, plain_assembly, virtual_assembly
@@ -19,9 +19,9 @@ from qem_dask.sources.hdf5.inventory import Inventory, take_inventory
 from qem_dask.sources.hdf5.layouts import DATA, Layout, candidates_text, dectris_labels, labels_in
 from qem_dask.sources.hdf5.opening import (
     Location,
-    MissingFileError,
     linked_path,
     locate,
+    missing_file,
     open_hdf5,
     open_object,
 )
@@ -43,6 +43,11 @@ class Gap(NamedTuple):
 
     frame: int
     problem: str
+    is_damage: bool = False  # something is there, but wrong, so waiting will not bring those frames
+
+    @classmethod
+    def from_error(cls, frame: int, error: SourceError) -> "Gap":
+        return cls(frame, str(error), is_damage=not isinstance(error, IncompleteSourceError))
 
 
 class Numbering:
@@ -61,11 +66,12 @@ class Numbering:
         if low is None:
             return
         if self._offset is not None and low != first + self._offset:
-            yield Gap(first, f"{path} starts at frame number {low}, where {first + self._offset} belongs.")
+            problem = f"{path} starts at frame number {low}, where {first + self._offset} belongs."
+            yield Gap(first, problem, is_damage=True)
         self._offset = low - first
         if high is not None and high >= low and high - low + 1 != frames:
             problem = f"{path} should hold frame numbers {low}-{high}, but has {frames:,} frames."
-            yield Gap(first + min(frames, high - low + 1), problem)
+            yield Gap(first + min(frames, high - low + 1), problem, is_damage=frames > high - low + 1)
             self.restart()
 
 
@@ -155,7 +161,7 @@ class _Walker:
         except SourceError as error:
             if len(self._layout.datasets) == 1 and name not in self._inventory.linked_files:
                 raise
-            recording.gaps.append(Gap(recording.frames, str(error)))
+            recording.gaps.append(Gap.from_error(recording.frames, error))
             self._numbering.restart()
             return
         if (twin := self._joined.setdefault(found.location, name)) != name:
@@ -190,7 +196,7 @@ class _Walker:
             if target != path and target not in self.recording.inventories:
                 return self._find(target, link.path)
         if not path.exists():
-            raise MissingFileError(path)
+            raise missing_file(path)
         identity = self.recording.files.setdefault(path, SourceFile.at(path))
         with open_hdf5(path) as file:
             known = self.recording.inventories[path] = known or take_inventory(file)
@@ -260,7 +266,7 @@ class _Walker:
             recording.assembly = virtual_assembly(
                 found.location, arrangement, lambda path, name: self._find(path, name).array
             )
-        recording.faults += recording.assembly.faults
+        recording.gaps += [Gap(0, problem) for problem in recording.assembly.unwritten]
         recording.frames = arrangement.frames
         recording.raster = arrangement.declared and arrangement.declared.raster
 
@@ -308,7 +314,7 @@ class _Walker:
         if mapping.path.exists():
             self.recording.files.setdefault(mapping.path, SourceFile.at(mapping.path))
         elif not mapping.slots.size:  # an unlimited data set shrinks to the sources that are there
-            self.recording.gaps.append(Gap(stop, str(MissingFileError(mapping.path))))
+            self.recording.gaps.append(Gap.from_error(stop, missing_file(mapping.path)))
 
     def _add_mapping(
         self, found: _Found, mapping: virtual.Mapping, frames: Indices, used: Indices, depth: int
@@ -322,7 +328,7 @@ class _Walker:
                 raise virtual.UnsupportedMappingError
             available = virtual.selected_slots(mapping.selection, source.shape)
         except SourceError as error:
-            self.recording.gaps.append(Gap(int(frames[0]), str(error)))
+            self.recording.gaps.append(Gap.from_error(int(frames[0]), error))
             return
         except virtual.UnsupportedMappingError:
             raise virtual.unsupported(*found.location) from None

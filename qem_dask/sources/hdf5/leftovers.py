@@ -22,14 +22,16 @@ from qem_dask.sources.hdf5.layouts import files_named_in, shards_named_like
 from qem_dask.sources.hdf5.opening import Location
 from qem_dask.sources.hdf5.shards import FrameArray, Shard
 from qem_dask.sources.hdf5.skeleton import ArrayPaths, NotCopyableError, Outline, skeleton_of
+from qem_dask.sources.hdf5.superblock import bytes_past_end
 from qem_dask.sources.raw import Attachment, Leftover
 from qem_dask.sources.source import SourceFile, relative_name
-from qem_dask.support.fields import FormatError, Json, serialise
+from qem_dask.support.fields import FormatError, Json, require, serialise
 from qem_dask.support.text import counted, listed
 
 # Export writes these again, so they need no place among the header's fields.
 _USUAL_ATTRIBUTES = ("@NX_class", "@image_nr_low", "@image_nr_high")
 _MOST_SHARD_FIELD_BYTES = 2**20
+_MOST_BUNDLE_ITEMS = 2**21  # six for each shard, and far more shards than a header can list
 
 
 def find_leftovers(
@@ -37,6 +39,7 @@ def find_leftovers(
 ) -> Iterator[Leftover]:
     yield from _frames_left(master, recording, kept)
     yield from _data_sets_left(master, recording)
+    yield from _bytes_left(master, recording)
     yield from _files_left(master, recording, companions)
 
 
@@ -93,6 +96,15 @@ def _data_sets_left(master: Path, recording: Recording) -> Iterator[Leftover]:
         left = inventory.arrays if path != master or recording.has_frames_in(master) else ()
         if unused := [f"/{name}" for name in left if (path, name) not in used]:
             yield Leftover(f"{listed(unused)} in {path.name}", [path])
+
+
+def _bytes_left(master: Path, recording: Recording) -> Iterator[Leftover]:
+    """Find bytes that a skeleton cannot hold. A master without frames is embedded whole, with any such."""
+    for path in recording.inventories:
+        if (path != master or recording.has_frames_in(master)) and (surplus := bytes_past_end(path)):
+            yield Leftover(
+                f"{counted(surplus, 'byte')} after the end of the HDF5 data in {path.name}", [path]
+            )
 
 
 def _files_left(master: Path, recording: Recording, companions: Sequence[Companion]) -> Iterator[Leftover]:
@@ -241,6 +253,8 @@ class _ShardSkeletons(Attachment):
 
 def shard_skeletons(content: bytes) -> list[tuple[str, bytes, Json]]:
     """Each shard's name, skeleton and own values."""
+    # Parsing takes some twenty times the size of a text that is all brackets and commas.
+    require(content.count(b",") + content.count(b"[") <= _MOST_BUNDLE_ITEMS, "it lists too many shards")
     try:
         bundle = json.loads(content)
         skeletons = [base64.b64decode(text) for text in bundle["skeletons"]]

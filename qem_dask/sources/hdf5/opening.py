@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 import h5py
 import hdf5plugin  # noqa: F401  (registers the filters)
 
-from qem_dask.errors import QemError, SourceError, harmless
+from qem_dask.errors import IncompleteSourceError, QemError, SourceError
+from qem_dask.sources.hdf5.superblock import bytes_past_end
 from qem_dask.sources.source import reading
 
 _MOST_LINK_HOPS = 16
@@ -30,15 +31,14 @@ class Location(NamedTuple):
     name: str  # within the file; every link on the way is a hard link
 
 
-class MissingFileError(SourceError):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        self.path = path
+class NotHdf5Error(SourceError):
+    """A file has no HDF5 signature."""
 
-    def __str__(self) -> str:
-        unfinished = self.path.with_name(self.path.name + ".tmp")
-        hint = f" ({unfinished.name} is still being written)" if unfinished.exists() else ""
-        return harmless(f"{self.path} is missing{hint}.")
+
+def missing_file(path: Path) -> IncompleteSourceError:
+    unfinished = path.with_name(path.name + ".tmp")
+    hint = f" ({unfinished.name} is still being written)" if unfinished.exists() else ""
+    return IncompleteSourceError(f"{path} is missing{hint}.")
 
 
 @contextmanager
@@ -74,12 +74,15 @@ def _diagnose(path: Path, error: Exception) -> SourceError:
     with reading(path), path.open("rb"):
         if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
             raise OSError(error.errno, os.strerror(error.errno))
+    surplus, advice = bytes_past_end(path), "Copy it again from where it was recorded."
+    if surplus is not None and surplus < 0:
+        return IncompleteSourceError(f"{path} is truncated: it lacks {-surplus:,} bytes or more. {advice}")
     if "signature not found" in str(error) and path.suffix in (".zspy", ".zarr"):
-        return SourceError(
+        return NotHdf5Error(
             f"{path} is a file, and a Zarr store is a folder. If it is a zip, unpack it first."
         )
     if "signature not found" in str(error):
-        return SourceError(
+        return NotHdf5Error(
             f"{path} is not an HDF5 file. Pass the scan's _master.h5, or a file that ends in .mib, .xml, "
             ".raw, .dm3, .dm4, .mrc, .blo, .npy or .zarr."
         )
@@ -87,8 +90,11 @@ def _diagnose(path: Path, error: Exception) -> SourceError:
         return SourceError(
             f"{path} is locked. Close the program that holds it, or unset HDF5_USE_FILE_LOCKING."
         )
-    state = "truncated" if "truncated" in str(error) else "damaged"
-    return SourceError(f"{path} is {state} ({error}). Copy it again from where it was recorded.")
+    if surplus:  # a writer brings the superblock up to date last
+        return IncompleteSourceError(
+            f"{path} was not closed by its writer, or is damaged ({error}). {advice}"
+        )
+    return SourceError(f"{path} is damaged ({error}). {advice}")
 
 
 def linked_path(holder: Path, target: str) -> Path:
@@ -135,7 +141,7 @@ def locate(file: h5py.File, name: str, hops: int = _MOST_LINK_HOPS) -> Location 
         else:
             target = linked_path(path, link.filename)
             if not target.exists():
-                raise MissingFileError(target)
+                raise missing_file(target)
             with open_hdf5(target) as other:
                 return locate(other, posixpath.join(link.path, *parts[index + 1 :]), hops - 1)
     return Location(path, reached)

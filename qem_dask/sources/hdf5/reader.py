@@ -14,7 +14,7 @@ import numpy as np
 from qem_dask import _native
 from qem_dask.backends.frames import RawFrames
 from qem_dask.codecs.kernels import PackedFrames
-from qem_dask.errors import SourceError
+from qem_dask.errors import IncompleteSourceError, SourceError
 from qem_dask.sources.hdf5.checked import CheckedDataset, UnreadableChunkError
 from qem_dask.sources.hdf5.chunk_index import LARGEST_GAP, ChunkIndex, cached_index
 from qem_dask.sources.hdf5.filters import DEFAULT_BLOCK_BYTES
@@ -145,7 +145,7 @@ class ShardReader(Reader):
         if not index.written[request.slots].all():
             request.shard.array.file.check_unchanged()
             problem = never_written(request.shard, self.unwritten_frames(request.shard))
-            raise SourceError(f"{problem} {ALLOW_INCOMPLETE_HINT}")
+            raise IncompleteSourceError(problem, advice=ALLOW_INCOMPLETE_HINT)
         return index
 
 

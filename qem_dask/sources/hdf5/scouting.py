@@ -27,7 +27,7 @@ from qem_dask.sources.hdf5.layouts import (
     shards_named_like,
     stem_of,
 )
-from qem_dask.sources.hdf5.opening import locate, open_hdf5
+from qem_dask.sources.hdf5.opening import NotHdf5Error, locate, open_hdf5
 from qem_dask.sources.hdf5.reader import ShardReader
 from qem_dask.sources.options import Selection
 from qem_dask.sources.raw import RawSource
@@ -87,8 +87,10 @@ def find_scans(files: list[Path]) -> Iterator[Found]:
 def _glance(path: Path) -> _Glance:
     try:
         return scouted(path, partial(_look_inside, path))
+    except NotHdf5Error:
+        return _Glance()
     except SourceError as error:
-        return _Glance(problem="" if "is not an HDF5 file" in str(error) else str(error))
+        return _Glance(problem=str(error))
 
 
 def _look_inside(path: Path) -> _Glance:

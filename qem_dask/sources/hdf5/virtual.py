@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from qem_dask.errors import SourceError
+from qem_dask.errors import IncompleteSourceError, SourceError
 from qem_dask.sources.hdf5.opening import linked_path
 from qem_dask.support.memory import Indices
 from qem_dask.support.text import size_text
@@ -42,7 +42,7 @@ def check_proportion(dataset: h5py.Dataset) -> None:
         names = {source.file_name for source in dataset.virtual_sources()} - {"."}
         paths = {holder, *(path for name in names for path in files_named(holder, name))}
         if (size := sum(path.stat().st_size for path in paths if path.exists())) < frames // 64:
-            raise SourceError(
+            raise IncompleteSourceError(
                 f"{holder} declares {frames:,} frames, but the files that it leads to have only "
                 f"{size_text(size)}. Put the acquisition's own files, whole, beside it."
             )

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from qem_dask.errors import SourceError
+from qem_dask.errors import IncompleteSourceError, SourceError
 from qem_dask.sources import Family, Found
 from qem_dask.sources.arrays import array_source
 from qem_dask.sources.axes import could_be_patterns, order_of, says_it_is_a_scan
@@ -39,8 +39,11 @@ def open_strided(path: Path, selection: Selection) -> RawSource:
     check_type(path, layout.dtype)
     array, gap = layout.whole_frames()
     if gap and not (selection.allow_incomplete and layout.can_be_cut and array.shape[0]):
-        hint = " If the run was aborted, convert --allow-incomplete keeps its whole scan rows."
-        raise SourceError(f"{gap} Copy it again from where it was recorded.{hint * layout.can_be_cut}")
+        advice = "If the run was aborted, convert --allow-incomplete keeps its whole scan rows."
+        raise IncompleteSourceError(
+            f"{gap} Copy it again from where it was recorded.",
+            advice=advice if layout.can_be_cut and array.shape[0] else "",
+        )
     stored = CheckedRecords(array, layout.check_records) if layout.check_records else array
     source = array_source(
         path, stored, layout.labels, selection, partial(_mapped, array), planned=layout.planned, gap=gap

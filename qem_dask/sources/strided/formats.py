@@ -8,24 +8,28 @@ from contextlib import suppress
 from datetime import date
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 
-from qem_dask.errors import SourceError
+from qem_dask.errors import IncompleteSourceError, SourceError
 from qem_dask.format import calibration
 from qem_dask.format.calibration import Quantities, paired
 from qem_dask.sources.axes import Axis, Labels
 from qem_dask.sources.dialects import iso_date, settings_in
 from qem_dask.sources.options import Declared, as_raster
-from qem_dask.sources.source import SourceFile, starts_with
+from qem_dask.sources.source import SourceFile
 from qem_dask.sources.stored import StridedArray, dense_strides
-from qem_dask.sources.strided.layout import Layout, NoScanError, flattened, rosetta
+from qem_dask.sources.strided.gatan_tags import check_tags
+from qem_dask.sources.strided.layout import Layout, NoScanError, check_size, flattened, rosetta
 from qem_dask.sources.units import measured
 from qem_dask.support.fields import Json
 from qem_dask.support.text import shape_text
 
 _FRAMES = "frame,ky,kx"
 _LARGEST_SIDECAR = 2**20
+# RosettaSciIO describes the values as a Dask array, whose graph would grow with what a header claims.
+_UNREAD = {"lazy": True, "chunks": -1}
 
 
 def _number(fields: Json, key: str) -> float | None:
@@ -58,6 +62,7 @@ def _beside(path: Path, *endings: str) -> list[Path]:
 # Merlin
 
 _MERLIN_MARK, _MERLIN_DIGITS = b"MQ1,", 6
+_SHORTEST_MERLIN_HEADER = 384
 
 
 def merlin(path: Path) -> Layout:
@@ -66,6 +71,7 @@ def merlin(path: Path) -> Layout:
             raise NoScanError(f"{path} has no .mib beside it. Pass the file that holds the frames.")
         return merlin(frames[0])
     file, library = SourceFile.at(path), rosetta("quantumdetector", path)
+    _check_merlin_start(file)
     try:
         values, headers = library.load_mib_data(str(path), mmap_mode="r", return_headers=True)
     except NotImplementedError:
@@ -101,6 +107,17 @@ def merlin(path: Path) -> Layout:
         *("merlin-mib", file, last_row, values.shape, (record, -row, value), values.dtype, labels, fields),
         *(sidecars, planned or None, 0, _check_merlin_numbers),
     )
+
+
+def _check_merlin_start(file: SourceFile) -> None:
+    """Refuse a file that ends within its first frame, in which RosettaSciIO finds no header."""
+    with file.path.open("rb") as stream:
+        start = stream.read(_SHORTEST_MERLIN_HEADER)
+    if _MERLIN_MARK.startswith(start[: len(_MERLIN_MARK)]):
+        check_size(file, _SHORTEST_MERLIN_HEADER)
+        if sizes := re.match(rb"MQ1,\d+,(\d+),\d+,(\d+),(\d+),U(\d+)", start):
+            header, width, height, bits = map(int, sizes.groups())
+            check_size(file, header + width * height * bits // 8)
 
 
 def _check_merlin_numbers(array: StridedArray, frames: range) -> None:
@@ -160,6 +177,7 @@ def _scan_by_pauses(library: Any, headers: Any, frames: int) -> Declared | None:
 
 _EMPAD_NAME = re.compile(r".*_x(\d+)_y(\d+)\.raw", re.IGNORECASE)
 _EMPAD_FRAME, _EMPAD_RECORD_BYTES = (128, 128), 130 * 128 * 4  # two more rows hold the readout's state
+_MOST_EMPAD_FRAMES_ON_TRUST = 4096 * 4096
 
 
 def empad(path: Path) -> Layout:
@@ -179,7 +197,8 @@ def empad(path: Path) -> Layout:
     if not (raw := _raw_file_named_in(metadata)):
         raise NoScanError(f"{path} is not an EMPAD's metadata: it names no raw_file. Pass a scan's file.")
     if not raw.exists():
-        raise SourceError(f"{raw} is missing. Put it beside {metadata.name}.")
+        raise IncompleteSourceError(f"{raw} is missing. Put it beside {metadata.name}.")
+    _check_empad_claim(metadata, raw)
     (signal,) = rosetta("empad", path).file_reader(str(metadata), lazy=True)
     fields, axes = (
         dict(flattened(signal["original_metadata"]["root"])),
@@ -212,6 +231,17 @@ def empad(path: Path) -> Layout:
     return _empad_layout(raw, labels, fields, [metadata])._replace(
         planned=axes.get("series_count", {}).get("size")
     )
+
+
+def _check_empad_claim(metadata: Path, raw: Path) -> None:
+    """Refuse an absurd size, for which RosettaSciIO would build a Dask graph without end."""
+    tree = ElementTree.parse(metadata)
+    named = _EMPAD_NAME.fullmatch(raw.name)
+    sizes = [tree.findtext(tag) or "1" for tag in ("pix_x", "pix_y")]
+    claims = ([tree.findtext("scan_parameters/series_count") or "1"], sizes, named.groups() if named else ())
+    frames = max(math.prod(abs(int(size)) for size in claim) for claim in claims)
+    if frames > _MOST_EMPAD_FRAMES_ON_TRUST:
+        check_size(SourceFile.at(raw), frames * _EMPAD_RECORD_BYTES)
 
 
 def empad_metadata_of(raw: Path) -> Path | None:
@@ -247,7 +277,9 @@ _FILETIME_OF_1970 = 116_444_736e9  # Windows counts tenths of a microsecond from
 
 
 def digital_micrograph(path: Path) -> Layout:
-    file, signals = SourceFile.at(path), rosetta("digitalmicrograph", path).file_reader(str(path), lazy=True)
+    file = SourceFile.at(path)
+    check_tags(file)
+    signals = rosetta("digitalmicrograph", path).file_reader(str(path), **_UNREAD)
     signal = max(signals, key=lambda each: each["data"].size)
     image = signal["original_metadata"]["ImageList"]["TagGroup0"]
     fields, stored, shape = dict(flattened(image)), image["ImageData"]["Data"], signal["data"].shape
@@ -311,8 +343,9 @@ def mrc(path: Path) -> Layout:
     file = SourceFile.at(path)
     with path.open("rb") as stream:
         start = stream.read(_MRC_HEADER_BYTES)
+    check_size(file, _MRC_HEADER_BYTES)
     order = ">" if start[_MRC_STAMP : _MRC_STAMP + 2] == b"\x11\x11" else "<"
-    (signal,) = rosetta("mrc", path).file_reader(str(path), lazy=True, endianness=order, metadata_file=None)
+    (signal,) = rosetta("mrc", path).file_reader(str(path), endianness=order, metadata_file=None, **_UNREAD)
     fields = dict(flattened(signal["original_metadata"]["std_header"]))
     shape, dtype = (fields["NZ"], fields["NY"], fields["NX"]), signal["data"].dtype.newbyteorder(order)
     # Bytes have had a sign since the standard of 2014.
@@ -353,14 +386,18 @@ def _direct_electron_labels(fields: Json, name: str, scan: Declared | None) -> L
 
 # NanoMegas
 
-_BLOCK_LEAD_BYTES = 6
+_BLOCK_MARK, _BLOCK_HEADER_BYTES, _BLOCK_LEAD_BYTES = b"IMGBLO", 240, 6
+_BLOCK_NOTE_END = slice(8, 12)  # the field that says where the header's note ends
 
 
 def blockfile(path: Path) -> Layout:
     file, library = SourceFile.at(path), rosetta("blockfile", path)
-    if not starts_with(path, b"IMGBLO"):
+    with path.open("rb") as stream:
+        header = stream.read(_BLOCK_HEADER_BYTES)
+    if not _BLOCK_MARK.startswith(header[: len(_BLOCK_MARK)]):
         raise ValueError("it does not begin with IMGBLO")
-    (signal,) = library.file_reader(str(path), lazy=True)
+    check_size(file, max(_BLOCK_HEADER_BYTES, int.from_bytes(header[_BLOCK_NOTE_END], "little")))
+    (signal,) = library.file_reader(str(path), **_UNREAD)
     fields, general = (
         dict(flattened(signal["original_metadata"]["blockfile_header"])),
         signal["metadata"]["General"],
@@ -390,7 +427,13 @@ def blockfile(path: Path) -> Layout:
 def npy(path: Path) -> Layout:
     file, library = SourceFile.at(path), np.lib.format
     with path.open("rb") as stream:
+        if library.MAGIC_PREFIX.startswith(stream.read(len(library.MAGIC_PREFIX))):
+            check_size(file, library.MAGIC_LEN)
+        stream.seek(0)
         is_first = library.read_magic(stream) == (1, 0)
+        header_bytes = int.from_bytes(stream.read(2 if is_first else 4), "little")
+        check_size(file, stream.tell() + header_bytes)
+        stream.seek(library.MAGIC_LEN)
         shape, is_fortran, dtype = (
             library.read_array_header_1_0 if is_first else library.read_array_header_2_0
         )(stream)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qem_dask.errors import QemError, SourceError
+from qem_dask.errors import IncompleteSourceError, QemError, SourceError
 from qem_dask.sources.axes import Labels
 from qem_dask.sources.source import SourceFile, reading
 from qem_dask.sources.stored import Box, StridedArray
@@ -57,10 +57,17 @@ class Layout(NamedTuple):
         if self.file.size >= needed:
             return array, None
         present = array.shape[0] - -(-(needed - self.file.size) // self.strides[0])
-        gap = (
-            f"{self.file.path} is truncated: it has {self.file.size:,} bytes, and its frames need {needed:,}."
-        )
-        return array._replace(shape=(max(present, 0), *self.shape[1:])), gap
+        return array._replace(shape=(max(present, 0), *self.shape[1:])), _truncation(self.file, needed)
+
+
+def _truncation(file: SourceFile, needed: int) -> str:
+    return f"{file.path} is truncated: it has {file.size:,} bytes, and needs {needed:,} at least."
+
+
+def check_size(file: SourceFile, needed: int) -> None:
+    """Refuse a file that is shorter than its header says, before a parser fails on it in its own way."""
+    if file.size < needed:
+        raise IncompleteSourceError(f"{_truncation(file, needed)} Copy it again from where it was recorded.")
 
 
 class CheckedRecords(NamedTuple):
@@ -96,11 +103,16 @@ def read_layout(reader: Callable[[Path], Layout], path: Path) -> Layout:
         raise
     except Exception as error:  # another library's parser may raise anything
         raise SourceError(
-            f"{path} is damaged, truncated or not a {path.suffix} file that can be read ({reason(error)}). "
+            f"{path} is damaged, or not a {path.suffix} file that can be read ({reason(error)}). "
             "Copy it again from where it was recorded."
         ) from None
+    if min(layout.shape, default=0) < 0 or layout.offset < 0:
+        raise SourceError(
+            f"{path} is damaged: its header gives a negative size or offset. "
+            "Copy it again from where it was recorded."
+        )
     if not math.prod(layout.shape):
-        raise SourceError(f"{path} holds no whole frame. Check that the acquisition ran.")
+        raise IncompleteSourceError(f"{path} holds no whole frame. Check that the acquisition ran.")
     return layout
 
 

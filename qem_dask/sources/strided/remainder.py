@@ -22,6 +22,7 @@ from qem_dask.support.system import write_at
 from qem_dask.support.threads import side_by_side, usable_cores
 
 _SLAB_ROWS = 4096
+_WIDEST_GAP = 2**14  # no format has more between its frames
 _BYTE = np.dtype(np.uint8)
 
 
@@ -61,8 +62,8 @@ class Remainder(Attachment):
         return b"".join(parts)
 
 
-def write_remainder(content: bytes, file: File) -> StridedArray:
-    """Into an empty file. Returns the array that is still to be written."""
+def write_remainder(content: bytes, file: File, values: int) -> StridedArray:
+    """Write it into an empty file. Returns the array, of so many `values`, that is still to be written."""
     stream = io.BytesIO(content)
 
     def taken(size: int) -> Bytes:
@@ -77,6 +78,9 @@ def write_remainder(content: bytes, file: File) -> StridedArray:
             file, integer(about["offset"], "offset"), shape, strides, np.dtype(about["dtype"])
         )
         before, gaps, after = _stretches(array, integer(about["bytes"], "bytes", array.extent.stop))
+        is_held = before.shape[1] + after.shape[1] <= len(content) and gaps.shape[1] <= _WIDEST_GAP
+        if not is_held or math.prod(shape) != values or min(shape) < 1:
+            raise ValueError
         with file.opened() as descriptor:
             os.ftruncate(descriptor, about["bytes"])
             for stretch in (before, after):

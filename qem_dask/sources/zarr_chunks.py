@@ -1,0 +1,153 @@
+"""Which files of a Zarr store are an array's chunks, and which frames have none.
+
+Zarr reads an absent chunk as the fill value, and by default writes no chunk that holds nothing else. So a
+store that was aborted or half copied reads without an error.
+"""
+
+import math
+import operator
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qem_dask.errors import IncompleteSourceError, SourceError
+from qem_dask.sources.axes import Arrangement
+from qem_dask.sources.source import SourceFile, reading
+from qem_dask.support.fields import Json
+from qem_dask.support.memory import MIB, Indices, Mask
+
+_NUMBER = "(0|[1-9][0-9]{0,17})"
+_INDEX_ENTRY_BYTES, _CHECKSUM_BYTES, _ABSENT = 16, 4, 2**64 - 1  # in the index of a shard
+# A few small files must not be able to claim hours of work: absent chunks take time, and no room.
+_MOST_ABSENT_FOR_EACH_PRESENT, _FEW_CHUNKS, _FEW_BYTES = 100, 10_000, 1024 * MIB
+
+
+class MissingFrames(NamedTuple):
+    mask: Mask  # by frame number
+    is_aborted: bool  # all chunks were written in order, up to one after which there is none
+
+
+class Chunks(NamedTuple):
+    """The chunks that an array has."""
+
+    path: Path
+    shape: tuple[int, ...]
+    lengths: tuple[int, ...]  # of a chunk; in a sharded array, of an inner one
+    itemsize: int
+    cells: Indices  # chunks x axes: the place of each in the grid
+    files: set[str]  # that hold them, by their paths within the store
+    has_fill_value: bool  # without one, no chunk is ever left out on purpose
+
+    @classmethod
+    def of(cls, store: Path, name: str, metadata: Json, array: Any, files: dict[str, SourceFile]) -> "Chunks":
+        """Find them among a store's files. `array` is the one called `name`, as zarr has opened it."""
+        shards, lengths = getattr(array, "shards", None), tuple(array.chunks)
+        if min(shards or lengths) < 1 or min(lengths) < 1:
+            raise SourceError(
+                f"{store / name} has chunks of no size. Copy it again from where it was written."
+            )
+        grid, key = grid_of(array.shape, shards or lengths), _key_pattern(name, metadata)
+        places = {found[0]: list(map(int, found.groups())) for found in map(key.fullmatch, files) if found}
+        places = {inner: place for inner, place in places.items() if all(map(operator.lt, place, grid))}
+        if not places:
+            raise IncompleteSourceError(
+                f"{store / name} has no chunks where its metadata says, so it holds no counts. "
+                "Copy it again from where it was written, or save it again with today's zarr."
+            )
+        if empty := next((files[inner] for inner in places if not files[inner].size), None):
+            raise _truncated(empty)
+        cells = np.array(list(places.values()), np.int64)
+        if shards:
+            inner_grid = grid_of(shards, lengths)
+            held = [_cells_in_shard(files[inner], inner_grid, metadata) for inner in places]
+            cells = np.concatenate([shard * inner_grid + own for shard, own in zip(cells, held, strict=True)])
+            cells = cells[(cells < grid_of(array.shape, lengths)).all(axis=1)]
+        has_fill = metadata.get("fill_value") is not None
+        return cls(store / name, array.shape, lengths, array.dtype.itemsize, cells, set(places), has_fill)
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return grid_of(self.shape, self.lengths)
+
+    @property
+    def shortfall_text(self) -> str:
+        needed = math.prod(self.grid)
+        return f"{self.path} lacks {needed - len(self.cells):,} of its {needed:,} chunks"
+
+    def missing_frames(self, arrangement: Arrangement) -> MissingFrames:
+        """Find the frames that have no chunk or, if there is no fill value, lack any."""
+        cells, scan_axes = self.cells, list(arrangement.axes[:-2])
+        if "channel" in arrangement.roles:
+            axis = arrangement.roles.index("channel")
+            cells = cells[cells[:, axis] == arrangement.channel // self.lengths[axis]]
+        present = np.zeros([self.grid[axis] for axis in scan_axes], bool)
+        tiles, counts = np.unique(np.ravel_multi_index(cells.T[scan_axes], present.shape), return_counts=True)
+        needed = 1 if self.has_fill_value else math.prod(self.grid[axis] for axis in arrangement.axes[-2:])
+        present.flat[tiles[counts >= needed]] = True
+        is_aborted = not self.has_fill_value or not present.ravel()[present.argmin() :].any()
+        missing = ~present
+        for index, axis in enumerate(scan_axes):
+            if (length := min(self.lengths[axis], self.shape[axis])) > 1:
+                missing = missing.repeat(length, index)[(*[slice(None)] * index, slice(self.shape[axis]))]
+        return MissingFrames(missing.ravel(), is_aborted)
+
+    def check_proportion(self, share: float) -> None:
+        """Refuse to read this share of the array if nearly all of that is absent, and it is large."""
+        absent = math.prod(self.grid) * share - len(self.cells)
+        is_large = absent > _FEW_CHUNKS or absent * math.prod(self.lengths) * self.itemsize > _FEW_BYTES
+        if is_large and absent > _MOST_ABSENT_FOR_EACH_PRESENT * len(self.cells):
+            raise IncompleteSourceError(
+                f"{self.shortfall_text}, which is too many to take for blank. Copy it again from where it "
+                "was written, or open it with zarr in Python and convert that array."
+            )
+
+
+def grid_of(shape: tuple[int, ...], lengths: tuple[int, ...]) -> tuple[int, ...]:
+    """Count the chunks along each axis."""
+    return tuple(-(-size // length) for size, length in zip(shape, lengths, strict=True))
+
+
+def _key_pattern(name: str, metadata: Json) -> re.Pattern[str]:
+    """Match the paths that zarr reads as chunks, and no other: in Zarr 3, `0.0.0.0` is as a rule none."""
+    encoding = metadata.get("chunk_key_encoding")
+    if encoding is None:
+        start, separator = [], metadata.get("dimension_separator") or "."
+    else:
+        encoding = encoding if isinstance(encoding, dict) else {"name": encoding}
+        start = [] if encoding.get("name") == "v2" else ["c"]
+        separator = encoding.get("configuration", {}).get("separator", "/" if start else ".")
+    key = re.escape(separator).join([*start, *[_NUMBER] * len(metadata["shape"])])
+    return re.compile(f"{re.escape(name)}/{key}" if name else key)
+
+
+def _cells_in_shard(file: SourceFile, grid: tuple[int, ...], metadata: Json) -> Indices:
+    """Read a shard's index, which has an offset and a size for each inner chunk."""
+    settings = metadata["codecs"][0]["configuration"]
+    codecs = {codec["name"]: codec.get("configuration", {}) for codec in settings["index_codecs"]}
+    size = math.prod(grid) * _INDEX_ENTRY_BYTES
+    stored_size = size + (_CHECKSUM_BYTES if "crc32c" in codecs else 0)
+    if file.size < stored_size:
+        raise _truncated(file)
+    if not codecs.keys() <= {"bytes", "crc32c"}:
+        raise SourceError(
+            f"{file.path} has an index with unusual codecs, so absent chunks cannot be found. "
+            "Open the store with zarr in Python, and convert that array."
+        )
+    with reading(file.path), file.path.open("rb") as stream:
+        if settings.get("index_location", "end") == "end":
+            stream.seek(-stored_size, os.SEEK_END)
+        content = stream.read(size)
+    file.check_unchanged()
+    order = ">" if codecs.get("bytes", {}).get("endian") == "big" else "<"
+    index = np.frombuffer(content, f"{order}u8").reshape(*grid, 2)
+    is_present = (index != _ABSENT).any(axis=-1)
+    if (index[is_present].sum(axis=-1, dtype=np.float64) > file.size).any():
+        raise _truncated(file)
+    return np.argwhere(is_present)
+
+
+def _truncated(file: SourceFile) -> IncompleteSourceError:
+    return IncompleteSourceError(f"{file.path} is truncated. Copy it again from where it was written.")
