@@ -32,10 +32,10 @@ from qem_dask.format.embedded import (
     embedding_entries,
     role_text,
 )
-from qem_dask.format.header import Header, Origin, pack_mask
+from qem_dask.format.header import Header, Origin, pack_mask, unpack_mask
 from qem_dask.format.paths import location_of
 from qem_dask.format.scientific import SCHEMA
-from qem_dask.sources.axes import Arrangement, Labels, calibration_of
+from qem_dask.sources.axes import Arrangement, Labels, calibration_of, flags_of
 from qem_dask.sources.dataset_yaml import Notes
 from qem_dask.sources.options import GIVEN, Raster, Selection, read_added_flags
 from qem_dask.sources.reader import frames_at
@@ -138,7 +138,8 @@ class RawSource(DenseSource):
         records = [processing_record("channel_selection", channels=channels, **chosen)] * (len(channels) > 1)
         if arrangement.origin == GIVEN:
             chosen["axes"] = selection.axes
-        return replace(
+        records += [processing_record(name, **each) for name, each in arrangement.reading.records().items()]
+        labelled = replace(
             self,
             axes=str(arrangement),
             axes_from=arrangement.origin,
@@ -147,6 +148,8 @@ class RawSource(DenseSource):
             processing=[*self.processing, *records],
             selection=self.selection | chosen,
         )
+        # A copy lists the file's own flags among the added ones.
+        return labelled.with_added_flags(None if selection.is_recorded else flags_of(arrangement, labels))
 
     def as_aborted(self, planned: Raster, gaps: Sequence[str], files: Iterable[Path] = ()) -> "RawSource":
         """Record that it is the start of a longer scan. `gaps` say why, and may name it or `files`."""
@@ -172,6 +175,8 @@ class RawSource(DenseSource):
         if mask is None:
             return self
         flags = read_added_flags(mask, self.shape[2:])
+        if "flags" in self.selection:
+            flags |= unpack_mask(self.selection["flags"], self.shape[2:])
         return replace(
             self, valid=self.valid & ~flags, selection=self.selection | {"flags": pack_mask(flags)}
         )

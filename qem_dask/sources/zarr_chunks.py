@@ -92,7 +92,7 @@ class Chunks(NamedTuple):
         for index, axis in enumerate(scan_axes):
             if (length := min(self.lengths[axis], self.shape[axis])) > 1:
                 missing = missing.repeat(length, index)[(*[slice(None)] * index, slice(self.shape[axis]))]
-        return MissingFrames(missing.ravel(), is_aborted)
+        return MissingFrames(missing[arrangement.flips[:-2]].ravel(), is_aborted)
 
     def check_proportion(self, share: float) -> None:
         """Refuse to read this share of the array if nearly all of that is absent, and it is large."""

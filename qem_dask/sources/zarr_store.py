@@ -27,7 +27,7 @@ from qem_dask.sources.options import Selection, check_frames, check_type
 from qem_dask.sources.raw import Attachment, Leftover, RawSource
 from qem_dask.sources.source import SourceFile, changed, reading
 from qem_dask.sources.stored import IndexedArray
-from qem_dask.sources.zarr_chunks import Chunks, MissingFrames
+from qem_dask.sources.zarr_chunks import Chunks, MissingFrames, grid_of
 from qem_dask.support.extras import extra_line
 from qem_dask.support.fields import FormatError, Json, plain_json
 from qem_dask.support.memory import MIB, HostArray, runs_in
@@ -36,7 +36,7 @@ from qem_dask.support.text import listed, ranges_text, reason, shape_text, size_
 _ENDINGS = (".zarr", ".zspy")
 _METADATA = ("zarr.json", ".zarray", ".zgroup", ".zattrs")
 _LARGEST_METADATA = 32 * MIB
-_LONGEST_COORDINATES, _MOST_COORDINATE_CHUNKS = 2**22, 4096
+_MOST_LABEL_BYTES, _MOST_LABEL_CHUNKS = 64 * MIB, 4096  # of coordinates, or a mask
 _ABORTED_OR_SPARSE = (
     "If the run was aborted, --allow-incomplete keeps its whole scan rows. If those frames are blank, "
     "and others follow them, it keeps every frame."
@@ -163,22 +163,30 @@ class _Store(NamedTuple):
         given = about.get("dimension_names") or self.fields.get(f"{name}@_ARRAY_DIMENSIONS")
         names = given if isinstance(given, list) and len(given) == len(about["shape"]) else []
         dimensions = [posixpath.join(posixpath.dirname(name), str(each)) if each else "" for each in names]
-        return labels_of(Tree(name, about["shape"], self.fields, self._numbers, dimensions))
+        image, fill = partial(self._numbers, axes=2), about.get("fill_value")
+        return labels_of(Tree(name, about["shape"], self.fields, self._numbers, dimensions, image, fill))
 
     def is_scan(self, name: str) -> bool:
         labels = self.labels(name)
         return says_it_is_a_scan(order_of(str(self.path), self.arrays[name]["shape"], labels), labels)
 
-    def _numbers(self, name: str) -> HostArray | None:
+    def _numbers(self, name: str, axes: int = 1) -> HostArray | None:
         shape = self.arrays.get(name, {}).get("shape", ())
         with suppress(SourceError):
-            if len(shape) == 1 and 0 < shape[0] <= _LONGEST_COORDINATES:
+            if len(shape) == axes and min(shape) > 0:
                 array = IndexedArray(open_array(self.path, name))
-                if not array.chunks or shape[0] > array.chunks[0] * _MOST_COORDINATE_CHUNKS:
-                    return None
-                array.read((slice(0, shape[0]),), values := np.empty(shape, array.dtype))
-                return values if values.dtype.kind in "uif" else None
+                if array.dtype.kind in "buif" and _is_quick_to_read(array):
+                    values = np.empty(shape, array.dtype)
+                    array.read(tuple(slice(0, size) for size in shape), values)
+                    return values
         return None
+
+
+def _is_quick_to_read(array: IndexedArray) -> bool:
+    if not array.chunks or min(array.chunks) < 1:
+        return False
+    is_small = math.prod(array.shape) * array.dtype.itemsize <= _MOST_LABEL_BYTES
+    return is_small and math.prod(grid_of(array.shape, array.chunks)) <= _MOST_LABEL_CHUNKS
 
 
 def open_array(store: Path, name: str, mode: str = "r") -> Any:

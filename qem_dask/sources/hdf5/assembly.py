@@ -183,7 +183,7 @@ def _covered(location: Location, arrangement: Arrangement, places: list[Place]) 
             f"{location.path}: the virtual data set /{location.name} {problem}, so that is missing. "
             "Make it again with all its sources."
         )
-    return covered
+    return covered[arrangement.flips[-2:]]
 
 
 def _slices(place: Place) -> Box:

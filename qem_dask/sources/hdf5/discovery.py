@@ -26,7 +26,7 @@ from qem_dask.sources.hdf5.opening import (
     open_object,
 )
 from qem_dask.sources.hdf5.shards import FrameArray, Shard, describe_array
-from qem_dask.sources.options import AS_STORED, Selection, check_frames, check_type
+from qem_dask.sources.options import AS_STORED, Reading, Selection, check_frames, check_type
 from qem_dask.sources.source import SourceFile
 from qem_dask.sources.stored import counts_type
 from qem_dask.support.fields import Json, whole_number
@@ -171,7 +171,8 @@ class _Walker:
             return
         if found is self._first:
             self._arrange(found)
-        if recording.arrangement.roles not in _RUNS_OF_FRAMES or found.mappings is None:
+        is_as_stored = recording.arrangement.reading == Reading()
+        if recording.arrangement.roles not in _RUNS_OF_FRAMES or not is_as_stored or found.mappings is None:
             self._assemble(found)
             return
         slots = self._wanted_slots(found)

@@ -93,7 +93,8 @@ def _is_dectris(path: Path, inventory: Inventory) -> bool:
 
 def labels_in(path: Path, inventory: Inventory, name: str, shape: tuple[int, ...]) -> Labels:
     dimensions = inventory.dimensions.get(name, ())
-    return labels_of(Tree(name, shape, inventory.fields, partial(_numbers, path, inventory), dimensions))
+    numbers = partial(_numbers, path, inventory)
+    return labels_of(Tree(name, shape, inventory.fields, numbers, dimensions, partial(numbers, axes=2)))
 
 
 def is_labelled_scan(path: Path, inventory: Inventory, name: str) -> bool:
@@ -120,15 +121,15 @@ def dectris_labels(inventory: Inventory, shape: tuple[int, ...], selection: Sele
     return Labels(order=order, channels=names, acquired=date_in(fields))
 
 
-def _numbers(path: Path, inventory: Inventory, name: str) -> HostArray | None:
+def _numbers(path: Path, inventory: Inventory, name: str, axes: int = 1) -> HostArray | None:
     if name not in inventory.fields or name in inventory.linked_files:
         return None
     with suppress(SourceError), open_hdf5(path) as file:
         item = file.get(inventory.own_name(name))
-        if isinstance(item, h5py.Dataset) and item.dtype.kind in "uif" and not item.is_virtual:
-            if item.ndim == 1 and bytes_to_read(item) <= _MOST_LABEL_BYTES:
+        if isinstance(item, h5py.Dataset) and item.dtype.kind in "buif" and not item.is_virtual:
+            if item.ndim == axes and bytes_to_read(item) <= _MOST_LABEL_BYTES:
                 return np.asarray(read_whole(item))
-            if item.ndim == 2 and math.prod(item.chunks or ()) <= _MOST_LABEL_BYTES:
+            if (item.ndim, axes) == (2, 1) and math.prod(item.chunks or ()) <= _MOST_LABEL_BYTES:
                 return np.asarray(item[: 2**20, 0])
     return None
 

@@ -293,7 +293,7 @@ def digital_micrograph(path: Path) -> Layout:
         Axis(
             "",
             axis["units"],
-            float(f"{abs(axis['scale']):.7g}"),
+            float(f"{axis['scale']:.7g}"),
             (index < 2) == is_swapped if is_scan else None,
         )
         for index, axis in enumerate(signal["axes"])
