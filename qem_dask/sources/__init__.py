@@ -26,6 +26,7 @@ class Found(NamedTuple):
     problem: str | None = None  # why it is not converted
     is_scan: bool = True  # then a problem fails the run
     gives_way: bool = False  # its copy takes a longer name, if another file has a claim to the usual one
+    is_incomplete: bool = False  # its problem is that files or frames are not there yet
 
 
 class Family(NamedTuple):

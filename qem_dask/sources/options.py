@@ -384,7 +384,7 @@ def refuse_unusual(name: object, why: str, frames: int, near: Raster | None) -> 
 
 def suggestion(frames: int | None, near: Raster | None = None, *, alone: bool = False) -> str:
     """Advise shapes that fit. `alone` is for a scan that records one, which in a folder it would keep."""
-    if not frames:
+    if not frames or frames > MOST_FRAMES:
         return "give the planned shape with --scan-shape ROWSxCOLS."
     small = [rows for rows in range(1, math.isqrt(frames) + 1) if frames % rows == 0]
     shapes = {shape for rows in small for shape in ((rows, frames // rows), (frames // rows, rows))}
@@ -407,7 +407,3 @@ def _likely_cause(frames: int, declared: Declared) -> str:
     if frames % rows == 0:
         return f"Each row may have {frames // rows - columns} more for the flyback. "
     return ""
-
-
-def guess_warnings(name: str, declared: Declared) -> list[str]:
-    return []
