@@ -15,6 +15,7 @@ from qem_dask.pipeline.output import Output, new_token, remove
 from qem_dask.sources.hdf5.instrument import STEM_GROUP, STEM_SIZES
 from qem_dask.sources.hdf5.layouts import DATA, DETECTOR, NXEM_ENDING, SPECIFIC, stem_of
 from qem_dask.support import system
+from qem_dask.support.access import PRIVATE_FOLDER
 from qem_dask.support.memory import HostArray, Mask
 
 SHARD_FRAMES = 10_000
@@ -37,7 +38,8 @@ def publishing(
 ) -> Iterator[Path]:
     """Yields a folder to write the files in. The master is published last, so it implies the rest.
 
-    Names may lead into folders below the one that holds `master`. No file may have a `reserved` name.
+    Names may lead into folders below the one that holds `master`, which are made private.
+    No file may have a `reserved` name.
     """
     names = [*others, master_name or master.path.name]
     # Another scan's companion would be taken for this one's, and could reorder its frames.
@@ -49,20 +51,30 @@ def publishing(
     staging, published = master.partial_path(new_token()), []
     try:
         with master.writing():
-            staging.mkdir()
+            staging.mkdir(PRIVATE_FOLDER)
             yield staging
         for name in names:
             output = Output(master.path.parent / name)
             with master.syncing():
                 for path in (*sorted((staging / name).rglob("*"), reverse=True), staging / name):
                     system.sync_path(path)
-                output.path.parent.mkdir(parents=True, exist_ok=True)
+                make_private_folders(output.path.parent)
             output.publish(staging / name)
             published.append(output.path)
         published.clear()
     finally:
         for path in (staging, *published):
             remove(path)
+
+
+def missing_folders(folder: Path) -> list[Path]:
+    """List those of a folder and its parents that do not exist, the outermost first."""
+    return [each for each in reversed((folder, *folder.parents)) if not os.path.isdir(each)]
+
+
+def make_private_folders(folder: Path) -> None:
+    for each in missing_folders(folder):
+        each.mkdir(PRIVATE_FOLDER, exist_ok=True)
 
 
 @contextmanager

@@ -10,16 +10,17 @@ import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import NamedTuple
 
 from qem_dask.cluster.run import Run
-from qem_dask.errors import SourceError, damaged
+from qem_dask.errors import SourceError
 from qem_dask.exports import dectris
-from qem_dask.exports.restoring_hdf5 import MALFORMED, Hdf5Files, as_file_name, write_to_shards
+from qem_dask.exports.restoring_hdf5 import MALFORMED, Hdf5Files, name_inside, write_to_shards
+from qem_dask.exports.restoring_modes import Modes
 from qem_dask.exports.streaming import Export
 from qem_dask.format.header import Header
-from qem_dask.pipeline.folders import make_folder
+from qem_dask.format.paths import file_name
 from qem_dask.pipeline.output import Output
 from qem_dask.pipeline.partial import FromStorage
 from qem_dask.pipeline.verify import verify_file
@@ -35,6 +36,7 @@ from qem_dask.sources.stored import Arranged, IndexedArray, Stored, write_slots
 from qem_dask.sources.strided.remainder import write_remainder
 from qem_dask.sources.zarr_store import files_of_store, open_array
 from qem_dask.support import system
+from qem_dask.support.access import PRIVATE_FILE
 from qem_dask.support.fields import naming_damage
 from qem_dask.support.memory import as_indices
 from qem_dask.support.text import reason
@@ -44,17 +46,23 @@ def restore_files(run: Run, path: Path, header: Header, folder: Path) -> ExportR
     copy, selection = qem_source(path, header), recorded_selection(header, path, with_order=True)
     is_hdf5 = not any(file.role in ("remainder", "store") for file in copy.description.embedded(path))
     files = Hdf5Files(copy) if is_hdf5 else _OtherFiles(copy)
-    make_folder(folder)
     *others, master = places = files.places()
     output = Output(folder / posixpath.basename(master))
-    with dectris.publishing(output, others, master, None if is_hdf5 else []) as staging:
+    modes = Modes(copy, folder, dict(zip(places, files.names, strict=True)))
+    with (
+        modes.making_folders(output),
+        dectris.publishing(output, others, master, None if is_hdf5 else []) as staging,
+    ):
         with _explaining(path):
             destination = files.write(staging, places, selection)
         _write_frames(run, copy, output, destination)
+        modes.match_listing(staging)
         with _explaining(path):
             restored = open_source(staging / master, selection)
         FromStorage(list(filter(Path.is_file, staging.rglob("*"))), run.warn)
         verdict = verify_file(run, path, restored)
+        modes.give_to_files(staging)
+    modes.give_to_stores()
     paths = tuple(folder / name for name in (master, *others))
     return ExportReport(
         source=path,
@@ -118,16 +126,21 @@ class _OtherFiles:
     lacks = ()
 
     def __init__(self, copy: EncodedSource) -> None:
-        self._name, first = copy.name, PureWindowsPath(str(copy.description.metadata.get("source_path"))).name
+        self._name, first = copy.name, file_name(str(copy.description.metadata.get("source_path")))
         self._values = math.prod(copy.shape)
         self._files = sorted(
             copy.description.unpacked(copy.name),
             key=lambda each: (each[0].name == first, each[0].role != "sidecar"),
         )
 
+    @property
+    def names(self) -> list[str]:
+        """The names under which the header lists the files, in the order of `places`."""
+        return [file.name for file, _ in self._files]
+
     def places(self) -> list[str]:
         """The one that was named for converting comes last."""
-        return [self._inside(posixpath.basename(file.name)) for file, _ in self._files]
+        return [name_inside(self._name, posixpath.basename(file.name)) for file, _ in self._files]
 
     def write(self, staging: Path, places: list[str], selection: Selection) -> Arranged:
         arrays: list[Stored] = []
@@ -137,17 +150,16 @@ class _OtherFiles:
                     arrays.append(write_remainder(content, _NewFile(path), self._values))
                 elif file.role == "store":
                     for name, stored in files_of_store(content).items():
-                        (inner := path / self._inside(name)).parent.mkdir(parents=True, exist_ok=True)
-                        inner.write_bytes(stored)
-                    name = self._inside(f"{path.name}/{selection.dataset}")
+                        _write_private(path / name_inside(self._name, name), stored)
+                    name = name_inside(self._name, f"{path.name}/{selection.dataset}")
                     arrays.append(IndexedArray(open_array(staging, name, "r+"), name=str(path)))
                 else:
-                    path.write_bytes(content)
+                    _write_private(path, content)
         (array,) = arrays
         return Arranged(array, arrange(self._name, array.shape, Labels(), selection))
 
-    def _inside(self, name: str) -> str:
-        parts = [as_file_name(part) for part in name.split("/") if part not in ("", ".")]
-        if not parts or ".." in parts:
-            raise damaged(self._name, "a name of its source's files leads out of their folder")
-        return "/".join(parts)
+
+def _write_private(path: Path, content: bytes) -> None:
+    dectris.make_private_folders(path.parent)
+    path.touch(PRIVATE_FILE)
+    path.write_bytes(content)

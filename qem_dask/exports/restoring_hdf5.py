@@ -30,6 +30,7 @@ from qem_dask.sources.hdf5.virtual import UnsupportedMappingError, selected_slot
 from qem_dask.sources.options import Selection
 from qem_dask.sources.source import SourceFile
 from qem_dask.sources.stored import Arranged, write_slots
+from qem_dask.support.access import PRIVATE_FILE
 from qem_dask.support.fields import Json, is_positive, naming_damage
 from qem_dask.support.memory import HostArray, split_range
 
@@ -82,6 +83,11 @@ class Hdf5Files:
         self._contents |= dict.fromkeys(self._bare)
         self._contents[self._master[0]] = self._contents.pop(self._master[0], None) or self._master[1]
 
+    @property
+    def names(self) -> list[str]:
+        """The names under which the header lists the files, in the order of `places`."""
+        return list(self._contents)
+
     def places(self) -> list[str]:
         """Where each goes, the master last. No name leads out of the folder: the master moves down."""
         linked = [link.filename for link in self._inventory.linked_files.values()]
@@ -118,7 +124,8 @@ class Hdf5Files:
         for (name, content), path in zip(
             self._contents.items(), (staging / place for place in places), strict=True
         ):
-            path.parent.mkdir(parents=True, exist_ok=True)
+            dectris.make_private_folders(path.parent)
+            path.touch(PRIVATE_FILE)
             if content is None:
                 with dectris.writing_hdf5(path) as file:
                     dectris.new_shard(file, *self._bare[name])
@@ -237,6 +244,14 @@ def as_file_name(name: str) -> str:
     return re.sub(
         r"\\x([89a-f][0-9a-f])", lambda found: chr(0xDC00 + int(found[1], 16)), name.replace("\0", "_")
     )
+
+
+def name_inside(copy: str, name: str) -> str:
+    """Make a name from the header of `copy` a relative path that cannot lead out of its folder."""
+    parts = [as_file_name(part) for part in name.split("/") if part not in ("", ".")]
+    if not parts or ".." in parts:
+        raise damaged(copy, "a name of its source's files leads out of their folder")
+    return "/".join(parts)
 
 
 def _recording_of(master: Path, selection: Selection, staging: Path) -> Recording:

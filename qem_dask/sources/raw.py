@@ -38,6 +38,7 @@ from qem_dask.format.scientific import SCHEMA
 from qem_dask.sources.axes import Arrangement, Labels, calibration_of, flags_of
 from qem_dask.sources.dataset_yaml import Notes
 from qem_dask.sources.options import GIVEN, Raster, Selection, read_added_flags
+from qem_dask.sources.permissions import Stamp, folder_entries
 from qem_dask.sources.reader import frames_at
 from qem_dask.sources.source import Source, SourceFile, reading
 from qem_dask.support.fields import Json, naming_damage, serialise
@@ -203,7 +204,7 @@ class RawSource(DenseSource):
         return {
             "kind": "source",
             "storage": self.storage,
-            "files": [self.relative_name(file.path) for file in self.files],
+            "files": list(map(self.relative_name, self.listed_paths)),
             "scan_shape_from": self.scan_shape_from,
             "axes": self.axes or None,
             "axes_from": self.axes_from or None,
@@ -249,6 +250,7 @@ class RawSource(DenseSource):
                 }
                 files = self._file_entries(whole, source_hashes)
                 metadata |= {"source_path": self.path.name, "source_files": files}
+                metadata |= folder_entries(self.path, self.listed_paths)
             metadata |= {DATE_KEY: self.acquired} if self.acquired else {}
             origin = self._origin(
                 {each: packed.lacks for each, packed in embedded.items()}, scientific["source_metadata"]
@@ -285,7 +287,9 @@ class RawSource(DenseSource):
         """List the files for `source_files`. With `hashed`, each has room for its SHA-256."""
         entries = []
         for file in self.files:
-            entry: Json = {"name": self.relative_name(file.path), "bytes": file.size}
+            entry = {"name": self.relative_name(file.path), "bytes": file.size} | Stamp.of_listed(
+                file
+            ).to_json()
             if file in embedded:
                 entry["sha256"] = embedded[file].record["sha256"]
             elif hashed:

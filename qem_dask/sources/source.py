@@ -41,13 +41,14 @@ class SourceFile(NamedTuple):
     changed_ns: int
     inode: int
     mode: int = 0o600  # its permissions, without the setuid, setgid and sticky bits
+    group: int = -1
 
     @classmethod
     def at(cls, path: Path) -> "SourceFile":
         with reading(path):
             status = path.stat()
             stamps = (status.st_size, status.st_mtime_ns, changed_ns(path, status), status.st_ino)
-            return cls(path, *stamps, status.st_mode & PERMISSIONS)
+            return cls(path, *stamps, status.st_mode & PERMISSIONS, status.st_gid)
 
     @property
     def expectation(self) -> Expectation:
@@ -143,6 +144,11 @@ class Source(ABC):
     def originals(self) -> list[Path]:
         """Its own files, which no output may replace. See also `was_converted_from`."""
         return [file.path for file in self.files]
+
+    @property
+    def listed_paths(self) -> list[Path]:
+        """Its files as headers and reports list them: a store counts as one."""
+        return [file.path for file in self.folders[:1] or self.files]
 
     def was_converted_from(self, path: Path) -> bool:
         """Tell whether this is a copy of a source that lay at `path`, which no output may then replace."""

@@ -21,6 +21,7 @@ from qem_dask.support.memory import MIB, Indices, Mask
 
 _NUMBER = "(0|[1-9][0-9]{0,17})"
 _INDEX_ENTRY_BYTES, _CHECKSUM_BYTES, _ABSENT = 16, 4, 2**64 - 1  # in the index of a shard
+_USUAL_INDEX_CODECS = [{"name": "bytes"}, {"name": "crc32c"}]
 # A few small files must not be able to claim hours of work: absent chunks take time, and no room.
 _MOST_ABSENT_FOR_EACH_PRESENT, _FEW_CHUNKS, _FEW_BYTES = 100, 10_000, 1024 * MIB
 
@@ -55,7 +56,8 @@ class Chunks(NamedTuple):
         if not places:
             raise IncompleteSourceError(
                 f"{store / name} has no chunks where its metadata says, so it holds no counts. "
-                "Copy it again from where it was written, or save it again with today's zarr."
+                "Copy it again from where it was written. If an old zarr nested its chunks in folders, "
+                'add "dimension_separator": "/" to its .zarray.'
             )
         if empty := next((files[inner] for inner in places if not files[inner].size), None):
             raise _truncated(empty)
@@ -125,8 +127,8 @@ def _key_pattern(name: str, metadata: Json) -> re.Pattern[str]:
 
 def _cells_in_shard(file: SourceFile, grid: tuple[int, ...], metadata: Json) -> Indices:
     """Read a shard's index, which has an offset and a size for each inner chunk."""
-    settings = metadata["codecs"][0]["configuration"]
-    codecs = {codec["name"]: codec.get("configuration", {}) for codec in settings["index_codecs"]}
+    settings = {"index_codecs": _USUAL_INDEX_CODECS} | metadata["codecs"][0]["configuration"]
+    codecs = {codec["name"]: codec.get("configuration") or {} for codec in settings["index_codecs"]}
     size = math.prod(grid) * _INDEX_ENTRY_BYTES
     stored_size = size + (_CHECKSUM_BYTES if "crc32c" in codecs else 0)
     if file.size < stored_size:

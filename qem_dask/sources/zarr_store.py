@@ -10,7 +10,7 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, fields, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ from qem_dask.sources.arrays import array_source
 from qem_dask.sources.axes import Labels, arrange, order_of, says_it_is_a_scan
 from qem_dask.sources.dialects import Tree, labels_of, main_array
 from qem_dask.sources.options import Selection, check_frames, check_type
+from qem_dask.sources.permissions import Stamp, listing_entries
 from qem_dask.sources.raw import Attachment, Leftover, RawSource
 from qem_dask.sources.source import SourceFile, changed, reading
 from qem_dask.sources.stored import IndexedArray
@@ -90,20 +91,25 @@ class StoreSource(RawSource):
     def was_touched(self) -> bool:
         return self._files_now() != self.files
 
-    def facts(self) -> Json:
-        return super().facts() | {"files": [self._store.name]}
-
     def listed_digests(self, digests: Sequence[str]) -> list[str]:
         """Hash the lines that sha256sum prints for its files, in the order of their names."""
         lines = (
-            f"{digest}  {file.path.relative_to(self._store).as_posix()}\n"
-            for file, digest in zip(self.files, digests, strict=True)
+            f"{digest}  {self._inner_name(file)}\n" for file, digest in zip(self.files, digests, strict=True)
         )
         return [hashlib.sha256(os.fsencode("".join(lines))).hexdigest()]
 
     def _file_entries(self, embedded: dict[SourceFile, EmbeddedFile], hashed: bool) -> list[Json]:
-        entry = {"name": self._store.name, "bytes": self.size}
-        return [entry | {"sha256": BLANK_DIGEST} if hashed else entry]
+        return [self._entry | {"sha256": BLANK_DIGEST} if hashed else self._entry]
+
+    @cached_property
+    def _entry(self) -> Json:
+        contents = {self._inner_name(file): file for file in self.files}
+        contents |= {f"{self._inner_name(folder)}/": folder for folder in self.folders[1:]}
+        entry = {"name": self._store.name, "bytes": self.size} | Stamp.of_listed(self.folders[0]).to_json()
+        return entry | listing_entries(self._store, contents)
+
+    def _inner_name(self, file: SourceFile) -> str:
+        return "/".join(file.path.parts[len(self._store.parts) :])
 
     @property
     def _store(self) -> Path:

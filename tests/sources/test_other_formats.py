@@ -336,7 +336,7 @@ class TestZarr:
         }
         array = pytest.importorskip("xarray").DataArray(SCAN.T, coordinates, ["kx", "ky", "x", "y"], "counts")
         array.to_zarr(folder / "scan.zarr", consolidated=False)
-        report = assert_converts(folder / "scan.zarr", SCAN)
+        report = assert_converts(folder / "scan.zarr", SCAN[::-1])
         assert report.calibration == {"scan_sampling_a": [0.02, 3]}
 
     def test_chunks_that_are_missing_or_damaged(self, zarr, folder):

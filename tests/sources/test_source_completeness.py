@@ -263,3 +263,29 @@ def test_metadata_that_cannot_be_copied_keeps_the_file(tmp_path):
     with h5py.File(path, "a") as file:
         file.attrs["part"] = file["rows"].regionref[1:3]
     assert_converts(path, SCAN, keep=["scan.h5"], restores=False)
+
+
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+@pytest.mark.parametrize("user_block", [0, 1024])
+def test_bytes_before_and_after_the_hdf5_data(tmp_path, libver, user_block):
+    path, scan = tmp_path / "night" / "scan.h5", counts(3, 4)
+    path.parent.mkdir()
+    with h5py.File(path, "w", libver=libver, userblock_size=user_block or None) as file:
+        file["scan"] = scan
+    with path.open("r+b") as file:
+        file.write(b"a note" if user_block else b"")
+    restored = qem_dask.restore(assert_converts(path, scan).output, tmp_path / "back").output
+    assert restored.read_bytes()[:user_block] == path.read_bytes()[:user_block]
+    with path.open("ab") as file:
+        file.write(b"a log")
+    assert not qem_dask.verify(path.with_suffix(".qem"), path).complete
+    assert "5 bytes after the end" in assert_converts(path, scan, keep=["scan.h5"]).left_out[0]
+
+
+def test_bytes_after_a_master_are_held_and_those_after_a_shard_are_kept(tmp_path):
+    master, scan = write_acquisition(tmp_path / "night", counts(3, 4), 6), counts(3, 4)
+    master.write_bytes(master.read_bytes() + b"a log")
+    restored = qem_dask.restore(assert_converts(master, scan).output, tmp_path / "back").output
+    assert restored.read_bytes() == master.read_bytes()
+    shard_of(master, 2).write_bytes(shard_of(master, 2).read_bytes() + bytes(1))
+    assert_converts(master, scan, keep=[master.name, shard_of(master, 2).name])

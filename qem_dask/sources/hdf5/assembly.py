@@ -179,7 +179,7 @@ def _covered(location: Location, arrangement: Arrangement, places: list[Place]) 
         down = totals[height:] - totals[:-height]
         problem = "" if (down[:, width:] - down[:, :-width]).all() else "has no file for one of its modules"
     if problem:
-        raise SourceError(
+        raise IncompleteSourceError(
             f"{location.path}: the virtual data set /{location.name} {problem}, so that is missing. "
             "Make it again with all its sources."
         )

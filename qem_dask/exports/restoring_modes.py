@@ -1,0 +1,97 @@
+"""Giving restored files their permissions and dates. Until then they, and their new folders, are private."""
+
+import shutil
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from qem_dask.exports import dectris
+from qem_dask.exports.restoring_hdf5 import name_inside
+from qem_dask.pipeline.output import Output
+from qem_dask.sources.encoded import EncodedSource
+from qem_dask.sources.permissions import Stamp, folder_access, read_listing
+from qem_dask.support.access import Access
+from qem_dask.support.fields import naming_damage
+
+
+class Modes:
+    """What a header says of them. Where it says nothing, the result is no more open than the .qem."""
+
+    def __init__(self, copy: EncodedSource, folder: Path, names: dict[str, str]) -> None:
+        """`names` has, for each place within `folder`, the name under which the header lists that file."""
+        self._folder, self._places = folder, list(names)
+        self._otherwise = Access.of(copy.originals, folder / self._places[-1])
+        self._stamps: dict[str, Stamp | None] = {}  # by place
+        self._listed_stores: list[str] = []
+        self._listed_folders: list[str] = []
+        listed = copy.description.metadata.get("source_files")
+        entries = [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
+        by_name = {str(entry.get("name")): entry for entry in entries}
+        with naming_damage(copy.name):
+            self._source_folder = folder_access(copy.description.metadata)
+            for place, name in names.items():
+                self._stamps[place] = Stamp.parse(by_name.get(name, {}))
+                if listing := read_listing(by_name.get(name, {})):
+                    self._listed_stores.append(place)
+                for inner, stamp in listing.items():
+                    self._stamps[path := f"{place}/{name_inside(copy.name, inner)}"] = stamp
+                    if inner.endswith("/"):
+                        self._listed_folders.append(path)
+        self._withheld = self._kept_out_by_source_folder()
+
+    @contextmanager
+    def making_folders(self, output: Output) -> Iterator[None]:
+        """Make the folder to restore into. At the end, open each new folder as far as the source's was."""
+        new = {
+            each for place in self._places for each in dectris.missing_folders((self._folder / place).parent)
+        }
+        with output.writing():
+            dectris.make_private_folders(self._folder)
+        try:
+            yield
+        finally:
+            for each in filter(Path.is_dir, new):
+                (self._source_folder or self._otherwise).grant(each)
+
+    def match_listing(self, staging: Path) -> None:
+        """Give a store the empty folders that it had, and take out the blank chunks that it had not."""
+        for store in self._listed_stores:
+            for path in _contents(staging / store):
+                if path.relative_to(staging).as_posix() not in self._stamps:
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()
+        for place in self._listed_folders:
+            dectris.make_private_folders(staging / place)
+
+    def give_to_files(self, staging: Path) -> None:
+        """Call this before publishing. The files within a store are still behind its private folder."""
+        for path in filter(Path.is_file, _contents(staging)):
+            self._give(path, staging)
+
+    def give_to_stores(self) -> None:
+        """Call this after publishing: a folder that is read-only could be neither moved nor cleared away."""
+        for store in filter(Path.is_dir, (self._folder / place for place in self._places)):
+            for path in (*filter(Path.is_dir, _contents(store)), store):
+                self._give(path, self._folder)
+
+    def _give(self, path: Path, root: Path) -> None:
+        if stamp := self._stamps.get(path.relative_to(root).as_posix()):
+            stamp.apply(path, self._otherwise, self._withheld)
+        else:
+            self._otherwise.grant(path)
+
+    def _kept_out_by_source_folder(self) -> int:
+        """Find the permissions that the source's folder made void, and that the new one would not."""
+        if self._source_folder is None or not self._folder.is_dir():
+            return 0
+        here, then = Access.of([self._folder], Path(self._folder.anchor)), self._source_folder
+        # A file's group may be any, so only a folder that lets nobody in is as good as one that did not.
+        if not (here.members | here.everyone) & stat.S_IXOTH:
+            return 0
+        others = stat.S_IRWXO if here.everyone & stat.S_IXOTH and not then.everyone else 0
+        return others | (0 if then.members else stat.S_IRWXG)
+
+
+def _contents(folder: Path) -> list[Path]:
+    """List all that a folder holds, each folder after its own contents."""
+    return sorted(folder.rglob("*"), reverse=True)
