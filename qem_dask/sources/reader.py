@@ -38,6 +38,7 @@ class Reader(ABC):
     dtype: np.dtype[Any]
     pixels: int
     block_frames = 1  # reading any frame costs decoding so many
+    frames_per_chunk = 1  # of a foreign source, which decompresses so many to give one
     name = ""  # what messages call it, if that is not its source's name
     is_local = False  # only this process can read it
     is_scattered = False  # reading any frame costs reading much of the source

@@ -41,7 +41,7 @@ def as_stored_in(header: Header, source: Source) -> Source:
     change, witness = _Replacement(method, flagged, donors), source.summon_witness
     lost = Leftover(
         f"the original values of {counted(flagged.size, 'flagged pixel')}",
-        [file.path for file in source.files],
+        source.listed_paths,
     )
     return replace(
         source,

@@ -64,6 +64,7 @@ class ShardReader(Reader):
         self.token = token or uuid.uuid4().hex  # no index outlives its run
         if shards:
             self.dtype, self.pixels = shards[0].array.dtype, math.prod(shards[0].array.detector)
+            self.frames_per_chunk = math.prod((shards[0].array.chunks or ())[:-2])
 
     def read(self, positions: Indices | range, allocate: Allocator) -> RawFrames:
         """Bitshuffle+LZ4 chunks stay as they are, for the kernels. Any other kind is decoded here."""

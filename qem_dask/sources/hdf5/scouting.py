@@ -72,9 +72,8 @@ def find_scans(files: list[Path]) -> Iterator[Found]:
     yield from map(Found, sorted([*masters, *renamed]))
     orphans = {shard_stem(shard): shard for shard in reversed(loose) if shard not in linked}
     for shard in sorted(orphans.values()):
-        yield Found(
-            shard, f"{shard} has no master beside it. Put the master there, or convert each shard by name."
-        )
+        problem = f"{shard} has no master beside it. Put the master there, or convert each shard by name."
+        yield Found(shard, problem, is_incomplete=True)
     for path, seen in others.items():
         if path in renamed or path in linked:
             continue

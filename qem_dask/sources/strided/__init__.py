@@ -83,7 +83,9 @@ def find_scans(paths: list[Path]) -> Iterator[Found]:
         except NoScanError as error:
             yield from [Found(path, str(error), is_scan=False)] if path.suffix.lower() == ".raw" else []
         except SourceError as error:
-            yield Found(path, str(error), is_scan=False)
+            yield Found(
+                path, str(error), is_scan=False, is_incomplete=isinstance(error, IncompleteSourceError)
+            )
 
 
 def _judged(path: Path, layout: Layout) -> Found | None:
