@@ -2,8 +2,8 @@
 
 import math
 import weakref
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -12,51 +12,62 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from qem_dask.analysis.batches import check_batching, decoded_ahead, in_batches, plan_pools
-from qem_dask.analysis.hot_pixels import Sample, take_sample
+from qem_dask.analysis.descan import measured_descan
+from qem_dask.analysis.history import descan_left, lost_positions
+from qem_dask.analysis.hot_pixels import find_bad_pixels
 from qem_dask.analysis.indexing import fetch, parse_key, parse_positions
 from qem_dask.analysis.loading import Resident
-from qem_dask.analysis.phase import gives_radians, integrated_phase
+from qem_dask.analysis.phase import fit_orientation, gives_radians, integrated_phase, radius_of_semiangle
 from qem_dask.analysis.products import (
+    FiniteTotals,
     MaskedSum,
     Moments,
     PixelTotals,
+    Point,
     Product,
     WeightedSum,
-    fit_disk,
     ring_mask,
 )
 from qem_dask.analysis.recent import RecentBlocks
+from qem_dask.analysis.sample import Sample, one_count, take_sample
 from qem_dask.analysis.summary import scan_card
 from qem_dask.backends.backend import Backend
 from qem_dask.backends.choice import array_backend, get_backend, on_backend, release_backends
-from qem_dask.errors import UsageError
+from qem_dask.errors import NoBeamError, UsageError
 from qem_dask.exports import handoffs
 from qem_dask.format.calibration import Calibration, read_calibration
-from qem_dask.sources.derivation import CropLike
-from qem_dask.sources.derived import DerivedSource, derive, reader_over, rebased
+from qem_dask.sources.derivation import CropLike, Descan
+from qem_dask.sources.derived import DerivedSource, aligned, derive, reader_over, rebased
+from qem_dask.sources.filling import Filler, check_fill
 from qem_dask.sources.options import PathLike, as_path
 from qem_dask.sources.reader import Reader
 from qem_dask.sources.source import Source
 from qem_dask.support.fields import read_only
 from qem_dask.support.following import followed
-from qem_dask.support.memory import Indices, Mask, as_range
-from qem_dask.support.text import counted, shape_text, warn_user
+from qem_dask.support.memory import HostArray, Indices, Mask, as_range
+from qem_dask.support.text import shape_text, warn_user
 from qem_dask.support.threads import side_by_side
+
+# What has been found in each source's counts. It is kept for any scan of that source, and goes with it.
+_samples: "weakref.WeakKeyDictionary[Source, Sample]" = weakref.WeakKeyDictionary()
+_hot_pixels: "weakref.WeakKeyDictionary[Source, Mask]" = weakref.WeakKeyDictionary()
 
 
 class Scan:
     """A 4D-STEM scan, from `qem_dask.open` or `qem_dask.load`.
 
     Axes are (scan row, scan column, detector row, detector column), and every pair is (row, column).
-    Frames hold the source's values, flagged pixels included. Products leave flagged pixels out,
-    and subtract a dark frame that the file records.
+    Indexing gives the source's own values. Images, patterns and hand-offs leave out the bad pixels: those
+    that are flagged, and those of `find_hot_pixels`. Images and patterns subtract a recorded dark frame.
     """
 
     ndim = 4
 
-    def __init__(self, source: Source, backend: str, resident: Resident | None = None) -> None:
+    def __init__(
+        self, source: Source, backend: str, resident: Resident | None = None, keep_hot_pixels: bool = False
+    ) -> None:
         self._source, self._backend, self._loaded = source, backend, resident
-        self._recent = RecentBlocks()
+        self._keeps_hot_pixels, self._recent = keep_hot_pixels, RecentBlocks()
         if resident:
             weakref.finalize(resident, release_backends, host=False).atexit = False
 
@@ -114,28 +125,65 @@ class Scan:
         return self._fetch(numbers.ravel(), None, device).reshape(numbers.shape + self.shape[2:])
 
     def batches(
-        self, size: int, *, shuffle: bool = False, seed: int | None = None, device: bool = False
+        self,
+        size: int,
+        *,
+        shuffle: bool = False,
+        seed: int | None = None,
+        device: bool = False,
+        fill: str | None = "zero",
     ) -> Iterator[tuple[NDArray[np.int64], Any]]:
-        """One pass over the scan: `size` (row, column) positions at a time, and their frames.
+        """Pass once over the scan, some frames at a time.
 
-        Each position comes once, and `seed` fixes a shuffled order. With `device`, frames are CuPy arrays.
-        A batch shares its memory with those around it, so copy one that you keep.
+        Parameters
+        ----------
+        size
+            How many frames a batch has. Only the last may have fewer.
+        shuffle, seed
+            Mix the positions, in an order that a seed fixes.
+        device
+            Give CuPy arrays.
+        fill
+            What bad pixels hold, as in `to_dask`.
+
+        Returns
+        -------
+        Pairs of (row, column) positions and their frames. A batch shares its memory with those around it,
+        so copy one that you keep.
+
+        Examples
+        --------
+        >>> for positions, frames in scan.batches(256, shuffle=True, seed=0):
+        ...     train(positions, frames)
         """
         check_batching(size, seed)
-        backend = self._frame_backend(device)
+        backend, filler = self._frame_backend(device), Filler(self._kept_by(fill), fill, None)
         pools = plan_pools(self._source.encodings(None)[0], shuffle, seed)
         decoded = decoded_ahead(pools, self._reader_for(backend), backend, device=device)
         return (
             (np.stack(np.divmod(numbers, self.shape[1]), axis=1), frames.reshape(-1, *self.shape[2:]))
-            for numbers, frames in in_batches(decoded, int(size))
+            for numbers, frames in in_batches(((at, filler(pool)) for at, pool in decoded), int(size))
         )
 
     def virtual_image(self, mask: ArrayLike) -> NDArray[Any]:
-        """Each position's total over a boolean detector mask, or with a weight for each pixel.
+        """Add up a part of each frame, without its bad pixels.
 
-        Whole counts and weights give uint64, or int64 if either can be negative. Floats give float64.
+        Parameters
+        ----------
+        mask
+            True for each detector pixel to add, or a weight for each.
+
+        Returns
+        -------
+        An image of the scan. Whole counts and weights give uint64, or int64 if either can be negative.
+        Floats give float64, with NaN where a frame is lost or not a number.
+
+        Examples
+        --------
+        >>> center, radius = scan.find_disk()
+        >>> dark_field = scan.virtual_image(scan.ring(center, 1.2 * radius, 4 * radius))
         """
-        weights = _weights(mask, self._source.valid)
+        weights = _weights(mask, self._usable)
         product = MaskedSum(weights) if weights.dtype == bool else WeightedSum(weights, self.dtype)
         totals = self._less_dark(self._reduce(product), weights)
         is_whole = self.dtype.kind in "ui" and weights.dtype.kind != "f"
@@ -145,65 +193,156 @@ class Scan:
             totals.dtype != object or np.iinfo(kind).min <= totals.min() <= totals.max() <= np.iinfo(kind).max
         ):
             totals = totals.view(kind) if totals.dtype == np.int64 else totals.astype(kind)
-        return totals.reshape(self.shape[:2])
+        image = totals.reshape(self.shape[:2])
+        return np.where(self._lost, np.nan, image) if image.dtype.kind == "f" and self._lost.any() else image
 
     def mean_pattern(self, region: Any = None) -> NDArray[np.float64]:
-        """The mean frame, with 0 for flagged pixels.
+        """Average the frames, without lost positions and values that are not numbers.
 
-        `region` is any index of the two scan axes, such as `np.s_[10:20, :]` or a boolean mask.
+        Parameters
+        ----------
+        region
+            Any index of the two scan axes, such as a boolean mask. By default, the whole scan.
+
+        Returns
+        -------
+        The mean frame, with 0 for bad pixels, and NaN where there is nothing to average.
+
+        Examples
+        --------
+        >>> pattern = scan.mean_pattern(np.s_[10:20, :])
         """
-        positions: Indices | range = range(self._source.frames)
-        if region is not None:
-            if not isinstance(region, tuple) and np.ndim(region) == 2:  # NumPy would take it for whole rows
-                region = _boolean(region, self.shape[:2], "region")
-            chosen = np.zeros(self.shape[:2], bool)
-            chosen[region] = True
-            if not chosen.any():
-                raise UsageError("The region holds no scan position.")
-            positions = as_range(np.flatnonzero(chosen))
-        return self._mean_at(positions)
+        if not isinstance(region, tuple) and np.ndim(region) == 2:  # NumPy would take it for whole rows
+            region = _boolean(region, self.shape[:2], "region")
+        chosen = np.zeros(self.shape[:2], bool)
+        chosen[... if region is None else region] = True
+        if not chosen.any():
+            raise UsageError("The region holds no scan position.")
+        return np.where(self._usable, self._mean_at(self._positions_in(chosen), self._reduce), 0.0)
 
     def center_of_mass(self, mask: ArrayLike | None = None) -> NDArray[np.float64]:
-        """Two images: each frame's centre in detector rows, and in columns. NaN for an empty frame."""
-        valid = self._source.valid
-        used = valid if mask is None else valid & _boolean(mask, valid.shape, "mask")
-        moments = Moments(used)
-        total, *first = self._less_dark(self._reduce(moments), moments.weights).astype(np.float64).T
-        with np.errstate(invalid="ignore", divide="ignore"):
-            centers = np.where(total == 0, np.nan, np.stack(first) / total)
-        if hot := self._sample.weighty_hot_pixels(used):
-            warn_user(
-                f"The centre of mass of {self._source.name} is held back by "
-                f"{counted(hot, 'hot pixel')}. Pass mask=~scan.find_hot_pixels(), or flag "
-                "them for every product with qem_dask.open(path, mask=scan.find_hot_pixels())."
-            )
-        return centers.reshape(2, *self.shape[:2])
+        """Find the centre of mass of each frame, without its bad pixels.
 
-    def integrated_dpc(self, rotation_deg: float = 0, mask: ArrayLike | None = None) -> NDArray[np.float64]:
-        """The phase whose gradient moves the centre of mass, with a mean of 0. In radians, if calibrated.
+        Parameters
+        ----------
+        mask
+            True for each detector pixel to use. By default, all.
 
-        `rotation_deg` turns the detector's shifts onto the scan's axes: anticlockwise, with row 0 on top.
-        `mask` is that of `center_of_mass`.
+        Returns
+        -------
+        Two images, of detector rows and of detector columns. They are NaN for an empty or lost frame.
+
+        Examples
+        --------
+        >>> rows, columns = scan.center_of_mass()
         """
-        if not (isinstance(rotation_deg, Real) and math.isfinite(rotation_deg)):
+        return self._moments(mask)[1]
+
+    def find_rotation(self, mask: ArrayLike | None = None) -> tuple[float, bool]:
+        """Fit how the detector is turned against the scan, whatever the file records.
+
+        The beam's shifts are the gradient of a phase, so the right orientation leaves them the least curl.
+        Of the two that do, half a turn apart, it takes the one that makes atoms bright.
+
+        Parameters
+        ----------
+        mask
+            As in `center_of_mass`.
+
+        Returns
+        -------
+        `rotation_deg`, from -180 to 180, and `mirrored`, as `integrated_dpc` and `amend` take them.
+
+        Examples
+        --------
+        >>> degrees, mirrored = scan.find_rotation()
+        >>> qem_dask.amend("scan.qem", rotation_deg=degrees, mirrored=mirrored)
+        """
+        return fit_orientation(self.center_of_mass(mask) - descan_left(self._source), self.calibration, None)
+
+    def integrated_dpc(
+        self,
+        rotation_deg: float | None = None,
+        mask: ArrayLike | None = None,
+        *,
+        mirrored: bool | None = None,
+        descan: bool = True,
+    ) -> NDArray[np.float64]:
+        """Integrate the centre of mass into the phase of a thin specimen.
+
+        Parameters
+        ----------
+        rotation_deg
+            Turns the detector's shifts onto the scan's axes: anticlockwise, with row 0 on top.
+            By default it is the recorded angle, or else that of `find_rotation`.
+        mask
+            As in `center_of_mass`.
+        mirrored
+            Whether to reverse the detector's rows before turning. By default, as recorded or fitted.
+        descan
+            Take out the beam's even drift across the scan. If false, only its mean shift is taken out.
+
+        Returns
+        -------
+        The phase, with a mean of 0, and NaN where a frame is lost or not a number. It is in radians if the
+        scan step, the detector step and the voltage are known.
+
+        Examples
+        --------
+        >>> phase = scan.integrated_dpc()
+        """
+        if not (rotation_deg is None or (isinstance(rotation_deg, Real) and math.isfinite(rotation_deg))):
             raise UsageError(f"rotation_deg must be a number of degrees, not {rotation_deg!r}.")
+        if mirrored not in (None, False, True):
+            raise UsageError(f"mirrored must be True or False, not {mirrored!r}.")
         if not gives_radians(calibration := self.calibration):
             warn_user(
                 f"The phase of {self._source.name} is in arbitrary units. For radians, record its scan step, "
                 "detector step and voltage, with convert or amend."
             )
-        return integrated_phase(self.center_of_mass(mask), calibration, rotation_deg)
+        total, centers = self._moments(mask)
+        phase = integrated_phase(
+            centers - descan_left(self._source), calibration, rotation_deg, mirrored, descan
+        )
+        known = np.isfinite(total)
+        return np.where(known, phase - (phase[known].mean() if known.any() else 0), np.nan)
 
     def find_hot_pixels(self) -> NDArray[np.bool_]:
-        """True for each unflagged pixel that stands far above its surroundings all through the scan.
+        """Find the unflagged pixels that are hot, stuck at the largest value, or never a number.
 
-        Pass it as `mask` to `open`, `load` or `convert`. It reads at most 4,096 frames.
+        It reads at most 4,096 frames, once. Unless the scan was opened with `keep_hot_pixels`, every image,
+        pattern and hand-off leaves these pixels out by itself.
+
+        Returns
+        -------
+        A detector mask that is true for each. `convert` and `amend` record it if given it as `mask`.
+
+        Examples
+        --------
+        >>> np.argwhere(scan.find_hot_pixels())
         """
-        return self._sample.hot.copy()
+        return self._hot.copy()
 
     def find_disk(self) -> tuple[tuple[float, float], float]:
-        """The centre and the radius of the bright-field disk in the mean pattern, in pixels."""
-        return fit_disk(self.mean_pattern(), self._source.name)
+        """Find the direct beam, in the mean of at most 4,096 frames.
+
+        A recorded semi-angle tells which size of disk to look for. If there is no beam to see, as in a blank
+        scan or behind a beam stop, it raises `NoBeamError`.
+
+        Returns
+        -------
+        The (row, column) centre and the radius of the bright-field disk, in pixels.
+
+        Examples
+        --------
+        >>> bright_field = scan.virtual_image(scan.disk(*scan.find_disk()))
+        """
+        if not (disk := self._disk_in(self._sample.mean, len(self._sample.positions))):
+            raise NoBeamError(
+                f"{self._source.name} shows no direct beam: it may be blank, or have a beam stop. "
+                "Give the centre and radius yourself."
+            )
+        return disk
 
     def disk(self, center: tuple[float, float], radius: float) -> NDArray[np.bool_]:
         """A mask of the pixels at most `radius` from `center`."""
@@ -213,13 +352,36 @@ class Scan:
         """A mask of the pixels from `inner` to `outer` away from `center`, both included."""
         return ring_mask(self.shape[2:], center, inner, outer)
 
-    def derive(self, *, crop: CropLike | None = None, bin: int = 1, fill: str | None = None) -> "Scan":
-        """A lazy scan that is computed from this one, with the calibration to match.
+    def derive(
+        self, *, crop: CropLike | None = None, bin: int = 1, fill: str | None = None, align: bool = False
+    ) -> "Scan":
+        """Make a lazy scan from this one: filled, aligned, cropped and binned, in that order.
 
-        `fill` ("median" or "zero") replaces flagged pixels. `crop` is up to four slices, as
-        `np.s_[:64, :, 32:160, 32:160]`. `bin` then sums squares of detector pixels, in a wider type.
+        Parameters
+        ----------
+        crop
+            Up to four slices, one for each axis. A negative step flips its axis.
+        bin
+            Sums squares of so many detector pixels a side, in a wider type.
+        fill
+            Replaces bad pixels with "zero", or with the "median" of their neighbours.
+        align
+            Takes out descan, by moving each frame by whole pixels. Bad pixels are filled, by default with 0.
+
+        Returns
+        -------
+        A `Scan`, with the calibration to match.
+
+        Examples
+        --------
+        >>> small = scan.derive(align=True, crop=np.s_[:64, :, 32:160, 32:160], bin=2)
         """
-        return Scan(derive(self._source, crop, bin, fill), self._backend, self._loaded)
+        source = self._source
+        if (fill or align) and (hot := source.valid & ~self._usable).any():
+            source = source.with_added_flags(hot)
+        if align:
+            source, fill = aligned(source, self._descan(), fill), None
+        return self._like(derive(source, crop, bin, fill))
 
     def show(self) -> Any:
         """The viewer, as a Jupyter widget. It needs the extra `viewer`. Outside a notebook, use `view`."""
@@ -231,37 +393,89 @@ class Scan:
 
         return Viewer(Series([Subject(self)]))
 
-    def to_dask(self, chunks: Any = None) -> Any:
-        """A Dask array, by default in chunks of whole frames and at most 160 MiB."""
+    def to_dask(self, chunks: Any = None, *, fill: str | None = "zero") -> Any:
+        """Hand the scan to Dask.
+
+        Parameters
+        ----------
+        chunks
+            As Dask takes them. By default, whole frames and at most 160 MiB.
+        fill
+            What bad pixels hold. With "zero", sums equal this scan's own images. "median" gives that of
+            their neighbours in each frame, and None the source's values.
+
+        Returns
+        -------
+        A lazy Dask array of the scan's shape and type.
+
+        Examples
+        --------
+        >>> totals = scan.to_dask().sum(axis=(2, 3)).compute()
+        """
         from qem_dask.analysis.array import dask_array
 
-        twin = Scan(self._source, self._backend, self._loaded)  # so that the array outlives `close`
-        return dask_array(self._source, twin._nearest_reader, chunks)
+        twin = self._like(self._source)  # so that the array outlives `close`
+        return dask_array(self._source, twin._nearest_reader, chunks, self._kept_by(fill), fill)
 
-    def to_xarray(self) -> Any:
-        """A lazy `xarray.DataArray`. Calibrated axes have coordinates from 0, with their units."""
-        return handoffs.labelled_array(handoffs.needed("xarray", "to_xarray"), self._source, self.to_dask())
+    def to_xarray(self, *, fill: str | None = "zero") -> Any:
+        """Hand the scan to xarray.
 
-    def to_hyperspy(self) -> Any:
-        """A lazy signal, pyxem's if that is installed. The detector's origin is at the bright-field disk."""
+        Parameters
+        ----------
+        fill
+            What bad pixels hold, as in `to_dask`.
+
+        Returns
+        -------
+        A lazy `DataArray`. Calibrated axes have coordinates from 0, and the coordinate `valid` has the flags.
+
+        Examples
+        --------
+        >>> image = scan.to_xarray().sum(["detector_row", "detector_column"])
+        """
+        xarray = handoffs.needed("xarray", "to_xarray")
+        return handoffs.labelled_array(xarray, self._source, self.to_dask(fill=fill))
+
+    def to_hyperspy(self, *, fill: str | None = "zero") -> Any:
+        """Hand the scan to HyperSpy, or to pyxem if that is installed.
+
+        Parameters
+        ----------
+        fill
+            What bad pixels hold, as in `to_dask`.
+
+        Returns
+        -------
+        A lazy, calibrated signal. The detector's origin is at the direct beam.
+
+        Examples
+        --------
+        >>> image = scan.to_hyperspy().get_integrated_intensity(hs.roi.CircleROI(cx=0, cy=0, r=24))
+        """
         hyperspy = handoffs.needed("hyperspy.api", "to_hyperspy")
-        handoffs.warn_of_flagged_values(self._source, self[0, 0])
-        pattern = self._sample.pattern
-        if (np.nan_to_num(pattern, posinf=0) > 0).any():
-            origin, _ = fit_disk(pattern, self._source.name)
-        else:
-            origin = (self.shape[2] - 1) / 2, (self.shape[3] - 1) / 2
-            warn_user(
-                f"{self._source.name} shows no bright-field disk, so the origin is the detector's centre."
-            )
-        return handoffs.hyperspy_signal(hyperspy, self._source, self.to_dask(), origin)
+        middle = (self.shape[2] - 1) / 2, (self.shape[3] - 1) / 2
+        origin = self._origin("the origin is the detector's centre") or middle
+        return handoffs.hyperspy_signal(hyperspy, self._source, self.to_dask(fill=fill), origin)
 
-    def to_py4dstem(self) -> Any:
-        """A `DataCube` with both pixel sizes. It holds every count in memory, so `derive` a large scan."""
+    def to_py4dstem(self, *, fill: str | None = "zero") -> Any:
+        """Hand the scan to py4DSTEM. That holds every count in memory, so `derive` a large scan first.
+
+        Parameters
+        ----------
+        fill
+            What bad pixels hold, as in `to_dask`.
+
+        Returns
+        -------
+        A `DataCube` with both pixel sizes, the origin at the direct beam, and any recorded rotation.
+
+        Examples
+        --------
+        >>> cube = scan.derive(bin=2).to_py4dstem()
+        """
         handoffs.check_fits_in_memory(self._source)
-        py4dstem, counts = handoffs.needed("py4DSTEM", "to_py4dstem"), self[...]
-        handoffs.warn_of_flagged_values(self._source, counts[0, 0])
-        return handoffs.py4dstem_cube(py4dstem, self._source, counts)
+        py4dstem, counts = handoffs.needed("py4DSTEM", "to_py4dstem"), self._all_filled(fill)
+        return handoffs.py4dstem_cube(py4dstem, self._source, counts, self._origin("the cube has no origin"))
 
     def save(self, path: PathLike, *, overwrite: bool = False, verify: bool = False) -> Path:
         """Write the scan as a .qem.
@@ -305,8 +519,8 @@ class Scan:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def __reduce__(self) -> tuple[object, tuple[Source, str]]:
-        return Scan, (self._source, self._backend)
+    def __reduce__(self) -> tuple[object, ...]:
+        return Scan, (self._source, self._backend, None, self._keeps_hot_pixels)
 
     def __repr__(self) -> str:
         name = "derived from " * isinstance(self._source, DerivedSource) + repr(self._source.name)
@@ -319,18 +533,109 @@ class Scan:
     def _resident(self) -> Resident | None:
         return self._loaded if self._loaded and self._loaded.is_usable else None
 
-    @cached_property
-    def _sample(self) -> Sample:
-        return take_sample(self._mean_at, self._source.frames, self._source.valid)
+    def _like(self, source: Source) -> "Scan":
+        """Return a scan of `source` that shares this one's memory and settings."""
+        return Scan(source, self._backend, self._loaded, self._keeps_hot_pixels)
 
     def _with_flags(self, mask: Mask) -> "Scan":
         """The same counts, in the same memory, with more pixels flagged. It reads nothing."""
-        return Scan(self._source.with_added_flags(mask), self._backend, self._loaded)
+        return self._like(self._source.with_added_flags(mask))
 
-    def _mean_at(self, positions: Indices | range) -> NDArray[np.float64]:
-        totals = self._reduce(PixelTotals(positions)).reshape(self.shape[2:])
-        mean, dark = (totals / len(positions)).astype(np.float64), self._source.dark_frame
-        return np.where(self._source.valid, mean if dark is None else mean - dark, 0.0)
+    @cached_property
+    def _lost(self) -> Mask:
+        return lost_positions(self._source)
+
+    @property
+    def _sample(self) -> Sample:
+        if self._source not in _samples:
+            positions = (
+                self._positions_in(np.ones(self.shape[:2], bool)) if not self._lost.all() else range(1)
+            )
+            _samples[self._source] = take_sample(positions, partial(self._mean_at, reduce=self._reduce_here))
+        return _samples[self._source]
+
+    @property
+    def _hot(self) -> Mask:
+        source = self._source
+        if isinstance(source, DerivedSource):  # binning would make a spot look hot, or hide a hot pixel
+            if source.derivation.descan:
+                return np.zeros_like(source.valid)
+            return source.valid & ~source.derivation.mask_after(~self._like(source.original)._hot)
+        if source not in _hot_pixels:
+            values_of = partial(self._fetch, self._sample.positions, device=False)
+            _hot_pixels[source] = find_bad_pixels(self._sample, source.valid, self.dtype, values_of)
+        return _hot_pixels[source]
+
+    @property
+    def _usable(self) -> Mask:
+        """The pixels that products use."""
+        return self._source.valid if self._keeps_hot_pixels else self._source.valid & ~self._hot
+
+    def _positions_in(self, chosen: Mask) -> Indices | range:
+        """Return the frame numbers of the chosen positions that are not lost."""
+        return as_range(np.flatnonzero(chosen & ~self._lost))
+
+    def _mean_at(self, positions: Indices | range, reduce: Callable[[Product], HostArray]) -> HostArray:
+        """Return the mean of each pixel's finite values, bad pixels included."""
+        if not len(positions):
+            return np.full(self.shape[2:], np.nan)
+        if self.dtype.kind == "f":
+            totals, terms = reduce(FiniteTotals(positions))
+        else:
+            totals, terms = reduce(PixelTotals(positions)), len(positions)
+        with np.errstate(invalid="ignore"):
+            mean: HostArray = (totals / terms).astype(np.float64).reshape(self.shape[2:])
+            return mean if (dark := self._source.dark_frame) is None else mean - dark
+
+    def _moments(self, mask: ArrayLike | None) -> tuple[HostArray, HostArray]:
+        """Return each frame's total and its centre of mass, with NaN for a lost frame."""
+        used = self._usable if mask is None else _boolean(mask, self.shape[2:], "mask") & self._usable
+        moments = Moments(used)
+        sums = self._less_dark(self._reduce(moments), moments.weights).astype(np.float64)
+        total, *first = np.where(self._lost, np.nan, sums.T.reshape(3, *self.shape[:2]))
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return total, np.where(total == 0, np.nan, np.stack(first) / total)
+
+    def _disk_in(self, mean: HostArray, frames: int) -> tuple[Point, float] | None:
+        from qem_dask.analysis.disk import find_beam  # SciPy is slow to import
+
+        usable = self._usable
+        beam = find_beam(mean, usable, one_count(mean[usable], frames), radius_of_semiangle(self.calibration))
+        return (beam.center, beam.radius) if beam else None
+
+    def _origin(self, otherwise: str) -> Point | None:
+        """Return the direct beam's centre for a hand-off, or say what happens without one."""
+        try:
+            return self.find_disk()[0]
+        except NoBeamError:
+            warn_user(f"{self._source.name} shows no bright-field disk, so {otherwise}.")
+            return None
+
+    def _descan(self) -> Descan:
+        def beam_in(rows: slice, columns: slice) -> Point | None:
+            tile = np.zeros(self.shape[:2], bool)
+            tile[rows, columns] = True
+            positions = self._positions_in(tile)
+            disk = self._disk_in(self._mean_at(positions, self._reduce_here), max(len(positions), 1))
+            return disk[0] if disk else None
+
+        if not (descan := measured_descan(self.shape[:2], beam_in)):
+            raise NoBeamError(
+                f"Cannot align {self._source.name}: most of it shows no direct beam. Leave out align."
+            )
+        return descan
+
+    def _kept_by(self, fill: str | None) -> Mask:
+        """Check a hand-off's `fill`, and return the pixels that it leaves as they are."""
+        check_fill(fill, self._source.valid, self._source.name)
+        return self._usable if fill else self._source.valid
+
+    def _filled(self, positions: Indices, pixels: Indices | None, fill: str | None) -> Any:
+        filler = Filler(self._kept_by(fill), fill, pixels)
+        return filler(self._fetch(positions, filler.needed, device=False))
+
+    def _all_filled(self, fill: str | None) -> Any:
+        return self._filled(np.arange(self._source.frames), None, fill).reshape(self.shape)
 
     def _frame_backend(self, device: bool) -> Backend:
         holder = self._resident.backend if self._resident else None
@@ -351,18 +656,25 @@ class Scan:
         )
 
     def _reduce(self, product: Product) -> NDArray[Any]:
-        def reduce_here(backend: Backend) -> NDArray[Any]:
-            reader = self._reader_for(backend)
-            jobs = product.jobs(backend, reader, product.shares(reader, self._source.frames))
-            return product.join(side_by_side(followed(jobs)))
-
         if self._resident:
             if isinstance(product, MaskedSum) and not isinstance(self._source, DerivedSource):
                 self._resident.make_sums()
-            return on_backend(self._resident.backend, self._backend, reduce_here, warn_user)
+            return self._reduce_here(product)
         from qem_dask.analysis.array import reduce_lazily
 
         return reduce_lazily(self._source, self._backend, product)
+
+    def _reduce_here(self, product: Product) -> NDArray[Any]:
+        """Reduce in this process: a scan that is loaded, or too few frames to start Dask or a GPU for."""
+
+        def reduce_on(backend: Backend) -> NDArray[Any]:
+            reader = self._reader_for(backend)
+            jobs = product.jobs(backend, reader, product.shares(reader, self._source.frames))
+            result = product.join(side_by_side(followed(jobs)))
+            reader.check_unchanged()
+            return result
+
+        return on_backend(self._frame_backend(device=False), self._backend, reduce_on, warn_user)
 
     def _less_dark(self, totals: NDArray[Any], weights: NDArray[Any]) -> NDArray[Any]:
         dark = self._source.dark_frame
@@ -385,7 +697,7 @@ def _on_host(given: Any) -> NDArray[Any]:
 
 
 def _weights(given: Any, valid: Mask) -> NDArray[Any]:
-    """With 0 for flagged pixels. Nothing but 0 and 1 is boolean, and the rest int64 or float64."""
+    """With 0 for bad pixels. Nothing but 0 and 1 is boolean, and the rest int64 or float64."""
     weights = _on_host(given)
     if weights.shape != valid.shape or weights.dtype.kind not in "buif":
         raise UsageError(

@@ -14,10 +14,11 @@ from qem_dask.cluster.run import chunks_per_span, cut_spans, label, start_run
 from qem_dask.cluster.window import Call
 from qem_dask.cluster.worker import run_jobs
 from qem_dask.codecs.base import Shape
+from qem_dask.sources.filling import Filler
 from qem_dask.sources.reader import Reader
 from qem_dask.sources.source import Source
 from qem_dask.support.following import report_share
-from qem_dask.support.memory import MIB, HostArray, Indices
+from qem_dask.support.memory import MIB, HostArray, Indices, Mask
 
 _DASK_CHUNK_BYTES = 160 * MIB
 # A product decodes a part of each frame, or does little with it, so its tasks can be longer.
@@ -67,27 +68,34 @@ def default_chunks(source: Source) -> tuple[int, ...]:
 
 
 class _Indexable:
-    """What `from_array` slices. A resident scan is read from memory here, and from its file elsewhere."""
+    """A scan's counts with its bad pixels filled, for Dask to slice.
+
+    A resident scan is read from memory in this process, and from its file in any other.
+    """
 
     ndim = 4
 
-    def __init__(self, shape: Shape, lazy: Reader, nearest: _Nearest | None) -> None:
+    def __init__(
+        self, shape: Shape, lazy: Reader, nearest: _Nearest | None, good: Mask, fill: str | None
+    ) -> None:
         self.shape, self.dtype, self._lazy, self._nearest = shape, lazy.dtype, lazy, nearest
+        self._good, self._fill = good, fill
 
-    def __reduce__(self) -> tuple[object, tuple[Shape, Reader, None]]:
-        return _Indexable, (self.shape, self._lazy, None)
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Indexable, (self.shape, self._lazy, None, self._good, self._fill)
 
     def __getitem__(self, key: object) -> Any:
         positions, pixels, arrange = parse_key(key, self.shape)
         reader, backend = self._nearest() if self._nearest else (self._lazy, get_backend("cpu"))
-        return arrange(fetch(reader, backend, positions, pixels, in_task=True))
+        filler = Filler(self._good, self._fill, pixels)
+        return arrange(filler(fetch(reader, backend, positions, filler.needed, in_task=True)))
 
 
-def dask_array(source: Source, nearest: _Nearest, chunks: Any) -> Any:
+def dask_array(source: Source, nearest: _Nearest, chunks: Any, good: Mask, fill: str | None) -> Any:
     import dask.array
 
     return dask.array.from_array(
-        _Indexable(source.shape, source.reader, nearest),
+        _Indexable(source.shape, source.reader, nearest, good, fill),
         chunks=chunks or default_chunks(source),
         name=f"qem-read-{uuid.uuid4().hex}",
         meta=np.empty((0,) * 4, source.dtype),

@@ -1,85 +1,171 @@
-"""Finding the pixels that count far more than the electrons which reach them.
+"""Finding the pixels whose values do not come from the electrons that reach them.
 
-Whatever the beam makes, however sharp, raises the pixels around it too. A hot pixel stands alone,
-and does so all through the scan.
+A hot pixel stands far above its neighbours, all through the scan. So does a spot that is sharper than a
+pixel. But nothing that the beam makes is sharper than the direct beam, so where that is wider, such a pixel
+is hot. Where it is not, a pixel is hot only if it lacks the shot noise of its counts.
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from qem_dask.support.memory import HostArray, Mask, split_range
+from qem_dask.analysis.sample import Sample, one_count
+from qem_dask.support.memory import HostArray, Indices, Mask, split_range
 
-_RUNS, _RUN_FRAMES = 4, 1024
 _SIDE = 5  # of the square that a pixel is compared with
+_RIM = np.pad(np.zeros((_SIDE - 2, _SIDE - 2), bool), 1, constant_values=True)
 # How many times it must stand higher than the second brightest of the others, which allows for a pair, and
 # than the fourth and the square's rim, for a clump of four. A Gaussian spot passes neither unless its sigma
 # is below 0.41 pixels.
 _OVER_SECOND, _OVER_FOURTH = 20, 400
 _FEWEST_AROUND_A_CLUMP = 14  # a corner of the detector cuts a spot down to four pixels
+_POINT_OVER_FOURTH = 12  # a beam that is as sharp as this may have reflections that look hot
 _PIXELS_AT_ONCE = 2**16
-_HARMLESS_SHARE = 0.01  # of the counts. Hot pixels shrink each shift of the centre of mass by theirs
+_FAINTEST_GLOW = 1 / 2000  # of its height, next to a saturated spot
+_CHANCE = 1e-6  # that real counts are as steady as a hot pixel's must be
 
 
-class Sample(NamedTuple):
-    """What a few thousand frames tell about a scan."""
+class _Surroundings(NamedTuple):
+    """Of some pixels: the median around each, and what a pair and a clump must outshine."""
 
-    pattern: HostArray  # their mean
-    hot: Mask
-
-    def weighty_hot_pixels(self, used: Mask) -> int:
-        """How many of those `used` are hot, or 0 if they hardly matter."""
-        hot = self.hot & used
-        with np.errstate(invalid="ignore", over="ignore"):
-            is_harmless = self.pattern[hot].sum() < _HARMLESS_SHARE * self.pattern[used].sum()
-        return 0 if is_harmless else int(hot.sum())
+    background: HostArray
+    second: HostArray
+    fourth: HostArray
 
 
-def take_sample(mean_at: Callable[[range], HostArray], frames: int, valid: Mask) -> Sample:
-    runs = sample_runs(frames)
-    patterns, lengths, rest = list(map(mean_at, runs)), list(map(len, runs)), valid.copy()
-    with np.errstate(invalid="ignore", over="ignore"):
-        mean = np.average(patterns, axis=0, weights=lengths)
+def find_bad_pixels(
+    sample: Sample, valid: Mask, dtype: np.dtype[Any], values_of: Callable[[Indices], HostArray]
+) -> Mask:
+    """Return the valid pixels that are hot, stuck at the type's largest value, or never a number.
+
+    `values_of` reads some pixels of the sample's frames. Few scans need that.
+    """
+    is_number = np.isfinite(sample.mean)
+    good = valid & is_number if is_number[valid].any() else valid.copy()
+    if dtype.kind in "ui":
+        good &= ~_stuck_patches(sample, good, np.iinfo(dtype).max)
+    count, rest = one_count(sample.mean[good], len(sample.positions)), good.copy()
     # A hot pixel may hide a fainter one nearby.
-    while (found := _standing_out(patterns, mean, sum(lengths), rest)).any():
+    while (found := _standing_out(sample, rest, count)).any():
         rest &= ~found
-    return Sample(mean, valid & ~rest)
+    suspects = good & ~rest
+    if suspects.any() and not _has_wide_beam(sample.mean, rest, suspects, count):
+        suspects[suspects] = _lack_shot_noise(sample.mean, rest, suspects, values_of)
+    return np.asarray(valid & ~good | suspects)
 
 
-def sample_runs(frames: int) -> list[range]:
-    """Stretches from all over a scan, or the whole of a small one."""
-    parts = split_range(range(frames), -(-frames // _RUNS))
-    return [part[max(len(part) - _RUN_FRAMES, 0) // 2 :][:_RUN_FRAMES] for part in parts]
+def _standing_out(sample: Sample, good: Mask, count: float) -> Mask:
+    mean = np.where(good & np.isfinite(sample.mean), sample.mean, -np.inf)
+    # Most pixels need no closer look: two of the four that lie two steps away are over half as bright.
+    padded = np.pad(mean, 2, constant_values=-np.inf)
+    apart = (padded[4:, 2:-2], padded[:-4, 2:-2], padded[2:-2, 4:], padded[2:-2, :-4])
+    places = np.argwhere((mean > 0) & (np.sum([each > 0.6 * mean for each in apart], axis=0) < 2))
+    found = np.zeros(good.shape, bool)
+    for part in split_range(range(len(places)), _PIXELS_AT_ONCE):
+        at = tuple(places[part.start : part.stop].T)
+        background, second, fourth = _surroundings(mean, at)
+        with np.errstate(invalid="ignore", over="ignore"):
+            excess, noise = mean[at] - background, np.sqrt(count * (np.abs(background) + count))
+            is_pair = excess > _OVER_SECOND * np.maximum(second - background, noise)
+            is_clump = excess > _OVER_FOURTH * np.maximum(fourth - background, noise)
+            lasts = sample.lowest[at] - background > excess / 10
+        found[at] = (is_pair | is_clump) & lasts & (excess > np.abs(background)) & np.isfinite(fourth)
+    return found
 
 
-def _standing_out(patterns: Sequence[HostArray], mean: HostArray, frames: int, valid: Mask) -> Mask:
-    with np.errstate(invalid="ignore", over="ignore"):
-        usable = valid & np.isfinite(mean)
-        background, second, fourth = _surroundings(np.where(usable, mean, -np.inf))
-        # What one count adds to the mean. Floats may be scaled so that it is less.
-        count = np.diff(np.unique(mean[usable])).min(initial=1 / frames)
-        noise = np.sqrt(count * (np.abs(background) + count))
-        excess = mean - background
-        stands_alone = (excess > _OVER_SECOND * np.maximum(second - background, noise)) | (
-            excess > _OVER_FOURTH * np.maximum(fourth - background, noise)
-        )
-        lasts = np.min(patterns, axis=0) - background > excess / 10
-    is_hot = stands_alone & lasts & (excess > np.abs(background))
-    return np.asarray(valid & np.isfinite(fourth) & (is_hot | ~np.isfinite(patterns).any(axis=0)))
+def _squares(image: HostArray, at: tuple[Any, ...], beyond: float) -> HostArray:
+    padded = np.pad(image, _SIDE // 2, constant_values=beyond)
+    return np.asarray(np.lib.stride_tricks.sliding_window_view(padded, (_SIDE, _SIDE))[at])
 
 
-def _surroundings(pattern: HostArray) -> HostArray:
-    """Around each pixel: the median, and what a pair and a clump must outshine. Gaps are minus infinity."""
-    padded = np.pad(pattern, _SIDE // 2, constant_values=-np.inf)
-    squares = np.lib.stride_tricks.sliding_window_view(padded, (_SIDE, _SIDE))
-    rim, strips = np.pad(np.zeros((_SIDE - 2, _SIDE - 2), bool), 1, constant_values=True), []
-    for rows in np.array_split(squares, min(pattern.size // _PIXELS_AT_ONCE + 1, len(pattern))):
-        others = np.delete(rows.reshape(*rows.shape[:2], -1), _SIDE**2 // 2, axis=2)
-        falling = np.sort(others, axis=2)[..., ::-1]
-        known = np.isfinite(falling).sum(axis=2)
-        median = np.take_along_axis(falling, known[..., None] // 2, axis=2)[..., 0]
-        fourth = np.maximum(falling[..., 3], rows[..., rim].max(axis=2))
-        second = falling[..., 1]
-        strips.append(np.stack([median, second, np.where(known < _FEWEST_AROUND_A_CLUMP, second, fourth)]))
-    return np.concatenate(strips, axis=1)
+def _surroundings(pattern: HostArray, at: tuple[Any, ...]) -> _Surroundings:
+    """Gaps in the pattern are minus infinity."""
+    squares = _squares(pattern, at, -np.inf)
+    falling = np.sort(np.delete(squares.reshape(-1, _SIDE**2), _SIDE**2 // 2, axis=1))[:, ::-1]
+    known, second = np.isfinite(falling).sum(axis=1), falling[:, 1]
+    fourth = np.maximum(falling[:, 3], squares[:, _RIM].max(axis=1))
+    median = falling[np.arange(len(falling)), known // 2]
+    return _Surroundings(median, second, np.where(known < _FEWEST_AROUND_A_CLUMP, second, fourth))
+
+
+def _has_wide_beam(mean: HostArray, rest: Mask, suspects: Mask, count: float) -> bool:
+    """Tell whether the pattern, without the suspects, shows a direct beam that is wider than they are."""
+    from qem_dask.analysis.disk import find_beam
+
+    if not (beam := find_beam(mean, rest, count, None)):
+        return False
+    distance = np.hypot(*(np.indices(mean.shape) - np.reshape(beam.center, (2, 1, 1))))
+    inside = rest & (distance <= beam.radius)
+    if not inside.any():
+        return False
+    brightest = tuple(np.argwhere(inside)[[mean[inside].argmax()]].T)
+    if (suspects & (distance <= max(beam.radius / 3, 1.5))).any():
+        # A halo peaks under the point that makes it, where a disk is level.
+        level = np.median(mean[inside & (distance <= max(0.7 * beam.radius, distance[inside].min()))])
+        return bool(beam.is_sharp and beam.radius > 3 and mean[brightest][0] < 1.5 * level)
+    background, _, fourth = _surroundings(np.where(rest, mean, -np.inf), brightest)
+    return bool(mean[brightest] - background <= _POINT_OVER_FOURTH * (fourth - background)) or beam.radius > 3
+
+
+def _lack_shot_noise(
+    mean: HostArray, rest: Mask, suspects: Mask, values_of: Callable[[Indices], HostArray]
+) -> Mask:
+    """Tell for each suspect whether it varies much less from frame to frame than its counts would."""
+    from scipy import ndimage, special
+
+    around = rest & ndimage.binary_dilation(suspects, np.ones((_SIDE, _SIDE), bool))
+    values = values_of(np.concatenate([np.flatnonzero(suspects), np.flatnonzero(around)]))
+    is_whole, values = values.dtype.kind in "ui", values[np.isfinite(values).all(axis=1)].astype(np.float64)
+    if len(values) < 2:
+        return np.zeros(suspects.sum(), bool)
+    own, others = np.split(values.var(axis=0, ddof=1), [suspects.sum()])
+    # The variance that a count brings. A simulation without noise has none, and so has no hot pixels either.
+    light = np.abs(mean[around]).sum()
+    gain = min(others.sum() / light, 1) if light else float(is_whole)
+    freedom = len(values) - 1
+    lacks = own < gain * mean[suspects] * min(special.chdtri(freedom, 1 - _CHANCE) / freedom, 0.25)
+    # Nor does a saturated spot vary, but it glows.
+    glows = [
+        _glows(mean, rest, (slice(row, row + 1), slice(column, column + 1)))
+        for row, column in np.argwhere(suspects)
+    ]
+    return np.asarray(lacks & ~np.array(glows))
+
+
+def _stuck_patches(sample: Sample, good: Mask, largest: int) -> Mask:
+    """Return the pixels that always hold the largest value, but for those that the beam saturates."""
+    full = good & (sample.lowest >= largest)
+    if not full.any() or largest >= 2**31 - 1:  # no beam fills such a counter
+        return np.asarray(full)
+    from scipy import ndimage
+
+    labels, _ = ndimage.label(full, np.ones((3, 3)))
+    for label, box in enumerate(ndimage.find_objects(labels), 1):
+        patch = labels[box] == label
+        if patch.size == full.size or _is_round(patch) or _glows(sample.mean, good, box):
+            full[box] &= ~patch
+    return np.asarray(full)
+
+
+def _is_round(patch: Mask) -> bool:
+    """Tell whether a patch, in its bounding box, is a disk rather than a block or a line."""
+    places = np.argwhere(patch)
+    within = np.hypot(*(places - places.mean(axis=0)).T) <= np.sqrt(len(places) / np.pi) + 0.25
+    return bool(len(places) > 4 and patch.mean() < 0.9 and within.mean() > 0.85)
+
+
+def _glows(mean: HostArray, good: Mask, box: tuple[slice, ...]) -> bool:
+    """Tell whether the pattern falls away from a box on every side that the detector shows."""
+    height, falls = mean[box].max(), []
+    for axis in (0, 1):
+        image, known = (np.moveaxis(each, axis, 0)[:, box[1 - axis]] for each in (mean, good))
+        for near, far in ((box[axis].start - 1, box[axis].start - 4), (box[axis].stop, box[axis].stop + 3)):
+            if (
+                min(near, far) >= 0
+                and max(near, far) < len(image)
+                and (seen := known[near] & known[far]).any()
+            ):
+                inner, outer = image[near][seen].mean(), image[far][seen].mean()
+                falls.append(inner - outer > max(_FAINTEST_GLOW * height, 0.03 * outer))
+    return len(falls) > 1 and all(falls)

@@ -4,10 +4,13 @@ import math
 
 import numpy as np
 
+from qem_dask.analysis.descan import descan_of
 from qem_dask.format.calibration import Calibration
 from qem_dask.support.memory import HostArray
 
 _PLANCK_TIMES_C, _ELECTRON_REST_ENERGY = 12.39841984, 510.99895  # keV angstrom, keV
+_SLOW_WAVES = 2  # across the scan. Slower ones may be the microscope's own, so they weigh no more
+_CLEAR_SKEW = 0.1
 
 
 def wavelength_a(voltage_kv: float) -> float:
@@ -22,22 +25,124 @@ def reciprocal_steps(calibration: Calibration) -> tuple[float, float] | None:
     return calibration.detector_sampling_inv_a
 
 
+def radius_of_semiangle(calibration: Calibration) -> float | None:
+    """Return the radius that the recorded semi-angle gives the bright-field disk, in detector pixels."""
+    angles = calibration.detector_sampling_mrad
+    if (steps := calibration.detector_sampling_inv_a) and calibration.voltage_kv:
+        per_step = 1e3 * wavelength_a(calibration.voltage_kv)
+        angles = steps[0] * per_step, steps[1] * per_step
+    semiangle = calibration.semiangle_mrad
+    return semiangle / math.sqrt(angles[0] * angles[1]) if semiangle and angles else None
+
+
 def gives_radians(calibration: Calibration) -> bool:
     return bool(calibration.scan_sampling_a and reciprocal_steps(calibration))
 
 
-def integrated_phase(centers: HostArray, calibration: Calibration, rotation_deg: float) -> HostArray:
-    """From `Scan.center_of_mass`. Its unit is arbitrary unless the calibration `gives_radians`."""
+def beam_shifts(centers: HostArray, descan: bool = True) -> HostArray:
+    """Return the centres of mass less their descan, or else their mean. Unknown ones stay NaN."""
     known = np.isfinite(centers).all(axis=0)
     if not known.any():
-        return np.zeros(known.shape)
-    # The mean shift cannot be told from where the beam was put on the detector.
-    shifts = np.where(known, centers - centers[:, known].mean(axis=1)[:, None, None], 0)
-    detector = reciprocal_steps(calibration) or calibration.detector_sampling_mrad or (1, 1)
-    cos, sin = math.cos(math.radians(rotation_deg)), math.sin(math.radians(rotation_deg))
-    to_gradient = 2 * np.pi * np.array([[cos, -sin], [sin, cos]]) * detector
-    down, across = np.tensordot(to_gradient, shifts, 1)
+        return np.full(centers.shape, np.nan)
+    # An even shift cannot be told from where the beam was put on the detector.
+    mean = centers[:, known].mean(axis=1)[:, None, None]
+    rest = descan_of(centers).over(known.shape) if descan else mean
+    return np.where(known, centers - rest, np.nan)
+
+
+def orientation(
+    centers: HostArray,
+    calibration: Calibration,
+    rotation_deg: float | None = None,
+    mirrored: bool | None = None,
+) -> tuple[float, bool]:
+    """Return the rotation and the mirroring: each as given, or else as recorded, or else fitted."""
+    rotation_deg = calibration.rotation_deg if rotation_deg is None else rotation_deg
+    mirrored = calibration.mirrored if mirrored is None else mirrored
+    if rotation_deg is None or mirrored is None:
+        fitted, mirrored = fit_orientation(centers, calibration, mirrored)
+        rotation_deg = fitted if rotation_deg is None else rotation_deg
+    return rotation_deg, mirrored
+
+
+def fit_orientation(
+    centers: HostArray, calibration: Calibration, mirrored: bool | None
+) -> tuple[float, bool]:
+    """Find the rotation, and the mirroring unless it is given, that leave the shifts the least curl.
+
+    Turned by an angle a, a field's curl is cos(a) curl + sin(a) divergence. Its power is a quadratic form in
+    (cos a, sin a), so the best angle is an eigenvector. Half a turn more does as well, but makes atoms dark.
+    """
+    slopes, steps = _slopes(beam_shifts(centers), calibration), calibration.scan_sampling_a or (1, 1)
+    if min(slopes.shape[1:]) < 2:
+        return 0.0, bool(mirrored)
+    fields = [_curl_and_divergence(turned(slopes, 0, each), steps) for each in (False, True)]
+    damping = _damping(fields[0].shape[1:], steps)
+    fits = []
+    for spectra in np.fft.fft2(fields):
+        weighted = (spectra * np.sqrt(damping)).reshape(2, -1)
+        fits.append(np.linalg.eigh((weighted @ weighted.conj().T).real))
+    if mirrored is None:  # only if that is better by more than chance
+        (plain, strongest), (flipped, _) = (powers for powers, _ in fits)
+        mirrored = bool(flipped + strongest / 1000 < plain * (1 - min(4 / math.sqrt(damping.size), 0.5)))
+    powers, directions = fits[mirrored]
+    if not powers.any():
+        return 0.0, mirrored
+    cos, sin = directions[:, 0]
+    if cos < 0:
+        cos, sin = -cos, -sin
+    curl, divergence = fields[mirrored]
+    # Atoms are peaks of the phase, and of minus its Laplacian. The first bears noise, the second dense atoms.
+    charge = np.fft.fft2(sin * curl - cos * divergence)
+    if sum(_skewness(np.fft.ifft2(charge * each).real) for each in (damping, 1)) < -_CLEAR_SKEW:
+        cos, sin = -cos, -sin
+    return math.degrees(math.atan2(sin, cos)), mirrored
+
+
+def integrated_phase(
+    centers: HostArray,
+    calibration: Calibration,
+    rotation_deg: float | None = None,
+    mirrored: bool | None = None,
+    descan: bool = True,
+) -> HostArray:
+    """Integrate centres of mass into a phase, in arbitrary units unless the calibration `gives_radians`."""
+    angle, mirrored = orientation(centers, calibration, rotation_deg, mirrored)
+    down, across = np.nan_to_num(turned(_slopes(beam_shifts(centers, descan), calibration), angle, mirrored))
     return _integrated(down, across, calibration.scan_sampling_a or (1, 1))
+
+
+def turned(shifts: HostArray, rotation_deg: float, mirrored: bool) -> HostArray:
+    """Put (2, ...) shifts on the scan's axes: reverse the detector's rows if `mirrored`, then turn."""
+    cos, sin = math.cos(math.radians(rotation_deg)), math.sin(math.radians(rotation_deg))
+    return np.tensordot(np.array([[cos, -sin], [sin, cos]]) * (-1 if mirrored else 1, 1), shifts, 1)
+
+
+def _slopes(shifts: HostArray, calibration: Calibration) -> HostArray:
+    """Return the slopes of the phase that shift the beam by so many pixels, along the detector's axes."""
+    steps = reciprocal_steps(calibration) or calibration.detector_sampling_mrad or (1, 1)
+    return np.asarray(2 * np.pi * np.reshape(steps, (2, 1, 1)) * shifts)
+
+
+def _curl_and_divergence(field: HostArray, steps: tuple[float, float]) -> HostArray:
+    """Return both in the middle of each four positions, and 0 where one of those is unknown."""
+    down, across = np.diff(field, axis=1) / steps[0], np.diff(field, axis=2) / steps[1]
+    down, across = (down[..., 1:] + down[..., :-1]) / 2, (across[:, 1:] + across[:, :-1]) / 2
+    return np.asarray(np.nan_to_num([down[1] - across[0], down[0] + across[1]]))
+
+
+def _damping(shape: tuple[int, ...], steps: tuple[float, float]) -> HostArray:
+    """Return 1 / k^2, which undoes how much two derivatives favour the noise of short waves."""
+    down, across = (np.fft.fftfreq(size, step) for size, step in zip(shape, steps, strict=True))
+    slowest = _SLOW_WAVES / max(shape[0] * steps[0], shape[1] * steps[1])
+    damping: HostArray = 1 / (down[:, None] ** 2 + across**2 + slowest**2)
+    damping[0, 0] = 0
+    return damping
+
+
+def _skewness(image: HostArray) -> float:
+    spread = image.std()
+    return float(np.mean(((image - image.mean()) / spread) ** 3)) if spread else 0.0
 
 
 def _integrated(down: HostArray, across: HostArray, steps: tuple[float, float]) -> HostArray:

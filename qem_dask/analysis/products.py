@@ -11,8 +11,8 @@ from qem_dask.backends.backend import Backend, sum_exactly
 from qem_dask.backends.frames import CodedFrames, Frames
 from qem_dask.codecs.tables import LARGE_TILE, SMALL_TILE, tile_grid, tile_totals
 from qem_dask.errors import QemError, UsageError
-from qem_dask.sources.reader import Reader
-from qem_dask.support.memory import HostArray, Indices, Mask
+from qem_dask.sources.reader import UNIT_COUNTS, Reader
+from qem_dask.support.memory import HostArray, Indices, Mask, new_table
 
 Point = tuple[float, float]
 _DIGIT_BITS = 15
@@ -122,6 +122,23 @@ class PixelTotals(Product):
 
     def join(self, parts: Sequence[HostArray]) -> HostArray:
         return sum_exactly(parts)
+
+
+class FiniteTotals(PixelTotals):
+    """For each pixel of float frames: the total of its finite values, and how many those are."""
+
+    def shares(self, reader: Reader, frames: int) -> list[Indices | range]:
+        """Each is decoded whole, on the host."""
+        most = max(UNIT_COUNTS // reader.pixels, reader.block_frames)
+        wholes = super().shares(reader, frames)
+        return [whole[start : start + most] for whole in wholes for start in range(0, len(whole), most)]
+
+    def of(self, backend: Backend, frames: Frames) -> HostArray:
+        values = new_table(backend.host_buffer, len(frames.positions), frames.pixels, frames.dtype)
+        backend.decode(frames, None, values, np.arange(len(values)))
+        finite = np.isfinite(values)
+        with np.errstate(invalid="ignore", over="ignore"):  # flagged pixels may hold anything
+            return np.stack([values.sum(axis=0, dtype=np.float64, where=finite), finite.sum(axis=0)])
 
 
 class _Tiling(NamedTuple):

@@ -38,20 +38,36 @@ def open(
     channel: str | int | None = None,
     mask: PathLike | ArrayLike | None = None,
     allow_incomplete: bool = False,
+    keep_hot_pixels: bool = False,
     backend: str = "auto",
 ) -> Scan:
     """Open a .qem or a source lazily. Reductions run on the active Dask cluster.
 
-    `mask` flags more pixels. The other keywords before `backend` are for a source, as in `convert`.
+    Parameters
+    ----------
+    path
+        A file, or the address of a .qem.
+    scan_shape, axes, dataset, channel, allow_incomplete
+        For a source, as in `convert`.
+    mask
+        Flags more pixels: an array, or a .npy file, that is true for each.
+    keep_hot_pixels
+        Do not search for hot pixels, so that only flagged ones stay out of images and hand-offs.
+    backend
+        What decodes the counts, such as "cpu" or "cuda".
+
+    Returns
+    -------
+    A `Scan`. No frame has been read yet.
+
+    Examples
+    --------
+    >>> scan = qem_dask.open("scan.qem")
+    >>> bright_field = scan.virtual_image(scan.disk(*scan.find_disk()))
     """
     check_backend_name(backend)
-    return Scan(
-        _opened(
-            path,
-            parse_selection(scan_shape, axes, dataset, channel, allow_incomplete, mask),
-        ),
-        backend,
-    )
+    selection = parse_selection(scan_shape, axes, dataset, channel, allow_incomplete, mask)
+    return Scan(_opened(path, selection), backend, None, keep_hot_pixels)
 
 
 class _LoadOptions(TypedDict, total=False):
@@ -62,6 +78,7 @@ class _LoadOptions(TypedDict, total=False):
     channel: str | int | None
     mask: PathLike | ArrayLike | None
     allow_incomplete: bool
+    keep_hot_pixels: bool
     backend: str
 
 
@@ -79,12 +96,28 @@ def load(
     channel: str | int | None = None,
     mask: PathLike | ArrayLike | None = None,
     allow_incomplete: bool = False,
+    keep_hot_pixels: bool = False,
     backend: str = "auto",
 ) -> Scan | list[Scan]:
     """Hold a .qem or a source encoded in GPU memory, or in host memory without a GPU.
 
-    A list of paths gives a list of scans, and is refused at once if they cannot all fit.
-    `mirrors` are copies of any of the .qem files on other disks, which share the reading.
+    Parameters
+    ----------
+    path
+        A file, or a list of them. A list is refused at once if they cannot all fit.
+    mirrors
+        Copies of any of the .qem files on other disks, which share the reading.
+    scan_shape, axes, dataset, channel, mask, allow_incomplete, keep_hot_pixels, backend
+        As in `open`.
+
+    Returns
+    -------
+    A `Scan`, or a list of them for a list of paths.
+
+    Examples
+    --------
+    >>> with qem_dask.load("scan.qem") as scan:
+    ...     phase = scan.integrated_dpc()
     """
     check_backend_name(backend)
     selection = parse_selection(scan_shape, axes, dataset, channel, allow_incomplete, mask)
@@ -96,7 +129,10 @@ def load(
         raise UsageError(f"mirrors are copies of a .qem, and {sources[0].name} is a source. Leave them out.")
     others = map(as_path, [mirrors] if isinstance(mirrors, str | os.PathLike) else mirrors)
     residents = load_scans(sources, backend, [BodyReader(other, open_header(other)) for other in others])
-    scans = [Scan(source, backend, resident) for source, resident in zip(sources, residents, strict=True)]
+    scans = [
+        Scan(source, backend, resident, keep_hot_pixels)
+        for source, resident in zip(sources, residents, strict=True)
+    ]
     return scans if is_list else scans[0]
 
 
@@ -126,7 +162,29 @@ def _opened(path: PathLike, selection: Selection) -> Source:
     return source
 
 
-def file_reader(filename: PathLike, lazy: bool = False, **options: Any) -> list[dict[str, Any]]:
-    """For `hs.load(path, file_format=qem_dask)`. `options` are those of `qem_dask.open`."""
+def file_reader(
+    filename: PathLike, lazy: bool = False, *, fill: str | None = "zero", **options: Any
+) -> list[dict[str, Any]]:
+    """Read a scan for HyperSpy.
+
+    Parameters
+    ----------
+    filename
+        What `open` takes.
+    lazy
+        Give a Dask array, rather than all counts in memory.
+    fill
+        What bad pixels hold, as in `Scan.to_dask`.
+    options
+        Keywords of `open`.
+
+    Returns
+    -------
+    A list of one signal dictionary.
+
+    Examples
+    --------
+    >>> signal = hyperspy.api.load("scan.qem", lazy=True, file_format=qem_dask)
+    """
     scan = open(filename, **options)
-    return [signal_dictionary(scan._source, scan.to_dask() if lazy else scan[...])]
+    return [signal_dictionary(scan._source, scan.to_dask(fill=fill) if lazy else scan._all_filled(fill))]

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
 
 class _Counts(BackendArray):  # type: ignore[misc]
-    def __init__(self, scan: "Scan") -> None:
-        self._scan, self.shape, self.dtype = scan, scan.shape, scan.dtype
+    def __init__(self, scan: "Scan", fill: str | None) -> None:
+        self._scan, self._fill, self.shape, self.dtype = scan, fill, scan.shape, scan.dtype
 
     def __getitem__(self, key: Any) -> Any:
         return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._read)
@@ -28,7 +28,7 @@ class _Counts(BackendArray):  # type: ignore[misc]
         positions = np.add.outer(picked[0] * self.shape[1], picked[1])
         pixels = np.add.outer(picked[2] * self.shape[3], picked[3])
         is_whole = np.array_equal(pixels.ravel(), np.arange(self.shape[2] * self.shape[3]))
-        counts = self._scan._fetch(positions.ravel(), None if is_whole else pixels.ravel(), device=False)
+        counts = self._scan._filled(positions.ravel(), None if is_whole else pixels.ravel(), self._fill)
         return counts.reshape(positions.shape + pixels.shape)
 
 
@@ -50,14 +50,23 @@ class QemBackend(BackendEntrypoint):  # type: ignore[misc]
         )
 
     def open_dataset(
-        self, filename_or_obj: Any, *, drop_variables: str | Iterable[str] | None = None, mask: Any = None
+        self,
+        filename_or_obj: Any,
+        *,
+        drop_variables: str | Iterable[str] | None = None,
+        mask: Any = None,
+        keep_hot_pixels: bool = False,
+        fill: str | None = "zero",
     ) -> Any:
+        """Open a scan lazily. The last three keywords are those of `open` and `Scan.to_xarray`."""
         from qem_dask.analysis.array import default_chunks
         from qem_dask.api import opening
         from qem_dask.exports.handoffs import labelled_array
+        from qem_dask.sources.filling import check_fill
 
-        scan = opening.open(filename_or_obj, mask=mask)
-        counts = labelled_array(xarray, scan._source, indexing.LazilyIndexedArray(_Counts(scan)))
+        scan = opening.open(filename_or_obj, mask=mask, keep_hot_pixels=keep_hot_pixels)
+        check_fill(fill, scan.valid, scan._source.name)
+        counts = labelled_array(xarray, scan._source, indexing.LazilyIndexedArray(_Counts(scan, fill)))
         chunks = default_chunks(scan._source)
         counts.encoding["preferred_chunks"] = dict(zip(counts.dims, chunks, strict=True))
         return counts.to_dataset().drop_vars(drop_variables or (), errors="ignore")

@@ -3,13 +3,14 @@
 import copy
 import importlib
 import importlib.util
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from qem_dask.analysis.phase import wavelength_a
+from qem_dask.analysis.phase import reciprocal_steps, wavelength_a
 from qem_dask.analysis.products import Point
 from qem_dask.errors import TooLargeError, UsageError
 from qem_dask.format.calibration import AXES, axis_scales, read_calibration
@@ -17,12 +18,14 @@ from qem_dask.sources.source import Source
 from qem_dask.support.extras import install_line
 from qem_dask.support.fields import Json
 from qem_dask.support.memory import HostArray, available_memory
-from qem_dask.support.text import counted, size_text, unit_sign, warn_user
+from qem_dask.support.text import size_text, unit_sign, warn_user
 
 _TEM_FIELDS = {
     "voltage_kv": "beam_energy",
     "semiangle_mrad": "convergence_angle",
     "camera_length_mm": "camera_length",
+    "rotation_deg": "scan_rotation",
+    "mirrored": "mirrored",
 }
 _PY4DSTEM_UNITS = {"angstrom": "A", "1/angstrom": "A^-1", "mrad": "mrad"}
 
@@ -32,16 +35,6 @@ def needed(module: str, method: str) -> ModuleType:
     if not importlib.util.find_spec(package):
         raise UsageError(f"{method} needs the {package} package. Install it with: {install_line(package)}")
     return importlib.import_module(module)
-
-
-def warn_of_flagged_values(source: Source, frame: HostArray) -> None:
-    """Other packages do not know the flags, and a detector marks such pixels with its largest value."""
-    flagged, others = frame[~source.valid], frame[source.valid]
-    if source.dtype.kind == "u" and (highest := flagged.max(initial=0)) > others.max(initial=0):
-        warn_user(
-            f"{source.name} has {counted(flagged.size, 'flagged pixel')} of up to {highest:,} counts, which "
-            'other packages take for electrons. Replace them with derive(fill="median"), before any binning.'
-        )
 
 
 def signal_dictionary(source: Source, data: Any, origin: Point = (0, 0)) -> Json:
@@ -94,9 +87,22 @@ def check_fits_in_memory(source: Source) -> None:
         )
 
 
-def py4dstem_cube(py4dstem: ModuleType, source: Source, data: HostArray) -> Any:
-    cube, scales = py4dstem.DataCube(data), list(axis_scales(read_calibration(source.scientific)))
+def py4dstem_cube(py4dstem: ModuleType, source: Source, data: HostArray, origin: Point | None) -> Any:
+    calibration, cube = read_calibration(source.scientific), py4dstem.DataCube(data)
+    # Its crystallography takes the detector's step for 1/angstrom, whatever unit it is told.
+    scales = list(axis_scales(replace(calibration, detector_sampling_inv_a=reciprocal_steps(calibration))))
     settings = cube.calibration
+    if origin:
+        settings.set_origin(tuple(np.full(source.shape[:2], at) for at in origin))
+    # It mirrors by swapping the axes, which is to reverse the rows and turn back by a right angle.
+    settings.set_QR_flip(bool(calibration.mirrored))
+    if calibration.rotation_deg is not None:
+        settings.set_QR_rotation_degrees(calibration.rotation_deg + (90 if calibration.mirrored else 0))
+    if calibration.detector_sampling_mrad and not calibration.voltage_kv:
+        warn_user(
+            f"{source.name} records no voltage, so py4DSTEM gets its detector step in mrad. "
+            "Its orientation matching needs 1/angstrom: record the voltage with amend."
+        )
     for part, (rows, columns), set_size, set_units in (
         ("scan", scales[:2], settings.set_R_pixel_size, settings.set_R_pixel_units),
         ("detector", scales[2:], settings.set_Q_pixel_size, settings.set_Q_pixel_units),
@@ -121,4 +127,8 @@ def labelled_array(xarray: ModuleType, source: Source, data: Any) -> Any:
         for (name, step, unit), size in zip(axis_scales(calibration), source.shape, strict=True)
     }
     coordinates["valid"] = (AXES[2:], source.valid.copy())
-    return xarray.DataArray(data, coordinates, AXES, "counts", calibration.known())
+    # netCDF has no boolean attributes.
+    known = {
+        name: int(each) if isinstance(each, bool) else each for name, each in calibration.known().items()
+    }
+    return xarray.DataArray(data, coordinates, AXES, "counts", known)

@@ -1,25 +1,44 @@
-"""What `derive` does to frames: it fills flagged pixels, then crops, then bins."""
+"""What `derive` does to frames: it fills flagged pixels, takes out descan, crops and flips, then bins."""
 
-import itertools
-from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from qem_dask.codecs.base import Shape
 from qem_dask.errors import UsageError
 from qem_dask.format.calibration import AXES
+from qem_dask.sources.filling import Filler, check_fill
 from qem_dask.sources.source import Source
 from qem_dask.support.memory import HostArray, Indices, Mask
 from qem_dask.support.text import shape_text
 
 CropLike = str | slice | tuple[Any, ...] | list[Any]
-FILL_METHODS = ("median", "zero")
-_FILLED_TYPES = ("uint8", "uint16", "uint32")
-_CROP_ADVICE = "Give up to four rising ranges, as 0:64,:,32:160,32:160 or np.s_[:64, :, 32:160, 32:160]."
+_CROP_ADVICE = "Give up to four ranges, as 0:64,:,32:160,32:160 or np.s_[:64, :, 32:160, 32:160]."
+
+
+class Descan(NamedTuple):
+    """Where the beam is at each scan position. Each field is (row, column), in detector pixels."""
+
+    start: Sequence[float]  # at position (0, 0)
+    per_row: Sequence[float]
+    per_column: Sequence[float]
+
+    def at(self, rows: HostArray, columns: HostArray) -> HostArray:
+        """Return the detector rows and the detector columns, stacked."""
+        return np.stack(
+            [start + down * rows + across * columns for start, down, across in zip(*self, strict=True)]
+        )
+
+    def over(self, shape: tuple[int, ...]) -> HostArray:
+        """Return `at` for every position of a scan."""
+        return self.at(np.arange(shape[0])[:, None], np.arange(shape[1]))
+
+    def shifts_at(self, rows: HostArray, columns: HostArray) -> Indices:
+        return np.rint(self.at(rows, columns)).astype(np.int64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,28 +50,35 @@ class Derivation:
     crop: tuple[range, ...]
     bin: int
     fill: str | None  # None if no flagged pixel is inside the crop
+    descan: Descan | None  # what is taken out. It needs whole frames, so it comes with no crop
 
     @classmethod
-    def of(cls, source: Source, crop: CropLike | None, bin: int, fill: str | None) -> "Derivation":
-        """From a user's words."""
+    def of(
+        cls, source: Source, crop: CropLike | None, bin: int, fill: str | None, descan: Descan | None = None
+    ) -> "Derivation":
+        """Check a user's arguments against the source."""
         ranges = _parse_crop(crop, source)
         _check_bin(bin, ranges, source.name)
-        if fill is not None:
-            _check_fill(fill, source)
+        check_fill(fill, source.valid, source.name)
         fill = None if source.valid[np.ix_(*ranges[2:])].all() else fill
-        return cls(source.name, source.shape, source.dtype, source.valid, ranges, int(bin), fill)
+        return cls(source.name, source.shape, source.dtype, source.valid, ranges, int(bin), fill, descan)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Every task is sent one, and these would be megabytes for a large detector."""
-        return {name: value for name, value in vars(self).items() if name != "needed_pixels"}
+        """Leave out what would be megabytes for a large detector, since every task is sent one."""
+        return {name: value for name, value in vars(self).items() if name != "filler"}
 
     @property
     def is_cropped(self) -> bool:
         return tuple(map(len, self.crop)) != self.original_shape
 
     @property
+    def flips(self) -> list[bool]:
+        """Whether each axis is reversed."""
+        return [each.step < 0 for each in self.crop]
+
+    @property
     def changes_anything(self) -> bool:
-        return self.is_cropped or self.bin > 1 or self.fill is not None
+        return self.is_cropped or any(self.flips) or self.bin > 1 or bool(self.fill or self.descan)
 
     @property
     def crop_text(self) -> str:
@@ -66,7 +92,7 @@ class Derivation:
     @property
     def strides(self) -> list[int]:
         """Along each axis, how many steps of the original make one."""
-        return [each.step * (self.bin if axis > 1 else 1) for axis, each in enumerate(self.crop)]
+        return [abs(each.step) * (self.bin if axis > 1 else 1) for axis, each in enumerate(self.crop)]
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -79,55 +105,34 @@ class Derivation:
 
     @property
     def valid(self) -> Mask:
-        """A bin is flagged if any of its pixels is."""
-        kept = self.original_valid[np.ix_(*self.crop[2:])] | (self.fill is not None)
+        return self.mask_after(self.original_valid | (self.fill is not None))
+
+    def mask_after(self, good: Mask) -> Mask:
+        """Crop and bin a mask of the original's pixels. A bin is good if all of its pixels are."""
+        kept = good[np.ix_(*self.crop[2:])]
         return np.asarray(kept.reshape(self.shape[2], self.bin, -1, self.bin).all(axis=(1, 3)))
 
-    @property
-    def filled_pixels(self) -> Indices:
-        kept = self._kept_pixels
-        return kept[~self.original_valid.ravel()[kept]] if self.fill else kept[:0]
-
     @cached_property
-    def donors(self) -> list[Indices]:
-        pixels = self.filled_pixels.tolist() if self.fill == "median" else []
-        return [donors_of(self.original_valid, pixel) for pixel in pixels]
-
-    @cached_property
-    def needed_pixels(self) -> Indices:
-        """Of the original: those that are kept, then the donors beyond the crop."""
-        kept = self._kept_pixels
-        return np.concatenate([kept, np.setdiff1d(np.concatenate([kept[:0], *self.donors]), kept)])
+    def filler(self) -> Filler:
+        """Its `needed` pixels are those to decode of the original."""
+        if self.crop[2:] == tuple(map(range, self.original_shape[2:])):
+            return Filler(self.original_valid, self.fill, None)
+        rows, columns = (np.arange(each.start, each.stop, each.step) for each in self.crop[2:])
+        return Filler(
+            self.original_valid, self.fill, np.add.outer(rows * self.original_shape[3], columns).ravel()
+        )
 
     def original_positions(self, positions: Any) -> Any:
         """Of one frame number, or an array of them."""
         (rows, columns), (row, column) = self.crop[:2], divmod(positions, len(self.crop[1]))
         return (rows.start + row * rows.step) * self.original_shape[1] + columns.start + column * columns.step
 
-    def applied_to(self, frames: HostArray) -> HostArray:
-        """`frames` hold the `needed_pixels`, and are filled in place."""
-        for places, donors in self._fills:
-            frames[:, places] = 0 if donors is None else _median(frames[:, donors])
-        height, width = map(len, self.crop[2:])
-        kept = frames[:, : height * width]
-        return kept if self.bin == 1 else self._binned(kept.reshape(-1, height, width))
-
-    @property
-    def _kept_pixels(self) -> Indices:
-        rows, columns = (np.arange(each.start, each.stop, each.step) for each in self.crop[2:])
-        return np.add.outer(rows * self.original_shape[3], columns).ravel()
-
-    @cached_property
-    def _fills(self) -> list[tuple[Indices, Indices | None]]:
-        """Places among the needed pixels, and those of their donors. Equally many donors sort together."""
-        place = np.empty(self.original_valid.size, np.int64)
-        place[self.needed_pixels] = np.arange(self.needed_pixels.size)
-        if self.fill != "median":
-            return [(place[self.filled_pixels], None)] if self.fill else []
-        groups = defaultdict(list)
-        for pixel, donors in zip(self.filled_pixels, self.donors, strict=True):
-            groups[donors.size].append(place[np.append(pixel, donors)])
-        return [(table[:, 0], table[:, 1:]) for table in map(np.array, groups.values())]
+    def applied_to(self, frames: HostArray, positions: Indices) -> HostArray:
+        """Derive the frames of some original positions. They hold the needed pixels, and are overwritten."""
+        kept = self.filler(frames).reshape(len(frames), *map(len, self.crop[2:]))
+        if self.descan:
+            kept = _shifted(kept, self.descan.shifts_at(*np.divmod(positions, self.original_shape[1])))
+        return kept.reshape(len(kept), -1) if self.bin == 1 else self._binned(kept)
 
     def _binned(self, frames: HostArray) -> HostArray:
         if frames.dtype.kind not in "ui" or frames.itemsize < 8:
@@ -153,30 +158,23 @@ def _sums(frames: HostArray, side: int, dtype: np.dtype[Any]) -> HostArray:
     return sums.reshape(len(frames), -1)
 
 
-def _median(values: HostArray) -> HostArray:
-    """Along the last axis. Halves go to the even number."""
-    values, count = np.sort(values), values.shape[-1]
-    twice = values[..., (count - 1) // 2].astype(np.int64) + values[..., count // 2]
-    return np.asarray((twice + (twice >> 1 & 1)) >> 1)
+def _shifted(frames: HostArray, shifts: Indices) -> HostArray:
+    """Move each frame back by its (row, column) shift. Zeros come in from beyond the detector."""
 
+    def overlap(shift: int, size: int) -> slice:
+        return slice(max(shift, 0), max(size + shift, 0))
 
-def donors_of(valid: Mask, pixel: int) -> Indices:
-    """The unflagged pixels of the smallest square around it that has any."""
-    center = divmod(pixel, valid.shape[1])
-    for reach in itertools.count(1):
-        top, left = (max(at - reach, 0) for at in center)
-        rows, columns = np.nonzero(valid[top : center[0] + reach + 1, left : center[1] + reach + 1])
-        if rows.size:
-            break
-    return np.asarray((rows + top) * valid.shape[1] + columns + left)
+    moved, (height, width) = np.zeros_like(frames), frames.shape[1:]
+    for target, frame, (down, across) in zip(moved, frames, shifts.T.tolist(), strict=True):
+        kept = frame[overlap(down, height), overlap(across, width)]
+        target[overlap(-down, height), overlap(-across, width)] = kept
+    return moved
 
 
 def _parse_crop(given: CropLike | None, source: Source) -> tuple[range, ...]:
     try:
         slices = _slices(() if given is None else given)
         ranges = tuple(range(size)[each] for size, each in zip(source.shape, slices, strict=True))
-        if any(each.step < 0 for each in ranges):
-            raise ValueError
     except (TypeError, ValueError):
         raise UsageError(f"{given!r} is not a crop. {_CROP_ADVICE}") from None
     for axis, size, kept in zip(AXES, source.shape, ranges, strict=True):
@@ -185,7 +183,13 @@ def _parse_crop(given: CropLike | None, source: Source) -> tuple[range, ...]:
                 f"The crop keeps none of the {size:,} {axis.replace('_', ' ')}s of {source.name}. "
                 f"{_CROP_ADVICE}"
             )
-    return tuple(range(each.start, each[-1] + 1, each.step) for each in ranges)
+    return tuple(map(_tight, ranges))
+
+
+def _tight(kept: range) -> range:
+    """Return the same numbers, in a range that stops right after the last. One number alone is no flip."""
+    step = kept.step if len(kept) > 1 else abs(kept.step)
+    return range(kept.start, kept[-1] + (1 if step > 0 else -1), step)
 
 
 def _slices(given: CropLike) -> list[slice]:
@@ -208,7 +212,11 @@ def _read_item(word: str) -> Any:
 
 
 def _crop_text(ranges: tuple[range, ...]) -> str:
-    return ",".join(f"{each.start}:{each.stop}" + f":{each.step}" * (each.step > 1) for each in ranges)
+    def text(kept: range) -> str:
+        ends = f"{kept.start}:{kept.stop if kept.stop >= 0 else ''}"  # -1 would count from the end
+        return ends if kept.step == 1 else f"{ends}:{kept.step}"
+
+    return ",".join(map(text, ranges))
 
 
 def _check_bin(side: int, ranges: tuple[range, ...], name: str) -> None:
@@ -221,15 +229,3 @@ def _check_bin(side: int, ranges: tuple[range, ...], name: str) -> None:
             f"Cannot bin {name} by {side}: it does not divide {shape_text(detector)} pixels. "
             f"Add the crop {_crop_text(fitting)}."
         )
-
-
-def _check_fill(method: str, source: Source) -> None:
-    if method not in FILL_METHODS:
-        raise UsageError(f"There is no fill {method!r}. Choose {' or '.join(FILL_METHODS)}.")
-    if source.dtype.name not in _FILLED_TYPES:
-        raise UsageError(
-            f"Cannot fill pixels of {source.name}: it holds {source.dtype}, and the format defines that for "
-            f"{', '.join(_FILLED_TYPES)} only. Leave out fill; products ignore flagged pixels anyway."
-        )
-    if method == "median" and not source.valid.any():
-        raise UsageError(f"Every pixel of {source.name} is flagged, so there is no median. Check the mask.")

@@ -17,14 +17,23 @@ from qem_dask.errors import OutputError, UsageError
 from qem_dask.format.calibration import Quantities
 from qem_dask.format.document import DATE_KEY, LATEST_BODY_OFFSET, Description, body_offset_bound
 from qem_dask.format.header import Header, Origin, pack_mask, unpack_mask
-from qem_dask.sources.derivation import CropLike, Derivation
+from qem_dask.sources.derivation import CropLike, Derivation, Descan
 from qem_dask.sources.derived_metadata import changes_of, derived_scientific, fill_entries, losses
 from qem_dask.sources.encoded import cut_at
 from qem_dask.sources.raw import DenseSource
 from qem_dask.sources.reader import UNIT_COUNTS, Local, Reader
 from qem_dask.sources.source import DERIVATION_KEY, Expectation, Source
 from qem_dask.support.fields import Json
-from qem_dask.support.memory import MIB, Allocator, HostArray, Indices, as_indices, as_range, new_table
+from qem_dask.support.memory import (
+    MIB,
+    Allocator,
+    HostArray,
+    Indices,
+    as_indices,
+    as_range,
+    new_table,
+    split_range,
+)
 from qem_dask.support.text import warn_user
 
 _SHARE_BYTES = 80 * MIB
@@ -43,17 +52,18 @@ class _DerivedReader(Reader):
 
     def read(self, positions: Indices | range, allocate: Allocator) -> RawFrames:
         decoder, original = self.decoder, self.original.keeping(1, self.decoder)
-        wanted, needed = self._original_positions(positions), self.derivation.needed_pixels
-        is_whole = needed.size == self.pixels * self.derivation.bin**2 == original.pixels
-        result, length = new_table(allocate, wanted.size, self.pixels, self.dtype), _COUNTS_AT_ONCE
-        for share in self._shares(wanted, UNIT_COUNTS // original.pixels):
+        wanted, needed = self._original_positions(positions), self.derivation.filler.needed
+        rising = wanted[order := np.argsort(wanted, kind="stable")]  # a flipped scan's positions fall
+        width = original.pixels if needed is None else needed.size
+        result, step = new_table(allocate, wanted.size, self.pixels, self.dtype), _COUNTS_AT_ONCE // width + 1
+        for share in self._shares(rising, UNIT_COUNTS // original.pixels):
             count = share.stop - share.start
-            counts = new_table(decoder.host_buffer, count, needed.size, original.dtype)
-            stored = original.read(as_range(wanted[share]), decoder.host_buffer)
-            decoder.decode(stored, None if is_whole else needed, counts, np.arange(count))
-            for start in range(0, count, step := length // needed.size + 1):
+            counts = new_table(decoder.host_buffer, count, width, original.dtype)
+            stored = original.read(as_range(rising[share]), decoder.host_buffer)
+            decoder.decode(stored, needed, counts, np.arange(count))
+            for start in range(0, count, step):
                 rows = slice(start, start + step)
-                result[share][rows] = self.derivation.applied_to(counts[rows])
+                result[order[share][rows]] = self.derivation.applied_to(counts[rows], rising[share][rows])
         return RawFrames(positions, self.pixels, self.dtype, result)
 
     def read_in_batches(self, frames: range, length: int, allocate: Allocator) -> Iterator[Frames]:
@@ -61,9 +71,13 @@ class _DerivedReader(Reader):
 
     def cut(self, positions: Indices | range) -> list[slice]:
         most = _SHARE_BYTES // (self.pixels * self.dtype.itemsize)
+        if self._is_flipped:
+            return [slice(part.start, part.stop) for part in split_range(range(len(positions)), max(most, 1))]
         return self._shares(self._original_positions(positions), most)
 
     def block_of(self, frame: int) -> range:
+        if self._is_flipped:
+            return super().block_of(frame)
         place, (rows, columns, *_) = self.derivation.original_positions, self.derivation.shape
         block = self.original.block_of(place(frame))
         return range(
@@ -71,8 +85,9 @@ class _DerivedReader(Reader):
         )
 
     def part(self, frames: range) -> Reader:
-        first, last = map(self.derivation.original_positions, (frames[0], frames[-1]))
-        return _reader(self.original.part(range(first, last + 1)), self.derivation, self._decoder)
+        wanted = self._original_positions(frames if self._is_flipped else np.array([frames[0], frames[-1]]))
+        part = self.original.part(range(wanted.min(), wanted.max() + 1))
+        return _reader(part, self.derivation, self._decoder)
 
     def keeping(self, chunks: int, decoder: Backend) -> Reader:
         # It does its own decoding. Its chunks are not the original's, so each may lie across two of those.
@@ -90,6 +105,10 @@ class _DerivedReader(Reader):
 
     def check_unchanged(self) -> None:
         self.original.check_unchanged()
+
+    @property
+    def _is_flipped(self) -> bool:
+        return any(self.derivation.flips[:2])
 
     def _original_positions(self, positions: Indices | range) -> Indices:
         return np.asarray(self.derivation.original_positions(as_indices(positions)))
@@ -128,16 +147,16 @@ class DerivedSource(DenseSource):
     def size(self) -> int:
         return self.original.size
 
-    @property
-    def originals(self) -> list[Path]:
-        return self.original.originals
+    def was_converted_from(self, path: Path) -> bool:
+        return self.original.was_converted_from(path)
 
     @cached_property
     def dark_frame(self) -> HostArray | None:
         if (dark := self.original.dark_frame) is None:
             return None
-        needed = dark.reshape(1, -1)[:, self.derivation.needed_pixels]
-        return self.derivation.applied_to(needed).reshape(self.shape[2:])
+        needed = self.derivation.filler.needed
+        pixels = dark.flatten() if needed is None else dark.ravel()[needed]
+        return self.derivation.applied_to(pixels[None], np.zeros(1, np.int64)).reshape(self.shape[2:])
 
     @property
     def expectations(self) -> list[Expectation]:
@@ -209,6 +228,8 @@ class DerivedSource(DenseSource):
         step = {"shape": list(self.original.shape), "crop": derivation.crop_text, "bin": derivation.bin}
         if derivation.fill:
             step |= {"fill": derivation.fill, "flags": pack_mask(~derivation.original_valid)}
+        if derivation.descan:
+            step["descan"] = derivation.descan._asdict()
         selection = {"planned_scan_shape": list(self.original.shape[:2])} | origin.selection
         selection.pop("flags", None)  # of a detector that it no longer has
         selection[DERIVATION_KEY] = [*_steps(origin), step]
@@ -230,13 +251,27 @@ class DerivedSource(DenseSource):
 
 
 def derive(source: Source, crop: CropLike | None, bin: int, fill: str | None) -> Source:
-    """`source` itself, if nothing would change."""
+    """Return the source filled, cropped and binned, or the source itself if nothing would change."""
     derivation = Derivation.of(source, crop, bin, fill)
     if fill and source.valid.all():
         warn_user(
             f"{source.name} flags no pixel, so there is nothing to fill. "
-            "Flag hot pixels first: with mask= when you open it, or with amend --mask."
+            "Flag bad pixels first: with mask= when you open it, or with amend --mask."
         )
+    return _derived(source, derivation)
+
+
+def aligned(source: Source, descan: Descan, fill: str | None) -> Source:
+    """Return the source with its descan taken out. Flags cannot move with the frames, so those are filled."""
+    if source.dark_frame is not None:
+        raise UsageError(
+            f"Cannot align {source.name}: it records a dark frame, which would have to move with each frame. "
+            "Leave out align; integrated_dpc takes out descan by itself."
+        )
+    return _derived(source, Derivation.of(source, None, 1, fill or "zero", descan))
+
+
+def _derived(source: Source, derivation: Derivation) -> Source:
     if not derivation.changes_anything:
         return source
     return DerivedSource(
@@ -275,7 +310,11 @@ def derived_again(header: Header, source: Source) -> Source:
             if tuple(step["shape"]) != derived.shape:
                 return source
             flags = unpack_mask(step["flags"], derived.shape[2:]) if "flags" in step else None
-            derived = derive(derived.with_added_flags(flags), step["crop"], step["bin"], step.get("fill"))
+            derived = derived.with_added_flags(flags)
+            if "descan" in step:
+                derived = aligned(derived, Descan(**step["descan"]), step.get("fill"))
+            else:
+                derived = derive(derived, step["crop"], step["bin"], step.get("fill"))
     except (UsageError, KeyError, TypeError, ValueError):  # then the comparison finds them unequal
         return source
     encoding = header.encoding

@@ -12,8 +12,8 @@ from qem_dask.backends.choice import get_backend
 from qem_dask.backends.frames import RawFrames
 from qem_dask.format.document import Description
 from qem_dask.format.header import Header, unpack_mask
-from qem_dask.sources.derivation import FILL_METHODS, donors_of
 from qem_dask.sources.derived import derived_again
+from qem_dask.sources.filling import FILL_METHODS, donors_of
 from qem_dask.sources.raw import Leftover, RawSource
 from qem_dask.sources.reader import Reader, Witness, frames_at
 from qem_dask.sources.source import DERIVATION_KEY, Source

@@ -1,20 +1,18 @@
 """The scans that a viewer was given, and what it finds out about each before it shows it."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from qem_dask.analysis.hot_pixels import Sample, sample_runs, take_sample
 from qem_dask.analysis.loading import load_scans
-from qem_dask.analysis.products import Point, fit_disk
+from qem_dask.analysis.products import Point
 from qem_dask.analysis.summary import describe, fact_rows
-from qem_dask.errors import QemError, UsageError
+from qem_dask.errors import NoBeamError, QemError, UsageError
 from qem_dask.format.calibration import axis_scales
 from qem_dask.scan import Scan
 from qem_dask.support.fields import Json
@@ -65,7 +63,7 @@ class Subject:
         source, backend = self.scan._source, self.scan._backend
         if self.opening and not self.scan._resident and source.size <= available_memory() * _SHARE_OF_MEMORY:
             with suppress(QemError):
-                self.scan = Scan(source, backend, *load_scans([source], backend, []))
+                self.scan = Scan(source, backend, load_scans([source], backend, [])[0])
 
     def release(self) -> None:
         self._kept = {}
@@ -93,32 +91,16 @@ def _survey(scan: Scan) -> Survey:
     """From a sample, so that the first view does not wait for a pass over a large file."""
     rows, columns = scan.shape[2:]
     middle, radius = ((rows - 1) / 2, (columns - 1) / 2), min(rows, columns) / 4
-    hot = None
-    for sample in _readable_samples(scan):
-        hot = sample.hot if hot is None else hot
-        with suppress(QemError):
-            pattern = np.where(hot, 0, np.nan_to_num(sample.pattern, posinf=0, neginf=0))
-            return Survey(hot, *fit_disk(pattern, str(scan.path)))
-    if hot is None:
-        problem = "Too little could be read to look for the bright disk and hot pixels."
-        return Survey(np.zeros((rows, columns), bool), middle, radius, problem)
-    return Survey(hot, middle, radius, "No bright disk was found, so the detector starts in the middle.")
-
-
-def _readable_samples(scan: Scan) -> Iterator[Sample]:
-    """The scan's own, and then its parts, for when damage or a frame of NaN spoils that.
-
-    The image needs every position, so it is its panel that tells of damage.
-    """
-    with suppress(QemError):
-        yield scan._sample
-    for run in sample_runs(scan._source.frames):
-        with suppress(QemError):
-            yield take_sample(partial(_mean_within, scan, run), len(run), scan.valid)
-
-
-def _mean_within(scan: Scan, run: range, part: range) -> HostArray:
-    return scan._mean_at(run[part.start : part.stop])
+    hot = np.zeros((rows, columns), bool)
+    try:
+        hot = scan.find_hot_pixels()
+        return Survey(hot, *scan.find_disk())
+    except NoBeamError:
+        return Survey(hot, middle, radius, "No bright disk was found, so the detector starts in the middle.")
+    except QemError:
+        return Survey(
+            hot, middle, radius, "Too little could be read to look for the bright disk and hot pixels."
+        )
 
 
 class Series:

@@ -59,7 +59,7 @@ def test_compact_files_derived_scans_and_long_blocks(qem, backend_name, monkeypa
 def test_batches_mix_distant_blocks_and_each_chunk_is_read_once(qem, monkeypatch):
     read, read_chunk = [], BodyReader.read_chunk
     monkeypatch.setattr(BodyReader, "read_chunk", lambda *given: read.append(given[1]) or read_chunk(*given))
-    scan = qem_dask.open(qem)
+    scan = qem_dask.open(qem, keep_hot_pixels=True)
     numbers = order_of(scan.batches(64, shuffle=True, seed=0), 64) @ (199, 1)
     assert sorted(read) == list(range(5))
     assert len(set(numbers[:64] // 512)) == 4

@@ -52,6 +52,8 @@ CASES = {
     "bin": (np.s_[...], 3, None),
     "fill": (np.s_[:], 1, "median"),
     "donors beyond the crop": (np.s_[1:6, :, 3:7, 4:12], 2, "median"),
+    "flipped detector": (np.s_[:, :, ::-1], 1, None),
+    "flipped scan": (np.s_[::-1, 150:20:-3, 7::-1, ::-1], 2, "median"),
 }
 
 
@@ -84,7 +86,7 @@ def test_frames_and_products(qem, backend_name, opener, name, case, monkeypatch)
         assert np.array_equal(scan[key], expected[key])
     assert np.array_equal(scan.virtual_image(np.ones_like(valid)), expected[..., valid].sum(axis=-1))
     assert np.allclose(scan.mean_pattern(np.s_[1:, ::2]), expected[1:, ::2].mean(axis=(0, 1)) * valid)
-    assert np.array_equal(scan.to_dask().compute(), expected)
+    assert np.array_equal(scan.to_dask().compute(), expected * valid)
     assert np.array_equal(pickle.loads(pickle.dumps(scan))[-1], expected[-1])
 
 
@@ -142,7 +144,7 @@ def test_a_loaded_scan_is_derived_without_its_file(qem, tmp_path, backend_name):
     (copy := tmp_path / "scan.qem").write_bytes(qem.read_bytes())
     scan = qem_dask.load(copy, backend=backend_name).derive(bin=2)
     copy.unlink()
-    assert np.array_equal(scan.to_dask().compute(), binned(DATA, 2))
+    assert np.array_equal(scan.to_dask(fill=None).compute(), binned(DATA, 2))
     assert np.array_equal(qem_dask.open(scan.save(tmp_path / "small.qem"))[...], binned(DATA, 2))
     assert "6x9" in scan._repr_html_()
 
@@ -208,14 +210,12 @@ def test_sums_that_no_type_holds_are_refused(tmp_path):
     assert scan[:1].item() == 2**63
     with pytest.raises(UsageError, match="exceed uint64"):
         scan[...]
-    with pytest.raises(UsageError, match="uint8, uint16, uint32 only"):
-        scan.derive(fill="zero")
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        *(({"crop": crop}, "is not a crop") for crop in ("3", "a:b", ":,:,:,:,:", "::0", "::-1", (3, 4), "")),
+        *(({"crop": crop}, "is not a crop") for crop in ("3", "a:b", ":,:,:,:,:", "::0", (3, 4), "")),
         ({"crop": np.s_[:1.5]}, "is not a crop"),
         ({"crop": ":,300:"}, "none of the 190 scan columns"),
         *(({"bin": side}, "from 1 to 12") for side in (0, 13, 2.5, "2")),

@@ -5,7 +5,6 @@ import pytest
 from acquisitions import poisson, write_acquisition
 
 import qem_dask
-from qem_dask import QemWarning
 from qem_dask.exports.simulation import PRESETS
 from qem_dask.sources.qem import open_header
 
@@ -36,15 +35,11 @@ def crystal(background):
     return np.random.default_rng(0).poisson(means, (12, 12, *means.shape)).astype(np.uint16)
 
 
-def test_the_real_hot_pixels_are_found_and_named(shared, tmp_path):
+def test_the_real_hot_pixels_are_found(shared):
     master = shared / "real/arina-binned/test_arina_master.h5"
     scan = qem_dask.open(master)
     hot = scan.find_hot_pixels()
     assert np.argwhere(hot).tolist() == [[3, 16], [9, 9], [14, 1], [19, 1]]
-    with pytest.warns(QemWarning, match="held back by 4 hot pixels"):
-        scan.center_of_mass()
-    with pytest.warns(QemWarning, match=r"leaves out 4 hot pixels .*: \(3, 16\), \(9, 9\)"):
-        qem_dask.preview(master, tmp_path / "preview.png")
     assert not qem_dask.open(master, mask=hot).find_hot_pixels().any()
 
 
@@ -76,24 +71,12 @@ def test_hot_pixels_do_not_hide_a_fainter_one(tmp_path):
     assert hot_in(tmp_path, data) == [[14, 5], [14, 8], [15, 6]]
 
 
-@pytest.mark.filterwarnings("error")
-def test_the_centre_of_mass_says_when_hot_pixels_shrink_its_shifts(tmp_path):
-    data = crystal(1)
-    data[6:] = np.roll(data[6:], 1, axis=2)
-    data[..., 14, 5] = 100
-    scan_of(tmp_path, data).center_of_mass()
-    data[..., 14, 5] = data[0, 0].sum() // 10
-    with pytest.warns(QemWarning, match="held back by 1 hot pixel"):
-        (scan := scan_of(tmp_path, data)).center_of_mass()
-    scan.center_of_mass(mask=~scan.find_hot_pixels())
-
-
 def test_a_pixel_that_is_never_a_number_is_hot_but_a_lost_frame_is_not(tmp_path):
     data = crystal(1).astype(np.float32)
     data[..., 7, 33] = np.nan
     assert hot_in(tmp_path, data) == [[7, 33]]
-    data[:, 0] = np.nan
-    assert hot_in(tmp_path, data) == []
+    data[:, 0], data[..., 14, 5] = np.nan, 30_000
+    assert hot_in(tmp_path, data) == [[7, 33], [14, 5]]
 
 
 @pytest.mark.parametrize("opener", [qem_dask.open, qem_dask.load])
@@ -103,7 +86,7 @@ def test_pixels_flagged_later_leave_the_stored_sums(tmp_path, backend_name, open
     flags[[0, 9, 32], [0, 17, 39]] = True
     data[..., flags] = 60_000
     path = qem_dask.convert(data, tmp_path / "scan.qem", codec=codec).output
-    plain = opener(path, backend=backend_name)
+    plain = opener(path, keep_hot_pixels=True, backend=backend_name)
     for scan in (opener(path, mask=flags, backend=backend_name), plain._with_flags(flags)):
         assert (scan.location, scan.valid.tolist()) == (plain.location, (~flags).tolist())
         for mask in (plain.valid, scan.disk((12, 15), 11)):

@@ -217,7 +217,7 @@ def test_the_disk_is_found_despite_a_hot_pixel(tmp_path):
     data[..., 50, 3] = 60_000
     center, radius = qem_dask.open(qem_dask.convert(data, tmp_path / "disk.qem").output).find_disk()
     assert (*center, radius) == pytest.approx((24.3, 41.6, 11), abs=0.2)
-    with pytest.raises(QemError, match="has no counts"):
+    with pytest.raises(QemError, match="shows no direct beam"):
         qem_dask.open(qem_dask.convert(0 * data, tmp_path / "empty.qem").output).find_disk()
 
 

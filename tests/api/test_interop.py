@@ -13,6 +13,7 @@ import qem_dask
 from qem_dask import QemWarning, UsageError
 
 DATA = poisson((9, 70, 6, 8))
+FILLED = DATA * (np.arange(48) != 21).reshape(6, 8)  # without the flagged pixel
 DISK = np.hypot(*(np.indices((24, 32)) - np.reshape([9, 20], (2, 1, 1)))) <= 4
 OFF_CENTRE = (poisson((5, 6, 24, 32)) // 20 + 100 * DISK).astype(np.uint16)
 
@@ -46,14 +47,14 @@ def test_to_dask(qem, opener, name):
     array = getattr(qem_dask, opener)(qem.with_name(name)).to_dask()
     assert (array.dtype, array.chunks) == (DATA.dtype, ((3, 3, 3), (70,), (6,), (8,)))
     for key in (..., np.s_[4, 69], np.s_[::-2, 5:9, 1, [7, 0, 0]], np.s_[2:2], np.s_[None, 1, 2, 3, 4]):
-        assert np.array_equal(array[key].compute(), DATA[key])
-    assert np.array_equal(pickle.loads(pickle.dumps(array)).sum((2, 3)).compute(), DATA.sum((2, 3)))
+        assert np.array_equal(array[key].compute(), FILLED[key])
+    assert np.array_equal(pickle.loads(pickle.dumps(array)).sum((2, 3)).compute(), FILLED.sum((2, 3)))
 
 
 def test_to_dask_with_chunks_that_cut_frames(qem):
     array = qem_dask.open(qem).to_dask((4, 33, 4, 5))
     assert array.numblocks == (3, 3, 2, 2)
-    assert np.array_equal(array.compute(), DATA)
+    assert np.array_equal(array.compute(), FILLED)
 
 
 def test_to_xarray(qem):
@@ -62,7 +63,7 @@ def test_to_xarray(qem):
     assert array.dims == ("scan_row", "scan_column", "detector_row", "detector_column")
     assert array.chunks
     assert [array[name].units for name in array.dims] == ["angstrom", "angstrom", "mrad", "mrad"]
-    assert np.array_equal(array.sel(scan_row=1.0, scan_column=1.0, detector_row=4), DATA[2, 4, 2])
+    assert np.array_equal(array.sel(scan_row=1.0, scan_column=1.0, detector_row=4), FILLED[2, 4, 2])
     assert np.argwhere(~array.valid.values).tolist() == [[2, 5]]
     assert array.attrs["voltage_kv"] == 300
 
@@ -82,7 +83,7 @@ def test_xarray_opens_a_file_lazily(qem, xarray):
     assert pickle.loads(pickle.dumps(array)).identical(qem_dask.open(qem).to_xarray())
     chunked = xarray.open_dataarray(qem, chunks={}, mask=np.eye(6, 8))
     assert (chunked.chunks[0], int(chunked.valid.sum())) == ((3, 3, 3), 41)
-    assert np.array_equal(chunked.sum(array.dims[2:]), DATA.sum((2, 3)))
+    assert np.array_equal(chunked.sum(array.dims[2:]), FILLED[..., ~np.eye(6, 8, dtype=bool)].sum(-1))
 
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
@@ -98,7 +99,7 @@ def test_xarray_reads_the_zeros_of_a_zarr_export(qem, xarray, tmp_path, zarr_for
 
 def test_the_reader_leaves_unknown_scales_out(qem):
     (signal,) = qem_dask.file_reader(qem.with_name("scan_master.h5"))
-    assert np.array_equal(signal["data"], DATA)
+    assert np.array_equal(signal["data"], FILLED)
     assert [axis["navigate"] for axis in signal["axes"]] == [True, True, False, False]
     assert not any("scale" in axis or "units" in axis for axis in signal["axes"])
 
@@ -117,9 +118,9 @@ def test_hyperspy(qem, tmp_path, lazy):
     ]
     assert [(axis.scale, axis.units) for axis in manager.signal_axes] == [(3, "mrad"), (2, "mrad")]
     assert signal.metadata.Acquisition_instrument.TEM.beam_energy == 300
-    assert np.array_equal(np.asarray(signal.inav[60, 3].data), DATA[3, 60])
+    assert np.array_equal(np.asarray(signal.inav[60, 3].data), FILLED[3, 60])
     signal.save(tmp_path / "copy.hspy")
-    assert np.array_equal(hs.load(tmp_path / "copy.hspy").data, DATA)
+    assert np.array_equal(hs.load(tmp_path / "copy.hspy").data, FILLED)
 
 
 @pytest.mark.parametrize("side", [1, 2])
@@ -225,7 +226,7 @@ def test_libertem(qem):
         dataset = context.load("dask", qem_dask.open(qem).to_dask(), sig_dims=2)
         totals = context.run_udf(dataset, SumSigUDF())["intensity"].data
 
-    assert np.array_equal(totals, DATA.sum((2, 3)))
+    assert np.array_equal(totals, FILLED.sum((2, 3)))
 
 
 def test_rosettasciio_opens_an_export(tmp_path, monkeypatch):

@@ -1,0 +1,328 @@
+"""Finding the direct beam in a diffraction pattern.
+
+A disk is known by its edge, a step down all the way round a circle. So a halo, contrast inside the disk and
+overlapping neighbours matter little. Every reflection is a copy of the direct beam, so the strongest edge
+gives the radius of them all, and the direct beam is the copy about which the pattern is most symmetric.
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+from scipy import fft, ndimage
+
+from qem_dask.analysis.fitting import least_absolute_fit
+from qem_dask.analysis.products import Point
+from qem_dask.support.memory import HostArray, Mask
+
+# Radii that are tried, in pixels. Those of the last octave are tried again at each halving of the pattern.
+_SMALL_RADII, _OCTAVE_RADII = (0.5, 1.0, 1.5, 2.0, 2.5), (3.0, 3.6, 4.3, 5.1)
+_LEAST_SIGNAL_TO_NOISE = 7
+_RAYS = 48
+_DIRECTIONS = np.stack([part(np.arange(_RAYS) * 2 * np.pi / _RAYS) for part in (np.sin, np.cos)], axis=1)
+
+_SIZE_PREFERENCE = 0.25  # a power of the radius
+_EXPECTED_PREFERENCE, _EXPECTED_WITHIN = 3, 1.25
+_DETAIL_CONTRAST = 2.5  # what lies inside a disk is a detail of it, unless its step is so many times higher
+_FAINTEST_BEAM = 0.1  # as a share of the strongest reflection
+_MOST_REFLECTIONS = 32
+_NO_SYMMETRY = 0.4  # an asymmetry beyond this tells nothing
+_BRIGHTNESS_WEIGHT, _OFF_CENTER_WEIGHT = 0.4, 0.25  # beside the root of the asymmetry
+_PIXEL_BLUR = 1.65  # added to the radius in quadrature, so that a beam of a few pixels lies wholly inside
+
+
+class Beam(NamedTuple):
+    center: Point
+    radius: float
+    is_sharp: bool  # it has a disk's edge, rather than a halo's slope
+
+
+class _Circle(NamedTuple):
+    center: HostArray
+    radius: float
+    step: float  # how far the pattern falls across it
+    is_sharp: bool = False
+
+    def covers(self, other: "_Circle") -> bool:
+        return math.dist(self.center, other.center) < self.radius
+
+    def coincides_with(self, other: "_Circle") -> bool:
+        return math.dist(self.center, other.center) < max(self.radius / 2, 1.5)
+
+
+def find_beam(pattern: HostArray, usable: Mask, count: float, expected_radius: float | None) -> Beam | None:
+    """Return the direct beam, or None if the pattern shows none.
+
+    `count` is what one electron adds to `pattern`. `expected_radius` is preferred, if the pattern allows.
+    """
+    known = usable & np.isfinite(pattern)
+    if not known.any() or np.ptp(pattern[known]) == 0:
+        return None
+    # Each unknown pixel takes the value of the nearest known one.
+    nearest = ndimage.distance_transform_edt(~known, return_distances=False, return_indices=True)
+    scale = np.abs(pattern[known]).max()
+    search = _Search(pattern[tuple(nearest)] / scale, count / scale, expected_radius)
+    disks = search.disks()
+    beam = search.direct_beam(disks) if disks else None
+    if beam is None or search.is_shadowed(beam):
+        return None
+    row, column = search.centroid(beam) if beam.radius < _PIXEL_BLUR or not beam.is_sharp else beam.center
+    return Beam((float(row), float(column)), math.hypot(beam.radius, _PIXEL_BLUR), beam.is_sharp)
+
+
+class _Search:
+    def __init__(self, pattern: HostArray, count: float, expected_radius: float | None) -> None:
+        self._pattern, self._count, self._expected_radius = pattern, count, expected_radius
+        self._noise = _pixel_noise(pattern)
+
+    def disks(self) -> list[_Circle]:
+        """Return the strongest disk, and then the others that could be the direct beam."""
+        guesses, edges = sorted(self._guesses(), key=self._merit, reverse=True), list[_Circle]()
+        for guess in guesses:
+            if edges and self._merit(guess) < max(map(self._merit, edges)) / 5:
+                break
+            if edge := self._fitted(guess):
+                edges.append(edge)
+        edges = [edge for edge in edges if not any(self._is_detail(edge, other) for other in edges)]
+        if not edges:
+            return []
+        strongest = max(edges, key=self._merit)
+        # Any pattern has bumps. One with no clear outline is a beam only if nothing else stands out more.
+        is_clear = strongest.is_sharp and strongest.radius > 3
+        if not is_clear and self._merit(strongest) < 0.8 * self._merit(guesses[0]):
+            return []
+        # A saturated beam spreads, so it may be wider and softer than its reflections.
+        wider = [
+            edge
+            for edge in edges
+            if edge.radius > strongest.radius
+            and self._merit(edge) > self._merit(strongest) / 3
+            and not any(edge.covers(other) and self._merit(other) > self._merit(edge) for other in edges)
+        ]
+        disks = [strongest]
+        for edge in sorted([*self._copies(strongest), *wider], key=self._merit, reverse=True):
+            if not any(edge.coincides_with(disk) for disk in disks):
+                disks.append(edge)
+        return disks
+
+    def direct_beam(self, disks: list[_Circle]) -> _Circle | None:
+        """Return the disk that the others lie around, or None if they lie around a beam stop."""
+        strongest, pattern = disks[0], self._pattern
+        if len(disks) == 1:
+            return strongest
+        # On a logarithmic scale, faint reflections and the diffuse background have a say.
+        smooth = ndimage.gaussian_filter(pattern, max(strongest.radius / 3, 1), mode="nearest")
+        heights = (smooth - np.percentile(smooth, 10)).clip(min=0) + strongest.step / 100
+        levels, middle = np.log(heights), (np.array(pattern.shape) - 1) / 2
+
+        def brightness(disk: _Circle) -> float:
+            inside = heights[self._distances(disk.center) <= disk.radius + 0.5]
+            return math.log(inside.mean() * disk.radius**_SIZE_PREFERENCE) if inside.size else -math.inf
+
+        def cost(center: HostArray, brightness: float) -> float:
+            off_center = math.dist(center, middle) / max(pattern.shape)
+            asymmetry = math.sqrt(_asymmetry(levels, center))
+            return float(asymmetry - _BRIGHTNESS_WEIGHT * brightness + _OFF_CENTER_WEIGHT * off_center)
+
+        costs = [cost(disk.center, brightness(disk)) for disk in disks]
+        if any(cost(gap, brightness(strongest)) < min(costs) for gap in self._dark_gaps(disks)):
+            return None
+        return disks[np.argmin(costs)]
+
+    def is_shadowed(self, beam: _Circle) -> bool:
+        """Tell whether a disk is darker in the middle than outside, as is the glow around a beam stop."""
+        distance = self._distances(beam.center)
+        core = self._pattern[distance <= max(beam.radius / 6, 0.75)]
+        around = self._pattern[np.abs(distance / beam.radius - 1.3) < 0.1]
+        return bool(core.size and around.size and core.mean() < np.median(around) / 2 - beam.step / 20)
+
+    def centroid(self, beam: _Circle) -> HostArray:
+        """Return the centre of a beam that is too small or too soft to have a clear edge."""
+        distance = self._distances(beam.center) - (1.5 * beam.radius + 1)
+        near, rim = distance < 0.5, np.abs(distance) < 1
+        if not rim.any():
+            return beam.center
+        weights = (self._pattern[near] - np.percentile(self._pattern[rim], 75)).clip(min=0)
+        return np.asarray(weights @ np.argwhere(near) / weights.sum()) if weights.any() else beam.center
+
+    def _preference(self, edge: _Circle) -> float:
+        ratio = edge.radius / self._expected_radius if self._expected_radius else math.inf
+        return _EXPECTED_PREFERENCE if 1 / _EXPECTED_WITHIN < ratio < _EXPECTED_WITHIN else 1
+
+    def _merit(self, edge: _Circle) -> float:
+        return float(edge.step * self._preference(edge) * edge.radius**_SIZE_PREFERENCE)
+
+    def _is_detail(self, edge: _Circle, other: _Circle) -> bool:
+        own, others = (each.step * self._preference(each) for each in (edge, other))
+        is_inside = other.radius > 1.3 * edge.radius and other.covers(edge)
+        # In the middle, it may be the beam itself, seen through a round aperture.
+        contrast = _DETAIL_CONTRAST * (1 if math.dist(edge.center, other.center) < other.radius / 4 else 2)
+        return other.is_sharp and is_inside and own < contrast * others
+
+    def _guesses(self) -> Iterator[_Circle]:
+        """Yield the best few circles of every size, roughly placed."""
+        binned, binning = self._pattern, 1
+        radii: tuple[float, ...] = (*_SMALL_RADII, *_OCTAVE_RADII)
+        while radii := tuple(each for each in radii if each * binning < 0.6 * max(self._pattern.shape)):
+            for radius in radii:
+                peaks = _peaks(binned, radius, self._noise / binning, self._count / binning**2)
+                for peak in peaks[:3]:
+                    yield _Circle((peak.center + 0.5) * binning - 0.5, radius * binning, peak.step)
+            binned, binning, radii = _halved(binned), 2 * binning, _OCTAVE_RADII
+
+    def _copies(self, disk: _Circle) -> Iterator[_Circle]:
+        """Yield the other disks of the same size."""
+        for guess in _peaks(self._pattern, max(disk.radius, 0.5), self._noise, self._count):
+            if guess.step < _FAINTEST_BEAM * disk.step or guess.coincides_with(disk):
+                continue
+            if (edge := self._fitted(guess)) and abs(edge.radius - disk.radius) < 0.15 * disk.radius + 0.5:
+                yield edge
+
+    def _dark_gaps(self, disks: list[_Circle]) -> Iterator[HostArray]:
+        """Yield the gaps in the lattice that lie in shadow, halfway between two bright disks."""
+        centers = np.array([disk.center for disk in disks])
+        spacing = min(math.dist(*pair) for pair in combinations(centers, 2))
+        for first, second in combinations(centers[:8], 2):
+            gap = (first + second) / 2
+            if (clearance := np.hypot(*(centers - gap).T).min()) > 0.75 * spacing:
+                distance = self._distances(gap)
+                inside, around = (
+                    self._pattern[distance <= each] for each in (disks[0].radius + 1, clearance)
+                )
+                if inside.size and around.size and inside.mean() <= np.percentile(around, 60) / 2:
+                    yield gap
+
+    def _fitted(self, guess: _Circle) -> _Circle | None:
+        """Move a circle onto the edge near it. Return None if that edge is not a disk's."""
+        # Enough smoothing for each ray to see the edge through the noise.
+        noise = math.sqrt(self._noise**2 + self._count * guess.step)
+        blur = min(max(2 * noise / guess.step, guess.radius / 80), guess.radius / 4)
+        rays = _Rays(self._pattern, guess, blur)
+        if not (edge := rays.settled(guess)):
+            return None
+        center, radius, softness = edge
+        # A soft edge is given its own width. The scalloped outline of a group of disks is not.
+        narrow = max(1.5, 2 * blur)
+        widths = (narrow, 3 * narrow, max(0.7 * softness, narrow), max(radius / 4, narrow))
+        close, far, own, wide = (rays.steps(center, radius, width) for width in widths)
+        if own.size < _RAYS / 4:
+            return None
+        is_sharp = not far.size or bool(np.median(close) > 0.55 * np.median(far))  # an even slope has a third
+        if wide.size > 0.7 * _RAYS:
+            is_disk = np.percentile(wide, 10) > np.percentile(wide, 85) / 12
+        else:  # only a long, sharp edge makes a disk of what lies largely beyond the detector
+            is_long = radius > min(6, max(self._pattern.shape) / 4) and radius > 5 * blur
+            is_disk = is_sharp and is_long and np.percentile(close, 25) > np.percentile(close, 75) / 3
+        step = float(np.percentile(own, 35))  # which most of the way round has
+        return _Circle(center, radius, step, is_sharp) if is_disk and step > guess.step / 2 else None
+
+    def _distances(self, center: HostArray) -> HostArray:
+        rows, columns = np.ogrid[: self._pattern.shape[0], : self._pattern.shape[1]]
+        return np.asarray(np.hypot(rows - center[0], columns - center[1]))
+
+
+class _Rays:
+    """A blurred part of the pattern around a circle, read along rays from a centre."""
+
+    def __init__(self, pattern: HostArray, around: _Circle, blur: float) -> None:
+        reach = 3 * around.radius + 8
+        self._corner = np.maximum(around.center - reach, 0).astype(int)
+        (top, left), (bottom, right) = self._corner, (around.center + reach + 1).astype(int)
+        self._image = ndimage.gaussian_filter(pattern[top:bottom, left:right], blur, mode="nearest")
+
+    def settled(self, guess: _Circle) -> tuple[HostArray, float, float] | None:
+        """Return the centre, radius and width of the edge that `guess` comes to rest on, if it does."""
+        center, radius = guess.center, guess.radius
+        for _ in range(8):
+            directions, crossings, width = self._crossings(center, radius)
+            if len(crossings) < _RAYS / 4:
+                return None
+            fit = least_absolute_fit(np.column_stack([directions, np.ones(len(crossings))]), crossings)
+            change = np.abs(fit - (0, 0, radius)).max()
+            center, radius = center + fit[:2], float(fit[2])
+            if not 0.2 < radius < 2 * guess.radius + 1 or math.dist(center, guess.center) > guess.radius + 1:
+                return None
+            if change < 0.03 + radius / 200:
+                break
+        return (center, radius, width) if change < 0.1 + radius / 50 else None
+
+    def _crossings(self, center: HostArray, radius: float) -> tuple[HostArray, HostArray, float]:
+        """Return the rays that fall near `radius`, the distances at which they do, and over what width."""
+        reach = max(radius / 3, 1.5)
+        distances, spacing = np.linspace(max(radius - reach, 0), radius + reach, 41, retstep=True)
+        profiles = self._along(center, distances)
+        falls = np.nan_to_num(-np.diff(profiles)).clip(min=0)
+        steepest = falls.max(axis=1)
+        seen = np.isfinite(profiles[:, len(distances) // 2]) & (steepest > np.percentile(steepest, 75) / 30)
+        falls = falls[seen] / steepest[seen, None]
+        weights = (falls**2 - 1 / 4).clip(min=0)
+        crossings = weights @ (distances[:-1] + spacing / 2) / weights.sum(axis=1)
+        return (
+            _DIRECTIONS[seen],
+            crossings,
+            float(np.median(falls.sum(axis=1)) * spacing if seen.any() else 0),
+        )
+
+    def steps(self, center: HostArray, radius: float, width: float) -> HostArray:
+        """Return the fall from `width` inside a circle to as far outside, for each ray on the detector."""
+        inside, outside = self._along(center, np.array([max(radius - width, 0), radius + width])).T
+        steps: HostArray = inside - outside
+        return steps[np.isfinite(steps)]
+
+    def _along(self, center: HostArray, distances: HostArray) -> HostArray:
+        """Return rays x distances, with NaN beyond the detector."""
+        places = (center - self._corner)[:, None, None] + _DIRECTIONS.T[..., None] * distances
+        return np.asarray(ndimage.map_coordinates(self._image, places, order=1, cval=np.nan))
+
+
+def _pixel_noise(pattern: HostArray) -> float:
+    """Estimate the standard deviation of a pixel, from what no slope explains."""
+    twists = np.abs(np.diff(np.diff(pattern, axis=0), axis=1)) / 2
+    # The median ignores the disks' edges, but is 0 where most pixels have no counts.
+    return float(max(1.48 * np.median(twists), twists.mean() / 2)) if twists.size else 0.0
+
+
+def _halved(pattern: HostArray) -> HostArray:
+    even = np.pad(pattern, [(0, size % 2) for size in pattern.shape], "edge")
+    return np.asarray((even[::2, ::2] + even[1::2, ::2] + even[::2, 1::2] + even[1::2, 1::2]) / 4)
+
+
+def _peaks(pattern: HostArray, radius: float, noise: float, count: float) -> list[_Circle]:
+    """Return the circles of one radius whose step is a local maximum and no noise, the highest first."""
+    width = max(radius / 4, 1.0)
+    reach = math.ceil(radius + width + 0.5)
+    distance = np.hypot(*np.ogrid[-reach : reach + 1, -reach : reach + 1])
+    inner, middle, outer = (np.clip(radius + each + 0.5 - distance, 0, 1) for each in (-width, 0, width))
+    inside, outside = (ring / ring.sum() for ring in (middle - inner, outer - middle))
+    steps = _convolved(pattern, inside - outside)
+    # Shot noise grows with the step itself, which tells a beam from a few stray electrons.
+    variance = (noise**2 + count * steps.clip(min=0)) * (inside**2).sum() + noise**2 * (outside**2).sum()
+    is_clear = steps > np.maximum(_LEAST_SIGNAL_TO_NOISE * np.sqrt(variance), 1e-6)
+    is_peak = is_clear & (steps == ndimage.maximum_filter(steps, 2 * math.ceil(radius / 2) + 1))
+    places = np.argwhere(is_peak)[np.argsort(-steps[is_peak], kind="stable")[:_MOST_REFLECTIONS]]
+    return [_Circle(place.astype(np.float64), radius, float(steps[tuple(place)])) for place in places]
+
+
+def _convolved(pattern: HostArray, kernel: HostArray) -> HostArray:
+    """As `scipy.signal.fftconvolve`, whose import takes longer than the whole search."""
+    reach = len(kernel) // 2
+    padded = np.pad(pattern, reach, "edge")
+    shape = [fft.next_fast_len(size, real=True) for size in padded.shape]
+    whole = fft.irfft2(fft.rfft2(padded, shape) * fft.rfft2(kernel, shape), shape)
+    return np.asarray(whole[2 * reach : padded.shape[0], 2 * reach : padded.shape[1]])
+
+
+def _asymmetry(levels: HostArray, center: HostArray) -> float:
+    """Return how much half a turn about `center` changes the image, from 0 to `_NO_SYMMETRY`."""
+    row, column = np.rint(2 * center).astype(int).clip(min=0)
+    part = levels[
+        max(row - levels.shape[0] + 1, 0) : row + 1, max(column - levels.shape[1] + 1, 0) : column + 1
+    ]
+    if not part.size or not (variance := part.var()):
+        return _NO_SYMMETRY
+    asymmetry = min(np.mean((part - part[::-1, ::-1]) ** 2) / (2 * variance), _NO_SYMMETRY)
+    # What has no counterpart on the detector tells nothing.
+    share = min(variance * part.size / (levels.var() * levels.size), 1)
+    return float(share * asymmetry + (1 - share) * _NO_SYMMETRY)
