@@ -48,36 +48,33 @@ def claims(path: Path) -> bool:
     return path.suffix.lower() in _ENDINGS and any(os.path.isfile(path / name) for name in _METADATA[:3])
 
 
-class _Listing(NamedTuple):
-    """All that a store holds, by rising paths within it. The store itself is the folder with no name."""
-
-    files: dict[str, SourceFile]
-    folders: dict[str, SourceFile]
-
-    @classmethod
-    def of(cls, store: Path) -> "_Listing":
-        files, folders, waiting, seen = {}, {}, [""], set[str]()
-        while waiting:
-            folder = store / (name := waiting.pop())
-            if (real := os.path.realpath(folder)) in seen:
-                raise SourceError(
-                    f"{folder} is a link to a folder that its store has already. Remove the link."
-                )
-            seen.add(real)
-            folders[name] = SourceFile.at(folder)
-            with reading(folder), os.scandir(folder) as entries:
+def _contents(store: Path) -> tuple[list[str], list[str]]:
+    """List a store's files and its folders, by rising paths within it. Its own path is the empty one."""
+    files, folders, linked = [], [""], {os.path.realpath(store)}
+    with reading(store):
+        for folder in folders:  # which grows meanwhile
+            with os.scandir(os.path.join(store, folder)) as entries:
                 for entry in entries:
-                    inner = posixpath.join(name, entry.name)
-                    if entry.is_dir():
-                        waiting.append(inner)
-                    elif entry.is_file():
-                        files[inner] = SourceFile.at(folder / entry.name)
+                    name = f"{folder}/{entry.name}" if folder else entry.name
+                    if entry.is_file():
+                        files.append(name)
                     else:
-                        raise SourceError(
-                            f"{entry.path} is a broken link, a pipe or a device. Put the store's own file "
-                            "there, or move it out of the store."
-                        )
-        return cls(dict(sorted(files.items())), dict(sorted(folders.items())))
+                        _check_folder(entry, linked)
+                        folders.append(name)
+    return sorted(files), sorted(folders)
+
+
+def _check_folder(entry: os.DirEntry[str], linked: set[str]) -> None:
+    """Refuse what could not be read to its end. `linked` collects the folders that links lead to."""
+    if not entry.is_dir():
+        raise SourceError(
+            f"{entry.path} is a broken link, a pipe or a device. Put the store's own file there, "
+            "or move it out of the store."
+        )
+    if entry.is_symlink():
+        if (target := os.path.realpath(entry)) in linked:
+            raise SourceError(f"{entry.path} leads to a folder that its store has already. Remove the link.")
+        linked.add(target)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -85,11 +82,12 @@ class StoreSource(RawSource):
     """Its `files` are all that the store holds. A header lists them as one, since there may be millions."""
 
     def check_unchanged(self) -> None:
-        if [file[:3] for file in self._files_now()] != [file[:3] for file in self.files]:
+        if self._has_other_files():
             raise changed(self.path)
+        super().check_unchanged()
 
     def was_touched(self) -> bool:
-        return self._files_now() != self.files
+        return self._has_other_files() or super().was_touched()
 
     def listed_digests(self, digests: Sequence[str]) -> list[str]:
         """Hash the lines that sha256sum prints for its files, in the order of their names."""
@@ -115,8 +113,8 @@ class StoreSource(RawSource):
     def _store(self) -> Path:
         return self.folders[0].path
 
-    def _files_now(self) -> list[SourceFile]:
-        return list(_Listing.of(self._store).files.values())
+    def _has_other_files(self) -> bool:
+        return _contents(self._store)[0] != list(map(self._inner_name, self.files))
 
 
 class _Store(NamedTuple):
@@ -129,7 +127,8 @@ class _Store(NamedTuple):
     @classmethod
     def at(cls, path: Path) -> "_Store":
         """Its metadata is plain JSON. The zarr package would stop at any array of Python objects."""
-        store = cls(path, *_Listing.of(path), {}, {})
+        files, folders = ({name: SourceFile.at(path / name) for name in names} for names in _contents(path))
+        store = cls(path, files, folders, {}, {})
         for name, file in store.files.items():
             node, kind = posixpath.split(name)
             if kind not in _METADATA:
