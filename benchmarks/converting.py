@@ -27,7 +27,9 @@ def conversion(recorder: Recorder, subject: Subject) -> None:
     for folder in (subject.memory, subject.disk):
         _to_folder(recorder, subject, folder)
     verify = partial(qem_dask.verify, subject.qem, master, from_cache=True)
-    recorder.time("verify", verify, files=[*subject.files, subject.qem], check=lambda report: report.verified)
+    recorder.time(
+        "verify", verify, files=[*subject.files, subject.qem], check=lambda report: report.counts_compared
+    )
 
 
 def _to_folder(recorder: Recorder, subject: Subject, folder: Path) -> None:

@@ -11,6 +11,7 @@ from qem_dask import cluster as _cluster  # noqa: F401  (it watches for forks)
 from qem_dask._version import VERSION as __version__
 from qem_dask.errors import (
     DamagedFileError,
+    IncompleteSourceError,
     MismatchError,
     NoBeamError,
     OutputError,
@@ -88,6 +89,7 @@ __all__ = [
     "DamagedFileError",
     "DoctorReport",
     "ExportReport",
+    "IncompleteSourceError",
     "MismatchError",
     "NoBeamError",
     "OutputError",

@@ -50,6 +50,9 @@ class NoBeamError(QemError, ValueError):
 class DamagedFileError(QemError):
     """A .qem file is damaged, or breaks the format."""
 
+    # Where `damaged` made the error: what it calls the file, and what is wrong with it.
+    file, cause = "", ""
+
 
 class MismatchError(QemError):
     """A .qem file does not hold what its source holds."""
@@ -115,4 +118,6 @@ HOW_TO_MEND = (
 
 
 def damaged(name: object, cause: object) -> DamagedFileError:
-    return DamagedFileError(f"{name} is damaged: {cause}. {HOW_TO_MEND}")
+    error = DamagedFileError(f"{name} is damaged: {cause}. {HOW_TO_MEND}")
+    error.file, error.cause = str(name), str(cause)
+    return error

@@ -1,6 +1,7 @@
 """What each operation reports. Later versions may add fields, so there is no positional order."""
 
 import os
+import re
 from dataclasses import dataclass, field, fields
 from datetime import datetime
 from pathlib import Path
@@ -61,6 +62,12 @@ def specimen_text(sample: dict[str, Any] | None) -> str:
     return str(sample.get("name") or sample.get("id") or listed(sample.get("components", ())))
 
 
+def _comparison(counts: int, is_verified: bool) -> str:
+    if is_verified:
+        return f"  verified: all {counts:,} counts equal the source's"
+    return f"  not verified: all {counts:,} counts equal the source's, but were not read from the disk"
+
+
 def _completeness(left_out: tuple[str, ...], must_keep: tuple[Path, ...]) -> list[str]:
     if not left_out:
         return ["  complete: it holds all that the source does"]
@@ -90,8 +97,10 @@ class ConversionReport(_Report):
     scan_shape_guessed: bool
     body_sha256: tuple[str, ...]  # one digest for each 64 MiB
     seconds: float = 0.0
-    verified: bool = False
+    verified: bool = False  # this run read the file from storage, and compared every count
+    verified_earlier: bool = False  # an earlier run did, which says nothing of the file's state now
     counts_compared: int = 0
+    moved_aside: Path | None = None  # the new name of the .qem that was at `output`
     saturated_counts: int | None = None  # all-ones values on unflagged pixels
     resumed_frames: int = 0
     source_sha256: dict[str, str] = field(default_factory=dict)
@@ -106,6 +115,7 @@ class ConversionReport(_Report):
     would_delete: tuple[Path, ...] = ()  # in a dry run
     spared: tuple[Path, ...] = ()  # another acquisition needs them
     not_deleted: str | None = None  # why the source stays
+    too_new: bool = False  # it stays only because of older_than
 
     @property
     def ratio(self) -> float:
@@ -147,10 +157,12 @@ class ConversionReport(_Report):
             )
         if self.status == "declined":
             return [*lines, "  Keep the source.", *self.deletion_lines()]
+        if self.moved_aside:
+            lines.append(f"  the earlier file of this name is now {self.moved_aside}")
         if self.counts_compared:
-            lines.append(f"  verified: all {self.counts_compared:,} counts equal the source's")
-        elif self.verified:
-            lines.append("  verified when it was written")
+            lines.append(_comparison(self.counts_compared, self.verified))
+        elif self.verified_earlier:
+            lines.append("  not read by this run; it passed an earlier verification")
         elif self.status != "dry":
             lines.append("  not verified: run verify before you delete the source")
         if self.status != "dry" or self.left_out:
@@ -174,12 +186,20 @@ def verdict_text(report: ConversionReport) -> str:
         return "declined: larger than its source"
     dry = f"dry run, {report.output_bytes:,} bytes"
     state = {"converted": "converted", "dry": dry, "existing": "skipped: done earlier"}[report.status]
-    verified = "verified" if report.counts_compared else "verified when written"
-    checks = [] if report.status == "dry" else [verified if report.verified else "not verified"]
+    unverified = "passed an earlier check" if report.verified_earlier else "not verified"
+    checks = [] if report.status == "dry" else ["verified" if report.verified else unverified]
     guess = [f"scan shape {shape_text(report.shape[:2])} GUESSED"] if report.scan_shape_guessed else []
     guess += [f"axes {report.axes} ASSUMED"] if report.axes_from == "assumed" else []
-    source = ["source deleted"] if report.deleted else ["source NOT deleted"] if report.not_deleted else []
-    return ", ".join([state, *checks, "complete" if report.complete else "NOT complete", *guess, *source])
+    parts = [state, *checks, "complete" if report.complete else "NOT complete", *guess]
+    if report.output and re.search(r"~\d+$", report.output.stem):
+        parts.append(f"as {report.output.name}")
+    if report.moved_aside:
+        parts.append(f"the earlier file is now {report.moved_aside.name}")
+    if report.deleted:
+        parts.append("source deleted")
+    elif report.not_deleted:
+        parts.append("source too new to delete" if report.too_new else "source NOT deleted")
+    return ", ".join(parts)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -201,7 +221,7 @@ class VerificationReport(_Report):
         )
         return [
             f"{self.output} matches {self.source or 'the array'}",
-            f"  verified: all {self.counts_compared:,} counts are equal{again}",
+            _comparison(self.counts_compared, self.verified) + again,
             f"  {self.seconds:.2f} s, {self.backend} backend",
             *_completeness(self.left_out, self.must_keep),
         ]
@@ -290,8 +310,7 @@ class AmendmentReport(_Report):
                 for name, each in self.changes.items()
             ),
             *(f"  note: {note}" for note in self.notes),
-            "  verified: every count is as before"
-            + (", and its parity is in step" if self.protected else ""),
+            "  every count is as before" + (", and its parity is in step" if self.protected else ""),
         ]
 
 
@@ -352,7 +371,8 @@ class CatalogReport(_Report):
     seconds: float
 
     def _lines(self) -> list[str]:
-        heading = ("acquired", "shape", "kV", "specimen", "size", "verified", "complete", "protected", "file")
+        states = ("verified earlier", "complete", "protected")
+        heading = ("acquired", "shape", "kV", "specimen", "size", *states, "file")
         table = [tuple(map(harmless, row)) for row in (heading, *map(_catalog_row, self.files))]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table] if self.files else []
@@ -364,13 +384,14 @@ class CatalogReport(_Report):
 
 def _catalog_row(facts: dict[str, Any]) -> tuple[str, ...]:
     voltage = facts["calibration"].get("voltage_kv")
+    states = (facts["verified_earlier"], facts["complete"], facts["protected"])
     return (
         (facts["acquired"] or "-")[:16].replace("T", " "),
         shape_text(facts["shape"]),
         f"{voltage:g}" if voltage else "-",
         specimen_text(facts["sample"])[:_LONGEST_SPECIMEN] or "-",
         size_text(facts["bytes"]),
-        *({True: "yes", False: "no", None: "?"}[facts[key]] for key in ("verified", "complete", "protected")),
+        *({True: "yes", False: "no", None: "?"}[state] for state in states),
         facts["path"],
     )
 
@@ -414,7 +435,7 @@ class ExportReport(_Report):
         if self.salvaged:
             lines.append("  salvaged, NOT complete" if self.lacks else "  salvaged: nothing was found lost")
         if self.counts_compared and not self.salvaged:
-            lines.append(f"  verified: all {self.counts_compared:,} counts equal the source's")
+            lines.append(_comparison(self.counts_compared, self.verified))
         elif self.verified:
             lines.append("  verified: it reads back as written")
         return lines + (["  The files lack:", *(f"    {what}" for what in self.lacks)] if self.lacks else [])

@@ -13,9 +13,9 @@ from qem_dask.format import parity
 from qem_dask.format.calibration import known_json, nominal_step
 from qem_dask.reports import axes_text, nominal_step_text, specimen_text
 from qem_dask.sources.dialects import date_in
-from qem_dask.sources.encoded import EncodedSource
 from qem_dask.sources.qem import BodyReader
 from qem_dask.sources.source import Source
+from qem_dask.sources.verdict import was_verified
 from qem_dask.support.fields import FormatError
 from qem_dask.support.remote import Url
 from qem_dask.support.text import harmless, listed, shape_text, size_text
@@ -52,11 +52,10 @@ def describe(source: Source) -> dict[str, Any]:
 
 def _with_history(source: Source, facts: dict[str, Any]) -> dict[str, Any]:
     """What a keeper of archives asks. Early copies have their date only among the source's fields."""
-    origin = source.description.origin if isinstance(source, EncodedSource) else None
     return facts | {
         "acquired": facts["acquired"] or date_in(source.scientific.get("source_metadata", {})),
         "notes": facts.get("notes", []),
-        "verified": origin.verified if origin else None,
+        "verified_earlier": was_verified(source),
         "protected": isinstance(source.reader, BodyReader) and _has_parity(source.reader.path),
     }
 
@@ -110,7 +109,7 @@ def fact_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
             ("bytes", ", ".join(f"{name} {size_text(size)}" for name, size in facts["byte_ledger"].items())),
             ("processing", listed(facts["processing"])),
             ("embedded", listed(facts["embedded_files"]) or "nothing"),
-            ("verified", {True: "yes, when written", False: "no", None: "not recorded"}[facts["verified"]]),
+            ("verified earlier", {True: "yes", False: "no", None: "not recorded"}[facts["verified_earlier"]]),
             ("complete", {True: "yes", False: "NO", None: "not recorded"}[facts["complete"]]),
             ("protected", "yes, by parity" if facts["protected"] else "no"),
         ]

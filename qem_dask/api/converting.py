@@ -2,57 +2,40 @@
 
 import os
 import time
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 from dask.delayed import Delayed
 from numpy.typing import ArrayLike
 
-from qem_dask.archive import deleting
+from qem_dask.api.acquisition_job import Job
+from qem_dask.api.originals import is_path, open_original, source_of
+from qem_dask.archive.deleting import Deletion
+from qem_dask.archive.neighbours import Neighbours
+from qem_dask.archive.removal import interrupted
 from qem_dask.backends import check_backend_name
-from qem_dask.cluster.connecting import active_client
-from qem_dask.cluster.run import Run, start_run
-from qem_dask.errors import DamagedFileError, MismatchError, OutputError, SourceError, UsageError
-from qem_dask.format.document import Description
-from qem_dask.format.envelope import MAGIC
+from qem_dask.cluster.run import start_run
+from qem_dask.errors import UsageError
 from qem_dask.pipeline import folders, graphs
 from qem_dask.pipeline.convert import convert_source
-from qem_dask.pipeline.existing import clear_abandoned_claim, existing_report, was_just_published
+from qem_dask.pipeline.existing import clear_abandoned_claim, existing_report, remember, was_just_published
 from qem_dask.pipeline.plan import Options
-from qem_dask.pipeline.replacing import (
-    KEEP_APART,
-    check_replaceable,
-    holds_counts_of,
-    refuse_anothers,
-    replacing_advice,
-)
-from qem_dask.pipeline.unfinished import parts_of, still_being_written, writer_of
 from qem_dask.pipeline.verify import verify_file
 from qem_dask.reports import BatchReport, ConversionReport, VerificationReport
-from qem_dask.scan import Scan
-from qem_dask.sources import family_of, is_folder_of_scans, open_source
-from qem_dask.sources.arrays import open_array
+from qem_dask.sources import is_folder_of_scans, open_source
 from qem_dask.sources.options import (
     AxesLike,
     PairLike,
     PathLike,
     ScanShapeLike,
-    Selection,
-    ShapeMismatchError,
     as_path,
     parse_overrides,
     parse_selection,
-    recorded_selection,
 )
 from qem_dask.sources.qem import open_header
-from qem_dask.sources.raw import RawSource
-from qem_dask.sources.scout import LibraryCrashError
-from qem_dask.sources.source import Source, starts_with
 
 
 def convert(
@@ -79,6 +62,8 @@ def convert(
     parity: bool = False,
     dry: bool = False,
     delete_source: bool = False,
+    patience: float = 60,
+    older_than: float | None = None,
     overwrite: bool = False,
     keep_folder_names: bool = False,
     skip_larger: bool = False,
@@ -95,7 +80,8 @@ def convert(
     For a folder or a list of paths it is a `BatchReport`, which lists failures instead of raising them.
 
     `delete_source` verifies the copy, even one made earlier, and then removes the source's files. If anything
-    is in doubt they stay, and the report's `not_deleted` says why.
+    is in doubt they stay, and the report's `not_deleted` says why. It waits until they have been quiet for
+    `patience` seconds, and leaves those that are not `older_than` so many days.
     """
     selection = parse_selection(scan_shape, axes, dataset, channel, allow_incomplete, mask)
     mapped_file = source.filename if isinstance(source, np.memmap) else None
@@ -108,44 +94,51 @@ def convert(
         source_hashes=source_hashes,
         verify=verify or via_hdf5 or (delete_source and not dry),
         via_hdf5=via_hdf5,
-        parity=parity,
+        parity=parity or delete_source,
         dry=dry,
         overwrite=overwrite,
         skip_larger=skip_larger,
         every_host_writes=every_host_writes,
         profile=profile,
-        protected=[as_path(given) for given in (mask, mapped_file) if _is_path(given)],
+        protected=[as_path(given) for given in (mask, mapped_file) if is_path(given)],
     )
     running = partial(start_run, backend=backend, client=client, scheduler=scheduler, progress=progress)
-    job = _Job(selection, options, delete_source, replaces_equal_counts_only=delete_source)
+    if older_than is not None and not delete_source:
+        raise UsageError("--older-than says which sources to delete. Give --delete-source too.")
+    deletion = Deletion(patience, older_than) if delete_source else None
+    in_folder = Job(replace(selection, only_if_unrecorded=True), options, deletion, takes_own_name=True)
 
     if isinstance(source, folders.Item):  # from watch
         with running() as run:
-            return replace(job, replaces_equal_counts_only=True).convert(run, source)
-    if isinstance(source, list | tuple) or (_is_path(source) and is_folder_of_scans(as_path(source))):
+            return in_folder.convert(run, source)
+    if isinstance(source, list | tuple) or (is_path(source) and is_folder_of_scans(as_path(source))):
         paths = [as_path(path) for path in (source if isinstance(source, list | tuple) else [source])]
         target = None if out is None else as_path(out)
         items = folders.list_items(paths, target, keep_folder_names, may_be_empty=delete_source)
-        if delete_source:
-            begun = {item.source: item for item in deleting.interrupted(paths, target)}
+        if deletion:
+            begun = {item.source: item for item in interrupted(paths, target)}
             items = list(({item.source: item for item in items} | begun).values())
-        job = replace(job, sources=[item.source for item in items if item.is_scan])
+            neighbours = Neighbours([item.source for item in items if item.is_scan])
+            in_folder = replace(in_folder, deletion=replace(deletion, neighbours=neighbours))
+        if len(paths) == 1 and not is_folder_of_scans(paths[0]):  # the flags can be meant for no other
+            in_folder = replace(in_folder, selection=selection)
         with running() as run:
-            return folders.convert_items(run, items, job.convert)
+            return folders.convert_items(run, items, in_folder.convert)
 
-    started, named = time.perf_counter(), as_path(source) if _is_path(source) else None
+    started, named = time.perf_counter(), as_path(source) if is_path(source) else None
     if keep_folder_names and out is not None and named:
         folders.check_is_folder(as_path(out))
         out = os.path.join(out, named.parent.name, "")
     path = _output_path(named, out, dry=dry)
-    if named and path and delete_source:
+    if deletion:
+        if not (named and path):
+            raise UsageError(
+                "An array has no files to delete. Pass its file's path, or leave out delete_source."
+            )
         with running() as run:
-            return replace(job.convert(run, folders.Item(named, path)), seconds=time.perf_counter() - started)
-    if delete_source:
-        raise UsageError("An array has no files to delete. Pass its file's path, or leave out delete_source.")
-    if named and path:
-        deleting.refuse_half_deleted(folders.Item(named, path))
-    opened = _open_original(source, selection, client)
+            report = Job(selection, options, deletion).convert(run, folders.Item(named, path))
+        return replace(report, seconds=time.perf_counter() - started)
+    opened = open_original(source, selection, client)
     if path and not dry:
         _make_folder_for(path, out, named)
         clear_abandoned_claim(path)
@@ -153,8 +146,6 @@ def convert(
         if path and not (dry or overwrite) and was_just_published(path):
             report = existing_report(run, opened, path, options)
         else:
-            if path and opened.path and isinstance(opened, RawSource) and not (dry or overwrite):
-                refuse_anothers(path, opened.path, opened.fingerprint)
             report = convert_source(run, opened, path, options)
     return replace(report, seconds=time.perf_counter() - started)
 
@@ -175,15 +166,18 @@ def verify(
     """Compare every count of a .qem with its source, and raise `MismatchError` on a difference.
 
     The source may be another .qem. The file is read back from storage, unless `from_cache` accepts a
-    copy in memory. `via_hdf5` also decodes the whole source with h5py. `dataset` and `channel` default to
-    those converted.
+    copy in memory; the report then does not say `verified`. `via_hdf5` also decodes the whole source with
+    h5py. `dataset` and `channel` default to those converted.
     """
     path = as_path(qem)
-    opened = _source_of(path, source, client, dataset, channel)
+    opened = source_of(path, source, client, dataset, channel)
     with start_run(
         backend=backend, client=client, scheduler=scheduler, progress=progress, local=opened.reader.is_local
     ) as run:
-        return verify_file(run, path, opened, via_hdf5=via_hdf5, from_cache=from_cache)
+        header = open_header(path)
+        report = verify_file(run, path, opened, via_hdf5=via_hdf5, from_cache=from_cache)
+        remember(run, report, header, opened)
+    return report
 
 
 def conversion_graph(
@@ -204,9 +198,9 @@ def conversion_graph(
     It can be computed again after a failure.
     """
     check_backend_name(backend)
-    source = as_path(source) if _is_path(source) else source
+    source = as_path(source) if is_path(source) else source
     selection = parse_selection(scan_shape, axes, dataset, channel)
-    opened = _open_original(source, selection, None)
+    opened = open_original(source, selection, None)
     path = _output_path(opened.path, out, dry=False)
     assert path
     _make_folder_for(path, out, opened.path)
@@ -220,62 +214,10 @@ def verification_graph(qem: Any, source: Any, *, via_hdf5: bool = False, backend
     `qem` is a file, or a `conversion_graph`, whose output is then verified once it is published.
     """
     check_backend_name(backend)
-    reopen = partial(_source_of, source=as_path(source) if _is_path(source) else source)
+    reopen = partial(source_of, source=as_path(source) if is_path(source) else source)
     return graphs.verification_graph(
         qem if isinstance(qem, Delayed) else as_path(qem), reopen, backend, via_hdf5=via_hdf5
     )
-
-
-def _is_path(value: object) -> TypeGuard[PathLike]:
-    return isinstance(value, str | os.PathLike)
-
-
-def _open_original(source: Any, selection: Selection, client: Any) -> Source:
-    if _is_path(source) and starts_with(as_path(source), MAGIC):
-        raise SourceError(f"{as_path(source)} is a .qem already. To rewrite it, use export.")
-    return _open_source(source, selection, client)
-
-
-def _open_source(source: Any, selection: Selection, client: Any) -> Source:
-    if _is_path(source):
-        return open_source(as_path(source), selection)
-    if isinstance(source, Scan):
-        raise UsageError(
-            f"As an array, the scan of {source.path} would lose its mask and calibration. "
-            "Pass that path, or use scan.save."
-        )
-    # A Dask array is computed piece by piece: on the user's cluster if there is one.
-    scheduler = client or active_client() or "synchronous"
-    return open_array(source, selection, lambda piece: piece.compute(scheduler=scheduler))
-
-
-def _source_of(
-    path: Path, source: Any, client: Any = None, dataset: str | None = None, channel: str | int | None = None
-) -> Source:
-    """The source, opened as it was when `path` was converted."""
-    selection = recorded_selection(open_header(path), path)
-    selection = replace(
-        selection,
-        dataset=dataset or selection.dataset,
-        channel=selection.channel if channel is None else channel,
-        is_recorded=dataset is None and channel is None,
-    )
-    try:
-        return _open_source(
-            source,
-            selection
-            if _is_path(source)
-            else replace(selection, dataset=None, mask=None, channel=_series_channel(source, selection)),
-            client,
-        )
-    except ShapeMismatchError as error:
-        raise error.against(path) from None
-
-
-def _series_channel(array: Any, selection: Selection) -> str | int | None:
-    """An array that stands for a file's scan has no channels, though the file had."""
-    has_channels = getattr(array, "ndim", 0) > 4 or "channel" in (selection.axes or "")
-    return selection.channel if has_channels else None
 
 
 def _output_path(source: Path | None, out: PathLike | None, *, dry: bool) -> Path | None:
@@ -293,88 +235,3 @@ def _make_folder_for(path: Path, out: PathLike | None, source: Path | None) -> N
     """Only if `out` names that folder. One that is missing above a file's name may be a slip."""
     if out is not None and as_path(out) != path:
         folders.make_folder(path.parent, source.parent if source else None)
-
-
-@dataclass(frozen=True)
-class _Job:
-    """What is done to each acquisition where its copy may be there already."""
-
-    selection: Selection
-    options: Options
-    delete_source: bool
-    # Where sources go, a name is free for another scan, and the output is the earlier one's only copy.
-    replaces_equal_counts_only: bool
-    sources: Sequence[Path] = ()  # of the whole run
-
-    def convert(self, run: Run, item: folders.Item) -> ConversionReport:
-        if not self.delete_source:
-            deleting.refuse_half_deleted(item)
-            return self._copy(run, item)[0]
-        if finished := deleting.finish_deleting(run, item, dry=self.options.dry):
-            return finished
-        report, source = self._copy(run, item)
-        if not isinstance(source, RawSource):
-            raise SourceError(f"{item.source} is a .qem already. To rewrite it, use export.")
-        return deleting.delete_source(run, report, source, self.selection, self.sources)
-
-    def _copy(self, run: Run, item: folders.Item) -> tuple[ConversionReport, Source]:
-        selection, options = self.selection, self.options
-        if not options.dry:
-            clear_abandoned_claim(item.output)
-        is_done = os.path.exists(item.output) and not (options.overwrite or options.dry)
-        # What the scout refuses is never opened here. But a copy that is done may have had other options.
-        try:
-            for _ in family_of(item.source).rehearse(item.source, selection, options.verify or not is_done):
-                run.cluster.check_running()
-        except SourceError as error:
-            if not is_done or isinstance(error, LibraryCrashError):
-                raise
-        if is_done:
-            return self._kept(run, item)
-        if selection.allow_incomplete and (writer := writer_of(parts_of(item.source))):
-            raise still_being_written(item.source, writer)
-        source = _open_original(item.source, selection, None)
-        if not options.dry:
-            folders.make_folder(item.output.parent, item.source.parent)
-            # A file that appears later has not been checked.
-            options = replace(options, overwrite=options.overwrite and os.path.lexists(item.output))
-            check_replaceable(run, item.output, item.source)
-            if options.overwrite and self.replaces_equal_counts_only:
-                _check_equal_counts(run, item)
-        return convert_source(run, source, item.output, options), source
-
-    def _kept(self, run: Run, item: folders.Item) -> tuple[ConversionReport, Source]:
-        try:
-            source = _source_again(item, self.selection)
-            return existing_report(run, source, item.output, self.options), source
-        except (MismatchError, DamagedFileError, SourceError) as error:
-            check_replaceable(run, item.output, item.source)
-            if not isinstance(error, SourceError):
-                error.add_note(
-                    "This output was there already, and may be an earlier scan's only copy. To keep both, "
-                    "rename it or choose another --out."
-                )
-                if not self.replaces_equal_counts_only:
-                    error.add_note(f"{replacing_advice(item.output)}.")
-            raise
-
-
-def _check_equal_counts(run: Run, item: folders.Item) -> None:
-    with suppress(DamagedFileError):
-        if holds_counts_of(run, item.output, item.source):
-            return
-    raise OutputError(
-        f"{item.output} does not hold the counts of {item.source}, and may be an earlier scan's only copy, "
-        f"so it stays. {KEEP_APART} If you no longer need it, move it away."
-    )
-
-
-def _source_again(item: folders.Item, selection: Selection) -> Source:
-    """As it was converted, unless this run asks for other frames or flags. An amended shape holds."""
-    if not selection.chooses_frames:
-        return _source_of(item.output, item.source)
-    source, header = open_source(item.source, selection), open_header(item.output)
-    if list(source.shape[:2]) not in Description.of(header).earlier("scan_shape"):
-        return source
-    amended = recorded_selection(header, item.output).scan_shape
-    return open_source(item.source, replace(selection, scan_shape=amended))

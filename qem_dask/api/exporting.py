@@ -85,15 +85,18 @@ def export(
             f"Cannot write {output.path}: its format has no type for {source.dtype} values. "
             "Open the scan in Python, and convert the values there."
         )
-    output.check(source.originals, replaceable=kind != "dectris-hdf5")
+    originals = [*source.originals, *filter(source.was_converted_from, [output.path])]
+    output.check(originals, replaceable=kind != "dectris-hdf5")
     output = output.made_from(file.path for file in source.files)
     files, compared = [output.path], 0
     with start_run(backend=backend, client=client, scheduler=scheduler, progress=progress) as run:
         if kind == "qem":
             options = Options(codec=codec, verify=verify, overwrite=overwrite)
-            compared = save_source(run, source, output.path, options).counts_compared
+            saved = save_source(run, source, output.path, options)
+            compared, verified = saved.counts_compared, saved.verified
         elif kind == "embedded-files":
-            write_whole(output, embedded_archive(source.description_of_copy(), source.name), verify=verify)
+            archive = embedded_archive(source.description_of_copy(), source.name)
+            verified = write_whole(output, archive, verify=verify)
         else:
             job = Export(run, source, output, verify=verify)
             files = (
@@ -103,7 +106,7 @@ def export(
                 if kind == "npy"
                 else job.dectris()
             )
-            compared = job.counts_compared
+            compared, verified = job.counts_compared, job.verified
     with output.writing():
         if kind != "qem" and (others := output.named_like_partials()):  # no lock says that their run is over
             warn_user(left_alone(others))
@@ -115,7 +118,7 @@ def export(
         files=tuple(files),
         output_bytes=bytes_in(files),
         seconds=seconds,
-        verified=verify,
+        verified=verified,
         counts_compared=compared,
     )
     return salvaged.added_to(report) if salvaged else report

@@ -17,6 +17,7 @@ from qem_dask.cluster.run import start_run
 from qem_dask.errors import UsageError
 from qem_dask.format.parity import ENDING, parity_path
 from qem_dask.pipeline.parity import protect_file
+from qem_dask.pipeline.partial import forget_cached
 from qem_dask.reports import (
     AmendmentReport,
     ArchiveReport,
@@ -34,7 +35,9 @@ from qem_dask.sources.options import (
     parse_overrides,
     parse_scan_shape,
 )
+from qem_dask.sources.qem import open_header
 from qem_dask.sources.source import SourceFile
+from qem_dask.sources.stretches import unreadable, unsound_stretches
 from qem_dask.support.progress import Progress
 
 
@@ -50,7 +53,7 @@ def validate(
 
     One file gives a `ValidationReport`, or raises `DamagedFileError`. A folder or a list gives an
     `ArchiveReport`, which lists failures instead of raising them. In a folder, a file that was verified
-    when written is not decoded again: its checksums show that it is unchanged.
+    earlier is not decoded again: its checksums show that it is unchanged.
     """
     running: dict[str, Any] = {
         "backend": backend,
@@ -76,7 +79,7 @@ def protect(
 ) -> ProtectionReport | ArchiveReport:
     """Write NAME.qem.parity, about 2% of the file, from which `repair` gives back the exact bytes.
 
-    Parity that is sound stays, and a damaged file gets none. One file gives a `ProtectionReport`. A folder
+    Parity that is sound stays, and a damaged file is refused. One file gives a `ProtectionReport`. A folder
     or a list gives an `ArchiveReport`, which lists failures instead of raising them.
     """
     paths = list(map(as_path, _as_list(path)))
@@ -162,7 +165,12 @@ def gathered(found: Iterable[ValidationReport | ProtectionReport | Failure]) -> 
 def _protected(bars: Progress, kept: Kept) -> ProtectionReport:
     assert isinstance(kept.path, Path)
     started, parity = time.perf_counter(), parity_path(kept.path)
-    written = protect_file(bars, kept.path)
+    forget_cached(kept.path)
+    if not (written := protect_file(bars, kept.path)):  # then nothing has read the file itself
+        header = open_header(kept.path)
+        with bars.task("Checking", kept.path.name, header.encoding) as advance:
+            if unsound := unsound_stretches(kept.path, header, advance):
+                raise unreadable(kept.path, header, unsound)
     return ProtectionReport(
         path=kept.path,
         parity=parity,

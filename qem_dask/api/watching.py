@@ -1,14 +1,14 @@
 """watch."""
 
-import os
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, cast
 
 from qem_dask.api.converting import convert
-from qem_dask.archive import deleting
+from qem_dask.archive.removal import interrupted
 from qem_dask.archive.watching import Outcome, Watch
-from qem_dask.errors import SourceError, UsageError
+from qem_dask.errors import DamagedFileError, MismatchError, SourceError, UsageError
 from qem_dask.pipeline.folders import Item, make_folder
 from qem_dask.reports import ConversionReport, log_line
 from qem_dask.sources import is_folder_of_scans
@@ -44,32 +44,33 @@ def watch(
     convert([], target, **options)  # a wrong option is an error now, and not a line for each acquisition
     overwrite, is_dry = options.pop("overwrite", False), options.get("dry", False)
     is_deleting = options.get("delete_source", False)
-    options.pop("verify", None)
+    options |= {"verify": not is_dry, "patience": 0}  # the watch itself has waited
     if options.pop("keep_folder_names", False):
         target /= root.name
     if not is_dry:
         make_folder(target, root)
 
-    def convert_item(item: Item, *, overwrite: bool = False) -> ConversionReport:
-        def converted(*, verify: bool) -> ConversionReport:
-            return cast(ConversionReport, convert(item, verify=verify, overwrite=overwrite, **options))
-
-        # What was verified when written is not read again after every restart.
-        report = converted(verify=not is_dry and (overwrite or not os.path.exists(item.output)))
-        return converted(verify=True) if report.status == "existing" and not report.verified else report
+    def convert_item(item: Item) -> ConversionReport:
+        try:
+            return cast(ConversionReport, convert(item, **options))
+        except (MismatchError, DamagedFileError):
+            if not overwrite:
+                raise
+            return cast(ConversionReport, convert(item, overwrite=True, **options))
 
     scan_shape, axes, dataset, channel = map(options.get, ("scan_shape", "axes", "dataset", "channel"))
     watcher = Watch(
         root,
         target,
-        parse_selection(scan_shape, axes, dataset, channel),
+        replace(
+            parse_selection(scan_shape, axes, dataset, channel), only_if_unrecorded=True, checks_guess=False
+        ),
         convert_item,
         log,
         settle=max(patience, settle) if is_deleting else settle,
         patience=max(patience, settle),
-        overwrite=overwrite,
         allow_incomplete=options.get("allow_incomplete", False),
     )
-    for item in deleting.interrupted([root], target) if is_deleting else ():
+    for item in interrupted([root], target) if is_deleting else ():
         watcher.finish(item)
     watcher.run(stop or threading.Event())

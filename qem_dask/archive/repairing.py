@@ -12,9 +12,10 @@ from qem_dask.cluster.run import Run
 from qem_dask.codecs.base import EncodedChunk, checksum
 from qem_dask.errors import DamagedFileError, SourceError
 from qem_dask.format.parity import parity_path
+from qem_dask.pipeline.existing import tidy_up
 from qem_dask.pipeline.output import Output
 from qem_dask.pipeline.parity import parity_fault, prefix_of, protect_file
-from qem_dask.pipeline.partial import FromStorage
+from qem_dask.pipeline.partial import forget_cached
 from qem_dask.pipeline.plan import Options, Plan
 from qem_dask.pipeline.sink import Sink
 from qem_dask.pipeline.verify import validate_file
@@ -30,7 +31,7 @@ _SAMPLE_BYTES, _FEWEST_VALUES = 256, 16  # two scans share no such run by chance
 
 def repair_file(run: Run, path: Path, copies: Sequence[Path]) -> RepairReport:
     started, before = time.perf_counter(), SourceFile.at(path)
-    FromStorage([path], run.warn)  # what is cached may be sound, though the disk is not
+    forget_cached(path)  # what is cached may be sound, though the disk is not
     remains = Remains(path, copies)
     header, parity = remains.header, parity_path(path)
     is_head_sound = remains.own(range(header.body_offset)).tobytes() == remains.head
@@ -46,6 +47,7 @@ def repair_file(run: Run, path: Path, copies: Sequence[Path]) -> RepairReport:
         run.warn(f"{parity} {fault}. It is written anew.")
     if parity.is_file():
         protect_file(run.progress, path)
+    tidy_up(path)
     return RepairReport(
         path=path,
         shape=header.encoding.shape,
@@ -75,7 +77,7 @@ def _check_enough_is_left(run: Run, remains: Remains, unsound: Sequence[Stretch]
     if holds_other_bytes and not is_its_own:
         raise SourceError(
             f"Nothing that is left of {path} is as in the copies, so it may be another scan, and stays as it "
-            "is. If you are sure that it is not, empty the file and run again."
+            "is. If you are sure that it is not, rename it, and put an empty file in its place to repair."
         )
     if lost:
         raise _beyond_repair(remains, lost)
@@ -113,7 +115,7 @@ def _rewrite(run: Run, remains: Remains, before: SourceFile) -> None:
                 sink.append(EncodedChunk(chunk.first, chunk.frames, data, sizes, checksum=checksum(data)))
                 advance(chunk.frames)
             sink.finish()
-        FromStorage([sealed := sink.seal(remains.head)], run.warn)
+        forget_cached(sealed := sink.seal(remains.head))
         validate_file(run, sealed, open_header(sealed, path))
         before.check_unchanged()
-        sink.publish()
+        sink.publish(output)

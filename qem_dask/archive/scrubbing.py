@@ -20,12 +20,13 @@ from qem_dask.errors import (
 from qem_dask.format.header import Header
 from qem_dask.format.parity import ENDING
 from qem_dask.pipeline.parity import parity_fault, parity_place, prefix_of
-from qem_dask.pipeline.partial import FromStorage
+from qem_dask.pipeline.partial import forget_cached
 from qem_dask.pipeline.verify import validate_file, validation_report
 from qem_dask.reports import Failure, ValidationReport
-from qem_dask.sources.qem import open_header
-from qem_dask.sources.source import changed
+from qem_dask.sources.qem import open_header, qem_source
+from qem_dask.sources.source import SourceFile
 from qem_dask.sources.stretches import Stretch, unreadable, unsound_stretches
+from qem_dask.sources.verdict import was_verified
 from qem_dask.support.remote import Url, reported
 from qem_dask.support.text import with_notes
 from qem_dask.support.threads import Background
@@ -59,7 +60,7 @@ def _kept(listed: Listed, given: Path | Url) -> Kept:
         return Kept(replace(place, address=place.address.removesuffix(ENDING)))
     if os.path.lexists(file := place.with_suffix("")) or not os.path.lexists(place):
         return Kept(file)
-    return Kept(file, f"{file} is missing, though its parity is there. Put it back, or remove {place.name}.")
+    return Kept(file, f"{file} is missing, though its parity is there. Put it back from a backup.")
 
 
 def attempt(work: Callable[[Kept], Report], kept: Kept) -> Report | Failure:
@@ -87,13 +88,29 @@ def outcomes(
 
 
 def scrub(run: Run, kept: Kept) -> ValidationReport:
+    """Validate a file and its parity. If either is replaced meanwhile, as by amend, begin again."""
+    while True:
+        before = _versions(kept.path)
+        try:
+            return _scrub(run, kept, [file.path for file in before])
+        except (DamagedFileError, SourceError):
+            if _versions(kept.path) == before:
+                raise
+
+
+def _versions(path: Path | Url) -> list[SourceFile]:
+    on_disk = (each for each in (path, parity_place(path)) if isinstance(each, Path) and os.path.isfile(each))
+    return list(map(SourceFile.at, on_disk))
+
+
+def _scrub(run: Run, kept: Kept, on_disk: Sequence[Path]) -> ValidationReport:
     path, parity = kept.path, parity_place(kept.path)
     if not kept.was_named:  # what is cached may be sound, though the disk is not
-        on_disk = [each for each in (path, parity) if isinstance(each, Path) and os.path.isfile(each)]
-        FromStorage(on_disk, run.warn)
+        for file in on_disk:
+            forget_cached(file)
     header = _header_of(path)
     has_parity = parity.exists() if isinstance(parity, Url) else os.path.lexists(parity)
-    is_proven = not kept.was_named and header.origin and header.origin.verified
+    is_proven = not kept.was_named and was_verified(qem_source(path, header))
     report = (_unchanged if is_proven else _decoded)(run, path, header)
     if has_parity and (fault := parity_fault(path, prefix_of(path))):
         raise DamagedFileError(f"{parity} {fault}. {path.name} itself is valid: run protect on it again.")
@@ -119,11 +136,11 @@ def _decoded(run: Run, path: Path | Url, header: Header) -> ValidationReport:
 
 
 def _unchanged(run: Run, path: Path | Url, header: Header) -> ValidationReport:
-    """A file that was verified when written has been decoded. So long as its bytes stay, that holds."""
+    """A file that was verified has been decoded. So long as its bytes stay, that holds."""
     started = time.perf_counter()
     if unsound := check_stretches(run, path, header):
-        if open_header(path).document != header.document:  # it was amended meanwhile
-            raise changed(path) from None
+        if open_header(path).document != header.document:  # on a server, where nothing else tells
+            raise SourceError(f"{path} was replaced while it was being read. Run again.") from None
         raise unreadable(path, header, unsound) from None
     return validation_report(path, header, 0, "cpu", started)
 

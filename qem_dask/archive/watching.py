@@ -16,13 +16,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
-from typing import Protocol
 
 from qem_dask.archive.neighbours import files_linked_by
-from qem_dask.errors import MismatchError, OutputError, SourceError, SourceUnreadableError, WorkerError
+from qem_dask.errors import OutputError, SourceUnreadableError, WorkerError
 from qem_dask.pipeline import folders, unfinished
 from qem_dask.pipeline.folders import Item
-from qem_dask.pipeline.replacing import is_amended
 from qem_dask.reports import ConversionReport, Failure, PassedOver
 from qem_dask.sources import family_of, open_source
 from qem_dask.sources.options import Selection
@@ -40,10 +38,6 @@ _LONGEST_PAUSE = {True: 300, False: 86_400}
 _name_of, _LAST = attrgetter("name"), chr(sys.maxunicode)
 
 
-class Convert(Protocol):
-    def __call__(self, item: Item, *, overwrite: bool = False) -> ConversionReport: ...
-
-
 @dataclass
 class _Acquisition:
     item: Item
@@ -54,7 +48,6 @@ class _Acquisition:
     has_waited: bool = False
     attempts: int = 0
     logged: object = None
-    written: SourceFile | None = None  # its copy, if this watch made it
 
 
 @dataclass
@@ -63,12 +56,11 @@ class Watch:
 
     root: Path
     out: Path
-    selection: Selection
-    convert: Convert
+    selection: Selection  # for looking only, so it must have no frame read
+    convert: Callable[[Item], ConversionReport]
     log: Callable[[Outcome], object]
     settle: float
     patience: float
-    overwrite: bool
     allow_incomplete: bool
     clock: Callable[[], float] = time.monotonic
     _folders: dict[Path, tuple[int, dict[Path, _Acquisition]]] = field(default_factory=dict)
@@ -121,7 +113,7 @@ class Watch:
             own = {path: stamps[path] for path in alike if unfinished.is_part(path.name, stem)}
             own[item.source] = stamps.get(item.source, 0)
             is_same = old and (old.item, old.stamps) == (item, own)
-            fresh = _Acquisition(item, own, now, now + self.settle, written=old.written if old else None)
+            fresh = _Acquisition(item, own, now, now + self.settle)
             updated[item.source] = old if old and is_same else fresh
         return updated
 
@@ -134,7 +126,9 @@ class Watch:
             each.due = each.since + quiet
             if each.due > self.clock():
                 return False
-        if unfinished.writer_of([*each.stamps, *(file.path for file in each.others)]):
+        named = [file for path in each.stamps for file in _files_of(path) if not file.is_dir()]
+        has_changed = not each.item.problem and dict(_stamped(list(each.stamps))) != each.stamps
+        if has_changed or unfinished.writer_of([*named, *(file.path for file in each.others)]):
             each.due = self.clock() + self.settle
             return False
         each.has_waited = True
@@ -153,7 +147,7 @@ class Watch:
     def _attempt(self, each: _Acquisition) -> None:
         item, is_passing = each.item, False
         try:
-            outcome = self._outcome(each)
+            outcome = self._outcome(item)
         except Exception as error:  # whatever it is, the next acquisition may do better
             outcome = folders.failure_of(item, error := unfinished.explained(item.source, error))
             is_passing, kind = isinstance(error, _PASSING), type(error).__name__
@@ -170,36 +164,24 @@ class Watch:
                 if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                     raise
 
-    def _outcome(self, each: _Acquisition) -> Outcome:
-        """A copy of our own gives way to one with the companion that has come since."""
-        item = each.item
+    def _outcome(self, item: Item) -> Outcome:
         if not item.is_scan:
             return PassedOver(path=item.source, reason=str(item.problem))
-        if item.problem:
-            raise SourceError(item.problem)
-        may_replace = (
-            os.path.isfile(item.output)
-            and (self.overwrite or each.written == SourceFile.at(item.output))
-            and not is_amended(item.output)
-        )
-        try:
-            report = self.convert(item)
-        except MismatchError:
-            if not may_replace:
-                raise
-            report = self.convert(item, overwrite=True)
-        if may_replace and report.status == "existing" and not report.complete:
-            report = self.convert(item, overwrite=True)
-        if report.status == "converted":
-            each.written = SourceFile.at(item.output)
-        return report
+        item.check()
+        return self.convert(item)
 
 
 def _stamped(paths: list[Path]) -> Iterator[tuple[Path, int]]:
     for path in paths:
         with suppress(OSError):  # it has just gone
-            files = sorted(path.rglob("*")) if os.path.isdir(path) else [path]
-            yield path, hash(tuple((each.st_size, each.st_mtime_ns) for each in map(os.stat, files)))
+            yield (
+                path,
+                hash(tuple((each.st_size, each.st_mtime_ns) for each in map(os.stat, _files_of(path)))),
+            )
+
+
+def _files_of(path: Path) -> list[Path]:
+    return sorted(path.rglob("*")) if os.path.isdir(path) else [path]
 
 
 def _is_evidently_whole(source: RawSource) -> bool:

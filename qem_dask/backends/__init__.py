@@ -15,6 +15,11 @@ if TYPE_CHECKING:
     from qem_dask.codecs.kernels import Kernels
 
 
+# Like auto, but for the kinds that have many drivers. Such a device may be wrong in a way that no test has
+# met, and the same way twice, so it never compares a copy with its source.
+AUTO_FOR_CHECKS = "auto, for checks"
+
+
 class Kind(NamedTuple):
     names: tuple[str, ...]  # the first is the one that users are told of
     rank: int  # auto takes the lowest that works
@@ -37,7 +42,7 @@ def kinds() -> list[Kind]:
 
 def wake_devices(name: str) -> None:
     """In the background, while the command imports what it needs."""
-    for kind in (kind for kind in kinds() if name == "auto" or name in kind.names):
+    for kind in kinds_for(name):
         threading.Thread(target=kind.wake, name="qem-wake", daemon=True).start()
 
 
@@ -45,7 +50,25 @@ def backend_names() -> list[str]:
     return ["auto", *(kind.names[0] for kind in kinds())]
 
 
+def kinds_for(name: str) -> list[Kind]:
+    """List the kinds that a name stands for, the best first."""
+    if name == AUTO_FOR_CHECKS:
+        return [kind for kind in kinds() if not kind.has_many_drivers]
+    return [kind for kind in kinds() if name == "auto" or name in kind.names]
+
+
+def is_automatic(name: str) -> bool:
+    return name in ("auto", AUTO_FOR_CHECKS)
+
+
+def name_for_checks(name: str) -> str:
+    """Choose the backend that compares copies with their sources, in a run that was given `name`."""
+    if name == "auto":
+        return AUTO_FOR_CHECKS
+    return "cpu" if any(kind.has_many_drivers for kind in kinds_for(name)) else name
+
+
 def check_backend_name(name: str) -> None:
-    if name != "auto" and not any(name in kind.names for kind in kinds()):
+    if not kinds_for(name):
         *others, last = backend_names()
         raise UsageError(f"There is no backend {name!r}. Choose {', '.join(others)} or {last}.")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import NamedTuple
 
-from qem_dask.backends import Kind, check_backend_name, kinds
+from qem_dask.backends import Kind, check_backend_name, is_automatic, kinds, kinds_for
 from qem_dask.backends.backend import Backend
 from qem_dask.backends.self_test import check_round_trip, compare_with_cpu
 from qem_dask.errors import GpuError, GpuMemoryError, WorkerError
@@ -28,9 +28,9 @@ def choose_backend(name: str) -> Choice:
     """Settle `auto`, and refuse any other name where it cannot work."""
     check_backend_name(name)
     passed_over = None
-    for kind in (kind for kind in kinds() if name == "auto" or name in kind.names):
-        backends, problem = _present(kind, name)
-        if name == "auto" and backends:
+    for kind in kinds_for(name):
+        backends, problem = _present(kind, "auto" if is_automatic(name) else name)
+        if is_automatic(name) and backends:
             free = size_text(backends[0].free_memory)
             if not (backends := [backend for backend in backends if backend.has_room()]):
                 # Another kind would find the same GPU, and might not know that it is full.
@@ -80,7 +80,7 @@ def on_backend(
     try:
         return work(backend)
     except GpuMemoryError as error:
-        if asked != "auto":
+        if not is_automatic(asked):
             raise
         warn(f"{error.args[0]} Using the CPU.")
     return work(get_backend("cpu"))

@@ -75,6 +75,7 @@ class Findings(NamedTuple):
     differing: int = 0
     first: tuple[Difference, ...] = ()
     frames_read_twice: int = 0  # that a second, independent reader confirmed
+    from_cache: bool = False  # some host could not show that it read the copy from storage
 
     @classmethod
     def of(cls, parts: Sequence["Findings"]) -> "Findings":
@@ -83,6 +84,7 @@ class Findings(NamedTuple):
             sum(part.differing for part in parts),
             tuple(sorted(item for part in parts for item in part.first)[:_DIFFERENCES_SHOWN]),
             sum(part.frames_read_twice for part in parts),
+            any(part.from_cache for part in parts),
         )
 
 

@@ -9,10 +9,15 @@ import qem_dask
 from qem_dask.cli import options
 from qem_dask.cli.help import Job, about, argument
 from qem_dask.cli.output import FAILURE, reporting, say, show
-from qem_dask.reports import BatchReport
+from qem_dask.reports import BatchReport, ConversionReport
 from qem_dask.support.text import harmless
 
 COMMANDS = typer.Typer()
+
+
+def _stayed_unverified(report: ConversionReport) -> bool:
+    """Its counts were compared, but could not be read from the disk."""
+    return bool(report.counts_compared) and not report.verified
 
 
 @COMMANDS.command(
@@ -41,6 +46,12 @@ def convert(
     delete_source: Annotated[
         bool, Option("--delete-source", help="Verify, then remove the source's files if nothing is in doubt.")
     ] = False,
+    patience: Annotated[
+        float, Option(metavar="SECONDS", help="Delete only once the files have been quiet for this long.")
+    ] = 60,
+    older_than: Annotated[
+        float | None, Option(metavar="DAYS", help="Leave newer sources in place, though they are converted.")
+    ] = None,
     overwrite: options.Overwrite = False,
     keep_folder_names: Annotated[
         bool, Option("--keep-folder-names", help="Put what is in monday into OUT/monday, not into OUT.")
@@ -89,7 +100,8 @@ def convert(
     reports, failures = (
         (report.reports, report.failures) if isinstance(report, BatchReport) else ([report], ())
     )
-    if failures or any(each.not_deleted for each in reports):
+    is_kept = any(each.not_deleted and not each.too_new for each in reports)
+    if failures or is_kept or any(map(_stayed_unverified, reports)):
         raise typer.Exit(FAILURE)
 
 
@@ -100,7 +112,7 @@ def verify(
     source: Annotated[str, argument("SOURCE")],
     via_hdf5: options.ViaHdf5 = False,
     from_cache: Annotated[
-        bool, Option("--from-cache", help="Accept a copy in memory, instead of reading the disk.")
+        bool, Option("--from-cache", help="Compare the copy in memory, which does not verify it.")
     ] = False,
     dataset: options.Dataset = None,
     channel: options.Channel = None,
@@ -116,6 +128,8 @@ def verify(
     with reporting(as_json):
         report = qem_dask.verify(**options.keywords(context))
     show(report, as_json)
+    if not (report.verified or from_cache):
+        raise typer.Exit(FAILURE)
 
 
 @COMMANDS.command(**about(Job.LOOK, "info scan.qem"))
@@ -143,7 +157,7 @@ def info(
             channel=channel,
             allow_incomplete=allow_incomplete,
         )
-    lines = [facts["path"], *(f"  {label:<15}{value}" for label, value in fact_rows(facts))]
+    lines = [facts["path"], *(f"  {label:<18}{value}" for label, value in fact_rows(facts))]
     show(facts if as_json else "\n".join(map(harmless, lines)), as_json)
 
 
@@ -192,6 +206,8 @@ def export(
     with reporting(as_json):
         report = qem_dask.export(**options.keywords(context))
     show(report, as_json)
+    if verify and not report.verified:
+        raise typer.Exit(FAILURE)
 
 
 @COMMANDS.command(**about(Job.TAKE_OUT, "restore scan.qem originals"))

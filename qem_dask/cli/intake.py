@@ -70,7 +70,7 @@ def watch(
     """Convert and verify each scan as the microscope finishes it.
 
     FOLDER is where the microscope writes, and may be a network share. It always verifies, logs a line for
-    each acquisition, and runs until it is stopped. --overwrite replaces a copy only if no count is lost.
+    each acquisition, and runs until it is stopped. --overwrite converts a scan again if its copy is wrong.
     """
 
     def log(outcome: ConversionReport | Failure | PassedOver) -> None:

@@ -12,7 +12,7 @@ Backend = Annotated[
 Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask scheduler's cluster.")]
 Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 Overwrite = Annotated[
-    bool, Option("--overwrite", help="Replace an existing output, once the new one is whole.")
+    bool, Option("--overwrite", help="Replace an existing output. A .qem that holds more is kept beside it.")
 ]
 ScanShape = Annotated[str | None, Option(metavar="ROWSxCOLS", help="The scan's rows and columns.")]
 Axes = Annotated[
@@ -26,7 +26,7 @@ Channel = Annotated[
     str | None, Option(metavar="NAME", help="The channel, or the scan of a series, by name or from 0.")
 ]
 AllowIncomplete = Annotated[
-    bool, Option("--allow-incomplete", help="Keep the whole scan rows of an aborted run.")
+    bool, Option("--allow-incomplete", help="Keep the whole scan rows of an aborted run, or a sparse store.")
 ]
 Mask = Annotated[str | None, Option(metavar="FILE", help="A .npy file, non-zero for more pixels to flag.")]
 Voltage = Annotated[float | None, Option(metavar="KV", help="Set the accelerating voltage.")]

@@ -26,7 +26,6 @@ _PROBE_SECONDS = 45  # the first probe of a GPU worker compiles the kernels
 _LATECOMER_SECONDS = 10  # how long fit workers wait for the others to answer
 _SCHEDULER_SECONDS = 30
 _REACH_SECONDS = 2
-_MOUNT_ADVICE = "Mount the same files at the same path there."
 # A GPU task spreads its chunks over threads of its own, so a few tasks fill a GPU.
 _TASKS_PER_GPU = 5
 # Results are taken in order, so slow workers hold a GPU up unless there are many of them.
@@ -60,7 +59,8 @@ class Crew:
         self.cluster, self.backend, self._expected, self.warn = cluster, backend, expected, warn
         self._fit: dict[str, Member] = {}
         self._unprobed: set[str] = set()
-        self._problems: dict[str, str] = {}
+        self._problems: dict[str, WorkerError] = {}
+        self._digests: dict[str, asyncio.Future[str]] = {}  # of files, as this host sees them
         self._warnings: deque[str] = deque()
         self._present: int | None = None  # unknown before the first roll call
         self._news = threading.Event()
@@ -105,7 +105,7 @@ class Crew:
             self.warn(self._warnings.popleft())
         for address in list(self._problems):
             if problem := self._problems.pop(address, None):
-                self._go_on_without(address, problem)
+                self._go_on_without(address, problem.args[0])
         if self._fit:
             self._staffed_at = time.monotonic()
         elif time.monotonic() - self._staffed_at > 2 * WAIT_FOR_WORKERS_SECONDS:
@@ -141,8 +141,9 @@ class Crew:
         if problems := [
             problem for address, problem in list(self._problems.items()) if address not in excused
         ]:
-            only_files = all(problem.endswith(_MOUNT_ADVICE) for problem in problems)
-            raise (UnreachableError if only_files else WorkerError)(*sorted(problems))
+            only_files = all(isinstance(problem, UnreachableError) for problem in problems)
+            lines = sorted(problem.args[0] for problem in problems)
+            raise (UnreachableError if only_files else WorkerError)(*lines)
         if not self._fit:
             raise WorkerError("No worker of the Dask cluster has a usable GPU. Use --backend auto or cpu.")
         for address in awaited:
@@ -177,16 +178,31 @@ class Crew:
             description = await asyncio.wait_for(asked, _PROBE_SECONDS)
             if address not in self.cluster.reachable:
                 self.cluster.reachable[address] = await self._can_reach(address)
+            if description["version"] == VERSION and not description["file_problem"]:
+                description["file_problem"] = await self._other_bytes(address, description["identities"])
             problem = self._admit(address, threads, description)
         except OSError:
             await asyncio.sleep(4 * _ROLL_CALL_SECONDS)  # if it has just left, a roll call cancels this
-            problem = "does not answer. Restart or remove it."
+            problem = WorkerError(f"Worker {address} does not answer. Restart or remove it.")
         except Exception as error:
-            problem = f"cannot run qem_dask ({reason(error)}). Install {VERSION} there."
+            problem = WorkerError(
+                f"Worker {address} cannot run qem_dask ({reason(error)}). Install {VERSION} there."
+            )
         if problem:
-            self._problems[address] = f"Worker {address} {problem}"
+            self._problems[address] = problem
         self._unprobed.discard(address)
         self._news.set()
+
+    async def _other_bytes(self, address: str, theirs: dict[str, worker.Identity]) -> str | None:
+        """Say which file differs on a worker. Only those that it does not see as the same file are read."""
+        own = await asyncio.to_thread(worker.identities, self._expected)
+        for path in (path for path in own if tuple(theirs.get(path, ())) != own[path]):
+            if path not in self._digests:
+                self._digests[path] = asyncio.ensure_future(worker.digest(path))
+            there = await self.cluster.run_on(address, worker.digest, path)
+            if there != await asyncio.shield(self._digests[path]):
+                return f"sees other bytes in {path}"
+        return None
 
     async def _can_reach(self, address: str) -> bool:
         client = self.cluster.client
@@ -200,11 +216,16 @@ class Crew:
             return False
         return True
 
-    def _admit(self, address: str, threads: int, description: Json) -> str | None:
+    def _admit(self, address: str, threads: int, description: Json) -> WorkerError | None:
         if description["version"] != VERSION:
-            return f"has qem_dask {description['version']}. Install {VERSION} there."
+            return WorkerError(
+                f"Worker {address} has qem_dask {description['version']}. Install {VERSION} there."
+            )
         if description["file_problem"]:
-            return f"{description['file_problem']}. {_MOUNT_ADVICE}"
+            return UnreachableError(
+                f"Worker {address} {description['file_problem']}. "
+                "Mount the same files at the same path there."
+            )
         if description["backend"] is not None:
             if warning := description["warning"]:
                 self._warnings.append(f"Worker {address}: {warning}" if address else warning)

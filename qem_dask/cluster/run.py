@@ -9,7 +9,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from qem_dask.backends import check_backend_name
+from qem_dask.backends import check_backend_name, name_for_checks
 from qem_dask.cluster.connecting import Cluster, connect
 from qem_dask.cluster.crew import Crew, UnreachableError
 from qem_dask.cluster.window import Window
@@ -31,6 +31,7 @@ class Run:
     progress: Progress
     warnings: list[str] = field(default_factory=list)
     scratch: Path | None = None  # a folder that may have more room than the system's
+    checks_here: bool = False  # comparisons are made by this process, on the CPU
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:
@@ -39,26 +40,36 @@ class Run:
 
     @contextmanager
     def window(
-        self, sources: Sequence[Source], also: Sequence[Expectation] = (), *, or_here: bool = False
+        self,
+        sources: Sequence[Source],
+        also: Sequence[Expectation] = (),
+        *,
+        or_here: bool = False,
+        is_check: bool = False,
     ) -> Iterator[Window]:
         """On the workers that see the sources as this host does, and what is in `also`.
 
-        If some do not, it is an error or, with `or_here`, this host does the work.
+        If some do not, it is an error or, with `or_here`, this host does the work. `is_check` is for tasks
+        that compare a copy with its source.
         """
+        backend, backend_here = self.backend, "cpu" if self.backend == "cpu" else "auto"
+        is_local = any(source.reader.is_local for source in sources)
+        if is_check and self.checks_here:
+            backend, backend_here, is_local = "cpu", "cpu", True
+        elif is_check:
+            backend, backend_here = name_for_checks(backend), name_for_checks(backend_here)
         expected, crew = [*(each for source in sources for each in source.expectations), *also], None
         with ExitStack() as stack:
             try:
-                if self.cluster.embedded or not any(source.reader.is_local for source in sources):
-                    crew = stack.enter_context(Crew(self.cluster, self.backend, expected, self.warn))
+                if self.cluster.embedded or not is_local:
+                    crew = stack.enter_context(Crew(self.cluster, backend, expected, self.warn))
             except UnreachableError as error:
                 if not or_here:
                     raise
                 self.warn(f"{str(error).splitlines()[0]} This host does the work instead.")
             if crew is None:
                 here = replace(stack.enter_context(connect(local=True)), stopping=self.cluster.stopping)
-                crew = stack.enter_context(
-                    Crew(here, "cpu" if self.backend == "cpu" else "auto", (), self.warn)
-                )
+                crew = stack.enter_context(Crew(here, backend_here, (), self.warn))
             for source in sources:
                 if source.reader.is_scattered:
                     self._gather(source, stack)

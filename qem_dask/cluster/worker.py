@@ -1,9 +1,11 @@
 """What a worker does besides the work itself: answering a probe, wrapping each task, and tidying up."""
 
 import asyncio
+import hashlib
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from qem_dask._version import VERSION
@@ -17,13 +19,15 @@ from qem_dask.backends.choice import (
 )
 from qem_dask.codecs.kernels import DoesNotFitError
 from qem_dask.errors import QemError, WorkerError
-from qem_dask.sources.source import Expectation
+from qem_dask.sources.source import Expectation, SourceFile
 from qem_dask.support.fields import Json
 from qem_dask.support.memory import available_memory, limit_process
 from qem_dask.support.text import reason
 from qem_dask.support.threads import Result, in_turn, within_memory
 from qem_dask.support.timeline import Interval, recording
 
+# A file's number and the time of its last change. Hosts that share it see the same, and no copy has them.
+Identity = tuple[int, int]
 _running: set[object] = set()
 
 
@@ -73,7 +77,26 @@ def describe_worker(asked: str, expected: Sequence[Expectation]) -> Json:
         description |= {"backend": choice.backends[0].name, "gpus": choice.gpus, "warning": choice.warning}
     except QemError as error:
         description["warning"] = str(error)
-    return description | {"file_problem": next(filter(None, map(_file_problem, expected)), None)}
+    problem = next(filter(None, map(_file_problem, expected)), None)
+    return description | {"file_problem": problem, "identities": identities(expected)}
+
+
+def identities(expected: Sequence[Expectation]) -> dict[str, Identity]:
+    """Identify the files whose bytes matter, as this host sees them."""
+    found = {}
+    for path in (path for path, size, _ in expected if size is not None):
+        with suppress(QemError):  # the task that reads it says so
+            file = SourceFile.at(Path(path))
+            found[path] = file.inode, file.changed_ns
+    return found
+
+
+async def digest(path: str) -> str:
+    def read() -> str:
+        with open(path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    return await asyncio.to_thread(read)
 
 
 async def probe(asked: str, expected: Sequence[Expectation], dask_worker: Any) -> Json:

@@ -59,7 +59,7 @@ def restore_files(run: Run, path: Path, header: Header, folder: Path) -> ExportR
         modes.match_listing(staging)
         with _explaining(path):
             restored = open_source(staging / master, selection)
-        FromStorage(list(filter(Path.is_file, staging.rglob("*"))), run.warn)
+        storage = FromStorage(list(filter(Path.is_file, staging.rglob("*"))), run.warn)
         verdict = verify_file(run, path, restored)
         modes.give_to_files(staging)
     modes.give_to_stores()
@@ -71,7 +71,7 @@ def restore_files(run: Run, path: Path, header: Header, folder: Path) -> ExportR
         files=paths,
         output_bytes=system.bytes_in(paths),
         seconds=0,
-        verified=True,
+        verified=storage.is_sure and verdict.verified,
         counts_compared=verdict.counts_compared,
         lacks=(*(header.origin.left_out if header.origin else ()), *files.lacks),
     )

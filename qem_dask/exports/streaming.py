@@ -50,7 +50,7 @@ class Export:
         self._frame_bytes = source.valid.size * source.dtype.itemsize
         rows, columns = scan_tile(source.shape, source.dtype.itemsize, _TASK_BYTES)
         self._stretches = split_range(range(source.frames), rows * columns)
-        self.counts_compared = 0
+        self.counts_compared, self.verified = 0, False
 
     def npy(self) -> list[Path]:
         source, output, header = self._source, self._output, io.BytesIO()
@@ -173,10 +173,9 @@ class Export:
             findings, _ = compare_counts(
                 self._run, Comparison(source, written, storage if written.path else None)
             )
-            problem, self.counts_compared = (
-                difference_lines(source, findings, "export", "source"),
-                findings.compared,
-            )
+            problem = difference_lines(source, findings, "export", "source")
+            self.counts_compared = findings.compared
+            self.verified = storage.is_sure and not findings.from_cache
         if problem:
             raise MismatchError(
                 f"{self._output.path} did not read back as {source.name}: {problem[0]}",

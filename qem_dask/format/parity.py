@@ -89,6 +89,7 @@ class Label(NamedTuple):
         require(label.pack() == packed, "its label is damaged")
         file_bytes, piece_bytes, columns = sizes
         fits = _SMALLEST_PIECE <= piece_bytes <= _LARGEST_PIECE and 0 < columns * piece_bytes <= file_bytes
+        fits &= columns * piece_bytes >= file_bytes * _PROMISED_SHARE
         require(fits, "its label gives impossible sizes")
         return label
 

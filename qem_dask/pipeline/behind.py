@@ -89,7 +89,7 @@ class ReadBehind:
 
     def _follow(self) -> tuple[Findings, str]:
         parts = []
-        with self._run.window([self._plan.source]) as window:
+        with self._run.window([self._plan.source], is_check=True) as window:
             for findings in window.in_order(self._calls(partial(check_calls, crew=window.crew))):
                 parts.append(findings)
                 self._progress.put(findings.compared // self._plan.encoding.pixels)

@@ -15,14 +15,16 @@ from qem_dask.cluster.worker import run_jobs
 from qem_dask.codecs.base import EncodedChunk, Encoding, checksum
 from qem_dask.codecs.kernels import DoesNotFitError
 from qem_dask.codecs.standard import STANDARD
-from qem_dask.errors import HOW_TO_MEND, DamagedFileError, MismatchError
+from qem_dask.errors import DamagedFileError, MismatchError, OutputError
 from qem_dask.format.calibration import known_json, nominal_step
 from qem_dask.format.document import Body, Description
 from qem_dask.format.header import Origin
 from qem_dask.pipeline import every_host
 from qem_dask.pipeline.behind import ReadBehind, can_read_behind
-from qem_dask.pipeline.output import Output
+from qem_dask.pipeline.output import Output, remove
+from qem_dask.pipeline.partial import can_read_storage
 from qem_dask.pipeline.plan import EncodedSpan, Options, Plan, Span, identity_of, plan_warnings
+from qem_dask.pipeline.replacing import make_way, place_beside
 from qem_dask.pipeline.resume import Contents
 from qem_dask.pipeline.sink import Sink
 from qem_dask.pipeline.verify import verify_file
@@ -32,6 +34,7 @@ from qem_dask.sources.encoded import EncodedSource
 from qem_dask.sources.options import GUESSED
 from qem_dask.sources.raw import RawSource
 from qem_dask.sources.source import Source, SourceFile, changed
+from qem_dask.sources.verdict import verdict_path, was_verified
 from qem_dask.support.fields import Json
 from qem_dask.support.text import listed, size_text
 from qem_dask.support.timeline import recording, stage, summarise
@@ -42,25 +45,36 @@ class _StaleWorkError(Exception):
 
 
 def convert_source(
-    run: Run, source: Source, path: Path | None, options: Options, begun: Contents | None = None
+    run: Run,
+    source: Source,
+    path: Path | None,
+    options: Options,
+    begun: Contents | None = None,
+    original: Source | None = None,
 ) -> ConversionReport:
-    """`path` may be None for a dry run. `begun` lists the chunks that a static graph has written."""
+    """Write a source as a .qem. `path` may be None for a dry run.
+
+    `begun` lists the chunks that a static graph has written. If the source was loaded, it is verified
+    against the `original` that it was loaded from.
+    """
     try:
-        return _convert(run, source, path, options, begun)
+        return _convert(run, source, path, options, begun, original or source)
     except _StaleWorkError:
         run.warn(f"The source or the options changed since {path} was begun. Starting afresh.")
-    return _convert(run, source.reopened(), path, options, None)
+    return _convert(run, source.reopened(), path, options, None, source.reopened())
 
 
 def _convert(
-    run: Run, source: Source, path: Path | None, options: Options, begun: Contents | None
+    run: Run, source: Source, path: Path | None, options: Options, begun: Contents | None, original: Source
 ) -> ConversionReport:
     started = time.perf_counter()
     output = None
     if path and not options.dry:
         inputs = [*(file.path for file in source.files), *options.protected]
-        output = Output(path, options.overwrite).made_from(inputs)
-        output.check_for_qem([*source.originals, *options.protected])
+        output = Output(path, options.overwrite or options.keep_both).made_from(inputs)
+        output.check_for_qem(
+            [*source.originals, *options.protected, *filter(source.was_converted_from, [path])]
+        )
         if isinstance(source, RawSource) and output.path.suffix.lower() != ".qem":
             run.warn(
                 f"{output.path} does not end in .qem, so catalog and validate will not find it in its "
@@ -78,7 +92,7 @@ def _convert(
             run, backend="cpu" if is_copy else run.backend, scratch=output.path.parent if output else None
         )
 
-        reads_behind, behind = can_read_behind(run, source, options), None
+        reads_behind, behind = original is source and can_read_behind(run, source, options), None
         # What is verified afterwards must leave the page cache, which costs no time behind the writer.
         keep_cached = reads_behind or not options.verify
         with (
@@ -101,7 +115,9 @@ def _convert(
                         break
             source.check_unchanged()
             plan.conclude(sink.survey, digests)
-            plan.description = _with_verdict(plan.description, source, options, is_copy=is_copy)
+            # The header may speak beforehand, since a file that fails verification is never published.
+            will_verify = options.verify and output is not None and can_read_storage(sink.target)
+            plan.description = _with_verdict(plan.description, original, will_verify, is_copy=is_copy)
             report = replace(
                 conversion_report(
                     source,
@@ -123,15 +139,19 @@ def _convert(
             if output is None:
                 report = replace(report, status="dry")
             elif is_larger and options.skip_larger:
-                everything = tuple(file.path for file in source.files)
+                everything = tuple(source.listed_paths)
                 report = replace(report, status="declined", complete=False, must_keep=everything)
             else:
                 sealed = sink.seal(plan.envelope(body))
                 if options.verify or sink.is_doubtful or source.was_touched():
                     report = _verified(
-                        run, report, sealed, source, options, behind, resumed_in_doubt=sink.is_doubtful
+                        run, report, sealed, original, options, behind, resumed_in_doubt=sink.is_doubtful
                     )
-                sink.publish()
+                    if will_verify and not report.verified:
+                        raise OutputError(
+                            f"{path} could not be read back from its disk, so it was not kept. Run again."
+                        )
+                report = _published(run, report, sink, source, options)
     if options.profile:
         threads = sum(member.threads for member in window.crew.members)
         writers = threads if sink.is_shared else 1
@@ -142,22 +162,39 @@ def _convert(
 
 
 def _with_verdict(
-    description: Description, source: Source, options: Options, *, is_copy: bool
+    description: Description, source: Source, is_verified: bool, *, is_copy: bool
 ) -> Description:
-    """The header may speak beforehand, since a file that fails verification is never published.
-
-    The verdict is about the original: a copy of a .qem cannot be surer than that file was.
-    """
-    if description.origin is None or is_copy:
+    """The verdict is about the original: a copy of a .qem cannot be surer than that file was."""
+    if description.origin is None:
         return description
-    inherited = description.origin.verified if isinstance(source, EncodedSource) else True
-    return replace(description, origin=replace(description.origin, verified=options.verify and inherited))
+    verdict: bool | None = is_verified
+    if isinstance(source, EncodedSource) and (is_verified or is_copy):
+        verdict = was_verified(source)
+    return replace(description, origin=replace(description.origin, verified=verdict))
 
 
-def save_source(run: Run, source: Source, path: Path, options: Options) -> ConversionReport:
+def _published(
+    run: Run, report: ConversionReport, sink: Sink, source: Source, options: Options
+) -> ConversionReport:
+    """Give the sealed file a name, losing no .qem that has that name already."""
+    output, sealed, _ = sink.target
+    aside = None
+    if options.keep_both:
+        output = place_beside(run, output, sealed)
+    elif output.path not in (file.path for file in source.files):  # amend has compared it with its own source
+        aside = make_way(run, output, sealed)
+    if output.overwrite or not output.path.exists():
+        remove(verdict_path(output.path))
+    sink.publish(output)
+    return replace(report, output=output.path, moved_aside=aside)
+
+
+def save_source(
+    run: Run, source: Source, path: Path, options: Options, original: Source | None = None
+) -> ConversionReport:
     """For a source that has been opened, and whose report nobody will see."""
     run.warnings += source.warnings
-    report = convert_source(run, source, path, options)
+    report = convert_source(run, source, path, options, original=original)
     if isinstance(source, DerivedSource) and (warning := source.width_warning(path, report.stored_dtype)):
         run.warn(warning)
     if report.left_out:
@@ -222,13 +259,14 @@ def _verified(
             raise changed(source.name) from None
         raise
     except DamagedFileError as error:
-        if not (finding := error.args[0].removesuffix(HOW_TO_MEND)).startswith(f"{report.output} is damaged"):
+        if error.file != str(report.output):
             raise
         raise DamagedFileError(
-            f"The new {finding}It was not kept. Keep the source, check the disk, then run again."
+            f"The new {error.file} is damaged: {error.cause}. It was not kept. Keep the source, check the "
+            "disk, then run again."
         ) from None
     completeness: Json = {name: getattr(verdict, name) for name in ("complete", "left_out", "must_keep")}
-    return replace(report, verified=True, counts_compared=verdict.counts_compared, **completeness)
+    return replace(report, verified=verdict.verified, counts_compared=verdict.counts_compared, **completeness)
 
 
 def _encode_call(plan: Plan, span: Span) -> Call:

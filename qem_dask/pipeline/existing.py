@@ -2,28 +2,39 @@
 
 import os
 import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 
+import numpy as np
+
+from qem_dask.backends.choice import get_backend
 from qem_dask.cluster.run import Run
 from qem_dask.codecs import codec_for
 from qem_dask.codecs.standard import STANDARD
+from qem_dask.errors import DamagedFileError, MismatchError, OutputError, SourceError
 from qem_dask.format.calibration import has_overrides, known_json, with_overrides
 from qem_dask.format.document import Description
-from qem_dask.format.header import Header, Origin
+from qem_dask.format.header import Header, Origin, read_header
+from qem_dask.format.parity import is_protected, parity_path
 from qem_dask.pipeline.convert import conversion_report
 from qem_dask.pipeline.output import Output
 from qem_dask.pipeline.parity import protect_file
+from qem_dask.pipeline.partial import write_whole
 from qem_dask.pipeline.plan import Options
-from qem_dask.pipeline.replacing import came_from, replacing_advice
 from qem_dask.pipeline.resume import Journal, journal_files
 from qem_dask.pipeline.verify import verify_file
-from qem_dask.reports import ConversionReport
+from qem_dask.reports import ConversionReport, VerificationReport
 from qem_dask.sources.axes import PLAIN_ORDERS
-from qem_dask.sources.qem import open_header
+from qem_dask.sources.qem import open_header, qem_source
+from qem_dask.sources.raw import RawSource
+from qem_dask.sources.reader import frames_at
 from qem_dask.sources.replaced import as_stored_in
-from qem_dask.sources.source import Source
-from qem_dask.support.fields import Json
+from qem_dask.sources.source import Source, SourceFile
+from qem_dask.sources.verdict import Verdict, body_digest, verdict_path, was_verified
+from qem_dask.support.fields import FormatError, Json, serialise
 from qem_dask.support.text import listed
 
 
@@ -49,17 +60,94 @@ def clear_abandoned_claim(path: Path) -> None:
                 journal.close(keep=True)
 
 
-def existing_report(run: Run, source: Source, path: Path, options: Options) -> ConversionReport:
+def find_copy(
+    paths: Sequence[Path], open_as_in: Callable[[Header, Path], Source]
+) -> tuple[Path, Source] | None:
+    """Find the file among `paths` that seems to be a source's copy, with the source as it was opened for it.
+
+    That is one made from these very files, or else one whose header and a few frames match. If there is
+    none, and a header is too damaged to tell, that is an error.
+    """
+    candidates, damage = list[tuple[Path, Header, Source]](), None
+    for path in paths:
+        try:
+            header = _header_even_if_cut(path)
+        except DamagedFileError as error:
+            damage = error
+            continue
+        with suppress(SourceError, MismatchError):  # then it is no copy of what is there now
+            source = open_as_in(header, path)
+            if is_unchanged_since(path, header, source):
+                return path, source
+            was_moved = header.origin and header.origin.fingerprint == getattr(source, "fingerprint", None)
+            candidates.insert(0 if was_moved else len(candidates), (path, header, source))
+    for path, header, source in candidates:
+        with suppress(MismatchError, DamagedFileError):
+            if _resembles(path, header, source):
+                return path, source
+    if damage and len(paths) == 1:
+        raise damage
+    return None
+
+
+def _header_even_if_cut(path: Path) -> Header:
+    with suppress(OSError, FormatError), path.open("rb") as file:
+        return read_header(file, None)
+    return open_header(path)  # which says what is wrong
+
+
+def is_unchanged_since(path: Path, header: Header, source: Source) -> bool:
+    """Tell whether the source is the very files that the copy was made from, or later verified against.
+
+    Sizes and times may be equal in another folder, and be set again in this one. The time of the last
+    change cannot be.
+    """
+    if not (isinstance(source, RawSource) and source.path):
+        return False
+    changed_ns = max(file.changed_ns for file in source.files)
+    records = {path: header.origin, verdict_path(path): Verdict.beside(path, header.digests)}
+    return any(
+        (record.fingerprint, record.location) == (source.fingerprint, source.location)
+        and changed_ns <= SourceFile.at(written).modified_ns
+        for written, record in records.items()
+        if record
+    )
+
+
+def _resembles(path: Path, header: Header, source: Source) -> bool:
+    """Compare the header and a few frames. A copy that lacks more than it says is of an earlier state."""
+    stored = as_stored_in(header, source)
+    origin = stored.compare_header(header, path)
+    if header.origin and not set(origin.left_out) <= set(header.origin.left_out):
+        return False
+    positions = np.unique([0, stored.frames // 2, stored.frames - 1])
+    readers = (qem_source(path, header).reader, stored.reader)
+    ours, theirs = (frames_at(reader, get_backend("cpu"), positions) for reader in readers)
+    return ours.tobytes() == theirs.tobytes()
+
+
+def existing_report(
+    run: Run, source: Source, path: Path, options: Options, *, compare: bool = False
+) -> ConversionReport:
+    """Report on a copy that was made earlier, raising `MismatchError` if it is not this source's.
+
+    Its counts are compared if `compare` says so, if the source may have changed since, or if the options
+    ask for a verification that it has never had.
+    """
     started, header = time.perf_counter(), open_header(path)
     recorded, verdict = header.origin or Origin(), None
     origin = as_stored_in(header, source).compare_header(header, path)
-    # Times change when a folder is copied, and another night's may be equal. Then only the counts can tell.
-    is_same = (recorded.fingerprint, _choices(recorded)) == (origin.fingerprint, _choices(origin))
-    is_same &= origin.axes in (recorded.axes, "", *PLAIN_ORDERS)
-    if options.verify or not (is_same and source.path and came_from(path, source.path)):
+    verified_earlier = bool(was_verified(qem_source(path, header)))
+    is_same = (
+        is_unchanged_since(path, header, source)
+        and _choices(recorded) == _choices(origin)
+        and origin.axes in (recorded.axes, "", *PLAIN_ORDERS)
+    )
+    if compare or options.via_hdf5 or not is_same or (options.verify and not verified_earlier):
         verdict = verify_file(run, path, source, via_hdf5=options.via_hdf5)
+        remember(run, verdict, header, source)
     if unmet := _unmet_options(header, source, options):
-        run.warn(f"{path} was converted earlier, without {listed(unmet)}. {replacing_advice(path)}.")
+        run.warn(f"{path} was converted earlier, without {listed(unmet)}. --overwrite converts it again.")
     if unsaid := _unsaid_facts(Description.of(header), source, options):
         run.warn(f"{path} was converted earlier, without {listed(unsaid)}. amend adds that.")
     if was_just_published(path):
@@ -79,10 +167,31 @@ def existing_report(run: Run, source: Source, path: Path, options: Options) -> C
         backend=verdict.backend if verdict else "",
         body_sha256=tuple(header.digests),
         seconds=time.perf_counter() - started,
-        verified=verdict is not None or bool(recorded.verified),
+        verified=verdict is not None and verdict.verified,
+        verified_earlier=verified_earlier,
         counts_compared=verdict.counts_compared if verdict else 0,
         warnings=tuple(run.warnings),
     )
+
+
+def remember(run: Run, report: VerificationReport, header: Header, source: Source) -> None:
+    """Record beside a file that it has passed a verification, unless that is known already."""
+    path, is_original = report.output, isinstance(source, RawSource)
+    if not (report.verified and (is_original or was_verified(source))):
+        return
+    is_known = was_verified(qem_source(path, header))
+    if is_known and (not (is_original and source.path) or is_unchanged_since(path, header, source)):
+        return
+    stamp = (source.fingerprint, source.location) if isinstance(source, RawSource) else ("", "")
+    date = datetime.now().astimezone().isoformat(timespec="seconds")
+    verdict = Verdict(body_digest(header.digests), date, *stamp)
+    try:
+        write_whole(
+            Output(verdict_path(path), overwrite=True).made_from([path]), serialise(verdict._asdict())
+        )
+    except OutputError as error:
+        if not is_known:
+            run.warn(f"{path} is verified, but catalog will not know that. {error.args[0]}")
 
 
 def _choices(origin: Origin) -> Json:
@@ -116,6 +225,16 @@ def _unsaid_facts(copy: Description, source: Source, options: Options) -> list[s
 
 def _specimen(sample: object) -> Json:
     return {key: sample[key] for key in sample if key != "evidence"} if isinstance(sample, dict) else {}
+
+
+def tidy_up(path: Path) -> None:
+    """Remove what killed runs have left beside a whole file, unless a run is writing to its name."""
+    outputs = Output(path), Output(parity_path(path))
+    with suppress(OSError, OutputError):
+        if journal_files(outputs[0]).journal.exists() or any(output.partials() for output in outputs):
+            finish_publishing(outputs[0])
+            if is_protected(path):  # or else that may be its only parity
+                outputs[1].remove_partials()
 
 
 def finish_publishing(output: Output) -> None:

@@ -7,16 +7,17 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import NamedTuple
 
 from qem_dask.cluster.run import Run
-from qem_dask.errors import OutputError, QemError, SourceError, UsageError
+from qem_dask.errors import IncompleteSourceError, OutputError, QemError, SourceError, UsageError
+from qem_dask.format.paths import file_name
 from qem_dask.pipeline.output import PARTIAL_INFIX
-from qem_dask.pipeline.replacing import KEEP_APART, recorded_path
 from qem_dask.pipeline.unfinished import StillBeingWrittenError, explained
 from qem_dask.reports import BatchReport, ConversionReport, Failure, PassedOver
 from qem_dask.sources import Found, families, family_of, is_folder_of_scans
+from qem_dask.sources.qem import open_header
 from qem_dask.support.access import make_folders
 from qem_dask.support.text import listed, reason, with_notes
 from qem_dask.support.threads import Background
@@ -24,6 +25,7 @@ from qem_dask.support.threads import Background
 # While one file plans, syncs or publishes, the other keeps the workers busy.
 _FILES_AT_ONCE = 2
 _OTHER_SCANS = re.compile(r"\.(dm5|npz|seq|ser|tpx3|tvips|zspy)", re.IGNORECASE)
+_KEEP_APART = "Give each folder its own place with --keep-folder-names, or convert them one after the other."
 _UNREAD = "qem_dask does not read this format. Open it in Python, and convert the array."
 
 
@@ -32,6 +34,11 @@ class Item(NamedTuple):
     output: Path
     problem: str | None = None
     is_scan: bool = True
+    is_incomplete: bool = False  # its problem is that files or frames are not there yet
+
+    def check(self) -> None:
+        if self.problem:
+            raise (IncompleteSourceError if self.is_incomplete else SourceError)(self.problem)
 
 
 def default_output(source: Path, folder: Path | None) -> Path:
@@ -72,7 +79,7 @@ def refusing_clashes(items: Sequence[Item]) -> Iterator[Item]:
     for place, item in zip(places, items, strict=True):
         if len(claims[place]) > 1 and not item.problem:
             problem = f"{listed(claims[place])} would all become {item.output}."
-            item = item._replace(problem=f"{problem} {KEEP_APART}")
+            item = item._replace(problem=f"{problem} {_KEEP_APART}")
         yield item
 
 
@@ -86,8 +93,7 @@ def convert_items(
 
     def attempt(item: Item) -> ConversionReport | Failure:
         try:
-            if item.problem:
-                raise SourceError(item.problem)
+            item.check()
             return convert(replace(run, warnings=[]), item)
         except Exception as error:  # a fault of ours with one file must not cost the night's other scans
             return failure_of(item, explained(item.source, error))
@@ -176,8 +182,17 @@ def _named(found: Sequence[Found], out: Path | None) -> Iterator[Item]:
     for each, path in zip(found, usual, strict=True):
         longer = path.with_name(f"{each.path.name}.qem")
         if each.gives_way and os.path.isfile(path):
-            is_taken = PureWindowsPath(recorded_path(path) or "").name != each.path.name
+            is_taken = _source_name(path) != each.path.name
         else:
             is_taken = claims[path.name.casefold()] > 1
         takes_longer = each.gives_way and (is_taken or os.path.exists(longer))
-        yield Item(each.path, longer if takes_longer else path, each.problem, each.is_scan)
+        yield Item(
+            each.path, longer if takes_longer else path, each.problem, each.is_scan, each.is_incomplete
+        )
+
+
+def _source_name(copy: Path) -> str | None:
+    try:
+        return file_name(str(open_header(copy).metadata.get("source_path")))
+    except QemError:
+        return None

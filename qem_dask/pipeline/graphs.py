@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from dask.delayed import Delayed, delayed
 
+from qem_dask.backends import name_for_checks
 from qem_dask.backends.frames import Findings
 from qem_dask.cluster import worker
 from qem_dask.cluster.run import start_run
@@ -26,6 +27,7 @@ from qem_dask.codecs.base import Chunk
 from qem_dask.errors import QemError
 from qem_dask.pipeline.convert import convert_source, encode_span
 from qem_dask.pipeline.every_host import write_chunks
+from qem_dask.pipeline.existing import remember
 from qem_dask.pipeline.output import Output, new_token, remove
 from qem_dask.pipeline.partial import FromStorage, Target
 from qem_dask.pipeline.plan import Options, Plan, Span, plan_warnings
@@ -78,9 +80,10 @@ def verification_graph(
     qem: Path | Delayed, open_source: Callable[[Path], Source], backend: str, *, via_hdf5: bool
 ) -> Delayed:
     prepare, task = partial(_prepare, open_source, via_hdf5), _Tasks()
+    checker = name_for_checks(backend)
     shares = _VERIFY_SHARES if isinstance(qem, Delayed) else len(prepare(qem)[1])
     prepared = task("open", prepare, qem)
-    parts = [task("verify", partial(_check, backend, index, shares), prepared) for index in range(shares)]
+    parts = [task("verify", partial(_check, checker, index, shares), prepared) for index in range(shares)]
     return task("verdict", _verdict, prepared, *parts)
 
 
@@ -190,7 +193,9 @@ def _verdict(prepared: tuple[Verification, list[Call]], *shares: list[Outcome]) 
         prepared[0].verdict(Findings.of([part.value for part in parts]), backends),
         prepared[0].source,
     )
-    if prepared[0].host != platform.node() or not source.was_touched():
-        return report
     with start_run(backend="auto", progress=False, local=True) as run:
-        return verify_file(run, report.output, source.reopened(), via_hdf5=prepared[0].comparison.all_twice)
+        if prepared[0].host == platform.node() and source.was_touched():
+            via_hdf5 = prepared[0].comparison.all_twice
+            report = verify_file(run, report.output, source.reopened(), via_hdf5=via_hdf5)
+        remember(run, report, prepared[0].header, source)
+    return report

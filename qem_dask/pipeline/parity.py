@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,16 @@ from xxhash import xxh3_64_digest
 from qem_dask.codecs.base import Chunk
 from qem_dask.errors import QemError
 from qem_dask.format import envelope
-from qem_dask.format.parity import CHECKSUM_BYTES, ENDING, LABEL_BYTES, Grid, Label, is_parity_of, parity_path
+from qem_dask.format.parity import (
+    CHECKSUM_BYTES,
+    ENDING,
+    LABEL_BYTES,
+    Grid,
+    Label,
+    is_parity_of,
+    is_protected,
+    parity_path,
+)
 from qem_dask.pipeline.output import Output, new_token, remove
 from qem_dask.pipeline.partial import PartialFile
 from qem_dask.pipeline.plan import Plan
@@ -136,7 +146,9 @@ class Parity:
         )
         for packed in _labels_in(path, size):
             with suppress(FormatError):
-                if (label := Label.unpack(packed)).grid.table_bytes <= _LARGEST_ROW_IN_MEMORY:
+                grid = (label := Label.unpack(packed)).grid
+                # Cut that short, it has lost the checksums without which it can mend nothing.
+                if grid.parity_bytes <= 2 * size and grid.table_bytes <= _LARGEST_ROW_IN_MEMORY:
                     return cls(path, size, label)
         return None
 
@@ -210,7 +222,9 @@ def protect_file(progress: Progress, path: Path) -> bool:
         locked(Output(output.path.with_suffix(""))),
         progress.task("Protecting", path.name, header.encoding) as advance,
     ):
-        _publish(output, _parity_from_reading(path, output, advance))
+        output.publish(_parity_from_reading(path, output, advance))
+        with output.writing():
+            output.remove_partials()
     return True
 
 
@@ -227,12 +241,6 @@ def _parity_from_reading(path: Path, output: Output, advance: Callable[[int], No
             raise unreadable(path, header, unsound)
         before.check_unchanged()
         return sums.write(label, like=path)
-
-
-def _publish(output: Output, staged: Path) -> None:
-    output.publish(staged)
-    with output.writing():
-        output.remove_partials()
 
 
 class ParityInStep:
@@ -279,11 +287,15 @@ class ParityInStep:
             self._staged = _parity_from_reading(sealed, self._output, lambda frames: None)
         self._output.sync_folder()
 
-    def publish(self) -> None:
+    def publish(self, file: Path) -> None:
+        self._file, output = file, replace(self._output, path=file.with_name(file.name + ENDING))
+        if not (self._staged or is_protected(file)):  # what was up to date has been moved aside with its file
+            self._staged = _parity_from_reading(file, output, lambda frames: None)
         if self._staged:
-            with self._output.writing():
-                self._output.access.grant(self._staged, like=self._file)
-            _publish(self._output, self._staged)
+            with output.writing():
+                output.access.grant(self._staged, like=file)
+                output.publish(self._staged)
+                self._output.remove_partials()
 
     def close(self) -> None:
         """What is staged stays if the file that it protects has been published."""

@@ -16,11 +16,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qem_dask.errors import MismatchError, OutputError
+from qem_dask.errors import DamagedFileError, MismatchError, OutputError
 from qem_dask.pipeline.output import Output
 from qem_dask.sources.source import opened_for_reading, reading
 from qem_dask.support import system
-from qem_dask.support.memory import MIB, Bytes, Mask
+from qem_dask.support.memory import KIB, MIB, Bytes, Mask
 from qem_dask.support.text import reason, warn_user
 from qem_dask.support.threads import Background, per_process, usable_cores
 
@@ -28,6 +28,8 @@ from qem_dask.support.threads import Background, per_process, usable_cores
 _DIRTY_BYTES = 384 * MIB
 # The page cache holds a file in pieces up to this large, and writes each back whole.
 _FOLIO_BYTES = 2 * MIB
+_DIRECT_UNIT, _DIRECT_BYTES = 64 * KIB, 16 * MIB
+_OUTCOMES_KEPT = 64
 _THREADS = 6
 _WORTH_MAPPING = 4 * MIB
 
@@ -161,16 +163,19 @@ class Target(NamedTuple):
         return closing(PartialFile(self.output, self.path, create=False))
 
 
-def write_whole(output: Output, content: bytes, *, verify: bool = False) -> None:
+def write_whole(output: Output, content: bytes, *, verify: bool = False) -> bool:
+    """Write and publish a small file. Returns whether it was read back from storage first."""
     with output.staged() as path:
         with closing(PartialFile(output, path, create=True)) as file:
             file.write(content, 0)
             file.sync()
-        if verify:
-            FromStorage([path])
-            with reading(path):
-                if path.read_bytes() != content:
-                    raise MismatchError(f"{output.path} did not read back as written. Check its disk.")
+        if not verify:
+            return False
+        storage = FromStorage([path])
+        with reading(path):
+            if path.read_bytes() != content:
+                raise MismatchError(f"{output.path} did not read back as written. Check its disk.")
+        return storage.is_sure
 
 
 def whole_folios(offset: int) -> int:
@@ -201,35 +206,67 @@ def evict(path: Path, stretch: range) -> bool:
 
 
 class FromStorage:
-    """Finished files that whoever reads, on any host, must read from storage and not from a page cache."""
+    """Finished files whose reads, on any host, must give what storage holds, and not just a page cache."""
 
     def __init__(self, paths: Sequence[Path], warn: Callable[[str], None] = warn_user) -> None:
         self._paths, self._token = paths, uuid.uuid4().hex
-        for path in paths:
-            with opened_for_reading(path) as descriptor:
-                _flush(descriptor, path)
-                _drop(descriptor, path)
-                if _is_still_cached(descriptor):
-                    warn(
-                        f"{path} stays in this host's memory, so the check may not read its disk. "
-                        "Verify it again from another host, or after a restart."
-                    )
-        _dropped_here()[0].append(self._token)
+        self.is_sure = self.ensure()
+        if not self.is_sure:
+            warn(not_from_storage(paths[0]))
 
-    def ensure(self) -> None:
-        """Call it on a host before reading there."""
-        tokens, lock = _dropped_here()
+    def ensure(self) -> bool:
+        """Call it on a host before reading there. Returns False if that host cannot be sure."""
+        outcomes, lock = _outcomes_here()
         with lock:
-            if self._token not in tokens:
-                for path in self._paths:
-                    with opened_for_reading(path) as descriptor:
-                        _drop(descriptor, path)
-                tokens.append(self._token)
+            if self._token not in outcomes:
+                outcomes[self._token] = all(list(map(_reads_as_stored, self._paths)))
+                if len(outcomes) > _OUTCOMES_KEPT:
+                    del outcomes[next(iter(outcomes))]
+            return outcomes[self._token]
 
 
 @per_process
-def _dropped_here() -> tuple[deque[str], threading.Lock]:
-    return deque(maxlen=64), threading.Lock()
+def _outcomes_here() -> tuple[dict[str, bool], threading.Lock]:
+    return {}, threading.Lock()
+
+
+def not_from_storage(name: object) -> str:
+    return (
+        f"{name} is not verified: this system may have read it from its memory, and not from the disk. "
+        "Keep the source, and verify from another computer."
+    )
+
+
+def can_read_storage(target: Target) -> bool:
+    """Tell whether a file that is being written can be read back past the page cache."""
+    path, first_byte = target.path, range(target.body_offset, target.body_offset + 1)
+    with reading(path):
+        return system.read_past_cache(path, 0, _DIRECT_UNIT) is not None or evict(path, first_byte)
+
+
+def forget_cached(path: Path) -> None:
+    """Sync a file, and drop as much of it from the page cache as the system will."""
+    with opened_for_reading(path) as descriptor:
+        _flush(descriptor, path)
+        _drop(descriptor, path)
+
+
+def _reads_as_stored(path: Path) -> bool:
+    """Show that a file has left the page cache, or else that the disk holds the same bytes as the cache."""
+    forget_cached(path)
+    with reading(path), path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        pages = system.cached_pages(file.fileno(), 0, size)
+        if system.is_in_memory(file.fileno()) or (pages is not None and not pages.any()):
+            return True  # a tmpfs has no other storage
+        for offset in range(0, size, _DIRECT_BYTES):
+            if (stored := system.read_past_cache(path, offset, _DIRECT_BYTES)) is None:
+                return False
+            if bytes(stored) != file.read(_DIRECT_BYTES):
+                raise DamagedFileError(
+                    f"The disk does not hold {path} as it was written. Keep the source, and check that disk."
+                )
+    return True
 
 
 def _flush(descriptor: int, path: Path) -> None:
@@ -249,13 +286,5 @@ def _drop(descriptor: int, path: Path, offset: int = 0, size: int = 0) -> None:
     except OSError as error:
         raise OutputError(
             f"Cannot make {path} be read back from storage: {reason(error)}. Keep the source, and use "
-            "another disk. verify --from-cache checks the copy in memory instead."
+            "another disk."
         ) from None
-
-
-def _is_still_cached(descriptor: int) -> bool:
-    """A tmpfs has no other storage."""
-    if system.is_in_memory(descriptor):
-        return False
-    pages = system.cached_pages(descriptor, 0, os.fstat(descriptor).st_size)
-    return pages is not None and bool(pages.mean() > 0.5)

@@ -38,6 +38,7 @@ class Options:
     via_hdf5: bool = False
     dry: bool = False
     overwrite: bool = False
+    keep_both: bool = False  # if the output is another scan's copy, take a name beside it
     parity: bool = False
     skip_larger: bool = False
     every_host_writes: bool = False
@@ -98,8 +99,9 @@ class Plan:
             self.encoding = replace(self.encoding, stored_dtype=np.dtype(np.uint8))
         if digests:
             metadata = self.description.metadata
-            files = zip(metadata["source_files"], self.source.files, strict=True)
-            entries = [entry | {"sha256": digests[file.path]} for entry, file in files]
+            listed = self.source.listed_digests([digests[file.path] for file in self.source.files])
+            files = zip(metadata["source_files"], listed, strict=True)
+            entries = [entry | {"sha256": digest} for entry, digest in files]
             self.description = replace(self.description, metadata=metadata | {"source_files": entries})
 
     def envelope(self, body: Body) -> bytes:

@@ -183,13 +183,14 @@ class Sink:
                 self._parity.seal(header, self._file.path)
         return self._file.path
 
-    def publish(self) -> None:
-        output, path, _ = self.target
+    def publish(self, output: Output) -> None:
+        """Give the sealed file its name, which may be another one in the folder of the sink's own output."""
+        path = self.target.path
         if not path.exists():
             raise OutputError(f"{path} was removed, perhaps by another run with the same output. Run again.")
         output.publish(path)
         if self._parity:
-            self._parity.publish()
+            self._parity.publish(output.path)
 
     def __enter__(self) -> "Sink":
         return self

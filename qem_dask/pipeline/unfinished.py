@@ -2,29 +2,22 @@
 
 import os
 import re
-import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from qem_dask.errors import SourceError
+from qem_dask.errors import IncompleteSourceError, SourceError
 from qem_dask.sources import family_of
 from qem_dask.sources.hdf5.layouts import shard_stem
-
-if sys.platform == "win32":
-    from qem_dask.support import windows
+from qem_dask.support import system
 
 # A detector finishes a shard every few seconds, and a share may show that up to a minute late.
 _RECENT_SECONDS = 120
 # What follows the stem in the name of a shard or a companion. A file in transit has a further ending.
 _PART = re.compile(r"(_master|_data_\d+|_em_metadata|_meta|_x\d+_y\d+)?(\.(?!qem\b)\w+)+")
-_SYMPTOMS = re.compile(
-    "--allow-incomplete|is missing|truncated|no master|holds no (whole )?frame|changed while"
-)
-_ADVICE_FOR_THE_ABORTED = re.compile(r" ?If the run was aborted, [^.]*\.( Otherwise)?")
 
 
 class StillBeingWrittenError(SourceError):
@@ -44,23 +37,38 @@ def is_part(name: str, stem: str) -> bool:
 
 
 def parts_of(source: Path) -> list[Path]:
+    """List the files that are named like a source's, or that lie in it if it is a store."""
     with suppress(OSError):
+        if os.path.isdir(source):
+            return [source, *sorted(source.rglob("*"))]
         stem = stem_of(source)
         return [source.with_name(name) for name in sorted(os.listdir(source.parent)) if is_part(name, stem)]
     return []
 
 
 def writer_of(paths: Iterable[Path]) -> str | None:
-    """Which program has one of them open for writing, as far as this host and this user can see."""
-    if sys.platform == "win32":  # there, psutil cannot tell a writer from a reader
-        held = next(filter(windows.is_open_for_writing, paths), None)
-        return f"a program has {held.name} open for writing" if held else None
-    names = set(map(os.path.realpath, paths))
-    for process in psutil.process_iter(["name", "open_files"]):
+    """Say which of these files is open for writing. Where the kernel will not tell, ask the processes."""
+    untold = {}
+    for path in paths:
+        is_open = system.is_open_for_writing(path)
+        if is_open:
+            return f"a program has {path.name} open for writing"
+        if is_open is None:
+            with suppress(OSError):
+                untold[_identity(path)] = path
+    for process in psutil.process_iter(["name", "open_files"]) if untold else ():
+        # Only Linux tells a reader from a writer.
+        usual_mode = "r" if process.pid == os.getpid() else "w"
         for file in process.info["open_files"] or ():
-            if file.path in names and getattr(file, "mode", "r") != "r":
-                return f"{process.info['name']} has {os.path.basename(file.path)} open for writing"
+            with suppress(OSError):
+                if getattr(file, "mode", usual_mode) != "r" and (held := untold.get(_identity(file.path))):
+                    return f"{process.info['name']} has {held.name} open for writing"
     return None
+
+
+def _identity(path: Path | str) -> tuple[int, int]:
+    status = os.stat(path)
+    return status.st_dev, status.st_ino
 
 
 def _recent_change(paths: Iterable[Path]) -> str | None:
@@ -74,16 +82,15 @@ def _recent_change(paths: Iterable[Path]) -> str | None:
 
 def explained(source: Path, error: Exception) -> Exception:
     """The same error, unless the source merely is not all there yet."""
-    if isinstance(error, SourceError) and _SYMPTOMS.search(str(error)):
+    if isinstance(error, IncompleteSourceError):
         parts = parts_of(source)
         if sign := _recent_change(parts) or writer_of(parts):
-            return still_being_written(source, sign, str(error))
+            return still_being_written(source, sign, error.args)
     return error
 
 
-def still_being_written(source: Path, sign: str, problem: str = "") -> StillBeingWrittenError:
-    """`problem` is what opening it has found. Cutting it short now would lose the frames still to come."""
-    found = _ADVICE_FOR_THE_ABORTED.sub("", problem).splitlines()
+def still_being_written(source: Path, sign: str, found: Sequence[str] = ()) -> StillBeingWrittenError:
+    """`found` is what opening it has shown, without the advice that would lose the frames still to come."""
     return StillBeingWrittenError(
         f"{source} is still being written: {sign}. Run again once it is finished.",
         *(["As it is now:", *found] if found else []),

@@ -23,7 +23,7 @@ from qem_dask.errors import EmbeddedMismatchError, MismatchError, ReadersDisagre
 from qem_dask.format.document import Description
 from qem_dask.format.embedded import PARTS
 from qem_dask.format.header import Header, Origin
-from qem_dask.pipeline.partial import FromStorage
+from qem_dask.pipeline.partial import FromStorage, not_from_storage
 from qem_dask.reports import ValidationReport, VerificationReport
 from qem_dask.sources.qem import open_header, qem_source
 from qem_dask.sources.reader import Reader, Witness, frames_at
@@ -92,12 +92,12 @@ def verify_file(
     """`found_earlier` gives what comparing the counts has found already, if that holds for a header."""
 
     def verdict_on(source: Source) -> VerificationReport:
-        verification = Verification(
-            path, source, name, None if from_cache else FromStorage([path], run.warn), via_hdf5
-        )
-        return verification.verdict(
-            *compare_counts(replace(run, scratch=path.parent), verification.comparison)
-        )
+        storage = None if from_cache else FromStorage([path], lambda warning: None)  # its tasks will say
+        verification = Verification(path, source, name, storage, via_hdf5)
+        findings, backend = compare_counts(replace(run, scratch=path.parent), verification.comparison)
+        if findings.from_cache:
+            run.warn(not_from_storage(name or path))
+        return verification.verdict(findings._replace(from_cache=from_cache or findings.from_cache), backend)
 
     early = Verification(path, source, name, None, via_hdf5) if found_earlier else None
     found = found_earlier(early.header) if found_earlier and early and early.source is source else None
@@ -144,7 +144,7 @@ class Verification:
         return VerificationReport(
             output=self._name,
             source=source.path,
-            verified=True,
+            verified=not findings.from_cache,
             counts_compared=findings.compared,
             frames_via_hdf5=findings.frames_read_twice
             if source.witness and source.witness.library == "h5py"
@@ -178,8 +178,9 @@ def _disagreement(witness: Witness, header: Header, origin: Origin | tuple[str, 
 def compare_counts(run: Run, comparison: Comparison) -> tuple[Findings, str]:
     """Also returns the backends used."""
     (copy, original, *_), parts = comparison, []
+    is_check = original is not None or run.checks_here
     with (
-        run.window([copy, original] if original else [copy], or_here=True) as window,
+        run.window([copy, original] if original else [copy], or_here=True, is_check=is_check) as window,
         run.progress.task(
             "Verifying" if original else "Validating", Path(copy.reader.name or copy.name).name, copy
         ) as advance,
@@ -252,8 +253,7 @@ def _check_counts_digest(copy: Source, recorded: str) -> None:
 
 def check_span(backend: Backend, span: _Span) -> Findings:
     copy, original = span.copy, span.original
-    if span.storage:
-        span.storage.ensure()
+    from_cache = span.storage is not None and not (span.storage.ensure() and span.storage.is_sure)
     length = backend.batch_frames(copy.pixels, copy.block_frames, original.block_frames if original else 1)
     length = (original or copy).batch_frames(length, copy.block_frames)
     checks: list[Callable[[], Any]] = [*copy.further_checks(backend.host_buffer)]
@@ -268,7 +268,7 @@ def check_span(backend: Backend, span: _Span) -> Findings:
         findings.append(_second_opinion(span, _Sample(*map(np.concatenate, zip(*samples, strict=True)))))
     if original:
         original.check_unchanged()
-    return Findings.of(findings)
+    return Findings.of(findings)._replace(from_cache=from_cache)
 
 
 def _check_unit(

@@ -6,6 +6,7 @@ import shutil
 from datetime import date
 from pathlib import Path
 
+import numpy as np
 import pytest
 from acquisitions import SPECIFIC, poisson, write_acquisition
 from layouts import edit
@@ -49,9 +50,9 @@ def test_each_file_has_what_info_gives(tree):
     result = CliRunner().invoke(app, ["catalog", str(tree), str(tree / "2025"), "--json"])
     files = json.loads(result.stdout)["files"]
     assert files == [qem_dask.info(tree / f"{name}.qem") for name in SCANS]
-    assert [(each["verified"], each["complete"], each["protected"], each["notes"]) for each in files] == [
-        (verified, True, False, []) for verified in (True, False, True)
-    ]
+    assert [
+        (each["verified_earlier"], each["complete"], each["protected"], each["notes"]) for each in files
+    ] == [(verified, True, False, []) for verified in (True, False, True)]
     assert [each["acquired"] for each in files] == ["2025-12-31T23:59:30+01:00", "2026-03-01T00:00:10", None]
 
 
@@ -116,7 +117,7 @@ def test_a_file_of_an_earlier_release_has_a_date_and_no_verdict(tree, tmp_path):
     )
     join(tmp_path / "old.qem", header, body)
     (facts,) = qem_dask.catalog(tmp_path, until="2025").files
-    assert facts["verified"] is None
+    assert facts["verified_earlier"] is None
 
 
 def test_processes_share_a_large_archive(tree, monkeypatch):
@@ -138,14 +139,50 @@ def test_processes_share_a_large_archive(tree, monkeypatch):
 )
 def test_a_copy_is_no_surer_than_its_source(tree, tmp_path, name, options, expected):
     qem_dask.export(tree / f"{name}.qem", tmp_path / "copy.qem", **options)
-    assert qem_dask.info(tmp_path / "copy.qem")["verified"] is expected
+    assert qem_dask.info(tmp_path / "copy.qem")["verified_earlier"] is expected
 
 
-def test_a_rerun_knows_what_was_verified(tree, tmp_path):
-    qem_dask.convert(tree.with_name("raw") / "2025", tmp_path, verify=True)
-    batch = qem_dask.convert(tree.with_name("raw") / "2025", tmp_path)
-    assert [(each.status, each.verified, each.counts_compared) for each in batch.reports] == [
-        ("existing", True, 0)
-    ]
-    assert "verified when written" in batch_text(batch)
-    assert "not verified" not in str(batch) + batch_text(batch)
+@pytest.mark.parametrize("verify", [False, True])
+def test_a_rerun_does_not_call_verified_what_it_has_not_read(tree, tmp_path, verify):
+    (first,) = qem_dask.convert(tree.with_name("raw") / "2025", tmp_path, verify=True).reports
+    flip_bit(first.output, -40)
+    batch = qem_dask.convert(tree.with_name("raw") / "2025", tmp_path, verify=verify)
+    (report,) = batch.as_dict()["reports"]
+    facts = [report[key] for key in ("status", "verified", "verified_earlier", "counts_compared")]
+    assert facts == ["existing", False, True, 0]
+    assert "verified" not in str(batch).replace(str(tmp_path), "") + batch_text(batch).replace(
+        str(tmp_path), ""
+    )
+
+
+@pytest.mark.parametrize("later", ["verify", "graph", "folder run", "deletion"])
+def test_a_later_verification_is_remembered(tmp_path, later):
+    def remembered():
+        return [each["verified_earlier"] for each in qem_dask.catalog(tmp_path / "out").files]
+
+    master = write_acquisition(tmp_path / "raw", poisson((2, 4, 6, 6)))
+    copy = qem_dask.convert(master, f"{tmp_path}/out/").output
+    written = copy.read_bytes()
+    qem_dask.verify(copy, master, from_cache=True)
+    qem_dask.verify(copy, qem_dask.export(copy, tmp_path / "twin.qem").output)
+    assert remembered() == [False]
+    if later == "verify":
+        qem_dask.verify(copy, master)
+    elif later == "graph":
+        qem_dask.verification_graph(copy, master).compute(scheduler="threads")
+    else:
+        qem_dask.convert(
+            master.parent, copy.parent, verify=True, delete_source=later == "deletion", patience=0
+        )
+    assert (remembered(), copy.read_bytes()) == ([True], written)
+    assert qem_dask.validate(copy.parent).reports[0].counts_decoded == 0
+    qem_dask.amend(copy, mask=np.eye(6))
+    assert remembered() == [True]
+
+
+def test_what_is_remembered_is_not_inherited_by_the_next_file_of_that_name(tmp_path):
+    data = poisson((2, 4, 6, 6))
+    qem_dask.verify(copy := qem_dask.convert(data, tmp_path / "scan.qem").output, data)
+    assert qem_dask.info(copy)["verified_earlier"]
+    copy.unlink()
+    assert qem_dask.info(qem_dask.convert(data, copy).output)["verified_earlier"] is False

@@ -1,10 +1,14 @@
 """convert --delete-source. After each test, either the source is whole or its copy holds it."""
 
 import json
+import mmap
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
+import threading
+import time
 from pathlib import Path
 
 import h5py
@@ -13,19 +17,24 @@ import pytest
 import zarr
 from acquisitions import names_in, poisson, shard_of, write_acquisition
 from detectors import write_empad, write_merlin
+from faults import wait_until
 from layouts import edit, write_nxem_companion, write_stem_companion
 from qem_files import flip_bit
 from systems import KILLED, needs_symlinks, posix_only
 from typer.testing import CliRunner
 
 import qem_dask
-from qem_dask import DamagedFileError, MismatchError, OutputError, SourceError, UsageError
-from qem_dask.archive import deleting
+from qem_dask import DamagedFileError, MismatchError, SourceError, UsageError
+from qem_dask.archive import deleting, neighbours
+from qem_dask.archive.removal import Removal
+from qem_dask.backends.backend import Backend
 from qem_dask.cli import app
-from qem_dask.pipeline import partial
+from qem_dask.pipeline.output import Output
+from qem_dask.support import system
 
-pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="macOS cannot be made to read from storage")
 DATA = poisson((4, 4, 6, 6))
+AXES = {"axes": "y,x,ky,kx"}
+COPY = ["scan.qem", "scan.qem.parity"]
 FILES = ["scan.h5", *(f"scan_data_00000{number}.h5" for number in (1, 2, 3)), "scan_master.h5"]
 
 
@@ -46,13 +55,18 @@ def qem(tmp_path):
     return tmp_path / "out/scan.qem"
 
 
+def write_store(path, data=DATA):
+    zarr.array(data, store=str(path), chunks=(1, 4, 6, 6))
+    return path
+
+
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def assert_stays(source, qem, why, **options):
     before = contents(source.parent)
-    report = qem_dask.convert(source, qem, delete_source=True, **options)
+    report = qem_dask.convert(source, qem, delete_source=True, patience=0, **options)
     assert why in report.not_deleted
     assert why in str(report)
     assert (report.deleted, contents(source.parent)) == ((), before)
@@ -76,7 +90,7 @@ def interrupt(monkeypatch, number, *arguments, **options):
     with monkeypatch.context() as patch:
         kill_at(patch, number)
         with pytest.raises(Killed):
-            qem_dask.convert(*arguments, delete_source=True, **options)
+            qem_dask.convert(*arguments, delete_source=True, patience=0, **options)
 
 
 @pytest.mark.parametrize("earlier", [False, True])
@@ -89,10 +103,10 @@ def test_exactly_the_files_that_the_copy_holds_go(master, qem, tmp_path, earlier
     original, options = master.read_bytes(), {"mask": master.with_name("mask.npy")}
     if earlier:
         qem_dask.convert(master, qem, **options)
-    report = qem_dask.convert(master, qem, delete_source=True, **options)
+    report = qem_dask.convert(master, qem, delete_source=True, patience=0, **options)
     assert (report.status, report.counts_compared) == ("existing" if earlier else "converted", DATA.size)
     assert sorted(path.name for path in report.deleted) == FILES
-    assert (names_in(master.parent), names_in(qem.parent)) == (others, ["scan.qem"])
+    assert (names_in(master.parent), names_in(qem.parent)) == (others, COPY + ["scan.qem.verified"] * earlier)
     assert qem_dask.restore(qem, tmp_path / "back").output.read_bytes() == original
     assert np.array_equal(qem_dask.open(qem)[...], DATA)
 
@@ -102,7 +116,15 @@ def test_a_dry_run_lists_them(master, qem, earlier):
     if earlier:
         qem_dask.convert(master, qem)
     before = contents(master.parent.parent)
-    line = ["convert", str(master.parent), "--out", str(qem.parent), "--delete-source", "--dry"]
+    line = [
+        "convert",
+        str(master.parent),
+        "--out",
+        str(qem.parent),
+        "--delete-source",
+        "--patience=0",
+        "--dry",
+    ]
     assert all(name in CliRunner().invoke(app, line).stdout for name in FILES)
     (report,) = json.loads(CliRunner().invoke(app, [*line, "--json"]).stdout)["reports"]
     assert (sorted(map(os.path.basename, report["would_delete"])), report["deleted"]) == (FILES, [])
@@ -127,8 +149,11 @@ def test_other_formats(tmp_path, qem, monkeypatch, kind, killed_at):
     if killed_at:
         interrupt(monkeypatch, killed_at, source, f"{qem.parent}/", **options)
         assert kind != "zarr" or not source.exists()  # what is left of it would read as zeros
-    assert qem_dask.convert(source, f"{qem.parent}/", delete_source=True, **options).not_deleted is None
-    assert (names_in(raw), names_in(qem.parent)) == ([], ["scan.qem"])
+    assert (
+        qem_dask.convert(source, f"{qem.parent}/", delete_source=True, patience=0, **options).not_deleted
+        is None
+    )
+    assert (names_in(raw), names_in(qem.parent)) == ([], COPY)
     assert np.array_equal(qem_dask.open(qem)[...], data)
 
 
@@ -137,7 +162,7 @@ def test_whatever_else_was_in_a_store_can_be_restored(tmp_path, qem):
     names = ["notes.txt", "2026.03", "4.0.0.0"]
     for name in names:
         (source / name).write_text(name)
-    assert qem_dask.convert(source, qem, axes="y,x,ky,kx", delete_source=True).deleted
+    assert qem_dask.convert(source, qem, axes="y,x,ky,kx", delete_source=True, patience=0).deleted
     restored = qem_dask.restore(qem, tmp_path / "back").output
     assert [(restored / name).read_text() for name in names] == names
 
@@ -149,8 +174,8 @@ def test_a_cropped_copy_keeps_the_source(master, qem, tmp_path):
 
 def test_once_it_is_done_the_same_command_succeeds(master, qem):
     master.with_name("scan.txt").write_text("a good night")
-    assert qem_dask.convert(master, qem, delete_source=True).deleted
-    assert qem_dask.convert(master, qem, delete_source=True).status == "existing"
+    assert qem_dask.convert(master, qem, delete_source=True, patience=0).deleted
+    assert qem_dask.convert(master, qem, delete_source=True, patience=0).status == "existing"
 
 
 @pytest.mark.parametrize("earlier", [False, True])
@@ -160,19 +185,22 @@ def test_a_guessed_shape_keeps_the_source_until_it_is_confirmed(tmp_path, qem, e
         qem_dask.convert(master, qem)
     assert_stays(master, qem, "--scan-shape 4x4")
     result = CliRunner().invoke(
-        app, ["convert", str(master.parent), "--out", str(qem.parent), "--delete-source"]
+        app, ["convert", str(master.parent), "--out", str(qem.parent), "--delete-source", "--patience=0"]
     )
     assert (result.exit_code, "is a guess" in result.stdout) == (1, True)
     with pytest.raises(MismatchError):
-        qem_dask.convert(master, qem, delete_source=True, scan_shape="2x8")
-    assert qem_dask.convert(master, qem, delete_source=True, scan_shape="4x4").deleted
+        qem_dask.convert(master, qem, delete_source=True, patience=0, scan_shape="2x8")
+    assert qem_dask.convert(master, qem, delete_source=True, patience=0, scan_shape="4x4").deleted
 
 
 def test_assumed_axes_keep_the_source(tmp_path, qem):
     (tmp_path / "raw").mkdir()
     np.save(source := tmp_path / "raw/scan.npy", DATA)
     assert_stays(source, qem, "--axes y,x,ky,kx")
-    assert qem_dask.convert(source, qem, delete_source=True, axes="y,x,ky,kx").deleted == (source,)
+    assert_stays(source, qem, "--axes y,x,ky,kx", scan_shape="4x4")
+    assert qem_dask.convert(source, qem, delete_source=True, patience=0, axes="y,x,ky,kx").deleted == (
+        source,
+    )
 
 
 def test_an_incomplete_copy_keeps_the_source(master, qem):
@@ -185,7 +213,7 @@ def test_a_companion_that_came_after_the_copy_keeps_the_source(tmp_path, qem):
     qem_dask.convert(master, qem, verify=True)
     write_stem_companion(master, 4, 4)
     assert_stays(master, qem, "scan.h5")
-    assert len(qem_dask.convert(master, qem, delete_source=True, overwrite=True).deleted) == 3
+    assert len(qem_dask.convert(master, qem, delete_source=True, patience=0, overwrite=True).deleted) == 3
 
 
 def test_a_companion_that_is_still_to_come_keeps_the_source(master, qem):
@@ -207,18 +235,25 @@ def test_an_open_file_keeps_the_source(master, qem):
 @posix_only("need to ask, since it reads past its cache")
 def test_a_check_that_may_not_have_read_the_disk_keeps_the_source(master, qem, monkeypatch):
     qem_dask.convert(master, qem)
-    monkeypatch.setattr(partial, "_is_still_cached", lambda descriptor: True)
+    monkeypatch.setattr(system, "drop_cached", lambda *_: None)
+    monkeypatch.setattr(system, "read_past_cache", lambda *_: None)
     assert_stays(master, qem, "not from the disk")
 
 
-def test_a_copy_in_memory_keeps_a_source_on_a_disk(master, qem, monkeypatch):
-    monkeypatch.setattr(deleting, "_is_in_memory", lambda path: path == qem)
-    assert_stays(master, qem, "file system in memory")
+@pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="there is no tmpfs")
+@pytest.mark.parametrize("kind", ["hdf5", "zarr"])
+def test_a_copy_in_memory_keeps_a_source_on_a_disk(master, kind):
+    with master.open("rb") as file:
+        if system.is_in_memory(file.fileno()):
+            pytest.skip("the tests' own folder is in memory")
+    source, options = (master, {}) if kind == "hdf5" else (write_store(master.with_name("a.zarr")), AXES)
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
+        assert_stays(source, Path(memory, "scan.qem"), "file system in memory", **options)
 
 
 def test_a_full_disk_keeps_the_source(master, qem, monkeypatch):
     qem_dask.convert(master, qem)
-    monkeypatch.setattr(deleting._Record, "write_beside", lambda *_: deleting.Output(qem).check_space(2**62))
+    monkeypatch.setattr(Removal, "write_beside", lambda *_: Output(qem).check_space(2**62))
     assert_stays(master, qem, "Make room")
 
 
@@ -226,18 +261,115 @@ def test_a_damaged_copy_keeps_the_source_though_it_was_verified_once(master, qem
     qem_dask.convert(master, qem, verify=True)
     flip_bit(qem, qem.stat().st_size - 40)
     with pytest.raises(DamagedFileError):
-        qem_dask.convert(master, qem, delete_source=True)
+        qem_dask.convert(master, qem, delete_source=True, patience=0)
     assert names_in(master.parent) == FILES
 
 
-@pytest.mark.parametrize("overwrite", [False, True])
-def test_a_new_scan_of_the_same_name_costs_neither_of_them(master, qem, overwrite):
-    qem_dask.convert(master, qem, delete_source=True)
+def test_a_new_scan_of_the_same_name_costs_neither_of_them(master, qem):
+    qem_dask.convert(master, qem, delete_source=True, patience=0)
     write_stem_companion(write_acquisition(master.parent, DATA + 1, 6), 4, 4)
-    with pytest.raises(OutputError if overwrite else MismatchError):
-        qem_dask.convert(master, qem, delete_source=True, overwrite=overwrite)
+    with pytest.raises(MismatchError, match="--overwrite"):
+        qem_dask.convert(master, qem, delete_source=True, patience=0)
     assert names_in(master.parent) == FILES
-    assert np.array_equal(qem_dask.open(qem)[...], DATA)
+    report = qem_dask.convert(master, qem, delete_source=True, patience=0, overwrite=True)
+    assert (names_in(master.parent), qem_dask.validate(report.moved_aside).protected) == ([], True)
+    assert np.array_equal([qem_dask.open(path)[...] for path in (report.moved_aside, qem)], [DATA, DATA + 1])
+
+
+@pytest.mark.parametrize("step", [1, 5])
+@pytest.mark.parametrize("kind", ["hdf5", "zarr"])
+def test_a_new_scan_under_the_name_of_a_half_deleted_one_is_converted(tmp_path, qem, monkeypatch, kind, step):
+    def record(data):
+        return write_acquisition(raw, data, 4) if kind == "hdf5" else write_store(raw / "scan.zarr", data)
+
+    (raw := tmp_path / "raw").mkdir()
+    record(DATA)
+    interrupt(monkeypatch, step, raw, qem.parent, **AXES)
+    for path in raw.glob("*.h5"):
+        path.unlink()
+    record(DATA + 1)
+    (report,) = qem_dask.convert(raw, qem.parent, delete_source=True, patience=0, **AXES).reports
+    assert (report.status, report.verified, names_in(raw)) == ("converted", True, [])
+    assert np.array_equal([qem_dask.open(path)[...] for path in (qem, report.output)], [DATA, DATA + 1])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells of these writers")
+@pytest.mark.parametrize("writer", ["hard link", "mapping", "in a store"])
+def test_a_paused_writer_that_no_process_lists_keeps_the_source(master, qem, tmp_path, writer):
+    source = write_store(master.with_name("a.zarr")) if writer == "in a store" else master
+    written = next(source.glob("c/*/*/*/*")) if source.is_dir() else shard_of(master, 2)
+    os.link(written, link := tmp_path / "link")
+    with link.open("r+b") as file:
+        mapping = mmap.mmap(file.fileno(), 0)
+        if writer == "mapping":
+            file.close()
+        assert_stays(source, qem, "open for writing", **AXES if source.is_dir() else {})
+        mapping.close()
+    with link.open("rb"):
+        assert qem_dask.convert(
+            source, qem, delete_source=True, patience=0, **AXES if source.is_dir() else {}
+        ).deleted
+
+
+@posix_only("need to ask the processes")
+def test_where_the_kernel_will_not_tell_the_processes_are_asked(master, qem, tmp_path, monkeypatch):
+    monkeypatch.setattr(system, "is_open_for_writing", lambda path: None)
+    os.link(master, link := tmp_path / "link")
+    if sys.platform == "linux":
+        with link.open("ab"):
+            assert_stays(master, qem, "open for writing")
+    assert qem_dask.convert(master, qem, delete_source=True, patience=0).deleted
+
+
+def test_files_must_be_quiet_for_the_patience_whatever_date_they_claim(master, qem):
+    started = time.monotonic()
+    for path in master.parent.iterdir():
+        os.utime(path, (0, 0))
+    assert qem_dask.convert(master, qem, delete_source=True, patience=1).deleted
+    assert time.monotonic() - started > 0.95
+
+
+def test_a_write_during_the_wait_keeps_the_source(master, qem):
+    def write_once_it_is_copied():
+        wait_until(qem.exists)
+        edit(master, {"note": 1})
+
+    (writer := threading.Thread(target=write_once_it_is_copied)).start()
+    report = qem_dask.convert(master, qem, delete_source=True, patience=3)
+    writer.join()
+    assert ("changed" in report.not_deleted, names_in(master.parent)) == (True, FILES)
+
+
+def test_newer_sources_are_converted_and_stay(master, qem):
+    for path in (old := write_acquisition(master.with_name("old"), DATA + 1)).parent.iterdir():
+        os.utime(path, (0, time.time() - 8 * 86_400))
+    line = ["convert", str(master.parent), f"--out={qem.parent}", "--delete-source", "--patience=0"]
+    for compared in (DATA.size, 0):
+        result = CliRunner().invoke(app, [*line, "--older-than", "7", "--json"])
+        new = json.loads(result.stdout)["reports"][0]
+        assert (result.exit_code, new["too_new"], new["counts_compared"]) == (0, True, compared)
+    assert (names_in(master.parent), names_in(old.parent)) == (["old", *FILES], [])
+    assert CliRunner().invoke(app, ["convert", str(master), "--older-than", "7"]).exit_code == 2
+    assert CliRunner().invoke(app, [*line, "--older-than", "nan"]).exit_code == 2
+
+
+def test_the_comparison_is_the_cpus_whatever_encodes(master, qem, monkeypatch):
+    compare, checkers = Backend.compare, set()
+    monkeypatch.setattr(Backend, "compare", lambda *given: checkers.add(given[0].name) or compare(*given))
+    report = qem_dask.convert(master, qem, delete_source=True, patience=0, backend="boxed")
+    assert (report.backend, checkers, bool(report.deleted)) == ("boxed", {"cpu"}, True)
+
+
+def test_each_neighbour_is_opened_once_however_many_go(tmp_path, qem, monkeypatch):
+    for number in range(4):
+        write_acquisition(tmp_path / "raw", DATA + number, stem=f"scan{number}")
+    entry, opened = neighbours._entry, []
+    monkeypatch.setattr(
+        neighbours, "_entry", lambda name, version: opened.append(name) or entry(name, version)
+    )
+    batch = qem_dask.convert(tmp_path / "raw", qem.parent, delete_source=True, patience=0)
+    assert [bool(each.deleted) for each in batch.reports] == [True] * 4
+    assert max(map(opened.count, opened)) <= 2  # as a neighbour, and as one of the run's sources
 
 
 @pytest.mark.parametrize("change", ["rewritten with its old time", "stray shard", "companion"])
@@ -256,7 +388,7 @@ def test_a_change_after_verifying_keeps_the_source(master, qem, monkeypatch, cha
         check(*arguments)
 
     monkeypatch.setattr(deleting, "_check_verdict", changing)
-    assert "changed" in qem_dask.convert(master, qem, delete_source=True).not_deleted
+    assert "changed" in qem_dask.convert(master, qem, delete_source=True, patience=0).not_deleted
     assert set(names_in(master.parent)) >= set(FILES)
 
 
@@ -279,7 +411,7 @@ def test_no_link_is_followed(master, qem, tmp_path, link):
 @needs_symlinks
 def test_the_folder_itself_may_be_reached_through_a_link(master, qem, tmp_path):
     (tmp_path / "latest").symlink_to(master.parent)
-    assert qem_dask.convert(tmp_path / "latest" / master.name, qem, delete_source=True).deleted
+    assert qem_dask.convert(tmp_path / "latest" / master.name, qem, delete_source=True, patience=0).deleted
     assert names_in(master.parent) == []
 
 
@@ -288,23 +420,23 @@ def test_shards_that_are_hard_links_of_each_other(tmp_path, qem):
     edit(shard_of(master, 1), {"entry/data/data@image_nr_low": None, "entry/data/data@image_nr_high": None})
     shard_of(master, 2).unlink()
     os.link(shard_of(master, 1), shard_of(master, 2))
-    assert len(qem_dask.convert(master, qem, delete_source=True).deleted) == 3
+    assert len(qem_dask.convert(master, qem, delete_source=True, patience=0).deleted) == 3
 
 
 def test_what_a_second_master_needs_goes_with_the_last_of_them(master, qem):
     twin = Path(shutil.copy(master, master.with_name("twin_master.h5")))
-    report = qem_dask.convert(master, qem, delete_source=True)
+    report = qem_dask.convert(master, qem, delete_source=True, patience=0)
     assert (report.deleted, [path.name for path in report.spared]) == ((master,), FILES[:-1])
     assert np.array_equal(qem_dask.open(twin)[...], DATA)
-    qem_dask.convert(twin, qem.with_name("twin.qem"), delete_source=True)
+    qem_dask.convert(twin, qem.with_name("twin.qem"), delete_source=True, patience=0)
     assert names_in(master.parent) == []
 
 
 def test_a_folder_run_leaves_no_shared_file_behind(master, qem):
     shutil.copy(master, master.with_name("twin_master.h5"))
-    batch = qem_dask.convert(master.parent, qem.parent, delete_source=True)
+    batch = qem_dask.convert(master.parent, qem.parent, delete_source=True, patience=0)
     assert (batch.failures, names_in(master.parent)) == ((), [])
-    assert names_in(qem.parent) == ["scan.qem", "twin.qem"]
+    assert names_in(qem.parent) == [*COPY, "twin.qem", "twin.qem.parity"]
 
 
 def test_a_virtual_data_set_below_keeps_its_shard(master, qem):
@@ -313,7 +445,7 @@ def test_a_virtual_data_set_below_keeps_its_shard(master, qem):
     layout[:] = h5py.VirtualSource("../scan_data_000002.h5", "entry/data/data", (6, 6, 6))
     with h5py.File(inner / "part.nxs", "w") as file:
         file.create_virtual_dataset("frames", layout)
-    assert qem_dask.convert(master, qem, delete_source=True).spared[-1] == shard_of(master, 2)
+    assert qem_dask.convert(master, qem, delete_source=True, patience=0).spared[-1] == shard_of(master, 2)
     assert names_in(master.parent) == ["inner", "scan.h5", "scan_data_000002.h5"]
 
 
@@ -335,10 +467,16 @@ def test_the_same_command_finishes_after_a_kill(master, qem, monkeypatch, given,
     interrupt(monkeypatch, step, *arguments)
     assert len(set(names_in(master.parent)) & set(FILES)) == len(FILES) - step
     for _ in range(2):  # a kill may come after the last step too
-        line = ["convert", str(arguments[0]), *(f"--out={out}" for out in arguments[1:]), "--delete-source"]
+        line = [
+            "convert",
+            str(arguments[0]),
+            *(f"--out={out}" for out in arguments[1:]),
+            "--delete-source",
+            "--patience=0",
+        ]
         result = CliRunner().invoke(app, line)
         assert result.exit_code == 0, result.output
-        assert {*master.parent.iterdir(), *qem.parent.iterdir()} == {qem}
+        assert sorted({*names_in(master.parent), *names_in(qem.parent)}) == COPY
     assert np.array_equal(qem_dask.open(qem)[...], DATA)
 
 
@@ -350,18 +488,18 @@ def test_after_a_real_kill(master, qem):
         "and psutil.Process().kill())\n"
         "qem_dask.cli.main()"
     )
-    line = ["convert", str(master.parent), "--out", str(qem.parent), "--delete-source"]
+    line = ["convert", str(master.parent), "--out", str(qem.parent), "--delete-source", "--patience=0"]
     assert subprocess.run([sys.executable, "-c", script, *line], check=False).returncode == KILLED
     assert len(names_in(master.parent)) == len(FILES) - 1
     assert CliRunner().invoke(app, line).exit_code == 0
-    assert (names_in(master.parent), names_in(qem.parent)) == ([], ["scan.qem"])
+    assert (names_in(master.parent), names_in(qem.parent)) == ([], COPY)
 
 
 def test_what_is_left_never_replaces_the_copy(master, qem, monkeypatch):
     interrupt(monkeypatch, 1, master, qem)
-    with pytest.raises(SourceError, match="--delete-source again"):
+    with pytest.raises(SourceError, match=r"scan_data_000001|whole"):
         qem_dask.convert(master, qem, overwrite=True, allow_incomplete=True)
-    assert qem_dask.convert(master, qem, overwrite=True, delete_source=True).status == "existing"
+    assert qem_dask.convert(master, qem, overwrite=True, delete_source=True, patience=0).status == "existing"
     assert np.array_equal(qem_dask.open(qem)[...], DATA)
 
 
@@ -371,23 +509,23 @@ def test_finishing_has_its_own_doubts(master, qem, monkeypatch, mishap):
     if mishap == "damaged copy":
         flip_bit(qem, qem.stat().st_size - 40)
     elif mishap == "other copy":
-        qem_dask.convert(DATA + 1, qem, overwrite=True)
+        qem_dask.convert(DATA + 1, qem.with_name("other.qem")).output.replace(qem)
     elif mishap == "changed file":
         edit(master, {"note": 1})
     else:
         shutil.copy(master, master.with_name("twin_master.h5"))
     before = contents(master.parent)
-    batch = qem_dask.convert([master], qem.parent, delete_source=True)
+    batch = qem_dask.convert([master], qem.parent, delete_source=True, patience=0)
     assert batch.failures or batch.reports[0].not_deleted
     assert contents(master.parent) == before
 
 
 def test_what_is_no_source_is_refused(master, qem):
     with pytest.raises(UsageError, match="no files to delete"):
-        qem_dask.convert(DATA, qem, delete_source=True)
+        qem_dask.convert(DATA, qem, delete_source=True, patience=0)
     qem_dask.convert(master, qem)
     other = Path(shutil.copy(qem, master.with_name("other.qem")))
     for source in (qem, other):
         with pytest.raises((SourceError, UsageError)):
-            qem_dask.convert(source, qem, delete_source=True)
+            qem_dask.convert(source, qem, delete_source=True, patience=0)
         assert source.exists()

@@ -5,6 +5,8 @@ import itertools
 import os
 import shutil
 import struct
+import subprocess
+import sys
 from functools import reduce
 from pathlib import Path
 from unittest.mock import Mock
@@ -18,7 +20,7 @@ from qem_files import flip_bit
 
 import qem_dask
 from qem_dask import DamagedFileError
-from qem_dask.format.parity import Grid, is_protected
+from qem_dask.format.parity import Grid, Label, is_protected
 from qem_dask.pipeline import parity
 from qem_dask.pipeline.sink import Sink
 
@@ -171,3 +173,41 @@ def test_a_private_file_stays_private(scan):
     qem_dask.repair(scan)
     qem_dask.amend(scan, note="private")
     assert {path.stat().st_mode & 0o777 for path in (scan, parity_of(scan))} == {0o640}
+
+
+def test_a_damaged_file_is_refused_though_its_parity_is_sound(protected):
+    before = parity_of(protected).read_bytes()
+    flip_bit(protected, -100)
+    with pytest.raises(DamagedFileError, match="Run repair"):
+        qem_dask.protect(protected)
+    assert parity_of(protected).read_bytes() == before
+
+
+CAPPED = """
+import resource, signal, sys, qem_dask
+resource.setrlimit(resource.RLIMIT_DATA, (1536 * 2**20,) * 2)
+signal.setitimer(signal.ITIMER_PROF, 20)
+for path in sys.argv[1:]:
+    try:
+        qem_dask.repair(path, backend="cpu")
+    except qem_dask.DamagedFileError:
+        print("refused")
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux caps the memory of a process")
+def test_small_parity_that_claims_a_huge_file_is_refused_at_once(scan):
+    """Each is 240 bytes or a few megabytes, with a sound label."""
+    claims = [
+        (Grid.for_size(4 * 10**12), 0),
+        (Grid(4 * 10**12, 2**18, 1), 0),
+        (Grid(10**11, 2**18, 1), 2**22),
+    ]
+    paths = []
+    for number, (grid, filling) in enumerate(claims):
+        paths.append(path := Path(shutil.copy(scan, scan.with_name(f"{number}.qem"))))
+        label = Label(grid, path.read_bytes()[:56]).pack()
+        parity_of(path).write_bytes(label + bytes(filling) + label)
+        flip_bit(path, -100)
+    result = subprocess.run([sys.executable, "-c", CAPPED, *paths], capture_output=True, text=True)
+    assert result.stdout.split() == ["refused"] * len(claims), result.stderr

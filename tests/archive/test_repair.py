@@ -5,9 +5,10 @@ import struct
 
 import pytest
 from acquisitions import names_in, poisson
+from clusters import finish, start_driver
 from damage import fail_reads, overwrite, parity_of
 from qem_files import body_offset, flip_bit, join, split
-from systems import needs_symlinks
+from systems import KILLED, needs_symlinks
 
 import qem_dask
 from qem_dask import DamagedFileError, QemWarning, SourceError
@@ -194,3 +195,12 @@ def test_damaged_parity_may_be_named_in_place_of_its_file(protected, whole):
     overwrite(parity_of(protected), 1_000, 1)
     assert qem_dask.repair(parity_of(protected)).parity_renewed
     assert (protected.read_bytes(), qem_dask.validate(protected).protected) == (whole, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("step", ["before-publishing", "published"])
+def test_after_a_kill_the_same_command_leaves_nothing_behind(protected, whole, step):
+    flip_bit(protected, -100)
+    assert finish(start_driver(step, "die", "repair", protected))[0] == KILLED
+    qem_dask.repair(protected)
+    assert (protected.read_bytes(), names_in(protected.parent)) == (whole, ["scan.qem", "scan.qem.parity"])

@@ -51,7 +51,7 @@ def test_a_salvaged_qem_says_what_it_lacks_and_so_do_its_copies(scan, codec, bac
     ).output
     for path in (out, qem_dask.export(out, scan.with_name("again.qem"), verify=True).output):
         facts = qem_dask.info(path)
-        assert (facts["complete"], facts["verified"]) == (False, False)
+        assert (facts["complete"], facts["verified_earlier"]) == (False, False)
         assert "(0, 0) to (7, 63)" in facts["left_out"][0]
 
 

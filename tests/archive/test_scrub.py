@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 import qem_dask
 from qem_dask import DamagedFileError
+from qem_dask.archive import scrubbing
 from qem_dask.cli import app
 from qem_dask.support import system
 
@@ -104,3 +105,19 @@ def test_the_commands_take_their_flags(scan, whole):
     )
     assert (amended["notes"], amended["changes"]["scan_shape"]["now"]) == (["a", "b"], [64, 48])
     run("amend", scan, status=2)
+
+
+@pytest.mark.parametrize("moment", ["_header_of", "check_stretches", "parity_fault"])
+def test_an_amendment_meanwhile_raises_no_alarm(protected, monkeypatch, moment):
+    step, notes = getattr(scrubbing, moment), ["Meanwhile " * 1000]
+
+    def with_an_amendment(*given):
+        before = step(*given) if moment == "_header_of" else None
+        if notes:
+            qem_dask.amend(protected, note=notes.pop())
+        return before or step(*given)
+
+    qem_dask.verify(protected, qem_dask.open(protected)[...])
+    monkeypatch.setattr(scrubbing, moment, with_an_amendment)
+    report = qem_dask.validate(protected.parent)
+    assert (notes, report.failures, report.reports[0].protected) == ([], (), True)

@@ -26,9 +26,6 @@ from qem_dask.reports import log_line
 from qem_dask.support import system
 
 pytestmark = pytest.mark.filterwarnings("ignore::qem_dask.errors.QemWarning")
-not_on_macos = pytest.mark.skipif(
-    sys.platform == "darwin", reason="macOS neither deletes nor tells who writes"
-)
 DATA = poisson((2, 8, 6, 6))
 SETTLE, PATIENCE, HOUR = 10, 60, 3600
 
@@ -104,7 +101,6 @@ def test_an_array_of_full_size_is_given_time_to_fill(start, raw):
     assert_equal(qem_dask.open(report.output)[...], DATA)
 
 
-@not_on_macos
 def test_a_file_that_is_open_for_writing_waits(start, raw):
     after = start()
     with shard_of(write_acquisition(raw, DATA), 1).open("r+b"):
@@ -130,34 +126,44 @@ def test_a_late_companion(start, raw, delay):
     assert_equal(qem_dask.open(report.output)[...], DATA)
 
 
-def test_a_companion_after_a_restart_needs_overwrite(start, raw):
+def test_a_companion_after_a_restart(start, raw, out):
     master = write_acquisition(raw, flat(DATA))
     start()(PATIENCE)
     write_stem_companion(master, 2, 8)
-    assert not start()(PATIENCE)[0].as_dict().get("complete")
-    (report,) = start(overwrite=True)(PATIENCE)
-    assert (report.shape, report.complete) == (DATA.shape, True)
+    (report,) = start()(PATIENCE)
+    assert (report.shape, report.complete, names_in(out)) == (DATA.shape, True, ["scan.qem"])
+
+
+def test_an_array_that_grows_replaces_its_copy(start, raw, out):
+    after = start(parity=True)
+    data = poisson((8, 8, 16, 16))
+    for rows in (4, 8):
+        np.save(raw / "scan.npy", data[:rows])
+        (report,) = after(PATIENCE)
+        assert_equal(qem_dask.open(report.output)[...], data[:rows])
+    assert names_in(out) == ["scan.qem", "scan.qem.parity"]
+    assert qem_dask.validate(report.output).protected
 
 
 def test_an_amended_copy_is_never_replaced(start, raw):
-    after, master = start(overwrite=True, scan_shape="2x8"), write_acquisition(raw, DATA)
+    after, master = start(overwrite=True), write_acquisition(raw, DATA)
     path = after(SETTLE)[0].output
-    qem_dask.amend(path, scan_shape="4x4")
+    qem_dask.amend(path, note="Focused on the edge")
     amended = path.read_bytes()
     write_stem_companion(master, 2, 8)
     (report,) = after(PATIENCE)
-    assert (report.status, report.complete, path.read_bytes()) == ("existing", False, amended)
+    assert (report.output.name, report.complete, path.read_bytes()) == ("scan~2.qem", True, amended)
 
 
-def test_a_name_that_is_used_again_costs_no_earlier_scan(start, raw):
-    after = start(overwrite=True)
-    write_acquisition(raw, DATA)
-    path = after(SETTLE)[0].output
-    shutil.rmtree(raw)
-    write_acquisition(raw, DATA + 1)
-    (failure,) = after(SETTLE)
-    assert "so it stays" in failure.error
-    assert_equal(qem_dask.open(path)[...], DATA)
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_name_that_is_used_again_costs_no_earlier_scan(start, raw, out, overwrite):
+    after = start(overwrite=overwrite)
+    for number in range(2):
+        shutil.rmtree(raw)
+        write_acquisition(raw, DATA + number)
+        assert after(SETTLE)[0].verified
+    assert start()(SETTLE)[0].status == "existing"
+    assert_equal([qem_dask.open(out / name)[...] for name in names_in(out)], [DATA, DATA + 1])
 
 
 def test_a_failure_is_one_line_and_stops_nothing(start, raw):
@@ -211,10 +217,9 @@ def test_a_restart_reads_only_what_was_never_verified(start, raw, out):
     qem_dask.convert(write_acquisition(raw, DATA, stem="b"), out)
     write_acquisition(raw, DATA, stem="c")
     found = [(each.status, each.verified, each.counts_compared) for each in start()(SETTLE)]
-    assert found == [("existing", True, 0), ("existing", True, DATA.size), ("converted", True, DATA.size)]
+    assert found == [("existing", False, 0), ("existing", True, DATA.size), ("converted", True, DATA.size)]
 
 
-@not_on_macos
 def test_a_restart_finishes_a_deletion(start, raw, out, monkeypatch):
     master, unlink = write_acquisition(raw, DATA, 6), os.unlink
     with monkeypatch.context() as patch:
@@ -223,10 +228,9 @@ def test_a_restart_finishes_a_deletion(start, raw, out, monkeypatch):
             start(delete_source=True)(PATIENCE)
     assert names_in(raw) == [master.name]
     (report,) = start(delete_source=True)(HOUR)
-    assert (report.deleted, names_in(raw), names_in(out)) == ((master,), [], ["scan.qem"])
+    assert (report.deleted, names_in(raw), names_in(out)) == ((master,), [], ["scan.qem", "scan.qem.parity"])
 
 
-@not_on_macos
 def test_no_source_goes_while_a_companion_may_come(start, raw):
     after, master = start(delete_source=True), write_acquisition(raw, DATA)
     assert after(PATIENCE - 1) == []
@@ -268,7 +272,7 @@ def test_the_function_ends_when_it_is_told_to(raw, out):
     stop = threading.Event()
     write_acquisition(raw, DATA)
     qem_dask.watch(raw, out, settle=0.01, log=lambda outcome: stop.set(), stop=stop)
-    assert qem_dask.info(out / "scan.qem")["verified"]
+    assert qem_dask.info(out / "scan.qem")["verified_earlier"]
 
 
 @pytest.mark.slow

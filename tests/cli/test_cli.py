@@ -132,7 +132,9 @@ def test_one_failure_does_not_stop_the_others(folder):
 
 
 def test_verify():
-    assert "all 30,720 counts are equal" in run("verify good.qem scan_master.h5 --from-cache").stdout
+    assert (
+        "not verified: all 30,720 counts equal" in run("verify good.qem scan_master.h5 --from-cache").stdout
+    )
     report = fields("verify good.qem scan_master.h5 --via-hdf5")
     assert (report["verified"], report["counts_compared"], report["frames_via_hdf5"]) == (
         True,

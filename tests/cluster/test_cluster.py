@@ -4,6 +4,7 @@ import copy
 import errno
 import os
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -272,6 +273,35 @@ def test_a_worker_that_lacks_the_source_is_named(cluster, convert, sample, tmp_p
     cluster.client.run(faults.see_instead, shard, tmp_path / other, workers=[address])
     with pytest.raises(WorkerError, match=f"Worker {address} {problem} {literal(shard)}"):
         convert()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a path that leads each process elsewhere")
+@pytest.mark.parametrize("kind", ["hdf5", "zarr"])
+@pytest.mark.parametrize("is_equal", [True, False])
+def test_workers_that_see_another_file_at_the_path_must_show_equal_bytes(
+    cluster, tmp_path, monkeypatch, kind, is_equal
+):
+    data = poisson((4, 8, 6, 6))
+    other = data if is_equal else data + (np.arange(data.size) == 500).reshape(data.shape).astype(data.dtype)
+    for folder, values in ((tmp_path / "here", data), (tmp_path / "there", other)):
+        if kind == "hdf5":
+            name = write_acquisition(folder, values, chunks=None).name
+        else:
+            name, create = "scan.zarr", pytest.importorskip("zarr", "3").create_array
+            create(str(folder / name), data=values, chunks=(1, 8, 6, 6), compressors=None)
+        for path in folder.rglob("*"):
+            os.utime(path, (1, 1))
+    monkeypatch.chdir(tmp_path / "here")
+    cluster.client.run(os.chdir, tmp_path / "there")
+    convert = partial(
+        qem_dask.convert, f"/proc/self/cwd/{name}", tmp_path / "scan.qem", client=cluster.client
+    )
+    if is_equal:
+        assert convert(verify=True).verified
+    else:
+        with pytest.raises(WorkerError, match="sees other bytes"):
+            convert(verify=True)
+    cluster.client.run(os.chdir, "/")
 
 
 def test_workers_need_the_output_folder_only_to_write_there(cluster, convert, output, tmp_path):

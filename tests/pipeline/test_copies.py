@@ -108,10 +108,9 @@ def test_a_copy_of_another_programs_file_claims_no_more_than_it_did(master, tmp_
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems insist on Unicode names")
 def test_a_name_that_is_not_utf8_leaves_the_header_strict_json(tmp_path):
-    master = write_acquisition(tmp_path / "folder", DATA)
-    folder = master.parent.rename(tmp_path / os.fsdecode(b"5\xb5m"))
-    header = header_of(qem_dask.convert(folder / master.name, verify=True).output)
-    assert rb"/5\\xb5m/" in json.dumps(header, ensure_ascii=False).encode()
+    master = write_acquisition(tmp_path, DATA).rename(tmp_path / os.fsdecode(b"5\xb5m_master.h5"))
+    header = header_of(qem_dask.convert(master, tmp_path / "scan.qem", verify=True).output)
+    assert rb"5\\xb5m_master" in json.dumps(header, ensure_ascii=False).encode()
 
 
 def test_a_file_that_was_replaced_is_not_called_damaged(tmp_path):

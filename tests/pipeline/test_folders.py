@@ -102,23 +102,21 @@ def test_a_second_run_skips_what_is_done_or_verifies_it(night, out):
     assert verdicts(qem_dask.convert(night, out, scan_shape=(4, 8))) == [("existing", False)] * 3
     assert verdicts(qem_dask.convert(night, out, verify=True)) == [("existing", True)] * 3
     assert (out / "monday/a.qem").stat().st_mtime_ns == kept.st_mtime_ns
-    assert files_below(out) == [f"{name}.qem" for name in NAMES]
+    assert verdicts(qem_dask.convert(night, out, verify=True)) == [("existing", False)] * 3
+    assert files_below(out) == [f"{name}.qem{ending}" for name in NAMES for ending in ("", ".verified")]
 
 
 def test_a_source_that_was_only_copied_is_verified_instead_of_trusted(night, out):
     qem_dask.convert(night, out)
     os.utime(night / "a_data_000001.h5", (1, 1))
     assert verdicts(qem_dask.convert(night, out)) == [("existing", True), *[("existing", False)] * 2]
+    assert verdicts(qem_dask.convert(night, out)) == [("existing", False)] * 3
 
 
-@pytest.mark.parametrize("change", ["counts", "shape", "cut in its body", "truncated output", "flipped bit"])
-def test_an_output_that_no_longer_matches_is_flagged_and_kept(night, out, change):
+@pytest.mark.parametrize("change", ["cut in its body", "truncated output", "flipped bit"])
+def test_a_damaged_output_is_flagged_and_kept(night, out, change):
     qem_dask.convert(night, out)
-    if change in ("counts", "shape"):
-        for path in night.glob("a_*"):
-            path.unlink()
-        write(night, "a", counts(9) if change == "counts" else counts(9)[:3])
-    elif change == "cut in its body":
+    if change == "cut in its body":
         os.truncate(out / "a.qem", (out / "a.qem").stat().st_size - 10)
     elif change == "truncated output":
         os.truncate(out / "a.qem", 100)
@@ -128,15 +126,37 @@ def test_an_output_that_no_longer_matches_is_flagged_and_kept(night, out, change
     batch = qem_dask.convert(night, out, verify=change == "flipped bit")
     (failure,) = batch.failures
     assert (failure.output, len(batch.reports)) == (out / "a.qem", 2)
-    assert "--overwrite replaces it" in failure.error
+    assert "--overwrite" in failure.error
     assert (out / "a.qem").read_bytes() == stale
     assert verdicts(qem_dask.convert(night, out, overwrite=True, verify=True)) == [("converted", True)] * 3
+    assert files_below(out) == ["a.qem", "a~2.qem", *(f"{name}.qem" for name in NAMES[1:])]
+    assert (out / "a~2.qem").read_bytes() == stale
 
 
-def test_an_output_made_with_another_scan_shape_does_not_pass_for_done(night, out):
-    qem_dask.convert(night, out)
-    batch = qem_dask.convert(night, out, scan_shape=(8, 4))
-    assert [("does not match" in failure.error) for failure in batch.failures] == [True] * 3
+def test_an_output_made_with_another_scan_shape_does_not_pass_for_done(tmp_path, out):
+    night = write(tmp_path / "night", "a", counts(0).reshape(32, 6, 6)).parent
+    qem_dask.convert(night, out, scan_shape=(4, 8))
+    (failure,) = qem_dask.convert(night, out, scan_shape=(8, 4)).failures
+    assert "does not match" in failure.error
+
+
+@pytest.mark.parametrize("given", ["folder", "files"])
+def test_a_shape_and_axes_go_only_to_scans_that_record_none(tmp_path, out, given):
+    night = tmp_path / "night"
+    files = [write(night, "bare", counts(0).reshape(32, 6, 6)), write(night, "recorded", counts(1))]
+    options = {"scan_shape": "2x16", "delete_source": True, "patience": 0}
+    batch = qem_dask.convert(night if given == "folder" else files, out, **options)
+    assert [(each.shape[:2], bool(each.deleted)) for each in batch.reports] == [
+        ((2, 16), True),
+        ((4, 8), True),
+    ]
+
+
+def test_an_error_is_not_judged_by_its_words(tmp_path):
+    (folder := tmp_path / "truncated_octahedra").mkdir()
+    np.save(folder / "image.npy", counts(0)[0, 0])
+    (failure,) = qem_dask.convert([folder / "image.npy"]).failures
+    assert not failure.still_being_written
 
 
 @pytest.mark.parametrize("name", ["a", "A"])

@@ -52,8 +52,8 @@ def test_no_writer_publishes_while_another_run_has_the_lock(master, first, outpu
     assert names_in(output.parent) == [rival.path.name]
     rival.close(keep=False)
     WRITERS[writer](master, first, output)
-    assert qem_dask.verify(output, master).complete
     assert names_in(output.parent) == [output.name]
+    assert qem_dask.verify(output, master).complete
 
 
 @pytest.mark.parametrize("kind", ["uint8", "uint16", "narrowed", "wide"])

@@ -81,7 +81,7 @@ def test_overwriting_spares_what_may_be_an_original(master, qem, name, write):
         lambda: qem_dask.open(qem).save(path, overwrite=True),
         lambda: qem_dask.conversion_graph(master, path, overwrite=True),
     ):
-        with pytest.raises(OutputError, match=f"{name} .*perhaps an original. Remove it yourself"):
+        with pytest.raises(OutputError, match=f"{name} .*perhaps an original"):
             replace()
     assert (path.read_bytes(), os.listdir()) == (before, [name])
 

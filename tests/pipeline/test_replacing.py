@@ -1,4 +1,4 @@
-"""Two nights with equal scan names, and one archive."""
+"""The one rule for replacing a .qem: whatever is typed, no scan is lost."""
 
 import os
 import shutil
@@ -6,92 +6,199 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from acquisitions import poisson, write_acquisition
-from layouts import counts
+from acquisitions import names_in, poisson, shard_of, write_acquisition
+from layouts import counts, edit, write_file, write_stem_companion
+from numpy.testing import assert_equal
 from qem_files import flip_bit
-from systems import literal, needs_symlinks
+from systems import needs_symlinks
 
 import qem_dask
-from qem_dask import OutputError
+from qem_dask import OutputError, QemWarning
 
 MONDAY, TUESDAY = (poisson((4, 8, 6, 6), seed=seed) for seed in (1, 2))
-ALMOST_MONDAY = MONDAY + (np.arange(MONDAY.size) == MONDAY.size - 1).reshape(MONDAY.shape)
-FROZEN = Path(__file__).parents[1] / "format/frozen/standard-uint16.qem"
+ALMOST_MONDAY = MONDAY + (np.arange(MONDAY.size) == 7 * 36).reshape(MONDAY.shape)
+OTHER_SCANS = {
+    "counts": TUESDAY,
+    "one count": ALMOST_MONDAY,
+    "frames": MONDAY[:3],
+    "detector": MONDAY[..., :5],
+    "type": MONDAY.astype("u4"),
+}
+FROZEN = Path(__file__).parents[1] / "format/frozen"
+WRITERS = {
+    "convert": lambda master, out: qem_dask.convert(master, out, overwrite=True),
+    "folder": lambda master, out: qem_dask.convert(master.parent, out.parent, overwrite=True),
+    "array": lambda master, out: qem_dask.convert(TUESDAY, out, overwrite=True),
+    "export": lambda master, out: qem_dask.export(qem_dask.convert(master).output, out, overwrite=True),
+    "save": lambda master, out: qem_dask.load(master).save(out, overwrite=True),
+    "graph": lambda master, out: qem_dask.conversion_graph(master, out, overwrite=True).compute(),
+}
 
 
 @pytest.fixture
-def copy(tmp_path):
+def master(tmp_path):
+    return write_acquisition(tmp_path / "microscope", MONDAY)
+
+
+@pytest.fixture
+def copy(master, tmp_path):
     """Monday's, in the archive."""
-    master = write_acquisition(tmp_path / "monday", MONDAY)
-    return qem_dask.convert(master, f"{tmp_path}/archive/").output
+    return qem_dask.convert(master, f"{tmp_path}/archive/", parity=True).output
 
 
-def refusal(folder, copy, **options):
-    before = copy.read_bytes()
-    (failure,) = qem_dask.convert(folder, copy.parent, **options).failures
-    assert copy.read_bytes() == before
-    assert ("--overwrite" in failure.error, "--keep-folder-names" in failure.error) == (False, True)
-    return failure.error
+def record_again(master, data):
+    shutil.rmtree(master.parent)
+    return write_acquisition(master.parent, data)
+
+
+def scans_in(folder):
+    return {path.name: qem_dask.open(path)[...] for path in folder.glob("*.qem")}
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_every_writer_moves_an_only_copy_aside_with_its_parity(master, copy, writer):
+    record_again(master, TUESDAY)
+    with pytest.warns(QemWarning, match=r"scan~2\.qem"):
+        WRITERS[writer](master, copy)
+    assert_equal(scans_in(copy.parent), {"scan.qem": TUESDAY, "scan~2.qem": MONDAY})
+    assert [each.protected for each in qem_dask.validate(copy.parent).reports] == [True, True]
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize("kind", OTHER_SCANS)
+def test_a_new_scan_under_a_used_name_is_kept_beside_the_old_and_found_again(master, copy, kind, overwrite):
+    record_again(master, data := OTHER_SCANS[kind])
+    (report,) = qem_dask.convert(master.parent, copy.parent, overwrite=overwrite, verify=True).reports
+    new, old = ("scan.qem", "scan~2.qem") if overwrite else ("scan~2.qem", "scan.qem")
+    assert (report.output.name, report.verified) == (new, True)
+    moved = master.parent.rename(master.parent.with_name("moved"))
+    for _ in range(2):
+        (again,) = qem_dask.convert(moved, copy.parent).reports
+        assert (again.status, again.output) == ("existing", report.output)
+    assert_equal(scans_in(copy.parent), {old: MONDAY, new: data})
+
+
+def test_a_name_that_is_used_every_night(master, tmp_path):
+    for night in range(4):
+        record_again(master, MONDAY + night) if night else None
+        (report,) = qem_dask.convert(master.parent, tmp_path / "out", delete_source=True, patience=0).reports
+        assert report.deleted
+    names = ["scan.qem", "scan~2.qem", "scan~3.qem", "scan~4.qem"]
+    assert_equal(scans_in(tmp_path / "out"), {name: MONDAY + night for night, name in enumerate(names)})
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize("place", ["master", "shard", "one file"])
+def test_two_blank_scans_whose_other_data_differ_both_survive(tmp_path, place, overwrite):
+    raw, out, blank = tmp_path / "raw", tmp_path / "out", np.zeros_like(MONDAY)
+    for night in range(2):
+        shutil.rmtree(raw, ignore_errors=True)
+        raw.mkdir()
+        if place == "one file":
+            write_file(source := raw / "scan.h5", {"frames": blank, "current": np.full(9, night)})
+        else:
+            source = write_acquisition(raw, blank)
+            edit(source if place == "master" else shard_of(source, 1), {"current": np.full(9, night)})
+        assert qem_dask.convert([source], out, overwrite=overwrite).reports[0].complete
+    assert names_in(out) == ["scan.qem", "scan~2.qem"]
+
+
 @pytest.mark.parametrize(
-    "data",
-    [TUESDAY, ALMOST_MONDAY, MONDAY[:3], MONDAY[..., :5], MONDAY.astype("u4")],
-    ids=["counts", "one count", "frames", "detector", "type"],
+    "options", [{}, {"codec": "compact"}, {"scan_shape": "8x4"}, {"voltage_kv": 80}, {"mask": np.eye(6)}]
 )
-def test_another_nights_copy_is_named_and_never_replaced(tmp_path, copy, data, overwrite):
-    shutil.rmtree(tmp_path / "monday")
-    tuesday = write_acquisition(tmp_path / "tuesday", data).parent
-    error = refusal(tuesday, copy, overwrite=overwrite)
-    assert f"{copy} is the copy of {tmp_path / 'monday/scan_master.h5'}, and holds other counts" in error
+def test_a_file_that_holds_it_all_replaces_it(master, copy, options):
+    assert qem_dask.convert(master, copy, overwrite=True, **options).moved_aside is None
+    assert names_in(copy.parent) == ["scan.qem", "scan.qem.parity"]
 
 
-def test_one_acquisition_is_told_whose_copy_is_in_its_way(tmp_path, copy):
-    master = write_acquisition(tmp_path / "tuesday", TUESDAY)
-    with pytest.raises(OutputError, match=f"is the copy of {literal(tmp_path / 'monday')}") as caught:
-        qem_dask.convert(master, copy.parent)
-    assert "--overwrite" not in str(caught.value)
-    assert qem_dask.convert(master, copy.parent, keep_folder_names=True).output.parent.name == "tuesday"
-
-
-@needs_symlinks
-def test_a_link_that_now_leads_to_another_night_does_not_make_the_copy_that_nights(tmp_path):
-    for name, data in (("monday", MONDAY), ("tuesday", TUESDAY)):
-        write_acquisition(tmp_path / name, data)
-    (latest := tmp_path / "latest").symlink_to("monday")
-    (report,) = qem_dask.convert(latest, tmp_path / "archive").reports
-    latest.unlink()
-    latest.symlink_to("tuesday")
-    assert "other counts" in refusal(tmp_path / "tuesday", report.output, overwrite=True)
-
-
-def test_a_moved_source_replaces_its_own_copy_even_in_another_shape(tmp_path, copy):
-    moved = (tmp_path / "monday").rename(tmp_path / "moved")
-    assert qem_dask.convert(moved, copy.parent).reports[0].status == "existing"
-    (failure,) = qem_dask.convert(moved, copy.parent, scan_shape=(8, 4)).failures
-    assert "--overwrite replaces it" in failure.error
-    assert not qem_dask.convert(moved, copy.parent, scan_shape=(8, 4), overwrite=True).failures
-    assert np.array_equal(qem_dask.open(copy)[...], MONDAY.reshape(8, 4, 6, 6))
-
-
-@pytest.mark.parametrize("damage", ["header", "body", "cut short"])
-def test_a_damaged_copy_gives_way_only_to_its_own_source(tmp_path, copy, damage):
-    if damage == "cut short":
-        os.truncate(copy, copy.stat().st_size - 10)
+@pytest.mark.parametrize("kind", ["hdf5", "npy", "zarr"])
+def test_so_it_does_for_other_formats(tmp_path, kind):
+    source = tmp_path / f"scan.{kind}"
+    if kind == "hdf5":
+        write_file(source, {"frames": MONDAY, "current": np.arange(9)})
     else:
-        flip_bit(copy, 70 if damage == "header" else -10)
-    tuesday = write_acquisition(tmp_path / "tuesday", TUESDAY).parent
-    for overwrite in (False, True):
-        assert f"is the copy of {tmp_path / 'monday'}" in refusal(tuesday, copy, overwrite=overwrite)
-    assert qem_dask.convert(tmp_path / "monday", copy.parent, overwrite=True, verify=True).reports[0].verified
+        qem_dask.export(qem_dask.convert(MONDAY, tmp_path / "array.qem").output, source)
+    for _ in range(2):
+        assert qem_dask.convert(source, tmp_path / "scan.qem", overwrite=True).moved_aside is None
 
 
-def test_a_released_file_that_names_no_source_gives_way_only_to_its_counts(tmp_path, copy):
-    shutil.copyfile(FROZEN, copy)
-    assert "other counts" in refusal(tmp_path / "monday", copy, overwrite=True)
-    same = write_acquisition(tmp_path / "same", qem_dask.open(copy)[...]).parent
-    assert not qem_dask.convert(same, copy.parent, overwrite=True).failures
+def test_an_aborted_copy_gives_way_to_the_whole_scan(tmp_path):
+    master = write_acquisition(tmp_path / "raw", MONDAY, 8)
+    late = shard_of(master, 4).rename(tmp_path / "late")
+    qem_dask.convert(master.parent, tmp_path / "out", allow_incomplete=True)
+    late.rename(shard_of(master, 4))
+    assert qem_dask.convert(master.parent, tmp_path / "out").reports[0].complete
+    assert_equal(scans_in(tmp_path / "out"), {"scan.qem": MONDAY})
+
+
+@pytest.mark.parametrize("given", [{"voltage_kv": 80}, {"mask": np.eye(6)}, {"scan_shape": "2x16"}])
+def test_unasked_nothing_replaces_what_a_person_gave(master, tmp_path, given):
+    first = qem_dask.convert(master, f"{tmp_path}/out/", **given).output
+    before = first.read_bytes()
+    write_stem_companion(master, 4, 8)
+    assert qem_dask.convert(master.parent, first.parent).reports[0].complete
+    assert first.read_bytes() == before
+
+
+@pytest.mark.parametrize("origin", ["array", "derived"])
+def test_what_can_be_made_again_is_replaced_unless_it_was_amended(master, tmp_path, origin):
+    def write(number):
+        if origin == "array":
+            return qem_dask.convert(MONDAY + number, out, overwrite=True)
+        return qem_dask.open(master).derive(crop=np.s_[number:]).save(out, overwrite=True)
+
+    (folder := tmp_path / "out").mkdir()
+    out = folder / "result.qem"
+    write(1)
+    write(2)
+    assert names_in(folder) == ["result.qem"]
+    qem_dask.amend(out, note="For the paper")
+    write(3)
+    assert qem_dask.info(folder / "result~2.qem")["notes"][0]["text"] == "For the paper"
+
+
+def test_amendments_are_never_lost(master, copy):
+    qem_dask.amend(copy, voltage_kv=80)
+    aside = qem_dask.convert(master, copy, overwrite=True).moved_aside
+    assert qem_dask.info(aside)["calibration"]["voltage_kv"] == 80
+
+
+@pytest.mark.parametrize("damage", ["first bytes", "header", "body", "cut short"])
+def test_a_damaged_copy_is_moved_aside_and_can_still_be_repaired(master, copy, damage):
+    whole = copy.read_bytes()
+    if damage == "cut short":
+        os.truncate(copy, len(whole) - 10)
+    else:
+        flip_bit(copy, {"first bytes": 2, "header": 70, "body": -10}[damage])
+    aside = qem_dask.convert(master, copy, overwrite=True, verify=True).moved_aside
+    assert qem_dask.repair(aside).repaired
+    assert (aside.read_bytes(), qem_dask.validate(copy).protected) == (whole, True)
+
+
+def test_damage_to_an_earlier_scan_does_not_hold_up_a_new_one(master, copy):
+    os.truncate(copy, copy.stat().st_size - 10)
+    record_again(master, TUESDAY)
+    assert qem_dask.convert(master.parent, copy.parent).reports[0].output.name == "scan~2.qem"
+
+
+@pytest.mark.parametrize("name", ["dectris-0.1.0.qem", "amended-0.2.0.qem"])
+def test_the_files_of_earlier_releases_are_kept_too(master, copy, name):
+    shutil.copyfile(FROZEN / name, copy)
+    aside = qem_dask.convert(master, copy, overwrite=True).moved_aside
+    assert aside.read_bytes() == (FROZEN / name).read_bytes()
+
+
+def test_without_overwrite_one_acquisition_is_refused(master, copy):
+    with pytest.raises(OutputError, match="already exists"):
+        qem_dask.convert(record_again(master, TUESDAY), copy.parent)
+    assert_equal(scans_in(copy.parent), {"scan.qem": MONDAY})
+
+
+def test_no_other_format_replaces_a_qem_of_any_name(master, tmp_path):
+    path = qem_dask.convert(master, tmp_path / "scan.png").output
+    with pytest.raises(OutputError, match="only copy"):
+        qem_dask.preview(master, path, overwrite=True)
+    assert_equal(qem_dask.open(path)[...], MONDAY)
 
 
 def test_folder_names_keep_the_nights_apart(tmp_path):
@@ -99,26 +206,23 @@ def test_folder_names_keep_the_nights_apart(tmp_path):
     given = [monday.parents[1], write_acquisition(tuesday, TUESDAY)]
     assert not qem_dask.convert(given, tmp_path / "archive", keep_folder_names=True).failures
     for name, data in (("monday/late", MONDAY), ("tuesday", TUESDAY)):
-        assert np.array_equal(qem_dask.open(tmp_path / "archive" / name / "scan.qem")[...], data)
+        assert_equal(qem_dask.open(tmp_path / "archive" / name / "scan.qem")[...], data)
 
 
-@needs_symlinks
-def test_a_link_that_leads_to_another_night_now(tmp_path):
-    for seed, night in enumerate(("monday", "tuesday")):
-        write_acquisition(tmp_path / night, counts(2, 2, seed=seed))
-        (latest := tmp_path / "latest").unlink(missing_ok=True)
-        latest.symlink_to(night)
-        batch = qem_dask.convert(latest, tmp_path / "archive", overwrite=True)
-    assert f"is the copy of {tmp_path / 'monday'}" in batch.failures[0].error
-
-
-def test_two_nights_with_equal_names_sizes_and_times(tmp_path):
-    for seed, night in enumerate(("monday", "tuesday")):
-        write_acquisition(tmp_path / night, counts(2, 2, seed=seed), chunks=None)
-        for path in (tmp_path / night).iterdir():
+@pytest.mark.parametrize("way", ["two folders", "one folder", pytest.param("a link", marks=needs_symlinks)])
+def test_two_nights_with_equal_names_sizes_and_times(tmp_path, way):
+    for seed in range(2):
+        folder = tmp_path / ("night" if way == "one folder" else f"night{seed}")
+        shutil.rmtree(folder, ignore_errors=True)
+        write_acquisition(folder, counts(2, 2, seed=seed), chunks=None)
+        for path in folder.iterdir():
             os.utime(path, (1, 1))
-        batch = qem_dask.convert(tmp_path / night, tmp_path / "archive")
-    assert f"is the copy of {tmp_path / 'monday'}" in batch.failures[0].error
+        if way == "a link":
+            (link := tmp_path / "latest").unlink(missing_ok=True)
+            link.symlink_to(folder)
+        qem_dask.convert(link if way == "a link" else folder, tmp_path / "out")
+    expected = {"scan.qem": counts(2, 2, seed=0), "scan~2.qem": counts(2, 2, seed=1)}
+    assert_equal(scans_in(tmp_path / "out"), expected)
 
 
 def test_a_zarr_group_whose_arrays_are_named_like_chunks(tmp_path):
@@ -127,19 +231,3 @@ def test_a_zarr_group_whose_arrays_are_named_like_chunks(tmp_path):
     qem = qem_dask.convert(counts(2, 2), tmp_path / "a.qem").output
     with pytest.raises(qem_dask.OutputError, match="neither a file nor a Zarr array"):
         qem_dask.export(qem, tmp_path / "mine.zarr", overwrite=True)
-
-
-def test_a_name_that_the_microscope_uses_again_is_first_advised_to_keep_both(tmp_path, copy):
-    shutil.rmtree(tmp_path / "monday")
-    (failure,) = qem_dask.convert(
-        write_acquisition(tmp_path / "monday", TUESDAY).parent, copy.parent
-    ).failures
-    assert "may be an earlier scan's only copy" in failure.error.partition("--overwrite")[0]
-
-
-def test_so_is_such_a_scan_that_is_converted_by_name(tmp_path, copy):
-    with pytest.raises(OutputError, match=r"already exists\. Use --overwrite"):
-        qem_dask.convert(tmp_path / "monday/scan_master.h5", copy.parent)
-    shutil.rmtree(tmp_path / "monday")
-    with pytest.raises(OutputError, match=r"may be an earlier scan's only copy.*--overwrite replaces it"):
-        qem_dask.convert(write_acquisition(tmp_path / "monday", TUESDAY[:3]), copy.parent)

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import sys
 
 import faults
 import h5py
@@ -181,20 +180,12 @@ def test_a_drop_that_fails_is_no_verification(master, copy, monkeypatch):
         raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
 
     monkeypatch.setattr("qem_dask.support.system.drop_cached", refuse)
-    with pytest.raises(qem_dask.OutputError, match=r"scan\.qem be read back from storage.*--from-cache"):
+    with pytest.raises(qem_dask.OutputError, match=r"scan\.qem be read back from storage"):
         qem_dask.verify(copy, master)
-    assert qem_dask.verify(copy, master, from_cache=True).verified
+    assert qem_dask.verify(copy, master, from_cache=True).counts_compared
     with pytest.raises(qem_dask.OutputError, match="read back from storage"):
         qem_dask.convert(master, copy.with_name("other.qem"), verify=True)
     assert not list(copy.parent.glob("other*"))
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows what is cached")
-def test_a_drop_that_does_nothing_is_announced(master, copy, monkeypatch):
-    monkeypatch.setattr(system, "drop_cached", lambda *_: None)
-    monkeypatch.setattr(system, "is_in_memory", lambda _: False)
-    with pytest.warns(QemWarning, match="stays in this host's memory"):
-        qem_dask.verify(copy, master)
 
 
 def test_a_master_that_differs_still_gets_a_word_on_the_counts(master, copy):

@@ -151,19 +151,20 @@ def test_no_source_goes_if_the_disk_differs_from_the_cache(master, monkeypatch, 
 
     def flawed(path, offset, size):
         data = read(path, offset, size)
-        data[-1] ^= part == ("body" if offset else "header")
+        if len(data):
+            data[-1 if part == "body" else 100] ^= 1
         return data
 
     monkeypatch.setattr(windows, "read_from_disk", flawed)
-    report = qem_dask.convert(master, master.parent.with_name("scan.qem"), delete_source=True)
-    assert "The disk does not hold" in report.not_deleted
+    with pytest.raises(qem_dask.DamagedFileError, match="The disk does not hold"):
+        qem_dask.convert(master, master.parent.with_name("scan.qem"), delete_source=True, patience=0)
     assert names_in(master.parent) == before
 
 
 def test_the_copy_is_synced_under_its_name_before_a_source_goes(master, monkeypatch):
     output, synced = master.parent.with_name("scan.qem"), []
     monkeypatch.setattr(system, "sync_path", lambda path: synced.append((path, master.exists())))
-    qem_dask.convert(master, output, delete_source=True)
+    qem_dask.convert(master, output, delete_source=True, patience=0)
     assert ((output, True) in synced, master.exists()) == (True, False)
 
 
@@ -173,7 +174,7 @@ def test_no_file_goes_if_one_is_read_only(master, monkeypatch):
     monkeypatch.setattr(
         os, "access", lambda path, mode: (path, mode) != (master, os.W_OK) and access(path, mode)
     )
-    report = qem_dask.convert(master, master.parent.with_name("scan.qem"), delete_source=True)
+    report = qem_dask.convert(master, master.parent.with_name("scan.qem"), delete_source=True, patience=0)
     assert ("is read-only" in report.not_deleted, names_in(master.parent)) == (True, before)
 
 

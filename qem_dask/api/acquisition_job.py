@@ -1,0 +1,153 @@
+"""What a folder run, a watch or a deletion does to each acquisition, whose copy may be there already."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from qem_dask.api.originals import open_original
+from qem_dask.archive.deleting import Deletion
+from qem_dask.archive.removal import finish_removal
+from qem_dask.cluster.run import Run
+from qem_dask.errors import DamagedFileError, MismatchError, SourceError
+from qem_dask.format.document import Description
+from qem_dask.format.header import Header
+from qem_dask.pipeline.convert import convert_source
+from qem_dask.pipeline.existing import (
+    clear_abandoned_claim,
+    existing_report,
+    find_copy,
+    finish_publishing,
+    is_unchanged_since,
+    was_just_published,
+)
+from qem_dask.pipeline.folders import Item, make_folder
+from qem_dask.pipeline.output import Output
+from qem_dask.pipeline.plan import Options
+from qem_dask.pipeline.replacing import latest_copy_from, namesakes
+from qem_dask.pipeline.unfinished import parts_of, still_being_written, writer_of
+from qem_dask.reports import ConversionReport
+from qem_dask.sources import family_of
+from qem_dask.sources.options import Selection, ShapeMismatchError, recorded_selection
+from qem_dask.sources.qem import open_header
+from qem_dask.sources.scout import LibraryCrashError
+from qem_dask.sources.source import Source
+from qem_dask.support.fields import serialise
+
+_BOTH_ARE_KEPT = (
+    "That file was there already. --overwrite converts the source again, and keeps the file under another "
+    "name if it holds anything more."
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    selection: Selection
+    options: Options
+    deletion: Deletion | None = None
+    takes_own_name: bool = False  # a new scan whose name is used is numbered, and no failure
+
+    def convert(self, run: Run, item: Item) -> ConversionReport:
+        """Make or find the copy, and then delete the source if that was asked for."""
+        deletion, options = self.deletion, self.options
+        if deletion and (finished := finish_removal(run, item, deletion.neighbours, dry=options.dry)):
+            return finished
+        if not options.dry:
+            clear_abandoned_claim(item.output)
+        found = self._find_copy(run, item)
+        source = found[1] if found and not (options.overwrite or options.dry) else self._open(item)
+        copy = found[0] if found else None
+        if not deletion:
+            return self._copy(run, item, source, copy, compare=False)[0]
+        if deletion.is_too_new(source):
+            return deletion.postponed(self._copy(run, item, source, copy, compare=False)[0])
+        # A writer who leaves during the comparison need not change any file's time.
+        writer = writer_of(file.path for file in source.files)
+        report, source = self._copy(replace(run, checks_here=True), item, source, copy, compare=True)
+        return deletion.delete(run, report, source, earlier_writer=writer)
+
+    def _find_copy(self, run: Run, item: Item) -> tuple[Path, Source] | None:
+        """Find the source's earlier copy. By name, that is whatever file the output names."""
+        is_used = os.path.exists(item.output)
+        # What the scout refuses is never opened here. But a copy that is done may have had other options.
+        try:
+            with_frames = self.options.verify or self.options.overwrite or not is_used
+            for _ in family_of(item.source).rehearse(item.source, self.selection, with_frames):
+                run.cluster.check_running()
+        except SourceError as error:
+            if not is_used or isinstance(error, LibraryCrashError):
+                raise
+        if not is_used or self.options.dry or (self.options.overwrite and not self.takes_own_name):
+            return None
+        opener = _OpenerAsRecorded(item.source, self.selection)
+        try:
+            if self.takes_own_name:
+                return find_copy(namesakes(item.output), opener)
+            return item.output, opener(open_header(item.output), item.output)
+        except (MismatchError, DamagedFileError) as error:
+            if self.options.overwrite:
+                return None
+            error.add_note(_BOTH_ARE_KEPT)
+            raise
+
+    def _open(self, item: Item) -> Source:
+        if self.selection.allow_incomplete and (writer := writer_of(parts_of(item.source))):
+            raise still_being_written(item.source, writer)
+        return open_original(item.source, self.selection, None)
+
+    def _copy(
+        self, run: Run, item: Item, source: Source, copy: Path | None, *, compare: bool
+    ) -> tuple[ConversionReport, Source]:
+        """Report on the earlier copy, or else convert. Also returns the source as that opened it."""
+        options = self.options
+        if options.dry:
+            return convert_source(run, source, item.output, options), source
+        if copy and not options.overwrite:
+            try:
+                report = existing_report(run, source, copy, options, compare=compare)
+                if was_just_published(item.output):  # under a number, by a run that was then killed
+                    finish_publishing(Output(item.output))
+                return report, source
+            except (MismatchError, DamagedFileError) as error:
+                if not self._is_another_scan(error, copy, source):
+                    error.add_note(_BOTH_ARE_KEPT)
+                    raise
+            source = self._open(item)
+        make_folder(item.output.parent, item.source.parent)
+        if self.takes_own_name and not options.overwrite and os.path.exists(item.output):
+            copy = latest_copy_from(item.source, namesakes(item.output))
+            options = replace(options, keep_both=True)
+        return convert_source(run, source, copy or item.output, options), source
+
+    def _is_another_scan(self, error: Exception, copy: Path, source: Source) -> bool:
+        """Otherwise the copy of these very files is damaged, or was made with other options."""
+        if not self.takes_own_name or isinstance(error, DamagedFileError | SourceError):
+            return False
+        return not is_unchanged_since(copy, open_header(copy), source)
+
+
+class _OpenerAsRecorded:
+    """Opens a source as a copy says that it was converted, unless this run asks for other frames or flags."""
+
+    def __init__(self, path: Path, selection: Selection) -> None:
+        self._path, self._selection = path, selection
+        self._opened: dict[bytes, Source] = {}
+
+    def __call__(self, header: Header, copy: Path) -> Source:
+        recorded = recorded_selection(header, copy)
+        if not self._selection.chooses_frames:
+            choices = header.origin and [header.origin.selection, header.origin.scan_shape_from]
+            try:
+                return self._open(serialise([choices, header.encoding.shape]), recorded)
+            except ShapeMismatchError as error:
+                raise error.against(copy) from None
+        source = self._open(b"", self._selection)
+        if list(source.shape[:2]) not in Description.of(header).earlier("scan_shape"):
+            return source
+        amended = replace(self._selection, scan_shape=recorded.scan_shape, only_if_unrecorded=False)
+        return self._open(serialise(recorded.scan_shape), amended)
+
+    def _open(self, key: bytes, selection: Selection) -> Source:
+        """A name that is used every day has many copies, nearly all made with the same choices."""
+        if key not in self._opened:
+            self._opened[key] = open_original(self._path, selection, None)
+        return self._opened[key]

@@ -1,0 +1,252 @@
+"""Removing the files of a source that has passed the gate, so that a later run can finish after a kill.
+
+Once the first file has gone, the source can no longer be compared. So a record beside the copy lists the
+files as they were verified. Only such files are ever removed: any other of the same name is a new scan's.
+"""
+
+import hashlib
+import json
+import os
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from qem_dask.archive.neighbours import Neighbours
+from qem_dask.cluster.run import Run
+from qem_dask.errors import OutputError, QemError, SourceError
+from qem_dask.format.document import Description
+from qem_dask.format.header import Origin
+from qem_dask.format.paths import location_of
+from qem_dask.pipeline.convert import conversion_report
+from qem_dask.pipeline.folders import Item
+from qem_dask.pipeline.output import Output
+from qem_dask.pipeline.partial import FromStorage, not_from_storage, write_whole
+from qem_dask.pipeline.replacing import DELETION_ENDING
+from qem_dask.pipeline.unfinished import parts_of, writer_of
+from qem_dask.pipeline.verify import Comparison, compare_counts
+from qem_dask.reports import ConversionReport
+from qem_dask.sources.qem import open_header, qem_source
+from qem_dask.sources.source import SourceFile, reading
+from qem_dask.sources.verdict import was_verified
+from qem_dask.support import system
+from qem_dask.support.access import Access
+from qem_dask.support.fields import serialise
+from qem_dask.support.text import counted, listed, reason
+
+# Of two acquisitions that share a file, the second must see that the first is gone.
+one_at_a_time = threading.Lock()
+
+
+class DoubtError(QemError):
+    """Why a source stays."""
+
+
+class Removal(NamedTuple):
+    """The record of a deletion."""
+
+    source: Path
+    copy: str  # a digest of the counts and files that the copy holds
+    files: list[SourceFile]  # in the order of removal
+
+    @classmethod
+    def beside(cls, copy: Path) -> "Removal | None":
+        if not os.path.lexists(path := _record_path(copy)):
+            return None
+        try:
+            with reading(path):
+                found = json.loads(path.read_bytes())
+            files = [SourceFile(Path(name), *map(int, stamps)) for name, *stamps in found["files"]]
+            return cls(Path(found["source"]), found["copy"], files)
+        except (ValueError, TypeError, LookupError):
+            raise SourceError(
+                f"{path}, the record of an interrupted deletion, is damaged. Validate {copy}, then move "
+                "the record away."
+            ) from None
+
+    def write_beside(self, copy: Path) -> None:
+        text = json.dumps(self._asdict(), default=os.fspath)
+        output = Output(_record_path(copy), access=Access(0, 0))  # it names the source's folders
+        write_whole(output, text.encode())
+        with output.writing():
+            output.remove_partials()
+
+    @property
+    def hidden_store(self) -> Path:
+        """Where a store goes first, since one that lacks chunks would pass for an aborted run."""
+        return self.source.with_name(f".{self.source.name}{DELETION_ENDING}")
+
+    def remaining(self) -> list[SourceFile]:
+        """List the files that are still as they were verified."""
+        links = Counter(file.inode for file in self.files)
+        return [file for file in self.files if self._is_as_verified(file, links)]
+
+    def carry_out(self, files: Sequence[SourceFile], copy: Path) -> tuple[Path, ...]:
+        """Remove these of its files, and then the record. Returns what has gone."""
+        links = Counter(file.inode for file in self.files)
+        try:
+            if self._is_store and len(files) == len(self.files) and self.place_of(files[0]) == files[0].path:
+                system.rename_without_replacing(self.source, self.hidden_store)
+            for number, file in enumerate(files):
+                if not self._is_as_verified(file, links):
+                    raise SourceError(
+                        f"{file.path} changed while its acquisition was being deleted, so the rest stays. "
+                        f"{copy} holds the {counted(number, 'file')} removed so far, as they were."
+                    )
+                self.place_of(file).unlink()
+            for folder, _, _ in os.walk(self.hidden_store, topdown=False):
+                os.rmdir(folder)
+            for parent in filter(os.path.isdir, {self.source.parent, *(file.path.parent for file in files)}):
+                system.sync_path(parent)
+            _record_path(copy).unlink()
+        except OSError as error:
+            raise SourceError(
+                f"Cannot remove {error.filename or self.source}: {reason(error)}. {copy} is a verified copy. "
+                "Check the permissions and the disk, then run the same command again to finish."
+            ) from None
+        return self.named(files)
+
+    def named(self, files: Sequence[SourceFile]) -> tuple[Path, ...]:
+        """Name files for a report, in which a store counts as one."""
+        return (self.source,) if files and self._is_store else tuple(file.path for file in files)
+
+    def place_of(self, file: SourceFile) -> Path:
+        is_hidden = self._is_store and os.path.isdir(self.hidden_store)
+        return self.hidden_store / file.path.relative_to(self.source) if is_hidden else file.path
+
+    @property
+    def _is_store(self) -> bool:
+        return self.files[0].path.parent.is_relative_to(self.source)
+
+    def _is_as_verified(self, file: SourceFile, links: Counter[int]) -> bool:
+        """Removing one hard link touches the others, and a remount may give any file another number."""
+        place, compared = self.place_of(file), slice(1, 3 if links[file.inode] > 1 and file.inode else 4)
+        is_there = os.path.lexists(place) and not is_linked(place, self.source)
+        return is_there and file.at(place)[compared] == file[compared]
+
+
+def finish_removal(run: Run, item: Item, neighbours: Neighbours, *, dry: bool) -> ConversionReport | None:
+    """Finish a deletion that an earlier run began. None if there is a source to convert."""
+    removal = _begun(item, dry=dry)
+    if removal is None:
+        return _report_if_gone(item)
+    report, files = _report_from_header(item), removal.remaining()
+    if dry:
+        return replace(report, would_delete=removal.named(files))
+    try:
+        if files:
+            _check_still_held(run, item.output, removal)
+        with one_at_a_time:
+            paths = list(map(removal.place_of, files))
+            if writer := writer_of(paths):
+                raise DoubtError(f"{writer}.")
+            if needed := neighbours.needing(item.source, paths):
+                raise DoubtError(f"{listed(set(needed.values()))} now needs {listed(needed)}.")
+            report = replace(report, deleted=removal.carry_out(files, item.output))
+    except DoubtError as doubt:
+        advice = f"To leave the files where they are, remove {_record_path(item.output)}."
+        return replace(report, not_deleted=f"An earlier deletion cannot be finished: {doubt} {advice}")
+    return None if os.path.lexists(item.source) else report
+
+
+def interrupted(given: Sequence[Path], out: Path | None) -> list[Item]:
+    """List the unfinished deletions in some folders. What is left may no longer look like an acquisition."""
+    items = []
+    for root in [out] if out else given:
+        for path in sorted(root.rglob(f"*.qem{DELETION_ENDING}")) if os.path.isdir(root) else ():
+            with suppress(SourceError):  # its own item says so, if anything is left
+                removal = Removal.beside(copy := path.with_suffix(""))
+                if removal and any(map(removal.source.is_relative_to, given)):
+                    items.append(Item(removal.source, copy))
+    return items
+
+
+def is_linked(path: Path, source: Path) -> bool:
+    """Tell whether the way from the source's folder to `path` leaves the folder, or takes a link."""
+    if not path.is_relative_to(source.parent):
+        return True
+    direct = Path(os.path.realpath(source.parent), path.relative_to(source.parent))
+    return Path(os.path.realpath(path)) != direct
+
+
+def make_durable(copy: Path) -> None:
+    """Make the name of a copy outlast a crash, with the folders that this run may have made for it."""
+    real = Path(os.path.realpath(copy))
+    with Output(real).syncing(), suppress(PermissionError):  # Windows cannot sync a folder, but a file's name
+        system.sync_path(real)
+    Output(real).sync_folder()
+    for folder in real.parents[1:]:
+        with Output(real).syncing(), suppress(PermissionError):
+            system.sync_path(folder)
+
+
+def digest_of(copy: Path) -> str:
+    """Hash the counts and files that a copy holds. Amending its calibration changes neither."""
+    header = open_header(copy)
+    contents = (content for _, content in Description.of(header).unpacked(copy))
+    files = sorted(hashlib.sha256(content).hexdigest() for content in contents)
+    return hashlib.sha256(serialise([header.digests, files])).hexdigest()
+
+
+def _record_path(copy: Path) -> Path:
+    return copy.with_name(copy.name + DELETION_ENDING)
+
+
+def _begun(item: Item, *, dry: bool) -> Removal | None:
+    """If no file is missing, a record is void: all can be compared again."""
+    if (removal := Removal.beside(item.output)) is None:
+        return None
+    if os.path.realpath(removal.source) != os.path.realpath(item.source):
+        raise OutputError(
+            f"{item.output} is the only copy of {removal.source}, whose deletion was interrupted. "
+            "Finish that first, or choose another --out."
+        )
+    if not os.path.isdir(removal.source.parent):
+        raise SourceError(
+            f"{removal.source.parent} is missing. Mount it, or remove {_record_path(item.output)}."
+        )
+    if os.path.isdir(removal.hidden_store) or not all(os.path.lexists(file.path) for file in removal.files):
+        return removal
+    if not dry:
+        with Output(item.output).writing():
+            _record_path(item.output).unlink()
+    return None
+
+
+def _check_still_held(run: Run, copy: Path, removal: Removal) -> None:
+    """The counts were compared before the first file went. Checksums now stand in for the source."""
+    storage = FromStorage([copy], run.warn)
+    if digest_of(copy) != removal.copy:
+        raise DoubtError(f"{copy} is no longer the copy that was verified. Put that one back.")
+    comparison = Comparison(qem_source(copy, open_header(copy)), storage=storage)
+    if compare_counts(replace(run, checks_here=True), comparison)[0].from_cache:
+        raise DoubtError(not_from_storage(copy))
+    make_durable(copy)
+
+
+def _report_if_gone(item: Item) -> ConversionReport | None:
+    """So that the same command succeeds once it is done."""
+    if os.path.lexists(item.source) or not (os.path.isdir(item.source.parent) and item.output.is_file()):
+        return None
+    has_shards = any(path.suffix == item.source.suffix for path in parts_of(item.source))
+    origin = open_header(item.output).origin
+    is_its_copy = origin is not None and origin.location == location_of(item.source)
+    return _report_from_header(item) if is_its_copy and not has_shards else None
+
+
+def _report_from_header(item: Item) -> ConversionReport:
+    header = open_header(item.output)
+    origin, files = header.origin or Origin(), header.metadata.get("source_files", [])
+    copy = qem_source(item.output, header)
+    return replace(
+        conversion_report(copy, header.encoding, origin, header.scientific, item.output),
+        source=item.source,
+        status="existing",
+        source_bytes=sum(file.get("bytes", 0) for file in files),
+        output_bytes=copy.size,
+        body_sha256=tuple(header.digests),
+        verified_earlier=bool(was_verified(copy)),
+    )
