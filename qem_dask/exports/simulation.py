@@ -1,7 +1,7 @@
-"""Simulated ARINA acquisitions: Poisson counts around a disk that a crystal lattice modulates."""
+"""Simulated ARINA acquisitions: Poisson counts, for benchmarks or of a specimen whose truth is known."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +11,10 @@ import numpy as np
 
 from qem_dask.errors import UsageError
 from qem_dask.exports import dectris
+from qem_dask.exports.specimens import SCAN_STEP_A, SPECIMENS, VOLTAGE_KV
+from qem_dask.format.calibration import SEMIANGLE
 from qem_dask.pipeline.output import Output
+from qem_dask.sources.hdf5.instrument import NXEM_GROUP, NXEM_SIZES
 from qem_dask.sources.hdf5.layouts import DETECTOR, MASTER_ENDING, SPECIFIC
 from qem_dask.sources.options import PathLike, ScanShapeLike, as_path, check_frames, parse_scan_shape
 from qem_dask.support.memory import HostArray, split_range
@@ -20,9 +23,12 @@ from qem_dask.support.threads import side_by_side, usable_cores
 LATTICE = 13  # scan positions between atoms
 _TILE = 32  # with `repeat`, the scan tiles a square of this many distinct frames
 _FRAMES_AT_A_TIME = 64
+_Means = Callable[[HostArray, HostArray], HostArray]
 
 
 class Preset(NamedTuple):
+    """A disk that a lattice modulates, with the counts of a typical kind of scan."""
+
     pixels: int  # along each side
     radius: float
     bright: float
@@ -55,16 +61,42 @@ def simulate(
     seed: int = 0,
     repeat: bool = False,
 ) -> Path:
-    """Write a simulated acquisition into `folder`, and return its master.
+    """Write a simulated acquisition.
 
-    `preset` is standard, bright or sparse. With `repeat`, 1,024 distinct frames are tiled over the
-    scan, which writes a large one in seconds.
+    Parameters
+    ----------
+    folder
+        Where its master, shards and companions go.
+    preset
+        "standard", "bright" and "sparse" have the counts of typical scans. "crystal" is twinned gold along
+        [011]. "phase" is an island of atoms, seen by a turned detector with descan and a hot pixel.
+    scan_shape
+        Its rows and columns.
+    seed
+        The same seed gives the same counts.
+    repeat
+        Tile 1,024 distinct frames over the scan, which writes a large one in seconds.
+
+    Returns
+    -------
+    The path of the master.
+
+    Examples
+    --------
+    >>> phase = qem_dask.open(qem_dask.simulate("demo", preset="phase")).integrated_dpc()
     """
-    if preset not in PRESETS:
-        raise UsageError(f"There is no preset {preset!r}. Choose from {', '.join(PRESETS)}.")
+    if preset not in (choices := [*PRESETS, *SPECIMENS]):
+        raise UsageError(f"There is no preset {preset!r}. Choose from {', '.join(choices)}.")
     if seed < 0:
         raise UsageError(f"A seed cannot be {seed}. Choose one from 0 up.")
-    raster, side = parse_scan_shape(scan_shape) or (64, 64), PRESETS[preset].pixels
+    raster = parse_scan_shape(scan_shape) or (64, 64)
+    specimen = SPECIMENS[preset]() if preset in SPECIMENS else None
+    side = (specimen or PRESETS[preset]).pixels
+    means = (
+        partial(specimen.means, raster=(_TILE, _TILE) if repeat else raster)
+        if specimen
+        else PRESETS[preset].means
+    )
     shape, dtype = (*raster, side, side), np.dtype(np.uint16)
     check_frames("The simulation", raster[0] * raster[1], shape[2:])
     master = Output(as_path(folder) / f"{preset}{MASTER_ENDING}")
@@ -72,8 +104,9 @@ def simulate(
     names = [dectris.shard_name(preset, index) for index in range(len(shards))]
     with master.writing():
         master.path.parent.mkdir(parents=True, exist_ok=True)
-    with dectris.publishing(master, [*names, f"{preset}.h5"]) as staging:
-        chunks = (_tiled_chunks if repeat else _distinct_chunks)(PRESETS[preset], raster, seed)
+    companions = [f"{preset}.h5", f"{preset}_em_metadata.h5"] if specimen else [f"{preset}.h5"]
+    with dectris.publishing(master, [*names, *companions]) as staging:
+        chunks = (_tiled_chunks if repeat else _distinct_chunks)(means, raster, seed)
         dectris.write_shards(staging, names, shards, shape[2:], dtype, chunks)
         content = io.BytesIO()
         with h5py.File(content, "w") as file:
@@ -82,18 +115,22 @@ def simulate(
             _add_settings(file, side)
         (staging / master.path.name).write_bytes(content.getvalue())
         dectris.write_companion(
-            staging / f"{preset}.h5",
+            staging / companions[0],
             raster,
-            {"High Tension": 2e5, "Camera Length": 0.145, "Pixel Size": 0.03},
+            {"High Tension": 1e3 * VOLTAGE_KV, "Camera Length": 0.145, "Pixel Size": SCAN_STEP_A / 10},
         )
+        if specimen:
+            _write_angles(
+                staging / companions[1], raster, specimen.radius * specimen.step_mrad, specimen.step_mrad
+            )
     return master.path
 
 
-def _distinct_chunks(preset: Preset, raster: tuple[int, int], seed: int) -> Iterator[bytes]:
+def _distinct_chunks(means: _Means, raster: tuple[int, int], seed: int) -> Iterator[bytes]:
     def draw(frames: range) -> list[bytes]:
-        means = preset.means(*np.divmod(np.array(frames), raster[1]))
+        expected = means(*np.divmod(np.array(frames), raster[1]))
         return dectris.compress_frames(
-            np.random.default_rng([seed, frames.start]).poisson(means).astype(np.uint16)
+            np.random.default_rng([seed, frames.start]).poisson(expected).astype(np.uint16)
         )
 
     for stretch in split_range(range(raster[0] * raster[1]), 4 * usable_cores() * _FRAMES_AT_A_TIME):
@@ -101,8 +138,8 @@ def _distinct_chunks(preset: Preset, raster: tuple[int, int], seed: int) -> Iter
             yield from chunks
 
 
-def _tiled_chunks(preset: Preset, raster: tuple[int, int], seed: int) -> Iterator[bytes]:
-    tile = list(_distinct_chunks(preset, (_TILE, _TILE), seed))
+def _tiled_chunks(means: _Means, raster: tuple[int, int], seed: int) -> Iterator[bytes]:
+    tile = list(_distinct_chunks(means, (_TILE, _TILE), seed))
     for row in range(raster[0]):
         yield from (tile[row % _TILE * _TILE + column % _TILE] for column in range(raster[1]))
 
@@ -113,7 +150,19 @@ def _add_settings(file: h5py.File, side: int) -> None:
     for name, value, unit in (
         (f"{DETECTOR}/count_time", 49.5e-6, "s"),
         (f"{DETECTOR}/frame_time", 50e-6, "s"),
-        (f"{SPECIFIC}/photon_energy", 2e5, "eV"),
+        (f"{SPECIFIC}/photon_energy", 1e3 * VOLTAGE_KV, "eV"),
     ):
         file[name] = value
         file[name].attrs["units"] = np.bytes_(unit)
+
+
+def _write_angles(path: Path, raster: tuple[int, int], semiangle_mrad: float, step_mrad: float) -> None:
+    angles = {SEMIANGLE: semiangle_mrad} | {
+        f"imaging_system/reciprocal_pixel_size_{axis}": step_mrad for axis in "yx"
+    }
+    content = io.BytesIO()
+    with h5py.File(content, "w") as file:
+        file.update(zip(NXEM_SIZES, raster, strict=True))
+        for name, value in angles.items():
+            file.create_dataset(f"{NXEM_GROUP}/{name}", data=value).attrs["units"] = "mrad"
+    path.write_bytes(content.getvalue())

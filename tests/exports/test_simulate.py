@@ -6,6 +6,7 @@ import pytest
 from acquisitions import names_in, shard_of
 
 import qem_dask
+from qem_dask.exports.specimens import Crystal, PhaseObject
 
 
 @pytest.mark.parametrize(
@@ -25,6 +26,29 @@ def test_presets(tmp_path, preset, side, radius, bits):
     assert scan.calibration == qem_dask.Calibration(
         voltage_kv=200, dwell_time_us=49.5, camera_length_mm=145, scan_sampling_a=(0.3, 0.3)
     )
+
+
+def test_the_crystal_has_bragg_disks_that_outshine_its_beam(tmp_path):
+    scan = qem_dask.load(qem_dask.simulate(tmp_path, preset="crystal", scan_shape=(12, 12)))
+    assert (scan.calibration.semiangle_mrad, scan.calibration.detector_sampling_mrad) == (2.5, (0.5, 0.5))
+    assert not scan.find_hot_pixels().any()
+    for part in (scan, scan.derive(crop=np.s_[11:, :4])):
+        center, radius = part.find_disk()
+        assert (*center, radius) == pytest.approx((*Crystal.center, Crystal.radius), abs=0.3)
+    # The twin's 200 is at 2 / 4.078 of an inverse angstrom, which is 24.6 pixels.
+    dark_field = scan.virtual_image(scan.disk((60.8, 91.1), 4))
+    is_bright = dark_field > dark_field.max(axis=1, keepdims=True) / 2
+    assert np.array_equal(is_bright, Crystal().grain_at(*np.indices((12, 12)), (12, 12)))
+    assert scan[11, 0].argmax() not in np.flatnonzero(scan.disk(center, radius))
+
+
+def test_the_phase_object_gives_its_truth_with_no_arguments(tmp_path):
+    scan = qem_dask.load(qem_dask.simulate(tmp_path, preset="phase", scan_shape=(32, 40)))
+    truth = PhaseObject().phase(*np.indices((32, 40)), (32, 40))
+    assert np.argwhere(scan.find_hot_pixels()).tolist() == [list(PhaseObject.hot_pixel)]
+    assert scan.find_rotation() == (pytest.approx(PhaseObject.rotation_deg, abs=1), False)
+    np.testing.assert_allclose(scan.integrated_dpc(), truth - truth.mean(), atol=0.05)
+    assert np.corrcoef(scan.integrated_dpc(descan=False).ravel(), truth.ravel())[0, 1] < 0.5
 
 
 def test_the_seed_alone_decides_the_counts(tmp_path, monkeypatch):
