@@ -61,8 +61,8 @@ def restore_files(run: Run, path: Path, header: Header, folder: Path) -> ExportR
             restored = open_source(staging / master, selection)
         storage = FromStorage(list(filter(Path.is_file, staging.rglob("*"))), run.warn)
         verdict = verify_file(run, path, restored)
-        modes.give_to_files(staging)
-    modes.give_to_stores()
+    with output.writing():
+        modes.give_back()
     paths = tuple(folder / name for name in (master, *others))
     return ExportReport(
         source=path,

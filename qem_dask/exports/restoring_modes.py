@@ -63,22 +63,14 @@ class Modes:
         for place in self._listed_folders:
             dectris.make_private_folders(staging / place)
 
-    def give_to_files(self, staging: Path) -> None:
-        """Call this before publishing. The files within a store are still behind its private folder."""
-        for path in filter(Path.is_file, _contents(staging)):
-            self._give(path, staging)
-
-    def give_to_stores(self) -> None:
-        """Call this after publishing: a folder that is read-only could be neither moved nor cleared away."""
-        for store in filter(Path.is_dir, (self._folder / place for place in self._places)):
-            for path in (*filter(Path.is_dir, _contents(store)), store):
-                self._give(path, self._folder)
-
-    def _give(self, path: Path, root: Path) -> None:
-        if stamp := self._stamps.get(path.relative_to(root).as_posix()):
-            stamp.apply(path, self._otherwise, self._withheld)
-        else:
-            self._otherwise.grant(path)
+    def give_back(self) -> None:
+        """Call this after publishing: what is read-only could be neither synced, moved nor cleared away."""
+        for top in (self._folder / place for place in self._places):
+            for path in (*_contents(top), top):
+                if stamp := self._stamps.get(path.relative_to(self._folder).as_posix()):
+                    stamp.apply(path, self._otherwise, self._withheld)
+                else:
+                    self._otherwise.grant(path)
 
     def _kept_out_by_source_folder(self) -> int:
         """Find the permissions that the source's folder made void, and that the new one would not."""
