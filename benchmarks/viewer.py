@@ -54,7 +54,7 @@ def _drags(scan: qem_dask.Scan) -> dict[str, list[Step]]:
 
     def image(shape: str, inner: float, outer: float, shift: float) -> Step:
         detector = {"shape": shape, "row": row, "column": column + shift, "inner": inner, "outer": outer}
-        request = {"panel": "image", "product": "sum", "detector": detector}
+        request = {"panel": "image", "product": "custom", "detector": detector}
         return request, lambda: scan.virtual_image(scan.ring((row, column + shift), inner, outer))
 
     def pattern(shape: str, share: float) -> Step:
@@ -87,7 +87,7 @@ async def _connect(address: str) -> WebSocketClientConnection:
 async def _drag(socket: WebSocketClientConnection, requests: Sequence[Json]) -> Any:
     """The last one's values."""
     for number, request in enumerate(requests):
-        common = {"lane": request["panel"], "id": number, "scan": 0, "withoutHot": False}
+        common = {"lane": request["panel"], "id": number, "scan": 0, "withoutHot": True}
         await socket.write_message(json.dumps(request | common))
         values = await _reply(socket)
     return values

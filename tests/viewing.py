@@ -37,6 +37,10 @@ def total(data, mask):
     return data[..., mask & cool()].sum(axis=-1, dtype=np.int64)
 
 
+def mean(data):
+    return data.mean(axis=(0, 1)) * cool()
+
+
 def centers(data, mask=True):
     kept = data * (mask & cool())
     return np.stack(

@@ -1,6 +1,7 @@
 """view."""
 
 import operator
+import re
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
@@ -9,14 +10,17 @@ from typing import Any
 
 from qem_dask.api import opening
 from qem_dask.archive.finding import qem_files
-from qem_dask.errors import DamagedFileError, SourceError, UsageError
+from qem_dask.errors import QemError, SourceError, UsageError
 from qem_dask.scan import Scan
 from qem_dask.sources import is_folder_of_scans
 from qem_dask.sources.options import AxesLike, PathLike, ScanShapeLike, as_path
 from qem_dask.support.remote import is_url
 from qem_dask.support.text import counted, warn_user
-from qem_dask.viewer.series import Series, Subject
+from qem_dask.viewer.series import Series
 from qem_dask.viewer.server import opened_in_browser, serving
+from qem_dask.viewer.subject import FileSubject, Subject
+
+_SETTLING_OPTIONS = {"scan_shape", "axes", "dataset"}  # with one, a file of a folder need not say what it is
 
 
 def view(
@@ -57,36 +61,51 @@ def view(
 
 
 def _subjects_in(given: PathLike | Scan, choices: dict[str, Any], backend: str) -> list[Subject]:
-    """In a folder, one scan that is damaged or still being written does not hide the others."""
-    if isinstance(given, Scan) or is_url(given) or not is_folder_of_scans(folder := as_path(given)):
-        return [_subject(given, choices, backend)]
-    subjects, errors = [], []
-    for path in _scans_in(folder):
+    """In a folder, one scan that cannot be opened does not hide the others."""
+    if isinstance(given, Scan):
+        return [Subject(given)]
+    if is_url(given) or not is_folder_of_scans(folder := as_path(given)):
+        return [FileSubject(opening.open, given, choices, backend)]
+    subjects: list[Subject] = []
+    errors: list[QemError] = []
+    for path, problem in sorted(_scans_in(folder, choices).items(), key=lambda item: _natural_order(item[0])):
         try:
-            subjects.append(_subject(path, choices, backend))
-        except (SourceError, DamagedFileError) as error:
+            if problem:
+                raise SourceError(problem)
+            subjects.append(FileSubject(opening.open, path, choices, backend))
+        except QemError as error:
             errors.append(error)
-    if not subjects:
-        raise errors[0]
-    for each in errors:
+    for each in errors if subjects else errors[1:]:
         warn_user(f"One scan is left out. {each}")
+    if errors and not subjects:
+        raise errors[0]
+    if not subjects:
+        raise UsageError(f"{folder} holds no .qem and no acquisition. Pass another folder, or files by name.")
     return subjects
 
 
-def _scans_in(folder: Path) -> Sequence[PathLike]:
-    if copies := [str(each.place) for each in qem_files([folder]) if not each.problem]:
-        return copies
-    from qem_dask.pipeline.folders import list_items  # it imports distributed, which is slow
+def _scans_in(folder: Path, choices: dict[str, Any]) -> dict[Path, str | None]:
+    """The files that are scans or may be, each with the reason for not opening it, if there is one."""
+    listed = qem_files([folder])
+    if not all(each.problem for each in listed):
+        return {Path(str(each.place)): each.problem for each in listed}
+    from qem_dask.pipeline.folders import list_items  # it is slow to import
 
-    scans = [item.source for item in list_items([folder], None, may_be_empty=True) if item.is_scan]
-    if not scans:
-        raise UsageError(f"{folder} holds no .qem and no acquisition. Pass another folder, or files by name.")
-    return scans
+    is_settled = bool(choices.keys() & _SETTLING_OPTIONS)
+    return {
+        item.source: None
+        if item.is_scan or is_settled
+        else f"{item.source} does not show that it is one scan, so give it by name. {item.problem}"
+        for item in list_items([folder], None, may_be_empty=True)
+    }
 
 
-def _subject(given: PathLike | Scan, choices: dict[str, Any], backend: str) -> Subject:
-    if isinstance(given, Scan):
-        return Subject(given)
-    scan = opening.open(given, backend=backend, **choices)
-    arguments = [repr(scan._source.name), *(f"{name}={value!r}" for name, value in choices.items())]
-    return Subject(scan, f"qem_dask.open({', '.join(arguments)})")
+def _natural_order(path: Path) -> list[list[str | int]]:
+    """A key that puts scan2 before scan10, whatever their case."""
+    return [
+        [
+            int(piece) if index % 2 else piece.casefold()
+            for index, piece in enumerate(re.split(r"(\d+)", part))
+        ]
+        for part in path.parts
+    ]

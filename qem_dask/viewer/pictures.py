@@ -1,95 +1,163 @@
 """What each panel shows: its values, and beside each the Python that gives the same."""
 
 import io
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from qem_dask.analysis.phase import gives_radians, integrated_phase
-from qem_dask.errors import UsageError
+from qem_dask.analysis.history import descan_left
+from qem_dask.analysis.phase import beam_shifts, gives_radians, integrated_phase, orientation, turned
+from qem_dask.errors import DamagedFileError, UsageError
 from qem_dask.format.calibration import AxisScale, axis_scales
+from qem_dask.scan import Scan
 from qem_dask.support.fields import Json
 from qem_dask.support.memory import HostArray, Mask
 from qem_dask.viewer.front_end import require
-from qem_dask.viewer.series import Subject
+from qem_dask.viewer.subject import Subject
 
-_COMPONENTS = {"both": "", "row": "[0]", "column": "[1]"}
+Moments = tuple[HostArray, HostArray]  # each frame's total, and its centre of mass
+
+SCAN = "{scan}"  # stands for the scan's variable in a recipe's lines
+_COMPONENTS = {"row": 0, "column": 1}
 # Units that both Fiji and HyperSpy know, and how many of them one of ours is.
 _TIFF_UNITS = {"angstrom": ("nm", 0.1), "1/angstrom": ("1/nm", 10), "mrad": ("mrad", 1)}
 
 
 class Picture(NamedTuple):
     values: HostArray
-    lines: list[str]  # of Python, given `scan`
     unit: str = ""
+    shifts: HostArray | None = None  # the vectors that are drawn in place of two planes of values
+    orientation: tuple[float, bool] | None = None  # the rotation and mirroring that were used
+
+
+class Recipe(NamedTuple):
+    """Two ways to the same values."""
+
+    compute: Callable[[], Picture]
+    lines: list[str]  # of Python
 
 
 def picture(subject: Subject, request: Json) -> Picture:
-    return {"pattern": _pattern, "image": _image}[request["panel"]](subject, request)
+    """Compute a picture, from what is valid of the file if it turns out to be damaged."""
+    try:
+        return recipe_for(subject, request).compute()
+    except DamagedFileError:
+        if not subject.salvage():
+            raise
+    return recipe_for(subject, request).compute()
 
 
-def python_for(subject: Subject, shown: Picture) -> str:
-    imports = ["import numpy as np"] * any("np." in line for line in shown.lines)
-    imports += ["import qem_dask"] * bool(subject.opening)
-    opening = f"scan = {subject.opening}" if subject.opening else "# scan is the Scan that is being shown"
-    return "\n".join([*imports, "", opening, *shown.lines, ""]).lstrip()
+def recipe_for(subject: Subject, request: Json) -> Recipe:
+    scan = subject.scan_with(keep_hot_pixels=not request["withoutHot"])
+    if request["panel"] == "pattern":
+        return _pattern(subject, scan, request["selection"])
+    mask, mask_code = _detector(scan, request["detector"])
+    if not (mask & scan._usable).any():
+        raise UsageError("The detector covers no pixel, or only hot and flagged ones. Move it, or widen it.")
+
+    def moments() -> Moments:
+        key = mask_code, request["withoutHot"]
+        return cast(Moments, subject.cached("moments", key, lambda: scan._moments(mask)))
+
+    if request["product"] == "com":
+        recipe = _center_of_mass(scan, moments, request)
+    elif request["product"] == "dpc":
+        recipe = _phase(scan, moments, request)
+    else:
+        recipe = _total(scan, mask)
+    return Recipe(recipe.compute, [f"mask = {mask_code}", *recipe.lines])
 
 
-def _pattern(subject: Subject, request: Json) -> Picture:
-    scan, selection = subject.scan, request["selection"]
+def _pattern(subject: Subject, scan: Scan, selection: Json) -> Recipe:
     if selection["shape"] == "all":
-        mean = subject.kept("mean", None, scan.mean_pattern)
-        if np.isfinite(mean[~subject.survey.hot]).all():
-            return Picture(mean, ["pattern = scan.mean_pattern()"])
-        # One frame of NaN would blank the mean.
-        finite = np.isfinite(scan.virtual_image(~subject.survey.hot))
-        line = "pattern = scan.mean_pattern(np.isfinite(scan.virtual_image(~scan.find_hot_pixels())))"
-        return Picture(scan.mean_pattern(finite), [line])
+        return Recipe(
+            lambda: Picture(subject.cached("mean", scan._keeps_hot_pixels, scan.mean_pattern)),
+            [f"pattern = {SCAN}.mean_pattern()"],
+        )
     row, column = int(selection["row"]), int(selection["column"])
     if selection["shape"] == "position":
-        return Picture(scan[row, column], [f"pattern = scan[{row}, {column}]"])
+        if scan._lost[row, column]:
+            raise UsageError(f"The frame at row {row}, column {column} was lost to damage.")
+        return Recipe(lambda: Picture(scan[row, column]), [f"pattern = {SCAN}[{row}, {column}]"])
     bottom, right = row + int(selection["rows"]), column + int(selection["columns"])
-    return Picture(
-        scan.mean_pattern(np.s_[row:bottom, column:right]),
-        [f"pattern = scan.mean_pattern(np.s_[{row}:{bottom}, {column}:{right}])"],
+    return Recipe(
+        lambda: Picture(scan.mean_pattern(np.s_[row:bottom, column:right])),
+        [f"pattern = {SCAN}.mean_pattern(np.s_[{row}:{bottom}, {column}:{right}])"],
     )
 
 
-def _image(subject: Subject, request: Json) -> Picture:
-    scan, (mask, mask_code) = subject.scan, _detector(subject, request["detector"])
-    if request["withoutHot"] and subject.survey.hot.any():
-        mask, mask_code = mask & ~subject.survey.hot, f"{mask_code} & ~scan.find_hot_pixels()"
-    if not (mask & scan.valid).any():
-        raise UsageError("The detector covers no pixel, or only hot and flagged ones. Move it, or widen it.")
-    lines = [f"mask = {mask_code}"]
-    if request["product"] == "sum":
-        return Picture(scan.virtual_image(mask), [*lines, "image = scan.virtual_image(mask)"])
-    centers = subject.kept("centers", mask_code, lambda: scan.center_of_mass(mask))
-    if request["product"] == "com":
-        index = _COMPONENTS[request["component"]]
-        values = centers[int(index[1])] if index else centers
-        return Picture(values, [*lines, f"image = scan.center_of_mass(mask){index}"], "px")
-    rotation = float(request["rotation"])
-    return Picture(
-        integrated_phase(centers, scan.calibration, rotation),
-        [*lines, f"image = scan.integrated_dpc(rotation_deg={rotation!r}, mask=mask)"],
-        "rad" if gives_radians(scan.calibration) else "arb. units",
-    )
+def total_image(scan: Scan, mask: Mask) -> HostArray:
+    """The virtual image, with NaN at lost positions. Whole counts have 0 there, as if that was measured."""
+    image = scan.virtual_image(mask)
+    return np.where(scan._lost, np.nan, image.astype(float)) if scan._lost.any() else image
 
 
-def _detector(subject: Subject, detector: Json) -> tuple[Mask, str]:
-    scan, shape = subject.scan, detector["shape"]
+def _total(scan: Scan, mask: Mask) -> Recipe:
+    lines = [f"image = {SCAN}.virtual_image(mask)"]
+    if scan._lost.any():
+        edges = np.flatnonzero(np.diff(scan._lost.ravel(), prepend=False, append=False))
+        runs = ", ".join(f"{start}:{stop}" for start, stop in edges.reshape(-1, 2))
+        lines = [f"{lines[0]}.astype(float)", f"image.flat[np.r_[{runs}]] = np.nan  # lost positions"]
+    return Recipe(lambda: Picture(total_image(scan, mask)), lines)
+
+
+def shifts_on_scan_axes(
+    scan: Scan, centers: HostArray, rotation_deg: float | None = None, mirrored: bool | None = None
+) -> tuple[HostArray, tuple[float, bool]]:
+    """The beam's shifts as `integrated_dpc` takes them, and the rotation and mirroring that it uses."""
+    centers = centers - descan_left(scan._source)
+    used = orientation(centers, scan.calibration, rotation_deg, mirrored)
+    return turned(beam_shifts(centers), *used), used
+
+
+def _center_of_mass(scan: Scan, moments: Callable[[], Moments], request: Json) -> Recipe:
+    line = f"image = {SCAN}.center_of_mass(mask)"
+    if request["component"] != "both":
+        axis = _COMPONENTS[request["component"]]
+        return Recipe(lambda: Picture(moments()[1][axis], "px"), [f"{line}[{axis}]"])
+
+    def compute() -> Picture:
+        _, centers = moments()
+        return Picture(centers, "px", *shifts_on_scan_axes(scan, centers, *_chosen_orientation(request)))
+
+    return Recipe(compute, [line])
+
+
+def _phase(scan: Scan, moments: Callable[[], Moments], request: Json) -> Recipe:
+    degrees, mirrored = _chosen_orientation(request)
+
+    def compute() -> Picture:
+        total, centers = moments()
+        centers, known = centers - descan_left(scan._source), np.isfinite(total)
+        used = orientation(centers, scan.calibration, degrees, mirrored)
+        phase = integrated_phase(centers, scan.calibration, *used)
+        phase = np.where(known, phase - (phase[known].mean() if known.any() else 0), np.nan)
+        return Picture(phase, "rad" if gives_radians(scan.calibration) else "arb. units", orientation=used)
+
+    keywords = "" if degrees is None else f"rotation_deg={degrees!r}, mirrored={mirrored!r}, "
+    return Recipe(compute, [f"image = {SCAN}.integrated_dpc({keywords}mask=mask)"])
+
+
+def _chosen_orientation(request: Json) -> tuple[float | None, bool | None]:
+    chosen = request["orientation"]
+    return (float(chosen["rotation"]), bool(chosen["mirrored"])) if chosen else (None, None)
+
+
+def _detector(scan: Scan, detector: Json) -> tuple[Mask, str]:
+    """Its mask, and the Python for that."""
+    shape = detector["shape"]
     if shape == "all":
-        return scan.valid, "scan.valid"
+        return scan.valid, f"{SCAN}.valid"
     center = float(detector["row"]), float(detector["column"])
     if shape == "point":
         pixel = round(center[0]), round(center[1])
-        return scan.disk(pixel, 0), f"scan.disk({pixel}, 0)"
+        return scan.disk(pixel, 0), f"{SCAN}.disk({pixel}, 0)"
     inner, outer = float(detector["inner"]), float(detector["outer"])
     if shape == "disk":
-        return scan.disk(center, outer), f"scan.disk({center}, {outer})"
+        return scan.disk(center, outer), f"{SCAN}.disk({center}, {outer})"
     if shape == "ring":
-        return scan.ring(center, inner, outer), f"scan.ring({center}, {inner}, {outer})"
+        return scan.ring(center, inner, outer), f"{SCAN}.ring({center}, {inner}, {outer})"
     raise UsageError(f"A detector is a point, a disk, a ring or all, not {shape!r}.")
 
 
@@ -109,9 +177,9 @@ def tiff(subject: Subject, request: Json) -> bytes:
     require("tifffile")
     import tifffile
 
+    values, file = narrowed(picture(subject, request).values), io.BytesIO()
     scales: list[AxisScale] = list(axis_scales(subject.scan.calibration))
     (_, row_step, _), (_, step, unit) = scales[:2] if request["panel"] == "image" else scales[2:]
-    values, file = narrowed(picture(subject, request).values), io.BytesIO()
     if values.dtype in (np.int64, np.uint64) and max(-int(values.min()), int(values.max())) <= 2**53:
         values = values.astype(np.float64)  # still exact, and ImageJ reads no 64-bit integers
     calibration: Json = {}

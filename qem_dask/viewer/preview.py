@@ -9,65 +9,59 @@ import numpy as np
 from matplotlib import colormaps, colors, lines, patches, patheffects, transforms
 from matplotlib.figure import Figure
 
-from qem_dask.analysis.products import despeckled, fit_disk
-from qem_dask.errors import QemError
+from qem_dask.errors import NoBeamError
 from qem_dask.format.calibration import AxisScale, axis_scales
 from qem_dask.scan import Scan
 from qem_dask.support.memory import HostArray
-from qem_dask.support.text import counted, harmless, listed, shape_text, unit_sign, warn_user
+from qem_dask.support.text import counted, harmless, shape_text, unit_sign
+from qem_dask.viewer.pictures import shifts_on_scan_axes, total_image
 
 _DARK_FIELD_FROM = 1.2  # times the disk's radius, to stay clear of its soft edge
 _LONGEST_PANEL = 4  # times its other side; a thinner scan is stretched, or it would be a hairline
-_NOT_A_NUMBER = "teal"  # in neither colour map
+_NOT_A_NUMBER = "lightsteelblue"  # in no colour map, nor on the colour wheel
 _KEY_INCHES = 0.55
 
 
 def draw_preview(scan: Scan) -> bytes:
-    """A PNG."""
-    title = f"{harmless(scan.path.name)}    {shape_text(scan.shape)} {scan.dtype}"
-    if (hot := scan.find_hot_pixels()).any():
-        scan, pixels = scan._with_flags(hot), counted(int(hot.sum()), "hot pixel")
-        title += f"    {pixels} left out"
-        places = listed(map(tuple, np.argwhere(hot).tolist()), 8)
-        warn_user(f"The preview leaves out {pixels} that {scan._source.name} does not flag: {places}.")
-    pattern, detector = _finite_mean_pattern(scan), scan.shape[2:]
-    try:
-        center, radius = fit_disk(pattern, scan._source.name)
-    except QemError:  # an empty scan still gets its picture
-        center, radius = ((detector[0] - 1) / 2, (detector[1] - 1) / 2), min(detector) / 4
+    """Draw the four panels, and return them as a PNG."""
+    facts = [harmless(scan.path.name), f"{shape_text(scan.shape)} {scan.dtype}"]
+    if hot := int(scan.find_hot_pixels().sum()):
+        facts.append(f"{counted(hot, 'hot pixel')} left out")
     scales = list(axis_scales(scan.calibration))
-
     figure = Figure(figsize=(13, 3.75), dpi=100, layout="constrained")
-    figure.suptitle(title, parse_math=False)
     panels = figure.subplots(1, 4)
-    root = colors.PowerNorm(0.5, *_limits(despeckled(pattern), 0, 99.9))
+
+    pattern = scan.mean_pattern()
+    root = colors.PowerNorm(0.5, *_limits(pattern, 0, 99.9))
     _show(panels[0], "Mean pattern", pattern, scales[2:], cmap=_colour_map("inferno"), norm=root)
+    try:
+        center, radius = scan.find_disk()
+        titles = "Bright field", "Dark field"
+    except NoBeamError:
+        rows, columns = scan.shape[2:]
+        center, radius = ((rows - 1) / 2, (columns - 1) / 2), min(rows, columns) / 4
+        titles = "Inside the circle", "Outside the circle"
+        facts.append("no direct beam")
     panels[0].add_patch(
         patches.Circle(center[::-1], radius, fill=False, color="cyan", linestyle="--", linewidth=0.8)
     )
-    for panel, title, mask in (
-        (panels[1], "Bright field", scan.disk(center, radius)),
-        (panels[2], "Dark field", scan.ring(center, _DARK_FIELD_FROM * radius, math.inf)),
-    ):
-        image = scan.virtual_image(mask).astype(np.float64)
+    masks = scan.disk(center, radius), scan.ring(center, _DARK_FIELD_FROM * radius, math.inf)
+    for panel, title, mask in zip(panels[1:3], titles, masks, strict=True):
+        image = total_image(scan, mask).astype(np.float64)
         linear = colors.Normalize(*_limits(image, 0.5, 99.5))
         _show(panel, title, image, scales[:2], cmap=_colour_map("gray"), norm=linear)
-    _show_shifts(panels[3], scan.center_of_mass(), scales[:2])
+
+    shifts, (degrees, mirrored) = shifts_on_scan_axes(scan, scan.center_of_mass())
+    _show_shifts(panels[3], shifts, scales[:2])
+    if round(degrees) or mirrored:
+        facts.append(f"detector {'mirrored and ' if mirrored else ''}turned by {degrees:.0f}°")
+    figure.suptitle("    ".join(facts), parse_math=False)
 
     png = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")  # of a file's name; a box stands in
         figure.savefig(png, format="png")
     return png.getvalue()
-
-
-def _finite_mean_pattern(scan: Scan) -> HostArray:
-    """One frame of NaN would blank the mean, so such frames are left out."""
-    pattern = scan.mean_pattern()
-    if np.isfinite(pattern).all():
-        return pattern
-    finite = np.isfinite(scan.virtual_image(scan.valid))
-    return scan.mean_pattern(finite) if finite.any() else pattern
 
 
 def _colour_map(name: str) -> colors.Colormap:
@@ -109,13 +103,11 @@ def _outline(width: float) -> list[patheffects.AbstractPathEffect]:
     return [patheffects.withStroke(linewidth=width, foreground="black")]
 
 
-def _show_shifts(panel: Any, centers: HostArray, scales: list[AxisScale]) -> None:
-    """Hue is the direction of each shift from the median, and brightness its length."""
-    known = np.isfinite(centers).all(axis=0)
-    shifts = np.where(
-        known, centers - (np.median(centers[:, known], axis=1)[:, None, None] if known.any() else 0), 0
-    )
-    _show(panel, "Centre of mass", _as_colours(shifts / _limits(np.hypot(*shifts), 0, 99.5)[1]), scales)
+def _show_shifts(panel: Any, shifts: HostArray, scales: list[AxisScale]) -> None:
+    """Hue is the direction of each shift, and brightness its length."""
+    picture = _as_colours(np.nan_to_num(shifts / _limits(np.hypot(*shifts), 0, 99.5)[1]))
+    picture[np.isnan(shifts).any(axis=0)] = colors.to_rgb(_NOT_A_NUMBER)
+    _show(panel, "Centre of mass", picture, scales)
     wheel = np.mgrid[-1:1:65j, -1:1:65j]
     from_corner = panel.figure.dpi_scale_trans + transforms.ScaledTranslation(1, 1, panel.transAxes)
     key = panel.inset_axes((-1.1 * _KEY_INCHES,) * 2 + (_KEY_INCHES,) * 2, transform=from_corner)

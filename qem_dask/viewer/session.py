@@ -2,9 +2,11 @@
 
 A request is JSON that names its `lane` and has an `id`. The reply repeats both, and may carry bytes. Before
 it come messages with `progress`, the first of them at once. Each lane has a thread, so a slow image does not
-hold up the pattern, and only a lane's newest request is answered.
+hold up the pattern, and only a lane's newest request is answered. One message comes unasked: `changed` says
+that the scan is no longer as it was described, so the front end should ask for it again.
 """
 
+import threading
 import time
 from collections.abc import Callable
 from functools import partial
@@ -14,17 +16,20 @@ import numpy as np
 from qem_dask.errors import QemError
 from qem_dask.support.fields import Json
 from qem_dask.support.following import following
-from qem_dask.support.memory import HostArray
 from qem_dask.support.text import harmless, reason
 from qem_dask.support.threads import Background
-from qem_dask.viewer.pictures import narrowed, picture, python_for, tiff
+from qem_dask.viewer.pictures import narrowed, picture, tiff
 from qem_dask.viewer.series import Series
+from qem_dask.viewer.snippets import python_for
+from qem_dask.viewer.subject import Subject
 
 Send = Callable[[Json, bytes], None]
 Reply = tuple[Json, bytes]
 
 _COLOUR_MAPS = ("gray", "inferno", "magma", "viridis", "cividis", "turbo", "RdBu_r")
 _SECONDS_BETWEEN_PROGRESS = 0.1
+_SECONDS_BETWEEN_LOOKS = 1
+_SHARE_OF_TIME_FOR_LOOKS = 0.02  # a Zarr store may have very many files
 
 
 class _SupersededError(Exception):
@@ -41,25 +46,41 @@ class Session:
             "pattern": self._draw,
             "image": self._draw,
             "tiff": self._export,
+            "python": self._explain,
         }
         self._threads = {
             lane: Background(f"view-{lane}", overtakes=lane == "pattern") for lane in self._answers
         }
         self._newest: dict[str, Json] = {}
+        self._described: tuple[Subject, object] | None = None  # and its version then
+        self._closed = threading.Event()
+        threading.Thread(target=self._watch, name="qem-view-watch", daemon=True).start()
 
     def receive(self, request: Json) -> None:
         threads = self._threads[request["lane"]]
         self._tell(request, {"progress": 0})
         if request["lane"] == "scan":  # the last scan's pictures are not wanted any more
+            self._described = None
             self._newest.pop("pattern", None)
             self._newest.pop("image", None)
         self._newest[request["lane"]] = request
         threads.start(partial(self._answer, request))
 
     def close(self) -> None:
+        self._closed.set()
+        self._series.leave(self)
         self._newest.clear()
         for threads in self._threads.values():
             threads.stop(wait=False)
+
+    def _watch(self) -> None:
+        seconds_taken = 0.0
+        while not self._closed.wait(max(_SECONDS_BETWEEN_LOOKS, seconds_taken / _SHARE_OF_TIME_FOR_LOOKS)):
+            started, described = time.monotonic(), self._described
+            if described and (described[0].version != described[1] or described[0].is_outdated()):
+                self._described = None
+                self._send({"changed": True}, b"")
+            seconds_taken = time.monotonic() - started
 
     def _answer(self, request: Json) -> None:
         told_at, furthest = time.monotonic(), 0.0
@@ -95,15 +116,23 @@ class Session:
         return {"names": self._series.names, "colourMaps": _COLOUR_MAPS}, colours.tobytes()
 
     def _describe(self, request: Json) -> Reply:
-        description, marks = self._series.switch_to(request["scan"]).description()
+        subject = self._series.show(self, request["scan"])
+        version = subject.version
+        description, marks = subject.description()
+        self._described = subject, version
         return description, marks.tobytes()
 
     def _draw(self, request: Json) -> Reply:
-        subject = self._series[request["scan"]]
-        shown = picture(subject, request)
-        values: HostArray = narrowed(shown.values)
+        shown = picture(self._series[request["scan"]], request)
+        values = narrowed(shown.values)
         facts = {"shape": values.shape, "dtype": values.dtype.name, "unit": shown.unit}
-        return facts | {"python": python_for(subject, shown)}, values.tobytes()
+        shifts = b"" if shown.shifts is None else shown.shifts.astype(np.float32).tobytes()
+        return facts | {"orientation": shown.orientation}, values.tobytes() + shifts
 
     def _export(self, request: Json) -> Reply:
-        return {}, tiff(self._series[request["scan"]], request)
+        subject = self._series[request["scan"]]
+        subject.refresh()  # a file that outlives the page must not get a calibration that was just amended
+        return {}, tiff(subject, request)
+
+    def _explain(self, request: Json) -> Reply:
+        return {"code": python_for(self._series[request["scan"]], request)}, b""

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -23,6 +24,7 @@ from viewing import (
     command,
     cool,
     counts,
+    mean,
     run_python,
     total,
     within,
@@ -32,7 +34,8 @@ from viewing import (
 import qem_dask
 from qem_dask.support.following import report_share
 from qem_dask.viewer.series import Series, Subject
-from qem_dask.viewer.server import serving
+from qem_dask.viewer.server import opened_in_browser, serving
+from qem_dask.viewer.subject import FileSubject
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
@@ -59,6 +62,14 @@ class Panel:
         field = self.element.get_by_label(label, exact=True)
         field.fill(str(value))
         field.press("Enter")
+
+    def type_from(self, label, *values):
+        """Into one field after another, as with Tab."""
+        self.element.get_by_label(label, exact=True).select_text()
+        for value in values:
+            self.page.keyboard.type(str(value), delay=20)
+            self.page.keyboard.press("Tab")
+        self.settle()
 
     def numbers(self, *labels):
         return [float(self.element.get_by_label(label, exact=True).input_value()) for label in labels]
@@ -160,9 +171,9 @@ def panels(page, address):
 
 @contextmanager
 def showing(page, path, port=0):
-    """From a server in this process."""
-    with serving(Series([Subject(qem_dask.open(path, backend="cpu"))]), port) as address:
-        page.goto(address)
+    """From a server in this process, and through the private page that a browser is given."""
+    series = Series([FileSubject(qem_dask.open, path, {}, "cpu")])
+    with serving(series, port) as address, patch("webbrowser.open", page.goto), opened_in_browser(address):
         yield address
 
 
@@ -171,8 +182,20 @@ def detector_of(pattern, *radii):
     return within((row, column), *[0, *radii][-2:])
 
 
-def choose(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
+def choose(page, name, within="body"):
+    page.locator(within).get_by_role("button", name=name, exact=True).click()
+
+
+def type_rotation(page, degrees):
+    page.get_by_label("Rotation in degrees").fill(str(degrees))
+    page.keyboard.press("Enter")
+
+
+def overlap(one, other):
+    a, b = one.bounding_box(), other.bounding_box()
+    return all(
+        a[at] < b[at] + b[size] and b[at] < a[at] + a[size] for at, size in (("x", "width"), ("y", "height"))
+    )
 
 
 def test_the_first_view_is_right_and_needs_no_other_host(page, address):
@@ -182,9 +205,9 @@ def test_the_first_view_is_right_and_needs_no_other_host(page, address):
     pattern, image = panels_of(page)
     assert pattern.numbers("Detector row", "Detector column") == list(CENTER)
     image.assert_shows(total(DATA, detector_of(pattern, "Radius")))
-    pattern.assert_shows(DATA.mean(axis=(0, 1)))
+    pattern.assert_shows(mean(DATA))
     assert pattern.numbers("Upper limit")[0] < 50
-    assert pattern.readout(*HOT_PIXEL) == "row 4, col 30 60,000 hot"
+    assert pattern.readout(*HOT_PIXEL) == "row 4, col 30 0 hot, left out"
     assert pattern.readout(CENTER[0] + 3, CENTER[1] - 4).endswith("at 10 mrad")
     assert {url.split("/")[2] for url in urls} == {address.split("/")[2]}
 
@@ -192,6 +215,7 @@ def test_the_first_view_is_right_and_needs_no_other_host(page, address):
     image.assert_shows(total(DATA, True))
     page.get_by_label("Leave out 1 hot pixel").uncheck()
     image.assert_shows(DATA.sum(axis=(2, 3)))
+    assert pattern.readout(*HOT_PIXEL) == "row 4, col 30 60,000 hot"
 
 
 def test_the_image_follows_the_detector(page, panels):
@@ -231,7 +255,7 @@ def test_the_pattern_follows_the_position_the_keys_and_the_region(page, panels):
     pattern.assert_shows(DATA[11:21, 23:31].mean(axis=(0, 1)))
 
 
-def test_each_product_is_one_click_and_can_be_taken_along(page, panels):
+def test_each_product_is_one_click_and_can_be_taken_along(page, panels, paths):
     tifffile = pytest.importorskip("tifffile")
     pattern, image = panels
     choose(page, "Dark field")
@@ -243,8 +267,18 @@ def test_each_product_is_one_click_and_can_be_taken_along(page, panels):
     with open(image.saved("PNG").path(), "rb") as file:
         png = np.round(255 * imread(file)[8::16, 8::16, :3])
     np.testing.assert_array_equal(png[:18], image.colours()[:18])  # above its scale bar
+    image.type_from("Lower limit", -2, -1)  # all white
+    with open(image.saved("PNG").path(), "rb") as file:
+        corner = imread(file)[-60:, :200, 0]
+    bar = corner[np.flatnonzero(corner[:, 12] == 0)[-1] - 13]  # a row through the bar, on its dark plate
+    assert np.diff(np.flatnonzero(np.diff(bar > 0.5)))[1] == pytest.approx(10 * 16, abs=1)
 
     choose(page, "Centre of mass")
+    image.settle()
+    choose(page, "Auto", ".qem-header")
+    type_rotation(page, 0)
+    if page.get_by_role("button", name="Mirrored").get_attribute("aria-pressed") == "true":
+        choose(page, "Mirrored")
     shifts = centers(DATA) - centers(DATA).mean(axis=(1, 2), keepdims=True)
     assert image.readout(7, 31) == "row 7, col 31 {:.6g}, {:.6g} px".format(*centers(DATA)[:, 7, 31])
     red, green, blue = np.moveaxis(image.colours(), 2, 0)
@@ -254,14 +288,20 @@ def test_each_product_is_one_click_and_can_be_taken_along(page, panels):
     image.assert_shows(centers(DATA)[0])
 
     choose(page, "DPC")
-    page.get_by_label("Rotation in degrees").fill("90")
-    page.keyboard.press("Enter")
+    type_rotation(page, 90)
     image.settle()
     image.click("Python")
     expect(page.get_by_text("Python copied")).to_be_visible()
     code = page.evaluate("navigator.clipboard.readText()")
-    assert "rotation_deg=90" in code
+    assert "rotation_deg=90.0, mirrored=False" in code
     image.assert_shows(run_python(code))
+    image.element.get_by_label("Colour map").select_option("Blue-red")
+    image.settle()
+    assert sum(image.numbers("Lower limit", "Upper limit")) == 0
+    choose(page, "Auto", ".qem-header")
+    image.settle()
+    fitted, _ = qem_dask.open(paths[0]).find_rotation()
+    assert float(page.get_by_label("Rotation in degrees").input_value()) == pytest.approx(fitted, abs=0.06)
 
 
 def test_contrast_colours_zoom_and_scale_bars(page, panels):
@@ -296,7 +336,52 @@ def test_contrast_colours_zoom_and_scale_bars(page, panels):
     pattern.assert_shows(DATA[10, 38])
 
 
-def test_a_series_keeps_the_detector_and_the_position(page, panels):
+def test_the_tools_stay_in_hand_and_nothing_covers_the_data(page, panels):
+    pattern, image = panels
+    page.set_viewport_size({"width": 1280, "height": 720})
+    image.type_from("Lower limit", 9000, 9500)
+    assert image.numbers("Lower limit", "Upper limit") == [9000, 9500]
+    image.click("Region")
+    image.type_from("Scan row", 0, 0, 20, 40)
+    image.type_from("Scan row", 18, 41, 5, 6)
+    pattern.assert_shows(mean(DATA[18:23, 41:47]))
+
+    pattern.drag((13, 19 + pattern.numbers("Radius")[0]), (13, 19))
+    assert pattern.numbers("Radius")[0] < 0.2
+    pattern.drag((13, 19), (13, 24))
+    assert pattern.numbers("Detector column", "Radius") == pytest.approx([19, 5], abs=0.3)
+
+    def assert_readout_is_current():
+        image.settle()
+        box, size = image.canvas.bounding_box(), image.canvas.bounding_box()["width"] / 48
+        row, column = int((pointer[1] - box["y"]) // size), int((pointer[0] - box["x"]) // size)
+        expect(image.element.locator("output")).to_contain_text(f"row {row}, col {column} ", timeout=2000)
+
+    image.click("Position")
+    image.drag((12, 24), (12, 24))
+    stage = image.element.locator(".qem-stage")
+    box = stage.bounding_box()
+    pointer = box["x"] + 101, box["y"] + 41  # beside the picture, until that is zoomed
+    page.mouse.move(*pointer)
+    for _ in range(4):
+        page.mouse.wheel(0, -100)
+    expect(image.element.locator(".qem-scale-bar")).to_have_text("1 Å")
+    assert_readout_is_current()
+    for key in ("Shift+ArrowRight", "Shift+ArrowRight", "Shift+ArrowDown"):
+        page.keyboard.press(key)
+    assert_readout_is_current()
+    cross = image.element.locator(".qem-line").bounding_box()
+    assert box["x"] < cross["x"] + cross["width"] / 2 < box["x"] + box["width"]
+    assert box["y"] < cross["y"] + cross["height"] / 2 < box["y"] + box["height"]
+
+    choose(page, "The scan's facts")
+    for width in (1280, 900):
+        page.set_viewport_size({"width": width, "height": 720})
+        for other in (".qem-facts", "[data-panel=image] output", "[data-panel=image] .qem-zoom"):
+            assert not overlap(stage, page.locator(other))
+
+
+def test_the_users_detector_outlives_other_products_other_scans_and_a_reload(page, panels):
     pattern, image = panels
     pattern.drag((13, 19), (10, 15))
     image.drag((2, 2), (6, 9))
@@ -305,12 +390,30 @@ def test_a_series_keeps_the_detector_and_the_position(page, panels):
     image.assert_shows(total(SECOND, mask))
     pattern.assert_shows(SECOND[6, 9])
 
+    choose(page, "Centre of mass")
+    page.get_by_label("Component").select_option("Row")
+    pattern.click("Ring")
+    ring = detector_of(pattern, "Inner radius", "Outer radius")
     page.keyboard.press("PageDown")
-    panels_of(page)
+    expect(page.locator(".qem-summary")).to_contain_text("20 × 22 pixels")
+    expect(image.element.locator(".qem-caption")).to_have_text("Centre of mass, row")  # of the whole detector
+    choose(page, "Bright field")
     assert pattern.numbers("Detector row", "Detector column") == pytest.approx([9, 11], abs=0.11)
-    page.get_by_label("Scan", exact=True).select_option("first.qem")
-    image.assert_shows(total(DATA, mask))
-    pattern.assert_shows(DATA[6, 9])
+    page.get_by_label("Scan", exact=True).select_option("second.qem")
+    expect(page.locator(".qem-summary")).to_contain_text("28 × 36 pixels")
+    expect(image.element.locator(".qem-caption")).to_contain_text("Bright field")
+    assert pattern.numbers("Detector row", "Detector column") == pytest.approx(CENTER, abs=0.11)
+    pattern.click("All")
+    choose(page, "Centre of mass")
+    image.assert_shows(centers(SECOND, ring)[0])
+
+    choose(page, "Custom")
+    choose(page, "Light or dark")
+    page.reload()
+    panels_of(page)
+    expect(page.locator(".qem")).to_have_css("color-scheme", "dark")
+    image.assert_shows(total(SECOND, mask))
+    pattern.assert_shows(SECOND[6, 9])
 
 
 def test_slow_work_shows_progress_builds_no_queue_and_leaves_the_page_usable(page, paths, monkeypatch):
@@ -339,18 +442,30 @@ def test_slow_work_shows_progress_builds_no_queue_and_leaves_the_page_usable(pag
     assert len(asked) == 2
 
 
-def test_damage_and_a_lost_server_are_said_in_words(
-    page, tmp_path, short_chunks, small_segments, monkeypatch
-):
-    path = write_scan(tmp_path / "broken.qem", DATA)
+@pytest.mark.filterwarnings("ignore:.*what is salvaged is NOT complete")
+def test_the_page_follows_damage_repair_amending_and_a_lost_server(page, tmp_path, monkeypatch):
+    """The scan is one chunk, of the usual size."""
+    path = write_scan(tmp_path / "broken.qem", DATA, codec="standard")
+    shutil.copy(path, tmp_path / "copy.qem")
     flip_bit(path, body_offset(path) + 100)
     token = secrets.token_urlsafe()
     monkeypatch.setattr(secrets, "token_urlsafe", lambda size: token)  # as if only a tunnel had been down
     with showing(page, path) as address:
         pattern, image = panels_of(page)
-        expect(image.element.get_by_role("alert")).to_contain_text("broken.qem is damaged")
+        expect(page.locator(".qem-notes")).to_contain_text("broken.qem is damaged")
+        bright = total(DATA, detector_of(pattern, "Radius"))
+        assert image.readout(2, 3) == "row 2, col 3 NaN"
+        assert image.readout(20, 3) == f"row 20, col 3 {bright[20, 3]:,}"
+        image.drag((2, 2), (2, 3))
+        expect(pattern.element.get_by_role("alert")).to_contain_text("lost to damage")
         image.drag((20, 40), (23, 47))
         pattern.assert_shows(DATA[23, 47])
+
+        qem_dask.repair(path, copies=[tmp_path / "copy.qem"])
+        expect(page.locator(".qem-notes")).to_be_empty()
+        image.assert_shows(total(DATA, detector_of(pattern, "Radius")))
+        qem_dask.amend(path, scan_sampling_a=5)
+        expect(image.element.locator(".qem-scale-bar")).to_have_text("5 nm")
     expect(page.get_by_text("The server is not answering")).to_be_visible()
     page.keyboard.press("ArrowUp")
     with serving(Series([Subject(qem_dask.open(path))]), int(re.search(r":(\d+)/", address)[1])):
@@ -407,7 +522,11 @@ def test_show_works_in_jupyterlab(page, paths, tmp_path):
     pytest.importorskip("anywidget")
     pytest.importorskip("jupyterlab")
     nbformat = pytest.importorskip("nbformat")
-    cell = nbformat.v4.new_code_cell(f"import qem_dask\nqem_dask.load({str(paths[0])!r}).show()")
+    cell = nbformat.v4.new_code_cell(
+        f"import gc, qem_dask\nother = qem_dask.load({str(paths[0])!r})\ngc.collect()\n"
+        "held = sum(type(each) is qem_dask.Scan and each.location != 'file' for each in gc.get_objects())\n"
+        "print(f'run {len(In) - 1} holds {held}')\nother.show()"
+    )
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
     nbformat.write(nbformat.v4.new_notebook(cells=[cell], metadata=kernel), tmp_path / "look.ipynb")
     with jupyter_lab(tmp_path) as (address, token):
@@ -425,3 +544,9 @@ def test_show_works_in_jupyterlab(page, paths, tmp_path):
             page.keyboard.press(key)
         expect(page.get_by_text("Saving completed")).to_be_visible()
         pattern.assert_shows(DATA[7, 9])
+        pattern.click("Python")
+        expect(page.get_by_text("Python copied")).to_be_visible()
+        assert page.evaluate("navigator.clipboard.readText()") == "pattern = other[7, 9]\n"
+        page.locator(".jp-Cell .cm-content").first.click()
+        page.keyboard.press("Control+Enter")
+        expect(page.get_by_text("run 2 holds")).to_have_text("run 2 holds 1")

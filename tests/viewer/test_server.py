@@ -10,6 +10,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
+import h5py
 import numpy as np
 import psutil
 import pytest
@@ -124,29 +125,42 @@ def test_the_browser_gets_the_token_from_a_private_file_and_not_from_its_command
 
 
 def test_a_folder_is_the_series_of_its_copies_or_else_of_its_acquisitions(tmp_path, monkeypatch):
-    def shown():
+    def shown(**options):
         def stop(series, port):
             raise InterruptedError(series.names)
 
         monkeypatch.setattr("qem_dask.api.viewing.serving", stop)
         with pytest.raises(InterruptedError) as caught:
-            qem_dask.view(tmp_path)
+            qem_dask.view(tmp_path, **options)
         return caught.value.args[0]
 
     with pytest.raises(qem_dask.UsageError, match=r"holds no \.qem and no acquisition"):
         shown()
     data = np.ones((2, 3, 8, 8), np.uint8)
-    for name in ("b", "a"):
+    for name in ("scan10", "Scan9", "scan2"):
         np.save(tmp_path / f"{name}.npy", data)
-    assert shown() == ["a.npy", "b.npy"]
-    write_scan(tmp_path / "b.qem", data)
-    assert shown() == ["b.qem"]
+    assert shown() == ["scan2.npy", "Scan9.npy", "scan10.npy"]
 
-    (tmp_path / "a.qem").write_bytes((tmp_path / "b.qem").read_bytes()[:-1])
-    with pytest.warns(qem_dask.QemWarning, match=r"left out.*a\.qem is damaged"):
-        assert shown() == ["b.qem"]
-    (tmp_path / "b.qem").unlink()
-    with pytest.raises(qem_dask.DamagedFileError, match=r"a\.qem is damaged"):
+    np.save(tmp_path / "stack.npy", np.ones((6, 32, 32), np.uint8))
+    with h5py.File(tmp_path / "two.h5", "w") as file:
+        file["one"] = file["other"] = np.ones((2, 3, 32, 32), np.uint8)
+    with pytest.warns(qem_dask.QemWarning, match="left out") as caught:
+        assert len(shown()) == 3
+    assert [re.search(r"stack\.npy|two\.h5", str(each.message))[0] for each in caught] == [
+        "stack.npy",
+        "two.h5",
+    ]
+    with pytest.warns(qem_dask.QemWarning, match=r"left out.*two\.h5"):
+        assert shown(scan_shape="2x3")[-1] == "stack.npy"
+
+    for name in ("b10", "b2"):
+        write_scan(tmp_path / f"{name}.qem", data)
+    assert shown() == ["b2.qem", "b10.qem"]
+    (tmp_path / "b2.qem").write_bytes(b"no header")
+    with pytest.warns(qem_dask.QemWarning, match=r"left out.*b2\.qem is damaged"):
+        assert shown() == ["b10.qem"]
+    (tmp_path / "b10.qem").unlink()
+    with pytest.raises(qem_dask.DamagedFileError, match=r"b2\.qem is damaged"):
         shown()
 
 

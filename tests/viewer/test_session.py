@@ -1,18 +1,21 @@
 """What the viewer answers, without a browser."""
 
+import gc
 import io
 import queue
+import sys
 import threading
+import weakref
 from functools import partial
 
 import numpy as np
 import pytest
 import viewing
 from qem_files import body_offset, flip_bit
-from viewing import CENTER, DEADLINE, RADIUS, centers, counts, run_python, total, within, write_scan
+from viewing import CENTER, DEADLINE, RADIUS, centers, counts, mean, run_python, total, within, write_scan
 
 import qem_dask
-from qem_dask.api.viewing import _subject
+from qem_dask.api.viewing import _subjects_in
 from qem_dask.support.following import following, report_share
 from qem_dask.support.threads import side_by_side, usable_cores
 from qem_dask.viewer.pictures import narrowed
@@ -22,12 +25,19 @@ from qem_dask.viewer.session import Session
 DATA = counts()
 RING = {"shape": "ring", "row": 12.5, "column": 20.2, "inner": 3, "outer": 9.5}
 IN_RING = within((12.5, 20.2), 3, 9.5)
-IMAGE = {"panel": "image", "product": "sum", "detector": RING, "withoutHot": True}
+IMAGE = {"panel": "image", "product": "custom", "detector": RING, "withoutHot": True, "orientation": None}
+ALL = {"detector": {"shape": "all"}}
+SALVAGED = pytest.mark.filterwarnings("ignore:.*what is salvaged is NOT complete")
 
 
 class Client:
-    def __init__(self, *scans, backend="cpu", **choices):
-        self.series = Series([_subject(scan, choices, backend) for scan in scans])
+    """A front end. With `series`, it is another tab of an earlier one."""
+
+    opened = []  # noqa: RUF012
+
+    def __init__(self, *scans, backend="cpu", series=None, **choices):
+        self.series = series or Series([_subjects_in(scan, choices, backend)[0] for scan in scans])
+        self.opened.append(self)
         self.messages, self.sent = queue.Queue(), 0
         self.session = Session(self.series, lambda *message: self.messages.put(message))
 
@@ -36,7 +46,7 @@ class Client:
         self.session.receive({"lane": lane, "id": self.sent, "scan": 0, **request})
 
     def reply(self):
-        while "progress" in (message := self.messages.get(timeout=DEADLINE))[0]:
+        while {"progress", "changed"} & (message := self.messages.get(timeout=DEADLINE))[0].keys():
             pass
         return message
 
@@ -47,11 +57,25 @@ class Client:
     def picture(self, **request):
         reply, data = self.ask(request["panel"], **request)
         assert "error" not in reply, reply["error"]
-        return np.frombuffer(data, reply["dtype"]).reshape(reply["shape"]), reply["python"]
+        return np.frombuffer(data, reply["dtype"], np.prod(reply["shape"])).reshape(reply["shape"])
+
+    def python(self, **request):
+        return self.ask("python", **request)[0]["code"]
+
+    def hears_of_a_change(self):
+        return self.messages.get(timeout=DEADLINE)[0] == {"changed": True}
+
+
+@pytest.fixture(autouse=True)
+def _closing_clients(monkeypatch):
+    monkeypatch.setattr("qem_dask.viewer.session._SECONDS_BETWEEN_LOOKS", 0.02)
+    yield
+    while Client.opened:
+        Client.opened.pop().session.close()
 
 
 def pattern(shape, **place):
-    return {"panel": "pattern", "selection": {"shape": shape, **place}}
+    return {"panel": "pattern", "selection": {"shape": shape, **place}, "withoutHot": True}
 
 
 @pytest.fixture(scope="module")
@@ -68,8 +92,8 @@ PICTURES = {
     "com": (IMAGE | {"product": "com", "component": "both", "detector": {"shape": "all"}}, centers(DATA)),
     "com column": (IMAGE | {"product": "com", "component": "column"}, centers(DATA, IN_RING)[1]),
     "position": (pattern("position", row=5, column=40), DATA[5, 40]),
-    "region": (pattern("region", row=2, column=7, rows=20, columns=3), DATA[2:22, 7:10].mean(axis=(0, 1))),
-    "mean": (pattern("all"), DATA.mean(axis=(0, 1))),
+    "region": (pattern("region", row=2, column=7, rows=20, columns=3), mean(DATA[2:22, 7:10])),
+    "mean": (pattern("all"), mean(DATA)),
 }
 
 
@@ -79,24 +103,44 @@ def test_pictures_are_numpys(path, backend_name, is_held):
     if is_held:
         assert client.ask("scan")[0]["location"] != "file"
     for name, (request, expected) in PICTURES.items():
-        np.testing.assert_allclose(client.picture(**request)[0], expected, rtol=1e-13, err_msg=name)
+        np.testing.assert_allclose(client.picture(**request), expected, rtol=1e-13, err_msg=name)
 
 
 def test_the_python_gives_what_is_shown(path):
-    scan = qem_dask.load(path, backend="cpu")
-    requests = [request for request, _ in PICTURES.values()] + [IMAGE | {"product": "dpc", "rotation": 30}]
-    for client, given in ((Client(path), {}), (Client(scan), {"scan": scan})):
-        client.ask("scan")
-        for request in requests:
-            values, code = client.picture(**request)
-            np.testing.assert_array_equal(run_python(code, **given), values, err_msg=code)
+    turned = {"orientation": {"rotation": 30, "mirrored": True}}
+    requests = [request for request, _ in PICTURES.values()]
+    requests += [IMAGE | {"product": "dpc"}, IMAGE | {"product": "dpc"} | turned]
+    client = Client(path)
+    client.ask("scan")
+    for request in requests:
+        code = client.python(**request)
+        np.testing.assert_array_equal(run_python(code), client.picture(**request), err_msg=code)
 
 
 def test_the_python_opens_a_source_as_the_viewer_did(tmp_path):
     np.save(tmp_path / "stack.npy", DATA[:2].reshape(96, 28, 36))
-    values, code = Client(tmp_path / "stack.npy", scan_shape="8x12").picture(**IMAGE)
-    np.testing.assert_array_equal(values, total(DATA[:2], IN_RING).reshape(8, 12))
-    np.testing.assert_array_equal(run_python(code), values)
+    client = Client(tmp_path / "stack.npy", scan_shape="8x12")
+    np.testing.assert_array_equal(client.picture(**IMAGE), total(DATA[:2], IN_RING).reshape(8, 12))
+    np.testing.assert_array_equal(run_python(client.python(**IMAGE)), client.picture(**IMAGE))
+
+
+def test_the_python_runs_on_the_scan_that_is_shown_whatever_it_is_called(path, monkeypatch):
+    shown, unrelated = qem_dask.load(path, backend="cpu"), qem_dask.open(path).derive(crop=np.s_[:2])
+    client = Client(shown)
+    for start, names in {
+        "mask = other.ring": {"other": shown, "scan": unrelated},
+        "mask = scans[1].ring": {"scans": [unrelated, shown], "_": shown},
+        "import qem_dask": {"scan": unrelated},
+    }.items():
+        with monkeypatch.context() as notebook:
+            for name, value in names.items():
+                notebook.setattr(sys.modules["__main__"], name, value, raising=False)
+            code = client.python(**IMAGE)
+        assert code.startswith(start)
+        assert "scan =" not in code
+        np.testing.assert_array_equal(run_python(code, **names), total(DATA, IN_RING))
+    for not_the_file in (unrelated, qem_dask.open(path, mask=within(CENTER, 0, 1))):
+        assert "shown = ...  # put the Scan" in Client(not_the_file).python(**IMAGE)
 
 
 def test_the_first_view_finds_the_disk_despite_a_hot_pixel(path):
@@ -109,13 +153,17 @@ def test_the_first_view_finds_the_disk_despite_a_hot_pixel(path):
 def test_the_real_scan_with_hot_pixels_has_a_centre_of_mass_that_moves(shared):
     client = Client(shared / "real/arina-binned/test_arina_master.h5")
     assert client.ask("scan")[0]["hot"] == 4
-    assert np.ptp(client.picture(**PICTURES["com"][0])[0], axis=(1, 2)).min() > 0.01
+    assert np.ptp(client.picture(**PICTURES["com"][0]), axis=(1, 2)).min() > 0.01
 
 
-def test_an_empty_scan_opens_and_says_that_it_has_no_disk(tmp_path):
-    scan, _ = Client(write_scan(tmp_path / "empty.qem", np.zeros((2, 3, 9, 11), np.uint8))).ask("scan")
-    assert scan["disk"]["center"] == (4, 5)
-    assert "No bright disk" in scan["notes"][0]
+def test_an_empty_scan_says_that_it_has_no_beam_and_still_gives_pictures(tmp_path):
+    client = Client(write_scan(tmp_path / "empty.qem", np.zeros((2, 3, 9, 11), np.uint8)))
+    scan, _ = client.ask("scan")
+    assert scan["disk"] is None
+    assert "no direct beam" in scan["notes"][0]
+    assert not client.picture(**IMAGE | ALL).any()
+    assert np.isnan(client.picture(**PICTURES["com"][0])).all()
+    assert client.picture(**IMAGE | ALL | {"product": "dpc"}).shape == (2, 3)
 
 
 def test_a_frame_of_nan_does_not_blank_the_mean(tmp_path):
@@ -124,9 +172,9 @@ def test_a_frame_of_nan_does_not_blank_the_mean(tmp_path):
     np.save(tmp_path / "floats.npy", data)
     client = Client(tmp_path / "floats.npy", axes="y,x,ky,kx")
     assert client.ask("scan")[0]["disk"]["center"] == pytest.approx(CENTER, abs=0.3)
-    values, code = client.picture(**pattern("all"))
-    np.testing.assert_allclose(values, np.nanmean(data.astype(float), axis=(0, 1)))
-    np.testing.assert_array_equal(run_python(code), values)
+    np.testing.assert_allclose(
+        client.picture(**pattern("all")), mean(DATA[:2, :4].reshape(1, 8, 28, 36)[:, 1:])
+    )
 
 
 @pytest.mark.parametrize(
@@ -185,7 +233,7 @@ def test_only_the_newest_request_is_answered_and_the_other_panel_goes_on(path, m
         assert begun.wait(DEADLINE)
     client.send("image", **IMAGE)
     newest = client.sent
-    np.testing.assert_allclose(client.picture(**PICTURES["mean"][0])[0], DATA.mean(axis=(0, 1)))
+    np.testing.assert_allclose(client.picture(**PICTURES["mean"][0]), mean(DATA))
     go_on.set()
     assert (client.reply()[0]["id"], len(masks)) == (newest, 2)  # the first was begun, and given up
 
@@ -206,26 +254,86 @@ def test_long_work_reports_its_progress_and_can_be_given_up(tmp_path, short_chun
     with following(give_up), pytest.raises(InterruptedError):
         do()
     report_share(0.5)  # nobody follows any more
-    np.testing.assert_allclose(scan.mean_pattern(), DATA.mean(axis=(0, 1)))
+    np.testing.assert_allclose(scan.mean_pattern(), mean(DATA))
 
 
-def test_a_damaged_part_is_named_and_the_rest_can_be_seen(tmp_path, short_chunks, small_segments):
-    path = write_scan(tmp_path / "broken.qem", DATA)
+@SALVAGED
+@pytest.mark.parametrize("held", ["in memory", "on disk", "by the user"])
+@pytest.mark.parametrize("chunks", ["one", "several"])
+def test_a_damaged_file_shows_its_valid_frames(tmp_path, monkeypatch, request, held, chunks):
+    if chunks == "several":
+        request.getfixturevalue("short_chunks")
+    if held == "on disk":
+        monkeypatch.setattr("qem_dask.viewer.subject.available_memory", lambda: 0)
+    monkeypatch.chdir(tmp_path)
+    path = write_scan(tmp_path / "broken.qem", DATA, codec="standard")
     flip_bit(path, body_offset(path) + 100)
-    client = Client(path)
+    client = Client(qem_dask.open(path, backend="cpu") if held == "by the user" else path)
+    client.ask("scan")
+    expected = total(DATA, IN_RING).astype(float)
+    expected.flat[:512] = np.nan
+    np.testing.assert_array_equal(client.picture(**IMAGE), expected)
     scan, _ = client.ask("scan")
-    assert (scan["hot"], scan["disk"]["center"]) == (1, pytest.approx(CENTER, abs=0.1))  # from a sound part
-    assert "broken.qem is damaged" in client.ask("image", **IMAGE)[0]["error"]
-    assert (
-        "broken.qem is damaged" in client.ask("pattern", **pattern("position", row=0, column=0))[0]["error"]
-    )
-    np.testing.assert_array_equal(client.picture(**pattern("position", row=23, column=47))[0], DATA[23, 47])
+    assert (scan["hot"], scan["disk"]["center"]) == (1, pytest.approx(CENTER, abs=0.1))
+    assert "broken.qem is damaged" in scan["notes"][0]
+    assert "(0, 0) to (10, 31)" in scan["notes"][0]
+    assert "lost to damage" in client.ask("pattern", **pattern("position", row=10, column=31))[0]["error"]
+    np.testing.assert_array_equal(client.picture(**pattern("position", row=10, column=32)), DATA[10, 32])
+    np.testing.assert_allclose(client.picture(**pattern("all")), mean(DATA.reshape(1, -1, 28, 36)[:, 512:]))
+    if held == "in memory":
+        assert scan["location"] == "host"
+        np.testing.assert_array_equal(run_python(client.python(**IMAGE)), expected)
+
+
+@SALVAGED
+def test_a_copy_that_is_cut_short_shows_its_start_and_then_the_whole(tmp_path, short_chunks):
+    whole = (path := write_scan(tmp_path / "scan.qem", DATA)).read_bytes()
+    path.write_bytes(whole[:-5000])
+    client = Client(path)
+    assert "(21, 16) to (23, 47)" in client.ask("scan")[0]["notes"][0]
+    np.testing.assert_array_equal(client.picture(**IMAGE)[:21], total(DATA, IN_RING)[:21])
+    (tmp_path / "whole").write_bytes(whole)
+    (tmp_path / "whole").replace(path)
+    assert client.hears_of_a_change()
+    assert client.ask("scan")[0]["notes"] == []
+    np.testing.assert_array_equal(client.picture(**IMAGE), total(DATA, IN_RING))
+
+
+def test_every_tab_hears_of_an_amended_or_replaced_file_and_a_tiff_never_lags(tmp_path):
+    tifffile = pytest.importorskip("tifffile")
+    path = write_scan(tmp_path / "scan.qem", DATA[:2])
+    first, users = Client(path), Client(qem_dask.load(path, backend="cpu"))
+    second = Client(series=first.series)
+    for client in (first, second, users):
+        client.ask("scan")
+    qem_dask.amend(path, scan_sampling_a=0.25)
+    with tifffile.TiffFile(io.BytesIO(first.ask("tiff", **IMAGE)[1])) as file:
+        assert file.pages[0].resolution == (40, 40)
+    assert second.hears_of_a_change()
+    assert second.ask("scan")[0]["scales"][0]["step"] == 0.25
+    assert users.hears_of_a_change()
+    assert "has changed or gone since this Scan was opened" in users.ask("scan")[0]["notes"][0]
+
+    write_scan(tmp_path / "other.qem", DATA[5:8]).replace(path)
+    assert second.ask("scan")[0]["shape"] == (3, *DATA.shape[1:])
+    path.unlink()
+    assert "as it was before" in second.ask("scan")[0]["notes"][0]
+    np.testing.assert_array_equal(second.picture(**IMAGE), total(DATA[5:8], IN_RING))
+
+
+def test_an_original_follows_its_dataset_yaml(tmp_path):
+    np.save(tmp_path / "scan.npy", DATA[:2])
+    client = Client(tmp_path / "scan.npy")
+    assert client.ask("scan")[0]["scales"][0]["step"] is None
+    text = "schema: quantem.dataset/2\ncalibrations: {default: {scan_sampling_A: [0.3, 0.3]}}"
+    (tmp_path / "dataset.yaml").write_text(text)
+    assert client.ask("scan")[0]["scales"][0]["step"] == pytest.approx(0.3)
 
 
 def test_a_file_that_has_gone_is_named(tmp_path):
     client = Client(path := write_scan(tmp_path / "gone.qem", DATA[:1, :2]))
     path.unlink()
-    assert "Too little could be read" in client.ask("scan")[0]["notes"][0]
+    assert "Too little could be read" in client.ask("scan")[0]["notes"][-1]
     assert "gone.qem" in client.ask("image", **IMAGE)[0]["error"]
 
 
@@ -233,7 +341,7 @@ def test_a_detector_on_a_hot_pixel_says_so_instead_of_giving_zeros(path):
     row, column = viewing.HOT_PIXEL
     client, request = Client(path), IMAGE | {"detector": {"shape": "point", "row": row, "column": column}}
     assert "only hot and flagged" in client.ask("image", **request)[0]["error"]
-    assert (client.picture(**request | {"withoutHot": False})[0] == 60_000).all()
+    assert (client.picture(**request | {"withoutHot": False}) == 60_000).all()
 
 
 def test_a_series_holds_one_scan_at_a_time_and_leaves_the_users_own_alone(path):
@@ -242,10 +350,46 @@ def test_a_series_holds_one_scan_at_a_time_and_leaves_the_users_own_alone(path):
     for index, expected in enumerate((["host", "file"], ["file", "host"], ["file", "file"])):
         client.ask("scan", scan=index)
         assert [client.series[each].scan.location for each in range(3)] == [*expected, "host"]
+    other_tab = Client(series=client.series)
+    other_tab.ask("scan", scan=0)
+    client.ask("scan", scan=1)
+    assert [client.series[each].scan.location for each in range(2)] == ["host", "host"]
+    other_tab.session.close()
+    client.ask("scan", scan=1)
+    assert client.series[0].scan.location == "file"
+
+
+@pytest.mark.parametrize("cell_id", ["a cell", None])
+def test_a_notebook_frees_a_scan_when_its_cell_is_rerun_or_its_view_is_removed(path, cell_id, monkeypatch):
+    pytest.importorskip("anywidget")
+    interactive = pytest.importorskip("IPython.core.interactiveshell")
+    monkeypatch.setenv("IPYTHONDIR", str(path.parent / "ipython"))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # a shell puts its own there
+    shell, loaded = interactive.InteractiveShell.instance(), []
+
+    def load():
+        loaded.append(weakref.ref((scan := qem_dask.load(path, backend="cpu"))._resident))
+        return scan
+
+    def in_memory():
+        gc.collect()
+        return [each() is not None for each in loaded]
+
+    try:
+        shell.user_ns["load"] = load
+        shell.run_cell("first = load().show()", cell_id=cell_id and "another").raise_error()
+        for _ in range(3):
+            shell.run_cell("scan = load()\nscan.show()", store_history=True, cell_id=cell_id).raise_error()
+        assert in_memory() == [True, False, False, True]
+        shell.user_ns["first"]._receive(None, {"view": "only", "gone": True}, [])
+        assert in_memory() == [False, False, False, True]
+    finally:
+        shell.restore_sys_module_state()
+        shell.clear_instance()
 
 
 def test_a_scan_that_would_crowd_the_memory_stays_on_disk(path, monkeypatch):
-    monkeypatch.setattr("qem_dask.viewer.series.available_memory", lambda: path.stat().st_size)
+    monkeypatch.setattr("qem_dask.viewer.subject.available_memory", lambda: path.stat().st_size)
     assert Client(path).ask("scan")[0]["location"] == "file"
 
 

@@ -6,7 +6,8 @@ import { significant } from "./units.js";
 
 const BINS = 96;
 const RAMP = 256;
-const MAP_NAMES = { gray: "Grey", RdBu_r: "Blue-red" };
+const DIVERGING = "RdBu_r";
+const MAP_NAMES = { gray: "Grey", [DIVERGING]: "Blue-red" };
 
 export class Contrast {
   #fixed = null; // limits that the user set
@@ -26,7 +27,7 @@ export class Contrast {
     const plot = svg("svg", { viewBox: `0 0 ${BINS} 1`, preserveAspectRatio: "none" }, this.bars);
     this.histogram = html("div", { class: "qem-histogram", title: "Drag a limit" }, plot, this.window);
     this.fields = ["Lower limit", "Upper limit"].map((label, end) =>
-      numberField(label, "", (value) => this.#setLimit(end, value)),
+      numberField(label, "", (value) => this.#typeLimit(end, value)),
     );
     this.auto = button("Follow the values", () => this.#set(this.#fixed ? null : this.limits), { text: "Auto" });
     this.log = button("Logarithmic scale", () => this.#set(this.#fixed, !this.isLog), { text: "Log" });
@@ -41,7 +42,14 @@ export class Contrast {
   }
 
   get limits() {
-    return this.#fixed ?? this.#picture?.limits(this.#tails) ?? [0, 1];
+    return this.#fixed ?? this.#automaticLimits;
+  }
+
+  // The diverging map is white at 0, where the values have both signs.
+  get #automaticLimits() {
+    const [low, high] = this.#picture?.limits(this.#tails) ?? [0, 1];
+    const reach = Math.max(-low, high);
+    return this.map === DIVERGING && low < 0 && high > 0 ? [-reach, reach] : [low, high];
   }
 
   get colours() {
@@ -98,9 +106,9 @@ export class Contrast {
 
   #plot(picture) {
     this.#picture = picture;
-    const [[lowest, highest], [low, high]] = [picture.range, picture.limits(this.#tails)];
+    const [[lowest, highest], [low, high]] = [picture.range, this.#automaticLimits];
     // One outlier must not squeeze the rest into a single bar.
-    this.#span = [Math.min(low, Math.max(lowest, 2 * low - high)), Math.min(highest, 2 * high - low)];
+    this.#span = [Math.min(low, Math.max(lowest, 2 * low - high)), Math.max(high, Math.min(highest, 2 * high - low))];
     const counts = new Array(BINS).fill(0);
     for (const value of picture.sample) counts[Math.min(Math.floor(BINS * this.#placeOf(value)), BINS - 1)]++;
     const tallest = Math.log1p(Math.max(1, ...counts));
@@ -112,12 +120,19 @@ export class Contrast {
     const placeOf = ({ clientX }) => (clientX - left) / width;
     const [low, high] = this.limits.map((limit) => this.#placeOf(limit));
     const end = Number(placeOf(event) > (low + high) / 2);
-    const drag = (move) => this.#setLimit(end, this.#valueAt(placeOf(move)));
+    const drag = (move) => this.#dragLimit(end, this.#valueAt(placeOf(move)));
     drag(event);
     return drag;
   }
 
-  #setLimit(end, value) {
+  // A limit that is typed past the other takes it along, since that one is likely to be typed next.
+  #typeLimit(end, value) {
+    const [low, high] = this.limits;
+    if (end === 0) this.#set([value, value < high ? high : value + (high - low)]);
+    else this.#set([low < value ? low : value - (high - low), value]);
+  }
+
+  #dragLimit(end, value) {
     const limits = this.limits.with(end, value);
     if (limits[0] < limits[1]) this.#set(limits);
   }

@@ -55,6 +55,7 @@ export function segments(label, options, choose) {
   return {
     element: html("div", { class: "qem-segments", role: "group", "aria-label": label }, ...buttons),
     show: (chosen) => buttons.forEach((each) => press(each, each.value === chosen)),
+    disable: (values) => buttons.forEach((each) => (each.disabled = values.includes(each.value))),
   };
 }
 
@@ -67,18 +68,25 @@ export function menu(label, options, choose) {
 // It is hidden until it is shown a value. What is not a number is put back as it was.
 export function numberField(label, text, change) {
   let shown;
-  const input = html("input", { type: "number", step: "any", "aria-label": label, title: label });
-  input.addEventListener("change", () => {
+  let isTyping = false;
+  const commit = () => {
+    if (!isTyping) return;
+    isTyping = false;
     const value = input.valueAsNumber;
     input.value = shown;
     if (Number.isFinite(value)) change(value);
-  });
+  };
+  const listeners = { oninput: () => (isTyping = true), onchange: commit, onblur: commit };
+  const input = html("input", { type: "number", step: "any", "aria-label": label, title: label, ...listeners });
   const element = html("label", { class: "qem-field", hidden: "" }, text, input);
   return {
     element,
     show(value) {
       element.hidden = value === undefined;
-      if (value !== shown) input.value = value ?? ""; // a redraw must not undo typing
+      if (value !== shown && !isTyping) {
+        input.value = value ?? "";
+        if (input.matches(":focus")) input.select(); // as Tab left it, so that typing replaces the number
+      }
       input.style.minWidth = `${String(value).length + 1}ch`; // a number that is cut off reads as another
       shown = value;
     },

@@ -5,6 +5,7 @@ const SILENCE_MS = 4000; // Python acknowledges every request at once
 
 export class Link {
   onProblem = () => {}; // with a sentence, or null once Python answers again
+  onChange = () => {}; // the scan that is shown is no longer as Python described it
   #post;
   #problem;
   #lanes = new Map();
@@ -29,6 +30,7 @@ export class Link {
   }
 
   receive(message, data) {
+    if (message.changed) return this.onChange();
     clearTimeout(this.#silence);
     this.#silence = null;
     this.onProblem(null);

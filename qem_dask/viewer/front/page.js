@@ -13,6 +13,10 @@ const socketLink = new Link((request) => {
 }, LOST);
 const pageViewer = new Viewer(document.body, socketLink, { isPage: true });
 
+// The tab's choices outlive a reload. A later server on this port has another token, and starts afresh.
+Object.assign(pageViewer.choices, JSON.parse(sessionStorage.getItem(location.search)));
+addEventListener("pagehide", () => sessionStorage.setItem(location.search, JSON.stringify(pageViewer.choices)));
+
 function connect() {
   socket = new WebSocket(new URL(`socket${location.search}`, location.href).href.replace(/^http/, "ws"));
   socket.binaryType = "arraybuffer";

@@ -12,33 +12,30 @@ const QUICK_MS = 300; // work that ends sooner shows no progress
 
 export class Panel {
   #picture = null;
-  #shown = null; // the request, with its Python
+  #shown = null; // the request that gave the picture
   #asked = null;
   #place = null;
   #frame = null;
   #wait = null;
 
-  // `host` knows the scan: kindOf(request), captionOf(request), fileName(request), leftOut(), remarkAt(pixel),
-  // and how to saveTiff(request, name) and copy(text).
+  // `host` knows the scan. Given a request, it has kindOf, captionOf, fileName, leftOut, saveTiff and copyPython.
+  // It also has remarkAt(row, column), and hears of each reply that is shown.
   constructor({ name, title, tool, look, link, isPage }, host) {
     this.host = host;
     this.contrast = new Contrast(look, () => this.#paintSoon());
     this.stage = new Stage(title, tool, { isPage, hover: (place) => this.#readOut(place) });
     this.caption = html("span", { class: "qem-caption" });
-    this.readout = html("output", { class: "qem-readout", hidden: "" });
+    this.readout = html("output", { class: "qem-readout" });
     this.problem = html("p", { class: "qem-problem", role: "alert", hidden: "" });
     this.busy = html("div", { class: "qem-busy", role: "progressbar", "aria-label": title, hidden: "" });
     this.key = colourWheel();
-    this.stage.element.append(this.key, this.readout, this.problem, this.busy);
+    this.stage.element.append(this.key, this.problem, this.busy);
     this.actions = html(
       "fieldset",
       { class: "qem-actions", disabled: "" },
       button("Save the picture as shown", () => this.#savePng(), { icon: "save", text: "PNG" }),
-      button("Save the values", () => host.saveTiff(this.#shown.request, this.#fileName("tif")), {
-        icon: "save",
-        text: "TIFF",
-      }),
-      button("Copy the Python that gives these values", () => host.copy(this.#shown.python), {
+      button("Save the values", () => host.saveTiff(this.#shown), { icon: "save", text: "TIFF" }),
+      button("Copy the Python that gives these values", () => host.copyPython(this.#shown), {
         icon: "code",
         text: "Python",
       }),
@@ -49,6 +46,7 @@ export class Panel {
       box("qem-heading", html("strong", {}, title), this.caption, this.actions),
       tool.element,
       this.stage.element,
+      box("qem-status", this.readout, this.stage.zoomButtons),
       this.contrast.element,
     );
     this.lane = link.lane(name, {
@@ -112,14 +110,15 @@ export class Panel {
 
   #take(message, data, request) {
     const kindOf = this.host.kindOf;
-    if (this.#shown && kindOf(this.#shown.request) !== kindOf(request)) this.contrast.followValues();
-    this.#shown = { request, python: message.python };
-    this.#picture = new Picture(message, data, this.host.leftOut(request));
+    if (this.#shown && kindOf(this.#shown) !== kindOf(request)) this.contrast.followValues();
+    this.#shown = request;
+    this.#picture = new Picture(message, data, this.host.leftOut?.(request));
     this.caption.textContent = this.caption.title = this.host.captionOf(request);
     this.#endWait(); // a drag that keeps getting pictures is not slow work
     this.element.classList.remove("qem-stale");
     this.#showProblem(null);
     this.#paintSoon();
+    this.host.shown?.(message);
   }
 
   #showProblem(text) {
@@ -143,17 +142,13 @@ export class Panel {
     this.#place = place;
     const picture = this.#picture;
     const [row, column] = [place?.row, place?.column].map((at) => Math.round(at) + 0);
-    this.readout.hidden = !(picture && row >= 0 && row < picture.rows && column >= 0 && column < picture.columns);
-    if (this.readout.hidden) return;
+    const isInside = picture && row >= 0 && row < picture.rows && column >= 0 && column < picture.columns;
+    if (!isInside) return this.readout.replaceChildren();
     this.readout.replaceChildren(
       `row ${row}, col ${column} `,
       html("b", {}, picture.textAt(row, column)),
       ` ${this.host.remarkAt(row, column)}`,
     );
-  }
-
-  #fileName(suffix) {
-    return `${this.host.fileName(this.#shown.request)}.${suffix}`;
   }
 
   #savePng() {
@@ -166,19 +161,27 @@ export class Panel {
     const size = Math.max(width, height) / 36;
     if (scales[1].step) {
       const { pixels, text } = scaleBar(columns / 4, scales[1]);
-      Object.assign(context, { fillStyle: "white", shadowColor: "black", shadowBlur: size / 4 });
-      context.font = `600 ${size}px sans-serif`;
-      context.fillRect(size, height - 1.25 * size, pixels * factor, size / 4);
-      context.fillText(text, size, height - 1.6 * size);
+      drawScaleBar(context, pixels * factor, text, size);
     }
     if (this.#picture.shifts) context.drawImage(this.key, width - 4 * size, height - 4 * size, 3 * size, 3 * size);
-    const name = this.#fileName("png");
+    const name = `${this.host.fileName(this.#shown)}.png`;
     context.canvas.toBlob((blob) => download(name, blob));
   }
 }
 
+// White on a black plate in the lower left corner, so that it shows on any picture. `size` is that of its text.
+function drawScaleBar(context, length, text, size) {
+  const { height } = context.canvas;
+  context.font = `600 ${size}px sans-serif`;
+  context.fillStyle = "black";
+  context.fillRect(size / 2, height - 2.75 * size, Math.max(length, context.measureText(text).width) + size, 2.25 * size);
+  context.fillStyle = "white";
+  context.fillRect(size, height - 1.25 * size, length, size / 4);
+  context.fillText(text, size, height - 1.6 * size);
+}
+
 function colourWheel() {
-  const title = "Hue is the direction of the shift from the mean, and brightness its length";
+  const title = "Hue is the direction of the beam's shift on the scan's axes, without descan, and brightness its length";
   const canvas = html("canvas", { class: "qem-key", title, hidden: "" });
   const pixels = Uint32Array.from({ length: WHEEL ** 2 }, (_, at) => {
     const [down, across] = [Math.floor(at / WHEEL), at % WHEEL].map((index) => (2 * index + 1) / WHEEL - 1);

@@ -64,34 +64,25 @@ export function wheelColour(down, across, length) {
   return (255 << 24) | ((length * HUES[2][hue]) << 16) | ((length * HUES[1][hue]) << 8) | (length * HUES[0][hue]);
 }
 
-// Each vector's difference from the mean, and its length. Plain loops are several times faster than `map`.
+// A field of vectors, and their lengths. A plain loop is several times faster than `map`.
 function shiftsOf(planes) {
   const size = planes.length / 2;
-  const [down, across] = [planes.slice(0, size), planes.slice(size)];
-  for (const plane of [down, across]) {
-    let [total, count] = [0, 0];
-    for (let at = 0; at < size; at++) {
-      if (!Number.isFinite(plane[at])) continue;
-      total += plane[at];
-      count++;
-    }
-    for (let at = 0; at < size; at++) plane[at] -= total / count;
-  }
+  const [down, across] = [planes.subarray(0, size), planes.subarray(size)];
   const lengths = new Float64Array(size);
   for (let at = 0; at < size; at++) lengths[at] = Math.sqrt(down[at] * down[at] + across[at] * across[at]);
   return { down, across, lengths };
 }
 
 export class Picture {
-  // Two planes are a field of vectors, which is shown by each one's difference from the mean.
+  // Two planes of values are centres of mass. After them come the beam's shifts, which are what is drawn.
   constructor({ shape, dtype, unit }, data, leftOut) {
     [this.rows, this.columns] = shape.slice(-2);
     this.unit = unit;
     this.leftOut = leftOut;
-    this.exact = new ARRAYS[dtype](data);
+    this.exact = new ARRAYS[dtype](data, 0, shape.reduce((count, size) => count * size));
     this.values = dtype.endsWith("int64") ? Float64Array.from(this.exact, Number) : this.exact;
     if (shape.length === 3) {
-      this.shifts = shiftsOf(this.exact);
+      this.shifts = shiftsOf(new Float32Array(data, this.exact.byteLength));
       this.values = this.shifts.lengths;
     }
     this.sample = sortedSample(this.values, leftOut);

@@ -20,11 +20,15 @@ export class Stage {
   #middle = { row: 0, column: 0 };
   #bar = box("qem-scale-bar");
   #tool;
+  #hover;
+  #pointer = null; // its last event, while it is over the stage
+  #isPressed = false;
 
-  // `tool` draws itself, and says what a press takes hold of.
+  // `tool` draws itself, and says what a press takes hold of. `hover` gets the place under the pointer, or null.
   constructor(label, tool, { hover, isPage }) {
     this.#tool = tool;
-    const zooming = box(
+    this.#hover = hover;
+    this.zoomButtons = box(
       "qem-zoom",
       button("Zoom in", () => this.#zoomBy(ZOOM_STEP), { icon: "plus" }),
       button("Zoom out", () => this.#zoomBy(1 / ZOOM_STEP), { icon: "minus" }),
@@ -33,14 +37,14 @@ export class Stage {
     const surface = html("div", { class: "qem-surface", tabindex: 0, role: "img", "aria-label": label });
     surface.append(this.canvas, this.overlay);
     this.surface = surface;
-    this.element = box("qem-stage", surface, this.#bar, zooming);
+    this.element = box("qem-stage", surface, this.#bar);
     onDrag(surface, (event) => this.#grab(event));
     surface.addEventListener("pointermove", (event) => {
-      const place = this.#placeOf(event);
-      if (!event.buttons) surface.style.cursor = event.shiftKey ? "grab" : tool.grip(place, this).cursor;
-      hover(place);
+      if (!event.buttons) surface.style.cursor = event.shiftKey ? "grab" : tool.grip(this.#placeOf(event), this).cursor;
+      this.#point(event);
     });
-    surface.addEventListener("pointerleave", () => hover(null));
+    surface.addEventListener("pointerleave", () => this.#point(null));
+    surface.addEventListener("lostpointercapture", () => (this.#isPressed = false));
     surface.addEventListener("wheel", (event) => {
       // In a notebook the wheel scrolls, until the picture has been clicked.
       if (!isPage && !event.ctrlKey && !surface.matches(":focus")) return;
@@ -98,6 +102,25 @@ export class Stage {
     };
     for (const [name, length] of Object.entries(lengths)) this.element.style.setProperty(`--${name}`, `${length}px`);
     this.overlay.replaceChildren(...this.#tool.shapes(this));
+    this.#point(this.#pointer); // the data may have moved beneath it
+  }
+
+  // Pans no further than it takes to have the tool in view. A drag is left alone, or it would run away.
+  followTool() {
+    const { extent } = this.#tool;
+    if (!extent || this.#isPressed || !this.pixelWidth) return;
+    const sides = { row: [this.height, this.pixelHeight], column: [this.width, this.pixelWidth] };
+    for (const [axis, [length, pixel]] of Object.entries(sides)) {
+      const reach = Math.max((length / 2 - MARGIN) / pixel - 0.5, 0);
+      const limits = [extent[1][axis] - reach, extent[0][axis] + reach];
+      this.#middle[axis] = clamp(this.#middle[axis], Math.min(...limits), Math.max(...limits));
+    }
+    this.draw();
+  }
+
+  #point(event) {
+    this.#pointer = event;
+    this.#hover(event && this.#placeOf(event));
   }
 
   #placeOf({ clientX, clientY }) {
@@ -119,6 +142,7 @@ export class Stage {
 
   #grab(event) {
     if (event.button > 1) return null;
+    this.#isPressed = true;
     this.surface.focus({ preventScroll: true });
     const start = this.#placeOf(event);
     const { drag } = event.shiftKey || event.button === 1 ? {} : this.#tool.grip(start, this);

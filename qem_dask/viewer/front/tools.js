@@ -4,11 +4,11 @@
 import { box, clamp, numberField, segments, svg } from "./dom.js";
 
 const REACH = 8; // screen pixels within which an edge is taken hold of
-const DARK_FIELD_FROM = 1.2; // times the disk's radius, to stay clear of its soft edge
+const KNOB = 4; // its radius on the screen
 
 const tenths = (value) => Math.round(value * 10) / 10;
 const outlined = (d) => ["qem-halo", "qem-line"].map((name) => svg("path", { class: name, d }));
-const knob = (cx, cy) => svg("circle", { class: "qem-knob", cx, cy, r: 4 });
+const knob = (cx, cy) => svg("circle", { class: "qem-knob", cx, cy, r: KNOB });
 
 // A pixel's outline, with four ticks that point at it.
 function crosshair(stage, { row, column }) {
@@ -18,59 +18,55 @@ function crosshair(stage, { row, column }) {
   return outlined(`M${x - w} ${y - h}h${2 * w}v${2 * h}h${-2 * w}z${ticks}`);
 }
 
-// Bright and dark field, for frames of that size and their fitted disk.
-export function presetsFor(size, { center, radius }) {
-  const [row, column] = center.map(tenths);
-  const edge = Math.min(row, column, size[0] - 1 - row, size[1] - 1 - column);
-  const inner = tenths(DARK_FIELD_FROM * radius);
-  // A disk that nearly fills the detector leaves only its corners dark.
-  const outer = tenths(edge > 1.1 * inner ? edge : Math.max(Math.hypot(...size) / 2, inner));
-  return {
-    bright: { shape: "disk", row, column, outer: tenths(radius) },
-    dark: { shape: "ring", row, column, inner, outer },
-  };
-}
-
 class Tool {
   size = null; // of the picture
-  #earlier = new Map(); // the last state on pictures of each size
-  #changed;
+  state = { shape: "all" };
+  #moved;
 
   // Each of `fields` is a key of the state, its label, its short text and the shapes that have it.
-  constructor(name, shapes, fields, changed) {
-    this.#changed = changed;
+  // `moved` gets each state that the user makes.
+  constructor(name, shapes, fields, moved) {
+    this.#moved = moved;
     this.shapeChoice = segments(name, shapes, (shape) => this.set({ shape }));
     this.fields = fields.map(([key, label, text, usedBy]) => ({
       key,
       usedBy,
-      ...numberField(label, text, (value) => this.set({ [key]: value })),
+      ...numberField(label, text, (value) => this.set(this.typed(key, value))),
     }));
     const inputs = box("qem-group", ...this.fields.map((field) => field.element));
     this.element = box("qem-tool", this.shapeChoice.element, inputs);
   }
 
-  // In a series it stays where it was on the last picture of this size, or else starts as `first`.
-  resize(size, first) {
-    this.#earlier.set(String(this.size), this.state);
+  show(size, state) {
     this.size = size;
-    this.set(this.#earlier.get(String(size)) ?? first);
+    this.state = this.settled(state, {});
+    const { shape } = this.state;
+    this.shapeChoice.show(shape);
+    for (const { key, usedBy, show } of this.fields) show(usedBy.includes(shape) ? this.state[key] : undefined);
   }
 
   set(changes) {
     if (!this.size) return;
-    const before = JSON.stringify(this.state);
-    this.state = this.settled({ ...this.state, ...changes }, changes);
-    const { state } = this;
-    this.shapeChoice.show(state.shape);
-    for (const { key, usedBy, show } of this.fields) show(usedBy.includes(state.shape) ? state[key] : undefined);
-    if (JSON.stringify(state) !== before) this.#changed();
+    const state = this.settled({ ...this.state, ...changes }, changes);
+    if (JSON.stringify(state) !== JSON.stringify(this.state)) this.#moved(state);
+  }
+
+  // The first and the last pixel that a zoomed view should show of it.
+  get extent() {
+    const { shape, row, column, rows, columns } = this.state;
+    if (shape === "all") return null;
+    const first = { row, column };
+    return [first, shape === "region" ? { row: row + rows - 1, column: column + columns - 1 } : first];
+  }
+
+  // The changes that a typed number makes.
+  typed(key, value) {
+    return { [key]: value };
   }
 }
 
 export class Detector extends Tool {
-  state = { shape: "all", row: 0, column: 0, inner: 0, outer: 1 };
-
-  constructor(changed) {
+  constructor(moved) {
     const placed = ["point", "disk", "ring"];
     super(
       "Detector",
@@ -87,7 +83,7 @@ export class Detector extends Tool {
         ["inner", "Inner radius", "radii", ["ring"]],
         ["outer", "Outer radius", "", ["ring"]],
       ],
-      changed,
+      moved,
     );
   }
 
@@ -124,8 +120,9 @@ export class Detector extends Tool {
     const distance = ({ row, column }) => Math.hypot(row - from.row, column - from.column);
     const gap = (key) => Math.abs(distance(start) - from[key]);
     const [edge] = this.radii.sort((one, other) => gap(one) - gap(other));
-    // The middle of even the smallest disk moves it.
-    if (edge && gap(edge) * stage.pixelWidth < REACH && gap(edge) < distance(start)) {
+    // The middle of a small disk still moves it, unless the knob has come to lie there.
+    const isNearer = gap(edge) < distance(start) || from[edge] * stage.pixelWidth < KNOB;
+    if (edge && gap(edge) * stage.pixelWidth < REACH && isNearer) {
       const drag = (place) => this.set({ [edge]: from[edge] + distance(place) - distance(start) });
       return { cursor: "nesw-resize", drag };
     }
@@ -140,9 +137,7 @@ export class Detector extends Tool {
 }
 
 export class Selection extends Tool {
-  state = { shape: "all", row: 0, column: 0, rows: 1, columns: 1 };
-
-  constructor(changed) {
+  constructor(moved) {
     const placed = ["position", "region"];
     super(
       "Selection",
@@ -157,7 +152,7 @@ export class Selection extends Tool {
         ["rows", "Rows of the region", "size", ["region"]],
         ["columns", "Columns of the region", "", ["region"]],
       ],
-      changed,
+      moved,
     );
   }
 
@@ -167,6 +162,14 @@ export class Selection extends Tool {
       clamp(Math.round(at), 0, this.size[axis] - (shape === "region" ? lengths[axis] : 1)),
     );
     return { shape, row, column, rows: lengths[0], columns: lengths[1] };
+  }
+
+  // What was typed holds, and the rest gives way, so the four numbers can be typed in any order.
+  typed(key, value) {
+    const axis = ["row", "column"].indexOf(key);
+    if (axis < 0 || this.state.shape !== "region") return { [key]: value };
+    const length = ["rows", "columns"][axis];
+    return { [key]: value, [length]: Math.min(this.state[length], this.size[axis] - Math.round(value)) };
   }
 
   step(down, across) {

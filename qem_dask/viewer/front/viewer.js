@@ -1,8 +1,11 @@
 // The instrument: two linked panels, the choice of scan and product, and the scan's facts.
 
+import { captionOf, fileNameOf } from "./captions.js";
+import { Choices, usesCenters } from "./choices.js";
 import { box, button, clamp, download, html, menu, numberField, press, prose, segments } from "./dom.js";
+import { OrientationControls } from "./orientation.js";
 import { Panel } from "./panel.js";
-import { Detector, presetsFor, Selection } from "./tools.js";
+import { Detector, Selection } from "./tools.js";
 import { counted, factText, lengthText } from "./units.js";
 
 const [FLAGGED, HOT] = [1, 2];
@@ -15,16 +18,7 @@ const HINTS = [
   ["Wheel", "zoom"],
   ["Shift + drag", "pan"],
 ];
-const QUICK_COUNTS = 1e9;
 const TOAST_MS = 2500;
-
-// The mean pattern, unless it would keep the user waiting. Then that of a region in the middle.
-function firstSelection({ shape, location }) {
-  const isQuick = location === "gpu" || shape.reduce((counts, size) => counts * size) < QUICK_COUNTS;
-  const [rows, columns] = shape.map((size) => Math.min(size / 8, 32));
-  const [row, column] = [rows, columns].map((length, axis) => (shape[axis] - length) / 2);
-  return { shape: isQuick ? "all" : "region", row, column, rows, columns };
-}
 
 function dismissible(note) {
   const close = button("Dismiss", () => banner.remove(), { icon: "close" });
@@ -37,16 +31,20 @@ export class Viewer {
   index = 0;
   scan = null; // Python's description of the scan that is shown
   isOpening = true;
-  product = "sum";
-  component = "both";
-  rotation = 0;
-  withoutHot = true;
-  custom = null; // the last detector that was placed by hand
+  choices = new Choices();
 
   constructor(parent, link, { isPage }) {
     this.isPage = isPage;
-    this.detector = new Detector(() => this.update());
-    this.selection = new Selection(() => this.update());
+    this.detector = new Detector((detector) => {
+      this.choices.placeDetector(this.scan, detector);
+      this.update();
+      this.panels[0].stage.followTool();
+    });
+    this.selection = new Selection((selection) => {
+      this.choices.placeSelection(this.scan, selection);
+      this.update();
+      this.panels[1].stage.followTool();
+    });
     this.panels = this.#makePanels(link);
     this.lost = html("p", { class: "qem-banner qem-lost", role: "alert", hidden: "" });
     this.notes = box("qem-notes");
@@ -64,6 +62,7 @@ export class Viewer {
       this.toast,
     );
     (isPage ? document : this.element).addEventListener("keydown", (event) => this.#onKey(event));
+    if (isPage) this.element.dataset.theme = localStorage.getItem("theme") ?? "";
     parent.append(this.element);
     this.#showFacts(isPage && innerWidth >= 1280);
     this.#listenTo(link);
@@ -74,30 +73,42 @@ export class Viewer {
     this.lanes.series.ask({});
   }
 
+  // Brings the controls and the pictures into line with the choices.
   update() {
-    if (this.isOpening) return;
-    const { index: scan, component, rotation, withoutHot, detector, selection } = this;
-    if (detector.state.shape === "point") this.product = "sum"; // one pixel has no centre of mass
-    const { product } = this;
-    const [pattern, image] = this.panels;
-    image.ask({ panel: "image", scan, withoutHot, product, component, rotation, detector: detector.state });
-    pattern.ask({ panel: "pattern", scan, withoutHot, selection: selection.state });
+    const { scan, choices, detector, selection } = this;
+    if (!scan) return;
+    const { component, orientation } = choices;
+    const product = choices.productOn(scan);
+    const withoutHot = choices.withoutHot ?? scan.withoutHot;
+    detector.show(scan.shape.slice(2), choices.detectorOn(scan));
+    selection.show(scan.shape.slice(0, 2), choices.selectionOn(scan));
     for (const panel of this.panels) panel.stage.draw();
-    const preset = this.#presetOf(detector.state);
-    if (!preset && detector.state.shape !== "all") this.custom = detector.state;
-    this.productChoice.show(product === "sum" ? (preset ?? "custom") : product);
-    this.componentChoice.hidden = product !== "com";
-    this.rotationField.show(product === "dpc" ? rotation : undefined);
+    detector.shapeChoice.disable(usesCenters(product) ? ["point"] : []); // one pixel has no centre of mass
+    this.productChoice.show(product);
+    this.productChoice.disable(scan.disk ? [] : ["bright", "dark"]);
+    Object.assign(this.componentChoice, { hidden: product !== "com", value: component });
+    this.hotBox.checked = withoutHot;
+    this.orientationControls.showChosen(orientation);
+    this.orientationControls.element.hidden = !(product === "dpc" || (product === "com" && component === "both"));
+    if (this.isOpening) return;
+    const common = { scan: this.index, withoutHot };
+    const [pattern, image] = this.panels;
+    image.ask({ ...common, panel: "image", product, component, orientation, detector: detector.state });
+    pattern.ask({ ...common, panel: "pattern", selection: selection.state });
+  }
+
+  #choose(changes) {
+    Object.assign(this.choices, changes);
+    this.update();
   }
 
   #makePanels(link) {
+    const fileName = (request) => fileNameOf(request, this.names[request.scan]);
     const shared = {
-      fileName: (request) => {
-        const stem = this.names[request.scan].replace(/(_master)?\.\w+$/, "");
-        return `${stem} ${this.#titleOf(request).toLowerCase()}`.replace(/[^\p{L}\p{N}.-]+/gu, "_");
-      },
-      saveTiff: (request, name) => this.lanes.tiff.ask({ ...request, name }),
-      copy: (text) => this.#copy(text),
+      fileName,
+      captionOf: (request) => captionOf(request, this.scan),
+      saveTiff: (request) => this.lanes.tiff.ask({ ...request, name: `${fileName(request)}.tif` }),
+      copyPython: (request) => this.lanes.python.ask(request),
     };
     const { isPage } = this;
     const pattern = { name: "pattern", title: "Pattern", look: { map: "inferno", isLog: true, tails: [0, 0.001] } };
@@ -108,7 +119,6 @@ export class Viewer {
         {
           ...shared,
           kindOf: ({ selection }) => selection.shape,
-          captionOf: (request) => this.#titleOf(request),
           leftOut: ({ withoutHot }) => this.scan.marks.map((mark) => mark & (withoutHot ? FLAGGED | HOT : FLAGGED)),
           remarkAt: (row, column) => this.#remarkOnPixel(row, column),
         },
@@ -117,58 +127,51 @@ export class Viewer {
         { ...image, tool: this.selection, link, isPage },
         {
           ...shared,
-          kindOf: (request) => [request.product, request.component, request.detector.shape].join(),
-          captionOf: (request) => [this.#titleOf(request), this.#anglesOf(request.detector)].filter(Boolean).join(", "),
-          leftOut: () => null,
+          kindOf: ({ product, component, detector }) => [usesCenters(product) && product, component, detector.shape].join(),
           remarkAt: () => "",
+          shown: ({ orientation }) => orientation && this.orientationControls.showUsed(orientation),
         },
       ),
     ];
   }
 
   #makeHeader() {
-    const setting = (name) => (value) => {
-      this[name] = value;
-      this.update();
-    };
     this.title = box("qem-title");
     this.productChoice = segments(
       "Product",
       {
-        bright: ["Bright field", "The total over the bright disk"],
-        dark: ["Dark field", "The total over a ring outside the bright disk"],
+        bright: ["Bright field", "The total over the direct beam"],
+        dark: ["Dark field", "The total over a ring outside the direct beam"],
         custom: ["Custom", "The total over the detector that you last placed"],
         com: ["Centre of mass", "Where each pattern's centre lies"],
         dpc: ["DPC", "The phase, integrated from the centre of mass"],
       },
-      (name) => this.#choose(name),
+      (product) => this.#choose({ product }),
     );
     const components = { both: "Direction", row: "Row", column: "Column" };
-    this.componentChoice = menu("Component", components, setting("component"));
+    this.componentChoice = menu("Component", components, (component) => this.#choose({ component }));
     this.componentChoice.hidden = true;
-    this.rotationField = numberField("Rotation in degrees", "rotation °", setting("rotation"));
     this.factsButton = button("The scan's facts", () => this.#showFacts(!this.hasFacts), { icon: "facts" });
     const theme = this.isPage ? [button("Light or dark", () => this.#switchTheme(), { icon: "theme" })] : [];
+    this.orientationControls = new OrientationControls((orientation) => this.#choose({ orientation }));
+    const options = box("qem-options", this.componentChoice, this.orientationControls.element);
     return html(
       "header",
       { class: "qem-header" },
       this.title,
       this.productChoice.element,
-      box("qem-end", this.componentChoice, this.rotationField.element, box("qem-actions", this.factsButton, ...theme)),
+      box("qem-end", options, box("qem-actions", this.factsButton, ...theme)),
     );
   }
 
   #makeFooter() {
     this.summary = html("span", { class: "qem-summary" });
-    const onchange = ({ target }) => {
-      this.withoutHot = target.checked;
-      this.update();
-    };
+    this.hotBox = html("input", { type: "checkbox", onchange: ({ target }) => this.#choose({ withoutHot: target.checked }) });
     this.hotText = html("span");
     this.hotChoice = html(
       "label",
       { class: "qem-hot", hidden: "", title: "Pixels that the file does not flag, and that count far too much" },
-      html("input", { type: "checkbox", checked: "", onchange }),
+      this.hotBox,
       this.hotText,
     );
     const hints = HINTS.map(([keys, effect]) => html("span", {}, html("b", {}, keys), effect));
@@ -177,6 +180,7 @@ export class Viewer {
 
   #listenTo(link) {
     link.onProblem = (text) => Object.assign(this.lost, { hidden: !text, textContent: text });
+    link.onChange = () => this.#open(this.index);
     const fail = (text) => this.panels.forEach((panel) => panel.fail(text));
     const progress = (share) => this.panels.forEach((panel) => panel.showProgress(share, "Opening"));
     this.lanes = {
@@ -193,6 +197,10 @@ export class Viewer {
         fail: (text) => this.#say(text, 4 * TOAST_MS),
         reply: (_, data, { name }) => download(name, new Blob([data], { type: "image/tiff" })),
       }),
+      python: link.lane("python", {
+        fail: (text) => this.#say(text, 4 * TOAST_MS),
+        reply: ({ code }) => this.#copy(code),
+      }),
     };
   }
 
@@ -200,11 +208,12 @@ export class Viewer {
     this.names = names;
     const maps = colourMaps.map((name, index) => [name, new Uint32Array(data, index * 1024, 256)]);
     for (const panel of this.panels) panel.contrast.offer(Object.fromEntries(maps));
-    this.#open(this.index);
+    this.#open(Math.max(names.indexOf(this.choices.scanName), 0));
   }
 
   #open(index) {
     Object.assign(this, { index, isOpening: true });
+    this.choices.scanName = this.names[index];
     for (const panel of this.panels) panel.suspend();
     this.#showTitle();
     for (const part of [this.facts, this.summary]) part.replaceChildren(); // they were another scan's
@@ -237,10 +246,6 @@ export class Viewer {
 
   #takeScan(scan) {
     const [positions, pixels] = [scan.shape.slice(0, 2), scan.shape.slice(2)];
-    if (String(pixels) !== String(this.detector.size)) this.custom = null;
-    this.presets = presetsFor(pixels, scan.disk);
-    this.detector.resize(pixels, { ...this.presets.bright, shape: this.product === "sum" ? "disk" : "all" });
-    this.selection.resize(positions, firstSelection(scan));
     this.panels[0].reshape(pixels, scan.scales.slice(2));
     this.panels[1].reshape(positions, scan.scales.slice(0, 2));
     const shape = `${positions.join(" × ")} positions · ${pixels.join(" × ")} pixels`;
@@ -255,48 +260,12 @@ export class Viewer {
     this.update();
   }
 
-  #choose(name) {
-    if (!this.scan) return;
-    const { bright } = this.presets;
-    const summed = { ...this.presets, custom: this.custom ?? { ...bright, outer: Math.max(bright.outer / 2, 1) } };
-    this.product = name in summed ? "sum" : name;
-    this.detector.set(summed[name] ?? { shape: "all" });
-    this.update();
-  }
-
-  #presetOf(detector) {
-    const matches = (preset) => Object.entries(preset).every(([key, value]) => detector[key] === value);
-    return Object.keys(this.presets).find((name) => matches(this.presets[name]));
-  }
-
-  #titleOf({ selection, detector, product, component }) {
-    if (selection) {
-      const { shape, row, column, rows, columns } = selection;
-      if (shape === "position") return `At row ${row}, column ${column}`;
-      if (shape === "region") return `Mean of ${rows} × ${columns} from ${row}, ${column}`;
-      return `Mean of ${counted(this.scan.shape[0] * this.scan.shape[1], "position")}`;
-    }
-    if (product === "dpc") return "DPC phase";
-    if (product === "com") return component === "both" ? "Centre of mass" : `Centre of mass, ${component}`;
-    if (detector.shape === "point") return `Pixel ${detector.row}, ${detector.column}`;
-    const names = { bright: "Bright field", dark: "Dark field", disk: "Disk", ring: "Ring" };
-    return names[this.#presetOf(detector) ?? detector.shape] ?? "Whole detector";
-  }
-
-  #anglesOf({ shape, inner, outer }) {
-    const [down, across] = this.scan.scales.slice(2);
-    const { step, unit } = down.step === across.step ? across : {};
-    const radii = { disk: [outer], ring: [inner, outer] }[shape] ?? [];
-    const lengths = radii.map((radius) => lengthText(radius * (step ?? 1), unit));
-    const text = lengths.join(" to ").replace(/ \S+ to /, " to "); // the unit once
-    return shape === "disk" ? `radius ${text}` : text;
-  }
-
   #remarkOnPixel(row, column) {
     const { marks, shape, scales, disk } = this.scan;
     const mark = marks[row * shape[3] + column];
-    if (mark) return mark === HOT ? "hot" : "flagged";
-    if (!scales[2].step) return "";
+    if (mark === HOT) return this.hotBox.checked ? "hot, left out" : "hot";
+    if (mark) return "flagged, left out";
+    if (!scales[2].step || !disk) return "";
     const offsets = [row, column].map((at, axis) => (at - disk.center[axis]) * scales[2 + axis].step);
     return `at ${lengthText(Math.hypot(...offsets), scales[2].unit)}`;
   }
@@ -322,6 +291,7 @@ export class Viewer {
     const { dataset } = this.element;
     const isDark = dataset.theme ? dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
     dataset.theme = isDark ? "light" : "dark";
+    localStorage.setItem("theme", dataset.theme);
   }
 
   async #copy(text) {
