@@ -210,15 +210,16 @@ class FileSubject(Subject):
         return old_body != new_body or describe(old) != describe(new)
 
     def _load(self) -> None:
-        """Load it if it fits. If that fails it stays on disk, and each picture tells what is wrong."""
+        """Load it if it is undamaged and fits. Otherwise it stays on disk, and pictures tell of any fault."""
         source = self.scan._source
-        if self.scan._resident or source.size > available_memory() * _SHARE_OF_MEMORY:
+        if self.scan._resident or self.is_salvaged or source.size > available_memory() * _SHARE_OF_MEMORY:
             return
         try:
             self._scan = Scan(source, self._backend, load_scans([source], self._backend, [])[0])
-        except QemError as error:
-            if isinstance(error, DamagedFileError) and not self.is_salvaged and self.salvage():
-                self._load()
+        except DamagedFileError:
+            self.salvage()
+        except QemError:
+            pass
         else:
             self._weak_scan, self._cache = weakref.ref(self._scan), {}
 

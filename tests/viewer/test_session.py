@@ -16,6 +16,7 @@ from viewing import CENTER, DEADLINE, RADIUS, centers, counts, mean, run_python,
 
 import qem_dask
 from qem_dask.api.viewing import _subjects_in
+from qem_dask.codecs.base import LONGEST_CHUNK
 from qem_dask.support.following import following, report_share
 from qem_dask.support.threads import side_by_side, usable_cores
 from qem_dask.viewer.pictures import narrowed
@@ -258,19 +259,20 @@ def test_long_work_reports_its_progress_and_can_be_given_up(tmp_path, short_chun
 
 
 @SALVAGED
-@pytest.mark.parametrize("held", ["in memory", "on disk", "by the user"])
-@pytest.mark.parametrize("chunks", ["one", "several"])
-def test_a_damaged_file_shows_its_valid_frames(tmp_path, monkeypatch, request, held, chunks):
-    if chunks == "several":
-        request.getfixturevalue("short_chunks")
+@pytest.mark.parametrize(
+    ("held", "chunks"), [("loaded", 1), ("loaded", 2), ("on disk", 2), ("by the user", 1)]
+)
+def test_a_damaged_file_shows_its_valid_frames(tmp_path, monkeypatch, held, chunks):
+    data = DATA if chunks == 1 else np.tile(DATA, (LONGEST_CHUNK // (24 * 48) + 1, 1, 1, 1))
     if held == "on disk":
         monkeypatch.setattr("qem_dask.viewer.subject.available_memory", lambda: 0)
     monkeypatch.chdir(tmp_path)
-    path = write_scan(tmp_path / "broken.qem", DATA, codec="standard")
+    path = write_scan(tmp_path / "broken.qem", data, codec="standard")
+    assert qem_dask.info(path)["chunks"] == chunks
     flip_bit(path, body_offset(path) + 100)
     client = Client(qem_dask.open(path, backend="cpu") if held == "by the user" else path)
     client.ask("scan")
-    expected = total(DATA, IN_RING).astype(float)
+    expected = total(data, IN_RING).astype(float)
     expected.flat[:512] = np.nan
     np.testing.assert_array_equal(client.picture(**IMAGE), expected)
     scan, _ = client.ask("scan")
@@ -279,9 +281,8 @@ def test_a_damaged_file_shows_its_valid_frames(tmp_path, monkeypatch, request, h
     assert "(0, 0) to (10, 31)" in scan["notes"][0]
     assert "lost to damage" in client.ask("pattern", **pattern("position", row=10, column=31))[0]["error"]
     np.testing.assert_array_equal(client.picture(**pattern("position", row=10, column=32)), DATA[10, 32])
-    np.testing.assert_allclose(client.picture(**pattern("all")), mean(DATA.reshape(1, -1, 28, 36)[:, 512:]))
-    if held == "in memory":
-        assert scan["location"] == "host"
+    np.testing.assert_allclose(client.picture(**pattern("all")), mean(data.reshape(1, -1, 28, 36)[:, 512:]))
+    if (held, chunks) == ("loaded", 1):
         np.testing.assert_array_equal(run_python(client.python(**IMAGE)), expected)
 
 
