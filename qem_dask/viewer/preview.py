@@ -53,8 +53,8 @@ def draw_preview(scan: Scan) -> bytes:
 
     shifts, (degrees, mirrored) = shifts_on_scan_axes(scan, scan.center_of_mass())
     _show_shifts(panels[3], shifts, scales[:2])
-    if round(degrees) or mirrored:
-        facts.append(f"detector {'mirrored and ' if mirrored else ''}turned by {degrees:.0f}°")
+    origin = "fitted" if scan.calibration.rotation_deg is None else "recorded"
+    facts.append(f"{origin} rotation {round(degrees)}°{', mirrored' if mirrored else ''}")
     figure.suptitle("    ".join(facts), parse_math=False)
 
     png = io.BytesIO()
@@ -89,18 +89,16 @@ def _add_scale_bar(panel: Any, width: float, unit: str) -> None:
     length = max(factor * decade for factor in (1, 2, 5) if factor == 1 or factor * decade <= width / 3)
     text = f"{length / 10:g} nm" if unit == "angstrom" and length >= 10 else f"{length:g} {unit_sign(unit)}"
     bar = lines.Line2D([0, length / width], [0, 0], linewidth=3, color="white", solid_capstyle="butt")
-    bar.set(transform=_moved(panel, 8, 8), path_effects=_outline(5))
+    outline = patheffects.withStroke(linewidth=7, foreground="black", capstyle="projecting")
+    bar.set(transform=_moved(panel, 8, 8), path_effects=[outline])
     panel.add_artist(bar)
-    panel.text(0, 0, text, color="white", transform=_moved(panel, 7, 14), path_effects=_outline(2.5))
+    plate = {"facecolor": "black", "linewidth": 0, "pad": 2.5}  # so that it shows on a bright image too
+    panel.text(0, 0, text, color="white", transform=_moved(panel, 7, 15), bbox=plate)
 
 
 def _moved(panel: Any, right: float, up: float) -> transforms.Transform:
     """The panel's coordinates, moved by some points, which do not shrink with the panel."""
     return transforms.offset_copy(panel.transAxes, panel.figure, right, up, "points")
-
-
-def _outline(width: float) -> list[patheffects.AbstractPathEffect]:
-    return [patheffects.withStroke(linewidth=width, foreground="black")]
 
 
 def _show_shifts(panel: Any, shifts: HostArray, scales: list[AxisScale]) -> None:
