@@ -38,8 +38,21 @@ def view(
 ) -> None:
     """Show a scan, or a series of them, in the browser. It prints its address, and runs until interrupted.
 
-    A folder stands for its .qem files or, if it has none, its acquisitions. Port 0 is any free one.
-    The keywords after `browser` are those of `open`, for each path; `mask` is a .npy file.
+    Parameters
+    ----------
+    paths
+        Files, URLs of .qem files, folders or `Scan`s. A folder stands for its .qem files or, if it has none,
+        its acquisitions.
+    port
+        The port to listen on, at 127.0.0.1. With 0, any free one.
+    browser
+        Whether to open the browser too.
+    scan_shape, axes, dataset, channel, mask, allow_incomplete, backend
+        As in `open`, for each path. Here `mask` is a .npy file.
+
+    Examples
+    --------
+    >>> qem_dask.view(["before.qem", "after.qem"])
     """
     if not 0 <= operator.index(port) < 2**16:
         raise UsageError(f"A port is from 1 to 65535, or 0 for any free one, not {port}.")

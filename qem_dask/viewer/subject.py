@@ -16,8 +16,8 @@ from qem_dask.archive.salvaging import open_salvaged
 from qem_dask.errors import DamagedFileError, NoBeamError, QemError, SourceError, UsageError
 from qem_dask.format.calibration import axis_scales
 from qem_dask.scan import Scan
-from qem_dask.sources.options import PathLike, as_location
-from qem_dask.sources.qem import BodyReader, is_qem
+from qem_dask.sources.options import PathLike, Selection, as_location
+from qem_dask.sources.qem import BodyReader, is_qem, open_qem
 from qem_dask.sources.source import Source, SourceFile
 from qem_dask.support.fields import Json
 from qem_dask.support.memory import HostArray, available_memory
@@ -32,7 +32,7 @@ Stamps = dict[Path, SourceFile | None]  # None for a file that is not there
 
 
 class Subject:
-    """A `Scan` of the user's. The viewer neither loads it nor opens it again."""
+    """A `Scan` of the user's. The viewer follows changes to its header, but shows no other counts for it."""
 
     _scan: Scan  # after `release` a lazy copy, which stands in once the weak reference is dead
     _is_beyond_salvage: bool
@@ -40,7 +40,7 @@ class Subject:
     def __init__(self, scan: Scan, damage: str | None = None) -> None:
         """`damage` is the note that goes with a salvaged scan."""
         self._lock, self._revision = threading.RLock(), 0
-        self._stamps = _stamps_when_opened(scan)
+        self._given, self._stamps = scan._source, _stamps_when_opened(scan)
         self._outdated: str | None = None  # why what is shown may not be what the file holds
         self._cache: dict[str, tuple[object, Any]] = {}
         self._replace(scan, damage)
@@ -66,8 +66,13 @@ class Subject:
         """Get ready to be shown, and take note of any change to its files."""
         with self._lock:
             self._cache.pop("twin", None)  # it would keep the memory of a scan that the user has closed
-            if self.is_outdated():
-                self._stamps = _stamps_of(self._stamps)
+            if not self.is_outdated():
+                return
+            self._stamps = _stamps_of(self._stamps)
+            if source := _with_current_header(self._given):
+                self._replace(self.scan._like(source))
+                self._outdated = None
+            else:
                 self._outdated = (
                     f"{self.scan.path.name} has changed or gone since this Scan was opened, so its counts "
                     "and calibration may be out of date. Open it again, and show the new Scan."
@@ -234,6 +239,16 @@ def _stamps_of(paths: Iterable[Path]) -> Stamps:
         with suppress(SourceError):
             stamps[path] = SourceFile.at(path)
     return stamps
+
+
+def _with_current_header(source: Source) -> Source | None:
+    """The .qem as it is now, with the user's own flags, if it was only amended or repaired."""
+    if isinstance(reader := source.reader, BodyReader):
+        with suppress(QemError):
+            current = open_qem(reader.path, Selection())
+            if cast(BodyReader, current.reader).digests == reader.digests:
+                return current.with_added_flags(reader.encoding.valid & ~source.valid)
+    return None
 
 
 def _salvaged(path: Path, flags: object) -> tuple[Source, str]:

@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 import pytest
 import viewing
+from file_server import FileServer
 from qem_files import body_offset, flip_bit
 from viewing import CENTER, DEADLINE, RADIUS, centers, counts, mean, run_python, total, within, write_scan
 
@@ -313,13 +314,34 @@ def test_every_tab_hears_of_an_amended_or_replaced_file_and_a_tiff_never_lags(tm
     assert second.hears_of_a_change()
     assert second.ask("scan")[0]["scales"][0]["step"] == 0.25
     assert users.hears_of_a_change()
-    assert "has changed or gone since this Scan was opened" in users.ask("scan")[0]["notes"][0]
+    scan, _ = users.ask("scan")
+    assert (scan["scales"][0]["step"], scan["location"], scan["notes"]) == (0.25, "host", [])
 
     write_scan(tmp_path / "other.qem", DATA[5:8]).replace(path)
     assert second.ask("scan")[0]["shape"] == (3, *DATA.shape[1:])
+    assert "has changed or gone since this Scan was opened" in users.ask("scan")[0]["notes"][0]
+    np.testing.assert_array_equal(users.picture(**IMAGE), total(DATA[:2], IN_RING))
     path.unlink()
     assert "as it was before" in second.ask("scan")[0]["notes"][0]
     np.testing.assert_array_equal(second.picture(**IMAGE), total(DATA[5:8], IN_RING))
+
+
+def test_a_reload_follows_a_file_on_a_server(tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    path = write_scan(tmp_path / "scan.qem", DATA[:2])
+    with FileServer() as server:
+        server.reset(tmp_path)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            client = Client(f"http://{server.host}/scan.qem")
+            client.ask("scan")
+            loaded = client.series[0].scan
+            client.ask("scan")
+            assert client.series[0].scan is loaded
+            qem_dask.amend(path, scan_sampling_a=0.25)
+            assert client.ask("scan")[0]["scales"][0]["step"] == 0.25
+        finally:
+            server.shutdown()
 
 
 def test_an_original_follows_its_dataset_yaml(tmp_path):
