@@ -136,7 +136,7 @@ class ArrayReader(Reader):
     def __init__(self, array: Arranged, serpentine_columns: int | None = None) -> None:
         self.array, self._serpentine_columns, self._token = array, serpentine_columns, uuid.uuid4().hex
         self.dtype, self.pixels = array.dtype, math.prod(array.shape[-2:])
-        self.is_scattered = is_scattered(array)
+        self.is_scattered, self.frames_per_chunk = is_scattered(array), math.prod(array.chunks[:-2])
         self.is_local = self.is_scattered or isinstance(array.stored, Local)
 
     def read(self, positions: Indices | range, allocate: Allocator) -> RawFrames:

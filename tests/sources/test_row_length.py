@@ -1,0 +1,121 @@
+"""A guessed square is refused if the counts show other rows, and only then."""
+
+import math
+
+import dask.array
+import h5py
+import numpy as np
+import pytest
+import specimens
+from acquisitions import write_acquisition
+from layouts import assert_refused, edit
+from specimens import scan_of
+
+import qem_dask
+from qem_dask.sources import arrays
+from qem_dask.sources.row_length import Sample, better_row_length
+
+WIDE = scan_of(specimens.amorphous, (4, 16), 20_000)
+
+
+def verdict(frames):
+    """Frames of 4x4 pixels are their own tiles."""
+    values = np.sqrt(frames.reshape(len(frames), -1), dtype=float)
+    return better_row_length(Sample(values.__getitem__, range(len(frames))), math.isqrt(len(frames)))
+
+
+def test_the_refusal_names_the_shape_and_either_can_be_given(tmp_path):
+    master = write_acquisition(tmp_path, WIDE, 20)
+    assert_refused(master, "scan_master.h5", "rows of 16", "--scan-shape 4x16")
+    with pytest.raises(qem_dask.SourceError, match="4x16"):
+        qem_dask.open(master)
+    for shape in ((4, 16), (8, 8)):
+        copy = qem_dask.convert(master, tmp_path / f"{shape[0]}.qem", scan_shape=shape).output
+        assert qem_dask.verify(copy, master).verified
+
+
+@pytest.mark.parametrize("kind", ["array", "dask", "floats", "npy", "chunked", "scattered", "markers"])
+def test_every_kind_of_source_is_checked(tmp_path, monkeypatch, kind):
+    source, options = WIDE, {}
+    if kind == "dask":
+        source = dask.array.from_array(WIDE, chunks=(10, 4, 4))
+    elif kind == "floats":
+        source = WIDE.astype(np.float32)
+        source[:, 0, 0] = np.nan
+    elif kind == "npy":
+        np.save(source := tmp_path / "stack.npy", WIDE)
+    elif kind == "chunked":
+        with h5py.File(source := tmp_path / "stack.h5", "w") as file:
+            file.create_dataset("frames", data=WIDE, chunks=(24, 2, 4), compression="gzip")
+    elif kind == "scattered":
+        monkeypatch.setattr(arrays, "is_scattered", lambda array: True)
+        source, options = edit(tmp_path / "stack.h5", {"frames": WIDE.T}), {"axes": "kx,ky,frame"}
+    elif kind == "markers":
+        source, options = WIDE.astype(np.uint32), {"mask": np.eye(4)}
+        source[:, np.eye(4, dtype=bool)] = 2**32 - 1
+    with pytest.raises(qem_dask.SourceError, match="--scan-shape 4x16"):
+        qem_dask.convert(source, tmp_path / "scan.qem", **options)
+
+
+@pytest.mark.parametrize("shape", [(8, 32), (32, 8), (9, 16), (16, 64), (8, 128), (36, 64)])
+@pytest.mark.parametrize(
+    "specimen", [specimens.amorphous, specimens.grains, specimens.particle, specimens.lattice]
+)
+def test_the_true_rows_are_named(specimen, shape):
+    found = [verdict(scan_of(specimen, shape, 20_000, seed)) for seed in range(4)]
+    assert set(found) <= {shape[1], None} or specimen is specimens.lattice  # a longer row may fit it as well
+    assert found.count(shape[1]) >= 3
+
+
+def test_rows_without_noise():
+    ramp = np.arange(100, 260, 10)[:, None, None] * np.ones((4, 4))
+    assert verdict(np.tile(ramp, (4, 1, 1))) == 16
+
+
+@pytest.mark.parametrize("dose", [1, 100, 100_000])
+@pytest.mark.parametrize("specimen", specimens.ALL)
+def test_a_true_square_stands(specimen, dose):
+    scans = (scan_of(specimen, (side, side), dose, seed) for side in (8, 16, 32) for seed in range(4))
+    assert set(map(verdict, scans)) == {None}
+
+
+@pytest.mark.parametrize("specimen", [specimens.amorphous, specimens.lattice, specimens.vacuum])
+@pytest.mark.parametrize("pool", [(32, 32), (2, 512), (2, 128), (10, 100)])
+def test_a_repeated_pool_of_frames_stands(specimen, pool):
+    frames = scan_of(specimen, pool, 20_000)
+    for side in (64, 128):
+        assert verdict(frames[np.arange(side**2) % len(frames)]) is None
+        rows, columns = np.indices((side, side)).reshape(2, -1)
+        assert verdict(frames[rows % pool[0] * pool[1] + columns % pool[1]]) is None
+
+
+class Counting:
+    """An array that counts the frames that are taken from it."""
+
+    def __init__(self, frames, chunks=None):
+        self.frames, self.shape, self.dtype, self.chunks, self.taken = (
+            frames,
+            frames.shape,
+            frames.dtype,
+            chunks,
+            0,
+        )
+
+    def __getitem__(self, key):
+        self.taken += len(self.frames[key])
+        return self.frames[key]
+
+
+@pytest.mark.parametrize("chunks", [None, (500, 4, 4)])
+def test_a_large_scan_is_judged_by_a_small_sample(chunks):
+    wide = Counting(scan_of(specimens.amorphous, (256, 1024), 20_000), chunks)
+    with pytest.raises(qem_dask.SourceError, match="--scan-shape 256x1024"):
+        qem_dask.convert(wide, dry=True)
+    assert wide.taken <= 8192
+
+
+def test_a_given_shape_costs_no_sample():
+    given, guessed = (Counting(scan_of(specimens.amorphous, (16, 16), 100)) for _ in range(2))
+    qem_dask.convert(given, dry=True, scan_shape="16x16")
+    qem_dask.convert(guessed, dry=True)
+    assert given.taken < 300 < guessed.taken
