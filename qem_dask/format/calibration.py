@@ -30,6 +30,7 @@ UNITS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(DETECTOR_STEP, ("mrad", "1/angstrom")),
 }
 SCAN_STEP_OVERRIDE_RANGE = (1e-4, 1e4)
+VOLTAGE_RANGE = (0.5, 5000)  # in kV. Usual voltages fall outside it if they are in volts or megavolts
 NOMINAL_STEP_KEY = "scan_sampling_nominal_A"  # in `source_metadata`: a step that is marked as uncalibrated
 
 
@@ -52,6 +53,17 @@ FIELDS: dict[str, tuple[tuple[str, ...], str]] = {
     "detector_sampling_mrad": (DETECTOR_STEP, "mrad"),
     "detector_sampling_inv_a": (DETECTOR_STEP, "1/angstrom"),
 }
+
+
+def allowed_instead(path: str, value: float) -> str | None:
+    """Say what a value that a person gives must be, if this one is impossible."""
+    ranges = {VOLTAGE: VOLTAGE_RANGE} | dict.fromkeys(SCAN_STEP, SCAN_STEP_OVERRIDE_RANGE)
+    lowest, highest = ranges.get(path, (value, value))
+    if lowest <= value <= highest:
+        return None
+    is_volts = path == VOLTAGE and lowest <= value / 1000 <= highest
+    hint = f" (for {value:g} volts, give {value / 1000:g})" if is_volts else ""
+    return f"from {lowest:g} to {highest:g} {UNITS[path][0]}{hint}"
 
 
 def paired(found: Mapping[str, Measured | None]) -> Quantities:

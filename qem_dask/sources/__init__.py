@@ -52,7 +52,9 @@ def open_source(path: Path, selection: Selection) -> Source:
     source = family_of(path).open(path, selection)
     if isinstance(source, RawSource):
         source = with_guess_checked(source, selection)
-        notes = read_notes(path, family_of(path).stem(path), source.names)
+        notes = read_notes(
+            path, family_of(path).stem(path), source.names, strictly=selection.needs_calibration
+        )
         source = replace(source, notes=notes, warnings=[*source.warnings, *notes.warnings])
     return replace(source, opener=partial(open_source, path, selection))
 

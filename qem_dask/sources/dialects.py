@@ -157,12 +157,10 @@ def _unit_of(fields: Json, key: str) -> str:
 
 
 def _usual_unit(quantity: str, key: str, value: Any) -> str:
-    if "Acquisition_instrument" in key:
-        return _HYPERSPY_UNITS[quantity]
     low, high = _DUBIOUS_VOLTAGES
     if quantity == calibration.VOLTAGE and is_positive(value) and not low < value < high:
         return "kV" if value <= low else "V"
-    return ""
+    return _HYPERSPY_UNITS[quantity] if "Acquisition_instrument" in key else ""
 
 
 def _nearest_first(tree: Tree) -> Iterator[tuple[str, Any]]:

@@ -23,7 +23,7 @@ from qem_dask.sources.packing import Packing, packing_in
 from qem_dask.support.fields import Json, is_positive
 from qem_dask.support.memory import Mask
 from qem_dask.support.remote import Url, is_url, without_secrets
-from qem_dask.support.text import listed, reason, shape_text, warn_user
+from qem_dask.support.text import listed, reason, shape_text
 
 PathLike = str | os.PathLike[str]
 ScanShapeLike = str | tuple[int, int] | list[int]
@@ -36,7 +36,6 @@ MOST_PIXELS = 4500 * 4500
 # 8192x8192 positions: the list of chunks then fills most of the largest header.
 MOST_FRAMES = 2**26
 _MOST_SUGGESTIONS = 8
-_SURELY_VOLTS = 10_000  # no microscope reaches so many kilovolts
 _ABORTED_HINT = "If the run was aborted, convert --allow-incomplete keeps its whole scan rows."
 # One letter is a Windows drive. pathlib turns // into /, after which only a familiar scheme gives a URL away.
 _URL = re.compile(
@@ -89,6 +88,7 @@ class Selection:
     axes_from: str = GIVEN
     reading: Reading | None = None  # by default, as the source says
     checks_guess: bool = True  # against a sample of the frames
+    needs_calibration: bool = True  # comparing counts does not, so a faulty dataset.yaml need not stop it
 
     @property
     def chooses_frames(self) -> bool:
@@ -193,14 +193,9 @@ def parse_overrides(
     ):
         if given is not None:
             for path, value in zip(paths, _numbers(flag, given, len(paths)), strict=True):
+                if allowed := calibration.allowed_instead(path, value):
+                    raise UsageError(f"{flag} is {value:g}, but must be {allowed}.")
                 overrides[path] = Measured(value, f"given as {flag}")
-    lowest, highest = calibration.SCAN_STEP_OVERRIDE_RANGE
-    if any(
-        not lowest <= overrides[path].value <= highest for path in calibration.SCAN_STEP if path in overrides
-    ):
-        raise UsageError(f"--scan-sampling-a must lie between {lowest:g} and {highest:g} angstrom.")
-    if calibration.VOLTAGE in overrides and (kv := overrides[calibration.VOLTAGE].value) >= _SURELY_VOLTS:
-        warn_user(f"--voltage-kv {kv:g} is taken as kilovolts. If you meant volts, give {kv / 1000:g}.")
     return overrides
 
 
@@ -264,6 +259,7 @@ def recorded_selection(header: Header, name: object, *, with_order: bool = False
         scan_shape_from=origin.scan_shape_from,
         axes_from=origin.axes_from if with_order else GIVEN,
         reading=reading,
+        needs_calibration=False,
     )
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from qem_dask.format.scientific import GEOMETRIES, METHODS, ROLES, check_sample, json_document
-from qem_dask.sources.typed import NotUnderstoodError, mapping, misspelt, positive, positives, words
+from qem_dask.sources.typed import NotUnderstoodError, mapping, misspelt, positive, positives, truth, words
 from qem_dask.support.fields import Json
 from qem_dask.support.memory import MIB
 from qem_dask.support.text import listed, reason
@@ -24,7 +24,6 @@ _THICKNESS_KEYS = (
     "preferred",
 )
 _CHOICES = {"geometry": GEOMETRIES, "role": ROLES, "method": METHODS}
-_ANSWERS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
 _MOST_CIFS, _MOST_CIF_BYTES = 8, 2 * MIB
 
 
@@ -34,6 +33,7 @@ def read_specimen(
     """Raises NotUnderstoodError or FormatError. What is merely passed over is added to `problems`."""
     specimen, cifs = mapping(given, "specimen"), dict[Path, Json]()
     problems += misspelt(specimen, "specimen.", (*_TEXTS, "growth_direction", "components"))
+    problems += misspelt(entry, "", ("components_in_view", "thickness"))
     sample = {"provenance": path.name, "evidence": evidence} | _texts(specimen, "specimen.", _TEXTS)
     sample |= _direction(specimen, "specimen.", "growth_direction")
     components, thickness = dict[str, Json](), mapping(entry.get("thickness"), "thickness")
@@ -113,9 +113,7 @@ def _estimate(item: Any, where: str, problems: list[str]) -> Json:
     if (region := given.get("region")) is not None:
         estimate["region"] = region if isinstance(region, dict) else words(region, f"{where}region")
     if (preferred := given.get("preferred")) is not None:
-        if (answer := _ANSWERS.get(words(preferred, f"{where}preferred").lower())) is None:
-            raise NotUnderstoodError(f"{where}preferred", preferred, "true or false")
-        estimate["preferred"] = answer
+        estimate["preferred"] = truth(preferred, f"{where}preferred")
     return estimate
 
 

@@ -1,17 +1,18 @@
 """Values in a YAML file that a person typed: loading it, and taking numbers and text from it."""
 
-import math
 import re
 from collections.abc import Collection, Hashable, Iterator
 from difflib import get_close_matches
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, ClassVar
 
 import yaml
 
 from qem_dask.support.fields import Json, is_finite
+from qem_dask.support.memory import MIB
 
 _TAG = "tag:yaml.org,2002:"
+LARGEST = 4 * MIB  # of a file, and of what it would be with each alias written out
 # YAML 1.1 would take 010 for 8, 1:30 for 90, the formula NO for false, and 5e-1 for text.
 _PLAIN_VALUES = {
     "int": r"[-+]?(0|[1-9][0-9]{0,30})",
@@ -20,6 +21,7 @@ _PLAIN_VALUES = {
     "null": "~|null|Null|NULL|",
     "merge": "<<",
 }
+_ANSWERS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
 
 
 class NotUnderstoodError(Exception):
@@ -38,6 +40,23 @@ class _Decimal(float):
 
 class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
+
+    def __init__(self, stream: bytes) -> None:
+        super().__init__(stream)
+        self._sizes: dict[yaml.Node | None, int] = {}
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
+        """Measure each node with its aliases written out, before anything is built from them."""
+        node = super().compose_node(parent, index)
+        if isinstance(node, yaml.ScalarNode):
+            self._sizes[node] = len(node.value) + 2
+        elif node and node not in self._sizes:
+            parts = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+            # A node that is still open has no end. An alias of it lies inside it.
+            self._sizes[node] = 2 + sum(map(self._sizes.__getitem__, parts)) if node.end_mark else LARGEST + 1
+        if self._sizes[node] > LARGEST:
+            raise ValueError("with its aliases written out, it is larger than 4 MiB. Use fewer of them")
+        return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
@@ -65,7 +84,9 @@ _Loader.add_constructor(_TAG + "float", _Loader.construct_decimal)
 
 
 def load(content: bytes) -> Any:
-    """Raises ValueError, with the cause in words."""
+    """Parse a file's bytes. Raises ValueError, with the cause in words."""
+    if len(content) > LARGEST:
+        raise ValueError("it is larger than 4 MiB. Shorten it")
     try:
         return yaml.load(content, _Loader)
     except yaml.reader.ReaderError as error:
@@ -87,21 +108,24 @@ def mapping(value: Any, key: str) -> Json:
     return {str(name): item for name, item in (value or {}).items()}
 
 
+def _is_number(value: Any) -> bool:
+    return is_finite(float(value) if isinstance(value, _Decimal) else value)
+
+
 def number(value: Any, key: str) -> float:
-    if not is_finite(float(value) if isinstance(value, float) else value):
+    if not _is_number(value):
         raise NotUnderstoodError(key, value, "a number, with a decimal point and no unit or quotes")
     return float(value)
 
 
 def truth(value: Any, key: str) -> bool:
-    spelled = {"true": True, "yes": True, "false": False, "no": False}
-    if (found := spelled.get(words(value, key).lower())) is None:
+    if (found := _ANSWERS.get(words(value, key).lower())) is None:
         raise NotUnderstoodError(key, value, "true or false")
     return found
 
 
 def positive(value: Any, key: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+    if not (_is_number(value) and value > 0):
         raise NotUnderstoodError(key, value, "a number above 0, with a decimal point and no unit or quotes")
     return float(value)
 
@@ -119,8 +143,8 @@ def words(value: Any, key: str) -> str:
 
 
 def misspelt(section: Json, where: str, known: Collection[str]) -> Iterator[str]:
-    """Other keys are the user's own notes."""
-    spelled = {key.lower(): key for key in known}
+    """Name each key that is nearly a known one, which is missing. Other keys are the user's own notes."""
+    spelled = {key.lower(): key for key in known if key not in section}
     for key in (key for key in section if key not in known):
         for meant in get_close_matches(key.lower(), spelled, 1, 0.8):
             yield f"{where}{key:.60} is not a key that is read. Write {spelled[meant]}, if that is meant"

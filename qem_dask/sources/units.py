@@ -5,12 +5,13 @@ import re
 import unicodedata
 from typing import Any
 
-from qem_dask.format.calibration import UNITS, Measured
+from qem_dask.format.calibration import UNITS, VOLTAGE, Measured, allowed_instead
 from qem_dask.support.fields import is_positive
 
 LENGTH, RECIPROCAL, ANGLE, TIME, VOLTS = "length", "reciprocal length", "angle", "time", "voltage"
-_PREFIXES = {"": 1, "k": 1e3, "c": 1e-2, "m": 1e-3, "u": 1e-6, "n": 1e-9, "p": 1e-12}
+_PREFIXES = {"": 1, "M": 1e6, "k": 1e3, "c": 1e-2, "m": 1e-3, "u": 1e-6, "n": 1e-9, "p": 1e-12}
 _SPELLED = {
+    "mega": "M",
     "kilo": "k",
     "centi": "c",
     "milli": "m",
@@ -41,18 +42,23 @@ def kind_of(unit: str) -> str | None:
 
 
 def measured(quantity: str, value: Any, unit: str, evidence: str) -> Measured | None:
-    """None unless the value is finite, above 0 and in a unit that suits the quantity."""
+    """Convert a file's value to the header's unit. None unless it is possible, in a unit that suits it."""
     kind, size = _parsed(unit)
     for wanted in UNITS[quantity] if is_positive(value) else ():
         if kind == kind_of(wanted) and is_positive(scaled := value * (size / _parsed(wanted)[1])):
             # Fourteen digits keep 2.5e-11 m from becoming 0.24999999999999997 angstrom.
-            return Measured(float(f"{scaled:.14g}"), evidence, wanted)
+            scaled = float(f"{scaled:.14g}")
+            is_impossible = quantity == VOLTAGE and allowed_instead(VOLTAGE, scaled)
+            return None if is_impossible else Measured(scaled, evidence, wanted)
     return None
 
 
 def _parsed(unit: str) -> tuple[str | None, float]:
     # EMD writes [n_m^-1], and plotting scripts $nm^{-1}$.
-    text = re.sub(r"[][(){}$\\_\s]", "", unicodedata.normalize("NFKC", unit[:40]).lower())
+    text = re.sub(r"[][(){}$\\_\s]", "", unicodedata.normalize("NFKC", unit[:40]))
+    # Letter case counts only here. MV, MeV, MEV and mev are mega, and mV and meV milli.
+    is_mega = re.fullmatch("M[eE]?[vV]|me?v", text)
+    text = f"M{text[1:].lower()}" if is_mega else text.lower()
     inverse = _RECIPROCAL.fullmatch(text)
     text = (inverse[1] or inverse[2]) if inverse else text
     for spelled, short in _SPELLED.items():

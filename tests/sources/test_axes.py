@@ -3,6 +3,7 @@
 import itertools
 import json
 import tracemalloc
+from functools import partial
 from types import SimpleNamespace
 
 import h5py
@@ -15,7 +16,7 @@ from qem_files import join, split
 
 import qem_dask
 from qem_dask import Calibration
-from qem_dask.format.calibration import DETECTOR_STEP, SCAN_STEP
+from qem_dask.format.calibration import DETECTOR_STEP, SCAN_STEP, VOLTAGE
 from qem_dask.sources.hdf5.checked import CheckedDataset
 from qem_dask.sources.units import measured
 
@@ -50,6 +51,34 @@ def test_units(unit, step, stored_unit):
 @pytest.mark.parametrize("unit", ["", "pixels", "px", "eV", "1/s", "a.u.", "[]"])
 def test_what_is_no_unit_of_a_step(unit):
     assert [measured(path[0], 2, unit, "") for path in (SCAN_STEP, DETECTOR_STEP)] == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("value", "unit", "kilovolts"),
+    [
+        *((3, unit, 3000) for unit in ("MeV", "MV", "MEV", "mev", "[M_e_V]", "megavolts")),
+        *((80, unit, 80) for unit in ("kV", "KV", "keV", "kilo electronvolts")),
+        *((2e5, unit, 200) for unit in ("V", "eV")),
+        (2e8, "mV", 200),
+        *((value, unit, None) for value, unit in ((3, "meV"), (2e5, "kV"), (200, "V"), (200, "MeV"))),
+    ],
+)
+def test_a_voltage_is_read_in_its_unit_unless_it_is_impossible(value, unit, kilovolts):
+    found = measured(VOLTAGE, value, unit, "")
+    assert (found and found.value) == kilovolts
+
+
+def test_megavolts_in_a_file(tmp_path):
+    path = edit(tmp_path / "scan.h5", {"data": SCAN, "beam_energy": 3, "beam_energy@units": "MeV"})
+    assert qem_dask.open(path).calibration.voltage_kv == 3000
+
+
+@pytest.mark.parametrize("voltage", [200_000, 30_000, 0.3])
+def test_an_impossible_voltage_cannot_be_given(tmp_path, voltage):
+    copy = qem_dask.convert(SCAN, tmp_path / "scan.qem").output
+    for call in (partial(qem_dask.convert, SCAN, dry=True), partial(qem_dask.amend, copy)):
+        with pytest.raises(qem_dask.UsageError, match=r"must be from 0\.5 to 5000 kV"):
+            call(voltage_kv=voltage)
 
 
 def test_emd_as_hyperspy_saves_it(tmp_path, backend_name):

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import subprocess
+import sys
 
 import pytest
 from acquisitions import cli, write_acquisition
@@ -120,9 +122,16 @@ def test_what_yaml_would_take_for_something_else(master):
 @pytest.mark.parametrize(
     ("old", "new", "phrase", "lost"),
     [
-        ("voltage_kV: 200", "voltage_kV: 200 kV", "microscope.voltage_kV is '200 kV'", "voltage"),
-        ("voltage_kV: 200", "voltage_kV: 0310", "voltage_kV is '0310'", "voltage"),
-        ("voltage_kV", "voltage_kv", "Write voltage_kV", "voltage"),
+        ("voltage_kV: 200", "voltage_kV: 200 kV", "microscope.voltage_kV is '200 kV'", "calibration"),
+        ("voltage_kV: 200", "voltage_kV: 0310", "voltage_kV is '0310'", "calibration"),
+        ("voltage_kV", "voltage_kv", "Write voltage_kV", "calibration"),
+        ("voltage_kV: 200", "voltage_kV: 200000", "for 200000 volts, give 200", "calibration"),
+        ("mag: fine", "mag: Fine", "spelt as under calibrations: fine", "calibration"),
+        ("mag: fine", "master: C:/data/wedge_07_master.h5", "the bare name", "calibration"),
+        ("mag: fine", "rotation_deg: 30°", "files.7.rotation_deg is '30°'", "calibration"),
+        ("calibrations:", "calibration:", "Write calibrations", "calibration"),
+        ("fine: {scan_sampling_A", "fine: {scan_sampling_nm", "Write scan_sampling_A", "calibration"),
+        (SCHEMA, "", "schema is empty", "calibration"),
         ("0.6", "0,6", "detector_sampling_mrad is '0,6'", "calibration"),
         ("[0.25, 0.3]", "0.25", "calibrations.fine.scan_sampling_A is 0.25", "calibration"),
         ("[0.25, 0.3]", "[2.5e-11, 3e-11]", "from 0.0001 to 10000 angstrom", "calibration"),
@@ -131,22 +140,24 @@ def test_what_yaml_would_take_for_something_else(master):
         ("gan.cif", "../gan.cif", "layer.cif is '../gan.cif'", "specimen"),
         ("[layer]", "[film]", "components_in_view is ['film']", "specimen"),
         ("value_nm: 35", "value_nm: thin", "value_nm is 'thin'", "specimen"),
-        ("dataset/2", "dataset/1", "schema is 'quantem.dataset/1'", "all"),
-        ("  semiangle", "\tsemiangle", "line 6", "all"),
-        ("  semiangle_mrad: 24", "  voltage_kV: 300", "voltage_kV is given twice", "all"),
-        ("monday", "!!python/object:os.system x", "line 2", "all"),
-        ("monday", "m\udcc5nday", "Save it as UTF-8", "all"),
+        ("dataset/2", "dataset/1", "schema is 'quantem.dataset/1'", "calibration"),
+        ("  semiangle", "\tsemiangle", "line 6", "calibration"),
+        ("  semiangle_mrad: 24", "  voltage_kV: 300", "voltage_kV is given twice", "calibration"),
+        ("monday", "!!python/object:os.system x", "line 2", "calibration"),
+        ("monday", "m\udcc5nday", "Save it as UTF-8", "calibration"),
     ],
 )
 def test_a_value_that_is_not_understood_is_named(master, old, new, phrase, lost):
-    facts = facts_with(master, FULL.replace(old, new).encode(errors="surrogateescape"))
-    (warning,) = facts["warnings"]
-    assert "dataset.yaml" in warning
-    assert phrase in warning
-    recorded = {"voltage_kv": 300, "dwell_time_us": 50}
-    expected = {"voltage": CALIBRATION | recorded, "specimen": CALIBRATION}.get(lost, recorded)
-    assert facts["calibration"] == expected
-    assert (facts["sample"] is None) == (lost in ("specimen", "all"))
+    text = FULL.replace(old, new).encode(errors="surrogateescape")
+    if lost == "specimen":
+        facts = facts_with(master, text)
+        (warning,) = facts["warnings"]
+        assert "dataset.yaml" in warning
+        assert phrase in warning
+        assert (facts["calibration"], facts["sample"]) == (CALIBRATION, None)
+    else:
+        master.with_name("dataset.yaml").write_bytes(text)
+        assert_refused(master, "dataset.yaml", phrase)
 
 
 @pytest.mark.parametrize(
@@ -159,9 +170,65 @@ def test_a_value_that_is_not_understood_is_named(master, old, new, phrase, lost)
     ],
 )
 def test_a_value_that_would_be_dropped_or_cut_short(master, text, phrase):
-    facts = facts_with(master, SCHEMA + text)
-    assert phrase in facts["warnings"][0]
-    assert facts["calibration"] == {"voltage_kv": 300, "dwell_time_us": 50}
+    with pytest.raises(qem_dask.SourceError, match=phrase):
+        facts_with(master, SCHEMA + text)
+
+
+def test_a_faulty_file_stops_only_what_would_use_its_calibration(master):
+    copy = qem_dask.convert(master).output
+    (yaml := master.with_name("dataset.yaml")).write_text(f"{SCHEMA}microscope: {{voltage_kV: 80 kV}}")
+    for call in (lambda: qem_dask.open(master), lambda: qem_dask.amend(copy, dataset_yaml=yaml)):
+        with pytest.raises(qem_dask.SourceError, match="'80 kV'"):
+            call()
+    assert qem_dask.verify(copy, master).verified
+    assert qem_dask.open(copy).calibration.voltage_kv == 300
+
+
+def test_other_programs_files_and_ones_own_notes_stop_nothing(master):
+    assert "is not used" in facts_with(master, "train: images/train\nnames: [cat]\n")["warnings"][0]
+    notes = FULL.replace("private:", "file: x\nmicroscopes:").replace("  semi", "  voltage_V: 200000\n  semi")
+    assert facts_with(master, notes)["calibration"] == CALIBRATION
+
+
+def test_an_entrys_key_names_no_folder(master):
+    facts_with(master, FULL.replace("  7:", "  /home/secret/wedge_07:"))
+    report = qem_dask.convert(master)
+    assert report.calibration == CALIBRATION
+    assert b"secret" not in report.output.read_bytes()
+
+
+def test_small_files_that_would_be_huge_are_refused_at_once(master):
+    pytest.importorskip("resource")
+    row = ", ".join(f"key{number}: 1" for number in range(2000))
+    doubling = "".join(f"a{level + 1}: &a{level + 1} {{<<: [*a{level}, *a{level}]}}\n" for level in range(60))
+    texts = [
+        *(
+            f"row: &row {{{row}}}\nfiles:\n" + "".join(f"  {number}: {entry}\n" for number in range(2000))
+            for entry in ("*row", "{<<: *row}")
+        ),
+        f"a0: &a0 {{key: 1}}\n{doubling}",
+        f"text: &text {'x' * 10_000}\nspecimen: {{components: {{a: {{zone_axis: [{'*text, ' * 2000}]}}}}}}",
+        "files: &files {7: *files}",
+    ]
+    program = """if True:
+        import json, pathlib, resource, sys, time
+        import psutil, qem_dask
+        master = pathlib.Path(sys.argv[1])
+        qem_dask.info(master)
+        if sys.platform == "linux":
+            resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**27,) * 2)
+        resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + 10,) * 2)
+        for text in json.load(sys.stdin):
+            master.with_name("dataset.yaml").write_text(text)
+            try:
+                qem_dask.info(master)
+            except qem_dask.SourceError as error:
+                print(error)
+    """
+    given = json.dumps([SCHEMA + text for text in texts])
+    command = [sys.executable, "-c", program, master]
+    result = subprocess.run(command, input=given, capture_output=True, text=True, timeout=120, check=True)
+    assert result.stdout.count("with its aliases written out") == len(texts)
 
 
 def test_which_step_counts(master):
