@@ -130,7 +130,8 @@ def _reshaped(source: EncodedSource, raster: Raster | None) -> EncodedSource:
     ):
         raise UsageError(
             f"Every other row of {source.name} was turned round when it was converted, so another shape "
-            "would put its frames out of order. Use restore, and convert the result with --scan-shape."
+            "would put its frames out of order. Restore it, and convert the result with --scan-shape to a "
+            "new name. Keep this file, since that copy will lack its amendments."
         )
     if origin:
         planned = (

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -227,7 +228,7 @@ def _calibration(document: Json, entry: _Entry | None, evidence: str, problems: 
 def _scan_step(own: Json, where: str, rows: Json, problems: list[str]) -> list[float] | None:
     holders = [(where, own)]
     if (mag := own.get("mag")) is not None and typed.words(mag, f"{where}mag") not in rows:
-        for name in (name for name in rows if name.lower() == str(mag).strip().lower()):
+        for name in (name for name in rows if _letters_of(name) == _letters_of(str(mag))):
             raise NotUnderstoodError(f"{where}mag", mag, f"spelt as under calibrations: {name}")
         problems.append(
             f"{where}mag is {mag}, which is not under calibrations. The default there is used, if any"
@@ -243,6 +244,10 @@ def _scan_step(own: Json, where: str, rows: Json, problems: list[str]) -> list[f
                 raise NotUnderstoodError(place + _SCAN_STEP, given, allowed)
             return steps
     return None
+
+
+def _letters_of(name: str) -> str:
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
 def _detector_step(given: Any, key: str) -> list[float] | None:

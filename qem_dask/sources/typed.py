@@ -95,8 +95,8 @@ def load(content: bytes) -> Any:
         ) from None
     except yaml.MarkedYAMLError as error:
         line = f" in line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        advice = "Indent with spaces, not tabs" if "\\t" in str(error.problem) else "Correct that"
-        raise ValueError(f"it is not valid YAML{line}: {error.problem}. {advice}") from None
+        advice = ". Indent with spaces, not tabs" if "\\t" in str(error.problem) else ""
+        raise ValueError(f"it is not valid YAML{line}: {error.problem}{advice}") from None
     except (RecursionError, LookupError, AttributeError):
         raise ValueError("it is not plain YAML. Leave out its tags and deep nesting") from None
 

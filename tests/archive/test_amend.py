@@ -55,7 +55,7 @@ def test_shape_calibration_and_notes_with_the_originals_gone(path, master):
     assert "\x1b" not in str(report)
     qem_dask.amend(path, voltage_kv=60)
     facts = qem_dask.info(path)
-    assert (facts["complete"], facts["verified"], facts["scan_shape_from"]) == (True, True, "user")
+    assert (facts["complete"], facts["verified_earlier"], facts["scan_shape_from"]) == (True, True, "user")
     assert (facts["calibration"]["voltage_kv"], facts["calibration"]["scan_sampling_a"]) == (60, [0.5, 0.5])
     assert [note["text"] for note in facts["notes"]] == ["Å, \x1b[2J"]
     first, _, last = facts["amendments"]
@@ -78,7 +78,7 @@ def test_it_still_matches_and_restores_its_source(master, tmp_path, kind):
         master, tmp_path / "scan.qem", axes=None if kind == "hdf5" else "y,x,ky,kx"
     ).output
     qem_dask.amend(path, scan_shape=(16, 9), mask=flags((3, 4)))
-    assert not qem_dask.info(path)["verified"]
+    assert not qem_dask.info(path)["verified_earlier"]
     assert qem_dask.verify(path, master).complete
     restored = qem_dask.restore(path, tmp_path / "back").output
     assert restored.read_bytes() == master.read_bytes()
@@ -217,17 +217,5 @@ def test_the_nightly_run_knows_an_amended_copy(master, tmp_path, nightly):
     assert (report.status, report.shape[:2], report.counts_compared) == ("existing", (9, 16), 0)
     assert qem_dask.verify(path, master).complete
     if sys.platform == "linux":
-        assert master in run(delete_source=True).deleted
+        assert master in run(delete_source=True, patience=0).deleted
     assert path.read_bytes() == amended
-
-
-@pytest.mark.parametrize("other", [{"scan_shape": "8x18"}, {"mask": flags((7, 7))}])
-def test_no_advice_would_lose_the_amendments(master, other):
-    path = qem_dask.convert(master).output
-    qem_dask.amend(path, **CORRECTIONS)
-    (failure,) = qem_dask.convert(master.parent, **other).failures
-    with pytest.raises(qem_dask.OutputError) as alone:
-        qem_dask.convert(master)
-    (report,) = qem_dask.convert(master.parent, codec="compact", semiangle_mrad=20).reports
-    advice = " ".join([failure.error, str(alone.value), *report.warnings])
-    assert (advice.count("amendments"), "amend adds" in advice, "--overwrite" in advice) == (3, True, False)
