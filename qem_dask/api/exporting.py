@@ -20,10 +20,10 @@ from qem_dask.pipeline.plan import Options
 from qem_dask.pipeline.resume import left_alone
 from qem_dask.reports import ExportReport
 from qem_dask.sources.derivation import CropLike
-from qem_dask.sources.derived import derive
 from qem_dask.sources.hdf5.layouts import MASTER_ENDING
 from qem_dask.sources.options import AxesLike, PathLike, ScanShapeLike, as_path
 from qem_dask.sources.qem import open_header
+from qem_dask.sources.source import Source
 from qem_dask.support.remote import is_url
 from qem_dask.support.system import bytes_in
 from qem_dask.support.text import warn_user
@@ -47,6 +47,7 @@ def export(
     crop: CropLike | None = None,
     bin: int = 1,
     fill: str | None = None,
+    align: bool = False,
     verify: bool = False,
     salvage: bool = False,
     overwrite: bool = False,
@@ -59,7 +60,7 @@ def export(
 
     A name that ends in _embedded.zip gets the source files that the header holds.
     `codec` is for a .qem, and by default the source's. `zarr_format` is 2 or 3.
-    `crop`, `bin` and `fill` are those of `Scan.derive`.
+    `crop`, `bin`, `fill` and `align` are those of `Scan.derive`.
     `verify` reads the result back from storage, and compares every count, before it is published.
     `salvage` takes a damaged file: zeros stand for what is lost, and the report lists that.
     """
@@ -71,15 +72,16 @@ def export(
         raise UsageError(
             "--codec is for a .qem and --zarr-format for a .zarr. Leave out the one that does not apply."
         )
-    is_derived = crop is not None or bin != 1 or fill is not None
+    is_derived = crop is not None or bin != 1 or fill is not None or align
     if salvage and is_derived:
         raise UsageError("--salvage takes the whole scan. Salvage it as a .qem, then crop, bin or fill that.")
     if kind == "embedded-files" and is_derived:
-        raise UsageError(f"{output.path} gets no frames, so leave out --crop, --bin and --fill.")
+        raise UsageError(f"{output.path} gets no frames, so leave out --crop, --bin, --fill and --align.")
     salvaged = open_salvaged(as_path(qem), as_qem=kind == "qem", progress=progress) if salvage else None
-    source = (
-        salvaged.source if salvaged else derive(opening.open(qem, backend=backend)._source, crop, bin, fill)
-    )
+    if salvaged:
+        source: Source = salvaged.source
+    else:
+        source = opening.open(qem, backend=backend).derive(crop=crop, bin=bin, fill=fill, align=align)._source
     if kind not in ("qem", "embedded-files") and source.dtype.isbuiltin == _ADDED_BY_A_PACKAGE:
         raise OutputError(
             f"Cannot write {output.path}: its format has no type for {source.dtype} values. "

@@ -183,9 +183,8 @@ def export(
         ),
     ] = None,
     bin: Annotated[int, Option(metavar="N", help="Sum squares of N x N detector pixels.")] = 1,
-    fill: Annotated[
-        str | None, Option(metavar="METHOD", help="Replace flagged pixels: median or zero.")
-    ] = None,
+    fill: Annotated[str | None, Option(metavar="METHOD", help="Replace bad pixels: median or zero.")] = None,
+    align: Annotated[bool, Option("--align", help="Take descan out of the frames, by whole pixels.")] = False,
     verify: options.Verify = False,
     salvage: Annotated[
         bool, Option("--salvage", help="Of a damaged file, write all that is sound, and zeros for the rest.")

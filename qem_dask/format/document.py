@@ -22,7 +22,7 @@ _OUR_KEYS = {
     *("codec", "profile", "shape", "dtype", "valid", "bytes", "sha256", "chunks"),
     *("scientific_metadata", "metadata"),
 }
-DATE_KEY, REAL_PATH_KEY = "acquisition_date", "source_real_path"  # in `metadata`
+DATE_KEY = "acquisition_date"  # in `metadata`
 NARROWING_OPERATIONS = ("exact_integer_narrowing", "flagged_marker_zeroing")
 
 

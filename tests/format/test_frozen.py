@@ -65,7 +65,7 @@ def test_the_same_counts_still_give_the_same_body(codec, dtype, backend_name, tm
 def test_an_acquisition_that_the_first_release_converted_can_be_looked_after(tmp_path):
     path, expected = Path(shutil.copy(FOLDER / "dectris-0.1.0.qem", tmp_path)), counts("uint16")[:4, :6]
     facts = qem_dask.info(path)
-    assert (facts["complete"], facts["verified"], facts["flagged_pixels"]) == (True, None, 1)
+    assert (facts["complete"], facts["verified_earlier"], facts["flagged_pixels"]) == (True, None, 1)
 
     whole = path.read_bytes()
     qem_dask.protect(path)
