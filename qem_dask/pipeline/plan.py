@@ -14,7 +14,7 @@ from qem_dask.cluster.run import chunks_per_span, cut_spans, joined
 from qem_dask.codecs import chosen_codec
 from qem_dask.codecs.base import EncodedChunk, Encoding, Survey
 from qem_dask.codecs.standard import STANDARD
-from qem_dask.errors import SourceError, UsageError
+from qem_dask.errors import UsageError
 from qem_dask.format.calibration import Quantities
 from qem_dask.format.document import Body, compose_document
 from qem_dask.format.envelope import pack_envelope
@@ -110,8 +110,6 @@ class Plan:
 
 def plan_warnings(source: Source, options: Options) -> list[str]:
     warnings, notes = list(source.warnings), source.notes if isinstance(source, RawSource) else Notes()
-    if notes.conflict:
-        raise SourceError(f"{source.name} is not converted: {notes.conflict}")
     warnings += [f"For {source.name}, {warning}" for warning in notes.displaced_by(options.overrides)]
     if options.codec not in (None, source.encodings(options.codec)[0].codec.choice):
         warnings.append(

@@ -44,7 +44,6 @@ class Notes(NamedTuple):
     sample: Json | None = None
     documents: Sequence[Json] = ()
     warnings: Sequence[str] = ()
-    conflict: str | None = None
 
     def displaced_by(self, flags: Mapping[str, Measured]) -> Iterator[str]:
         for path, given in flags.items():

@@ -46,8 +46,8 @@ def fields(line, status=0):
     ("line", "status", "advice"),
     [
         ("convert scan_master.h5 --out archive", 0, "If you meant a folder, end --out with a /."),
-        ("convert scan_master.h5 --voltage-kv 300000", 0, "If you meant volts, give 300."),
-        ("amend good.qem --voltage-kv 80000", 0, "If you meant volts, give 80."),
+        ("convert scan_master.h5 --voltage-kv 300000", 2, "for 300000 volts, give 300"),
+        ("amend good.qem --voltage-kv 80000", 2, "for 80000 volts, give 80"),
         ("info .", 1, "catalog lists its .qem files"),
     ],
 )
