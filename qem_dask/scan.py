@@ -12,12 +12,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from qem_dask.analysis.batches import check_batching, decoded_ahead, in_batches, plan_pools
-from qem_dask.analysis.descan import measured_descan
 from qem_dask.analysis.history import descan_left, lost_positions
-from qem_dask.analysis.hot_pixels import find_bad_pixels
 from qem_dask.analysis.indexing import fetch, parse_key, parse_positions
+from qem_dask.analysis.inspection import Inspector
 from qem_dask.analysis.loading import Resident
-from qem_dask.analysis.phase import fit_orientation, gives_radians, integrated_phase, radius_of_semiangle
+from qem_dask.analysis.phase import fit_orientation, gives_radians, integrated_phase
 from qem_dask.analysis.products import (
     FiniteTotals,
     MaskedSum,
@@ -29,14 +28,13 @@ from qem_dask.analysis.products import (
     ring_mask,
 )
 from qem_dask.analysis.recent import RecentBlocks
-from qem_dask.analysis.sample import Sample, one_count, take_sample
 from qem_dask.analysis.summary import scan_card
 from qem_dask.backends.backend import Backend
 from qem_dask.backends.choice import array_backend, get_backend, on_backend, release_backends
 from qem_dask.errors import NoBeamError, UsageError
 from qem_dask.exports import handoffs
 from qem_dask.format.calibration import Calibration, read_calibration
-from qem_dask.sources.derivation import CropLike, Descan
+from qem_dask.sources.derivation import CropLike
 from qem_dask.sources.derived import DerivedSource, aligned, derive, reader_over, rebased
 from qem_dask.sources.filling import Filler, check_fill
 from qem_dask.sources.options import PathLike, as_path
@@ -47,10 +45,6 @@ from qem_dask.support.following import followed
 from qem_dask.support.memory import HostArray, Indices, Mask, as_range
 from qem_dask.support.text import shape_text, warn_user
 from qem_dask.support.threads import side_by_side
-
-# What has been found in each source's counts. It is kept for any scan of that source, and goes with it.
-_samples: "weakref.WeakKeyDictionary[Source, Sample]" = weakref.WeakKeyDictionary()
-_hot_pixels: "weakref.WeakKeyDictionary[Source, Mask]" = weakref.WeakKeyDictionary()
 
 
 class Scan:
@@ -212,13 +206,10 @@ class Scan:
         --------
         >>> pattern = scan.mean_pattern(np.s_[10:20, :])
         """
-        if not isinstance(region, tuple) and np.ndim(region) == 2:  # NumPy would take it for whole rows
-            region = _boolean(region, self.shape[:2], "region")
-        chosen = np.zeros(self.shape[:2], bool)
-        chosen[... if region is None else region] = True
-        if not chosen.any():
-            raise UsageError("The region holds no scan position.")
-        return np.where(self._usable, self._mean_at(self._positions_in(chosen), self._reduce), 0.0)
+        positions: Indices | range = range(self._source.frames)
+        if region is not None or self._lost.any():
+            positions = as_range(np.flatnonzero(_chosen(region, self.shape[:2]) & ~self._lost))
+        return np.where(self._usable, self._mean_at(positions, self._reduce), 0.0)
 
     def center_of_mass(self, mask: ArrayLike | None = None) -> NDArray[np.float64]:
         """Find the centre of mass of each frame, without its bad pixels.
@@ -337,12 +328,7 @@ class Scan:
         --------
         >>> bright_field = scan.virtual_image(scan.disk(*scan.find_disk()))
         """
-        if not (disk := self._disk_in(self._sample.mean, len(self._sample.positions))):
-            raise NoBeamError(
-                f"{self._source.name} shows no direct beam: it may be blank, or have a beam stop. "
-                "Give the centre and radius yourself."
-            )
-        return disk
+        return self._inspector.disk(self._usable)
 
     def disk(self, center: tuple[float, float], radius: float) -> NDArray[np.bool_]:
         """A mask of the pixels at most `radius` from `center`."""
@@ -380,7 +366,7 @@ class Scan:
         if (fill or align) and (hot := source.valid & ~self._usable).any():
             source = source.with_added_flags(hot)
         if align:
-            source, fill = aligned(source, self._descan(), fill), None
+            source, fill = aligned(source, self._inspector.descan(self._usable), fill), None
         return self._like(derive(source, crop, bin, fill))
 
     def show(self) -> Any:
@@ -506,7 +492,7 @@ class Scan:
         protected = [file.path for file in self._source.files]
         options = Options(overwrite=overwrite, verify=verify, protected=protected)
         with start_run(backend=self._backend, local=source.reader.is_local) as run:
-            save_source(run, source, target, options)
+            save_source(run, source, target, options, self._source)
         return target
 
     def close(self) -> None:
@@ -546,34 +532,24 @@ class Scan:
         return lost_positions(self._source)
 
     @property
-    def _sample(self) -> Sample:
-        if self._source not in _samples:
-            positions = (
-                self._positions_in(np.ones(self.shape[:2], bool)) if not self._lost.all() else range(1)
-            )
-            _samples[self._source] = take_sample(positions, partial(self._mean_at, reduce=self._reduce_here))
-        return _samples[self._source]
+    def _inspector(self) -> Inspector:
+        mean_at = partial(self._mean_at, reduce=self._reduce_here)
+        return Inspector(self._source, self._lost, mean_at, partial(self._fetch, device=False))
 
     @property
     def _hot(self) -> Mask:
         source = self._source
-        if isinstance(source, DerivedSource):  # binning would make a spot look hot, or hide a hot pixel
-            if source.derivation.descan:
-                return np.zeros_like(source.valid)
-            return source.valid & ~source.derivation.mask_after(~self._like(source.original)._hot)
-        if source not in _hot_pixels:
-            values_of = partial(self._fetch, self._sample.positions, device=False)
-            _hot_pixels[source] = find_bad_pixels(self._sample, source.valid, self.dtype, values_of)
-        return _hot_pixels[source]
+        if not isinstance(source, DerivedSource):
+            return self._inspector.hot_pixels()
+        if source.derivation.descan:  # which has filled them
+            return np.zeros_like(source.valid)
+        # They are found in the original, since binning would make a spot look hot, or hide a hot pixel.
+        return source.valid & ~source.derivation.mask_after(~self._like(source.original)._hot)
 
     @property
     def _usable(self) -> Mask:
         """The pixels that products use."""
         return self._source.valid if self._keeps_hot_pixels else self._source.valid & ~self._hot
-
-    def _positions_in(self, chosen: Mask) -> Indices | range:
-        """Return the frame numbers of the chosen positions that are not lost."""
-        return as_range(np.flatnonzero(chosen & ~self._lost))
 
     def _mean_at(self, positions: Indices | range, reduce: Callable[[Product], HostArray]) -> HostArray:
         """Return the mean of each pixel's finite values, bad pixels included."""
@@ -592,16 +568,11 @@ class Scan:
         used = self._usable if mask is None else _boolean(mask, self.shape[2:], "mask") & self._usable
         moments = Moments(used)
         sums = self._less_dark(self._reduce(moments), moments.weights).astype(np.float64)
-        total, *first = np.where(self._lost, np.nan, sums.T.reshape(3, *self.shape[:2]))
+        if self._lost.any():
+            sums[self._lost.ravel()] = np.nan
+        total, *first = sums.T.reshape(3, *self.shape[:2])
         with np.errstate(invalid="ignore", divide="ignore"):
             return total, np.where(total == 0, np.nan, np.stack(first) / total)
-
-    def _disk_in(self, mean: HostArray, frames: int) -> tuple[Point, float] | None:
-        from qem_dask.analysis.disk import find_beam  # SciPy is slow to import
-
-        usable = self._usable
-        beam = find_beam(mean, usable, one_count(mean[usable], frames), radius_of_semiangle(self.calibration))
-        return (beam.center, beam.radius) if beam else None
 
     def _origin(self, otherwise: str) -> Point | None:
         """Return the direct beam's centre for a hand-off, or say what happens without one."""
@@ -610,20 +581,6 @@ class Scan:
         except NoBeamError:
             warn_user(f"{self._source.name} shows no bright-field disk, so {otherwise}.")
             return None
-
-    def _descan(self) -> Descan:
-        def beam_in(rows: slice, columns: slice) -> Point | None:
-            tile = np.zeros(self.shape[:2], bool)
-            tile[rows, columns] = True
-            positions = self._positions_in(tile)
-            disk = self._disk_in(self._mean_at(positions, self._reduce_here), max(len(positions), 1))
-            return disk[0] if disk else None
-
-        if not (descan := measured_descan(self.shape[:2], beam_in)):
-            raise NoBeamError(
-                f"Cannot align {self._source.name}: most of it shows no direct beam. Leave out align."
-            )
-        return descan
 
     def _kept_by(self, fill: str | None) -> Mask:
         """Check a hand-off's `fill`, and return the pixels that it leaves as they are."""
@@ -710,6 +667,17 @@ def _weights(given: Any, valid: Mask) -> NDArray[Any]:
     if not np.isfinite(weights).all():
         raise UsageError("The weights must be finite. Give 0 to a pixel that is to be left out.")
     return weights.astype(np.float64 if weights.dtype.kind == "f" or weights.max() >= 2**63 else np.int64)
+
+
+def _chosen(region: Any, shape: tuple[int, int]) -> Mask:
+    """Return the scan positions that an index picks. None picks all."""
+    if not isinstance(region, tuple) and np.ndim(region) == 2:  # NumPy would take it for whole rows
+        region = _boolean(region, shape, "region")
+    chosen = np.zeros(shape, bool)
+    chosen[... if region is None else region] = True
+    if not chosen.any():
+        raise UsageError("The region holds no scan position.")
+    return chosen
 
 
 def _boolean(given: Any, shape: tuple[int, ...], name: str) -> NDArray[np.bool_]:

@@ -14,7 +14,7 @@ import numpy as np
 from scipy import fft, ndimage
 
 from qem_dask.analysis.fitting import least_absolute_fit
-from qem_dask.analysis.products import Point
+from qem_dask.analysis.products import Point, pixel_distances
 from qem_dask.support.memory import HostArray, Mask
 
 # Radii that are tried, in pixels. Those of the last octave are tried again at each halving of the pattern.
@@ -57,19 +57,27 @@ def find_beam(pattern: HostArray, usable: Mask, count: float, expected_radius: f
 
     `count` is what one electron adds to `pattern`. `expected_radius` is preferred, if the pattern allows.
     """
+    search = _search_of(pattern, usable, count, expected_radius)
+    beam = search.direct_beam() if search else None
+    return search.measured(beam) if search and beam and not search.is_shadowed(beam) else None
+
+
+def strongest_disk(pattern: HostArray, usable: Mask, count: float) -> Beam | None:
+    """Return the disk that stands out most, be it the direct beam or a reflection."""
+    search = _search_of(pattern, usable, count, None)
+    return search.measured(edges[0]) if search and (edges := search.edges()) else None
+
+
+def _search_of(
+    pattern: HostArray, usable: Mask, count: float, expected_radius: float | None
+) -> "_Search | None":
     known = usable & np.isfinite(pattern)
     if not known.any() or np.ptp(pattern[known]) == 0:
         return None
     # Each unknown pixel takes the value of the nearest known one.
     nearest = ndimage.distance_transform_edt(~known, return_distances=False, return_indices=True)
     scale = np.abs(pattern[known]).max()
-    search = _Search(pattern[tuple(nearest)] / scale, count / scale, expected_radius)
-    disks = search.disks()
-    beam = search.direct_beam(disks) if disks else None
-    if beam is None or search.is_shadowed(beam):
-        return None
-    row, column = search.centroid(beam) if beam.radius < _PIXEL_BLUR or not beam.is_sharp else beam.center
-    return Beam((float(row), float(column)), math.hypot(beam.radius, _PIXEL_BLUR), beam.is_sharp)
+    return _Search(pattern[tuple(nearest)] / scale, count / scale, expected_radius)
 
 
 class _Search:
@@ -77,22 +85,26 @@ class _Search:
         self._pattern, self._count, self._expected_radius = pattern, count, expected_radius
         self._noise = _pixel_noise(pattern)
 
-    def disks(self) -> list[_Circle]:
-        """Return the strongest disk, and then the others that could be the direct beam."""
+    def edges(self) -> list[_Circle]:
+        """Return the best disks of all sizes, the strongest first. Some are there more than once."""
         guesses, edges = sorted(self._guesses(), key=self._merit, reverse=True), list[_Circle]()
         for guess in guesses:
             if edges and self._merit(guess) < max(map(self._merit, edges)) / 5:
                 break
             if edge := self._fitted(guess):
                 edges.append(edge)
+        edges = [edge for edge in edges if not any(self._is_ring_around(edge, other) for other in edges)]
         edges = [edge for edge in edges if not any(self._is_detail(edge, other) for other in edges)]
         if not edges:
             return []
-        strongest = max(edges, key=self._merit)
+        edges.sort(key=self._merit, reverse=True)
         # Any pattern has bumps. One with no clear outline is a beam only if nothing else stands out more.
-        is_clear = strongest.is_sharp and strongest.radius > 3
-        if not is_clear and self._merit(strongest) < 0.8 * self._merit(guesses[0]):
-            return []
+        is_clear = edges[0].is_sharp and edges[0].radius > 3
+        return edges if is_clear or self._merit(edges[0]) > 0.8 * self._merit(guesses[0]) else []
+
+    def _candidates(self, edges: list[_Circle]) -> list[_Circle]:
+        """Return the strongest disk, and then the others that could be the direct beam."""
+        strongest = edges[0]
         # A saturated beam spreads, so it may be wider and softer than its reflections.
         wider = [
             edge
@@ -107,9 +119,11 @@ class _Search:
                 disks.append(edge)
         return disks
 
-    def direct_beam(self, disks: list[_Circle]) -> _Circle | None:
+    def direct_beam(self) -> _Circle | None:
         """Return the disk that the others lie around, or None if they lie around a beam stop."""
-        strongest, pattern = disks[0], self._pattern
+        if not (edges := self.edges()):
+            return None
+        strongest, disks, pattern = edges[0], self._candidates(edges), self._pattern
         if len(disks) == 1:
             return strongest
         # On a logarithmic scale, faint reflections and the diffuse background have a say.
@@ -138,7 +152,11 @@ class _Search:
         around = self._pattern[np.abs(distance / beam.radius - 1.3) < 0.1]
         return bool(core.size and around.size and core.mean() < np.median(around) / 2 - beam.step / 20)
 
-    def centroid(self, beam: _Circle) -> HostArray:
+    def measured(self, disk: _Circle) -> Beam:
+        row, column = disk.center if disk.is_sharp and disk.radius > _PIXEL_BLUR else self._centroid(disk)
+        return Beam((float(row), float(column)), math.hypot(disk.radius, _PIXEL_BLUR), disk.is_sharp)
+
+    def _centroid(self, beam: _Circle) -> HostArray:
         """Return the centre of a beam that is too small or too soft to have a clear edge."""
         distance = self._distances(beam.center) - (1.5 * beam.radius + 1)
         near, rim = distance < 0.5, np.abs(distance) < 1
@@ -153,6 +171,14 @@ class _Search:
 
     def _merit(self, edge: _Circle) -> float:
         return float(edge.step * self._preference(edge) * edge.radius**_SIZE_PREFERENCE)
+
+    def _is_ring_around(self, edge: _Circle, other: _Circle) -> bool:
+        """Tell whether an edge is that of a hollow ring, with the other disk in its middle."""
+        if edge.radius < 3 * other.radius or math.dist(edge.center, other.center) > edge.radius / 4:
+            return False
+        distance = self._distances(edge.center) / edge.radius
+        inside, outside = self._pattern[distance < 1], self._pattern[np.abs(distance - 1.2) < 0.1]
+        return bool(outside.size and np.median(inside) - np.median(outside) < edge.step / 3)
 
     def _is_detail(self, edge: _Circle, other: _Circle) -> bool:
         own, others = (each.step * self._preference(each) for each in (edge, other))
@@ -219,8 +245,7 @@ class _Search:
         return _Circle(center, radius, step, is_sharp) if is_disk and step > guess.step / 2 else None
 
     def _distances(self, center: HostArray) -> HostArray:
-        rows, columns = np.ogrid[: self._pattern.shape[0], : self._pattern.shape[1]]
-        return np.asarray(np.hypot(rows - center[0], columns - center[1]))
+        return pixel_distances(self._pattern.shape, center)
 
 
 class _Rays:

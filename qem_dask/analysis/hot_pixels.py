@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from qem_dask.analysis.products import pixel_distances
 from qem_dask.analysis.sample import Sample, one_count
 from qem_dask.support.memory import HostArray, Indices, Mask, split_range
 
@@ -21,6 +22,7 @@ _RIM = np.pad(np.zeros((_SIDE - 2, _SIDE - 2), bool), 1, constant_values=True)
 _OVER_SECOND, _OVER_FOURTH = 20, 400
 _FEWEST_AROUND_A_CLUMP = 14  # a corner of the detector cuts a spot down to four pixels
 _POINT_OVER_FOURTH = 12  # a beam that is as sharp as this may have reflections that look hot
+_BROAD_RADIUS = 3
 _PIXELS_AT_ONCE = 2**16
 _FAINTEST_GLOW = 1 / 2000  # of its height, next to a saturated spot
 _CHANCE = 1e-6  # that real counts are as steady as a hot pixel's must be
@@ -49,10 +51,20 @@ def find_bad_pixels(
     # A hot pixel may hide a fainter one nearby.
     while (found := _standing_out(sample, rest, count)).any():
         rest &= ~found
-    suspects = good & ~rest
-    if suspects.any() and not _has_wide_beam(sample.mean, rest, suspects, count):
-        suspects[suspects] = _lack_shot_noise(sample.mean, rest, suspects, values_of)
-    return np.asarray(valid & ~good | suspects)
+    hot = good & ~rest
+    if hot.any() and (doubtful := _could_be_spots(sample.mean, rest, hot, count)).any():
+        hot[doubtful] = _lack_shot_noise(sample.mean, rest, doubtful, values_of)
+    return np.asarray(valid & ~good | hot)
+
+
+def _could_be_spots(mean: HostArray, rest: Mask, suspects: Mask, count: float) -> Mask:
+    """Return those of the suspects that the beam could have made."""
+    if not _has_wide_beam(mean, rest, suspects, count):
+        return suspects
+    # A disk beyond the detector's rim may reach just one of its pixels.
+    on_rim = suspects & (mean <= mean[rest].max())
+    on_rim[1:-1, 1:-1] = False
+    return np.asarray(on_rim)
 
 
 def _standing_out(sample: Sample, good: Mask, count: float) -> Mask:
@@ -90,22 +102,35 @@ def _surroundings(pattern: HostArray, at: tuple[Any, ...]) -> _Surroundings:
 
 
 def _has_wide_beam(mean: HostArray, rest: Mask, suspects: Mask, count: float) -> bool:
-    """Tell whether the pattern, without the suspects, shows a direct beam that is wider than they are."""
-    from qem_dask.analysis.disk import find_beam
+    """Tell whether the pattern, without the suspects, shows a disk that is wider than they are."""
+    from qem_dask.analysis.disk import strongest_disk  # SciPy is slow to import
 
-    if not (beam := find_beam(mean, rest, count, None)):
+    if not (disk := strongest_disk(mean, rest, count)):
         return False
-    distance = np.hypot(*(np.indices(mean.shape) - np.reshape(beam.center, (2, 1, 1))))
-    inside = rest & (distance <= beam.radius)
-    if not inside.any():
+    known, distance = np.where(rest, mean, -np.inf), pixel_distances(mean.shape, disk.center) / disk.radius
+    inside, is_broad = distance <= 1, disk.radius > _BROAD_RADIUS
+    if not (rest & inside).any():
         return False
-    brightest = tuple(np.argwhere(inside)[[mean[inside].argmax()]].T)
-    if (suspects & (distance <= max(beam.radius / 3, 1.5))).any():
-        # A halo peaks under the point that makes it, where a disk is level.
-        level = np.median(mean[inside & (distance <= max(0.7 * beam.radius, distance[inside].min()))])
-        return bool(beam.is_sharp and beam.radius > 3 and mean[brightest][0] < 1.5 * level)
-    background, _, fourth = _surroundings(np.where(rest, mean, -np.inf), brightest)
-    return bool(mean[brightest] - background <= _POINT_OVER_FOURTH * (fourth - background)) or beam.radius > 3
+    # It may be only the halo of a suspect. A soft disk may lie anywhere on that halo's slope.
+    within = suspects & (distance < (0.5 if disk.is_sharp and is_broad else 1.5))
+    if not (disk.is_sharp and is_broad):
+        near = np.nonzero(suspects & (distance < 3))
+        within[near] |= _surroundings(known, near).background > np.median(mean[rest & inside]) / 2
+    if within.any():
+        return is_broad and _is_plateau(mean, rest, distance) and not _glowing(mean, rest, within).any()
+    brightest = tuple(np.argwhere(rest & inside)[[mean[rest & inside].argmax()]].T)
+    background, _, fourth = _surroundings(known, brightest)
+    is_point = mean[brightest] - background > _POINT_OVER_FOURTH * (fourth - background)
+    return is_broad or not is_point.item()
+
+
+def _is_plateau(mean: HostArray, good: Mask, distance: HostArray) -> bool:
+    """Tell whether the pattern is level out to a `distance` of about 1, and then drops."""
+    rings = [
+        mean[good & (low <= distance) & (distance < high)] for low, high in ((0, 0.5), (0.5, 0.8), (1.3, 1.6))
+    ]
+    middle, core, outside = (ring.sum() / max(ring.size, 1) for ring in rings)
+    return bool(0.7 * core < middle < 1.1 * core and outside < core / 2)
 
 
 def _lack_shot_noise(
@@ -114,23 +139,26 @@ def _lack_shot_noise(
     """Tell for each suspect whether it varies much less from frame to frame than its counts would."""
     from scipy import ndimage, special
 
-    around = rest & ndimage.binary_dilation(suspects, np.ones((_SIDE, _SIDE), bool))
-    values = values_of(np.concatenate([np.flatnonzero(suspects), np.flatnonzero(around)]))
-    is_whole, values = values.dtype.kind in "ui", values[np.isfinite(values).all(axis=1)].astype(np.float64)
+    others = rest & ndimage.binary_dilation(suspects, np.ones((_SIDE, _SIDE), bool))
+    others.flat[np.where(rest, mean, -np.inf).argmax()] = True  # in case those around are dark
+    others &= rest & (mean > 0)
+    values = values_of(np.concatenate([np.flatnonzero(suspects), np.flatnonzero(others)]))
+    dtype, values = values.dtype, values[np.isfinite(values).all(axis=1)].astype(np.float64)
     if len(values) < 2:
         return np.zeros(suspects.sum(), bool)
-    own, others = np.split(values.var(axis=0, ddof=1), [suspects.sum()])
+    own, usual = np.split(values.var(axis=0, ddof=1), [suspects.sum()])
     # The variance that a count brings. A simulation without noise has none, and so has no hot pixels either.
-    light = np.abs(mean[around]).sum()
-    gain = min(others.sum() / light, 1) if light else float(is_whole)
+    gain = min(np.median(usual / mean[others]), 1) if others.any() else float(dtype.kind in "ui")
     freedom = len(values) - 1
     lacks = own < gain * mean[suspects] * min(special.chdtri(freedom, 1 - _CHANCE) / freedom, 0.25)
-    # Nor does a saturated spot vary, but it glows.
-    glows = [
-        _glows(mean, rest, (slice(row, row + 1), slice(column, column + 1)))
-        for row, column in np.argwhere(suspects)
-    ]
-    return np.asarray(lacks & ~np.array(glows))
+    # Nor does a saturated spot vary. It glows, unless it is faint, as one that fills a byte may be.
+    is_saturated = _glowing(mean, rest, suspects) | ((dtype == np.uint8) & (mean[suspects] > 240))
+    return np.asarray(lacks & ~is_saturated)
+
+
+def _glowing(mean: HostArray, good: Mask, pixels: Mask) -> Mask:
+    boxes = [np.s_[row : row + 1, column : column + 1] for row, column in np.argwhere(pixels)]
+    return np.array([_glows(mean, good, box) for box in boxes], bool)
 
 
 def _stuck_patches(sample: Sample, good: Mask, largest: int) -> Mask:
@@ -143,7 +171,12 @@ def _stuck_patches(sample: Sample, good: Mask, largest: int) -> Mask:
     labels, _ = ndimage.label(full, np.ones((3, 3)))
     for label, box in enumerate(ndimage.find_objects(labels), 1):
         patch = labels[box] == label
-        if patch.size == full.size or _is_round(patch) or _glows(sample.mean, good, box):
+        around = tuple(slice(max(part.start - 1, 0), part.stop + 1) for part in box)
+        touching = ndimage.binary_dilation(labels[around] == label, np.ones((3, 3), bool))
+        rim = sample.mean[around][touching & good[around] & (labels[around] == 0)]
+        has_cliff = rim.size > 0 and np.percentile(rim, 90) < largest / 3
+        may_be_spot = largest < 256 and patch.sum() <= 4  # it is judged as a hot pixel is
+        if not has_cliff or may_be_spot or _is_round(patch) or _glows(sample.mean, good, box):
             full[box] &= ~patch
     return np.asarray(full)
 

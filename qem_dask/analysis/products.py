@@ -172,9 +172,13 @@ def ring_mask(detector: tuple[int, ...], center: Point, inner: float, outer: flo
         raise UsageError(
             f"Give a (row, column) centre and 0 <= inner <= outer, not {center}, {inner}, {outer}."
         )
-    rows, columns = np.ogrid[: detector[0], : detector[1]]
-    distance = np.sqrt((rows - center[0]) ** 2 + (columns - center[1]) ** 2)
+    distance = pixel_distances(detector, center)
     return np.asarray((distance >= inner) & (distance <= outer))
+
+
+def pixel_distances(detector: tuple[int, ...], center: Point | HostArray) -> HostArray:
+    rows, columns = np.ogrid[: detector[0], : detector[1]]
+    return np.asarray(np.sqrt((rows - center[0]) ** 2 + (columns - center[1]) ** 2))
 
 
 def despeckled(pattern: HostArray) -> HostArray:

@@ -179,7 +179,7 @@ class DerivedSource(DenseSource):
         return self.original.facts() | {
             "kind": "source",
             "storage": "derived",
-            "files": [self.relative_name(file.path) for file in self.files],
+            "files": [self.relative_name(path) for path in self.listed_paths],
             "complete": False,
             "left_out": list(self._origin.left_out),
         }
@@ -247,7 +247,7 @@ class DerivedSource(DenseSource):
 
     @property
     def _names_to_keep(self) -> list[str]:
-        return [self.relative_name(file.path) for file in self.files] or [Path(self.name).name]
+        return [self.relative_name(path) for path in self.listed_paths] or [Path(self.name).name]
 
 
 def derive(source: Source, crop: CropLike | None, bin: int, fill: str | None) -> Source:
@@ -277,6 +277,7 @@ def _derived(source: Source, derivation: Derivation) -> Source:
     return DerivedSource(
         *(source.path, _reader(source.reader, derivation), derivation.shape, derivation.valid),
         files=source.files,
+        folders=source.folders,
         warnings=source.warnings,
         original=source,
         derivation=derivation,

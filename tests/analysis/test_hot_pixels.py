@@ -3,17 +3,13 @@
 import numpy as np
 import pytest
 from acquisitions import poisson, write_acquisition
+from patterns import scan_of
 
 import qem_dask
 from qem_dask.exports.simulation import PRESETS
 from qem_dask.sources.qem import open_header
 
 ROWS, COLUMNS = np.indices((40, 48))
-
-
-def scan_of(folder, data):
-    np.save(folder / "scan.npy", data)
-    return qem_dask.load(folder / "scan.npy", axes="y,x,ky,kx", backend="cpu")
 
 
 def hot_in(folder, data):

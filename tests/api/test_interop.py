@@ -1,9 +1,7 @@
 """Handing a scan to other packages. Each of them is optional, so its tests skip without it."""
 
 import pickle
-import warnings
 from importlib import metadata
-from operator import methodcaller
 
 import numpy as np
 import pytest
@@ -11,6 +9,7 @@ from acquisitions import poisson, write_acquisition
 
 import qem_dask
 from qem_dask import QemWarning, UsageError
+from qem_dask.exports.specimens import Crystal, PhaseObject
 
 DATA = poisson((9, 70, 6, 8))
 FILLED = DATA * (np.arange(48) != 21).reshape(6, 8)  # without the flagged pixel
@@ -34,6 +33,26 @@ def off_centre(tmp_path_factory):
     )
     steps = {"scan_sampling_a": 0.5, "detector_sampling_mrad": 2}
     return qem_dask.convert(write_acquisition(folder, OFF_CENTRE), **steps).output
+
+
+@pytest.fixture(scope="module")
+def crystal(tmp_path_factory):
+    return qem_dask.load(
+        qem_dask.simulate(tmp_path_factory.mktemp("gold"), preset="crystal", scan_shape=(4, 8))
+    )
+
+
+@pytest.fixture(scope="module")
+def atoms(tmp_path_factory):
+    """The simulated phase object, with its rotation recorded."""
+    master = qem_dask.simulate(tmp_path_factory.mktemp("atoms"), preset="phase", scan_shape=(32, 32))
+    return qem_dask.load(
+        qem_dask.convert(master, rotation_deg=PhaseObject.rotation_deg, mirrored=False).output
+    )
+
+
+def correlation(first, second):
+    return np.corrcoef(np.ravel(first), np.ravel(second))[0, 1]
 
 
 @pytest.fixture(autouse=True)
@@ -185,27 +204,131 @@ def test_to_py4dstem(off_centre, qem):
     cube = qem_dask.open(off_centre).derive(crop=np.s_[::2, ::2, :, 8:]).to_py4dstem()
 
     assert np.allclose(cube.get_dp_mean().data, OFF_CENTRE[::2, ::2, :, 8:].mean((0, 1)))
-    assert (cube.R_pixel_size, cube.R_pixel_units, cube.Q_pixel_size, cube.Q_pixel_units) == (
-        1,
-        "A",
-        2,
-        "mrad",
-    )
-    assert (cube.dims[0][1], cube.dims[3][1], cube.dim_units[3]) == (1, 2, "mrad")
-    with pytest.warns(QemWarning, match="has two"):
+    assert (cube.R_pixel_size, cube.R_pixel_units) == (1, "A")
+    assert (cube.Q_pixel_size, cube.Q_pixel_units) == (pytest.approx(2e-3 / 0.019687, rel=1e-4), "A^-1")
+    assert cube.calibration.get_origin_mean() == pytest.approx((9, 12), abs=0.1)
+    with pytest.warns(QemWarning, match="has two"), pytest.warns(QemWarning, match="has no origin"):
         assert qem_dask.open(qem).to_py4dstem().R_pixel_units == "pixels"
 
 
-@pytest.mark.parametrize("package", ["hyperspy", "py4DSTEM"])
-def test_a_hand_off_says_when_flagged_pixels_would_swamp_the_beam(tmp_path, package):
+@pytest.mark.parametrize("flip", [1, -1])
+def test_py4dstem_finds_the_orientation_of_gold(crystal, tmp_path, flip):
+    py4dstem = pytest.importorskip("py4DSTEM")
+    path = crystal.save(tmp_path / "gold.qem")
+    qem_dask.amend(path, rotation_deg=25, mirrored=False)
+    cube = qem_dask.open(path).derive(crop=np.s_[3:, ::4, ::flip]).to_py4dstem()  # the matrix, then the twin
+
+    disk = np.clip(5.5 - np.hypot(*np.fft.fftfreq(128, 1 / 128)[np.indices((128, 128))]), 0, 1)
+    peaks = cube.find_Bragg_disks(
+        disk - disk.mean(), minRelativeIntensity=0.05, minPeakSpacing=12, edgeBoundary=6
+    )
+    peaks.setcal(center=True, pixel=True, rotate=True)
+    faces = [[0, 0, 0], [0, 0.5, 0.5], [0.5, 0, 0.5], [0.5, 0.5, 0]]
+    gold = py4dstem.process.diffraction.Crystal(faces, 79, Crystal.lattice_a)
+    gold.calculate_structure_factors(1.3)
+    gold.orientation_plan(angle_step_zone_axis=4, accel_voltage=200e3, progress_bar=False)
+
+    for column, degrees in enumerate(Crystal.grains_deg):
+        axes = gold.match_single_pattern(peaks.cal[0, column]).matrix[0]  # each row is a crystal axis
+        assert np.sort(np.abs(axes[:, 2])) == pytest.approx(np.sqrt([0, 0.5, 0.5]), abs=0.1)
+        down, across, _ = axes[np.abs(axes[:, 2]).argmin()]
+        assert (np.degrees(np.arctan2(across, down)) - degrees - 25 + 90) % 180 == pytest.approx(90, abs=3)
+
+
+@pytest.mark.parametrize("crop", [np.s_[:], np.s_[:, :, ::-1], np.s_[..., ::-1]])
+def test_py4dstems_dpc_gives_the_phase(atoms, crop):
+    py4dstem = pytest.importorskip("py4DSTEM")
+    cube = atoms.derive(crop=crop).to_py4dstem()
+
+    dpc = py4dstem.process.phase.DPC(cube, energy=200e3, verbose=False).preprocess(
+        force_com_rotation=cube.calibration.get_QR_rotation_degrees(),
+        force_com_transpose=cube.calibration.get_QR_flip(),
+        plot_center_of_mass=False,
+        plot_rotation=False,
+    )
+    phase = dpc.reconstruct(max_iter=8, progress_bar=False).object_phase
+
+    truth = PhaseObject().phase(*np.indices((32, 32)), (32, 32))
+    assert correlation(phase, truth) > 0.9
+    assert 2 * np.pi * np.ptp(phase) == pytest.approx(np.ptp(truth), rel=0.25)  # its phase is in turns
+
+
+def test_pyxems_dark_field_shows_the_twin(crystal):
+    pytest.importorskip("pyxem")
+    from hyperspy.api import roi
+
+    # In mrad: the twin's 200 is at 12.3, nearly along the detector's columns.
+    image = crystal.to_hyperspy().get_integrated_intensity(roi.CircleROI(cx=12.3, cy=-0.1, r=2))
+
+    dark_field = np.asarray(image.data)
+    is_bright = dark_field > dark_field.max(axis=1, keepdims=True) / 2
+    assert np.array_equal(is_bright, Crystal().grain_at(*np.indices((4, 8)), (4, 8)))
+
+
+def test_pyxems_virtual_image_has_no_hot_pixel(atoms):
+    pytest.importorskip("pyxem")
+    from hyperspy.api import roi
+
+    signal = atoms.to_hyperspy()
+    image = signal.get_integrated_intensity(roi.CircleROI(cx=0, cy=0, r=30, r_inner=24))
+
+    assert np.asarray(image.data).mean() == pytest.approx(0.01 * np.pi * (30**2 - 24**2), rel=0.1)
+    assert signal.metadata.Acquisition_instrument.TEM.scan_rotation == PhaseObject.rotation_deg
+
+
+def test_libertems_masks_give_our_images(atoms):
+    api = pytest.importorskip("libertem.api")
+    from libertem.udf.masks import ApplyMasksUDF
+
+    center, radius = atoms.find_disk()
+    masks = np.stack([atoms.disk(center, 1.3 * radius), atoms.ring(center, 1.3 * radius, np.inf)])
+    with api.Context.make_with("inline") as context:
+        dataset = context.load("dask", atoms.to_dask(), sig_dims=2)
+        images = context.run_udf(dataset, ApplyMasksUDF(lambda: masks.astype(np.float32)))["intensity"].data
+
+    assert np.array_equal(np.moveaxis(images, 2, 0), [atoms.virtual_image(mask) for mask in masks])
+    truth = [20 * np.pi * PhaseObject.radius**2, 0.01 * masks[1].sum()]
+    assert images.mean(axis=(0, 1)) == pytest.approx(truth, rel=0.02)
+
+
+HAND_OFFS = {
+    "dask": lambda path, **fill: qem_dask.open(path).to_dask(**fill),
+    "dask.array": lambda path, **fill: qem_dask.load(path).to_dask((2, 3, 5, 7), **fill),
+    "numpy": lambda path, **fill: next(qem_dask.open(path).batches(30, **fill))[1],
+    "qem_dask": lambda path, **fill: qem_dask.file_reader(path, **fill)[0]["data"],
+    "xarray": lambda path, **fill: qem_dask.open(path).to_xarray(**fill),
+    "xarray.backends": lambda path, **fill: pytest.importorskip("xarray").open_dataarray(path, **fill),
+    "hyperspy": lambda path, **fill: qem_dask.open(path).to_hyperspy(**fill).data,
+    "py4DSTEM": lambda path, **fill: qem_dask.open(path).to_py4dstem(**fill).data,
+}
+
+
+@pytest.mark.parametrize("dtype", ["u4", "i2", "u8", "f4"])
+@pytest.mark.parametrize("package", HAND_OFFS)
+def test_hand_offs_fill_flagged_and_hot_pixels(tmp_path, request, package, dtype):
     pytest.importorskip(package)
-    flags = np.eye(*DISK.shape, k=30, dtype=bool)
-    path = qem_dask.convert(np.where(flags, np.uint16(65_535), OFF_CENTRE), tmp_path / "scan.qem", mask=flags)
-    scan, hand_off = qem_dask.open(path.output), methodcaller(f"to_{package.lower()}")
-    with pytest.warns(QemWarning, match="2 flagged pixels of up to 65,535"):
-        hand_off(scan)
-    with warnings.catch_warnings(action="error", category=QemWarning):
-        assert hand_off(scan.derive(fill="median")).data.max() == OFF_CENTRE[..., ~flags].max()
+    if package == "xarray.backends":
+        request.getfixturevalue("xarray")
+    data, flags = OFF_CENTRE.astype(dtype), np.zeros(DISK.shape, bool)
+    flags[9, 20] = True
+    data[..., 9, 20], data[..., 15, 7] = np.nan if dtype == "f4" else np.iinfo(dtype).max, 30_000
+    path = qem_dask.convert(data, tmp_path / "scan.qem", mask=flags).output
+
+    def handed(**fill):
+        return np.asarray(HAND_OFFS[package](path, **fill)).reshape(data.shape)
+
+    zeroed, medians = data.copy(), data.copy()
+    for row, column in ((9, 20), (15, 7)):
+        around = np.delete(data[..., row - 1 : row + 2, column - 1 : column + 2].reshape(5, 6, 9), 4, axis=2)
+        zeroed[..., row, column] = 0
+        medians[..., row, column] = np.median(around, axis=2).round(1 if dtype == "f4" else 0)
+    assert handed().dtype == dtype
+    assert np.array_equal(handed(), zeroed)
+    assert np.array_equal(zeroed.sum(axis=(2, 3)), qem_dask.open(path).virtual_image(np.ones_like(flags)))
+    assert np.array_equal(handed(fill="median"), medians)
+    assert np.array_equal(handed(fill=None), data, equal_nan=True)
+    with pytest.raises(UsageError, match="Choose median or zero"):
+        handed(fill="mean")
 
 
 def test_a_hand_off_that_cannot_work_says_what_would(qem, monkeypatch):
@@ -216,17 +339,6 @@ def test_a_hand_off_that_cannot_work_says_what_would(qem, monkeypatch):
     monkeypatch.setattr("qem_dask.exports.handoffs.available_memory", lambda: DATA.nbytes - 1)
     with pytest.raises(MemoryError, match=r"60.5 kB for .*scan.qem.*derive\("):
         scan.to_py4dstem()
-
-
-def test_libertem(qem):
-    api = pytest.importorskip("libertem.api")
-    from libertem.udf.sumsigudf import SumSigUDF
-
-    with api.Context.make_with("inline") as context:
-        dataset = context.load("dask", qem_dask.open(qem).to_dask(), sig_dims=2)
-        totals = context.run_udf(dataset, SumSigUDF())["intensity"].data
-
-    assert np.array_equal(totals, FILLED.sum((2, 3)))
 
 
 def test_rosettasciio_opens_an_export(tmp_path, monkeypatch):
