@@ -127,7 +127,7 @@ def better_row_length(sample: Sample, side: int) -> int | None:
         for each in promising[:_MOST_JUDGED]
         if _rows_are_more_alike(sample, each, side, _PAIRS, sigmas=3) and _row_ends_agree(sample, each, side)
     ]
-    if not fitting or _repeats_a_pool(sample, side):
+    if not fitting or _repeats_a_pool(sample, side, fitting):
         return None
     # Two true rows make a row that fits too, so a longer row has to be better, not just as good.
     divisors = [each for each in promising if each > side and any(length % each == 0 for length in fitting)]
@@ -141,13 +141,13 @@ def better_row_length(sample: Sample, side: int) -> int | None:
     return best
 
 
-def _repeats_a_pool(sample: Sample, side: int) -> bool:
-    """Tell whether frames are reused. A short, smooth period is rather a simulated row without noise."""
+def _repeats_a_pool(sample: Sample, side: int, fitting: list[int]) -> bool:
+    """Tell whether frames are reused. A short, smooth period that fits is rather a row without noise."""
     if not (period := sample.exact_period()):
         return False
     firsts = sample.spread(_PAIRS, side)
     is_smooth = _is_less(sample.distances(firsts, 1), sample.distances(firsts, side), ratio=0.5)
-    return period >= _SMALLEST_POOL or not is_smooth
+    return period >= _SMALLEST_POOL or period not in fitting or not is_smooth
 
 
 def _rows_are_more_alike(sample: Sample, length: int, side: int, pairs: int, sigmas: float) -> bool:
@@ -188,6 +188,8 @@ def _row_ends_agree(sample: Sample, length: int, side: int) -> bool:
     ends = sample.row_ends(length, besides=side if length % side else None)
     if _jump(sample, ends):
         return True
+    if _oscillates(sample, length):
+        return False
     # The scan's two edges look alike, as they may in a lattice or around a particle.
     if not square_ends.size:  # then only empty edges speak for the shorter rows
         return bool(ends.size) and _is_less(
@@ -216,6 +218,21 @@ def _is_periodic(sample: Sample, length: int, side: int) -> bool:
     steps = np.array([sample.distances(firsts, lag).mean() for lag in range(1, longest + 1)])
     peaks = np.maximum.accumulate(steps)
     return bool(((peaks > 1.25 * row) & (steps < (row + peaks) / 2)).any())
+
+
+def _oscillates(sample: Sample, length: int) -> bool:
+    """Tell whether a fraction of `length` fits as well, even across its row ends, as flicker does."""
+    firsts, ends = sample.spread(_FIRST_PAIRS, length), sample.row_ends(length)
+    row, step = (sample.distances(firsts, lag).mean() for lag in (length, 1))
+    for parts in range(2, min(length // _SHORTEST_ROW, _MOST_STRETCH) + 1):
+        period = round(length / parts)
+        before = (ends[:, None] - np.arange(period)).ravel()
+        before = before[(before >= sample.span.start) & (before + period < sample.span.stop)]
+        before = before[_spread(_FIRST_PAIRS, before.size)]
+        whole, half = (sample.distances(before, lag) for lag in (period, period // 2))
+        if before.size and whole.mean() < 1.15 * max(row, step / 2) < half.mean() / 1.5:
+            return True
+    return False
 
 
 def _jump(sample: Sample, ends: Indices, sigmas: float = 3) -> bool:

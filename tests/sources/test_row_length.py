@@ -89,6 +89,21 @@ def test_a_repeated_pool_of_frames_stands(specimen, pool):
         assert verdict(frames[rows % pool[0] * pool[1] + columns % pool[1]]) is None
 
 
+@pytest.mark.parametrize("period", [7, 13, 17, 50])
+def test_a_flickering_beam_and_numbered_frames_stand(period):
+    for side in (8, 16, 32):
+        times = np.arange(side**2)[:, None] * np.ones(16)
+        assert verdict(times % period) is None
+    flicker = 1000 + 100 * np.sin(2 * np.pi * times / (period + 0.01))
+    assert verdict(np.random.default_rng(0).poisson(flicker)) is None
+
+
+def test_the_simulated_lattice_shows_its_rows(tmp_path):
+    master = qem_dask.simulate(tmp_path, preset="bright", scan_shape=(16, 64))
+    (tmp_path / "bright.h5").unlink()
+    assert_refused(master, "--scan-shape 16x64")
+
+
 class Counting:
     """An array that counts the frames that are taken from it."""
 
