@@ -16,7 +16,7 @@ from qem_dask.analysis.history import descan_left, lost_positions
 from qem_dask.analysis.indexing import fetch, parse_key, parse_positions
 from qem_dask.analysis.inspection import Inspector
 from qem_dask.analysis.loading import Resident
-from qem_dask.analysis.phase import fit_orientation, gives_radians, integrated_phase
+from qem_dask.analysis.phase import fit_orientation, gives_radians, integrated_phase, orientation
 from qem_dask.analysis.products import (
     FiniteTotals,
     MaskedSum,
@@ -286,17 +286,12 @@ class Scan:
             raise UsageError(f"rotation_deg must be a number of degrees, not {rotation_deg!r}.")
         if mirrored not in (None, False, True):
             raise UsageError(f"mirrored must be True or False, not {mirrored!r}.")
-        if not gives_radians(calibration := self.calibration):
+        if not gives_radians(self.calibration):
             warn_user(
                 f"The phase of {self._source.name} is in arbitrary units. For radians, record its scan step, "
                 "detector step and voltage, with convert or amend."
             )
-        total, centers = self._moments(mask)
-        phase = integrated_phase(
-            centers - descan_left(self._source), calibration, rotation_deg, mirrored, descan
-        )
-        known = np.isfinite(total)
-        return np.where(known, phase - (phase[known].mean() if known.any() else 0), np.nan)
+        return self._phase(self._moments(mask), rotation_deg, mirrored, descan)[0]
 
     def find_hot_pixels(self) -> NDArray[np.bool_]:
         """Find the unflagged pixels that are hot, stuck at the largest value, or never a number.
@@ -523,10 +518,6 @@ class Scan:
         """Return a scan of `source` that shares this one's memory and settings."""
         return Scan(source, self._backend, self._loaded, self._keeps_hot_pixels)
 
-    def _with_flags(self, mask: Mask) -> "Scan":
-        """The same counts, in the same memory, with more pixels flagged. It reads nothing."""
-        return self._like(self._source.with_added_flags(mask))
-
     @cached_property
     def _lost(self) -> Mask:
         return lost_positions(self._source)
@@ -573,6 +564,20 @@ class Scan:
         total, *first = sums.T.reshape(3, *self.shape[:2])
         with np.errstate(invalid="ignore", divide="ignore"):
             return total, np.where(total == 0, np.nan, np.stack(first) / total)
+
+    def _phase(
+        self,
+        moments: tuple[HostArray, HostArray],
+        rotation_deg: float | None,
+        mirrored: bool | None,
+        descan: bool = True,
+    ) -> tuple[HostArray, tuple[float, bool]]:
+        """Integrate the result of `_moments`. Return the phase, and the rotation and mirroring it used."""
+        (total, centers), calibration = moments, self.calibration
+        centers, known = centers - descan_left(self._source), np.isfinite(total)
+        used = orientation(centers, calibration, rotation_deg, mirrored)
+        phase = integrated_phase(centers, calibration, *used, descan)
+        return np.where(known, phase - (phase[known].mean() if known.any() else 0), np.nan), used
 
     def _origin(self, otherwise: str) -> Point | None:
         """Return the direct beam's centre for a hand-off, or say what happens without one."""

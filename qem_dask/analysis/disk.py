@@ -6,7 +6,7 @@ gives the radius of them all, and the direct beam is the copy about which the pa
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import combinations
 from typing import NamedTuple
 
@@ -16,6 +16,9 @@ from scipy import fft, ndimage
 from qem_dask.analysis.fitting import least_absolute_fit
 from qem_dask.analysis.products import Point, pixel_distances
 from qem_dask.support.memory import HostArray, Mask
+
+BROAD_RADIUS = 3  # pixels. A smaller beam is a spot, with no edge to speak of
+_MOST_PIXELS, _WIDEST_SEAM = 512 * 512, 8
 
 # Radii that are tried, in pixels. Those of the last octave are tried again at each halving of the pattern.
 _SMALL_RADII, _OCTAVE_RADII = (0.5, 1.0, 1.5, 2.0, 2.5), (3.0, 3.6, 4.3, 5.1)
@@ -57,27 +60,72 @@ def find_beam(pattern: HostArray, usable: Mask, count: float, expected_radius: f
 
     `count` is what one electron adds to `pattern`. `expected_radius` is preferred, if the pattern allows.
     """
-    search = _search_of(pattern, usable, count, expected_radius)
-    beam = search.direct_beam() if search else None
-    return search.measured(beam) if search and beam and not search.is_shadowed(beam) else None
+    if (scaled := _prepared(pattern, usable, count)) is None:
+        return None
+    pattern, count = scaled
+    beam = _coarsely_first(pattern, count, expected_radius, _Search.direct_beam)
+    if beam is None or beam.radius > BROAD_RADIUS:
+        return beam
+    # Beside a real disk, something so small is an X-ray or a fault of the detector.
+    medians = ndimage.median_filter(pattern, 5)
+    smooth = np.where(pattern - medians > _LEAST_SIGNAL_TO_NOISE * _pixel_noise(pattern), medians, pattern)
+    broad = _coarsely_first(smooth, count, expected_radius, _Search.direct_beam)
+    return broad if broad and _outweighs(broad, beam, smooth) else beam
+
+
+def _outweighs(broad: Beam, speck: Beam, smooth: HostArray) -> bool:
+    """Tell whether a disk of the despeckled pattern is the beam, rather than the speck's halo or aperture."""
+    if not broad.is_sharp or broad.radius < 1.5 * BROAD_RADIUS:
+        return False
+    if math.dist(speck.center, broad.center) < max(broad.radius / 4, BROAD_RADIUS):
+        return False
+    distance = pixel_distances(smooth.shape, broad.center) / broad.radius
+    inside, outside = smooth[distance <= 1], smooth[np.abs(distance - 1.3) < 0.15]
+    under_speck = smooth[pixel_distances(smooth.shape, speck.center) <= speck.radius]
+    if not (inside.size and outside.size and under_speck.size):
+        return False
+    return bool(np.median(outside) < inside.mean() / 2 and under_speck.mean() < 1.5 * inside.mean())
 
 
 def strongest_disk(pattern: HostArray, usable: Mask, count: float) -> Beam | None:
     """Return the disk that stands out most, be it the direct beam or a reflection."""
-    search = _search_of(pattern, usable, count, None)
-    return search.measured(edges[0]) if search and (edges := search.edges()) else None
+    if (scaled := _prepared(pattern, usable, count)) is None:
+        return None
+    return _coarsely_first(*scaled, None, _Search.strongest_disk)
 
 
-def _search_of(
-    pattern: HostArray, usable: Mask, count: float, expected_radius: float | None
-) -> "_Search | None":
+def _coarsely_first(
+    pattern: HostArray, count: float, expected_radius: float | None, find: Callable[["_Search"], Beam | None]
+) -> Beam | None:
+    """Search a large pattern binned, which is quicker and as good unless its disks are small."""
+    if pattern.size > _MOST_PIXELS:
+        coarse = _coarsely_first(_halved(pattern), count / 4, expected_radius and expected_radius / 2, find)
+        if coarse and coarse.radius > 3 * BROAD_RADIUS:
+            (row, column), radius, is_sharp = coarse
+            return Beam((2 * row + 0.5, 2 * column + 0.5), 2 * radius, is_sharp)
+    return find(_Search(pattern, count, expected_radius))
+
+
+def _prepared(pattern: HostArray, usable: Mask, count: float) -> tuple[HostArray, float] | None:
+    """Fill the pattern's gaps, and scale it and `count` to a peak of 1. Return None if it is blank."""
     known = usable & np.isfinite(pattern)
     if not known.any() or np.ptp(pattern[known]) == 0:
         return None
-    # Each unknown pixel takes the value of the nearest known one.
+    scale, counted = np.abs(pattern[known]).max(), np.where(known, pattern, 0)
+    known &= ~_seams(counted.sum(axis=1))[:, None] & ~_seams(counted.sum(axis=0))
     nearest = ndimage.distance_transform_edt(~known, return_distances=False, return_indices=True)
-    scale = np.abs(pattern[known]).max()
-    return _Search(pattern[tuple(nearest)] / scale, count / scale, expected_radius)
+    return pattern[tuple(nearest)] / scale, count / scale
+
+
+def _seams(totals: HostArray) -> Mask:
+    """Return the empty rows or columns between a detector's chips, given the total of each."""
+    seams = np.zeros(totals.shape, bool)
+    for (run,) in ndimage.find_objects(ndimage.label(totals == 0)[0]):
+        if run.start >= 3 and run.stop + 3 <= len(totals) and run.stop - run.start <= _WIDEST_SEAM:
+            # A seam cuts the pattern off, where disks taper towards the space between them.
+            near, far = totals[[run.start - 1, run.stop]], totals[[run.start - 3, run.stop + 2]]
+            seams[run] = (far > 0).all() and (near > 0.85 * far).all()
+    return seams
 
 
 class _Search:
@@ -85,7 +133,16 @@ class _Search:
         self._pattern, self._count, self._expected_radius = pattern, count, expected_radius
         self._noise = _pixel_noise(pattern)
 
-    def edges(self) -> list[_Circle]:
+    def direct_beam(self) -> Beam | None:
+        edges = self._edges()
+        beam = self._most_central(self._candidates(edges)) if edges else None
+        return self._measured(beam) if beam and not self._is_shadowed(beam) else None
+
+    def strongest_disk(self) -> Beam | None:
+        edges = self._edges()
+        return self._measured(edges[0]) if edges else None
+
+    def _edges(self) -> list[_Circle]:
         """Return the best disks of all sizes, the strongest first. Some are there more than once."""
         guesses, edges = sorted(self._guesses(), key=self._merit, reverse=True), list[_Circle]()
         for guess in guesses:
@@ -98,9 +155,16 @@ class _Search:
         if not edges:
             return []
         edges.sort(key=self._merit, reverse=True)
-        # Any pattern has bumps. One with no clear outline is a beam only if nothing else stands out more.
-        is_clear = edges[0].is_sharp and edges[0].radius > 3
-        return edges if is_clear or self._merit(edges[0]) > 0.8 * self._merit(guesses[0]) else []
+        return edges if self._stands_out(edges[0], guesses[0]) else []
+
+    def _stands_out(self, edge: _Circle, best_guess: _Circle) -> bool:
+        """Tell a disk from the bumps that any pattern has: by a clear outline, or else by its height."""
+        if edge.is_sharp and edge.radius > 1.5 * BROAD_RADIUS:
+            return True
+        low, median = np.percentile(self._pattern, [1, 50])
+        peak = self._pattern[self._distances(edge.center) <= edge.radius + 1].max(initial=median)
+        is_high = peak - median > 2.5 * (median - low) or edge.step > 0.8 * (peak - low)
+        return bool(is_high) and self._merit(edge) > 0.8 * self._merit(best_guess)
 
     def _candidates(self, edges: list[_Circle]) -> list[_Circle]:
         """Return the strongest disk, and then the others that could be the direct beam."""
@@ -119,11 +183,9 @@ class _Search:
                 disks.append(edge)
         return disks
 
-    def direct_beam(self) -> _Circle | None:
+    def _most_central(self, disks: list[_Circle]) -> _Circle | None:
         """Return the disk that the others lie around, or None if they lie around a beam stop."""
-        if not (edges := self.edges()):
-            return None
-        strongest, disks, pattern = edges[0], self._candidates(edges), self._pattern
+        strongest, pattern = disks[0], self._pattern
         if len(disks) == 1:
             return strongest
         # On a logarithmic scale, faint reflections and the diffuse background have a say.
@@ -145,14 +207,14 @@ class _Search:
             return None
         return disks[np.argmin(costs)]
 
-    def is_shadowed(self, beam: _Circle) -> bool:
+    def _is_shadowed(self, beam: _Circle) -> bool:
         """Tell whether a disk is darker in the middle than outside, as is the glow around a beam stop."""
         distance = self._distances(beam.center)
         core = self._pattern[distance <= max(beam.radius / 6, 0.75)]
         around = self._pattern[np.abs(distance / beam.radius - 1.3) < 0.1]
         return bool(core.size and around.size and core.mean() < np.median(around) / 2 - beam.step / 20)
 
-    def measured(self, disk: _Circle) -> Beam:
+    def _measured(self, disk: _Circle) -> Beam:
         row, column = disk.center if disk.is_sharp and disk.radius > _PIXEL_BLUR else self._centroid(disk)
         return Beam((float(row), float(column)), math.hypot(disk.radius, _PIXEL_BLUR), disk.is_sharp)
 

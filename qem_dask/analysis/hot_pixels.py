@@ -22,7 +22,6 @@ _RIM = np.pad(np.zeros((_SIDE - 2, _SIDE - 2), bool), 1, constant_values=True)
 _OVER_SECOND, _OVER_FOURTH = 20, 400
 _FEWEST_AROUND_A_CLUMP = 14  # a corner of the detector cuts a spot down to four pixels
 _POINT_OVER_FOURTH = 12  # a beam that is as sharp as this may have reflections that look hot
-_BROAD_RADIUS = 3
 _PIXELS_AT_ONCE = 2**16
 _FAINTEST_GLOW = 1 / 2000  # of its height, next to a saturated spot
 _CHANCE = 1e-6  # that real counts are as steady as a hot pixel's must be
@@ -103,12 +102,12 @@ def _surroundings(pattern: HostArray, at: tuple[Any, ...]) -> _Surroundings:
 
 def _has_wide_beam(mean: HostArray, rest: Mask, suspects: Mask, count: float) -> bool:
     """Tell whether the pattern, without the suspects, shows a disk that is wider than they are."""
-    from qem_dask.analysis.disk import strongest_disk  # SciPy is slow to import
+    from qem_dask.analysis.disk import BROAD_RADIUS, strongest_disk  # SciPy is slow to import
 
     if not (disk := strongest_disk(mean, rest, count)):
         return False
     known, distance = np.where(rest, mean, -np.inf), pixel_distances(mean.shape, disk.center) / disk.radius
-    inside, is_broad = distance <= 1, disk.radius > _BROAD_RADIUS
+    inside, is_broad = distance <= 1, disk.radius > BROAD_RADIUS
     if not (rest & inside).any():
         return False
     # It may be only the halo of a suspect. A soft disk may lie anywhere on that halo's slope.

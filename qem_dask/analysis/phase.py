@@ -62,7 +62,7 @@ def orientation(
     if rotation_deg is None or mirrored is None:
         fitted, mirrored = fit_orientation(centers, calibration, mirrored)
         rotation_deg = fitted if rotation_deg is None else rotation_deg
-    return rotation_deg, mirrored
+    return rotation_deg, bool(mirrored)
 
 
 def fit_orientation(
@@ -100,15 +100,11 @@ def fit_orientation(
 
 
 def integrated_phase(
-    centers: HostArray,
-    calibration: Calibration,
-    rotation_deg: float | None = None,
-    mirrored: bool | None = None,
-    descan: bool = True,
+    centers: HostArray, calibration: Calibration, rotation_deg: float, mirrored: bool, descan: bool = True
 ) -> HostArray:
     """Integrate centres of mass into a phase, in arbitrary units unless the calibration `gives_radians`."""
-    angle, mirrored = orientation(centers, calibration, rotation_deg, mirrored)
-    down, across = np.nan_to_num(turned(_slopes(beam_shifts(centers, descan), calibration), angle, mirrored))
+    slopes = _slopes(beam_shifts(centers, descan), calibration)
+    down, across = np.nan_to_num(turned(slopes, rotation_deg, mirrored))
     return _integrated(down, across, calibration.scan_sampling_a or (1, 1))
 
 

@@ -25,6 +25,9 @@ BEAMS = {
     "a bright detail": (50 * disk(25) + 70 * disk(4, CENTER + 9), 25),
     "a hollow cone": (50 * (disk(25) - disk(15)), 25),
     "wider than the detector": (20 * disk(55), 55),
+    "a seam between chips": ((30 * disk(20) + 1) * (np.abs(COLUMNS - 47.5) > 2) - 0.2, 20),
+    "a hot column": (30 * disk(20) + 500 * (COLUMNS == 9), 20),
+    "a bright fault": (30 * disk(9) + 3000 * (distance((20, 30)) < 1.5), 9),
     "low dose": (0.1 * disk(25) - 0.195, 25),
 }
 
@@ -32,7 +35,7 @@ BEAMS = {
 @pytest.mark.parametrize("name", BEAMS)
 def test_the_direct_beam_is_found(tmp_path, name):
     mean, radius = BEAMS[name]
-    center, found = scan_of(tmp_path, noisy(mean + 0.2)).find_disk()
+    center, found = scan_of(tmp_path, noisy((mean + 0.2).clip(min=0))).find_disk()
     assert (*center, found) == pytest.approx((*CENTER, radius), abs=0.7)
 
 
@@ -44,6 +47,12 @@ def test_a_spot_lies_inside_its_disk(tmp_path, sigma):
     center, radius = scan.find_disk()
     assert center == pytest.approx(CENTER, abs=0.4)
     assert spot(sigma)[scan.disk(center, radius)].sum() > (0.9 if sigma < 1 else 0.45)
+
+
+def test_a_large_detector_gives_the_same_disk(tmp_path):
+    mean = np.clip(60.5 - np.hypot(*np.ogrid[-300:300, -251:349]), 0, 1)
+    center, radius = scan_of(tmp_path, noisy(9 * mean, (1, 2))).find_disk()
+    assert (*center, radius) == pytest.approx((300, 251, 60), abs=0.3)
 
 
 def test_a_beam_in_a_corner_is_found_across_a_flagged_gap(tmp_path):

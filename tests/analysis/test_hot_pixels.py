@@ -83,11 +83,11 @@ def test_pixels_flagged_later_leave_the_stored_sums(tmp_path, backend_name, open
     data[..., flags] = 60_000
     path = qem_dask.convert(data, tmp_path / "scan.qem", codec=codec).output
     plain = opener(path, keep_hot_pixels=True, backend=backend_name)
-    for scan in (opener(path, mask=flags, backend=backend_name), plain._with_flags(flags)):
-        assert (scan.location, scan.valid.tolist()) == (plain.location, (~flags).tolist())
-        for mask in (plain.valid, scan.disk((12, 15), 11)):
-            assert np.array_equal(scan.virtual_image(mask), data[..., mask & ~flags].sum(axis=-1))
-            assert np.array_equal(plain.virtual_image(mask), data[..., mask].sum(axis=-1))
+    scan = opener(path, mask=flags, backend=backend_name)
+    assert np.array_equal(scan.valid, ~flags)
+    for mask in (plain.valid, scan.disk((12, 15), 11)):
+        assert np.array_equal(scan.virtual_image(mask), data[..., mask & ~flags].sum(axis=-1))
+        assert np.array_equal(plain.virtual_image(mask), data[..., mask].sum(axis=-1))
 
 
 @pytest.mark.parametrize("opener", [qem_dask.open, qem_dask.load])

@@ -33,12 +33,13 @@ def test_float_weights_keep_thirteen_digits(full, scale):
     np.testing.assert_allclose(scan.virtual_image(weights), expected, rtol=1e-13)
 
 
-def test_masked_and_flagged_pixels_weigh_nothing(full):
+def test_masked_and_flagged_pixels_weigh_nothing(full, backend_name):
     (scan, data), hidden = full, np.eye(9, 31, dtype=bool)
     expected = 3 * data[..., ~hidden].sum(axis=-1)
     assert np.array_equal(scan.virtual_image(np.ma.array(np.full((9, 31), 3), mask=hidden)), expected)
-    assert np.array_equal(scan._with_flags(hidden).virtual_image(np.where(hidden, np.nan, 3)), expected)
-    assert not scan._with_flags(hidden).virtual_image(2.5 * hidden).any()
+    flagged = qem_dask.load(scan.path, mask=hidden, backend=backend_name)
+    assert np.array_equal(flagged.virtual_image(np.where(hidden, np.nan, 3)), expected)
+    assert not flagged.virtual_image(2.5 * hidden).any()
 
 
 def test_bad_weights_and_angles_are_refused(full):
