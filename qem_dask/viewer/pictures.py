@@ -7,7 +7,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from qem_dask.analysis.history import descan_left
-from qem_dask.analysis.phase import beam_shifts, gives_radians, integrated_phase, orientation, turned
+from qem_dask.analysis.phase import beam_shifts, gives_radians, orientation, turned
 from qem_dask.errors import DamagedFileError, UsageError
 from qem_dask.format.calibration import AxisScale, axis_scales
 from qem_dask.scan import Scan
@@ -128,11 +128,7 @@ def _phase(scan: Scan, moments: Callable[[], Moments], request: Json) -> Recipe:
     degrees, mirrored = _chosen_orientation(request)
 
     def compute() -> Picture:
-        total, centers = moments()
-        centers, known = centers - descan_left(scan._source), np.isfinite(total)
-        used = orientation(centers, scan.calibration, degrees, mirrored)
-        phase = integrated_phase(centers, scan.calibration, *used)
-        phase = np.where(known, phase - (phase[known].mean() if known.any() else 0), np.nan)
+        phase, used = scan._phase(moments(), degrees, mirrored)
         return Picture(phase, "rad" if gives_radians(scan.calibration) else "arb. units", orientation=used)
 
     keywords = "" if degrees is None else f"rotation_deg={degrees!r}, mirrored={mirrored!r}, "
