@@ -21,7 +21,7 @@ from qem_dask.support.fields import FormatError, Json
 from qem_dask.support.text import reason
 
 SCHEMA = "quantem.dataset/2"
-_NAMES = ("dataset.yaml", "dataset.yml")
+SIDECAR_NAMES = ("dataset.yaml", "dataset.yml")
 _MOST_FAULTS_SHOWN = 5
 _SCAN_STEP, _DETECTOR_STEP = "scan_sampling_A", "detector_sampling_mrad"
 _SETTINGS = {"voltage_kV": calibration.VOLTAGE, "semiangle_mrad": calibration.SEMIANGLE}
@@ -76,11 +76,11 @@ def read_notes(scan: Path, stem: str, other_names: Sequence[str], *, strictly: b
 
     Calibration that cannot be read raises SourceError, or is only a warning unless `strictly`.
     """
-    paths = [scan.with_name(name) for name in _NAMES if os.path.lexists(scan.with_name(name))]
-    renamed = [path for name in _NAMES if os.path.isfile(path := scan.with_name(f"{name}.txt"))]
+    paths = [scan.with_name(name) for name in SIDECAR_NAMES if os.path.lexists(scan.with_name(name))]
+    renamed = [path for name in SIDECAR_NAMES if os.path.isfile(path := scan.with_name(f"{name}.txt"))]
     try:
         if len(paths) > 1:
-            raise SourceError(f"{scan.parent} has both {' and '.join(_NAMES)}. Keep one of them.")
+            raise SourceError(f"{scan.parent} has both {' and '.join(SIDECAR_NAMES)}. Keep one of them.")
         if renamed and not paths:  # Notepad adds an ending, and hides it
             raise SourceError(f"{renamed[0]} is not read under that name. Take .txt off it.")
         return notes_from(paths[0], scan, stem, other_names) if paths else Notes()

@@ -16,6 +16,7 @@ from qem_dask.archive.salvaging import open_salvaged
 from qem_dask.errors import DamagedFileError, NoBeamError, QemError, SourceError, UsageError
 from qem_dask.format.calibration import axis_scales
 from qem_dask.scan import Scan
+from qem_dask.sources.dataset_yaml import SIDECAR_NAMES
 from qem_dask.sources.options import PathLike, Selection, as_location
 from qem_dask.sources.qem import BodyReader, is_qem, open_qem
 from qem_dask.sources.source import Source, SourceFile
@@ -26,7 +27,6 @@ from qem_dask.support.text import harmless, listed, shape_text
 _LONGEST_SIDE, _MOST_PIXELS = 16384, 4500 * 4500  # of a canvas that every desktop browser can make
 _SHARE_OF_MEMORY = 1 / 3  # of what is free. The user's other programs need the rest
 _FLAGGED, _HOT = 1, 2
-_DATASET_YAML = ("dataset.yaml", "dataset.yml")
 
 Stamps = dict[Path, SourceFile | None]  # None for a file that is not there
 
@@ -194,7 +194,7 @@ class FileSubject(Subject):
         """The files that have a say in the scan, besides its own."""
         paths = [Path(self.options["mask"])] if "mask" in self.options else []
         if isinstance(self._place, Path) and not is_qem(self._place):
-            paths += map(self._place.with_name, _DATASET_YAML)
+            paths += map(self._place.with_name, SIDECAR_NAMES)
         return paths
 
     def _open(self) -> tuple[Scan, str | None]:
