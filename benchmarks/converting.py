@@ -5,6 +5,7 @@ from pathlib import Path
 
 import qem_dask
 from benchmarks import cache, controls, peers
+from benchmarks.loading import bright_disk
 from benchmarks.recorder import Recorder, Trial
 from benchmarks.scans import Subject
 from qem_dask.backends.choice import choose_backend
@@ -64,7 +65,7 @@ def cold_source(recorder: Recorder, subject: Subject) -> None:
 def cpu(recorder: Recorder, subject: Subject) -> None:
     """The CPU backend beside h5py, core for core."""
     master, files, scan = subject.master, subject.files, qem_dask.open(subject.qem, backend="cpu")
-    mask = scan.disk(*qem_dask.open(subject.qem).find_disk())
+    mask = scan.disk(*bright_disk(qem_dask.open(subject.qem)))
     image = qem_dask.open(master).virtual_image(mask).ravel()
     slow = partial(recorder.time, repeats=min(recorder.repeats, 2), warm_up=False)
     with peers.process_cluster(usable_cores()) as client:
@@ -79,7 +80,9 @@ def cpu(recorder: Recorder, subject: Subject) -> None:
         )
         imaging = slow(
             "peer: h5py + NumPy bright field",
-            partial(peers.read_with_h5py, client, subject.source, mask & scan.valid),
+            partial(
+                peers.read_with_h5py, client, subject.source, mask & scan.valid & ~scan.find_hot_pixels()
+            ),
             files=files,
         )
     dry = partial(qem_dask.convert, master, dry=True, backend="cpu")

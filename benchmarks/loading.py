@@ -78,6 +78,14 @@ def browsing(recorder: Recorder, subject: Subject) -> None:
     )
 
 
+def bright_disk(scan: qem_dask.Scan) -> tuple[tuple[float, float], float]:
+    """Return the direct beam's disk, or one in the middle of a scan that shows none."""
+    try:
+        return scan.find_disk()
+    except qem_dask.NoBeamError:
+        return (scan.shape[2] / 2, scan.shape[3] / 2), min(scan.shape[2:]) / 4
+
+
 def products(
     recorder: Recorder,
     subject: Subject,
@@ -89,8 +97,8 @@ def products(
 ) -> dict[str, Row]:
     """Each is checked against NumPy on some rows of the source."""
     source = qem_dask.open(subject.master)
-    frames, (center, radius) = source[_CHECKED_ROWS], scan.find_disk()
-    counts = np.where(scan.valid, frames, 0)
+    frames, (center, radius) = source[_CHECKED_ROWS], bright_disk(scan)
+    counts = np.where(scan.valid & ~scan.find_hot_pixels(), frames, 0)
     masks = {
         "disk image": scan.disk(center, radius),
         "ring image": scan.ring(center, 1.2 * radius, 2.2 * radius),

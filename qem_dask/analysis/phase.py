@@ -73,18 +73,19 @@ def fit_orientation(
     Turned by an angle a, a field's curl is cos(a) curl + sin(a) divergence. Its power is a quadratic form in
     (cos a, sin a), so the best angle is an eigenvector. Half a turn more does as well, but makes atoms dark.
     """
-    slopes, steps = _slopes(beam_shifts(centers), calibration), calibration.scan_sampling_a or (1, 1)
+    slopes, steps = _slopes(centers, calibration), calibration.scan_sampling_a or (1, 1)
     if min(slopes.shape[1:]) < 2:
         return 0.0, bool(mirrored)
     fields = [_curl_and_divergence(turned(slopes, 0, each), steps) for each in (False, True)]
-    damping = _damping(fields[0].shape[1:], steps)
+    shape = fields[0].shape[1:]
+    damping = _damping(shape, steps)
     fits = []
-    for spectra in np.fft.fft2(fields):
+    for spectra in map(np.fft.rfft2, fields):
         weighted = (spectra * np.sqrt(damping)).reshape(2, -1)
         fits.append(np.linalg.eigh((weighted @ weighted.conj().T).real))
     if mirrored is None:  # only if that is better by more than chance
         (plain, strongest), (flipped, _) = (powers for powers, _ in fits)
-        mirrored = bool(flipped + strongest / 1000 < plain * (1 - min(4 / math.sqrt(damping.size), 0.5)))
+        mirrored = bool(flipped + strongest / 1000 < plain * (1 - min(4 / math.sqrt(math.prod(shape)), 0.5)))
     powers, directions = fits[mirrored]
     if not powers.any():
         return 0.0, mirrored
@@ -93,8 +94,8 @@ def fit_orientation(
         cos, sin = -cos, -sin
     curl, divergence = fields[mirrored]
     # Atoms are peaks of the phase, and of minus its Laplacian. The first bears noise, the second dense atoms.
-    charge = np.fft.fft2(sin * curl - cos * divergence)
-    if sum(_skewness(np.fft.ifft2(charge * each).real) for each in (damping, 1)) < -_CLEAR_SKEW:
+    charge = sin * curl - cos * divergence
+    if _skewness(np.fft.irfft2(np.fft.rfft2(charge) * damping, shape)) + _skewness(charge) < -_CLEAR_SKEW:
         cos, sin = -cos, -sin
     return math.degrees(math.atan2(sin, cos)), mirrored
 
@@ -121,15 +122,18 @@ def _slopes(shifts: HostArray, calibration: Calibration) -> HostArray:
 
 
 def _curl_and_divergence(field: HostArray, steps: tuple[float, float]) -> HostArray:
-    """Return both in the middle of each four positions, and 0 where one of those is unknown."""
+    """Return both in the middle of each four positions, less the means that descan gives. Unknown is 0."""
     down, across = np.diff(field, axis=1) / steps[0], np.diff(field, axis=2) / steps[1]
     down, across = (down[..., 1:] + down[..., :-1]) / 2, (across[:, 1:] + across[:, :-1]) / 2
-    return np.asarray(np.nan_to_num([down[1] - across[0], down[0] + across[1]]))
+    both = np.stack([down[1] - across[0], down[0] + across[1]])
+    known = np.isfinite(both).all(axis=0)
+    means = both.sum(axis=(1, 2), where=known, keepdims=True) / max(known.sum(), 1)
+    return np.where(known, both - means, 0)
 
 
 def _damping(shape: tuple[int, ...], steps: tuple[float, float]) -> HostArray:
     """Return 1 / k^2, which undoes how much two derivatives favour the noise of short waves."""
-    down, across = (np.fft.fftfreq(size, step) for size, step in zip(shape, steps, strict=True))
+    down, across = np.fft.fftfreq(shape[0], steps[0]), np.fft.rfftfreq(shape[1], steps[1])
     slowest = _SLOW_WAVES / max(shape[0] * steps[0], shape[1] * steps[1])
     damping: HostArray = 1 / (down[:, None] ** 2 + across**2 + slowest**2)
     damping[0, 0] = 0
@@ -137,8 +141,8 @@ def _damping(shape: tuple[int, ...], steps: tuple[float, float]) -> HostArray:
 
 
 def _skewness(image: HostArray) -> float:
-    spread = image.std()
-    return float(np.mean(((image - image.mean()) / spread) ** 3)) if spread else 0.0
+    spread, centered = image.std(), image - image.mean()
+    return float(np.mean(centered**2 * centered) / spread**3) if spread**3 else 0.0
 
 
 def _integrated(down: HostArray, across: HostArray, steps: tuple[float, float]) -> HostArray:

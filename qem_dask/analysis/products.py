@@ -136,9 +136,15 @@ class FiniteTotals(PixelTotals):
     def of(self, backend: Backend, frames: Frames) -> HostArray:
         values = new_table(backend.host_buffer, len(frames.positions), frames.pixels, frames.dtype)
         backend.decode(frames, None, values, np.arange(len(values)))
-        finite = np.isfinite(values)
         with np.errstate(invalid="ignore", over="ignore"):  # flagged pixels may hold anything
-            return np.stack([values.sum(axis=0, dtype=np.float64, where=finite), finite.sum(axis=0)])
+            totals, terms = values.sum(axis=0, dtype=np.float64), np.full(frames.pixels, len(values))
+            spoiled = np.flatnonzero(~np.isfinite(totals))
+            finite = np.isfinite(values := values[:, spoiled])
+            totals[spoiled], terms[spoiled] = (
+                values.sum(axis=0, dtype=np.float64, where=finite),
+                finite.sum(axis=0),
+            )
+        return np.stack([totals, terms])
 
 
 class _Tiling(NamedTuple):

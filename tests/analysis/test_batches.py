@@ -116,3 +116,12 @@ def test_cuda_batches_reach_pytorch_without_a_copy(qem, gpu):
         tensor = torch.from_dlpack(frames)
         assert tensor.data_ptr() == frames.data.ptr
         assert np.array_equal(tensor.cpu().numpy(), DATA[tuple(positions.T)])
+
+
+@pytest.mark.parametrize("fill", ["zero", "median"])
+@pytest.mark.parametrize("dtype", [np.uint16, np.uint32, np.float32])
+def test_batches_on_the_gpu_are_filled_as_on_the_host(tmp_path, gpu, fill, dtype):
+    data, flags = poisson((3, 50, 9, 10), dtype) + dtype(1), np.eye(9, 10, dtype=bool)
+    scan = qem_dask.load(qem_dask.convert(data, tmp_path / "scan.qem", mask=flags).output, backend="cuda")
+    _, frames = next(scan.batches(150, device=True, fill=fill))
+    assert np.array_equal(frames.get().reshape(data.shape), scan.derive(fill=fill)[...])
