@@ -61,12 +61,15 @@ def _could_be_spots(mean: HostArray, rest: Mask, suspects: Mask, count: float) -
     if not _has_wide_beam(mean, rest, suspects, count):
         return suspects
     # A disk beyond the detector's rim may reach just one of its pixels.
-    on_rim = suspects & (mean <= mean[rest].max())
-    on_rim[1:-1, 1:-1] = False
-    return np.asarray(on_rim)
+    doubtful = suspects & (mean <= mean[rest].max())
+    doubtful[1:-1, 1:-1] = False
+    # A saturated beam spreads, so its reflections may be sharper. They still spill onto their neighbours.
+    doubtful[suspects] |= _glowing(mean, rest, suspects)
+    return np.asarray(doubtful)
 
 
 def _standing_out(sample: Sample, good: Mask, count: float) -> Mask:
+    """Return the pixels that stand far above their surroundings, in each run of the sample."""
     mean = np.where(good & np.isfinite(sample.mean), sample.mean, -np.inf)
     # Most pixels need no closer look: two of the four that lie two steps away are over half as bright.
     padded = np.pad(mean, 2, constant_values=-np.inf)
@@ -85,14 +88,10 @@ def _standing_out(sample: Sample, good: Mask, count: float) -> Mask:
     return found
 
 
-def _squares(image: HostArray, at: tuple[Any, ...], beyond: float) -> HostArray:
-    padded = np.pad(image, _SIDE // 2, constant_values=beyond)
-    return np.asarray(np.lib.stride_tricks.sliding_window_view(padded, (_SIDE, _SIDE))[at])
-
-
 def _surroundings(pattern: HostArray, at: tuple[Any, ...]) -> _Surroundings:
-    """Gaps in the pattern are minus infinity."""
-    squares = _squares(pattern, at, -np.inf)
+    """Measure the surroundings of the pixels `at` some rows and columns. Gaps are minus infinity."""
+    padded = np.pad(pattern, _SIDE // 2, constant_values=-np.inf)
+    squares = np.lib.stride_tricks.sliding_window_view(padded, (_SIDE, _SIDE))[at]
     falling = np.sort(np.delete(squares.reshape(-1, _SIDE**2), _SIDE**2 // 2, axis=1))[:, ::-1]
     known, second = np.isfinite(falling).sum(axis=1), falling[:, 1]
     fourth = np.maximum(falling[:, 3], squares[:, _RIM].max(axis=1))

@@ -65,6 +65,11 @@ def test_a_saturated_beam_and_its_reflections_are_kept(tmp_path, dtype, shape):
     assert not scan_of(tmp_path, data).find_hot_pixels().any()
 
 
+def test_a_reflection_that_is_sharper_than_the_beam_is_kept(tmp_path):
+    mean = 900 * disk(5) + 5000 * spot(0.33, (20, 30)) + 0.5
+    assert not scan_of(tmp_path, noisy(mean)).find_hot_pixels().any()
+
+
 def test_a_reflection_that_reaches_one_pixel_of_the_rim_is_kept(tmp_path):
     mean = 900 * disk(5) + 900 * (distance((-3, 30)) <= 3)
     assert not scan_of(tmp_path, noisy(mean)).find_hot_pixels().any()
