@@ -7,7 +7,7 @@ from importlib import import_module as _import_module
 from pkgutil import extend_path as _extend_path
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from qem_dask import cluster as _cluster  # noqa: F401  (it watches for forks)
+from qem_dask import execution as _execution  # noqa: F401  (it watches for forks)
 from qem_dask._version import VERSION as __version__
 from qem_dask.errors import (
     DamagedFileError,

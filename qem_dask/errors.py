@@ -74,6 +74,10 @@ class WorkerError(QemError):
     """A cluster, a worker or a GPU cannot do the work."""
 
 
+class OtherFilesError(WorkerError):
+    """A worker is fit, but does not see a file as the calling process does."""
+
+
 class QemWarning(UserWarning):
     """The work went on, but the user should know."""
 

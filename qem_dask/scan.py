@@ -478,7 +478,7 @@ class Scan:
         --------
         >>> scan.derive(bin=2).save("binned.qem", verify=True)
         """
-        from qem_dask.cluster.run import start_run
+        from qem_dask.execution.run import start_run
         from qem_dask.pipeline.convert import save_source
         from qem_dask.pipeline.plan import Options
 

@@ -1,5 +1,6 @@
 """Faults that tests plant in workers and drivers. Also a worker's preload script."""
 
+import itertools
 import os
 import time
 from pkgutil import resolve_name
@@ -7,8 +8,11 @@ from pkgutil import resolve_name
 import psutil
 
 from qem_dask.backends.backend import Backend
-from qem_dask.cluster import worker
-from qem_dask.pipeline import convert
+from qem_dask.execution import probing
+from qem_dask.pipeline.body import BodyWriter
+from qem_dask.pipeline.draft import Draft
+from qem_dask.pipeline.journal import Journal
+from qem_dask.pipeline.parity import ParityInStep
 from qem_dask.pipeline.partial import PartialFile
 from qem_dask.support import system
 
@@ -21,10 +25,19 @@ _SMALL_SIZES = {
     "pipeline.partial._FOLIO_BYTES": 4096,
     "pipeline.plan.chunks_per_span": lambda *_, **__: 1,
 }
-_POINTS = {
-    "task": (worker, "run_task"),
+# The named points of a conversion, in order. A fault comes before or after the call that each stands for.
+POINTS = {
+    "begin": (Journal, "begin"),
+    "encode": (Backend, "encode"),
     "write": (PartialFile, "append"),
+    "record": (Journal, "record"),
+    "finish": (BodyWriter, "finish"),
+    "seal": (Draft, "seal"),
     "sync": (system, "sync_file"),
+    "compare": (Backend, "compare"),
+    "publish": (Draft, "publish"),
+    "publish parity": (ParityInStep, "publish"),
+    "unlock": (Journal, "close"),
 }
 _originals = []
 
@@ -62,17 +75,37 @@ def restore():
         setattr(*_originals.pop())
 
 
+def at(patch, point, action, *, skipped=0, is_after=False):
+    """Call `action` with the first argument at a point, once, after that was passed `skipped` times."""
+    original, calls = getattr(*POINTS[point]), itertools.count()
+
+    def faulty(*arguments, **options):
+        is_due = next(calls) == skipped
+        if is_due and not is_after:
+            action(arguments[0])
+        result = original(*arguments, **options)
+        if is_due and is_after:
+            action(arguments[0])
+        return result
+
+    patch(*POINTS[point], faulty)
+
+
+def interrupt(_):
+    raise KeyboardInterrupt
+
+
 def plant(point, fault, marker, after=2):
     """The first process to pass `point` more than `after` times suffers, and puts its id in `marker`."""
-    original, calls = getattr(*_POINTS[point]), []
+    original, calls = getattr(*POINTS[point]), []
 
-    def faulty(*arguments):
+    def faulty(*arguments, **options):
         calls.append(None)
         if len(calls) > after and _claim(marker):
-            return fault(marker, lambda: original(*arguments))
-        return original(*arguments)
+            return fault(marker, lambda: original(*arguments, **options))
+        return original(*arguments, **options)
 
-    replace(*_POINTS[point], faulty)
+    replace(*POINTS[point], faulty)
 
 
 def _claim(marker):
@@ -112,10 +145,6 @@ def let_go(marker):
     wait_until(marker.with_suffix(".done").exists)
 
 
-def skip(marker, proceed):
-    pass
-
-
 def fail(number, marker, proceed):
     raise OSError(number, os.strerror(number))
 
@@ -128,20 +157,18 @@ def _note(log, kind, number):
 
 def log_events(log, write_seconds=0):
     """A line for each chunk encoded, with its index, and each written, with its offset."""
-    encode, append = convert.encode_span, PartialFile.append
+    encode, append = Backend.encode, PartialFile.append
 
-    def encode_span(backend, span):
-        _note(log, "encode", span.chunks[0].start // CHUNK_FRAMES)
-        return encode(backend, span)
+    def logged_encode(backend, encoding, frames):
+        _note(log, "encode", frames.positions[0] // CHUNK_FRAMES)
+        return encode(backend, encoding, frames)
 
     def slow_append(file, data, offset):
         time.sleep(write_seconds)
         append(file, data, offset)
         _note(log, "write", offset)
 
-    # Pickled by name, so each worker finds its own.
-    encode_span.__module__, encode_span.__qualname__ = convert.__name__, "encode_span"
-    replace(convert, "encode_span", encode_span)
+    replace(Backend, "encode", logged_encode)
     replace(PartialFile, "append", slow_append)
 
 
@@ -163,13 +190,13 @@ def greatest_lead(log):
 
 
 def claim_version(version):
-    replace(worker, "VERSION", version)
+    replace(probing, "VERSION", version)
 
 
 def lose_probe():
     """As if this worker had no qem_dask."""
-    replace(worker, "probe", None)
-    del worker.probe
+    replace(probing, "_describe", None)
+    del probing._describe
 
 
 def see_instead(path, other):

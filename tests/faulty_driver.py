@@ -12,9 +12,6 @@ import faults
 import psutil
 
 from qem_dask.cli import main
-from qem_dask.pipeline.parity import ParityInStep
-from qem_dask.pipeline.resume import Journal
-from qem_dask.pipeline.sink import Sink
 from qem_dask.support import system
 
 CHUNKS_BEFORE_FAULT = 28
@@ -33,34 +30,14 @@ def interrupt():
     signal.raise_signal(signal.SIGINT)
 
 
-def before(owner, name, action, skipped=0):
-    original, calls = getattr(owner, name), []
-
-    def faulty(*arguments, **options):
-        calls.append(None)
-        if len(calls) == skipped + 1:
-            action()
-        return original(*arguments, **options)
-
-    setattr(owner, name, faulty)
-
-
 def plant(step, action):
+    """`step` is a point of faults.py, or one of two moments within publishing on other file systems."""
     if step in ("linked", "claimed"):
         system._renameat2 = None
+        faults.POINTS[step] = (os, "rename") if step == "claimed" else (Path, "unlink")
     if step == "claimed":
         system._link = lambda source, target: False
-    places = {
-        "begun": (Journal, "begin", action),
-        "mid-write": (Sink, "record", action, CHUNKS_BEFORE_FAULT),
-        "before-header": (Sink, "seal", action),
-        "before-publishing": (Sink, "publish", action),
-        "before-parity": (ParityInStep, "publish", action),
-        "claimed": (os, "rename", action),
-        "linked": (Path, "unlink", action),
-        "published": (Journal, "close", action),
-    }
-    before(*places[step])
+    faults.at(setattr, step, lambda _: action(), skipped=CHUNKS_BEFORE_FAULT if step == "record" else 0)
 
 
 if __name__ == "__main__":

@@ -10,10 +10,11 @@ from qem_dask.analysis.indexing import fetch, parse_key
 from qem_dask.analysis.products import Product
 from qem_dask.backends.backend import Backend
 from qem_dask.backends.choice import get_backend
-from qem_dask.cluster.run import chunks_per_span, cut_spans, label, start_run
-from qem_dask.cluster.window import Call
-from qem_dask.cluster.worker import run_jobs
 from qem_dask.codecs.base import Shape
+from qem_dask.execution.graph import Step
+from qem_dask.execution.run import start_run
+from qem_dask.execution.spans import chunks_per_span, cut_spans
+from qem_dask.execution.workers import run_jobs
 from qem_dask.sources.filling import Filler
 from qem_dask.sources.reader import Reader
 from qem_dask.sources.source import Source
@@ -29,21 +30,17 @@ _Nearest = Callable[[], tuple[Reader, Backend]]
 def reduce_lazily(source: Source, backend: str, product: Product) -> HostArray:
     shares = product.shares(source.reader, source.frames)
     counts = max(max(map(len, shares)), source.reader.block_frames) * source.valid.size
-    with start_run(backend=backend, progress=False) as run, run.window([source], or_here=True) as window:
-        longest = chunks_per_span(window.crew, len(shares), max(counts // _SPAN_FACTOR, 1), turns=1)
-        calls = []
+    with start_run(backend=backend, progress=False) as run, run.workers([source], or_here=True) as workers:
+        longest = chunks_per_span(workers.members, len(shares), max(counts // _SPAN_FACTOR, 1), turns=1)
+        steps = []
         for span in cut_spans([range(index, index + 1) for index in range(len(shares))], longest):
             own = shares[span[0].start : span[-1].stop]
             frames = range(own[0][0], own[-1][-1] + 1)
             arguments = (source.reader.part(frames), own, product)
-            calls.append(
-                Call(
-                    "reduce", label(frames), _reduce_span, arguments, 0, counts * (2 + source.dtype.itemsize)
-                )
-            )
+            steps.append(Step(_reduce_span, arguments, scratch_bytes=counts * (2 + source.dtype.itemsize)))
         parts: list[HostArray] = []
-        for done, part in enumerate(window.in_order(calls), 1):
-            report_share(done / len(calls))
+        for done, part in enumerate(workers.in_order("reduce", steps, 8 * source.valid.size), 1):
+            report_share(done / len(steps))
             parts = [product.join([*parts, part])] if len(parts) > 16 else [*parts, part]
     return product.join(parts)
 

@@ -13,9 +13,10 @@ from qem_dask.format import parity
 from qem_dask.format.calibration import known_json, nominal_step
 from qem_dask.reports import axes_text, nominal_step_text, specimen_text
 from qem_dask.sources.dialects import date_in
+from qem_dask.sources.encoded import EncodedSource
 from qem_dask.sources.qem import BodyReader
 from qem_dask.sources.source import Source
-from qem_dask.sources.verdict import was_verified
+from qem_dask.sources.verdict import known_omissions, was_verified
 from qem_dask.support.fields import FormatError
 from qem_dask.support.remote import Url
 from qem_dask.support.text import harmless, listed, shape_text, size_text
@@ -52,6 +53,8 @@ def describe(source: Source) -> dict[str, Any]:
 
 def _with_history(source: Source, facts: dict[str, Any]) -> dict[str, Any]:
     """What a keeper of archives asks. Early copies have their date only among the source's fields."""
+    if isinstance(source, EncodedSource) and (left_out := known_omissions(source)):
+        facts = facts | {"complete": False, "left_out": left_out}
     return facts | {
         "acquired": facts["acquired"] or date_in(source.scientific.get("source_metadata", {})),
         "notes": facts.get("notes", []),

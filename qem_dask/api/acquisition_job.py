@@ -7,8 +7,8 @@ from pathlib import Path
 from qem_dask.api.originals import open_original
 from qem_dask.archive.deleting import Deletion
 from qem_dask.archive.removal import finish_removal
-from qem_dask.cluster.run import Run
 from qem_dask.errors import DamagedFileError, MismatchError, SourceError
+from qem_dask.execution.run import Run
 from qem_dask.format.document import Description
 from qem_dask.format.header import Header
 from qem_dask.pipeline.convert import convert_source
@@ -25,12 +25,13 @@ from qem_dask.pipeline.output import Output
 from qem_dask.pipeline.plan import Options
 from qem_dask.pipeline.replacing import latest_copy_from, namesakes
 from qem_dask.pipeline.unfinished import parts_of, still_being_written, writer_of
+from qem_dask.pipeline.verify import verify_file
 from qem_dask.reports import ConversionReport
 from qem_dask.sources import family_of
 from qem_dask.sources.options import Selection, ShapeMismatchError, recorded_selection
 from qem_dask.sources.qem import open_header
 from qem_dask.sources.scout import LibraryCrashError
-from qem_dask.sources.source import Source
+from qem_dask.sources.source import Source, SourceFile
 from qem_dask.support.fields import serialise
 
 _BOTH_ARE_KEPT = (
@@ -62,7 +63,11 @@ class Job:
             return deletion.postponed(self._copy(run, item, source, copy, compare=False)[0])
         # A writer who leaves during the comparison need not change any file's time.
         writer = writer_of(file.path for file in source.files)
-        report, source = self._copy(replace(run, checks_here=True), item, source, copy, compare=True)
+        here = replace(run, checks_here=True)
+        report, source = self._copy(here, item, source, copy, compare=True)
+        if run.cluster and report.output and report.status == "converted":  # its workers have compared it
+            verdict = verify_file(here, report.output, source)
+            report = replace(report, verified=verdict.verified)
         return deletion.delete(run, report, source, earlier_writer=writer)
 
     def _find_copy(self, run: Run, item: Item) -> tuple[Path, Source] | None:
@@ -72,7 +77,7 @@ class Job:
         try:
             with_frames = self.options.verify or self.options.overwrite or not is_used
             for _ in family_of(item.source).rehearse(item.source, self.selection, with_frames):
-                run.cluster.check_running()
+                run.check_running()
         except SourceError as error:
             if not is_used or isinstance(error, LibraryCrashError):
                 raise
@@ -81,7 +86,8 @@ class Job:
         opener = _OpenerAsRecorded(item.source, self.selection)
         try:
             if self.takes_own_name:
-                return find_copy(namesakes(item.output), opener)
+                changes = (SourceFile.at(path).changed_ns for path in parts_of(item.source))
+                return find_copy(namesakes(item.output), opener, max(changes, default=0))
             return item.output, opener(open_header(item.output), item.output)
         except (MismatchError, DamagedFileError) as error:
             if self.options.overwrite:

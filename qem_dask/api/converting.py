@@ -7,25 +7,25 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from dask.delayed import Delayed
 from numpy.typing import ArrayLike
 
 from qem_dask.api.acquisition_job import Job
-from qem_dask.api.originals import is_path, open_original, source_of
+from qem_dask.api.originals import file_behind, is_path, open_original, source_of
 from qem_dask.archive.deleting import Deletion
 from qem_dask.archive.neighbours import Neighbours
 from qem_dask.archive.removal import interrupted
 from qem_dask.backends import check_backend_name
-from qem_dask.cluster.run import start_run
 from qem_dask.errors import UsageError
+from qem_dask.execution.run import start_run
 from qem_dask.pipeline import folders, graphs
 from qem_dask.pipeline.convert import convert_source
 from qem_dask.pipeline.existing import clear_abandoned_claim, existing_report, remember, was_just_published
 from qem_dask.pipeline.plan import Options
+from qem_dask.pipeline.unfinished import parts_of
 from qem_dask.pipeline.verify import verify_file
 from qem_dask.reports import BatchReport, ConversionReport, VerificationReport
-from qem_dask.sources import is_folder_of_scans, open_source
+from qem_dask.sources import is_folder_of_scans
 from qem_dask.sources.options import (
     AxesLike,
     PairLike,
@@ -36,6 +36,7 @@ from qem_dask.sources.options import (
     parse_selection,
 )
 from qem_dask.sources.qem import open_header
+from qem_dask.sources.source import SourceFile
 
 
 def convert(
@@ -67,7 +68,6 @@ def convert(
     overwrite: bool = False,
     keep_folder_names: bool = False,
     skip_larger: bool = False,
-    every_host_writes: bool = False,
     profile: bool = False,
     backend: str = "auto",
     client: Any = None,
@@ -84,7 +84,6 @@ def convert(
     `patience` seconds, and leaves those that are not `older_than` so many days.
     """
     selection = parse_selection(scan_shape, axes, dataset, channel, allow_incomplete, mask)
-    mapped_file = source.filename if isinstance(source, np.memmap) else None
     options = Options(
         overrides=parse_overrides(
             voltage_kv, semiangle_mrad, scan_sampling_a, detector_sampling_mrad, rotation_deg, mirrored
@@ -98,14 +97,14 @@ def convert(
         dry=dry,
         overwrite=overwrite,
         skip_larger=skip_larger,
-        every_host_writes=every_host_writes,
         profile=profile,
-        protected=[as_path(given) for given in (mask, mapped_file) if is_path(given)],
+        protected=[as_path(given) for given in (mask, file_behind(source)) if is_path(given)],
     )
     running = partial(start_run, backend=backend, client=client, scheduler=scheduler, progress=progress)
     if older_than is not None and not delete_source:
         raise UsageError("--older-than says which sources to delete. Give --delete-source too.")
     deletion = Deletion(patience, older_than) if delete_source else None
+    alone = Job(selection, options, deletion and replace(deletion, is_shape_given=scan_shape is not None))
     in_folder = Job(replace(selection, only_if_unrecorded=True), options, deletion, takes_own_name=True)
 
     if isinstance(source, folders.Item):  # from watch
@@ -121,7 +120,7 @@ def convert(
             neighbours = Neighbours([item.source for item in items if item.is_scan])
             in_folder = replace(in_folder, deletion=replace(deletion, neighbours=neighbours))
         if len(paths) == 1 and not is_folder_of_scans(paths[0]):  # the flags can be meant for no other
-            in_folder = replace(in_folder, selection=selection)
+            in_folder = replace(alone, takes_own_name=True)
         with running() as run:
             return folders.convert_items(run, items, in_folder.convert)
 
@@ -136,7 +135,7 @@ def convert(
                 "An array has no files to delete. Pass its file's path, or leave out delete_source."
             )
         with running() as run:
-            report = Job(selection, options, deletion).convert(run, folders.Item(named, path))
+            report = alone.convert(run, folders.Item(named, path))
         return replace(report, seconds=time.perf_counter() - started)
     opened = open_original(source, selection, client)
     if path and not dry:
@@ -194,8 +193,7 @@ def conversion_graph(
 ) -> Any:
     """A conversion as a `dask.delayed` value that computes to a `ConversionReport`.
 
-    Unlike `convert`, it does not bound memory or resume, and every worker writes to the output.
-    It can be computed again after a failure.
+    It is the graph that `convert` computes. After a failure it can be computed again, and resumes.
     """
     check_backend_name(backend)
     source = as_path(source) if is_path(source) else source
@@ -204,8 +202,7 @@ def conversion_graph(
     path = _output_path(opened.path, out, dry=False)
     assert path
     _make_folder_for(path, out, opened.path)
-    reopen = partial(open_source, source, selection) if opened.path else lambda: opened
-    return graphs.conversion_graph(reopen, path, Options(codec=codec, overwrite=overwrite), backend)
+    return graphs.conversion_graph(opened, path, Options(codec=codec, overwrite=overwrite), backend)
 
 
 def verification_graph(qem: Any, source: Any, *, via_hdf5: bool = False, backend: str = "auto") -> Any:
@@ -215,9 +212,10 @@ def verification_graph(qem: Any, source: Any, *, via_hdf5: bool = False, backend
     """
     check_backend_name(backend)
     reopen = partial(source_of, source=as_path(source) if is_path(source) else source)
-    return graphs.verification_graph(
-        qem if isinstance(qem, Delayed) else as_path(qem), reopen, backend, via_hdf5=via_hdf5
-    )
+    named_alike = parts_of(as_path(source)) if is_path(source) else []
+    files = [SourceFile.at(path) for path in named_alike if path.is_file()]
+    copy = qem if isinstance(qem, Delayed) else as_path(qem)
+    return graphs.verification_graph(copy, reopen, files, backend, via_hdf5=via_hdf5)
 
 
 def _output_path(source: Path | None, out: PathLike | None, *, dry: bool) -> Path | None:

@@ -7,8 +7,8 @@ from typing import Any
 
 from qem_dask.api import opening
 from qem_dask.archive.salvaging import open_salvaged
-from qem_dask.cluster.run import start_run
 from qem_dask.errors import OutputError, UsageError
+from qem_dask.execution.run import start_run
 from qem_dask.exports.embedded import ARCHIVE_ENDING, embedded_archive
 from qem_dask.exports.restoring import restore_files
 from qem_dask.exports.streaming import Export
@@ -17,7 +17,6 @@ from qem_dask.pipeline.convert import save_source
 from qem_dask.pipeline.output import Output
 from qem_dask.pipeline.partial import write_whole
 from qem_dask.pipeline.plan import Options
-from qem_dask.pipeline.resume import left_alone
 from qem_dask.reports import ExportReport
 from qem_dask.sources.derivation import CropLike
 from qem_dask.sources.hdf5.layouts import MASTER_ENDING
@@ -26,7 +25,7 @@ from qem_dask.sources.qem import open_header
 from qem_dask.sources.source import Source
 from qem_dask.support.remote import is_url
 from qem_dask.support.system import bytes_in
-from qem_dask.support.text import warn_user
+from qem_dask.support.text import listed, warn_user
 
 _FORMATS = {
     ".zarr": "zarr",
@@ -110,8 +109,8 @@ def export(
             )
             compared, verified = job.counts_compared, job.verified
     with output.writing():
-        if kind != "qem" and (others := output.named_like_partials()):  # no lock says that their run is over
-            warn_user(left_alone(others))
+        if kind != "qem" and (others := output.partials()):  # no lock says that their run is over
+            warn_user(f"An export may have left {listed(others)}. Delete that once no run is writing it.")
     seconds = time.perf_counter() - started
     report = ExportReport(
         source=source.name if is_url(qem) else Path(source.name),

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeGuard
 
-from qem_dask.cluster.connecting import active_client
 from qem_dask.errors import SourceError, UsageError
+from qem_dask.execution import active_client
 from qem_dask.format.envelope import MAGIC
 from qem_dask.scan import Scan
 from qem_dask.sources import open_source
@@ -18,6 +18,17 @@ from qem_dask.sources.source import Source, starts_with
 
 def is_path(value: object) -> TypeGuard[PathLike]:
     return isinstance(value, str | os.PathLike)
+
+
+def file_behind(array: Any) -> object:
+    """Return the path that a memory map or an array of h5py, Zarr or xarray reads from, or else None."""
+    store, encoding = getattr(array, "store", None), getattr(array, "encoding", None)
+    candidates = (
+        getattr(getattr(array, "file", array), "filename", None),
+        getattr(store, "root", getattr(store, "path", None)),
+        encoding.get("source") if isinstance(encoding, dict) else None,
+    )
+    return next((each for each in candidates if is_path(each) and os.path.exists(each)), None)
 
 
 def open_original(source: Any, selection: Selection, client: Any) -> Source:

@@ -13,8 +13,8 @@ from qem_dask.archive.amending import Corrections, amend_file
 from qem_dask.archive.finding import is_folder
 from qem_dask.archive.repairing import repair_file
 from qem_dask.archive.scrubbing import Kept, attempt, files_in, outcomes, scrub
-from qem_dask.cluster.run import start_run
 from qem_dask.errors import UsageError
+from qem_dask.execution.run import start_run
 from qem_dask.format.parity import ENDING, parity_path
 from qem_dask.pipeline.parity import protect_file
 from qem_dask.pipeline.partial import forget_cached
@@ -71,7 +71,7 @@ def validations(paths: Sequence[PathLike], **running: Any) -> Iterator[Validatio
     """Each as soon as it is known, for the command line."""
     files = files_in(list(map(as_location, paths)))
     with start_run(**running) as run:
-        yield from outcomes(files, partial(scrub, run), run.cluster.stopping.set)
+        yield from outcomes(files, partial(scrub, run), run.stopping.set)
 
 
 def protect(

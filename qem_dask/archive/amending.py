@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qem_dask.cluster.run import Run
 from qem_dask.codecs.base import Encoding
 from qem_dask.errors import UsageError
+from qem_dask.execution.run import Run
 from qem_dask.format.calibration import Quantities, known_json, with_overrides
 from qem_dask.format.header import pack_mask, unpack_mask
 from qem_dask.format.parity import parity_path

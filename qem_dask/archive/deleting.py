@@ -9,15 +9,25 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from qem_dask.archive.neighbours import Neighbours, files_linked_by
-from qem_dask.archive.removal import DoubtError, Removal, digest_of, is_linked, make_durable, one_at_a_time
-from qem_dask.cluster.run import Run
+from qem_dask.archive.removal import (
+    DoubtError,
+    Removal,
+    digest_of,
+    hidden_store,
+    is_linked,
+    make_durable,
+    one_at_a_time,
+)
 from qem_dask.errors import QemError, SourceError, UsageError
+from qem_dask.execution.run import Run
+from qem_dask.format.document import Description
 from qem_dask.format.parity import is_protected
 from qem_dask.pipeline.partial import not_from_storage
 from qem_dask.pipeline.unfinished import writer_of
 from qem_dask.reports import ConversionReport
+from qem_dask.sources import open_source
 from qem_dask.sources.axes import ASSUMED
-from qem_dask.sources.options import GUESSED
+from qem_dask.sources.options import GUESSED, Selection
 from qem_dask.sources.qem import open_header
 from qem_dask.sources.raw import RawSource
 from qem_dask.sources.source import Source, SourceFile, opened_for_reading, reading
@@ -34,6 +44,7 @@ class Deletion:
 
     patience: float  # seconds for which the files must have been quiet
     older_than: float | None  # days
+    is_shape_given: bool = False  # this run has a --scan-shape that overrules a recorded one
     neighbours: Neighbours = field(default_factory=Neighbours)
 
     def __post_init__(self) -> None:
@@ -60,7 +71,8 @@ class Deletion:
         copy, is_dry = report.output, report.status == "dry"
         with ExitStack() as stack:
             try:
-                _check_verdict(report, source)
+                _check_verdict(report)
+                self._check_shape(report, source)
                 _check_removable(source)
                 _check_no_writer(earlier_writer)
                 if not is_dry:
@@ -78,6 +90,27 @@ class Deletion:
                 return replace(report, not_deleted=str(doubt))
             return replace(report, spared=tuple(sorted(spared)), deleted=removal.carry_out(files, copy))
 
+    def _check_shape(self, report: ConversionReport, source: RawSource) -> None:
+        """No comparison can show that the frames are arranged wrongly."""
+        assert source.path
+        assert report.output
+        shape, recorded = shape_text(report.shape[:2]), source.own_raster
+        if source.scan_shape_from == GUESSED:
+            dataset, channel, axes = map(source.selection.get, ("dataset", "channel", "axes"))
+            # This raises if the counts show other rows, which a copy of an earlier version may have missed.
+            open_source(source.path, Selection(dataset=dataset, channel=channel, axes=axes))
+            raise DoubtError(f"The scan shape is a guess. If it is right, say so with --scan-shape {shape}.")
+        if source.axes_from == ASSUMED:
+            raise DoubtError(
+                f"The scan shape {shape} rests on an assumed order of axes. If it is right, say so with "
+                f"--axes {source.axes}."
+            )
+        if recorded and recorded != report.shape[:2] and not (self.is_shape_given or _was_reshaped(report)):
+            raise DoubtError(
+                f"The copy's scan is {shape}, but the source records {shape_text(recorded)}. Amend the copy "
+                f"or, if it is right, convert this source alone with --scan-shape {shape}."
+            )
+
     def _wait_until_quiet(self, run: Run, source: RawSource) -> None:
         """Go by the clock of the source's own file system, which may be a server's."""
         assert source.path
@@ -88,7 +121,7 @@ class Deletion:
         if quiet < self.patience:
             with run.progress.counting(f"Waiting for {source.path.name} to be quiet", 1):
                 while time.monotonic() < until:
-                    run.cluster.check_running()
+                    run.check_running()
                     time.sleep(_PAUSE_SECONDS)
 
     def _spared(self, source: RawSource) -> dict[Path, Path]:
@@ -104,7 +137,7 @@ class Deletion:
         return needed
 
 
-def _check_verdict(report: ConversionReport, source: RawSource) -> None:
+def _check_verdict(report: ConversionReport) -> None:
     if report.status == "declined":
         raise DoubtError("No copy was kept. Leave out --skip-larger, or try --codec compact.")
     if not report.complete:
@@ -112,18 +145,18 @@ def _check_verdict(report: ConversionReport, source: RawSource) -> None:
         raise DoubtError(f"The copy lacks {listed(report.left_out)}.{way_out}")
     if report.status != "dry" and not report.verified:
         raise DoubtError(not_from_storage(report.output))
-    shape = shape_text(report.shape[:2])
-    if source.scan_shape_from == GUESSED:
-        raise DoubtError(f"The scan shape is a guess. If it is right, say so with --scan-shape {shape}.")
-    if source.axes_from == ASSUMED:
-        raise DoubtError(
-            f"The scan shape {shape} rests on an assumed order of axes. If it is right, say so with "
-            f"--axes {source.axes}."
-        )
+
+
+def _was_reshaped(report: ConversionReport) -> bool:
+    """Tell whether a person has amended the copy's scan shape."""
+    assert report.output
+    return report.status != "dry" and bool(Description.of(open_header(report.output)).earlier("scan_shape"))
 
 
 def _check_removable(source: RawSource) -> None:
     assert source.path
+    if os.path.lexists(hidden := hidden_store(source.path)):
+        raise DoubtError(f"An earlier deletion has left {hidden}. Finish that first, with its own --out.")
     for path in (file.path for file in (*source.folders, *source.files)):
         if is_linked(path, source.path):
             raise DoubtError(

@@ -16,16 +16,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from qem_dask.archive.neighbours import Neighbours
-from qem_dask.cluster.run import Run
 from qem_dask.errors import OutputError, QemError, SourceError
+from qem_dask.execution.run import Run
 from qem_dask.format.document import Description
 from qem_dask.format.header import Origin
 from qem_dask.format.paths import location_of
-from qem_dask.pipeline.convert import conversion_report
 from qem_dask.pipeline.folders import Item
 from qem_dask.pipeline.output import Output
 from qem_dask.pipeline.partial import FromStorage, not_from_storage, write_whole
 from qem_dask.pipeline.replacing import DELETION_ENDING
+from qem_dask.pipeline.report import conversion_report
 from qem_dask.pipeline.unfinished import parts_of, writer_of
 from qem_dask.pipeline.verify import Comparison, compare_counts
 from qem_dask.reports import ConversionReport
@@ -69,15 +69,12 @@ class Removal(NamedTuple):
 
     def write_beside(self, copy: Path) -> None:
         text = json.dumps(self._asdict(), default=os.fspath)
-        output = Output(_record_path(copy), access=Access(0, 0))  # it names the source's folders
+        output = Output(
+            _record_path(copy), overwrite=True, access=Access(0, 0)
+        )  # it names the source's folders
         write_whole(output, text.encode())
         with output.writing():
             output.remove_partials()
-
-    @property
-    def hidden_store(self) -> Path:
-        """Where a store goes first, since one that lacks chunks would pass for an aborted run."""
-        return self.source.with_name(f".{self.source.name}{DELETION_ENDING}")
 
     def remaining(self) -> list[SourceFile]:
         """List the files that are still as they were verified."""
@@ -89,7 +86,7 @@ class Removal(NamedTuple):
         links = Counter(file.inode for file in self.files)
         try:
             if self._is_store and len(files) == len(self.files) and self.place_of(files[0]) == files[0].path:
-                system.rename_without_replacing(self.source, self.hidden_store)
+                system.rename_without_replacing(self.source, hidden_store(self.source))
             for number, file in enumerate(files):
                 if not self._is_as_verified(file, links):
                     raise SourceError(
@@ -97,7 +94,7 @@ class Removal(NamedTuple):
                         f"{copy} holds the {counted(number, 'file')} removed so far, as they were."
                     )
                 self.place_of(file).unlink()
-            for folder, _, _ in os.walk(self.hidden_store, topdown=False):
+            for folder, _, _ in os.walk(hidden_store(self.source), topdown=False):
                 os.rmdir(folder)
             for parent in filter(os.path.isdir, {self.source.parent, *(file.path.parent for file in files)}):
                 system.sync_path(parent)
@@ -114,16 +111,21 @@ class Removal(NamedTuple):
         return (self.source,) if files and self._is_store else tuple(file.path for file in files)
 
     def place_of(self, file: SourceFile) -> Path:
-        is_hidden = self._is_store and os.path.isdir(self.hidden_store)
-        return self.hidden_store / file.path.relative_to(self.source) if is_hidden else file.path
+        is_hidden = self._is_store and os.path.isdir(hidden_store(self.source))
+        return hidden_store(self.source) / file.path.relative_to(self.source) if is_hidden else file.path
 
     @property
     def _is_store(self) -> bool:
         return self.files[0].path.parent.is_relative_to(self.source)
 
     def _is_as_verified(self, file: SourceFile, links: Counter[int]) -> bool:
-        """Removing one hard link touches the others, and a remount may give any file another number."""
-        place, compared = self.place_of(file), slice(1, 3 if links[file.inode] > 1 and file.inode else 4)
+        """A remount may give any file another number.
+
+        The time of its last change does not count where no new scan can be, nor for one of several hard
+        links, since removing one touches the others.
+        """
+        place = self.place_of(file)
+        compared = slice(1, 3 if place != file.path or (links[file.inode] > 1 and file.inode) else 4)
         is_there = os.path.lexists(place) and not is_linked(place, self.source)
         return is_there and file.at(place)[compared] == file[compared]
 
@@ -162,6 +164,11 @@ def interrupted(given: Sequence[Path], out: Path | None) -> list[Item]:
                 if removal and any(map(removal.source.is_relative_to, given)):
                     items.append(Item(removal.source, copy))
     return items
+
+
+def hidden_store(store: Path) -> Path:
+    """Name the place where a store goes first, since one that lacks chunks would pass for an aborted run."""
+    return store.with_name(f".{store.name}{DELETION_ENDING}")
 
 
 def is_linked(path: Path, source: Path) -> bool:
@@ -208,7 +215,9 @@ def _begun(item: Item, *, dry: bool) -> Removal | None:
         raise SourceError(
             f"{removal.source.parent} is missing. Mount it, or remove {_record_path(item.output)}."
         )
-    if os.path.isdir(removal.hidden_store) or not all(os.path.lexists(file.path) for file in removal.files):
+    if os.path.isdir(hidden_store(removal.source)) or not all(
+        os.path.lexists(file.path) for file in removal.files
+    ):
         return removal
     if not dry:
         with Output(item.output).writing():

@@ -1,23 +1,24 @@
-"""Giving a damaged file its exact bytes back. The sink writes them, and they are validated first."""
+"""Giving a damaged file its exact bytes back. They are validated before they replace it."""
 
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 
 from qem_dask.archive.remains import Remains
 from qem_dask.archive.scrubbing import check_stretches
-from qem_dask.cluster.run import Run
 from qem_dask.codecs.base import EncodedChunk, checksum
 from qem_dask.errors import DamagedFileError, SourceError
+from qem_dask.execution.run import Run
 from qem_dask.format.parity import parity_path
+from qem_dask.pipeline.draft import Draft
 from qem_dask.pipeline.existing import tidy_up
 from qem_dask.pipeline.output import Output
 from qem_dask.pipeline.parity import parity_fault, prefix_of, protect_file
 from qem_dask.pipeline.partial import forget_cached
 from qem_dask.pipeline.plan import Options, Plan
-from qem_dask.pipeline.sink import Sink
 from qem_dask.pipeline.verify import validate_file
 from qem_dask.reports import RepairReport
 from qem_dask.sources.qem import open_header, qem_source
@@ -99,23 +100,26 @@ def _beyond_repair(remains: Remains, lost: Iterable[range]) -> DamagedFileError:
 
 
 def _rewrite(run: Run, remains: Remains, before: SourceFile) -> None:
-    path, header, options = remains.path, remains.header, Options(overwrite=True)
-    plan = Plan(qem_source(path, header), header.encoding, options)
+    path, header = remains.path, remains.header
+    plan = Plan(qem_source(path, header), [header.encoding], Options(overwrite=True))
     plan.body_offset = header.body_offset
     output = Output(path, overwrite=True).made_from([path])
     output.check_space(header.body_offset + header.body_bytes)
-    with Sink(output, None, options, run.warn) as sink:
+    with closing(Draft(plan, output, run.warn)) as draft:
+        draft.begin()
         with run.progress.task("Repairing", path.name, header.encoding) as advance:
-            advance(sum(sink.begin(plan)))
             for chunk in header.chunks:
                 data, is_sound = remains.chunk_bytes(chunk)
                 if not is_sound:  # a failing disk gives less each time
                     raise _beyond_repair(remains, [chunk.frame_range])
                 sizes = tuple(array.size for array in chunk.arrays)
-                sink.append(EncodedChunk(chunk.first, chunk.frames, data, sizes, checksum=checksum(data)))
+                draft.body.append(
+                    EncodedChunk(chunk.first, chunk.frames, data, sizes, checksum=checksum(data))
+                )
                 advance(chunk.frames)
-            sink.finish()
-        forget_cached(sealed := sink.seal(remains.head))
-        validate_file(run, sealed, open_header(sealed, path))
+            draft.body.finish()
+        draft.seal(remains.head)
+        forget_cached(draft.path)
+        validate_file(run, draft.path, open_header(draft.path, path))
         before.check_unchanged()
-        sink.publish(output)
+        draft.publish(output)

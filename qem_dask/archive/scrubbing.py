@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from qem_dask.archive.finding import Listed, qem_files
-from qem_dask.cluster.run import Run
 from qem_dask.errors import (
     DamagedFileError,
     OutputError,
@@ -17,6 +16,7 @@ from qem_dask.errors import (
     SourceUnreadableError,
     damaged,
 )
+from qem_dask.execution.run import Run
 from qem_dask.format.header import Header
 from qem_dask.format.parity import ENDING
 from qem_dask.pipeline.parity import parity_fault, parity_place, prefix_of
@@ -149,7 +149,7 @@ def check_stretches(run: Run, path: Path | Url, header: Header) -> list[Stretch]
     """Returns those that fail their checksum."""
 
     def step(frames: int) -> None:
-        run.cluster.check_running()
+        run.check_running()
         advance(frames)
 
     with run.progress.task("Checking", path.name, header.encoding) as advance:

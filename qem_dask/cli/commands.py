@@ -77,10 +77,6 @@ def convert(
     mirrored: options.Mirrored = None,
     backend: options.Backend = "auto",
     scheduler: options.Scheduler = None,
-    every_host_writes: Annotated[
-        bool,
-        Option("--every-host-writes", help="On a cluster with Lustre or GPFS, never NFS: write from all."),
-    ] = False,
     profile: Annotated[
         bool, Option("--profile", help="Show when each stage was busy, and which one limits the run.")
     ] = False,

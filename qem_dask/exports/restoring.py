@@ -13,8 +13,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from qem_dask.cluster.run import Run
 from qem_dask.errors import SourceError
+from qem_dask.execution.run import Run
 from qem_dask.exports import dectris
 from qem_dask.exports.restoring_hdf5 import MALFORMED, Hdf5Files, name_inside, write_to_shards
 from qem_dask.exports.restoring_modes import Modes

@@ -16,9 +16,10 @@ import numpy as np
 from qem_dask.analysis.array import scan_tile
 from qem_dask.analysis.indexing import fetch
 from qem_dask.backends.backend import Backend
-from qem_dask.cluster.run import Run, cut_spans, joined, label
-from qem_dask.cluster.window import Call
 from qem_dask.errors import MismatchError
+from qem_dask.execution.graph import Step
+from qem_dask.execution.run import Run
+from qem_dask.execution.spans import cut_spans, joined
 from qem_dask.exports import dectris
 from qem_dask.exports.embedded import Restored
 from qem_dask.exports.zarr_array import ZarrArray, open_zarr
@@ -39,7 +40,6 @@ from qem_dask.support.text import listed, shape_text
 
 _TASK_BYTES = 160 * MIB
 _ZARR_CHUNK_BYTES = 8 * MIB
-_USUAL_RATIO = 4  # of dense to compressed bytes; the driver corrects it
 
 
 class Export:
@@ -127,7 +127,7 @@ class Export:
     def frames(self, serpentine: int | None) -> Iterator[Iterator[tuple[range, HostArray]]]:
         """All of them, a stretch at a time, in the order in which they were recorded."""
         with self._results(
-            [self._call(part, _decode, ratio=1, serpentine=serpentine) for part in self._stretches]
+            [self._call(part, _decode, serpentine=serpentine) for part in self._stretches]
         ) as results:
             yield zip(self._stretches, results, strict=True)
 
@@ -136,25 +136,23 @@ class Export:
         frames: range,
         function: Callable[..., Any],
         *more: object,
-        ratio: int = _USUAL_RATIO,
         serpentine: int | None = None,
-    ) -> Call:
+    ) -> Step:
         """`serpentine` is the length of the rows of which every other runs backwards."""
         positions, size = serpentine_order(as_indices(frames), serpentine), len(frames) * self._frame_bytes
         reader = self._source.reader.part(range(positions.min(), positions.max() + 1))
-        return Call(
-            "export", label(frames), function, (reader, as_range(positions), *more), size // ratio, 2 * size
-        )
+        return Step(function, (reader, as_range(positions), *more), scratch_bytes=2 * size)
 
     @contextmanager
-    def _results(self, calls: Sequence[Call]) -> Iterator[Iterator[Any]]:
+    def _results(self, calls: Sequence[Step]) -> Iterator[Iterator[Any]]:
         def advancing() -> Iterator[Any]:
-            for call, value in zip(calls, window.in_order(calls), strict=True):
+            values = workers.in_order("export", calls, max(call.scratch_bytes for call in calls) // 2)
+            for call, value in zip(calls, values, strict=True):
                 advance(len(cast(Sized, call.arguments[1])))
                 yield value
 
         with (
-            self._run.window([self._source], or_here=True) as window,
+            self._run.workers([self._source], or_here=True) as workers,
             self._run.progress.task("Exporting", Path(self._source.name).name, self._source) as advance,
         ):
             yield advancing()

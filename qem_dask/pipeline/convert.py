@@ -1,200 +1,77 @@
-"""Writing a .qem from any source: plan, encode in tasks, hand the chunks to the sink, verify, publish."""
+"""A conversion, from top to bottom. It is one Dask graph, whatever the source and wherever it runs.
 
+    encode[0]   encode[1]  ...  encode[W]        read, unpack and encode a span, on any worker
+        |           |               |            encode[i] waits for sink[i - W], which bounds memory
+     sink[0] --> sink[1] -> ... -> sink[W] --> seal --> verify[j] --> publish
+
+The tasks of the sink, `seal` and `publish` run on one worker, the graph's home. They share a `Sink` there,
+which one more task makes before them.
+"""
+
+import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from qem_dask.backends import name_for_checks
 from qem_dask.backends.backend import Backend
-from qem_dask.cluster.run import Run, joined, label
-from qem_dask.cluster.window import Call, Window
-from qem_dask.cluster.worker import run_jobs
-from qem_dask.codecs.base import EncodedChunk, Encoding, checksum
+from qem_dask.codecs.base import EncodedChunk, checksum
 from qem_dask.codecs.kernels import DoesNotFitError
-from qem_dask.codecs.standard import STANDARD
-from qem_dask.errors import DamagedFileError, MismatchError, OutputError
-from qem_dask.format.calibration import known_json, nominal_step
-from qem_dask.format.document import Body, Description
+from qem_dask.errors import DamagedFileError, MismatchError, OutputError, WorkerError
+from qem_dask.execution.graph import Graph, Key, Marker, Outcome, Place, Step
+from qem_dask.execution.handle import Handle, close_here
+from qem_dask.execution.run import Run
+from qem_dask.execution.workers import Workers, run_jobs
+from qem_dask.format.document import compose_document
+from qem_dask.format.envelope import pack_envelope
 from qem_dask.format.header import Origin
-from qem_dask.pipeline import every_host
-from qem_dask.pipeline.behind import ReadBehind, can_read_behind
+from qem_dask.pipeline.body import BodyWriter
+from qem_dask.pipeline.draft import Draft
 from qem_dask.pipeline.output import Output, remove
 from qem_dask.pipeline.partial import can_read_storage
-from qem_dask.pipeline.plan import EncodedSpan, Options, Plan, Span, identity_of, plan_warnings
+from qem_dask.pipeline.plan import Options, Plan, Span, checked_output, is_copy, plan_warnings
 from qem_dask.pipeline.replacing import make_way, place_beside
-from qem_dask.pipeline.resume import Contents
-from qem_dask.pipeline.sink import Sink
-from qem_dask.pipeline.verify import verify_file
-from qem_dask.reports import ConversionReport
+from qem_dask.pipeline.report import conversion_report, larger_warning
+from qem_dask.pipeline.verify import CheckedSpan, Checks, Verification, joined_findings, verify_file
+from qem_dask.reports import ConversionReport, VerificationReport
 from qem_dask.sources.derived import DerivedSource
 from qem_dask.sources.encoded import EncodedSource
-from qem_dask.sources.options import GUESSED
 from qem_dask.sources.raw import RawSource
 from qem_dask.sources.source import Source, SourceFile, changed
-from qem_dask.sources.verdict import verdict_path, was_verified
-from qem_dask.support.fields import Json
-from qem_dask.support.text import listed, size_text
-from qem_dask.support.timeline import recording, stage, summarise
+from qem_dask.sources.verdict import verdict_path
+from qem_dask.support.text import listed
+from qem_dask.support.timeline import Interval, record, recording, stage, summarise
 
 
-class _StaleWorkError(Exception):
+class StaleWorkError(MismatchError):
     """What an earlier run wrote is not what the source holds now."""
 
 
 def convert_source(
-    run: Run,
-    source: Source,
-    path: Path | None,
-    options: Options,
-    begun: Contents | None = None,
-    original: Source | None = None,
+    run: Run, source: Source, path: Path | None, options: Options, original: Source | None = None
 ) -> ConversionReport:
     """Write a source as a .qem. `path` may be None for a dry run.
 
-    `begun` lists the chunks that a static graph has written. If the source was loaded, it is verified
-    against the `original` that it was loaded from.
+    If the source was loaded, it is verified against the `original` that it was loaded from.
     """
     try:
-        return _convert(run, source, path, options, begun, original or source)
-    except _StaleWorkError:
+        return _convert(run, source, path, options, original)
+    except StaleWorkError:
         run.warn(f"The source or the options changed since {path} was begun. Starting afresh.")
-    return _convert(run, source.reopened(), path, options, None, source.reopened())
-
-
-def _convert(
-    run: Run, source: Source, path: Path | None, options: Options, begun: Contents | None, original: Source
-) -> ConversionReport:
-    started = time.perf_counter()
-    output = None
-    if path and not options.dry:
-        inputs = [*(file.path for file in source.files), *options.protected]
-        output = Output(path, options.overwrite or options.keep_both).made_from(inputs)
-        output.check_for_qem(
-            [*source.originals, *options.protected, *filter(source.was_converted_from, [path])]
-        )
-        if isinstance(source, RawSource) and output.path.suffix.lower() != ".qem":
-            run.warn(
-                f"{output.path} does not end in .qem, so catalog and validate will not find it in its "
-                "folder. If you meant a folder, end --out with a /."
-            )
-    with recording() as timeline:
-        with stage("plan"):
-            encodings = source.encodings(options.codec)
-            for warning in plan_warnings(source, options):
-                run.warn(warning)
-        is_encoded = isinstance(source, EncodedSource)
-        # Copying chunks is not worth starting a GPU for.
-        is_copy = isinstance(source, EncodedSource) and source.is_copied_by(encodings[0])
-        encoders = replace(
-            run, backend="cpu" if is_copy else run.backend, scratch=output.path.parent if output else None
-        )
-
-        reads_behind, behind = original is source and can_read_behind(run, source, options), None
-        # What is verified afterwards must leave the page cache, which costs no time behind the writer.
-        keep_cached = reads_behind or not options.verify
-        with (
-            Sink(
-                output, identity_of(source, options), options, run.warn, begun, keep_cached=keep_cached
-            ) as sink,
-            ExitStack() as following,
-        ):
-            with encoders.window([source], sink.expectations, or_here=is_encoded) as window:
-                for encoding in sink.remaining(encodings):
-                    with stage("plan"):
-                        plan = Plan(source, encoding, options)
-                    with suppress(DoesNotFitError):  # the next is wider
-                        following.close()
-                        if reads_behind:
-                            behind = following.enter_context(
-                                closing(ReadBehind(run, plan, sink, via_hdf5=options.via_hdf5))
-                            )
-                        body, digests = _write_body(run, window, plan, sink, behind)
-                        break
-            source.check_unchanged()
-            plan.conclude(sink.survey, digests)
-            # The header may speak beforehand, since a file that fails verification is never published.
-            will_verify = options.verify and output is not None and can_read_storage(sink.target)
-            plan.description = _with_verdict(plan.description, original, will_verify, is_copy=is_copy)
-            report = replace(
-                conversion_report(
-                    source,
-                    plan.encoding,
-                    plan.description.origin or Origin(),
-                    plan.description.scientific,
-                    path,
-                ),
-                output_bytes=plan.body_offset + body.size,
-                backend=window.backend,
-                saturated_counts=sink.survey.saturated,
-                resumed_frames=0 if begun else sink.resumed_frames,
-                body_sha256=tuple(body.digests),
-                source_sha256={source.relative_name(file.path): digests[file.path] for file in plan.hashed},
-            )
-            is_larger = report.output_bytes > source.size and isinstance(source, RawSource)
-            if is_larger:
-                run.warn(_larger_warning(report, declined=options.skip_larger and output is not None))
-            if output is None:
-                report = replace(report, status="dry")
-            elif is_larger and options.skip_larger:
-                everything = tuple(source.listed_paths)
-                report = replace(report, status="declined", complete=False, must_keep=everything)
-            else:
-                sealed = sink.seal(plan.envelope(body))
-                if options.verify or sink.is_doubtful or source.was_touched():
-                    report = _verified(
-                        run, report, sealed, original, options, behind, resumed_in_doubt=sink.is_doubtful
-                    )
-                    if will_verify and not report.verified:
-                        raise OutputError(
-                            f"{path} could not be read back from its disk, so it was not kept. Run again."
-                        )
-                report = _published(run, report, sink, source, options)
-    if options.profile:
-        threads = sum(member.threads for member in window.crew.members)
-        writers = threads if sink.is_shared else 1
-        report = replace(
-            report, profile=summarise(timeline, threads, on_gpu=window.crew.has_gpus, writers=writers)
-        )
-    return replace(report, seconds=time.perf_counter() - started, warnings=tuple(run.warnings))
-
-
-def _with_verdict(
-    description: Description, source: Source, is_verified: bool, *, is_copy: bool
-) -> Description:
-    """The verdict is about the original: a copy of a .qem cannot be surer than that file was."""
-    if description.origin is None:
-        return description
-    verdict: bool | None = is_verified
-    if isinstance(source, EncodedSource) and (is_verified or is_copy):
-        verdict = was_verified(source)
-    return replace(description, origin=replace(description.origin, verified=verdict))
-
-
-def _published(
-    run: Run, report: ConversionReport, sink: Sink, source: Source, options: Options
-) -> ConversionReport:
-    """Give the sealed file a name, losing no .qem that has that name already."""
-    output, sealed, _ = sink.target
-    aside = None
-    if options.keep_both:
-        output = place_beside(run, output, sealed)
-    elif output.path not in (file.path for file in source.files):  # amend has compared it with its own source
-        aside = make_way(run, output, sealed)
-    if output.overwrite or not output.path.exists():
-        remove(verdict_path(output.path))
-    sink.publish(output)
-    return replace(report, output=output.path, moved_aside=aside)
+    return _convert(run, source.reopened(), path, options, None)
 
 
 def save_source(
     run: Run, source: Source, path: Path, options: Options, original: Source | None = None
 ) -> ConversionReport:
-    """For a source that has been opened, and whose report nobody will see."""
+    """Convert a source that the user has opened, warning of what the report would have said."""
     run.warnings += source.warnings
-    report = convert_source(run, source, path, options, original=original)
+    report = convert_source(run, source, path, options, original)
     if isinstance(source, DerivedSource) and (warning := source.width_warning(path, report.stored_dtype)):
         run.warn(warning)
     if report.left_out:
@@ -204,88 +81,152 @@ def save_source(
     return report
 
 
-def _write_body(
-    run: Run, window: Window, plan: Plan, sink: Sink, behind: ReadBehind | None
-) -> tuple[Body, dict[Path, str]]:
-    """Also returns the digests of the source's files."""
-    digests: dict[Path, str] = {}
-    with run.progress.task("Converting", Path(plan.source.name).name, plan.encoding) as advance:
-        for frames in sink.begin(plan):
-            run.cluster.check_running()
-            advance(frames)
-        calls = (_encode_call(plan, span) for span in plan.spans(window.crew, len(sink.chunks)))
-        for chunks, hashed in (
-            every_host.written(window, sink, calls) if sink.is_shared else window.in_order(calls)
-        ):
-            digests |= hashed
-            while chunks:  # so that each is freed once it is written
-                advance(chunks[0].frames)
-                (sink.record if sink.is_shared else sink.append)(chunks.pop(0))
-                if behind:
-                    behind.follow()
-        body = sink.finish(every_host.digests(window, sink) if sink.is_shared else None)
-    skipped = [file for file in plan.hashed if file.path not in digests]  # an earlier run did their spans
-    hashes = window.in_order(Call("hash-source", file.path.name, _hash_source, (file,)) for file in skipped)
-    return body, digests | {file.path: digest for file, digest in zip(skipped, hashes, strict=True)}
-
-
-def _verified(
-    run: Run,
-    report: ConversionReport,
-    sealed: Path,
-    source: Source,
-    options: Options,
-    behind: ReadBehind | None,
-    *,
-    resumed_in_doubt: bool,
+def _convert(
+    run: Run, source: Source, path: Path | None, options: Options, original: Source | None
 ) -> ConversionReport:
-    """A source that was touched is compared as it is now, even unasked: its bytes may have changed."""
-    touched = source.was_touched()
-    if behind:
-        behind.finish()
-    try:
-        verdict = verify_file(
-            run,
-            sealed,
-            source.reopened() if touched else source,
-            via_hdf5=options.via_hdf5,
-            name=report.output,
-            found_earlier=partial(behind.findings_for, run) if behind and not touched else None,
+    started = time.perf_counter()
+    output = checked_output(source, path, options) if path and not options.dry else None
+    if output and isinstance(source, RawSource) and output.path.suffix.lower() != ".qem":
+        run.warn(
+            f"{output.path} does not end in .qem, so catalog and validate will not find it in its "
+            "folder. If you meant a folder, end --out with a /."
         )
-    except MismatchError:
-        if resumed_in_doubt:
-            raise _StaleWorkError from None
-        if source.was_touched():
-            raise changed(source.name) from None
+    with recording() as timeline:
+        with stage("plan"):
+            encodings = source.encodings(options.codec)
+            for warning in plan_warnings(source, options):
+                run.warn(warning)
+        # Copying chunks is not worth starting a GPU for, unless they are to be compared too.
+        backend = "cpu" if is_copy(source, encodings[0]) and not options.verify else run.backend
+        run = replace(run, backend=backend, scratch=output.path.parent if output else None)
+        sources = [source, original] if original and options.verify else [source]
+        with run.workers(
+            sources, output.path if output else None, or_here=isinstance(source, EncodedSource)
+        ) as workers:
+            for first in range(len(encodings)):
+                with stage("plan"):
+                    plan = Plan(source, encodings[first:], options, original)
+                with suppress(DoesNotFitError):  # the next is wider
+                    report = _compute(run, workers, plan, output)
+                    break
+            members = workers.members
+    if options.profile:
+        threads, on_gpu = sum(each.threads for each in members), any(each.gpus for each in members)
+        report = replace(report, profile=summarise(timeline, threads, on_gpu=on_gpu))
+    report = replace(report, output=report.output or path)
+    return replace(report, seconds=time.perf_counter() - started, warnings=tuple(run.warnings))
+
+
+def _compute(run: Run, workers: Workers, plan: Plan, output: Output | None) -> ConversionReport:
+    """Compute the graph, showing its progress."""
+    checker = name_for_checks(workers.backend) if run.cluster else run.checker(workers.backend)
+    graph = conversion_graph(plan, output, workers, workers.backend, checker)
+    try:
+        with closing(_Follower(run, plan)) as follower:
+            workers.compute(graph, follower.take)
+    except MismatchError as error:
+        if follower.receipt.is_doubtful:
+            raise StaleWorkError(*error.args) from None
+        if plan.original.was_touched():
+            raise changed(plan.original.name) from None
         raise
     except DamagedFileError as error:
-        if error.file != str(report.output):
+        if not output or error.file != str(output.path):
             raise
         raise DamagedFileError(
             f"The new {error.file} is damaged: {error.cause}. It was not kept. Keep the source, check the "
             "disk, then run again."
         ) from None
-    completeness: Json = {name: getattr(verdict, name) for name in ("complete", "left_out", "must_keep")}
-    return replace(report, verified=verdict.verified, counts_compared=verdict.counts_compared, **completeness)
+    return follower.report
 
 
-def _encode_call(plan: Plan, span: Span) -> Call:
-    frames, dense = joined(span.chunks), plan.encoding.pixels * max(plan.encoding.dtype.itemsize, 2)
-    block = plan.encoding.codec.block_frames(len(span.chunks[0]))
-    scratch_bytes = 2 * block * dense + span.reader.stored_bytes(block)  # on a core
-    return Call("encode", label(frames), encode_span, (span,), len(frames) * plan.frame_bytes, scratch_bytes)
+class _Follower:
+    """Takes the outcomes of the graph's tasks, and shows a bar for converting and then one for verifying."""
+
+    report: ConversionReport
+
+    def __init__(self, run: Run, plan: Plan) -> None:
+        self._bar = partial(run.progress.task, name=Path(plan.source.name).name, scan=plan.encoding)
+        self._pixels, self._bars, self._is_verifying = plan.encoding.pixels, ExitStack(), False
+        self._advance = self._bars.enter_context(self._bar("Converting"))
+        self.receipt = Receipt(0, is_doubtful=False)
+
+    def take(self, key: Key, outcome: Outcome) -> None:
+        record(outcome.intervals)
+        if key[0] == "publish":
+            self.report = outcome.value
+        elif key[0] == "verify":
+            if not self._is_verifying:
+                self._bars.close()
+                self._advance, self._is_verifying = self._bars.enter_context(self._bar("Verifying")), True
+            self._advance(outcome.value.compared // self._pixels)
+        elif outcome.value.frames > self.receipt.frames and not self._is_verifying:
+            self._advance(outcome.value.frames - self.receipt.frames)
+            self.receipt = outcome.value
+
+    def close(self) -> None:
+        self._bars.close()
 
 
-# The tasks. Each may run twice.
+def conversion_graph(
+    plan: Plan, output: Output | None, workers: Workers, backend: str, checker: str
+) -> Graph:
+    """Build the graph, cut to suit these workers. `backend` encodes, and `checker` compares."""
+    graph, token = Graph(), uuid.uuid4().hex
+    graph.clean_up = partial(close_here, token)
+    is_free = output is not None and not output.path.exists()
+    opening = (token, plan, output, checker, is_free, Marker.HOME_HAS_MOVED)
+    sink = graph.add("sink", Step(_open_sink, opening, place=Place.HOME))
+
+    def at_sink(name: str, method: str, needs: list[Key], *arguments: object, is_wanted: bool = True) -> Key:
+        call = partial(_call_sink, method, arguments)
+        return graph.add(name, Step(call, (), [sink, *needs], Place.HOME, is_wanted=is_wanted))
+
+    spans, receipts = plan.spans(workers.members), list[Key]()
+    window = workers.window(max(map(plan.result_bytes, spans)))
+    for index, span in enumerate(spans):
+        gate = [receipts[index - window]] if index >= window else []
+        step = Step(encode_span, (span,), gate, backend=backend, scratch_bytes=plan.scratch_bytes(span))
+        receipts.append(at_sink("sink", "append", [graph.add("encode", step), *receipts[-1:]]))
+
+    checks = None
+    if plan.options.verify:
+        on_cpu = checker == "cpu"
+        checkers = [each._replace(gpus=0 if on_cpu else each.checking_gpus) for each in workers.members]
+        chunk_bytes = plan.frame_bytes * len(plan.chunks[0])
+        checks = Checks.for_conversion(plan.source, plan.encoding, chunk_bytes, checkers)
+    # It needs every receipt, so that Dask forgets none, and never repeats the chain for a worker's loss.
+    sealed = at_sink("seal", "seal", receipts, checks, is_wanted=False)
+    verified = checks.add_to(graph, "verify", sealed, checker) if checks else []
+    at_sink("publish", "publish", [sealed, *verified])
+    return graph
 
 
-def encode_span(backend: Backend, span: Span) -> EncodedSpan:
-    reader, encoding, longest = span.reader, span.encoding, len(span.chunks[0])
+# The tasks that run on any worker
+
+
+class EncodedSpan(NamedTuple):
+    chunks: list[EncodedChunk]
+    digests: dict[Path, str]  # of source files
+
+
+class Receipt(NamedTuple):
+    """What a task of the sink returns."""
+
+    frames: int  # that the sink has, which may be more than it was given if it resumes an earlier run
+    is_doubtful: bool  # it does so although the source was touched in between
+
+
+def encode_span(backend: Backend, span: Span, *gate: Outcome) -> EncodedSpan:
+    """Encode those of a span's chunks that the sink did not have when it gave the receipt in `gate`."""
+    reader, encoding, done = span.reader, span.encoding, gate[0].value.frames if gate else 0
     block = encoding.codec.block_frames(encoding.chunk_frames)
     length = reader.batch_frames(backend.batch_frames(encoding.lanes, block, reader.block_frames), block)
-    jobs: list[Callable[[], Any]] = [partial(_hash_source, backend, file) for file in span.hashed]
-    jobs += [partial(_encode_chunk, backend, span, frames, length) for frames in span.chunks]
-    results = run_jobs(backend, jobs, reader.stored_bytes(min(length, longest)))
+    jobs: list[Callable[[], Any]] = [partial(_hash_source, file) for file in span.hashed]
+    jobs += [
+        partial(_encode_chunk, backend, span, each, length) for each in span.chunks if each.start >= done
+    ]
+    results = run_jobs(backend, jobs, reader.stored_bytes(min(length, len(span.chunks[0]))))
     reader.check_unchanged()
     digests = {file.path: digest for file, digest in zip(span.hashed, results, strict=False)}
     return EncodedSpan(results[len(span.hashed) :], digests)
@@ -300,43 +241,173 @@ def _encode_chunk(backend: Backend, span: Span, frames: range, length: int) -> E
     return chunk._replace(checksum=checksum(chunk.data))
 
 
-def _hash_source(backend: Backend, file: SourceFile) -> str:
+def _hash_source(file: SourceFile) -> str:
     with stage("hash source"):
         return file.sha256()
 
 
-# The report
+# The tasks that run at home
 
 
-def conversion_report(
-    source: Source, encoding: Encoding, origin: Origin, scientific: Json, path: Path | None
-) -> ConversionReport:
-    """As far as it is known without the body."""
-    return ConversionReport(
-        source=source.path,
-        output=path,
-        status="converted",
-        shape=source.shape,
-        dtype=source.dtype.name,
-        stored_dtype=encoding.stored_dtype.name,
-        codec=encoding.codec.label,
-        source_bytes=source.size,
-        output_bytes=0,
-        backend="",
-        complete=origin.complete,
-        left_out=origin.left_out,
-        must_keep=source.paths_of(origin.must_keep),
-        scan_shape_guessed=origin.scan_shape_from == GUESSED,
-        body_sha256=(),
-        axes=origin.axes or None,
-        axes_from=origin.axes_from or None,
-        calibration=known_json(scientific),
-        nominal_scan_step_a=nominal_step(scientific),
-    )
+def _open_sink(
+    token: str, plan: Plan, output: Output | None, checker: str, was_free: bool, has_moved: bool
+) -> Handle:
+    if output and was_free and has_moved:  # a file that is there now is the lost home's
+        output = replace(output, overwrite=True)
+    return Handle.to(token, partial(Sink, plan, output, checker, takes_over=has_moved))
 
 
-def _larger_warning(report: ConversionReport, *, declined: bool) -> str:
-    sizes = f"{size_text(report.output_bytes)} against {size_text(report.source_bytes)}"
-    outcome = "It was not kept." if declined else "--skip-larger declines such a result."
-    advice = " --codec compact makes smaller files." if report.codec == STANDARD.label else ""
-    return f"{report.output or 'The result'} is larger than its source: {sizes}. {outcome}{advice}"
+def _call_sink(method: str, arguments: tuple[object, ...], sink: Outcome, *needed: Outcome) -> Any:
+    return sink.value.call(method, *arguments, *needed)
+
+
+class Sink:
+    """Takes the encoded chunks in order, then seals and publishes. Without an `output` it only hashes.
+
+    Dask may repeat a task, so a method that is called again changes nothing.
+    """
+
+    def __init__(self, plan: Plan, output: Output | None, checker: str, *, takes_over: bool) -> None:
+        self._plan, self._output = plan, output
+        self._run = Run(checker, is_quiet=True)  # for what it must compare by itself
+        self._lock, self.is_closed = threading.RLock(), False
+        self._note: str | None = None
+        self._timeline: list[Interval] = []
+        self._backends: set[str] = set()
+        self._digests: dict[Path, str] = {}
+        self._report: ConversionReport | None = None  # once it is sealed
+        self._verification: Verification | None = None
+        self._will_verify = False
+        self._draft = None
+        if output:
+            output.check_for_qem([])  # it may be long since the graph was built
+            self._draft = Draft(plan, output, self._run.warn, takes_over=takes_over)
+        self._body = self._draft.body if self._draft else BodyWriter(plan.encoding.codec)
+        with self._working():
+            if self._draft:
+                self._draft.begin()
+
+    def append(self, encoded: Outcome, *previous: Outcome) -> Outcome:
+        """Queue the chunks of a span to be hashed and written."""
+        with self._working():
+            for chunk in encoded.value.chunks:
+                if chunk.first >= self._body.frames:
+                    self._body.append(chunk)
+            self._digests |= encoded.value.digests
+            self._backends.add(encoded.backend)
+            self._timeline += encoded.intervals
+            for warning in encoded.warnings:
+                self._run.warn(warning)
+            return self._outcome(Receipt(self._body.frames, bool(self._draft and self._draft.is_doubtful)))
+
+    def seal(self, checks: Checks | None, *receipts: Outcome) -> list[CheckedSpan]:
+        """Write the header and sync the file. Returns the spans that the `verify` tasks are to compare."""
+        with self._working():
+            self._report = self._report or self._sealed()
+            if not (checks and self._draft and self._output and self._report.status == "converted"):
+                return []
+            via_hdf5 = self._plan.options.via_hdf5
+            self._verification = Verification(
+                self._draft.path, self._plan.original, self._output.path, via_hdf5=via_hdf5
+            )
+            return checks.spans(self._verification.comparison)
+
+    def publish(self, sealed: Outcome, *verified: Outcome) -> Outcome:
+        """Give the file a name, unless it has failed its verification, and close. Returns the report."""
+        with self._working():
+            assert self._report
+            report = self._report
+            if report.status == "converted":
+                if verdict := self._verdict(verified):
+                    fields = ("verified", "counts_compared", "complete", "left_out", "must_keep")
+                    report = replace(report, **{name: getattr(verdict, name) for name in fields})
+                report = self._published(report)
+            self.close(None)
+            outcome = self._outcome(replace(report, warnings=tuple(self._run.warnings)))
+            return outcome._replace(intervals=self._timeline)
+
+    def close(self, cause: type[BaseException] | None) -> str | None:
+        """Let go of the output. Returns a note for the error that is the `cause`, if work can be resumed."""
+        self._run.stopping.set()
+        with self._lock:
+            if not self.is_closed:
+                self.is_closed = True
+                self._body.close()
+                self._note = self._draft.close(cause) if self._draft else None
+            return self._note
+
+    def _sealed(self) -> ConversionReport:
+        plan, source, draft, body = self._plan, self._plan.source, self._draft, self._body.finish()
+        source.check_unchanged()
+        if draft and plan.options.verify:
+            self._will_verify = can_read_storage(draft.path, plan.body_offset)
+        description, encoding = plan.concluded(
+            self._body.survey, self._digests, is_verified=self._will_verify
+        )
+        path = self._output.path if self._output else None
+        report = replace(
+            conversion_report(source, encoding, description.origin or Origin(), description.scientific, path),
+            output_bytes=plan.body_offset + body.size,
+            backend="+".join(sorted(self._backends)),
+            saturated_counts=self._body.survey.saturated,
+            resumed_frames=draft.resumed_frames if draft else 0,
+            body_sha256=tuple(body.digests),
+            source_sha256={source.relative_name(file.path): self._digests[file.path] for file in plan.hashed},
+        )
+        is_larger = report.output_bytes > source.size and isinstance(source, RawSource)
+        if is_larger:
+            self._run.warn(larger_warning(report, declined=plan.options.skip_larger and draft is not None))
+        if draft is None:
+            return replace(report, status="dry")
+        if is_larger and plan.options.skip_larger:
+            return replace(report, status="declined", complete=False, must_keep=tuple(source.listed_paths))
+        draft.seal(pack_envelope(compose_document(description, encoding, body), plan.body_offset))
+        return report
+
+    def _verdict(self, verified: tuple[Outcome, ...]) -> VerificationReport | None:
+        """A source that was touched is compared as it is now, even unasked: its bytes may have changed."""
+        assert self._draft
+        assert self._output
+        original, verdict = self._plan.original if self._verification else self._plan.source, None
+        if original.was_touched() or (self._draft.is_doubtful and not self._verification):
+            via_hdf5, name = self._plan.options.via_hdf5, self._output.path
+            verdict = verify_file(
+                self._run, self._draft.path, original.reopened(), via_hdf5=via_hdf5, name=name
+            )
+        elif self._verification:
+            verdict = self._verification.verdict(*joined_findings(verified), self._run.warn)
+        if self._will_verify and not (verdict and verdict.verified):  # which its header says that it is
+            raise OutputError(
+                f"{self._output.path} could not be read back from its disk, so it was not kept. Run again."
+            )
+        return verdict
+
+    def _published(self, report: ConversionReport) -> ConversionReport:
+        """Give the sealed file a name, losing no .qem that has that name already."""
+        assert self._draft
+        assert self._output
+        output, aside = self._output, None
+        self._draft.check_not_taken_over()
+        if self._plan.options.keep_both:
+            output = place_beside(self._run, output, self._draft.path)
+        elif output.path not in (file.path for file in self._plan.source.files):  # which amend has compared
+            aside = make_way(self._run, output, self._draft.path)
+        if output.overwrite or not output.path.exists():
+            remove(verdict_path(output.path))
+        self._draft.publish(output)
+        return replace(report, output=output.path, moved_aside=aside)
+
+    def _outcome(self, value: object) -> Outcome:
+        return Outcome(value, warnings=tuple(self._run.warnings))
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        """Do one task at a time, and none after a failure."""
+        with self._lock, recording(self._timeline):
+            if self.is_closed:
+                raise WorkerError("The conversion was given up. Run the same command again.")
+            try:
+                yield
+            except BaseException as error:
+                self.close(type(error))
+                raise

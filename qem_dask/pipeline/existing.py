@@ -11,20 +11,20 @@ from pathlib import Path
 import numpy as np
 
 from qem_dask.backends.choice import get_backend
-from qem_dask.cluster.run import Run
 from qem_dask.codecs import codec_for
 from qem_dask.codecs.standard import STANDARD
 from qem_dask.errors import DamagedFileError, MismatchError, OutputError, SourceError
+from qem_dask.execution.run import Run
 from qem_dask.format.calibration import has_overrides, known_json, with_overrides
 from qem_dask.format.document import Description
 from qem_dask.format.header import Header, Origin, read_header
 from qem_dask.format.parity import is_protected, parity_path
-from qem_dask.pipeline.convert import conversion_report
+from qem_dask.pipeline.journal import Journal, journal_path
 from qem_dask.pipeline.output import Output
 from qem_dask.pipeline.parity import protect_file
 from qem_dask.pipeline.partial import write_whole
 from qem_dask.pipeline.plan import Options
-from qem_dask.pipeline.resume import Journal, journal_files
+from qem_dask.pipeline.report import conversion_report
 from qem_dask.pipeline.verify import verify_file
 from qem_dask.reports import ConversionReport, VerificationReport
 from qem_dask.sources.axes import PLAIN_ORDERS
@@ -33,7 +33,7 @@ from qem_dask.sources.raw import RawSource
 from qem_dask.sources.reader import frames_at
 from qem_dask.sources.replaced import as_stored_in
 from qem_dask.sources.source import Source, SourceFile
-from qem_dask.sources.verdict import Verdict, body_digest, verdict_path, was_verified
+from qem_dask.sources.verdict import Verdict, body_digest, known_omissions, verdict_path, was_verified
 from qem_dask.support.fields import FormatError, Json, serialise
 from qem_dask.support.text import listed
 
@@ -41,17 +41,16 @@ from qem_dask.support.text import listed
 def was_just_published(path: Path) -> bool:
     """True if a run died between publishing this file and removing its journal."""
     output = Output(path)
-    journal, old_partials = journal_files(output)
-    if not (os.path.isfile(path) and os.path.isfile(journal)):
+    if not (os.path.isfile(path) and os.path.isfile(journal_path(output))):
         return False
-    return all(each.samefile(path) for each in (*old_partials, *output.partials()) if each.exists())
+    return all(each.samefile(path) for each in output.partials() if each.exists())
 
 
 def clear_abandoned_claim(path: Path) -> None:
     """Without hard links, publishing first claims the name with an empty file. A run may die there."""
     output = Output(path)
     with output.writing():
-        if journal_files(output).journal.is_file() and path.is_file() and not path.stat().st_size:
+        if journal_path(output).is_file() and path.is_file() and not path.stat().st_size:
             journal = Journal(output)  # refused while that run lives
             try:
                 if not path.stat().st_size:
@@ -61,19 +60,20 @@ def clear_abandoned_claim(path: Path) -> None:
 
 
 def find_copy(
-    paths: Sequence[Path], open_as_in: Callable[[Header, Path], Source]
+    paths: Sequence[Path], open_as_in: Callable[[Header, Path], Source], changed_ns: int
 ) -> tuple[Path, Source] | None:
     """Find the file among `paths` that seems to be a source's copy, with the source as it was opened for it.
 
     That is one made from these very files, or else one whose header and a few frames match. If there is
-    none, and a header is too damaged to tell, that is an error.
+    none, a header that is too damaged to tell is an error, unless its file is older than the source's last
+    change, at `changed_ns`.
     """
     candidates, damage = list[tuple[Path, Header, Source]](), None
     for path in paths:
         try:
             header = _header_even_if_cut(path)
         except DamagedFileError as error:
-            damage = error
+            damage = error if SourceFile.at(path).modified_ns >= changed_ns else damage
             continue
         with suppress(SourceError, MismatchError):  # then it is no copy of what is there now
             source = open_as_in(header, path)
@@ -85,7 +85,7 @@ def find_copy(
         with suppress(MismatchError, DamagedFileError):
             if _resembles(path, header, source):
                 return path, source
-    if damage and len(paths) == 1:
+    if damage:
         raise damage
     return None
 
@@ -179,12 +179,13 @@ def remember(run: Run, report: VerificationReport, header: Header, source: Sourc
     path, is_original = report.output, isinstance(source, RawSource)
     if not (report.verified and (is_original or was_verified(source))):
         return
-    is_known = was_verified(qem_source(path, header))
+    copy = qem_source(path, header)
+    is_known = was_verified(copy) and set(report.left_out) <= set(known_omissions(copy))
     if is_known and (not (is_original and source.path) or is_unchanged_since(path, header, source)):
         return
     stamp = (source.fingerprint, source.location) if isinstance(source, RawSource) else ("", "")
     date = datetime.now().astimezone().isoformat(timespec="seconds")
-    verdict = Verdict(body_digest(header.digests), date, *stamp)
+    verdict = Verdict(body_digest(header.digests), date, *stamp, list(report.left_out))
     try:
         write_whole(
             Output(verdict_path(path), overwrite=True).made_from([path]), serialise(verdict._asdict())
@@ -231,7 +232,7 @@ def tidy_up(path: Path) -> None:
     """Remove what killed runs have left beside a whole file, unless a run is writing to its name."""
     outputs = Output(path), Output(parity_path(path))
     with suppress(OSError, OutputError):
-        if journal_files(outputs[0]).journal.exists() or any(output.partials() for output in outputs):
+        if journal_path(outputs[0]).exists() or any(output.partials() for output in outputs):
             finish_publishing(outputs[0])
             if is_protected(path):  # or else that may be its only parity
                 outputs[1].remove_partials()

@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from qem_dask.cluster.run import Run
 from qem_dask.errors import IncompleteSourceError, OutputError, QemError, SourceError, UsageError
+from qem_dask.execution.run import Run
 from qem_dask.format.paths import file_name
 from qem_dask.pipeline.output import PARTIAL_INFIX
 from qem_dask.pipeline.unfinished import StillBeingWrittenError, explained
@@ -22,7 +22,8 @@ from qem_dask.support.access import make_folders
 from qem_dask.support.text import listed, reason, with_notes
 from qem_dask.support.threads import Background
 
-# While one file plans, syncs or publishes, the other keeps the workers busy.
+# While one file plans, syncs or publishes, the other keeps the workers busy. A cluster gets one
+# for each worker, so that each has a sink, and one more.
 _FILES_AT_ONCE = 2
 _OTHER_SCANS = re.compile(r"\.(dm5|npz|seq|ser|tpx3|tvips|zspy)", re.IGNORECASE)
 _KEEP_APART = "Give each folder its own place with --keep-folder-names, or convert them one after the other."
@@ -87,9 +88,12 @@ def convert_items(
     run: Run, items: Sequence[Item], convert: Callable[[Run, Item], ConversionReport]
 ) -> BatchReport:
     started = time.perf_counter()
-    if not run.cluster.embedded:
-        with run.window([]):  # a cluster that is unfit for any file is one error, not one for each
-            pass
+    at_once = _FILES_AT_ONCE
+    if run.cluster:
+        with run.workers(
+            []
+        ) as workers:  # a cluster that is unfit for any file is one error, not one for each
+            at_once = len(workers.members) + 1
 
     def attempt(item: Item) -> ConversionReport | Failure:
         try:
@@ -98,12 +102,12 @@ def convert_items(
         except Exception as error:  # a fault of ours with one file must not cost the night's other scans
             return failure_of(item, explained(item.source, error))
 
-    threads = Background("file", _FILES_AT_ONCE)
+    threads = Background("file", at_once)
     try:
         jobs = [threads.start(partial(attempt, item)) for item in items if item.is_scan]
         outcomes = [job.result() for job in jobs]
     except KeyboardInterrupt as interrupt:
-        run.cluster.stopping.set()
+        run.stopping.set()
         interrupt.add_note("Run the same command again to resume.")
         raise
     finally:

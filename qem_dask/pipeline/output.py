@@ -29,7 +29,6 @@ _DETECTOR_FORMATS = re.compile(
 _LARGEST_PLACEHOLDER = 16 * MIB
 _IN_A_ZARR_ARRAY = re.compile(r"zarr\.json|c?[0-9.]*|\..*|Thumbs\.db")
 PARTIAL_INFIX = ".partial-"
-TOKEN = re.compile("[0-9a-f]{8}|[0-9a-f]{16}")  # the first release's are the short ones
 
 
 def new_token() -> str:
@@ -37,8 +36,12 @@ def new_token() -> str:
     return _with_checksum(secrets.token_hex(4))
 
 
+def is_token(text: str) -> bool:
+    return len(text) == 16 and text == _with_checksum(text[:8])
+
+
 def _with_checksum(half: str) -> str:
-    return f"{half}{zlib.crc32(half.encode()):08x}"
+    return f"{half}{zlib.crc32(os.fsencode(half)):08x}"
 
 
 @dataclass(frozen=True)
@@ -102,11 +105,12 @@ class Output:
         return self.path.with_name(f"{self.path.name}{PARTIAL_INFIX}{token}")
 
     def partials(self) -> list[Path]:
-        """Those that their names prove to be ours."""
-        return [self.partial_path(token) for token in self._tokens() if token == _with_checksum(token[:8])]
-
-    def named_like_partials(self) -> list[Path]:
-        return list(map(self.partial_path, self._tokens()))
+        """List the temporary files of this output. Their names prove them to be ours."""
+        prefix = self.path.name + PARTIAL_INFIX
+        tokens = (
+            name.removeprefix(prefix) for name in os.listdir(self.path.parent) if name.startswith(prefix)
+        )
+        return [self.partial_path(token) for token in sorted(tokens) if is_token(token)]
 
     def remove_partials(self, keep: Path | None = None) -> None:
         for path in self.partials():
@@ -180,11 +184,6 @@ class Output:
                 f"Cannot write {self.path}: syncing to disk failed ({reason(error)}). Check the disk, "
                 "then run again."
             ) from None
-
-    def _tokens(self) -> list[str]:
-        prefix = self.path.name + PARTIAL_INFIX
-        names = (name for name in os.listdir(self.path.parent) if name.startswith(prefix))
-        return sorted(filter(TOKEN.fullmatch, (name.removeprefix(prefix) for name in names)))
 
     def _spare_originals(self) -> None:
         if _is_zarr_array(self.path):

@@ -27,10 +27,10 @@ from qem_dask.format.parity import (
     is_protected,
     parity_path,
 )
+from qem_dask.pipeline.journal import locked
 from qem_dask.pipeline.output import Output, new_token, remove
 from qem_dask.pipeline.partial import PartialFile
 from qem_dask.pipeline.plan import Plan
-from qem_dask.pipeline.resume import locked
 from qem_dask.sources.qem import open_header
 from qem_dask.sources.source import SourceFile
 from qem_dask.sources.stretches import (

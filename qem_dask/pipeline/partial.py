@@ -2,17 +2,16 @@
 
 import errno
 import math
-import mmap
 import os
 import threading
+import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -20,9 +19,9 @@ from qem_dask.errors import DamagedFileError, MismatchError, OutputError
 from qem_dask.pipeline.output import Output
 from qem_dask.sources.source import opened_for_reading, reading
 from qem_dask.support import system
-from qem_dask.support.memory import KIB, MIB, Bytes, Mask
+from qem_dask.support.memory import KIB, MIB, Bytes
 from qem_dask.support.text import reason, warn_user
-from qem_dask.support.threads import Background, per_process, usable_cores
+from qem_dask.support.threads import Background, per_process
 
 # Writing waits for the disk this far behind its head. Much closer, and a fast disk's queue runs dry.
 _DIRTY_BYTES = 384 * MIB
@@ -30,13 +29,11 @@ _DIRTY_BYTES = 384 * MIB
 _FOLIO_BYTES = 2 * MIB
 _DIRECT_UNIT, _DIRECT_BYTES = 64 * KIB, 16 * MIB
 _OUTCOMES_KEPT = 64
-_THREADS = 6
-_WORTH_MAPPING = 4 * MIB
+_DROPS, _SECONDS_BETWEEN_DROPS = 4, 0.02
 
 
 class PartialFile:
     def __init__(self, output: Output, path: Path, *, create: bool, keep_cached: bool = True) -> None:
-        """Without `create` it must exist, so a task that outlives its run finds nothing to write to."""
         self.output, self.path, self._keep_cached = output, path, keep_cached
         # Starting write-back takes time too, so it has a thread of its own.
         self._flusher = Background("flush")
@@ -45,20 +42,13 @@ class PartialFile:
             self._descriptor = (
                 output.create(path, os.O_RDWR | os.O_EXCL) if create else system.open_file(path, os.O_RDWR)
             )
-        self._mapped = MappedWriter(self._descriptor)
 
     def write(self, data: bytes | Bytes, offset: int) -> None:
         with self.output.writing():
             system.write_at(self._descriptor, data, offset)
 
-    def append(self, data: Bytes, offset: int) -> Future[None] | None:
-        """Write at rising offsets, keeping the dirty pages bounded. `data` must not change afterwards.
-
-        Returns the copy, if that is still under way.
-        """
-        if self._mapped.suits(data):
-            with self.output.writing():
-                return self._mapped.start(data, offset)
+    def append(self, data: Bytes, offset: int) -> None:
+        """Write at rising offsets, keeping the dirty pages bounded."""
         self.write(data, offset)
         # Only whole folios are sent off: the next write would have to wait for a partial one.
         start, stop = whole_folios(offset), whole_folios(offset + data.size)
@@ -73,21 +63,17 @@ class PartialFile:
                 system.write_back(self._descriptor, first, last - first, wait=True)
                 if not self._keep_cached:  # now it costs no time
                     self._flusher.start(partial(system.drop_cached, self._descriptor, first, last - first))
-        return None
 
     def read(self, data: Bytes, offset: int) -> int:
         with self.output.writing():
-            self._mapped.wait()
             return system.read_into(self._descriptor, data, offset)
 
     def truncate(self, size: int) -> None:
         with self.output.writing():
-            self._mapped.wait()
             os.ftruncate(self._descriptor, size)
 
     def sync(self) -> None:
         with self.output.syncing():
-            self._mapped.wait()
             self._join_flushes(math.inf)
             system.sync_file(self._descriptor)
 
@@ -97,12 +83,10 @@ class PartialFile:
 
     def close(self) -> None:
         self._flusher.stop()
-        self._mapped.stop()
         descriptor, self._descriptor = self._descriptor, -1
         if descriptor >= 0:
             with self.output.syncing():  # a network file system may report a failed write only now
                 os.close(descriptor)
-                self._mapped.wait()
                 self._join_flushes(math.inf)
 
     def _join_flushes(self, before: float) -> int:
@@ -113,54 +97,6 @@ class PartialFile:
             if not flush.cancelled():
                 flush.result()
         return stop
-
-
-class MappedWriter:
-    """On a tmpfs, `write` holds the file's lock while it copies. Copies into mappings run side by side."""
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        self._threads = Background("copy", _THREADS)
-        self._copies: deque[Future[None]] = deque()
-
-    def suits(self, data: Bytes) -> bool:
-        """It takes more processor time than a plain write, so it needs cores to spare."""
-        has_cores = usable_cores() > _THREADS
-        return data.size >= _WORTH_MAPPING and has_cores and system.is_in_memory(self._descriptor)
-
-    def start(self, data: Bytes, offset: int) -> Future[None]:
-        """`data` must stay as it is until `wait` returns."""
-        # Without room this fails, where the copy would kill the process.
-        os.posix_fallocate(self._descriptor, offset, data.size)
-        self._copies.append(copy := self._threads.start(partial(self._copy, data, offset)))
-        self.wait(leaving=_THREADS)
-        return copy
-
-    def wait(self, leaving: int = 0) -> None:
-        """Raise what the copies raised."""
-        while len(self._copies) > leaving:
-            self._copies.popleft().result()
-
-    def stop(self) -> None:
-        """Let the copies end, so that the file can be closed."""
-        wait(self._copies)
-        self._threads.stop()
-
-    def _copy(self, data: Bytes, offset: int) -> None:
-        skipped = offset % mmap.ALLOCATIONGRANULARITY
-        with mmap.mmap(self._descriptor, skipped + data.size, offset=offset - skipped) as mapping:
-            np.frombuffer(mapping, np.uint8)[skipped:] = data
-
-
-class Target(NamedTuple):
-    """A partial file, as a task on another host finds it."""
-
-    output: Output
-    path: Path
-    body_offset: int
-
-    def opened(self) -> closing[PartialFile]:
-        return closing(PartialFile(self.output, self.path, create=False))
 
 
 def write_whole(output: Output, content: bytes, *, verify: bool = False) -> bool:
@@ -180,29 +116,6 @@ def write_whole(output: Output, content: bytes, *, verify: bool = False) -> bool
 
 def whole_folios(offset: int) -> int:
     return offset - offset % _FOLIO_BYTES
-
-
-def evict(path: Path, stretch: range) -> bool:
-    """Wait until storage has a stretch of a file, and drop it from the cache. False unless that is sure."""
-    start, size = whole_folios(stretch.start), -whole_folios(-stretch.stop) - whole_folios(stretch.start)
-    with opened_for_reading(path) as descriptor:
-        if system.is_in_memory(descriptor):
-            return True
-        if system.cached_pages(descriptor, start, 1) is None:
-            return False
-        with Output(path).syncing():
-            system.write_back(descriptor, start, size, wait=True)
-
-        def kept_pages() -> Mask:
-            _drop(descriptor, path, start, size)
-            pages = system.cached_pages(descriptor, stretch.start, len(stretch))
-            return np.ones(1, bool) if pages is None else pages
-
-        if not (kept := kept_pages()).any():
-            return True
-        _flush(descriptor, path)  # NFS, for one, keeps what its server has yet to commit
-        # A page that was gone once has been read ahead since, which is from storage too.
-        return not (kept & kept_pages()).any()
 
 
 class FromStorage:
@@ -237,11 +150,32 @@ def not_from_storage(name: object) -> str:
     )
 
 
-def can_read_storage(target: Target) -> bool:
-    """Tell whether a file that is being written can be read back past the page cache."""
-    path, first_byte = target.path, range(target.body_offset, target.body_offset + 1)
+def can_read_storage(path: Path, offset: int) -> bool:
+    """Tell whether a file that is being written can be read past the page cache, trying at `offset`."""
     with reading(path):
-        return system.read_past_cache(path, 0, _DIRECT_UNIT) is not None or evict(path, first_byte)
+        if system.read_past_cache(path, 0, _DIRECT_UNIT) is not None:
+            return True
+    with opened_for_reading(path) as descriptor:
+        return _leaves_cache(path, descriptor, offset, 1)
+
+
+def _leaves_cache(path: Path, descriptor: int, offset: int, size: int) -> bool:
+    """Drop a file from the page cache, and tell whether each page of a range was seen to be gone.
+
+    Other processes of this host may be reading it already. What they bring back comes from storage too.
+    """
+    if system.is_in_memory(descriptor):  # a tmpfs has no other storage
+        return True
+    _flush(descriptor, path)
+    always_cached = np.ones(1, bool)
+    for _ in range(_DROPS):
+        _drop(descriptor, path)
+        if (pages := system.cached_pages(descriptor, offset, size)) is None:
+            return False
+        if not (always_cached := always_cached & pages).any():
+            return True
+        time.sleep(_SECONDS_BETWEEN_DROPS)
+    return False
 
 
 def forget_cached(path: Path) -> None:
@@ -253,12 +187,10 @@ def forget_cached(path: Path) -> None:
 
 def _reads_as_stored(path: Path) -> bool:
     """Show that a file has left the page cache, or else that the disk holds the same bytes as the cache."""
-    forget_cached(path)
     with reading(path), path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
-        pages = system.cached_pages(file.fileno(), 0, size)
-        if system.is_in_memory(file.fileno()) or (pages is not None and not pages.any()):
-            return True  # a tmpfs has no other storage
+        if _leaves_cache(path, file.fileno(), 0, size):
+            return True
         for offset in range(0, size, _DIRECT_BYTES):
             if (stored := system.read_past_cache(path, offset, _DIRECT_BYTES)) is None:
                 return False
@@ -280,9 +212,9 @@ def _flush(descriptor: int, path: Path) -> None:
             ) from None
 
 
-def _drop(descriptor: int, path: Path, offset: int = 0, size: int = 0) -> None:
+def _drop(descriptor: int, path: Path) -> None:
     try:
-        system.drop_cached(descriptor, offset, size)
+        system.drop_cached(descriptor)
     except OSError as error:
         raise OutputError(
             f"Cannot make {path} be read back from storage: {reason(error)}. Keep the source, and use "

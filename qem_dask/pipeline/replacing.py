@@ -13,15 +13,15 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from qem_dask.cluster.run import Run
 from qem_dask.errors import DamagedFileError, SourceError
+from qem_dask.execution.run import Run
 from qem_dask.format import parity
 from qem_dask.format.calibration import has_overrides, known_json
 from qem_dask.format.document import Description
 from qem_dask.format.header import Header
 from qem_dask.format.paths import location_of
 from qem_dask.pipeline.output import Output
-from qem_dask.pipeline.verify import Comparison, check_calls
+from qem_dask.pipeline.verify import Comparison, compare_counts
 from qem_dask.sources import verdict
 from qem_dask.sources.qem import is_qem, open_header, qem_source
 from qem_dask.sources.source import DERIVATION_KEY
@@ -38,9 +38,13 @@ _NUMBERED = re.compile(r"(.*?)(?:~(\d+))?(?:\.qem)?", re.DOTALL)
 def make_way(run: Run, output: Output, new: Path) -> Path | None:
     """For --overwrite: move the .qem at `output` aside unless `new` may replace it. Returns its new name."""
     old = output.path
-    if not (output.overwrite and os.path.isfile(old) and os.path.getsize(old) and is_qem(old)):
+    if not (output.overwrite and os.path.isfile(old) and is_qem(old)):
+        return None
+    if not (os.path.getsize(old) or os.path.lexists(f"{old}{parity.ENDING}")):  # a placeholder
         return None
     if _can_be_made_again(old) or not (loss := _lost_by_replacing(run, old, new)):
+        return None
+    if not new.exists():  # another run has taken over, and `old` may be its result
         return None
     aside = unused_name(old)
     with output.writing():
@@ -124,19 +128,11 @@ def _has_counts_of(run: Run, old: Path, before: Header, new: Path, after: Header
     if (earlier.shape[2:], earlier.dtype) != (later.shape[2:], later.dtype) or earlier.frames > later.frames:
         return False
     if before.digests == after.digests and list(earlier.marker_pixels) == list(later.marker_pixels):
-        if unsound_stretches(old, before, lambda frames: run.cluster.check_running()):
+        if unsound_stretches(old, before, lambda frames: run.check_running()):
             raise DamagedFileError(f"{old} does not hold what its header says.")
         return True
     comparison = Comparison(qem_source(old, before), qem_source(new, after))
-    with (
-        run.window([comparison.copy], or_here=True, is_check=True) as window,
-        run.progress.task("Comparing", old.name, earlier) as advance,
-    ):
-        for findings in window.in_order(check_calls(comparison, window.crew)):
-            if findings.differing:
-                return False
-            advance(findings.compared // earlier.pixels)
-    return True
+    return not compare_counts(run, comparison, until_difference=True)[0].differing
 
 
 def _embedded_pieces(header: Header, name: Path) -> Iterator[object]:

@@ -51,7 +51,7 @@ def writer_of(paths: Iterable[Path]) -> str | None:
     untold = {}
     for path in paths:
         is_open = system.is_open_for_writing(path)
-        if is_open:
+        if is_open or (is_open is None and os.path.isfile(path) and system.is_locked_by_a_writer(path)):
             return f"a program has {path.name} open for writing"
         if is_open is None:
             with suppress(OSError):

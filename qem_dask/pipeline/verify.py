@@ -1,9 +1,9 @@
 """Checking a whole file: alone, or count by count against a source."""
 
 import hashlib
-import platform
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,12 +14,13 @@ import numpy as np
 from qem_dask.backends.backend import Backend
 from qem_dask.backends.choice import get_backend
 from qem_dask.backends.frames import Findings, differences
-from qem_dask.cluster.crew import Crew
-from qem_dask.cluster.run import Run, chunks_per_span, cut_spans, joined, label
-from qem_dask.cluster.window import Call
-from qem_dask.cluster.worker import run_jobs
+from qem_dask.codecs.base import Encoding
 from qem_dask.codecs.tables import BLOCK_FRAMES
 from qem_dask.errors import EmbeddedMismatchError, MismatchError, ReadersDisagreeError, UsageError, damaged
+from qem_dask.execution.graph import Graph, Key, Outcome, Place, Step
+from qem_dask.execution.run import Run
+from qem_dask.execution.spans import chunks_per_span, cut_spans, joined
+from qem_dask.execution.workers import Worker, run_jobs
 from qem_dask.format.document import Description
 from qem_dask.format.embedded import PARTS
 from qem_dask.format.header import Header, Origin
@@ -42,7 +43,7 @@ class _Sample(NamedTuple):
     frames: HostArray
 
 
-class _Span(NamedTuple):
+class CheckedSpan(NamedTuple):
     copy: Reader
     original: Reader | None
     witness: Callable[[Indices], HostArray] | None
@@ -87,21 +88,15 @@ def verify_file(
     via_hdf5: bool = False,
     name: Path | None = None,
     from_cache: bool = False,
-    found_earlier: Callable[[Header], tuple[Findings, str] | None] | None = None,
 ) -> VerificationReport:
-    """`found_earlier` gives what comparing the counts has found already, if that holds for a header."""
+    """Compare a file with its source. `name` is the file's final name, if it has a temporary one now."""
 
     def verdict_on(source: Source) -> VerificationReport:
-        storage = None if from_cache else FromStorage([path], lambda warning: None)  # its tasks will say
-        verification = Verification(path, source, name, storage, via_hdf5)
+        verification = Verification(path, source, name, via_hdf5=via_hdf5, from_cache=from_cache)
         findings, backend = compare_counts(replace(run, scratch=path.parent), verification.comparison)
-        if findings.from_cache:
-            run.warn(not_from_storage(name or path))
-        return verification.verdict(findings._replace(from_cache=from_cache or findings.from_cache), backend)
+        return verification.verdict(findings, backend, run.warn)
 
-    early = Verification(path, source, name, None, via_hdf5) if found_earlier else None
-    found = found_earlier(early.header) if found_earlier and early and early.source is source else None
-    verdict = early.verdict(*found) if early and found else verdict_on(source)
+    verdict = verdict_on(source)
     return verdict_on(source.reopened()) if source.was_touched() else verdict
 
 
@@ -118,11 +113,11 @@ class Verification:
     """The header is compared at once. The counts are compared by tasks, and judged by `verdict`."""
 
     def __init__(
-        self, path: Path, source: Source, name: Path | None, storage: FromStorage | None, via_hdf5: bool
+        self, path: Path, source: Source, name: Path | None, *, via_hdf5: bool, from_cache: bool = False
     ) -> None:
-        """`name` is the file's final name, if it has a temporary one now."""
         self._started, self._name = time.time(), name or path
-        header, self.host = open_header(path, self._name), platform.node()
+        storage = None if from_cache else FromStorage([path], lambda warning: None)  # the verdict will say
+        header = open_header(path, self._name)
         self.header, self.source = header, (source := as_stored_in(header, source))
         if source.path and source.path.exists() and source.path.samefile(path):
             raise UsageError(f"{path} and {source.path} are the same file. Pass its source, or use validate.")
@@ -134,17 +129,19 @@ class Verification:
             raise source.mismatch(self._name, f"{source.witness.library} finds {problem}.")
         self.comparison = Comparison(qem_source(path, header, self._name), source, storage, via_hdf5)
 
-    def verdict(self, findings: Findings, backend: str) -> VerificationReport:
+    def verdict(self, findings: Findings, backend: str, warn: Callable[[str], None]) -> VerificationReport:
         source, origin = self.source, self._origin
         if lines := difference_lines(source, findings, "source", "file"):
             raise source.mismatch(self._name, *lines)
         source.check_unchanged()
         if isinstance(origin, tuple):
             raise MismatchError(f"{origin[0]} All {findings.compared:,} counts are equal.", *origin[1:])
+        if findings.from_cache:
+            warn(not_from_storage(self._name))
         return VerificationReport(
             output=self._name,
             source=source.path,
-            verified=not findings.from_cache,
+            verified=self.comparison.storage is not None and not findings.from_cache,
             counts_compared=findings.compared,
             frames_via_hdf5=findings.frames_read_twice
             if source.witness and source.witness.library == "h5py"
@@ -175,20 +172,103 @@ def _disagreement(witness: Witness, header: Header, origin: Origin | tuple[str, 
     return None
 
 
-def compare_counts(run: Run, comparison: Comparison) -> tuple[Findings, str]:
-    """Also returns the backends used."""
-    (copy, original, *_), parts = comparison, []
+def compare_counts(
+    run: Run, comparison: Comparison, *, until_difference: bool = False
+) -> tuple[Findings, str]:
+    """Compare or decode every count. Also returns the backends used."""
+    (copy, original, *_), outcomes = comparison, list[Outcome]()
+    verb, name = ("Verifying", "verify") if original else ("Validating", "validate")
     is_check = original is not None or run.checks_here
+
+    def take(key: Key, outcome: Outcome) -> None:
+        outcomes.append(outcome)
+        advance(outcome.value.compared // copy.valid.size)
+        if until_difference and outcome.value.differing:
+            raise _DifferenceFoundError
+
     with (
-        run.window([copy, original] if original else [copy], or_here=True, is_check=is_check) as window,
-        run.progress.task(
-            "Verifying" if original else "Validating", Path(copy.reader.name or copy.name).name, copy
-        ) as advance,
+        run.workers([copy, original] if original else [copy], or_here=True, is_check=is_check) as workers,
+        run.progress.task(verb, Path(copy.reader.name or copy.name).name, copy) as advance,
+        suppress(_DifferenceFoundError),
     ):
-        for findings in window.in_order(check_calls(comparison, window.crew)):
-            parts.append(findings)
-            advance(findings.compared // copy.valid.size)
-    return Findings.of(parts), window.backend
+        graph, checks = Graph(), Checks.for_comparison(comparison, workers.members)
+        spans = graph.add("plan", Step(list, (checks.spans(comparison),), place=Place.HOME))
+        checks.add_to(graph, name, spans, workers.backend)
+        workers.compute(graph, take)
+    return joined_findings(outcomes)
+
+
+class _DifferenceFoundError(Exception):
+    pass
+
+
+def joined_findings(outcomes: Sequence[Outcome]) -> tuple[Findings, str]:
+    """Add up what the tasks of a comparison found, and name their backends."""
+    backends = "+".join(sorted({outcome.backend for outcome in outcomes}))
+    return Findings.of([outcome.value for outcome in outcomes]), backends
+
+
+class Checks(NamedTuple):
+    """How a comparison is shared out. It can be settled before the copy exists."""
+
+    longest: int  # the chunks of a task
+    tasks: int
+    scratch_bytes: int
+
+    @classmethod
+    def for_comparison(cls, comparison: Comparison, workers: Sequence[Worker]) -> "Checks":
+        copy, units = comparison.copy, _units(comparison.copy)
+        block = max(copy.reader.block_frames, min(len(units[0]), BLOCK_FRAMES))
+        return cls._of(workers, units, copy, block, copy.reader.stored_bytes(block), comparison.original)
+
+    @classmethod
+    def for_conversion(
+        cls, source: Source, encoding: Encoding, chunk_bytes: int, workers: Sequence[Worker]
+    ) -> "Checks":
+        chunks = source.chunk_ranges(encoding)
+        return cls._of(
+            workers, chunks, source, encoding.codec.block_frames(len(chunks[0])), chunk_bytes, source
+        )
+
+    @classmethod
+    def _of(
+        cls,
+        workers: Sequence[Worker],
+        units: Sequence[range],
+        scan: Source,
+        block: int,
+        stored_bytes: int,
+        original: Source | None,
+    ) -> "Checks":
+        dense_frame = scan.valid.size * max(scan.dtype.itemsize, 2)
+        longest = chunks_per_span(workers, len(units), len(units[0]) * dense_frame // 2)
+        tasks = len(cut_spans(units, longest, original.reader.boundaries() if original else ()))
+        return cls(longest, tasks, 4 * block * dense_frame + stored_bytes)
+
+    def add_to(self, graph: Graph, name: str, spans: Key, backend: str) -> list[Key]:
+        """Add the tasks that compare. The value of the task `spans` must be what `self.spans` gives."""
+        step = Step(_check_share, (), [spans], Place.SEES_OUTPUT, backend, self.scratch_bytes, is_wanted=True)
+        return [graph.add(name, step._replace(arguments=(index, self.tasks))) for index in range(self.tasks)]
+
+    def spans(self, comparison: Comparison) -> list[CheckedSpan]:
+        """Cut a comparison into spans that cover every frame once."""
+        copy, original, storage, all_twice = comparison
+        sample = _sample_positions(original) if original and not all_twice else None
+        witness = original.witness.read if original and original.witness else None
+        spans = []
+        for units in cut_spans(_units(copy), self.longest, original.reader.boundaries() if original else ()):
+            frames = joined(units)
+            sampled = None if sample is None else sample[(sample >= frames.start) & (sample < frames.stop)]
+            readers = copy.reader.part(frames), original.reader.part(frames) if original else None
+            spans.append(
+                CheckedSpan(*readers, witness, units, sampled, storage, (original or copy).name, copy.shape)
+            )
+        return spans
+
+
+def _units(copy: Source) -> list[range]:
+    everything = range(copy.frames)
+    return [everything[share] for share in copy.reader.cut(everything)]
 
 
 def difference_lines(source: Source, findings: Findings, original: str, copy: str) -> list[str]:
@@ -202,31 +282,6 @@ def difference_lines(source: Source, findings: Findings, original: str, copy: st
         position = (*divmod(frame, source.shape[1]), *divmod(pixel, source.shape[3]))
         lines.append(f"  at {position}: {expected} in the {original}, {found} in the {copy}")
     return lines
-
-
-def check_calls(comparison: Comparison, crew: Crew | None, frames: range | None = None) -> Iterator[Call]:
-    """Between them they cover every frame once, or these whole chunks."""
-    copy, original, storage, all_twice = comparison
-    everything = frames or range(copy.frames)
-    units = [everything[share] for share in copy.reader.cut(everything)]
-    longest = chunks_per_span(
-        crew, len(units), len(units[0]) * copy.valid.size * max(copy.dtype.itemsize // 2, 1)
-    )
-    sample = _sample_positions(original) if original and not all_twice else None
-    block = max(copy.reader.block_frames, min(len(units[0]), BLOCK_FRAMES))
-    scratch_bytes = 4 * block * copy.valid.size * max(copy.dtype.itemsize, 2) + copy.reader.stored_bytes(
-        block
-    )
-    for span in cut_spans(units, longest, original.reader.boundaries() if original else ()):
-        frames = joined(span)
-        sampled = None if sample is None else sample[(sample >= frames.start) & (sample < frames.stop)]
-        reader = original.reader.part(frames) if original else None
-        witness = original.witness.read if original and original.witness else None
-        about = (original or copy).name, copy.shape
-        arguments = (_Span(copy.reader.part(frames), reader, witness, span, sampled, storage, *about),)
-        yield Call(
-            "verify" if original else "validate", label(frames), check_span, arguments, 0, scratch_bytes
-        )
 
 
 def _sample_positions(source: Source) -> Indices:
@@ -251,7 +306,13 @@ def _check_counts_digest(copy: Source, recorded: str) -> None:
 # The task
 
 
-def check_span(backend: Backend, span: _Span) -> Findings:
+def _check_share(backend: Backend, index: int, shares: int, planned: Outcome) -> Findings:
+    spans = planned.value
+    own = spans[len(spans) * index // shares : len(spans) * (index + 1) // shares]
+    return Findings.of([check_span(backend, span) for span in own])
+
+
+def check_span(backend: Backend, span: CheckedSpan) -> Findings:
     copy, original = span.copy, span.original
     from_cache = span.storage is not None and not (span.storage.ensure() and span.storage.is_sure)
     length = backend.batch_frames(copy.pixels, copy.block_frames, original.block_frames if original else 1)
@@ -272,7 +333,7 @@ def check_span(backend: Backend, span: _Span) -> Findings:
 
 
 def _check_unit(
-    backend: Backend, span: _Span, unit: range, length: int
+    backend: Backend, span: CheckedSpan, unit: range, length: int
 ) -> tuple[list[Findings], list[_Sample]]:
     copy, original, sampled = span.copy, span.original, span.sampled
     findings, samples = [], []
@@ -296,7 +357,7 @@ def _check_unit(
     return findings, samples
 
 
-def _second_opinion(span: _Span, sample: _Sample) -> Findings:
+def _second_opinion(span: CheckedSpan, sample: _Sample) -> Findings:
     """So that neither our planning nor our decoders vouch for themselves.
 
     It comes last: HDF5's filters cannot be trusted with frames that our own reader would have refused.

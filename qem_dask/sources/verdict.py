@@ -29,6 +29,7 @@ class Verdict(NamedTuple):
     date: str
     fingerprint: str  # of the source, as in `Origin`
     location: str
+    left_out: list[str]  # what the copy was found to lack, which may be more than its header says
 
     @classmethod
     def beside(cls, place: Path | Url, digests: Sequence[str]) -> "Verdict | None":
@@ -63,3 +64,11 @@ def was_verified(source: Source) -> bool | None:
     if not when_written and isinstance(reader, BodyReader) and Verdict.beside(reader.path, reader.digests):
         return True
     return when_written
+
+
+def known_omissions(copy: EncodedSource) -> list[str]:
+    """List what a .qem lacks of its source: by its header, and by its latest verification."""
+    reader, origin = copy.reader, copy.description.origin
+    verdict = Verdict.beside(reader.path, reader.digests) if isinstance(reader, BodyReader) else None
+    found = verdict.left_out if verdict and isinstance(verdict.left_out, list) else []
+    return list(dict.fromkeys([*(origin.left_out if origin else ()), *map(str, found)]))

@@ -80,14 +80,19 @@ class Chunks(NamedTuple):
         return f"{self.path} lacks {needed - len(self.cells):,} of its {needed:,} chunks"
 
     def missing_frames(self, arrangement: Arrangement) -> MissingFrames:
-        """Find the frames that have no chunk or, if there is no fill value, lack any."""
+        """Find the frames that have no chunk, or that lack any where it cannot have been left out as blank.
+
+        That is so without a fill value, and if the array has all its chunks up to one, and none after it.
+        """
         cells, scan_axes = self.cells, list(arrangement.axes[:-2])
         if "channel" in arrangement.roles:
             axis = arrangement.roles.index("channel")
             cells = cells[cells[:, axis] == arrangement.channel // self.lengths[axis]]
         present = np.zeros([self.grid[axis] for axis in scan_axes], bool)
         tiles, counts = np.unique(np.ravel_multi_index(cells.T[scan_axes], present.shape), return_counts=True)
-        needed = 1 if self.has_fill_value else math.prod(self.grid[axis] for axis in arrangement.axes[-2:])
+        stops_short = np.ravel_multi_index(self.cells.T, self.grid).max(initial=-1) == len(self.cells) - 1
+        may_be_blank = self.has_fill_value and not stops_short
+        needed = 1 if may_be_blank else math.prod(self.grid[axis] for axis in arrangement.axes[-2:])
         present.flat[tiles[counts >= needed]] = True
         is_aborted = not self.has_fill_value or not present.ravel()[present.argmin() :].any()
         missing = ~present

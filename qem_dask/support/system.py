@@ -208,6 +208,18 @@ def is_open_for_writing(path: Path) -> bool | None:
     return False
 
 
+def is_locked_by_a_writer(path: Path) -> bool:
+    """Tell whether a file is locked as HDF5 locks one that it writes. Anyone may ask, also over NFS."""
+    if sys.platform == "win32":
+        return False
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
 def _is_on_network(descriptor: int) -> bool:
     status = (ctypes.c_ulong * 32)()  # room for a struct statfs, whose first field is the type
     return bool(_fstatfs and _fstatfs(descriptor, status) == 0 and status[0] in _NETWORK_FILE_SYSTEMS)

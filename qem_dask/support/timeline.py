@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 _GPU_STREAMS = 4
 _ON_GPU = ("decode", "encode", "check")
-_SERIAL = ("plan", "sync", "h5py")
+_SERIAL = ("plan", "write", "sync", "h5py")
 _ADVICE = {
     "write": "A faster disk for the output would help.",
     "sync": "A faster disk for the output would help.",
@@ -32,9 +32,9 @@ _timeline = contextvars.ContextVar[list[Interval] | None]("timeline", default=No
 
 
 @contextmanager
-def recording() -> Iterator[list[Interval]]:
+def recording(into: list[Interval] | None = None) -> Iterator[list[Interval]]:
     """Collect the stages of this thread, and of the jobs that it hands to others."""
-    timeline: list[Interval] = []
+    timeline = [] if into is None else into
     token = _timeline.set(timeline)
     try:
         yield timeline
@@ -56,9 +56,7 @@ def stage(name: str) -> Iterator[None]:
         record([Interval(name, start, time.time())])
 
 
-def summarise(
-    timeline: Sequence[Interval], threads: int, *, on_gpu: bool, writers: int = 1
-) -> dict[str, Any]:
+def summarise(timeline: Sequence[Interval], threads: int, *, on_gpu: bool) -> dict[str, Any]:
     """A stage's `load` is the share of the run that its work would fill, using all that it can."""
     origin = min(interval.start for interval in timeline)
     seconds = max(max(interval.stop for interval in timeline) - origin, 1e-9)
@@ -66,7 +64,7 @@ def summarise(
     for step in dict.fromkeys(interval.stage for interval in sorted(timeline, key=lambda each: each.start)):
         spans = sorted((start - origin, stop - origin) for name, start, stop in timeline if name == step)
         merged, work = _merged(spans), sum(stop - start for start, stop in spans)
-        width = 1 if step in _SERIAL else writers if step == "write" else threads
+        width = 1 if step in _SERIAL else threads
         width = min(width, _GPU_STREAMS) if on_gpu and step in _ON_GPU else width
         busy = sum(stop - start for start, stop in merged)
         stages[step] = {

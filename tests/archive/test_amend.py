@@ -179,7 +179,7 @@ def test_files_of_other_writers(shared, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(os.name == "nt", reason="needs SIGKILL")
-@pytest.mark.parametrize("step", ["before-header", "before-publishing", "before-parity", "published"])
+@pytest.mark.parametrize("step", ["seal", "publish", "publish parity", "unlock"])
 def test_a_kill_leaves_a_whole_and_protected_file(path, step):
     arguments = [step, "die", "amend", path, "--note", "once", "--voltage-kv", "80"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
@@ -187,7 +187,7 @@ def test_a_kill_leaves_a_whole_and_protected_file(path, step):
         subprocess.run([sys.executable, "-m", "faulty_driver", *arguments], env=environment).returncode == -9
     )
     assert qem_dask.validate(path).protected
-    assert bool(qem_dask.info(path)["notes"]) == (step in ("before-parity", "published"))
+    assert bool(qem_dask.info(path)["notes"]) == (step in ("publish parity", "unlock"))
     qem_dask.amend(path, note="once", voltage_kv=80)
     assert len(qem_dask.info(path)["amendments"]) == 2
     assert names_in(path.parent) == [path.name, parity_of(path).name]

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from acquisitions import SPECIFIC, poisson, write_acquisition
-from layouts import edit
+from layouts import edit, write_stem_companion
 from qem_files import flip_bit, header_of, join, split
 from systems import CAN_LINK
 from typer.testing import CliRunner
@@ -186,3 +186,13 @@ def test_what_is_remembered_is_not_inherited_by_the_next_file_of_that_name(tmp_p
     assert qem_dask.info(copy)["verified_earlier"]
     copy.unlink()
     assert qem_dask.info(qem_dask.convert(data, copy).output)["verified_earlier"] is False
+
+
+def test_what_a_later_verification_finds_missing_is_remembered_too(tmp_path):
+    master = write_acquisition(tmp_path, poisson((2, 4, 6, 6)))
+    copy = qem_dask.convert(master, verify=True).output
+    write_stem_companion(master, 2, 4)
+    assert qem_dask.info(copy)["complete"]
+    verdict = qem_dask.verify(copy, master)
+    (facts,) = qem_dask.catalog(tmp_path).files
+    assert (facts["complete"], facts["left_out"]) == (False, list(verdict.left_out))

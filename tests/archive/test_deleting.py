@@ -529,3 +529,38 @@ def test_what_is_no_source_is_refused(master, qem):
         with pytest.raises((SourceError, UsageError)):
             qem_dask.convert(source, qem, delete_source=True, patience=0)
         assert source.exists()
+
+
+@pytest.mark.parametrize(("chunks", "present"), [((2, 4, 3, 3), 5), ((4, 4, 1, 6), 3)])
+def test_a_store_that_stops_within_its_frames_stays(tmp_path, qem, chunks, present):
+    zarr.array(DATA + 1, store=str(store := tmp_path / "scan.zarr"), chunks=chunks)
+    for path in sorted(store.glob("c/*/*/*/*"))[present:]:
+        path.unlink()
+    with pytest.raises(qem_dask.IncompleteSourceError):
+        qem_dask.convert(store, qem, delete_source=True, patience=0, **AXES)
+
+
+@posix_only("locks of HDF5's kind")
+def test_a_writer_that_the_kernel_hides_shows_by_its_lock(master, qem, monkeypatch):
+    monkeypatch.setattr(system, "is_open_for_writing", lambda path: None)
+    monkeypatch.setattr("psutil.process_iter", lambda _: [])
+    with shard_of(master, 2).open("rb") as file:
+        system.try_lock(file.fileno())
+        assert_stays(master, qem, "open for writing")
+
+
+def test_a_copy_in_another_shape_than_the_source_records_needs_that_confirmed(master, qem):
+    qem_dask.convert(master, qem, scan_shape="2x8")
+    (report,) = qem_dask.convert(master.parent, qem.parent, delete_source=True, patience=0).reports
+    assert "the source records 4x4" in report.not_deleted
+    assert qem_dask.convert(master, qem, delete_source=True, patience=0, scan_shape="2x8").deleted
+
+
+def test_a_half_deleted_store_is_finished_after_a_chmod_and_holds_up_no_other(tmp_path, qem, monkeypatch):
+    (raw := tmp_path / "raw").mkdir()
+    interrupt(monkeypatch, 2, write_store(raw / "scan.zarr"), qem, **AXES)
+    for path in raw.rglob("*"):
+        path.chmod(0o770)
+    assert_stays(write_store(raw / "scan.zarr", DATA + 1), tmp_path / "other.qem", "earlier deletion", **AXES)
+    (report,) = qem_dask.convert(raw, qem.parent, delete_source=True, patience=0, **AXES).reports
+    assert (report.output.name, names_in(raw)) == ("scan~2.qem", [])

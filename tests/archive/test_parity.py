@@ -9,8 +9,8 @@ import subprocess
 import sys
 from functools import reduce
 from pathlib import Path
-from unittest.mock import Mock
 
+import faults
 import numpy as np
 import pytest
 import xxhash
@@ -22,7 +22,6 @@ import qem_dask
 from qem_dask import DamagedFileError
 from qem_dask.format.parity import Grid, Label, is_protected
 from qem_dask.pipeline import parity
-from qem_dask.pipeline.sink import Sink
 
 
 def repaired_by_the_manual(damaged, parity):
@@ -106,21 +105,18 @@ def test_a_scan_that_outgrows_every_estimate_keeps_the_promise(counts, output):
 def test_a_resumed_run_sums_what_was_written_earlier(counts, output, monkeypatch):
     master = write_acquisition(output.parent.parent, counts)
     with monkeypatch.context() as patch:
-        patch.setattr(Sink, "seal", Mock(side_effect=KeyboardInterrupt))
+        faults.at(patch.setattr, "seal", faults.interrupt)
         with pytest.raises(KeyboardInterrupt):
             qem_dask.convert(master, output, parity=True)
     assert qem_dask.convert(master, output, parity=True).resumed_frames
     assert_follows_the_manual(output)
 
 
-def test_a_restart_with_wider_counts_and_workers_that_write(counts, output):
+def test_a_restart_with_wider_counts(counts, output):
     wide = counts.astype(np.uint32)
     wide[-1, -1, 0, 0] = 70_000
-    for every_host_writes in (False, True):
-        qem_dask.convert(wide, output, parity=True, every_host_writes=every_host_writes)
-        assert_follows_the_manual(output)
-        output.unlink()
-        parity_of(output).unlink()
+    qem_dask.convert(wide, output, parity=True)
+    assert_follows_the_manual(output)
 
 
 def test_parity_of_a_release_still_repairs(tmp_path):

@@ -198,7 +198,7 @@ def test_damaged_parity_may_be_named_in_place_of_its_file(protected, whole):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("step", ["before-publishing", "published"])
+@pytest.mark.parametrize("step", ["publish", "unlock"])
 def test_after_a_kill_the_same_command_leaves_nothing_behind(protected, whole, step):
     flip_bit(protected, -100)
     assert finish(start_driver(step, "die", "repair", protected))[0] == KILLED

@@ -302,8 +302,8 @@ def test_an_empty_path_is_not_the_working_directory():
 
 
 def test_an_export_names_what_a_killed_one_left(folder):
-    (folder / "a.npy.partial-0123abcd").touch()
-    assert "a.npy.partial-0123abcd. Delete that" in run("export good.qem a.npy").stderr
+    (left := folder / f"a.npy.partial-0123abcd{zlib.crc32(b'0123abcd'):08x}").touch()
+    assert left.name in run("export good.qem a.npy").stderr
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="there is no /dev/full")

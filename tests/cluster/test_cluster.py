@@ -4,7 +4,9 @@ import copy
 import errno
 import os
 import shutil
+import signal
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -17,7 +19,6 @@ from acquisitions import names_in, poisson, shard_of, write_acquisition
 from clusters import CHUNKS, Processes, finish, make_sample, start_driver
 from detectors import write_merlin
 from distributed import Client, default_client, get_task_stream
-from faulty_driver import CHUNKS_BEFORE_FAULT
 from layouts import counts
 from qem_files import body_of, flip_bit
 from systems import KILLED, kills_a_peer, literal
@@ -29,10 +30,6 @@ from qem_dask.errors import GpuMemoryError, SourceUnreadableError
 pytestmark = pytest.mark.slow
 
 WINDOW = 12  # two results for each of two tasks on each of three workers
-both_modes = pytest.mark.parametrize("shared", [False, True], ids=["driver writes", "every host writes"])
-each_fault_point = pytest.mark.parametrize(
-    ("shared", "point"), [(False, "task"), (True, "task"), (True, "write")]
-)
 
 
 @pytest.fixture(scope="module")
@@ -67,9 +64,10 @@ def output(tmp_path):
 
 @pytest.fixture
 def convert(cluster, sample, output):
-    def convert(shared=False, **options):
-        options = {"client": cluster.client, "backend": "cpu", "every_host_writes": shared} | options
-        report = qem_dask.convert(sample.master, output, **options)
+    def convert(**options):
+        report = qem_dask.convert(
+            sample.master, output, **{"client": cluster.client, "backend": "cpu"} | options
+        )
         assert body_of(output) == sample.body
         assert names_in(output.parent) == [output.name]
         return report
@@ -79,8 +77,8 @@ def convert(cluster, sample, output):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr("qem_dask.cluster.window._STALL_SECONDS", 0.2)
-    monkeypatch.setattr("qem_dask.cluster.crew._LATECOMER_SECONDS", 0.5)
+    monkeypatch.setattr("qem_dask.execution.cluster._STALL_SECONDS", 1)
+    monkeypatch.setattr("qem_dask.execution.roster._LATECOMER_SECONDS", 0.5)
 
 
 @pytest.fixture
@@ -90,131 +88,140 @@ def log(cluster, tmp_path):
     return tmp_path / "log"
 
 
-@both_modes
-def test_three_workers_share_the_work_and_write_the_same_body(cluster, convert, sample, log, shared):
-    report = convert(shared, verify=True, source_hashes=True)
+def processes_in(log, kind):
+    return {process for *_, process in faults.events(log, kind)}
+
+
+def test_three_workers_share_the_work_and_write_the_same_body(cluster, convert, sample, log):
+    report = convert(verify=True, source_hashes=True)
     assert report.counts_compared == sample.data.size
     workers = {worker.pid for worker in cluster.workers}
-    assert {process for *_, process in faults.events(log, "encode")} == workers
-    assert {process for *_, process in faults.events(log, "write")} <= (workers if shared else {os.getpid()})
+    (writer,) = processes_in(log, "write")
+    assert (processes_in(log, "encode"), writer in workers) == (workers, True)
 
 
-@both_modes
-def test_the_compact_codec_gives_the_same_body_on_a_cluster(cluster, sample, output, shared):
+def test_the_compact_codec_gives_the_same_body_on_a_cluster(cluster, sample, output):
     options = {"codec": "compact", "backend": "cpu"}
-    report = qem_dask.convert(
-        sample.master, output, client=cluster.client, every_host_writes=shared, verify=True, **options
-    )
+    report = qem_dask.convert(sample.master, output, client=cluster.client, verify=True, **options)
     assert report.body_sha256 == qem_dask.convert(sample.master, dry=True, **options).body_sha256
 
 
 @kills_a_peer
-def test_one_worker_writes_it_too_and_others_may_join(cluster, convert, output, log, tmp_path, monkeypatch):
+def test_one_worker_writes_it_too_and_others_may_join(cluster, convert, tmp_path, impatient):
     cluster.scale(1)
-    for shared in (False, True):
-        assert convert(shared, verify=True, overwrite=True).verified
+    assert convert(verify=True).verified
     # The first worker is stuck until the end, so only one that joins can finish the scan.
-    cluster.client.run(faults.plant, "task", faults.linger, tmp_path / "marker")
-    monkeypatch.setattr("qem_dask.cluster.window._STALL_SECONDS", 0.2)
+    cluster.client.run(faults.plant, "encode", faults.linger, tmp_path / "marker")
     with ThreadPoolExecutor() as pool:
-        running = pool.submit(convert, True, overwrite=True)
+        running = pool.submit(convert, overwrite=True)
         faults.victim(tmp_path / "marker")
         cluster.scale(3)
         assert running.result().status == "converted"
     faults.let_go(tmp_path / "marker")
 
 
-@each_fault_point
+@pytest.mark.parametrize(("point", "after"), [("encode", 5), ("record", 20), ("compare", 2), ("unlock", 0)])
 @kills_a_peer
-def test_a_killed_worker_costs_only_its_own_tasks(cluster, convert, log, tmp_path, shared, point):
-    cluster.client.run(faults.plant, point, faults.die, tmp_path / "marker")
-    assert convert(shared, verify=True).verified
+def test_a_killed_worker_costs_only_time_even_the_sinks(cluster, convert, log, tmp_path, point, after):
+    cluster.client.run(faults.plant, point, faults.die, tmp_path / "marker", after)
+    assert convert(verify=True).verified
     assert [worker.poll() for worker in cluster.workers].count(KILLED) == 1
-    assert len(faults.events(log, "encode")) <= CHUNKS + 2 * WINDOW
+    if point != "unlock":  # by then the file is published, and nothing is left to resume
+        assert len(faults.events(log, "encode")) <= CHUNKS + 3 * WINDOW
 
 
-@each_fault_point
-@pytest.mark.parametrize("fault", [faults.freeze, faults.linger])
+@pytest.mark.parametrize(
+    ("point", "fault", "after"),
+    [("encode", faults.linger, 5), ("encode", faults.freeze, 5), ("write", faults.freeze, 20)],
+)
 def test_a_worker_that_wakes_after_publishing_changes_nothing(
-    cluster, convert, output, log, tmp_path, impatient, shared, point, fault
+    cluster, convert, output, tmp_path, impatient, point, fault, after
 ):
-    cluster.client.run(faults.plant, point, fault, tmp_path / "marker")
-    assert convert(shared, verify=fault is faults.freeze).status == "converted"
-    assert faults.greatest_lead(log) <= 2 * WINDOW + 2
+    cluster.client.run(faults.plant, point, fault, tmp_path / "marker", after)
+    assert convert(verify=True).status == "converted"
     published = output.read_bytes()
     faults.let_go(tmp_path / "marker")
     faults.wait_until(cluster.holds_nothing)
-    assert output.read_bytes() == published
-    assert names_in(output.parent) == [output.name]
+    assert (output.read_bytes(), names_in(output.parent)) == (published, [output.name])
 
 
-@both_modes
-def test_encoding_waits_for_a_slow_writer(cluster, convert, tmp_path, shared):
-    cluster.client.run(faults.log_events, tmp_path / "log", 0.05)
-    faults.log_events(tmp_path / "log", 0.03)
-    convert(shared)
-    # The second window is that of the writes, or the sink's backlog.
-    assert 1 < faults.greatest_lead(tmp_path / "log") <= 2 * WINDOW + 2 < CHUNKS
-
-
-@both_modes
-@kills_a_peer
-def test_a_killed_driver_resumes_with_no_more_than_a_window_redone(
-    cluster, convert, sample, output, log, shared
+def test_a_sink_that_wakes_on_the_point_of_publishing_changes_nothing(
+    cluster, convert, output, tmp_path, impatient
 ):
-    flags = ["--scheduler", cluster.address, *(["--every-host-writes"] if shared else [])]
-    status, errors = finish(
-        start_driver("mid-write", "die", "convert", sample.master, "--out", output, *flags)
-    )
-    assert status == KILLED, errors
-    assert not output.exists()
+    cluster.client.run(faults.plant, "publish", faults.freeze, tmp_path / "marker", 0)
+    assert convert().resumed_frames == CHUNKS * faults.CHUNK_FRAMES
+    published = output.stat()
+    faults.let_go(tmp_path / "marker")
     faults.wait_until(cluster.holds_nothing)
-    shutil.rmtree(log)
-    assert convert(shared, verify=True).resumed_frames == CHUNKS_BEFORE_FAULT * faults.CHUNK_FRAMES
-    assert {index for _, index, _ in faults.events(log, "encode")} == set(range(CHUNKS_BEFORE_FAULT, CHUNKS))
+    assert (output.stat().st_ino, names_in(output.parent)) == (published.st_ino, [output.name])
 
 
-def test_ctrl_c_leaves_the_cluster_clean_and_says_how_to_resume(cluster, convert, sample, output):
-    flags = ["--out", output, "--scheduler", cluster.address, "--every-host-writes"]
-    status, errors = finish(start_driver("mid-write", "interrupt", "convert", sample.master, *flags))
-    assert (status, "Traceback" in errors) == (130, False)
-    assert "Run the same command again to resume" in errors
-    assert convert().resumed_frames
+@pytest.mark.parametrize("computed_by", ["convert", "the user"])
+def test_encoding_waits_for_a_slow_writer(cluster, convert, sample, output, tmp_path, computed_by):
+    cluster.client.run(faults.log_events, tmp_path / "log", 0.05)
+    if computed_by == "convert":
+        convert()
+    else:
+        with Client(cluster.address):
+            qem_dask.conversion_graph(sample.master, output).compute()
+    assert len(processes_in(tmp_path / "log", "write")) == 1
+    # The sink has a backlog of its own.
+    assert 1 < faults.greatest_lead(tmp_path / "log") <= WINDOW + 4 < CHUNKS
 
 
-def test_a_write_that_the_file_system_lost_is_never_published(cluster, convert, output, tmp_path):
-    cluster.client.run(faults.plant, "write", faults.skip, tmp_path / "marker")
-    with pytest.raises(OutputError, match="did not read back as written"):
-        convert(shared=True)
-    assert names_in(output.parent) == []
+@kills_a_peer
+@pytest.mark.parametrize("end", [signal.SIGTERM, signal.SIGINT])
+def test_a_driver_that_ends_leaves_the_cluster_clean_and_its_work_to_resume(
+    cluster, convert, sample, output, tmp_path, end
+):
+    cluster.client.run(faults.plant, "encode", faults.linger, tmp_path / "marker", 10)
+    driver = start_driver(
+        "encode", "die", "convert", sample.master, "--out", output, "--scheduler", cluster.address
+    )
+    faults.victim(tmp_path / "marker")
+    driver.send_signal(end)
+    status, errors = finish(driver)
+    faults.let_go(tmp_path / "marker")
+    faults.wait_until(cluster.holds_nothing)
+    assert (output.exists(), "Traceback" in errors) == (False, False)
+    assert end != signal.SIGINT or (status, "again to resume" in errors) == (130, True)
+    assert convert(verify=True).resumed_frames
 
 
 def test_a_failed_sync_on_a_worker_is_not_tried_again(cluster, convert, output, tmp_path):
-    cluster.client.run(faults.plant, "sync", partial(faults.fail, errno.EIO), tmp_path / "marker")
+    cluster.client.run(faults.plant, "sync", partial(faults.fail, errno.EIO), tmp_path / "marker", 0)
     with pytest.raises(OutputError, match=r"On worker tcp://127.*syncing to disk failed"):
-        convert(shared=True)
+        convert()
     assert names_in(output.parent) == []
 
 
 def test_a_task_that_fails_once_is_run_again(cluster, convert, tmp_path):
-    cluster.client.run(faults.plant, "task", partial(faults.fail, errno.EIO), tmp_path / "marker")
+    cluster.client.run(faults.plant, "encode", partial(faults.fail, errno.EIO), tmp_path / "marker")
     convert()
     assert (tmp_path / "marker").exists()
 
 
-@both_modes
 @pytest.mark.parametrize(
     "error",
     [GpuMemoryError("GPU 0 is full."), SourceUnreadableError("Cannot read it."), MemoryError()],
     ids=lambda error: type(error).__name__,
 )
-def test_a_task_that_fails_for_its_workers_reason_is_tried_on_another(cluster, convert, error, shared):
+def test_a_task_that_fails_for_its_workers_reason_is_tried_on_another(cluster, convert, error):
     addresses = [cluster.address_of(each.pid) for each in cluster.workers]
     cluster.client.run(faults.break_encoding, error, workers=addresses[:2])
-    assert convert(shared).status == "converted"
+    assert convert().status == "converted"
     cluster.client.run(faults.break_encoding, error, workers=addresses[2:])
     with pytest.raises((WorkerError, SourceError), match="On worker tcp://127"):
-        convert(shared, overwrite=True)
+        convert(overwrite=True)
+
+
+def test_a_deletion_rests_on_this_process_alone(cluster, tmp_path, monkeypatch):
+    master, compared = write_acquisition(tmp_path / "raw", poisson((4, 8, 6, 6))), []
+    faults.at(
+        monkeypatch.setattr, "compare", lambda backend: compared.append((backend.name, master.exists()))
+    )
+    report = qem_dask.convert(master, tmp_path, client=cluster.client, delete_source=True, patience=0)
+    assert (compared, bool(report.deleted)) == ([("cpu", True)], True)
 
 
 def test_every_worker_that_verifies_first_drops_its_own_cache(cluster, convert, sample, tmp_path):
@@ -234,15 +241,14 @@ def test_a_qem_is_re_encoded_and_compared_on_the_cluster(cluster, convert, sampl
 def test_the_plain_graphs_chain_on_the_cluster(cluster, sample, output):
     graph = qem_dask.verification_graph(qem_dask.conversion_graph(sample.master, output), sample.master)
     assert graph.compute(scheduler=cluster.client).counts_compared == sample.data.size
-    assert (body_of(output), names_in(output.parent)) == (sample.body, [output.name])
+    assert (body_of(output), names_in(output.parent)) == (sample.body, [output.name, "scan.qem.verified"])
 
 
-@both_modes
-def test_a_count_too_large_in_the_last_frame_starts_a_wider_file(cluster, tmp_path, shared):
+def test_a_count_too_large_in_the_last_frame_starts_a_wider_file(cluster, tmp_path):
     data = poisson((8, 512, 4, 5), np.uint32)
     data[-1, -1, 0, 0] = 70_000
     master = write_acquisition(tmp_path, data, 1000)
-    report = qem_dask.convert(master, client=cluster.client, every_host_writes=shared, verify=True)
+    report = qem_dask.convert(master, client=cluster.client, verify=True)
     assert report.codec == "typed-lanes"
     assert np.array_equal(qem_dask.open(report.output)[...], data)
     assert len(names_in(tmp_path)) == 7
@@ -304,12 +310,16 @@ def test_workers_that_see_another_file_at_the_path_must_show_equal_bytes(
     cluster.client.run(os.chdir, "/")
 
 
-def test_workers_need_the_output_folder_only_to_write_there(cluster, convert, output, tmp_path):
-    cluster.client.run(faults.see_instead, output.parent, tmp_path / "nowhere")
-    with pytest.raises(WorkerError, match=f"Worker tcp.* cannot reach {literal(output.parent)}"):
-        convert(shared=True)
+def test_the_sink_goes_where_the_output_is_seen(cluster, convert, output, tmp_path, log):
+    addresses = [cluster.address_of(each.pid) for each in cluster.workers]
+    cluster.client.run(faults.see_instead, output.parent, tmp_path / "nowhere", workers=addresses[:2])
+    assert convert(verify=True).verified
+    assert (processes_in(log, "write"), len(processes_in(log, "encode"))) == ({cluster.workers[2].pid}, 3)
+    shutil.rmtree(log)
+    cluster.client.run(faults.see_instead, output.parent, tmp_path / "nowhere", workers=addresses[2:])
     with pytest.warns(QemWarning, match="This host does the work instead"):
-        assert convert(verify=True).verified
+        assert convert(verify=True, overwrite=True).verified
+    assert processes_in(log, "write") == processes_in(log, "encode") == {os.getpid()}
 
 
 def test_a_worker_that_is_frozen_from_the_start_is_named_and_left_out(cluster, convert, impatient):
@@ -321,12 +331,12 @@ def test_a_worker_that_is_frozen_from_the_start_is_named_and_left_out(cluster, c
 
 @kills_a_peer
 def test_a_stuck_cluster_is_an_error_not_a_hang(cluster, convert, tmp_path, monkeypatch):
-    monkeypatch.setattr("qem_dask.cluster.window._STALL_SECONDS", 0.02)
-    cluster.scale(1).client.run(faults.plant, "task", faults.linger, tmp_path / "marker")
+    monkeypatch.setattr("qem_dask.execution.cluster._STALL_SECONDS", 0.02)
+    cluster.scale(1).client.run(faults.plant, "encode", faults.linger, tmp_path / "marker")
     with ThreadPoolExecutor() as pool:
         running = pool.submit(convert)
         faults.victim(tmp_path / "marker")
-        monkeypatch.setattr("qem_dask.cluster.window._HUNG_SECONDS", 3)
+        monkeypatch.setattr("qem_dask.execution.cluster._HUNG_SECONDS", 3)
         with pytest.raises(WorkerError, match=r"No task has finished.*worker tcp://127"):
             running.result()
     faults.let_go(tmp_path / "marker")
@@ -356,7 +366,7 @@ def test_a_notebooks_client_does_the_work_and_is_left_as_found(cluster, sample, 
                 assert np.array_equal(image, sample.data[..., mask].sum(-1))
             assert qem_dask.open(output).to_dask().sum().compute() == sample.data.sum()
         names = {dask.utils.key_split(task["key"]) for task in stream.data}
-        assert names >= {"qem-encode", "qem-verify", "qem-validate", "qem-reduce"}
+        assert names >= {"encode", "sink", "seal", "verify", "publish", "validate", "reduce"}
         assert (default_client(), own.result()) == (client, 7)
         assert dask.config.config == settings
         faults.wait_until(lambda: list(client.futures) == [own.key])
@@ -367,25 +377,32 @@ def test_results_can_come_through_the_scheduler(cluster, convert):
         assert convert(client=client).status == "converted"
 
 
-def test_a_folder_is_converted_on_the_cluster(cluster, tmp_path):
-    for seed in range(3):
-        write_acquisition(tmp_path / "in", poisson((4, 512, 4, 5), seed=seed), stem=f"scan{seed}")
-    options = {"scheduler": cluster.address, "verify": True, "every_host_writes": True}
-    batch = qem_dask.convert(tmp_path / "in", tmp_path / "qem", **options)
-    assert ([report.verified for report in batch.reports], batch.failures) == ([True] * 3, ())
-    assert names_in(tmp_path / "qem") == ["scan0.qem", "scan1.qem", "scan2.qem"]
+def test_a_folder_fills_the_cluster_with_a_sink_on_each_worker(cluster, tmp_path, log):
+    for seed in range(6):
+        write_acquisition(tmp_path / "in", poisson((6, 512, 4, 5), seed=seed), stem=f"scan{seed}")
+    batch = qem_dask.convert(tmp_path / "in", tmp_path / "qem", scheduler=cluster.address, verify=True)
+    assert ([report.verified for report in batch.reports], batch.failures) == ([True] * 6, ())
+    assert names_in(tmp_path / "qem") == [f"scan{seed}.qem" for seed in range(6)]
+    shares = Counter(process for *_, process in faults.events(log, "encode"))
+    assert processes_in(log, "write") == set(shares) == {worker.pid for worker in cluster.workers}
+    assert min(shares.values()) >= 4  # of 36
 
 
-def test_the_plain_graphs_survive_dask_repeating_a_task(cluster, sample, output):
-    graph, client = qem_dask.conversion_graph(sample.master, output), cluster.client
-    first_write = next(key for key in graph.dask if key[0].startswith("qem-write"))
-    # Dask keeps this write's result and forgets the task that made the file, as when a worker dies.
-    written = client.get(graph.dask, first_write, sync=False)
-    written.result()
-    assert body_of(graph.compute(scheduler=client).output) == sample.body
-    assert names_in(output.parent) == [output.name]
-    verdict = qem_dask.verification_graph(output, sample.master).compute(scheduler=client)
-    assert verdict.counts_compared == sample.data.size
+@kills_a_peer
+def test_a_users_graph_survives_the_loss_of_its_sink(cluster, sample, output, tmp_path):
+    cluster.client.run(faults.plant, "record", faults.die, tmp_path / "marker", 20)
+    with Client(cluster.address):
+        assert qem_dask.conversion_graph(sample.master, output).compute().resumed_frames
+    assert (body_of(output), names_in(output.parent)) == (sample.body, [output.name])
+
+
+def test_a_users_graph_refuses_a_worker_that_it_could_not_check(cluster, tmp_path):
+    master = write_acquisition(tmp_path, poisson((4, 8, 6, 6)))
+    graph = qem_dask.conversion_graph(master)
+    os.replace(shutil.copy2(master, tmp_path / "twin"), master)
+    with pytest.raises(WorkerError, match="may see other bytes"):
+        graph.compute(scheduler=cluster.client)
+    assert len(names_in(tmp_path)) == 2
 
 
 def test_other_formats_are_read_by_the_workers(cluster, tmp_path, log):

@@ -49,12 +49,13 @@ def test_losing_the_workers_and_then_the_scheduler_loses_no_work(tmp_path, monke
     with Processes(tmp_path, CUDA_VISIBLE_DEVICES="") as cluster, ThreadPoolExecutor() as pool:
 
         def convert_until_a_task_hangs(marker):
-            cluster.scale(1).client.run(faults.plant, "task", faults.linger, marker, 10)
+            cluster.scale(1).client.run(faults.plant, "encode", faults.linger, marker, 10)
             running = pool.submit(qem_dask.convert, sample.master, output, scheduler=cluster.address)
             faults.victim(marker)
             return running
 
-        monkeypatch.setattr("qem_dask.cluster.crew.WAIT_FOR_WORKERS_SECONDS", 0.2)
+        for module in ("roster", "cluster"):
+            monkeypatch.setattr(f"qem_dask.execution.{module}.WAIT_FOR_WORKERS_SECONDS", 0.2)
         with pytest.raises(WorkerError, match=f"{cluster.address} has no workers"):
             qem_dask.convert(sample.master, output, client=cluster.client)
         with pytest.raises(WorkerError, match=r"No worker .* has a usable GPU"):
@@ -62,7 +63,7 @@ def test_losing_the_workers_and_then_the_scheduler_loses_no_work(tmp_path, monke
 
         running = convert_until_a_task_hangs(tmp_path / "first")
         cluster.scale(0)
-        with pytest.raises(WorkerError, match="Every worker has left"):
+        with pytest.raises(WorkerError, match=r"Every worker .* has left"):
             running.result()
 
         running = convert_until_a_task_hangs(tmp_path / "second")

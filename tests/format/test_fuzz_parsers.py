@@ -18,8 +18,7 @@ from fuzzing import RUNS, mutate
 from qem_files import body_of, join, split
 
 import qem_dask
-from qem_dask.pipeline.resume import parse_journal
-from qem_dask.pipeline.sink import Sink
+from qem_dask.pipeline.journal import parse_journal
 
 pytestmark = pytest.mark.timeout(300 + RUNS)
 
@@ -104,7 +103,7 @@ def unpublished(tmp_path, monkeypatch):
     master = write_acquisition(tmp_path / "source", poisson((4, 512, 3, 3)))
     (tmp_path / "out").mkdir()
     with monkeypatch.context() as patch:
-        patch.setattr(Sink, "publish", lambda draft: sys.exit())
+        faults.at(patch.setattr, "publish", lambda draft: sys.exit())
         with pytest.raises(SystemExit):
             qem_dask.convert(master, tmp_path / "out")
     files = {path: path.read_bytes() for path in sorted((tmp_path / "out").iterdir(), reverse=True)}

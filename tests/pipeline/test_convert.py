@@ -17,7 +17,7 @@ from systems import IS_WINDOWS, needs_symlinks, posix_only
 
 import qem_dask
 from qem_dask import OutputError, QemWarning, SourceError
-from qem_dask.cluster.run import cut_spans, joined
+from qem_dask.execution.spans import cut_spans, joined
 
 MARKER = 2**32 - 1
 

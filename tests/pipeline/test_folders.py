@@ -16,7 +16,6 @@ from systems import CAN_LINK, meets_a_hang
 import qem_dask
 from qem_dask import UsageError
 from qem_dask.cli.output import batch_text
-from qem_dask.pipeline.sink import Sink
 from qem_dask.sources import scout
 from qem_dask.support.threads import per_process
 
@@ -69,13 +68,9 @@ def test_without_out_each_file_goes_beside_its_source_and_a_dry_run_makes_nothin
 
 
 def test_one_file_is_encoded_while_another_is_published(night, out, monkeypatch):
-    both, seal = threading.Barrier(2, timeout=faults.DEADLINE), Sink.seal
-
-    def seal_together(*arguments, **options):
-        both.wait()
-        seal(*arguments, **options)
-
-    monkeypatch.setattr(Sink, "seal", seal_together)
+    both = threading.Barrier(2, timeout=faults.DEADLINE)
+    for skipped in (1, 0):
+        faults.at(monkeypatch.setattr, "sync", lambda _: both.wait(), skipped=skipped)
     assert verdicts(qem_dask.convert(night / "monday", out)) == [("converted", False)] * 2
 
 

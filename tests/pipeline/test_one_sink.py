@@ -4,9 +4,11 @@ import copy
 import json
 import pickle
 
+import faults
 import numpy as np
 import pytest
 from acquisitions import cli, names_in, poisson, shard_of, write_acquisition
+from dask.utils import key_split
 from layouts import write_file
 from qem_files import body_of, flip_bit, join, split
 from systems import needs_symlinks
@@ -15,10 +17,10 @@ import qem_dask
 from qem_dask import DamagedFileError, MismatchError, OutputError, SourceError, UsageError
 from qem_dask.backends.backend import Backend
 from qem_dask.backends.frames import RawFrames
+from qem_dask.errors import DiskFullError
 from qem_dask.exports import streaming
-from qem_dask.pipeline import graphs
+from qem_dask.pipeline.journal import Journal
 from qem_dask.pipeline.output import Output
-from qem_dask.pipeline.resume import Journal
 
 DATA = poisson((5, 500, 6, 7))
 pytestmark = pytest.mark.usefixtures("short_chunks", "small_segments")
@@ -159,22 +161,43 @@ def test_the_commands(master, tmp_path):
     cli("convert", master, "--out", first := tmp_path / "first.qem")
     exported = cli("export", first, tmp_path / "b.qem", "--codec", "compact", "--verify", "--json")
     assert json.loads(exported.stdout)["counts_compared"] == DATA.size
-    assert "all 105,000 counts are equal" in cli("verify", tmp_path / "b.qem", first).stdout
+    assert "all 105,000 counts equal" in cli("verify", tmp_path / "b.qem", first).stdout
     assert "reads back as written" in cli("export", first, tmp_path / "a_embedded.zip", "--verify").stdout
 
 
-def test_a_graph_does_not_publish_if_the_lock_was_taken_meanwhile(master, output, monkeypatch):
-    write, rivals = graphs.write_chunks, []
+def test_a_conversion_is_one_graph_whose_edges_bound_the_memory(master, output, monkeypatch):
+    monkeypatch.setattr("qem_dask.execution.workers.Workers.window", lambda *_: 2)
+    graph = qem_dask.conversion_graph(master, output).dask
+    needs = {
+        (key_split(key), key[1]): {(key_split(each), each[1]) for each in needed}
+        for key, needed in graph.get_all_dependencies().items()
+    }
+    assert {name for name, _ in needs} == {"encode", "sink", "seal", "publish"}
+    # The first task of the sink only opens it.
+    assert [needs["encode", index] for index in range(4)] == [set(), set(), {("sink", 1)}, {("sink", 2)}]
+    assert needs["sink", 3] == {("sink", 0), ("sink", 2), ("encode", 2)}
 
-    def write_and_lock(*arguments):
-        write(*arguments)
-        rivals[:] = rivals or [Journal(Output(output))]
 
-    monkeypatch.setattr(graphs, "write_chunks", write_and_lock)
-    with pytest.raises(OutputError, match="Another run is writing"):
-        qem_dask.conversion_graph(master, output).compute(scheduler="synchronous")
-    rivals[0].close(keep=False)
-    assert names_in(output.parent) == []
+def test_a_graph_holds_the_lock_and_resumes(master, first, output, monkeypatch):
+    def fill_the_disk(_):
+        with pytest.raises(OutputError, match="Another run is writing"):
+            qem_dask.convert(master, output)
+        raise DiskFullError("It is full.")
+
+    graph = qem_dask.conversion_graph(master, output)
+    faults.at(monkeypatch.setattr, "record", fill_the_disk, skipped=2)
+    with pytest.raises(OutputError, match="to resume"):
+        graph.compute(scheduler="sync")
+    assert graph.compute().resumed_frames == 1024
+    assert (body_of(output), names_in(output.parent)) == (body_of(first), [output.name])
+
+
+def test_a_graph_starts_again_if_a_count_does_not_fit(tmp_path, output):
+    data = DATA.astype(np.uint32)
+    data[-1, -1, 0, 0] = 70_000
+    report = qem_dask.conversion_graph(write_acquisition(tmp_path / "wide", data), output).compute()
+    assert (report.stored_dtype, names_in(output.parent)) == ("uint32", [output.name])
+    assert np.array_equal(qem_dask.open(output)[...], data)
 
 
 @pytest.mark.parametrize("fault", ["missing", "damaged"])
@@ -187,7 +210,7 @@ def test_a_graph_is_computed_again_after_a_failure(master, first, output, fault)
         shard.write_bytes(content.replace(bytes.fromhex("0000000000000054"), b"\xff" * 8))
     with pytest.raises(SourceError, match=shard.name):
         graph.compute()
-    assert names_in(output.parent) == []
+    assert not output.exists()
     shard.write_bytes(content)
     assert body_of(graph.compute().output) == body_of(first)
     assert names_in(output.parent) == [output.name]

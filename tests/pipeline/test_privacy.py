@@ -3,6 +3,8 @@
 import os
 import stat
 
+import h5py
+import numpy as np
 import pytest
 from acquisitions import poisson, write_acquisition
 from systems import IS_WINDOWS, posix_only
@@ -91,3 +93,16 @@ def test_what_a_group_may_read_no_other_group_gets(tmp_path, monkeypatch, may_ch
     copy = qem_dask.convert(master, tmp_path / "scan.qem").output
     expected = (OTHER_GROUP, 0o640) if may_change_group else (os.getegid(), 0o600)
     assert (copy.stat().st_gid, mode_of(copy)) == expected
+
+
+@pytest.mark.parametrize("library", ["numpy", "h5py", "zarr"])
+def test_an_array_that_lies_in_a_private_file(tmp_path, library):
+    path = tmp_path / "private"
+    if library == "numpy":
+        array = np.lib.format.open_memmap(path, "w+", DATA.dtype, DATA.shape)
+    elif library == "h5py":
+        array = h5py.File(path, "w").create_dataset("frames", data=DATA)
+    else:
+        array = pytest.importorskip("zarr").array(DATA, store=str(path))
+    path.chmod(0o700)
+    assert mode_of(qem_dask.convert(array, tmp_path / "scan.qem").output) == 0o600

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
@@ -175,8 +176,10 @@ def test_a_damaged_copy_is_moved_aside_and_can_still_be_repaired(master, copy, d
     assert (aside.read_bytes(), qem_dask.validate(copy).protected) == (whole, True)
 
 
-def test_damage_to_an_earlier_scan_does_not_hold_up_a_new_one(master, copy):
-    os.truncate(copy, copy.stat().st_size - 10)
+@pytest.mark.parametrize("kept", [-10, 100])
+def test_damage_to_an_earlier_scan_does_not_hold_up_a_new_one(master, copy, kept):
+    copy.write_bytes(copy.read_bytes()[:kept])
+    os.utime(copy, (0, time.time() - 1))
     record_again(master, TUESDAY)
     assert qem_dask.convert(master.parent, copy.parent).reports[0].output.name == "scan~2.qem"
 

@@ -1,24 +1,19 @@
 """A driver that dies or is interrupted, and the run after it."""
 
-import json
 import os
 import shutil
-from pathlib import Path
 
 import faults
 import numpy as np
 import pytest
-import xxhash
 from acquisitions import names_in, poisson, shard_of, write_acquisition
 from clusters import finish, make_sample, start_driver
 from faulty_driver import CHUNKS_BEFORE_FAULT
 from qem_files import body_of, flip_bit
-from systems import KILLED, literal, make_pipe, needs_pipes, needs_symlinks, posix_only, while_frozen
+from systems import KILLED, literal, posix_only, while_frozen
 
 import qem_dask
 from qem_dask import OutputError, QemWarning
-from qem_dask.pipeline.plan import Plan
-from qem_dask.pipeline.sink import Sink
 from qem_dask.support import system
 
 FRAMES_BEFORE_FAULT = CHUNKS_BEFORE_FAULT * faults.CHUNK_FRAMES
@@ -31,15 +26,8 @@ def sample(tmp_path_factory):
 
 def interrupt(master, output, chunks=CHUNKS_BEFORE_FAULT, **options):
     """Leave a run unfinished, and return its partial file if it keeps one."""
-    store, stored = Sink.record, []
-
-    def store_some(*arguments):
-        if len(stored) == chunks:
-            raise KeyboardInterrupt
-        stored.append(store(*arguments))
-
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Sink, "record", store_some)
+        faults.at(patch.setattr, "record", faults.interrupt, skipped=chunks)
         with pytest.raises(KeyboardInterrupt):
             qem_dask.convert(master, output, **options)
     return next(output.parent.glob("*.partial-*"), None)
@@ -56,12 +44,12 @@ def finishes(sample, output, **options):
 @pytest.mark.parametrize(
     ("step", "status", "resumed_chunks"),
     [
-        ("begun", "converted", 0),
-        ("mid-write", "converted", CHUNKS_BEFORE_FAULT),
-        ("before-header", "converted", 40),
-        ("before-publishing", "converted", 40),
+        ("begin", "converted", 0),
+        ("record", "converted", CHUNKS_BEFORE_FAULT),
+        ("seal", "converted", 40),
+        ("publish", "converted", 40),
         pytest.param("linked", "existing", 0, marks=posix_only("need to publish by a link")),
-        ("published", "existing", 0),
+        ("unlock", "existing", 0),
     ],
 )
 @pytest.mark.slow
@@ -89,7 +77,7 @@ def test_a_name_that_a_killed_driver_only_claimed_is_freed(sample, output):
 @pytest.mark.slow
 def test_ctrl_c_says_how_to_resume(sample, output, as_folder):
     source, out = (sample.master.parent, output.parent) if as_folder else (sample.master, output)
-    code, errors = finish(start_driver("mid-write", "interrupt", "convert", source, "--out", out))
+    code, errors = finish(start_driver("record", "interrupt", "convert", source, "--out", out))
     assert (code, "Traceback" in errors) == (130, False)
     assert "Run the same command again to resume" in errors
     # The signal takes a moment to arrive, in which a small scan may be finished.
@@ -109,7 +97,7 @@ def test_a_run_may_be_interrupted_again_and_again(sample, output):
 
 @pytest.mark.slow
 def test_a_second_run_on_one_output_is_refused_and_harms_nothing(sample, output):
-    first = start_driver("mid-write", "pause", "convert", sample.master, "--out", output)
+    first = start_driver("record", "pause", "convert", sample.master, "--out", output)
     with while_frozen(first), pytest.raises(OutputError, match=f"Another run is writing {literal(output)}"):
         qem_dask.convert(sample.master, output, overwrite=True)
     assert finish(first)[0] == 0
@@ -119,7 +107,7 @@ def test_a_second_run_on_one_output_is_refused_and_harms_nothing(sample, output)
 @pytest.mark.parametrize("lock", [None, True], ids=["no locks", "locks within one host"])
 @pytest.mark.slow
 def test_where_locks_fail_the_later_run_takes_over(sample, output, monkeypatch, lock):
-    first = start_driver("mid-write", "pause", "convert", sample.master, "--out", output)
+    first = start_driver("record", "pause", "convert", sample.master, "--out", output)
     with while_frozen(first):
         monkeypatch.setattr(system, "try_lock", lambda descriptor: lock)
         interrupt(sample.master, output, 1)
@@ -179,39 +167,17 @@ def test_a_resumed_run_reports_what_an_unbroken_one_does(output, tmp_path):
 def test_resuming_around_the_switch_to_a_wider_codec(output, tmp_path, codec, wide, switched):
     data = poisson((6, 512, 4, 4), "u4")
     data[-1, -1, 0, 0] = 70_000
-    master, spans = write_acquisition(tmp_path, data), Plan.spans
+    master = write_acquisition(tmp_path, data)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Sink, "remaining", lambda _, encodings: [encodings[switched]])
-        # The last frame is never reached, however far encoding runs ahead of the interruption.
-        patch.setattr(Plan, "spans", lambda *given, **named: list(spans(*given, **named))[:-1])
-        interrupt(master, output, 2, codec=codec)
+        # Encoding does not run ahead to the last frame. If it gets there, the journal is begun a second time.
+        patch.setattr("qem_dask.execution.workers.Workers.window", lambda *_: 2)
+        stop = lambda _: faults.at(patch.setattr, "record", faults.interrupt, skipped=2)  # noqa: E731
+        faults.at(patch.setattr, *(("begin", stop) if switched else ("encode", faults.interrupt)), skipped=1)
+        with pytest.raises(KeyboardInterrupt):
+            qem_dask.convert(master, output, codec=codec)
     report = qem_dask.convert(master, output, codec=codec, verify=True)
     assert (report.codec, report.stored_dtype, names_in(output.parent)) == (wide, "uint32", [output.name])
     assert report.resumed_frames == (1024 if switched else 0)
-
-
-def as_the_first_release_left_it(partial, output, identity=None):
-    """Its journal had the plain name, and its tokens no checksum."""
-    journal = output.with_name("scan.qem.qem_dask.journal").rename(output.with_name("scan.qem.journal"))
-    heading, chunks = journal.read_bytes().split(b"\n", 1)
-    mark, recorded, encoding, _, shared = json.loads(heading.rpartition(b" ")[0])
-    text = json.dumps([mark, identity or recorded, encoding, "0123abcd", shared]).encode()
-    journal.write_bytes(b"%s %s\n%s" % (text, xxhash.xxh3_64_hexdigest(text).encode(), chunks))
-    partial.rename(output.with_name("scan.qem.partial-0123abcd"))
-
-
-@pytest.mark.parametrize(("identity", "resumed"), [(None, FRAMES_BEFORE_FAULT), ("other", 0)])
-def test_what_the_first_release_left_is_used_or_removed(sample, output, identity, resumed):
-    as_the_first_release_left_it(interrupt(sample.master, output), output, identity)
-    report = finishes(sample, output)
-    assert (report.resumed_frames, len(report.warnings)) == (resumed, 1 if identity else 0)
-
-
-def test_an_old_file_is_not_taken_for_the_result_of_the_first_releases_unfinished_run(sample, output):
-    qem_dask.convert(sample.master, output)
-    as_the_first_release_left_it(interrupt(sample.master, output, overwrite=True), output)
-    with pytest.raises(OutputError, match="already exists"):
-        qem_dask.convert(sample.master, output)
 
 
 def test_files_that_are_only_named_like_ours_are_left_alone(sample, output):
@@ -222,27 +188,11 @@ def test_files_that_are_only_named_like_ours_are_left_alone(sample, output):
     interrupt(sample.master, output)
     report = qem_dask.convert(sample.master, output)
     assert report.resumed_frames == FRAMES_BEFORE_FAULT
-    assert any(f"may have left {theirs[1]}" in warning for warning in report.warnings)
     with pytest.raises(OutputError, match="already exists"):
         qem_dask.convert(sample.master, output)
     qem_dask.conversion_graph(sample.master, output, overwrite=True).compute(scheduler="sync")
     assert sorted(output.parent.iterdir()) == [output, *theirs]
     assert {path.read_text() for path in theirs} == {"tilt series, grid 3"}
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        pytest.param(make_pipe, marks=needs_pipes),
-        os.mkdir,
-        Path.touch,
-        pytest.param(lambda path: path.symlink_to("gone"), marks=needs_symlinks),
-    ],
-)
-def test_nothing_under_the_first_releases_journal_name_is_in_the_way(sample, output, make):
-    make(output.with_name("scan.qem.journal"))
-    qem_dask.convert(sample.master, output)
-    assert names_in(output.parent) == ["scan.qem", "scan.qem.journal"]
 
 
 def test_an_array_is_never_resumed(output):

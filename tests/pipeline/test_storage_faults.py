@@ -17,7 +17,6 @@ from systems import IS_WINDOWS, literal, posix_only
 
 import qem_dask
 from qem_dask import DamagedFileError, OutputError, SourceError
-from qem_dask.pipeline.sink import Sink
 from qem_dask.support import system
 
 
@@ -33,17 +32,6 @@ def failing(function, number, when):
         return function(*arguments, **options)
 
     return stand_in
-
-
-def before(monkeypatch, step, action):
-    """Do something just before a step of the sink."""
-    original = getattr(Sink, step)
-
-    def stand_in(sink, *arguments, **options):
-        action(sink)
-        return original(sink, *arguments, **options)
-
-    monkeypatch.setattr(Sink, step, stand_in)
 
 
 def is_folder(descriptor):
@@ -115,7 +103,7 @@ def test_short_writes_are_completed(sample, output, monkeypatch):
 
 
 def test_bytes_that_storage_changed_are_not_published(sample, output, monkeypatch):
-    before(monkeypatch, "seal", lambda sink: flip_bit(sink.target.path, -5000))
+    faults.at(monkeypatch.setattr, "seal", lambda draft: flip_bit(draft.path, -5000))
     with pytest.raises(DamagedFileError, match=f"{literal(output)} is damaged"):
         qem_dask.convert(sample.master, output, verify=True)
     assert names_in(output.parent) == []
@@ -124,9 +112,9 @@ def test_bytes_that_storage_changed_are_not_published(sample, output, monkeypatc
 def test_a_source_that_vanishes_is_named_and_resumed_when_it_returns(sample, output, monkeypatch, tmp_path):
     folder, away = sample.master.parent, tmp_path / "unmounted"
     with monkeypatch.context() as patch:
-        before(patch, "record", lambda sink: folder.exists() and folder.rename(away))
+        faults.at(patch.setattr, "record", lambda _: folder.rename(away))
         # A small scan may be read to its end before anything is written.
-        patch.setattr("qem_dask.cluster.crew.Member.slots", lambda *_: 1)
+        patch.setattr("qem_dask.execution.workers.Workers.window", lambda *_: 2)
         with pytest.raises(
             SourceError,
             match=f"(?s)Cannot read {literal(folder / 'scan_')}.*(No such file|not found).*to resume",
@@ -139,7 +127,7 @@ def test_a_source_that_vanishes_is_named_and_resumed_when_it_returns(sample, out
 
 
 def test_a_source_that_changes_during_the_run_is_not_published(sample, output, monkeypatch):
-    before(monkeypatch, "record", lambda sink: os.utime(shard_of(sample.master, 1), (1, 1)))
+    faults.at(monkeypatch.setattr, "record", lambda _: os.utime(shard_of(sample.master, 1), (1, 1)))
     with pytest.raises(SourceError, match=r"scan_data_000001\.h5 changed while it was being read"):
         qem_dask.convert(sample.master, output)
     assert names_in(output.parent) == []
@@ -166,7 +154,7 @@ def test_publishing_works_everywhere_and_replaces_nothing(sample, output, monkey
     assert body_of(qem_dask.convert(sample.master, output, verify=True).output) == sample.body
     assert names_in(output.parent) == [output.name]
     output.unlink()
-    before(monkeypatch, "publish", lambda sink: output.write_bytes(b"somebody else's"))
+    faults.at(monkeypatch.setattr, "publish", lambda _: output.write_bytes(b"somebody else's"))
     with pytest.raises(OutputError, match="already exists"):
         qem_dask.convert(sample.master, output)
     assert (output.read_bytes(), names_in(output.parent)) == (b"somebody else's", [output.name])

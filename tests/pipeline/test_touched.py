@@ -3,6 +3,7 @@
 import os
 import shutil
 
+import faults
 import h5py
 import pytest
 from acquisitions import names_in, poisson, shard_of, write_acquisition
@@ -10,8 +11,6 @@ from qem_files import body_of
 
 import qem_dask
 from qem_dask import MismatchError, QemWarning, SourceError
-from qem_dask.pipeline import verify
-from qem_dask.pipeline.sink import Sink
 
 DATA = poisson((4, 512, 4, 4))
 
@@ -44,24 +43,13 @@ def rewrite(master):
     os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
-def after(monkeypatch, owner, step, action):
-    original, calls = getattr(owner, step), []
-
-    def stand_in(*arguments):
-        result = original(*arguments)
-        if not calls:
-            calls.append(action())
-        return result
-
-    monkeypatch.setattr(owner, step, stand_in)
+def after(monkeypatch, point, action):
+    faults.at(monkeypatch.setattr, point, lambda _: action(), is_after=True)
 
 
 def interrupted(master, output):
-    def stop(*_):
-        raise KeyboardInterrupt
-
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Sink, "seal", stop)
+        faults.at(patch.setattr, "seal", faults.interrupt)
         with pytest.raises(KeyboardInterrupt):
             qem_dask.convert(master, output)
 
@@ -72,15 +60,15 @@ def test_a_touch_ends_no_run_and_discards_no_work(master, output, monkeypatch, t
     touch(master)
     assert qem_dask.convert(master, output).resumed_frames == 2048
     (master.parent.parent / "backup").unlink(missing_ok=True)
-    after(monkeypatch, Sink, "finish", lambda: touch(master))
+    after(monkeypatch, "finish", lambda: touch(master))
     assert qem_dask.convert(master, output, overwrite=True).verified
     (master.parent.parent / "backup").unlink(missing_ok=True)
-    after(monkeypatch, verify, "compare_counts", lambda: touch(master))
+    after(monkeypatch, "compare", lambda: touch(master))
     assert qem_dask.verify(output, master).verified
 
 
 def test_bytes_that_change_during_a_conversion(master, output, monkeypatch):
-    after(monkeypatch, Sink, "finish", lambda: rewrite(master))
+    after(monkeypatch, "finish", lambda: rewrite(master))
     with pytest.raises(SourceError, match="changed while it was being read"):
         qem_dask.convert(master, output)
     assert names_in(output.parent) == []
@@ -88,7 +76,7 @@ def test_bytes_that_change_during_a_conversion(master, output, monkeypatch):
 
 def test_bytes_that_change_during_a_verification(master, output, monkeypatch):
     qem_dask.convert(master, output)
-    after(monkeypatch, verify, "compare_counts", lambda: rewrite(master))
+    after(monkeypatch, "compare", lambda: rewrite(master))
     with pytest.raises(MismatchError, match="1 of 32,768 counts differ"):
         qem_dask.verify(output, master)
 

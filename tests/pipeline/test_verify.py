@@ -14,7 +14,6 @@ from qem_files import body_offset, flip_bit, header_of, join, split
 import qem_dask
 from qem_dask import DamagedFileError, MismatchError, QemWarning
 from qem_dask.backends.cpu.kernels import CpuKernels, as_array
-from qem_dask.pipeline import verify
 from qem_dask.support import system
 
 SHAPE = (30, 50, 9, 9)
@@ -117,7 +116,6 @@ def test_a_faulty_decoder_cannot_vouch_for_itself(master, monkeypatch, frame, vi
 
 
 def test_the_file_is_synced_dropped_and_verified_before_it_is_published(master, monkeypatch):
-    monkeypatch.setattr("qem_dask.pipeline.convert.can_read_behind", lambda *_: False)
     steps = []
 
     def noting(module, name):
@@ -126,14 +124,14 @@ def test_the_file_is_synced_dropped_and_verified_before_it_is_published(master, 
 
     for name in ("sync_file", "drop_cached", "rename_without_replacing"):
         noting(system, name)
-    noting(verify, "compare_counts")
+    faults.at(monkeypatch.setattr, "compare", lambda _: steps.append("compare"))
     qem_dask.convert(master, verify=True)
     folder_sync = [] if os.name == "nt" else ["sync_file"]
     assert steps == [
         "sync_file",
         "sync_file",
         "drop_cached",
-        "compare_counts",
+        "compare",
         "rename_without_replacing",
         *folder_sync,
     ]
@@ -143,11 +141,10 @@ def test_the_file_is_synced_dropped_and_verified_before_it_is_published(master, 
 def test_only_a_file_to_verify_leaves_the_cache_as_it_is_written(tmp_path, monkeypatch, checked):
     faults.shrink(monkeypatch.setattr)
     monkeypatch.setattr("qem_dask.pipeline.partial._DIRTY_BYTES", 8192)
-    monkeypatch.setattr("qem_dask.pipeline.convert.can_read_behind", lambda *_: False)
     dropped = []
     monkeypatch.setattr(system, "drop_cached", lambda _, *stretch: dropped.append(stretch))
     qem_dask.convert(poisson((8, 512, 12, 12)), tmp_path / "scan.qem", verify=checked)
-    assert (any(size for _, size in dropped), (0, 0) in dropped) == (checked, checked)
+    assert (any(dropped), () in dropped) == (checked, checked)
 
 
 @pytest.mark.parametrize("writer", ["ours", "another"])
@@ -193,3 +190,13 @@ def test_a_master_that_differs_still_gets_a_word_on_the_counts(master, copy):
         file["entry/note"] = "added"
     with pytest.raises(MismatchError, match=r"embedded master .* differs .* All 121,500 counts are equal"):
         qem_dask.verify(copy, master)
+
+
+def test_a_header_that_harms_the_first_chunk_is_never_published(master, tmp_path, monkeypatch):
+    def harm(draft):
+        flip_bit(draft.path, len(draft.path.read_bytes()) - draft.body.size)
+
+    faults.at(monkeypatch.setattr, "seal", harm, is_after=True)
+    with pytest.raises(DamagedFileError, match="It was not kept"):
+        qem_dask.convert(master, tmp_path / "new.qem", verify=True)
+    assert not list(tmp_path.glob("new*"))

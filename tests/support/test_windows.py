@@ -16,8 +16,8 @@ from systems import IS_WINDOWS, KILLED, windows_only
 
 import qem_dask
 from qem_dask import OutputError
+from qem_dask.pipeline.journal import Journal
 from qem_dask.pipeline.output import Output
-from qem_dask.pipeline.resume import Journal
 from qem_dask.pipeline.unfinished import writer_of
 from qem_dask.support import system
 
@@ -57,9 +57,7 @@ def test_a_lock_keeps_a_second_run_out_but_lets_the_journal_be_read(master, tmp_
 @pytest.mark.slow
 def test_a_killed_run_frees_its_lock_and_is_resumed_in_place(tmp_path, output):
     sample = make_sample(tmp_path)
-    assert (
-        finish(start_driver("before-header", "die", "convert", sample.master, "--out", output))[0] == KILLED
-    )
+    assert finish(start_driver("seal", "die", "convert", sample.master, "--out", output))[0] == KILLED
     number = next(output.parent.glob("*.partial-*")).stat().st_ino
     assert qem_dask.convert(sample.master, output).resumed_frames == 40 * CHUNK_FRAMES
     assert (body_of(output), output.stat().st_ino) == (sample.body, number)

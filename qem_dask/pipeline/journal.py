@@ -6,7 +6,7 @@ never synced: a resumed run reads every listed chunk back, so a journal ahead of
 
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,23 +16,20 @@ import xxhash
 
 from qem_dask.codecs.base import EncodedChunk, Encoding, Survey, checksum
 from qem_dask.errors import OutputError
-from qem_dask.pipeline.output import TOKEN, Output, remove
+from qem_dask.pipeline.output import Output, is_token, remove
 from qem_dask.pipeline.partial import PartialFile
 from qem_dask.pipeline.plan import Plan
 from qem_dask.support import system
 from qem_dask.support.memory import MIB
-from qem_dask.support.text import listed
 
 _MARK = "qem_dask journal 1"
 _LARGEST_JOURNAL = 64 * MIB
-_LONGEST_HEADING = 4096
 
 
 class Heading(NamedTuple):
     identity: str  # of the source and the options
     encoding: str
     token: str  # names the partial file
-    shared: bool  # other hosts wrote to that file, and may still
 
 
 class Contents(NamedTuple):
@@ -40,30 +37,29 @@ class Contents(NamedTuple):
     chunks: list[EncodedChunk]  # without their data
 
 
-class JournalFiles(NamedTuple):
-    journal: Path
-    old_partials: list[Path]  # the first release's, which only their journal proves to be ours
-
-
-def journal_files(output: Output) -> JournalFiles:
-    """The first release took a name that a user's file may have too. There, only a heading makes it ours."""
-    old = output.path.with_name(f"{output.path.name}.journal")
-    if os.path.isfile(old) and not os.path.islink(old):
-        with suppress(OSError), old.open("rb") as file:
-            if contents := parse_journal(file.readline(_LONGEST_HEADING)):
-                return JournalFiles(old, [output.partial_path(contents.heading.token)])
-    return JournalFiles(output.path.with_name(f"{output.path.name}.qem_dask.journal"), [])
+def journal_path(output: Output) -> Path:
+    return output.path.with_name(f"{output.path.name}.qem_dask.journal")
 
 
 class Journal:
-    def __init__(self, output: Output) -> None:
-        self.output, self._size = output, 0
+    def __init__(self, output: Output, *, takes_over: bool = False) -> None:
+        """Open and lock an output's journal. With `takes_over`, one that is locked is replaced."""
+        self.output, self.path, self._size = output, journal_path(output), 0
+        self._taken_over: bytes | None = None
         with output.writing():
-            self._descriptor, self.is_locked = self._open_locked()
+            self._descriptor, self.is_locked = self._open_locked(takes_over)
+        self.is_exclusive = self.is_locked and not takes_over  # nobody else can have the partial file open
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether nobody has taken over."""
+        with suppress(OSError):
+            return os.path.samestat(os.fstat(self._descriptor), self.path.stat())
+        return False
 
     def read(self) -> Contents | None:
-        with self.output.writing(), open(self._descriptor, "rb", closefd=False) as file:
-            return parse_journal(file.read(_LARGEST_JOURNAL))
+        with self.output.writing():
+            return parse_journal(self._taken_over or _read(self._descriptor))
 
     def begin(self, heading: Heading, chunks: list[EncodedChunk]) -> None:
         """Write it anew, over the old one: a resumed run lists the same chunks, so a crash loses none."""
@@ -71,14 +67,12 @@ class Journal:
         self._append(_line([_MARK, *heading]) + b"".join(map(_chunk_line, chunks)))
         with self.output.writing():
             os.ftruncate(self._descriptor, self._size)
-        self._remove_old_partials()
 
     def record(self, chunk: EncodedChunk) -> None:
         self._append(_chunk_line(chunk))
 
     def close(self, *, keep: bool) -> None:
-        if not keep:
-            self._remove_old_partials()
+        if not keep and self.is_ours:
             remove(self.path)  # while the lock is held
         os.close(self._descriptor)
 
@@ -87,26 +81,30 @@ class Journal:
             system.write_at(self._descriptor, lines, self._size)
         self._size += len(lines)
 
-    def _remove_old_partials(self) -> None:
-        for path in self.old_partials:
-            remove(path)
-
-    def _open_locked(self) -> tuple[int, bool]:
+    def _open_locked(self, takes_over: bool) -> tuple[int, bool]:
         while True:
-            self.path, self.old_partials = journal_files(self.output)
             descriptor = system.open_file(self.path, os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0))
             locked, status = system.try_lock(descriptor), os.fstat(descriptor)
+            if locked is False and takes_over:
+                self._taken_over, takes_over = _read(descriptor), False
+                self.path.unlink(missing_ok=True)
+            elif locked is False:
+                os.close(descriptor)
+                raise OutputError(
+                    f"Another run is writing {self.output.path}. Wait for it, or choose another output."
+                )
             # The run that held the lock may have removed this file since we opened it.
-            if locked is not False and self.path.exists() and os.path.samestat(status, self.path.stat()):
+            elif self.path.exists() and os.path.samestat(status, self.path.stat()):
                 if status.st_nlink <= 1:
                     self.output.access.grant(self.path)
                     return descriptor, bool(locked)
                 self.path.unlink()  # writing to it would change a file of another name
             os.close(descriptor)
-            if locked is False:
-                raise OutputError(
-                    f"Another run is writing {self.output.path}. Wait for it, or choose another output."
-                )
+
+
+def _read(descriptor: int) -> bytes:
+    with open(descriptor, "rb", closefd=False) as file:
+        return file.read(min(os.fstat(descriptor).st_size, _LARGEST_JOURNAL))
 
 
 @contextmanager
@@ -124,10 +122,8 @@ def parse_journal(content: bytes) -> Contents | None:
     """As much as is intact, or None."""
     lines = _intact_lines(content)
     match next(lines, None):
-        case [str(mark), str(identity), str(encoding), str(token), bool(shared)] if (
-            mark == _MARK and TOKEN.fullmatch(token)
-        ):
-            contents = Contents(Heading(identity, encoding, token, shared), [])
+        case [str(mark), str(identity), str(encoding), str(token)] if mark == _MARK and is_token(token):
+            contents = Contents(Heading(identity, encoding, token), [])
         case _:
             return None
     for line in lines:
@@ -164,10 +160,6 @@ def _intact_lines(content: bytes) -> Iterator[Any]:
             return
 
 
-def left_alone(paths: list[Path]) -> str:
-    return f"A run may have left {listed(paths)}. Delete that once no run is writing it, unless it is yours."
-
-
 def encoding_name(encoding: Encoding) -> str:
     """The codec alone will not do: compact holds uint32 both narrowed and whole."""
     return f"{encoding.codec.name} {encoding.stored_dtype}"
@@ -181,15 +173,10 @@ class EarlierWork(NamedTuple):
 
     @classmethod
     def find(
-        cls, journal: Journal, identity: str | None, warn: Callable[[str], None], begun: Contents | None
+        cls, journal: Journal, identity: str | None, warn: Callable[[str], None]
     ) -> "EarlierWork | None":
-        output, contents = journal.output, begun or journal.read()
-        with output.writing():
-            if unproven := set(output.named_like_partials()) - {*output.partials(), *journal.old_partials}:
-                warn(left_alone(sorted(unproven)))
-        if contents and (
-            begun or (identity and contents.heading.identity.split()[:1] == identity.split()[:1])
-        ):
+        output, contents = journal.output, journal.read()
+        if contents and identity and contents.heading.identity.split()[:1] == identity.split()[:1]:
             return cls(output, *contents, warn)
         with output.writing():
             if contents:
@@ -201,13 +188,6 @@ class EarlierWork(NamedTuple):
     @property
     def size(self) -> int:
         return sum(sum(chunk.sizes) for chunk in self.chunks)
-
-    def remaining(self, encodings: Sequence[Encoding]) -> Sequence[Encoding]:
-        """Leave out the encodings that it found too narrow."""
-        names = [encoding_name(encoding) for encoding in encodings]
-        return (
-            encodings[names.index(self.heading.encoding) :] if self.heading.encoding in names else encodings
-        )
 
     def usable_partial(self, encoding: Encoding) -> Path | None:
         if not self.chunks or self.heading.encoding != encoding_name(encoding):

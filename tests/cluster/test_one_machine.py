@@ -1,4 +1,4 @@
-"""The embedded cluster is a polite guest. Each test has a process of its own, in which it first starts."""
+"""A run on one machine is a polite guest. Each test has a process of its own."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ import pytest
 from acquisitions import poisson, write_acquisition
 from clusters import environment
 
-_PREAMBLE = "import sys, dask, distributed, qem_dask\nmaster = sys.argv[1]\n"
+_PREAMBLE = "import sys, qem_dask\nmaster = sys.argv[1]\n"
 
 
 @pytest.fixture
@@ -29,41 +29,17 @@ def run(tmp_path):
 
 
 @pytest.mark.slow
-def test_it_says_nothing_and_leaves_the_users_logging_and_settings_alone(run):
+def test_it_imports_no_distributed_opens_no_socket_and_ignores_dasks_settings(run):
     done = run("""
-        import copy, logging
-        logging.getLogger("distributed.scheduler").setLevel(logging.INFO)
-        settings = copy.deepcopy(dask.config.config)
-        qem_dask.convert(master, verify=True)
-        logging.getLogger("distributed.scheduler").info("the user's own")
-        logging.getLogger("distributed.worker").warning("theirs too")
-        assert dask.config.config == settings
+        import dask, dask.diagnostics, psutil
+        dask.diagnostics.ProgressBar(minimum=0).register()
+        with dask.config.set(scheduler="processes"), dask.annotate(resources={"GPU": 1}):
+            copy = qem_dask.convert(master, verify=True).output
+            qem_dask.export(copy, f"{master}.npy", verify=True)
+            qem_dask.open(copy).mean_pattern()
+        print("distributed" in sys.modules, psutil.Process().net_connections())
     """)
-    assert [line.rpartition(" - ")[2] for line in done.stderr.splitlines()] == [
-        "the user's own",
-        "theirs too",
-    ]
-
-
-@pytest.mark.slow
-def test_it_takes_no_settings_that_are_meant_for_other_clusters(run, tmp_path):
-    (tmp_path / "file").touch()
-    script = """
-        import time
-        with dask.annotate(resources={"GPU": 1}):
-            qem_dask.convert(master, dry=True)
-        time.sleep(1)
-        print(qem_dask.convert(master, verify=True).verified)
-    """
-    settings = {
-        "DASK_DISTRIBUTED__WORKER__LIFETIME__DURATION": "100ms",
-        "DASK_DISTRIBUTED__SCHEDULER__IDLE_TIMEOUT": "100ms",
-        "DASK_DISTRIBUTED__WORKER__PRELOAD": "['no_such_module']",
-        "DASK_DISTRIBUTED__CLIENT__PRELOAD": "['no_such_module']",
-        "DASK_TEMPORARY_DIRECTORY": str(tmp_path / "file" / "below"),
-    }
-    done = run(script, **settings)
-    assert (done.stdout, done.stderr) == ("True\n", "")
+    assert (done.stdout, done.stderr) == ("False []\n", "")
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")
@@ -71,7 +47,7 @@ def test_it_takes_no_settings_that_are_meant_for_other_clusters(run, tmp_path):
 @pytest.mark.slow
 def test_a_forked_child_gets_its_own(run, with_client):
     done = run(f"""
-        import multiprocessing
+        import distributed, multiprocessing
         if {with_client}:
             loopback = dict(dashboard_address="127.0.0.1:0", worker_dashboard_address="127.0.0.1:0")
             client = distributed.Client(processes=False, n_workers=1, **loopback)

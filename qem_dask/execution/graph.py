@@ -1,0 +1,199 @@
+"""A graph of tasks, with what each needs and where it may run, and its form for Dask."""
+
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum, auto
+from functools import partial
+from typing import Any, NamedTuple
+
+from dask.base import annotate
+from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.task_spec import Task, TaskRef
+
+from qem_dask.backends.choice import get_backend, on_backend
+from qem_dask.codecs.kernels import DoesNotFitError
+from qem_dask.errors import QemError, WorkerError
+from qem_dask.execution import worker_address
+from qem_dask.support.memory import available_memory
+from qem_dask.support.text import reason
+from qem_dask.support.threads import Budget, per_process
+from qem_dask.support.timeline import Interval, recording
+
+Key = tuple[str, int]  # a task's name, and its number among those of that name
+# The tasks on a device that are running in this process, with when each began.
+running: dict[object, float] = {}
+
+
+class Place(Enum):
+    """The workers of a cluster that may run a task."""
+
+    ANY = auto()
+    SEES_OUTPUT = auto()
+    HOME = auto()  # one worker, the same for the whole graph, that sees the output
+
+
+class Marker(Enum):
+    # As an argument, it becomes True if an earlier attempt had its home on a worker that was then left out.
+    HOME_HAS_MOVED = auto()
+
+
+class Step(NamedTuple):
+    """A task that calls `function(*arguments, *outcomes)`, with the `Outcome` of each task that it `needs`.
+
+    With a `backend`, the task works on a device, and the function gets that `Backend` first. Any other
+    function may return a whole `Outcome` in place of a value.
+    """
+
+    function: Callable[..., Any]
+    arguments: tuple[object, ...] = ()
+    needs: Sequence[Key] = ()
+    place: Place = Place.ANY
+    backend: str | None = None
+    scratch_bytes: int = 0
+    is_wanted: bool = False  # the caller gets its value
+
+
+class Outcome(NamedTuple):
+    """What a task returns. An error travels as a value, down to the task or the caller that cleans up."""
+
+    value: Any = None
+    error: Exception | None = None
+    worker: str = ""  # where it ran, or where the error arose
+    backend: str = ""
+    seconds: float = 0  # on a device: its own, or the longest of the tasks that it needed
+    intervals: Sequence[Interval] = ()
+    warnings: Sequence[str] = ()
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.steps: dict[Key, Step] = {}
+        # Called at home if the graph is given up, with the kind of error. It returns a note for that error.
+        self.clean_up: Callable[[type[BaseException]], str | None] | None = None
+        self._counts = Counter[str]()
+
+    def add(self, name: str, step: Step) -> Key:
+        key = name, self._counts[name]
+        self._counts[name] += 1
+        self.steps[key] = step
+        return key
+
+    @property
+    def wanted(self) -> list[Key]:
+        return [key for key, step in self.steps.items() if step.is_wanted]
+
+
+class Attempt:
+    """A graph under keys of its own, since Dask would hand a second run the results of the first."""
+
+    def __init__(
+        self, graph: Graph, *, home_has_moved: bool = False, guard: Callable[[], None] | None = None
+    ) -> None:
+        """`guard` is called before each task on a device, and may raise."""
+        self.graph, self.token = graph, uuid.uuid4().hex
+        self._home_has_moved, self._guard = home_has_moved, guard
+        self.tasks = {self.dask_key(key): self._task(key, step) for key, step in graph.steps.items()}
+
+    def dask_key(self, key: Key) -> tuple[str, int]:
+        return f"{key[0]}-{self.token}", key[1]
+
+    def placed(self, workers: Mapping[Key, list[str]], *, is_strict: bool) -> HighLevelGraph:
+        """Annotate each task with the workers that may run it. Those at home go first, to free memory."""
+        addresses = {self.dask_key(key): allowed for key, allowed in workers.items()}
+        steps = self.graph.steps.items()
+        priorities = {self.dask_key(key): int(step.place is Place.HOME) for key, step in steps}
+        annotations = {"workers": addresses.get, "priority": priorities.get} if workers else {}
+        with annotate(**annotations, allow_other_workers=not is_strict):
+            layer = MaterializedLayer(self.tasks)
+        return HighLevelGraph({self.token: layer}, {self.token: set()})
+
+    def delayed(
+        self, workers: Mapping[Key, list[str]], conclude: Callable[..., Any], given: Delayed | None = None
+    ) -> Delayed:
+        """Make the graph a user's to compute. Its value is `conclude(run_last_task, outcomes_it_needs)`.
+
+        The value of `given` goes to the first task, as if a task that it needs had returned that.
+        """
+        (first, *_, last), tasks = map(self.dask_key, self.graph.steps), self.tasks
+        tasks[last] = Task(last, partial(_concluded, conclude, tasks[last].func), *tasks[last].args)
+        if given is not None:
+            tasks[first] = Task(first, partial(_with_given, tasks[first].func), TaskRef(given.key))
+        layer = self.placed(workers, is_strict=False).layers[self.token]
+        dependencies: list[Any] = [] if given is None else [given]
+        return Delayed(
+            last, HighLevelGraph.from_collections(self.token, layer, dependencies), layer=self.token
+        )
+
+    def _task(self, key: Key, step: Step) -> Task:
+        arguments = tuple(
+            self._home_has_moved if each is Marker.HOME_HAS_MOVED else each for each in step.arguments
+        )
+        function = (
+            partial(_guarded, self._guard, step.function) if self._guard and step.backend else step.function
+        )
+        # Wrapped, since Dask would search bare arguments for tasks and keys.
+        call = partial(run_step, step._replace(function=function, arguments=arguments, needs=()))
+        return Task(self.dask_key(key), call, *(TaskRef(self.dask_key(each)) for each in step.needs))
+
+
+def _guarded(guard: Callable[[], None], function: Callable[..., Any], *arguments: object) -> Any:
+    guard()
+    return function(*arguments)
+
+
+def _concluded(conclude: Callable[..., Any], last_task: Callable[..., Outcome], *needed: Outcome) -> Any:
+    return conclude(partial(last_task, *needed), needed)
+
+
+def _with_given(first_task: Callable[..., Outcome], given: object) -> Outcome:
+    return first_task(Outcome(given))
+
+
+def run_step(step: Step, *needed: Outcome) -> Outcome:
+    """Run one task, unless one that it needs has failed. Any task may run twice, with the same result."""
+    if failed := next((each for each in needed if each.error), None):
+        return Outcome(error=failed.error, worker=failed.worker)
+    address = worker_address()
+    try:
+        if step.backend:
+            return _run_on_device(step, needed)._replace(worker=address)
+        seconds = max((each.seconds for each in needed), default=0)
+        result = step.function(*step.arguments, *needed)
+        outcome = result if isinstance(result, Outcome) else Outcome(result)
+        return outcome._replace(worker=outcome.worker or address, seconds=seconds)
+    except (QemError, DoesNotFitError) as expected:
+        expected.__cause__ = expected.__context__ = None  # their frames hold buffers
+        error: Exception = expected.with_traceback(None)
+    except MemoryError:
+        error = WorkerError("A worker ran out of memory. Free some, or use fewer threads.")
+    except Exception as unexpected:
+        failure = f"A task failed with {type(unexpected).__name__}: {reason(unexpected)}. Check its log."
+        error = WorkerError(failure) if address else unexpected
+    return Outcome(error=error, worker=address)
+
+
+def _run_on_device(step: Step, needed: Sequence[Outcome]) -> Outcome:
+    assert step.backend
+    warnings: list[str] = []
+    with _scratch_memory().holding(step.scratch_bytes), recording() as timeline:
+        running[task := object()] = began = time.monotonic()
+        try:
+            value, name = on_backend(
+                get_backend(step.backend, any_gpu=True),
+                step.backend,
+                lambda backend: (step.function(backend, *step.arguments, *needed), backend.name),
+                warnings.append,
+            )
+        finally:
+            del running[task]
+    return Outcome(
+        value, backend=name, seconds=time.monotonic() - began, intervals=timeline, warnings=warnings
+    )
+
+
+@per_process
+def _scratch_memory() -> Budget:
+    return Budget(lambda: available_memory() * 3 // 4)

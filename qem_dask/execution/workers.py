@@ -1,0 +1,198 @@
+"""The workers that may do one job, and computing a graph on this process's own threads."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import dask.threaded
+from dask.task_spec import Task
+
+from qem_dask.backends import name_for_checks
+from qem_dask.backends.backend import Backend
+from qem_dask.backends.choice import choose_backend, release_backends, running_backends
+from qem_dask.errors import WorkerError
+from qem_dask.execution.graph import Attempt, Graph, Key, Outcome, Step
+from qem_dask.support.memory import MIB, available_memory
+from qem_dask.support.threads import Result, in_turn, per_process, usable_cores, within_memory
+
+Take = Callable[[Key, Outcome], None]
+POLL_SECONDS = 0.1
+# A GPU task spreads its chunks over threads of its own, so a few tasks fill a GPU.
+_TASKS_PER_GPU = 5
+# Pinning memory is slow, so this process keeps its buffers for a next call this long.
+_KEEP_BUFFERS_SECONDS = 30
+
+
+class Worker(NamedTuple):
+    address: str  # empty for this process
+    backend: str
+    gpus: int
+    checking_gpus: int  # those of them that may compare a copy with its source
+    threads: int
+    memory: int
+    sees_output: bool = True
+
+    @property
+    def slots(self) -> int:
+        """How many tasks keep it busy: one is queued behind its threads."""
+        return min(self.threads + 1, _TASKS_PER_GPU * self.gpus) if self.gpus else self.threads + 1
+
+
+def describe_this_process(asked: str) -> tuple[Worker, str | None]:
+    """Start the backend that a name stands for here. Also returns any warning about that choice."""
+    for backend in running_backends():
+        with suppress(WorkerError):
+            backend.measure_memory()
+    choice = choose_backend(asked)
+    checking_gpus = choose_backend(name_for_checks(asked)).gpus
+    name = choice.backends[0].name
+    return Worker("", name, choice.gpus, checking_gpus, usable_cores(), available_memory()), choice.warning
+
+
+def run_jobs(backend: Backend, jobs: Sequence[Callable[[], Result]], size: int) -> list[Result]:
+    """Run the jobs of one task, which each read `size` bytes. A core is busy with one; a GPU needs many."""
+    return within_memory(jobs, size) if backend.is_gpu else in_turn(jobs)
+
+
+class Workers(ABC):
+    """Leaving the context gives up whatever they still have to do."""
+
+    def __init__(self, backend: str, stopping: threading.Event, warn: Callable[[str], None]) -> None:
+        self.backend, self.warn = backend, warn
+        self._stopping, self._is_left = stopping, False
+
+    def __enter__(self) -> "Workers":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._is_left = True
+
+    @property
+    @abstractmethod
+    def members(self) -> list[Worker]: ...
+
+    def placement(self, graph: Graph) -> dict[Key, list[str]]:
+        """Choose the workers that may run each task. It is empty where there is no choice."""
+        return {}
+
+    @abstractmethod
+    def compute(self, graph: Graph, take: Take) -> None:
+        """Compute a graph, handing each wanted outcome to `take` once, or raise the first error."""
+
+    def window(self, result_bytes: int) -> int:
+        """Choose how many results may be under way: two for each task that can run, as memory allows."""
+        affordable = min(worker.memory for worker in self.members) // 4 // max(result_bytes, 1)
+        return max(min(2 * sum(worker.slots for worker in self.members), affordable), 2)
+
+    def in_order(self, name: str, steps: Sequence[Step], result_bytes: int) -> Iterator[Any]:
+        """Yield the values of independent tasks on their devices, for a caller that is no task itself.
+
+        They are computed in batches, two at a time, so that large results do not pile up.
+        """
+        length = self.window(result_bytes) // 2 if result_bytes > MIB else len(steps)
+        batches = [steps[first : first + length] for first in range(0, len(steps), length)]
+        upcoming = self._start(name, batches[0])
+        for batch in [*batches[1:], None]:
+            current = upcoming
+            if batch:
+                upcoming = self._start(name, batch)
+            while current:
+                while not wait([current[0]], POLL_SECONDS).done:
+                    self.check_running()
+                yield current.popleft().result().value
+
+    def check_running(self) -> None:
+        if self._is_left or self._stopping.is_set():
+            raise KeyboardInterrupt
+
+    def _hand_over(self, take: Take, key: Key, outcome: Outcome) -> None:
+        for warning in outcome.warnings:
+            self.warn(warning)
+        take(key, outcome)
+
+    def _start(self, name: str, steps: Sequence[Step]) -> deque[Future[Outcome]]:
+        graph = Graph()
+        outcomes = {
+            graph.add(name, step._replace(backend=self.backend, is_wanted=True)): Future[Outcome]()
+            for step in steps
+        }
+        in_order = deque(outcomes.values())
+
+        def compute() -> None:
+            try:
+                self.compute(graph, lambda key, outcome: outcomes.pop(key).set_result(outcome))
+            except BaseException as error:
+                for future in outcomes.values():
+                    future.set_exception(error)
+
+        threading.Thread(target=compute, name="qem-batch", daemon=True).start()
+        return in_order
+
+
+class LocalWorkers(Workers):
+    """Dask's threaded scheduler, which opens no port."""
+
+    def __enter__(self) -> "LocalWorkers":
+        while _release_timers():
+            with suppress(IndexError):
+                _release_timers().pop().cancel()
+        self._worker, warning = describe_this_process(self.backend)
+        self._cores = threading.Semaphore(usable_cores())
+        if warning:
+            self.warn(warning)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__()
+        release_backends(host=False)
+        timer = threading.Timer(_KEEP_BUFFERS_SECONDS, release_backends, kwargs={"host": True})
+        timer.daemon = True
+        timer.start()
+        _release_timers().append(timer)
+
+    @property
+    def members(self) -> list[Worker]:
+        return [self._worker]
+
+    def compute(self, graph: Graph, take: Take) -> None:
+        attempt, given_up = Attempt(graph), threading.Event()
+        wanted = {attempt.dask_key(key): key for key in graph.wanted}
+
+        def in_its_turn(task: Task, *needed: Outcome) -> Outcome:
+            with self._cores:
+                return Outcome(error=WorkerError()) if given_up.is_set() else task.func(*needed)
+
+        def after_task(key: tuple[str, int], outcome: Outcome, *_: object) -> None:
+            self.check_running()
+            if key in wanted:
+                if outcome.error:
+                    raise outcome.error
+                self._hand_over(take, wanted[key], outcome)
+
+        # Of the tasks that are ready, Dask starts the newest, so the sink would wait for the oldest. Hence
+        # each gets a thread at once, and those on a device then queue for the cores in order.
+        tasks = dict(attempt.tasks)
+        for key in (attempt.dask_key(key) for key, step in graph.steps.items() if step.backend):
+            tasks[key] = Task(key, partial(in_its_turn, tasks[key]), *tasks[key].args)
+        threads, results = ThreadPoolExecutor(self.window(0) + usable_cores(), "qem-task"), dict[Any, Any]()
+        try:
+            callbacks = [(None, None, None, after_task, None)]
+            dask.threaded.get(tasks, list(wanted), results, pool=threads, chunksize=1, callbacks=callbacks)
+        except BaseException as error:
+            given_up.set()
+            if graph.clean_up and (note := graph.clean_up(type(error))):
+                error.add_note(note)
+            raise
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+            results.clear()
+
+
+@per_process
+def _release_timers() -> list[threading.Timer]:
+    return []
