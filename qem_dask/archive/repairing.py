@@ -106,7 +106,7 @@ def _rewrite(run: Run, remains: Remains, before: SourceFile) -> None:
     output = Output(path, overwrite=True).made_from([path])
     output.check_space(header.body_offset + header.body_bytes)
     with closing(Draft(plan, output, run.warn)) as draft:
-        draft.begin()
+        draft.begin(run.check_running)
         with run.progress.task("Repairing", path.name, header.encoding) as advance:
             for chunk in header.chunks:
                 data, is_sound = remains.chunk_bytes(chunk)

@@ -163,8 +163,8 @@ class LocalWorkers(Workers):
         attempt, given_up = Attempt(graph), threading.Event()
         wanted = {attempt.dask_key(key): key for key in graph.wanted}
 
-        def in_its_turn(task: Task, *needed: Outcome) -> Outcome:
-            with self._cores:
+        def in_its_turn(turns: threading.Semaphore, task: Task, *needed: Outcome) -> Outcome:
+            with turns:
                 return Outcome(error=WorkerError()) if given_up.is_set() else task.func(*needed)
 
         def after_task(key: tuple[str, int], outcome: Outcome, *_: object) -> None:
@@ -176,17 +176,22 @@ class LocalWorkers(Workers):
 
         # Of the tasks that are ready, Dask starts the newest, so the sink would wait for the oldest. Hence
         # each gets a thread at once, and those on a device then queue for the cores in order.
-        tasks = dict(attempt.tasks)
-        for key in (attempt.dask_key(key) for key, step in graph.steps.items() if step.backend):
-            tasks[key] = Task(key, partial(in_its_turn, tasks[key]), *tasks[key].args)
+        tasks, at_home = {}, threading.Semaphore()
+        for step, (key, task) in zip(graph.steps.values(), attempt.tasks.items(), strict=True):
+            tasks[key] = Task(
+                key, partial(in_its_turn, self._cores if step.backend else at_home, task), *task.args
+            )
         threads, results = ThreadPoolExecutor(self.window(0) + usable_cores(), "qem-task"), dict[Any, Any]()
         try:
             callbacks = [(None, None, None, after_task, None)]
             dask.threaded.get(tasks, list(wanted), results, pool=threads, chunksize=1, callbacks=callbacks)
         except BaseException as error:
             given_up.set()
-            if graph.clean_up and (note := graph.clean_up(type(error))):
-                error.add_note(note)
+            if graph.clean_up:
+                graph.clean_up(type(error))  # which cuts short a task at home
+                with at_home:  # one that was only just opening something has finished by now
+                    if note := graph.clean_up(type(error)):
+                        error.add_note(note)
             raise
         finally:
             threads.shutdown(wait=False, cancel_futures=True)

@@ -131,7 +131,7 @@ def _compute(run: Run, workers: Workers, plan: Plan, output: Output | None) -> C
             raise changed(plan.original.name) from None
         raise
     except DamagedFileError as error:
-        if not output or error.file != str(output.path):
+        if not output or error.file != str(output.path) or output.path == plan.source.path:
             raise
         raise DamagedFileError(
             f"The new {error.file} is damaged: {error.cause}. It was not kept. Keep the source, check the "
@@ -254,7 +254,9 @@ def _open_sink(
 ) -> Handle:
     if output and was_free and has_moved:  # a file that is there now is the lost home's
         output = replace(output, overwrite=True)
-    return Handle.to(token, partial(Sink, plan, output, checker, takes_over=has_moved))
+    handle = Handle.to(token, partial(Sink, plan, output, checker, takes_over=has_moved))
+    handle.call("begin")
+    return handle
 
 
 def _call_sink(method: str, arguments: tuple[object, ...], sink: Outcome, *needed: Outcome) -> Any:
@@ -283,9 +285,14 @@ class Sink:
             output.check_for_qem([])  # it may be long since the graph was built
             self._draft = Draft(plan, output, self._run.warn, takes_over=takes_over)
         self._body = self._draft.body if self._draft else BodyWriter(plan.encoding.codec)
+        self._has_begun = False
+
+    def begin(self) -> None:
+        """Make the file, with whatever an earlier run has written."""
         with self._working():
-            if self._draft:
-                self._draft.begin()
+            if self._draft and not self._has_begun:
+                self._draft.begin(self._run.check_running)
+            self._has_begun = True
 
     def append(self, encoded: Outcome, *previous: Outcome) -> Outcome:
         """Queue the chunks of a span to be hashed and written."""

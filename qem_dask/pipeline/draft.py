@@ -44,7 +44,7 @@ class Draft:
             raise
         self._has_work = self._earlier is not None
 
-    def begin(self) -> None:
+    def begin(self, check_running: Callable[[], None]) -> None:
         """Make the file, and put into its body whatever an earlier run has left that is still sound."""
         plan, output, earlier = self._plan, self._output, self._earlier
         # The estimate is rough, so only what surely cannot fit is refused.
@@ -59,6 +59,7 @@ class Draft:
         self._file = None if in_place else self._open(create=True)
         kept = []
         for encoded in earlier.read_back(old_path, plan) if earlier and old_path else ():
+            check_running()
             chunk = self.body.append(encoded, is_stored=True)
             if self._file:
                 self._file.append(encoded.data, plan.body_offset + chunk.offset)

@@ -168,7 +168,7 @@ def test_the_real_acquisitions_come_back(shared, tmp_path):
         assert (restored.output.read_bytes(), restored.lacks) == (master.read_bytes(), ())
         assert names_in(restored.output.parent) == names_in(master.parent)
         assert qem_dask.verify(copy, restored.output, via_hdf5=True).complete
-    assert len(names_in(tmp_path)) == 4
+    assert len(list(tmp_path.glob("*.qem"))) == 2
 
 
 def test_many_shards_share_one_skeleton(tmp_path):

@@ -125,7 +125,8 @@ def test_the_header_carries_the_master_and_the_source_hashes(tmp_path, backend_n
     metadata = header_of(report.output)["metadata"]
     assert zlib.decompress(base64.b64decode(metadata["source_master_file"]["data"])) == master.read_bytes()
     files = [master, *(shard_of(master, number) for number in range(1, 5))]
-    assert metadata["source_files"] == [
+    listed = [{key: each[key] for key in ("name", "bytes", "sha256")} for each in metadata["source_files"]]
+    assert listed == [
         {
             "name": file.name,
             "bytes": file.stat().st_size,

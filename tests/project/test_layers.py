@@ -13,7 +13,7 @@ FIRST_USER = {
     "h5py": "sources",
     "hdf5plugin": "sources",
     "cupy": "backends",
-    "distributed": "cluster",
+    "distributed": "execution",
     "typer": "cli",
 }
 

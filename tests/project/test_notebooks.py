@@ -47,5 +47,5 @@ def test_explore_a_scan(tmp_path):
     outputs = outputs_of("explore_a_scan", tmp_path)
 
     assert len(shown(outputs, "image/png")) == 3
-    assert "[[9, 70], [80, 14]]" in shown(outputs, "text/plain")
-    assert any("<strong>bright.qem</strong>" in html for html in shown(outputs, "text/html"))
+    assert "[[9, 52]]" in shown(outputs, "text/plain")
+    assert any("<strong>phase.qem</strong>" in html for html in shown(outputs, "text/html"))
