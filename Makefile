@@ -34,10 +34,10 @@ test-slow: setup
 # A quick part of the suite, with each dependency at the lowest version that pyproject.toml allows.
 test-lowest: $(VENV)/lowest/installed
 	$(VENV)/lowest/bin/python $(PYTEST) -k 'not boxed and not cuda and not webgpu' \
-		tests/cli/test_cli.py tests/sources/test_source_storage.py tests/sources/test_dataset_yaml.py \
+		tests/cli/test_cli.py tests/sources/test_source_storage.py tests/metadata/test_dataset_yaml.py \
 		tests/format/test_frozen.py \
-		tests/cluster/test_cluster.py::test_three_workers_share_the_work_and_write_the_same_body \
-		tests/cluster/test_cluster.py::test_the_plain_graphs_chain_on_the_cluster
+		tests/execution/test_cluster.py::test_three_workers_share_the_work_and_write_the_same_body \
+		tests/execution/test_cluster.py::test_the_plain_graphs_chain_on_the_cluster
 
 $(VENV)/lowest/installed: pyproject.toml $(wildcard kernels/*.h kernels/cpu/*)
 	$(PYTHON) -m venv $(@D)
@@ -76,7 +76,7 @@ test-windows: TESTS ?= tests
 test-windows: OPTIONS = --basetemp 'C:\Données du microscope'
 # Emulation is slow, so these are the tests that reach the kernels most directly.
 test-arm64: WHEEL = manylinux_2_17_aarch64
-test-arm64: TESTS ?= -m 'not slow' tests/backends/test_backends.py tests/codecs tests/format/test_frozen.py tests/pipeline/test_convert.py
+test-arm64: TESTS ?= -m 'not slow' tests/backends/test_backends.py tests/codecs tests/format/test_frozen.py tests/conversion/test_convert.py
 test-windows test-arm64: test-%: $(VENV)/%/installed
 	$(MAKE) wheels WHEELS=$(WHEEL)
 	.ci/test-wheel $(abspath $(<D))/python/bin/emulated dist/*$(WHEEL).whl $(PYTEST) $(OPTIONS) $(TESTS)

@@ -19,7 +19,7 @@ import qem_dask
 from benchmarks.recorder import Recorder, Row, Trial
 from benchmarks.scans import Subject
 from qem_dask.sources.hdf5.layouts import DATA
-from qem_dask.support.memory import HostArray, Indices
+from qem_dask.util.memory import HostArray, Indices
 
 _BATCH, _RANDOM_FRAMES, _MOST_REPEATS = 256, 64, 2
 # Without a GPU only the start of a pass is timed, which counts against us: our first batch is the slowest.

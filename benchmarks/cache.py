@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from qem_dask.support import system
+from qem_dask.storage import system
 
 _MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs")
 

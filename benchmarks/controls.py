@@ -12,9 +12,9 @@ from benchmarks import cache
 from benchmarks.recorder import Recorder, Row, Trial
 from qem_dask.backends.choice import get_backend
 from qem_dask.codecs.kernels import Device
-from qem_dask.support import system
-from qem_dask.support.memory import GIB, MIB
-from qem_dask.support.threads import usable_cores
+from qem_dask.storage import system
+from qem_dask.util.memory import GIB, MIB
+from qem_dask.util.threads import usable_cores
 
 _SEGMENT, _PIECE = 64 * MIB, 16 * MIB
 
@@ -124,7 +124,7 @@ def gpu_device() -> Device:
 
 def gpu_copies(recorder: Recorder) -> None:
     gpu = gpu_device()
-    host, device = gpu.host_buffer(GIB // 4), gpu.lasting_buffer(GIB // 4)
+    host, device = gpu.host_buffer(GIB // 4), gpu.persistent_buffer(GIB // 4)
     for name, pair in (("to", (device, host)), ("from", (host, device))):
 
         def copy(pairs: Sequence[tuple[object, object]] = (pair,) * 4) -> None:

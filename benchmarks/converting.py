@@ -9,7 +9,7 @@ from benchmarks.loading import bright_disk
 from benchmarks.recorder import Recorder, Trial
 from benchmarks.scans import Subject
 from qem_dask.backends.choice import choose_backend
-from qem_dask.support.threads import usable_cores
+from qem_dask.util.threads import usable_cores
 
 
 def conversion(recorder: Recorder, subject: Subject) -> None:

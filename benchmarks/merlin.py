@@ -11,7 +11,7 @@ from benchmarks import controls, processes
 from benchmarks.recorder import Recorder, Trial
 from benchmarks.scans import Subject
 from qem_dask.exports.simulation import PRESETS
-from qem_dask.support import system
+from qem_dask.storage import system
 
 _PIXELS, _TILE, _HEADER_BYTES = 256, 32, 384
 

@@ -14,7 +14,7 @@ from distributed import Client, LocalCluster
 
 from qem_dask.sources.hdf5.reader import ShardReader
 from qem_dask.sources.source import Source
-from qem_dask.support.memory import HostArray
+from qem_dask.util.memory import HostArray
 
 _TASK_FRAMES = 2048
 _READ_FRAMES = 32  # few enough to stay in the processor's cache
@@ -96,7 +96,7 @@ def discard_zarr(path: Path) -> None:
 
 
 def _import_everything() -> None:
-    import qem_dask.pipeline.convert  # noqa: F401
+    import qem_dask.conversion.graph  # noqa: F401
 
 
 def _batches(task: list[Slab], length: int) -> Iterator[HostArray]:

@@ -15,7 +15,7 @@ from benchmarks import cache, controls, scans
 from benchmarks.recorder import Recorder
 from benchmarks.scans import Subject
 from qem_dask.backends.choice import choose_backend, release_backends
-from qem_dask.support.memory import GIB
+from qem_dask.util.memory import GIB
 
 _PROGRAM = (sys.executable, "-m", "qem_dask")
 _LAZY_PRODUCT = (sys.executable, "-c", "import sys, qem_dask; qem_dask.open(sys.argv[1]).mean_pattern()")

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from benchmarks.recorder import Row
 from qem_dask.backends.choice import get_backend
 from qem_dask.errors import UsageError
-from qem_dask.support.threads import usable_cores
+from qem_dask.util.threads import usable_cores
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 _PACKAGES = (

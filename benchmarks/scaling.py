@@ -7,7 +7,7 @@ from benchmarks import peers
 from benchmarks.recorder import Recorder
 from benchmarks.scans import Subject
 from qem_dask.backends.choice import choose_backend
-from qem_dask.support.threads import usable_cores
+from qem_dask.util.threads import usable_cores
 
 
 def scaling(recorder: Recorder, subject: Subject) -> None:

@@ -11,13 +11,13 @@ import h5py
 import numpy as np
 
 import qem_dask
+from qem_dask.conversion.folders import list_items
 from qem_dask.errors import UsageError
 from qem_dask.exports import dectris
 from qem_dask.exports.simulation import PRESETS
-from qem_dask.pipeline.folders import list_items
+from qem_dask.metadata.selection import Selection
 from qem_dask.sources import open_source
 from qem_dask.sources.hdf5.layouts import DATA
-from qem_dask.sources.options import Selection
 from qem_dask.sources.source import Source
 
 _LARGEST_WRITTEN_OUT = 512

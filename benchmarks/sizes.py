@@ -12,14 +12,14 @@ from qem_dask.backends.choice import get_backend
 from qem_dask.codecs.base import LONGEST_CHUNK, Encoding
 from qem_dask.codecs.compact import COMPACT
 from qem_dask.codecs.standard import STANDARD
+from qem_dask.conversion.graph import encode_span
+from qem_dask.conversion.plan import Span
 from qem_dask.exports.dectris import compress_frames
 from qem_dask.exports.simulation import LATTICE, PRESETS
-from qem_dask.pipeline.convert import encode_span
-from qem_dask.pipeline.plan import Span
+from qem_dask.metadata.selection import Selection
 from qem_dask.sources.arrays import open_array
-from qem_dask.sources.options import Selection
-from qem_dask.support.memory import HostArray, split_range
-from qem_dask.support.threads import usable_cores
+from qem_dask.util.memory import HostArray, split_range
+from qem_dask.util.threads import usable_cores
 
 KINDS = (*PRESETS, "over-dispersed", "uniform")
 

@@ -12,7 +12,7 @@ from tornado.websocket import WebSocketClientConnection, websocket_connect
 import qem_dask
 from benchmarks.recorder import Recorder, Row, Trial
 from benchmarks.scans import Subject
-from qem_dask.support.fields import Json
+from qem_dask.util.fields import Json
 from qem_dask.viewer import series
 from qem_dask.viewer.server import serving
 

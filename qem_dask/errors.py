@@ -3,7 +3,7 @@
 import unicodedata
 
 
-def harmless(text: object, *, keep: str = "") -> str:
+def escaped(text: object, *, keep: str = "") -> str:
     """Spell out the characters with which a file's text could steer a terminal or reorder a line."""
     return "".join(
         character.encode("unicode_escape").decode()
@@ -18,7 +18,7 @@ class QemError(Exception):
 
     def __str__(self) -> str:
         # Each argument is a line, so no name from a file can begin one.
-        return "\n".join(map(harmless, self.args))
+        return "\n".join(map(escaped, self.args))
 
 
 class UsageError(QemError, ValueError):
@@ -40,7 +40,7 @@ class IncompleteSourceError(SourceError):
         self.advice = advice
 
     def __str__(self) -> str:
-        return f"{super().__str__()} {harmless(self.advice)}".rstrip()
+        return f"{super().__str__()} {escaped(self.advice)}".rstrip()
 
 
 class NoBeamError(QemError, ValueError):
@@ -115,13 +115,13 @@ class DiskFullError(OutputError):
     """The output's disk filled up. Work done so far is worth keeping."""
 
 
-HOW_TO_MEND = (
+HOW_TO_REPAIR = (
     "Run repair, which needs its parity file or --from COPY, or convert its source again. "
     "Failing that, export --salvage saves what is sound."
 )
 
 
 def damaged(name: object, cause: object) -> DamagedFileError:
-    error = DamagedFileError(f"{name} is damaged: {cause}. {HOW_TO_MEND}")
+    error = DamagedFileError(f"{name} is damaged: {cause}. {HOW_TO_REPAIR}")
     error.file, error.cause = str(name), str(cause)
     return error

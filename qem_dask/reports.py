@@ -7,8 +7,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
-from qem_dask.support.text import PositionRun, counted, harmless, listed, shape_text, size_text
-from qem_dask.support.timeline import profile_lines
+from qem_dask.util.text import PositionRun, counted, escaped, listed, shape_text, size_text
+from qem_dask.util.timeline import profile_lines
 
 Status = Literal["converted", "dry", "declined", "existing"]
 _LONGEST_SPECIMEN = 40
@@ -30,7 +30,7 @@ class _Report:
         raise NotImplementedError
 
     def __str__(self) -> str:
-        return "\n".join(map(harmless, self._lines()))
+        return "\n".join(map(escaped, self._lines()))
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         return {"text/plain": str(self)}
@@ -345,7 +345,7 @@ def log_line(outcome: ConversionReport | Failure | PassedOver) -> str:
         parts = [f"{outcome.source} -> {outcome.output}:", verdict, outcome.not_deleted or lacks]
     else:
         parts = outcome._lines()
-    return harmless(" ".join([f"{datetime.now():%Y-%m-%d %H:%M:%S}", *map(str.strip, parts)]).rstrip())
+    return escaped(" ".join([f"{datetime.now():%Y-%m-%d %H:%M:%S}", *map(str.strip, parts)]).rstrip())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -373,7 +373,7 @@ class CatalogReport(_Report):
     def _lines(self) -> list[str]:
         states = ("verified earlier", "complete", "protected")
         heading = ("acquired", "shape", "kV", "specimen", "size", *states, "file")
-        table = [tuple(map(harmless, row)) for row in (heading, *map(_catalog_row, self.files))]
+        table = [tuple(map(escaped, row)) for row in (heading, *map(_catalog_row, self.files))]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table] if self.files else []
         total = size_text(sum(facts["bytes"] for facts in self.files))

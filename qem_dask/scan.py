@@ -12,6 +12,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from qem_dask.analysis.batches import check_batching, decoded_ahead, in_batches, plan_pools
+from qem_dask.analysis.derivation import CropLike
+from qem_dask.analysis.derived import DerivedSource, aligned, derive, reader_over, rebased
+from qem_dask.analysis.filling import Filler, check_fill
 from qem_dask.analysis.history import descan_left, lost_positions
 from qem_dask.analysis.indexing import fetch, parse_key, parse_positions
 from qem_dask.analysis.inspection import Inspector
@@ -34,17 +37,14 @@ from qem_dask.backends.choice import array_backend, get_backend, on_backend, rel
 from qem_dask.errors import NoBeamError, UsageError
 from qem_dask.exports import handoffs
 from qem_dask.format.calibration import Calibration, read_calibration
-from qem_dask.sources.derivation import CropLike
-from qem_dask.sources.derived import DerivedSource, aligned, derive, reader_over, rebased
-from qem_dask.sources.filling import Filler, check_fill
-from qem_dask.sources.options import PathLike, as_path
 from qem_dask.sources.reader import Reader
 from qem_dask.sources.source import Source
-from qem_dask.support.fields import read_only
-from qem_dask.support.following import followed
-from qem_dask.support.memory import HostArray, Indices, Mask, as_range
-from qem_dask.support.text import shape_text, warn_user
-from qem_dask.support.threads import side_by_side
+from qem_dask.storage.paths import PathLike, as_path
+from qem_dask.util.callbacks import with_progress
+from qem_dask.util.fields import read_only
+from qem_dask.util.memory import HostArray, Indices, Mask, as_range
+from qem_dask.util.text import shape_text, warn_user
+from qem_dask.util.threads import in_parallel
 
 
 class Scan:
@@ -478,9 +478,9 @@ class Scan:
         --------
         >>> scan.derive(bin=2).save("binned.qem", verify=True)
         """
+        from qem_dask.conversion.graph import save_source
+        from qem_dask.conversion.plan import Options
         from qem_dask.execution.run import start_run
-        from qem_dask.pipeline.convert import save_source
-        from qem_dask.pipeline.plan import Options
 
         source = rebased(self._source, self._resident.source) if self._resident else self._source
         target = as_path(path)
@@ -632,7 +632,7 @@ class Scan:
         def reduce_on(backend: Backend) -> NDArray[Any]:
             reader = self._reader_for(backend)
             jobs = product.jobs(backend, reader, product.shares(reader, self._source.frames))
-            result = product.join(side_by_side(followed(jobs)))
+            result = product.join(in_parallel(with_progress(jobs)))
             reader.check_unchanged()
             return result
 

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from qem_dask.backends import choice, webgpu
 from qem_dask.backends.choice import get_backend
 from qem_dask.errors import WorkerError
-from qem_dask.support.threads import per_process
+from qem_dask.util.threads import per_process
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 
-from qem_dask.support import system
+from qem_dask.storage import system
 
 
 def overwrite(path, start, size, fill=None):

@@ -8,13 +8,13 @@ from pkgutil import resolve_name
 import psutil
 
 from qem_dask.backends.backend import Backend
+from qem_dask.conversion.body import BodyWriter
+from qem_dask.conversion.draft import Draft
+from qem_dask.conversion.journal import Journal
+from qem_dask.conversion.parity import ParityInStep
 from qem_dask.execution import probing
-from qem_dask.pipeline.body import BodyWriter
-from qem_dask.pipeline.draft import Draft
-from qem_dask.pipeline.journal import Journal
-from qem_dask.pipeline.parity import ParityInStep
-from qem_dask.pipeline.partial import PartialFile
-from qem_dask.support import system
+from qem_dask.storage import system
+from qem_dask.storage.partial import PartialFile
 
 CHUNK_FRAMES = 512
 DEADLINE = 120  # seconds; only a hang reaches it
@@ -22,8 +22,8 @@ _SMALL_SIZES = {
     "codecs.base.LONGEST_CHUNK": CHUNK_FRAMES,
     "format.envelope.SEGMENT_BYTES": 16384,
     "sources.qem.PIECE_BYTES": 4096,
-    "pipeline.partial._FOLIO_BYTES": 4096,
-    "pipeline.plan.chunks_per_span": lambda *_, **__: 1,
+    "storage.partial._FOLIO_BYTES": 4096,
+    "conversion.plan.chunks_per_span": lambda *_, **__: 1,
 }
 # The named points of a conversion, in order. A fault comes before or after the call that each stands for.
 POINTS = {

@@ -12,7 +12,7 @@ import faults
 import psutil
 
 from qem_dask.cli import main
-from qem_dask.support import system
+from qem_dask.storage import system
 
 CHUNKS_BEFORE_FAULT = 28
 

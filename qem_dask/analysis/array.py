@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from qem_dask.analysis.filling import Filler
 from qem_dask.analysis.indexing import fetch, parse_key
 from qem_dask.analysis.products import Product
 from qem_dask.backends.backend import Backend
@@ -15,11 +16,10 @@ from qem_dask.execution.graph import Step
 from qem_dask.execution.run import start_run
 from qem_dask.execution.spans import chunks_per_span, cut_spans
 from qem_dask.execution.workers import run_jobs
-from qem_dask.sources.filling import Filler
 from qem_dask.sources.reader import Reader
 from qem_dask.sources.source import Source
-from qem_dask.support.following import report_share
-from qem_dask.support.memory import MIB, HostArray, Indices, Mask
+from qem_dask.util.callbacks import report_share
+from qem_dask.util.memory import MIB, HostArray, Indices, Mask
 
 _DASK_CHUNK_BYTES = 160 * MIB
 # A product decodes a part of each frame, or does little with it, so its tasks can be longer.

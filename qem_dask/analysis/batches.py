@@ -17,17 +17,9 @@ from qem_dask.backends.backend import Backend
 from qem_dask.codecs.base import Encoding
 from qem_dask.errors import UsageError
 from qem_dask.sources.reader import Reader
-from qem_dask.support.memory import (
-    MIB,
-    BufferPool,
-    Indices,
-    aligned_bytes,
-    as_indices,
-    new_table,
-    split_range,
-)
-from qem_dask.support.text import warn_user
-from qem_dask.support.threads import Background
+from qem_dask.util.memory import MIB, BufferPool, Indices, aligned_bytes, as_indices, new_table, split_range
+from qem_dask.util.text import warn_user
+from qem_dask.util.threads import Background
 
 # The order must follow from the seed and the scan alone, so none of these looks at the machine.
 _POOL_BYTES, _LONGEST_RUN_BYTES = 320 * MIB, 256 * MIB

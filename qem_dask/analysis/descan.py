@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from qem_dask.analysis.derivation import Descan
 from qem_dask.analysis.fitting import least_absolute_fit
 from qem_dask.analysis.products import Point
-from qem_dask.sources.derivation import Descan
-from qem_dask.support.memory import HostArray
+from qem_dask.util.memory import HostArray
 
 _MOST_POSITIONS = 2**15
 _TILES, _LONGEST_TILE = 4, 16  # along each scan axis

@@ -15,7 +15,7 @@ from scipy import fft, ndimage
 
 from qem_dask.analysis.fitting import least_absolute_fit
 from qem_dask.analysis.products import Point, pixel_distances
-from qem_dask.support.memory import HostArray, Mask
+from qem_dask.util.memory import HostArray, Mask
 
 BROAD_RADIUS = 3  # pixels. A smaller beam is a spot, with no edge to speak of
 _MOST_PIXELS, _WIDEST_SEAM = 512 * 512, 8

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from qem_dask.support.memory import HostArray
+from qem_dask.util.memory import HostArray
 
 _ROUNDS = 12
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qem_dask.sources.derivation import Descan
+from qem_dask.analysis.derivation import Descan
 from qem_dask.sources.source import Source
-from qem_dask.support.fields import Json
-from qem_dask.support.memory import HostArray, Indices, Mask
+from qem_dask.util.fields import Json
+from qem_dask.util.memory import HostArray, Indices, Mask
 
 _FOREIGN_RECORD = (LookupError, TypeError, ValueError)  # another program may use the same name
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from qem_dask.analysis.products import pixel_distances
 from qem_dask.analysis.sample import Sample, one_count
-from qem_dask.support.memory import HostArray, Indices, Mask, split_range
+from qem_dask.util.memory import HostArray, Indices, Mask, split_range
 
 _SIDE = 5  # of the square that a pixel is compared with
 _RIM = np.pad(np.zeros((_SIDE - 2, _SIDE - 2), bool), 1, constant_values=True)
@@ -101,7 +101,7 @@ def _surroundings(pattern: HostArray, at: tuple[Any, ...]) -> _Surroundings:
 
 def _has_wide_beam(mean: HostArray, rest: Mask, suspects: Mask, count: float) -> bool:
     """Tell whether the pattern, without the suspects, shows a disk that is wider than they are."""
-    from qem_dask.analysis.disk import BROAD_RADIUS, strongest_disk  # SciPy is slow to import
+    from qem_dask.analysis.disk import BROAD_RADIUS, strongest_disk
 
     if not (disk := strongest_disk(mean, rest, count)):
         return False

@@ -10,16 +10,8 @@ from qem_dask.backends.backend import Backend
 from qem_dask.backends.frames import Frames
 from qem_dask.codecs.base import Shape
 from qem_dask.sources.reader import Reader
-from qem_dask.support.memory import (
-    HostArray,
-    Indices,
-    aligned_bytes,
-    as_range,
-    as_slice,
-    new_table,
-    split_range,
-)
-from qem_dask.support.threads import in_turn, side_by_side
+from qem_dask.util.memory import HostArray, Indices, aligned_bytes, as_range, as_slice, new_table, split_range
+from qem_dask.util.threads import in_parallel, serially
 
 _WHOLE_AXIS = slice(None)
 _STRIP_COUNTS = 2**21
@@ -162,7 +154,7 @@ def fill(
     if result.size:
         rising = positions[order := np.argsort(positions, kind="stable")]
         shares = reader.cut(rising)
-        (in_turn if in_task else side_by_side)([partial(deliver, share) for share in shares])
+        (serially if in_task else in_parallel)([partial(deliver, share) for share in shares])
 
 
 def _decode_in_strips(
@@ -176,6 +168,6 @@ def _decode_in_strips(
         backend.decode(frames, wanted[columns.start : columns.stop], strip, np.arange(rows.size))
         result[as_slice(rows), columns.start : columns.stop] = strip
 
-    side_by_side(
+    in_parallel(
         [partial(decode, columns) for columns in split_range(range(wanted.size), max(width // 256, 1) * 256)]
     )

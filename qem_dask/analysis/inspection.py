@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from qem_dask.analysis.derivation import Descan
 from qem_dask.analysis.descan import measured_descan
 from qem_dask.analysis.hot_pixels import find_bad_pixels
 from qem_dask.analysis.phase import radius_of_semiangle
@@ -14,9 +15,8 @@ from qem_dask.analysis.products import Point, ring_mask
 from qem_dask.analysis.sample import Sample, one_count, take_sample
 from qem_dask.errors import NoBeamError
 from qem_dask.format.calibration import read_calibration
-from qem_dask.sources.derivation import Descan
 from qem_dask.sources.source import Source
-from qem_dask.support.memory import HostArray, Indices, Mask, as_range
+from qem_dask.util.memory import HostArray, Indices, Mask, as_range
 
 _FAINTEST_POINT = 30  # counts a frame. A lone pixel with fewer, and nothing around it, is only noisy
 
@@ -70,7 +70,7 @@ class Inspector:
         return _samples[self.source]
 
     def _disk_in(self, mean: HostArray, frames: int, usable: Mask) -> tuple[Point, float] | None:
-        from qem_dask.analysis.disk import find_beam  # SciPy is slow to import
+        from qem_dask.analysis.disk import find_beam
 
         expected = radius_of_semiangle(read_calibration(self.source.scientific))
         if not (beam := find_beam(mean, usable, one_count(mean[usable], frames), expected)):

@@ -13,19 +13,20 @@ from pathlib import Path
 
 from qem_dask.backends.backend import LEAST_FREE_MEMORY, SCRATCH_PER_COUNT, Arena, Backend
 from qem_dask.backends.choice import choose_backend, get_backend
-from qem_dask.backends.frames import HeldChunk
+from qem_dask.backends.frames import LoadedChunk
 from qem_dask.codecs.base import Chunk, EncodedChunk, Encoding, checksum
 from qem_dask.codecs.kernels import DoesNotFitError
 from qem_dask.errors import GpuMemoryError, SourceError, TooLargeError
 from qem_dask.sources.encoded import ChunkReader, EncodedSource, cut_at
 from qem_dask.sources.qem import BodyReader
 from qem_dask.sources.reader import Local
-from qem_dask.sources.source import Source, opened_for_reading
-from qem_dask.support import system
-from qem_dask.support.following import followed
-from qem_dask.support.memory import KIB, Allocator, Bytes, Indices, plain_bytes, split_range
-from qem_dask.support.text import size_text, warn_user
-from qem_dask.support.threads import side_by_side, usable_cores, within_memory
+from qem_dask.sources.source import Source
+from qem_dask.storage import system
+from qem_dask.storage.files import opened_for_reading
+from qem_dask.util.callbacks import with_progress
+from qem_dask.util.memory import KIB, Allocator, Bytes, Indices, plain_bytes, split_range
+from qem_dask.util.text import size_text, warn_user
+from qem_dask.util.threads import in_parallel, usable_cores, within_memory
 
 _RESIDENCY_SAMPLE = 64 * KIB
 
@@ -33,7 +34,7 @@ _RESIDENCY_SAMPLE = 64 * KIB
 class _HeldBytes(Local, ChunkReader):
     """Held chunks as any backend can take them."""
 
-    def __init__(self, backend: Backend, name: str, encoding: Encoding, held: list[HeldChunk]) -> None:
+    def __init__(self, backend: Backend, name: str, encoding: Encoding, held: list[LoadedChunk]) -> None:
         super().__init__(name, encoding, [each.chunk for each in held])
         self.backend, self._held = backend, held
 
@@ -45,7 +46,7 @@ class _HeldBytes(Local, ChunkReader):
 class Resident(_HeldBytes):
     """For its own backend, which works on the chunks in place. `source` serves any other, and saving."""
 
-    def __init__(self, backend: Backend, loaded: Source, encoding: Encoding, held: list[HeldChunk]) -> None:
+    def __init__(self, backend: Backend, loaded: Source, encoding: Encoding, held: list[LoadedChunk]) -> None:
         super().__init__(backend, loaded.name, encoding, held)
         self._process, self._summing = os.getpid(), threading.Lock()
         self._firsts = [block.first for chunk in held for block in chunk.streams]
@@ -65,7 +66,7 @@ class Resident(_HeldBytes):
         """A forked child inherits no GPU."""
         return not self.backend.is_gpu or os.getpid() == self._process
 
-    def for_backend(self, index: int, allocate: Allocator) -> HeldChunk:
+    def for_backend(self, index: int, allocate: Allocator) -> LoadedChunk:
         return self._held[index]
 
     def make_sums(self) -> None:
@@ -73,7 +74,7 @@ class Resident(_HeldBytes):
         with self._summing, suppress(GpuMemoryError), closing(self.backend.arena(len(self.chunks))) as arena:
             if self.encoding.lanes_are_counts and not self._held[0].sums:
                 chunks = (self.read(chunk.frame_range, plain_bytes) for chunk in self.chunks)
-                self._held = side_by_side([partial(self.backend.with_sums, each, arena) for each in chunks])
+                self._held = in_parallel([partial(self.backend.with_sums, each, arena) for each in chunks])
 
     def cut(self, positions: Indices | range) -> list[slice]:
         """One launch can fill a GPU. Cores each need work of their own."""
@@ -170,12 +171,12 @@ def _filling(
         backend.release(host=False)
 
 
-def _hold_stored(backend: Backend, files: Sequence[Sequence[BodyReader]]) -> list[list[HeldChunk]]:
+def _hold_stored(backend: Backend, files: Sequence[Sequence[BodyReader]]) -> list[list[LoadedChunk]]:
     """Each file is given as its copies. Reading runs on from one into the next."""
     # On the host the bytes stay where they are read to.
     allocate = backend.host_buffer if backend.is_gpu else plain_bytes
 
-    def hold(arena: Arena, copy: BodyReader, index: int) -> HeldChunk:
+    def hold(arena: Arena, copy: BodyReader, index: int) -> LoadedChunk:
         return backend.hold(copy.encoding, copy.read(copy.chunks[index].frame_range, allocate), arena)
 
     with ExitStack() as stack:
@@ -185,7 +186,9 @@ def _hold_stored(backend: Backend, files: Sequence[Sequence[BodyReader]]) -> lis
             for arena, own in zip(arenas, files, strict=True)
             for job in _reading_order(own)
         ]
-        held = iter(within_memory(followed(jobs), max((own[0].chunks[0].size for own in files), default=0)))
+        held = iter(
+            within_memory(with_progress(jobs), max((own[0].chunks[0].size for own in files), default=0))
+        )
     return [sorted(islice(held, len(own[0].chunks)), key=lambda each: each.chunk.first) for own in files]
 
 
@@ -225,13 +228,13 @@ def _encoded(backend: Backend, source: Source, check_room: Callable[[int], None]
 
 def _hold_encoded(
     backend: Backend, source: Source, encoding: Encoding, check_room: Callable[[int], None]
-) -> list[HeldChunk]:
+) -> list[LoadedChunk]:
     block = encoding.codec.block_frames(encoding.chunk_frames)
     length = source.reader.batch_frames(backend.batch_frames(encoding.lanes, block), block)
     batches = [batch for chunk in source.chunk_ranges(encoding) for batch in split_range(chunk, length)]
     sizes: list[int] = []
 
-    def hold(arena: Arena, frames: range) -> HeldChunk:
+    def hold(arena: Arena, frames: range) -> LoadedChunk:
         held = backend.hold(encoding, source.reader.read(frames, backend.host_buffer), arena)
         sizes.append(held.chunk.size)
         # The estimate beforehand is rough; the chunks so far tell the size once they take half of the room.
@@ -240,7 +243,7 @@ def _hold_encoded(
 
     with closing(backend.arena(len(batches))) as arena:
         held = within_memory(
-            followed([partial(hold, arena, frames) for frames in batches]),
+            with_progress([partial(hold, arena, frames) for frames in batches]),
             source.reader.stored_bytes(len(batches[0])),
         )
     source.check_unchanged()

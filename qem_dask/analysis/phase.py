@@ -6,7 +6,7 @@ import numpy as np
 
 from qem_dask.analysis.descan import descan_of
 from qem_dask.format.calibration import Calibration
-from qem_dask.support.memory import HostArray
+from qem_dask.util.memory import HostArray
 
 _PLANCK_TIMES_C, _ELECTRON_REST_ENERGY = 12.39841984, 510.99895  # keV angstrom, keV
 _SLOW_WAVES = 2  # across the scan. Slower ones may be the microscope's own, so they weigh no more

@@ -12,7 +12,7 @@ from qem_dask.backends.frames import CodedFrames, Frames
 from qem_dask.codecs.tables import LARGE_TILE, SMALL_TILE, tile_grid, tile_totals
 from qem_dask.errors import UsageError
 from qem_dask.sources.reader import UNIT_COUNTS, Reader
-from qem_dask.support.memory import HostArray, Indices, Mask, new_table
+from qem_dask.util.memory import HostArray, Indices, Mask, new_table
 
 Point = tuple[float, float]
 _DIGIT_BITS = 15

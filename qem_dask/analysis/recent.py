@@ -7,8 +7,8 @@ from collections import OrderedDict
 from qem_dask.analysis.indexing import fetch
 from qem_dask.backends.backend import Backend
 from qem_dask.sources.reader import Reader
-from qem_dask.support.memory import MIB, HostArray, Indices, as_indices, available_memory
-from qem_dask.support.threads import per_process
+from qem_dask.util.memory import MIB, HostArray, Indices, as_indices, available_memory
+from qem_dask.util.threads import per_process
 
 MOST_BYTES = 512 * MIB  # for all scans of a process, and at most an eighth of the free memory
 

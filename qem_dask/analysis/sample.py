@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qem_dask.errors import DamagedFileError, SourceError
-from qem_dask.support.memory import HostArray, Indices, split_range
+from qem_dask.util.memory import HostArray, Indices, split_range
 
 _RUNS, _RUN_FRAMES = 4, 1024
 

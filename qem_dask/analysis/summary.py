@@ -11,15 +11,15 @@ import numpy as np
 from qem_dask.errors import SourceError
 from qem_dask.format import parity
 from qem_dask.format.calibration import known_json, nominal_step
+from qem_dask.metadata.conventions import date_in
 from qem_dask.reports import axes_text, nominal_step_text, specimen_text
-from qem_dask.sources.dialects import date_in
 from qem_dask.sources.encoded import EncodedSource
 from qem_dask.sources.qem import BodyReader
 from qem_dask.sources.source import Source
 from qem_dask.sources.verdict import known_omissions, was_verified
-from qem_dask.support.fields import FormatError
-from qem_dask.support.remote import Url
-from qem_dask.support.text import harmless, listed, shape_text, size_text
+from qem_dask.storage.urls import Url
+from qem_dask.util.fields import FormatError
+from qem_dask.util.text import escaped, listed, shape_text, size_text
 
 _CALIBRATION_LABELS = {
     "voltage_kv": ("voltage", "kV"),
@@ -121,9 +121,9 @@ def fact_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 def scan_card(source: Source, location: str) -> str:
-    def escaped(text: object) -> str:
+    def as_html(text: object) -> str:
         # Jupyter would typeset what stands between dollar signs.
-        return html.escape(harmless(text)).replace("$", "<span>$</span>")
+        return html.escape(escaped(text)).replace("$", "<span>$</span>")
 
     held = {
         "file": "on disk, read as needed",
@@ -132,8 +132,8 @@ def scan_card(source: Source, location: str) -> str:
     }
     rows = [row for row in fact_rows(describe(source)) if row[0] not in ("bytes", "processing", "files")]
     cells = "".join(
-        f'<tr><th style="text-align:left">{label}</th><td style="text-align:left">{escaped(value)}</td></tr>'
+        f'<tr><th style="text-align:left">{label}</th><td style="text-align:left">{as_html(value)}</td></tr>'
         for label, value in [("held", held[location]), *rows]
     )
-    title = f"<strong>{escaped(Path(source.name).name)}</strong>"
+    title = f"<strong>{as_html(Path(source.name).name)}</strong>"
     return f'<div class="tex2jax_ignore mathjax_ignore">{title}<table>{cells}</table></div>'

@@ -7,12 +7,7 @@ from pathlib import Path
 from qem_dask.api.originals import open_original
 from qem_dask.archive.deleting import Deletion
 from qem_dask.archive.removal import finish_removal
-from qem_dask.errors import DamagedFileError, MismatchError, SourceError
-from qem_dask.execution.run import Run
-from qem_dask.format.document import Description
-from qem_dask.format.header import Header
-from qem_dask.pipeline.convert import convert_source
-from qem_dask.pipeline.existing import (
+from qem_dask.conversion.existing import (
     clear_abandoned_claim,
     existing_report,
     find_copy,
@@ -20,19 +15,25 @@ from qem_dask.pipeline.existing import (
     is_unchanged_since,
     was_just_published,
 )
-from qem_dask.pipeline.folders import Item, make_folder
-from qem_dask.pipeline.output import Output
-from qem_dask.pipeline.plan import Options
-from qem_dask.pipeline.replacing import latest_copy_from, namesakes
-from qem_dask.pipeline.unfinished import parts_of, still_being_written, writer_of
-from qem_dask.pipeline.verify import verify_file
+from qem_dask.conversion.folders import Item, make_folder
+from qem_dask.conversion.graph import convert_source
+from qem_dask.conversion.plan import Options
+from qem_dask.conversion.replacing import latest_copy_from, namesakes
+from qem_dask.conversion.unfinished import parts_of, still_being_written, writer_of
+from qem_dask.errors import DamagedFileError, MismatchError, SourceError
+from qem_dask.execution.isolation import LibraryCrashError
+from qem_dask.execution.run import Run
+from qem_dask.format.document import Description
+from qem_dask.format.header import Header
+from qem_dask.metadata.selection import Selection, ShapeMismatchError, recorded_selection
 from qem_dask.reports import ConversionReport
 from qem_dask.sources import family_of
-from qem_dask.sources.options import Selection, ShapeMismatchError, recorded_selection
 from qem_dask.sources.qem import open_header
-from qem_dask.sources.scout import LibraryCrashError
-from qem_dask.sources.source import Source, SourceFile
-from qem_dask.support.fields import serialise
+from qem_dask.sources.source import Source
+from qem_dask.storage.files import SourceFile
+from qem_dask.storage.output import Output
+from qem_dask.util.fields import serialise
+from qem_dask.verification.comparison import verify_file
 
 _BOTH_ARE_KEPT = (
     "That file was there already. --overwrite converts the source again, and keeps the file under another "
@@ -76,7 +77,7 @@ class Job:
         # What the scout refuses is never opened here. But a copy that is done may have had other options.
         try:
             with_frames = self.options.verify or self.options.overwrite or not is_used
-            for _ in family_of(item.source).rehearse(item.source, self.selection, with_frames):
+            for _ in family_of(item.source).preflight(item.source, self.selection, with_frames):
                 run.check_running()
         except SourceError as error:
             if not is_used or isinstance(error, LibraryCrashError):

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from qem_dask.archive.catalog import DateLike, Query, list_archive
 from qem_dask.reports import CatalogReport
-from qem_dask.sources.options import PathLike, as_location
-from qem_dask.support.progress import Progress
+from qem_dask.storage.paths import PathLike, as_location
+from qem_dask.util.progress import Progress
 
 
 def catalog(

@@ -16,27 +16,20 @@ from qem_dask.archive.deleting import Deletion
 from qem_dask.archive.neighbours import Neighbours
 from qem_dask.archive.removal import interrupted
 from qem_dask.backends import check_backend_name
+from qem_dask.conversion import delayed, folders
+from qem_dask.conversion.existing import clear_abandoned_claim, existing_report, remember, was_just_published
+from qem_dask.conversion.graph import convert_source
+from qem_dask.conversion.plan import Options
+from qem_dask.conversion.unfinished import parts_of
 from qem_dask.errors import UsageError
 from qem_dask.execution.run import start_run
-from qem_dask.pipeline import folders, graphs
-from qem_dask.pipeline.convert import convert_source
-from qem_dask.pipeline.existing import clear_abandoned_claim, existing_report, remember, was_just_published
-from qem_dask.pipeline.plan import Options
-from qem_dask.pipeline.unfinished import parts_of
-from qem_dask.pipeline.verify import verify_file
+from qem_dask.metadata.selection import AxesLike, PairLike, ScanShapeLike, parse_overrides, parse_selection
 from qem_dask.reports import BatchReport, ConversionReport, VerificationReport
 from qem_dask.sources import is_folder_of_scans
-from qem_dask.sources.options import (
-    AxesLike,
-    PairLike,
-    PathLike,
-    ScanShapeLike,
-    as_path,
-    parse_overrides,
-    parse_selection,
-)
 from qem_dask.sources.qem import open_header
-from qem_dask.sources.source import SourceFile
+from qem_dask.storage.files import SourceFile
+from qem_dask.storage.paths import PathLike, as_path
+from qem_dask.verification.comparison import verify_file
 
 
 def convert(
@@ -202,7 +195,7 @@ def conversion_graph(
     path = _output_path(opened.path, out, dry=False)
     assert path
     _make_folder_for(path, out, opened.path)
-    return graphs.conversion_graph(opened, path, Options(codec=codec, overwrite=overwrite), backend)
+    return delayed.conversion_graph(opened, path, Options(codec=codec, overwrite=overwrite), backend)
 
 
 def verification_graph(qem: Any, source: Any, *, via_hdf5: bool = False, backend: str = "auto") -> Any:
@@ -215,7 +208,7 @@ def verification_graph(qem: Any, source: Any, *, via_hdf5: bool = False, backend
     named_alike = parts_of(as_path(source)) if is_path(source) else []
     files = [SourceFile.at(path) for path in named_alike if path.is_file()]
     copy = qem if isinstance(qem, Delayed) else as_path(qem)
-    return graphs.verification_graph(copy, reopen, files, backend, via_hdf5=via_hdf5)
+    return delayed.verification_graph(copy, reopen, files, backend, via_hdf5=via_hdf5)
 
 
 def _output_path(source: Path | None, out: PathLike | None, *, dry: bool) -> Path | None:

@@ -18,9 +18,9 @@ from qem_dask._version import VERSION
 from qem_dask.backends import Kind, kinds
 from qem_dask.errors import OutputError
 from qem_dask.reports import BackendCheck, DoctorReport, ExtraCheck
-from qem_dask.support.extras import EXTRAS, extra_line, has_modules, is_installed
-from qem_dask.support.fields import Json
-from qem_dask.support.text import reason
+from qem_dask.util.extras import EXTRAS, extra_line, has_modules, is_installed
+from qem_dask.util.fields import Json
+from qem_dask.util.text import reason
 
 _LIBRARIES = ("numpy", "dask", "distributed", "h5py", "hdf5plugin")
 _EXTRAS_OF_NO_BACKEND = ("formats", "viewer", "s3")

@@ -5,27 +5,28 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from qem_dask.analysis.derivation import CropLike
 from qem_dask.api import opening
 from qem_dask.archive.salvaging import open_salvaged
+from qem_dask.conversion.graph import save_source
+from qem_dask.conversion.plan import Options
 from qem_dask.errors import OutputError, UsageError
 from qem_dask.execution.run import start_run
 from qem_dask.exports.embedded import ARCHIVE_ENDING, embedded_archive
 from qem_dask.exports.restoring import restore_files
 from qem_dask.exports.streaming import Export
 from qem_dask.exports.zarr_array import choose_format
-from qem_dask.pipeline.convert import save_source
-from qem_dask.pipeline.output import Output
-from qem_dask.pipeline.partial import write_whole
-from qem_dask.pipeline.plan import Options
+from qem_dask.metadata.selection import AxesLike, ScanShapeLike
 from qem_dask.reports import ExportReport
-from qem_dask.sources.derivation import CropLike
 from qem_dask.sources.hdf5.layouts import MASTER_ENDING
-from qem_dask.sources.options import AxesLike, PathLike, ScanShapeLike, as_path
 from qem_dask.sources.qem import open_header
 from qem_dask.sources.source import Source
-from qem_dask.support.remote import is_url
-from qem_dask.support.system import bytes_in
-from qem_dask.support.text import listed, warn_user
+from qem_dask.storage.output import Output
+from qem_dask.storage.partial import write_whole
+from qem_dask.storage.paths import PathLike, as_path
+from qem_dask.storage.system import bytes_in
+from qem_dask.storage.urls import is_url
+from qem_dask.util.text import listed, warn_user
 
 _FORMATS = {
     ".zarr": "zarr",
@@ -157,7 +158,7 @@ def preview(
     backend: str = "auto",
 ) -> Path:
     """Write a PNG with a scan's mean pattern, bright field, dark field and centre of mass."""
-    from qem_dask.viewer.preview import draw_preview  # matplotlib is slow to import
+    from qem_dask.viewer.preview import draw_preview
 
     output = Output(as_path(out), overwrite)
     if output.path.suffix.lower() != ".png":

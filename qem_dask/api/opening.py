@@ -11,22 +11,15 @@ from qem_dask.analysis.summary import describe
 from qem_dask.backends import check_backend_name
 from qem_dask.errors import UsageError
 from qem_dask.exports.handoffs import signal_dictionary
+from qem_dask.metadata.selection import AxesLike, ScanShapeLike, Selection, parse_selection
 from qem_dask.scan import Scan
 from qem_dask.sources import open_source
 from qem_dask.sources.encoded import EncodedSource
-from qem_dask.sources.options import (
-    AxesLike,
-    PathLike,
-    ScanShapeLike,
-    Selection,
-    as_location,
-    as_path,
-    parse_selection,
-)
 from qem_dask.sources.qem import BodyReader, open_header, open_qem
 from qem_dask.sources.source import Source
-from qem_dask.support.remote import Url
-from qem_dask.support.text import warn_user
+from qem_dask.storage.paths import PathLike, as_location, as_path
+from qem_dask.storage.urls import Url
+from qem_dask.util.text import warn_user
 
 
 def open(

@@ -8,12 +8,14 @@ from typing import Any, TypeGuard
 from qem_dask.errors import SourceError, UsageError
 from qem_dask.execution import active_client
 from qem_dask.format.envelope import MAGIC
+from qem_dask.metadata.selection import Selection, ShapeMismatchError, recorded_selection
 from qem_dask.scan import Scan
 from qem_dask.sources import open_source
 from qem_dask.sources.arrays import open_array
-from qem_dask.sources.options import PathLike, Selection, ShapeMismatchError, as_path, recorded_selection
 from qem_dask.sources.qem import open_header
-from qem_dask.sources.source import Source, starts_with
+from qem_dask.sources.source import Source
+from qem_dask.storage.files import starts_with
+from qem_dask.storage.paths import PathLike, as_path
 
 
 def is_path(value: object) -> TypeGuard[PathLike]:

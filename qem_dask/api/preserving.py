@@ -13,11 +13,11 @@ from qem_dask.archive.amending import Corrections, amend_file
 from qem_dask.archive.finding import is_folder
 from qem_dask.archive.repairing import repair_file
 from qem_dask.archive.scrubbing import Kept, attempt, files_in, outcomes, scrub
+from qem_dask.conversion.parity import protect_file
 from qem_dask.errors import UsageError
 from qem_dask.execution.run import start_run
 from qem_dask.format.parity import ENDING, parity_path
-from qem_dask.pipeline.parity import protect_file
-from qem_dask.pipeline.partial import forget_cached
+from qem_dask.metadata.selection import PairLike, ScanShapeLike, parse_overrides, parse_scan_shape
 from qem_dask.reports import (
     AmendmentReport,
     ArchiveReport,
@@ -26,19 +26,12 @@ from qem_dask.reports import (
     RepairReport,
     ValidationReport,
 )
-from qem_dask.sources.options import (
-    PairLike,
-    PathLike,
-    ScanShapeLike,
-    as_location,
-    as_path,
-    parse_overrides,
-    parse_scan_shape,
-)
 from qem_dask.sources.qem import open_header
-from qem_dask.sources.source import SourceFile
-from qem_dask.sources.stretches import unreadable, unsound_stretches
-from qem_dask.support.progress import Progress
+from qem_dask.storage.files import SourceFile
+from qem_dask.storage.paths import PathLike, as_location, as_path
+from qem_dask.storage.readback import forget_cached
+from qem_dask.util.progress import Progress
+from qem_dask.verification.checksums import damaged_ranges, unreadable
 
 
 def validate(
@@ -169,7 +162,7 @@ def _protected(bars: Progress, kept: Kept) -> ProtectionReport:
     if not (written := protect_file(bars, kept.path)):  # then nothing has read the file itself
         header = open_header(kept.path)
         with bars.task("Checking", kept.path.name, header.encoding) as advance:
-            if unsound := unsound_stretches(kept.path, header, advance):
+            if unsound := damaged_ranges(kept.path, header, advance):
                 raise unreadable(kept.path, header, unsound)
     return ProtectionReport(
         path=kept.path,

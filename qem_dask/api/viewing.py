@@ -11,11 +11,12 @@ from typing import Any
 from qem_dask.api import opening
 from qem_dask.archive.finding import qem_files
 from qem_dask.errors import QemError, SourceError, UsageError
+from qem_dask.metadata.selection import AxesLike, ScanShapeLike
 from qem_dask.scan import Scan
 from qem_dask.sources import is_folder_of_scans
-from qem_dask.sources.options import AxesLike, PathLike, ScanShapeLike, as_path
-from qem_dask.support.remote import is_url
-from qem_dask.support.text import counted, warn_user
+from qem_dask.storage.paths import PathLike, as_path
+from qem_dask.storage.urls import is_url
+from qem_dask.util.text import counted, warn_user
 from qem_dask.viewer.series import Series
 from qem_dask.viewer.server import opened_in_browser, serving
 from qem_dask.viewer.subject import FileSubject, Subject
@@ -102,7 +103,7 @@ def _scans_in(folder: Path, choices: dict[str, Any]) -> dict[Path, str | None]:
     listed = qem_files([folder])
     if not all(each.problem for each in listed):
         return {Path(str(each.place)): each.problem for each in listed}
-    from qem_dask.pipeline.folders import list_items  # it is slow to import
+    from qem_dask.conversion.folders import list_items
 
     is_settled = bool(choices.keys() & _SETTLING_OPTIONS)
     return {

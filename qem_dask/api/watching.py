@@ -8,12 +8,13 @@ from typing import Any, cast
 from qem_dask.api.converting import convert
 from qem_dask.archive.removal import interrupted
 from qem_dask.archive.watching import Outcome, Watch
+from qem_dask.conversion.folders import Item, make_folder
 from qem_dask.errors import DamagedFileError, MismatchError, SourceError, UsageError
-from qem_dask.pipeline.folders import Item, make_folder
+from qem_dask.metadata.selection import parse_selection
 from qem_dask.reports import ConversionReport, log_line
 from qem_dask.sources import is_folder_of_scans
-from qem_dask.sources.options import PathLike, as_path, parse_selection
-from qem_dask.support.fields import is_positive
+from qem_dask.storage.paths import PathLike, as_path
+from qem_dask.util.fields import is_positive
 
 
 def _print_line(outcome: Outcome) -> None:

@@ -60,9 +60,9 @@ class QemBackend(BackendEntrypoint):  # type: ignore[misc]
     ) -> Any:
         """Open a scan lazily. The last three keywords are those of `open` and `Scan.to_xarray`."""
         from qem_dask.analysis.array import default_chunks
+        from qem_dask.analysis.filling import check_fill
         from qem_dask.api import opening
         from qem_dask.exports.handoffs import labelled_array
-        from qem_dask.sources.filling import check_fill
 
         scan = opening.open(filename_or_obj, mask=mask, keep_hot_pixels=keep_hot_pixels)
         check_fill(fill, scan.valid, scan._source.name)

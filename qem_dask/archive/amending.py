@@ -10,26 +10,26 @@ from typing import NamedTuple
 import numpy as np
 
 from qem_dask.codecs.base import Encoding
+from qem_dask.conversion.existing import finish_publishing, was_just_published
+from qem_dask.conversion.graph import convert_source
+from qem_dask.conversion.parity import protect_file
+from qem_dask.conversion.plan import Options
 from qem_dask.errors import UsageError
 from qem_dask.execution.run import Run
 from qem_dask.format.calibration import Quantities, known_json, with_overrides
 from qem_dask.format.header import pack_mask, unpack_mask
 from qem_dask.format.parity import parity_path
 from qem_dask.format.scientific import check_scientific_metadata
-from qem_dask.pipeline.convert import convert_source
-from qem_dask.pipeline.existing import finish_publishing, was_just_published
-from qem_dask.pipeline.output import Output
-from qem_dask.pipeline.parity import protect_file
-from qem_dask.pipeline.plan import Options
+from qem_dask.metadata.dataset_yaml import SidecarMetadata, notes_from
+from qem_dask.metadata.selection import Raster, read_added_flags, suggestion
 from qem_dask.reports import AmendmentReport
 from qem_dask.sources import family_of
-from qem_dask.sources.dataset_yaml import Notes, notes_from
 from qem_dask.sources.encoded import EncodedSource
-from qem_dask.sources.options import Raster, read_added_flags, suggestion
 from qem_dask.sources.qem import open_header, qem_source
-from qem_dask.sources.source import SourceFile, changed
-from qem_dask.support.fields import FormatError, Json, serialise
-from qem_dask.support.text import counted, shape_text
+from qem_dask.storage.files import SourceFile, changed
+from qem_dask.storage.output import Output
+from qem_dask.util.fields import FormatError, Json, serialise
+from qem_dask.util.text import counted, shape_text
 
 
 class Corrections(NamedTuple):
@@ -163,7 +163,7 @@ def _masked(source: EncodedSource, corrections: Corrections) -> EncodedSource:
 
 
 def _described(run: Run, source: EncodedSource, corrections: Corrections) -> EncodedSource:
-    notes = _read_notes(source, corrections.dataset_yaml) if corrections.dataset_yaml else Notes()
+    notes = _read_notes(source, corrections.dataset_yaml) if corrections.dataset_yaml else SidecarMetadata()
     for warning in notes.displaced_by(corrections.overrides):
         run.warn(f"For {source.name}, {warning}")
     overrides = {**notes.overrides, **corrections.overrides}
@@ -183,7 +183,7 @@ def _described(run: Run, source: EncodedSource, corrections: Corrections) -> Enc
     return replace(source, description=replace(source.description, scientific=scientific))
 
 
-def _read_notes(source: EncodedSource, file: Path) -> Notes:
+def _read_notes(source: EncodedSource, file: Path) -> SidecarMetadata:
     """Its entry is found by the source's name, as when converting, or by the file's own."""
     path = Path(source.name)
     original = Path(PureWindowsPath(str(source.description.metadata.get("source_path", path))).name)

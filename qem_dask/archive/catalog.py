@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 from qem_dask.analysis.summary import describe
 from qem_dask.archive.finding import Listed, qem_files
 from qem_dask.errors import QemError, UsageError
+from qem_dask.execution.processes import mapped_in_processes
+from qem_dask.metadata.conventions import iso_date
 from qem_dask.reports import CatalogReport, Failure
-from qem_dask.sources.dialects import iso_date
 from qem_dask.sources.qem import open_header, qem_source
-from qem_dask.support.fields import Json
-from qem_dask.support.helpers import mapped_in_processes
-from qem_dask.support.progress import Progress
-from qem_dask.support.remote import Url, reported
-from qem_dask.support.threads import usable_cores
+from qem_dask.storage.urls import Url, reported
+from qem_dask.util.fields import Json
+from qem_dask.util.progress import Progress
+from qem_dask.util.threads import usable_cores
 
 DateLike = str | date
 # A process takes as long to start as this many headers take to read. A server's take far longer.

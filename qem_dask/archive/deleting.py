@@ -18,22 +18,23 @@ from qem_dask.archive.removal import (
     make_durable,
     one_at_a_time,
 )
+from qem_dask.conversion.unfinished import writer_of
 from qem_dask.errors import QemError, SourceError, UsageError
 from qem_dask.execution.run import Run
 from qem_dask.format.document import Description
 from qem_dask.format.parity import is_protected
-from qem_dask.pipeline.partial import not_from_storage
-from qem_dask.pipeline.unfinished import writer_of
+from qem_dask.metadata.axes import ASSUMED
+from qem_dask.metadata.selection import GUESSED, Selection
 from qem_dask.reports import ConversionReport
 from qem_dask.sources import open_source
-from qem_dask.sources.axes import ASSUMED
-from qem_dask.sources.options import GUESSED, Selection
 from qem_dask.sources.qem import open_header
 from qem_dask.sources.raw import RawSource
-from qem_dask.sources.source import Source, SourceFile, opened_for_reading, reading
-from qem_dask.support import system
-from qem_dask.support.fields import is_positive
-from qem_dask.support.text import listed, shape_text
+from qem_dask.sources.source import Source
+from qem_dask.storage import system
+from qem_dask.storage.files import SourceFile, opened_for_reading, reading
+from qem_dask.storage.readback import not_from_storage
+from qem_dask.util.fields import is_positive
+from qem_dask.util.text import listed, shape_text
 
 _SECONDS_A_DAY, _PAUSE_SECONDS = 86_400, 0.1
 
@@ -192,7 +193,7 @@ def _check_unchanged(source: RawSource) -> None:
     if absent := sorted(path for path in files_linked_by(source.path) if not os.path.exists(path)):
         raise DoubtError(f"It links to {listed(absent)}, which may be still to come. Put that there.")
     now = source.reopened()  # a companion or a stray shard may have come
-    if now.files != source.files or not isinstance(now, RawSource) or now.leftovers:
+    if now.files != source.files or not isinstance(now, RawSource) or now.omissions:
         raise DoubtError("Its files changed after they were read. Run again.")
     _check_no_writer(writer_of(file.path for file in source.files))
 

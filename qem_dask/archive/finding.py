@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from qem_dask.errors import SourceError
 from qem_dask.format.envelope import MAGIC
-from qem_dask.support.remote import Url
-from qem_dask.support.text import reason
+from qem_dask.storage.urls import Url
+from qem_dask.util.text import reason
 
 
 class Listed(NamedTuple):

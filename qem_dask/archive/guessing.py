@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from qem_dask.format.envelope import MAGIC, PREFIX
-from qem_dask.sources.stretches import cut_at_multiples
-from qem_dask.support.memory import GIB, KIB, Bytes, runs_in
+from qem_dask.util.memory import GIB, KIB, Bytes, runs_in
+from qem_dask.verification.checksums import cut_at_multiples
 
 _CELL_BYTES, _SMALLEST_SECTOR = 16, 512
 _MOST_TRIALS, _MOST_BYTES_TRIED = 4096, 32 * GIB
@@ -27,7 +27,7 @@ class _Dispute(NamedTuple):
     readings: list[Bytes]  # the likeliest first
 
 
-def blended(versions: Sequence[Bytes], offset: int, is_sound: Callable[[Bytes], bool]) -> Bytes | None:
+def blended(versions: Sequence[Bytes], offset: int, is_valid: Callable[[Bytes], bool]) -> Bytes | None:
     """Where versions of the bytes at `offset` differ, take now one, now another."""
     if len(versions) < 2:
         return None
@@ -51,7 +51,7 @@ def blended(versions: Sequence[Bytes], offset: int, is_sound: Callable[[Bytes], 
         for readings in islice(choices, min(_MOST_TRIALS, _MOST_BYTES_TRIED // size)):
             for dispute, reading in zip(doubtful, readings, strict=True):
                 trial[dispute.place] = reading
-            if is_sound(trial):
+            if is_valid(trial):
                 return trial
     return None
 

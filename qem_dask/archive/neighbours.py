@@ -13,15 +13,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from qem_dask.errors import SourceError
-from qem_dask.sources import strided
+from qem_dask.execution.isolation import isolated
+from qem_dask.sources import binary
+from qem_dask.sources.binary.formats import READERS
+from qem_dask.sources.binary.layout import read_layout
 from qem_dask.sources.hdf5.inventory import Inventory, take_inventory
 from qem_dask.sources.hdf5.layouts import MASTER_ENDING, NXEM_ENDING, files_named_in, shard_stem, stem_of
 from qem_dask.sources.hdf5.opening import open_hdf5
-from qem_dask.sources.scout import scouted
-from qem_dask.sources.source import HDF5_SIGNATURE, SourceFile, reading, starts_with
-from qem_dask.sources.strided.formats import READERS
-from qem_dask.sources.strided.layout import read_layout
-from qem_dask.support.memory import MIB
+from qem_dask.storage.files import HDF5_SIGNATURE, SourceFile, reading, starts_with
+from qem_dask.util.memory import MIB
 
 Link = tuple[Path, Path]  # a file, and one that it needs
 _HDF5_ENDINGS = re.compile(r"\.(h5|hdf5?|he5|nxs|nx5?|emd|hspy|nc)", re.IGNORECASE)
@@ -126,7 +126,7 @@ def files_linked_by(path: Path) -> set[Path]:
     is_barred = _HDF5_ENDINGS.fullmatch(path.suffix) and not os.access(path, os.R_OK)  # opening it says so
     if not (is_barred or starts_with(path, HDF5_SIGNATURE)):
         return set()
-    return files_named_in(path, scouted(path, partial(_read_links, path)))
+    return files_named_in(path, isolated(path, partial(_read_links, path)))
 
 
 def _around(folder: Path) -> Iterator[str]:
@@ -158,7 +158,7 @@ def _companions(holder: Path, linked: Iterable[Path]) -> set[Path]:
 
 def _with_sidecars(holder: Path) -> set[Path]:
     with suppress(SourceError):  # then it is no acquisition
-        if strided.claims(holder):
+        if binary.claims(holder):
             layout = read_layout(READERS[holder.suffix.lower()], holder)
             return {layout.file.path, *layout.sidecars}
     return set()

@@ -16,26 +16,27 @@ from pathlib import Path
 from typing import NamedTuple
 
 from qem_dask.archive.neighbours import Neighbours
+from qem_dask.conversion.folders import Item
+from qem_dask.conversion.replacing import DELETION_ENDING
+from qem_dask.conversion.report import conversion_report
+from qem_dask.conversion.unfinished import parts_of, writer_of
 from qem_dask.errors import OutputError, QemError, SourceError
 from qem_dask.execution.run import Run
 from qem_dask.format.document import Description
 from qem_dask.format.header import Origin
 from qem_dask.format.paths import location_of
-from qem_dask.pipeline.folders import Item
-from qem_dask.pipeline.output import Output
-from qem_dask.pipeline.partial import FromStorage, not_from_storage, write_whole
-from qem_dask.pipeline.replacing import DELETION_ENDING
-from qem_dask.pipeline.report import conversion_report
-from qem_dask.pipeline.unfinished import parts_of, writer_of
-from qem_dask.pipeline.verify import Comparison, compare_counts
 from qem_dask.reports import ConversionReport
 from qem_dask.sources.qem import open_header, qem_source
-from qem_dask.sources.source import SourceFile, reading
 from qem_dask.sources.verdict import was_verified
-from qem_dask.support import system
-from qem_dask.support.access import Access
-from qem_dask.support.fields import serialise
-from qem_dask.support.text import counted, listed, reason
+from qem_dask.storage import system
+from qem_dask.storage.access import Access
+from qem_dask.storage.files import SourceFile, reading
+from qem_dask.storage.output import Output
+from qem_dask.storage.partial import write_whole
+from qem_dask.storage.readback import FromStorage, not_from_storage
+from qem_dask.util.fields import serialise
+from qem_dask.util.text import counted, listed, reason
+from qem_dask.verification.comparison import Comparison, compare_counts
 
 # Of two acquisitions that share a file, the second must see that the first is gone.
 one_at_a_time = threading.Lock()

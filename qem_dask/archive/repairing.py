@@ -7,25 +7,25 @@ from pathlib import Path
 
 import numpy as np
 
-from qem_dask.archive.remains import Remains
-from qem_dask.archive.scrubbing import check_stretches
+from qem_dask.archive.damaged import DamagedFile
+from qem_dask.archive.scrubbing import find_damage
 from qem_dask.codecs.base import EncodedChunk, checksum
+from qem_dask.conversion.draft import Draft
+from qem_dask.conversion.existing import tidy_up
+from qem_dask.conversion.parity import parity_fault, prefix_of, protect_file
+from qem_dask.conversion.plan import Options, Plan
 from qem_dask.errors import DamagedFileError, SourceError
 from qem_dask.execution.run import Run
 from qem_dask.format.parity import parity_path
-from qem_dask.pipeline.draft import Draft
-from qem_dask.pipeline.existing import tidy_up
-from qem_dask.pipeline.output import Output
-from qem_dask.pipeline.parity import parity_fault, prefix_of, protect_file
-from qem_dask.pipeline.partial import forget_cached
-from qem_dask.pipeline.plan import Options, Plan
-from qem_dask.pipeline.verify import validate_file
 from qem_dask.reports import RepairReport
 from qem_dask.sources.qem import open_header, qem_source
-from qem_dask.sources.source import SourceFile
-from qem_dask.sources.stretches import Stretch, joined_runs
-from qem_dask.support.memory import Bytes
-from qem_dask.support.text import as_positions, positions_text
+from qem_dask.storage.files import SourceFile
+from qem_dask.storage.output import Output
+from qem_dask.storage.readback import forget_cached
+from qem_dask.util.memory import Bytes
+from qem_dask.util.text import as_positions, positions_text
+from qem_dask.verification.checksums import ChecksummedRange, joined_runs
+from qem_dask.verification.comparison import validate_file
 
 _SAMPLE_BYTES, _FEWEST_VALUES = 256, 16  # two scans share no such run by chance
 
@@ -33,10 +33,10 @@ _SAMPLE_BYTES, _FEWEST_VALUES = 256, 16  # two scans share no such run by chance
 def repair_file(run: Run, path: Path, copies: Sequence[Path]) -> RepairReport:
     started, before = time.perf_counter(), SourceFile.at(path)
     forget_cached(path)  # what is cached may be sound, though the disk is not
-    remains = Remains(path, copies)
+    remains = DamagedFile(path, copies)
     header, parity = remains.header, parity_path(path)
     is_head_sound = remains.own(range(header.body_offset)).tobytes() == remains.head
-    unsound = check_stretches(run, path, header)
+    unsound = find_damage(run, path, header)
     is_damaged = bool(unsound) or not is_head_sound or before.size != header.body_offset + header.body_bytes
     fault = parity_fault(path, remains.head) if parity.is_file() else None
     if is_damaged:
@@ -60,7 +60,7 @@ def repair_file(run: Run, path: Path, copies: Sequence[Path]) -> RepairReport:
     )
 
 
-def _check_enough_is_left(run: Run, remains: Remains, unsound: Sequence[Stretch]) -> None:
+def _check_enough_is_left(run: Run, remains: DamagedFile, unsound: Sequence[ChecksummedRange]) -> None:
     """Before anything is written. A header that came from elsewhere must also prove to be this file's."""
     path, lost = remains.path, list[range]()
     is_its_own = remains.head.startswith(prefix_of(path)) or len(unsound) < len(remains.stretches)
@@ -68,8 +68,8 @@ def _check_enough_is_left(run: Run, remains: Remains, unsound: Sequence[Stretch]
     with run.progress.task("Recovering", path.name, remains.header.encoding) as advance:
         advance(max(remains.header.encoding.frames - sum(len(each.frames) for each in unsound), 0))
         for stretch in unsound:
-            data, is_sound = remains.recovered(stretch)
-            lost += [] if is_sound else [stretch.frames]
+            data, is_valid = remains.recovered(stretch)
+            lost += [] if is_valid else [stretch.frames]
             if not is_its_own:
                 own = remains.own(stretch.place)
                 is_its_own = _share_a_run(own, data)
@@ -91,7 +91,7 @@ def _share_a_run(first: Bytes, second: Bytes) -> bool:
     )
 
 
-def _beyond_repair(remains: Remains, lost: Iterable[range]) -> DamagedFileError:
+def _beyond_repair(remains: DamagedFile, lost: Iterable[range]) -> DamagedFileError:
     positions = positions_text(joined_runs(lost), remains.header.encoding.shape)
     return DamagedFileError(
         f"{remains.path} is damaged, and stays as it is: {positions} cannot be repaired.",
@@ -99,7 +99,7 @@ def _beyond_repair(remains: Remains, lost: Iterable[range]) -> DamagedFileError:
     )
 
 
-def _rewrite(run: Run, remains: Remains, before: SourceFile) -> None:
+def _rewrite(run: Run, remains: DamagedFile, before: SourceFile) -> None:
     path, header = remains.path, remains.header
     plan = Plan(qem_source(path, header), [header.encoding], Options(overwrite=True))
     plan.body_offset = header.body_offset
@@ -109,8 +109,8 @@ def _rewrite(run: Run, remains: Remains, before: SourceFile) -> None:
         draft.begin(run.check_running)
         with run.progress.task("Repairing", path.name, header.encoding) as advance:
             for chunk in header.chunks:
-                data, is_sound = remains.chunk_bytes(chunk)
-                if not is_sound:  # a failing disk gives less each time
+                data, is_valid = remains.chunk_bytes(chunk)
+                if not is_valid:  # a failing disk gives less each time
                     raise _beyond_repair(remains, [chunk.frame_range])
                 sizes = tuple(array.size for array in chunk.arrays)
                 draft.body.append(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qem_dask.archive.remains import Remains
+from qem_dask.archive.damaged import DamagedFile
 from qem_dask.backends.choice import get_backend
 from qem_dask.backends.frames import CodedFrames, Frames, RawFrames, StoredChunk
 from qem_dask.codecs.base import Chunk, EncodedChunk, Encoding, checksum
@@ -18,11 +18,11 @@ from qem_dask.reports import ExportReport
 from qem_dask.sources.encoded import ChunkReader, EncodedSource
 from qem_dask.sources.raw import processing_record
 from qem_dask.sources.reader import Local, Reader, frames_at
-from qem_dask.sources.source import SourceFile
-from qem_dask.sources.stretches import joined_runs
-from qem_dask.support.memory import Allocator, Bytes, HostArray, Indices, as_indices, split_range
-from qem_dask.support.progress import Progress
-from qem_dask.support.text import PositionRun, as_positions, positions_text, warn_user
+from qem_dask.storage.files import SourceFile
+from qem_dask.util.memory import Allocator, Bytes, HostArray, Indices, as_indices, split_range
+from qem_dask.util.progress import Progress
+from qem_dask.util.text import PositionRun, as_positions, positions_text, warn_user
+from qem_dask.verification.checksums import joined_runs
 
 
 class Salvage(NamedTuple):
@@ -36,11 +36,11 @@ class Salvage(NamedTuple):
 
 def open_salvaged(path: Path, *, as_qem: bool, progress: bool) -> Salvage:
     """Reads the whole file, and mends what its parity can. Nothing is written."""
-    remains = Remains(path, trust_header=True)
+    remains = DamagedFile(path, trust_header=True)
     encoding, reader = remains.header.encoding, _SalvagingReader(remains, keeps_markers=as_qem)
     with Progress(progress) as bars, bars.task("Checking", path.name, encoding) as advance:
         for index, chunk in enumerate(reader.chunks):
-            reader.survey(index)
+            reader.statistics(index)
             advance(chunk.frames)
     lost, lacks = joined_runs(reader.lost), []
     if sum(map(len, lost)) == encoding.frames:
@@ -94,7 +94,7 @@ def _lacking(description: Description, lacks: list[str], lost: object, path: Pat
 class _SalvagingReader(Local, ChunkReader):
     """A chunk that fails its checksum may still have blocks that decode, and agree with their stored sums."""
 
-    def __init__(self, remains: Remains, *, keeps_markers: bool) -> None:
+    def __init__(self, remains: DamagedFile, *, keeps_markers: bool) -> None:
         """A .qem can give a marker pixel no other value than the marker."""
         super().__init__(str(remains.path), remains.header.encoding, remains.header.chunks)
         self._remains, self._unsound = remains, set[int]()
@@ -102,10 +102,10 @@ class _SalvagingReader(Local, ChunkReader):
         self.lost: list[range] = []
         self.rescued: list[range] = []
 
-    def survey(self, index: int) -> None:
+    def statistics(self, index: int) -> None:
         chunk = self.chunks[index]
-        data, is_sound = self._remains.chunk_bytes(chunk)
-        if is_sound:
+        data, is_valid = self._remains.chunk_bytes(chunk)
+        if is_valid:
             return
         self._unsound.add(index)
         blocks = split_range(chunk.frame_range, self.encoding.codec.block_frames(chunk.frames))
@@ -116,8 +116,8 @@ class _SalvagingReader(Local, ChunkReader):
         self.lost += [block for block in blocks if block not in proven]
 
     def read_chunk(self, index: int, allocate: Allocator) -> tuple[Bytes, str]:
-        data, is_sound = self._remains.chunk_bytes(self.chunks[index])
-        if not is_sound:
+        data, is_valid = self._remains.chunk_bytes(self.chunks[index])
+        if not is_valid:
             raise self._worse(self.chunks[index].frame_range)
         (held := allocate(data.size))[:] = data
         return held, checksum(held)

@@ -9,27 +9,21 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from qem_dask.archive.finding import Listed, qem_files
-from qem_dask.errors import (
-    DamagedFileError,
-    OutputError,
-    SourceError,
-    SourceUnreadableError,
-    damaged,
-)
+from qem_dask.conversion.parity import parity_fault, parity_place, prefix_of
+from qem_dask.errors import DamagedFileError, OutputError, SourceError, SourceUnreadableError, damaged
 from qem_dask.execution.run import Run
 from qem_dask.format.header import Header
 from qem_dask.format.parity import ENDING
-from qem_dask.pipeline.parity import parity_fault, parity_place, prefix_of
-from qem_dask.pipeline.partial import forget_cached
-from qem_dask.pipeline.verify import validate_file, validation_report
 from qem_dask.reports import Failure, ValidationReport
 from qem_dask.sources.qem import open_header, qem_source
-from qem_dask.sources.source import SourceFile
-from qem_dask.sources.stretches import Stretch, unreadable, unsound_stretches
 from qem_dask.sources.verdict import was_verified
-from qem_dask.support.remote import Url, reported
-from qem_dask.support.text import with_notes
-from qem_dask.support.threads import Background
+from qem_dask.storage.files import SourceFile
+from qem_dask.storage.readback import forget_cached
+from qem_dask.storage.urls import Url, reported
+from qem_dask.util.text import with_notes
+from qem_dask.util.threads import Background
+from qem_dask.verification.checksums import ChecksummedRange, damaged_ranges, unreadable
+from qem_dask.verification.comparison import validate_file, validation_report
 
 Report = TypeVar("Report")
 _FILES_AT_ONCE = 2  # the disk stays busy while one file begins or ends
@@ -138,14 +132,14 @@ def _decoded(run: Run, path: Path | Url, header: Header) -> ValidationReport:
 def _unchanged(run: Run, path: Path | Url, header: Header) -> ValidationReport:
     """A file that was verified has been decoded. So long as its bytes stay, that holds."""
     started = time.perf_counter()
-    if unsound := check_stretches(run, path, header):
+    if unsound := find_damage(run, path, header):
         if open_header(path).document != header.document:  # on a server, where nothing else tells
             raise SourceError(f"{path} was replaced while it was being read. Run again.") from None
         raise unreadable(path, header, unsound) from None
     return validation_report(path, header, 0, "cpu", started)
 
 
-def check_stretches(run: Run, path: Path | Url, header: Header) -> list[Stretch]:
+def find_damage(run: Run, path: Path | Url, header: Header) -> list[ChecksummedRange]:
     """Returns those that fail their checksum."""
 
     def step(frames: int) -> None:
@@ -153,4 +147,4 @@ def check_stretches(run: Run, path: Path | Url, header: Header) -> list[Stretch]
         advance(frames)
 
     with run.progress.task("Checking", path.name, header.encoding) as advance:
-        return unsound_stretches(path, header, step)
+        return damaged_ranges(path, header, step)

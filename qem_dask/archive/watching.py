@@ -18,15 +18,15 @@ from operator import attrgetter
 from pathlib import Path
 
 from qem_dask.archive.neighbours import files_linked_by
+from qem_dask.conversion import folders, unfinished
+from qem_dask.conversion.folders import Item
 from qem_dask.errors import OutputError, SourceUnreadableError, WorkerError
-from qem_dask.pipeline import folders, unfinished
-from qem_dask.pipeline.folders import Item
+from qem_dask.metadata.selection import Selection
 from qem_dask.reports import ConversionReport, Failure, PassedOver
 from qem_dask.sources import family_of, open_source
-from qem_dask.sources.options import Selection
 from qem_dask.sources.raw import RawSource
-from qem_dask.sources.source import SourceFile
-from qem_dask.support.text import reason
+from qem_dask.storage.files import SourceFile
+from qem_dask.util.text import reason
 
 Outcome = ConversionReport | Failure | PassedOver
 Stamps = dict[Path, int]  # a hash of each file's size and time
@@ -138,7 +138,7 @@ class Watch:
         """Also its files. Little is needed if it says itself that it is all there."""
         with suppress(Exception):  # converting it meets the same, and logs it
             if not item.problem:
-                list(family_of(item.source).rehearse(item.source, self.selection, False))
+                list(family_of(item.source).preflight(item.source, self.selection, False))
                 source = open_source(item.source, self.selection)
                 is_evident = isinstance(source, RawSource) and _is_evidently_whole(source)
                 return self.settle if is_evident else self.patience, source.files
@@ -190,7 +190,7 @@ def _is_evidently_whole(source: RawSource) -> bool:
     is_counted = source.scan_shape_from in ("attribute", "header", "companion") or (
         source.scan_shape_from == "user" and source.own_raster is not None
     )
-    is_in_doubt = source.warnings or source.leftovers
+    is_in_doubt = source.warnings or source.omissions
     return is_counted and not is_in_doubt and all(map(os.path.exists, files_linked_by(source.path)))
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from qem_dask.errors import UsageError
-from qem_dask.support import plugins
+from qem_dask.util import plugins
 
 if TYPE_CHECKING:
     from qem_dask.codecs.kernels import Kernels

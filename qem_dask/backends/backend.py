@@ -18,14 +18,14 @@ import numpy as np
 from qem_dask.backends.dense import MOST_BLOCKS, Batch, in_batches, on_device, one_batch, taken
 from qem_dask.backends.frames import (
     CodedFrames,
-    Findings,
+    ComparisonResult,
     Frames,
-    HeldChunk,
+    LoadedChunk,
     RawFrames,
     StoredChunk,
     differences,
 )
-from qem_dask.codecs.base import EncodedChunk, Encoding, Survey
+from qem_dask.codecs.base import CountStatistics, EncodedChunk, Encoding
 from qem_dask.codecs.kernels import (
     Buffer,
     DamagedRunError,
@@ -38,9 +38,9 @@ from qem_dask.codecs.kernels import (
 )
 from qem_dask.codecs.tables import BLOCK_FRAMES
 from qem_dask.errors import GpuMemoryError
-from qem_dask.support.memory import GIB, MIB, Bytes, HostArray, Indices, as_slice, split_range
-from qem_dask.support.threads import Budget, Result
-from qem_dask.support.timeline import stage
+from qem_dask.util.memory import GIB, MIB, Bytes, HostArray, Indices, as_slice, split_range
+from qem_dask.util.threads import Budget, Result
+from qem_dask.util.timeline import stage
 
 # A GPU works in half of its free memory, since a pool wastes some. More than this gains nothing.
 _MOST_GPU_SCRATCH = 3 * GIB
@@ -65,7 +65,7 @@ class Arena:
         with self._lock:
             if self._rest is None or self._rest.size < size:
                 wanted = min(self._pieces * (size + size // 16 + _SLAB_ALIGNMENT), self._device.slab_bytes)
-                self._rest = self._device.lasting_buffer(max(wanted, size))
+                self._rest = self._device.persistent_buffer(max(wanted, size))
             piece, self._rest = self._rest[:size], self._rest[size + -size % _SLAB_ALIGNMENT :]
             self._pieces -= 1
         return piece
@@ -126,11 +126,11 @@ class Backend:
     @_with_less_memory_if_need_be
     def compare(
         self, frames: Frames, original: Frames | None, sampled: Indices
-    ) -> tuple[Findings, HostArray]:
+    ) -> tuple[ComparisonResult, HostArray]:
         """Diff every count, or with no `original` only decode it. Also returns the `sampled` rows."""
         with self._working(frames, 2 * frames.dtype.itemsize + 2), stage("check"):
             counts = one_batch(self._kernels, frames).counts()
-            findings = Findings(counts.rows * counts.columns)
+            findings = ComparisonResult(counts.rows * counts.columns)
             if original is not None:
                 expected = self._counts_beside(original)
                 if not self._kernels.same_bytes([(counts.data, expected.data)]):
@@ -184,32 +184,32 @@ class Backend:
             return np.array(self._kernels.download(totals).view(np.int64))
 
     @_with_less_memory_if_need_be
-    def hold(self, encoding: Encoding, frames: Frames, arena: Arena) -> HeldChunk:
+    def hold(self, encoding: Encoding, frames: Frames, arena: Arena) -> LoadedChunk:
         """Keep one stored chunk, or raw frames as a chunk."""
         kernels, codec = self._kernels, encoding.codec
         with self._working(frames, 2 * max(frames.dtype.itemsize, 2) * isinstance(frames, RawFrames)):
             if isinstance(frames, RawFrames):
                 encoded = self._encoded(encoding, frames, arena.take)
                 chunk = codec.place(encoded)
-                return HeldChunk(chunk, encoded.data, *codec.blocks(encoding, chunk, encoded.data, []))
+                return LoadedChunk(chunk, encoded.data, *codec.blocks(encoding, chunk, encoded.data, []))
             (stored,) = frames.chunks
             assert isinstance(stored, StoredChunk)
             if (data := kernels.buffer_of(stored.data)) is None:
                 data, *tables = self._kept([stored.data, *stored.tables], arena)
             else:
                 tables = self._kept(stored.tables, arena)
-        return HeldChunk(stored.chunk, data, *codec.blocks(encoding, stored.chunk, data, tables))
+        return LoadedChunk(stored.chunk, data, *codec.blocks(encoding, stored.chunk, data, tables))
 
-    def with_sums(self, frames: CodedFrames, arena: Arena) -> HeldChunk:
+    def with_sums(self, frames: CodedFrames, arena: Arena) -> LoadedChunk:
         """A held chunk, with the sums that its codec leaves out."""
         (held,), encoding = frames.chunks, frames.encoding
-        assert isinstance(held, HeldChunk)
+        assert isinstance(held, LoadedChunk)
         with self._working(frames, 4):
             sums = self._kernels.encode_sums(one_batch(self._kernels, frames).values(), encoding.valid)
             kept = Runs(*self._kept(sums, arena))
         return held._replace(sums=blocks_of(kept, encoding.fields, held.chunk.frame_range, BLOCK_FRAMES))
 
-    def bytes_of(self, held: HeldChunk) -> Bytes:
+    def bytes_of(self, held: LoadedChunk) -> Bytes:
         with self._kernels.working():
             return self._kernels.download(held.data)
 
@@ -279,25 +279,25 @@ class Backend:
             first = int(frames.positions[0])
             encoded, copies = encoding.codec.lay_out(range(first, first + values.rows), arrays, allocate)
             kernels.copy(copies)
-            return encoded._replace(survey=self._survey(encoding, values, peaks))
+            return encoded._replace(statistics=self._survey(encoding, values, peaks))
 
     def _as_lanes(self, counts: Grid, markers: HostArray | None) -> Grid:
         if counts.itemsize == 8:  # with each half narrowed, a number that fits is that number as uint32
             counts = self._kernels.recast(counts.as_items_of(4), 2).as_items_of(4)
         return self._kernels.recast(counts, 2, markers)
 
-    def _survey(self, encoding: Encoding, values: Grid, peaks: HostArray) -> Survey:
+    def _survey(self, encoding: Encoding, values: Grid, peaks: HostArray) -> CountStatistics:
         highest, full_lane = int(peaks.max()), 0xFF if encoding.dtype.itemsize == 1 else 0xFFFF
         if encoding.dtype.kind != "u" or encoding.is_narrowed or highest != full_lane:
-            return Survey(highest)
+            return CountStatistics(highest)
         # Only a pixel whose lanes have all been full can have held the all-ones value.
         full = (peaks.max(axis=0).reshape(encoding.pixels, -1) == full_lane).all(axis=1)
         if not (suspects := np.flatnonzero(full & encoding.valid.ravel())).size:
-            return Survey(highest)
+            return CountStatistics(highest)
         lanes = self._on_host(
             taken(self._kernels, values, None, encoding.lanes_of(suspects)), np.dtype(np.uint16)
         )
-        return Survey(
+        return CountStatistics(
             highest, int((lanes.reshape(values.rows, suspects.size, -1) == full_lane).all(axis=2).sum())
         )
 

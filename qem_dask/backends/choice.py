@@ -9,8 +9,8 @@ from qem_dask.backends import Kind, check_backend_name, is_automatic, kinds, kin
 from qem_dask.backends.backend import Backend
 from qem_dask.backends.self_test import check_round_trip, compare_with_cpu
 from qem_dask.errors import GpuError, GpuMemoryError, WorkerError
-from qem_dask.support.text import reason, size_text
-from qem_dask.support.threads import Result, per_process
+from qem_dask.util.text import reason, size_text
+from qem_dask.util.threads import Result, per_process
 
 _turns = itertools.count()
 

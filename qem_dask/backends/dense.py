@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qem_dask.backends.frames import CodedFrames, Frames, HeldChunk, RawFrames, StoredChunk
+from qem_dask.backends.frames import CodedFrames, Frames, LoadedChunk, RawFrames, StoredChunk
 from qem_dask.codecs.kernels import Block, Grid, Kernels
-from qem_dask.support.memory import Indices, as_indices, as_slice
+from qem_dask.util.memory import Indices, as_indices, as_slice
 
 MOST_BLOCKS = 1024  # in one launch, where each compact block takes 512 KiB of tables
 
@@ -76,7 +76,7 @@ def one_batch(kernels: Kernels, frames: Frames) -> Batch:
 
 
 def in_batches(
-    kernels: Kernels, frames: Frames, held: Sequence[HeldChunk], pixels: int, counts: int
+    kernels: Kernels, frames: Frames, held: Sequence[LoadedChunk], pixels: int, counts: int
 ) -> list[Batch]:
     """Each decodes to about `counts` values, if `pixels` are taken of every frame."""
     block_counts = (
@@ -87,13 +87,13 @@ def in_batches(
     return _cut(kernels, frames, held, min(max(counts // max(block_counts, 1), 1), MOST_BLOCKS))
 
 
-def on_device(kernels: Kernels, frames: Frames) -> list[HeldChunk]:
+def on_device(kernels: Kernels, frames: Frames) -> list[LoadedChunk]:
     if isinstance(frames, RawFrames):
         return []
 
-    def uploaded(stored: StoredChunk) -> HeldChunk:
+    def uploaded(stored: StoredChunk) -> LoadedChunk:
         data, *tables = map(kernels.upload, (stored.data, *stored.tables))
-        return HeldChunk(
+        return LoadedChunk(
             stored.chunk, data, *frames.encoding.codec.blocks(frames.encoding, stored.chunk, data, tables)
         )
 
@@ -111,7 +111,7 @@ def taken(kernels: Kernels, grid: Grid, rows: slice | Indices | None, columns: I
     return result
 
 
-def _cut(kernels: Kernels, frames: Frames, held: Sequence[HeldChunk], length: int) -> list[Batch]:
+def _cut(kernels: Kernels, frames: Frames, held: Sequence[LoadedChunk], length: int) -> list[Batch]:
     """Runs of `length` blocks, leaving out the blocks that hold no position."""
     positions = frames.positions
     if isinstance(frames, RawFrames):

@@ -7,7 +7,7 @@ import numpy as np
 
 from qem_dask.codecs.base import Chunk, Encoding
 from qem_dask.codecs.kernels import Block, Buffer, DamagedRunError, PackedFrames
-from qem_dask.support.memory import Bytes, HostArray, Indices
+from qem_dask.util.memory import Bytes, HostArray, Indices
 
 _DIFFERENCES_SHOWN = 10
 
@@ -30,7 +30,7 @@ class StoredChunk(NamedTuple):
     tables: list[Bytes]
 
 
-class HeldChunk(NamedTuple):
+class LoadedChunk(NamedTuple):
     """A chunk in a backend's memory, still encoded."""
 
     chunk: Chunk
@@ -42,7 +42,7 @@ class HeldChunk(NamedTuple):
 class CodedFrames(NamedTuple):
     positions: Indices | range  # rising, and all inside the chunks
     encoding: Encoding
-    chunks: Sequence[StoredChunk | HeldChunk]
+    chunks: Sequence[StoredChunk | LoadedChunk]
     damage: Callable[[DamagedRunError], Exception]  # the error that names the file
     strict: bool = False  # also compare the stored sums with the counts; whole blocks of one chunk only
 
@@ -57,7 +57,7 @@ class CodedFrames(NamedTuple):
     @property
     def has_sums(self) -> bool:
         first = self.chunks[0]
-        return bool(first.sums) if isinstance(first, HeldChunk) else self.encoding.codec.has_sums
+        return bool(first.sums) if isinstance(first, LoadedChunk) else self.encoding.codec.has_sums
 
 
 Frames = RawFrames | CodedFrames
@@ -70,7 +70,7 @@ class Difference(NamedTuple):
     expected: Any
 
 
-class Findings(NamedTuple):
+class ComparisonResult(NamedTuple):
     compared: int = 0
     differing: int = 0
     first: tuple[Difference, ...] = ()
@@ -78,7 +78,7 @@ class Findings(NamedTuple):
     from_cache: bool = False  # some host could not show that it read the copy from storage
 
     @classmethod
-    def of(cls, parts: Sequence["Findings"]) -> "Findings":
+    def of(cls, parts: Sequence["ComparisonResult"]) -> "ComparisonResult":
         return cls(
             sum(part.compared for part in parts),
             sum(part.differing for part in parts),
@@ -88,7 +88,7 @@ class Findings(NamedTuple):
         )
 
 
-def differences(positions: Indices | range, found: HostArray, expected: HostArray) -> Findings:
+def differences(positions: Indices | range, found: HostArray, expected: HostArray) -> ComparisonResult:
     """Bit for bit, so that NaNs and negative zeros count."""
     bits = f"u{found.itemsize}"
     differs = found.view(bits) != expected.view(bits)
@@ -97,4 +97,4 @@ def differences(positions: Indices | range, found: HostArray, expected: HostArra
         for row in np.flatnonzero(differs.any(axis=1))[:_DIFFERENCES_SHOWN]
         for pixel in np.flatnonzero(differs[row])[:_DIFFERENCES_SHOWN]
     ]
-    return Findings(found.size, int(np.count_nonzero(differs)), tuple(first[:_DIFFERENCES_SHOWN]))
+    return ComparisonResult(found.size, int(np.count_nonzero(differs)), tuple(first[:_DIFFERENCES_SHOWN]))

@@ -16,7 +16,7 @@ from qem_dask.codecs.lanes import TYPED_LANES
 from qem_dask.codecs.standard import STANDARD
 from qem_dask.codecs.tables import BLOCK_FRAMES
 from qem_dask.errors import WorkerError
-from qem_dask.support.memory import HostArray
+from qem_dask.util.memory import HostArray
 
 _LZ4_BLOCK_COUNTS = 64
 _UINT16 = np.dtype(np.uint16)
@@ -103,7 +103,7 @@ def _bitshuffled(frame: HostArray) -> bytes:
     """As kernels/bitshuffle.h describes it."""
     import cramjam
 
-    shuffled, leftover = np.split(frame, [frame.size - frame.size % 8])
+    shuffled, omission = np.split(frame, [frame.size - frame.size % 8])
     parts = [struct.pack(">QI", frame.nbytes, _LZ4_BLOCK_COUNTS * frame.itemsize)]
     for first in range(0, shuffled.size, _LZ4_BLOCK_COUNTS):
         block = shuffled[first : first + _LZ4_BLOCK_COUNTS]
@@ -111,7 +111,7 @@ def _bitshuffled(frame: HostArray) -> bytes:
         planes = np.packbits(bits.T, bitorder="little").tobytes()
         stored = bytes(cramjam.lz4.compress_block(planes, store_size=False))
         parts += [struct.pack(">I", len(stored)), stored]
-    return b"".join([*parts, leftover.tobytes()])
+    return b"".join([*parts, omission.tobytes()])
 
 
 def _encoded(backend: Backend, encoding: Encoding, frames: RawFrames) -> CodedFrames:

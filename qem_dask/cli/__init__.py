@@ -12,7 +12,7 @@ from qem_dask._version import VERSION
 from qem_dask.cli.commands import COMMANDS
 from qem_dask.cli.help import ByJob
 from qem_dask.cli.output import FAILURE, say
-from qem_dask.support import plugins
+from qem_dask.util import plugins
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # importing makes many, and no garbage
 

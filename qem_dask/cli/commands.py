@@ -10,7 +10,7 @@ from qem_dask.cli import options
 from qem_dask.cli.help import Job, about, argument
 from qem_dask.cli.output import FAILURE, reporting, say, show
 from qem_dask.reports import BatchReport, ConversionReport
-from qem_dask.support.text import harmless
+from qem_dask.util.text import escaped
 
 COMMANDS = typer.Typer()
 
@@ -154,7 +154,7 @@ def info(
             allow_incomplete=allow_incomplete,
         )
     lines = [facts["path"], *(f"  {label:<18}{value}" for label, value in fact_rows(facts))]
-    show(facts if as_json else "\n".join(map(harmless, lines)), as_json)
+    show(facts if as_json else "\n".join(map(escaped, lines)), as_json)
 
 
 @COMMANDS.command(

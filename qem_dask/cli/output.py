@@ -12,8 +12,8 @@ import typer
 
 from qem_dask.errors import QemError, QemWarning, UsageError
 from qem_dask.reports import BatchReport, verdict_text
-from qem_dask.support.text import counted, harmless, size_text, with_notes
-from qem_dask.support.timeline import profile_lines
+from qem_dask.util.text import counted, escaped, size_text, with_notes
+from qem_dask.util.timeline import profile_lines
 
 FAILURE, WRONG_USAGE, INTERRUPTED = 1, 2, 130
 
@@ -21,7 +21,7 @@ FAILURE, WRONG_USAGE, INTERRUPTED = 1, 2, 130
 def say(text: object, stream: TextIO | None = None) -> None:
     stream = stream or sys.stdout
     encoding = stream.encoding or "utf-8"
-    text = harmless(text, keep="\n").encode(encoding, "backslashreplace").decode(encoding)
+    text = escaped(text, keep="\n").encode(encoding, "backslashreplace").decode(encoding)
     print(text, file=stream, flush=True)  # a failure must show before the exit status is settled
 
 
@@ -84,17 +84,17 @@ def batch_text(batch: BatchReport) -> str:
         *sorted(rows),
         (counted(len(rows), "acquisition"), *totals, closing),
     ]
-    width = max(len(harmless(row[0])) for row in table)
+    width = max(len(escaped(row[0])) for row in table)
     lines = [
-        f"{harmless(name):<{width}}  {before:>8}  {after:>8}  {saved:>5}  {verdict}"
+        f"{escaped(name):<{width}}  {before:>8}  {after:>8}  {saved:>5}  {verdict}"
         for name, before, after, saved, verdict in table
     ]
     for report in batch.reports:
         if deletion := report.deletion_lines():
-            lines += ["", *map(harmless, [f"{report.source}:", *deletion])]
+            lines += ["", *map(escaped, [f"{report.source}:", *deletion])]
         if report.profile:
-            lines += ["", f"{harmless(report.source)}:", *profile_lines(report.profile)]
-    if must_keep := [f"  {harmless(path)}" for report in batch.reports for path in report.must_keep]:
+            lines += ["", f"{escaped(report.source)}:", *profile_lines(report.profile)]
+    if must_keep := [f"  {escaped(path)}" for report in batch.reports for path in report.must_keep]:
         lines += ["", "Keep these files:", *must_keep]
     return "\n".join(lines + [f"\n{entry}" for entry in (*batch.passed_over, *batch.failures)])
 

@@ -7,8 +7,8 @@ import numpy as np
 from qem_dask.codecs.base import Codec
 from qem_dask.codecs.lanes import TYPED_LANES, WIDE_LANES
 from qem_dask.errors import UsageError
-from qem_dask.support import plugins
-from qem_dask.support.fields import FormatError
+from qem_dask.util import plugins
+from qem_dask.util.fields import FormatError
 
 
 class UnsupportedCodecError(FormatError):

@@ -11,8 +11,8 @@ import xxhash
 
 from qem_dask.codecs.kernels import Block, Grid, Kernels
 from qem_dask.codecs.tables import BLOCK_FRAMES, field_count
-from qem_dask.support.fields import Json, integer, require
-from qem_dask.support.memory import Allocator, Bytes, HostArray, Indices, Mask
+from qem_dask.util.fields import Json, integer, require
+from qem_dask.util.memory import Allocator, Bytes, HostArray, Indices, Mask
 
 Shape = tuple[int, int, int, int]
 Arrays = list[list[Any]]  # the arrays of a chunk, each as pieces on the device or the host
@@ -63,14 +63,14 @@ class Chunk(NamedTuple):
         return f"frames {self.first}-{self.first + self.frames - 1}"
 
 
-class Survey(NamedTuple):
+class CountStatistics(NamedTuple):
     """What the encoder saw of the counts."""
 
     highest_lane: int = 0
     saturated: int = 0  # all-ones values on unflagged pixels
 
     @classmethod
-    def of(cls, parts: Sequence["Survey"]) -> "Survey":
+    def of(cls, parts: Sequence["CountStatistics"]) -> "CountStatistics":
         return cls(max(part.highest_lane for part in parts), sum(part.saturated for part in parts))
 
 
@@ -81,7 +81,7 @@ class EncodedChunk(NamedTuple):
     frames: int
     data: Any  # from the first array to the last, gaps included
     sizes: tuple[int, ...]  # of the arrays
-    survey: Survey = Survey()
+    statistics: CountStatistics = CountStatistics()
     checksum: str = ""
 
 

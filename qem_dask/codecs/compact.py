@@ -11,8 +11,8 @@ import numpy as np
 from qem_dask import _native
 from qem_dask.codecs.base import Arrays, Chunk, Codec, Encoding, exactly
 from qem_dask.codecs.kernels import Block, Grid, Kernels, Runs
-from qem_dask.support.fields import require
-from qem_dask.support.memory import Bytes, HostArray, Indices, plain_bytes
+from qem_dask.util.fields import require
+from qem_dask.util.memory import Bytes, HostArray, Indices, plain_bytes
 
 LONGEST_STREAM = 2048  # frames
 LAWS, TOKENS = 256, 64
@@ -49,11 +49,11 @@ class _Compact(Codec):
         return np.asarray(0.05 + 1.7 * np.log2(1 + values) ** 0.7)
 
     def encode(self, kernels: Kernels, encoding: Encoding, values: Grid) -> tuple[Arrays, HostArray]:
-        survey = kernels.survey_lanes(values)
-        (laws, packed_laws), packed = fitted_laws(survey.histograms), plain_bytes(3 * values.columns)
-        payload, lengths = kernels.encode_compact(values, survey, laws)
+        statistics = kernels.survey_lanes(values)
+        (laws, packed_laws), packed = fitted_laws(statistics.histograms), plain_bytes(3 * values.columns)
+        payload, lengths = kernels.encode_compact(values, statistics, laws)
         packed = packed[: _native.pack_lengths(lengths, packed)]
-        return [[payload], [packed], [survey.laws], [packed_laws]], survey.peaks[None]
+        return [[payload], [packed], [statistics.laws], [packed_laws]], statistics.peaks[None]
 
     def tables(self, encoding: Encoding, chunk: Chunk, data: Bytes) -> list[Bytes]:
         payload, lengths, _, packed_laws = chunk.split(data)

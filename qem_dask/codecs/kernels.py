@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from qem_dask.support.fields import FormatError
-from qem_dask.support.memory import MIB, Bytes, HostArray, Indices, Mask, split_range
+from qem_dask.util.fields import FormatError
+from qem_dask.util.memory import MIB, Bytes, HostArray, Indices, Mask, split_range
 
 
 class Buffer(Protocol):
@@ -135,7 +135,7 @@ class Device(ABC):
         """Host memory that the device copies to and from at full speed."""
 
     @abstractmethod
-    def lasting_buffer(self, size: int) -> Buffer:
+    def persistent_buffer(self, size: int) -> Buffer:
         """Freed with the last reference to it or to a slice of it."""
 
     @abstractmethod
@@ -233,7 +233,9 @@ class Kernels(Device):
     def survey_lanes(self, values: Grid) -> LaneSurvey: ...
 
     @abstractmethod
-    def encode_compact(self, values: Grid, survey: LaneSurvey, table: HostArray) -> tuple[Buffer, HostArray]:
+    def encode_compact(
+        self, values: Grid, statistics: LaneSurvey, table: HostArray
+    ) -> tuple[Buffer, HostArray]:
         """The payload of one compact chunk, and the uint32 length of each stream."""
 
     @abstractmethod

@@ -9,8 +9,8 @@ import numpy as np
 from qem_dask.codecs.base import Arrays, Chunk, Codec, Encoding, exactly
 from qem_dask.codecs.kernels import Block, Grid, Kernels, Runs
 from qem_dask.codecs.tables import BLOCK_FRAMES
-from qem_dask.support.fields import FormatError, Json, is_digest, of_kind, require
-from qem_dask.support.memory import Bytes, HostArray, Indices
+from qem_dask.util.fields import FormatError, Json, is_digest, of_kind, require
+from qem_dask.util.memory import Bytes, HostArray, Indices
 
 FLOAT8_TYPES = tuple(f"float8_{kind}" for kind in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu"))
 _DARK_SCHEMA = "empad-mean-dark/v1"

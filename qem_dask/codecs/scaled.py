@@ -12,8 +12,8 @@ from qem_dask.codecs.base import Chunk, Codec, Encoding, Extent
 from qem_dask.codecs.kernels import Block, Runs, blocks_of
 from qem_dask.codecs.standard import Standard
 from qem_dask.codecs.tables import BLOCK_FRAMES
-from qem_dask.support.fields import Json, integer, is_finite, of_kind, require
-from qem_dask.support.memory import HostArray, Indices
+from qem_dask.util.fields import Json, integer, is_finite, of_kind, require
+from qem_dask.util.memory import HostArray, Indices
 
 _KEY, _STORAGE, _RECORD = "intensity_calibration", "scaled_uint16", "scaled_uint16_quantization"
 
@@ -51,10 +51,10 @@ class _Scaled(Standard):
             integer(region.get("first_frame"), "a region's first_frame", stop, stop)
             stop = integer(region.get("stop_frame"), "a region's stop_frame", stop + 1)
             numbers = map(region.get, ("scale", "offset", "intensity_min", "intensity_max"))
-            is_sound = (
+            is_valid = (
                 all(map(is_finite, numbers)) and region["scale"] > 0 and region.get("storage") == _STORAGE
             )
-            require(is_sound, f"a region must be {_STORAGE}, with finite numbers and a scale above 0")
+            require(is_valid, f"a region must be {_STORAGE}, with finite numbers and a scale above 0")
         shape = of_kind(document.get("shape"), list, "shape")
         require(
             stop == math.prod(integer(size, "an axis") for size in shape[:2]),

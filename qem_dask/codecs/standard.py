@@ -9,11 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from qem_dask.codecs.base import Arrays, Chunk, Codec, EncodedChunk, Encoding, Extent, Survey, exactly
+from qem_dask.codecs.base import (
+    Arrays,
+    Chunk,
+    Codec,
+    CountStatistics,
+    EncodedChunk,
+    Encoding,
+    Extent,
+    exactly,
+)
 from qem_dask.codecs.kernels import Block, DamagedRunError, Grid, Kernels, Runs, blocks_of
 from qem_dask.codecs.tables import BLOCK_FRAMES
-from qem_dask.support.fields import FormatError, Json, integer, of_kind, require
-from qem_dask.support.memory import Allocator, Bytes, HostArray, Indices
+from qem_dask.util.fields import FormatError, Json, integer, of_kind, require
+from qem_dask.util.memory import Allocator, Bytes, HostArray, Indices
 
 _ELEMENT_BYTES = (1, 4, 1, 4, 8, 1)
 # A chunk must stay below 4 GiB. That of a larger detector is one short block.
@@ -87,7 +96,7 @@ class Standard(Codec):
         )
         for target, piece in copies:
             target[:] = piece
-        return whole._replace(survey=Survey.of([part.survey for part in parts]))
+        return whole._replace(statistics=CountStatistics.of([part.statistics for part in parts]))
 
     def blocks(
         self, encoding: Encoding, chunk: Chunk, data: Any, tables: list[Any]

@@ -7,7 +7,7 @@ from importlib.resources import files
 import numpy as np
 from numpy.typing import NDArray
 
-from qem_dask.support.memory import Bytes
+from qem_dask.util.memory import Bytes
 
 BLOCK_FRAMES = 512
 ROWS, ESCAPE, SLOTS = 64, 32, 1024

@@ -24,8 +24,8 @@ from qem_dask.execution.graph import Attempt, Graph, Key, Outcome, Place, Step
 from qem_dask.execution.probing import Probe, ask, in_background
 from qem_dask.execution.roster import ROLL_CALL_SECONDS, WAIT_FOR_WORKERS_SECONDS, Roster
 from qem_dask.execution.workers import POLL_SECONDS, Take, Worker, Workers
-from qem_dask.sources.source import Expectation
-from qem_dask.support.text import listed, reason
+from qem_dask.storage.files import FileStamp
+from qem_dask.util.text import listed, reason
 
 # A task is overdue after this long, and this many times the usual duration.
 _STALL_SECONDS, _STALL_FACTOR = 5.0, 8
@@ -52,7 +52,7 @@ class ClusterWorkers(Workers):
         backend: str,
         stopping: threading.Event,
         warn: Callable[[str], None],
-        expected: Sequence[Expectation],
+        expected: Sequence[FileStamp],
         output_folder: Path | None,
     ) -> None:
         super().__init__(backend, stopping, warn)

@@ -12,7 +12,7 @@ from typing import Any
 from qem_dask.errors import UsageError, WorkerError
 from qem_dask.execution import is_usable_client, probing
 from qem_dask.execution.probing import ask, in_background
-from qem_dask.support.text import reason
+from qem_dask.util.text import reason
 
 _CONNECT_SECONDS = 5
 _SCHEDULER_SECONDS = 30

@@ -16,11 +16,11 @@ from qem_dask.backends.choice import release_backends
 from qem_dask.errors import OtherFilesError, QemError, WorkerError
 from qem_dask.execution.graph import running
 from qem_dask.execution.workers import Worker, describe_this_process
-from qem_dask.sources.source import Expectation, SourceFile
-from qem_dask.support.fields import Json
-from qem_dask.support.memory import limit_process
-from qem_dask.support.text import reason
-from qem_dask.support.threads import Result
+from qem_dask.storage.files import FileStamp, SourceFile
+from qem_dask.util.fields import Json
+from qem_dask.util.memory import limit_process
+from qem_dask.util.text import reason
+from qem_dask.util.threads import Result
 
 # A file's number and the time of its last change. Hosts that share it see the same, and no copy has them.
 Identity = tuple[int, int]
@@ -48,7 +48,7 @@ def ask(client: Any, address: str, function: Callable[..., Any], *arguments: obj
 class Probe:
     """What one job asks of every worker."""
 
-    def __init__(self, client: Any, backend: str, expected: Sequence[Expectation]) -> None:
+    def __init__(self, client: Any, backend: str, expected: Sequence[FileStamp]) -> None:
         self._client, self._backend, self._expected = client, backend, expected
         self._identities = _identities(expected)
         self._digests: dict[str, str] = {}  # of files, as this host sees them
@@ -97,7 +97,7 @@ class Probe:
         return None
 
 
-def _identities(expected: Sequence[Expectation]) -> dict[str, Identity]:
+def _identities(expected: Sequence[FileStamp]) -> dict[str, Identity]:
     found = {}
     for path, _, _ in expected:
         with suppress(QemError):  # the task that reads it says so
@@ -114,9 +114,7 @@ def _digest(path: str) -> str:
 # The rest runs on a worker's event loop. It returns plain values, which any version can unpickle.
 
 
-async def _describe(
-    asked: str, expected: Sequence[Expectation], marker: str | None, dask_worker: Any
-) -> Json:
+async def _describe(asked: str, expected: Sequence[FileStamp], marker: str | None, dask_worker: Any) -> Json:
     def describe() -> Json:
         found: Json = {"version": VERSION, "worker": None}
         with suppress(QemError):
@@ -132,8 +130,8 @@ async def _describe(
     return await asyncio.to_thread(describe)
 
 
-def _file_problem(expectation: Expectation) -> str | None:
-    path, size, modified_ns = expectation
+def _file_problem(file_stamp: FileStamp) -> str | None:
+    path, size, modified_ns = file_stamp
     try:
         status = os.stat(path)
     except OSError as error:

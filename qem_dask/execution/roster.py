@@ -14,7 +14,7 @@ from qem_dask.errors import OtherFilesError, WorkerError
 from qem_dask.execution.connecting import Cluster
 from qem_dask.execution.probing import Probe, in_background
 from qem_dask.execution.workers import Worker
-from qem_dask.support.text import listed
+from qem_dask.util.text import listed
 
 ROLL_CALL_SECONDS = 0.5
 WAIT_FOR_WORKERS_SECONDS = 15

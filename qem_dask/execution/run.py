@@ -5,18 +5,39 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
 
 from qem_dask.backends import check_backend_name, name_for_checks
 from qem_dask.errors import OtherFilesError, UsageError
 from qem_dask.execution import active_client
 from qem_dask.execution.workers import LocalWorkers, Workers
-from qem_dask.sources.source import Source
-from qem_dask.support.progress import Progress
-from qem_dask.support.text import warn_user
+from qem_dask.storage.files import FileStamp
+from qem_dask.util.progress import Progress
+from qem_dask.util.text import warn_user
 
 if TYPE_CHECKING:
     from qem_dask.execution.connecting import Cluster
+
+
+class Readable(Protocol):
+    """What a run needs to know of a source."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]: ...
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+    @property
+    def reader(self) -> Any: ...
+
+    @property
+    def file_stamps(self) -> list[FileStamp]: ...
 
 
 @dataclass
@@ -47,7 +68,7 @@ class Run:
     @contextmanager
     def workers(
         self,
-        sources: Sequence[Source],
+        sources: Sequence[Readable],
         output: Path | None = None,
         *,
         or_here: bool = False,
@@ -76,7 +97,7 @@ class Run:
     def _on_cluster(
         self,
         stack: ExitStack,
-        sources: Sequence[Source],
+        sources: Sequence[Readable],
         output: Path | None,
         *,
         or_here: bool,
@@ -86,7 +107,7 @@ class Run:
 
         assert self.cluster
         backend = self.checker(self.backend) if is_check else self.backend
-        expected = [each for source in sources for each in source.expectations]
+        expected = [each for source in sources for each in source.file_stamps]
         folder = output.parent if output else None
         try:
             workers = ClusterWorkers(self.cluster, backend, self.stopping, self.warn, expected, folder)
@@ -100,7 +121,7 @@ class Run:
         self.warn(f"{problem} This host does the work instead.")
         return None
 
-    def _gather(self, source: Source, stack: ExitStack) -> None:
+    def _gather(self, source: Readable, stack: ExitStack) -> None:
         def step(frames: int) -> None:
             self.check_running()
             advance(frames)

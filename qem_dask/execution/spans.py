@@ -6,7 +6,7 @@ from itertools import pairwise
 from operator import attrgetter
 
 from qem_dask.execution.workers import Worker
-from qem_dask.support.memory import MIB
+from qem_dask.util.memory import MIB
 
 # A task should take 0.3 s or more on a core, so that Dask's few milliseconds do not matter.
 # A GPU takes a shard or two, and works on their chunks in parallel.

@@ -17,8 +17,8 @@ from qem_dask.backends.backend import Backend
 from qem_dask.backends.choice import choose_backend, release_backends, running_backends
 from qem_dask.errors import WorkerError
 from qem_dask.execution.graph import Attempt, Graph, Key, Outcome, Step
-from qem_dask.support.memory import MIB, available_memory
-from qem_dask.support.threads import Result, in_turn, per_process, usable_cores, within_memory
+from qem_dask.util.memory import MIB, available_memory
+from qem_dask.util.threads import Result, per_process, serially, usable_cores, within_memory
 
 Take = Callable[[Key, Outcome], None]
 POLL_SECONDS = 0.1
@@ -56,7 +56,7 @@ def describe_this_process(asked: str) -> tuple[Worker, str | None]:
 
 def run_jobs(backend: Backend, jobs: Sequence[Callable[[], Result]], size: int) -> list[Result]:
     """Run the jobs of one task, which each read `size` bytes. A core is busy with one; a GPU needs many."""
-    return within_memory(jobs, size) if backend.is_gpu else in_turn(jobs)
+    return within_memory(jobs, size) if backend.is_gpu else serially(jobs)
 
 
 class Workers(ABC):

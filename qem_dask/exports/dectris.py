@@ -11,12 +11,12 @@ import h5py
 import hdf5plugin
 import numpy as np
 
-from qem_dask.pipeline.output import Output, new_token, remove
 from qem_dask.sources.hdf5.instrument import STEM_GROUP, STEM_SIZES
 from qem_dask.sources.hdf5.layouts import DATA, DETECTOR, NXEM_ENDING, SPECIFIC, stem_of
-from qem_dask.support import system
-from qem_dask.support.access import PRIVATE_FOLDER
-from qem_dask.support.memory import HostArray, Mask
+from qem_dask.storage import system
+from qem_dask.storage.access import PRIVATE_FOLDER
+from qem_dask.storage.output import Output, new_token, remove
+from qem_dask.util.memory import HostArray, Mask
 
 SHARD_FRAMES = 10_000
 _SENSOR_PITCH_METRES = 1e-4

@@ -13,22 +13,22 @@ import h5py
 import numpy as np
 
 from qem_dask._version import VERSION
+from qem_dask.analysis.derived_metadata import changes_of
 from qem_dask.codecs.base import Shape
 from qem_dask.errors import UsageError
 from qem_dask.exports import dectris
 from qem_dask.format.calibration import Calibration, read_calibration
 from qem_dask.format.document import Description
 from qem_dask.format.embedded import PARTS
-from qem_dask.sources.derived_metadata import changes_of
 from qem_dask.sources.hdf5.acquisition import EXPORT_MARK
 from qem_dask.sources.hdf5.instrument import NXEM_GROUP, NXEM_LINK, NXEM_SIZES, STEM_SIZES, read_companion
 from qem_dask.sources.hdf5.inventory import walk
 from qem_dask.sources.hdf5.layouts import DETECTOR, NXEM_ENDING
-from qem_dask.sources.hdf5.leftovers import shards_with_more_than_frames
+from qem_dask.sources.hdf5.omissions import shards_with_more_than_frames
 from qem_dask.sources.hdf5.opening import HDF5_ERRORS
-from qem_dask.support.fields import naming_damage, whole_number
-from qem_dask.support.memory import Mask
-from qem_dask.support.text import harmless
+from qem_dask.util.fields import naming_damage, whole_number
+from qem_dask.util.memory import Mask
+from qem_dask.util.text import escaped
 
 _FRAME_NAME = re.compile(r"data(_\d{6,})?")
 ARCHIVE_ENDING = "_embedded.zip"
@@ -169,7 +169,7 @@ def embedded_archive(description: Description, path: str) -> bytes:
             if file.role in PARTS:  # restore gives those back
                 continue
             # A name from a header must not lead out of the folder that the archive is unpacked in.
-            name = PureWindowsPath(harmless(file.name)).name.lstrip(".")[-200:] or file.role
+            name = PureWindowsPath(escaped(file.name)).name.lstrip(".")[-200:] or file.role
             name = f"without_frames_{name}" if file.role in ("skeleton", "store") else name
             name += ".zip" if file.role == "store" else ""
             taken = archive.namelist()

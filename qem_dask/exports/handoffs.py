@@ -15,10 +15,10 @@ from qem_dask.analysis.products import Point
 from qem_dask.errors import TooLargeError, UsageError
 from qem_dask.format.calibration import AXES, axis_scales, read_calibration
 from qem_dask.sources.source import Source
-from qem_dask.support.extras import install_line
-from qem_dask.support.fields import Json
-from qem_dask.support.memory import HostArray, available_memory
-from qem_dask.support.text import size_text, unit_sign, warn_user
+from qem_dask.util.extras import install_line
+from qem_dask.util.fields import Json
+from qem_dask.util.memory import HostArray, available_memory
+from qem_dask.util.text import size_text, unit_sign, warn_user
 
 _TEM_FIELDS = {
     "voltage_kv": "beam_energy",

@@ -21,25 +21,25 @@ from qem_dask.exports.restoring_modes import Modes
 from qem_dask.exports.streaming import Export
 from qem_dask.format.header import Header
 from qem_dask.format.paths import file_name
-from qem_dask.pipeline.output import Output
-from qem_dask.pipeline.partial import FromStorage
-from qem_dask.pipeline.verify import verify_file
+from qem_dask.metadata.axes import Labels, arrange
+from qem_dask.metadata.selection import Selection, recorded_selection
 from qem_dask.reports import ExportReport
 from qem_dask.sources import open_source
-from qem_dask.sources.axes import Labels, arrange
+from qem_dask.sources.binary.remainder import write_remainder
 from qem_dask.sources.encoded import EncodedSource
 from qem_dask.sources.hdf5.shards import Shard
-from qem_dask.sources.options import Selection, recorded_selection
 from qem_dask.sources.qem import qem_source
 from qem_dask.sources.staging import copy_tile, is_scattered, scratch_tiles
 from qem_dask.sources.stored import Arranged, IndexedArray, Stored, write_slots
-from qem_dask.sources.strided.remainder import write_remainder
 from qem_dask.sources.zarr_store import files_of_store, open_array
-from qem_dask.support import system
-from qem_dask.support.access import PRIVATE_FILE
-from qem_dask.support.fields import naming_damage
-from qem_dask.support.memory import as_indices
-from qem_dask.support.text import reason
+from qem_dask.storage import system
+from qem_dask.storage.access import PRIVATE_FILE
+from qem_dask.storage.output import Output
+from qem_dask.storage.readback import FromStorage
+from qem_dask.util.fields import naming_damage
+from qem_dask.util.memory import as_indices
+from qem_dask.util.text import reason
+from qem_dask.verification.comparison import verify_file
 
 
 def restore_files(run: Run, path: Path, header: Header, folder: Path) -> ExportReport:

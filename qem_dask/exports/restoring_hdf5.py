@@ -17,22 +17,22 @@ import numpy as np
 from qem_dask.errors import OutputError, SourceError, UsageError, damaged
 from qem_dask.exports import dectris
 from qem_dask.format.paths import ELSEWHERE
+from qem_dask.metadata.selection import Selection
 from qem_dask.sources.encoded import EncodedSource
 from qem_dask.sources.hdf5.checked import CheckedDataset
 from qem_dask.sources.hdf5.discovery import Recording, discover
 from qem_dask.sources.hdf5.inventory import take_inventory, walk
 from qem_dask.sources.hdf5.layouts import DATA, find_layout
-from qem_dask.sources.hdf5.leftovers import shard_skeletons
+from qem_dask.sources.hdf5.omissions import shard_skeletons
 from qem_dask.sources.hdf5.opening import open_hdf5
 from qem_dask.sources.hdf5.shards import Shard
 from qem_dask.sources.hdf5.skeleton import set_own_values
 from qem_dask.sources.hdf5.virtual import UnsupportedMappingError, selected_slots
-from qem_dask.sources.options import Selection
-from qem_dask.sources.source import SourceFile
 from qem_dask.sources.stored import Arranged, write_slots
-from qem_dask.support.access import PRIVATE_FILE
-from qem_dask.support.fields import Json, is_positive, naming_damage
-from qem_dask.support.memory import HostArray, split_range
+from qem_dask.storage.access import PRIVATE_FILE
+from qem_dask.storage.files import SourceFile
+from qem_dask.util.fields import Json, is_positive, naming_damage
+from qem_dask.util.memory import HostArray, split_range
 
 MALFORMED = (KeyError, IndexError, ValueError, TypeError, RuntimeError, UnsupportedMappingError)
 _MASTER_FOLDER = "master"

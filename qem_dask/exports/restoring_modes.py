@@ -8,11 +8,11 @@ from pathlib import Path
 
 from qem_dask.exports import dectris
 from qem_dask.exports.restoring_hdf5 import name_inside
-from qem_dask.pipeline.output import Output
+from qem_dask.metadata.permissions import Stamp, folder_access, read_listing
 from qem_dask.sources.encoded import EncodedSource
-from qem_dask.sources.permissions import Stamp, folder_access, read_listing
-from qem_dask.support.access import Access
-from qem_dask.support.fields import naming_damage
+from qem_dask.storage.access import Access
+from qem_dask.storage.output import Output
+from qem_dask.util.fields import naming_damage
 
 
 class Modes:

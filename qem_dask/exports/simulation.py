@@ -13,12 +13,13 @@ from qem_dask.errors import UsageError
 from qem_dask.exports import dectris
 from qem_dask.exports.specimens import SCAN_STEP_A, SPECIMENS, VOLTAGE_KV
 from qem_dask.format.calibration import SEMIANGLE
-from qem_dask.pipeline.output import Output
+from qem_dask.metadata.selection import ScanShapeLike, check_frames, parse_scan_shape
 from qem_dask.sources.hdf5.instrument import NXEM_GROUP, NXEM_SIZES
 from qem_dask.sources.hdf5.layouts import DETECTOR, MASTER_ENDING, SPECIFIC
-from qem_dask.sources.options import PathLike, ScanShapeLike, as_path, check_frames, parse_scan_shape
-from qem_dask.support.memory import HostArray, split_range
-from qem_dask.support.threads import side_by_side, usable_cores
+from qem_dask.storage.output import Output
+from qem_dask.storage.paths import PathLike, as_path
+from qem_dask.util.memory import HostArray, split_range
+from qem_dask.util.threads import in_parallel, usable_cores
 
 LATTICE = 13  # scan positions between atoms
 _TILE = 32  # with `repeat`, the scan tiles a square of this many distinct frames
@@ -134,7 +135,7 @@ def _distinct_chunks(means: _Means, raster: tuple[int, int], seed: int) -> Itera
         )
 
     for stretch in split_range(range(raster[0] * raster[1]), 4 * usable_cores() * _FRAMES_AT_A_TIME):
-        for chunks in side_by_side([partial(draw, part) for part in split_range(stretch, _FRAMES_AT_A_TIME)]):
+        for chunks in in_parallel([partial(draw, part) for part in split_range(stretch, _FRAMES_AT_A_TIME)]):
             yield from chunks
 
 

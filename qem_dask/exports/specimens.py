@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from qem_dask.analysis.phase import wavelength_a
-from qem_dask.support.memory import HostArray
+from qem_dask.util.memory import HostArray
 
 VOLTAGE_KV, SCAN_STEP_A = 200, 0.3
 Raster = tuple[int, int]

@@ -24,19 +24,20 @@ from qem_dask.exports import dectris
 from qem_dask.exports.embedded import Restored
 from qem_dask.exports.zarr_array import ZarrArray, open_zarr
 from qem_dask.format.calibration import read_calibration
-from qem_dask.pipeline.output import Output
-from qem_dask.pipeline.partial import FromStorage, PartialFile
-from qem_dask.pipeline.verify import Comparison, compare_counts, difference_lines
+from qem_dask.metadata.selection import Selection
 from qem_dask.sources import open_source
 from qem_dask.sources.arrays import open_array
 from qem_dask.sources.hdf5.layouts import stem_of
-from qem_dask.sources.options import Selection
 from qem_dask.sources.reader import Reader, serpentine_order
 from qem_dask.sources.source import Source
-from qem_dask.support import system
-from qem_dask.support.access import PRIVATE_FOLDER
-from qem_dask.support.memory import MIB, HostArray, Indices, as_indices, as_range, split_range
-from qem_dask.support.text import listed, shape_text
+from qem_dask.storage import system
+from qem_dask.storage.access import PRIVATE_FOLDER
+from qem_dask.storage.output import Output
+from qem_dask.storage.partial import PartialFile
+from qem_dask.storage.readback import FromStorage
+from qem_dask.util.memory import MIB, HostArray, Indices, as_indices, as_range, split_range
+from qem_dask.util.text import listed, shape_text
+from qem_dask.verification.comparison import Comparison, compare_counts, difference_lines
 
 _TASK_BYTES = 160 * MIB
 _ZARR_CHUNK_BYTES = 8 * MIB

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from qem_dask.analysis.derived_metadata import changes_of
 from qem_dask.codecs.base import Shape
 from qem_dask.errors import UsageError
 from qem_dask.format.calibration import AXES, axis_scales, read_calibration
-from qem_dask.sources.derived_metadata import changes_of
-from qem_dask.support.extras import install_line
-from qem_dask.support.fields import Json
-from qem_dask.support.memory import HostArray, Mask
+from qem_dask.util.extras import install_line
+from qem_dask.util.fields import Json
+from qem_dask.util.memory import HostArray, Mask
 
 _COMPRESSOR, _LEVEL = "zstd", 1
 

@@ -4,7 +4,7 @@ It stands in our extension, under `scan`. Unlike the rest of the extension it de
 body, so every copy carries it on, and it still holds after another program has rewritten the body.
 """
 
-from qem_dask.support.fields import Json
+from qem_dask.util.fields import Json
 
 EXTENSION_KEY = "qem_dask"
 _SECTION = "scan"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from qem_dask.format.additions import additions, with_additions
-from qem_dask.support.fields import Json, is_finite, is_positive
+from qem_dask.util.fields import Json, is_finite, is_positive
 
 AXES = ("scan_row", "scan_column", "detector_row", "detector_column")
 

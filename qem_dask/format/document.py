@@ -10,7 +10,7 @@ from qem_dask.format.embedded import MOST_UNPACKED_BYTES, EmbeddedFile, embedded
 from qem_dask.format.envelope import LARGEST_HEADER, PREFIX, segment_count
 from qem_dask.format.header import CONTAINER, Extension, Header, Origin, pack_mask
 from qem_dask.format.paths import metadata_without_folders, private_names, scientific_without_folders
-from qem_dask.support.fields import Json, naming_damage, serialise
+from qem_dask.util.fields import Json, naming_damage, serialise
 
 _BODY_ALIGNMENT = 4096  # a page, so that the header, written last, shares none with the body
 LATEST_BODY_OFFSET = (PREFIX.size + LARGEST_HEADER) // _BODY_ALIGNMENT * _BODY_ALIGNMENT

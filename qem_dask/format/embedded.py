@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple, get_args
 
-from qem_dask.support.fields import FormatError, Json, of_kind, require
+from qem_dask.util.fields import FormatError, Json, of_kind, require
 
 # A skeleton is a file that held the frames itself, copied without them. "shards" has those of all the shards.
 # A remainder is every byte of an uncompressed file but its frames, and a sidecar a file that goes with it.

@@ -4,7 +4,7 @@ import hashlib
 import struct
 from typing import BinaryIO
 
-from qem_dask.support.fields import Json, parse_object, require, serialise
+from qem_dask.util.fields import Json, parse_object, require, serialise
 
 MAGIC = b"QEMDATA1"
 PREFIX = struct.Struct("<8sQQ32s")

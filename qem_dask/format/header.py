@@ -16,10 +16,10 @@ from qem_dask.format.additions import EXTENSION_KEY
 from qem_dask.format.envelope import read_envelope, segment_count
 from qem_dask.format.paths import recorded_location
 from qem_dask.format.scientific import check_changes_are_declared, check_scientific_metadata
-from qem_dask.support.extras import install_line
-from qem_dask.support.fields import FormatError, Json, integer, is_digest, of_kind, require
-from qem_dask.support.memory import Mask
-from qem_dask.support.text import positions_text
+from qem_dask.util.extras import install_line
+from qem_dask.util.fields import FormatError, Json, integer, is_digest, of_kind, require
+from qem_dask.util.memory import Mask
+from qem_dask.util.text import positions_text
 
 _EXTENSION_VERSION = 1
 CONTAINER = {"container": "quantem.qem", "container_version": 1, "version": 1}

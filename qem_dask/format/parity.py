@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from qem_dask.format import envelope
-from qem_dask.support.fields import FormatError, require
-from qem_dask.support.memory import KIB
+from qem_dask.util.fields import FormatError, require
+from qem_dask.util.memory import KIB
 
 MAGIC, ENDING = b"QEMPAR01", ".parity"
 _FIELDS = struct.Struct(f"<8sQQQ{envelope.PREFIX.size}s")

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
 
-from qem_dask.support.fields import Json, serialise
+from qem_dask.util.fields import Json, serialise
 
 ELSEWHERE = "..."  # stands for the way to a file that lay outside the master's folder
 _REAL_PATH_KEY = "source_real_path"  # up to version 0.2.0, where `source_path` led through a link

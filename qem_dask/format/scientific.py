@@ -9,7 +9,7 @@ from xml.parsers import expat
 
 from qem_dask.format import calibration
 from qem_dask.format.calibration import AXES, AXIS_STEPS, DETECTOR_STEP, SCAN_STEP, UNITS
-from qem_dask.support.fields import FormatError, Json, is_filled, is_positive, of_kind, parse_object, require
+from qem_dask.util.fields import FormatError, Json, is_filled, is_positive, of_kind, parse_object, require
 
 SCHEMA = "quantem.scientific-metadata/2"
 _COVERAGES = ("exhaustive", "reader-retained", "unknown")

@@ -11,12 +11,12 @@ from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
-from qem_dask.sources.dataset_yaml import read_notes
-from qem_dask.sources.options import Selection
+from qem_dask.metadata.dataset_yaml import read_notes
+from qem_dask.metadata.selection import Selection
 from qem_dask.sources.raw import RawSource
 from qem_dask.sources.row_length import with_guess_checked
 from qem_dask.sources.source import Source
-from qem_dask.support import plugins
+from qem_dask.util import plugins
 
 
 class Found(NamedTuple):
@@ -36,7 +36,7 @@ class Family(NamedTuple):
     find: Callable[[list[Path]], Iterable[Found]] = lambda paths: ()  # among the files and stores of a folder
     stem: Callable[[Path], str] = attrgetter("stem")  # of a copy's name
     # For a library that may crash: the steps of opening a file in the scout, and of reading it if told to.
-    rehearse: Callable[[Path, Selection, bool], Iterable[None]] = lambda path, selection, with_frames: ()
+    preflight: Callable[[Path, Selection, bool], Iterable[None]] = lambda path, selection, with_frames: ()
     has_folders: bool = False  # its scans are folders
 
 

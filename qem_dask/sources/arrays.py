@@ -14,18 +14,12 @@ import numpy as np
 
 from qem_dask.backends.frames import RawFrames
 from qem_dask.errors import SourceError, UsageError
-from qem_dask.sources.axes import Arrangement, Axis, Labels, arrange
-from qem_dask.sources.dialects import axis_along, own_calibration, settings_in
-from qem_dask.sources.options import (
-    Selection,
-    check_frames,
-    check_type,
-    refuse_unusual,
-    settle_scan_shape,
-)
-from qem_dask.sources.packing import packing_in
-from qem_dask.sources.raw import Leftover, RawSource
-from qem_dask.sources.reader import Local, Reader, Witness, serpentine_order
+from qem_dask.metadata.axes import Arrangement, Axis, Labels, arrange
+from qem_dask.metadata.conventions import axis_along, own_calibration, settings_in
+from qem_dask.metadata.packing import packing_in
+from qem_dask.metadata.selection import Selection, check_frames, check_type, refuse_unusual, settle_scan_shape
+from qem_dask.sources.raw import Omission, RawSource
+from qem_dask.sources.reader import Local, Reader, ReferenceReader, serpentine_order
 from qem_dask.sources.row_length import with_guess_checked
 from qem_dask.sources.staging import TILE_BYTES, copy_tile, is_scattered, scratch_tiles
 from qem_dask.sources.stored import (
@@ -39,9 +33,9 @@ from qem_dask.sources.stored import (
     refuse_masked,
     value_type,
 )
-from qem_dask.support.memory import Allocator, HostArray, Indices, as_indices, new_table
-from qem_dask.support.text import listed
-from qem_dask.support.threads import within_memory
+from qem_dask.util.memory import Allocator, HostArray, Indices, as_indices, new_table
+from qem_dask.util.text import listed
+from qem_dask.util.threads import within_memory
 
 
 def open_array(array: Any, selection: Selection, compute: Callable[[Any], Any]) -> RawSource:
@@ -96,10 +90,10 @@ def array_source(
         np.ones(detector, bool),
         scan_shape_from=declared.origin,
         own_raster=own and own.raster,
-        summon_witness=second_reader and partial(array_witness, second_reader, arrangement, "NumPy"),
+        open_reference=second_reader and partial(array_reference, second_reader, arrangement, "NumPy"),
     ).with_labels(arrangement, labels, selection)
     if path and arrangement.other_channels:
-        source.leftovers.append(Leftover(f"other channels ({listed(arrangement.other_channels)})", [path]))
+        source.omissions.append(Omission(f"other channels ({listed(arrangement.other_channels)})", [path]))
     if gap or raster != declared.raster or frames > source.frames:
         source = source.as_aborted(declared.raster, [gap] if gap else [])
     return source.with_added_flags(selection.mask)
@@ -170,12 +164,12 @@ class ArrayReader(Reader):
             tiles = None  # or a traceback would keep the scratch file
 
 
-def array_witness(
+def array_reference(
     opened: Callable[[], AbstractContextManager[Any]],
     arrangement: Arrangement,
     library: str,
     serpentine: int | None = None,
-) -> Witness:
+) -> ReferenceReader:
     """It is told the order of the axes, and leaves finding the values to another library."""
     with opened() as array:
         sizes, dtype = (
@@ -184,7 +178,7 @@ def array_witness(
         )
     raster = (sizes["y"], sizes["x"]) if "y" in sizes else None
     read = partial(_frames_by_indexing, opened, arrangement, serpentine)
-    return Witness(
+    return ReferenceReader(
         math.prod(raster or [sizes["frame"]]), (sizes["ky"], sizes["kx"]), dtype, raster, read, library
     )
 

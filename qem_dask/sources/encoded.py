@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from qem_dask.backends.backend import Backend
-from qem_dask.backends.frames import CodedFrames, HeldChunk, StoredChunk
+from qem_dask.backends.frames import CodedFrames, LoadedChunk, StoredChunk
 from qem_dask.codecs import chosen_codec, codec_for
 from qem_dask.codecs.base import Chunk, EncodedChunk, Encoding
 from qem_dask.codecs.kernels import DamagedRunError
@@ -35,13 +35,14 @@ from qem_dask.format.document import (
 from qem_dask.format.embedded import PARTS, embedding_entries, role_text
 from qem_dask.format.header import Header, Origin, pack_mask
 from qem_dask.format.paths import location_of, recorded_location
-from qem_dask.sources.options import read_added_flags
+from qem_dask.metadata.selection import read_added_flags
 from qem_dask.sources.reader import Reader
-from qem_dask.sources.source import DERIVATION_KEY, Expectation, Source
-from qem_dask.support.fields import FormatError, Json
-from qem_dask.support.memory import Allocator, Bytes, HostArray, Indices, available_memory, split_range
-from qem_dask.support.text import positions_text
-from qem_dask.support.timeline import stage
+from qem_dask.sources.source import DERIVATION_KEY, Source
+from qem_dask.storage.files import FileStamp
+from qem_dask.util.fields import FormatError, Json
+from qem_dask.util.memory import Allocator, Bytes, HostArray, Indices, available_memory, split_range
+from qem_dask.util.text import positions_text
+from qem_dask.util.timeline import stage
 
 # What a header says about how counts are stored, and where they once were, is no part of the scan.
 _STORAGE_KEYS = {
@@ -103,13 +104,13 @@ class ChunkReader(Reader):
         room = min(available_memory(), decoder.free_memory) // 8 // max(chunk.size for chunk in self.chunks)
         return _KeptChunks(self, min(chunks, room), decoder)
 
-    def held_by(self, backend: Backend, index: int, allocate: Allocator) -> HeldChunk:
+    def loaded_by(self, backend: Backend, index: int, allocate: Allocator) -> LoadedChunk:
         frames = self.read(self.chunks[index].frame_range, allocate)
-        if isinstance(frames.chunks[0], HeldChunk):
+        if isinstance(frames.chunks[0], LoadedChunk):
             return frames.chunks[0]
         return backend.hold(self.encoding, frames, backend.arena(1))
 
-    def for_backend(self, index: int, allocate: Allocator) -> StoredChunk | HeldChunk:
+    def for_backend(self, index: int, allocate: Allocator) -> StoredChunk | LoadedChunk:
         chunk, (data, _) = self.chunks[index], self.read_chunk(index, allocate)
         with self.naming_faults(chunk):
             return StoredChunk(chunk, data, self.encoding.codec.tables(self.encoding, chunk, data))
@@ -140,7 +141,7 @@ class ChunkReader(Reader):
 class _KeptChunks(ChunkReader):
     def __init__(self, reader: ChunkReader, most: int, decoder: Backend) -> None:
         super().__init__(reader.name, reader.encoding, reader.chunks)
-        self._reader, self._kept = reader, lru_cache(most)(partial(reader.held_by, decoder))
+        self._reader, self._kept = reader, lru_cache(most)(partial(reader.loaded_by, decoder))
 
     def read_chunk(self, index: int, allocate: Allocator) -> tuple[Bytes, str]:
         return self._reader.read_chunk(index, allocate)
@@ -151,7 +152,7 @@ class _KeptChunks(ChunkReader):
     def keeping(self, chunks: int, decoder: Backend) -> "ChunkReader":
         return self
 
-    def for_backend(self, index: int, allocate: Allocator) -> StoredChunk | HeldChunk:
+    def for_backend(self, index: int, allocate: Allocator) -> StoredChunk | LoadedChunk:
         return self._kept(index, allocate)
 
 
@@ -181,7 +182,7 @@ class EncodedSource(Source):
         return self.encoding.codec.dark_frame(self.description.others, self.shape[2:])
 
     @property
-    def expectations(self) -> list[Expectation]:
+    def file_stamps(self) -> list[FileStamp]:
         return [(str(file.path), file.size, None) for file in self.files]
 
     def check_unchanged(self) -> None:
@@ -277,7 +278,7 @@ class EncodedSource(Source):
     def description_of_copy(self) -> Description:
         return self.description
 
-    def _lacking_in(self, header: Header, name: object) -> Origin:
+    def _omissions_in(self, header: Header, name: object) -> Origin:
         """A copy lacks all that this source does, and whatever of its header it does not repeat."""
         held = list(_contents(Description.of(header), name))
         lacks = [

@@ -23,15 +23,15 @@ from qem_dask.errors import DamagedFileError, SourceError, UsageError, damaged
 from qem_dask.format import envelope
 from qem_dask.format.document import Description
 from qem_dask.format.header import Header, read_header
+from qem_dask.metadata.selection import Selection
 from qem_dask.sources import Family
 from qem_dask.sources.encoded import ChunkReader, EncodedSource, in_ranges, segments_under
-from qem_dask.sources.options import Selection
-from qem_dask.sources.source import HDF5_SIGNATURE, SourceFile, opened_for_reading, reading, starts_with
-from qem_dask.support.fields import FormatError, Json
-from qem_dask.support.memory import MIB, Allocator, Bytes, plain_bytes, split_range
-from qem_dask.support.remote import Url
-from qem_dask.support.system import read_into
-from qem_dask.support.timeline import stage
+from qem_dask.storage.files import HDF5_SIGNATURE, SourceFile, opened_for_reading, reading, starts_with
+from qem_dask.storage.system import read_into
+from qem_dask.storage.urls import Url
+from qem_dask.util.fields import FormatError, Json
+from qem_dask.util.memory import MIB, Allocator, Bytes, plain_bytes, split_range
+from qem_dask.util.timeline import stage
 
 # Large enough that threads seldom trade the GIL, which costs more than missing the processor's cache.
 PIECE_BYTES = 16 * MIB

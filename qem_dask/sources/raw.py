@@ -14,7 +14,7 @@ from qem_dask.backends.choice import get_backend
 from qem_dask.codecs import codec_for
 from qem_dask.codecs.base import Encoding
 from qem_dask.codecs.standard import STANDARD
-from qem_dask.errors import EmbeddedMismatchError, SourceError, harmless
+from qem_dask.errors import EmbeddedMismatchError, SourceError, escaped
 from qem_dask.format.calibration import Quantities, calibration_sections
 from qem_dask.format.document import (
     BLANK_DIGEST,
@@ -35,20 +35,21 @@ from qem_dask.format.embedded import (
 from qem_dask.format.header import Header, Origin, pack_mask, unpack_mask
 from qem_dask.format.paths import location_of
 from qem_dask.format.scientific import SCHEMA
-from qem_dask.sources.axes import Arrangement, Labels, calibration_of, flags_of
-from qem_dask.sources.dataset_yaml import Notes
-from qem_dask.sources.options import GIVEN, Raster, Selection, read_added_flags
-from qem_dask.sources.permissions import Stamp, folder_entries
+from qem_dask.metadata.axes import Arrangement, Labels, calibration_of, flags_of
+from qem_dask.metadata.dataset_yaml import SidecarMetadata
+from qem_dask.metadata.permissions import Stamp, folder_entries
+from qem_dask.metadata.selection import GIVEN, Raster, Selection, read_added_flags
 from qem_dask.sources.reader import frames_at
-from qem_dask.sources.source import Source, SourceFile, reading
-from qem_dask.support.fields import Json, naming_damage, serialise
-from qem_dask.support.memory import MIB, HostArray
-from qem_dask.support.text import counted, shape_text
+from qem_dask.sources.source import Source
+from qem_dask.storage.files import SourceFile, reading
+from qem_dask.util.fields import Json, naming_damage, serialise
+from qem_dask.util.memory import MIB, HostArray
+from qem_dask.util.text import counted, shape_text
 
 _MOST_FIELD_BYTES = 2 * MIB
 
 
-class Leftover(NamedTuple):
+class Omission(NamedTuple):
     """Something that a source holds and its copy will not, so that files must be kept."""
 
     what: str
@@ -67,17 +68,17 @@ class Attachment:
         with reading(self.file.path):
             return self.file.path.read_bytes() if self.file.size <= LARGEST_FILE else None
 
-    def lacking_in(self, content: bytes | None, fields: Json) -> list[Leftover] | None:
+    def omissions_in(self, content: bytes | None, fields: Json) -> list[Omission] | None:
         """What a header with this content and these source fields lacks. None if it is another file's."""
         if content is None:
             what = f"the {role_text(self.role, self.file.path.name)}, which the header does not hold"
-            return [Leftover(what, [self.file.path])]
+            return [Omission(what, [self.file.path])]
         return [] if content == self.content() else None
 
 
 class _Packed(NamedTuple):
     file: EmbeddedFile
-    lacks: list[Leftover]
+    lacks: list[Omission]
 
 
 class DenseSource(Source):
@@ -126,11 +127,11 @@ class RawSource(DenseSource):
     processing: list[Json] = field(default_factory=list)
     selection: Json = field(default_factory=dict)  # what verification needs to open it alike
     attachments: list[Attachment] = field(default_factory=list)
-    leftovers: list[Leftover] = field(default_factory=list)
+    omissions: list[Omission] = field(default_factory=list)
     axes: str = ""
     axes_from: str = ""
     acquired: str | None = None
-    notes: Notes = field(default_factory=Notes)
+    notes: SidecarMetadata = field(default_factory=SidecarMetadata)
 
     def with_labels(self, arrangement: Arrangement, labels: Labels, selection: Selection) -> "RawSource":
         channels, chosen = list(arrangement.channels), dict[str, Any]()
@@ -156,7 +157,7 @@ class RawSource(DenseSource):
         """Record that it is the start of a longer scan. `gaps` say why, and may name it or `files`."""
         assert self.path
         folders = {os.path.join(path.parent, "") for path in (self.path, *files) if path.parent.name}
-        for folder in sorted({*folders, *map(harmless, folders)}, key=len, reverse=True):
+        for folder in sorted({*folders, *map(escaped, folders)}, key=len, reverse=True):
             gaps = [gap.replace(folder, "") for gap in gaps]
         what = f"all but the first {counted(self.shape[0], 'row')} of an aborted {shape_text(planned)} scan"
         record = processing_record(
@@ -169,7 +170,7 @@ class RawSource(DenseSource):
             self,
             processing=[*self.processing, record],
             selection=self.selection | {"allow_incomplete": True, "planned_scan_shape": planned},
-            leftovers=[Leftover(what, [self.path]), *self.leftovers],
+            omissions=[Omission(what, [self.path]), *self.omissions],
         )
 
     def with_added_flags(self, mask: object) -> "RawSource":
@@ -209,7 +210,7 @@ class RawSource(DenseSource):
             "axes": self.axes or None,
             "axes_from": self.axes_from or None,
             "acquired": self.acquired,
-            "left_out": [leftover.what for leftover in self.leftovers],
+            "left_out": [omission.what for omission in self.omissions],
             "warnings": list(self.warnings),
         }
 
@@ -273,7 +274,7 @@ class RawSource(DenseSource):
                 room -= len(content)
                 # Only the shards' skeletons can be there in part.
                 lacks = (
-                    each.lacking_in(content, self.scientific["source_metadata"])
+                    each.omissions_in(content, self.scientific["source_metadata"])
                     if each.role == "shards"
                     else []
                 )
@@ -297,16 +298,16 @@ class RawSource(DenseSource):
             entries.append(entry)
         return entries
 
-    def _origin(self, embedded: dict[Attachment, list[Leftover]], fields: Json) -> Origin:
+    def _origin(self, embedded: dict[Attachment, list[Omission]], fields: Json) -> Origin:
         """How a copy relates to this source, given what it lacks of each attachment that it embeds."""
-        leftovers = list(self.leftovers)
+        omissions = list(self.omissions)
         for each in self.attachments:
-            leftovers += embedded[each] if each in embedded else each.lacking_in(None, fields) or []
-        keep = {path for leftover in leftovers for path in leftover.files}
+            omissions += embedded[each] if each in embedded else each.omissions_in(None, fields) or []
+        keep = {path for omission in omissions for path in omission.files}
         # Shards are of little use without the master that joins them.
         if self.path and keep - {attachment.file.path for attachment in self.attachments}:
             keep.add(self.path)
-        left_out = tuple(leftover.what for leftover in leftovers)
+        left_out = tuple(omission.what for omission in omissions)
         must_keep = tuple(sorted(map(self.relative_name, keep)))
         return Origin(
             self.selection,
@@ -319,19 +320,19 @@ class RawSource(DenseSource):
             location=self.location,
         )
 
-    def _lacking_in(self, header: Header, name: object) -> Origin:
+    def _omissions_in(self, header: Header, name: object) -> Origin:
         """Judged against the source as it is now: a companion may have appeared since."""
         # The source was opened in the file's shape, which says nothing unless a person chose that shape.
         raster, own = header.encoding.shape[:2], self.own_raster
         was_chosen = header.origin and header.origin.scan_shape_from == "user"
         if own and not was_chosen and own[0] * own[1] >= self.frames and own[1] != raster[1]:
             raise self.mismatch(name, f"its scan is {shape_text(raster)}, the source's {shape_text(own)}.")
-        fields, found = header.scientific["source_metadata"], dict[Attachment, list[Leftover]]()
+        fields, found = header.scientific["source_metadata"], dict[Attachment, list[Omission]]()
         for embedded, content in Description.of(header).unpacked(name) if self.path else ():
             # Files may have been renamed since, so any with the same role may be the one.
             peers = [each for each in self.attachments if each.role == embedded.role and each not in found]
             with naming_damage(name):
-                verdicts = ((peer, peer.lacking_in(content, fields)) for peer in peers)
+                verdicts = ((peer, peer.omissions_in(content, fields)) for peer in peers)
                 peer, lacks = next((each for each in verdicts if each[1] is not None), (None, None))
             if peer:
                 found[peer] = lacks or []

@@ -14,14 +14,14 @@ from qem_dask.backends.backend import Backend
 from qem_dask.backends.frames import Frames
 from qem_dask.codecs.base import EncodedChunk, Encoding
 from qem_dask.errors import SourceError
-from qem_dask.support.memory import MIB, Allocator, HostArray, Indices, split_range
-from qem_dask.support.timeline import stage
+from qem_dask.util.memory import MIB, Allocator, HostArray, Indices, split_range
+from qem_dask.util.timeline import stage
 
 UNIT_COUNTS = 512 * 192 * 192
 _BATCH_BYTES = 80 * MIB
 
 
-class Witness(NamedTuple):
+class ReferenceReader(NamedTuple):
     """What a source holds according to a reader that shares nothing with ours, nor with our planning."""
 
     frames: int

@@ -15,12 +15,12 @@ import numpy as np
 
 from qem_dask.backends.choice import get_backend
 from qem_dask.errors import SourceError
-from qem_dask.sources.options import GUESSED, Selection
+from qem_dask.metadata.selection import GUESSED, Selection
 from qem_dask.sources.raw import RawSource
 from qem_dask.sources.reader import Reader
-from qem_dask.support.memory import GIB, MIB, HostArray, Indices, Mask, split_range
-from qem_dask.support.text import shape_text
-from qem_dask.support.threads import within_memory
+from qem_dask.util.memory import GIB, MIB, HostArray, Indices, Mask, split_range
+from qem_dask.util.text import shape_text
+from qem_dask.util.threads import within_memory
 
 _MOST_STRETCH = 16  # other rows are at most so many times longer or shorter than the square's
 _SHORTEST_ROW = 3

@@ -1,113 +1,27 @@
 """A scan that has been opened: its files as they were then, what it is, and what a copy of it must say."""
 
-import hashlib
-import os
-import stat
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from qem_dask.codecs.base import Encoding, Shape
-from qem_dask.errors import IncompleteSourceError, MismatchError, SourceUnreadableError
+from qem_dask.errors import MismatchError
 from qem_dask.format.calibration import Quantities
 from qem_dask.format.document import Description
 from qem_dask.format.header import Header, Origin
-from qem_dask.sources.options import read_added_flags
-from qem_dask.sources.reader import Reader, Witness
-from qem_dask.support.fields import Json
-from qem_dask.support.memory import HostArray, Mask, split_range
-from qem_dask.support.system import changed_ns, open_file
-from qem_dask.support.text import listed, reason, shape_text
+from qem_dask.metadata.selection import read_added_flags
+from qem_dask.sources.reader import Reader, ReferenceReader
+from qem_dask.storage.files import FileStamp, SourceFile, relative_name
+from qem_dask.util.fields import Json
+from qem_dask.util.memory import HostArray, Mask, split_range
+from qem_dask.util.text import listed, shape_text
 
-HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
-PERMISSIONS = stat.S_IRWXU | stat.S_IRWXG | stat.S_IRWXO
 DERIVATION_KEY = "derived"  # in the selection of a copy that `derive` changed
-# A path, and the size and time that it must have. Plain values, which any version can unpickle.
-Expectation = tuple[str, int | None, int | None]
-
-
-class SourceFile(NamedTuple):
-    path: Path
-    size: int
-    modified_ns: int
-    # These two change with its bytes, whatever time it is given. But so they do with a chmod, a new hard link
-    # or a remount, and other hosts may see other values.
-    changed_ns: int
-    inode: int
-    mode: int = 0o600  # its permissions, without the setuid, setgid and sticky bits
-    group: int = -1
-
-    @classmethod
-    def at(cls, path: Path) -> "SourceFile":
-        with reading(path):
-            status = path.stat()
-            stamps = (status.st_size, status.st_mtime_ns, changed_ns(path, status), status.st_ino)
-            return cls(path, *stamps, status.st_mode & PERMISSIONS, status.st_gid)
-
-    @property
-    def expectation(self) -> Expectation:
-        return str(self.path), self.size, self.modified_ns
-
-    def check_unchanged(self) -> None:
-        if self.at(self.path)[:3] != self[:3]:
-            raise changed(self.path)
-
-    def opened(self) -> AbstractContextManager[int]:
-        return opened_for_reading(self.path)
-
-    def sha256(self) -> str:
-        with self.opened() as descriptor, open(descriptor, "rb", buffering=0, closefd=False) as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        self.check_unchanged()
-        return digest
-
-
-def changed(name: object) -> IncompleteSourceError:
-    return IncompleteSourceError(
-        f"{name} changed while it was being read. "
-        "Wait until the acquisition or the copy has finished, then run again."
-    )
-
-
-def relative_name(path: Path, master: Path) -> str:
-    """Return the path of a file as seen from the folder that holds `master`."""
-    folder, parts = master.parts[:-1], path.parts
-    if parts[: len(folder)] == folder and ".." not in parts:  # the usual case, and much cheaper
-        return "/".join(parts[len(folder) :])
-    return Path(os.path.relpath(path, master.parent)).as_posix()
-
-
-def starts_with(path: Path, signature: bytes) -> bool:
-    if os.path.isfile(path):  # a pipe would block
-        with suppress(OSError), path.open("rb") as file:
-            return file.read(len(signature)) == signature
-    return False
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise SourceUnreadableError(
-            f"Cannot read {path}: {reason(error)}. Check the path, its permissions and its disk."
-        ) from None
-
-
-@contextmanager
-def opened_for_reading(path: Path) -> Iterator[int]:
-    with reading(path):
-        descriptor = open_file(path)
-        try:
-            yield descriptor
-        finally:
-            os.close(descriptor)
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,7 +35,7 @@ class Source(ABC):
     folders: list[SourceFile] = field(default_factory=list)  # of a store: itself, then each before its own
     warnings: list[str] = field(default_factory=list)
     opener: Callable[[], "Source"] | None = None
-    summon_witness: Callable[[], Witness] | None = None
+    open_reference: Callable[[], ReferenceReader] | None = None
 
     @property
     def name(self) -> str:
@@ -164,9 +78,9 @@ class Source(ABC):
         return None
 
     @property
-    def expectations(self) -> list[Expectation]:
+    def file_stamps(self) -> list[FileStamp]:
         """What a worker on any host must find."""
-        return [file.expectation for file in self.files]
+        return [file.file_stamp for file in self.files]
 
     def relative_name(self, path: Path) -> str:
         assert self.path
@@ -190,8 +104,8 @@ class Source(ABC):
         return replace(self, valid=self.valid & ~read_added_flags(mask, self.shape[2:]))
 
     @cached_property
-    def witness(self) -> Witness | None:
-        return self.summon_witness() if self.summon_witness else None
+    def reference(self) -> ReferenceReader | None:
+        return self.open_reference() if self.open_reference else None
 
     @property
     @abstractmethod
@@ -238,7 +152,7 @@ class Source(ABC):
             raise self.mismatch(
                 name, f"the masks differ at pixels {listed(map(tuple, differing.tolist()), 5)}."
             )
-        return self._lacking_in(header, name)
+        return self._omissions_in(header, name)
 
     def mismatch(
         self, name: object, cause: str, *details: str, kind: type[MismatchError] = MismatchError
@@ -248,4 +162,4 @@ class Source(ABC):
         )
 
     @abstractmethod
-    def _lacking_in(self, header: Header, name: object) -> Origin: ...
+    def _omissions_in(self, header: Header, name: object) -> Origin: ...

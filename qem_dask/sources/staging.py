@@ -18,8 +18,8 @@ import numpy as np
 from qem_dask.codecs.tables import BLOCK_FRAMES
 from qem_dask.errors import DiskFullError
 from qem_dask.sources.stored import Arranged, Mosaic, Piece, Stored, StridedArray, dense_strides, nesting_of
-from qem_dask.support.memory import MIB, split_range
-from qem_dask.support.text import reason, size_text
+from qem_dask.util.memory import MIB, split_range
+from qem_dask.util.text import reason, size_text
 
 TILE_BYTES = 64 * MIB
 _MOST_REREADS = 4

@@ -12,11 +12,11 @@ import numpy as np
 
 from qem_dask import _native
 from qem_dask.errors import QemError, SourceError
-from qem_dask.sources.axes import Arrangement
-from qem_dask.sources.source import changed
-from qem_dask.support.memory import KIB, MIB, Bytes, HostArray, Indices, as_slice, plain_bytes, split_range
-from qem_dask.support.system import write_at
-from qem_dask.support.text import reason
+from qem_dask.metadata.axes import Arrangement
+from qem_dask.storage.files import changed
+from qem_dask.storage.system import write_at
+from qem_dask.util.memory import KIB, MIB, Bytes, HostArray, Indices, as_slice, plain_bytes, split_range
+from qem_dask.util.text import reason
 
 Box = tuple[slice, ...]  # with a start and a stop for every axis
 _PIECE_BYTES = 2 * MIB  # it stays in the processor's cache until it is copied to its place

@@ -16,7 +16,7 @@ from qem_dask.errors import SourceError
 from qem_dask.sources.encoded import EncodedSource
 from qem_dask.sources.qem import BodyReader
 from qem_dask.sources.source import Source
-from qem_dask.support.remote import Url
+from qem_dask.storage.urls import Url
 
 ENDING = ".verified"
 _LARGEST_RECORD = 4096

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qem_dask.errors import IncompleteSourceError, SourceError
-from qem_dask.sources.axes import Arrangement
-from qem_dask.sources.source import SourceFile, reading
-from qem_dask.support.fields import Json
-from qem_dask.support.memory import MIB, Indices, Mask
+from qem_dask.metadata.axes import Arrangement
+from qem_dask.storage.files import SourceFile, reading
+from qem_dask.util.fields import Json
+from qem_dask.util.memory import MIB, Indices, Mask
 
 _NUMBER = "(0|[1-9][0-9]{0,17})"
 _INDEX_ENTRY_BYTES, _CHECKSUM_BYTES, _ABSENT = 16, 4, 2**64 - 1  # in the index of a shard

@@ -19,20 +19,20 @@ import numpy as np
 from qem_dask.errors import IncompleteSourceError, SourceError
 from qem_dask.format.document import BLANK_DIGEST
 from qem_dask.format.embedded import LARGEST_FILE, EmbeddedFile
+from qem_dask.metadata.axes import Labels, arrange, order_of, says_it_is_a_scan
+from qem_dask.metadata.conventions import Tree, labels_of, main_array
+from qem_dask.metadata.permissions import Stamp, listing_entries
+from qem_dask.metadata.selection import Selection, check_frames, check_type
 from qem_dask.sources import Family, Found
 from qem_dask.sources.arrays import array_source
-from qem_dask.sources.axes import Labels, arrange, order_of, says_it_is_a_scan
-from qem_dask.sources.dialects import Tree, labels_of, main_array
-from qem_dask.sources.options import Selection, check_frames, check_type
-from qem_dask.sources.permissions import Stamp, listing_entries
-from qem_dask.sources.raw import Attachment, Leftover, RawSource
-from qem_dask.sources.source import SourceFile, changed, reading
+from qem_dask.sources.raw import Attachment, Omission, RawSource
 from qem_dask.sources.stored import IndexedArray
 from qem_dask.sources.zarr_chunks import Chunks, MissingFrames, grid_of
-from qem_dask.support.extras import extra_line
-from qem_dask.support.fields import FormatError, Json, plain_json
-from qem_dask.support.memory import MIB, HostArray, runs_in
-from qem_dask.support.text import listed, ranges_text, reason, shape_text, size_text
+from qem_dask.storage.files import SourceFile, changed, reading
+from qem_dask.util.extras import extra_line
+from qem_dask.util.fields import FormatError, Json, plain_json
+from qem_dask.util.memory import MIB, HostArray, runs_in
+from qem_dask.util.text import listed, ranges_text, reason, shape_text, size_text
 
 _ENDINGS = (".zarr", ".zspy")
 _METADATA = ("zarr.json", ".zarray", ".zgroup", ".zattrs")
@@ -279,7 +279,7 @@ def _with_absent_chunks(
     return replace(
         source,
         selection=source.selection | {"allow_incomplete": True},
-        leftovers=[Leftover(what, [source.path]), *source.leftovers],
+        omissions=[Omission(what, [source.path]), *source.omissions],
     )
 
 
@@ -296,10 +296,10 @@ class _WithoutFrames(Attachment):
                 archive.writestr(zipfile.ZipInfo(_spelled(name)), file.path.read_bytes())
         return buffer.getvalue()
 
-    def lacking_in(self, content: bytes | None, fields: Json) -> list[Leftover] | None:
+    def omissions_in(self, content: bytes | None, fields: Json) -> list[Omission] | None:
         if content is None:
             what = f"the other contents of {self.file.path.name}, which the header does not hold"
-            return [Leftover(what, [self.file.path])]
+            return [Omission(what, [self.file.path])]
         own = self.content()
         return [] if own and files_of_store(content) == files_of_store(own) else None
 

@@ -4,7 +4,7 @@ import re
 from importlib import import_module, resources
 
 from qem_dask.errors import UsageError
-from qem_dask.support.extras import extra_line
+from qem_dask.util.extras import extra_line
 
 _IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w-]+\.js)";\n', re.MULTILINE)
 

@@ -11,8 +11,8 @@ from qem_dask.analysis.phase import beam_shifts, gives_radians, orientation, tur
 from qem_dask.errors import DamagedFileError, UsageError
 from qem_dask.format.calibration import AxisScale, axis_scales
 from qem_dask.scan import Scan
-from qem_dask.support.fields import Json
-from qem_dask.support.memory import HostArray, Mask
+from qem_dask.util.fields import Json
+from qem_dask.util.memory import HostArray, Mask
 from qem_dask.viewer.front_end import require
 from qem_dask.viewer.subject import Subject
 

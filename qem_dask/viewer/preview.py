@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from qem_dask.errors import NoBeamError
 from qem_dask.format.calibration import AxisScale, axis_scales
 from qem_dask.scan import Scan
-from qem_dask.support.memory import HostArray
-from qem_dask.support.text import counted, harmless, shape_text, unit_sign
+from qem_dask.util.memory import HostArray
+from qem_dask.util.text import counted, escaped, shape_text, unit_sign
 from qem_dask.viewer.pictures import shifts_on_scan_axes, total_image
 
 _DARK_FIELD_FROM = 1.2  # times the disk's radius, to stay clear of its soft edge
@@ -24,7 +24,7 @@ _KEY_INCHES = 0.55
 
 def draw_preview(scan: Scan) -> bytes:
     """Draw the four panels, and return them as a PNG."""
-    facts = [harmless(scan.path.name), f"{shape_text(scan.shape)} {scan.dtype}"]
+    facts = [escaped(scan.path.name), f"{shape_text(scan.shape)} {scan.dtype}"]
     if hot := int(scan.find_hot_pixels().sum()):
         facts.append(f"{counted(hot, 'hot pixel')} left out")
     scales = list(axis_scales(scan.calibration))

@@ -6,7 +6,7 @@ from itertools import count
 from pathlib import Path
 
 from qem_dask.errors import UsageError
-from qem_dask.support.text import harmless
+from qem_dask.util.text import escaped
 from qem_dask.viewer.subject import Subject as Subject
 
 
@@ -22,7 +22,7 @@ class Series:
         """With as many of their folders as it takes to tell them apart."""
         paths = [Path(subject.scan._source.name) for subject in self._subjects]
         parts = next(n for n in count(1) if len({path.parts[-n:] for path in paths}) == len(set(paths)))
-        return [harmless("/".join(path.parts[-parts:])) for path in paths]
+        return [escaped("/".join(path.parts[-parts:])) for path in paths]
 
     def __getitem__(self, index: object) -> Subject:
         if type(index) is not int or not 0 <= index < len(self._subjects):

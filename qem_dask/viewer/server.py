@@ -19,9 +19,9 @@ from typing import Any
 from tornado import httpserver, netutil, web, websocket
 
 from qem_dask.errors import UsageError
-from qem_dask.support.fields import Json
-from qem_dask.support.text import reason
-from qem_dask.support.threads import Background
+from qem_dask.util.fields import Json
+from qem_dask.util.text import reason
+from qem_dask.util.threads import Background
 from qem_dask.viewer.front_end import script, text_of
 from qem_dask.viewer.series import Series
 from qem_dask.viewer.session import Session

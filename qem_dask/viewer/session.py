@@ -14,10 +14,10 @@ from functools import partial
 import numpy as np
 
 from qem_dask.errors import QemError
-from qem_dask.support.fields import Json
-from qem_dask.support.following import following
-from qem_dask.support.text import harmless, reason
-from qem_dask.support.threads import Background
+from qem_dask.util.callbacks import reporting_to
+from qem_dask.util.fields import Json
+from qem_dask.util.text import escaped, reason
+from qem_dask.util.threads import Background
 from qem_dask.viewer.pictures import narrowed, picture, tiff
 from qem_dask.viewer.series import Series
 from qem_dask.viewer.snippets import python_for
@@ -96,14 +96,14 @@ class Session:
 
         try:
             follow(0)
-            with following(follow):
+            with reporting_to(follow):
                 self._tell(request, *self._answers[request["lane"]](request))
         except _SupersededError:
             pass
         except QemError as error:
             self._tell(request, {"error": str(error)})
         except Exception as error:  # the panel would otherwise wait for ever
-            cause = harmless(f"{type(error).__name__}: {reason(error)}")
+            cause = escaped(f"{type(error).__name__}: {reason(error)}")
             self._tell(request, {"error": f"This could not be computed ({cause})."})
 
     def _tell(self, request: Json, message: Json, data: bytes = b"") -> None:

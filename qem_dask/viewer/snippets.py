@@ -7,11 +7,11 @@ import numpy as np
 
 from qem_dask.analysis.summary import describe
 from qem_dask.errors import QemError
+from qem_dask.metadata.selection import Selection
 from qem_dask.scan import Scan
 from qem_dask.sources import open_source
-from qem_dask.sources.options import Selection
 from qem_dask.sources.source import Source
-from qem_dask.support.fields import Json
+from qem_dask.util.fields import Json
 from qem_dask.viewer.pictures import SCAN, recipe_for
 from qem_dask.viewer.subject import FileSubject, Subject
 

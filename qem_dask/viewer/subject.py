@@ -15,14 +15,16 @@ from qem_dask.analysis.summary import describe, fact_rows
 from qem_dask.archive.salvaging import open_salvaged
 from qem_dask.errors import DamagedFileError, NoBeamError, QemError, SourceError, UsageError
 from qem_dask.format.calibration import axis_scales
+from qem_dask.metadata.dataset_yaml import SIDECAR_NAMES
+from qem_dask.metadata.selection import Selection
 from qem_dask.scan import Scan
-from qem_dask.sources.dataset_yaml import SIDECAR_NAMES
-from qem_dask.sources.options import PathLike, Selection, as_location
 from qem_dask.sources.qem import BodyReader, is_qem, open_qem
-from qem_dask.sources.source import Source, SourceFile
-from qem_dask.support.fields import Json
-from qem_dask.support.memory import HostArray, available_memory
-from qem_dask.support.text import harmless, listed, shape_text
+from qem_dask.sources.source import Source
+from qem_dask.storage.files import SourceFile
+from qem_dask.storage.paths import PathLike, as_location
+from qem_dask.util.fields import Json
+from qem_dask.util.memory import HostArray, available_memory
+from qem_dask.util.text import escaped, listed, shape_text
 
 _LONGEST_SIDE, _MOST_PIXELS = 16384, 4500 * 4500  # of a canvas that every desktop browser can make
 _SHARE_OF_MEMORY = 1 / 3  # of what is free. The user's other programs need the rest
@@ -144,8 +146,8 @@ class Subject:
             "dtype": scan.dtype.name,
             "location": scan.location,
             "scales": [{"step": step, "unit": unit} for _, step, unit in axis_scales(scan.calibration)],
-            "facts": [(label, harmless(value)) for label, value in facts if label not in unsaid],
-            "notes": [harmless(note.replace(source.name, scan.path.name)) for note in notes],
+            "facts": [(label, escaped(value)) for label, value in facts if label not in unsaid],
+            "notes": [escaped(note.replace(source.name, scan.path.name)) for note in notes],
             "disk": disk,
             "hot": int(hot.sum()),
             "withoutHot": not scan._keeps_hot_pixels,

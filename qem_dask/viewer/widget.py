@@ -7,7 +7,7 @@ from typing import Any
 import anywidget
 from IPython.core.getipython import get_ipython
 
-from qem_dask.support.fields import Json
+from qem_dask.util.fields import Json
 from qem_dask.viewer.front_end import script, text_of
 from qem_dask.viewer.series import Series
 from qem_dask.viewer.session import Session

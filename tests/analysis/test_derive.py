@@ -72,8 +72,8 @@ def qem(tmp_path_factory):
     ("opener", "name"), [("open", "scan.qem"), ("load", "scan.qem"), ("open", "scan_master.h5")]
 )
 def test_frames_and_products(qem, backend_name, opener, name, case, monkeypatch):
-    monkeypatch.setattr("qem_dask.sources.derived.UNIT_COUNTS", 300 * FLAGS.size)
-    monkeypatch.setattr("qem_dask.sources.derived._COUNTS_AT_ONCE", 100 * FLAGS.size)
+    monkeypatch.setattr("qem_dask.analysis.derived.UNIT_COUNTS", 300 * FLAGS.size)
+    monkeypatch.setattr("qem_dask.analysis.derived._COUNTS_AT_ONCE", 100 * FLAGS.size)
     crop, side, fill = CASES[case]
     original = getattr(qem_dask, opener)(qem.with_name(name), backend=backend_name)
     scan, expected = original.derive(crop=crop, bin=side, fill=fill), binned(FILLED[fill][crop], side)

@@ -10,7 +10,7 @@ from acquisitions import poisson, write_acquisition
 import qem_dask
 from qem_dask.analysis import loading, recent
 from qem_dask.backends.backend import Backend
-from qem_dask.support import system
+from qem_dask.storage import system
 
 DATA = [poisson((4, 512, 8, 8), seed=seed) for seed in range(3)]
 

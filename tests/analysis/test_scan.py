@@ -297,7 +297,7 @@ def test_a_failed_load_frees_its_memory_and_a_retry_works(
 ):
     path, data = several_segments
     path = path if kind == ".qem" else write_acquisition(tmp_path / "source", data)
-    hold, allocate, kept, calls = backend.hold, backend._kernels.lasting_buffer, [], iter(range(99))
+    hold, allocate, kept, calls = backend.hold, backend._kernels.persistent_buffer, [], iter(range(99))
 
     def failing(*arguments, **options):
         held = hold(*arguments, **options)
@@ -317,7 +317,7 @@ def test_a_failed_load_frees_its_memory_and_a_retry_works(
 
     with monkeypatch.context() as patch:
         patch.setattr(backend, "hold", failing)
-        patch.setattr(backend._kernels, "lasting_buffer", tracked)
+        patch.setattr(backend._kernels, "persistent_buffer", tracked)
         with pytest.raises(failure) as kept_as_in_a_notebook:
             qem_dask.load(path, backend=backend_name)
     assert kept_as_in_a_notebook.tb

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import qem_dask
 from qem_dask.cli import app
-from qem_dask.support.progress import Progress
+from qem_dask.util.progress import Progress
 
 
 @pytest.mark.parametrize(

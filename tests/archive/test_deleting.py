@@ -29,8 +29,8 @@ from qem_dask.archive import deleting, neighbours
 from qem_dask.archive.removal import Removal
 from qem_dask.backends.backend import Backend
 from qem_dask.cli import app
-from qem_dask.pipeline.output import Output
-from qem_dask.support import system
+from qem_dask.storage import system
+from qem_dask.storage.output import Output
 
 DATA = poisson((4, 4, 6, 6))
 AXES = {"axes": "y,x,ky,kx"}

@@ -20,8 +20,8 @@ from qem_files import flip_bit
 
 import qem_dask
 from qem_dask import DamagedFileError
+from qem_dask.conversion import parity
 from qem_dask.format.parity import Grid, Label, is_protected
-from qem_dask.pipeline import parity
 
 
 def repaired_by_the_manual(damaged, parity):

@@ -12,8 +12,8 @@ from systems import KILLED, needs_symlinks
 
 import qem_dask
 from qem_dask import DamagedFileError, QemWarning, SourceError
-from qem_dask.pipeline.partial import PartialFile
-from qem_dask.support import system
+from qem_dask.storage import system
+from qem_dask.storage.partial import PartialFile
 
 
 def assert_repaired(path, whole, *copies):

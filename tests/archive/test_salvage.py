@@ -9,7 +9,7 @@ from qem_files import body_offset, flip_bit, header_of, join, split
 
 import qem_dask
 from qem_dask import DamagedFileError, QemWarning
-from qem_dask.support import system
+from qem_dask.storage import system
 
 
 def without(counts, lost):

@@ -12,7 +12,7 @@ import qem_dask
 from qem_dask import DamagedFileError
 from qem_dask.archive import scrubbing
 from qem_dask.cli import app
-from qem_dask.support import system
+from qem_dask.storage import system
 
 
 def run(*words, status=0):
@@ -107,7 +107,7 @@ def test_the_commands_take_their_flags(scan, whole):
     run("amend", scan, status=2)
 
 
-@pytest.mark.parametrize("moment", ["_header_of", "check_stretches", "parity_fault"])
+@pytest.mark.parametrize("moment", ["_header_of", "find_damage", "parity_fault"])
 def test_an_amendment_meanwhile_raises_no_alarm(protected, monkeypatch, moment):
     step, notes = getattr(scrubbing, moment), ["Meanwhile " * 1000]
 

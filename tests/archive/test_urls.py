@@ -20,7 +20,7 @@ import qem_dask
 from qem_dask import DamagedFileError, SourceError, UsageError
 from qem_dask.cli import app
 from qem_dask.sources.qem import open_header
-from qem_dask.support.remote import Url
+from qem_dask.storage.urls import Url
 
 LOGIN = f"{USER}:{quote(PASSWORD, safe='')}@"
 TOKEN = "signature=dummy%2Btoken"
@@ -51,7 +51,7 @@ def server(listening, tmp_path, monkeypatch):
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": environment["AWS_ENDPOINT_URL"]})
-    monkeypatch.setattr("qem_dask.support.remote._PAUSES", (0, 0))
+    monkeypatch.setattr("qem_dask.storage.urls._PAUSES", (0, 0))
     listening.reset(tmp_path)
     return listening
 

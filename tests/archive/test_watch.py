@@ -23,7 +23,7 @@ from qem_dask import SourceError, UsageError
 from qem_dask.archive.watching import Watch
 from qem_dask.cli import app
 from qem_dask.reports import log_line
-from qem_dask.support import system
+from qem_dask.storage import system
 
 pytestmark = pytest.mark.filterwarnings("ignore::qem_dask.errors.QemWarning")
 DATA = poisson((2, 8, 6, 6))

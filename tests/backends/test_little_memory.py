@@ -12,7 +12,7 @@ from acquisitions import poisson, write_acquisition
 import qem_dask
 from qem_dask import QemError, QemWarning, WorkerError
 from qem_dask.errors import GpuMemoryError
-from qem_dask.support.memory import GIB, MIB
+from qem_dask.util.memory import GIB, MIB
 
 DATA = poisson((8, 512, 32, 32))
 

@@ -35,10 +35,10 @@ def corpus(tmp_path_factory):
     values[:, :64] = dim_values(90, 64)
     grid = grid_of(ORACLE, values)
     (streams, sums), _ = ORACLE.encode_streams(grid, np.ones((7, 41), bool))
-    survey = ORACLE.survey_lanes(grid)
-    law_table = fitted_laws(survey.histograms)[0]
-    payload, lengths = ORACLE.encode_compact(grid, survey, law_table)
-    compact = (payload, np.cumsum([0, *lengths]).astype("<u4"), survey.laws)
+    statistics = ORACLE.survey_lanes(grid)
+    law_table = fitted_laws(statistics.histograms)[0]
+    payload, lengths = ORACLE.encode_compact(grid, statistics, law_table)
+    compact = (payload, np.cumsum([0, *lengths]).astype("<u4"), statistics.laws)
     leaves = [btree_node(0, [(slot, 8 * slot) for slot in range(first, first + 64)]) for first in (0, 64)]
     files = {"tables": rans_tables(), "law-table": law_table, "values": values}
     files["tree"] = btree_node(1, [(0, 4096), (64, 8192)]) + b"".join(leaves)

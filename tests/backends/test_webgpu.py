@@ -18,8 +18,8 @@ from qem_dask.backends.backend import Backend
 from qem_dask.backends.choice import choose_backend, get_backend
 from qem_dask.backends.self_test import _results, compare_with_cpu, every_kind_of_stream
 from qem_dask.codecs.tables import field_count
-from qem_dask.support.memory import KIB, MIB
-from qem_dask.support.threads import per_process
+from qem_dask.util.memory import KIB, MIB
+from qem_dask.util.threads import per_process
 
 wgpu = pytest.importorskip("wgpu")
 from qem_dask.backends.webgpu import adapter as adapters  # noqa: E402

@@ -19,7 +19,7 @@ from typer.testing import CliRunner
 import qem_dask
 from qem_dask.cli import app
 from qem_dask.exports.simulation import Preset
-from qem_dask.support.progress import Progress
+from qem_dask.util.progress import Progress
 
 HOSTILE = "<img src=x>[red]$\\bad{$\x1b[2J\x9b\u202e\r漢"
 STEERING = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202e]")

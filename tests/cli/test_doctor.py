@@ -14,7 +14,7 @@ from acquisitions import cli
 
 from qem_dask.api import examining
 from qem_dask.backends.cuda import driver
-from qem_dask.support import extras
+from qem_dask.util import extras
 
 ROOT = Path(__file__).parents[2]
 

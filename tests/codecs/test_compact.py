@@ -15,7 +15,7 @@ import qem_dask
 from qem_dask import DamagedFileError, UsageError
 from qem_dask.codecs.base import EncodedChunk, Encoding
 from qem_dask.codecs.compact import COMPACT
-from qem_dask.support.fields import FormatError
+from qem_dask.util.fields import FormatError
 
 
 def encoded(kernels, values):

@@ -18,7 +18,7 @@ from fuzzing import RUNS, mutate
 from qem_files import body_of, join, split
 
 import qem_dask
-from qem_dask.pipeline.journal import parse_journal
+from qem_dask.conversion.journal import parse_journal
 
 pytestmark = pytest.mark.timeout(300 + RUNS)
 

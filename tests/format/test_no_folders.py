@@ -15,8 +15,8 @@ from qem_files import flip_bit, header_of, join, split
 from systems import needs_symlinks
 
 import qem_dask
+from qem_dask.metadata.selection import Selection
 from qem_dask.sources import open_source
-from qem_dask.sources.options import Selection
 from qem_dask.sources.qem import open_header
 
 SCAN, SECRET = counts(4, 4), "patient_0042"

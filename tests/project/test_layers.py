@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[2]
 PACKAGE = Path(qem_dask.__file__).parent
 # The layer from which on a library may be imported.
 FIRST_USER = {
-    "h5py": "sources",
+    "h5py": "storage",
     "hdf5plugin": "sources",
     "cupy": "backends",
     "distributed": "execution",

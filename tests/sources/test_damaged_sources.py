@@ -19,8 +19,8 @@ from systems import meets_a_hang
 
 import qem_dask
 from qem_dask.backends.choice import get_backend
+from qem_dask.metadata.selection import Selection
 from qem_dask.sources import open_source
-from qem_dask.sources.options import Selection
 from qem_dask.sources.reader import frames_at
 
 SCAN = counts(3, 3, detector=(8, 9))
@@ -71,7 +71,7 @@ def outcome(master):
         source = open_source(master, Selection())
         source.description_of_copy()
         frames = frames_at(source.reader, get_backend("cpu"), np.arange(source.frames))
-        again = source.witness.read(np.arange(source.frames))
+        again = source.reference.read(np.arange(source.frames))
     except qem_dask.SourceError as error:
         return "refused" if "scan_" in str(error) else f"refused without a name: {error}"
     if frames.tobytes() != again.tobytes():
@@ -200,7 +200,7 @@ def test_names_stay_on_one_line_and_can_be_typed_as_shown(tmp_path):
 @pytest.mark.slow
 @meets_a_hang
 def test_a_damaged_heap_of_text_does_not_hang_one_conversion(tmp_path, monkeypatch):
-    monkeypatch.setattr("qem_dask.sources.scout.PATIENCE_SECONDS", 5)
+    monkeypatch.setattr("qem_dask.execution.isolation.PATIENCE_SECONDS", 5)
     master = write_acquisition(tmp_path, SCAN)
     edit(shard_of(master, 1), {"entry@NX_class": "NXentry", "entry/data@NX_class": "NXdata"})
     flip_after(shard_of(master, 1), b"GCOL", 73, 0)
@@ -209,9 +209,9 @@ def test_a_damaged_heap_of_text_does_not_hang_one_conversion(tmp_path, monkeypat
 
 ORPHANING = """
 import functools, sys
-from qem_dask.sources.scout import scouted
+from qem_dask.execution.isolation import isolated
 orphan = f"import os; os.symlink(str(os.getpid()), {sys.argv[1]!r}); os.kill(os.getppid(), 9)"
-scouted("scan.h5", functools.partial(exec, orphan + "\\nwhile True: pass"), patience=0.02)
+isolated("scan.h5", functools.partial(exec, orphan + "\\nwhile True: pass"), patience=0.02)
 """
 
 
@@ -219,17 +219,17 @@ scouted("scan.h5", functools.partial(exec, orphan + "\\nwhile True: pass"), pati
 def test_a_hang_does_not_outlive_a_conversion_that_is_killed(tmp_path):
     def has_ended():
         try:
-            return psutil.Process(scout).status() == psutil.STATUS_ZOMBIE
+            return psutil.Process(isolation).status() == psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             return True
 
     assert subprocess.run([sys.executable, "-c", ORPHANING, tmp_path / "pid"]).returncode == -9
-    scout = int(os.readlink(tmp_path / "pid"))
+    isolation = int(os.readlink(tmp_path / "pid"))
     try:
         wait_until(has_ended)
     finally:
         if not has_ended():
-            os.kill(scout, 9)
+            os.kill(isolation, 9)
 
 
 def test_a_side_array_of_many_chunks_that_were_never_written(tmp_path):

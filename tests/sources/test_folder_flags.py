@@ -8,8 +8,8 @@ from layouts import counts, flat, write_stem_companion
 
 import qem_dask
 from qem_dask.errors import IncompleteSourceError, SourceError
+from qem_dask.metadata.selection import Selection, recorded_selection
 from qem_dask.sources import open_source
-from qem_dask.sources.options import Selection, recorded_selection
 from qem_dask.sources.qem import open_header
 
 SCAN = counts(2, 8)

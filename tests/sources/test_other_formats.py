@@ -179,7 +179,7 @@ def test_other_bytes_that_differ_or_do_not_fit(folder, monkeypatch):
         qem_dask.MismatchError, match=r"embedded metadata of scan\.mib differs.*counts are equal"
     ):
         qem_dask.verify(report.output, source)
-    monkeypatch.setattr("qem_dask.sources.strided.remainder.LARGEST_FILE", 2**20 + 1000)
+    monkeypatch.setattr("qem_dask.sources.binary.remainder.LARGEST_FILE", 2**20 + 1000)
     report = assert_converts(source, SCAN, keep=["scan.mib"], restores=False)
     assert "besides its frames" in report.left_out[0]
 

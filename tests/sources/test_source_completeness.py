@@ -21,8 +21,8 @@ from layouts import (
 from qem_files import header_of
 
 import qem_dask
+from qem_dask.conversion import graph
 from qem_dask.format.embedded import embedded_files
-from qem_dask.pipeline import convert
 
 SCAN = counts(4, 4)
 FRAMES = flat(SCAN)
@@ -147,14 +147,14 @@ def test_a_copy_of_an_aborted_run_does_not_match_the_whole_run(master):
 @pytest.mark.parametrize("name", [MASTER, SHARDS[1], "scan.h5"])
 def test_a_source_that_changes_during_the_run(master, name, monkeypatch):
     write_stem_companion(master, 4, 4)
-    encode_chunk, changing = convert._encode_chunk, master.with_name(name)
+    encode_chunk, changing = graph._encode_chunk, master.with_name(name)
 
     def encode_then_change(*arguments):
         encoded = encode_chunk(*arguments)
         os.utime(changing, ns=(0, changing.stat().st_mtime_ns + 10**10))
         return encoded
 
-    monkeypatch.setattr(convert, "_encode_chunk", encode_then_change)
+    monkeypatch.setattr(graph, "_encode_chunk", encode_then_change)
     assert_refused(master, f"{name} changed while it was being read")
 
 

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from qem_files import header_of
 
 import qem_dask
-from qem_dask.sources import axes
+from qem_dask.metadata import axes
 
 SCAN = counts(3, 5)
 DIMS = ("y", "x", "ky", "kx")

@@ -73,7 +73,7 @@ def test_it_comes_back_from_the_second_process(tmp_path):
     master = write_nxmx(tmp_path, SCAN.reshape(16, 1, 8, 8), 8)
     shard_of(master, 2).unlink()
     with pytest.raises(IncompleteSourceError) as caught:
-        list(qem_dask.sources.family_of(master).rehearse(master, qem_dask.sources.Selection(), True))
+        list(qem_dask.sources.family_of(master).preflight(master, qem_dask.sources.Selection(), True))
     assert "--allow-incomplete" in caught.value.advice
 
 

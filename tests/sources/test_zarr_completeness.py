@@ -11,8 +11,8 @@ from systems import make_pipe, needs_pipes, needs_symlinks
 
 import qem_dask
 from qem_dask.errors import IncompleteSourceError
+from qem_dask.metadata.selection import Selection
 from qem_dask.sources import open_source
-from qem_dask.sources.options import Selection
 
 zarr = pytest.importorskip("zarr", "3")
 SCAN = counts(8, 4)

@@ -32,7 +32,7 @@ from viewing import (
 )
 
 import qem_dask
-from qem_dask.support.following import report_share
+from qem_dask.util.callbacks import report_share
 from qem_dask.viewer.series import Series, Subject
 from qem_dask.viewer.server import opened_in_browser, serving
 from qem_dask.viewer.subject import FileSubject

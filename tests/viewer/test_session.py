@@ -18,8 +18,8 @@ from viewing import CENTER, DEADLINE, RADIUS, centers, counts, mean, run_python,
 import qem_dask
 from qem_dask.api.viewing import _subjects_in
 from qem_dask.codecs.base import LONGEST_CHUNK
-from qem_dask.support.following import following, report_share
-from qem_dask.support.threads import side_by_side, usable_cores
+from qem_dask.util.callbacks import report_share, reporting_to
+from qem_dask.util.threads import in_parallel, usable_cores
 from qem_dask.viewer.pictures import narrowed
 from qem_dask.viewer.series import Series, Subject
 from qem_dask.viewer.session import Session
@@ -226,7 +226,7 @@ def test_only_the_newest_request_is_answered_and_the_other_panel_goes_on(path, m
     def slow(scan, mask):
         masks.append(mask)
         begun.set()
-        assert all(side_by_side([partial(go_on.wait, DEADLINE)] * 2 * usable_cores()))  # every core is taken
+        assert all(in_parallel([partial(go_on.wait, DEADLINE)] * 2 * usable_cores()))  # every core is taken
         return virtual_image(scan, mask)
 
     monkeypatch.setattr(qem_dask.Scan, "virtual_image", slow)
@@ -245,7 +245,7 @@ def test_long_work_reports_its_progress_and_can_be_given_up(tmp_path, short_chun
     path, shares = write_scan(tmp_path / "scan.qem", DATA), []
     scan = (qem_dask.open if work == "opened" else qem_dask.load)(path, backend="cpu")
     do = (lambda: qem_dask.load(path, backend="cpu")) if work == "load" else scan.mean_pattern
-    with following(shares.append):
+    with reporting_to(shares.append):
         do()
     assert max(shares) == 1
     assert any(0 < share < 1 for share in shares)
@@ -253,7 +253,7 @@ def test_long_work_reports_its_progress_and_can_be_given_up(tmp_path, short_chun
     def give_up(share):
         raise InterruptedError
 
-    with following(give_up), pytest.raises(InterruptedError):
+    with reporting_to(give_up), pytest.raises(InterruptedError):
         do()
     report_share(0.5)  # nobody follows any more
     np.testing.assert_allclose(scan.mean_pattern(), mean(DATA))

@@ -20,8 +20,8 @@ def _start(name: str) -> "Kernels":
 
 def _describe() -> list[str]:
     from qem_dask import _native
-    from qem_dask.support.text import counted
-    from qem_dask.support.threads import usable_cores
+    from qem_dask.util.text import counted
+    from qem_dask.util.threads import usable_cores
 
     kernels = ["portable", "AVX2", "AVX-512"][: _native.best_vectors() + 1]
     return [f"{counted(usable_cores(), 'core')}; kernels: {', '.join(kernels)} (in use)"]

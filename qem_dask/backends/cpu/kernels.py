@@ -12,7 +12,7 @@ from qem_dask.codecs.compact import COMPACT, LAWS, TOKENS
 from qem_dask.codecs.kernels import Block, DoesNotFitError, Grid, Kernels, LaneSurvey, PackedFrames, Runs
 from qem_dask.codecs.standard import continued
 from qem_dask.codecs.tables import BLOCK_FRAMES, field_count, rans_tables
-from qem_dask.support.memory import (
+from qem_dask.util.memory import (
     MIB,
     BufferPool,
     Bytes,
@@ -24,7 +24,7 @@ from qem_dask.support.memory import (
     available_memory,
     plain_bytes,
 )
-from qem_dask.support.threads import usable_cores
+from qem_dask.util.threads import usable_cores
 
 # Below this the C library reuses freed memory by itself.
 _WORTH_POOLING = MIB
@@ -41,7 +41,7 @@ class CpuKernels(Kernels):
     def host_buffer(self, size: int) -> Bytes:
         return self._pool.take(size) if size >= _WORTH_POOLING else plain_bytes(size)
 
-    def lasting_buffer(self, size: int) -> Bytes:
+    def persistent_buffer(self, size: int) -> Bytes:
         return plain_bytes(size)
 
     def free_memory(self) -> int:
@@ -144,11 +144,13 @@ class CpuKernels(Kernels):
         )
         return LaneSurvey(laws, centres.view(np.uint8), histograms, peaks)
 
-    def encode_compact(self, values: Grid, survey: LaneSurvey, table: HostArray) -> tuple[Bytes, HostArray]:
+    def encode_compact(
+        self, values: Grid, statistics: LaneSurvey, table: HostArray
+    ) -> tuple[Bytes, HostArray]:
         data, frames, lanes, _ = values
         room, lengths = self.host_buffer(lanes * COMPACT.stream_bound(frames)), np.empty(lanes, np.uint32)
         _native.encode_compact(
-            table, data, frames, lanes, survey.laws, survey.centres, room, lengths, self._vectors
+            table, data, frames, lanes, statistics.laws, statistics.centres, room, lengths, self._vectors
         )
         return room[: lengths.sum()], lengths
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from qem_dask.backends import Kind
 from qem_dask.backends.cuda.driver import DRIVER, describe_gpus, matching_extra
 from qem_dask.errors import WorkerError
-from qem_dask.support.extras import extra_line
+from qem_dask.util.extras import extra_line
 
 if TYPE_CHECKING:
     from qem_dask.codecs.kernels import Kernels

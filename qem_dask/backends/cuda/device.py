@@ -16,8 +16,8 @@ from qem_dask.backends.cuda import cuda_source
 from qem_dask.backends.cuda.work_queue import DeviceBytes, WorkQueue, transfer_buffer
 from qem_dask.codecs.kernels import Device
 from qem_dask.errors import GpuError, GpuMemoryError
-from qem_dask.support.memory import GIB, BufferPool, Bytes, HostArray, available_memory, rounded_size
-from qem_dask.support.threads import per_process
+from qem_dask.util.memory import GIB, BufferPool, Bytes, HostArray, available_memory, rounded_size
+from qem_dask.util.threads import per_process
 
 # Enough streams for an upload, kernels and a download to overlap.
 _STREAMS = 4
@@ -58,7 +58,7 @@ class CudaDevice(Device):
     def host_buffer(self, size: int) -> Bytes:
         return self._pinned.take(size)
 
-    def lasting_buffer(self, size: int) -> DeviceBytes:
+    def persistent_buffer(self, size: int) -> DeviceBytes:
         with self._chosen():
             try:
                 memory = cupy.cuda.Memory(size)

@@ -4,7 +4,7 @@ import ctypes
 import sys
 from typing import NamedTuple
 
-from qem_dask.support.extras import has_package
+from qem_dask.util.extras import has_package
 
 DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # of CUdevice_attribute

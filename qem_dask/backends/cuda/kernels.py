@@ -22,7 +22,7 @@ from qem_dask.codecs.kernels import (
     Runs,
 )
 from qem_dask.codecs.tables import BLOCK_FRAMES, LARGE_TILE, field_count, rans_tables, tile_grid
-from qem_dask.support.memory import KIB, HostArray, Indices, Mask
+from qem_dask.util.memory import KIB, HostArray, Indices, Mask
 
 _WARP = 32
 _SHARED_BYTES = 48 * KIB  # what every GPU gives a thread block without being asked
@@ -40,7 +40,7 @@ _Completion = Callable[[], Runs]
 class CudaKernels(CudaDevice, Kernels):
     def __init__(self, index: int) -> None:
         super().__init__(index)
-        self._tables = self.lasting_buffer(rans_tables().size)
+        self._tables = self.persistent_buffer(rans_tables().size)
         with self.working():
             self.copy([(self._tables, rans_tables())])
 
@@ -124,12 +124,14 @@ class CudaKernels(CudaDevice, Kernels):
             laws, centres, self.download(histograms).view(np.uint32).reshape(LAWS, TOKENS), highest
         )
 
-    def encode_compact(self, values: Grid, survey: LaneSurvey, table: HostArray) -> tuple[Buffer, HostArray]:
+    def encode_compact(
+        self, values: Grid, statistics: LaneSurvey, table: HostArray
+    ) -> tuple[Buffer, HostArray]:
         (data, frames, lanes, _), slot_bytes = values, COMPACT.stream_bound(values.rows)
         slots, lengths = self.empty(lanes * slot_bytes), self.empty(4 * lanes)
-        job = (data, frames, lanes, survey.laws, survey.centres, slots, slot_bytes, lengths)
+        job = (data, frames, lanes, statistics.laws, statistics.centres, slots, slot_bytes, lengths)
         self.launch("encode_compact", lanes, self.upload(table), *job, block=64)
-        gather = self._start_gathering(slots, lengths, survey.laws)
+        gather = self._start_gathering(slots, lengths, statistics.laws)
         on_host = self.download(lengths).view(np.uint32)
         return gather().data, on_host
 

@@ -19,7 +19,7 @@ import numpy as np
 from cupy.cuda import runtime
 
 from qem_dask.backends.cuda.driver import DRIVER
-from qem_dask.support.memory import MIB, Bytes, HostArray
+from qem_dask.util.memory import MIB, Bytes, HostArray
 
 _NO_FAULT = 2**64 - 1
 _WORDS = 512

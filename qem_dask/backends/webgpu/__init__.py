@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from qem_dask.backends import Kind
 from qem_dask.errors import WorkerError
-from qem_dask.support.extras import extra_line
+from qem_dask.util.extras import extra_line
 
 if TYPE_CHECKING:
     from qem_dask.codecs.kernels import Kernels

@@ -7,7 +7,7 @@ import wgpu
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from qem_dask.errors import WorkerError
-from qem_dask.support.threads import per_process
+from qem_dask.util.threads import per_process
 
 _FIRST_PROCESS = os.getpid()
 

@@ -13,15 +13,7 @@ from qem_dask.backends.webgpu.gpu import Gpu, Span
 from qem_dask.backends.webgpu.work_queue import UnfinishedWorkError, WorkQueue
 from qem_dask.codecs.kernels import Device, Grid
 from qem_dask.errors import GpuError, GpuMemoryError
-from qem_dask.support.memory import (
-    GIB,
-    BufferPool,
-    Bytes,
-    HostArray,
-    Indices,
-    aligned_bytes,
-    available_memory,
-)
+from qem_dask.util.memory import GIB, BufferPool, Bytes, HostArray, Indices, aligned_bytes, available_memory
 
 # Threads that work at once. Their copies to and from wgpu's own host buffers overlap with the kernels.
 _QUEUES = 4
@@ -53,7 +45,7 @@ class WebGpuDevice(Device):
     def host_buffer(self, size: int) -> Bytes:
         return self._host.take(size)
 
-    def lasting_buffer(self, size: int) -> Span:
+    def persistent_buffer(self, size: int) -> Span:
         with self._guarded():
             try:
                 return Span(self._gpu.allocate(size, lasting=True), 0, size)

@@ -10,8 +10,8 @@ import wgpu
 
 from qem_dask.backends.webgpu.shaders import FIRST_OPERAND_BINDING, JOB_BYTES, Shader
 from qem_dask.errors import GpuLimitError, GpuMemoryError
-from qem_dask.support.memory import GIB, available_memory
-from qem_dask.support.text import size_text
+from qem_dask.util.memory import GIB, available_memory
+from qem_dask.util.text import size_text
 
 _USAGE = wgpu.BufferUsage
 STORAGE = _USAGE.STORAGE | _USAGE.COPY_SRC | _USAGE.COPY_DST

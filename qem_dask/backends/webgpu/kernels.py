@@ -28,7 +28,7 @@ from qem_dask.codecs.kernels import (
     Runs,
 )
 from qem_dask.codecs.tables import BLOCK_FRAMES, SMALL_TILE, field_count, rans_tables, tile_grid
-from qem_dask.support.memory import KIB, HostArray, Indices, Mask
+from qem_dask.util.memory import KIB, HostArray, Indices, Mask
 
 # These keep the loops of each thread short (see common.wgsl).
 _LARGEST_LZ4_BLOCK, _MOST_LZ4_BLOCKS = 32 * KIB, 2**14
@@ -46,7 +46,7 @@ _Completion = Callable[[], Runs]
 class WebGpuKernels(WebGpuDevice, Kernels):
     def __init__(self, device: wgpu.GPUDevice) -> None:
         super().__init__(device)
-        self._tables = self.lasting_buffer(rans_tables().size)
+        self._tables = self.persistent_buffer(rans_tables().size)
         with self.working():
             self.copy([(self._tables, rans_tables())])
 
@@ -174,13 +174,15 @@ class WebGpuKernels(WebGpuDevice, Kernels):
         counted = self.download(histograms).view(np.uint32).reshape(LAWS, TOKENS)
         return LaneSurvey(laws, findings[: 8 * lanes], counted, peaks)
 
-    def encode_compact(self, values: Grid, survey: LaneSurvey, table: HostArray) -> tuple[Buffer, HostArray]:
+    def encode_compact(
+        self, values: Grid, statistics: LaneSurvey, table: HostArray
+    ) -> tuple[Buffer, HostArray]:
         (data, frames, lanes, _), slot_bytes = values, _padded(COMPACT.stream_bound(values.rows))
         slots, codes = self.empty(lanes * slot_bytes), self.empty(4 * lanes)
         self.queue.launch(
             *("encode_compact", lanes, frames),
             values=data,
-            choices=survey.centres,
+            choices=statistics.centres,
             slots=slots,
             codes=codes,
             table=table,

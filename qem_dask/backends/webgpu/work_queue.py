@@ -16,7 +16,7 @@ import wgpu
 
 from qem_dask.backends.webgpu.gpu import GIVEN, READBACK, Gpu, Memory, Pipeline, Span, Window
 from qem_dask.backends.webgpu.shaders import GROUP, JOB_BYTES, shader
-from qem_dask.support.memory import KIB, MIB, Bytes, rounded_size
+from qem_dask.util.memory import KIB, MIB, Bytes, rounded_size
 
 # The most counts in a dispatch, and about the most in a submission. A desktop's watchdog allows two
 # seconds, in which even a GPU some hundred times slower than a data centre's does as many.

@@ -9,7 +9,15 @@ from pathlib import Path
 import numpy as np
 
 from qem_dask.errors import IncompleteSourceError, SourceError
-from qem_dask.sources.arrays import ArrayReader, array_witness
+from qem_dask.metadata.selection import (
+    Declared,
+    Raster,
+    Selection,
+    as_raster,
+    refuse_unusual,
+    settle_scan_shape,
+)
+from qem_dask.sources.arrays import ArrayReader, array_reference
 from qem_dask.sources.hdf5.discovery import Gap, Recording, discover
 from qem_dask.sources.hdf5.instrument import (
     Companion,
@@ -30,25 +38,17 @@ from qem_dask.sources.hdf5.layouts import (
     shard_stem,
     shards_named_like,
 )
-from qem_dask.sources.hdf5.leftovers import find_leftovers, own_attachments, shard_fields
+from qem_dask.sources.hdf5.omissions import find_omissions, own_attachments, shard_fields
 from qem_dask.sources.hdf5.opening import missing_file, open_hdf5
 from qem_dask.sources.hdf5.reader import ALLOW_INCOMPLETE_HINT, ShardReader, never_written
+from qem_dask.sources.hdf5.reference import opened_by_hdf5, reference_of
 from qem_dask.sources.hdf5.shards import Shard
-from qem_dask.sources.hdf5.witness import opened_by_hdf5, witness_of
-from qem_dask.sources.options import (
-    Declared,
-    Raster,
-    Selection,
-    as_raster,
-    refuse_unusual,
-    settle_scan_shape,
-)
 from qem_dask.sources.raw import Attachment, RawSource, processing_record
 from qem_dask.sources.reader import Reader
-from qem_dask.sources.source import SourceFile
-from qem_dask.support.fields import Json
-from qem_dask.support.memory import Mask
-from qem_dask.support.text import counted, harmless, shape_text
+from qem_dask.storage.files import SourceFile
+from qem_dask.util.fields import Json
+from qem_dask.util.memory import Mask
+from qem_dask.util.text import counted, escaped, shape_text
 
 # Planning indexes this many of the last frames, where an aborted run lacks some. Tasks do the rest.
 _FRAMES_INDEXED_EARLY = 20_000
@@ -65,7 +65,7 @@ def open_acquisition(path: Path, selection: Selection) -> RawSource:
     if is_export and selection.is_recorded:
         selection = Selection(mask=selection.mask)  # the choices were made before it was written
     # A name is typed as messages spell it.
-    spelled = {f"/{harmless(name)}": name for name in inventory.arrays if harmless(name) != name}
+    spelled = {f"/{escaped(name)}": name for name in inventory.arrays if escaped(name) != name}
     selection = replace(
         selection, dataset=spelled.get(f"/{str(selection.dataset).strip('/')}", selection.dataset)
     )
@@ -92,12 +92,12 @@ def open_acquisition(path: Path, selection: Selection) -> RawSource:
         if layout.is_dectris or len(inventory.arrays) < 2
         else replace(selection, dataset=layout.datasets[0])
     )
-    witness = partial(witness_of, path, chosen, raster[1])
+    reference = partial(reference_of, path, chosen, raster[1])
     if recording.assembly:
         reader = ArrayReader(recording.assembly.array, serpentine)
         arrays = [array._replace(kernels_decode=False) for array in recording.arrays]
         opened = partial(opened_by_hdf5, path, layout.datasets[0])
-        witness = partial(array_witness, opened, arrangement, "h5py", serpentine)
+        reference = partial(array_reference, opened, arrangement, "h5py", serpentine)
     from_shards = shard_fields(path, recording)
     valid, mask_warnings = _usable_pixels(path, layout, recording)
     source_format = _format_of(layout, inventory.fields)
@@ -116,7 +116,7 @@ def open_acquisition(path: Path, selection: Selection) -> RawSource:
         | {key: value for held in from_shards.values() for key, value in held.items()}
         | inventory.fields,
         is_export=is_export,
-        summon_witness=witness,
+        open_reference=reference,
         recorded=master_calibration(inventory.fields),
         processing=[processing_record("serpentine_to_raster", reversed_rows="odd")] if serpentine else [],
         selection={"dataset": selection.dataset, "channel": None},
@@ -124,7 +124,7 @@ def open_acquisition(path: Path, selection: Selection) -> RawSource:
             *own_attachments(master, recording),
             *(Attachment("companion", f) for f in companion_files),
         ],
-        leftovers=list(find_leftovers(path, recording, kept, companions)),
+        omissions=list(find_omissions(path, recording, kept, companions)),
         warnings=mask_warnings,
     ).with_labels(arrangement, recording.labels, selection)
     if layout.is_dectris and not (recording.raster or recording.assembly):

@@ -11,14 +11,14 @@ import h5py
 import numpy as np
 
 from qem_dask.errors import IncompleteSourceError, SourceError
-from qem_dask.sources.axes import Arrangement
+from qem_dask.metadata.axes import Arrangement
 from qem_dask.sources.hdf5 import virtual
 from qem_dask.sources.hdf5.checked import CheckedDataset
 from qem_dask.sources.hdf5.opening import Location, linked_path, open_hdf5
 from qem_dask.sources.hdf5.shards import FrameArray
 from qem_dask.sources.stored import Arranged, Box, Mosaic, Piece, counts_type
-from qem_dask.support.memory import HostArray, Mask
-from qem_dask.support.text import shape_text
+from qem_dask.util.memory import HostArray, Mask
+from qem_dask.util.text import shape_text
 
 Place = tuple[range, ...]
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from qem_dask.sources.hdf5.filters import BadChunkError, filters_of, unfiltered
 from qem_dask.sources.stored import Box
-from qem_dask.support.memory import HostArray, Indices, split_range
+from qem_dask.util.memory import HostArray, Indices, split_range
 
 Origin = tuple[int, ...]
 _CHUNKS_AT_ONCE, _ABSENT_CHUNK_BYTES = 4096, 1024

@@ -24,8 +24,8 @@ from qem_dask.sources.hdf5.checked import CheckedDataset, UnreadableChunkError
 from qem_dask.sources.hdf5.opening import HDF5_ERRORS, open_hdf5
 from qem_dask.sources.hdf5.shards import FrameArray, lists_chunks_truly
 from qem_dask.sources.stored import read_slots
-from qem_dask.support.memory import Indices, Mask, runs_in
-from qem_dask.support.system import read_into
+from qem_dask.storage.system import read_into
+from qem_dask.util.memory import Indices, Mask, runs_in
 
 _LAYOUT_MESSAGE, _CONTINUATION_MESSAGE = 8, 16
 _CHUNKED_WITH_BTREE = (3, 2)  # the layout message's version and class

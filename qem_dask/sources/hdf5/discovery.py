@@ -11,27 +11,20 @@ import h5py
 import numpy as np
 
 from qem_dask.errors import IncompleteSourceError, SourceError
-from qem_dask.sources.axes import PLAIN_ORDERS, Arrangement, Labels, arrange
+from qem_dask.metadata.axes import PLAIN_ORDERS, Arrangement, Labels, arrange
+from qem_dask.metadata.selection import AS_STORED, Reading, Selection, check_frames, check_type
 from qem_dask.sources.hdf5 import virtual
 from qem_dask.sources.hdf5.assembly import Assembly, plain_assembly, virtual_assembly
 from qem_dask.sources.hdf5.checked import read_whole
 from qem_dask.sources.hdf5.inventory import Inventory, take_inventory
 from qem_dask.sources.hdf5.layouts import DATA, Layout, candidates_text, dectris_labels, labels_in
-from qem_dask.sources.hdf5.opening import (
-    Location,
-    linked_path,
-    locate,
-    missing_file,
-    open_hdf5,
-    open_object,
-)
+from qem_dask.sources.hdf5.opening import Location, linked_path, locate, missing_file, open_hdf5, open_object
 from qem_dask.sources.hdf5.shards import FrameArray, Shard, describe_array
-from qem_dask.sources.options import AS_STORED, Reading, Selection, check_frames, check_type
-from qem_dask.sources.source import SourceFile
 from qem_dask.sources.stored import counts_type
-from qem_dask.support.fields import Json, whole_number
-from qem_dask.support.memory import Indices, runs_in
-from qem_dask.support.text import ranges_text, shape_text
+from qem_dask.storage.files import SourceFile
+from qem_dask.util.fields import Json, whole_number
+from qem_dask.util.memory import Indices, runs_in
+from qem_dask.util.text import ranges_text, shape_text
 
 IMAGE_IDS = "entry/data/image_id"
 _RUNS_OF_FRAMES = [tuple(order.split(",")) for order in (*PLAIN_ORDERS, "frame,channel,ky,kx")]

@@ -15,7 +15,7 @@ import cramjam
 import numpy as np
 
 from qem_dask import _native
-from qem_dask.support.memory import GIB, Bytes, plain_bytes
+from qem_dask.util.memory import GIB, Bytes, plain_bytes
 
 GZIP, SHUFFLE, CHECKSUM, SZIP = 1, 2, 3, 4
 BZIP2, LZF, BLOSC, LZ4, BITSHUFFLE, ZSTD, BLOSC2 = 307, 32000, 32001, 32004, 32008, 32015, 32026
@@ -200,7 +200,7 @@ def _lz4(size: int, data: Bytes) -> Bytes:
 def _bitshuffle(step: Filter, size: int, data: Bytes) -> Bytes:
     """kernels/bitshuffle.h has the layout. Without a compressor there is no header, and no length."""
     result, itemsize = plain_bytes(size), step.values[2]
-    leftover = size % (8 * itemsize)
+    omission = size % (8 * itemsize)
     if step.name == "bitshuffle":
         declared, block_bytes = data.size, sum(step.values[3:4]) * itemsize
     else:
@@ -212,24 +212,24 @@ def _bitshuffle(step: Filter, size: int, data: Bytes) -> Bytes:
         zero, sizes = np.zeros(1, np.int64), np.array([data.size], np.int64)
         _require(_native.unpack_frames(data, zero, sizes, zero, *layout) is None)
         return result
-    planes = data[: size - leftover]
+    planes = data[: size - omission]
     if step.name != "bitshuffle":
-        blocks = _blocks(data, -(-(size - leftover) // block_bytes), leftover)
-        planes = _zstd(size - leftover, b"".join(block.data for block in blocks)) if blocks else data[:0]
-    _require(planes.size == size - leftover)
+        blocks = _blocks(data, -(-(size - omission) // block_bytes), omission)
+        planes = _zstd(size - omission, b"".join(block.data for block in blocks)) if blocks else data[:0]
+    _require(planes.size == size - omission)
     _native.unshuffle_bits(planes, *layout[1:])
-    result[planes.size :] = data[data.size - leftover :]
+    result[planes.size :] = data[data.size - omission :]
     return result
 
 
-def _blocks(data: Bytes, count: int, leftover: int) -> list[Bytes]:
+def _blocks(data: Bytes, count: int, omission: int) -> list[Bytes]:
     """They follow the header, each behind its length."""
     blocks, at = [], _HEADER.size
     for _ in range(count):
         start = at + _LENGTH.size
         at = start + _LENGTH.unpack_from(data.data, at)[0]
         blocks.append(data[start:at])
-    _require(at + leftover == data.size)
+    _require(at + omission == data.size)
     return blocks
 
 

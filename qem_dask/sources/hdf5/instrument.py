@@ -10,14 +10,14 @@ import numpy as np
 from qem_dask.errors import SourceError
 from qem_dask.format import calibration
 from qem_dask.format.calibration import Measured, Quantities, paired
+from qem_dask.metadata.units import measured
 from qem_dask.sources.hdf5.checked import read_whole
 from qem_dask.sources.hdf5.inventory import Inventory, take_inventory
 from qem_dask.sources.hdf5.layouts import DETECTOR, NXEM_ENDING, SPECIFIC, files_named_in, shard_stem, stem_of
 from qem_dask.sources.hdf5.opening import linked_path, locate, open_hdf5, open_object
-from qem_dask.sources.units import measured
-from qem_dask.support.fields import Json, scalar, text, whole_number
-from qem_dask.support.memory import Mask
-from qem_dask.support.text import shape_text
+from qem_dask.util.fields import Json, scalar, text, whole_number
+from qem_dask.util.memory import Mask
+from qem_dask.util.text import shape_text
 
 # Software that streams frames asks for the most triggers there can be, and stops when it likes.
 _OPEN_ENDED = 2**24 - 1

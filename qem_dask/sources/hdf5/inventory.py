@@ -14,8 +14,8 @@ import numpy as np
 
 from qem_dask.sources.hdf5.checked import bytes_to_read, read_whole
 from qem_dask.sources.hdf5.opening import HDF5_ERRORS
-from qem_dask.support.fields import Json
-from qem_dask.support.text import shape_text
+from qem_dask.util.fields import Json
+from qem_dask.util.text import shape_text
 
 _MOST_VALUES = 64
 _LONGEST_TEXT = 65536

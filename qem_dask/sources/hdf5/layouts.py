@@ -13,16 +13,16 @@ import h5py
 import numpy as np
 
 from qem_dask.errors import SourceError
-from qem_dask.sources.axes import ASSUMED, Labels, order_of, says_it_is_a_scan
-from qem_dask.sources.dialects import Tree, date_in, labels_of, main_array
+from qem_dask.metadata.axes import ASSUMED, Labels, order_of, says_it_is_a_scan
+from qem_dask.metadata.conventions import Tree, date_in, labels_of, main_array
+from qem_dask.metadata.selection import Selection, as_raster
 from qem_dask.sources.hdf5.checked import bytes_to_read, read_whole
 from qem_dask.sources.hdf5.inventory import Inventory, take_inventory
 from qem_dask.sources.hdf5.opening import linked_path, open_hdf5
 from qem_dask.sources.hdf5.virtual import files_named
-from qem_dask.sources.options import Selection, as_raster
-from qem_dask.support.fields import text
-from qem_dask.support.memory import MIB, HostArray
-from qem_dask.support.text import listed, shape_text
+from qem_dask.util.fields import text
+from qem_dask.util.memory import MIB, HostArray
+from qem_dask.util.text import listed, shape_text
 
 DATA = "entry/data/data"
 DETECTOR = "entry/instrument/detector"

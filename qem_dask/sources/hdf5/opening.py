@@ -18,7 +18,7 @@ import hdf5plugin  # noqa: F401  (registers the filters)
 
 from qem_dask.errors import IncompleteSourceError, QemError, SourceError
 from qem_dask.sources.hdf5.superblock import bytes_past_end
-from qem_dask.sources.source import reading
+from qem_dask.storage.files import reading
 
 _MOST_LINK_HOPS = 16
 _DISK_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE)

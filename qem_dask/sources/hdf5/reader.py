@@ -22,17 +22,9 @@ from qem_dask.sources.hdf5.opening import open_hdf5
 from qem_dask.sources.hdf5.shards import Shard
 from qem_dask.sources.reader import Reader, serpentine_order
 from qem_dask.sources.stored import read_slots
-from qem_dask.support.memory import (
-    Allocator,
-    Bytes,
-    HostArray,
-    Indices,
-    as_indices,
-    new_table,
-    runs_in,
-)
-from qem_dask.support.system import read_into
-from qem_dask.support.text import ranges_text
+from qem_dask.storage.system import read_into
+from qem_dask.util.memory import Allocator, Bytes, HostArray, Indices, as_indices, new_table, runs_in
+from qem_dask.util.text import ranges_text
 
 _BLOCK_SIZE_FIELD = np.arange(8, 12)
 

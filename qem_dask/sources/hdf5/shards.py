@@ -9,8 +9,8 @@ import numpy as np
 from qem_dask.errors import SourceError
 from qem_dask.sources.hdf5.checked import CheckedDataset
 from qem_dask.sources.hdf5.filters import BITSHUFFLE_LZ4, are_ours
-from qem_dask.sources.source import SourceFile
 from qem_dask.sources.stored import counts_type
+from qem_dask.storage.files import SourceFile
 
 
 class FrameArray(NamedTuple):

@@ -23,9 +23,9 @@ from qem_dask.sources.hdf5.checked import bytes_to_read, read_whole
 from qem_dask.sources.hdf5.filters import BITSHUFFLE
 from qem_dask.sources.hdf5.inventory import as_text, attribute_names
 from qem_dask.sources.hdf5.opening import HDF5_ERRORS, open_hdf5
-from qem_dask.sources.source import reading
-from qem_dask.support.fields import Json
-from qem_dask.support.memory import MIB
+from qem_dask.storage.files import reading
+from qem_dask.util.fields import Json
+from qem_dask.util.memory import MIB
 
 _NUMBERS = (b"image_nr_low", b"image_nr_high")
 _USUAL_CLASSES = {b"entry": "NXentry", b"entry/data": "NXdata"}

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from qem_dask.sources.source import HDF5_SIGNATURE, reading
+from qem_dask.storage.files import HDF5_SIGNATURE, reading
 
 _SMALLEST_USER_BLOCK = 512  # larger ones are powers of two
 _LONGEST_SUPERBLOCK = 128

@@ -16,8 +16,8 @@ import numpy as np
 
 from qem_dask.errors import IncompleteSourceError, SourceError
 from qem_dask.sources.hdf5.opening import linked_path
-from qem_dask.support.memory import Indices
-from qem_dask.support.text import size_text
+from qem_dask.util.memory import Indices
+from qem_dask.util.text import size_text
 
 _FRAMES_TAKEN_ON_TRUST = 2**21
 

@@ -64,7 +64,7 @@ class BoxedKernels(Kernels):
     def host_buffer(self, size):
         return np.full(size, 0xA5, np.uint8)
 
-    def lasting_buffer(self, size):
+    def persistent_buffer(self, size):
         if size > self.free_memory():
             raise GpuMemoryError("The pretend GPU has too little free memory.")
         content, key = self.host_buffer(size), object()
@@ -90,7 +90,7 @@ class BoxedKernels(Kernels):
 
     def empty(self, size):
         assert hasattr(self._current, "faults")
-        return self.lasting_buffer(size)
+        return self.persistent_buffer(size)
 
     def upload(self, array):
         box = self.empty(array.nbytes)
@@ -121,12 +121,12 @@ class BoxedKernels(Kernels):
         return self.upload(self._now("total_fields", blocks, fields))
 
     def survey_lanes(self, values):
-        survey = self._now("survey_lanes", values)
-        return survey._replace(laws=self.upload(survey.laws), centres=self.upload(survey.centres))
+        statistics = self._now("survey_lanes", values)
+        return statistics._replace(laws=self.upload(statistics.laws), centres=self.upload(statistics.centres))
 
-    def encode_compact(self, values, survey, table):
-        survey = survey._replace(laws=survey.laws._content, centres=survey.centres._content)
-        payload, lengths = self._now("encode_compact", values, survey, table)
+    def encode_compact(self, values, statistics, table):
+        statistics = statistics._replace(laws=statistics.laws._content, centres=statistics.centres._content)
+        payload, lengths = self._now("encode_compact", values, statistics, table)
         return self.upload(payload), lengths
 
     def weigh_frames(self, values, weights):

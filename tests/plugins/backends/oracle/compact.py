@@ -9,7 +9,7 @@ FIRST_CENTRED_LAW, PLAIN_TOKENS = 192, 16
 _WORD = 2**16
 
 
-def survey(values: list[int]) -> tuple[int, int, list[int]]:
+def statistics(values: list[int]) -> tuple[int, int, list[int]]:
     """The law of one lane, its centre, and its tokens."""
     frames = len(values)
     centre = (sum(values) + frames // 2) // frames

@@ -7,7 +7,7 @@ from qem_dask.codecs import tables as rans
 from qem_dask.codecs.compact import LAWS, TOKENS
 from qem_dask.codecs.kernels import Block, DoesNotFitError, LaneSurvey, Runs
 from qem_dask.codecs.tables import LARGE_TILE, SMALL_TILE, tile_totals
-from qem_dask.support.memory import HostArray
+from qem_dask.util.memory import HostArray
 
 from . import compact
 
@@ -55,17 +55,17 @@ class OracleKernels(CpuKernels):
         )
 
     def survey_lanes(self, values):
-        laws, centres, tokens = zip(*map(compact.survey, as_array(values).T.tolist()), strict=True)
+        laws, centres, tokens = zip(*map(compact.statistics, as_array(values).T.tolist()), strict=True)
         histograms = np.zeros((LAWS, TOKENS), np.uint32)
         np.add.at(histograms, (np.array(laws)[:, None], np.array(tokens)), 1)
         centres = np.array(centres, np.uint16).view(np.uint8)
         return LaneSurvey(np.array(laws, np.uint8), centres, histograms, as_array(values).max(axis=0))
 
-    def encode_compact(self, values, survey, table):
+    def encode_compact(self, values, statistics, table):
         lanes = zip(
             as_array(values).T.tolist(),
-            survey.laws.tolist(),
-            survey.centres.view(np.uint16).tolist(),
+            statistics.laws.tolist(),
+            statistics.centres.view(np.uint16).tolist(),
             strict=True,
         )
         streams = [compact.encode(lane, law, centre, _frequencies(table, law)) for lane, law, centre in lanes]
@@ -226,13 +226,13 @@ def _decode_rans(stream: _Cursor, row: int, frames: int) -> list[int]:
 
 def _unpack_frame(chunk: _Cursor, frame_bytes: int, block_bytes: int, element_bytes: int) -> bytes:
     _expect((chunk.big(8), chunk.big(4) or 8192) == (frame_bytes, block_bytes))
-    leftover = frame_bytes % (8 * element_bytes)
+    omission = frame_bytes % (8 * element_bytes)
     frame = b""
-    while size := min(block_bytes, frame_bytes - leftover - len(frame)):
+    while size := min(block_bytes, frame_bytes - omission - len(frame)):
         planes = np.frombuffer(_decompress(_Cursor(chunk.take(chunk.big(4))), size), np.uint8)
         bits = np.unpackbits(planes.reshape(8 * element_bytes, -1), axis=1, bitorder="little")
         frame += np.packbits(bits.T, axis=1, bitorder="little").tobytes()
-    return frame + chunk.take(leftover)
+    return frame + chunk.take(omission)
 
 
 def _decompress(block: _Cursor, size: int) -> bytes:

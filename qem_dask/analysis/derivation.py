@@ -1,0 +1,231 @@
+"""What `derive` does to frames: it fills flagged pixels, takes out descan, crops and flips, then bins."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qem_dask.analysis.filling import Filler, check_fill
+from qem_dask.codecs.base import Shape
+from qem_dask.errors import UsageError
+from qem_dask.format.calibration import AXES
+from qem_dask.sources.source import Source
+from qem_dask.util.memory import HostArray, Indices, Mask
+from qem_dask.util.text import shape_text
+
+CropLike = str | slice | tuple[Any, ...] | list[Any]
+_CROP_ADVICE = "Give up to four ranges, as 0:64,:,32:160,32:160 or np.s_[:64, :, 32:160, 32:160]."
+
+
+class Descan(NamedTuple):
+    """Where the beam is at each scan position. Each field is (row, column), in detector pixels."""
+
+    start: Sequence[float]  # at position (0, 0)
+    per_row: Sequence[float]
+    per_column: Sequence[float]
+
+    def at(self, rows: HostArray, columns: HostArray) -> HostArray:
+        """Return the detector rows and the detector columns, stacked."""
+        return np.stack(
+            [start + down * rows + across * columns for start, down, across in zip(*self, strict=True)]
+        )
+
+    def over(self, shape: tuple[int, ...]) -> HostArray:
+        """Return `at` for every position of a scan."""
+        return self.at(np.arange(shape[0])[:, None], np.arange(shape[1]))
+
+    def shifts_at(self, rows: HostArray, columns: HostArray) -> Indices:
+        return np.rint(self.at(rows, columns)).astype(np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class Derivation:
+    name: str  # this and the next three are the original's
+    original_shape: Shape
+    original_dtype: np.dtype[Any]
+    original_valid: Mask
+    crop: tuple[range, ...]
+    bin: int
+    fill: str | None  # None if no flagged pixel is inside the crop
+    descan: Descan | None  # what is taken out. It needs whole frames, so it comes with no crop
+
+    @classmethod
+    def of(
+        cls, source: Source, crop: CropLike | None, bin: int, fill: str | None, descan: Descan | None = None
+    ) -> "Derivation":
+        """Check a user's arguments against the source."""
+        ranges = _parse_crop(crop, source)
+        _check_bin(bin, ranges, source.name)
+        check_fill(fill, source.valid, source.name)
+        fill = None if source.valid[np.ix_(*ranges[2:])].all() else fill
+        return cls(source.name, source.shape, source.dtype, source.valid, ranges, int(bin), fill, descan)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out what would be megabytes for a large detector, since every task is sent one."""
+        return {name: value for name, value in vars(self).items() if name != "filler"}
+
+    @property
+    def is_cropped(self) -> bool:
+        return tuple(map(len, self.crop)) != self.original_shape
+
+    @property
+    def flips(self) -> list[bool]:
+        """Whether each axis is reversed."""
+        return [each.step < 0 for each in self.crop]
+
+    @property
+    def changes_anything(self) -> bool:
+        return self.is_cropped or any(self.flips) or self.bin > 1 or bool(self.fill or self.descan)
+
+    @property
+    def crop_text(self) -> str:
+        return _crop_text(self.crop)
+
+    @property
+    def shape(self) -> Shape:
+        rows, columns, height, width = map(len, self.crop)
+        return rows, columns, height // self.bin, width // self.bin
+
+    @property
+    def strides(self) -> list[int]:
+        """Along each axis, how many steps of the original make one."""
+        return [abs(each.step) * (self.bin if axis > 1 else 1) for axis, each in enumerate(self.crop)]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The smallest that holds any sum, if there is one."""
+        own = self.original_dtype
+        if self.bin == 1 or own.kind not in "ui":
+            return own if self.bin == 1 else np.dtype(np.float64)
+        bits = 8 * own.itemsize + (self.bin**2 - 1).bit_length()
+        return np.dtype(f"{own.kind}{next((size for size in (2, 4) if 8 * size >= bits), 8)}")
+
+    @property
+    def valid(self) -> Mask:
+        return self.mask_after(self.original_valid | (self.fill is not None))
+
+    def mask_after(self, good: Mask) -> Mask:
+        """Crop and bin a mask of the original's pixels. A bin is good if all of its pixels are."""
+        kept = good[np.ix_(*self.crop[2:])]
+        return np.asarray(kept.reshape(self.shape[2], self.bin, -1, self.bin).all(axis=(1, 3)))
+
+    @cached_property
+    def filler(self) -> Filler:
+        """Its `needed` pixels are those to decode of the original."""
+        if self.crop[2:] == tuple(map(range, self.original_shape[2:])):
+            return Filler(self.original_valid, self.fill, None)
+        rows, columns = (np.arange(each.start, each.stop, each.step) for each in self.crop[2:])
+        return Filler(
+            self.original_valid, self.fill, np.add.outer(rows * self.original_shape[3], columns).ravel()
+        )
+
+    def original_positions(self, positions: Any) -> Any:
+        """Of one frame number, or an array of them."""
+        (rows, columns), (row, column) = self.crop[:2], divmod(positions, len(self.crop[1]))
+        return (rows.start + row * rows.step) * self.original_shape[1] + columns.start + column * columns.step
+
+    def applied_to(self, frames: HostArray, positions: Indices) -> HostArray:
+        """Derive the frames of some original positions. They hold the needed pixels, and are overwritten."""
+        kept = self.filler(frames).reshape(len(frames), *map(len, self.crop[2:]))
+        if self.descan:
+            kept = _shifted(kept, self.descan.shifts_at(*np.divmod(positions, self.original_shape[1])))
+        return kept.reshape(len(kept), -1) if self.bin == 1 else self._binned(kept)
+
+    def _binned(self, frames: HostArray) -> HostArray:
+        if frames.dtype.kind not in "ui" or frames.itemsize < 8:
+            return _sums(frames, self.bin, self.dtype)
+        limits, growth = np.iinfo(self.dtype), self.bin**2
+        if limits.min <= int(frames.min()) * growth and int(frames.max()) * growth <= limits.max:
+            return _sums(frames, self.bin, self.dtype)
+        sums = _sums(frames.astype(object), self.bin, np.dtype(object))
+        if sums.min() < limits.min or sums.max() > limits.max:
+            raise UsageError(f"Binned by {self.bin}, counts of {self.name} exceed {self.dtype}. Bin by less.")
+        return sums.astype(self.dtype)
+
+
+def _sums(frames: HostArray, side: int, dtype: np.dtype[Any]) -> HostArray:
+    """Adding whole rows, then columns, is many times faster than NumPy's sum over two short axes."""
+    with np.errstate(invalid="ignore", over="ignore"):  # flagged floats may hold anything
+        rows = frames[:, ::side].astype(dtype)
+        for offset in range(1, side):
+            rows += frames[:, offset::side]
+        sums: HostArray = rows[:, :, ::side] + rows[:, :, 1::side]
+        for offset in range(2, side):
+            sums += rows[:, :, offset::side]
+    return sums.reshape(len(frames), -1)
+
+
+def _shifted(frames: HostArray, shifts: Indices) -> HostArray:
+    """Move each frame back by its (row, column) shift. Zeros come in from beyond the detector."""
+
+    def overlap(shift: int, size: int) -> slice:
+        return slice(max(shift, 0), max(size + shift, 0))
+
+    moved, (height, width) = np.zeros_like(frames), frames.shape[1:]
+    for target, frame, (down, across) in zip(moved, frames, shifts.T.tolist(), strict=True):
+        kept = frame[overlap(down, height), overlap(across, width)]
+        target[overlap(-down, height), overlap(-across, width)] = kept
+    return moved
+
+
+def _parse_crop(given: CropLike | None, source: Source) -> tuple[range, ...]:
+    try:
+        slices = _slices(() if given is None else given)
+        ranges = tuple(range(size)[each] for size, each in zip(source.shape, slices, strict=True))
+    except (TypeError, ValueError):
+        raise UsageError(f"{given!r} is not a crop. {_CROP_ADVICE}") from None
+    for axis, size, kept in zip(AXES, source.shape, ranges, strict=True):
+        if not kept:
+            raise UsageError(
+                f"The crop keeps none of the {size:,} {axis.replace('_', ' ')}s of {source.name}. "
+                f"{_CROP_ADVICE}"
+            )
+    return tuple(map(_tight, ranges))
+
+
+def _tight(kept: range) -> range:
+    """Return the same numbers, in a range that stops right after the last. One number alone is no flip."""
+    step = kept.step if len(kept) > 1 else abs(kept.step)
+    return range(kept.start, kept[-1] + (1 if step > 0 else -1), step)
+
+
+def _slices(given: CropLike) -> list[slice]:
+    if isinstance(given, str):
+        items = [_read_item(word.strip()) for word in given.strip(" []()").split(",")]
+    else:
+        items = list(given) if isinstance(given, tuple | list) else [given]
+    at = next((index for index, item in enumerate(items) if item is Ellipsis), len(items))
+    before, after = items[:at], items[at + 1 :]
+    items = [*before, *[slice(None)] * (4 - len(before) - len(after)), *after]
+    if not all(isinstance(item, slice) for item in items):
+        raise TypeError
+    return items
+
+
+def _read_item(word: str) -> Any:
+    if word == "..." or ":" not in word:
+        return ... if word == "..." else word
+    return slice(*(int(number) if number.strip() else None for number in word.split(":")))
+
+
+def _crop_text(ranges: tuple[range, ...]) -> str:
+    def text(kept: range) -> str:
+        ends = f"{kept.start}:{kept.stop if kept.stop >= 0 else ''}"  # -1 would count from the end
+        return ends if kept.step == 1 else f"{ends}:{kept.step}"
+
+    return ",".join(map(text, ranges))
+
+
+def _check_bin(side: int, ranges: tuple[range, ...], name: str) -> None:
+    detector = [len(each) for each in ranges[2:]]
+    if not isinstance(side, Integral) or not 1 <= side <= min(detector):
+        raise UsageError(f"Cannot bin {name} by {side!r}. Give a whole number from 1 to {min(detector)}.")
+    if any(size % side for size in detector):
+        fitting = (*ranges[:2], *(each[: len(each) // side * side] for each in ranges[2:]))
+        raise UsageError(
+            f"Cannot bin {name} by {side}: it does not divide {shape_text(detector)} pixels. "
+            f"Add the crop {_crop_text(fitting)}."
+        )

@@ -1,0 +1,328 @@
+"""A scan that is computed from another as it is read, and what a copy of it records."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from qem_dask.analysis.derivation import CropLike, Derivation, Descan
+from qem_dask.analysis.derived_metadata import changes_of, derived_scientific, fill_entries, losses
+from qem_dask.backends.backend import Backend
+from qem_dask.backends.choice import get_backend
+from qem_dask.backends.frames import Frames, RawFrames
+from qem_dask.codecs.base import Encoding
+from qem_dask.errors import OutputError, UsageError
+from qem_dask.format.calibration import Quantities
+from qem_dask.format.document import DATE_KEY, LATEST_BODY_OFFSET, Description, body_offset_bound
+from qem_dask.format.header import Header, Origin, pack_mask, unpack_mask
+from qem_dask.sources.encoded import cut_at
+from qem_dask.sources.raw import DenseSource
+from qem_dask.sources.reader import UNIT_COUNTS, Local, Reader
+from qem_dask.sources.source import DERIVATION_KEY, Source
+from qem_dask.storage.files import FileStamp
+from qem_dask.util.fields import Json
+from qem_dask.util.memory import (
+    MIB,
+    Allocator,
+    HostArray,
+    Indices,
+    as_indices,
+    as_range,
+    new_table,
+    split_range,
+)
+from qem_dask.util.text import warn_user
+
+_SHARE_BYTES = 80 * MIB
+_COUNTS_AT_ONCE = 2**20  # what NumPy works on stays in the processor's cache
+
+
+class _DerivedReader(Reader):
+    def __init__(self, original: Reader, derivation: Derivation, decoder: Backend | None = None) -> None:
+        self.original, self.derivation, self._decoder = original, derivation, decoder
+        self.dtype, self.pixels = derivation.dtype, derivation.shape[2] * derivation.shape[3]
+        self.name, self.is_scattered = original.name, original.is_scattered
+
+    @property
+    def decoder(self) -> Backend:
+        return self._decoder or get_backend("cpu")
+
+    def read(self, positions: Indices | range, allocate: Allocator) -> RawFrames:
+        decoder, original = self.decoder, self.original.keeping(1, self.decoder)
+        wanted, needed = self._original_positions(positions), self.derivation.filler.needed
+        rising = wanted[order := np.argsort(wanted, kind="stable")]  # a flipped scan's positions fall
+        width = original.pixels if needed is None else needed.size
+        result, step = new_table(allocate, wanted.size, self.pixels, self.dtype), _COUNTS_AT_ONCE // width + 1
+        for share in self._shares(rising, UNIT_COUNTS // original.pixels):
+            count = share.stop - share.start
+            counts = new_table(decoder.host_buffer, count, width, original.dtype)
+            stored = original.read(as_range(rising[share]), decoder.host_buffer)
+            decoder.decode(stored, needed, counts, np.arange(count))
+            for start in range(0, count, step):
+                rows = slice(start, start + step)
+                result[order[share][rows]] = self.derivation.applied_to(counts[rows], rising[share][rows])
+        return RawFrames(positions, self.pixels, self.dtype, result)
+
+    def read_in_batches(self, frames: range, length: int, allocate: Allocator) -> Iterator[Frames]:
+        return Reader.read_in_batches(self.keeping(1, self.decoder), frames, length, allocate)
+
+    def cut(self, positions: Indices | range) -> list[slice]:
+        most = _SHARE_BYTES // (self.pixels * self.dtype.itemsize)
+        if self._is_flipped:
+            return [slice(part.start, part.stop) for part in split_range(range(len(positions)), max(most, 1))]
+        return self._shares(self._original_positions(positions), most)
+
+    def block_of(self, frame: int) -> range:
+        if self._is_flipped:
+            return super().block_of(frame)
+        place, (rows, columns, *_) = self.derivation.original_positions, self.derivation.shape
+        block = self.original.block_of(place(frame))
+        return range(
+            *(bisect_left(range(rows * columns), end, key=place) for end in (block.start, block.stop))
+        )
+
+    def part(self, frames: range) -> Reader:
+        wanted = self._original_positions(frames if self._is_flipped else np.array([frames[0], frames[-1]]))
+        part = self.original.part(range(wanted.min(), wanted.max() + 1))
+        return _reader(part, self.derivation, self._decoder)
+
+    def keeping(self, chunks: int, decoder: Backend) -> Reader:
+        # It does its own decoding. Its chunks are not the original's, so each may lie across two of those.
+        return _reader(self.original.keeping(2 * chunks, self.decoder), self.derivation, self._decoder)
+
+    def stored_bytes(self, frames: int) -> int:
+        decoded = min(frames, max(UNIT_COUNTS // self.original.pixels, self.original.block_frames))
+        dense = frames * self.pixels * self.dtype.itemsize
+        return dense + self.original.stored_bytes(decoded) + Reader.stored_bytes(self.original, decoded)
+
+    def gathered(
+        self, folder: Path | None, advance: Callable[[int], None], warn: Callable[[str], None]
+    ) -> AbstractContextManager[None]:
+        return self.original.gathered(folder, advance, warn)
+
+    def check_unchanged(self) -> None:
+        self.original.check_unchanged()
+
+    @property
+    def _is_flipped(self) -> bool:
+        return any(self.derivation.flips[:2])
+
+    def _original_positions(self, positions: Indices | range) -> Indices:
+        return np.asarray(self.derivation.original_positions(as_indices(positions)))
+
+    def _shares(self, wanted: Indices, most: int) -> list[slice]:
+        """The original's, cut between its blocks where they have more than about `most` frames."""
+        block, edges = self.original.block_frames, list[int]()
+        for share in self.original.cut(wanted):
+            starts = wanted[share][:: max(most // block, 1) * block]
+            edges += [int(starts[0]), *(self.original.block_of(start).start for start in starts[1:].tolist())]
+        return cut_at(wanted, sorted(edges))
+
+
+class _LocalDerivedReader(Local, _DerivedReader):
+    def part(self, frames: range) -> Reader:
+        """A task finds it by a weak reference, which a passing part would not outlive."""
+        return self
+
+
+def _reader(original: Reader, derivation: Derivation, decoder: Backend | None = None) -> Reader:
+    return (_LocalDerivedReader if original.is_local else _DerivedReader)(original, derivation, decoder)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DerivedSource(DenseSource):
+    original: Source
+    derivation: Derivation
+
+    _NARROWED_TYPES = ("uint32", "uint64")  # binning widens the type far more than it does the counts
+
+    @property
+    def name(self) -> str:
+        return self.original.name
+
+    @property
+    def size(self) -> int:
+        return self.original.size
+
+    def was_converted_from(self, path: Path) -> bool:
+        return self.original.was_converted_from(path)
+
+    @cached_property
+    def dark_frame(self) -> HostArray | None:
+        if (dark := self.original.dark_frame) is None:
+            return None
+        needed = self.derivation.filler.needed
+        pixels = dark.flatten() if needed is None else dark.ravel()[needed]
+        return self.derivation.applied_to(pixels[None], np.zeros(1, np.int64)).reshape(self.shape[2:])
+
+    @property
+    def file_stamps(self) -> list[FileStamp]:
+        return self.original.file_stamps
+
+    def check_unchanged(self) -> None:
+        self.original.check_unchanged()
+
+    def was_touched(self) -> bool:
+        return self.original.was_touched()
+
+    def reopened(self) -> Source:
+        return _resting_on(self, self.original.reopened())
+
+    @cached_property
+    def scientific(self) -> Json:
+        return derived_scientific(self.original.scientific, self.derivation)
+
+    def facts(self) -> Json:
+        return self.original.facts() | {
+            "kind": "source",
+            "storage": "derived",
+            "files": [self.relative_name(path) for path in self.listed_paths],
+            "complete": False,
+            "left_out": list(self._origin.left_out),
+        }
+
+    def paths_of(self, relative_names: Sequence[str]) -> tuple[Path, ...]:
+        return self.original.paths_of(relative_names)
+
+    def describe(
+        self, encoding: Encoding, overrides: Quantities, *, source_hashes: bool = False
+    ) -> tuple[Description, int]:
+        """It embeds none of the source's files: they describe other frames."""
+        metadata = {"derived_from": self.name, "file_counts_exact": False} | fill_entries(self.derivation)
+        if date := self._inherited.metadata.get(DATE_KEY):
+            metadata[DATE_KEY] = date
+        notes = [{"date": note["date"], "note": note["text"]} for note in self._inherited.notes]
+        description = Description(self.scientific, metadata, self._origin, amendments=notes)
+        if (body_offset := body_offset_bound(description, encoding)) > LATEST_BODY_OFFSET:
+            raise OutputError(
+                f"Cannot save what is derived from {self.name}: its records would outgrow the 16 MiB header. "
+                "Crop it further, or leave out fill."
+            )
+        return description, body_offset
+
+    def width_warning(self, path: Path, stored_dtype: str) -> str | None:
+        """If binning has put a saved copy beyond the standard codec."""
+        is_wide = self.derivation.bin > 1 and stored_dtype in self._NARROWED_TYPES
+        if not (is_wide and self.original.encodings(None)[0].lanes_are_counts):
+            return None
+        advice = "bin by less" if self.valid.all() else "fill the flagged pixels, or bin by less"
+        return (
+            f"{path} holds sums above 65,535, so it is slower to work with, and quantem.gpu opens it only "
+            f"from Python. To avoid that, {advice}."
+        )
+
+    def _omissions_in(self, header: Header, name: object) -> Origin:
+        return self._origin
+
+    @cached_property
+    def _inherited(self) -> Description:
+        return self.original.description_of_copy()
+
+    @cached_property
+    def _origin(self) -> Origin:
+        """Its selection opens the first source as it was opened then, and lists the steps from there."""
+        origin, derivation = self._inherited.origin or Origin(), self.derivation
+        step = {"shape": list(self.original.shape), "crop": derivation.crop_text, "bin": derivation.bin}
+        if derivation.fill:
+            step |= {"fill": derivation.fill, "flags": pack_mask(~derivation.original_valid)}
+        if derivation.descan:
+            step["descan"] = derivation.descan._asdict()
+        selection = {"planned_scan_shape": list(self.original.shape[:2])} | origin.selection
+        selection.pop("flags", None)  # of a detector that it no longer has
+        selection[DERIVATION_KEY] = [*_steps(origin), step]
+        lost = losses(derivation)
+        lost += ["the source's embedded files"] * bool(self._inherited.embedded(self.name))
+        lost += ["the dark frame"] * (self.dark_frame is not None)
+        return replace(
+            origin,
+            selection=selection,
+            fingerprint="",
+            verified=None,
+            left_out=(*origin.left_out, *lost),
+            must_keep=tuple(dict.fromkeys([*origin.must_keep, *self._names_to_keep])),
+        )
+
+    @property
+    def _names_to_keep(self) -> list[str]:
+        return [self.relative_name(path) for path in self.listed_paths] or [Path(self.name).name]
+
+
+def derive(source: Source, crop: CropLike | None, bin: int, fill: str | None) -> Source:
+    """Return the source filled, cropped and binned, or the source itself if nothing would change."""
+    derivation = Derivation.of(source, crop, bin, fill)
+    if fill and source.valid.all():
+        warn_user(
+            f"{source.name} flags no pixel, so there is nothing to fill. "
+            "Flag bad pixels first: with mask= when you open it, or with amend --mask."
+        )
+    return _derived(source, derivation)
+
+
+def aligned(source: Source, descan: Descan, fill: str | None) -> Source:
+    """Return the source with its descan taken out. Flags cannot move with the frames, so those are filled."""
+    if source.dark_frame is not None:
+        raise UsageError(
+            f"Cannot align {source.name}: it records a dark frame, which would have to move with each frame. "
+            "Leave out align; integrated_dpc takes out descan by itself."
+        )
+    return _derived(source, Derivation.of(source, None, 1, fill or "zero", descan))
+
+
+def _derived(source: Source, derivation: Derivation) -> Source:
+    if not derivation.changes_anything:
+        return source
+    return DerivedSource(
+        *(source.path, _reader(source.reader, derivation), derivation.shape, derivation.valid),
+        files=source.files,
+        folders=source.folders,
+        warnings=source.warnings,
+        original=source,
+        derivation=derivation,
+    )
+
+
+def rebased(source: Source, held: Source) -> Source:
+    """`source`, with the file beneath all of its derivations replaced by the same counts in memory."""
+    if isinstance(source, DerivedSource):
+        return _resting_on(source, rebased(source.original, held))
+    return held.with_added_flags(~source.valid)
+
+
+def reader_over(reader: Reader, held: Reader, decoder: Backend) -> Reader:
+    """Likewise for a reader. `decoder` is a backend that can take what `held` reads."""
+    if isinstance(reader, _DerivedReader):
+        return _reader(reader_over(reader.original, held, decoder), reader.derivation, decoder)
+    return held
+
+
+def _resting_on(source: DerivedSource, original: Source) -> DerivedSource:
+    return replace(source, original=original, reader=_reader(original.reader, source.derivation))
+
+
+def derived_again(header: Header, source: Source) -> Source:
+    """With the steps that a header lists and `source` has not been through, if they apply to it."""
+    done = _steps(source.description_of_copy().origin) if changes_of(source.scientific) else []
+    derived = source
+    try:
+        for step in _steps(header.origin)[len(done) :]:
+            if tuple(step["shape"]) != derived.shape:
+                return source
+            flags = unpack_mask(step["flags"], derived.shape[2:]) if "flags" in step else None
+            derived = derived.with_added_flags(flags)
+            if "descan" in step:
+                derived = aligned(derived, Descan(**step["descan"]), step.get("fill"))
+            else:
+                derived = derive(derived, step["crop"], step["bin"], step.get("fill"))
+    except (UsageError, KeyError, TypeError, ValueError):  # then the comparison finds them unequal
+        return source
+    encoding = header.encoding
+    return derived.with_added_flags(~encoding.valid if derived.shape == encoding.shape else None)
+
+
+def _steps(origin: Origin | None) -> list[Json]:
+    steps = origin.selection.get(DERIVATION_KEY) if origin else None
+    return steps if isinstance(steps, list) else []

@@ -1,0 +1,1 @@
+"""Writing a .qem from any source. `graph` tells a whole conversion."""

@@ -1,0 +1,202 @@
+"""Converting many acquisitions: finding them, skipping what is done, and going on after a failure."""
+
+import os
+import re
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from qem_dask.conversion.unfinished import StillBeingWrittenError, explained
+from qem_dask.errors import IncompleteSourceError, OutputError, QemError, SourceError, UsageError
+from qem_dask.execution.run import Run
+from qem_dask.format.paths import file_name
+from qem_dask.reports import BatchReport, ConversionReport, Failure, PassedOver
+from qem_dask.sources import Found, families, family_of, is_folder_of_scans
+from qem_dask.sources.qem import open_header
+from qem_dask.storage.access import make_folders
+from qem_dask.storage.output import PARTIAL_INFIX
+from qem_dask.util.text import listed, reason, with_notes
+from qem_dask.util.threads import Background
+
+# While one file plans, syncs or publishes, the other keeps the workers busy. A cluster gets one
+# for each worker, so that each has a sink, and one more.
+_FILES_AT_ONCE = 2
+_OTHER_SCANS = re.compile(r"\.(dm5|npz|seq|ser|tpx3|tvips|zspy)", re.IGNORECASE)
+_KEEP_APART = "Give each folder its own place with --keep-folder-names, or convert them one after the other."
+_UNREAD = "qem_dask does not read this format. Open it in Python, and convert the array."
+
+
+class Item(NamedTuple):
+    source: Path
+    output: Path
+    problem: str | None = None
+    is_scan: bool = True
+    is_incomplete: bool = False  # its problem is that files or frames are not there yet
+
+    def check(self) -> None:
+        if self.problem:
+            raise (IncompleteSourceError if self.is_incomplete else SourceError)(self.problem)
+
+
+def default_output(source: Path, folder: Path | None) -> Path:
+    return (folder or source.parent) / f"{family_of(source).stem(source)}.qem"
+
+
+def check_is_folder(out: Path) -> None:
+    if not os.path.isdir(out) and (os.path.exists(out) or out.suffix == ".qem"):
+        raise UsageError(f"Several acquisitions cannot share {out}. Give --out a folder.")
+
+
+def list_items(
+    given: Sequence[Path], out: Path | None, keep_folder_names: bool = False, *, may_be_empty: bool = False
+) -> list[Item]:
+    if out:
+        check_is_folder(out)
+    items: dict[str, Item] = {}
+    for path in given:
+        is_folder = is_folder_of_scans(path)
+        target = out / (path if is_folder else path.parent).name if out and keep_folder_names else out
+        found = list(_items_below(path, target)) if is_folder else [Item(path, default_output(path, target))]
+        if not (may_be_empty or any(item.is_scan for item in found)):
+            problem = f"{path} holds no acquisition. Pass a folder with scans, or files by name."
+            found.append(Item(path, out or path, problem))
+        for item in found:
+            # A file that was passed over in its folder may be named too.
+            if not items.setdefault(key := os.path.realpath(item.source), item).is_scan:
+                items[key] = item
+    return list(refusing_clashes(list(items.values())))
+
+
+def refusing_clashes(items: Sequence[Item]) -> Iterator[Item]:
+    # Many file systems ignore case, and there one output would replace the other.
+    places = [os.path.realpath(item.output).casefold() for item in items]
+    claims = defaultdict[str, list[Path]](list)
+    for place, item in zip(places, items, strict=True):
+        claims[place] += [item.source] if item.is_scan else []
+    for place, item in zip(places, items, strict=True):
+        if len(claims[place]) > 1 and not item.problem:
+            problem = f"{listed(claims[place])} would all become {item.output}."
+            item = item._replace(problem=f"{problem} {_KEEP_APART}")
+        yield item
+
+
+def convert_items(
+    run: Run, items: Sequence[Item], convert: Callable[[Run, Item], ConversionReport]
+) -> BatchReport:
+    started = time.perf_counter()
+    at_once = _FILES_AT_ONCE
+    if run.cluster:
+        with run.workers(
+            []
+        ) as workers:  # a cluster that is unfit for any file is one error, not one for each
+            at_once = len(workers.members) + 1
+
+    def attempt(item: Item) -> ConversionReport | Failure:
+        try:
+            item.check()
+            return convert(replace(run, warnings=[]), item)
+        except Exception as error:  # a fault of ours with one file must not cost the night's other scans
+            return failure_of(item, explained(item.source, error))
+
+    threads = Background("file", at_once)
+    try:
+        jobs = [threads.start(partial(attempt, item)) for item in items if item.is_scan]
+        outcomes = [job.result() for job in jobs]
+    except KeyboardInterrupt as interrupt:
+        run.stopping.set()
+        interrupt.add_note("Run the same command again to resume.")
+        raise
+    finally:
+        threads.stop()
+    return BatchReport(
+        reports=tuple(outcome for outcome in outcomes if isinstance(outcome, ConversionReport)),
+        failures=tuple(outcome for outcome in outcomes if isinstance(outcome, Failure)),
+        seconds=time.perf_counter() - started,
+        passed_over=tuple(
+            PassedOver(path=item.source, reason=str(item.problem)) for item in items if not item.is_scan
+        ),
+    )
+
+
+def failure_of(item: Item, error: Exception) -> Failure:
+    is_expected = isinstance(error, QemError)
+    return Failure(
+        source=item.source,
+        output=item.output,
+        error=with_notes(str(error), error) if is_expected else f"Unexpected {type(error).__name__}: {error}",
+        still_being_written=isinstance(error, StillBeingWrittenError),
+    )
+
+
+def make_folder(folder: Path, like: Path | None = None) -> None:
+    """Create a folder for what is made from the files in the folder `like`."""
+    try:
+        make_folders(folder, like)
+    except OSError as error:
+        raise OutputError(
+            f"Cannot create the folder {folder}: {reason(error)}. Choose another --out."
+        ) from None
+
+
+def _items_below(root: Path, out: Path | None) -> Iterator[Item]:
+    unreadable: list[OSError] = []
+    for folder, paths in walk(root, unreadable):
+        yield from items_among(paths, out / folder.relative_to(root) if out else None)
+    yield from map(unreadable_item, unreadable)
+
+
+def walk(root: Path, unreadable: list[OSError]) -> Iterator[tuple[Path, list[Path]]]:
+    """Each folder, with its files and stores."""
+    for name, folders, files in os.walk(root, onerror=unreadable.append):
+        folder = Path(name)
+        # Hidden names include the ._ files that macOS leaves beside every file.
+        inner = [
+            folder / each
+            for each in sorted(folders)
+            if not each.startswith(".") and PARTIAL_INFIX not in each
+        ]
+        folders[:] = [path.name for path in inner if is_folder_of_scans(path)]
+        paths = [folder / file for file in sorted(files) if not file.startswith(".")]
+        yield folder, paths + [path for path in inner if path.name not in folders]
+
+
+def items_among(paths: list[Path], out: Path | None) -> Iterator[Item]:
+    found = [each for family in families() for each in family.find(paths)]
+    found += [
+        Found(path, _UNREAD, is_scan=False)
+        for path in paths
+        if _OTHER_SCANS.fullmatch(path.suffix) and not os.path.isdir(path)
+    ]
+    return _named(found, out)
+
+
+def unreadable_item(error: OSError) -> Item:
+    path = Path(error.filename)
+    return Item(path, path, f"Cannot read the folder {path}: {reason(error)}. Check its permissions.")
+
+
+def _named(found: Sequence[Found], out: Path | None) -> Iterator[Item]:
+    """A scan and its export often share a stem. Then the export's copy is scan.npy.qem, on every night."""
+    usual = [default_output(each.path, out) for each in found]
+    claims = Counter(path.name.casefold() for each, path in zip(found, usual, strict=True) if each.is_scan)
+    for each, path in zip(found, usual, strict=True):
+        longer = path.with_name(f"{each.path.name}.qem")
+        if each.gives_way and os.path.isfile(path):
+            is_taken = _source_name(path) != each.path.name
+        else:
+            is_taken = claims[path.name.casefold()] > 1
+        takes_longer = each.gives_way and (is_taken or os.path.exists(longer))
+        yield Item(
+            each.path, longer if takes_longer else path, each.problem, each.is_scan, each.is_incomplete
+        )
+
+
+def _source_name(copy: Path) -> str | None:
+    try:
+        return file_name(str(open_header(copy).metadata.get("source_path")))
+    except QemError:
+        return None

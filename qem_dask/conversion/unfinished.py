@@ -1,0 +1,97 @@
+"""Telling an acquisition that is still being written from one that was aborted."""
+
+import os
+import re
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from qem_dask.errors import IncompleteSourceError, SourceError
+from qem_dask.sources import family_of
+from qem_dask.sources.hdf5.layouts import shard_stem
+from qem_dask.storage import system
+
+# A detector finishes a shard every few seconds, and a share may show that up to a minute late.
+_RECENT_SECONDS = 120
+# What follows the stem in the name of a shard or a companion. A file in transit has a further ending.
+_PART = re.compile(r"(_master|_data_\d+|_em_metadata|_meta|_x\d+_y\d+)?(\.(?!qem\b)\w+)+")
+
+
+class StillBeingWrittenError(SourceError):
+    pass
+
+
+def stem_of(source: Path) -> str:
+    return shard_stem(source) or family_of(source).stem(source)
+
+
+def is_part(name: str, stem: str) -> bool:
+    """By its name alone: a master that is half written cannot say which its files are."""
+    name = name.removeprefix(".")  # as rsync hides what it is copying
+    return (
+        name.startswith(stem) and bool(_PART.fullmatch(name, len(stem))) and ".qem" not in name[len(stem) :]
+    )
+
+
+def parts_of(source: Path) -> list[Path]:
+    """List the files that are named like a source's, or that lie in it if it is a store."""
+    with suppress(OSError):
+        if os.path.isdir(source):
+            return [source, *sorted(source.rglob("*"))]
+        stem = stem_of(source)
+        return [source.with_name(name) for name in sorted(os.listdir(source.parent)) if is_part(name, stem)]
+    return []
+
+
+def writer_of(paths: Iterable[Path]) -> str | None:
+    """Say which of these files is open for writing. Where the kernel will not tell, ask the processes."""
+    untold = {}
+    for path in paths:
+        is_open = system.is_open_for_writing(path)
+        if is_open or (is_open is None and os.path.isfile(path) and system.is_locked_by_a_writer(path)):
+            return f"a program has {path.name} open for writing"
+        if is_open is None:
+            with suppress(OSError):
+                untold[_identity(path)] = path
+    for process in psutil.process_iter(["name", "open_files"]) if untold else ():
+        # Only Linux tells a reader from a writer.
+        usual_mode = "r" if process.pid == os.getpid() else "w"
+        for file in process.info["open_files"] or ():
+            with suppress(OSError):
+                if getattr(file, "mode", usual_mode) != "r" and (held := untold.get(_identity(file.path))):
+                    return f"{process.info['name']} has {held.name} open for writing"
+    return None
+
+
+def _identity(path: Path | str) -> tuple[int, int]:
+    status = os.stat(path)
+    return status.st_dev, status.st_ino
+
+
+def _recent_change(paths: Iterable[Path]) -> str | None:
+    ages = []
+    for path in paths:
+        with suppress(OSError):
+            ages.append((abs(time.time() - path.stat().st_mtime), path.name))
+    age, name = min(ages, default=(_RECENT_SECONDS, ""))
+    return f"{name} changed {age:.0f} s ago" if age < _RECENT_SECONDS else None
+
+
+def explained(source: Path, error: Exception) -> Exception:
+    """The same error, unless the source merely is not all there yet."""
+    if isinstance(error, IncompleteSourceError):
+        parts = parts_of(source)
+        if sign := _recent_change(parts) or writer_of(parts):
+            return still_being_written(source, sign, error.args)
+    return error
+
+
+def still_being_written(source: Path, sign: str, found: Sequence[str] = ()) -> StillBeingWrittenError:
+    """`found` is what opening it has shown, without the advice that would lose the frames still to come."""
+    return StillBeingWrittenError(
+        f"{source} is still being written: {sign}. Run again once it is finished.",
+        *(["As it is now:", *found] if found else []),
+    )

@@ -1,0 +1,271 @@
+"""Which axis of a stored array is which: as the user says, else as its file does, else as is usual."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from qem_dask.errors import SourceError
+from qem_dask.format import calibration
+from qem_dask.format.calibration import Quantities, paired
+from qem_dask.metadata import units
+from qem_dask.metadata.packing import Packing
+from qem_dask.metadata.selection import AS_STORED, Declared, Reading, Selection, check_frames
+from qem_dask.util.fields import is_finite
+from qem_dask.util.memory import Mask
+from qem_dask.util.text import listed, shape_text
+
+ASSUMED = "assumed"
+PLAIN_ORDERS = ("y,x,ky,kx", "frame,ky,kx")
+_STEPS = dict(zip(("y", "x", "ky", "kx"), calibration.AXIS_STEPS, strict=True))
+_SCAN, _DETECTOR, _OTHER = "scan", "detector", "other"
+_BY_UNIT = {units.RECIPROCAL: _DETECTOR, units.ANGLE: _DETECTOR}
+_BY_UNIT |= {units.TIME: _OTHER, units.VOLTS: _OTHER}
+_FINEST_PIXEL_ANGSTROM = 1e4
+_MOST_COMPONENTS = 4  # an axis this short is rather colours, or a tensor's
+_BY_NAME = {
+    _SCAN: re.compile(r"(r|real|scan|probe|pos(ition)?|nav)?[xy](scan|pos(ition)?)?|scan(row|col(umn)?)s?"),
+    _DETECTOR: re.compile(
+        r"([kqd]|det(ector)?|diff(raction)?|sig(nal)?|pixel)([xy]|rows?|col(umn)?s?)|[xy]det(ector)?"
+    ),
+    _OTHER: re.compile(r"t|time|frames?|index|series|tilt|(de)?focus|energy(loss)?|channel"),
+}
+_ACROSS, _DOWN = re.compile(r".*(x|col(umn)?s?)|x.*"), re.compile(r".*(y|rows?)|y.*")
+
+
+class Axis(NamedTuple):
+    name: str = ""
+    unit: str = ""
+    step: float | None = None  # below 0 if its coordinates fall
+    navigates: bool | None = None
+    falls_unevenly: bool = False
+
+    @property
+    def step_size(self) -> float | None:
+        return abs(self.step) if self.step and is_finite(self.step) else None
+
+    @property
+    def falls(self) -> bool:
+        return self.falls_unevenly or (self.step_size is not None and self.step_size != self.step)
+
+
+@dataclass(frozen=True)
+class Labels:
+    """What a file says about one of its arrays."""
+
+    axes: Sequence[Axis] = ()  # in stored order
+    order: str = ""  # if its format allows only one
+    is_column_major: bool = False  # its writer's last axis is stored first
+    scan: Declared | None = None  # for frames that lie along one axis
+    unusual_scan: str | None = None  # why the frames are not one raster
+    recorded: Quantities = field(default_factory=dict)
+    acquired: str | None = None
+    channels: Sequence[str] = ()  # their names
+    packing: Packing | None = None
+    valid: Mask | None = None  # the detector's usable pixels, in stored order
+
+
+class Arrangement(NamedTuple):
+    stored_shape: tuple[int, ...]
+    roles: tuple[str, ...]  # of each stored axis; "" for one of length 1 that falls away
+    origin: str  # user, file or assumed
+    channels: Sequence[str] = ()
+    channel: int = 0
+    reading: Reading = Reading()
+    name: str = ""  # of the array, for messages
+
+    @property
+    def axes(self) -> list[int]:
+        """The stored axes that are the scan's, in its order."""
+        return [self.roles.index(role) for role in ("y", "x", "frame", "ky", "kx") if role in self.roles]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.stored_shape[axis] for axis in self.axes)
+
+    @property
+    def frames(self) -> int:
+        return math.prod(self.shape[:-2])
+
+    @property
+    def detector(self) -> tuple[int, int]:
+        return self.shape[-2], self.shape[-1]
+
+    @property
+    def other_channels(self) -> list[str]:
+        return [name for index, name in enumerate(self.channels) if index != self.channel]
+
+    @property
+    def declared(self) -> Declared | None:
+        rows, columns = self.shape[:2]
+        return Declared((rows, columns), "array", "the array's shape") if "y" in self.roles else None
+
+    @property
+    def flips(self) -> tuple[slice, ...]:
+        """For each of `axes`, the slice that makes its coordinates rise."""
+        falling = self.reading.reversed_axes
+        return tuple(slice(None, None, -1 if self.roles[axis] in falling else 1) for axis in self.axes)
+
+    def __str__(self) -> str:
+        return ",".join(filter(None, self.roles))
+
+
+def arrange(name: str, shape: tuple[int, ...], labels: Labels, selection: Selection) -> Arrangement:
+    """With a channel chosen, which may be one scan of a series."""
+    if selection.axes and _takes_axes(name, shape, labels, selection):
+        arrangement = order_of(name, shape, labels, selection.axes)
+        arrangement = arrangement._replace(origin=selection.axes_from or ASSUMED)
+    else:
+        arrangement = order_of(name, shape, labels)
+    roles = zip(arrangement.roles, labels.axes, shape, strict=False)
+    falling = tuple(role for role, axis, size in roles if role in _STEPS and axis.falls and size > 1)
+    arrangement = arrangement._replace(
+        reading=selection.reading or Reading(falling, labels.packing), name=name
+    )
+    if "channel" in arrangement.roles:
+        check_frames(name, count := shape[arrangement.roles.index("channel")], arrangement.detector)
+        names = list(labels.channels if len(labels.channels) == count else map(str, range(count)))
+        subject = f"{name}, a series of scans," if "y" in arrangement.roles else name
+        return arrangement._replace(channels=names, channel=_choose(subject, names, selection.channel))
+    if selection.channel is not None:
+        raise SourceError(f"{name} has no channels. Leave out --channel.")
+    return arrangement
+
+
+def _takes_axes(name: str, shape: tuple[int, ...], labels: Labels, selection: Selection) -> bool:
+    """In a folder, given axes are for the arrays that they fit and whose files say nothing of theirs."""
+    if not selection.only_if_unrecorded:
+        return True
+    try:
+        order_of(name, shape, labels, selection.axes)
+        return order_of(name, shape, labels).origin == ASSUMED
+    except SourceError:
+        return False
+
+
+def order_of(name: str, shape: tuple[int, ...], labels: Labels, given: str | None = None) -> Arrangement:
+    if len(shape) < 3:
+        raise SourceError(f"{name} is {shape_text(shape)}, so it is not a scan. Pass one with 3 to 5 axes.")
+    if given == AS_STORED:
+        given = PLAIN_ORDERS[len(shape) == 3]
+    if text := given or labels.order:
+        roles, origin = text.split(","), "user" if given else "file"
+        if len(roles) == len(_kept(shape, len(roles))) - 1 == 4:
+            roles.insert(0, "channel")
+        if len(kept := _kept(shape, len(roles))) != len(roles):
+            raise SourceError(
+                f"{name} is {shape_text(shape)}, but --axes names {len(roles)} axes. Name each of them."
+            )
+    else:
+        kept = _kept(shape, len(shape) if len(shape) < 5 else 3)
+        if len(kept) > 5:
+            raise SourceError(
+                f"{name} is {shape_text(shape)}, and a series of scans has at most 5 axes. "
+                "Open it in Python, and convert each scan as an array."
+            )
+        axes = [labels.axes[axis] if labels.axes else Axis() for axis in kept]
+        roles, origin = _roles(axes, [shape[axis] for axis in kept], labels.is_column_major)
+    by_axis = dict(zip(kept, roles, strict=True))
+    return Arrangement(shape, tuple(by_axis.get(axis, "") for axis in range(len(shape))), origin)
+
+
+def _choose(name: object, channels: list[str], wanted: str | int | None) -> int:
+    """By name, or by position counted from 0."""
+    if wanted is None and len(channels) == 1:
+        return 0
+    for choices in (channels, [str(index) for index in range(len(channels))]):
+        if str(wanted) in choices:
+            return choices.index(str(wanted))
+    problem = f"has {len(channels)} channels" if wanted is None else f"has no channel {wanted!r}"
+    raise SourceError(f"{name} {problem}. Choose one with --channel: {listed(channels)}.")
+
+
+def calibration_of(arrangement: Arrangement, labels: Labels) -> Quantities:
+    steps = {
+        _STEPS[role]: units.measured(_STEPS[role], axis.step_size, axis.unit, f"the step of axis {index}")
+        for index, (role, axis) in enumerate(zip(arrangement.roles, labels.axes, strict=False))
+        if role in _STEPS
+    }
+    return labels.recorded | paired(steps)
+
+
+def flags_of(arrangement: Arrangement, labels: Labels) -> Mask | None:
+    """Return the pixels that the file's own mask flags, as the scan's detector has them."""
+    if labels.valid is None or labels.valid.all():
+        return None
+    valid = labels.valid if arrangement.axes[-2] < arrangement.axes[-1] else labels.valid.T
+    if valid.shape != arrangement.detector:
+        return None
+    return ~valid[arrangement.flips[-2:]]
+
+
+def says_it_is_a_scan(arrangement: Arrangement, labels: Labels) -> bool:
+    """Of diffraction patterns, at positions along two axes."""
+    is_whole = "channel" not in arrangement.roles and not labels.unusual_scan
+    raster = arrangement.declared or labels.scan
+    sizes = (*raster.raster, *arrangement.detector) if raster else (1,)
+    is_small = arrangement.origin == ASSUMED and min(arrangement.detector) <= _MOST_COMPONENTS
+    return is_whole and min(sizes) > 1 and not is_small and could_be_patterns(arrangement, labels)
+
+
+def could_be_patterns(arrangement: Arrangement, labels: Labels) -> bool:
+    """False if the units show that the frames are images or spectra."""
+    axes = [labels.axes[axis] for axis in arrangement.axes[-2:]] if labels.axes else []
+    return all(_kind_by_unit(axis) in (None, _DETECTOR) for axis in axes)
+
+
+def _kept(shape: tuple[int, ...], count: int) -> list[int]:
+    """Axes of length 1 fall away, the first ones first, while there are more than `count`."""
+    spare = [axis for axis, size in enumerate(shape) if size == 1][: max(len(shape) - count, 0)]
+    return [axis for axis in range(len(shape)) if axis not in spare]
+
+
+def _roles(axes: list[Axis], shape: list[int], is_column_major: bool) -> tuple[list[str], str]:
+    order = list(range(len(axes)))[:: -1 if is_column_major else 1]
+    names = [re.sub(r"[\W_]", "", axis.name.lower()) for axis in axes]
+    by_unit = list(map(_kind_by_unit, axes))
+    by_name = [next((kind for kind, form in _BY_NAME.items() if form.fullmatch(n)), None) for n in names]
+    kinds = [unit or name for unit, name in zip(by_unit, by_name, strict=True)]
+    flagged = _named_detector(order, [_DETECTOR if axis.navigates is False else None for axis in axes])
+    # Transposing in HyperSpy keeps units and names, and changes which axes navigate. But its readers also
+    # call a detector's axes x and y, so those names count only where nothing navigates.
+    named = _named_detector(order, by_unit) or _named_detector(order, by_name)
+    implied = _besides_scan(order, by_unit) or (None if flagged else _besides_scan(order, by_name))
+    detector = named or implied or flagged
+    origin = "file" if named or (implied and flagged in (None, implied)) else ASSUMED
+    if not detector:
+        # A stack from MATLAB has its frames first or last. Detectors are mostly square.
+        is_last = is_column_major and len(shape) == 3 and shape[0] != shape[1] == shape[2]
+        detector = order[:2] if is_last else order[-2:]
+    rest = [axis for axis in order if axis not in detector]
+    roles = dict.fromkeys(rest, "frame")
+    if len(rest) == 3:
+        series = min(rest, key=lambda axis: (kinds[axis] != _OTHER, kinds[axis] == _SCAN))
+        roles[rest.pop(rest.index(series))] = "channel"
+    # In py4DSTEM's names, such as Rx, x is the slow axis.
+    names = [""] * len(names) if {"rx", "ry"} & set(names) else names
+    for pair, (down, across) in ((rest, ("y", "x")), (detector, ("ky", "kx"))):
+        if len(pair) == 2:
+            is_swapped = _ACROSS.fullmatch(names[pair[0]]) and _DOWN.fullmatch(names[pair[1]])
+            roles[pair[0]], roles[pair[1]] = (across, down) if is_swapped else (down, across)
+    return [roles[axis] for axis in range(len(axes))], origin
+
+
+def _kind_by_unit(axis: Axis) -> str | None:
+    """A detector's pixels have a length too, and an axis that nobody calibrated has a step of 1."""
+    if step := units.measured(calibration.SCAN_STEP[0], axis.step_size, axis.unit, ""):
+        return _SCAN if step.value < _FINEST_PIXEL_ANGSTROM and axis.step_size != 1 else None
+    return _BY_UNIT.get(units.kind_of(axis.unit) or "")
+
+
+def _named_detector(order: list[int], kinds: Sequence[str | None]) -> list[int] | None:
+    named = [axis for axis in order if kinds[axis] == _DETECTOR]
+    if len(named) == 3 and len(order) == 5:  # a series of tilts
+        return next((pair for pair in (named[1:], named[:2]) if abs(pair[0] - pair[1]) == 1), None)
+    return named if len(named) == 2 else None
+
+
+def _besides_scan(order: list[int], kinds: Sequence[str | None]) -> list[int] | None:
+    rest = [axis for axis in order if kinds[axis] in (None, _DETECTOR)]
+    return rest[-2:] if kinds.count(_SCAN) == 2 and len(rest) >= 2 else None

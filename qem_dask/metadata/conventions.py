@@ -1,0 +1,281 @@
+"""How programs label an array in a tree of groups and attributes, whether that is HDF5 or Zarr."""
+
+import json
+import math
+import posixpath
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qem_dask.format import calibration
+from qem_dask.format.calibration import Measured, Quantities, paired
+from qem_dask.metadata.axes import Axis, Labels
+from qem_dask.metadata.packing import packing_in
+from qem_dask.metadata.selection import Declared, as_raster
+from qem_dask.metadata.units import measured
+from qem_dask.util.fields import Json, is_finite, is_positive, scalar, text
+from qem_dask.util.memory import HostArray
+
+# The ends of the keys under which a quantity is known. A unit may follow, as in camera_length_mm.
+_KEYS = {
+    calibration.VOLTAGE: r"(microscope|source|gun)[/@]voltage|voltage(?=_kv)|accel(erati(ng|on))?_?voltage"
+    r"|high_tension|beam_energy|beam/incident_energy",
+    calibration.CAMERA_LENGTH: r"camera_length|instrument/detector/distance",
+    calibration.SEMIANGLE: r"(semi_)?convergence_(semi_?)?angle|semiangle",
+    calibration.DWELL_TIME: r"dwell_time",
+}
+_HYPERSPY_UNITS = dict(zip(_KEYS, ("keV", "mm", "mrad", "s"), strict=True))
+_DATE_KEY = re.compile(r"(^|[/@])(start_time|acquisition_date|data_collection_date)$|General@date$")
+_DUBIOUS_VOLTAGES = (400, 5000)  # without a unit, a number below is in kV, and one above in V
+
+
+class Tree(NamedTuple):
+    """A file, seen from one of its arrays."""
+
+    name: str  # of the array
+    shape: tuple[int, ...]
+    fields: Json  # small values by path, and attributes as path@name
+    numbers: Callable[[str], HostArray | None]  # a 1D array, or the first column of a 2D one
+    dimensions: Sequence[str] = ()  # for each axis, the path of its coordinates or a bare name
+    image: Callable[[str], HostArray | None] = lambda name: None  # a whole 2D array
+    fill_value: object = None  # of a Zarr 2 array, which to xarray is its `_FillValue`
+
+    def beside(self, name: str) -> str:
+        return posixpath.join(posixpath.dirname(self.name), name)
+
+
+def labels_of(tree: Tree) -> Labels:
+    dialects = (_hyperspy, _emd, _velox, _own_export, _nexus, _coordinates, _matlab)
+    labels = next(filter(None, (dialect(tree) for dialect in dialects)), Labels())
+    fields = dict(_nearest_first(tree))
+    prefix = f"{tree.name}@"
+    attributes = {key.removeprefix(prefix): fields[key] for key in fields if key.startswith(prefix)}
+    if "_ARRAY_DIMENSIONS" in attributes:
+        attributes.setdefault("_FillValue", tree.fill_value)
+    coordinates = f"{text(attributes, 'coordinates')} {text(fields, '@coordinates')}".split()
+    valid = tree.image(tree.beside("valid")) if "valid" in coordinates else None  # as `to_xarray` names it
+    return replace(
+        _with_stempy_scan(tree, labels),
+        recorded=settings_in(fields) | own_calibration(attributes) | labels.recorded,
+        packing=packing_in(attributes),
+        valid=None if valid is None else valid != 0,
+        acquired=labels.acquired or date_in(fields),
+    )
+
+
+def main_array(shapes: dict[str, tuple[int, ...]], is_scan: Callable[[str], bool]) -> str | None:
+    """The only one, or the largest if it is a series or the only scan. Never a small one beside it."""
+    largest = max(shapes, key=lambda name: math.prod(shapes[name]), default=None)
+    is_series = largest is not None and sum(size > 1 for size in shapes[largest]) > 4
+    return largest if len(shapes) == 1 or is_series or list(filter(is_scan, shapes)) == [largest] else None
+
+
+def settings_in(fields: Json) -> Quantities:
+    """Where several keys give a quantity, the first counts."""
+    found: Quantities = {}
+    for quantity, ending in _KEYS.items():
+        pattern = re.compile(rf"(^|[/@])({ending})(_(?P<unit>[a-z]+))?$", re.IGNORECASE)
+        for key in fields:
+            if quantity not in found and (match := pattern.search(key)):
+                value = scalar(fields, key)
+                unit = match["unit"] or _unit_of(fields, key) or _usual_unit(quantity, key, value)
+                found |= paired({quantity: measured(quantity, value, unit, key)})
+    return found
+
+
+def date_in(fields: Json) -> str | None:
+    for key in filter(_DATE_KEY.search, fields):
+        time = text(fields, key.removesuffix("date") + "time") if key.endswith("@date") else ""
+        if date := iso_date(f"{text(fields, key)}T{time}".removesuffix("T")):
+            return date
+    return None
+
+
+def iso_date(given: object) -> str | None:
+    """From ISO 8601 text, or seconds since 1970."""
+    with suppress(ValueError, OverflowError, OSError):
+        if isinstance(given, str):
+            moment = datetime.fromisoformat(given)
+            return moment.date().isoformat() if len(given) <= 10 else moment.isoformat(timespec="seconds")
+        if isinstance(given, int | float) and given > 0:
+            return datetime.fromtimestamp(given, UTC).isoformat(timespec="seconds")
+    return None
+
+
+def axis_along(name: str, unit: str, coordinates: HostArray | None) -> Axis:
+    """Describe an axis by its coordinates. It has a step only if they are evenly spaced."""
+    if coordinates is None or coordinates.size < 2 or not np.isfinite(coordinates).all():
+        return Axis(name, unit)
+    steps = np.diff(coordinates.astype(np.float64))
+    digits = 6 if coordinates.dtype == np.float32 else 12
+    if np.allclose(steps, steps.mean(), rtol=1e-2, atol=0):
+        return Axis(name, unit, float(f"{steps.mean():.{digits}g}"))
+    return Axis(name, unit, falls_unevenly=bool((steps < 0).all()))
+
+
+def own_calibration(known: Json) -> Quantities:
+    """From what `Calibration.known` gave."""
+    found: dict[str, Measured | None] = {}
+    for name, (paths, unit) in calibration.FIELDS.items():
+        values = known.get(name) if len(paths) > 1 else [known.get(name)]
+        for path, value in zip(paths, values if isinstance(values, list | tuple) else (), strict=False):
+            found[path] = measured(path, value, unit, name)
+    return paired(found) | _orientation(known, *calibration.ORIENTATION)
+
+
+def _orientation(fields: Json, rotation_key: str, mirrored_key: str) -> Quantities:
+    """Read an angle in degrees and a truth value, which netCDF holds as 0 or 1."""
+    rotation, mirrored = scalar(fields, rotation_key), scalar(fields, mirrored_key)
+    found = {calibration.ROTATION: Measured(float(rotation), rotation_key)} if is_finite(rotation) else {}
+    if mirrored in (False, True):
+        found[calibration.MIRRORED] = Measured(bool(mirrored), mirrored_key)
+    return found
+
+
+def _py4dstem_orientation(tree: Tree) -> Quantities:
+    """Read py4DSTEM's rotation. It writes `QR_flip: False` into every file, which alone says nothing."""
+    for key, value in _nearest_first(tree):
+        if match := re.fullmatch(r"(.*calibration[/@])QR_(rotation(_degrees)?)", key):
+            degrees, flip = f"{match[1]}QR_rotation_degrees", f"{match[1]}QR_flip"
+            from_radians = {degrees: math.degrees(value)} if not match[3] and is_finite(value) else {}
+            found = _orientation(from_radians | tree.fields, degrees, flip)
+            if not (turn := found.get(calibration.ROTATION)):
+                return {}
+            if scalar(tree.fields, flip) == 1:  # it swaps the axes, where we reverse the rows
+                found[calibration.ROTATION] = turn._replace(value=turn.value - 90)
+            return found
+    return {}
+
+
+def _unit_of(fields: Json, key: str) -> str:
+    return text(fields, f"{key}@units") or text(fields, f"{key}@unit") or text(fields, f"{key}_units")
+
+
+def _usual_unit(quantity: str, key: str, value: Any) -> str:
+    low, high = _DUBIOUS_VOLTAGES
+    if quantity == calibration.VOLTAGE and is_positive(value) and not low < value < high:
+        return "kV" if value <= low else "V"
+    return _HYPERSPY_UNITS[quantity] if "Acquisition_instrument" in key else ""
+
+
+def _nearest_first(tree: Tree) -> Iterator[tuple[str, Any]]:
+    """Without what belongs to another signal, or to the file that this one was made from."""
+    signal = re.match(r"(Experiments|signals)/[^/]+(?=/)", tree.name)
+    for key in sorted(tree.fields, key=lambda key: -len(posixpath.commonprefix([key, tree.name]))):
+        is_anothers = signal and re.match(rf"{signal[1]}/(?!{re.escape(signal[0].split('/')[1])}[/@])", key)
+        if not is_anothers and "original_metadata" not in key:
+            yield key, tree.fields[key]
+
+
+def _hyperspy(tree: Tree) -> Labels | None:
+    fields, groups = tree.fields, [tree.beside(f"axis-{axis}") for axis in range(len(tree.shape))]
+    if not tree.name.endswith("/data") or f"{groups[-1]}@navigate" not in fields:
+        return None
+    axes = []
+    for group in groups:
+        scale = scalar(fields, f"{group}@scale")
+        name, unit = (text(fields, f"{group}@{key}") for key in ("name", "units"))
+        axis = (
+            Axis(name, unit, scale)
+            if is_finite(scale)
+            else axis_along(name, unit, tree.numbers(f"{group}/axis"))
+        )
+        axes.append(axis._replace(navigates=bool(scalar(fields, f"{group}@navigate"))))
+    return Labels(axes)
+
+
+def _emd(tree: Tree) -> Labels | None:
+    """Berkeley's layout counts its axes from 1, and py4DSTEM's from 0."""
+    fields, first = tree.fields, 0 if tree.beside("dim0") in tree.fields else 1
+    paths = [tree.beside(f"dim{axis + first}") for axis in range(len(tree.shape))]
+    if not all(path in fields for path in paths):
+        return None
+    axes = [_axis_at(tree, path, text(fields, f"{path}@name")) for path in paths]
+    for index, axis in enumerate(axes):  # py4DSTEM may keep a later calibration apart
+        ending = re.compile(rf"calibration[/@]{re.escape(axis.name[:1])}_pixel_size$")
+        key = next((key for key, _ in _nearest_first(tree) if ending.search(key)), "")
+        if (unit := text(fields, key.removesuffix("size") + "units")) not in ("", "pixels"):
+            axes[index] = axis._replace(unit=unit, step=scalar(fields, key))
+    # HyperSpy writes its axes backwards, with those of the detector first.
+    if f"{posixpath.dirname(tree.name)}@signal_type" in fields:
+        axes = [axis._replace(navigates=index > 1) for index, axis in enumerate(axes)]
+        return Labels(axes, is_column_major=True)
+    return Labels(axes, recorded=_py4dstem_orientation(tree))
+
+
+def _velox(tree: Tree) -> Labels | None:
+    if not re.fullmatch("Data/Image/[^/]+/Data", tree.name) or len(tree.shape) != 3:
+        return None
+    labels, stored = Labels(order="ky,kx,frame"), tree.numbers(tree.beside("Metadata"))
+    with suppress(ValueError, TypeError, AttributeError, RecursionError):
+        about = json.loads(np.asarray(stored, np.uint8).tobytes().rstrip(b"\0"))
+        optics, image = about.get("Optics", {}), about.get("BinaryResult", {})
+        found = {
+            path: measured(path, float(optics.get(key, 0)), unit, f"Optics.{key}")
+            for path, key, unit in (
+                (calibration.VOLTAGE, "AccelerationVoltage", "V"),
+                (calibration.CAMERA_LENGTH, "CameraLength", "m"),
+            )
+        }
+        axes = [
+            Axis("", str(image.get(f"PixelUnit{axis}")), float(image.get("PixelSize", {}).get(side, 0)))
+            for axis, side in (("Y", "height"), ("X", "width"))
+        ]
+        started = about.get("Acquisition", {}).get("AcquisitionStartDatetime", {}).get("DateTime", 0)
+        return replace(labels, axes=[*axes, Axis()], recorded=paired(found), acquired=iso_date(int(started)))
+    return labels
+
+
+def _own_export(tree: Tree) -> Labels | None:
+    known = tree.fields.get(f"{tree.name}@calibration")
+    if f"{tree.name}@flagged_pixels" not in tree.fields or not isinstance(known, dict):
+        return None
+    return Labels(order="y,x,ky,kx", recorded=own_calibration(known)) if len(tree.shape) == 4 else None
+
+
+def _nexus(tree: Tree) -> Labels | None:
+    group = posixpath.dirname(tree.name)
+    given = tree.fields.get(f"{group}@axes", tree.fields.get(f"{tree.name}@axes"))
+    names = re.split("[:,]", given) if isinstance(given, str) else given
+    if not isinstance(names, list) or len(names) != len(tree.shape):
+        return None
+    names = [name.strip(" .") if isinstance(name, str) else "" for name in names]
+    return Labels([_axis_at(tree, tree.beside(name), name) if name else Axis() for name in names])
+
+
+def _coordinates(tree: Tree) -> Labels | None:
+    """HDF5's dimension scales, which netCDF uses, and the names of dimensions in Zarr."""
+    if not any(tree.dimensions):
+        return None
+    axes = [_axis_at(tree, path, posixpath.basename(path)) for path in tree.dimensions]
+    return Labels(axes)
+
+
+def _matlab(tree: Tree) -> Labels | None:
+    return Labels(is_column_major=True) if f"{tree.name}@MATLAB_class" in tree.fields else None
+
+
+def _axis_at(tree: Tree, path: str, name: str) -> Axis:
+    coordinates, scale = tree.numbers(path) if path else None, scalar(tree.fields, f"{path}@scale_factor")
+    if coordinates is not None and is_finite(scale):
+        coordinates = coordinates * float(scale)
+    return axis_along(name, _unit_of(tree.fields, path), coordinates)
+
+
+def _with_stempy_scan(tree: Tree, labels: Labels) -> Labels:
+    sizes = as_raster(tree.fields.get(f"{tree.name}@scan_dimensions"))
+    if not sizes or len(tree.shape) != 3:
+        return labels
+    positions = tree.numbers(tree.beside("scan_positions"))
+    is_in_order = positions is None or bool((np.diff(positions.astype(np.int64)) == 1).all())
+    return replace(
+        labels,
+        order="frame,ky,kx",
+        scan=Declared((sizes[1], sizes[0]), "attribute", "its scan_dimensions attribute"),
+        unusual_scan=None if is_in_order else "its scan_positions are not in raster order",
+    )

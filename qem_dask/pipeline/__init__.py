@@ -1,1 +1,0 @@
-"""From a source to a published and verified .qem. Start with convert.py."""

@@ -1,0 +1,147 @@
+"""Where a file's header says that its values lie, and asking RosettaSciIO about that."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qem_dask.errors import IncompleteSourceError, QemError, SourceError
+from qem_dask.metadata.axes import Labels
+from qem_dask.sources.stored import Box, StridedArray
+from qem_dask.storage.files import SourceFile, reading
+from qem_dask.util.extras import extra_line
+from qem_dask.util.fields import Json
+from qem_dask.util.memory import HostArray
+from qem_dask.util.text import reason
+
+_MOST_VALUES, _LONGEST_TEXT = 64, 65536
+
+
+class NoScanError(SourceError):
+    """The file has a format's ending, and is something else."""
+
+
+class Layout(NamedTuple):
+    format: str
+    file: SourceFile
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype[Any]
+    labels: Labels
+    fields: Json
+    sidecars: Sequence[Path] = ()
+    planned: int | None = None  # frames
+    # Where frames follow each other to the end of the file: where the first one's record starts.
+    records_from: int | None = None
+    check_records: Callable[[StridedArray, range], None] | None = None  # whenever their frames are read
+
+    @property
+    def can_be_cut(self) -> bool:
+        return self.labels.order == "frame,ky,kx"
+
+    def whole_frames(self) -> tuple[StridedArray, str | None]:
+        """Also says so if the file ends too early. A boolean is taken as the byte that it is."""
+        dtype = np.dtype(np.uint8) if self.dtype.kind == "b" else self.dtype
+        array = StridedArray(self.file, self.offset, self.shape, self.strides, dtype)
+        needed = array.extent.stop
+        if self.records_from is not None:
+            frames = -(-(self.file.size - self.records_from) // self.strides[0])
+            array, needed = (
+                array._replace(shape=(frames, *self.shape[1:])),
+                self.records_from + frames * self.strides[0],
+            )
+        if self.file.size >= needed:
+            return array, None
+        present = array.shape[0] - -(-(needed - self.file.size) // self.strides[0])
+        return array._replace(shape=(max(present, 0), *self.shape[1:])), _truncation(self.file, needed)
+
+
+def _truncation(file: SourceFile, needed: int) -> str:
+    return f"{file.path} is truncated: it has {file.size:,} bytes, and needs {needed:,} at least."
+
+
+def check_size(file: SourceFile, needed: int) -> None:
+    """Refuse a file that is shorter than its header says, before a parser fails on it in its own way."""
+    if file.size < needed:
+        raise IncompleteSourceError(f"{_truncation(file, needed)} Copy it again from where it was recorded.")
+
+
+class CheckedRecords(NamedTuple):
+    array: StridedArray
+    check: Callable[[StridedArray, range], None]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.array.dtype
+
+    @property
+    def chunks(self) -> None:
+        return None
+
+    def read(self, box: Box, into: HostArray) -> None:
+        self.array.read(box, into)
+        self.check(self.array, range(box[0].start, box[0].stop))
+
+    def write(self, box: Box, values: HostArray) -> None:
+        self.array.write(box, values)
+
+
+def read_layout(reader: Callable[[Path], Layout], path: Path) -> Layout:
+    with reading(path), path.open("rb"):
+        pass
+    try:
+        layout = reader(path)
+    except QemError:
+        raise
+    except Exception as error:  # another library's parser may raise anything
+        raise SourceError(
+            f"{path} is damaged, or not a {path.suffix} file that can be read ({reason(error)}). "
+            "Copy it again from where it was recorded."
+        ) from None
+    if min(layout.shape, default=0) < 0 or layout.offset < 0:
+        raise SourceError(
+            f"{path} is damaged: its header gives a negative size or offset. "
+            "Copy it again from where it was recorded."
+        )
+    if not math.prod(layout.shape):
+        raise IncompleteSourceError(f"{path} holds no whole frame. Check that the acquisition ran.")
+    return layout
+
+
+def rosetta(plugin: str, path: Path) -> Any:
+    try:
+        return import_module(f"rsciio.{plugin}")
+    except ImportError as error:
+        raise SourceError(
+            f"Reading {path} needs RosettaSciIO ({error}). Install it with: {extra_line('formats')}"
+        ) from None
+
+
+def flattened(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The small values of nested metadata, as JSON."""
+    for key, item in tree.items():
+        value = item.tolist() if isinstance(item, np.ndarray | np.generic) else item
+        if isinstance(value, Mapping):
+            yield from flattened(value, f"{prefix}{key}/")
+        elif isinstance(value, list | tuple) and any(isinstance(each, Mapping) for each in value):
+            yield from flattened(dict(enumerate(value)), f"{prefix}{key}/")
+        else:
+            yield f"{prefix}{key}", _as_json(value)
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value)) if len(value) <= _MOST_VALUES else f"list of {len(value):,} values"
+    if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    return (value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value))[
+        :_LONGEST_TEXT
+    ]

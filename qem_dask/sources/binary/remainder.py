@@ -1,0 +1,121 @@
+"""Every byte of a file that is not a value of its frames. docs/reference/format.md has the layout.
+
+Between frames lie headers or footers that differ in a few places, such as a number and a time. Only those
+columns are kept for each frame, one after another, which deflates well.
+"""
+
+import io
+import json
+import math
+import os
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+
+from qem_dask.format.embedded import LARGEST_FILE
+from qem_dask.sources.raw import Attachment, Omission
+from qem_dask.sources.stored import File, StridedArray
+from qem_dask.storage.system import write_at
+from qem_dask.util.fields import FormatError, Json, integer, serialise
+from qem_dask.util.memory import MIB, Bytes, split_range
+from qem_dask.util.threads import in_parallel, usable_cores
+
+_SLAB_ROWS = 4096
+_WIDEST_GAP = 2**14  # no format has more between its frames
+_BYTE = np.dtype(np.uint8)
+
+
+@dataclass(frozen=True, eq=False)
+class Remainder(Attachment):
+    array: StridedArray
+
+    def content(self) -> bytes | None:
+        return self._content
+
+    def omissions_in(self, content: bytes | None, fields: Json) -> list[Omission] | None:
+        if content is None:
+            what = f"the bytes of {self.file.path.name} besides its frames, which the header does not hold"
+            return [Omission(what, [self.file.path])]
+        return super().omissions_in(content, fields)
+
+    @cached_property
+    def _content(self) -> bytes | None:
+        array, (before, gaps, after) = self.array, _stretches(self.array, self.file.size)
+        if (room := LARGEST_FILE - MIB - before.shape[1] - after.shape[1]) < 0:
+            return None
+        about = {
+            "bytes": self.file.size,
+            "offset": array.offset,
+            "shape": array.shape,
+            "strides": array.strides,
+        }
+        parts = [
+            serialise(about | {"dtype": array.dtype.str}) + b"\n",
+            *(_rows(each, range(1)).tobytes() for each in (before, after)),
+        ]
+        for some in split_range(range(gaps.shape[0]), _SLAB_ROWS * usable_cores()):
+            slabs = in_parallel([partial(_packed, gaps, slab) for slab in split_range(some, _SLAB_ROWS)])
+            parts, room = parts + slabs, room - sum(map(len, slabs))
+            if room < 0:
+                return None
+        return b"".join(parts)
+
+
+def write_remainder(content: bytes, file: File, values: int) -> StridedArray:
+    """Write it into an empty file. Returns the array, of so many `values`, that is still to be written."""
+    stream = io.BytesIO(content)
+
+    def taken(size: int) -> Bytes:
+        return np.frombuffer(stream.read(size), np.uint8).reshape(size)
+
+    try:
+        about = json.loads(stream.readline())
+        shape, strides = (
+            tuple(integer(each, key, -(2**62)) for each in about[key]) for key in ("shape", "strides")
+        )
+        array = StridedArray(
+            file, integer(about["offset"], "offset"), shape, strides, np.dtype(about["dtype"])
+        )
+        before, gaps, after = _stretches(array, integer(about["bytes"], "bytes", array.extent.stop))
+        is_held = before.shape[1] + after.shape[1] <= len(content) and gaps.shape[1] <= _WIDEST_GAP
+        if not is_held or math.prod(shape) != values or min(shape) < 1:
+            raise ValueError
+        with file.opened() as descriptor:
+            os.ftruncate(descriptor, about["bytes"])
+            for stretch in (before, after):
+                write_at(descriptor, taken(stretch.shape[1]), stretch.offset)
+        width = gaps.shape[1]
+        for slab in split_range(range(gaps.shape[0]), _SLAB_ROWS):
+            rows, varies = np.tile(taken(width), (len(slab), 1)), taken(width).astype(bool)
+            rows[:, varies] = taken(len(slab) * int(varies.sum())).reshape(-1, len(slab)).T
+            gaps.write((slice(slab.start, slab.stop), slice(0, width)), rows)
+    except (ValueError, TypeError, LookupError, RecursionError):
+        raise FormatError("its record of the source's other bytes is malformed") from None
+    return array
+
+
+def _stretches(array: StridedArray, size: int) -> tuple[StridedArray, StridedArray, StridedArray]:
+    """As rows of bytes: what lies before the values, between their frames, and after them."""
+    start, stop = array.extent.start, array.extent.stop
+    frame = math.prod(array.shape[1:]) * array.dtype.itemsize
+    gap = array.strides[0] - frame if stop - start > array.shape[0] * frame else 0
+    between = (array.shape[0] - 1 if gap else 0, gap)
+    return (
+        StridedArray(array.file, 0, (1, start), (start, 1), _BYTE),
+        StridedArray(array.file, start + frame, between, (array.strides[0], 1), _BYTE),
+        StridedArray(array.file, stop, (1, size - stop), (size - stop, 1), _BYTE),
+    )
+
+
+def _rows(stretch: StridedArray, rows: range) -> Bytes:
+    values = np.empty((len(rows), stretch.shape[1]), np.uint8)
+    if values.size:
+        stretch.read((slice(rows.start, rows.stop), slice(0, stretch.shape[1])), values)
+    return values
+
+
+def _packed(gaps: StridedArray, slab: range) -> bytes:
+    rows = _rows(gaps, slab)
+    varies = (rows != rows[0]).any(axis=0)
+    return b"".join(part.tobytes() for part in (rows[0], varies, rows[:, varies].T))

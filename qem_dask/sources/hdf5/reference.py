@@ -1,0 +1,230 @@
+"""A second opinion on where an acquisition's frames are, which takes nothing from the planner.
+
+It goes in through the master, and lets HDF5 follow the links and virtual data sets. It knows only what the
+user chose, and finds the order of the shards, the channel, the rows' direction and the axes for itself.
+"""
+
+import math
+import os
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from itertools import pairwise
+from pathlib import Path, PureWindowsPath
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import h5py
+import numpy as np
+
+from qem_dask.errors import SourceError, SourceUnreadableError
+from qem_dask.metadata.selection import Selection
+from qem_dask.sources.hdf5.opening import HDF5_ERRORS, open_hdf5
+from qem_dask.sources.reader import ReferenceReader
+from qem_dask.sources.stored import counts_type
+from qem_dask.util.memory import HostArray, Indices
+
+_FRAMES = "entry/data/data"
+_SCAN = "electron_microscope/scan_controller"
+
+
+def reference_of(master: Path, selection: Selection, columns: int) -> ReferenceReader:
+    """`columns` is the length of a scan row in the copy."""
+    with open_hdf5(master) as file, ExitStack() as stack:
+        names, shapes, rasters = list[str](), [], [file.attrs.get("scan_shape")]
+        for name in _frame_names(file, selection.dataset):
+            with _opened(file, name) as dataset:
+                if dataset is None:  # an aborted run ends here; any other is then found short
+                    break
+                if not names:
+                    dtype, first_file = counts_type(dataset.dtype), Path(dataset.file.filename)
+                    rasters += [file["entry/data"].attrs.get("scan_shape") if "entry/data" in file else None]
+                    rasters += [
+                        dataset.attrs.get("scan_shape"),
+                        np.flip(dataset.attrs.get("scan_dimensions", ())),
+                    ]
+                names.append(name)
+                shapes.append(dataset.shape)
+        if not names:
+            raise SourceError(f"HDF5 itself finds no frames in {master}. Check its links with h5ls.")
+        channel = (
+            None
+            if selection.channel is None or len(shapes[0]) < 4
+            else _channel_index(file, selection.channel)
+        )
+        if channel is None and len(shapes[0]) == 4 and shapes[0][1] > 1:
+            rasters.insert(0, shapes[0][:2])
+        is_serpentine = False
+        for number, companion in enumerate(
+            _companions(file, first_file, stack) if names[0].startswith("entry/") else ()
+        ):
+            rasters.append(_companion_raster(companion))
+            own_columns = (_as_raster(rasters[-1]) or (0, columns))[1]
+            is_serpentine |= not number and _says_serpentine(companion) and own_columns == columns
+    lengths = [shape[0] if channel is not None else math.prod(shape[:-2]) for shape in shapes]
+    read = partial(_read, master, names, np.cumsum([0, *lengths]), channel, columns if is_serpentine else 0)
+    return ReferenceReader(
+        sum(lengths), shapes[0][-2:], dtype, next(filter(None, map(_as_raster, rasters)), None), read
+    )
+
+
+@contextmanager
+def opened_by_hdf5(master: Path, name: str) -> Iterator[h5py.Dataset]:
+    with open_hdf5(master) as file, _opened(file, name) as dataset:
+        yield file[name] if dataset is None else dataset
+
+
+def _read(
+    master: Path, names: list[str], firsts: Indices, channel: int | None, serpentine: int, positions: Indices
+) -> HostArray:
+    rows, columns = np.divmod(positions, serpentine or 1)
+    recorded = np.where(rows % 2 & bool(serpentine), (rows + 1) * serpentine - 1 - columns, positions)
+    order, parts = np.argsort(recorded), list[HostArray]()
+    with open_hdf5(master) as file:
+        for name, (first, stop) in zip(names, pairwise(firsts.tolist()), strict=True):
+            if (own := np.sort(recorded[(first <= recorded) & (recorded < stop)]) - first).size:
+                with _opened(file, name) as dataset:
+                    if dataset is None:
+                        raise SourceUnreadableError(
+                            f"HDF5 cannot follow /{name} in {master}. Check its disk."
+                        )
+                    parts += _frames_of(dataset, own, channel)
+    frames = np.concatenate(parts)
+    return frames[np.argsort(order)].astype(counts_type(frames.dtype), copy=False)
+
+
+def _frames_of(dataset: h5py.Dataset, numbers: Indices, channel: int | None) -> Iterator[HostArray]:
+    """Consecutive frames are read together, as far as they lie along one axis."""
+    width = dataset.shape[1] if dataset.ndim == 4 and channel is None else 1
+    ends = (np.diff(numbers) != 1) | ((numbers[1:] % width == 0) & (width > 1))
+    for run in np.split(numbers, np.flatnonzero(ends) + 1):
+        row, column = divmod(int(run[0]), width)
+        key = (
+            (row, slice(column, column + run.size))
+            if width > 1
+            else (slice(row, row + run.size), channel or 0)
+        )
+        yield dataset[key[: dataset.ndim - 2]].reshape(run.size, -1)
+
+
+def _frame_names(file: h5py.File, chosen: str | None) -> list[str]:
+    if chosen is not None:
+        return [chosen.strip("/")]
+    links = (
+        [name for name in file.get("entry/data", ()) if re.fullmatch(r"data_\d{6,}", str(name))]
+        if isinstance(file.get("entry/data"), h5py.Group)
+        else []
+    )
+    whole = file.get(_FRAMES)
+    is_here = isinstance(whole, h5py.Dataset) and whole.ndim in (3, 4) and whole.file == file
+    if links and not is_here:
+        return [f"entry/data/{name}" for name in sorted(links, key=lambda name: int(name[5:]))]
+    if is_here:
+        return [_FRAMES]
+    arrays: list[str] = []
+    file.visititems(lambda name, item: arrays.append(name) if _could_be_a_scan(item) else None)
+    return [_FRAMES] if _could_be_a_scan(whole) or len(arrays) != 1 else arrays
+
+
+def _could_be_a_scan(item: object) -> bool:
+    return isinstance(item, h5py.Dataset) and item.ndim in (3, 4) and item.dtype.kind in "buifc"
+
+
+@contextmanager
+def _opened(file: h5py.File, name: str) -> Iterator[h5py.Dataset | None]:
+    with ExitStack() as stack:
+        dataset = None
+        with suppress(SourceError, *HDF5_ERRORS):
+            dataset = file.get(name)
+            # HDF5 cannot follow a link that was made on Windows, nor open a file that its writer has marked.
+            if dataset is None and isinstance(link := file.get(name, getlink=True), h5py.ExternalLink):
+                beside = Path(file.filename).with_name(PureWindowsPath(link.filename).name)
+                dataset = stack.enter_context(open_hdf5(beside)).get(link.path)
+            if isinstance(dataset, h5py.Dataset) and dataset.is_virtual:
+                dataset = _without_windows_names(dataset, stack)
+        yield dataset if isinstance(dataset, h5py.Dataset) and dataset.ndim > 2 else None
+
+
+def _without_windows_names(dataset: h5py.Dataset, stack: ExitStack) -> h5py.Dataset:
+    """The same mappings in a scratch file, with the files beside the master in place of such names."""
+    sources, holder = dataset.virtual_sources(), Path(dataset.file.filename)
+    if not any(PureWindowsPath(name).drive and not Path(name).is_absolute() for _, name, _, _ in sources):
+        return dataset
+    settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    settings.set_fill_value(np.array(dataset.fillvalue, dataset.dtype))
+    for target, name, inner, selected in sources:
+        beside = holder.parent / (PureWindowsPath(name).name if PureWindowsPath(name).drive else name)
+        if selected.get_select_type() == h5py.h5s.SEL_ALL:  # it has no shape until its file is opened
+            selected = h5py.h5s.create_simple((target.get_select_npoints(),))
+        settings.set_virtual(target, os.fsencode(holder if name == "." else beside), inner.encode(), selected)
+    stand_in = Path(stack.enter_context(TemporaryDirectory())) / "virtual.h5"
+    with h5py.File(stand_in, "w", locking=False) as file:
+        h5py.h5d.create(file.id, b"frames", dataset.id.get_type(), dataset.id.get_space(), settings)
+    return stack.enter_context(open_hdf5(stand_in))["frames"]
+
+
+def _channel_index(file: h5py.File, channel: str | int) -> int:
+    names = (
+        [_text(name) for name in np.ravel(file["entry/data/channel"][()])]
+        if "entry/data/channel" in file
+        else []
+    )
+    return names.index(str(channel)) if str(channel) in names else int(channel)
+
+
+def _companions(file: h5py.File, first_file: Path, stack: ExitStack) -> Iterator[h5py.File]:
+    master = Path(file.filename)
+    with suppress(*HDF5_ERRORS):
+        yield file["entry/instrument/electron_microscope"].file
+    stems = [master.with_name(re.sub(r"(_master)?\.[^.]*$", "", master.name))]
+    stems += [
+        first_file.with_name(found[1])
+        for found in [re.fullmatch(r"(.+)_data_\d{6,}\.h5", first_file.name)]
+        if found
+    ]
+    for path in (Path(f"{stem}{ending}") for ending in ("_em_metadata.h5", ".h5") for stem in stems):
+        if path != master and path.is_file():
+            with suppress(SourceError):
+                yield stack.enter_context(open_hdf5(path))
+
+
+def _companion_raster(companion: h5py.File) -> list[Any]:
+    if isinstance(stem := companion.get("STEM Metadata"), h5py.Group) and _SCAN not in companion:
+        return [stem.attrs.get(f"NumPixels{axis}") for axis in "YX"]
+    return [_value(companion, f"regular_scan/n_pixels_{axis}") for axis in "yx"]
+
+
+def _says_serpentine(companion: h5py.File) -> bool:
+    kind, pattern = (
+        _text(_value(companion, name)).lower() for name in ("scan_type", "regular_scan/scan_pattern")
+    )
+    repeats = _value(companion, "regular_scan/n_frames")
+    return (
+        pattern == "serpentine"
+        and kind in ("", "regular")
+        and not (isinstance(repeats, np.number) and repeats > 1)
+    )
+
+
+def _value(companion: h5py.File, name: str) -> Any:
+    item = companion.get(f"{_SCAN}/{name}")
+    return np.ravel(item[()])[0] if isinstance(item, h5py.Dataset) and item.size == 1 else None
+
+
+def _text(value: object) -> str:
+    return (
+        value.decode(errors="backslashreplace")
+        if isinstance(value, bytes)
+        else value
+        if isinstance(value, str)
+        else ""
+    ).strip()
+
+
+def _as_raster(given: Any) -> tuple[int, int] | None:
+    with suppress(TypeError, ValueError, OverflowError):
+        rows, columns = (np.asarray(size).item() for size in given)
+        if min(rows, columns) >= 1 and rows % 1 == columns % 1 == 0:
+            return int(rows), int(columns)
+    return None

@@ -1,0 +1,1 @@
+"""Files and URLs: reading them, writing so that a crash loses nothing, and how systems differ."""

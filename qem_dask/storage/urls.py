@@ -1,0 +1,213 @@
+"""Files behind http(s):// and s3:// URLs, read a range at a time through fsspec.
+
+A URL may hold a password, a key or a signature. So a `Url` shows itself without them, and no text
+of a library's error is passed on: those quote the URL.
+"""
+
+import base64
+import io
+import posixpath
+import re
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import quote, unquote, urlsplit
+
+from qem_dask.errors import SourceError, SourceUnreadableError, UsageError
+from qem_dask.util.extras import extra_line
+
+Result = TypeVar("Result")
+_READABLE = re.compile(r"(https?|s3)://", re.IGNORECASE)
+_PAUSES = (0.1, 0.5, 2.0)  # seconds between attempts
+_CONNECT_SECONDS, _SILENCE_SECONDS = 20, 60
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_KEPT_AS_TYPED = "%/:=&?~+!$,;'@()*[]"  # a signature covers the very characters
+
+
+class _RefusedError(SourceUnreadableError):
+    """Asking again would not help."""
+
+
+def is_url(given: object) -> bool:
+    return isinstance(given, str) and bool(_READABLE.match(given))
+
+
+def without_secrets(text: str) -> str:
+    """For a URL that may be malformed, so it errs on the side of hiding."""
+    return re.split("[?#]", re.sub(r"(?<=:)([/\\]+).*@", r"\1", text, count=1, flags=re.DOTALL))[0]
+
+
+@dataclass(frozen=True, repr=False)
+class Url:
+    address: str  # scheme, host and path
+    login: tuple[str, str] | None = None
+    query: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> "Url":
+        try:
+            parts = urlsplit(text, allow_fragments=text[:3].lower() != "s3:")
+            # A password with a bare / passes for a port and a path.
+            may_hide_login = ":" in parts.netloc and "@" in parts.path + parts.query + parts.fragment
+            is_valid = bool(parts.hostname) and parts.port != 0 and not may_hide_login
+        except ValueError:
+            is_valid = False
+        if not is_valid:
+            raise UsageError(
+                f"{without_secrets(text)} is a malformed URL. Check its host and port. "
+                "In a password, write / as %2F, ? as %3F and # as %23. In a path, write @ as %40."
+            )
+        host = parts.netloc.rpartition("@")[2]
+        login = (unquote(parts.username), unquote(parts.password or "")) if parts.username else None
+        return cls(f"{parts.scheme}://{host}{parts.path}", login, parts.query)
+
+    def __str__(self) -> str:
+        return self.address
+
+    __repr__ = __str__
+
+    @property
+    def name(self) -> str:
+        name = posixpath.basename(self.address.rstrip("/"))
+        return name if self._is_s3 else unquote(name)
+
+    def with_ending(self, ending: str) -> "Url":
+        return replace(self, address=self.address + ending)
+
+    def exists(self) -> bool:
+        """False too if access is denied: a signature covers one file, and S3 may not tell what is absent."""
+        try:
+            self.size()
+        except _RefusedError:
+            return False
+        return True
+
+    def size(self) -> int:
+        about = self._patiently(lambda: self._system().info(self._target))
+        if about["type"] != "file":
+            raise SourceError(f"{self} is not a file. Pass a .qem file.")
+        if about["size"] is None:
+            raise SourceError(f"The server does not say how large {self} is. Download the file instead.")
+        return int(about["size"])
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        """Fill `buffer`. After a short reply, the rest is asked for."""
+        done = 0
+        while done < len(buffer):
+            data = self._patiently(partial(self._fetch, offset + done, offset + len(buffer)))
+            buffer[done : done + len(data)] = data
+            done += len(data)
+
+    def open(self) -> "RemoteFile":
+        return RemoteFile(self)
+
+    def entries(self) -> Iterator[tuple["Url", bool]]:
+        """What this folder holds, each with whether it is a folder. Over HTTP, what its page links to."""
+        prefix = self.address.rstrip("/") + "/"
+        folder = replace(self, address=prefix, query="")
+        for entry in self._patiently(lambda: self._system().ls(folder._target, detail=True)):
+            address = f"s3://{entry['name']}" if self._is_s3 else unquote(entry["name"])
+            name = address.removeprefix(prefix if self._is_s3 else unquote(prefix)).removeprefix("./")
+            # A page also links to its parent, and to itself in other orders.
+            if re.fullmatch(r"[^/?#.][^/]*/?", name) and (
+                self._is_s3 or not re.search("[?#]", entry["name"])
+            ):
+                inner = prefix + (name if self._is_s3 else quote(name))
+                yield replace(folder, address=inner), entry["type"] == "directory"
+
+    @property
+    def _is_s3(self) -> bool:
+        return self.address.startswith("s3:")
+
+    @property
+    def _target(self) -> str:
+        whole = f"{self.address}?{self.query}" if self.query else self.address
+        return whole if self._is_s3 else quote(whole, _KEPT_AS_TYPED)
+
+    def _system(self) -> Any:
+        """fsspec keeps one for each set of options, with its connections."""
+        import fsspec
+
+        if self._is_s3:
+            keys = dict(zip(("key", "secret"), self.login or (), strict=False))
+            return fsspec.filesystem("s3", use_listings_cache=False, **keys)
+        from aiohttp import ClientTimeout
+
+        headers = {"Accept-Encoding": "identity"}
+        if self.login:
+            headers["Authorization"] = f"Basic {base64.b64encode(':'.join(self.login).encode()).decode()}"
+        timeout = ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=_SILENCE_SECONDS)
+        return fsspec.filesystem("http", encoded=True, simple_links=False, headers=headers, timeout=timeout)
+
+    def _fetch(self, start: int, stop: int) -> bytes:
+        if self._is_s3:
+            data: bytes = self._system().cat_file(self._target, start=start, end=stop)
+        else:  # cat_file would take in a whole scan from a server that ignores ranges
+            with self._system().open(self._target, size=stop, cache_type="none") as file:
+                file.seek(start)
+                data = file.read(stop - start)
+        if not 0 < len(data) <= stop - start:
+            raise ConnectionError
+        return data
+
+    def _patiently(self, ask: Callable[[], Result]) -> Result:
+        for pause in (*_PAUSES, None):
+            try:
+                return ask()
+            except Exception as error:  # each protocol's library has its own
+                problem, may_pass = _diagnosis(error)
+            if pause is None or not may_pass:
+                break
+            time.sleep(pause)
+        # Raised out here, so that it does not carry the library's error along.
+        raise (SourceUnreadableError if may_pass else _RefusedError)(f"Cannot read {self}: {problem}")
+
+
+def reported(place: Path | Url) -> Path | str:
+    return place if isinstance(place, Path) else str(place)
+
+
+def _diagnosis(error: BaseException) -> tuple[str, bool]:
+    """The cause and the way out, and whether another attempt may succeed."""
+    cause = error.__cause__
+    if isinstance(error, FileNotFoundError) and cause and "botocore" not in type(cause).__module__:
+        error = cause  # over HTTP, fsspec calls every failure to get a size "not found"
+    status, kind = getattr(error, "status", None), type(error).__name__
+    if isinstance(error, ImportError):
+        return f"S3 needs the s3fs package. Install it with: {extra_line('s3')}", False
+    if isinstance(error, FileNotFoundError) or status in (404, 410):
+        return "the server has no such file. Check the URL.", False
+    if isinstance(error, PermissionError) or status in (401, 403) or "Credential" in kind:
+        return "access is denied. Check the credentials, and that they have not expired.", False
+    if status:
+        return (
+            f"the server answers with status {status}. Check the URL, or try later.",
+            status in _PASSING_STATUSES,
+        )
+    if isinstance(error, ValueError) and "range requests" in str(error):
+        return "the server does not send parts of files. Download the file, or use another server.", False
+    if "Certificate" in kind:
+        return "the server's certificate is not trusted. SSL_CERT_FILE names other authorities.", False
+    return (
+        f"the connection fails or breaks off ({kind}). Check the URL and the network, then run again.",
+        True,
+    )
+
+
+class RemoteFile(io.BytesIO):
+    """For a header: its start, fetched as far as it is read."""
+
+    def __init__(self, url: Url) -> None:
+        super().__init__()
+        self._url, self.size = url, url.size()
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        start = self.tell()
+        stop = self.size if size is None or size < 0 else min(start + size, self.size)
+        # Even a server that knows no ranges can send a beginning.
+        self._url.read_into(memoryview(beginning := bytearray(stop)), 0)
+        self.seek(stop)
+        return bytes(beginning[start:])

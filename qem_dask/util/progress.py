@@ -1,0 +1,110 @@
+"""Progress bars: live on a terminal and in Jupyter, silent anywhere else."""
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import numpy as np
+
+from qem_dask.util.text import escaped
+
+_NOTEBOOK_REFRESH_SECONDS = 0.2
+_LONGEST_NAME = 32  # leaves room for the rate and the time left in 80 columns
+
+
+class _Shaped(Protocol):
+    @property
+    def shape(self) -> tuple[int, int, int, int]: ...
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+
+def _in_notebook() -> bool:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return hasattr(shell, "kernel")
+
+
+def _shortened(name: str) -> str:
+    """The end of a name is what tells the scans of a series apart."""
+    return name if len(name) <= _LONGEST_NAME else f"...{name[3 - _LONGEST_NAME :]}"
+
+
+class Progress:
+    """The rate is in bytes of dense frames. Without `in_bytes`, things are counted instead."""
+
+    def __init__(self, shown: bool = True, *, in_bytes: bool = True) -> None:
+        self._in_bytes = in_bytes
+        self._notebook = shown and _in_notebook()
+        on_terminal = shown and not self._notebook and sys.stderr is not None and sys.stderr.isatty()
+        self._bars: Any = self._make_bars() if self._notebook or on_terminal else None
+        self._display: Any = None
+        self._drawn_at = 0.0
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> "Progress":
+        if self._bars and not self._notebook:
+            self._bars.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._bars and not self._notebook:
+            self._bars.stop()
+
+    @contextmanager
+    def task(self, verb: str, name: str, scan: _Shaped) -> Iterator[Callable[[int], None]]:
+        """Yields a function to call with each number of frames done."""
+        frame_bytes = scan.shape[2] * scan.shape[3] * scan.dtype.itemsize
+        label = f"{verb} {_shortened(escaped(name))}"
+        with self.counting(label, scan.shape[0] * scan.shape[1] * frame_bytes) as advance:
+            yield lambda frames: advance(frames * frame_bytes)
+
+    @contextmanager
+    def counting(self, label: str, total: int) -> Iterator[Callable[[int], None]]:
+        if self._bars is None:
+            yield lambda done: None
+            return
+        task = self._bars.add_task(label, total=total)
+
+        def advance(done: int) -> None:
+            self._bars.advance(task, done)
+            self._draw(_NOTEBOOK_REFRESH_SECONDS)
+
+        self._bars.advance(task, 0)  # the rate counts from its first sample
+        self._draw(0)
+        try:
+            yield advance
+        finally:
+            self._draw(0)
+            self._bars.remove_task(task)
+
+    def _make_bars(self) -> Any:
+        from rich import progress
+        from rich.console import Console
+
+        return progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.TaskProgressColumn(),
+            progress.TransferSpeedColumn() if self._in_bytes else progress.MofNCompleteColumn(),
+            progress.TimeRemainingColumn(),
+            console=Console(stderr=True, soft_wrap=True),
+            transient=True,
+            redirect_stdout=sys.stdout is not None and sys.stdout.isatty(),  # lines go above the bars
+            disable=self._notebook,
+        )
+
+    def _draw(self, interval: float) -> None:
+        """In a notebook, where rich's own live display would need ipywidgets."""
+        with self._lock:
+            if not self._notebook or time.monotonic() - self._drawn_at < interval:
+                return
+            table = self._bars.make_tasks_table(self._bars.tasks)
+            if self._display:
+                self._display.update(table)
+            else:
+                self._display = sys.modules["IPython"].display.display(table, display_id=True)
+            self._drawn_at = time.monotonic()

@@ -1,0 +1,127 @@
+"""Every thread pool of the package, and what keeps threads within bounds and safe across a fork."""
+
+import contextvars
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from functools import partial, wraps
+from typing import TypeVar
+
+from qem_dask.util.memory import MIB, available_memory
+
+Result = TypeVar("Result")
+# Enough to keep a GPU fed. More readers would only trade the GIL.
+_MOST_READERS, _MOST_READ_AHEAD = 16, 1280 * MIB
+_nesting = threading.local()
+
+
+def usable_cores() -> int:
+    from dask.system import CPU_COUNT  # it knows about affinity and container quotas
+
+    return int(CPU_COUNT)
+
+
+def per_process(make: Callable[..., Result]) -> Callable[..., Result]:
+    """Make each value once. A forked child makes its own, since it inherits no threads and no GPU."""
+    locks: dict[int, threading.RLock] = {}
+    made: dict[tuple[object, ...], Result] = {}
+
+    @wraps(make)
+    def get(*arguments: object) -> Result:
+        key = (os.getpid(), *arguments)
+        if key not in made:
+            with locks.setdefault(os.getpid(), threading.RLock()):
+                if key not in made:
+                    made[key] = make(*arguments)
+        return made[key]
+
+    return get
+
+
+def serially(jobs: Sequence[Callable[[], Result]]) -> list[Result]:
+    return [job() for job in jobs]
+
+
+def in_parallel(jobs: Sequence[Callable[[], Result]]) -> list[Result]:
+    """Run jobs on the process's cores. None is still running when this returns or raises."""
+    return serially(jobs) if len(jobs) < 2 else _run_on(_shared_pool(getattr(_nesting, "depth", 0)), jobs)
+
+
+def within_memory(jobs: Sequence[Callable[[], Result]], size: int) -> list[Result]:
+    """Like `side_by_side`, for jobs that each read `size` bytes. Those of all callers share one budget."""
+    pool, budget = _reading_pool()
+
+    def held(job: Callable[[], Result]) -> Result:
+        with budget.holding(size):
+            return job()
+
+    return _run_on(pool, [partial(held, job) for job in jobs])
+
+
+def _run_on(pool: ThreadPoolExecutor, jobs: Sequence[Callable[[], Result]]) -> list[Result]:
+    futures = [pool.submit(contextvars.copy_context().run, job) for job in jobs]
+    try:
+        wait(futures, return_when="FIRST_EXCEPTION")
+        return [future.result() for future in futures]
+    finally:
+        wait([future for future in futures if not future.cancel()])
+        futures.clear()  # a traceback would keep the results
+
+
+@per_process
+def _shared_pool(depth: int) -> ThreadPoolExecutor:
+    """A job that waits for jobs of its own must not wait for a thread of its own pool."""
+    return ThreadPoolExecutor(usable_cores(), "qem", setattr, (_nesting, "depth", depth + 1))
+
+
+@per_process
+def _reading_pool() -> tuple[ThreadPoolExecutor, "Budget"]:
+    budget = Budget(lambda: min(available_memory() // 4, _MOST_READ_AHEAD))
+    return ThreadPoolExecutor(min(usable_cores(), _MOST_READERS), "qem-read"), budget
+
+
+class Background:
+    """Threads of one owner. With a single thread, jobs run in the order given."""
+
+    def __init__(self, name: str, threads: int = 1, *, overtakes: bool = False) -> None:
+        """If it `overtakes`, what its jobs run side by side takes the pool of nested jobs, which is idle
+        while other callers' long work fills the first.
+        """
+        self._pool = ThreadPoolExecutor(threads, f"qem-{name}", setattr, (_nesting, "depth", int(overtakes)))
+
+    def start(self, job: Callable[[], Result]) -> Future[Result]:
+        return self._pool.submit(contextvars.copy_context().run, job)
+
+    def stop(self, *, wait: bool = True) -> None:
+        """Drop the jobs that have not begun."""
+        self._pool.shutdown(wait, cancel_futures=True)
+
+
+class Budget:
+    """A semaphore counted in bytes, first come, first served.
+
+    A request for more than the whole budget waits until it is alone.
+    """
+
+    def __init__(self, total: Callable[[], int]) -> None:
+        """`total` is asked again whenever nothing is held."""
+        self._measure = total
+        self._total = self._held = 0
+        self._changed = threading.Condition()
+        self._queue = threading.Lock()
+
+    @contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        with self._queue, self._changed:
+            self._changed.wait_for(lambda: not self._held or self._held + size <= self._total)
+            if not self._held:
+                self._total = self._measure()
+            self._held += size
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._held -= size
+                self._changed.notify()

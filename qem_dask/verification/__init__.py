@@ -1,0 +1,1 @@
+"""Checking a .qem: its checksums, and every count against its source."""

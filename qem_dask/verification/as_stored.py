@@ -1,0 +1,103 @@
+"""A source as a copy declares to hold it: derived, amended, or with other values on flagged pixels."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from qem_dask.analysis.derived import derived_again
+from qem_dask.analysis.filling import FILL_METHODS, donors_of
+from qem_dask.backends.choice import get_backend
+from qem_dask.backends.frames import RawFrames
+from qem_dask.format.document import Description
+from qem_dask.format.header import Header, unpack_mask
+from qem_dask.sources.raw import Omission, RawSource
+from qem_dask.sources.reader import Reader, ReferenceReader, frames_at
+from qem_dask.sources.source import DERIVATION_KEY, Source
+from qem_dask.util.memory import Allocator, HostArray, Indices, as_indices
+from qem_dask.util.text import counted
+
+_MARKERS = "markers"
+
+
+def as_stored_in(header: Header, source: Source) -> Source:
+    """`source` itself, unless the header declares such a change, and we know how it is made."""
+    if header.origin and DERIVATION_KEY in header.origin.selection:
+        return derived_again(header, source)
+    source = _with_amended_mask(header, source)
+    if not isinstance(source, RawSource) or source.valid.all() or source.dtype.kind != "u":
+        return source
+    records = {record["operation"]: record for record in header.scientific["processing"]}
+    method, valid = records.get("flagged_pixel_replacement", {}).get("method"), np.ones_like(source.valid)
+    if method not in FILL_METHODS or not source.valid.any():
+        if "flagged_marker_zeroing" not in records or header.encoding.marker_pixels.size:
+            return source
+        method, valid = _MARKERS, source.valid
+    flagged = np.flatnonzero(~source.valid)
+    donors = [donors_of(source.valid, pixel) for pixel in flagged.tolist()] if method == "median" else []
+    change, reference = _Replacement(method, flagged, donors), source.open_reference
+    lost = Omission(
+        f"the original values of {counted(flagged.size, 'flagged pixel')}",
+        source.listed_paths,
+    )
+    return replace(
+        source,
+        reader=_ReplacingReader(source.reader, change),
+        valid=valid,
+        omissions=[lost, *source.omissions],
+        open_reference=reference and partial(_witness, reference, change),
+    )
+
+
+def _with_amended_mask(header: Header, source: Source) -> Source:
+    """Where `amend` has flagged or freed a pixel, the copy is right. Its header keeps the earlier masks."""
+    valid = header.encoding.valid
+    if not isinstance(source, RawSource) or source.valid.shape != valid.shape:
+        return source
+    amended = np.zeros_like(valid)
+    for earlier in Description.of(header).earlier("valid"):
+        with suppress(TypeError, ValueError):  # then the masks are found to differ
+            amended |= unpack_mask(earlier, valid.shape) != valid
+    return replace(source, valid=np.where(amended, valid, source.valid)) if amended.any() else source
+
+
+class _Replacement(NamedTuple):
+    method: str
+    flagged: Indices
+    donors: list[Indices]
+
+    def applied_to(self, frames: HostArray) -> HostArray:
+        held = frames[:, self.flagged]
+        frames[:, self.flagged] = (
+            np.where(held == np.iinfo(held.dtype).max, 0, held) if self.method == _MARKERS else 0
+        )
+        for pixel, donors in zip(self.flagged.tolist(), self.donors, strict=False):
+            frames[:, pixel] = np.rint(np.median(frames[:, donors], axis=1))  # halves go to the even number
+        return frames
+
+    def after(self, read: Callable[[Indices], HostArray], positions: Indices) -> HostArray:
+        return self.applied_to(read(positions))
+
+
+def _witness(summon: Callable[[], ReferenceReader], change: _Replacement) -> ReferenceReader:
+    reference = summon()
+    return reference._replace(read=partial(change.after, reference.read))
+
+
+class _ReplacingReader(Reader):
+    def __init__(self, reader: Reader, change: _Replacement) -> None:
+        self._reader, self._change = reader, change
+        self.dtype, self.pixels, self.is_local = reader.dtype, reader.pixels, reader.is_local
+
+    def read(self, positions: Indices | range, allocate: Allocator) -> RawFrames:
+        frames = frames_at(self._reader, get_backend("cpu"), as_indices(positions))
+        return RawFrames(positions, self.pixels, self.dtype, self._change.applied_to(frames))
+
+    def part(self, frames: range) -> "_ReplacingReader":
+        return _ReplacingReader(self._reader.part(frames), self._change)
+
+    def check_unchanged(self) -> None:
+        self._reader.check_unchanged()

@@ -1,0 +1,164 @@
+"""What may be named as an output, and what overwriting spares."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from acquisitions import names_in, poisson, write_acquisition
+from systems import posix_only
+from typer.testing import CliRunner
+
+import qem_dask
+from qem_dask import OutputError, UsageError
+from qem_dask.cli import app
+from qem_dask.storage.output import Output
+
+DATA = poisson((4, 4, 8, 8))
+LARGE = 17 << 20
+
+
+@pytest.fixture(scope="module")
+def master(tmp_path_factory):
+    return write_acquisition(tmp_path_factory.mktemp("source"), DATA)
+
+
+@pytest.fixture(scope="module")
+def qem(master):
+    return qem_dask.convert(master).output
+
+
+@pytest.fixture(autouse=True)
+def _work_in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def hdf5(path, user_block=None):
+    with h5py.File(path, "w", userblock_size=user_block) as file:
+        file["frames"] = DATA
+
+
+def cut_hdf5(path):
+    hdf5(path, 512)
+    os.truncate(path, 1000)
+
+
+def npy(path):
+    with path.open("wb") as file:
+        np.save(file, DATA)
+
+
+def small(path):
+    path.write_bytes(DATA.tobytes())
+
+
+def large(path):
+    small(path)
+    os.truncate(path, LARGE)
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("old.qem", hdf5),
+        ("old.qem", lambda path: hdf5(path, 512)),
+        ("old.mat", lambda path: hdf5(path, 1 << 16)),
+        ("old.qem", cut_hdf5),
+        ("old.qem", npy),
+        ("old.mib", small),
+        ("old.DM4", small),
+        ("old.raw", small),
+        ("old.dat", large),
+    ],
+)
+def test_overwriting_spares_what_may_be_an_original(master, qem, name, write):
+    write(path := Path(name))
+    before = path.read_bytes()
+    for replace in (
+        lambda: qem_dask.convert(master, path, overwrite=True),
+        lambda: qem_dask.open(qem).save(path, overwrite=True),
+        lambda: qem_dask.conversion_graph(master, path, overwrite=True),
+    ):
+        with pytest.raises(OutputError, match=f"{name} .*perhaps an original"):
+            replace()
+    assert (path.read_bytes(), os.listdir()) == (before, [name])
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [("out", small), ("out.tmp", small), ("out.bin", small), ("out.raw", Path.touch), ("out.qem", large)],
+)
+def test_a_placeholder_or_a_damaged_qem_is_replaced(master, name, write):
+    write(Path(name))
+    assert qem_dask.convert(master, name, overwrite=True, verify=True).verified
+
+
+@posix_only("way to replace a file that is open")
+def test_a_temporary_file_is_replaced_again_and_again(master, monkeypatch):
+    monkeypatch.setattr("qem_dask.storage.output._LARGEST_PLACEHOLDER", 0)
+    with tempfile.NamedTemporaryFile(dir=".") as file:
+        for _ in range(2):
+            assert qem_dask.convert(master, file.name, overwrite=True, verify=True).verified
+
+
+def test_an_original_that_comes_during_the_run_is_spared():
+    def write():
+        with Output(Path("late.qem"), overwrite=True).staged() as partial:
+            partial.touch()
+            hdf5("late.qem", 512)
+
+    with pytest.raises(OutputError, match="perhaps an original"):
+        write()
+    assert (os.listdir(), h5py.is_hdf5("late.qem")) == (["late.qem"], True)
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_a_zarr_array_is_replaced_unless_it_holds_more(qem, zarr_format):
+    for _ in range(2):
+        folder = qem_dask.export(qem, "a.zarr", zarr_format=zarr_format, overwrite=True).output
+        (folder / ".DS_Store").touch()
+    (folder / "notes.txt").touch()
+    with pytest.raises(OutputError, match=r"more than a Zarr array, such as notes\.txt"):
+        qem_dask.export(qem, folder, overwrite=True)
+    assert "notes.txt" in os.listdir(folder)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "convert {master} --out s3://bucket/",
+        "convert {master} --out s3://bucket/a.qem",
+        "convert {master.parent} --out gs://bucket",
+        "convert {master} {master} --out simplecache::s3://bucket",
+        "export {qem} s3://bucket/a.zarr",
+        "export {qem} file:///a_master.h5",
+        "restore {qem} S3://bucket/back",
+        "preview {qem} --out az://bucket/a.png",
+        "simulate unheard-of://bucket",
+    ],
+)
+def test_no_command_writes_to_a_url(master, qem, tmp_path, line):
+    words = [word.format(master=master, qem=qem) for word in line.split()]
+    result = CliRunner().invoke(app, words, catch_exceptions=False)
+    assert (result.exit_code, names_in(tmp_path)) == (2, [])
+    assert "is a URL" in result.output
+
+
+@pytest.mark.parametrize("url", ["s3://bucket/a.qem", Path("s3://bucket/a.qem")])
+def test_no_function_takes_a_url(master, qem, tmp_path, url):
+    for call in (
+        lambda: qem_dask.convert(DATA, url),
+        lambda: qem_dask.open(qem).save(url),
+        lambda: qem_dask.conversion_graph(master, url),
+        lambda: qem_dask.load(qem, mirrors=[url]),
+    ):
+        with pytest.raises(UsageError, match="is a URL"):
+            call()
+    assert names_in(tmp_path) == []
+
+
+@pytest.mark.parametrize("folder", ["12:30/", "grid3:/", "./s3:/"])
+def test_a_colon_alone_makes_no_url(master, tmp_path, folder):
+    assert qem_dask.convert(master, folder).output == tmp_path / folder / "scan.qem"
