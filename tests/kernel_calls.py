@@ -7,7 +7,7 @@ import numpy as np
 
 import qem_dask.backends
 from qem_dask.backends.choice import get_backend
-from qem_dask.codecs.kernels import Grid, Runs, blocks_of
+from qem_dask.codecs.kernels import DeviceMatrix, RaggedArray, blocks_of
 
 qem_dask.backends.__path__.append(str(Path(__file__).parent / "plugins" / "backends"))
 oracle = import_module("qem_dask.backends.oracle.kernels")
@@ -15,19 +15,19 @@ ORACLE = get_backend("oracle")._kernels
 
 
 def grid_of(kernels, array):
-    return Grid(kernels.upload(array), *array.shape, array.itemsize)
+    return DeviceMatrix(kernels.upload(array), *array.shape, array.itemsize)
 
 
 def on_host(kernels, item, dtype=np.uint8):
-    if isinstance(item, Grid):
+    if isinstance(item, DeviceMatrix):
         return on_host(kernels, item.data, f"u{item.itemsize}").reshape(item.rows, item.columns)
-    if isinstance(item, Runs):
-        return Runs(*(on_host(kernels, each) for each in item))
+    if isinstance(item, RaggedArray):
+        return RaggedArray(*(on_host(kernels, each) for each in item))
     return (item if isinstance(item, np.ndarray) else kernels.download(item)).view(dtype).copy()
 
 
 def uploaded_blocks(kernels, runs, count, frames):
-    return blocks_of(Runs(*map(kernels.upload, runs)), count, range(frames), 512)
+    return blocks_of(RaggedArray(*map(kernels.upload, runs)), count, range(frames), 512)
 
 
 def encoded_streams(kernels, values):

@@ -53,9 +53,9 @@ class MaskedSum(Product):
         if isinstance(frames, CodedFrames) and frames.has_sums:
             # The stored sums hold any pixel that was flagged after they were made.
             fields, pixels, signs = self._tiling = self._tiling or _tiling(self._mask, frames.encoding.valid)
-            return backend.weigh(frames, pixels, signs[None], fields)[:, 0]
+            return backend.weighted_sums(frames, pixels, signs[None], fields)[:, 0]
         pixels = np.flatnonzero(self._mask)
-        return backend.weigh(frames, pixels, np.ones((1, pixels.size), np.int64))[:, 0]
+        return backend.weighted_sums(frames, pixels, np.ones((1, pixels.size), np.int64))[:, 0]
 
 
 class WeightedSum(Product):
@@ -79,7 +79,7 @@ class WeightedSum(Product):
             self._places = np.ldexp(1.0, exponent + 1 - _DIGIT_BITS * np.arange(1, 4))
 
     def of(self, backend: Backend, frames: Frames) -> HostArray:
-        totals = backend.weigh(frames, self._pixels, self._rows)
+        totals = backend.weighted_sums(frames, self._pixels, self._rows)
         return (
             totals[:, 0] if self._places is None else (totals.astype(np.float64) * self._places).sum(axis=1)
         )
@@ -99,9 +99,9 @@ class Moments(Product):
         weights = self.weights.reshape(3, -1)
         # Whole frames decode faster, and a weight of 0 hides any count, though not a NaN.
         if frames.dtype in (np.uint8, np.uint16, np.uint32) and self._mask.mean() > 0.5:
-            return backend.weigh(frames, None, weights)
+            return backend.weighted_sums(frames, None, weights)
         pixels = np.flatnonzero(self._mask)
-        return backend.weigh(frames, pixels, weights.take(pixels, axis=1))
+        return backend.weighted_sums(frames, pixels, weights.take(pixels, axis=1))
 
 
 class PixelTotals(Product):

@@ -30,10 +30,10 @@ from qem_dask.codecs.kernels import (
     Buffer,
     DamagedRunError,
     Device,
+    DeviceMatrix,
     DoesNotFitError,
-    Grid,
     Kernels,
-    Runs,
+    RaggedArray,
     blocks_of,
 )
 from qem_dask.codecs.tables import BLOCK_FRAMES
@@ -109,7 +109,7 @@ class Backend:
         """Put the frames, or some pixels of each, at `rows` of a NumPy array or a `user_array`."""
         kernels = self._kernels
         near = kernels.buffer_of(into)
-        result = None if near is None else Grid(near, len(into), into.shape[1], into.itemsize)
+        result = None if near is None else DeviceMatrix(near, len(into), into.shape[1], into.itemsize)
         with self._working(frames, 2 + frames.dtype.itemsize):
             for batch in in_batches(
                 kernels, frames, on_device(kernels, frames), into.shape[1], self._batch_counts
@@ -143,7 +143,7 @@ class Backend:
             )
 
     @_with_less_memory_if_need_be
-    def weigh(
+    def weighted_sums(
         self, frames: Frames, pixels: Indices | None, weights: HostArray, fields: Indices | None = None
     ) -> HostArray:
         """`counts[:, pixels] @ weights.T`, for up to three rows of whole weights. Integers add up exactly.
@@ -206,7 +206,7 @@ class Backend:
         assert isinstance(held, LoadedChunk)
         with self._working(frames, 4):
             sums = self._kernels.encode_sums(one_batch(self._kernels, frames).values(), encoding.valid)
-            kept = Runs(*self._kept(sums, arena))
+            kept = RaggedArray(*self._kept(sums, arena))
         return held._replace(sums=blocks_of(kept, encoding.fields, held.chunk.frame_range, BLOCK_FRAMES))
 
     def bytes_of(self, held: LoadedChunk) -> Bytes:
@@ -281,12 +281,12 @@ class Backend:
             kernels.copy(copies)
             return encoded._replace(statistics=self._survey(encoding, values, peaks))
 
-    def _as_lanes(self, counts: Grid, markers: HostArray | None) -> Grid:
+    def _as_lanes(self, counts: DeviceMatrix, markers: HostArray | None) -> DeviceMatrix:
         if counts.itemsize == 8:  # with each half narrowed, a number that fits is that number as uint32
             counts = self._kernels.recast(counts.as_items_of(4), 2).as_items_of(4)
         return self._kernels.recast(counts, 2, markers)
 
-    def _survey(self, encoding: Encoding, values: Grid, peaks: HostArray) -> CountStatistics:
+    def _survey(self, encoding: Encoding, values: DeviceMatrix, peaks: HostArray) -> CountStatistics:
         highest, full_lane = int(peaks.max()), 0xFF if encoding.dtype.itemsize == 1 else 0xFFFF
         if encoding.dtype.kind != "u" or encoding.is_narrowed or highest != full_lane:
             return CountStatistics(highest)
@@ -313,7 +313,7 @@ class Backend:
 
     # The way back
 
-    def _counts_beside(self, frames: Frames) -> Grid:
+    def _counts_beside(self, frames: Frames) -> DeviceMatrix:
         """While others are being decoded. A device reports damage late, so it must be told apart."""
         if isinstance(frames, RawFrames):
             return one_batch(self._kernels, frames).counts()
@@ -337,7 +337,7 @@ class Backend:
                 with np.errstate(invalid="ignore", over="ignore"):  # flagged pixels may hold anything
                     yield counts[rows.start : rows.stop].astype(kind)
 
-    def _on_host(self, grid: Grid, dtype: np.dtype[Any]) -> HostArray:
+    def _on_host(self, grid: DeviceMatrix, dtype: np.dtype[Any]) -> HostArray:
         return self._kernels.download(grid.data).view(dtype).reshape(grid.rows, grid.columns)
 
     def _joined(self, buffers: Sequence[Buffer]) -> Bytes:

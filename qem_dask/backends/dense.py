@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qem_dask.backends.frames import CodedFrames, Frames, LoadedChunk, RawFrames, StoredChunk
-from qem_dask.codecs.kernels import Block, Grid, Kernels
+from qem_dask.codecs.kernels import Block, DeviceMatrix, Kernels
 from qem_dask.util.memory import Indices, as_indices, as_slice
 
 MOST_BLOCKS = 1024  # in one launch, where each compact block takes 512 KiB of tables
@@ -24,7 +24,7 @@ class Batch(NamedTuple):
     picks: slice | Indices | None = None  # the rows wanted of what the streams decode to
     sums: Sequence[Block] = ()  # to compare with what they decode to
 
-    def counts(self, pixels: Indices | None = None, room: Grid | None = None) -> Grid:
+    def counts(self, pixels: Indices | None = None, room: DeviceMatrix | None = None) -> DeviceMatrix:
         """With the source's type and values. They may be put in `room`."""
         frames = self.frames
         if isinstance(frames, RawFrames):
@@ -33,14 +33,14 @@ class Batch(NamedTuple):
             grid = self.values(pixels)
             codes = self.kernels.download(grid.data).view(np.uint16).reshape(grid.rows, grid.columns)
             values = frames.encoding.codec.values_of(codes, as_indices(frames.positions[self.rows]))
-            return Grid(self.kernels.upload(values), *codes.shape, values.itemsize)
+            return DeviceMatrix(self.kernels.upload(values), *codes.shape, values.itemsize)
         if frames.encoding.lanes_are_bytes:
             return self.values(pixels, room).as_items_of(frames.dtype.itemsize)
         return self.kernels.recast(
             self.values(pixels), frames.dtype.itemsize, frames.encoding.markers(pixels)
         )
 
-    def values(self, pixels: Indices | None = None, room: Grid | None = None) -> Grid:
+    def values(self, pixels: Indices | None = None, room: DeviceMatrix | None = None) -> DeviceMatrix:
         """The lanes of coded frames, or raw uint8 or uint16 counts as uint16."""
         kernels, frames = self.kernels, self.frames
         if isinstance(frames, RawFrames):
@@ -59,12 +59,12 @@ class Batch(NamedTuple):
             kernels.recast(values, 1)  # to see that they fit
         return taken(kernels, values, self.picks, None)
 
-    def _unpacked(self, frames: RawFrames, room: Grid | None) -> Grid:
+    def _unpacked(self, frames: RawFrames, room: DeviceMatrix | None) -> DeviceMatrix:
         shape = (len(frames.positions), frames.pixels, frames.dtype.itemsize)
         if frames.dense is None:
             counts = room or self.kernels.new_grid(*shape)
         else:
-            counts = Grid(self.kernels.upload(frames.dense), *shape)
+            counts = DeviceMatrix(self.kernels.upload(frames.dense), *shape)
         for packed in frames.packed:
             self.kernels.unpack(packed, counts)
         return counts
@@ -100,7 +100,9 @@ def on_device(kernels: Kernels, frames: Frames) -> list[LoadedChunk]:
     return [uploaded(each) if isinstance(each, StoredChunk) else each for each in frames.chunks]
 
 
-def taken(kernels: Kernels, grid: Grid, rows: slice | Indices | None, columns: Indices | None) -> Grid:
+def taken(
+    kernels: Kernels, grid: DeviceMatrix, rows: slice | Indices | None, columns: Indices | None
+) -> DeviceMatrix:
     if isinstance(rows, slice):
         grid, rows = grid.part(rows), None
     if rows is None and columns is None:

@@ -64,9 +64,9 @@ def _results(backend: Backend, counts: HostArray, detector: tuple[int, int]) -> 
     weights = np.stack([np.full(some.size, 2**15 - 1), np.full(some.size, 1 - 2**15), some])
     with closing(backend.arena(1)) as arena:
         held = coded._replace(chunks=[backend.hold(coded.encoding, coded, arena)])
-    yield "weighing", backend.weigh(held, some, weights)
+    yield "weighing", backend.weighted_sums(held, some, weights)
     fields = np.arange(5000).clip(max=coded.encoding.fields - 1)  # the last, until the total passes 32 bits
-    yield "spatial sums", backend.weigh(held, some, weights[2:], fields)
+    yield "spatial sums", backend.weighted_sums(held, some, weights[2:], fields)
     yield "totalling", backend.total(held, frames)
     yield "totalling", backend.total(_dense(np.full((2**17, 2), 2**16 - 1, np.uint16)), 2**17)
 

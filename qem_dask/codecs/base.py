@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from qem_dask.codecs.kernels import Block, Grid, Kernels
+from qem_dask.codecs.kernels import Block, DeviceMatrix, Kernels
 from qem_dask.codecs.tables import BLOCK_FRAMES, field_count
 from qem_dask.util.fields import Json, integer, require
 from qem_dask.util.memory import Allocator, Bytes, HostArray, Indices, Mask
@@ -262,7 +262,7 @@ class Codec(ABC):
     # The way there
 
     @abstractmethod
-    def encode(self, kernels: Kernels, encoding: Encoding, values: Grid) -> tuple[Arrays, HostArray]:
+    def encode(self, kernels: Kernels, encoding: Encoding, values: DeviceMatrix) -> tuple[Arrays, HostArray]:
         """The arrays of a chunk, and the highest value of each stream, as blocks x lanes."""
 
     def join(self, parts: Sequence[EncodedChunk], allocate: Allocator) -> EncodedChunk:
@@ -284,7 +284,7 @@ class Codec(ABC):
 
     @abstractmethod
     def decode(
-        self, kernels: Kernels, blocks: Sequence[Block], lanes: Indices | None, values: Grid
+        self, kernels: Kernels, blocks: Sequence[Block], lanes: Indices | None, values: DeviceMatrix
     ) -> None: ...
 
     def values_of(self, codes: HostArray, positions: Indices) -> HostArray:
@@ -303,7 +303,7 @@ class Codec(ABC):
         encoding: Encoding,
         stored: Sequence[Block],
         on_host: list[Bytes],
-        values: Grid,
+        values: DeviceMatrix,
     ) -> None:
         """Compare some blocks of stored sums with their `values`. `on_host` are the chunk's arrays."""
         raise NotImplementedError

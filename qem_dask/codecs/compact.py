@@ -10,7 +10,7 @@ import numpy as np
 
 from qem_dask import _native
 from qem_dask.codecs.base import Arrays, Chunk, Codec, Encoding, exactly
-from qem_dask.codecs.kernels import Block, Grid, Kernels, Runs
+from qem_dask.codecs.kernels import Block, DeviceMatrix, Kernels, RaggedArray
 from qem_dask.util.fields import require
 from qem_dask.util.memory import Bytes, HostArray, Indices, plain_bytes
 
@@ -48,7 +48,7 @@ class _Compact(Codec):
     def likely_bits(self, values: HostArray) -> HostArray:
         return np.asarray(0.05 + 1.7 * np.log2(1 + values) ** 0.7)
 
-    def encode(self, kernels: Kernels, encoding: Encoding, values: Grid) -> tuple[Arrays, HostArray]:
+    def encode(self, kernels: Kernels, encoding: Encoding, values: DeviceMatrix) -> tuple[Arrays, HostArray]:
         statistics = kernels.survey_lanes(values)
         (laws, packed_laws), packed = fitted_laws(statistics.histograms), plain_bytes(3 * values.columns)
         payload, lengths = kernels.encode_compact(values, statistics, laws)
@@ -71,10 +71,14 @@ class _Compact(Codec):
     ) -> tuple[list[Block], list[Block]]:
         (payload, _, choices, _), (boundaries, laws) = chunk.split(data), tables
         return [
-            Block(Runs(payload, boundaries, choices), 0, encoding.lanes, chunk.first, chunk.frames, laws)
+            Block(
+                RaggedArray(payload, boundaries, choices), 0, encoding.lanes, chunk.first, chunk.frames, laws
+            )
         ], []
 
-    def decode(self, kernels: Kernels, blocks: Sequence[Block], lanes: Indices | None, values: Grid) -> None:
+    def decode(
+        self, kernels: Kernels, blocks: Sequence[Block], lanes: Indices | None, values: DeviceMatrix
+    ) -> None:
         kernels.decode_compact(blocks, lanes, values)
 
 

@@ -23,7 +23,7 @@ class Buffer(Protocol):
     def __getitem__(self, part: slice, /) -> Self: ...
 
 
-class Grid(NamedTuple):
+class DeviceMatrix(NamedTuple):
     """A table in a device's memory, with a row for each frame.
 
     Its columns are pixels, or in `values` the uint16 lanes that stand for them.
@@ -34,7 +34,7 @@ class Grid(NamedTuple):
     columns: int
     itemsize: int = 2
 
-    def part(self, rows: slice) -> "Grid":
+    def part(self, rows: slice) -> "DeviceMatrix":
         if rows.stop - rows.start == self.rows:
             return self
         width = self.columns * self.itemsize
@@ -42,8 +42,8 @@ class Grid(NamedTuple):
             data=self.data[rows.start * width : rows.stop * width], rows=rows.stop - rows.start
         )
 
-    def as_items_of(self, itemsize: int) -> "Grid":
-        return Grid(self.data, self.rows, self.columns * self.itemsize // itemsize, itemsize)
+    def as_items_of(self, itemsize: int) -> "DeviceMatrix":
+        return DeviceMatrix(self.data, self.rows, self.columns * self.itemsize // itemsize, itemsize)
 
 
 class PackedFrames(NamedTuple):
@@ -57,7 +57,7 @@ class PackedFrames(NamedTuple):
     damage: Callable[[int], Exception]  # the error for the chunk with this index
 
 
-class Runs(NamedTuple):
+class RaggedArray(NamedTuple):
     """Runs of varying length, as three buffers laid out as in a file.
 
     For streams: payload, uint32 boundaries, models. For sums: words, uint64 boundaries, widths.
@@ -68,7 +68,7 @@ class Runs(NamedTuple):
     tags: Any
 
 
-class LaneSurvey(NamedTuple):
+class LaneStatistics(NamedTuple):
     """How the compact codec would code some values."""
 
     laws: Any  # a Buffer of uint8, for each lane
@@ -81,7 +81,7 @@ class LaneSurvey(NamedTuple):
 class Block:
     """The frames that one stream covers, and where their runs are."""
 
-    held: Runs
+    held: RaggedArray
     index_in_chunk: int
     runs: int  # lanes for streams, fields for sums
     first: int
@@ -103,7 +103,7 @@ class Block:
         )
 
 
-def blocks_of(held: Runs, runs: int, frames: range, length: int) -> list[Block]:
+def blocks_of(held: RaggedArray, runs: int, frames: range, length: int) -> list[Block]:
     parts = split_range(frames, length)
     return [Block(held, index, runs, part.start, len(part)) for index, part in enumerate(parts)]
 
@@ -180,17 +180,17 @@ class Device(ABC):
         self.copy([(on_host, buffer)])
         return on_host
 
-    def new_grid(self, rows: int, columns: int, itemsize: int = 2) -> Grid:
-        return Grid(self.empty(rows * columns * itemsize), rows, columns, itemsize)
+    def new_grid(self, rows: int, columns: int, itemsize: int = 2) -> DeviceMatrix:
+        return DeviceMatrix(self.empty(rows * columns * itemsize), rows, columns, itemsize)
 
 
 class Kernels(Device):
     @abstractmethod
-    def unpack(self, packed: PackedFrames, counts: Grid) -> None:
+    def unpack(self, packed: PackedFrames, counts: DeviceMatrix) -> None:
         """Decode into the rows of `counts`, or raise `packed.damage`."""
 
     @abstractmethod
-    def recast(self, grid: Grid, itemsize: int, markers: HostArray | None = None) -> Grid:
+    def recast(self, grid: DeviceMatrix, itemsize: int, markers: HostArray | None = None) -> DeviceMatrix:
         """The same unsigned numbers in another size, to or from uint16, or DoesNotFitError.
 
         Between uint16 and uint32, `markers` is all ones for each column in which a stored 0 stands for the
@@ -200,10 +200,10 @@ class Kernels(Device):
     @abstractmethod
     def take(
         self,
-        grid: Grid,
+        grid: DeviceMatrix,
         rows: Indices | None,
         columns: Indices | None,
-        into: Grid,
+        into: DeviceMatrix,
         places: Indices | None = None,
     ) -> None:
         """`into[places] = grid[rows][:, columns]`, where None is all of them."""
@@ -212,39 +212,41 @@ class Kernels(Device):
     def same_bytes(self, pairs: Sequence[tuple[Any, Any]]) -> bool: ...
 
     @abstractmethod
-    def encode_streams(self, values: Grid, valid: Mask | None) -> tuple[list[Runs], HostArray]:
+    def encode_streams(self, values: DeviceMatrix, valid: Mask | None) -> tuple[list[RaggedArray], HostArray]:
         """The standard streams of consecutive blocks and, given the usable pixels, their sums.
 
         Also the highest value of each stream, as blocks x lanes.
         """
 
     @abstractmethod
-    def decode_streams(self, blocks: Sequence[Block], lanes: Indices | None, values: Grid) -> None:
+    def decode_streams(self, blocks: Sequence[Block], lanes: Indices | None, values: DeviceMatrix) -> None:
         """Fill `values` with the blocks' frames, for all lanes or those listed."""
 
     @abstractmethod
-    def encode_sums(self, values: Grid, valid: Mask) -> Runs: ...
+    def encode_sums(self, values: DeviceMatrix, valid: Mask) -> RaggedArray: ...
 
     @abstractmethod
     def total_fields(self, blocks: Sequence[Block], fields: Indices) -> Buffer:
         """For each frame, the int64 total of the listed fields' stored sums."""
 
     @abstractmethod
-    def survey_lanes(self, values: Grid) -> LaneSurvey: ...
+    def survey_lanes(self, values: DeviceMatrix) -> LaneStatistics: ...
 
     @abstractmethod
     def encode_compact(
-        self, values: Grid, statistics: LaneSurvey, table: HostArray
+        self, values: DeviceMatrix, statistics: LaneStatistics, table: HostArray
     ) -> tuple[Buffer, HostArray]:
         """The payload of one compact chunk, and the uint32 length of each stream."""
 
     @abstractmethod
-    def decode_compact(self, blocks: Sequence[Block], lanes: Indices | None, values: Grid) -> None: ...
+    def decode_compact(
+        self, blocks: Sequence[Block], lanes: Indices | None, values: DeviceMatrix
+    ) -> None: ...
 
     @abstractmethod
-    def weigh_frames(self, values: Grid, weights: NDArray[np.int16]) -> Buffer:
+    def weigh_frames(self, values: DeviceMatrix, weights: NDArray[np.int16]) -> Buffer:
         """`values @ weights.T` in int64, for up to three rows of weights."""
 
     @abstractmethod
-    def total_lanes(self, values: Grid, totals: Any) -> None:
+    def total_lanes(self, values: DeviceMatrix, totals: Any) -> None:
         """Add `values.sum(axis=0)` to a Buffer of int64."""

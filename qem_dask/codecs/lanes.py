@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from qem_dask.codecs.base import Arrays, Chunk, Codec, Encoding, exactly
-from qem_dask.codecs.kernels import Block, Grid, Kernels, Runs
+from qem_dask.codecs.kernels import Block, DeviceMatrix, Kernels, RaggedArray
 from qem_dask.codecs.tables import BLOCK_FRAMES
 from qem_dask.util.fields import FormatError, Json, is_digest, of_kind, require
 from qem_dask.util.memory import Bytes, HostArray, Indices
@@ -39,16 +39,18 @@ class _TypedLanes(Codec):
             exactly(lanes),
         ]
 
-    def encode(self, kernels: Kernels, encoding: Encoding, values: Grid) -> tuple[Arrays, HostArray]:
+    def encode(self, kernels: Kernels, encoding: Encoding, values: DeviceMatrix) -> tuple[Arrays, HostArray]:
         (streams,), peaks = kernels.encode_streams(values, None)
         return [[array] for array in streams], peaks
 
     def blocks(
         self, encoding: Encoding, chunk: Chunk, data: Any, tables: list[Any]
     ) -> tuple[list[Block], list[Block]]:
-        return [Block(Runs(*chunk.split(data)), 0, encoding.lanes, chunk.first, chunk.frames)], []
+        return [Block(RaggedArray(*chunk.split(data)), 0, encoding.lanes, chunk.first, chunk.frames)], []
 
-    def decode(self, kernels: Kernels, blocks: Sequence[Block], lanes: Indices | None, values: Grid) -> None:
+    def decode(
+        self, kernels: Kernels, blocks: Sequence[Block], lanes: Indices | None, values: DeviceMatrix
+    ) -> None:
         kernels.decode_streams(blocks, lanes, values)
 
     def check_layout(self, chunk: Chunk, data: Bytes) -> None:

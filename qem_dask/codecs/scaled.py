@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from qem_dask.codecs.base import Chunk, Codec, Encoding, Extent
-from qem_dask.codecs.kernels import Block, Runs, blocks_of
+from qem_dask.codecs.kernels import Block, RaggedArray, blocks_of
 from qem_dask.codecs.standard import Standard
 from qem_dask.codecs.tables import BLOCK_FRAMES
 from qem_dask.util.fields import Json, integer, is_finite, of_kind, require
@@ -83,7 +83,7 @@ class _Scaled(Standard):
     def blocks(
         self, encoding: Encoding, chunk: Chunk, data: Any, tables: list[Any]
     ) -> tuple[list[Block], list[Block]]:
-        return blocks_of(Runs(*chunk.split(data)), encoding.lanes, chunk.frame_range, BLOCK_FRAMES), []
+        return blocks_of(RaggedArray(*chunk.split(data)), encoding.lanes, chunk.frame_range, BLOCK_FRAMES), []
 
     def values_of(self, codes: HostArray, positions: Indices) -> HostArray:
         values, regions = np.empty(codes.shape, np.float32), self._regions_of(positions)

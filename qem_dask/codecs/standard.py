@@ -19,7 +19,7 @@ from qem_dask.codecs.base import (
     Extent,
     exactly,
 )
-from qem_dask.codecs.kernels import Block, DamagedRunError, Grid, Kernels, Runs, blocks_of
+from qem_dask.codecs.kernels import Block, DamagedRunError, DeviceMatrix, Kernels, RaggedArray, blocks_of
 from qem_dask.codecs.tables import BLOCK_FRAMES
 from qem_dask.util.fields import FormatError, Json, integer, of_kind, require
 from qem_dask.util.memory import Allocator, Bytes, HostArray, Indices
@@ -79,7 +79,7 @@ class Standard(Codec):
             extents.append(Extent(integer(offset, "offset"), integer(count, "count") * element))
         return tuple(extents)
 
-    def encode(self, kernels: Kernels, encoding: Encoding, values: Grid) -> tuple[Arrays, HostArray]:
+    def encode(self, kernels: Kernels, encoding: Encoding, values: DeviceMatrix) -> tuple[Arrays, HostArray]:
         (streams, sums), peaks = kernels.encode_streams(values, encoding.valid)
         return [[array] for array in (*streams, *sums)], peaks
 
@@ -103,11 +103,13 @@ class Standard(Codec):
     ) -> tuple[list[Block], list[Block]]:
         arrays = chunk.split(data)
         return (
-            blocks_of(Runs(*arrays[:3]), encoding.lanes, chunk.frame_range, BLOCK_FRAMES),
-            blocks_of(Runs(*arrays[3:]), encoding.fields, chunk.frame_range, BLOCK_FRAMES),
+            blocks_of(RaggedArray(*arrays[:3]), encoding.lanes, chunk.frame_range, BLOCK_FRAMES),
+            blocks_of(RaggedArray(*arrays[3:]), encoding.fields, chunk.frame_range, BLOCK_FRAMES),
         )
 
-    def decode(self, kernels: Kernels, blocks: Sequence[Block], lanes: Indices | None, values: Grid) -> None:
+    def decode(
+        self, kernels: Kernels, blocks: Sequence[Block], lanes: Indices | None, values: DeviceMatrix
+    ) -> None:
         kernels.decode_streams(blocks, lanes, values)
 
     def check_layout(self, chunk: Chunk, data: Bytes) -> None:
@@ -125,7 +127,7 @@ class Standard(Codec):
         encoding: Encoding,
         stored: Sequence[Block],
         on_host: list[Bytes],
-        values: Grid,
+        values: DeviceMatrix,
     ) -> None:
         actual = kernels.encode_sums(values, encoding.valid)
         first, stop = stored[0].first_run, stored[-1].first_run + stored[-1].runs

@@ -23,8 +23,8 @@ from qem_dask.format.parity import (
     CHECKSUM_BYTES,
     ENDING,
     LABEL_BYTES,
-    Grid,
     Label,
+    ParityLayout,
     is_parity_of,
     is_protected,
     parity_path,
@@ -51,7 +51,7 @@ _SUMMING_THREADS = 3  # one is slower than a fast disk
 class Sums:
     """The XOR of each column, and the checksum of each piece. Any thread may add any bytes, once."""
 
-    def __init__(self, grid: Grid, output: Output) -> None:
+    def __init__(self, grid: ParityLayout, output: Output) -> None:
         self.grid, self._output, self._lock = grid, output, threading.Lock()
         self._step_locks = [threading.Lock() for _ in range(0, grid.row_bytes, _STEP_BYTES)]
         self._checksums: dict[int, bytes] = {}
@@ -121,7 +121,7 @@ class Sums:
         return part
 
 
-def _checksums_of(pieces: Bytes, grid: Grid) -> bytes:
+def _checksums_of(pieces: Bytes, grid: ParityLayout) -> bytes:
     return b"".join(xxh3_64_digest(piece.data) for piece in pieces.reshape(-1, grid.piece_bytes))
 
 
@@ -228,7 +228,7 @@ def _parity_from_reading(path: Path, output: Output, advance: Callable[[int], No
     head = read_leniently(path, range(header.body_offset))
     with naming_damage(path):  # these very bytes are summed, so these must be sound
         envelope.read_envelope(io.BytesIO(head.tobytes()))
-    label = Label(Grid.for_size(before.size), head[: envelope.PREFIX.size].tobytes())
+    label = Label(ParityLayout.for_size(before.size), head[: envelope.PREFIX.size].tobytes())
     output.check_space(label.grid.parity_bytes)
     with closing(Sums(label.grid, output)) as sums:
         sums.add(head, 0)
@@ -259,7 +259,9 @@ class ParityInStep:
         plan, start = self._plan, self._plan.body_offset
         if self._sums is None:
             frames = plan.encoding.frames
-            grid = Grid.for_size(start + max(chunk.size * frames // chunk.frames, plan.frame_bytes * frames))
+            grid = ParityLayout.for_size(
+                start + max(chunk.size * frames // chunk.frames, plan.frame_bytes * frames)
+            )
             columns = _SPARE_WIDTH * grid.columns
             self._sums = Sums(grid._replace(columns=columns + -columns % _FOLDS), self._output)
         sums = self._sums

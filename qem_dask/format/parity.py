@@ -21,7 +21,7 @@ _SHARE, _LARGEST_SHARE, _PROMISED_SHARE = 0.02, 0.023, 0.01
 _SMALLEST_PIECE, _LARGEST_PIECE, _FEWEST_COLUMNS = 64, 256 * KIB, 4
 
 
-class Grid(NamedTuple):
+class ParityLayout(NamedTuple):
     """A file cut into pieces, which are dealt out to columns in turn."""
 
     file_bytes: int
@@ -29,7 +29,7 @@ class Grid(NamedTuple):
     columns: int
 
     @classmethod
-    def for_size(cls, size: int) -> "Grid":
+    def for_size(cls, size: int) -> "ParityLayout":
         fitting = 1 << max(int(size * _SHARE) // _FEWEST_COLUMNS, 1).bit_length() - 1
         piece = min(max(fitting, _SMALLEST_PIECE), _LARGEST_PIECE)
         fewest = math.ceil(size * _PROMISED_SHARE / piece) + 1
@@ -60,10 +60,10 @@ class Grid(NamedTuple):
     def parity_bytes(self) -> int:
         return self.table_offset + self.table_bytes + 32 + LABEL_BYTES
 
-    def folded_for(self, size: int) -> "Grid | None":
+    def folded_for(self, size: int) -> "ParityLayout | None":
         """The widest grid for a file of this size whose columns are sums of this one's, if any will do."""
         grids = (
-            Grid(size, self.piece_bytes, self.columns // fold)
+            ParityLayout(size, self.piece_bytes, self.columns // fold)
             for fold in range(1, self.columns + 1)
             if self.columns % fold == 0
         )
@@ -74,7 +74,7 @@ class Grid(NamedTuple):
 class Label(NamedTuple):
     """It opens and closes a parity file."""
 
-    grid: Grid
+    grid: ParityLayout
     prefix: bytes  # of the .qem. Its header's digest stands for every byte of that file
 
     def pack(self) -> bytes:
@@ -85,7 +85,7 @@ class Label(NamedTuple):
     def unpack(cls, packed: bytes) -> "Label":
         require(len(packed) == LABEL_BYTES, "its label is cut short")
         _, *sizes, prefix = _FIELDS.unpack_from(packed)
-        label = cls(Grid(*sizes), prefix)
+        label = cls(ParityLayout(*sizes), prefix)
         require(label.pack() == packed, "its label is damaged")
         file_bytes, piece_bytes, columns = sizes
         fits = _SMALLEST_PIECE <= piece_bytes <= _LARGEST_PIECE and 0 < columns * piece_bytes <= file_bytes

@@ -21,7 +21,7 @@ from qem_files import flip_bit
 import qem_dask
 from qem_dask import DamagedFileError
 from qem_dask.conversion import parity
-from qem_dask.format.parity import Grid, Label, is_protected
+from qem_dask.format.parity import Label, ParityLayout, is_protected
 
 
 def repaired_by_the_manual(damaged, parity):
@@ -81,7 +81,7 @@ def test_the_manual_tells_two_bad_sectors_of_one_column_apart(scan, whole, monke
 
 def test_every_size_keeps_the_promise_at_about_two_percent():
     for size in np.geomspace(4097, 2**40, 3000).astype(int).tolist():
-        grid = Grid.for_size(size)
+        grid = ParityLayout.for_size(size)
         assert grid.longest_run >= size / 100
         assert size < 2**20 or 0.017 < grid.parity_bytes / size < 0.025
 
@@ -195,9 +195,9 @@ for path in sys.argv[1:]:
 def test_small_parity_that_claims_a_huge_file_is_refused_at_once(scan):
     """Each is 240 bytes or a few megabytes, with a sound label."""
     claims = [
-        (Grid.for_size(4 * 10**12), 0),
-        (Grid(4 * 10**12, 2**18, 1), 0),
-        (Grid(10**11, 2**18, 1), 2**22),
+        (ParityLayout.for_size(4 * 10**12), 0),
+        (ParityLayout(4 * 10**12, 2**18, 1), 0),
+        (ParityLayout(10**11, 2**18, 1), 2**22),
     ]
     paths = []
     for number, (grid, filling) in enumerate(claims):

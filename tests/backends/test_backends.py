@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from kernel_calls import ORACLE, decoded, encoded_streams, grid_of, on_host, oracle, uploaded_blocks
 from streams import dim_values, random_values, stored_chunks
 
-from qem_dask.codecs.kernels import Block, DamagedRunError, DoesNotFitError, PackedFrames, Runs
+from qem_dask.codecs.kernels import Block, DamagedRunError, DoesNotFitError, PackedFrames, RaggedArray
 from qem_dask.codecs.tables import field_count
 
 seeds = st.integers(0, 2**32)
@@ -87,7 +87,7 @@ def test_sums_equal_the_oracle_and_add_up(kernels, seed, frames, detector):
 def decode_or_none(kernels, runs, lanes, frames):
     with kernels.working():
         try:
-            blocks = [Block(Runs(*map(kernels.upload, runs)), 0, lanes, 0, frames)]
+            blocks = [Block(RaggedArray(*map(kernels.upload, runs)), 0, lanes, 0, frames)]
             return decoded(kernels, blocks).tolist()
         except DamagedRunError:
             return None

@@ -14,7 +14,7 @@ DATA = poisson((3, 400, 5, 6))
 CODEC = """
 import numpy as np
 from qem_dask.codecs.base import Codec, exactly
-from qem_dask.codecs.kernels import Block, Grid
+from qem_dask.codecs.kernels import Block, DeviceMatrix
 
 
 class Plain(Codec):
@@ -33,7 +33,7 @@ class Plain(Codec):
     def decode(self, kernels, blocks, lanes, values):
         row = 0
         for block in blocks:
-            stored = Grid(block.held, block.frames, block.runs)
+            stored = DeviceMatrix(block.held, block.frames, block.runs)
             kernels.take(stored, None, lanes, values.part(slice(row, row + block.frames)))
             row += block.frames
 

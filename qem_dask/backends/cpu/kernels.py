@@ -9,7 +9,15 @@ from numpy.typing import NDArray
 
 from qem_dask import _native
 from qem_dask.codecs.compact import COMPACT, LAWS, TOKENS
-from qem_dask.codecs.kernels import Block, DoesNotFitError, Grid, Kernels, LaneSurvey, PackedFrames, Runs
+from qem_dask.codecs.kernels import (
+    Block,
+    DeviceMatrix,
+    DoesNotFitError,
+    Kernels,
+    LaneStatistics,
+    PackedFrames,
+    RaggedArray,
+)
 from qem_dask.codecs.standard import continued
 from qem_dask.codecs.tables import BLOCK_FRAMES, field_count, rans_tables
 from qem_dask.util.memory import (
@@ -70,7 +78,7 @@ class CpuKernels(Kernels):
         for target, source in pairs:
             target[:] = source
 
-    def unpack(self, packed: PackedFrames, counts: Grid) -> None:
+    def unpack(self, packed: PackedFrames, counts: DeviceMatrix) -> None:
         layout = (counts.columns * counts.itemsize, packed.block_bytes, counts.itemsize)
         damaged = _native.unpack_frames(
             packed.data, packed.starts, packed.sizes, packed.rows, *layout, counts.data, self._vectors
@@ -78,7 +86,7 @@ class CpuKernels(Kernels):
         if damaged is not None:
             raise packed.damage(damaged)
 
-    def recast(self, grid: Grid, itemsize: int, markers: HostArray | None = None) -> Grid:
+    def recast(self, grid: DeviceMatrix, itemsize: int, markers: HostArray | None = None) -> DeviceMatrix:
         result = self.new_grid(grid.rows, grid.columns, itemsize)
         source, target = as_array(grid), as_array(result)
         if (grid.itemsize, itemsize) == (4, 2):
@@ -95,10 +103,10 @@ class CpuKernels(Kernels):
 
     def take(
         self,
-        grid: Grid,
+        grid: DeviceMatrix,
         rows: Indices | None,
         columns: Indices | None,
-        into: Grid,
+        into: DeviceMatrix,
         places: Indices | None = None,
     ) -> None:
         part = as_array(grid) if rows is None else as_array(grid)[rows]
@@ -112,7 +120,7 @@ class CpuKernels(Kernels):
             for left, right in pairs
         )
 
-    def encode_streams(self, values: Grid, valid: Mask | None) -> tuple[list[Runs], HostArray]:
+    def encode_streams(self, values: DeviceMatrix, valid: Mask | None) -> tuple[list[RaggedArray], HostArray]:
         blocks, lanes, parts = _blocks_of(values), values.columns, []
         peaks = np.empty((len(blocks), lanes), np.uint16)
         for block, highest in zip(blocks, peaks, strict=True):
@@ -121,10 +129,10 @@ class CpuKernels(Kernels):
             _native.encode_streams(
                 rans_tables(), block, len(block), lanes, room, boundaries, models, highest, self._vectors
             )
-            parts.append(Runs(room[: boundaries[-1]], boundaries.view(np.uint8), models))
+            parts.append(RaggedArray(room[: boundaries[-1]], boundaries.view(np.uint8), models))
         return [_joined(parts, "<u4"), *([] if valid is None else [self.encode_sums(values, valid)])], peaks
 
-    def encode_sums(self, values: Grid, valid: Mask) -> Runs:
+    def encode_sums(self, values: DeviceMatrix, valid: Mask) -> RaggedArray:
         (rows, columns), fields = valid.shape, field_count(valid.shape)
         usable, parts = valid * np.uint16(0xFFFF), []
         for block in _blocks_of(values):
@@ -133,19 +141,21 @@ class CpuKernels(Kernels):
             _native.encode_sums(
                 block, usable, len(block), rows, columns, words, boundaries, widths, self._vectors
             )
-            parts.append(Runs(words[: boundaries[-1]].view(np.uint8), boundaries.view(np.uint8), widths))
+            parts.append(
+                RaggedArray(words[: boundaries[-1]].view(np.uint8), boundaries.view(np.uint8), widths)
+            )
         return _joined(parts, "<u8")
 
-    def survey_lanes(self, values: Grid) -> LaneSurvey:
+    def survey_lanes(self, values: DeviceMatrix) -> LaneStatistics:
         laws, centres, peaks = (np.empty(values.columns, kind) for kind in (np.uint8, np.uint16, np.uint16))
         histograms = np.zeros((LAWS, TOKENS), np.uint32)
         _native.survey_lanes(
             values.data, values.rows, values.columns, laws, centres, peaks, histograms, self._vectors
         )
-        return LaneSurvey(laws, centres.view(np.uint8), histograms, peaks)
+        return LaneStatistics(laws, centres.view(np.uint8), histograms, peaks)
 
     def encode_compact(
-        self, values: Grid, statistics: LaneSurvey, table: HostArray
+        self, values: DeviceMatrix, statistics: LaneStatistics, table: HostArray
     ) -> tuple[Bytes, HostArray]:
         data, frames, lanes, _ = values
         room, lengths = self.host_buffer(lanes * COMPACT.stream_bound(frames)), np.empty(lanes, np.uint32)
@@ -154,10 +164,10 @@ class CpuKernels(Kernels):
         )
         return room[: lengths.sum()], lengths
 
-    def decode_streams(self, blocks: Sequence[Block], lanes: Indices | None, values: Grid) -> None:
+    def decode_streams(self, blocks: Sequence[Block], lanes: Indices | None, values: DeviceMatrix) -> None:
         self._decode(_native.decode_streams, blocks, lanes, values)
 
-    def decode_compact(self, blocks: Sequence[Block], lanes: Indices | None, values: Grid) -> None:
+    def decode_compact(self, blocks: Sequence[Block], lanes: Indices | None, values: DeviceMatrix) -> None:
         self._decode(_native.decode_compact, blocks, lanes, values)
 
     def total_fields(self, blocks: Sequence[Block], fields: Indices) -> Bytes:
@@ -169,20 +179,24 @@ class CpuKernels(Kernels):
                 raise block.damage("spatial sum", damaged)
         return totals.view(np.uint8)
 
-    def weigh_frames(self, values: Grid, weights: NDArray[np.int16]) -> Bytes:
+    def weigh_frames(self, values: DeviceMatrix, weights: NDArray[np.int16]) -> Bytes:
         totals = np.empty(values.rows * len(weights), np.int64)
         _native.weigh_frames(
             values.data, weights.ravel(), values.rows, values.columns, len(weights), totals, self._vectors
         )
         return totals.view(np.uint8)
 
-    def total_lanes(self, values: Grid, totals: Bytes) -> None:
+    def total_lanes(self, values: DeviceMatrix, totals: Bytes) -> None:
         # 65,536 rows of uint16 fit uint32, which NumPy adds twice as fast as int64.
         for row in range(0, values.rows, 65536):
             totals.view(np.int64)[:] += as_array(values)[row : row + 65536].sum(0, np.uint32)
 
     def _decode(
-        self, decode: Callable[..., int | None], blocks: Sequence[Block], lanes: Indices | None, values: Grid
+        self,
+        decode: Callable[..., int | None],
+        blocks: Sequence[Block],
+        lanes: Indices | None,
+        values: DeviceMatrix,
     ) -> None:
         wanted = np.arange(blocks[0].runs, dtype=np.uint32) if lanes is None else lanes.astype(np.uint32)
         for block, rows in _rows_of(blocks, as_array(values)):
@@ -193,23 +207,23 @@ class CpuKernels(Kernels):
                 raise block.damage("stream", damaged)
 
 
-def as_array(grid: Grid) -> HostArray:
+def as_array(grid: DeviceMatrix) -> HostArray:
     array: HostArray = grid.data.view(f"u{grid.itemsize}").reshape(grid.rows, grid.columns)
     return array
 
 
-def block_runs(block: Block, boundary_bytes: int) -> Runs:
+def block_runs(block: Block, boundary_bytes: int) -> RaggedArray:
     """The chunk's data, with the boundaries and tags of this block alone."""
     first, stop = block.first_run, block.first_run + block.runs
     boundaries = block.held.boundaries[first * boundary_bytes : (stop + 1) * boundary_bytes]
-    return Runs(block.held.data, boundaries, block.held.tags[first:stop])
+    return RaggedArray(block.held.data, boundaries, block.held.tags[first:stop])
 
 
 def _as_words(data: Bytes) -> HostArray:
     return data if data.size % 8 else data.view(np.uint64)
 
 
-def _blocks_of(values: Grid) -> list[HostArray]:
+def _blocks_of(values: DeviceMatrix) -> list[HostArray]:
     return [as_array(values)[row : row + BLOCK_FRAMES] for row in range(0, values.rows, BLOCK_FRAMES)]
 
 
@@ -220,8 +234,8 @@ def _rows_of(blocks: Sequence[Block], output: HostArray) -> Iterator[tuple[Block
         row += block.frames
 
 
-def _joined(parts: Sequence[Runs], boundary: str) -> Runs:
+def _joined(parts: Sequence[RaggedArray], boundary: str) -> RaggedArray:
     if len(parts) == 1:
         return parts[0]
     data, boundaries, tags = zip(*parts, strict=True)
-    return Runs(*map(np.concatenate, (data, continued(boundaries, boundary), tags)))
+    return RaggedArray(*map(np.concatenate, (data, continued(boundaries, boundary), tags)))

@@ -14,12 +14,12 @@ from qem_dask.codecs.compact import COMPACT, LAW_SLOTS, LAWS, TOKENS
 from qem_dask.codecs.kernels import (
     Block,
     Buffer,
+    DeviceMatrix,
     DoesNotFitError,
-    Grid,
     Kernels,
-    LaneSurvey,
+    LaneStatistics,
     PackedFrames,
-    Runs,
+    RaggedArray,
 )
 from qem_dask.codecs.tables import BLOCK_FRAMES, LARGE_TILE, field_count, rans_tables, tile_grid
 from qem_dask.util.memory import KIB, HostArray, Indices, Mask
@@ -34,7 +34,7 @@ _SLOT_SLACK = 64  # try_rans may run this far past the raw length
 _BLOCK_RECORD = struct.Struct("<QQQII")  # StreamBlock and SumBlock
 
 # Finishes runs whose lengths the host had to learn first.
-_Completion = Callable[[], Runs]
+_Completion = Callable[[], RaggedArray]
 
 
 class CudaKernels(CudaDevice, Kernels):
@@ -44,7 +44,7 @@ class CudaKernels(CudaDevice, Kernels):
         with self.working():
             self.copy([(self._tables, rans_tables())])
 
-    def unpack(self, packed: PackedFrames, counts: Grid) -> None:
+    def unpack(self, packed: PackedFrames, counts: DeviceMatrix) -> None:
         count, frame_bytes = packed.rows.size, counts.columns * counts.itemsize
         plane_room = -(-min(packed.block_bytes, frame_bytes) // 16) * 16
         if plane_room > _SHARED_BYTES:
@@ -62,7 +62,7 @@ class CudaKernels(CudaDevice, Kernels):
             "unpack_blocks", threads, *job, plane_room, block=warps * _WARP, shared=warps * plane_room
         )
 
-    def recast(self, grid: Grid, itemsize: int, markers: HostArray | None = None) -> Grid:
+    def recast(self, grid: DeviceMatrix, itemsize: int, markers: HostArray | None = None) -> DeviceMatrix:
         result = self.new_grid(grid.rows, grid.columns, itemsize)
         job = (
             grid.data,
@@ -79,10 +79,10 @@ class CudaKernels(CudaDevice, Kernels):
 
     def take(
         self,
-        grid: Grid,
+        grid: DeviceMatrix,
         rows: Indices | None,
         columns: Indices | None,
-        into: Grid,
+        into: DeviceMatrix,
         places: Indices | None = None,
     ) -> None:
         if columns is None and not (grid.columns * grid.itemsize | grid.data.ptr | into.data.ptr) % 8:
@@ -102,30 +102,30 @@ class CudaKernels(CudaDevice, Kernels):
         self.queue.finish()
         return not differences
 
-    def encode_streams(self, values: Grid, valid: Mask | None) -> tuple[list[Runs], HostArray]:
+    def encode_streams(self, values: DeviceMatrix, valid: Mask | None) -> tuple[list[RaggedArray], HostArray]:
         streams, peaks = self._start_streams(values)
         completions = [streams] if valid is None else [streams, self._start_sums(values, valid)]
         self.queue.finish()
         return [complete() for complete in completions], peaks
 
-    def encode_sums(self, values: Grid, valid: Mask) -> Runs:
+    def encode_sums(self, values: DeviceMatrix, valid: Mask) -> RaggedArray:
         complete = self._start_sums(values, valid)
         self.queue.finish()
         return complete()
 
-    def survey_lanes(self, values: Grid) -> LaneSurvey:
+    def survey_lanes(self, values: DeviceMatrix) -> LaneStatistics:
         data, frames, lanes, _ = values
         laws, centres, peaks = self.empty(lanes), self.empty(2 * lanes), self.empty(2 * lanes)
         histograms = self.upload(np.zeros((LAWS, TOKENS), np.uint32))
         job = (data, frames, lanes, laws, centres, peaks, histograms)
         self.launch("survey_lanes", lanes, *job, block=_SURVEY_THREADS)
         highest = self.download_later(peaks).view(np.uint16)
-        return LaneSurvey(
+        return LaneStatistics(
             laws, centres, self.download(histograms).view(np.uint32).reshape(LAWS, TOKENS), highest
         )
 
     def encode_compact(
-        self, values: Grid, statistics: LaneSurvey, table: HostArray
+        self, values: DeviceMatrix, statistics: LaneStatistics, table: HostArray
     ) -> tuple[Buffer, HostArray]:
         (data, frames, lanes, _), slot_bytes = values, COMPACT.stream_bound(values.rows)
         slots, lengths = self.empty(lanes * slot_bytes), self.empty(4 * lanes)
@@ -135,10 +135,10 @@ class CudaKernels(CudaDevice, Kernels):
         on_host = self.download(lengths).view(np.uint32)
         return gather().data, on_host
 
-    def decode_streams(self, blocks: Sequence[Block], lanes: Indices | None, values: Grid) -> None:
+    def decode_streams(self, blocks: Sequence[Block], lanes: Indices | None, values: DeviceMatrix) -> None:
         self._decode("decode_streams", [self._tables], blocks, lanes, values)
 
-    def decode_compact(self, blocks: Sequence[Block], lanes: Indices | None, values: Grid) -> None:
+    def decode_compact(self, blocks: Sequence[Block], lanes: Indices | None, values: DeviceMatrix) -> None:
         laws = self.upload(np.array([block.table.ptr for block in blocks], np.uint64))
         slots = self.empty(len(blocks) * LAWS * LAW_SLOTS)
         self.launch("spread_laws", LAWS * _WARP, laws, slots, y=len(blocks))
@@ -151,13 +151,13 @@ class CudaKernels(CudaDevice, Kernels):
         self.launch("total_fields", BLOCK_FRAMES, *job, y=len(blocks))
         return totals
 
-    def weigh_frames(self, values: Grid, weights: NDArray[np.int16]) -> Buffer:
+    def weigh_frames(self, values: DeviceMatrix, weights: NDArray[np.int16]) -> Buffer:
         totals = self.empty(8 * values.rows * len(weights))
         job = (values.data, self.upload(weights), values.rows, values.columns, len(weights), totals)
         self.launch("weigh_frames", -(-values.rows // _FRAMES_PER_WARP) * _WARP, *job, block=128)
         return totals
 
-    def total_lanes(self, values: Grid, totals: DeviceBytes) -> None:
+    def total_lanes(self, values: DeviceMatrix, totals: DeviceBytes) -> None:
         data, frames, lanes, _ = values
         self.launch("total_lanes", lanes, data, frames, lanes, totals, y=-(-frames // _FRAMES_PER_THREAD))
 
@@ -170,14 +170,14 @@ class CudaKernels(CudaDevice, Kernels):
         tables: list[DeviceBytes],
         blocks: Sequence[Block],
         lanes: Indices | None,
-        values: Grid,
+        values: DeviceMatrix,
     ) -> None:
         wanted = self._given(None if lanes is None else lanes.astype(np.uint32))
         records, first_rows, _ = self._place(blocks, boundary_bytes=4, data_unit=1)
         job = (records, first_rows, wanted, values.columns, values.data, self._block_fault(blocks, "stream"))
         self.launch(kernel, values.columns, *tables, *job, y=len(blocks), block=128)
 
-    def _start_streams(self, values: Grid) -> tuple[_Completion, HostArray]:
+    def _start_streams(self, values: DeviceMatrix) -> tuple[_Completion, HostArray]:
         data, frames, lanes, _ = values
         blocks = -(-frames // BLOCK_FRAMES)
         streams, slot_bytes = blocks * lanes, 2 * min(frames, BLOCK_FRAMES) + _SLOT_SLACK
@@ -190,15 +190,15 @@ class CudaKernels(CudaDevice, Kernels):
     def _start_gathering(self, slots: DeviceBytes, lengths: DeviceBytes, tags: DeviceBytes) -> _Completion:
         streams, (boundaries, total) = tags.size, self._accumulate(lengths, 4)
 
-        def complete() -> Runs:
+        def complete() -> RaggedArray:
             payload = self.empty(total[0])
             job = (slots, slots.size // streams, boundaries, streams, payload)
             self.launch("gather_streams", streams * _WARP, *job)
-            return Runs(payload, boundaries, tags)
+            return RaggedArray(payload, boundaries, tags)
 
         return complete
 
-    def _start_sums(self, values: Grid, valid: Mask) -> _Completion:
+    def _start_sums(self, values: DeviceMatrix, valid: Mask) -> _Completion:
         frames, fields = values.rows, field_count(valid.shape)
         runs, (down, across) = -(-frames // BLOCK_FRAMES) * fields, tile_grid(valid.shape, LARGE_TILE)
         sums, widths, lengths = (self.empty(runs * size) for size in (4 * BLOCK_FRAMES, 1, 4))
@@ -207,10 +207,10 @@ class CudaKernels(CudaDevice, Kernels):
         self.launch("measure_runs", runs * _WARP, sums, frames, fields, runs, widths, lengths)
         boundaries, total = self._accumulate(lengths, 8)
 
-        def complete() -> Runs:
+        def complete() -> RaggedArray:
             words = self.empty(4 * total[0])
             self.launch("pack_runs", runs * _WARP, sums, frames, fields, runs, widths, boundaries, words)
-            return Runs(words, boundaries, widths)
+            return RaggedArray(words, boundaries, widths)
 
         return complete
 
@@ -244,7 +244,7 @@ class CudaKernels(CudaDevice, Kernels):
     def _block_fault(self, blocks: Sequence[Block], kind: str) -> Word:
         return self._fault(lambda item: blocks[item >> 32].damage(kind, item % 2**32))
 
-    def _unpack_on_host(self, packed: PackedFrames, counts: Grid) -> None:
+    def _unpack_on_host(self, packed: PackedFrames, counts: DeviceMatrix) -> None:
         """For blocks too large for shared memory, which no detector writes."""
         host = CpuKernels("cpu")
         dense = host.new_grid(packed.rows.size, counts.columns, counts.itemsize)

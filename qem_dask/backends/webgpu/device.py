@@ -11,7 +11,7 @@ import wgpu
 
 from qem_dask.backends.webgpu.gpu import Gpu, Span
 from qem_dask.backends.webgpu.work_queue import UnfinishedWorkError, WorkQueue
-from qem_dask.codecs.kernels import Device, Grid
+from qem_dask.codecs.kernels import Device, DeviceMatrix
 from qem_dask.errors import GpuError, GpuMemoryError
 from qem_dask.util.memory import GIB, BufferPool, Bytes, HostArray, Indices, aligned_bytes, available_memory
 
@@ -118,13 +118,15 @@ class WebGpuDevice(Device):
                 target[:] = source
         for target, source in moves:
             if source.size:
-                self.move_rows(Grid(source, 1, source.size, 1), Grid(target, 1, source.size, 1), 1)
+                self.move_rows(
+                    DeviceMatrix(source, 1, source.size, 1), DeviceMatrix(target, 1, source.size, 1), 1
+                )
         self.queue.finish()
 
     def move_rows(
         self,
-        grid: Grid,
-        into: Grid,
+        grid: DeviceMatrix,
+        into: DeviceMatrix,
         count: int,
         rows: Indices | None = None,
         columns: Indices | None = None,

@@ -20,12 +20,12 @@ from qem_dask.codecs.compact import COMPACT, LAWS, TOKENS
 from qem_dask.codecs.kernels import (
     Block,
     Buffer,
+    DeviceMatrix,
     DoesNotFitError,
-    Grid,
     Kernels,
-    LaneSurvey,
+    LaneStatistics,
     PackedFrames,
-    Runs,
+    RaggedArray,
 )
 from qem_dask.codecs.tables import BLOCK_FRAMES, SMALL_TILE, field_count, rans_tables, tile_grid
 from qem_dask.util.memory import KIB, HostArray, Indices, Mask
@@ -40,7 +40,7 @@ _SIZE_IN_CODE = 0xFFFFFF  # as in common.wgsl
 _BLOCK_RECORD = struct.Struct("<6I")  # Block in blocks.wgsl
 
 # Finishes runs whose lengths the host had to learn first.
-_Completion = Callable[[], Runs]
+_Completion = Callable[[], RaggedArray]
 
 
 class WebGpuKernels(WebGpuDevice, Kernels):
@@ -50,7 +50,7 @@ class WebGpuKernels(WebGpuDevice, Kernels):
         with self.working():
             self.copy([(self._tables, rans_tables())])
 
-    def unpack(self, packed: PackedFrames, counts: Grid) -> None:
+    def unpack(self, packed: PackedFrames, counts: DeviceMatrix) -> None:
         chunks, frame_bytes, eight = packed.rows.size, counts.columns * counts.itemsize, 8 * counts.itemsize
         blocks = -(-(frame_bytes - frame_bytes % eight) // packed.block_bytes) + bool(frame_bytes % eight)
         longest = min(packed.block_bytes, frame_bytes)
@@ -87,7 +87,7 @@ class WebGpuKernels(WebGpuDevice, Kernels):
                 **layout,
             )
 
-    def recast(self, grid: Grid, itemsize: int, markers: HostArray | None = None) -> Grid:
+    def recast(self, grid: DeviceMatrix, itemsize: int, markers: HostArray | None = None) -> DeviceMatrix:
         result = self.new_grid(grid.rows, grid.columns, itemsize)
         self.queue.launch(
             *("recast", _padded(result.data.size) // 4, 2, _raising(DoesNotFitError)),
@@ -103,10 +103,10 @@ class WebGpuKernels(WebGpuDevice, Kernels):
 
     def take(
         self,
-        grid: Grid,
+        grid: DeviceMatrix,
         rows: Indices | None,
         columns: Indices | None,
-        into: Grid,
+        into: DeviceMatrix,
         places: Indices | None = None,
     ) -> None:
         self.move_rows(grid, into, grid.rows if rows is None else rows.size, rows, columns, places)
@@ -129,7 +129,7 @@ class WebGpuKernels(WebGpuDevice, Kernels):
         self.queue.finish()
         return not differences
 
-    def encode_streams(self, values: Grid, valid: Mask | None) -> tuple[list[Runs], HostArray]:
+    def encode_streams(self, values: DeviceMatrix, valid: Mask | None) -> tuple[list[RaggedArray], HostArray]:
         data, frames, lanes, _ = values
         streams, longest = -(-frames // BLOCK_FRAMES) * lanes, min(frames, BLOCK_FRAMES)
         slot_bytes = _padded(2 * longest + _SLOT_SLACK)
@@ -151,12 +151,12 @@ class WebGpuKernels(WebGpuDevice, Kernels):
         highest = self.download(peaks).view(np.uint32).reshape(-1, lanes)
         return [complete() for complete in completions], highest
 
-    def encode_sums(self, values: Grid, valid: Mask) -> Runs:
+    def encode_sums(self, values: DeviceMatrix, valid: Mask) -> RaggedArray:
         complete = self._start_sums(values, valid)
         self.queue.finish()
         return complete()
 
-    def survey_lanes(self, values: Grid) -> LaneSurvey:
+    def survey_lanes(self, values: DeviceMatrix) -> LaneStatistics:
         """Its `centres` are a word for each law, and then for each centre."""
         data, frames, lanes, _ = values
         findings, histograms = self.empty(3 * 4 * lanes), self.upload(np.zeros((LAWS, TOKENS), np.uint32))
@@ -169,13 +169,13 @@ class WebGpuKernels(WebGpuDevice, Kernels):
             histograms=histograms,
             frames=frames,
         )
-        laws = self.recast(Grid(findings, 1, lanes, 4), 1).data
+        laws = self.recast(DeviceMatrix(findings, 1, lanes, 4), 1).data
         peaks = self.download_later(findings[8 * lanes :]).view(np.uint32)
         counted = self.download(histograms).view(np.uint32).reshape(LAWS, TOKENS)
-        return LaneSurvey(laws, findings[: 8 * lanes], counted, peaks)
+        return LaneStatistics(laws, findings[: 8 * lanes], counted, peaks)
 
     def encode_compact(
-        self, values: Grid, statistics: LaneSurvey, table: HostArray
+        self, values: DeviceMatrix, statistics: LaneStatistics, table: HostArray
     ) -> tuple[Buffer, HostArray]:
         (data, frames, lanes, _), slot_bytes = values, _padded(COMPACT.stream_bound(values.rows))
         slots, codes = self.empty(lanes * slot_bytes), self.empty(4 * lanes)
@@ -193,10 +193,10 @@ class WebGpuKernels(WebGpuDevice, Kernels):
         lengths = self.download(codes).view(np.uint32) & np.uint32(_SIZE_IN_CODE)
         return gather().data, lengths
 
-    def decode_streams(self, blocks: Sequence[Block], lanes: Indices | None, values: Grid) -> None:
+    def decode_streams(self, blocks: Sequence[Block], lanes: Indices | None, values: DeviceMatrix) -> None:
         self._decode("decode_streams", blocks, lanes, values)
 
-    def decode_compact(self, blocks: Sequence[Block], lanes: Indices | None, values: Grid) -> None:
+    def decode_compact(self, blocks: Sequence[Block], lanes: Indices | None, values: DeviceMatrix) -> None:
         self._decode("decode_compact", blocks, lanes, values)
 
     def total_fields(self, blocks: Sequence[Block], fields: Indices) -> Buffer:
@@ -215,7 +215,7 @@ class WebGpuKernels(WebGpuDevice, Kernels):
                 )
         return totals
 
-    def weigh_frames(self, values: Grid, weights: NDArray[np.int16]) -> Buffer:
+    def weigh_frames(self, values: DeviceMatrix, weights: NDArray[np.int16]) -> Buffer:
         data, frames, lanes, _ = values
         totals = self.empty(8 * frames * len(weights))
         if lanes % 2:
@@ -235,7 +235,7 @@ class WebGpuKernels(WebGpuDevice, Kernels):
             )
         return totals
 
-    def total_lanes(self, values: Grid, totals: Span) -> None:
+    def total_lanes(self, values: DeviceMatrix, totals: Span) -> None:
         data, frames, lanes, _ = values
         self.queue.launch(
             *("total_lanes", -(-lanes // 2) * -(-frames // _FRAMES_TOTALLED), _FRAMES_TOTALLED // 2),
@@ -246,7 +246,9 @@ class WebGpuKernels(WebGpuDevice, Kernels):
             stretch=_FRAMES_TOTALLED,
         )
 
-    def _decode(self, shader: str, blocks: Sequence[Block], lanes: Indices | None, values: Grid) -> None:
+    def _decode(
+        self, shader: str, blocks: Sequence[Block], lanes: Indices | None, values: DeviceMatrix
+    ) -> None:
         with self._in_whole_words(values) as (target, _):
             for group, placed in self._placed(blocks, boundary_bytes=4):
                 fault = _block_fault(group, "stream", lanes, values.columns)
@@ -261,7 +263,7 @@ class WebGpuKernels(WebGpuDevice, Kernels):
     def _start_gathering(self, slots: Span, codes: Span) -> _Completion:
         streams, (boundaries, models, total) = codes.size // 4, self._accumulate(codes, 4)
 
-        def complete() -> Runs:
+        def complete() -> RaggedArray:
             payload = self.empty(int(total[0]))
             self.queue.launch(
                 *("gather_streams", _padded(payload.size) // 4, 8),
@@ -272,11 +274,11 @@ class WebGpuKernels(WebGpuDevice, Kernels):
                 slot_bytes=slots.size // streams,
                 size=payload.size,
             )
-            return Runs(payload, boundaries, models)
+            return RaggedArray(payload, boundaries, models)
 
         return complete
 
-    def _start_sums(self, values: Grid, valid: Mask) -> _Completion:
+    def _start_sums(self, values: DeviceMatrix, valid: Mask) -> _Completion:
         frames, fields, (down, across) = (
             values.rows,
             field_count(valid.shape),
@@ -298,11 +300,11 @@ class WebGpuKernels(WebGpuDevice, Kernels):
         )
         boundaries, widths, total = self._accumulate(codes, 8)
 
-        def complete() -> Runs:
+        def complete() -> RaggedArray:
             words = self.empty(4 * int(total[0]))
             packing: dict[str, Any] = {"boundaries": boundaries, "widths": widths, "words": words}
             launch("pack_sums", words.size // 4, 8, runs=runs, frames=frames, **packing, **table)
-            return Runs(words, boundaries, widths)
+            return RaggedArray(words, boundaries, widths)
 
         return complete
 
@@ -358,7 +360,7 @@ class WebGpuKernels(WebGpuDevice, Kernels):
 
     @contextmanager
     def _in_whole_words(
-        self, grid: Grid, rows: Indices | None = None
+        self, grid: DeviceMatrix, rows: Indices | None = None
     ) -> Iterator[tuple[Span, Indices | None]]:
         """Where to write these rows of a grid, if each must start on a word, and their rows there."""
         row_bytes = grid.columns * grid.itemsize
@@ -369,7 +371,7 @@ class WebGpuKernels(WebGpuDevice, Kernels):
         yield padded.data, None
         self.move_rows(padded, grid, padded.rows, places=rows)
 
-    def _unpack_on_host(self, packed: PackedFrames, counts: Grid) -> None:
+    def _unpack_on_host(self, packed: PackedFrames, counts: DeviceMatrix) -> None:
         """For blocks too large or too many for a thread, which no detector writes."""
         host = CpuKernels("cpu")
         dense = host.new_grid(packed.rows.size, counts.columns, counts.itemsize)

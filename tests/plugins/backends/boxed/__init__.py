@@ -14,7 +14,7 @@ import numpy as np
 
 from qem_dask.backends import Kind
 from qem_dask.backends.cpu.kernels import CpuKernels
-from qem_dask.codecs.kernels import Block, Grid, Kernels, Runs
+from qem_dask.codecs.kernels import Block, DeviceMatrix, Kernels, RaggedArray
 from qem_dask.errors import GpuMemoryError
 
 HOST = CpuKernels("portable")
@@ -30,10 +30,12 @@ class Box:
 
 
 def opened(item):
-    if isinstance(item, Grid):
+    if isinstance(item, DeviceMatrix):
         return item._replace(data=item.data._content)
     if isinstance(item, Block):
-        return replace(item, held=Runs(*map(opened, item.held)), table=item.table and item.table._content)
+        return replace(
+            item, held=RaggedArray(*map(opened, item.held)), table=item.table and item.table._content
+        )
     if type(item) in (list, tuple):
         return [opened(each) for each in item]
     return item._content if isinstance(item, Box) else item
@@ -112,10 +114,10 @@ class BoxedKernels(Kernels):
 
     def encode_streams(self, values, valid):
         runs, peaks = self._now("encode_streams", values, valid)
-        return [Runs(*map(self.upload, each)) for each in runs], peaks
+        return [RaggedArray(*map(self.upload, each)) for each in runs], peaks
 
     def encode_sums(self, values, valid):
-        return Runs(*map(self.upload, self._now("encode_sums", values, valid)))
+        return RaggedArray(*map(self.upload, self._now("encode_sums", values, valid)))
 
     def total_fields(self, blocks, fields):
         return self.upload(self._now("total_fields", blocks, fields))

@@ -5,7 +5,7 @@ import numpy as np
 from qem_dask.backends.cpu.kernels import CpuKernels, as_array, block_runs
 from qem_dask.codecs import tables as rans
 from qem_dask.codecs.compact import LAWS, TOKENS
-from qem_dask.codecs.kernels import Block, DoesNotFitError, LaneSurvey, Runs
+from qem_dask.codecs.kernels import Block, DoesNotFitError, LaneStatistics, RaggedArray
 from qem_dask.codecs.tables import LARGE_TILE, SMALL_TILE, tile_totals
 from qem_dask.util.memory import HostArray
 
@@ -59,7 +59,7 @@ class OracleKernels(CpuKernels):
         histograms = np.zeros((LAWS, TOKENS), np.uint32)
         np.add.at(histograms, (np.array(laws)[:, None], np.array(tokens)), 1)
         centres = np.array(centres, np.uint16).view(np.uint8)
-        return LaneSurvey(np.array(laws, np.uint8), centres, histograms, as_array(values).max(axis=0))
+        return LaneStatistics(np.array(laws, np.uint8), centres, histograms, as_array(values).max(axis=0))
 
     def encode_compact(self, values, statistics, table):
         lanes = zip(
@@ -169,10 +169,10 @@ def _uint16s(values: list[int]) -> bytes:
     return np.array(values, "<u2").tobytes()
 
 
-def _as_runs(coded: list[tuple[int, bytes]], boundary: type[np.uint32 | np.uint64], unit: int) -> Runs:
+def _as_runs(coded: list[tuple[int, bytes]], boundary: type[np.uint32 | np.uint64], unit: int) -> RaggedArray:
     tags, parts = zip(*coded, strict=True)
     boundaries = np.cumsum([0, *(len(part) // unit for part in parts)]).astype(boundary).view(np.uint8)
-    return Runs(np.frombuffer(b"".join(parts), np.uint8), boundaries, np.array(tags, np.uint8))
+    return RaggedArray(np.frombuffer(b"".join(parts), np.uint8), boundaries, np.array(tags, np.uint8))
 
 
 def _run(block: Block, index: int, boundary: type[np.uint32 | np.uint64], unit: int) -> tuple[int, bytes]:
