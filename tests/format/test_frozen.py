@@ -84,5 +84,5 @@ def test_an_amended_file_keeps_its_counts_and_its_earlier_values():
     path = FOLDER / "amended-0.2.0.qem"
     facts = qem_dask.info(path)
     assert (facts["calibration"]["voltage_kv"], facts["amendments"][0]["earlier"]["voltage_kv"]) == (80, 300)
-    assert [note["text"] for note in facts["notes"]] == ["ParityLayout 3"]
+    assert [note["text"] for note in facts["notes"]] == ["Grid 3"]
     assert np.array_equal(qem_dask.open(path)[...], counts("uint16")[:4, :6].reshape(6, 4, 2, 5))
