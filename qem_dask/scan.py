@@ -653,6 +653,9 @@ class Scan:
         return self._reader_for(backend), backend
 
 
+BaseScan = Scan  # FORWARD
+
+
 def _on_host(given: Any) -> NDArray[Any]:
     """What a masked array hides counts as 0."""
     return np.asarray(given.get() if hasattr(given, "__cuda_array_interface__") else np.ma.filled(given, 0))
