@@ -9,9 +9,6 @@
 
 #include "common.h"
 
-#define BITSHUFFLE_HEADER_BYTES 12
-#define BITSHUFFLE_DEFAULT_BLOCK_BYTES 8192 /* what a block size of 0 stands for */
-
 typedef struct {
     u32 frame_bytes, block_bytes, element_bytes;
 } ShuffledFrame;
@@ -45,11 +42,11 @@ QEM_INLINE bool shuffled_skip_block(const u8 *chunk, u32 chunk_bytes, u32 *at) {
 }
 
 /* Copies the unshuffled elements that start at `at`. False if the chunk ends before they do. */
-QEM_INLINE bool shuffled_copy_leftover(ShuffledFrame frame, const u8 *chunk, u32 chunk_bytes,
+QEM_INLINE bool shuffled_copy_remainder(ShuffledFrame frame, const u8 *chunk, u32 chunk_bytes,
                                        u32 at, u8 *output) {
-    u32 first = shuffled_bytes(frame), leftover = frame.frame_bytes - first;
-    if (leftover > chunk_bytes - at) return false;
-    for (u32 i = 0; i < leftover; i++) output[first + i] = chunk[at + i];
+    u32 first = shuffled_bytes(frame), remainder = frame.frame_bytes - first;
+    if (remainder > chunk_bytes - at) return false;
+    for (u32 i = 0; i < remainder; i++) output[first + i] = chunk[at + i];
     return true;
 }
 

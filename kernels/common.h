@@ -2,6 +2,8 @@
 #ifndef QEM_COMMON_H
 #define QEM_COMMON_H
 
+#include "constants.h"
+
 /* NVRTC has no <stdint.h>. */
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -20,9 +22,6 @@ typedef long long i64;
 
 #define QEM_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define QEM_MAX(a, b) ((a) > (b) ? (a) : (b))
-
-/* The most frames that a block, and so a stream or a run of sums, can hold. */
-#define BLOCK_FRAMES 512
 
 /* Stored integers have no alignment, so they are read a byte at a time. */
 QEM_INLINE u32 load_le16(const u8 *at) { return (u32)at[0] | (u32)at[1] << 8; }

@@ -1,6 +1,6 @@
 /* The compact codec's streams (docs/reference/compact-codec.md).
  *
- * A value becomes a token, coded by rANS under its lane's law, and some raw bits that share the
+ * A value becomes a token, coded by rANS under its lane's choice, and some raw bits that share the
  * same state. The state starts at 0, not at its lower bound, so a stream of few counts costs a few
  * bytes; in return the decoder must stop refilling once the words have run out.
  */
@@ -10,25 +10,19 @@
 #include "common.h"
 #include "streams.h"
 
-#define COMPACT_FRAMES 2048
-#define LAWS 256
-#define FIRST_CENTRED_LAW 192 /* from here on, a stream codes distances from a centre that it starts with */
-#define TOKENS 64
-#define PLAIN_TOKENS 16 /* these stand for themselves */
-#define LAW_BITS 11
-#define LAW_SLOTS (1 << LAW_BITS)
 #define WORD_BITS 16
 
-/* A value takes at most 11 + 13 bits; then come the centre, the state and a word of rounding. */
-#define COMPACT_STREAM_BYTES(frames) (3 * (frames) + (frames) / 8 + 16)
+/* The most bytes that a stream can take. */
+#define COMPACT_STREAM_BYTES(frames) \
+    (COMPACT_VALUE_BYTES * (frames) + (frames) / COMPACT_VALUES_PER_SPARE_BYTE + COMPACT_EXTRA_BYTES)
 
 /* For each token, its frequency in the low half and its start in the high half. */
 typedef struct {
     u32 ranges[TOKENS];
-} Law;
+} FrequencyTable;
 
-QEM_INLINE bool law_is_used(const Law *law) {
-    return (law->ranges[TOKENS - 1] & 0xffff) + (law->ranges[TOKENS - 1] >> 16) == LAW_SLOTS;
+QEM_INLINE bool table_is_used(const FrequencyTable *table) {
+    return (table->ranges[TOKENS - 1] & 0xffff) + (table->ranges[TOKENS - 1] >> 16) == TABLE_SLOTS;
 }
 
 /* Distances 0, -1, 1, -2, ... become 0, 1, 2, 3, ..., all modulo 2^16. */
@@ -57,21 +51,21 @@ QEM_INLINE u32 raw_bits_of(u32 token) { return token < PLAIN_TOKENS ? 0 : token 
 
 QEM_INLINE u32 rounded_mean(u32 sum, u32 frames) { return (sum + frames / 2) / frames; }
 
-/* Tokens widen with the value, which suits a broad law. A narrow one needs them around its mean. */
+/* Tokens widen with the value, which suits a broad choice. A narrow one needs them around its mean. */
 QEM_INLINE bool wants_centre(u32 mean, u32 distance_sum, u32 frames) {
-    return mean >= PLAIN_TOKENS && 5 * distance_sum <= mean * frames;
+    return mean >= PLAIN_TOKENS && CENTRING_RATIO * distance_sum <= mean * frames;
 }
 
 /* From the sums of a lane's tokens and of their squares. */
-QEM_INLINE u32 law_for(u32 sum, u32 squares, u32 frames, bool centred) {
-    if (centred) return FIRST_CENTRED_LAW + sum / frames;
-    u32 mean = sum * 4096 / frames, octave = 0;
+QEM_INLINE u32 choose_table(u32 sum, u32 squares, u32 frames, bool centred) {
+    if (centred) return FIRST_CENTRED_TABLE + sum / frames;
+    u32 mean = sum * TOKEN_MEAN_SCALE / frames, octave = 0;
     while (mean >> octave > 1) octave++;
     /* Two levels an octave below a mean of 1, four up to 16, then one for every two tokens. */
     u32 level = octave < 2    ? mean
                 : octave < 12 ? 2 * octave + (mean >> (octave - 1) & 1)
                 : octave < 16 ? 4 * (octave - 6) + (mean >> (octave - 2) & 3)
-                              : 32 + mean / 8192;
+                              : 32 + mean / (2 * TOKEN_MEAN_SCALE);
     /* Both times frames^2: the variance, and what Poisson counts would have, up to a mean of 8. */
     u64 variance = (u64)squares * frames - (u64)sum * sum, usual = (u64)QEM_MIN(sum, 8 * frames) * frames;
     return 3 * level + (2 * variance > 3 * usual) + (variance > 4 * usual);
@@ -79,7 +73,7 @@ QEM_INLINE u32 law_for(u32 sum, u32 squares, u32 frames, bool centred) {
 
 /* ---- Encoding: from the last value to the first, writing backwards ---- */
 
-QEM_INLINE u8 *compact_put(u32 *state, u8 *head, const Law *law, u32 value) {
+QEM_INLINE u8 *compact_put(u32 *state, u8 *head, const FrequencyTable *table, u32 value) {
     u32 x = *state, token = value;
     if (value >= PLAIN_TOKENS) {
         token = token_of(value);
@@ -87,17 +81,17 @@ QEM_INLINE u8 *compact_put(u32 *state, u8 *head, const Law *law, u32 value) {
         if (x >> (32 - bits)) store_le16(head -= 2, x), x >>= WORD_BITS;
         x = x << bits | (value & ((1u << bits) - 1));
     }
-    u32 frequency = law->ranges[token] & 0xffff, start = law->ranges[token] >> 16;
-    if (x >> (32 - LAW_BITS) >= frequency) store_le16(head -= 2, x), x >>= WORD_BITS;
-    *state = x + x / frequency * (LAW_SLOTS - frequency) + start;
+    u32 frequency = table->ranges[token] & 0xffff, start = table->ranges[token] >> 16;
+    if (x >> (32 - TABLE_BITS) >= frequency) store_le16(head -= 2, x), x >>= WORD_BITS;
+    *state = x + x / frequency * (TABLE_SLOTS - frequency) + start;
     return head;
 }
 
 /* Before any word the state is 2^16 or more, so it then takes three or four bytes. */
-QEM_INLINE u8 *compact_close(u32 state, u8 *head, u32 law, u32 centre) {
+QEM_INLINE u8 *compact_close(u32 state, u8 *head, u32 choice, u32 centre) {
     for (i32 shift = 24; shift >= 0; shift -= 8)
         if (state >> shift) *--head = (u8)(state >> shift);
-    if (law >= FIRST_CENTRED_LAW) store_le16(head -= 2, centre);
+    if (choice >= FIRST_CENTRED_TABLE) store_le16(head -= 2, centre);
     return head;
 }
 
@@ -105,15 +99,15 @@ QEM_INLINE u8 *compact_close(u32 state, u8 *head, u32 law, u32 centre) {
 
 typedef struct {
     const u8 *next, *end;
-    u32 state, law, centre;
+    u32 state, choice, centre;
     u32 word; /* the one at `next`, loaded early so that no step waits for it */
 } CompactReader;
 
-QEM_INLINE bool compact_open(Stream stream, const Law *laws, CompactReader *reader) {
-    u32 prefix = stream.model >= FIRST_CENTRED_LAW ? 2 : 0;
-    if (stream.length < prefix || !law_is_used(&laws[stream.model])) return false;
+QEM_INLINE bool compact_open(Stream stream, const FrequencyTable *tables, CompactReader *reader) {
+    u32 prefix = stream.model >= FIRST_CENTRED_TABLE ? 2 : 0;
+    if (stream.length < prefix || !table_is_used(&tables[stream.model])) return false;
     u32 left = stream.length - prefix, state_bytes = left <= 4 ? left : 4 - left % 2;
-    reader->law = stream.model;
+    reader->choice = stream.model;
     reader->centre = prefix ? load_le16(stream.bytes) : 0;
     reader->state = 0;
     for (u32 i = 0; i < state_bytes; i++) reader->state |= (u32)stream.bytes[prefix + i] << 8 * i;
@@ -131,20 +125,20 @@ QEM_INLINE u32 compact_refill(CompactReader *reader, u32 x) {
     return x;
 }
 
-/* `token` is the one whose range holds the state's low LAW_BITS bits. */
-QEM_INLINE u16 compact_get(CompactReader *reader, const Law *law, u32 token) {
-    u32 x = reader->state, range = law->ranges[token], value = token;
-    x = compact_refill(reader, (range & 0xffff) * (x >> LAW_BITS) + x % LAW_SLOTS - (range >> 16));
+/* `token` is the one whose range holds the state's low TABLE_BITS bits. */
+QEM_INLINE u16 compact_get(CompactReader *reader, const FrequencyTable *table, u32 token) {
+    u32 x = reader->state, range = table->ranges[token], value = token;
+    x = compact_refill(reader, (range & 0xffff) * (x >> TABLE_BITS) + x % TABLE_SLOTS - (range >> 16));
     if (token >= PLAIN_TOKENS) {
         u32 bits = raw_bits_of(token);
         value = (4 + token % 4) << bits | (x & ((1u << bits) - 1));
         x = compact_refill(reader, x >> bits);
     }
     reader->state = x;
-    return reader->law >= FIRST_CENTRED_LAW ? unfold(value, reader->centre) : (u16)value;
+    return reader->choice >= FIRST_CENTRED_TABLE ? unfold(value, reader->centre) : (u16)value;
 }
 
-QEM_INLINE bool compact_ended_well(const CompactReader *reader) {
+QEM_INLINE bool compact_ended_cleanly(const CompactReader *reader) {
     return reader->next == reader->end && reader->state == 0;
 }
 

@@ -4,9 +4,6 @@
 
 #include "common.h"
 
-#define LZ4_MIN_MATCH 4
-#define LZ4_LONG_LENGTH 15
-
 typedef struct {
     const u8 *input;
     u32 input_bytes, consumed;

@@ -8,31 +8,17 @@
 
 #include "common.h"
 
-#define RANS_ROWS 64
-#define RANS_ESCAPE 32 /* the symbol for any value from 32 up */
-#define RANS_SYMBOLS 33
-#define RANS_SCALE_BITS 10
-#define RANS_SLOTS (1 << RANS_SCALE_BITS)
-#define RANS_LOWEST_STATE (1u << 23)
-#define RANS_LIMIT_SHIFT 21 /* a state below frequency << 21 stays below 2^31 when it grows */
-
-#define MODEL_SPARSE 252
-#define MODEL_ZERO 253
-#define MODEL_RAW 254
-#define MODEL_CONSTANT 255
-#define SPARSE_LARGEST 128
-
 /* range: frequency in bits 0-10, start in bits 11-21, ceil(log2(frequency)) from bit 22.
  * For x < 2^31, x / frequency = x * reciprocal >> (31 + that logarithm), a frequency of 1 included. */
 typedef struct {
     u32 range, reciprocal;
 } RansSymbol;
 
-#define RANGE_FREQUENCY(range) ((range) & 0x7ff)
-#define RANGE_START(range) ((range) >> 11 & 0x7ff)
-#define RANGE_LOG2(range) ((range) >> 22)
+#define RANGE_FREQUENCY(range) ((range) & ENTRY_MASK)
+#define RANGE_START(range) ((range) >> ENTRY_MIDDLE_SHIFT & ENTRY_MASK)
+#define RANGE_LOG2(range) ((range) >> ENTRY_TOP_SHIFT)
 
-/* Built by qem_dask/backends/tables.py. */
+/* Built by rans_tables in qem_dask/codecs/standard.py. */
 typedef struct {
     u64 lowest_mean[RANS_ROWS]; /* the mean from which a row applies, times 2^32 */
     RansSymbol symbols[RANS_ROWS][RANS_SYMBOLS];
@@ -92,7 +78,7 @@ QEM_INLINE u8 *rans_put_state(u32 state, u8 *head) {
 
 /* Keeps the rANS attempt that ends at `slot_end`, or writes a shorter model over it.
  * `attempt.bytes` is 2 * frames or more if rANS was not tried or was given up. */
-QEM_INLINE StreamCode stream_settle(const u16 *values, u64 stride, u32 frames,
+QEM_INLINE StreamCode stream_choose_model(const u16 *values, u64 stride, u32 frames,
                                     StreamSummary summary, StreamCode attempt, u8 *slot_end) {
     StreamCode code = attempt;
     if (summary.lowest == summary.highest) {
@@ -141,7 +127,7 @@ QEM_INLINE bool stream_find(const StreamBlock *block, u32 lane, Stream *stream) 
     return true;
 }
 
-/* `consumed` may pass `length`: such reads give zeros, and rans_ended_well reports them. */
+/* `consumed` may pass `length`: such reads give zeros, and rans_ended_cleanly reports them. */
 typedef struct {
     const u8 *bytes;
     u32 length, consumed, state, row;
@@ -183,7 +169,7 @@ QEM_INLINE u32 rans_get(const RansTables *tables, RansReader *reader) {
     return value;
 }
 
-QEM_INLINE bool rans_ended_well(const RansReader *reader) {
+QEM_INLINE bool rans_ended_cleanly(const RansReader *reader) {
     return reader->consumed == reader->length && reader->state == RANS_LOWEST_STATE;
 }
 

@@ -4,9 +4,6 @@
 
 #include "common.h"
 
-#define SMALL_TILE 8
-#define LARGE_TILE 32
-
 QEM_INLINE u32 tiles_along(u32 pixels, u32 tile) { return (pixels + tile - 1) / tile; }
 
 QEM_INLINE u32 tile_count(u32 rows, u32 columns, u32 tile) {
@@ -23,10 +20,10 @@ QEM_INLINE u32 bit_length(u32 value) {
     return bits;
 }
 
-QEM_INLINE u32 run_words(u32 frames, u32 width) { return (frames * width + 31) / 32; }
+QEM_INLINE u32 packed_words(u32 frames, u32 width) { return (frames * width + 31) / 32; }
 
-/* One word of a run. Words do not depend on each other, so a GPU thread can make each. */
-QEM_INLINE u32 run_word(const u32 *sums, u32 frames, u32 width, u32 word) {
+/* One word of a stream. Words do not depend on each other, so a GPU thread can make each. */
+QEM_INLINE u32 packed_word(const u32 *sums, u32 frames, u32 width, u32 word) {
     u32 first_bit = 32 * word, frame = first_bit / width;
     u32 packed = sums[frame] >> (first_bit - frame * width);
     for (frame++; frame < frames && frame * width < first_bit + 32; frame++)
@@ -43,24 +40,24 @@ typedef struct {
 typedef struct {
     const u8 *words;
     u32 width;
-} SumRun;
+} SumStream;
 
-QEM_INLINE bool run_find(const SumBlock *block, u32 field, SumRun *run) {
+QEM_INLINE bool find_sum_stream(const SumBlock *block, u32 field, SumStream *stream) {
     u64 start = load_le64(block->boundaries + 8 * (u64)field);
     u64 stop = load_le64(block->boundaries + 8 * (u64)field + 8);
-    run->width = block->widths[field];
-    if (run->width > 32 || start > stop || stop > block->word_count) return false;
-    run->words = block->words + 4 * start;
-    return stop - start == run_words(block->frames, run->width);
+    stream->width = block->widths[field];
+    if (stream->width > 32 || start > stop || stop > block->word_count) return false;
+    stream->words = block->words + 4 * start;
+    return stop - start == packed_words(block->frames, stream->width);
 }
 
-QEM_INLINE u32 run_sum(SumRun run, u32 frame) {
-    if (!run.width) return 0;
-    u32 first_bit = frame * run.width, shift = first_bit % 32;
-    const u8 *word = run.words + first_bit / 32 * 4;
+QEM_INLINE u32 sum_of_frame(SumStream stream, u32 frame) {
+    if (!stream.width) return 0;
+    u32 first_bit = frame * stream.width, shift = first_bit % 32;
+    const u8 *word = stream.words + first_bit / 32 * 4;
     u64 bits = load_le32(word);
-    if (shift + run.width > 32) bits |= (u64)load_le32(word + 4) << 32;
-    return (u32)(bits >> shift & ((1ull << run.width) - 1));
+    if (shift + stream.width > 32) bits |= (u64)load_le32(word + 4) << 32;
+    return (u32)(bits >> shift & ((1ull << stream.width) - 1));
 }
 
 #endif

@@ -27,7 +27,7 @@ def encode_streams(
     payload: _Array,
     boundaries: _Array,
     models: _Array,
-    peaks: _Array,
+    maxima: _Array,
     vectors: int,
     /,
 ) -> None: ...
@@ -65,7 +65,7 @@ def add_sums(
     /,
 ) -> int | None: ...
 def narrow_counts(counts: _Array, markers: _Array, stored: _Array, vectors: int, /) -> int | None: ...
-def weigh_frames(
+def weighted_sums(
     values: _Array, weights: _Array, frames: int, lanes: int, sets: int, totals: _Array, vectors: int, /
 ) -> None: ...
 def index_chunks(
@@ -83,23 +83,23 @@ def index_chunks(
 
 decode_compact = decode_streams
 
-def survey_lanes(
+def measure_lanes(
     values: _Array,
     frames: int,
     lanes: int,
-    laws: _Array,
+    choices: _Array,
     centres: _Array,
-    peaks: _Array,
+    maxima: _Array,
     histograms: _Array,
     vectors: int,
     /,
 ) -> None: ...
 def encode_compact(
-    table: _Array,
+    tables: _Array,
     values: _Array,
     frames: int,
     lanes: int,
-    laws: _Array,
+    choices: _Array,
     centres: _Array,
     payload: _Array,
     lengths: _Array,
@@ -122,7 +122,7 @@ def read_runs(
     vectors: int,
     /,
 ) -> int | None: ...
-def fit_laws(histograms: _Array, laws: _Array, packed: _Array, /) -> int: ...
-def unpack_laws(packed: _Array, laws: _Array, /) -> int | None: ...
+def fit_tables(histograms: _Array, tables: _Array, packed: _Array, /) -> int: ...
+def unpack_tables(packed: _Array, tables: _Array, /) -> int | None: ...
 def pack_lengths(lengths: _Array, packed: _Array, /) -> int: ...
 def unpack_boundaries(packed: _Array, payload_bytes: int, boundaries: _Array, /) -> int | None: ...

@@ -14,7 +14,7 @@ oracle = import_module("qem_dask.backends.oracle.kernels")
 ORACLE = get_backend("oracle")._kernels
 
 
-def grid_of(kernels, array):
+def matrix_of(kernels, array):
     return DeviceMatrix(kernels.upload(array), *array.shape, array.itemsize)
 
 
@@ -26,18 +26,18 @@ def on_host(kernels, item, dtype=np.uint8):
     return (item if isinstance(item, np.ndarray) else kernels.download(item)).view(dtype).copy()
 
 
-def uploaded_blocks(kernels, runs, count, frames):
-    return blocks_of(RaggedArray(*map(kernels.upload, runs)), count, range(frames), 512)
+def uploaded_blocks(kernels, ragged, count, frames):
+    return blocks_of(RaggedArray(*map(kernels.upload, ragged)), count, range(frames), 512)
 
 
 def encoded_streams(kernels, values):
-    (streams,), peaks = kernels.encode_streams(grid_of(kernels, values), None)
-    return on_host(kernels, streams), peaks.copy()
+    (streams,), maxima = kernels.encode_streams(matrix_of(kernels, values), None)
+    return on_host(kernels, streams), maxima.copy()
 
 
 def decoded(kernels, blocks, lanes=None, step="decode_streams"):
-    values = kernels.new_grid(
-        sum(block.frames for block in blocks), blocks[0].runs if lanes is None else lanes.size
+    values = kernels.new_matrix(
+        sum(block.frames for block in blocks), blocks[0].stream_count if lanes is None else lanes.size
     )
     getattr(kernels, step)(blocks, lanes, values)
     return on_host(kernels, values)

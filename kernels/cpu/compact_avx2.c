@@ -37,11 +37,11 @@ QEM_AVX2 QEM_INLINE Lanes low_bits(Lanes lanes, Lanes bits) {
     return UNLESS(_mm256_sllv_epi32(SPLAT(-1), bits), lanes);
 }
 
-QEM_AVX2 QEM_INLINE Lanes is_centred(const u32 *laws) {
-    return GREATER(LOAD(laws), SPLAT(FIRST_CENTRED_LAW - 1));
+QEM_AVX2 QEM_INLINE Lanes is_centred(const u32 *choices) {
+    return GREATER(LOAD(choices), SPLAT(FIRST_CENTRED_TABLE - 1));
 }
 
-QEM_AVX2 QEM_INLINE void encode_steps(const Law *table, const u16 *values, u32 frames, CompactWriters *group,
+QEM_AVX2 QEM_INLINE void encode_steps(const FrequencyTable *tables, const u16 *values, u32 frames, CompactWriters *group,
                                       bool wide) {
     u32 entries[LOGGED_FRAMES * GROUP * 2 + 8], *log = entries;
     Lanes states[VECTORS] = {ZERO, ZERO, ZERO, ZERO};
@@ -53,7 +53,7 @@ QEM_AVX2 QEM_INLINE void encode_steps(const Law *table, const u16 *values, u32 f
             if (wide) {
                 Lanes distance = _mm256_sub_epi16(tokens, LOAD(group->centres + 8 * v));
                 Lanes folded = XOR(_mm256_slli_epi16(distance, 1), _mm256_srai_epi16(distance, 15));
-                Lanes value = _mm256_blendv_epi8(tokens, folded, is_centred(group->laws + 8 * v));
+                Lanes value = _mm256_blendv_epi8(tokens, folded, is_centred(group->choices + 8 * v));
                 Lanes large = SUB(_mm256_srli_epi32(_mm256_castps_si256(_mm256_cvtepi32_ps(value)), 21),
                                   SPLAT(TOKEN_BIAS));
                 tokens = _mm256_blendv_epi8(value, large, GREATER(value, SPLAT(PLAIN_TOKENS - 1)));
@@ -61,15 +61,15 @@ QEM_AVX2 QEM_INLINE void encode_steps(const Law *table, const u16 *values, u32 f
                 x = emit_words(x, EQUAL(_mm256_srlv_epi32(x, SUB(SPLAT(32), bits)), ZERO), numbers, &log);
                 x = OR(_mm256_sllv_epi32(x, bits), low_bits(value, bits));
             }
-            Lanes rows = _mm256_slli_epi32(LOAD(group->laws + 8 * v), 6);
-            Lanes range = _mm256_i32gather_epi32((const int *)table, ADD(rows, tokens), 4);
+            Lanes rows = _mm256_slli_epi32(LOAD(group->choices + 8 * v), 6);
+            Lanes range = _mm256_i32gather_epi32((const int *)tables, ADD(rows, tokens), 4);
             Lanes frequency = AND(range, SPLAT(0xffff));
-            x = emit_words(x, GREATER(frequency, _mm256_srli_epi32(x, 32 - LAW_BITS)), numbers, &log);
+            x = emit_words(x, GREATER(frequency, _mm256_srli_epi32(x, 32 - TABLE_BITS)), numbers, &log);
             /* The conversion is signed, so the state goes in two parts. */
             Lanes half = _mm256_srli_epi32(x, 1);
             __m256 real = _mm256_cvtepi32_ps(half);
             real = _mm256_add_ps(_mm256_add_ps(real, real), _mm256_cvtepi32_ps(AND(x, SPLAT(1))));
-            states[v] = grow_state(x, real, frequency, _mm256_srli_epi32(range, 16), LAW_BITS);
+            states[v] = grow_state(x, real, frequency, _mm256_srli_epi32(range, 16), TABLE_BITS);
         }
         if (frame % LOGGED_FRAMES) continue;
         for (u32 *entry = entries; entry < log; entry++) store_le16(group->heads[*entry >> 16] -= 2, *entry);
@@ -80,10 +80,10 @@ QEM_AVX2 QEM_INLINE void encode_steps(const Law *table, const u16 *values, u32 f
 
 _Static_assert(TOKENS == 1 << 6 && VECTORS == 4, "encode_steps spells these out");
 
-QEM_AVX2 void compact_encode_group_avx2(const Law *table, const u16 *values, u32 frames,
+QEM_AVX2 void compact_encode_group_avx2(const FrequencyTable *tables, const u16 *values, u32 frames,
                                         CompactWriters *group, bool wide) {
-    if (wide) encode_steps(table, values, frames, group, true);
-    else encode_steps(table, values, frames, group, false);
+    if (wide) encode_steps(tables, values, frames, group, true);
+    else encode_steps(tables, values, frames, group, false);
 }
 
 /* `window` holds the two words from `loaded` on, the next one lowest. Places count from the base. */
@@ -92,39 +92,39 @@ typedef struct {
 } Readers;
 
 QEM_AVX2 QEM_INLINE Lanes refill(Readers *readers, Lanes x) {
-    Lanes hungry = AND(EQUAL(_mm256_srli_epi32(x, WORD_BITS), ZERO), GREATER(readers->end, readers->at));
-    Lanes shift = AND(hungry, SPLAT(WORD_BITS));
-    x = OR(_mm256_sllv_epi32(x, shift), AND(readers->window, _mm256_srli_epi32(hungry, 16)));
+    Lanes needs_word = AND(EQUAL(_mm256_srli_epi32(x, WORD_BITS), ZERO), GREATER(readers->end, readers->at));
+    Lanes shift = AND(needs_word, SPLAT(WORD_BITS));
+    x = OR(_mm256_sllv_epi32(x, shift), AND(readers->window, _mm256_srli_epi32(needs_word, 16)));
     readers->window = _mm256_srlv_epi32(readers->window, shift);
     readers->at = ADD(readers->at, _mm256_srli_epi32(shift, 3));
     return x;
 }
 
-QEM_AVX2 QEM_INLINE Lanes get_values(const u32 *steps, Readers *readers, const u32 *laws, const u32 *centres,
+QEM_AVX2 QEM_INLINE Lanes get_values(const u32 *steps, Readers *readers, const u32 *choices, const u32 *centres,
                                      bool wide) {
-    Lanes slots = ADD(_mm256_slli_epi32(LOAD(laws), LAW_BITS), AND(readers->state, SPLAT(LAW_SLOTS - 1)));
+    Lanes slots = ADD(_mm256_slli_epi32(LOAD(choices), TABLE_BITS), AND(readers->state, SPLAT(TABLE_SLOTS - 1)));
     Lanes step = _mm256_i32gather_epi32((const int *)steps, slots, 4);
-    Lanes x = _mm256_mullo_epi32(AND(step, SPLAT(0xfff)), _mm256_srli_epi32(readers->state, LAW_BITS));
+    Lanes x = _mm256_mullo_epi32(AND(step, SPLAT(0xfff)), _mm256_srli_epi32(readers->state, TABLE_BITS));
     x = refill(readers, ADD(x, _mm256_srli_epi32(step, 20)));
     Lanes values = AND(_mm256_srli_epi32(step, 12), SPLAT(0xff));
     if (wide) {
         Lanes bits = raw_bit_counts(values);
         Lanes large = OR(_mm256_sllv_epi32(OR(AND(values, SPLAT(3)), SPLAT(4)), bits), low_bits(x, bits));
         values = _mm256_blendv_epi8(values, large, GREATER(bits, ZERO));
-        /* A lane without raw bits must not refill again: a damaged state could still be hungry. */
+        /* A lane without raw bits must not refill again: a damaged state could still be needs_word. */
         Readers after = *readers;
         after.end = AND(readers->end, GREATER(bits, ZERO));
         x = refill(&after, _mm256_srlv_epi32(x, bits));
         readers->window = after.window, readers->at = after.at;
         Lanes distance = XOR(_mm256_srli_epi32(values, 1), SUB(ZERO, AND(values, SPLAT(1))));
         values =
-            _mm256_blendv_epi8(values, AND(ADD(distance, LOAD(centres)), SPLAT(0xffff)), is_centred(laws));
+            _mm256_blendv_epi8(values, AND(ADD(distance, LOAD(centres)), SPLAT(0xffff)), is_centred(choices));
     }
     readers->state = x;
     return values;
 }
 
-QEM_AVX2 QEM_INLINE void decode_steps(const u32 *steps, const u8 *base, Readers *readers, const u32 *laws,
+QEM_AVX2 QEM_INLINE void decode_steps(const u32 *steps, const u8 *base, Readers *readers, const u32 *choices,
                                       const u32 *centres, u32 frames, u16 *values, bool wide) {
     bool stale = true;
     for (u32 frame = 0; frame < frames; frame++) {
@@ -135,8 +135,8 @@ QEM_AVX2 QEM_INLINE void decode_steps(const u32 *steps, const u8 *base, Readers 
             }
         Lanes used_up = ZERO;
         for (int v = 0; v < VECTORS; v += 2) {
-            Lanes low = get_values(steps, &readers[v], laws + 8 * v, centres + 8 * v, wide);
-            Lanes high = get_values(steps, &readers[v + 1], laws + 8 * v + 8, centres + 8 * v + 8, wide);
+            Lanes low = get_values(steps, &readers[v], choices + 8 * v, centres + 8 * v, wide);
+            Lanes high = get_values(steps, &readers[v + 1], choices + 8 * v + 8, centres + 8 * v + 8, wide);
             store_values(values, frame, v, low, high);
             used_up = OR(used_up, OR(SUB(readers[v].at, readers[v].loaded),
                                      SUB(readers[v + 1].at, readers[v + 1].loaded)));
@@ -148,9 +148,9 @@ QEM_AVX2 QEM_INLINE void decode_steps(const u32 *steps, const u8 *base, Readers 
 
 QEM_AVX2 void compact_decode_group_avx2(const u32 *steps, const u8 *base, CompactReader group[GROUP],
                                         u32 frames, u16 *values, bool wide) {
-    u32 states[GROUP], laws[GROUP], centres[GROUP], ats[GROUP], ends[GROUP];
+    u32 states[GROUP], choices[GROUP], centres[GROUP], ats[GROUP], ends[GROUP];
     for (int k = 0; k < GROUP; k++) {
-        states[k] = group[k].state, laws[k] = group[k].law, centres[k] = group[k].centre;
+        states[k] = group[k].state, choices[k] = group[k].choice, centres[k] = group[k].centre;
         ats[k] = (u32)(group[k].next - base), ends[k] = (u32)(group[k].end - base);
     }
     Readers readers[VECTORS];
@@ -158,8 +158,8 @@ QEM_AVX2 void compact_decode_group_avx2(const u32 *steps, const u8 *base, Compac
         Readers loaded = {LOAD(states + 8 * v), ZERO, LOAD(ats + 8 * v), ZERO, LOAD(ends + 8 * v)};
         readers[v] = loaded;
     }
-    if (wide) decode_steps(steps, base, readers, laws, centres, frames, values, true);
-    else decode_steps(steps, base, readers, laws, centres, frames, values, false);
+    if (wide) decode_steps(steps, base, readers, choices, centres, frames, values, true);
+    else decode_steps(steps, base, readers, choices, centres, frames, values, false);
     for (int v = 0; v < VECTORS; v++) {
         STORE(states + 8 * v, readers[v].state);
         STORE(ats + 8 * v, readers[v].at);

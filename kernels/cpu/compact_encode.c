@@ -1,4 +1,4 @@
-/* Frames to compact streams: one pass sorts the lanes into laws, and one codes them. */
+/* Frames to compact streams: one pass sorts the lanes into choices, and one codes them. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -6,7 +6,7 @@
 
 #define TOKENS_AT_ONCE 4
 
-/* The last lane is repeated to fill its group, so that every lane of a group has a law for its values. */
+/* The last lane is repeated to fill its group, so that every lane of a group has a choice for its values. */
 QEM_INLINE void load_tile(const u16 *values, u32 frames, u32 lanes, u32 width, TileRow *tile) {
     for (u64 frame = 0; frame < frames; frame++) {
         const u16 *source = values + frame * lanes;
@@ -17,18 +17,18 @@ QEM_INLINE void load_tile(const u16 *values, u32 frames, u32 lanes, u32 width, T
 }
 
 typedef struct {
-    u16 means[GROUP], peaks[GROUP], centred[GROUP]; /* the last is all ones or zero */
+    u16 means[GROUP], maxima[GROUP], centred[GROUP]; /* the last is all ones or zero */
     u16 counts[TOKENS][GROUP];
-} GroupSurvey;
+} GroupStatistics;
 
-QEM_INLINE void find_centres(const u16 *values, u32 frames, GroupSurvey *restrict survey) {
+QEM_INLINE void find_centres(const u16 *values, u32 frames, GroupStatistics *restrict statistics) {
     u32 sums[GROUP] = {0}, distance_sums[GROUP] = {0}, highest_mean = 0;
-    u16 peaks[GROUP] = {0}, means[GROUP];
+    u16 maxima[GROUP] = {0}, means[GROUP];
     for (u64 frame = 0; frame < frames; frame++)
         QEM_ACROSS_LANES for (u32 k = 0; k < GROUP; k++) {
             u16 value = values[frame * TILE_STRIDE + k];
             sums[k] += value;
-            peaks[k] = QEM_MAX(peaks[k], value);
+            maxima[k] = QEM_MAX(maxima[k], value);
         }
     for (u32 k = 0; k < GROUP; k++) {
         means[k] = (u16)rounded_mean(sums[k], frames);
@@ -41,20 +41,20 @@ QEM_INLINE void find_centres(const u16 *values, u32 frames, GroupSurvey *restric
             distance_sums[k] += (u16)(high - low);
         }
     for (u32 k = 0; k < GROUP; k++) {
-        survey->means[k] = means[k], survey->peaks[k] = peaks[k];
-        survey->centred[k] = wants_centre(means[k], distance_sums[k], frames) ? 0xffff : 0;
+        statistics->means[k] = means[k], statistics->maxima[k] = maxima[k];
+        statistics->centred[k] = wants_centre(means[k], distance_sums[k], frames) ? 0xffff : 0;
     }
 }
 
 /* Replaces the values by their tokens, and returns the highest. */
-QEM_INLINE u32 make_tokens(u16 *restrict values, u32 frames, const GroupSurvey *restrict survey) {
+QEM_INLINE u32 make_tokens(u16 *restrict values, u32 frames, const GroupStatistics *restrict statistics) {
     u16 highest[GROUP] = {0}, highest_of_all = 0;
-    for (u32 k = 0; k < GROUP; k++) highest_of_all = QEM_MAX(highest_of_all, survey->peaks[k]);
+    for (u32 k = 0; k < GROUP; k++) highest_of_all = QEM_MAX(highest_of_all, statistics->maxima[k]);
     if (highest_of_all < PLAIN_TOKENS) return highest_of_all;
     for (u64 frame = 0; frame < frames; frame++)
         QEM_ACROSS_LANES for (u32 k = 0; k < GROUP; k++) {
-            u16 value = values[frame * TILE_STRIDE + k], centred = survey->centred[k];
-            u16 token = (u16)token_of((u16)((fold(value, survey->means[k]) & centred) | (value & ~centred)));
+            u16 value = values[frame * TILE_STRIDE + k], centred = statistics->centred[k];
+            u16 token = (u16)token_of((u16)((fold(value, statistics->means[k]) & centred) | (value & ~centred)));
             values[frame * TILE_STRIDE + k] = token;
             highest[k] = QEM_MAX(highest[k], token);
         }
@@ -64,8 +64,8 @@ QEM_INLINE u32 make_tokens(u16 *restrict values, u32 frames, const GroupSurvey *
 }
 
 /* Comparing a whole group with each token beats counting lane by lane, since few tokens occur. */
-QEM_INLINE void count_tokens(const u16 *tokens, u32 frames, u32 highest, GroupSurvey *survey) {
-    memset(survey->counts, 0, sizeof survey->counts);
+QEM_INLINE void count_tokens(const u16 *tokens, u32 frames, u32 highest, GroupStatistics *statistics) {
+    memset(statistics->counts, 0, sizeof statistics->counts);
     for (u16 first = 0; first <= highest; first += TOKENS_AT_ONCE) {
         u16 counts[TOKENS_AT_ONCE][GROUP] = {{0}};
         for (u64 frame = 0; frame < frames; frame++)
@@ -73,31 +73,31 @@ QEM_INLINE void count_tokens(const u16 *tokens, u32 frames, u32 highest, GroupSu
                 u16 above = (u16)(tokens[frame * TILE_STRIDE + k] - first); /* or Clang compares 64 bits */
                 for (u16 i = 0; i < TOKENS_AT_ONCE; i++) counts[i][k] += above == i;
             }
-        memcpy(survey->counts[first], counts, sizeof counts);
+        memcpy(statistics->counts[first], counts, sizeof counts);
     }
 }
 
-QEM_INLINE void survey_group(const SurveyJob *job, u16 *values, u32 first, u32 width) {
-    GroupSurvey survey;
-    find_centres(values, job->frames, &survey);
-    u32 highest = make_tokens(values, job->frames, &survey);
-    count_tokens(values, job->frames, highest, &survey);
+QEM_INLINE void measure_group(const MeasureJob *job, u16 *values, u32 first, u32 width) {
+    GroupStatistics statistics;
+    find_centres(values, job->frames, &statistics);
+    u32 highest = make_tokens(values, job->frames, &statistics);
+    count_tokens(values, job->frames, highest, &statistics);
     for (u32 k = 0; k < width; k++) {
         u32 sum = 0, squares = 0;
         for (u32 token = 0; token <= highest; token++) {
-            sum += survey.counts[token][k] * token;
-            squares += survey.counts[token][k] * token * token;
+            sum += statistics.counts[token][k] * token;
+            squares += statistics.counts[token][k] * token * token;
         }
-        u32 law = law_for(sum, squares, job->frames, survey.centred[k]);
+        u32 choice = choose_table(sum, squares, job->frames, statistics.centred[k]);
         for (u32 token = 0; token <= highest; token++)
-            job->histograms[law * TOKENS + token] += survey.counts[token][k];
-        job->laws[first + k] = (u8)law;
-        job->centres[first + k] = survey.means[k];
-        job->peaks[first + k] = survey.peaks[k];
+            job->histograms[choice * TOKENS + token] += statistics.counts[token][k];
+        job->choices[first + k] = (u8)choice;
+        job->centres[first + k] = statistics.means[k];
+        job->maxima[first + k] = statistics.maxima[k];
     }
 }
 
-QEM_INLINE i64 survey_lanes_body(const SurveyJob *job, Vectors vectors) {
+QEM_INLINE i64 measure_lanes_body(const MeasureJob *job, Vectors vectors) {
     (void)vectors;
     TileRow *tile = malloc(job->frames * sizeof(TileRow));
     if (!tile) return KERNEL_NO_MEMORY;
@@ -105,20 +105,20 @@ QEM_INLINE i64 survey_lanes_body(const SurveyJob *job, Vectors vectors) {
         u32 width = QEM_MIN(STRIPE, job->lanes - first);
         load_tile(job->values + first, job->frames, job->lanes, width, tile);
         for (u32 column = 0; column < width; column += GROUP)
-            survey_group(job, &tile[0][column], first + column, QEM_MIN(GROUP, width - column));
+            measure_group(job, &tile[0][column], first + column, QEM_MIN(GROUP, width - column));
     }
     free(tile);
     return KERNEL_OK;
 }
 
-QEM_KERNEL(survey_lanes, SurveyJob)
+QEM_KERNEL(measure_lanes, MeasureJob)
 
-static void compact_encode_group(const Law *table, const u16 *values, u32 frames, CompactWriters *group) {
+static void compact_encode_group(const FrequencyTable *tables, const u16 *values, u32 frames, CompactWriters *group) {
     for (u32 frame = frames; frame--;)
         for (u32 k = 0; k < GROUP; k++) {
             u16 value = values[frame * TILE_STRIDE + k];
-            if (group->laws[k] >= FIRST_CENTRED_LAW) value = fold(value, (u16)group->centres[k]);
-            group->heads[k] = compact_put(&group->states[k], group->heads[k], table + group->laws[k], value);
+            if (group->choices[k] >= FIRST_CENTRED_TABLE) value = fold(value, (u16)group->centres[k]);
+            group->heads[k] = compact_put(&group->states[k], group->heads[k], tables + group->choices[k], value);
         }
 }
 
@@ -128,18 +128,18 @@ QEM_INLINE void encode_group(const CompactEncodeJob *job, const u16 *values, u32
     CompactWriters group;
     bool wide = false;
     for (u32 k = 0; k < GROUP; k++) {
-        group.laws[k] = job->laws[first + QEM_MIN(k, width - 1)];
+        group.choices[k] = job->choices[first + QEM_MIN(k, width - 1)];
         group.centres[k] = job->centres[first + QEM_MIN(k, width - 1)];
         group.states[k] = 0;
         group.heads[k] = slots + (k + 1) * slot_bytes;
-        wide |= law_is_wide(job->table, group.laws[k]);
+        wide |= table_is_wide(job->tables, group.choices[k]);
     }
 #if QEM_HAS_AVX2
-    if (vectors >= AVX2) compact_encode_group_avx2(job->table, values, job->frames, &group, wide);
+    if (vectors >= AVX2) compact_encode_group_avx2(job->tables, values, job->frames, &group, wide);
 #endif
-    if (vectors == PORTABLE) compact_encode_group(job->table, values, job->frames, &group);
+    if (vectors == PORTABLE) compact_encode_group(job->tables, values, job->frames, &group);
     for (u32 k = 0; k < width; k++) {
-        u8 *head = compact_close(group.states[k], group.heads[k], group.laws[k], group.centres[k]);
+        u8 *head = compact_close(group.states[k], group.heads[k], group.choices[k], group.centres[k]);
         u32 length = job->lengths[first + k] = (u32)(slots + (k + 1) * slot_bytes - head);
         memcpy(*payload, head, length);
         *payload += length;

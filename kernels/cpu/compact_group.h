@@ -7,13 +7,13 @@
 #define LOGGED_FRAMES 64
 
 typedef struct {
-    u32 laws[GROUP], centres[GROUP], states[GROUP];
+    u32 choices[GROUP], centres[GROUP], states[GROUP];
     u8 *heads[GROUP];
 } CompactWriters;
 
 /* A group is `wide` if a lane of it is centred or can have raw bits. The rest take a shorter path. */
-QEM_INLINE bool law_is_wide(const Law *table, u32 law) {
-    return law >= FIRST_CENTRED_LAW || table[law].ranges[PLAIN_TOKENS] >> 16 < LAW_SLOTS;
+QEM_INLINE bool table_is_wide(const FrequencyTable *tables, u32 choice) {
+    return choice >= FIRST_CENTRED_TABLE || tables[choice].ranges[PLAIN_TOKENS] >> 16 < TABLE_SLOTS;
 }
 
 /* A step is all that the decoder needs of a slot: frequency in bits 0-11, token in 12-19, and
@@ -22,7 +22,7 @@ QEM_INLINE bool law_is_wide(const Law *table, u32 law) {
 
 #if QEM_HAS_AVX2
 void compact_prepare_avx2(void);
-void compact_encode_group_avx2(const Law *table, const u16 *values, u32 frames, CompactWriters *group,
+void compact_encode_group_avx2(const FrequencyTable *tables, const u16 *values, u32 frames, CompactWriters *group,
                                bool wide);
 /* Every reader's bytes lie within 2^31 of `base`, and four more bytes can be read after them. */
 void compact_decode_group_avx2(const u32 *steps, const u8 *base, CompactReader group[GROUP], u32 frames,

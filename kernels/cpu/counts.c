@@ -18,7 +18,7 @@ QEM_INLINE i64 narrow_counts_body(const NarrowJob *job, Vectors vectors) {
 
 QEM_KERNEL(narrow_counts, NarrowJob)
 
-QEM_INLINE i64 weigh_frames_body(const WeighJob *job, Vectors vectors) {
+QEM_INLINE i64 weighted_sums_body(const WeightedSumsJob *job, Vectors vectors) {
     (void)vectors;
     u64 lanes = job->lanes;
     for (u64 frame = 0; frame < job->frames; frame++)
@@ -33,4 +33,4 @@ QEM_INLINE i64 weigh_frames_body(const WeighJob *job, Vectors vectors) {
     return KERNEL_OK;
 }
 
-QEM_KERNEL(weigh_frames, WeighJob)
+QEM_KERNEL(weighted_sums, WeightedSumsJob)

@@ -48,7 +48,7 @@ QEM_INLINE i64 decode_group(const DecodeJob *job, const u32 *lanes, u32 width, u
     }
     for (u32 k = 0; k < width; k++) {
         bool good = streams[k].model < RANS_ROWS
-                        ? rans_ended_well(&readers[k])
+                        ? rans_ended_cleanly(&readers[k])
                         : stream_decode_plain(streams[k], job->block.frames, values + k, TILE_STRIDE);
         if (!good) return lanes[k];
     }

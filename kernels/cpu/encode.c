@@ -82,12 +82,12 @@ QEM_INLINE void encode_group(const EncodeJob *job, Encoder *encoder, u32 column,
         StreamCode attempt = {group.rows[k], 2 * job->frames};
         if (stream_tries_rans(summary))
             attempt.bytes = (u32)(slot_end - rans_put_state(group.states[k], group.heads[k]));
-        StreamCode code = stream_settle(values + k, TILE_STRIDE, job->frames, summary, attempt, slot_end);
+        StreamCode code = stream_choose_model(values + k, TILE_STRIDE, job->frames, summary, attempt, slot_end);
         u32 lane = first + k;
         memcpy(job->payload + job->boundaries[lane], slot_end - code.bytes, code.bytes);
         job->boundaries[lane + 1] = job->boundaries[lane] + code.bytes;
         job->models[lane] = (u8)code.model;
-        job->peaks[lane] = (u16)summary.highest;
+        job->maxima[lane] = (u16)summary.highest;
     }
 }
 

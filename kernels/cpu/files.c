@@ -28,9 +28,9 @@ i64 read_at(int descriptor, u8 *buffer, u32 size, u64 offset) {
 /* Compilers vectorise this form, and none that moves single bytes. */
 QEM_INLINE void swap_bytes(u8 *bytes, u64 size, u32 item) {
     for (u64 at = 0; at < size; at += item) {
-        u16 held[4], swapped[4];
-        memcpy(held, bytes + at, item);
-        for (u32 k = 0; k < item / 2; k++) swapped[item / 2 - 1 - k] = (u16)(held[k] << 8 | held[k] >> 8);
+        u16 original[4], swapped[4];
+        memcpy(original, bytes + at, item);
+        for (u32 k = 0; k < item / 2; k++) swapped[item / 2 - 1 - k] = (u16)(original[k] << 8 | original[k] >> 8);
         memcpy(bytes + at, swapped, item);
     }
 }
@@ -40,9 +40,9 @@ QEM_INLINE void put_in_order(const RunsJob *job, u8 *run) {
     u64 row = job->flipped_bytes;
     for (u8 *top = run, *bottom = run + job->run_bytes - row; row && top < bottom; top += row, bottom -= row)
         for (u64 at = 0; at < row; at++) {
-            u8 held = top[at];
+            u8 original = top[at];
             top[at] = bottom[at];
-            bottom[at] = held;
+            bottom[at] = original;
         }
     if (job->swapped_bytes == 2) swap_bytes(run, job->run_bytes, 2);
     if (job->swapped_bytes == 4) swap_bytes(run, job->run_bytes, 4);

@@ -67,8 +67,7 @@ typedef struct {
     bool *written, *packed; /* these four have an item for each slot */
     i64 *addresses, *sizes;
 } IndexJob;
-enum { INDEX_UNEXPECTED, INDEX_DISORDERLY, INDEX_ORDERLY, INDEX_DAMAGED };
-i64 index_chunks(const IndexJob *job);
+i64 index_chunks(const IndexJob *job); /* returns an INDEX_ verdict */
 
 typedef struct {
     int descriptor;
@@ -79,12 +78,11 @@ typedef struct {
 } RunsJob;
 i64 read_runs(const RunsJob *job, Vectors vectors); /* a run is damaged if the file ends before it does */
 
-/* These two return how many bytes they have packed: at most PACKED_LAWS_BYTES, and 3 for each lane. */
-#define PACKED_LAWS_BYTES (LAWS * (1 + 2 * TOKENS))
-i64 fit_laws(const u32 *histograms, Law laws[LAWS], u8 *packed);
+/* These two return how many bytes they have packed: at most PACKED_TABLES_BYTES, and 3 for each lane. */
+i64 fit_tables(const u32 *histograms, FrequencyTable tables[COMPACT_TABLES], u8 *packed);
 i64 pack_lengths(const u32 *lengths, u64 lanes, u8 *packed);
-enum { TABLE_WRONG_SIZE, TABLE_WRONG_SUM };
-i64 unpack_laws(const u8 *packed, u64 bytes, Law laws[LAWS]);
+/* These two return KERNEL_OK, UNPACK_WRONG_SIZE or UNPACK_WRONG_SUM. */
+i64 unpack_tables(const u8 *packed, u64 bytes, FrequencyTable tables[COMPACT_TABLES]);
 i64 unpack_boundaries(const u8 *packed, u64 bytes, u64 lanes, u64 payload_bytes, u32 *boundaries);
 
 typedef struct {
@@ -117,12 +115,12 @@ typedef struct {
     u8 *payload; /* room for 2 * frames * lanes bytes */
     u32 *boundaries;
     u8 *models;
-    u16 *peaks;
+    u16 *maxima;
 } EncodeJob;
 i64 encode_streams(const EncodeJob *job, Vectors vectors);
 
 typedef struct {
-    const void *tables; /* RansTables, or the chunk's Laws */
+    const void *tables; /* RansTables, or the chunk's FrequencyTables */
     StreamBlock block;
     const u32 *lanes;
     u32 lane_count;
@@ -134,18 +132,18 @@ i64 decode_compact(const DecodeJob *job, Vectors vectors);
 typedef struct {
     const u16 *values; /* frames x lanes */
     u32 frames, lanes;
-    u8 *laws;
-    u16 *centres, *peaks;
-    u32 *histograms; /* LAWS x TOKENS, added to */
-} SurveyJob;
-i64 survey_lanes(const SurveyJob *job, Vectors vectors);
+    u8 *choices;
+    u16 *centres, *maxima;
+    u32 *histograms; /* COMPACT_TABLES x TOKENS, added to */
+} MeasureJob;
+i64 measure_lanes(const MeasureJob *job, Vectors vectors);
 
-/* The laws and centres are a survey's of these very values, and the table is fitted to it. */
+/* The laws and centres are a statistics's of these very values, and the table is fitted to it. */
 typedef struct {
-    const Law *table;
+    const FrequencyTable *tables;
     const u16 *values;
     u32 frames, lanes;
-    const u8 *laws;
+    const u8 *choices;
     const u16 *centres;
     u8 *payload; /* room for COMPACT_STREAM_BYTES a lane */
     u32 *lengths;
@@ -182,7 +180,7 @@ typedef struct {
     const short *weights; /* sets x lanes */
     u64 frames, lanes, sets;
     i64 *totals; /* frames x sets */
-} WeighJob;
-i64 weigh_frames(const WeighJob *job, Vectors vectors);
+} WeightedSumsJob;
+i64 weighted_sums(const WeightedSumsJob *job, Vectors vectors);
 
 #endif

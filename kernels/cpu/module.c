@@ -10,13 +10,13 @@
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 #define ITEMS(buffer, type) ((u64)(buffer).len / sizeof(type))
-#define HOLDS(buffer, count, type) (ITEMS(buffer, type) >= (u64)(count))
+#define HAS_ITEMS(buffer, count, type) (ITEMS(buffer, type) >= (u64)(count))
 #define KERNEL_BAD_ARGUMENTS (-3)
 
-/* Runs `call` if the arguments are `sound`, releases `buffers` and returns from the function. */
-#define RUN(sound, call, buffers)                           \
+/* Runs `call` if the arguments are `valid`, releases `buffers` and returns from the function. */
+#define RUN(valid, call, buffers)                           \
     i64 result = KERNEL_BAD_ARGUMENTS;                      \
-    if (sound) {                                            \
+    if (valid) {                                            \
         void *thread = PyEval_SaveThread();                 \
         result = call;                                      \
         PyEval_RestoreThread(thread);                       \
@@ -51,7 +51,7 @@ static bool is_shuffled_frame(ShuffledFrame frame) {
            frame.block_bytes % (8 * element) == 0;
 }
 
-static bool unpack_is_sound(const UnpackJob *job, i64 stored_bytes, i64 output_bytes) {
+static bool unpack_is_valid(const UnpackJob *job, i64 stored_bytes, i64 output_bytes) {
     ShuffledFrame frame = job->frame;
     if (!frame.frame_bytes || !is_shuffled_frame(frame)) return false;
     for (i64 i = 0; i < job->chunks; i++) {
@@ -71,7 +71,7 @@ static PyObject *py_unpack_frames(PyObject *module, PyObject *args) {
         return NULL;
     Py_buffer *buffers[] = {&stored, &starts, &sizes, &rows, &frames};
     UnpackJob job = {stored.buf, starts.buf, sizes.buf, rows.buf, (i64)ITEMS(starts, i64), frame, frames.buf};
-    RUN(sizes.len == starts.len && rows.len == starts.len && unpack_is_sound(&job, stored.len, frames.len),
+    RUN(sizes.len == starts.len && rows.len == starts.len && unpack_is_valid(&job, stored.len, frames.len),
         unpack_frames(&job, vectors), buffers);
 }
 
@@ -96,29 +96,29 @@ static PyObject *py_decode_lzf(PyObject *module, PyObject *args) {
 }
 
 static PyObject *py_encode_streams(PyObject *module, PyObject *args) {
-    Py_buffer tables, values, payload, boundaries, models, peaks;
+    Py_buffer tables, values, payload, boundaries, models, maxima;
     u32 frames, lanes;
     int vectors;
     if (!PyArg_ParseTuple(args, "y*y*IIw*w*w*w*i", &tables, &values, &frames, &lanes, &payload,
-                          &boundaries, &models, &peaks, &vectors))
+                          &boundaries, &models, &maxima, &vectors))
         return NULL;
-    Py_buffer *buffers[] = {&tables, &values, &payload, &boundaries, &models, &peaks};
+    Py_buffer *buffers[] = {&tables, &values, &payload, &boundaries, &models, &maxima};
     EncodeJob job = {tables.buf, values.buf, frames, lanes, payload.buf,
-                     boundaries.buf, models.buf, peaks.buf};
+                     boundaries.buf, models.buf, maxima.buf};
     u64 count = (u64)frames * lanes;
     RUN(tables.len == sizeof(RansTables) && is_block(frames) && count < 1u << 31 &&
-            HOLDS(values, count, u16) && HOLDS(payload, count, u16) &&
-            HOLDS(boundaries, lanes + 1, u32) && HOLDS(models, lanes, u8) && HOLDS(peaks, lanes, u16),
+            HAS_ITEMS(values, count, u16) && HAS_ITEMS(payload, count, u16) &&
+            HAS_ITEMS(boundaries, lanes + 1, u32) && HAS_ITEMS(models, lanes, u8) && HAS_ITEMS(maxima, lanes, u16),
         encode_streams(&job, vectors), buffers);
 }
 
 /* Each law's ranges must follow each other, and stay within its slots. */
-static bool are_laws(const Py_buffer *table) {
-    if (table->len != LAWS * sizeof(Law)) return false;
-    const u32 *ranges = table->buf;
-    for (u32 i = 0, next = 0; i < LAWS * TOKENS; i++) {
+static bool are_frequency_tables(const Py_buffer *tables) {
+    if (tables->len != COMPACT_TABLES * sizeof(FrequencyTable)) return false;
+    const u32 *ranges = tables->buf;
+    for (u32 i = 0, next = 0; i < COMPACT_TABLES * TOKENS; i++) {
         if (i % TOKENS == 0) next = 0;
-        if (ranges[i] >> 16 != next || (next += ranges[i] & 0xffff) > LAW_SLOTS) return false;
+        if (ranges[i] >> 16 != next || (next += ranges[i] & 0xffff) > TABLE_SLOTS) return false;
     }
     return true;
 }
@@ -133,43 +133,43 @@ static PyObject *decode(PyObject *args, bool compact) {
     Py_buffer *buffers[] = {&tables, &payload, &boundaries, &models, &lanes, &values};
     StreamBlock block = {payload.buf, boundaries.buf, models.buf, (u32)payload.len, frames};
     DecodeJob job = {tables.buf, block, lanes.buf, (u32)ITEMS(lanes, u32), values.buf};
-    RUN((compact ? are_laws(&tables) && is_stream(frames)
+    RUN((compact ? are_frequency_tables(&tables) && is_stream(frames)
                  : tables.len == sizeof(RansTables) && is_block(frames)) &&
-            HOLDS(boundaries, models.len + 1, u32) && all_below(&lanes, (u64)models.len) &&
-            HOLDS(values, (u64)frames * job.lane_count, u16),
+            HAS_ITEMS(boundaries, models.len + 1, u32) && all_below(&lanes, (u64)models.len) &&
+            HAS_ITEMS(values, (u64)frames * job.lane_count, u16),
         (compact ? decode_compact : decode_streams)(&job, vectors), buffers);
 }
 
 static PyObject *py_decode_streams(PyObject *module, PyObject *args) { return decode(args, false); }
 static PyObject *py_decode_compact(PyObject *module, PyObject *args) { return decode(args, true); }
 
-static PyObject *py_survey_lanes(PyObject *module, PyObject *args) {
-    Py_buffer values, laws, centres, peaks, histograms;
+static PyObject *py_measure_lanes(PyObject *module, PyObject *args) {
+    Py_buffer values, choices, centres, maxima, histograms;
     u32 frames, lanes;
     int vectors;
-    if (!PyArg_ParseTuple(args, "y*IIw*w*w*w*i", &values, &frames, &lanes, &laws, &centres, &peaks,
+    if (!PyArg_ParseTuple(args, "y*IIw*w*w*w*i", &values, &frames, &lanes, &choices, &centres, &maxima,
                           &histograms, &vectors))
         return NULL;
-    Py_buffer *buffers[] = {&values, &laws, &centres, &peaks, &histograms};
-    SurveyJob job = {values.buf, frames, lanes, laws.buf, centres.buf, peaks.buf, histograms.buf};
-    RUN(is_stream(frames) && HOLDS(values, (u64)frames * lanes, u16) && HOLDS(laws, lanes, u8) &&
-            HOLDS(centres, lanes, u16) && HOLDS(peaks, lanes, u16) && HOLDS(histograms, LAWS * TOKENS, u32),
-        survey_lanes(&job, vectors), buffers);
+    Py_buffer *buffers[] = {&values, &choices, &centres, &maxima, &histograms};
+    MeasureJob job = {values.buf, frames, lanes, choices.buf, centres.buf, maxima.buf, histograms.buf};
+    RUN(is_stream(frames) && HAS_ITEMS(values, (u64)frames * lanes, u16) && HAS_ITEMS(choices, lanes, u8) &&
+            HAS_ITEMS(centres, lanes, u16) && HAS_ITEMS(maxima, lanes, u16) && HAS_ITEMS(histograms, COMPACT_TABLES * TOKENS, u32),
+        measure_lanes(&job, vectors), buffers);
 }
 
 static PyObject *py_encode_compact(PyObject *module, PyObject *args) {
-    Py_buffer table, values, laws, centres, payload, lengths;
+    Py_buffer tables, values, choices, centres, payload, lengths;
     u32 frames, lanes;
     int vectors;
-    if (!PyArg_ParseTuple(args, "y*y*IIy*y*w*w*i", &table, &values, &frames, &lanes, &laws, &centres,
+    if (!PyArg_ParseTuple(args, "y*y*IIy*y*w*w*i", &tables, &values, &frames, &lanes, &choices, &centres,
                           &payload, &lengths, &vectors))
         return NULL;
-    Py_buffer *buffers[] = {&table, &values, &laws, &centres, &payload, &lengths};
-    CompactEncodeJob job = {table.buf, values.buf, frames, lanes, laws.buf,
+    Py_buffer *buffers[] = {&tables, &values, &choices, &centres, &payload, &lengths};
+    CompactEncodeJob job = {tables.buf, values.buf, frames, lanes, choices.buf,
                             centres.buf, payload.buf, lengths.buf};
-    RUN(are_laws(&table) && is_stream(frames) && HOLDS(values, (u64)frames * lanes, u16) &&
-            HOLDS(laws, lanes, u8) && HOLDS(centres, lanes, u16) && HOLDS(lengths, lanes, u32) &&
-            HOLDS(payload, (u64)lanes * COMPACT_STREAM_BYTES(frames), u8),
+    RUN(are_frequency_tables(&tables) && is_stream(frames) && HAS_ITEMS(values, (u64)frames * lanes, u16) &&
+            HAS_ITEMS(choices, lanes, u8) && HAS_ITEMS(centres, lanes, u16) && HAS_ITEMS(lengths, lanes, u32) &&
+            HAS_ITEMS(payload, (u64)lanes * COMPACT_STREAM_BYTES(frames), u8),
         encode_compact(&job, vectors), buffers);
 }
 
@@ -184,9 +184,9 @@ static PyObject *py_encode_sums(PyObject *module, PyObject *args) {
     EncodeSumsJob job = {values.buf, usable.buf, frames, rows, columns,
                          words.buf, boundaries.buf, widths.buf};
     u64 pixels = (u64)rows * columns, fields = field_count(rows, columns);
-    RUN(is_block(frames) && pixels < 1u << 31 && HOLDS(values, frames * pixels, u16) &&
-            HOLDS(usable, pixels, u16) && HOLDS(words, frames * fields, u32) &&
-            HOLDS(boundaries, fields + 1, u64) && HOLDS(widths, fields, u8),
+    RUN(is_block(frames) && pixels < 1u << 31 && HAS_ITEMS(values, frames * pixels, u16) &&
+            HAS_ITEMS(usable, pixels, u16) && HAS_ITEMS(words, frames * fields, u32) &&
+            HAS_ITEMS(boundaries, fields + 1, u64) && HAS_ITEMS(widths, fields, u8),
         encode_sums(&job, vectors), buffers);
 }
 
@@ -200,10 +200,10 @@ static PyObject *py_add_sums(PyObject *module, PyObject *args) {
     Py_buffer *buffers[] = {&words, &boundaries, &widths, &fields, &totals};
     SumBlock block = {words.buf, boundaries.buf, widths.buf, (u32)ITEMS(words, u32), frames};
     AddSumsJob job = {block, fields.buf, (u32)ITEMS(fields, u32), totals.buf};
-    bool sound = is_block(frames) && HOLDS(boundaries, widths.len + 1, u64) &&
-                 all_below(&fields, (u64)widths.len) && HOLDS(totals, frames, i64);
+    bool valid = is_block(frames) && HAS_ITEMS(boundaries, widths.len + 1, u64) &&
+                 all_below(&fields, (u64)widths.len) && HAS_ITEMS(totals, frames, i64);
     /* This takes microseconds, far less than getting the GIL back. */
-    return finish(sound ? add_sums(&job, vectors) : KERNEL_BAD_ARGUMENTS, buffers, COUNT(buffers));
+    return finish(valid ? add_sums(&job, vectors) : KERNEL_BAD_ARGUMENTS, buffers, COUNT(buffers));
 }
 
 static PyObject *py_narrow_counts(PyObject *module, PyObject *args) {
@@ -213,21 +213,21 @@ static PyObject *py_narrow_counts(PyObject *module, PyObject *args) {
     Py_buffer *buffers[] = {&counts, &markers, &stored};
     u64 pixels = ITEMS(markers, u32), frames = pixels ? ITEMS(counts, u32) / pixels : 0;
     NarrowJob job = {counts.buf, markers.buf, frames, pixels, stored.buf};
-    RUN(ITEMS(counts, u32) == frames * pixels && HOLDS(stored, frames * pixels, u16),
+    RUN(ITEMS(counts, u32) == frames * pixels && HAS_ITEMS(stored, frames * pixels, u16),
         narrow_counts(&job, vectors), buffers);
 }
 
-static PyObject *py_weigh_frames(PyObject *module, PyObject *args) {
+static PyObject *py_weighted_sums(PyObject *module, PyObject *args) {
     Py_buffer values, weights, totals;
     u32 frames, lanes, sets;
     int vectors;
     if (!PyArg_ParseTuple(args, "y*y*IIIw*i", &values, &weights, &frames, &lanes, &sets, &totals, &vectors))
         return NULL;
     Py_buffer *buffers[] = {&values, &weights, &totals};
-    WeighJob job = {values.buf, weights.buf, frames, lanes, sets, totals.buf};
-    RUN(HOLDS(values, job.frames * lanes, u16) && HOLDS(weights, job.sets * lanes, short) &&
-            HOLDS(totals, job.frames * sets, i64),
-        weigh_frames(&job, vectors), buffers);
+    WeightedSumsJob job = {values.buf, weights.buf, frames, lanes, sets, totals.buf};
+    RUN(HAS_ITEMS(values, job.frames * lanes, u16) && HAS_ITEMS(weights, job.sets * lanes, short) &&
+            HAS_ITEMS(totals, job.frames * sets, i64),
+        weighted_sums(&job, vectors), buffers);
 }
 
 /* Where chunks at these addresses start in `stored`, which begins with the first. Returns one whose
@@ -257,8 +257,8 @@ static PyObject *py_index_chunks(PyObject *module, PyObject *args) {
     Py_buffer *buffers[] = {&shape, &written, &packed, &addresses, &sizes};
     job.shape = shape.buf, job.rank = (u32)ITEMS(shape, u64), job.slots = (u64)written.len;
     job.written = written.buf, job.packed = packed.buf, job.addresses = addresses.buf, job.sizes = sizes.buf;
-    RUN((job.rank == 3 || job.rank == 4) && HOLDS(packed, job.slots, bool) &&
-            HOLDS(addresses, job.slots, i64) && HOLDS(sizes, job.slots, i64),
+    RUN((job.rank == 3 || job.rank == 4) && HAS_ITEMS(packed, job.slots, bool) &&
+            HAS_ITEMS(addresses, job.slots, i64) && HAS_ITEMS(sizes, job.slots, i64),
         index_chunks(&job), buffers);
 }
 
@@ -277,21 +277,21 @@ static PyObject *py_read_runs(PyObject *module, PyObject *args) {
 }
 
 /* The tables of a compact chunk take less time than getting the GIL back. */
-#define RUN_BRIEFLY(sound, call, buffers) return finish(sound ? call : KERNEL_BAD_ARGUMENTS, buffers, COUNT(buffers))
+#define RUN_BRIEFLY(valid, call, buffers) return finish(valid ? call : KERNEL_BAD_ARGUMENTS, buffers, COUNT(buffers))
 
-static PyObject *py_fit_laws(PyObject *module, PyObject *args) {
-    Py_buffer histograms, laws, packed;
-    if (!PyArg_ParseTuple(args, "y*w*w*", &histograms, &laws, &packed)) return NULL;
-    Py_buffer *buffers[] = {&histograms, &laws, &packed};
-    RUN_BRIEFLY(HOLDS(histograms, LAWS * TOKENS, u32) && HOLDS(laws, LAWS, Law) && packed.len >= PACKED_LAWS_BYTES,
-                fit_laws(histograms.buf, laws.buf, packed.buf), buffers);
+static PyObject *py_fit_tables(PyObject *module, PyObject *args) {
+    Py_buffer histograms, tables, packed;
+    if (!PyArg_ParseTuple(args, "y*w*w*", &histograms, &tables, &packed)) return NULL;
+    Py_buffer *buffers[] = {&histograms, &tables, &packed};
+    RUN_BRIEFLY(HAS_ITEMS(histograms, COMPACT_TABLES * TOKENS, u32) && HAS_ITEMS(tables, COMPACT_TABLES, FrequencyTable) && packed.len >= PACKED_TABLES_BYTES,
+                fit_tables(histograms.buf, tables.buf, packed.buf), buffers);
 }
 
-static PyObject *py_unpack_laws(PyObject *module, PyObject *args) {
-    Py_buffer packed, laws;
-    if (!PyArg_ParseTuple(args, "y*w*", &packed, &laws)) return NULL;
-    Py_buffer *buffers[] = {&packed, &laws};
-    RUN_BRIEFLY(HOLDS(laws, LAWS, Law), unpack_laws(packed.buf, (u64)packed.len, laws.buf), buffers);
+static PyObject *py_unpack_tables(PyObject *module, PyObject *args) {
+    Py_buffer packed, tables;
+    if (!PyArg_ParseTuple(args, "y*w*", &packed, &tables)) return NULL;
+    Py_buffer *buffers[] = {&packed, &tables};
+    RUN_BRIEFLY(HAS_ITEMS(tables, COMPACT_TABLES, FrequencyTable), unpack_tables(packed.buf, (u64)packed.len, tables.buf), buffers);
 }
 
 static PyObject *py_pack_lengths(PyObject *module, PyObject *args) {
@@ -299,7 +299,7 @@ static PyObject *py_pack_lengths(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "y*w*", &lengths, &packed)) return NULL;
     Py_buffer *buffers[] = {&lengths, &packed};
     u64 lanes = ITEMS(lengths, u32);
-    RUN_BRIEFLY(HOLDS(packed, 3 * lanes, u8), pack_lengths(lengths.buf, lanes, packed.buf), buffers);
+    RUN_BRIEFLY(HAS_ITEMS(packed, 3 * lanes, u8), pack_lengths(lengths.buf, lanes, packed.buf), buffers);
 }
 
 static PyObject *py_unpack_boundaries(PyObject *module, PyObject *args) {
@@ -307,7 +307,7 @@ static PyObject *py_unpack_boundaries(PyObject *module, PyObject *args) {
     u64 payload_bytes;
     if (!PyArg_ParseTuple(args, "y*Kw*", &packed, &payload_bytes, &boundaries)) return NULL;
     Py_buffer *buffers[] = {&packed, &boundaries};
-    RUN_BRIEFLY(HOLDS(boundaries, 1, u32),
+    RUN_BRIEFLY(HAS_ITEMS(boundaries, 1, u32),
                 unpack_boundaries(packed.buf, (u64)packed.len, ITEMS(boundaries, u32) - 1, payload_bytes, boundaries.buf),
                 buffers);
 }
@@ -324,17 +324,17 @@ static PyMethodDef functions[] = {
     {"rebase_chunks", py_rebase_chunks, METH_VARARGS, NULL},
     {"encode_streams", py_encode_streams, METH_VARARGS, NULL},
     {"decode_streams", py_decode_streams, METH_VARARGS, NULL},
-    {"survey_lanes", py_survey_lanes, METH_VARARGS, NULL},
+    {"measure_lanes", py_measure_lanes, METH_VARARGS, NULL},
     {"encode_compact", py_encode_compact, METH_VARARGS, NULL},
     {"decode_compact", py_decode_compact, METH_VARARGS, NULL},
     {"encode_sums", py_encode_sums, METH_VARARGS, NULL},
     {"add_sums", py_add_sums, METH_VARARGS, NULL},
     {"narrow_counts", py_narrow_counts, METH_VARARGS, NULL},
-    {"weigh_frames", py_weigh_frames, METH_VARARGS, NULL},
+    {"weighted_sums", py_weighted_sums, METH_VARARGS, NULL},
     {"index_chunks", py_index_chunks, METH_VARARGS, NULL},
     {"read_runs", py_read_runs, METH_VARARGS, NULL},
-    {"fit_laws", py_fit_laws, METH_VARARGS, NULL},
-    {"unpack_laws", py_unpack_laws, METH_VARARGS, NULL},
+    {"fit_tables", py_fit_tables, METH_VARARGS, NULL},
+    {"unpack_tables", py_unpack_tables, METH_VARARGS, NULL},
     {"pack_lengths", py_pack_lengths, METH_VARARGS, NULL},
     {"unpack_boundaries", py_unpack_boundaries, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

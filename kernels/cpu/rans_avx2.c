@@ -32,7 +32,7 @@ typedef struct {
 QEM_AVX2 QEM_INLINE Ranges gather_ranges(const RansTables *tables, Lanes row_start, Lanes symbols) {
     Lanes range =
         _mm256_i32gather_epi32((const int *)tables->symbols, ADD(row_start, symbols), sizeof(RansSymbol));
-    Ranges ranges = {AND(range, SPLAT(0x7ff)), AND(_mm256_srli_epi32(range, 11), SPLAT(0x7ff))};
+    Ranges ranges = {AND(range, SPLAT(ENTRY_MASK)), AND(_mm256_srli_epi32(range, ENTRY_MIDDLE_SHIFT), SPLAT(ENTRY_MASK))};
     return ranges;
 }
 
@@ -165,12 +165,12 @@ QEM_AVX2 QEM_INLINE void advance(Readers *readers, Lanes frequency, Lanes offset
 QEM_AVX2 QEM_INLINE Lanes get_symbols(const RansTables *tables, Readers *readers) {
     Lanes slot = AND(readers->state, SPLAT(RANS_SLOTS - 1));
     Lanes step = _mm256_i32gather_epi32((const int *)tables->slot_step, ADD(readers->row_start, slot), 4);
-    advance(readers, AND(step, SPLAT(0x7ff)), AND(_mm256_srli_epi32(step, 11), SPLAT(0x7ff)));
-    return _mm256_srli_epi32(step, 22);
+    advance(readers, AND(step, SPLAT(ENTRY_MASK)), AND(_mm256_srli_epi32(step, ENTRY_MIDDLE_SHIFT), SPLAT(ENTRY_MASK)));
+    return _mm256_srli_epi32(step, ENTRY_TOP_SHIFT);
 }
 
 /* Replaces escapes by the values that follow them, and fills the window. */
-QEM_AVX2 QEM_INLINE Lanes settle(const u8 *base, Readers *readers, Lanes symbols) {
+QEM_AVX2 QEM_INLINE Lanes resolve_escapes(const u8 *base, Readers *readers, Lanes symbols) {
     Lanes escaped = EQUAL(symbols, SPLAT(RANS_ESCAPE));
     catch_up(readers);
     if (any_set(escaped)) {
@@ -186,13 +186,13 @@ QEM_INLINE int place_of(int lane) { return lane / 16 * 16 + lane % 2 * 8 + lane 
 
 QEM_AVX2 QEM_INLINE void gather_frame(const RansTables *tables, const u8 *base, Readers *readers,
                                       u16 *values) {
-    Lanes found[VECTORS], alarms = ZERO;
+    Lanes found[VECTORS], flags = ZERO;
     for (int v = 0; v < VECTORS; v++) {
         found[v] = get_symbols(tables, &readers[v]);
-        alarms = OR(alarms, OR(found[v], readers[v].spent));
+        flags = OR(flags, OR(found[v], readers[v].spent));
     }
-    if (!_mm256_testz_si256(alarms, SPLAT(RANS_ESCAPE)))
-        for (int v = 0; v < VECTORS; v++) found[v] = settle(base, &readers[v], found[v]);
+    if (!_mm256_testz_si256(flags, SPLAT(RANS_ESCAPE)))
+        for (int v = 0; v < VECTORS; v++) found[v] = resolve_escapes(base, &readers[v], found[v]);
     for (int v = 0; v < VECTORS; v += 2)
         STORE(values + 8 * v, OR(found[v], _mm256_slli_epi32(found[v + 1], 16)));
 }
@@ -218,7 +218,7 @@ QEM_INLINE bool list_keys(const RansTables *tables, const RansReader group[GROUP
 
 /* False, with nothing changed, if some symbol is not among those searched. */
 QEM_AVX2 QEM_INLINE bool search_frame(SearchKeys keys, const u8 *base, Readers *readers, u16 *values) {
-    Lanes own[VECTORS / 2], next[VECTORS / 2], symbols[VECTORS / 2], missed = ZERO, alarms = ZERO;
+    Lanes own[VECTORS / 2], next[VECTORS / 2], symbols[VECTORS / 2], missed = ZERO, flags = ZERO;
     for (int pair = 0; pair < VECTORS / 2; pair++) {
         Lanes even = _mm256_slli_epi32(readers[2 * pair].state, KEY_SHIFT);
         Lanes odd = _mm256_slli_epi32(readers[2 * pair + 1].state, 16 + KEY_SHIFT);
@@ -240,11 +240,11 @@ QEM_AVX2 QEM_INLINE bool search_frame(SearchKeys keys, const u8 *base, Readers *
         Lanes offsets = _mm256_srli_epi16(own[pair], KEY_SHIFT);
         advance(&readers[2 * pair], AND(frequencies, SPLAT(0xffff)), AND(offsets, SPLAT(0xffff)));
         advance(&readers[2 * pair + 1], _mm256_srli_epi32(frequencies, 16), _mm256_srli_epi32(offsets, 16));
-        alarms = OR(alarms, OR(readers[2 * pair].spent, readers[2 * pair + 1].spent));
+        flags = OR(flags, OR(readers[2 * pair].spent, readers[2 * pair + 1].spent));
         STORE(values + 16 * pair, symbols[pair]);
     }
-    if (!_mm256_testz_si256(alarms, SPLAT(RANS_ESCAPE)))
-        for (int v = 0; v < VECTORS; v++) settle(base, &readers[v], ZERO);
+    if (!_mm256_testz_si256(flags, SPLAT(RANS_ESCAPE)))
+        for (int v = 0; v < VECTORS; v++) resolve_escapes(base, &readers[v], ZERO);
     return true;
 }
 
@@ -263,7 +263,7 @@ QEM_AVX2 void rans_decode_group_avx2(const RansTables *tables, const u8 *base,
         Readers loaded = {LOAD(states + 8 * v), LOAD(row_starts + 8 * v), ZERO,
                           SPLAT(NOTHING_SPENT), LOAD(ats + 8 * v), LOAD(ends + 8 * v)};
         readers[v] = loaded;
-        settle(base, &readers[v], ZERO);
+        resolve_escapes(base, &readers[v], ZERO);
     }
     SearchKeys keys;
     bool is_dim = list_keys(tables, group, keys);

@@ -48,8 +48,8 @@ QEM_AVX512 QEM_INLINE void put_escapes(Writers *writers, Lanes values) {
 
 /* It divides as grow_state of avx2.h does. */
 QEM_AVX512 QEM_INLINE void put_symbols(Writers *writers, Lanes ranges) {
-    Lanes frequency = _mm512_and_si512(ranges, SPLAT(0x7ff));
-    Lanes start = _mm512_and_si512(_mm512_srli_epi32(ranges, 11), SPLAT(0x7ff));
+    Lanes frequency = _mm512_and_si512(ranges, SPLAT(ENTRY_MASK));
+    Lanes start = _mm512_and_si512(_mm512_srli_epi32(ranges, ENTRY_MIDDLE_SHIFT), SPLAT(ENTRY_MASK));
     __m512 reciprocal = _mm512_div_ps(_mm512_set1_ps(1), _mm512_cvtepi32_ps(frequency));
 
     Lanes x = writers->state;

@@ -121,7 +121,7 @@ QEM_INLINE bool unpack_frame(ShuffledFrame frame, const u8 *chunk, u32 chunk_byt
         if (!decompress(chunk + start, at - start, planes, bytes, elements)) return false;
         unshuffle_block(planes, bytes, frame.element_bytes, elements, vectors);
     }
-    return shuffled_copy_leftover(frame, chunk, chunk_bytes, at, output);
+    return shuffled_copy_remainder(frame, chunk, chunk_bytes, at, output);
 }
 
 QEM_INLINE i64 unpack_frames_body(const UnpackJob *job, Vectors vectors) {

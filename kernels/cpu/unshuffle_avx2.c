@@ -12,7 +12,7 @@ QEM_AVX2 QEM_INLINE void swap_lane_bits(Lanes *low, Lanes *high, int shift, u32 
 
 /* Takes bytes in turn from each vector of the first half and its fellow in the second. Done log2(count)
  * times, that takes them in turn from all. The two halves of a vector stay apart. */
-QEM_AVX2 QEM_INLINE void riffle(Lanes *vectors, int count) {
+QEM_AVX2 QEM_INLINE void interleave(Lanes *vectors, int count) {
     Lanes mixed[8];
     for (int k = 0; k < count / 2; k++) {
         mixed[2 * k] = _mm256_unpacklo_epi8(vectors[k], vectors[k + count / 2]);
@@ -30,7 +30,7 @@ QEM_AVX2 QEM_INLINE void unshuffle_byte(const u8 *planes, u64 plane_bytes, Lanes
     for (int k = 0; k < 4; k++) swap_lane_bits(&bytes[k], &bytes[k + 4], 4, 0x0f0f0f0f);
     for (int k = 0; k < 4; k++) swap_lane_bits(&bytes[k + (k & 2)], &bytes[k + (k & 2) + 2], 2, 0x33333333);
     for (int k = 0; k < 4; k++) swap_lane_bits(&bytes[2 * k], &bytes[2 * k + 1], 1, 0x55555555);
-    riffle(bytes, 8), riffle(bytes, 8), riffle(bytes, 8);
+    interleave(bytes, 8), interleave(bytes, 8), interleave(bytes, 8);
 }
 
 QEM_AVX2 QEM_INLINE u32 unshuffle_strips(const u8 *planes, u32 plane_bytes, int element_bytes, u8 *output) {
@@ -42,7 +42,7 @@ QEM_AVX2 QEM_INLINE u32 unshuffle_strips(const u8 *planes, u32 plane_bytes, int 
         for (int k = 0; k < 8; k++) {
             Lanes elements[4];
             for (int b = 0; b < element_bytes; b++) elements[b] = bytes[b][k];
-            for (int joined = 1; joined < element_bytes; joined *= 2) riffle(elements, element_bytes);
+            for (int joined = 1; joined < element_bytes; joined *= 2) interleave(elements, element_bytes);
             __m128i *lower = (__m128i *)output + k * element_bytes, *upper = lower + 8 * element_bytes;
             for (int b = 0; b < element_bytes; b++) _mm256_storeu2_m128i(upper + b, lower + b, elements[b]);
         }

@@ -2,7 +2,6 @@
 #include "../compact.h"
 #include "launch.cuh"
 
-#define SURVEY_THREADS 128
 #define COMPACT_LOAD_AHEAD 16
 
 /* Calls `visit` with each value from the last to the first, loading several at a time. */
@@ -18,16 +17,16 @@ QEM_INLINE void visit_backwards(const u16 *__restrict__ values, u64 stride, u32 
     }
 }
 
-/* Gives each lane its law and centre, and adds its tokens to that law's row of `histograms`. */
-KERNEL __launch_bounds__(SURVEY_THREADS)
-survey_lanes(const u16 *__restrict__ values, u32 frames, u32 lanes, u8 *laws, u16 *centres, u16 *peaks,
+/* Gives each lane its choice and centre, and adds its tokens to that choice's row of `histograms`. */
+KERNEL __launch_bounds__(MEASURE_THREADS)
+measure_lanes(const u16 *__restrict__ values, u32 frames, u32 lanes, u8 *choices, u16 *centres, u16 *maxima,
              u32 *histograms) {
-    __shared__ u32 counts[TOKENS][SURVEY_THREADS];
+    __shared__ u32 counts[TOKENS][MEASURE_THREADS];
     u64 lane = thread_index();
     if (lane >= lanes) return;
-    u32 sum = 0, peak = 0, distance_sum = 0;
+    u32 sum = 0, maximum = 0, distance_sum = 0;
     visit_backwards(values + lane, lanes, frames,
-                    [&](u32 value) { sum += value, peak = QEM_MAX(peak, value); });
+                    [&](u32 value) { sum += value, maximum = QEM_MAX(maximum, value); });
     u32 mean = rounded_mean(sum, frames);
     if (mean >= PLAIN_TOKENS)
         visit_backwards(values + lane, lanes, frames,
@@ -42,38 +41,38 @@ survey_lanes(const u16 *__restrict__ values, u32 frames, u32 lanes, u8 *laws, u1
         token_sum += counts[token][threadIdx.x] * token;
         squares += counts[token][threadIdx.x] * token * token;
     }
-    u32 law = law_for(token_sum, squares, frames, centred);
+    u32 choice = choose_table(token_sum, squares, frames, centred);
     for (u32 token = 0; token < TOKENS; token++)
-        if (u32 count = counts[token][threadIdx.x]) atomicAdd(&histograms[law * TOKENS + token], count);
-    laws[lane] = (u8)law;
+        if (u32 count = counts[token][threadIdx.x]) atomicAdd(&histograms[choice * TOKENS + token], count);
+    choices[lane] = (u8)choice;
     centres[lane] = (u16)mean;
-    peaks[lane] = (u16)peak;
+    maxima[lane] = (u16)maximum;
 }
 
-KERNEL encode_compact(const Law *__restrict__ table, const u16 *__restrict__ values, u32 frames, u32 lanes,
-                      const u8 *laws, const u16 *centres, u8 *slots, u32 slot_bytes, u32 *lengths) {
+KERNEL encode_compact(const FrequencyTable *__restrict__ tables, const u16 *__restrict__ values, u32 frames, u32 lanes,
+                      const u8 *choices, const u16 *centres, u8 *slots, u32 slot_bytes, u32 *lengths) {
     u64 lane = thread_index();
     if (lane >= lanes) return;
-    u32 law = laws[lane], centre = centres[lane], state = 0;
+    u32 choice = choices[lane], centre = centres[lane], state = 0;
     u8 *slot_end = slots + (lane + 1) * slot_bytes, *head = slot_end;
     visit_backwards(values + lane, lanes, frames, [&](u32 value) {
-        head = compact_put(&state, head, table + law, law >= FIRST_CENTRED_LAW ? fold(value, centre) : value);
+        head = compact_put(&state, head, tables + choice, choice >= FIRST_CENTRED_TABLE ? fold(value, centre) : value);
     });
-    lengths[lane] = (u32)(slot_end - compact_close(state, head, law, centre));
+    lengths[lane] = (u32)(slot_end - compact_close(state, head, choice, centre));
 }
 
-/* blockIdx.y is the block. A warp lists the token of every slot of one law. */
-KERNEL spread_laws(const Law *const *tables, u8 *slot_tokens) {
-    const Law *law = tables[blockIdx.y] + warp_index();
-    if (!law_is_used(law)) return;
-    u8 *slots = slot_tokens + ((u64)blockIdx.y * LAWS + warp_index()) * LAW_SLOTS;
+/* blockIdx.y is the block. A warp lists the token of every slot of one table. */
+KERNEL expand_tables(const FrequencyTable *const *tables, u8 *slot_tokens) {
+    const FrequencyTable *table = tables[blockIdx.y] + warp_index();
+    if (!table_is_used(table)) return;
+    u8 *slots = slot_tokens + ((u64)blockIdx.y * COMPACT_TABLES + warp_index()) * TABLE_SLOTS;
     for (u32 token = 0; token < TOKENS; token++)
-        for (u32 i = warp_lane(); i < (law->ranges[token] & 0xffff); i += WARP)
-            slots[(law->ranges[token] >> 16) + i] = (u8)token;
+        for (u32 i = warp_lane(); i < (table->ranges[token] & 0xffff); i += WARP)
+            slots[(table->ranges[token] >> 16) + i] = (u8)token;
 }
 
 /* The arguments are those of decode_streams, with each block's laws and their slots. */
-KERNEL decode_compact(const Law *const *tables, const u8 *__restrict__ slot_tokens,
+KERNEL decode_compact(const FrequencyTable *const *tables, const u8 *__restrict__ slot_tokens,
                       const StreamBlock *__restrict__ blocks, const u64 *__restrict__ first_rows,
                       const u32 *__restrict__ lanes, u32 lane_count, u16 *__restrict__ values, u64 *fault) {
     u64 column = thread_index();
@@ -84,12 +83,12 @@ KERNEL decode_compact(const Law *const *tables, const u8 *__restrict__ slot_toke
     CompactReader reader;
     bool good = stream_find(&block, lane, &stream) && compact_open(stream, tables[blockIdx.y], &reader);
     if (good) {
-        const Law *__restrict__ law = tables[blockIdx.y] + reader.law;
-        const u8 *__restrict__ slots = slot_tokens + ((u64)blockIdx.y * LAWS + reader.law) * LAW_SLOTS;
+        const FrequencyTable *__restrict__ table = tables[blockIdx.y] + reader.choice;
+        const u8 *__restrict__ slots = slot_tokens + ((u64)blockIdx.y * COMPACT_TABLES + reader.choice) * TABLE_SLOTS;
         values += first_rows[blockIdx.y] * lane_count + column;
 #pragma unroll 4
         for (u32 left = block.frames; left; left--, values += lane_count)
-            *values = compact_get(&reader, law, slots[reader.state % LAW_SLOTS]);
+            *values = compact_get(&reader, table, slots[reader.state % TABLE_SLOTS]);
     }
-    if (!good || !compact_ended_well(&reader)) report_fault(fault, (u64)blockIdx.y << 32 | lane);
+    if (!good || !compact_ended_cleanly(&reader)) report_fault(fault, (u64)blockIdx.y << 32 | lane);
 }

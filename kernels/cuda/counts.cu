@@ -2,9 +2,6 @@
 #include "../narrow.h"
 #include "launch.cuh"
 
-/* Frames that one thread takes in a column-wise pass. */
-#define FRAMES_PER_THREAD 64
-
 /* blockIdx.y picks the frames. A fault is a frame that does not fit. `markers` may be null. */
 template <typename From, typename To>
 QEM_INLINE void recast(const From *__restrict__ from, const u32 *__restrict__ markers, u32 frames, u32 pixels,
@@ -35,14 +32,14 @@ RECAST(recast_2_1, u16, u8)
 RECAST(recast_2_4, u16, u32)
 RECAST(recast_2_8, u16, u64)
 
-/* A thread copies one item of into[places] = grid[rows][:, columns]. A null index is all of them. */
+/* A thread copies one item of into[places] = matrix[rows][:, columns]. A null index is all of them. */
 #define TAKE(name, Item)                                                                              \
-    KERNEL name(const Item *grid, u32 grid_columns, const i64 *rows, const i64 *columns, const i64 *places, \
+    KERNEL name(const Item *matrix, u32 matrix_columns, const i64 *rows, const i64 *columns, const i64 *places, \
                 Item *into, u32 into_columns, u64 items) {                                            \
         if (thread_index() >= items) return;                                                          \
         u64 row = thread_index() / into_columns, column = thread_index() % into_columns;              \
         into[(places ? places[row] : row) * into_columns + column] =                                  \
-            grid[(rows ? rows[row] : row) * grid_columns + (columns ? columns[column] : column)];     \
+            matrix[(rows ? rows[row] : row) * matrix_columns + (columns ? columns[column] : column)];     \
     }
 TAKE(take_1, u8)
 TAKE(take_2, u16)
@@ -63,20 +60,19 @@ KERNEL compare_bytes(const u8 *__restrict__ left, const u8 *__restrict__ right, 
 }
 
 #define MOST_WEIGHT_SETS 3
-#define FRAMES_PER_WARP 4 /* they share each load of the weights */
 
 template <typename T, u32 WIDTH> struct alignas(WIDTH * sizeof(T)) Several {
     T items[WIDTH];
 };
 
 template <u32 WIDTH>
-QEM_INLINE void weigh(const u16 *__restrict__ values, const short *__restrict__ weights, u32 frames,
+QEM_INLINE void sum_with_weights(const u16 *__restrict__ values, const short *__restrict__ weights, u32 frames,
                       u32 lanes, u32 sets, i64 *__restrict__ totals) {
-    i64 sums[FRAMES_PER_WARP][MOST_WEIGHT_SETS] = {};
+    i64 sums[WEIGHTED_FRAMES][MOST_WEIGHT_SETS] = {};
     for (u32 lane = warp_lane() * WIDTH; lane < lanes; lane += WARP * WIDTH) {
-        Several<u16, WIDTH> loaded[FRAMES_PER_WARP];
+        Several<u16, WIDTH> loaded[WEIGHTED_FRAMES];
 #pragma unroll
-        for (u32 frame = 0; frame < FRAMES_PER_WARP; frame++)
+        for (u32 frame = 0; frame < WEIGHTED_FRAMES; frame++)
             loaded[frame] =
                 *(const Several<u16, WIDTH> *)(values + (u64)QEM_MIN(frame, frames - 1) * lanes + lane);
 #pragma unroll
@@ -84,13 +80,13 @@ QEM_INLINE void weigh(const u16 *__restrict__ values, const short *__restrict__ 
             if (set >= sets) break;
             Several<short, WIDTH> weight = *(const Several<short, WIDTH> *)(weights + set * lanes + lane);
 #pragma unroll
-            for (u32 k = 0; k < FRAMES_PER_WARP * WIDTH; k++)
+            for (u32 k = 0; k < WEIGHTED_FRAMES * WIDTH; k++)
                 sums[k / WIDTH][set] +=
                     (i64)(i32)loaded[k / WIDTH].items[k % WIDTH] * (i32)weight.items[k % WIDTH];
         }
     }
 #pragma unroll
-    for (u32 k = 0; k < FRAMES_PER_WARP * MOST_WEIGHT_SETS; k++) {
+    for (u32 k = 0; k < WEIGHTED_FRAMES * MOST_WEIGHT_SETS; k++) {
         u32 frame = k / MOST_WEIGHT_SETS, set = k % MOST_WEIGHT_SETS;
         if (frame >= frames || set >= sets) continue;
         i64 total = warp_total(sums[frame][set]);
@@ -99,14 +95,14 @@ QEM_INLINE void weigh(const u16 *__restrict__ values, const short *__restrict__ 
 }
 
 /* A warp weighs a few frames with each set of weights. */
-KERNEL weigh_frames(const u16 *values, const short *weights, u32 frames, u32 lanes, u32 sets, i64 *totals) {
-    u64 first = warp_index() * FRAMES_PER_WARP;
+KERNEL weighted_sums(const u16 *values, const short *weights, u32 frames, u32 lanes, u32 sets, i64 *totals) {
+    u64 first = warp_index() * WEIGHTED_FRAMES;
     if (first >= frames) return;
     values += first * lanes;
     totals += first * sets;
     if (lanes % 8 == 0 && (u64)values % 16 == 0)
-        weigh<8>(values, weights, frames - first, lanes, sets, totals);
-    else weigh<1>(values, weights, frames - first, lanes, sets, totals);
+        sum_with_weights<8>(values, weights, frames - first, lanes, sets, totals);
+    else sum_with_weights<1>(values, weights, frames - first, lanes, sets, totals);
 }
 
 /* blockIdx.y picks the frames. Adds to `totals`, one for each lane. */

@@ -4,7 +4,6 @@
 
 #include "../common.h"
 
-#define WARP 32
 #define WHOLE_WARP 0xffffffffu
 #define KERNEL extern "C" __global__ void
 

@@ -37,7 +37,7 @@ QEM_INLINE u32 try_rans(const RansSymbol *__restrict__ row, const u16 *__restric
 
 /* blockIdx.y is the block. Each stream goes to the end of its slot, and its length to `lengths`. */
 KERNEL encode_streams(const RansTables *__restrict__ tables, const u16 *__restrict__ values, u32 frames,
-                      u32 lanes, u8 *slots, u32 slot_bytes, u32 *lengths, u8 *models, u16 *peaks) {
+                      u32 lanes, u8 *slots, u32 slot_bytes, u32 *lengths, u8 *models, u16 *maxima) {
     u64 lane = thread_index(), stream = (u64)blockIdx.y * lanes + lane;
     if (lane >= lanes) return;
     u32 count = frames_in_block(frames, blockIdx.y);
@@ -48,10 +48,10 @@ KERNEL encode_streams(const RansTables *__restrict__ tables, const u16 *__restri
     StreamCode attempt = {stream_row(tables, summary, count), 2 * count};
     if (stream_tries_rans(summary))
         attempt.bytes = try_rans(tables->symbols[attempt.model], first, lanes, count, slot_end);
-    StreamCode code = stream_settle(first, lanes, count, summary, attempt, slot_end);
+    StreamCode code = stream_choose_model(first, lanes, count, summary, attempt, slot_end);
     lengths[stream] = code.bytes;
     models[stream] = (u8)code.model;
-    peaks[stream] = (u16)summary.highest;
+    maxima[stream] = (u16)summary.highest;
 }
 
 /* A warp moves a stream from its slot to its place in the payload. */
@@ -73,7 +73,7 @@ QEM_INLINE bool decode_stream(const RansTables *__restrict__ tables, const Strea
     if (!rans_open(stream, &reader)) return false;
 #pragma unroll 4
     for (u32 left = block->frames; left; left--, values += stride) *values = (u16)rans_get(tables, &reader);
-    return rans_ended_well(&reader);
+    return rans_ended_cleanly(&reader);
 }
 
 /* blockIdx.y is the block. `lanes` lists the lanes wanted, or is null for all of them.

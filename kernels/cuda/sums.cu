@@ -35,26 +35,26 @@ KERNEL sum_tiles(const u16 *__restrict__ values, const u8 *__restrict__ valid, u
         frame_sums[(u64)(tile_count(rows, columns, SMALL_TILE) + tile) * BLOCK_FRAMES] = whole;
 }
 
-/* A warp finds the width of one run, and its length in words. */
-KERNEL measure_runs(const u32 *__restrict__ sums, u32 frames, u32 fields, u32 runs, u8 *widths,
+/* A warp finds the width of one stream, and its length in words. */
+KERNEL measure_sums(const u32 *__restrict__ sums, u32 frames, u32 fields, u32 streams, u8 *widths,
                     u32 *lengths) {
-    u64 run = warp_index();
-    if (run >= runs) return;
-    u32 count = frames_in_block(frames, (u32)run / fields), any = 0;
-    for (u32 i = warp_lane(); i < count; i += WARP) any |= sums[run * BLOCK_FRAMES + i];
+    u64 stream = warp_index();
+    if (stream >= streams) return;
+    u32 count = frames_in_block(frames, (u32)stream / fields), any = 0;
+    for (u32 i = warp_lane(); i < count; i += WARP) any |= sums[stream * BLOCK_FRAMES + i];
     for (u32 step = 1; step < WARP; step *= 2) any |= __shfl_xor_sync(WHOLE_WARP, any, step);
     if (warp_lane()) return;
-    widths[run] = (u8)bit_length(any);
-    lengths[run] = run_words(count, bit_length(any));
+    widths[stream] = (u8)bit_length(any);
+    lengths[stream] = packed_words(count, bit_length(any));
 }
 
-KERNEL pack_runs(const u32 *__restrict__ sums, u32 frames, u32 fields, u32 runs, const u8 *widths,
+KERNEL pack_sums(const u32 *__restrict__ sums, u32 frames, u32 fields, u32 streams, const u8 *widths,
                  const u64 *boundaries, u32 *words) {
-    u64 run = warp_index();
-    if (run >= runs) return;
-    u32 count = frames_in_block(frames, (u32)run / fields), width = widths[run];
-    for (u32 word = warp_lane(); word < run_words(count, width); word += WARP)
-        words[boundaries[run] + word] = run_word(sums + run * BLOCK_FRAMES, count, width, word);
+    u64 stream = warp_index();
+    if (stream >= streams) return;
+    u32 count = frames_in_block(frames, (u32)stream / fields), width = widths[stream];
+    for (u32 word = warp_lane(); word < packed_words(count, width); word += WARP)
+        words[boundaries[stream] + word] = packed_word(sums + stream * BLOCK_FRAMES, count, width, word);
 }
 
 /* blockIdx.y is the block, and a thread totals the listed fields for one frame.
@@ -66,9 +66,9 @@ KERNEL total_fields(const SumBlock *__restrict__ blocks, const u64 *__restrict__
     if (frame >= block.frames) return;
     i64 total = 0;
     for (u32 i = 0; i < field_count; i++) {
-        SumRun run;
-        if (!run_find(&block, fields[i], &run)) return report_fault(fault, (u64)blockIdx.y << 32 | fields[i]);
-        total += run_sum(run, frame);
+        SumStream stream;
+        if (!find_sum_stream(&block, fields[i], &stream)) return report_fault(fault, (u64)blockIdx.y << 32 | fields[i]);
+        total += sum_of_frame(stream, frame);
     }
     totals[first_rows[blockIdx.y] + frame] = total;
 }

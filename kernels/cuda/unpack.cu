@@ -23,7 +23,7 @@ KERNEL locate_blocks(const u8 *stored, const i64 *table, u32 chunk_count, u32 fr
         good = good && shuffled_skip_block(chunk, size, &at);
         block_starts[index * blocks + block] = good ? start : NO_BLOCK;
     }
-    good = good && shuffled_copy_leftover(frame, chunk, size, at, frames + CHUNK_ROW(index) * frame_bytes);
+    good = good && shuffled_copy_remainder(frame, chunk, size, at, frames + CHUNK_ROW(index) * frame_bytes);
     if (!good) report_fault(fault, index);
 }
 

@@ -1,9 +1,9 @@
-// The second half: a thread writes the boundaries and tags of its stretch, which is a multiple of four.
+// The second half: a thread writes the boundaries and tags of its per_thread, which is a multiple of four.
 // The format keeps a chunk's total below 2^32.
 
 struct Job {
-    runs: u32,
-    stretch: u32,
+    streams: u32,
+    per_thread: u32,
     boundary_words: u32,
 }
 var<storage, read> codes: array<u32>;
@@ -22,11 +22,11 @@ fn run(thread: u32) {
     var total = 0u;
     for (var before = 0u; before < thread; before++) { total += subtotals_word(before); }
     var four_tags = 0u;
-    for (var index = thread * job.stretch; index < min((thread + 1u) * job.stretch, job.runs); index++) {
+    for (var index = thread * job.per_thread; index < min((thread + 1u) * job.per_thread, job.streams); index++) {
         let code = codes_word(index);
-        total += code_size(code);
+        total += code_length(code);
         set_boundary(index + 1u, total);
-        four_tags = select(four_tags, 0u, index % 4u == 0u) | ((code >> 24u) << (index % 4u * 8u));
+        four_tags = select(four_tags, 0u, index % 4u == 0u) | ((code >> CODE_TAG_SHIFT) << (index % 4u * 8u));
         tags_set(index / 4u, four_tags);
     }
 }

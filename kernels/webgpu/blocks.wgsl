@@ -1,4 +1,4 @@
-// Where the runs of each block lie, in bytes. Nothing in them is trusted but the sizes of the arrays.
+// Where the streams of each block lie, in bytes. Nothing in them is trusted but the sizes of the arrays.
 
 var<storage, read> data: array<u32>;
 var<storage, read> boundaries: array<u32>;
@@ -14,6 +14,6 @@ struct Block {
 }
 
 fn block_at(index: u32) -> Block {
-    let at = job.blocks + 6u * index;
-    return Block(given[at], given[at + 1u], given[at + 2u], given[at + 3u], given[at + 4u], given[at + 5u]);
+    let at = job.blocks + BLOCK_RECORD_WORDS * index;
+    return Block(inline_data[at], inline_data[at + 1u], inline_data[at + 2u], inline_data[at + 3u], inline_data[at + 4u], inline_data[at + 5u]);
 }

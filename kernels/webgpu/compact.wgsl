@@ -1,11 +1,5 @@
 // What the compact codec fixes, as in ../compact.h. A law is TOKENS ranges: frequency | start << 16.
 
-const FIRST_CENTRED_LAW = 192u;
-const TOKENS = 64u;
-const PLAIN_TOKENS = 16u;
-const LAW_BITS = 11u;
-const LAW_SLOTS = 2048u;
-
 fn fold(value: u32, centre: u32) -> u32 {
     let away = (value - centre) & 0xffffu;
     return ((away << 1u) ^ (0u - (away >> 15u))) & 0xffffu;

@@ -7,8 +7,8 @@ const COMMON_TOKENS = 4u;
 fn open_stream(reader: ptr<function, Reader>) {
     (*reader).table += (*reader).model * TOKENS;
     let last = tables_word((*reader).table + TOKENS - 1u);
-    if (last & 0xffffu) + (last >> 16u) != LAW_SLOTS { (*reader).is_sound = false; }
-    if (*reader).model >= FIRST_CENTRED_LAW { (*reader).offset = next_bytes(reader, 2u); }
+    if (last & 0xffffu) + (last >> 16u) != TABLE_SLOTS { (*reader).is_valid = false; }
+    if (*reader).model >= FIRST_CENTRED_TABLE { (*reader).offset = next_bytes(reader, 2u); }
     let left = (*reader).end - (*reader).at;
     if left != 0u { (*reader).state = next_bytes(reader, select(4u - left % 2u, left, left <= 4u)); }
 }
@@ -19,20 +19,20 @@ fn refilled(reader: ptr<function, Reader>, state: u32) -> u32 {
 }
 
 // The last token that starts at or before the slot. Most are among the first few.
-fn token_at(law: u32, slot: u32) -> u32 {
-    let is_common = slot < (tables_word(law + COMMON_TOKENS) >> 16u);
+fn token_at(table: u32, slot: u32) -> u32 {
+    let is_common = slot < (tables_word(table + COMMON_TOKENS) >> 16u);
     var token = 0u;
     for (var step = select(TOKENS, COMMON_TOKENS, is_common) / 2u; step > 0u; step /= 2u) {
-        if (tables_word(law + token + step) >> 16u) <= slot { token += step; }
+        if (tables_word(table + token + step) >> 16u) <= slot { token += step; }
     }
     return token;
 }
 
 fn next_value(reader: ptr<function, Reader>, frame: u32) -> u32 {
-    let slot = (*reader).state % LAW_SLOTS;
+    let slot = (*reader).state % TABLE_SLOTS;
     let token = token_at((*reader).table, slot);
     let range = tables_word((*reader).table + token);
-    var state = refilled(reader, (range & 0xffffu) * ((*reader).state >> LAW_BITS) + slot - (range >> 16u));
+    var state = refilled(reader, (range & 0xffffu) * ((*reader).state >> TABLE_BITS) + slot - (range >> 16u));
     var value = token;
     if token >= PLAIN_TOKENS {
         let bits = raw_bits_of(token);
@@ -40,5 +40,5 @@ fn next_value(reader: ptr<function, Reader>, frame: u32) -> u32 {
         state = refilled(reader, state >> bits);
     }
     (*reader).state = state;
-    return select(value, unfold(value, (*reader).offset), (*reader).model >= FIRST_CENTRED_LAW);
+    return select(value, unfold(value, (*reader).offset), (*reader).model >= FIRST_CENTRED_TABLE);
 }

@@ -10,11 +10,11 @@ fn open_stream(reader: ptr<function, Reader>) {
         state = next_bytes(reader, 4u);
         (*reader).table = SLOT_STEPS + model * RANS_SLOTS;
         (*reader).step = tables_word((*reader).table + state % RANS_SLOTS);
-        if state < RANS_LOWEST_STATE || state >= 0x80000000u { (*reader).is_sound = false; }
+        if state < RANS_LOWEST_STATE || state >= 0x80000000u { (*reader).is_valid = false; }
     } else if model == MODEL_CONSTANT {
         (*reader).offset = next_bytes(reader, 2u);
     } else if model < MODEL_SPARSE {
-        (*reader).is_sound = false;
+        (*reader).is_valid = false;
     }
     (*reader).state = state;
 }
@@ -26,14 +26,14 @@ fn next_value(reader: ptr<function, Reader>, frame: u32) -> u32 {
     var used = 0u;
     if (*reader).model < RANS_ROWS {
         let step = (*reader).step;
-        var state = (step & 0x7ffu) * ((*reader).state >> RANS_SCALE_BITS) + ((step >> 11u) & 0x7ffu);
+        var state = (step & ENTRY_MASK) * ((*reader).state >> RANS_SCALE_BITS) + ((step >> ENTRY_MIDDLE_SHIFT) & ENTRY_MASK);
         used = u32(state < RANS_LOWEST_STATE) + u32(state < RANS_LOWEST_STATE / 256u);
         let in_order = ((bytes & 0xffu) << 8u) | ((bytes >> 8u) & 0xffu);
         state = (state << (8u * used)) | (in_order >> (16u - 8u * used));
         (*reader).state = state;
         (*reader).step = tables_word((*reader).table + state % RANS_SLOTS);
-        let is_escape = (step >> 22u) == RANS_ESCAPE;
-        value = select(step >> 22u, (bytes >> (8u * used)) & 0xffffu, is_escape);
+        let is_escape = (step >> ENTRY_TOP_SHIFT) == RANS_ESCAPE;
+        value = select(step >> ENTRY_TOP_SHIFT, (bytes >> (8u * used)) & 0xffffu, is_escape);
         used += 2u * u32(is_escape);
     } else if (*reader).model == MODEL_RAW {
         value = bytes & 0xffffu;

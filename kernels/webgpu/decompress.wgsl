@@ -3,8 +3,8 @@
 // A fault is the chunk.
 
 struct Job {
-    starts: Given,
-    sizes: Given,
+    starts: InlineArray,
+    sizes: InlineArray,
     blocks: u32,
     frame_bytes: u32,
     block_bytes: u32,
@@ -12,11 +12,6 @@ struct Job {
 }
 var<storage, read> stored: array<u32>;
 var<storage, read_write> planes: array<u32>; // zero beforehand. Each frame's start on a word
-
-const HEADER_BYTES = 12u;
-const DEFAULT_BLOCK_BYTES = 8192u;
-const MIN_MATCH = 4u;
-const LONG_LENGTH = 15u;
 
 var<private> consumed: u32;
 var<private> input_end: u32;
@@ -59,13 +54,13 @@ fn store(index: u32, word: u32) {
 // A damaged one is longer than the block.
 fn read_length(nibble: u32) -> u32 {
     var total = nibble;
-    var goes_on = nibble == LONG_LENGTH;
-    while goes_on {
+    var continues = nibble == LZ4_LONG_LENGTH;
+    while continues {
         if consumed == input_end || total > job.block_bytes { return job.block_bytes + 1u; }
         let more = stored_byte(consumed);
         consumed++;
         total += more;
-        goes_on = more == 255u;
+        continues = more == 255u;
     }
     return total;
 }
@@ -90,7 +85,7 @@ fn decompress(output_end: u32) -> bool {
             if input_end - consumed < 2u { return consumed == input_end && produced == output_end; }
             back = stored_bytes(consumed) & 0xffffu;
             consumed += 2u;
-            left = read_length(token & 15u) + MIN_MATCH;
+            left = read_length(token & 15u) + LZ4_MIN_MATCH;
             if back == 0u || back > produced - output_start || left > output_end - produced { break; }
             in_match = true;
         }
@@ -115,17 +110,17 @@ fn decompress(output_end: u32) -> bool {
 }
 
 fn unpack_block(chunk: u32, block: u32) -> bool {
-    let start = given[job.starts + chunk];
-    let chunk_end = start + given[job.sizes + chunk];
-    if chunk_end - start < HEADER_BYTES { return false; }
+    let start = inline_data[job.starts + chunk];
+    let chunk_end = start + inline_data[job.sizes + chunk];
+    if chunk_end - start < BITSHUFFLE_HEADER_BYTES { return false; }
     let declared = big_endian(start + 8u);
     if big_endian(start) != 0u || big_endian(start + 4u) != job.frame_bytes
-        || select(declared, DEFAULT_BLOCK_BYTES, declared == 0u) != job.block_bytes { return false; }
+        || select(declared, BITSHUFFLE_DEFAULT_BLOCK_BYTES, declared == 0u) != job.block_bytes { return false; }
 
     last_word = 0u;
     zeros_from = 0u;
-    let shuffled_blocks = parts_of(job.shuffled_bytes, job.block_bytes);
-    input_end = start + HEADER_BYTES;
+    let shuffled_blocks = ceil_div(job.shuffled_bytes, job.block_bytes);
+    input_end = start + BITSHUFFLE_HEADER_BYTES;
     for (var passed = 0u; passed < min(block + 1u, shuffled_blocks); passed++) {
         if chunk_end - input_end < 4u { return false; }
         let size = big_endian(input_end);
@@ -133,14 +128,14 @@ fn unpack_block(chunk: u32, block: u32) -> bool {
         if size > chunk_end - consumed { return false; }
         input_end = consumed + size;
     }
-    let frame = chunk * 4u * parts_of(job.frame_bytes, 4u);
+    let frame = chunk * 4u * ceil_div(job.frame_bytes, 4u);
     produced = frame + min(block * job.block_bytes, job.shuffled_bytes);
     if block < shuffled_blocks {
         return decompress(min(produced + job.block_bytes, frame + job.shuffled_bytes));
     }
-    let leftover = job.frame_bytes - job.shuffled_bytes;
-    for (var at = 0u; at < leftover; at += 16u) { append(stored_sixteen(input_end + at), leftover - at); }
-    return leftover <= chunk_end - input_end;
+    let remainder = job.frame_bytes - job.shuffled_bytes;
+    for (var at = 0u; at < remainder; at += 16u) { append(stored_sixteen(input_end + at), remainder - at); }
+    return remainder <= chunk_end - input_end;
 }
 
 fn run(thread: u32) {

@@ -2,23 +2,23 @@
 // Uses compact.wgsl, slots.wgsl
 
 struct Job {
-    table: Given,
+    tables: InlineArray,
     frames: u32,
     slot_bytes: u32,
 }
 var<storage, read> values: array<u32>;
-var<storage, read> choices: array<u32>; // every law, then every centre
+var<storage, read> choices: array<u32>; // every choice, then every centre
 
 fn run(lane: u32) {
     let lanes = job.threads;
     if lane >= lanes { return; }
-    let law = choices_word(lane);
+    let choice = choices_word(lane);
     let centre = choices_word(lanes + lane);
     var state = 0u;
     start_stream(lane);
     for (var left = job.frames; left > 0u; left--) {
         var value = values_u16((left - 1u) * lanes + lane);
-        if law >= FIRST_CENTRED_LAW { value = fold(value, centre); }
+        if choice >= FIRST_CENTRED_TABLE { value = fold(value, centre); }
         let token = token_of(value);
         if token >= PLAIN_TOKENS {
             let bits = raw_bits_of(token);
@@ -28,18 +28,18 @@ fn run(lane: u32) {
             }
             state = (state << bits) | (value & ((1u << bits) - 1u));
         }
-        let range = given[job.table + law * TOKENS + token];
+        let range = inline_data[job.tables + choice * TOKENS + token];
         let frequency = range & 0xffffu;
-        if (state >> (32u - LAW_BITS)) >= frequency {
+        if (state >> (32u - TABLE_BITS)) >= frequency {
             put_u16(state);
             state >>= 16u;
         }
-        state += state / frequency * (LAW_SLOTS - frequency) + (range >> 16u);
+        state += state / frequency * (TABLE_SLOTS - frequency) + (range >> 16u);
     }
     for (var bytes = 4u; bytes > 0u; bytes--) {
         let upper = state >> (8u * bytes - 8u);
         if upper != 0u { put_byte(upper); }
     }
-    if law >= FIRST_CENTRED_LAW { put_u16(centre); }
-    finish_stream(lane, law);
+    if choice >= FIRST_CENTRED_TABLE { put_u16(centre); }
+    finish_stream(lane, choice);
 }

@@ -8,13 +8,13 @@ struct Job {
 }
 var<storage, read> tables: array<u32>;
 var<storage, read> values: array<u32>;
-var<storage, read_write> peaks: array<u32>;
+var<storage, read_write> maxima: array<u32>;
 
 // The row's lowest mean is in units of 2^-32. Its product with `frames` is rounded up 16 bits at a time.
 fn lowest_sum(row: u32, frames: u32) -> u32 {
     let fraction = tables_word(2u * row);
-    let carried = parts_of((fraction & 0xffffu) * frames, 0x10000u);
-    return tables_word(2u * row + 1u) * frames + parts_of((fraction >> 16u) * frames + carried, 0x10000u);
+    let carried = ceil_div((fraction & 0xffffu) * frames, 0x10000u);
+    return tables_word(2u * row + 1u) * frames + ceil_div((fraction >> 16u) * frames + carried, 0x10000u);
 }
 
 // The values of four frames, whose loads do not wait for each other.
@@ -26,7 +26,7 @@ fn four_values(first: u32, frames: vec4u) -> vec4u {
 fn rans_put(before: u32, value: u32, range: u32) -> u32 {
     var state = before;
     if value >= RANS_ESCAPE { put_u16(value); }
-    let frequency = range & 0x7ffu;
+    let frequency = range & ENTRY_MASK;
     if (state >> RANS_LIMIT_SHIFT) >= frequency {
         put_byte(state);
         state >>= 8u;
@@ -35,7 +35,7 @@ fn rans_put(before: u32, value: u32, range: u32) -> u32 {
             state >>= 8u;
         }
     }
-    return state + state / frequency * (RANS_SLOTS - frequency) + ((range >> 11u) & 0x7ffu);
+    return state + state / frequency * (RANS_SLOTS - frequency) + ((range >> ENTRY_MIDDLE_SHIFT) & ENTRY_MASK);
 }
 
 // Gives up once the raw model is as short, less than twenty bytes past that length.
@@ -71,7 +71,7 @@ fn run(stream: u32) {
         lowest = min(lowest, min(min(four.x, four.y), min(four.z, four.w)));
         highest = max(highest, max(max(four.x, four.y), max(four.z, four.w)));
     }
-    peaks_set(stream, highest);
+    maxima_set(stream, highest);
     start_stream(stream);
     if lowest == highest {
         if highest != 0u { put_u16(highest); }

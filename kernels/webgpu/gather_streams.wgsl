@@ -2,7 +2,7 @@
 // Uses search.wgsl
 
 struct Job {
-    runs: u32,
+    streams: u32,
     slot_bytes: u32,
     size: u32,
 }
@@ -14,7 +14,7 @@ fn run(thread: u32) {
     var word = 0u;
     var at = 4u * thread;
     while at < min(4u * thread + 4u, job.size) {
-        let stream = run_at(at, 1u);
+        let stream = stream_at(at, 1u);
         let left = boundaries_word(stream + 1u) - at;
         let count = clamp(left, 1u, 4u - at % 4u);
         word |= low_bytes(slots_bytes((stream + 1u) * job.slot_bytes - left), count) << (at % 4u * 8u);

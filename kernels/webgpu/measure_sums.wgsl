@@ -1,4 +1,4 @@
-// A thread finds the width of one run of sums, and its length in words.
+// A thread finds the width of one stream of sums, and its length in words.
 
 struct Job {
     frames: u32,
@@ -17,5 +17,5 @@ fn run(thread: u32) {
         bits |= sums_word(at.x) | sums_word(at.y) | sums_word(at.z) | sums_word(at.w);
     }
     let width = select(firstLeadingBit(bits) + 1u, 0u, bits == 0u);
-    codes_set(thread, run_code(parts_of(frames * width, 32u), width));
+    codes_set(thread, stream_code(ceil_div(frames * width, 32u), width));
 }

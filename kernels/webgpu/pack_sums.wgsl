@@ -1,8 +1,8 @@
-// A thread makes one word of the packed sums, as run_word in ../sums.h does.
+// A thread makes one word of the packed sums, as packed_word in ../sums.h does.
 // Uses search.wgsl
 
 struct Job {
-    runs: u32,
+    streams: u32,
     frames: u32,
     fields: u32,
 }
@@ -12,12 +12,12 @@ var<storage, read_write> words: array<u32>;
 
 fn run(thread: u32) {
     if thread >= job.threads { return; }
-    let index = run_at(thread, 2u);
+    let index = stream_at(thread, 2u);
     let block = index / job.fields;
     let first = block * BLOCK_FRAMES * job.fields + index % job.fields;
     let width = widths_byte(index);
     let first_bit = 32u * (thread - boundaries_word(2u * index));
-    let stop = min(frames_in_block(job.frames, block), parts_of(first_bit + 32u, width));
+    let stop = min(frames_in_block(job.frames, block), ceil_div(first_bit + 32u, width));
     var frame = first_bit / width;
     var word = sums_word(first + frame * job.fields) >> (first_bit - frame * width);
     for (frame++; frame < stop; frame++) {

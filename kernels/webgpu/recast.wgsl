@@ -1,19 +1,19 @@
 // Unsigned numbers in another size, with the markers of ../narrow.h. A thread makes one word.
 
 struct Job {
-    markers: Given,
+    markers: InlineArray,
     columns: u32,
     items: u32,
     old_size: u32,
     new_size: u32,
 }
-var<storage, read> grid: array<u32>;
+var<storage, read> matrix: array<u32>;
 var<storage, read_write> result: array<u32>;
 
 fn recast(item: u32) -> u32 {
-    let value = low_bytes(grid_bytes(item * job.old_size), job.old_size);
+    let value = low_bytes(matrix_bytes(item * job.old_size), job.old_size);
     var marker = 0u;
-    if job.markers != ABSENT { marker = given[job.markers + item % job.columns]; }
+    if job.markers != NO_ARRAY { marker = inline_data[job.markers + item % job.columns]; }
     if job.new_size > job.old_size { return value + marker; }
     let kept = low_bytes(value ^ marker, job.new_size) & ~marker;
     if kept != (value ^ marker) { report_fault(0u); }

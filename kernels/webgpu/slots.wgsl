@@ -27,5 +27,5 @@ fn put_u16(value: u32) {
 
 fn finish_stream(stream: u32, model: u32) {
     if head % 4u != 0u { slots_set(head / 4u, pending << (head % 4u * 8u)); }
-    codes_set(stream, run_code(stream_bytes(), model));
+    codes_set(stream, stream_code(stream_bytes(), model));
 }

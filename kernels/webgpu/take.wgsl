@@ -1,15 +1,15 @@
-// into[places] = grid[rows][:, columns], at any alignment. A thread makes one word of one row.
+// into[places] = matrix[rows][:, columns], at any alignment. A thread makes one word of one row.
 
 struct Job {
-    rows: Given,
-    columns: Given,
-    places: Given,
+    rows: InlineArray,
+    columns: InlineArray,
+    places: InlineArray,
     itemsize: u32,
-    pitch: u32,     // bytes from one row of `grid` to the next
+    pitch: u32,     // bytes from one row of `matrix` to the next
     row_bytes: u32, // of `into`
     row_words: u32, // the most that one of those rows touches
 }
-var<storage, read> grid: array<u32>;
+var<storage, read> matrix: array<u32>;
 var<storage, read_write> into: array<atomic<u32>>;
 
 fn run(thread: u32) {
@@ -23,12 +23,12 @@ fn run(thread: u32) {
     if first >= stop { return; }
 
     var bytes = 0u;
-    if job.columns == ABSENT {
-        bytes = grid_bytes(source + first - row_start);
+    if job.columns == NO_ARRAY {
+        bytes = matrix_bytes(source + first - row_start);
     } else {
         for (var at = stop - row_start; at > first - row_start; at--) {
-            let column = given[job.columns + (at - 1u) / job.itemsize];
-            bytes = (bytes << 8u) | grid_byte(source + column * job.itemsize + (at - 1u) % job.itemsize);
+            let column = inline_data[job.columns + (at - 1u) / job.itemsize];
+            bytes = (bytes << 8u) | matrix_byte(source + column * job.itemsize + (at - 1u) % job.itemsize);
         }
     }
     let shift = first % 4u * 8u;

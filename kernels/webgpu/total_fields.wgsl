@@ -3,27 +3,27 @@
 // Uses blocks.wgsl
 
 struct Job {
-    blocks: Given,
-    first_rows: Given,
-    fields: Given,
+    blocks: InlineArray,
+    first_rows: InlineArray,
+    fields: InlineArray,
     count: u32,
-    goes_on: u32, // 0 if the totals hold nothing yet
+    continues: u32, // 0 if the totals hold nothing yet
 }
 var<storage, read_write> totals: array<u32>;
 
-// The first byte and the width of some runs. Each member finds one, and then all read them all.
-var<workgroup> starts: array<u32, GROUP>;
-var<workgroup> widths: array<u32, GROUP>;
+// The first byte and the width of some streams. Each local_thread finds one, and then all read them all.
+var<workgroup> starts: array<u32, WORKGROUP_THREADS>;
+var<workgroup> widths: array<u32, WORKGROUP_THREADS>;
 
 // One that is damaged, or past the end of the list, has no width.
-fn find_run(index: u32, place: u32) -> vec2u {
+fn find_stream(index: u32, place: u32) -> vec2u {
     if place >= job.count { return vec2u(); }
     let block = block_at(index);
-    let field = given[job.fields + place];
+    let field = inline_data[job.fields + place];
     let bounds = boundaries_sixteen(block.boundaries + 8u * field);
     let width = tags_byte(block.tags + field);
     if (bounds.y | bounds.w) != 0u || width > 32u || bounds.x > bounds.z || bounds.z > block.size / 4u
-        || bounds.z - bounds.x != parts_of(block.frames * width, 32u) {
+        || bounds.z - bounds.x != ceil_div(block.frames * width, 32u) {
         report_fault(index * job.count + place);
         return vec2u();
     }
@@ -41,15 +41,15 @@ fn four_sums(at: u32, frame: u32) -> vec4u {
 fn run(thread: u32) {
     let index = thread / BLOCK_FRAMES;
     let frame = thread % BLOCK_FRAMES;
-    let member = thread % GROUP;
+    let local_thread = thread % WORKGROUP_THREADS;
     var lower = vec4u(); // the totals of the sums' halves, which job.count keeps below 2^32
     var upper = vec4u();
-    for (var first = 0u; first < job.count; first += GROUP) {
-        let found = find_run(index, first + member);
-        starts[member] = found.x;
-        widths[member] = found.y;
+    for (var first = 0u; first < job.count; first += WORKGROUP_THREADS) {
+        let found = find_stream(index, first + local_thread);
+        starts[local_thread] = found.x;
+        widths[local_thread] = found.y;
         workgroupBarrier();
-        for (var at = 0u; at < min(job.count - first, GROUP); at += 4u) {
+        for (var at = 0u; at < min(job.count - first, WORKGROUP_THREADS); at += 4u) {
             let sums = four_sums(at, frame);
             lower += sums & vec4u(0xffffu);
             upper += sums >> vec4u(16u);
@@ -57,10 +57,10 @@ fn run(thread: u32) {
         workgroupBarrier();
     }
     if frame >= block_at(index).frames { return; }
-    let word = 2u * (given[job.first_rows + index] + frame);
-    let before = job.goes_on * totals_word(word);
+    let word = 2u * (inline_data[job.first_rows + index] + frame);
+    let before = job.continues * totals_word(word);
     let lowest = dot(lower, vec4u(1u)) + (before & 0xffffu);
     let middle = dot(upper, vec4u(1u)) + (before >> 16u) + (lowest >> 16u);
     totals_set(word, (lowest & 0xffffu) | (middle << 16u));
-    totals_set(word + 1u, job.goes_on * totals_word(word + 1u) + (middle >> 16u));
+    totals_set(word + 1u, job.continues * totals_word(word + 1u) + (middle >> 16u));
 }

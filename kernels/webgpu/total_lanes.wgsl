@@ -1,9 +1,9 @@
-// A thread adds a stretch of frames to the int64 totals of two neighbouring lanes.
+// A thread adds a per_thread of frames to the int64 totals of two neighbouring lanes.
 
 struct Job {
     frames: u32,
     lanes: u32,
-    stretch: u32,
+    per_thread: u32,
 }
 var<storage, read> values: array<u32>;
 var<storage, read_write> totals: array<atomic<u32>>;
@@ -16,10 +16,10 @@ fn add_to(lane: u32, sums: vec4u) {
 
 fn run(thread: u32) {
     if thread >= job.threads { return; }
-    let pairs = parts_of(job.lanes, 2u);
+    let pairs = ceil_div(job.lanes, 2u);
     let lane = 2u * (thread % pairs);
-    let first = thread / pairs * job.stretch;
-    let stop = min(first + job.stretch, job.frames);
+    let first = thread / pairs * job.per_thread;
+    let stop = min(first + job.per_thread, job.frames);
     var even = vec4u();
     var odd = vec4u();
     for (var frames = first + vec4u(0u, 1u, 2u, 3u); frames.x < stop; frames += vec4u(4u)) {

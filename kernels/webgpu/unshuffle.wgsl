@@ -1,7 +1,7 @@
 // Bit planes to counts, eight for each thread, as in ../bitshuffle.h. Rows start on a word.
 
 struct Job {
-    rows: Given,
+    rows: InlineArray,
     frame_bytes: u32,
     block_bytes: u32,
     itemsize: u32,
@@ -41,8 +41,8 @@ fn store_four(word: u32, four: vec4u) {
 fn run(thread: u32) {
     if thread >= job.threads { return; }
     let eight = 8u * job.itemsize;
-    let per_frame = parts_of(job.frame_bytes, eight);
-    let pitch = 4u * parts_of(job.frame_bytes, 4u);
+    let per_frame = ceil_div(job.frame_bytes, eight);
+    let pitch = 4u * ceil_div(job.frame_bytes, 4u);
     let frame = thread / per_frame;
     let at = thread % per_frame * eight;
     let word = (listed(job.rows, frame) * pitch + at) / 4u;

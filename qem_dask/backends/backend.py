@@ -6,16 +6,17 @@ the codec's, and the work is done by a device's `Kernels`.
 
 import sys
 import threading
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import reduce, wraps
-from itertools import accumulate
-from typing import Any, ParamSpec
+from itertools import accumulate, pairwise
+from operator import attrgetter
+from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
 
-from qem_dask.backends.dense import MOST_BLOCKS, Batch, in_batches, on_device, one_batch, taken
 from qem_dask.backends.frames import (
     CodedFrames,
     ComparisonResult,
@@ -26,9 +27,11 @@ from qem_dask.backends.frames import (
     differences,
 )
 from qem_dask.codecs.base import CountStatistics, EncodedChunk, Encoding
+from qem_dask.codecs.constants import BLOCK_FRAMES
 from qem_dask.codecs.kernels import (
+    Block,
     Buffer,
-    DamagedRunError,
+    DamagedStreamError,
     Device,
     DeviceMatrix,
     DoesNotFitError,
@@ -36,9 +39,8 @@ from qem_dask.codecs.kernels import (
     RaggedArray,
     blocks_of,
 )
-from qem_dask.codecs.tables import BLOCK_FRAMES
 from qem_dask.errors import GpuMemoryError
-from qem_dask.util.memory import GIB, MIB, Bytes, HostArray, Indices, as_slice, split_range
+from qem_dask.util.memory import GIB, MIB, Bytes, HostArray, Indices, as_indices, as_slice, split_range
 from qem_dask.util.threads import Budget, Result
 from qem_dask.util.timeline import stage
 
@@ -47,13 +49,14 @@ _MOST_GPU_SCRATCH = 3 * GIB
 LEAST_FREE_MEMORY = 512 * MIB
 SCRATCH_PER_COUNT = 12  # bytes, to compare narrowed uint32 frames
 _COUNTS_WIDENED_AT_ONCE = 2**21
+_MOST_BLOCKS = 1024  # in one launch, where each compact block takes 512 KiB of tables
 _SLAB_ALIGNMENT = 256
-_Given = ParamSpec("_Given")
-_works_alone = ContextVar("works_alone", default=False)
+_Arguments = ParamSpec("_Arguments")
+_runs_alone = ContextVar("runs_alone", default=False)
 
 
 class Arena:
-    """Lasting memory, taken in slabs: each allocation on a GPU stalls all of its streams."""
+    """Persistent device memory, allocated in slabs: each allocation on a GPU stalls all of its streams."""
 
     def __init__(self, device: Device, pieces: int) -> None:
         """It expects about so many pieces of similar size, so that the last slab is not mostly waste."""
@@ -74,18 +77,18 @@ class Arena:
         self._rest = None
 
 
-def _with_less_memory_if_need_be(verb: Callable[_Given, Result]) -> Callable[_Given, Result]:
+def _retry_when_out_of_memory(verb: Callable[_Arguments, Result]) -> Callable[_Arguments, Result]:
     """There may be less than was measured. Running out measures it again, and the next try runs alone."""
 
     @wraps(verb)
-    def twice(*arguments: _Given.args, **options: _Given.kwargs) -> Result:
+    def twice(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> Result:
         with suppress(GpuMemoryError):
             return verb(*arguments, **options)
-        token = _works_alone.set(True)
+        token = _runs_alone.set(True)
         try:
             return verb(*arguments, **options)
         finally:
-            _works_alone.reset(token)
+            _runs_alone.reset(token)
 
     return twice
 
@@ -98,21 +101,21 @@ class Backend:
         self._scratch = Budget(lambda: self._scratch_bytes)
         self.measure_memory()
 
-    @_with_less_memory_if_need_be
+    @_retry_when_out_of_memory
     def encode(self, encoding: Encoding, frames: Frames) -> EncodedChunk:
         """A chunk, or a run of its blocks, in host memory. Raises DoesNotFitError."""
         with self._working(frames, 2 * max(frames.dtype.itemsize, 2)):
-            return self._encoded(encoding, frames, self.host_buffer)
+            return self._encode(encoding, frames, self.host_buffer)
 
-    @_with_less_memory_if_need_be
+    @_retry_when_out_of_memory
     def decode(self, frames: Frames, pixels: Indices | None, into: Any, rows: Indices) -> None:
         """Put the frames, or some pixels of each, at `rows` of a NumPy array or a `user_array`."""
         kernels = self._kernels
         near = kernels.buffer_of(into)
         result = None if near is None else DeviceMatrix(near, len(into), into.shape[1], into.itemsize)
         with self._working(frames, 2 + frames.dtype.itemsize):
-            for batch in in_batches(
-                kernels, frames, on_device(kernels, frames), into.shape[1], self._batch_counts
+            for batch in _in_batches(
+                kernels, frames, _on_device(kernels, frames), into.shape[1], self._batch_counts
             ):
                 places = as_slice(rows[batch.rows])
                 room = result.part(places) if result and isinstance(places, slice) else None
@@ -123,26 +126,26 @@ class Backend:
                     kernels.take(counts, None, None, result, rows[batch.rows])
                 del counts
 
-    @_with_less_memory_if_need_be
+    @_retry_when_out_of_memory
     def compare(
         self, frames: Frames, original: Frames | None, sampled: Indices
     ) -> tuple[ComparisonResult, HostArray]:
         """Diff every count, or with no `original` only decode it. Also returns the `sampled` rows."""
         with self._working(frames, 2 * frames.dtype.itemsize + 2), stage("check"):
-            counts = one_batch(self._kernels, frames).counts()
-            findings = ComparisonResult(counts.rows * counts.columns)
+            counts = _one_batch(self._kernels, frames).counts()
+            result = ComparisonResult(counts.rows * counts.columns)
             if original is not None:
-                expected = self._counts_beside(original)
+                expected = self._reference_counts(original)
                 if not self._kernels.same_bytes([(counts.data, expected.data)]):
                     both = (self._on_host(each, frames.dtype) for each in (counts, expected))
-                    findings = differences(frames.positions, *both)
+                    result = differences(frames.positions, *both)
             if not sampled.size:
-                return findings, np.empty((0, frames.pixels), frames.dtype)
-            return findings, self._on_host(
-                taken(self._kernels, counts, as_slice(sampled), None), frames.dtype
+                return result, np.empty((0, frames.pixels), frames.dtype)
+            return result, self._on_host(
+                _select(self._kernels, counts, as_slice(sampled), None), frames.dtype
             )
 
-    @_with_less_memory_if_need_be
+    @_retry_when_out_of_memory
     def weighted_sums(
         self, frames: Frames, pixels: Indices | None, weights: HostArray, fields: Indices | None = None
     ) -> HostArray:
@@ -152,66 +155,70 @@ class Backend:
         """
         kernels, heaviest = self._kernels, int(np.abs(weights).max(initial=0))
         with self._working(frames, 4):
-            held = on_device(kernels, frames)
-            batches = in_batches(kernels, frames, held, weights.shape[1], self._reduced_counts)
-            if heaviest >= 2**15 or not _are_short(frames):
+            loaded = _on_device(kernels, frames)
+            batches = _in_batches(kernels, frames, loaded, weights.shape[1], self._reduced_counts)
+            if heaviest >= 2**15 or not _kernels_can_sum(frames):
                 parts = self._widened(batches, pixels, heaviest * weights.shape[1])
-                return np.concatenate([_weighed(part, weights) for part in parts])
+                return np.concatenate([_weighted_sums_on_host(part, weights) for part in parts])
             short, totals = weights.astype(np.int16), []
             if weights.size or fields is None:
-                totals += [kernels.weigh_frames(batch.values(pixels), short) for batch in batches]
+                totals += [kernels.weighted_sums(batch.values(pixels), short) for batch in batches]
             if fields is not None:
-                sums = [block for chunk in held for block in chunk.sums if block.first in frames.positions]
+                sums = [block for chunk in loaded for block in chunk.sums if block.first in frames.positions]
                 totals += [
-                    kernels.total_fields(sums[at : at + MOST_BLOCKS], fields)
-                    for at in range(0, len(sums), MOST_BLOCKS)
+                    kernels.total_fields(sums[at : at + _MOST_BLOCKS], fields)
+                    for at in range(0, len(sums), _MOST_BLOCKS)
                 ]
-            terms = self._joined(totals).view(np.int64).reshape(-1, len(frames.positions), len(weights))
+            terms = (
+                self._download_joined(totals).view(np.int64).reshape(-1, len(frames.positions), len(weights))
+            )
             return np.asarray(terms[0] + terms[1] if len(terms) == 2 else terms[0].copy())
 
-    @_with_less_memory_if_need_be
+    @_retry_when_out_of_memory
     def total(self, frames: Frames, terms: int) -> HostArray:
         """Each pixel's sum over the frames, in a type that holds the sum of `terms` such frames."""
         with self._working(frames, 4):
-            batches = in_batches(
-                self._kernels, frames, on_device(self._kernels, frames), frames.pixels, self._reduced_counts
+            batches = _in_batches(
+                self._kernels, frames, _on_device(self._kernels, frames), frames.pixels, self._reduced_counts
             )
-            if not _are_short(frames):
+            if not _kernels_can_sum(frames):
                 return sum_exactly(part.sum(axis=0) for part in self._widened(batches, None, terms))
             totals = self._kernels.upload(np.zeros(frames.pixels, np.int64))
             for batch in batches:
                 self._kernels.total_lanes(batch.values(), totals)
             return np.array(self._kernels.download(totals).view(np.int64))
 
-    @_with_less_memory_if_need_be
-    def hold(self, encoding: Encoding, frames: Frames, arena: Arena) -> LoadedChunk:
+    @_retry_when_out_of_memory
+    def load(self, encoding: Encoding, frames: Frames, arena: Arena) -> LoadedChunk:
         """Keep one stored chunk, or raw frames as a chunk."""
         kernels, codec = self._kernels, encoding.codec
         with self._working(frames, 2 * max(frames.dtype.itemsize, 2) * isinstance(frames, RawFrames)):
             if isinstance(frames, RawFrames):
-                encoded = self._encoded(encoding, frames, arena.take)
+                encoded = self._encode(encoding, frames, arena.take)
                 chunk = codec.place(encoded)
                 return LoadedChunk(chunk, encoded.data, *codec.blocks(encoding, chunk, encoded.data, []))
             (stored,) = frames.chunks
             assert isinstance(stored, StoredChunk)
             if (data := kernels.buffer_of(stored.data)) is None:
-                data, *tables = self._kept([stored.data, *stored.tables], arena)
+                data, *tables = self._persistent_copies([stored.data, *stored.tables], arena)
             else:
-                tables = self._kept(stored.tables, arena)
+                tables = self._persistent_copies(stored.tables, arena)
         return LoadedChunk(stored.chunk, data, *codec.blocks(encoding, stored.chunk, data, tables))
 
-    def with_sums(self, frames: CodedFrames, arena: Arena) -> LoadedChunk:
-        """A held chunk, with the sums that its codec leaves out."""
-        (held,), encoding = frames.chunks, frames.encoding
-        assert isinstance(held, LoadedChunk)
-        with self._working(frames, 4):
-            sums = self._kernels.encode_sums(one_batch(self._kernels, frames).values(), encoding.valid)
-            kept = RaggedArray(*self._kept(sums, arena))
-        return held._replace(sums=blocks_of(kept, encoding.fields, held.chunk.frame_range, BLOCK_FRAMES))
+    hold = load  # FORWARD
 
-    def bytes_of(self, held: LoadedChunk) -> Bytes:
+    def with_sums(self, frames: CodedFrames, arena: Arena) -> LoadedChunk:
+        """A loaded chunk, with the sums that its codec leaves out."""
+        (loaded,), encoding = frames.chunks, frames.encoding
+        assert isinstance(loaded, LoadedChunk)
+        with self._working(frames, 4):
+            sums = self._kernels.encode_sums(_one_batch(self._kernels, frames).values(), encoding.valid)
+            kept = RaggedArray(*self._persistent_copies(sums, arena))
+        return loaded._replace(sums=blocks_of(kept, encoding.fields, loaded.chunk.frame_range, BLOCK_FRAMES))
+
+    def bytes_of(self, loaded: LoadedChunk) -> Bytes:
         with self._kernels.working():
-            return self._kernels.download(held.data)
+            return self._kernels.download(loaded.data)
 
     # Memory
 
@@ -250,14 +257,14 @@ class Backend:
             block = frames.encoding.codec.block_frames(frames.chunks[0].chunk.frames)
             decoded = decoded if isinstance(frames.positions, range) else decoded * block
             decoded = max(min(decoded, self._batch_counts // frames.pixels), block)
-        is_alone = _works_alone.get()
+        is_alone = _runs_alone.get()
         try:
             with self._scratch.holding(
                 sys.maxsize if is_alone else decoded * frames.pixels * bytes_per_count
             ):
                 if is_alone:  # the others have left their scratch memory behind
                     self._kernels.release(host=False)
-                with _naming_damage(frames), self._kernels.working():
+                with _naming_the_file(frames), self._kernels.working():
                     yield
         except GpuMemoryError:
             self.release(host=False)
@@ -265,43 +272,45 @@ class Backend:
 
     # The way there
 
-    def _encoded(self, encoding: Encoding, frames: Frames, allocate: Callable[[int], Any]) -> EncodedChunk:
+    def _encode(self, encoding: Encoding, frames: Frames, allocate: Callable[[int], Any]) -> EncodedChunk:
         kernels = self._kernels
         with stage("decode"):
             if isinstance(frames, CodedFrames):  # another codec has the same lanes
-                values = one_batch(kernels, frames).values()
+                values = _one_batch(kernels, frames).values()
             elif encoding.lanes_are_bytes:
-                values = one_batch(kernels, frames).counts().as_items_of(2)
+                values = _one_batch(kernels, frames).counts().as_items_of(2)
             else:
-                values = self._as_lanes(one_batch(kernels, frames).counts(), encoding.markers())
+                values = self._as_lanes(_one_batch(kernels, frames).counts(), encoding.markers())
         with stage("encode"):
-            arrays, peaks = encoding.codec.encode(kernels, encoding, values)
+            arrays, maxima = encoding.codec.encode(kernels, encoding, values)
             first = int(frames.positions[0])
             encoded, copies = encoding.codec.lay_out(range(first, first + values.rows), arrays, allocate)
             kernels.copy(copies)
-            return encoded._replace(statistics=self._survey(encoding, values, peaks))
+            return encoded._replace(statistics=self._count_statistics(encoding, values, maxima))
 
     def _as_lanes(self, counts: DeviceMatrix, markers: HostArray | None) -> DeviceMatrix:
         if counts.itemsize == 8:  # with each half narrowed, a number that fits is that number as uint32
             counts = self._kernels.recast(counts.as_items_of(4), 2).as_items_of(4)
         return self._kernels.recast(counts, 2, markers)
 
-    def _survey(self, encoding: Encoding, values: DeviceMatrix, peaks: HostArray) -> CountStatistics:
-        highest, full_lane = int(peaks.max()), 0xFF if encoding.dtype.itemsize == 1 else 0xFFFF
+    def _count_statistics(
+        self, encoding: Encoding, values: DeviceMatrix, maxima: HostArray
+    ) -> CountStatistics:
+        highest, full_lane = int(maxima.max()), 0xFF if encoding.dtype.itemsize == 1 else 0xFFFF
         if encoding.dtype.kind != "u" or encoding.is_narrowed or highest != full_lane:
             return CountStatistics(highest)
-        # Only a pixel whose lanes have all been full can have held the all-ones value.
-        full = (peaks.max(axis=0).reshape(encoding.pixels, -1) == full_lane).all(axis=1)
+        # Only a pixel whose lanes have all been full can have loaded the all-ones value.
+        full = (maxima.max(axis=0).reshape(encoding.pixels, -1) == full_lane).all(axis=1)
         if not (suspects := np.flatnonzero(full & encoding.valid.ravel())).size:
             return CountStatistics(highest)
         lanes = self._on_host(
-            taken(self._kernels, values, None, encoding.lanes_of(suspects)), np.dtype(np.uint16)
+            _select(self._kernels, values, None, encoding.lanes_of(suspects)), np.dtype(np.uint16)
         )
         return CountStatistics(
             highest, int((lanes.reshape(values.rows, suspects.size, -1) == full_lane).all(axis=2).sum())
         )
 
-    def _kept(self, pieces: Sequence[Any], arena: Arena) -> list[Buffer]:
+    def _persistent_copies(self, pieces: Sequence[Any], arena: Arena) -> list[Buffer]:
         """Lasting copies, in one allocation."""
         if not pieces:
             return []
@@ -313,17 +322,19 @@ class Backend:
 
     # The way back
 
-    def _counts_beside(self, frames: Frames) -> DeviceMatrix:
+    def _reference_counts(self, frames: Frames) -> DeviceMatrix:
         """While others are being decoded. A device reports damage late, so it must be told apart."""
         if isinstance(frames, RawFrames):
-            return one_batch(self._kernels, frames).counts()
+            return _one_batch(self._kernels, frames).counts()
         self._kernels.wait()
-        with _naming_damage(frames):
-            counts = one_batch(self._kernels, frames).counts()
+        with _naming_the_file(frames):
+            counts = _one_batch(self._kernels, frames).counts()
             self._kernels.wait()
         return counts
 
-    def _widened(self, batches: Sequence[Batch], pixels: Indices | None, growth: int) -> Iterator[HostArray]:
+    def _widened(
+        self, batches: Sequence["_Batch"], pixels: Indices | None, growth: int
+    ) -> Iterator[HostArray]:
         """Some rows at a time, on the host, in a type that holds `growth` times the largest count."""
         for batch in batches:
             counts = self._on_host(batch.counts(pixels), batch.frames.dtype)
@@ -337,10 +348,10 @@ class Backend:
                 with np.errstate(invalid="ignore", over="ignore"):  # flagged pixels may hold anything
                     yield counts[rows.start : rows.stop].astype(kind)
 
-    def _on_host(self, grid: DeviceMatrix, dtype: np.dtype[Any]) -> HostArray:
-        return self._kernels.download(grid.data).view(dtype).reshape(grid.rows, grid.columns)
+    def _on_host(self, matrix: DeviceMatrix, dtype: np.dtype[Any]) -> HostArray:
+        return self._kernels.download(matrix.data).view(dtype).reshape(matrix.rows, matrix.columns)
 
-    def _joined(self, buffers: Sequence[Buffer]) -> Bytes:
+    def _download_joined(self, buffers: Sequence[Buffer]) -> Bytes:
         """Concatenate on the way to the host, for one wait in all."""
         stops = list(accumulate(buffer.size for buffer in buffers))
         joined = self.host_buffer(stops[-1])
@@ -351,20 +362,20 @@ class Backend:
 
 
 @contextmanager
-def _naming_damage(frames: Frames) -> Iterator[None]:
+def _naming_the_file(frames: Frames) -> Iterator[None]:
     try:
         yield
-    except (DamagedRunError, DoesNotFitError) as error:
+    except (DamagedStreamError, DoesNotFitError) as error:
         if isinstance(frames, RawFrames):
             raise
-        if isinstance(error, DamagedRunError):
+        if isinstance(error, DamagedStreamError):
             raise frames.damage(error) from None
         first, last = int(frames.positions[0]), int(frames.positions[-1])
         problem = f"frames {first}-{last} hold a value too large for {frames.encoding.stored_dtype}"
-        raise frames.damage(DamagedRunError(problem, first)) from None
+        raise frames.damage(DamagedStreamError(problem, first)) from None
 
 
-def _are_short(frames: Frames) -> bool:
+def _kernels_can_sum(frames: Frames) -> bool:
     """True if the kernels can add them up."""
     return (
         frames.encoding.lanes_are_counts
@@ -373,10 +384,159 @@ def _are_short(frames: Frames) -> bool:
     )
 
 
-def _weighed(counts: HostArray, weights: HostArray) -> HostArray:
+def _weighted_sums_on_host(counts: HostArray, weights: HostArray) -> HostArray:
     return np.stack([(counts * row.astype(counts.dtype)).sum(axis=1) for row in weights], axis=1)
 
 
 def sum_exactly(parts: Iterable[HostArray]) -> HostArray:
     with np.errstate(invalid="ignore", over="ignore"):  # flagged pixels may hold anything
         return reduce(np.add, parts)
+
+
+# Decoding frames a batch at a time, on a device that is `working`
+
+
+class _Batch(NamedTuple):
+    kernels: Kernels
+    frames: Frames
+    rows: slice  # the batch's share of the frames' positions
+    streams: Sequence[Block] = ()
+    picks: slice | Indices | None = None  # the rows wanted of what the streams decode to
+    sums: Sequence[Block] = ()  # to compare with what they decode to
+
+    def counts(self, pixels: Indices | None = None, room: DeviceMatrix | None = None) -> DeviceMatrix:
+        """With the source's type and values. They may be put in `room`."""
+        frames = self.frames
+        if isinstance(frames, RawFrames):
+            return _select(
+                self.kernels, self._unpacked(frames, room if pixels is None else None), None, pixels
+            )
+        if frames.encoding.codec.is_lossy:
+            matrix = self.values(pixels)
+            codes = self.kernels.download(matrix.data).view(np.uint16).reshape(matrix.rows, matrix.columns)
+            values = frames.encoding.codec.values_of(codes, as_indices(frames.positions[self.rows]))
+            return DeviceMatrix(self.kernels.upload(values), *codes.shape, values.itemsize)
+        if frames.encoding.lanes_are_bytes:
+            return self.values(pixels, room).as_items_of(frames.dtype.itemsize)
+        return self.kernels.recast(
+            self.values(pixels), frames.dtype.itemsize, frames.encoding.markers(pixels)
+        )
+
+    def values(self, pixels: Indices | None = None, room: DeviceMatrix | None = None) -> DeviceMatrix:
+        """The lanes of coded frames, or raw uint8 or uint16 counts as uint16."""
+        kernels, frames = self.kernels, self.frames
+        if isinstance(frames, RawFrames):
+            counts = self.counts(pixels)
+            return counts if counts.itemsize == 2 else kernels.recast(counts, 2)
+        encoding, lanes = frames.encoding, frames.encoding.lanes_of(pixels)
+        rows = sum(block.frames for block in self.streams)
+        if not (room and room.rows == rows and isinstance(self.picks, slice)):
+            room = kernels.new_matrix(rows, encoding.lanes if lanes is None else lanes.size)
+        values = room.as_items_of(2)
+        encoding.codec.decode(kernels, self.streams, lanes, values)
+        if self.sums:
+            stored = frames.chunks[0]
+            encoding.codec.check_sums(kernels, encoding, self.sums, stored.chunk.split(stored.data), values)
+        if encoding.stored_dtype.itemsize == 1:
+            kernels.recast(values, 1)  # to see that they fit
+        return _select(kernels, values, self.picks, None)
+
+    def _unpacked(self, frames: RawFrames, room: DeviceMatrix | None) -> DeviceMatrix:
+        shape = (len(frames.positions), frames.pixels, frames.dtype.itemsize)
+        if frames.dense is None:
+            counts = room or self.kernels.new_matrix(*shape)
+        else:
+            counts = DeviceMatrix(self.kernels.upload(frames.dense), *shape)
+        for packed in frames.packed:
+            self.kernels.unpack(packed, counts)
+        return counts
+
+
+def _one_batch(kernels: Kernels, frames: Frames) -> _Batch:
+    (batch,) = _split_into_batches(kernels, frames, _on_device(kernels, frames), sys.maxsize)
+    return batch
+
+
+def _in_batches(
+    kernels: Kernels, frames: Frames, loaded: Sequence[LoadedChunk], pixels: int, counts: int
+) -> list[_Batch]:
+    """Each decodes to about `counts` values, if `pixels` are taken of every frame."""
+    block_counts = (
+        loaded[0].streams[0].frames * pixels * frames.encoding.lanes_per_pixel
+        if isinstance(frames, CodedFrames)
+        else 0
+    )
+    return _split_into_batches(
+        kernels, frames, loaded, min(max(counts // max(block_counts, 1), 1), _MOST_BLOCKS)
+    )
+
+
+def _on_device(kernels: Kernels, frames: Frames) -> list[LoadedChunk]:
+    if isinstance(frames, RawFrames):
+        return []
+
+    def uploaded(stored: StoredChunk) -> LoadedChunk:
+        data, *tables = map(kernels.upload, (stored.data, *stored.tables))
+        return LoadedChunk(
+            stored.chunk, data, *frames.encoding.codec.blocks(frames.encoding, stored.chunk, data, tables)
+        )
+
+    return [uploaded(each) if isinstance(each, StoredChunk) else each for each in frames.chunks]
+
+
+def _select(
+    kernels: Kernels, matrix: DeviceMatrix, rows: slice | Indices | None, columns: Indices | None
+) -> DeviceMatrix:
+    if isinstance(rows, slice):
+        matrix, rows = matrix.part(rows), None
+    if rows is None and columns is None:
+        return matrix
+    shape = (matrix.rows if rows is None else rows.size, matrix.columns if columns is None else columns.size)
+    result = kernels.new_matrix(*shape, matrix.itemsize)
+    kernels.take(matrix, rows, columns, result)
+    return result
+
+
+def _split_into_batches(
+    kernels: Kernels, frames: Frames, loaded: Sequence[LoadedChunk], length: int
+) -> list[_Batch]:
+    """Runs of `length` blocks, leaving out the blocks that hold no position."""
+    positions = frames.positions
+    if isinstance(frames, RawFrames):
+        return [_Batch(kernels, frames, slice(0, len(positions)))]
+    blocks, batches = [block for chunk in loaded for block in chunk.streams], []
+    if isinstance(positions, range):  # without NumPy, each call of which would trade the GIL
+        start = bisect_right(blocks, positions.start, key=attrgetter("stop"))
+        stop = bisect_left(blocks, positions.stop, key=attrgetter("first"))
+        for at in range(start, stop, length):
+            part = slice(at, min(at + length, stop))
+            origin = blocks[at].first
+            low, high = max(positions.start, origin), min(positions.stop, blocks[part.stop - 1].stop)
+            rows, picks = (slice(low - zero, high - zero) for zero in (positions.start, origin))
+            batches.append(
+                _Batch(
+                    kernels, frames, rows, blocks[part], picks, loaded[0].sums[part] if frames.strict else ()
+                )
+            )
+        return batches
+    cuts = np.searchsorted(positions, [*(block.first for block in blocks), blocks[-1].stop]).tolist()
+    wanted = [
+        (block, slice(*cut)) for block, cut in zip(blocks, pairwise(cuts), strict=True) if cut[0] < cut[1]
+    ]
+    for at in range(0, len(wanted), length):
+        streams, shares = zip(*wanted[at : at + length], strict=True)
+        origins = accumulate((block.frames for block in streams), initial=0)
+        picked = [
+            positions[share] + (origin - block.first)
+            for block, share, origin in zip(streams, shares, origins, strict=False)
+        ]
+        batches.append(
+            _Batch(
+                kernels,
+                frames,
+                slice(shares[0].start, shares[-1].stop),
+                streams,
+                as_slice(np.concatenate(picked)),
+            )
+        )
+    return batches

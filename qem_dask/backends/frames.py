@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qem_dask.codecs.base import Chunk, Encoding
-from qem_dask.codecs.kernels import Block, Buffer, DamagedRunError, PackedFrames
+from qem_dask.codecs.kernels import Block, Buffer, DamagedStreamError, PackedFrames
 from qem_dask.util.memory import Bytes, HostArray, Indices
 
 _DIFFERENCES_SHOWN = 10
@@ -43,7 +43,7 @@ class CodedFrames(NamedTuple):
     positions: Indices | range  # rising, and all inside the chunks
     encoding: Encoding
     chunks: Sequence[StoredChunk | LoadedChunk]
-    damage: Callable[[DamagedRunError], Exception]  # the error that names the file
+    damage: Callable[[DamagedStreamError], Exception]  # the error that names the file
     strict: bool = False  # also compare the stored sums with the counts; whole blocks of one chunk only
 
     @property

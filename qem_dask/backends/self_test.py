@@ -11,10 +11,10 @@ from qem_dask.backends.backend import Backend
 from qem_dask.backends.frames import CodedFrames, RawFrames, StoredChunk
 from qem_dask.codecs.base import Encoding
 from qem_dask.codecs.compact import COMPACT
+from qem_dask.codecs.constants import BLOCK_FRAMES
 from qem_dask.codecs.kernels import DoesNotFitError, PackedFrames
 from qem_dask.codecs.lanes import TYPED_LANES
 from qem_dask.codecs.standard import STANDARD
-from qem_dask.codecs.tables import BLOCK_FRAMES
 from qem_dask.errors import WorkerError
 from qem_dask.util.memory import HostArray
 
@@ -63,18 +63,18 @@ def _results(backend: Backend, counts: HostArray, detector: tuple[int, int]) -> 
         yield f"{codec.label} decoding", _decoded(backend, coded)
     weights = np.stack([np.full(some.size, 2**15 - 1), np.full(some.size, 1 - 2**15), some])
     with closing(backend.arena(1)) as arena:
-        held = coded._replace(chunks=[backend.hold(coded.encoding, coded, arena)])
-    yield "weighing", backend.weighted_sums(held, some, weights)
+        loaded = coded._replace(chunks=[backend.load(coded.encoding, coded, arena)])
+    yield "weighted sums", backend.weighted_sums(loaded, some, weights)
     fields = np.arange(5000).clip(max=coded.encoding.fields - 1)  # the last, until the total passes 32 bits
-    yield "spatial sums", backend.weighted_sums(held, some, weights[2:], fields)
-    yield "totalling", backend.total(held, frames)
+    yield "spatial sums", backend.weighted_sums(loaded, some, weights[2:], fields)
+    yield "totalling", backend.total(loaded, frames)
     yield "totalling", backend.total(_dense(np.full((2**17, 2), 2**16 - 1, np.uint16)), 2**17)
 
     changed = counts.copy()
     changed[-1, -1] ^= 1
     for original in (counts, changed):
-        findings, _ = backend.compare(held, _dense(original), np.arange(0))
-        yield "comparing", findings.differing
+        result, _ = backend.compare(loaded, _dense(original), np.arange(0))
+        yield "comparing", result.differing
 
     wide = counts[:40].astype(np.uint32)
     narrowing = Encoding(STANDARD, shape, wide.dtype, _UINT16, valid)
@@ -103,7 +103,7 @@ def _bitshuffled(frame: HostArray) -> bytes:
     """As kernels/bitshuffle.h describes it."""
     import cramjam
 
-    shuffled, omission = np.split(frame, [frame.size - frame.size % 8])
+    shuffled, remainder = np.split(frame, [frame.size - frame.size % 8])
     parts = [struct.pack(">QI", frame.nbytes, _LZ4_BLOCK_COUNTS * frame.itemsize)]
     for first in range(0, shuffled.size, _LZ4_BLOCK_COUNTS):
         block = shuffled[first : first + _LZ4_BLOCK_COUNTS]
@@ -111,7 +111,7 @@ def _bitshuffled(frame: HostArray) -> bytes:
         planes = np.packbits(bits.T, bitorder="little").tobytes()
         stored = bytes(cramjam.lz4.compress_block(planes, store_size=False))
         parts += [struct.pack(">I", len(stored)), stored]
-    return b"".join([*parts, omission.tobytes()])
+    return b"".join([*parts, remainder.tobytes()])
 
 
 def _encoded(backend: Backend, encoding: Encoding, frames: RawFrames) -> CodedFrames:

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
+from qem_dask.codecs.constants import BLOCK_FRAMES, LARGE_TILE, SMALL_TILE
 from qem_dask.codecs.kernels import Block, DeviceMatrix, Kernels
-from qem_dask.codecs.tables import BLOCK_FRAMES, field_count
-from qem_dask.util.fields import Json, integer, require
+from qem_dask.errors import UsageError
+from qem_dask.util import plugins
+from qem_dask.util.fields import FormatError, Json, integer, require
 from qem_dask.util.memory import Allocator, Bytes, HostArray, Indices, Mask
 
 Shape = tuple[int, int, int, int]
@@ -165,6 +167,16 @@ class Encoding:
         return markers if pixels is None else markers[pixels]
 
 
+def tile_grid(detector: tuple[int, ...], tile: int) -> tuple[int, int]:
+    return -(-detector[0] // tile), -(-detector[1] // tile)
+
+
+def field_count(detector: tuple[int, ...]) -> int:
+    """Fields are all small tiles, row by row, then all large ones."""
+    grids = (tile_grid(detector, tile) for tile in (SMALL_TILE, LARGE_TILE))
+    return sum(rows * columns for rows, columns in grids)
+
+
 class Codec(ABC):
     """It owns the layout of its chunks, their entries in the header, and the way there and back."""
 
@@ -311,3 +323,46 @@ class Codec(ABC):
 
 def exactly(size: int) -> range:
     return range(size, size + 1)
+
+
+# Finding a codec
+
+
+class UnsupportedCodecError(FormatError):
+    """The file may be sound, but this version cannot decode it."""
+
+
+def all_codecs() -> list[Codec]:
+    return [codec for listed in plugins(__package__, "CODECS") for codec in listed]
+
+
+def codec_named(name: str) -> Codec:
+    """By the name in a header."""
+    for codec in all_codecs():
+        if codec.name == name:
+            return codec
+    raise UnsupportedCodecError(
+        f"it uses the unknown codec {name!r:.80}. Upgrade qem_dask, or use the program that wrote it"
+    )
+
+
+def chosen_codec(choice: str) -> Codec:
+    """By the name that `--codec` takes."""
+    choices = {codec.label: codec for codec in all_codecs() if codec.label == codec.choice}
+    if choice not in choices:
+        raise UsageError(
+            f"There is no codec {choice!r}. Choose {' or '.join(sorted(choices, reverse=True))}."
+        )
+    return choices[choice]
+
+
+def codec_for(choice: str, stored_dtype: np.dtype[Any], pixels: int) -> Codec:
+    """Typed lanes hold whatever the chosen codec does not."""
+    wanted = chosen_codec(choice)
+    if stored_dtype.name in wanted.dtypes:
+        return wanted
+    from qem_dask.codecs.lanes import TYPED_LANES, WIDE_LANES  # lanes.py imports this module
+
+    return (
+        TYPED_LANES if TYPED_LANES.chunk_frames(pixels * max(stored_dtype.itemsize // 2, 1)) else WIDE_LANES
+    )

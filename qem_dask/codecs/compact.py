@@ -1,6 +1,6 @@
 """Our smaller codec, specified in docs/reference/compact-codec.md.
 
-A chunk is one block. Each stream follows one of the laws that are fitted to the chunk and stored with it.
+A chunk is one block. Each stream follows one of the tables that are fitted to the chunk and stored with it.
 """
 
 from collections.abc import Sequence
@@ -10,15 +10,21 @@ import numpy as np
 
 from qem_dask import _native
 from qem_dask.codecs.base import Arrays, Chunk, Codec, Encoding, exactly
+from qem_dask.codecs.constants import (
+    COMPACT_EXTRA_BYTES,
+    COMPACT_FRAMES,
+    COMPACT_TABLES,
+    COMPACT_VALUE_BYTES,
+    COMPACT_VALUES_PER_SPARE_BYTE,
+    PACKED_TABLES_BYTES,
+    TABLE_SLOTS,
+    TOKENS,
+    UNPACK_WRONG_SIZE,
+)
 from qem_dask.codecs.kernels import Block, DeviceMatrix, Kernels, RaggedArray
 from qem_dask.util.fields import require
 from qem_dask.util.memory import Bytes, HostArray, Indices, plain_bytes
 
-LONGEST_STREAM = 2048  # frames
-LAWS, TOKENS = 256, 64
-LAW_SLOTS = 2048
-_MOST_LAW_BYTES = LAWS * (1 + 2 * TOKENS)
-_WRONG_SIZE = 0  # as in kernels/cpu/kernels.h
 _MOST_COUNTS = 2**30  # a chunk's payload then stays below 2^32
 
 
@@ -26,53 +32,61 @@ class _Compact(Codec):
     name = "qem-dask-compact-v1"
     label = choice = "compact"
     dtypes = ("uint8", "uint16", "uint32")
-    array_roles = ("streams", "stream tables", "stream tables", "laws")
+    array_roles = ("streams", "stream tables", "stream tables", "frequency tables")
     array_names = ("payload", "length", "choice", "law")
 
     def chunk_frames(self, lanes: int) -> int:
-        return min(super().chunk_frames(lanes), LONGEST_STREAM, _MOST_COUNTS // lanes)
+        return min(super().chunk_frames(lanes), COMPACT_FRAMES, _MOST_COUNTS // lanes)
 
     def array_bounds(self, frames: int, lanes: int, fields: int) -> list[range]:
-        fits = frames <= LONGEST_STREAM and frames * lanes <= _MOST_COUNTS
+        fits = frames <= COMPACT_FRAMES and frames * lanes <= _MOST_COUNTS
         require(fits, f"a chunk of {frames:,} frames is over the size limit")
         return [
             range(2**32),
             range(lanes, 3 * lanes + 1),
             exactly(lanes),
-            range(LAWS, _MOST_LAW_BYTES + 1),
+            range(COMPACT_TABLES, PACKED_TABLES_BYTES + 1),
         ]
 
     def stream_bound(self, frames: int) -> int:
-        return 3 * frames + frames // 8 + 16  # COMPACT_STREAM_BYTES in kernels/compact.h
+        return COMPACT_VALUE_BYTES * frames + frames // COMPACT_VALUES_PER_SPARE_BYTE + COMPACT_EXTRA_BYTES
 
     def likely_bits(self, values: HostArray) -> HostArray:
         return np.asarray(0.05 + 1.7 * np.log2(1 + values) ** 0.7)
 
     def encode(self, kernels: Kernels, encoding: Encoding, values: DeviceMatrix) -> tuple[Arrays, HostArray]:
-        statistics = kernels.survey_lanes(values)
-        (laws, packed_laws), packed = fitted_laws(statistics.histograms), plain_bytes(3 * values.columns)
-        payload, lengths = kernels.encode_compact(values, statistics, laws)
+        statistics = kernels.measure_lanes(values)
+        (tables, packed_tables), packed = (
+            fitted_tables(statistics.histograms),
+            plain_bytes(3 * values.columns),
+        )
+        payload, lengths = kernels.encode_compact(values, statistics, tables)
         packed = packed[: _native.pack_lengths(lengths, packed)]
-        return [[payload], [packed], [statistics.laws], [packed_laws]], statistics.peaks[None]
+        return [[payload], [packed], [statistics.choices], [packed_tables]], statistics.maxima[None]
 
     def tables(self, encoding: Encoding, chunk: Chunk, data: Bytes) -> list[Bytes]:
-        payload, lengths, _, packed_laws = chunk.split(data)
-        boundaries, laws = plain_bytes(4 * (encoding.lanes + 1)), plain_bytes(4 * LAWS * TOKENS)
+        payload, lengths, _, packed_tables = chunk.split(data)
+        boundaries, tables = plain_bytes(4 * (encoding.lanes + 1)), plain_bytes(4 * COMPACT_TABLES * TOKENS)
         fault = _native.unpack_boundaries(lengths, payload.size, boundaries)
-        require(fault != _WRONG_SIZE, "the stream lengths have the wrong size")
+        require(fault != UNPACK_WRONG_SIZE, "the stream lengths have the wrong size")
         require(fault is None, "the stream lengths do not add up to the payload")
-        fault = _native.unpack_laws(packed_laws, laws)
-        require(fault != _WRONG_SIZE, "the laws have the wrong size")
-        require(fault is None, f"a law does not add up to {LAW_SLOTS}")
-        return [boundaries, laws]
+        fault = _native.unpack_tables(packed_tables, tables)
+        require(fault != UNPACK_WRONG_SIZE, "the frequency tables have the wrong size")
+        require(fault is None, f"a frequency table does not add up to {TABLE_SLOTS}")
+        return [boundaries, tables]
 
     def blocks(
         self, encoding: Encoding, chunk: Chunk, data: Any, tables: list[Any]
     ) -> tuple[list[Block], list[Block]]:
-        (payload, _, choices, _), (boundaries, laws) = chunk.split(data), tables
+        (payload, _, choices, _), (boundaries, tables) = chunk.split(data), tables
         return [
             Block(
-                RaggedArray(payload, boundaries, choices), 0, encoding.lanes, chunk.first, chunk.frames, laws
+                RaggedArray(payload, boundaries, choices),
+                0,
+                encoding.lanes,
+                chunk.first,
+                chunk.frames,
+                tables,
             )
         ], []
 
@@ -86,7 +100,7 @@ COMPACT = _Compact()
 CODECS = [COMPACT]
 
 
-def fitted_laws(histograms: HostArray) -> tuple[HostArray, Bytes]:
+def fitted_tables(histograms: HostArray) -> tuple[HostArray, Bytes]:
     """As the kernels read them, and as a chunk stores them."""
-    laws, packed = np.empty((LAWS, TOKENS), np.uint32), plain_bytes(_MOST_LAW_BYTES)
-    return laws, packed[: _native.fit_laws(histograms, laws, packed)]
+    tables, packed = np.empty((COMPACT_TABLES, TOKENS), np.uint32), plain_bytes(PACKED_TABLES_BYTES)
+    return tables, packed[: _native.fit_tables(histograms, tables, packed)]

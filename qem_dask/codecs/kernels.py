@@ -71,47 +71,50 @@ class RaggedArray(NamedTuple):
 class LaneStatistics(NamedTuple):
     """How the compact codec would code some values."""
 
-    laws: Any  # a Buffer of uint8, for each lane
+    choices: Any  # a Buffer of uint8, for each lane
     centres: Any  # a Buffer of uint16, for each lane
-    histograms: HostArray  # uint32, laws x tokens
-    peaks: HostArray  # the highest value of each lane
+    histograms: HostArray  # uint32, choices x tokens
+    maxima: HostArray  # the highest value of each lane
 
 
 @dataclass(slots=True, eq=False)
 class Block:
     """The frames that one stream covers, and where their runs are."""
 
-    held: RaggedArray
+    arrays: RaggedArray
     index_in_chunk: int
-    runs: int  # lanes for streams, fields for sums
+    stream_count: int  # lanes for streams, fields for sums
     first: int
     frames: int
     table: Any = None  # a Buffer, if the chunk has frequencies of its own
     record: Any = None  # for a device to keep its own description of the block in
 
     @property
-    def first_run(self) -> int:
-        return self.index_in_chunk * self.runs
+    def first_stream(self) -> int:
+        return self.index_in_chunk * self.stream_count
 
     @property
     def stop(self) -> int:
         return self.first + self.frames
 
-    def damage(self, kind: str, run: int) -> "DamagedRunError":
-        return DamagedRunError(
+    def damage(self, kind: str, run: int) -> "DamagedStreamError":
+        return DamagedStreamError(
             f"{kind} {run} of frames {self.first}-{self.stop - 1} is malformed", self.first
         )
 
 
-def blocks_of(held: RaggedArray, runs: int, frames: range, length: int) -> list[Block]:
+def blocks_of(arrays: RaggedArray, stream_count: int, frames: range, length: int) -> list[Block]:
     parts = split_range(frames, length)
-    return [Block(held, index, runs, part.start, len(part)) for index, part in enumerate(parts)]
+    return [Block(arrays, index, stream_count, part.start, len(part)) for index, part in enumerate(parts)]
 
 
-class DamagedRunError(FormatError):
+class DamagedStreamError(FormatError):
     def __init__(self, message: str, frame: int) -> None:
         super().__init__(message)
         self.frame = frame
+
+
+DamagedRunError = DamagedStreamError  # FORWARD
 
 
 class DoesNotFitError(Exception):
@@ -180,7 +183,7 @@ class Device(ABC):
         self.copy([(on_host, buffer)])
         return on_host
 
-    def new_grid(self, rows: int, columns: int, itemsize: int = 2) -> DeviceMatrix:
+    def new_matrix(self, rows: int, columns: int, itemsize: int = 2) -> DeviceMatrix:
         return DeviceMatrix(self.empty(rows * columns * itemsize), rows, columns, itemsize)
 
 
@@ -190,7 +193,7 @@ class Kernels(Device):
         """Decode into the rows of `counts`, or raise `packed.damage`."""
 
     @abstractmethod
-    def recast(self, grid: DeviceMatrix, itemsize: int, markers: HostArray | None = None) -> DeviceMatrix:
+    def recast(self, matrix: DeviceMatrix, itemsize: int, markers: HostArray | None = None) -> DeviceMatrix:
         """The same unsigned numbers in another size, to or from uint16, or DoesNotFitError.
 
         Between uint16 and uint32, `markers` is all ones for each column in which a stored 0 stands for the
@@ -200,13 +203,13 @@ class Kernels(Device):
     @abstractmethod
     def take(
         self,
-        grid: DeviceMatrix,
+        matrix: DeviceMatrix,
         rows: Indices | None,
         columns: Indices | None,
         into: DeviceMatrix,
         places: Indices | None = None,
     ) -> None:
-        """`into[places] = grid[rows][:, columns]`, where None is all of them."""
+        """`into[places] = matrix[rows][:, columns]`, where None is all of them."""
 
     @abstractmethod
     def same_bytes(self, pairs: Sequence[tuple[Any, Any]]) -> bool: ...
@@ -230,11 +233,11 @@ class Kernels(Device):
         """For each frame, the int64 total of the listed fields' stored sums."""
 
     @abstractmethod
-    def survey_lanes(self, values: DeviceMatrix) -> LaneStatistics: ...
+    def measure_lanes(self, values: DeviceMatrix) -> LaneStatistics: ...
 
     @abstractmethod
     def encode_compact(
-        self, values: DeviceMatrix, statistics: LaneStatistics, table: HostArray
+        self, values: DeviceMatrix, statistics: LaneStatistics, tables: HostArray
     ) -> tuple[Buffer, HostArray]:
         """The payload of one compact chunk, and the uint32 length of each stream."""
 
@@ -244,7 +247,7 @@ class Kernels(Device):
     ) -> None: ...
 
     @abstractmethod
-    def weigh_frames(self, values: DeviceMatrix, weights: NDArray[np.int16]) -> Buffer:
+    def weighted_sums(self, values: DeviceMatrix, weights: NDArray[np.int16]) -> Buffer:
         """`values @ weights.T` in int64, for up to three rows of weights."""
 
     @abstractmethod

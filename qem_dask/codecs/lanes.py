@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from qem_dask.codecs.base import Arrays, Chunk, Codec, Encoding, exactly
+from qem_dask.codecs.constants import BLOCK_FRAMES
 from qem_dask.codecs.kernels import Block, DeviceMatrix, Kernels, RaggedArray
-from qem_dask.codecs.tables import BLOCK_FRAMES
 from qem_dask.util.fields import FormatError, Json, is_digest, of_kind, require
 from qem_dask.util.memory import Bytes, HostArray, Indices
 
@@ -40,8 +40,8 @@ class _TypedLanes(Codec):
         ]
 
     def encode(self, kernels: Kernels, encoding: Encoding, values: DeviceMatrix) -> tuple[Arrays, HostArray]:
-        (streams,), peaks = kernels.encode_streams(values, None)
-        return [[array] for array in streams], peaks
+        (streams,), maxima = kernels.encode_streams(values, None)
+        return [[array] for array in streams], maxima
 
     def blocks(
         self, encoding: Encoding, chunk: Chunk, data: Any, tables: list[Any]

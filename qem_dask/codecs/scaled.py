@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from qem_dask.codecs.base import Chunk, Codec, Encoding, Extent
+from qem_dask.codecs.constants import BLOCK_FRAMES
 from qem_dask.codecs.kernels import Block, RaggedArray, blocks_of
 from qem_dask.codecs.standard import Standard
-from qem_dask.codecs.tables import BLOCK_FRAMES
 from qem_dask.util.fields import Json, integer, is_finite, of_kind, require
 from qem_dask.util.memory import HostArray, Indices
 

@@ -5,9 +5,13 @@ boundaries and models. Three hold each frame's totals over detector tiles: words
 """
 
 from collections.abc import Sequence
+from decimal import Decimal, localcontext
+from functools import cache
+from importlib.resources import files
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from qem_dask.codecs.base import (
     Arrays,
@@ -18,9 +22,17 @@ from qem_dask.codecs.base import (
     Encoding,
     Extent,
     exactly,
+    tile_grid,
 )
-from qem_dask.codecs.kernels import Block, DamagedRunError, DeviceMatrix, Kernels, RaggedArray, blocks_of
-from qem_dask.codecs.tables import BLOCK_FRAMES
+from qem_dask.codecs.constants import (
+    BLOCK_FRAMES,
+    ENTRY_MIDDLE_SHIFT,
+    ENTRY_TOP_SHIFT,
+    RANS_ROWS,
+    RANS_SLOTS,
+    RANS_SYMBOLS,
+)
+from qem_dask.codecs.kernels import Block, DamagedStreamError, DeviceMatrix, Kernels, RaggedArray, blocks_of
 from qem_dask.util.fields import FormatError, Json, integer, of_kind, require
 from qem_dask.util.memory import Allocator, Bytes, HostArray, Indices
 
@@ -47,12 +59,13 @@ class Standard(Codec):
 
     def array_bounds(self, frames: int, lanes: int, fields: int) -> list[range]:
         blocks = -(-frames // BLOCK_FRAMES)
-        streams, runs = blocks * lanes, blocks * fields
+        streams = blocks * lanes
+        sum_streams = blocks * fields
         room = streams * (2 * min(frames, BLOCK_FRAMES) + 4)
         require(room < 2**32, f"a chunk of {frames:,} frames is over the size limit")
         return [
             *(range(2**32), exactly(4 * (streams + 1)), exactly(streams)),
-            *(range(4 * frames * fields + 1), exactly(8 * (runs + 1)), exactly(runs)),
+            *(range(4 * frames * fields + 1), exactly(8 * (sum_streams + 1)), exactly(sum_streams)),
         ]
 
     def header_keys(self) -> Json:
@@ -80,8 +93,8 @@ class Standard(Codec):
         return tuple(extents)
 
     def encode(self, kernels: Kernels, encoding: Encoding, values: DeviceMatrix) -> tuple[Arrays, HostArray]:
-        (streams, sums), peaks = kernels.encode_streams(values, encoding.valid)
-        return [[array] for array in (*streams, *sums)], peaks
+        (streams, sums), maxima = kernels.encode_streams(values, encoding.valid)
+        return [[array] for array in (*streams, *sums)], maxima
 
     def join(self, parts: Sequence[EncodedChunk], allocate: Allocator) -> EncodedChunk:
         if len(parts) == 1:
@@ -90,7 +103,7 @@ class Standard(Codec):
             list(pieces)
             for pieces in zip(*(self.place(part).split(part.data) for part in parts), strict=True)
         ]
-        arrays[1], arrays[4] = continued(arrays[1], "<u4"), continued(arrays[4], "<u8")
+        arrays[1], arrays[4] = join_boundaries(arrays[1], "<u4"), join_boundaries(arrays[4], "<u8")
         whole, copies = self.lay_out(
             range(parts[0].first, parts[-1].first + parts[-1].frames), arrays, allocate
         )
@@ -130,9 +143,9 @@ class Standard(Codec):
         values: DeviceMatrix,
     ) -> None:
         actual = kernels.encode_sums(values, encoding.valid)
-        first, stop = stored[0].first_run, stored[-1].first_run + stored[-1].runs
-        start, end = (int(on_host[4].view("<u8")[run]) for run in (first, stop))
-        words, boundaries, widths = stored[0].held
+        first, stop = stored[0].first_stream, stored[-1].first_stream + stored[-1].stream_count
+        start, end = (int(on_host[4].view("<u8")[stream]) for stream in (first, stop))
+        words, boundaries, widths = stored[0].arrays
         rebased = actual.boundaries
         if start:
             rebased = kernels.upload(kernels.download(rebased).view("<u8") + np.uint64(start))
@@ -146,13 +159,13 @@ class Standard(Codec):
             if not kernels.same_bytes(
                 [(kernels.total_fields(stored, tile), kernels.total_fields(expected, tile))]
             ):
-                raise DamagedRunError(
+                raise DamagedStreamError(
                     f"spatial sum {tile[0]} of frames {frames[0]}-{frames[-1]} is not the sum of the counts",
                     frames[0],
                 )
 
 
-def continued(boundaries: Sequence[Bytes], kind: str) -> list[Bytes]:
+def join_boundaries(boundaries: Sequence[Bytes], kind: str) -> list[Bytes]:
     """Each piece's boundaries start at 0. Joined, they go on from the piece before."""
     pieces = [boundaries[0].view(kind)]
     for piece in boundaries[1:]:
@@ -162,3 +175,67 @@ def continued(boundaries: Sequence[Bytes], kind: str) -> list[Bytes]:
 
 STANDARD = Standard()
 CODECS = [STANDARD]
+
+
+# The frequency tables and the tiles, which the format fixes
+
+
+@cache
+def frequencies() -> NDArray[np.int64]:
+    table = files(__package__).joinpath("rans_frequencies.txt").read_text()
+    return np.loadtxt(table.splitlines(), np.int64)
+
+
+@cache
+def starts() -> NDArray[np.int64]:
+    return np.cumsum(frequencies(), axis=1) - frequencies()
+
+
+@cache
+def slot_symbols() -> NDArray[np.int64]:
+    return np.stack([np.repeat(np.arange(RANS_SYMBOLS), row) for row in frequencies()])
+
+
+@cache
+def lowest_means() -> NDArray[np.int64]:
+    """The mean from which each row applies, times 2^32.
+
+    The format's rule is row = round(63 ln(mean / 0.002) / ln 16000). Decimal arithmetic gives the
+    same thresholds on every machine, which a floating-point logarithm does not promise.
+    """
+    with localcontext(prec=40):
+        step = Decimal(16000).ln() / (RANS_ROWS - 1)
+        means = (Decimal("0.002") * (step * (row - Decimal("0.5"))).exp() for row in range(1, RANS_ROWS))
+        return np.array([0, *(int(mean * 2**32) for mean in means)], np.int64)
+
+
+@cache
+def rans_tables() -> Bytes:
+    """As the kernels read them: `RansTables` in kernels/streams.h."""
+    widths, firsts, symbols = frequencies(), starts(), slot_symbols()
+    logarithms = np.searchsorted(1 << np.arange(12), widths)  # ceil(log2(frequency))
+    ranges = widths | firsts << ENTRY_MIDDLE_SHIFT | logarithms << ENTRY_TOP_SHIFT
+    reciprocals = -(-(1 << 31 + logarithms) // widths)
+    offsets = np.arange(RANS_SLOTS) - np.take_along_axis(firsts, symbols, axis=1)
+    steps = (
+        np.take_along_axis(widths, symbols, axis=1)
+        | offsets << ENTRY_MIDDLE_SHIFT
+        | symbols << ENTRY_TOP_SHIFT
+    )
+    members = (
+        lowest_means().astype("<u8"),
+        np.stack([ranges, reciprocals], axis=-1).astype("<u4"),
+        symbols.astype("u1"),
+        steps.astype("<u4"),
+    )
+    return np.concatenate([member.ravel().view(np.uint8) for member in members])
+
+
+def tile_totals(images: NDArray[np.generic], tile: int) -> NDArray[np.int64]:
+    """Totals over square tiles of the last two axes; tiles at the edges are cut off."""
+    rows, columns = tile_grid(images.shape[-2:], tile)
+    padded = np.zeros((*images.shape[:-2], rows * tile, columns * tile), images.dtype)
+    padded[..., : images.shape[-2], : images.shape[-1]] = images
+    bands = padded.reshape(*images.shape[:-2], rows, tile, columns * tile).sum(axis=-2, dtype=np.int64)
+    totals: NDArray[np.int64] = bands.reshape(*images.shape[:-2], rows, columns, tile).sum(axis=-1)
+    return totals

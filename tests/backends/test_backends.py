@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from kernel_calls import ORACLE, decoded, encoded_streams, grid_of, on_host, oracle, uploaded_blocks
+from kernel_calls import ORACLE, decoded, encoded_streams, matrix_of, on_host, oracle, uploaded_blocks
 from streams import dim_values, random_values, stored_chunks
 
-from qem_dask.codecs.kernels import Block, DamagedRunError, DoesNotFitError, PackedFrames, RaggedArray
-from qem_dask.codecs.tables import field_count
+from qem_dask.codecs.base import field_count
+from qem_dask.codecs.kernels import Block, DamagedStreamError, DoesNotFitError, PackedFrames, RaggedArray
 
 seeds = st.integers(0, 2**32)
 frame_counts = st.sampled_from([1, 2, 3, 7, 100, 511, 512, 513, 1030])
@@ -20,7 +20,7 @@ def test_the_examples_of_the_specification():
     values = [0, 1, 0, 2, 1, 0, 0, 40, 1, 0, 3, 1]
     assert oracle.encode_stream(values) == (48, bytes.fromhex("10 18 54 01 71 fb 01 ff 6e 28 00 4e"))
     assert oracle.encode_stream([0, 0, 5, 0, 0, 0, 128, 0]) == (252, bytes.fromhex("04 01 7f 03"))
-    assert oracle.pack_run([5, 0, 7, 2]) == (3, bytes.fromhex("c5 05 00 00"))
+    assert oracle.pack_sums([5, 0, 7, 2]) == (3, bytes.fromhex("c5 05 00 00"))
 
 
 def test_integer_thresholds_pick_the_row_of_the_logarithm_for_every_stream():
@@ -36,13 +36,13 @@ def test_integer_thresholds_pick_the_row_of_the_logarithm_for_every_stream():
 @example(1, 513, 257, 65535)
 def test_streams_equal_the_oracle_and_decode(kernels, seed, frames, lanes, highest):
     values = random_values(seed, frames, lanes, highest)
-    expected, expected_peaks = encoded_streams(ORACLE, values)
+    expected, expected_maxima = encoded_streams(ORACLE, values)
     chosen = np.random.default_rng(seed).permutation(lanes)[: lanes // 2 + 1]
     with kernels.working():
-        streams, peaks = encoded_streams(kernels, values)
+        streams, maxima = encoded_streams(kernels, values)
         blocks = uploaded_blocks(kernels, expected, lanes, frames)
-        found = [*streams, decoded(kernels, blocks), decoded(kernels, blocks, chosen), peaks]
-    for array, wanted in zip(found, [*expected, values, values[:, chosen], expected_peaks], strict=True):
+        found = [*streams, decoded(kernels, blocks), decoded(kernels, blocks, chosen), maxima]
+    for array, wanted in zip(found, [*expected, values, values[:, chosen], expected_maxima], strict=True):
         assert np.array_equal(array, wanted)
 
 
@@ -75,21 +75,21 @@ def test_sums_equal_the_oracle_and_add_up(kernels, seed, frames, detector):
     highest = rng.choice([1, 2, 9, 65536])
     values = rng.integers(0, highest, (frames, detector[0] * detector[1]), np.uint16)
     valid = rng.random(detector) < 0.9
-    expected, fields = ORACLE.encode_sums(grid_of(ORACLE, values), valid), field_count(detector)
+    expected, fields = ORACLE.encode_sums(matrix_of(ORACLE, values), valid), field_count(detector)
     with kernels.working():
-        sums = kernels.encode_sums(grid_of(kernels, values), valid)
+        sums = kernels.encode_sums(matrix_of(kernels, values), valid)
         totals = kernels.total_fields(uploaded_blocks(kernels, expected, fields, frames), np.arange(fields))
         found, totals = on_host(kernels, sums), on_host(kernels, totals, np.int64)
     assert all(map(np.array_equal, found, expected))
     assert np.array_equal(totals, 2 * values[:, valid.ravel()].sum(axis=1))  # both tilings cover it all
 
 
-def decode_or_none(kernels, runs, lanes, frames):
+def decode_or_none(kernels, ragged, lanes, frames):
     with kernels.working():
         try:
-            blocks = [Block(RaggedArray(*map(kernels.upload, runs)), 0, lanes, 0, frames)]
+            blocks = [Block(RaggedArray(*map(kernels.upload, ragged)), 0, lanes, 0, frames)]
             return decoded(kernels, blocks).tolist()
-        except DamagedRunError:
+        except DamagedStreamError:
             return None
 
 
@@ -98,33 +98,33 @@ def test_damaged_streams_get_the_verdict_of_the_oracle(kernels, values):
     rng, refused = np.random.default_rng(0), 0
     intact, _ = encoded_streams(ORACLE, values)
     for _ in range(300):
-        runs = [array.copy() for array in intact]
-        array = runs[rng.choice([0, 0, 1, 2])]
+        ragged = [array.copy() for array in intact]
+        array = ragged[rng.choice([0, 0, 1, 2])]
         array[rng.integers(array.size)] = rng.choice([rng.integers(256), rng.integers(252, 256)])
-        expected = decode_or_none(ORACLE, runs, 40, 90)
-        assert decode_or_none(kernels, runs, 40, 90) == expected
+        expected = decode_or_none(ORACLE, ragged, 40, 90)
+        assert decode_or_none(kernels, ragged, 40, 90) == expected
         refused += expected is None
     assert 50 < refused < 300
 
 
-def totals_or_none(kernels, runs, fields, frames):
+def totals_or_none(kernels, ragged, fields, frames):
     with kernels.working():
         try:
-            blocks = uploaded_blocks(kernels, runs, fields, frames)
+            blocks = uploaded_blocks(kernels, ragged, fields, frames)
             return on_host(kernels, kernels.total_fields(blocks, np.arange(fields)), np.int64).tolist()
-        except DamagedRunError:
+        except DamagedStreamError:
             return None
 
 
 def test_damaged_sums_get_the_verdict_of_the_oracle(kernels):
     rng, valid, refused = np.random.default_rng(0), np.ones((9, 17), bool), 0
-    intact = on_host(ORACLE, ORACLE.encode_sums(grid_of(ORACLE, random_values(3, 45, valid.size)), valid))
+    intact = on_host(ORACLE, ORACLE.encode_sums(matrix_of(ORACLE, random_values(3, 45, valid.size)), valid))
     for _ in range(100):
-        runs = [array.copy() for array in intact]
-        array = runs[rng.integers(3)]
+        ragged = [array.copy() for array in intact]
+        array = ragged[rng.integers(3)]
         array[rng.integers(array.size)] = rng.integers(rng.choice([40, 256]))
-        expected = totals_or_none(ORACLE, runs, field_count(valid.shape), 45)
-        assert totals_or_none(kernels, runs, field_count(valid.shape), 45) == expected
+        expected = totals_or_none(ORACLE, ragged, field_count(valid.shape), 45)
+        assert totals_or_none(kernels, ragged, field_count(valid.shape), 45) == expected
         refused += expected is None
     assert 30 < refused < 100
 
@@ -132,12 +132,12 @@ def test_damaged_sums_get_the_verdict_of_the_oracle(kernels):
 def test_damage_is_named_by_its_run_and_block(kernels):
     values, valid = dim_values(1030, 5 * 16), np.ones((5, 16), bool)
     streams, sums = (
-        on_host(ORACLE, runs) for runs in ORACLE.encode_streams(grid_of(ORACLE, values), valid)[0]
+        on_host(ORACLE, ragged) for ragged in ORACLE.encode_streams(matrix_of(ORACLE, values), valid)[0]
     )
     streams.tags[80 + 33] = sums.tags[2 * 3 + 1] = 200
-    with pytest.raises(DamagedRunError, match=r"^stream 33 of frames 512-1023 is"), kernels.working():
+    with pytest.raises(DamagedStreamError, match=r"^stream 33 of frames 512-1023 is"), kernels.working():
         decoded(kernels, uploaded_blocks(kernels, streams, 80, 1030), np.array([70, 33, 2]))
-    with pytest.raises(DamagedRunError, match=r"^spatial sum 1 of frames 1024-1029 is"), kernels.working():
+    with pytest.raises(DamagedStreamError, match=r"^spatial sum 1 of frames 1024-1029 is"), kernels.working():
         kernels.total_fields(uploaded_blocks(kernels, sums, 3, 1030), np.array([2, 0, 1]))
 
 
@@ -146,7 +146,7 @@ def unpack_or_none(kernels, chunks, like, block_bytes):
     data, rows = np.frombuffer(b"".join(chunks), np.uint8), np.arange(len(chunks))[::-1].copy()
     packed = PackedFrames(data, np.cumsum(sizes) - sizes, sizes, rows, block_bytes, LookupError)
     with kernels.working():
-        frames = grid_of(kernels, np.full_like(like, 0x55))
+        frames = matrix_of(kernels, np.full_like(like, 0x55))
         try:
             kernels.unpack(packed, frames)
             return on_host(kernels, frames)[::-1].tolist()
@@ -201,7 +201,7 @@ def test_narrowing_sees_one_count_in_the_last_frame(kernels, pixel, value, fits)
     frames[-1, pixel] = value
     for each in (kernels, ORACLE):
         with nullcontext() if fits else pytest.raises(DoesNotFitError), each.working():
-            narrowed = on_host(each, each.recast(grid_of(each, frames), 2, markers))
+            narrowed = on_host(each, each.recast(matrix_of(each, frames), 2, markers))
             assert np.array_equal(narrowed, np.where(markers, 0, frames))
 
 
@@ -210,13 +210,13 @@ def test_reductions_are_exact_at_the_largest_values(kernels, lanes):
     values = np.random.default_rng(0).integers(65000, 65536, (70, lanes), np.uint16)
     weights = np.stack([np.full(lanes, 32767), np.full(lanes, -32768), np.arange(lanes)])
     with kernels.working():
-        held, totals = grid_of(kernels, values), kernels.upload(np.zeros(lanes, np.int64))
-        kernels.total_lanes(held, totals)
-        weighed = on_host(kernels, kernels.weigh_frames(held, weights.astype(np.int16)), np.int64).reshape(
-            -1, 3
-        )
+        matrix, totals = matrix_of(kernels, values), kernels.upload(np.zeros(lanes, np.int64))
+        kernels.total_lanes(matrix, totals)
+        weighted = on_host(
+            kernels, kernels.weighted_sums(matrix, weights.astype(np.int16)), np.int64
+        ).reshape(-1, 3)
         totals = on_host(kernels, totals, np.int64)
-    assert np.array_equal(weighed, values.astype(np.int64) @ weights.T)
+    assert np.array_equal(weighted, values.astype(np.int64) @ weights.T)
     assert np.array_equal(totals, values.sum(axis=0, dtype=np.int64))
 
 
@@ -235,18 +235,18 @@ def test_the_diff_sees_one_bit_anywhere(kernels, size):
 def test_values_are_recast_both_ways(kernels, itemsize):
     values = np.random.default_rng(0).integers(0, 256 if itemsize == 1 else 65536, (131, 37), np.uint16)
     with kernels.working():
-        other = kernels.recast(grid_of(kernels, values), itemsize)
+        other = kernels.recast(matrix_of(kernels, values), itemsize)
         assert np.array_equal(on_host(kernels, other), values)
         assert itemsize == 8 or np.array_equal(on_host(kernels, kernels.recast(other, 2)), values)
     values[-1, -1] = 256
     with pytest.raises(DoesNotFitError), kernels.working():
-        kernels.recast(grid_of(kernels, values), 1)
+        kernels.recast(matrix_of(kernels, values), 1)
 
 
 def test_only_a_stored_zero_becomes_the_marker(kernels):
     values, markers = np.array([[0, 0], [1, 1]], np.uint16), np.array([0, 2**32 - 1], np.uint32)
     with kernels.working():
-        assert on_host(kernels, kernels.recast(grid_of(kernels, values), 4, markers)).tolist() == [
+        assert on_host(kernels, kernels.recast(matrix_of(kernels, values), 4, markers)).tolist() == [
             [0, 2**32 - 1],
             [1, 0],
         ]
@@ -259,7 +259,7 @@ def test_taking_rows_and_columns(kernels, dtype, columns):
     rows, places = np.array([299, 5, 5, 0]), np.array([2, 0, 5, 3])
     expected = np.zeros((6, 24 if columns is None else 5), dtype)
     with kernels.working():
-        into = grid_of(kernels, expected.copy())
-        kernels.take(grid_of(kernels, table), rows, columns, into, places)
+        into = matrix_of(kernels, expected.copy())
+        kernels.take(matrix_of(kernels, table), rows, columns, into, places)
         expected[places] = table[rows] if columns is None else table[rows][:, columns]
         assert np.array_equal(on_host(kernels, into), expected)

@@ -9,11 +9,11 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from kernel_calls import ORACLE, grid_of
+from kernel_calls import ORACLE, matrix_of
 from streams import dim_values, random_values, stored_chunks
 
-from qem_dask.codecs.compact import fitted_laws
-from qem_dask.codecs.tables import rans_tables
+from qem_dask.codecs.compact import fitted_tables
+from qem_dask.codecs.standard import rans_tables
 
 ROOT = Path(__file__).parents[2]
 SOURCES = [
@@ -33,14 +33,14 @@ def btree_node(level, children):
 def corpus(tmp_path_factory):
     values = random_values(1, 90, 7 * 41)
     values[:, :64] = dim_values(90, 64)
-    grid = grid_of(ORACLE, values)
-    (streams, sums), _ = ORACLE.encode_streams(grid, np.ones((7, 41), bool))
-    statistics = ORACLE.survey_lanes(grid)
-    law_table = fitted_laws(statistics.histograms)[0]
-    payload, lengths = ORACLE.encode_compact(grid, statistics, law_table)
-    compact = (payload, np.cumsum([0, *lengths]).astype("<u4"), statistics.laws)
+    matrix = matrix_of(ORACLE, values)
+    (streams, sums), _ = ORACLE.encode_streams(matrix, np.ones((7, 41), bool))
+    statistics = ORACLE.measure_lanes(matrix)
+    compact_tables = fitted_tables(statistics.histograms)[0]
+    payload, lengths = ORACLE.encode_compact(matrix, statistics, compact_tables)
+    compact = (payload, np.cumsum([0, *lengths]).astype("<u4"), statistics.choices)
     leaves = [btree_node(0, [(slot, 8 * slot) for slot in range(first, first + 64)]) for first in (0, 64)]
-    files = {"tables": rans_tables(), "law-table": law_table, "values": values}
+    files = {"tables": rans_tables(), "compact-tables": compact_tables, "values": values}
     files["tree"] = btree_node(1, [(0, 4096), (64, 8192)]) + b"".join(leaves)
     for name, arrays in {"streams": streams, "sums": sums, "compact": compact}.items():
         files |= {f"{name}-{index}": array for index, array in enumerate(arrays)}

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from acquisitions import cli, poisson, write_acquisition
 from clusters import Processes
-from kernel_calls import ORACLE, decoded, encoded_streams, grid_of, on_host, oracle, uploaded_blocks
+from kernel_calls import ORACLE, decoded, encoded_streams, matrix_of, on_host, oracle, uploaded_blocks
 
 import qem_dask
 from qem_dask import QemWarning, WorkerError
@@ -17,7 +17,7 @@ from qem_dask.backends import choice, webgpu
 from qem_dask.backends.backend import Backend
 from qem_dask.backends.choice import choose_backend, get_backend
 from qem_dask.backends.self_test import _results, compare_with_cpu, every_kind_of_stream
-from qem_dask.codecs.tables import field_count
+from qem_dask.codecs.base import field_count
 from qem_dask.util.memory import KIB, MIB
 from qem_dask.util.threads import per_process
 
@@ -129,7 +129,7 @@ def test_a_block_beyond_the_limits_is_left_to_the_cpu(only_adapter, cramped, mon
 
 def test_long_work_is_cut_into_short_submissions(adapter, monkeypatch):
     kernels, values, submitted = adapter._kernels, every_kind_of_stream(512, 1024), []
-    submit = work_queue.WorkQueue._submit
+    submit = work_queue.WebGpuQueue._submit
 
     def counting(self, *arguments):
         submitted.append(sum(across * down for *_, (across, down) in self._dispatches))
@@ -138,7 +138,7 @@ def test_long_work_is_cut_into_short_submissions(adapter, monkeypatch):
     with kernels.working():
         blocks = uploaded_blocks(kernels, encoded_streams(kernels, values)[0], 1024, 512)
         monkeypatch.setattr(work_queue, "COUNTS_AT_ONCE", values.size // 4)
-        monkeypatch.setattr(work_queue.WorkQueue, "_submit", counting)
+        monkeypatch.setattr(work_queue.WebGpuQueue, "_submit", counting)
         assert np.array_equal(decoded(kernels, blocks), values)
     assert 0 < 4 * max(submitted) <= sum(submitted)
 
@@ -151,9 +151,9 @@ def test_totals_pass_32_bits(adapter):
     )
     large_tile = np.full(100, field_count(valid.shape) - 1)
     with kernels.working():
-        held, totals = grid_of(kernels, values), kernels.upload(np.full(1024, 2**32 - 1000))
-        kernels.total_lanes(held, totals)
-        sums = uploaded_blocks(kernels, on_host(kernels, kernels.encode_sums(held, valid)), 17, 300)
+        matrix, totals = matrix_of(kernels, values), kernels.upload(np.full(1024, 2**32 - 1000))
+        kernels.total_lanes(matrix, totals)
+        sums = uploaded_blocks(kernels, on_host(kernels, kernels.encode_sums(matrix, valid)), 17, 300)
         assert set(on_host(kernels, totals, np.int64)) == {2**32 - 1000 + 300 * 65535}
         assert set(on_host(kernels, kernels.total_fields(sums, large_tile), np.int64)) == {100 * 1024 * 65535}
 
@@ -162,14 +162,14 @@ def test_the_self_test_has_every_kind_of_stream():
     values = every_kind_of_stream(512, 99)
     models = set(encoded_streams(ORACLE, values)[0].tags)
     assert {252, 253, 254, 255} < models
-    laws = ORACLE.survey_lanes(grid_of(ORACLE, values)).laws
-    assert laws.min() < oracle.compact.FIRST_CENTRED_LAW <= laws.max()
+    choices = ORACLE.measure_lanes(matrix_of(ORACLE, values)).choices
+    assert choices.min() < oracle.compact.FIRST_CENTRED_TABLE <= choices.max()
 
 
 def test_the_self_test_has_every_sum_pass_32_bits():
     results = _results(get_backend("cpu"), every_kind_of_stream(40, 99), (9, 11))
     assert {step for step, found in results if np.max(found) >= 2**32} == {
-        "weighing",
+        "weighted sums",
         "spatial sums",
         "totalling",
     }

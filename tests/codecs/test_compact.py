@@ -7,7 +7,7 @@ import pytest
 from acquisitions import poisson, write_acquisition
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from kernel_calls import ORACLE, decoded, grid_of, on_host, oracle
+from kernel_calls import ORACLE, decoded, matrix_of, on_host, oracle
 from qem_files import header_of, rehash, split
 from streams import random_values
 
@@ -20,8 +20,8 @@ from qem_dask.util.fields import FormatError
 
 def encoded(kernels, values):
     with kernels.working():
-        arrays, peaks = COMPACT.encode(kernels, None, grid_of(kernels, values))
-        assert np.array_equal(peaks, values.max(axis=0, keepdims=True))
+        arrays, maxima = COMPACT.encode(kernels, None, matrix_of(kernels, values))
+        assert np.array_equal(maxima, values.max(axis=0, keepdims=True))
         return [np.concatenate([on_host(kernels, piece) for piece in pieces]) for pieces in arrays]
 
 

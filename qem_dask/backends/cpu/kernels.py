@@ -8,7 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qem_dask import _native
-from qem_dask.codecs.compact import COMPACT, LAWS, TOKENS
+from qem_dask.codecs.base import field_count
+from qem_dask.codecs.compact import COMPACT
+from qem_dask.codecs.constants import (
+    BLOCK_FRAMES,
+    COMPACT_TABLES,
+    TOKENS,
+)
 from qem_dask.codecs.kernels import (
     Block,
     DeviceMatrix,
@@ -18,8 +24,7 @@ from qem_dask.codecs.kernels import (
     PackedFrames,
     RaggedArray,
 )
-from qem_dask.codecs.standard import continued
-from qem_dask.codecs.tables import BLOCK_FRAMES, field_count, rans_tables
+from qem_dask.codecs.standard import join_boundaries, rans_tables
 from qem_dask.util.memory import (
     MIB,
     BufferPool,
@@ -86,15 +91,15 @@ class CpuKernels(Kernels):
         if damaged is not None:
             raise packed.damage(damaged)
 
-    def recast(self, grid: DeviceMatrix, itemsize: int, markers: HostArray | None = None) -> DeviceMatrix:
-        result = self.new_grid(grid.rows, grid.columns, itemsize)
-        source, target = as_array(grid), as_array(result)
-        if (grid.itemsize, itemsize) == (4, 2):
-            markers = np.zeros(grid.columns, np.uint32) if markers is None else markers
+    def recast(self, matrix: DeviceMatrix, itemsize: int, markers: HostArray | None = None) -> DeviceMatrix:
+        result = self.new_matrix(matrix.rows, matrix.columns, itemsize)
+        source, target = as_array(matrix), as_array(result)
+        if (matrix.itemsize, itemsize) == (4, 2):
+            markers = np.zeros(matrix.columns, np.uint32) if markers is None else markers
             if _native.narrow_counts(source, markers, target, self._vectors) is not None:
                 raise DoesNotFitError
             return result
-        if itemsize < grid.itemsize and source.max(initial=0) > np.iinfo(target.dtype).max:
+        if itemsize < matrix.itemsize and source.max(initial=0) > np.iinfo(target.dtype).max:
             raise DoesNotFitError
         target[...] = source
         if markers is not None:
@@ -103,13 +108,13 @@ class CpuKernels(Kernels):
 
     def take(
         self,
-        grid: DeviceMatrix,
+        matrix: DeviceMatrix,
         rows: Indices | None,
         columns: Indices | None,
         into: DeviceMatrix,
         places: Indices | None = None,
     ) -> None:
-        part = as_array(grid) if rows is None else as_array(grid)[rows]
+        part = as_array(matrix) if rows is None else as_array(matrix)[rows]
         as_array(into)[... if places is None else as_slice(places)] = (
             part if columns is None else part.take(columns, axis=1)
         )
@@ -122,15 +127,15 @@ class CpuKernels(Kernels):
 
     def encode_streams(self, values: DeviceMatrix, valid: Mask | None) -> tuple[list[RaggedArray], HostArray]:
         blocks, lanes, parts = _blocks_of(values), values.columns, []
-        peaks = np.empty((len(blocks), lanes), np.uint16)
-        for block, highest in zip(blocks, peaks, strict=True):
+        maxima = np.empty((len(blocks), lanes), np.uint16)
+        for block, highest in zip(blocks, maxima, strict=True):
             room = self.host_buffer(block.nbytes)
             boundaries, models = np.empty(lanes + 1, np.uint32), np.empty(lanes, np.uint8)
             _native.encode_streams(
                 rans_tables(), block, len(block), lanes, room, boundaries, models, highest, self._vectors
             )
             parts.append(RaggedArray(room[: boundaries[-1]], boundaries.view(np.uint8), models))
-        return [_joined(parts, "<u4"), *([] if valid is None else [self.encode_sums(values, valid)])], peaks
+        return [_joined(parts, "<u4"), *([] if valid is None else [self.encode_sums(values, valid)])], maxima
 
     def encode_sums(self, values: DeviceMatrix, valid: Mask) -> RaggedArray:
         (rows, columns), fields = valid.shape, field_count(valid.shape)
@@ -146,21 +151,23 @@ class CpuKernels(Kernels):
             )
         return _joined(parts, "<u8")
 
-    def survey_lanes(self, values: DeviceMatrix) -> LaneStatistics:
-        laws, centres, peaks = (np.empty(values.columns, kind) for kind in (np.uint8, np.uint16, np.uint16))
-        histograms = np.zeros((LAWS, TOKENS), np.uint32)
-        _native.survey_lanes(
-            values.data, values.rows, values.columns, laws, centres, peaks, histograms, self._vectors
+    def measure_lanes(self, values: DeviceMatrix) -> LaneStatistics:
+        choices, centres, maxima = (
+            np.empty(values.columns, kind) for kind in (np.uint8, np.uint16, np.uint16)
         )
-        return LaneStatistics(laws, centres.view(np.uint8), histograms, peaks)
+        histograms = np.zeros((COMPACT_TABLES, TOKENS), np.uint32)
+        _native.measure_lanes(
+            values.data, values.rows, values.columns, choices, centres, maxima, histograms, self._vectors
+        )
+        return LaneStatistics(choices, centres.view(np.uint8), histograms, maxima)
 
     def encode_compact(
-        self, values: DeviceMatrix, statistics: LaneStatistics, table: HostArray
+        self, values: DeviceMatrix, statistics: LaneStatistics, tables: HostArray
     ) -> tuple[Bytes, HostArray]:
         data, frames, lanes, _ = values
         room, lengths = self.host_buffer(lanes * COMPACT.stream_bound(frames)), np.empty(lanes, np.uint32)
         _native.encode_compact(
-            table, data, frames, lanes, statistics.laws, statistics.centres, room, lengths, self._vectors
+            tables, data, frames, lanes, statistics.choices, statistics.centres, room, lengths, self._vectors
         )
         return room[: lengths.sum()], lengths
 
@@ -173,15 +180,15 @@ class CpuKernels(Kernels):
     def total_fields(self, blocks: Sequence[Block], fields: Indices) -> Bytes:
         totals, wanted = np.zeros(sum(block.frames for block in blocks), np.int64), fields.astype(np.uint32)
         for block, rows in _rows_of(blocks, totals):
-            words, boundaries, widths = block_runs(block, 8)
+            words, boundaries, widths = block_streams(block, 8)
             damaged = _native.add_sums(words, boundaries, widths, block.frames, wanted, rows, self._vectors)
             if damaged is not None:
                 raise block.damage("spatial sum", damaged)
         return totals.view(np.uint8)
 
-    def weigh_frames(self, values: DeviceMatrix, weights: NDArray[np.int16]) -> Bytes:
+    def weighted_sums(self, values: DeviceMatrix, weights: NDArray[np.int16]) -> Bytes:
         totals = np.empty(values.rows * len(weights), np.int64)
-        _native.weigh_frames(
+        _native.weighted_sums(
             values.data, weights.ravel(), values.rows, values.columns, len(weights), totals, self._vectors
         )
         return totals.view(np.uint8)
@@ -198,25 +205,27 @@ class CpuKernels(Kernels):
         lanes: Indices | None,
         values: DeviceMatrix,
     ) -> None:
-        wanted = np.arange(blocks[0].runs, dtype=np.uint32) if lanes is None else lanes.astype(np.uint32)
+        wanted = (
+            np.arange(blocks[0].stream_count, dtype=np.uint32) if lanes is None else lanes.astype(np.uint32)
+        )
         for block, rows in _rows_of(blocks, as_array(values)):
             table = rans_tables() if block.table is None else block.table
             if (
-                damaged := decode(table, *block_runs(block, 4), block.frames, wanted, rows, self._vectors)
+                damaged := decode(table, *block_streams(block, 4), block.frames, wanted, rows, self._vectors)
             ) is not None:
                 raise block.damage("stream", damaged)
 
 
-def as_array(grid: DeviceMatrix) -> HostArray:
-    array: HostArray = grid.data.view(f"u{grid.itemsize}").reshape(grid.rows, grid.columns)
+def as_array(matrix: DeviceMatrix) -> HostArray:
+    array: HostArray = matrix.data.view(f"u{matrix.itemsize}").reshape(matrix.rows, matrix.columns)
     return array
 
 
-def block_runs(block: Block, boundary_bytes: int) -> RaggedArray:
+def block_streams(block: Block, boundary_bytes: int) -> RaggedArray:
     """The chunk's data, with the boundaries and tags of this block alone."""
-    first, stop = block.first_run, block.first_run + block.runs
-    boundaries = block.held.boundaries[first * boundary_bytes : (stop + 1) * boundary_bytes]
-    return RaggedArray(block.held.data, boundaries, block.held.tags[first:stop])
+    first, stop = block.first_stream, block.first_stream + block.stream_count
+    boundaries = block.arrays.boundaries[first * boundary_bytes : (stop + 1) * boundary_bytes]
+    return RaggedArray(block.arrays.data, boundaries, block.arrays.tags[first:stop])
 
 
 def _as_words(data: Bytes) -> HostArray:
@@ -238,4 +247,4 @@ def _joined(parts: Sequence[RaggedArray], boundary: str) -> RaggedArray:
     if len(parts) == 1:
         return parts[0]
     data, boundaries, tags = zip(*parts, strict=True)
-    return RaggedArray(*map(np.concatenate, (data, continued(boundaries, boundary), tags)))
+    return RaggedArray(*map(np.concatenate, (data, join_boundaries(boundaries, boundary), tags)))

@@ -13,7 +13,7 @@ import numpy as np
 from cupy.cuda import driver, runtime
 
 from qem_dask.backends.cuda import cuda_source
-from qem_dask.backends.cuda.work_queue import DeviceBytes, WorkQueue, transfer_buffer
+from qem_dask.backends.cuda.work_queue import CudaQueue, DeviceBytes, transfer_buffer
 from qem_dask.codecs.kernels import Device
 from qem_dask.errors import GpuError, GpuMemoryError
 from qem_dask.util.memory import GIB, BufferPool, Bytes, HostArray, available_memory, rounded_size
@@ -40,19 +40,19 @@ class CudaDevice(Device):
     def __init__(self, index: int) -> None:
         self._index, self._pinned = index, _pinned()
         self._pool = cupy.cuda.MemoryPool()
-        self._idle_queues: queue.LifoQueue[WorkQueue] = queue.LifoQueue()
+        self._idle_queues: queue.LifoQueue[CudaQueue] = queue.LifoQueue()
         self._current = threading.local()
         with self._chosen():
             self._module = cupy.RawModule(code=cuda_source(), options=("--std=c++17",))
             self._module.compile()
             self._kernel = cache(self._module.get_function)
             for _ in range(_STREAMS):
-                self._idle_queues.put(WorkQueue())
+                self._idle_queues.put(CudaQueue())
 
     @property
-    def queue(self) -> WorkQueue:
+    def queue(self) -> CudaQueue:
         """The one that this thread is `working` on."""
-        current: WorkQueue = self._current.queue
+        current: CudaQueue = self._current.queue
         return current
 
     def host_buffer(self, size: int) -> Bytes:

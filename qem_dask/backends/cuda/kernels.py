@@ -9,8 +9,21 @@ from numpy.typing import NDArray
 
 from qem_dask.backends.cpu.kernels import CpuKernels
 from qem_dask.backends.cuda.device import CudaDevice
-from qem_dask.backends.cuda.work_queue import DeviceBytes, Word
-from qem_dask.codecs.compact import COMPACT, LAW_SLOTS, LAWS, TOKENS
+from qem_dask.backends.cuda.work_queue import DeviceBytes, Uint64
+from qem_dask.codecs.base import field_count, tile_grid
+from qem_dask.codecs.compact import COMPACT
+from qem_dask.codecs.constants import (
+    BLOCK_FRAMES,
+    COMPACT_TABLES,
+    FRAMES_PER_THREAD,
+    LARGE_TILE,
+    MEASURE_THREADS,
+    PREFIX_SUM_THREADS,
+    TABLE_SLOTS,
+    TOKENS,
+    WARP,
+    WEIGHTED_FRAMES,
+)
 from qem_dask.codecs.kernels import (
     Block,
     Buffer,
@@ -21,19 +34,15 @@ from qem_dask.codecs.kernels import (
     PackedFrames,
     RaggedArray,
 )
-from qem_dask.codecs.tables import BLOCK_FRAMES, LARGE_TILE, field_count, rans_tables, tile_grid
+from qem_dask.codecs.standard import rans_tables
 from qem_dask.util.memory import KIB, HostArray, Indices, Mask
 
-_WARP = 32
 _SHARED_BYTES = 48 * KIB  # what every GPU gives a thread block without being asked
 _UNPACK_WARPS = 4
-_SCAN_THREADS = 1024  # as in boundaries.cu
-_SURVEY_THREADS = 128  # as in compact.cu
-_FRAMES_PER_THREAD, _FRAMES_PER_WARP = 64, 4  # as in counts.cu
-_SLOT_SLACK = 64  # try_rans may run this far past the raw length
+_SLOT_SLACK = 64  # try_rans may stream this far past the raw length
 _BLOCK_RECORD = struct.Struct("<QQQII")  # StreamBlock and SumBlock
 
-# Finishes runs whose lengths the host had to learn first.
+# Finishes streams whose lengths the host had to learn first.
 _Completion = Callable[[], RaggedArray]
 
 
@@ -55,42 +64,43 @@ class CudaKernels(CudaDevice, Kernels):
         table, starts = self.upload(np.frombuffer(columns, np.int64)), self.empty(4 * count * blocks)
         layout = (count, frame_bytes, packed.block_bytes, counts.itemsize)
         job = (self.upload(packed.data), table, *layout, starts, counts.data, self._fault(packed.damage))
-        self.launch("locate_blocks", count, *job, block=_WARP)
+        self.launch("locate_blocks", count, *job, block=WARP)
         warps = min(_UNPACK_WARPS, _SHARED_BYTES // plane_room)
-        threads = count * blocks * _WARP
-        self.launch(
-            "unpack_blocks", threads, *job, plane_room, block=warps * _WARP, shared=warps * plane_room
-        )
+        threads = count * blocks * WARP
+        self.launch("unpack_blocks", threads, *job, plane_room, block=warps * WARP, shared=warps * plane_room)
 
-    def recast(self, grid: DeviceMatrix, itemsize: int, markers: HostArray | None = None) -> DeviceMatrix:
-        result = self.new_grid(grid.rows, grid.columns, itemsize)
+    def recast(self, matrix: DeviceMatrix, itemsize: int, markers: HostArray | None = None) -> DeviceMatrix:
+        result = self.new_matrix(matrix.rows, matrix.columns, itemsize)
         job = (
-            grid.data,
-            self._given(markers),
-            grid.rows,
-            grid.columns,
+            matrix.data,
+            self._upload_optional(markers),
+            matrix.rows,
+            matrix.columns,
             result.data,
             self._fault(DoesNotFitError),
         )
         self.launch(
-            f"recast_{grid.itemsize}_{itemsize}", grid.columns, *job, y=-(-grid.rows // _FRAMES_PER_THREAD)
+            f"recast_{matrix.itemsize}_{itemsize}",
+            matrix.columns,
+            *job,
+            y=-(-matrix.rows // FRAMES_PER_THREAD),
         )
         return result
 
     def take(
         self,
-        grid: DeviceMatrix,
+        matrix: DeviceMatrix,
         rows: Indices | None,
         columns: Indices | None,
         into: DeviceMatrix,
         places: Indices | None = None,
     ) -> None:
-        if columns is None and not (grid.columns * grid.itemsize | grid.data.ptr | into.data.ptr) % 8:
-            grid, into = grid.as_items_of(8), into.as_items_of(8)
-        items = (grid.rows if rows is None else rows.size) * into.columns
-        indices = map(self._given, (rows, columns, places))
-        job = (grid.data, grid.columns, *indices, into.data, into.columns, Word(items))
-        self.launch(f"take_{grid.itemsize}", items, *job)
+        if columns is None and not (matrix.columns * matrix.itemsize | matrix.data.ptr | into.data.ptr) % 8:
+            matrix, into = matrix.as_items_of(8), into.as_items_of(8)
+        items = (matrix.rows if rows is None else rows.size) * into.columns
+        indices = map(self._upload_optional, (rows, columns, places))
+        job = (matrix.data, matrix.columns, *indices, into.data, into.columns, Uint64(items))
+        self.launch(f"take_{matrix.itemsize}", items, *job)
 
     def same_bytes(self, pairs: Sequence[tuple[DeviceBytes, DeviceBytes]]) -> bool:
         if any(left.size != right.size for left, right in pairs):
@@ -98,40 +108,43 @@ class CudaKernels(CudaDevice, Kernels):
         differences: list[int] = []
         word = self.queue.word(differences.append)
         for left, right in pairs:
-            self.launch("compare_bytes", -(-left.size // 16), left, right, Word(left.size), word)
+            self.launch("compare_bytes", -(-left.size // 16), left, right, Uint64(left.size), word)
         self.queue.finish()
         return not differences
 
     def encode_streams(self, values: DeviceMatrix, valid: Mask | None) -> tuple[list[RaggedArray], HostArray]:
-        streams, peaks = self._start_streams(values)
+        streams, maxima = self._start_streams(values)
         completions = [streams] if valid is None else [streams, self._start_sums(values, valid)]
         self.queue.finish()
-        return [complete() for complete in completions], peaks
+        return [complete() for complete in completions], maxima
 
     def encode_sums(self, values: DeviceMatrix, valid: Mask) -> RaggedArray:
         complete = self._start_sums(values, valid)
         self.queue.finish()
         return complete()
 
-    def survey_lanes(self, values: DeviceMatrix) -> LaneStatistics:
+    def measure_lanes(self, values: DeviceMatrix) -> LaneStatistics:
         data, frames, lanes, _ = values
-        laws, centres, peaks = self.empty(lanes), self.empty(2 * lanes), self.empty(2 * lanes)
-        histograms = self.upload(np.zeros((LAWS, TOKENS), np.uint32))
-        job = (data, frames, lanes, laws, centres, peaks, histograms)
-        self.launch("survey_lanes", lanes, *job, block=_SURVEY_THREADS)
-        highest = self.download_later(peaks).view(np.uint16)
+        choices, centres, maxima = self.empty(lanes), self.empty(2 * lanes), self.empty(2 * lanes)
+        histograms = self.upload(np.zeros((COMPACT_TABLES, TOKENS), np.uint32))
+        job = (data, frames, lanes, choices, centres, maxima, histograms)
+        self.launch("measure_lanes", lanes, *job, block=MEASURE_THREADS)
+        highest = self.download_later(maxima).view(np.uint16)
         return LaneStatistics(
-            laws, centres, self.download(histograms).view(np.uint32).reshape(LAWS, TOKENS), highest
+            choices,
+            centres,
+            self.download(histograms).view(np.uint32).reshape(COMPACT_TABLES, TOKENS),
+            highest,
         )
 
     def encode_compact(
-        self, values: DeviceMatrix, statistics: LaneStatistics, table: HostArray
+        self, values: DeviceMatrix, statistics: LaneStatistics, tables: HostArray
     ) -> tuple[Buffer, HostArray]:
         (data, frames, lanes, _), slot_bytes = values, COMPACT.stream_bound(values.rows)
         slots, lengths = self.empty(lanes * slot_bytes), self.empty(4 * lanes)
-        job = (data, frames, lanes, statistics.laws, statistics.centres, slots, slot_bytes, lengths)
-        self.launch("encode_compact", lanes, self.upload(table), *job, block=64)
-        gather = self._start_gathering(slots, lengths, statistics.laws)
+        job = (data, frames, lanes, statistics.choices, statistics.centres, slots, slot_bytes, lengths)
+        self.launch("encode_compact", lanes, self.upload(tables), *job, block=64)
+        gather = self._start_gathering(slots, lengths, statistics.choices)
         on_host = self.download(lengths).view(np.uint32)
         return gather().data, on_host
 
@@ -139,10 +152,10 @@ class CudaKernels(CudaDevice, Kernels):
         self._decode("decode_streams", [self._tables], blocks, lanes, values)
 
     def decode_compact(self, blocks: Sequence[Block], lanes: Indices | None, values: DeviceMatrix) -> None:
-        laws = self.upload(np.array([block.table.ptr for block in blocks], np.uint64))
-        slots = self.empty(len(blocks) * LAWS * LAW_SLOTS)
-        self.launch("spread_laws", LAWS * _WARP, laws, slots, y=len(blocks))
-        self._decode("decode_compact", [laws, slots], blocks, lanes, values)
+        tables = self.upload(np.array([block.table.ptr for block in blocks], np.uint64))
+        slots = self.empty(len(blocks) * COMPACT_TABLES * TABLE_SLOTS)
+        self.launch("expand_tables", COMPACT_TABLES * WARP, tables, slots, y=len(blocks))
+        self._decode("decode_compact", [tables, slots], blocks, lanes, values)
 
     def total_fields(self, blocks: Sequence[Block], fields: Indices) -> Buffer:
         table, first_rows, frames = self._place(blocks, boundary_bytes=8, data_unit=4)
@@ -151,18 +164,18 @@ class CudaKernels(CudaDevice, Kernels):
         self.launch("total_fields", BLOCK_FRAMES, *job, y=len(blocks))
         return totals
 
-    def weigh_frames(self, values: DeviceMatrix, weights: NDArray[np.int16]) -> Buffer:
+    def weighted_sums(self, values: DeviceMatrix, weights: NDArray[np.int16]) -> Buffer:
         totals = self.empty(8 * values.rows * len(weights))
         job = (values.data, self.upload(weights), values.rows, values.columns, len(weights), totals)
-        self.launch("weigh_frames", -(-values.rows // _FRAMES_PER_WARP) * _WARP, *job, block=128)
+        self.launch("weighted_sums", -(-values.rows // WEIGHTED_FRAMES) * WARP, *job, block=128)
         return totals
 
     def total_lanes(self, values: DeviceMatrix, totals: DeviceBytes) -> None:
         data, frames, lanes, _ = values
-        self.launch("total_lanes", lanes, data, frames, lanes, totals, y=-(-frames // _FRAMES_PER_THREAD))
+        self.launch("total_lanes", lanes, data, frames, lanes, totals, y=-(-frames // FRAMES_PER_THREAD))
 
-    def _given(self, array: HostArray | None) -> DeviceBytes | Word:
-        return Word(0) if array is None else self.upload(array)
+    def _upload_optional(self, array: HostArray | None) -> DeviceBytes | Uint64:
+        return Uint64(0) if array is None else self.upload(array)
 
     def _decode(
         self,
@@ -172,7 +185,7 @@ class CudaKernels(CudaDevice, Kernels):
         lanes: Indices | None,
         values: DeviceMatrix,
     ) -> None:
-        wanted = self._given(None if lanes is None else lanes.astype(np.uint32))
+        wanted = self._upload_optional(None if lanes is None else lanes.astype(np.uint32))
         records, first_rows, _ = self._place(blocks, boundary_bytes=4, data_unit=1)
         job = (records, first_rows, wanted, values.columns, values.data, self._block_fault(blocks, "stream"))
         self.launch(kernel, values.columns, *tables, *job, y=len(blocks), block=128)
@@ -181,11 +194,11 @@ class CudaKernels(CudaDevice, Kernels):
         data, frames, lanes, _ = values
         blocks = -(-frames // BLOCK_FRAMES)
         streams, slot_bytes = blocks * lanes, 2 * min(frames, BLOCK_FRAMES) + _SLOT_SLACK
-        slots, lengths, models, peaks = (self.empty(streams * size) for size in (slot_bytes, 4, 1, 2))
-        job = (self._tables, data, frames, lanes, slots, slot_bytes, lengths, models, peaks)
+        slots, lengths, models, maxima = (self.empty(streams * size) for size in (slot_bytes, 4, 1, 2))
+        job = (self._tables, data, frames, lanes, slots, slot_bytes, lengths, models, maxima)
         self.launch("encode_streams", lanes, *job, y=blocks, block=128)
         complete = self._start_gathering(slots, lengths, models)
-        return complete, self.download_later(peaks).view(np.uint16).reshape(blocks, lanes)
+        return complete, self.download_later(maxima).view(np.uint16).reshape(blocks, lanes)
 
     def _start_gathering(self, slots: DeviceBytes, lengths: DeviceBytes, tags: DeviceBytes) -> _Completion:
         streams, (boundaries, total) = tags.size, self._accumulate(lengths, 4)
@@ -193,23 +206,23 @@ class CudaKernels(CudaDevice, Kernels):
         def complete() -> RaggedArray:
             payload = self.empty(total[0])
             job = (slots, slots.size // streams, boundaries, streams, payload)
-            self.launch("gather_streams", streams * _WARP, *job)
+            self.launch("gather_streams", streams * WARP, *job)
             return RaggedArray(payload, boundaries, tags)
 
         return complete
 
     def _start_sums(self, values: DeviceMatrix, valid: Mask) -> _Completion:
         frames, fields = values.rows, field_count(valid.shape)
-        runs, (down, across) = -(-frames // BLOCK_FRAMES) * fields, tile_grid(valid.shape, LARGE_TILE)
-        sums, widths, lengths = (self.empty(runs * size) for size in (4 * BLOCK_FRAMES, 1, 4))
+        streams, (down, across) = -(-frames // BLOCK_FRAMES) * fields, tile_grid(valid.shape, LARGE_TILE)
+        sums, widths, lengths = (self.empty(streams * size) for size in (4 * BLOCK_FRAMES, 1, 4))
         job = (values.data, self.upload(valid), frames, *valid.shape, sums)
-        self.launch("sum_tiles", frames * down * across * _WARP, *job)
-        self.launch("measure_runs", runs * _WARP, sums, frames, fields, runs, widths, lengths)
+        self.launch("sum_tiles", frames * down * across * WARP, *job)
+        self.launch("measure_sums", streams * WARP, sums, frames, fields, streams, widths, lengths)
         boundaries, total = self._accumulate(lengths, 8)
 
         def complete() -> RaggedArray:
             words = self.empty(4 * total[0])
-            self.launch("pack_runs", runs * _WARP, sums, frames, fields, runs, widths, boundaries, words)
+            self.launch("pack_sums", streams * WARP, sums, frames, fields, streams, widths, boundaries, words)
             return RaggedArray(words, boundaries, widths)
 
         return complete
@@ -218,7 +231,7 @@ class CudaKernels(CudaDevice, Kernels):
         """The boundaries of uint32 lengths, and a list that gets their last when the queue finishes."""
         boundaries, total = self.empty((lengths.size // 4 + 1) * boundary_bytes), list[int]()
         job = (lengths, lengths.size // 4, boundaries, self.queue.word(total.append))
-        self.launch(f"accumulate_u{8 * boundary_bytes}", _SCAN_THREADS, *job, block=_SCAN_THREADS)
+        self.launch(f"accumulate_u{8 * boundary_bytes}", PREFIX_SUM_THREADS, *job, block=PREFIX_SUM_THREADS)
         return boundaries, total
 
     def _place(
@@ -227,26 +240,26 @@ class CudaKernels(CudaDevice, Kernels):
         """The blocks' records, the first output row of each, and the rows in all."""
         for block in blocks:
             if not block.record:
-                data, boundaries, tags = block.held
-                places = (boundaries.ptr + block.first_run * boundary_bytes, tags.ptr + block.first_run)
+                data, boundaries, tags = block.arrays
+                places = (boundaries.ptr + block.first_stream * boundary_bytes, tags.ptr + block.first_stream)
                 block.record = _BLOCK_RECORD.pack(data.ptr, *places, data.size // data_unit, block.frames)
         table = np.frombuffer(b"".join([block.record for block in blocks]), np.uint8)
         rows = list(accumulate([block.frames for block in blocks], initial=0))
         return self.upload(table), self.upload(np.array(rows, np.uint64)), rows[-1]
 
-    def _fault(self, error: Callable[[int], Exception]) -> Word:
+    def _fault(self, error: Callable[[int], Exception]) -> Uint64:
         def fail(item: int) -> None:
             raise error(item)
 
         self.queue.make_room()
         return self.queue.word(fail)
 
-    def _block_fault(self, blocks: Sequence[Block], kind: str) -> Word:
+    def _block_fault(self, blocks: Sequence[Block], kind: str) -> Uint64:
         return self._fault(lambda item: blocks[item >> 32].damage(kind, item % 2**32))
 
     def _unpack_on_host(self, packed: PackedFrames, counts: DeviceMatrix) -> None:
         """For blocks too large for shared memory, which no detector writes."""
         host = CpuKernels("cpu")
-        dense = host.new_grid(packed.rows.size, counts.columns, counts.itemsize)
+        dense = host.new_matrix(packed.rows.size, counts.columns, counts.itemsize)
         host.unpack(packed._replace(rows=np.arange(dense.rows)), dense)
         self.take(dense._replace(data=self.upload(dense.data)), None, None, counts, packed.rows)

@@ -38,7 +38,7 @@ _WIPE_ON_FORK = 18  # Linux's MADV_WIPEONFORK, which the mmap module does not na
 _REGISTER_PORTABLE = 1
 
 
-class Word(int):
+class Uint64(int):
     """A 64-bit kernel argument, such as an address. A plain int is passed as 32 bits."""
 
 
@@ -68,7 +68,7 @@ def _check(status: int) -> None:
         raise cupy.cuda.driver.CUDADriverError(status)
 
 
-class WorkQueue:
+class CudaQueue:
     """For one thread at a time."""
 
     def __init__(self) -> None:
@@ -88,7 +88,7 @@ class WorkQueue:
         _check(_driver.cuCtxSetCurrent(self._context))
 
     def launch(
-        self, kernel: Any, grid: tuple[int, int], block: int, shared: int, arguments: tuple[Any, ...]
+        self, kernel: Any, launch_shape: tuple[int, int], block: int, shared: int, arguments: tuple[Any, ...]
     ) -> None:
         layout = "".join("I" if type(item) is int else "Q" for item in arguments)
         values = (item if isinstance(item, int) else item.ptr for item in arguments)
@@ -97,7 +97,11 @@ class WorkQueue:
         extra = (_pointer * 5)(
             _PARAMETER_BUFFER, ctypes.addressof(packed), _PARAMETER_SIZE, ctypes.addressof(size)
         )
-        _check(_driver.cuLaunchKernel(kernel, *grid, 1, block, 1, 1, shared, self.stream.ptr, None, extra))
+        _check(
+            _driver.cuLaunchKernel(
+                kernel, *launch_shape, 1, block, 1, 1, shared, self.stream.ptr, None, extra
+            )
+        )
 
     def copy(self, target: HostArray | DeviceBytes, source: HostArray | DeviceBytes) -> None:
         """Between contiguous arrays, each on the host or the device."""
@@ -119,12 +123,12 @@ class WorkQueue:
         else:  # this one blocks, so the GIL should go
             cupy.cuda.runtime.memcpyAsync(*job, cupy.cuda.runtime.memcpyDefault, self.stream.ptr)
 
-    def word(self, listener: Callable[[int], None]) -> Word:
+    def word(self, listener: Callable[[int], None]) -> Uint64:
         """A word for a kernel to write. If one does, `finish` hands the value to `listener`."""
         slot = len(self._listeners)
         self._words[slot] = _NO_FAULT
         self._listeners.append(listener)
-        return Word(self._first_word + 8 * slot)
+        return Uint64(self._first_word + 8 * slot)
 
     def make_room(self) -> None:
         """Call between steps: a word that has been handed out must not be recycled before its launch."""

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import wgpu
 
-from qem_dask.backends.webgpu.gpu import Gpu, Span
-from qem_dask.backends.webgpu.work_queue import UnfinishedWorkError, WorkQueue
+from qem_dask.backends.webgpu.gpu import BufferSlice, Gpu
+from qem_dask.backends.webgpu.work_queue import UnfinishedWorkError, WebGpuQueue
 from qem_dask.codecs.kernels import Device, DeviceMatrix
 from qem_dask.errors import GpuError, GpuMemoryError
 from qem_dask.util.memory import GIB, BufferPool, Bytes, HostArray, Indices, aligned_bytes, available_memory
@@ -30,28 +30,28 @@ class WebGpuDevice(Device):
         self.batch_counts = min(_MOST_BATCH_COUNTS, gpu.page_bytes // 4, gpu.largest_buffer // 8)
         self.slab_bytes = gpu.page_bytes  # a dispatch reads the blocks of one slab
         self._host = BufferPool(aligned_bytes, idle_limit=min(5 * GIB // 2, available_memory() // 4))
-        self._idle_queues: queue.LifoQueue[WorkQueue] = queue.LifoQueue()
+        self._idle_queues: queue.LifoQueue[WebGpuQueue] = queue.LifoQueue()
         self._current = threading.local()
         self._failure: str | None = None
         for _ in range(_QUEUES):
-            self._idle_queues.put(WorkQueue(gpu))
+            self._idle_queues.put(WebGpuQueue(gpu))
 
     @property
-    def queue(self) -> WorkQueue:
+    def queue(self) -> WebGpuQueue:
         """The one that this thread is `working` on."""
-        current: WorkQueue = self._current.queue
+        current: WebGpuQueue = self._current.queue
         return current
 
     def host_buffer(self, size: int) -> Bytes:
         return self._host.take(size)
 
-    def persistent_buffer(self, size: int) -> Span:
+    def persistent_buffer(self, size: int) -> BufferSlice:
         with self._guarded():
             try:
-                return Span(self._gpu.allocate(size, lasting=True), 0, size)
+                return BufferSlice(self._gpu.allocate(size, persistent=True), 0, size)
             except GpuMemoryError:
                 self.release(host=False)
-                return Span(self._gpu.allocate(size, lasting=True), 0, size)
+                return BufferSlice(self._gpu.allocate(size, persistent=True), 0, size)
 
     def free_memory(self) -> int:
         return self._gpu.free_memory()
@@ -84,10 +84,10 @@ class WebGpuDevice(Device):
                 del self._current.queue
                 self._idle_queues.put(work)
 
-    def empty(self, size: int) -> Span:
+    def empty(self, size: int) -> BufferSlice:
         return self.queue.empty(size)
 
-    def upload(self, array: HostArray) -> Span:
+    def upload(self, array: HostArray) -> BufferSlice:
         data, uploaded = _bytes_of(array), self.empty(array.nbytes)
         whole = data.size - data.size % 4
         self.queue.write(uploaded, data[:whole])
@@ -97,22 +97,24 @@ class WebGpuDevice(Device):
             )
         return uploaded
 
-    def download_later(self, span: Span) -> Bytes:
+    def download_later(self, buffer_slice: BufferSlice) -> Bytes:
         """The result is filled by the time that the queue next finishes."""
-        on_host = self.host_buffer(span.size)
-        self.queue.read(on_host, span)
+        on_host = self.host_buffer(buffer_slice.size)
+        self.queue.read(on_host, buffer_slice)
         return on_host
 
     def copy(self, pairs: Sequence[tuple[Any, Any]]) -> None:
         moves = []  # after the writes, each of which would otherwise submit the moves before it
         for target, source in pairs:
-            if not isinstance(source, Span):
+            if not isinstance(source, BufferSlice):
                 source = _bytes_of(source)
             if target.size != source.size:
                 raise ValueError(f"cannot copy {source.size} bytes into {target.size}")
-            if isinstance(target, Span):
-                moves.append((target, source) if isinstance(source, Span) else self._write(target, source))
-            elif isinstance(source, Span):
+            if isinstance(target, BufferSlice):
+                moves.append(
+                    (target, source) if isinstance(source, BufferSlice) else self._write(target, source)
+                )
+            elif isinstance(source, BufferSlice):
                 self.queue.read(target, source)
             else:
                 target[:] = source
@@ -125,7 +127,7 @@ class WebGpuDevice(Device):
 
     def move_rows(
         self,
-        grid: DeviceMatrix,
+        matrix: DeviceMatrix,
         into: DeviceMatrix,
         count: int,
         rows: Indices | None = None,
@@ -137,18 +139,18 @@ class WebGpuDevice(Device):
         row_words = -(-row_bytes // 4) + bool((row_bytes | into.data.start) % 4)
         self.queue.launch(
             *("take", count * row_words, 4),
-            grid=grid.data,
+            matrix=matrix.data,
             into=into.data,
             rows=as_words(rows),
             columns=as_words(columns),
             places=as_words(places),
-            itemsize=grid.itemsize,
-            pitch=grid.columns * grid.itemsize,
+            itemsize=matrix.itemsize,
+            pitch=matrix.columns * matrix.itemsize,
             row_bytes=row_bytes,
             row_words=row_words,
         )
 
-    def _write(self, target: Span, source: Bytes) -> tuple[Span, Span]:
+    def _write(self, target: BufferSlice, source: Bytes) -> tuple[BufferSlice, BufferSlice]:
         """As far as whole words go. Returns the rest of the target, and what to move there."""
         whole = 0 if target.start % 4 else source.size - source.size % 4
         self.queue.write(target, source[:whole])

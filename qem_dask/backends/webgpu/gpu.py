@@ -15,7 +15,7 @@ from qem_dask.util.text import size_text
 
 _USAGE = wgpu.BufferUsage
 STORAGE = _USAGE.STORAGE | _USAGE.COPY_SRC | _USAGE.COPY_DST
-GIVEN = _USAGE.STORAGE | _USAGE.UNIFORM | _USAGE.COPY_DST
+INLINE_DATA = _USAGE.STORAGE | _USAGE.UNIFORM | _USAGE.COPY_DST
 READBACK = _USAGE.MAP_READ | _USAGE.COPY_DST
 _BINDING_ALIGNMENT = 256
 _ADDRESSABLE = 2 * GIB  # shaders count bytes in 32 bits, and add to them
@@ -33,34 +33,34 @@ class Memory:
         self.fits_a_binding = self.size <= page_bytes
 
 
-class Span:
-    """A stretch of a buffer, at any byte. Scratch memory is in use while a span holds its lease."""
+class BufferSlice:
+    """A part of a buffer, starting at any byte. Scratch memory is in use while a slice has its lease."""
 
     __slots__ = ("lease", "memory", "size", "start")
 
     def __init__(self, memory: Memory, start: int, size: int, lease: object = None) -> None:
         self.memory, self.start, self.size, self.lease = memory, start, size, lease
 
-    def __getitem__(self, part: slice, /) -> "Span":
+    def __getitem__(self, part: slice, /) -> "BufferSlice":
         start, stop, _ = part.indices(self.size)
-        return Span(self.memory, self.start + start, max(stop - start, 0), self.lease)
+        return BufferSlice(self.memory, self.start + start, max(stop - start, 0), self.lease)
 
-    def window(self) -> "Window":
-        """What to bind for it: if possible the whole buffer, which serves other spans too."""
+    def bound_range(self) -> "BoundRange":
+        """What to bind for it: if possible the whole buffer, which serves other buffer_slices too."""
         memory, stop = self.memory, self.start + max(self.size, 1)
         if memory.fits_a_binding:
-            return Window(memory, 0, memory.size)
+            return BoundRange(memory, 0, memory.size)
         stop = min(stop + -stop % 4, memory.size)
-        return Window(memory, min(self.start, stop - 4) // _BINDING_ALIGNMENT * _BINDING_ALIGNMENT, stop)
+        return BoundRange(memory, min(self.start, stop - 4) // _BINDING_ALIGNMENT * _BINDING_ALIGNMENT, stop)
 
 
-class Window(NamedTuple):
+class BoundRange(NamedTuple):
     memory: Memory
     start: int
     stop: int
 
-    def span(self) -> Span:
-        return Span(self.memory, self.start, self.stop - self.start)
+    def buffer_slice(self) -> BufferSlice:
+        return BufferSlice(self.memory, self.start, self.stop - self.start)
 
 
 class Pipeline(NamedTuple):
@@ -79,10 +79,10 @@ class Gpu:
         self._most_bindings = limits["max-storage-buffers-per-shader-stage"]
         self._pipelines: dict[tuple[object, ...], Pipeline] = {}
         self._bind_groups: dict[tuple[object, ...], wgpu.GPUBindGroup] = {}
-        self._sizes: dict[int, tuple[int, bool]] = {}  # of each buffer, and whether it is lasting
+        self._sizes: dict[int, tuple[int, bool]] = {}  # of each buffer, and whether it is persistent
         self._capacity, self._short_until = 0, 0.0
 
-    def allocate(self, size: int, usage: int = STORAGE, *, lasting: bool = False) -> Memory:
+    def allocate(self, size: int, usage: int = STORAGE, *, persistent: bool = False) -> Memory:
         if size > self.largest_buffer:
             raise self.too_large(size)
         try:
@@ -92,13 +92,13 @@ class Gpu:
             if not isinstance(error, wgpu.GPUOutOfMemoryError) and "memory" not in str(error):
                 raise
             raise self.ran_out() from None
-        if lasting:
+        if persistent:
             # Threads share it. wgpu would clear it as one first binds it, perhaps over another's write.
             encoder = self.device.create_command_encoder()
             encoder.clear_buffer(buffer)
             self.device.queue.submit([encoder.finish()])
         memory = Memory(buffer, self.page_bytes)
-        self._sizes[memory.serial] = (size, lasting)
+        self._sizes[memory.serial] = (size, persistent)
         weakref.finalize(memory, self._forget, memory.serial).atexit = False
         return memory
 
@@ -106,16 +106,18 @@ class Gpu:
         """WebGPU does not tell. Many GPUs share the host's, and running out shows what another has."""
         if time.monotonic() > self._short_until:
             return available_memory()
-        held = sum(size for size, lasting in self._sizes.copy().values() if lasting)
-        return min(max(self._capacity - held, 0), available_memory())
+        in_use = sum(size for size, persistent in self._sizes.copy().values() if persistent)
+        return min(max(self._capacity - in_use, 0), available_memory())
 
-    def pipeline(self, shader: Shader, windows: Sequence[Window]) -> Pipeline:
-        pages = [-(-(window.stop - window.start) // self.page_bytes) for window in windows]
+    def pipeline(self, shader: Shader, bound_ranges: Sequence[BoundRange]) -> Pipeline:
+        pages = [
+            -(-(bound_range.stop - bound_range.start) // self.page_bytes) for bound_range in bound_ranges
+        ]
         if known := self._pipelines.get(key := (shader.name, *pages)):
             return known
         device, bindings = self.device, shader.bindings(pages)
         if len(bindings) - 1 > self._most_bindings:
-            raise self.too_large(sum(window.stop - window.start for window in windows))
+            raise self.too_large(sum(bound_range.stop - bound_range.start for bound_range in bound_ranges))
         layout = device.create_bind_group_layout(
             entries=[
                 {"binding": binding, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": kind}
@@ -130,20 +132,24 @@ class Gpu:
         return self._pipelines.setdefault(key, Pipeline(compiled, layout, shader.takes_arrays))
 
     def bind_group(
-        self, pipeline: Pipeline, given: Memory, status: Memory, windows: Sequence[Window]
+        self, pipeline: Pipeline, inline_data: Memory, status: Memory, bound_ranges: Sequence[BoundRange]
     ) -> wgpu.GPUBindGroup:
         """They are kept, because making one takes longer than many a kernel."""
-        key = (pipeline, given.serial, *[(memory.serial, start, stop) for memory, start, stop in windows])
+        key = (
+            pipeline,
+            inline_data.serial,
+            *[(memory.serial, start, stop) for memory, start, stop in bound_ranges],
+        )
         if known := self._bind_groups.get(key):
             return known
         pages = [
-            Window(memory, at, min(at + self.page_bytes, stop))
-            for memory, start, stop in windows
+            BoundRange(memory, at, min(at + self.page_bytes, stop))
+            for memory, start, stop in bound_ranges
             for at in range(start, stop, self.page_bytes)
         ]
-        bound = {0: Window(given, 0, JOB_BYTES), 1: Window(status, 0, status.size)}
+        bound = {0: BoundRange(inline_data, 0, JOB_BYTES), 1: BoundRange(status, 0, status.size)}
         if pipeline.takes_arrays:
-            bound[2] = Window(given, 0, given.size)
+            bound[2] = BoundRange(inline_data, 0, inline_data.size)
         entries: list[Any] = [
             {"binding": binding, "resource": {"buffer": memory.buffer, "offset": start, "size": stop - start}}
             for binding, (memory, start, stop) in (*bound.items(), *enumerate(pages, FIRST_OPERAND_BINDING))

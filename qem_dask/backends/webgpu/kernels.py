@@ -13,10 +13,20 @@ from numpy.typing import NDArray
 
 from qem_dask.backends.cpu.kernels import CpuKernels
 from qem_dask.backends.webgpu.device import WebGpuDevice, as_words
-from qem_dask.backends.webgpu.gpu import Span, Window
-from qem_dask.backends.webgpu.shaders import GROUP
+from qem_dask.backends.webgpu.gpu import BoundRange, BufferSlice
 from qem_dask.backends.webgpu.work_queue import Listener
-from qem_dask.codecs.compact import COMPACT, LAWS, TOKENS
+from qem_dask.codecs.base import field_count, tile_grid
+from qem_dask.codecs.compact import COMPACT
+from qem_dask.codecs.constants import (
+    BLOCK_FRAMES,
+    BLOCK_RECORD_WORDS,
+    CODE_LENGTH_MASK,
+    COMPACT_TABLES,
+    SMALL_TILE,
+    TOKENS,
+    WEIGHTED_FRAMES,
+    WORKGROUP_THREADS,
+)
 from qem_dask.codecs.kernels import (
     Block,
     Buffer,
@@ -27,19 +37,17 @@ from qem_dask.codecs.kernels import (
     PackedFrames,
     RaggedArray,
 )
-from qem_dask.codecs.tables import BLOCK_FRAMES, SMALL_TILE, field_count, rans_tables, tile_grid
+from qem_dask.codecs.standard import rans_tables
 from qem_dask.util.memory import KIB, HostArray, Indices, Mask
 
 # These keep the loops of each thread short (see common.wgsl).
 _LARGEST_LZ4_BLOCK, _MOST_LZ4_BLOCKS = 32 * KIB, 2**14
 _FIELDS_AT_ONCE, _LANES_AT_ONCE = 2**14, 2**20
 _WORDS_AT_ONCE, _FRAMES_TOTALLED = 8, 128  # by a thread
-_FRAMES_WEIGHED = 4  # by a workgroup, as in weigh_frames.wgsl
-_SLOT_SLACK = 20  # try_rans may run this far past the raw length
-_SIZE_IN_CODE = 0xFFFFFF  # as in common.wgsl
-_BLOCK_RECORD = struct.Struct("<6I")  # Block in blocks.wgsl
+_SLOT_SLACK = 20  # try_rans may stream this far past the raw length
+_BLOCK_RECORD = struct.Struct(f"<{BLOCK_RECORD_WORDS}I")  # Block in blocks.wgsl
 
-# Finishes runs whose lengths the host had to learn first.
+# Finishes streams whose lengths the host had to learn first.
 _Completion = Callable[[], RaggedArray]
 
 
@@ -87,31 +95,31 @@ class WebGpuKernels(WebGpuDevice, Kernels):
                 **layout,
             )
 
-    def recast(self, grid: DeviceMatrix, itemsize: int, markers: HostArray | None = None) -> DeviceMatrix:
-        result = self.new_grid(grid.rows, grid.columns, itemsize)
+    def recast(self, matrix: DeviceMatrix, itemsize: int, markers: HostArray | None = None) -> DeviceMatrix:
+        result = self.new_matrix(matrix.rows, matrix.columns, itemsize)
         self.queue.launch(
             *("recast", _padded(result.data.size) // 4, 2, _raising(DoesNotFitError)),
-            grid=grid.data,
+            matrix=matrix.data,
             result=result.data,
             markers=markers,
-            columns=grid.columns,
-            items=grid.rows * grid.columns,
-            old_size=grid.itemsize,
+            columns=matrix.columns,
+            items=matrix.rows * matrix.columns,
+            old_size=matrix.itemsize,
             new_size=itemsize,
         )
         return result
 
     def take(
         self,
-        grid: DeviceMatrix,
+        matrix: DeviceMatrix,
         rows: Indices | None,
         columns: Indices | None,
         into: DeviceMatrix,
         places: Indices | None = None,
     ) -> None:
-        self.move_rows(grid, into, grid.rows if rows is None else rows.size, rows, columns, places)
+        self.move_rows(matrix, into, matrix.rows if rows is None else rows.size, rows, columns, places)
 
-    def same_bytes(self, pairs: Sequence[tuple[Span, Span]]) -> bool:
+    def same_bytes(self, pairs: Sequence[tuple[BufferSlice, BufferSlice]]) -> bool:
         if any(left.size != right.size for left, right in pairs):
             return False
         differences: list[int] = []
@@ -133,14 +141,14 @@ class WebGpuKernels(WebGpuDevice, Kernels):
         data, frames, lanes, _ = values
         streams, longest = -(-frames // BLOCK_FRAMES) * lanes, min(frames, BLOCK_FRAMES)
         slot_bytes = _padded(2 * longest + _SLOT_SLACK)
-        slots, codes, peaks = (self.empty(streams * size) for size in (slot_bytes, 4, 4))
+        slots, codes, maxima = (self.empty(streams * size) for size in (slot_bytes, 4, 4))
         self.queue.launch(
             *("encode_streams", streams, longest),
             tables=self._tables,
             values=data,
             slots=slots,
             codes=codes,
-            peaks=peaks,
+            maxima=maxima,
             frames=frames,
             lanes=lanes,
             slot_bytes=slot_bytes,
@@ -148,7 +156,7 @@ class WebGpuKernels(WebGpuDevice, Kernels):
         completions = [self._start_gathering(slots, codes)]
         if valid is not None:
             completions.append(self._start_sums(values, valid))
-        highest = self.download(peaks).view(np.uint32).reshape(-1, lanes)
+        highest = self.download(maxima).view(np.uint32).reshape(-1, lanes)
         return [complete() for complete in completions], highest
 
     def encode_sums(self, values: DeviceMatrix, valid: Mask) -> RaggedArray:
@@ -156,26 +164,29 @@ class WebGpuKernels(WebGpuDevice, Kernels):
         self.queue.finish()
         return complete()
 
-    def survey_lanes(self, values: DeviceMatrix) -> LaneStatistics:
-        """Its `centres` are a word for each law, and then for each centre."""
+    def measure_lanes(self, values: DeviceMatrix) -> LaneStatistics:
+        """Its `centres` are a word for each choice, and then for each centre."""
         data, frames, lanes, _ = values
-        findings, histograms = self.empty(3 * 4 * lanes), self.upload(np.zeros((LAWS, TOKENS), np.uint32))
+        statistics, histograms = (
+            self.empty(3 * 4 * lanes),
+            self.upload(np.zeros((COMPACT_TABLES, TOKENS), np.uint32)),
+        )
         self.queue.launch(
-            "survey_lanes",
+            "measure_lanes",
             lanes,
             frames,
             values=data,
-            findings=findings,
+            statistics=statistics,
             histograms=histograms,
             frames=frames,
         )
-        laws = self.recast(DeviceMatrix(findings, 1, lanes, 4), 1).data
-        peaks = self.download_later(findings[8 * lanes :]).view(np.uint32)
-        counted = self.download(histograms).view(np.uint32).reshape(LAWS, TOKENS)
-        return LaneStatistics(laws, findings[: 8 * lanes], counted, peaks)
+        choices = self.recast(DeviceMatrix(statistics, 1, lanes, 4), 1).data
+        maxima = self.download_later(statistics[8 * lanes :]).view(np.uint32)
+        counted = self.download(histograms).view(np.uint32).reshape(COMPACT_TABLES, TOKENS)
+        return LaneStatistics(choices, statistics[: 8 * lanes], counted, maxima)
 
     def encode_compact(
-        self, values: DeviceMatrix, statistics: LaneStatistics, table: HostArray
+        self, values: DeviceMatrix, statistics: LaneStatistics, tables: HostArray
     ) -> tuple[Buffer, HostArray]:
         (data, frames, lanes, _), slot_bytes = values, _padded(COMPACT.stream_bound(values.rows))
         slots, codes = self.empty(lanes * slot_bytes), self.empty(4 * lanes)
@@ -185,12 +196,12 @@ class WebGpuKernels(WebGpuDevice, Kernels):
             choices=statistics.centres,
             slots=slots,
             codes=codes,
-            table=table,
+            tables=tables,
             frames=frames,
             slot_bytes=slot_bytes,
         )
         gather = self._start_gathering(slots, codes)
-        lengths = self.download(codes).view(np.uint32) & np.uint32(_SIZE_IN_CODE)
+        lengths = self.download(codes).view(np.uint32) & np.uint32(CODE_LENGTH_MASK)
         return gather().data, lengths
 
     def decode_streams(self, blocks: Sequence[Block], lanes: Indices | None, values: DeviceMatrix) -> None:
@@ -210,12 +221,12 @@ class WebGpuKernels(WebGpuDevice, Kernels):
                     totals=totals,
                     fields=as_words(some),
                     count=some.size,
-                    goes_on=first > 0,
+                    continues=first > 0,
                     **placed,
                 )
         return totals
 
-    def weigh_frames(self, values: DeviceMatrix, weights: NDArray[np.int16]) -> Buffer:
+    def weighted_sums(self, values: DeviceMatrix, weights: NDArray[np.int16]) -> Buffer:
         data, frames, lanes, _ = values
         totals = self.empty(8 * frames * len(weights))
         if lanes % 2:
@@ -223,7 +234,11 @@ class WebGpuKernels(WebGpuDevice, Kernels):
         for first in range(0, max(lanes, 1), _LANES_AT_ONCE):
             some = weights[:, first : first + _LANES_AT_ONCE]
             self.queue.launch(
-                *("weigh_frames", -(-frames // _FRAMES_WEIGHED) * GROUP, some.shape[1] // GROUP),
+                *(
+                    "weighted_sums",
+                    -(-frames // WEIGHTED_FRAMES) * WORKGROUP_THREADS,
+                    some.shape[1] // WORKGROUP_THREADS,
+                ),
                 values=data[2 * first :],
                 totals=totals,
                 weights=some,
@@ -231,11 +246,11 @@ class WebGpuKernels(WebGpuDevice, Kernels):
                 pairs=some.shape[1] // 2,
                 frames=frames,
                 lanes=lanes,
-                goes_on=first > 0,
+                continues=first > 0,
             )
         return totals
 
-    def total_lanes(self, values: DeviceMatrix, totals: Span) -> None:
+    def total_lanes(self, values: DeviceMatrix, totals: BufferSlice) -> None:
         data, frames, lanes, _ = values
         self.queue.launch(
             *("total_lanes", -(-lanes // 2) * -(-frames // _FRAMES_TOTALLED), _FRAMES_TOTALLED // 2),
@@ -243,7 +258,7 @@ class WebGpuKernels(WebGpuDevice, Kernels):
             totals=totals,
             frames=frames,
             lanes=lanes,
-            stretch=_FRAMES_TOTALLED,
+            per_thread=_FRAMES_TOTALLED,
         )
 
     def _decode(
@@ -260,7 +275,7 @@ class WebGpuKernels(WebGpuDevice, Kernels):
                     **placed,
                 )
 
-    def _start_gathering(self, slots: Span, codes: Span) -> _Completion:
+    def _start_gathering(self, slots: BufferSlice, codes: BufferSlice) -> _Completion:
         streams, (boundaries, models, total) = codes.size // 4, self._accumulate(codes, 4)
 
         def complete() -> RaggedArray:
@@ -270,7 +285,7 @@ class WebGpuKernels(WebGpuDevice, Kernels):
                 slots=slots,
                 boundaries=boundaries,
                 payload=payload,
-                runs=streams,
+                streams=streams,
                 slot_bytes=slots.size // streams,
                 size=payload.size,
             )
@@ -284,7 +299,7 @@ class WebGpuKernels(WebGpuDevice, Kernels):
             field_count(valid.shape),
             tile_grid(valid.shape, SMALL_TILE),
         )
-        runs, launch = -(-frames // BLOCK_FRAMES) * fields, self.queue.launch
+        streams, launch = -(-frames // BLOCK_FRAMES) * fields, self.queue.launch
         table: dict[str, Any] = {"sums": self.empty(4 * frames * fields), "fields": fields}
         launch(
             *("sum_small_tiles", frames * down * across, SMALL_TILE**2 // 4),
@@ -296,38 +311,45 @@ class WebGpuKernels(WebGpuDevice, Kernels):
         )
         launch("sum_large_tiles", frames * (fields - down * across), 4, down=down, across=across, **table)
         launch(
-            "measure_sums", runs, BLOCK_FRAMES, codes=(codes := self.empty(4 * runs)), frames=frames, **table
+            "measure_sums",
+            streams,
+            BLOCK_FRAMES,
+            codes=(codes := self.empty(4 * streams)),
+            frames=frames,
+            **table,
         )
         boundaries, widths, total = self._accumulate(codes, 8)
 
         def complete() -> RaggedArray:
             words = self.empty(4 * int(total[0]))
             packing: dict[str, Any] = {"boundaries": boundaries, "widths": widths, "words": words}
-            launch("pack_sums", words.size // 4, 8, runs=runs, frames=frames, **packing, **table)
+            launch("pack_sums", words.size // 4, 8, streams=streams, frames=frames, **packing, **table)
             return RaggedArray(words, boundaries, widths)
 
         return complete
 
-    def _accumulate(self, codes: Span, boundary_bytes: int) -> tuple[Span, Span, HostArray]:
-        """The boundaries and tags of runs, and an array that gets their total when the queue finishes."""
-        runs = codes.size // 4
-        stretch = _padded(math.isqrt(runs))
+    def _accumulate(
+        self, codes: BufferSlice, boundary_bytes: int
+    ) -> tuple[BufferSlice, BufferSlice, HostArray]:
+        """The boundaries and tags of streams, and an array that gets their total when the queue finishes."""
+        streams = codes.size // 4
+        per_thread = _padded(math.isqrt(streams))
         threads, boundaries, tags = (
-            -(-runs // stretch),
-            self.empty((runs + 1) * boundary_bytes),
-            self.empty(runs),
+            -(-streams // per_thread),
+            self.empty((streams + 1) * boundary_bytes),
+            self.empty(streams),
         )
         job: dict[str, Any] = {
             "codes": codes,
             "subtotals": self.empty(4 * threads),
-            "runs": runs,
-            "stretch": stretch,
+            "streams": streams,
+            "per_thread": per_thread,
         }
-        self.queue.launch("subtotal", threads, stretch, **job)
+        self.queue.launch("subtotal", threads, per_thread, **job)
         self.queue.launch(
             "accumulate",
             threads,
-            stretch,
+            per_thread,
             boundaries=boundaries,
             tags=tags,
             boundary_words=boundary_bytes // 4,
@@ -339,42 +361,58 @@ class WebGpuKernels(WebGpuDevice, Kernels):
         self, blocks: Sequence[Block], boundary_bytes: int
     ) -> Iterator[tuple[Sequence[Block], dict[str, Any]]]:
         """Groups of blocks that the same bindings show, with their arguments for blocks.wgsl."""
-        groups: defaultdict[tuple[Window, ...], list[tuple[Block, int]]] = defaultdict(list)
+        groups: defaultdict[tuple[BoundRange, ...], list[tuple[Block, int]]] = defaultdict(list)
         row = 0
         for block in blocks:
             if not block.record:
-                arrays = (*block.held, block.table or self._tables)
-                windows = tuple(array.window() for array in arrays)
+                arrays = (*block.arrays, block.table or self._tables)
+                bound_ranges = tuple(array.bound_range() for array in arrays)
                 data, boundaries, tags, table = (
-                    array.start - window.start for array, window in zip(arrays, windows, strict=True)
+                    array.start - bound_range.start
+                    for array, bound_range in zip(arrays, bound_ranges, strict=True)
                 )
-                starts = (data, boundaries + block.first_run * boundary_bytes, tags + block.first_run, table)
-                block.record = (windows, _BLOCK_RECORD.pack(*starts, block.held.data.size, block.frames))
+                starts = (
+                    data,
+                    boundaries + block.first_stream * boundary_bytes,
+                    tags + block.first_stream,
+                    table,
+                )
+                block.record = (
+                    bound_ranges,
+                    _BLOCK_RECORD.pack(*starts, block.arrays.data.size, block.frames),
+                )
             groups[block.record[0]].append((block, row))
             row += block.frames
-        for windows, members in groups.items():
+        for bound_ranges, members in groups.items():
             group, first_rows = zip(*members, strict=True)
-            spans = zip(("data", "boundaries", "tags", "tables"), map(Window.span, windows), strict=True)
+            buffer_slices = zip(
+                ("data", "boundaries", "tags", "tables"),
+                map(BoundRange.buffer_slice, bound_ranges),
+                strict=True,
+            )
             records = b"".join([block.record[1] for block in group])
-            yield group, dict(spans, blocks=records, first_rows=struct.pack(f"<{len(group)}I", *first_rows))
+            yield (
+                group,
+                dict(buffer_slices, blocks=records, first_rows=struct.pack(f"<{len(group)}I", *first_rows)),
+            )
 
     @contextmanager
     def _in_whole_words(
-        self, grid: DeviceMatrix, rows: Indices | None = None
-    ) -> Iterator[tuple[Span, Indices | None]]:
-        """Where to write these rows of a grid, if each must start on a word, and their rows there."""
-        row_bytes = grid.columns * grid.itemsize
-        if not (row_bytes | grid.data.start) % 4:
-            yield grid.data, rows
+        self, matrix: DeviceMatrix, rows: Indices | None = None
+    ) -> Iterator[tuple[BufferSlice, Indices | None]]:
+        """Where to write these rows of a matrix, if each must start on a word, and their rows there."""
+        row_bytes = matrix.columns * matrix.itemsize
+        if not (row_bytes | matrix.data.start) % 4:
+            yield matrix.data, rows
             return
-        padded = self.new_grid(grid.rows if rows is None else rows.size, _padded(row_bytes), 1)
+        padded = self.new_matrix(matrix.rows if rows is None else rows.size, _padded(row_bytes), 1)
         yield padded.data, None
-        self.move_rows(padded, grid, padded.rows, places=rows)
+        self.move_rows(padded, matrix, padded.rows, places=rows)
 
     def _unpack_on_host(self, packed: PackedFrames, counts: DeviceMatrix) -> None:
         """For blocks too large or too many for a thread, which no detector writes."""
         host = CpuKernels("cpu")
-        dense = host.new_grid(packed.rows.size, counts.columns, counts.itemsize)
+        dense = host.new_matrix(packed.rows.size, counts.columns, counts.itemsize)
         host.unpack(packed._replace(rows=np.arange(dense.rows)), dense)
         self.take(dense._replace(data=self.upload(dense.data)), None, None, counts, packed.rows)
 
@@ -390,9 +428,9 @@ def _raising(error: Callable[[int], Exception]) -> Listener:
     return fail
 
 
-def _block_fault(blocks: Sequence[Block], kind: str, runs: Indices | None, count: int) -> Listener:
+def _block_fault(blocks: Sequence[Block], kind: str, streams: Indices | None, count: int) -> Listener:
     def damage(item: int) -> Exception:
         block, place = divmod(item, count)
-        return blocks[block].damage(kind, place if runs is None else int(runs[place]))
+        return blocks[block].damage(kind, place if streams is None else int(streams[place]))
 
     return _raising(damage)

@@ -10,14 +10,17 @@ from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple
 
-GROUP = 128  # threads, as in common.wgsl
+from qem_dask.codecs.constants import CONSTANTS
+
 JOB_BYTES = 256  # the alignment that every adapter accepts
-FIRST_OPERAND_BINDING = 3  # after job, status and given
+FIRST_OPERAND_BINDING = 3  # after job, status and inline_data
 _LAUNCH_FIELDS = ("first_group", "stop_group", "groups_across", "threads", "fault_word")
+
+_CONSTANTS = "".join(f"const {name} = {value}u;\n" for name, value in CONSTANTS.items())
 
 _USES = re.compile(r"^// Uses (.+)$", re.MULTILINE)
 _JOB = re.compile(r"^struct Job \{(.*?)^\}", re.MULTILINE | re.DOTALL)
-_FIELD = re.compile(r"^ +(\w+): (u32|Given),", re.MULTILINE)
+_FIELD = re.compile(r"^ +(\w+): (u32|InlineArray),", re.MULTILINE)
 _OPERAND = re.compile(r"^var<storage, (\w+)> (\w+): array<(.+?)>;", re.MULTILINE)
 
 # For each access and element: the functions that reach an operand, and what they do with its WORD.
@@ -72,7 +75,7 @@ class Shader(NamedTuple):
         for operand, count in zip(self.operands, pages, strict=True):
             parts.append(operand.declared(range(binding, binding + count), page_bytes))
             binding += count
-        return "\n".join([*parts, _text("common.wgsl")])
+        return "\n".join([*parts, _CONSTANTS, _text("common.wgsl")])
 
     def bindings(self, pages: Sequence[int]) -> dict[int, Any]:
         """The layout of each."""
@@ -92,7 +95,7 @@ def shader(name: str) -> Shader:
     text = "\n".join([own, *(_text(used) for line in _USES.findall(own) for used in line.split(", "))])
     fields = dict(_FIELD.findall(*_JOB.findall(text)))
     operands = [Operand(*found) for found in _OPERAND.findall(text)]
-    return Shader(name, text, operands, list(fields), "Given" in fields.values())
+    return Shader(name, text, operands, list(fields), "InlineArray" in fields.values())
 
 
 @cache

@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import wgpu
 
-from qem_dask.backends.webgpu.gpu import GIVEN, READBACK, Gpu, Memory, Pipeline, Span, Window
-from qem_dask.backends.webgpu.shaders import GROUP, JOB_BYTES, shader
+from qem_dask.backends.webgpu.gpu import INLINE_DATA, READBACK, BoundRange, BufferSlice, Gpu, Memory, Pipeline
+from qem_dask.backends.webgpu.shaders import JOB_BYTES, shader
+from qem_dask.codecs.constants import NO_ARRAY, WORKGROUP_THREADS
 from qem_dask.util.memory import KIB, MIB, Bytes, rounded_size
 
 # The most counts in a dispatch, and about the most in a submission. A desktop's watchdog allows two
 # seconds, in which even a GPU some hundred times slower than a data centre's does as many.
 COUNTS_AT_ONCE = 2**29
-_ABSENT = 2**32 - 1
 _STATUS_WORDS = 256
 _STATUS_BYTES = 4 * _STATUS_WORDS
 _LARGEST_READBACK = 64 * MIB
@@ -34,26 +34,26 @@ Listener = Callable[[int], None]
 
 class _Dispatch(NamedTuple):
     pipeline: Pipeline
-    windows: list[Window]
+    bound_ranges: list[BoundRange]
     job_offset: int
     groups: tuple[int, int]
 
 
 class _Download(NamedTuple):
     target: Bytes
-    source: Span
+    source: BufferSlice
     place: int  # of its first word in the readback buffer
 
 
 class _Lease:
-    """What the spans of one scratch buffer hold."""
+    """What the buffer_slices of one scratch buffer hold."""
 
 
 class UnfinishedWorkError(Exception):
     """Metal, for one, can drop a command buffer without wgpu noticing."""
 
 
-class WorkQueue:
+class WebGpuQueue:
     """For one thread at a time. Its work runs in order, so scratch memory can be reused without a wait."""
 
     def __init__(self, gpu: Gpu) -> None:
@@ -65,12 +65,12 @@ class WorkQueue:
 
     def _start_afresh(self) -> None:
         self._dispatches: list[_Dispatch] = []
-        self._given, self._counts = bytearray(), 0
+        self._inline_data, self._counts = bytearray(), 0
         self._listeners: list[Listener] = []
         self._downloads: list[_Download] = []
         self._readback_bytes, self._is_busy = _STATUS_BYTES, False
 
-    def empty(self, size: int) -> Span:
+    def empty(self, size: int) -> BufferSlice:
         # Sizes that follow the counts differ from chunk to chunk, and each new buffer stalls every thread.
         rounded = 1 << (size - 1).bit_length() if size < _LARGEST_COARSE_SCRATCH else size
         capacity, lease = max(min(rounded_size(rounded), self._gpu.largest_buffer), size), _Lease()
@@ -80,7 +80,7 @@ class WorkQueue:
                 self.release(host=False)
             memory = self._gpu.allocate(capacity)
         self._scratch[memory.size][memory] = weakref.ref(lease)
-        return Span(memory, 0, size, lease)
+        return BufferSlice(memory, 0, size, lease)
 
     def release(self, *, host: bool) -> None:
         for memory in self._all_idle():
@@ -88,16 +88,20 @@ class WorkQueue:
         if host:
             self._transfer_buffers = {}
 
-    def write(self, target: Span, source: Bytes) -> None:
+    def write(self, target: BufferSlice, source: Bytes) -> None:
         """Whole words. WebGPU writes them ahead of the next submission."""
         if not source.size:
             return
-        if any(window.memory is target.memory for each in self._dispatches for window in each.windows):
+        if any(
+            bound_range.memory is target.memory
+            for each in self._dispatches
+            for bound_range in each.bound_ranges
+        ):
             self._submit()
         self._queue.write_buffer(target.memory.buffer, target.start, source)
         self._is_busy = True
 
-    def read(self, target: Bytes, source: Span) -> None:
+    def read(self, target: Bytes, source: BufferSlice) -> None:
         """The target is filled, with what the source holds then, by the time that `finish` returns."""
         room = min(_LARGEST_READBACK, self._gpu.largest_buffer)
         for at in range(0, source.size, room // 2):
@@ -114,13 +118,16 @@ class WorkQueue:
         if len(self._listeners) + 1 == _STATUS_WORDS:
             self.finish()
         source = shader(name)
-        spans = [arguments[operand.name] for operand in source.operands]
-        windows = [span.window() for span in spans]
-        pipeline, groups = self._gpu.pipeline(source, windows), -(-threads // GROUP)
+        buffer_slices = [arguments[operand.name] for operand in source.operands]
+        bound_ranges = [buffer_slice.bound_range() for buffer_slice in buffer_slices]
+        pipeline, groups = self._gpu.pipeline(source, bound_ranges), -(-threads // WORKGROUP_THREADS)
         if fault:
             self._listeners.append(fault)
-        starts = [span.start - window.start for span, window in zip(spans, windows, strict=True)]
-        counts_of_group = GROUP * max(counts_each, 1)
+        starts = [
+            buffer_slice.start - bound_range.start
+            for buffer_slice, bound_range in zip(buffer_slices, bound_ranges, strict=True)
+        ]
+        counts_of_group = WORKGROUP_THREADS * max(counts_each, 1)
         step = min(max(COUNTS_AT_ONCE // counts_of_group, 1), self._gpu.groups_across**2)
         for first in range(0, groups, step):
             count = min(step, groups - first)
@@ -128,11 +135,11 @@ class WorkQueue:
             across = -(-count // down)
             fields = [self._word_for(arguments[field]) for field in source.fields]
             job = (first, first + count, across, threads, len(self._listeners), *starts, *fields)
-            offset = self._give(struct.pack(f"<{len(job)}I", *job).ljust(JOB_BYTES, b"\0"))
-            self._dispatches.append(_Dispatch(pipeline, windows, offset, (across, down)))
+            offset = self._append_inline(struct.pack(f"<{len(job)}I", *job).ljust(JOB_BYTES, b"\0"))
+            self._dispatches.append(_Dispatch(pipeline, bound_ranges, offset, (across, down)))
             self._counts += count * counts_of_group
             enough = COUNTS_AT_ONCE if self._is_busy else COUNTS_AT_ONCE // 8  # an idle GPU may as well begin
-            if self._counts >= enough or len(self._given) >= self._gpu.page_bytes // 4:
+            if self._counts >= enough or len(self._inline_data) >= self._gpu.page_bytes // 4:
                 self._submit()
 
     def finish(self) -> None:
@@ -166,7 +173,7 @@ class WorkQueue:
             self._reset_status()
         for listener, fault in zip(listeners, faults, strict=True):
             if fault:
-                listener(_ABSENT - fault)
+                listener(fault ^ 0xFFFFFFFF)  # report_fault stores the item's complement
 
     def abandon(self) -> None:
         """What was submitted runs to its end, before anything that could reuse its memory."""
@@ -182,12 +189,12 @@ class WorkQueue:
     def _submit(self, readback: wgpu.GPUBuffer | None = None) -> None:
         encoder = self._gpu.device.create_command_encoder()
         if self._dispatches:
-            given = self._transfer_buffer(GIVEN, len(self._given))
-            self._queue.write_buffer(given.buffer, 0, self._given)
+            inline_data = self._transfer_buffer(INLINE_DATA, len(self._inline_data))
+            self._queue.write_buffer(inline_data.buffer, 0, self._inline_data)
             compute = encoder.begin_compute_pass()
-            for pipeline, windows, job_offset, groups in self._dispatches:
+            for pipeline, bound_ranges, job_offset, groups in self._dispatches:
                 compute.set_pipeline(pipeline.compiled)
-                group = self._gpu.bind_group(pipeline, given, self._status, windows)
+                group = self._gpu.bind_group(pipeline, inline_data, self._status, bound_ranges)
                 compute.set_bind_group(0, group, [job_offset])
                 compute.dispatch_workgroups(*groups)
             compute.end()
@@ -198,22 +205,22 @@ class WorkQueue:
             encoder.copy_buffer_to_buffer(self._status.buffer, 0, readback, 0, _STATUS_BYTES)
         self._queue.submit([encoder.finish()])
         self._submitted += len(self._dispatches)
-        self._dispatches, self._given, self._counts, self._is_busy = [], bytearray(), 0, True
+        self._dispatches, self._inline_data, self._counts, self._is_busy = [], bytearray(), 0, True
 
     def _word_for(self, argument: Any) -> int:
         if isinstance(argument, np.ndarray | bytes):
-            return self._give(argument if isinstance(argument, bytes) else argument.tobytes()) // 4
-        return _ABSENT if argument is None else int(argument)
+            return self._append_inline(argument if isinstance(argument, bytes) else argument.tobytes()) // 4
+        return NO_ARRAY if argument is None else int(argument)
 
-    def _give(self, data: bytes) -> int:
-        offset = len(self._given)
-        self._given += data
-        self._given += bytes(-len(data) % JOB_BYTES)
+    def _append_inline(self, data: bytes) -> int:
+        offset = len(self._inline_data)
+        self._inline_data += data
+        self._inline_data += bytes(-len(data) % JOB_BYTES)
         return offset
 
     def _transfer_buffer(self, usage: int, size: int) -> Memory:
         if usage not in self._transfer_buffers or self._transfer_buffers[usage].size < size:
-            most = self._gpu.page_bytes if usage == GIVEN else self._gpu.largest_buffer
+            most = self._gpu.page_bytes if usage == INLINE_DATA else self._gpu.largest_buffer
             if size > most:
                 raise self._gpu.too_large(size)
             capacity = min(max(rounded_size(size + size // 4), _LEAST_BUFFER), most)
@@ -234,6 +241,6 @@ class WorkQueue:
         ]
 
 
-def _words_around(span: Span) -> Span:
-    size = span.start % 4 + span.size
-    return Span(span.memory, span.start - span.start % 4, size + -size % 4)
+def _words_around(buffer_slice: BufferSlice) -> BufferSlice:
+    size = buffer_slice.start % 4 + buffer_slice.size
+    return BufferSlice(buffer_slice.memory, buffer_slice.start - buffer_slice.start % 4, size + -size % 4)

@@ -111,17 +111,17 @@ static void fuzz_planes(Buffer values) {
 
 typedef struct {
     Buffer data, boundaries, tags;
-} Runs;
+} RaggedArray;
 
-static Runs damaged_runs(Runs good, u32 faults) {
-    return (Runs){damaged(good.data, faults, true), damaged(good.boundaries, below(3) ? 0 : faults, false),
+static RaggedArray damaged_ragged(RaggedArray good, u32 faults) {
+    return (RaggedArray){damaged(good.data, faults, true), damaged(good.boundaries, below(3) ? 0 : faults, false),
                   damaged(good.tags, below(3) ? 0 : faults, false)};
 }
 
-static void free_runs(Runs runs) {
-    free(runs.data.bytes);
-    free(runs.boundaries.bytes);
-    free(runs.tags.bytes);
+static void free_ragged(RaggedArray ragged) {
+    free(ragged.data.bytes);
+    free(ragged.boundaries.bytes);
+    free(ragged.tags.bytes);
 }
 
 static Buffer counting(u64 count) {
@@ -130,11 +130,11 @@ static Buffer counting(u64 count) {
     return numbers;
 }
 
-static void fuzz_streams(i64 (*decode)(const DecodeJob *, Vectors), Buffer tables, Runs good, u32 frames,
+static void fuzz_streams(i64 (*decode)(const DecodeJob *, Vectors), Buffer tables, RaggedArray good, u32 frames,
                          u32 faults) {
-    Runs runs = damaged_runs(good, faults);
+    RaggedArray ragged = damaged_ragged(good, faults);
     Buffer lanes = counting(good.tags.size), outputs[LEVELS];
-    StreamBlock block = {runs.data.bytes, runs.boundaries.bytes, runs.tags.bytes, (u32)runs.data.size,
+    StreamBlock block = {ragged.data.bytes, ragged.boundaries.bytes, ragged.tags.bytes, (u32)ragged.data.size,
                          frames};
     i64 verdicts[LEVELS];
     for (int i = 0; i < levels; i++) {
@@ -144,13 +144,13 @@ static void fuzz_streams(i64 (*decode)(const DecodeJob *, Vectors), Buffer table
         verdicts[i] = decode(&job, i);
     }
     compare(verdicts, outputs);
-    free(lanes.bytes), free_runs(runs);
+    free(lanes.bytes), free_ragged(ragged);
 }
 
-static void fuzz_sums(Runs good, u32 frames, u32 faults) {
-    Runs runs = damaged_runs(good, faults);
+static void fuzz_sums(RaggedArray good, u32 frames, u32 faults) {
+    RaggedArray ragged = damaged_ragged(good, faults);
     Buffer fields = counting(good.tags.size), outputs[LEVELS];
-    SumBlock block = {runs.data.bytes, runs.boundaries.bytes, runs.tags.bytes, (u32)runs.data.size / 4,
+    SumBlock block = {ragged.data.bytes, ragged.boundaries.bytes, ragged.tags.bytes, (u32)ragged.data.size / 4,
                       frames};
     i64 verdicts[LEVELS];
     for (int i = 0; i < levels; i++) {
@@ -159,7 +159,7 @@ static void fuzz_sums(Runs good, u32 frames, u32 faults) {
             &(AddSumsJob){block, (u32 *)fields.bytes, (u32)good.tags.size, (i64 *)outputs[i].bytes}, i);
     }
     compare(verdicts, outputs);
-    free(fields.bytes), free_runs(runs);
+    free(fields.bytes), free_ragged(ragged);
 }
 
 /* The tree is a root at address 0 with leaves of frames after it. */
@@ -177,19 +177,19 @@ static void fuzz_index(Buffer good, u32 faults) {
     fclose(file), free(tree.bytes), absorb(flags), absorb(places);
 }
 
-static void fuzz_tables(Buffer law_table, Runs good, u32 faults) {
+static void fuzz_tables(Buffer compact_tables, RaggedArray good, u32 faults) {
     u64 lanes = good.tags.size;
-    Buffer laws = blank(LAWS * sizeof(Law)), boundaries = blank(4 * lanes + 4), lengths = blank(4 * lanes);
-    Buffer counts = damaged(law_table, faults, false), packed[] = {blank(PACKED_LAWS_BYTES), blank(3 * lanes)};
+    Buffer tables = blank(COMPACT_TABLES * sizeof(FrequencyTable)), boundaries = blank(4 * lanes + 4), lengths = blank(4 * lanes);
+    Buffer counts = damaged(compact_tables, faults, false), packed[] = {blank(PACKED_TABLES_BYTES), blank(3 * lanes)};
     const u32 *ends = (u32 *)good.boundaries.bytes;
     for (u64 lane = 0; lane < lanes; lane++) ((u32 *)lengths.bytes)[lane] = ends[lane + 1] - ends[lane];
-    packed[0].size = (u64)fit_laws((u32 *)counts.bytes, (Law *)laws.bytes, packed[0].bytes);
+    packed[0].size = (u64)fit_tables((u32 *)counts.bytes, (FrequencyTable *)tables.bytes, packed[0].bytes);
     packed[1].size = (u64)pack_lengths((u32 *)lengths.bytes, lanes, packed[1].bytes);
     Buffer bad[] = {damaged(packed[0], faults, true), damaged(packed[1], faults, true)};
-    refusals += unpack_laws(bad[0].bytes, bad[0].size, (Law *)laws.bytes) != KERNEL_OK;
+    refusals += unpack_tables(bad[0].bytes, bad[0].size, (FrequencyTable *)tables.bytes) != KERNEL_OK;
     refusals += unpack_boundaries(bad[1].bytes, bad[1].size, lanes, ends[lanes], (u32 *)boundaries.bytes) != KERNEL_OK;
     for (int i = 0; i < 2; i++) free(packed[i].bytes), free(bad[i].bytes);
-    free(counts.bytes), free(lengths.bytes), absorb(laws), absorb(boundaries);
+    free(counts.bytes), free(lengths.bytes), absorb(tables), absorb(boundaries);
 }
 
 /* Any values can be encoded. Those of a run have a few bits, or all, so that each kind of group occurs. */
@@ -202,10 +202,10 @@ static void fuzz_encoder(Buffer tables) {
     for (int i = 0; i < levels; i++) {
         outputs[i] = blank(4 + 7 * lanes + values.size);
         u32 *boundaries = (u32 *)outputs[i].bytes;
-        u16 *peaks = (u16 *)(boundaries + lanes + 1);
-        u8 *models = (u8 *)(peaks + lanes);
+        u16 *maxima = (u16 *)(boundaries + lanes + 1);
+        u8 *models = (u8 *)(maxima + lanes);
         EncodeJob job = {(void *)tables.bytes, (u16 *)values.bytes, frames, lanes,
-                         models + lanes,       boundaries,          models, peaks};
+                         models + lanes,       boundaries,          models, maxima};
         verdicts[i] = encode_streams(&job, i);
     }
     compare(verdicts, outputs);
@@ -213,21 +213,21 @@ static void fuzz_encoder(Buffer tables) {
 }
 
 /* Every encoder, on a detector of 7 rows. Their outputs go into the digest. */
-static void encode_all(Buffer tables, Buffer law_table, Buffer values, u32 frames, u32 lanes,
+static void encode_all(Buffer tables, Buffer compact_tables, Buffer values, u32 frames, u32 lanes,
                        Vectors vectors) {
     const u16 *input = (u16 *)values.bytes;
     u32 fields = field_count(7, lanes / 7);
     Buffer made[] = {blank(values.size), blank(4 * lanes + 4), blank(lanes), blank(2 * lanes),
                      blank(4 * frames * fields), blank(8 * fields + 8), blank(fields),
-                     blank(lanes), blank(2 * lanes), blank(2 * lanes), blank(4 * LAWS * TOKENS),
+                     blank(lanes), blank(2 * lanes), blank(2 * lanes), blank(4 * COMPACT_TABLES * TOKENS),
                      blank(lanes * COMPACT_STREAM_BYTES(frames)), blank(4 * lanes), blank(2 * lanes)};
 #define MADE(index) (void *)made[index].bytes
     memset(MADE(13), 0xff, 2 * lanes);
     encode_streams(
         &(EncodeJob){(void *)tables.bytes, input, frames, lanes, MADE(0), MADE(1), MADE(2), MADE(3)}, vectors);
     encode_sums(&(EncodeSumsJob){input, MADE(13), frames, 7, lanes / 7, MADE(4), MADE(5), MADE(6)}, vectors);
-    survey_lanes(&(SurveyJob){input, frames, lanes, MADE(7), MADE(8), MADE(9), MADE(10)}, vectors);
-    encode_compact(&(CompactEncodeJob){(void *)law_table.bytes, input, frames, lanes, MADE(7), MADE(8),
+    measure_lanes(&(MeasureJob){input, frames, lanes, MADE(7), MADE(8), MADE(9), MADE(10)}, vectors);
+    encode_compact(&(CompactEncodeJob){(void *)compact_tables.bytes, input, frames, lanes, MADE(7), MADE(8),
                                        MADE(11), MADE(12)},
                    vectors);
     for (u64 i = 0; i < sizeof made / sizeof *made; i++) absorb(made[i]);
@@ -240,26 +240,26 @@ int main(int count, char **arguments) {
     random_state = strtoull(arguments[3], NULL, 10);
     prepare_kernels();
     levels = (int)best_vectors() + 1;
-    Buffer tables = load("tables"), law_table = load("law-table"), values = load("values"),
+    Buffer tables = load("tables"), compact_tables = load("compact-tables"), values = load("values"),
            tree = load("tree"), lzf = load("lzf");
     Buffer chunks[] = {load("chunk-1"), load("chunk-2"), load("chunk-4")};
-    Runs streams = {load("streams-0"), load("streams-1"), load("streams-2")};
-    Runs compact = {load("compact-0"), load("compact-1"), load("compact-2")};
-    Runs sums = {load("sums-0"), load("sums-1"), load("sums-2")};
+    RaggedArray streams = {load("streams-0"), load("streams-1"), load("streams-2")};
+    RaggedArray compact = {load("compact-0"), load("compact-1"), load("compact-2")};
+    RaggedArray sums = {load("sums-0"), load("sums-1"), load("sums-2")};
     u32 lanes = (u32)streams.tags.size, frames = (u32)(values.size / 2 / lanes);
 
     u64 digests[LEVELS];
     for (int i = 0; i < levels; i++) {
         digest = FIRST_DIGEST;
-        encode_all(tables, law_table, values, frames, lanes, i);
+        encode_all(tables, compact_tables, values, frames, lanes, i);
         if ((digests[i] = digest) != digests[0]) abort();
     }
     for (u64 run = 0; run <= runs; run++) {
         u32 faults = run ? 3 : 0;
         for (u32 i = 0; i < 3; i++) fuzz_chunk(chunks[i], 1u << i, faults);
         fuzz_streams(decode_streams, tables, streams, frames, faults);
-        fuzz_streams(decode_compact, law_table, compact, frames, faults);
-        fuzz_tables(law_table, compact, faults);
+        fuzz_streams(decode_compact, compact_tables, compact, frames, faults);
+        fuzz_tables(compact_tables, compact, faults);
         fuzz_sums(sums, frames, faults);
         fuzz_index(tree, faults);
         fuzz_lzf(lzf, values.size, faults);

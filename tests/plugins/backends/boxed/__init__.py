@@ -34,7 +34,7 @@ def opened(item):
         return item._replace(data=item.data._content)
     if isinstance(item, Block):
         return replace(
-            item, held=RaggedArray(*map(opened, item.held)), table=item.table and item.table._content
+            item, arrays=RaggedArray(*map(opened, item.arrays)), table=item.table and item.table._content
         )
     if type(item) in (list, tuple):
         return [opened(each) for each in item]
@@ -105,16 +105,16 @@ class BoxedKernels(Kernels):
         if faults:
             raise faults[0]
 
-    def recast(self, grid, itemsize, markers=None):
-        result = self._now("recast", grid, itemsize, markers)
+    def recast(self, matrix, itemsize, markers=None):
+        result = self._now("recast", matrix, itemsize, markers)
         return result._replace(data=self.upload(result.data))
 
     def same_bytes(self, pairs):
         return self._now("same_bytes", pairs)
 
     def encode_streams(self, values, valid):
-        runs, peaks = self._now("encode_streams", values, valid)
-        return [RaggedArray(*map(self.upload, each)) for each in runs], peaks
+        ragged, maxima = self._now("encode_streams", values, valid)
+        return [RaggedArray(*map(self.upload, each)) for each in ragged], maxima
 
     def encode_sums(self, values, valid):
         return RaggedArray(*map(self.upload, self._now("encode_sums", values, valid)))
@@ -122,17 +122,21 @@ class BoxedKernels(Kernels):
     def total_fields(self, blocks, fields):
         return self.upload(self._now("total_fields", blocks, fields))
 
-    def survey_lanes(self, values):
-        statistics = self._now("survey_lanes", values)
-        return statistics._replace(laws=self.upload(statistics.laws), centres=self.upload(statistics.centres))
+    def measure_lanes(self, values):
+        statistics = self._now("measure_lanes", values)
+        return statistics._replace(
+            choices=self.upload(statistics.choices), centres=self.upload(statistics.centres)
+        )
 
     def encode_compact(self, values, statistics, table):
-        statistics = statistics._replace(laws=statistics.laws._content, centres=statistics.centres._content)
+        statistics = statistics._replace(
+            choices=statistics.choices._content, centres=statistics.centres._content
+        )
         payload, lengths = self._now("encode_compact", values, statistics, table)
         return self.upload(payload), lengths
 
-    def weigh_frames(self, values, weights):
-        return self.upload(self._now("weigh_frames", values, weights))
+    def weighted_sums(self, values, weights):
+        return self.upload(self._now("weighted_sums", values, weights))
 
     def _now(self, name, *arguments):
         self.wait()

@@ -3,21 +3,19 @@
 from bisect import bisect_right
 from itertools import accumulate
 
-from qem_dask.codecs.compact import LAW_SLOTS
-
-FIRST_CENTRED_LAW, PLAIN_TOKENS = 192, 16
+FIRST_CENTRED_TABLE, PLAIN_TOKENS, TABLE_SLOTS = 192, 16, 2048
 _WORD = 2**16
 
 
 def statistics(values: list[int]) -> tuple[int, int, list[int]]:
-    """The law of one lane, its centre, and its tokens."""
+    """The choice of one lane, its centre, and its tokens."""
     frames = len(values)
     centre = (sum(values) + frames // 2) // frames
     centred = centre >= PLAIN_TOKENS and 5 * sum(abs(value - centre) for value in values) <= centre * frames
     tokens = [_split(_fold(value, centre) if centred else value)[0] for value in values]
     total = sum(tokens)
     if centred:
-        return FIRST_CENTRED_LAW + total // frames, centre, tokens
+        return FIRST_CENTRED_TABLE + total // frames, centre, tokens
     mean = total * 4096 // frames
     octave = mean.bit_length() - 1
     if octave < 2:
@@ -32,24 +30,24 @@ def statistics(values: list[int]) -> tuple[int, int, list[int]]:
     return 3 * level + (2 * variance > 3 * usual) + (variance > 4 * usual), centre, tokens
 
 
-def encode(values: list[int], law: int, centre: int, frequencies: list[int]) -> bytes:
+def encode(values: list[int], choice: int, centre: int, frequencies: list[int]) -> bytes:
     starts, state, words = list(accumulate(frequencies, initial=0)), 0, b""
     for value in reversed(values):
-        token, bits, raw = _split(_fold(value, centre) if law >= FIRST_CENTRED_LAW else value)
+        token, bits, raw = _split(_fold(value, centre) if choice >= FIRST_CENTRED_TABLE else value)
         # Raw bits are a symbol of frequency 1 among 2^bits slots.
-        for frequency, start, slots in ((1, raw, 2**bits), (frequencies[token], starts[token], LAW_SLOTS)):
+        for frequency, start, slots in ((1, raw, 2**bits), (frequencies[token], starts[token], TABLE_SLOTS)):
             if state >= frequency * 2**32 // slots:
                 state, word = divmod(state, _WORD)
                 words = word.to_bytes(2, "little") + words
             state = state // frequency * slots + state % frequency + start
-    prefix = centre.to_bytes(2, "little") if law >= FIRST_CENTRED_LAW else b""
+    prefix = centre.to_bytes(2, "little") if choice >= FIRST_CENTRED_TABLE else b""
     return prefix + state.to_bytes(4, "little").rstrip(b"\0") + words
 
 
-def decode(data: bytes, law: int, frequencies: list[int], frames: int) -> list[int]:
+def decode(data: bytes, choice: int, frequencies: list[int], frames: int) -> list[int]:
     """Raises ValueError if the stream is damaged."""
-    starts, prefix = list(accumulate(frequencies, initial=0)), 2 * (law >= FIRST_CENTRED_LAW)
-    if len(data) < prefix or starts[-1] != LAW_SLOTS:
+    starts, prefix = list(accumulate(frequencies, initial=0)), 2 * (choice >= FIRST_CENTRED_TABLE)
+    if len(data) < prefix or starts[-1] != TABLE_SLOTS:
         raise ValueError("damaged")
     centre, data = int.from_bytes(data[:prefix], "little"), data[prefix:]
     state_bytes = len(data) if len(data) <= 4 else 4 - len(data) % 2
@@ -61,7 +59,7 @@ def decode(data: bytes, law: int, frequencies: list[int], frames: int) -> list[i
 
     values = []
     for _ in range(frames):
-        quotient, slot = divmod(state, LAW_SLOTS)
+        quotient, slot = divmod(state, TABLE_SLOTS)
         value = token = bisect_right(starts, slot) - 1
         state = refilled(frequencies[token] * quotient + slot - starts[token])
         if token >= PLAIN_TOKENS:

@@ -2,15 +2,18 @@
 
 import numpy as np
 
-from qem_dask.backends.cpu.kernels import CpuKernels, as_array, block_runs
-from qem_dask.codecs import tables as rans
-from qem_dask.codecs.compact import LAWS, TOKENS
+from qem_dask.backends.cpu.kernels import CpuKernels, as_array, block_streams
+from qem_dask.codecs import standard as rans
 from qem_dask.codecs.kernels import Block, DoesNotFitError, LaneStatistics, RaggedArray
-from qem_dask.codecs.tables import LARGE_TILE, SMALL_TILE, tile_totals
+from qem_dask.codecs.standard import tile_totals
 from qem_dask.util.memory import HostArray
 
 from . import compact
 
+# Written out from the specifications, so that a wrong number in kernels/constants.h fails the tests.
+BLOCK_FRAMES, SMALL_TILE, LARGE_TILE = 512, 8, 32
+ROWS, ESCAPE, SLOTS = 64, 32, 1024
+COMPACT_TABLES, TOKENS = 256, 64
 LOWEST_STATE = 2**23
 SPARSE, ZERO, RAW, CONSTANT = 252, 253, 254, 255
 SPARSE_LARGEST = 128
@@ -29,50 +32,55 @@ class OracleKernels(CpuKernels):
                 raise packed.damage(index) from None
             frames[row] = np.frombuffer(decoded, frames.dtype)
 
-    def recast(self, grid, itemsize, markers=None):
-        if (grid.itemsize, itemsize) != (4, 2):
-            return super().recast(grid, itemsize, markers)
-        frames, markers = as_array(grid), 0 if markers is None else markers
+    def recast(self, matrix, itemsize, markers=None):
+        if (matrix.itemsize, itemsize) != (4, 2):
+            return super().recast(matrix, itemsize, markers)
+        frames, markers = as_array(matrix), 0 if markers is None else markers
         if not np.where(markers, frames == 0xFFFFFFFF, frames <= 0xFFFF).all():
             raise DoesNotFitError
-        return grid._replace(data=self.upload(np.where(markers, 0, frames).astype(np.uint16)), itemsize=2)
+        return matrix._replace(data=self.upload(np.where(markers, 0, frames).astype(np.uint16)), itemsize=2)
 
     def encode_streams(self, values, valid):
         blocks = _in_blocks(as_array(values))
-        runs = [
-            _as_runs([encode_stream(stream.tolist()) for block in blocks for stream in block.T], np.uint32, 1)
+        ragged = [
+            _as_ragged(
+                [encode_stream(stream.tolist()) for block in blocks for stream in block.T], np.uint32, 1
+            )
         ]
-        runs += [] if valid is None else [self.encode_sums(values, valid)]
-        return runs, np.stack([block.max(axis=0) for block in blocks])
+        ragged += [] if valid is None else [self.encode_sums(values, valid)]
+        return ragged, np.stack([block.max(axis=0) for block in blocks])
 
     def encode_sums(self, values, valid):
         images = as_array(values).reshape(-1, *valid.shape) * valid
         sums = np.hstack(
             [tile_totals(images, tile).reshape(len(images), -1) for tile in (SMALL_TILE, LARGE_TILE)]
         )
-        return _as_runs(
-            [pack_run(run.tolist()) for block in _in_blocks(sums) for run in block.T], np.uint64, 4
+        return _as_ragged(
+            [pack_sums(run.tolist()) for block in _in_blocks(sums) for run in block.T], np.uint64, 4
         )
 
-    def survey_lanes(self, values):
-        laws, centres, tokens = zip(*map(compact.statistics, as_array(values).T.tolist()), strict=True)
-        histograms = np.zeros((LAWS, TOKENS), np.uint32)
-        np.add.at(histograms, (np.array(laws)[:, None], np.array(tokens)), 1)
+    def measure_lanes(self, values):
+        choices, centres, tokens = zip(*map(compact.statistics, as_array(values).T.tolist()), strict=True)
+        histograms = np.zeros((COMPACT_TABLES, TOKENS), np.uint32)
+        np.add.at(histograms, (np.array(choices)[:, None], np.array(tokens)), 1)
         centres = np.array(centres, np.uint16).view(np.uint8)
-        return LaneStatistics(np.array(laws, np.uint8), centres, histograms, as_array(values).max(axis=0))
+        return LaneStatistics(np.array(choices, np.uint8), centres, histograms, as_array(values).max(axis=0))
 
     def encode_compact(self, values, statistics, table):
         lanes = zip(
             as_array(values).T.tolist(),
-            statistics.laws.tolist(),
+            statistics.choices.tolist(),
             statistics.centres.view(np.uint16).tolist(),
             strict=True,
         )
-        streams = [compact.encode(lane, law, centre, _frequencies(table, law)) for lane, law, centre in lanes]
+        streams = [
+            compact.encode(lane, choice, centre, _frequencies(table, choice))
+            for lane, choice, centre in lanes
+        ]
         return np.frombuffer(b"".join(streams), np.uint8), np.array(list(map(len, streams)), np.uint32)
 
     def decode_streams(self, blocks, lanes, values):
-        wanted, row = range(blocks[0].runs) if lanes is None else lanes.tolist(), 0
+        wanted, row = range(blocks[0].stream_count) if lanes is None else lanes.tolist(), 0
         for block in blocks:
             for column, lane in enumerate(wanted):
                 try:
@@ -88,17 +96,17 @@ class OracleKernels(CpuKernels):
         for block, total in zip(blocks, totals, strict=True):
             for field in fields.tolist():
                 try:
-                    total += unpack_run(*_run(block, field, np.uint64, 4), block.frames)
+                    total += unpack_sums(*_stored_stream(block, field, np.uint64, 4), block.frames)
                 except ValueError:
                     raise block.damage("spatial sum", field) from None
         return self.upload(np.concatenate(totals))
 
-    def weigh_frames(self, values, weights):
+    def weighted_sums(self, values, weights):
         return self.upload(as_array(values).astype(np.int64) @ weights.astype(np.int64).T)
 
 
 def _in_blocks(rows):
-    return np.split(rows, range(rans.BLOCK_FRAMES, len(rows), rans.BLOCK_FRAMES))
+    return np.split(rows, range(BLOCK_FRAMES, len(rows), BLOCK_FRAMES))
 
 
 def choose_rows(clipped_sums, frames):
@@ -110,7 +118,7 @@ def encode_stream(values: list[int]) -> tuple[int, bytes]:
     """The model and the bytes of one stream."""
     if min(values) == max(values):
         return (CONSTANT, _uint16s(values[:1])) if values[0] else (ZERO, b"")
-    row = int(choose_rows(np.minimum(values, rans.ESCAPE).sum(keepdims=True), len(values))[0])
+    row = int(choose_rows(np.minimum(values, ESCAPE).sum(keepdims=True), len(values))[0])
     choices = [(RAW, _uint16s(values)), (row, _encode_rans(values, row))]
     if max(values) <= SPARSE_LARGEST:
         entries = [at * SPARSE_LARGEST + value - 1 for at, value in enumerate(values) if value]
@@ -119,7 +127,7 @@ def encode_stream(values: list[int]) -> tuple[int, bytes]:
 
 
 def decode_stream(model: int, data: bytes, frames: int) -> list[int]:
-    if model < rans.ROWS:
+    if model < ROWS:
         return _decode_rans(_Cursor(data), model, frames)
     words: list[int] = np.frombuffer(data, "<u2").tolist()
     if model == SPARSE:
@@ -130,14 +138,14 @@ def decode_stream(model: int, data: bytes, frames: int) -> list[int]:
     return words if model == RAW else (words or [0]) * frames
 
 
-def pack_run(sums: list[int]) -> tuple[int, bytes]:
+def pack_sums(sums: list[int]) -> tuple[int, bytes]:
     """The width and the words of one run of sums."""
     width = max(sums).bit_length()
     bits = sum(value << at * width for at, value in enumerate(sums))
     return width, bits.to_bytes(4 * -(-len(sums) * width // 32), "little")
 
 
-def unpack_run(width: int, words: bytes, frames: int) -> list[int]:
+def unpack_sums(width: int, words: bytes, frames: int) -> list[int]:
     _expect(width <= 32 and len(words) == 4 * -(-frames * width // 32))
     bits = int.from_bytes(words, "little")
     return [bits >> at * width & (1 << width) - 1 for at in range(frames)]
@@ -169,42 +177,46 @@ def _uint16s(values: list[int]) -> bytes:
     return np.array(values, "<u2").tobytes()
 
 
-def _as_runs(coded: list[tuple[int, bytes]], boundary: type[np.uint32 | np.uint64], unit: int) -> RaggedArray:
+def _as_ragged(
+    coded: list[tuple[int, bytes]], boundary: type[np.uint32 | np.uint64], unit: int
+) -> RaggedArray:
     tags, parts = zip(*coded, strict=True)
     boundaries = np.cumsum([0, *(len(part) // unit for part in parts)]).astype(boundary).view(np.uint8)
     return RaggedArray(np.frombuffer(b"".join(parts), np.uint8), boundaries, np.array(tags, np.uint8))
 
 
-def _run(block: Block, index: int, boundary: type[np.uint32 | np.uint64], unit: int) -> tuple[int, bytes]:
-    data, boundaries, tags = block_runs(block, np.dtype(boundary).itemsize)
+def _stored_stream(
+    block: Block, index: int, boundary: type[np.uint32 | np.uint64], unit: int
+) -> tuple[int, bytes]:
+    data, boundaries, tags = block_streams(block, np.dtype(boundary).itemsize)
     start, stop = (unit * int(at) for at in boundaries.view(boundary)[index : index + 2])
     _expect(start <= stop <= data.size)
     return int(tags[index]), data[start:stop].tobytes()
 
 
 def _decode_lane(block: Block, lane: int) -> list[int]:
-    tag, data = _run(block, lane, np.uint32, 1)
+    tag, data = _stored_stream(block, lane, np.uint32, 1)
     if block.table is None:
         return decode_stream(tag, data, block.frames)
     return compact.decode(data, tag, _frequencies(block.table, tag), block.frames)
 
 
-def _frequencies(law_table: HostArray, law: int) -> list[int]:
-    return [int(entry) & 0xFFFF for entry in law_table.view(np.uint32).reshape(LAWS, TOKENS)[law]]
+def _frequencies(tables: HostArray, choice: int) -> list[int]:
+    return [int(entry) & 0xFFFF for entry in tables.view(np.uint32).reshape(COMPACT_TABLES, TOKENS)[choice]]
 
 
 def _encode_rans(values: list[int], row: int) -> bytes:
     frequencies, starts = rans.frequencies()[row].tolist(), rans.starts()[row].tolist()
     state, stack = LOWEST_STATE, bytearray()
     for value in reversed(values):
-        symbol = min(value, rans.ESCAPE)
-        if symbol == rans.ESCAPE:
+        symbol = min(value, ESCAPE)
+        if symbol == ESCAPE:
             stack += value.to_bytes(2, "big")
         while state >= 2**21 * frequencies[symbol]:
             state, byte = divmod(state, 256)
             stack.append(byte)
         quotient, remainder = divmod(state, frequencies[symbol])
-        state = rans.SLOTS * quotient + remainder + starts[symbol]
+        state = SLOTS * quotient + remainder + starts[symbol]
     return state.to_bytes(4, "little") + stack[::-1]
 
 
@@ -214,25 +226,25 @@ def _decode_rans(stream: _Cursor, row: int, frames: int) -> list[int]:
     state, values = stream.little(4), []
     _expect(LOWEST_STATE <= state < 2**31)
     for _ in range(frames):
-        quotient, slot = divmod(state, rans.SLOTS)
+        quotient, slot = divmod(state, SLOTS)
         symbol = symbols[slot]
         state = frequencies[symbol] * quotient + slot - starts[symbol]
         while state < LOWEST_STATE:
             state = 256 * state + stream.little(1)
-        values.append(stream.little(2) if symbol == rans.ESCAPE else symbol)
+        values.append(stream.little(2) if symbol == ESCAPE else symbol)
     _expect(state == LOWEST_STATE and not stream.left)
     return values
 
 
 def _unpack_frame(chunk: _Cursor, frame_bytes: int, block_bytes: int, element_bytes: int) -> bytes:
     _expect((chunk.big(8), chunk.big(4) or 8192) == (frame_bytes, block_bytes))
-    omission = frame_bytes % (8 * element_bytes)
+    remainder = frame_bytes % (8 * element_bytes)
     frame = b""
-    while size := min(block_bytes, frame_bytes - omission - len(frame)):
+    while size := min(block_bytes, frame_bytes - remainder - len(frame)):
         planes = np.frombuffer(_decompress(_Cursor(chunk.take(chunk.big(4))), size), np.uint8)
         bits = np.unpackbits(planes.reshape(8 * element_bytes, -1), axis=1, bitorder="little")
         frame += np.packbits(bits.T, axis=1, bitorder="little").tobytes()
-    return frame + chunk.take(omission)
+    return frame + chunk.take(remainder)
 
 
 def _decompress(block: _Cursor, size: int) -> bytes:
@@ -253,3 +265,7 @@ def _decompress(block: _Cursor, size: int) -> bytes:
         distance, match = block.little(2), length(token & 15) + 4
         _expect(0 < distance <= len(output) and len(output) + match <= size)
         output += (output[-distance:] * -(-match // distance))[:match]
+
+
+pack_run = pack_sums  # FORWARD
+unpack_run = unpack_sums  # FORWARD

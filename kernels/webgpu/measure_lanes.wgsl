@@ -1,18 +1,18 @@
-// Gives each lane its law and centre, as in ../compact.h, and adds its tokens to that law's histogram.
+// Gives each lane its choice and centre, as in ../compact.h, and adds its tokens to that choice's histogram.
 // Uses compact.wgsl
 
 struct Job {
     frames: u32,
 }
 var<storage, read> values: array<u32>;
-var<storage, read_write> findings: array<u32>; // every law, then every centre, then every peak
+var<storage, read_write> statistics: array<u32>; // every choice, then every centre, then every maximum
 var<storage, read_write> histograms: array<atomic<u32>>;
 
-fn law_for(sum: u32, squares: u32) -> u32 {
+fn choose_table(sum: u32, squares: u32) -> u32 {
     let frames = job.frames;
-    let mean = sum * 4096u / frames;
+    let mean = sum * TOKEN_MEAN_SCALE / frames;
     let octave = firstLeadingBit(mean | 1u);
-    var level = 32u + mean / 8192u;
+    var level = 32u + mean / (2u * TOKEN_MEAN_SCALE);
     if octave < 2u {
         level = mean;
     } else if octave < 12u {
@@ -34,11 +34,11 @@ fn run(lane: u32) {
     let lanes = job.threads;
     if lane >= lanes { return; }
     var sum = 0u;
-    var peak = 0u;
+    var maximum = 0u;
     for (var frame = 0u; frame < job.frames; frame++) {
         let value = values_u16(frame * lanes + lane);
         sum += value;
-        peak = max(peak, value);
+        maximum = max(maximum, value);
     }
     let mean = (sum + job.frames / 2u) / job.frames;
     var distance_sum = 0u;
@@ -46,7 +46,7 @@ fn run(lane: u32) {
         let value = values_u16(frame * lanes + lane);
         distance_sum += max(value, mean) - min(value, mean);
     }
-    let centred = mean >= PLAIN_TOKENS && 5u * distance_sum <= mean * job.frames;
+    let centred = mean >= PLAIN_TOKENS && CENTRING_RATIO * distance_sum <= mean * job.frames;
 
     var counts = array<u32, TOKENS>();
     var token_sum = 0u;
@@ -58,11 +58,11 @@ fn run(lane: u32) {
         token_sum += token;
         squares += token * token;
     }
-    let law = select(law_for(token_sum, squares), FIRST_CENTRED_LAW + token_sum / job.frames, centred);
+    let choice = select(choose_table(token_sum, squares), FIRST_CENTRED_TABLE + token_sum / job.frames, centred);
     for (var token = 0u; token < TOKENS; token++) {
-        if counts[token] != 0u { histograms_add(law * TOKENS + token, counts[token]); }
+        if counts[token] != 0u { histograms_add(choice * TOKENS + token, counts[token]); }
     }
-    findings_set(lane, law);
-    findings_set(lanes + lane, mean);
-    findings_set(2u * lanes + lane, peak);
+    statistics_set(lane, choice);
+    statistics_set(lanes + lane, mean);
+    statistics_set(2u * lanes + lane, maximum);
 }

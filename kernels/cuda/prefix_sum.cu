@@ -1,8 +1,7 @@
 /* Lengths to boundaries: an exclusive prefix sum that also gives the total. */
 #include "launch.cuh"
 
-#define SCAN_THREADS 1024
-#define SCAN_ITEMS 4 /* consecutive lengths for each thread */
+#define LENGTHS_PER_THREAD 4 /* consecutive lengths for each thread */
 
 QEM_INLINE u32 warp_running_total(u32 value) {
     for (u32 step = 1; step < WARP; step *= 2) {
@@ -16,19 +15,19 @@ QEM_INLINE u32 warp_running_total(u32 value) {
  * The format keeps a chunk's total below 2^32. */
 template <typename Boundary>
 QEM_INLINE void accumulate(const u32 *lengths, u32 count, Boundary *boundaries, u64 *last) {
-    __shared__ u32 warp_totals[SCAN_THREADS / WARP];
+    __shared__ u32 warp_totals[PREFIX_SUM_THREADS / WARP];
     u32 carried = 0, warp = threadIdx.x / WARP;
     if (threadIdx.x == 0) boundaries[0] = 0;
-    for (u32 base = 0; base < count; base += SCAN_THREADS * SCAN_ITEMS) {
-        u32 first = base + threadIdx.x * SCAN_ITEMS, own[SCAN_ITEMS], total = 0;
-        for (u32 k = 0; k < SCAN_ITEMS; k++) own[k] = total += first + k < count ? lengths[first + k] : 0;
+    for (u32 base = 0; base < count; base += PREFIX_SUM_THREADS * LENGTHS_PER_THREAD) {
+        u32 first = base + threadIdx.x * LENGTHS_PER_THREAD, own[LENGTHS_PER_THREAD], total = 0;
+        for (u32 k = 0; k < LENGTHS_PER_THREAD; k++) own[k] = total += first + k < count ? lengths[first + k] : 0;
         u32 through_me = warp_running_total(total);
         if (warp_lane() == WARP - 1) warp_totals[warp] = through_me;
         __syncthreads();
         u32 through_warp = warp_running_total(warp_totals[warp_lane()]);
         u32 before =
             carried + __shfl_sync(WHOLE_WARP, through_warp, warp) - warp_totals[warp] + through_me - total;
-        for (u32 k = 0; k < SCAN_ITEMS; k++)
+        for (u32 k = 0; k < LENGTHS_PER_THREAD; k++)
             if (first + k < count) boundaries[first + k + 1] = before + own[k];
         carried += __shfl_sync(WHOLE_WARP, through_warp, WARP - 1);
         __syncthreads();
@@ -36,12 +35,12 @@ QEM_INLINE void accumulate(const u32 *lengths, u32 count, Boundary *boundaries, 
     if (threadIdx.x == 0) *last = carried;
 }
 
-KERNEL __launch_bounds__(SCAN_THREADS)
+KERNEL __launch_bounds__(PREFIX_SUM_THREADS)
 accumulate_u32(const u32 *lengths, u32 count, u32 *boundaries, u64 *last) {
     accumulate(lengths, count, boundaries, last);
 }
 
-KERNEL __launch_bounds__(SCAN_THREADS)
+KERNEL __launch_bounds__(PREFIX_SUM_THREADS)
 accumulate_u64(const u32 *lengths, u32 count, u64 *boundaries, u64 *last) {
     accumulate(lengths, count, boundaries, last);
 }

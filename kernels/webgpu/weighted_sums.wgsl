@@ -1,15 +1,17 @@
 // A workgroup weighs four frames, which share each load of the weights, and adds that to their int64 totals.
 
 struct Job {
-    weights: Given, // `sets` rows of `pairs` pairs of int16. An odd last lane is paired with a weight of 0
+    weights: InlineArray, // `sets` rows of `pairs` pairs of int16. An odd last lane is paired with a weight of 0
     sets: u32,
     pairs: u32,
     frames: u32,
     lanes: u32,
-    goes_on: u32, // 0 if the totals hold nothing yet
+    continues: u32, // 0 if the totals hold nothing yet
 }
 var<storage, read> values: array<u32>;
 var<storage, read_write> totals: array<u32>;
+
+const_assert WEIGHTED_FRAMES == 4u; // one in each component of a vec4
 
 // A signed 64-bit number for each frame.
 struct Wide {
@@ -29,7 +31,7 @@ fn plus_product(sum: Wide, counts: vec4u, weight: i32) -> Wide {
 }
 
 fn plus_pair(sum: Wide, words: vec4u, at: u32) -> Wide {
-    let weights = given[job.weights + at];
+    let weights = inline_data[job.weights + at];
     let even = plus_product(sum, words & vec4u(0xffffu), bitcast<i32>(weights << 16u) >> 16u);
     return plus_product(even, words >> vec4u(16u), bitcast<i32>(weights) >> 16u);
 }
@@ -45,15 +47,15 @@ fn contribute(row: u32, sum: Wide) {
 }
 
 fn run(thread: u32) {
-    let first = thread / GROUP * 4u;
-    let member = thread % GROUP;
+    let first = thread / WORKGROUP_THREADS * WEIGHTED_FRAMES;
+    let local_thread = thread % WORKGROUP_THREADS;
     let starts = min(first + vec4u(0u, 1u, 2u, 3u), vec4u(job.frames - 1u)) * 2u * job.lanes;
-    if member < PIECES { atomicStore(&pieces[member], 0u); } // wgpu does not clear workgroup memory
+    if local_thread < PIECES { atomicStore(&pieces[local_thread], 0u); } // wgpu does not clear workgroup memory
     workgroupBarrier();
     var first_sum = Wide();
     var second_sum = Wide();
     var third_sum = Wide();
-    for (var pair = member; pair < job.pairs; pair += GROUP) {
+    for (var pair = local_thread; pair < job.pairs; pair += WORKGROUP_THREADS) {
         let words = values_fours(starts + 4u * pair);
         first_sum = plus_pair(first_sum, words, pair);
         if job.sets > 1u { second_sum = plus_pair(second_sum, words, job.pairs + pair); }
@@ -64,13 +66,13 @@ fn run(thread: u32) {
     contribute(2u, third_sum);
     workgroupBarrier();
 
-    let frame = first + member % 4u;
-    if member / 4u >= job.sets || frame >= job.frames { return; }
-    let word = 2u * (frame * job.sets + member / 4u);
-    let before = job.goes_on * totals_word(word);
-    let lowest = atomicLoad(&pieces[3u * member]) + (before & 0xffffu);
-    let middle = atomicLoad(&pieces[3u * member + 1u]) + (before >> 16u) + (lowest >> 16u);
-    let high = atomicLoad(&pieces[3u * member + 2u]) + job.goes_on * totals_word(word + 1u) + (middle >> 16u);
+    let frame = first + local_thread % 4u;
+    if local_thread / 4u >= job.sets || frame >= job.frames { return; }
+    let word = 2u * (frame * job.sets + local_thread / 4u);
+    let before = job.continues * totals_word(word);
+    let lowest = atomicLoad(&pieces[3u * local_thread]) + (before & 0xffffu);
+    let middle = atomicLoad(&pieces[3u * local_thread + 1u]) + (before >> 16u) + (lowest >> 16u);
+    let high = atomicLoad(&pieces[3u * local_thread + 2u]) + job.continues * totals_word(word + 1u) + (middle >> 16u);
     totals_set(word, (lowest & 0xffffu) | (middle << 16u));
     totals_set(word + 1u, high);
 }
