@@ -1,4 +1,4 @@
-"""Mending without parity: trying the likely bytes until a checksum holds."""
+"""Repairing without parity: trying the likely bytes until a checksum holds."""
 
 import hashlib
 import json
@@ -13,25 +13,30 @@ from qem_dask.format.envelope import MAGIC, PREFIX
 from qem_dask.util.memory import GIB, KIB, Bytes, runs_in
 from qem_dask.verification.checksums import cut_at_multiples
 
-_CELL_BYTES, _SMALLEST_SECTOR = 16, 512
-_MOST_TRIALS, _MOST_BYTES_TRIED = 4096, 32 * GIB
+_CELL_BYTES = 16  # versions are compared in cells of this size
+_SMALLEST_SECTOR = 512
+_MOST_TRIALS = 4096
+_MOST_BYTES_TRIED = 32 * GIB
 _LONGEST_SEARCHED_HEADER = 128 * KIB  # the time grows with its square, to about a minute
-_NEAR = 256  # a parser stumbles within so many bytes of a wrong one
+_NEAR = 256  # a JSON parser fails within so many bytes of a wrong one
 _DIGEST = slice(PREFIX.size - 32, PREFIX.size)
 _CHANCE_MATCHES = 8  # bytes that two unrelated digests never share
 
 
-class _Dispute(NamedTuple):
+class _Conflict(NamedTuple):
+    """A place in which versions differ, and what each of them has there."""
+
     certainty: tuple[int, float]
     place: slice
-    readings: list[Bytes]  # the likeliest first
+    candidates: list[Bytes]  # the likeliest first
 
 
-def blended(versions: Sequence[Bytes], offset: int, is_valid: Callable[[Bytes], bool]) -> Bytes | None:
-    """Where versions of the bytes at `offset` differ, take now one, now another."""
+def merge_versions(versions: Sequence[Bytes], offset: int, is_valid: Callable[[Bytes], bool]) -> Bytes | None:
+    """Find a mix of damaged versions of the bytes at `offset` that is valid. Return None if none is found."""
     if len(versions) < 2:
         return None
-    size, lead = versions[0].size, offset % _CELL_BYTES
+    size = versions[0].size
+    lead = offset % _CELL_BYTES
     differs = np.zeros(lead + size + -(lead + size) % _CELL_BYTES, bool)
     for other in versions[1:]:
         differs[lead : lead + size] |= other != versions[0]
@@ -42,51 +47,59 @@ def blended(versions: Sequence[Bytes], offset: int, is_valid: Callable[[Bytes], 
     # One copy's damage may end where another's begins.
     sectors = [part for run in runs for part in cut_at_multiples(run, _SMALLEST_SECTOR)]
     for places in (runs, sectors) if sectors != runs else (runs,):
-        disputes = [_dispute(versions, slice(each.start - offset, each.stop - offset)) for each in places]
-        disputes.sort(key=lambda dispute: dispute.certainty, reverse=True)
-        trial, doubtful = versions[0].copy(), disputes[-_MOST_TRIALS.bit_length() :]
-        for dispute in disputes:
-            trial[dispute.place] = dispute.readings[0]
-        choices = product(*(dispute.readings for dispute in doubtful))
-        for readings in islice(choices, min(_MOST_TRIALS, _MOST_BYTES_TRIED // size)):
-            for dispute, reading in zip(doubtful, readings, strict=True):
-                trial[dispute.place] = reading
+        conflicts = [
+            _conflict_at(versions, slice(each.start - offset, each.stop - offset)) for each in places
+        ]
+        conflicts.sort(key=lambda conflict: conflict.certainty, reverse=True)
+        trial = versions[0].copy()
+        doubtful = conflicts[-_MOST_TRIALS.bit_length() :]
+        for conflict in conflicts:
+            trial[conflict.place] = conflict.candidates[0]
+        choices = product(*(conflict.candidates for conflict in doubtful))
+        for candidates in islice(choices, min(_MOST_TRIALS, _MOST_BYTES_TRIED // size)):
+            for conflict, candidate in zip(doubtful, candidates, strict=True):
+                trial[conflict.place] = candidate
             if is_valid(trial):
                 return trial
     return None
 
 
-def _dispute(versions: Sequence[Bytes], place: slice) -> _Dispute:
-    """Damage is often one value repeated, and seldom the same in two copies."""
+def _conflict_at(versions: Sequence[Bytes], place: slice) -> _Conflict:
+    """Rank what the versions have at a place. Damage is often one value repeated, and seldom shared."""
     votes = Counter(version[place].tobytes() for version in versions)
     ranked = sorted(((count, _variety(content), content) for content, count in votes.items()), reverse=True)
     first, second = ranked[0], ranked[min(1, len(ranked) - 1)]
     lead = first[0] - second[0] if first[1] > 0 else 0  # two copies may be blank in one place
-    readings = [np.frombuffer(content, np.uint8) for *_, content in ranked]
-    return _Dispute((lead, abs(first[1] - second[1])), place, readings)
+    candidates = [np.frombuffer(content, np.uint8) for *_, content in ranked]
+    return _Conflict((lead, abs(first[1] - second[1])), place, candidates)
 
 
 def _variety(content: bytes) -> float:
-    """Below 0 for one value repeated. Of those, a sound file has only spaces and zeros."""
+    """Score how varied some bytes are. One repeated value scores below 0."""
     commonest = int(np.bincount(np.frombuffer(content, np.uint8)).max())
-    return 1 - commonest / len(content) or {ord(" "): -0.1, 0: -0.2}.get(content[0], -1)
+    if commonest < len(content):
+        return 1 - commonest / len(content)
+    return {ord(" "): -0.1, 0: -0.2}.get(content[0], -1)  # a valid file repeats only spaces and zeros
 
 
 def with_new_prefix(head: bytes) -> bytes:
-    """The prefix follows from the text of the header."""
+    """Return a head with its prefix computed again from the text of the header."""
     text = head[PREFIX.size :]
     return PREFIX.pack(MAGIC, len(text), len(head), hashlib.sha256(text).digest()) + text
 
 
 def with_a_bit_flipped(head: bytes) -> bytes:
-    """A header with damage in its prefix alone, or in one bit of its text, as it was. Otherwise empty."""
-    if _shared_bytes(head[_DIGEST], (sealed := with_new_prefix(head))[_DIGEST]) > _CHANCE_MATCHES:
-        return sealed
+    """Repair a head with damage in its prefix alone, or in one bit of its text. Otherwise return no bytes."""
+    renewed = with_new_prefix(head)
+    if _shared_bytes(head[_DIGEST], renewed[_DIGEST]) > _CHANCE_MATCHES:
+        return renewed
     text = head[PREFIX.size :]
-    before, done = hashlib.sha256(), 0
-    for at in _suspects(text):
+    before = hashlib.sha256()
+    done = 0
+    for at in _suspect_offsets(text):
         before.update(text[done:at])
-        done, rest = at, memoryview(text)[at + 1 :]
+        done = at
+        rest = memoryview(text)[at + 1 :]
         for byte in (bytes([text[at] ^ 1 << bit]) for bit in range(8)):
             hasher = before.copy()
             hasher.update(byte)
@@ -96,7 +109,8 @@ def with_a_bit_flipped(head: bytes) -> bytes:
     return b""
 
 
-def _suspects(text: bytes) -> Iterable[int]:
+def _suspect_offsets(text: bytes) -> Iterable[int]:
+    """List the offsets in a header's text at which a flipped bit is worth looking for."""
     try:
         json.loads(text.decode())
     except UnicodeDecodeError as error:
@@ -111,7 +125,7 @@ def _suspects(text: bytes) -> Iterable[int]:
 
 
 def is_other_version(damaged: bytes, head: bytes) -> bool:
-    """Whether what is left of a file's first bytes shows that this sound header was never its own."""
+    """Tell whether a damaged file's first bytes show that the valid `head` is not the file's own."""
     looks_whole = damaged.startswith(MAGIC) and damaged[PREFIX.size :].startswith(b'{"')
     has_other_digest = _shared_bytes(damaged[_DIGEST], head[_DIGEST]) <= _CHANCE_MATCHES
     has_other_text = not damaged[PREFIX.size :].startswith(head[PREFIX.size :])

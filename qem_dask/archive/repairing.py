@@ -1,4 +1,4 @@
-"""Giving a damaged file its exact bytes back. They are validated before they replace it."""
+"""Giving a damaged file its exact bytes back. The result is validated before it replaces the file."""
 
 import time
 from collections.abc import Iterable, Sequence
@@ -27,21 +27,28 @@ from qem_dask.util.text import as_positions, positions_text
 from qem_dask.verification.checksums import ChecksummedRange, joined_runs
 from qem_dask.verification.comparison import validate_file
 
-_SAMPLE_BYTES, _FEWEST_VALUES = 256, 16  # two scans share no such run by chance
+# Two scans never share by chance a run of so many bytes that has so many different values.
+_SAMPLE_BYTES = 256
+_FEWEST_VALUES = 16
 
 
 def repair_file(run: Run, path: Path, copies: Sequence[Path]) -> RepairReport:
-    started, before = time.perf_counter(), SourceFile.at(path)
-    forget_cached(path)  # what is cached may be sound, though the disk is not
-    remains = DamagedFile(path, copies)
-    header, parity = remains.header, parity_path(path)
-    is_head_sound = remains.own(range(header.body_offset)).tobytes() == remains.head
-    unsound = find_damage(run, path, header)
-    is_damaged = bool(unsound) or not is_head_sound or before.size != header.body_offset + header.body_bytes
-    fault = parity_fault(path, remains.head) if parity.is_file() else None
+    """Repair a file from its parity and `copies`, and renew parity that is damaged or stale."""
+    started = time.perf_counter()
+    before = SourceFile.at(path)
+    forget_cached(path)  # what is cached may be valid, though the disk is not
+    damaged = DamagedFile(path, copies)
+    header = damaged.header
+    parity = parity_path(path)
+    is_head_valid = damaged.read_own(range(header.body_offset)).tobytes() == damaged.head
+    bad_ranges = find_damage(run, path, header)
+    is_damaged = (
+        bool(bad_ranges) or not is_head_valid or before.size != header.body_offset + header.body_bytes
+    )
+    fault = parity_fault(path, damaged.head) if parity.is_file() else None
     if is_damaged:
-        _check_enough_is_left(run, remains, unsound)
-        _rewrite(run, remains, before)
+        _check_recoverable(run, damaged, bad_ranges)
+        _rewrite(run, damaged, before)
     else:
         validate_file(run, path, header)
     if fault:
@@ -53,35 +60,39 @@ def repair_file(run: Run, path: Path, copies: Sequence[Path]) -> RepairReport:
         path=path,
         shape=header.encoding.shape,
         repaired=is_damaged,
-        header_repaired=not is_head_sound,
-        positions_repaired=as_positions(joined_runs(each.frames for each in unsound), header.encoding.shape),
+        header_repaired=not is_head_valid,
+        positions_repaired=as_positions(
+            joined_runs(each.frames for each in bad_ranges), header.encoding.shape
+        ),
         parity_renewed=fault is not None,
         seconds=time.perf_counter() - started,
     )
 
 
-def _check_enough_is_left(run: Run, remains: DamagedFile, unsound: Sequence[ChecksummedRange]) -> None:
-    """Before anything is written. A header that came from elsewhere must also prove to be this file's."""
-    path, lost = remains.path, list[range]()
-    is_its_own = remains.head.startswith(prefix_of(path)) or len(unsound) < len(remains.stretches)
+def _check_recoverable(run: Run, damaged: DamagedFile, bad_ranges: Sequence[ChecksummedRange]) -> None:
+    """Check that all can be recovered, and that a header from a copy or from parity is this file's."""
+    path = damaged.path
+    lost: list[range] = []
+    is_its_own = damaged.head.startswith(prefix_of(path)) or len(bad_ranges) < len(damaged.ranges)
     holds_other_bytes = False
-    with run.progress.task("Recovering", path.name, remains.header.encoding) as advance:
-        advance(max(remains.header.encoding.frames - sum(len(each.frames) for each in unsound), 0))
-        for stretch in unsound:
-            data, is_valid = remains.recovered(stretch)
-            lost += [] if is_valid else [stretch.frames]
+    with run.progress.task("Recovering", path.name, damaged.header.encoding) as advance:
+        advance(max(damaged.header.encoding.frames - sum(len(each.frames) for each in bad_ranges), 0))
+        for bad_range in bad_ranges:
+            data, is_valid = damaged.recover(bad_range)
+            if not is_valid:
+                lost.append(bad_range.frames)
             if not is_its_own:
-                own = remains.own(stretch.place)
+                own = damaged.read_own(bad_range.place)
                 is_its_own = _share_a_run(own, data)
                 holds_other_bytes |= 10 * int(np.count_nonzero(own[own != data])) > own.size
-            advance(len(stretch.frames))
+            advance(len(bad_range.frames))
     if holds_other_bytes and not is_its_own:
         raise SourceError(
             f"Nothing that is left of {path} is as in the copies, so it may be another scan, and stays as it "
             "is. If you are sure that it is not, rename it, and put an empty file in its place to repair."
         )
     if lost:
-        raise _beyond_repair(remains, lost)
+        raise _beyond_repair(damaged, lost)
 
 
 def _share_a_run(first: Bytes, second: Bytes) -> bool:
@@ -91,16 +102,17 @@ def _share_a_run(first: Bytes, second: Bytes) -> bool:
     )
 
 
-def _beyond_repair(remains: DamagedFile, lost: Iterable[range]) -> DamagedFileError:
-    positions = positions_text(joined_runs(lost), remains.header.encoding.shape)
+def _beyond_repair(damaged: DamagedFile, lost: Iterable[range]) -> DamagedFileError:
+    positions = positions_text(joined_runs(lost), damaged.header.encoding.shape)
     return DamagedFileError(
-        f"{remains.path} is damaged, and stays as it is: {positions} cannot be repaired.",
-        f"{remains.advice()} Failing that, export --salvage saves what is sound.",
+        f"{damaged.path} is damaged, and stays as it is: {positions} cannot be repaired.",
+        f"{damaged.advice()} Failing that, export --salvage saves the valid frames.",
     )
 
 
-def _rewrite(run: Run, remains: DamagedFile, before: SourceFile) -> None:
-    path, header = remains.path, remains.header
+def _rewrite(run: Run, damaged: DamagedFile, before: SourceFile) -> None:
+    """Write the recovered bytes beside the file, validate them from storage, and put them in its place."""
+    path, header = damaged.path, damaged.header
     plan = Plan(qem_source(path, header), [header.encoding], Options(overwrite=True))
     plan.body_offset = header.body_offset
     output = Output(path, overwrite=True).made_from([path])
@@ -109,16 +121,16 @@ def _rewrite(run: Run, remains: DamagedFile, before: SourceFile) -> None:
         draft.begin(run.check_running)
         with run.progress.task("Repairing", path.name, header.encoding) as advance:
             for chunk in header.chunks:
-                data, is_valid = remains.chunk_bytes(chunk)
+                data, is_valid = damaged.chunk_bytes(chunk)
                 if not is_valid:  # a failing disk gives less each time
-                    raise _beyond_repair(remains, [chunk.frame_range])
+                    raise _beyond_repair(damaged, [chunk.frame_range])
                 sizes = tuple(array.size for array in chunk.arrays)
                 draft.body.append(
                     EncodedChunk(chunk.first, chunk.frames, data, sizes, checksum=checksum(data))
                 )
                 advance(chunk.frames)
             draft.body.finish()
-        draft.seal(remains.head)
+        draft.seal(damaged.head)
         forget_cached(draft.path)
         validate_file(run, draft.path, open_header(draft.path, path))
         before.check_unchanged()

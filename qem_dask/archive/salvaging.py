@@ -1,4 +1,4 @@
-"""A damaged .qem as a source: all that is sound, and zeros for the rest."""
+"""A damaged .qem as a source: its valid frames, and zeros for the rest."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,6 +19,7 @@ from qem_dask.sources.encoded import ChunkReader, EncodedSource
 from qem_dask.sources.raw import processing_record
 from qem_dask.sources.reader import Local, Reader, frames_at
 from qem_dask.storage.files import SourceFile
+from qem_dask.util.callbacks import report_share
 from qem_dask.util.memory import Allocator, Bytes, HostArray, Indices, as_indices, split_range
 from qem_dask.util.progress import Progress
 from qem_dask.util.text import PositionRun, as_positions, positions_text, warn_user
@@ -26,39 +27,48 @@ from qem_dask.verification.checksums import joined_runs
 
 
 class Salvage(NamedTuple):
+    """The valid frames of a damaged file, and what the file has lost."""
+
     source: EncodedSource
     lost: tuple[PositionRun, ...]
-    lacks: tuple[str, ...]  # all that is lost or in doubt, in words
+    omissions: tuple[str, ...]  # all that is lost or in doubt, in words
 
     def added_to(self, report: ExportReport) -> ExportReport:
-        return replace(report, salvaged=True, lost_positions=self.lost, lacks=(*report.lacks, *self.lacks))
+        lacks = (*report.lacks, *self.omissions)
+        return replace(report, salvaged=True, lost_positions=self.lost, lacks=lacks)
 
 
 def open_salvaged(path: Path, *, as_qem: bool, progress: bool) -> Salvage:
-    """Reads the whole file, and mends what its parity can. Nothing is written."""
-    remains = DamagedFile(path, trust_header=True)
-    encoding, reader = remains.header.encoding, _SalvagingReader(remains, keeps_markers=as_qem)
+    """Read a whole damaged file, recover what its parity can, and open the result. Nothing is written."""
+    damaged = DamagedFile(path, trust_header=True)
+    encoding = damaged.header.encoding
+    reader = _SalvagingReader(damaged, keeps_markers=as_qem)
     with Progress(progress) as bars, bars.task("Checking", path.name, encoding) as advance:
         for index, chunk in enumerate(reader.chunks):
-            reader.statistics(index)
+            report_share(chunk.first / encoding.frames)
+            reader.check_chunk(index)
             advance(chunk.frames)
-    lost, lacks = joined_runs(reader.lost), []
+    lost = joined_runs(reader.lost)
     if sum(map(len, lost)) == encoding.frames:
-        raise DamagedFileError(f"{path} is damaged: none of its scan positions is sound.", remains.advice())
+        raise DamagedFileError(f"{path} is damaged: none of its scan positions is valid.", damaged.advice())
     if lost and as_qem and encoding.codec.is_lossy:
         raise UsageError(f"{path} holds scaled codes, which have none for 0. Salvage it as .zarr or .npy.")
+
+    omissions = []
     if lost:
-        lacks.append(f"the counts at {positions_text(lost, encoding.shape, len(lost))}, which are zeros")
+        omissions.append(f"the counts at {positions_text(lost, encoding.shape, len(lost))}, which are zeros")
     if reader.rescued and not encoding.valid.all():
         rescued = positions_text(joined_runs(reader.rescued), encoding.shape)
-        lacks.append(f"a check of the flagged pixels at {rescued}: stored sums vouch only for the others")
-    if not remains.is_header_checked:
-        lacks.append("a sound header: its mask, calibration and other metadata may be wrong")
-    if lacks:
+        omissions.append(f"a check of the flagged pixels at {rescued}: stored sums cover only the others")
+    if not damaged.is_header_checked:
+        omissions.append("a valid header: its mask, calibration and other metadata may be wrong")
+    lost_positions = as_positions(lost, encoding.shape)
+    description = Description.of(damaged.header)
+    if omissions:
         warn_user(
             f"{path} is damaged, so what is salvaged is NOT complete. Keep the file, in case a copy turns up."
         )
-    description = _lacking(Description.of(remains.header), lacks, as_positions(lost, encoding.shape), path)
+        description = _with_salvage_recorded(description, omissions, lost_positions, path)
     source = EncodedSource(
         path,
         reader,
@@ -68,94 +78,102 @@ def open_salvaged(path: Path, *, as_qem: bool, progress: bool) -> Salvage:
         keeps_chunks=not (lost or reader.rescued),
         files=[SourceFile.at(path)],
     )
-    return Salvage(source, as_positions(lost, encoding.shape), tuple(lacks))
+    return Salvage(source, lost_positions, tuple(omissions))
 
 
-def _lacking(description: Description, lacks: list[str], lost: object, path: Path) -> Description:
-    if not lacks:
-        return description
+def _with_salvage_recorded(
+    description: Description, omissions: list[str], lost: tuple[PositionRun, ...], path: Path
+) -> Description:
+    """Mark a description as unverified and incomplete, and say which file must be kept."""
     record = processing_record(
-        "salvage", changes_measurements=True, lost=np.array(lost).tolist(), lacks=lacks
+        "salvage", changes_measurements=True, lost=np.array(lost).tolist(), lacks=omissions
     )
+    scientific = description.scientific | {"processing": [*description.scientific["processing"], record]}
     origin = description.origin
-    return replace(
-        description,
-        scientific=description.scientific | {"processing": [*description.scientific["processing"], record]},
-        origin=origin
-        and replace(
+    if origin:
+        origin = replace(
             origin,
             verified=False,
-            left_out=(*origin.left_out, *lacks),
+            left_out=(*origin.left_out, *omissions),
             must_keep=(*origin.must_keep, str(path)),
-        ),
-    )
+        )
+    return replace(description, scientific=scientific, origin=origin)
 
 
 class _SalvagingReader(Local, ChunkReader):
-    """A chunk that fails its checksum may still have blocks that decode, and agree with their stored sums."""
+    """Reads a damaged file, with zeros for its lost frames.
 
-    def __init__(self, remains: DamagedFile, *, keeps_markers: bool) -> None:
-        """A .qem can give a marker pixel no other value than the marker."""
-        super().__init__(str(remains.path), remains.header.encoding, remains.header.chunks)
-        self._remains, self._unsound = remains, set[int]()
+    A chunk that fails its checksum may still have blocks that decode, and agree with their stored sums.
+    Such blocks are `rescued`, and the chunk's other blocks are `lost`.
+    """
+
+    def __init__(self, damaged: DamagedFile, *, keeps_markers: bool) -> None:
+        """With `keeps_markers`, lost frames keep their marker pixels, as a .qem requires."""
+        super().__init__(str(damaged.path), damaged.header.encoding, damaged.header.chunks)
+        self._file = damaged
+        self._damaged_chunks: set[int] = set()
         self._blank = self.encoding.markers() if keeps_markers else None
         self.lost: list[range] = []
         self.rescued: list[range] = []
 
-    def statistics(self, index: int) -> None:
+    def check_chunk(self, index: int) -> None:
+        """Check one chunk and, if it is damaged, sort its blocks into `rescued` and `lost`."""
         chunk = self.chunks[index]
-        data, is_valid = self._remains.chunk_bytes(chunk)
+        data, is_valid = self._file.chunk_bytes(chunk)
         if is_valid:
             return
-        self._unsound.add(index)
+        self._damaged_chunks.add(index)
         blocks = split_range(chunk.frame_range, self.encoding.codec.block_frames(chunk.frames))
-        proven = [block for block in blocks if self._proven(chunk, data, block) is not None]
-        if proven == blocks and self._remains.header.extension and not self.encoding.valid.all():
-            proven = []  # the damage is in this chunk, and where the sums do not reach
-        self.rescued += proven
-        self.lost += [block for block in blocks if block not in proven]
+        rescued = [block for block in blocks if self._decode_checked(chunk, data, block) is not None]
+        if rescued == blocks and self._file.header.extension and not self.encoding.valid.all():
+            rescued = []  # the damage is in this chunk, and where the sums do not reach
+        self.rescued += rescued
+        self.lost += [block for block in blocks if block not in rescued]
 
     def read_chunk(self, index: int, allocate: Allocator) -> tuple[Bytes, str]:
-        data, is_valid = self._remains.chunk_bytes(self.chunks[index])
+        data, is_valid = self._file.chunk_bytes(self.chunks[index])
         if not is_valid:
-            raise self._worse(self.chunks[index].frame_range)
-        (held := allocate(data.size))[:] = data
-        return held, checksum(held)
+            raise self._new_damage(self.chunks[index].frame_range)
+        copy = allocate(data.size)
+        copy[:] = data
+        return copy, checksum(copy)
 
     def read(self, positions: Indices | range, allocate: Allocator) -> Frames:  # type: ignore[override]
-        if self._is_sound(positions):
+        if self._is_undamaged(positions):
             return super().read(positions, allocate)
-        wanted, frames = as_indices(positions), np.zeros((len(positions), self.pixels), self.dtype)
+        wanted = as_indices(positions)
+        frames = np.zeros((len(positions), self.pixels), self.dtype)
         for share in self.cut(wanted):
-            if self._is_sound(wanted[share]):
+            if self._is_undamaged(wanted[share]):
                 frames[share] = frames_at(self, get_backend("cpu"), wanted[share])
             else:
-                self._fill(frames[share], wanted[share])
+                self._fill_rescued(frames[share], wanted[share])
         return RawFrames(positions, self.pixels, self.dtype, frames)
 
     def read_in_batches(self, frames: range, length: int, allocate: Allocator) -> Iterator[Frames]:  # type: ignore[override]
-        kind = ChunkReader if self._is_sound(frames) else Reader
+        kind = ChunkReader if self._is_undamaged(frames) else Reader
         return kind.read_in_batches(self, frames, length, allocate)
 
     def stored_chunk(self, frames: range, encoding: Encoding, allocate: Allocator) -> EncodedChunk | None:
-        return super().stored_chunk(frames, encoding, allocate) if self._is_sound(frames) else None
+        return super().stored_chunk(frames, encoding, allocate) if self._is_undamaged(frames) else None
 
-    def _is_sound(self, positions: Indices | range) -> bool:
-        return self._unsound.isdisjoint(self._chunks_holding(positions))
+    def _is_undamaged(self, positions: Indices | range) -> bool:
+        return self._damaged_chunks.isdisjoint(self._chunks_holding(positions))
 
-    def _fill(self, frames: HostArray, positions: Indices) -> None:
-        """Of one unsound chunk."""
+    def _fill_rescued(self, frames: HostArray, positions: Indices) -> None:
+        """Fill `frames` with the rescued counts at some positions of one damaged chunk."""
         chunk = self.chunks[self.chunk_holding(int(positions[0]))]
         if self._blank is not None:
             frames[:] = self._blank
-        data, _ = self._remains.chunk_bytes(chunk)
+        data, _ = self._file.chunk_bytes(chunk)
         for block in self.rescued:
             if (rows := (positions >= block.start) & (positions < block.stop)).any():
-                if (counts := self._proven(chunk, data, block)) is None:
-                    raise self._worse(block)
+                if (counts := self._decode_checked(chunk, data, block)) is None:
+                    raise self._new_damage(block)
                 frames[rows] = counts[positions[rows] - block.start]
 
-    def _proven(self, chunk: Chunk, data: Bytes, block: range) -> HostArray | None:
+    def _decode_checked(self, chunk: Chunk, data: Bytes, block: range) -> HostArray | None:
+        """Return a block's counts if they decode and agree with their stored sums, and otherwise None."""
         encoding = self.encoding
         with suppress(DamagedFileError), self.naming_faults(chunk):
             if encoding.codec.has_sums:
@@ -166,5 +184,5 @@ class _SalvagingReader(Local, ChunkReader):
                 return counts if counts.max(axis=0)[encoding.valid.ravel()].any() else None
         return None
 
-    def _worse(self, frames: range) -> DamagedFileError:
-        return self.loss(frames, "they were sound a moment ago, so its disk may be failing")
+    def _new_damage(self, frames: range) -> DamagedFileError:
+        return self.loss(frames, "they were valid a moment ago, so its disk may be failing")

@@ -1,4 +1,4 @@
-"""The front end's files. A widget must be one module, so the modules are joined, for the page too."""
+"""Reading the front end's files, and checking for the packages that the viewer needs."""
 
 import re
 from importlib import import_module, resources
@@ -14,7 +14,10 @@ def text_of(name: str) -> str:
 
 
 def script(entry: str) -> str:
-    """Each module once, after those that it imports. So no two may use one name at their top level."""
+    """Join a JavaScript module and all that it imports into one script, as a widget needs.
+
+    Each module comes once, after its imports. No two modules may use one name at their top level.
+    """
     modules: dict[str, str] = {}
 
     def add(name: str) -> None:
@@ -29,6 +32,7 @@ def script(entry: str) -> str:
 
 
 def require(package: str) -> None:
+    """Raise an error that says how to install the extra `viewer`, if its `package` is missing."""
     try:
         import_module(package)
     except ImportError:

@@ -10,13 +10,13 @@ from qem_dask.analysis.history import descan_left
 from qem_dask.analysis.phase import beam_shifts, gives_radians, orientation, turned
 from qem_dask.errors import DamagedFileError, UsageError
 from qem_dask.format.calibration import AxisScale, axis_scales
-from qem_dask.scan import Scan
+from qem_dask.scan import BaseScan
 from qem_dask.util.fields import Json
 from qem_dask.util.memory import HostArray, Mask
 from qem_dask.viewer.front_end import require
-from qem_dask.viewer.subject import Subject
+from qem_dask.viewer.scans import ViewedScan
 
-Moments = tuple[HostArray, HostArray]  # each frame's total, and its centre of mass
+TotalsAndCenters = tuple[HostArray, HostArray]  # each frame's total, and its centre of mass
 
 SCAN = "{scan}"  # stands for the scan's variable in a recipe's lines
 _COMPONENTS = {"row": 0, "column": 1}
@@ -25,6 +25,8 @@ _TIFF_UNITS = {"angstrom": ("nm", 0.1), "1/angstrom": ("1/nm", 10), "mrad": ("mr
 
 
 class Picture(NamedTuple):
+    """The values that a panel shows."""
+
     values: HostArray
     unit: str = ""
     shifts: HostArray | None = None  # the vectors that are drawn in place of two planes of values
@@ -32,33 +34,33 @@ class Picture(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """Two ways to the same values."""
+    """A function that computes a picture, and the lines of Python that give a user the same values."""
 
     compute: Callable[[], Picture]
-    lines: list[str]  # of Python
+    lines: list[str]
 
 
-def picture(subject: Subject, request: Json) -> Picture:
-    """Compute a picture, from what is valid of the file if it turns out to be damaged."""
+def picture(viewed: ViewedScan, request: Json) -> Picture:
+    """Compute a picture. If the file turns out to be damaged, use its valid frames."""
     try:
-        return recipe_for(subject, request).compute()
+        return recipe_for(viewed, request).compute()
     except DamagedFileError:
-        if not subject.salvage():
+        if not viewed.salvage():
             raise
-    return recipe_for(subject, request).compute()
+    return recipe_for(viewed, request).compute()
 
 
-def recipe_for(subject: Subject, request: Json) -> Recipe:
-    scan = subject.scan_with(keep_hot_pixels=not request["withoutHot"])
+def recipe_for(viewed: ViewedScan, request: Json) -> Recipe:
+    scan = viewed.scan_with(keep_hot_pixels=not request["withoutHot"])
     if request["panel"] == "pattern":
-        return _pattern(subject, scan, request["selection"])
+        return _pattern(viewed, scan, request["selection"])
     mask, mask_code = _detector(scan, request["detector"])
     if not (mask & scan._usable).any():
         raise UsageError("The detector covers no pixel, or only hot and flagged ones. Move it, or widen it.")
 
-    def moments() -> Moments:
+    def moments() -> TotalsAndCenters:
         key = mask_code, request["withoutHot"]
-        return cast(Moments, subject.cached("moments", key, lambda: scan._moments(mask)))
+        return cast(TotalsAndCenters, viewed.cached("moments", key, lambda: scan._moments(mask)))
 
     if request["product"] == "com":
         recipe = _center_of_mass(scan, moments, request)
@@ -69,10 +71,10 @@ def recipe_for(subject: Subject, request: Json) -> Recipe:
     return Recipe(recipe.compute, [f"mask = {mask_code}", *recipe.lines])
 
 
-def _pattern(subject: Subject, scan: Scan, selection: Json) -> Recipe:
+def _pattern(viewed: ViewedScan, scan: BaseScan, selection: Json) -> Recipe:
     if selection["shape"] == "all":
         return Recipe(
-            lambda: Picture(subject.cached("mean", scan._keeps_hot_pixels, scan.mean_pattern)),
+            lambda: Picture(viewed.cached("mean", scan._keeps_hot_pixels, scan.mean_pattern)),
             [f"pattern = {SCAN}.mean_pattern()"],
         )
     row, column = int(selection["row"]), int(selection["column"])
@@ -87,13 +89,13 @@ def _pattern(subject: Subject, scan: Scan, selection: Json) -> Recipe:
     )
 
 
-def total_image(scan: Scan, mask: Mask) -> HostArray:
-    """The virtual image, with NaN at lost positions. Whole counts have 0 there, as if that was measured."""
+def total_image(scan: BaseScan, mask: Mask) -> HostArray:
+    """Return the virtual image with NaN at lost positions, where an integer image has a misleading 0."""
     image = scan.virtual_image(mask)
     return np.where(scan._lost, np.nan, image.astype(float)) if scan._lost.any() else image
 
 
-def _total(scan: Scan, mask: Mask) -> Recipe:
+def _total(scan: BaseScan, mask: Mask) -> Recipe:
     lines = [f"image = {SCAN}.virtual_image(mask)"]
     if scan._lost.any():
         edges = np.flatnonzero(np.diff(scan._lost.ravel(), prepend=False, append=False))
@@ -103,15 +105,15 @@ def _total(scan: Scan, mask: Mask) -> Recipe:
 
 
 def shifts_on_scan_axes(
-    scan: Scan, centers: HostArray, rotation_deg: float | None = None, mirrored: bool | None = None
+    scan: BaseScan, centers: HostArray, rotation_deg: float | None = None, mirrored: bool | None = None
 ) -> tuple[HostArray, tuple[float, bool]]:
-    """The beam's shifts as `integrated_dpc` takes them, and the rotation and mirroring that it uses."""
+    """Return the beam's shifts as `integrated_dpc` takes them, and the rotation and mirroring used."""
     centers = centers - descan_left(scan._source)
     used = orientation(centers, scan.calibration, rotation_deg, mirrored)
     return turned(beam_shifts(centers), *used), used
 
 
-def _center_of_mass(scan: Scan, moments: Callable[[], Moments], request: Json) -> Recipe:
+def _center_of_mass(scan: BaseScan, moments: Callable[[], TotalsAndCenters], request: Json) -> Recipe:
     line = f"image = {SCAN}.center_of_mass(mask)"
     if request["component"] != "both":
         axis = _COMPONENTS[request["component"]]
@@ -124,7 +126,7 @@ def _center_of_mass(scan: Scan, moments: Callable[[], Moments], request: Json) -
     return Recipe(compute, [line])
 
 
-def _phase(scan: Scan, moments: Callable[[], Moments], request: Json) -> Recipe:
+def _phase(scan: BaseScan, moments: Callable[[], TotalsAndCenters], request: Json) -> Recipe:
     degrees, mirrored = _chosen_orientation(request)
 
     def compute() -> Picture:
@@ -140,8 +142,8 @@ def _chosen_orientation(request: Json) -> tuple[float | None, bool | None]:
     return (float(chosen["rotation"]), bool(chosen["mirrored"])) if chosen else (None, None)
 
 
-def _detector(scan: Scan, detector: Json) -> tuple[Mask, str]:
-    """Its mask, and the Python for that."""
+def _detector(scan: BaseScan, detector: Json) -> tuple[Mask, str]:
+    """Return a detector's mask, and the Python expression for the mask."""
     shape = detector["shape"]
     if shape == "all":
         return scan.valid, f"{SCAN}.valid"
@@ -157,8 +159,8 @@ def _detector(scan: Scan, detector: Json) -> tuple[Mask, str]:
     raise UsageError(f"A detector is a point, a disk, a ring or all, not {shape!r}.")
 
 
-def narrowed(values: HostArray) -> HostArray:
-    """The same values in a small type that JavaScript has. Totals beyond 64 bits become floats."""
+def in_javascript_type(values: HostArray) -> HostArray:
+    """Return the same values in a small type that JavaScript has. Totals beyond 64 bits become floats."""
     if values.dtype.kind not in "biu":
         return values.astype(np.float32 if np.can_cast(values.dtype, np.float32) else np.float64, copy=False)
     low, high = int(values.min()), int(values.max())
@@ -168,13 +170,13 @@ def narrowed(values: HostArray) -> HostArray:
     )
 
 
-def tiff(subject: Subject, request: Json) -> bytes:
-    """The values themselves, with the size of a pixel as ImageJ records it."""
+def tiff(viewed: ViewedScan, request: Json) -> bytes:
+    """Return a picture's values as a TIFF, with the size of a pixel as ImageJ records it."""
     require("tifffile")
     import tifffile
 
-    values, file = narrowed(picture(subject, request).values), io.BytesIO()
-    scales: list[AxisScale] = list(axis_scales(subject.scan.calibration))
+    values = in_javascript_type(picture(viewed, request).values)
+    scales: list[AxisScale] = list(axis_scales(viewed.scan.calibration))
     (_, row_step, _), (_, step, unit) = scales[:2] if request["panel"] == "image" else scales[2:]
     if values.dtype in (np.int64, np.uint64) and max(-int(values.min()), int(values.max())) <= 2**53:
         values = values.astype(np.float64)  # still exact, and ImageJ reads no 64-bit integers
@@ -186,5 +188,6 @@ def tiff(subject: Subject, request: Json) -> bytes:
             "resolutionunit": "NONE",
             "description": f"ImageJ=1.11a\nimages={1 if values.ndim == 2 else len(values)}\nunit={name}\n",
         }
+    file = io.BytesIO()
     tifffile.imwrite(file, values, photometric="minisblack", metadata=None, **calibration)
     return file.getvalue()

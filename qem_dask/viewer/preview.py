@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from qem_dask.errors import NoBeamError
 from qem_dask.format.calibration import AxisScale, axis_scales
-from qem_dask.scan import Scan
+from qem_dask.scan import BaseScan
 from qem_dask.util.memory import HostArray
 from qem_dask.util.text import counted, escaped, shape_text, unit_sign
 from qem_dask.viewer.pictures import shifts_on_scan_axes, total_image
@@ -22,7 +22,7 @@ _NOT_A_NUMBER = "lightsteelblue"  # in no colour map, nor on the colour wheel
 _KEY_INCHES = 0.55
 
 
-def draw_preview(scan: Scan) -> bytes:
+def draw_preview(scan: BaseScan) -> bytes:
     """Draw the four panels, and return them as a PNG."""
     facts = [escaped(scan.path.name), f"{shape_text(scan.shape)} {scan.dtype}"]
     if hot := int(scan.find_hot_pixels().sum()):
@@ -42,9 +42,9 @@ def draw_preview(scan: Scan) -> bytes:
         center, radius = ((rows - 1) / 2, (columns - 1) / 2), min(rows, columns) / 4
         titles = "Inside the circle", "Outside the circle"
         facts.append("no direct beam")
-    panels[0].add_patch(
-        patches.Circle(center[::-1], radius, fill=False, color="cyan", linestyle="--", linewidth=0.8)
-    )
+    circle = patches.Circle(center[::-1], radius, fill=False, color="cyan", linewidth=1)
+    circle.set_path_effects([patheffects.withStroke(linewidth=2.5, foreground="black")])  # on a bright disk
+    panels[0].add_patch(circle)
     masks = scan.disk(center, radius), scan.ring(center, _DARK_FIELD_FROM * radius, math.inf)
     for panel, title, mask in zip(panels[1:3], titles, masks, strict=True):
         image = total_image(scan, mask).astype(np.float64)
@@ -90,25 +90,26 @@ def _add_scale_bar(panel: Any, width: float, unit: str) -> None:
     text = f"{length / 10:g} nm" if unit == "angstrom" and length >= 10 else f"{length:g} {unit_sign(unit)}"
     bar = lines.Line2D([0, length / width], [0, 0], linewidth=3, color="white", solid_capstyle="butt")
     outline = patheffects.withStroke(linewidth=7, foreground="black", capstyle="projecting")
-    bar.set(transform=_moved(panel, 8, 8), path_effects=[outline])
+    bar.set(transform=_offset(panel, 8, 8), path_effects=[outline])
     panel.add_artist(bar)
     plate = {"facecolor": "black", "linewidth": 0, "pad": 2.5}  # so that it shows on a bright image too
-    panel.text(0, 0, text, color="white", transform=_moved(panel, 7, 15), bbox=plate)
+    panel.text(0, 0, text, color="white", transform=_offset(panel, 7, 15), bbox=plate)
 
 
-def _moved(panel: Any, right: float, up: float) -> transforms.Transform:
-    """The panel's coordinates, moved by some points, which do not shrink with the panel."""
+def _offset(panel: Any, right: float, up: float) -> transforms.Transform:
+    """Return the panel's coordinates, offset by some points, which do not shrink with the panel."""
     return transforms.offset_copy(panel.transAxes, panel.figure, right, up, "points")
 
 
 def _show_shifts(panel: Any, shifts: HostArray, scales: list[AxisScale]) -> None:
-    """Hue is the direction of each shift, and brightness its length."""
+    """Draw the beam's shifts, with hue for direction and brightness for length, and a colour wheel."""
     picture = _as_colours(np.nan_to_num(shifts / _limits(np.hypot(*shifts), 0, 99.5)[1]))
     picture[np.isnan(shifts).any(axis=0)] = colors.to_rgb(_NOT_A_NUMBER)
     _show(panel, "Centre of mass", picture, scales)
     wheel = np.mgrid[-1:1:65j, -1:1:65j]
     from_corner = panel.figure.dpi_scale_trans + transforms.ScaledTranslation(1, 1, panel.transAxes)
-    key = panel.inset_axes((-1.1 * _KEY_INCHES,) * 2 + (_KEY_INCHES,) * 2, transform=from_corner)
+    corner = -1.1 * _KEY_INCHES
+    key = panel.inset_axes((corner, corner, _KEY_INCHES, _KEY_INCHES), transform=from_corner)
     key.imshow(np.dstack([_as_colours(wheel), np.hypot(*wheel) <= 1]))
     key.set_axis_off()
 

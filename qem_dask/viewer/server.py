@@ -23,7 +23,7 @@ from qem_dask.util.fields import Json
 from qem_dask.util.text import reason
 from qem_dask.util.threads import Background
 from qem_dask.viewer.front_end import script, text_of
-from qem_dask.viewer.series import Series
+from qem_dask.viewer.scans import ViewedSeries
 from qem_dask.viewer.session import Session
 
 _LOOPBACK = "127.0.0.1"
@@ -37,7 +37,9 @@ _HEADERS = {
 }
 
 
-class _Guarded(web.RequestHandler):
+class _TokenHandler(web.RequestHandler):
+    """A handler that answers only a request with the server's token."""
+
     def set_default_headers(self) -> None:
         for name, value in _HEADERS.items():
             self.set_header(name, value)
@@ -50,16 +52,17 @@ class _Guarded(web.RequestHandler):
             self.finish("Open the whole address that qem-dask view printed, with its token.\n")
 
 
-class _File(_Guarded):
+class _TextHandler(_TokenHandler):
     def initialize(self, kind: str, text: str) -> None:
-        self._kind, self._text = kind, text
+        self._kind = kind
+        self._text = text
 
     def get(self) -> None:
         self.set_header("Content-Type", f"{self._kind}; charset=utf-8")
         self.write(self._text)
 
 
-class _Socket(_Guarded, websocket.WebSocketHandler):
+class _SocketHandler(_TokenHandler, websocket.WebSocketHandler):
     def open(self, *args: str, **kwargs: str) -> None:
         self.set_nodelay(True)
         self.settings["sockets"].add(self)
@@ -88,8 +91,8 @@ class _Socket(_Guarded, websocket.WebSocketHandler):
 
 
 @contextmanager
-def serving(series: Series, port: int = 0) -> Iterator[str]:
-    """Yields the page's address. The server has a thread of its own, since a caller may have a loop."""
+def serving(series: ViewedSeries, port: int = 0) -> Iterator[str]:
+    """Serve the viewer, and yield its address. The server has a thread, since the caller may have a loop."""
     try:
         listeners = netutil.bind_sockets(port, _LOOPBACK)
     except OSError as error:
@@ -97,7 +100,9 @@ def serving(series: Series, port: int = 0) -> Iterator[str]:
             f"The viewer cannot listen on port {port}: {reason(error)}. "
             "Give another --port, or none to get a free one."
         ) from None
-    token, loop, stop = secrets.token_urlsafe(24), asyncio.new_event_loop(), asyncio.Event()
+    token = secrets.token_urlsafe(24)
+    loop = asyncio.new_event_loop()
+    stop = asyncio.Event()
     application = _application(series, token)
 
     def run() -> None:
@@ -130,12 +135,12 @@ def opened_in_browser(address: str) -> Iterator[None]:
         yield
 
 
-def _application(series: Series, token: str) -> web.Application:
+def _application(series: ViewedSeries, token: str) -> web.Application:
     routes: list[Any] = [
-        ("/", _File, {"kind": "text/html", "text": text_of("page.html").replace("TOKEN", token)}),
-        (r"/viewer\.js", _File, {"kind": "text/javascript", "text": script("page.js")}),
-        (r"/viewer\.css", _File, {"kind": "text/css", "text": text_of("viewer.css")}),
-        ("/socket", _Socket),
+        ("/", _TextHandler, {"kind": "text/html", "text": text_of("page.html").replace("TOKEN", token)}),
+        (r"/viewer\.js", _TextHandler, {"kind": "text/javascript", "text": script("page.js")}),
+        (r"/viewer\.css", _TextHandler, {"kind": "text/css", "text": text_of("viewer.css")}),
+        ("/socket", _SocketHandler),
     ]
     return web.Application(
         routes,

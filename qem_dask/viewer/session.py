@@ -1,9 +1,9 @@
 """Answering one front end, over any transport.
 
 A request is JSON that names its `lane` and has an `id`. The reply repeats both, and may carry bytes. Before
-it come messages with `progress`, the first of them at once. Each lane has a thread, so a slow image does not
-hold up the pattern, and only a lane's newest request is answered. One message comes unasked: `changed` says
-that the scan is no longer as it was described, so the front end should ask for it again.
+the reply come `progress` messages, the first at once. A lane is one kind of request, with a thread of its
+own, so a slow image does not delay the pattern. Only a lane's newest request is answered. One message comes
+unasked: `changed` says that the scan's description is out of date, so the front end should ask again.
 """
 
 import threading
@@ -18,18 +18,17 @@ from qem_dask.util.callbacks import reporting_to
 from qem_dask.util.fields import Json
 from qem_dask.util.text import escaped, reason
 from qem_dask.util.threads import Background
-from qem_dask.viewer.pictures import narrowed, picture, tiff
-from qem_dask.viewer.series import Series
+from qem_dask.viewer.pictures import in_javascript_type, picture, tiff
+from qem_dask.viewer.scans import ViewedScan, ViewedSeries
 from qem_dask.viewer.snippets import python_for
-from qem_dask.viewer.subject import Subject
 
 Send = Callable[[Json, bytes], None]
 Reply = tuple[Json, bytes]
 
 _COLOUR_MAPS = ("gray", "inferno", "magma", "viridis", "cividis", "turbo", "RdBu_r")
 _SECONDS_BETWEEN_PROGRESS = 0.1
-_SECONDS_BETWEEN_LOOKS = 1
-_SHARE_OF_TIME_FOR_LOOKS = 0.02  # a Zarr store may have very many files
+_SECONDS_BETWEEN_POLLS = 1
+_SHARE_OF_TIME_FOR_POLLS = 0.02  # a Zarr store may have very many files
 
 
 class _SupersededError(Exception):
@@ -37,28 +36,31 @@ class _SupersededError(Exception):
 
 
 class Session:
-    def __init__(self, series: Series, send: Send) -> None:
-        """`send` is called from several threads."""
-        self._series, self._send = series, send
-        self._answers = {
+    """The Python side of one browser tab, or of one view in a notebook."""
+
+    def __init__(self, series: ViewedSeries, send: Send) -> None:
+        """Start the session's threads. Several of them call `send`."""
+        self._series = series
+        self._send = send
+        self._handlers = {
             "series": self._list,
             "scan": self._describe,
             "pattern": self._draw,
             "image": self._draw,
-            "tiff": self._export,
-            "python": self._explain,
+            "tiff": self._tiff,
+            "python": self._python,
         }
         self._threads = {
-            lane: Background(f"view-{lane}", overtakes=lane == "pattern") for lane in self._answers
+            lane: Background(f"view-{lane}", overtakes=lane == "pattern") for lane in self._handlers
         }
         self._newest: dict[str, Json] = {}
-        self._described: tuple[Subject, object] | None = None  # and its version then
+        self._described: tuple[ViewedScan, object] | None = None  # and its version then
         self._closed = threading.Event()
         threading.Thread(target=self._watch, name="qem-view-watch", daemon=True).start()
 
     def receive(self, request: Json) -> None:
         threads = self._threads[request["lane"]]
-        self._tell(request, {"progress": 0})
+        self._reply(request, {"progress": 0})
         if request["lane"] == "scan":  # the last scan's pictures are not wanted any more
             self._described = None
             self._newest.pop("pattern", None)
@@ -74,39 +76,43 @@ class Session:
             threads.stop(wait=False)
 
     def _watch(self) -> None:
+        """Poll the shown scan and its files, and send `changed` once its description is out of date."""
         seconds_taken = 0.0
-        while not self._closed.wait(max(_SECONDS_BETWEEN_LOOKS, seconds_taken / _SHARE_OF_TIME_FOR_LOOKS)):
-            started, described = time.monotonic(), self._described
-            if described and (described[0].version != described[1] or described[0].is_outdated()):
-                self._described = None
-                self._send({"changed": True}, b"")
+        while not self._closed.wait(max(_SECONDS_BETWEEN_POLLS, seconds_taken / _SHARE_OF_TIME_FOR_POLLS)):
+            started = time.monotonic()
+            if described := self._described:
+                viewed, version = described
+                if viewed.version != version or viewed.is_outdated():
+                    self._described = None
+                    self._send({"changed": True}, b"")
             seconds_taken = time.monotonic() - started
 
     def _answer(self, request: Json) -> None:
-        told_at, furthest = time.monotonic(), 0.0
+        reported_at = time.monotonic()
+        furthest = 0.0
 
-        def follow(share: float) -> None:
-            nonlocal told_at, furthest
+        def on_progress(share: float) -> None:
+            nonlocal reported_at, furthest
             if self._newest.get(request["lane"]) is not request:
                 raise _SupersededError
             furthest = max(furthest, share)  # the first pass of several is the long one
-            if time.monotonic() - told_at > _SECONDS_BETWEEN_PROGRESS:
-                told_at = time.monotonic()
-                self._tell(request, {"progress": furthest})
+            if time.monotonic() - reported_at > _SECONDS_BETWEEN_PROGRESS:
+                reported_at = time.monotonic()
+                self._reply(request, {"progress": furthest})
 
         try:
-            follow(0)
-            with reporting_to(follow):
-                self._tell(request, *self._answers[request["lane"]](request))
+            on_progress(0)
+            with reporting_to(on_progress):
+                self._reply(request, *self._handlers[request["lane"]](request))
         except _SupersededError:
             pass
         except QemError as error:
-            self._tell(request, {"error": str(error)})
+            self._reply(request, {"error": str(error)})
         except Exception as error:  # the panel would otherwise wait for ever
             cause = escaped(f"{type(error).__name__}: {reason(error)}")
-            self._tell(request, {"error": f"This could not be computed ({cause})."})
+            self._reply(request, {"error": f"This could not be computed ({cause})."})
 
-    def _tell(self, request: Json, message: Json, data: bytes = b"") -> None:
+    def _reply(self, request: Json, message: Json, data: bytes = b"") -> None:
         self._send({"lane": request["lane"], "id": request["id"], **message}, data)
 
     def _list(self, request: Json) -> Reply:
@@ -116,23 +122,23 @@ class Session:
         return {"names": self._series.names, "colourMaps": _COLOUR_MAPS}, colours.tobytes()
 
     def _describe(self, request: Json) -> Reply:
-        subject = self._series.show(self, request["scan"])
-        version = subject.version
-        description, marks = subject.description()
-        self._described = subject, version
+        viewed = self._series.show(self, request["scan"])
+        version = viewed.version
+        description, marks = viewed.description()
+        self._described = viewed, version
         return description, marks.tobytes()
 
     def _draw(self, request: Json) -> Reply:
         shown = picture(self._series[request["scan"]], request)
-        values = narrowed(shown.values)
+        values = in_javascript_type(shown.values)
         facts = {"shape": values.shape, "dtype": values.dtype.name, "unit": shown.unit}
         shifts = b"" if shown.shifts is None else shown.shifts.astype(np.float32).tobytes()
         return facts | {"orientation": shown.orientation}, values.tobytes() + shifts
 
-    def _export(self, request: Json) -> Reply:
-        subject = self._series[request["scan"]]
-        subject.refresh()  # a file that outlives the page must not get a calibration that was just amended
-        return {}, tiff(subject, request)
+    def _tiff(self, request: Json) -> Reply:
+        viewed = self._series[request["scan"]]
+        viewed.refresh()  # a file that outlives the page must not get a calibration that was just amended
+        return {}, tiff(viewed, request)
 
-    def _explain(self, request: Json) -> Reply:
+    def _python(self, request: Json) -> Reply:
         return {"code": python_for(self._series[request["scan"]], request)}, b""

@@ -1,4 +1,4 @@
-"""The viewer in a notebook. It talks through the kernel, so it needs no port, even on a remote host."""
+"""The viewer in a notebook. The widget talks through the kernel, so no port is needed."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,22 +9,23 @@ from IPython.core.getipython import get_ipython
 
 from qem_dask.util.fields import Json
 from qem_dask.viewer.front_end import script, text_of
-from qem_dask.viewer.series import Series
+from qem_dask.viewer.scans import ViewedSeries
 from qem_dask.viewer.session import Session
 
 
 class Viewer(anywidget.AnyWidget):
-    """The widget. A notebook can show it several times: each `view` gets every message, and has a session.
+    """The viewer as a Jupyter widget. Each `view` of it in a notebook gets every message, and has a session.
 
-    Jupyter keeps every widget for ever, so this one lets go of its scan when its last view is removed, or its
-    cell is run again. Neither is enough alone: a page that is closed or reloaded removes no view.
+    Jupyter keeps every widget for ever, so the widget frees its scan when its last view is removed, or its
+    cell is run again. Both are needed: a page that is closed or reloaded removes no view.
     """
 
     _esm = script("widget.js")
     _css = text_of("viewer.css")
 
-    def __init__(self, series: Series) -> None:
-        self._series, self._sessions = series, dict[str, Session]()
+    def __init__(self, series: ViewedSeries) -> None:
+        self._series = series
+        self._sessions: dict[str, Session] = {}  # by view
         super().__init__()
         self.on_msg(self._receive)
         _when_cell_is_rerun(self._release)

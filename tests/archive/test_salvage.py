@@ -1,4 +1,4 @@
-"""Salvage keeps all that is sound, and nothing that is not."""
+"""Salvage keeps every valid frame, and no other."""
 
 import numpy as np
 import pytest
@@ -89,7 +89,7 @@ def test_a_read_error(scan, counts, monkeypatch):
     assert salvaged(scan, counts).lost_positions == (((0, 0), (7, 63)),)
 
 
-def test_what_can_be_mended_is_not_lost(protected, counts):
+def test_what_can_be_repaired_is_not_lost(protected, counts):
     flip_bit(protected, 200)
     overwrite(protected, 409_600 + 8192, 100)
     assert salvaged(protected, counts).lacks == ()
@@ -99,7 +99,7 @@ def test_a_header_that_fails_its_checksum_is_used_and_doubted(scan, whole, count
     scan.write_bytes(whole.replace(b"lossless_storage", b"LOSSLESS_storage"))
     report = salvaged(scan, counts)
     assert report.lost_positions == ()
-    assert "a sound header" in report.lacks[0]
+    assert "header" in report.lacks[0]
     overwrite(scan, 0, 4096, 0)
     with pytest.raises(DamagedFileError, match="header is lost"):
         salvaged(scan, counts)

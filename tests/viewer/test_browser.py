@@ -1,4 +1,4 @@
-"""The viewer in a real browser, driven by the mouse and the keys. What it shows is held against NumPy."""
+"""The viewer in a real browser, driven by the mouse and the keys. What it shows is compared with NumPy."""
 
 import os
 import re
@@ -33,9 +33,8 @@ from viewing import (
 
 import qem_dask
 from qem_dask.util.callbacks import report_share
-from qem_dask.viewer.series import Series, Subject
+from qem_dask.viewer.scans import ViewedFile, ViewedScan, ViewedSeries
 from qem_dask.viewer.server import opened_in_browser, serving
-from qem_dask.viewer.subject import FileSubject
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
@@ -172,7 +171,7 @@ def panels(page, address):
 @contextmanager
 def showing(page, path, port=0):
     """From a server in this process, and through the private page that a browser is given."""
-    series = Series([FileSubject(qem_dask.open, path, {}, "cpu")])
+    series = ViewedSeries([ViewedFile(qem_dask.open, path, {}, "cpu")])
     with serving(series, port) as address, patch("webbrowser.open", page.goto), opened_in_browser(address):
         yield address
 
@@ -255,7 +254,7 @@ def test_the_pattern_follows_the_position_the_keys_and_the_region(page, panels):
     pattern.assert_shows(DATA[11:21, 23:31].mean(axis=(0, 1)))
 
 
-def test_each_product_is_one_click_and_can_be_taken_along(page, panels, paths):
+def test_each_product_is_one_click_and_can_be_exported(page, panels, paths):
     tifffile = pytest.importorskip("tifffile")
     pattern, image = panels
     choose(page, "Dark field")
@@ -336,7 +335,7 @@ def test_contrast_colours_zoom_and_scale_bars(page, panels):
     pattern.assert_shows(DATA[10, 38])
 
 
-def test_the_tools_stay_in_hand_and_nothing_covers_the_data(page, panels):
+def test_typed_numbers_are_kept_the_view_follows_and_nothing_covers_the_data(page, panels):
     pattern, image = panels
     page.set_viewport_size({"width": 1280, "height": 720})
     image.type_from("Lower limit", 9000, 9500)
@@ -409,9 +408,13 @@ def test_the_users_detector_outlives_other_products_other_scans_and_a_reload(pag
 
     choose(page, "Custom")
     choose(page, "Light or dark")
+    image.element.get_by_label("Colour map").select_option("viridis")
+    pattern.click("Log")
     page.reload()
     panels_of(page)
     expect(page.locator(".qem")).to_have_css("color-scheme", "dark")
+    expect(image.element.get_by_label("Colour map")).to_have_value("viridis", timeout=2000)
+    assert pattern.element.get_by_role("button", name="Log").get_attribute("aria-pressed") == "false"
     image.assert_shows(total(SECOND, mask))
     pattern.assert_shows(SECOND[6, 9])
 
@@ -468,7 +471,7 @@ def test_the_page_follows_damage_repair_amending_and_a_lost_server(page, tmp_pat
         expect(image.element.locator(".qem-scale-bar")).to_have_text("5 nm")
     expect(page.get_by_text("The server is not answering")).to_be_visible()
     page.keyboard.press("ArrowUp")
-    with serving(Series([Subject(qem_dask.open(path))]), int(re.search(r":(\d+)/", address)[1])):
+    with serving(ViewedSeries([ViewedScan(qem_dask.open(path))]), int(re.search(r":(\d+)/", address)[1])):
         expect(page.get_by_text("The server is not answering")).to_be_hidden()
         pattern.assert_shows(DATA[22, 47])
 
@@ -524,8 +527,8 @@ def test_show_works_in_jupyterlab(page, paths, tmp_path):
     nbformat = pytest.importorskip("nbformat")
     cell = nbformat.v4.new_code_cell(
         f"import gc, qem_dask\nother = qem_dask.load({str(paths[0])!r})\ngc.collect()\n"
-        "held = sum(type(each) is qem_dask.Scan and each.location != 'file' for each in gc.get_objects())\n"
-        "print(f'run {len(In) - 1} holds {held}')\nother.show()"
+        "loaded = sum(type(each) is qem_dask.Scan and each.location != 'file' for each in gc.get_objects())\n"
+        "print(f'run {len(In) - 1} holds {loaded}')\nother.show()"
     )
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
     nbformat.write(nbformat.v4.new_notebook(cells=[cell], metadata=kernel), tmp_path / "look.ipynb")

@@ -10,7 +10,7 @@ from viewing import counts, write_scan
 import qem_dask
 from qem_dask.exports.specimens import PhaseObject
 from qem_dask.viewer.pictures import picture
-from qem_dask.viewer.subject import Subject
+from qem_dask.viewer.scans import ViewedScan
 
 RASTER = (48, 48)
 TRUTH = PhaseObject().phase(*np.indices(RASTER).reshape(2, -1), RASTER).reshape(RASTER)
@@ -42,13 +42,13 @@ def preview(tmp_path, monkeypatch):
 
 
 def test_the_viewer_shows_the_phase_and_its_slopes(phase_object):
-    subject = Subject(qem_dask.open(phase_object, backend="cpu"))
+    viewed = ViewedScan(qem_dask.open(phase_object, backend="cpu"))
     request = {"panel": "image", "detector": {"shape": "all"}, "withoutHot": True, "orientation": None}
-    phase = picture(subject, request | {"product": "dpc"})
+    phase = picture(viewed, request | {"product": "dpc"})
     assert correlation(phase.values, TRUTH) > 0.95
     assert phase.orientation == (pytest.approx(PhaseObject.rotation_deg, abs=2), False)
     assert (
-        correlation(picture(subject, request | {"product": "com", "component": "both"}).shifts, SLOPES) > 0.9
+        correlation(picture(viewed, request | {"product": "com", "component": "both"}).shifts, SLOPES) > 0.9
     )
 
 

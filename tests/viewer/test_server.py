@@ -20,7 +20,7 @@ from tornado.websocket import websocket_connect
 from viewing import DEADLINE, command, counts, interrupt, write_scan
 
 import qem_dask
-from qem_dask.viewer.series import Series, Subject
+from qem_dask.viewer.scans import ViewedScan, ViewedSeries
 from qem_dask.viewer.server import serving
 
 
@@ -31,7 +31,7 @@ def path(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def address(path):
-    with serving(Series([Subject(qem_dask.open(path))])) as address:
+    with serving(ViewedSeries([ViewedScan(qem_dask.open(path))])) as address:
         yield urlsplit(address)
 
 
@@ -42,16 +42,24 @@ def get(address, target):
         return response.status, response.read().decode()
 
 
-def first_answer(address, query, text, **headers):
+def first_answer(address, query, text, skipped=0, **headers):
     async def talk():
         socket = await websocket_connect(
             HTTPRequest(f"ws://{address.netloc}/socket?{query}", headers=headers)
         )
         await socket.write_message(text)
         with closing(socket):
+            for _ in range(skipped):
+                await socket.read_message()
             return await socket.read_message()
 
     return asyncio.run(talk())
+
+
+def redirect_of(argument):
+    """Return the private page that a browser is given, and the address that the page leads to."""
+    page = Path(url2pathname(urlsplit(argument).path))
+    return page, urlsplit(re.search(r'url=([^"]+)', page.read_text())[1])
 
 
 @lists_sockets
@@ -63,10 +71,9 @@ def test_it_listens_on_loopback_alone(address):
 @pytest.mark.parametrize("target", ["/", "/viewer.js", "/viewer.css"])
 def test_every_file_needs_the_token_and_names_no_other_host(address, target):
     for query in ("", "token=", address.query[:-1], "token=%C3%A9"):
-        assert get(address, f"{target}?{query}") == (
-            403,
-            "Open the whole address that qem-dask view printed, with its token.\n",
-        )
+        status, text = get(address, f"{target}?{query}")
+        assert (status, "token" in text, len(text.splitlines())) == (403, True, 1)
+        assert address.query.removeprefix("token=") not in text
     status, text = get(address, f"{target}?{address.query}")
     assert status == 200
     assert set(re.findall(r"https?://[^/]+", text)) <= {"http://www.w3.org"}  # the name of SVG
@@ -109,8 +116,7 @@ def test_the_browser_gets_the_token_from_a_private_file_and_not_from_its_command
     seen = {}
 
     def browse(argument):
-        page = Path(url2pathname(urlsplit(argument).path))
-        address = urlsplit(re.search(r'url=([^"]+)', page.read_text())[1])
+        page, address = redirect_of(argument)
         seen.update(argument=argument, page=page, address=address)
         assert get(address, f"/?{address.query}")[0] == 200
         if sys.platform != "win32":
@@ -126,10 +132,12 @@ def test_the_browser_gets_the_token_from_a_private_file_and_not_from_its_command
 
 def test_a_folder_is_the_series_of_its_copies_or_else_of_its_acquisitions(tmp_path, monkeypatch):
     def shown(**options):
-        def stop(series, port):
-            raise InterruptedError(series.names)
+        def browse(argument):
+            _, address = redirect_of(argument)
+            reply = first_answer(address, address.query, json.dumps({"lane": "series", "id": 1}), skipped=1)
+            raise InterruptedError(json.loads(reply[4:][: int.from_bytes(reply[:4], "little")])["names"])
 
-        monkeypatch.setattr("qem_dask.api.viewing.serving", stop)
+        monkeypatch.setattr("webbrowser.open", browse)
         with pytest.raises(InterruptedError) as caught:
             qem_dask.view(tmp_path, **options)
         return caught.value.args[0]

@@ -16,12 +16,11 @@ from qem_files import body_offset, flip_bit
 from viewing import CENTER, DEADLINE, RADIUS, centers, counts, mean, run_python, total, within, write_scan
 
 import qem_dask
-from qem_dask.api.viewing import _subjects_in
 from qem_dask.codecs.base import LONGEST_CHUNK
 from qem_dask.util.callbacks import report_share, reporting_to
 from qem_dask.util.threads import in_parallel, usable_cores
-from qem_dask.viewer.pictures import narrowed
-from qem_dask.viewer.series import Series, Subject
+from qem_dask.viewer.pictures import in_javascript_type
+from qem_dask.viewer.scans import ViewedFile, ViewedScan, ViewedSeries
 from qem_dask.viewer.session import Session
 
 DATA = counts()
@@ -38,7 +37,12 @@ class Client:
     opened = []  # noqa: RUF012
 
     def __init__(self, *scans, backend="cpu", series=None, **choices):
-        self.series = series or Series([_subjects_in(scan, choices, backend)[0] for scan in scans])
+        def viewed(scan):
+            if isinstance(scan, qem_dask.Scan):
+                return ViewedScan(scan)
+            return ViewedFile(qem_dask.open, scan, choices, backend)
+
+        self.series = series or ViewedSeries(list(map(viewed, scans)))
         self.opened.append(self)
         self.messages, self.sent = queue.Queue(), 0
         self.session = Session(self.series, lambda *message: self.messages.put(message))
@@ -70,7 +74,7 @@ class Client:
 
 @pytest.fixture(autouse=True)
 def _closing_clients(monkeypatch):
-    monkeypatch.setattr("qem_dask.viewer.session._SECONDS_BETWEEN_LOOKS", 0.02)
+    monkeypatch.setattr("qem_dask.viewer.session._SECONDS_BETWEEN_POLLS", 0.02)
     yield
     while Client.opened:
         Client.opened.pop().session.close()
@@ -99,10 +103,10 @@ PICTURES = {
 }
 
 
-@pytest.mark.parametrize("is_held", [True, False], ids=["held", "on disk"])
-def test_pictures_are_numpys(path, backend_name, is_held):
+@pytest.mark.parametrize("is_loaded", [True, False], ids=["loaded", "on disk"])
+def test_pictures_are_numpys(path, backend_name, is_loaded):
     client = Client(path, backend=backend_name)
-    if is_held:
+    if is_loaded:
         assert client.ask("scan")[0]["location"] != "file"
     for name, (request, expected) in PICTURES.items():
         np.testing.assert_allclose(client.picture(**request), expected, rtol=1e-13, err_msg=name)
@@ -193,7 +197,7 @@ def test_a_frame_of_nan_does_not_blank_the_mean(tmp_path):
     ids=str,
 )
 def test_no_value_changes_on_its_way_to_the_page(values):
-    assert narrowed(np.asarray(values)).tolist() == np.asarray(values).tolist()
+    assert in_javascript_type(np.asarray(values)).tolist() == np.asarray(values).tolist()
 
 
 def test_a_tiff_has_the_values_and_the_size_of_a_pixel(tmp_path):
@@ -255,23 +259,23 @@ def test_long_work_reports_its_progress_and_can_be_given_up(tmp_path, short_chun
 
     with reporting_to(give_up), pytest.raises(InterruptedError):
         do()
-    report_share(0.5)  # nobody follows any more
+    report_share(0.5)  # there is no callback any more
     np.testing.assert_allclose(scan.mean_pattern(), mean(DATA))
 
 
 @SALVAGED
 @pytest.mark.parametrize(
-    ("held", "chunks"), [("loaded", 1), ("loaded", 2), ("on disk", 2), ("by the user", 1)]
+    ("where", "chunks"), [("loaded", 1), ("loaded", 2), ("on disk", 2), ("by the user", 1)]
 )
-def test_a_damaged_file_shows_its_valid_frames(tmp_path, monkeypatch, held, chunks):
+def test_a_damaged_file_shows_its_valid_frames(tmp_path, monkeypatch, where, chunks):
     data = DATA if chunks == 1 else np.tile(DATA, (LONGEST_CHUNK // (24 * 48) + 1, 1, 1, 1))
-    if held == "on disk":
-        monkeypatch.setattr("qem_dask.viewer.subject.available_memory", lambda: 0)
+    if where == "on disk":
+        monkeypatch.setattr("qem_dask.viewer.scans.available_memory", lambda: 0)
     monkeypatch.chdir(tmp_path)
     path = write_scan(tmp_path / "broken.qem", data, codec="standard")
     assert qem_dask.info(path)["chunks"] == chunks
     flip_bit(path, body_offset(path) + 100)
-    client = Client(qem_dask.open(path, backend="cpu") if held == "by the user" else path)
+    client = Client(qem_dask.open(path, backend="cpu") if where == "by the user" else path)
     client.ask("scan")
     expected = total(data, IN_RING).astype(float)
     expected.flat[:512] = np.nan
@@ -283,8 +287,28 @@ def test_a_damaged_file_shows_its_valid_frames(tmp_path, monkeypatch, held, chun
     assert "lost to damage" in client.ask("pattern", **pattern("position", row=10, column=31))[0]["error"]
     np.testing.assert_array_equal(client.picture(**pattern("position", row=10, column=32)), DATA[10, 32])
     np.testing.assert_allclose(client.picture(**pattern("all")), mean(data.reshape(1, -1, 28, 36)[:, 512:]))
-    if (held, chunks) == ("loaded", 1):
-        np.testing.assert_array_equal(run_python(client.python(**IMAGE)), expected)
+    if (where, chunks) == ("loaded", 1):
+        (earlier := tmp_path / "broken_salvaged.qem").write_bytes(b"saved before more was lost")
+        for _ in range(2):
+            np.testing.assert_array_equal(run_python(client.python(**IMAGE)), expected)
+        assert earlier.read_bytes() == b"saved before more was lost"
+    assert not [value for _, value in scan["facts"] if "zeros" in value]  # the viewer shows NaN
+
+
+@SALVAGED
+def test_salvaging_reports_its_progress_and_begins_again_if_it_is_cancelled(tmp_path, short_chunks):
+    whole = (path := write_scan(tmp_path / "scan.qem", DATA)).read_bytes()
+    series = Client(path).series
+    path.write_bytes(whole[:-5000])
+
+    def cancel_half_way(share):
+        if 0 < share < 1:
+            raise InterruptedError
+
+    with reporting_to(cancel_half_way), pytest.raises(InterruptedError):
+        series.show("a tab", 0)
+    assert series[0].is_outdated()
+    assert series.show("a tab", 0).is_salvaged
 
 
 @SALVAGED
@@ -412,7 +436,7 @@ def test_a_notebook_frees_a_scan_when_its_cell_is_rerun_or_its_view_is_removed(p
 
 
 def test_a_scan_that_would_crowd_the_memory_stays_on_disk(path, monkeypatch):
-    monkeypatch.setattr("qem_dask.viewer.subject.available_memory", lambda: path.stat().st_size)
+    monkeypatch.setattr("qem_dask.viewer.scans.available_memory", lambda: path.stat().st_size)
     assert Client(path).ask("scan")[0]["location"] == "file"
 
 
@@ -432,4 +456,4 @@ def test_only_the_given_scans_can_be_asked_for(path, scan):
 def test_a_scan_too_long_to_draw_is_refused_at_once(tmp_path):
     scan = qem_dask.open(write_scan(tmp_path / "line.qem", np.zeros((1, 16385, 2, 2), np.uint8)))
     with pytest.raises(qem_dask.UsageError, match=r"line\.qem is 1x16385x2x2.*--crop"):
-        Subject(scan)
+        ViewedScan(scan)

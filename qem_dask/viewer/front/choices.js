@@ -10,7 +10,7 @@ const pixelsOf = (scan) => scan.shape.slice(2);
 
 export const usesCenters = (product) => product === "com" || product === "dpc";
 
-// Bright and dark field. Without a beam they only give the user's own detectors a place to start.
+// The detectors for bright and dark field. Without a beam they only give the user's own detectors a place to start.
 function presetsOn(scan) {
   const size = pixelsOf(scan);
   const { center, radius } = scan.disk ?? { center: size.map((side) => (side - 1) / 2), radius: Math.min(...size) / 4 };
@@ -25,7 +25,7 @@ function presetsOn(scan) {
   };
 }
 
-// The mean pattern, unless it would keep the user waiting. Then that of a region in the middle.
+// The whole scan or, if its mean pattern would keep the user waiting, a region in the middle.
 function firstSelection({ shape, location }) {
   const isQuick = location === "gpu" || shape.reduce((counts, size) => counts * size) < QUICK_COUNTS;
   const [rows, columns] = shape.map((size) => Math.min(size / 8, 32));
@@ -42,6 +42,11 @@ export class Choices {
   customDetectors = {};
   masks = {};
   selections = {};
+  // Of each panel. `tails` are the shares of the lowest and the highest values that automatic limits leave out.
+  colourings = {
+    pattern: { map: "inferno", isLog: true, tails: [0, 0.001] },
+    image: { map: "gray", isLog: false, tails: [0.002, 0.002] },
+  };
 
   productOn(scan) {
     const needsBeam = this.product === "bright" || this.product === "dark";

@@ -14,12 +14,12 @@ export class Contrast {
   #picture = null;
   #span = [0, 1]; // of the histogram
   #maps = {};
-  #tails;
+  #colouring;
   #changed;
 
-  constructor({ map, isLog, tails }, changed) {
-    Object.assign(this, { map, isLog });
-    this.#tails = tails;
+  // `colouring` is {map, isLog, tails}. The user's choices are written into it, so that a reload keeps them.
+  constructor(colouring, changed) {
+    this.#colouring = colouring;
     this.#changed = changed;
     this.bars = svg("path");
     this.ramp = html("canvas");
@@ -41,13 +41,21 @@ export class Contrast {
     onDrag(this.histogram, (event) => this.#grab(event));
   }
 
+  get map() {
+    return this.#colouring.map;
+  }
+
+  get isLog() {
+    return this.#colouring.isLog;
+  }
+
   get limits() {
     return this.#fixed ?? this.#automaticLimits;
   }
 
   // The diverging map is white at 0, where the values have both signs.
   get #automaticLimits() {
-    const [low, high] = this.#picture?.limits(this.#tails) ?? [0, 1];
+    const [low, high] = this.#picture?.limits(this.#colouring.tails) ?? [0, 1];
     const reach = Math.max(-low, high);
     return this.map === DIVERGING && low < 0 && high > 0 ? [-reach, reach] : [low, high];
   }
@@ -56,11 +64,11 @@ export class Contrast {
     return this.#maps[this.map];
   }
 
-  offer(maps) {
+  setColourMaps(maps) {
     this.#maps = maps;
     const names = Object.keys(maps).map((name) => [name, MAP_NAMES[name] ?? name[0].toUpperCase() + name.slice(1)]);
     const chooser = menu("Colour map", Object.fromEntries(names), (name) => {
-      this.map = name;
+      this.#colouring.map = name;
       this.#changed();
     });
     chooser.value = this.map;
@@ -68,7 +76,7 @@ export class Contrast {
     this.menu = chooser;
   }
 
-  followValues() {
+  useAutomaticLimits() {
     this.#fixed = null;
   }
 
@@ -88,7 +96,7 @@ export class Contrast {
     const colours = picture.shifts ? this.#maps.gray : this.colours;
     const ramp = Uint32Array.from({ length: RAMP }, (_, at) => {
       const share = (this.#valueAt(left + ((right - left) * at) / RAMP) - low) / (high - low);
-      return colours[Math.floor(255 * curveOf(this.isLog).bend(clamp(share, 0, 1)))];
+      return colours[Math.floor(255 * curveOf(this.isLog).forward(clamp(share, 0, 1)))];
     });
     putPixels(this.ramp, ramp, RAMP);
   }
@@ -96,12 +104,12 @@ export class Contrast {
   // From 0 to 1 along the histogram, whose axis is logarithmic when the colours are.
   #placeOf(value) {
     const [first, last] = this.#span;
-    return curveOf(this.isLog).bend(clamp((value - first) / (last - first), 0, 1));
+    return curveOf(this.isLog).forward(clamp((value - first) / (last - first), 0, 1));
   }
 
   #valueAt(place) {
     const [first, last] = this.#span;
-    return first + (last - first) * curveOf(this.isLog).unbend(clamp(place, 0, 1));
+    return first + (last - first) * curveOf(this.isLog).inverse(clamp(place, 0, 1));
   }
 
   #plot(picture) {
@@ -139,7 +147,7 @@ export class Contrast {
 
   #set(fixed, isLog = this.isLog) {
     this.#fixed = fixed;
-    this.isLog = isLog;
+    this.#colouring.isLog = isLog;
     this.#changed();
   }
 }

@@ -32,8 +32,8 @@ export const svg = (tag, attributes = {}, ...children) =>
 
 export const box = (name, ...children) => html("div", { class: name }, ...children);
 
-// A message, whose flags are set as code so that no line ends within one.
-export const prose = (text) =>
+// Splits a message into text and flags. Flags are set as code, so that no line ends within one.
+export const withCodeFlags = (text) =>
   text.split(/(?<= )(--[a-z-]+)/).map((part, at) => (at % 2 ? html("code", {}, part) : part));
 
 export function button(title, onclick, { icon, text } = {}) {
@@ -44,7 +44,7 @@ export function button(title, onclick, { icon, text } = {}) {
 
 export const press = (element, isPressed) => element.setAttribute("aria-pressed", isPressed);
 
-// One of several. `options` maps each value to its text and its tooltip.
+// Buttons of which one is chosen. `options` maps each value to its text and its tooltip.
 export function segments(label, options, choose) {
   const buttons = Object.entries(options).map(([value, [text, title]]) =>
     Object.assign(
@@ -65,7 +65,7 @@ export function menu(label, options, choose) {
   return html("select", { "aria-label": label, title: label, onchange }, ...items);
 }
 
-// It is hidden until it is shown a value. What is not a number is put back as it was.
+// A field for a number, hidden until it has a value. Text that is no number is replaced by the last value.
 export function numberField(label, text, change) {
   let shown;
   let isTyping = false;

@@ -1,7 +1,8 @@
-// Requests to Python. A lane has one under way, and behind it only the newest, so dragging builds no queue.
+// Requests to Python. A lane is one kind of request. It runs one at a time, and keeps only the newest of those
+// that wait, so dragging builds no queue.
 
-const PATIENCE_MS = 500; // work with longer to go is given up for a newer request
-const SILENCE_MS = 4000; // Python acknowledges every request at once
+const CANCEL_AFTER_MS = 500; // a newer request cancels work that has longer than this to go
+const TIMEOUT_MS = 4000; // Python acknowledges every request at once
 
 export class Link {
   onProblem = () => {}; // with a sentence, or null once Python answers again
@@ -9,7 +10,7 @@ export class Link {
   #post;
   #problem;
   #lanes = new Map();
-  #silence = null;
+  #timeout = null;
   #lastId = 0;
 
   constructor(post, problem) {
@@ -21,7 +22,7 @@ export class Link {
   // and fail(text).
   lane(name, listener) {
     const lane = new Lane(listener, (request) => {
-      this.#silence ??= setTimeout(() => this.onProblem(this.#problem), SILENCE_MS);
+      this.#timeout ??= setTimeout(() => this.onProblem(this.#problem), TIMEOUT_MS);
       this.#post({ ...request, lane: name, id: ++this.#lastId });
       return this.#lastId;
     });
@@ -31,8 +32,8 @@ export class Link {
 
   receive(message, data) {
     if (message.changed) return this.onChange();
-    clearTimeout(this.#silence);
-    this.#silence = null;
+    clearTimeout(this.#timeout);
+    this.#timeout = null;
     this.onProblem(null);
     this.#lanes.get(message.lane).receive(message, data);
   }
@@ -68,7 +69,7 @@ class Lane {
     const running = this.#running;
     if (message.id !== running?.id) return;
     if ("progress" in message) {
-      Object.assign(running, { share: message.progress, isHeard: true });
+      Object.assign(running, { share: message.progress, isAcknowledged: true });
       this.#listener.progress?.(message.progress);
       if (this.#waiting && this.#isSlow()) this.#sendWaiting();
       return;
@@ -81,9 +82,10 @@ class Lane {
   }
 
   #isSlow() {
-    const { sentAt, share, isHeard } = this.#running;
+    const { sentAt, share, isAcknowledged } = this.#running;
     const spent = performance.now() - sentAt;
-    return isHeard && (share ? (spent * (1 - share)) / share : spent) > PATIENCE_MS;
+    const remaining = share ? (spent * (1 - share)) / share : spent;
+    return isAcknowledged && remaining > CANCEL_AFTER_MS;
   }
 
   #sendWaiting() {

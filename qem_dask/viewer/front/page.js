@@ -11,10 +11,10 @@ let socket;
 const socketLink = new Link((request) => {
   if (socket.readyState === WebSocket.OPEN) socket.send(JSON.stringify(request));
 }, LOST);
-const pageViewer = new Viewer(document.body, socketLink, { isPage: true });
 
 // The tab's choices outlive a reload. A later server on this port has another token, and starts afresh.
-Object.assign(pageViewer.choices, JSON.parse(sessionStorage.getItem(location.search)));
+const savedChoices = JSON.parse(sessionStorage.getItem(location.search));
+const pageViewer = new Viewer(document.body, socketLink, { isPage: true, savedChoices });
 addEventListener("pagehide", () => sessionStorage.setItem(location.search, JSON.stringify(pageViewer.choices)));
 
 function connect() {

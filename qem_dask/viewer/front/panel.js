@@ -1,14 +1,14 @@
-// One panel: a picture with its tool, contrast, readout and progress, and the ways to take it along.
+// One panel: a picture with its tool, contrast, readout and progress, and its export buttons.
 
 import { Contrast } from "./contrast.js";
-import { box, button, download, html, prose } from "./dom.js";
+import { box, button, download, html, withCodeFlags } from "./dom.js";
 import { Picture, putPixels, wheelColour } from "./picture.js";
 import { Stage } from "./stage.js";
 import { scaleBar } from "./units.js";
 
 const SMALLEST_PNG = 768; // a smaller picture is enlarged by a whole factor
 const WHEEL = 96;
-const QUICK_MS = 300; // work that ends sooner shows no progress
+const BUSY_AFTER_MS = 300; // work that ends sooner shows no progress
 
 export class Panel {
   #picture = null;
@@ -16,13 +16,13 @@ export class Panel {
   #asked = null;
   #place = null;
   #frame = null;
-  #wait = null;
+  #busyTimer = null;
 
-  // `host` knows the scan. Given a request, it has kindOf, captionOf, fileName, leftOut, saveTiff and copyPython.
-  // It also has remarkAt(row, column), and hears of each reply that is shown.
-  constructor({ name, title, tool, look, link, isPage }, host) {
+  // `host` knows the scan. Given a request, it has kindOf, captionOf, fileName, excluded, saveTiff and copyPython.
+  // `host` also has noteAt(row, column), and shown(message), which gets each reply that is shown.
+  constructor({ name, title, tool, colouring, link, isPage }, host) {
     this.host = host;
-    this.contrast = new Contrast(look, () => this.#paintSoon());
+    this.contrast = new Contrast(colouring, () => this.#paintSoon());
     this.stage = new Stage(title, tool, { isPage, hover: (place) => this.#readOut(place) });
     this.caption = html("span", { class: "qem-caption" });
     this.readout = html("output", { class: "qem-readout" });
@@ -51,7 +51,7 @@ export class Panel {
     );
     this.lane = link.lane(name, {
       progress: (share) => this.showProgress(share),
-      reply: (message, data, request) => this.#take(message, data, request),
+      reply: (message, data, request) => this.#receive(message, data, request),
       fail: (text) => this.fail(text),
     });
   }
@@ -62,7 +62,7 @@ export class Panel {
     this.#asked = text;
   }
 
-  // For another scan, of which no reply under way knows.
+  // Drops the replies that are under way, since another scan is being opened.
   suspend() {
     this.#asked = null;
     this.lane.forget();
@@ -70,21 +70,21 @@ export class Panel {
 
   showProgress(share, verb = "Computing") {
     const isKnown = share > 0 && share < 1;
-    if (share === null) this.#endWait();
-    else this.#wait ??= setTimeout(() => this.#admitWait(), QUICK_MS);
+    if (share === null) this.#hideBusy();
+    else this.#busyTimer ??= setTimeout(() => this.#showBusy(), BUSY_AFTER_MS);
     this.busy.textContent = isKnown ? `${verb} ${Math.floor(100 * share)}%` : `${verb}…`;
     this.busy.style.setProperty("--share", isKnown ? share : 0);
     this.element.setAttribute("aria-busy", share !== null);
   }
 
-  #admitWait() {
+  #showBusy() {
     this.busy.hidden = false;
     this.element.classList.add("qem-stale");
   }
 
-  #endWait() {
-    clearTimeout(this.#wait);
-    this.#wait = null;
+  #hideBusy() {
+    clearTimeout(this.#busyTimer);
+    this.#busyTimer = null;
     this.busy.hidden = true;
   }
 
@@ -108,13 +108,13 @@ export class Panel {
     this.#showProblem(null);
   }
 
-  #take(message, data, request) {
+  #receive(message, data, request) {
     const kindOf = this.host.kindOf;
-    if (this.#shown && kindOf(this.#shown) !== kindOf(request)) this.contrast.followValues();
+    if (this.#shown && kindOf(this.#shown) !== kindOf(request)) this.contrast.useAutomaticLimits();
     this.#shown = request;
-    this.#picture = new Picture(message, data, this.host.leftOut?.(request));
+    this.#picture = new Picture(message, data, this.host.excluded?.(request));
     this.caption.textContent = this.caption.title = this.host.captionOf(request);
-    this.#endWait(); // a drag that keeps getting pictures is not slow work
+    this.#hideBusy(); // a drag that keeps getting pictures is not slow work
     this.element.classList.remove("qem-stale");
     this.#showProblem(null);
     this.#paintSoon();
@@ -122,7 +122,7 @@ export class Panel {
   }
 
   #showProblem(text) {
-    this.problem.replaceChildren(...prose(text ?? ""));
+    this.problem.replaceChildren(...withCodeFlags(text ?? ""));
     this.problem.hidden = !text;
     this.actions.disabled = !this.#picture;
     this.key.hidden = !this.#picture?.shifts;
@@ -147,7 +147,7 @@ export class Panel {
     this.readout.replaceChildren(
       `row ${row}, col ${column} `,
       html("b", {}, picture.textAt(row, column)),
-      ` ${this.host.remarkAt(row, column)}`,
+      ` ${this.host.noteAt(row, column)}`,
     );
   }
 

@@ -17,12 +17,12 @@ const LEVELS = 4096; // more than a map has colours, since the log scale spreads
 const LOG_GAIN = 1000;
 const NO_VALUE = 0xff6b5f3d; // ABGR: a slate blue that is in no colour map
 
-// `bend` takes a share of the values to a share of the colours, and `levels` has the colour's number for each.
-function curve(bend, unbend) {
-  return { bend, unbend, levels: Uint8Array.from({ length: LEVELS }, (_, level) => 256 * bend(level / LEVELS)) };
+// `forward` takes a share of the values to a share of the colours, and `levels` has the colour's number for each.
+function curve(forward, inverse) {
+  return { forward, inverse, levels: Uint8Array.from({ length: LEVELS }, (_, level) => 256 * forward(level / LEVELS)) };
 }
-const unbent = (share) => share;
-const LINEAR = curve(unbent, unbent);
+const identity = (share) => share;
+const LINEAR = curve(identity, identity);
 const LOGARITHMIC = curve(
   (share) => Math.log1p(LOG_GAIN * share) / Math.log1p(LOG_GAIN),
   (share) => Math.expm1(share * Math.log1p(LOG_GAIN)) / LOG_GAIN,
@@ -36,14 +36,14 @@ export function putPixels(canvas, pixels, width) {
 }
 
 // A sorted sample of the finite values. A stride of a prime keeps clear of a crystal's columns.
-function sortedSample(values, leftOut) {
+function sortedSample(values, excluded) {
   const count = Math.min(values.length, SAMPLE);
   const stride = count < values.length ? 1_000_003 : 1;
   const sample = new Float64Array(count);
   let taken = 0;
   for (let turn = 0; turn < count; turn++) {
     const at = (turn * stride) % values.length;
-    if (Number.isFinite(values[at]) && !leftOut?.[at]) sample[taken++] = values[at];
+    if (Number.isFinite(values[at]) && !excluded?.[at]) sample[taken++] = values[at];
   }
   return sample.subarray(0, taken).sort();
 }
@@ -75,34 +75,34 @@ function shiftsOf(planes) {
 
 export class Picture {
   // Two planes of values are centres of mass. After them come the beam's shifts, which are what is drawn.
-  constructor({ shape, dtype, unit }, data, leftOut) {
+  constructor({ shape, dtype, unit }, data, excluded) {
     [this.rows, this.columns] = shape.slice(-2);
     this.unit = unit;
-    this.leftOut = leftOut;
+    this.excluded = excluded;
     this.exact = new ARRAYS[dtype](data, 0, shape.reduce((count, size) => count * size));
     this.values = dtype.endsWith("int64") ? Float64Array.from(this.exact, Number) : this.exact;
     if (shape.length === 3) {
       this.shifts = shiftsOf(new Float32Array(data, this.exact.byteLength));
       this.values = this.shifts.lengths;
     }
-    this.sample = sortedSample(this.values, leftOut);
+    this.sample = sortedSample(this.values, excluded);
     this.range = this.#findRange();
   }
 
   // The lowest and the highest value, which a sample may miss.
   #findRange() {
-    const { values, leftOut } = this;
+    const { values, excluded } = this;
     let [low, high] = [Infinity, -Infinity];
     for (let at = 0; at < values.length; at++) {
       const value = values[at];
-      if (!Number.isFinite(value) || leftOut?.[at]) continue;
+      if (!Number.isFinite(value) || excluded?.[at]) continue;
       if (value < low) low = value;
       if (value > high) high = value;
     }
     return low > high ? [0, 1] : [low, high > low ? high : low + Math.max(1, Math.abs(low) / 1e6)];
   }
 
-  // Without the `tails`, unless they are all there is, as in a frame with a few electrons.
+  // The range without its `tails`, unless the tails are all there is, as in a frame with a few electrons.
   limits(tails) {
     const low = this.shifts ? 0 : quantile(this.sample, tails[0]);
     const high = quantile(this.sample, 1 - tails[1]);
@@ -116,13 +116,13 @@ export class Picture {
   }
 
   paint(canvas, { limits: [low, high], isLog, colours }) {
-    const { values, leftOut, shifts } = this;
+    const { values, excluded, shifts } = this;
     const { levels } = curveOf(isLog);
     const pixels = new Uint32Array(values.length);
     const gain = LEVELS / (high - low);
     for (let at = 0; at < values.length; at++) {
       const level = levels[clamp((values[at] - low) * gain, 0, LEVELS - 1) | 0];
-      if (Number.isNaN(values[at]) || leftOut?.[at]) pixels[at] = NO_VALUE;
+      if (Number.isNaN(values[at]) || excluded?.[at]) pixels[at] = NO_VALUE;
       else pixels[at] = shifts ? wheelColour(shifts.down[at], shifts.across[at], level / 255) : colours[level];
     }
     putPixels(canvas, pixels, this.columns);

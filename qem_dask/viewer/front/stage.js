@@ -21,10 +21,10 @@ export class Stage {
   #bar = box("qem-scale-bar");
   #tool;
   #hover;
-  #pointer = null; // its last event, while it is over the stage
+  #pointer = null; // the pointer's last event, while it is over the stage
   #isPressed = false;
 
-  // `tool` draws itself, and says what a press takes hold of. `hover` gets the place under the pointer, or null.
+  // `tool` draws itself, and says what a press would drag. `hover` gets the place under the pointer, or null.
   constructor(label, tool, { hover, isPage }) {
     this.#tool = tool;
     this.#hover = hover;
@@ -40,7 +40,7 @@ export class Stage {
     this.element = box("qem-stage", surface, this.#bar);
     onDrag(surface, (event) => this.#grab(event));
     surface.addEventListener("pointermove", (event) => {
-      if (!event.buttons) surface.style.cursor = event.shiftKey ? "grab" : tool.grip(this.#placeOf(event), this).cursor;
+      if (!event.buttons) surface.style.cursor = event.shiftKey ? "grab" : tool.hitTest(this.#placeOf(event), this).cursor;
       this.#point(event);
     });
     surface.addEventListener("pointerleave", () => this.#point(null));
@@ -145,7 +145,7 @@ export class Stage {
     this.#isPressed = true;
     this.surface.focus({ preventScroll: true });
     const start = this.#placeOf(event);
-    const { drag } = event.shiftKey || event.button === 1 ? {} : this.#tool.grip(start, this);
+    const { drag } = event.shiftKey || event.button === 1 ? {} : this.#tool.hitTest(start, this);
     drag?.(start);
     return (move) => {
       const place = this.#placeOf(move);

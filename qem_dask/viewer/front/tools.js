@@ -1,10 +1,10 @@
 // What is dragged over the panels: the detector over the pattern, and the selection over the image.
-// Each has its controls, its `shapes` on a stage, and a `grip`: what a press at some place would do.
+// Each has its controls, its `shapes` on a stage, and a `hitTest`, which says what a press at a place would drag.
 
 import { box, clamp, numberField, segments, svg } from "./dom.js";
 
-const REACH = 8; // screen pixels within which an edge is taken hold of
-const KNOB = 4; // its radius on the screen
+const HIT_DISTANCE = 8; // screen pixels within which a press hits an edge
+const KNOB = 4; // a knob's radius, in screen pixels
 
 const tenths = (value) => Math.round(value * 10) / 10;
 const outlined = (d) => ["qem-halo", "qem-line"].map((name) => svg("path", { class: name, d }));
@@ -39,7 +39,7 @@ class Tool {
 
   show(size, state) {
     this.size = size;
-    this.state = this.settled(state, {});
+    this.state = this.constrained(state, {});
     const { shape } = this.state;
     this.shapeChoice.show(shape);
     for (const { key, usedBy, show } of this.fields) show(usedBy.includes(shape) ? this.state[key] : undefined);
@@ -47,11 +47,11 @@ class Tool {
 
   set(changes) {
     if (!this.size) return;
-    const state = this.settled({ ...this.state, ...changes }, changes);
+    const state = this.constrained({ ...this.state, ...changes }, changes);
     if (JSON.stringify(state) !== JSON.stringify(this.state)) this.#moved(state);
   }
 
-  // The first and the last pixel that a zoomed view should show of it.
+  // The first and the last pixel that a zoomed view should show of the tool.
   get extent() {
     const { shape, row, column, rows, columns } = this.state;
     if (shape === "all") return null;
@@ -87,7 +87,8 @@ export class Detector extends Tool {
     );
   }
 
-  settled({ shape, row, column, inner, outer }, changes) {
+  // The nearest state that is possible on this picture.
+  constrained({ shape, row, column, inner, outer }, changes) {
     const round = shape === "point" ? Math.round : tenths;
     const radius = (value) => tenths(clamp(value, 0, Math.hypot(...this.size)));
     if (changes.shape === "ring" && !("inner" in changes) && !(inner > 0 && inner < outer)) inner = outer / 2;
@@ -114,7 +115,7 @@ export class Detector extends Tool {
     ];
   }
 
-  grip(start, stage) {
+  hitTest(start, stage) {
     const from = this.state;
     if (from.shape === "all") return { cursor: "grab" };
     const distance = ({ row, column }) => Math.hypot(row - from.row, column - from.column);
@@ -122,16 +123,16 @@ export class Detector extends Tool {
     const [edge] = this.radii.sort((one, other) => gap(one) - gap(other));
     // The middle of a small disk still moves it, unless the knob has come to lie there.
     const isNearer = gap(edge) < distance(start) || from[edge] * stage.pixelWidth < KNOB;
-    if (edge && gap(edge) * stage.pixelWidth < REACH && isNearer) {
+    if (edge && gap(edge) * stage.pixelWidth < HIT_DISTANCE && isNearer) {
       const drag = (place) => this.set({ [edge]: from[edge] + distance(place) - distance(start) });
       return { cursor: "nesw-resize", drag };
     }
     const isInside = edge && distance(start) < from.outer;
-    const held = isInside ? start : from;
+    const anchor = isInside ? start : from;
     return {
       cursor: isInside ? "move" : "crosshair",
       drag: ({ row, column }) =>
-        this.set({ row: from.row + row - held.row, column: from.column + column - held.column }),
+        this.set({ row: from.row + row - anchor.row, column: from.column + column - anchor.column }),
     };
   }
 }
@@ -156,7 +157,7 @@ export class Selection extends Tool {
     );
   }
 
-  settled({ shape, row, column, rows, columns }) {
+  constrained({ shape, row, column, rows, columns }) {
     const lengths = [rows, columns].map((length, axis) => clamp(Math.round(length), 1, this.size[axis]));
     [row, column] = [row, column].map((at, axis) =>
       clamp(Math.round(at), 0, this.size[axis] - (shape === "region" ? lengths[axis] : 1)),
@@ -164,7 +165,7 @@ export class Selection extends Tool {
     return { shape, row, column, rows: lengths[0], columns: lengths[1] };
   }
 
-  // What was typed holds, and the rest gives way, so the four numbers can be typed in any order.
+  // A typed number is kept, and the others adjust to it, so the four numbers can be typed in any order.
   typed(key, value) {
     const axis = ["row", "column"].indexOf(key);
     if (axis < 0 || this.state.shape !== "region") return { [key]: value };
@@ -194,22 +195,25 @@ export class Selection extends Tool {
     return [svg("path", { class: "qem-area", d }), ...outlined(d), ...points.map((point) => knob(...point))];
   }
 
-  grip(start, stage) {
+  hitTest(start, stage) {
     const { state: from, corners } = this;
     if (from.shape !== "region") {
       return { cursor: "crosshair", drag: (place) => this.set({ shape: "position", ...place }) };
     }
     const near = corners.findIndex(
       ({ row, column }) =>
-        Math.hypot((row - start.row) * stage.pixelHeight, (column - start.column) * stage.pixelWidth) < REACH,
+        Math.hypot((row - start.row) * stage.pixelHeight, (column - start.column) * stage.pixelWidth) < HIT_DISTANCE,
     );
     if (near >= 0) {
-      const [held, opposite] = [near, (near + 2) % 4].map((index) => ({
-        row: from.row + (index > 1) * (from.rows - 1),
-        column: from.column + (index % 3 > 0) * (from.columns - 1),
-      }));
+      const [top, left] = [from.row, from.column];
+      const [bottom, right] = [top + from.rows - 1, left + from.columns - 1];
+      const cornerPixels = [[top, left], [top, right], [bottom, right], [bottom, left]];
+      const [anchor, opposite] = [near, (near + 2) % 4].map((index) => {
+        const [row, column] = cornerPixels[index];
+        return { row, column };
+      });
       const drag = ({ row, column }) =>
-        this.#span(opposite, { row: held.row + row - start.row, column: held.column + column - start.column });
+        this.#span(opposite, { row: anchor.row + row - start.row, column: anchor.column + column - start.column });
       return { cursor: near % 2 ? "nesw-resize" : "nwse-resize", drag };
     }
     if (["row", "column"].every((axis) => corners[0][axis] < start[axis] && start[axis] < corners[2][axis])) {
@@ -220,7 +224,7 @@ export class Selection extends Tool {
     return { cursor: "crosshair", drag: (place) => this.#span(start, place) };
   }
 
-  // From one pixel to another, both included.
+  // Selects the region from one pixel to another, both included.
   #span(one, other) {
     const [[row, rows], [column, columns]] = ["row", "column"].map((axis, index) => {
       const ends = [one, other].map((place) => clamp(Math.round(place[axis]), 0, this.size[index] - 1));

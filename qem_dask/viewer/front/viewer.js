@@ -1,15 +1,15 @@
-// The instrument: two linked panels, the choice of scan and product, and the scan's facts.
+// The viewer: two linked panels, the choice of scan and product, and the scan's facts.
 
 import { captionOf, fileNameOf } from "./captions.js";
 import { Choices, usesCenters } from "./choices.js";
-import { box, button, clamp, download, html, menu, numberField, press, prose, segments } from "./dom.js";
+import { box, button, clamp, download, html, menu, numberField, press, withCodeFlags, segments } from "./dom.js";
 import { OrientationControls } from "./orientation.js";
 import { Panel } from "./panel.js";
 import { Detector, Selection } from "./tools.js";
 import { counted, factText, lengthText } from "./units.js";
 
 const [FLAGGED, HOT] = [1, 2];
-const HELD = { file: "read from disk", host: "in memory", gpu: "in GPU memory" };
+const LOCATIONS = { file: "read from disk", host: "in memory", gpu: "in GPU memory" };
 const ARROWS = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
 const PAGES = { PageUp: -1, PageDown: 1 };
 const HINTS = [
@@ -22,7 +22,7 @@ const TOAST_MS = 2500;
 
 function dismissible(note) {
   const close = button("Dismiss", () => banner.remove(), { icon: "close" });
-  const banner = html("p", { class: "qem-banner" }, html("span", {}, ...prose(note)), close);
+  const banner = html("p", { class: "qem-banner" }, html("span", {}, ...withCodeFlags(note)), close);
   return banner;
 }
 
@@ -33,8 +33,9 @@ export class Viewer {
   isOpening = true;
   choices = new Choices();
 
-  constructor(parent, link, { isPage }) {
+  constructor(parent, link, { isPage, savedChoices }) {
     this.isPage = isPage;
+    Object.assign(this.choices, savedChoices);
     this.detector = new Detector((detector) => {
       this.choices.placeDetector(this.scan, detector);
       this.update();
@@ -46,7 +47,7 @@ export class Viewer {
       this.panels[1].stage.followTool();
     });
     this.panels = this.#makePanels(link);
-    this.lost = html("p", { class: "qem-banner qem-lost", role: "alert", hidden: "" });
+    this.connectionProblem = html("p", { class: "qem-banner qem-lost", role: "alert", hidden: "" });
     this.notes = box("qem-notes");
     this.facts = html("dl");
     this.toast = html("div", { class: "qem-toast", role: "status", hidden: "" });
@@ -55,7 +56,7 @@ export class Viewer {
       "div",
       { class: "qem", tabindex: -1 },
       this.#makeHeader(),
-      this.lost,
+      this.connectionProblem,
       this.notes,
       box("qem-body", panels, html("aside", { class: "qem-facts", "aria-label": "Facts" }, this.facts)),
       this.#makeFooter(),
@@ -68,7 +69,7 @@ export class Viewer {
     this.#listenTo(link);
   }
 
-  // Also after a lost connection has come back.
+  // Asks for the series, at first and after a lost connection has come back.
   start() {
     this.lanes.series.ask({});
   }
@@ -111,16 +112,17 @@ export class Viewer {
       copyPython: (request) => this.lanes.python.ask(request),
     };
     const { isPage } = this;
-    const pattern = { name: "pattern", title: "Pattern", look: { map: "inferno", isLog: true, tails: [0, 0.001] } };
-    const image = { name: "image", title: "Image", look: { map: "gray", isLog: false, tails: [0.002, 0.002] } };
+    const { colourings } = this.choices;
+    const pattern = { name: "pattern", title: "Pattern", colouring: colourings.pattern };
+    const image = { name: "image", title: "Image", colouring: colourings.image };
     return [
       new Panel(
         { ...pattern, tool: this.detector, link, isPage },
         {
           ...shared,
           kindOf: ({ selection }) => selection.shape,
-          leftOut: ({ withoutHot }) => this.scan.marks.map((mark) => mark & (withoutHot ? FLAGGED | HOT : FLAGGED)),
-          remarkAt: (row, column) => this.#remarkOnPixel(row, column),
+          excluded: ({ withoutHot }) => this.scan.marks.map((mark) => mark & (withoutHot ? FLAGGED | HOT : FLAGGED)),
+          noteAt: (row, column) => this.#noteOnPixel(row, column),
         },
       ),
       new Panel(
@@ -128,7 +130,7 @@ export class Viewer {
         {
           ...shared,
           kindOf: ({ product, component, detector }) => [usesCenters(product) && product, component, detector.shape].join(),
-          remarkAt: () => "",
+          noteAt: () => "",
           shown: ({ orientation }) => orientation && this.orientationControls.showUsed(orientation),
         },
       ),
@@ -179,35 +181,35 @@ export class Viewer {
   }
 
   #listenTo(link) {
-    link.onProblem = (text) => Object.assign(this.lost, { hidden: !text, textContent: text });
+    link.onProblem = (text) => Object.assign(this.connectionProblem, { hidden: !text, textContent: text });
     link.onChange = () => this.#open(this.index);
     const fail = (text) => this.panels.forEach((panel) => panel.fail(text));
     const progress = (share) => this.panels.forEach((panel) => panel.showProgress(share, "Opening"));
     this.lanes = {
-      series: link.lane("series", { progress, fail, reply: (series, data) => this.#takeSeries(series, data) }),
+      series: link.lane("series", { progress, fail, reply: (series, data) => this.#receiveSeries(series, data) }),
       scan: link.lane("scan", {
         progress,
         fail,
         reply: (scan, data, request) => {
-          if (request.scan === this.index) this.#takeScan({ ...scan, marks: new Uint8Array(data) });
+          if (request.scan === this.index) this.#receiveScan({ ...scan, marks: new Uint8Array(data) });
         },
       }),
       tiff: link.lane("tiff", {
-        progress: (share) => this.#say(share === null ? "" : `Making the TIFF… ${Math.round(100 * share)}%`),
-        fail: (text) => this.#say(text, 4 * TOAST_MS),
+        progress: (share) => this.#showToast(share === null ? "" : `Making the TIFF… ${Math.round(100 * share)}%`),
+        fail: (text) => this.#showToast(text, 4 * TOAST_MS),
         reply: (_, data, { name }) => download(name, new Blob([data], { type: "image/tiff" })),
       }),
       python: link.lane("python", {
-        fail: (text) => this.#say(text, 4 * TOAST_MS),
+        fail: (text) => this.#showToast(text, 4 * TOAST_MS),
         reply: ({ code }) => this.#copy(code),
       }),
     };
   }
 
-  #takeSeries({ names, colourMaps }, data) {
+  #receiveSeries({ names, colourMaps }, data) {
     this.names = names;
     const maps = colourMaps.map((name, index) => [name, new Uint32Array(data, index * 1024, 256)]);
-    for (const panel of this.panels) panel.contrast.offer(Object.fromEntries(maps));
+    for (const panel of this.panels) panel.contrast.setColourMaps(Object.fromEntries(maps));
     this.#open(Math.max(names.indexOf(this.choices.scanName), 0));
   }
 
@@ -244,23 +246,23 @@ export class Viewer {
     if (index !== this.index) this.#open(index);
   }
 
-  #takeScan(scan) {
+  #receiveScan(scan) {
     const [positions, pixels] = [scan.shape.slice(0, 2), scan.shape.slice(2)];
     this.panels[0].reshape(pixels, scan.scales.slice(2));
     this.panels[1].reshape(positions, scan.scales.slice(0, 2));
     const shape = `${positions.join(" × ")} positions · ${pixels.join(" × ")} pixels`;
-    this.summary.textContent = `${shape} · ${scan.dtype} · ${HELD[scan.location]}`;
+    this.summary.textContent = `${shape} · ${scan.dtype} · ${LOCATIONS[scan.location]}`;
     this.hotChoice.hidden = !scan.hot;
     this.hotText.textContent = `Leave out ${counted(scan.hot, "hot pixel")}`;
     this.notes.replaceChildren(...scan.notes.map(dismissible));
     this.facts.replaceChildren(
-      ...scan.facts.flatMap(([label, value]) => [html("dt", {}, label), html("dd", {}, ...prose(factText(label, value)))]),
+      ...scan.facts.flatMap(([label, value]) => [html("dt", {}, label), html("dd", {}, ...withCodeFlags(factText(label, value)))]),
     );
     Object.assign(this, { scan, isOpening: false });
     this.update();
   }
 
-  #remarkOnPixel(row, column) {
+  #noteOnPixel(row, column) {
     const { marks, shape, scales, disk } = this.scan;
     const mark = marks[row * shape[3] + column];
     if (mark === HOT) return this.hotBox.checked ? "hot, left out" : "hot";
@@ -297,21 +299,21 @@ export class Viewer {
   async #copy(text) {
     try {
       await navigator.clipboard.writeText(text);
-      this.#say("Python copied", TOAST_MS);
+      this.#showToast("Python copied", TOAST_MS);
     } catch {
       // A notebook served over plain HTTP has no clipboard.
-      const code = html("textarea", { readonly: "", rows: 8, "aria-label": "Python", onblur: () => this.#say("") }, text);
-      this.#say("Copy this:");
+      const code = html("textarea", { readonly: "", rows: 8, "aria-label": "Python", onblur: () => this.#showToast("") }, text);
+      this.#showToast("Copy this:");
       this.toast.append(code);
       code.focus();
       code.select();
     }
   }
 
-  #say(text, milliseconds) {
+  #showToast(text, milliseconds) {
     clearTimeout(this.toastTimer);
     this.toast.hidden = !text;
     if (text) this.toast.textContent = text;
-    if (milliseconds) this.toastTimer = setTimeout(() => this.#say(""), milliseconds);
+    if (milliseconds) this.toastTimer = setTimeout(() => this.#showToast(""), milliseconds);
   }
 }
