@@ -28,7 +28,7 @@ __path__ = _extend_path(__path__, __name__)
 if _TYPE_CHECKING:
     from qem_dask.api.cataloguing import catalog
     from qem_dask.api.converting import conversion_graph, convert, verification_graph, verify
-    from qem_dask.api.examining import doctor
+    from qem_dask.api.doctoring import doctor
     from qem_dask.api.exporting import export, preview, restore
     from qem_dask.api.opening import file_reader, info, load, open
     from qem_dask.api.preserving import amend, protect, repair, validate
@@ -55,7 +55,7 @@ if _TYPE_CHECKING:
 _MODULES = {
     "api.cataloguing": ("catalog",),
     "api.converting": ("conversion_graph", "convert", "verification_graph", "verify"),
-    "api.examining": ("doctor",),
+    "api.doctoring": ("doctor",),
     "api.exporting": ("export", "preview", "restore"),
     "api.opening": ("file_reader", "info", "load", "open"),
     "api.preserving": ("amend", "protect", "repair", "validate"),
@@ -78,6 +78,7 @@ _MODULES = {
     "scan": ("Scan",),
     "exports.simulation": ("simulate",),
 }
+_MODULE_OF = {name: module for module, names in _MODULES.items() for name in names}
 
 __all__ = [
     "AmendmentReport",
@@ -129,9 +130,8 @@ __all__ = [
 if not _TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        for module, names in _MODULES.items():
-            if name in names:
-                return getattr(_import_module(f"{__name__}.{module}"), name)
+        if name in _MODULE_OF:
+            return getattr(_import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -156,7 +156,7 @@ class ConversionReport(_Report):
                 f"  {counted(self.saturated_counts, 'all-ones value')} on unflagged pixels, kept exactly"
             )
         if self.status == "declined":
-            return [*lines, "  Keep the source.", *self.deletion_lines()]
+            return [*lines, "  Keep the source.", *self._deletion_lines()]
         if self.moved_aside:
             lines.append(f"  the earlier file of this name is now {self.moved_aside}")
         if self.counts_compared:
@@ -167,9 +167,9 @@ class ConversionReport(_Report):
             lines.append("  not verified: run verify before you delete the source")
         if self.status != "dry" or self.left_out:
             lines += _completeness(self.left_out, self.must_keep)
-        return lines + self.deletion_lines() + (["", *profile_lines(self.profile)] if self.profile else [])
+        return lines + self._deletion_lines() + (["", *profile_lines(self.profile)] if self.profile else [])
 
-    def deletion_lines(self) -> list[str]:
+    def _deletion_lines(self) -> list[str]:
         lists = {
             "deleted": self.deleted,
             "would delete, once the copy is verified": self.would_delete,
@@ -361,6 +361,46 @@ class BatchReport(_Report):
         return [
             line for entry in (*self.reports, *self.passed_over, *self.failures) for line in entry._lines()
         ]
+
+
+def batch_text(batch: BatchReport) -> str:
+    rows = [
+        (str(report.source), *_sizes(report.source_bytes, report.output_bytes), verdict_text(report))
+        for report in batch.reports
+    ]
+    rows += [
+        (str(each.source), "", "", "", "still being written" if each.still_being_written else "FAILED")
+        for each in batch.failures
+    ]
+    kept = [report for report in batch.reports if report.status != "declined"]
+    totals = _sizes(sum(report.source_bytes for report in kept), sum(report.output_bytes for report in kept))
+    passed_over = f"{counted(len(batch.passed_over), 'file')} passed over, " if batch.passed_over else ""
+    unfinished = sum(failure.still_being_written for failure in batch.failures)
+    waiting = f"{unfinished:,} still being written, " if unfinished else ""
+    closing = f"{len(batch.failures) - unfinished:,} failed, {waiting}{passed_over}{batch.seconds:.1f} s"
+    are_hdf5 = all(row[0].endswith(".h5") for row in rows)
+    table = [
+        ("source", "HDF5" if are_hdf5 else "size", ".qem", "saved", "verdict"),
+        *sorted(rows),
+        (counted(len(rows), "acquisition"), *totals, closing),
+    ]
+    width = max(len(escaped(row[0])) for row in table)
+    lines = [
+        f"{escaped(name):<{width}}  {before:>8}  {after:>8}  {saved:>5}  {verdict}"
+        for name, before, after, saved, verdict in table
+    ]
+    for report in batch.reports:
+        if deletion := report._deletion_lines():
+            lines += ["", *map(escaped, [f"{report.source}:", *deletion])]
+        if report.profile:
+            lines += ["", f"{escaped(report.source)}:", *profile_lines(report.profile)]
+    if must_keep := [f"  {escaped(path)}" for report in batch.reports for path in report.must_keep]:
+        lines += ["", "Keep these files:", *must_keep]
+    return "\n".join(lines + [f"\n{entry}" for entry in (*batch.passed_over, *batch.failures)])
+
+
+def _sizes(before: int, after: int) -> tuple[str, str, str]:
+    return size_text(before), size_text(after), f"{1 - after / before:.0%}" if before else ""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,10 +1,11 @@
-"""What a folder run, a watch or a deletion does to each acquisition, whose copy may be there already."""
+"""Converts one acquisition for a folder run, a watch or a deletion. Its copy may exist already."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
-from qem_dask.api.originals import open_original
 from qem_dask.archive.deleting import Deletion
 from qem_dask.archive.removal import finish_removal
 from qem_dask.conversion.existing import (
@@ -42,15 +43,19 @@ _BOTH_ARE_KEPT = (
 
 
 @dataclass(frozen=True)
-class Job:
+class AcquisitionJob:
+    """The settings with which each acquisition of one run is converted, and perhaps deleted."""
+
+    open_original: Callable[[Path, Selection], Source]
     selection: Selection
     options: Options
     deletion: Deletion | None = None
-    takes_own_name: bool = False  # a new scan whose name is used is numbered, and no failure
+    takes_own_name: bool = False  # if another scan has the output's name, add a number instead of failing
 
     def convert(self, run: Run, item: Item) -> ConversionReport:
         """Make or find the copy, and then delete the source if that was asked for."""
-        deletion, options = self.deletion, self.options
+        deletion = self.deletion
+        options = self.options
         if deletion and (finished := finish_removal(run, item, deletion.neighbours, dry=options.dry)):
             return finished
         if not options.dry:
@@ -72,9 +77,12 @@ class Job:
         return deletion.delete(run, report, source, earlier_writer=writer)
 
     def _find_copy(self, run: Run, item: Item) -> tuple[Path, Source] | None:
-        """Find the source's earlier copy. By name, that is whatever file the output names."""
+        """Find the source's earlier copy, and open the source as that copy records.
+
+        Without `takes_own_name`, the copy is whatever file has the output's name.
+        """
         is_used = os.path.exists(item.output)
-        # What the scout refuses is never opened here. But a copy that is done may have had other options.
+        # A source that fails its preflight is refused, unless a finished copy may have had other options.
         try:
             with_frames = self.options.verify or self.options.overwrite or not is_used
             for _ in family_of(item.source).preflight(item.source, self.selection, with_frames):
@@ -84,7 +92,7 @@ class Job:
                 raise
         if not is_used or self.options.dry or (self.options.overwrite and not self.takes_own_name):
             return None
-        opener = _OpenerAsRecorded(item.source, self.selection)
+        opener = _OpenerAsRecorded(partial(self.open_original, item.source), self.selection)
         try:
             if self.takes_own_name:
                 changes = (SourceFile.at(path).changed_ns for path in parts_of(item.source))
@@ -99,12 +107,12 @@ class Job:
     def _open(self, item: Item) -> Source:
         if self.selection.allow_incomplete and (writer := writer_of(parts_of(item.source))):
             raise still_being_written(item.source, writer)
-        return open_original(item.source, self.selection, None)
+        return self.open_original(item.source, self.selection)
 
     def _copy(
         self, run: Run, item: Item, source: Source, copy: Path | None, *, compare: bool
     ) -> tuple[ConversionReport, Source]:
-        """Report on the earlier copy, or else convert. Also returns the source as that opened it."""
+        """Report on the earlier copy, or else convert. Returns the report, and the source that it is about."""
         options = self.options
         if options.dry:
             return convert_source(run, source, item.output, options), source
@@ -126,7 +134,7 @@ class Job:
         return convert_source(run, source, copy or item.output, options), source
 
     def _is_another_scan(self, error: Exception, copy: Path, source: Source) -> bool:
-        """Otherwise the copy of these very files is damaged, or was made with other options."""
+        """Tell whether a copy differs because it holds another scan, and not by damage or other options."""
         if not self.takes_own_name or isinstance(error, DamagedFileError | SourceError):
             return False
         return not is_unchanged_since(copy, open_header(copy), source)
@@ -135,8 +143,9 @@ class Job:
 class _OpenerAsRecorded:
     """Opens a source as a copy says that it was converted, unless this run asks for other frames or flags."""
 
-    def __init__(self, path: Path, selection: Selection) -> None:
-        self._path, self._selection = path, selection
+    def __init__(self, open_source: Callable[[Selection], Source], selection: Selection) -> None:
+        self._open_source = open_source
+        self._selection = selection
         self._opened: dict[bytes, Source] = {}
 
     def __call__(self, header: Header, copy: Path) -> Source:
@@ -154,7 +163,7 @@ class _OpenerAsRecorded:
         return self._open(serialise(recorded.scan_shape), amended)
 
     def _open(self, key: bytes, selection: Selection) -> Source:
-        """A name that is used every day has many copies, nearly all made with the same choices."""
+        """Open the source once for each `key`. A name used every day has many copies, nearly all alike."""
         if key not in self._opened:
-            self._opened[key] = open_original(self._path, selection, None)
+            self._opened[key] = self._open_source(selection)
         return self._opened[key]

@@ -1,17 +1,17 @@
-"""convert and verify."""
+"""`convert` and `verify`, and their graphs: from what the user passes to an open source and an output."""
 
 import os
 import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from dask.delayed import Delayed
 from numpy.typing import ArrayLike
 
-from qem_dask.api.acquisition_job import Job
-from qem_dask.api.originals import file_behind, is_path, open_original, source_of
+from qem_dask.api.acquisition_job import AcquisitionJob
+from qem_dask.api.options import with_shared_options
 from qem_dask.archive.deleting import Deletion
 from qem_dask.archive.neighbours import Neighbours
 from qem_dask.archive.removal import interrupted
@@ -21,17 +21,32 @@ from qem_dask.conversion.existing import clear_abandoned_claim, existing_report,
 from qem_dask.conversion.graph import convert_source
 from qem_dask.conversion.plan import Options
 from qem_dask.conversion.unfinished import parts_of
-from qem_dask.errors import UsageError
+from qem_dask.errors import SourceError, UsageError
+from qem_dask.execution import active_client
 from qem_dask.execution.run import start_run
-from qem_dask.metadata.selection import AxesLike, PairLike, ScanShapeLike, parse_overrides, parse_selection
+from qem_dask.format.envelope import MAGIC
+from qem_dask.metadata.selection import (
+    AxesLike,
+    PairLike,
+    ScanShapeLike,
+    Selection,
+    ShapeMismatchError,
+    parse_overrides,
+    parse_selection,
+    recorded_selection,
+)
 from qem_dask.reports import BatchReport, ConversionReport, VerificationReport
-from qem_dask.sources import is_folder_of_scans
+from qem_dask.scan import Scan
+from qem_dask.sources import is_folder_of_scans, open_source
+from qem_dask.sources.arrays import open_array
 from qem_dask.sources.qem import open_header
-from qem_dask.storage.files import SourceFile
+from qem_dask.sources.source import Source
+from qem_dask.storage.files import SourceFile, starts_with
 from qem_dask.storage.paths import PathLike, as_path
 from qem_dask.verification.comparison import verify_file
 
 
+@with_shared_options
 def convert(
     source: Any,
     out: PathLike | None = None,
@@ -67,14 +82,53 @@ def convert(
     scheduler: str | None = None,
     progress: bool = True,
 ) -> ConversionReport | BatchReport:
-    """Convert an acquisition to .qem. The keywords mirror the command line's flags.
+    """Convert scans, or folders of them, to .qem.
 
-    `source` is a scan's file, or a NumPy, Zarr, xarray or Dask array; the result is a `ConversionReport`.
-    For a folder or a list of paths it is a `BatchReport`, which lists failures instead of raising them.
+    Delete an original only when its report says both verified and complete.
 
-    `delete_source` verifies the copy, even one made earlier, and then removes the source's files. If anything
-    is in doubt they stay, and the report's `not_deleted` says why. It waits until they have been quiet for
-    `patience` seconds, and leaves those that are not `older_than` so many days.
+    Parameters
+    ----------
+    source
+        A Dectris _master.h5, another detector's or program's file, or a folder. With several scans, one that
+        fails does not stop the others. In Python, also a list of paths, or a NumPy, Zarr, xarray or Dask
+        array.
+    out : PATH
+        The file to write, or a folder: for one scan, a folder that exists or ends in /. By default each .qem
+        goes beside its source.
+    narrow
+        Store counts as uint8 if they all fit. They still read as the source's type.
+    source_hashes
+        Record the SHA-256 of every source file.
+    parity
+        Also write NAME.qem.parity, as `protect` does. In a folder, files converted earlier get parity too.
+    dry
+        Report the exact size, and write nothing.
+    delete_source
+        Verify the copy, even one made earlier, and then remove the source's files. If anything is in doubt
+        the files stay, and the report says why. Implies `parity`. With `dry`, only lists the files.
+    patience : SECONDS
+        Delete a source only once its files have been unchanged for this long.
+    older_than : DAYS
+        Delete only sources that are older than this. Newer ones are still converted and verified.
+    keep_folder_names
+        Put the scans of a folder called monday into monday below `out`, not into `out` itself.
+    skip_larger
+        Decline a result that is larger than its source.
+    profile
+        Report when each stage was busy, and which stage limits the run.
+
+    Returns
+    -------
+    ConversionReport or BatchReport
+        A folder or a list gives a `BatchReport`, which lists failures instead of raising them.
+
+    Examples
+    --------
+    >>> report = qem_dask.convert("scans/standard_master.h5", "copy.qem", verify=True)
+    >>> report.verified and report.complete
+    True
+    >>> qem_dask.convert("scans", "archive/", codec="compact").failures
+    ()
     """
     selection = parse_selection(scan_shape, axes, dataset, channel, allow_incomplete, mask)
     options = Options(
@@ -91,25 +145,35 @@ def convert(
         overwrite=overwrite,
         skip_larger=skip_larger,
         profile=profile,
-        protected=[as_path(given) for given in (mask, file_behind(source)) if is_path(given)],
+        protected=[as_path(given) for given in (mask, _file_behind(source)) if is_path(given)],
     )
     running = partial(start_run, backend=backend, client=client, scheduler=scheduler, progress=progress)
     if older_than is not None and not delete_source:
         raise UsageError("--older-than says which sources to delete. Give --delete-source too.")
     deletion = Deletion(patience, older_than) if delete_source else None
-    alone = Job(selection, options, deletion and replace(deletion, is_shape_given=scan_shape is not None))
-    in_folder = Job(replace(selection, only_if_unrecorded=True), options, deletion, takes_own_name=True)
+    alone = AcquisitionJob(
+        open_original,
+        selection,
+        options,
+        deletion and replace(deletion, is_shape_given=scan_shape is not None),
+    )
+    in_folder = AcquisitionJob(
+        open_original, replace(selection, only_if_unrecorded=True), options, deletion, takes_own_name=True
+    )
 
     if isinstance(source, folders.Item):  # from watch
         with running() as run:
             return in_folder.convert(run, source)
-    if isinstance(source, list | tuple) or (is_path(source) and is_folder_of_scans(as_path(source))):
-        paths = [as_path(path) for path in (source if isinstance(source, list | tuple) else [source])]
+
+    # A folder, or a list of paths
+    is_list = isinstance(source, list | tuple)
+    if is_list or (is_path(source) and is_folder_of_scans(as_path(source))):
+        paths = [as_path(path) for path in (source if is_list else [source])]
         target = None if out is None else as_path(out)
         items = folders.list_items(paths, target, keep_folder_names, may_be_empty=delete_source)
         if deletion:
-            begun = {item.source: item for item in interrupted(paths, target)}
-            items = list(({item.source: item for item in items} | begun).values())
+            by_source = {item.source: item for item in [*items, *interrupted(paths, target)]}
+            items = list(by_source.values())
             neighbours = Neighbours([item.source for item in items if item.is_scan])
             in_folder = replace(in_folder, deletion=replace(deletion, neighbours=neighbours))
         if len(paths) == 1 and not is_folder_of_scans(paths[0]):  # the flags can be meant for no other
@@ -117,22 +181,24 @@ def convert(
         with running() as run:
             return folders.convert_items(run, items, in_folder.convert)
 
-    started, named = time.perf_counter(), as_path(source) if is_path(source) else None
-    if keep_folder_names and out is not None and named:
+    # One file, or an array
+    started = time.perf_counter()
+    source_path = as_path(source) if is_path(source) else None
+    if keep_folder_names and out is not None and source_path:
         folders.check_is_folder(as_path(out))
-        out = os.path.join(out, named.parent.name, "")
-    path = _output_path(named, out, dry=dry)
+        out = os.path.join(out, source_path.parent.name, "")
+    path = _output_path(source_path, out, dry=dry)
     if deletion:
-        if not (named and path):
+        if not (source_path and path):
             raise UsageError(
                 "An array has no files to delete. Pass its file's path, or leave out delete_source."
             )
         with running() as run:
-            report = alone.convert(run, folders.Item(named, path))
+            report = alone.convert(run, folders.Item(source_path, path))
         return replace(report, seconds=time.perf_counter() - started)
     opened = open_original(source, selection, client)
     if path and not dry:
-        _make_folder_for(path, out, named)
+        _make_folder_for(path, out, source_path)
         clear_abandoned_claim(path)
     with running(local=opened.reader.is_local) as run:
         if path and not (dry or overwrite) and was_just_published(path):
@@ -142,6 +208,7 @@ def convert(
     return replace(report, seconds=time.perf_counter() - started)
 
 
+@with_shared_options
 def verify(
     qem: PathLike,
     source: Any,
@@ -155,11 +222,38 @@ def verify(
     progress: bool = True,
     from_cache: bool = False,
 ) -> VerificationReport:
-    """Compare every count of a .qem with its source, and raise `MismatchError` on a difference.
+    """Compare every count of a .qem with its source.
 
-    The source may be another .qem. The file is read back from storage, unless `from_cache` accepts a
-    copy in memory; the report then does not say `verified`. `via_hdf5` also decodes the whole source with
-    h5py. `dataset` and `channel` default to those converted.
+    The scan shape, the mask and the embedded files are compared too. A difference is an error, which names
+    the first positions that differ, with both values.
+
+    Parameters
+    ----------
+    qem
+        The file to check. It is read from the disk, not from memory.
+    source
+        The original that `qem` was converted from, or another .qem in any codec. In Python, also an array.
+    dataset : PATH
+        The array to take from a file that holds several. By default, the one that was converted.
+    channel : NAME
+        The detector channel, or the scan of a series. By default, the one that was converted.
+    from_cache
+        Accept a copy of `qem` that the system holds in memory. The result does not count as verified.
+
+    Returns
+    -------
+    VerificationReport
+        What was compared, and whether the file holds all that the source does.
+
+    Raises
+    ------
+    MismatchError
+        If the file differs from the source.
+
+    Examples
+    --------
+    >>> qem_dask.verify("scans/standard.qem", "scans/standard_master.h5").verified
+    True
     """
     path = as_path(qem)
     opened = source_of(path, source, client, dataset, channel)
@@ -211,7 +305,11 @@ def verification_graph(qem: Any, source: Any, *, via_hdf5: bool = False, backend
     return delayed.verification_graph(copy, reopen, files, backend, via_hdf5=via_hdf5)
 
 
+# Where the output goes
+
+
 def _output_path(source: Path | None, out: PathLike | None, *, dry: bool) -> Path | None:
+    """Return the path of the .qem. A dry run of an array may have none."""
     is_folder = out is not None and (os.path.isdir(as_path(out)) or os.fspath(out).endswith(("/", os.sep)))
     if out is not None and not is_folder:
         return as_path(out)
@@ -223,6 +321,66 @@ def _output_path(source: Path | None, out: PathLike | None, *, dry: bool) -> Pat
 
 
 def _make_folder_for(path: Path, out: PathLike | None, source: Path | None) -> None:
-    """Only if `out` names that folder. One that is missing above a file's name may be a slip."""
+    """Make the output's folder, if `out` names a folder. A missing folder in a file's name may be a typo."""
     if out is not None and as_path(out) != path:
         folders.make_folder(path.parent, source.parent if source else None)
+
+
+# Opening what the user gives as a source: a file or an array
+
+
+def is_path(value: object) -> TypeGuard[PathLike]:
+    return isinstance(value, str | os.PathLike)
+
+
+def _file_behind(array: Any) -> object:
+    """Return the path that a memory map or an array of h5py, Zarr or xarray reads from, or else None."""
+    store, encoding = getattr(array, "store", None), getattr(array, "encoding", None)
+    candidates = (
+        getattr(getattr(array, "file", array), "filename", None),
+        getattr(store, "root", getattr(store, "path", None)),
+        encoding.get("source") if isinstance(encoding, dict) else None,
+    )
+    return next((each for each in candidates if is_path(each) and os.path.exists(each)), None)
+
+
+def open_original(source: Any, selection: Selection, client: Any = None) -> Source:
+    """Open a file or an array that is to be converted. A .qem is refused."""
+    if is_path(source) and starts_with(as_path(source), MAGIC):
+        raise SourceError(f"{as_path(source)} is a .qem already. To rewrite it, use export.")
+    return _open_source(source, selection, client)
+
+
+def _open_source(source: Any, selection: Selection, client: Any) -> Source:
+    if is_path(source):
+        return open_source(as_path(source), selection)
+    if isinstance(source, Scan):
+        raise UsageError(
+            f"As an array, the scan of {source.path} would lose its mask and calibration. "
+            "Pass that path, or use scan.save."
+        )
+    # A Dask array is computed piece by piece: on the user's cluster if there is one.
+    scheduler = client or active_client() or "synchronous"
+    return open_array(source, selection, lambda piece: piece.compute(scheduler=scheduler))
+
+
+def source_of(
+    path: Path, source: Any, client: Any = None, dataset: str | None = None, channel: str | int | None = None
+) -> Source:
+    """Open a source as it was opened when the .qem at `path` was converted."""
+    selection = recorded_selection(open_header(path), path)
+    selection = replace(
+        selection,
+        dataset=dataset or selection.dataset,
+        channel=selection.channel if channel is None else channel,
+        is_recorded=dataset is None and channel is None,
+    )
+    if not is_path(source):
+        # An array that stands for one scan of a file has no channels, though the file had.
+        has_channels = getattr(source, "ndim", 0) > 4 or "channel" in (selection.axes or "")
+        channel = selection.channel if has_channels else None
+        selection = replace(selection, dataset=None, mask=None, channel=channel)
+    try:
+        return _open_source(source, selection, client)
+    except ShapeMismatchError as error:
+        raise error.against(path) from None

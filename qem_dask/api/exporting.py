@@ -1,4 +1,4 @@
-"""export, restore and preview."""
+"""`export`, `restore` and `preview`: the functions that write a scan out in another form."""
 
 import time
 from dataclasses import replace
@@ -7,6 +7,7 @@ from typing import Any
 
 from qem_dask.analysis.derivation import CropLike
 from qem_dask.api import opening
+from qem_dask.api.options import with_shared_options
 from qem_dask.archive.salvaging import open_salvaged
 from qem_dask.conversion.graph import save_source
 from qem_dask.conversion.plan import Options
@@ -38,6 +39,7 @@ _FORMATS = {
 _ADDED_BY_A_PACKAGE = 2  # NumPy's `isbuiltin` for types such as float8
 
 
+@with_shared_options
 def export(
     qem: PathLike,
     dest: PathLike,
@@ -56,15 +58,48 @@ def export(
     scheduler: str | None = None,
     progress: bool = True,
 ) -> ExportReport:
-    """Write a scan as Zarr, .npy, Dectris HDF5 or another .qem, as the ending of `dest` says.
+    """Write a .qem out as Zarr, HDF5, .npy or another .qem.
 
-    A name that ends in _embedded.zip gets the source files that the header holds.
-    `codec` is for a .qem, and by default the source's. `zarr_format` is 2 or 3.
-    `crop`, `bin`, `fill` and `align` are those of `Scan.derive`.
-    `verify` reads the result back from storage, and compares every count, before it is published.
-    `salvage` takes a damaged file: zeros stand for what is lost, and the report lists that.
+    `fill`, `align`, `crop` and `bin` make a derived scan, in that order. A derived scan is never complete, so
+    keep the file that it came from.
+
+    Parameters
+    ----------
+    qem
+        The scan to write out.
+    dest
+        The output, which appears only when it is whole. Its ending chooses the format: .zarr, _master.h5
+        (Dectris), .npy or .qem; or _embedded.zip for the detector's settings files alone.
+    codec : NAME
+        For a .qem: standard or compact. By default, the codec of `qem`.
+    zarr_format : N
+        For a .zarr: 2 or 3. By default 3, if the installed zarr can write it.
+    crop : RANGES
+        Keep these scan rows, scan columns, detector rows and detector columns, as in 0:64,:,32:160.
+        In Python, also a tuple of slices.
+    bin : N
+        Sum squares of N x N detector pixels.
+    fill : METHOD
+        Replace flagged and hot pixels: median takes that of the nearest good pixels, and zero takes 0.
+    align
+        Take descan out of the frames, by whole pixels.
+    salvage
+        Of a damaged file, write all that is undamaged, and zeros for the rest. The report lists what is lost.
+
+    Returns
+    -------
+    ExportReport
+        The files that were written, and whether they were verified.
+
+    Examples
+    --------
+    >>> qem_dask.export("scans/standard.qem", "binned.npy", crop=np.s_[:8, :8], bin=2).format
+    'npy'
+    >>> np.load("binned.npy").shape
+    (8, 8, 96, 96)
     """
-    started, output = time.perf_counter(), Output(as_path(dest), overwrite)
+    started = time.perf_counter()
+    output = Output(as_path(dest), overwrite)
     kind = next((kind for ending, kind in _FORMATS.items() if output.path.name.endswith(ending)), None)
     if kind is None:
         raise UsageError(f"Cannot tell the format of {output.path}. End its name in {', '.join(_FORMATS)}.")
@@ -90,7 +125,8 @@ def export(
     originals = [*source.originals, *filter(source.was_converted_from, [output.path])]
     output.check(originals, replaceable=kind != "dectris-hdf5")
     output = output.made_from(file.path for file in source.files)
-    files, compared = [output.path], 0
+    files = [output.path]
+    compared = 0
     with start_run(backend=backend, client=client, scheduler=scheduler, progress=progress) as run:
         if kind == "qem":
             options = Options(codec=codec, verify=verify, overwrite=overwrite)
@@ -101,13 +137,12 @@ def export(
             verified = write_whole(output, archive, verify=verify)
         else:
             job = Export(run, source, output, verify=verify)
-            files = (
-                job.zarr(choose_format(zarr_format))
-                if kind == "zarr"
-                else job.npy()
-                if kind == "npy"
-                else job.dectris()
-            )
+            if kind == "zarr":
+                files = job.zarr(choose_format(zarr_format))
+            elif kind == "npy":
+                files = job.npy()
+            else:
+                files = job.dectris()
             compared, verified = job.counts_compared, job.verified
     with output.writing():
         if kind != "qem" and (others := output.partials()):  # no lock says that their run is over
@@ -126,6 +161,7 @@ def export(
     return salvaged.added_to(report) if salvaged else report
 
 
+@with_shared_options
 def restore(
     qem: PathLike,
     folder: PathLike,
@@ -135,17 +171,37 @@ def restore(
     scheduler: str | None = None,
     progress: bool = True,
 ) -> ExportReport:
-    """Give back the files that a .qem was converted from, under their own names, and verify them.
+    """Give back the files that a .qem was converted from.
 
-    Nothing in `folder` is replaced. The report's `output` is the master, and `lacks` says what is missing.
+    The files get their own names, once every count has been read back and compared.
+
+    Parameters
+    ----------
+    qem
+        The file whose originals are wanted.
+    folder
+        Where the originals go. Nothing in the folder is replaced.
+
+    Returns
+    -------
+    ExportReport
+        Its `output` is the master, and `lacks` says what the files do not have of the originals.
+
+    Examples
+    --------
+    >>> qem_dask.restore("scans/standard.qem", "originals").output.name
+    'standard_master.h5'
     """
-    started, path, target = time.perf_counter(), as_path(qem), as_path(folder)
+    started = time.perf_counter()
+    path = as_path(qem)
+    target = as_path(folder)
     header = open_header(path)
     with start_run(backend=backend, client=client, scheduler=scheduler, progress=progress) as run:
         report = restore_files(run, path, header, target)
     return replace(report, seconds=time.perf_counter() - started)
 
 
+@with_shared_options
 def preview(
     path: PathLike,
     out: PathLike,
@@ -157,7 +213,28 @@ def preview(
     overwrite: bool = False,
     backend: str = "auto",
 ) -> Path:
-    """Write a PNG with a scan's mean pattern, bright field, dark field and centre of mass."""
+    """Draw the mean pattern and three images as a PNG.
+
+    The images are bright field, dark field and centre of mass. Calibrated axes get scale bars, which measure
+    along a row. Values that are not numbers are teal.
+
+    Parameters
+    ----------
+    path
+        A .qem or an original.
+    out : PNG
+        The picture to write.
+
+    Returns
+    -------
+    Path
+        Where the picture is.
+
+    Examples
+    --------
+    >>> qem_dask.preview("scans/standard.qem", "standard.png").name
+    'standard.png'
+    """
     from qem_dask.viewer.preview import draw_preview
 
     output = Output(as_path(out), overwrite)

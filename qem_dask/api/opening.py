@@ -1,13 +1,14 @@
-"""open, load, info, and the reader that HyperSpy calls. They start no Dask cluster."""
+"""`open`, `load`, `info`, and the reader that HyperSpy calls. None of them starts a Dask cluster."""
 
 import os
 from collections.abc import Sequence
-from typing import Any, TypedDict, Unpack, cast, overload
+from typing import Any, cast, overload
 
 from numpy.typing import ArrayLike
 
 from qem_dask.analysis.loading import load_scans
 from qem_dask.analysis.summary import describe
+from qem_dask.api.options import with_shared_options
 from qem_dask.backends import check_backend_name
 from qem_dask.errors import UsageError
 from qem_dask.exports.handoffs import signal_dictionary
@@ -22,6 +23,7 @@ from qem_dask.storage.urls import Url
 from qem_dask.util.text import warn_user
 
 
+@with_shared_options
 def open(
     path: PathLike,
     *,
@@ -34,51 +36,36 @@ def open(
     keep_hot_pixels: bool = False,
     backend: str = "auto",
 ) -> Scan:
-    """Open a .qem or a source lazily. Reductions run on the active Dask cluster.
+    """Open a .qem or a source, reading frames only when they are needed.
+
+    Reductions run on the active Dask cluster, if there is one.
 
     Parameters
     ----------
     path
-        A file, or the address of a .qem.
-    scan_shape, axes, dataset, channel, allow_incomplete
-        For a source, as in `convert`.
-    mask
-        Flags more pixels: an array, or a .npy file, that is true for each.
-    keep_hot_pixels
-        Do not search for hot pixels, so that only flagged ones stay out of images and hand-offs.
-    backend
-        What decodes the counts, such as "cpu" or "cuda".
+        A file, or the URL of a .qem.
 
     Returns
     -------
-    A `Scan`. No frame has been read yet.
+    Scan
+        The scan, which reads from the file for each request.
 
     Examples
     --------
-    >>> scan = qem_dask.open("scan.qem")
-    >>> bright_field = scan.virtual_image(scan.disk(*scan.find_disk()))
+    >>> scan = qem_dask.open("scans/standard.qem")
+    >>> scan.virtual_image(scan.disk(*scan.find_disk())).shape
+    (64, 64)
     """
     check_backend_name(backend)
     selection = parse_selection(scan_shape, axes, dataset, channel, allow_incomplete, mask)
-    return Scan(_opened(path, selection), backend, None, keep_hot_pixels)
-
-
-class _LoadOptions(TypedDict, total=False):
-    mirrors: Sequence[PathLike]
-    scan_shape: ScanShapeLike | None
-    axes: AxesLike | None
-    dataset: str | None
-    channel: str | int | None
-    mask: PathLike | ArrayLike | None
-    allow_incomplete: bool
-    keep_hot_pixels: bool
-    backend: str
+    return Scan(_open_with_warnings(path, selection), backend, None, keep_hot_pixels)
 
 
 @overload
-def load(path: PathLike, **options: Unpack[_LoadOptions]) -> Scan: ...
+def load(path: PathLike, **options: Any) -> Scan: ...
 @overload
-def load(path: list[Any] | tuple[Any, ...], **options: Unpack[_LoadOptions]) -> list[Scan]: ...
+def load(path: list[Any] | tuple[Any, ...], **options: Any) -> list[Scan]: ...
+@with_shared_options
 def load(
     path: PathLike | Sequence[PathLike],
     *,
@@ -92,30 +79,30 @@ def load(
     keep_hot_pixels: bool = False,
     backend: str = "auto",
 ) -> Scan | list[Scan]:
-    """Hold a .qem or a source encoded in GPU memory, or in host memory without a GPU.
+    """Load a .qem or a source, still encoded, into GPU memory, or into host memory without a GPU.
 
     Parameters
     ----------
     path
-        A file, or a list of them. A list is refused at once if they cannot all fit.
+        A file, or a list of files. A list is refused at once if its files cannot all fit.
     mirrors
         Copies of any of the .qem files on other disks, which share the reading.
-    scan_shape, axes, dataset, channel, mask, allow_incomplete, keep_hot_pixels, backend
-        As in `open`.
 
     Returns
     -------
-    A `Scan`, or a list of them for a list of paths.
+    Scan or list of Scan
+        A list for a list of paths. Closing a scan frees its memory.
 
     Examples
     --------
-    >>> with qem_dask.load("scan.qem") as scan:
-    ...     phase = scan.integrated_dpc()
+    >>> with qem_dask.load("scans/standard.qem") as scan:
+    ...     scan.mean_pattern().shape
+    (192, 192)
     """
     check_backend_name(backend)
     selection = parse_selection(scan_shape, axes, dataset, channel, allow_incomplete, mask)
     is_list = isinstance(path, list | tuple)
-    sources = [_opened(each, selection) for each in cast(Any, path if is_list else [path])]
+    sources = [_open_with_warnings(each, selection) for each in cast(Any, path if is_list else [path])]
     if not sources:
         return []
     if mirrors and not any(isinstance(source, EncodedSource) for source in sources):
@@ -129,6 +116,7 @@ def load(
     return scans if is_list else scans[0]
 
 
+@with_shared_options
 def info(
     path: PathLike,
     *,
@@ -138,16 +126,33 @@ def info(
     channel: str | int | None = None,
     allow_incomplete: bool = False,
 ) -> dict[str, Any]:
-    """Facts about a .qem or a source, as plain JSON values. No frame is read."""
-    return describe(
-        _opened(
-            path,
-            parse_selection(scan_shape, axes, dataset, channel, allow_incomplete),
-        )
-    )
+    """Show a scan's shape, calibration and specimen.
+
+    The counts are not checked. Frames are read only where the scan's shape had to be guessed: then a sample
+    of them tests the guess.
+
+    Parameters
+    ----------
+    path
+        A .qem or an original.
+
+    Returns
+    -------
+    dict
+        Plain JSON values, such as `shape`, `dtype`, `calibration`, `acquired`, `sample` and `notes`. The
+        reference of the command line lists them all.
+
+    Examples
+    --------
+    >>> facts = qem_dask.info("scans/standard.qem")
+    >>> facts["shape"], facts["dtype"]
+    ([64, 64, 192, 192], 'uint16')
+    """
+    selection = parse_selection(scan_shape, axes, dataset, channel, allow_incomplete)
+    return describe(_open_with_warnings(path, selection))
 
 
-def _opened(path: PathLike, selection: Selection) -> Source:
+def _open_with_warnings(path: PathLike, selection: Selection) -> Source:
     place = as_location(path)
     source = open_qem(place, selection) if isinstance(place, Url) else open_source(place, selection)
     for warning in source.warnings:
@@ -158,12 +163,12 @@ def _opened(path: PathLike, selection: Selection) -> Source:
 def file_reader(
     filename: PathLike, lazy: bool = False, *, fill: str | None = "zero", **options: Any
 ) -> list[dict[str, Any]]:
-    """Read a scan for HyperSpy.
+    """Read a scan for HyperSpy, which calls this for `load(path, file_format=qem_dask)`.
 
     Parameters
     ----------
     filename
-        What `open` takes.
+        A file, or the URL of a .qem.
     lazy
         Give a Dask array, rather than all counts in memory.
     fill
@@ -173,11 +178,13 @@ def file_reader(
 
     Returns
     -------
-    A list of one signal dictionary.
+    list of dict
+        One signal dictionary.
 
     Examples
     --------
-    >>> signal = hyperspy.api.load("scan.qem", lazy=True, file_format=qem_dask)
+    >>> qem_dask.file_reader("scans/standard.qem", lazy=True)[0]["data"].shape
+    (64, 64, 192, 192)
     """
     scan = open(filename, **options)
     return [signal_dictionary(scan._source, scan.to_dask(fill=fill) if lazy else scan._all_filled(fill))]

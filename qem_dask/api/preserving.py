@@ -1,4 +1,4 @@
-"""validate, protect, repair and amend."""
+"""`validate`, `protect`, `repair` and `amend`: the functions that look after archived .qem files."""
 
 import os
 import time
@@ -9,6 +9,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from qem_dask.api.options import with_shared_options
 from qem_dask.archive.amending import Corrections, amend_file
 from qem_dask.archive.finding import is_folder
 from qem_dask.archive.repairing import repair_file
@@ -34,6 +35,7 @@ from qem_dask.util.progress import Progress
 from qem_dask.verification.checksums import damaged_ranges, unreadable
 
 
+@with_shared_options
 def validate(
     qem: PathLike | Sequence[PathLike],
     *,
@@ -42,11 +44,33 @@ def validate(
     scheduler: str | None = None,
     progress: bool = True,
 ) -> ValidationReport | ArchiveReport:
-    """Check a .qem alone: checksums, layout, metadata, streams, sums and any parity.
+    """Check .qem files for damage, without their originals.
 
-    One file gives a `ValidationReport`, or raises `DamagedFileError`. A folder or a list gives an
-    `ArchiveReport`, which lists failures instead of raising them. In a folder, a file that was verified
-    earlier is not decoded again: its checksums show that it is unchanged.
+    The checksums, layout, metadata, encoded counts and stored sums are checked, and any parity beside a file.
+
+    Parameters
+    ----------
+    qem
+        A .qem, which is always decoded, or a folder, which is searched to any depth. In a folder, a file that
+        was verified earlier is not decoded again: its checksums show that no byte has changed.
+        In Python, also a list of paths.
+
+    Returns
+    -------
+    ValidationReport or ArchiveReport
+        A folder or a list gives an `ArchiveReport`, which lists failures instead of raising them.
+
+    Raises
+    ------
+    DamagedFileError
+        If one file was given, and is damaged.
+
+    Examples
+    --------
+    >>> qem_dask.validate("scans/standard.qem").counts_decoded
+    150994944
+    >>> qem_dask.validate("scans").failures
+    ()
     """
     running: dict[str, Any] = {
         "backend": backend,
@@ -55,38 +79,58 @@ def validate(
         "progress": progress,
     }
     if _are_several(qem):
-        return gathered(validations(_as_list(qem), **running))
+        return archive_report(validate_each(_as_list(qem), **running))
     with start_run(**running) as run:
         return scrub(run, Kept(as_location(*_as_list(qem)), was_named=True))
 
 
-def validations(paths: Sequence[PathLike], **running: Any) -> Iterator[ValidationReport | Failure]:
-    """Each as soon as it is known, for the command line."""
+def validate_each(paths: Sequence[PathLike], **running: Any) -> Iterator[ValidationReport | Failure]:
+    """Validate files and folders, and yield each file's outcome as soon as it is known."""
     files = files_in(list(map(as_location, paths)))
     with start_run(**running) as run:
         yield from outcomes(files, partial(scrub, run), run.stopping.set)
 
 
+@with_shared_options
 def protect(
     path: PathLike | Sequence[PathLike], *, progress: bool = True
 ) -> ProtectionReport | ArchiveReport:
-    """Write NAME.qem.parity, about 2% of the file, from which `repair` gives back the exact bytes.
+    """Write the parity with which repair undoes damage.
 
-    Parity that is sound stays, and a damaged file is refused. One file gives a `ProtectionReport`. A folder
-    or a list gives an `ArchiveReport`, which lists failures instead of raising them.
+    Each file gets a NAME.qem.parity, of about 2% of its size. Valid parity stays. A damaged file is refused,
+    and keeps the parity that it has.
+
+    Parameters
+    ----------
+    path
+        A .qem, or a folder of them. In Python, also a list of paths.
+
+    Returns
+    -------
+    ProtectionReport or ArchiveReport
+        A folder or a list gives an `ArchiveReport`, which lists failures instead of raising them.
+
+    Examples
+    --------
+    >>> qem_dask.protect("scans/standard.qem").parity.name
+    'standard.qem.parity'
     """
     paths = list(map(as_path, _as_list(path)))
     if _are_several(path):
-        return gathered(protections(paths, progress=progress))
+        return archive_report(protect_each(paths, progress=progress))
     with Progress(progress) as bars:
-        return _protected(bars, Kept(paths[0]))
+        return _protect_one(bars, Kept(paths[0]))
 
 
-def protections(paths: Sequence[PathLike], *, progress: bool = True) -> Iterator[ProtectionReport | Failure]:
+def protect_each(paths: Sequence[PathLike], *, progress: bool = True) -> Iterator[ProtectionReport | Failure]:
+    """Protect files and folders, and yield each file's outcome as soon as it is known."""
     with Progress(progress) as bars:
-        yield from (attempt(partial(_protected, bars), kept) for kept in files_in(list(map(as_path, paths))))
+        yield from (
+            attempt(partial(_protect_one, bars), kept) for kept in files_in(list(map(as_path, paths)))
+        )
 
 
+@with_shared_options
 def repair(
     qem: PathLike,
     *,
@@ -96,16 +140,39 @@ def repair(
     scheduler: str | None = None,
     progress: bool = True,
 ) -> RepairReport:
-    """Give a damaged .qem its exact bytes back, from its parity and from `copies`, which may be damaged too.
+    """Repair a damaged .qem, from its parity or other copies.
 
-    The result is validated before it replaces the file. If that cannot be, `DamagedFileError` is raised
-    and nothing changes. The copies are only read.
+    The file gets its exact bytes back, or else nothing changes.
+
+    Parameters
+    ----------
+    qem
+        The damaged file. The result is validated before it replaces the file.
+    copies : COPY
+        Another copy of the file, which may be damaged too, and is only read. In Python, also a list of
+        copies.
+
+    Returns
+    -------
+    RepairReport
+        What was repaired, if anything.
+
+    Raises
+    ------
+    DamagedFileError
+        If the parity and the copies do not suffice.
+
+    Examples
+    --------
+    >>> qem_dask.repair("scans/standard.qem").repaired  # this file has no damage
+    False
     """
     others = [as_path(copy) for copy in _as_list(copies or [])]
     with start_run(backend=backend, client=client, scheduler=scheduler, progress=progress) as run:
         return repair_file(run, _file_itself(qem), others)
 
 
+@with_shared_options
 def amend(
     qem: PathLike,
     *,
@@ -125,12 +192,36 @@ def amend(
     scheduler: str | None = None,
     progress: bool = True,
 ) -> AmendmentReport:
-    """Correct a .qem's scan shape, calibration or mask, or add notes and a specimen. It needs no source.
+    """Correct a .qem's shape, calibration, mask or notes.
 
-    `mask` flags more pixels, and `unmask` frees some. The earlier values stay in the header, with the date.
-    Every count is compared before the file is replaced, in one step. Any parity is kept in step.
+    No source is needed, and no count changes: all are compared before the file is replaced, in one step. The
+    file keeps the earlier values, with the date. Any parity is brought up to date.
+
+    Parameters
+    ----------
+    qem
+        The file to correct.
+    scan_shape : ROWSxCOLS
+        Arrange the same frames in another shape. Giving the shape that the file has confirms a guess.
+    unmask : FILE
+        A .npy file that is non-zero for pixels that were flagged by mistake. In Python, also an array.
+    note : TEXT
+        Add a note, which `info` shows and `catalog` searches. In Python, also a list of notes.
+    dataset_yaml : FILE
+        Take the specimen and the calibration from a dataset.yaml of any name. A mistake in it is an error.
+
+    Returns
+    -------
+    AmendmentReport
+        Each value that changed, as it was and as it is now.
+
+    Examples
+    --------
+    >>> report = qem_dask.amend("scans/standard.qem", semiangle_mrad=21.4, note="Measured afterwards")
+    >>> report.amended, report.notes
+    (True, ('Measured afterwards',))
     """
-    notes = [] if note is None else list(note) if isinstance(note, list | tuple) else [note]
+    notes = [] if note is None else _as_list(note)
     if not all(isinstance(each, str) and each.strip() for each in notes):
         raise UsageError("A note must be text, and not empty.")
     overrides = parse_overrides(
@@ -138,16 +229,18 @@ def amend(
     )
     if not (notes or overrides) and all(each is None for each in (scan_shape, mask, unmask, dataset_yaml)):
         raise UsageError("Say what to amend: a scan shape, a calibration, a mask, a note or a dataset.yaml.")
-    described = None if dataset_yaml is None else as_path(dataset_yaml)
+    yaml_path = None if dataset_yaml is None else as_path(dataset_yaml)
     corrections = Corrections(
-        parse_scan_shape(scan_shape), overrides, mask, unmask, list(map(str, notes)), described
+        parse_scan_shape(scan_shape), overrides, mask, unmask, list(map(str, notes)), yaml_path
     )
     with start_run(backend=backend, client=client, scheduler=scheduler, progress=progress) as run:
         return amend_file(run, _file_itself(qem), corrections)
 
 
-def gathered(found: Iterable[ValidationReport | ProtectionReport | Failure]) -> ArchiveReport:
-    started, done = time.perf_counter(), list(found)
+def archive_report(found: Iterable[ValidationReport | ProtectionReport | Failure]) -> ArchiveReport:
+    """Collect the outcomes of several files into one report, timing how long they take to come."""
+    started = time.perf_counter()
+    done = list(found)
     return ArchiveReport(
         reports=tuple(each for each in done if not isinstance(each, Failure)),
         failures=tuple(each for each in done if isinstance(each, Failure)),
@@ -155,15 +248,17 @@ def gathered(found: Iterable[ValidationReport | ProtectionReport | Failure]) -> 
     )
 
 
-def _protected(bars: Progress, kept: Kept) -> ProtectionReport:
+def _protect_one(bars: Progress, kept: Kept) -> ProtectionReport:
     assert isinstance(kept.path, Path)
-    started, parity = time.perf_counter(), parity_path(kept.path)
+    started = time.perf_counter()
+    parity = parity_path(kept.path)
     forget_cached(kept.path)
-    if not (written := protect_file(bars, kept.path)):  # then nothing has read the file itself
+    written = protect_file(bars, kept.path)
+    if not written:  # then nothing has read the file itself
         header = open_header(kept.path)
         with bars.task("Checking", kept.path.name, header.encoding) as advance:
-            if unsound := damaged_ranges(kept.path, header, advance):
-                raise unreadable(kept.path, header, unsound)
+            if damaged := damaged_ranges(kept.path, header, advance):
+                raise unreadable(kept.path, header, damaged)
     return ProtectionReport(
         path=kept.path,
         parity=parity,
@@ -178,12 +273,15 @@ def _are_several(given: Any) -> bool:
     return isinstance(given, list | tuple) or is_folder(as_location(given))
 
 
-def _as_list(paths: Any) -> list[PathLike]:
-    return list(paths) if isinstance(paths, list | tuple) else [paths]
+def _as_list(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [given]
 
 
 def _file_itself(qem: PathLike) -> Path:
-    """Parity stands for its file. Replacing a link would leave the file as it was."""
+    """Return the .qem that a path stands for: the file of a parity file, or the target of a link.
+
+    Replacing a link would leave the file as it was.
+    """
     path = as_path(qem)
     path = path.with_suffix("") if path.name.endswith(f".qem{ENDING}") else path
     return Path(os.path.realpath(path)) if os.path.islink(path) else path

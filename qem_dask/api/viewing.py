@@ -1,4 +1,4 @@
-"""view."""
+"""`view`: finds the scans that the user names, and serves the viewer for them."""
 
 import operator
 import re
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from qem_dask.api import opening
+from qem_dask.api.options import with_shared_options
 from qem_dask.archive.finding import qem_files
 from qem_dask.errors import QemError, SourceError, UsageError
 from qem_dask.metadata.selection import AxesLike, ScanShapeLike
@@ -24,6 +25,7 @@ from qem_dask.viewer.subject import FileSubject, Subject
 _SETTLING_OPTIONS = {"scan_shape", "axes", "dataset"}  # with one, a file of a folder need not say what it is
 
 
+@with_shared_options
 def view(
     paths: PathLike | Scan | Sequence[PathLike | Scan],
     *,
@@ -37,23 +39,25 @@ def view(
     allow_incomplete: bool = False,
     backend: str = "auto",
 ) -> None:
-    """Show a scan, or a series of them, in the browser. It prints its address, and runs until interrupted.
+    """Look through scans in the browser.
+
+    The viewer prints its address, and runs until Ctrl+C.
 
     Parameters
     ----------
     paths
-        Files, URLs of .qem files, folders or `Scan`s. A folder stands for its .qem files or, if it has none,
-        its acquisitions.
-    port
-        The port to listen on, at 127.0.0.1. With 0, any free one.
+        A .qem, its URL or an original. Several, or a folder, are a series to step through. A folder stands
+        for its .qem files or, if it has none, its acquisitions. In Python, also a `Scan`.
+    port : N
+        The port to listen on, at 127.0.0.1. With 0, any free port.
     browser
-        Whether to open the browser too.
-    scan_shape, axes, dataset, channel, mask, allow_incomplete, backend
-        As in `open`, for each path. Here `mask` is a .npy file.
+        Open the address in the browser.
+    mask : FILE
+        A .npy file that is non-zero for more pixels to leave out.
 
     Examples
     --------
-    >>> qem_dask.view(["before.qem", "after.qem"])
+    >>> qem_dask.view("scans/standard.qem")  # doctest: +SKIP
     """
     if not 0 <= operator.index(port) < 2**16:
         raise UsageError(f"A port is from 1 to 65535, or 0 for any free one, not {port}.")
@@ -75,7 +79,7 @@ def view(
 
 
 def _subjects_in(given: PathLike | Scan, choices: dict[str, Any], backend: str) -> list[Subject]:
-    """In a folder, one scan that cannot be opened does not hide the others."""
+    """Open a scan, or those of a folder. In a folder, one that cannot be opened does not hide the others."""
     if isinstance(given, Scan):
         return [Subject(given)]
     if is_url(given) or not is_folder_of_scans(folder := as_path(given)):
@@ -99,7 +103,7 @@ def _subjects_in(given: PathLike | Scan, choices: dict[str, Any], backend: str) 
 
 
 def _scans_in(folder: Path, choices: dict[str, Any]) -> dict[Path, str | None]:
-    """The files that are scans or may be, each with the reason for not opening it, if there is one."""
+    """List a folder's scans and possible scans, each with the reason for not opening it, if any."""
     listed = qem_files([folder])
     if not all(each.problem for each in listed):
         return {Path(str(each.place)): each.problem for each in listed}
@@ -115,7 +119,7 @@ def _scans_in(folder: Path, choices: dict[str, Any]) -> dict[Path, str | None]:
 
 
 def _natural_order(path: Path) -> list[list[str | int]]:
-    """A key that puts scan2 before scan10, whatever their case."""
+    """Return a sort key that puts scan2 before scan10, whatever their case."""
     return [
         [
             int(piece) if index % 2 else piece.casefold()

@@ -1,4 +1,4 @@
-"""watch."""
+"""`watch`: converts the acquisitions that appear in a folder."""
 
 import threading
 from collections.abc import Callable
@@ -31,11 +31,36 @@ def watch(
     stop: threading.Event | None = None,
     **options: Any,
 ) -> None:
-    """Convert and verify each acquisition below `folder` once it is finished, until `stop` is set.
+    """Convert and verify each scan as the microscope finishes it.
 
-    One that says itself that it is whole is taken once its files have stayed the same for `settle` seconds.
-    Any other gets `patience` seconds, in which a companion or more frames may come, and so does each whose
-    source is to be deleted. `log` is called with each report or failure. `options` are those of `convert`.
+    Each acquisition gets a line in the log. The watch goes on until it is stopped, even after a failure. With
+    `overwrite`, a scan is converted again if its copy is damaged, or was made with another shape or mask.
+
+    Parameters
+    ----------
+    folder
+        Where the microscope writes. It may be a network share.
+    out : FOLDER
+        The archive, into which the .qem files go.
+    settle : SECONDS
+        Take an acquisition whose files show that it is whole once they have been unchanged for this long.
+    patience : SECONDS
+        Wait this long for any other acquisition, since a companion file or more frames may come, and before
+        deleting any source.
+    log
+        Called with each report or failure. By default a line is printed.
+    stop
+        An event that ends the watch when it is set.
+    options
+        Keywords of `convert`.
+
+    Examples
+    --------
+    >>> import threading
+    >>> done = threading.Event()
+    >>> qem_dask.watch("scans", "archive", settle=0.1, patience=0.1, log=lambda _: done.set(), stop=done)
+    >>> qem_dask.info("archive/standard.qem")["verified_earlier"]
+    True
     """
     if not (is_positive(settle) and is_positive(patience)):
         raise UsageError("--settle and --patience must be numbers of seconds above 0.")
@@ -43,7 +68,8 @@ def watch(
     if not is_folder_of_scans(root):
         raise SourceError(f"{root} is not a folder. Check the path, and that its share is mounted.")
     convert([], target, **options)  # a wrong option is an error now, and not a line for each acquisition
-    overwrite, is_dry = options.pop("overwrite", False), options.get("dry", False)
+    overwrite = options.pop("overwrite", False)
+    is_dry = options.get("dry", False)
     is_deleting = options.get("delete_source", False)
     options |= {"verify": not is_dry, "patience": 0}  # the watch itself has waited
     if options.pop("keep_folder_names", False):

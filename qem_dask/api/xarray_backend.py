@@ -1,4 +1,4 @@
-"""What `xarray.open_dataarray("scan.qem")` calls. xarray imports it for any file, so it stays light."""
+"""The backend that `xarray.open_dataarray("scan.qem")` calls. xarray always imports it, so it is light."""
 
 import json
 import os
@@ -17,13 +17,15 @@ if TYPE_CHECKING:
 
 class _Counts(BackendArray):  # type: ignore[misc]
     def __init__(self, scan: "Scan", fill: str | None) -> None:
-        self._scan, self._fill, self.shape, self.dtype = scan, fill, scan.shape, scan.dtype
+        self._scan = scan
+        self._fill = fill
+        self.shape, self.dtype = scan.shape, scan.dtype
 
     def __getitem__(self, key: Any) -> Any:
         return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._read)
 
     def _read(self, key: tuple[Any, ...]) -> Any:
-        """Each item picks along its own axis, whatever the others are."""
+        """Read the counts that `key` picks. Each item picks along its own axis, whatever the others are."""
         picked = [np.arange(size)[item] for size, item in zip(self.shape, key, strict=True)]
         positions = np.add.outer(picked[0] * self.shape[1], picked[1])
         pixels = np.add.outer(picked[2] * self.shape[3], picked[3])
@@ -32,21 +34,21 @@ class _Counts(BackendArray):  # type: ignore[misc]
         return counts.reshape(positions.shape + pixels.shape)
 
 
-def _is_export(notes: dict[str, Any]) -> bool:
-    return {"axes", "flagged_pixels"}.issubset(notes.get("attributes", notes))
+def _is_export(metadata: dict[str, Any]) -> bool:
+    return {"axes", "flagged_pixels"}.issubset(metadata.get("attributes", metadata))
 
 
 class QemBackend(BackendEntrypoint):  # type: ignore[misc]
     description = "Open 4D-STEM scans in .qem files, with qem_dask"
 
     def guess_can_open(self, filename_or_obj: object) -> bool:
-        """Also our Zarr exports. Each is one array, and xarray's own reader opens only groups."""
+        """Claim .qem files and our Zarr exports, which are single arrays: xarray's reader needs a group."""
         if not isinstance(filename_or_obj, str | os.PathLike):
             return False
         path = Path(filename_or_obj)
-        notes = [path / name for name in ("zarr.json", ".zattrs")] if path.suffix == ".zarr" else []
+        metadata = [path / name for name in ("zarr.json", ".zattrs")] if path.suffix == ".zarr" else []
         return path.suffix == ".qem" or any(
-            each.is_file() and _is_export(json.loads(each.read_bytes())) for each in notes
+            each.is_file() and _is_export(json.loads(each.read_bytes())) for each in metadata
         )
 
     def open_dataset(

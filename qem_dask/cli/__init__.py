@@ -1,4 +1,4 @@
-"""The command line. A module here that defines `COMMANDS`, a `Typer`, adds its commands to it."""
+"""The command line: the program itself, and how it exits. The commands are in `commands.py`."""
 
 import gc
 import os
@@ -9,15 +9,14 @@ from typing import Annotated, NoReturn
 import typer
 
 from qem_dask._version import VERSION
-from qem_dask.cli.commands import COMMANDS
-from qem_dask.cli.help import ByJob
+from qem_dask.cli import commands  # noqa: F401  (importing registers them)
 from qem_dask.cli.output import FAILURE, say
-from qem_dask.util import plugins
+from qem_dask.cli.parser import CommandGroup
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # importing makes many, and no garbage
 
 app = typer.Typer(
-    cls=ByJob,
+    cls=CommandGroup,
     epilog="For a command's flags and an example: qem-dask COMMAND --help",
     add_completion=False,
     no_args_is_help=True,
@@ -25,8 +24,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _group in dict.fromkeys([COMMANDS, *plugins(__name__, "COMMANDS")]):  # convert leads the help
-    app.add_typer(_group)
 
 
 def _print_version(asked: bool) -> None:
@@ -45,21 +42,22 @@ def _program(
 
 
 def main() -> None:
+    """Run the command that `sys.argv` names, and exit with its status."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         app(prog_name="qem-dask")
     except OSError as error:  # such as a full disk behind standard output
         say(f"Error: {error}", sys.stderr)
-        _leave_at_once(FAILURE)
-    except SystemExit as leaving:
+        _exit_at_once(FAILURE)
+    except SystemExit as exiting:
         # Tidying up after Dask and CUDA would take half a second.
-        if isinstance(leaving.code, int) and (leaving.code or "cupy" in sys.modules):
-            _leave_at_once(leaving.code)
+        if isinstance(exiting.code, int) and (exiting.code or "cupy" in sys.modules):
+            _exit_at_once(exiting.code)
         raise
 
 
-def _leave_at_once(status: int) -> NoReturn:
-    """The files are in order by now. An ordinary exit would wait for the cancelled tasks to run out."""
+def _exit_at_once(status: int) -> NoReturn:
+    """Exit without waiting for cancelled tasks to run out. The files are in order by now."""
     for stream in filter(None, (sys.stdout, sys.stderr)):
         with suppress(OSError):
             stream.flush()

@@ -11,14 +11,14 @@ from typing import Any, TextIO
 import typer
 
 from qem_dask.errors import QemError, QemWarning, UsageError
-from qem_dask.reports import BatchReport, verdict_text
-from qem_dask.util.text import counted, escaped, size_text, with_notes
-from qem_dask.util.timeline import profile_lines
+from qem_dask.reports import batch_text  # noqa: F401  # FORWARD
+from qem_dask.util.text import escaped, with_notes
 
 FAILURE, WRONG_USAGE, INTERRUPTED = 1, 2, 130
 
 
 def say(text: object, stream: TextIO | None = None) -> None:
+    """Print text, escaping control characters and whatever the stream cannot encode."""
     stream = stream or sys.stdout
     encoding = stream.encoding or "utf-8"
     text = escaped(text, keep="\n").encode(encoding, "backslashreplace").decode(encoding)
@@ -26,10 +26,11 @@ def say(text: object, stream: TextIO | None = None) -> None:
 
 
 def show(report: Any, as_json: bool) -> None:
+    """Print a report, as text or as JSON."""
     if as_json:
         print(json.dumps(report if isinstance(report, dict) else report.as_dict(), indent=2), flush=True)
     else:
-        say(batch_text(report) if isinstance(report, BatchReport) else report)
+        say(report)
 
 
 @contextmanager
@@ -61,43 +62,3 @@ def reporting(as_json: bool = False) -> Iterator[None]:
             raise typer.Exit(WRONG_USAGE if isinstance(error, UsageError) else FAILURE) from None
         finally:
             logging.disable(logging.NOTSET)
-
-
-def batch_text(batch: BatchReport) -> str:
-    rows = [
-        (str(report.source), *_sizes(report.source_bytes, report.output_bytes), verdict_text(report))
-        for report in batch.reports
-    ]
-    rows += [
-        (str(each.source), "", "", "", "still being written" if each.still_being_written else "FAILED")
-        for each in batch.failures
-    ]
-    kept = [report for report in batch.reports if report.status != "declined"]
-    totals = _sizes(sum(report.source_bytes for report in kept), sum(report.output_bytes for report in kept))
-    passed_over = f"{counted(len(batch.passed_over), 'file')} passed over, " if batch.passed_over else ""
-    unfinished = sum(failure.still_being_written for failure in batch.failures)
-    waiting = f"{unfinished:,} still being written, " if unfinished else ""
-    closing = f"{len(batch.failures) - unfinished:,} failed, {waiting}{passed_over}{batch.seconds:.1f} s"
-    are_hdf5 = all(row[0].endswith(".h5") for row in rows)
-    table = [
-        ("source", "HDF5" if are_hdf5 else "size", ".qem", "saved", "verdict"),
-        *sorted(rows),
-        (counted(len(rows), "acquisition"), *totals, closing),
-    ]
-    width = max(len(escaped(row[0])) for row in table)
-    lines = [
-        f"{escaped(name):<{width}}  {before:>8}  {after:>8}  {saved:>5}  {verdict}"
-        for name, before, after, saved, verdict in table
-    ]
-    for report in batch.reports:
-        if deletion := report.deletion_lines():
-            lines += ["", *map(escaped, [f"{report.source}:", *deletion])]
-        if report.profile:
-            lines += ["", f"{escaped(report.source)}:", *profile_lines(report.profile)]
-    if must_keep := [f"  {escaped(path)}" for report in batch.reports for path in report.must_keep]:
-        lines += ["", "Keep these files:", *must_keep]
-    return "\n".join(lines + [f"\n{entry}" for entry in (*batch.passed_over, *batch.failures)])
-
-
-def _sizes(before: int, after: int) -> tuple[str, str, str]:
-    return size_text(before), size_text(after), f"{1 - after / before:.0%}" if before else ""

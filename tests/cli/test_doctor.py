@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from acquisitions import cli
 
-from qem_dask.api import examining
+from qem_dask.api import doctoring
 from qem_dask.backends.cuda import driver
 from qem_dask.util import extras
 
@@ -103,8 +103,8 @@ def test_the_real_driver_agrees_with_cupy(gpu):
 
 def test_a_backend_that_writes_other_bytes_has_failed():
     cpu = {"status": "works", "problem": None, "digests": ["a"]}
-    assert examining._judged("gpu", cpu, cpu).status == "works"
-    assert examining._judged("gpu", cpu | {"digests": ["b"]}, cpu).status == "failed"
+    assert doctoring._backend_check("gpu", cpu, cpu).status == "works"
+    assert doctoring._backend_check("gpu", cpu | {"digests": ["b"]}, cpu).status == "failed"
 
 
 @pytest.mark.slow

@@ -12,10 +12,10 @@ from typer.main import get_command
 from typer.testing import CliRunner
 
 import qem_dask
-from qem_dask.api import examining
+from qem_dask.api import doctoring
 from qem_dask.backends import cpu
 from qem_dask.cli import app
-from qem_dask.cli.help import Job
+from qem_dask.cli.parser import HelpSection
 
 COMMANDS = list(get_command(app).commands)
 ENDLESS = {"view": "Viewing 1 scan", "watch": "verified"}
@@ -41,7 +41,7 @@ def named_files(tmp_path_factory):
 
 def test_each_command_has_one_whole_line_under_its_job():
     sections = dict(re.findall(r"^(\w[\w ]+):\n((?:  .+\n)+)", help_of(), re.MULTILINE))
-    lines = [line for job in Job for line in sections[job].splitlines()]
+    lines = [line for section in HelpSection for line in sections[section].splitlines()]
     assert sorted(line.split()[0] for line in lines) == sorted(COMMANDS)
     assert lines[0].split()[0] == "convert"
 
@@ -51,7 +51,7 @@ def test_each_command_has_one_whole_line_under_its_job():
 )
 def test_the_examples_of_a_command_run(name, named_files, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(named_files, tmp_path / "files"))
-    monkeypatch.setattr(examining, "kinds", lambda: [cpu.KIND])  # test_doctor.py tries the others
+    monkeypatch.setattr(doctoring, "kinds", lambda: [cpu.KIND])  # test_doctor.py tries the others
     examples = re.findall(rf"^ +(qem-dask {name}\b.*)", help_of(name), re.MULTILINE)
     assert examples
     marker = ("runs until it prints", ENDLESS[name]) if name in ENDLESS else ()

@@ -1,4 +1,4 @@
-"""doctor. Each backend is tried in a process of its own, since a bad driver may crash or hang."""
+"""`doctor`. Each backend is tried in a process of its own, since a bad driver may crash or hang."""
 
 import json
 import os
@@ -24,25 +24,41 @@ from qem_dask.util.text import reason
 
 _LIBRARIES = ("numpy", "dask", "distributed", "h5py", "hdf5plugin")
 _EXTRAS_OF_NO_BACKEND = ("formats", "viewer", "s3")
-_PATIENCE_SECONDS = 180  # a GPU's first run compiles its kernels
-_START = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import serve; serve(*sys.argv[1:3])"
-_FINDINGS = "findings.json"
+_TIMEOUT_SECONDS = 180  # a GPU's first run compiles its kernels
+_START = (
+    f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import run_trial; run_trial(*sys.argv[1:3])"
+)
+_RESULTS = "results.json"
 
 
 def doctor() -> DoctorReport:
-    """Say what is installed and how to get the rest, and convert and verify a tiny scan on each backend.
+    """Show what is installed, and try the CPU and each GPU.
 
-    A backend that fails raises nothing. The report's `ok` says whether all that is present works.
+    Each backend that is present converts and verifies a tiny scan in both codecs, and must write the same
+    bytes as the CPU. For each missing extra, the report has the line that installs the extra into this very
+    Python.
+
+    Returns
+    -------
+    DoctorReport
+        Its `ok` says whether all that is present works. A backend that fails raises nothing.
+
+    Examples
+    --------
+    >>> report = qem_dask.doctor()
+    >>> [check.status for check in report.backends if check.name == "cpu"]
+    ['works']
     """
-    started, names = time.perf_counter(), [kind.names[0] for kind in kinds()]
+    started = time.perf_counter()
+    names = [kind.names[0] for kind in kinds()]
     try:
         with tempfile.TemporaryDirectory(prefix="qem-dask-") as folder, ThreadPoolExecutor() as pool:
-            found = dict(zip(names, pool.map(partial(_findings, Path(folder)), names), strict=True))
+            found = dict(zip(names, pool.map(partial(_try_backend, Path(folder)), names), strict=True))
     except OSError as error:
         raise OutputError(
             f"Cannot work in the temporary folder: {reason(error)}. Set TMPDIR to another."
         ) from None
-    backends = tuple(_judged(name, found[name], found["cpu"]) for name in names)
+    backends = tuple(_backend_check(name, found[name], found["cpu"]) for name in names)
     extras = [*filter(None, (backend.extra for backend in backends)), *_EXTRAS_OF_NO_BACKEND]
     suited = (each.name for each in backends if each.status == "works" and found[each.name]["suits_auto"])
     return DoctorReport(
@@ -70,23 +86,26 @@ def _extra_check(name: str) -> ExtraCheck:
     return ExtraCheck(name=name, purpose=EXTRAS[name].purpose, installed=line is None, install=line)
 
 
-def _findings(root: Path, name: str) -> Json:
-    (folder := root / name).mkdir()
-    (folder / _FINDINGS).write_text("{}")
+def _try_backend(root: Path, name: str) -> Json:
+    """Run one backend's trial in a new process, and return what the trial recorded before it ended."""
+    folder = root / name
+    folder.mkdir()
+    (folder / _RESULTS).write_text("{}")
     command = [sys.executable, "-c", _START, name, str(folder), *map(str, sys.path)]
     try:
         ended = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE_SECONDS
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_SECONDS
         )
-        last_words = ended.stderr.decode(errors="replace").strip().splitlines()[-1:]
-        death = ": ".join([f"its process ended with status {ended.returncode}", *last_words])
+        last_line = ended.stderr.decode(errors="replace").strip().splitlines()[-1:]
+        problem = ": ".join([f"its process ended with status {ended.returncode}", *last_line])
     except subprocess.TimeoutExpired:
-        death = f"it did not finish in {_PATIENCE_SECONDS} s"
-    found: Json = json.loads((folder / _FINDINGS).read_text())
-    return {"status": "failed", "problem": death} | found
+        problem = f"it did not finish in {_TIMEOUT_SECONDS} s"
+    found: Json = json.loads((folder / _RESULTS).read_text())
+    return {"status": "failed", "problem": problem} | found
 
 
-def _judged(name: str, found: Json, cpu: Json) -> BackendCheck:
+def _backend_check(name: str, found: Json, cpu: Json) -> BackendCheck:
+    """Turn a trial's results into a report. A backend that writes other bytes than the CPU has failed."""
     status, problem = found["status"], found["problem"]
     if status == cpu["status"] == "works" and found["digests"] != cpu["digests"]:
         status, problem = "failed", "it writes other bytes than the CPU"
@@ -103,25 +122,27 @@ def _judged(name: str, found: Json, cpu: Json) -> BackendCheck:
 # In the backend's own process
 
 
-def serve(name: str, folder: str) -> None:
-    """What it learns goes to a file at once, which outlasts a crash and which no driver prints into."""
+def run_trial(name: str, folder: str) -> None:
+    """Try a backend. Each result goes to a file at once, which outlasts a crash and a driver's printing."""
     found: Json = {}
 
     def record(more: Json) -> None:
         found.update(more)
-        Path(folder, _FINDINGS).write_text(json.dumps(found))
+        Path(folder, _RESULTS).write_text(json.dumps(found))
 
     try:
         kind = next((kind for kind in kinds() if name in kind.names), None)
-        for more in _examine(kind, Path(folder)) if kind else [{"status": "absent", "problem": None}]:
+        for more in _trial_steps(kind, Path(folder)) if kind else [{"status": "absent", "problem": None}]:
             record(more)
     except Exception as error:  # drivers and their bindings raise many kinds
         record({"status": "failed", "problem": reason(error).strip()})
     os._exit(0)  # tidying up after Dask and a GPU takes long
 
 
-def _examine(kind: Kind, folder: Path) -> Iterator[Json]:
-    name, extra = kind.names[0], kind.extra()
+def _trial_steps(kind: Kind, folder: Path) -> Iterator[Json]:
+    """Find a kind of device, and convert and verify a tiny scan on it. Yields each step's results."""
+    name = kind.names[0]
+    extra = kind.extra()
     yield {"extra": extra}
     yield {"devices": kind.describe()}
 
