@@ -32,6 +32,7 @@ if _TYPE_CHECKING:
     from qem_dask.api.exporting import export, preview, restore
     from qem_dask.api.opening import file_reader, info, load, open
     from qem_dask.api.preserving import amend, protect, repair, validate
+    from qem_dask.api.scan import Scan
     from qem_dask.api.viewing import view
     from qem_dask.api.watching import watch
     from qem_dask.exports.simulation import simulate
@@ -49,7 +50,6 @@ if _TYPE_CHECKING:
         ValidationReport,
         VerificationReport,
     )
-    from qem_dask.scan import Scan
 
 # Imported on first use, so that --help does not wait for Dask, h5py and NumPy.
 _MODULES = {
@@ -75,7 +75,7 @@ _MODULES = {
         "ValidationReport",
         "VerificationReport",
     ),
-    "scan": ("Scan",),
+    "api.scan": ("Scan",),
     "exports.simulation": ("simulate",),
 }
 _MODULE_OF = {name: module for module, names in _MODULES.items() for name in names}

@@ -14,7 +14,16 @@ def escaped(text: object, *, keep: str = "") -> str:
 
 
 class QemError(Exception):
-    """The base of all errors. The message names the file, the cause and the way out."""
+    """The base of all errors. The message names the file, the cause and the way out.
+
+    Examples
+    --------
+    >>> try:
+    ...     qem_dask.open("missing.qem")
+    ... except qem_dask.QemError:
+    ...     print("cannot be opened")
+    cannot be opened
+    """
 
     def __str__(self) -> str:
         # Each argument is a line, so no name from a file can begin one.
@@ -22,17 +31,51 @@ class QemError(Exception):
 
 
 class UsageError(QemError, ValueError):
-    """An argument or flag has a value that can never work."""
+    """An argument or flag has a value that can never work.
+
+    Examples
+    --------
+    >>> try:
+    ...     qem_dask.open("scans/standard.qem", backend="abacus")
+    ... except qem_dask.UsageError:
+    ...     print("no such backend")
+    no such backend
+    """
 
 
 class SourceError(QemError):
-    """A source is missing, damaged, incomplete or ambiguous."""
+    """A source is missing, damaged, incomplete or ambiguous.
+
+    Examples
+    --------
+    >>> try:
+    ...     qem_dask.convert("missing_master.h5")
+    ... except qem_dask.SourceError:
+    ...     print("no such source")
+    no such source
+    """
 
 
 class IncompleteSourceError(SourceError):
     """A source lacks files or frames: it was aborted, or is still being written or copied.
 
-    `advice` is the way out for an aborted run. It is kept apart, since it would lose frames still to come.
+    Parameters
+    ----------
+    lines
+        The lines of the message.
+    advice
+        The way out for an aborted run. The advice is kept apart from the lines, since following it would lose
+        any frames that are still to come.
+
+    Examples
+    --------
+    >>> import os
+    >>> os.remove("scans/standard_data_000001.h5")
+    >>> try:
+    ...     qem_dask.convert("scans/standard_master.h5", "copy.qem")
+    ... except qem_dask.IncompleteSourceError:
+    ...     print("wait for the rest")
+    wait for the rest
     """
 
     def __init__(self, *lines: str, advice: str = "") -> None:
@@ -44,22 +87,53 @@ class IncompleteSourceError(SourceError):
 
 
 class NoBeamError(QemError, ValueError):
-    """A pattern shows no direct beam, so there is no disk to find."""
+    """A pattern shows no direct beam, so there is no disk to find.
+
+    Examples
+    --------
+    >>> blank = qem_dask.convert(np.zeros((4, 4, 32, 32), np.uint16), "blank.qem").output
+    >>> try:
+    ...     qem_dask.open(blank).find_disk()
+    ... except qem_dask.NoBeamError:
+    ...     print("give the centre and radius yourself")
+    give the centre and radius yourself
+    """
 
 
 class DamagedFileError(QemError):
-    """A .qem file is damaged, or breaks the format."""
+    """A .qem file is damaged, or breaks the format.
 
-    # Where `damaged` made the error: what it calls the file, and what is wrong with it.
-    file, cause = "", ""
+    Examples
+    --------
+    >>> import os
+    >>> os.truncate("scans/standard.qem", 1_000_000)
+    >>> try:
+    ...     qem_dask.validate("scans/standard.qem")
+    ... except qem_dask.DamagedFileError:
+    ...     print("repair it, or convert its source again")
+    repair it, or convert its source again
+    """
+
+    # Set by `damaged`:
+    file = ""  # the name of the file
+    cause = ""  # what is wrong with the file
 
 
 class MismatchError(QemError):
-    """A .qem file does not hold what its source holds."""
+    """A .qem file does not hold what its source holds.
+
+    Examples
+    --------
+    >>> try:
+    ...     qem_dask.verify("scans/standard.qem", qem_dask.simulate("other", seed=1))
+    ... except qem_dask.MismatchError:
+    ...     print("another scan")
+    another scan
+    """
 
 
 class ReadersDisagreeError(MismatchError, SourceError):
-    """Two readers find other counts in one source."""
+    """Two readers find different counts in one source."""
 
 
 class EmbeddedMismatchError(MismatchError):
@@ -67,19 +141,43 @@ class EmbeddedMismatchError(MismatchError):
 
 
 class OutputError(QemError):
-    """An output cannot be written or published."""
+    """An output cannot be written, or cannot be given its name.
+
+    Examples
+    --------
+    >>> try:
+    ...     qem_dask.convert("scans/standard_master.h5", "missing/copy.qem")
+    ... except qem_dask.OutputError:
+    ...     print("no such folder")
+    no such folder
+    """
 
 
 class WorkerError(QemError):
-    """A cluster, a worker or a GPU cannot do the work."""
+    """A cluster, a worker or a GPU cannot do the work.
+
+    Examples
+    --------
+    >>> try:
+    ...     report = qem_dask.validate("scans/standard.qem", backend="cuda")
+    ... except qem_dask.WorkerError:
+    ...     report = qem_dask.validate("scans/standard.qem", backend="cpu")
+    """
 
 
 class OtherFilesError(WorkerError):
-    """A worker is fit, but does not see a file as the calling process does."""
+    """A worker is in order, but does not see a file as the calling process does."""
 
 
 class QemWarning(UserWarning):
-    """The work went on, but the user should know."""
+    """The work went on, but the user should know something about it.
+
+    Examples
+    --------
+    >>> import warnings
+    >>> with warnings.catch_warnings(action="ignore", category=qem_dask.QemWarning):
+    ...     report = qem_dask.convert("scans/standard_master.h5", "name_without_ending")
+    """
 
 
 class SourceUnreadableError(SourceError):
@@ -91,7 +189,7 @@ class TooLargeError(QemError, MemoryError):
 
 
 class GpuError(WorkerError):
-    """Its argument leaves out the advice, for those who turn to the CPU themselves."""
+    """A GPU cannot do the work. The argument leaves out the advice, for callers that turn to the CPU."""
 
     advice = "Use --backend cpu."
 
@@ -117,11 +215,12 @@ class DiskFullError(OutputError):
 
 HOW_TO_REPAIR = (
     "Run repair, which needs its parity file or --from COPY, or convert its source again. "
-    "Failing that, export --salvage saves what is sound."
+    "Failing that, export --salvage saves what is undamaged."
 )
 
 
 def damaged(name: object, cause: object) -> DamagedFileError:
+    """Make the error for a damaged .qem, with the advice on how to repair it."""
     error = DamagedFileError(f"{name} is damaged: {cause}. {HOW_TO_REPAIR}")
     error.file, error.cause = str(name), str(cause)
     return error

@@ -82,7 +82,7 @@ class AcquisitionJob:
         Without `takes_own_name`, the copy is whatever file has the output's name.
         """
         is_used = os.path.exists(item.output)
-        # A source that fails its preflight is refused, unless a finished copy may have had other options.
+        # A failed preflight refuses the source, unless a finished copy may have had other options.
         try:
             with_frames = self.options.verify or self.options.overwrite or not is_used
             for _ in family_of(item.source).preflight(item.source, self.selection, with_frames):
@@ -112,7 +112,7 @@ class AcquisitionJob:
     def _copy(
         self, run: Run, item: Item, source: Source, copy: Path | None, *, compare: bool
     ) -> tuple[ConversionReport, Source]:
-        """Report on the earlier copy, or else convert. Returns the report, and the source that it is about."""
+        """Report on the earlier copy, or else convert. Returns the report, and the source as opened."""
         options = self.options
         if options.dry:
             return convert_source(run, source, item.output, options), source

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from qem_dask.api.acquisition_job import AcquisitionJob
 from qem_dask.api.options import with_shared_options
+from qem_dask.api.scan import Scan
 from qem_dask.archive.deleting import Deletion
 from qem_dask.archive.neighbours import Neighbours
 from qem_dask.archive.removal import interrupted
@@ -36,7 +37,6 @@ from qem_dask.metadata.selection import (
     recorded_selection,
 )
 from qem_dask.reports import BatchReport, ConversionReport, VerificationReport
-from qem_dask.scan import Scan
 from qem_dask.sources import is_folder_of_scans, open_source
 from qem_dask.sources.arrays import open_array
 from qem_dask.sources.qem import open_header

@@ -9,11 +9,11 @@ from numpy.typing import ArrayLike
 from qem_dask.analysis.loading import load_scans
 from qem_dask.analysis.summary import describe
 from qem_dask.api.options import with_shared_options
+from qem_dask.api.scan import Scan
 from qem_dask.backends import check_backend_name
 from qem_dask.errors import UsageError
 from qem_dask.exports.handoffs import signal_dictionary
 from qem_dask.metadata.selection import AxesLike, ScanShapeLike, Selection, parse_selection
-from qem_dask.scan import Scan
 from qem_dask.sources import open_source
 from qem_dask.sources.encoded import EncodedSource
 from qem_dask.sources.qem import BodyReader, open_header, open_qem
@@ -65,7 +65,7 @@ def open(
 def load(path: PathLike, **options: Any) -> Scan: ...
 @overload
 def load(path: list[Any] | tuple[Any, ...], **options: Any) -> list[Scan]: ...
-@with_shared_options
+@with_shared_options  # type: ignore[misc]  # the overloads leave the options to this signature
 def load(
     path: PathLike | Sequence[PathLike],
     *,

@@ -10,10 +10,10 @@ from typing import Any
 
 from qem_dask.api import opening
 from qem_dask.api.options import with_shared_options
+from qem_dask.api.scan import Scan
 from qem_dask.archive.finding import qem_files
 from qem_dask.errors import QemError, SourceError, UsageError
 from qem_dask.metadata.selection import AxesLike, ScanShapeLike
-from qem_dask.scan import Scan
 from qem_dask.sources import is_folder_of_scans
 from qem_dask.storage.paths import PathLike, as_path
 from qem_dask.storage.urls import is_url

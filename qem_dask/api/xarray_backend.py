@@ -12,7 +12,7 @@ from xarray.backends import BackendArray, BackendEntrypoint
 from xarray.core import indexing  # xarray's guide to backends names this module
 
 if TYPE_CHECKING:
-    from qem_dask.scan import Scan
+    from qem_dask.api.scan import Scan
 
 
 class _Counts(BackendArray):  # type: ignore[misc]

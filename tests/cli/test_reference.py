@@ -1,39 +1,45 @@
-"""The reference leaves out no exit status, job or JSON field. test_docs.py checks the flags."""
+"""The reference of the command line is up to date, and leaves out no command, exit status or JSON field."""
 
 import re
+import subprocess
+import sys
 from dataclasses import fields, is_dataclass
 
 import pytest
 from acquisitions import poisson, write_acquisition
-from project.manual import ROOT
-from typer.main import get_command
+from cli import reference
 
 import qem_dask
 from qem_dask import reports
-from qem_dask.cli import app, output
+from qem_dask.cli import output
 
-PAGE = (ROOT / "docs/reference/command-line.md").read_text("utf-8")
-SECTIONS = {
-    "ConversionReport": "convert",
-    "VerificationReport": "verify",
-    "CatalogReport": "catalog",
-    "ExportReport": "export and restore",
-    "ValidationReport": "validate",
-    "ProtectionReport": "protect",
-    "RepairReport": "repair",
-    "AmendmentReport": "amend",
-    **dict.fromkeys(("BatchReport", "ArchiveReport", "Failure", "PassedOver"), "several files"),
-    **dict.fromkeys(("DoctorReport", "BackendCheck", "ExtraCheck"), "doctor"),
-}
+PAGE = reference.PAGE.read_text("utf-8")
+
+
+def generated_part(label):
+    return PAGE.partition(f"<!-- generated: {label} -->")[2].partition("<!-- end -->")[0]
 
 
 def names_under(heading):
     return set(re.findall(r"`(\w+)`", PAGE.partition(f"\n### Of {heading}\n")[2].partition("\n#")[0]))
 
 
+def test_the_generated_parts_are_up_to_date(tmp_path):
+    # In a new process, since --backend would list the tests' own backends here.
+    subprocess.run([sys.executable, reference.__file__, tmp_path / "page.md"], check=True)
+    assert (tmp_path / "page.md").read_text("utf-8") == PAGE, "Run: python tests/cli/reference.py"
+
+
+@pytest.mark.parametrize("name", reference.COMMANDS)
+def test_each_command_is_described(name):
+    assert f"qem-dask {name}" in generated_part(f"command {name}")
+
+
 @pytest.mark.parametrize("name", [name for name, value in vars(reports).items() if is_dataclass(value)])
 def test_each_field_of_a_report_is_described(name):
-    assert {field.name for field in fields(getattr(reports, name))} <= names_under(SECTIONS[name])
+    first_column = " ".join(re.findall(r"^\| (.*?) \|", generated_part(f"fields {name}"), re.MULTILINE))
+    described = set(re.findall(r"`(\w+)`", first_column))
+    assert {field.name for field in fields(getattr(reports, name))} <= described
 
 
 def test_each_fact_of_info_is_described(tmp_path):
@@ -45,8 +51,3 @@ def test_each_fact_of_info_is_described(tmp_path):
 def test_each_exit_status_is_described():
     statuses = [0, output.FAILURE, output.WRONG_USAGE, output.INTERRUPTED]
     assert re.findall(r"^\| (\d+) \|", PAGE, re.MULTILINE) == list(map(str, statuses))
-
-
-def test_commands_stand_under_the_jobs_of_help():
-    for name, command in get_command(app).commands.items():
-        assert re.search(rf"^\| {command.rich_help_panel} \|.*\(#{name}\)", PAGE, re.MULTILINE), name
