@@ -1,11 +1,16 @@
 """Calibration, and where each quantity stands in `scientific_metadata`."""
 
+import math
+import re
+import unicodedata
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from qem_dask.format.additions import additions, with_additions
-from qem_dask.util.fields import Json, is_finite, is_positive
+from qem_dask.format.envelope import additions, with_additions
+from qem_dask.util.fields import Json, is_finite, is_positive, text
 
 AXES = ("scan_row", "scan_column", "detector_row", "detector_column")
 
@@ -215,3 +220,86 @@ def _orientation(quantities: Mapping[str, Measured], provenance: str) -> Json:
         for name, (value, evidence, _) in quantities.items()
         if name in ORIENTATION
     }
+
+
+# Units and dates, as source files spell them
+
+LENGTH, RECIPROCAL, ANGLE, TIME, VOLTS = "length", "reciprocal length", "angle", "time", "voltage"
+_PREFIXES = {"": 1, "M": 1e6, "k": 1e3, "c": 1e-2, "m": 1e-3, "u": 1e-6, "n": 1e-9, "p": 1e-12}
+_SPELLED = {
+    "mega": "M",
+    "kilo": "k",
+    "centi": "c",
+    "milli": "m",
+    "micro(?!n)": "u",
+    "μ": "u",
+    "nano": "n",
+    "pico": "p",
+    "met(er|re)s?": "m",
+    "microns?": "um",
+    "[aå]ng(str(o|ö|oe)ms?)?|å|^aa": "a",
+    "radians?": "rad",
+    "degrees?|°": "deg",
+    "sec(onds?)?": "s",
+    "electronvolts?": "ev",
+    "volts?": "v",
+}
+# Each unit's kind and its size. An electron's energy in eV is its voltage.
+_UNIT_SIZES = {
+    prefix + name: (kind, size)
+    for name, kind in {"m": LENGTH, "rad": ANGLE, "s": TIME, "v": VOLTS, "ev": VOLTS}.items()
+    for prefix, size in _PREFIXES.items()
+} | {"a": (LENGTH, 1e-10), "deg": (ANGLE, math.pi / 180)}
+_RECIPROCAL = re.compile(r"(?:1?/|inv\.?(?:erse)?|per)(.+)|(.+?)(?:\^|\*\*)?[-\u2212]1")
+
+
+def kind_of(unit: str) -> str | None:
+    return _parsed(unit)[0]
+
+
+def measured(quantity: str, value: Any, unit: str, evidence: str) -> Measured | None:
+    """Convert a file's value to the header's unit. None unless it is possible, in a unit that suits it."""
+    kind, size = _parsed(unit)
+    for wanted in UNITS[quantity] if is_positive(value) else ():
+        if kind == kind_of(wanted) and is_positive(scaled := value * (size / _parsed(wanted)[1])):
+            # Fourteen digits keep 2.5e-11 m from becoming 0.24999999999999997 angstrom.
+            scaled = float(f"{scaled:.14g}")
+            is_impossible = quantity == VOLTAGE and allowed_instead(VOLTAGE, scaled)
+            return None if is_impossible else Measured(scaled, evidence, wanted)
+    return None
+
+
+def _parsed(unit: str) -> tuple[str | None, float]:
+    # EMD writes [n_m^-1], and plotting scripts $nm^{-1}$.
+    spelling = re.sub(r"[][(){}$\\_\s]", "", unicodedata.normalize("NFKC", unit[:40]))
+    # Letter case counts only here. MV, MeV, MEV and mev are mega, and mV and meV milli.
+    is_mega = re.fullmatch("M[eE]?[vV]|me?v", spelling)
+    spelling = f"M{spelling[1:].lower()}" if is_mega else spelling.lower()
+    inverse = _RECIPROCAL.fullmatch(spelling)
+    spelling = (inverse[1] or inverse[2]) if inverse else spelling
+    for spelled, short in _SPELLED.items():
+        spelling = re.sub(spelled, short, spelling)
+    kind, size = _UNIT_SIZES.get(spelling, (None, 1.0))
+    return (RECIPROCAL if kind == LENGTH else None, 1 / size) if inverse else (kind, size)
+
+
+_DATE_KEY = re.compile(r"(^|[/@])(start_time|acquisition_date|data_collection_date)$|General@date$")
+
+
+def date_in(fields: Json) -> str | None:
+    for key in filter(_DATE_KEY.search, fields):
+        time = text(fields, key.removesuffix("date") + "time") if key.endswith("@date") else ""
+        if date := iso_date(f"{text(fields, key)}T{time}".removesuffix("T")):
+            return date
+    return None
+
+
+def iso_date(given: object) -> str | None:
+    """From ISO 8601 text, or seconds since 1970."""
+    with suppress(ValueError, OverflowError, OSError):
+        if isinstance(given, str):
+            moment = datetime.fromisoformat(given)
+            return moment.date().isoformat() if len(given) <= 10 else moment.isoformat(timespec="seconds")
+        if isinstance(given, int | float) and given > 0:
+            return datetime.fromtimestamp(given, UTC).isoformat(timespec="seconds")
+    return None

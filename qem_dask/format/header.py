@@ -1,77 +1,38 @@
 """Reading a header, our extension included, and checking all that can be checked without the body."""
 
-import hashlib
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, BinaryIO
 
 import numpy as np
 
+from qem_dask.format.envelope import Origin as Origin  # noqa: F401  # FORWARD
+from qem_dask.format.envelope import pack_mask as pack_mask  # noqa: F401  # FORWARD
+from qem_dask.format.envelope import unpack_mask as unpack_mask  # noqa: F401  # FORWARD
 from qem_dask.codecs import UnsupportedCodecError, codec_named
 from qem_dask.codecs.base import LONGEST_AXIS, Chunk, Codec, Encoding, Shape
 from qem_dask.codecs.lanes import FLOAT8_TYPES
-from qem_dask.format.additions import EXTENSION_KEY
-from qem_dask.format.envelope import read_envelope, segment_count
-from qem_dask.format.paths import recorded_location
+from qem_dask.format.envelope import (
+    CONTAINER,
+    EXTENSION_KEY,
+    EXTENSION_VERSION,
+    Extension,
+    Origin,
+    body_digest,
+    read_envelope,
+    segment_count,
+    unpack_mask,
+)
 from qem_dask.format.scientific import check_changes_are_declared, check_scientific_metadata
+from qem_dask.format.source_files import recorded_location
 from qem_dask.util.extras import install_line
 from qem_dask.util.fields import FormatError, Json, integer, is_digest, of_kind, require
 from qem_dask.util.memory import Mask
 from qem_dask.util.text import positions_text
 
-_EXTENSION_VERSION = 1
-CONTAINER = {"container": "quantem.qem", "container_version": 1, "version": 1}
 _WHOLE_NUMBER_TYPES = [f"{kind}{bits}" for kind in ("uint", "int") for bits in (8, 16, 32, 64)]
-
-
-@dataclass(frozen=True)
-class Origin:
-    """How a copy relates to its source."""
-
-    # The dataset, channel and so on that were converted; verification makes the same choice.
-    selection: Json = field(default_factory=dict)
-    scan_shape_from: str = "unknown"
-    fingerprint: str = ""  # of the source files' names, sizes and times
-    left_out: tuple[str, ...] = ()
-    must_keep: tuple[str, ...] = ()  # source files, relative to the master's folder
-    axes: str = ""  # as the source stores them; empty for a Dectris acquisition
-    axes_from: str = ""  # user, file or assumed
-    # The file got its name only after every count was compared. None if its writer did not say.
-    verified: bool | None = None
-    location: str = ""  # the SHA-256 of the source's real path; empty for an array
-
-    @property
-    def complete(self) -> bool:
-        return not self.left_out
-
-
-@dataclass(frozen=True)
-class Extension:
-    chunk_checksums: Sequence[str]  # xxh3-64 of each chunk, from its first array to its last
-    marker_pixels: Sequence[int]
-    origin: Origin | None  # None if another program made the first copy
-    embedded: Sequence[Json] = ()
-    amendments: Sequence[Json] = ()  # oldest first: each has a `date`, and a `note` or `earlier` values
-
-    def to_json(self, body_digests: Sequence[str]) -> Json:
-        origin = asdict(self.origin) | {"complete": self.origin.complete} if self.origin else {}
-        return (
-            origin
-            | {
-                "version": _EXTENSION_VERSION,
-                "body": _body_tag(body_digests),
-                "chunk_xxh3": list(self.chunk_checksums),
-                "marker_pixels": list(self.marker_pixels),
-            }
-            | ({"embedded": list(self.embedded)} if self.embedded else {})
-            | ({"amendments": list(self.amendments)} if self.amendments else {})
-        )
-
-
-def _body_tag(digests: Sequence[str]) -> str:
-    return hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
 def read_extension(
@@ -81,7 +42,7 @@ def read_extension(
     found = scientific.get("extensions", {}).get(EXTENSION_KEY)
     if not isinstance(found, dict):
         return None
-    if found.get("version") != _EXTENSION_VERSION or found.get("body") != _body_tag(digests):
+    if found.get("version") != EXTENSION_VERSION or found.get("body") != body_digest(digests):
         return None
     checksums = _texts(found, "chunk_xxh3")
     require(
@@ -188,15 +149,6 @@ def read_header(file: BinaryIO, file_bytes: int | None) -> Header:
     if extension and extension.origin and "source_dtype" not in metadata and not is_whole:
         extension = replace(extension, origin=_without_metadata(extension.origin, scientific))
     return Header(document, encoding, chunks, digests, body_offset, body_bytes, extension)
-
-
-def pack_mask(mask: Mask) -> str:
-    return np.packbits(mask).tobytes().hex()
-
-
-def unpack_mask(text: str, detector: tuple[int, int]) -> Mask:
-    bits = np.unpackbits(np.frombuffer(bytes.fromhex(text), np.uint8))
-    return bits[: detector[0] * detector[1]].astype(bool).reshape(detector)
 
 
 def _truncation(document: Json, codec: Codec, body_present: int) -> str:

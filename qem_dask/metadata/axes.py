@@ -9,7 +9,6 @@ from typing import NamedTuple
 from qem_dask.errors import SourceError
 from qem_dask.format import calibration
 from qem_dask.format.calibration import Quantities, paired
-from qem_dask.metadata import units
 from qem_dask.metadata.packing import Packing
 from qem_dask.metadata.selection import AS_STORED, Declared, Reading, Selection, check_frames
 from qem_dask.util.fields import is_finite
@@ -20,8 +19,8 @@ ASSUMED = "assumed"
 PLAIN_ORDERS = ("y,x,ky,kx", "frame,ky,kx")
 _STEPS = dict(zip(("y", "x", "ky", "kx"), calibration.AXIS_STEPS, strict=True))
 _SCAN, _DETECTOR, _OTHER = "scan", "detector", "other"
-_BY_UNIT = {units.RECIPROCAL: _DETECTOR, units.ANGLE: _DETECTOR}
-_BY_UNIT |= {units.TIME: _OTHER, units.VOLTS: _OTHER}
+_BY_UNIT = {calibration.RECIPROCAL: _DETECTOR, calibration.ANGLE: _DETECTOR}
+_BY_UNIT |= {calibration.TIME: _OTHER, calibration.VOLTS: _OTHER}
 _FINEST_PIXEL_ANGSTROM = 1e4
 _MOST_COMPONENTS = 4  # an axis this short is rather colours, or a tensor's
 _BY_NAME = {
@@ -183,7 +182,9 @@ def _choose(name: object, channels: list[str], wanted: str | int | None) -> int:
 
 def calibration_of(arrangement: Arrangement, labels: Labels) -> Quantities:
     steps = {
-        _STEPS[role]: units.measured(_STEPS[role], axis.step_size, axis.unit, f"the step of axis {index}")
+        _STEPS[role]: calibration.measured(
+            _STEPS[role], axis.step_size, axis.unit, f"the step of axis {index}"
+        )
         for index, (role, axis) in enumerate(zip(arrangement.roles, labels.axes, strict=False))
         if role in _STEPS
     }
@@ -254,9 +255,9 @@ def _roles(axes: list[Axis], shape: list[int], is_column_major: bool) -> tuple[l
 
 def _kind_by_unit(axis: Axis) -> str | None:
     """A detector's pixels have a length too, and an axis that nobody calibrated has a step of 1."""
-    if step := units.measured(calibration.SCAN_STEP[0], axis.step_size, axis.unit, ""):
+    if step := calibration.measured(calibration.SCAN_STEP[0], axis.step_size, axis.unit, ""):
         return _SCAN if step.value < _FINEST_PIXEL_ANGSTROM and axis.step_size != 1 else None
-    return _BY_UNIT.get(units.kind_of(axis.unit) or "")
+    return _BY_UNIT.get(calibration.kind_of(axis.unit) or "")
 
 
 def _named_detector(order: list[int], kinds: Sequence[str | None]) -> list[int] | None:

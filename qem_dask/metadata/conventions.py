@@ -7,17 +7,17 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from qem_dask.format.calibration import date_in as date_in  # noqa: F401  # FORWARD
+from qem_dask.format.calibration import iso_date as iso_date  # noqa: F401  # FORWARD
 from qem_dask.format import calibration
-from qem_dask.format.calibration import Measured, Quantities, paired
+from qem_dask.format.calibration import Measured, Quantities, date_in, iso_date, measured, paired
 from qem_dask.metadata.axes import Axis, Labels
 from qem_dask.metadata.packing import packing_in
 from qem_dask.metadata.selection import Declared, as_raster
-from qem_dask.metadata.units import measured
 from qem_dask.util.fields import Json, is_finite, is_positive, scalar, text
 from qem_dask.util.memory import HostArray
 
@@ -30,7 +30,6 @@ _KEYS = {
     calibration.DWELL_TIME: r"dwell_time",
 }
 _HYPERSPY_UNITS = dict(zip(_KEYS, ("keV", "mm", "mrad", "s"), strict=True))
-_DATE_KEY = re.compile(r"(^|[/@])(start_time|acquisition_date|data_collection_date)$|General@date$")
 _DUBIOUS_VOLTAGES = (400, 5000)  # without a unit, a number below is in kV, and one above in V
 
 
@@ -86,25 +85,6 @@ def settings_in(fields: Json) -> Quantities:
                 unit = match["unit"] or _unit_of(fields, key) or _usual_unit(quantity, key, value)
                 found |= paired({quantity: measured(quantity, value, unit, key)})
     return found
-
-
-def date_in(fields: Json) -> str | None:
-    for key in filter(_DATE_KEY.search, fields):
-        time = text(fields, key.removesuffix("date") + "time") if key.endswith("@date") else ""
-        if date := iso_date(f"{text(fields, key)}T{time}".removesuffix("T")):
-            return date
-    return None
-
-
-def iso_date(given: object) -> str | None:
-    """From ISO 8601 text, or seconds since 1970."""
-    with suppress(ValueError, OverflowError, OSError):
-        if isinstance(given, str):
-            moment = datetime.fromisoformat(given)
-            return moment.date().isoformat() if len(given) <= 10 else moment.isoformat(timespec="seconds")
-        if isinstance(given, int | float) and given > 0:
-            return datetime.fromtimestamp(given, UTC).isoformat(timespec="seconds")
-    return None
 
 
 def axis_along(name: str, unit: str, coordinates: HostArray | None) -> Axis:

@@ -4,17 +4,19 @@ import hashlib
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from qem_dask.metadata.selection import SidecarMetadata as SidecarMetadata  # noqa: F401  # FORWARD
 from qem_dask.errors import SourceError
 from qem_dask.format import calibration
 from qem_dask.format.calibration import Measured
-from qem_dask.format.paths import file_name
 from qem_dask.format.scientific import json_document
+from qem_dask.format.source_files import file_name
 from qem_dask.metadata import yaml_loader
+from qem_dask.metadata.selection import SidecarMetadata
 from qem_dask.metadata.specimen import read_specimen
 from qem_dask.metadata.yaml_loader import NotUnderstoodError, mapping, misspelt, positive, positives
 from qem_dask.util.fields import FormatError, Json
@@ -22,6 +24,7 @@ from qem_dask.util.text import reason
 
 SCHEMA = "quantem.dataset/2"
 SIDECAR_NAMES = ("dataset.yaml", "dataset.yml")
+MISNAMED_SIDECARS = ("dataset.yaml.txt", "dataset.yml.txt")  # Notepad adds an ending, and hides it
 _MOST_FAULTS_SHOWN = 5
 _SCAN_STEP, _DETECTOR_STEP = "scan_sampling_A", "detector_sampling_mrad"
 _SETTINGS = {"voltage_kV": calibration.VOLTAGE, "semiangle_mrad": calibration.SEMIANGLE}
@@ -37,31 +40,13 @@ _HOMES = dict.fromkeys((*_SETTINGS, _DETECTOR_STEP, *_ORIENTATION), "microscope"
 _HOMES |= {_SCAN_STEP: "calibrations.default"}
 
 
-class SidecarMetadata(NamedTuple):
-    """What a person wrote down about a scan."""
-
-    overrides: Mapping[str, Measured] = {}
-    sample: Json | None = None
-    documents: Sequence[Json] = ()
-    warnings: Sequence[str] = ()
-
-    def displaced_by(self, flags: Mapping[str, Measured]) -> Iterator[str]:
-        for path, given in flags.items():
-            if (noted := self.overrides.get(path)) and noted.value != given.value:
-                flag, file = given.evidence.split()[-1], noted.evidence.split()[0]
-                if isinstance(noted.value, bool):
-                    yield f"{flag if given.value else '--no-mirrored'} displaces what {file} says."
-                else:
-                    yield f"{flag} {given.value:g} displaces the {noted.value:g} of {file}."
-
-
 class _Scan(NamedTuple):
     path: Path
     stem: str
     names: Sequence[str]  # of it, and of any file that goes with it
 
 
-class _Entry(NamedTuple):
+class _FilesEntry(NamedTuple):
     key: str
     values: Json
     match: str
@@ -77,11 +62,11 @@ def read_notes(scan: Path, stem: str, other_names: Sequence[str], *, strictly: b
     Calibration that cannot be read raises SourceError, or is only a warning unless `strictly`.
     """
     paths = [scan.with_name(name) for name in SIDECAR_NAMES if os.path.lexists(scan.with_name(name))]
-    renamed = [path for name in SIDECAR_NAMES if os.path.isfile(path := scan.with_name(f"{name}.txt"))]
+    renamed = list(filter(os.path.isfile, map(scan.with_name, MISNAMED_SIDECARS)))
     try:
         if len(paths) > 1:
             raise SourceError(f"{scan.parent} has both {' and '.join(SIDECAR_NAMES)}. Keep one of them.")
-        if renamed and not paths:  # Notepad adds an ending, and hides it
+        if renamed and not paths:
             raise SourceError(f"{renamed[0]} is not read under that name. Take .txt off it.")
         return notes_from(paths[0], scan, stem, other_names) if paths else SidecarMetadata()
     except SourceError as error:
@@ -130,17 +115,17 @@ def _notes_in(path: Path, document: Json, digest: str, scan: _Scan) -> SidecarMe
     return notes._replace(warnings=[f"{path}: {problem}." for problem in problems])
 
 
-def _entry_of(scan: _Scan, files: Json, problems: list[str]) -> _Entry | None:
+def _entry_of(scan: _Scan, files: Json, problems: list[str]) -> _FilesEntry | None:
     stem, number = scan.stem, _final_number(scan.stem)
     entries = {key: mapping(each, key) for key, each in files.items() if isinstance(each, dict)}
     for key, values in entries.items():
         if values.get("master") in (*scan.names, f"{stem}_master.h5"):
-            return _Entry(key, values, "by name")
+            return _FilesEntry(key, values, "by name")
     numbered = [key for key in files if number is not None and _final_number(key) == number]
     if key := next((key for key in numbered if key in entries and "master" not in entries[key]), ""):
         own_stems = {stem, *(Path(name).stem for name in scan.names)}
         if not (rivals := sorted(set(_stems_numbered(scan.path, number)) - own_stems)):
-            return _Entry(key, entries[key], "by scan number")
+            return _FilesEntry(key, entries[key], "by scan number")
         problems.append(
             f"files.{key} is not used, since it could mean {stem} or {rivals[0]}. Give it a master"
         )
@@ -196,7 +181,9 @@ def _check_keys(document: Json, microscope: Json, rows: Json, own: Json, where: 
         raise _UnreadCalibrationError(". ".join(sorted(set(faults))[:_MOST_FAULTS_SHOWN]))
 
 
-def _calibration(document: Json, entry: _Entry | None, evidence: str, problems: list[str]) -> SidecarMetadata:
+def _calibration(
+    document: Json, entry: _FilesEntry | None, evidence: str, problems: list[str]
+) -> SidecarMetadata:
     session, microscope, rows = (mapping(document.get(key), key) for key in _SECTIONS[1:4])
     own, where = (entry.values, f"files.{entry.key}.") if entry else ({}, "")
     _check_keys(document, microscope, rows, own, where)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from qem_dask.format.embedded import EmbeddedFile
+from qem_dask.format.source_files import EmbeddedFile
 from qem_dask.storage.access import Access
 from qem_dask.storage.files import PERMISSIONS, SourceFile
 from qem_dask.util.fields import Json, integer, of_kind, parse_object, serialise

@@ -4,7 +4,7 @@ import math
 import operator
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
@@ -17,7 +17,8 @@ from qem_dask.codecs.lanes import TYPED_LANES
 from qem_dask.errors import IncompleteSourceError, MismatchError, SourceError, UsageError, damaged
 from qem_dask.format import calibration
 from qem_dask.format.calibration import Measured, Quantities
-from qem_dask.format.header import Header, Origin, unpack_mask
+from qem_dask.format.envelope import Origin, unpack_mask
+from qem_dask.format.header import Header
 from qem_dask.metadata.packing import Packing, packing_in
 from qem_dask.storage.paths import PathLike, as_path
 from qem_dask.util.fields import Json, is_positive
@@ -185,6 +186,24 @@ def _numbers(flag: str, given: Any, count: int) -> list[float]:
         wanted = "a number above 0" + (", or two as ROW,COLUMN" if count == 2 else "")
         raise UsageError(f"{flag} must be {wanted}, not {given!r}.")
     return numbers * (count // len(numbers))
+
+
+class SidecarMetadata(NamedTuple):
+    """What a person wrote down about a scan."""
+
+    overrides: Mapping[str, Measured] = {}
+    sample: Json | None = None
+    documents: Sequence[Json] = ()
+    warnings: Sequence[str] = ()
+
+    def displaced_by(self, flags: Mapping[str, Measured]) -> Iterator[str]:
+        for path, given in flags.items():
+            if (noted := self.overrides.get(path)) and noted.value != given.value:
+                flag, file = given.evidence.split()[-1], noted.evidence.split()[0]
+                if isinstance(noted.value, bool):
+                    yield f"{flag if given.value else '--no-mirrored'} displaces what {file} says."
+                else:
+                    yield f"{flag} {given.value:g} displaces the {noted.value:g} of {file}."
 
 
 def read_added_flags(given: object, detector: tuple[int, int]) -> Mask:

@@ -4,18 +4,19 @@ A module or folder here that defines `FAMILY` is one kind of file that a scan ca
 """
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
-from qem_dask.metadata.dataset_yaml import read_notes
-from qem_dask.metadata.selection import Selection
+from qem_dask.metadata.dataset_yaml import MISNAMED_SIDECARS, SIDECAR_NAMES, read_notes
+from qem_dask.metadata.selection import GUESSED, Selection
+from qem_dask.sources.guessed_shape import with_guess_checked
 from qem_dask.sources.raw import RawSource
-from qem_dask.sources.row_length import with_guess_checked
 from qem_dask.sources.source import Source
+from qem_dask.storage.files import starts_with
 from qem_dask.util import plugins
 
 
@@ -38,6 +39,16 @@ class Family(NamedTuple):
     # For a library that may crash: the steps of opening a file in the scout, and of reading it if told to.
     preflight: Callable[[Path, Selection, bool], Iterable[None]] = lambda path, selection, with_frames: ()
     has_folders: bool = False  # its scans are folders
+    suffixes: Collection[str] = ()  # in lower case. If there are any, `claims` is asked only about these
+    signature: bytes = b""  # the first bytes of a file that is this family's under any name
+
+    def recognises(self, path: Path) -> bool:
+        """Tell whether a file or folder belongs to this family."""
+        if self.signature and starts_with(path, self.signature):
+            return True
+        if self.suffixes and path.suffix.lower() not in self.suffixes:
+            return False
+        return self.claims(path)
 
 
 def families() -> list[Family]:
@@ -45,20 +56,22 @@ def families() -> list[Family]:
 
 
 def family_of(path: Path) -> Family:
-    return next(family for family in families() if family.claims(path))
+    return next(family for family in families() if family.recognises(path))
 
 
 def open_source(path: Path, selection: Selection) -> Source:
-    source = family_of(path).open(path, selection)
+    family = family_of(path)
+    source = family.open(path, selection)
     if isinstance(source, RawSource):
-        source = with_guess_checked(source, selection)
-        notes = read_notes(
-            path, family_of(path).stem(path), source.names, strictly=selection.needs_calibration
-        )
-        source = replace(source, notes=notes, warnings=[*source.warnings, *notes.warnings])
+        if source.scan_shape_from == GUESSED:
+            source = with_guess_checked(source, selection)
+        if any(os.path.lexists(path.with_name(name)) for name in SIDECAR_NAMES + MISNAMED_SIDECARS):
+            strictly = selection.needs_calibration
+            sidecar = read_notes(path, family.stem(path), source.names, strictly=strictly)
+            source = replace(source, notes=sidecar, warnings=[*source.warnings, *sidecar.warnings])
     return replace(source, opener=partial(open_source, path, selection))
 
 
 def is_folder_of_scans(path: Path) -> bool:
     """Unlike a Zarr store, which is one."""
-    return os.path.isdir(path) and not any(each.has_folders and each.claims(path) for each in families())
+    return os.path.isdir(path) and not any(each.has_folders and each.recognises(path) for each in families())

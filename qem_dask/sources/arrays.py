@@ -17,10 +17,17 @@ from qem_dask.errors import SourceError, UsageError
 from qem_dask.metadata.axes import Arrangement, Axis, Labels, arrange
 from qem_dask.metadata.conventions import axis_along, own_calibration, settings_in
 from qem_dask.metadata.packing import packing_in
-from qem_dask.metadata.selection import Selection, check_frames, check_type, refuse_unusual, settle_scan_shape
+from qem_dask.metadata.selection import (
+    GUESSED,
+    Selection,
+    check_frames,
+    check_type,
+    refuse_unusual,
+    settle_scan_shape,
+)
+from qem_dask.sources.guessed_shape import with_guess_checked
 from qem_dask.sources.raw import Omission, RawSource
-from qem_dask.sources.reader import Local, Reader, ReferenceReader, serpentine_order
-from qem_dask.sources.row_length import with_guess_checked
+from qem_dask.sources.source import Local, Reader, ReferenceReader, counts_type, serpentine_order
 from qem_dask.sources.staging import TILE_BYTES, copy_tile, is_scattered, scratch_tiles
 from qem_dask.sources.stored import (
     Arranged,
@@ -28,7 +35,6 @@ from qem_dask.sources.stored import (
     Mosaic,
     Piece,
     Stored,
-    counts_type,
     read_slots,
     refuse_masked,
     value_type,
@@ -52,7 +58,8 @@ def open_array(array: Any, selection: Selection, compute: Callable[[Any], Any]) 
         )
     labels = _xarray_labels(array) if hasattr(array, "coords") else Labels()
     selection = replace(selection, allow_incomplete=False)
-    return with_guess_checked(array_source(None, _OwnArray(array, compute), labels, selection), selection)
+    source = array_source(None, _OwnArray(array, compute), labels, selection)
+    return with_guess_checked(source, selection) if source.scan_shape_from == GUESSED else source
 
 
 def array_source(

@@ -22,22 +22,23 @@ from qem_dask.codecs.base import Chunk, EncodedChunk, Encoding
 from qem_dask.codecs.kernels import DamagedRunError
 from qem_dask.errors import DamagedFileError, OutputError, UsageError, damaged
 from qem_dask.format import envelope
-from qem_dask.format.additions import EXTENSION_KEY, additions
 from qem_dask.format.calibration import Quantities
-from qem_dask.format.document import (
+from qem_dask.format.envelope import (
     DATE_KEY,
+    EXTENSION_KEY,
     LATEST_BODY_OFFSET,
     NARROWING_OPERATIONS,
     Description,
+    Origin,
+    additions,
     body_offset_bound,
     body_offset_for,
+    pack_mask,
 )
-from qem_dask.format.embedded import PARTS, embedding_entries, role_text
-from qem_dask.format.header import Header, Origin, pack_mask
-from qem_dask.format.paths import location_of, recorded_location
+from qem_dask.format.header import Header
+from qem_dask.format.source_files import PARTS, embedding_entries, location_of, recorded_location, role_text
 from qem_dask.metadata.selection import read_added_flags
-from qem_dask.sources.reader import Reader
-from qem_dask.sources.source import DERIVATION_KEY, Source
+from qem_dask.sources.source import DERIVATION_KEY, Reader, Source
 from qem_dask.storage.files import FileStamp
 from qem_dask.util.fields import FormatError, Json
 from qem_dask.util.memory import Allocator, Bytes, HostArray, Indices, available_memory, split_range

@@ -21,11 +21,13 @@ from qem_dask.codecs import UnsupportedCodecError
 from qem_dask.codecs.base import Chunk, checksum
 from qem_dask.errors import DamagedFileError, SourceError, UsageError, damaged
 from qem_dask.format import envelope
-from qem_dask.format.document import Description
+from qem_dask.format.envelope import Description
 from qem_dask.format.header import Header, read_header
 from qem_dask.metadata.selection import Selection
+from qem_dask.metadata.verdict import Verdict
 from qem_dask.sources import Family
 from qem_dask.sources.encoded import ChunkReader, EncodedSource, in_ranges, segments_under
+from qem_dask.sources.source import Source
 from qem_dask.storage.files import HDF5_SIGNATURE, SourceFile, opened_for_reading, reading, starts_with
 from qem_dask.storage.system import read_into
 from qem_dask.storage.urls import Url
@@ -90,7 +92,7 @@ def qem_source(path: Path | Url, header: Header, name: object = None) -> Encoded
     )
 
 
-FAMILY = Family(0, is_qem, open_qem)
+FAMILY = Family(0, is_qem, open_qem, suffixes=[".qem"], signature=envelope.MAGIC)
 
 
 def open_header(path: Path | Url, name: object = None) -> Header:
@@ -243,3 +245,22 @@ class BodyReader(ChunkReader):
             now = open_header(self.path)
             if (now.body_offset, now.digests) != (self.body_offset, self.digests):
                 raise SourceError(f"{self.name} was replaced after it was opened. Open it again.")
+
+
+def was_verified(source: Source) -> bool | None:
+    """Tell whether a .qem was ever verified against its original. None if nothing says, as for a source."""
+    if not isinstance(source, EncodedSource):
+        return None
+    reader, origin = source.reader, source.description.origin
+    when_written = origin.verified if origin else None
+    if not when_written and isinstance(reader, BodyReader) and Verdict.beside(reader.path, reader.digests):
+        return True
+    return when_written
+
+
+def known_omissions(source: EncodedSource) -> list[str]:
+    """List what a .qem lacks of its source: by its header, and by its latest verification."""
+    reader, origin = source.reader, source.description.origin
+    verdict = Verdict.beside(reader.path, reader.digests) if isinstance(reader, BodyReader) else None
+    found = verdict.left_out if verdict and isinstance(verdict.left_out, list) else []
+    return list(dict.fromkeys([*(origin.left_out if origin else ()), *map(str, found)]))

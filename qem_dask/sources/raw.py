@@ -16,31 +16,32 @@ from qem_dask.codecs.base import Encoding
 from qem_dask.codecs.standard import STANDARD
 from qem_dask.errors import EmbeddedMismatchError, SourceError, escaped
 from qem_dask.format.calibration import Quantities, calibration_sections
-from qem_dask.format.document import (
+from qem_dask.format.envelope import (
     BLANK_DIGEST,
     DATE_KEY,
     LATEST_BODY_OFFSET,
     Description,
+    Origin,
     body_offset_bound,
+    pack_mask,
+    unpack_mask,
 )
-from qem_dask.format.embedded import (
+from qem_dask.format.header import Header
+from qem_dask.format.scientific import SCHEMA
+from qem_dask.format.source_files import (
     LARGEST_FILE,
     MOST_UNPACKED_BYTES,
     WHOLE_FILES,
     EmbeddedFile,
     Role,
     embedding_entries,
+    location_of,
     role_text,
 )
-from qem_dask.format.header import Header, Origin, pack_mask, unpack_mask
-from qem_dask.format.paths import location_of
-from qem_dask.format.scientific import SCHEMA
 from qem_dask.metadata.axes import Arrangement, Labels, calibration_of, flags_of
-from qem_dask.metadata.dataset_yaml import SidecarMetadata
 from qem_dask.metadata.permissions import Stamp, folder_entries
-from qem_dask.metadata.selection import GIVEN, Raster, Selection, read_added_flags
-from qem_dask.sources.reader import frames_at
-from qem_dask.sources.source import Source
+from qem_dask.metadata.selection import GIVEN, Raster, Selection, SidecarMetadata, read_added_flags
+from qem_dask.sources.source import Source, frames_at
 from qem_dask.storage.files import SourceFile, reading
 from qem_dask.util.fields import Json, naming_damage, serialise
 from qem_dask.util.memory import MIB, HostArray

@@ -10,9 +10,11 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from qem_dask.sources.source import counts_type as counts_type  # noqa: F401  # FORWARD
 from qem_dask import _native
 from qem_dask.errors import QemError, SourceError
 from qem_dask.metadata.axes import Arrangement
+from qem_dask.sources.source import counts_type
 from qem_dask.storage.files import changed
 from qem_dask.storage.system import write_at
 from qem_dask.util.memory import KIB, MIB, Bytes, HostArray, Indices, as_slice, plain_bytes, split_range
@@ -290,11 +292,6 @@ class Arranged:
         stored_box = dict(enumerate(others)) | dict(zip(axes, box, strict=True))
         padded = np.expand_dims(values, tuple(range(len(axes), len(roles))))
         return tuple(stored_box.values()), np.moveaxis(padded, range(len(axes)), axes)
-
-
-def counts_type(stored: np.dtype[Any]) -> np.dtype[Any]:
-    """As readers give it: in native byte order, and 0 or 1 for a boolean."""
-    return np.dtype(np.uint8) if stored.kind == "b" else stored.newbyteorder("=")
 
 
 def value_type(stored: np.dtype[Any], arrangement: Arrangement) -> np.dtype[Any]:

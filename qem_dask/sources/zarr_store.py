@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qem_dask.errors import IncompleteSourceError, SourceError
-from qem_dask.format.document import BLANK_DIGEST
-from qem_dask.format.embedded import LARGEST_FILE, EmbeddedFile
+from qem_dask.format.envelope import BLANK_DIGEST
+from qem_dask.format.source_files import LARGEST_FILE, EmbeddedFile
 from qem_dask.metadata.axes import Labels, arrange, order_of, says_it_is_a_scan
 from qem_dask.metadata.conventions import Tree, labels_of, main_array
 from qem_dask.metadata.permissions import Stamp, listing_entries
@@ -339,4 +339,4 @@ def find_scans(paths: list[Path]) -> Iterator[Found]:
             yield Found(path, str(error), is_scan=False)
 
 
-FAMILY = Family(20, claims, open_store, find_scans, has_folders=True)
+FAMILY = Family(20, claims, open_store, find_scans, has_folders=True, suffixes=_ENDINGS)

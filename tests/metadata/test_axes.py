@@ -16,8 +16,7 @@ from qem_files import join, split
 
 import qem_dask
 from qem_dask import Calibration
-from qem_dask.format.calibration import DETECTOR_STEP, SCAN_STEP, VOLTAGE
-from qem_dask.metadata.units import measured
+from qem_dask.format.calibration import DETECTOR_STEP, SCAN_STEP, VOLTAGE, measured
 from qem_dask.sources.hdf5.checked import CheckedDataset
 
 SCAN = counts(3, 5)

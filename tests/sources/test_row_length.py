@@ -12,8 +12,8 @@ from layouts import assert_refused, edit
 from specimens import scan_of
 
 import qem_dask
+from qem_dask.metadata.row_length import FrameSummaries, better_row_length
 from qem_dask.sources import arrays
-from qem_dask.sources.row_length import Sample, better_row_length
 
 WIDE = scan_of(specimens.amorphous, (4, 16), 20_000)
 
@@ -21,7 +21,7 @@ WIDE = scan_of(specimens.amorphous, (4, 16), 20_000)
 def verdict(frames):
     """Frames of 4x4 pixels are their own tiles."""
     values = np.sqrt(frames.reshape(len(frames), -1), dtype=float)
-    return better_row_length(Sample(values.__getitem__, range(len(frames))), math.isqrt(len(frames)))
+    return better_row_length(FrameSummaries(values.__getitem__, range(len(frames))), math.isqrt(len(frames)))
 
 
 def test_the_refusal_names_the_shape_and_either_can_be_given(tmp_path):

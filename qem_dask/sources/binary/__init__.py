@@ -5,7 +5,7 @@ RosettaSciIO reads their headers. We read the frames, and keep every other byte.
 
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -18,14 +18,32 @@ from qem_dask.metadata.axes import could_be_patterns, order_of, says_it_is_a_sca
 from qem_dask.metadata.selection import Selection, check_type
 from qem_dask.sources import Family, Found
 from qem_dask.sources.arrays import array_source
-from qem_dask.sources.binary.formats import READERS, empad_metadata_of
-from qem_dask.sources.binary.layout import CheckedRecords, Layout, NoScanError, read_layout
+from qem_dask.sources.binary.blockfile import read_blockfile
+from qem_dask.sources.binary.empad import empad_metadata_of, read_empad
+from qem_dask.sources.binary.gatan import read_gatan
+from qem_dask.sources.binary.layout import CheckedRecords, FileLayout, NoScanError, read_layout
+from qem_dask.sources.binary.merlin import read_merlin
+from qem_dask.sources.binary.mrc import read_mrc
+from qem_dask.sources.binary.npy import read_npy
 from qem_dask.sources.binary.remainder import Remainder
 from qem_dask.sources.raw import Attachment, Omission, RawSource
 from qem_dask.sources.stored import StridedArray
 from qem_dask.storage.files import HDF5_SIGNATURE, SourceFile, starts_with
 from qem_dask.util.memory import HostArray
 from qem_dask.util.text import shape_text
+
+READERS: dict[str, Callable[[Path], FileLayout]] = {
+    ".mib": read_merlin,
+    ".hdr": read_merlin,
+    ".xml": read_empad,
+    ".raw": read_empad,
+    ".dm3": read_gatan,
+    ".dm4": read_gatan,
+    ".mrc": read_mrc,
+    ".mrcs": read_mrc,
+    ".blo": read_blockfile,
+    ".npy": read_npy,
+}
 
 
 def claims(path: Path) -> bool:
@@ -88,7 +106,7 @@ def find_scans(paths: list[Path]) -> Iterator[Found]:
             )
 
 
-def _judged(path: Path, layout: Layout) -> Found | None:
+def _judged(path: Path, layout: FileLayout) -> Found | None:
     if sum(size > 1 for size in layout.shape) < 3 and not layout.labels.scan:
         return None
     check_type(path, layout.dtype)
@@ -103,4 +121,4 @@ def _judged(path: Path, layout: Layout) -> Found | None:
     return Found(path, problem, is_scan=False) if could_be_patterns(arrangement, layout.labels) else None
 
 
-FAMILY = Family(10, claims, open_strided, find_scans)
+FAMILY = Family(10, claims, open_strided, find_scans, suffixes=READERS)

@@ -1,7 +1,7 @@
 """Where a file's header says that its values lie, and asking RosettaSciIO about that."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,14 +17,16 @@ from qem_dask.util.fields import Json
 from qem_dask.util.memory import HostArray
 from qem_dask.util.text import reason
 
-_MOST_VALUES, _LONGEST_TEXT = 64, 65536
+FRAME_ORDER = "frame,ky,kx"
+# RosettaSciIO describes the values as a Dask array, whose graph would grow with what a header claims.
+HEADER_ONLY = {"lazy": True, "chunks": -1}
 
 
 class NoScanError(SourceError):
     """The file has a format's ending, and is something else."""
 
 
-class Layout(NamedTuple):
+class FileLayout(NamedTuple):
     format: str
     file: SourceFile
     offset: int
@@ -41,7 +43,7 @@ class Layout(NamedTuple):
 
     @property
     def can_be_cut(self) -> bool:
-        return self.labels.order == "frame,ky,kx"
+        return self.labels.order == FRAME_ORDER
 
     def whole_frames(self) -> tuple[StridedArray, str | None]:
         """Also says so if the file ends too early. A boolean is taken as the byte that it is."""
@@ -94,7 +96,7 @@ class CheckedRecords(NamedTuple):
         self.array.write(box, values)
 
 
-def read_layout(reader: Callable[[Path], Layout], path: Path) -> Layout:
+def read_layout(reader: Callable[[Path], FileLayout], path: Path) -> FileLayout:
     with reading(path), path.open("rb"):
         pass
     try:
@@ -123,25 +125,3 @@ def rosetta(plugin: str, path: Path) -> Any:
         raise SourceError(
             f"Reading {path} needs RosettaSciIO ({error}). Install it with: {extra_line('formats')}"
         ) from None
-
-
-def flattened(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The small values of nested metadata, as JSON."""
-    for key, item in tree.items():
-        value = item.tolist() if isinstance(item, np.ndarray | np.generic) else item
-        if isinstance(value, Mapping):
-            yield from flattened(value, f"{prefix}{key}/")
-        elif isinstance(value, list | tuple) and any(isinstance(each, Mapping) for each in value):
-            yield from flattened(dict(enumerate(value)), f"{prefix}{key}/")
-        else:
-            yield f"{prefix}{key}", _as_json(value)
-
-
-def _as_json(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return list(map(_as_json, value)) if len(value) <= _MOST_VALUES else f"list of {len(value):,} values"
-    if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
-        return value
-    return (value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value))[
-        :_LONGEST_TEXT
-    ]

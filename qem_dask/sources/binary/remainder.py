@@ -13,7 +13,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from qem_dask.format.embedded import LARGEST_FILE
+from qem_dask.format.source_files import LARGEST_FILE
 from qem_dask.sources.raw import Attachment, Omission
 from qem_dask.sources.stored import File, StridedArray
 from qem_dask.storage.system import write_at

@@ -7,20 +7,10 @@ row ends must speak against the square too. In any doubt the square stands, and 
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
-from qem_dask.backends.choice import get_backend
-from qem_dask.errors import SourceError
-from qem_dask.metadata.selection import GUESSED, Selection
-from qem_dask.sources.raw import RawSource
-from qem_dask.sources.reader import Reader
-from qem_dask.util.memory import GIB, MIB, HostArray, Indices, Mask, split_range
-from qem_dask.util.text import shape_text
-from qem_dask.util.threads import within_memory
+from qem_dask.util.memory import HostArray, Indices
 
 _MOST_STRETCH = 16  # other rows are at most so many times longer or shorter than the square's
 _SHORTEST_ROW = 3
@@ -28,40 +18,10 @@ _FIRST_PAIRS, _PAIRS = 48, 256  # of frames: for a first look at every length, a
 _MOST_JUDGED = 4  # lengths
 _LONGEST_PERIOD = 16  # of a lattice, in scan steps, that is looked for
 _SMALLEST_POOL = 128
-_TILES = 4  # a frame is summed up in so many tiles along each axis
-_BATCH_BYTES = 4 * MIB
-# Where a chunk holds more frames than this, the sample is one run from the middle of the scan.
-_FEW_FRAMES = 4
-_RUN_FRAMES, _RUN_ROWS, _RUN_BYTES = 4096, 16, GIB
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
-def with_guess_checked(source: RawSource, selection: Selection) -> RawSource:
-    """Return the source, with a warning if its shape was guessed just now.
-
-    Raises SourceError if its counts show rows of another length.
-    """
-    if source.scan_shape_from != GUESSED or selection.scan_shape:
-        return source
-    name, square, length = source.path or "The array", shape_text(source.shape[:2]), None
-    if selection.checks_guess:
-        with suppress(SourceError):  # damage is reported where those frames are needed
-            length = better_row_length(_sample_of(source), source.shape[1])
-    if length:
-        raise SourceError(
-            f"{name} records no scan shape, and its counts show rows of {length:,} frames, not a square. "
-            f"Give --scan-shape {_shape_with(source, length)}, or --scan-shape {square} if you know better."
-        )
-    warning = f"{name} records no scan shape, so {square} is a guess. --scan-shape sets another."
-    return replace(source, warnings=[warning, *source.warnings])
-
-
-def _shape_with(source: RawSource, length: int) -> str:
-    """Return the planned shape with rows of this length. An aborted scan has fewer frames than it."""
-    return shape_text((source.shape[1] ** 2 // length, length))
-
-
-class Sample:
+class FrameSummaries:
     """A few numbers for each frame in `span`, read when they are first needed."""
 
     def __init__(self, summarise: Callable[[Indices], HostArray], span: range) -> None:
@@ -109,7 +69,7 @@ class Sample:
         )
 
 
-def better_row_length(sample: Sample, side: int) -> int | None:
+def better_row_length(sample: FrameSummaries, side: int) -> int | None:
     """Return a row length that fits the frames clearly better than `side`, if there is one."""
     longest = min(side * _MOST_STRETCH, len(sample.span) // 2)
     lengths = range(max(side // _MOST_STRETCH, _SHORTEST_ROW), longest + 1)
@@ -141,7 +101,7 @@ def better_row_length(sample: Sample, side: int) -> int | None:
     return best
 
 
-def _repeats_a_pool(sample: Sample, side: int, fitting: list[int]) -> bool:
+def _repeats_a_pool(sample: FrameSummaries, side: int, fitting: list[int]) -> bool:
     """Tell whether frames are reused. A short, smooth period that fits is rather a row without noise."""
     if not (period := sample.exact_period()):
         return False
@@ -150,7 +110,7 @@ def _repeats_a_pool(sample: Sample, side: int, fitting: list[int]) -> bool:
     return period >= _SMALLEST_POOL or period not in fitting or not is_smooth
 
 
-def _rows_are_more_alike(sample: Sample, length: int, side: int, pairs: int, sigmas: float) -> bool:
+def _rows_are_more_alike(sample: FrameSummaries, length: int, side: int, pairs: int, sigmas: float) -> bool:
     """Tell whether a frame is more like the one `length` later than the one a row of the square later."""
     firsts = sample.spread(pairs, max(length, side))
 
@@ -171,7 +131,7 @@ def _rows_are_more_alike(sample: Sample, length: int, side: int, pairs: int, sig
     return beats(firsts, length // 4 + 1 + np.arange(firsts.size) % (length // 2), sigmas - 1)
 
 
-def _row_ends_agree(sample: Sample, length: int, side: int) -> bool:
+def _row_ends_agree(sample: FrameSummaries, length: int, side: int) -> bool:
     """Tell whether the frames run on where the square's rows would end, and no lattice explains that."""
     square_ends = sample.row_ends(side, besides=length)
     if _jump(sample, square_ends):
@@ -198,14 +158,14 @@ def _row_ends_agree(sample: Sample, length: int, side: int) -> bool:
     return is_streaky or (_is_less(rows, square_rows, ratio=0.5) and not _is_periodic(sample, length, side))
 
 
-def _rows_are_equal(sample: Sample, length: int) -> bool:
+def _rows_are_equal(sample: FrameSummaries, length: int) -> bool:
     """Tell whether the next row but one is as close as the next."""
     if not (firsts := sample.spread(_PAIRS, 2 * length)).size:
         return True
     return not _is_less(sample.distances(firsts, length), sample.distances(firsts, 2 * length), ratio=0.85)
 
 
-def _is_periodic(sample: Sample, length: int, side: int) -> bool:
+def _is_periodic(sample: FrameSummaries, length: int, side: int) -> bool:
     """Tell whether a frame's like returns within a row of the square, nearly as well as after `length`."""
     firsts, longest = (
         sample.spread(_PAIRS // 4, max(length, side)),
@@ -220,7 +180,7 @@ def _is_periodic(sample: Sample, length: int, side: int) -> bool:
     return bool(((peaks > 1.25 * row) & (steps < (row + peaks) / 2)).any())
 
 
-def _oscillates(sample: Sample, length: int) -> bool:
+def _oscillates(sample: FrameSummaries, length: int) -> bool:
     """Tell whether a fraction of `length` fits as well, even across its row ends, as flicker does."""
     firsts, ends = sample.spread(_FIRST_PAIRS, length), sample.row_ends(length)
     row, step = (sample.distances(firsts, lag).mean() for lag in (length, 1))
@@ -235,7 +195,7 @@ def _oscillates(sample: Sample, length: int) -> bool:
     return False
 
 
-def _jump(sample: Sample, ends: Indices, sigmas: float = 3) -> bool:
+def _jump(sample: FrameSummaries, ends: Indices, sigmas: float = 3) -> bool:
     """Tell whether the frames change more after these positions than just before and just after."""
     if not ends.size:
         return False
@@ -260,43 +220,3 @@ def _spread(count: int, stop: int) -> Indices:
     if stop <= count:
         return np.arange(stop)
     return np.unique((np.arange(count) * _GOLDEN_RATIO % 1 * stop).astype(np.int64))
-
-
-def _sample_of(source: RawSource) -> Sample:
-    reader, summarise = source.reader, partial(_summaries, source.reader, source.valid)
-    if reader.frames_per_chunk <= _FEW_FRAMES:
-        return Sample(summarise, range(source.frames))
-    room = (_RUN_BYTES // 4 if reader.is_scattered else _RUN_BYTES) // (reader.pixels * reader.dtype.itemsize)
-    length = min(source.frames, max(_RUN_FRAMES, _RUN_ROWS * source.shape[1]), room)
-    sample = Sample(summarise, range(source.frames)[(source.frames - length) // 2 :][:length])
-    sample.fetch(np.array(sample.span))
-    return sample
-
-
-def _summaries(reader: Reader, valid: Mask, positions: Indices) -> HostArray:
-    """Return the root of each tile's total, which has the same noise at any dose."""
-    backend, flagged = get_backend("cpu"), np.flatnonzero(~valid)
-    row_edges, column_edges = (np.unique(np.arange(_TILES) * size // _TILES) for size in valid.shape)
-    total_type = (
-        np.int32
-        if reader.dtype.kind in "ui" and reader.dtype.itemsize <= 2 and len(valid) < 2**15
-        else np.float64
-    )
-
-    def summarise(part: Indices) -> HostArray:
-        frames = np.empty((part.size, reader.pixels), reader.dtype)
-        backend.decode(reader.read(part, backend.host_buffer), None, frames, np.arange(part.size))
-        frames[:, flagged] = 0
-        if frames.dtype.kind == "f":
-            frames[~np.isfinite(frames)] = 0
-        bands = np.split(frames.reshape(-1, *valid.shape), row_edges[1:], axis=1)
-        totals = np.stack([band.sum(axis=1, dtype=total_type) for band in bands], axis=1)
-        tiles = np.add.reduceat(totals, column_edges, axis=2, dtype=np.float64).reshape(part.size, -1)
-        return np.asarray(np.sign(tiles) * np.sqrt(np.abs(tiles)))
-
-    frame_bytes = reader.pixels * reader.dtype.itemsize
-    length = max(_BATCH_BYTES // frame_bytes, min(reader.frames_per_chunk, _RUN_BYTES // 4 // frame_bytes), 1)
-    parts = [positions[part.start : part.stop] for part in split_range(range(positions.size), length)]
-    return np.concatenate(
-        within_memory([partial(summarise, part) for part in parts], 2 * length * frame_bytes)
-    )
