@@ -1,4 +1,8 @@
-"""Calibration, and where each quantity stands in `scientific_metadata`."""
+"""The conditions of an acquisition: its calibration and its date.
+
+This module says where each quantity stands in `scientific_metadata` and in which unit, and converts values to
+that form from the units and dates that source files use.
+"""
 
 import math
 import re
@@ -23,7 +27,8 @@ SCAN_STEP = tuple(f"scan_controller/regular_scan/pixel_size_{axis}" for axis in 
 DETECTOR_STEP = tuple(f"imaging_system/reciprocal_pixel_size_{axis}" for axis in ("row", "column"))
 AXIS_STEPS = (*SCAN_STEP, *DETECTOR_STEP)
 # The format has no place for these two, so they are among our additions.
-ROTATION, MIRRORED = ORIENTATION = ("rotation_deg", "mirrored")
+ROTATION, MIRRORED = "rotation_deg", "mirrored"
+ORIENTATION = (ROTATION, MIRRORED)
 
 UNITS: dict[str, tuple[str, ...]] = {
     VOLTAGE: ("kV",),
@@ -40,7 +45,7 @@ NOMINAL_STEP_KEY = "scan_sampling_nominal_A"  # in `source_metadata`: a step tha
 
 
 class Measured(NamedTuple):
-    """A value, and where it was found."""
+    """The value of a quantity, and where it was found."""
 
     value: float
     evidence: str
@@ -61,7 +66,7 @@ FIELDS: dict[str, tuple[tuple[str, ...], str]] = {
 
 
 def allowed_instead(path: str, value: float) -> str | None:
-    """Say what a value that a person gives must be, if this one is impossible."""
+    """Describe the values that a quantity may have, if `value` is impossible. Else return None."""
     ranges = {VOLTAGE: VOLTAGE_RANGE} | dict.fromkeys(SCAN_STEP, SCAN_STEP_OVERRIDE_RANGE)
     lowest, highest = ranges.get(path, (value, value))
     if lowest <= value <= highest:
@@ -72,7 +77,7 @@ def allowed_instead(path: str, value: float) -> str | None:
 
 
 def paired(found: Mapping[str, Measured | None]) -> Quantities:
-    """Those that are known. A step needs both of its axes, in one unit."""
+    """Keep the quantities that are known. A step counts only if both of its axes are, in one unit."""
     known = {path: measured for path, measured in found.items() if measured}
     for row, column in (SCAN_STEP, DETECTOR_STEP):
         if not (row in known and column in known and known[row].unit == known[column].unit):
@@ -82,10 +87,33 @@ def paired(found: Mapping[str, Measured | None]) -> Quantities:
 
 @dataclass(frozen=True)
 class Calibration:
-    """What is known about a scan, overrides applied. Unknown is None; pairs are (row, column).
+    """The calibration of a scan, with a user's overrides applied. What is not known is None.
 
-    `rotation_deg` and `mirrored` bring the detector's axes onto the scan's: first its rows are reversed if
-    it is mirrored, and then it is turned anticlockwise, with row 0 on top.
+    Attributes
+    ----------
+    voltage_kv : float or None
+        The accelerating voltage, in kilovolts.
+    semiangle_mrad : float or None
+        The probe's convergence semi-angle, in milliradians.
+    dwell_time_us : float or None
+        The time at each scan position, in microseconds.
+    camera_length_mm : float or None
+        The camera length, in millimetres.
+    scan_sampling_a : (float, float) or None
+        The step between scan rows, and between scan columns, in angstrom.
+    detector_sampling_mrad : (float, float) or None
+        The step between detector rows, and between detector columns, in milliradians.
+    detector_sampling_inv_a : (float, float) or None
+        The detector's steps in inverse angstrom. A scan records them in one of the two units.
+    rotation_deg : float or None
+        The angle that turns the detector's axes onto the scan's: anticlockwise, with row 0 on top.
+    mirrored : bool or None
+        Whether the detector's rows must be reversed before that rotation.
+
+    Examples
+    --------
+    >>> qem_dask.open("scans/standard.qem").calibration.voltage_kv
+    200.0
     """
 
     voltage_kv: float | None = None
@@ -99,17 +127,31 @@ class Calibration:
     mirrored: bool | None = None
 
     def known(self) -> dict[str, float | tuple[float, float]]:
-        """The quantities that are not None, by name."""
+        """Return the quantities that are known.
+
+        Returns
+        -------
+        dict
+            Each field that is not None, by its name.
+
+        Examples
+        --------
+        >>> qem_dask.Calibration(voltage_kv=200.0).known()
+        {'voltage_kv': 200.0}
+        """
         return {name: value for name, value in vars(self).items() if value is not None}
 
 
 class AxisScale(NamedTuple):
+    """One of a scan's four axes, with its step if that is known."""
+
     name: str
     step: float | None
     unit: str | None
 
 
 def axis_scales(calibration: Calibration) -> Iterator[AxisScale]:
+    """Yield the scale of each of the four axes. Reciprocal lengths are preferred to angles."""
     detector = (calibration.detector_sampling_mrad, "mrad")
     if calibration.detector_sampling_inv_a:
         detector = (calibration.detector_sampling_inv_a, "1/angstrom")
@@ -119,7 +161,7 @@ def axis_scales(calibration: Calibration) -> Iterator[AxisScale]:
 
 
 def read_calibration(scientific: Json) -> Calibration:
-    """From metadata that `check_scientific_metadata` has passed."""
+    """Read the calibration in force, from metadata that `check_scientific_metadata` has passed."""
     quantities = {
         path: quantity
         for path, quantity in scientific.get("electron_microscope", {}).items()
@@ -157,12 +199,13 @@ def read_calibration(scientific: Json) -> Calibration:
 
 
 def known_json(scientific: Json) -> Json:
+    """Return the known calibration as JSON, by the names of the fields of `Calibration`."""
     known = read_calibration(scientific).known()
     return {name: list(value) if isinstance(value, tuple) else value for name, value in known.items()}
 
 
 def nominal_step(scientific: Json) -> float | None:
-    """In angstrom, while no scan step is known."""
+    """Return the step, in angstrom, that a source marks as uncalibrated, unless a true one is known."""
     step = scientific["source_metadata"].get(NOMINAL_STEP_KEY)
     return float(step) if is_positive(step) and not read_calibration(scientific).scan_sampling_a else None
 
@@ -189,7 +232,10 @@ def with_overrides(scientific: Json, overrides: Mapping[str, Measured]) -> Json:
 
 
 def with_orientation(scientific: Json, rotation_deg: float | None, mirrored: bool | None) -> Json:
-    """Return the metadata of a scan whose axes were reversed, so that these hold. None is unknown."""
+    """Return the metadata with another rotation and mirroring, for a scan with reversed axes.
+
+    None means unknown. The evidence of the earlier values is kept.
+    """
     entries = dict(additions(scientific))
     for name, value in ((ROTATION, rotation_deg), (MIRRORED, mirrored)):
         earlier = entries.pop(name, None)
@@ -254,39 +300,49 @@ _RECIPROCAL = re.compile(r"(?:1?/|inv\.?(?:erse)?|per)(.+)|(.+?)(?:\^|\*\*)?[-\u
 
 
 def kind_of(unit: str) -> str | None:
+    """Return what a unit measures, such as LENGTH or ANGLE, or None if the unit is not known."""
     return _parsed(unit)[0]
 
 
 def measured(quantity: str, value: Any, unit: str, evidence: str) -> Measured | None:
-    """Convert a file's value to the header's unit. None unless it is possible, in a unit that suits it."""
+    """Convert a file's value to the header's unit. Returns None for an impossible value or a wrong unit."""
     kind, size = _parsed(unit)
-    for wanted in UNITS[quantity] if is_positive(value) else ():
-        if kind == kind_of(wanted) and is_positive(scaled := value * (size / _parsed(wanted)[1])):
-            # Fourteen digits keep 2.5e-11 m from becoming 0.24999999999999997 angstrom.
-            scaled = float(f"{scaled:.14g}")
-            is_impossible = quantity == VOLTAGE and allowed_instead(VOLTAGE, scaled)
-            return None if is_impossible else Measured(scaled, evidence, wanted)
-    return None
+    wanted = next((each for each in UNITS[quantity] if kind_of(each) == kind), None)
+    if wanted is None or not is_positive(value):
+        return None
+    scaled = value * (size / _parsed(wanted)[1])
+    if not is_positive(scaled):  # it has overflowed, or underflowed
+        return None
+    # Fourteen digits keep 2.5e-11 m from becoming 0.24999999999999997 angstrom.
+    scaled = float(f"{scaled:.14g}")
+    if quantity == VOLTAGE and allowed_instead(VOLTAGE, scaled):
+        return None
+    return Measured(scaled, evidence, wanted)
 
 
 def _parsed(unit: str) -> tuple[str | None, float]:
+    """Return a unit's kind, and its size in SI units."""
     # EMD writes [n_m^-1], and plotting scripts $nm^{-1}$.
     spelling = re.sub(r"[][(){}$\\_\s]", "", unicodedata.normalize("NFKC", unit[:40]))
     # Letter case counts only here. MV, MeV, MEV and mev are mega, and mV and meV milli.
     is_mega = re.fullmatch("M[eE]?[vV]|me?v", spelling)
     spelling = f"M{spelling[1:].lower()}" if is_mega else spelling.lower()
     inverse = _RECIPROCAL.fullmatch(spelling)
-    spelling = (inverse[1] or inverse[2]) if inverse else spelling
+    if inverse:
+        spelling = inverse[1] or inverse[2]
     for spelled, short in _SPELLED.items():
         spelling = re.sub(spelled, short, spelling)
     kind, size = _UNIT_SIZES.get(spelling, (None, 1.0))
-    return (RECIPROCAL if kind == LENGTH else None, 1 / size) if inverse else (kind, size)
+    if inverse:
+        return RECIPROCAL if kind == LENGTH else None, 1 / size
+    return kind, size
 
 
 _DATE_KEY = re.compile(r"(^|[/@])(start_time|acquisition_date|data_collection_date)$|General@date$")
 
 
 def date_in(fields: Json) -> str | None:
+    """Find the date of the acquisition among a source's fields, and return it in ISO 8601."""
     for key in filter(_DATE_KEY.search, fields):
         time = text(fields, key.removesuffix("date") + "time") if key.endswith("@date") else ""
         if date := iso_date(f"{text(fields, key)}T{time}".removesuffix("T")):
@@ -295,7 +351,7 @@ def date_in(fields: Json) -> str | None:
 
 
 def iso_date(given: object) -> str | None:
-    """From ISO 8601 text, or seconds since 1970."""
+    """Normalise ISO 8601 text, or seconds since 1970, to ISO 8601. Returns None for anything else."""
     with suppress(ValueError, OverflowError, OSError):
         if isinstance(given, str):
             moment = datetime.fromisoformat(given)

@@ -46,22 +46,25 @@ _OUR_KEYS = {
     *("scientific_metadata", "metadata"),
 }
 DATE_KEY = "acquisition_date"  # in `metadata`
-NARROWING_OPERATIONS = ("exact_integer_narrowing", "flagged_marker_zeroing")
+_NARROWING, _ZEROING = "exact_integer_narrowing", "flagged_marker_zeroing"
+NARROWING_OPERATIONS = (_NARROWING, _ZEROING)
 
 
 # The prefix, and the digests of the body
 
 
 def segment_count(body_bytes: int) -> int:
+    """Return how many segments, each with its own SHA-256, cover so many bytes of a body."""
     return -(-body_bytes // SEGMENT_BYTES)
 
 
 def segment_range(segment: int, body_bytes: int) -> range:
+    """Return the bytes of the body that a segment covers."""
     return range(segment * SEGMENT_BYTES, min((segment + 1) * SEGMENT_BYTES, body_bytes))
 
 
 def pack_envelope(document: Json, body_offset: int) -> bytes:
-    """Everything before the body, padded with spaces to reach `body_offset`."""
+    """Serialise everything before the body, padded with spaces to reach `body_offset`."""
     room = body_offset - PREFIX.size
     header = serialise(document).ljust(room)
     if len(header) > room:
@@ -70,7 +73,7 @@ def pack_envelope(document: Json, body_offset: int) -> bytes:
 
 
 def read_envelope(file: BinaryIO) -> tuple[Json, int]:
-    """The header and the position of the body."""
+    """Return a file's header as JSON, and the position of its body. Checks the header's SHA-256."""
     prefix = file.read(PREFIX.size)
     require(prefix.startswith(MAGIC), f"it does not begin with {MAGIC.decode()}")
     require(len(prefix) == PREFIX.size, "it ends before its header")
@@ -94,7 +97,7 @@ def body_digest(digests: Sequence[str]) -> str:
 
 @dataclass(frozen=True)
 class Origin:
-    """How a copy relates to its source."""
+    """How a copy relates to its source: what was chosen, and what was left out."""
 
     # The dataset, channel and so on that were converted; verification makes the same choice.
     selection: Json = field(default_factory=dict)
@@ -115,6 +118,8 @@ class Origin:
 
 @dataclass(frozen=True)
 class Extension:
+    """What qem_dask records about a body, under `scientific_metadata.extensions.qem_dask`."""
+
     chunk_checksums: Sequence[str]  # xxh3-64 of each chunk, from its first array to its last
     marker_pixels: Sequence[int]
     origin: Origin | None  # None if another program made the first copy
@@ -122,22 +127,27 @@ class Extension:
     amendments: Sequence[Json] = ()  # oldest first: each has a `date`, and a `note` or `earlier` values
 
     def to_json(self, body_digests: Sequence[str]) -> Json:
-        origin = asdict(self.origin) | {"complete": self.origin.complete} if self.origin else {}
-        return (
-            origin
-            | {
-                "version": EXTENSION_VERSION,
-                "body": body_digest(body_digests),
-                "chunk_xxh3": list(self.chunk_checksums),
-                "marker_pixels": list(self.marker_pixels),
-            }
-            | ({"embedded": list(self.embedded)} if self.embedded else {})
-            | ({"amendments": list(self.amendments)} if self.amendments else {})
-        )
+        section = asdict(self.origin) | {"complete": self.origin.complete} if self.origin else {}
+        section |= {
+            "version": EXTENSION_VERSION,
+            "body": body_digest(body_digests),
+            "chunk_xxh3": list(self.chunk_checksums),
+            "marker_pixels": list(self.marker_pixels),
+        }
+        if self.embedded:
+            section["embedded"] = list(self.embedded)
+        if self.amendments:
+            section["amendments"] = list(self.amendments)
+        return section
 
 
 def additions(scientific: Json) -> Json:
-    """Return the entries, by name. Their values are as the file has them, unchecked."""
+    """Return what our extension says about the scan, by name. The values are unchecked.
+
+    These entries hold what the format has no place for. Unlike the rest of the extension they describe the
+    scan and not the body, so every copy carries them on, and they still hold after another program has
+    rewritten the body.
+    """
     extension = scientific.get("extensions", {}).get(EXTENSION_KEY)
     found = extension.get(_SCAN_SECTION) if isinstance(extension, dict) else None
     return found if isinstance(found, dict) else {}
@@ -146,7 +156,10 @@ def additions(scientific: Json) -> Json:
 def with_additions(scientific: Json, entries: Json, about_body: Json | None = None) -> Json:
     """Return the metadata with our extension made anew, from exactly these entries and `about_body`."""
     others = {key: each for key, each in scientific.get("extensions", {}).items() if key != EXTENSION_KEY}
-    if extension := (about_body or {}) | ({_SCAN_SECTION: entries} if entries else {}):
+    extension = dict(about_body or {})
+    if entries:
+        extension[_SCAN_SECTION] = entries
+    if extension:
         return scientific | {"extensions": others | {EXTENSION_KEY: extension}}
     return scientific | {"extensions": others} if "extensions" in scientific else scientific
 
@@ -167,6 +180,7 @@ class Description:
 
     @classmethod
     def of(cls, header: "Header") -> "Description":
+        """Take the description from a header that was read."""
         ours = _OUR_KEYS | header.encoding.codec.header_keys().keys()
         others = {key: value for key, value in header.document.items() if key not in ours}
         return cls(
@@ -179,7 +193,7 @@ class Description:
         )
 
     def without_folders(self) -> "Description":
-        """Return it as it is written: with no folder of the source, whoever made the first header."""
+        """Return the description as it is written: with no folder of the source in it."""
         origin = self.origin
         if origin:
             origin = replace(origin, must_keep=tuple(private_names(origin.must_keep).values()))
@@ -192,18 +206,21 @@ class Description:
 
     @property
     def notes(self) -> list[Json]:
+        """The notes that `amend` has added, oldest first."""
         return [{"date": each["date"], "text": each["note"]} for each in self.amendments if "note" in each]
 
     def earlier(self, key: str) -> list[Any]:
-        """The values that amendments have replaced."""
+        """List the values of `key` that amendments have replaced, oldest first."""
         replaced = (each.get("earlier") for each in self.amendments)
         return [values[key] for values in replaced if isinstance(values, dict) and key in values]
 
     def embedded(self, name: object) -> list[EmbeddedFile]:
+        """List the embedded files, still packed. `name` is what an error calls the .qem."""
         with naming_damage(name):
             return list(embedded_files(self.metadata, self.extended))
 
     def unpacked(self, name: object) -> Iterator[tuple[EmbeddedFile, bytes]]:
+        """Yield each embedded file with its contents, within the limit for all of them together."""
         room = MOST_UNPACKED_BYTES
         with naming_damage(name):
             for file in self.embedded(name):
@@ -214,6 +231,8 @@ class Description:
 
 @dataclass(frozen=True)
 class Body:
+    """What a header must know of a finished body: its chunks, their xxh3, and each segment's SHA-256."""
+
     chunks: Sequence[Chunk]
     checksums: Sequence[str]
     digests: Sequence[str]
@@ -224,6 +243,7 @@ class Body:
 
 
 def compose_document(description: Description, encoding: Encoding, body: Body) -> Json:
+    """Compose the header of a new file, as JSON."""
     description = description.without_folders()
     ours = Extension(
         body.checksums,
@@ -256,26 +276,35 @@ def compose_document(description: Description, encoding: Encoding, body: Body) -
 
 
 def body_offset_for(description: Description, encoding: Encoding, chunks: Sequence[Chunk]) -> int:
-    """Where a body of these chunks can start."""
+    """Return where a body of exactly these chunks can start."""
     body = Body(chunks, [_BLANK_CHECKSUM] * len(chunks), [BLANK_DIGEST] * segment_count(chunks[-1].stop))
     size = PREFIX.size + len(serialise(compose_document(description, encoding, body)))
     return size + -size % _BODY_ALIGNMENT
 
 
 def body_offset_bound(description: Description, encoding: Encoding) -> int:
-    """Where the body can start, whatever the counts are. Over LATEST_BODY_OFFSET, nowhere."""
-    codec, chunks = encoding.codec, -(-encoding.frames // encoding.chunk_frames)
+    """Return an offset for the body that leaves room for the header, whatever the counts are.
+
+    A result above LATEST_BODY_OFFSET means that the header may not fit.
+    """
+    codec = encoding.codec
+    chunks = -(-encoding.frames // encoding.chunk_frames)
     frames = min(encoding.chunk_frames, encoding.frames)
     tables = codec.array_bounds(frames, encoding.lanes, encoding.fields)[1:]
     sizes = [codec.stream_bound(frames) * encoding.lanes, *(bound[-1] for bound in tables)]
     body_bytes = chunks * (sum(sizes) + len(sizes) * codec.alignment)
     widest = Chunk(encoding.frames, frames, tuple(Extent(body_bytes, size) for size in sizes))
-    checksum, digest = _BLANK_CHECKSUM, BLANK_DIGEST
-    size = len(serialise(compose_document(description, encoding, Body([widest], [checksum], [digest]))))
-    size += (chunks - 1) * len(serialise([codec.entry(widest), checksum]))
-    size += segment_count(body_bytes) * len(serialise([digest]))
+    one_chunk = Body([widest], [_BLANK_CHECKSUM], [BLANK_DIGEST])
+    size = len(serialise(compose_document(description, encoding, one_chunk)))
+    size += (chunks - 1) * len(serialise([codec.entry(widest), _BLANK_CHECKSUM]))
+    size += segment_count(body_bytes) * len(serialise([BLANK_DIGEST]))
     size += PREFIX.size + _NARROWING_ROOM
     return size + -size % _BODY_ALIGNMENT
+
+
+def processing_record(operation: str, **details: object) -> Json:
+    """Make an entry of `processing`, for a step that changes no measurement."""
+    return {"operation": operation, "changes_measurements": False, **details}
 
 
 def _with_narrowing(description: Description, encoding: Encoding) -> tuple[Json, Json]:
@@ -296,21 +325,21 @@ def _with_narrowing(description: Description, encoding: Encoding) -> tuple[Json,
         | {"source_dtype": source, "dtype": stored}
     )
     declared = [record["operation"] for record in scientific["processing"]]  # if Swift has saved it since
-    details: tuple[Json, Json] = ({"source_dtype": source, "stored_dtype": stored}, {"value_count": zeroed})
-    scientific["processing"] = scientific["processing"] + [
-        {"operation": operation, "changes_measurements": False} | detail
-        for operation, detail, happened in zip(
-            NARROWING_OPERATIONS, details, (encoding.is_narrowed, zeroed), strict=True
-        )
-        if happened and operation not in declared
-    ]
+    records = list(scientific["processing"])
+    if encoding.is_narrowed and _NARROWING not in declared:
+        records.append(processing_record(_NARROWING, source_dtype=source, stored_dtype=stored))
+    if zeroed and _ZEROING not in declared:
+        records.append(processing_record(_ZEROING, value_count=zeroed))
+    scientific["processing"] = records
     return scientific, metadata
 
 
 def pack_mask(mask: Mask) -> str:
+    """Spell a mask as a header does: in hex, with one bit for each pixel."""
     return np.packbits(mask).tobytes().hex()
 
 
 def unpack_mask(text: str, detector: tuple[int, int]) -> Mask:
+    """Read a mask that `pack_mask` has spelled."""
     bits = np.unpackbits(np.frombuffer(bytes.fromhex(text), np.uint8))
     return bits[: detector[0] * detector[1]].astype(bool).reshape(detector)

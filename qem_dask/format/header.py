@@ -38,7 +38,7 @@ _WHOLE_NUMBER_TYPES = [f"{kind}{bits}" for kind in ("uint", "int") for bits in (
 def read_extension(
     scientific: Json, metadata: Json, digests: Sequence[str], chunks: int, pixels: int
 ) -> Extension | None:
-    """None if it is absent, of another version, or left over from a body since rewritten."""
+    """Parse our extension. Returns None if it is absent, of another version, or about another body."""
     found = scientific.get("extensions", {}).get(EXTENSION_KEY)
     if not isinstance(found, dict):
         return None
@@ -52,6 +52,7 @@ def read_extension(
     markers = of_kind(found.get("marker_pixels"), list, "marker_pixels")
     origin = None
     if "complete" in found:
+        verified = found.get("verified")
         origin = Origin(
             of_kind(found.get("selection"), dict, "selection"),
             of_kind(found.get("scan_shape_from"), str, "scan_shape_from"),
@@ -60,18 +61,19 @@ def read_extension(
             _texts(found, "must_keep"),
             of_kind(found.get("axes", ""), str, "axes"),
             of_kind(found.get("axes_from", ""), str, "axes_from"),
-            verified=verified if isinstance(verified := found.get("verified"), bool) else None,
+            verified=verified if isinstance(verified, bool) else None,
             location=of_kind(found.get("location", recorded_location(metadata)), str, "location"),
         )
-    embedded, amendments = (
-        [of_kind(each, dict, f"each of {key}") for each in of_kind(found.get(key, []), list, key)]
-        for key in ("embedded", "amendments")
-    )
+    amendments = _objects(found, "amendments")
     for amendment in amendments:
         of_kind(amendment.get("date"), str, "the date of an amendment")
         of_kind(amendment.get("note", ""), str, "a note")
     markers = [integer(pixel, "a marker pixel", 0, pixels - 1) for pixel in markers]
-    return Extension(checksums, markers, origin, embedded, amendments)
+    return Extension(checksums, markers, origin, _objects(found, "embedded"), amendments)
+
+
+def _objects(section: Json, key: str) -> list[Json]:
+    return [of_kind(item, dict, f"each of {key}") for item in of_kind(section.get(key, []), list, key)]
 
 
 def _texts(section: Json, key: str) -> tuple[str, ...]:
@@ -80,6 +82,8 @@ def _texts(section: Json, key: str) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Header:
+    """A header that was read and checked."""
+
     document: Json
     encoding: Encoding
     chunks: list[Chunk]
@@ -102,13 +106,13 @@ class Header:
 
     @property
     def has_lost_markers(self) -> bool:
-        """True if an extension that no longer applies lists marker pixels."""
+        """Whether the file lists marker pixels in an extension that no longer applies."""
         found = self.scientific.get("extensions", {}).get(EXTENSION_KEY)
         return self.extension is None and isinstance(found, dict) and bool(found.get("marker_pixels"))
 
 
 def read_header(file: BinaryIO, file_bytes: int | None) -> Header:
-    """With no `file_bytes`, the body may be cut short or missing."""
+    """Read and check a file's header. With no `file_bytes`, the body may be cut short or missing."""
     document, body_offset = read_envelope(file)
     for key, expected in CONTAINER.items():
         found = document.get(key)
@@ -119,12 +123,12 @@ def read_header(file: BinaryIO, file_bytes: int | None) -> Header:
     codec = codec.for_file(document)
 
     body_bytes = integer(document.get("bytes"), "bytes", 1)
-    if file_bytes not in (None, expected_bytes := body_offset + body_bytes):
-        assert file_bytes is not None
-        raise FormatError(
-            f"it has {file_bytes:,} bytes where its header says {expected_bytes:,}"
-            + (_truncation(document, codec, file_bytes - body_offset) if file_bytes < expected_bytes else "")
-        )
+    expected_bytes = body_offset + body_bytes
+    if file_bytes is not None and file_bytes != expected_bytes:
+        problem = f"it has {file_bytes:,} bytes where its header says {expected_bytes:,}"
+        if file_bytes < expected_bytes:
+            problem += _truncation(document, codec, file_bytes - body_offset)
+        raise FormatError(problem)
     digests = of_kind(document.get("sha256"), list, "sha256")
     require(
         len(digests) == segment_count(body_bytes) and all(map(is_digest, digests)),
@@ -152,12 +156,13 @@ def read_header(file: BinaryIO, file_bytes: int | None) -> Header:
 
 
 def _truncation(document: Json, codec: Codec, body_present: int) -> str:
+    """Say which scan positions a truncated file has lost, as the end of a sentence."""
     shape = _read_shape(document)
     for item in of_kind(document.get("chunks"), list, "chunks"):
-        if codec.read_arrays(entry := of_kind(item, dict, "a chunk"))[-1].stop > body_present:
-            frames = range(
-                integer(entry.get("first"), "first", 0, shape[0] * shape[1] - 1), shape[0] * shape[1]
-            )
+        entry = of_kind(item, dict, "a chunk")
+        if codec.read_arrays(entry)[-1].stop > body_present:
+            total = shape[0] * shape[1]
+            frames = range(integer(entry.get("first"), "first", 0, total - 1), total)
             return f", so it is truncated, and {positions_text([frames], shape)} cannot be read"
     return ", so it is truncated"
 
@@ -192,12 +197,18 @@ def _read_valid(document: Json, codec: Codec, shape: Shape) -> Mask:
 
 
 def _read_chunks(document: Json, encoding: Encoding, body_bytes: int) -> list[Chunk]:
-    """A catalog spends most of its time here, so no message is made before it is needed."""
-    codec, chunks, next_frame, next_byte = encoding.codec, [], 0, 0
+    """Parse the list of chunks, and check that they cover the frames and the body without a gap.
+
+    A catalog spends most of its time here, so no message is made before it is needed.
+    """
+    codec = encoding.codec
+    chunks = []
+    next_frame = next_byte = 0
     bounds_for = cache(partial(codec.array_bounds, lanes=encoding.lanes, fields=encoding.fields))
     for item in of_kind(document.get("chunks"), list, "chunks"):
         entry = of_kind(item, dict, "a chunk")
-        first, frames = (integer(entry.get("first"), "first"), integer(entry.get("scans"), "scans", 1))
+        first = integer(entry.get("first"), "first")
+        frames = integer(entry.get("scans"), "scans", 1)
         chunk = Chunk(first, frames, codec.read_arrays(entry))
         if first != next_frame:
             raise FormatError(f"the chunks have a gap or an overlap at frame {next_frame}")
@@ -215,7 +226,10 @@ def _read_chunks(document: Json, encoding: Encoding, body_bytes: int) -> list[Ch
 
 
 def _without_metadata(origin: Origin, scientific: Json) -> Origin:
-    """Saving a file again, Swift keeps our extension and replaces `metadata`, embedded files and all."""
+    """Mark a copy as incomplete because another program dropped its embedded files.
+
+    When quantem.gpu's Swift writer saves a file again, it keeps our extension and replaces `metadata`.
+    """
     if scientific["source_metadata_coverage"] == "unknown":  # an array has no files
         return origin
     lost = "the source's embedded files, which another program dropped when it saved this one"

@@ -22,7 +22,7 @@ _SMALLEST_PIECE, _LARGEST_PIECE, _FEWEST_COLUMNS = 64, 256 * KIB, 4
 
 
 class ParityLayout(NamedTuple):
-    """A file cut into pieces, which are dealt out to columns in turn."""
+    """How a file is cut into pieces, which go to the parity's columns round-robin."""
 
     file_bytes: int
     piece_bytes: int
@@ -30,6 +30,7 @@ class ParityLayout(NamedTuple):
 
     @classmethod
     def for_size(cls, size: int) -> "ParityLayout":
+        """Choose the layout whose parity is about 2% of a file of this size."""
         fitting = 1 << max(int(size * _SHARE) // _FEWEST_COLUMNS, 1).bit_length() - 1
         piece = min(max(fitting, _SMALLEST_PIECE), _LARGEST_PIECE)
         fewest = math.ceil(size * _PROMISED_SHARE / piece) + 1
@@ -45,7 +46,7 @@ class ParityLayout(NamedTuple):
 
     @property
     def longest_run(self) -> int:
-        """Of damage that touches no column twice, wherever it starts."""
+        """The longest damage, in bytes, that touches no column twice, wherever it starts."""
         return self.row_bytes - self.piece_bytes
 
     @property
@@ -61,18 +62,19 @@ class ParityLayout(NamedTuple):
         return self.table_offset + self.table_bytes + 32 + LABEL_BYTES
 
     def folded_for(self, size: int) -> "ParityLayout | None":
-        """The widest grid for a file of this size whose columns are sums of this one's, if any will do."""
-        grids = (
-            ParityLayout(size, self.piece_bytes, self.columns // fold)
-            for fold in range(1, self.columns + 1)
-            if self.columns % fold == 0
-        )
-        grid = next((each for each in grids if each.row_bytes <= size * _LARGEST_SHARE), None)
-        return grid if grid and grid.longest_run >= size * _PROMISED_SHARE else None
+        """Return the widest layout for a file of `size` whose columns are sums of these.
+
+        Returns None if no such layout both is small enough and repairs as much as is promised.
+        """
+        for fold in range(1, self.columns + 1):
+            layout = ParityLayout(size, self.piece_bytes, self.columns // fold)
+            if self.columns % fold == 0 and layout.row_bytes <= size * _LARGEST_SHARE:
+                return layout if layout.longest_run >= size * _PROMISED_SHARE else None
+        return None
 
 
 class Label(NamedTuple):
-    """It opens and closes a parity file."""
+    """The record at each end of a parity file, which gives its layout and identifies its .qem."""
 
     grid: ParityLayout
     prefix: bytes  # of the .qem. Its header's digest stands for every byte of that file
@@ -95,19 +97,23 @@ class Label(NamedTuple):
 
 
 def parity_path(path: Path) -> Path:
-    """Beside the file itself, if `path` is a link."""
+    """Return the path of a .qem's parity file: beside the file itself, if `path` is a link."""
     real = Path(os.path.realpath(path)) if os.path.islink(path) else path
     return real.with_name(real.name + ENDING)
 
 
 def is_protected(path: Path) -> bool:
-    """Whether it has parity that was made for these very bytes. Only `validate` reads all of that."""
+    """Tell whether a .qem has a parity file that was made for its present bytes.
+
+    Only the label is read. `validate` checks the rest.
+    """
     with suppress(OSError), path.open("rb") as file:
         return is_parity_of(parity_path(path), file.read(envelope.PREFIX.size))
     return False
 
 
 def is_parity_of(parity: Path, prefix: bytes) -> bool:
+    """Tell whether a parity file has its full size, and belongs to the .qem with this prefix."""
     if os.path.isfile(parity):  # a pipe would block
         with suppress(OSError, FormatError), parity.open("rb") as file:
             label = Label.unpack(file.read(LABEL_BYTES))

@@ -1,4 +1,4 @@
-"""The rules of `scientific_metadata`."""
+"""Checking `scientific_metadata` against the rules of the format."""
 
 import hashlib
 import json
@@ -24,6 +24,7 @@ METHODS = (
 
 
 def check_scientific_metadata(scientific: Json, shape: tuple[int, ...]) -> None:
+    """Raise FormatError unless the metadata is valid for a scan of this shape."""
     require(scientific.get("schema") == SCHEMA, f"the metadata schema must be {SCHEMA}")
     of_kind(scientific.get("source_metadata"), dict, "source_metadata")
     require(
@@ -42,7 +43,7 @@ def check_scientific_metadata(scientific: Json, shape: tuple[int, ...]) -> None:
 
 
 def check_changes_are_declared(metadata: Json, stored_dtype: str, processing: list[Json]) -> None:
-    """Whatever `metadata` shows was done to the counts needs its `processing` record."""
+    """Require a `processing` record for each change to the counts that `metadata` shows."""
     records = {record["operation"]: record for record in processing}
     source_dtype = metadata.get("source_dtype")
     if source_dtype and source_dtype != stored_dtype:
@@ -127,6 +128,7 @@ def _check_processing(value: object) -> None:
 
 
 def json_document(name: str, value: Json) -> Json:
+    """Wrap a value as an entry of `source_documents`."""
     content = json.dumps(value, sort_keys=True)
     digest = hashlib.sha256(content.encode()).hexdigest()
     return {"filename": name, "mediaType": "application/json", "content": content, "sha256": digest}
@@ -165,6 +167,7 @@ def _check_xml(content: bytes, label: str) -> None:
 
 
 def check_sample(value: object, documents: dict[str, Json]) -> None:
+    """Raise FormatError unless `value` is a valid `sample`. `documents` are by file name."""
     sample = of_kind(value, dict, "sample")
     require(is_filled(sample.get("provenance")), "sample has no provenance")
     _check_texts(sample, "id", "name", "description", "orientation_relationship", "evidence")

@@ -42,18 +42,21 @@ _LEADING_FOLDERS = re.compile(r"\A(?:[A-Za-z]:)?[/\\].*[/\\]", re.DOTALL)
 
 
 def role_text(role: Role, name: str = "") -> str:
-    """In users' words, with the file's name if there is one."""
+    """Name a role in users' words, with the file's name if there is one."""
     if role in WHOLE_FILES:
         return f"{role} {name}".rstrip()
     return f"metadata of {name}" if name else "metadata"
 
 
 class EmbeddedFile(NamedTuple):
+    """A source's file, or its part besides the frames, as a header's record holds it."""
+
     role: Role
     record: Json
 
     @classmethod
     def pack(cls, role: Role, name: str, content: bytes) -> "EmbeddedFile":
+        """Compress a file's contents into a record. The record names its role if no key does."""
         # The digits of frame headers take zlib's usual level five times as long, for little gain.
         data = base64.b64encode(zlib.compress(content, 1 if role == "remainder" else -1)).decode()
         digest = hashlib.sha256(content).hexdigest()
@@ -68,7 +71,7 @@ class EmbeddedFile(NamedTuple):
         return str(self.record.get("name"))
 
     def content(self, room: int = LARGEST_FILE) -> bytes:
-        """Unpack it, and refuse it as soon as it proves larger than `room`, or than any file may be."""
+        """Unpack the contents. Raises FormatError as soon as they prove larger than `room`."""
         label = f"the embedded file {self.name!r:.80}"
         require(self.record.get("encoding") == _ENCODING, f"{label} has an unknown encoding")
         inflater = zlib.decompressobj()
@@ -84,7 +87,10 @@ class EmbeddedFile(NamedTuple):
 
 
 def embedded_files(metadata: Json, extended: Sequence[Json] = ()) -> Iterator[EmbeddedFile]:
-    """`extended` are the extension's records. Those of a later version's roles are passed over."""
+    """Yield the files in `metadata`, and those among the extension's records, `extended`.
+
+    A record with a role that only a later version knows is passed over.
+    """
     yield from (
         EmbeddedFile(record["role"], record) for record in extended if record.get("role") in get_args(Role)
     )
@@ -95,7 +101,7 @@ def embedded_files(metadata: Json, extended: Sequence[Json] = ()) -> Iterator[Em
 
 
 def embedding_entries(files: Sequence[EmbeddedFile]) -> tuple[Json, list[Json]]:
-    """For `metadata`, and for the extension."""
+    """Sort files into the entries for `metadata` and the records for our extension."""
     entries: Json = {}
     for role, record in files:
         if role == "companion":
@@ -114,13 +120,13 @@ def location_of(path: Path) -> str:
 
 
 def recorded_location(metadata: Json) -> str:
-    """Compute the same digest from the path in an older header. It is empty if there is only a name."""
+    """Compute `location_of` from the path in an older header. Returns "" for a bare name."""
     path = metadata.get(_REAL_PATH_KEY) or metadata.get("source_path")
     return _digest(path) if isinstance(path, str) and path != file_name(path) else ""
 
 
 def _digest(real_path: str) -> str:
-    """The path is hashed as JSON, so that stray bytes are spelled as they are in an older header."""
+    """Hash a path as JSON, so that stray bytes are spelled as they are in an older header."""
     return hashlib.sha256(serialise(real_path)).hexdigest()
 
 
@@ -139,8 +145,10 @@ def private_names(paths: Iterable[str]) -> dict[str, str]:
     outside = {path: PureWindowsPath(path).parts for path in names if _is_outside(path)}
     for kept in range(1, max(map(len, outside.values()), default=0) + 1):
         uses = Counter(parts[-kept:] for parts in outside.values())
-        for path in [path for path, parts in outside.items() if uses[parts[-kept:]] == 1]:
-            names[path] = "/".join([ELSEWHERE, *(part for part in outside.pop(path)[-kept:] if part != "..")])
+        for path, parts in list(outside.items()):
+            if uses[parts[-kept:]] == 1:
+                names[path] = "/".join([ELSEWHERE, *(part for part in parts[-kept:] if part != "..")])
+                del outside[path]
     return names
 
 
@@ -176,7 +184,7 @@ def scientific_without_folders(scientific: Json) -> Json:
 
 
 def _link_without_folders(value: object) -> object:
-    """An HDF5 link to another file is listed among the fields as `link to PATH in FILE`."""
+    """Take the folders out of an HDF5 link, which a field lists as `link to PATH in FILE`."""
     if isinstance(value, str) and value.startswith("link to "):
         target, separator, file = value.partition(" in ")
         return target + separator + private_names([file])[file]

@@ -1,4 +1,4 @@
-"""Which axis of a stored array is which: as the user says, else as its file does, else as is usual."""
+"""Deciding which axis of a stored array is which: by the user's word, else its file's, else by custom."""
 
 import math
 import re
@@ -34,6 +34,8 @@ _ACROSS, _DOWN = re.compile(r".*(x|col(umn)?s?)|x.*"), re.compile(r".*(y|rows?)|
 
 
 class Axis(NamedTuple):
+    """What a file says about one axis of an array."""
+
     name: str = ""
     unit: str = ""
     step: float | None = None  # below 0 if its coordinates fall
@@ -46,6 +48,7 @@ class Axis(NamedTuple):
 
     @property
     def falls(self) -> bool:
+        """Whether the axis's coordinates decrease."""
         return self.falls_unevenly or (self.step_size is not None and self.step_size != self.step)
 
 
@@ -66,6 +69,8 @@ class Labels:
 
 
 class Arrangement(NamedTuple):
+    """How a stored array maps onto a scan: the role of each axis, and the chosen channel."""
+
     stored_shape: tuple[int, ...]
     roles: tuple[str, ...]  # of each stored axis; "" for one of length 1 that falls away
     origin: str  # user, file or assumed
@@ -76,7 +81,7 @@ class Arrangement(NamedTuple):
 
     @property
     def axes(self) -> list[int]:
-        """The stored axes that are the scan's, in its order."""
+        """The indices of the stored axes, in the order y, x (or frame), ky, kx."""
         return [self.roles.index(role) for role in ("y", "x", "frame", "ky", "kx") if role in self.roles]
 
     @property
@@ -97,6 +102,7 @@ class Arrangement(NamedTuple):
 
     @property
     def declared(self) -> Declared | None:
+        """The scan shape, if the array has two scan axes."""
         rows, columns = self.shape[:2]
         return Declared((rows, columns), "array", "the array's shape") if "y" in self.roles else None
 
@@ -111,7 +117,10 @@ class Arrangement(NamedTuple):
 
 
 def arrange(name: str, shape: tuple[int, ...], labels: Labels, selection: Selection) -> Arrangement:
-    """With a channel chosen, which may be one scan of a series."""
+    """Decide the order of an array's axes, which of them to reverse, and which channel to take.
+
+    A channel may be one scan of a series.
+    """
     if selection.axes and _takes_axes(name, shape, labels, selection):
         arrangement = order_of(name, shape, labels, selection.axes)
         arrangement = arrangement._replace(origin=selection.axes_from or ASSUMED)
@@ -123,7 +132,8 @@ def arrange(name: str, shape: tuple[int, ...], labels: Labels, selection: Select
         reading=selection.reading or Reading(falling, labels.packing), name=name
     )
     if "channel" in arrangement.roles:
-        check_frames(name, count := shape[arrangement.roles.index("channel")], arrangement.detector)
+        count = shape[arrangement.roles.index("channel")]
+        check_frames(name, count, arrangement.detector)
         names = list(labels.channels if len(labels.channels) == count else map(str, range(count)))
         subject = f"{name}, a series of scans," if "y" in arrangement.roles else name
         return arrangement._replace(channels=names, channel=_choose(subject, names, selection.channel))
@@ -133,7 +143,10 @@ def arrange(name: str, shape: tuple[int, ...], labels: Labels, selection: Select
 
 
 def _takes_axes(name: str, shape: tuple[int, ...], labels: Labels, selection: Selection) -> bool:
-    """In a folder, given axes are for the arrays that they fit and whose files say nothing of theirs."""
+    """Tell whether the selection's axes apply to this array.
+
+    In a folder they apply only to the arrays that they fit, and whose files say nothing of their own.
+    """
     if not selection.only_if_unrecorded:
         return True
     try:
@@ -144,15 +157,18 @@ def _takes_axes(name: str, shape: tuple[int, ...], labels: Labels, selection: Se
 
 
 def order_of(name: str, shape: tuple[int, ...], labels: Labels, given: str | None = None) -> Arrangement:
+    """Give each axis of an array its role: from the `given` order, or else from the labels."""
     if len(shape) < 3:
         raise SourceError(f"{name} is {shape_text(shape)}, so it is not a scan. Pass one with 3 to 5 axes.")
     if given == AS_STORED:
-        given = PLAIN_ORDERS[len(shape) == 3]
+        given = "frame,ky,kx" if len(shape) == 3 else "y,x,ky,kx"
     if text := given or labels.order:
-        roles, origin = text.split(","), "user" if given else "file"
+        roles = text.split(",")
+        origin = "user" if given else "file"
         if len(roles) == len(_kept(shape, len(roles))) - 1 == 4:
             roles.insert(0, "channel")
-        if len(kept := _kept(shape, len(roles))) != len(roles):
+        kept = _kept(shape, len(roles))
+        if len(kept) != len(roles):
             raise SourceError(
                 f"{name} is {shape_text(shape)}, but --axes names {len(roles)} axes. Name each of them."
             )
@@ -170,7 +186,7 @@ def order_of(name: str, shape: tuple[int, ...], labels: Labels, given: str | Non
 
 
 def _choose(name: object, channels: list[str], wanted: str | int | None) -> int:
-    """By name, or by position counted from 0."""
+    """Return the index of the channel that is wanted, by name or by its position counted from 0."""
     if wanted is None and len(channels) == 1:
         return 0
     for choices in (channels, [str(index) for index in range(len(channels))]):
@@ -181,6 +197,7 @@ def _choose(name: object, channels: list[str], wanted: str | int | None) -> int:
 
 
 def calibration_of(arrangement: Arrangement, labels: Labels) -> Quantities:
+    """Return the calibration that a file records, with the steps of the array's axes."""
     steps = {
         _STEPS[role]: calibration.measured(
             _STEPS[role], axis.step_size, axis.unit, f"the step of axis {index}"
@@ -202,7 +219,7 @@ def flags_of(arrangement: Arrangement, labels: Labels) -> Mask | None:
 
 
 def says_it_is_a_scan(arrangement: Arrangement, labels: Labels) -> bool:
-    """Of diffraction patterns, at positions along two axes."""
+    """Tell whether the labels show diffraction patterns at positions along two axes."""
     is_whole = "channel" not in arrangement.roles and not labels.unusual_scan
     raster = arrangement.declared or labels.scan
     sizes = (*raster.raster, *arrangement.detector) if raster else (1,)
@@ -211,19 +228,22 @@ def says_it_is_a_scan(arrangement: Arrangement, labels: Labels) -> bool:
 
 
 def could_be_patterns(arrangement: Arrangement, labels: Labels) -> bool:
-    """False if the units show that the frames are images or spectra."""
+    """Tell whether the frames may be diffraction patterns. Units may show images or spectra."""
     axes = [labels.axes[axis] for axis in arrangement.axes[-2:]] if labels.axes else []
     return all(_kind_by_unit(axis) in (None, _DETECTOR) for axis in axes)
 
 
 def _kept(shape: tuple[int, ...], count: int) -> list[int]:
-    """Axes of length 1 fall away, the first ones first, while there are more than `count`."""
+    """List the axes that remain when those of length 1 are dropped, from the first, down to `count` axes."""
     spare = [axis for axis, size in enumerate(shape) if size == 1][: max(len(shape) - count, 0)]
     return [axis for axis in range(len(shape)) if axis not in spare]
 
 
 def _roles(axes: list[Axis], shape: list[int], is_column_major: bool) -> tuple[list[str], str]:
-    order = list(range(len(axes)))[:: -1 if is_column_major else 1]
+    """Infer each axis's role from units, names and HyperSpy's flags. Also returns "file" or ASSUMED."""
+    order = list(range(len(axes)))
+    if is_column_major:
+        order.reverse()
     names = [re.sub(r"[\W_]", "", axis.name.lower()) for axis in axes]
     by_unit = list(map(_kind_by_unit, axes))
     by_name = [next((kind for kind, form in _BY_NAME.items() if form.fullmatch(n)), None) for n in names]
@@ -245,7 +265,8 @@ def _roles(axes: list[Axis], shape: list[int], is_column_major: bool) -> tuple[l
         series = min(rest, key=lambda axis: (kinds[axis] != _OTHER, kinds[axis] == _SCAN))
         roles[rest.pop(rest.index(series))] = "channel"
     # In py4DSTEM's names, such as Rx, x is the slow axis.
-    names = [""] * len(names) if {"rx", "ry"} & set(names) else names
+    if {"rx", "ry"} & set(names):
+        names = [""] * len(names)
     for pair, (down, across) in ((rest, ("y", "x")), (detector, ("ky", "kx"))):
         if len(pair) == 2:
             is_swapped = _ACROSS.fullmatch(names[pair[0]]) and _DOWN.fullmatch(names[pair[1]])
@@ -254,13 +275,17 @@ def _roles(axes: list[Axis], shape: list[int], is_column_major: bool) -> tuple[l
 
 
 def _kind_by_unit(axis: Axis) -> str | None:
-    """A detector's pixels have a length too, and an axis that nobody calibrated has a step of 1."""
+    """Tell from its unit whether an axis is the scan's, the detector's or another's.
+
+    A length alone proves nothing: a detector's pixels have one too, and an uncalibrated axis has a step of 1.
+    """
     if step := calibration.measured(calibration.SCAN_STEP[0], axis.step_size, axis.unit, ""):
         return _SCAN if step.value < _FINEST_PIXEL_ANGSTROM and axis.step_size != 1 else None
     return _BY_UNIT.get(calibration.kind_of(axis.unit) or "")
 
 
 def _named_detector(order: list[int], kinds: Sequence[str | None]) -> list[int] | None:
+    """Return the two axes whose kind is the detector's, if there are exactly two."""
     named = [axis for axis in order if kinds[axis] == _DETECTOR]
     if len(named) == 3 and len(order) == 5:  # a series of tilts
         return next((pair for pair in (named[1:], named[:2]) if abs(pair[0] - pair[1]) == 1), None)
@@ -268,5 +293,6 @@ def _named_detector(order: list[int], kinds: Sequence[str | None]) -> list[int] 
 
 
 def _besides_scan(order: list[int], kinds: Sequence[str | None]) -> list[int] | None:
+    """Return the detector's axes by exclusion, if exactly two axes are the scan's."""
     rest = [axis for axis in order if kinds[axis] in (None, _DETECTOR)]
     return rest[-2:] if kinds.count(_SCAN) == 2 and len(rest) >= 2 else None

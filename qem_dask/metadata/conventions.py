@@ -34,7 +34,7 @@ _DUBIOUS_VOLTAGES = (400, 5000)  # without a unit, a number below is in kV, and 
 
 
 class Tree(NamedTuple):
-    """A file, seen from one of its arrays."""
+    """The groups, attributes and small arrays of a file, seen from one of its arrays."""
 
     name: str  # of the array
     shape: tuple[int, ...]
@@ -45,12 +45,14 @@ class Tree(NamedTuple):
     fill_value: object = None  # of a Zarr 2 array, which to xarray is its `_FillValue`
 
     def beside(self, name: str) -> str:
+        """Return the path of a sibling of the array."""
         return posixpath.join(posixpath.dirname(self.name), name)
 
 
 def labels_of(tree: Tree) -> Labels:
-    dialects = (_hyperspy, _emd, _velox, _own_export, _nexus, _coordinates, _matlab)
-    labels = next(filter(None, (dialect(tree) for dialect in dialects)), Labels())
+    """Read an array's axes, calibration, packing and mask, by the first convention that its file follows."""
+    conventions = (_hyperspy, _emd, _velox, _own_export, _nexus, _coordinates, _matlab)
+    labels = next(filter(None, (convention(tree) for convention in conventions)), Labels())
     fields = dict(_nearest_first(tree))
     prefix = f"{tree.name}@"
     attributes = {key.removeprefix(prefix): fields[key] for key in fields if key.startswith(prefix)}
@@ -68,14 +70,17 @@ def labels_of(tree: Tree) -> Labels:
 
 
 def main_array(shapes: dict[str, tuple[int, ...]], is_scan: Callable[[str], bool]) -> str | None:
-    """The only one, or the largest if it is a series or the only scan. Never a small one beside it."""
+    """Choose a file's array of frames: the only one, or the largest if that is a series or the only scan.
+
+    Returns None if the user must choose. A small array beside a larger one is never taken.
+    """
     largest = max(shapes, key=lambda name: math.prod(shapes[name]), default=None)
     is_series = largest is not None and sum(size > 1 for size in shapes[largest]) > 4
     return largest if len(shapes) == 1 or is_series or list(filter(is_scan, shapes)) == [largest] else None
 
 
 def settings_in(fields: Json) -> Quantities:
-    """Where several keys give a quantity, the first counts."""
+    """Find the microscope's settings among a file's fields. The first key that gives a quantity counts."""
     found: Quantities = {}
     for quantity, ending in _KEYS.items():
         pattern = re.compile(rf"(^|[/@])({ending})(_(?P<unit>[a-z]+))?$", re.IGNORECASE)
@@ -99,7 +104,7 @@ def axis_along(name: str, unit: str, coordinates: HostArray | None) -> Axis:
 
 
 def own_calibration(known: Json) -> Quantities:
-    """From what `Calibration.known` gave."""
+    """Read back a calibration that `Calibration.known` gave, as our own exports record it."""
     found: dict[str, Measured | None] = {}
     for name, (paths, unit) in calibration.FIELDS.items():
         values = known.get(name) if len(paths) > 1 else [known.get(name)]
@@ -124,7 +129,8 @@ def _py4dstem_orientation(tree: Tree) -> Quantities:
             degrees, flip = f"{match[1]}QR_rotation_degrees", f"{match[1]}QR_flip"
             from_radians = {degrees: math.degrees(value)} if not match[3] and is_finite(value) else {}
             found = _orientation(from_radians | tree.fields, degrees, flip)
-            if not (turn := found.get(calibration.ROTATION)):
+            turn = found.get(calibration.ROTATION)
+            if not turn:
                 return {}
             if scalar(tree.fields, flip) == 1:  # it swaps the axes, where we reverse the rows
                 found[calibration.ROTATION] = turn._replace(value=turn.value - 90)
@@ -137,6 +143,7 @@ def _unit_of(fields: Json, key: str) -> str:
 
 
 def _usual_unit(quantity: str, key: str, value: Any) -> str:
+    """Return the unit that a value without one is taken to have, or "" if that is in doubt."""
     low, high = _DUBIOUS_VOLTAGES
     if quantity == calibration.VOLTAGE and is_positive(value) and not low < value < high:
         return "kV" if value <= low else "V"
@@ -144,7 +151,10 @@ def _usual_unit(quantity: str, key: str, value: Any) -> str:
 
 
 def _nearest_first(tree: Tree) -> Iterator[tuple[str, Any]]:
-    """Without what belongs to another signal, or to the file that this one was made from."""
+    """Yield the file's fields, those nearest to the array first.
+
+    Fields of another signal, and of the file that this one was made from, are skipped.
+    """
     signal = re.match(r"(Experiments|signals)/[^/]+(?=/)", tree.name)
     for key in sorted(tree.fields, key=lambda key: -len(posixpath.commonprefix([key, tree.name]))):
         is_anothers = signal and re.match(rf"{signal[1]}/(?!{re.escape(signal[0].split('/')[1])}[/@])", key)
@@ -153,7 +163,8 @@ def _nearest_first(tree: Tree) -> Iterator[tuple[str, Any]]:
 
 
 def _hyperspy(tree: Tree) -> Labels | None:
-    fields, groups = tree.fields, [tree.beside(f"axis-{axis}") for axis in range(len(tree.shape))]
+    fields = tree.fields
+    groups = [tree.beside(f"axis-{axis}") for axis in range(len(tree.shape))]
     if not tree.name.endswith("/data") or f"{groups[-1]}@navigate" not in fields:
         return None
     axes = []
@@ -170,8 +181,9 @@ def _hyperspy(tree: Tree) -> Labels | None:
 
 
 def _emd(tree: Tree) -> Labels | None:
-    """Berkeley's layout counts its axes from 1, and py4DSTEM's from 0."""
-    fields, first = tree.fields, 0 if tree.beside("dim0") in tree.fields else 1
+    """Read the labels of an EMD file. Berkeley's layout counts its axes from 1, and py4DSTEM's from 0."""
+    fields = tree.fields
+    first = 0 if tree.beside("dim0") in tree.fields else 1
     paths = [tree.beside(f"dim{axis + first}") for axis in range(len(tree.shape))]
     if not all(path in fields for path in paths):
         return None
@@ -191,7 +203,8 @@ def _emd(tree: Tree) -> Labels | None:
 def _velox(tree: Tree) -> Labels | None:
     if not re.fullmatch("Data/Image/[^/]+/Data", tree.name) or len(tree.shape) != 3:
         return None
-    labels, stored = Labels(order="ky,kx,frame"), tree.numbers(tree.beside("Metadata"))
+    labels = Labels(order="ky,kx,frame")
+    stored = tree.numbers(tree.beside("Metadata"))
     with suppress(ValueError, TypeError, AttributeError, RecursionError):
         about = json.loads(np.asarray(stored, np.uint8).tobytes().rstrip(b"\0"))
         optics, image = about.get("Optics", {}), about.get("BinaryResult", {})
@@ -229,7 +242,7 @@ def _nexus(tree: Tree) -> Labels | None:
 
 
 def _coordinates(tree: Tree) -> Labels | None:
-    """HDF5's dimension scales, which netCDF uses, and the names of dimensions in Zarr."""
+    """Read axes from HDF5's dimension scales, which netCDF uses, or from Zarr's names of dimensions."""
     if not any(tree.dimensions):
         return None
     axes = [_axis_at(tree, path, posixpath.basename(path)) for path in tree.dimensions]
@@ -241,7 +254,8 @@ def _matlab(tree: Tree) -> Labels | None:
 
 
 def _axis_at(tree: Tree, path: str, name: str) -> Axis:
-    coordinates, scale = tree.numbers(path) if path else None, scalar(tree.fields, f"{path}@scale_factor")
+    coordinates = tree.numbers(path) if path else None
+    scale = scalar(tree.fields, f"{path}@scale_factor")
     if coordinates is not None and is_finite(scale):
         coordinates = coordinates * float(scale)
     return axis_along(name, _unit_of(tree.fields, path), coordinates)

@@ -1,4 +1,4 @@
-"""The dataset.yaml beside a scan: which of its entries is the scan's, and the calibration that it gives."""
+"""Reading the dataset.yaml beside a scan: which entry is the scan's, and the calibration that it gives."""
 
 import hashlib
 import os
@@ -36,27 +36,31 @@ _ORIENTATION = {
 }
 _SECTIONS = ("schema", "session", "microscope", "calibrations", "files", "specimen")
 _ENTRY_KEYS = ("master", "mag", _SCAN_STEP, _DETECTOR_STEP, *_ORIENTATION)
-_HOMES = dict.fromkeys((*_SETTINGS, _DETECTOR_STEP, *_ORIENTATION), "microscope")
-_HOMES |= {_SCAN_STEP: "calibrations.default"}
+_SECTION_OF = dict.fromkeys((*_SETTINGS, _DETECTOR_STEP, *_ORIENTATION), "microscope")
+_SECTION_OF |= {_SCAN_STEP: "calibrations.default"}
 
 
-class _Scan(NamedTuple):
+class _ScanNames(NamedTuple):
+    """The names by which a dataset.yaml may refer to a scan."""
+
     path: Path
     stem: str
     names: Sequence[str]  # of it, and of any file that goes with it
 
 
 class _FilesEntry(NamedTuple):
+    """The entry under `files` that is a scan's, and how it was matched."""
+
     key: str
     values: Json
     match: str
 
 
 class _UnreadCalibrationError(Exception):
-    """The file holds calibration that would be passed over. Its arguments say why."""
+    """The file holds calibration that would be ignored. The arguments say why."""
 
 
-def read_notes(scan: Path, stem: str, other_names: Sequence[str], *, strictly: bool) -> SidecarMetadata:
+def find_sidecar(scan: Path, stem: str, other_names: Sequence[str], *, strictly: bool) -> SidecarMetadata:
     """Read the dataset.yaml beside a scan, if there is one.
 
     Calibration that cannot be read raises SourceError, or is only a warning unless `strictly`.
@@ -68,29 +72,32 @@ def read_notes(scan: Path, stem: str, other_names: Sequence[str], *, strictly: b
             raise SourceError(f"{scan.parent} has both {' and '.join(SIDECAR_NAMES)}. Keep one of them.")
         if renamed and not paths:
             raise SourceError(f"{renamed[0]} is not read under that name. Take .txt off it.")
-        return notes_from(paths[0], scan, stem, other_names) if paths else SidecarMetadata()
+        return read_sidecar(paths[0], scan, stem, other_names) if paths else SidecarMetadata()
     except SourceError as error:
         if strictly:
             raise
         return SidecarMetadata(warnings=[str(error)])
 
 
-def notes_from(path: Path, scan: Path, stem: str, other_names: Sequence[str]) -> SidecarMetadata:
-    """Read what a file says of a scan. A fault in its calibration raises SourceError; any other warns."""
+def read_sidecar(path: Path, scan: Path, stem: str, other_names: Sequence[str]) -> SidecarMetadata:
+    """Read what the file at `path` says of a scan.
+
+    A fault in the calibration raises SourceError. Any other fault becomes a warning.
+    """
     try:
         if not os.path.isfile(path):  # a pipe would block
             raise ValueError("there is no such file")
         with path.open("rb") as file:
             content = file.read(yaml_loader.LARGEST + 1)
         document = mapping(yaml_loader.load(content), "its top level")
-        if not document.keys() & {*_SECTIONS, *_HOMES}:  # other programs use the name too
+        if not document.keys() & {*_SECTIONS, *_SECTION_OF}:  # other programs use the name too
             return SidecarMetadata(
                 warnings=[f"{path} is not used, since it does not begin with schema: {SCHEMA}."]
             )
         if document.get("schema") != SCHEMA:
             raise NotUnderstoodError("schema", document.get("schema"), SCHEMA)
         digest = hashlib.sha256(content).hexdigest()
-        return _notes_in(path, document, digest, _Scan(scan, stem, [scan.name, *other_names]))
+        return _parse_sidecar(path, document, digest, _ScanNames(scan, stem, [scan.name, *other_names]))
     except (OSError, ValueError, NotUnderstoodError, _UnreadCalibrationError) as error:
         raise SourceError(
             f"The calibration in {path} cannot be read: {reason(error)}. "
@@ -98,33 +105,36 @@ def notes_from(path: Path, scan: Path, stem: str, other_names: Sequence[str]) ->
         ) from None
 
 
-def _notes_in(path: Path, document: Json, digest: str, scan: _Scan) -> SidecarMetadata:
+def _parse_sidecar(path: Path, document: Json, digest: str, scan: _ScanNames) -> SidecarMetadata:
     problems = list(misspelt(document, "", ("session", "specimen")))
     entry = _entry_of(scan, mapping(document.get("files"), "files"), problems)
     evidence = f"{path.name} sha256:{digest}"
     if entry:
         evidence += f", files[{file_name(entry.key)}] {entry.match}"
-    notes = _calibration(document, entry, evidence, problems)
+    sidecar = _calibration(document, entry, evidence, problems)
     if document.get("specimen") is not None:
         try:
             own = entry.values if entry else {}
             sample, cifs = read_specimen(path, document["specimen"], own, evidence, problems)
-            notes = notes._replace(sample=sample, documents=[*notes.documents, *cifs])
+            sidecar = sidecar._replace(sample=sample, documents=[*sidecar.documents, *cifs])
         except (NotUnderstoodError, FormatError) as error:
             problems.append(f"{error}. The specimen is left out")
-    return notes._replace(warnings=[f"{path}: {problem}." for problem in problems])
+    return sidecar._replace(warnings=[f"{path}: {problem}." for problem in problems])
 
 
-def _entry_of(scan: _Scan, files: Json, problems: list[str]) -> _FilesEntry | None:
+def _entry_of(scan: _ScanNames, files: Json, problems: list[str]) -> _FilesEntry | None:
+    """Find a scan's entry under `files`: by its master's name, or else by its final number."""
     stem, number = scan.stem, _final_number(scan.stem)
     entries = {key: mapping(each, key) for key, each in files.items() if isinstance(each, dict)}
     for key, values in entries.items():
         if values.get("master") in (*scan.names, f"{stem}_master.h5"):
             return _FilesEntry(key, values, "by name")
     numbered = [key for key in files if number is not None and _final_number(key) == number]
-    if key := next((key for key in numbered if key in entries and "master" not in entries[key]), ""):
+    key = next((key for key in numbered if key in entries and "master" not in entries[key]), "")
+    if key:
         own_stems = {stem, *(Path(name).stem for name in scan.names)}
-        if not (rivals := sorted(set(_stems_numbered(scan.path, number)) - own_stems)):
+        rivals = sorted(set(_stems_numbered(scan.path, number)) - own_stems)
+        if not rivals:
             return _FilesEntry(key, entries[key], "by scan number")
         problems.append(
             f"files.{key} is not used, since it could mean {stem} or {rivals[0]}. Give it a master"
@@ -146,6 +156,7 @@ def _final_number(name: str) -> int | None:
 
 
 def _stems_numbered(scan: Path, number: int | None) -> Iterator[str]:
+    """Yield the stems of the scans and .qem files beside `scan` whose names end in `number`."""
     endings = "|".join(
         map(re.escape, ("_master.h5", f"{scan.suffix}.qem", ".qem", *{scan.suffix} - {".h5", ""}))
     )
@@ -168,15 +179,15 @@ def _check_keys(document: Json, microscope: Json, rows: Json, own: Json, where: 
         {key: rows[key] for key in rows if key != own.get("mag")}, "calibrations.", ["default"]
     )
     for section in (document, document.get("session"), microscope, rows, *rows.values(), own):
-        for key in _HOMES.keys() & section if isinstance(section, dict) else ():
+        for key in _SECTION_OF.keys() & section if isinstance(section, dict) else ():
             if section is own:
                 is_read = key in _ENTRY_KEYS
-            elif _HOMES[key] == "microscope":
+            elif _SECTION_OF[key] == "microscope":
                 is_read = section is microscope
             else:
                 is_read = any(section is row for row in rows.values())
             if not is_read:
-                faults.append(f"{key} is not read where it stands. Put it under {_HOMES[key]}")
+                faults.append(f"{key} is not read where it stands. Put it under {_SECTION_OF[key]}")
     if faults:
         raise _UnreadCalibrationError(". ".join(sorted(set(faults))[:_MOST_FAULTS_SHOWN]))
 
@@ -184,6 +195,7 @@ def _check_keys(document: Json, microscope: Json, rows: Json, own: Json, where: 
 def _calibration(
     document: Json, entry: _FilesEntry | None, evidence: str, problems: list[str]
 ) -> SidecarMetadata:
+    """Collect a scan's overrides, with a document that records the values that were used."""
     session, microscope, rows = (mapping(document.get(key), key) for key in _SECTIONS[1:4])
     own, where = (entry.values, f"files.{entry.key}.") if entry else ({}, "")
     _check_keys(document, microscope, rows, own, where)
@@ -193,20 +205,26 @@ def _calibration(
             values[path] = positive(given, f"microscope.{key}")
             if allowed := calibration.allowed_instead(path, values[path]):
                 raise NotUnderstoodError(f"microscope.{key}", given, allowed)
-    for place, holder in (("microscope.", microscope), (where, own)):
+    for place, section in (("microscope.", microscope), (where, own)):
         for key, (path, read) in _ORIENTATION.items():
-            if holder.get(key) is not None:
-                values[path] = read(holder[key], place + key)
+            if section.get(key) is not None:
+                values[path] = read(section[key], place + key)
     scan_step = _scan_step(own, where, rows, problems)
-    holder, where = (own, where) if _DETECTOR_STEP in own else (microscope, "microscope.")
-    detector_step = _detector_step(holder.get(_DETECTOR_STEP), where + _DETECTOR_STEP)
+    section, where = (own, where) if _DETECTOR_STEP in own else (microscope, "microscope.")
+    detector_step = _detector_step(section.get(_DETECTOR_STEP), where + _DETECTOR_STEP)
     for paths, steps in ((calibration.SCAN_STEP, scan_step), (calibration.DETECTOR_STEP, detector_step)):
         values |= zip(paths, steps or (), strict=False)
+    used_entry = None
+    if entry:
+        used_entry = {
+            "key": file_name(entry.key),
+            "master": _text_or_none(own.get("master")),
+            "mag": _text_or_none(own.get("mag")),
+        }
     used = {
         "session": _text_or_none(session.get("name")) or "None",
         "microscope": {key: microscope[key] if path in values else None for key, path in _SETTINGS.items()},
-        "file": entry
-        and {"key": file_name(entry.key)} | {key: _text_or_none(own.get(key)) for key in ("master", "mag")},
+        "file": used_entry,
         "calibration": {_SCAN_STEP: scan_step, _DETECTOR_STEP: detector_step},
     }
     overrides = {path: Measured(value, evidence) for path, value in values.items()}
@@ -214,22 +232,28 @@ def _calibration(
 
 
 def _scan_step(own: Json, where: str, rows: Json, problems: list[str]) -> list[float] | None:
-    holders = [(where, own)]
-    if (mag := own.get("mag")) is not None and yaml_loader.words(mag, f"{where}mag") not in rows:
-        for name in (name for name in rows if _letters_of(name) == _letters_of(str(mag))):
-            raise NotUnderstoodError(f"{where}mag", mag, f"spelt as under calibrations: {name}")
+    """Find the scan step: in the scan's entry, else under its `mag`, else under `default`."""
+    sections = [(where, own)]
+    mag = own.get("mag")
+    if mag is not None and yaml_loader.words(mag, f"{where}mag") not in rows:
+        for name in rows:
+            if _letters_of(name) == _letters_of(str(mag)):
+                raise NotUnderstoodError(f"{where}mag", mag, f"spelt as under calibrations: {name}")
         problems.append(
             f"{where}mag is {mag}, which is not under calibrations. The default there is used, if any"
         )
-    for name in filter(rows.__contains__, (str(mag), "default") if mag is not None else ["default"]):
-        holders.append((f"calibrations.{name}.", mapping(rows[name], f"calibrations.{name}")))
-        for fault in misspelt(holders[-1][1], holders[-1][0], [_SCAN_STEP]):
-            raise _UnreadCalibrationError(fault)
-    for place, holder in holders:
-        if (given := holder.get(_SCAN_STEP)) is not None:
+    for name in ["default"] if mag is None else [str(mag), "default"]:
+        if name in rows:
+            row = mapping(rows[name], f"calibrations.{name}")
+            if fault := next(misspelt(row, f"calibrations.{name}.", [_SCAN_STEP]), None):
+                raise _UnreadCalibrationError(fault)
+            sections.append((f"calibrations.{name}.", row))
+    for place, section in sections:
+        if (given := section.get(_SCAN_STEP)) is not None:
             steps = positives(given, place + _SCAN_STEP, [2], "two numbers, such as [0.5, 0.5]")
-            for allowed in filter(None, map(calibration.allowed_instead, calibration.SCAN_STEP, steps)):
-                raise NotUnderstoodError(place + _SCAN_STEP, given, allowed)
+            for path, step in zip(calibration.SCAN_STEP, steps, strict=True):
+                if allowed := calibration.allowed_instead(path, step):
+                    raise NotUnderstoodError(place + _SCAN_STEP, given, allowed)
             return steps
     return None
 
@@ -241,13 +265,15 @@ def _letters_of(name: str) -> str:
 def _detector_step(given: Any, key: str) -> list[float] | None:
     if given is None:
         return None
-    steps = (
-        positives(given, key, [1, 2], "one number or two")
-        if isinstance(given, list)
-        else [positive(given, key)]
-    )
+    if not isinstance(given, list):
+        step = positive(given, key)
+        return [step, step]
+    steps = positives(given, key, [1, 2], "one number or two")
     return [steps[0], steps[-1]]
 
 
 def _text_or_none(value: object) -> str | None:
     return None if value is None or isinstance(value, list | dict) else str(value)
+
+
+notes_from = read_sidecar  # FORWARD

@@ -16,7 +16,7 @@ from qem_dask.util.memory import HostArray
 
 
 class Packing(NamedTuple):
-    """A value is `code * scale_factor + add_offset`, or NaN for a code in `missing`."""
+    """The rule that turns stored codes into values: `code * scale_factor + add_offset`, or NaN if missing."""
 
     scale_factor: float = 1
     add_offset: float = 0
@@ -43,7 +43,7 @@ class Packing(NamedTuple):
             exact = (values.astype(np.float64) - self.add_offset) / self.scale_factor
             codes = np.asarray(exact if code_type.kind == "f" else np.rint(exact)).astype(code_type)
         bits = values.view(f"u{values.itemsize}")
-        for code, mark in self._marks(code_type, values.dtype):
+        for code, mark in self._nan_bits(code_type, values.dtype):
             codes[bits == mark] = code
         return codes
 
@@ -54,19 +54,20 @@ class Packing(NamedTuple):
             if self.add_offset:  # adding 0 would turn -0.0 into 0.0
                 values += self.add_offset
         bits = values.view(f"u{values.itemsize}")
-        for code, mark in self._marks(codes.dtype, value_type):
+        for code, mark in self._nan_bits(codes.dtype, value_type):
             bits[codes == code] = mark
         return values
 
     def _gives_back(self, values: HostArray, codes: HostArray) -> bool:
         return self.pack(values, codes.dtype).tobytes() == codes.tobytes()
 
-    def _marks(self, code_type: np.dtype[Any], value_type: np.dtype[Any]) -> list[tuple[float, int]]:
+    def _nan_bits(self, code_type: np.dtype[Any], value_type: np.dtype[Any]) -> list[tuple[float, int]]:
         """Give each missing code the bits of a NaN of its own. Stored floats may hold the plain NaN."""
         nan = np.array(np.nan, value_type).view(f"u{value_type.itemsize}").item()
         limits = np.finfo(code_type) if code_type.kind == "f" else np.iinfo(code_type)
         possible = [code for code in self.missing if float(limits.min) <= code <= float(limits.max)]
-        return [(code, nan + index) for index, code in enumerate(possible, code_type.kind == "f")]
+        first = 1 if code_type.kind == "f" else 0
+        return [(code, nan + index) for index, code in enumerate(possible, first)]
 
 
 @lru_cache(maxsize=16)
@@ -96,7 +97,7 @@ def packing_in(attributes: Json) -> Packing | None:
 
 
 def _number(mark: Any) -> float | None:
-    """In a Zarr 3 store, xarray writes a float's fill value as the base64 of a double."""
+    """Read a fill value. In a Zarr 3 store, xarray writes that of a float as the base64 of a double."""
     if isinstance(mark, str):
         with suppress(ValueError):
             mark = np.frombuffer(base64.b64decode(mark, validate=True), "<f8").item()

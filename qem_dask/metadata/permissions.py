@@ -22,30 +22,33 @@ _LARGEST_LISTING, _LARGEST_PACKED_LISTING = 32 * MIB, 4 * MIB
 _SEARCH = 1
 
 
-class Stamp(NamedTuple):
-    """What `restore` gives back of a file, besides its contents."""
+class FileAttributes(NamedTuple):
+    """The date, mode and group of a file, which `restore` gives back."""
 
     modified_ns: int
     mode: int | None = None
     group: int | None = None  # only if its members may do more than other users
 
     @classmethod
-    def of(cls, file: SourceFile) -> "Stamp":
+    def of(cls, file: SourceFile) -> "FileAttributes":
         if sys.platform == "win32":
             return cls(file.modified_ns)
         return cls(file.modified_ns, file.mode, file.group if _group_rights(file.mode) else None)
 
     @classmethod
-    def of_listed(cls, file: SourceFile) -> "Stamp":
-        """Make one that also heeds an access list, which gives the group's bits another meaning."""
+    def with_access_list(cls, file: SourceFile) -> "FileAttributes":
+        """Take a file's attributes, less the group rights that its access list denies.
+
+        Under an access list, the group's bits are only an upper bound.
+        """
         if _group_rights(file.mode):
             denied = ~Access.of([file.path], file.path).members << 3 & _group_rights(file.mode)
             file = file._replace(mode=file.mode & ~denied)
         return cls.of(file)
 
     @classmethod
-    def parse(cls, entry: Json) -> "Stamp | None":
-        """Read one from a header. Versions up to 0.2.0, and other programs, recorded none."""
+    def parse(cls, entry: Json) -> "FileAttributes | None":
+        """Read an entry of a header. Returns None for 0.2.0, 0.1.0 and other programs' files."""
         if "modified_ns" not in entry:
             return None
         return cls(
@@ -103,8 +106,11 @@ def folder_access(metadata: Json) -> Access | None:
 
 
 def listing_entries(store: Path, contents: Mapping[str, SourceFile]) -> Json:
-    """Pack the stamps of all that a store holds, unless there are too many. A folder's path ends in `/`."""
-    text = serialise({name: Stamp.of(file).to_json() for name, file in contents.items()})
+    """Pack the attributes of all that a store holds, unless there are too many.
+
+    A folder's path ends in `/`.
+    """
+    text = serialise({name: FileAttributes.of(file).to_json() for name, file in contents.items()})
     if len(text) > _LARGEST_LISTING:
         return {}
     record = EmbeddedFile.pack("store", store.name, text).record
@@ -112,13 +118,16 @@ def listing_entries(store: Path, contents: Mapping[str, SourceFile]) -> Json:
     return {LISTING_KEY: record} if len(record["data"]) <= _LARGEST_PACKED_LISTING else {}
 
 
-def read_listing(entry: Json) -> dict[str, Stamp]:
+def read_listing(entry: Json) -> dict[str, FileAttributes]:
     """Unpack the listing in a store's entry. It is empty if there is none."""
     if LISTING_KEY not in entry:
         return {}
     text = EmbeddedFile("store", of_kind(entry[LISTING_KEY], dict, LISTING_KEY)).content(_LARGEST_LISTING)
-    stamps = {}
+    listing = {}
     for name, each in parse_object(text, "the listing of its store").items():
-        if stamp := Stamp.parse(of_kind(each, dict, "each file of the listing")):
-            stamps[name] = stamp
-    return stamps
+        if attributes := FileAttributes.parse(of_kind(each, dict, "each file of the listing")):
+            listing[name] = attributes
+    return listing
+
+
+Stamp = FileAttributes  # FORWARD

@@ -12,7 +12,7 @@ import numpy as np
 
 from qem_dask.util.memory import HostArray, Indices
 
-_MOST_STRETCH = 16  # other rows are at most so many times longer or shorter than the square's
+_LARGEST_RATIO = 16  # other rows are at most so many times longer or shorter than the square's
 _SHORTEST_ROW = 3
 _FIRST_PAIRS, _PAIRS = 48, 256  # of frames: for a first look at every length, and for judging one
 _MOST_JUDGED = 4  # lengths
@@ -22,7 +22,7 @@ _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
 class FrameSummaries:
-    """A few numbers for each frame in `span`, read when they are first needed."""
+    """A few numbers that sum up each frame in `span`. A frame is read when it is first needed."""
 
     def __init__(self, summarise: Callable[[Indices], HostArray], span: range) -> None:
         self._summarise, self.span = summarise, span
@@ -69,53 +69,60 @@ class FrameSummaries:
         )
 
 
-def better_row_length(sample: FrameSummaries, side: int) -> int | None:
+def better_row_length(summaries: FrameSummaries, side: int) -> int | None:
     """Return a row length that fits the frames clearly better than `side`, if there is one."""
-    longest = min(side * _MOST_STRETCH, len(sample.span) // 2)
-    lengths = range(max(side // _MOST_STRETCH, _SHORTEST_ROW), longest + 1)
+    longest = min(side * _LARGEST_RATIO, len(summaries.span) // 2)
+    lengths = range(max(side // _LARGEST_RATIO, _SHORTEST_ROW), longest + 1)
     others = [length for length in lengths if side**2 % length == 0 and length != side]
     if not others or side > longest:
         return None
     first_look = [
-        sample.spread(_FIRST_PAIRS, max(each, side)) + lag for each in others for lag in (0, side, each)
+        summaries.spread(_FIRST_PAIRS, max(each, side)) + lag for each in others for lag in (0, side, each)
     ]
-    sample.fetch(np.concatenate(first_look))  # in one go, on all cores
-    promising = [each for each in others if _rows_are_more_alike(sample, each, side, _FIRST_PAIRS, sigmas=1)]
-    promising.sort(key=lambda each: sample.distances(sample.spread(_FIRST_PAIRS, each), each).mean())
+    summaries.fetch(np.concatenate(first_look))  # in one go, on all cores
+    promising = [
+        each for each in others if _rows_are_more_alike(summaries, each, side, _FIRST_PAIRS, sigmas=1)
+    ]
+    promising.sort(key=lambda each: summaries.distances(summaries.spread(_FIRST_PAIRS, each), each).mean())
     fitting = [
         each
         for each in promising[:_MOST_JUDGED]
-        if _rows_are_more_alike(sample, each, side, _PAIRS, sigmas=3) and _row_ends_agree(sample, each, side)
+        if _rows_are_more_alike(summaries, each, side, _PAIRS, sigmas=3)
+        and _row_ends_agree(summaries, each, side)
     ]
-    if not fitting or _repeats_a_pool(sample, side, fitting):
+    if not fitting or _repeats_a_pool(summaries, side, fitting):
         return None
     # Two true rows make a row that fits too, so a longer row has to be better, not just as good.
     divisors = [each for each in promising if each > side and any(length % each == 0 for length in fitting)]
     best, *longer = sorted({*fitting, *divisors})
-    firsts = sample.spread(_PAIRS, max(fitting))
+    firsts = summaries.spread(_PAIRS, max(fitting))
     for length in longer:
-        rows, shorter_rows = sample.distances(firsts, length), sample.distances(firsts, best)
-        ends = sample.row_ends(best, besides=length)
-        if _is_less(rows, shorter_rows, ratio=1, sigmas=2) and not _jump(sample, ends):
+        rows, shorter_rows = summaries.distances(firsts, length), summaries.distances(firsts, best)
+        ends = summaries.row_ends(best, besides=length)
+        if _is_less(rows, shorter_rows, ratio=1, sigmas=2) and not _jump(summaries, ends):
             best = length
     return best
 
 
-def _repeats_a_pool(sample: FrameSummaries, side: int, fitting: list[int]) -> bool:
+def _repeats_a_pool(summaries: FrameSummaries, side: int, fitting: list[int]) -> bool:
     """Tell whether frames are reused. A short, smooth period that fits is rather a row without noise."""
-    if not (period := sample.exact_period()):
+    if not (period := summaries.exact_period()):
         return False
-    firsts = sample.spread(_PAIRS, side)
-    is_smooth = _is_less(sample.distances(firsts, 1), sample.distances(firsts, side), ratio=0.5)
+    firsts = summaries.spread(_PAIRS, side)
+    is_smooth = _is_less(summaries.distances(firsts, 1), summaries.distances(firsts, side), ratio=0.5)
     return period >= _SMALLEST_POOL or period not in fitting or not is_smooth
 
 
-def _rows_are_more_alike(sample: FrameSummaries, length: int, side: int, pairs: int, sigmas: float) -> bool:
+def _rows_are_more_alike(
+    summaries: FrameSummaries, length: int, side: int, pairs: int, sigmas: float
+) -> bool:
     """Tell whether a frame is more like the one `length` later than the one a row of the square later."""
-    firsts = sample.spread(pairs, max(length, side))
+    firsts = summaries.spread(pairs, max(length, side))
 
     def beats(positions: Indices, lags: Indices | int, sigmas: float) -> bool:
-        return _is_less(sample.distances(positions, length), sample.distances(positions, lags), sigmas=sigmas)
+        return _is_less(
+            summaries.distances(positions, length), summaries.distances(positions, lags), sigmas=sigmas
+        )
 
     if not beats(firsts, side, sigmas):
         return False
@@ -123,83 +130,84 @@ def _rows_are_more_alike(sample: FrameSummaries, length: int, side: int, pairs: 
         # A lattice may fit across the ends of the square's rows, or within them. True rows do both.
         for columns in (side - 1 - firsts % length, firsts % (side - length)):
             group = np.unique(firsts - firsts % side + columns)
-            if not beats(
-                group[(group >= sample.span.start) & (group + side < sample.span.stop)], side, sigmas - 1
-            ):
+            group = group[(group >= summaries.span.start) & (group + side < summaries.span.stop)]
+            if not beats(group, side, sigmas - 1):
                 return False
     # With drift or layers, a frame that is only a part of a row later does as well.
     return beats(firsts, length // 4 + 1 + np.arange(firsts.size) % (length // 2), sigmas - 1)
 
 
-def _row_ends_agree(sample: FrameSummaries, length: int, side: int) -> bool:
+def _row_ends_agree(summaries: FrameSummaries, length: int, side: int) -> bool:
     """Tell whether the frames run on where the square's rows would end, and no lattice explains that."""
-    square_ends = sample.row_ends(side, besides=length)
-    if _jump(sample, square_ends):
+    square_ends = summaries.row_ends(side, besides=length)
+    if _jump(summaries, square_ends):
         return False
-    firsts = sample.spread(_PAIRS, max(length, side))
-    steps, rows, square_rows = (sample.distances(firsts, lag) for lag in (1, length, side))
+    firsts = summaries.spread(_PAIRS, max(length, side))
+    steps, rows, square_rows = (summaries.distances(firsts, lag) for lag in (1, length, side))
     is_streaky = _is_less(steps, square_rows, ratio=0.7)  # as a square
-    if rows.mean() < steps.mean() / 3 or _rows_are_equal(sample, length):
+    if rows.mean() < steps.mean() / 3 or _rows_are_equal(summaries, length):
         # The square would show a perfect lattice or layers, so the least sign of those counts.
         is_rough = steps.mean() > max(0.85 * square_rows.mean(), 2 * rows.mean())
-        runs_on = is_streaky and not _jump(sample, square_ends, sigmas=1)
-        if not (is_rough or runs_on) or _is_periodic(sample, length, side):
+        runs_on = is_streaky and not _jump(summaries, square_ends, sigmas=1)
+        if not (is_rough or runs_on) or _is_periodic(summaries, length, side):
             return False
-    ends = sample.row_ends(length, besides=side if length % side else None)
-    if _jump(sample, ends):
+    ends = summaries.row_ends(length, besides=side if length % side else None)
+    if _jump(summaries, ends):
         return True
-    if _oscillates(sample, length):
+    if _oscillates(summaries, length):
         return False
     # The scan's two edges look alike, as they may in a lattice or around a particle.
     if not square_ends.size:  # then only empty edges speak for the shorter rows
         return bool(ends.size) and _is_less(
-            sample.distances(ends, 1), np.full(ends.size, steps.mean()), ratio=0.7
+            summaries.distances(ends, 1), np.full(ends.size, steps.mean()), ratio=0.7
         )
-    return is_streaky or (_is_less(rows, square_rows, ratio=0.5) and not _is_periodic(sample, length, side))
+    return is_streaky or (
+        _is_less(rows, square_rows, ratio=0.5) and not _is_periodic(summaries, length, side)
+    )
 
 
-def _rows_are_equal(sample: FrameSummaries, length: int) -> bool:
+def _rows_are_equal(summaries: FrameSummaries, length: int) -> bool:
     """Tell whether the next row but one is as close as the next."""
-    if not (firsts := sample.spread(_PAIRS, 2 * length)).size:
+    if not (firsts := summaries.spread(_PAIRS, 2 * length)).size:
         return True
-    return not _is_less(sample.distances(firsts, length), sample.distances(firsts, 2 * length), ratio=0.85)
-
-
-def _is_periodic(sample: FrameSummaries, length: int, side: int) -> bool:
-    """Tell whether a frame's like returns within a row of the square, nearly as well as after `length`."""
-    firsts, longest = (
-        sample.spread(_PAIRS // 4, max(length, side)),
-        min(length // 2, side // 2, _LONGEST_PERIOD),
+    return not _is_less(
+        summaries.distances(firsts, length), summaries.distances(firsts, 2 * length), ratio=0.85
     )
+
+
+def _is_periodic(summaries: FrameSummaries, length: int, side: int) -> bool:
+    """Tell whether a similar frame comes within a row of the square, nearly as after `length`."""
+    firsts = summaries.spread(_PAIRS // 4, max(length, side))
+    longest = min(length // 2, side // 2, _LONGEST_PERIOD)
     firsts = np.unique(
-        np.maximum(firsts - np.maximum(firsts % side + longest + 1 - side, 0), sample.span.start)
+        np.maximum(firsts - np.maximum(firsts % side + longest + 1 - side, 0), summaries.span.start)
     )
-    row = sample.distances(firsts, length).mean()
-    steps = np.array([sample.distances(firsts, lag).mean() for lag in range(1, longest + 1)])
+    row = summaries.distances(firsts, length).mean()
+    steps = np.array([summaries.distances(firsts, lag).mean() for lag in range(1, longest + 1)])
     peaks = np.maximum.accumulate(steps)
     return bool(((peaks > 1.25 * row) & (steps < (row + peaks) / 2)).any())
 
 
-def _oscillates(sample: FrameSummaries, length: int) -> bool:
+def _oscillates(summaries: FrameSummaries, length: int) -> bool:
     """Tell whether a fraction of `length` fits as well, even across its row ends, as flicker does."""
-    firsts, ends = sample.spread(_FIRST_PAIRS, length), sample.row_ends(length)
-    row, step = (sample.distances(firsts, lag).mean() for lag in (length, 1))
-    for parts in range(2, min(length // _SHORTEST_ROW, _MOST_STRETCH) + 1):
+    firsts, ends = summaries.spread(_FIRST_PAIRS, length), summaries.row_ends(length)
+    row, step = (summaries.distances(firsts, lag).mean() for lag in (length, 1))
+    for parts in range(2, min(length // _SHORTEST_ROW, _LARGEST_RATIO) + 1):
         period = round(length / parts)
         before = (ends[:, None] - np.arange(period)).ravel()
-        before = before[(before >= sample.span.start) & (before + period < sample.span.stop)]
+        before = before[(before >= summaries.span.start) & (before + period < summaries.span.stop)]
         before = before[_spread(_FIRST_PAIRS, before.size)]
-        whole, half = (sample.distances(before, lag) for lag in (period, period // 2))
+        whole, half = (summaries.distances(before, lag) for lag in (period, period // 2))
         if before.size and whole.mean() < 1.15 * max(row, step / 2) < half.mean() / 1.5:
             return True
     return False
 
 
-def _jump(sample: FrameSummaries, ends: Indices, sigmas: float = 3) -> bool:
+def _jump(summaries: FrameSummaries, ends: Indices, sigmas: float = 3) -> bool:
     """Tell whether the frames change more after these positions than just before and just after."""
     if not ends.size:
         return False
-    before, at, after = (sample.distances(ends + shift, 1) for shift in (-1, 0, 1))
+    before, at, after = (summaries.distances(ends + shift, 1) for shift in (-1, 0, 1))
     beside = np.concatenate([before, after])
     # One large jump counts, so the error comes from the other steps alone.
     error = beside.std() * math.sqrt(1.5 / ends.size)

@@ -1,4 +1,4 @@
-"""What a user may say about a source, and settling the scan shape, which a Dectris master does not record."""
+"""What a user may say about a source, and deciding its scan shape, which a Dectris master does not record."""
 
 import math
 import operator
@@ -67,7 +67,7 @@ class Reading(NamedTuple):
 
 @dataclass(frozen=True)
 class Selection:
-    """Which frames to take, and how to arrange them."""
+    """Which frames of a source to take, and how to arrange them."""
 
     scan_shape: tuple[int, int] | None = None
     dataset: str | None = None
@@ -106,12 +106,14 @@ def parse_selection(
     allow_incomplete: bool = False,
     mask: PathLike | ArrayLike | None = None,
 ) -> Selection:
+    """Check the options with which a user chooses frames."""
     return Selection(
         parse_scan_shape(scan_shape), dataset, channel, allow_incomplete, mask, axes=parse_axes(axes)
     )
 
 
 def parse_scan_shape(given: ScanShapeLike | None) -> tuple[int, int] | None:
+    """Read rows and columns from a pair, or from text such as "512x256"."""
     if given is None:
         return None
     try:
@@ -125,6 +127,7 @@ def parse_scan_shape(given: ScanShapeLike | None) -> tuple[int, int] | None:
 
 
 def parse_axes(given: AxesLike | None) -> str | None:
+    """Check an order of axes, and spell it with commas, as in "kx,ky,x,y"."""
     if given is None:
         return None
     words = given if isinstance(given, str) else ",".join(map(str, np.ravel(given)))
@@ -177,7 +180,9 @@ def _angle(given: Any) -> float:
 
 
 def _numbers(flag: str, given: Any, count: int) -> list[float]:
-    items = given.split(",") if isinstance(given, str) else given if hasattr(given, "__len__") else [given]
+    items = given if hasattr(given, "__len__") else [given]
+    if isinstance(given, str):
+        items = given.split(",")
     try:
         numbers = [float(item) for item in items]
     except (TypeError, ValueError):
@@ -189,7 +194,7 @@ def _numbers(flag: str, given: Any, count: int) -> list[float]:
 
 
 class SidecarMetadata(NamedTuple):
-    """What a person wrote down about a scan."""
+    """What a dataset.yaml says about a scan."""
 
     overrides: Mapping[str, Measured] = {}
     sample: Json | None = None
@@ -197,17 +202,18 @@ class SidecarMetadata(NamedTuple):
     warnings: Sequence[str] = ()
 
     def displaced_by(self, flags: Mapping[str, Measured]) -> Iterator[str]:
+        """Yield a warning for each value of the file that a flag contradicts."""
         for path, given in flags.items():
-            if (noted := self.overrides.get(path)) and noted.value != given.value:
-                flag, file = given.evidence.split()[-1], noted.evidence.split()[0]
-                if isinstance(noted.value, bool):
+            if (recorded := self.overrides.get(path)) and recorded.value != given.value:
+                flag, file = given.evidence.split()[-1], recorded.evidence.split()[0]
+                if isinstance(recorded.value, bool):
                     yield f"{flag if given.value else '--no-mirrored'} displaces what {file} says."
                 else:
-                    yield f"{flag} {given.value:g} displaces the {noted.value:g} of {file}."
+                    yield f"{flag} {given.value:g} displaces the {recorded.value:g} of {file}."
 
 
 def read_added_flags(given: object, detector: tuple[int, int]) -> Mask:
-    """The pixels that a user's mask flags: a .npy file or an array, non-zero where flagged."""
+    """Return the pixels that a user's mask flags. The mask is a .npy file or an array."""
     advice = f"Give a {shape_text(detector)} array of numbers in a .npy file, non-zero for flagged pixels."
     name = as_path(given) if isinstance(given, str | os.PathLike) else None
     try:
@@ -220,17 +226,25 @@ def read_added_flags(given: object, detector: tuple[int, int]) -> Mask:
 
 
 def recorded_selection(header: Header, name: object, *, with_order: bool = False) -> Selection:
-    """The choices that the file was converted with. `with_order` adds the axes and the reading."""
-    chosen, encoding = header.origin.selection if header.origin else {}, header.encoding
+    """Return the choices that a .qem was converted with, so that its source opens alike.
+
+    `with_order` adds the order of the axes, their reversal and the packing, as that conversion took them.
+    """
+    chosen = header.origin.selection if header.origin else {}
+    encoding = header.encoding
     try:
         rows, columns = map(int, chosen.get("planned_scan_shape", encoding.shape[:2]))
         flags = unpack_mask(chosen["flags"], encoding.shape[2:]) if "flags" in chosen else None
         dataset, channel, axes = (
             None if chosen.get(key) is None else str(chosen[key]) for key in ("dataset", "channel", "axes")
         )
-        taken = header.origin.axes if header.origin else ""
-        axes = (parse_axes(taken) if taken else AS_STORED) if with_order else parse_axes(axes)
-        reading = Reading.declared_in(header.scientific["processing"]) if with_order else None
+        reading = None
+        if with_order:
+            axes = header.origin.axes if header.origin else ""
+            axes = parse_axes(axes) if axes else AS_STORED
+            reading = Reading.declared_in(header.scientific["processing"])
+        else:
+            axes = parse_axes(axes)
         if min(rows, columns) < 1:
             raise ValueError
     except (TypeError, ValueError):
@@ -252,6 +266,7 @@ def recorded_selection(header: Header, name: object, *, with_order: bool = False
 
 
 def as_raster(value: object) -> Raster | None:
+    """Return a file's value as rows and columns, if it is a list of two positive whole numbers."""
     if not isinstance(value, list) or len(value) != 2:
         return None
     usable = all(type(size) in (int, float) and size >= 1 and size == int(size) for size in value)
@@ -259,6 +274,7 @@ def as_raster(value: object) -> Raster | None:
 
 
 def check_type(name: object, dtype: np.dtype[Any]) -> None:
+    """Refuse a type of value that no codec holds."""
     if dtype.name not in (*TYPED_LANES.dtypes, "bool"):
         raise SourceError(
             f"{name} holds {dtype} values, but a .qem holds integers and floats of up to 64 bits. "
@@ -267,7 +283,7 @@ def check_type(name: object, dtype: np.dtype[Any]) -> None:
 
 
 def check_frames(name: object, frames: int, detector: tuple[int, ...]) -> None:
-    """Before anything is allocated for them."""
+    """Refuse too many frames, or too large ones, before anything is allocated for them."""
     if not 0 < detector[0] * detector[1] <= MOST_PIXELS or max(detector) > LONGEST_AXIS:
         raise SourceError(
             f"{name} has frames of {shape_text(detector)} pixels; the limit is 1 to {MOST_PIXELS:,} pixels. "
@@ -280,6 +296,8 @@ def check_frames(name: object, frames: int, detector: tuple[int, ...]) -> None:
 
 
 class Declared(NamedTuple):
+    """A scan shape, and who or what gave it."""
+
     raster: Raster
     origin: str  # as the header records it: user, array, attribute, header, companion, timestamps or guess
     where: str  # as a message says it
@@ -295,7 +313,7 @@ class ShapeMismatchError(SourceError):
     found = ""  # how many frames which source has
 
     def against(self, file: object) -> MismatchError:
-        """The same fault, where the shape came from a file that is being verified."""
+        """Restate the fault for a shape that came from a file that is being verified."""
         return MismatchError(
             f"{file} has a scan of another size: {self.found}. Keep the source, and convert it again."
         )
@@ -314,9 +332,10 @@ def settle_scan_shape(
     aborted: bool,
     allow_incomplete: bool | None,
 ) -> tuple[Declared, Raster]:
-    """The shape that was meant, and the part of it that `frames` fill.
+    """Return the scan shape that was meant, and the part of it that `frames` fill.
 
-    `allow_incomplete` is None for a source that it does not apply to.
+    Without a `declared` shape, a square is guessed. `planned` is the number of frames that the detector was
+    set to record. `allow_incomplete` is None for a source that the option does not apply to.
     """
     short_of_plan = planned is not None and frames < planned
     if declared is None:
@@ -325,7 +344,9 @@ def settle_scan_shape(
                 f"{name} holds {frames:,} of {planned:,} planned frames.",
                 advice=f"{_ABORTED_HINT} Otherwise {suggestion(frames)}",
             )
-        meant = planned if short_of_plan else None if aborted else frames
+        meant = None if aborted else frames
+        if short_of_plan:
+            meant = planned
         side = math.isqrt(meant or 0)
         if not meant or side * side != meant:
             problem = f"{name} has {frames:,} frames and records no scan shape."
@@ -360,6 +381,7 @@ def settle_scan_shape(
 
 
 def refuse_unusual(name: object, why: str, frames: int, near: Raster | None) -> NoReturn:
+    """Refuse a scan that is not one raster, and suggest shapes in which to store its frames."""
     raise SourceError(
         f"{name} is not one raster: {why}. "
         f"To store the frames in the order recorded, {suggestion(frames, near, alone=near is not None)}"
@@ -367,7 +389,10 @@ def refuse_unusual(name: object, why: str, frames: int, near: Raster | None) -> 
 
 
 def suggestion(frames: int | None, near: Raster | None = None, *, alone: bool = False) -> str:
-    """Advise shapes that fit. `alone` is for a scan that records one, which in a folder it would keep."""
+    """Suggest scan shapes that fit so many frames, preferring those that share an axis with `near`.
+
+    `alone` is for a scan that records a shape, which it would keep if its whole folder were converted.
+    """
     if not frames or frames > MOST_FRAMES:
         return "give the planned shape with --scan-shape ROWSxCOLS."
     small = [rows for rows in range(1, math.isqrt(frames) + 1) if frames % rows == 0]

@@ -1,4 +1,4 @@
-"""The specimen of a dataset.yaml, as a header's `sample` and the CIFs that go with it."""
+"""Turning the specimen of a dataset.yaml into a header's `sample`, and the CIFs that go with it."""
 
 import os
 import re
@@ -38,21 +38,25 @@ _MOST_CIFS, _MOST_CIF_BYTES = 8, 2 * MIB
 def read_specimen(
     path: Path, given: Any, entry: Json, evidence: str, problems: list[str]
 ) -> tuple[Json, list[Json]]:
-    """Raises NotUnderstoodError or FormatError. What is merely passed over is added to `problems`."""
-    specimen, cifs = mapping(given, "specimen"), dict[Path, Json]()
+    """Return the `sample` and its CIF documents. `entry` is the scan's own, under `files`.
+
+    Raises NotUnderstoodError or FormatError. What is merely ignored is added to `problems`.
+    """
+    specimen = mapping(given, "specimen")
+    cifs: dict[Path, Json] = {}
     problems += misspelt(specimen, "specimen.", (*_TEXTS, "growth_direction", "components"))
     problems += misspelt(entry, "", ("components_in_view", "thickness"))
     sample = {"provenance": path.name, "evidence": evidence} | _texts(specimen, "specimen.", _TEXTS)
     sample |= _direction(specimen, "specimen.", "growth_direction")
-    components, thickness = dict[str, Json](), mapping(entry.get("thickness"), "thickness")
+    components: dict[str, Json] = {}
+    thickness = mapping(entry.get("thickness"), "thickness")
     for label, item in mapping(specimen.get("components"), "specimen.components").items():
         where = f"specimen.components.{label}."
         component = mapping(item, where[:-1])
         problems += misspelt(component, where, _COMPONENT_KEYS)
         filled = {key: value for key, value in component.items() if value != ""}
-        components[label] = _texts(filled, where, _COMPONENT_KEYS[:2]) | _direction(
-            filled, where, "zone_axis"
-        )
+        components[label] = _texts(filled, where, ("role", "chemical_formula"))
+        components[label] |= _direction(filled, where, "zone_axis")
         if filled.get("cif") is not None:
             document = _cif(path.parent, words(filled["cif"], f"{where}cif"), f"{where}cif", cifs)
             components[label]["cif"] = {"document": document["filename"], "sha256": document["sha256"]}
@@ -73,9 +77,10 @@ def read_specimen(
         raise NotUnderstoodError(
             "components_in_view", in_view, f"among the components ({listed(components)})"
         )
-    sample |= {
-        key: value for key, value in (("components", components), ("components_in_view", in_view)) if value
-    }
+    if components:
+        sample["components"] = components
+    if in_view:
+        sample["components_in_view"] = in_view
     check_sample(sample, {document["filename"]: document for document in cifs.values()})
     return sample, list(cifs.values())
 
@@ -95,11 +100,11 @@ def _texts(section: Json, where: str, keys: tuple[str, ...]) -> Json:
 
 
 def _direction(section: Json, where: str, key: str) -> Json:
-    """Unquoted, [11-20] and [1 1 0] are lists of one item."""
+    """Read a crystal direction. Without quotes, YAML takes [11-20] and [1 1 0] for lists of one item."""
     if (given := section.get(key)) is None:
         return {}
-    typed = ",".join(words(item, where + key) for item in (given if isinstance(given, list) else [given]))
-    bare = typed.replace("\u2212", "-").strip().strip("[]() ")
+    spelling = ",".join(words(item, where + key) for item in (given if isinstance(given, list) else [given]))
+    bare = spelling.replace("\u2212", "-").strip().strip("[]() ")
     parts = re.split(r"[,\s]+", bare) if re.search(r"[,\s]", bare) else re.findall(r"-?.", bare)
     are_whole = all(re.fullmatch("-?[0-9]{1,9}", part) for part in parts)
     if len(parts) not in (3, 4) or not are_whole or not any(map(int, parts)):
@@ -108,6 +113,7 @@ def _direction(section: Json, where: str, key: str) -> Json:
 
 
 def _estimate(item: Any, where: str, problems: list[str]) -> Json:
+    """Read one estimate of a thickness, and convert it from nanometres to angstrom."""
     given = mapping(item, where[:-1])
     problems += misspelt(given, where, _THICKNESS_KEYS)
     estimate = _texts({"method": ""} | given, where, ("method", "reference", "date")) | {"unit": "angstrom"}
@@ -126,6 +132,7 @@ def _estimate(item: Any, where: str, problems: list[str]) -> Json:
 
 
 def _cif(folder: Path, name: str, key: str, attached: dict[Path, Json]) -> Json:
+    """Return the document of a CIF in or below `folder`, adding it to `attached` if it is new."""
     try:
         named = Path(name.replace("\\", "/"))
         path = Path(os.path.realpath(folder / named))
@@ -135,7 +142,8 @@ def _cif(folder: Path, name: str, key: str, attached: dict[Path, Json]) -> Json:
             with path.open("rb") as file:
                 content = {"cif": file.read(_MOST_CIF_BYTES + 1).decode(errors="replace")}
             is_taken = any(each["filename"] == f"{named.stem}.cif.json" for each in attached.values())
-            attached[path] = json_document(f"{named.stem}{f'_{len(attached)}' * is_taken}.cif.json", content)
+            stem = f"{named.stem}_{len(attached)}" if is_taken else named.stem
+            attached[path] = json_document(f"{stem}.cif.json", content)
     except (OSError, ValueError) as error:
         raise NotUnderstoodError(key, name, f"a file that can be read ({reason(error)})") from None
     if (

@@ -1,4 +1,4 @@
-"""What is remembered of earlier verifications of a .qem.
+"""The record of a verification that a .qem passed after it was written.
 
 A header says whether its file was verified when it was written. Verifying later must not change the file,
 which may be an only copy and has parity, so that is remembered beside it, in NAME.qem.verified.
@@ -45,4 +45,5 @@ class Verdict(NamedTuple):
 
 
 def verdict_path(path: Path) -> Path:
+    """Return the path of the record beside a .qem."""
     return path.with_name(path.name + ENDING)

@@ -1,4 +1,4 @@
-"""Values in a YAML file that a person typed: loading it, and taking numbers and text from it."""
+"""Loading a YAML file that a person wrote, and taking numbers and text from it."""
 
 import re
 from collections.abc import Collection, Hashable, Iterator
@@ -25,20 +25,24 @@ _ANSWERS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "f
 
 
 class NotUnderstoodError(Exception):
+    """A key has a value of the wrong kind. The message says what is wanted."""
+
     def __init__(self, key: str, value: object, wanted: str) -> None:
         super().__init__(f"{key} is {_shown(value)}, but must be {wanted}")
 
 
 class _Decimal(float):
-    """As text, it is what was typed: the id 1.10 is not 1.1."""
+    """A float that remembers its spelling, so that the id 1.10 does not become 1.1."""
 
-    typed = ""
+    spelling = ""
 
     def __repr__(self) -> str:
-        return self.typed
+        return self.spelling
 
 
 class _Loader(yaml.SafeLoader):
+    """A safe loader with plain decimal numbers, a limit on aliases, and no repeated keys."""
+
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
 
     def __init__(self, stream: bytes) -> None:
@@ -61,9 +65,8 @@ class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
         for (_, value), (key, empty) in pairwise(list(node.value) if node.flow_style else ()):
-            if (
-                value.tag == f"{_TAG}int" and str(key.value).isdigit() and empty.value == ""
-            ):  # {semiangle_mrad: 21,4}
+            # In braces, a decimal comma starts another key: {semiangle_mrad: 21,4}
+            if value.tag == f"{_TAG}int" and str(key.value).isdigit() and empty.value == "":
                 value.tag, value.value = f"{_TAG}str", f"{value.value},{key.value}"
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value in seen:
@@ -74,7 +77,7 @@ class _Loader(yaml.SafeLoader):
 
     def construct_decimal(self, node: yaml.ScalarNode) -> _Decimal:
         number = _Decimal(self.construct_yaml_float(node))
-        number.typed = node.value
+        number.spelling = node.value
         return number
 
 
@@ -102,7 +105,7 @@ def load(content: bytes) -> Any:
 
 
 def mapping(value: Any, key: str) -> Json:
-    """With text for keys. Nothing at all is an empty one."""
+    """Return a value as a mapping with text for keys. An empty value gives an empty mapping."""
     if value is not None and value not in ("", []) and not isinstance(value, dict):
         raise NotUnderstoodError(key, value, "a mapping of keys to values")
     return {str(name): item for name, item in (value or {}).items()}
@@ -153,4 +156,6 @@ def misspelt(section: Json, where: str, known: Collection[str]) -> Iterator[str]
 def _shown(value: object, depth: int = 1) -> str:
     if isinstance(value, list):
         return f"[{', '.join(_shown(item, 0) for item in value[:5])}]" if depth else "a list"
-    return "empty" if value is None else "a mapping" if isinstance(value, dict) else f"{value!r:.60}"
+    if isinstance(value, dict):
+        return "a mapping"
+    return "empty" if value is None else f"{value!r:.60}"

@@ -1,4 +1,4 @@
-"""Where frames come from, and what is known about them.
+"""Opening a scan from a file, in whichever format it is.
 
 A module or folder here that defines `FAMILY` is one kind of file that a scan can be opened from.
 """
@@ -11,7 +11,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
-from qem_dask.metadata.dataset_yaml import MISNAMED_SIDECARS, SIDECAR_NAMES, read_notes
+from qem_dask.metadata.dataset_yaml import MISNAMED_SIDECARS, SIDECAR_NAMES, find_sidecar
 from qem_dask.metadata.selection import GUESSED, Selection
 from qem_dask.sources.guessed_shape import with_guess_checked
 from qem_dask.sources.raw import RawSource
@@ -21,7 +21,7 @@ from qem_dask.util import plugins
 
 
 class Found(NamedTuple):
-    """A file of a folder that is a scan, or looks like one."""
+    """A file in a folder that is a scan, or looks like one."""
 
     path: Path
     problem: str | None = None  # why it is not converted
@@ -31,12 +31,14 @@ class Found(NamedTuple):
 
 
 class Family(NamedTuple):
+    """A family of file formats: how to recognise its files, open them, and find them in a folder."""
+
     rank: int  # the lowest that claims a file gets it
     claims: Callable[[Path], bool]
     open: Callable[[Path, Selection], Source]
     find: Callable[[list[Path]], Iterable[Found]] = lambda paths: ()  # among the files and stores of a folder
     stem: Callable[[Path], str] = attrgetter("stem")  # of a copy's name
-    # For a library that may crash: the steps of opening a file in the scout, and of reading it if told to.
+    # For a library that may crash: the steps of opening a file in isolation, and of reading it if told to.
     preflight: Callable[[Path, Selection, bool], Iterable[None]] = lambda path, selection, with_frames: ()
     has_folders: bool = False  # its scans are folders
     suffixes: Collection[str] = ()  # in lower case. If there are any, `claims` is asked only about these
@@ -52,14 +54,17 @@ class Family(NamedTuple):
 
 
 def families() -> list[Family]:
+    """List the families, in the order in which they are asked about a file."""
     return sorted(plugins(__name__, "FAMILY"), key=attrgetter("rank"))
 
 
 def family_of(path: Path) -> Family:
+    """Return the family of a file. The last one, HDF5, takes whatever the others do not."""
     return next(family for family in families() if family.recognises(path))
 
 
 def open_source(path: Path, selection: Selection) -> Source:
+    """Open a scan, check its shape if that is a guess, and read the dataset.yaml beside it."""
     family = family_of(path)
     source = family.open(path, selection)
     if isinstance(source, RawSource):
@@ -67,11 +72,11 @@ def open_source(path: Path, selection: Selection) -> Source:
             source = with_guess_checked(source, selection)
         if any(os.path.lexists(path.with_name(name)) for name in SIDECAR_NAMES + MISNAMED_SIDECARS):
             strictly = selection.needs_calibration
-            sidecar = read_notes(path, family.stem(path), source.names, strictly=strictly)
-            source = replace(source, notes=sidecar, warnings=[*source.warnings, *sidecar.warnings])
+            sidecar = find_sidecar(path, family.stem(path), source.names, strictly=strictly)
+            source = replace(source, sidecar=sidecar, warnings=[*source.warnings, *sidecar.warnings])
     return replace(source, opener=partial(open_source, path, selection))
 
 
 def is_folder_of_scans(path: Path) -> bool:
-    """Unlike a Zarr store, which is one."""
+    """Tell whether a path is an ordinary folder, rather than one scan such as a Zarr store."""
     return os.path.isdir(path) and not any(each.has_folders and each.recognises(path) for each in families())

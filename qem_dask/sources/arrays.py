@@ -27,7 +27,7 @@ from qem_dask.metadata.selection import (
 )
 from qem_dask.sources.guessed_shape import with_guess_checked
 from qem_dask.sources.raw import Omission, RawSource
-from qem_dask.sources.source import Local, Reader, ReferenceReader, counts_type, serpentine_order
+from qem_dask.sources.source import ProcessLocal, Reader, ReferenceReader, counts_type, serpentine_order
 from qem_dask.sources.staging import TILE_BYTES, copy_tile, is_scattered, scratch_tiles
 from qem_dask.sources.stored import (
     Arranged,
@@ -45,6 +45,7 @@ from qem_dask.util.threads import within_memory
 
 
 def open_array(array: Any, selection: Selection, compute: Callable[[Any], Any]) -> RawSource:
+    """Open a user's NumPy, Zarr, xarray or Dask array. `compute` evaluates a slice of a Dask array."""
     if not all(hasattr(array, name) for name in ("shape", "dtype", "__getitem__")):
         raise UsageError(f"A source is a path or a 3D or 4D array, not {type(array).__name__}.")
     shape = tuple(array.shape)
@@ -72,7 +73,11 @@ def array_source(
     planned: int | None = None,
     gap: str | None = None,
 ) -> RawSource:
-    """`second_reader` opens the array with another library. `gap` says why its last frames are missing."""
+    """Make a source of a stored array, deciding its axes and its scan shape.
+
+    `second_reader` opens the array with another library, for verifying. `gap` says why its last frames are
+    missing.
+    """
     name = str(path or "The array")
     check_type(name, stored.dtype)
     arrangement = arrange(name, stored.shape, labels, selection)
@@ -106,8 +111,8 @@ def array_source(
     return source.with_added_flags(selection.mask)
 
 
-class _OwnArray(IndexedArray, Local):
-    pass
+class _OwnArray(IndexedArray, ProcessLocal):
+    """An array that the user holds in this process."""
 
 
 def _xarray_labels(array: Any) -> Labels:
@@ -134,11 +139,17 @@ _gathered: "weakref.WeakValueDictionary[str, Mosaic]" = weakref.WeakValueDiction
 
 
 class ArrayReader(Reader):
+    """Reads the frames of a stored array, or of its rearranged copy while `gathered` lasts."""
+
     def __init__(self, array: Arranged, serpentine_columns: int | None = None) -> None:
-        self.array, self._serpentine_columns, self._token = array, serpentine_columns, uuid.uuid4().hex
-        self.dtype, self.pixels = array.dtype, math.prod(array.shape[-2:])
-        self.is_scattered, self.frames_per_chunk = is_scattered(array), math.prod(array.chunks[:-2])
-        self.is_local = self.is_scattered or isinstance(array.stored, Local)
+        self.array = array
+        self._serpentine_columns = serpentine_columns
+        self._token = uuid.uuid4().hex
+        self.dtype = array.dtype
+        self.pixels = math.prod(array.shape[-2:])
+        self.frames_per_chunk = math.prod(array.chunks[:-2])
+        self.is_scattered = is_scattered(array)
+        self.is_local = self.is_scattered or isinstance(array.stored, ProcessLocal)
 
     def read(self, positions: Indices | range, allocate: Allocator) -> RawFrames:
         frames = new_table(allocate, len(positions), self.pixels, self.dtype)
@@ -177,12 +188,13 @@ def array_reference(
     library: str,
     serpentine: int | None = None,
 ) -> ReferenceReader:
-    """It is told the order of the axes, and leaves finding the values to another library."""
+    """Make a reference reader that leaves finding the values to the `library` that `opened` uses.
+
+    Only the order of the axes is shared with our own reader.
+    """
     with opened() as array:
-        sizes, dtype = (
-            dict(zip(arrangement.roles, array.shape, strict=True)),
-            value_type(array.dtype, arrangement),
-        )
+        sizes = dict(zip(arrangement.roles, array.shape, strict=True))
+        dtype = value_type(array.dtype, arrangement)
     raster = (sizes["y"], sizes["x"]) if "y" in sizes else None
     read = partial(_frames_by_indexing, opened, arrangement, serpentine)
     return ReferenceReader(
@@ -196,7 +208,9 @@ def _frames_by_indexing(
     serpentine: int | None,
     positions: Indices,
 ) -> HostArray:
-    roles, parts = ["x" if role == "frame" else role for role in arrangement.roles], []
+    """Read frames x pixels by plain indexing, one run within a scan row at a time."""
+    roles = ["x" if role == "frame" else role for role in arrangement.roles]
+    parts = []
     left = [role for role in roles if role in ("x", "ky", "kx")]
     reversed_axes, packing = arrangement.reading
     with opened() as array:
@@ -212,6 +226,6 @@ def _frames_by_indexing(
             parts.append(values.transpose([left.index(role) for role in ("x", "ky", "kx")]))
         frames = np.concatenate(parts).astype(counts_type(array.dtype))
     frames = np.flip(frames, tuple(axis for axis, role in ((1, "ky"), (2, "kx")) if role in reversed_axes))
-    return np.ascontiguousarray(packing.unpack(frames, arrangement.name) if packing else frames).reshape(
-        positions.size, -1
-    )
+    if packing:
+        frames = packing.unpack(frames, arrangement.name)
+    return np.ascontiguousarray(frames).reshape(positions.size, -1)

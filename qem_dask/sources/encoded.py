@@ -1,4 +1,4 @@
-"""A source that is encoded already: a .qem, or a scan held in memory. A copy keeps its header."""
+"""A source that is encoded already: a .qem, or a scan loaded into memory. A copy keeps its header."""
 
 import copy
 import os
@@ -53,6 +53,8 @@ _STORAGE_KEYS = {
 
 
 class ChunkReader(Reader):
+    """A reader of encoded chunks, wherever they lie."""
+
     def __init__(self, name: str, encoding: Encoding, chunks: Sequence[Chunk]) -> None:
         self.name, self.encoding, self.chunks = name, encoding, chunks
         self.dtype, self.pixels = encoding.dtype, encoding.pixels
@@ -60,7 +62,7 @@ class ChunkReader(Reader):
 
     @abstractmethod
     def read_chunk(self, index: int, allocate: Allocator) -> tuple[Bytes, str]:
-        """Its bytes, checked, and their checksum."""
+        """Return a chunk's bytes, after checking them, and their checksum."""
 
     def read(self, positions: Indices | range, allocate: Allocator) -> CodedFrames:
         chunks = [self.for_backend(index, allocate) for index in self._chunks_holding(positions)]
@@ -72,14 +74,18 @@ class ChunkReader(Reader):
         return in_ranges(whole, split_range(frames, length))
 
     def has_chunks_of(self, encoding: Encoding) -> bool:
-        """Stored sums leave flagged pixels out, so another mask changes them."""
+        """Tell whether the stored chunks are valid under another encoding.
+
+        Stored sums leave flagged pixels out, so another mask changes them.
+        """
         own = self.encoding
         return encoding.codec.name == own.codec.name and (
             not own.codec.has_sums or np.array_equal(encoding.valid, own.valid)
         )
 
     def stored_chunk(self, frames: range, encoding: Encoding, allocate: Allocator) -> EncodedChunk | None:
-        chunk = self.chunks[index := self.chunk_holding(frames.start)]
+        index = self.chunk_holding(frames.start)
+        chunk = self.chunks[index]
         if not self.has_chunks_of(encoding) or chunk.frame_range != frames:
             return None
         with stage("read"):
@@ -103,30 +109,37 @@ class ChunkReader(Reader):
 
     def keeping(self, chunks: int, decoder: Backend) -> "ChunkReader":
         room = min(available_memory(), decoder.free_memory) // 8 // max(chunk.size for chunk in self.chunks)
-        return _KeptChunks(self, min(chunks, room), decoder)
+        return _CachingReader(self, min(chunks, room), decoder)
 
     def loaded_by(self, backend: Backend, index: int, allocate: Allocator) -> LoadedChunk:
+        """Load a chunk into a backend's memory."""
         frames = self.read(self.chunks[index].frame_range, allocate)
         if isinstance(frames.chunks[0], LoadedChunk):
             return frames.chunks[0]
         return backend.hold(self.encoding, frames, backend.arena(1))
 
     def for_backend(self, index: int, allocate: Allocator) -> StoredChunk | LoadedChunk:
-        chunk, (data, _) = self.chunks[index], self.read_chunk(index, allocate)
+        """Return a chunk in the form in which a backend decodes it."""
+        chunk = self.chunks[index]
+        data, _ = self.read_chunk(index, allocate)
         with self.naming_faults(chunk):
             return StoredChunk(chunk, data, self.encoding.codec.tables(self.encoding, chunk, data))
 
     def chunk_holding(self, frame: int) -> int:
+        """Return the index of the chunk that holds a frame."""
         return bisect_right(self.chunks, frame, key=attrgetter("first")) - 1
 
     def damage(self, error: DamagedRunError) -> DamagedFileError:
+        """Turn a decoder's error into one that names the file and the scan positions."""
         return self.loss(self.chunks[self.chunk_holding(error.frame)].frame_range, error)
 
     def loss(self, frames: range, cause: object) -> DamagedFileError:
+        """Make the error for frames that cannot be read."""
         return damaged(self.name, f"{positions_text([frames], self.encoding.shape)} cannot be read: {cause}")
 
     @contextmanager
     def naming_faults(self, chunk: Chunk) -> Iterator[None]:
+        """Turn a FormatError in a chunk into an error that names the file and the positions."""
         try:
             yield
         except FormatError as error:
@@ -139,10 +152,13 @@ class ChunkReader(Reader):
         return [self.chunk_holding(int(positions[share.start])) for share in ChunkReader.cut(self, positions)]
 
 
-class _KeptChunks(ChunkReader):
+class _CachingReader(ChunkReader):
+    """A reader that keeps the chunks that it read last in a backend's memory."""
+
     def __init__(self, reader: ChunkReader, most: int, decoder: Backend) -> None:
         super().__init__(reader.name, reader.encoding, reader.chunks)
-        self._reader, self._kept = reader, lru_cache(most)(partial(reader.loaded_by, decoder))
+        self._reader = reader
+        self._cached = lru_cache(most)(partial(reader.loaded_by, decoder))
 
     def read_chunk(self, index: int, allocate: Allocator) -> tuple[Bytes, str]:
         return self._reader.read_chunk(index, allocate)
@@ -154,11 +170,13 @@ class _KeptChunks(ChunkReader):
         return self
 
     def for_backend(self, index: int, allocate: Allocator) -> StoredChunk | LoadedChunk:
-        return self._kept(index, allocate)
+        return self._cached(index, allocate)
 
 
 @dataclass(frozen=True, eq=False)
 class EncodedSource(Source):
+    """A scan whose counts are in the chunks of a .qem codec."""
+
     reader: ChunkReader
     description: Description
     keeps_chunks: bool = True  # a copy in the same codec has the same body
@@ -187,16 +205,23 @@ class EncodedSource(Source):
         return [(str(file.path), file.size, None) for file in self.files]
 
     def check_unchanged(self) -> None:
-        """Every chunk is checked as it is read."""
+        """Do nothing, since every chunk is checked as it is read."""
 
     def was_touched(self) -> bool:
         return False
 
     def with_added_flags(self, mask: object) -> "EncodedSource":
-        """A copy records them as `convert` does, so it can still be verified against the first source."""
-        if mask is None or not (flags := self.valid & read_added_flags(mask, self.shape[2:])).any():
+        """Return the source with a user's mask applied.
+
+        A copy records the flags as `convert` does, so it can still be verified against the first source.
+        """
+        if mask is None:
             return self
-        valid, origin = self.valid & ~flags, self.description.origin
+        flags = self.valid & read_added_flags(mask, self.shape[2:])
+        if not flags.any():
+            return self
+        valid = self.valid & ~flags
+        origin = self.description.origin
         if origin and DERIVATION_KEY not in origin.selection:
             origin = replace(origin, selection=origin.selection | {"flags": pack_mask(~valid)})
         return replace(self, valid=valid, description=replace(self.description, origin=origin))
@@ -207,21 +232,22 @@ class EncodedSource(Source):
     def facts(self) -> Json:
         origin, codec, chunks = self.description.origin, self.encoding.codec, self.reader.chunks
         embedded = [file.name for file in self.description.embedded(self.name) if file.role not in PARTS]
-        ledger = Counter(header=self.size - chunks[-1].stop)
+        date = self.description.metadata.get(DATE_KEY)
+        sizes = Counter(header=self.size - chunks[-1].stop)
         for index, role in enumerate(codec.array_roles):
-            ledger[role] += sum(chunk.arrays[index].size for chunk in chunks)
+            sizes[role] += sum(chunk.arrays[index].size for chunk in chunks)
         return {
             "kind": "qem",
             "codec": codec.label,
             "codec_name": codec.name,
             "stored_dtype": self.encoding.stored_dtype.name,
             "chunks": len(chunks),
-            "byte_ledger": {**ledger, "padding": self.size - ledger.total()},
+            "byte_ledger": {**sizes, "padding": self.size - sizes.total()},
             "embedded_files": embedded,
             "scan_shape_from": origin.scan_shape_from if origin else None,
-            "axes": origin.axes or None if origin else None,
-            "axes_from": origin.axes_from or None if origin else None,
-            "acquired": date if isinstance(date := self.description.metadata.get(DATE_KEY), str) else None,
+            "axes": (origin.axes or None) if origin else None,
+            "axes_from": (origin.axes_from or None) if origin else None,
+            "acquired": date if isinstance(date, str) else None,
             "notes": self.description.notes,
             "amendments": copy.deepcopy(list(self.description.amendments)),
             "complete": origin.complete if origin else None,
@@ -230,7 +256,10 @@ class EncodedSource(Source):
         }
 
     def encodings(self, codec: str | None) -> list[Encoding]:
-        """The stored values are carried over as they are, so the header's records of narrowing still hold."""
+        """Return the one way to store the scan in this codec.
+
+        The stored values are carried over as they are, so the header's records of narrowing still hold.
+        """
         own, stored = replace(self.encoding, valid=self.valid), self.encoding.stored_dtype
         if codec is None:
             return [own]
@@ -247,6 +276,7 @@ class EncodedSource(Source):
         return [own if isinstance(own.codec, type(wanted)) else replace(own, codec=wanted)]
 
     def is_copied_by(self, encoding: Encoding) -> bool:
+        """Tell whether a copy in this encoding takes the chunks over unchanged."""
         return self.keeps_chunks and self.reader.has_chunks_of(encoding)
 
     def frame_bytes(self, encoding: Encoding) -> int:
@@ -280,20 +310,20 @@ class EncodedSource(Source):
         return self.description
 
     def _omissions_in(self, header: Header, name: object) -> Origin:
-        """A copy lacks all that this source does, and whatever of its header it does not repeat."""
+        """List what a copy lacks: this source's omissions, and dropped metadata."""
         held = list(_contents(Description.of(header), name))
-        lacks = [
+        omissions = [
             f"{item[0]} of {Path(self.name).name}"
             for item in _contents(self.description, self.name)
             if item not in held
         ]
         origin = self.description.origin or Origin()
-        must_keep = (*origin.must_keep, *([self.name] if lacks else []))
-        return replace(origin, left_out=(*origin.left_out, *lacks), must_keep=must_keep)
+        must_keep = (*origin.must_keep, *([self.name] if omissions else []))
+        return replace(origin, left_out=(*origin.left_out, *omissions), must_keep=must_keep)
 
 
 def _contents(description: Description, name: object) -> Iterator[tuple[str, object]]:
-    """All that a header says about a scan, in pieces that can be named."""
+    """Yield all that a header says about a scan, as pairs of a name for messages and a value."""
     description = description.without_folders()
     scientific = dict(description.scientific)
     for record in scientific.pop("processing"):
@@ -312,6 +342,7 @@ def _contents(description: Description, name: object) -> Iterator[tuple[str, obj
 
 
 def in_ranges(frames: CodedFrames, ranges: Iterable[range]) -> Iterator[CodedFrames]:
+    """Split coded frames into batches, each with only the chunks that it needs."""
     for part in ranges:
         chunks = [
             each
@@ -322,7 +353,7 @@ def in_ranges(frames: CodedFrames, ranges: Iterable[range]) -> Iterator[CodedFra
 
 
 def cut_at(positions: Indices | range, edges: Sequence[int]) -> list[slice]:
-    """Shares of rising positions, cut at frame numbers that lie among them."""
+    """Cut rising positions into slices, at the frame numbers `edges`."""
     if isinstance(positions, range):
         cuts = [edge - positions.start for edge in edges]
     else:
@@ -331,5 +362,5 @@ def cut_at(positions: Indices | range, edges: Sequence[int]) -> list[slice]:
 
 
 def segments_under(chunk: Chunk) -> range:
-    """Of SHA-256."""
+    """Return the numbers of the body's SHA-256 segments that a chunk touches."""
     return range(chunk.offset // envelope.SEGMENT_BYTES, envelope.segment_count(chunk.stop))

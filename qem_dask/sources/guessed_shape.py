@@ -30,7 +30,9 @@ def with_guess_checked(source: RawSource, selection: Selection) -> RawSource:
     """
     if selection.scan_shape:  # a copy's header handed the guess on
         return source
-    name, square, length = source.path or "The array", shape_text(source.shape[:2]), None
+    name = source.path or "The array"
+    square = shape_text(source.shape[:2])
+    length = None
     if selection.checks_guess:
         with suppress(SourceError):  # damage is reported where those frames are needed
             length = better_row_length(_sample_of(source), source.shape[1])
@@ -49,6 +51,7 @@ def _shape_with(source: RawSource, length: int) -> str:
 
 
 def _sample_of(source: RawSource) -> FrameSummaries:
+    """Choose the frames to judge by: any, or one run from the middle if frames share large chunks."""
     reader, summarise = source.reader, partial(_summaries, source.reader, source.valid)
     if reader.frames_per_chunk <= _FEW_FRAMES:
         return FrameSummaries(summarise, range(source.frames))
@@ -60,7 +63,7 @@ def _sample_of(source: RawSource) -> FrameSummaries:
 
 
 def _summaries(reader: Reader, valid: Mask, positions: Indices) -> HostArray:
-    """Return the root of each tile's total, which has the same noise at any dose."""
+    """Return the square root of each tile's total, which has the same noise at any dose."""
     backend, flagged = get_backend("cpu"), np.flatnonzero(~valid)
     row_edges, column_edges = (np.unique(np.arange(_TILES) * size // _TILES) for size in valid.shape)
     total_type = (

@@ -41,14 +41,14 @@ WRONG_CHECKSUM = "their bytes fail their checksum"
 
 
 def is_qem(path: Path) -> bool:
-    """A file whose first bytes are damaged is still meant as a .qem, and gets that error."""
+    """Tell whether a file is meant as a .qem. The suffix suffices, since the first bytes may be damaged."""
     return path.suffix == ".qem" or starts_with(path, envelope.MAGIC)
 
 
 def open_qem(path: Path | Url, selection: Selection) -> EncodedSource:
-    if (
-        replace(selection, mask=None).chooses_frames or selection.allow_incomplete
-    ) and not selection.is_recorded:
+    """Open a .qem as a source. Of the selection, only a mask may be given."""
+    has_choices = replace(selection, mask=None).chooses_frames or selection.allow_incomplete
+    if has_choices and not selection.is_recorded:
         raise UsageError(f"{path} is a .qem, whose shape and channel are settled. Leave those options out.")
     source = qem_source(path, open_header(path))
     # A recorded mask may be that of a copy of some other scan, which verifying then tells.
@@ -58,7 +58,7 @@ def open_qem(path: Path | Url, selection: Selection) -> EncodedSource:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _RemoteSource(EncodedSource):
-    """It has no `files`, and its `path` serves only to give it a name and a stem."""
+    """A .qem at a URL. It has no `files`, and its `path` serves only to give it a name and a stem."""
 
     url: Url
     file_bytes: int
@@ -73,6 +73,7 @@ class _RemoteSource(EncodedSource):
 
 
 def qem_source(path: Path | Url, header: Header, name: object = None) -> EncodedSource:
+    """Make a source of a .qem whose header has been read. `name` is what messages call the file."""
     warning = (
         f"{path} was rewritten by another program, or by a later qem_dask. "
         "Flagged pixels that held 4,294,967,295 in its source read as 0."
@@ -96,7 +97,7 @@ FAMILY = Family(0, is_qem, open_qem, suffixes=[".qem"], signature=envelope.MAGIC
 
 
 def open_header(path: Path | Url, name: object = None) -> Header:
-    """`name` is what messages call the file."""
+    """Read and check the header of a .qem. `name` is what messages call the file."""
     with _opened(path) as (file, size):
         try:
             return read_header(file, size)
@@ -119,9 +120,10 @@ def open_header(path: Path | Url, name: object = None) -> Header:
 
 @contextmanager
 def _opened(path: Path | Url) -> Iterator[tuple[BinaryIO, int]]:
-    """Also yields its size."""
+    """Open a file or a URL for reading, and yield the stream and its size."""
     if isinstance(path, Url):
-        yield (remote := path.open()), remote.size
+        remote = path.open()
+        yield remote, remote.size
         return
     if os.path.exists(path) and not os.path.isfile(path):
         raise SourceError(f"{path} is not a file. Pass a .qem file.")
@@ -130,6 +132,8 @@ def _opened(path: Path | Url) -> Iterator[tuple[BinaryIO, int]]:
 
 
 class BodyReader(ChunkReader):
+    """Reads the chunks of a .qem, and checks each against the header's checksums."""
+
     def __init__(self, path: Path | Url, header: Header, name: object = None) -> None:
         super().__init__(str(name or path), header.encoding, header.chunks)
         self.path, self.digests = path, header.digests
@@ -145,8 +149,10 @@ class BodyReader(ChunkReader):
         return vars(self) | {"_pieces": {}, "_hashing": {}}
 
     def part(self, frames: range) -> "BodyReader":
-        part, kept = copy.copy(self), slice(self.chunk_holding(frames[0]), self.chunk_holding(frames[-1]) + 1)
-        part.chunks, part._checksums = self.chunks[kept], self._checksums and self._checksums[kept]
+        kept = slice(self.chunk_holding(frames[0]), self.chunk_holding(frames[-1]) + 1)
+        part = copy.copy(self)
+        part.chunks = self.chunks[kept]
+        part._checksums = self._checksums and self._checksums[kept]
         return part
 
     def read_chunk(self, index: int, allocate: Allocator) -> tuple[Bytes, str]:
@@ -165,7 +171,7 @@ class BodyReader(ChunkReader):
         return data, found
 
     def further_checks(self, allocate: Allocator) -> list[Callable[[], None]]:
-        """The SHA-256 of each segment that begins here."""
+        """Return a check of the SHA-256 of each segment that begins in this reader's chunks."""
         ends = (self.chunks[0].offset, self._padded_stop(self.chunks[-1]))
         return [
             partial(self.check_segment, segment, allocate)
@@ -173,7 +179,8 @@ class BodyReader(ChunkReader):
         ]
 
     def read_strictly(self, frames: range, length: int, allocate: Allocator) -> Iterator[CodedFrames]:
-        chunk = self.chunks[index := self.chunk_holding(frames.start)]
+        index = self.chunk_holding(frames.start)
+        chunk = self.chunks[index]
         with stage("read back"), self.naming_faults(chunk):
             data, _ = self.read_chunk(index, allocate)
             self.encoding.codec.check_layout(chunk, data)
@@ -182,6 +189,7 @@ class BodyReader(ChunkReader):
         return in_ranges(whole, split_range(chunk.frame_range, length))
 
     def check_segment(self, segment: int, allocate: Allocator = plain_bytes) -> None:
+        """Raise DamagedFileError unless a segment has the SHA-256 that the header records."""
         hasher, buffer, pieces = hashlib.sha256(), allocate(PIECE_BYTES), []
         with stage("hash"):
             for piece in self._pieces_of(segment):
@@ -198,8 +206,9 @@ class BodyReader(ChunkReader):
             raise self.loss(self._frames_at(envelope.segment_range(segment, self.body_bytes)), WRONG_CHECKSUM)
         self._pieces[segment] = pieces
 
-    def _frames_at(self, stretch: range) -> range:
-        first, stop = np.searchsorted(self._offsets, [stretch[0], stretch[-1]], "right")
+    def _frames_at(self, byte_range: range) -> range:
+        """Return the frames of the chunks that overlap a range of the body's bytes."""
+        first, stop = np.searchsorted(self._offsets, [byte_range[0], byte_range[-1]], "right")
         edges = [*self._firsts.tolist(), self.encoding.frames]
         return range(edges[first - 1], edges[stop])
 
@@ -207,7 +216,10 @@ class BodyReader(ChunkReader):
         return min(chunk.stop + -chunk.stop % self.encoding.codec.alignment, self.body_bytes)
 
     def _pieces_of(self, segment: int) -> list[range]:
-        """No piece reaches across the edge of a chunk, if chunks are to be checked by their pieces."""
+        """Cut a segment into the pieces in which it is read and hashed.
+
+        If chunks are to be checked by their pieces, no piece reaches across the edge of a chunk.
+        """
         whole = envelope.segment_range(segment, self.body_bytes)
         low, high = (
             bisect_left(self.chunks, end, key=attrgetter("offset")) for end in (whole.start, whole.stop)
@@ -216,10 +228,11 @@ class BodyReader(ChunkReader):
         edges = {
             edge for chunk in chunks for edge in (chunk.offset, self._padded_stop(chunk)) if edge in whole
         }
-        stretches = pairwise(sorted({whole.start, *edges, whole.stop}))
-        return [piece for stretch in stretches for piece in split_range(range(*stretch), PIECE_BYTES)]
+        parts = pairwise(sorted({whole.start, *edges, whole.stop}))
+        return [piece for part in parts for piece in split_range(range(*part), PIECE_BYTES)]
 
     def _check_pieces(self, chunk: Chunk, padded: Bytes) -> None:
+        """Check a chunk of another program's file, which has no checksum of its own."""
         for segment in segments_under(chunk):
             with self._hashing.setdefault(segment, threading.Lock()):
                 if segment not in self._pieces:
@@ -241,6 +254,7 @@ class BodyReader(ChunkReader):
             raise self.loss(range(first, self.encoding.frames), "it is truncated")
 
     def check_not_replaced(self) -> None:
+        """Raise SourceError if the path now leads to another valid .qem."""
         with suppress(DamagedFileError):
             now = open_header(self.path)
             if (now.body_offset, now.digests) != (self.body_offset, self.digests):
@@ -248,7 +262,7 @@ class BodyReader(ChunkReader):
 
 
 def was_verified(source: Source) -> bool | None:
-    """Tell whether a .qem was ever verified against its original. None if nothing says, as for a source."""
+    """Tell whether a .qem was ever verified against its original. Returns None if nothing says."""
     if not isinstance(source, EncodedSource):
         return None
     reader, origin = source.reader, source.description.origin

@@ -1,4 +1,4 @@
-"""A source whose counts no codec of ours has touched, and what the header of its copy says about it."""
+"""A source that is not yet a .qem, and what the header of its copy says about it."""
 
 import hashlib
 import os
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from qem_dask.codecs import codec_for
 from qem_dask.codecs.base import Encoding
 from qem_dask.codecs.standard import STANDARD
 from qem_dask.errors import EmbeddedMismatchError, SourceError, escaped
+from qem_dask.format.envelope import processing_record as processing_record  # noqa: F401  # FORWARD
+from qem_dask.format.envelope import processing_record
 from qem_dask.format.calibration import Quantities, calibration_sections
 from qem_dask.format.envelope import (
     BLANK_DIGEST,
@@ -39,7 +41,7 @@ from qem_dask.format.source_files import (
     role_text,
 )
 from qem_dask.metadata.axes import Arrangement, Labels, calibration_of, flags_of
-from qem_dask.metadata.permissions import Stamp, folder_entries
+from qem_dask.metadata.permissions import FileAttributes, folder_entries
 from qem_dask.metadata.selection import GIVEN, Raster, Selection, SidecarMetadata, read_added_flags
 from qem_dask.sources.source import Source, frames_at
 from qem_dask.storage.files import SourceFile, reading
@@ -59,31 +61,34 @@ class Omission(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Attachment:
-    """Something of a source that travels inside the header: as a rule, a whole file."""
+    """A part of a source that is embedded in the header: as a rule, a whole file."""
 
     role: Role
     file: SourceFile
 
     def content(self) -> bytes | None:
-        """None if it is too large for a header, or cannot be copied faithfully."""
+        """Return the bytes to embed, or None if they are too many or cannot be copied faithfully."""
         with reading(self.file.path):
             return self.file.path.read_bytes() if self.file.size <= LARGEST_FILE else None
 
     def omissions_in(self, content: bytes | None, fields: Json) -> list[Omission] | None:
-        """What a header with this content and these source fields lacks. None if it is another file's."""
+        """List what a header lacks of this attachment, given its `content` and source `fields`.
+
+        `content` is None if the header embeds nothing. The result is None if `content` is another file's.
+        """
         if content is None:
             what = f"the {role_text(self.role, self.file.path.name)}, which the header does not hold"
             return [Omission(what, [self.file.path])]
         return [] if content == self.content() else None
 
 
-class _Packed(NamedTuple):
+class _PackedAttachment(NamedTuple):
     file: EmbeddedFile
-    lacks: list[Omission]
+    omissions: list[Omission]
 
 
 class DenseSource(Source):
-    """Its reader hands over plain counts, so it can be stored in any codec that holds them."""
+    """A source whose reader gives plain counts, so that any codec for its type can store it."""
 
     _NARROWED_TYPES: ClassVar[tuple[str, ...]] = ("uint32",)  # stored as uint16 if every count fits
 
@@ -105,9 +110,8 @@ class DenseSource(Source):
         ]
 
     def frame_bytes(self, encoding: Encoding) -> int:
-        values = self._first_frame.view(f"u{self.dtype.itemsize // encoding.lanes_per_pixel}").astype(
-            np.float32
-        )
+        lane_bytes = self.dtype.itemsize // encoding.lanes_per_pixel
+        values = self._first_frame.view(f"u{lane_bytes}").astype(np.float32)
         values[encoding.marker_pixels] = 0
         return int(encoding.codec.likely_bits(values).sum()) // 8 + 1
 
@@ -118,6 +122,8 @@ class DenseSource(Source):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class RawSource(DenseSource):
+    """A scan in a detector's or another program's format, or in an array."""
+
     scan_shape_from: str
     own_raster: tuple[int, int] | None = None  # the scan shape that it records, whatever was chosen
     format: str = "unknown"
@@ -132,13 +138,18 @@ class RawSource(DenseSource):
     axes: str = ""
     axes_from: str = ""
     acquired: str | None = None
-    notes: SidecarMetadata = field(default_factory=SidecarMetadata)
+    sidecar: SidecarMetadata = field(default_factory=SidecarMetadata)
+    notes = property(lambda self: self.sidecar)  # FORWARD
 
     def with_labels(self, arrangement: Arrangement, labels: Labels, selection: Selection) -> "RawSource":
-        channels, chosen = list(arrangement.channels), dict[str, Any]()
+        """Return the source with the axes, calibration, date and mask that its file gives."""
+        channels = list(arrangement.channels)
+        chosen: Json = {}
+        records = []
         if channels:
             chosen["channel"] = channels[arrangement.channel]
-        records = [processing_record("channel_selection", channels=channels, **chosen)] * (len(channels) > 1)
+        if len(channels) > 1:
+            records.append(processing_record("channel_selection", channels=channels, **chosen))
         if arrangement.origin == GIVEN:
             chosen["axes"] = selection.axes
         records += [processing_record(name, **each) for name, each in arrangement.reading.records().items()]
@@ -155,7 +166,10 @@ class RawSource(DenseSource):
         return labelled.with_added_flags(None if selection.is_recorded else flags_of(arrangement, labels))
 
     def as_aborted(self, planned: Raster, gaps: Sequence[str], files: Iterable[Path] = ()) -> "RawSource":
-        """Record that it is the start of a longer scan. `gaps` say why, and may name it or `files`."""
+        """Return the source, marked as the start of a longer scan of the `planned` shape.
+
+        `gaps` say why the rest is missing. The folders of the source and of `files` are taken out of them.
+        """
         assert self.path
         folders = {os.path.join(path.parent, "") for path in (self.path, *files) if path.parent.name}
         for folder in sorted({*folders, *map(escaped, folders)}, key=len, reverse=True):
@@ -186,17 +200,18 @@ class RawSource(DenseSource):
 
     @property
     def names(self) -> list[str]:
-        """Of the files by which a person may know it."""
+        """The other file names by which a person may know the scan."""
         return [each.file.path.name for each in self.attachments if each.role in ("remainder", "sidecar")]
 
     @property
     def fingerprint(self) -> str:
+        """A digest of the names, sizes and times of the source's files."""
         stamps = [(self.relative_name(file.path), file.size, file.modified_ns) for file in self.files]
         return hashlib.sha256(serialise(stamps)).hexdigest()
 
     @property
     def location(self) -> str:
-        """The SHA-256 of its real path, to compare with `Origin.location`. It is empty for an array."""
+        """The SHA-256 of the real path, to compare with `Origin.location`. Empty for an array."""
         return location_of(self.path) if self.path else ""
 
     def paths_of(self, relative_names: Sequence[str]) -> tuple[Path, ...]:
@@ -219,16 +234,16 @@ class RawSource(DenseSource):
     def scientific(self) -> Json:
         fields = _fitting_fields(self.fields)
         coverage = "exhaustive" if len(fields) == len(self.fields) else "reader-retained"
-        sample = {"sample": self.notes.sample} if self.notes.sample else {}
+        sample = {"sample": self.sidecar.sample} if self.sidecar.sample else {}
         return (
-            calibration_sections(self.shape, self.recorded, self.notes.overrides)
+            calibration_sections(self.shape, self.recorded, self.sidecar.overrides)
             | sample
             | {
                 "schema": SCHEMA,
                 "source_format": self.format,
                 "source_metadata": fields,
                 "source_metadata_coverage": coverage if self.path else "unknown",
-                "source_documents": list(self.notes.documents),
+                "source_documents": list(self.sidecar.documents),
                 "processing": [
                     processing_record("lossless_storage"),
                     *self.processing,
@@ -239,9 +254,12 @@ class RawSource(DenseSource):
     def describe(
         self, encoding: Encoding, overrides: Quantities, *, source_hashes: bool = False
     ) -> tuple[Description, int]:
-        """Cut down until it fits: companions are left out first, and the largest first."""
+        """Return what the header of a copy says, and where its body can start.
+
+        Embedded files are dropped until the header fits: companions first, and the largest first.
+        """
         scientific = self.scientific | calibration_sections(
-            self.shape, self.recorded, {**self.notes.overrides, **overrides}
+            self.shape, self.recorded, {**self.sidecar.overrides, **overrides}
         )
         embedded = dict(self._packed)
         while True:
@@ -253,9 +271,10 @@ class RawSource(DenseSource):
                 files = self._file_entries(whole, source_hashes)
                 metadata |= {"source_path": self.path.name, "source_files": files}
                 metadata |= folder_entries(self.path, self.listed_paths)
-            metadata |= {DATE_KEY: self.acquired} if self.acquired else {}
+            if self.acquired:
+                metadata[DATE_KEY] = self.acquired
             origin = self._origin(
-                {each: packed.lacks for each, packed in embedded.items()}, scientific["source_metadata"]
+                {each: packed.omissions for each, packed in embedded.items()}, scientific["source_metadata"]
             )
             description = Description(scientific, metadata, origin, extended=extended)
             if (body_offset := body_offset_bound(description, encoding)) <= LATEST_BODY_OFFSET:
@@ -268,20 +287,19 @@ class RawSource(DenseSource):
             del embedded[max(embedded, key=lambda each: _dropping_order(embedded[each].file))]
 
     @cached_property
-    def _packed(self) -> dict[Attachment, _Packed]:
-        packed, room = {}, MOST_UNPACKED_BYTES
+    def _packed(self) -> dict[Attachment, _PackedAttachment]:
+        packed = {}
+        room = MOST_UNPACKED_BYTES
         for each in self.attachments:
-            if (content := each.content()) is not None and len(content) <= room:
-                room -= len(content)
-                # Only the shards' skeletons can be there in part.
-                lacks = (
-                    each.omissions_in(content, self.scientific["source_metadata"])
-                    if each.role == "shards"
-                    else []
-                )
-                packed[each] = _Packed(
-                    EmbeddedFile.pack(each.role, each.file.path.name, content), lacks or []
-                )
+            content = each.content()
+            if content is None or len(content) > room:
+                continue
+            room -= len(content)
+            omissions = None
+            if each.role == "shards":  # only their skeletons can be there in part
+                omissions = each.omissions_in(content, self.scientific["source_metadata"])
+            file = EmbeddedFile.pack(each.role, each.file.path.name, content)
+            packed[each] = _PackedAttachment(file, omissions or [])
         self.check_unchanged()
         return packed
 
@@ -289,9 +307,8 @@ class RawSource(DenseSource):
         """List the files for `source_files`. With `hashed`, each has room for its SHA-256."""
         entries = []
         for file in self.files:
-            entry = {"name": self.relative_name(file.path), "bytes": file.size} | Stamp.of_listed(
-                file
-            ).to_json()
+            entry = {"name": self.relative_name(file.path), "bytes": file.size}
+            entry |= FileAttributes.with_access_list(file).to_json()
             if file in embedded:
                 entry["sha256"] = embedded[file].record["sha256"]
             elif hashed:
@@ -300,7 +317,7 @@ class RawSource(DenseSource):
         return entries
 
     def _origin(self, embedded: dict[Attachment, list[Omission]], fields: Json) -> Origin:
-        """How a copy relates to this source, given what it lacks of each attachment that it embeds."""
+        """Say how a copy relates to this source, given what it lacks of each embedded attachment."""
         omissions = list(self.omissions)
         for each in self.attachments:
             omissions += embedded[each] if each in embedded else each.omissions_in(None, fields) or []
@@ -322,30 +339,30 @@ class RawSource(DenseSource):
         )
 
     def _omissions_in(self, header: Header, name: object) -> Origin:
-        """Judged against the source as it is now: a companion may have appeared since."""
+        """Compare a copy's embedded files with the source, and say what the copy lacks.
+
+        The source counts as it is now: a companion may have appeared since the conversion.
+        """
         # The source was opened in the file's shape, which says nothing unless a person chose that shape.
         raster, own = header.encoding.shape[:2], self.own_raster
         was_chosen = header.origin and header.origin.scan_shape_from == "user"
         if own and not was_chosen and own[0] * own[1] >= self.frames and own[1] != raster[1]:
             raise self.mismatch(name, f"its scan is {shape_text(raster)}, the source's {shape_text(own)}.")
-        fields, found = header.scientific["source_metadata"], dict[Attachment, list[Omission]]()
+        fields = header.scientific["source_metadata"]
+        found: dict[Attachment, list[Omission]] = {}
         for embedded, content in Description.of(header).unpacked(name) if self.path else ():
             # Files may have been renamed since, so any with the same role may be the one.
             peers = [each for each in self.attachments if each.role == embedded.role and each not in found]
             with naming_damage(name):
                 verdicts = ((peer, peer.omissions_in(content, fields)) for peer in peers)
-                peer, lacks = next((each for each in verdicts if each[1] is not None), (None, None))
+                peer, omissions = next((each for each in verdicts if each[1] is not None), (None, None))
             if peer:
-                found[peer] = lacks or []
+                found[peer] = omissions or []
             elif not (self.is_export or embedded.role == "shards"):
                 state = "differs from the source's" if peers else "has no counterpart in the source"
                 what = role_text(embedded.role, embedded.name)
                 raise self.mismatch(name, f"its embedded {what} {state}.", kind=EmbeddedMismatchError)
         return self._origin(found, fields)
-
-
-def processing_record(operation: str, **details: object) -> Json:
-    return {"operation": operation, "changes_measurements": False, **details}
 
 
 def _dropping_order(file: EmbeddedFile) -> tuple[bool, int]:
@@ -354,6 +371,7 @@ def _dropping_order(file: EmbeddedFile) -> tuple[bool, int]:
 
 
 def _fitting_fields(fields: Json) -> Json:
+    """Keep as many of a source's fields as fit their share of the header."""
     if len(serialise(fields)) <= _MOST_FIELD_BYTES:
         return fields
     kept, room = {}, _MOST_FIELD_BYTES

@@ -1,4 +1,8 @@
-"""A scan that has been opened: its files as they were then, what it is, and what a copy of it must say."""
+"""The interface of every opened scan: a `Source` describes the scan, and its `Reader` fetches frames.
+
+A reader hands over frames as they are stored, for a backend to decode. A source knows its files as they were
+when it was opened, and what the header of a copy must say.
+"""
 
 import uuid
 import weakref
@@ -27,12 +31,12 @@ from qem_dask.util.text import listed, shape_text
 from qem_dask.util.timeline import stage
 
 DERIVATION_KEY = "derived"  # in the selection of a copy that `derive` changed
-UNIT_COUNTS = 512 * 192 * 192
+UNIT_COUNTS = 512 * 192 * 192  # the most counts that are decoded at once: a block of a usual detector
 _BATCH_BYTES = 80 * MIB
 
 
 class ReferenceReader(NamedTuple):
-    """What a source holds according to a reader that shares nothing with ours, nor with our planning."""
+    """A second reader of a source, for verifying. It shares no code with `Reader` or with planning."""
 
     frames: int
     detector: tuple[int, ...]
@@ -43,7 +47,7 @@ class ReferenceReader(NamedTuple):
 
 
 class Reader(ABC):
-    """Reads frames by their raster position. It is picklable, and safe to share between threads."""
+    """Reads frames by their raster position. A reader is picklable, and safe to share between threads."""
 
     dtype: np.dtype[Any]
     pixels: int
@@ -55,9 +59,10 @@ class Reader(ABC):
 
     @abstractmethod
     def read(self, positions: Indices | range, allocate: Allocator) -> Frames:
-        """The positions must not fall."""
+        """Read the frames at rising positions, as they are stored, into memory from `allocate`."""
 
     def read_in_batches(self, frames: range, length: int, allocate: Allocator) -> Iterator[Frames]:
+        """Yield consecutive frames in batches of at most `length`."""
         for batch in split_range(frames, length):
             with stage("read"):
                 stored = self.read(batch, allocate)
@@ -65,77 +70,88 @@ class Reader(ABC):
             del stored  # so that its buffer can take the next batch
 
     def read_strictly(self, frames: range, length: int, allocate: Allocator) -> Iterator[Frames]:
-        """One share of `cut`, with everything checked that its format asks for."""
+        """Read one slice of `cut` in batches, making every check that the format asks for."""
         return self.read_in_batches(frames, length, allocate)
 
     def further_checks(self, allocate: Allocator) -> list[Callable[[], None]]:
-        """What else validating its part takes. The parts of a whole check everything once."""
+        """Return the checks that validating takes besides `read_strictly`.
+
+        Between them, the readers that `part` makes of a whole source check everything once.
+        """
         return []
 
     def stored_chunk(self, frames: range, encoding: Encoding, allocate: Allocator) -> EncodedChunk | None:
-        """These very frames as one chunk of this encoding, if that is how they are stored."""
+        """Return these frames as one chunk of this encoding, if they are stored so. Else None."""
         return None
 
     def cut(self, positions: Indices | range) -> list[slice]:
-        """Shares of rising positions, each worth reading on its own and small enough to decode at once."""
+        """Cut rising positions into slices, each worth reading alone and small enough to decode at once."""
         length = max(UNIT_COUNTS // max(self.pixels, 64), 1)  # a launch takes only so many frames
         return [slice(part.start, part.stop) for part in split_range(range(len(positions)), length)]
 
     def block_of(self, frame: int) -> range:
-        """The frames that are decoded along with this one."""
+        """Return the frames that are decoded along with this one."""
         return range(frame, frame + 1)
 
     def boundaries(self) -> list[int]:
-        """The frame numbers at which a shard starts."""
+        """List the frame numbers at which a shard starts."""
         return [0]
 
     def middle_frames(self) -> dict[Path, int]:
-        """For each file with frames, one that lies in its middle."""
+        """Map each file with frames to the number of a frame in its middle."""
         return {}
 
     def recorded_order(self, positions: Indices) -> Indices:
-        """Raster positions as frame numbers of the acquisition, or the other way round."""
+        """Turn raster positions into frame numbers of the acquisition, or the other way round."""
         return positions
 
     def part(self, frames: range) -> "Reader":
-        """A reader that is cheap to send to a task, and need serve only these positions."""
+        """Return a reader that is cheap to send to a task, and need serve only these positions."""
         return self
 
     def keeping(self, chunks: int, decoder: Backend) -> "Reader":
-        """For a caller in this process who will come back to the last few chunks of a file.
+        """Return a reader, for this process, that caches the last few `chunks` that it has read.
 
-        They are held in the memory of `decoder`, so no other backend can take them.
+        The chunks are cached in the memory of `decoder`, so no other backend can take them.
         """
         return self
 
     def stored_bytes(self, frames: int) -> int:
-        """About how much memory `read` takes for this many frames."""
+        """Estimate how much memory `read` takes for this many frames."""
         return 2 * frames * self.pixels * self.dtype.itemsize
 
     def gathered(
         self, folder: Path | None, advance: Callable[[int], None], warn: Callable[[str], None]
     ) -> AbstractContextManager[None]:
-        """Within it, scattered frames are quick to read in this process. `folder` is for scratch files."""
+        """Return a context within which scattered frames are quick to read in this process.
+
+        The frames are rearranged in a scratch file in `folder`. `advance` is told how many are done.
+        """
         return nullcontext()
 
     def batch_frames(self, most: int, block: int) -> int:
-        """Whole blocks, of few stored bytes, so that many threads can read at once in little memory."""
-        return (
-            most
-            if self.block_frames > 1
-            else min(most, max(_BATCH_BYTES // max(self.stored_bytes(block), 1), 1) * block)
-        )
+        """Return the length of a batch: at most `most` frames, in whole blocks of `block`.
+
+        A batch has few stored bytes, so that many threads can read at once in little memory.
+        """
+        if self.block_frames > 1:
+            return most
+        blocks = max(_BATCH_BYTES // max(self.stored_bytes(block), 1), 1)
+        return min(most, blocks * block)
 
     def check_unchanged(self) -> None:
         """Raise if what was read may have changed meanwhile."""
         return
 
 
-_local: "weakref.WeakValueDictionary[str, Local]" = weakref.WeakValueDictionary()
+_local: "weakref.WeakValueDictionary[str, ProcessLocal]" = weakref.WeakValueDictionary()
 
 
-class Local:
-    """It may be huge, or hold open files, so it is never pickled: tasks of this process look it up."""
+class ProcessLocal:
+    """A mixin for objects that are pickled by reference, so only this process can unpickle them.
+
+    Such an object may be huge, or hold open files.
+    """
 
     is_local = True
 
@@ -145,7 +161,10 @@ class Local:
         return _look_up, (token,)
 
 
-def _look_up(token: str) -> Local:
+Local = ProcessLocal  # FORWARD
+
+
+def _look_up(token: str) -> ProcessLocal:
     if token not in _local:
         raise SourceError(
             "An array source can only be read in the process that holds it. Use a threaded scheduler."
@@ -162,7 +181,7 @@ def serpentine_order(positions: Indices, columns: int | None) -> Indices:
 
 
 def frames_at(reader: Reader, backend: Backend, positions: Indices) -> HostArray:
-    """A few frames x pixels, at rising positions."""
+    """Decode a few frames, at rising positions, into an array of frames x pixels."""
     frames = np.empty((positions.size, reader.pixels), reader.dtype)
     for share in reader.cut(positions):
         backend.decode(
@@ -175,12 +194,14 @@ def frames_at(reader: Reader, backend: Backend, positions: Indices) -> HostArray
 
 
 def counts_type(stored: np.dtype[Any]) -> np.dtype[Any]:
-    """As readers give it: in native byte order, and 0 or 1 for a boolean."""
+    """Return the type in which readers give stored values: in native byte order, and uint8 for bool."""
     return np.dtype(np.uint8) if stored.kind == "b" else stored.newbyteorder("=")
 
 
 @dataclass(frozen=True, eq=False)
 class Source(ABC):
+    """A scan that has been opened."""
+
     path: Path | None  # None for an array
     reader: Reader
     shape: Shape
@@ -206,17 +227,17 @@ class Source(ABC):
 
     @property
     def size(self) -> int:
-        """Bytes on disk, or of the dense array."""
+        """The bytes of the source on disk, or of the dense array."""
         return sum(file.size for file in self.files) or self.frames * self.valid.size * self.dtype.itemsize
 
     @property
     def originals(self) -> list[Path]:
-        """Its own files, which no output may replace. See also `was_converted_from`."""
+        """The source's own files, which no output may replace. See also `was_converted_from`."""
         return [file.path for file in self.files]
 
     @property
     def listed_paths(self) -> list[Path]:
-        """Its files as headers and reports list them: a store counts as one."""
+        """The source's files as headers and reports list them: a store counts as one."""
         return [file.path for file in self.folders[:1] or self.files]
 
     def was_converted_from(self, path: Path) -> bool:
@@ -229,31 +250,34 @@ class Source(ABC):
 
     @property
     def dark_frame(self) -> HostArray | None:
-        """What products subtract from each frame."""
+        """The frame that products subtract from each frame, if there is one."""
         return None
 
     @property
     def file_stamps(self) -> list[FileStamp]:
-        """What a worker on any host must find."""
+        """The names, sizes and times of the files that a worker on any host must find."""
         return [file.file_stamp for file in self.files]
 
     def relative_name(self, path: Path) -> str:
+        """Name a file as seen from the master."""
         assert self.path
         return relative_name(path, self.path)
 
     def check_unchanged(self) -> None:
+        """Raise if a file has changed since the source was opened."""
         for file in self.files:
             file.check_unchanged()
 
     def was_touched(self) -> bool:
-        """Then only comparing it again can tell whether it has changed."""
+        """Tell whether any file's status differs. Only its bytes can then tell if it has changed."""
         return any(file.at(file.path) != file for file in self.files)
 
     def reopened(self) -> "Source":
+        """Open the source again, as it is now, with the same selection."""
         return self.opener() if self.opener else self
 
     def with_added_flags(self, mask: object) -> "Source":
-        """`mask` is a user's: None, an array or a .npy file."""
+        """Return the source with a user's mask applied: None, an array or a .npy file."""
         if mask is None:
             return self
         return replace(self, valid=self.valid & ~read_added_flags(mask, self.shape[2:]))
@@ -269,35 +293,39 @@ class Source(ABC):
 
     @abstractmethod
     def facts(self) -> Json:
-        """What `info` says of this kind of source alone."""
+        """Return the entries of `info` that only this kind of source has."""
 
     @abstractmethod
     def encodings(self, codec: str | None) -> list[Encoding]:
-        """The ways to store it, to be tried in order. Only the last is sure to hold every count."""
+        """List the ways to store the scan, to be tried in order. Only the last holds every count."""
 
     @abstractmethod
     def frame_bytes(self, encoding: Encoding) -> int:
-        """Roughly what a frame will take, for sizing tasks before any has run."""
+        """Estimate the encoded size of a frame, for sizing tasks before any has run."""
 
     def chunk_ranges(self, encoding: Encoding) -> list[range]:
-        """The frames of each chunk of a copy."""
+        """List the frames of each chunk of a copy."""
         return split_range(range(self.frames), encoding.chunk_frames)
 
     @abstractmethod
     def describe(
         self, encoding: Encoding, overrides: Quantities, *, source_hashes: bool = False
     ) -> tuple[Description, int]:
-        """What the header of a copy says, and where its body can start."""
+        """Return what the header of a copy says, and where its body can start."""
 
     def description_of_copy(self) -> Description:
+        """Return what the header of a copy with default options would say."""
         return self.describe(self.encodings(None)[0], {})[0]
 
     @abstractmethod
     def paths_of(self, relative_names: Sequence[str]) -> tuple[Path, ...]:
-        """The files that an `Origin` names."""
+        """Turn the names in an `Origin` into paths."""
 
     def compare_header(self, header: Header, name: object) -> Origin:
-        """Raise unless a copy has this source's shape, type and mask. Returns what else it lacks."""
+        """Raise unless a copy has this source's shape, type and mask.
+
+        The result's `left_out` and `must_keep` say what else the copy lacks.
+        """
         encoding = header.encoding
         if (encoding.shape, encoding.dtype) != (self.shape, self.dtype):
             held, wanted = (f"{shape_text(each.shape)} {each.dtype}" for each in (encoding, self))

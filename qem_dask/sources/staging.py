@@ -1,7 +1,7 @@
 """Rearranging an array whose frames are scattered, such as one that is stored detector-first.
 
 Taking a few frames from it costs reading most of it. So it is read once, in tiles that suit its storage, and
-each tile is written to a scratch file in the scan's order. There a run of frames is one stretch of each tile.
+each tile is written to a scratch file in the scan's order. There a run of frames is contiguous in each tile.
 """
 
 import itertools
@@ -26,7 +26,7 @@ _MOST_REREADS = 4
 
 
 def is_scattered(array: Arranged) -> bool:
-    """True if reading it a block of frames at a time would read its chunks many times over."""
+    """Tell whether reading an array a block of frames at a time would read its chunks many times over."""
     *down, across = array.chunks[:-2]
     block_rows = -(-BLOCK_FRAMES // array.shape[-3])
     rereads = -(-math.prod(down) // block_rows) * -(-across // BLOCK_FRAMES)
@@ -34,11 +34,16 @@ def is_scattered(array: Arranged) -> bool:
 
 
 def scratch_tiles(array: Arranged, folder: Path | None, warn: Callable[[str], None]) -> Mosaic | None:
-    """Empty, in a file without a name that lasts as long as they do. None if there is no room."""
+    """Make empty tiles for an array in a scratch file. Warns and returns None if there is no room.
+
+    The file has no name, and lasts as long as the tiles do.
+    """
     size, usual = _dense_bytes(array), Path(tempfile.gettempdir())
     for place in filter(None, (folder, usual)):
         if os.access(place, os.W_OK) and shutil.disk_usage(place).free > size + size // 8:
-            file, offset, pieces = _Scratch(place), 0, []
+            file = _Scratch(place)
+            offset = 0
+            pieces = []
             for spot in itertools.product(*map(split_range, map(range, array.shape), _tile_shape(array))):
                 shape = tuple(map(len, spot))
                 strides = dense_strides(shape, array.dtype.itemsize)
@@ -54,9 +59,10 @@ def scratch_tiles(array: Arranged, folder: Path | None, warn: Callable[[str], No
 
 
 def copy_tile(source: Stored, target: Stored, tile: Piece) -> int:
-    """Returns how many values it has."""
+    """Copy the values under one tile from one array to another, and return how many there are."""
     box = tuple(slice(spot.start, spot.stop) for spot in tile.place)
-    source.read(box, values := np.empty(tile.array.shape, tile.array.dtype))
+    values = np.empty(tile.array.shape, tile.array.dtype)
+    source.read(box, values)
     target.write(box, values)
     return values.size
 
@@ -66,7 +72,7 @@ def _dense_bytes(array: Stored) -> int:
 
 
 def _tile_shape(array: Arranged) -> list[int]:
-    """Whole chunks, and more of them along the axes that are stored innermost."""
+    """Choose a tile of whole chunks, with more of them along the axes that are stored innermost."""
     axes = array.arrangement.axes
     tile = list(array.chunks) if array.stored.chunks else [1] * len(axes)
     for index in [axes.index(axis) for axis in reversed(nesting_of(array.stored)) if axis in axes]:
@@ -76,6 +82,8 @@ def _tile_shape(array: Arranged) -> list[int]:
 
 
 class _Scratch:
+    """A temporary file whose I/O errors ask the user to make room."""
+
     def __init__(self, folder: Path) -> None:
         self.path = folder
         with self._failing():

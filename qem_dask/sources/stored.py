@@ -27,6 +27,8 @@ _VECTORS = _native.best_vectors()
 
 
 class Stored(Protocol):
+    """An array in a file or in memory, which is read a box at a time."""
+
     @property
     def shape(self) -> tuple[int, ...]: ...
 
@@ -35,13 +37,13 @@ class Stored(Protocol):
 
     @property
     def chunks(self) -> tuple[int, ...] | None:
-        """Reading a value costs reading its chunk. With None, the values lie one after another."""
+        """The shape of what must be read to get one value. None if the values lie one after another."""
 
     def read(self, box: Box, into: HostArray) -> None:
-        """`into` has the box's shape, and any strides."""
+        """Read a box into `into`, which has the box's shape and any strides."""
 
     def write(self, box: Box, values: HostArray) -> None:
-        """Only to scratch files, and to files that are being restored."""
+        """Write a box. Only scratch files, and files that are being restored, are written."""
 
 
 def shape_of(box: Box) -> tuple[int, ...]:
@@ -49,10 +51,13 @@ def shape_of(box: Box) -> tuple[int, ...]:
 
 
 def dense_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    """Return the strides of a contiguous array in C order."""
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 class File(Protocol):
+    """A file that can be opened as a descriptor."""
+
     @property
     def path(self) -> Path: ...
 
@@ -74,7 +79,7 @@ class StridedArray(NamedTuple):
 
     @property
     def extent(self) -> range:
-        """From its first byte to its last."""
+        """The range of the file's bytes from the array's first to its last."""
         reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
         ends = (sum(reach for reach in reaches if reach < 0), sum(reach for reach in reaches if reach > 0))
         return range(self.offset + ends[0], self.offset + ends[1] + self.dtype.itemsize)
@@ -82,8 +87,9 @@ class StridedArray(NamedTuple):
     def read(self, box: Box, into: HostArray) -> None:
         with self.file.opened() as descriptor:
             if frames := self._as_whole_frames(box, into):
-                swapped, row = 0 if self.dtype.isnative else self.dtype.itemsize, self.strides[-2]
-                self._read_runs(descriptor, *frames, swapped, max(-row, 0))
+                swapped = 0 if self.dtype.isnative else self.dtype.itemsize
+                flipped = max(-self.strides[-2], 0)  # the bytes of a row, if the last row comes first
+                self._read_runs(descriptor, *frames, swapped, flipped)
                 return
             for offset, stride, runs, stored, wanted in self._pieces(box, into, _LARGEST_GAP):
                 self._read_runs(descriptor, offset, stride, runs)
@@ -106,8 +112,12 @@ class StridedArray(NamedTuple):
             raise changed(self.file.path)
 
     def _as_whole_frames(self, box: Box, into: HostArray) -> tuple[int, int, HostArray] | None:
-        """Their offset, stride and buffer, if they can be read straight to their places."""
-        (*leading, rows, columns), item = self.shape, self.dtype.itemsize
+        """Return the offset, stride and buffer of frames that need no second copy.
+
+        Returns None unless the box is whole frames, evenly spaced, that can be read straight into `into`.
+        """
+        *leading, rows, columns = self.shape
+        item = self.dtype.itemsize
         are_dense = (abs(self.strides[-2]), self.strides[-1]) == (columns * item, item)
         if not (leading and are_dense and into.shape[-2:] == (rows, columns) and into.flags.c_contiguous):
             return None
@@ -121,7 +131,7 @@ class StridedArray(NamedTuple):
         return self._start_of(box), stride, into.reshape(-1, rows * columns)
 
     def _start_of(self, box: Box) -> int:
-        """Where the first of its bytes lies."""
+        """Return the offset of a box's first byte in the file."""
         return self.offset + sum(
             (part.start if stride > 0 else part.stop - 1) * stride
             for part, stride in zip(box, self.strides, strict=True)
@@ -130,10 +140,15 @@ class StridedArray(NamedTuple):
     def _pieces(
         self, box: Box, values: HostArray, gap: int
     ) -> Iterator[tuple[int, int, Bytes, HostArray, HostArray]]:
-        """Evenly spaced runs of bytes: where they lie, a buffer for them, its values, and the caller's."""
+        """Cut a box into groups of evenly spaced runs of bytes, reading across gaps up to `gap`.
+
+        Yields each group's offset and stride, a buffer for its runs, that buffer seen as values, and the
+        matching part of `values`.
+        """
         start = self._start_of(box)
         values = values[tuple(slice(None, None, 1 if stride > 0 else -1) for stride in self.strides)]
-        values = values.transpose(nesting := nesting_of(self))
+        nesting = nesting_of(self)
+        values = values.transpose(nesting)
         sizes, strides = values.shape, [abs(self.strides[axis]) for axis in nesting]
         axis, span = len(sizes) - 1, self.dtype.itemsize  # a run has all the axes after this one
         while axis and (sizes[axis] == 1 or strides[axis] - span <= gap):
@@ -151,7 +166,7 @@ class StridedArray(NamedTuple):
 
 
 def nesting_of(array: Stored) -> list[int]:
-    """Its axes, from the outermost in storage to the innermost."""
+    """List an array's axes, from the outermost in storage to the innermost."""
     axes = list(range(len(array.shape)))
     return (
         sorted(axes, key=lambda axis: -abs(array.strides[axis])) if isinstance(array, StridedArray) else axes
@@ -162,7 +177,7 @@ class IndexedArray:
     """Another library's array: NumPy's, Zarr's, xarray's, Dask's or h5py's."""
 
     def __init__(self, array: Any, compute: Callable[[Any], Any] = np.asarray, name: str = "") -> None:
-        """`compute` turns a slice of a Dask array into values."""
+        """Wrap an array. `compute` turns a slice of a Dask array into values."""
         self._array, self._compute, self._name = array, compute, name
         self.shape, self.dtype = tuple(map(int, array.shape)), np.dtype(array.dtype)
         chunks = getattr(array, "chunks", None) or [1] * len(self.shape)
@@ -200,7 +215,7 @@ def refuse_masked(array: object) -> None:
 
 
 class Piece(NamedTuple):
-    """Axes of length 1 aside, `place` and `taken` have one shape."""
+    """A box of an array, and its place in a `Mosaic`. Axes of length 1 aside, the two have one shape."""
 
     array: Stored
     place: tuple[range, ...]  # in the mosaic
@@ -209,6 +224,8 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Mosaic:
+    """An array that is put together from boxes of other arrays."""
+
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     chunks: tuple[int, ...] | None
@@ -226,6 +243,7 @@ class Mosaic:
             array.write(inner, part)
 
     def _overlaps(self, box: Box, values: HostArray) -> Iterator[tuple[Stored, Box, HostArray]]:
+        """Yield each array that overlaps a box, with its own box and the matching view of `values`."""
         for array, place, taken in self.pieces:
             shares = [
                 slice(*(len(range(own.start, min(end, own.stop), own.step)) for end in (at.start, at.stop)))
@@ -260,7 +278,7 @@ class Arranged:
 
     @property
     def chunks(self) -> tuple[int, ...]:
-        """Of values that lie one after another, the two innermost axes count as a chunk."""
+        """The chunk's shape in the scan's order. Without chunks, the two innermost axes count as one."""
         shape, chunks = self.stored.shape, self.stored.chunks
         innermost = [axis for axis in nesting_of(self.stored) if shape[axis] > 1][-2:]
         chunks = chunks or tuple(size if axis in innermost else 1 for axis, size in enumerate(shape))
@@ -280,6 +298,7 @@ class Arranged:
         self.stored.write(*self._as_stored(box, values))
 
     def _as_stored(self, box: Box, values: HostArray) -> tuple[Box, HostArray]:
+        """Translate a box of the scan, and a view of its values, to the stored array's axes."""
         roles, channel, axes = self.arrangement.roles, self.arrangement.channel, self.arrangement.axes
         if self.arrangement.reading.reversed_axes:
             flips = self.arrangement.flips
@@ -305,22 +324,28 @@ def read_slots(array: Stored, slots: Indices, output: HostArray, rows: Indices |
     order = np.argsort(slots, kind="stable")
     targets = order if rows is None else rows[order]
     for box, share in _boxes(slots[order], array.shape):
-        if isinstance(places := as_slice(targets[share]), slice):
+        places = as_slice(targets[share])
+        if isinstance(places, slice):
             array.read(box, output[places].reshape(shape_of(box)))
         else:
-            array.read(box, frames := np.empty(shape_of(box), output.dtype))
+            frames = np.empty(shape_of(box), output.dtype)
+            array.read(box, frames)
             output[places] = frames.reshape(places.size, -1)
 
 
 def write_slots(array: Stored, slots: Indices, frames: HostArray) -> None:
-    """The other way round, for rising slots."""
+    """Write frames x pixels to the rising frame numbers `slots`."""
     for box, share in _boxes(slots, array.shape):
         array.write(box, frames[share].reshape(shape_of(box)))
 
 
 def _boxes(slots: Indices, shape: tuple[int, ...]) -> Iterator[tuple[Box, slice]]:
-    """For an array with one or two axes before the detector's. Each comes with its share of the slots."""
-    width, done = shape[1] if len(shape) == 4 else 1, 0
+    """Cover frame numbers with boxes, and yield each box with its slice of `slots`.
+
+    The array has one or two axes before the detector's.
+    """
+    width = shape[1] if len(shape) == 4 else 1
+    done = 0
     # One channel of several, or one column of a scan, runs down the first axis.
     step = width if not (slots % width - slots[0] % width).any() else 1
     for run in np.split(slots, np.flatnonzero(np.diff(slots) != step) + 1):
@@ -328,7 +353,10 @@ def _boxes(slots: Indices, shape: tuple[int, ...]) -> Iterator[tuple[Box, slice]
         while left:
             row, column = divmod(first, width)
             rows, columns = (left, 1) if step == width else (1, min(width - column, left))
-            rows = left // width if columns == width else rows
+            if columns == width:
+                rows = left // width
             leading = (slice(row, row + rows), slice(column, column + columns))[: len(shape) - 2]
             yield (*leading, slice(0, shape[-2]), slice(0, shape[-1])), slice(done, done + rows * columns)
-            first, left, done = first + rows * columns, left - rows * columns, done + rows * columns
+            first += rows * columns
+            left -= rows * columns
+            done += rows * columns

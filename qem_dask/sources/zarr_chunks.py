@@ -1,4 +1,4 @@
-"""Which files of a Zarr store are an array's chunks, and which frames have none.
+"""Finding which files of a Zarr store are an array's chunks, and which frames have none.
 
 Zarr reads an absent chunk as the fill value, and by default writes no chunk that holds nothing else. So a
 store that was aborted or half copied reads without an error.
@@ -27,12 +27,14 @@ _MOST_ABSENT_FOR_EACH_PRESENT, _FEW_CHUNKS, _FEW_BYTES = 100, 10_000, 1024 * MIB
 
 
 class MissingFrames(NamedTuple):
+    """The frames whose chunks are absent."""
+
     mask: Mask  # by frame number
     is_aborted: bool  # all chunks were written in order, up to one after which there is none
 
 
-class Chunks(NamedTuple):
-    """The chunks that an array has."""
+class StoreChunks(NamedTuple):
+    """The chunks of a Zarr array that are present in its store."""
 
     path: Path
     shape: tuple[int, ...]
@@ -43,14 +45,16 @@ class Chunks(NamedTuple):
     has_fill_value: bool  # without one, no chunk is ever left out on purpose
 
     @classmethod
-    def of(cls, store: Path, name: str, metadata: Json, array: Any, files: dict[str, SourceFile]) -> "Chunks":
-        """Find them among a store's files. `array` is the one called `name`, as zarr has opened it."""
+    def of(
+        cls, store: Path, name: str, metadata: Json, array: Any, files: dict[str, SourceFile]
+    ) -> "StoreChunks":
+        """Find an array's chunks among a store's files. `array` is `name`, as zarr has opened it."""
         shards, lengths = getattr(array, "shards", None), tuple(array.chunks)
         if min(shards or lengths) < 1 or min(lengths) < 1:
             raise SourceError(
                 f"{store / name} has chunks of no size. Copy it again from where it was written."
             )
-        grid, key = grid_of(array.shape, shards or lengths), _key_pattern(name, metadata)
+        grid, key = chunk_counts(array.shape, shards or lengths), _key_pattern(name, metadata)
         places = {found[0]: list(map(int, found.groups())) for found in map(key.fullmatch, files) if found}
         places = {inner: place for inner, place in places.items() if all(map(operator.lt, place, grid))}
         if not places:
@@ -63,16 +67,17 @@ class Chunks(NamedTuple):
             raise _truncated(empty)
         cells = np.array(list(places.values()), np.int64)
         if shards:
-            inner_grid = grid_of(shards, lengths)
+            inner_grid = chunk_counts(shards, lengths)
             held = [_cells_in_shard(files[inner], inner_grid, metadata) for inner in places]
             cells = np.concatenate([shard * inner_grid + own for shard, own in zip(cells, held, strict=True)])
-            cells = cells[(cells < grid_of(array.shape, lengths)).all(axis=1)]
+            cells = cells[(cells < chunk_counts(array.shape, lengths)).all(axis=1)]
         has_fill = metadata.get("fill_value") is not None
         return cls(store / name, array.shape, lengths, array.dtype.itemsize, cells, set(places), has_fill)
 
     @property
     def grid(self) -> tuple[int, ...]:
-        return grid_of(self.shape, self.lengths)
+        """The shape of Zarr's chunk grid."""
+        return chunk_counts(self.shape, self.lengths)
 
     @property
     def shortfall_text(self) -> str:
@@ -80,9 +85,10 @@ class Chunks(NamedTuple):
         return f"{self.path} lacks {needed - len(self.cells):,} of its {needed:,} chunks"
 
     def missing_frames(self, arrangement: Arrangement) -> MissingFrames:
-        """Find the frames that have no chunk, or that lack any where it cannot have been left out as blank.
+        """Find the frames that have no chunk, or that lack one which cannot be blank.
 
-        That is so without a fill value, and if the array has all its chunks up to one, and none after it.
+        An absent chunk cannot be blank if the array has no fill value, or if it has all its chunks up to one
+        and none after it.
         """
         cells, scan_axes = self.cells, list(arrangement.axes[:-2])
         if "channel" in arrangement.roles:
@@ -102,7 +108,7 @@ class Chunks(NamedTuple):
         return MissingFrames(missing[arrangement.flips[:-2]].ravel(), is_aborted)
 
     def check_proportion(self, share: float) -> None:
-        """Refuse to read this share of the array if nearly all of that is absent, and it is large."""
+        """Refuse to read a `share` of the array that is large and nearly all absent."""
         absent = math.prod(self.grid) * share - len(self.cells)
         is_large = absent > _FEW_CHUNKS or absent * math.prod(self.lengths) * self.itemsize > _FEW_BYTES
         if is_large and absent > _MOST_ABSENT_FOR_EACH_PRESENT * len(self.cells):
@@ -112,7 +118,7 @@ class Chunks(NamedTuple):
             )
 
 
-def grid_of(shape: tuple[int, ...], lengths: tuple[int, ...]) -> tuple[int, ...]:
+def chunk_counts(shape: tuple[int, ...], lengths: tuple[int, ...]) -> tuple[int, ...]:
     """Count the chunks along each axis."""
     return tuple(-(-size // length) for size, length in zip(shape, lengths, strict=True))
 

@@ -21,13 +21,13 @@ from qem_dask.format.envelope import BLANK_DIGEST
 from qem_dask.format.source_files import LARGEST_FILE, EmbeddedFile
 from qem_dask.metadata.axes import Labels, arrange, order_of, says_it_is_a_scan
 from qem_dask.metadata.conventions import Tree, labels_of, main_array
-from qem_dask.metadata.permissions import Stamp, listing_entries
+from qem_dask.metadata.permissions import FileAttributes, listing_entries
 from qem_dask.metadata.selection import Selection, check_frames, check_type
 from qem_dask.sources import Family, Found
 from qem_dask.sources.arrays import array_source
 from qem_dask.sources.raw import Attachment, Omission, RawSource
 from qem_dask.sources.stored import IndexedArray
-from qem_dask.sources.zarr_chunks import Chunks, MissingFrames, grid_of
+from qem_dask.sources.zarr_chunks import MissingFrames, StoreChunks, chunk_counts
 from qem_dask.storage.files import SourceFile, changed, reading
 from qem_dask.util.extras import extra_line
 from qem_dask.util.fields import FormatError, Json, plain_json
@@ -45,12 +45,14 @@ _ABORTED_OR_SPARSE = (
 
 
 def claims(path: Path) -> bool:
+    """Tell whether a path is a Zarr store, by its suffix and its metadata files."""
     return path.suffix.lower() in _ENDINGS and any(os.path.isfile(path / name) for name in _METADATA[:3])
 
 
 def _contents(store: Path) -> tuple[list[str], list[str]]:
-    """List a store's files and its folders, by rising paths within it. Its own path is the empty one."""
-    files, folders, linked = [], [""], {os.path.realpath(store)}
+    """List a store's files and its folders, by sorted paths within it. The store itself is ""."""
+    files, folders = [], [""]
+    linked = {os.path.realpath(store)}
     with reading(store):
         for folder in folders:  # which grows meanwhile
             with os.scandir(os.path.join(store, folder)) as entries:
@@ -79,7 +81,10 @@ def _check_folder(entry: os.DirEntry[str], linked: set[str]) -> None:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class StoreSource(RawSource):
-    """Its `files` are all that the store holds. A header lists them as one, since there may be millions."""
+    """A scan in a Zarr store.
+
+    `files` are all that the store holds. A header lists them as one, since there may be millions.
+    """
 
     def check_unchanged(self) -> None:
         if self._has_other_files():
@@ -103,7 +108,9 @@ class StoreSource(RawSource):
     def _entry(self) -> Json:
         contents = {self._inner_name(file): file for file in self.files}
         contents |= {f"{self._inner_name(folder)}/": folder for folder in self.folders[1:]}
-        entry = {"name": self._store.name, "bytes": self.size} | Stamp.of_listed(self.folders[0]).to_json()
+        entry = {"name": self._store.name, "bytes": self.size} | FileAttributes.with_access_list(
+            self.folders[0]
+        ).to_json()
         return entry | listing_entries(self._store, contents)
 
     def _inner_name(self, file: SourceFile) -> str:
@@ -118,6 +125,8 @@ class StoreSource(RawSource):
 
 
 class _Store(NamedTuple):
+    """The files, folders and metadata of a store."""
+
     path: Path
     files: dict[str, SourceFile]
     folders: dict[str, SourceFile]
@@ -126,7 +135,7 @@ class _Store(NamedTuple):
 
     @classmethod
     def at(cls, path: Path) -> "_Store":
-        """Its metadata is plain JSON. The zarr package would stop at any array of Python objects."""
+        """Read a store's metadata as plain JSON, since zarr would stop at an array of Python objects."""
         files, folders = ({name: SourceFile.at(path / name) for name in names} for names in _contents(path))
         store = cls(path, files, folders, {}, {})
         for name, file in store.files.items():
@@ -153,6 +162,7 @@ class _Store(NamedTuple):
         return store
 
     def choose(self, dataset: str | None) -> str:
+        """Return the name of the array of frames: `dataset`, or else the store's main array."""
         shapes = {name: about["shape"] for name, about in self.arrays.items() if len(about["shape"]) > 2}
         name = dataset.strip("/") if dataset is not None else main_array(shapes, self.is_scan)
         if name is not None and name in shapes:
@@ -191,10 +201,11 @@ def _is_quick_to_read(array: IndexedArray) -> bool:
     if not array.chunks or min(array.chunks) < 1:
         return False
     is_small = math.prod(array.shape) * array.dtype.itemsize <= _MOST_LABEL_BYTES
-    return is_small and math.prod(grid_of(array.shape, array.chunks)) <= _MOST_LABEL_CHUNKS
+    return is_small and math.prod(chunk_counts(array.shape, array.chunks)) <= _MOST_LABEL_CHUNKS
 
 
 def open_array(store: Path, name: str, mode: str = "r") -> Any:
+    """Open one array of a store with the zarr package."""
     try:
         import zarr
     except ImportError:
@@ -213,6 +224,7 @@ def open_array(store: Path, name: str, mode: str = "r") -> Any:
 
 
 def open_store(path: Path, selection: Selection) -> RawSource:
+    """Open the scan in a store. Absent frames are refused, unless the selection allows them."""
     store = _Store.at(path)
     name = store.choose(selection.dataset)
     array = open_array(path, name)
@@ -220,7 +232,7 @@ def open_store(path: Path, selection: Selection) -> RawSource:
     check_type(path, array.dtype)
     arrangement = arrange(str(path), array.shape, labels, selection)
     check_frames(path, arrangement.frames, arrangement.detector)
-    chunks = Chunks.of(path, name, store.arrays[name], array, store.files)
+    chunks = StoreChunks.of(path, name, store.arrays[name], array, store.files)
     missing = chunks.missing_frames(arrangement)
     # A copy that version 0.2.0 made of such a store has every frame, and can still be verified.
     if missing.mask.any() and not (selection.allow_incomplete or selection.is_recorded):
@@ -234,9 +246,8 @@ def open_store(path: Path, selection: Selection) -> RawSource:
     chunks.check_proportion(source.frames / arrangement.frames)
     valid = source.valid.copy()
     with suppress(ValueError, TypeError, IndexError):  # of an export of ours
-        valid[tuple(np.array(store.fields.get(f"{name}@flagged_pixels", []), np.int64).reshape(-1, 2).T)] = (
-            False
-        )
+        flagged = np.array(store.fields.get(f"{name}@flagged_pixels", []), np.int64).reshape(-1, 2)
+        valid[tuple(flagged.T)] = False
     others = {each: file for each, file in store.files.items() if each not in chunks.files}
     return replace(
         StoreSource(**{field.name: getattr(source, field.name) for field in fields(source)}),
@@ -247,16 +258,16 @@ def open_store(path: Path, selection: Selection) -> RawSource:
         folders=list(store.folders.values()),
         fields={"sourceFormat": "zarr"} | store.fields,
         selection=source.selection | {"dataset": f"/{name}"},
-        attachments=[_WithoutFrames("store", store.folders[""], others)],
+        attachments=[_StoreAttachment("store", store.folders[""], others)],
     )
 
 
-def _gap_text(chunks: Chunks, missing: MissingFrames) -> str:
+def _gap_text(chunks: StoreChunks, missing: MissingFrames) -> str:
     return f"{chunks.shortfall_text}, and with them frames {ranges_text(runs_in(missing.mask))} of the scan."
 
 
 def _with_absent_chunks(
-    source: RawSource, chunks: Chunks, missing: MissingFrames, selection: Selection
+    source: RawSource, chunks: StoreChunks, missing: MissingFrames, selection: Selection
 ) -> RawSource:
     """Cut an aborted run short. A store with frames after its gaps may be sparse, and keeps them all."""
     assert source.path
@@ -284,7 +295,9 @@ def _with_absent_chunks(
 
 
 @dataclass(frozen=True, eq=False)
-class _WithoutFrames(Attachment):
+class _StoreAttachment(Attachment):
+    """Every file of a store but the frames' chunks, as a zip."""
+
     files: dict[str, SourceFile]
 
     def content(self) -> bytes | None:
@@ -310,13 +323,13 @@ def _spelled(name: str) -> str:
 
 
 def files_of_store(content: bytes) -> dict[str, bytes]:
+    """Unpack the zip in which a header embeds a store's files."""
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             entries = archive.infolist()
             # Entries that overlap, like compressed ones, could claim far more than the zip holds.
-            if any(each.compress_type for each in entries) or sum(e.file_size for e in entries) > len(
-                content
-            ):
+            is_compressed = any(each.compress_type for each in entries)
+            if is_compressed or sum(each.file_size for each in entries) > len(content):
                 raise ValueError
             return {name: archive.read(name) for name in archive.namelist()}
     except (zipfile.BadZipFile, ValueError, RuntimeError, EOFError):
@@ -324,16 +337,16 @@ def files_of_store(content: bytes) -> dict[str, bytes]:
 
 
 def find_scans(paths: list[Path]) -> Iterator[Found]:
+    """Yield the stores among `paths` that hold a scan, or may."""
     for path in filter(claims, paths):
         try:
             store = _Store.at(path)
             if any(len(about["shape"]) > 2 for about in store.arrays.values()):
-                check_type(path, open_array(path, name := store.choose(None)).dtype)
-                problem = (
-                    None
-                    if store.is_scan(name)
-                    else "It does not say that it is one scan. Convert it by name."
-                )
+                name = store.choose(None)
+                check_type(path, open_array(path, name).dtype)
+                problem = None
+                if not store.is_scan(name):
+                    problem = "It does not say that it is one scan. Convert it by name."
                 yield Found(path, problem, is_scan=not problem, gives_way=True)
         except SourceError as error:
             yield Found(path, str(error), is_scan=False)

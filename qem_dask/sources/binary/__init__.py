@@ -47,10 +47,12 @@ READERS: dict[str, Callable[[Path], FileLayout]] = {
 
 
 def claims(path: Path) -> bool:
+    """Tell whether a file has the suffix of one of these formats, and is not HDF5 under that name."""
     return path.suffix.lower() in READERS and os.path.isfile(path) and not starts_with(path, HDF5_SIGNATURE)
 
 
 def open_strided(path: Path, selection: Selection) -> RawSource:
+    """Open a file as a source. The bytes besides its frames become an attachment."""
     if selection.dataset is not None:
         raise SourceError(f"{path} has no data sets to choose from. Leave out --dataset.")
     layout = read_layout(READERS[path.suffix.lower()], path)
@@ -84,29 +86,31 @@ def open_strided(path: Path, selection: Selection) -> RawSource:
 
 @contextmanager
 def _mapped(array: StridedArray) -> Iterator[HostArray]:
-    """For a second opinion, in which NumPy and the system find each value."""
+    """Map the file into memory, so that NumPy finds each value by itself for the reference reader."""
     with array.file.opened() as descriptor:
         mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
     yield np.ndarray(array.shape, array.dtype, mapping, array.offset, array.strides)
 
 
 def find_scans(paths: list[Path]) -> Iterator[Found]:
-    """Images and spectra are not worth a word. What may be a scan, but does not say so, is passed over."""
+    """Yield the files among `paths` that are scans, or may be. Images and spectra are skipped silently."""
     for path in filter(claims, paths):
         if path.suffix.lower() == ".hdr" or (path.suffix.lower() == ".raw" and empad_metadata_of(path)):
             continue
         try:
-            if found := _judged(path, read_layout(READERS[path.suffix.lower()], path)):
+            if found := _classify(path, read_layout(READERS[path.suffix.lower()], path)):
                 yield found
         except NoScanError as error:
-            yield from [Found(path, str(error), is_scan=False)] if path.suffix.lower() == ".raw" else []
+            if path.suffix.lower() == ".raw":
+                yield Found(path, str(error), is_scan=False)
         except SourceError as error:
             yield Found(
                 path, str(error), is_scan=False, is_incomplete=isinstance(error, IncompleteSourceError)
             )
 
 
-def _judged(path: Path, layout: FileLayout) -> Found | None:
+def _classify(path: Path, layout: FileLayout) -> Found | None:
+    """Tell whether a file is a scan, may be one without saying so, or is none (None)."""
     if sum(size > 1 for size in layout.shape) < 3 and not layout.labels.scan:
         return None
     check_type(path, layout.dtype)

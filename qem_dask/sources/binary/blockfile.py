@@ -8,7 +8,7 @@ from qem_dask.format import calibration
 from qem_dask.format.calibration import iso_date
 from qem_dask.metadata.axes import Labels
 from qem_dask.sources.binary.fields import declared_scan, flattened, quantities_in
-from qem_dask.sources.binary.layout import FRAME_ORDER, HEADER_ONLY, FileLayout, check_size, rosetta
+from qem_dask.sources.binary.layout import FRAME_ORDER, HEADER_ONLY, FileLayout, check_size, rosetta_plugin
 from qem_dask.storage.files import SourceFile
 
 _BLOCK_MARK, _BLOCK_HEADER_BYTES, _BLOCK_LEAD_BYTES = b"IMGBLO", 240, 6
@@ -16,17 +16,16 @@ _BLOCK_NOTE_END = slice(8, 12)  # the field that says where the header's note en
 
 
 def read_blockfile(path: Path) -> FileLayout:
-    file, library = SourceFile.at(path), rosetta("blockfile", path)
+    """Read the layout of a blockfile, in which a few bytes lead each frame."""
+    file, library = SourceFile.at(path), rosetta_plugin("blockfile", path)
     with path.open("rb") as stream:
         header = stream.read(_BLOCK_HEADER_BYTES)
     if not _BLOCK_MARK.startswith(header[: len(_BLOCK_MARK)]):
         raise ValueError("it does not begin with IMGBLO")
     check_size(file, max(_BLOCK_HEADER_BYTES, int.from_bytes(header[_BLOCK_NOTE_END], "little")))
     (signal,) = library.file_reader(str(path), **HEADER_ONLY)
-    fields, general = (
-        dict(flattened(signal["original_metadata"]["blockfile_header"])),
-        signal["metadata"]["General"],
-    )
+    fields = dict(flattened(signal["original_metadata"]["blockfile_header"]))
+    general = signal["metadata"]["General"]
     side, start = fields["DP_SZ"], fields["Data_offset_2"]
     recorded = quantities_in(
         fields | {"Camera_length": fields["Camera_length"] / 10},

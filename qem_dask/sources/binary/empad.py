@@ -24,25 +24,29 @@ from qem_dask.sources.binary.layout import (
     FileLayout,
     NoScanError,
     check_size,
-    rosetta,
+    rosetta_plugin,
 )
 from qem_dask.storage.files import SourceFile
 from qem_dask.util.fields import Json
 
-_EMPAD_NAME = re.compile(r".*_x(\d+)_y(\d+)\.raw", re.IGNORECASE)
-_EMPAD_FRAME, _EMPAD_RECORD_BYTES = (128, 128), 130 * 128 * 4  # two more rows hold the readout's state
-_MOST_EMPAD_FRAMES_ON_TRUST = 4096 * 4096
+_NAME_WITH_SHAPE = re.compile(r".*_x(\d+)_y(\d+)\.raw", re.IGNORECASE)
+_FRAME_SHAPE, _RECORD_BYTES = (128, 128), 130 * 128 * 4  # two more rows hold the readout's state
+_MOST_UNCHECKED_FRAMES = 4096 * 4096
 
 
 def read_empad(path: Path) -> FileLayout:
+    """Read the layout of a .raw, given that file or its .xml.
+
+    Without an .xml, the name of the .raw gives the scan shape.
+    """
     metadata = path if path.suffix.lower() == ".xml" else empad_metadata_of(path)
     if metadata is None:
-        if not (named := _EMPAD_NAME.fullmatch(path.name)):
+        if not (named := _NAME_WITH_SHAPE.fullmatch(path.name)):
             raise NoScanError(
                 f"{path} does not say what it holds. For an EMPAD scan, put its .xml beside it. "
                 "Read any other raw file in Python, and convert the array."
             )
-        return _empad_layout(
+        return _layout_of(
             path,
             Labels(
                 order=FRAME_ORDER, scan=declared_scan([int(named[2]), int(named[1])], "header", "its name")
@@ -54,12 +58,10 @@ def read_empad(path: Path) -> FileLayout:
         raise NoScanError(f"{path} is not an EMPAD's metadata: it names no raw_file. Pass a scan's file.")
     if not raw.exists():
         raise IncompleteSourceError(f"{raw} is missing. Put it beside {metadata.name}.")
-    _check_empad_claim(metadata, raw)
-    (signal,) = rosetta("empad", path).file_reader(str(metadata), lazy=True)
-    fields, axes = (
-        dict(flattened(signal["original_metadata"]["root"])),
-        {a["name"]: a for a in signal["axes"]},
-    )
+    _check_claimed_size(metadata, raw)
+    (signal,) = rosetta_plugin("empad", path).file_reader(str(metadata), lazy=True)
+    fields = dict(flattened(signal["original_metadata"]["root"]))
+    axes = {axis["name"]: axis for axis in signal["axes"]}
     rows, columns = (axes.get(name, {"size": 1}) for name in ("scan_y", "scan_x"))
     steps = {
         path: measured(path, float(axis.get("scale", 0)), axis.get("units") or "", "its field of view")
@@ -76,31 +78,33 @@ def read_empad(path: Path) -> FileLayout:
         *((path, "calibrated_diffraction_angle", "rad") for path in calibration.DETECTOR_STEP),
         (calibration.DWELL_TIME, "exposure_time", "ms"),
     )
+    scan = None
+    if "series_count" not in axes:
+        scan = declared_scan([rows["size"], columns["size"]], "companion", metadata.name)
     labels = Labels(
         order=FRAME_ORDER,
-        scan=None
-        if "series_count" in axes
-        else declared_scan([rows["size"], columns["size"]], "companion", metadata.name),
+        scan=scan,
         recorded=recorded | paired(steps),
         acquired=iso_date(about.get("timestamp.isoformat")),
     )
-    return _empad_layout(raw, labels, fields, [metadata])._replace(
+    return _layout_of(raw, labels, fields, [metadata])._replace(
         planned=axes.get("series_count", {}).get("size")
     )
 
 
-def _check_empad_claim(metadata: Path, raw: Path) -> None:
+def _check_claimed_size(metadata: Path, raw: Path) -> None:
     """Refuse an absurd size, for which RosettaSciIO would build a Dask graph without end."""
     tree = ElementTree.parse(metadata)
-    named = _EMPAD_NAME.fullmatch(raw.name)
+    named = _NAME_WITH_SHAPE.fullmatch(raw.name)
     sizes = [tree.findtext(tag) or "1" for tag in ("pix_x", "pix_y")]
     claims = ([tree.findtext("scan_parameters/series_count") or "1"], sizes, named.groups() if named else ())
     frames = max(math.prod(abs(int(size)) for size in claim) for claim in claims)
-    if frames > _MOST_EMPAD_FRAMES_ON_TRUST:
-        check_size(SourceFile.at(raw), frames * _EMPAD_RECORD_BYTES)
+    if frames > _MOST_UNCHECKED_FRAMES:
+        check_size(SourceFile.at(raw), frames * _RECORD_BYTES)
 
 
 def empad_metadata_of(raw: Path) -> Path | None:
+    """Find the .xml beside a .raw that names it."""
     found = [
         path
         for path in sorted(raw.parent.glob("[!.]*.[xX][mM][lL]"))
@@ -110,7 +114,10 @@ def empad_metadata_of(raw: Path) -> Path | None:
 
 
 def _raw_file_named_in(metadata: Path) -> Path | None:
-    """Without the library, so that a folder run can tell other XML files apart."""
+    """Return the .raw that an .xml names, or None for any other XML file.
+
+    RosettaSciIO is not needed, so converting a folder works without it.
+    """
     with suppress(OSError), metadata.open("rb") as file:
         if named := re.search(
             rb"""<raw_file\s[^>]*?\bfilename=(["'])([^/\\\0]+?)\1""", file.read(LARGEST_SIDECAR)
@@ -119,9 +126,9 @@ def _raw_file_named_in(metadata: Path) -> Path | None:
     return None
 
 
-def _empad_layout(raw: Path, labels: Labels, fields: Json, sidecars: list[Path]) -> FileLayout:
+def _layout_of(raw: Path, labels: Labels, fields: Json, sidecars: list[Path]) -> FileLayout:
     file = SourceFile.at(raw)
-    shape, strides = (-(-file.size // _EMPAD_RECORD_BYTES), *_EMPAD_FRAME), (_EMPAD_RECORD_BYTES, 512, 4)
+    shape, strides = (-(-file.size // _RECORD_BYTES), *_FRAME_SHAPE), (_RECORD_BYTES, 512, 4)
     return FileLayout(
         "empad-raw", file, 0, shape, strides, np.dtype("<f4"), labels, fields, sidecars, records_from=0
     )

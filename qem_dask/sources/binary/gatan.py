@@ -19,7 +19,7 @@ from qem_dask.sources.binary.layout import (
     HEADER_ONLY,
     FileLayout,
     check_size,
-    rosetta,
+    rosetta_plugin,
 )
 from qem_dask.sources.stored import dense_strides
 from qem_dask.storage.files import SourceFile
@@ -31,9 +31,10 @@ _HEADERS = {3: struct.Struct(">III"), 4: struct.Struct(">IQI")}
 
 
 def read_gatan(path: Path) -> FileLayout:
+    """Read the layout of the largest image in a DigitalMicrograph file."""
     file = SourceFile.at(path)
     _check_tags(file)
-    signals = rosetta("digitalmicrograph", path).file_reader(str(path), **HEADER_ONLY)
+    signals = rosetta_plugin("digitalmicrograph", path).file_reader(str(path), **HEADER_ONLY)
     signal = max(signals, key=lambda each: each["data"].size)
     image = signal["original_metadata"]["ImageList"]["TagGroup0"]
     fields, stored, shape = dict(flattened(image)), image["ImageData"]["Data"], signal["data"].shape
@@ -68,7 +69,7 @@ def read_gatan(path: Path) -> FileLayout:
 
 
 def _mapped_metadata(signal: Json) -> Json:
-    """What HyperSpy would make of a reader's `mapping`."""
+    """Apply a RosettaSciIO reader's `mapping` to its metadata, as HyperSpy would."""
     original = {key.replace("/", "."): value for key, value in flattened(signal["original_metadata"])}
     mapped = {}
     for key, (target, convert) in signal["mapping"].items():
@@ -88,7 +89,11 @@ def _gatan_date(fields: Json, mapped: Json) -> str | None:
 
 
 def _check_tags(file: SourceFile) -> None:
-    """Walk the tags without reading their arrays. Raise ValueError if they claim more than the file has."""
+    """Raise ValueError if a file's tags claim more bytes than the file has.
+
+    RosettaSciIO trusts the sizes in the tags, and a wrong one can keep it busy for years. The tags are walked
+    without reading their arrays.
+    """
     with file.path.open("rb") as stream:
         start = stream.read(_HEADERS[4].size)
         check_size(file, _HEADERS[4].size)
@@ -102,7 +107,7 @@ def _check_tags(file: SourceFile) -> None:
 
 
 def _bounded_reader(path: Path, size: int) -> Any:
-    library = rosetta("digitalmicrograph._api", path)
+    library = rosetta_plugin("digitalmicrograph._api", path)
 
     class BoundedReader(library.DigitalMicrographReader):  # type: ignore[name-defined, misc]
         room = size  # for elements: each takes a byte at least

@@ -1,4 +1,4 @@
-"""Where a file's header says that its values lie, and asking RosettaSciIO about that."""
+"""The layout of a binary file, which each format's module reads from its header."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -27,6 +27,8 @@ class NoScanError(SourceError):
 
 
 class FileLayout(NamedTuple):
+    """Where a file's values lie, and what its header says about them."""
+
     format: str
     file: SourceFile
     offset: int
@@ -43,19 +45,21 @@ class FileLayout(NamedTuple):
 
     @property
     def can_be_cut(self) -> bool:
+        """Whether the frames follow each other, so that a truncated file still has whole ones."""
         return self.labels.order == FRAME_ORDER
 
     def whole_frames(self) -> tuple[StridedArray, str | None]:
-        """Also says so if the file ends too early. A boolean is taken as the byte that it is."""
+        """Return the array of whole frames, and a message if the file ends too early.
+
+        A boolean is taken as the byte that it is.
+        """
         dtype = np.dtype(np.uint8) if self.dtype.kind == "b" else self.dtype
         array = StridedArray(self.file, self.offset, self.shape, self.strides, dtype)
         needed = array.extent.stop
         if self.records_from is not None:
             frames = -(-(self.file.size - self.records_from) // self.strides[0])
-            array, needed = (
-                array._replace(shape=(frames, *self.shape[1:])),
-                self.records_from + frames * self.strides[0],
-            )
+            array = array._replace(shape=(frames, *self.shape[1:]))
+            needed = self.records_from + frames * self.strides[0]
         if self.file.size >= needed:
             return array, None
         present = array.shape[0] - -(-(needed - self.file.size) // self.strides[0])
@@ -73,6 +77,8 @@ def check_size(file: SourceFile, needed: int) -> None:
 
 
 class CheckedRecords(NamedTuple):
+    """An array that checks the header of each frame that is read."""
+
     array: StridedArray
     check: Callable[[StridedArray, range], None]
 
@@ -97,6 +103,7 @@ class CheckedRecords(NamedTuple):
 
 
 def read_layout(reader: Callable[[Path], FileLayout], path: Path) -> FileLayout:
+    """Call a format's reader, and turn whatever its parser raises into an error that names the file."""
     with reading(path), path.open("rb"):
         pass
     try:
@@ -118,7 +125,8 @@ def read_layout(reader: Callable[[Path], FileLayout], path: Path) -> FileLayout:
     return layout
 
 
-def rosetta(plugin: str, path: Path) -> Any:
+def rosetta_plugin(plugin: str, path: Path) -> Any:
+    """Import one of RosettaSciIO's readers, or say how to install it in order to read `path`."""
     try:
         return import_module(f"rsciio.{plugin}")
     except ImportError as error:

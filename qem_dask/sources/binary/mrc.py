@@ -16,7 +16,7 @@ from qem_dask.sources.binary.fields import (
     quantities_in,
     read_settings,
 )
-from qem_dask.sources.binary.layout import FRAME_ORDER, HEADER_ONLY, FileLayout, check_size, rosetta
+from qem_dask.sources.binary.layout import FRAME_ORDER, HEADER_ONLY, FileLayout, check_size, rosetta_plugin
 from qem_dask.sources.stored import dense_strides
 from qem_dask.storage.files import SourceFile
 from qem_dask.util.fields import Json
@@ -26,12 +26,13 @@ _VOLUME_STACKS = range(401, 631)
 
 
 def read_mrc(path: Path) -> FileLayout:
+    """Read the layout of an MRC file. A stack of volumes is a 4D scan."""
     file = SourceFile.at(path)
     with path.open("rb") as stream:
         start = stream.read(_MRC_HEADER_BYTES)
     check_size(file, _MRC_HEADER_BYTES)
     order = ">" if start[_MRC_STAMP : _MRC_STAMP + 2] == b"\x11\x11" else "<"
-    (signal,) = rosetta("mrc", path).file_reader(
+    (signal,) = rosetta_plugin("mrc", path).file_reader(
         str(path), endianness=order, metadata_file=None, **HEADER_ONLY
     )
     fields = dict(flattened(signal["original_metadata"]["std_header"]))
@@ -54,14 +55,15 @@ def read_mrc(path: Path) -> FileLayout:
 
 
 def _direct_electron_labels(fields: Json, name: str, scan: Declared | None) -> Labels:
+    """Read the scan shape, calibration and date from the settings of an _info.txt."""
     size = "Scan - ROI Size" if fields.get("Scan - ROI Enable") == "Enable" else "Scan - Size"
     is_scan, pattern = fields.get("Scan - Enable") == "Enable", fields.get("Scan - Type", "Raster")
     steps = (f"Specimen Pixel Size {axis} (nanometers)" for axis in "YX")
+    if is_scan:
+        scan = declared_scan([number_in(fields, f"{size} {axis}") for axis in "YX"], "companion", name)
     return Labels(
         order=FRAME_ORDER,
-        scan=declared_scan([number_in(fields, f"{size} {axis}") for axis in "YX"], "companion", name)
-        if is_scan
-        else scan,
+        scan=scan,
         unusual_scan=f"{name} says that the scan is {pattern!r}" if is_scan and pattern != "Raster" else None,
         recorded=quantities_in(
             fields,

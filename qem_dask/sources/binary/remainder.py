@@ -28,6 +28,8 @@ _BYTE = np.dtype(np.uint8)
 
 @dataclass(frozen=True, eq=False)
 class Remainder(Attachment):
+    """The attachment that holds a binary file's bytes besides the values of `array`."""
+
     array: StridedArray
 
     def content(self) -> bytes | None:
@@ -41,8 +43,10 @@ class Remainder(Attachment):
 
     @cached_property
     def _content(self) -> bytes | None:
-        array, (before, gaps, after) = self.array, _stretches(self.array, self.file.size)
-        if (room := LARGEST_FILE - MIB - before.shape[1] - after.shape[1]) < 0:
+        array = self.array
+        before, gaps, after = _byte_ranges(array, self.file.size)
+        room = LARGEST_FILE - MIB - before.shape[1] - after.shape[1]
+        if room < 0:
             return None
         about = {
             "bytes": self.file.size,
@@ -56,14 +60,18 @@ class Remainder(Attachment):
         ]
         for some in split_range(range(gaps.shape[0]), _SLAB_ROWS * usable_cores()):
             slabs = in_parallel([partial(_packed, gaps, slab) for slab in split_range(some, _SLAB_ROWS)])
-            parts, room = parts + slabs, room - sum(map(len, slabs))
+            parts += slabs
+            room -= sum(map(len, slabs))
             if room < 0:
                 return None
         return b"".join(parts)
 
 
 def write_remainder(content: bytes, file: File, values: int) -> StridedArray:
-    """Write it into an empty file. Returns the array, of so many `values`, that is still to be written."""
+    """Write a remainder into an empty file, and return the array that is still to be written.
+
+    The array must have so many `values`.
+    """
     stream = io.BytesIO(content)
 
     def taken(size: int) -> Bytes:
@@ -77,17 +85,18 @@ def write_remainder(content: bytes, file: File, values: int) -> StridedArray:
         array = StridedArray(
             file, integer(about["offset"], "offset"), shape, strides, np.dtype(about["dtype"])
         )
-        before, gaps, after = _stretches(array, integer(about["bytes"], "bytes", array.extent.stop))
+        before, gaps, after = _byte_ranges(array, integer(about["bytes"], "bytes", array.extent.stop))
         is_held = before.shape[1] + after.shape[1] <= len(content) and gaps.shape[1] <= _WIDEST_GAP
         if not is_held or math.prod(shape) != values or min(shape) < 1:
             raise ValueError
         with file.opened() as descriptor:
             os.ftruncate(descriptor, about["bytes"])
-            for stretch in (before, after):
-                write_at(descriptor, taken(stretch.shape[1]), stretch.offset)
+            for byte_range in (before, after):
+                write_at(descriptor, taken(byte_range.shape[1]), byte_range.offset)
         width = gaps.shape[1]
         for slab in split_range(range(gaps.shape[0]), _SLAB_ROWS):
-            rows, varies = np.tile(taken(width), (len(slab), 1)), taken(width).astype(bool)
+            rows = np.tile(taken(width), (len(slab), 1))
+            varies = taken(width).astype(bool)
             rows[:, varies] = taken(len(slab) * int(varies.sum())).reshape(-1, len(slab)).T
             gaps.write((slice(slab.start, slab.stop), slice(0, width)), rows)
     except (ValueError, TypeError, LookupError, RecursionError):
@@ -95,8 +104,8 @@ def write_remainder(content: bytes, file: File, values: int) -> StridedArray:
     return array
 
 
-def _stretches(array: StridedArray, size: int) -> tuple[StridedArray, StridedArray, StridedArray]:
-    """As rows of bytes: what lies before the values, between their frames, and after them."""
+def _byte_ranges(array: StridedArray, size: int) -> tuple[StridedArray, StridedArray, StridedArray]:
+    """Return, as rows of bytes, what lies before the values, between their frames, and after them."""
     start, stop = array.extent.start, array.extent.stop
     frame = math.prod(array.shape[1:]) * array.dtype.itemsize
     gap = array.strides[0] - frame if stop - start > array.shape[0] * frame else 0
@@ -108,14 +117,15 @@ def _stretches(array: StridedArray, size: int) -> tuple[StridedArray, StridedArr
     )
 
 
-def _rows(stretch: StridedArray, rows: range) -> Bytes:
-    values = np.empty((len(rows), stretch.shape[1]), np.uint8)
+def _rows(byte_range: StridedArray, rows: range) -> Bytes:
+    values = np.empty((len(rows), byte_range.shape[1]), np.uint8)
     if values.size:
-        stretch.read((slice(rows.start, rows.stop), slice(0, stretch.shape[1])), values)
+        byte_range.read((slice(rows.start, rows.stop), slice(0, byte_range.shape[1])), values)
     return values
 
 
 def _packed(gaps: StridedArray, slab: range) -> bytes:
+    """Pack the gaps of one slab: the first gap, a flag for each byte that varies, and those bytes."""
     rows = _rows(gaps, slab)
     varies = (rows != rows[0]).any(axis=0)
     return b"".join(part.tobytes() for part in (rows[0], varies, rows[:, varies].T))
