@@ -8,13 +8,12 @@ from pkgutil import resolve_name
 import psutil
 
 from qem_dask.backends.backend import Backend
-from qem_dask.conversion.body import BodyWriter
-from qem_dask.conversion.draft import Draft
+from qem_dask.conversion.draft import BodyWriter, Draft
 from qem_dask.conversion.journal import Journal
-from qem_dask.conversion.parity import ParityInStep
+from qem_dask.conversion.parity import ParityWriter
 from qem_dask.execution import probing
 from qem_dask.storage import system
-from qem_dask.storage.partial import PartialFile
+from qem_dask.storage.output import PartialFile
 
 CHUNK_FRAMES = 512
 DEADLINE = 120  # seconds; only a hang reaches it
@@ -22,7 +21,7 @@ _SMALL_SIZES = {
     "codecs.base.LONGEST_CHUNK": CHUNK_FRAMES,
     "format.envelope.SEGMENT_BYTES": 16384,
     "sources.qem.PIECE_BYTES": 4096,
-    "storage.partial._FOLIO_BYTES": 4096,
+    "storage.output._FOLIO_BYTES": 4096,
     "conversion.plan.chunks_per_span": lambda *_, **__: 1,
 }
 # The named points of a conversion, in order. A fault comes before or after the call that each stands for.
@@ -36,7 +35,7 @@ POINTS = {
     "sync": (system, "sync_file"),
     "compare": (Backend, "compare"),
     "publish": (Draft, "publish"),
-    "publish parity": (ParityInStep, "publish"),
+    "publish parity": (ParityWriter, "publish"),
     "unlock": (Journal, "close"),
 }
 _originals = []
@@ -46,6 +45,11 @@ def shrink(patch):
     """Make a small scan take many chunks, segments and tasks."""
     for name, value in _SMALL_SIZES.items():
         patch(f"qem_dask.{name}", value)
+
+
+def narrow_window(patch):
+    """Let encoding run only two tasks ahead of writing, on any number of cores."""
+    patch("qem_dask.execution.workers.Workers.window", lambda *_: 2)
 
 
 def set_for_good(dotted_name, value):

@@ -21,14 +21,12 @@ from qem_dask.conversion.existing import remember
 from qem_dask.conversion.graph import build_graph, convert_source
 from qem_dask.conversion.plan import Options, Plan, checked_output, plan_warnings
 from qem_dask.errors import MismatchError, OtherFilesError, SourceError
-from qem_dask.execution import worker_address
-from qem_dask.execution.graph import Attempt, Graph, Outcome, Place, Step
+from qem_dask.execution.graph import Attempt, Graph, Outcome, Place, Step, worker_address
 from qem_dask.execution.run import Run, start_run
 from qem_dask.execution.workers import LocalWorkers, Workers
 from qem_dask.reports import ConversionReport, VerificationReport
 from qem_dask.sources.source import Source
-from qem_dask.storage.files import SourceFile
-from qem_dask.storage.paths import as_path
+from qem_dask.storage.files import SourceFile, as_path
 from qem_dask.util.text import warn_user
 from qem_dask.verification.comparison import CheckedSpan, Checks, Verification, joined_results, verify_file
 
@@ -37,6 +35,7 @@ _CHECKS_OF_AN_UNKNOWN_FILE = Checks(longest=1, tasks=64, scratch_bytes=0)
 
 
 def conversion_graph(source: Source, path: Path, options: Options, backend: str) -> Delayed:
+    """Build the graph that converts a source, cut for the workers that are expected to compute it."""
     output, warnings = checked_output(source, path, options), plan_warnings(source, options)
     for warning in warnings:
         warn_user(warning)
@@ -56,6 +55,7 @@ def _conclude_conversion(
     publish: Callable[[], Outcome],
     needed: Sequence[Outcome],
 ) -> ConversionReport:
+    """Run `publish` as the last task. Returns its report, or converts again with a better plan, or raises."""
     sink, outcome = needed[0].value, publish()
     if outcome.error is None:
         report: ConversionReport = outcome.value
@@ -71,7 +71,7 @@ def _conclude_conversion(
 
 
 def _has_changed(source: Source, error: Exception) -> bool:
-    """Tell whether an error may come of a source that was changed, or mended, after the graph was built."""
+    """Tell whether an error may come of a source that was changed, or repaired, after the graph was built."""
     with suppress(SourceError):
         return isinstance(error, SourceError) and source.was_touched()
     return False
@@ -85,7 +85,11 @@ def verification_graph(
     *,
     via_hdf5: bool,
 ) -> Delayed:
-    """`open_source` opens the source as a file's header says. `source_files` are those named like it."""
+    """Build the graph that compares a .qem with its source.
+
+    `open_source` opens the source as the header of a given .qem says. `source_files` are the files that are
+    named like the source.
+    """
     graph, checker = Graph(), name_for_checks(backend)
     open_both = partial(_open_both, open_source, via_hdf5)
     known = None if isinstance(qem, Delayed) else open_both(Outcome(qem)).comparison
@@ -142,7 +146,7 @@ def _attempt(
     graph: Graph, workers: Workers, files: Sequence[SourceFile], *, are_probed: bool = True
 ) -> Attempt:
     probed = {worker.address for worker in workers.members if are_probed}
-    return Attempt(graph, guard=partial(_check_same_files, probed, files))
+    return Attempt(graph, workers.home, guard=partial(_check_same_files, probed, files))
 
 
 def _check_same_files(probed: set[str], files: Sequence[SourceFile]) -> None:

@@ -1,38 +1,61 @@
-"""A .qem on its way to its name: locked, written under a temporary one, journalled, and given parity."""
+"""Writing the file: the body chunk by chunk, and the header last, under a temporary name.
 
+The journal, for resuming, and the parity are kept in step with the body. Each has a module of its own.
+"""
+
+import hashlib
+import os
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
-from qem_dask.codecs.base import Chunk, EncodedChunk
+from qem_dask.codecs.base import Chunk, Codec, CountStatistics, EncodedChunk, checksum
 from qem_dask.codecs.kernels import DoesNotFitError
-from qem_dask.conversion.body import BodyWriter
 from qem_dask.conversion.journal import EarlierWork, Heading, Journal, encoding_name
-from qem_dask.conversion.parity import ParityInStep
+from qem_dask.conversion.parity import ParityWriter
 from qem_dask.conversion.plan import Plan
 from qem_dask.errors import DiskFullError, OutputError, QemError, SourceUnreadableError, WorkerError
+from qem_dask.format import envelope
+from qem_dask.format.document import Body
+from qem_dask.format.parity import parity_path
 from qem_dask.storage import system
-from qem_dask.storage.output import Output, new_token, remove
-from qem_dask.storage.partial import PartialFile
+from qem_dask.storage.output import Output, PartialFile, new_token, remove
+from qem_dask.util.memory import Bytes
+from qem_dask.util.threads import Background, usable_cores
 from qem_dask.util.timeline import stage
 
-# After these the bytes written so far are still good. After anything else they are removed.
+# After these errors the bytes written so far are still good. After anything else they are removed.
 _WORTH_RESUMING = (KeyboardInterrupt, SystemExit, DiskFullError, SourceUnreadableError, WorkerError)
+Store = Callable[[EncodedChunk, Chunk], None]
+# Takes a chunk's bytes, its place, and the end of the chunk before. Returns the work that it starts on them.
+Observer = Callable[[Bytes, Chunk, int], Future[None]]
+_MOST_HASHERS = 16
+# So many hashers outrun any one writer, and a longer backlog before a slow disk would only take memory.
+_HASHERS_WHILE_STORING = 6
 
 
 class Draft:
-    """It holds the output's lock from its making until `close`."""
+    """A .qem under its temporary name. A draft holds the output's lock until `close`."""
 
     def __init__(
         self, plan: Plan, output: Output, warn: Callable[[str], None], *, takes_over: bool = False
     ) -> None:
-        """With `takes_over`, the lock is taken from a frozen worker of the same run, if that holds it."""
+        """Lock the output, and look for an earlier run's work.
+
+        With `takes_over`, take the lock even from a frozen worker of this run.
+        """
         self._plan, self._output, self._identity = plan, output, plan.identity
         self._token = new_token()
         self.path = output.partial_path(self._token)
         self.resumed_frames = 0
         self.is_doubtful = False  # the source was touched after some of the chunks were written
         self._file: PartialFile | None = None
-        self._parity = ParityInStep.of(output, plan, is_asked=plan.options.parity)
+        # A file that has parity is replaced by one that has.
+        has_parity = os.path.isfile(output.path) and os.path.isfile(parity_path(output.path))
+        self._parity = ParityWriter(output, plan) if plan.options.parity or has_parity else None
         self.body = BodyWriter(plan.encoding.codec, self._store, self._parity.add if self._parity else None)
         self._journal = Journal(output, takes_over=takes_over)
         try:
@@ -45,7 +68,7 @@ class Draft:
         self._has_work = self._earlier is not None
 
     def begin(self, check_running: Callable[[], None]) -> None:
-        """Make the file, and put into its body whatever an earlier run has left that is still sound."""
+        """Make the file, and start its body with the chunks of an earlier run that are still valid."""
         plan, output, earlier = self._plan, self._output, self._earlier
         # The estimate is rough, so only what surely cannot fit is refused.
         likely = min(plan.frame_bytes * plan.encoding.frames, plan.source.size)
@@ -102,7 +125,10 @@ class Draft:
             self._parity.publish(output.path)
 
     def close(self, cause: type[BaseException] | None = None) -> str | None:
-        """Unlock the output. If `cause` leaves work that can be resumed, keep that, and return how to."""
+        """Unlock the output.
+
+        If the error `cause` leaves work that can be resumed, keep the work and return a note that says how.
+        """
         self.body.close()
         if self._parity:
             self._parity.close()
@@ -134,3 +160,111 @@ class Draft:
         self._file.append(encoded.data, self._plan.body_offset + chunk.offset)
         self._journal.record(encoded)
         self._has_work = True
+
+
+class BodyWriter:
+    """Places chunks in the body, in order, and hashes and stores each in the background.
+
+    One thread stores. SHA-256 is serial within a segment, so each segment has one hashing thread.
+    """
+
+    def __init__(self, codec: Codec, store: Store | None = None, observe: Observer | None = None) -> None:
+        """Start the threads. Without `store`, as in a dry run, chunks are only hashed."""
+        self._codec, self._store, self._observe = codec, store, observe
+        self.chunks: list[Chunk] = []
+        self.statistics = CountStatistics()
+        self._checksums: list[str] = []
+        self._writer = Background("write")
+        self._hash_threads = [Background("hash") for _ in range(min(max(usable_cores(), 2), _MOST_HASHERS))]
+        self._hashers: list[hashlib._Hash] = []
+        self._backlog: deque[tuple[int, list[Future[Any]]]] = deque()
+        self._has_failed = False
+
+    @property
+    def size(self) -> int:
+        return self.chunks[-1].stop if self.chunks else 0
+
+    @property
+    def frames(self) -> int:
+        return self.chunks[-1].frame_range.stop if self.chunks else 0
+
+    def append(self, encoded: EncodedChunk, *, is_stored: bool = False) -> Chunk:
+        """Queue the next chunk to be hashed and, unless it `is_stored`, written.
+
+        Blocks while the queue is full.
+        """
+        if encoded.first != self.frames:
+            raise AssertionError(f"the chunk at frame {encoded.first} arrived when {self.frames} was due")
+        stores = self._store is not None and not is_stored
+        hashers = min(len(self._hash_threads), _HASHERS_WHILE_STORING if stores else _MOST_HASHERS)
+        self._wait_for_backlog(hashers * envelope.SEGMENT_BYTES - encoded.data.size)
+
+        start, chunk = self.size, self._codec.place(encoded, self.size)
+        self.chunks.append(chunk)
+        self._checksums.append(encoded.checksum)
+        self.statistics = CountStatistics.of([self.statistics, encoded.statistics])
+        jobs = self._start_hashing(encoded, chunk, start)
+        if stores:
+            jobs.append(self._writer.start(partial(self._write, encoded, chunk)))
+        if self._observe:
+            jobs.append(self._observe(encoded.data, chunk, start))
+        self._backlog.append((chunk.size, jobs))
+        return chunk
+
+    def finish(self) -> Body:
+        """Wait until every chunk is hashed and stored."""
+        self._wait_for_backlog(0)
+        return Body(self.chunks, self._checksums, [hasher.hexdigest() for hasher in self._hashers])
+
+    def close(self) -> None:
+        for wait in (False, True):
+            for thread in (self._writer, *self._hash_threads):
+                thread.stop(wait=wait)
+        self._backlog.clear()
+
+    def _start_hashing(self, encoded: EncodedChunk, chunk: Chunk, start: int) -> list[Future[Any]]:
+        """Start a job for each segment that the chunk, or the padding from `start` on, reaches into."""
+        size, jobs = envelope.SEGMENT_BYTES, []
+        for segment in range(start // size, envelope.segment_count(chunk.stop)):
+            if segment == len(self._hashers):
+                self._hashers.append(hashlib.sha256())
+            part = range(max(start, segment * size), min(chunk.stop, (segment + 1) * size))
+            thread = self._hash_threads[segment % len(self._hash_threads)]
+            jobs.append(thread.start(partial(_hash, self._hashers[segment], part, encoded, chunk)))
+        return jobs
+
+    def _write(self, encoded: EncodedChunk, chunk: Chunk) -> None:
+        if self._has_failed or not self._store:  # the first error is on its way; nothing may follow a gap
+            return
+        try:
+            with stage("write"):
+                self._store(encoded, chunk)
+        except BaseException:
+            self._has_failed = True
+            raise
+
+    def _wait_for_backlog(self, limit: int) -> None:
+        """Raise what the oldest jobs raised, and wait until at most `limit` bytes are pending."""
+        pending = sum(size for size, _ in self._backlog)
+        while self._backlog and (pending > limit or all(job.done() for job in self._backlog[0][1])):
+            size, jobs = self._backlog.popleft()
+            for job in jobs:
+                job.result()
+            pending -= size
+
+
+def _hash(hasher: "hashlib._Hash", part: range, encoded: EncodedChunk, chunk: Chunk) -> None:
+    """Add the `part` of the body that a chunk covers to a segment's hash, and check the chunk at its last
+    part.
+    """
+    with stage("hash"):
+        first, stop = part.start - chunk.offset, part.stop - chunk.offset
+        hasher.update(bytes(max(-first, 0)))
+        hasher.update(encoded.data[max(first, 0) : stop].data)
+        # The writer does not wait for this check; sealing does.
+        is_last = part.stop == chunk.stop
+        if is_last and (encoded.data.size != chunk.size or checksum(encoded.data) != encoded.checksum):
+            raise WorkerError(
+                f"The bytes of {chunk} changed between encoding and writing. "
+                "Check the workers' memory and network, then run again."
+            )

@@ -1,4 +1,4 @@
-"""An output that is there already: is it still a copy of its source?"""
+"""Deciding whether an output that exists already is still a copy of its source."""
 
 import os
 import time
@@ -13,16 +13,17 @@ import numpy as np
 from qem_dask.backends.choice import get_backend
 from qem_dask.codecs import codec_for
 from qem_dask.codecs.standard import STANDARD
-from qem_dask.conversion.journal import Journal, journal_path
+from qem_dask.conversion.journal import clear_abandoned_claim as clear_abandoned_claim  # FORWARD
+from qem_dask.conversion.journal import finish_publishing as finish_publishing  # FORWARD
+from qem_dask.conversion.journal import tidy_up as tidy_up  # FORWARD
+from qem_dask.conversion.journal import was_just_published as was_just_published  # FORWARD
 from qem_dask.conversion.parity import protect_file
-from qem_dask.conversion.plan import Options
-from qem_dask.conversion.report import conversion_report
+from qem_dask.conversion.plan import Options, conversion_report
 from qem_dask.errors import DamagedFileError, MismatchError, OutputError, SourceError
 from qem_dask.execution.run import Run
 from qem_dask.format.calibration import has_overrides, known_json, with_overrides
 from qem_dask.format.document import Description
 from qem_dask.format.header import Header, Origin, read_header
-from qem_dask.format.parity import is_protected, parity_path
 from qem_dask.metadata.axes import PLAIN_ORDERS
 from qem_dask.reports import ConversionReport, VerificationReport
 from qem_dask.sources.qem import open_header, qem_source
@@ -31,33 +32,11 @@ from qem_dask.sources.reader import frames_at
 from qem_dask.sources.source import Source
 from qem_dask.sources.verdict import Verdict, body_digest, known_omissions, verdict_path, was_verified
 from qem_dask.storage.files import SourceFile
-from qem_dask.storage.output import Output
-from qem_dask.storage.partial import write_whole
+from qem_dask.storage.output import Output, write_whole
 from qem_dask.util.fields import FormatError, Json, serialise
 from qem_dask.util.text import listed
 from qem_dask.verification.as_stored import as_stored_in
 from qem_dask.verification.comparison import verify_file
-
-
-def was_just_published(path: Path) -> bool:
-    """True if a run died between publishing this file and removing its journal."""
-    output = Output(path)
-    if not (os.path.isfile(path) and os.path.isfile(journal_path(output))):
-        return False
-    return all(each.samefile(path) for each in output.partials() if each.exists())
-
-
-def clear_abandoned_claim(path: Path) -> None:
-    """Without hard links, publishing first claims the name with an empty file. A run may die there."""
-    output = Output(path)
-    with output.writing():
-        if journal_path(output).is_file() and path.is_file() and not path.stat().st_size:
-            journal = Journal(output)  # refused while that run lives
-            try:
-                if not path.stat().st_size:
-                    path.unlink()
-            finally:
-                journal.close(keep=True)
 
 
 def find_copy(
@@ -149,8 +128,8 @@ def existing_report(
         remember(run, verdict, header, source)
     if unmet := _unmet_options(header, source, options):
         run.warn(f"{path} was converted earlier, without {listed(unmet)}. --overwrite converts it again.")
-    if unsaid := _unsaid_facts(Description.of(header), source, options):
-        run.warn(f"{path} was converted earlier, without {listed(unsaid)}. amend adds that.")
+    if missing := _missing_metadata(Description.of(header), source, options):
+        run.warn(f"{path} was converted earlier, without {listed(missing)}. amend adds that.")
     if was_just_published(path):
         finish_publishing(Output(path))
     if options.parity:
@@ -197,11 +176,12 @@ def remember(run: Run, report: VerificationReport, header: Header, source: Sourc
 
 
 def _choices(origin: Origin) -> Json:
-    """But for the flags, which were compared with the mask."""
+    """Return the choices with which a source was opened, except the flagged pixels, which the masks show."""
     return {name: value for name, value in origin.selection.items() if name != "flags"}
 
 
 def _unmet_options(header: Header, source: Source, options: Options) -> list[str]:
+    """List the options that were asked for now, and that the existing file was made without."""
     files = header.metadata.get("source_files")
     codec = codec_for(options.codec or STANDARD.choice, source.dtype, source.valid.size)
     hashed = isinstance(files, list) and all(isinstance(file, dict) and "sha256" in file for file in files)
@@ -212,38 +192,23 @@ def _unmet_options(header: Header, source: Source, options: Options) -> list[str
     return [option for option, is_unmet in unmet.items() if is_unmet]
 
 
-def _unsaid_facts(copy: Description, source: Source, options: Options) -> list[str]:
-    """A value that an amendment has corrected is not wanted back."""
+def _missing_metadata(copy: Description, source: Source, options: Options) -> list[str]:
+    """List the calibration and specimen details that were given now and that the copy lacks.
+
+    A value that an amendment has corrected does not count as lacking.
+    """
     scientific = with_overrides(source.scientific, options.overrides)
     wanted = known_json(scientific) if has_overrides(scientific) else {}
-    held = known_json(copy.scientific)
+    recorded = known_json(copy.scientific)
     specimens = [None, copy.scientific.get("sample"), *copy.earlier("sample")]
-    unsaid = {
-        "this calibration": any(wanted[name] not in (held.get(name), *copy.earlier(name)) for name in wanted),
+    missing = {
+        "this calibration": any(
+            wanted[name] not in (recorded.get(name), *copy.earlier(name)) for name in wanted
+        ),
         "this specimen": _specimen(source.scientific.get("sample")) not in map(_specimen, specimens),
     }
-    return [fact for fact, is_unsaid in unsaid.items() if is_unsaid]
+    return [fact for fact, is_missing in missing.items() if is_missing]
 
 
 def _specimen(sample: object) -> Json:
     return {key: sample[key] for key in sample if key != "evidence"} if isinstance(sample, dict) else {}
-
-
-def tidy_up(path: Path) -> None:
-    """Remove what killed runs have left beside a whole file, unless a run is writing to its name."""
-    outputs = Output(path), Output(parity_path(path))
-    with suppress(OSError, OutputError):
-        if journal_path(outputs[0]).exists() or any(output.partials() for output in outputs):
-            finish_publishing(outputs[0])
-            if is_protected(path):  # or else that may be its only parity
-                outputs[1].remove_partials()
-
-
-def finish_publishing(output: Output) -> None:
-    journal = Journal(output)
-    try:
-        with output.writing():
-            output.remove_partials()
-        output.sync_folder()
-    finally:
-        journal.close(keep=False)

@@ -10,15 +10,15 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from qem_dask.conversion.plan import default_output as default_output  # FORWARD
 from qem_dask.conversion.unfinished import StillBeingWrittenError, explained
 from qem_dask.errors import IncompleteSourceError, OutputError, QemError, SourceError, UsageError
 from qem_dask.execution.run import Run
 from qem_dask.format.paths import file_name
 from qem_dask.reports import BatchReport, ConversionReport, Failure, PassedOver
-from qem_dask.sources import Found, families, family_of, is_folder_of_scans
+from qem_dask.sources import Found, families, is_folder_of_scans
 from qem_dask.sources.qem import open_header
-from qem_dask.storage.access import make_folders
-from qem_dask.storage.output import PARTIAL_INFIX
+from qem_dask.storage.output import PARTIAL_INFIX, make_folders
 from qem_dask.util.text import listed, reason, with_notes
 from qem_dask.util.threads import Background
 
@@ -31,6 +31,8 @@ _UNREAD = "qem_dask does not read this format. Open it in Python, and convert th
 
 
 class Item(NamedTuple):
+    """A file that was found or named, with the .qem that it is to become."""
+
     source: Path
     output: Path
     problem: str | None = None
@@ -42,10 +44,6 @@ class Item(NamedTuple):
             raise (IncompleteSourceError if self.is_incomplete else SourceError)(self.problem)
 
 
-def default_output(source: Path, folder: Path | None) -> Path:
-    return (folder or source.parent) / f"{family_of(source).stem(source)}.qem"
-
-
 def check_is_folder(out: Path) -> None:
     if not os.path.isdir(out) and (os.path.exists(out) or out.suffix == ".qem"):
         raise UsageError(f"Several acquisitions cannot share {out}. Give --out a folder.")
@@ -54,12 +52,14 @@ def check_is_folder(out: Path) -> None:
 def list_items(
     given: Sequence[Path], out: Path | None, keep_folder_names: bool = False, *, may_be_empty: bool = False
 ) -> list[Item]:
+    """List the acquisitions among the given files and below the given folders, each with its output."""
     if out:
         check_is_folder(out)
     items: dict[str, Item] = {}
     for path in given:
         is_folder = is_folder_of_scans(path)
-        target = out / (path if is_folder else path.parent).name if out and keep_folder_names else out
+        folder = path if is_folder else path.parent
+        target = out / folder.name if out and keep_folder_names else out
         found = list(_items_below(path, target)) if is_folder else [Item(path, default_output(path, target))]
         if not (may_be_empty or any(item.is_scan for item in found)):
             problem = f"{path} holds no acquisition. Pass a folder with scans, or files by name."
@@ -72,11 +72,13 @@ def list_items(
 
 
 def refusing_clashes(items: Sequence[Item]) -> Iterator[Item]:
+    """Give a problem to each item whose output is that of another item too."""
     # Many file systems ignore case, and there one output would replace the other.
     places = [os.path.realpath(item.output).casefold() for item in items]
     claims = defaultdict[str, list[Path]](list)
     for place, item in zip(places, items, strict=True):
-        claims[place] += [item.source] if item.is_scan else []
+        if item.is_scan:
+            claims[place].append(item.source)
     for place, item in zip(places, items, strict=True):
         if len(claims[place]) > 1 and not item.problem:
             problem = f"{listed(claims[place])} would all become {item.output}."
@@ -87,12 +89,12 @@ def refusing_clashes(items: Sequence[Item]) -> Iterator[Item]:
 def convert_items(
     run: Run, items: Sequence[Item], convert: Callable[[Run, Item], ConversionReport]
 ) -> BatchReport:
+    """Convert each item, several at a time. A failure is recorded, and the others go on."""
     started = time.perf_counter()
     at_once = _FILES_AT_ONCE
     if run.cluster:
-        with run.workers(
-            []
-        ) as workers:  # a cluster that is unfit for any file is one error, not one for each
+        # Checking the workers here makes a faulty cluster one error, and not one for each file.
+        with run.workers([]) as workers:
             at_once = len(workers.members) + 1
 
     def attempt(item: Item) -> ConversionReport | Failure:
@@ -150,7 +152,9 @@ def _items_below(root: Path, out: Path | None) -> Iterator[Item]:
 
 
 def walk(root: Path, unreadable: list[OSError]) -> Iterator[tuple[Path, list[Path]]]:
-    """Each folder, with its files and stores."""
+    """Yield each folder below `root` with its files and stores, adding those that cannot be read to
+    `unreadable`.
+    """
     for name, folders, files in os.walk(root, onerror=unreadable.append):
         folder = Path(name)
         # Hidden names include the ._ files that macOS leaves beside every file.
@@ -165,6 +169,7 @@ def walk(root: Path, unreadable: list[OSError]) -> Iterator[tuple[Path, list[Pat
 
 
 def items_among(paths: list[Path], out: Path | None) -> Iterator[Item]:
+    """Find the acquisitions among the files of one folder."""
     found = [each for family in families() for each in family.find(paths)]
     found += [
         Found(path, _UNREAD, is_scan=False)
@@ -180,7 +185,10 @@ def unreadable_item(error: OSError) -> Item:
 
 
 def _named(found: Sequence[Found], out: Path | None) -> Iterator[Item]:
-    """A scan and its export often share a stem. Then the export's copy is scan.npy.qem, on every night."""
+    """Give each scan its output.
+
+    A scan and its export often share a stem. The export's copy is then named scan.npy.qem, in every run.
+    """
     usual = [default_output(each.path, out) for each in found]
     claims = Counter(path.name.casefold() for each, path in zip(found, usual, strict=True) if each.is_scan)
     for each, path in zip(found, usual, strict=True):

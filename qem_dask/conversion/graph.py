@@ -23,14 +23,20 @@ from qem_dask.backends import name_for_checks
 from qem_dask.backends.backend import Backend
 from qem_dask.codecs.base import EncodedChunk, checksum
 from qem_dask.codecs.kernels import DoesNotFitError
-from qem_dask.conversion.body import BodyWriter
-from qem_dask.conversion.draft import Draft
-from qem_dask.conversion.plan import Options, Plan, Span, checked_output, is_copy, plan_warnings
+from qem_dask.conversion.draft import BodyWriter, Draft
+from qem_dask.conversion.plan import (
+    Options,
+    Plan,
+    Span,
+    checked_output,
+    conversion_report,
+    is_copy,
+    larger_warning,
+    plan_warnings,
+)
 from qem_dask.conversion.replacing import make_way, place_beside
-from qem_dask.conversion.report import conversion_report, larger_warning
 from qem_dask.errors import DamagedFileError, MismatchError, OutputError, WorkerError
-from qem_dask.execution.graph import Graph, Key, Marker, Outcome, Place, Step
-from qem_dask.execution.handle import Handle, close_here
+from qem_dask.execution.graph import Graph, Handle, Key, Marker, Outcome, Place, Step, close_here
 from qem_dask.execution.run import Run
 from qem_dask.execution.workers import Workers, run_jobs
 from qem_dask.format.document import compose_document
@@ -40,9 +46,8 @@ from qem_dask.reports import ConversionReport, VerificationReport
 from qem_dask.sources.encoded import EncodedSource
 from qem_dask.sources.raw import RawSource
 from qem_dask.sources.source import Source
-from qem_dask.sources.verdict import verdict_path
 from qem_dask.storage.files import SourceFile, changed
-from qem_dask.storage.output import Output, remove
+from qem_dask.storage.output import Output, remove, verdict_path
 from qem_dask.storage.readback import can_read_storage
 from qem_dask.util.text import listed
 from qem_dask.util.timeline import Interval, record, recording, stage, summarise
@@ -50,7 +55,7 @@ from qem_dask.verification.comparison import CheckedSpan, Checks, Verification, 
 
 
 class StaleWorkError(MismatchError):
-    """What an earlier run wrote is not what the source holds now."""
+    """The chunks that an earlier run wrote differ from what the source holds now."""
 
 
 def convert_source(
@@ -58,7 +63,7 @@ def convert_source(
 ) -> ConversionReport:
     """Write a source as a .qem. `path` may be None for a dry run.
 
-    If the source was loaded, it is verified against the `original` that it was loaded from.
+    A source that was loaded into memory is verified against the `original` that it was loaded from.
     """
     try:
         return _convert(run, source, path, options, original)
@@ -70,7 +75,7 @@ def convert_source(
 def save_source(
     run: Run, source: Source, path: Path, options: Options, original: Source | None = None
 ) -> ConversionReport:
-    """Convert a source that the user has opened, warning of what the report would have said."""
+    """Convert a source that the user has opened, and warn of anything that the copy lacks."""
     run.warnings += source.warnings
     report = convert_source(run, source, path, options, original)
     if isinstance(source, DerivedSource) and (warning := source.width_warning(path, report.stored_dtype)):
@@ -85,6 +90,7 @@ def save_source(
 def _convert(
     run: Run, source: Source, path: Path | None, options: Options, original: Source | None
 ) -> ConversionReport:
+    """Plan, gather the workers and compute. If the counts do not fit an encoding, try the next, wider one."""
     started = time.perf_counter()
     output = checked_output(source, path, options) if path and not options.dry else None
     if output and isinstance(source, RawSource) and output.path.suffix.lower() != ".qem":
@@ -119,14 +125,14 @@ def _convert(
 
 
 def _compute(run: Run, workers: Workers, plan: Plan, output: Output | None) -> ConversionReport:
-    """Compute the graph, showing its progress."""
+    """Build and compute the graph, showing its progress and explaining its errors."""
     checker = name_for_checks(workers.backend) if run.cluster else run.checker(workers.backend)
     graph = build_graph(plan, output, workers, workers.backend, checker)
     try:
-        with closing(_Progress(run, plan)) as follower:
-            workers.compute(graph, follower.take)
+        with closing(_Progress(run, plan)) as progress:
+            workers.compute(graph, progress.take)
     except MismatchError as error:
-        if follower.receipt.is_doubtful:
+        if progress.receipt.is_doubtful:
             raise StaleWorkError(*error.args) from None
         if plan.original.was_touched():
             raise changed(plan.original.name) from None
@@ -138,17 +144,19 @@ def _compute(run: Run, workers: Workers, plan: Plan, output: Output | None) -> C
             f"The new {error.file} is damaged: {error.cause}. It was not kept. Keep the source, check the "
             "disk, then run again."
         ) from None
-    return follower.report
+    return progress.report
 
 
 class _Progress:
-    """Takes the outcomes of the graph's tasks, and shows a bar for converting and then one for verifying."""
+    """Shows a bar for converting and then one for verifying, as the outcomes of the graph's tasks arrive."""
 
     report: ConversionReport
 
     def __init__(self, run: Run, plan: Plan) -> None:
         self._bar = partial(run.progress.task, name=Path(plan.source.name).name, scan=plan.encoding)
-        self._pixels, self._bars, self._is_verifying = plan.encoding.pixels, ExitStack(), False
+        self._pixels = plan.encoding.pixels
+        self._bars = ExitStack()
+        self._is_verifying = False
         self._advance = self._bars.enter_context(self._bar("Converting"))
         self.receipt = Receipt(0, is_doubtful=False)
 
@@ -159,7 +167,8 @@ class _Progress:
         elif key[0] == "verify":
             if not self._is_verifying:
                 self._bars.close()
-                self._advance, self._is_verifying = self._bars.enter_context(self._bar("Verifying")), True
+                self._advance = self._bars.enter_context(self._bar("Verifying"))
+                self._is_verifying = True
             self._advance(outcome.value.compared // self._pixels)
         elif outcome.value.frames > self.receipt.frames and not self._is_verifying:
             self._advance(outcome.value.frames - self.receipt.frames)
@@ -194,7 +203,7 @@ def build_graph(plan: Plan, output: Output | None, workers: Workers, backend: st
         checkers = [each._replace(gpus=0 if on_cpu else each.checking_gpus) for each in workers.members]
         chunk_bytes = plan.frame_bytes * len(plan.chunks[0])
         checks = Checks.for_conversion(plan.source, plan.encoding, chunk_bytes, checkers)
-    # It needs every receipt, so that Dask forgets none, and never repeats the chain for a worker's loss.
+    # `seal` needs every receipt, so that Dask forgets none, and never repeats the chain for a worker's loss.
     sealed = at_sink("seal", "seal", receipts, checks, is_wanted=False)
     verified = checks.add_to(graph, "verify", sealed, checker) if checks else []
     at_sink("publish", "publish", [sealed, *verified])
@@ -205,20 +214,27 @@ def build_graph(plan: Plan, output: Output | None, workers: Workers, backend: st
 
 
 class EncodedSpan(NamedTuple):
+    """The result of an `encode` task."""
+
     chunks: list[EncodedChunk]
     digests: dict[Path, str]  # of source files
 
 
 class Receipt(NamedTuple):
-    """What a task of the sink returns."""
+    """The result of a `sink` task."""
 
-    frames: int  # that the sink has, which may be more than it was given if it resumes an earlier run
-    is_doubtful: bool  # it does so although the source was touched in between
+    frames: int  # how many the sink has: more than it was given, if it resumes an earlier run
+    is_doubtful: bool  # the sink resumes a run, although the source was touched in between
 
 
 def encode_span(backend: Backend, span: Span, *gate: Outcome) -> EncodedSpan:
-    """Encode those of a span's chunks that the sink did not have when it gave the receipt in `gate`."""
-    reader, encoding, done = span.reader, span.encoding, gate[0].value.frames if gate else 0
+    """Read and encode a span's chunks.
+
+    `gate` holds the receipt of an earlier `sink` task. Chunks that the sink had by then, from an interrupted
+    run, are skipped.
+    """
+    reader, encoding = span.reader, span.encoding
+    done = gate[0].value.frames if gate else 0
     block = encoding.codec.block_frames(encoding.chunk_frames)
     length = reader.batch_frames(backend.batch_frames(encoding.lanes, block, reader.block_frames), block)
     jobs: list[Callable[[], Any]] = [partial(_hash_source, file) for file in span.hashed]
@@ -251,6 +267,7 @@ def _hash_source(file: SourceFile) -> str:
 def _open_sink(
     token: str, plan: Plan, output: Output | None, checker: str, was_free: bool, has_moved: bool
 ) -> Handle:
+    """Make the sink on this worker, or find the one that an earlier attempt made."""
     if output and was_free and has_moved:  # a file that is there now is the lost home's
         output = replace(output, overwrite=True)
     handle = Handle.to(token, partial(Sink, plan, output, checker, takes_over=has_moved))
@@ -270,7 +287,7 @@ class Sink:
 
     def __init__(self, plan: Plan, output: Output | None, checker: str, *, takes_over: bool) -> None:
         self._plan, self._output = plan, output
-        self._run = Run(checker, is_quiet=True)  # for what it must compare by itself
+        self._run = Run(checker, is_quiet=True)  # for comparisons that no task of the graph makes
         self._lock, self.is_closed = threading.RLock(), False
         self._note: str | None = None
         self._timeline: list[Interval] = []
@@ -333,7 +350,10 @@ class Sink:
             return outcome._replace(intervals=self._timeline)
 
     def close(self, cause: type[BaseException] | None) -> str | None:
-        """Let go of the output. Returns a note for the error that is the `cause`, if work can be resumed."""
+        """Unlock and close the output.
+
+        If the error `cause` leaves work that can be resumed, return a note that says how.
+        """
         self._run.stopping.set()
         with self._lock:
             if not self.is_closed:
@@ -343,7 +363,9 @@ class Sink:
             return self._note
 
     def _sealed(self) -> ConversionReport:
-        plan, source, draft, body = self._plan, self._plan.source, self._draft, self._body.finish()
+        """Finish the body, write the header and sync. Returns the report as far as it is known."""
+        plan, source, draft = self._plan, self._plan.source, self._draft
+        body = self._body.finish()
         source.check_unchanged()
         if draft and plan.options.verify:
             self._will_verify = can_read_storage(draft.path, plan.body_offset)
@@ -371,10 +393,15 @@ class Sink:
         return report
 
     def _verdict(self, verified: tuple[Outcome, ...]) -> VerificationReport | None:
-        """A source that was touched is compared as it is now, even unasked: its bytes may have changed."""
+        """Judge the results of the `verify` tasks. Returns None if nothing was compared.
+
+        A source that was touched meanwhile is compared again, even without --verify, since its bytes may have
+        changed.
+        """
         assert self._draft
         assert self._output
-        original, verdict = self._plan.original if self._verification else self._plan.source, None
+        original = self._plan.original if self._verification else self._plan.source
+        verdict = None
         if original.was_touched() or (self._draft.is_doubtful and not self._verification):
             via_hdf5, name = self._plan.options.via_hdf5, self._output.path
             verdict = verify_file(
@@ -382,7 +409,7 @@ class Sink:
             )
         elif self._verification:
             verdict = self._verification.verdict(*joined_results(verified), self._run.warn)
-        if self._will_verify and not (verdict and verdict.verified):  # which its header says that it is
+        if self._will_verify and not (verdict and verdict.verified):  # as its header claims
             raise OutputError(
                 f"{self._output.path} could not be read back from its disk, so it was not kept. Run again."
             )
@@ -394,9 +421,11 @@ class Sink:
         assert self._output
         output, aside = self._output, None
         self._draft.check_not_taken_over()
+        # Only amend replaces its own source, and it has compared the two.
+        is_amended = output.path in (file.path for file in self._plan.source.files)
         if self._plan.options.keep_both:
             output = place_beside(self._run, output, self._draft.path)
-        elif output.path not in (file.path for file in self._plan.source.files):  # which amend has compared
+        elif output.overwrite and not is_amended:
             aside = make_way(self._run, output, self._draft.path)
         if output.overwrite or not output.path.exists():
             remove(verdict_path(output.path))
@@ -408,7 +437,7 @@ class Sink:
 
     @contextmanager
     def _working(self) -> Iterator[None]:
-        """Do one task at a time, and none after a failure."""
+        """Run one task at a time, and none after a failure."""
         with self._lock, recording(self._timeline):
             if self.is_closed:
                 raise WorkerError("The conversion was given up. Run the same command again.")

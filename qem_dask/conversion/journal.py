@@ -1,7 +1,8 @@
-"""The journal, which lists a partial file's chunks, and what an earlier run's can be trusted for.
+"""Resuming an interrupted conversion: the journal, and what a killed run leaves behind.
 
-Its lock keeps two runs from sharing an output. It is JSON lines, each ending in the xxh3 of its text. It is
-never synced: a resumed run reads every listed chunk back, so a journal ahead of the disk costs only time.
+A journal lists the chunks of a partial file, and its lock keeps two runs from sharing an output. It holds
+JSON lines, each ending in the xxh3 of its text. It is never synced: a resumed run reads every listed chunk
+back, so a journal that is ahead of the disk costs only time.
 """
 
 import json
@@ -17,9 +18,9 @@ import xxhash
 from qem_dask.codecs.base import CountStatistics, EncodedChunk, Encoding, checksum
 from qem_dask.conversion.plan import Plan
 from qem_dask.errors import OutputError
+from qem_dask.format.parity import is_protected, parity_path
 from qem_dask.storage import system
-from qem_dask.storage.output import Output, is_token, remove
-from qem_dask.storage.partial import PartialFile
+from qem_dask.storage.output import Output, PartialFile, is_token, remove
 from qem_dask.util.memory import MIB
 
 _MARK = "qem_dask journal 1"
@@ -27,6 +28,8 @@ _LARGEST_JOURNAL = 64 * MIB
 
 
 class Heading(NamedTuple):
+    """A journal's first line."""
+
     identity: str  # of the source and the options
     encoding: str
     token: str  # names the partial file
@@ -42,6 +45,8 @@ def journal_path(output: Output) -> Path:
 
 
 class Journal:
+    """An output's journal, open and locked."""
+
     def __init__(self, output: Output, *, takes_over: bool = False) -> None:
         """Open and lock an output's journal. With `takes_over`, one that is locked is replaced."""
         self.output, self.path, self._size = output, journal_path(output), 0
@@ -52,7 +57,7 @@ class Journal:
 
     @property
     def is_ours(self) -> bool:
-        """Whether nobody has taken over."""
+        """Whether the file at the journal's path is still this one, so that no other run has taken over."""
         with suppress(OSError):
             return os.path.samestat(os.fstat(self._descriptor), self.path.stat())
         return False
@@ -62,7 +67,10 @@ class Journal:
             return parse_journal(self._taken_over or _read(self._descriptor))
 
     def begin(self, heading: Heading, chunks: list[EncodedChunk]) -> None:
-        """Write it anew, over the old one: a resumed run lists the same chunks, so a crash loses none."""
+        """Write the journal anew, over the old one.
+
+        A resumed run lists the same chunks, so a crash loses none.
+        """
         self._size = 0
         self._append(_line([_MARK, *heading]) + b"".join(map(_chunk_line, chunks)))
         with self.output.writing():
@@ -119,7 +127,7 @@ def locked(output: Output) -> Iterator[None]:
 
 
 def parse_journal(content: bytes) -> Contents | None:
-    """As much as is intact, or None."""
+    """Parse a journal up to its first damaged line. Returns None if the heading is damaged."""
     lines = _intact_lines(content)
     match next(lines, None):
         case [str(mark), str(identity), str(encoding), str(token)] if mark == _MARK and is_token(token):
@@ -163,11 +171,16 @@ def _intact_lines(content: bytes) -> Iterator[Any]:
 
 
 def encoding_name(encoding: Encoding) -> str:
-    """The codec alone will not do: compact holds uint32 both narrowed and whole."""
+    """Name an encoding for the journal.
+
+    The codec alone will not do: compact holds uint32 both narrowed and whole.
+    """
     return f"{encoding.codec.name} {encoding.stored_dtype}"
 
 
 class EarlierWork(NamedTuple):
+    """The chunks that an interrupted run of the same conversion has listed in its journal."""
+
     output: Output
     heading: Heading
     chunks: list[EncodedChunk]  # without their data
@@ -192,6 +205,7 @@ class EarlierWork(NamedTuple):
         return sum(sum(chunk.sizes) for chunk in self.chunks)
 
     def usable_partial(self, encoding: Encoding) -> Path | None:
+        """Return the earlier run's partial file, if it still exists and has this encoding."""
         if not self.chunks or self.heading.encoding != encoding_name(encoding):
             return None
         path = self.output.partial_path(self.heading.token)
@@ -202,7 +216,7 @@ class EarlierWork(NamedTuple):
         return None
 
     def read_back(self, path: Path, plan: Plan) -> Iterator[EncodedChunk]:
-        """From storage: the listed chunks, up to the first that is not as it was written."""
+        """Read the listed chunks from storage, up to the first that is not as it was written."""
         encoding, end = plan.encoding, 0
         with closing(PartialFile(self.output, path, create=False)) as old:
             old.sync()
@@ -215,9 +229,9 @@ class EarlierWork(NamedTuple):
                     map(range.__contains__, bounds, encoded.sizes)
                 )
                 if fits and chunk.frame_range == frames and chunk.stop <= room:
-                    stretch = np.empty(chunk.stop - end, np.uint8)
-                    whole = old.read(stretch, plan.body_offset + end) == stretch.size
-                    padding, data = np.split(stretch, [chunk.offset - end])
+                    stored = np.empty(chunk.stop - end, np.uint8)
+                    whole = old.read(stored, plan.body_offset + end) == stored.size
+                    padding, data = np.split(stored, [chunk.offset - end])
                     if whole and not padding.any() and checksum(data) == encoded.checksum:
                         yield encoded._replace(data=data)
                         end = chunk.stop
@@ -227,3 +241,48 @@ class EarlierWork(NamedTuple):
                     f"Starting afresh from frame {frames.start}."
                 )
                 return
+
+
+def was_just_published(path: Path) -> bool:
+    """Tell whether a run died between publishing this file and removing its journal."""
+    output = Output(path)
+    if not (os.path.isfile(path) and os.path.isfile(journal_path(output))):
+        return False
+    return all(each.samefile(path) for each in output.partials() if each.exists())
+
+
+def clear_abandoned_claim(path: Path) -> None:
+    """Remove the empty file with which a killed run had claimed this name.
+
+    Publishing makes such a file first on a file system without hard links.
+    """
+    output = Output(path)
+    with output.writing():
+        if journal_path(output).is_file() and path.is_file() and not path.stat().st_size:
+            journal = Journal(output)  # refused while that run lives
+            try:
+                if not path.stat().st_size:
+                    path.unlink()
+            finally:
+                journal.close(keep=True)
+
+
+def tidy_up(path: Path) -> None:
+    """Remove what killed runs have left beside a whole file, unless a run is writing to its name."""
+    outputs = Output(path), Output(parity_path(path))
+    with suppress(OSError, OutputError):
+        if journal_path(outputs[0]).exists() or any(output.partials() for output in outputs):
+            finish_publishing(outputs[0])
+            if is_protected(path):  # or else that may be its only parity
+                outputs[1].remove_partials()
+
+
+def finish_publishing(output: Output) -> None:
+    """Remove a killed run's temporary files and sync the folder, as follows publishing."""
+    journal = Journal(output)
+    try:
+        with output.writing():
+            output.remove_partials()
+        output.sync_folder()
+    finally:
+        journal.close(keep=False)

@@ -32,8 +32,7 @@ from qem_dask.format.parity import (
 from qem_dask.sources.qem import open_header
 from qem_dask.storage import system
 from qem_dask.storage.files import SourceFile
-from qem_dask.storage.output import Output, new_token, remove
-from qem_dask.storage.partial import PartialFile
+from qem_dask.storage.output import Output, PartialFile, new_token, remove
 from qem_dask.storage.urls import Url
 from qem_dask.util.fields import FormatError, naming_damage
 from qem_dask.util.memory import MIB, Bytes
@@ -49,7 +48,10 @@ _SUMMING_THREADS = 3  # one is slower than a fast disk
 
 
 class Sums:
-    """The XOR of each column, and the checksum of each piece. Any thread may add any bytes, once."""
+    """Accumulates the XOR of each column and the checksum of each piece.
+
+    Any thread may add any bytes, once.
+    """
 
     def __init__(self, grid: ParityLayout, output: Output) -> None:
         self.grid, self._output, self._lock = grid, output, threading.Lock()
@@ -76,7 +78,10 @@ class Sums:
             data, offset = data[length:], offset + length
 
     def write(self, label: Label, like: Path) -> Path:
-        """Synced, under a temporary name. The label's columns must divide those that were summed."""
+        """Write and sync the parity file under a temporary name, and return that name.
+
+        The label's columns must divide the number that were summed.
+        """
         grid, path = label.grid, self._output.partial_path(new_token())
         self._checksums |= {index: xxh3_64_digest(piece.data) for index, (piece, _) in self._begun.items()}
         table = bytearray().join(self._checksums[index] for index in range(grid.pieces))
@@ -136,13 +141,19 @@ class Parity:
 
     @classmethod
     def at(cls, path: Path | Url) -> "Parity | None":
-        size = (
-            path.size() if isinstance(path, Url) else SourceFile.at(path).size if os.path.isfile(path) else 0
-        )
+        """Open the parity file at a path.
+
+        Returns None if there is none, or it is too damaged to repair anything.
+        """
+        if isinstance(path, Url):
+            size = path.size()
+        else:
+            size = SourceFile.at(path).size if os.path.isfile(path) else 0
         for packed in _labels_in(path, size):
             with suppress(FormatError):
-                grid = (label := Label.unpack(packed)).grid
-                # Cut that short, it has lost the checksums without which it can mend nothing.
+                label = Label.unpack(packed)
+                grid = label.grid
+                # Cut that short, it has lost the checksums without which it can repair nothing.
                 if grid.parity_bytes <= 2 * size and grid.table_bytes <= _LARGEST_ROW_IN_MEMORY:
                     return cls(path, size, label)
         return None
@@ -152,7 +163,10 @@ class Parity:
         return self._read(range(start, start + self.grid.piece_bytes))
 
     def vouches_for(self, index: int, piece: Bytes) -> bool:
-        """Its own pieces are numbered after the file's."""
+        """Tell whether a piece has the recorded checksum.
+
+        The parity's own pieces are numbered after the file's.
+        """
         return (
             xxh3_64_digest(piece.data) == self._table[CHECKSUM_BYTES * index : CHECKSUM_BYTES * (index + 1)]
         )
@@ -185,7 +199,7 @@ def parity_place(path: Path | Url) -> Path | Url:
 
 
 def parities_beside(path: Path | Url) -> Iterator[Parity]:
-    """Its own comes first. But a run that died between two renames left the new one its temporary name."""
+    """Yield a file's parity, and then any that a killed run left under a temporary name."""
     if own := Parity.at(place := parity_place(path)):
         yield own
     with suppress(OSError):
@@ -193,7 +207,7 @@ def parities_beside(path: Path | Url) -> Iterator[Parity]:
 
 
 def parity_fault(path: Path | Url, head: bytes) -> str | None:
-    """Why its parity cannot be relied on, for the file whose sound first bytes are `head`."""
+    """Say why a file's parity cannot be relied on, or return None. `head` is the file's valid first bytes."""
     fault = "is damaged"
     for parity in parities_beside(path):
         if not head.startswith(parity.label.prefix):
@@ -208,7 +222,10 @@ def _is_up_to_date(parity: Path, prefix: bytes) -> bool:
 
 
 def protect_file(progress: Progress, path: Path) -> bool:
-    """False if it had sound parity already. A damaged file gets none, and keeps what it has."""
+    """Write parity for a file.
+
+    Returns False if it had valid parity. A damaged file is refused, and keeps the parity that it has.
+    """
     # Parity gives the counts away as its file does.
     header, output = open_header(path), Output(parity_path(path), overwrite=True).made_from([path])
     if _is_up_to_date(output.path, prefix_of(path)):
@@ -226,20 +243,20 @@ def protect_file(progress: Progress, path: Path) -> bool:
 def _parity_from_reading(path: Path, output: Output, advance: Callable[[int], None]) -> Path:
     before, header = SourceFile.at(path), open_header(path)
     head = read_leniently(path, range(header.body_offset))
-    with naming_damage(path):  # these very bytes are summed, so these must be sound
+    with naming_damage(path):  # these very bytes are summed, so these must be valid
         envelope.read_envelope(io.BytesIO(head.tobytes()))
     label = Label(ParityLayout.for_size(before.size), head[: envelope.PREFIX.size].tobytes())
     output.check_space(label.grid.parity_bytes)
     with closing(Sums(label.grid, output)) as sums:
         sums.add(head, 0)
-        if unsound := damaged_ranges(path, header, advance, sums.add):
-            raise unreadable(path, header, unsound)
+        if damaged := damaged_ranges(path, header, advance, sums.add):
+            raise unreadable(path, header, damaged)
         before.check_unchanged()
         return sums.write(label, like=path)
 
 
-class ParityInStep:
-    """The sink's part: it sums the chunks as they pass, and publishes the parity right after the file."""
+class ParityWriter:
+    """Sums the chunks as the sink writes them, and publishes the parity right after the file."""
 
     def __init__(self, output: Output, plan: Plan) -> None:
         self._file, self._plan = output.path, plan
@@ -248,14 +265,11 @@ class ParityInStep:
         self._sums: Sums | None = None
         self._staged: Path | None = None
 
-    @classmethod
-    def of(cls, output: Output, plan: Plan, *, is_asked: bool) -> "ParityInStep | None":
-        """A file that has parity is replaced by one that has."""
-        has_parity = os.path.isfile(output.path) and os.path.isfile(parity_path(output.path))
-        return cls(output, plan) if is_asked or has_parity else None
-
     def add(self, data: Bytes, chunk: Chunk, after: int) -> Future[None]:
-        """With the padding before it, from body offset `after`. The first chunk settles the grid."""
+        """Start summing a chunk, with the padding before it from body offset `after`.
+
+        The first chunk settles the layout.
+        """
         plan, start = self._plan, self._plan.body_offset
         if self._sums is None:
             frames = plan.encoding.frames
@@ -273,7 +287,10 @@ class ParityInStep:
         return self._threads.start(add)
 
     def seal(self, header: bytes, sealed: Path) -> None:
-        """The file is read again only if workers wrote it, or if its size is far from the estimate."""
+        """Write the parity under a temporary name.
+
+        The sealed file is read again only if its size is far from the estimate.
+        """
         prefix = header[: envelope.PREFIX.size]
         if _is_up_to_date(self._output.path, prefix):
             return
@@ -295,7 +312,7 @@ class ParityInStep:
                 self._output.remove_partials()
 
     def close(self) -> None:
-        """What is staged stays if the file that it protects has been published."""
+        """Stop, and remove the temporary parity unless the file that it protects has been published."""
         self._threads.stop()
         if self._sums:
             self._sums.close()

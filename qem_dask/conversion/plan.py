@@ -13,12 +13,13 @@ from qem_dask.codecs import chosen_codec
 from qem_dask.codecs.base import CountStatistics, Encoding
 from qem_dask.codecs.standard import STANDARD
 from qem_dask.errors import UsageError
-from qem_dask.execution.spans import chunks_per_span, cut_spans, joined
-from qem_dask.execution.workers import Worker
-from qem_dask.format.calibration import Quantities
+from qem_dask.execution.workers import Worker, chunks_per_span, cut_spans, joined
+from qem_dask.format.calibration import Quantities, known_json, nominal_step
 from qem_dask.format.document import Description
-from qem_dask.format.header import pack_mask
-from qem_dask.metadata.dataset_yaml import SidecarMetadata
+from qem_dask.format.header import Origin, pack_mask
+from qem_dask.metadata.selection import GUESSED
+from qem_dask.reports import ConversionReport
+from qem_dask.sources import family_of
 from qem_dask.sources.encoded import EncodedSource
 from qem_dask.sources.raw import RawSource
 from qem_dask.sources.reader import Reader
@@ -26,11 +27,14 @@ from qem_dask.sources.source import Source
 from qem_dask.sources.verdict import was_verified
 from qem_dask.storage.files import SourceFile
 from qem_dask.storage.output import Output
-from qem_dask.util.fields import serialise
+from qem_dask.util.fields import Json, serialise
+from qem_dask.util.text import size_text
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """What the user has asked of a conversion."""
+
     # These shape the file.
     overrides: Quantities = field(default_factory=dict)
     codec: str | None = None  # by default the source's own, or the standard one
@@ -82,6 +86,7 @@ class Plan:
         self.identity = _identity(source, options)
 
     def spans(self, workers: Sequence[Worker]) -> list[Span]:
+        """Cut the scan into the work of the `encode` tasks, to suit these workers."""
         reader, length = self.source.reader, len(self.chunks[0])
         # Results that wait for no writer may be twice as large, which halves Dask's share of the time.
         chunk_bytes = -(-length * self.frame_bytes // (2 if self.options.dry else 1))
@@ -107,9 +112,10 @@ class Plan:
     def concluded(
         self, statistics: CountStatistics, digests: dict[Path, str], *, is_verified: bool
     ) -> tuple[Description, Encoding]:
-        """Complete the header with what only encoding could tell. uint8 and uint16 have the same body.
+        """Complete the header and the encoding with what only the counts could tell.
 
-        The header may say beforehand that it `is_verified`, since a file that fails is never published.
+        The stored type can still be narrowed, since uint8 and uint16 have the same body. The header may say
+        beforehand that the file `is_verified`, since a file that fails is never published.
         """
         description, encoding = self.description, self.encoding
         if self.options.narrow and encoding.stored_dtype == np.uint16 and statistics.highest_lane <= 0xFF:
@@ -135,6 +141,11 @@ def is_copy(source: Source, encoding: Encoding) -> bool:
     return isinstance(source, EncodedSource) and source.is_copied_by(encoding)
 
 
+def default_output(source: Path, folder: Path | None) -> Path:
+    """Name a source's .qem: in `folder`, or else beside the source."""
+    return (folder or source.parent) / f"{family_of(source).stem(source)}.qem"
+
+
 def checked_output(source: Source, path: Path, options: Options) -> Output:
     """Make the `Output` for a copy of a source, or raise if it may not be written there."""
     inputs = [*(file.path for file in source.files), *options.protected]
@@ -144,11 +155,11 @@ def checked_output(source: Source, path: Path, options: Options) -> Output:
 
 
 def plan_warnings(source: Source, options: Options) -> list[str]:
-    warnings, notes = (
-        list(source.warnings),
-        source.notes if isinstance(source, RawSource) else SidecarMetadata(),
-    )
-    warnings += [f"For {source.name}, {warning}" for warning in notes.displaced_by(options.overrides)]
+    """List what the user should know before a conversion starts."""
+    warnings = list(source.warnings)
+    if options.overrides and isinstance(source, RawSource):
+        displaced = source.notes.displaced_by(options.overrides)
+        warnings += [f"For {source.name}, {warning}" for warning in displaced]
     if options.codec not in (None, source.encodings(options.codec)[0].codec.choice):
         warnings.append(
             f"{source.name} holds {source.dtype}, which {options.codec} does not take. "
@@ -158,9 +169,10 @@ def plan_warnings(source: Source, options: Options) -> list[str]:
 
 
 def _identity(source: Source, options: Options) -> str | None:
-    """Equal for two runs only if they give the same file. With None, a run cannot be resumed.
+    """Return two digests that tell whether a run can be resumed, or None if it never can.
 
-    Its second word alone differs if the source was touched in between, which may or may not have changed it.
+    The first is equal for two runs only if they give the same file. The second differs if the source was
+    touched in between, which may or may not have changed its bytes.
     """
     if not (source.path and isinstance(source, RawSource)):
         return None
@@ -169,3 +181,37 @@ def _identity(source: Source, options: Options) -> str | None:
     facts = [VERSION, source.file_stamps, source.shape, source.selection, pack_mask(source.valid), shaping]
     stamps = [(file.changed_ns, file.inode) for file in source.files]
     return " ".join(hashlib.sha256(serialise(part)).hexdigest() for part in (facts, stamps))
+
+
+def conversion_report(
+    source: Source, encoding: Encoding, origin: Origin, scientific: Json, path: Path | None
+) -> ConversionReport:
+    """Start a report with all that is known without the body."""
+    return ConversionReport(
+        source=source.path,
+        output=path,
+        status="converted",
+        shape=source.shape,
+        dtype=source.dtype.name,
+        stored_dtype=encoding.stored_dtype.name,
+        codec=encoding.codec.label,
+        source_bytes=source.size,
+        output_bytes=0,
+        backend="",
+        complete=origin.complete,
+        left_out=origin.left_out,
+        must_keep=source.paths_of(origin.must_keep),
+        scan_shape_guessed=origin.scan_shape_from == GUESSED,
+        body_sha256=(),
+        axes=origin.axes or None,
+        axes_from=origin.axes_from or None,
+        calibration=known_json(scientific),
+        nominal_scan_step_a=nominal_step(scientific),
+    )
+
+
+def larger_warning(report: ConversionReport, *, declined: bool) -> str:
+    sizes = f"{size_text(report.output_bytes)} against {size_text(report.source_bytes)}"
+    outcome = "It was not kept." if declined else "--skip-larger declines such a result."
+    advice = " --codec compact makes smaller files." if report.codec == STANDARD.label else ""
+    return f"{report.output or 'The result'} is larger than its source: {sizes}. {outcome}{advice}"

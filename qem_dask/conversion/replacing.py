@@ -36,9 +36,12 @@ _NUMBERED = re.compile(r"(.*?)(?:~(\d+))?(?:\.qem)?", re.DOTALL)
 
 
 def make_way(run: Run, output: Output, new: Path) -> Path | None:
-    """For --overwrite: move the .qem at `output` aside unless `new` may replace it. Returns its new name."""
+    """For --overwrite, move the .qem at `output` aside unless the file `new` may replace it.
+
+    Returns its new name.
+    """
     old = output.path
-    if not (output.overwrite and os.path.isfile(old) and is_qem(old)):
+    if not (os.path.isfile(old) and is_qem(old)):
         return None
     if not (os.path.getsize(old) or os.path.lexists(f"{old}{parity.ENDING}")):  # a placeholder
         return None
@@ -97,6 +100,7 @@ def _stem_and_number(name: str) -> tuple[str, int]:
 
 
 def _can_be_made_again(path: Path) -> bool:
+    """Tell whether a .qem was made from an array or derived from another scan, and never amended."""
     try:
         description = Description.of(open_header(path))
     except (DamagedFileError, SourceError):

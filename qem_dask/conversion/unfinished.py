@@ -21,7 +21,7 @@ _PART = re.compile(r"(_master|_data_\d+|_em_metadata|_meta|_x\d+_y\d+)?(\.(?!qem
 
 
 class StillBeingWrittenError(SourceError):
-    pass
+    """A source is incomplete, and shows signs of still being written."""
 
 
 def stem_of(source: Path) -> str:
@@ -29,7 +29,10 @@ def stem_of(source: Path) -> str:
 
 
 def is_part(name: str, stem: str) -> bool:
-    """By its name alone: a master that is half written cannot say which its files are."""
+    """Tell by its name alone whether a file belongs to a scan.
+
+    A half-written master cannot list its files.
+    """
     name = name.removeprefix(".")  # as rsync hides what it is copying
     return (
         name.startswith(stem) and bool(_PART.fullmatch(name, len(stem))) and ".qem" not in name[len(stem) :]
@@ -48,21 +51,21 @@ def parts_of(source: Path) -> list[Path]:
 
 def writer_of(paths: Iterable[Path]) -> str | None:
     """Say which of these files is open for writing. Where the kernel will not tell, ask the processes."""
-    untold = {}
+    unknown = {}
     for path in paths:
         is_open = system.is_open_for_writing(path)
         if is_open or (is_open is None and os.path.isfile(path) and system.is_locked_by_a_writer(path)):
             return f"a program has {path.name} open for writing"
         if is_open is None:
             with suppress(OSError):
-                untold[_identity(path)] = path
-    for process in psutil.process_iter(["name", "open_files"]) if untold else ():
+                unknown[_identity(path)] = path
+    for process in psutil.process_iter(["name", "open_files"]) if unknown else ():
         # Only Linux tells a reader from a writer.
         usual_mode = "r" if process.pid == os.getpid() else "w"
         for file in process.info["open_files"] or ():
             with suppress(OSError):
-                if getattr(file, "mode", usual_mode) != "r" and (held := untold.get(_identity(file.path))):
-                    return f"{process.info['name']} has {held.name} open for writing"
+                if getattr(file, "mode", usual_mode) != "r" and (opened := unknown.get(_identity(file.path))):
+                    return f"{process.info['name']} has {opened.name} open for writing"
     return None
 
 
@@ -81,7 +84,9 @@ def _recent_change(paths: Iterable[Path]) -> str | None:
 
 
 def explained(source: Path, error: Exception) -> Exception:
-    """The same error, unless the source merely is not all there yet."""
+    """Turn an error about an incomplete source into `StillBeingWrittenError`, if the source shows signs of
+    that.
+    """
     if isinstance(error, IncompleteSourceError):
         parts = parts_of(source)
         if sign := _recent_change(parts) or writer_of(parts):
@@ -90,7 +95,10 @@ def explained(source: Path, error: Exception) -> Exception:
 
 
 def still_being_written(source: Path, sign: str, found: Sequence[str] = ()) -> StillBeingWrittenError:
-    """`found` is what opening it has shown, without the advice that would lose the frames still to come."""
+    """Make the error.
+
+    `found` is what opening the source showed, without advice that would lose later frames.
+    """
     return StillBeingWrittenError(
         f"{source} is still being written: {sign}. Run again once it is finished.",
         *(["As it is now:", *found] if found else []),

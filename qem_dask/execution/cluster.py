@@ -5,6 +5,7 @@ worker is frozen, and it cannot move a task that must run at home. So there is o
 a worker out, and submit what is not done yet.
 """
 
+import math
 import queue
 import statistics
 import threading
@@ -21,8 +22,8 @@ from qem_dask.errors import OutputError, SourceUnreadableError, WorkerError
 from qem_dask.execution import probing
 from qem_dask.execution.connecting import Cluster
 from qem_dask.execution.graph import Attempt, Graph, Key, Outcome, Place, Step
+from qem_dask.execution.pool import REFRESH_SECONDS, WAIT_FOR_WORKERS_SECONDS, WorkerPool
 from qem_dask.execution.probing import Probe, ask, in_background
-from qem_dask.execution.roster import ROLL_CALL_SECONDS, WAIT_FOR_WORKERS_SECONDS, Roster
 from qem_dask.execution.workers import POLL_SECONDS, Take, Worker, Workers
 from qem_dask.storage.files import FileStamp
 from qem_dask.util.text import listed, reason
@@ -32,19 +33,19 @@ _STALL_SECONDS, _STALL_FACTOR = 5.0, 8
 _HUNG_SECONDS = 900  # with no task finishing anywhere, the run ends instead of hanging
 _CLEAN_UP_SECONDS = 10
 _MOST_FAILURES = 3
-_WORTH_STARTING_AGAIN = 1.5  # times as many workers as an attempt has
+_GROWTH_WORTH_A_RETRY = 1.5  # times as many workers as an attempt has
 _WORKERS_FAULT = WorkerError | SourceUnreadableError
 
 
-class _StartAgainError(Exception):
+class _RetryError(Exception):
     """An attempt is given up, since its workers have changed or one of them is at fault."""
 
-    def __init__(self, culprits: Sequence[str] = (), failure: Exception | None = None) -> None:
-        self.culprits, self.failure = culprits, failure
+    def __init__(self, faulty: Sequence[str] = (), failure: Exception | None = None) -> None:
+        self.faulty, self.failure = faulty, failure
 
 
 class ClusterWorkers(Workers):
-    """Those of a cluster's workers that see the `expected` files as this process does."""
+    """Computes on those of a cluster's workers that see the `expected` files as this process does."""
 
     def __init__(
         self,
@@ -57,53 +58,50 @@ class ClusterWorkers(Workers):
     ) -> None:
         super().__init__(backend, stopping, warn)
         self._cluster, self._client = cluster, cluster.client
-        self._roster = Roster(cluster, Probe(cluster.client, backend, expected), output_folder, warn)
-        self._home = ""
+        self._pool = WorkerPool(cluster, Probe(cluster.client, backend, expected), output_folder, warn)
         self._durations: deque[float] = deque(maxlen=32)
-        self._patience_factor = 1
+        self._timeout_factor = 1
 
     @property
     def members(self) -> list[Worker]:
-        return self._roster.members
+        return self._pool.members
 
     def __enter__(self) -> "ClusterWorkers":
         try:
-            self._roster.assemble(self.check_running)
+            self._pool.wait_until_ready(self.check_running)
         finally:
-            self._roster.remove_marker()
+            self._pool.remove_marker()
         self._choose_home()
         return self
 
     def __exit__(self, *error: object) -> None:
         super().__exit__()
-        self._roster.remove_marker()
+        self._pool.remove_marker()
         with self._cluster.lock:
-            self._cluster.homes -= Counter([self._home])
+            self._cluster.homes -= Counter([self.home])
 
     def window(self, result_bytes: int) -> int:
-        """The jobs that are under way share the workers."""
+        """Choose how many results may be under way. Jobs that run at the same time share the workers."""
         return max(super().window(result_bytes) // max(self._cluster.homes.total(), 1), 2)
 
     def placement(self, graph: Graph) -> dict[Key, list[str]]:
-        """Dask would run a task where its inputs are, which is at home.
+        """Choose the workers that may run each task.
 
-        So the home gets its share of the tasks alone, and Dask spreads the rest over the others. Where they
-        can do the work, the home keeps a thread free for its own tasks.
+        Dask would run a task where its inputs are, which is at home. So the home gets just its share of the
+        tasks, starting with the first, and Dask spreads the rest over the other workers.
         """
         members = self.members
         if not _needs_home(graph):
             return dict.fromkeys(graph.steps, self._addresses())
-        placed = {key: [self._home] for key in graph.steps}
-        home_threads = sum(worker.threads for worker in members if worker.address == self._home)
+        placed = {key: [self.home] for key in graph.steps}
+        home_threads = sum(worker.threads for worker in members if worker.address == self.home)
         for place in (Place.ANY, Place.SEES_OUTPUT):
             allowed = (each for each in members if each.sees_output or place is Place.ANY)
-            if not (others := {each.address: each.threads for each in allowed if each.address != self._home}):
+            if not (others := {each.address: each.threads for each in allowed if each.address != self.home}):
                 continue
-            keeps_a_thread = place is Place.ANY and sum(others.values()) > 2
-            own = home_threads - 1 if keeps_a_thread else home_threads
-            share = own / (own + sum(others.values()))
+            share = home_threads / (home_threads + sum(others.values()))
             for number, key in enumerate(key for key, step in graph.steps.items() if step.place is place):
-                if int((number + 1) * share) == int(number * share):
+                if math.ceil((number + 1) * share) == math.ceil(number * share):
                     placed[key] = list(others)
         return placed
 
@@ -114,19 +112,22 @@ class ClusterWorkers(Workers):
         kept: list[Any] = []  # futures that keep alive what is open at home, for the next attempt
         try:
             while wanted:
-                attempt, members = Attempt(graph, home_has_moved=home_has_moved), self.members
+                members = self.members
+                attempt = Attempt(
+                    graph, self.home if _needs_home(graph) else "", home_has_moved=home_has_moved
+                )
                 futures = self._submit(attempt, [*first_at_home, *wanted])
                 kept += [futures.pop(key) for key in first_at_home]
                 try:
                     self._follow(futures, members, wanted, take)
-                except _StartAgainError as again:
+                except _RetryError as retry:
                     _release(futures.values())
-                    self._roster.leave_out(again.culprits)
-                    failures += again.failure is not None
-                    if again.failure and (failures == _MOST_FAILURES or not self._can_compute(graph)):
-                        raise again.failure from None
+                    self._pool.exclude(retry.faulty)
+                    failures += retry.failure is not None
+                    if retry.failure and (failures == _MOST_FAILURES or not self._can_compute(graph)):
+                        raise retry.failure from None
                     self._wait_for_workers(graph)
-                    if self._home not in self._addresses():
+                    if self.home not in self._addresses():
                         home_has_moved = True
                         _release(kept)
                         self._choose_home()
@@ -154,7 +155,7 @@ class ClusterWorkers(Workers):
 
         for key, future in futures.items():
             future.add_done_callback(partial(fetch, key))
-        progressed = called = asked = time.monotonic()
+        progressed = refreshed = asked = time.monotonic()
         while wanted:
             self.check_running()
             with suppress(queue.Empty):
@@ -162,62 +163,63 @@ class ClusterWorkers(Workers):
                 self._hand_over(take, key, self._outcome_of(fetched))
                 wanted.remove(key)
                 progressed = asked = time.monotonic()
-            if wanted and time.monotonic() - called > ROLL_CALL_SECONDS:
-                self._roster.roll_call()
-                called = time.monotonic()
-                has_grown = len(self.members) >= _WORTH_STARTING_AGAIN * len(members)
-                if has_grown or any(worker.address not in self._roster.fit for worker in members):
-                    raise _StartAgainError
-                if called - asked > self._patience:
-                    self._find_culprits(members, called - progressed)
+            if wanted and time.monotonic() - refreshed > REFRESH_SECONDS:
+                self._pool.refresh()
+                refreshed = time.monotonic()
+                has_grown = len(self.members) >= _GROWTH_WORTH_A_RETRY * len(members)
+                if has_grown or any(worker.address not in self._pool.healthy for worker in members):
+                    raise _RetryError
+                if refreshed - asked > self._timeout:
+                    self._find_faulty(members, refreshed - progressed)
                     asked = time.monotonic()
 
     def _outcome_of(self, fetched: Future[Outcome]) -> Outcome:
         try:
             outcome = fetched.result()
         except BaseException as error:  # Dask's own, such as for a task that has killed several workers
-            self._roster.roll_call()
+            self._pool.refresh()
             advice = "Check the logs and memory limits, and that the scheduler has qem_dask too."
-            raise _StartAgainError((), WorkerError(f"A task failed: {reason(error)}. {advice}")) from None
+            raise _RetryError((), WorkerError(f"A task failed: {reason(error)}. {advice}")) from None
         if failure := outcome.error:
             if isinstance(failure, _WORKERS_FAULT | OutputError):
                 failure.args = (f"On worker {outcome.worker}: {failure.args[0]}", *failure.args[1:])
             if isinstance(failure, _WORKERS_FAULT):
-                raise _StartAgainError([outcome.worker], failure)
+                raise _RetryError([outcome.worker], failure)
             raise failure
         if outcome.seconds:
             self._durations.append(outcome.seconds)
         return outcome
 
     @property
-    def _patience(self) -> float:
+    def _timeout(self) -> float:
+        """The seconds after which a task is overdue."""
         usual = statistics.median(self._durations) if self._durations else _STALL_SECONDS / 2
-        return max(_STALL_SECONDS, _STALL_FACTOR * usual) * self._patience_factor
+        return max(_STALL_SECONDS, _STALL_FACTOR * usual) * self._timeout_factor
 
-    def _find_culprits(self, members: list[Worker], waited: float) -> None:
-        """Nothing has come for a while. That is a worker's fault if it is silent, or stuck in a task."""
+    def _find_faulty(self, members: list[Worker], waited: float) -> None:
+        """Look for the cause of a stall. Retry without the workers that are silent, or stuck in a task."""
         question = partial(ask, self._client, function=probing.longest_running)
         answers = {worker.address: in_background(partial(question, worker.address)) for worker in members}
-        deadline = time.monotonic() + _STALL_SECONDS * self._patience_factor
+        deadline = time.monotonic() + _STALL_SECONDS * self._timeout_factor
         while wait(answers.values(), POLL_SECONDS).not_done and time.monotonic() < deadline:
             self.check_running()
-        culprits = [
+        faulty = [
             address
             for address, answer in answers.items()
-            if not answer.done() or answer.exception() or answer.result() > self._patience
+            if not answer.done() or answer.exception() or answer.result() > self._timeout
         ]
-        if culprits and any(each.sees_output and each.address not in culprits for each in self.members):
-            self._patience_factor *= 2  # in case it is the tasks that are slow
-            raise _StartAgainError(culprits)
+        if faulty and any(each.sees_output and each.address not in faulty for each in self.members):
+            self._timeout_factor *= 2  # in case it is the tasks that are slow
+            raise _RetryError(faulty)
         if waited > _HUNG_SECONDS:
-            where = f"worker {listed(culprits)}" if culprits else "the cluster"
+            where = f"worker {listed(faulty)}" if faulty else "the cluster"
             raise WorkerError(
                 f"No task has finished for {_HUNG_SECONDS / 60:.0f} minutes on {where}. "
                 "Check the logs and memory limits, then run the same command."
             )
 
     def _clean_up(self, clean_up: Callable[..., str | None], cause: type[BaseException]) -> str | None:
-        closing = in_background(partial(ask, self._client, self._home, probing.in_a_thread, clean_up, cause))
+        closing = in_background(partial(ask, self._client, self.home, probing.in_a_thread, clean_up, cause))
         with suppress(Exception):  # then the home cleans up once it finds the graph gone
             note: str | None = closing.result(_CLEAN_UP_SECONDS)
             return note
@@ -231,9 +233,9 @@ class ClusterWorkers(Workers):
         with self._cluster.lock:
             homes = self._cluster.homes
             if writers := [worker for worker in self.members if worker.sees_output]:
-                homes -= Counter([self._home])
-                self._home = min(writers, key=lambda each: (homes[each.address], -each.threads)).address
-                homes[self._home] += 1
+                homes -= Counter([self.home])
+                self.home = min(writers, key=lambda each: (homes[each.address], -each.threads)).address
+                homes[self.home] += 1
 
     def _can_compute(self, graph: Graph) -> bool:
         return any(worker.sees_output or not _needs_home(graph) for worker in self.members)
@@ -248,7 +250,7 @@ class ClusterWorkers(Workers):
                 )
             time.sleep(POLL_SECONDS)
             self.check_running()
-            self._roster.roll_call()
+            self._pool.refresh()
 
 
 def _needs_home(graph: Graph) -> bool:
@@ -261,7 +263,7 @@ def _release(futures: Iterable[Any]) -> None:
 
 
 def _with_fetches(graph: Graph) -> Graph:
-    """Let a task of its own bring each large result home, so that transfers need not wait for their turn."""
+    """Add a task that brings each large result home, so that transfers need not wait for the sink."""
     fetching = Graph()
     fetching.clean_up = graph.clean_up
     for (name, _), step in graph.steps.items():

@@ -10,8 +10,9 @@ from functools import partial
 from typing import Any
 
 from qem_dask.errors import UsageError, WorkerError
-from qem_dask.execution import is_usable_client, probing
+from qem_dask.execution import probing
 from qem_dask.execution.probing import ask, in_background
+from qem_dask.execution.run import is_usable_client
 from qem_dask.util.text import reason
 
 _CONNECT_SECONDS = 5
@@ -25,7 +26,7 @@ class Cluster:
 
     client: Any
     used: set[str] = field(default_factory=set)
-    doubted: dict[str, float] = field(default_factory=dict)  # since when: a job has gone on without them
+    suspected: dict[str, float] = field(default_factory=dict)  # since when: a job has gone on without them
     homes: Counter[str] = field(default_factory=Counter)  # how many jobs have their home on each
     lock: threading.Lock = field(default_factory=threading.Lock)
 

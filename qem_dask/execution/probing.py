@@ -46,7 +46,7 @@ def ask(client: Any, address: str, function: Callable[..., Any], *arguments: obj
 
 
 class Probe:
-    """What one job asks of every worker."""
+    """The checks that one job makes of every worker."""
 
     def __init__(self, client: Any, backend: str, expected: Sequence[FileStamp]) -> None:
         self._client, self._backend, self._expected = client, backend, expected
@@ -56,9 +56,10 @@ class Probe:
         self.answered: set[str] = set()
 
     def check(self, address: str, threads: int, marker: Path | None) -> tuple[Worker | None, str | None]:
-        """Describe a worker, with any warning, or raise. There is no `Worker` if it lacks the backend.
+        """Describe a worker, with any warning, or raise. The `Worker` is None if it lacks the backend.
 
-        It sees the output if it sees `marker`, a file that this process has just made beside that.
+        The worker sees the output if it sees `marker`, a file that this process has just made in the output's
+        folder.
         """
         try:
             found = ask(

@@ -1,8 +1,10 @@
 """What the steps of one call share: where its tasks run, its progress bars and its warnings."""
 
+import os
+import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -11,7 +13,7 @@ import numpy as np
 
 from qem_dask.backends import check_backend_name, name_for_checks
 from qem_dask.errors import OtherFilesError, UsageError
-from qem_dask.execution import active_client
+from qem_dask.execution.graph import worker_address
 from qem_dask.execution.workers import LocalWorkers, Workers
 from qem_dask.storage.files import FileStamp
 from qem_dask.util.progress import Progress
@@ -19,6 +21,8 @@ from qem_dask.util.text import warn_user
 
 if TYPE_CHECKING:
     from qem_dask.execution.connecting import Cluster
+# A forked child inherits its parent's default client, but not the thread that makes it work.
+_inherited_clients: list[object] = []
 
 
 class Readable(Protocol):
@@ -42,6 +46,8 @@ class Readable(Protocol):
 
 @dataclass
 class Run:
+    """The state of one call of a public function."""
+
     backend: str
     cluster: "Cluster | None" = None  # without one, this process does the work
     progress: Progress = field(default_factory=lambda: Progress(shown=False))
@@ -76,8 +82,9 @@ class Run:
     ) -> Iterator[Workers]:
         """Gather the workers that see the sources as this process does.
 
-        If some do not, it is an error or, with `or_here`, this process does the work. So it does if none
-        sees the folder of `output`. `is_check` is for work that only compares.
+        A worker that sees other files is an error, unless `or_here` lets this process do the work instead.
+        This process also does the work if no worker sees the folder of `output`. `is_check` marks work that
+        only compares.
         """
         is_local = any(source.reader.is_local for source in sources) or (is_check and self.checks_here)
         with ExitStack() as stack:
@@ -122,6 +129,8 @@ class Run:
         return None
 
     def _gather(self, source: Readable, stack: ExitStack) -> None:
+        """Rearrange a source that is stored detector-first, until `stack` closes."""
+
         def step(frames: int) -> None:
             self.check_running()
             advance(frames)
@@ -152,3 +161,30 @@ def start_run(
 
             cluster = stack.enter_context(connect(client, scheduler))
         yield Run(backend, cluster, stack.enter_context(Progress(progress)))
+
+
+def active_client() -> Any:
+    """Return the notebook's client, or None. Inside a task there is none: waiting there could deadlock."""
+    if (distributed := sys.modules.get("distributed")) and not worker_address():
+        with suppress(ValueError):
+            client = distributed.default_client()
+            return client if is_usable_client(client) else None
+    return None
+
+
+def is_usable_client(client: Any) -> bool:
+    """Tell whether an object is a running, synchronous Dask client of this process."""
+    distributed = sys.modules.get("distributed")
+    if not (distributed and isinstance(client, distributed.Client)):
+        return False
+    return client.status == "running" and not client.asynchronous and client not in _inherited_clients
+
+
+def _note_inherited_client() -> None:
+    if distributed := sys.modules.get("distributed"):
+        with suppress(ValueError):
+            _inherited_clients.append(distributed.default_client())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_inherited_client)

@@ -1,12 +1,15 @@
-"""The workers that may do one job, and computing a graph on this process's own threads."""
+"""The workers that may do one job, cutting a scan to suit them, and computing a graph on local threads."""
 
 import threading
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import dask.threaded
@@ -26,9 +29,15 @@ POLL_SECONDS = 0.1
 _TASKS_PER_GPU = 5
 # Pinning memory is slow, so this process keeps its buffers for a next call this long.
 _KEEP_BUFFERS_SECONDS = 30
+# A task should take 0.3 s or more on a core, so that Dask's few milliseconds do not matter.
+# A GPU takes a shard or two, and works on their chunks in parallel.
+_COUNTS = {"cpu": 160_000_000, "gpu": 1_400_000_000}
+_RESULT_BYTES = {"cpu": 48 * MIB, "gpu": 128 * MIB}
 
 
 class Worker(NamedTuple):
+    """What is known of one worker process."""
+
     address: str  # empty for this process
     backend: str
     gpus: int
@@ -39,12 +48,15 @@ class Worker(NamedTuple):
 
     @property
     def slots(self) -> int:
-        """How many tasks keep it busy: one is queued behind its threads."""
+        """How many tasks keep the worker busy: one more than it has threads."""
         return min(self.threads + 1, _TASKS_PER_GPU * self.gpus) if self.gpus else self.threads + 1
 
 
 def describe_this_process(asked: str) -> tuple[Worker, str | None]:
-    """Start the backend that a name stands for here. Also returns any warning about that choice."""
+    """Describe this process as a worker, starting the backend that was asked for.
+
+    Also returns any warning about the choice of backend.
+    """
     for backend in running_backends():
         with suppress(WorkerError):
             backend.measure_memory()
@@ -60,10 +72,11 @@ def run_jobs(backend: Backend, jobs: Sequence[Callable[[], Result]], size: int) 
 
 
 class Workers(ABC):
-    """Leaving the context gives up whatever they still have to do."""
+    """The workers of one job, which compute its graphs. Leaving the context gives up their remaining work."""
 
     def __init__(self, backend: str, stopping: threading.Event, warn: Callable[[str], None]) -> None:
         self.backend, self.warn = backend, warn
+        self.home = ""  # on a cluster, the address of the worker that runs the sink
         self._stopping, self._is_left = stopping, False
 
     def __enter__(self) -> "Workers":
@@ -77,7 +90,7 @@ class Workers(ABC):
     def members(self) -> list[Worker]: ...
 
     def placement(self, graph: Graph) -> dict[Key, list[str]]:
-        """Choose the workers that may run each task. It is empty where there is no choice."""
+        """Choose the workers that may run each task. The result is empty where there is no choice."""
         return {}
 
     @abstractmethod
@@ -90,9 +103,10 @@ class Workers(ABC):
         return max(min(2 * sum(worker.slots for worker in self.members), affordable), 2)
 
     def in_order(self, name: str, steps: Sequence[Step], result_bytes: int) -> Iterator[Any]:
-        """Yield the values of independent tasks on their devices, for a caller that is no task itself.
+        """Compute independent steps on the workers' devices, and yield their values in order.
 
-        They are computed in batches, two at a time, so that large results do not pile up.
+        The steps are computed in batches, two at a time, so that large results do not pile up. The caller
+        must not be a task itself.
         """
         length = self.window(result_bytes) // 2 if result_bytes > MIB else len(steps)
         batches = [steps[first : first + length] for first in range(0, len(steps), length)]
@@ -135,7 +149,7 @@ class Workers(ABC):
 
 
 class LocalWorkers(Workers):
-    """Dask's threaded scheduler, which opens no port."""
+    """Computes on Dask's threaded scheduler, which opens no port."""
 
     def __enter__(self) -> "LocalWorkers":
         while _release_timers():
@@ -163,7 +177,7 @@ class LocalWorkers(Workers):
         attempt, given_up = Attempt(graph), threading.Event()
         wanted = {attempt.dask_key(key): key for key in graph.wanted}
 
-        def in_its_turn(turns: threading.Semaphore, task: Task, *needed: Outcome) -> Outcome:
+        def when_free(turns: threading.Semaphore, task: Task, *needed: Outcome) -> Outcome:
             with turns:
                 return Outcome(error=WorkerError()) if given_up.is_set() else task.func(*needed)
 
@@ -179,7 +193,7 @@ class LocalWorkers(Workers):
         tasks, at_home = {}, threading.Semaphore()
         for step, (key, task) in zip(graph.steps.values(), attempt.tasks.items(), strict=True):
             tasks[key] = Task(
-                key, partial(in_its_turn, self._cores if step.backend else at_home, task), *task.args
+                key, partial(when_free, self._cores if step.backend else at_home, task), *task.args
             )
         threads, results = ThreadPoolExecutor(self.window(0) + usable_cores(), "qem-task"), dict[Any, Any]()
         try:
@@ -201,3 +215,33 @@ class LocalWorkers(Workers):
 @per_process
 def _release_timers() -> list[threading.Timer]:
     return []
+
+
+def chunks_per_span(
+    workers: Sequence[Worker], chunks: int, chunk_counts: int, chunk_bytes: int = 1, *, turns: int = 2
+) -> int:
+    """Choose the length of a span: short enough that each thread, or each GPU, gets `turns` of them."""
+    gpus = sum(worker.gpus for worker in workers)
+    kind, takers = ("gpu", gpus) if gpus else ("cpu", sum(worker.threads for worker in workers))
+    fair_share = -(-chunks // (turns * takers))
+    return max(min(_COUNTS[kind] // chunk_counts, _RESULT_BYTES[kind] // chunk_bytes, fair_share), 1)
+
+
+def cut_spans(
+    chunks: Sequence[range], longest: int, shard_starts: Sequence[int] = ()
+) -> list[Sequence[range]]:
+    """Group chunks into spans, one for each shard. Tiny shards are joined, and large ones split evenly."""
+    cuts = [0]
+    for start in (bisect_left(chunks, frame, key=attrgetter("start")) for frame in shard_starts):
+        if cuts[-1] + -(-longest // 2) <= start < len(chunks):
+            cuts.append(start)
+    spans = []
+    for start, stop in pairwise([*cuts, len(chunks)]):
+        size, parts = stop - start, -(-(stop - start) // longest)
+        spans += [chunks[start + size * k // parts : start + size * (k + 1) // parts] for k in range(parts)]
+    return spans
+
+
+def joined(ranges: Sequence[range]) -> range:
+    """Return the range that consecutive ranges cover."""
+    return range(ranges[0].start, ranges[-1].stop)

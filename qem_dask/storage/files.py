@@ -1,24 +1,61 @@
-"""Files that are only read: opening them, and noticing that one has changed."""
+"""The files that a user names: their paths, reading them, and noticing that one has changed."""
 
 import hashlib
 import os
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from qem_dask.errors import IncompleteSourceError, SourceUnreadableError
+from qem_dask.errors import IncompleteSourceError, SourceUnreadableError, UsageError
 from qem_dask.storage.system import changed_ns, open_file
+from qem_dask.storage.urls import Url, is_url, without_secrets
 from qem_dask.util.text import reason
 
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 PERMISSIONS = stat.S_IRWXU | stat.S_IRWXG | stat.S_IRWXO
 # A path, and the size and time that it must have. Plain values, which any version can unpickle.
 FileStamp = tuple[str, int | None, int | None]
+PathLike = str | os.PathLike[str]
+# One letter is a Windows drive. pathlib turns // into /, after which only a familiar scheme gives a URL away.
+_URL = re.compile(
+    r"([\w+.-]+::)*[a-z][\w+.-]+://|(s3a?|gs|gcs|az|abfss?|hdfs|https?|s?ftp|ssh|smb|file):[/\\]",
+    re.IGNORECASE,
+)
+
+
+def as_path(given: PathLike) -> Path:
+    """Make an absolute path of what a user gave.
+
+    Symbolic links stay, except those that a `..` steps out of.
+    """
+    if not isinstance(given, str | os.PathLike):
+        raise UsageError(f"Expected a path, not {type(given).__name__}.")
+    if not os.fspath(given):
+        raise UsageError("A path is empty. Write . for the working directory.")
+    if _URL.match(os.fspath(given)):
+        raise UsageError(
+            f"{without_secrets(os.fspath(given))} is a URL, and this needs a local or mounted disk. Give a "
+            "path on one. Only a .qem that is read may be at http://, https:// or s3://, given as text."
+        )
+    path = Path()
+    for part in Path(os.path.expanduser(given)).absolute().parts:
+        if part == ".." and os.path.islink(path):
+            path = Path(os.path.realpath(path))
+        path = path.parent if part == ".." else path / part
+    return path
+
+
+def as_location(given: PathLike) -> Path | Url:
+    """Make a path or a URL of what a user gave for a .qem that is only read."""
+    return Url.parse(str(given)) if is_url(given) else as_path(given)
 
 
 class SourceFile(NamedTuple):
+    """A file that is only read, with its size and times when it was found."""
+
     path: Path
     size: int
     modified_ns: int
@@ -55,6 +92,7 @@ class SourceFile(NamedTuple):
 
 
 def changed(name: object) -> IncompleteSourceError:
+    """Make the error for a source that changed during a run."""
     return IncompleteSourceError(
         f"{name} changed while it was being read. "
         "Wait until the acquisition or the copy has finished, then run again."
@@ -78,6 +116,7 @@ def starts_with(path: Path, signature: bytes) -> bool:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
+    """Turn a failure to read into an error that names the file."""
     try:
         yield
     except OSError as error:

@@ -1,26 +1,40 @@
-"""The final name of an output: refusing a bad one early, and giving it to a finished file."""
+"""Writing an output so that nothing is lost or leaked.
+
+A bad name is refused early. The file is written under a temporary name, no more open than its sources, and
+gets its final name only once it is synced. Windows has no modes: there a file takes the permissions of its
+folder.
+"""
 
 import errno
+import math
 import os
 import re
 import secrets
 import shutil
+import stat
+import sys
+import threading
 import zlib
+from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from concurrent.futures import Future
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import h5py
 from numpy.lib.format import MAGIC_PREFIX
 
-from qem_dask.errors import DiskFullError, OutputError, UsageError
+from qem_dask.errors import DiskFullError, MismatchError, OutputError, UsageError
 from qem_dask.format.envelope import MAGIC
 from qem_dask.storage import system
-from qem_dask.storage.access import Access
-from qem_dask.storage.files import starts_with
-from qem_dask.util.memory import MIB
+from qem_dask.storage.files import reading, starts_with
+from qem_dask.storage.readback import FromStorage
+from qem_dask.util.memory import MIB, Bytes
 from qem_dask.util.text import reason, size_text
+from qem_dask.util.threads import Background
 
 _OTHER_FORMATS = (".h5", ".hdf5", ".nxs", ".emd", ".hspy", ".npy", ".zarr")
 _DETECTOR_FORMATS = re.compile(
@@ -29,10 +43,20 @@ _DETECTOR_FORMATS = re.compile(
 _LARGEST_PLACEHOLDER = 16 * MIB
 _IN_A_ZARR_ARRAY = re.compile(r"zarr\.json|c?[0-9.]*|\..*|Thumbs\.db")
 PARTIAL_INFIX = ".partial-"
+_READ, _WRITE, _SEARCH = 4, 2, 1
+_ALL = _READ | _WRITE | _SEARCH
+_umask_lock = threading.Lock()
+# Writing waits for the disk this far behind its head. Much closer, and a fast disk's queue runs dry.
+_DIRTY_BYTES = 384 * MIB
+# The page cache holds a file in pieces up to this large, and writes each back whole.
+_FOLIO_BYTES = 2 * MIB
 
 
 def new_token() -> str:
-    """Its second half is a checksum of the first, so no name that a person chose passes for ours."""
+    """Make the random part of a temporary name.
+
+    It ends in a checksum, so that no person's choice of name passes for ours.
+    """
     return _with_checksum(secrets.token_hex(4))
 
 
@@ -44,14 +68,128 @@ def _with_checksum(half: str) -> str:
     return f"{half}{zlib.crc32(os.fsencode(half)):08x}"
 
 
+class Access(NamedTuple):
+    """The most that users other than the owner may do: 4 to read, plus 2 to write. The default is all."""
+
+    everyone: int = _ALL
+    members: int = _ALL  # of `group`
+    group: int = -1
+
+    @classmethod
+    def of(cls, sources: Iterable[Path], output: Path) -> "Access":
+        """Work out what all the sources allow, taking into account those of their folders that do not also
+        hold `output`.
+        """
+        if sys.platform == "win32":
+            return cls()
+        real = {Path(os.path.realpath(path)) for path in sources}
+        around_output = set(Path(os.path.realpath(output)).parents)
+        parents = {path.parent for path in real}
+        folders = {folder for parent in parents for folder in (parent, *parent.parents)} - around_output
+        limits = [cls._allowed_by(path, is_passage=False) for path in real]
+        limits += [cls._allowed_by(folder, is_passage=True) for folder in folders]
+
+        everyone = members = _ALL
+        group = min((limit.group for limit in limits if limit.members != limit.everyone), default=-1)
+        for limit in limits:
+            everyone &= limit.everyone
+            members &= limit.members if limit.group == group else limit.everyone
+        return cls(everyone, members, group)
+
+    @classmethod
+    def _allowed_by(cls, path: Path, *, is_passage: bool) -> "Access":
+        """Read what one path allows. A folder on the way to a source lets everything through, or nothing."""
+        try:
+            status = path.stat()
+        except OSError:  # such as the file of a loaded scan, which has gone since
+            return cls(0, 0)
+        members, others = status.st_mode >> 3 & _ALL, status.st_mode & _ALL
+        if is_passage:
+            members, others = (_ALL if bits & _SEARCH else 0 for bits in (members, others))
+        if members != others and _has_access_list(path):  # then its group bits may be meant for other users
+            members &= others
+        return cls(others & members, members, status.st_gid)
+
+    def grant(self, path: Path, like: Path | None = None) -> None:
+        """Give a new file or folder the usual permissions, or those of `like`, as far as they are allowed.
+
+        A file system that has no permissions is left as it is.
+        """
+        if sys.platform == "win32":
+            return
+        is_folder = path.is_dir()
+        if like:
+            model = like.stat()
+            wanted = model.st_mode & 0o777
+            _change_owners(path, -1, model.st_gid)
+            _change_owners(path, model.st_uid, -1)
+        else:
+            wanted = (0o777 if is_folder else 0o666) & ~_umask()
+        if wanted >> 3 & self.members & ~self.everyone:
+            _change_owners(path, -1, self.group)
+        status = path.stat()
+        members = self.members if status.st_gid == self.group else self.everyone
+        allowed = 0o700 | _with_search(members) << 3 | _with_search(self.everyone)
+        with suppress(OSError):
+            path.chmod(wanted & allowed | status.st_mode & stat.S_ISGID)
+
+    def grant_tree(self, folder: Path) -> None:
+        """Grant access to all that a private folder holds, and then to the folder."""
+        for path in (*folder.rglob("*"), folder):
+            self.grant(path)
+
+
+def make_folders(folder: Path, like: Path | None) -> None:
+    """Create a folder and its missing parents, each no more open than its counterpart in the path `like`."""
+    if folder.is_dir():
+        return
+    make_folders(folder.parent, like.parent if like else None)
+    try:
+        folder.mkdir(system.PRIVATE_FOLDER if like else 0o777)
+    except FileExistsError:
+        if not folder.is_dir():
+            raise
+    else:
+        if like:
+            Access.of([like], folder).grant(folder)
+
+
+def _with_search(bits: int) -> int:
+    """Add the right to enter a folder for whoever may read its sources."""
+    return bits | _SEARCH if bits & _READ else bits
+
+
+def _has_access_list(path: Path) -> bool:
+    with suppress(OSError):
+        return sys.platform == "linux" and "system.posix_acl_access" in os.listxattr(path)
+    return False
+
+
+def _change_owners(path: Path, user: int, group: int) -> None:
+    """Change a file's user and group, as far as that is permitted. -1 leaves one as it is."""
+    if sys.platform != "win32":
+        with suppress(OSError):
+            os.chown(path, user, group)
+
+
+def _umask() -> int:
+    """Read the umask. The only portable way is to set it, so other threads briefly make private files."""
+    with _umask_lock:
+        umask = os.umask(0o077)
+        os.umask(umask)
+    return umask
+
+
 @dataclass(frozen=True)
 class Output:
+    """The final name of a file or folder that is to be written."""
+
     path: Path
     overwrite: bool = False
     access: Access = field(default_factory=Access)
 
     def made_from(self, sources: Iterable[Path]) -> "Output":
-        """The same output, to be no more open than these files."""
+        """Return the same output, limited to be no more open than these files."""
         return replace(self, access=Access.of(sources, self.path))
 
     def create(self, path: Path, flags: int) -> int:
@@ -61,7 +199,7 @@ class Output:
         return descriptor
 
     def check(self, sources: Iterable[Path], *, replaceable: bool = True) -> None:
-        """Refuse to replace a source ever, or anything else unless asked to."""
+        """Refuse to replace a source, ever, or anything else without `overwrite`."""
         with self.writing():
             if not self.path.parent.is_dir():
                 raise OutputError(
@@ -82,6 +220,7 @@ class Output:
             self._spare_originals()
 
     def check_for_qem(self, sources: Iterable[Path]) -> None:
+        """Refuse as `check` does, and also a name or an existing file that belongs to another format."""
         self.check(sources)
         if self.path.suffix.lower() in _OTHER_FORMATS:
             raise UsageError(
@@ -119,7 +258,10 @@ class Output:
 
     @contextmanager
     def staged(self) -> Iterator[Path]:
-        """Yields a temporary name. What is written and synced there is published, or else removed."""
+        """Yield a temporary name.
+
+        What is written and synced there is published, or removed after an error.
+        """
         partial = self.partial_path(new_token())
         try:
             yield partial
@@ -162,6 +304,7 @@ class Output:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
+        """Turn a failure to write into an error that names the output."""
         try:
             yield
         except OSError as error:
@@ -176,7 +319,9 @@ class Output:
 
     @contextmanager
     def syncing(self) -> Iterator[None]:
-        """After a failed sync the kernel may call lost pages clean, so nothing written is trusted again."""
+        """Turn a failed sync into an error that discards the work, since the kernel may then call lost pages
+        clean.
+        """
         try:
             yield
         except OSError as error:
@@ -206,6 +351,11 @@ class Output:
         )
 
 
+def verdict_path(path: Path) -> Path:
+    """Return the path of the file that records a later verification of the .qem at `path`."""
+    return path.with_name(f"{path.name}.verified")
+
+
 def remove(path: Path) -> None:
     if os.path.isdir(path) and not os.path.islink(path):
         shutil.rmtree(path, ignore_errors=True)
@@ -219,7 +369,7 @@ def _contains(output: Path, source: Path) -> bool:
 
 
 def _may_be_a_scan_of_another_kind(path: Path) -> bool:
-    """Unlike a temporary file, a placeholder, or a damaged .qem, which its name gives away."""
+    """Tell whether a file may be an original, and not a placeholder or a damaged .qem."""
     if not path.is_file() or starts_with(path, MAGIC) or not (size := path.stat().st_size):
         return False
     is_large = size > _LARGEST_PLACEHOLDER and path.suffix.lower() != ".qem"
@@ -227,6 +377,95 @@ def _may_be_a_scan_of_another_kind(path: Path) -> bool:
 
 
 def _is_zarr_array(path: Path) -> bool:
-    """Unlike a group, whose arrays may be named as chunks are."""
+    """Tell whether a path is one Zarr array. A group is not, since its arrays may be named as chunks are."""
     is_node = any((path / name).is_file() for name in ("zarr.json", ".zarray"))
     return path.suffix == ".zarr" and is_node and not any(path.glob("*/zarr.json"))
+
+
+class PartialFile:
+    """A file that is being written under a temporary name."""
+
+    def __init__(self, output: Output, path: Path, *, create: bool, keep_cached: bool = True) -> None:
+        self.output, self.path, self._keep_cached = output, path, keep_cached
+        # Starting write-back takes time too, so it has a thread of its own.
+        self._flusher = Background("flush")
+        self._started: deque[tuple[int, int, Future[None]]] = deque()
+        with output.writing():
+            self._descriptor = (
+                output.create(path, os.O_RDWR | os.O_EXCL) if create else system.open_file(path, os.O_RDWR)
+            )
+
+    def write(self, data: bytes | Bytes, offset: int) -> None:
+        with self.output.writing():
+            system.write_at(self._descriptor, data, offset)
+
+    def append(self, data: Bytes, offset: int) -> None:
+        """Write at rising offsets, keeping the dirty pages bounded."""
+        self.write(data, offset)
+        # Only whole folios are sent off: the next write would have to wait for a partial one.
+        start, stop = whole_folios(offset), whole_folios(offset + data.size)
+        if stop > start:
+            flush = self._flusher.start(
+                partial(system.write_back, self._descriptor, start, stop - start, wait=False)
+            )
+            self._started.append((start, stop, flush))
+        with self.output.syncing():
+            if self._started and stop - self._started[0][0] > _DIRTY_BYTES:
+                first, last = self._started[0][0], self._join_flushes(stop - _DIRTY_BYTES)
+                system.write_back(self._descriptor, first, last - first, wait=True)
+                if not self._keep_cached:  # now it costs no time
+                    self._flusher.start(partial(system.drop_cached, self._descriptor, first, last - first))
+
+    def read(self, data: Bytes, offset: int) -> int:
+        with self.output.writing():
+            return system.read_into(self._descriptor, data, offset)
+
+    def truncate(self, size: int) -> None:
+        with self.output.writing():
+            os.ftruncate(self._descriptor, size)
+
+    def sync(self) -> None:
+        with self.output.syncing():
+            self._join_flushes(math.inf)
+            system.sync_file(self._descriptor)
+
+    def drop_cached(self) -> None:
+        """Make the next read come from storage. Only synced pages can be dropped."""
+        with self.output.writing():
+            system.drop_cached(self._descriptor)
+
+    def close(self) -> None:
+        self._flusher.stop()
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            with self.output.syncing():  # a network file system may report a failed write only now
+                os.close(descriptor)
+                self._join_flushes(math.inf)
+
+    def _join_flushes(self, before: float) -> int:
+        """Raise what the flushes that start before an offset raised. Returns where they stop."""
+        stop = 0
+        while self._started and self._started[0][0] < before:
+            _, stop, flush = self._started.popleft()
+            if not flush.cancelled():
+                flush.result()
+        return stop
+
+
+def write_whole(output: Output, content: bytes, *, verify: bool = False) -> bool:
+    """Write and publish a small file. Returns whether it was read back from storage first."""
+    with output.staged() as path:
+        with closing(PartialFile(output, path, create=True)) as file:
+            file.write(content, 0)
+            file.sync()
+        if not verify:
+            return False
+        storage = FromStorage([path])
+        with reading(path):
+            if path.read_bytes() != content:
+                raise MismatchError(f"{output.path} did not read back as written. Check its disk.")
+        return storage.is_sure
+
+
+def whole_folios(offset: int) -> int:
+    return offset - offset % _FOLIO_BYTES

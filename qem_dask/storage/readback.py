@@ -23,7 +23,7 @@ _DROPS, _SECONDS_BETWEEN_DROPS = 4, 0.02
 
 
 class FromStorage:
-    """Finished files whose reads, on any host, must give what storage holds, and not just a page cache."""
+    """Makes reads of finished files, on any host, give what storage holds and not what a page cache does."""
 
     def __init__(self, paths: Sequence[Path], warn: Callable[[str], None] = warn_user) -> None:
         self._paths, self._token = paths, uuid.uuid4().hex
@@ -32,7 +32,10 @@ class FromStorage:
             warn(not_from_storage(paths[0]))
 
     def ensure(self) -> bool:
-        """Call it on a host before reading there. Returns False if that host cannot be sure."""
+        """Prepare this host for reading the files.
+
+        Returns False if it cannot be sure to read from storage.
+        """
         outcomes, lock = _outcomes_here()
         with lock:
             if self._token not in outcomes:

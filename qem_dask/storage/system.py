@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qem_dask.storage.access import PRIVATE_FILE
 from qem_dask.util.memory import MIB, Bytes
 
 if sys.platform == "win32":
@@ -32,10 +31,11 @@ _MS_INVALIDATE = 2
 # NFS, SMB2 and CIFS refuse a lease whenever their server has granted none, whoever has the file open.
 _NETWORK_FILE_SYSTEMS = {0x6969, 0xFE534D42, 0xFF534D42}
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM}
+PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700  # the modes of new files, until `Access.grant` opens them up
 
 
 def _c_function(name: str, result: Any, *arguments: Any) -> Callable[..., Any] | None:
-    """A function of the C library, or None where the system lacks it."""
+    """Find a function of the C library, or return None where the system lacks it."""
     if sys.platform == "win32":
         return None
     function = getattr(ctypes.CDLL(None, use_errno=True), name, None)
@@ -140,7 +140,7 @@ def drop_cached(descriptor: int, offset: int = 0, size: int = 0) -> None:
 
 
 def cached_pages(descriptor: int, offset: int, size: int) -> NDArray[np.bool_] | None:
-    """Which pages of a range are in the page cache, or None where that cannot be asked."""
+    """Tell which pages of a range are in the page cache, or return None where that cannot be asked."""
     if sys.platform == "linux" and os.geteuid() not in (0, os.fstat(descriptor).st_uid):
         return None  # it would call every page cached
     with _mapped(descriptor, offset, size) as mapping:
@@ -226,7 +226,7 @@ def _is_on_network(descriptor: int) -> bool:
 
 
 def is_in_memory(descriptor: int) -> bool:
-    """Whether the file lies on a Linux tmpfs: no other kind that can be written to has seals."""
+    """Tell whether a file lies on a Linux tmpfs, the only writable file system that has seals."""
     if sys.platform == "linux":
         with suppress(OSError, AttributeError):  # a Python built on old headers lacks the name
             fcntl.fcntl(descriptor, fcntl.F_GET_SEALS)
@@ -235,14 +235,17 @@ def is_in_memory(descriptor: int) -> bool:
 
 
 def changed_ns(path: Path, status: os.stat_result) -> int:
-    """When its bytes or its attributes last changed. Unlike the time of modification, no copy sets this."""
+    """Return when a file's bytes or attributes last changed. No copy can set this time."""
     if sys.platform == "win32":
         return windows.changed_ns(path)
     return status.st_ctime_ns
 
 
 def try_lock(descriptor: int) -> bool | None:
-    """Lock a file until it is closed. False: another holds it. None: there are no locks here."""
+    """Lock a file until it is closed.
+
+    Returns False if it is locked already, or None where there are no locks.
+    """
     if sys.platform == "win32":
         return windows.try_lock(descriptor)
     try:
@@ -302,5 +305,5 @@ def _rename_onto_claim(source: Path, target: Path) -> None:
 
 
 def bytes_in(paths: Iterable[Path]) -> int:
-    """Of files, and of all the files in folders."""
+    """Add up the sizes of files, and of all the files in folders."""
     return sum(each.stat().st_size for path in paths for each in (path, *path.rglob("*")) if each.is_file())

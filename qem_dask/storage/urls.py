@@ -23,8 +23,8 @@ Result = TypeVar("Result")
 _READABLE = re.compile(r"(https?|s3)://", re.IGNORECASE)
 _PAUSES = (0.1, 0.5, 2.0)  # seconds between attempts
 _CONNECT_SECONDS, _SILENCE_SECONDS = 20, 60
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
-_KEPT_AS_TYPED = "%/:=&?~+!$,;'@()*[]"  # a signature covers the very characters
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
+_NOT_QUOTED = "%/:=&?~+!$,;'@()*[]"  # a signature covers the very characters
 
 
 class _RefusedError(SourceUnreadableError):
@@ -36,7 +36,10 @@ def is_url(given: object) -> bool:
 
 
 def without_secrets(text: str) -> str:
-    """For a URL that may be malformed, so it errs on the side of hiding."""
+    """Remove the login and the query from a URL.
+
+    The URL may be malformed, so this errs on the side of hiding.
+    """
     return re.split("[?#]", re.sub(r"(?<=:)([/\\]+).*@", r"\1", text, count=1, flags=re.DOTALL))[0]
 
 
@@ -78,7 +81,10 @@ class Url:
         return replace(self, address=self.address + ending)
 
     def exists(self) -> bool:
-        """False too if access is denied: a signature covers one file, and S3 may not tell what is absent."""
+        """Tell whether the file can be reached.
+
+        Denied access counts as absent: a signature covers one file, and S3 may not say what is missing.
+        """
         try:
             self.size()
         except _RefusedError:
@@ -86,7 +92,7 @@ class Url:
         return True
 
     def size(self) -> int:
-        about = self._patiently(lambda: self._system().info(self._target))
+        about = self._with_retries(lambda: self._system().info(self._target))
         if about["type"] != "file":
             raise SourceError(f"{self} is not a file. Pass a .qem file.")
         if about["size"] is None:
@@ -97,7 +103,7 @@ class Url:
         """Fill `buffer`. After a short reply, the rest is asked for."""
         done = 0
         while done < len(buffer):
-            data = self._patiently(partial(self._fetch, offset + done, offset + len(buffer)))
+            data = self._with_retries(partial(self._fetch, offset + done, offset + len(buffer)))
             buffer[done : done + len(data)] = data
             done += len(data)
 
@@ -105,10 +111,13 @@ class Url:
         return RemoteFile(self)
 
     def entries(self) -> Iterator[tuple["Url", bool]]:
-        """What this folder holds, each with whether it is a folder. Over HTTP, what its page links to."""
+        """Yield a folder's entries, each with whether it is a folder.
+
+        Over HTTP they are the links on its page.
+        """
         prefix = self.address.rstrip("/") + "/"
         folder = replace(self, address=prefix, query="")
-        for entry in self._patiently(lambda: self._system().ls(folder._target, detail=True)):
+        for entry in self._with_retries(lambda: self._system().ls(folder._target, detail=True)):
             address = f"s3://{entry['name']}" if self._is_s3 else unquote(entry["name"])
             name = address.removeprefix(prefix if self._is_s3 else unquote(prefix)).removeprefix("./")
             # A page also links to its parent, and to itself in other orders.
@@ -125,10 +134,10 @@ class Url:
     @property
     def _target(self) -> str:
         whole = f"{self.address}?{self.query}" if self.query else self.address
-        return whole if self._is_s3 else quote(whole, _KEPT_AS_TYPED)
+        return whole if self._is_s3 else quote(whole, _NOT_QUOTED)
 
     def _system(self) -> Any:
-        """fsspec keeps one for each set of options, with its connections."""
+        """Return the fsspec file system. fsspec keeps one for each set of options, with its connections."""
         import fsspec
 
         if self._is_s3:
@@ -153,17 +162,17 @@ class Url:
             raise ConnectionError
         return data
 
-    def _patiently(self, ask: Callable[[], Result]) -> Result:
+    def _with_retries(self, ask: Callable[[], Result]) -> Result:
         for pause in (*_PAUSES, None):
             try:
                 return ask()
             except Exception as error:  # each protocol's library has its own
-                problem, may_pass = _diagnosis(error)
-            if pause is None or not may_pass:
+                problem, is_transient = _diagnosis(error)
+            if pause is None or not is_transient:
                 break
             time.sleep(pause)
         # Raised out here, so that it does not carry the library's error along.
-        raise (SourceUnreadableError if may_pass else _RefusedError)(f"Cannot read {self}: {problem}")
+        raise (SourceUnreadableError if is_transient else _RefusedError)(f"Cannot read {self}: {problem}")
 
 
 def reported(place: Path | Url) -> Path | str:
@@ -171,7 +180,7 @@ def reported(place: Path | Url) -> Path | str:
 
 
 def _diagnosis(error: BaseException) -> tuple[str, bool]:
-    """The cause and the way out, and whether another attempt may succeed."""
+    """Return the cause of a library's error with the way out, and whether another attempt may succeed."""
     cause = error.__cause__
     if isinstance(error, FileNotFoundError) and cause and "botocore" not in type(cause).__module__:
         error = cause  # over HTTP, fsspec calls every failure to get a size "not found"
@@ -185,7 +194,7 @@ def _diagnosis(error: BaseException) -> tuple[str, bool]:
     if status:
         return (
             f"the server answers with status {status}. Check the URL, or try later.",
-            status in _PASSING_STATUSES,
+            status in _TRANSIENT_STATUSES,
         )
     if isinstance(error, ValueError) and "range requests" in str(error):
         return "the server does not send parts of files. Download the file, or use another server.", False
@@ -198,7 +207,7 @@ def _diagnosis(error: BaseException) -> tuple[str, bool]:
 
 
 class RemoteFile(io.BytesIO):
-    """For a header: its start, fetched as far as it is read."""
+    """The start of a remote file, fetched as far as it is read. It serves to read a header."""
 
     def __init__(self, url: Url) -> None:
         super().__init__()

@@ -31,7 +31,7 @@ _UNIX_EPOCH = 116_444_736_000_000_000  # in Windows' ticks of 100 ns
 # A lock keeps others from reading its bytes, so it takes one that no file has.
 _LOCKED_BYTE = 1 << 62
 # Virus scanners, indexers and our own readers hold a file for a moment.
-_PATIENCE_SECONDS, _PAUSE_SECONDS = 5.0, 0.02
+_TIMEOUT_SECONDS, _PAUSE_SECONDS = 5.0, 0.02
 
 
 class _Overlapped(ctypes.Structure):
@@ -49,7 +49,7 @@ _kernel.MoveFileExW.argtypes = (LPCWSTR, LPCWSTR, DWORD)
 
 
 def open_file(path: Path, flags: int) -> int:
-    """Unlike `os.open`, this lets the file be renamed or deleted while it is open."""
+    """Open a file so that it can be renamed or deleted meanwhile, which `os.open` does not allow."""
     access = _READ | _WRITE if flags & os.O_RDWR else _WRITE if flags & os.O_WRONLY else _READ
     creation = _CREATE_NEW if flags & os.O_EXCL else _OPEN_ALWAYS if flags & os.O_CREAT else _OPEN_EXISTING
     return msvcrt.open_osfhandle(_open(path, access, creation=creation), os.O_NOINHERIT)
@@ -64,7 +64,7 @@ def pwrite(descriptor: int, data: memoryview, offset: int) -> int:
 
 
 def read_from_disk(path: Path, offset: int, size: int) -> memoryview:
-    """Past the system's cache, which takes whole sectors and a buffer that starts on a page."""
+    """Read past the system's cache, which needs whole sectors and a buffer that starts on a page."""
     skipped = offset % _LARGEST_SECTOR
     buffer = memoryview(mmap.mmap(-1, -(-(skipped + size) // _LARGEST_SECTOR) * _LARGEST_SECTOR))
     with _closing(_open(path, _READ, flags=_NO_BUFFERING)) as handle:
@@ -73,7 +73,10 @@ def read_from_disk(path: Path, offset: int, size: int) -> memoryview:
 
 
 def is_open_for_writing(path: Path) -> bool:
-    """By any program, also on another host of a share. For that instant, none can open it to write."""
+    """Tell whether any program, also on another host of a share, has a file open for writing.
+
+    For that instant, none can open it to write.
+    """
     try:
         with _closing(_open(path, _READ, sharing=_SHARE_ALL & ~_SHARE_WRITING)):
             return False
@@ -82,7 +85,7 @@ def is_open_for_writing(path: Path) -> bool:
 
 
 def changed_ns(path: Path) -> int:
-    """What `st_ctime_ns` is elsewhere. Here that is the time of creation."""
+    """Return what `st_ctime_ns` gives on other systems. On Windows that field is the time of creation."""
     times = (ctypes.c_int64 * 5)()  # created, read, written, changed; then the attributes
     with _closing(_open(path, _READ_ATTRIBUTES, flags=_FOLDERS_TOO)) as handle:
         if not _kernel.GetFileInformationByHandleEx(handle, _BASIC_INFORMATION, times, ctypes.sizeof(times)):
@@ -98,9 +101,9 @@ def try_lock(descriptor: int) -> bool | None:
 
 
 def rename(source: Path, target: Path, *, replace: bool) -> None:
-    """Written through, because a folder cannot be synced here."""
+    """Rename with write-through, because Windows cannot sync a folder."""
     flags = _WRITE_THROUGH | (_REPLACE_EXISTING if replace else 0)
-    deadline = monotonic() + _PATIENCE_SECONDS
+    deadline = monotonic() + _TIMEOUT_SECONDS
     while not _kernel.MoveFileExW(os.fspath(source), os.fspath(target), flags):
         if ctypes.get_last_error() not in (_ACCESS_DENIED, _SHARING_VIOLATION):
             raise _last_error(source)
@@ -127,7 +130,7 @@ def _closing(handle: int) -> Iterator[int]:
 
 
 def _transfer(call: str, handle: int, view: memoryview, offset: int) -> int:
-    """Threads share no position. Windows takes one handle's calls in turn, so each task opens its own."""
+    """Read or write at an offset. Windows runs one handle's calls serially, so each task opens its own."""
     address, size = np.frombuffer(view, np.uint8).ctypes.data, min(view.nbytes, _LONGEST_TRANSFER)
     count = DWORD()
     succeeded = getattr(_kernel, call)(handle, address, size, count, _Overlapped(offset=offset))

@@ -8,7 +8,7 @@ from typing import Any
 
 
 def plugins(package: str, name: str, *, folders_only: bool = False) -> list[Any]:
-    """What each module of `package` defines as `name`. So adding one changes no other file."""
+    """Collect what each module of `package` defines as `name`, so that adding one changes no other file."""
     return _found(package, tuple(sys.modules[package].__path__), name, folders_only)
 
 

@@ -1,4 +1,7 @@
-"""Following long work from outside, and giving it up. Threads of our pools inherit the follower."""
+"""A progress callback for long work, which may also cancel it.
+
+The threads of our pools inherit the callback.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,25 +11,25 @@ from functools import partial
 from qem_dask.util.threads import Result
 
 ProgressCallback = Callable[[float], None]
-_follower: ContextVar[ProgressCallback] = ContextVar("follower", default=lambda share: None)
+_callback: ContextVar[ProgressCallback] = ContextVar("callback", default=lambda share: None)
 
 
 @contextmanager
-def reporting_to(follower: ProgressCallback) -> Iterator[None]:
-    """`follower` is told what share of each pass over a scan is done. It may raise, which ends the work."""
-    token = _follower.set(follower)
+def reporting_to(callback: ProgressCallback) -> Iterator[None]:
+    """Tell `callback` what share of each pass over a scan is done. It may raise, which ends the work."""
+    token = _callback.set(callback)
     try:
         yield
     finally:
-        _follower.reset(token)
+        _callback.reset(token)
 
 
 def report_share(share: float) -> None:
-    _follower.get()(share)
+    _callback.get()(share)
 
 
 def with_progress(jobs: Sequence[Callable[[], Result]]) -> list[Callable[[], Result]]:
-    """The same jobs, as one pass."""
+    """Wrap jobs so that they report their progress as one pass."""
     finished: list[object] = []
 
     def run(job: Callable[[], Result]) -> Result:

@@ -52,13 +52,17 @@ def is_installed(extra: str) -> bool:
 
 
 def extra_line(extra: str) -> str:
+    """Return the command that installs an extra."""
     _, _, requirements, rival = EXTRAS[extra]
     removal = f"{_pip('uninstall', '-y', str(rival))} && " if has_package(rival) else ""
     return removal + install_line(*requirements)
 
 
 def install_line(*requirements: str) -> str:
-    """For this very Python. End a message with it, or put it in brackets, so that no full stop is copied."""
+    """Return the command that installs packages for this Python.
+
+    End a message with it, or put it in brackets, so that no full stop is copied.
+    """
     return _pip("install", *requirements)
 
 
@@ -70,7 +74,10 @@ def _pip(*arguments: str) -> str:
 
 
 def _quoted(word: str) -> str:
-    """zsh takes [ for a pattern, every shell takes > for a file, and cmd knows only double quotes."""
+    """Quote a word for any shell.
+
+    zsh takes [ for a pattern, every shell takes > for a file, and cmd knows only double quotes.
+    """
     if sys.platform != "win32" and re.search(r'[$`!"\\]', word):
         return shlex.quote(word)
     return word if re.fullmatch(r"[\w./\\:-]+", word) else f'"{word}"'

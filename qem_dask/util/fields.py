@@ -20,6 +20,7 @@ class FormatError(Exception):
 
 @contextmanager
 def naming_damage(name: object) -> Iterator[None]:
+    """Turn a `FormatError` into a `DamagedFileError` that names the file."""
     try:
         yield
     except FormatError as error:
@@ -83,7 +84,7 @@ def serialise(value: object) -> bytes:
 
 
 def plain_json(value: Any) -> Any:
-    """As strict JSON can hold it: a NaN becomes text."""
+    """Return a value as strict JSON can hold it, with NaN and infinity as text."""
     if isinstance(value, dict):
         return {key: plain_json(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -92,7 +93,7 @@ def plain_json(value: Any) -> Any:
 
 
 def read_only(value: Any) -> Any:
-    """A copy whose objects and lists refuse changes. Copies and pickles of it are plain again."""
+    """Return a copy whose objects and lists refuse changes. Copies and pickles of that are plain again."""
     if isinstance(value, dict):
         return _ReadOnlyDict({key: read_only(item) for key, item in value.items()})
     return _ReadOnlyList(map(read_only, value)) if isinstance(value, list) else value
@@ -134,7 +135,7 @@ def _finite_float(text: str) -> float:
 
 
 def scalar(fields: Json, key: str) -> Any:
-    """A field's value, unwrapped if it was written as an array of one."""
+    """Return a field's value, unwrapped if it was written as an array of one."""
     value = fields.get(key)
     while isinstance(value, list) and len(value) == 1:
         value = value[0]

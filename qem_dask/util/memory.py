@@ -37,7 +37,7 @@ def plain_bytes(size: int) -> Bytes:
 
 
 def aligned_bytes(size: int) -> Bytes:
-    """On a cache line, which lets the decoders store whole lines."""
+    """Allocate bytes that start on a cache line, which lets the decoders store whole lines."""
     buffer = plain_bytes(size + _CACHE_LINE)
     return buffer[-buffer.ctypes.data % _CACHE_LINE :][:size]
 
@@ -51,7 +51,7 @@ def as_indices(numbers: Indices | range) -> Indices:
 
 
 def as_slice(rows: Indices) -> slice | Indices:
-    """Consecutive rows as a slice, which copies faster."""
+    """Turn consecutive rows into a slice, which copies faster. Other rows are returned as they are."""
     consecutive = rows.size and (np.diff(rows) == 1).all()
     return slice(int(rows[0]), int(rows[-1]) + 1) if consecutive else rows
 
@@ -62,7 +62,7 @@ def as_range(numbers: Indices) -> range | Indices:
 
 
 def runs_in(numbers: Indices | Mask, first: int = 0, most: int = 21) -> list[range]:
-    """The first runs of rising numbers, or of the true items of a mask, counted from `first`."""
+    """Find the first `most` runs of consecutive numbers, or of true items of a mask, counted from `first`."""
     if numbers.dtype == bool:
         edges = np.flatnonzero(np.diff(numbers, prepend=False, append=False))[: 2 * most].reshape(-1, 2)
         return [range(first + start, first + stop) for start, stop in edges.tolist()]
@@ -75,7 +75,7 @@ def split_range(whole: range, length: int) -> list[range]:
 
 
 def rounded_size(size: int) -> int:
-    """One of four sizes in each octave, so that buffers of about equal size can be exchanged."""
+    """Round up to one of four sizes in each octave, so that buffers of about equal size can be exchanged."""
     step = 1 << max(size.bit_length() - 3, 12)
     return max(-(-size // step), 1) * step
 
@@ -133,7 +133,7 @@ def limit_process(size: int | None) -> None:
 
 
 def available_memory() -> int:
-    """Bytes that this process may still take: of the machine, of its job or container, and of its own."""
+    """Return the bytes that this process may still take, within its machine, container and own limit."""
     own = _process_limit - psutil.Process().memory_info().rss if _process_limit < _UNLIMITED else _UNLIMITED
     return max(min(psutil.virtual_memory().available, own, *_room_in_cgroups()), 0)
 
@@ -148,7 +148,10 @@ def _room_in_cgroups() -> Iterator[int]:
 
 @cache
 def _limited_cgroups(own: Path, root: Path) -> list[tuple[Path, int, tuple[str, ...]]]:
-    """This process's group and those above it: SLURM limits the job, and runs each step further down."""
+    """List this process's cgroup and those above it that limit memory.
+
+    SLURM limits the job, and runs each step further down.
+    """
     groups: list[tuple[Path, int, tuple[str, ...]]] = []
     for line in os.fsdecode(own.read_bytes()).splitlines() if own.exists() else ():
         _, controllers, name = line.split(":", 2)

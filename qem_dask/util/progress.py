@@ -29,12 +29,15 @@ def _in_notebook() -> bool:
 
 
 def _shortened(name: str) -> str:
-    """The end of a name is what tells the scans of a series apart."""
+    """Shorten a name from the front, since its end is what tells the scans of a series apart."""
     return name if len(name) <= _LONGEST_NAME else f"...{name[3 - _LONGEST_NAME :]}"
 
 
 class Progress:
-    """The rate is in bytes of dense frames. Without `in_bytes`, things are counted instead."""
+    """Progress bars on a terminal or in a notebook.
+
+    They count bytes of dense frames or, without `in_bytes`, items.
+    """
 
     def __init__(self, shown: bool = True, *, in_bytes: bool = True) -> None:
         self._in_bytes = in_bytes
@@ -56,7 +59,10 @@ class Progress:
 
     @contextmanager
     def task(self, verb: str, name: str, scan: _Shaped) -> Iterator[Callable[[int], None]]:
-        """Yields a function to call with each number of frames done."""
+        """Show a bar for one pass over a scan. Yields a function to call with each number of frames done."""
+        if self._bars is None:
+            yield lambda frames: None
+            return
         frame_bytes = scan.shape[2] * scan.shape[3] * scan.dtype.itemsize
         label = f"{verb} {_shortened(escaped(name))}"
         with self.counting(label, scan.shape[0] * scan.shape[1] * frame_bytes) as advance:
@@ -98,7 +104,7 @@ class Progress:
         )
 
     def _draw(self, interval: float) -> None:
-        """In a notebook, where rich's own live display would need ipywidgets."""
+        """Draw the bars in a notebook, where rich's own live display would need ipywidgets."""
         with self._lock:
             if not self._notebook or time.monotonic() - self._drawn_at < interval:
                 return

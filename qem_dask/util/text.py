@@ -37,7 +37,7 @@ def listed(items: Iterable[object], most: int = 20) -> str:
 
 
 def ranges_text(runs: Sequence[range], most: int = 20) -> str:
-    """As '3, 7-9'."""
+    """Write ranges as '3, 7-9'."""
     text = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:most])
     return text + (" and more" if len(runs) > most else "")
 
@@ -52,7 +52,7 @@ def positions_text(runs: Sequence[range], shape: Sequence[int], most: int = 10) 
 
 
 def reason(error: BaseException) -> str:
-    """What went wrong, without the errno and path that an OSError repeats."""
+    """Say what went wrong, without the errno and path that an OSError repeats."""
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     return str(error) or type(error).__name__

@@ -24,7 +24,10 @@ def usable_cores() -> int:
 
 
 def per_process(make: Callable[..., Result]) -> Callable[..., Result]:
-    """Make each value once. A forked child makes its own, since it inherits no threads and no GPU."""
+    """Decorate a function to compute each value once in a process.
+
+    A forked child makes its own, since it inherits no threads and no GPU.
+    """
     locks: dict[int, threading.RLock] = {}
     made: dict[tuple[object, ...], Result] = {}
 
@@ -50,14 +53,17 @@ def in_parallel(jobs: Sequence[Callable[[], Result]]) -> list[Result]:
 
 
 def within_memory(jobs: Sequence[Callable[[], Result]], size: int) -> list[Result]:
-    """Like `side_by_side`, for jobs that each read `size` bytes. Those of all callers share one budget."""
+    """Run jobs that each read `size` bytes in parallel.
+
+    The jobs of all callers share one budget of memory.
+    """
     pool, budget = _reading_pool()
 
-    def held(job: Callable[[], Result]) -> Result:
+    def within_budget(job: Callable[[], Result]) -> Result:
         with budget.holding(size):
             return job()
 
-    return _run_on(pool, [partial(held, job) for job in jobs])
+    return _run_on(pool, [partial(within_budget, job) for job in jobs])
 
 
 def _run_on(pool: ThreadPoolExecutor, jobs: Sequence[Callable[[], Result]]) -> list[Result]:
@@ -72,7 +78,7 @@ def _run_on(pool: ThreadPoolExecutor, jobs: Sequence[Callable[[], Result]]) -> l
 
 @per_process
 def _shared_pool(depth: int) -> ThreadPoolExecutor:
-    """A job that waits for jobs of its own must not wait for a thread of its own pool."""
+    """Return the pool for one depth of nesting, so that a job never waits for a thread of its own pool."""
     return ThreadPoolExecutor(usable_cores(), "qem", setattr, (_nesting, "depth", depth + 1))
 
 
@@ -83,11 +89,13 @@ def _reading_pool() -> tuple[ThreadPoolExecutor, "Budget"]:
 
 
 class Background:
-    """Threads of one owner. With a single thread, jobs run in the order given."""
+    """A private thread pool. With a single thread, jobs run in the order given."""
 
     def __init__(self, name: str, threads: int = 1, *, overtakes: bool = False) -> None:
-        """If it `overtakes`, what its jobs run side by side takes the pool of nested jobs, which is idle
-        while other callers' long work fills the first.
+        """Start the pool.
+
+        With `overtakes`, its jobs' calls of `in_parallel` use the pool for nested jobs, which is idle while
+        other callers' long work fills the first.
         """
         self._pool = ThreadPoolExecutor(threads, f"qem-{name}", setattr, (_nesting, "depth", int(overtakes)))
 
@@ -106,22 +114,22 @@ class Budget:
     """
 
     def __init__(self, total: Callable[[], int]) -> None:
-        """`total` is asked again whenever nothing is held."""
+        """Make a budget. `total` gives its size, and is asked again whenever nothing is reserved."""
         self._measure = total
-        self._total = self._held = 0
+        self._total = self._reserved = 0
         self._changed = threading.Condition()
         self._queue = threading.Lock()
 
     @contextmanager
     def holding(self, size: int) -> Iterator[None]:
         with self._queue, self._changed:
-            self._changed.wait_for(lambda: not self._held or self._held + size <= self._total)
-            if not self._held:
+            self._changed.wait_for(lambda: not self._reserved or self._reserved + size <= self._total)
+            if not self._reserved:
                 self._total = self._measure()
-            self._held += size
+            self._reserved += size
         try:
             yield
         finally:
             with self._changed:
-                self._held -= size
+                self._reserved -= size
                 self._changed.notify()

@@ -49,6 +49,7 @@ def record(intervals: Iterable[Interval]) -> None:
 
 @contextmanager
 def stage(name: str) -> Iterator[None]:
+    """Record how long a block takes, under the name of a stage."""
     start = time.time()
     try:
         yield
@@ -57,7 +58,10 @@ def stage(name: str) -> Iterator[None]:
 
 
 def summarise(timeline: Sequence[Interval], threads: int, *, on_gpu: bool) -> dict[str, Any]:
-    """A stage's `load` is the share of the run that its work would fill, using all that it can."""
+    """Sum up a timeline for --profile.
+
+    A stage's `load` is the share of the run that its work would fill on all the threads that it can use.
+    """
     origin = min(interval.start for interval in timeline)
     seconds = max(max(interval.stop for interval in timeline) - origin, 1e-9)
     stages = {}

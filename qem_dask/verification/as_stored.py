@@ -1,4 +1,4 @@
-"""A source as a copy declares to hold it: derived, amended, or with other values on flagged pixels."""
+"""Applying to a source the changes that its copy declares: a derivation, an amendment, or filled pixels."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,7 +24,9 @@ _MARKERS = "markers"
 
 
 def as_stored_in(header: Header, source: Source) -> Source:
-    """`source` itself, unless the header declares such a change, and we know how it is made."""
+    """Return the source with the changes that the header declares, or `source` itself if there are none that
+    we know.
+    """
     if header.origin and DERIVATION_KEY in header.origin.selection:
         return derived_again(header, source)
     source = _with_amended_mask(header, source)
@@ -48,12 +50,12 @@ def as_stored_in(header: Header, source: Source) -> Source:
         reader=_ReplacingReader(source.reader, change),
         valid=valid,
         omissions=[lost, *source.omissions],
-        open_reference=reference and partial(_witness, reference, change),
+        open_reference=reference and partial(_open_replacing_reference, reference, change),
     )
 
 
 def _with_amended_mask(header: Header, source: Source) -> Source:
-    """Where `amend` has flagged or freed a pixel, the copy is right. Its header keeps the earlier masks."""
+    """Give the source the flags that `amend` has changed. The header keeps the earlier masks."""
     valid = header.encoding.valid
     if not isinstance(source, RawSource) or source.valid.shape != valid.shape:
         return source
@@ -65,14 +67,16 @@ def _with_amended_mask(header: Header, source: Source) -> Source:
 
 
 class _Replacement(NamedTuple):
+    """The values that another program has put on flagged pixels."""
+
     method: str
     flagged: Indices
     donors: list[Indices]
 
     def applied_to(self, frames: HostArray) -> HostArray:
-        held = frames[:, self.flagged]
+        values = frames[:, self.flagged]
         frames[:, self.flagged] = (
-            np.where(held == np.iinfo(held.dtype).max, 0, held) if self.method == _MARKERS else 0
+            np.where(values == np.iinfo(values.dtype).max, 0, values) if self.method == _MARKERS else 0
         )
         for pixel, donors in zip(self.flagged.tolist(), self.donors, strict=False):
             frames[:, pixel] = np.rint(np.median(frames[:, donors], axis=1))  # halves go to the even number
@@ -82,8 +86,10 @@ class _Replacement(NamedTuple):
         return self.applied_to(read(positions))
 
 
-def _witness(summon: Callable[[], ReferenceReader], change: _Replacement) -> ReferenceReader:
-    reference = summon()
+def _open_replacing_reference(
+    open_reference: Callable[[], ReferenceReader], change: _Replacement
+) -> ReferenceReader:
+    reference = open_reference()
     return reference._replace(read=partial(change.after, reference.read))
 
 

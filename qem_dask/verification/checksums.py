@@ -1,4 +1,4 @@
-"""A .qem as stretches of bytes that can each be checked alone, and reading from a disk that may fail."""
+"""The byte ranges of a .qem that can each be checked alone, and reading from a disk that may fail."""
 
 import hashlib
 from bisect import bisect_right
@@ -46,7 +46,7 @@ class ChecksummedRange(NamedTuple):
 
 
 def checksummed_ranges(header: Header) -> list[ChecksummedRange]:
-    """Between them they cover the body."""
+    """List the checksummed ranges of a file. Together they cover its body."""
     start, chunks, edges = header.body_offset, header.chunks, [chunk.offset for chunk in header.chunks]
     if header.extension:
         stops, checksums = [*edges[1:], header.body_bytes], header.extension.chunk_checksums
@@ -56,15 +56,15 @@ def checksummed_ranges(header: Header) -> list[ChecksummedRange]:
             )
             for chunk, stop, checksum in zip(chunks, stops, checksums, strict=True)
         ]
-    stretches = []
+    ranges = []
     for number, digest in enumerate(header.digests):
         segment = envelope.segment_range(number, header.body_bytes)
         first, last = (chunks[bisect_right(edges, segment[end]) - 1] for end in (0, -1))
         frames = range(first.first, last.frame_range.stop)
-        stretches.append(
+        ranges.append(
             ChecksummedRange(range(start + segment.start, start + segment.stop), len(segment), digest, frames)
         )
-    return stretches
+    return ranges
 
 
 def damaged_ranges(
@@ -73,30 +73,34 @@ def damaged_ranges(
     advance: Callable[[int], None],
     take: Callable[[Bytes, int], None] = lambda data, offset: None,
 ) -> list[ChecksummedRange]:
-    """Reads the body once. `take` is lent all of its bytes, by several threads."""
+    """Read the body once, and list the ranges that fail their checksums.
 
-    def parts_of(stretch: ChecksummedRange) -> Iterator[Bytes]:
-        buffer = plain_bytes(min(len(stretch.place), _READ_BYTES))
+    Several threads lend `take` the bytes as they are read.
+    """
+
+    def parts_of(checked: ChecksummedRange) -> Iterator[Bytes]:
+        buffer = plain_bytes(min(len(checked.place), _READ_BYTES))
         with _filling_from(path) as fill:
-            for part in cut_at_multiples(stretch.place, _READ_BYTES):
+            for part in cut_at_multiples(checked.place, _READ_BYTES):
                 fill(data := buffer[: len(part)], part.start)
                 take(data, part.start)
                 yield data
 
-    stretches, unsound = checksummed_ranges(header), []
+    ranges, failed = checksummed_ranges(header), []
     readers = Background("check", min(max(usable_cores(), _FEWEST_READERS), _MOST_READERS))
     try:
-        verdicts = [readers.start(partial(each.is_valid, parts_of(each))) for each in stretches]
-        for stretch, verdict in zip(stretches, verdicts, strict=True):
-            unsound += [] if verdict.result() else [stretch]
-            advance(len(stretch.frames))
+        verdicts = [readers.start(partial(each.is_valid, parts_of(each))) for each in ranges]
+        for checked, verdict in zip(ranges, verdicts, strict=True):
+            if not verdict.result():
+                failed.append(checked)
+            advance(len(checked.frames))
     finally:
         readers.stop()
-    return unsound
+    return failed
 
 
 def joined_runs(parts: Iterable[range]) -> list[range]:
-    """Rising ranges, with those that touch made one."""
+    """Join the rising ranges that touch."""
     runs: list[range] = []
     for part in parts:
         start = runs.pop().start if runs and runs[-1].stop >= part.start else part.start
@@ -104,13 +108,14 @@ def joined_runs(parts: Iterable[range]) -> list[range]:
     return runs
 
 
-def unreadable(name: object, header: Header, stretches: Iterable[ChecksummedRange]) -> DamagedFileError:
-    lost = positions_text(joined_runs(each.frames for each in stretches), header.encoding.shape)
+def unreadable(name: object, header: Header, ranges: Iterable[ChecksummedRange]) -> DamagedFileError:
+    """Make the error that names the scan positions of damaged ranges."""
+    lost = positions_text(joined_runs(each.frames for each in ranges), header.encoding.shape)
     return damaged(name, f"{lost} cannot be read")
 
 
 def read_leniently(path: Path | Url, place: range) -> Bytes:
-    """On a disk, zeros stand for what is missing, and for sectors that give a read error."""
+    """Read a range. On a disk, zeros stand for what is missing and for sectors that give a read error."""
     data = np.zeros(len(place), np.uint8)
     with _filling_from(path) as fill:
         fill(data, place.start)

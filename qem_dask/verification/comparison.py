@@ -19,8 +19,7 @@ from qem_dask.codecs.tables import BLOCK_FRAMES
 from qem_dask.errors import EmbeddedMismatchError, MismatchError, ReadersDisagreeError, UsageError, damaged
 from qem_dask.execution.graph import Graph, Key, Outcome, Place, Step
 from qem_dask.execution.run import Run
-from qem_dask.execution.spans import chunks_per_span, cut_spans, joined
-from qem_dask.execution.workers import Worker, run_jobs
+from qem_dask.execution.workers import Worker, chunks_per_span, cut_spans, joined, run_jobs
 from qem_dask.format.document import Description
 from qem_dask.format.embedded import PARTS
 from qem_dask.format.header import Header, Origin
@@ -38,35 +37,38 @@ from qem_dask.verification.as_stored import as_stored_in
 _RANDOM_FRAMES = 3  # of each shard, besides its first and last
 
 
-class _Sample(NamedTuple):
+class _SampledFrames(NamedTuple):
     positions: Indices
     frames: HostArray
 
 
 class CheckedSpan(NamedTuple):
+    """The work of one `verify` task."""
+
     copy: Reader
     original: Reader | None
     reference: Callable[[Indices], HostArray] | None
     units: Sequence[range]
-    sampled: Indices | None  # the frames that get a second opinion; with None, all
+    sampled: Indices | None  # the frames that the reference reader reads too; with None, all
     storage: FromStorage | None
     name: str  # of the original
     shape: tuple[int, ...]
 
 
 def validate_file(run: Run, path: Path | Url, header: Header) -> ValidationReport:
+    """Decode every count of a file, checking all its checksums."""
     started = time.perf_counter()
     copy = qem_source(path, header)
-    findings, backend = compare_counts(run, Comparison(copy))
+    result, backend = compare_counts(run, Comparison(copy))
     if recorded := header.encoding.codec.counts_digest(header.document):
         _check_counts_digest(copy, recorded)
-    return validation_report(path, header, findings.compared, backend, started)
+    return validation_report(path, header, result.compared, backend, started)
 
 
 def validation_report(
     path: Path | Url, header: Header, decoded: int, backend: str, started: float
 ) -> ValidationReport:
-    """It checks the embedded files as it lists them."""
+    """Make the report on a validation, checking the embedded files as they are listed."""
     embedded = [file.name for file, _ in Description.of(header).unpacked(path) if file.role not in PARTS]
     return ValidationReport(
         path=reported(path),
@@ -93,24 +95,27 @@ def verify_file(
 
     def verdict_on(source: Source) -> VerificationReport:
         verification = Verification(path, source, name, via_hdf5=via_hdf5, from_cache=from_cache)
-        findings, backend = compare_counts(replace(run, scratch=path.parent), verification.comparison)
-        return verification.verdict(findings, backend, run.warn)
+        result, backend = compare_counts(replace(run, scratch=path.parent), verification.comparison)
+        return verification.verdict(result, backend, run.warn)
 
     verdict = verdict_on(source)
     return verdict_on(source.reopened()) if source.was_touched() else verdict
 
 
 class Comparison(NamedTuple):
-    """With no `original`, the counts are only decoded."""
+    """A copy and its original. With no `original`, the copy's counts are only decoded."""
 
     copy: Source
     original: Source | None = None
     storage: FromStorage | None = None
-    all_twice: bool = False  # every frame of the original gets a second opinion, not just a sample
+    all_twice: bool = False  # the reference reader reads every frame of the original, not just a sample
 
 
 class Verification:
-    """The header is compared at once. The counts are compared by tasks, and judged by `verdict`."""
+    """One verification.
+
+    The header is compared at once. Tasks compare the counts, and `verdict` judges them.
+    """
 
     def __init__(
         self, path: Path, source: Source, name: Path | None, *, via_hdf5: bool, from_cache: bool = False
@@ -118,7 +123,8 @@ class Verification:
         self._started, self._name = time.time(), name or path
         storage = None if from_cache else FromStorage([path], lambda warning: None)  # the verdict will say
         header = open_header(path, self._name)
-        self.header, self.source = header, (source := as_stored_in(header, source))
+        source = as_stored_in(header, source)
+        self.header, self.source = header, source
         if source.path and source.path.exists() and source.path.samefile(path):
             raise UsageError(f"{path} and {source.path} are the same file. Pass its source, or use validate.")
         try:
@@ -130,22 +136,22 @@ class Verification:
         self.comparison = Comparison(qem_source(path, header, self._name), source, storage, via_hdf5)
 
     def verdict(
-        self, findings: ComparisonResult, backend: str, warn: Callable[[str], None]
+        self, result: ComparisonResult, backend: str, warn: Callable[[str], None]
     ) -> VerificationReport:
         source, origin = self.source, self._origin
-        if lines := difference_lines(source, findings, "source", "file"):
+        if lines := difference_lines(source, result, "source", "file"):
             raise source.mismatch(self._name, *lines)
         source.check_unchanged()
         if isinstance(origin, tuple):
-            raise MismatchError(f"{origin[0]} All {findings.compared:,} counts are equal.", *origin[1:])
-        if findings.from_cache:
+            raise MismatchError(f"{origin[0]} All {result.compared:,} counts are equal.", *origin[1:])
+        if result.from_cache:
             warn(not_from_storage(self._name))
         return VerificationReport(
             output=self._name,
             source=source.path,
-            verified=self.comparison.storage is not None and not findings.from_cache,
-            counts_compared=findings.compared,
-            frames_via_hdf5=findings.frames_read_twice
+            verified=self.comparison.storage is not None and not result.from_cache,
+            counts_compared=result.compared,
+            frames_via_hdf5=result.frames_read_twice
             if source.reference and source.reference.library == "h5py"
             else 0,
             complete=origin.complete,
@@ -157,6 +163,7 @@ class Verification:
 
 
 def _disagreement(reference: ReferenceReader, header: Header, origin: Origin | tuple[str, ...]) -> str | None:
+    """Say what the reference reader finds that contradicts the header, if anything."""
     encoding, raster = header.encoding, reference.raster
     if (reference.detector, reference.dtype) != (encoding.shape[2:], encoding.dtype):
         return f"frames of {shape_text(reference.detector)} {reference.dtype} there"
@@ -178,7 +185,8 @@ def compare_counts(
     run: Run, comparison: Comparison, *, until_difference: bool = False
 ) -> tuple[ComparisonResult, str]:
     """Compare or decode every count. Also returns the backends used."""
-    (copy, original, *_), outcomes = comparison, list[Outcome]()
+    copy, original = comparison.copy, comparison.original
+    outcomes: list[Outcome] = []
     verb, name = ("Verifying", "verify") if original else ("Validating", "validate")
     is_check = original is not None or run.checks_here
 
@@ -211,7 +219,7 @@ def joined_results(outcomes: Sequence[Outcome]) -> tuple[ComparisonResult, str]:
 
 
 class Checks(NamedTuple):
-    """How a comparison is shared out. It can be settled before the copy exists."""
+    """How a comparison is cut into tasks. That can be settled before the copy exists."""
 
     longest: int  # the chunks of a task
     tasks: int
@@ -273,20 +281,21 @@ def _units(copy: Source) -> list[range]:
     return [everything[share] for share in copy.reader.cut(everything)]
 
 
-def difference_lines(source: Source, findings: ComparisonResult, original: str, copy: str) -> list[str]:
-    """Empty if every count was compared, and all are equal."""
-    if findings.compared != source.frames * source.valid.size:
-        raise AssertionError(f"compared {findings.compared} counts of {source.shape}")
-    if not findings.differing:
+def difference_lines(source: Source, result: ComparisonResult, original: str, copy: str) -> list[str]:
+    """Describe the counts that differ. The list is empty if every count was compared and all are equal."""
+    if result.compared != source.frames * source.valid.size:
+        raise AssertionError(f"compared {result.compared} counts of {source.shape}")
+    if not result.differing:
         return []
-    lines = [f"{findings.differing:,} of {counted(findings.compared, 'count')} differ. The first:"]
-    for frame, pixel, found, expected in findings.first:
+    lines = [f"{result.differing:,} of {counted(result.compared, 'count')} differ. The first:"]
+    for frame, pixel, found, expected in result.first:
         position = (*divmod(frame, source.shape[1]), *divmod(pixel, source.shape[3]))
         lines.append(f"  at {position}: {expected} in the {original}, {found} in the {copy}")
     return lines
 
 
 def _sample_positions(source: Source) -> Indices:
+    """Choose the frames for the reference reader: each shard's first and last, and a few at random."""
     if source.reader.is_scattered:  # a second reader passes over the whole source for each run of frames
         row = np.random.default_rng().integers(source.shape[0])
         return np.arange(min(_RANDOM_FRAMES, source.shape[1])) + row * source.shape[1]
@@ -297,7 +306,7 @@ def _sample_positions(source: Source) -> Indices:
 
 
 def _check_counts_digest(copy: Source, recorded: str) -> None:
-    """One SHA-256 over all the values, which no cluster can share out."""
+    """Check a SHA-256 over all the values, which cannot be shared out among workers."""
     hasher, everything = hashlib.sha256(), np.arange(copy.frames)
     for share in copy.reader.cut(everything):
         hasher.update(frames_at(copy.reader, get_backend("cpu"), everything[share]).data)
@@ -315,6 +324,7 @@ def _check_share(backend: Backend, index: int, shares: int, planned: Outcome) ->
 
 
 def check_span(backend: Backend, span: CheckedSpan) -> ComparisonResult:
+    """Compare every count of a span with the original, or only decode it if there is none."""
     copy, original = span.copy, span.original
     from_cache = span.storage is not None and not (span.storage.ensure() and span.storage.is_sure)
     length = backend.batch_frames(copy.pixels, copy.block_frames, original.block_frames if original else 1)
@@ -325,20 +335,22 @@ def check_span(backend: Backend, span: CheckedSpan) -> ComparisonResult:
         *(partial(_check_unit, backend, span, unit, length) for unit in span.units),
     ]
     size = sum(reader.stored_bytes(min(length, len(span.units[0]))) for reader in (copy, original) if reader)
-    results = run_jobs(backend, jobs, size)[len(checks) :]
-    findings = [found for part, _ in results for found in part]
-    if samples := [sample for _, part in results for sample in part]:
-        findings.append(_second_opinion(span, _Sample(*map(np.concatenate, zip(*samples, strict=True)))))
+    units = run_jobs(backend, jobs, size)[len(checks) :]
+    results = [found for part, _ in units for found in part]
+    if samples := [sample for _, part in units for sample in part]:
+        results.append(
+            _check_with_reference(span, _SampledFrames(*map(np.concatenate, zip(*samples, strict=True))))
+        )
     if original:
         original.check_unchanged()
-    return ComparisonResult.of(findings)._replace(from_cache=from_cache)
+    return ComparisonResult.of(results)._replace(from_cache=from_cache)
 
 
 def _check_unit(
     backend: Backend, span: CheckedSpan, unit: range, length: int
-) -> tuple[list[ComparisonResult], list[_Sample]]:
+) -> tuple[list[ComparisonResult], list[_SampledFrames]]:
     copy, original, sampled = span.copy, span.original, span.sampled
-    findings, samples = [], []
+    results, samples = [], []
     originals = original and original.read_in_batches(unit, length, backend.host_buffer)
     for frames in copy.read_strictly(unit, length, backend.host_buffer):
         first, stop = int(frames.positions[0]), int(frames.positions[-1]) + 1
@@ -349,20 +361,22 @@ def _check_unit(
                 [position for position in sampled.tolist() if first <= position < stop], np.int64
             )
         found, rows = backend.compare(frames, next(originals) if originals else None, wanted - first)
-        findings.append(found)
+        results.append(found)
         if original and wanted.size and not found.differing:
             if sampled is None:
-                findings.append(_second_opinion(span, _Sample(wanted, rows)))
+                results.append(_check_with_reference(span, _SampledFrames(wanted, rows)))
             else:
-                samples.append(_Sample(wanted, rows.copy()))
+                samples.append(_SampledFrames(wanted, rows.copy()))
         del frames, rows
-    return findings, samples
+    return results, samples
 
 
-def _second_opinion(span: CheckedSpan, sample: _Sample) -> ComparisonResult:
-    """So that neither our planning nor our decoders vouch for themselves.
+def _check_with_reference(span: CheckedSpan, sample: _SampledFrames) -> ComparisonResult:
+    """Read frames again with the reference reader, so that our own planning and decoders do not vouch for
+    themselves.
 
-    It comes last: HDF5's filters cannot be trusted with frames that our own reader would have refused.
+    This check comes last: HDF5's filters cannot be trusted with frames that our own reader would have
+    refused.
     """
     assert span.original
     with stage("h5py" if span.reference else "read"):

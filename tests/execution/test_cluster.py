@@ -78,7 +78,7 @@ def convert(cluster, sample, output):
 @pytest.fixture
 def impatient(monkeypatch):
     monkeypatch.setattr("qem_dask.execution.cluster._STALL_SECONDS", 1)
-    monkeypatch.setattr("qem_dask.execution.roster._LATECOMER_SECONDS", 0.5)
+    monkeypatch.setattr("qem_dask.execution.pool._LATECOMER_SECONDS", 0.5)
 
 
 @pytest.fixture

@@ -54,7 +54,7 @@ def test_losing_the_workers_and_then_the_scheduler_loses_no_work(tmp_path, monke
             faults.victim(marker)
             return running
 
-        for module in ("roster", "cluster"):
+        for module in ("pool", "cluster"):
             monkeypatch.setattr(f"qem_dask.execution.{module}.WAIT_FOR_WORKERS_SECONDS", 0.2)
         with pytest.raises(WorkerError, match=f"{cluster.address} has no workers"):
             qem_dask.convert(sample.master, output, client=cluster.client)

@@ -99,7 +99,7 @@ def test_publishing_waits_for_a_virus_scanner(master, monkeypatch):
 
 
 def test_a_file_that_a_program_holds_is_not_replaced(master, monkeypatch):
-    monkeypatch.setattr(windows, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(windows, "_TIMEOUT_SECONDS", 0)
     output = qem_dask.convert(master).output
     before = output.read_bytes()
     with output.open("rb"), pytest.raises(OutputError, match=r"scan\.qem: It is open in a program"):

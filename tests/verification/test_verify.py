@@ -140,7 +140,7 @@ def test_the_file_is_synced_dropped_and_verified_before_it_is_published(master, 
 @pytest.mark.parametrize("checked", [False, True])
 def test_only_a_file_to_verify_leaves_the_cache_as_it_is_written(tmp_path, monkeypatch, checked):
     faults.shrink(monkeypatch.setattr)
-    monkeypatch.setattr("qem_dask.storage.partial._DIRTY_BYTES", 8192)
+    monkeypatch.setattr("qem_dask.storage.output._DIRTY_BYTES", 8192)
     dropped = []
     monkeypatch.setattr(system, "drop_cached", lambda _, *stretch: dropped.append(stretch))
     qem_dask.convert(poisson((8, 512, 12, 12)), tmp_path / "scan.qem", verify=checked)

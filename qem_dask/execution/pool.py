@@ -16,61 +16,66 @@ from qem_dask.execution.probing import Probe, in_background
 from qem_dask.execution.workers import Worker
 from qem_dask.util.text import listed
 
-ROLL_CALL_SECONDS = 0.5
+REFRESH_SECONDS = 0.5
 WAIT_FOR_WORKERS_SECONDS = 15
 _PROBE_SECONDS = 45  # the first probe of a GPU worker compiles the kernels
-_LATECOMER_SECONDS = 10  # how long fit workers wait for the others to answer
-_DOUBTED_SECONDS = 60  # how long other jobs pass over a worker that one has left out
+_LATECOMER_SECONDS = 10  # how long healthy workers wait for the others to answer
+_SUSPECTED_SECONDS = 60  # how long other jobs pass over a worker that one has left out
 # Results are written in order, so slow workers hold a GPU up unless there are many of them.
 _CPU_THREADS_WORTH_A_GPU = 16
 
 
-class Roster:
+class WorkerPool:
+    """The workers of a cluster that have passed one job's probe and have not been excluded since."""
+
     def __init__(
         self, cluster: Cluster, probe: Probe, output_folder: Path | None, warn: Callable[[str], None]
     ) -> None:
         self._cluster, self._probe, self._warn = cluster, probe, warn
-        # It exists only while a worker is being asked whether it sees it.
+        # A worker that sees this file sees the output folder. The file exists only during probes.
         self._marker = output_folder and output_folder / f".qem_dask-{uuid.uuid4().hex}"
         self._probes: dict[str, Future[tuple[Worker | None, str | None]] | None] = {}  # None once it is read
-        self._left_out: set[str] = set()
+        self._excluded: set[str] = set()
         self._lock = threading.Lock()
-        self.fit: dict[str, Worker] = {}
+        self.healthy: dict[str, Worker] = {}
 
     @property
     def members(self) -> list[Worker]:
         """The workers to use now."""
-        fit = [worker for worker in list(self.fit.values()) if worker.address not in self._left_out]
-        since = time.monotonic() - _DOUBTED_SECONDS
-        fit = [each for each in fit if self._cluster.doubted.get(each.address, -math.inf) < since] or fit
-        cpu_threads = sum(worker.threads for worker in fit if not worker.gpus)
-        if cpu_threads >= _CPU_THREADS_WORTH_A_GPU * sum(worker.gpus for worker in fit):
-            return fit
-        return [worker for worker in fit if worker.gpus]
+        healthy = [worker for worker in list(self.healthy.values()) if worker.address not in self._excluded]
+        since = time.monotonic() - _SUSPECTED_SECONDS
+        healthy = [
+            each for each in healthy if self._cluster.suspected.get(each.address, -math.inf) < since
+        ] or healthy
+        cpu_threads = sum(worker.threads for worker in healthy if not worker.gpus)
+        if cpu_threads >= _CPU_THREADS_WORTH_A_GPU * sum(worker.gpus for worker in healthy):
+            return healthy
+        return [worker for worker in healthy if worker.gpus]
 
     @property
     def unanswered(self) -> dict[str, Future[tuple[Worker | None, str | None]]]:
         return {address: probe for address, probe in list(self._probes.items()) if probe}
 
-    def leave_out(self, addresses: Sequence[str]) -> None:
-        self._left_out.update(addresses)
-        self._cluster.doubted |= dict.fromkeys(addresses, time.monotonic())
+    def exclude(self, addresses: Sequence[str]) -> None:
+        self._excluded.update(addresses)
+        self._cluster.suspected |= dict.fromkeys(addresses, time.monotonic())
 
-    def assemble(self, check_running: Callable[[], None]) -> None:
-        """Wait until all have answered, or some are fit and the others have had their time.
+    def wait_until_ready(self, check_running: Callable[[], None]) -> None:
+        """Wait until every worker has answered its probe, or some have passed and the others have had their
+        time.
 
         A worker that is there from the start and fails its probe is an error.
         """
-        started = unstaffed = time.monotonic()
+        started = empty_until = time.monotonic()
         problems: list[WorkerError] = []
         while True:
-            self.roll_call(problems)
+            self.refresh(problems)
             now, unanswered = time.monotonic(), self.unanswered
-            awaited = [address for address in unanswered if address not in self._cluster.doubted]
-            unstaffed = unstaffed if self.fit else now
+            awaited = [address for address in unanswered if address not in self._cluster.suspected]
+            empty_until = empty_until if self.healthy else now
             if self._probes and not unanswered:
                 break
-            if self.fit and (not awaited or now - unstaffed > _LATECOMER_SECONDS):
+            if self.healthy and (not awaited or now - empty_until > _LATECOMER_SECONDS):
                 break
             if not self._probes and now - started > WAIT_FOR_WORKERS_SECONDS:
                 raise WorkerError(
@@ -79,26 +84,26 @@ class Roster:
                 )
             if unanswered and not self._probe.answered and now - started > _PROBE_SECONDS:
                 raise WorkerError(f"Worker {listed(unanswered)} does not answer. Restart or remove it.")
-            wait(list(unanswered.values()) or [Future()], ROLL_CALL_SECONDS, FIRST_COMPLETED)
+            wait(list(unanswered.values()) or [Future()], REFRESH_SECONDS, FIRST_COMPLETED)
             check_running()
         if problems:
             only_files = all(isinstance(problem, OtherFilesError) for problem in problems)
             raise (OtherFilesError if only_files else WorkerError)(*sorted(each.args[0] for each in problems))
-        if not self.fit:
+        if not self.healthy:
             raise WorkerError("No worker of the Dask cluster has a usable GPU. Use --backend auto or cpu.")
         for address in awaited:
             self._go_on_without(address, f"Worker {address} is slow to answer.")
 
-    def roll_call(self, problems: list[WorkerError] | None = None) -> None:
+    def refresh(self, problems: list[WorkerError] | None = None) -> None:
         """Probe the workers that have come, and forget those that have gone.
 
-        One that fails its probe is added to `problems` or, without that list, left out with a warning.
+        A failed probe is added to `problems`. Without that list, its worker is excluded with a warning.
         """
         with self._lock:
             threads = self._cluster.threads()
             for address in self._probes.keys() - threads:
                 del self._probes[address]
-                self.fit.pop(address, None)
+                self.healthy.pop(address, None)
             for address in threads.keys() - self._probes:
                 if self._marker:
                     with suppress(OSError):  # then no worker sees it, and this process says what is wrong
@@ -126,17 +131,17 @@ class Roster:
         try:
             worker, warning = probe.result()
         except WorkerError as problem:
-            if problems is None or address in self._cluster.doubted:
+            if problems is None or address in self._cluster.suspected:
                 self._go_on_without(address, problem.args[0])
             else:
                 problems.append(problem)
             return
         if worker:
-            self.fit[address] = worker
+            self.healthy[address] = worker
             self._cluster.used.add(address)
         if warning:
             self._warn(f"Worker {address}: {warning}")
 
     def _go_on_without(self, address: str, problem: str) -> None:
-        self._cluster.doubted[address] = time.monotonic()
+        self._cluster.suspected[address] = time.monotonic()
         self._warn(f"{problem} The run goes on without it.")
