@@ -13,7 +13,7 @@ import qem_dask
 from benchmarks.recorder import Recorder, Row, Trial
 from benchmarks.scans import Subject
 from qem_dask.util.fields import Json
-from qem_dask.viewer import series
+from qem_dask.viewer.scans import ViewedScan, ViewedSeries
 from qem_dask.viewer.server import serving
 
 _STEPS = 30
@@ -24,7 +24,7 @@ Step = tuple[Json, Callable[[], Any]]  # a request, and the bare product that an
 
 def viewer(recorder: Recorder, subject: Subject) -> None:
     scan = qem_dask.load(subject.qem)
-    with serving(series.Series([series.Subject(scan)])) as address, asyncio.Runner() as runner:
+    with serving(ViewedSeries([ViewedScan(scan)])) as address, asyncio.Runner() as runner:
         socket = runner.run(_connect(address))
 
         def through_server(steps: Sequence[Step]) -> Any:

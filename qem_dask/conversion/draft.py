@@ -19,7 +19,7 @@ from qem_dask.conversion.parity import ParityWriter
 from qem_dask.conversion.plan import Plan
 from qem_dask.errors import DiskFullError, OutputError, QemError, SourceUnreadableError, WorkerError
 from qem_dask.format import envelope
-from qem_dask.format.document import Body
+from qem_dask.format.envelope import Body
 from qem_dask.format.parity import parity_path
 from qem_dask.storage import system
 from qem_dask.storage.output import Output, PartialFile, new_token, remove

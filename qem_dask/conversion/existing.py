@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from qem_dask.backends.choice import get_backend
-from qem_dask.codecs import codec_for
+from qem_dask.codecs.base import codec_for
 from qem_dask.codecs.standard import STANDARD
 from qem_dask.conversion.journal import clear_abandoned_claim as clear_abandoned_claim  # FORWARD
 from qem_dask.conversion.journal import finish_publishing as finish_publishing  # FORWARD
@@ -22,15 +22,14 @@ from qem_dask.conversion.plan import Options, conversion_report
 from qem_dask.errors import DamagedFileError, MismatchError, OutputError, SourceError
 from qem_dask.execution.run import Run
 from qem_dask.format.calibration import has_overrides, known_json, with_overrides
-from qem_dask.format.document import Description
-from qem_dask.format.header import Header, Origin, read_header
+from qem_dask.format.envelope import Description, Origin, body_digest
+from qem_dask.format.header import Header, read_header
 from qem_dask.metadata.axes import PLAIN_ORDERS
+from qem_dask.metadata.verdict import Verdict, verdict_path
 from qem_dask.reports import ConversionReport, VerificationReport
-from qem_dask.sources.qem import open_header, qem_source
+from qem_dask.sources.qem import known_omissions, open_header, qem_source, was_verified
 from qem_dask.sources.raw import RawSource
-from qem_dask.sources.reader import frames_at
-from qem_dask.sources.source import Source
-from qem_dask.sources.verdict import Verdict, body_digest, known_omissions, verdict_path, was_verified
+from qem_dask.sources.source import Source, frames_at
 from qem_dask.storage.files import SourceFile
 from qem_dask.storage.output import Output, write_whole
 from qem_dask.util.fields import FormatError, Json, serialise

@@ -14,7 +14,7 @@ from qem_dask.conversion.plan import default_output as default_output  # FORWARD
 from qem_dask.conversion.unfinished import StillBeingWrittenError, explained
 from qem_dask.errors import IncompleteSourceError, OutputError, QemError, SourceError, UsageError
 from qem_dask.execution.run import Run
-from qem_dask.format.paths import file_name
+from qem_dask.format.source_files import file_name
 from qem_dask.reports import BatchReport, ConversionReport, Failure, PassedOver
 from qem_dask.sources import Found, families, is_folder_of_scans
 from qem_dask.sources.qem import open_header

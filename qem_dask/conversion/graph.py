@@ -39,9 +39,7 @@ from qem_dask.errors import DamagedFileError, MismatchError, OutputError, Worker
 from qem_dask.execution.graph import Graph, Handle, Key, Marker, Outcome, Place, Step, close_here
 from qem_dask.execution.run import Run
 from qem_dask.execution.workers import Workers, run_jobs
-from qem_dask.format.document import compose_document
-from qem_dask.format.envelope import pack_envelope
-from qem_dask.format.header import Origin
+from qem_dask.format.envelope import Origin, compose_document, pack_envelope
 from qem_dask.reports import ConversionReport, VerificationReport
 from qem_dask.sources.encoded import EncodedSource
 from qem_dask.sources.raw import RawSource

@@ -9,22 +9,19 @@ from typing import NamedTuple
 import numpy as np
 
 from qem_dask._version import VERSION
-from qem_dask.codecs import chosen_codec
-from qem_dask.codecs.base import CountStatistics, Encoding
+from qem_dask.codecs.base import CountStatistics, Encoding, chosen_codec
 from qem_dask.codecs.standard import STANDARD
 from qem_dask.errors import UsageError
 from qem_dask.execution.workers import Worker, chunks_per_span, cut_spans, joined
 from qem_dask.format.calibration import Quantities, known_json, nominal_step
-from qem_dask.format.document import Description
-from qem_dask.format.header import Origin, pack_mask
+from qem_dask.format.envelope import Description, Origin, pack_mask
 from qem_dask.metadata.selection import GUESSED
 from qem_dask.reports import ConversionReport
 from qem_dask.sources import family_of
 from qem_dask.sources.encoded import EncodedSource
+from qem_dask.sources.qem import was_verified
 from qem_dask.sources.raw import RawSource
-from qem_dask.sources.reader import Reader
-from qem_dask.sources.source import Source
-from qem_dask.sources.verdict import was_verified
+from qem_dask.sources.source import Reader, Source
 from qem_dask.storage.files import SourceFile
 from qem_dask.storage.output import Output
 from qem_dask.util.fields import Json, serialise

@@ -17,9 +17,9 @@ from qem_dask.errors import DamagedFileError, SourceError
 from qem_dask.execution.run import Run
 from qem_dask.format import parity
 from qem_dask.format.calibration import has_overrides, known_json
-from qem_dask.format.document import Description
+from qem_dask.format.envelope import Description
 from qem_dask.format.header import Header
-from qem_dask.format.paths import location_of
+from qem_dask.format.source_files import location_of
 from qem_dask.sources import verdict
 from qem_dask.sources.qem import is_qem, open_header, qem_source
 from qem_dask.sources.source import DERIVATION_KEY

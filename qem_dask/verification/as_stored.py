@@ -12,11 +12,10 @@ from qem_dask.analysis.derived import derived_again
 from qem_dask.analysis.filling import FILL_METHODS, donors_of
 from qem_dask.backends.choice import get_backend
 from qem_dask.backends.frames import RawFrames
-from qem_dask.format.document import Description
-from qem_dask.format.header import Header, unpack_mask
+from qem_dask.format.envelope import Description, unpack_mask
+from qem_dask.format.header import Header
 from qem_dask.sources.raw import Omission, RawSource
-from qem_dask.sources.reader import Reader, ReferenceReader, frames_at
-from qem_dask.sources.source import DERIVATION_KEY, Source
+from qem_dask.sources.source import DERIVATION_KEY, Reader, ReferenceReader, Source, frames_at
 from qem_dask.util.memory import Allocator, HostArray, Indices, as_indices
 from qem_dask.util.text import counted
 

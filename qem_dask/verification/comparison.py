@@ -15,18 +15,17 @@ from qem_dask.backends.backend import Backend
 from qem_dask.backends.choice import get_backend
 from qem_dask.backends.frames import ComparisonResult, differences
 from qem_dask.codecs.base import Encoding
-from qem_dask.codecs.tables import BLOCK_FRAMES
+from qem_dask.codecs.constants import BLOCK_FRAMES
 from qem_dask.errors import EmbeddedMismatchError, MismatchError, ReadersDisagreeError, UsageError, damaged
 from qem_dask.execution.graph import Graph, Key, Outcome, Place, Step
 from qem_dask.execution.run import Run
 from qem_dask.execution.workers import Worker, chunks_per_span, cut_spans, joined, run_jobs
-from qem_dask.format.document import Description
-from qem_dask.format.embedded import PARTS
-from qem_dask.format.header import Header, Origin
+from qem_dask.format.envelope import Description, Origin
+from qem_dask.format.header import Header
+from qem_dask.format.source_files import PARTS
 from qem_dask.reports import ValidationReport, VerificationReport
 from qem_dask.sources.qem import open_header, qem_source
-from qem_dask.sources.reader import Reader, ReferenceReader, frames_at
-from qem_dask.sources.source import Source
+from qem_dask.sources.source import Reader, ReferenceReader, Source, frames_at
 from qem_dask.storage.readback import FromStorage, not_from_storage
 from qem_dask.storage.urls import Url, reported
 from qem_dask.util.memory import HostArray, Indices

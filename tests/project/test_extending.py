@@ -33,7 +33,7 @@ class Plain(Codec):
     def decode(self, kernels, blocks, lanes, values):
         row = 0
         for block in blocks:
-            stored = DeviceMatrix(block.held, block.frames, block.runs)
+            stored = DeviceMatrix(block.arrays, block.frames, block.stream_count)
             kernels.take(stored, None, lanes, values.part(slice(row, row + block.frames)))
             row += block.frames
 
