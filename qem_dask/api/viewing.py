@@ -18,11 +18,11 @@ from qem_dask.sources import is_folder_of_scans
 from qem_dask.storage.paths import PathLike, as_path
 from qem_dask.storage.urls import is_url
 from qem_dask.util.text import counted, warn_user
-from qem_dask.viewer.series import Series
+from qem_dask.viewer.scans import ViewedFile, ViewedScan, ViewedSeries
 from qem_dask.viewer.server import opened_in_browser, serving
-from qem_dask.viewer.subject import FileSubject, Subject
 
-_SETTLING_OPTIONS = {"scan_shape", "axes", "dataset"}  # with one, a file of a folder need not say what it is
+# With one of these, a file in a folder is opened even if it does not show that it is one scan.
+_LAYOUT_OPTIONS = {"scan_shape", "axes", "dataset"}
 
 
 @with_shared_options
@@ -64,58 +64,66 @@ def view(
     named: Sequence[Any] = paths if isinstance(paths, list | tuple) else [paths]
     if not named:
         raise UsageError("There is nothing to view. Give at least one scan.")
-    choices = {"scan_shape": scan_shape, "axes": axes, "dataset": dataset, "channel": channel}
-    choices |= {
+    options = {
+        "scan_shape": scan_shape,
+        "axes": axes,
+        "dataset": dataset,
+        "channel": channel,
         "mask": None if mask is None else str(as_path(mask)),
         "allow_incomplete": allow_incomplete or None,
     }
-    made = {name: value for name, value in choices.items() if value is not None}
-    subjects = [subject for each in named for subject in _subjects_in(each, made, backend)]
-    with serving(Series(subjects), port) as address, suppress(KeyboardInterrupt):
-        print(f"Viewing {counted(len(subjects), 'scan')} at {address}\nPress Ctrl+C to stop.", flush=True)
+    choices = {name: value for name, value in options.items() if value is not None}
+    scans = [scan for each in named for scan in _open_scans(each, choices, backend)]
+    with serving(ViewedSeries(scans), port) as address, suppress(KeyboardInterrupt):
+        print(f"Viewing {counted(len(scans), 'scan')} at {address}\nPress Ctrl+C to stop.", flush=True)
         with opened_in_browser(address) if browser else nullcontext():
             while True:
                 time.sleep(3600)  # Windows cannot interrupt a wait for a lock
 
 
-def _subjects_in(given: PathLike | Scan, choices: dict[str, Any], backend: str) -> list[Subject]:
+def _open_scans(given: PathLike | Scan, choices: dict[str, Any], backend: str) -> list[ViewedScan]:
     """Open a scan, or those of a folder. In a folder, one that cannot be opened does not hide the others."""
     if isinstance(given, Scan):
-        return [Subject(given)]
+        return [ViewedScan(given)]
     if is_url(given) or not is_folder_of_scans(folder := as_path(given)):
-        return [FileSubject(opening.open, given, choices, backend)]
-    subjects: list[Subject] = []
+        return [ViewedFile(opening.open, given, choices, backend)]
+    scans: list[ViewedScan] = []
     errors: list[QemError] = []
-    for path, problem in sorted(_scans_in(folder, choices).items(), key=lambda item: _natural_order(item[0])):
+    for path, problem in sorted(
+        _list_folder(folder, choices).items(), key=lambda item: _natural_order(item[0])
+    ):
         try:
             if problem:
                 raise SourceError(problem)
-            subjects.append(FileSubject(opening.open, path, choices, backend))
+            scans.append(ViewedFile(opening.open, path, choices, backend))
         except QemError as error:
             errors.append(error)
-    for each in errors if subjects else errors[1:]:
+    fatal = errors.pop(0) if errors and not scans else None
+    for each in errors:
         warn_user(f"One scan is left out. {each}")
-    if errors and not subjects:
-        raise errors[0]
-    if not subjects:
+    if fatal:
+        raise fatal
+    if not scans:
         raise UsageError(f"{folder} holds no .qem and no acquisition. Pass another folder, or files by name.")
-    return subjects
+    return scans
 
 
-def _scans_in(folder: Path, choices: dict[str, Any]) -> dict[Path, str | None]:
+def _list_folder(folder: Path, choices: dict[str, Any]) -> dict[Path, str | None]:
     """List a folder's scans and possible scans, each with the reason for not opening it, if any."""
     listed = qem_files([folder])
     if not all(each.problem for each in listed):
         return {Path(str(each.place)): each.problem for each in listed}
     from qem_dask.conversion.folders import list_items
 
-    is_settled = bool(choices.keys() & _SETTLING_OPTIONS)
-    return {
-        item.source: None
-        if item.is_scan or is_settled
-        else f"{item.source} does not show that it is one scan, so give it by name. {item.problem}"
-        for item in list_items([folder], None, may_be_empty=True)
-    }
+    problems: dict[Path, str | None] = {}
+    for item in list_items([folder], None, may_be_empty=True):
+        if item.is_scan or choices.keys() & _LAYOUT_OPTIONS:
+            problems[item.source] = None
+        else:
+            problems[item.source] = (
+                f"{item.source} does not show that it is one scan, so give it by name. {item.problem}"
+            )
+    return problems
 
 
 def _natural_order(path: Path) -> list[list[str | int]]:

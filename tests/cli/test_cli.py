@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -43,20 +44,21 @@ def fields(line, status=0):
 
 
 @pytest.mark.parametrize(
-    ("line", "status", "advice"),
+    ("line", "status", "facts"),
     [
-        ("convert scan_master.h5 --out archive", 0, "If you meant a folder, end --out with a /."),
-        ("convert scan_master.h5 --voltage-kv 300000", 2, "for 300000 volts, give 300"),
-        ("amend good.qem --voltage-kv 80000", 2, "for 80000 volts, give 80"),
-        ("info .", 1, "catalog lists its .qem files"),
+        ("convert scan_master.h5 --out archive", 0, ["archive", ".qem", "--out"]),
+        ("convert scan_master.h5 --voltage-kv 300000", 2, ["300000", "volts", "300"]),
+        ("amend good.qem --voltage-kv 80000", 2, ["80000", "volts", "80"]),
+        ("info .", 1, ["catalog"]),
     ],
 )
-def test_a_likely_slip_is_pointed_out(line, status, advice):
-    assert advice in run(line, status).stderr
+def test_a_likely_mistake_is_pointed_out(line, status, facts):
+    message = run(line, status).stderr
+    assert [fact for fact in facts if not re.search(rf"(?<!\w){re.escape(fact)}\b", message)] == []
 
 
 def test_a_folder_and_a_voltage_that_are_as_meant_give_no_warning():
-    assert "If you meant" not in run("convert scan_master.h5 --out archive/ --voltage-kv 3000").stderr
+    assert run("convert scan_master.h5 --out archive/ --voltage-kv 3000").stderr == ""
 
 
 def test_convert_closes_with_a_summary():
@@ -289,11 +291,16 @@ def test_a_path_that_the_system_refuses_to_look_at(line):
 
 
 def test_swapped_arguments_do_not_call_an_original_damaged():
-    assert "scan_master.h5 is an HDF5 file" in run("verify scan_master.h5 good.qem", 1).stderr
+    message = run("verify scan_master.h5 good.qem", 1).stderr
+    assert "scan_master.h5" in message
+    assert "HDF5" in message
+    assert "repair" not in message
 
 
 def test_a_qem_never_takes_another_formats_name(folder):
-    assert "End the name in .qem" in run("convert scan_master.h5 --out scan.zarr", 2).stderr
+    message = run("convert scan_master.h5 --out scan.zarr", 2).stderr
+    assert "scan.zarr" in message
+    assert ".qem" in message
     assert not (folder / "scan.zarr").exists()
 
 

@@ -22,7 +22,7 @@ from qem_dask.exports.simulation import Preset
 from qem_dask.util.progress import Progress
 
 HOSTILE = "<img src=x>[red]$\\bad{$\x1b[2J\x9b\u202e\r漢"
-STEERING = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202e]")
+CONTROL_CHARACTER = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202e]")
 needs_any_file_name = pytest.mark.skipif(os.name == "nt", reason="Windows allows no such names")
 
 
@@ -109,7 +109,7 @@ def test_the_card_holds_only_its_own_markup(hostile_qem):
     assert tags == {"div", "strong", "table", "tr", "th", "td", "span"}
     assert "".join(texts).count("<img src=x>[red]$\\bad{$") == 5
     assert all(text.count("$") < 2 for text in texts)
-    assert not STEERING.search("".join(texts) + repr(scan))
+    assert not CONTROL_CHARACTER.search("".join(texts) + repr(scan))
 
 
 @needs_any_file_name
@@ -118,7 +118,7 @@ def test_a_file_cannot_steer_the_terminal(hostile_qem, words):
     arguments = [words[0], str(hostile_qem), *words[1:]]
     output = CliRunner().invoke(app, arguments, catch_exceptions=False).output
     assert "<img src=x>[red]" in output
-    assert not STEERING.search(output)
+    assert not CONTROL_CHARACTER.search(output)
     assert "\n  complete       forged" not in output
 
 

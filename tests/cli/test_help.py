@@ -1,4 +1,4 @@
-"""--help lists every command under a job, its examples run, and looking starts nothing heavy."""
+"""--help lists every command in a section, its examples run, and neither it nor info imports Dask."""
 
 import re
 import shutil
@@ -30,7 +30,7 @@ def help_of(*command):
 
 @pytest.fixture(scope="module")
 def named_files(tmp_path_factory):
-    """Those that the examples speak of."""
+    """A folder with the files that the examples name."""
     folder = tmp_path_factory.mktemp("examples")
     master = write_acquisition(folder / "monday", poisson((4, 4, 16, 16)))
     qem_dask.convert(master, folder / "scan.qem", verify=True)
@@ -39,7 +39,7 @@ def named_files(tmp_path_factory):
     return folder
 
 
-def test_each_command_has_one_whole_line_under_its_job():
+def test_each_command_has_one_whole_line_in_its_section():
     sections = dict(re.findall(r"^(\w[\w ]+):\n((?:  .+\n)+)", help_of(), re.MULTILINE))
     lines = [line for section in HelpSection for line in sections[section].splitlines()]
     assert sorted(line.split()[0] for line in lines) == sorted(COMMANDS)
@@ -47,7 +47,7 @@ def test_each_command_has_one_whole_line_under_its_job():
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in COMMANDS]
+    "name", [pytest.param(name, marks=pytest.mark.slow if name in SLOW else ()) for name in COMMANDS]
 )
 def test_the_examples_of_a_command_run(name, named_files, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(named_files, tmp_path / "files"))
@@ -65,7 +65,7 @@ def test_help_has_neither_jargon_nor_python_types(name):
     assert manual.JARGON.findall(help_of(name)) == re.findall(r"<\w.*>", help_of(name)) == []
 
 
-LOOKING = """
+LIST_IMPORTS = """
 import sys
 from qem_dask import backends
 backends.wake_devices = lambda name: sys.exit("a GPU was woken")
@@ -80,7 +80,7 @@ for command in sys.argv[1:]:
 def test_help_and_info_import_no_dask_and_start_no_gpu(named_files):
     commands = ["--help", "convert --help", "info scan.qem", "info monday/scan_master.h5"]
     result = subprocess.run(
-        [sys.executable, "-c", LOOKING, *commands], capture_output=True, text=True, cwd=named_files
+        [sys.executable, "-c", LIST_IMPORTS, *commands], capture_output=True, text=True, cwd=named_files
     )
     assert (result.returncode, result.stderr) == (0, "")
     assert re.findall("imported: ?(.*)", result.stdout) == ["", "", "h5py numpy", "h5py numpy"]

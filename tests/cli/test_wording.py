@@ -9,7 +9,7 @@ import qem_dask
 
 
 def phrases_in(source):
-    """Its strings of several words, but for docstrings."""
+    """Return a module's strings of several words, but for docstrings."""
     nodes = list(ast.walk(ast.parse(source)))
     docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
     values = (node.value for node in nodes if isinstance(node, ast.Constant) and node not in docstrings)
