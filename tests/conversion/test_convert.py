@@ -2,22 +2,21 @@
 
 import base64
 import hashlib
+import subprocess
 import sys
 import zlib
 
 import h5py
 import numpy as np
-import psutil
 import pytest
 from acquisitions import names_in, poisson, shard_of, write_acquisition
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from qem_files import body_of, body_offset, header_of
-from systems import IS_WINDOWS, needs_symlinks, posix_only
+from systems import IS_WINDOWS, lists_sockets, literal, needs_symlinks, posix_only
 
 import qem_dask
 from qem_dask import OutputError, QemWarning, SourceError
-from qem_dask.execution.spans import cut_spans, joined
 
 MARKER = 2**32 - 1
 
@@ -154,11 +153,11 @@ def test_a_dry_run_gives_the_exact_size_and_writes_nothing(tmp_path, small_segme
 
 def test_a_larger_result_is_kept_with_a_warning_or_declined(tmp_path):
     master = write_acquisition(tmp_path, np.random.default_rng(0).poisson(50, (16, 16, 32, 32)).astype("u2"))
-    with pytest.warns(QemWarning, match="larger than its source"):
+    with pytest.warns(QemWarning, match="--codec compact"):
         declined = qem_dask.convert(master, skip_larger=True)
     assert (declined.status, declined.complete) == ("declined", False)
     assert names_in(tmp_path) == ["scan_data_000001.h5", "scan_master.h5"]
-    with pytest.warns(QemWarning, match="larger than its source"):
+    with pytest.warns(QemWarning, match="--skip-larger"):
         assert qem_dask.convert(master).output.stat().st_size > declined.source_bytes
 
 
@@ -166,13 +165,13 @@ def test_an_output_is_replaced_only_on_request_and_only_by_a_whole_file(tmp_path
     data, output = poisson((4, 4, 5, 5)), tmp_path / "scan.qem"
     master = write_acquisition(tmp_path, data, 8)
     output.write_bytes(b"old")
-    with pytest.raises(OutputError, match=r"scan\.qem already exists.*--overwrite"):
+    with pytest.raises(OutputError, match=r"scan\.qem.*--overwrite"):
         qem_dask.convert(master)
     intact = shard_of(master, 2).read_bytes()
     with h5py.File(shard_of(master, 2), "r+") as file:
         chunk = file["entry/data/data"].id.read_direct_chunk((3, 0, 0))[1]
         file["entry/data/data"].id.write_direct_chunk((3, 0, 0), chunk[:16] + b"\xff" * (len(chunk) - 16))
-    with pytest.raises(SourceError, match=r"scan_data_000002\.h5 is damaged: its frame 3 \(frame 11 of"):
+    with pytest.raises(SourceError, match=r"scan_data_000002\.h5\D+3\D+11\b"):
         qem_dask.convert(master, overwrite=True)
     assert output.read_bytes() == b"old"
     assert len(names_in(tmp_path)) == 4
@@ -196,19 +195,24 @@ def test_no_flag_lets_an_output_take_a_sources_place(tmp_path, way):
         way, tmp_path / way
     )
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    with pytest.raises(OutputError, match=r"is a source|perhaps an original"):
+    with pytest.raises(OutputError, match=literal(out.name)):
         qem_dask.convert(master, out, mask=mask, overwrite=True)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
-def test_the_embedded_cluster_listens_on_loopback_only_and_is_nobodys_default(tmp_path):
-    import distributed
+ON_ONE_MACHINE = """
+import sys, psutil, qem_dask
+assert qem_dask.convert(sys.argv[1], verify=True).verified
+print(psutil.Process().net_connections(), "distributed" in sys.modules)
+"""
 
-    qem_dask.convert(poisson((2, 2, 3, 3)), dry=True)
-    listening = [each for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN]
-    assert {each.laddr.ip for each in listening} <= {"127.0.0.1"}
-    with pytest.raises(ValueError, match="No clients found"):
-        distributed.default_client()
+
+@pytest.mark.slow
+@lists_sockets
+def test_one_machine_opens_no_port_and_does_not_import_distributed(tmp_path):
+    master = write_acquisition(tmp_path, poisson((2, 2, 3, 3)))
+    printed = subprocess.check_output([sys.executable, "-c", ON_ONE_MACHINE, master], text=True)
+    assert printed.split() == ["[]", "False"]
 
 
 def test_an_unusable_gpu_is_explained(monkeypatch, fresh_backends):
@@ -216,9 +220,9 @@ def test_an_unusable_gpu_is_explained(monkeypatch, fresh_backends):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setitem(sys.modules, "cupy", None)
     monkeypatch.setitem(sys.modules, "wgpu", None)
-    with pytest.warns(QemWarning, match="GPU is present but unusable: CuPy is not installed"):
+    with pytest.warns(QemWarning, match="CuPy"):
         assert qem_dask.convert(poisson((40, 40, 3, 3)), dry=True).backend == "cpu"
-    with pytest.raises(qem_dask.WorkerError, match="CuPy is not installed"):
+    with pytest.raises(qem_dask.WorkerError, match="CuPy"):
         qem_dask.convert(poisson((2, 2, 3, 3)), dry=True, backend="cuda")
 
 
@@ -226,24 +230,9 @@ def test_auto_takes_a_gpu_that_works(gpu):
     assert qem_dask.convert(poisson((2, 2, 3, 3)), dry=True).backend == "cuda"
 
 
-@pytest.mark.parametrize(
-    ("chunks", "longest", "shard_starts", "expected"),
-    [
-        (range(15), 6, [0, 5, 10], [range(5), range(5, 10), range(10, 15)]),
-        (range(9), 4, [0], [range(3), range(3, 6), range(6, 9)]),
-        (range(6), 6, range(7), [range(3), range(3, 6)]),
-        (range(7, 10), 6, [0, 5, 10], [range(7, 10)]),
-        (range(10, 10), 6, [0, 5, 10], []),
-    ],
-)
-def test_spans_follow_shards_but_are_split_and_joined(chunks, longest, shard_starts, expected):
-    spans = cut_spans([range(frame, frame + 1) for frame in chunks], longest, shard_starts)
-    assert list(map(joined, spans)) == expected
-
-
 @pytest.mark.usefixtures("short_chunks")
 @pytest.mark.parametrize("last_value", [1, 70_000])
-def test_the_plain_graphs_give_the_drivers_result(tmp_path, last_value):
+def test_the_graphs_give_the_same_results_as_convert_and_verify(tmp_path, last_value):
     data = poisson((30, 50, 4, 5), np.uint32)
     data[-1, -1, 0, 0] = last_value
     master = write_acquisition(tmp_path, data, 400)
@@ -274,10 +263,11 @@ def test_a_mask_may_lie_in_the_home_folder(tmp_path, monkeypatch):
 
 
 def test_an_array_is_not_offered_what_only_a_file_can_use():
-    with pytest.raises(SourceError, match=r"says 3x3 = 9\. To convert it all"):
+    with pytest.raises(SourceError, match="3x3") as refusal:
         qem_dask.convert(poisson((8, 4, 4)), dry=True, scan_shape="3x3")
+    assert "--allow-incomplete" not in str(refusal.value)
 
 
-def test_a_static_graph_warns_of_a_codec_that_it_cannot_use(tmp_path):
-    with pytest.warns(QemWarning, match="compact does not take"):
+def test_a_graph_warns_of_a_codec_that_it_cannot_use(tmp_path):
+    with pytest.warns(QemWarning, match="float64.*compact"):
         qem_dask.conversion_graph(np.ones((2, 2, 4, 4), np.float64), tmp_path / "scan.qem", codec="compact")

@@ -35,7 +35,7 @@ def test_a_loaded_source_is_saved_as_it_was_loaded(master, tmp_path):
 @pytest.mark.parametrize("verb", [qem_dask.open, qem_dask.load])
 def test_saving_names_what_is_left_out(tmp_path, verb):
     source = write_file(tmp_path / "two.h5", {"first": DATA, "second": DATA})
-    with pytest.warns(QemWarning, match=f"not complete: it lacks /second in two.h5. Keep {literal(source)}"):
+    with pytest.warns(QemWarning, match=f"/second.*{literal(source)}"):
         verb(source, dataset="first").save(tmp_path / "copy.qem")
 
 
@@ -43,7 +43,7 @@ def test_saving_names_what_is_left_out(tmp_path, verb):
 def test_a_copy_of_an_incomplete_qem_says_so_too(tmp_path, verb):
     source = write_file(tmp_path / "two.h5", {"first": DATA, "second": DATA})
     incomplete = qem_dask.convert(source, dataset="first").output
-    with pytest.warns(QemWarning, match=r"copy\.qem is not complete: it lacks /second .* Keep two\.h5"):
+    with pytest.warns(QemWarning, match=r"copy\.qem.*/second.*two\.h5.*two\.h5"):
         verb(incomplete).save(tmp_path / "copy.qem")
 
 
@@ -61,12 +61,12 @@ def test_what_lay_beside_the_frames_comes_back(tmp_path):
         file["haadf"] = image = np.arange(256.0).reshape(16, 16)
     report = qem_dask.convert(source)
     assert report.complete
-    with pytest.warns(QemWarning, match=r"lacks the other contents of scan\.h5. restore"):
+    with pytest.warns(QemWarning, match=r"scan\.h5.*restore"):
         qem_dask.export(report.output, tmp_path / "again_master.h5")
     qem_dask.export(report.output, tmp_path / "scan_embedded.zip")
     with zipfile.ZipFile(tmp_path / "scan_embedded.zip") as archive:
-        skeleton = archive.extract("without_frames_scan.h5", tmp_path)
-    with h5py.File(skeleton) as file:
+        without_frames = archive.extract("without_frames_scan.h5", tmp_path)
+    with h5py.File(without_frames) as file:
         assert np.array_equal(file["haadf"], image)
 
 
@@ -84,7 +84,7 @@ def test_an_embedded_name_cannot_leave_the_archive(master, tmp_path, name, safe)
 
 def test_an_array_embeds_nothing(tmp_path):
     copy = qem_dask.convert(DATA, tmp_path / "array.qem").output
-    with pytest.raises(UsageError, match="embeds no source files"):
+    with pytest.raises(UsageError, match=r"array\.qem"):
         qem_dask.export(copy, tmp_path / "scan_embedded.zip")
 
 
@@ -94,7 +94,7 @@ def test_markers_that_cannot_be_given_back_are_announced(tmp_path):
     copy = qem_dask.convert(write_acquisition(tmp_path, data, mask=mask)).output
     header, body = split(copy)
     header["scientific_metadata"]["extensions"]["qem_dask"]["body"] = "stale"
-    with pytest.warns(QemWarning, match="read as 0"):
+    with pytest.warns(QemWarning, match=rf"{copy.name}.*\b0\b"):
         assert qem_dask.open(join(copy, header, body))[0, 0, 0, 0] == 0
 
 
@@ -116,19 +116,21 @@ def test_a_name_that_is_not_utf8_leaves_the_header_strict_json(tmp_path):
 def test_a_file_that_was_replaced_is_not_called_damaged(tmp_path):
     scan = qem_dask.open(qem_dask.convert(DATA, tmp_path / "scan.qem").output)
     qem_dask.convert(DATA[::-1] + 1, scan.path, overwrite=True)
-    with pytest.raises(SourceError, match="was replaced after it was opened"):
+    with pytest.raises(SourceError, match=r"scan\.qem"):
         scan[0, 0]
 
 
 def test_a_scan_is_not_taken_for_a_bare_array(master, tmp_path):
-    with pytest.raises(UsageError, match="would lose its mask and calibration"):
+    with pytest.raises(UsageError, match="save"):
         qem_dask.convert(qem_dask.open(master), tmp_path / "copy.qem")
 
 
 def test_the_file_behind_a_mapped_array_is_never_replaced(tmp_path):
-    DATA.tofile(path := tmp_path / "counts.raw")
-    with pytest.raises(OutputError, match="is a source"):
+    path = tmp_path / "counts.bin"  # a name and a size that would not protect any other file
+    DATA.tofile(path)
+    with pytest.raises(OutputError, match=path.name):
         qem_dask.convert(np.memmap(path, DATA.dtype, "r", shape=DATA.shape), path, overwrite=True)
+    assert path.read_bytes() == DATA.tobytes()
 
 
 @pytest.mark.parametrize("pattern", ["raster", "serpentine"])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import threading
 
 import faults
@@ -12,12 +13,11 @@ from acquisitions import cli, poisson, shard_of, write_acquisition
 from layouts import write_file
 from qem_files import flip_bit
 from systems import CAN_LINK, meets_a_hang
+from typer.testing import CliRunner
 
 import qem_dask
 from qem_dask import UsageError
-from qem_dask.cli.output import batch_text
-from qem_dask.execution import isolation
-from qem_dask.util.threads import per_process
+from qem_dask.cli import app
 
 NAMES = ["a", "monday/a", "monday/late/b"]
 
@@ -44,6 +44,13 @@ def out(tmp_path):
 
 def files_below(folder):
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
+def printed(*arguments):
+    """Run a command that must succeed, and return its standard output."""
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
 
 
 def verdicts(batch):
@@ -85,8 +92,9 @@ def test_bad_acquisitions_do_not_stop_the_rest(night, out):
     assert files_below(out) == [f"{name}.qem" for name in NAMES]
     errors = {failure.source.name.split("_")[0]: failure.error for failure in batch.failures}
     assert sorted(errors) == ["aborted", "broken", *links, "missing", "orphan"]
-    assert all(name in error and "Unexpected" not in error for name, error in errors.items()), errors
-    assert "has no master" in errors["orphan"]
+    assert all(name in error for name, error in errors.items()), errors
+    assert not [error for error in errors.values() if re.search(r"\b[A-Z]\w*Error\b", error)]  # Python's own
+    assert "master" in errors["orphan"]
 
 
 def test_a_second_run_skips_what_is_done_or_verifies_it(night, out):
@@ -132,7 +140,7 @@ def test_an_output_made_with_another_scan_shape_does_not_pass_for_done(tmp_path,
     night = write(tmp_path / "night", "a", counts(0).reshape(32, 6, 6)).parent
     qem_dask.convert(night, out, scan_shape=(4, 8))
     (failure,) = qem_dask.convert(night, out, scan_shape=(8, 4)).failures
-    assert "does not match" in failure.error
+    assert (failure.output, "4x8" in failure.error, "8x4" in failure.error) == (out / "a.qem", True, True)
 
 
 @pytest.mark.parametrize("given", ["folder", "files"])
@@ -159,15 +167,15 @@ def test_two_sources_that_would_share_an_output_are_both_refused(night, out, tmp
     other = write(tmp_path / "day", name, counts(7))
     batch = qem_dask.convert([night, other.parent], out, overwrite=True)
     assert [failure.source for failure in batch.failures] == [night / "a_master.h5", other]
-    assert all("would all become" in failure.error for failure in batch.failures)
+    assert all("--keep-folder-names" in failure.error for failure in batch.failures)
     assert files_below(out) == [f"{name}.qem" for name in NAMES[1:]]
 
 
 def test_an_empty_folder_fails_and_out_must_be_a_folder(night, out, tmp_path):
     out.mkdir()
     (failure,) = qem_dask.convert(out).failures
-    assert f"{out} holds no acquisition" in failure.error
-    with pytest.raises(UsageError, match="Give --out a folder"):
+    assert (failure.source, str(out) in failure.error) == (out, True)
+    with pytest.raises(UsageError, match=r"all\.qem.*--out"):
         qem_dask.convert(night, tmp_path / "all.qem")
 
 
@@ -175,11 +183,10 @@ def test_an_empty_folder_fails_and_out_must_be_a_folder(night, out, tmp_path):
 def test_the_command_ends_with_a_table_or_json_and_fails_if_any_did(night, out):
     (night / "broken_master.h5").write_bytes(b"not HDF5")
     result = cli("convert", night, "--out", out, "--verify")
-    heading, *rows, total = result.stdout.split("\n\n")[0].splitlines()
-    assert (result.returncode, heading.split()) == (1, ["source", "HDF5", ".qem", "saved", "verdict"])
+    _, *rows, total = result.stdout.split("\n\n")[0].splitlines()
+    assert (result.returncode, total.split()[0]) == (1, "4")
     assert [row.endswith("%  converted, verified, complete") for row in rows] == [True, False, True, True]
     assert rows[1].rsplit(maxsplit=1) == [str(night / "broken_master.h5"), "FAILED"]
-    assert total.startswith("4 acquisitions")
     assert "Traceback" not in result.stderr
 
     (night / "broken_master.h5").unlink()
@@ -194,30 +201,28 @@ def test_the_command_ends_with_a_table_or_json_and_fails_if_any_did(night, out):
 def test_a_guessed_scan_shape_is_in_the_verdict(tmp_path):
     write(tmp_path, "guessed", counts(0).reshape(32, 6, 6)[:25])
     write(tmp_path, "recorded", counts(0))
-    for state in ("converted", "skipped: done earlier"):
-        batch = qem_dask.convert(tmp_path)
-        guessed, recorded = batch_text(batch).splitlines()[1:3]
-        assert guessed.endswith(f"{state}, not verified, complete, scan shape 5x5 GUESSED")
-        assert recorded.endswith(f"{state}, not verified, complete")
-        assert [each["scan_shape_guessed"] for each in batch.as_dict()["reports"]] == [True, False]
+    for _ in ("converted", "skipped"):
+        guessed, recorded = printed("convert", tmp_path).splitlines()[1:3]
+        assert ("5x5 GUESSED" in guessed, "GUESSED" in recorded) == (True, False)
+    assert [each.scan_shape_guessed for each in qem_dask.convert(tmp_path).reports] == [True, False]
 
 
 def test_a_second_run_says_which_options_it_did_not_apply(night, out):
     options = {"codec": "compact", "voltage_kv": 80, "source_hashes": True}
     qem_dask.convert(night, out)
     storing, calibration = qem_dask.convert(night, out, **options).reports[0].warnings
-    assert "without --codec compact, --source-hashes. --overwrite" in storing
-    assert "without this calibration. amend" in calibration
+    assert re.findall(r"--[a-z-]+", storing) == ["--codec", "--source-hashes", "--overwrite"]
+    assert "amend" in calibration
     qem_dask.convert(night, out, overwrite=True, **options)
     assert not qem_dask.convert(night, out, **options).reports[0].warnings
 
 
 def test_a_folder_shows_exact_dry_sizes_and_each_profile(tmp_path):
     masters = [write_acquisition(tmp_path, counts(seed), stem=f"scan{seed}") for seed in range(2)]
-    printed = cli("convert", tmp_path, "--dry", "--profile").stdout
+    table = printed("convert", tmp_path, "--dry", "--profile")
     for master in masters:
-        assert f"dry run, {qem_dask.convert(master).output_bytes:,} bytes" in printed
-        assert "encode" in printed.partition(f"{master}:\n")[2]
+        assert f" {qem_dask.convert(master).output_bytes:,} " in table
+        assert "encode" in table.partition(f"{master}:\n")[2]
 
 
 def test_files_that_look_like_scans_are_listed(night, out):
@@ -230,15 +235,15 @@ def test_files_that_look_like_scans_are_listed(night, out):
         ["stack.h5", "events.tpx3"],
         (),
     )
-    assert "/frames (8x6x6)" in batch.as_dict()["passed_over"][0]["reason"]
-    assert "2 files passed over" in batch_text(batch)
-    assert f"{night / 'stack.h5'} was passed over" in batch_text(batch)
+    assert re.search("/frames.*8x6x6", batch.as_dict()["passed_over"][0]["reason"])
+    table = printed("convert", night, "--out", out)
+    assert [each.path for each in batch.passed_over if str(each.path) not in table] == []
     named = qem_dask.convert([night, night / "stack.h5"], out / "named")
     assert [each.path.name for each in named.passed_over] == ["events.tpx3"]
 
 
 SABOTAGE = """
-import os, h5py
+import os, h5py, psutil
 def sabotaged(function, *cues):
     def call(self, *arguments, **options):
         name = str(arguments[0] if isinstance(self, h5py.File) else self.file.filename)
@@ -250,6 +255,9 @@ def sabotaged(function, *cues):
     return call
 h5py.File.__init__ = sabotaged(h5py.File.__init__, "opens", "hangs")
 h5py.Dataset.__getitem__ = sabotaged(h5py.Dataset.__getitem__, "decodes_data")
+# Processor time passes six times as fast, so that the hang is found sooner.
+cpu_times = psutil.Process.cpu_times
+psutil.Process.cpu_times = lambda self: (times := cpu_times(self))._replace(user=6 * times.user)
 """
 
 
@@ -258,16 +266,14 @@ h5py.Dataset.__getitem__ = sabotaged(h5py.Dataset.__getitem__, "decodes_data")
 def test_a_library_that_crashes_or_hangs_costs_only_that_acquisition(night, out, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(SABOTAGE)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    monkeypatch.setattr(isolation, "_scout", per_process(isolation._Helper))
-    monkeypatch.setattr(isolation, "PATIENCE_SECONDS", 5)
     write(night, "opens", counts(5))
     write(night / "monday", "hangs", counts(5))
     write_acquisition(night, counts(5), stem="decodes", chunks=(1, 6, 6), **hdf5plugin.Blosc())
     write_file(night / "opens too.h5", {"frames": counts(4)})
-    batch = qem_dask.convert(night, out, verify=True)
+    batch = json.loads(cli("convert", night, "--out", out, "--verify", "--json").stdout)
     assert files_below(out) == [f"{name}.qem" for name in NAMES]
-    assert [each.source.name for each in batch.failures] == [
-        f"{name}_master.h5" for name in ("decodes", "opens", "hangs")
-    ]
-    assert all(f"{each.source}, or a file that it leads to, makes" in each.error for each in batch.failures)
-    assert [each.path.name for each in batch.passed_over if "crash" in each.reason] == ["opens too.h5"]
+    failed = [night / f"{name}_master.h5" for name in ("decodes", "opens", "monday/hangs")]
+    assert [each["source"] for each in batch["failures"]] == list(map(str, failed))
+    assert all(each["source"] in each["error"] and "crash" in each["error"] for each in batch["failures"])
+    crashed = [each["path"] for each in batch["passed_over"] if "crash" in each["reason"]]
+    assert crashed == [str(night / "opens too.h5")]

@@ -1,26 +1,23 @@
 """Whatever writes a .qem gets the lock, verification and safe publishing. A .qem is a source too."""
 
 import copy
+import errno
 import json
 import pickle
 
 import faults
+import file_systems
 import numpy as np
 import pytest
 from acquisitions import cli, names_in, poisson, shard_of, write_acquisition
 from dask.utils import key_split
 from layouts import write_file
 from qem_files import body_of, flip_bit, join, split
-from systems import needs_symlinks
+from systems import literal, needs_symlinks
 
 import qem_dask
 from qem_dask import DamagedFileError, MismatchError, OutputError, SourceError, UsageError
-from qem_dask.backends.backend import Backend
 from qem_dask.backends.frames import RawFrames
-from qem_dask.conversion.journal import Journal
-from qem_dask.errors import DiskFullError
-from qem_dask.exports import streaming
-from qem_dask.storage.output import Output
 
 DATA = poisson((5, 500, 6, 7))
 pytestmark = pytest.mark.usefixtures("short_chunks", "small_segments")
@@ -48,11 +45,17 @@ WRITERS = {
 
 @pytest.mark.parametrize("writer", WRITERS)
 def test_no_writer_publishes_while_another_run_has_the_lock(master, first, output, writer):
-    rival = Journal(Output(output))
-    with pytest.raises(OutputError, match="Another run is writing"):
-        WRITERS[writer](master, first, output)
-    assert names_in(output.parent) == [rival.path.name]
-    rival.close(keep=False)
+    def try_to_write(_):
+        before = names_in(output.parent)
+        with pytest.raises(OutputError, match=literal(output)):
+            WRITERS[writer](master, first, output)
+        assert names_in(output.parent) == before
+        raise KeyboardInterrupt
+
+    with pytest.MonkeyPatch.context() as patch:
+        faults.at(patch.setattr, "begin", try_to_write)
+        with pytest.raises(KeyboardInterrupt):
+            qem_dask.convert(DATA, output)
     WRITERS[writer](master, first, output)
     assert names_in(output.parent) == [output.name]
     assert qem_dask.verify(output, master).complete
@@ -81,8 +84,8 @@ def test_one_count_between_two_files_is_found(first, tmp_path, backend_name):
     other = DATA.copy()
     other[4, 499, 5, 6] += 1
     second = qem_dask.convert(other, tmp_path / "second.qem", codec="compact").output
-    found = f"{DATA[4, 499, 5, 6]} in the source, {other[4, 499, 5, 6]} in the file"
-    with pytest.raises(MismatchError, match=rf"(?s)1 of 105,000 counts differ.*\(4, 499, 5, 6\): {found}"):
+    values = rf"{DATA[4, 499, 5, 6]}\D+source\D+{other[4, 499, 5, 6]}\b"
+    with pytest.raises(MismatchError, match=rf"(?s)\b1\D+105,000.*\(4, 499, 5, 6\)\D+{values}"):
         qem_dask.verify(second, first, backend=backend_name)
 
 
@@ -90,32 +93,34 @@ def test_damage_is_blamed_on_the_file_that_has_it(first, tmp_path, backend_name)
     second = qem_dask.export(first, tmp_path / "second.qem", codec="compact").output
     flip_bit(first, -3000)
     for pair in ((first, second), (second, first)):
-        with pytest.raises(DamagedFileError, match=r"first\.qem is damaged"):
+        with pytest.raises(DamagedFileError, match=r"first\.qem") as damage:
             qem_dask.verify(*pair, backend=backend_name)
-    with pytest.raises(DamagedFileError, match=r"first\.qem is damaged"):
+        assert second.name not in str(damage.value)
+    with pytest.raises(DamagedFileError, match=r"first\.qem") as damage:
         qem_dask.export(first, tmp_path / "third.qem")
+    assert "third.qem" not in str(damage.value)
     assert names_in(tmp_path) == ["first.qem", "second.qem", "source"]
 
 
 @needs_symlinks
 def test_a_file_cannot_vouch_for_itself(first, tmp_path):
     (tmp_path / "link.qem").symlink_to(first)
-    with pytest.raises(UsageError, match="are the same file"):
+    with pytest.raises(UsageError, match=r"first\.qem"):
         qem_dask.verify(first, tmp_path / "link.qem")
 
 
 def test_equal_counts_without_the_header_are_not_complete(first, tmp_path):
     verdict = qem_dask.verify(qem_dask.convert(DATA, tmp_path / "bare.qem").output, first)
     assert (verdict.verified, verdict.complete, verdict.must_keep) == (True, False, (first,))
-    assert {"the embedded master of first.qem", "the electron_microscope of first.qem"} <= set(
-        verdict.left_out
-    )
+    for lacking in ("master", "electron_microscope"):
+        assert any(lacking in each and first.name in each for each in verdict.left_out)
 
 
 def test_a_copy_lacks_what_its_source_lacked(tmp_path):
     a = qem_dask.convert(write_file(tmp_path / "two.h5", {"one": DATA, "two": DATA}), dataset="one").output
     verdict = qem_dask.verify(qem_dask.export(a, tmp_path / "b.qem").output, a)
-    assert (verdict.complete, verdict.left_out) == (False, ("/two in two.h5",))
+    (lacking,) = verdict.left_out
+    assert (verdict.complete, "/two" in lacking, "two.h5" in lacking) == (False, True, True)
 
 
 def test_another_programs_file_is_re_encoded_and_verified(first, tmp_path):
@@ -127,29 +132,43 @@ def test_another_programs_file_is_re_encoded_and_verified(first, tmp_path):
     )
 
 
+def miscount_in_encoding(patch):
+    """Make the backend encode pixel 3 of the first frame one too high."""
+    backend_class, _ = faults.POINTS["encode"]
+    encode = backend_class.encode
+
+    def encode_wrongly(backend, encoding, frames):
+        dense = DATA.reshape(2500, 42)[frames.positions].copy()
+        dense[0, 3] += frames.positions[0] == 0
+        return encode(backend, encoding, RawFrames(frames.positions, 42, dense.dtype, dense))
+
+    patch(backend_class, "encode", encode_wrongly)
+
+
+def miscount_in_decoding(patch):
+    """Make the backend decode pixel 3 of the first frame one too high, the first time only."""
+    backend_class, _ = faults.POINTS["encode"]
+    decode = backend_class.decode
+
+    def decode_wrongly(backend, frames, pixels, into, rows):
+        decode(backend, frames, pixels, into, rows)
+        if frames.positions[0] == 0:
+            into[rows[0], 3] += 1
+            patch(backend_class, "decode", decode)
+
+    patch(backend_class, "decode", decode_wrongly)
+
+
 @pytest.mark.parametrize("name", ["out.npy", "out.zarr", "out_master.h5", "out.qem"])
 def test_an_export_that_does_not_read_back_is_not_published(first, output, monkeypatch, name):
     if name.endswith(".zarr"):
         pytest.importorskip("zarr")
     report = qem_dask.export(first, output.parent.parent / name, verify=True)
     assert (report.verified, report.counts_compared) == (True, DATA.size)
-    assert "verified: all 105,000 counts" in str(report)
-    decode, encode = streaming._decode, Backend.encode
-
-    def one_off(backend, reader, positions):
-        values = decode(backend, reader, positions)
-        values[0, 3] += positions[0] == 0
-        return values
-
-    def encode_one_off(backend, encoding, frames):
-        dense = DATA.reshape(2500, 42)[frames.positions].copy()
-        dense[0, 3] += frames.positions[0] == 0
-        return encode(backend, encoding, RawFrames(frames.positions, 42, dense.dtype, dense))
-
-    one_off.__module__, one_off.__qualname__ = streaming.__name__, "_decode"
-    monkeypatch.setattr(streaming, "_decode", one_off)
-    monkeypatch.setattr(Backend, "encode", encode_one_off)
-    with pytest.raises(MismatchError, match=r"(?s)1 of 105,000 counts differ.*at \(0, 0, 0, 3\)"):
+    assert "105,000" in str(report)
+    miscount = miscount_in_encoding if name.endswith(".qem") else miscount_in_decoding
+    miscount(monkeypatch.setattr)
+    with pytest.raises(MismatchError, match=r"(?s)\b1\D+105,000.*\(0, 0, 0, 3\)"):
         qem_dask.export(
             first, output.with_name(name), verify=True, codec="compact" if "qem" in name else None
         )
@@ -161,8 +180,9 @@ def test_the_commands(master, tmp_path):
     cli("convert", master, "--out", first := tmp_path / "first.qem")
     exported = cli("export", first, tmp_path / "b.qem", "--codec", "compact", "--verify", "--json")
     assert json.loads(exported.stdout)["counts_compared"] == DATA.size
-    assert "all 105,000 counts equal" in cli("verify", tmp_path / "b.qem", first).stdout
-    assert "reads back as written" in cli("export", first, tmp_path / "a_embedded.zip", "--verify").stdout
+    verdict = json.loads(cli("verify", tmp_path / "b.qem", first, "--json").stdout)
+    assert (verdict["verified"], verdict["counts_compared"]) == (True, DATA.size)
+    assert "  verified" in cli("export", first, tmp_path / "a_embedded.zip", "--verify").stdout
 
 
 def test_a_conversion_is_one_graph_whose_edges_bound_the_memory(master, output, monkeypatch):
@@ -180,14 +200,15 @@ def test_a_conversion_is_one_graph_whose_edges_bound_the_memory(master, output, 
 
 def test_a_graph_holds_the_lock_and_resumes(master, first, output, monkeypatch):
     def fill_the_disk(_):
-        with pytest.raises(OutputError, match="Another run is writing"):
+        with pytest.raises(OutputError, match=literal(output)):
             qem_dask.convert(master, output)
-        raise DiskFullError("It is full.")
+        file_systems.fail(patch.setattr, "write", errno.ENOSPC, lambda *_: True)
 
     graph = qem_dask.conversion_graph(master, output)
-    faults.at(monkeypatch.setattr, "record", fill_the_disk, skipped=2)
-    with pytest.raises(OutputError, match="to resume"):
-        graph.compute(scheduler="sync")
+    with monkeypatch.context() as patch:
+        faults.at(patch.setattr, "record", fill_the_disk, skipped=2)
+        with pytest.raises(OutputError, match=literal(f"{output}.qem_dask.journal")):
+            graph.compute(scheduler="sync")
     assert graph.compute().resumed_frames == 1024
     assert (body_of(output), names_in(output.parent)) == (body_of(first), [output.name])
 

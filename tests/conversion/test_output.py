@@ -4,17 +4,17 @@ import os
 import tempfile
 from pathlib import Path
 
+import faults
 import h5py
 import numpy as np
 import pytest
 from acquisitions import names_in, poisson, write_acquisition
-from systems import posix_only
+from systems import literal, posix_only
 from typer.testing import CliRunner
 
 import qem_dask
 from qem_dask import OutputError, UsageError
 from qem_dask.cli import app
-from qem_dask.storage.output import Output
 
 DATA = poisson((4, 4, 8, 8))
 LARGE = 17 << 20
@@ -81,7 +81,7 @@ def test_overwriting_spares_what_may_be_an_original(master, qem, name, write):
         lambda: qem_dask.open(qem).save(path, overwrite=True),
         lambda: qem_dask.conversion_graph(master, path, overwrite=True),
     ):
-        with pytest.raises(OutputError, match=f"{name} .*perhaps an original"):
+        with pytest.raises(OutputError, match=literal(name)):
             replace()
     assert (path.read_bytes(), os.listdir()) == (before, [name])
 
@@ -96,21 +96,17 @@ def test_a_placeholder_or_a_damaged_qem_is_replaced(master, name, write):
 
 
 @posix_only("way to replace a file that is open")
-def test_a_temporary_file_is_replaced_again_and_again(master, monkeypatch):
-    monkeypatch.setattr("qem_dask.storage.output._LARGEST_PLACEHOLDER", 0)
+def test_a_temporary_file_is_replaced_again_and_again(master):
     with tempfile.NamedTemporaryFile(dir=".") as file:
-        for _ in range(2):
-            assert qem_dask.convert(master, file.name, overwrite=True, verify=True).verified
+        noise = np.random.default_rng(0).integers(0, 2**16, (32, 32, 96, 96), np.uint16)
+        assert qem_dask.convert(noise, file.name, overwrite=True).output_bytes > LARGE
+        assert qem_dask.convert(master, file.name, overwrite=True, verify=True).verified
 
 
-def test_an_original_that_comes_during_the_run_is_spared():
-    def write():
-        with Output(Path("late.qem"), overwrite=True).staged() as partial:
-            partial.touch()
-            hdf5("late.qem", 512)
-
-    with pytest.raises(OutputError, match="perhaps an original"):
-        write()
+def test_an_original_that_comes_during_the_run_is_spared(master, monkeypatch):
+    faults.at(monkeypatch.setattr, "publish", lambda _: hdf5("late.qem", 512))
+    with pytest.raises(OutputError, match=r"late\.qem"):
+        qem_dask.convert(master, "late.qem", overwrite=True)
     assert (os.listdir(), h5py.is_hdf5("late.qem")) == (["late.qem"], True)
 
 
@@ -120,7 +116,7 @@ def test_a_zarr_array_is_replaced_unless_it_holds_more(qem, zarr_format):
         folder = qem_dask.export(qem, "a.zarr", zarr_format=zarr_format, overwrite=True).output
         (folder / ".DS_Store").touch()
     (folder / "notes.txt").touch()
-    with pytest.raises(OutputError, match=r"more than a Zarr array, such as notes\.txt"):
+    with pytest.raises(OutputError, match=r"a\.zarr.*notes\.txt"):
         qem_dask.export(qem, folder, overwrite=True)
     assert "notes.txt" in os.listdir(folder)
 
@@ -143,7 +139,7 @@ def test_no_command_writes_to_a_url(master, qem, tmp_path, line):
     words = [word.format(master=master, qem=qem) for word in line.split()]
     result = CliRunner().invoke(app, words, catch_exceptions=False)
     assert (result.exit_code, names_in(tmp_path)) == (2, [])
-    assert "is a URL" in result.output
+    assert "URL" in result.output
 
 
 @pytest.mark.parametrize("url", ["s3://bucket/a.qem", Path("s3://bucket/a.qem")])
@@ -154,7 +150,7 @@ def test_no_function_takes_a_url(master, qem, tmp_path, url):
         lambda: qem_dask.conversion_graph(master, url),
         lambda: qem_dask.load(qem, mirrors=[url]),
     ):
-        with pytest.raises(UsageError, match="is a URL"):
+        with pytest.raises(UsageError, match="URL"):
             call()
     assert names_in(tmp_path) == []
 

@@ -3,6 +3,7 @@
 import os
 import stat
 
+import file_systems
 import h5py
 import numpy as np
 import pytest
@@ -10,7 +11,6 @@ from acquisitions import poisson, write_acquisition
 from systems import IS_WINDOWS, posix_only
 
 import qem_dask
-from qem_dask.storage import system
 
 pytestmark = posix_only("modes")
 DATA = poisson((4, 4, 6, 6))
@@ -67,9 +67,10 @@ def test_copies_and_all_that_is_made_from_them(tmp_path, file_mode, folder_mode,
 
 
 def test_a_file_is_private_while_it_is_written(tmp_path, monkeypatch):
-    master, write, modes = source_with(tmp_path, 0o600, 0o700), system.write_at, set()
-    monkeypatch.setattr(
-        system, "write_at", lambda *given: modes.add(os.fstat(given[0]).st_mode) or write(*given)
+    master = source_with(tmp_path, 0o600, 0o700)
+    modes = set()
+    file_systems.observe(
+        monkeypatch.setattr, "write", lambda descriptor: modes.add(os.fstat(descriptor).st_mode)
     )
     qem_dask.convert(master, tmp_path / "scan.qem", parity=True)
     assert set(map(stat.S_IMODE, modes)) == {0o600}

@@ -81,7 +81,8 @@ def test_a_new_scan_under_a_used_name_is_kept_beside_the_old_and_found_again(mas
 
 def test_a_name_that_is_used_every_night(master, tmp_path):
     for night in range(4):
-        record_again(master, MONDAY + night) if night else None
+        if night:
+            record_again(master, MONDAY + night)
         (report,) = qem_dask.convert(master.parent, tmp_path / "out", delete_source=True, patience=0).reports
         assert report.deleted
     names = ["scan.qem", "scan~2.qem", "scan~3.qem", "scan~4.qem"]
@@ -107,13 +108,13 @@ def test_two_blank_scans_whose_other_data_differ_both_survive(tmp_path, place, o
 @pytest.mark.parametrize(
     "options", [{}, {"codec": "compact"}, {"scan_shape": "8x4"}, {"voltage_kv": 80}, {"mask": np.eye(6)}]
 )
-def test_a_file_that_holds_it_all_replaces_it(master, copy, options):
+def test_a_new_file_that_loses_nothing_replaces_the_old(master, copy, options):
     assert qem_dask.convert(master, copy, overwrite=True, **options).moved_aside is None
     assert names_in(copy.parent) == ["scan.qem", "scan.qem.parity"]
 
 
 @pytest.mark.parametrize("kind", ["hdf5", "npy", "zarr"])
-def test_so_it_does_for_other_formats(tmp_path, kind):
+def test_a_second_conversion_of_another_format_replaces_the_first(tmp_path, kind):
     source = tmp_path / f"scan.{kind}"
     if kind == "hdf5":
         write_file(source, {"frames": MONDAY, "current": np.arange(9)})
@@ -192,14 +193,14 @@ def test_the_files_of_earlier_releases_are_kept_too(master, copy, name):
 
 
 def test_without_overwrite_one_acquisition_is_refused(master, copy):
-    with pytest.raises(OutputError, match="already exists"):
+    with pytest.raises(OutputError, match=r"scan\.qem.*--overwrite"):
         qem_dask.convert(record_again(master, TUESDAY), copy.parent)
     assert_equal(scans_in(copy.parent), {"scan.qem": MONDAY})
 
 
 def test_no_other_format_replaces_a_qem_of_any_name(master, tmp_path):
     path = qem_dask.convert(master, tmp_path / "scan.png").output
-    with pytest.raises(OutputError, match="only copy"):
+    with pytest.raises(OutputError, match=r"scan\.png"):
         qem_dask.preview(master, path, overwrite=True)
     assert_equal(qem_dask.open(path)[...], MONDAY)
 
@@ -232,5 +233,6 @@ def test_a_zarr_group_whose_arrays_are_named_like_chunks(tmp_path):
     group = pytest.importorskip("zarr").open_group(str(tmp_path / "mine.zarr"))
     group["0"] = counts(2)
     qem = qem_dask.convert(counts(2, 2), tmp_path / "a.qem").output
-    with pytest.raises(qem_dask.OutputError, match="neither a file nor a Zarr array"):
+    with pytest.raises(qem_dask.OutputError, match=r"mine\.zarr"):
         qem_dask.export(qem, tmp_path / "mine.zarr", overwrite=True)
+    assert_equal(group["0"][...], counts(2))

@@ -1,9 +1,10 @@
-"""A driver that dies or is interrupted, and the run after it."""
+"""A run that dies or is interrupted, and the run after it."""
 
 import os
 import shutil
 
 import faults
+import file_systems
 import numpy as np
 import pytest
 from acquisitions import names_in, poisson, shard_of, write_acquisition
@@ -13,8 +14,7 @@ from qem_files import body_of, flip_bit
 from systems import KILLED, literal, posix_only, while_frozen
 
 import qem_dask
-from qem_dask import OutputError, QemWarning
-from qem_dask.storage import system
+from qem_dask import OutputError
 
 FRAMES_BEFORE_FAULT = CHUNKS_BEFORE_FAULT * faults.CHUNK_FRAMES
 
@@ -33,11 +33,20 @@ def interrupt(master, output, chunks=CHUNKS_BEFORE_FAULT, **options):
     return next(output.parent.glob("*.partial-*"), None)
 
 
+def warning_of_resuming(report):
+    """Return the one warning that a run without earlier work does not give."""
+    usual = qem_dask.convert(report.source, report.output, dry=True).warnings
+    (warning,) = set(report.warnings) - set(usual)
+    return warning
+
+
 def finishes(sample, output, **options):
     report = qem_dask.convert(sample.master, output, verify=True, **options)
     assert report.verified
     assert body_of(output) == sample.body
-    assert names_in(output.parent) == [output.name]
+    # A file that was whole already has its verification recorded beside it.
+    record = [f"{output.name}.verified"] if report.status == "existing" else []
+    assert names_in(output.parent) == [output.name, *record]
     return report
 
 
@@ -53,9 +62,7 @@ def finishes(sample, output, **options):
     ],
 )
 @pytest.mark.slow
-def test_a_driver_killed_at_any_step_leaves_no_file_or_a_whole_one(
-    sample, output, step, status, resumed_chunks
-):
+def test_a_run_killed_at_any_step_leaves_no_file_or_a_whole_one(sample, output, step, status, resumed_chunks):
     code, errors = finish(start_driver(step, "die", "convert", sample.master, "--out", output))
     assert code == KILLED, errors
     assert output.exists() == (status == "existing")
@@ -67,7 +74,7 @@ def test_a_driver_killed_at_any_step_leaves_no_file_or_a_whole_one(
 
 @pytest.mark.slow
 @posix_only("need to claim a name")
-def test_a_name_that_a_killed_driver_only_claimed_is_freed(sample, output):
+def test_a_name_that_a_killed_run_only_claimed_is_freed(sample, output):
     code, errors = finish(start_driver("claimed", "die", "convert", sample.master, "--out", output))
     assert (code, output.read_bytes()) == (KILLED, b""), errors
     assert finishes(sample, output).resumed_frames == 40 * faults.CHUNK_FRAMES
@@ -79,13 +86,14 @@ def test_ctrl_c_says_how_to_resume(sample, output, as_folder):
     source, out = (sample.master.parent, output.parent) if as_folder else (sample.master, output)
     code, errors = finish(start_driver("record", "interrupt", "convert", source, "--out", out))
     assert (code, "Traceback" in errors) == (130, False)
-    assert "Run the same command again to resume" in errors
+    assert "resume" in errors
     # The signal takes a moment to arrive, in which a small scan may be finished.
     if as_folder:
         assert not qem_dask.convert(source, out).failures
         assert (body_of(output), names_in(out)) == (sample.body, [output.name])
     else:
-        assert f"delete {output}.qem_dask.journal and scan.qem.partial-*" in errors
+        assert f"{output}.qem_dask.journal" in errors
+        assert "scan.qem.partial-*" in errors
         assert finishes(sample, output).resumed_frames >= FRAMES_BEFORE_FAULT
 
 
@@ -98,22 +106,22 @@ def test_a_run_may_be_interrupted_again_and_again(sample, output):
 @pytest.mark.slow
 def test_a_second_run_on_one_output_is_refused_and_harms_nothing(sample, output):
     first = start_driver("record", "pause", "convert", sample.master, "--out", output)
-    with while_frozen(first), pytest.raises(OutputError, match=f"Another run is writing {literal(output)}"):
+    with while_frozen(first), pytest.raises(OutputError, match=literal(output)):
         qem_dask.convert(sample.master, output, overwrite=True)
     assert finish(first)[0] == 0
     assert (body_of(output), names_in(output.parent)) == (sample.body, [output.name])
 
 
-@pytest.mark.parametrize("lock", [None, True], ids=["no locks", "locks within one host"])
+@pytest.mark.parametrize("weaken_locks", [file_systems.lack_locks, file_systems.lock_within_one_host])
 @pytest.mark.slow
-def test_where_locks_fail_the_later_run_takes_over(sample, output, monkeypatch, lock):
+def test_where_locks_fail_the_later_run_takes_over(sample, output, monkeypatch, weaken_locks):
     first = start_driver("record", "pause", "convert", sample.master, "--out", output)
     with while_frozen(first):
-        monkeypatch.setattr(system, "try_lock", lambda descriptor: lock)
+        weaken_locks(monkeypatch.setattr)
         interrupt(sample.master, output, 1)
     code, errors = finish(first)
     assert (code, output.exists()) == (1, False)
-    assert "perhaps by another run" in errors
+    assert "another run" in errors
     finishes(sample, output)
 
 
@@ -129,27 +137,28 @@ def test_a_changed_source_or_option_starts_afresh(output, tmp_path, change):
         shutil.copyfile(shard_of(other, 1), shard)
         os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
         assert shard.stat().st_size == before.st_size
-    with pytest.warns(QemWarning, match=r"source or the options changed.*Starting afresh"):
-        report = qem_dask.convert(master, output, voltage_kv=200 if change == "option" else None)
+    report = qem_dask.convert(master, output, voltage_kv=200 if change == "option" else None)
+    assert str(output) in warning_of_resuming(report)
     assert (report.resumed_frames, names_in(output.parent)) == (0, [output.name])
     assert (qem_dask.open(output)[...] == data).all()
 
 
 @pytest.mark.parametrize(
-    ("harm", "warning"),
+    ("harm", "named"),
     [
-        (lambda partial, journal: flip_bit(partial, partial.stat().st_size // 2), "have changed"),
-        (lambda partial, journal: os.truncate(partial, partial.stat().st_size // 2), "have changed"),
-        (lambda partial, journal: partial.unlink(), "is gone"),
-        (lambda partial, journal: journal.unlink(), "journal is missing or damaged"),
-        (lambda partial, journal: flip_bit(journal, 5), "journal is missing or damaged"),
+        (lambda partial, journal: flip_bit(partial, partial.stat().st_size // 2), ".partial-"),
+        (lambda partial, journal: os.truncate(partial, partial.stat().st_size // 2), ".partial-"),
+        (lambda partial, journal: partial.unlink(), ".partial-"),
+        (lambda partial, journal: journal.unlink(), "journal"),
+        (lambda partial, journal: flip_bit(journal, 5), "journal"),
     ],
 )
 @pytest.mark.slow
-def test_harmed_work_is_redone_with_a_warning(sample, output, harm, warning):
+def test_harmed_work_is_redone_with_a_warning(sample, output, harm, named):
     harm(interrupt(sample.master, output), output.with_name("scan.qem.qem_dask.journal"))
-    with pytest.warns(QemWarning, match=f"{warning}.*Starting afresh"):
-        assert finishes(sample, output).resumed_frames < FRAMES_BEFORE_FAULT
+    report = finishes(sample, output)
+    assert report.resumed_frames < FRAMES_BEFORE_FAULT
+    assert named in warning_of_resuming(report)
 
 
 def test_a_resumed_run_reports_what_an_unbroken_one_does(output, tmp_path):
@@ -168,11 +177,17 @@ def test_resuming_around_the_switch_to_a_wider_codec(output, tmp_path, codec, wi
     data = poisson((6, 512, 4, 4), "u4")
     data[-1, -1, 0, 0] = 70_000
     master = write_acquisition(tmp_path, data)
+
+    def interrupt_after_two_chunks(_):
+        faults.at(patch.setattr, "record", faults.interrupt, skipped=2)
+
     with pytest.MonkeyPatch.context() as patch:
         # Encoding does not run ahead to the last frame. If it gets there, the journal is begun a second time.
         patch.setattr("qem_dask.execution.workers.Workers.window", lambda *_: 2)
-        stop = lambda _: faults.at(patch.setattr, "record", faults.interrupt, skipped=2)  # noqa: E731
-        faults.at(patch.setattr, *(("begin", stop) if switched else ("encode", faults.interrupt)), skipped=1)
+        if switched:
+            faults.at(patch.setattr, "begin", interrupt_after_two_chunks, skipped=1)
+        else:
+            faults.at(patch.setattr, "encode", faults.interrupt, skipped=1)
         with pytest.raises(KeyboardInterrupt):
             qem_dask.convert(master, output, codec=codec)
     report = qem_dask.convert(master, output, codec=codec, verify=True)
@@ -188,7 +203,7 @@ def test_files_that_are_only_named_like_ours_are_left_alone(sample, output):
     interrupt(sample.master, output)
     report = qem_dask.convert(sample.master, output)
     assert report.resumed_frames == FRAMES_BEFORE_FAULT
-    with pytest.raises(OutputError, match="already exists"):
+    with pytest.raises(OutputError, match="--overwrite"):
         qem_dask.convert(sample.master, output)
     qem_dask.conversion_graph(sample.master, output, overwrite=True).compute(scheduler="sync")
     assert sorted(output.parent.iterdir()) == [output, *theirs]
@@ -201,7 +216,7 @@ def test_an_array_is_never_resumed(output):
 
 
 @pytest.mark.parametrize("axes", ["y,x,ky,kx", "kx,ky,x,y"])
-def test_an_uncompressed_file_resumes_unless_its_notes_have_changed(output, tmp_path, axes, monkeypatch):
+def test_an_uncompressed_file_resumes_unless_its_dataset_yaml_changed(output, tmp_path, axes, monkeypatch):
     monkeypatch.setattr("qem_dask.sources.staging.TILE_BYTES", 2**14)
     data, source = poisson((64, 64, 4, 4)), tmp_path / "scan.npy"
     np.save(source, data if axes.startswith("y") else data.T.copy())

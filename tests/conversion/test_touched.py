@@ -10,7 +10,7 @@ from acquisitions import names_in, poisson, shard_of, write_acquisition
 from qem_files import body_of
 
 import qem_dask
-from qem_dask import MismatchError, QemWarning, SourceError
+from qem_dask import MismatchError, SourceError
 
 DATA = poisson((4, 512, 4, 4))
 
@@ -69,15 +69,16 @@ def test_a_touch_ends_no_run_and_discards_no_work(master, output, monkeypatch, t
 
 def test_bytes_that_change_during_a_conversion(master, output, monkeypatch):
     after(monkeypatch, "finish", lambda: rewrite(master))
-    with pytest.raises(SourceError, match="changed while it was being read"):
+    with pytest.raises(SourceError, match=r"scan_\w+\.h5"):
         qem_dask.convert(master, output)
     assert names_in(output.parent) == []
+    assert qem_dask.convert(master, output, verify=True).verified  # the change was the only fault
 
 
 def test_bytes_that_change_during_a_verification(master, output, monkeypatch):
     qem_dask.convert(master, output)
     after(monkeypatch, "compare", lambda: rewrite(master))
-    with pytest.raises(MismatchError, match="1 of 32,768 counts differ"):
+    with pytest.raises(MismatchError, match=r"\b1\D+32,768"):
         qem_dask.verify(output, master)
 
 
@@ -85,6 +86,6 @@ def test_bytes_that_change_between_runs_are_remembered_through_a_second_interrup
     interrupted(master, output)
     rewrite(master)
     interrupted(master, output)
-    with pytest.warns(QemWarning, match="Starting afresh"):
-        assert qem_dask.convert(master, output).resumed_frames == 0
-    assert body_of(output) == body_of(qem_dask.convert(master, output.with_name("fresh.qem")).output)
+    again, fresh = (qem_dask.convert(master, path) for path in (output, output.with_name("fresh.qem")))
+    assert (again.resumed_frames, len(again.warnings)) == (0, len(fresh.warnings) + 1)
+    assert body_of(output) == body_of(fresh.output)
