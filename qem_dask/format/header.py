@@ -11,8 +11,15 @@ import numpy as np
 from qem_dask.format.envelope import Origin as Origin  # noqa: F401  # FORWARD
 from qem_dask.format.envelope import pack_mask as pack_mask  # noqa: F401  # FORWARD
 from qem_dask.format.envelope import unpack_mask as unpack_mask  # noqa: F401  # FORWARD
-from qem_dask.codecs import UnsupportedCodecError, codec_named
-from qem_dask.codecs.base import LONGEST_AXIS, Chunk, Codec, Encoding, Shape
+from qem_dask.codecs.base import (
+    LONGEST_AXIS,
+    Chunk,
+    Codec,
+    Encoding,
+    Shape,
+    UnsupportedCodecError,
+    codec_named,
+)
 from qem_dask.codecs.lanes import FLOAT8_TYPES
 from qem_dask.format.envelope import (
     CONTAINER,

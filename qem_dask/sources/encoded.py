@@ -17,9 +17,8 @@ import numpy as np
 
 from qem_dask.backends.backend import Backend
 from qem_dask.backends.frames import CodedFrames, LoadedChunk, StoredChunk
-from qem_dask.codecs import chosen_codec, codec_for
-from qem_dask.codecs.base import Chunk, EncodedChunk, Encoding
-from qem_dask.codecs.kernels import DamagedRunError
+from qem_dask.codecs.base import Chunk, EncodedChunk, Encoding, chosen_codec, codec_for
+from qem_dask.codecs.kernels import DamagedStreamError
 from qem_dask.errors import DamagedFileError, OutputError, UsageError, damaged
 from qem_dask.format import envelope
 from qem_dask.format.calibration import Quantities
@@ -116,7 +115,7 @@ class ChunkReader(Reader):
         frames = self.read(self.chunks[index].frame_range, allocate)
         if isinstance(frames.chunks[0], LoadedChunk):
             return frames.chunks[0]
-        return backend.hold(self.encoding, frames, backend.arena(1))
+        return backend.load(self.encoding, frames, backend.arena(1))
 
     def for_backend(self, index: int, allocate: Allocator) -> StoredChunk | LoadedChunk:
         """Return a chunk in the form in which a backend decodes it."""
@@ -129,7 +128,7 @@ class ChunkReader(Reader):
         """Return the index of the chunk that holds a frame."""
         return bisect_right(self.chunks, frame, key=attrgetter("first")) - 1
 
-    def damage(self, error: DamagedRunError) -> DamagedFileError:
+    def damage(self, error: DamagedStreamError) -> DamagedFileError:
         """Turn a decoder's error into one that names the file and the scan positions."""
         return self.loss(self.chunks[self.chunk_holding(error.frame)].frame_range, error)
 
@@ -311,11 +310,11 @@ class EncodedSource(Source):
 
     def _omissions_in(self, header: Header, name: object) -> Origin:
         """List what a copy lacks: this source's omissions, and dropped metadata."""
-        held = list(_contents(Description.of(header), name))
+        in_copy = list(_contents(Description.of(header), name))
         omissions = [
             f"{item[0]} of {Path(self.name).name}"
             for item in _contents(self.description, self.name)
-            if item not in held
+            if item not in in_copy
         ]
         origin = self.description.origin or Origin()
         must_keep = (*origin.must_keep, *([self.name] if omissions else []))

@@ -17,8 +17,7 @@ from typing import BinaryIO
 import numpy as np
 
 from qem_dask.backends.frames import CodedFrames, StoredChunk
-from qem_dask.codecs import UnsupportedCodecError
-from qem_dask.codecs.base import Chunk, checksum
+from qem_dask.codecs.base import Chunk, UnsupportedCodecError, checksum
 from qem_dask.errors import DamagedFileError, SourceError, UsageError, damaged
 from qem_dask.format import envelope
 from qem_dask.format.envelope import Description

@@ -11,7 +11,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from qem_dask.backends.choice import get_backend
-from qem_dask.codecs import codec_for
+from qem_dask.codecs.base import codec_for
 from qem_dask.codecs.base import Encoding
 from qem_dask.codecs.standard import STANDARD
 from qem_dask.errors import EmbeddedMismatchError, SourceError, escaped

@@ -328,8 +328,8 @@ class Source(ABC):
         """
         encoding = header.encoding
         if (encoding.shape, encoding.dtype) != (self.shape, self.dtype):
-            held, wanted = (f"{shape_text(each.shape)} {each.dtype}" for each in (encoding, self))
-            raise self.mismatch(name, f"it holds {held}, the source {wanted}.")
+            found, wanted = (f"{shape_text(each.shape)} {each.dtype}" for each in (encoding, self))
+            raise self.mismatch(name, f"it holds {found}, the source {wanted}.")
         # An array has no mask of its own to compare.
         if self.path and (differing := np.argwhere(encoding.valid != self.valid)).size:
             raise self.mismatch(

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from qem_dask.codecs.tables import BLOCK_FRAMES
+from qem_dask.codecs.constants import BLOCK_FRAMES
 from qem_dask.errors import DiskFullError
 from qem_dask.sources.stored import Arranged, Mosaic, Piece, Stored, StridedArray, dense_strides, nesting_of
 from qem_dask.util.memory import MIB, split_range

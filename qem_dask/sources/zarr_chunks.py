@@ -54,7 +54,8 @@ class StoreChunks(NamedTuple):
             raise SourceError(
                 f"{store / name} has chunks of no size. Copy it again from where it was written."
             )
-        grid, key = chunk_counts(array.shape, shards or lengths), _key_pattern(name, metadata)
+        grid = chunk_counts(array.shape, shards or lengths)
+        key = _key_pattern(name, metadata)
         places = {found[0]: list(map(int, found.groups())) for found in map(key.fullmatch, files) if found}
         places = {inner: place for inner, place in places.items() if all(map(operator.lt, place, grid))}
         if not places:
@@ -68,8 +69,10 @@ class StoreChunks(NamedTuple):
         cells = np.array(list(places.values()), np.int64)
         if shards:
             inner_grid = chunk_counts(shards, lengths)
-            held = [_cells_in_shard(files[inner], inner_grid, metadata) for inner in places]
-            cells = np.concatenate([shard * inner_grid + own for shard, own in zip(cells, held, strict=True)])
+            inner_cells = [_cells_in_shard(files[inner], inner_grid, metadata) for inner in places]
+            cells = np.concatenate(
+                [shard * inner_grid + own for shard, own in zip(cells, inner_cells, strict=True)]
+            )
             cells = cells[(cells < chunk_counts(array.shape, lengths)).all(axis=1)]
         has_fill = metadata.get("fill_value") is not None
         return cls(store / name, array.shape, lengths, array.dtype.itemsize, cells, set(places), has_fill)
@@ -96,6 +99,7 @@ class StoreChunks(NamedTuple):
             cells = cells[cells[:, axis] == arrangement.channel // self.lengths[axis]]
         present = np.zeros([self.grid[axis] for axis in scan_axes], bool)
         tiles, counts = np.unique(np.ravel_multi_index(cells.T[scan_axes], present.shape), return_counts=True)
+        # The chunks that are there are the first ones, without a gap.
         stops_short = np.ravel_multi_index(self.cells.T, self.grid).max(initial=-1) == len(self.cells) - 1
         may_be_blank = self.has_fill_value and not stops_short
         needed = 1 if may_be_blank else math.prod(self.grid[axis] for axis in arrangement.axes[-2:])

@@ -13,14 +13,14 @@ from qem_files import body_of, header_of, join, rehash, split
 
 import qem_dask
 from qem_dask import DamagedFileError
-from qem_dask.codecs import base, tables
+from qem_dask.codecs import base, standard
 
 CONFORMANCE = ["u8-interval-boundary", "u16-multiple-chunks", "float32-special-bits"]
 
 
 @pytest.fixture
-def sound(tmp_path):
-    return qem_dask.convert(poisson((3, 200, 9, 10)), tmp_path / "sound.qem", scan_sampling_a=0.5).output
+def valid_file(tmp_path):
+    return qem_dask.convert(poisson((3, 200, 9, 10)), tmp_path / "valid.qem", scan_sampling_a=0.5).output
 
 
 def edited(header, path, value=None, delete=False):
@@ -59,7 +59,7 @@ def test_our_writer_reproduces_the_conformance_bodies(shared, backend_name, name
 
 def test_the_frequency_table_is_the_formats(shared):
     table = json.loads((shared / "qem/rans-tables-v1.json").read_text())
-    assert tables.frequencies().tolist() == table["frequencies"]
+    assert standard.frequencies().tolist() == table["frequencies"]
 
 
 def test_all_nine_invalid_metadata_cases_are_refused(shared, tmp_path):
@@ -75,7 +75,7 @@ def test_all_nine_invalid_metadata_cases_are_refused(shared, tmp_path):
 
 def test_a_wrong_logical_digest_is_refused(shared, tmp_path):
     header, body = split(shared / "qem/conformance/float32-special-bits.qem")
-    with pytest.raises(DamagedFileError, match="its values have SHA-256"):
+    with pytest.raises(DamagedFileError, match=r"bad\.qem.*SHA-256"):
         qem_dask.validate(join(tmp_path / "bad.qem", header | {"logical_sha256": "0" * 64}, body))
 
 
@@ -124,24 +124,24 @@ XML = "<!DOCTYPE a><a/>"
         ),
     ],
 )  # fmt: skip
-def test_a_header_that_breaks_a_rule_is_refused(sound, path, value, cause):
-    header, body = split(sound)
-    with pytest.raises(DamagedFileError, match=rf"sound\.qem.*{cause}"):
-        qem_dask.open(join(sound, edited(header, path, value), body))
+def test_a_header_that_breaks_a_rule_is_refused(valid_file, path, value, cause):
+    header, body = split(valid_file)
+    with pytest.raises(DamagedFileError, match=rf"valid\.qem.*{cause}"):
+        qem_dask.open(join(valid_file, edited(header, path, value), body))
 
 
 @pytest.mark.parametrize("text", [b'{"a":1,"a":1}', b'{"a":NaN}', b"[]", b"{}\0", b"\xff", b"[" * 10**5])
-def test_a_header_must_be_strict_json(sound, text):
-    with pytest.raises(DamagedFileError, match="the header"):
-        qem_dask.open(join(sound, text, body_of(sound)))
+def test_a_header_must_be_strict_json(valid_file, text):
+    with pytest.raises(DamagedFileError, match=r"valid\.qem.*header"):
+        qem_dask.open(join(valid_file, text, body_of(valid_file)))
 
 
-def test_a_described_sample_is_accepted(sound):
-    header, body = split(sound)
+def test_a_described_sample_is_accepted(valid_file):
+    header, body = split(valid_file)
     estimate = {"method": "nominal", "value": 200, "unit": "angstrom", "region": {"point": [1, 2]}}
     film = {"role": "film", "zone_axis": [1, 1, 0], "thickness_estimates": [estimate]}
     sample = {"provenance": "notes", "components": {"film": film}, "components_in_view": ["film"]}
-    scan = qem_dask.open(join(sound, edited(header, (*SCIENTIFIC, "sample"), sample), body))
+    scan = qem_dask.open(join(valid_file, edited(header, (*SCIENTIFIC, "sample"), sample), body))
     assert scan.metadata["sample"] == sample
 
 
@@ -155,18 +155,18 @@ def test_a_described_sample_is_accepted(sound):
         (5, 0, "spatial sum"),
     ],
 )
-def test_validate_finds_damage_that_has_right_checksums(sound, backend_name, array, position, cause):
-    header, body = split(sound)
+def test_validate_finds_damage_that_has_right_checksums(valid_file, backend_name, array, position, cause):
+    header, body = split(valid_file)
     body[header["chunks"][0]["arrays"][array]["offset"] + position] ^= 0x41
-    with pytest.raises(DamagedFileError, match=rf"sound\.qem.*{cause}"):
-        qem_dask.validate(rehash(sound, header, body), backend=backend_name)
+    with pytest.raises(DamagedFileError, match=rf"valid\.qem.*{cause}"):
+        qem_dask.validate(rehash(valid_file, header, body), backend=backend_name)
 
 
 def test_a_value_too_large_for_uint8_is_refused(tmp_path, backend_name):
     path = qem_dask.convert(np.full((2, 2, 3, 3), 256, np.uint16), tmp_path / "wide.qem").output
     header, body = split(path)
     join(path, header | {"dtype": "uint8", "metadata": {}}, body)
-    with pytest.raises(DamagedFileError, match="too large for uint8"):
+    with pytest.raises(DamagedFileError, match=r"wide\.qem.*uint8"):
         qem_dask.open(path, backend=backend_name)[0, 0]
 
 
@@ -175,8 +175,8 @@ def test_sums_wider_than_they_need_be_are_valid(tmp_path):
     header, body = split(path)
     *_, words, boundaries, widths = header["chunks"][0]["arrays"]
     width = body[widths["offset"]]
-    sums = oracle.unpack_run(width, bytes(body[words["offset"] :][: 2 * words["count"]]), 16)
-    widened = oracle.pack_run([*sums, 2**31])[1][:-4]
+    sums = oracle.unpack_sums(width, bytes(body[words["offset"] :][: 2 * words["count"]]), 16)
+    widened = oracle.pack_sums([*sums, 2**31])[1][:-4]
     body[words["offset"] :] = 2 * widened + np.array([0, 16, 32], "<u8").tobytes() + bytes([32, 32])
     words["count"], boundaries["offset"], widths["offset"] = 32, words["offset"] + 128, words["offset"] + 152
     rehash(path, header | {"bytes": len(body)}, body)

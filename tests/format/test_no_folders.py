@@ -1,6 +1,7 @@
 """A header names no folder of the source, however its files were reached, and whoever wrote the first one."""
 
 import base64
+import hashlib
 import json
 import os
 import shutil
@@ -15,9 +16,6 @@ from qem_files import flip_bit, header_of, join, split
 from systems import needs_symlinks
 
 import qem_dask
-from qem_dask.metadata.selection import Selection
-from qem_dask.sources import open_source
-from qem_dask.sources.qem import open_header
 
 SCAN, SECRET = counts(4, 4), "patient_0042"
 
@@ -35,6 +33,15 @@ def assert_no_folder(copy):
     files = header["scientific_metadata"]["extensions"]["qem_dask"].get("embedded", [])
     text = json.dumps(header) + str([zlib.decompress(base64.b64decode(file["data"])) for file in files])
     assert (SECRET in text, copy.parent.name in text) == (False, False)
+
+
+def location_in(copy):
+    return header_of(copy)["scientific_metadata"]["extensions"]["qem_dask"]["location"]
+
+
+def digest_of(path):
+    """Compute `location` as docs/reference/format.md specifies it."""
+    return hashlib.sha256(json.dumps(os.path.realpath(path)).encode()).hexdigest()
 
 
 def move_shard(master, number, folder, link):
@@ -61,12 +68,10 @@ def test_a_copy_and_what_is_made_from_it(master, tmp_path):
 
 
 def test_the_digest_tells_one_place_from_another(master, tmp_path):
-    location = open_header(qem_dask.convert(master).output).origin.location
     elsewhere = shutil.copytree(master.parent, tmp_path / "elsewhere") / master.name
-    assert [open_source(each, Selection()).location == location for each in (master, elsewhere)] == [
-        True,
-        False,
-    ]
+    here, there = (location_in(qem_dask.convert(each).output) for each in (master, elsewhere))
+    assert (here, there) == (digest_of(master), digest_of(elsewhere))
+    assert here != there
 
 
 @pytest.mark.parametrize(
@@ -108,4 +113,4 @@ def test_an_older_file_loses_its_folders_when_it_is_written_anew(master, tmp_pat
     qem_dask.amend(old, note="kept")
     for copy in (old, new):
         assert_no_folder(copy)
-        assert open_header(copy).origin.location == open_source(master, Selection()).location
+        assert location_in(copy) == digest_of(master)

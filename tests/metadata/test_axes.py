@@ -76,7 +76,7 @@ def test_megavolts_in_a_file(tmp_path):
 def test_an_impossible_voltage_cannot_be_given(tmp_path, voltage):
     copy = qem_dask.convert(SCAN, tmp_path / "scan.qem").output
     for call in (partial(qem_dask.convert, SCAN, dry=True), partial(qem_dask.amend, copy)):
-        with pytest.raises(qem_dask.UsageError, match=r"must be from 0\.5 to 5000 kV"):
+        with pytest.raises(qem_dask.UsageError, match=r"--voltage-kv.*0\.5.*5000"):
             call(voltage_kv=voltage)
 
 

@@ -57,7 +57,7 @@ def test_copies_and_exports_carry_them_on(source, tmp_path):
 
 @pytest.mark.parametrize("given", [{"rotation_deg": np.nan}, {"rotation_deg": "left"}, {"mirrored": "no"}])
 def test_what_is_no_orientation(source, given):
-    with pytest.raises(UsageError, match="must be"):
+    with pytest.raises(UsageError, match=r"rotation-deg|mirrored"):
         qem_dask.convert(source, **given)
 
 

@@ -151,7 +151,7 @@ def test_an_export_never_replaces_the_original(folder):
         qem_dask.export(qem_dask.convert(source, channel=0).output, source, overwrite=True)
 
 
-def test_notes_may_name_either_file_of_a_pair(folder):
+def test_a_dataset_yaml_may_name_either_file_of_a_pair(folder):
     entry = "{a: {master: scan_x3_y2.raw, scan_sampling_A: [2, 2]}}"
     (folder / "dataset.yaml").write_text(f"{{schema: quantem.dataset/2, files: {entry}}}")
     assert qem_dask.open(write_empad(folder / "scan.xml", WIDE)).calibration.scan_sampling_a == (2, 2)
@@ -386,3 +386,9 @@ class TestRealFiles:
         assert_comes_back(
             path, data.reshape(*shape or data.shape[:2], *data.shape[-2:]), tmp_path, scan_shape=shape
         )
+
+
+def test_a_qem_is_recognised_under_the_suffix_of_another_format(tmp_path):
+    misnamed = qem_dask.convert(SCAN, tmp_path / "scan.qem").output.rename(tmp_path / "scan.npy")
+    assert qem_dask.info(misnamed)["kind"] == "qem"
+    assert np.array_equal(qem_dask.open(misnamed)[...], SCAN)

@@ -104,11 +104,11 @@ def test_falling_coordinates_give_the_same_scan(labelled, tmp_path, flipped):
     assert (record["operation"], record["axes"]) == ("axis_reversal", [DIMS[axis] for axis in flipped])
 
 
-@pytest.mark.parametrize(("flipped", "dialect"), list(itertools.product(FLIPS, ["hspy", "emd"])))
-def test_negative_steps_in_hdf5(tmp_path, flipped, dialect):
+@pytest.mark.parametrize(("flipped", "convention"), list(itertools.product(FLIPS, ["hspy", "emd"])))
+def test_negative_steps_in_hdf5(tmp_path, flipped, convention):
     signed = [(name, -step if at in flipped else step, unit) for at, (name, step, unit) in enumerate(AXES)]
-    path, stored = tmp_path / f"scan.{dialect}", np.flip(SCAN, flipped)
-    if dialect == "hspy":
+    path, stored = tmp_path / f"scan.{convention}", np.flip(SCAN, flipped)
+    if convention == "hspy":
         write_hspy(path, stored, [(*axis, at < 2) for at, axis in enumerate(signed)], chunks=(2, 2, 3, 3))
     else:
         write_emd(path, stored, signed)

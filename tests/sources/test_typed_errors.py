@@ -10,7 +10,7 @@ from detectors import write_blockfile, write_dm, write_empad, write_merlin, writ
 from layouts import DATA, by_frame, counts, edit, write_file, write_nxmx
 
 import qem_dask
-from qem_dask.errors import IncompleteSourceError, SourceError
+from qem_dask import IncompleteSourceError, SourceError
 
 SCAN = counts(4, 4, detector=(8, 8))
 

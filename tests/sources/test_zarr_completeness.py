@@ -10,7 +10,7 @@ from layouts import assert_converts, assert_refused, counts, processing_of
 from systems import make_pipe, needs_pipes, needs_symlinks
 
 import qem_dask
-from qem_dask.errors import IncompleteSourceError
+from qem_dask import IncompleteSourceError
 from qem_dask.metadata.selection import Selection
 from qem_dask.sources import open_source
 

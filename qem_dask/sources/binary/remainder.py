@@ -86,8 +86,8 @@ def write_remainder(content: bytes, file: File, values: int) -> StridedArray:
             file, integer(about["offset"], "offset"), shape, strides, np.dtype(about["dtype"])
         )
         before, gaps, after = _byte_ranges(array, integer(about["bytes"], "bytes", array.extent.stop))
-        is_held = before.shape[1] + after.shape[1] <= len(content) and gaps.shape[1] <= _WIDEST_GAP
-        if not is_held or math.prod(shape) != values or min(shape) < 1:
+        fits = before.shape[1] + after.shape[1] <= len(content) and gaps.shape[1] <= _WIDEST_GAP
+        if not fits or math.prod(shape) != values or min(shape) < 1:
             raise ValueError
         with file.opened() as descriptor:
             os.ftruncate(descriptor, about["bytes"])
