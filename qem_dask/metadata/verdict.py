@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 from qem_dask.errors import SourceError
 from qem_dask.format.envelope import body_digest
+from qem_dask.storage.output import verdict_path as verdict_path  # noqa: F401  # FORWARD
+from qem_dask.storage.output import verdict_path
 from qem_dask.storage.urls import Url
 
 ENDING = ".verified"
@@ -42,8 +44,3 @@ class Verdict(NamedTuple):
             verdict = cls(**json.loads(text))
             return verdict if verdict.body == body_digest(digests) else None
         return None
-
-
-def verdict_path(path: Path) -> Path:
-    """Return the path of the record beside a .qem."""
-    return path.with_name(path.name + ENDING)
