@@ -11,8 +11,15 @@ import h5py
 import hdf5plugin
 import numpy as np
 
-from qem_dask.sources.hdf5.instrument import STEM_GROUP, STEM_SIZES
-from qem_dask.sources.hdf5.layouts import DATA, DETECTOR, NXEM_ENDING, SPECIFIC, stem_of
+from qem_dask.sources.hdf5.dectris import (
+    DATA,
+    DETECTOR,
+    NXEM_ENDING,
+    SPECIFIC,
+    STEM_GROUP,
+    STEM_SIZES,
+    stem_of,
+)
 from qem_dask.storage import system
 from qem_dask.storage.access import PRIVATE_FOLDER
 from qem_dask.storage.output import Output, new_token, remove

@@ -21,11 +21,18 @@ from qem_dask.format.calibration import Calibration, read_calibration
 from qem_dask.format.document import Description
 from qem_dask.format.embedded import PARTS
 from qem_dask.sources.hdf5.acquisition import EXPORT_MARK
-from qem_dask.sources.hdf5.instrument import NXEM_GROUP, NXEM_LINK, NXEM_SIZES, STEM_SIZES, read_companion
-from qem_dask.sources.hdf5.inventory import walk
-from qem_dask.sources.hdf5.layouts import DETECTOR, NXEM_ENDING
-from qem_dask.sources.hdf5.omissions import shards_with_more_than_frames
+from qem_dask.sources.hdf5.dectris import (
+    DETECTOR,
+    NXEM_ENDING,
+    NXEM_GROUP,
+    NXEM_LINK,
+    NXEM_SIZES,
+    STEM_SIZES,
+    read_companion,
+)
+from qem_dask.sources.hdf5.inventory import as_text, walk
 from qem_dask.sources.hdf5.opening import HDF5_ERRORS
+from qem_dask.sources.hdf5.skeleton import shards_with_more_than_frames
 from qem_dask.util.fields import naming_damage, whole_number
 from qem_dask.util.memory import Mask
 from qem_dask.util.text import escaped
@@ -105,12 +112,14 @@ class Restored:
         buffer = io.BytesIO(self._master)
         try:
             with h5py.File(buffer, "r+") as file:
-                links = [path for path, item in walk(file) if isinstance(item, h5py.ExternalLink)]
-                for path in links:
-                    del file[path]
-                for name, item in list(walk(file["entry/data"])) if "entry/data" in file else ():
-                    if name and "/" not in name and (_FRAME_NAME.fullmatch(name) or _is_emptied(item)):
-                        del file["entry/data"][name]
+                for entry in list(walk(file)):
+                    if isinstance(entry.target, tuple):  # an external link
+                        file.id.unlink(entry.path)
+                group = file.get("entry/data", {})
+                for name in list(group):
+                    is_hard = isinstance(group.get(name, getlink=True), h5py.HardLink)
+                    if _FRAME_NAME.fullmatch(as_text(name)) or (is_hard and _is_emptied(group[name])):
+                        del group[name]
         except HDF5_ERRORS:
             return io.BytesIO()
         return buffer

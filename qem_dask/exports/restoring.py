@@ -27,7 +27,7 @@ from qem_dask.reports import ExportReport
 from qem_dask.sources import open_source
 from qem_dask.sources.binary.remainder import write_remainder
 from qem_dask.sources.encoded import EncodedSource
-from qem_dask.sources.hdf5.shards import Shard
+from qem_dask.sources.hdf5.reader import Shard
 from qem_dask.sources.qem import qem_source
 from qem_dask.sources.staging import copy_tile, is_scattered, scratch_tiles
 from qem_dask.sources.stored import Arranged, IndexedArray, Stored, write_slots

@@ -20,13 +20,11 @@ from qem_dask.format.paths import ELSEWHERE
 from qem_dask.metadata.selection import Selection
 from qem_dask.sources.encoded import EncodedSource
 from qem_dask.sources.hdf5.checked import CheckedDataset
-from qem_dask.sources.hdf5.discovery import Recording, discover
-from qem_dask.sources.hdf5.inventory import take_inventory, walk
-from qem_dask.sources.hdf5.layouts import DATA, find_layout
-from qem_dask.sources.hdf5.omissions import shard_skeletons
-from qem_dask.sources.hdf5.opening import open_hdf5
-from qem_dask.sources.hdf5.shards import Shard
-from qem_dask.sources.hdf5.skeleton import set_own_values
+from qem_dask.sources.hdf5.dectris import DATA
+from qem_dask.sources.hdf5.discovery import Recording, discover, find_layout
+from qem_dask.sources.hdf5.inventory import as_text, read_inventory, take_inventory, walk
+from qem_dask.sources.hdf5.reader import Shard
+from qem_dask.sources.hdf5.skeleton import set_own_values, shard_skeletons
 from qem_dask.sources.hdf5.virtual import UnsupportedMappingError, selected_slots
 from qem_dask.sources.stored import Arranged, write_slots
 from qem_dask.storage.access import PRIVATE_FILE
@@ -135,7 +133,7 @@ class Hdf5Files:
             if name in self._own:
                 with dectris.writing_hdf5(path, "r+") as file:
                     set_own_values(file, self._own[name])
-        if self._is_skeleton:
+        if self._is_skeleton and not self._inventory.arrays:
             with dectris.writing_hdf5(staging / places[-1], "r+") as file:
                 self._give_shape(file, selection)
         recording = _recording_of(staging / places[-1], selection, staging)
@@ -207,10 +205,12 @@ class Hdf5Files:
     def _give_shape(self, file: h5py.File, selection: Selection) -> None:
         """To the frames' data set, if the skeleton has no array with a shape."""
         fields = self._copy.scientific["source_metadata"]
-        for name, empty in () if self._inventory.arrays else list(walk(file)):
-            is_empty = isinstance(empty, h5py.Dataset) and empty.shape is None
+        for path, handle, _ in list(walk(file)):
+            name = as_text(path)
+            is_empty = isinstance(handle, h5py.h5d.DatasetID) and handle.shape is None
             found = _ARRAY_TEXT.fullmatch(str(fields.get(name)))
             if is_empty and found and name == (selection.dataset or name).strip("/"):
+                empty = h5py.Dataset(handle)
                 attributes = {key: (empty.attrs[key], empty.attrs.get_id(key).dtype) for key in empty.attrs}
                 del file[name]
                 made = dectris.new_frames(file, tuple(map(int, found[1].split("x"))), empty.dtype, name)
@@ -255,8 +255,7 @@ def name_inside(copy: str, name: str) -> str:
 
 
 def _recording_of(master: Path, selection: Selection, staging: Path) -> Recording:
-    with open_hdf5(master) as file:
-        inventory = take_inventory(file)
+    inventory = read_inventory(master)
     layout = find_layout(master, inventory, selection.dataset)
     recording = discover(SourceFile.at(master), inventory, layout, selection)
     paths = (array.file.path for array in recording.arrays)

@@ -200,7 +200,7 @@ def test_names_stay_on_one_line_and_can_be_typed_as_shown(tmp_path):
 @pytest.mark.slow
 @meets_a_hang
 def test_a_damaged_heap_of_text_does_not_hang_one_conversion(tmp_path, monkeypatch):
-    monkeypatch.setattr("qem_dask.execution.isolation.PATIENCE_SECONDS", 5)
+    monkeypatch.setattr("qem_dask.execution.isolation.CPU_LIMIT_SECONDS", 5)
     master = write_acquisition(tmp_path, SCAN)
     edit(shard_of(master, 1), {"entry@NX_class": "NXentry", "entry/data@NX_class": "NXdata"})
     flip_after(shard_of(master, 1), b"GCOL", 73, 0)
@@ -211,7 +211,7 @@ ORPHANING = """
 import functools, sys
 from qem_dask.execution.isolation import isolated
 orphan = f"import os; os.symlink(str(os.getpid()), {sys.argv[1]!r}); os.kill(os.getppid(), 9)"
-isolated("scan.h5", functools.partial(exec, orphan + "\\nwhile True: pass"), patience=0.02)
+isolated("scan.h5", functools.partial(exec, orphan + "\\nwhile True: pass"), time_factor=0.02)
 """
 
 

@@ -10,8 +10,7 @@ from acquisitions import shard_of, write_acquisition
 from layouts import BSLZ4, DATA, assert_converts, assert_refused, by_frame, counts, flat, write_file
 
 import qem_dask
-from qem_dask.sources.hdf5.chunk_index import read_chunk_index
-from qem_dask.sources.hdf5.shards import describe_array
+from qem_dask.sources.hdf5.reader import describe_array, read_chunk_index
 from qem_dask.storage.files import SourceFile
 
 SCAN = counts(4, 4, detector=(9, 11))  # three elements are left over after the last block

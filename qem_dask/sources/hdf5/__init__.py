@@ -1,8 +1,8 @@
-"""Dectris acquisitions, and any other HDF5 file that holds frames."""
+"""Read Dectris acquisitions, and any other HDF5 file that holds frames."""
 
 from qem_dask.sources import Family
-from qem_dask.sources.hdf5.layouts import stem_of
-from qem_dask.sources.hdf5.preflight import find_scans, open_guarded, preflight
+from qem_dask.sources.hdf5.acquisition import claims, open_guarded
+from qem_dask.sources.hdf5.dectris import stem_of
+from qem_dask.sources.hdf5.folders import find_scans, preflight
 
-# It comes last and claims everything, since it has the words for a file that is missing or unknown.
-FAMILY = Family(100, lambda path: True, open_guarded, find_scans, stem_of, preflight)
+FAMILY = Family(100, claims, open_guarded, find_scans, stem_of, preflight)

@@ -1,14 +1,17 @@
-"""Opening an HDF5 acquisition: from the file that a user names to a `Source`."""
+"""Open an HDF5 acquisition: from the file that a user names to a `RawSource`."""
 
 import math
 import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from qem_dask.errors import IncompleteSourceError, SourceError
+from qem_dask.errors import IncompleteSourceError, QemError, SourceError
+from qem_dask.execution.isolation import LibraryCrashError, isolated
 from qem_dask.metadata.selection import (
     Declared,
     Raster,
@@ -18,38 +21,45 @@ from qem_dask.metadata.selection import (
     settle_scan_shape,
 )
 from qem_dask.sources.arrays import ArrayReader, array_reference
-from qem_dask.sources.hdf5.discovery import Gap, Recording, discover
-from qem_dask.sources.hdf5.instrument import (
+from qem_dask.sources.hdf5.dectris import (
+    MASTER_ENDING,
+    NXEM_ENDING,
     Companion,
     companion_paths,
+    files_named_in,
     is_arina,
+    master_beside,
     master_calibration,
     planned_frames,
     read_companion,
     read_mask,
-)
-from qem_dask.sources.hdf5.inventory import Inventory, take_inventory
-from qem_dask.sources.hdf5.layouts import (
-    MASTER_ENDING,
-    Layout,
-    files_named_in,
-    find_layout,
-    master_beside,
     shard_stem,
     shards_named_like,
+    stem_of,
 )
-from qem_dask.sources.hdf5.omissions import find_omissions, own_attachments, shard_fields
-from qem_dask.sources.hdf5.opening import missing_file, open_hdf5
-from qem_dask.sources.hdf5.reader import ALLOW_INCOMPLETE_HINT, ShardReader, never_written
+from qem_dask.sources.hdf5.discovery import Layout, Recording, discover, find_layout
+from qem_dask.sources.hdf5.inventory import Inventory, read_inventory
+from qem_dask.sources.hdf5.opening import bytes_past_end, missing_file
+from qem_dask.sources.hdf5.reader import (
+    ALLOW_INCOMPLETE_HINT,
+    FrameArray,
+    Gap,
+    Shard,
+    ShardReader,
+    never_written,
+)
 from qem_dask.sources.hdf5.reference import opened_by_hdf5, reference_of
-from qem_dask.sources.hdf5.shards import Shard
-from qem_dask.sources.raw import Attachment, RawSource, processing_record
+from qem_dask.sources.hdf5.skeleton import own_attachments, shard_fields
+from qem_dask.sources.raw import Attachment, Omission, RawSource, processing_record
 from qem_dask.sources.reader import Reader
 from qem_dask.storage.files import SourceFile
 from qem_dask.util.fields import Json
 from qem_dask.util.memory import Mask
-from qem_dask.util.text import counted, escaped, shape_text
+from qem_dask.util.text import counted, escaped, listed, shape_text
 
+_FILES_PER_TIME_LIMIT = 200
+_HEAP, _END_BYTES, _SHARD_END_BYTES = b"GCOL\x01\0\0\0", 2**21, 2**15
+_survived: set[SourceFile] = set()
 # Planning indexes this many of the last frames, where an aborted run lacks some. Tasks do the rest.
 _FRAMES_INDEXED_EARLY = 20_000
 _MOST_PROBLEMS_SHOWN = 40
@@ -57,10 +67,65 @@ _FLYBACK_COLUMNS = 2  # or an eighth of a row
 EXPORT_MARK = "exported_by_qem_dask"  # an attribute of the root
 
 
+def claims(path: Path) -> bool:
+    """Claim every file that no other format has: HDF5's errors explain a missing or unknown file too."""
+    return True
+
+
+def open_guarded(path: Path, selection: Selection) -> RawSource:
+    """HDF5 trusts the heaps that hold text and virtual mappings, and damage there can crash or hang it.
+
+    Starting the scout takes time, so files without a heap, such as a detector's, are opened at once.
+    """
+    others = (
+        *shards_named_like([path]),
+        *(path.with_name(stem_of(path) + end) for end in (NXEM_ENDING, ".h5")),
+    )
+    suspects = frozenset(map(SourceFile.at, filter(_has_heap, {path, *others})))
+    if not suspects <= _survived:
+        try:
+            isolated(path, partial(_try_opening, path, selection), time_factor(path))
+            _survived.update(suspects)
+        except LibraryCrashError:
+            raise
+        except QemError:  # opening it says the same
+            pass
+    return open_acquisition(path, selection)
+
+
+def _has_heap(path: Path) -> bool:
+    """It lies where the file ended when the heap was made: as a rule, before the frames or after them."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                is_shard, size = shard_stem(path), os.fstat(file.fileno()).st_size
+                start = file.read(length := _SHARD_END_BYTES if is_shard else _END_BYTES)
+                file.seek(max(size - length, file.tell()))
+                return _HEAP in start or _HEAP in file.read()
+    return False
+
+
+def time_factor(path: Path) -> float:
+    with suppress(OSError):
+        return 1 + len(os.listdir(path.parent)) / _FILES_PER_TIME_LIMIT
+    return 1
+
+
+def _try_opening(path: Path, selection: Selection) -> None:
+    open_with_attachments(path, selection)
+
+
+def open_with_attachments(path: Path, selection: Selection) -> RawSource:
+    """Open an acquisition and read its attachments: all that a conversion asks of HDF5 but the frames."""
+    source = open_acquisition(path, selection)
+    for attachment in source.attachments:
+        attachment.content()
+    return source
+
+
 def open_acquisition(path: Path, selection: Selection) -> RawSource:
     master = _check_entry_point(path, selection)
-    with open_hdf5(path) as file:
-        inventory = take_inventory(file)
+    inventory = read_inventory(path)
     is_export = f"@{EXPORT_MARK}" in inventory.fields
     if is_export and selection.is_recorded:
         selection = Selection(mask=selection.mask)  # the choices were made before it was written
@@ -286,3 +351,69 @@ def _with_companion(source: RawSource, companion: Companion, declared: Declared)
     return replace(
         source, fields=source.fields | companion.fields, recorded=source.recorded | companion.recorded
     )
+
+
+# What a copy will lack, so that files must be kept
+
+
+def find_omissions(
+    master: Path, recording: Recording, kept: Sequence[Shard], companions: Sequence[Companion]
+) -> Iterator[Omission]:
+    yield from _frames_left(master, recording, kept)
+    yield from _data_sets_left(master, recording)
+    yield from _bytes_left(master, recording)
+    yield from _files_left(master, recording, companions)
+
+
+def _frames_left(master: Path, recording: Recording, kept: Sequence[Shard]) -> Iterator[Omission]:
+    taken: dict[FrameArray, list[Shard]] = {shard.array: [] for shard in recording.shards}
+    for shard in kept:
+        taken[shard.array].append(shard)
+    files = {array.file.path for array, shards in taken.items() if not _cover(shards, array)}
+    files |= set(recording.files) - set(recording.inventories)
+    files |= recording.assembly.partly_taken if recording.assembly else set()
+    if others := recording.arrangement.other_channels:
+        yield Omission(f"other channels ({listed(others)})", sorted({master, *files}))
+    elif files:
+        yield Omission("frames outside the converted scan", sorted(files))
+
+
+def _cover(shards: list[Shard], array: FrameArray) -> bool:
+    """Counting is not enough: a virtual data set may take one frame twice, and another not at all."""
+    if any(shard.frames == array.slots for shard in shards):
+        return True
+    taken = np.zeros(array.slots, bool)
+    for shard in shards:
+        taken[shard.slot :: shard.stride][: shard.frames] = True
+    return bool(taken.all())
+
+
+def _data_sets_left(master: Path, recording: Recording) -> Iterator[Omission]:
+    read = {array.location for array in recording.arrays}
+    used = read | recording.resolved
+    for path, inventory in recording.inventories.items():
+        # A master without frames is embedded whole. A skeleton has all but the arrays.
+        left = inventory.arrays if path != master or recording.has_frames_in(master) else ()
+        if unused := [f"/{name}" for name in left if (path, name) not in used]:
+            yield Omission(f"{listed(unused)} in {path.name}", [path])
+
+
+def _bytes_left(master: Path, recording: Recording) -> Iterator[Omission]:
+    """Find bytes that a skeleton cannot hold. A master without frames is embedded whole, with any such."""
+    for path in recording.inventories:
+        if (path != master or recording.has_frames_in(master)) and (surplus := bytes_past_end(path)):
+            yield Omission(
+                f"{counted(surplus, 'byte')} after the end of the HDF5 data in {path.name}", [path]
+            )
+
+
+def _files_left(master: Path, recording: Recording, companions: Sequence[Companion]) -> Iterator[Omission]:
+    known = {*recording.files, *(companion.path for companion in companions)}
+    links = {path: files_named_in(path, held) for path, held in recording.inventories.items()}
+    for path, linked in (links | {each.path: set(each.linked_files) for each in companions}).items():
+        if strangers := sorted(file for file in linked - known if os.path.exists(file)):
+            yield Omission(f"{counted(len(strangers), 'other file')} that {path.name} links to", strangers)
+            known.update(strangers)
+    # Whoever deletes an acquisition goes by the names, not by the links.
+    if strays := sorted(shards_named_like(recording.files) - known):
+        yield Omission(f"{counted(len(strays), 'more shard')} that {master.name} does not link to", strays)

@@ -1,19 +1,67 @@
-"""Reading a data set's values so that damage is an error, and never a fill value, old memory or a crash."""
+"""Read a data set's values so that damage is an error, and never a fill value, old memory or a crash.
 
+HDF5's filter plugins trust their input: a bad chunk can crash them, make them print, or leave old memory in a
+frame. Nor does HDF5 check how much a plugin returns. So this module undoes the common filters itself.
+"""
+
+import bz2
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+import struct
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
+import cramjam
 import h5py
 import numpy as np
 
-from qem_dask.sources.hdf5.filters import BadChunkError, filters_of, unfiltered
+from qem_dask import _native
+from qem_dask.codecs.constants import BITSHUFFLE_DEFAULT_BLOCK_BYTES
 from qem_dask.sources.stored import Box
-from qem_dask.util.memory import HostArray, Indices, split_range
+from qem_dask.util.memory import GIB, Bytes, HostArray, Indices, plain_bytes, split_range
 
 Origin = tuple[int, ...]
 _CHUNKS_AT_ONCE, _ABSENT_CHUNK_BYTES = 4096, 1024
+GZIP, SHUFFLE, CHECKSUM, SZIP = 1, 2, 3, 4
+BZIP2, LZF, BLOSC, LZ4, BITSHUFFLE, ZSTD, BLOSC2 = 307, 32000, 32001, 32004, 32008, 32015, 32026
+BITSHUFFLE_LZ4 = "bitshuffle+LZ4"
+_NAMES = {
+    GZIP: "gzip",
+    SHUFFLE: "shuffle",
+    CHECKSUM: "checksum",
+    SZIP: "szip",
+    BZIP2: "bzip2",
+    LZF: "LZF",
+    BLOSC: "Blosc",
+    LZ4: "LZ4",
+    ZSTD: "zstd",
+    BLOSC2: "Blosc2",
+}
+_BITSHUFFLE_NAMES = {0: "bitshuffle", 2: BITSHUFFLE_LZ4, 3: "bitshuffle+zstd"}
+_SHUFFLES = ("shuffle", "bitshuffle")
+# How the name that a file stores beside a filter's number begins.
+_STORED_NAMES = {
+    b"blosc2": BLOSC2,
+    b"blosc": BLOSC,
+    b"bzip2": BZIP2,
+    b"szip": SZIP,
+    b"deflate": GZIP,
+    b"shuffle": SHUFFLE,
+    b"fletcher32": CHECKSUM,
+    b"lzf": LZF,
+    b"HDF5 lz4": LZ4,
+    b"bitshuffle": BITSHUFFLE,
+    b"HDF5 zstd": ZSTD,
+    b"Zstandard": ZSTD,
+}
+_HEADER, _LENGTH = struct.Struct(">QI"), struct.Struct(">I")
+_VECTORS = _native.best_vectors()
+
+
+class BadChunkError(ValueError):
+    """Like h5py's own errors, it knows no file name."""
 
 
 class UnreadableChunkError(BadChunkError):
@@ -129,3 +177,190 @@ def bytes_to_read(dataset: h5py.Dataset) -> int:
     values = max(math.prod(dataset.shape or ()), math.prod(dataset.chunks or ()))
     absent = _chunk_count(dataset) - dataset.id.get_num_chunks() if dataset.chunks else 0
     return int(values * dataset.dtype.itemsize + absent * _ABSENT_CHUNK_BYTES)
+
+
+# Undoing filters
+
+
+class Filter(NamedTuple):
+    code: int
+    values: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        if self.code == BITSHUFFLE:
+            return _BITSHUFFLE_NAMES[self.values[4] if len(self.values) > 4 else 0]
+        return _NAMES.get(self.code, f"filter {self.code}")
+
+
+def filters_of(settings: Any, itemsize: int) -> tuple[Filter, ...]:
+    """Those of a data set's creation properties, in the order in which they were applied."""
+    filters = []
+    for code, _, values, name in map(settings.get_filter, range(settings.get_nfilters())):
+        fits = code == next((meant for start, meant in _STORED_NAMES.items() if name.startswith(start)), code)
+        if code == SHUFFLE:
+            fits &= values == (itemsize,)
+        elif code == GZIP:
+            fits &= len(values) == 1 and values[0] <= 9
+        elif code == BITSHUFFLE:
+            element, block, codec = (*values, 0, 0, 0, 0, 0)[2:5]
+            fits &= element == itemsize and not block % 8 and codec in _BITSHUFFLE_NAMES
+        if not fits:
+            raise BadChunkError(f"the settings of filter {code} do not fit its data")
+        filters.append(Filter(code, values))
+    return tuple(filters)
+
+
+def are_ours(filters: Sequence[Filter], size: int) -> bool:
+    """True if `unfiltered` needs no plugin for chunks of this size."""
+    return all(_decoder(*step) for step in _steps(filters, size))
+
+
+def unfiltered(stored: bytes, filters: Sequence[Filter], skipped: int, size: int) -> Bytes | None:
+    """Exactly `size` bytes, or BadChunkError. None if it seems sound, but only a plugin can go on."""
+    data = np.frombuffer(stored, np.uint8)
+    applied = [each for index, each in enumerate(filters) if not skipped >> index & 1]
+    # HDF5 skips only a filter that fails, which a shuffle never does. A writer may skip them all.
+    lacks_shuffle = any(each.name in _SHUFFLES and each not in applied for each in filters)
+    if lacks_shuffle and (applied or skipped.bit_count() == 1):
+        raise BadChunkError("its index says that one chunk was not shuffled")
+    try:
+        for each, before in reversed(list(_steps(applied, size))):
+            if not (decode := _decoder(each, before)):
+                _check_declared_sizes(each, data, before)
+                return None
+            data = decode(data)
+            _require(before in (None, data.size))
+    except (struct.error, zlib.error, OSError, cramjam.DecompressionError):
+        raise BadChunkError("a chunk does not decode") from None
+    _require(data.size == size)
+    return data
+
+
+def _steps(filters: Sequence[Filter], size: int | None) -> Iterator[tuple[Filter, int | None]]:
+    """Each filter with the size of what it was given, which after a compressor is unknown."""
+    for each in filters:
+        yield each, size
+        keeps_size = each.name in (*_SHUFFLES, "checksum")
+        size = size + 4 * (each.code == CHECKSUM) if size and keeps_size else None
+
+
+def _decoder(step: Filter, size: int | None) -> Callable[[Bytes], Bytes] | None:
+    if step.code == CHECKSUM:
+        return _without_checksum
+    if step.code == SHUFFLE:
+        return partial(_unshuffled_bytes, step.values[0])
+    if size is None:
+        return None
+    if step.code == BITSHUFFLE:
+        suits_kernels = step.values[2] in (1, 2, 4, 8) and not size % step.values[2] and size < GIB
+        return partial(_bitshuffle, step, size) if suits_kernels else None
+    return partial(_COMPRESSORS[step.code], size) if step.code in _COMPRESSORS else None
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise BadChunkError("a chunk does not decode to its size")
+
+
+def _check_declared_sizes(step: Filter, data: Bytes, size: int | None) -> None:
+    if step.code == BLOSC:
+        decoded, _, stored = struct.unpack_from("<III", data.data, 4)
+        _require(stored == data.size and size in (None, decoded))
+    elif step.code == BLOSC2:
+        _require(struct.unpack_from(">Q", data.data, 16)[0] == data.size)
+    elif step.code == SZIP:
+        _require(size in (None, struct.unpack_from("<I", data.data)[0]))
+
+
+def _without_checksum(data: Bytes) -> Bytes:
+    """Fletcher-32 over big-endian words. HDF5 writes a sum of 0 as 65,535, unless all words are 0."""
+    _require(data.size >= 4)
+    body, recorded = data[:-4], data[-4:].view("<u2")
+    running = np.cumsum(np.append(body, body[: body.size % 2] * 0).view(">u2"), dtype=np.uint64) % 65535
+    if [int(running[-1:].sum()), int(running.sum()) % 65535] != (recorded % 65535).tolist():
+        raise BadChunkError("a chunk fails its checksum")
+    return body
+
+
+def _unshuffled_bytes(itemsize: int, data: Bytes) -> Bytes:
+    result, whole = data.copy(), data.size - data.size % itemsize
+    for byte, plane in enumerate(data[:whole].reshape(itemsize, -1)):
+        result[byte:whole:itemsize] = plane
+    return result
+
+
+def _streamed(start: Callable[[], Any], size: int, data: Bytes) -> Bytes:
+    decoder = start()
+    result = decoder.decompress(data, size + 1)
+    _require(decoder.eof)
+    return np.frombuffer(result, np.uint8)
+
+
+def _zstd(size: int, data: Any) -> Bytes:
+    result = plain_bytes(size)
+    return result[: cramjam.zstd.decompress_into(data, result.data)]
+
+
+def _lzf(size: int, data: Bytes) -> Bytes:
+    result = plain_bytes(size)
+    _require(_native.decode_lzf(data, result) is None)
+    return result
+
+
+def _lz4(size: int, data: Bytes) -> Bytes:
+    result, (declared, block_bytes) = plain_bytes(size), _HEADER.unpack_from(data.data)
+    _require(declared == size and block_bytes)
+    starts = range(0, size, block_bytes)
+    for start, block in zip(starts, _blocks(data, len(starts), 0), strict=True):
+        room = result[start : start + block_bytes]
+        if block.size == room.size:  # it would not compress
+            room[:] = block
+        else:
+            _require(cramjam.lz4.decompress_block_into(block.data, room.data, room.size) == room.size)
+    return result
+
+
+def _bitshuffle(step: Filter, size: int, data: Bytes) -> Bytes:
+    """kernels/bitshuffle.h has the layout. Without a compressor there is no header, and no length."""
+    result, itemsize = plain_bytes(size), step.values[2]
+    omission = size % (8 * itemsize)
+    if step.name == "bitshuffle":
+        declared, block_bytes = data.size, sum(step.values[3:4]) * itemsize
+    else:
+        declared, block_bytes = _HEADER.unpack_from(data.data)
+    block_bytes = block_bytes or BITSHUFFLE_DEFAULT_BLOCK_BYTES
+    _require(declared == size and block_bytes < 2**31 and not block_bytes % (8 * itemsize))
+    layout = (size, block_bytes, itemsize, result, _VECTORS)
+    if step.name == BITSHUFFLE_LZ4:
+        zero, sizes = np.zeros(1, np.int64), np.array([data.size], np.int64)
+        _require(_native.unpack_frames(data, zero, sizes, zero, *layout) is None)
+        return result
+    planes = data[: size - omission]
+    if step.name != "bitshuffle":
+        blocks = _blocks(data, -(-(size - omission) // block_bytes), omission)
+        planes = _zstd(size - omission, b"".join(block.data for block in blocks)) if blocks else data[:0]
+    _require(planes.size == size - omission)
+    _native.unshuffle_bits(planes, *layout[1:])
+    result[planes.size :] = data[data.size - omission :]
+    return result
+
+
+def _blocks(data: Bytes, count: int, omission: int) -> list[Bytes]:
+    """They follow the header, each behind its length."""
+    blocks, at = [], _HEADER.size
+    for _ in range(count):
+        start = at + _LENGTH.size
+        at = start + _LENGTH.unpack_from(data.data, at)[0]
+        blocks.append(data[start:at])
+    _require(at + omission == data.size)
+    return blocks
+
+
+_COMPRESSORS: dict[int, Callable[[int, Bytes], Bytes]] = {
+    GZIP: partial(_streamed, zlib.decompressobj),
+    BZIP2: partial(_streamed, bz2.BZ2Decompressor),
+    LZF: _lzf,
+    LZ4: _lz4,
+    ZSTD: _zstd,
+}

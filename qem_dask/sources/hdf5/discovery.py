@@ -1,46 +1,157 @@
-"""Joining a file's data sets into one run of frames, and finding all that is wrong with it."""
+"""Find the frames of an HDF5 file: choose its data sets, join them in order, and note every gap."""
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import h5py
 import numpy as np
 
-from qem_dask.errors import IncompleteSourceError, SourceError
-from qem_dask.metadata.axes import PLAIN_ORDERS, Arrangement, Labels, arrange
-from qem_dask.metadata.selection import AS_STORED, Reading, Selection, check_frames, check_type
-from qem_dask.sources.hdf5 import virtual
-from qem_dask.sources.hdf5.assembly import Assembly, plain_assembly, virtual_assembly
-from qem_dask.sources.hdf5.checked import read_whole
+from qem_dask.errors import SourceError
+from qem_dask.metadata.axes import (
+    ASSUMED,
+    PLAIN_ORDERS,
+    Arrangement,
+    Labels,
+    arrange,
+    order_of,
+    says_it_is_a_scan,
+)
+from qem_dask.metadata.conventions import Tree, date_in, labels_of, main_array
+from qem_dask.metadata.selection import AS_STORED, Reading, Selection, as_raster, check_frames, check_type
+from qem_dask.sources.hdf5.assembly import Assembly, plain_assembly
+from qem_dask.sources.hdf5.checked import bytes_to_read, read_whole
+from qem_dask.sources.hdf5.dectris import DATA, DETECTOR, MASTER_ENDING, SPECIFIC, shard_stem
 from qem_dask.sources.hdf5.inventory import Inventory, take_inventory
-from qem_dask.sources.hdf5.layouts import DATA, Layout, candidates_text, dectris_labels, labels_in
 from qem_dask.sources.hdf5.opening import Location, linked_path, locate, missing_file, open_hdf5, open_object
-from qem_dask.sources.hdf5.shards import FrameArray, Shard, describe_array
-from qem_dask.sources.stored import counts_type
+from qem_dask.sources.hdf5.reader import FrameArray, Gap, Shard, describe_array
+from qem_dask.sources.hdf5.virtual import (
+    FoundDataset,
+    ShardResolver,
+    VirtualDataset,
+    unsupported,
+    virtual_assembly,
+)
 from qem_dask.storage.files import SourceFile
-from qem_dask.util.fields import Json, whole_number
-from qem_dask.util.memory import Indices, runs_in
-from qem_dask.util.text import ranges_text, shape_text
+from qem_dask.util.fields import Json, text, whole_number
+from qem_dask.util.memory import MIB, HostArray
+from qem_dask.util.text import listed, shape_text
 
 IMAGE_IDS = "entry/data/image_id"
 _RUNS_OF_FRAMES = [tuple(order.split(",")) for order in (*PLAIN_ORDERS, "frame,channel,ky,kx")]
-_DEEPEST_NESTING = 8  # of virtual data sets
+_MEMBER = re.compile(r"entry/data/data_(\d{6,})")
+_MOST_CHANNELS = 4  # thresholds of a detector
+_MOST_LABEL_BYTES = 64 * MIB
 
 
-class Gap(NamedTuple):
-    """Frames are missing from `frame` on. An aborted run can be converted up to the first gap."""
+# Choosing the data sets
 
-    frame: int
-    problem: str
-    is_damage: bool = False  # something is there, but wrong, so waiting will not bring those frames
 
-    @classmethod
-    def from_error(cls, frame: int, error: SourceError) -> "Gap":
-        return cls(frame, str(error), is_damage=not isinstance(error, IncompleteSourceError))
+class Layout(NamedTuple):
+    datasets: list[str]  # joined in this order
+    is_dectris: bool
+
+
+def find_layout(path: Path, inventory: Inventory, dataset: str | None) -> Layout:
+    members = sorted((int(match[1]), match[0]) for match in map(_MEMBER.fullmatch, inventory.fields) if match)
+    if dataset is not None:
+        name = dataset.strip("/")
+        return Layout([name], name.startswith(("entry/data/", DETECTOR)) and _is_dectris(path, inventory))
+    if members and inventory.own_name(DATA) not in inventory.arrays:
+        # A number that is skipped is listed all the same, to be reported as missing.
+        numbers = range(1, min(members[-1][0], 10 * len(members)) + 1)
+        named = {number: f"entry/data/data_{number:06}" for number in numbers} | dict(members)
+        return Layout([named[number] for number in sorted(named)], True)
+    if DATA in inventory.fields and _is_dectris(path, inventory):
+        return Layout([DATA], True)
+    candidates = list(inventory.arrays) or [name for name in inventory.linked_files if name == DATA]
+    is_scan = partial(is_labelled_scan, path, inventory)
+    main = main_array(inventory.arrays, is_scan)
+    if main is not None and (not inventory.event_lists or is_scan(main)):
+        return Layout([main], False)
+    if inventory.event_lists:
+        others = f" --dataset takes an array beside it: {candidates_text(inventory)}." if candidates else ""
+        raise SourceError(
+            f"{path} holds a list of events, /{inventory.event_lists[0]}, and a .qem holds frames. "
+            f"Keep the file, or make frames with the program that wrote it.{others}"
+        )
+    if len(candidates) == 1:
+        return Layout(candidates, False)
+    if not candidates:
+        raise SourceError(f"{path} holds no 3D or 4D array. Pass the scan's {MASTER_ENDING} file.")
+    raise SourceError(
+        f"{path} holds several arrays. Choose one with --dataset: {candidates_text(inventory)}."
+    )
+
+
+def candidates_text(inventory: Inventory) -> str:
+    return (
+        listed(f"/{name} ({shape_text(shape)})" for name, shape in inventory.arrays.items())
+        or "there are none"
+    )
+
+
+def _is_dectris(path: Path, inventory: Inventory) -> bool:
+    fields = inventory.fields
+    return bool(
+        path.name.endswith(MASTER_ENDING)
+        or shard_stem(path)
+        or {"entry/data/channel", "entry/data/image_id", f"{DATA}@image_nr_low"} & set(fields)
+        or text(fields, "entry/definition") == "NXmx"
+        or re.search("dectris|arina|eiger", text(fields, f"{DETECTOR}/description"), re.IGNORECASE)
+        or any(key.startswith(SPECIFIC) for key in fields)
+    )
+
+
+def labels_in(path: Path, inventory: Inventory, name: str, shape: tuple[int, ...]) -> Labels:
+    dimensions = inventory.dimensions.get(name, ())
+    numbers = partial(_numbers, path, inventory)
+    return labels_of(Tree(name, shape, inventory.fields, numbers, dimensions, partial(numbers, axes=2)))
+
+
+def is_labelled_scan(path: Path, inventory: Inventory, name: str) -> bool:
+    """True if the file says that this array is a 4D scan."""
+    labels = labels_in(path, inventory, name, inventory.arrays[name])
+    with suppress(SourceError):
+        arrangement = order_of(name, inventory.arrays[name], labels)
+        navigates = any(axis.navigates for axis in labels.axes)
+        is_labelled = arrangement.origin != ASSUMED or navigates or "datacube" in name.lower()
+        is_real = not text(inventory.fields, name).startswith("complex")
+        return is_labelled and is_real and says_it_is_a_scan(arrangement, labels)
+    return False
+
+
+def dectris_labels(inventory: Inventory, shape: tuple[int, ...], selection: Selection) -> Labels:
+    """The second of four axes is a channel, unless nothing names channels and it looks like a scan's."""
+    given, fields = inventory.fields.get("entry/data/channel"), inventory.fields
+    names = [name for name in (given if isinstance(given, list) else [given]) if isinstance(name, str)]
+    order = "frame,ky,kx" if len(shape) == 3 else ""
+    if len(shape) == 4:
+        is_said = shape[1] > 1 and shape[:2] in (selection.scan_shape, as_raster(fields.get("@scan_shape")))
+        is_grid = given is None and selection.channel is None and (is_said or shape[1] > _MOST_CHANNELS)
+        order = "y,x,ky,kx" if is_grid else "frame,channel,ky,kx"
+    return Labels(order=order, channels=names, acquired=date_in(fields))
+
+
+def _numbers(path: Path, inventory: Inventory, name: str, axes: int = 1) -> HostArray | None:
+    if name not in inventory.fields or name in inventory.linked_files:
+        return None
+    with suppress(SourceError), open_hdf5(path) as file:
+        item = file.get(inventory.own_name(name))
+        if isinstance(item, h5py.Dataset) and item.dtype.kind in "buif" and not item.is_virtual:
+            if item.ndim == axes and bytes_to_read(item) <= _MOST_LABEL_BYTES:
+                return np.asarray(read_whole(item))
+            if (item.ndim, axes) == (2, 1) and math.prod(item.chunks or ()) <= _MOST_LABEL_BYTES:
+                return np.asarray(item[: 2**20, 0])
+    return None
+
+
+# Joining them
 
 
 class Numbering:
@@ -116,36 +227,26 @@ class Recording:
         return any(array.file.path == path for array in self.arrays)
 
 
-class _Found(NamedTuple):
-    """A data set that is virtual, with its mappings, or real, with its array."""
-
-    location: Location
-    shape: tuple[int, ...]
-    dtype: np.dtype[np.generic]
-    array: FrameArray | None
-    mappings: list[virtual.Mapping] | None  # None unless they take whole frames
-
-
 def discover(master: SourceFile, inventory: Inventory, layout: Layout, selection: Selection) -> Recording:
     if layout.is_dectris and selection.axes == AS_STORED:
         selection = replace(selection, axes=None)
-    walker = _Walker(master, inventory, layout, selection)
+    joiner = _Joiner(master, inventory, layout, selection)
     for name in layout.datasets:
-        walker.join(name)
+        joiner.join(name)
     if layout.is_dectris and layout.datasets == [DATA] and IMAGE_IDS in inventory.fields:
-        walker.recording.gaps += image_id_gaps(master.path, walker.recording.frames)
-    return walker.recording
+        joiner.recording.gaps += image_id_gaps(master.path, joiner.recording.frames)
+    return joiner.recording
 
 
-class _Walker:
+class _Joiner:
     def __init__(self, master: SourceFile, inventory: Inventory, layout: Layout, selection: Selection):
         self.recording = Recording(files={master.path: master}, inventories={master.path: inventory})
         self._master, self._inventory, self._layout = master.path, inventory, layout
         self._selection = selection
-        self._first: _Found | None = None
+        self._first: FoundDataset | None = None
         self._numbering = Numbering()
         self._joined: dict[Location, str] = {}
-        self._found: dict[tuple[Path, str], _Found] = {}
+        self._found: dict[tuple[Path, str], FoundDataset] = {}
 
     def join(self, name: str) -> None:
         recording = self.recording
@@ -165,21 +266,19 @@ class _Walker:
         if found is self._first:
             self._arrange(found)
         is_as_stored = recording.arrangement.reading == Reading()
-        if recording.arrangement.roles not in _RUNS_OF_FRAMES or not is_as_stored or found.mappings is None:
+        if recording.arrangement.roles not in _RUNS_OF_FRAMES or not is_as_stored or _joins_parts(found):
             self._assemble(found)
             return
         slots = self._wanted_slots(found)
         check_frames(found.location.path, recording.frames + len(slots), found.shape[-2:])
-        if found.array is None:
-            frames = np.arange(len(slots)) + recording.frames
-            self._add_virtual(found, frames, np.arange(slots.start, slots.stop, slots.step))
-            recording.shards.sort(key=lambda shard: shard.first)
+        if isinstance(found, VirtualDataset):
+            self._add_virtual(found, slots)
         elif slots:
             self._check_numbers(found, recording.frames)
-            recording.shards.append(Shard(found.array, recording.frames, len(slots), slots.start, slots.step))
+            recording.shards.append(Shard(found, recording.frames, len(slots), slots.start, slots.step))
         recording.frames += len(slots)
 
-    def _find(self, path: Path, name: str) -> _Found:
+    def _find(self, path: Path, name: str) -> FoundDataset:
         """Each file is opened once on the usual paths: there may be thousands."""
         if (path, name) in self._found:
             return self._found[path, name]
@@ -191,7 +290,7 @@ class _Walker:
                 return self._find(target, link.path)
         if not path.exists():
             raise missing_file(path)
-        identity = self.recording.files.setdefault(path, SourceFile.at(path))
+        identity = self._add_file(path)
         with open_hdf5(path) as file:
             known = self.recording.inventories[path] = known or take_inventory(file)
             location = Location(path, name) if name.lstrip("/") in known.arrays else locate(file, name)
@@ -207,7 +306,7 @@ class _Walker:
             )
         return self._find(*location)
 
-    def _describe(self, file: SourceFile, location: Location, opened: h5py.File) -> _Found:
+    def _describe(self, file: SourceFile, location: Location, opened: h5py.File) -> FoundDataset:
         handle = h5py.h5o.open(opened.id, f"/{location.name}".encode())
         if not isinstance(handle, h5py.h5d.DatasetID) or handle.rank < 3:
             raise SourceError(
@@ -215,15 +314,29 @@ class _Walker:
             )
         dataset = h5py.Dataset(handle, readonly=True)
         check_type(file.path, dataset.dtype)
-        shape, dtype = dataset.shape, counts_type(dataset.dtype)
-        if not dataset.is_virtual:
-            return _Found(location, shape, dtype, describe_array(file, opened, dataset), [])
-        virtual.check_proportion(dataset)
-        with suppress(virtual.UnsupportedMappingError):
-            return _Found(location, shape, dtype, None, list(virtual.mappings_of(dataset)))
-        return _Found(location, shape, dtype, None, None)
+        if dataset.is_virtual:
+            return VirtualDataset(location, dataset)
+        return describe_array(file, opened, dataset)
 
-    def _matches_first(self, found: _Found, *, frames_only: bool = False) -> bool:
+    def _add_file(self, path: Path) -> SourceFile:
+        return self.recording.files.setdefault(path, SourceFile.at(path))
+
+    def _add_virtual(self, virtual: VirtualDataset, slots: range) -> None:
+        def find_matching(path: Path, name: str) -> FoundDataset | None:
+            source = self._find(path, name)
+            return source if self._matches_first(source, frames_only=True) else None
+
+        recording = self.recording
+        resolver = ShardResolver(find_matching, self._check_numbers, self._add_file, recording.resolved)
+        frames = np.arange(len(slots)) + recording.frames
+        for each in resolver.resolve(virtual, frames, np.arange(slots.start, slots.stop, slots.step)):
+            if isinstance(each, Gap):
+                recording.gaps.append(each)
+            else:
+                recording.shards.append(each)
+        recording.shards.sort(key=lambda shard: shard.first)
+
+    def _matches_first(self, found: FoundDataset, *, frames_only: bool = False) -> bool:
         first = self._first = self._first or found
         start = -2 if frames_only else 1
         if (found.shape[start:], found.dtype) == (first.shape[start:], first.dtype):
@@ -234,7 +347,7 @@ class _Walker:
         )
         return False
 
-    def _arrange(self, found: _Found) -> None:
+    def _arrange(self, found: FoundDataset) -> None:
         recording, (path, name), subject = self.recording, found.location, str(self._master)
         if self._layout.is_dectris:
             recording.labels = dectris_labels(self._inventory, found.shape, self._selection)
@@ -244,27 +357,25 @@ class _Walker:
         recording.arrangement = arrange(subject, found.shape, recording.labels, self._selection)
         recording.first_attributes = self._attributes(found)
 
-    def _assemble(self, found: _Found) -> None:
+    def _assemble(self, found: FoundDataset) -> None:
         recording, arrangement = self.recording, self.recording.arrangement
         if len(self._layout.datasets) > 1:
-            if found.mappings is None:
-                raise virtual.unsupported(*found.location)
+            if _joins_parts(found):
+                raise unsupported(*found.location)
             raise SourceError(
                 f"{self._master} has shards, which hold whole frames in order. Leave out --axes."
             )
         check_frames(found.location.path, arrangement.frames, arrangement.detector)
-        if found.array:
-            recording.assembly = plain_assembly(found.array, arrangement)
+        if isinstance(found, FrameArray):
+            recording.assembly = plain_assembly(found, arrangement)
         else:
             recording.resolved.add(found.location)
-            recording.assembly = virtual_assembly(
-                found.location, arrangement, lambda path, name: self._find(path, name).array
-            )
+            recording.assembly = virtual_assembly(found, arrangement, self._find)
         recording.gaps += [Gap(0, problem) for problem in recording.assembly.unwritten]
         recording.frames = arrangement.frames
         recording.raster = arrangement.declared and arrangement.declared.raster
 
-    def _wanted_slots(self, found: _Found) -> range:
+    def _wanted_slots(self, found: FoundDataset) -> range:
         recording, leading = self.recording, found.shape[:-2]
         if recording.arrangement.channels:
             return range(recording.arrangement.channel, math.prod(leading), leading[1])
@@ -272,82 +383,17 @@ class _Walker:
             recording.raster = (leading[0] + (recording.raster or (0,))[0], leading[1])
         return range(math.prod(leading))
 
-    def _attributes(self, found: _Found) -> Json:
+    def _attributes(self, found: FoundDataset) -> Json:
         fields, prefix = self.recording.inventories[found.location.path].fields, f"{found.location.name}@"
         return {key.removeprefix(prefix): fields[key] for key in fields if key.startswith(prefix)}
 
-    def _check_numbers(self, shard: _Found, first: int) -> None:
+    def _check_numbers(self, shard: FoundDataset, first: int) -> None:
         if self._layout.is_dectris and not self.recording.raster:
             self.recording.gaps += self._numbering.gaps(
                 shard.location.path, self._attributes(shard), first, shard.shape[0]
             )
 
-    def _add_virtual(self, found: _Found, frames: Indices, slots: Indices, depth: int = 0) -> None:
-        """Add the shards that give `frames`, which lie at the rising `slots` of a virtual data set."""
-        if found.mappings is None:
-            raise virtual.unsupported(*found.location)
-        self.recording.resolved.add(found.location)
-        unmapped = np.ones(slots.size, bool)
-        for mapping in sorted(found.mappings, key=lambda mapping: mapping.slots[:1].tolist()):
-            places = np.searchsorted(slots, mapping.slots).clip(max=slots.size - 1)
-            used = np.flatnonzero(slots[places] == mapping.slots) if slots.size else places[:0]
-            if not used.size:
-                self._note_unused(mapping, int(frames[-1]) + 1 if frames.size else 0)
-                continue
-            if not unmapped[places[used]].all() or depth > _DEEPEST_NESTING:
-                raise virtual.unsupported(*found.location)
-            unmapped[places[used]] = False
-            self._add_mapping(found, mapping, frames[places[used]], used, depth)
-        if unmapped.any():
-            missing = frames[unmapped]
-            problem = f"{found.location.path}: frames {ranges_text(runs_in(missing))} are mapped to no file."
-            self.recording.gaps.append(Gap(int(missing[0]), problem))
 
-    def _note_unused(self, mapping: virtual.Mapping, stop: int) -> None:
-        """A file that holds only other channels still belongs to the acquisition."""
-        if mapping.path.exists():
-            self.recording.files.setdefault(mapping.path, SourceFile.at(mapping.path))
-        elif not mapping.slots.size:  # an unlimited data set shrinks to the sources that are there
-            self.recording.gaps.append(Gap.from_error(stop, missing_file(mapping.path)))
-
-    def _add_mapping(
-        self, found: _Found, mapping: virtual.Mapping, frames: Indices, used: Indices, depth: int
-    ) -> None:
-        try:
-            source = self._find(mapping.path, mapping.name)
-            if not self._matches_first(source, frames_only=True):
-                return
-            check_frames(mapping.path, math.prod(source.shape[:-2]), source.shape[-2:])
-            if len(source.shape) > 4:
-                raise virtual.UnsupportedMappingError
-            available = virtual.selected_slots(mapping.selection, source.shape)
-        except SourceError as error:
-            self.recording.gaps.append(Gap.from_error(int(frames[0]), error))
-            return
-        except virtual.UnsupportedMappingError:
-            raise virtual.unsupported(*found.location) from None
-        present = used < available.size
-        if not present.all():
-            missing = frames[~present]
-            problem = (
-                f"{mapping.path} is too short: it lacks frames {ranges_text(runs_in(missing))} of the scan."
-            )
-            self.recording.gaps.append(Gap(int(missing[0]), problem))
-        frames, slots = frames[present], available[used[present]]
-        if source.array is None:
-            self._add_virtual(source, frames, slots, depth + 1)
-        elif slots.size:
-            if depth == 0 and slots.size == source.shape[0] and frames[-1] - frames[0] == slots.size - 1:
-                self._check_numbers(source, int(frames[0]))
-            self.recording.shards += _as_shards(source.array, frames, slots)
-
-
-def _as_shards(array: FrameArray, frames: Indices, slots: Indices) -> list[Shard]:
-    """Cut wherever the frames stop being consecutive, or the slots evenly spaced."""
-    stride = int(slots[1] - slots[0]) if slots.size > 1 else 1
-    cuts = np.flatnonzero((np.diff(frames) != 1) | (np.diff(slots) != stride)) + 1
-    starts, stops = [0, *cuts.tolist()], [*cuts.tolist(), slots.size]
-    return [
-        Shard(array, int(frames[start]), stop - start, int(slots[start]), stride)
-        for start, stop in zip(starts, stops, strict=True)
-    ]
+def _joins_parts(found: FoundDataset) -> bool:
+    """Tell whether a data set is virtual, and takes anything but whole frames from its sources."""
+    return isinstance(found, VirtualDataset) and found.frame_mappings is None

@@ -1,19 +1,26 @@
-"""A walk over everything in an HDF5 file that follows no link out of it."""
+"""List everything in an HDF5 file, in one walk that follows no link out of the file.
 
+Finding the frames, the header's fields and the outlines of skeletons all work from this list. A file is
+opened again only to read a large array by its name, or to copy it.
+"""
+
+import hashlib
 import math
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
+from h5py import h5, h5a, h5d, h5g, h5l, h5o
 
 from qem_dask.sources.hdf5.checked import bytes_to_read, read_whole
-from qem_dask.sources.hdf5.opening import HDF5_ERRORS
+from qem_dask.sources.hdf5.opening import HDF5_ERRORS, open_hdf5
 from qem_dask.util.fields import Json
 from qem_dask.util.text import shape_text
 
@@ -21,10 +28,59 @@ _MOST_VALUES = 64
 _LONGEST_TEXT = 65536
 _EVENTS = re.compile(r"(^|[/_])(events?|hits|toa)([/_]|$)", re.IGNORECASE)
 _MOST_BYTES = _MOST_VALUES * _LONGEST_TEXT
+Handle = Any  # an identifier of h5py's low-level interface
+# Where a link leads: a path, or a file and a path.
+LinkTarget = bytes | tuple[bytes, bytes]
+
+
+class Entry(NamedTuple):
+    """One name in an open file."""
+
+    path: bytes  # without the leading slash
+    handle: Handle  # None for a soft or external link
+    target: LinkTarget | None  # of such a link; or the first path of an object that has several
+
+
+class Attribute(NamedTuple):
+    """What tells one attribute from another."""
+
+    fingerprint: str
+    dtype: np.dtype[Any]
+    size: int  # in bytes
+    scalar: np.integer[Any] | str | bytes | None  # the value, if that is one integer or one text
+
+
+class ArrayStorage(NamedTuple):
+    """How an array of three or more axes is stored."""
+
+    shape: tuple[int, ...]
+    limits: tuple[int | None, ...]  # of the shape; None for an unlimited axis
+    chunks: tuple[int, ...] | None
+    filters: list[tuple[int, int, tuple[int, ...]]]
+    fill_value: bytes
+
+
+@dataclass
+class Node:
+    """What the walk saw under one name, exactly enough to tell whether a copy of the file is faithful."""
+
+    path: bytes
+    target: LinkTarget | None
+    is_group: bool
+    is_alias: bool  # a further hard link to an object that the walk has met
+    is_link: bool = False  # then the fields below are not filled in
+    attributes: dict[bytes, Attribute | None] = field(default_factory=dict)  # None if it cannot be copied
+    comment: bytes | None = None  # None if it cannot be read
+    dtype: np.dtype[Any] | None = None  # None for a group
+    storage: ArrayStorage | None = None
+    content: str | None = None  # the fingerprint of a data set that is small enough for the walk to read
+    content_bytes: int = 0
 
 
 @dataclass
 class Inventory:
+    """All that one walk over a file has found. It stays valid after the file is closed."""
+
     # Data sets by path, and attributes as path@name. Large ones are described, not held.
     fields: Json = field(default_factory=dict)
     described: list[str] = field(default_factory=list)
@@ -35,6 +91,13 @@ class Inventory:
     inner_links: dict[str, str] = field(default_factory=dict)
     # The files that virtual data sets, and those stored outside HDF5, take their values from.
     value_files: set[str] = field(default_factory=set)
+    nodes: list[Node] = field(default_factory=list)
+    user_block_bytes: int = 0
+
+    def add_description(self, key: str, description: str) -> None:
+        """Add a field whose value is not held."""
+        self.fields[key] = description
+        self.described.append(key)
 
     def own_name(self, name: str) -> str:
         """The path that an object is listed under, given any path of hard links to it."""
@@ -45,55 +108,105 @@ class Inventory:
         return path
 
 
-def walk(group: h5py.Group, path: str = "", seen: dict[Any, str] | None = None) -> Iterator[tuple[str, Any]]:
-    """Every group, data set, and soft or external link, by its path without the leading slash.
+def walk(file: h5py.File, *, in_creation_order: bool = False) -> Iterator[Entry]:
+    """Yield every name in a file, each group before its members.
 
-    A second hard link to a group or an array of frames, as NeXus likes them, appears as a soft link.
-    This runs for every shard, so it keeps to h5py's low level, which is several times faster.
+    Members come by name or, with `in_creation_order`, in the order of creation where a group tracks that.
+    This runs for every shard, so it uses h5py's low-level interface, which is several times faster.
     """
-    seen = seen if seen is not None else {group.id: path}
-    yield path, group
-    links: list[tuple[bytes, int]] = []
-    group.id.links.iterate(lambda name, link: links.append((name, link.type)), info=True)
-    for name, kind in links:
-        inner = f"{path}/{as_text(name)}".lstrip("/")
-        if kind == h5py.h5l.TYPE_EXTERNAL:
-            yield inner, h5py.ExternalLink(*map(os.fsdecode, group.id.links.get_val(name)))
-        elif kind == h5py.h5l.TYPE_SOFT:
-            yield inner, h5py.SoftLink(as_text(group.id.links.get_val(name)))
-        else:
-            yield from _walk_object(h5py.h5o.open(group.id, name), inner, seen)
+    root = h5o.open(file.id, b"/")
+    first_paths = {h5o.get_info(root).addr: b""}  # by the object's address
+
+    def members(group: Handle, path: bytes) -> Iterator[Entry]:
+        links: list[tuple[bytes, int, int]] = []
+        is_ordered = in_creation_order and group.get_create_plist().get_link_creation_order()
+        order = h5.INDEX_CRT_ORDER if is_ordered else h5.INDEX_NAME
+        group.links.iterate(
+            lambda name, link: links.append((name, link.type, link.u)), info=True, idx_type=order
+        )
+        for name, kind, address in links:
+            inner = path + b"/" + name if path else name
+            if kind in (h5l.TYPE_SOFT, h5l.TYPE_EXTERNAL):
+                yield Entry(inner, None, group.links.get_val(name))
+                continue
+            handle = h5o.open(group, name)
+            if address in first_paths:
+                yield Entry(inner, handle, b"/" + first_paths[address])
+                continue
+            first_paths[address] = inner
+            yield Entry(inner, handle, None)
+            if isinstance(handle, h5g.GroupID):
+                yield from members(handle, inner)
+
+    yield Entry(b"", root, None)
+    yield from members(root, b"")
 
 
-def _walk_object(handle: Any, path: str, seen: dict[Any, str]) -> Iterator[tuple[str, Any]]:
-    is_group, is_dataset = isinstance(handle, h5py.h5g.GroupID), isinstance(handle, h5py.h5d.DatasetID)
-    if (is_group or (is_dataset and handle.rank > 2)) and seen.setdefault(handle, path) != path:
-        yield path, h5py.SoftLink(f"/{seen[handle]}")
-    elif is_group:
-        yield from walk(h5py.Group(handle), path, seen)
-    else:
-        yield path, h5py.Dataset(handle, readonly=True) if is_dataset else h5py.Datatype(handle)
-
-
-def take_inventory(file: h5py.File) -> Inventory:
-    inventory = Inventory()
-    if file.userblock_size:
+def take_inventory(file: h5py.File, ignored: Collection[str] = ()) -> Inventory:
+    """Walk an open file and list what it holds. Of the `ignored` data sets, only attributes are listed."""
+    inventory = Inventory(user_block_bytes=file.userblock_size)
+    if inventory.user_block_bytes:
         inventory.described.append("(the user block)")
-    for path, item in walk(h5py.Group(h5py.h5o.open(file.id, b"/"))):
-        if isinstance(item, h5py.ExternalLink):
-            inventory.fields[path] = f"link to {as_text(item.path)} in {as_text(item.filename)}"
-            inventory.linked_files[path] = item
-        elif isinstance(item, h5py.SoftLink):
-            inventory.fields[path] = f"link to {item.path}"
-            inventory.inner_links[path] = item.path
+    for path, handle, target in walk(file):
+        name, is_group = as_text(path), isinstance(handle, h5g.GroupID)
+        is_dataset = isinstance(handle, h5d.DatasetID)
+        node = Node(path, target, is_group, is_alias=handle is not None and target is not None)
+        inventory.nodes.append(node)
+        # NeXus likes to give a group or an array a second name. That is listed like a soft link.
+        node.is_link = handle is None or (node.is_alias and (is_group or (is_dataset and handle.rank > 2)))
+        if node.is_link:
+            _add_link(inventory, name, target)
+            continue
+        if is_dataset:
+            item = h5py.Dataset(handle, readonly=True)
+            if name not in ignored:
+                _add_dataset(inventory, file, node, item)
         else:
-            if isinstance(item, h5py.Dataset):
-                _note_dataset(inventory, path, item)
-            for name in attribute_names(item.id):
-                _note(
-                    inventory, f"{path}@{as_text(name)}", _attribute_value, item, h5py.h5a.open(item.id, name)
-                )
+            item = h5py.Group(handle) if is_group else h5py.Datatype(handle)
+        with suppress(*HDF5_ERRORS):
+            node.dtype = None if is_group else item.dtype
+            node.comment = file.id.get_comment(path or b".")
+        for key in attribute_names(handle):
+            node.attributes[key] = _add_attribute(inventory, file, f"{name}@{as_text(key)}", item, key)
     return inventory
+
+
+def read_inventory(path: Path) -> Inventory:
+    """Open a file and list what it holds."""
+    with open_hdf5(path) as file:
+        return take_inventory(file)
+
+
+def _add_link(inventory: Inventory, name: str, target: Any) -> None:
+    if isinstance(target, tuple):
+        link = inventory.linked_files[name] = h5py.ExternalLink(*map(os.fsdecode, target))
+        inventory.fields[name] = f"link to {as_text(link.path)} in {as_text(link.filename)}"
+    else:
+        inventory.inner_links[name] = as_text(target)
+        inventory.fields[name] = f"link to {as_text(target)}"
+
+
+def _add_attribute(
+    inventory: Inventory, file: h5py.File, field_name: str, holder: Any, key: bytes
+) -> Attribute | None:
+    """Read an attribute into the inventory's fields. Returns None if the attribute cannot be copied."""
+    attribute = h5a.open(holder.id, key)
+    try:
+        shape, dtype = attribute.shape, attribute.dtype
+        if shape is None or dtype.kind not in "iufS":
+            value = holder.attrs[key]
+        else:  # the usual types, read the quick way
+            array = np.empty(shape, dtype)
+            attribute.read(array)
+            value = array[()]
+    except HDF5_ERRORS as error:
+        inventory.add_description(field_name, f"not copied: {error}")
+        return None
+    _add_value(inventory, field_name, value)
+    with suppress(*HDF5_ERRORS):
+        scalar = value if isinstance(value, np.integer | str | bytes) else None
+        return Attribute(fingerprint(file, value), dtype, math.prod(shape or ()) * dtype.itemsize, scalar)
+    return None
 
 
 def attribute_names(holder: Any) -> list[bytes]:
@@ -103,36 +216,78 @@ def attribute_names(holder: Any) -> list[bytes]:
     return names
 
 
-def _attribute_value(holder: Any, attribute: Any) -> Any:
-    shape, dtype = attribute.shape, attribute.dtype
-    if shape is None or dtype.kind not in "iufS":
-        return holder.attrs[attribute.name]
-    value = np.empty(shape, dtype)
-    attribute.read(value)
-    return value
-
-
-def _note_dataset(inventory: Inventory, path: str, dataset: h5py.Dataset) -> None:
-    shape, dtype, settings = dataset.shape or (), dataset.dtype, dataset.id.get_create_plist()
-    if dtype.kind in "buifc" and (
-        len(shape) in (3, 4) or (len(shape) > 4 and math.prod(shape) > _MOST_VALUES)
-    ):
-        inventory.arrays[path] = shape
-        if any(h5py.h5a.exists(dataset.id, name) for name in (b"DIMENSION_LIST", b"DIMENSION_LABELS")):
+def _add_dataset(inventory: Inventory, file: h5py.File, node: Node, dataset: h5py.Dataset) -> None:
+    name, shape, dtype = as_text(node.path), dataset.shape or (), dataset.dtype
+    size, settings = math.prod(shape), dataset.id.get_create_plist()
+    if dtype.kind in "buifc" and (len(shape) in (3, 4) or (len(shape) > 4 and size > _MOST_VALUES)):
+        inventory.arrays[name] = shape
+        if any(h5a.exists(dataset.id, key) for key in (b"DIMENSION_LIST", b"DIMENSION_LABELS")):
             with suppress(*HDF5_ERRORS):
-                inventory.dimensions[path] = list(map(_scale_of, dataset.dims))
-    elif math.prod(shape) > 1 and _lists_events(path, dtype):
-        inventory.event_lists.append(path)
+                inventory.dimensions[name] = list(map(_scale_of, dataset.dims))
+    elif size > 1 and _lists_events(name, dtype):
+        inventory.event_lists.append(name)
+
     files = [os.fsdecode(settings.get_external(index)[0]) for index in range(settings.get_external_count())]
-    if is_virtual := settings.get_layout() == h5py.h5d.VIRTUAL:
+    is_virtual = settings.get_layout() == h5d.VIRTUAL
+    if is_virtual:
         files += map(settings.get_virtual_filename, range(settings.get_virtual_count()))
+    elif len(shape) > 2 and not dtype.hasobject:
+        with suppress(*HDF5_ERRORS):
+            node.storage = _storage_of(dataset, settings)
     inventory.value_files |= set(files) - {"."}
+
     # Reading what lies in other files could give fill values, or the wrong file's.
-    if math.prod(shape) > _MOST_VALUES or bytes_to_read(dataset) > _MOST_BYTES or is_virtual or files:
-        inventory.fields[path] = f"{dtype.name} array of shape {shape_text(shape)}"
-        inventory.described.append(path)
-    else:
-        _note(inventory, path, read_whole, dataset)
+    if size > _MOST_VALUES or is_virtual or files or (cost := bytes_to_read(dataset)) > _MOST_BYTES:
+        inventory.add_description(name, f"{dtype.name} array of shape {shape_text(shape)}")
+        return
+    try:
+        value = read_whole(dataset)
+    except HDF5_ERRORS as error:
+        inventory.add_description(name, f"not copied: {error}")
+        return
+    _add_value(inventory, name, value)
+    with suppress(*HDF5_ERRORS):
+        if dataset.id.get_storage_size():
+            node.content, node.content_bytes = fingerprint(file, value), cost
+
+
+def _storage_of(dataset: h5py.Dataset, settings: Handle) -> ArrayStorage:
+    fill = np.zeros(1, dataset.dtype)
+    # Asking first raises for damage with which reading the value would crash.
+    if settings.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED:
+        settings.get_fill_value(fill)
+    chunks = settings.get_chunk() if settings.get_layout() == h5d.CHUNKED else None
+    return ArrayStorage(dataset.shape, dataset.maxshape, chunks, filter_settings(settings), fill.tobytes())
+
+
+def filter_settings(settings: Handle) -> list[tuple[int, int, tuple[int, ...]]]:
+    """List the code, flags and parameters of each filter in a data set's creation properties."""
+    return [settings.get_filter(index)[:3] for index in range(settings.get_nfilters())]
+
+
+def _add_value(inventory: Inventory, key: str, value: Any) -> None:
+    try:
+        if np.size(value) > _MOST_VALUES:
+            raise ValueError(f"array of shape {shape_text(np.shape(value))}")
+        inventory.fields[key] = _as_json(value)
+    except HDF5_ERRORS as error:
+        inventory.add_description(key, f"not copied: {error}")
+
+
+def fingerprint(file: h5py.File, value: Any) -> str:
+    """Give a text that is equal for equal values, in any file. Raises ValueError for a region reference."""
+    if isinstance(value, h5py.RegionReference):
+        raise ValueError("a region reference cannot be compared")
+    if isinstance(value, h5py.Reference):
+        return f"reference to {file[value].name if value else None}"
+    if isinstance(value, str | bytes | h5py.Empty):
+        return repr(value)
+    array = np.asarray(value)
+    if array.dtype.names:
+        return repr([fingerprint(file, array[name]) for name in array.dtype.names])
+    if array.dtype.hasobject:
+        return f"{array.shape}{[fingerprint(file, item) for item in array.flat]}"
+    return f"{array.dtype.str}{array.shape}{hashlib.sha256(array.tobytes()).hexdigest()}"
 
 
 def _scale_of(dimension: Any) -> str:
@@ -143,17 +298,6 @@ def _lists_events(path: str, dtype: np.dtype[Any]) -> bool:
     items = h5py.check_vlen_dtype(dtype)
     is_ragged = isinstance(items, np.dtype) and items.kind in "ui"
     return is_ragged or (dtype.kind in "uiV" and bool(_EVENTS.search(path)))
-
-
-def _note(inventory: Inventory, key: str, read: Callable[..., Any], *arguments: object) -> None:
-    try:
-        value = read(*arguments)
-        if np.size(value) > _MOST_VALUES:
-            raise ValueError(f"array of shape {shape_text(np.shape(value))}")
-        inventory.fields[key] = _as_json(value)
-    except HDF5_ERRORS as error:
-        inventory.fields[key] = f"not copied: {error}"
-        inventory.described.append(key)
 
 
 def as_text(value: bytes | str) -> str:

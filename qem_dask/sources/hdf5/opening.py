@@ -17,13 +17,16 @@ import h5py
 import hdf5plugin  # noqa: F401  (registers the filters)
 
 from qem_dask.errors import IncompleteSourceError, QemError, SourceError
-from qem_dask.sources.hdf5.superblock import bytes_past_end
-from qem_dask.storage.files import reading
+from qem_dask.storage.files import HDF5_SIGNATURE, reading
 
 _MOST_LINK_HOPS = 16
 _DISK_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE)
 # What h5py raises for a damaged file.
 HDF5_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
+_SMALLEST_USER_BLOCK = 512  # larger ones are powers of two
+_LONGEST_SUPERBLOCK = 128
+# By the superblock's version: where it gives the width of an address, and where its addresses start.
+_FIELDS = {0: (13, 24), 1: (13, 28), 2: (9, 12), 3: (9, 12)}
 
 
 class Location(NamedTuple):
@@ -154,3 +157,26 @@ def open_object(holder: h5py.File, location: Location) -> Iterator[Any]:
     else:
         with open_hdf5(location.path) as file:
             yield file[location.name]
+
+
+def bytes_past_end(path: Path) -> int | None:
+    """Count the bytes after the end that the superblock records.
+
+    The result is negative for a truncated file, and None if there is no superblock that can be read.
+    """
+    with reading(path), path.open("rb", buffering=0) as file:
+        size, start = os.fstat(file.fileno()).st_size, 0
+        while not (block := file.read(_LONGEST_SUPERBLOCK)).startswith(HDF5_SIGNATURE):
+            if size < len(HDF5_SIGNATURE) and HDF5_SIGNATURE.startswith(block):
+                return size - _LONGEST_SUPERBLOCK
+            start = file.seek(max(2 * start, _SMALLEST_USER_BLOCK))
+            if start >= size:
+                return None
+    if len(block) < _LONGEST_SUPERBLOCK:  # with its root group, every file is longer
+        return len(block) - _LONGEST_SUPERBLOCK
+    if (version := block[len(HDF5_SIGNATURE)]) not in _FIELDS:
+        return None
+    width_at, at = _FIELDS[version]
+    width = block[width_at]
+    base, end = (int.from_bytes(block[at + index * width :][:width], "little") for index in (0, 2))
+    return size - (start + end - base)

@@ -1,32 +1,191 @@
-"""Reading an HDF5 source's frames, shard by shard."""
+"""Read frames from shards: how a shard is stored, where its chunks lie, and their bytes.
 
+HDF5 returns a fill value for a chunk that was never written, so every read consults the chunk index first.
+"""
+
+import itertools
 import math
+import struct
+import threading
 import uuid
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from operator import attrgetter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import h5py
 import numpy as np
 
 from qem_dask import _native
 from qem_dask.backends.frames import RawFrames
+from qem_dask.codecs.constants import (
+    BITSHUFFLE_DEFAULT_BLOCK_BYTES,
+    BITSHUFFLE_HEADER_BYTES,
+    INDEX_DAMAGED,
+    INDEX_DISORDERLY,
+    INDEX_ORDERLY,
+    INDEX_UNEXPECTED,
+)
 from qem_dask.codecs.kernels import PackedFrames
 from qem_dask.errors import IncompleteSourceError, SourceError
-from qem_dask.sources.hdf5.checked import CheckedDataset, UnreadableChunkError
-from qem_dask.sources.hdf5.chunk_index import LARGEST_GAP, ChunkIndex, cached_index
-from qem_dask.sources.hdf5.filters import DEFAULT_BLOCK_BYTES
-from qem_dask.sources.hdf5.opening import open_hdf5
-from qem_dask.sources.hdf5.shards import Shard
+from qem_dask.sources.hdf5.checked import BITSHUFFLE_LZ4, CheckedDataset, UnreadableChunkError, are_ours
+from qem_dask.sources.hdf5.opening import HDF5_ERRORS, Location, open_hdf5
 from qem_dask.sources.reader import Reader, serpentine_order
-from qem_dask.sources.stored import read_slots
+from qem_dask.sources.stored import counts_type, read_slots
+from qem_dask.storage.files import SourceFile
 from qem_dask.storage.system import read_into
-from qem_dask.util.memory import Allocator, Bytes, HostArray, Indices, as_indices, new_table, runs_in
+from qem_dask.util.memory import Allocator, Bytes, HostArray, Indices, Mask, as_indices, new_table, runs_in
 from qem_dask.util.text import ranges_text
 
-_BLOCK_SIZE_FIELD = np.arange(8, 12)
+_BLOCK_SIZE_FIELD = np.arange(8, BITSHUFFLE_HEADER_BYTES)  # of a chunk's header
+ALLOW_INCOMPLETE_HINT = (
+    "If the run was aborted, convert --allow-incomplete keeps the whole scan rows before the gap."
+)
+_LAYOUT_MESSAGE, _CONTINUATION_MESSAGE = 8, 16
+_CHUNKED_WITH_BTREE = (3, 2)  # the layout message's version and class
+# Index nodes lie between the chunks. Reading across a gap this small beats another system call.
+LARGEST_GAP = 65536
+_HEADER_READ, _MOST_HEADER_BLOCKS = 4096, 16
+_MOST_COUNTS_READ = 2**24
+_MOST_MISSES = 10_000
+
+
+class FrameArray(NamedTuple):
+    """A data set whose last two axes are frames. A frame's *slot* counts along all other axes."""
+
+    file: SourceFile
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]  # as readers give it
+    chunks: tuple[int, ...] | None
+    storage: str  # in words
+    allocates_by_frame: bool  # then the chunk index tells exactly which frames were written
+    kernels_decode: bool
+    needs_plugin: bool
+    header_address: int | None  # of its object header, where our index reader can use it
+
+    @property
+    def location(self) -> Location:
+        return Location(self.file.path, self.name.lstrip("/"))
+
+    @property
+    def slots(self) -> int:
+        return math.prod(self.shape[:-2])
+
+    @property
+    def has_few_bytes(self) -> bool:
+        """Its file could not hold a B-tree entry for each frame."""
+        return self.slots * 48 > self.file.size
+
+    @property
+    def storage_text(self) -> str:
+        decoder = (
+            "by the kernels" if self.kernels_decode else "by h5py" if self.needs_plugin else "on the CPU"
+        )
+        return f"{self.storage}, decoded {decoder}"
+
+    @property
+    def detector(self) -> tuple[int, int]:
+        return self.shape[-2], self.shape[-1]
+
+
+class Shard(NamedTuple):
+    """Frame `first + i` of the acquisition is slot `slot + i * stride` of the array."""
+
+    array: FrameArray
+    first: int
+    frames: int
+    slot: int = 0
+    stride: int = 1
+
+    @property
+    def stop(self) -> int:
+        return self.first + self.frames
+
+
+def describe_array(file: SourceFile, opened: h5py.File, dataset: h5py.Dataset) -> FrameArray:
+    path, settings = dataset.name, dataset.id.get_create_plist()
+    if settings.get_external_count():
+        raise SourceError(
+            f"{file.path}: {path} keeps its data in raw files outside HDF5, where missing data "
+            "cannot be told from zeros. Copy it into the file with h5repack."
+        )
+    checked = CheckedDataset(dataset)
+    for code, _, _, filter_name in map(settings.get_filter, range(settings.get_nfilters())):
+        if not h5py.h5z.filter_avail(code):
+            raise SourceError(
+                f"{file.path} needs HDF5 filter {code} ({filter_name.decode(errors='replace')}), which is "
+                "not installed. Install its plugin, or rewrite the file with h5repack."
+            )
+    names = [each.name for each in checked.filters]
+    shape, dtype, chunks = dataset.shape, dataset.dtype, dataset.chunks
+    creation = opened.id.get_create_plist()
+    allocates_by_frame = (
+        chunks is not None
+        and math.prod(chunks[:-2]) == 1
+        and settings.get_alloc_time() == h5py.h5d.ALLOC_TIME_INCR
+    )
+    kernels_decode = (
+        names == [BITSHUFFLE_LZ4]
+        and allocates_by_frame
+        and lists_chunks_truly(dataset)
+        and chunks[-2:] == shape[-2:]
+        and dtype.kind != "b"
+        and dtype.itemsize in (1, 2, 4)
+        and dataset.id.get_type().equal(h5py.h5t.py_create(dtype.newbyteorder("<")))
+        and not creation.get_userblock()
+    )
+    address = None
+    if kernels_decode and creation.get_sizes() == (8, 8):
+        # h5o.get_info has the address too, but walks the whole chunk index on the way.
+        address = opened.id.links.get_info(path.encode()).u
+    storage = "+".join(names) or ("uncompressed" if chunks else "contiguous")
+    return FrameArray(
+        file,
+        path,
+        shape,
+        counts_type(dtype),
+        chunks,
+        storage,
+        allocates_by_frame,
+        kernels_decode,
+        not are_ours(checked.filters, checked.chunk_bytes),
+        address,
+    )
+
+
+def lists_chunks_truly(dataset: h5py.Dataset) -> bool:
+    """HDF5 (2.0 included) may list chunks at wrong places if the one unlimited axis is not the first."""
+    limits = dataset.maxshape
+    return limits[0] is None or limits.count(None) != 1
+
+
+class Gap(NamedTuple):
+    """Frames are missing from `frame` on. An aborted run can be converted up to the first gap."""
+
+    frame: int
+    problem: str
+    is_damage: bool = False  # something is there, but wrong, so waiting will not bring those frames
+
+    @classmethod
+    def from_error(cls, frame: int, error: SourceError) -> "Gap":
+        return cls(frame, str(error), is_damage=not isinstance(error, IncompleteSourceError))
+
+
+class ChunkIndex(NamedTuple):
+    """By slot. Only an array that the kernels decode has addresses and sizes."""
+
+    written: Mask
+    packed: Mask  # written with its filter applied
+    addresses: Indices
+    sizes: Indices
+    is_orderly: bool = False  # every chunk is packed, and follows closely on the one before
+
+
+# Reading frames
 
 
 class _Request(NamedTuple):
@@ -142,11 +301,6 @@ class ShardReader(Reader):
         return index
 
 
-ALLOW_INCOMPLETE_HINT = (
-    "If the run was aborted, convert --allow-incomplete keeps the whole scan rows before the gap."
-)
-
-
 def never_written(shard: Shard, frames: list[range]) -> str:
     noun, verb = ("frame", "was") if sum(map(len, frames)) == 1 else ("frames", "were")
     return f"{shard.array.file.path}: {noun} {ranges_text(frames)} of the scan {verb} never written."
@@ -183,7 +337,9 @@ def _read_stretch(request: _Request, index: ChunkIndex, allocate: Allocator) -> 
         whole = read_into(descriptor, data, int(addresses[0])) == data.size
     if not whole or _native.rebase_chunks(data, addresses, starts) is not None:
         return None
-    return _packed_frames(request, data, starts, sizes, int.from_bytes(data[8:12].data, "big"))
+    return _packed_frames(
+        request, data, starts, sizes, int.from_bytes(data[8:BITSHUFFLE_HEADER_BYTES].data, "big")
+    )
 
 
 def _packed_frames(
@@ -192,7 +348,7 @@ def _packed_frames(
     def damage(index: int) -> SourceError:
         return request.damage(int(request.slots[index]))
 
-    block_bytes = block_bytes or DEFAULT_BLOCK_BYTES
+    block_bytes = block_bytes or BITSHUFFLE_DEFAULT_BLOCK_BYTES
     if block_bytes >= 2**31 or block_bytes % (8 * request.shard.array.dtype.itemsize):
         raise damage(0)
     return PackedFrames(data, starts, sizes, request.rows, block_bytes, damage)
@@ -223,3 +379,211 @@ def _read_dense(request: _Request, frames: HostArray) -> None:
         except UnreadableChunkError as error:
             first = np.ravel_multi_index(error.origin[:-2], array.shape[:-2])
             raise request.damage(int(request.slots[request.slots >= first].min())) from None
+
+
+# Reading the chunk index
+#
+# h5py's `chunk_iter` holds a global lock for 13 ms a shard, which a GPU cannot wait for. So our own code
+# reads the index that Dectris files have, a version 1 B-tree, and h5py is asked about any other.
+
+
+def read_chunk_index(array: FrameArray) -> ChunkIndex | None:
+    if array.header_address is None or array.has_few_bytes:
+        return None
+    flags, places = np.empty((2, array.slots), bool), np.empty((2, array.slots), np.int64)
+    columns = (flags[0], flags[1], places[0], places[1])
+    with array.file.opened() as descriptor:
+        root = _btree_address(descriptor, array.header_address, len(array.shape))
+        if root is None:
+            return None
+        shape = np.array(array.shape, np.uint64)
+        verdict = _native.index_chunks(descriptor, root, array.file.size, LARGEST_GAP, shape, *columns)
+    if verdict == INDEX_DAMAGED:
+        raise _bad_index(array, "its entries contradict each other, or the array's shape")
+    if verdict == INDEX_DISORDERLY:
+        _check_extents(array, *places[:, flags[0]])
+    return None if verdict == INDEX_UNEXPECTED else ChunkIndex(*columns, verdict == INDEX_ORDERLY)
+
+
+def _btree_address(descriptor: int, header_address: int, rank: int) -> int | None:
+    try:
+        for kind, content in _messages(descriptor, header_address):
+            if kind == _LAYOUT_MESSAGE:
+                version, layout, axes, address = struct.unpack_from("<BBBq", content)
+                expected = (version, layout) == _CHUNKED_WITH_BTREE and axes == rank + 1
+                return int(address) if expected and address > 0 else None
+    except (struct.error, IndexError):
+        pass
+    return None
+
+
+def _messages(descriptor: int, header_address: int) -> Iterator[tuple[int, bytes]]:
+    """An object header's messages. Adding attributes can push any of them into a later block."""
+    header = _read_block(descriptor, header_address)
+    start, stop, prefix = _message_area(header)
+    frame = 4 if header.startswith(b"OHDR") else 0  # a signature before a later block, a checksum after
+    blocks = [header[start:stop]]
+    for block in blocks:
+        at = 0
+        while at + prefix.size <= len(block):
+            kind, size, _ = prefix.unpack_from(block, at)
+            at += prefix.size + size
+            yield kind, block[at - size : at]
+            if kind == _CONTINUATION_MESSAGE and len(blocks) < _MOST_HEADER_BLOCKS:
+                address, length = struct.unpack_from("<qq", block, at - size)
+                blocks.append(_read_block(descriptor, max(address, 0))[frame : length - frame])
+
+
+def _read_block(descriptor: int, address: int) -> bytes:
+    buffer = np.empty(_HEADER_READ, np.uint8)
+    return buffer[: read_into(descriptor, buffer, address)].tobytes()
+
+
+def _message_area(header: bytes) -> tuple[int, int, struct.Struct]:
+    """Where an object header's first messages start and stop, and the prefix of each."""
+    if header.startswith(b"OHDR\x02"):
+        flags = header[5]
+        has_times, has_limits, has_order = flags & 0x20, flags & 0x10, flags & 0x04
+        at = 6 + (16 if has_times else 0) + (4 if has_limits else 0)
+        start = at + (1 << (flags & 3))
+        size = int.from_bytes(header[at:start], "little")
+        return start, start + size, struct.Struct("<BHB2x" if has_order else "<BHB")
+    size = int.from_bytes(header[8:12], "little") if header[0] == 1 else 0
+    return 16, 16 + size, struct.Struct("<HHB3x")
+
+
+class _Pending:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.index: ChunkIndex | None = None
+
+
+@lru_cache(maxsize=48)
+def _pending(array: FrameArray, token: str) -> _Pending:
+    return _Pending()
+
+
+def cached_index(array: FrameArray, token: str) -> ChunkIndex:
+    """Built once for each reader's `token`, however many threads ask."""
+    pending = _pending(array, token)
+    with pending.lock:
+        if pending.index is None:
+            pending.index = read_chunk_index(array) or _index_through_h5py(array)
+        return pending.index
+
+
+def _bad_index(array: FrameArray, problem: str) -> SourceError:
+    array.file.check_unchanged()
+    return SourceError(
+        f"{array.file.path} is damaged or truncated: in its chunk index, {problem}. "
+        "Copy it again from where it was recorded."
+    )
+
+
+def _index_through_h5py(array: FrameArray) -> ChunkIndex:
+    flags, nowhere = np.zeros((2, array.slots), bool), np.zeros(0, np.int64)
+    index = ChunkIndex(flags[0], flags[1], nowhere, nowhere)
+    with open_hdf5(array.file.path) as file:
+        dataset = file[array.name]
+        if array.chunks is None:
+            index.written[:] = dataset.id.get_storage_size()
+        elif not lists_chunks_truly(dataset):
+            index.written[:] = _whole_frames(array, array.chunks, _cells_found(dataset))
+        else:
+            cells, skipped, addresses, sizes = _listed_chunks(array, dataset)
+            if array.kernels_decode:  # then each cell is a slot
+                index.written[cells], index.packed[cells] = True, skipped == 0
+                places = np.zeros((2, cells.max(initial=-1) + 1), np.int64)
+                places[:, cells] = addresses, sizes
+                gaps = (addresses[1:] - addresses[:-1] - sizes[:-1]).view(np.uint64)
+                is_orderly = bool(index.packed.all() and gaps.max(initial=0) <= LARGEST_GAP)
+                return index._replace(addresses=places[0], sizes=places[1], is_orderly=is_orderly)
+            index.written[:] = _whole_frames(array, array.chunks, cells)
+        if not array.allocates_by_frame:
+            _drop_trailing_fill(array, dataset, index.written)
+    return index
+
+
+def _grid(shape: tuple[int, ...], chunks: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(-(-size // length) for size, length in zip(shape, chunks, strict=True))
+
+
+def _listed_chunks(array: FrameArray, dataset: h5py.Dataset) -> tuple[Indices, Indices, Indices, Indices]:
+    """Rising cells of the grid of chunks, with their skipped filters, addresses and sizes."""
+    rows: list[tuple[int, ...]] = []
+
+    def note(chunk: Any) -> bool | None:
+        rows.append((*chunk[0], *chunk[1:]))
+        return len(rows) > array.file.size or None  # a damaged tree may have no end
+
+    dataset.id.chunk_iter(note)
+    table = np.array(rows, np.uint64).astype(np.int64).reshape(-1, dataset.ndim + 3)
+    origins, chunks, grid = table[:, :-3], dataset.chunks, _grid(array.shape, dataset.chunks)
+    inside = ((origins >= 0) & (origins < array.shape)).all(axis=1)
+    cells = np.ravel_multi_index(tuple((origins[inside] // chunks).T), grid)
+    distinct, order = np.unique(cells, return_index=True)
+    if distinct.size < len(table):
+        problem = "a chunk is listed twice, or outside the array"
+        if missing := runs_in(~_whole_frames(array, chunks, distinct)):
+            problem += f", and its frame {missing[0].start} is missing"
+        raise _bad_index(array, problem)
+    skipped, addresses, sizes = np.ascontiguousarray(table[order, -3:].T)
+    _check_extents(array, addresses, sizes)
+    CheckedDataset(dataset).check_listed_sizes(sizes)
+    return distinct, skipped, addresses, sizes
+
+
+def _check_extents(array: FrameArray, addresses: Indices, sizes: Indices) -> None:
+    order = np.argsort(addresses)
+    room = np.diff(addresses[order], append=array.file.size)
+    if ((addresses < 0) | (sizes <= 0)).any() or (sizes[order] > room).any():
+        raise _bad_index(array, "chunks overlap, or lie outside the file")
+
+
+def _cells_found(dataset: h5py.Dataset) -> Indices:
+    """By asking for each. After many misses, the rest count as never written."""
+    cells, grid, found = list[int](), _grid(dataset.shape, dataset.chunks), dataset.id.get_num_chunks()
+    if found == math.prod(grid):
+        return np.arange(found)
+    starts = (range(0, size, length) for size, length in zip(dataset.shape, dataset.chunks, strict=True))
+    for cell, origin in enumerate(itertools.product(*starts)):
+        if len(cells) == found or cell - len(cells) > found + _MOST_MISSES:
+            break
+        with suppress(*HDF5_ERRORS):
+            dataset.id.read_direct_chunk(origin)
+            cells.append(cell)
+    return np.array(cells, np.int64)
+
+
+def _whole_frames(array: FrameArray, chunks: tuple[int, ...], cells: Indices) -> Mask:
+    """By slot: whether all of a frame's chunks are among these distinct cells."""
+    grid = _grid(array.shape, chunks)
+    leading, counts = np.unique(cells // math.prod(grid[-2:]), return_counts=True)
+    whole = np.zeros(grid[:-2], bool)
+    whole.flat[leading[counts == math.prod(grid[-2:])]] = True
+    for axis, (size, length) in enumerate(zip(array.shape[:-2], chunks, strict=False)):
+        if length > 1:
+            whole = whole.repeat(min(length, size), axis)[(*[slice(None)] * axis, slice(size))]
+    return whole.ravel()
+
+
+def _drop_trailing_fill(array: FrameArray, dataset: h5py.Dataset, written: Mask) -> None:
+    """Where frames share their storage, those after an abort show only by holding the fill value.
+
+    Zeros are also what a dark frame holds, so they count only just before chunks that are missing.
+    """
+    fill = np.full(1, dataset.fillvalue, array.dtype).view(f"u{array.dtype.itemsize}")
+    if written.all() and not fill.any():
+        return
+    stop, count = written.size if written.all() else int(written.argmin()), 1
+    pixels, checked = math.prod(array.detector), CheckedDataset(dataset)
+    while stop:
+        slots = np.arange(max(stop - count, 0), stop)
+        frames = np.empty((slots.size, pixels), array.dtype)
+        try:
+            read_slots(checked, slots, frames)
+        except UnreadableChunkError:
+            return  # reading those frames will say so
+        real = slots[(frames.view(fill.dtype) != fill).any(axis=1)]
+        written[real[-1] + 1 if real.size else slots[0] : stop] = False
+        stop, count = 0 if real.size else int(slots[0]), min(2 * count, _MOST_COUNTS_READ // pixels + 1)

@@ -1,36 +1,55 @@
-"""A file that holds frames, without them: copying it, and telling whether a copy is faithful.
+"""Carry the metadata of files that hold frames in a header: as skeletons, and as fields.
 
 A skeleton has every group, link, attribute, comment and other data set of its file. The frames' own data sets
 keep their shape and storage, and hold nothing. Any other array that could be a scan is left without a shape.
-
-This runs for every shard, so it keeps to h5py's low level, which is several times faster.
 """
 
-import hashlib
+import base64
 import io
-import math
+import json
 import posixpath
+from collections import defaultdict
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import h5py
 import numpy as np
-from h5py import h5a, h5d, h5g, h5l, h5o, h5p, h5s
+from h5py import h5a, h5d, h5g, h5o, h5p, h5s
 
-from qem_dask.sources.hdf5.checked import bytes_to_read, read_whole
-from qem_dask.sources.hdf5.filters import BITSHUFFLE
-from qem_dask.sources.hdf5.inventory import as_text, attribute_names
+from qem_dask.format.embedded import LARGEST_FILE
+from qem_dask.format.paths import private_names
+from qem_dask.sources.hdf5.checked import BITSHUFFLE, bytes_to_read, read_whole
+from qem_dask.sources.hdf5.discovery import Recording
+from qem_dask.sources.hdf5.inventory import (
+    Entry,
+    Handle,
+    Inventory,
+    Node,
+    as_text,
+    attribute_names,
+    filter_settings,
+    fingerprint,
+    take_inventory,
+    walk,
+)
 from qem_dask.sources.hdf5.opening import HDF5_ERRORS, open_hdf5
-from qem_dask.storage.files import reading
-from qem_dask.util.fields import Json
+from qem_dask.sources.hdf5.virtual import mappings_text
+from qem_dask.sources.raw import Attachment, Omission
+from qem_dask.storage.files import SourceFile, reading, relative_name
+from qem_dask.util.fields import FormatError, Json, require, serialise
 from qem_dask.util.memory import MIB
 
-_NUMBERS = (b"image_nr_low", b"image_nr_high")
+_FRAME_NUMBERS = (b"image_nr_low", b"image_nr_high")
 _USUAL_CLASSES = {b"entry": "NXentry", b"entry/data": "NXdata"}
 _MOST_BYTES = 32 * MIB
-_Handle = Any
+# Export writes these again, so they need no place among the header's fields.
+_USUAL_ATTRIBUTES = ("@NX_class", "@image_nr_low", "@image_nr_high")
+_MOST_SHARD_FIELD_BYTES = 2**20
+_MOST_BUNDLE_ITEMS = 2**21  # six for each shard, and far more shards than a header can list
 
 
 class NotCopyableError(Exception):
@@ -44,128 +63,112 @@ class ArrayPaths(NamedTuple):
     all: Collection[str]
 
 
-class _Entry(NamedTuple):
-    path: bytes
-    handle: _Handle = None  # None for a soft or external link
-    # Where such a link leads, or the first path of an object that has several.
-    target: bytes | tuple[bytes, bytes] | None = None
-
-
 class Outline:
-    """All that a file says, apart from the values of its arrays."""
+    """All that a file says, apart from the values of its arrays, in a form that can be compared.
 
-    def __init__(self, stream: BinaryIO, file: h5py.File, arrays: ArrayPaths) -> None:
+    An outline is made from the inventory of its `source`, a file or a skeleton. The source is opened only if
+    it has a user block, or a data set that the walk did not read. Raises NotCopyableError for a source that
+    no skeleton could hold.
+    """
+
+    def __init__(self, source: Path | bytes, inventory: Inventory, arrays: ArrayPaths) -> None:
         self.values: list[object] = []  # every name and value
-        # The user block, types and comments, which the first release did not keep.
-        self.details: list[object] = [stream.read(file.userblock_size)]
-        self.storage: list[object] = []  # how the frames lie, and which names share an object
+        self.details: list[object] = []  # the user block, types and comments, which 0.1.0 did not keep
+        self.storage: list[object] = []  # how the frames are stored, and which names share an object
         # What tells the shards of one acquisition apart, and is in none of those lists: for each data set
-        # of frames, its numbers and, if that can change, its length.
+        # of frames, its frame numbers and, if that can change, its length.
         self.own: Json = {}
-        self.is_plain = not file.userblock_size  # a list of its names and values would say as much
-        self.is_bare = True  # it has nothing but frames, as export writes them
+        self.is_plain = not inventory.user_block_bytes  # a list of names and values would say as much
+        self.is_bare = True  # the file has nothing but frames, as export writes them
         self._room = _MOST_BYTES
-        entries = list(_walk(file.id, b"", {}))
-        for entry in entries:
-            self._add(file, entry, arrays)
-        parents = {posixpath.dirname(entry.path) for entry in entries[1:]}
-        self.is_plain &= all(
-            entry.path in parents for entry in entries if isinstance(entry.handle, h5g.GroupID)
-        )
-        self.is_bare &= self.is_plain and all(
-            entry.path in parents or as_text(entry.path) in self.own for entry in entries
-        )
 
-    @classmethod
-    def of(cls, path: Path, arrays: ArrayPaths) -> "Outline":
-        with open_hdf5(path) as file, reading(path), path.open("rb") as stream, _or_not_copyable():
-            return cls(stream, file, arrays)
+        nodes = inventory.nodes
+        unread = [node for node in nodes if _has_content(node, arrays) and node.content is None]
+        contents: dict[bytes, str | None] = {}
+        if unread or inventory.user_block_bytes:
+            with _opened(source) as (stream, file):
+                if inventory.user_block_bytes:
+                    self.details.append(stream.read(inventory.user_block_bytes))
+                contents = {node.path: self._read_content(file, node.path) for node in unread}
+        for node in nodes:
+            content = contents.get(node.path, node.content) if _has_content(node, arrays) else None
+            self._add(node, content, arrays)
+
+        parents = {posixpath.dirname(node.path) for node in nodes[1:]}
+        self.is_plain &= all(node.path in parents for node in nodes if node.is_group)
+        self.is_bare &= self.is_plain and all(
+            node.path in parents or as_text(node.path) in self.own for node in nodes
+        )
 
     @classmethod
     def of_skeleton(cls, skeleton: bytes, arrays: ArrayPaths) -> "Outline":
-        with _or_not_copyable(), h5py.File(io.BytesIO(skeleton), "r") as file:
-            return cls(io.BytesIO(skeleton), file, arrays)
+        """Outline a skeleton, given the `arrays` of the file that it was made from."""
+        with _opened(skeleton) as (_, file):
+            # The shape of a virtual array can depend on other files, which HDF5 must not look for.
+            inventory = take_inventory(file, ignored=set(arrays.all) - set(arrays.frames))
+        return cls(skeleton, inventory, arrays)
 
     def says_the_same_as(self, other: "Outline") -> bool:
         return (self.values, self.details) == (other.values, other.details)
 
-    def _add(self, file: h5py.File, entry: _Entry, arrays: ArrayPaths) -> None:
-        path, handle, target = entry
-        if handle is not None and target is not None:
-            self.storage.append((path, target))
+    def _add(self, node: Node, content: str | None, arrays: ArrayPaths) -> None:
+        path, name = node.path, as_text(node.path)
+        if node.is_alias:
+            self.storage.append((path, node.target))
             self.is_plain = False
-            # The first release made a soft link of such a name, unless it led to a small data set.
-            if isinstance(handle, h5g.GroupID) or getattr(handle, "rank", 0) > 2:
-                handle = None
-        if handle is None:
-            self.values.append((path, target))
+        if node.is_link:  # 0.1.0 made a soft link of most aliases, so the two count as the same
+            self.values.append((path, node.target))
             return
-        name, attributes = (
-            as_text(path),
-            {key: self._attribute(handle, key) for key in attribute_names(handle)},
-        )
-        types, content = {key: dtype for key, (_, dtype) in attributes.items()}, None
+        attributes = {key: each for key, each in node.attributes.items() if each}
+        if node.comment is None or len(attributes) < len(node.attributes):
+            raise NotCopyableError
+        self._spend(sum(each.size for each in attributes.values()))
+        types = {key: each.dtype for key, each in attributes.items()}
         if name in arrays.frames:
-            numbers = {key: attributes[key][0] for key in _NUMBERS if key in attributes}
-            self.own[name] = {
-                key.decode(): int(attributes.pop(key)[0])
-                for key, value in numbers.items()
-                if isinstance(value, np.integer)
-            }
-            self._add_frames(name, h5py.Dataset(handle))
-        elif not isinstance(handle, h5g.GroupID) and name not in arrays.all:
-            types[b""] = handle.dtype
-            content = self._content(file, handle) if isinstance(handle, h5d.DatasetID) else None
-        comment = file.id.get_comment(path or b".")
+            self.own[name] = {}
+            for key in _FRAME_NUMBERS:
+                if key in attributes and isinstance(number := attributes[key].scalar, np.integer):
+                    self.own[name][key.decode()] = int(number)
+                    del attributes[key]
+            self._add_storage(name, node)
+        elif node.dtype is not None and name not in arrays.all:
+            types[b""] = node.dtype
+            self._spend(node.content_bytes)
         self.values.append(
-            (path, content, sorted((key, _value_text(file, value)) for key, (value, _) in attributes.items()))
+            (path, content, sorted((key, each.fingerprint) for key, each in attributes.items()))
         )
-        self.details.append((path, sorted((key, _type_text(dtype)) for key, dtype in types.items()), comment))
+        self.details.append(
+            (path, sorted((key, _type_text(each)) for key, each in types.items()), node.comment)
+        )
+
         self.is_bare &= attributes.keys() <= {b"NX_class"}
-        kind = attributes.get(b"NX_class", [None])[0]
-        is_usual = kind is None or (
-            isinstance(kind, str | bytes) and as_text(kind) == _USUAL_CLASSES.get(path)
-        )
-        self.is_plain &= is_usual and not comment and all(map(_is_plain_type, types.values()))
+        self.is_plain &= not node.comment and all(map(_is_plain_type, types.values()))
+        if nexus_class := attributes.get(b"NX_class"):
+            text = nexus_class.scalar
+            self.is_plain &= isinstance(text, str | bytes) and as_text(text) == _USUAL_CLASSES.get(path)
 
-    def _add_frames(self, name: str, dataset: h5py.Dataset) -> None:
-        if dataset.shape is None:  # as the first release left it
+    def _add_storage(self, name: str, node: Node) -> None:
+        storage = node.storage
+        if storage is None:  # 0.1.0 left the frames without a shape
             return
-        shape, limits = dataset.shape, dataset.maxshape
-        if limits[0] is None:
-            self.own[name]["length"], shape = shape[0], shape[1:]
-        filters = _filters(dataset.id.get_create_plist())
-        self.storage.append(
-            (name, shape, limits, dataset.dtype, dataset.chunks, filters, repr(dataset.fillvalue))
-        )
+        if storage.limits[0] is None:
+            self.own[name]["length"] = storage.shape[0]
+            storage = storage._replace(shape=storage.shape[1:])
+        self.storage.append((name, node.dtype, storage))
 
-    def _content(self, file: h5py.File, handle: _Handle) -> str:
-        settings = handle.get_create_plist()
-        dataset, is_virtual = h5py.Dataset(handle), settings.get_layout() == h5d.VIRTUAL
-        if is_virtual or settings.get_external_count() or not handle.get_storage_size():
-            mappings = (
-                [
-                    (_selected(here), *names, _selected(there))
-                    for here, *names, there in dataset.virtual_sources()
-                ]
-                if is_virtual
-                else []
-            )
-            has_fill = settings.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED
-            return repr(
-                (handle.shape, mappings, dataset.external, has_fill and _value_text(file, dataset.fillvalue))
-            )
-        self._spend(bytes_to_read(dataset))
-        return _value_text(file, read_whole(dataset))
-
-    def _attribute(self, holder: _Handle, key: bytes) -> tuple[Any, np.dtype[Any]]:
-        attribute = h5a.open(holder, key)
-        shape, dtype = attribute.shape, attribute.dtype
-        if shape is None:
-            return None, dtype
-        self._spend(math.prod(shape) * dtype.itemsize)
-        attribute.read(value := np.zeros(shape, dtype), mtype=h5py.h5t.py_create(dtype))
-        return value[()], dtype
+    def _read_content(self, file: h5py.File, path: bytes) -> str | None:
+        """Give the fingerprint of a data set's values or, if it stores none, of where they come from."""
+        handle = h5o.open(file.id, path)
+        if not isinstance(handle, h5d.DatasetID):  # a named type
+            return None
+        dataset, settings = h5py.Dataset(handle), handle.get_create_plist()
+        if not (dataset.is_virtual or settings.get_external_count()) and handle.get_storage_size():
+            self._spend(bytes_to_read(dataset))
+            return fingerprint(file, read_whole(dataset))
+        mappings = mappings_text(dataset) if dataset.is_virtual else None
+        has_fill = settings.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED
+        fill = fingerprint(file, dataset.fillvalue) if has_fill else None
+        return repr((handle.shape, mappings, dataset.external, fill))
 
     def _spend(self, size: int) -> None:
         self._room -= size
@@ -173,14 +176,20 @@ class Outline:
             raise NotCopyableError
 
 
+def _has_content(node: Node, arrays: ArrayPaths) -> bool:
+    """Tell whether a skeleton keeps the values under this name."""
+    name = as_text(node.path)
+    return not (node.is_link or node.is_group or name in arrays.frames or name in arrays.all)
+
+
 def skeleton_of(path: Path, arrays: ArrayPaths, outline: Outline) -> bytes:
     """Raises NotCopyableError unless the copy is faithful."""
     buffer = io.BytesIO()
-    with open_hdf5(path) as original, reading(path), path.open("rb") as stream, _or_not_copyable():
+    with _opened(path) as (stream, original):
         block, superblock_version = stream.read(original.userblock_size), stream.read(9)[8]
         oldest = {2: "v108", 3: "v110"}.get(superblock_version, "earliest")
         with h5py.File(buffer, "w", libver=(oldest, "latest"), userblock_size=len(block) or None) as copy:
-            entries = list(_walk(original.id, b"", {}, as_made=True))
+            entries = list(walk(original, in_creation_order=True))
             for entry in entries:
                 _copy_entry(original, copy, entry, arrays)
             for entry in entries:  # once all are there that references may lead to
@@ -195,7 +204,7 @@ def skeleton_of(path: Path, arrays: ArrayPaths, outline: Outline) -> bytes:
 def set_own_values(file: h5py.File, own: Json) -> None:
     """Make a skeleton that of another shard."""
     # Found by walking, so that no name leads through a link into another file.
-    for path, handle, _ in list(_walk(file.id, b"", {})):
+    for path, handle, _ in list(walk(file)):
         for key, value in own.get(as_text(path), {}).items():
             if key == "length":
                 h5py.Dataset(handle).resize(value, axis=0)
@@ -204,46 +213,19 @@ def set_own_values(file: h5py.File, own: Json) -> None:
 
 
 @contextmanager
-def _or_not_copyable() -> Iterator[None]:
-    try:
-        yield
-    except HDF5_ERRORS:
-        raise NotCopyableError from None
-
-
-def _walk(
-    parent: _Handle, path: bytes, seen: dict[_Handle, bytes], *, as_made: bool = False
-) -> Iterator[_Entry]:
-    """By name or, `as_made`, in the order of their making where a group tracks that."""
-    handle = h5o.open(parent, posixpath.basename(path) or b"/")
-    first = seen.setdefault(handle, path)
-    yield _Entry(path, handle, None if first == path else b"/" + first)
-    if first != path or not isinstance(handle, h5g.GroupID):
-        return
-    links: list[tuple[bytes, int]] = []
-    is_ordered = as_made and handle.get_create_plist().get_link_creation_order()
-    order = h5py.h5.INDEX_CRT_ORDER if is_ordered else h5py.h5.INDEX_NAME
-    handle.links.iterate(lambda name, link: links.append((name, link.type)), info=True, idx_type=order)
-    for name, kind in links:
-        inner = posixpath.join(path, name)
-        if kind == h5l.TYPE_HARD:
-            yield from _walk(handle, inner, seen, as_made=as_made)
-        else:
-            yield _Entry(inner, None, handle.links.get_val(name))
-
-
-def _selected(space: _Handle) -> object:
-    if space.get_select_type() != h5s.SEL_HYPERSLABS:
-        return space.get_select_type()
-    return (
-        space.get_regular_hyperslab()
-        if space.is_regular_hyperslab()
-        else space.get_select_hyper_blocklist().tolist()
-    )
-
-
-def _filters(settings: _Handle) -> list[tuple[int, int, tuple[int, ...]]]:
-    return [settings.get_filter(index)[:3] for index in range(settings.get_nfilters())]
+def _opened(source: Path | bytes) -> Iterator[tuple[BinaryIO, h5py.File]]:
+    """Open a file or a skeleton both as bytes and as HDF5. HDF5's errors inside become NotCopyableError."""
+    with ExitStack() as stack:
+        if isinstance(source, Path):
+            file = stack.enter_context(open_hdf5(source))
+            stack.enter_context(reading(source))
+            stream: BinaryIO = stack.enter_context(source.open("rb"))
+        try:
+            if isinstance(source, bytes):
+                stream, file = io.BytesIO(source), stack.enter_context(h5py.File(io.BytesIO(source), "r"))
+            yield stream, file
+        except HDF5_ERRORS:
+            raise NotCopyableError from None
 
 
 def _is_plain_type(dtype: np.dtype[Any]) -> bool:
@@ -260,22 +242,7 @@ def _type_text(dtype: np.dtype[Any]) -> str:
     )
 
 
-def _value_text(file: h5py.File, value: Any) -> str:
-    if isinstance(value, h5py.RegionReference):
-        raise NotCopyableError
-    if isinstance(value, h5py.Reference):
-        return f"reference to {file[value].name if value else None}"
-    if value is None or isinstance(value, str | bytes | h5py.Empty):
-        return repr(value)
-    array = np.asarray(value)
-    if array.dtype.names:
-        return repr([_value_text(file, array[name]) for name in array.dtype.names])
-    if array.dtype.hasobject:
-        return f"{array.shape}{[_value_text(file, item) for item in array.flat]}"
-    return f"{array.dtype.str}{array.shape}{hashlib.sha256(array.tobytes()).hexdigest()}"
-
-
-def _copy_entry(original: h5py.File, copy: h5py.File, entry: _Entry, arrays: ArrayPaths) -> None:
+def _copy_entry(original: h5py.File, copy: h5py.File, entry: Entry, arrays: ArrayPaths) -> None:
     (path, handle, target), name = entry, as_text(entry.path)
     if isinstance(target, tuple):
         copy.id.links.create_external(path, *target)
@@ -299,15 +266,15 @@ def _copy_entry(original: h5py.File, copy: h5py.File, entry: _Entry, arrays: Arr
         h5o.copy(original.id, path, copy.id, path, options)
 
 
-def _timeless(settings: _Handle) -> _Handle:
+def _timeless(settings: Handle) -> Handle:
     """Or each conversion of one source would give another header."""
     settings.set_obj_track_times(False)
     return settings
 
 
-def _frame_settings(handle: _Handle) -> _Handle:
+def _frame_settings(handle: Handle) -> Handle:
     settings = _timeless(handle.get_create_plist())
-    filters = _filters(settings)
+    filters = filter_settings(settings)
     for code, _, _ in filters:
         settings.remove_filter(code)
     for code, flags, values in filters:
@@ -318,7 +285,7 @@ def _frame_settings(handle: _Handle) -> _Handle:
     return settings
 
 
-def _copy_attributes_and_references(original: h5py.File, copy: h5py.File, entry: _Entry) -> None:
+def _copy_attributes_and_references(original: h5py.File, copy: h5py.File, entry: Entry) -> None:
     path, handle, _ = entry
     made = h5o.open(copy.id, path or b"/")
     if comment := original.id.get_comment(path or b"."):
@@ -351,3 +318,216 @@ def _repointed(original: h5py.File, copy: h5py.File, value: Any) -> Any:
         for key in value.dtype.names or np.ndindex(value.shape):
             value[key] = _repointed(original, copy, value[key])
     return value
+
+
+# What the header carries
+
+
+def shard_fields(master: Path, recording: Recording) -> dict[Path, Json]:
+    """Small values that shards hold beside their frames, keyed `file:path`, if the header has room."""
+    fields = _all_shard_fields(master, recording)
+    return fields if len(serialise(list(fields.values()))) <= _MOST_SHARD_FIELD_BYTES else {}
+
+
+def _all_shard_fields(master: Path, recording: Recording) -> dict[Path, Json]:
+    fields: dict[Path, Json] = defaultdict(dict)
+    names = _names_in_header(master, recording)
+    for path, inventory in recording.inventories.items():
+        for key, value in inventory.fields.items() if path != master else ():
+            if key not in inventory.arrays and not key.endswith(_USUAL_ATTRIBUTES):
+                fields[path][f"{as_text(names[path])}:{key}"] = value
+    return dict(fields)
+
+
+def _names_in_header(master: Path, recording: Recording) -> dict[Path, str]:
+    relative = {path: relative_name(path, master) for path in recording.files}
+    private = private_names(relative.values())
+    return {path: private[name] for path, name in relative.items()}
+
+
+def own_attachments(master: SourceFile, recording: Recording) -> list[Attachment]:
+    """The master, and the metadata of every other file on the way to the frames."""
+    frames = defaultdict[Path, set[str]](set)
+    for array in recording.arrays:
+        frames[array.file.path].add(array.name.lstrip("/"))
+    arrays = {
+        path: ArrayPaths(frames[path], list(held.arrays)) for path, held in recording.inventories.items()
+    }
+    fields, names = _all_shard_fields(master.path, recording), _names_in_header(master.path, recording)
+    shards = [
+        _ShardFile(
+            path,
+            names[path],
+            held,
+            arrays[path],
+            fields.get(path, {}),
+        )
+        for path, held in recording.inventories.items()
+        if path != master.path
+    ]
+    first = (
+        _Skeleton("skeleton", master, recording.inventories[master.path], arrays[master.path])
+        if frames[master.path]
+        else Attachment("master", master)
+    )
+    return [first, *([_ShardSkeletons("shards", master, shards)] if shards else [])]
+
+
+@dataclass(frozen=True, eq=False)
+class _Skeleton(Attachment):
+    inventory: Inventory
+    arrays: ArrayPaths
+
+    def content(self) -> bytes | None:
+        with suppress(NotCopyableError):
+            return skeleton_of(
+                self.file.path, self.arrays, Outline(self.file.path, self.inventory, self.arrays)
+            )
+        return None
+
+    def omissions_in(self, content: bytes | None, fields: Json) -> list[Omission] | None:
+        lacks = [_metadata_of(self.file.path)]
+        if content is None:
+            return lacks
+        # Another HDF5 version lays the same objects out differently, so their contents are compared.
+        try:
+            found, held = (
+                Outline(self.file.path, self.inventory, self.arrays),
+                Outline.of_skeleton(content, self.arrays),
+            )
+        except NotCopyableError:
+            return None
+        if (found.values, _numbers(found.own)) != (held.values, _numbers(held.own)):
+            return None
+        return [] if found.details == held.details else lacks
+
+
+class _ShardFile(NamedTuple):
+    path: Path
+    name: str  # in the header
+    inventory: Inventory
+    arrays: ArrayPaths
+    fields: Json
+
+    @property
+    def has_large_values(self) -> bool:
+        """True if some of the shard's fields only describe a value that is not an array of frames."""
+        return bool(set(self.inventory.described) - set(self.inventory.arrays))
+
+
+@dataclass(frozen=True, eq=False)
+class _ShardSkeletons(Attachment):
+    """Shards that differ only in their numbers and length share a skeleton (docs/reference/format.md)."""
+
+    shards: list[_ShardFile]
+
+    def content(self) -> bytes:
+        return self._content[0]
+
+    def omissions_in(self, content: bytes | None, fields: Json) -> list[Omission]:
+        if content is not None and content is vars(self).get("_content", [None])[0]:
+            missing = self._content[1]
+        else:
+            missing = self._missing_from(content)
+        return [
+            _metadata_of(shard.path)
+            for shard, outline in missing
+            if not (
+                outline
+                and outline.is_plain
+                and not shard.has_large_values
+                and shard.fields.items() <= fields.items()
+            )
+        ]
+
+    @cached_property
+    def _outlines(self) -> list[tuple[_ShardFile, Outline | None]]:
+        def outline(shard: _ShardFile) -> Outline | None:
+            with suppress(NotCopyableError):
+                return Outline(shard.path, shard.inventory, shard.arrays)
+            return None
+
+        return [(shard, outline(shard)) for shard in self.shards]
+
+    @cached_property
+    def _content(self) -> tuple[bytes, list[tuple[_ShardFile, Outline | None]]]:
+        """Also the shards that it leaves out."""
+        indices, skeletons, files, missing, room = dict[str, int](), list[str](), [], [], LARGEST_FILE // 4
+        for shard, outline in self._outlines:
+            kind = repr(outline and (outline.values, outline.details, outline.storage))
+            if outline and kind not in indices and room > 0:
+                with suppress(NotCopyableError):
+                    skeletons.append(
+                        base64.b64encode(skeleton_of(shard.path, shard.arrays, outline)).decode()
+                    )
+                    indices[kind], room = len(skeletons) - 1, room - len(skeletons[-1])
+            if outline and kind in indices:
+                files.append({"name": shard.name, "skeleton": indices[kind], "own": outline.own})
+            else:
+                missing.append((shard, outline))
+        return serialise({"skeletons": skeletons, "files": files}), missing
+
+    def _missing_from(self, content: bytes | None) -> list[tuple[_ShardFile, Outline | None]]:
+        """Files may have been renamed since, so any skeleton with the same numbers may be the one."""
+        by_numbers = defaultdict[str, dict[bytes, None]](dict)
+        for _, skeleton, own in shard_skeletons(content) if content else ():
+            by_numbers[_numbers(own)][skeleton] = None
+
+        @cache
+        def held(skeleton: bytes, frames: frozenset[str], arrays: frozenset[str]) -> Outline | None:
+            with suppress(NotCopyableError):
+                return Outline.of_skeleton(skeleton, ArrayPaths(frames, arrays))
+            return None
+
+        def is_held(shard: _ShardFile, outline: Outline) -> bool:
+            copies = (held(each, *map(frozenset, shard.arrays)) for each in by_numbers[_numbers(outline.own)])
+            return any(copy and copy.says_the_same_as(outline) for copy in copies)
+
+        return [
+            (shard, outline) for shard, outline in self._outlines if not (outline and is_held(shard, outline))
+        ]
+
+
+def shard_skeletons(content: bytes) -> list[tuple[str, bytes, Json]]:
+    """Each shard's name, skeleton and own values."""
+    # Parsing takes some twenty times the size of a text that is all brackets and commas.
+    require(content.count(b",") + content.count(b"[") <= _MOST_BUNDLE_ITEMS, "it lists too many shards")
+    try:
+        bundle = json.loads(content)
+        skeletons = [base64.b64decode(text) for text in bundle["skeletons"]]
+        return [
+            (
+                str(file["name"]),
+                skeletons[file["skeleton"]],
+                {key: dict(own) for key, own in file["own"].items()},
+            )
+            for file in bundle["files"]
+        ]
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        raise FormatError("its record of the shards is malformed") from None
+
+
+def shards_with_more_than_frames(content: bytes) -> list[str]:
+    @cache
+    def has_more(skeleton: bytes, frames: tuple[str, ...]) -> bool:
+        try:
+            return not Outline.of_skeleton(skeleton, ArrayPaths(frames, frames)).is_bare
+        except NotCopyableError:
+            return True
+
+    return [name for name, skeleton, own in shard_skeletons(content) if has_more(skeleton, tuple(own))]
+
+
+def _numbers(own: Json) -> str:
+    return repr(
+        sorted(
+            (name, key, value)
+            for name, given in own.items()
+            for key, value in given.items()
+            if key != "length"
+        )
+    )
+
+
+def _metadata_of(path: Path) -> Omission:
+    return Omission(f"the metadata of {path.name}, which the header does not hold", [path])

@@ -1,13 +1,17 @@
-"""Resolving a virtual data set to the files that hold its frames.
+"""Resolve a virtual data set to the arrays that hold its frames.
 
-HDF5 reads a source that it cannot open as fill values, so we never read through the virtual set.
+HDF5 reads a source that it cannot open as fill values, so the converter never reads through a virtual data
+set. Whole frames resolve to shards, and parts of frames to an `Assembly`.
 """
 
 import glob
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,18 +19,25 @@ import h5py
 import numpy as np
 
 from qem_dask.errors import IncompleteSourceError, SourceError
-from qem_dask.sources.hdf5.opening import linked_path
-from qem_dask.util.memory import Indices
-from qem_dask.util.text import size_text
+from qem_dask.metadata.axes import Arrangement
+from qem_dask.metadata.selection import check_frames
+from qem_dask.sources.hdf5.assembly import Assembly, StoredDataset, unwritten_parts
+from qem_dask.sources.hdf5.opening import Location, linked_path, missing_file
+from qem_dask.sources.hdf5.reader import FrameArray, Gap, Shard
+from qem_dask.sources.stored import Arranged, Box, Mosaic, Piece, counts_type
+from qem_dask.util.memory import Indices, Mask, runs_in
+from qem_dask.util.text import ranges_text, shape_text, size_text
 
+_DEEPEST_NESTING = 8  # of virtual data sets
+Place = tuple[range, ...]  # the indices that are selected along each axis
 _FRAMES_TAKEN_ON_TRUST = 2**21
 
 
 class UnsupportedMappingError(Exception):
-    """The mapping assembles frames from parts."""
+    """A mapping selects something other than whole frames."""
 
 
-class Mapping(NamedTuple):
+class FrameMapping(NamedTuple):
     """The frames that `selection` picks in a source data set fill `slots` of the virtual one."""
 
     path: Path
@@ -35,45 +46,171 @@ class Mapping(NamedTuple):
     selection: Any
 
 
-def check_proportion(dataset: h5py.Dataset) -> None:
-    """Resolving takes memory for each frame, so a few bytes must not be able to declare millions."""
-    holder, frames = Path(dataset.file.filename), math.prod(dataset.shape[:-2])
-    if frames > _FRAMES_TAKEN_ON_TRUST:
-        names = {source.file_name for source in dataset.virtual_sources()} - {"."}
-        paths = {holder, *(path for name in names for path in files_named(holder, name))}
-        if (size := sum(path.stat().st_size for path in paths if path.exists())) < frames // 64:
-            raise IncompleteSourceError(
-                f"{holder} declares {frames:,} frames, but the files that it leads to have only "
-                f"{size_text(size)}. Put the acquisition's own files, whole, beside it."
-            )
+class VirtualDataset:
+    """The mappings of a virtual data set. They stay valid after its file is closed."""
+
+    def __init__(self, location: Location, dataset: h5py.Dataset) -> None:
+        self.location, self.sources = location, dataset.virtual_sources()
+        self.shape: tuple[int, ...] = dataset.shape
+        self.dtype = counts_type(dataset.dtype)
+        dataset.id.get_create_plist().fill_value_defined()  # raises where reading the value would crash
+        self.fill_value = dataset.fillvalue
+        self._absolute_names: dict[Path, str] = {}
+        self._check_frame_count()
+        self.frame_mappings: list[FrameMapping] | None = None  # None unless all sources give whole frames
+        with suppress(UnsupportedMappingError):
+            self.frame_mappings = list(self._frame_mappings())
+
+    def locate(self, source: Any, block: int = 0) -> tuple[Path, str]:
+        """Give the file and the name of one of `sources`. `block` replaces a %b in either."""
+        holder, given = self.location.path, _expand(source.file_name, block)
+        path = holder if given == "." else linked_path(holder, given)
+        if os.path.isabs(given) and (other := self._absolute_names.setdefault(path, given)) != given:
+            raise SourceError(f"{holder} needs both {other} and {given}. Put them back there.")
+        return path, _expand(source.dset_name, block)
+
+    def _check_frame_count(self) -> None:
+        """Refuse millions of frames that a few bytes declare, since resolving takes memory for each."""
+        holder, frames = self.location.path, math.prod(self.shape[:-2])
+        if frames > _FRAMES_TAKEN_ON_TRUST:
+            names = {source.file_name for source in self.sources} - {"."}
+            paths = {holder, *(path for name in names for path in files_named(holder, name))}
+            if (size := sum(path.stat().st_size for path in paths if path.exists())) < frames // 64:
+                raise IncompleteSourceError(
+                    f"{holder} declares {frames:,} frames, but the files that it leads to have only "
+                    f"{size_text(size)}. Put the acquisition's own files, whole, beside it."
+                )
+
+    def _frame_mappings(self) -> Iterator[FrameMapping]:
+        unmapped = math.prod(self.shape[:-2])
+        for source in self.sources:
+            slots = selected_slots(source.vspace, self.shape)
+            unmapped -= slots.size
+            if unmapped < 0:
+                raise UnsupportedMappingError
+            parts = [slots]
+            if _is_numbered(source.file_name + source.dset_name):
+                # Each block has a source of its own, and HDF5 ends the data set at the first that is missing.
+                length = math.prod(source.vspace.get_regular_hyperslab()[3][:-2])
+                last_present = max(_numbers_present(self.location.path, source.file_name), default=0)
+                blocks = max(-(-slots.size // length), last_present + 1)
+                parts = [slots[block * length : (block + 1) * length] for block in range(blocks)]
+            for block, part in enumerate(parts):
+                yield FrameMapping(*self.locate(source, block), part, source.src_space)
 
 
-def mappings_of(dataset: h5py.Dataset) -> Iterator[Mapping]:
-    holder, shape = Path(dataset.file.filename), dataset.shape
-    absolute_names: dict[Path, str] = {}
-    unmapped = math.prod(shape[:-2])
-    for target, file_name, name, selection in dataset.virtual_sources():
-        slots = selected_slots(target, shape)
-        if (unmapped := unmapped - slots.size) < 0:
-            raise UnsupportedMappingError
-        parts = [slots]
-        if _is_numbered(file_name + name):
-            # Each block has a source of its own, and HDF5 ends the data set at the first that is missing.
-            length = math.prod(target.get_regular_hyperslab()[3][:-2])
-            blocks = max(-(-slots.size // length), max(_numbers_present(holder, file_name), default=0) + 1)
-            parts = [slots[block * length : (block + 1) * length] for block in range(blocks)]
-        for block, part in enumerate(parts):
-            given = _expand(file_name, block)
-            path = holder if given == "." else linked_path(holder, given)
-            if os.path.isabs(given) and (other := absolute_names.setdefault(path, given)) != given:
-                raise SourceError(f"{holder} needs both {other} and {given}. Put them back there.")
-            yield Mapping(path, _expand(name, block), part, selection)
+FoundDataset = FrameArray | VirtualDataset
+
+
+def unsupported(path: Path, name: str) -> SourceError:
+    return SourceError(
+        f"{path}: the virtual data set /{name} assembles its frames from parts that overlap or are "
+        "irregular, so missing ones could not be detected. Write it out as an ordinary data set, "
+        "or pass it from Python as an array."
+    )
 
 
 def files_named(holder: Path, pattern: str) -> list[Path]:
     """The files that a virtual data set may mean by this name."""
     numbers = _numbers_present(holder, pattern) if _is_numbered(pattern) else [0]
     return [linked_path(holder, _expand(pattern, number)) for number in numbers]
+
+
+def mappings_text(dataset: h5py.Dataset) -> str:
+    """Spell out the mappings of a virtual data set, to compare them with a copy's."""
+    sources = dataset.virtual_sources()
+    return repr([(_selected(here), *names, _selected(there)) for here, *names, there in sources])
+
+
+def _selected(space: Any) -> object:
+    if space.get_select_type() != h5py.h5s.SEL_HYPERSLABS:
+        return space.get_select_type()
+    if space.is_regular_hyperslab():
+        return space.get_regular_hyperslab()
+    return space.get_select_hyper_blocklist().tolist()
+
+
+# Sources that give whole frames
+
+
+@dataclass
+class ShardResolver:
+    """Follows virtual data sets, through any that are nested in them, down to shards."""
+
+    find: Callable[[Path, str], FoundDataset | None]  # gives None if the frames have another shape or type
+    check_numbers: Callable[[FrameArray, int], None]  # is told of each array that is taken whole, and where
+    add_file: Callable[[Path], object]  # is told of each source that gives no wanted frame
+    visited: set[Location]  # collects the virtual data sets on the way
+
+    def resolve(
+        self, virtual: VirtualDataset, frames: Indices, slots: Indices, depth: int = 0
+    ) -> Iterator[Shard | Gap]:
+        """Yield the shards that give `frames`, which lie at the rising `slots` of `virtual`, and the gaps."""
+        if virtual.frame_mappings is None:
+            raise unsupported(*virtual.location)
+        self.visited.add(virtual.location)
+        unmapped = np.ones(slots.size, bool)
+        for mapping in sorted(virtual.frame_mappings, key=lambda mapping: mapping.slots[:1].tolist()):
+            places = np.searchsorted(slots, mapping.slots).clip(max=slots.size - 1)
+            used = np.flatnonzero(slots[places] == mapping.slots) if slots.size else places[:0]
+            if used.size:
+                if not unmapped[places[used]].all() or depth > _DEEPEST_NESTING:
+                    raise unsupported(*virtual.location)
+                unmapped[places[used]] = False
+                yield from self._resolve_mapping(virtual, mapping, frames[places[used]], used, depth)
+            elif mapping.path.exists():  # a file of other channels still belongs to the acquisition
+                self.add_file(mapping.path)
+            elif not mapping.slots.size:  # an unlimited data set shrinks to the sources that are there
+                yield Gap.from_error(int(frames[-1]) + 1 if frames.size else 0, missing_file(mapping.path))
+        if unmapped.any():
+            missing = frames[unmapped]
+            problem = (
+                f"{virtual.location.path}: frames {ranges_text(runs_in(missing))} are mapped to no file."
+            )
+            yield Gap(int(missing[0]), problem)
+
+    def _resolve_mapping(
+        self, virtual: VirtualDataset, mapping: FrameMapping, frames: Indices, used: Indices, depth: int
+    ) -> Iterator[Shard | Gap]:
+        """Resolve `frames`, which are numbers `used` of the frames that the mapping selects."""
+        try:
+            source = self.find(mapping.path, mapping.name)
+            if source is None:
+                return
+            check_frames(mapping.path, math.prod(source.shape[:-2]), source.shape[-2:])
+            if len(source.shape) > 4:
+                raise UnsupportedMappingError
+            available = selected_slots(mapping.selection, source.shape)
+        except SourceError as error:
+            yield Gap.from_error(int(frames[0]), error)
+            return
+        except UnsupportedMappingError:
+            raise unsupported(*virtual.location) from None
+        present = used < available.size
+        if not present.all():
+            missing = frames[~present]
+            problem = (
+                f"{mapping.path} is too short: it lacks frames {ranges_text(runs_in(missing))} of the scan."
+            )
+            yield Gap(int(missing[0]), problem)
+        frames, slots = frames[present], available[used[present]]
+        if isinstance(source, VirtualDataset):
+            yield from self.resolve(source, frames, slots, depth + 1)
+        elif slots.size:
+            if depth == 0 and slots.size == source.shape[0] and frames[-1] - frames[0] == slots.size - 1:
+                self.check_numbers(source, int(frames[0]))
+            yield from _as_shards(source, frames, slots)
+
+
+def _as_shards(array: FrameArray, frames: Indices, slots: Indices) -> list[Shard]:
+    """Cut wherever the frames stop being consecutive, or the slots evenly spaced."""
+    stride = int(slots[1] - slots[0]) if slots.size > 1 else 1
+    cuts = np.flatnonzero((np.diff(frames) != 1) | (np.diff(slots) != stride)) + 1
+    starts, stops = [0, *cuts.tolist()], [*cuts.tolist(), slots.size]
+    return [
+        Shard(array, int(frames[start]), stop - start, int(slots[start]), stride)
+        for start, stop in zip(starts, stops, strict=True)
+    ]
 
 
 def selected_slots(selection: Any, shape: tuple[int, ...]) -> Indices:
@@ -106,14 +243,6 @@ def _pattern_slots(pattern: list[tuple[int, int, int, int]], shape: tuple[int, .
     return np.ravel_multi_index(np.ix_(*axes[:-2]), shape[:-2]).ravel().astype(np.int64)
 
 
-def unsupported(path: Path, name: str) -> SourceError:
-    return SourceError(
-        f"{path}: the virtual data set /{name} assembles its frames from parts that overlap or are "
-        "irregular, so missing ones could not be detected. Write it out as an ordinary data set, "
-        "or pass it from Python as an array."
-    )
-
-
 def _axis_indices(size: int, start: int, stride: int, blocks: int, block: int) -> Indices:
     """Unlimited selections, and those of a source cut short, are clipped to the axis."""
     if blocks == 1 or stride == block:
@@ -140,3 +269,124 @@ def _numbers_present(holder: Path, pattern: str) -> list[int]:
 
 def _expand(pattern: str, block: int | str) -> str:
     return "%".join(part.replace("%b", str(block)) for part in pattern.split("%%"))
+
+
+# Sources that give parts of frames
+
+
+def virtual_assembly(
+    virtual: VirtualDataset, arrangement: Arrangement, find: Callable[[Path, str], FoundDataset]
+) -> Assembly:
+    """Join the sources of a virtual data set that takes parts of frames, such as detector modules."""
+    location, dtype, fill = virtual.location, virtual.dtype, virtual.fill_value
+    shape, pieces, taken = arrangement.stored_shape, list[Piece](), defaultdict[FrameArray, set[Place]](set)
+    for source in virtual.sources:
+        path, name = virtual.locate(source)
+        array = find(path, name)
+        if isinstance(array, VirtualDataset):
+            raise unsupported(*location)
+        place, part = _place(source.vspace, shape), _place(source.src_space, array.shape)
+        if place is None or part is None or any(axis.step != 1 for axis in part):
+            raise unsupported(*location)
+        is_inside = all(axis.stop <= size for axis, size in zip(part, array.shape, strict=True))
+        if array.dtype != dtype or not is_inside or _size(place) != _size(part):
+            raise (IncompleteSourceError if array.dtype == dtype and not is_inside else SourceError)(
+                f"{path} holds {shape_text(array.shape)} {array.dtype}, which is not what {location.path} "
+                "takes from it. Put the acquisition's own files, whole, beside it."
+            )
+        pieces += _pieces(location, StoredDataset(array), place, part)
+        taken[array].add(part)
+    covered = _covered(location, arrangement, [piece.place for piece in pieces])
+    chunks = pieces[0].array.chunks if len(pieces[0].array.shape) == len(shape) else None
+    mosaic = Mosaic(shape, dtype, chunks, pieces, None if covered.all() else fill)
+    return Assembly(
+        Arranged(mosaic, arrangement),
+        list(taken),
+        {array.file.path for array, parts in taken.items() if not _tile(parts, array.shape)},
+        covered,
+        [problem for array in taken for problem in unwritten_parts(array, arrangement)],
+    )
+
+
+def _place(selection: Any, shape: tuple[int, ...]) -> Place | None:
+    """None unless a dataspace selects evenly spaced indices along each axis."""
+    if selection.get_select_type() == h5py.h5s.SEL_ALL:
+        return tuple(map(range, shape))
+    with suppress(RuntimeError, ValueError):
+        place = []
+        for start, stride, blocks, block in zip(*selection.get_regular_hyperslab(), strict=True):
+            if h5py.h5s.UNLIMITED in (blocks, block) or (1 not in (blocks, block) and stride != block):
+                return None
+            step = stride if block == 1 < blocks else 1
+            place.append(range(start, start + (blocks * block - 1) * step + 1, step))
+        return tuple(place) if len(place) == len(shape) else None
+    return None
+
+
+def _size(place: Place) -> int:
+    return math.prod(map(len, place))
+
+
+def _pieces(location: Location, array: StoredDataset, place: Place, taken: Place) -> list[Piece]:
+    here, there = ([len(axis) for axis in each if len(axis) > 1] for each in (place, taken))
+    if here == there:
+        return [Piece(array, place, taken)]
+    if (len(place), len(taken)) != (4, 3) or list(map(len, place[2:])) != list(map(len, taken[1:])):
+        raise unsupported(*location)
+    width = len(place[1])  # a stack of frames fills the rows of a scan
+    return [
+        Piece(array, (range(row, row + 1), *place[1:]), (taken[0][index * width :][:width], *taken[1:]))
+        for index, row in enumerate(place[0])
+    ]
+
+
+def _tile(parts: set[Place], shape: tuple[int, ...]) -> bool:
+    """True if boxes hold every index once."""
+    edges = [
+        sorted({0, size, *(end for part in parts for end in (part[axis].start, part[axis].stop))})
+        for axis, size in enumerate(shape)
+    ]
+    cells = np.zeros([len(each) - 1 for each in edges], np.int32)
+    for part in parts:
+        cells[
+            tuple(slice(*np.searchsorted(e, [a.start, a.stop])) for e, a in zip(edges, part, strict=True))
+        ] += 1
+    return bool((cells == 1).all())
+
+
+def _covered(location: Location, arrangement: Arrangement, places: list[Place]) -> Mask:
+    """Each module must give every frame, once. Only strips narrower than a module may lie between them."""
+    axes, modules = arrangement.axes, defaultdict[tuple[range, range], list[Place]](list)
+    for place in places:
+        if (
+            "channel" not in arrangement.roles
+            or arrangement.channel in place[arrangement.roles.index("channel")]
+        ):
+            modules[place[axes[-2]], place[axes[-1]]].append(tuple(place[axis] for axis in axes[:-2]))
+    covered, problem = np.zeros(arrangement.detector, bool), "" if modules else "has no frames"
+    for (rows, columns), shares in modules.items():
+        frames = np.zeros(arrangement.shape[:-2], bool)
+        for share in shares:
+            frames[_slices(share)] = True
+        if covered[_slices((rows, columns))].any() or sum(map(_size, shares)) > frames.sum():
+            raise unsupported(*location)
+        covered[_slices((rows, columns))] = True
+        if not frames.all():
+            problem = (
+                f"maps frame {frames.argmin()} of the module at pixel {rows.start, columns.start} to no file"
+            )
+    if not problem and not covered.all():
+        height, width = (min(len(module[axis]) for module in modules) for axis in (0, 1))
+        totals = np.pad(covered.cumsum(0, np.int32).cumsum(1, np.int32), ((1, 0), (1, 0)))
+        down = totals[height:] - totals[:-height]
+        problem = "" if (down[:, width:] - down[:, :-width]).all() else "has no file for one of its modules"
+    if problem:
+        raise IncompleteSourceError(
+            f"{location.path}: the virtual data set /{location.name} {problem}, so that is missing. "
+            "Make it again with all its sources."
+        )
+    return covered[arrangement.flips[-2:]]
+
+
+def _slices(place: Place) -> Box:
+    return tuple(slice(axis.start, axis.stop, axis.step) for axis in place)

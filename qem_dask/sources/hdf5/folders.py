@@ -1,6 +1,5 @@
-"""What is asked of HDF5 in the scout's process: which files are scans, and whether one is safe."""
+"""Find the HDF5 scans in a folder, and try each in a helper process before it is converted."""
 
-import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,37 +10,30 @@ from typing import NamedTuple
 import numpy as np
 
 from qem_dask.backends.choice import get_backend
-from qem_dask.errors import QemError, SourceError
-from qem_dask.execution.isolation import LibraryCrashError, isolated
+from qem_dask.errors import SourceError
+from qem_dask.execution.isolation import isolated
 from qem_dask.metadata.selection import Selection
 from qem_dask.sources import Found
-from qem_dask.sources.hdf5.acquisition import open_acquisition
-from qem_dask.sources.hdf5.inventory import take_inventory
-from qem_dask.sources.hdf5.layouts import (
+from qem_dask.sources.hdf5.acquisition import open_with_attachments, time_factor
+from qem_dask.sources.hdf5.dectris import (
     DETECTOR,
     MASTER_ENDING,
     NXEM_ENDING,
-    candidates_text,
     files_named_in,
-    find_layout,
-    is_labelled_scan,
     shard_stem,
-    shards_named_like,
     stem_of,
 )
+from qem_dask.sources.hdf5.discovery import candidates_text, find_layout, is_labelled_scan
+from qem_dask.sources.hdf5.inventory import take_inventory
 from qem_dask.sources.hdf5.opening import NotHdf5Error, locate, open_hdf5
 from qem_dask.sources.hdf5.reader import ShardReader
-from qem_dask.sources.raw import RawSource
 from qem_dask.sources.reader import Reader, frames_at
-from qem_dask.storage.files import SourceFile
 
 _ENDINGS = re.compile(r"\.(h5|hdf5?|he5|nxs|nx5?|emd|hspy|mat|nc)", re.IGNORECASE)
-_FILES_A_PATIENCE, _BYTES_A_PATIENCE = 200, 2**26
-_HEAP, _END_BYTES, _SHARD_END_BYTES = b"GCOL\x01\0\0\0", 2**21, 2**15
-_survived: set[SourceFile] = set()
+_BYTES_PER_TIME_LIMIT = 2**26
 
 
-class _Glance(NamedTuple):
+class _Probe(NamedTuple):
     is_master: bool = False
     arrays: str = ""
     linked: frozenset[Path] = frozenset()
@@ -57,7 +49,7 @@ def find_scans(files: list[Path]) -> Iterator[Found]:
     named = {*shards, *masters}
     companions = {stem + ending for stem in stems for ending in (NXEM_ENDING, ".h5")}
     others = {
-        path: _glance(path)
+        path: _probe(path)
         for path in files
         if _ENDINGS.fullmatch(path.suffix)
         and path.is_file()
@@ -67,7 +59,7 @@ def find_scans(files: list[Path]) -> Iterator[Found]:
     renamed = [path for path, seen in others.items() if seen.is_master and path.suffix == ".h5"]
     loose = [shard for shard in shards if shard_stem(shard) not in stems]
     has_strays = loose or any(seen.arrays for seen in others.values())
-    holders = [*others.values(), *(map(_glance, masters) if has_strays else ())]
+    holders = [*others.values(), *(map(_probe, masters) if has_strays else ())]
     linked = frozenset[Path]().union(*(seen.linked for seen in holders if seen.is_master))
     yield from map(Found, sorted([*masters, *renamed]))
     orphans = {shard_stem(shard): shard for shard in reversed(loose) if shard not in linked}
@@ -83,84 +75,43 @@ def find_scans(files: list[Path]) -> Iterator[Found]:
             yield Found(path, seen.problem or f"It holds {seen.arrays}. Convert it by name.", is_scan=False)
 
 
-def _glance(path: Path) -> _Glance:
+def _probe(path: Path) -> _Probe:
     try:
         return isolated(path, partial(_look_inside, path))
     except NotHdf5Error:
-        return _Glance()
+        return _Probe()
     except SourceError as error:
-        return _Glance(problem=str(error))
+        return _Probe(problem=str(error))
 
 
-def _look_inside(path: Path) -> _Glance:
+def _look_inside(path: Path) -> _Probe:
     with open_hdf5(path) as file:
         inventory, is_master = take_inventory(file), path.name.endswith(MASTER_ENDING)
         with suppress(SourceError):
             is_master |= bool(locate(file, "entry/data") and locate(file, DETECTOR))
     held = [candidates_text(inventory)] if inventory.arrays else []
     held += [f"a list of events, /{name}" for name in inventory.event_lists[:1]]
-    glance = _Glance(is_master, " and ".join(held), frozenset(files_named_in(path, inventory) - {path}))
+    probe = _Probe(is_master, " and ".join(held), frozenset(files_named_in(path, inventory) - {path}))
     with suppress(SourceError):
         name = find_layout(path, inventory, None).datasets[0]
-        return glance._replace(is_scan=name in inventory.arrays and is_labelled_scan(path, inventory, name))
-    return glance
-
-
-def open_guarded(path: Path, selection: Selection) -> RawSource:
-    """HDF5 trusts the heaps that hold text and virtual mappings, and damage there can crash or hang it.
-
-    Starting the scout takes time, so files without a heap, such as a detector's, are opened at once.
-    """
-    others = (
-        *shards_named_like([path]),
-        *(path.with_name(stem_of(path) + end) for end in (NXEM_ENDING, ".h5")),
-    )
-    suspects = frozenset(map(SourceFile.at, filter(_has_heap, {path, *others})))
-    if not suspects <= _survived:
-        try:
-            isolated(path, partial(_plan, path, selection, False), _patience_for(path))
-            _survived.update(suspects)
-        except LibraryCrashError:
-            raise
-        except QemError:  # opening it says the same
-            pass
-    return open_acquisition(path, selection)
-
-
-def _has_heap(path: Path) -> bool:
-    """It lies where the file ended when the heap was made: as a rule, before the frames or after them."""
-    with suppress(OSError):
-        if path.is_file():
-            with path.open("rb") as file:
-                is_shard, size = shard_stem(path), os.fstat(file.fileno()).st_size
-                start = file.read(length := _SHARD_END_BYTES if is_shard else _END_BYTES)
-                file.seek(max(size - length, file.tell()))
-                return _HEAP in start or _HEAP in file.read()
-    return False
-
-
-def _patience_for(path: Path) -> float:
-    with suppress(OSError):
-        return 1 + len(os.listdir(path.parent)) / _FILES_A_PATIENCE
-    return 1
+        return probe._replace(is_scan=name in inventory.arrays and is_labelled_scan(path, inventory, name))
+    return probe
 
 
 def preflight(path: Path, selection: Selection, with_frames: bool) -> Iterator[None]:
     """All that converting asks of HDF5 and its plugins. It yields between steps, to be interrupted."""
-    for reader, frames in isolated(path, partial(_plan, path, selection, with_frames), _patience_for(path)):
+    for reader, frames in isolated(path, partial(_plan, path, selection, with_frames), time_factor(path)):
         yield isolated(
             path,
             partial(_read, reader, frames),
-            1 + reader.is_scattered * path.stat().st_size / _BYTES_A_PATIENCE,
+            1 + reader.is_scattered * path.stat().st_size / _BYTES_PER_TIME_LIMIT,
         )
 
 
 def _plan(path: Path, selection: Selection, with_frames: bool) -> list[tuple[Reader, range]]:
     """Returns the frames that plugins decode."""
-    source = open_acquisition(path, selection)
+    source = open_with_attachments(path, selection)
     reader, everything = source.reader, range(source.frames)
-    for attachment in source.attachments:
-        attachment.content()
     if not (source.reference and with_frames):
         return []
     if not isinstance(

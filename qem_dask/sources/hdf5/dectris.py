@@ -1,0 +1,249 @@
+"""Interpret a Dectris acquisition: which files belong to it, and what they say about the instrument.
+
+An acquisition is a master file, the shards that hold its frames, and the companions that scan software adds.
+"""
+
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from qem_dask.errors import SourceError
+from qem_dask.format import calibration
+from qem_dask.format.calibration import Measured, Quantities, paired
+from qem_dask.metadata.units import measured
+from qem_dask.sources.hdf5.checked import read_whole
+from qem_dask.sources.hdf5.inventory import Inventory, read_inventory
+from qem_dask.sources.hdf5.opening import linked_path, locate, open_hdf5, open_object
+from qem_dask.sources.hdf5.virtual import files_named
+from qem_dask.util.fields import Json, scalar, text, whole_number
+from qem_dask.util.memory import Mask
+from qem_dask.util.text import shape_text
+
+DATA = "entry/data/data"
+DETECTOR = "entry/instrument/detector"
+SPECIFIC = f"{DETECTOR}/detectorSpecific"
+MASTER_ENDING = "_master.h5"
+NXEM_ENDING = "_em_metadata.h5"
+_SHARD = re.compile(r"(.*)_data_\d{6,}\.h5", re.DOTALL)
+# Software that streams frames asks for the most triggers there can be, and stops when it likes.
+_OPEN_ENDED = 2**24 - 1
+NXEM_LINK = "entry/instrument/electron_microscope"
+NXEM_GROUP, STEM_GROUP = "electron_microscope", "STEM Metadata"
+_REGULAR = f"{NXEM_GROUP}/scan_controller/regular_scan"
+# The fields that give the scan's rows and columns.
+NXEM_SIZES = (f"{_REGULAR}/n_pixels_y", f"{_REGULAR}/n_pixels_x")
+STEM_SIZES = (f"{STEM_GROUP}@NumPixelsY", f"{STEM_GROUP}@NumPixelsX")
+
+
+# Which files belong together
+
+
+def stem_of(path: Path) -> str:
+    return path.name.removesuffix(MASTER_ENDING) if path.name.endswith(MASTER_ENDING) else path.stem
+
+
+def shard_stem(path: Path) -> str | None:
+    match = _SHARD.fullmatch(path.name)
+    return match[1] if match else None
+
+
+def master_beside(path: Path) -> Path | None:
+    """The master that a shard or companion belongs to, if it lies in the same folder."""
+    if path.name.endswith(MASTER_ENDING):
+        return None
+    stem = shard_stem(path) or (
+        path.name.removesuffix(NXEM_ENDING) if path.name.endswith(NXEM_ENDING) else None
+    )
+    master = path.with_name((stem or path.stem) + MASTER_ENDING)
+    if master.exists() and path.suffix == ".h5":
+        return master
+    shard = path if shard_stem(path) else path.with_name(f"{stem or path.stem}_data_000001.h5")
+    if not shard.exists() or shard in frame_files_named_by(path):
+        return None
+    others = (other for other in sorted(path.parent.glob("*.h5")) if not shard_stem(other))
+    return next((other for other in others if shard in frame_files_named_by(other)), None)
+
+
+def shards_named_like(paths: Iterable[Path]) -> set[Path]:
+    """Every shard, finished or not, whose name puts it in one acquisition with any of these files."""
+    stems = {(path.parent, shard_stem(path) or path.name.removesuffix(MASTER_ENDING)) for path in paths}
+    found = set()
+    for folder in {folder for folder, _ in stems}:
+        with suppress(OSError):  # a folder may let its files be read, but not listed
+            for name in os.listdir(folder):
+                match = _SHARD.fullmatch(name.removesuffix(".tmp"))
+                if match and (folder, match[1]) in stems:
+                    found.add(folder / name)
+    return found
+
+
+def frame_files_named_by(master: Path) -> set[Path]:
+    """The files that a master leads to, which finds the shards of a renamed master."""
+    try:
+        return files_named_in(master, read_inventory(master)) - {master}
+    except SourceError:
+        return set()
+
+
+def files_named_in(holder: Path, inventory: Inventory) -> set[Path]:
+    linked = {linked_path(holder, link.filename) for link in inventory.linked_files.values()}
+    return linked.union(*(files_named(holder, pattern) for pattern in inventory.value_files))
+
+
+# What the master says
+
+
+def measure(fields: Json, quantity: str, key: str, default_unit: str = "", file: str = "") -> Measured | None:
+    unit = text(fields, f"{key}@units") or default_unit
+    return measured(quantity, scalar(fields, key), unit, f"{file}: {key}" if file else key)
+
+
+def is_arina(fields: Json) -> bool:
+    return "arina" in text(fields, f"{DETECTOR}/description").lower()
+
+
+def master_calibration(fields: Json) -> Quantities:
+    # On an ARINA, photon_energy is the electron energy; elsewhere it is a threshold setting.
+    voltage, dwell_time = (
+        partial(measure, fields, path) for path in (calibration.VOLTAGE, calibration.DWELL_TIME)
+    )
+    return paired(
+        {
+            calibration.VOLTAGE: voltage(f"{DETECTOR}/incident_energy")
+            or voltage("entry/instrument/beam/incident_energy")
+            or (voltage(f"{SPECIFIC}/photon_energy", "eV") if is_arina(fields) else None),
+            calibration.DWELL_TIME: dwell_time(f"{DETECTOR}/count_time", "s")
+            or dwell_time(f"{DETECTOR}/frame_time", "s"),
+        }
+    )
+
+
+def planned_frames(fields: Json) -> int | None:
+    triggers = whole_number(fields, f"{SPECIFIC}/ntrigger")
+    images = whole_number(fields, f"{SPECIFIC}/nimages") or 1
+    return triggers * images if triggers and max(triggers, images) < _OPEN_ENDED else None
+
+
+def read_mask(master: Path, channel: str | None, detector: tuple[int, ...]) -> tuple[Mask, str | None]:
+    """The usable pixels, and a warning if the mask is not as a detector writes it."""
+    groups = ([f"{DETECTOR}/{channel}_channel"] if channel else []) + [SPECIFIC, DETECTOR]
+    problem = "has no pixel mask"
+    try:
+        with open_hdf5(master) as file:
+            for location in filter(None, (locate(file, f"{group}/pixel_mask") for group in groups)):
+                with open_object(file, location) as mask:
+                    if problem := _mask_problem(mask, detector):
+                        break
+                    odd_type = mask.dtype.newbyteorder("=") != np.uint32
+                    warning = (
+                        f"{master} has a pixel mask of {mask.dtype}, not uint32. Non-zero pixels are flagged."
+                    )
+                    return read_whole(mask) == 0, warning if odd_type else None
+    except SourceError as error:
+        problem = f"has a pixel mask that cannot be read ({error})"
+    return np.ones(detector, bool), f"{master} {problem}, so it flags no pixel. --mask can flag some."
+
+
+def _mask_problem(mask: object, detector: tuple[int, ...]) -> str:
+    if not isinstance(mask, h5py.Dataset) or mask.dtype.kind not in "buif" or mask.is_virtual:
+        return "has a pixel mask that is not a plain array of numbers"
+    if mask.shape != detector:
+        return f"has a {shape_text(mask.shape or (0,))} pixel mask for {shape_text(detector)} frames"
+    return ""
+
+
+# What the companions say
+
+
+@dataclass(frozen=True)
+class Companion:
+    path: Path
+    fields: Json = field(default_factory=dict)
+    raster: tuple[int, int] | None = None
+    recorded: Quantities = field(default_factory=dict)
+    serpentine: bool = False
+    unusual_scan: str | None = None  # why the frames are not one raster
+    unreadable: str | None = None
+    linked_files: frozenset[Path] = frozenset()
+
+    def reverses_rows_of(self, raster: tuple[int, int]) -> bool:
+        """Reversing rows of another length than the scan's own would scramble the frames."""
+        return self.serpentine and (self.raster or raster)[1] == raster[1]
+
+
+def companion_paths(master: Path, inventory: Inventory, first_shard: Path) -> list[Path]:
+    """Those that exist, the one to take calibration from first. A renamed master goes by its shards."""
+    link = inventory.linked_files.get(NXEM_LINK)
+    paths = [linked_path(master, link.filename)] if link else []
+    stems = ((master, stem_of(master)), (first_shard, shard_stem(first_shard)))
+    for ending in (NXEM_ENDING, ".h5"):  # only the first kind can tell of a serpentine scan
+        paths += [neighbour.with_name(stem + ending) for neighbour, stem in stems if stem]
+    return [path for path in dict.fromkeys(paths) if path != master and path.is_file()]
+
+
+def read_companion(path: Path) -> Companion:
+    try:
+        inventory = read_inventory(path)
+    except SourceError as error:
+        return Companion(path, unreadable=str(error))
+    companion = _interpreted(path, inventory.fields)
+    return replace(companion, linked_files=frozenset(files_named_in(path, inventory)))
+
+
+def _interpreted(path: Path, fields: Json) -> Companion:
+    if nxem := {key: value for key, value in fields.items() if key.startswith(f"{NXEM_GROUP}/")}:
+        return _nxem_companion(path, nxem)
+    if stem := {key: value for key, value in fields.items() if key.startswith(f"{STEM_GROUP}@")}:
+        return _stem_companion(path, stem)
+    return Companion(path, unreadable=f"{path} holds no scan metadata.")
+
+
+def _raster(fields: Json, rows_key: str, columns_key: str) -> tuple[int, int] | None:
+    rows, columns = whole_number(fields, rows_key), whole_number(fields, columns_key)
+    return (rows, columns) if rows and columns else None
+
+
+def _nxem_companion(path: Path, fields: Json) -> Companion:
+    keys = {
+        quantity: quantity.replace("_row", "_y").replace("_column", "_x") for quantity in calibration.UNITS
+    }
+    found = {
+        quantity: measure(fields, quantity, f"{NXEM_GROUP}/{key}", file=path.name)
+        for quantity, key in keys.items()
+        if quantity != calibration.BEAM_ENERGY
+    }
+    kind = text(fields, f"{NXEM_GROUP}/scan_controller/scan_type").lower()
+    pattern = text(fields, f"{_REGULAR}/scan_pattern").lower()
+    repeats = whole_number(fields, f"{_REGULAR}/n_frames") or 1
+    unusual = None
+    if kind not in ("", "regular"):
+        unusual = f"the scan is irregular (scan_type is {kind!r}), so its positions form no grid"
+    elif repeats > 1:
+        unusual = f"the scan was repeated {repeats} times (n_frames)"
+    elif pattern not in ("", "raster", "serpentine"):
+        unusual = f"the scan pattern is {pattern!r}, neither raster nor serpentine"
+    raster = _raster(fields, *NXEM_SIZES)
+    return Companion(path, fields, raster, paired(found), pattern == "serpentine" and not unusual, unusual)
+
+
+def _stem_companion(path: Path, fields: Json) -> Companion:
+    found = {
+        quantity: measure(fields, quantity, f"{STEM_GROUP}@{name}", unit, path.name)
+        for quantity, name, unit in (
+            (calibration.VOLTAGE, "High Tension", "V"),
+            (calibration.CAMERA_LENGTH, "Camera Length", "m"),
+        )
+    }
+    step = measure(fields, calibration.SCAN_STEP[0], f"{STEM_GROUP}@Pixel Size", "nm", path.name)
+    if scalar(fields, f"{STEM_GROUP}@IsPixelSizeCalibrated") == 1:
+        found |= dict.fromkeys(calibration.SCAN_STEP, step)
+    elif step:
+        fields = fields | {calibration.NOMINAL_STEP_KEY: step.value}
+    return Companion(path, fields, _raster(fields, *STEM_SIZES), paired(found))
