@@ -1,4 +1,4 @@
-"""Correcting what a .qem says about its scan. The sink writes a copy, which then takes its place."""
+"""Correcting what a .qem says about its scan. A corrected copy is written, and replaces the file."""
 
 import time
 from collections.abc import Sequence
@@ -33,6 +33,8 @@ from qem_dask.util.text import counted, shape_text
 
 
 class Corrections(NamedTuple):
+    """What the user asks to change. None or empty leaves a thing as it is."""
+
     scan_shape: Raster | None
     overrides: Quantities
     mask: object
@@ -42,8 +44,8 @@ class Corrections(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class _Amended(EncodedSource):
-    """The one source that its copy may replace."""
+class _AmendedSource(EncodedSource):
+    """A .qem with its corrections: the only kind of source that its own copy may replace."""
 
     @property
     def originals(self) -> list[Path]:
@@ -53,26 +55,32 @@ class _Amended(EncodedSource):
         return [replace(each, shape=self.shape) for each in super().encodings(codec)]
 
     def check_unchanged(self) -> None:
-        """Under the output's lock, so that no other amendment is lost."""
+        """Raise if the file has changed. The output's lock is held, so no other amendment is lost."""
         if any(SourceFile.at(file.path)[:3] != file[:3] for file in self.files):
             raise changed(self.name)
 
 
 def amend_file(run: Run, path: Path, corrections: Corrections) -> AmendmentReport:
-    started, file = time.perf_counter(), SourceFile.at(path)
+    """Apply corrections to a .qem, and record the earlier values and the date in its header."""
+    started = time.perf_counter()
+    file = SourceFile.at(path)  # before the header is read, so that a change in between is noticed
     old = replace(qem_source(path, open_header(path)), files=[file])
-    new = _described(run, _masked(_reshaped(old, corrections.scan_shape), corrections), corrections)
+    new = _reshaped(old, corrections.scan_shape)
+    new = _masked(new, corrections)
+    new = _with_metadata(run, new, corrections)
     # So the same command, run again after a kill, adds nothing twice.
     known = [note["text"] for note in old.description.notes]
     notes = [
         note for note in dict.fromkeys(corrections.notes) if serialise(note) not in map(serialise, known)
     ]
-    entries: list[Json] = [{"earlier": earlier}] if (earlier := _earlier_values(old, new)) else []
-    if entries := entries + [{"note": note} for note in notes]:
+    earlier = _earlier_values(old, new)
+    entries: list[Json] = [{"earlier": earlier}] if earlier else []
+    entries += [{"note": note} for note in notes]
+    if entries:
         date = datetime.now().astimezone().isoformat(timespec="seconds")
         amendments = [*old.description.amendments, *({"date": date} | entry for entry in entries)]
         new = replace(new, description=replace(new.description, amendments=amendments))
-        amended = _Amended(**{each.name: getattr(new, each.name) for each in fields(new)})
+        amended = _AmendedSource(**{each.name: getattr(new, each.name) for each in fields(new)})
         convert_source(run, amended, path, Options(verify=True, overwrite=True))
     elif was_just_published(path):
         finish_publishing(Output(path))
@@ -105,7 +113,7 @@ def _summary(source: EncodedSource) -> Json:
 
 
 def _earlier_values(old: EncodedSource, new: EncodedSource) -> Json:
-    """Of all that changes: as `info` showed it, and as the header had it."""
+    """Return the old value of everything that changes, as `info` showed it and as the header had it."""
 
     def values(source: EncodedSource) -> Json:
         sections = {key: source.scientific.get(key) for key in ("calibration_overrides", "source_documents")}
@@ -116,10 +124,12 @@ def _earlier_values(old: EncodedSource, new: EncodedSource) -> Json:
 
 
 def _reshaped(source: EncodedSource, raster: Raster | None) -> EncodedSource:
-    """The frames keep their order. Giving a guessed shape again confirms it."""
+    """Give the frames another scan shape, in the same order. Giving a guessed shape again confirms it."""
     if raster is None:
         return source
-    description, origin, is_new = source.description, source.description.origin, raster != source.shape[:2]
+    description = source.description
+    origin = description.origin
+    is_new = raster != source.shape[:2]
     if raster[0] * raster[1] != source.frames:
         raise UsageError(
             f"{source.name} has {counted(source.frames, 'frame')}, which do not fill {shape_text(raster)}. "
@@ -145,8 +155,10 @@ def _reshaped(source: EncodedSource, raster: Raster | None) -> EncodedSource:
 
 
 def _masked(source: EncodedSource, corrections: Corrections) -> EncodedSource:
+    """Unflag the pixels of `unmask`, and then flag the pixels of `mask`."""
     if corrections.unmask is not None:
-        detector, origin = source.shape[2:], source.description.origin
+        detector = source.shape[2:]
+        origin = source.description.origin
         freed = read_added_flags(corrections.unmask, detector) & ~source.valid
         if freed.flat[source.encoding.marker_pixels].any():
             raise UsageError(
@@ -162,20 +174,27 @@ def _masked(source: EncodedSource, corrections: Corrections) -> EncodedSource:
     return source.with_added_flags(corrections.mask)
 
 
-def _described(run: Run, source: EncodedSource, corrections: Corrections) -> EncodedSource:
-    notes = _read_notes(source, corrections.dataset_yaml) if corrections.dataset_yaml else SidecarMetadata()
-    for warning in notes.displaced_by(corrections.overrides):
+def _with_metadata(run: Run, source: EncodedSource, corrections: Corrections) -> EncodedSource:
+    """Apply the calibration and the specimen, from the corrections and their dataset.yaml."""
+    sidecar = (
+        _read_dataset_yaml(source, corrections.dataset_yaml)
+        if corrections.dataset_yaml
+        else SidecarMetadata()
+    )
+    for warning in sidecar.displaced_by(corrections.overrides):
         run.warn(f"For {source.name}, {warning}")
-    overrides = {**notes.overrides, **corrections.overrides}
+    overrides = {**sidecar.overrides, **corrections.overrides}
     scientific = with_overrides(source.scientific, overrides) if overrides else dict(source.scientific)
-    if notes.sample or notes.documents:
-        outdated = {document["filename"] for document in notes.documents}
-        if notes.sample:
+    if sidecar.sample or sidecar.documents:
+        outdated = {document["filename"] for document in sidecar.documents}
+        if sidecar.sample:
             components = scientific.get("sample", {}).get("components", {}).values()
             outdated |= {each["cif"]["document"] for each in components if "cif" in each}
-            scientific["sample"] = notes.sample
+            scientific["sample"] = sidecar.sample
         kept = [each for each in scientific.get("source_documents", []) if each["filename"] not in outdated]
-        scientific["source_documents"] = sorted([*kept, *notes.documents], key=lambda each: each["filename"])
+        scientific["source_documents"] = sorted(
+            [*kept, *sidecar.documents], key=lambda each: each["filename"]
+        )
     try:
         check_scientific_metadata(scientific, source.shape)
     except FormatError as error:
@@ -183,14 +202,14 @@ def _described(run: Run, source: EncodedSource, corrections: Corrections) -> Enc
     return replace(source, description=replace(source.description, scientific=scientific))
 
 
-def _read_notes(source: EncodedSource, file: Path) -> SidecarMetadata:
-    """Its entry is found by the source's name, as when converting, or by the file's own."""
+def _read_dataset_yaml(source: EncodedSource, file: Path) -> SidecarMetadata:
+    """Read a scan's entry in a dataset.yaml: by its original's name, as when converting, or by its own."""
     path = Path(source.name)
     original = Path(PureWindowsPath(str(source.description.metadata.get("source_path", path))).name)
     stem = path.stem if original.suffix == ".qem" else family_of(original).stem(original)
-    notes = notes_from(file, path.with_name(original.name), stem, [path.name])
-    if notes.warnings:
-        raise UsageError(f"{path} stays as it is. Correct {file}, and run again:", *notes.warnings)
-    if not (notes.overrides or notes.sample):
+    sidecar = notes_from(file, path.with_name(original.name), stem, [path.name])
+    if sidecar.warnings:
+        raise UsageError(f"{path} stays as it is. Correct {file}, and run again:", *sidecar.warnings)
+    if not (sidecar.overrides or sidecar.sample):
         raise UsageError(f"{file} gives no calibration and no specimen for {original}. Check its entries.")
-    return notes
+    return sidecar

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qem_dask.analysis.summary import describe
-from qem_dask.archive.finding import Listed, qem_files
+from qem_dask.archive.finding import ListedFile, qem_files
 from qem_dask.errors import QemError, UsageError
 from qem_dask.execution.processes import mapped_in_processes
 from qem_dask.metadata.conventions import iso_date
@@ -24,18 +24,22 @@ from qem_dask.util.threads import usable_cores
 
 DateLike = str | date
 # A process takes as long to start as this many headers take to read. A server's take far longer.
-_FILES_A_PROCESS, _URLS_A_PROCESS, _MOST_PROCESSES = 500, 50, 8
-_BOOKKEEPING = ("evidence", "provenance", "sha256")  # of a specimen
+_FILES_A_PROCESS = 500
+_URLS_A_PROCESS = 50
+_MOST_PROCESSES = 8
+_UNSEARCHED_FIELDS = ("evidence", "provenance", "sha256")  # a specimen's fields that are not searched
 
 
 class Query(NamedTuple):
+    """What the catalog is searched for. An empty field matches every file."""
+
     text: str
-    since: str  # the start of an ISO 8601 moment, as precise as it was given
+    since: str  # the start of an ISO 8601 date and time, as precise as it was given
     until: str
 
     @classmethod
     def parse(cls, match: str | None, since: DateLike | None, until: DateLike | None) -> "Query":
-        query = cls(_folded(match or ""), _moment("--since", since), _moment("--until", until))
+        query = cls(_normalised(match or ""), _parse_date("--since", since), _parse_date("--until", until))
         if not _in_order(query.since, query.until):
             raise UsageError(f"--since {since} is after --until {until}. Swap them.")
         return query
@@ -43,18 +47,22 @@ class Query(NamedTuple):
     def matches(self, name: str, facts: Json) -> bool:
         notes = [note["text"] for note in facts["notes"]]
         searched = [name, facts["sample"], notes, facts["source_format"], facts["embedded_files"]]
-        return not self.text or any(self.text in _folded(text) for text in _texts_in(searched))
+        return not self.text or any(self.text in _normalised(text) for text in _texts_in(searched))
 
-    def spans(self, moment: str) -> bool:
-        """By the clock of the microscope, as people remember it."""
-        return _in_order(self.since, moment) and _in_order(moment, self.until)
+    def includes_date(self, acquired: str) -> bool:
+        """Tell whether a date is in the range, by the microscope's clock, as people remember it."""
+        return _in_order(self.since, acquired) and _in_order(acquired, self.until)
 
 
 def list_archive(places: Sequence[Path | Url], query: Query, progress: Progress) -> CatalogReport:
-    started, listed = time.perf_counter(), qem_files(places)
+    """Describe each file below `places` that matches the query."""
+    started = time.perf_counter()
+    listed = qem_files(places)
     share = _URLS_A_PROCESS if any(isinstance(place, Url) for place in places) else _FILES_A_PROCESS
     processes = max(min(len(listed) // share, usable_cores(), _MOST_PROCESSES), 1)
-    files, failures, undated = [], [], 0
+    files = []
+    failures = []
+    undated = 0
     with (
         progress.counting("Reading headers", len(listed)) as advance,
         closing(mapped_in_processes(partial(_matching_facts, query), listed, processes)) as results,
@@ -64,35 +72,36 @@ def list_archive(places: Sequence[Path | Url], query: Query, progress: Progress)
             if isinstance(result, Failure):
                 failures.append(result)
             elif result:
-                moment = iso_date(result["acquired"])
-                if not moment and (query.since or query.until):
+                acquired = iso_date(result["acquired"])
+                if not acquired and (query.since or query.until):
                     undated += 1
-                elif query.spans(moment or ""):
+                elif query.includes_date(acquired or ""):
                     files.append(result)
     return CatalogReport(
         files=tuple(files), failures=tuple(failures), undated=undated, seconds=time.perf_counter() - started
     )
 
 
-def _matching_facts(query: Query, file: Listed) -> Json | Failure | None:
+def _matching_facts(query: Query, file: ListedFile) -> Json | Failure | None:
+    """Return a file's facts, or None if its text does not match."""
+    if file.problem:
+        return Failure(source=reported(file.place), output=None, error=file.problem)
     try:
-        if not (problem := file.problem):
-            facts = describe(qem_source(file.place, open_header(file.place)))
-            return facts if query.matches(file.name, facts) else None
+        facts = describe(qem_source(file.place, open_header(file.place)))
     except QemError as error:
-        problem = str(error)
-    return Failure(source=reported(file.place), output=None, error=str(problem))
+        return Failure(source=reported(file.place), output=None, error=str(error))
+    return facts if query.matches(file.name, facts) else None
 
 
-def _folded(text: str) -> str:
-    """macOS spells accents apart, and a formula may have subscripts."""
+def _normalised(text: str) -> str:
+    """Normalise text for searching: macOS stores accents apart, and a formula may have subscripts."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def _texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, dict):
         labels = list(value["components"]) if isinstance(value.get("components"), dict) else []
-        value = [*labels, *(item for key, item in value.items() if key not in _BOOKKEEPING)]
+        value = [*labels, *(item for key, item in value.items() if key not in _UNSEARCHED_FIELDS)]
     if isinstance(value, list):
         for item in value:
             yield from _texts_in(item)
@@ -100,7 +109,7 @@ def _texts_in(value: Any) -> Iterator[str]:
         yield value
 
 
-def _moment(flag: str, given: DateLike | None) -> str:
+def _parse_date(flag: str, given: DateLike | None) -> str:
     if given is None:
         return ""
     text = str(given).strip()
@@ -115,5 +124,5 @@ def _moment(flag: str, given: DateLike | None) -> str:
 
 
 def _in_order(earlier: str, later: str) -> bool:
-    """As far as both are precise, so that a day includes all its hours."""
+    """Compare two ISO dates as far as both are precise, so that a day includes all its hours."""
     return earlier[: len(later)] <= later[: len(earlier)]

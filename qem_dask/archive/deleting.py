@@ -1,4 +1,4 @@
-"""The gate that a source passes before it is deleted. These files are a user's only originals."""
+"""The checks that a source must pass before it is deleted. These files are a user's only originals."""
 
 import os
 import sys
@@ -10,13 +10,13 @@ from pathlib import Path
 
 from qem_dask.archive.neighbours import Neighbours, files_linked_by
 from qem_dask.archive.removal import (
-    DoubtError,
-    Removal,
-    digest_of,
-    hidden_store,
+    DELETION_LOCK,
+    DeletionRecord,
+    NotDeletedError,
+    content_digest,
+    hidden_store_path,
     is_linked,
     make_durable,
-    one_at_a_time,
 )
 from qem_dask.conversion.unfinished import writer_of
 from qem_dask.errors import QemError, SourceError, UsageError
@@ -36,14 +36,15 @@ from qem_dask.storage.readback import not_from_storage
 from qem_dask.util.fields import is_positive
 from qem_dask.util.text import listed, shape_text
 
-_SECONDS_A_DAY, _PAUSE_SECONDS = 86_400, 0.1
+_SECONDS_A_DAY = 86_400
+_PAUSE_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
-class Deletion:
-    """The terms on which one run deletes sources."""
+class DeletionPolicy:
+    """The conditions under which one run deletes sources."""
 
-    patience: float  # seconds for which the files must have been quiet
+    patience: float  # seconds for which the files must not have changed
     older_than: float | None  # days
     is_shape_given: bool = False  # this run has a --scan-shape that overrules a recorded one
     neighbours: Neighbours = field(default_factory=Neighbours)
@@ -54,12 +55,14 @@ class Deletion:
                 raise UsageError(f"{flag} must be a number, 0 or more, not {value!r}.")
 
     def is_too_new(self, source: Source) -> bool:
+        """Tell whether --older-than keeps a source for now."""
         age = time.time() - max(file.modified_ns for file in source.files) / 1e9
         return self.older_than is not None and age < self.older_than * _SECONDS_A_DAY
 
     def postponed(self, report: ConversionReport) -> ConversionReport:
+        """Add to a report that its source is too new to be deleted."""
         return replace(
-            report, not_deleted=f"It is newer than --older-than {self.older_than:g}.", too_new=True
+            report, not_deleted=f"The source is newer than --older-than {self.older_than:g}.", too_new=True
         )
 
     def delete(
@@ -69,51 +72,57 @@ class Deletion:
         assert isinstance(source, RawSource)
         assert source.path
         assert report.output
-        copy, is_dry = report.output, report.status == "dry"
+        copy = report.output
+        is_dry = report.status == "dry"
         with ExitStack() as stack:
             try:
-                _check_verdict(report)
+                _check_report(report)
                 self._check_shape(report, source)
                 _check_removable(source)
                 _check_no_writer(earlier_writer)
                 if not is_dry:
                     self._wait_until_quiet(run, source)
                     _check_copy(copy, report, source)
-                stack.enter_context(one_at_a_time)
-                spared = self._spared(source)
+                stack.enter_context(DELETION_LOCK)
+                spared = self._files_to_spare(source)
                 _check_unchanged(source)
                 files = [file for file in _in_order_of_removal(source) if file.path not in spared]
-                removal = Removal(source.path, "" if is_dry else digest_of(copy), files)
+                record = DeletionRecord(source.path, "" if is_dry else content_digest(copy), files)
                 if is_dry:
-                    return replace(report, spared=tuple(sorted(spared)), would_delete=removal.named(files))
-                removal.write_beside(copy)
-            except QemError as doubt:
-                return replace(report, not_deleted=str(doubt))
-            return replace(report, spared=tuple(sorted(spared)), deleted=removal.carry_out(files, copy))
+                    return replace(
+                        report, spared=tuple(sorted(spared)), would_delete=record.paths_for_report(files)
+                    )
+                record.write_beside(copy)
+            except QemError as refusal:
+                return replace(report, not_deleted=str(refusal))
+            return replace(report, spared=tuple(sorted(spared)), deleted=record.remove(files, copy))
 
     def _check_shape(self, report: ConversionReport, source: RawSource) -> None:
-        """No comparison can show that the frames are arranged wrongly."""
+        """Refuse a scan shape that is not certain, since no comparison shows frames arranged wrongly."""
         assert source.path
         assert report.output
-        shape, recorded = shape_text(report.shape[:2]), source.own_raster
+        shape = shape_text(report.shape[:2])
+        recorded = source.own_raster
         if source.scan_shape_from == GUESSED:
             dataset, channel, axes = map(source.selection.get, ("dataset", "channel", "axes"))
             # This raises if the counts show other rows, which a copy of an earlier version may have missed.
             open_source(source.path, Selection(dataset=dataset, channel=channel, axes=axes))
-            raise DoubtError(f"The scan shape is a guess. If it is right, say so with --scan-shape {shape}.")
+            raise NotDeletedError(
+                f"The scan shape is a guess. If it is right, say so with --scan-shape {shape}."
+            )
         if source.axes_from == ASSUMED:
-            raise DoubtError(
+            raise NotDeletedError(
                 f"The scan shape {shape} rests on an assumed order of axes. If it is right, say so with "
                 f"--axes {source.axes}."
             )
         if recorded and recorded != report.shape[:2] and not (self.is_shape_given or _was_reshaped(report)):
-            raise DoubtError(
+            raise NotDeletedError(
                 f"The copy's scan is {shape}, but the source records {shape_text(recorded)}. Amend the copy "
                 f"or, if it is right, convert this source alone with --scan-shape {shape}."
             )
 
     def _wait_until_quiet(self, run: Run, source: RawSource) -> None:
-        """Go by the clock of the source's own file system, which may be a server's."""
+        """Wait until the files are `patience` seconds old, by the clock of their own file system."""
         assert source.path
         with reading(source.path.parent), tempfile.TemporaryFile(dir=source.path.parent, prefix=".") as probe:
             now_ns = os.fstat(probe.fileno()).st_mtime_ns
@@ -125,27 +134,34 @@ class Deletion:
                     run.check_running()
                     time.sleep(_PAUSE_SECONDS)
 
-    def _spared(self, source: RawSource) -> dict[Path, Path]:
+    def _files_to_spare(self, source: RawSource) -> dict[Path, Path]:
+        """Map each file that must stay to the file that needs it. Refuse if the whole source must stay."""
         assert source.path
         try:
             needed = self.neighbours.needing(source.path, [file.path for file in source.files])
         except SourceError as error:
-            raise DoubtError(
-                f"Another file there may need its files, and cannot be read. Move it away. {error}"
+            raise NotDeletedError(
+                f"Another file there may need the source's files, and cannot be read. Move it away. {error}"
             ) from None
         if source.path in needed or (needed and source.folders):
-            raise DoubtError(f"{listed(set(needed.values()))} needs it. Convert and delete that first.")
+            raise NotDeletedError(
+                f"{listed(set(needed.values()))} needs the source. Convert and delete that first."
+            )
         return needed
 
 
-def _check_verdict(report: ConversionReport) -> None:
+Deletion = DeletionPolicy  # FORWARD
+
+
+def _check_report(report: ConversionReport) -> None:
+    """Refuse unless a copy was kept, is complete, and was verified from storage."""
     if report.status == "declined":
-        raise DoubtError("No copy was kept. Leave out --skip-larger, or try --codec compact.")
+        raise NotDeletedError("No copy was kept. Leave out --skip-larger, or try --codec compact.")
     if not report.complete:
         way_out = " If it has gained files since, give --overwrite." if report.status == "existing" else ""
-        raise DoubtError(f"The copy lacks {listed(report.left_out)}.{way_out}")
+        raise NotDeletedError(f"The copy lacks {listed(report.left_out)}.{way_out}")
     if report.status != "dry" and not report.verified:
-        raise DoubtError(not_from_storage(report.output))
+        raise NotDeletedError(not_from_storage(report.output))
 
 
 def _was_reshaped(report: ConversionReport) -> bool:
@@ -155,27 +171,31 @@ def _was_reshaped(report: ConversionReport) -> bool:
 
 
 def _check_removable(source: RawSource) -> None:
+    """Refuse unless every file can be removed, and without following a link."""
     assert source.path
-    if os.path.lexists(hidden := hidden_store(source.path)):
-        raise DoubtError(f"An earlier deletion has left {hidden}. Finish that first, with its own --out.")
+    if os.path.lexists(hidden := hidden_store_path(source.path)):
+        raise NotDeletedError(
+            f"An earlier deletion has left {hidden}. Finish that first, with its own --out."
+        )
     for path in (file.path for file in (*source.folders, *source.files)):
         if is_linked(path, source.path):
-            raise DoubtError(
+            raise NotDeletedError(
                 f"{path} is a link, or lies outside {source.path.parent}. Convert the acquisition where its "
                 "files are."
             )
         if not os.access(path.parent, os.W_OK):
-            raise DoubtError(f"Files cannot be removed from {path.parent}. Check its permissions.")
+            raise NotDeletedError(f"Files cannot be removed from {path.parent}. Check its permissions.")
         if sys.platform == "win32" and not os.access(path, os.W_OK):
-            raise DoubtError(f"{path} is read-only. Untick that in its properties.")
+            raise NotDeletedError(f"{path} is read-only. Untick that in its properties.")
 
 
 def _check_copy(copy: Path, report: ConversionReport, source: RawSource) -> None:
+    """Sync the copy, and refuse unless it is on a disk, has parity, and is the one that was verified."""
     if _is_in_memory(copy) and not _is_in_memory(source.files[0].path):
-        raise DoubtError(f"{copy} is in a file system in memory. Choose an --out on a disk.")
+        raise NotDeletedError(f"{copy} is in a file system in memory. Choose an --out on a disk.")
     make_durable(copy)
     if tuple(open_header(copy).digests) != report.body_sha256 or not is_protected(copy):
-        raise DoubtError(f"{copy} or its parity was replaced after it was verified. Run again.")
+        raise NotDeletedError(f"{copy} or its parity was replaced after it was verified. Run again.")
 
 
 def _is_in_memory(path: Path) -> bool:
@@ -185,19 +205,22 @@ def _is_in_memory(path: Path) -> bool:
 
 def _check_no_writer(writer: str | None) -> None:
     if writer:
-        raise DoubtError(f"It is still being written: {writer}. Run again once it is closed.")
+        raise NotDeletedError(f"The source is still being written: {writer}. Run again once it is closed.")
 
 
 def _check_unchanged(source: RawSource) -> None:
+    """Refuse if the source has changed since it was read, may still gain a file, or is being written."""
     assert source.path
     if absent := sorted(path for path in files_linked_by(source.path) if not os.path.exists(path)):
-        raise DoubtError(f"It links to {listed(absent)}, which may be still to come. Put that there.")
+        raise NotDeletedError(
+            f"The source links to {listed(absent)}, which may be still to come. Put that in place."
+        )
     now = source.reopened()  # a companion or a stray shard may have come
     if now.files != source.files or not isinstance(now, RawSource) or now.omissions:
-        raise DoubtError("Its files changed after they were read. Run again.")
+        raise NotDeletedError("The source's files changed after they were read. Run again.")
     _check_no_writer(writer_of(file.path for file in source.files))
 
 
 def _in_order_of_removal(source: RawSource) -> list[SourceFile]:
-    """The first frames go first, so that no run can convert what is left. The master goes last."""
+    """Put the first frames first, so that no run can convert what is left, and the master last."""
     return [*source.files[1:], source.files[0]]

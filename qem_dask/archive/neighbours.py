@@ -1,4 +1,4 @@
-"""Which of a source's files the acquisitions around it need too."""
+"""Finding which of a source's files are needed by the acquisitions around it."""
 
 import math
 import os
@@ -32,28 +32,34 @@ class Neighbours:
     """The files that may need those of one run's sources: the sources, and all in or below their folders."""
 
     def __init__(self, sources: Sequence[Path] = ()) -> None:
-        self._began, self._sources = time.monotonic(), _Index(lambda: map(str, sources))
+        self._began = time.monotonic()
+        self._sources = _LinkIndex(lambda: map(str, sources))
 
     def needing(self, source: Path, files: Collection[Path]) -> dict[Path, Path]:
         """Map each of a source's files that another needs to that other file.
 
         Raises SourceError if a file beside the source cannot tell what it needs.
         """
-        indexes, own = (_index_of(source.parent), self._sources), {_key(path): path for path in files}
+        indexes = _index_of(source.parent), self._sources
+        own = {_key(path): path for path in files}
 
         def as_own(path: Path) -> Path | None:
-            twin = own.get(_key(path))
-            return twin if twin and os.path.exists(path) and path.samefile(twin) else None
+            same_name = own.get(_key(path))
+            return same_name if same_name and os.path.exists(path) and path.samefile(same_name) else None
 
         for index in indexes:
             index.refresh(self._began)
-        for holder, error in indexes[0].unreadable.items():
-            is_beside = holder.parent == source.parent and not shard_stem(holder)
-            if is_beside and os.path.exists(holder) and not as_own(holder):
+        for referrer, error in indexes[0].unreadable.items():
+            is_beside = referrer.parent == source.parent and not shard_stem(referrer)
+            if is_beside and os.path.exists(referrer) and not as_own(referrer):
                 raise SourceError(*error.args)
         links = [link for key in own for index in indexes for link in index.links.get(key, ())]
-        needs = [(as_own(holder), holder, as_own(named)) for holder, named in links if os.path.exists(holder)]
-        needed = {path: holder for inner, holder, path in needs if path and not inner}
+        needs = [
+            (as_own(referrer), referrer, as_own(named))
+            for referrer, named in links
+            if os.path.exists(referrer)
+        ]
+        needed = {path: referrer for inner, referrer, path in needs if path and not inner}
         # What is spared keeps what it needs in turn.
         while more := {
             path: needed[inner] for inner, _, path in needs if path and inner in needed and path not in needed
@@ -62,17 +68,20 @@ class Neighbours:
         return needed
 
 
-class _Entry(NamedTuple):
-    version: tuple[int, int, int]
+class _FileLinks(NamedTuple):
+    """The files that one file needs, or the error from reading it."""
+
+    version: tuple[int, int, int]  # its size, modification time and status change time
     links: list[tuple[str, Link]]
     error: SourceError | None
 
 
-class _Index:
-    """Which of some files needs which other. A file is opened once, and again only if it has changed."""
+class _LinkIndex:
+    """An index of which file needs which. A file is opened once, and again only if it has changed."""
 
     def __init__(self, list_files: Callable[[], Iterable[str]]) -> None:
-        self._list_files, self._entries = list_files, dict[str, _Entry]()
+        self._list_files = list_files
+        self._entries: dict[str, _FileLinks] = {}
         self._refreshed = self._due = -math.inf
         self.links: dict[str, list[Link]] = {}  # by the `_key` of the file that is needed
         self.unreadable: dict[Path, SourceError] = {}
@@ -81,36 +90,40 @@ class _Index:
         """Look at the files again: once in a run, and then as often as a tenth of its time allows."""
         if self._refreshed >= run_began and time.monotonic() < self._due:
             return
-        began, versions = time.monotonic(), {}
+        began = time.monotonic()
+        versions = {}
         for name in self._list_files():
             with suppress(OSError):
                 if stat.S_ISREG((status := os.stat(name)).st_mode):
                     versions[name] = status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        cost, known = time.monotonic() - began, self._entries
-        self._entries = {
-            name: known[name] if name in known and known[name].version == version else _entry(name, version)
-            for name, version in versions.items()
-        }
+        cost = time.monotonic() - began
+        known = self._entries
+        entries = {}
+        for name, version in versions.items():
+            is_unchanged = name in known and known[name].version == version
+            entries[name] = known[name] if is_unchanged else _links_of(name, version)
+        self._entries = entries
         self.links = {}
         for key, link in chain.from_iterable(entry.links for entry in self._entries.values()):
             self.links.setdefault(key, []).append(link)
         self.unreadable = {Path(name): entry.error for name, entry in self._entries.items() if entry.error}
-        self._refreshed, self._due = began, time.monotonic() + 10 * cost
+        self._refreshed = began
+        self._due = time.monotonic() + 10 * cost
 
 
 @lru_cache(16)
-def _index_of(folder: Path) -> _Index:
-    return _Index(partial(_around, folder))
+def _index_of(folder: Path) -> _LinkIndex:
+    return _LinkIndex(partial(_files_around, folder))
 
 
-def _entry(name: str, version: tuple[int, int, int]) -> _Entry:
-    holder = Path(name)
+def _links_of(name: str, version: tuple[int, int, int]) -> _FileLinks:
+    referrer = Path(name)
     try:
-        named = files_linked_by(holder)
+        named = files_linked_by(referrer)
     except SourceError as error:
-        return _Entry(version, [], error.with_traceback(None))
-    named |= _companions(holder, named) | _with_sidecars(holder)
-    return _Entry(version, [(_key(path), (holder, path)) for path in named], None)
+        return _FileLinks(version, [], error.with_traceback(None))
+    named |= _companions(referrer, named) | _with_sidecars(referrer)
+    return _FileLinks(version, [(_key(path), (referrer, path)) for path in named], None)
 
 
 def _key(path: Path) -> str:
@@ -118,18 +131,20 @@ def _key(path: Path) -> str:
 
 
 def files_linked_by(path: Path) -> set[Path]:
-    """Whether they exist or not. Only HDF5 files have links."""
+    """Return the files that an HDF5 file links to, whether they exist or not. Other files have no links."""
     if not os.path.isfile(path):
         return set()
     if shard_stem(path) and SourceFile.at(path).size > _LARGEST_SHARD_OF_LINKS:
         return set()
-    is_barred = _HDF5_ENDINGS.fullmatch(path.suffix) and not os.access(path, os.R_OK)  # opening it says so
-    if not (is_barred or starts_with(path, HDF5_SIGNATURE)):
+    # A file that looks like HDF5 and cannot be read is opened all the same, for the error that this raises.
+    is_unreadable = _HDF5_ENDINGS.fullmatch(path.suffix) and not os.access(path, os.R_OK)
+    if not (is_unreadable or starts_with(path, HDF5_SIGNATURE)):
         return set()
     return files_named_in(path, isolated(path, partial(_read_links, path)))
 
 
-def _around(folder: Path) -> Iterator[str]:
+def _files_around(folder: Path) -> Iterator[str]:
+    """List the files in a folder, and the HDF5 files below it."""
     with reading(folder):
         os.scandir(folder).close()
     for inner, folders, names in os.walk(folder):
@@ -148,17 +163,18 @@ def _read_links(path: Path) -> Inventory:
     return Inventory(linked_files=whole.linked_files, value_files=whole.value_files)
 
 
-def _companions(holder: Path, linked: Iterable[Path]) -> set[Path]:
-    """No link leads to these. They go by the name of the master, or by that of its shards."""
+def _companions(referrer: Path, linked: Iterable[Path]) -> set[Path]:
+    """Return the companions that a file may have. They are named after a master or its shards, not linked."""
     stems = {(path.parent, stem) for path in linked if (stem := shard_stem(path))}
-    if stems or holder.name.endswith(MASTER_ENDING):
-        stems.add((holder.parent, stem_of(holder)))
+    if stems or referrer.name.endswith(MASTER_ENDING):
+        stems.add((referrer.parent, stem_of(referrer)))
     return {folder / (stem + ending) for folder, stem in stems for ending in (NXEM_ENDING, ".h5")}
 
 
-def _with_sidecars(holder: Path) -> set[Path]:
-    with suppress(SourceError):  # then it is no acquisition
-        if binary.claims(holder):
-            layout = read_layout(READERS[holder.suffix.lower()], holder)
+def _with_sidecars(referrer: Path) -> set[Path]:
+    """Return all the files of an acquisition in a binary format."""
+    with suppress(SourceError):  # then the file is no acquisition
+        if binary.claims(referrer):
+            layout = read_layout(READERS[referrer.suffix.lower()], referrer)
             return {layout.file.path, *layout.sidecars}
     return set()

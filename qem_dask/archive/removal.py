@@ -1,7 +1,7 @@
-"""Removing the files of a source that has passed the gate, so that a later run can finish after a kill.
+"""Removing the files of a source that has passed its checks, so that a later run can finish after a kill.
 
 Once the first file has gone, the source can no longer be compared. So a record beside the copy lists the
-files as they were verified. Only such files are ever removed: any other of the same name is a new scan's.
+files as they were verified. Only such files are ever removed: another file of the same name is a new scan's.
 """
 
 import hashlib
@@ -39,22 +39,23 @@ from qem_dask.util.text import counted, listed, reason
 from qem_dask.verification.comparison import Comparison, compare_counts
 
 # Of two acquisitions that share a file, the second must see that the first is gone.
-one_at_a_time = threading.Lock()
+DELETION_LOCK = threading.Lock()
 
 
-class DoubtError(QemError):
-    """Why a source stays."""
+class NotDeletedError(QemError):
+    """A source is not deleted. The message says why."""
 
 
-class Removal(NamedTuple):
-    """The record of a deletion."""
+class DeletionRecord(NamedTuple):
+    """The files that a deletion removes, as they were verified. The record is saved beside the copy."""
 
     source: Path
     copy: str  # a digest of the counts and files that the copy holds
     files: list[SourceFile]  # in the order of removal
 
     @classmethod
-    def beside(cls, copy: Path) -> "Removal | None":
+    def beside(cls, copy: Path) -> "DeletionRecord | None":
+        """Read the record beside a copy, if there is one."""
         if not os.path.lexists(path := _record_path(copy)):
             return None
         try:
@@ -70,9 +71,8 @@ class Removal(NamedTuple):
 
     def write_beside(self, copy: Path) -> None:
         text = json.dumps(self._asdict(), default=os.fspath)
-        output = Output(
-            _record_path(copy), overwrite=True, access=Access(0, 0)
-        )  # it names the source's folders
+        private = Access(0, 0)  # the record names the source's folders
+        output = Output(_record_path(copy), overwrite=True, access=private)
         write_whole(output, text.encode())
         with output.writing():
             output.remove_partials()
@@ -82,20 +82,21 @@ class Removal(NamedTuple):
         links = Counter(file.inode for file in self.files)
         return [file for file in self.files if self._is_as_verified(file, links)]
 
-    def carry_out(self, files: Sequence[SourceFile], copy: Path) -> tuple[Path, ...]:
-        """Remove these of its files, and then the record. Returns what has gone."""
+    def remove(self, files: Sequence[SourceFile], copy: Path) -> tuple[Path, ...]:
+        """Remove `files`, which are among the recorded ones, and then the record. Return what was removed."""
         links = Counter(file.inode for file in self.files)
         try:
-            if self._is_store and len(files) == len(self.files) and self.place_of(files[0]) == files[0].path:
-                system.rename_without_replacing(self.source, hidden_store(self.source))
+            is_whole_store = self._is_store and len(files) == len(self.files)
+            if is_whole_store and self.current_path(files[0]) == files[0].path:
+                system.rename_without_replacing(self.source, hidden_store_path(self.source))
             for number, file in enumerate(files):
                 if not self._is_as_verified(file, links):
                     raise SourceError(
                         f"{file.path} changed while its acquisition was being deleted, so the rest stays. "
                         f"{copy} holds the {counted(number, 'file')} removed so far, as they were."
                     )
-                self.place_of(file).unlink()
-            for folder, _, _ in os.walk(hidden_store(self.source), topdown=False):
+                self.current_path(file).unlink()
+            for folder, _, _ in os.walk(hidden_store_path(self.source), topdown=False):
                 os.rmdir(folder)
             for parent in filter(os.path.isdir, {self.source.parent, *(file.path.parent for file in files)}):
                 system.sync_path(parent)
@@ -105,69 +106,77 @@ class Removal(NamedTuple):
                 f"Cannot remove {error.filename or self.source}: {reason(error)}. {copy} is a verified copy. "
                 "Check the permissions and the disk, then run the same command again to finish."
             ) from None
-        return self.named(files)
+        return self.paths_for_report(files)
 
-    def named(self, files: Sequence[SourceFile]) -> tuple[Path, ...]:
+    def paths_for_report(self, files: Sequence[SourceFile]) -> tuple[Path, ...]:
         """Name files for a report, in which a store counts as one."""
         return (self.source,) if files and self._is_store else tuple(file.path for file in files)
 
-    def place_of(self, file: SourceFile) -> Path:
-        is_hidden = self._is_store and os.path.isdir(hidden_store(self.source))
-        return hidden_store(self.source) / file.path.relative_to(self.source) if is_hidden else file.path
+    def current_path(self, file: SourceFile) -> Path:
+        """Return where a file is now, since a store is moved to a hidden name before it is removed."""
+        is_hidden = self._is_store and os.path.isdir(hidden_store_path(self.source))
+        return hidden_store_path(self.source) / file.path.relative_to(self.source) if is_hidden else file.path
 
     @property
     def _is_store(self) -> bool:
         return self.files[0].path.parent.is_relative_to(self.source)
 
     def _is_as_verified(self, file: SourceFile, links: Counter[int]) -> bool:
-        """A remount may give any file another number.
+        """Tell whether a file has the size and times that were recorded, and is reached through no link.
 
-        The time of its last change does not count where no new scan can be, nor for one of several hard
-        links, since removing one touches the others.
+        Inode numbers are not compared, since a remount may change them. The status change time is not
+        compared in a hidden store, where no new scan can be, nor for one of several hard links, since
+        removing one link touches the others.
         """
-        place = self.place_of(file)
-        compared = slice(1, 3 if place != file.path or (links[file.inode] > 1 and file.inode) else 4)
+        place = self.current_path(file)
+        ignores_change_time = place != file.path or (links[file.inode] > 1 and file.inode)
+        compared = slice(1, 3 if ignores_change_time else 4)  # size, modification time, status change time
         is_there = os.path.lexists(place) and not is_linked(place, self.source)
         return is_there and file.at(place)[compared] == file[compared]
 
 
 def finish_removal(run: Run, item: Item, neighbours: Neighbours, *, dry: bool) -> ConversionReport | None:
-    """Finish a deletion that an earlier run began. None if there is a source to convert."""
-    removal = _begun(item, dry=dry)
-    if removal is None:
+    """Finish a deletion that an earlier run began. Return None if there is a source to convert."""
+    record = _record_if_begun(item, dry=dry)
+    if record is None:
         return _report_if_gone(item)
-    report, files = _report_from_header(item), removal.remaining()
+    report = _report_from_header(item)
+    files = record.remaining()
     if dry:
-        return replace(report, would_delete=removal.named(files))
+        return replace(report, would_delete=record.paths_for_report(files))
     try:
         if files:
-            _check_still_held(run, item.output, removal)
-        with one_at_a_time:
-            paths = list(map(removal.place_of, files))
+            _check_copy_unchanged(run, item.output, record)
+        with DELETION_LOCK:
+            paths = list(map(record.current_path, files))
             if writer := writer_of(paths):
-                raise DoubtError(f"{writer}.")
+                raise NotDeletedError(f"{writer}.")
             if needed := neighbours.needing(item.source, paths):
-                raise DoubtError(f"{listed(set(needed.values()))} now needs {listed(needed)}.")
-            report = replace(report, deleted=removal.carry_out(files, item.output))
-    except DoubtError as doubt:
+                raise NotDeletedError(f"{listed(set(needed.values()))} now needs {listed(needed)}.")
+            report = replace(report, deleted=record.remove(files, item.output))
+    except NotDeletedError as refusal:
         advice = f"To leave the files where they are, remove {_record_path(item.output)}."
-        return replace(report, not_deleted=f"An earlier deletion cannot be finished: {doubt} {advice}")
+        return replace(report, not_deleted=f"An earlier deletion cannot be finished: {refusal} {advice}")
     return None if os.path.lexists(item.source) else report
 
 
-def interrupted(given: Sequence[Path], out: Path | None) -> list[Item]:
+def interrupted_deletions(given: Sequence[Path], out: Path | None) -> list[Item]:
     """List the unfinished deletions in some folders. What is left may no longer look like an acquisition."""
     items = []
     for root in [out] if out else given:
         for path in sorted(root.rglob(f"*.qem{DELETION_ENDING}")) if os.path.isdir(root) else ():
-            with suppress(SourceError):  # its own item says so, if anything is left
-                removal = Removal.beside(copy := path.with_suffix(""))
-                if removal and any(map(removal.source.is_relative_to, given)):
-                    items.append(Item(removal.source, copy))
+            with suppress(SourceError):  # converting what is left of the source reports a damaged record
+                copy = path.with_suffix("")
+                record = DeletionRecord.beside(copy)
+                if record and any(map(record.source.is_relative_to, given)):
+                    items.append(Item(record.source, copy))
     return items
 
 
-def hidden_store(store: Path) -> Path:
+interrupted = interrupted_deletions  # FORWARD
+
+
+def hidden_store_path(store: Path) -> Path:
     """Name the place where a store goes first, since one that lacks chunks would pass for an aborted run."""
     return store.with_name(f".{store.name}{DELETION_ENDING}")
 
@@ -191,7 +200,7 @@ def make_durable(copy: Path) -> None:
             system.sync_path(folder)
 
 
-def digest_of(copy: Path) -> str:
+def content_digest(copy: Path) -> str:
     """Hash the counts and files that a copy holds. Amending its calibration changes neither."""
     header = open_header(copy)
     contents = (content for _, content in Description.of(header).unpacked(copy))
@@ -203,42 +212,45 @@ def _record_path(copy: Path) -> Path:
     return copy.with_name(copy.name + DELETION_ENDING)
 
 
-def _begun(item: Item, *, dry: bool) -> Removal | None:
-    """If no file is missing, a record is void: all can be compared again."""
-    if (removal := Removal.beside(item.output)) is None:
+def _record_if_begun(item: Item, *, dry: bool) -> DeletionRecord | None:
+    """Return the record of an item's deletion, if that has begun.
+
+    If no file is missing yet, the record is discarded, since the whole source can be compared again.
+    """
+    if (record := DeletionRecord.beside(item.output)) is None:
         return None
-    if os.path.realpath(removal.source) != os.path.realpath(item.source):
+    if os.path.realpath(record.source) != os.path.realpath(item.source):
         raise OutputError(
-            f"{item.output} is the only copy of {removal.source}, whose deletion was interrupted. "
+            f"{item.output} is the only copy of {record.source}, whose deletion was interrupted. "
             "Finish that first, or choose another --out."
         )
-    if not os.path.isdir(removal.source.parent):
+    if not os.path.isdir(record.source.parent):
         raise SourceError(
-            f"{removal.source.parent} is missing. Mount it, or remove {_record_path(item.output)}."
+            f"{record.source.parent} is missing. Mount it, or remove {_record_path(item.output)}."
         )
-    if os.path.isdir(hidden_store(removal.source)) or not all(
-        os.path.lexists(file.path) for file in removal.files
+    if os.path.isdir(hidden_store_path(record.source)) or not all(
+        os.path.lexists(file.path) for file in record.files
     ):
-        return removal
+        return record
     if not dry:
         with Output(item.output).writing():
             _record_path(item.output).unlink()
     return None
 
 
-def _check_still_held(run: Run, copy: Path, removal: Removal) -> None:
-    """The counts were compared before the first file went. Checksums now stand in for the source."""
+def _check_copy_unchanged(run: Run, copy: Path, record: DeletionRecord) -> None:
+    """Check from storage that the copy is the verified one, by its checksums."""
     storage = FromStorage([copy], run.warn)
-    if digest_of(copy) != removal.copy:
-        raise DoubtError(f"{copy} is no longer the copy that was verified. Put that one back.")
+    if content_digest(copy) != record.copy:
+        raise NotDeletedError(f"{copy} is no longer the copy that was verified. Put that one back.")
     comparison = Comparison(qem_source(copy, open_header(copy)), storage=storage)
     if compare_counts(replace(run, checks_here=True), comparison)[0].from_cache:
-        raise DoubtError(not_from_storage(copy))
+        raise NotDeletedError(not_from_storage(copy))
     make_durable(copy)
 
 
 def _report_if_gone(item: Item) -> ConversionReport | None:
-    """So that the same command succeeds once it is done."""
+    """Report on a source that is wholly deleted, so that repeating the command succeeds."""
     if os.path.lexists(item.source) or not (os.path.isdir(item.source.parent) and item.output.is_file()):
         return None
     has_shards = any(path.suffix == item.source.suffix for path in parts_of(item.source))
@@ -249,7 +261,8 @@ def _report_if_gone(item: Item) -> ConversionReport | None:
 
 def _report_from_header(item: Item) -> ConversionReport:
     header = open_header(item.output)
-    origin, files = header.origin or Origin(), header.metadata.get("source_files", [])
+    origin = header.origin or Origin()
+    files = header.metadata.get("source_files", [])
     copy = qem_source(item.output, header)
     return replace(
         conversion_report(copy, header.encoding, origin, header.scientific, item.output),

@@ -1,4 +1,4 @@
-"""Going through an archive: finding its files, and saying all that is wrong with each and with its parity."""
+"""Scrubbing an archive: checking each file and its parity, and reporting all the damage."""
 
 import os
 import time
@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from qem_dask.archive.finding import Listed, qem_files
+from qem_dask.archive.finding import ListedFile, qem_files
 from qem_dask.conversion.parity import parity_fault, parity_place, prefix_of
 from qem_dask.errors import DamagedFileError, OutputError, SourceError, SourceUnreadableError, damaged
 from qem_dask.execution.run import Run
@@ -29,51 +29,57 @@ Report = TypeVar("Report")
 _FILES_AT_ONCE = 2  # the disk stays busy while one file begins or ends
 
 
-class Kept(NamedTuple):
+class ArchivedFile(NamedTuple):
+    """A .qem to check, or the reason why one cannot be checked."""
+
     path: Path | Url
     problem: str | None = None
-    was_named: bool = False
+    was_named: bool = False  # by the user, and not found in a folder
 
 
-def files_in(given: Sequence[Path | Url]) -> list[Kept]:
-    """Each .qem once. Parity whose file is gone, and a folder that is empty or unreadable, are problems."""
-    found: dict[Path | Url, Kept] = {}
+def archived_files(given: Sequence[Path | Url]) -> list[ArchivedFile]:
+    """List each .qem once. Parity whose file is gone, and an empty or unreadable folder, are problems."""
+    found: dict[Path | Url, ArchivedFile] = {}
     for place in given:
-        files = [_kept(each, place) for each in qem_files([place], (".qem", f".qem{ENDING}"))]
-        for kept in files or [Kept(place, f"{place} holds no .qem file. Check that its disk is mounted.")]:
-            found.setdefault(kept.path, kept)
+        files = [_archived_file(each, place) for each in qem_files([place], (".qem", f".qem{ENDING}"))]
+        for file in files or [
+            ArchivedFile(place, f"{place} holds no .qem file. Check that its disk is mounted.")
+        ]:
+            found.setdefault(file.path, file)
     return list(found.values())
 
 
-def _kept(listed: Listed, given: Path | Url) -> Kept:
-    """Parity stands for its file."""
+def _archived_file(listed: ListedFile, given: Path | Url) -> ArchivedFile:
+    """Return the .qem that a listed file is or, for a parity file, protects."""
     place, problem = listed.place, listed.problem
     if problem or not place.name.endswith(ENDING):
-        return Kept(place, problem, was_named=place == given)
+        return ArchivedFile(place, problem, was_named=place == given)
     if isinstance(place, Url):
-        return Kept(replace(place, address=place.address.removesuffix(ENDING)))
-    if os.path.lexists(file := place.with_suffix("")) or not os.path.lexists(place):
-        return Kept(file)
-    return Kept(file, f"{file} is missing, though its parity is there. Put it back from a backup.")
+        return ArchivedFile(replace(place, address=place.address.removesuffix(ENDING)))
+    if os.path.lexists(qem := place.with_suffix("")) or not os.path.lexists(place):
+        return ArchivedFile(qem)
+    return ArchivedFile(qem, f"{qem} is missing, though its parity is there. Put it back from a backup.")
 
 
-def attempt(work: Callable[[Kept], Report], kept: Kept) -> Report | Failure:
-    """What is wrong with one file does not keep the others from their turn."""
+def report_or_failure(work: Callable[[ArchivedFile], Report], file: ArchivedFile) -> Report | Failure:
+    """Do `work` on one file. An error becomes a `Failure`, so that the other files get their turn."""
     try:
-        if kept.problem:
-            raise SourceError(kept.problem)
-        return work(kept)
+        if file.problem:
+            raise SourceError(file.problem)
+        return work(file)
     except (DamagedFileError, SourceError, OutputError) as error:
-        return Failure(source=reported(kept.path), output=None, error=with_notes(str(error), error))
+        return Failure(source=reported(file.path), output=None, error=with_notes(str(error), error))
 
 
-def outcomes(
-    files: Sequence[Kept], work: Callable[[Kept], Report], stop: Callable[[], None]
+def reports_in_order(
+    files: Sequence[ArchivedFile], work: Callable[[ArchivedFile], Report], stop: Callable[[], None]
 ) -> Iterator[Report | Failure]:
-    """In order."""
+    """Do `work` on a few files at a time, and yield the results in order. `stop` cancels what is running."""
     threads = Background("file", _FILES_AT_ONCE)
     try:
-        yield from (job.result() for job in [threads.start(partial(attempt, work, kept)) for kept in files])
+        yield from (
+            job.result() for job in [threads.start(partial(report_or_failure, work, file)) for file in files]
+        )
     except BaseException:
         stop()
         raise
@@ -81,31 +87,33 @@ def outcomes(
         threads.stop()
 
 
-def scrub(run: Run, kept: Kept) -> ValidationReport:
+def scrub(run: Run, file: ArchivedFile) -> ValidationReport:
     """Validate a file and its parity. If either is replaced meanwhile, as by amend, begin again."""
     while True:
-        before = _versions(kept.path)
+        before = _file_stamps(file.path)
         try:
-            return _scrub(run, kept, [file.path for file in before])
+            return _scrub(run, file, [each.path for each in before])
         except (DamagedFileError, SourceError):
-            if _versions(kept.path) == before:
+            if _file_stamps(file.path) == before:
                 raise
 
 
-def _versions(path: Path | Url) -> list[SourceFile]:
+def _file_stamps(path: Path | Url) -> list[SourceFile]:
     on_disk = (each for each in (path, parity_place(path)) if isinstance(each, Path) and os.path.isfile(each))
     return list(map(SourceFile.at, on_disk))
 
 
-def _scrub(run: Run, kept: Kept, on_disk: Sequence[Path]) -> ValidationReport:
-    path, parity = kept.path, parity_place(kept.path)
-    if not kept.was_named:  # what is cached may be sound, though the disk is not
-        for file in on_disk:
-            forget_cached(file)
+def _scrub(run: Run, file: ArchivedFile, on_disk: Sequence[Path]) -> ValidationReport:
+    path, parity = file.path, parity_place(file.path)
+    if not file.was_named:  # what is cached may be valid, though the disk is not
+        for each in on_disk:
+            forget_cached(each)
     header = _header_of(path)
     has_parity = parity.exists() if isinstance(parity, Url) else os.path.lexists(parity)
-    is_proven = not kept.was_named and was_verified(qem_source(path, header))
-    report = (_unchanged if is_proven else _decoded)(run, path, header)
+    if not file.was_named and was_verified(qem_source(path, header)):
+        report = _validate_checksums(run, path, header)
+    else:
+        report = _validate_counts(run, path, header)
     if has_parity and (fault := parity_fault(path, prefix_of(path))):
         raise DamagedFileError(f"{parity} {fault}. {path.name} itself is valid: run protect on it again.")
     return replace(report, protected=has_parity)
@@ -121,26 +129,27 @@ def _header_of(path: Path | Url) -> Header:
         raise damaged(path, "its header gives a read error") from None
 
 
-def _decoded(run: Run, path: Path | Url, header: Header) -> ValidationReport:
+def _validate_counts(run: Run, path: Path | Url, header: Header) -> ValidationReport:
+    """Validate a file by decoding every count."""
     try:
         return validate_file(run, path, header)
-    except (DamagedFileError, SourceUnreadableError):  # that is only the first fault
-        _unchanged(run, path, header)
+    except (DamagedFileError, SourceUnreadableError):  # which names only the first damage
+        _validate_checksums(run, path, header)
         raise
 
 
-def _unchanged(run: Run, path: Path | Url, header: Header) -> ValidationReport:
-    """A file that was verified has been decoded. So long as its bytes stay, that holds."""
+def _validate_checksums(run: Run, path: Path | Url, header: Header) -> ValidationReport:
+    """Validate a file by its checksums alone, which is enough for a file that was decoded when verified."""
     started = time.perf_counter()
-    if unsound := find_damage(run, path, header):
+    if bad_ranges := find_damage(run, path, header):
         if open_header(path).document != header.document:  # on a server, where nothing else tells
             raise SourceError(f"{path} was replaced while it was being read. Run again.") from None
-        raise unreadable(path, header, unsound) from None
+        raise unreadable(path, header, bad_ranges) from None
     return validation_report(path, header, 0, "cpu", started)
 
 
 def find_damage(run: Run, path: Path | Url, header: Header) -> list[ChecksummedRange]:
-    """Returns those that fail their checksum."""
+    """Return the ranges of a file that fail their checksum."""
 
     def step(frames: int) -> None:
         run.check_running()
@@ -148,3 +157,9 @@ def find_damage(run: Run, path: Path | Url, header: Header) -> list[ChecksummedR
 
     with run.progress.task("Checking", path.name, header.encoding) as advance:
         return damaged_ranges(path, header, step)
+
+
+Kept = ArchivedFile  # FORWARD
+files_in = archived_files  # FORWARD
+attempt = report_or_failure  # FORWARD
+outcomes = reports_in_order  # FORWARD

@@ -30,66 +30,78 @@ from qem_dask.util.text import reason
 
 Outcome = ConversionReport | Failure | PassedOver
 Stamps = dict[Path, int]  # a hash of each file's size and time
-_LOOKS_A_SETTLING, _REST_A_LOOK = 5, 4  # a slow share is left alone for four times as long as a look takes
-_PATIENCES_BEFORE_CUTTING = 60  # a scan that only pauses must not be taken for an aborted one
-# Failures of the surroundings may end at any moment. Others seldom do, and a retry may cost a whole pass.
-_PASSING = (OutputError, SourceUnreadableError, WorkerError)
-_LONGEST_PAUSE = {True: 300, False: 86_400}
-_name_of, _LAST = attrgetter("name"), chr(sys.maxunicode)
+_POLLS_PER_SETTLE = 5
+_REST_FACTOR = 4  # a slow share is left alone for so many times as long as a poll takes
+_ABORTED_FACTOR = 60  # times --patience, so that a scan that only pauses is not taken for an aborted one
+# A full disk or a lost share may recover at any moment. Other failures seldom do, and a retry costs a pass.
+_TRANSIENT_ERRORS = (OutputError, SourceUnreadableError, WorkerError)
+_LONGEST_TRANSIENT_BACKOFF_SECONDS = 300
+_LONGEST_BACKOFF_SECONDS = 86_400
+_LAST_CHARACTER = chr(sys.maxunicode)
+_name_of = attrgetter("name")
 
 
 @dataclass
-class _Acquisition:
+class _WatchedAcquisition:
+    """An acquisition in the watched folder, and when it is next looked at."""
+
     item: Item
     stamps: Stamps
-    since: float  # when they were first seen
+    since: float  # when the files were first seen with these stamps
     due: float
-    others: list[SourceFile] = field(default_factory=list)  # its files that are not named like it
+    other_files: list[SourceFile] = field(default_factory=list)  # files that are not named like the source
     has_waited: bool = False
     attempts: int = 0
-    logged: object = None
+    logged: object = None  # the kind of outcome that was logged last
 
 
 @dataclass
 class Watch:
-    """It remembers only what is in the folder now. What is done, the outputs tell after a restart."""
+    """Watches a folder. Nothing is saved between runs: after a restart, the outputs show what is done."""
 
     root: Path
     out: Path
-    selection: Selection  # for looking only, so it must have no frame read
+    selection: Selection  # only for inspecting a source, so it must cause no frame to be read
     convert: Callable[[Item], ConversionReport]
     log: Callable[[Outcome], object]
-    settle: float
-    patience: float
+    settle: float  # seconds without a change, for an acquisition that says that it is whole
+    patience: float  # likewise, for any other
     allow_incomplete: bool
     clock: Callable[[], float] = time.monotonic
-    _folders: dict[Path, tuple[int, dict[Path, _Acquisition]]] = field(default_factory=dict)
+    _folders: dict[Path, tuple[int, dict[Path, _WatchedAcquisition]]] = field(default_factory=dict)
 
     def run(self, stop: threading.Event) -> None:
+        """Poll and convert until `stop` is set."""
         while not stop.is_set():
             started = time.monotonic()
-            self.look()
-            rest = max(self.settle / _LOOKS_A_SETTLING, (time.monotonic() - started) * _REST_A_LOOK)
-            if not self.work():
+            self.poll()
+            rest = max(self.settle / _POLLS_PER_SETTLE, (time.monotonic() - started) * _REST_FACTOR)
+            if not self.convert_due():
                 stop.wait(rest)
 
-    def look(self) -> None:
-        before, self._folders, unreadable = self._folders, {}, list[OSError]()
+    def poll(self) -> None:
+        """List the folder's acquisitions, and start the wait again for each whose files have changed."""
+        before = self._folders
+        self._folders = {}
+        unreadable: list[OSError] = []
         for folder, paths in folders.walk(self.root, unreadable):
             stamps = dict(_stamped(paths))
             digest, known = before.get(folder, (None, {}))
-            if digest != (now := hash(tuple(stamps.items()))):
+            new_digest = hash(tuple(stamps.items()))
+            if new_digest != digest:
                 try:
                     items = list(folders.items_among(paths, self.out / folder.relative_to(self.root)))
-                except Exception as error:  # such as a file that went meanwhile; the next look tries again
-                    items, now = [Item(folder, folder, f"Cannot look into {folder}: {reason(error)}")], 0
+                except Exception as error:  # such as a file that went meanwhile; the next poll tries again
+                    items = [Item(folder, folder, f"Cannot look into {folder}: {reason(error)}")]
+                    new_digest = 0
                 known = self._updated(known, list(folders.refusing_clashes(items)), stamps)
-            self._folders[folder] = now, known
+            self._folders[folder] = new_digest, known
         for item in map(folders.unreadable_item, unreadable):
-            self._folders[item.source] = 0, self._updated(before.get(item.source, (0, {}))[1], [item], {})
+            _, known = before.get(item.source, (None, {}))
+            self._folders[item.source] = 0, self._updated(known, [item], {})
 
-    def work(self) -> bool:
-        """Deal with those that are due, for as long as the last look holds. False if there was none."""
+    def convert_due(self) -> bool:
+        """Convert the acquisitions that are due, until the next poll is. Tell whether any was due."""
         started = self.clock()
         due = [each for _, known in self._folders.values() for each in known.values() if each.due <= started]
         for each in sorted(due, key=lambda each: each.due):
@@ -100,61 +112,73 @@ class Watch:
         return bool(due)
 
     def finish(self, item: Item) -> None:
-        """At once, for one that no look may find."""
-        self._attempt(_Acquisition(item, {}, 0, 0))
+        """Convert an item at once. A poll may not find what is left of an interrupted deletion."""
+        self._attempt(_WatchedAcquisition(item, {}, 0, 0))
 
     def _updated(
-        self, known: dict[Path, _Acquisition], items: list[Item], stamps: Stamps
-    ) -> dict[Path, _Acquisition]:
-        updated, now, paths = {}, self.clock(), sorted(stamps, key=_name_of)
+        self, known: dict[Path, _WatchedAcquisition], items: list[Item], stamps: Stamps
+    ) -> dict[Path, _WatchedAcquisition]:
+        """Return one folder's acquisitions. One whose files are unchanged keeps its state from `known`."""
+        updated = {}
+        now = self.clock()
+        paths = sorted(stamps, key=_name_of)
         for item in items:
-            stem, old = unfinished.stem_of(item.source), known.get(item.source)
-            alike = paths[slice(*(bisect_left(paths, end, key=_name_of) for end in (stem, stem + _LAST)))]
+            stem = unfinished.stem_of(item.source)
+            first = bisect_left(paths, stem, key=_name_of)
+            alike = paths[first : bisect_left(paths, stem + _LAST_CHARACTER, key=_name_of)]
             own = {path: stamps[path] for path in alike if unfinished.is_part(path.name, stem)}
             own[item.source] = stamps.get(item.source, 0)
-            is_same = old and (old.item, old.stamps) == (item, own)
-            fresh = _Acquisition(item, own, now, now + self.settle)
-            updated[item.source] = old if old and is_same else fresh
+            old = known.get(item.source)
+            if old and old.item == item and old.stamps == own:
+                updated[item.source] = old
+            else:
+                updated[item.source] = _WatchedAcquisition(item, own, now, now + self.settle)
         return updated
 
-    def _is_finished(self, each: _Acquisition) -> bool:
-        """If not, it is due again later."""
+    def _is_finished(self, each: _WatchedAcquisition) -> bool:
+        """Tell whether an acquisition's writer has finished. If not, set when to ask again."""
         if not each.has_waited:
             quiet, files = self._quiet_needed(each.item)
-            if (others := [file for file in files if file.path not in each.stamps]) != each.others:
-                each.others, each.since = others, self.clock()
+            if (other_files := [file for file in files if file.path not in each.stamps]) != each.other_files:
+                each.other_files = other_files
+                each.since = self.clock()
             each.due = each.since + quiet
             if each.due > self.clock():
                 return False
         named = [file for path in each.stamps for file in _files_of(path) if not file.is_dir()]
         has_changed = not each.item.problem and dict(_stamped(list(each.stamps))) != each.stamps
-        if has_changed or unfinished.writer_of([*named, *(file.path for file in each.others)]):
+        if has_changed or unfinished.writer_of([*named, *(file.path for file in each.other_files)]):
             each.due = self.clock() + self.settle
             return False
         each.has_waited = True
         return True
 
     def _quiet_needed(self, item: Item) -> tuple[float, list[SourceFile]]:
-        """Also its files. Little is needed if it says itself that it is all there."""
-        with suppress(Exception):  # converting it meets the same, and logs it
+        """Return for how many seconds an item's files must stay unchanged, and the files."""
+        with suppress(Exception):  # converting the item meets the same error, and logs it
             if not item.problem:
                 list(family_of(item.source).preflight(item.source, self.selection, False))
                 source = open_source(item.source, self.selection)
                 is_evident = isinstance(source, RawSource) and _is_evidently_whole(source)
                 return self.settle if is_evident else self.patience, source.files
-        return self.patience * (_PATIENCES_BEFORE_CUTTING if self.allow_incomplete else 1), []
+        return self.patience * (_ABORTED_FACTOR if self.allow_incomplete else 1), []
 
-    def _attempt(self, each: _Acquisition) -> None:
-        item, is_passing = each.item, False
+    def _attempt(self, each: _WatchedAcquisition) -> None:
+        """Convert an acquisition, log a new kind of outcome, and set when to try again."""
+        item = each.item
+        first_backoff, longest_backoff = self.patience, _LONGEST_BACKOFF_SECONDS
         try:
             outcome = self._outcome(item)
         except Exception as error:  # whatever it is, the next acquisition may do better
-            outcome = folders.failure_of(item, error := unfinished.explained(item.source, error))
-            is_passing, kind = isinstance(error, _PASSING), type(error).__name__
+            cause = unfinished.explained(item.source, error)
+            outcome = folders.failure_of(item, cause)
+            kind = type(cause).__name__
+            if isinstance(cause, _TRANSIENT_ERRORS):
+                first_backoff, longest_backoff = self.settle, _LONGEST_TRANSIENT_BACKOFF_SECONDS
         else:
             kind = "not deleted" if _may_be_deleted_later(outcome) else "done"
-        pause = (self.settle if is_passing else self.patience) * 2 ** min(each.attempts, 30)
-        each.due = math.inf if kind == "done" else self.clock() + min(pause, _LONGEST_PAUSE[is_passing])
+        backoff = min(first_backoff * 2 ** min(each.attempts, 30), longest_backoff)
+        each.due = math.inf if kind == "done" else self.clock() + backoff
         each.attempts += 1
         if kind != each.logged:
             each.logged = kind
@@ -173,11 +197,9 @@ class Watch:
 
 def _stamped(paths: list[Path]) -> Iterator[tuple[Path, int]]:
     for path in paths:
-        with suppress(OSError):  # it has just gone
-            yield (
-                path,
-                hash(tuple((each.st_size, each.st_mtime_ns) for each in map(os.stat, _files_of(path)))),
-            )
+        with suppress(OSError):  # the file has just gone
+            statuses = map(os.stat, _files_of(path))
+            yield path, hash(tuple((status.st_size, status.st_mtime_ns) for status in statuses))
 
 
 def _files_of(path: Path) -> list[Path]:
@@ -185,7 +207,10 @@ def _files_of(path: Path) -> list[Path]:
 
 
 def _is_evidently_whole(source: RawSource) -> bool:
-    """An array may have its shape long before its values, and a missing shape may come in a companion."""
+    """Tell whether a source shows by itself that nothing more is to come.
+
+    An array may have its shape long before its values, and a missing shape may come in a companion.
+    """
     assert source.path
     is_counted = source.scan_shape_from in ("attribute", "header", "companion") or (
         source.scan_shape_from == "user" and source.own_raster is not None

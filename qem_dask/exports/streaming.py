@@ -44,17 +44,22 @@ _ZARR_CHUNK_BYTES = 8 * MIB
 
 
 class Export:
-    """Each format's method returns the files that it published."""
+    """One export of a scan. The methods `npy`, `zarr` and `dectris` write it, and return its files."""
 
     def __init__(self, run: Run, source: Source, output: Output, *, verify: bool) -> None:
-        self._run, self._source, self._output, self._verify = run, source, output, verify
+        self._run = run
+        self._source = source
+        self._output = output
+        self._verify = verify
         self._frame_bytes = source.valid.size * source.dtype.itemsize
         rows, columns = scan_tile(source.shape, source.dtype.itemsize, _TASK_BYTES)
-        self._stretches = split_range(range(source.frames), rows * columns)
-        self.counts_compared, self.verified = 0, False
+        self._task_ranges = split_range(range(source.frames), rows * columns)
+        self.counts_compared = 0
+        self.verified = False
 
     def npy(self) -> list[Path]:
-        source, output, header = self._source, self._output, io.BytesIO()
+        source, output = self._source, self._output
+        header = io.BytesIO()
         np.lib.format.write_array_header_1_0(
             header, {"descr": source.dtype.str, "fortran_order": False, "shape": source.shape}
         )
@@ -73,13 +78,13 @@ class Export:
         tile = scan_tile(source.shape, source.dtype.itemsize, _ZARR_CHUNK_BYTES)
         array = ZarrArray(zarr_format, source.shape, source.dtype, tile)
         chunks = array.chunks()
-        groups = cut_spans(list(chunks.values()), max(len(self._stretches[0]) // (tile[0] * tile[1]), 1))
-        calls = [self._call(joined(group), _zarr_chunks, array, list(map(len, group))) for group in groups]
+        groups = cut_spans(list(chunks.values()), max(len(self._task_ranges[0]) // (tile[0] * tile[1]), 1))
+        tasks = [self._task(joined(group), _zarr_chunks, array, list(map(len, group))) for group in groups]
         with output.staged() as folder:
             with output.writing():
                 folder.mkdir(PRIVATE_FOLDER)
                 array.create(folder, source.scientific, source.valid)
-            with self._results(calls) as results:
+            with self._results(tasks) as results:
                 for name, chunk in zip(chunks, chain.from_iterable(results), strict=True):
                     with output.writing():
                         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -102,11 +107,11 @@ class Export:
             restored.write(staging, names, source.shape, source.dtype, source.valid)
             # Readers undo the order that the companion declares, so the frames must be in it.
             columns = source.shape[1] if restored.is_serpentine(staging, source.shape) else None
-            calls = [
-                self._call(part, _shard_chunks, source.shape[2:], serpentine=columns)
-                for part in self._stretches
+            tasks = [
+                self._task(part, _shard_chunks, source.shape[2:], serpentine=columns)
+                for part in self._task_ranges
             ]
-            with self._results(calls) as results:
+            with self._results(tasks) as results:
                 dectris.write_shards(
                     staging, names, shards, source.shape[2:], source.dtype, chain.from_iterable(results)
                 )
@@ -126,30 +131,32 @@ class Export:
 
     @contextmanager
     def frames(self, serpentine: int | None) -> Iterator[Iterator[tuple[range, HostArray]]]:
-        """All of them, a stretch at a time, in the order in which they were recorded."""
-        with self._results(
-            [self._call(part, _decode, serpentine=serpentine) for part in self._stretches]
-        ) as results:
-            yield zip(self._stretches, results, strict=True)
+        """Decode all the frames, one task's range at a time, in the order in which they were recorded."""
+        tasks = [self._task(part, _decode, serpentine=serpentine) for part in self._task_ranges]
+        with self._results(tasks) as results:
+            yield zip(self._task_ranges, results, strict=True)
 
-    def _call(
+    def _task(
         self,
         frames: range,
         function: Callable[..., Any],
         *more: object,
         serpentine: int | None = None,
     ) -> Step:
-        """`serpentine` is the length of the rows of which every other runs backwards."""
-        positions, size = serpentine_order(as_indices(frames), serpentine), len(frames) * self._frame_bytes
+        """Make the task for some frames. `serpentine` is the row length, if every other row is reversed."""
+        positions = serpentine_order(as_indices(frames), serpentine)
+        size = len(frames) * self._frame_bytes
         reader = self._source.reader.part(range(positions.min(), positions.max() + 1))
         return Step(function, (reader, as_range(positions), *more), scratch_bytes=2 * size)
 
     @contextmanager
-    def _results(self, calls: Sequence[Step]) -> Iterator[Iterator[Any]]:
+    def _results(self, tasks: Sequence[Step]) -> Iterator[Iterator[Any]]:
+        """Run the tasks with a progress bar, and give their results in order."""
+
         def advancing() -> Iterator[Any]:
-            values = workers.in_order("export", calls, max(call.scratch_bytes for call in calls) // 2)
-            for call, value in zip(calls, values, strict=True):
-                advance(len(cast(Sized, call.arguments[1])))
+            values = workers.in_order("export", tasks, max(task.scratch_bytes for task in tasks) // 2)
+            for task, value in zip(tasks, values, strict=True):
+                advance(len(cast(Sized, task.arguments[1])))
                 yield value
 
         with (
@@ -159,7 +166,7 @@ class Export:
             yield advancing()
 
     def _read_back(self, staged: Path, open_written: Callable[[], Source]) -> None:
-        """From storage, with the format's own reader, before it is published."""
+        """If asked to verify, compare the unpublished export with the source, reading it from storage."""
         if not self._verify:
             return
         storage = FromStorage(list(filter(Path.is_file, (staged, *staged.rglob("*")))), self._run.warn)
@@ -169,12 +176,12 @@ class Export:
         elif written.path and not np.array_equal(written.valid, source.valid):
             problem = ["its mask differs."]
         else:
-            findings, _ = compare_counts(
+            differences, _ = compare_counts(
                 self._run, Comparison(source, written, storage if written.path else None)
             )
-            problem = difference_lines(source, findings, "export", "source")
-            self.counts_compared = findings.compared
-            self.verified = storage.is_sure and not findings.from_cache
+            problem = difference_lines(source, differences, "export", "source")
+            self.counts_compared = differences.compared
+            self.verified = storage.is_sure and not differences.from_cache
         if problem:
             raise MismatchError(
                 f"{self._output.path} did not read back as {source.name}: {problem[0]}",
@@ -184,10 +191,11 @@ class Export:
 
 
 class _NpyFile:
-    """Mapped only during a read, since Windows neither renames nor removes a mapped file."""
+    """A .npy file that is mapped only during a read, since Windows cannot rename or remove a mapped file."""
 
     def __init__(self, path: Path) -> None:
-        self._path, array = path, np.load(path, mmap_mode="r")
+        self._path = path
+        array = np.load(path, mmap_mode="r")
         self.shape, self.dtype = array.shape, array.dtype
 
     def __getitem__(self, box: Any) -> HostArray:

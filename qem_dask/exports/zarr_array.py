@@ -1,4 +1,4 @@
-"""A Zarr array at the root of a folder. The zarr package writes its metadata, and we its chunks.
+"""Writing a Zarr array at the root of a folder. The zarr package writes the metadata, and we the chunks.
 
 Chunks are Blosc frames of whole patterns, in both formats. Every chunk is written, empty ones too.
 """
@@ -20,7 +20,7 @@ _COMPRESSOR, _LEVEL = "zstd", 1
 
 
 def choose_format(wanted: int | None) -> int:
-    """By default the newest that the installed zarr can write."""
+    """Return the Zarr format to write: by default, the newest that the installed zarr can."""
     try:
         import zarr
     except ImportError:
@@ -37,14 +37,17 @@ def choose_format(wanted: int | None) -> int:
 
 
 class ZarrArray(NamedTuple):
+    """The layout of an exported array."""
+
     zarr_format: int
     shape: Shape
     dtype: np.dtype[Any]
-    tile: tuple[int, int]  # of a chunk: whole scan rows, or a part of one
+    tile: tuple[int, int]  # a chunk's scan rows and columns: whole scan rows, or a part of one
 
     def chunks(self) -> dict[str, range]:
-        """Each chunk's file and frames, in the order of the frames."""
-        (rows, columns), (height, width) = self.shape[:2], self.tile
+        """Map the name of each chunk's file to its frames, in the order of the frames."""
+        rows, columns = self.shape[:2]
+        height, width = self.tile
         key = "c/{}/{}/0/0" if self.zarr_format == 3 else "{}.{}.0.0"
         return {
             key.format(row // height, column // width): range(
@@ -55,12 +58,13 @@ class ZarrArray(NamedTuple):
         }
 
     def compress(self, frames: HostArray) -> bytes:
-        """One chunk, from frames x pixels. Zarr stores a chunk at an edge in full size."""
+        """Compress one chunk, given as frames x pixels. Zarr stores a chunk at an edge in full size."""
         if missing := self.tile[0] * self.tile[1] - len(frames):
             frames = np.pad(frames, ((0, missing), (0, 0)))
         return bytes(_blosc().encode(frames))
 
     def create(self, path: Path, scientific: Json, valid: Mask) -> None:
+        """Write the array's metadata, with the scan's calibration and flagged pixels as attributes."""
         import zarr
 
         calibration = read_calibration(scientific)
@@ -87,7 +91,8 @@ class ZarrArray(NamedTuple):
             )
         else:
             layout["fill_value"] = None  # in this format, xarray takes it to mean a missing value
-            layout |= {"zarr_format": 2} if hasattr(zarr, "create_array") else {}
+            if hasattr(zarr, "create_array"):  # zarr 3, whose default is format 3
+                layout["zarr_format"] = 2
             array = zarr.open_array(
                 path, mode="w-", compressor=_blosc(), order="C", dimension_separator=".", **layout
             )

@@ -107,7 +107,7 @@ def test_narrowed_counts_keep_their_markers(tmp_path):
 
 
 def test_a_specimen_replaces_the_earlier_one(path, tmp_path):
-    file = tmp_path / "typed.yaml"
+    file = tmp_path / "corrected.yaml"
     for name in ("titanate", "zirconate"):
         file.write_text(YAML % (name, name))
         file.with_name(f"{name}.cif").write_text(f"data_{name}")
@@ -209,10 +209,12 @@ def test_the_nightly_run_knows_an_amended_copy(master, tmp_path, nightly):
         return batch.reports[0]
 
     master.with_name("dataset.yaml").write_text("schema: quantem.dataset/2\nspecimen: {name: gold}")
-    (typed := tmp_path / "typed.yaml").write_text("schema: quantem.dataset/2\nspecimen: {name: silver}")
+    (corrected := tmp_path / "corrected.yaml").write_text(
+        "schema: quantem.dataset/2\nspecimen: {name: silver}"
+    )
     with warnings.catch_warnings(action="ignore"):  # of the guessed shape
         path = run(verify=True).output
-    qem_dask.amend(path, dataset_yaml=typed, **CORRECTIONS)
+    qem_dask.amend(path, dataset_yaml=corrected, **CORRECTIONS)
     amended, report = path.read_bytes(), run()
     assert (report.status, report.shape[:2], report.counts_compared) == ("existing", (9, 16), 0)
     assert qem_dask.verify(path, master).complete

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from datetime import date
 from pathlib import Path
@@ -85,7 +86,9 @@ def test_finding(tree, query, expected):
 
 
 def test_a_search_by_date_says_what_it_could_not_judge(tree):
-    assert "left out 1 file without a date" in str(qem_dask.catalog(tree, since="2020"))
+    report = qem_dask.catalog(tree, since="2020")
+    assert (len(report.files), report.undated) == (2, 1)
+    assert re.search(r"\b1 file\b.*date", str(report))
 
 
 @pytest.mark.parametrize(

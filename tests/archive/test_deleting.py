@@ -26,7 +26,7 @@ from typer.testing import CliRunner
 import qem_dask
 from qem_dask import DamagedFileError, MismatchError, SourceError, UsageError
 from qem_dask.archive import deleting, neighbours
-from qem_dask.archive.removal import Removal
+from qem_dask.archive.removal import DeletionRecord
 from qem_dask.backends.backend import Backend
 from qem_dask.cli import app
 from qem_dask.storage import system
@@ -65,12 +65,14 @@ def contents(folder):
 
 
 def assert_stays(source, qem, why, **options):
+    """`why` is a fact that the reason must name. Returns the report."""
     before = contents(source.parent)
     report = qem_dask.convert(source, qem, delete_source=True, patience=0, **options)
     assert why in report.not_deleted
     assert why in str(report)
     assert (report.deleted, contents(source.parent)) == ((), before)
     assert not list(qem.parent.glob("*.deleting"))
+    return report
 
 
 def kill_at(monkeypatch, number):
@@ -106,7 +108,10 @@ def test_exactly_the_files_that_the_copy_holds_go(master, qem, tmp_path, earlier
     report = qem_dask.convert(master, qem, delete_source=True, patience=0, **options)
     assert (report.status, report.counts_compared) == ("existing" if earlier else "converted", DATA.size)
     assert sorted(path.name for path in report.deleted) == FILES
-    assert (names_in(master.parent), names_in(qem.parent)) == (others, COPY + ["scan.qem.verified"] * earlier)
+    assert (names_in(master.parent), names_in(qem.parent)) == (
+        others,
+        [*COPY, "scan.qem.verified"] if earlier else COPY,
+    )
     assert qem_dask.restore(qem, tmp_path / "back").output.read_bytes() == original
     assert np.array_equal(qem_dask.open(qem)[...], DATA)
 
@@ -169,7 +174,9 @@ def test_whatever_else_was_in_a_store_can_be_restored(tmp_path, qem):
 
 def test_a_cropped_copy_keeps_the_source(master, qem, tmp_path):
     qem_dask.export(qem_dask.convert(master, tmp_path / "whole.qem").output, qem, crop="0:2")
-    assert_stays(master, qem, "outside the crop")
+    report = assert_stays(master, qem, "crop")
+    assert not report.complete
+    assert report.left_out[0] in report.not_deleted
 
 
 def test_once_it_is_done_the_same_command_succeeds(master, qem):
@@ -187,7 +194,7 @@ def test_a_guessed_shape_keeps_the_source_until_it_is_confirmed(tmp_path, qem, e
     result = CliRunner().invoke(
         app, ["convert", str(master.parent), "--out", str(qem.parent), "--delete-source", "--patience=0"]
     )
-    assert (result.exit_code, "is a guess" in result.stdout) == (1, True)
+    assert (result.exit_code, "--scan-shape 4x4" in result.stdout) == (1, True)
     with pytest.raises(MismatchError):
         qem_dask.convert(master, qem, delete_source=True, patience=0, scan_shape="2x8")
     assert qem_dask.convert(master, qem, delete_source=True, patience=0, scan_shape="4x4").deleted
@@ -205,7 +212,9 @@ def test_assumed_axes_keep_the_source(tmp_path, qem):
 
 def test_an_incomplete_copy_keeps_the_source(master, qem):
     shard_of(master, 3).unlink()
-    assert_stays(master, qem, "aborted", allow_incomplete=True)
+    report = assert_stays(master, qem, "aborted", allow_incomplete=True)
+    assert not report.complete
+    assert report.left_out[0] in report.not_deleted
 
 
 def test_a_companion_that_came_after_the_copy_keeps_the_source(tmp_path, qem):
@@ -224,12 +233,13 @@ def test_a_companion_that_is_still_to_come_keeps_the_source(master, qem):
 def test_a_declined_copy_keeps_the_source(tmp_path, qem):
     (tmp_path / "raw").mkdir()
     np.save(source := tmp_path / "raw/scan.npy", DATA)
-    assert_stays(source, qem, "No copy was kept", skip_larger=True, axes="y,x,ky,kx")
+    assert assert_stays(source, qem, "--skip-larger", skip_larger=True, **AXES).status == "declined"
 
 
 def test_an_open_file_keeps_the_source(master, qem):
     with shard_of(master, 2).open("ab"):
-        assert_stays(master, qem, "open for writing")
+        assert_stays(master, qem, shard_of(master, 2).name)
+    assert qem_dask.convert(master, qem, delete_source=True, patience=0).deleted
 
 
 @posix_only("need to ask, since it reads past its cache")
@@ -237,7 +247,8 @@ def test_a_check_that_may_not_have_read_the_disk_keeps_the_source(master, qem, m
     qem_dask.convert(master, qem)
     monkeypatch.setattr(system, "drop_cached", lambda *_: None)
     monkeypatch.setattr(system, "read_past_cache", lambda *_: None)
-    assert_stays(master, qem, "not from the disk")
+    report = assert_stays(master, qem, qem.name)
+    assert (report.complete, report.counts_compared, report.verified) == (True, DATA.size, False)
 
 
 @pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="there is no tmpfs")
@@ -253,7 +264,7 @@ def test_a_copy_in_memory_keeps_a_source_on_a_disk(master, kind):
 
 def test_a_full_disk_keeps_the_source(master, qem, monkeypatch):
     qem_dask.convert(master, qem)
-    monkeypatch.setattr(Removal, "write_beside", lambda *_: Output(qem).check_space(2**62))
+    monkeypatch.setattr(DeletionRecord, "write_beside", lambda *_: Output(qem).check_space(2**62))
     assert_stays(master, qem, "Make room")
 
 
@@ -303,7 +314,7 @@ def test_a_paused_writer_that_no_process_lists_keeps_the_source(master, qem, tmp
         mapping = mmap.mmap(file.fileno(), 0)
         if writer == "mapping":
             file.close()
-        assert_stays(source, qem, "open for writing", **AXES if source.is_dir() else {})
+        assert_stays(source, qem, str(written), **AXES if source.is_dir() else {})
         mapping.close()
     with link.open("rb"):
         assert qem_dask.convert(
@@ -317,11 +328,11 @@ def test_where_the_kernel_will_not_tell_the_processes_are_asked(master, qem, tmp
     os.link(master, link := tmp_path / "link")
     if sys.platform == "linux":
         with link.open("ab"):
-            assert_stays(master, qem, "open for writing")
+            assert_stays(master, qem, master.name)
     assert qem_dask.convert(master, qem, delete_source=True, patience=0).deleted
 
 
-def test_files_must_be_quiet_for_the_patience_whatever_date_they_claim(master, qem):
+def test_files_must_stay_unchanged_for_patience_seconds_whatever_date_they_claim(master, qem):
     started = time.monotonic()
     for path in master.parent.iterdir():
         os.utime(path, (0, 0))
@@ -363,9 +374,9 @@ def test_the_comparison_is_the_cpus_whatever_encodes(master, qem, monkeypatch):
 def test_each_neighbour_is_opened_once_however_many_go(tmp_path, qem, monkeypatch):
     for number in range(4):
         write_acquisition(tmp_path / "raw", DATA + number, stem=f"scan{number}")
-    entry, opened = neighbours._entry, []
+    entry, opened = neighbours._links_of, []
     monkeypatch.setattr(
-        neighbours, "_entry", lambda name, version: opened.append(name) or entry(name, version)
+        neighbours, "_links_of", lambda name, version: opened.append(name) or entry(name, version)
     )
     batch = qem_dask.convert(tmp_path / "raw", qem.parent, delete_source=True, patience=0)
     assert [bool(each.deleted) for each in batch.reports] == [True] * 4
@@ -374,7 +385,7 @@ def test_each_neighbour_is_opened_once_however_many_go(tmp_path, qem, monkeypatc
 
 @pytest.mark.parametrize("change", ["rewritten with its old time", "stray shard", "companion"])
 def test_a_change_after_verifying_keeps_the_source(master, qem, monkeypatch, change):
-    check, shard = deleting._check_verdict, shard_of(master, 2)
+    check, shard = deleting._check_report, shard_of(master, 2)
 
     def changing(*arguments):
         if change == "stray shard":
@@ -387,7 +398,7 @@ def test_a_change_after_verifying_keeps_the_source(master, qem, monkeypatch, cha
             os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
         check(*arguments)
 
-    monkeypatch.setattr(deleting, "_check_verdict", changing)
+    monkeypatch.setattr(deleting, "_check_report", changing)
     assert "changed" in qem_dask.convert(master, qem, delete_source=True, patience=0).not_deleted
     assert set(names_in(master.parent)) >= set(FILES)
 
@@ -451,7 +462,7 @@ def test_a_virtual_data_set_below_keeps_its_shard(master, qem):
 
 def test_a_file_that_links_to_the_master_keeps_it_all(master, qem):
     edit(master.with_name("session.nxs"), {"scan": h5py.ExternalLink(master.name, "/entry")})
-    assert_stays(master, qem, "session.nxs needs it")
+    assert_stays(master, qem, "session.nxs")
 
 
 def test_a_neighbour_that_cannot_say_what_it_needs_keeps_it_all(master, qem):
@@ -504,7 +515,7 @@ def test_what_is_left_never_replaces_the_copy(master, qem, monkeypatch):
 
 
 @pytest.mark.parametrize("mishap", ["damaged copy", "other copy", "changed file", "new neighbour"])
-def test_finishing_has_its_own_doubts(master, qem, monkeypatch, mishap):
+def test_finishing_checks_the_copy_and_the_files_again(master, qem, monkeypatch, mishap):
     interrupt(monkeypatch, 1, master, qem)
     if mishap == "damaged copy":
         flip_bit(qem, qem.stat().st_size - 40)
@@ -546,13 +557,15 @@ def test_a_writer_that_the_kernel_hides_shows_by_its_lock(master, qem, monkeypat
     monkeypatch.setattr("psutil.process_iter", lambda _: [])
     with shard_of(master, 2).open("rb") as file:
         system.try_lock(file.fileno())
-        assert_stays(master, qem, "open for writing")
+        assert_stays(master, qem, shard_of(master, 2).name)
+    assert qem_dask.convert(master, qem, delete_source=True, patience=0).deleted
 
 
 def test_a_copy_in_another_shape_than_the_source_records_needs_that_confirmed(master, qem):
     qem_dask.convert(master, qem, scan_shape="2x8")
     (report,) = qem_dask.convert(master.parent, qem.parent, delete_source=True, patience=0).reports
-    assert "the source records 4x4" in report.not_deleted
+    assert "4x4" in report.not_deleted
+    assert "--scan-shape 2x8" in report.not_deleted
     assert qem_dask.convert(master, qem, delete_source=True, patience=0, scan_shape="2x8").deleted
 
 
@@ -561,6 +574,8 @@ def test_a_half_deleted_store_is_finished_after_a_chmod_and_holds_up_no_other(tm
     interrupt(monkeypatch, 2, write_store(raw / "scan.zarr"), qem, **AXES)
     for path in raw.rglob("*"):
         path.chmod(0o770)
-    assert_stays(write_store(raw / "scan.zarr", DATA + 1), tmp_path / "other.qem", "earlier deletion", **AXES)
+    assert_stays(
+        write_store(raw / "scan.zarr", DATA + 1), tmp_path / "other.qem", ".scan.zarr.deleting", **AXES
+    )
     (report,) = qem_dask.convert(raw, qem.parent, delete_source=True, patience=0, **AXES).reports
     assert (report.output.name, names_in(raw)) == ("scan~2.qem", [])

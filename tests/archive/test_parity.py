@@ -171,7 +171,7 @@ def test_a_private_file_stays_private(scan):
     assert {path.stat().st_mode & 0o777 for path in (scan, parity_of(scan))} == {0o640}
 
 
-def test_a_damaged_file_is_refused_though_its_parity_is_sound(protected):
+def test_a_damaged_file_is_refused_though_its_parity_is_valid(protected):
     before = parity_of(protected).read_bytes()
     flip_bit(protected, -100)
     with pytest.raises(DamagedFileError, match="Run repair"):
@@ -193,7 +193,7 @@ for path in sys.argv[1:]:
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux caps the memory of a process")
 def test_small_parity_that_claims_a_huge_file_is_refused_at_once(scan):
-    """Each is 240 bytes or a few megabytes, with a sound label."""
+    """Each is 240 bytes or a few megabytes, with a valid label."""
     claims = [
         (ParityLayout.for_size(4 * 10**12), 0),
         (ParityLayout(4 * 10**12, 2**18, 1), 0),

@@ -71,7 +71,7 @@ def test_a_read_error_is_damage(protected, whole, monkeypatch, start):
     assert_repaired(protected, whole)
 
 
-def test_a_sound_file_is_not_rewritten(protected):
+def test_a_valid_file_is_not_rewritten(protected):
     inode = protected.stat().st_ino
     assert not qem_dask.repair(protected).repaired
     assert protected.stat().st_ino == inode
@@ -135,7 +135,7 @@ def test_one_bit_of_the_header_needs_no_parity(scan, whole, place):
         ),
         ([(100, 200, None)], [(900, 200, None)]),
     ],
-    ids=["other chunks", "one chunk", "sectors in turn", "both headers"],
+    ids=["other chunks", "one chunk", "alternate sectors", "both headers"],
 )
 def test_two_damaged_copies(scan, ours, theirs, foreign, small_segments):
     qem_dask.convert(poisson((48, 64, 24, 24)), scan, overwrite=True)

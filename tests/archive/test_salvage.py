@@ -95,7 +95,7 @@ def test_what_can_be_repaired_is_not_lost(protected, counts):
     assert salvaged(protected, counts).lacks == ()
 
 
-def test_a_header_that_fails_its_checksum_is_used_and_doubted(scan, whole, counts):
+def test_a_header_that_fails_its_checksum_is_used_and_reported(scan, whole, counts):
     scan.write_bytes(whole.replace(b"lossless_storage", b"LOSSLESS_storage"))
     report = salvaged(scan, counts)
     assert report.lost_positions == ()

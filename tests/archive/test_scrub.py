@@ -43,7 +43,7 @@ def test_any_damage_to_parity_is_noticed(protected, place):
 
 
 def test_one_line_scrubs_a_tree(scan, tmp_path):
-    names = ["bare", "damaged", "gone", "sound", "stale"]
+    names = ["bare", "damaged", "gone", "intact", "stale"]
     (folder := tmp_path / "archive/2026/01").mkdir(parents=True)
     _, damaged, gone, _, stale = paths = [shutil.copy(scan, folder / f"{name}.qem") for name in names]
     assert json.loads(run("protect", tmp_path / "archive", "--json").stdout)["failures"] == []
@@ -52,15 +52,18 @@ def test_one_line_scrubs_a_tree(scan, tmp_path):
     gone.unlink()
     qem_dask.amend(scan, note="other")
     shutil.copy(scan, stale)
-    (folder / "._sound.qem").write_text("macOS")
+    (folder / "._intact.qem").write_text("macOS")
     (folder / "new.qem.partial-0123456789abcdef").write_text("under way")
 
     report = qem_dask.validate(tmp_path / "archive")
-    assert [(each.path.stem, each.protected) for each in report.reports] == [("bare", False), ("sound", True)]
+    assert [(each.path.stem, each.protected) for each in report.reports] == [
+        ("bare", False),
+        ("intact", True),
+    ]
     assert [each.source for each in report.failures] == [damaged, gone, stale]
     for failure, cause in zip(report.failures, ("scan positions", "is missing", "is stale"), strict=True):
         assert cause in failure.error
-    result = run("validate", *folder.glob("[bs]o*"), tmp_path / "archive", status=1)
+    result = run("validate", *folder.glob("intact*"), tmp_path / "archive", status=1)
     assert result.stderr.count("Error: ") == 3
     assert result.stdout.splitlines()[-1].startswith("5 files, 3 failed, 1 without parity, ")
 
@@ -82,12 +85,13 @@ def test_only_what_was_verified_and_is_unchanged_goes_undecoded(scan, counts):
 
 
 def test_a_folder_without_files_is_no_success(tmp_path):
-    assert "is mounted" in run("validate", tmp_path, status=1).stderr
+    assert str(tmp_path) in run("validate", tmp_path, status=1).stderr
+    assert [each.source for each in qem_dask.validate(tmp_path).failures] == [tmp_path]
 
 
 def test_a_scrub_reads_the_disk(protected, monkeypatch):
     dropped = []
-    monkeypatch.setattr(system, "drop_cached", lambda *stretch: dropped.append(stretch[1:]))
+    monkeypatch.setattr(system, "drop_cached", lambda *arguments: dropped.append(arguments[1:]))
     qem_dask.validate(protected.parent)
     assert len(dropped) == 2
 
@@ -95,7 +99,7 @@ def test_a_scrub_reads_the_disk(protected, monkeypatch):
 def test_the_commands_take_their_flags(scan, whole):
     other = shutil.copy(scan, scan.with_name("other.qem"))
     overwrite(scan, 5000, 100)
-    assert "no parity" in json.loads(run("repair", scan, "--json", status=1).stdout)["error"]
+    assert "--from" in json.loads(run("repair", scan, "--json", status=1).stdout)["error"]
     saved = json.loads(run("export", scan, scan.with_suffix(".npy"), "--salvage", "--json").stdout)
     assert saved["lost_positions"] == [[[0, 0], [7, 63]]]
     assert "(0, 0) to (15, 63)" in run("repair", scan, "--from", other, "--from", other).stdout

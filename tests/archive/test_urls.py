@@ -147,13 +147,13 @@ def empty(data):
 
 
 @pytest.mark.parametrize("fault", [short, dropped, busy, empty])
-def test_a_passing_fault_changes_nothing(url, server, counts, fault):
+def test_a_transient_fault_changes_nothing(url, server, counts, fault):
     server.fault = fault if fault is short else now_and_then(fault)
     assert_equal(qem_dask.open(url, backend="cpu")[20], counts[20])
 
 
 @pytest.mark.parametrize("fault", [dropped, busy, empty])
-def test_a_lasting_fault_is_not_called_damage(url, server, fault, tmp_path):
+def test_a_persistent_fault_is_not_called_damage(url, server, fault, tmp_path):
     server.fault = lambda data: fault(data) if len(data) > 50_000 else Reply(data)
     with pytest.raises(SourceError, match=f"Cannot read {url}: .*(run again|try later)"):
         qem_dask.export(url, tmp_path / "out.npy")
@@ -171,7 +171,10 @@ def test_damage_is_told_as_positions(url, stored):
 
 @pytest.mark.parametrize("left", [None, 5_000, 7])
 def test_parity_is_checked_too(url, stored, left):
-    overwrite(parity_of(stored), 1_000, 1) if left is None else os.truncate(parity_of(stored), left)
+    if left is None:
+        overwrite(parity_of(stored), 1_000, 1)
+    else:
+        os.truncate(parity_of(stored), left)
     with pytest.raises(DamagedFileError, match=f"{url}.parity is damaged"):
         qem_dask.validate(url)
     parity_of(stored).unlink()
@@ -202,7 +205,7 @@ def assert_no_secret(*texts):
 
 
 def with_secrets(url):
-    return logged_in(url) + f"?{TOKEN}" * url.startswith("http")
+    return f"{logged_in(url)}?{TOKEN}" if url.startswith("http") else logged_in(url)
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""watch. Most tests drive it look by look, on a clock of their own."""
+"""watch. Most tests drive it poll by poll, on a clock of their own."""
 
 import errno
 import gc
@@ -55,8 +55,8 @@ def start(raw, out, monkeypatch):
         def after(seconds):
             for step in (0, seconds):
                 now[0] += step
-                watch.look()
-                watch.work()
+                watch.poll()
+                watch.convert_due()
             outcomes, logged[:] = logged[:], []
             return outcomes
 
@@ -206,7 +206,7 @@ def test_it_gets_past_a_share_that_goes_away(start, raw, tmp_path):
     after = start()
     write_acquisition(raw, DATA)
     away = raw.rename(tmp_path / "away")
-    assert "Cannot read the folder" in after(PATIENCE)[0].error
+    assert after(PATIENCE)[0].source == raw
     away.rename(raw)
     assert after(SETTLE)[0].status == "converted"
 
