@@ -31,7 +31,10 @@ FLAGS = ["-O3", "-fno-wrapv"]
 
 
 def has_compiler() -> bool:
-    """It is tried on a kernel: it may be too old, lack the C headers, or be a Mac's stub of that name."""
+    """Return True if the system's C compiler can parse a kernel.
+
+    A compiler may be too old, lack the C headers, or be the stub that a Mac has under that name.
+    """
     command = os.environ.get("CC") or sysconfig.get_config_var("CC")
     if sys.platform == "win32" or not command:  # Microsoft's does not know GNU C
         return False
@@ -43,12 +46,13 @@ def has_compiler() -> bool:
 
 
 def own_tag() -> str:
+    """Return the wheel tag of this machine."""
     system = {"linux": "manylinux_2_17", "darwin": "macosx_11_0"}.get(sys.platform)
     return f"{system}_{platform.machine()}" if system else sysconfig.get_platform().replace("-", "_")
 
 
 def zig_target(wheel: str | None) -> str:
-    """Empty where the system's compiler builds."""
+    """Return the target for which Zig builds, or "" if the system's compiler builds."""
     if not wheel and has_compiler():
         return ""
     if (tag := wheel or own_tag()) not in ZIG_TARGETS:
@@ -61,7 +65,7 @@ def zig(*arguments: str | Path) -> None:
 
 
 def import_library(folder: Path) -> Path:
-    """Windows links only to names that such a library lists."""
+    """Make the import library of Python's functions, without which Windows cannot link."""
     names = re.findall(r"^FROM_PYTHON [^(;]*\b(\w+)[(;]", Path("kernels/cpu/python_abi.h").read_text(), re.M)
     (folder / "python3.def").write_text("\n".join(["LIBRARY python3.dll", "EXPORTS", *names]))
     zig("dlltool", "-m", "i386:x86-64", "-d", folder / "python3.def", "-l", folder / "python3.lib")

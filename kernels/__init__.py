@@ -1,1 +1,5 @@
-"""C and CUDA sources. The headers in this folder hold the logic that both share."""
+"""The kernels' C, CUDA and WGSL sources.
+
+The headers in this folder have the logic that C and CUDA share. constants.h has the numbers that all three
+share with Python.
+"""

@@ -1,8 +1,10 @@
 /* The compact codec's streams (docs/reference/compact-codec.md).
  *
- * A value becomes a token, coded by rANS under its lane's choice, and some raw bits that share the
- * same state. The state starts at 0, not at its lower bound, so a stream of few counts costs a few
- * bytes; in return the decoder must stop refilling once the words have run out.
+ * A value becomes a token, coded by rANS with its lane's frequency table, and some raw bits that
+ * share the same state. A lane's `choice` is the number of that table.
+ *
+ * The state starts at 0, not at its lower bound, so a stream of few counts costs a few bytes. In
+ * return, the decoder must stop refilling once the words have run out.
  */
 #ifndef QEM_COMPACT_H
 #define QEM_COMPACT_H
@@ -16,7 +18,7 @@
 #define COMPACT_STREAM_BYTES(frames) \
     (COMPACT_VALUE_BYTES * (frames) + (frames) / COMPACT_VALUES_PER_SPARE_BYTE + COMPACT_EXTRA_BYTES)
 
-/* For each token, its frequency in the low half and its start in the high half. */
+/* A frequency table: for each token, its frequency in the low half and its start in the high half. */
 typedef struct {
     u32 ranges[TOKENS];
 } FrequencyTable;
@@ -25,7 +27,7 @@ QEM_INLINE bool table_is_used(const FrequencyTable *table) {
     return (table->ranges[TOKENS - 1] & 0xffff) + (table->ranges[TOKENS - 1] >> 16) == TABLE_SLOTS;
 }
 
-/* Distances 0, -1, 1, -2, ... become 0, 1, 2, 3, ..., all modulo 2^16. */
+/* Zigzag coding: distances 0, -1, 1, -2, ... become 0, 1, 2, 3, ..., all modulo 2^16. */
 QEM_INLINE u16 fold(u16 value, u16 centre) {
     u16 distance = (u16)(value - centre);
     return (u16)(distance << 1 ^ (0 - (distance >> 15)));
@@ -33,7 +35,8 @@ QEM_INLINE u16 fold(u16 value, u16 centre) {
 
 QEM_INLINE u16 unfold(u32 folded, u32 centre) { return (u16)((folded >> 1 ^ (0 - (folded & 1))) + centre); }
 
-/* Four tokens an octave: the exponent and the two leading mantissa bits of the value as a float. */
+/* Large values have four tokens an octave: the exponent and the two leading mantissa bits of the value as a
+ * float. */
 #define TOKEN_BIAS ((127 + 4) * 4 - PLAIN_TOKENS)
 
 QEM_INLINE u32 token_of(u32 value) {
@@ -47,16 +50,16 @@ QEM_INLINE u32 token_of(u32 value) {
 
 QEM_INLINE u32 raw_bits_of(u32 token) { return token < PLAIN_TOKENS ? 0 : token / 4 - 2; }
 
-/* ---- Sorting lanes into laws. This is the writer's choice, and no part of the format. ---- */
+/* ---- Choosing each lane's table. Only the writer does, so this is no part of the format. ---- */
 
 QEM_INLINE u32 rounded_mean(u32 sum, u32 frames) { return (sum + frames / 2) / frames; }
 
-/* Tokens widen with the value, which suits a broad choice. A narrow one needs them around its mean. */
+/* Tokens widen with the value, which suits a broad distribution. A narrow one is coded around its mean. */
 QEM_INLINE bool wants_centre(u32 mean, u32 distance_sum, u32 frames) {
     return mean >= PLAIN_TOKENS && CENTRING_RATIO * distance_sum <= mean * frames;
 }
 
-/* From the sums of a lane's tokens and of their squares. */
+/* Returns the number of a lane's table, from the sums of its tokens and of their squares. */
 QEM_INLINE u32 choose_table(u32 sum, u32 squares, u32 frames, bool centred) {
     if (centred) return FIRST_CENTRED_TABLE + sum / frames;
     u32 mean = sum * TOKEN_MEAN_SCALE / frames, octave = 0;
@@ -87,7 +90,8 @@ QEM_INLINE u8 *compact_put(u32 *state, u8 *head, const FrequencyTable *table, u3
     return head;
 }
 
-/* Before any word the state is 2^16 or more, so it then takes three or four bytes. */
+/* Writes the final state, and the centre if there is one. A stream that has any word has a state of
+ * 2^16 or more, which takes three or four bytes. */
 QEM_INLINE u8 *compact_close(u32 state, u8 *head, u32 choice, u32 centre) {
     for (i32 shift = 24; shift >= 0; shift -= 8)
         if (state >> shift) *--head = (u8)(state >> shift);
@@ -125,7 +129,7 @@ QEM_INLINE u32 compact_refill(CompactReader *reader, u32 x) {
     return x;
 }
 
-/* `token` is the one whose range holds the state's low TABLE_BITS bits. */
+/* Decodes one value. `token` is the one whose range holds the state's low TABLE_BITS bits. */
 QEM_INLINE u16 compact_get(CompactReader *reader, const FrequencyTable *table, u32 token) {
     u32 x = reader->state, range = table->ranges[token], value = token;
     x = compact_refill(reader, (range & 0xffff) * (x >> TABLE_BITS) + x % TABLE_SLOTS - (range >> 16));

@@ -4,8 +4,8 @@
 
 #include "common.h"
 
-/* `marker` is all ones for a pixel that must hold the all-ones marker, stored as 0, and zero for
- * any other. Returns the bits that storing the count would lose. */
+/* Stores one count, and returns the bits that this loses. `marker` is all ones for a pixel that must
+ * have the all-ones marker, which is stored as 0, and zero for any other pixel. */
 QEM_INLINE u32 narrow_count(u32 count, u32 marker, u16 *stored) {
     u32 value = count ^ marker;
     *stored = (u16)value;

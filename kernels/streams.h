@@ -38,6 +38,7 @@ typedef struct {
 
 /* ---- Encoding ---- */
 
+/* Returns the row of frequencies that suits the stream's mean. */
 QEM_INLINE u32 stream_row(const RansTables *tables, StreamSummary summary, u32 frames) {
     u32 row = 0;
     for (u32 step = RANS_ROWS / 2; step; step /= 2)
@@ -45,13 +46,13 @@ QEM_INLINE u32 stream_row(const RansTables *tables, StreamSummary summary, u32 f
     return row;
 }
 
-/* False where another model wins whatever rANS would give: its state alone takes four bytes. */
+/* False where another model is sure to be shorter, since the rANS state alone takes four bytes. */
 QEM_INLINE bool stream_tries_rans(StreamSummary summary) {
     return summary.lowest != summary.highest &&
            (summary.nonzero > 1 || summary.highest > SPARSE_LARGEST);
 }
 
-/* Writes at most four bytes before `head`, and returns the new head. */
+/* Encodes one value. Writes at most four bytes before `head`, and returns the new head. */
 QEM_INLINE u8 *rans_put(u32 *state, u8 *head, const RansSymbol *row, u32 value) {
     if (value >= RANS_ESCAPE) store_le16(head -= 2, value);
     RansSymbol symbol = row[QEM_MIN(value, RANS_ESCAPE)];
@@ -127,7 +128,8 @@ QEM_INLINE bool stream_find(const StreamBlock *block, u32 lane, Stream *stream) 
     return true;
 }
 
-/* `consumed` may pass `length`: such reads give zeros, and rans_ended_cleanly reports them. */
+/* The state of a rANS decoder.
+ * `consumed` may pass `length`: such reads give zeros, and rans_ended_cleanly reports them. */
 typedef struct {
     const u8 *bytes;
     u32 length, consumed, state, row;

@@ -22,7 +22,7 @@ QEM_INLINE u32 bit_length(u32 value) {
 
 QEM_INLINE u32 packed_words(u32 frames, u32 width) { return (frames * width + 31) / 32; }
 
-/* One word of a stream. Words do not depend on each other, so a GPU thread can make each. */
+/* Returns one word of a stream of sums. Words do not depend on each other, so a GPU thread can make each. */
 QEM_INLINE u32 packed_word(const u32 *sums, u32 frames, u32 width, u32 word) {
     u32 first_bit = 32 * word, frame = first_bit / width;
     u32 packed = sums[frame] >> (first_bit - frame * width);

@@ -1,4 +1,4 @@
-"""The CPU kernels. Most return the index of the first damaged item, or None."""
+"""The CPU kernels, compiled from kernels/cpu. Most return the index of the first damaged item, or None."""
 
 from typing import Any
 

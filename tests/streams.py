@@ -19,7 +19,7 @@ def random_stream(rng, frames):
         return rng.choice(EDGES, frames)
     if kind == 4:  # rare symbols cost ten bits each, the most that a SIMD window must hold
         return rng.integers(0, 32, frames) * (rng.random(frames) < rng.random())
-    if kind == 6:  # a narrow law around any value, the ends of the range included
+    if kind == 6:  # a narrow distribution around any value, the ends of the range included
         return rng.choice([*EDGES, rng.integers(65536)]) + rng.normal(0, rng.uniform(0, 200), frames).astype(
             int
         )

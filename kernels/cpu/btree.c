@@ -26,7 +26,7 @@ static int compare_keys(const IndexJob *job, const u8 *left, const u8 *right) {
     return 0;
 }
 
-static bool note_chunk(const IndexJob *job, const u8 *entry, u64 address) {
+static bool record_chunk(const IndexJob *job, const u8 *entry, u64 address) {
     u64 slot = 0, size = load_le32(entry);
     for (u32 axis = 0; axis <= job->rank; axis++) {
         u64 origin = load_le64(entry + 8 + 8 * axis), length = axis + 2 < job->rank ? job->shape[axis] : 1;
@@ -41,12 +41,14 @@ static bool note_chunk(const IndexJob *job, const u8 *entry, u64 address) {
     return true;
 }
 
-/* `level` is the one that this node must have, or -1 for the root. Its chunks must lie from key `low` up to
+/* Records the chunks under a node.
+ * `level` is the one that this node must have, or -1 for the root. Its chunks must lie from key `low` up to
  * key `high`, or HDF5 would not find them. Each slot can be listed once, so a cycle fails too. */
 static i64 visit(const IndexJob *job, u64 address, int level, const u8 *low, const u8 *high) {
     u8 node[NODE_HEADER_BYTES + (NODE_ENTRIES + 1) * ENTRY_BYTES(4)];
     u64 entry_bytes = ENTRY_BYTES(job->rank);
-    if (!read_exactly(job->descriptor, node, NODE_HEADER_BYTES + (NODE_ENTRIES + 1) * entry_bytes - 8, address))
+    if (!read_exactly(job->descriptor, node, NODE_HEADER_BYTES + (NODE_ENTRIES + 1) * entry_bytes - 8,
+                      address))
         return INDEX_UNEXPECTED;
     u32 used = load_le16(node + 6);
     if (memcmp(node, "TREE\1", 5) || !used || used > NODE_ENTRIES) return INDEX_UNEXPECTED;
@@ -60,7 +62,7 @@ static i64 visit(const IndexJob *job, u64 address, int level, const u8 *low, con
         if (node[5]) {
             i64 verdict = visit(job, child, node[5] - 1, from, to);
             if (verdict != INDEX_ORDERLY) return verdict;
-        } else if (from != entry || compare_keys(job, entry, to) >= 0 || !note_chunk(job, entry, child)) {
+        } else if (from != entry || compare_keys(job, entry, to) >= 0 || !record_chunk(job, entry, child)) {
             return INDEX_DAMAGED;
         }
     }

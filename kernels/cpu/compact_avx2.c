@@ -41,8 +41,8 @@ QEM_AVX2 QEM_INLINE Lanes is_centred(const u32 *choices) {
     return GREATER(LOAD(choices), SPLAT(FIRST_CENTRED_TABLE - 1));
 }
 
-QEM_AVX2 QEM_INLINE void encode_steps(const FrequencyTable *tables, const u16 *values, u32 frames, CompactWriters *group,
-                                      bool wide) {
+QEM_AVX2 QEM_INLINE void encode_steps(const FrequencyTable *tables, const u16 *values, u32 frames,
+                                      CompactWriters *group, bool wide) {
     u32 entries[LOGGED_FRAMES * GROUP * 2 + 8], *log = entries;
     Lanes states[VECTORS] = {ZERO, ZERO, ZERO, ZERO};
     for (u32 frame = frames; frame--;) {
@@ -100,9 +100,10 @@ QEM_AVX2 QEM_INLINE Lanes refill(Readers *readers, Lanes x) {
     return x;
 }
 
-QEM_AVX2 QEM_INLINE Lanes get_values(const u32 *steps, Readers *readers, const u32 *choices, const u32 *centres,
-                                     bool wide) {
-    Lanes slots = ADD(_mm256_slli_epi32(LOAD(choices), TABLE_BITS), AND(readers->state, SPLAT(TABLE_SLOTS - 1)));
+QEM_AVX2 QEM_INLINE Lanes get_values(const u32 *steps, Readers *readers, const u32 *choices,
+                                     const u32 *centres, bool wide) {
+    Lanes slots =
+        ADD(_mm256_slli_epi32(LOAD(choices), TABLE_BITS), AND(readers->state, SPLAT(TABLE_SLOTS - 1)));
     Lanes step = _mm256_i32gather_epi32((const int *)steps, slots, 4);
     Lanes x = _mm256_mullo_epi32(AND(step, SPLAT(0xfff)), _mm256_srli_epi32(readers->state, TABLE_BITS));
     x = refill(readers, ADD(x, _mm256_srli_epi32(step, 20)));

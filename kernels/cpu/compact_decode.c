@@ -17,8 +17,8 @@ QEM_INLINE void expand_table(const FrequencyTable *table, u32 *steps) {
     }
 }
 
-static void compact_decode_group(const FrequencyTable *tables, const Decoder *decoder, CompactReader readers[GROUP],
-                                 u32 frames, u16 *values) {
+static void compact_decode_group(const FrequencyTable *tables, const Decoder *decoder,
+                                 CompactReader readers[GROUP], u32 frames, u16 *values) {
     for (u32 frame = 0; frame < frames; frame++)
         for (u32 k = 0; k < GROUP; k++) {
             u32 step = decoder->steps[readers[k].choice][readers[k].state % TABLE_SLOTS];
@@ -38,7 +38,8 @@ QEM_INLINE i64 decode_group(const DecodeJob *job, Decoder *decoder, const u32 *l
         u32 lane = lanes[QEM_MIN(k, width - 1)];
         if (!stream_find(&job->block, lane, &stream) || !compact_open(stream, tables, &readers[k]))
             return lane;
-        if (!decoder->expanded[stream.model]) expand_table(&tables[stream.model], decoder->steps[stream.model]);
+        if (!decoder->expanded[stream.model])
+            expand_table(&tables[stream.model], decoder->steps[stream.model]);
         decoder->expanded[stream.model] = true;
         wide |= table_is_wide(tables, stream.model);
         if (!can_gather_after(&job->block, readers[k].end)) vectors = PORTABLE;

@@ -1,4 +1,4 @@
-/* Frames to compact streams: one pass sorts the lanes into choices, and one codes them. */
+/* Frames to compact streams: one pass chooses each lane's table, and one codes them. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -6,7 +6,8 @@
 
 #define TOKENS_AT_ONCE 4
 
-/* The last lane is repeated to fill its group, so that every lane of a group has a choice for its values. */
+/* Copies a stripe to the tile.
+ * The last lane is repeated to fill its group, so that every lane of a group has a table for its values. */
 QEM_INLINE void load_tile(const u16 *values, u32 frames, u32 lanes, u32 width, TileRow *tile) {
     for (u64 frame = 0; frame < frames; frame++) {
         const u16 *source = values + frame * lanes;
@@ -54,7 +55,8 @@ QEM_INLINE u32 make_tokens(u16 *restrict values, u32 frames, const GroupStatisti
     for (u64 frame = 0; frame < frames; frame++)
         QEM_ACROSS_LANES for (u32 k = 0; k < GROUP; k++) {
             u16 value = values[frame * TILE_STRIDE + k], centred = statistics->centred[k];
-            u16 token = (u16)token_of((u16)((fold(value, statistics->means[k]) & centred) | (value & ~centred)));
+            u16 token =
+                (u16)token_of((u16)((fold(value, statistics->means[k]) & centred) | (value & ~centred)));
             values[frame * TILE_STRIDE + k] = token;
             highest[k] = QEM_MAX(highest[k], token);
         }
@@ -63,7 +65,8 @@ QEM_INLINE u32 make_tokens(u16 *restrict values, u32 frames, const GroupStatisti
     return highest_of_all;
 }
 
-/* Comparing a whole group with each token beats counting lane by lane, since few tokens occur. */
+/* Counts each lane's tokens.
+ * Comparing a whole group with each token beats counting lane by lane, since few tokens occur. */
 QEM_INLINE void count_tokens(const u16 *tokens, u32 frames, u32 highest, GroupStatistics *statistics) {
     memset(statistics->counts, 0, sizeof statistics->counts);
     for (u16 first = 0; first <= highest; first += TOKENS_AT_ONCE) {
@@ -113,12 +116,14 @@ QEM_INLINE i64 measure_lanes_body(const MeasureJob *job, Vectors vectors) {
 
 QEM_KERNEL(measure_lanes, MeasureJob)
 
-static void compact_encode_group(const FrequencyTable *tables, const u16 *values, u32 frames, CompactWriters *group) {
+static void compact_encode_group(const FrequencyTable *tables, const u16 *values, u32 frames,
+                                 CompactWriters *group) {
     for (u32 frame = frames; frame--;)
         for (u32 k = 0; k < GROUP; k++) {
             u16 value = values[frame * TILE_STRIDE + k];
             if (group->choices[k] >= FIRST_CENTRED_TABLE) value = fold(value, (u16)group->centres[k]);
-            group->heads[k] = compact_put(&group->states[k], group->heads[k], tables + group->choices[k], value);
+            group->heads[k] =
+                compact_put(&group->states[k], group->heads[k], tables + group->choices[k], value);
         }
 }
 

@@ -22,8 +22,8 @@ QEM_INLINE bool table_is_wide(const FrequencyTable *tables, u32 choice) {
 
 #if QEM_HAS_AVX2
 void compact_prepare_avx2(void);
-void compact_encode_group_avx2(const FrequencyTable *tables, const u16 *values, u32 frames, CompactWriters *group,
-                               bool wide);
+void compact_encode_group_avx2(const FrequencyTable *tables, const u16 *values, u32 frames,
+                               CompactWriters *group, bool wide);
 /* Every reader's bytes lie within 2^31 of `base`, and four more bytes can be read after them. */
 void compact_decode_group_avx2(const u32 *steps, const u8 *base, CompactReader group[GROUP], u32 frames,
                                u16 *values, bool wide);

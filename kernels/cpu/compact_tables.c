@@ -1,4 +1,4 @@
-/* A compact chunk's tables and stream lengths, as it stores them and as the kernels read them. */
+/* A compact chunk's frequency tables and stream lengths, as it stores them and as the kernels read them. */
 #include "kernels.h"
 
 #define LONG_LENGTH 255 /* a length byte that says: see the list of long lengths */
@@ -8,7 +8,8 @@ static void set_ranges(const u32 frequencies[TOKENS], FrequencyTable *table) {
         table->ranges[token] = start << 16 | frequencies[token];
 }
 
-/* Every token that occurs gets a slot and its share of the rest; the commonest gets what is left. */
+/* Scales counts to frequencies. Every token that occurs gets a slot and its share of the rest, and the
+ * commonest token gets what is left. */
 static void fit(const u32 counts[TOKENS], u32 frequencies[TOKENS]) {
     u64 total = 0;
     u32 spare = TABLE_SLOTS, left = TABLE_SLOTS, commonest = 0;
@@ -38,12 +39,14 @@ i64 fit_tables(const u32 *histograms, FrequencyTable tables[COMPACT_TABLES], u8 
 i64 unpack_tables(const u8 *packed, u64 bytes, FrequencyTable tables[COMPACT_TABLES]) {
     u64 at = COMPACT_TABLES;
     if (bytes < COMPACT_TABLES) return UNPACK_WRONG_SIZE;
-    for (u32 choice = 0; choice < COMPACT_TABLES; choice++) at += packed[choice] <= TOKENS ? 2 * packed[choice] : bytes + 1;
+    for (u32 choice = 0; choice < COMPACT_TABLES; choice++)
+        at += packed[choice] <= TOKENS ? 2 * packed[choice] : bytes + 1;
     if (at != bytes) return UNPACK_WRONG_SIZE;
     at = COMPACT_TABLES;
     for (u32 choice = 0; choice < COMPACT_TABLES; choice++) {
         u32 frequencies[TOKENS] = {0}, total = 0;
-        for (u32 token = 0; token < packed[choice]; token++, at += 2) total += frequencies[token] = load_le16(packed + at);
+        for (u32 token = 0; token < packed[choice]; token++, at += 2)
+            total += frequencies[token] = load_le16(packed + at);
         if (total != (packed[choice] ? TABLE_SLOTS : 0)) return UNPACK_WRONG_SUM;
         set_ranges(frequencies, &tables[choice]);
     }

@@ -39,7 +39,7 @@ QEM_INLINE StreamSummary summary_of(const Encoder *encoder, u32 lane) {
     return summary;
 }
 
-/* Four streams at a time: enough to overlap their latencies, few enough to stay in registers. */
+/* Encodes four streams at a time: enough to overlap their latencies, few enough to stay in registers. */
 static void rans_encode_group(const RansTables *tables, const u16 *values, u32 frames,
                               EncoderGroup *group) {
     for (u32 first = 0; first < GROUP; first += 4) {
@@ -82,7 +82,8 @@ QEM_INLINE void encode_group(const EncodeJob *job, Encoder *encoder, u32 column,
         StreamCode attempt = {group.rows[k], 2 * job->frames};
         if (stream_tries_rans(summary))
             attempt.bytes = (u32)(slot_end - rans_put_state(group.states[k], group.heads[k]));
-        StreamCode code = stream_choose_model(values + k, TILE_STRIDE, job->frames, summary, attempt, slot_end);
+        StreamCode code =
+            stream_choose_model(values + k, TILE_STRIDE, job->frames, summary, attempt, slot_end);
         u32 lane = first + k;
         memcpy(job->payload + job->boundaries[lane], slot_end - code.bytes, code.bytes);
         job->boundaries[lane + 1] = job->boundaries[lane] + code.bytes;

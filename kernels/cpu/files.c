@@ -1,4 +1,4 @@
-/* Reading many small stretches of a file, for which Python would trade the GIL each time. */
+/* Reading many small ranges of a file, for which Python would release the GIL each time. */
 #include <errno.h>
 #include <string.h>
 
@@ -25,17 +25,19 @@ i64 read_at(int descriptor, u8 *buffer, u32 size, u64 offset) {
 
 #define LONGEST_READ (1u << 30)
 
-/* Compilers vectorise this form, and none that moves single bytes. */
+/* Reverses the bytes of each item. Compilers vectorise this form, and none that moves single bytes. */
 QEM_INLINE void swap_bytes(u8 *bytes, u64 size, u32 item) {
     for (u64 at = 0; at < size; at += item) {
         u16 original[4], swapped[4];
         memcpy(original, bytes + at, item);
-        for (u32 k = 0; k < item / 2; k++) swapped[item / 2 - 1 - k] = (u16)(original[k] << 8 | original[k] >> 8);
+        for (u32 k = 0; k < item / 2; k++)
+            swapped[item / 2 - 1 - k] = (u16)(original[k] << 8 | original[k] >> 8);
         memcpy(bytes + at, swapped, item);
     }
 }
 
-/* While the run is still in the processor's cache. A constant size lets each loop be vectorised. */
+/* Flips the rows and swaps the bytes of a run, while it is still in the processor's cache.
+ * A constant size lets each loop be vectorised. */
 QEM_INLINE void put_in_order(const RunsJob *job, u8 *run) {
     u64 row = job->flipped_bytes;
     for (u8 *top = run, *bottom = run + job->run_bytes - row; row && top < bottom; top += row, bottom -= row)

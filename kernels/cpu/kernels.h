@@ -103,7 +103,7 @@ i64 unshuffle_bits(const UnshuffleJob *job, Vectors vectors);
 
 /* Bytes of each plane that are unshuffled together: one AVX2 register. */
 #define STRIP 32
-/* Only whole strips, and only elements of up to four bytes. Returns how much of each plane it has done. */
+/* Unshuffles whole strips of elements of up to four bytes. Returns how much of each plane it has done. */
 u32 unshuffle_strips_avx2(const u8 *planes, u32 plane_bytes, u32 element_bytes, u8 *output);
 
 i64 decode_lzf(const u8 *input, u64 input_bytes, u8 *output, u64 output_bytes);
@@ -138,7 +138,7 @@ typedef struct {
 } MeasureJob;
 i64 measure_lanes(const MeasureJob *job, Vectors vectors);
 
-/* The laws and centres are a statistics's of these very values, and the table is fitted to it. */
+/* The choices and centres must be what measure_lanes gave for these values, and the tables fitted to that. */
 typedef struct {
     const FrequencyTable *tables;
     const u16 *values;

@@ -1,4 +1,4 @@
-/* The Python face of the CPU kernels (typed in qem_dask/_native.pyi).
+/* The Python bindings of the CPU kernels (typed in qem_dask/_native.pyi).
  *
  * Each function checks the size of every buffer and the range of every index, then runs its kernel,
  * a long one without the GIL. It returns the index of the first damaged item, or None.
@@ -79,7 +79,8 @@ static PyObject *py_unshuffle_bits(PyObject *module, PyObject *args) {
     Py_buffer planes, elements;
     ShuffledFrame frame;
     int vectors;
-    if (!PyArg_ParseTuple(args, "y*IIw*i", &planes, &frame.block_bytes, &frame.element_bytes, &elements, &vectors))
+    if (!PyArg_ParseTuple(args, "y*IIw*i", &planes, &frame.block_bytes, &frame.element_bytes, &elements,
+                          &vectors))
         return NULL;
     Py_buffer *buffers[] = {&planes, &elements};
     frame.frame_bytes = (u32)planes.len;
@@ -108,11 +109,12 @@ static PyObject *py_encode_streams(PyObject *module, PyObject *args) {
     u64 count = (u64)frames * lanes;
     RUN(tables.len == sizeof(RansTables) && is_block(frames) && count < 1u << 31 &&
             HAS_ITEMS(values, count, u16) && HAS_ITEMS(payload, count, u16) &&
-            HAS_ITEMS(boundaries, lanes + 1, u32) && HAS_ITEMS(models, lanes, u8) && HAS_ITEMS(maxima, lanes, u16),
+            HAS_ITEMS(boundaries, lanes + 1, u32) && HAS_ITEMS(models, lanes, u8) &&
+            HAS_ITEMS(maxima, lanes, u16),
         encode_streams(&job, vectors), buffers);
 }
 
-/* Each law's ranges must follow each other, and stay within its slots. */
+/* Checks that the ranges of each table follow each other, and stay within its slots. */
 static bool are_frequency_tables(const Py_buffer *tables) {
     if (tables->len != COMPACT_TABLES * sizeof(FrequencyTable)) return false;
     const u32 *ranges = tables->buf;
@@ -153,7 +155,8 @@ static PyObject *py_measure_lanes(PyObject *module, PyObject *args) {
     Py_buffer *buffers[] = {&values, &choices, &centres, &maxima, &histograms};
     MeasureJob job = {values.buf, frames, lanes, choices.buf, centres.buf, maxima.buf, histograms.buf};
     RUN(is_stream(frames) && HAS_ITEMS(values, (u64)frames * lanes, u16) && HAS_ITEMS(choices, lanes, u8) &&
-            HAS_ITEMS(centres, lanes, u16) && HAS_ITEMS(maxima, lanes, u16) && HAS_ITEMS(histograms, COMPACT_TABLES * TOKENS, u32),
+            HAS_ITEMS(centres, lanes, u16) && HAS_ITEMS(maxima, lanes, u16) &&
+            HAS_ITEMS(histograms, COMPACT_TABLES * TOKENS, u32),
         measure_lanes(&job, vectors), buffers);
 }
 
@@ -168,7 +171,8 @@ static PyObject *py_encode_compact(PyObject *module, PyObject *args) {
     CompactEncodeJob job = {tables.buf, values.buf, frames, lanes, choices.buf,
                             centres.buf, payload.buf, lengths.buf};
     RUN(are_frequency_tables(&tables) && is_stream(frames) && HAS_ITEMS(values, (u64)frames * lanes, u16) &&
-            HAS_ITEMS(choices, lanes, u8) && HAS_ITEMS(centres, lanes, u16) && HAS_ITEMS(lengths, lanes, u32) &&
+            HAS_ITEMS(choices, lanes, u8) && HAS_ITEMS(centres, lanes, u16) &&
+            HAS_ITEMS(lengths, lanes, u32) &&
             HAS_ITEMS(payload, (u64)lanes * COMPACT_STREAM_BYTES(frames), u8),
         encode_compact(&job, vectors), buffers);
 }
@@ -230,8 +234,8 @@ static PyObject *py_weighted_sums(PyObject *module, PyObject *args) {
         weighted_sums(&job, vectors), buffers);
 }
 
-/* Where chunks at these addresses start in `stored`, which begins with the first. Returns one whose
- * header is not the first's. It is too quick to be worth releasing the GIL for. */
+/* Finds where the chunks at these addresses start in `stored`, which begins with the first chunk. Returns
+ * a chunk whose header differs from the first's. This is too quick to be worth releasing the GIL for. */
 static PyObject *py_rebase_chunks(PyObject *module, PyObject *args) {
     Py_buffer stored, addresses, starts;
     if (!PyArg_ParseTuple(args, "y*y*w*", &stored, &addresses, &starts)) return NULL;
@@ -272,18 +276,21 @@ static PyObject *py_read_runs(PyObject *module, PyObject *args) {
     Py_buffer *buffers[] = {&bytes};
     job.bytes = bytes.buf, job.run_bytes = job.runs ? (u64)bytes.len / job.runs : 0;
     RUN(job.runs * job.run_bytes == (u64)bytes.len && job.flipped_bytes <= job.run_bytes &&
-            job.run_bytes % QEM_MAX(job.swapped_bytes, 1) + job.run_bytes % QEM_MAX(job.flipped_bytes, 1) == 0,
+            job.run_bytes % QEM_MAX(job.swapped_bytes, 1) +
+                    job.run_bytes % QEM_MAX(job.flipped_bytes, 1) == 0,
         read_runs(&job, vectors), buffers);
 }
 
-/* The tables of a compact chunk take less time than getting the GIL back. */
-#define RUN_BRIEFLY(valid, call, buffers) return finish(valid ? call : KERNEL_BAD_ARGUMENTS, buffers, COUNT(buffers))
+/* Like RUN, but keeps the GIL: the tables of a compact chunk take less time than getting it back. */
+#define RUN_BRIEFLY(valid, call, buffers) \
+    return finish(valid ? call : KERNEL_BAD_ARGUMENTS, buffers, COUNT(buffers))
 
 static PyObject *py_fit_tables(PyObject *module, PyObject *args) {
     Py_buffer histograms, tables, packed;
     if (!PyArg_ParseTuple(args, "y*w*w*", &histograms, &tables, &packed)) return NULL;
     Py_buffer *buffers[] = {&histograms, &tables, &packed};
-    RUN_BRIEFLY(HAS_ITEMS(histograms, COMPACT_TABLES * TOKENS, u32) && HAS_ITEMS(tables, COMPACT_TABLES, FrequencyTable) && packed.len >= PACKED_TABLES_BYTES,
+    RUN_BRIEFLY(HAS_ITEMS(histograms, COMPACT_TABLES * TOKENS, u32) &&
+                    HAS_ITEMS(tables, COMPACT_TABLES, FrequencyTable) && packed.len >= PACKED_TABLES_BYTES,
                 fit_tables(histograms.buf, tables.buf, packed.buf), buffers);
 }
 
@@ -291,7 +298,8 @@ static PyObject *py_unpack_tables(PyObject *module, PyObject *args) {
     Py_buffer packed, tables;
     if (!PyArg_ParseTuple(args, "y*w*", &packed, &tables)) return NULL;
     Py_buffer *buffers[] = {&packed, &tables};
-    RUN_BRIEFLY(HAS_ITEMS(tables, COMPACT_TABLES, FrequencyTable), unpack_tables(packed.buf, (u64)packed.len, tables.buf), buffers);
+    RUN_BRIEFLY(HAS_ITEMS(tables, COMPACT_TABLES, FrequencyTable),
+                unpack_tables(packed.buf, (u64)packed.len, tables.buf), buffers);
 }
 
 static PyObject *py_pack_lengths(PyObject *module, PyObject *args) {
@@ -308,7 +316,8 @@ static PyObject *py_unpack_boundaries(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "y*Kw*", &packed, &payload_bytes, &boundaries)) return NULL;
     Py_buffer *buffers[] = {&packed, &boundaries};
     RUN_BRIEFLY(HAS_ITEMS(boundaries, 1, u32),
-                unpack_boundaries(packed.buf, (u64)packed.len, ITEMS(boundaries, u32) - 1, payload_bytes, boundaries.buf),
+                unpack_boundaries(packed.buf, (u64)packed.len, ITEMS(boundaries, u32) - 1, payload_bytes,
+                                  boundaries.buf),
                 buffers);
 }
 

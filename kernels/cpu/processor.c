@@ -1,3 +1,4 @@
+/* Finding which vector instructions this processor has. */
 #include "compact_group.h"
 
 #if QEM_HAS_AVX2
@@ -9,7 +10,8 @@
 
 static bool has_all(u32 bits, u32 wanted) { return (bits & wanted) == wanted; }
 
-/* __builtin_cpu_supports would need a run-time library that Zig does not have for every system. */
+/* Asks the processor for its best instruction set.
+ * __builtin_cpu_supports would need a run-time library that Zig does not have for every system. */
 Vectors best_vectors(void) {
     u32 a, b, c, d, saved;
     if (!__get_cpuid(1, &a, &b, &c, &d) || !has_all(c, bit_OSXSAVE | bit_AVX)) return PORTABLE;
@@ -17,7 +19,8 @@ Vectors best_vectors(void) {
     if (!has_all(saved, AVX2_STATE) || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !(b & bit_AVX2))
         return PORTABLE;
     /* The older processors with AVX-512, which slow down for it, lack VBMI2. */
-    bool is_wide = has_all(saved, AVX512_STATE) && has_all(b, bit_AVX512F | bit_AVX512BW) && c & bit_AVX512VBMI2;
+    bool is_wide =
+        has_all(saved, AVX512_STATE) && has_all(b, bit_AVX512F | bit_AVX512BW) && c & bit_AVX512VBMI2;
     return is_wide ? AVX512 : AVX2;
 }
 

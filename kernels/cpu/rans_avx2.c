@@ -32,7 +32,8 @@ typedef struct {
 QEM_AVX2 QEM_INLINE Ranges gather_ranges(const RansTables *tables, Lanes row_start, Lanes symbols) {
     Lanes range =
         _mm256_i32gather_epi32((const int *)tables->symbols, ADD(row_start, symbols), sizeof(RansSymbol));
-    Ranges ranges = {AND(range, SPLAT(ENTRY_MASK)), AND(_mm256_srli_epi32(range, ENTRY_MIDDLE_SHIFT), SPLAT(ENTRY_MASK))};
+    Ranges ranges = {AND(range, SPLAT(ENTRY_MASK)),
+                     AND(_mm256_srli_epi32(range, ENTRY_MIDDLE_SHIFT), SPLAT(ENTRY_MASK))};
     return ranges;
 }
 
@@ -165,7 +166,8 @@ QEM_AVX2 QEM_INLINE void advance(Readers *readers, Lanes frequency, Lanes offset
 QEM_AVX2 QEM_INLINE Lanes get_symbols(const RansTables *tables, Readers *readers) {
     Lanes slot = AND(readers->state, SPLAT(RANS_SLOTS - 1));
     Lanes step = _mm256_i32gather_epi32((const int *)tables->slot_step, ADD(readers->row_start, slot), 4);
-    advance(readers, AND(step, SPLAT(ENTRY_MASK)), AND(_mm256_srli_epi32(step, ENTRY_MIDDLE_SHIFT), SPLAT(ENTRY_MASK)));
+    advance(readers, AND(step, SPLAT(ENTRY_MASK)),
+            AND(_mm256_srli_epi32(step, ENTRY_MIDDLE_SHIFT), SPLAT(ENTRY_MASK)));
     return _mm256_srli_epi32(step, ENTRY_TOP_SHIFT);
 }
 
@@ -204,7 +206,7 @@ QEM_AVX2 QEM_INLINE void gather_frame(const RansTables *tables, const u8 *base, 
 #define KEY_SHIFT (16 - RANS_SCALE_BITS)
 typedef u16 SearchKeys[SEARCHED_SYMBOLS][GROUP]; /* from symbol 1 on */
 
-/* False if some lane's row gives the later symbols more than about one slot each. */
+/* Makes the search keys. False if some lane's row gives the later symbols more than about one slot each. */
 QEM_INLINE bool list_keys(const RansTables *tables, const RansReader group[GROUP], SearchKeys keys) {
     for (int k = 0; k < GROUP; k++) {
         const RansSymbol *row = tables->symbols[group[k].row];
@@ -216,7 +218,7 @@ QEM_INLINE bool list_keys(const RansTables *tables, const RansReader group[GROUP
     return true;
 }
 
-/* False, with nothing changed, if some symbol is not among those searched. */
+/* Decodes one frame by search. False, with nothing changed, if some symbol is not among those searched. */
 QEM_AVX2 QEM_INLINE bool search_frame(SearchKeys keys, const u8 *base, Readers *readers, u16 *values) {
     Lanes own[VECTORS / 2], next[VECTORS / 2], symbols[VECTORS / 2], missed = ZERO, flags = ZERO;
     for (int pair = 0; pair < VECTORS / 2; pair++) {

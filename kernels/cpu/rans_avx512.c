@@ -40,13 +40,13 @@ QEM_AVX512 QEM_INLINE Lanes reverse_bytes(Lanes lanes) {
     return _mm512_shuffle_epi8(lanes, _mm512_set4_epi32(0x0c0d0e0f, 0x08090a0b, 0x04050607, 0x00010203));
 }
 
-/* The window is empty. */
+/* Starts each window with the value of an escape. The windows must be empty. */
 QEM_AVX512 QEM_INLINE void put_escapes(Writers *writers, Lanes values) {
     writers->window = reverse_bytes(values);
     writers->bits = _mm512_maskz_mov_epi32(_mm512_cmpge_epu32_mask(values, SPLAT(RANS_ESCAPE)), SPLAT(16));
 }
 
-/* It divides as grow_state of avx2.h does. */
+/* Encodes one symbol in each lane, dividing as grow_state of avx2.h does. */
 QEM_AVX512 QEM_INLINE void put_symbols(Writers *writers, Lanes ranges) {
     Lanes frequency = _mm512_and_si512(ranges, SPLAT(ENTRY_MASK));
     Lanes start = _mm512_and_si512(_mm512_srli_epi32(ranges, ENTRY_MIDDLE_SHIFT), SPLAT(ENTRY_MASK));

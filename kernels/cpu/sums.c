@@ -89,7 +89,8 @@ QEM_INLINE i64 add_sums_body(const AddSumsJob *job, Vectors vectors) {
     for (u32 i = 0; i < job->field_count; i++) {
         SumStream stream;
         if (!find_sum_stream(&job->block, job->fields[i], &stream)) return job->fields[i];
-        for (u32 frame = 0; frame < job->block.frames; frame++) job->totals[frame] += sum_of_frame(stream, frame);
+        for (u32 frame = 0; frame < job->block.frames; frame++)
+            job->totals[frame] += sum_of_frame(stream, frame);
     }
     return KERNEL_OK;
 }

@@ -19,9 +19,10 @@ typedef struct {
 /* Sparse planes have many short matches that overlap themselves. A multiplication repeats their bytes
  * across a word, where a branch could not be predicted. */
 QEM_INLINE void copy_match(u8 *output, u32 distance, u32 length) {
-    static const u64 repeats[] = {
-        [1] = 0x0101010101010101, [2] = 0x0001000100010001, [3] = 0x0001000001000001, [4] = 0x0000000100000001,
-        [5] = 0x0000010000000001, [6] = 0x0001000000000001, [7] = 0x0100000000000001, [8] = 1};
+    static const u64 repeats[] = {[1] = 0x0101010101010101, [2] = 0x0001000100010001,
+                                  [3] = 0x0001000001000001, [4] = 0x0000000100000001,
+                                  [5] = 0x0000010000000001, [6] = 0x0001000000000001,
+                                  [7] = 0x0100000000000001, [8] = 1};
     const u8 *source = output - distance;
     u32 period = QEM_MIN(distance, 8);
     union {
@@ -32,7 +33,8 @@ QEM_INLINE void copy_match(u8 *output, u32 distance, u32 length) {
     *(Word *)output = first.word;
     if (length <= 8) return;
     if (distance > 8) {
-        for (u32 done = 8; done < length; done += 8) *(Word *)(output + done) = *(const Word *)(source + done);
+        for (u32 done = 8; done < length; done += 8)
+            *(Word *)(output + done) = *(const Word *)(source + done);
     } else if (distance & (distance - 1)) {
         for (u32 step = 8 - 8 % distance, done = step; done < length; done += step)
             *(Word *)(output + done) = first.word;
@@ -42,7 +44,7 @@ QEM_INLINE void copy_match(u8 *output, u32 distance, u32 length) {
     }
 }
 
-/* Meanwhile it fetches the lines that the elements will go to, which hides the wait for them. */
+/* Decompresses an LZ4 block. Meanwhile it prefetches the lines that the elements will go to. */
 QEM_INLINE bool decompress(const u8 *input, u32 input_bytes, u8 *output, u32 output_bytes,
                            const u8 *elements) {
     Lz4Parser parser = {input, input_bytes, 0, output_bytes, 0};
@@ -95,7 +97,7 @@ QEM_INLINE void unshuffle(const u8 *planes, u32 done, u32 plane_bytes, u32 eleme
     }
 }
 
-/* A constant element size lets each copy be vectorised. */
+/* Turns a block's bit planes into elements. A constant element size lets each copy be vectorised. */
 QEM_INLINE void unshuffle_block(const u8 *planes, u32 block_bytes, u32 element_bytes, u8 *output,
                                 Vectors vectors) {
     u32 plane_bytes = block_bytes / element_bytes / 8, done = 0;

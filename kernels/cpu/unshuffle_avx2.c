@@ -10,7 +10,7 @@ QEM_AVX2 QEM_INLINE void swap_lane_bits(Lanes *low, Lanes *high, int shift, u32 
     *low = XOR(*low, _mm256_slli_epi32(difference, shift));
 }
 
-/* Takes bytes in turn from each vector of the first half and its fellow in the second. Done log2(count)
+/* Takes bytes in turn from each vector of the first half and its partner in the second. Done log2(count)
  * times, that takes them in turn from all. The two halves of a vector stay apart. */
 QEM_AVX2 QEM_INLINE void interleave(Lanes *vectors, int count) {
     Lanes mixed[8];

@@ -17,7 +17,7 @@ QEM_INLINE void visit_backwards(const u16 *__restrict__ values, u64 stride, u32 
     }
 }
 
-/* Gives each lane its choice and centre, and adds its tokens to that choice's row of `histograms`. */
+/* Gives each lane its table and centre, and adds its tokens to that table's row of `histograms`. */
 KERNEL __launch_bounds__(MEASURE_THREADS)
 measure_lanes(const u16 *__restrict__ values, u32 frames, u32 lanes, u8 *choices, u16 *centres, u16 *maxima,
              u32 *histograms) {
@@ -49,19 +49,21 @@ measure_lanes(const u16 *__restrict__ values, u32 frames, u32 lanes, u8 *choices
     maxima[lane] = (u16)maximum;
 }
 
-KERNEL encode_compact(const FrequencyTable *__restrict__ tables, const u16 *__restrict__ values, u32 frames, u32 lanes,
-                      const u8 *choices, const u16 *centres, u8 *slots, u32 slot_bytes, u32 *lengths) {
+KERNEL encode_compact(const FrequencyTable *__restrict__ tables, const u16 *__restrict__ values, u32 frames,
+                      u32 lanes, const u8 *choices, const u16 *centres, u8 *slots, u32 slot_bytes,
+                      u32 *lengths) {
     u64 lane = thread_index();
     if (lane >= lanes) return;
     u32 choice = choices[lane], centre = centres[lane], state = 0;
     u8 *slot_end = slots + (lane + 1) * slot_bytes, *head = slot_end;
     visit_backwards(values + lane, lanes, frames, [&](u32 value) {
-        head = compact_put(&state, head, tables + choice, choice >= FIRST_CENTRED_TABLE ? fold(value, centre) : value);
+        head = compact_put(&state, head, tables + choice,
+                           choice >= FIRST_CENTRED_TABLE ? fold(value, centre) : value);
     });
     lengths[lane] = (u32)(slot_end - compact_close(state, head, choice, centre));
 }
 
-/* blockIdx.y is the block. A warp lists the token of every slot of one table. */
+/* A warp lists the token of every slot of one table. blockIdx.y is the block. */
 KERNEL expand_tables(const FrequencyTable *const *tables, u8 *slot_tokens) {
     const FrequencyTable *table = tables[blockIdx.y] + warp_index();
     if (!table_is_used(table)) return;
@@ -71,7 +73,7 @@ KERNEL expand_tables(const FrequencyTable *const *tables, u8 *slot_tokens) {
             slots[(table->ranges[token] >> 16) + i] = (u8)token;
 }
 
-/* The arguments are those of decode_streams, with each block's laws and their slots. */
+/* Decodes compact streams. The arguments are as for decode_streams, with each block's tables and slots. */
 KERNEL decode_compact(const FrequencyTable *const *tables, const u8 *__restrict__ slot_tokens,
                       const StreamBlock *__restrict__ blocks, const u64 *__restrict__ first_rows,
                       const u32 *__restrict__ lanes, u32 lane_count, u16 *__restrict__ values, u64 *fault) {
@@ -84,7 +86,8 @@ KERNEL decode_compact(const FrequencyTable *const *tables, const u8 *__restrict_
     bool good = stream_find(&block, lane, &stream) && compact_open(stream, tables[blockIdx.y], &reader);
     if (good) {
         const FrequencyTable *__restrict__ table = tables[blockIdx.y] + reader.choice;
-        const u8 *__restrict__ slots = slot_tokens + ((u64)blockIdx.y * COMPACT_TABLES + reader.choice) * TABLE_SLOTS;
+        const u8 *__restrict__ slots =
+            slot_tokens + ((u64)blockIdx.y * COMPACT_TABLES + reader.choice) * TABLE_SLOTS;
         values += first_rows[blockIdx.y] * lane_count + column;
 #pragma unroll 4
         for (u32 left = block.frames; left; left--, values += lane_count)

@@ -2,7 +2,8 @@
 #include "../narrow.h"
 #include "launch.cuh"
 
-/* blockIdx.y picks the frames. A fault is a frame that does not fit. `markers` may be null. */
+/* Casts counts to another size. blockIdx.y picks the frames.
+ * A fault is a frame that does not fit. `markers` may be null. */
 template <typename From, typename To>
 QEM_INLINE void recast(const From *__restrict__ from, const u32 *__restrict__ markers, u32 frames, u32 pixels,
                        To *__restrict__ to, u64 *fault) {
@@ -34,19 +35,19 @@ RECAST(recast_2_8, u16, u64)
 
 /* A thread copies one item of into[places] = matrix[rows][:, columns]. A null index is all of them. */
 #define TAKE(name, Item)                                                                              \
-    KERNEL name(const Item *matrix, u32 matrix_columns, const i64 *rows, const i64 *columns, const i64 *places, \
-                Item *into, u32 into_columns, u64 items) {                                            \
+    KERNEL name(const Item *matrix, u32 matrix_columns, const i64 *rows, const i64 *columns,          \
+                const i64 *places, Item *into, u32 into_columns, u64 items) {                         \
         if (thread_index() >= items) return;                                                          \
         u64 row = thread_index() / into_columns, column = thread_index() % into_columns;              \
         into[(places ? places[row] : row) * into_columns + column] =                                  \
-            matrix[(rows ? rows[row] : row) * matrix_columns + (columns ? columns[column] : column)];     \
+            matrix[(rows ? rows[row] : row) * matrix_columns + (columns ? columns[column] : column)]; \
     }
 TAKE(take_1, u8)
 TAKE(take_2, u16)
 TAKE(take_4, u32)
 TAKE(take_8, u64)
 
-/* A thread compares 16 bytes of two arrays. A fault is the first byte of a stretch that differs. */
+/* A thread compares 16 bytes of two arrays. If any differs, the fault is the offset of the 16. */
 KERNEL compare_bytes(const u8 *__restrict__ left, const u8 *__restrict__ right, u64 bytes, u64 *fault) {
     u64 first = thread_index() * sizeof(uint4);
     u32 difference = 0;
@@ -66,8 +67,8 @@ template <typename T, u32 WIDTH> struct alignas(WIDTH * sizeof(T)) Several {
 };
 
 template <u32 WIDTH>
-QEM_INLINE void sum_with_weights(const u16 *__restrict__ values, const short *__restrict__ weights, u32 frames,
-                      u32 lanes, u32 sets, i64 *__restrict__ totals) {
+QEM_INLINE void sum_with_weights(const u16 *__restrict__ values, const short *__restrict__ weights,
+                                 u32 frames, u32 lanes, u32 sets, i64 *__restrict__ totals) {
     i64 sums[WEIGHTED_FRAMES][MOST_WEIGHT_SETS] = {};
     for (u32 lane = warp_lane() * WIDTH; lane < lanes; lane += WARP * WIDTH) {
         Several<u16, WIDTH> loaded[WEIGHTED_FRAMES];
@@ -94,7 +95,7 @@ QEM_INLINE void sum_with_weights(const u16 *__restrict__ values, const short *__
     }
 }
 
-/* A warp weighs a few frames with each set of weights. */
+/* A warp computes a few frames' weighted sums, for each set of weights. */
 KERNEL weighted_sums(const u16 *values, const short *weights, u32 frames, u32 lanes, u32 sets, i64 *totals) {
     u64 first = warp_index() * WEIGHTED_FRAMES;
     if (first >= frames) return;
@@ -105,7 +106,7 @@ KERNEL weighted_sums(const u16 *values, const short *weights, u32 frames, u32 la
     else sum_with_weights<1>(values, weights, frames - first, lanes, sets, totals);
 }
 
-/* blockIdx.y picks the frames. Adds to `totals`, one for each lane. */
+/* Adds each lane's values to its item of `totals`. blockIdx.y picks the frames. */
 KERNEL total_lanes(const u16 *__restrict__ values, u32 frames, u32 lanes, u64 *totals) {
     u64 lane = thread_index(), first = (u64)blockIdx.y * FRAMES_PER_THREAD;
     if (lane >= lanes) return;

@@ -11,7 +11,8 @@ QEM_INLINE u64 thread_index() { return (u64)blockIdx.x * blockDim.x + threadIdx.
 QEM_INLINE u64 warp_index() { return thread_index() / WARP; }
 QEM_INLINE u32 warp_lane() { return threadIdx.x % WARP; }
 
-/* `*fault` is host memory. It starts as all ones, and ends as any one of the items reported. */
+/* Reports a damaged item. `*fault` is host memory. It starts as all ones, and ends as any one of the items
+ * reported. */
 QEM_INLINE void report_fault(u64 *fault, u64 item) { *(volatile u64 *)fault = item; }
 
 QEM_INLINE u32 frames_in_block(u32 frames, u32 block) {

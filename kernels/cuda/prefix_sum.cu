@@ -20,7 +20,8 @@ QEM_INLINE void accumulate(const u32 *lengths, u32 count, Boundary *boundaries, 
     if (threadIdx.x == 0) boundaries[0] = 0;
     for (u32 base = 0; base < count; base += PREFIX_SUM_THREADS * LENGTHS_PER_THREAD) {
         u32 first = base + threadIdx.x * LENGTHS_PER_THREAD, own[LENGTHS_PER_THREAD], total = 0;
-        for (u32 k = 0; k < LENGTHS_PER_THREAD; k++) own[k] = total += first + k < count ? lengths[first + k] : 0;
+        for (u32 k = 0; k < LENGTHS_PER_THREAD; k++)
+            own[k] = total += first + k < count ? lengths[first + k] : 0;
         u32 through_me = warp_running_total(total);
         if (warp_lane() == WARP - 1) warp_totals[warp] = through_me;
         __syncthreads();

@@ -1,5 +1,5 @@
 /* Encoding and decoding streams, a thread for each. Neighbouring threads take neighbouring lanes,
- * so a warp reads or writes one stretch of a frame at a time. */
+ * so a warp reads or writes consecutive pixels of a frame at a time. */
 #include "../streams.h"
 #include "launch.cuh"
 
@@ -19,7 +19,8 @@ QEM_INLINE StreamSummary summarise(const u16 *__restrict__ values, u64 stride, u
     return summary;
 }
 
-/* Gives up once the raw model is as short, at most 4 * LOAD_AHEAD + 4 bytes past that length. */
+/* Encodes a stream with rANS, and returns its length. Gives up once the raw model is as short, at most
+ * 4 * LOAD_AHEAD + 4 bytes past that length. */
 QEM_INLINE u32 try_rans(const RansSymbol *__restrict__ row, const u16 *__restrict__ values, u64 stride,
                         u32 frames, u8 *slot_end) {
     u32 state = RANS_LOWEST_STATE, left = frames;
@@ -35,7 +36,7 @@ QEM_INLINE u32 try_rans(const RansSymbol *__restrict__ row, const u16 *__restric
     return (u32)(slot_end - rans_put_state(state, head));
 }
 
-/* blockIdx.y is the block. Each stream goes to the end of its slot, and its length to `lengths`. */
+/* Encodes each stream into the end of its slot, and puts its length in `lengths`. blockIdx.y is the block. */
 KERNEL encode_streams(const RansTables *__restrict__ tables, const u16 *__restrict__ values, u32 frames,
                       u32 lanes, u8 *slots, u32 slot_bytes, u32 *lengths, u8 *models, u16 *maxima) {
     u64 lane = thread_index(), stream = (u64)blockIdx.y * lanes + lane;
@@ -76,7 +77,7 @@ QEM_INLINE bool decode_stream(const RansTables *__restrict__ tables, const Strea
     return rans_ended_cleanly(&reader);
 }
 
-/* blockIdx.y is the block. `lanes` lists the lanes wanted, or is null for all of them.
+/* Decodes streams. blockIdx.y is the block. `lanes` lists the lanes wanted, or is null for all of them.
  * A fault is the block in the upper 32 bits and the lane in the lower. */
 KERNEL decode_streams(const RansTables *__restrict__ tables, const StreamBlock *__restrict__ blocks,
                       const u64 *__restrict__ first_rows, const u32 *__restrict__ lanes, u32 lane_count,

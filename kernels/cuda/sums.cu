@@ -57,7 +57,7 @@ KERNEL pack_sums(const u32 *__restrict__ sums, u32 frames, u32 fields, u32 strea
         words[boundaries[stream] + word] = packed_word(sums + stream * BLOCK_FRAMES, count, width, word);
 }
 
-/* blockIdx.y is the block, and a thread totals the listed fields for one frame.
+/* A thread totals the listed fields for one frame. blockIdx.y is the block.
  * A fault is the block in the upper 32 bits and the field in the lower. */
 KERNEL total_fields(const SumBlock *__restrict__ blocks, const u64 *__restrict__ first_rows,
                     const u32 *__restrict__ fields, u32 field_count, i64 *__restrict__ totals, u64 *fault) {
@@ -67,7 +67,8 @@ KERNEL total_fields(const SumBlock *__restrict__ blocks, const u64 *__restrict__
     i64 total = 0;
     for (u32 i = 0; i < field_count; i++) {
         SumStream stream;
-        if (!find_sum_stream(&block, fields[i], &stream)) return report_fault(fault, (u64)blockIdx.y << 32 | fields[i]);
+        if (!find_sum_stream(&block, fields[i], &stream))
+            return report_fault(fault, (u64)blockIdx.y << 32 | fields[i]);
         total += sum_of_frame(stream, frame);
     }
     totals[first_rows[blockIdx.y] + frame] = total;

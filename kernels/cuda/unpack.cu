@@ -27,7 +27,7 @@ KERNEL locate_blocks(const u8 *stored, const i64 *table, u32 chunk_count, u32 fr
     if (!good) report_fault(fault, index);
 }
 
-/* Bytes `at` to `at + length` of `planes`, all set to one value, a word at a time. */
+/* Sets bytes `at` to `at + length` of `planes` to one value, a word at a time. */
 QEM_INLINE void fill_run(u8 *planes, u32 at, u32 length, u8 value) {
     u32 lane = warp_lane(), stop = at + length;
     u32 first_word = (at + 3) / 4, stop_word = stop / 4;
@@ -36,7 +36,7 @@ QEM_INLINE void fill_run(u8 *planes, u32 at, u32 length, u8 value) {
         ((u32 *)planes)[word] = value * 0x01010101u;
 }
 
-/* Every byte is read from before `at`, so the lanes need not wait for each other. */
+/* Copies an LZ4 match. Every byte is read from before `at`, so the lanes need not wait for each other. */
 QEM_INLINE void copy_match(u8 *planes, u32 at, u32 distance, u32 length) {
     const u8 *pattern = planes + at - distance;
     if (distance >= length) {
@@ -53,7 +53,7 @@ QEM_INLINE void copy_match(u8 *planes, u32 at, u32 distance, u32 length) {
     }
 }
 
-/* All lanes parse alike, and share the copying. */
+/* Decompresses an LZ4 block. All lanes of the warp parse alike, and share the copying. */
 QEM_INLINE bool decompress(const u8 *input, u32 input_bytes, u8 *planes, u32 output_bytes) {
     Lz4Parser parser = {input, input_bytes, 0, output_bytes, 0};
     for (;;) {
@@ -94,7 +94,7 @@ template <typename Element> QEM_INLINE void unshuffle(const u8 *planes, u32 byte
     }
 }
 
-/* Needs `plane_room` bytes of shared memory for each warp. */
+/* A warp decompresses and unshuffles one block. Needs `plane_room` bytes of shared memory for each warp. */
 KERNEL unpack_blocks(const u8 *stored, const i64 *table, u32 chunk_count, u32 frame_bytes,
                      u32 block_bytes, u32 element_bytes, const u32 *block_starts, u8 *frames,
                      u64 *fault, u32 plane_room) {

@@ -1,4 +1,5 @@
-// The second half: a thread writes the boundaries and tags of its per_thread, which is a multiple of four.
+// The second half of the prefix sum that subtotal.wgsl begins. A thread writes the boundaries and tags of
+// `per_thread` streams, which is a multiple of four.
 // The format keeps a chunk's total below 2^32.
 
 struct Job {
@@ -22,7 +23,8 @@ fn run(thread: u32) {
     var total = 0u;
     for (var before = 0u; before < thread; before++) { total += subtotals_word(before); }
     var four_tags = 0u;
-    for (var index = thread * job.per_thread; index < min((thread + 1u) * job.per_thread, job.streams); index++) {
+    let stop = min((thread + 1u) * job.per_thread, job.streams);
+    for (var index = thread * job.per_thread; index < stop; index++) {
         let code = codes_word(index);
         total += code_length(code);
         set_boundary(index + 1u, total);

@@ -15,5 +15,8 @@ struct Block {
 
 fn block_at(index: u32) -> Block {
     let at = job.blocks + BLOCK_RECORD_WORDS * index;
-    return Block(inline_data[at], inline_data[at + 1u], inline_data[at + 2u], inline_data[at + 3u], inline_data[at + 4u], inline_data[at + 5u]);
+    return Block(
+        inline_data[at], inline_data[at + 1u], inline_data[at + 2u],
+        inline_data[at + 3u], inline_data[at + 4u], inline_data[at + 5u],
+    );
 }

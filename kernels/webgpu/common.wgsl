@@ -26,10 +26,10 @@ fn main(
     if group + 1u == job.stop_group && local_thread == 0u { atomicAdd(&status[0], 1u); }
 }
 
-// The lowest item wins, and 0 stands for none.
+// Reports a damaged item by storing its complement. The lowest item wins, and 0 stands for none.
 fn report_fault(item: u32) { atomicMax(&status[job.fault_word], ~item); }
 
-// An absent list names every item.
+// Returns an item of a list of indices. NO_ARRAY stands for 0, 1, 2 and so on.
 fn listed(list: InlineArray, index: u32) -> u32 {
     if list == NO_ARRAY { return index; }
     return inline_data[list + index];
@@ -37,9 +37,11 @@ fn listed(list: InlineArray, index: u32) -> u32 {
 
 fn ceil_div(whole: u32, part: u32) -> u32 { return (whole + part - 1u) / part; }
 
-fn frames_in_block(frames: u32, block: u32) -> u32 { return min(BLOCK_FRAMES, frames - block * BLOCK_FRAMES); }
+fn frames_in_block(frames: u32, block: u32) -> u32 {
+    return min(BLOCK_FRAMES, frames - block * BLOCK_FRAMES);
+}
 
-// For 1 to 4 bytes.
+// Keeps the lowest 1 to 4 bytes of a word.
 fn low_bytes(word: u32, count: u32) -> u32 { return word & (0xffffffffu >> (32u - 8u * count)); }
 
 // The four bytes that start 0 to 3 bytes into two words.

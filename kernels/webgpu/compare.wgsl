@@ -1,4 +1,4 @@
-// A fault if any byte differs. A thread compares a few words, each beside its neighbours'.
+// Reports a fault if any byte differs. A thread compares a few words, each beside its neighbours'.
 
 struct Job {
     size: u32,

@@ -26,14 +26,14 @@ struct Reader {
 
 fn four_bytes(reader: Reader) -> u32 { return bytes_across(reader.words.x, reader.words.y, reader.at % 4u); }
 
-// By up to four bytes.
+// Moves the reader on by up to four bytes.
 fn advance(reader: ptr<function, Reader>, count: u32) {
     let leaves_word = (*reader).at % 4u + count >= 4u;
     (*reader).at += count;
     if leaves_word { (*reader).words = vec3u((*reader).words.yz, data_word((*reader).at / 4u + 2u)); }
 }
 
-// For 1 to 4 bytes.
+// Reads 1 to 4 bytes.
 fn next_bytes(reader: ptr<function, Reader>, count: u32) -> u32 {
     let bytes = four_bytes(*reader);
     advance(reader, count);

@@ -1,4 +1,4 @@
-// The compact streams, as in ../compact.h. `tables` holds the laws of each block.
+// The compact streams, as in ../compact.h. `tables` has the frequency tables of each block.
 // Uses compact.wgsl, blocks.wgsl, decode.wgsl
 
 const FINAL_STATE = 0u;

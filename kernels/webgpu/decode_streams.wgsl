@@ -19,6 +19,7 @@ fn open_stream(reader: ptr<function, Reader>) {
     (*reader).state = state;
 }
 
+// Decodes one value.
 // A GPU spends most of a step waiting for memory, so each one starts the loads of the next.
 fn next_value(reader: ptr<function, Reader>, frame: u32) -> u32 {
     let bytes = four_bytes(*reader);
@@ -26,7 +27,8 @@ fn next_value(reader: ptr<function, Reader>, frame: u32) -> u32 {
     var used = 0u;
     if (*reader).model < RANS_ROWS {
         let step = (*reader).step;
-        var state = (step & ENTRY_MASK) * ((*reader).state >> RANS_SCALE_BITS) + ((step >> ENTRY_MIDDLE_SHIFT) & ENTRY_MASK);
+        var state = (step & ENTRY_MASK) * ((*reader).state >> RANS_SCALE_BITS)
+            + ((step >> ENTRY_MIDDLE_SHIFT) & ENTRY_MASK);
         used = u32(state < RANS_LOWEST_STATE) + u32(state < RANS_LOWEST_STATE / 256u);
         let in_order = ((bytes & 0xffu) << 8u) | ((bytes >> 8u) & 0xffu);
         state = (state << (8u * used)) | (in_order >> (16u - 8u * used));

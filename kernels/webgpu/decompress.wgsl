@@ -24,7 +24,7 @@ fn big_endian(at: u32) -> u32 {
     return (word << 24u) | ((word & 0xff00u) << 8u) | ((word >> 8u) & 0xff00u) | (word >> 24u);
 }
 
-// As many as fit in four words of the output. Returns how many that is.
+// Appends as many of `most` bytes as fit in four words of the output, and returns their number.
 fn append(bytes: vec4u, most: u32) -> u32 {
     let filled = produced % 4u;
     let count = min(most, 16u - filled);
@@ -51,7 +51,7 @@ fn store(index: u32, word: u32) {
     zeros_from = 4u * index + firstLeadingBit(word) / 8u + 1u;
 }
 
-// A damaged one is longer than the block.
+// Reads the length of literals or of a match. A damaged length comes out longer than the block.
 fn read_length(nibble: u32) -> u32 {
     var total = nibble;
     var continues = nibble == LZ4_LONG_LENGTH;
@@ -65,7 +65,8 @@ fn read_length(nibble: u32) -> u32 {
     return total;
 }
 
-// One flat loop, so that neighbouring threads keep in step whatever the lengths of their sequences.
+// Decompresses an LZ4 block.
+// This is one flat loop, so that neighbouring threads keep in step whatever the lengths of their sequences.
 fn decompress(output_end: u32) -> bool {
     let output_start = produced;
     var token = 0u;
@@ -115,7 +116,9 @@ fn unpack_block(chunk: u32, block: u32) -> bool {
     if chunk_end - start < BITSHUFFLE_HEADER_BYTES { return false; }
     let declared = big_endian(start + 8u);
     if big_endian(start) != 0u || big_endian(start + 4u) != job.frame_bytes
-        || select(declared, BITSHUFFLE_DEFAULT_BLOCK_BYTES, declared == 0u) != job.block_bytes { return false; }
+        || select(declared, BITSHUFFLE_DEFAULT_BLOCK_BYTES, declared == 0u) != job.block_bytes {
+        return false;
+    }
 
     last_word = 0u;
     zeros_from = 0u;

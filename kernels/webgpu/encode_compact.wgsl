@@ -7,7 +7,7 @@ struct Job {
     slot_bytes: u32,
 }
 var<storage, read> values: array<u32>;
-var<storage, read> choices: array<u32>; // every choice, then every centre
+var<storage, read> choices: array<u32>; // every lane's choice of table, then every centre
 
 fn run(lane: u32) {
     let lanes = job.threads;

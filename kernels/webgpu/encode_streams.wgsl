@@ -35,10 +35,11 @@ fn rans_put(before: u32, value: u32, range: u32) -> u32 {
             state >>= 8u;
         }
     }
-    return state + state / frequency * (RANS_SLOTS - frequency) + ((range >> ENTRY_MIDDLE_SHIFT) & ENTRY_MASK);
+    let start = (range >> ENTRY_MIDDLE_SHIFT) & ENTRY_MASK;
+    return state + state / frequency * (RANS_SLOTS - frequency) + start;
 }
 
-// Gives up once the raw model is as short, less than twenty bytes past that length.
+// Encodes a stream with rANS. Gives up once the raw model is as short, under twenty bytes past that length.
 fn try_rans(row: u32, first: u32, frames: u32) {
     var state = RANS_LOWEST_STATE;
     for (var done = 0u; done < frames && stream_bytes() < 2u * frames; done += 4u) {

@@ -1,11 +1,12 @@
-// Gives each lane its choice and centre, as in ../compact.h, and adds its tokens to that choice's histogram.
+// Gives each lane its table and centre, as in ../compact.h, and adds its tokens to that table's histogram.
 // Uses compact.wgsl
 
 struct Job {
     frames: u32,
 }
 var<storage, read> values: array<u32>;
-var<storage, read_write> statistics: array<u32>; // every choice, then every centre, then every maximum
+// Every lane's choice of table, then every centre, then every maximum.
+var<storage, read_write> statistics: array<u32>;
 var<storage, read_write> histograms: array<atomic<u32>>;
 
 fn choose_table(sum: u32, squares: u32) -> u32 {
@@ -58,7 +59,8 @@ fn run(lane: u32) {
         token_sum += token;
         squares += token * token;
     }
-    let choice = select(choose_table(token_sum, squares), FIRST_CENTRED_TABLE + token_sum / job.frames, centred);
+    let centred_choice = FIRST_CENTRED_TABLE + token_sum / job.frames;
+    let choice = select(choose_table(token_sum, squares), centred_choice, centred);
     for (var token = 0u; token < TOKENS; token++) {
         if counts[token] != 0u { histograms_add(choice * TOKENS + token, counts[token]); }
     }

@@ -2,10 +2,10 @@
 // and NAME_load gives a word of those. One that is written also gets NAME_set or, if it is atomic,
 // NAME_add and NAME_merge. They count in words, like NAME_word.
 
-// For an operand that starts on a word.
+// Loads a word of an operand that starts on a word.
 fn NAME_word(index: u32) -> u32 { return NAME_load(job.NAME_start / 4u + index); }
 
-// For one that starts on an even byte.
+// Loads a uint16 of an operand that starts on an even byte.
 fn NAME_u16(index: u32) -> u32 {
     let at = job.NAME_start / 2u + index;
     return (NAME_load(at / 2u) >> (at % 2u * 16u)) & 0xffffu;
@@ -24,7 +24,7 @@ fn NAME_bytes(offset: u32) -> u32 {
     return bytes_across(word, NAME_load(at / 4u + 1u), at % 4u);
 }
 
-// Sixteen, with loads that do not wait for each other.
+// Sixteen bytes from any offset, with loads that do not wait for each other.
 fn NAME_sixteen(offset: u32) -> vec4u {
     let at = (job.NAME_start + offset) / 4u;
     let shift = vec4u((job.NAME_start + offset) % 4u * 8u);

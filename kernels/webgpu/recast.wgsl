@@ -1,4 +1,4 @@
-// Unsigned numbers in another size, with the markers of ../narrow.h. A thread makes one word.
+// Casts unsigned numbers to another size, with the markers of ../narrow.h. A thread makes one word.
 
 struct Job {
     markers: InlineArray,

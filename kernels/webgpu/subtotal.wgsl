@@ -1,4 +1,4 @@
-// The first half of a prefix sum: a thread totals the lengths of one per_thread of streams.
+// The first half of a prefix sum: a thread totals the lengths of `per_thread` streams.
 
 struct Job {
     streams: u32,
@@ -10,7 +10,8 @@ var<storage, read_write> subtotals: array<u32>;
 fn run(thread: u32) {
     if thread >= job.threads { return; }
     var total = 0u;
-    for (var index = thread * job.per_thread; index < min((thread + 1u) * job.per_thread, job.streams); index++) {
+    let stop = min((thread + 1u) * job.per_thread, job.streams);
+    for (var index = thread * job.per_thread; index < stop; index++) {
         total += code_length(codes_word(index));
     }
     subtotals_set(thread, total);

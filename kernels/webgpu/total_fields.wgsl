@@ -11,11 +11,11 @@ struct Job {
 }
 var<storage, read_write> totals: array<u32>;
 
-// The first byte and the width of some streams. Each local_thread finds one, and then all read them all.
+// The first byte and the width of some streams. Each thread finds one, and then all read them all.
 var<workgroup> starts: array<u32, WORKGROUP_THREADS>;
 var<workgroup> widths: array<u32, WORKGROUP_THREADS>;
 
-// One that is damaged, or past the end of the list, has no width.
+// Returns a stream's first byte and width. The width is 0 if it is damaged, or past the end of the list.
 fn find_stream(index: u32, place: u32) -> vec2u {
     if place >= job.count { return vec2u(); }
     let block = block_at(index);
@@ -32,7 +32,8 @@ fn find_stream(index: u32, place: u32) -> vec2u {
 
 fn four_sums(at: u32, frame: u32) -> vec4u {
     let width = vec4u(widths[at], widths[at + 1u], widths[at + 2u], widths[at + 3u]);
-    let word = vec4u(starts[at], starts[at + 1u], starts[at + 2u], starts[at + 3u]) + frame * width / 32u * 4u;
+    let word = vec4u(starts[at], starts[at + 1u], starts[at + 2u], starts[at + 3u])
+        + frame * width / 32u * 4u;
     let shift = frame * width % 32u;
     let bits = (data_fours(word) >> shift) | ((data_fours(word + 4u) << vec4u(1u)) << (31u - shift));
     return bits & (((vec4u(1u) << (width / 2u)) << (width - width / 2u)) - 1u);

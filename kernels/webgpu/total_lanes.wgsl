@@ -1,4 +1,4 @@
-// A thread adds a per_thread of frames to the int64 totals of two neighbouring lanes.
+// A thread adds `per_thread` frames to the int64 totals of two neighbouring lanes.
 
 struct Job {
     frames: u32,

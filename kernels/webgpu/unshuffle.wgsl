@@ -24,7 +24,8 @@ fn transpose_nibbles(words: vec4u) -> vec4u {
 }
 
 fn four_planes(at: u32, step: u32) -> vec4u {
-    return vec4u(planes_byte(at), planes_byte(at + step), planes_byte(at + 2u * step), planes_byte(at + 3u * step));
+    return vec4u(planes_byte(at), planes_byte(at + step),
+                 planes_byte(at + 2u * step), planes_byte(at + 3u * step));
 }
 
 fn store_four(word: u32, four: vec4u) {

@@ -1,7 +1,8 @@
-// A workgroup weighs four frames, which share each load of the weights, and adds that to their int64 totals.
+// A workgroup adds the weighted sums of four frames to their int64 totals. The frames share each load of
+// the weights.
 
 struct Job {
-    weights: InlineArray, // `sets` rows of `pairs` pairs of int16. An odd last lane is paired with a weight of 0
+    weights: InlineArray, // `sets` rows of `pairs` pairs of int16. An odd last lane is paired with 0
     sets: u32,
     pairs: u32,
     frames: u32,
@@ -50,7 +51,8 @@ fn run(thread: u32) {
     let first = thread / WORKGROUP_THREADS * WEIGHTED_FRAMES;
     let local_thread = thread % WORKGROUP_THREADS;
     let starts = min(first + vec4u(0u, 1u, 2u, 3u), vec4u(job.frames - 1u)) * 2u * job.lanes;
-    if local_thread < PIECES { atomicStore(&pieces[local_thread], 0u); } // wgpu does not clear workgroup memory
+    // wgpu does not clear workgroup memory.
+    if local_thread < PIECES { atomicStore(&pieces[local_thread], 0u); }
     workgroupBarrier();
     var first_sum = Wide();
     var second_sum = Wide();
@@ -72,7 +74,8 @@ fn run(thread: u32) {
     let before = job.continues * totals_word(word);
     let lowest = atomicLoad(&pieces[3u * local_thread]) + (before & 0xffffu);
     let middle = atomicLoad(&pieces[3u * local_thread + 1u]) + (before >> 16u) + (lowest >> 16u);
-    let high = atomicLoad(&pieces[3u * local_thread + 2u]) + job.continues * totals_word(word + 1u) + (middle >> 16u);
+    let high = atomicLoad(&pieces[3u * local_thread + 2u])
+        + job.continues * totals_word(word + 1u) + (middle >> 16u);
     totals_set(word, (lowest & 0xffffu) | (middle << 16u));
     totals_set(word + 1u, high);
 }

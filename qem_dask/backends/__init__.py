@@ -1,7 +1,7 @@
 """Encoding and decoding on a GPU or a CPU. Every backend writes the same bytes.
 
-Each folder here is one kind of device, and describes itself as `KIND`. Importing it must be cheap, and work
-on any machine.
+Each folder here is one kind of device, and describes itself as `KIND`. Importing such a folder must be
+cheap, and must work on any machine.
 """
 
 import threading
@@ -15,15 +15,18 @@ if TYPE_CHECKING:
     from qem_dask.codecs.kernels import Kernels
 
 
-# Like auto, but for the kinds that have many drivers. Such a device may be wrong in a way that no test has
+# Like auto, without the kinds that have many drivers. Such a device may be wrong in a way that no test has
 # met, and the same way twice, so it never compares a copy with its source.
 AUTO_FOR_CHECKS = "auto, for checks"
 
 
 class Kind(NamedTuple):
+    """One kind of device: its names, and how to find, start and describe such devices."""
+
     names: tuple[str, ...]  # the first is the one that users are told of
     rank: int  # auto takes the lowest that works
-    # The devices that are present, given the name that was asked for or "auto". Either may raise.
+    # `find` lists the devices that are present, given the name that was asked for or "auto".
+    # `start` makes the kernels of one such device. Both may raise.
     find: Callable[[str], Sequence[Hashable]]
     start: Callable[[Any], "Kernels"]
     gives_arrays: bool = False  # CuPy's, for device=True
@@ -31,22 +34,24 @@ class Kind(NamedTuple):
     has_many_drivers: bool = False
     # Begin the slow part of starting, without the GIL, in a process that is ours alone. It never raises.
     wake: Callable[[], None] = lambda: None
-    # For doctor: the hardware in words, as far as it shows without the extra that suits this machine.
+    # For doctor: the hardware in words, and the pip extra that suits this machine.
     describe: Callable[[], Sequence[str]] = tuple
     extra: Callable[[], str | None] = lambda: None
 
 
 def kinds() -> list[Kind]:
+    """List every kind of device, the best first."""
     return sorted(plugins(__name__, "KIND", folders_only=True), key=lambda kind: kind.rank)
 
 
 def wake_devices(name: str) -> None:
-    """In the background, while the command imports what it needs."""
+    """Start initialising the devices in the background, while the command imports what it needs."""
     for kind in kinds_for(name):
         threading.Thread(target=kind.wake, name="qem-wake", daemon=True).start()
 
 
 def backend_names() -> list[str]:
+    """List the values of `--backend` that users are told of."""
     return ["auto", *(kind.names[0] for kind in kinds())]
 
 
@@ -58,6 +63,7 @@ def kinds_for(name: str) -> list[Kind]:
 
 
 def is_automatic(name: str) -> bool:
+    """Return True if this name leaves the choice of backend to us."""
     return name in ("auto", AUTO_FOR_CHECKS)
 
 
@@ -69,6 +75,7 @@ def name_for_checks(name: str) -> str:
 
 
 def check_backend_name(name: str) -> None:
+    """Raise UsageError unless some kind of device has this name."""
     if not kinds_for(name):
         *others, last = backend_names()
         raise UsageError(f"There is no backend {name!r}. Choose {', '.join(others)} or {last}.")

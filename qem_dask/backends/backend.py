@@ -1,7 +1,7 @@
-"""A backend works a chunk at a time: encode these frames, decode, compare, reduce or hold them.
+"""Encoding, decoding, comparing, summing and loading frames on one device, a chunk at a time.
 
-It is handed bytes and gives back host arrays. It reads no source and starts no thread. The steps are
-the codec's, and the work is done by a device's `Kernels`.
+A backend takes bytes and returns host arrays. It reads no source and starts no thread. The codec decides
+the steps, and the device's `Kernels` run them.
 """
 
 import sys
@@ -56,54 +56,69 @@ _runs_alone = ContextVar("runs_alone", default=False)
 
 
 class Arena:
-    """Persistent device memory, allocated in slabs: each allocation on a GPU stalls all of its streams."""
+    """An allocator of persistent device memory. It takes large slabs, since each allocation stalls a GPU."""
 
     def __init__(self, device: Device, pieces: int) -> None:
-        """It expects about so many pieces of similar size, so that the last slab is not mostly waste."""
-        self._device, self._pieces = device, pieces
+        """Expect about `pieces` allocations of similar size, so that the last slab wastes little."""
+        self._device = device
+        self._pieces = pieces
         self._rest: Buffer | None = None
         self._lock = threading.Lock()
 
     def take(self, size: int) -> Buffer:
+        """Allocate a buffer. Threads may call this at the same time."""
         with self._lock:
             if self._rest is None or self._rest.size < size:
                 wanted = min(self._pieces * (size + size // 16 + _SLAB_ALIGNMENT), self._device.slab_bytes)
                 self._rest = self._device.persistent_buffer(max(wanted, size))
-            piece, self._rest = self._rest[:size], self._rest[size + -size % _SLAB_ALIGNMENT :]
+            piece = self._rest[:size]
+            self._rest = self._rest[size + -size % _SLAB_ALIGNMENT :]
             self._pieces -= 1
         return piece
 
     def close(self) -> None:
+        """Drop the unused end of the last slab, so that the slab is freed with its last buffer."""
         self._rest = None
 
 
-def _retry_when_out_of_memory(verb: Callable[_Arguments, Result]) -> Callable[_Arguments, Result]:
-    """There may be less than was measured. Running out measures it again, and the next try runs alone."""
+def _retry_when_out_of_memory(method: Callable[_Arguments, Result]) -> Callable[_Arguments, Result]:
+    """Repeat a call that ran out of GPU memory once, with the device to itself.
 
-    @wraps(verb)
-    def twice(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> Result:
+    The GPU may have less memory than was measured. Running out also measures it again.
+    """
+
+    @wraps(method)
+    def with_retry(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> Result:
         with suppress(GpuMemoryError):
-            return verb(*arguments, **options)
+            return method(*arguments, **options)
         token = _runs_alone.set(True)
         try:
-            return verb(*arguments, **options)
+            return method(*arguments, **options)
         finally:
             _runs_alone.reset(token)
 
-    return twice
+    return with_retry
 
 
 class Backend:
+    """The operations on frames, for one device. Threads may share a backend."""
+
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
-        self.name, self.is_gpu, self.is_current = kernels.name, kernels.is_gpu, kernels.is_current
-        self.host_buffer, self.user_array = kernels.host_buffer, kernels.user_array
+        self.name = kernels.name
+        self.is_gpu = kernels.is_gpu
+        self.is_current = kernels.is_current
+        self.host_buffer = kernels.host_buffer
+        self.user_array = kernels.user_array
         self._scratch = Budget(lambda: self._scratch_bytes)
         self.measure_memory()
 
     @_retry_when_out_of_memory
     def encode(self, encoding: Encoding, frames: Frames) -> EncodedChunk:
-        """A chunk, or a run of its blocks, in host memory. Raises DoesNotFitError."""
+        """Encode a chunk, or consecutive blocks of one, into host memory.
+
+        Raises DoesNotFitError if a count is too large for the stored type.
+        """
         with self._working(frames, 2 * max(frames.dtype.itemsize, 2)):
             return self._encode(encoding, frames, self.host_buffer)
 
@@ -111,26 +126,28 @@ class Backend:
     def decode(self, frames: Frames, pixels: Indices | None, into: Any, rows: Indices) -> None:
         """Put the frames, or some pixels of each, at `rows` of a NumPy array or a `user_array`."""
         kernels = self._kernels
-        near = kernels.buffer_of(into)
-        result = None if near is None else DeviceMatrix(near, len(into), into.shape[1], into.itemsize)
+        buffer = kernels.buffer_of(into)
+        result = None if buffer is None else DeviceMatrix(buffer, len(into), into.shape[1], into.itemsize)
         with self._working(frames, 2 + frames.dtype.itemsize):
-            for batch in _in_batches(
-                kernels, frames, _on_device(kernels, frames), into.shape[1], self._batch_counts
-            ):
+            loaded = _on_device(kernels, frames)
+            for batch in _in_batches(kernels, frames, loaded, into.shape[1], self._batch_counts):
                 places = as_slice(rows[batch.rows])
                 room = result.part(places) if result and isinstance(places, slice) else None
                 counts = batch.counts(pixels, room)
-                if result is None:
+                if result is None:  # the kernels cannot write to `into`
                     into[places] = self._on_host(counts, frames.dtype)
                 elif room is None or counts.data is not room.data:
                     kernels.take(counts, None, None, result, rows[batch.rows])
-                del counts
+                del counts  # so that the next batch can reuse its memory
 
     @_retry_when_out_of_memory
     def compare(
         self, frames: Frames, original: Frames | None, sampled: Indices
     ) -> tuple[ComparisonResult, HostArray]:
-        """Diff every count, or with no `original` only decode it. Also returns the `sampled` rows."""
+        """Compare every count with `original`. With no original, only check that the frames decode.
+
+        Also returns the `sampled` rows of the decoded frames.
+        """
         with self._working(frames, 2 * frames.dtype.itemsize + 2), stage("check"):
             counts = _one_batch(self._kernels, frames).counts()
             result = ComparisonResult(counts.rows * counts.columns)
@@ -141,26 +158,28 @@ class Backend:
                     result = differences(frames.positions, *both)
             if not sampled.size:
                 return result, np.empty((0, frames.pixels), frames.dtype)
-            return result, self._on_host(
-                _select(self._kernels, counts, as_slice(sampled), None), frames.dtype
-            )
+            samples = _select(self._kernels, counts, as_slice(sampled), None)
+            return result, self._on_host(samples, frames.dtype)
 
     @_retry_when_out_of_memory
     def weighted_sums(
         self, frames: Frames, pixels: Indices | None, weights: HostArray, fields: Indices | None = None
     ) -> HostArray:
-        """`counts[:, pixels] @ weights.T`, for up to three rows of whole weights. Integers add up exactly.
+        """Return `counts[:, pixels] @ weights.T`, for up to three rows of integer weights.
 
-        `fields` adds those stored sums, for a range of whole blocks that have them.
+        Integer counts add up exactly. The stored sums of `fields` are added to the result; the frames must
+        then be a range of whole blocks that have sums.
         """
-        kernels, heaviest = self._kernels, int(np.abs(weights).max(initial=0))
+        kernels = self._kernels
+        largest_weight = int(np.abs(weights).max(initial=0))
         with self._working(frames, 4):
             loaded = _on_device(kernels, frames)
             batches = _in_batches(kernels, frames, loaded, weights.shape[1], self._reduced_counts)
-            if heaviest >= 2**15 or not _kernels_can_sum(frames):
-                parts = self._widened(batches, pixels, heaviest * weights.shape[1])
+            if largest_weight >= 2**15 or not _kernels_can_sum(frames):
+                parts = self._widened(batches, pixels, largest_weight * weights.shape[1])
                 return np.concatenate([_weighted_sums_on_host(part, weights) for part in parts])
-            short, totals = weights.astype(np.int16), []
+            short = weights.astype(np.int16)
+            totals = []
             if weights.size or fields is None:
                 totals += [kernels.weighted_sums(batch.values(pixels), short) for batch in batches]
             if fields is not None:
@@ -169,18 +188,17 @@ class Backend:
                     kernels.total_fields(sums[at : at + _MOST_BLOCKS], fields)
                     for at in range(0, len(sums), _MOST_BLOCKS)
                 ]
-            terms = (
-                self._download_joined(totals).view(np.int64).reshape(-1, len(frames.positions), len(weights))
-            )
+            # One term for the pixels and one for the fields, where both are asked for.
+            terms = self._download_joined(totals).view(np.int64)
+            terms = terms.reshape(-1, len(frames.positions), len(weights))
             return np.asarray(terms[0] + terms[1] if len(terms) == 2 else terms[0].copy())
 
     @_retry_when_out_of_memory
     def total(self, frames: Frames, terms: int) -> HostArray:
-        """Each pixel's sum over the frames, in a type that holds the sum of `terms` such frames."""
+        """Sum each pixel over the frames, in a type that is wide enough for a sum of `terms` frames."""
         with self._working(frames, 4):
-            batches = _in_batches(
-                self._kernels, frames, _on_device(self._kernels, frames), frames.pixels, self._reduced_counts
-            )
+            loaded = _on_device(self._kernels, frames)
+            batches = _in_batches(self._kernels, frames, loaded, frames.pixels, self._reduced_counts)
             if not _kernels_can_sum(frames):
                 return sum_exactly(part.sum(axis=0) for part in self._widened(batches, None, terms))
             totals = self._kernels.upload(np.zeros(frames.pixels, np.int64))
@@ -190,26 +208,29 @@ class Backend:
 
     @_retry_when_out_of_memory
     def load(self, encoding: Encoding, frames: Frames, arena: Arena) -> LoadedChunk:
-        """Keep one stored chunk, or raw frames as a chunk."""
-        kernels, codec = self._kernels, encoding.codec
-        with self._working(frames, 2 * max(frames.dtype.itemsize, 2) * isinstance(frames, RawFrames)):
-            if isinstance(frames, RawFrames):
+        """Keep a chunk in the backend's memory, encoded: one stored chunk, or raw frames to encode."""
+        codec = encoding.codec
+        if isinstance(frames, RawFrames):
+            with self._working(frames, 2 * max(frames.dtype.itemsize, 2)):
                 encoded = self._encode(encoding, frames, arena.take)
-                chunk = codec.place(encoded)
-                return LoadedChunk(chunk, encoded.data, *codec.blocks(encoding, chunk, encoded.data, []))
-            (stored,) = frames.chunks
-            assert isinstance(stored, StoredChunk)
-            if (data := kernels.buffer_of(stored.data)) is None:
+            chunk = codec.place(encoded)
+            return LoadedChunk(chunk, encoded.data, *codec.blocks(encoding, chunk, encoded.data, []))
+        (stored,) = frames.chunks
+        assert isinstance(stored, StoredChunk)
+        with self._working(frames, 0):
+            data = self._kernels.buffer_of(stored.data)
+            if data is None:
                 data, *tables = self._persistent_copies([stored.data, *stored.tables], arena)
-            else:
+            else:  # the device reads host memory, so the chunk stays where it is
                 tables = self._persistent_copies(stored.tables, arena)
         return LoadedChunk(stored.chunk, data, *codec.blocks(encoding, stored.chunk, data, tables))
 
     hold = load  # FORWARD
 
     def with_sums(self, frames: CodedFrames, arena: Arena) -> LoadedChunk:
-        """A loaded chunk, with the sums that its codec leaves out."""
-        (loaded,), encoding = frames.chunks, frames.encoding
+        """Return a loaded chunk with spatial sums added, for a codec that stores none."""
+        (loaded,) = frames.chunks
+        encoding = frames.encoding
         assert isinstance(loaded, LoadedChunk)
         with self._working(frames, 4):
             sums = self._kernels.encode_sums(_one_batch(self._kernels, frames).values(), encoding.valid)
@@ -217,17 +238,18 @@ class Backend:
         return loaded._replace(sums=blocks_of(kept, encoding.fields, loaded.chunk.frame_range, BLOCK_FRAMES))
 
     def bytes_of(self, loaded: LoadedChunk) -> Bytes:
+        """Copy a loaded chunk's bytes to the host."""
         with self._kernels.working():
             return self._kernels.download(loaded.data)
 
     # Memory
 
     def batch_frames(self, lanes: int, block: int, at_least: int = 1) -> int:
-        """How many frames to hand over at a time: whole blocks."""
+        """Return how many frames to pass in one call: whole blocks, and `at_least` so many."""
         return max(self._batch_counts // (block * lanes), -(-at_least // block)) * block
 
     def measure_memory(self, reserved: int = 0) -> int:
-        """Fit the batches to what is free, less `reserved`. Returns what is free."""
+        """Size the batches to the free memory less `reserved`, and return the free bytes."""
         free = self.free_memory = self._kernels.free_memory()
         self._scratch_bytes = min(max(free - reserved, 0) // 2, _MOST_GPU_SCRATCH if self.is_gpu else free)
         self._batch_counts = min(self._kernels.batch_counts, self._scratch_bytes // SCRATCH_PER_COUNT)
@@ -236,6 +258,7 @@ class Backend:
         return free
 
     def has_room(self) -> bool:
+        """Return False for a GPU that has too little free memory to be worth using."""
         return (
             not self.is_gpu
             or self.free_memory >= LEAST_FREE_MEMORY
@@ -252,16 +275,17 @@ class Backend:
 
     @contextmanager
     def _working(self, frames: Frames, bytes_per_count: int) -> Iterator[None]:
+        """Wait until scratch memory for these frames is free, then work on the device."""
         decoded = len(frames.positions)
         if isinstance(frames, CodedFrames):  # a single frame still costs its block
             block = frames.encoding.codec.block_frames(frames.chunks[0].chunk.frames)
-            decoded = decoded if isinstance(frames.positions, range) else decoded * block
+            if not isinstance(frames.positions, range):
+                decoded *= block
             decoded = max(min(decoded, self._batch_counts // frames.pixels), block)
         is_alone = _runs_alone.get()
+        needed = sys.maxsize if is_alone else decoded * frames.pixels * bytes_per_count
         try:
-            with self._scratch.holding(
-                sys.maxsize if is_alone else decoded * frames.pixels * bytes_per_count
-            ):
+            with self._scratch.holding(needed):
                 if is_alone:  # the others have left their scratch memory behind
                     self._kernels.release(host=False)
                 with _naming_the_file(frames), self._kernels.working():
@@ -270,7 +294,7 @@ class Backend:
             self.release(host=False)
             raise
 
-    # The way there
+    # Encoding
 
     def _encode(self, encoding: Encoding, frames: Frames, allocate: Callable[[int], Any]) -> EncodedChunk:
         kernels = self._kernels
@@ -289,6 +313,7 @@ class Backend:
             return encoded._replace(statistics=self._count_statistics(encoding, values, maxima))
 
     def _as_lanes(self, counts: DeviceMatrix, markers: HostArray | None) -> DeviceMatrix:
+        """Cast counts of 1, 4 or 8 bytes to one uint16 lane each."""
         if counts.itemsize == 8:  # with each half narrowed, a number that fits is that number as uint32
             counts = self._kernels.recast(counts.as_items_of(4), 2).as_items_of(4)
         return self._kernels.recast(counts, 2, markers)
@@ -296,22 +321,22 @@ class Backend:
     def _count_statistics(
         self, encoding: Encoding, values: DeviceMatrix, maxima: HostArray
     ) -> CountStatistics:
-        highest, full_lane = int(maxima.max()), 0xFF if encoding.dtype.itemsize == 1 else 0xFFFF
-        if encoding.dtype.kind != "u" or encoding.is_narrowed or highest != full_lane:
+        """Find the highest lane, and count the saturated values of valid pixels."""
+        highest = int(maxima.max())
+        all_ones = 0xFF if encoding.dtype.itemsize == 1 else 0xFFFF
+        if encoding.dtype.kind != "u" or encoding.is_narrowed or highest != all_ones:
             return CountStatistics(highest)
-        # Only a pixel whose lanes have all been full can have loaded the all-ones value.
-        full = (maxima.max(axis=0).reshape(encoding.pixels, -1) == full_lane).all(axis=1)
-        if not (suspects := np.flatnonzero(full & encoding.valid.ravel())).size:
+        # A pixel can have been saturated only if each of its lanes has reached all ones.
+        reached = (maxima.max(axis=0).reshape(encoding.pixels, -1) == all_ones).all(axis=1)
+        candidates = np.flatnonzero(reached & encoding.valid.ravel())
+        if not candidates.size:
             return CountStatistics(highest)
-        lanes = self._on_host(
-            _select(self._kernels, values, None, encoding.lanes_of(suspects)), np.dtype(np.uint16)
-        )
-        return CountStatistics(
-            highest, int((lanes.reshape(values.rows, suspects.size, -1) == full_lane).all(axis=2).sum())
-        )
+        selected = _select(self._kernels, values, None, encoding.lanes_of(candidates))
+        lanes = self._on_host(selected, np.dtype(np.uint16)).reshape(values.rows, candidates.size, -1)
+        return CountStatistics(highest, int((lanes == all_ones).all(axis=2).sum()))
 
     def _persistent_copies(self, pieces: Sequence[Any], arena: Arena) -> list[Buffer]:
-        """Lasting copies, in one allocation."""
+        """Copy buffers into persistent memory, with one allocation."""
         if not pieces:
             return []
         starts = list(accumulate((piece.size + -piece.size % 8 for piece in pieces), initial=0))
@@ -320,10 +345,13 @@ class Backend:
         self._kernels.copy(list(zip(copies, pieces, strict=True)))
         return copies
 
-    # The way back
+    # Decoding
 
     def _reference_counts(self, frames: Frames) -> DeviceMatrix:
-        """While others are being decoded. A device reports damage late, so it must be told apart."""
+        """Decode the frames that others are compared with.
+
+        A device reports damage only when it is waited for. Waiting before and after blames the right file.
+        """
         if isinstance(frames, RawFrames):
             return _one_batch(self._kernels, frames).counts()
         self._kernels.wait()
@@ -335,16 +363,15 @@ class Backend:
     def _widened(
         self, batches: Sequence["_Batch"], pixels: Indices | None, growth: int
     ) -> Iterator[HostArray]:
-        """Some rows at a time, on the host, in a type that holds `growth` times the largest count."""
+        """Yield a few rows at a time, on the host, in a type that fits `growth` times any count."""
         for batch in batches:
             counts = self._on_host(batch.counts(pixels), batch.frames.dtype)
             kind: Any = np.float64
             if counts.dtype.kind in "ui":
                 largest = max(int(counts.max(initial=0)), -int(counts.min(initial=0)))
                 kind = np.int64 if largest * growth < 2**63 else object
-            for rows in split_range(
-                range(len(counts)), _COUNTS_WIDENED_AT_ONCE // max(counts.shape[1], 1) + 1
-            ):
+            rows_at_once = _COUNTS_WIDENED_AT_ONCE // max(counts.shape[1], 1) + 1
+            for rows in split_range(range(len(counts)), rows_at_once):
                 with np.errstate(invalid="ignore", over="ignore"):  # flagged pixels may hold anything
                     yield counts[rows.start : rows.stop].astype(kind)
 
@@ -352,7 +379,7 @@ class Backend:
         return self._kernels.download(matrix.data).view(dtype).reshape(matrix.rows, matrix.columns)
 
     def _download_joined(self, buffers: Sequence[Buffer]) -> Bytes:
-        """Concatenate on the way to the host, for one wait in all."""
+        """Copy buffers to one host array, with a single wait."""
         stops = list(accumulate(buffer.size for buffer in buffers))
         joined = self.host_buffer(stops[-1])
         self._kernels.copy(
@@ -363,6 +390,7 @@ class Backend:
 
 @contextmanager
 def _naming_the_file(frames: Frames) -> Iterator[None]:
+    """Turn damage that the kernels find in encoded frames into the error that names their file."""
     try:
         yield
     except (DamagedStreamError, DoesNotFitError) as error:
@@ -376,12 +404,10 @@ def _naming_the_file(frames: Frames) -> Iterator[None]:
 
 
 def _kernels_can_sum(frames: Frames) -> bool:
-    """True if the kernels can add them up."""
-    return (
-        frames.encoding.lanes_are_counts
-        if isinstance(frames, CodedFrames)
-        else frames.dtype in (np.uint8, np.uint16)
-    )
+    """Return True if each count is one uint16 lane, which is all that the kernels can sum."""
+    if isinstance(frames, CodedFrames):
+        return frames.encoding.lanes_are_counts
+    return frames.dtype in (np.uint8, np.uint16)
 
 
 def _weighted_sums_on_host(counts: HostArray, weights: HostArray) -> HostArray:
@@ -389,6 +415,7 @@ def _weighted_sums_on_host(counts: HostArray, weights: HostArray) -> HostArray:
 
 
 def sum_exactly(parts: Iterable[HostArray]) -> HostArray:
+    """Add arrays in their own type, without warnings of overflow or NaN."""
     with np.errstate(invalid="ignore", over="ignore"):  # flagged pixels may hold anything
         return reduce(np.add, parts)
 
@@ -397,38 +424,39 @@ def sum_exactly(parts: Iterable[HostArray]) -> HostArray:
 
 
 class _Batch(NamedTuple):
+    """Frames that are decoded together."""
+
     kernels: Kernels
     frames: Frames
     rows: slice  # the batch's share of the frames' positions
-    streams: Sequence[Block] = ()
-    picks: slice | Indices | None = None  # the rows wanted of what the streams decode to
-    sums: Sequence[Block] = ()  # to compare with what they decode to
+    streams: Sequence[Block] = ()  # the blocks to decode
+    picks: slice | Indices | None = None  # the wanted rows of the decoded blocks
+    sums: Sequence[Block] = ()  # stored sums to check against the decoded blocks
 
     def counts(self, pixels: Indices | None = None, room: DeviceMatrix | None = None) -> DeviceMatrix:
-        """With the source's type and values. They may be put in `room`."""
-        frames = self.frames
+        """Decode to the source's type and values. The result may be written into `room`, or not."""
+        kernels, frames = self.kernels, self.frames
         if isinstance(frames, RawFrames):
-            return _select(
-                self.kernels, self._unpacked(frames, room if pixels is None else None), None, pixels
-            )
-        if frames.encoding.codec.is_lossy:
+            unpacked = self._unpacked(frames, room if pixels is None else None)
+            return _select(kernels, unpacked, None, pixels)
+        encoding = frames.encoding
+        if encoding.codec.is_lossy:
             matrix = self.values(pixels)
-            codes = self.kernels.download(matrix.data).view(np.uint16).reshape(matrix.rows, matrix.columns)
-            values = frames.encoding.codec.values_of(codes, as_indices(frames.positions[self.rows]))
-            return DeviceMatrix(self.kernels.upload(values), *codes.shape, values.itemsize)
-        if frames.encoding.lanes_are_bytes:
+            codes = kernels.download(matrix.data).view(np.uint16).reshape(matrix.rows, matrix.columns)
+            values = encoding.codec.values_of(codes, as_indices(frames.positions[self.rows]))
+            return DeviceMatrix(kernels.upload(values), *codes.shape, values.itemsize)
+        if encoding.lanes_are_bytes:
             return self.values(pixels, room).as_items_of(frames.dtype.itemsize)
-        return self.kernels.recast(
-            self.values(pixels), frames.dtype.itemsize, frames.encoding.markers(pixels)
-        )
+        return kernels.recast(self.values(pixels), frames.dtype.itemsize, encoding.markers(pixels))
 
     def values(self, pixels: Indices | None = None, room: DeviceMatrix | None = None) -> DeviceMatrix:
-        """The lanes of coded frames, or raw uint8 or uint16 counts as uint16."""
+        """Decode to uint16: the lanes of encoded frames, or raw uint8 or uint16 counts."""
         kernels, frames = self.kernels, self.frames
         if isinstance(frames, RawFrames):
             counts = self.counts(pixels)
             return counts if counts.itemsize == 2 else kernels.recast(counts, 2)
-        encoding, lanes = frames.encoding, frames.encoding.lanes_of(pixels)
+        encoding = frames.encoding
+        lanes = encoding.lanes_of(pixels)
         rows = sum(block.frames for block in self.streams)
         if not (room and room.rows == rows and isinstance(self.picks, slice)):
             room = kernels.new_matrix(rows, encoding.lanes if lanes is None else lanes.size)
@@ -438,7 +466,7 @@ class _Batch(NamedTuple):
             stored = frames.chunks[0]
             encoding.codec.check_sums(kernels, encoding, self.sums, stored.chunk.split(stored.data), values)
         if encoding.stored_dtype.itemsize == 1:
-            kernels.recast(values, 1)  # to see that they fit
+            kernels.recast(values, 1)  # only to check that the values fit uint8
         return _select(kernels, values, self.picks, None)
 
     def _unpacked(self, frames: RawFrames, room: DeviceMatrix | None) -> DeviceMatrix:
@@ -453,6 +481,7 @@ class _Batch(NamedTuple):
 
 
 def _one_batch(kernels: Kernels, frames: Frames) -> _Batch:
+    """Make a single batch of all the frames."""
     (batch,) = _split_into_batches(kernels, frames, _on_device(kernels, frames), sys.maxsize)
     return batch
 
@@ -460,33 +489,34 @@ def _one_batch(kernels: Kernels, frames: Frames) -> _Batch:
 def _in_batches(
     kernels: Kernels, frames: Frames, loaded: Sequence[LoadedChunk], pixels: int, counts: int
 ) -> list[_Batch]:
-    """Each decodes to about `counts` values, if `pixels` are taken of every frame."""
-    block_counts = (
-        loaded[0].streams[0].frames * pixels * frames.encoding.lanes_per_pixel
-        if isinstance(frames, CodedFrames)
-        else 0
-    )
-    return _split_into_batches(
-        kernels, frames, loaded, min(max(counts // max(block_counts, 1), 1), _MOST_BLOCKS)
-    )
+    """Split frames into batches of about `counts` values, when `pixels` are taken of each frame."""
+    block_counts = 0
+    if isinstance(frames, CodedFrames):
+        block_counts = loaded[0].streams[0].frames * pixels * frames.encoding.lanes_per_pixel
+    length = max(counts // max(block_counts, 1), 1)
+    return _split_into_batches(kernels, frames, loaded, min(length, _MOST_BLOCKS))
 
 
 def _on_device(kernels: Kernels, frames: Frames) -> list[LoadedChunk]:
+    """Return the chunks of encoded frames in device memory, uploading those that are on the host."""
     if isinstance(frames, RawFrames):
         return []
-
-    def uploaded(stored: StoredChunk) -> LoadedChunk:
-        data, *tables = map(kernels.upload, (stored.data, *stored.tables))
-        return LoadedChunk(
-            stored.chunk, data, *frames.encoding.codec.blocks(frames.encoding, stored.chunk, data, tables)
-        )
-
-    return [uploaded(each) if isinstance(each, StoredChunk) else each for each in frames.chunks]
+    loaded = []
+    for each in frames.chunks:
+        if isinstance(each, StoredChunk):
+            data = kernels.upload(each.data)
+            tables = [kernels.upload(table) for table in each.tables]
+            streams, sums = frames.encoding.codec.blocks(frames.encoding, each.chunk, data, tables)
+            loaded.append(LoadedChunk(each.chunk, data, streams, sums))
+        else:
+            loaded.append(each)
+    return loaded
 
 
 def _select(
     kernels: Kernels, matrix: DeviceMatrix, rows: slice | Indices | None, columns: Indices | None
 ) -> DeviceMatrix:
+    """Return `matrix[rows][:, columns]`, as a view if that is possible. None selects everything."""
     if isinstance(rows, slice):
         matrix, rows = matrix.part(rows), None
     if rows is None and columns is None:
@@ -500,43 +530,40 @@ def _select(
 def _split_into_batches(
     kernels: Kernels, frames: Frames, loaded: Sequence[LoadedChunk], length: int
 ) -> list[_Batch]:
-    """Runs of `length` blocks, leaving out the blocks that hold no position."""
+    """Make batches of `length` blocks, leaving out the blocks that have no wanted frame."""
     positions = frames.positions
     if isinstance(frames, RawFrames):
         return [_Batch(kernels, frames, slice(0, len(positions)))]
-    blocks, batches = [block for chunk in loaded for block in chunk.streams], []
-    if isinstance(positions, range):  # without NumPy, each call of which would trade the GIL
+    blocks = [block for chunk in loaded for block in chunk.streams]
+    batches = []
+
+    if isinstance(positions, range):  # without NumPy, each call of which would release the GIL
         start = bisect_right(blocks, positions.start, key=attrgetter("stop"))
         stop = bisect_left(blocks, positions.stop, key=attrgetter("first"))
         for at in range(start, stop, length):
             part = slice(at, min(at + length, stop))
             origin = blocks[at].first
-            low, high = max(positions.start, origin), min(positions.stop, blocks[part.stop - 1].stop)
-            rows, picks = (slice(low - zero, high - zero) for zero in (positions.start, origin))
-            batches.append(
-                _Batch(
-                    kernels, frames, rows, blocks[part], picks, loaded[0].sums[part] if frames.strict else ()
-                )
-            )
+            low = max(positions.start, origin)
+            high = min(positions.stop, blocks[part.stop - 1].stop)
+            rows = slice(low - positions.start, high - positions.start)
+            picks = slice(low - origin, high - origin)
+            sums = loaded[0].sums[part] if frames.strict else ()
+            batches.append(_Batch(kernels, frames, rows, blocks[part], picks, sums))
         return batches
-    cuts = np.searchsorted(positions, [*(block.first for block in blocks), blocks[-1].stop]).tolist()
+
+    # Scattered positions: find each block's share of them, and the rows at which those are decoded.
+    edges = [block.first for block in blocks] + [blocks[-1].stop]
+    cuts = pairwise(np.searchsorted(positions, edges).tolist())
     wanted = [
-        (block, slice(*cut)) for block, cut in zip(blocks, pairwise(cuts), strict=True) if cut[0] < cut[1]
+        (block, slice(low, high)) for block, (low, high) in zip(blocks, cuts, strict=True) if low < high
     ]
     for at in range(0, len(wanted), length):
         streams, shares = zip(*wanted[at : at + length], strict=True)
-        origins = accumulate((block.frames for block in streams), initial=0)
+        first_rows = accumulate((block.frames for block in streams), initial=0)
         picked = [
-            positions[share] + (origin - block.first)
-            for block, share, origin in zip(streams, shares, origins, strict=False)
+            positions[share] + (first_row - block.first)
+            for block, share, first_row in zip(streams, shares, first_rows, strict=False)
         ]
-        batches.append(
-            _Batch(
-                kernels,
-                frames,
-                slice(shares[0].start, shares[-1].stop),
-                streams,
-                as_slice(np.concatenate(picked)),
-            )
-        )
+        rows = slice(shares[0].start, shares[-1].stop)
+        batches.append(_Batch(kernels, frames, rows, streams, as_slice(np.concatenate(picked))))
     return batches

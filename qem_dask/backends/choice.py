@@ -1,4 +1,4 @@
-"""Finding the backends that work in this process, and turning to the CPU when a GPU has no room."""
+"""Finding the backends that work in this process, and falling back to the CPU when a GPU has no room."""
 
 import itertools
 from collections.abc import Callable, Hashable
@@ -12,10 +12,12 @@ from qem_dask.errors import GpuError, GpuMemoryError, WorkerError
 from qem_dask.util.text import reason, size_text
 from qem_dask.util.threads import Result, per_process
 
-_turns = itertools.count()
+_rotation = itertools.count()
 
 
 class Choice(NamedTuple):
+    """The backends that a name stands for here, and a warning if a better one had to be passed over."""
+
     backends: list[Backend]  # one for each device
     warning: str | None = None
 
@@ -25,18 +27,20 @@ class Choice(NamedTuple):
 
 
 def choose_backend(name: str) -> Choice:
-    """Settle `auto`, and refuse any other name where it cannot work."""
+    """Find the backends for a name. `auto` falls back; any other name raises if it cannot work."""
     check_backend_name(name)
     passed_over = None
     for kind in kinds_for(name):
         backends, problem = _present(kind, "auto" if is_automatic(name) else name)
         if is_automatic(name) and backends:
             free = size_text(backends[0].free_memory)
-            if not (backends := [backend for backend in backends if backend.has_room()]):
+            backends = [backend for backend in backends if backend.has_room()]
+            if not backends:
                 # Another kind would find the same GPU, and might not know that it is full.
-                passed_over, backends = f"it has only {free} of memory free", [get_backend("cpu")]
+                passed_over = f"it has only {free} of memory free"
+                backends = [get_backend("cpu")]
         if backends:
-            return Choice(backends, passed_over and _warning(passed_over, backends[0]))
+            return Choice(backends, _warning(passed_over, backends[0]) if passed_over else None)
         passed_over = passed_over or problem
     raise WorkerError(
         f"The {name} backend cannot run: {passed_over or 'no GPU was found'}. Use --backend cpu."
@@ -50,22 +54,22 @@ def _warning(problem: str, instead: Backend) -> str:
 
 
 def get_backend(name: str, *, any_gpu: bool = False) -> Backend:
-    """It has the GPU that the user's code has chosen or, with `any_gpu`, each in turn."""
+    """Return one backend: that of the user's current GPU or, with `any_gpu`, each GPU's by rotation."""
     backends = choose_backend(name).backends
     if any_gpu:
-        return backends[next(_turns) % len(backends)]
+        return backends[next(_rotation) % len(backends)]
     return next((backend for backend in backends if backend.is_current()), backends[0])
 
 
 def working_backends(kind: Kind) -> tuple[list[Backend], str | None]:
-    """Those that naming it would give, and why a device that is present is not among them."""
+    """Return the working backends of a kind, and why a device that is present has none."""
     return _present(kind, kind.names[0])
 
 
 def array_backend(preferred: Backend | None) -> Backend:
-    """One that can put frames in a CuPy array."""
-    for kind in (kind for kind in kinds() if kind.gives_arrays):
-        if backends := working_backends(kind)[0]:
+    """Return a backend that can put frames in a CuPy array: `preferred`, if it can."""
+    for kind in kinds():
+        if kind.gives_arrays and (backends := working_backends(kind)[0]):
             return preferred if preferred and preferred in backends else get_backend(kind.names[0])
     raise WorkerError(
         "device=True gives a CuPy array, so it needs an NVIDIA GPU and CuPy. "
@@ -76,7 +80,7 @@ def array_backend(preferred: Backend | None) -> Backend:
 def on_backend(
     backend: Backend, asked: str, work: Callable[[Backend], Result], warn: Callable[[str], None]
 ) -> Result:
-    """Under `auto`, work for which a GPU has too little memory is done again on the CPU."""
+    """Call `work(backend)`. Under `auto`, repeat the call on the CPU if the GPU runs out of memory."""
     try:
         return work(backend)
     except GpuMemoryError as error:
@@ -87,6 +91,7 @@ def on_backend(
 
 
 def release_backends(*, host: bool) -> None:
+    """Free the scratch memory of every running backend: on its device, and on the host if asked."""
     for backend in running_backends():
         with suppress(WorkerError):  # a GPU that has failed has said so
             backend.release(host=host)
@@ -94,17 +99,19 @@ def release_backends(*, host: bool) -> None:
 
 @per_process
 def running_backends() -> list[Backend]:
+    """Return the list of backends that this process has started."""
     return []
 
 
 @per_process
 def _present(kind: Kind, name: str) -> tuple[list[Backend], str | None]:
-    """The devices that work, and why one that is present does not."""
-    backends, problem = [], None
+    """Start every device of a kind. Return the working backends, and why a device failed to start."""
     try:
         devices = kind.find(name)
     except Exception as error:  # drivers and their bindings raise many kinds
         return [], _problem(error)
+    backends = []
+    problem = None
     for device in devices:
         try:
             backends.append(_started(kind, device))
@@ -114,11 +121,13 @@ def _present(kind: Kind, name: str) -> tuple[list[Backend], str | None]:
 
 
 def _problem(error: Exception) -> str:
-    return (str(error.args[0]) if isinstance(error, GpuError) else reason(error)).strip().rstrip(".")
+    text = str(error.args[0]) if isinstance(error, GpuError) else reason(error)
+    return text.strip().rstrip(".")
 
 
 @per_process
 def _started(kind: Kind, device: Hashable) -> Backend:
+    """Start one device, and test it if it is a GPU."""
     backend = Backend(kind.start(device))
     if kind.has_many_drivers:
         compare_with_cpu(backend, get_backend("cpu"))

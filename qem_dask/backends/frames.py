@@ -1,4 +1,4 @@
-"""What a backend is handed: frames as they are stored. And what it finds when it compares them."""
+"""The frames that a backend takes, raw or encoded, and the result of comparing two sets of them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ _DIFFERENCES_SHOWN = 10
 
 
 class RawFrames(NamedTuple):
-    """Counts that no codec of ours has touched. Between them, `dense` and `packed` give every row."""
+    """Frames as a source stores them. Each row is either in `dense` or in one of `packed`."""
 
     positions: Indices | range
     pixels: int
@@ -23,7 +23,7 @@ class RawFrames(NamedTuple):
 
 
 class StoredChunk(NamedTuple):
-    """A chunk in host memory."""
+    """An encoded chunk in host memory."""
 
     chunk: Chunk
     data: Bytes
@@ -31,7 +31,7 @@ class StoredChunk(NamedTuple):
 
 
 class LoadedChunk(NamedTuple):
-    """A chunk in a backend's memory, still encoded."""
+    """An encoded chunk in a backend's memory."""
 
     chunk: Chunk
     data: Buffer
@@ -40,6 +40,8 @@ class LoadedChunk(NamedTuple):
 
 
 class CodedFrames(NamedTuple):
+    """Some frames of encoded chunks."""
+
     positions: Indices | range  # rising, and all inside the chunks
     encoding: Encoding
     chunks: Sequence[StoredChunk | LoadedChunk]
@@ -64,6 +66,8 @@ Frames = RawFrames | CodedFrames
 
 
 class Difference(NamedTuple):
+    """One count that differs between a copy and its source."""
+
     frame: int
     pixel: int
     found: Any
@@ -71,6 +75,8 @@ class Difference(NamedTuple):
 
 
 class ComparisonResult(NamedTuple):
+    """How many counts were compared and how many differ, with the first few differences."""
+
     compared: int = 0
     differing: int = 0
     first: tuple[Difference, ...] = ()
@@ -79,6 +85,7 @@ class ComparisonResult(NamedTuple):
 
     @classmethod
     def of(cls, parts: Sequence["ComparisonResult"]) -> "ComparisonResult":
+        """Combine the results for several parts of a scan."""
         return cls(
             sum(part.compared for part in parts),
             sum(part.differing for part in parts),
@@ -89,7 +96,7 @@ class ComparisonResult(NamedTuple):
 
 
 def differences(positions: Indices | range, found: HostArray, expected: HostArray) -> ComparisonResult:
-    """Bit for bit, so that NaNs and negative zeros count."""
+    """Compare two arrays of frames bit for bit, so that NaNs and negative zeros count too."""
     bits = f"u{found.itemsize}"
     differs = found.view(bits) != expected.view(bits)
     first = [

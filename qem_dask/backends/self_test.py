@@ -1,4 +1,4 @@
-"""A GPU is trusted only after it has done some small work right."""
+"""The small tests that a GPU must pass before it is used."""
 
 import struct
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ _UINT16 = np.dtype(np.uint16)
 
 
 def check_round_trip(backend: Backend) -> None:
-    """Enough to show that a driver and its compiler work at all."""
+    """Encode and decode a few counts, which shows that a driver and its compiler work at all."""
     counts = (np.arange(40 * 6).reshape(40, 6) % np.array([1, 2, 5, 31, 47, 240])).astype(np.uint16)
     encoding = Encoding(STANDARD, (1, 40, 1, 6), counts.dtype, counts.dtype, np.ones((1, 6), bool))
     if not np.array_equal(_decoded(backend, _encoded(backend, encoding, _dense(counts))), counts):
@@ -33,16 +33,16 @@ def check_round_trip(backend: Backend) -> None:
 def compare_with_cpu(
     backend: Backend, cpu: Backend, frames: int = BLOCK_FRAMES + 9, detector: tuple[int, int] = (9, 11)
 ) -> None:
-    """Every step, on every kind of stream."""
+    """Run every step on every kind of stream, and raise unless each result equals the CPU's."""
     counts = every_kind_of_stream(frames, detector[0] * detector[1])
-    both = zip(*(_results(each, counts, detector) for each in (backend, cpu)), strict=True)
+    both = zip(_results(backend, counts, detector), _results(cpu, counts, detector), strict=True)
     for (step, found), (_, expected) in both:
         if not np.array_equal(found, expected):
             raise WorkerError(f"{backend.name} failed a self-test of {step}")
 
 
 def every_kind_of_stream(frames: int, lanes: int) -> HostArray:
-    """Sparse, dim, bright, narrow and far from zero, raw, zero and constant."""
+    """Make lanes that are sparse, dim, bright, far from zero, random, zero and constant."""
     rng = np.random.default_rng(0)
     counts = rng.poisson(np.resize([0.004, 0.05, 0.6, 4, 25, 3000, 0, 0, 0], lanes), (frames, lanes))
     counts[:, 6::9] = rng.integers(0, 2**16, counts[:, 6::9].shape)
@@ -51,16 +51,18 @@ def every_kind_of_stream(frames: int, lanes: int) -> HostArray:
 
 
 def _results(backend: Backend, counts: HostArray, detector: tuple[int, int]) -> Iterator[tuple[str, Any]]:
+    """Run every step, and yield its name with its result."""
     frames, pixels = counts.shape
-    shape, valid = (1, frames, *detector), (np.arange(pixels) % 13 > 0).reshape(detector)
-    some, packed = np.arange(pixels)[::-2].copy(), _packed(counts[:4])
-    yield "unpacking", _decoded(backend, packed)
+    shape = (1, frames, *detector)
+    valid = (np.arange(pixels) % 13 > 0).reshape(detector)
+    yield "unpacking", _decoded(backend, _packed(counts[:4]))
     yield "unpacking", _decoded(backend, _packed(counts[:4].astype(np.uint8)))
 
     for codec in (COMPACT, STANDARD):
         coded = _encoded(backend, Encoding(codec, shape, _UINT16, _UINT16, valid), _dense(counts))
         yield f"{codec.label} encoding", coded.chunks[0].data
         yield f"{codec.label} decoding", _decoded(backend, coded)
+    some = np.arange(pixels)[::-2].copy()
     weights = np.stack([np.full(some.size, 2**15 - 1), np.full(some.size, 1 - 2**15), some])
     with closing(backend.arena(1)) as arena:
         loaded = coded._replace(chunks=[backend.load(coded.encoding, coded, arena)])
@@ -79,7 +81,8 @@ def _results(backend: Backend, counts: HostArray, detector: tuple[int, int]) -> 
     wide = counts[:40].astype(np.uint32)
     narrowing = Encoding(STANDARD, shape, wide.dtype, _UINT16, valid)
     yield "narrowing", _decoded(backend, _encoded(backend, narrowing, _packed(wide)))
-    wide[-1, -1], narrowed = 2**16, None
+    wide[-1, -1] = 2**16
+    narrowed = None
     with suppress(DoesNotFitError):
         narrowed = backend.encode(narrowing, _dense(wide))
     yield "narrowing", narrowed is None
@@ -92,15 +95,17 @@ def _dense(counts: HostArray) -> RawFrames:
 
 
 def _packed(counts: HostArray) -> RawFrames:
-    chunks, block_bytes = [_bitshuffled(frame) for frame in counts], _LZ4_BLOCK_COUNTS * counts.itemsize
-    data, sizes = np.frombuffer(b"".join(chunks), np.uint8), np.array([len(chunk) for chunk in chunks])
+    chunks = [_bitshuffled(frame) for frame in counts]
+    block_bytes = _LZ4_BLOCK_COUNTS * counts.itemsize
+    data = np.frombuffer(b"".join(chunks), np.uint8)
+    sizes = np.array([len(chunk) for chunk in chunks])
     rows = np.arange(len(counts))
     packed = PackedFrames(data, np.cumsum(sizes) - sizes, sizes, rows, block_bytes, _false_alarm)
     return _dense(counts)._replace(dense=None, packed=[packed])
 
 
 def _bitshuffled(frame: HostArray) -> bytes:
-    """As kernels/bitshuffle.h describes it."""
+    """Compress a frame with bitshuffle+LZ4, as kernels/bitshuffle.h describes."""
     import cramjam
 
     shuffled, remainder = np.split(frame, [frame.size - frame.size % 8])

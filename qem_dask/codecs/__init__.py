@@ -1,4 +1,10 @@
-"""How counts become the bytes of a chunk. A module here lists its codecs in `CODECS`."""
+"""The codecs, which turn counts into the bytes of a chunk and back.
+
+A module here lists its codecs in `CODECS`. Four words are used throughout. A *lane* is one of the uint16
+values that stand for a frame: a pixel's count, or 16 bits of a wider one. A *block* is the consecutive
+frames that are coded together. A *stream* is the coded values of one lane in one block. A *field* is a
+detector tile whose sum is stored for every frame; its bit-packed sums in one block are a stream too.
+"""
 
 from qem_dask.codecs.base import UnsupportedCodecError as UnsupportedCodecError  # FORWARD
 from qem_dask.codecs.base import chosen_codec as chosen_codec  # FORWARD

@@ -1,5 +1,6 @@
-"""What a codec is, and the chunks that it makes."""
+"""The interface of a codec, the chunks that a codec makes, and finding a codec by name."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -20,12 +21,14 @@ Shape = tuple[int, int, int, int]
 Arrays = list[list[Any]]  # the arrays of a chunk, each as pieces on the device or the host
 LONGEST_AXIS = 2**24 - 1
 # 4,096 frames at 192x192: little enough to fetch for one frame, and enough that the Python around
-# each chunk does not hold up a GPU.
+# each chunk does not keep a GPU waiting.
 _COUNTS_PER_CHUNK = 4096 * 192 * 192
 LONGEST_CHUNK = 4096
 
 
 class Extent(NamedTuple):
+    """A range of bytes in a file's body."""
+
     offset: int
     size: int
 
@@ -35,7 +38,7 @@ class Extent(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """A run of frames, and where its arrays lie in the body."""
+    """Consecutive frames, and where their arrays lie in the body."""
 
     first: int
     frames: int
@@ -58,7 +61,7 @@ class Chunk(NamedTuple):
         return self.stop - self.offset
 
     def split(self, data: Any) -> list[Any]:
-        """Its bytes, on the host or a device, as its arrays."""
+        """Cut the chunk's bytes, on the host or on a device, into its arrays."""
         return [data[array.offset - self.offset : array.stop - self.offset] for array in self.arrays]
 
     def __str__(self) -> str:
@@ -66,18 +69,19 @@ class Chunk(NamedTuple):
 
 
 class CountStatistics(NamedTuple):
-    """What the encoder saw of the counts."""
+    """What the encoder measured of the counts while it coded them."""
 
     highest_lane: int = 0
     saturated: int = 0  # all-ones values on unflagged pixels
 
     @classmethod
     def of(cls, parts: Sequence["CountStatistics"]) -> "CountStatistics":
+        """Combine the statistics of several parts of a scan."""
         return cls(max(part.highest_lane for part in parts), sum(part.saturated for part in parts))
 
 
 class EncodedChunk(NamedTuple):
-    """A chunk that has no place in a body yet."""
+    """The bytes of a chunk that has no place in a body yet."""
 
     first: int
     frames: int
@@ -88,6 +92,7 @@ class EncodedChunk(NamedTuple):
 
 
 def checksum(data: Bytes) -> str:
+    """Return the XXH3 checksum of a chunk's bytes, in hexadecimal."""
     return xxhash.xxh3_64_hexdigest(data.data)
 
 
@@ -99,19 +104,18 @@ class Encoding:
     shape: Shape
     dtype: np.dtype[Any]  # the source's, which readers return
     stored_dtype: np.dtype[Any]
-    valid: Mask
-    # Flagged uint32 pixels that hold the all-ones marker in every frame, and are stored as 0.
+    valid: Mask  # the pixels that are not flagged
+    # Flagged uint32 pixels that have the all-ones marker in every frame, and are stored as 0.
     marker_pixels: Indices = field(default_factory=lambda: np.empty(0, np.int64))
 
     def __getstate__(self) -> Json:
-        """Every task is sent one, and a large detector's mask has megabytes."""
+        """Pickle the mask as bits: every task is sent one, and a large detector's has megabytes."""
         return vars(self) | {"valid": np.packbits(self.valid)}
 
     def __setstate__(self, state: Json) -> None:
         vars(self).update(state)
-        vars(self)["valid"] = (
-            np.unpackbits(state["valid"], count=self.pixels).view(bool).reshape(self.shape[2:])
-        )
+        bits = np.unpackbits(state["valid"], count=self.pixels)
+        vars(self)["valid"] = bits.view(bool).reshape(self.shape[2:])
 
     @property
     def frames(self) -> int:
@@ -127,20 +131,22 @@ class Encoding:
 
     @property
     def lanes(self) -> int:
-        """The uint16 values that stand for one frame."""
+        """The number of uint16 values that stand for one frame."""
         return self.pixels * self.lanes_per_pixel
 
     @property
     def fields(self) -> int:
+        """The number of detector tiles whose sums the standard codec stores."""
         return field_count(self.shape[2:])
 
     @property
     def is_narrowed(self) -> bool:
+        """True if the counts are stored in a smaller type than the source's."""
         return self.stored_dtype != self.dtype
 
     @property
     def lanes_are_bytes(self) -> bool:
-        """True if the lanes of a frame are the very bytes of its counts."""
+        """True if a frame's lanes are exactly the bytes of its counts, so no cast is needed."""
         return self.dtype.itemsize == 2 * self.lanes_per_pixel
 
     @property
@@ -153,13 +159,14 @@ class Encoding:
         return self.codec.chunk_frames(self.lanes)
 
     def lanes_of(self, pixels: Indices | None) -> Indices | None:
+        """Return the lanes that store these pixels. None stands for all, in both."""
         width = self.lanes_per_pixel
-        return (
-            pixels if pixels is None or width == 1 else (pixels[:, None] * width + np.arange(width)).ravel()
-        )
+        if pixels is None or width == 1:
+            return pixels
+        return (pixels[:, None] * width + np.arange(width)).ravel()
 
     def markers(self, pixels: Indices | None = None) -> HostArray | None:
-        """As `Kernels.recast` takes them."""
+        """Return the `markers` argument of `Kernels.recast` for these pixels, or for all."""
         if not self.marker_pixels.size:
             return None
         markers = np.zeros(self.pixels, np.uint32)
@@ -168,23 +175,23 @@ class Encoding:
 
 
 def tile_grid(detector: tuple[int, ...], tile: int) -> tuple[int, int]:
+    """Return how many tiles cover the detector, down and across."""
     return -(-detector[0] // tile), -(-detector[1] // tile)
 
 
 def field_count(detector: tuple[int, ...]) -> int:
-    """Fields are all small tiles, row by row, then all large ones."""
-    grids = (tile_grid(detector, tile) for tile in (SMALL_TILE, LARGE_TILE))
-    return sum(rows * columns for rows, columns in grids)
+    """Count the tiles whose sums are stored: all small tiles, row by row, then all large ones."""
+    return sum(math.prod(tile_grid(detector, tile)) for tile in (SMALL_TILE, LARGE_TILE))
 
 
 class Codec(ABC):
-    """It owns the layout of its chunks, their entries in the header, and the way there and back."""
+    """One way to store counts: the layout of its chunks, their header entries, encoding and decoding."""
 
     name: str  # in the header
-    label: str  # for people
-    choice: str  # the --codec that leads to it
-    dtypes: tuple[str, ...]
-    array_roles: tuple[str, ...]
+    label: str  # in reports
+    choice: str  # the value of --codec that selects it
+    dtypes: tuple[str, ...]  # that it can store
+    array_roles: tuple[str, ...]  # what `info` counts each array's bytes under
     array_names: tuple[str, ...]  # an entry gives each as NAME_offset and NAME_bytes
     alignment = 1
     smallest_payload = 0
@@ -195,27 +202,31 @@ class Codec(ABC):
     # The layout
 
     def chunk_frames(self, lanes: int) -> int:
-        """The length of the chunks that we write. It depends on nothing else, so bodies repeat."""
-        return min(max(_COUNTS_PER_CHUNK // (BLOCK_FRAMES * lanes), 1) * BLOCK_FRAMES, LONGEST_CHUNK)
+        """Return the frames in each chunk that we write.
+
+        The length depends on nothing but the lanes, so the same counts always give the same body.
+        """
+        blocks = max(_COUNTS_PER_CHUNK // (BLOCK_FRAMES * lanes), 1)
+        return min(blocks * BLOCK_FRAMES, LONGEST_CHUNK)
 
     def block_frames(self, chunk_frames: int) -> int:
-        """The frames that one stream covers."""
+        """Return the frames that one stream covers, in a chunk of this length."""
         return chunk_frames
 
     @abstractmethod
     def array_bounds(self, frames: int, lanes: int, fields: int) -> list[range]:
-        """The sizes in bytes that each array of a chunk may have."""
+        """Return the sizes in bytes that each array of a chunk may have."""
 
     def stream_bound(self, frames: int) -> int:
-        """The most bytes that we write for one lane of so many frames."""
+        """Return the most bytes that we write for one lane of so many frames."""
         return 2 * frames
 
     def likely_bits(self, values: HostArray) -> HostArray:
-        """Roughly what each value takes, for sizing tasks before any has run."""
+        """Estimate the bits that each value takes, for sizing tasks before any has run."""
         return np.where(values < 32, 0.25 + 2 * np.log2(1 + values) ** 0.7, 16)
 
     def place(self, encoded: EncodedChunk, after: int = 0) -> Chunk:
-        """The only legal place for a chunk that follows body offset `after`."""
+        """Give a chunk its offsets: the only legal ones after body offset `after`."""
         extents = []
         for size in encoded.sizes:
             extents.append(Extent(after + -after % self.alignment, size))
@@ -225,15 +236,17 @@ class Codec(ABC):
     def lay_out(
         self, frames: range, arrays: Arrays, allocate: Callable[[int], Any]
     ) -> tuple[EncodedChunk, list[tuple[Any, Any]]]:
-        """A chunk for these arrays, and the (target, source) copies that fill it."""
+        """Allocate a chunk for these arrays. Return it, and the (target, source) copies that fill it."""
         sizes = [sum(piece.size for piece in pieces) for pieces in arrays]
-        encoded = EncodedChunk(
-            frames.start, len(frames), None, (max(sizes[0], self.smallest_payload), *sizes[1:])
-        )
-        chunk, copies, at = self.place(encoded), [], 0
+        sizes[0] = max(sizes[0], self.smallest_payload)
+        encoded = EncodedChunk(frames.start, len(frames), None, tuple(sizes))
+        chunk = self.place(encoded)
         data = allocate(chunk.stop)
+        copies = []
+        at = 0
         for pieces, array in zip(arrays, chunk.arrays, strict=True):
-            for piece in [np.zeros(array.offset - at, np.uint8), *pieces] if at < array.offset else pieces:
+            padding = [np.zeros(array.offset - at, np.uint8)] if at < array.offset else []
+            for piece in padding + pieces:
                 copies.append((data[at : at + piece.size], piece))
                 at += piece.size
         return encoded._replace(data=data), copies
@@ -241,70 +254,75 @@ class Codec(ABC):
     # The header
 
     def header_keys(self) -> Json:
-        """What a header says besides the keys that all codecs share."""
+        """Return the keys that this codec adds to a header."""
         return {}
 
     def check_header(self, document: Json) -> None:
+        """Raise FormatError unless the header suits this codec."""
         require(document.get("dtype") in self.dtypes, f"{self.name} cannot hold this dtype")
 
     def for_file(self, document: Json) -> "Codec":
-        """With whatever a checked header adds to it."""
+        """Return this codec with the parameters that a checked header gives it."""
         return self
 
     def dark_frame(self, document: Json, detector: Sequence[int]) -> HostArray | None:
+        """Return the background that the header stores, if any."""
         return None
 
     def counts_digest(self, document: Json) -> str | None:
-        """The SHA-256 of all the counts, if the header records one."""
+        """Return the SHA-256 of all the counts, if the header records one."""
         return None
 
     def entry(self, chunk: Chunk) -> Json:
+        """Return a chunk's entry in the header."""
         entry = {"first": chunk.first, "scans": chunk.frames}
         for name, array in zip(self.array_names, chunk.arrays, strict=True):
             entry |= {f"{name}_offset": array.offset, f"{name}_bytes": array.size}
         return entry
 
     def read_arrays(self, entry: Json) -> tuple[Extent, ...]:
+        """Parse the extents of a chunk's arrays from its entry in the header."""
         require(len(entry) == 2 + 2 * len(self.array_names), "a chunk entry has the wrong keys")
         return tuple(
             Extent(*(integer(entry.get(key), key) for key in (f"{name}_offset", f"{name}_bytes")))
             for name in self.array_names
         )
 
-    # The way there
+    # Encoding
 
     @abstractmethod
     def encode(self, kernels: Kernels, encoding: Encoding, values: DeviceMatrix) -> tuple[Arrays, HostArray]:
-        """The arrays of a chunk, and the highest value of each stream, as blocks x lanes."""
+        """Encode a chunk. Return its arrays, and the maximum of each stream as blocks x lanes."""
 
     def join(self, parts: Sequence[EncodedChunk], allocate: Allocator) -> EncodedChunk:
-        """One chunk from runs of its blocks that were encoded apart."""
+        """Make one chunk from consecutive parts of it that were encoded separately."""
         (whole,) = parts
         return whole
 
-    # The way back
+    # Decoding
 
     def tables(self, encoding: Encoding, chunk: Chunk, data: Bytes) -> list[Bytes]:
-        """What the kernels need besides the chunk's bytes, worked out on the host."""
+        """Unpack, on the host, the tables that the kernels need besides the chunk's bytes."""
         return []
 
     @abstractmethod
     def blocks(
         self, encoding: Encoding, chunk: Chunk, data: Any, tables: list[Any]
     ) -> tuple[list[Block], list[Block]]:
-        """Those of its streams and those of its sums, given its bytes and tables on a device."""
+        """Return a chunk's blocks of counts and its blocks of sums. `data` and `tables` are on a device."""
 
     @abstractmethod
     def decode(
         self, kernels: Kernels, blocks: Sequence[Block], lanes: Indices | None, values: DeviceMatrix
-    ) -> None: ...
+    ) -> None:
+        """Fill `values` with the blocks' frames, for all lanes or for the listed ones."""
 
     def values_of(self, codes: HostArray, positions: Indices) -> HostArray:
-        """For a lossy codec: what the codes of these frames stand for."""
+        """Convert the codes of a lossy codec to float32, for the frames at `positions`."""
         raise NotImplementedError
 
     def check_layout(self, chunk: Chunk, data: Bytes) -> None:
-        """What the format asks of a chunk, though decoding it does not."""
+        """Check the rules of the format that decoding does not rely on, such as zero padding."""
         for before, after in pairwise(chunk.arrays):
             padding = data[before.stop - chunk.offset : after.offset - chunk.offset]
             require(not (padding.size and padding.any()), "the padding between arrays is not zero")
@@ -317,11 +335,12 @@ class Codec(ABC):
         on_host: list[Bytes],
         values: DeviceMatrix,
     ) -> None:
-        """Compare some blocks of stored sums with their `values`. `on_host` are the chunk's arrays."""
+        """Check that stored sums are the sums of `values`. `on_host` are the chunk's arrays."""
         raise NotImplementedError
 
 
 def exactly(size: int) -> range:
+    """Return the bounds of an array that can have only one size."""
     return range(size, size + 1)
 
 
@@ -329,7 +348,7 @@ def exactly(size: int) -> range:
 
 
 class UnsupportedCodecError(FormatError):
-    """The file may be sound, but this version cannot decode it."""
+    """A file uses a codec that this version cannot decode. The file may still be valid."""
 
 
 def all_codecs() -> list[Codec]:
@@ -337,7 +356,7 @@ def all_codecs() -> list[Codec]:
 
 
 def codec_named(name: str) -> Codec:
-    """By the name in a header."""
+    """Return the codec that a header names."""
     for codec in all_codecs():
         if codec.name == name:
             return codec
@@ -347,7 +366,7 @@ def codec_named(name: str) -> Codec:
 
 
 def chosen_codec(choice: str) -> Codec:
-    """By the name that `--codec` takes."""
+    """Return the codec that a value of `--codec` names."""
     choices = {codec.label: codec for codec in all_codecs() if codec.label == codec.choice}
     if choice not in choices:
         raise UsageError(
@@ -357,12 +376,11 @@ def chosen_codec(choice: str) -> Codec:
 
 
 def codec_for(choice: str, stored_dtype: np.dtype[Any], pixels: int) -> Codec:
-    """Typed lanes hold whatever the chosen codec does not."""
+    """Return the chosen codec or, for a type that it cannot store, the typed-lane codec."""
     wanted = chosen_codec(choice)
     if stored_dtype.name in wanted.dtypes:
         return wanted
     from qem_dask.codecs.lanes import TYPED_LANES, WIDE_LANES  # lanes.py imports this module
 
-    return (
-        TYPED_LANES if TYPED_LANES.chunk_frames(pixels * max(stored_dtype.itemsize // 2, 1)) else WIDE_LANES
-    )
+    lanes = pixels * max(stored_dtype.itemsize // 2, 1)
+    return TYPED_LANES if TYPED_LANES.chunk_frames(lanes) else WIDE_LANES

@@ -1,6 +1,7 @@
 """Our smaller codec, specified in docs/reference/compact-codec.md.
 
-A chunk is one block. Each stream follows one of the tables that are fitted to the chunk and stored with it.
+A chunk is one block. Frequency tables are fitted to each chunk and stored with it, and each stream is coded
+with one of them.
 """
 
 from collections.abc import Sequence
@@ -33,7 +34,7 @@ class _Compact(Codec):
     label = choice = "compact"
     dtypes = ("uint8", "uint16", "uint32")
     array_roles = ("streams", "stream tables", "stream tables", "frequency tables")
-    array_names = ("payload", "length", "choice", "law")
+    array_names = ("payload", "length", "choice", "law")  # as the header spells them
 
     def chunk_frames(self, lanes: int) -> int:
         return min(super().chunk_frames(lanes), COMPACT_FRAMES, _MOST_COUNTS // lanes)
@@ -56,20 +57,19 @@ class _Compact(Codec):
 
     def encode(self, kernels: Kernels, encoding: Encoding, values: DeviceMatrix) -> tuple[Arrays, HostArray]:
         statistics = kernels.measure_lanes(values)
-        (tables, packed_tables), packed = (
-            fitted_tables(statistics.histograms),
-            plain_bytes(3 * values.columns),
-        )
+        tables, packed_tables = fitted_tables(statistics.histograms)
         payload, lengths = kernels.encode_compact(values, statistics, tables)
-        packed = packed[: _native.pack_lengths(lengths, packed)]
-        return [[payload], [packed], [statistics.choices], [packed_tables]], statistics.maxima[None]
+        room = plain_bytes(3 * values.columns)
+        packed_lengths = room[: _native.pack_lengths(lengths, room)]
+        return [[payload], [packed_lengths], [statistics.choices], [packed_tables]], statistics.maxima[None]
 
     def tables(self, encoding: Encoding, chunk: Chunk, data: Bytes) -> list[Bytes]:
-        payload, lengths, _, packed_tables = chunk.split(data)
-        boundaries, tables = plain_bytes(4 * (encoding.lanes + 1)), plain_bytes(4 * COMPACT_TABLES * TOKENS)
-        fault = _native.unpack_boundaries(lengths, payload.size, boundaries)
+        payload, packed_lengths, _, packed_tables = chunk.split(data)
+        boundaries = plain_bytes(4 * (encoding.lanes + 1))
+        fault = _native.unpack_boundaries(packed_lengths, payload.size, boundaries)
         require(fault != UNPACK_WRONG_SIZE, "the stream lengths have the wrong size")
         require(fault is None, "the stream lengths do not add up to the payload")
+        tables = plain_bytes(4 * COMPACT_TABLES * TOKENS)
         fault = _native.unpack_tables(packed_tables, tables)
         require(fault != UNPACK_WRONG_SIZE, "the frequency tables have the wrong size")
         require(fault is None, f"a frequency table does not add up to {TABLE_SLOTS}")
@@ -78,17 +78,10 @@ class _Compact(Codec):
     def blocks(
         self, encoding: Encoding, chunk: Chunk, data: Any, tables: list[Any]
     ) -> tuple[list[Block], list[Block]]:
-        (payload, _, choices, _), (boundaries, tables) = chunk.split(data), tables
-        return [
-            Block(
-                RaggedArray(payload, boundaries, choices),
-                0,
-                encoding.lanes,
-                chunk.first,
-                chunk.frames,
-                tables,
-            )
-        ], []
+        payload, _, choices, _ = chunk.split(data)
+        boundaries, frequency_tables = tables
+        streams = RaggedArray(payload, boundaries, choices)
+        return [Block(streams, 0, encoding.lanes, chunk.first, chunk.frames, frequency_tables)], []
 
     def decode(
         self, kernels: Kernels, blocks: Sequence[Block], lanes: Indices | None, values: DeviceMatrix
@@ -101,6 +94,7 @@ CODECS = [COMPACT]
 
 
 def fitted_tables(histograms: HostArray) -> tuple[HostArray, Bytes]:
-    """As the kernels read them, and as a chunk stores them."""
-    tables, packed = np.empty((COMPACT_TABLES, TOKENS), np.uint32), plain_bytes(PACKED_TABLES_BYTES)
-    return tables, packed[: _native.fit_tables(histograms, tables, packed)]
+    """Fit a frequency table to each histogram. Return the kernels' form and the stored form."""
+    tables = np.empty((COMPACT_TABLES, TOKENS), np.uint32)
+    room = plain_bytes(PACKED_TABLES_BYTES)
+    return tables, room[: _native.fit_tables(histograms, tables, room)]

@@ -1,7 +1,4 @@
-"""The steps that codecs are made of, which each kind of device implements.
-
-Memory on a device is a `Buffer`: it has a size and can be sliced, and nothing else is asked of it.
-"""
+"""The steps that codecs are made of, which each kind of device implements, and the data that they take."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -17,6 +14,8 @@ from qem_dask.util.memory import MIB, Bytes, HostArray, Indices, Mask, split_ran
 
 
 class Buffer(Protocol):
+    """Bytes in a device's memory. A buffer has a size and can be sliced; nothing else is asked of it."""
+
     @property
     def size(self) -> int: ...
 
@@ -24,9 +23,10 @@ class Buffer(Protocol):
 
 
 class DeviceMatrix(NamedTuple):
-    """A table in a device's memory, with a row for each frame.
+    """A matrix in a device's memory, with a row for each frame.
 
-    Its columns are pixels, or in `values` the uint16 lanes that stand for them.
+    A matrix that is called `counts` has a column for each pixel. One called `values` has a column for each
+    uint16 lane.
     """
 
     data: Any  # a Buffer
@@ -35,14 +35,15 @@ class DeviceMatrix(NamedTuple):
     itemsize: int = 2
 
     def part(self, rows: slice) -> "DeviceMatrix":
-        if rows.stop - rows.start == self.rows:
+        """Return a view of consecutive rows."""
+        count = rows.stop - rows.start
+        if count == self.rows:
             return self
-        width = self.columns * self.itemsize
-        return self._replace(
-            data=self.data[rows.start * width : rows.stop * width], rows=rows.stop - rows.start
-        )
+        row_bytes = self.columns * self.itemsize
+        return self._replace(data=self.data[rows.start * row_bytes : rows.stop * row_bytes], rows=count)
 
     def as_items_of(self, itemsize: int) -> "DeviceMatrix":
+        """Return a view of the same bytes as items of another size."""
         return DeviceMatrix(self.data, self.rows, self.columns * self.itemsize // itemsize, itemsize)
 
 
@@ -58,39 +59,41 @@ class PackedFrames(NamedTuple):
 
 
 class RaggedArray(NamedTuple):
-    """Runs of varying length, as three buffers laid out as in a file.
+    """Streams of varying length, as three buffers that are laid out as in a file.
 
-    For streams: payload, uint32 boundaries, models. For sums: words, uint64 boundaries, widths.
+    For counts they are the payload, uint32 boundaries and models. For sums they are the words, uint64
+    boundaries and bit widths.
     """
 
     data: Any
-    boundaries: Any
-    tags: Any
+    boundaries: Any  # where each stream starts in `data`, and where the last one ends
+    tags: Any  # a byte for each stream that says how it is coded
 
 
 class LaneStatistics(NamedTuple):
-    """How the compact codec would code some values."""
+    """What the compact codec measures of a chunk's lanes before it codes them."""
 
-    choices: Any  # a Buffer of uint8, for each lane
+    choices: Any  # a Buffer of uint8: the number of each lane's frequency table
     centres: Any  # a Buffer of uint16, for each lane
-    histograms: HostArray  # uint32, choices x tokens
+    histograms: HostArray  # uint32, tables x tokens
     maxima: HostArray  # the highest value of each lane
 
 
 @dataclass(slots=True, eq=False)
 class Block:
-    """The frames that one stream covers, and where their runs are."""
+    """Consecutive frames that are coded together, and where their streams are."""
 
-    arrays: RaggedArray
+    arrays: RaggedArray  # of the whole chunk
     index_in_chunk: int
-    stream_count: int  # lanes for streams, fields for sums
+    stream_count: int  # one for each lane, or for each field
     first: int
     frames: int
-    table: Any = None  # a Buffer, if the chunk has frequencies of its own
+    table: Any = None  # a Buffer, if the chunk has frequency tables of its own
     record: Any = None  # for a device to keep its own description of the block in
 
     @property
     def first_stream(self) -> int:
+        """The index of the block's first stream in `arrays`."""
         return self.index_in_chunk * self.stream_count
 
     @property
@@ -98,17 +101,21 @@ class Block:
         return self.first + self.frames
 
     def damage(self, kind: str, run: int) -> "DamagedStreamError":
+        """Return the error for a malformed stream of this block."""
         return DamagedStreamError(
             f"{kind} {run} of frames {self.first}-{self.stop - 1} is malformed", self.first
         )
 
 
 def blocks_of(arrays: RaggedArray, stream_count: int, frames: range, length: int) -> list[Block]:
+    """Divide a chunk's frames into blocks of `length`."""
     parts = split_range(frames, length)
     return [Block(arrays, index, stream_count, part.start, len(part)) for index, part in enumerate(parts)]
 
 
 class DamagedStreamError(FormatError):
+    """A stored stream is malformed. `frame` is the first frame of its block."""
+
     def __init__(self, message: str, frame: int) -> None:
         super().__init__(message)
         self.frame = frame
@@ -122,82 +129,93 @@ class DoesNotFitError(Exception):
 
 
 class Device(ABC):
-    """Memory, and a place to queue work.
+    """A device's memory and its queue of work.
 
-    Everything from `empty` on may be called only inside `working`, and what it returns is valid only there.
-    A device may queue the work, and raise its errors at the next call that waits, or on leaving.
+    The methods from `empty` on may be called only inside `working`, and their results are valid only there.
+    A device may queue the work, and raise its errors at the next call that waits, or when `working` ends.
     """
 
     name: str  # in reports
     is_gpu: bool
-    batch_counts: int  # how many counts it likes to hold dense at a time
-    slab_bytes = 256 * MIB  # the most lasting memory to take ahead of need
+    batch_counts: int  # how many counts are best decoded at a time
+    slab_bytes = 256 * MIB  # the most persistent memory to allocate ahead of need
 
     @abstractmethod
     def host_buffer(self, size: int) -> Bytes:
-        """Host memory that the device copies to and from at full speed."""
+        """Allocate host memory that the device copies to and from at full speed."""
 
     @abstractmethod
     def persistent_buffer(self, size: int) -> Buffer:
-        """Freed with the last reference to it or to a slice of it."""
+        """Allocate device memory that outlives `working`, until no reference or slice is left."""
 
     @abstractmethod
     def free_memory(self) -> int:
-        """Its own scratch memory counts as free."""
+        """Return the free bytes. The device's own scratch memory counts as free."""
 
     @abstractmethod
     def release(self, *, host: bool) -> None:
         """Give back scratch memory on the device, and on the host if asked."""
 
     def is_current(self) -> bool:
-        """False if the user's own code has chosen another device of this kind."""
+        """Return False if the user's own code has chosen another device of this kind."""
         return True
 
     def user_array(self, shape: tuple[int, int], dtype: np.dtype[Any]) -> Any:
-        """A new CuPy array, if its kind `gives_arrays`."""
+        """Allocate a CuPy array. Only a kind of device that `gives_arrays` can."""
         raise NotImplementedError
 
     def buffer_of(self, array: Any) -> Buffer | None:
-        """The very bytes of a NumPy array or a `user_array`, if kernels can write there."""
+        """Return a NumPy array's or a `user_array`'s own bytes, if kernels can write there."""
         return None
 
     @abstractmethod
     def working(self) -> AbstractContextManager[None]:
-        """All work is finished on leaving. Exhausted memory is a GpuMemoryError."""
+        """Give this thread a queue, whose work is finished when the context ends.
+
+        Running out of memory inside the context raises GpuMemoryError.
+        """
 
     @abstractmethod
-    def empty(self, size: int) -> Buffer: ...
+    def empty(self, size: int) -> Buffer:
+        """Allocate scratch memory."""
 
     @abstractmethod
-    def upload(self, array: HostArray) -> Buffer: ...
+    def upload(self, array: HostArray) -> Buffer:
+        """Copy a host array to scratch memory."""
 
     @abstractmethod
     def copy(self, pairs: Sequence[tuple[Any, Any]]) -> None:
-        """Copy (target, source) bytes, each a Buffer or on the host, and wait."""
+        """Copy bytes for each (target, source), either of which may be on the host, and wait."""
 
     def wait(self) -> None:
+        """Wait for the queued work, and raise its errors."""
         self.copy([])
 
     def download(self, buffer: Any) -> Bytes:
+        """Copy a buffer to the host, and wait."""
         on_host = self.host_buffer(buffer.size)
         self.copy([(on_host, buffer)])
         return on_host
 
     def new_matrix(self, rows: int, columns: int, itemsize: int = 2) -> DeviceMatrix:
+        """Allocate a matrix in scratch memory."""
         return DeviceMatrix(self.empty(rows * columns * itemsize), rows, columns, itemsize)
 
 
 class Kernels(Device):
+    """A device with the steps that encode, decode, compare and sum frames."""
+
     @abstractmethod
     def unpack(self, packed: PackedFrames, counts: DeviceMatrix) -> None:
-        """Decode into the rows of `counts`, or raise `packed.damage`."""
+        """Decompress frames into their rows of `counts`, or raise `packed.damage`."""
 
     @abstractmethod
     def recast(self, matrix: DeviceMatrix, itemsize: int, markers: HostArray | None = None) -> DeviceMatrix:
-        """The same unsigned numbers in another size, to or from uint16, or DoesNotFitError.
+        """Cast unsigned numbers to or from uint16, or raise DoesNotFitError.
 
         Between uint16 and uint32, `markers` is all ones for each column in which a stored 0 stands for the
-        all-ones marker (see kernels/narrow.h). Widening adds it, so that no other value passes for it.
+        all-ones marker (see kernels/narrow.h). Widening adds `markers`, so only a stored 0 becomes the
+        marker.
         """
 
     @abstractmethod
@@ -209,46 +227,49 @@ class Kernels(Device):
         into: DeviceMatrix,
         places: Indices | None = None,
     ) -> None:
-        """`into[places] = matrix[rows][:, columns]`, where None is all of them."""
+        """Do `into[places] = matrix[rows][:, columns]`. An index of None selects everything."""
 
     @abstractmethod
-    def same_bytes(self, pairs: Sequence[tuple[Any, Any]]) -> bool: ...
+    def same_bytes(self, pairs: Sequence[tuple[Any, Any]]) -> bool:
+        """Return True if the two buffers of every pair are equal."""
 
     @abstractmethod
     def encode_streams(self, values: DeviceMatrix, valid: Mask | None) -> tuple[list[RaggedArray], HostArray]:
-        """The standard streams of consecutive blocks and, given the usable pixels, their sums.
+        """Encode consecutive blocks in the standard codec.
 
-        Also the highest value of each stream, as blocks x lanes.
+        Returns the streams of counts, followed by the streams of sums if `valid` is given, and the maximum
+        of each stream of counts as blocks x lanes.
         """
 
     @abstractmethod
     def decode_streams(self, blocks: Sequence[Block], lanes: Indices | None, values: DeviceMatrix) -> None:
-        """Fill `values` with the blocks' frames, for all lanes or those listed."""
+        """Decode standard streams into `values`, for all lanes or for the listed ones."""
 
     @abstractmethod
-    def encode_sums(self, values: DeviceMatrix, valid: Mask) -> RaggedArray: ...
+    def encode_sums(self, values: DeviceMatrix, valid: Mask) -> RaggedArray:
+        """Sum the valid pixels of each tile in each frame, and bit-pack the sums."""
 
     @abstractmethod
     def total_fields(self, blocks: Sequence[Block], fields: Indices) -> Buffer:
-        """For each frame, the int64 total of the listed fields' stored sums."""
+        """Add up the stored sums of the listed fields. Return an int64 for each frame."""
 
     @abstractmethod
-    def measure_lanes(self, values: DeviceMatrix) -> LaneStatistics: ...
+    def measure_lanes(self, values: DeviceMatrix) -> LaneStatistics:
+        """Choose each lane's frequency table and centre, and count the tokens of each table."""
 
     @abstractmethod
     def encode_compact(
         self, values: DeviceMatrix, statistics: LaneStatistics, tables: HostArray
     ) -> tuple[Buffer, HostArray]:
-        """The payload of one compact chunk, and the uint32 length of each stream."""
+        """Encode one compact chunk. Return its payload, and each stream's length as uint32."""
 
     @abstractmethod
-    def decode_compact(
-        self, blocks: Sequence[Block], lanes: Indices | None, values: DeviceMatrix
-    ) -> None: ...
+    def decode_compact(self, blocks: Sequence[Block], lanes: Indices | None, values: DeviceMatrix) -> None:
+        """Decode compact streams into `values`, for all lanes or for the listed ones."""
 
     @abstractmethod
     def weighted_sums(self, values: DeviceMatrix, weights: NDArray[np.int16]) -> Buffer:
-        """`values @ weights.T` in int64, for up to three rows of weights."""
+        """Return `values @ weights.T` in int64, for up to three rows of weights."""
 
     @abstractmethod
     def total_lanes(self, values: DeviceMatrix, totals: Any) -> None:

@@ -1,4 +1,7 @@
-"""Typed lanes: any type, cut into 16-bit lanes that are coded as standard streams. A chunk is one block."""
+"""The typed-lane codecs, which cut any type into 16-bit lanes and code those as standard streams.
+
+A chunk is one block.
+"""
 
 from base64 import b64decode
 from collections.abc import Sequence
@@ -26,7 +29,8 @@ class _TypedLanes(Codec):
     )
     array_roles = ("streams", "stream tables", "stream tables")
     array_names = ("payload", "offset", "model")
-    smallest_payload, largest_payload = 1, 32 * 2**20
+    smallest_payload = 1
+    largest_payload = 32 * 2**20
 
     def chunk_frames(self, lanes: int) -> int:
         return min(BLOCK_FRAMES, self.largest_payload // (2 * lanes))
@@ -61,7 +65,7 @@ class _TypedLanes(Codec):
 
 
 class _WideLanes(_TypedLanes):
-    """Ours, for frames that are too large for typed lanes."""
+    """Our variant with larger chunks, for frames that are too large for typed lanes."""
 
     name = "qem-dask-wide-lanes-v1"
     label = "wide-lanes"
@@ -69,7 +73,7 @@ class _WideLanes(_TypedLanes):
 
 
 class _Float32Lanes(_TypedLanes):
-    """The same chunks under an older header. We read and copy it, and never write it afresh."""
+    """The same chunks under an older header. We read and copy such files, and never encode one."""
 
     name = "float32-bit-lanes-rans-v1"
     label = "float32-lanes"
@@ -82,16 +86,14 @@ class _Float32Lanes(_TypedLanes):
         of_kind(document.get("empad"), dict, "empad")
 
     def dark_frame(self, document: Json, detector: Sequence[int]) -> HostArray | None:
-        if (background := document["empad"].get("background")) is None:
+        background = document["empad"].get("background")
+        if background is None:
             return None
-        require(
-            of_kind(background, dict, "background").get("schema") == _DARK_SCHEMA,
-            f"a background must be {_DARK_SCHEMA}",
-        )
+        schema = of_kind(background, dict, "background").get("schema")
+        require(schema == _DARK_SCHEMA, f"a background must be {_DARK_SCHEMA}")
         try:
-            values = np.frombuffer(b64decode(background["values_float32_le"], validate=True), "<f4").reshape(
-                detector
-            )
+            stored = b64decode(background["values_float32_le"], validate=True)
+            values = np.frombuffer(stored, "<f4").reshape(detector)
         except (KeyError, TypeError, ValueError):
             raise FormatError("the dark frame must be one frame of float32, in base64") from None
         require(np.isfinite(values).all(), "the dark frame must be finite")
@@ -101,5 +103,6 @@ class _Float32Lanes(_TypedLanes):
         return str(document["logical_sha256"])
 
 
-TYPED_LANES, WIDE_LANES = _TypedLanes(), _WideLanes()
+TYPED_LANES = _TypedLanes()
+WIDE_LANES = _WideLanes()
 CODECS = [TYPED_LANES, WIDE_LANES, _Float32Lanes()]

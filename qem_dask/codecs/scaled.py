@@ -1,6 +1,6 @@
-"""Upstream's codec for derived results: standard streams of 16-bit codes, scaled by region of the scan.
+"""Upstream's lossy codec for derived results: standard streams of 16-bit codes.
 
-We read and copy it, and never write it afresh.
+Each region of the scan has its own scale and offset. We read and copy such files, and never encode one.
 """
 
 import math
@@ -15,7 +15,9 @@ from qem_dask.codecs.standard import Standard
 from qem_dask.util.fields import Json, integer, is_finite, of_kind, require
 from qem_dask.util.memory import HostArray, Indices
 
-_KEY, _STORAGE, _RECORD = "intensity_calibration", "scaled_uint16", "scaled_uint16_quantization"
+_KEY = "intensity_calibration"
+_STORAGE = "scaled_uint16"
+_RECORD = "scaled_uint16_quantization"
 
 
 class _Scaled(Standard):
@@ -28,16 +30,15 @@ class _Scaled(Standard):
 
     def __init__(self, regions: list[Json]) -> None:
         self._stops = np.array([region["stop_frame"] for region in regions], np.int64)
-        self._scales, self._offsets = (
-            np.array([[region[key]] for region in regions], np.float64) for key in ("scale", "offset")
-        )
+        self._scales = np.array([[region["scale"]] for region in regions], np.float64)
+        self._offsets = np.array([[region["offset"]] for region in regions], np.float64)
 
     def array_bounds(self, frames: int, lanes: int, fields: int) -> list[range]:
         return super().array_bounds(frames, lanes, fields)[:3]
 
     def check_header(self, document: Json) -> None:
         super().check_header({"metadata": {}} | document)
-        calibration, stop = of_kind(document.get(_KEY), dict, _KEY), 0
+        calibration = of_kind(document.get(_KEY), dict, _KEY)
         expected = {
             "version": 2,
             "storage": _STORAGE,
@@ -46,6 +47,7 @@ class _Scaled(Standard):
         }
         for key, value in expected.items():
             require(calibration.get(key) == value, f"{key} of {_KEY} must be {value!r:.80}")
+        stop = 0
         for item in of_kind(calibration.get("regions"), list, "regions"):
             region = of_kind(item, dict, "a region")
             integer(region.get("first_frame"), "a region's first_frame", stop, stop)
@@ -86,9 +88,11 @@ class _Scaled(Standard):
         return blocks_of(RaggedArray(*chunk.split(data)), encoding.lanes, chunk.frame_range, BLOCK_FRAMES), []
 
     def values_of(self, codes: HostArray, positions: Indices) -> HostArray:
-        values, regions = np.empty(codes.shape, np.float32), self._regions_of(positions)
+        values = np.empty(codes.shape, np.float32)
+        regions = self._regions_of(positions)
         step = 2**18 // max(codes.shape[1], 1) + 1  # double precision takes four times the room
-        for rows in (slice(at, at + step) for at in range(0, len(codes), step)):
+        for at in range(0, len(codes), step):
+            rows = slice(at, at + step)
             values[rows] = codes[rows] * self._scales[regions[rows]] + self._offsets[regions[rows]]
         return values
 

@@ -1,7 +1,8 @@
-"""The codec that every .qem reader knows.
+"""The codec that every .qem reader knows, with the frequency tables that the format fixes.
 
-A chunk has six arrays. Three hold a rANS stream for each pixel and each block of 512 frames: payload,
-boundaries and models. Three hold each frame's totals over detector tiles: words, boundaries and widths.
+A chunk has six arrays. The first three (payload, boundaries, models) store a rANS stream for each pixel and
+each block of 512 frames. The other three (words, boundaries, widths) store each frame's sums over detector
+tiles.
 """
 
 from collections.abc import Sequence
@@ -36,23 +37,32 @@ from qem_dask.codecs.kernels import Block, DamagedStreamError, DeviceMatrix, Ker
 from qem_dask.util.fields import FormatError, Json, integer, of_kind, require
 from qem_dask.util.memory import Allocator, Bytes, HostArray, Indices
 
+_PAYLOAD, _BOUNDARIES, _MODELS, _WORDS, _SUM_BOUNDARIES, _WIDTHS = range(6)  # the arrays of a chunk
 _ELEMENT_BYTES = (1, 4, 1, 4, 8, 1)
-# A chunk must stay below 4 GiB. That of a larger detector is one short block.
-_MOST_LANES_OF_A_BLOCK, _SHORT_BLOCK_COUNTS = 4_000_000, 2**29
+# A chunk must stay below 4 GiB. So a detector with more lanes than this gets chunks of one short block.
+_MOST_LANES_OF_A_BLOCK = 4_000_000
+_SHORT_BLOCK_COUNTS = 2**29
 
 
 class Standard(Codec):
     name = "runtime-column-rans-spatial-v2"
     label = choice = "standard"
     dtypes: tuple[str, ...] = ("uint8", "uint16")
-    array_roles: tuple[str, ...] = ("streams", *["stream tables"] * 2, *["spatial sums"] * 3)
+    array_roles: tuple[str, ...] = (
+        "streams",
+        "stream tables",
+        "stream tables",
+        "spatial sums",
+        "spatial sums",
+        "spatial sums",
+    )
     alignment = 8
     has_sums = True
 
     def chunk_frames(self, lanes: int) -> int:
-        return (
-            super().chunk_frames(lanes) if lanes <= _MOST_LANES_OF_A_BLOCK else _SHORT_BLOCK_COUNTS // lanes
-        )
+        if lanes > _MOST_LANES_OF_A_BLOCK:
+            return _SHORT_BLOCK_COUNTS // lanes
+        return super().chunk_frames(lanes)
 
     def block_frames(self, chunk_frames: int) -> int:
         return min(BLOCK_FRAMES, chunk_frames)
@@ -64,8 +74,12 @@ class Standard(Codec):
         room = streams * (2 * min(frames, BLOCK_FRAMES) + 4)
         require(room < 2**32, f"a chunk of {frames:,} frames is over the size limit")
         return [
-            *(range(2**32), exactly(4 * (streams + 1)), exactly(streams)),
-            *(range(4 * frames * fields + 1), exactly(8 * (sum_streams + 1)), exactly(sum_streams)),
+            range(2**32),
+            exactly(4 * (streams + 1)),
+            exactly(streams),
+            range(4 * frames * fields + 1),
+            exactly(8 * (sum_streams + 1)),
+            exactly(sum_streams),
         ]
 
     def header_keys(self) -> Json:
@@ -84,12 +98,14 @@ class Standard(Codec):
         return {"first": chunk.first, "scans": chunk.frames, "arrays": arrays}
 
     def read_arrays(self, entry: Json) -> tuple[Extent, ...]:
-        arrays, extents = of_kind(entry.get("arrays"), list, "arrays"), []
+        arrays = of_kind(entry.get("arrays"), list, "arrays")
         if len(arrays) != len(self.array_roles):
             raise FormatError(f"a chunk must have {len(self.array_roles)} arrays")
+        extents = []
         for array, element in zip(arrays, _ELEMENT_BYTES, strict=False):
-            offset, count = of_kind(array, dict, "an array").get("offset"), array.get("count")
-            extents.append(Extent(integer(offset, "offset"), integer(count, "count") * element))
+            offset = integer(of_kind(array, dict, "an array").get("offset"), "offset")
+            count = integer(array.get("count"), "count")
+            extents.append(Extent(offset, count * element))
         return tuple(extents)
 
     def encode(self, kernels: Kernels, encoding: Encoding, values: DeviceMatrix) -> tuple[Arrays, HostArray]:
@@ -99,14 +115,12 @@ class Standard(Codec):
     def join(self, parts: Sequence[EncodedChunk], allocate: Allocator) -> EncodedChunk:
         if len(parts) == 1:
             return parts[0]
-        arrays = [
-            list(pieces)
-            for pieces in zip(*(self.place(part).split(part.data) for part in parts), strict=True)
-        ]
-        arrays[1], arrays[4] = join_boundaries(arrays[1], "<u4"), join_boundaries(arrays[4], "<u8")
-        whole, copies = self.lay_out(
-            range(parts[0].first, parts[-1].first + parts[-1].frames), arrays, allocate
-        )
+        arrays_of_parts = [self.place(part).split(part.data) for part in parts]
+        arrays = [list(pieces) for pieces in zip(*arrays_of_parts, strict=True)]
+        arrays[_BOUNDARIES] = join_boundaries(arrays[_BOUNDARIES], "<u4")
+        arrays[_SUM_BOUNDARIES] = join_boundaries(arrays[_SUM_BOUNDARIES], "<u8")
+        frames = range(parts[0].first, parts[-1].first + parts[-1].frames)
+        whole, copies = self.lay_out(frames, arrays, allocate)
         for target, piece in copies:
             target[:] = piece
         return whole._replace(statistics=CountStatistics.of([part.statistics for part in parts]))
@@ -116,8 +130,8 @@ class Standard(Codec):
     ) -> tuple[list[Block], list[Block]]:
         arrays = chunk.split(data)
         return (
-            blocks_of(RaggedArray(*arrays[:3]), encoding.lanes, chunk.frame_range, BLOCK_FRAMES),
-            blocks_of(RaggedArray(*arrays[3:]), encoding.fields, chunk.frame_range, BLOCK_FRAMES),
+            blocks_of(RaggedArray(*arrays[:_WORDS]), encoding.lanes, chunk.frame_range, BLOCK_FRAMES),
+            blocks_of(RaggedArray(*arrays[_WORDS:]), encoding.fields, chunk.frame_range, BLOCK_FRAMES),
         )
 
     def decode(
@@ -128,11 +142,15 @@ class Standard(Codec):
     def check_layout(self, chunk: Chunk, data: Bytes) -> None:
         super().check_layout(chunk, data)
         arrays = chunk.split(data)
-        # Some writers give an empty array one item. The decoders check the other boundaries.
-        for at, kind in ((0, "<u4"), (3, "<u8"))[: len(arrays) // 3]:
-            boundaries, items = arrays[at + 1].view(kind), arrays[at].size // _ELEMENT_BYTES[at]
-            fits = boundaries[-1] == items or (not boundaries[-1] and (items == 1 or not at))
-            require(fits and not boundaries[0], "the boundaries do not divide up their array")
+        # The decoders check the boundaries between the first and the last.
+        problem = "the boundaries do not divide up their array"
+        boundaries = arrays[_BOUNDARIES].view("<u4")
+        require(boundaries[0] == 0 and boundaries[-1] in (0, arrays[_PAYLOAD].size), problem)
+        if self.has_sums:
+            boundaries = arrays[_SUM_BOUNDARIES].view("<u8")
+            words = arrays[_WORDS].size // 4
+            is_placeholder = boundaries[-1] == 0 and words == 1  # some writers give an empty array one item
+            require(boundaries[0] == 0 and (boundaries[-1] == words or is_placeholder), problem)
 
     def check_sums(
         self,
@@ -143,30 +161,34 @@ class Standard(Codec):
         values: DeviceMatrix,
     ) -> None:
         actual = kernels.encode_sums(values, encoding.valid)
-        first, stop = stored[0].first_stream, stored[-1].first_stream + stored[-1].stream_count
-        start, end = (int(on_host[4].view("<u8")[stream]) for stream in (first, stop))
+        first = stored[0].first_stream
+        stop = stored[-1].first_stream + stored[-1].stream_count
+        first_word, stop_word = on_host[_SUM_BOUNDARIES].view("<u8")[[first, stop]].tolist()
+        actual_boundaries = actual.boundaries
+        if first_word:  # the stored boundaries count from the start of the chunk
+            shifted = kernels.download(actual.boundaries).view("<u8") + np.uint64(first_word)
+            actual_boundaries = kernels.upload(shifted)
         words, boundaries, widths = stored[0].arrays
-        rebased = actual.boundaries
-        if start:
-            rebased = kernels.upload(kernels.download(rebased).view("<u8") + np.uint64(start))
-        found = (words[4 * start : 4 * end], boundaries[8 * first : 8 * (stop + 1)], widths[first:stop])
-        if kernels.same_bytes(list(zip(found, (actual.data, rebased, actual.tags), strict=True))):
+        pairs = [
+            (words[4 * first_word : 4 * stop_word], actual.data),
+            (boundaries[8 * first : 8 * (stop + 1)], actual_boundaries),
+            (widths[first:stop], actual.tags),
+        ]
+        if kernels.same_bytes(pairs):
             return
         # A writer may use more bits than it needs, so other bytes can still be the same sums.
         frames = range(stored[0].first, stored[-1].stop)
         expected = blocks_of(actual, encoding.fields, frames, BLOCK_FRAMES)
-        for tile in np.arange(encoding.fields)[:, None]:
-            if not kernels.same_bytes(
-                [(kernels.total_fields(stored, tile), kernels.total_fields(expected, tile))]
-            ):
-                raise DamagedStreamError(
-                    f"spatial sum {tile[0]} of frames {frames[0]}-{frames[-1]} is not the sum of the counts",
-                    frames[0],
-                )
+        for field in range(encoding.fields):
+            listed = np.array([field])
+            sums = (kernels.total_fields(stored, listed), kernels.total_fields(expected, listed))
+            if not kernels.same_bytes([sums]):
+                where = f"spatial sum {field} of frames {frames[0]}-{frames[-1]}"
+                raise DamagedStreamError(f"{where} is not the sum of the counts", frames[0])
 
 
 def join_boundaries(boundaries: Sequence[Bytes], kind: str) -> list[Bytes]:
-    """Each piece's boundaries start at 0. Joined, they go on from the piece before."""
+    """Shift the boundaries of consecutive pieces, which each start at 0, so that they follow on."""
     pieces = [boundaries[0].view(kind)]
     for piece in boundaries[1:]:
         pieces.append(piece.view(kind)[1:] + pieces[-1][-1])
@@ -182,26 +204,29 @@ CODECS = [STANDARD]
 
 @cache
 def frequencies() -> NDArray[np.int64]:
+    """Return the frequency of each symbol, as rows x symbols."""
     table = files(__package__).joinpath("rans_frequencies.txt").read_text()
     return np.loadtxt(table.splitlines(), np.int64)
 
 
 @cache
 def starts() -> NDArray[np.int64]:
+    """Return the first slot of each symbol, as rows x symbols."""
     return np.cumsum(frequencies(), axis=1) - frequencies()
 
 
 @cache
 def slot_symbols() -> NDArray[np.int64]:
+    """Return the symbol that owns each slot, as rows x slots."""
     return np.stack([np.repeat(np.arange(RANS_SYMBOLS), row) for row in frequencies()])
 
 
 @cache
 def lowest_means() -> NDArray[np.int64]:
-    """The mean from which each row applies, times 2^32.
+    """Return the mean from which each row applies, times 2^32.
 
-    The format's rule is row = round(63 ln(mean / 0.002) / ln 16000). Decimal arithmetic gives the
-    same thresholds on every machine, which a floating-point logarithm does not promise.
+    The format's rule is row = round(63 ln(mean / 0.002) / ln 16000). Decimal arithmetic gives the same
+    thresholds on every machine, which a floating-point logarithm does not promise.
     """
     with localcontext(prec=40):
         step = Decimal(16000).ln() / (RANS_ROWS - 1)
@@ -211,11 +236,11 @@ def lowest_means() -> NDArray[np.int64]:
 
 @cache
 def rans_tables() -> Bytes:
-    """As the kernels read them: `RansTables` in kernels/streams.h."""
+    """Return the bytes of `RansTables` (kernels/streams.h), which is how the kernels read the tables."""
     widths, firsts, symbols = frequencies(), starts(), slot_symbols()
     logarithms = np.searchsorted(1 << np.arange(12), widths)  # ceil(log2(frequency))
     ranges = widths | firsts << ENTRY_MIDDLE_SHIFT | logarithms << ENTRY_TOP_SHIFT
-    reciprocals = -(-(1 << 31 + logarithms) // widths)
+    reciprocals = -(-(1 << (31 + logarithms)) // widths)  # rounded up
     offsets = np.arange(RANS_SLOTS) - np.take_along_axis(firsts, symbols, axis=1)
     steps = (
         np.take_along_axis(widths, symbols, axis=1)
@@ -232,7 +257,7 @@ def rans_tables() -> Bytes:
 
 
 def tile_totals(images: NDArray[np.generic], tile: int) -> NDArray[np.int64]:
-    """Totals over square tiles of the last two axes; tiles at the edges are cut off."""
+    """Sum the last two axes over square tiles. Tiles at the edges may be smaller."""
     rows, columns = tile_grid(images.shape[-2:], tile)
     padded = np.zeros((*images.shape[:-2], rows * tile, columns * tile), images.dtype)
     padded[..., : images.shape[-2], : images.shape[-1]] = images

@@ -129,7 +129,7 @@ def test_damaged_sums_get_the_verdict_of_the_oracle(kernels):
     assert 30 < refused < 100
 
 
-def test_damage_is_named_by_its_run_and_block(kernels):
+def test_damage_is_named_by_its_stream_and_block(kernels):
     values, valid = dim_values(1030, 5 * 16), np.ones((5, 16), bool)
     streams, sums = (
         on_host(ORACLE, ragged) for ragged in ORACLE.encode_streams(matrix_of(ORACLE, values), valid)[0]
@@ -221,7 +221,7 @@ def test_reductions_are_exact_at_the_largest_values(kernels, lanes):
 
 
 @pytest.mark.parametrize("size", [1, 15, 16, 4099])
-def test_the_diff_sees_one_bit_anywhere(kernels, size):
+def test_comparing_sees_one_bit_anywhere(kernels, size):
     left = np.arange(size, dtype=np.uint8)
     with kernels.working():
         assert kernels.same_bytes([(kernels.upload(left), kernels.upload(left.copy()))])

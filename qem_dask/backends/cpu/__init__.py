@@ -1,4 +1,4 @@
-"""The CPU: AVX2 and AVX-512 where the processor has them, portable C elsewhere."""
+"""The CPU backend: AVX2 and AVX-512 where the processor has them, and portable C elsewhere."""
 
 from typing import TYPE_CHECKING
 

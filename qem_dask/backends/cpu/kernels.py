@@ -1,4 +1,4 @@
-"""The kernels as calls into kernels/cpu. A buffer is a NumPy array of bytes."""
+"""The CPU's kernels, as calls of the C code in kernels/cpu. A buffer is a NumPy array of bytes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -48,7 +48,8 @@ class CpuKernels(Kernels):
     batch_counts = 512 * 192 * 192
 
     def __init__(self, name: str) -> None:
-        self.name, self._vectors = name, _native.best_vectors() if name == "cpu" else 0
+        self.name = name
+        self._vectors = _native.best_vectors() if name == "cpu" else 0  # 0 is the portable code
         self._pool = BufferPool(aligned_bytes, min(usable_cores() * 128 * MIB, available_memory() // 4))
 
     def host_buffer(self, size: int) -> Bytes:
@@ -114,10 +115,12 @@ class CpuKernels(Kernels):
         into: DeviceMatrix,
         places: Indices | None = None,
     ) -> None:
-        part = as_array(matrix) if rows is None else as_array(matrix)[rows]
-        as_array(into)[... if places is None else as_slice(places)] = (
-            part if columns is None else part.take(columns, axis=1)
-        )
+        part = as_array(matrix)
+        if rows is not None:
+            part = part[rows]
+        if columns is not None:
+            part = part.take(columns, axis=1)
+        as_array(into)[... if places is None else as_slice(places)] = part
 
     def same_bytes(self, pairs: Sequence[tuple[Bytes, Bytes]]) -> bool:
         return all(
@@ -126,23 +129,32 @@ class CpuKernels(Kernels):
         )
 
     def encode_streams(self, values: DeviceMatrix, valid: Mask | None) -> tuple[list[RaggedArray], HostArray]:
-        blocks, lanes, parts = _blocks_of(values), values.columns, []
+        blocks = _blocks_of(values)
+        lanes = values.columns
+        parts = []
         maxima = np.empty((len(blocks), lanes), np.uint16)
         for block, highest in zip(blocks, maxima, strict=True):
             room = self.host_buffer(block.nbytes)
-            boundaries, models = np.empty(lanes + 1, np.uint32), np.empty(lanes, np.uint8)
+            boundaries = np.empty(lanes + 1, np.uint32)
+            models = np.empty(lanes, np.uint8)
             _native.encode_streams(
                 rans_tables(), block, len(block), lanes, room, boundaries, models, highest, self._vectors
             )
             parts.append(RaggedArray(room[: boundaries[-1]], boundaries.view(np.uint8), models))
-        return [_joined(parts, "<u4"), *([] if valid is None else [self.encode_sums(values, valid)])], maxima
+        streams = _joined(parts, "<u4")
+        if valid is None:
+            return [streams], maxima
+        return [streams, self.encode_sums(values, valid)], maxima
 
     def encode_sums(self, values: DeviceMatrix, valid: Mask) -> RaggedArray:
-        (rows, columns), fields = valid.shape, field_count(valid.shape)
-        usable, parts = valid * np.uint16(0xFFFF), []
+        rows, columns = valid.shape
+        fields = field_count(valid.shape)
+        usable = valid * np.uint16(0xFFFF)
+        parts = []
         for block in _blocks_of(values):
             words = np.empty(len(block) * fields, np.uint32)
-            boundaries, widths = np.empty(fields + 1, np.uint64), np.empty(fields, np.uint8)
+            boundaries = np.empty(fields + 1, np.uint64)
+            widths = np.empty(fields, np.uint8)
             _native.encode_sums(
                 block, usable, len(block), rows, columns, words, boundaries, widths, self._vectors
             )
@@ -152,20 +164,20 @@ class CpuKernels(Kernels):
         return _joined(parts, "<u8")
 
     def measure_lanes(self, values: DeviceMatrix) -> LaneStatistics:
-        choices, centres, maxima = (
-            np.empty(values.columns, kind) for kind in (np.uint8, np.uint16, np.uint16)
-        )
+        data, frames, lanes, _ = values
+        choices = np.empty(lanes, np.uint8)
+        centres = np.empty(lanes, np.uint16)
+        maxima = np.empty(lanes, np.uint16)
         histograms = np.zeros((COMPACT_TABLES, TOKENS), np.uint32)
-        _native.measure_lanes(
-            values.data, values.rows, values.columns, choices, centres, maxima, histograms, self._vectors
-        )
+        _native.measure_lanes(data, frames, lanes, choices, centres, maxima, histograms, self._vectors)
         return LaneStatistics(choices, centres.view(np.uint8), histograms, maxima)
 
     def encode_compact(
         self, values: DeviceMatrix, statistics: LaneStatistics, tables: HostArray
     ) -> tuple[Bytes, HostArray]:
         data, frames, lanes, _ = values
-        room, lengths = self.host_buffer(lanes * COMPACT.stream_bound(frames)), np.empty(lanes, np.uint32)
+        room = self.host_buffer(lanes * COMPACT.stream_bound(frames))
+        lengths = np.empty(lanes, np.uint32)
         _native.encode_compact(
             tables, data, frames, lanes, statistics.choices, statistics.centres, room, lengths, self._vectors
         )
@@ -178,7 +190,8 @@ class CpuKernels(Kernels):
         self._decode(_native.decode_compact, blocks, lanes, values)
 
     def total_fields(self, blocks: Sequence[Block], fields: Indices) -> Bytes:
-        totals, wanted = np.zeros(sum(block.frames for block in blocks), np.int64), fields.astype(np.uint32)
+        totals = np.zeros(sum(block.frames for block in blocks), np.int64)
+        wanted = fields.astype(np.uint32)
         for block, rows in _rows_of(blocks, totals):
             words, boundaries, widths = block_streams(block, 8)
             damaged = _native.add_sums(words, boundaries, widths, block.frames, wanted, rows, self._vectors)
@@ -205,30 +218,41 @@ class CpuKernels(Kernels):
         lanes: Indices | None,
         values: DeviceMatrix,
     ) -> None:
-        wanted = (
-            np.arange(blocks[0].stream_count, dtype=np.uint32) if lanes is None else lanes.astype(np.uint32)
-        )
+        if lanes is None:
+            wanted = np.arange(blocks[0].stream_count, dtype=np.uint32)
+        else:
+            wanted = lanes.astype(np.uint32)
         for block, rows in _rows_of(blocks, as_array(values)):
             table = rans_tables() if block.table is None else block.table
-            if (
-                damaged := decode(table, *block_streams(block, 4), block.frames, wanted, rows, self._vectors)
-            ) is not None:
+            damaged = decode(table, *block_streams(block, 4), block.frames, wanted, rows, self._vectors)
+            if damaged is not None:
                 raise block.damage("stream", damaged)
 
 
+def unpack_on_host(kernels: Kernels, packed: PackedFrames, counts: DeviceMatrix) -> None:
+    """Do a GPU's `unpack` on the CPU, and upload the result. No detector writes blocks that need this."""
+    host = CpuKernels("cpu")
+    dense = host.new_matrix(packed.rows.size, counts.columns, counts.itemsize)
+    host.unpack(packed._replace(rows=np.arange(dense.rows)), dense)
+    kernels.take(dense._replace(data=kernels.upload(dense.data)), None, None, counts, packed.rows)
+
+
 def as_array(matrix: DeviceMatrix) -> HostArray:
+    """View a matrix in host memory as a NumPy array of unsigned numbers."""
     array: HostArray = matrix.data.view(f"u{matrix.itemsize}").reshape(matrix.rows, matrix.columns)
     return array
 
 
 def block_streams(block: Block, boundary_bytes: int) -> RaggedArray:
-    """The chunk's data, with the boundaries and tags of this block alone."""
-    first, stop = block.first_stream, block.first_stream + block.stream_count
+    """Return the chunk's data, with the boundaries and tags of this block alone."""
+    first = block.first_stream
+    stop = first + block.stream_count
     boundaries = block.arrays.boundaries[first * boundary_bytes : (stop + 1) * boundary_bytes]
     return RaggedArray(block.arrays.data, boundaries, block.arrays.tags[first:stop])
 
 
 def _as_words(data: Bytes) -> HostArray:
+    """View bytes as uint64 if their size allows, since NumPy compares those faster."""
     return data if data.size % 8 else data.view(np.uint64)
 
 
@@ -237,6 +261,7 @@ def _blocks_of(values: DeviceMatrix) -> list[HostArray]:
 
 
 def _rows_of(blocks: Sequence[Block], output: HostArray) -> Iterator[tuple[Block, HostArray]]:
+    """Pair each block with its rows of `output`."""
     row = 0
     for block in blocks:
         yield block, output[row : row + block.frames]
@@ -244,6 +269,7 @@ def _rows_of(blocks: Sequence[Block], output: HostArray) -> Iterator[tuple[Block
 
 
 def _joined(parts: Sequence[RaggedArray], boundary: str) -> RaggedArray:
+    """Concatenate ragged arrays whose boundaries have the type `boundary`."""
     if len(parts) == 1:
         return parts[0]
     data, boundaries, tags = zip(*parts, strict=True)

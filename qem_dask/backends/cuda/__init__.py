@@ -1,4 +1,4 @@
-"""NVIDIA GPUs, through CuPy, which only the other modules here import."""
+"""The backend for NVIDIA GPUs. It uses CuPy, which is imported only when such a GPU is present."""
 
 import ctypes
 import os
@@ -24,6 +24,7 @@ _INCLUDE = re.compile(r'^#include "(\.\./)?(.+)"$', re.MULTILINE)
 
 
 def _find(asked: str) -> range:
+    """List the indices of the GPUs that this process may use."""
     has_driver = Path("/dev/nvidiactl").exists() or shutil.which("nvidia-smi")
     if not has_driver or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return range(0)
@@ -36,7 +37,7 @@ def _find(asked: str) -> range:
 
 
 def _wake() -> None:
-    """CuPy finds the first GPU's context made, which takes half a second."""
+    """Create the first GPU's context, which takes half a second, so that CuPy finds it ready."""
     with suppress(OSError):
         if os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and find_spec("cupy"):
             driver = ctypes.CDLL(DRIVER)
@@ -58,7 +59,7 @@ KIND = Kind(("cuda",), 10, _find, _start, gives_arrays=True, wake=_wake, describ
 
 
 def cuda_source() -> str:
-    """Every .cu file, with its headers inlined: CuPy's cache does not notice changed includes."""
+    """Return every .cu file as one text, with headers inlined: CuPy's cache ignores changed includes."""
     root = files("qem_dask.kernels")
     seen: set[str] = set()
 

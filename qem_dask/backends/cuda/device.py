@@ -1,4 +1,4 @@
-"""One GPU: its streams and its memory."""
+"""One NVIDIA GPU as a `Device`: its CUDA streams and its memory."""
 
 import os
 import queue
@@ -28,7 +28,7 @@ _EXACT_BUFFERS = bool(os.environ.get("QEM_DASK_EXACT_GPU_BUFFERS"))
 
 @per_process
 def _pinned() -> BufferPool:
-    """All GPUs of a process share it."""
+    """Return the pool of pinned host memory, which all GPUs of a process share."""
     return BufferPool(transfer_buffer, idle_limit=min(5 * GIB // 2, available_memory() // 2))
 
 
@@ -38,7 +38,8 @@ class CudaDevice(Device):
     batch_counts = 4096 * 192 * 192
 
     def __init__(self, index: int) -> None:
-        self._index, self._pinned = index, _pinned()
+        self._index = index
+        self._pinned = _pinned()
         self._pool = cupy.cuda.MemoryPool()
         self._idle_queues: queue.LifoQueue[CudaQueue] = queue.LifoQueue()
         self._current = threading.local()
@@ -51,7 +52,7 @@ class CudaDevice(Device):
 
     @property
     def queue(self) -> CudaQueue:
-        """The one that this thread is `working` on."""
+        """The queue that this thread is `working` on."""
         current: CudaQueue = self._current.queue
         return current
 
@@ -117,7 +118,7 @@ class CudaDevice(Device):
         return uploaded
 
     def download_later(self, buffer: DeviceBytes) -> Bytes:
-        """The result is filled by the time that the queue next finishes."""
+        """Queue a copy to the host. The result is filled when the queue next finishes."""
         on_host = self.host_buffer(buffer.size)
         self.queue.copy(on_host, buffer)
         return on_host
@@ -130,14 +131,14 @@ class CudaDevice(Device):
     def launch(
         self, name: str, threads: int, *arguments: object, y: int = 1, block: int = 256, shared: int = 0
     ) -> None:
-        """Run at least `threads` x `y` threads."""
+        """Queue a kernel with at least `threads` x `y` threads, in thread blocks of `block`."""
         if threads and y:
-            self.queue.launch(
-                self._kernel(name).kernel.ptr, (-(-threads // block), y), block, shared, arguments
-            )
+            thread_blocks = (-(-threads // block), y)
+            self.queue.launch(self._kernel(name).kernel.ptr, thread_blocks, block, shared, arguments)
 
     @contextmanager
     def _chosen(self) -> Iterator[None]:
+        """Make this GPU the current one, and turn CuPy's errors into ours."""
         try:
             with cupy.cuda.Device(self._index):
                 yield

@@ -1,4 +1,4 @@
-"""What NVIDIA's driver says of itself and its GPUs, without CuPy, and so which CuPy to install."""
+"""Asking NVIDIA's driver about its GPUs without CuPy, to tell the user which CuPy to install."""
 
 import ctypes
 import sys
@@ -18,14 +18,16 @@ class _Gpu(NamedTuple):
 
 
 def describe_gpus() -> list[str]:
-    return [
-        f"{name}, with a driver for CUDA {major}.{minor}" + (", which is too old: update it" * (major < 12))
-        for name, _, (major, minor) in _gpus()
-    ]
+    """Describe each GPU and its driver in a line, for `doctor`."""
+    lines = []
+    for name, _, (major, minor) in _gpus():
+        remark = ", which is too old: update it" if major < 12 else ""
+        lines.append(f"{name}, with a driver for CUDA {major}.{minor}{remark}")
+    return lines
 
 
 def matching_extra() -> str:
-    """A CuPy that is installed stays, if it can run."""
+    """Return the pip extra whose CuPy suits the GPUs. An installed CuPy is kept if it can run."""
     gpus = _gpus()
     runs_13 = all(gpu.cuda[0] >= 13 and gpu.capability >= _OLDEST_UNDER_CUDA_13 for gpu in gpus)
     if runs_13 and not has_package("cupy-cuda12x") and (gpus or has_package("cupy-cuda13x")):
@@ -40,15 +42,17 @@ def _gpus() -> list[_Gpu]:
         return []
 
     def number(function: str, *arguments: int) -> int:
-        """0 if the call fails, as all do where there is no GPU."""
+        """Call a driver function that writes one int. Return 0 if it fails, as without a GPU."""
         result = ctypes.c_int(0)
         getattr(driver, function)(ctypes.byref(result), *arguments)
         return result.value
 
     driver.cuInit(0)
-    version, gpus = number("cuDriverGetVersion"), []
+    version = number("cuDriverGetVersion")
+    gpus = []
     for index in range(number("cuDeviceGetCount")):
-        device, name = number("cuDeviceGet", index), ctypes.create_string_buffer(256)
+        device = number("cuDeviceGet", index)
+        name = ctypes.create_string_buffer(256)
         driver.cuDeviceGetName(name, len(name), device)
         major = number("cuDeviceGetAttribute", _CAPABILITY_MAJOR, device)
         minor = number("cuDeviceGetAttribute", _CAPABILITY_MINOR, device)

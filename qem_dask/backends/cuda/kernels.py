@@ -1,4 +1,4 @@
-"""The kernels as launches of the kernels in kernels/cuda."""
+"""The kernels of an NVIDIA GPU, as launches of the CUDA code in kernels/cuda."""
 
 import struct
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from qem_dask.backends.cpu.kernels import CpuKernels
+from qem_dask.backends.cpu.kernels import unpack_on_host
 from qem_dask.backends.cuda.device import CudaDevice
 from qem_dask.backends.cuda.work_queue import DeviceBytes, Uint64
 from qem_dask.codecs.base import field_count, tile_grid
@@ -39,10 +39,10 @@ from qem_dask.util.memory import KIB, HostArray, Indices, Mask
 
 _SHARED_BYTES = 48 * KIB  # what every GPU gives a thread block without being asked
 _UNPACK_WARPS = 4
-_SLOT_SLACK = 64  # try_rans may stream this far past the raw length
+_SLOT_SLACK = 64  # try_rans may write this far past the raw length
 _BLOCK_RECORD = struct.Struct("<QQQII")  # StreamBlock and SumBlock
 
-# Finishes streams whose lengths the host had to learn first.
+# Packs streams together. Call it once the queue has finished: the host must know their total length.
 _Completion = Callable[[], RaggedArray]
 
 
@@ -54,14 +54,17 @@ class CudaKernels(CudaDevice, Kernels):
             self.copy([(self._tables, rans_tables())])
 
     def unpack(self, packed: PackedFrames, counts: DeviceMatrix) -> None:
-        count, frame_bytes = packed.rows.size, counts.columns * counts.itemsize
+        count = packed.rows.size
+        frame_bytes = counts.columns * counts.itemsize
         plane_room = -(-min(packed.block_bytes, frame_bytes) // 16) * 16
-        if plane_room > _SHARED_BYTES:
-            self._unpack_on_host(packed, counts)
+        if plane_room > _SHARED_BYTES:  # a block must fit shared memory
+            unpack_on_host(self, packed, counts)
             return
-        blocks = -(-(frame_bytes - frame_bytes % (8 * counts.itemsize)) // packed.block_bytes)
+        shuffled_bytes = frame_bytes - frame_bytes % (8 * counts.itemsize)
+        blocks = -(-shuffled_bytes // packed.block_bytes)
         columns = b"".join(column.tobytes() for column in (packed.starts, packed.sizes, packed.rows))
-        table, starts = self.upload(np.frombuffer(columns, np.int64)), self.empty(4 * count * blocks)
+        table = self.upload(np.frombuffer(columns, np.int64))
+        starts = self.empty(4 * count * blocks)
         layout = (count, frame_bytes, packed.block_bytes, counts.itemsize)
         job = (self.upload(packed.data), table, *layout, starts, counts.data, self._fault(packed.damage))
         self.launch("locate_blocks", count, *job, block=WARP)
@@ -130,18 +133,16 @@ class CudaKernels(CudaDevice, Kernels):
         job = (data, frames, lanes, choices, centres, maxima, histograms)
         self.launch("measure_lanes", lanes, *job, block=MEASURE_THREADS)
         highest = self.download_later(maxima).view(np.uint16)
-        return LaneStatistics(
-            choices,
-            centres,
-            self.download(histograms).view(np.uint32).reshape(COMPACT_TABLES, TOKENS),
-            highest,
-        )
+        counted = self.download(histograms).view(np.uint32).reshape(COMPACT_TABLES, TOKENS)
+        return LaneStatistics(choices, centres, counted, highest)
 
     def encode_compact(
         self, values: DeviceMatrix, statistics: LaneStatistics, tables: HostArray
     ) -> tuple[Buffer, HostArray]:
-        (data, frames, lanes, _), slot_bytes = values, COMPACT.stream_bound(values.rows)
-        slots, lengths = self.empty(lanes * slot_bytes), self.empty(4 * lanes)
+        data, frames, lanes, _ = values
+        slot_bytes = COMPACT.stream_bound(frames)
+        slots = self.empty(lanes * slot_bytes)
+        lengths = self.empty(4 * lanes)
         job = (data, frames, lanes, statistics.choices, statistics.centres, slots, slot_bytes, lengths)
         self.launch("encode_compact", lanes, self.upload(tables), *job, block=64)
         gather = self._start_gathering(slots, lengths, statistics.choices)
@@ -159,7 +160,8 @@ class CudaKernels(CudaDevice, Kernels):
 
     def total_fields(self, blocks: Sequence[Block], fields: Indices) -> Buffer:
         table, first_rows, frames = self._place(blocks, boundary_bytes=8, data_unit=4)
-        totals, wanted = self.empty(8 * frames), self.upload(fields.astype(np.uint32))
+        totals = self.empty(8 * frames)
+        wanted = self.upload(fields.astype(np.uint32))
         job = (table, first_rows, wanted, fields.size, totals, self._block_fault(blocks, "spatial sum"))
         self.launch("total_fields", BLOCK_FRAMES, *job, y=len(blocks))
         return totals
@@ -175,6 +177,7 @@ class CudaKernels(CudaDevice, Kernels):
         self.launch("total_lanes", lanes, data, frames, lanes, totals, y=-(-frames // FRAMES_PER_THREAD))
 
     def _upload_optional(self, array: HostArray | None) -> DeviceBytes | Uint64:
+        """Upload an array, or give the null pointer for None."""
         return Uint64(0) if array is None else self.upload(array)
 
     def _decode(
@@ -191,9 +194,11 @@ class CudaKernels(CudaDevice, Kernels):
         self.launch(kernel, values.columns, *tables, *job, y=len(blocks), block=128)
 
     def _start_streams(self, values: DeviceMatrix) -> tuple[_Completion, HostArray]:
+        """Queue the encoding of standard streams. Also return where their maxima will be."""
         data, frames, lanes, _ = values
         blocks = -(-frames // BLOCK_FRAMES)
-        streams, slot_bytes = blocks * lanes, 2 * min(frames, BLOCK_FRAMES) + _SLOT_SLACK
+        streams = blocks * lanes
+        slot_bytes = 2 * min(frames, BLOCK_FRAMES) + _SLOT_SLACK
         slots, lengths, models, maxima = (self.empty(streams * size) for size in (slot_bytes, 4, 1, 2))
         job = (self._tables, data, frames, lanes, slots, slot_bytes, lengths, models, maxima)
         self.launch("encode_streams", lanes, *job, y=blocks, block=128)
@@ -201,7 +206,9 @@ class CudaKernels(CudaDevice, Kernels):
         return complete, self.download_later(maxima).view(np.uint16).reshape(blocks, lanes)
 
     def _start_gathering(self, slots: DeviceBytes, lengths: DeviceBytes, tags: DeviceBytes) -> _Completion:
-        streams, (boundaries, total) = tags.size, self._accumulate(lengths, 4)
+        """Queue the prefix sum of the lengths of streams that lie at the ends of slots."""
+        streams = tags.size
+        boundaries, total = self._accumulate(lengths, 4)
 
         def complete() -> RaggedArray:
             payload = self.empty(total[0])
@@ -212,8 +219,11 @@ class CudaKernels(CudaDevice, Kernels):
         return complete
 
     def _start_sums(self, values: DeviceMatrix, valid: Mask) -> _Completion:
-        frames, fields = values.rows, field_count(valid.shape)
-        streams, (down, across) = -(-frames // BLOCK_FRAMES) * fields, tile_grid(valid.shape, LARGE_TILE)
+        """Queue the summing of tiles, and the measuring of their packed lengths."""
+        frames = values.rows
+        fields = field_count(valid.shape)
+        streams = -(-frames // BLOCK_FRAMES) * fields
+        down, across = tile_grid(valid.shape, LARGE_TILE)
         sums, widths, lengths = (self.empty(streams * size) for size in (4 * BLOCK_FRAMES, 1, 4))
         job = (values.data, self.upload(valid), frames, *valid.shape, sums)
         self.launch("sum_tiles", frames * down * across * WARP, *job)
@@ -228,8 +238,12 @@ class CudaKernels(CudaDevice, Kernels):
         return complete
 
     def _accumulate(self, lengths: DeviceBytes, boundary_bytes: int) -> tuple[DeviceBytes, list[int]]:
-        """The boundaries of uint32 lengths, and a list that gets their last when the queue finishes."""
-        boundaries, total = self.empty((lengths.size // 4 + 1) * boundary_bytes), list[int]()
+        """Queue a prefix sum of uint32 lengths.
+
+        Returns the boundaries, and a list that receives their total when the queue finishes.
+        """
+        boundaries = self.empty((lengths.size // 4 + 1) * boundary_bytes)
+        total: list[int] = []
         job = (lengths, lengths.size // 4, boundaries, self.queue.word(total.append))
         self.launch(f"accumulate_u{8 * boundary_bytes}", PREFIX_SUM_THREADS, *job, block=PREFIX_SUM_THREADS)
         return boundaries, total
@@ -237,7 +251,7 @@ class CudaKernels(CudaDevice, Kernels):
     def _place(
         self, blocks: Sequence[Block], boundary_bytes: int, data_unit: int
     ) -> tuple[DeviceBytes, DeviceBytes, int]:
-        """The blocks' records, the first output row of each, and the rows in all."""
+        """Upload the blocks' records and each block's first output row. Also count all the rows."""
         for block in blocks:
             if not block.record:
                 data, boundaries, tags = block.arrays
@@ -248,6 +262,8 @@ class CudaKernels(CudaDevice, Kernels):
         return self.upload(table), self.upload(np.array(rows, np.uint64)), rows[-1]
 
     def _fault(self, error: Callable[[int], Exception]) -> Uint64:
+        """Return a word in which a kernel can report an item, for which `error` is then raised."""
+
         def fail(item: int) -> None:
             raise error(item)
 
@@ -255,11 +271,5 @@ class CudaKernels(CudaDevice, Kernels):
         return self.queue.word(fail)
 
     def _block_fault(self, blocks: Sequence[Block], kind: str) -> Uint64:
+        """Return a `_fault` word whose item is a block (upper half) and a stream (lower)."""
         return self._fault(lambda item: blocks[item >> 32].damage(kind, item % 2**32))
-
-    def _unpack_on_host(self, packed: PackedFrames, counts: DeviceMatrix) -> None:
-        """For blocks too large for shared memory, which no detector writes."""
-        host = CpuKernels("cpu")
-        dense = host.new_matrix(packed.rows.size, counts.columns, counts.itemsize)
-        host.unpack(packed._replace(rows=np.arange(dense.rows)), dense)
-        self.take(dense._replace(data=self.upload(dense.data)), None, None, counts, packed.rows)

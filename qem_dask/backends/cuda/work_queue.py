@@ -1,8 +1,8 @@
-"""A CUDA stream that takes work without letting go of the GIL.
+"""A CUDA stream that takes work without releasing the GIL.
 
-CuPy releases the GIL for every launch and copy. Each takes microseconds, but with a dozen threads
-waiting, getting the GIL back takes a hundred, and that, not the GPU, then sets the pace. So these
-calls go straight to the driver, and only waiting releases the GIL.
+CuPy releases the GIL for every launch and copy. Each takes microseconds, but with a dozen threads waiting,
+getting the GIL back takes a hundred, and the GIL then sets the pace instead of the GPU. So launches and
+copies go straight to the driver, and only waiting releases the GIL.
 """
 
 import ctypes
@@ -43,7 +43,7 @@ class Uint64(int):
 
 
 class DeviceBytes:
-    """A stretch of GPU memory. Slicing a CuPy array would take many times as long."""
+    """A range of GPU memory. Slicing a CuPy array would take many times as long."""
 
     __slots__ = ("_owner", "ptr", "size")
 
@@ -69,14 +69,15 @@ def _check(status: int) -> None:
 
 
 class CudaQueue:
-    """For one thread at a time."""
+    """A CUDA stream, with the words in which its kernels report back. One thread uses it at a time."""
 
     def __init__(self) -> None:
         self.stream = cupy.cuda.Stream(non_blocking=True)
         self._context = cupy.cuda.driver.ctxGetCurrent()
         # A blocking event sleeps where a stream's own wait would spin, and the cores have work.
         self._finished = cupy.cuda.Event(block=True, disable_timing=True)
-        self._staging, self._staged = pinned_bytes(_STAGING_BYTES), 0
+        self._staging = pinned_bytes(_STAGING_BYTES)
+        self._staged = 0
         # Kernels write faults and totals straight to these words, which saves a copy for each.
         self._words = pinned_bytes(8 * _WORDS).view(np.uint64)
         self._first_word = address(self._words)
@@ -88,8 +89,9 @@ class CudaQueue:
         _check(_driver.cuCtxSetCurrent(self._context))
 
     def launch(
-        self, kernel: Any, launch_shape: tuple[int, int], block: int, shared: int, arguments: tuple[Any, ...]
+        self, kernel: Any, thread_blocks: tuple[int, int], block: int, shared: int, arguments: tuple[Any, ...]
     ) -> None:
+        """Queue a kernel. Each argument is an int, a Uint64 or DeviceBytes."""
         layout = "".join("I" if type(item) is int else "Q" for item in arguments)
         values = (item if isinstance(item, int) else item.ptr for item in arguments)
         packed = ctypes.create_string_buffer(struct.pack(layout, *values))
@@ -99,12 +101,12 @@ class CudaQueue:
         )
         _check(
             _driver.cuLaunchKernel(
-                kernel, *launch_shape, 1, block, 1, 1, shared, self.stream.ptr, None, extra
+                kernel, *thread_blocks, 1, block, 1, 1, shared, self.stream.ptr, None, extra
             )
         )
 
     def copy(self, target: HostArray | DeviceBytes, source: HostArray | DeviceBytes) -> None:
-        """Between contiguous arrays, each on the host or the device."""
+        """Queue a copy between contiguous arrays, each on the host or on the device."""
         size = source.nbytes
         if target.nbytes != size:
             raise ValueError(f"cannot copy {size} bytes into {target.nbytes}")
@@ -120,23 +122,30 @@ class CudaQueue:
         job = (address(target), address(source), size)
         if all(map(_is_pinned, on_host)):
             _check(_driver.cuMemcpyAsync(*job, self.stream.ptr))
-        else:  # this one blocks, so the GIL should go
+        else:  # a copy of pageable memory blocks, so let CuPy release the GIL
             cupy.cuda.runtime.memcpyAsync(*job, cupy.cuda.runtime.memcpyDefault, self.stream.ptr)
 
     def word(self, listener: Callable[[int], None]) -> Uint64:
-        """A word for a kernel to write. If one does, `finish` hands the value to `listener`."""
+        """Return the address of a word for a kernel to write. `finish` passes its value to `listener`.
+
+        The listener is not called if no kernel writes the word.
+        """
         slot = len(self._listeners)
         self._words[slot] = _NO_FAULT
         self._listeners.append(listener)
         return Uint64(self._first_word + 8 * slot)
 
     def make_room(self) -> None:
-        """Call between steps: a word that has been handed out must not be recycled before its launch."""
+        """Finish the queued work if few words are left.
+
+        Call this between steps only: a word that has been handed out must not be recycled before its
+        launch.
+        """
         if len(self._listeners) > _WORDS // 2:
             self.finish()
 
     def finish(self) -> None:
-        """Wait for the work so far, and tell the listeners in order."""
+        """Wait for the queued work, then call the listeners in order."""
         listeners, self._listeners = self._listeners, []
         self._wait()
         for listener, value in zip(listeners, self._words[: len(listeners)].tolist(), strict=True):
@@ -144,6 +153,7 @@ class CudaQueue:
                 listener(value)
 
     def abandon(self) -> None:
+        """Wait for the queued work, and call no listener."""
         self._listeners = []
         self._wait()
 
@@ -155,6 +165,7 @@ class CudaQueue:
         self._staged = 0
 
     def _stage(self, array: HostArray) -> Bytes:
+        """Copy a small array to pinned memory, from which the GPU can fetch it asynchronously."""
         if self._staged + array.nbytes > _STAGING_BYTES:
             self._wait()
         staged = self._staging[self._staged : self._staged + array.nbytes]
@@ -168,13 +179,16 @@ def _is_pinned(array: HostArray) -> bool:
 
 
 def pinned_bytes(size: int) -> Bytes:
-    """The driver's own kind, whose addresses are good in a kernel too."""
+    """Allocate pinned host memory from the driver. Kernels can use its addresses too."""
     memory = cupy.cuda.PinnedMemory(size, runtime.hostAllocPortable)
     return np.frombuffer(cupy.cuda.PinnedMemoryPointer(memory, 0), np.uint8, size)
 
 
 def transfer_buffer(size: int) -> Bytes:
-    """For copies only. The driver pins small pages in one thread; huge ones are ready many times sooner."""
+    """Allocate pinned host memory for copies only.
+
+    The driver pins small pages in one thread. Huge pages are ready many times sooner.
+    """
     if sys.platform == "linux" and size >= _HUGE_PAGE_BYTES:
         with suppress(OSError, runtime.CUDARuntimeError):
             return _registered_huge_pages(size)
@@ -187,13 +201,15 @@ def _registered_huge_pages(size: int) -> Bytes:
     # After a fork, copy-on-write could move this process off the pages that the GPU uses.
     mapping.madvise(_WIPE_ON_FORK)
     buffer = np.frombuffer(mapping, np.uint8)
-    buffer[:: mmap.PAGESIZE] = 0  # here threads fault side by side; inside the driver they would queue
+    buffer[:: mmap.PAGESIZE] = (
+        0  # here threads take the page faults in parallel; inside the driver they would queue
+    )
     runtime.hostRegister(buffer.ctypes.data, size, _REGISTER_PORTABLE)
     weakref.finalize(buffer, _unregister, buffer.ctypes.data, mapping).atexit = False
     return buffer
 
 
 def _unregister(address: int, mapping: mmap.mmap) -> None:
-    """It takes the mapping to keep it alive until the driver has let go."""
+    """Unpin a buffer. The `mapping` argument keeps the memory alive until the driver has let go."""
     with suppress(runtime.CUDARuntimeError):  # in a forked child, or after the GPU failed
         runtime.hostUnregister(address)

@@ -1,4 +1,4 @@
-"""GPUs under Metal, Vulkan or Direct3D 12, through wgpu, which only the other modules here import."""
+"""The backend for GPUs under Metal, Vulkan or Direct3D 12. It uses wgpu, which is imported only if needed."""
 
 import os
 import sys
@@ -18,6 +18,7 @@ _NVIDIA = 0x10DE
 
 
 def _find(asked: str) -> list[Any]:
+    """List the adapter to use, if there is one."""
     # Asking wgpu takes most of a second, which `auto` spends only where there may be a GPU.
     if asked == "auto" and not (find_spec("wgpu") and _may_have_a_gpu()):
         return []
@@ -26,9 +27,11 @@ def _find(asked: str) -> list[Any]:
     from qem_dask.backends.webgpu.adapter import best_adapter
 
     adapter = best_adapter()
-    if not adapter and asked != "auto" and sys.platform == "linux":
+    if asked == "auto":
+        return [adapter] if adapter and _suits_auto(adapter.info) else []
+    if not adapter and sys.platform == "linux":
         raise WorkerError("no GPU with a Vulkan driver was found")
-    return [adapter] if adapter and (asked != "auto" or _suits_auto(adapter.info)) else []
+    return [adapter] if adapter else []
 
 
 def _may_have_a_gpu() -> bool:
@@ -36,6 +39,7 @@ def _may_have_a_gpu() -> bool:
 
 
 def _suits_auto(info: Any) -> bool:
+    """Return True for a hardware GPU that this process is sure to be allowed to use."""
     # WebGPU cannot tell which of a host's NVIDIA GPUs a job was given, if any.
     is_withheld = info["vendor_id"] == _NVIDIA and "CUDA_VISIBLE_DEVICES" in os.environ
     return info["adapter_type"] in ("DiscreteGPU", "IntegratedGPU") and not is_withheld
@@ -48,9 +52,10 @@ def _start(adapter: Any) -> "Kernels":
 
 
 def _describe() -> list[str]:
-    if not (found := find_spec("wgpu") and _find("webgpu")):
+    adapters = _find("webgpu") if find_spec("wgpu") else []
+    if not adapters:
         return []
-    info = found[0].info
+    info = adapters[0].info
     remark = "" if _suits_auto(info) else "; used only with --backend webgpu"
     return [f"{info['device']}, through {info['backend_type']}{remark}"]
 

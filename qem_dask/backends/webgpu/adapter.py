@@ -14,6 +14,7 @@ _FIRST_PROCESS = os.getpid()
 
 @per_process
 def best_adapter() -> wgpu.GPUAdapter | None:
+    """Return the fastest adapter that is not OpenGL's, or None."""
     if os.getpid() != _FIRST_PROCESS:  # the driver would wait for threads that a fork leaves behind
         raise WorkerError("a forked process cannot use the GPU that its parent has started")
     if "XDG_RUNTIME_DIR" not in os.environ:  # Mesa would complain as it looks for a display's GPU

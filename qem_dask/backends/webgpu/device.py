@@ -1,4 +1,4 @@
-"""One adapter as a `Device`: memory at any byte, on top of WebGPU's whole words."""
+"""One WebGPU adapter as a `Device`. Its buffers can be sliced at any byte, though WebGPU moves whole words."""
 
 import queue
 import threading
@@ -38,7 +38,7 @@ class WebGpuDevice(Device):
 
     @property
     def queue(self) -> WebGpuQueue:
-        """The one that this thread is `working` on."""
+        """The queue that this thread is `working` on."""
         current: WebGpuQueue = self._current.queue
         return current
 
@@ -88,19 +88,19 @@ class WebGpuDevice(Device):
         return self.queue.empty(size)
 
     def upload(self, array: HostArray) -> BufferSlice:
-        data, uploaded = _bytes_of(array), self.empty(array.nbytes)
+        data = _bytes_of(array)
+        uploaded = self.empty(array.nbytes)
         whole = data.size - data.size % 4
         self.queue.write(uploaded, data[:whole])
         if whole < data.size:
-            self.queue.write(
-                uploaded[whole:], np.frombuffer(data[whole:].tobytes().ljust(4, b"\0"), np.uint8)
-            )
+            last_word = np.frombuffer(data[whole:].tobytes().ljust(4, b"\0"), np.uint8)
+            self.queue.write(uploaded[whole:], last_word)
         return uploaded
 
-    def download_later(self, buffer_slice: BufferSlice) -> Bytes:
-        """The result is filled by the time that the queue next finishes."""
-        on_host = self.host_buffer(buffer_slice.size)
-        self.queue.read(on_host, buffer_slice)
+    def download_later(self, part: BufferSlice) -> Bytes:
+        """Queue a copy to the host. The result is filled when the queue next finishes."""
+        on_host = self.host_buffer(part.size)
+        self.queue.read(on_host, part)
         return on_host
 
     def copy(self, pairs: Sequence[tuple[Any, Any]]) -> None:
@@ -110,10 +110,10 @@ class WebGpuDevice(Device):
                 source = _bytes_of(source)
             if target.size != source.size:
                 raise ValueError(f"cannot copy {source.size} bytes into {target.size}")
-            if isinstance(target, BufferSlice):
-                moves.append(
-                    (target, source) if isinstance(source, BufferSlice) else self._write(target, source)
-                )
+            if isinstance(target, BufferSlice) and isinstance(source, BufferSlice):
+                moves.append((target, source))
+            elif isinstance(target, BufferSlice):
+                moves.append(self._write(target, source))
             elif isinstance(source, BufferSlice):
                 self.queue.read(target, source)
             else:
@@ -134,11 +134,13 @@ class WebGpuDevice(Device):
         columns: Indices | None = None,
         places: Indices | None = None,
     ) -> None:
-        """Like `Kernels.take`, for `count` rows. Without `columns`, longer rows are cut short."""
+        """Do `Kernels.take` for `count` rows. Without `columns`, longer rows are cut short."""
         row_bytes = into.columns * into.itemsize
         row_words = -(-row_bytes // 4) + bool((row_bytes | into.data.start) % 4)
         self.queue.launch(
-            *("take", count * row_words, 4),
+            "take",
+            threads=count * row_words,
+            counts_each=4,
             matrix=matrix.data,
             into=into.data,
             rows=as_words(rows),
@@ -151,14 +153,17 @@ class WebGpuDevice(Device):
         )
 
     def _write(self, target: BufferSlice, source: Bytes) -> tuple[BufferSlice, BufferSlice]:
-        """As far as whole words go. Returns the rest of the target, and what to move there."""
+        """Write as many whole words as possible. Return the (target, source) move for the rest."""
         whole = 0 if target.start % 4 else source.size - source.size % 4
         self.queue.write(target, source[:whole])
         return target[whole:], self.upload(source[whole:])
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
-        """A device that has failed is never used again: wgpu ends the process if it is."""
+        """Turn wgpu's errors into ours, and refuse a device that has failed before.
+
+        wgpu ends the process if a failed device is used again.
+        """
         if not self._failure:
             try:
                 yield
@@ -171,12 +176,13 @@ class WebGpuDevice(Device):
 
 
 def _cause(error: Exception) -> str:
-    """A compiler's first complaint, or else the last of the causes that wgpu lists."""
+    """Pick the line that explains an error: a compiler's first complaint, or else wgpu's last cause."""
     lines = str(error).strip().split("\n")
     return next((line for line in lines if "error:" in line), lines[-1]).strip(" .") or type(error).__name__
 
 
 def as_words(numbers: HostArray | None) -> HostArray | None:
+    """Cast an optional array to uint32, the only integer size that shaders have."""
     return None if numbers is None else numbers.astype(np.uint32)
 
 

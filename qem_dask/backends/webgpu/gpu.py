@@ -1,4 +1,4 @@
-"""One WebGPU device: its limits, its buffers, and what is compiled for it."""
+"""One WebGPU device: its limits, its buffers, and the pipelines that are compiled for it."""
 
 import itertools
 import time
@@ -24,12 +24,14 @@ _SHORTAGE_SECONDS = 60
 
 
 class Memory:
-    """A buffer of the device. It is freed with this object."""
+    """A buffer of the device, which is freed with this object."""
 
     _serials = itertools.count()
 
     def __init__(self, buffer: wgpu.GPUBuffer, page_bytes: int) -> None:
-        self.buffer, self.size, self.serial = buffer, buffer.size, next(self._serials)
+        self.buffer = buffer
+        self.size = buffer.size
+        self.serial = next(self._serials)
         self.fits_a_binding = self.size <= page_bytes
 
 
@@ -46,8 +48,9 @@ class BufferSlice:
         return BufferSlice(self.memory, self.start + start, max(stop - start, 0), self.lease)
 
     def bound_range(self) -> "BoundRange":
-        """What to bind for it: if possible the whole buffer, which serves other buffer_slices too."""
-        memory, stop = self.memory, self.start + max(self.size, 1)
+        """Return the range to bind: if possible the whole buffer, which other slices can share."""
+        memory = self.memory
+        stop = self.start + max(self.size, 1)
         if memory.fits_a_binding:
             return BoundRange(memory, 0, memory.size)
         stop = min(stop + -stop % 4, memory.size)
@@ -55,6 +58,8 @@ class BufferSlice:
 
 
 class BoundRange(NamedTuple):
+    """The bytes of a buffer that a shader is bound to. They may take several bindings."""
+
     memory: Memory
     start: int
     stop: int
@@ -70,8 +75,12 @@ class Pipeline(NamedTuple):
 
 
 class Gpu:
+    """A wgpu device, with its limits, its allocations, and caches of its pipelines and bind groups."""
+
     def __init__(self, device: wgpu.GPUDevice) -> None:
-        self.device, self.name, limits = device, device.adapter.info["device"], device.limits
+        self.device = device
+        self.name = device.adapter.info["device"]
+        limits = device.limits
         self.largest_buffer = min(limits["max-buffer-size"], _ADDRESSABLE) // 4 * 4
         page_bytes = min(limits["max-storage-buffer-binding-size"], self.largest_buffer)
         self.page_bytes = page_bytes - page_bytes % _BINDING_ALIGNMENT
@@ -80,9 +89,11 @@ class Gpu:
         self._pipelines: dict[tuple[object, ...], Pipeline] = {}
         self._bind_groups: dict[tuple[object, ...], wgpu.GPUBindGroup] = {}
         self._sizes: dict[int, tuple[int, bool]] = {}  # of each buffer, and whether it is persistent
-        self._capacity, self._short_until = 0, 0.0
+        self._capacity = 0
+        self._short_until = 0.0
 
     def allocate(self, size: int, usage: int = STORAGE, *, persistent: bool = False) -> Memory:
+        """Create a buffer. A `persistent` one is not scratch memory, and threads may share it."""
         if size > self.largest_buffer:
             raise self.too_large(size)
         try:
@@ -93,7 +104,7 @@ class Gpu:
                 raise
             raise self.ran_out() from None
         if persistent:
-            # Threads share it. wgpu would clear it as one first binds it, perhaps over another's write.
+            # wgpu would clear the buffer when a thread first binds it, perhaps over another's write.
             encoder = self.device.create_command_encoder()
             encoder.clear_buffer(buffer)
             self.device.queue.submit([encoder.finish()])
@@ -103,21 +114,26 @@ class Gpu:
         return memory
 
     def free_memory(self) -> int:
-        """WebGPU does not tell. Many GPUs share the host's, and running out shows what another has."""
+        """Estimate the free bytes, which WebGPU does not report.
+
+        The host's free memory stands in, since many GPUs share it. For a while after the GPU has run out,
+        the bytes that were allocated at that moment are taken as its capacity.
+        """
         if time.monotonic() > self._short_until:
             return available_memory()
         in_use = sum(size for size, persistent in self._sizes.copy().values() if persistent)
         return min(max(self._capacity - in_use, 0), available_memory())
 
-    def pipeline(self, shader: Shader, bound_ranges: Sequence[BoundRange]) -> Pipeline:
-        pages = [
-            -(-(bound_range.stop - bound_range.start) // self.page_bytes) for bound_range in bound_ranges
-        ]
-        if known := self._pipelines.get(key := (shader.name, *pages)):
+    def pipeline(self, shader: Shader, ranges: Sequence[BoundRange]) -> Pipeline:
+        """Compile a shader for operands of these sizes, or return it from the cache."""
+        pages = [-(-(bound.stop - bound.start) // self.page_bytes) for bound in ranges]
+        key = (shader.name, *pages)
+        if known := self._pipelines.get(key):
             return known
-        device, bindings = self.device, shader.bindings(pages)
+        device = self.device
+        bindings = shader.bindings(pages)
         if len(bindings) - 1 > self._most_bindings:
-            raise self.too_large(sum(bound_range.stop - bound_range.start for bound_range in bound_ranges))
+            raise self.too_large(sum(bound.stop - bound.start for bound in ranges))
         layout = device.create_bind_group_layout(
             entries=[
                 {"binding": binding, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": kind}
@@ -132,27 +148,27 @@ class Gpu:
         return self._pipelines.setdefault(key, Pipeline(compiled, layout, shader.takes_arrays))
 
     def bind_group(
-        self, pipeline: Pipeline, inline_data: Memory, status: Memory, bound_ranges: Sequence[BoundRange]
+        self, pipeline: Pipeline, inline_data: Memory, status: Memory, ranges: Sequence[BoundRange]
     ) -> wgpu.GPUBindGroup:
-        """They are kept, because making one takes longer than many a kernel."""
+        """Return the bind group for a dispatch. They are cached: making one outlasts many a kernel."""
         key = (
             pipeline,
             inline_data.serial,
-            *[(memory.serial, start, stop) for memory, start, stop in bound_ranges],
+            *[(memory.serial, start, stop) for memory, start, stop in ranges],
         )
         if known := self._bind_groups.get(key):
             return known
         pages = [
             BoundRange(memory, at, min(at + self.page_bytes, stop))
-            for memory, start, stop in bound_ranges
+            for memory, start, stop in ranges
             for at in range(start, stop, self.page_bytes)
         ]
-        bound = {0: BoundRange(inline_data, 0, JOB_BYTES), 1: BoundRange(status, 0, status.size)}
+        common = {0: BoundRange(inline_data, 0, JOB_BYTES), 1: BoundRange(status, 0, status.size)}
         if pipeline.takes_arrays:
-            bound[2] = BoundRange(inline_data, 0, inline_data.size)
+            common[2] = BoundRange(inline_data, 0, inline_data.size)
         entries: list[Any] = [
             {"binding": binding, "resource": {"buffer": memory.buffer, "offset": start, "size": stop - start}}
-            for binding, (memory, start, stop) in (*bound.items(), *enumerate(pages, FIRST_OPERAND_BINDING))
+            for binding, (memory, start, stop) in (*common.items(), *enumerate(pages, FIRST_OPERAND_BINDING))
         ]
         if len(self._bind_groups) > _MOST_BIND_GROUPS:
             self._bind_groups = {}
@@ -163,14 +179,16 @@ class Gpu:
 
     def _forget(self, serial: int) -> None:
         del self._sizes[serial]
-        self._bind_groups = {}  # they would keep its memory
+        self._bind_groups = {}  # they would keep the buffer alive
 
     def ran_out(self) -> GpuMemoryError:
+        """Record that memory has run out, and return the error to raise."""
         self._capacity = sum(size for size, _ in self._sizes.copy().values())
         self._short_until = time.monotonic() + _SHORTAGE_SECONDS
         return GpuMemoryError(f"The GPU ({self.name}) has too little free memory.")
 
     def too_large(self, size: int) -> GpuLimitError:
+        """Return the error for a buffer beyond the device's limits."""
         return GpuLimitError(
             f"The GPU ({self.name}) cannot take {size_text(size)} at once, which these frames need."
         )

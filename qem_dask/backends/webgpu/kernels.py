@@ -1,4 +1,4 @@
-"""The kernels as dispatches of the shaders in kernels/webgpu."""
+"""The kernels of a WebGPU adapter, as dispatches of the shaders in kernels/webgpu."""
 
 import math
 import struct
@@ -11,7 +11,7 @@ import numpy as np
 import wgpu
 from numpy.typing import NDArray
 
-from qem_dask.backends.cpu.kernels import CpuKernels
+from qem_dask.backends.cpu.kernels import unpack_on_host
 from qem_dask.backends.webgpu.device import WebGpuDevice, as_words
 from qem_dask.backends.webgpu.gpu import BoundRange, BufferSlice
 from qem_dask.backends.webgpu.work_queue import Listener
@@ -41,13 +41,17 @@ from qem_dask.codecs.standard import rans_tables
 from qem_dask.util.memory import KIB, HostArray, Indices, Mask
 
 # These keep the loops of each thread short (see common.wgsl).
-_LARGEST_LZ4_BLOCK, _MOST_LZ4_BLOCKS = 32 * KIB, 2**14
-_FIELDS_AT_ONCE, _LANES_AT_ONCE = 2**14, 2**20
-_WORDS_AT_ONCE, _FRAMES_TOTALLED = 8, 128  # by a thread
-_SLOT_SLACK = 20  # try_rans may stream this far past the raw length
+_LARGEST_LZ4_BLOCK = 32 * KIB
+_MOST_LZ4_BLOCKS = 2**14
+_FIELDS_AT_ONCE = 2**14
+_LANES_AT_ONCE = 2**20
+_WORDS_AT_ONCE = 8
+_FRAMES_TOTALLED = 128
+
+_SLOT_SLACK = 20  # try_rans may write this far past the raw length
 _BLOCK_RECORD = struct.Struct(f"<{BLOCK_RECORD_WORDS}I")  # Block in blocks.wgsl
 
-# Finishes streams whose lengths the host had to learn first.
+# Packs streams together. Call it once the queue has finished: the host must know their total length.
 _Completion = Callable[[], RaggedArray]
 
 
@@ -59,11 +63,16 @@ class WebGpuKernels(WebGpuDevice, Kernels):
             self.copy([(self._tables, rans_tables())])
 
     def unpack(self, packed: PackedFrames, counts: DeviceMatrix) -> None:
-        chunks, frame_bytes, eight = packed.rows.size, counts.columns * counts.itemsize, 8 * counts.itemsize
-        blocks = -(-(frame_bytes - frame_bytes % eight) // packed.block_bytes) + bool(frame_bytes % eight)
+        chunks = packed.rows.size
+        frame_bytes = counts.columns * counts.itemsize
+        group_bytes = 8 * counts.itemsize  # bitshuffle works on groups of eight counts
+        shuffled_bytes = frame_bytes - frame_bytes % group_bytes
+        blocks = -(-shuffled_bytes // packed.block_bytes)
+        if shuffled_bytes < frame_bytes:  # the remainder counts as one more block
+            blocks += 1
         longest = min(packed.block_bytes, frame_bytes)
         if longest > _LARGEST_LZ4_BLOCK or blocks > _MOST_LZ4_BLOCKS:
-            self._unpack_on_host(packed, counts)
+            unpack_on_host(self, packed, counts)
             return
         # Room for every row, so that one buffer serves wherever a shard ends.
         planes = self.empty(counts.rows * _padded(frame_bytes))[: chunks * _padded(frame_bytes)]
@@ -75,20 +84,22 @@ class WebGpuKernels(WebGpuDevice, Kernels):
             "block_bytes": packed.block_bytes,
         }
         self.queue.launch(
-            *("decompress", chunks * blocks, longest // 2 + blocks, _raising(packed.damage)),
+            "decompress",
+            threads=chunks * blocks,
+            counts_each=longest // 2 + blocks,
+            fault=_raising(packed.damage),
             stored=self.upload(packed.data),
             starts=as_words(packed.starts),
             sizes=as_words(packed.sizes),
             blocks=blocks,
-            shuffled_bytes=frame_bytes - frame_bytes % eight,
+            shuffled_bytes=shuffled_bytes,
             **layout,
         )
         with self._in_whole_words(counts, packed.rows) as (target, rows):
-            threads = chunks * -(-frame_bytes // eight)
             self.queue.launch(
                 "unshuffle",
-                threads,
-                2,
+                threads=chunks * -(-frame_bytes // group_bytes),
+                counts_each=2,
                 counts=target,
                 rows=as_words(rows),
                 itemsize=counts.itemsize,
@@ -98,7 +109,10 @@ class WebGpuKernels(WebGpuDevice, Kernels):
     def recast(self, matrix: DeviceMatrix, itemsize: int, markers: HostArray | None = None) -> DeviceMatrix:
         result = self.new_matrix(matrix.rows, matrix.columns, itemsize)
         self.queue.launch(
-            *("recast", _padded(result.data.size) // 4, 2, _raising(DoesNotFitError)),
+            "recast",
+            threads=_padded(result.data.size) // 4,
+            counts_each=2,
+            fault=_raising(DoesNotFitError),
             matrix=matrix.data,
             result=result.data,
             markers=markers,
@@ -124,12 +138,11 @@ class WebGpuKernels(WebGpuDevice, Kernels):
             return False
         differences: list[int] = []
         for left, right in pairs:
-            threads = -(-left.size // (4 * _WORDS_AT_ONCE))
             self.queue.launch(
                 "compare",
-                threads,
-                _WORDS_AT_ONCE,
-                differences.append,
+                threads=-(-left.size // (4 * _WORDS_AT_ONCE)),
+                counts_each=_WORDS_AT_ONCE,
+                fault=differences.append,
                 left=left,
                 right=right,
                 size=left.size,
@@ -139,11 +152,14 @@ class WebGpuKernels(WebGpuDevice, Kernels):
 
     def encode_streams(self, values: DeviceMatrix, valid: Mask | None) -> tuple[list[RaggedArray], HostArray]:
         data, frames, lanes, _ = values
-        streams, longest = -(-frames // BLOCK_FRAMES) * lanes, min(frames, BLOCK_FRAMES)
+        streams = -(-frames // BLOCK_FRAMES) * lanes
+        longest = min(frames, BLOCK_FRAMES)
         slot_bytes = _padded(2 * longest + _SLOT_SLACK)
         slots, codes, maxima = (self.empty(streams * size) for size in (slot_bytes, 4, 4))
         self.queue.launch(
-            *("encode_streams", streams, longest),
+            "encode_streams",
+            threads=streams,
+            counts_each=longest,
             tables=self._tables,
             values=data,
             slots=slots,
@@ -165,16 +181,14 @@ class WebGpuKernels(WebGpuDevice, Kernels):
         return complete()
 
     def measure_lanes(self, values: DeviceMatrix) -> LaneStatistics:
-        """Its `centres` are a word for each choice, and then for each centre."""
+        """Measure the lanes. Here `centres` has a word for each choice, then each centre."""
         data, frames, lanes, _ = values
-        statistics, histograms = (
-            self.empty(3 * 4 * lanes),
-            self.upload(np.zeros((COMPACT_TABLES, TOKENS), np.uint32)),
-        )
+        statistics = self.empty(3 * 4 * lanes)
+        histograms = self.upload(np.zeros((COMPACT_TABLES, TOKENS), np.uint32))
         self.queue.launch(
             "measure_lanes",
-            lanes,
-            frames,
+            threads=lanes,
+            counts_each=frames,
             values=data,
             statistics=statistics,
             histograms=histograms,
@@ -188,10 +202,14 @@ class WebGpuKernels(WebGpuDevice, Kernels):
     def encode_compact(
         self, values: DeviceMatrix, statistics: LaneStatistics, tables: HostArray
     ) -> tuple[Buffer, HostArray]:
-        (data, frames, lanes, _), slot_bytes = values, _padded(COMPACT.stream_bound(values.rows))
-        slots, codes = self.empty(lanes * slot_bytes), self.empty(4 * lanes)
+        data, frames, lanes, _ = values
+        slot_bytes = _padded(COMPACT.stream_bound(frames))
+        slots = self.empty(lanes * slot_bytes)
+        codes = self.empty(4 * lanes)
         self.queue.launch(
-            *("encode_compact", lanes, frames),
+            "encode_compact",
+            threads=lanes,
+            counts_each=frames,
             values=data,
             choices=statistics.centres,
             slots=slots,
@@ -217,7 +235,10 @@ class WebGpuKernels(WebGpuDevice, Kernels):
                 some = fields[first : first + _FIELDS_AT_ONCE]
                 fault = _block_fault(group, "spatial sum", some, some.size)
                 self.queue.launch(
-                    *("total_fields", len(group) * BLOCK_FRAMES, some.size, fault),
+                    "total_fields",
+                    threads=len(group) * BLOCK_FRAMES,
+                    counts_each=some.size,
+                    fault=fault,
                     totals=totals,
                     fields=as_words(some),
                     count=some.size,
@@ -234,11 +255,9 @@ class WebGpuKernels(WebGpuDevice, Kernels):
         for first in range(0, max(lanes, 1), _LANES_AT_ONCE):
             some = weights[:, first : first + _LANES_AT_ONCE]
             self.queue.launch(
-                *(
-                    "weighted_sums",
-                    -(-frames // WEIGHTED_FRAMES) * WORKGROUP_THREADS,
-                    some.shape[1] // WORKGROUP_THREADS,
-                ),
+                "weighted_sums",
+                threads=-(-frames // WEIGHTED_FRAMES) * WORKGROUP_THREADS,
+                counts_each=some.shape[1] // WORKGROUP_THREADS,
                 values=data[2 * first :],
                 totals=totals,
                 weights=some,
@@ -253,7 +272,9 @@ class WebGpuKernels(WebGpuDevice, Kernels):
     def total_lanes(self, values: DeviceMatrix, totals: BufferSlice) -> None:
         data, frames, lanes, _ = values
         self.queue.launch(
-            *("total_lanes", -(-lanes // 2) * -(-frames // _FRAMES_TOTALLED), _FRAMES_TOTALLED // 2),
+            "total_lanes",
+            threads=-(-lanes // 2) * -(-frames // _FRAMES_TOTALLED),
+            counts_each=_FRAMES_TOTALLED // 2,
             values=data,
             totals=totals,
             frames=frames,
@@ -268,7 +289,10 @@ class WebGpuKernels(WebGpuDevice, Kernels):
             for group, placed in self._placed(blocks, boundary_bytes=4):
                 fault = _block_fault(group, "stream", lanes, values.columns)
                 self.queue.launch(
-                    *(shader, len(group) * -(-values.columns // 2), 2 * group[0].frames, fault),
+                    shader,
+                    threads=len(group) * -(-values.columns // 2),
+                    counts_each=2 * group[0].frames,
+                    fault=fault,
                     values=target,
                     lanes=as_words(lanes),
                     columns=values.columns,
@@ -276,12 +300,16 @@ class WebGpuKernels(WebGpuDevice, Kernels):
                 )
 
     def _start_gathering(self, slots: BufferSlice, codes: BufferSlice) -> _Completion:
-        streams, (boundaries, models, total) = codes.size // 4, self._accumulate(codes, 4)
+        """Queue the prefix sum of the lengths of streams that lie at the ends of slots."""
+        streams = codes.size // 4
+        boundaries, models, total = self._accumulate(codes, 4)
 
         def complete() -> RaggedArray:
             payload = self.empty(int(total[0]))
             self.queue.launch(
-                *("gather_streams", _padded(payload.size) // 4, 8),
+                "gather_streams",
+                threads=_padded(payload.size) // 4,
+                counts_each=8,
                 slots=slots,
                 boundaries=boundaries,
                 payload=payload,
@@ -294,15 +322,17 @@ class WebGpuKernels(WebGpuDevice, Kernels):
         return complete
 
     def _start_sums(self, values: DeviceMatrix, valid: Mask) -> _Completion:
-        frames, fields, (down, across) = (
-            values.rows,
-            field_count(valid.shape),
-            tile_grid(valid.shape, SMALL_TILE),
-        )
-        streams, launch = -(-frames // BLOCK_FRAMES) * fields, self.queue.launch
+        """Queue the summing of tiles, and the measuring of their packed lengths."""
+        frames = values.rows
+        fields = field_count(valid.shape)
+        down, across = tile_grid(valid.shape, SMALL_TILE)
+        streams = -(-frames // BLOCK_FRAMES) * fields
+        launch = self.queue.launch
         table: dict[str, Any] = {"sums": self.empty(4 * frames * fields), "fields": fields}
         launch(
-            *("sum_small_tiles", frames * down * across, SMALL_TILE**2 // 4),
+            "sum_small_tiles",
+            threads=frames * down * across,
+            counts_each=SMALL_TILE**2 // 4,
             values=values.data,
             valid=np.packbits(valid, axis=1, bitorder="little"),
             rows=valid.shape[0],
@@ -310,14 +340,8 @@ class WebGpuKernels(WebGpuDevice, Kernels):
             **table,
         )
         launch("sum_large_tiles", frames * (fields - down * across), 4, down=down, across=across, **table)
-        launch(
-            "measure_sums",
-            streams,
-            BLOCK_FRAMES,
-            codes=(codes := self.empty(4 * streams)),
-            frames=frames,
-            **table,
-        )
+        codes = self.empty(4 * streams)
+        launch("measure_sums", streams, BLOCK_FRAMES, codes=codes, frames=frames, **table)
         boundaries, widths, total = self._accumulate(codes, 8)
 
         def complete() -> RaggedArray:
@@ -331,14 +355,16 @@ class WebGpuKernels(WebGpuDevice, Kernels):
     def _accumulate(
         self, codes: BufferSlice, boundary_bytes: int
     ) -> tuple[BufferSlice, BufferSlice, HostArray]:
-        """The boundaries and tags of streams, and an array that gets their total when the queue finishes."""
+        """Queue a prefix sum of the lengths in `codes`.
+
+        Returns the streams' boundaries, their tags, and an array that receives their total when the queue
+        finishes.
+        """
         streams = codes.size // 4
         per_thread = _padded(math.isqrt(streams))
-        threads, boundaries, tags = (
-            -(-streams // per_thread),
-            self.empty((streams + 1) * boundary_bytes),
-            self.empty(streams),
-        )
+        threads = -(-streams // per_thread)
+        boundaries = self.empty((streams + 1) * boundary_bytes)
+        tags = self.empty(streams)
         job: dict[str, Any] = {
             "codes": codes,
             "subtotals": self.empty(4 * threads),
@@ -348,8 +374,8 @@ class WebGpuKernels(WebGpuDevice, Kernels):
         self.queue.launch("subtotal", threads, per_thread, **job)
         self.queue.launch(
             "accumulate",
-            threads,
-            per_thread,
+            threads=threads,
+            counts_each=per_thread,
             boundaries=boundaries,
             tags=tags,
             boundary_words=boundary_bytes // 4,
@@ -360,47 +386,44 @@ class WebGpuKernels(WebGpuDevice, Kernels):
     def _placed(
         self, blocks: Sequence[Block], boundary_bytes: int
     ) -> Iterator[tuple[Sequence[Block], dict[str, Any]]]:
-        """Groups of blocks that the same bindings show, with their arguments for blocks.wgsl."""
+        """Group the blocks that share their bindings. Yield each group with its shader arguments."""
         groups: defaultdict[tuple[BoundRange, ...], list[tuple[Block, int]]] = defaultdict(list)
         row = 0
         for block in blocks:
             if not block.record:
-                arrays = (*block.arrays, block.table or self._tables)
-                bound_ranges = tuple(array.bound_range() for array in arrays)
-                data, boundaries, tags, table = (
-                    array.start - bound_range.start
-                    for array, bound_range in zip(arrays, bound_ranges, strict=True)
-                )
-                starts = (
-                    data,
-                    boundaries + block.first_stream * boundary_bytes,
-                    tags + block.first_stream,
-                    table,
-                )
-                block.record = (
-                    bound_ranges,
-                    _BLOCK_RECORD.pack(*starts, block.arrays.data.size, block.frames),
-                )
+                block.record = self._record(block, boundary_bytes)
             groups[block.record[0]].append((block, row))
             row += block.frames
-        for bound_ranges, members in groups.items():
+        for ranges, members in groups.items():
             group, first_rows = zip(*members, strict=True)
-            buffer_slices = zip(
-                ("data", "boundaries", "tags", "tables"),
-                map(BoundRange.buffer_slice, bound_ranges),
-                strict=True,
-            )
-            records = b"".join([block.record[1] for block in group])
-            yield (
-                group,
-                dict(buffer_slices, blocks=records, first_rows=struct.pack(f"<{len(group)}I", *first_rows)),
-            )
+            names = ("data", "boundaries", "tags", "tables")  # as in blocks.wgsl and decode.wgsl
+            arguments: dict[str, Any] = {
+                name: bound.buffer_slice() for name, bound in zip(names, ranges, strict=True)
+            }
+            arguments["blocks"] = b"".join([block.record[1] for block in group])
+            arguments["first_rows"] = struct.pack(f"<{len(group)}I", *first_rows)
+            yield group, arguments
+
+    def _record(self, block: Block, boundary_bytes: int) -> tuple[tuple[BoundRange, ...], bytes]:
+        """Return the ranges to bind for a block, and its `Block` struct, which counts from their starts."""
+        arrays = (*block.arrays, block.table or self._tables)
+        ranges = tuple(array.bound_range() for array in arrays)
+        data, boundaries, tags, table = (
+            array.start - bound.start for array, bound in zip(arrays, ranges, strict=True)
+        )
+        boundaries += block.first_stream * boundary_bytes
+        tags += block.first_stream
+        return ranges, _BLOCK_RECORD.pack(data, boundaries, tags, table, block.arrays.data.size, block.frames)
 
     @contextmanager
     def _in_whole_words(
         self, matrix: DeviceMatrix, rows: Indices | None = None
     ) -> Iterator[tuple[BufferSlice, Indices | None]]:
-        """Where to write these rows of a matrix, if each must start on a word, and their rows there."""
+        """Give a shader somewhere to write `rows` of a matrix, each starting on a word.
+
+        Yields that memory and the row numbers in it. If the matrix is not aligned so, the memory is a
+        padded copy, which is moved into the matrix afterwards.
+        """
         row_bytes = matrix.columns * matrix.itemsize
         if not (row_bytes | matrix.data.start) % 4:
             yield matrix.data, rows
@@ -409,19 +432,15 @@ class WebGpuKernels(WebGpuDevice, Kernels):
         yield padded.data, None
         self.move_rows(padded, matrix, padded.rows, places=rows)
 
-    def _unpack_on_host(self, packed: PackedFrames, counts: DeviceMatrix) -> None:
-        """For blocks too large or too many for a thread, which no detector writes."""
-        host = CpuKernels("cpu")
-        dense = host.new_matrix(packed.rows.size, counts.columns, counts.itemsize)
-        host.unpack(packed._replace(rows=np.arange(dense.rows)), dense)
-        self.take(dense._replace(data=self.upload(dense.data)), None, None, counts, packed.rows)
-
 
 def _padded(size: int) -> int:
+    """Round a size up to whole words."""
     return size + -size % 4
 
 
 def _raising(error: Callable[[int], Exception]) -> Listener:
+    """Make a listener that raises the error for a reported item."""
+
     def fail(item: int) -> None:
         raise error(item)
 
@@ -429,6 +448,8 @@ def _raising(error: Callable[[int], Exception]) -> Listener:
 
 
 def _block_fault(blocks: Sequence[Block], kind: str, streams: Indices | None, count: int) -> Listener:
+    """Make a listener for items of the form block * count + place in `streams`."""
+
     def damage(item: int) -> Exception:
         block, place = divmod(item, count)
         return blocks[block].damage(kind, place if streams is None else int(streams[place]))

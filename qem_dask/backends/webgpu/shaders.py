@@ -1,7 +1,7 @@
-"""Linking a shader of kernels/webgpu, which WGSL has no means for, and compiling it.
+"""Assembling a shader from the files of kernels/webgpu, since WGSL has no includes.
 
-A buffer may be larger than one binding can show. An operand then takes several, its pages, and the shader
-is compiled for that many. So no kernel knows of the limit, and the usual single page costs nothing.
+A buffer may be larger than one binding can show. An operand then takes several bindings, its pages, and the
+shader is compiled for that many. So no kernel knows of the limit, and the usual single page costs nothing.
 """
 
 import re
@@ -38,12 +38,16 @@ _ACCESSORS = {
 
 
 class Operand(NamedTuple):
+    """A storage buffer that a shader reads or writes."""
+
     access: str
     name: str
     element: str
 
     def declared(self, bindings: range, page_bytes: int) -> str:
-        name, page_words = self.name, page_bytes // 4
+        """Return the WGSL that declares the operand's pages and the functions that access them."""
+        name = self.name
+        page_words = page_bytes // 4
         lines = [
             f"@group(0) @binding({binding}) var<storage, {self.access}> {name}_{page}: array<{self.element}>;"
             for page, binding in enumerate(bindings)
@@ -60,7 +64,11 @@ class Operand(NamedTuple):
 
 
 class Shader(NamedTuple):
-    """Its job is the launch's fields, then each operand's start, then `fields`, a word each."""
+    """A shader's source, with the operands and Job fields that it declares.
+
+    A job has a word for each of the launch's fields, then for each operand's start, then for each of
+    `fields`.
+    """
 
     name: str
     text: str
@@ -69,28 +77,32 @@ class Shader(NamedTuple):
     takes_arrays: bool
 
     def linked(self, pages: Sequence[int], page_bytes: int) -> str:
+        """Return the complete WGSL, for operands that take so many `pages` each."""
         added = [*_LAUNCH_FIELDS, *(f"{operand.name}_start" for operand in self.operands)]
         job = "struct Job {" + "".join(f"{field}: u32, " for field in added)
-        parts, binding = [_OPERAND.sub("", self.text).replace("struct Job {", job)], FIRST_OPERAND_BINDING
+        parts = [_OPERAND.sub("", self.text).replace("struct Job {", job)]
+        binding = FIRST_OPERAND_BINDING
         for operand, count in zip(self.operands, pages, strict=True):
             parts.append(operand.declared(range(binding, binding + count), page_bytes))
             binding += count
         return "\n".join([*parts, _CONSTANTS, _text("common.wgsl")])
 
     def bindings(self, pages: Sequence[int]) -> dict[int, Any]:
-        """The layout of each."""
-        accesses = [
-            each.access for each, count in zip(self.operands, pages, strict=True) for _ in range(count)
-        ]
-        storage = {1: "read_write"} | ({2: "read"} if self.takes_arrays else {})
-        return {0: {"type": "uniform", "has_dynamic_offset": True}} | {
-            binding: {"type": "read-only-storage" if access == "read" else "storage"}
-            for binding, access in (storage | dict(enumerate(accesses, FIRST_OPERAND_BINDING))).items()
-        }
+        """Return the layout of each binding, by its number."""
+        layouts: dict[int, Any] = {0: {"type": "uniform", "has_dynamic_offset": True}, 1: {"type": "storage"}}
+        if self.takes_arrays:
+            layouts[2] = {"type": "read-only-storage"}
+        binding = FIRST_OPERAND_BINDING
+        for operand, count in zip(self.operands, pages, strict=True):
+            for _ in range(count):
+                layouts[binding] = {"type": "read-only-storage" if operand.access == "read" else "storage"}
+                binding += 1
+        return layouts
 
 
 @cache
 def shader(name: str) -> Shader:
+    """Read and parse a shader, with the files that its `// Uses` line names."""
     own = _text(f"{name}.wgsl")
     text = "\n".join([own, *(_text(used) for line in _USES.findall(own) for used in line.split(", "))])
     fields = dict(_FIELD.findall(*_JOB.findall(text)))

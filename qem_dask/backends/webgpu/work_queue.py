@@ -1,8 +1,8 @@
-"""The work of one thread, on its way to the device's only queue.
+"""Collecting one thread's work, and submitting it to the device's only queue.
 
-Each call into wgpu costs tens of microseconds and a trade of the GIL. So dispatches are collected and
-submitted as one pass, with their jobs and small arrays in one upload; and a wait reads everything back
-through one mapping.
+Each call into wgpu costs tens of microseconds and releases the GIL. So dispatches are collected and
+submitted as one pass, with their jobs and small arrays in one upload. A wait reads everything back through
+one mapping.
 """
 
 import struct
@@ -34,7 +34,7 @@ Listener = Callable[[int], None]
 
 class _Dispatch(NamedTuple):
     pipeline: Pipeline
-    bound_ranges: list[BoundRange]
+    ranges: list[BoundRange]
     job_offset: int
     groups: tuple[int, int]
 
@@ -46,18 +46,23 @@ class _Download(NamedTuple):
 
 
 class _Lease:
-    """What the buffer_slices of one scratch buffer hold."""
+    """A token that all slices of one scratch buffer refer to. The buffer is idle once the token is gone."""
 
 
 class UnfinishedWorkError(Exception):
-    """Metal, for one, can drop a command buffer without wgpu noticing."""
+    """The device did not run all of its work. Metal can drop work without wgpu noticing."""
 
 
 class WebGpuQueue:
-    """For one thread at a time. Its work runs in order, so scratch memory can be reused without a wait."""
+    """Dispatches, uploads and downloads that run in order. One thread uses a queue at a time.
+
+    Because of that order, scratch memory can be reused without a wait.
+    """
 
     def __init__(self, gpu: Gpu) -> None:
-        self._gpu, self._queue, self._status = gpu, gpu.device.queue, gpu.allocate(_STATUS_BYTES)
+        self._gpu = gpu
+        self._queue = gpu.device.queue
+        self._status = gpu.allocate(_STATUS_BYTES)
         self._scratch: defaultdict[int, dict[Memory, weakref.ref[_Lease]]] = defaultdict(dict)
         self._transfer_buffers: dict[int, Memory] = {}
         self._submitted = self._read_back = 0  # dispatches, which the device counts too
@@ -65,44 +70,45 @@ class WebGpuQueue:
 
     def _start_afresh(self) -> None:
         self._dispatches: list[_Dispatch] = []
-        self._inline_data, self._counts = bytearray(), 0
+        self._inline_data = bytearray()
+        self._counts = 0
         self._listeners: list[Listener] = []
         self._downloads: list[_Download] = []
-        self._readback_bytes, self._is_busy = _STATUS_BYTES, False
+        self._readback_bytes = _STATUS_BYTES
+        self._is_busy = False
 
     def empty(self, size: int) -> BufferSlice:
+        """Allocate scratch memory, in an idle buffer if one fits."""
         # Sizes that follow the counts differ from chunk to chunk, and each new buffer stalls every thread.
         rounded = 1 << (size - 1).bit_length() if size < _LARGEST_COARSE_SCRATCH else size
-        capacity, lease = max(min(rounded_size(rounded), self._gpu.largest_buffer), size), _Lease()
+        capacity = max(min(rounded_size(rounded), self._gpu.largest_buffer), size)
         memory = self._idle(capacity)
         if memory is None:
             if sum(each.size for each in self._all_idle()) + capacity > _MOST_IDLE_SCRATCH:
                 self.release(host=False)
             memory = self._gpu.allocate(capacity)
+        lease = _Lease()
         self._scratch[memory.size][memory] = weakref.ref(lease)
         return BufferSlice(memory, 0, size, lease)
 
     def release(self, *, host: bool) -> None:
+        """Free the idle scratch buffers and, with `host`, the transfer buffers."""
         for memory in self._all_idle():
             del self._scratch[memory.size][memory]
         if host:
             self._transfer_buffers = {}
 
     def write(self, target: BufferSlice, source: Bytes) -> None:
-        """Whole words. WebGPU writes them ahead of the next submission."""
+        """Upload whole words. WebGPU writes them ahead of the next submission."""
         if not source.size:
             return
-        if any(
-            bound_range.memory is target.memory
-            for each in self._dispatches
-            for bound_range in each.bound_ranges
-        ):
+        if any(bound.memory is target.memory for each in self._dispatches for bound in each.ranges):
             self._submit()
         self._queue.write_buffer(target.memory.buffer, target.start, source)
         self._is_busy = True
 
     def read(self, target: Bytes, source: BufferSlice) -> None:
-        """The target is filled, with what the source holds then, by the time that `finish` returns."""
+        """Queue a download. The next `finish` fills `target` with what `source` has at that time."""
         room = min(_LARGEST_READBACK, self._gpu.largest_buffer)
         for at in range(0, source.size, room // 2):
             part = source[at : at + room // 2]
@@ -114,19 +120,21 @@ class WebGpuQueue:
     def launch(
         self, name: str, threads: int, counts_each: int, fault: Listener | None = None, **arguments: Any
     ) -> None:
-        """Run a shader, whose threads each handle about so many counts. `finish` tells `fault` of any."""
+        """Queue a shader, whose threads each handle about `counts_each` counts.
+
+        `arguments` are the shader's operands and the fields of its Job. If the shader reports a fault,
+        `finish` calls `fault` with the item.
+        """
         if len(self._listeners) + 1 == _STATUS_WORDS:
             self.finish()
         source = shader(name)
-        buffer_slices = [arguments[operand.name] for operand in source.operands]
-        bound_ranges = [buffer_slice.bound_range() for buffer_slice in buffer_slices]
-        pipeline, groups = self._gpu.pipeline(source, bound_ranges), -(-threads // WORKGROUP_THREADS)
+        slices = [arguments[operand.name] for operand in source.operands]
+        ranges = [part.bound_range() for part in slices]
+        pipeline = self._gpu.pipeline(source, ranges)
+        groups = -(-threads // WORKGROUP_THREADS)
         if fault:
             self._listeners.append(fault)
-        starts = [
-            buffer_slice.start - bound_range.start
-            for buffer_slice, bound_range in zip(buffer_slices, bound_ranges, strict=True)
-        ]
+        starts = [part.start - bound.start for part, bound in zip(slices, ranges, strict=True)]
         counts_of_group = WORKGROUP_THREADS * max(counts_each, 1)
         step = min(max(COUNTS_AT_ONCE // counts_of_group, 1), self._gpu.groups_across**2)
         for first in range(0, groups, step):
@@ -136,14 +144,14 @@ class WebGpuQueue:
             fields = [self._word_for(arguments[field]) for field in source.fields]
             job = (first, first + count, across, threads, len(self._listeners), *starts, *fields)
             offset = self._append_inline(struct.pack(f"<{len(job)}I", *job).ljust(JOB_BYTES, b"\0"))
-            self._dispatches.append(_Dispatch(pipeline, bound_ranges, offset, (across, down)))
+            self._dispatches.append(_Dispatch(pipeline, ranges, offset, (across, down)))
             self._counts += count * counts_of_group
             enough = COUNTS_AT_ONCE if self._is_busy else COUNTS_AT_ONCE // 8  # an idle GPU may as well begin
             if self._counts >= enough or len(self._inline_data) >= self._gpu.page_bytes // 4:
                 self._submit()
 
     def finish(self) -> None:
-        """Wait for the work so far, and tell the listeners in order."""
+        """Wait for the queued work, fill the downloads, then call the listeners in order."""
         if not (self._is_busy or self._dispatches or self._downloads):
             return
         if not self._dispatches and self._submitted == self._read_back:
@@ -176,12 +184,18 @@ class WebGpuQueue:
                 listener(fault ^ 0xFFFFFFFF)  # report_fault stores the item's complement
 
     def abandon(self) -> None:
-        """What was submitted runs to its end, before anything that could reuse its memory."""
+        """Drop the work that is not yet submitted.
+
+        Submitted work runs to its end, before anything that could reuse its memory.
+        """
         self._start_afresh()
         self._reset_status()
 
     def _reset_status(self) -> None:
-        """It counts as a dispatch, so that what was read back earlier cannot pass for the next result."""
+        """Clear the fault words.
+
+        This counts as a dispatch, so that an earlier readback cannot pass for the next result.
+        """
         self._submitted += 1
         status = struct.pack("<I", self._submitted % 2**32).ljust(_STATUS_BYTES, b"\0")
         self._queue.write_buffer(self._status.buffer, 0, status)
@@ -192,9 +206,9 @@ class WebGpuQueue:
             inline_data = self._transfer_buffer(INLINE_DATA, len(self._inline_data))
             self._queue.write_buffer(inline_data.buffer, 0, self._inline_data)
             compute = encoder.begin_compute_pass()
-            for pipeline, bound_ranges, job_offset, groups in self._dispatches:
+            for pipeline, ranges, job_offset, groups in self._dispatches:
                 compute.set_pipeline(pipeline.compiled)
-                group = self._gpu.bind_group(pipeline, inline_data, self._status, bound_ranges)
+                group = self._gpu.bind_group(pipeline, inline_data, self._status, ranges)
                 compute.set_bind_group(0, group, [job_offset])
                 compute.dispatch_workgroups(*groups)
             compute.end()
@@ -205,14 +219,19 @@ class WebGpuQueue:
             encoder.copy_buffer_to_buffer(self._status.buffer, 0, readback, 0, _STATUS_BYTES)
         self._queue.submit([encoder.finish()])
         self._submitted += len(self._dispatches)
-        self._dispatches, self._inline_data, self._counts, self._is_busy = [], bytearray(), 0, True
+        self._dispatches = []
+        self._inline_data = bytearray()
+        self._counts = 0
+        self._is_busy = True
 
     def _word_for(self, argument: Any) -> int:
+        """Return the value of a Job field: a number, or the place of an inline array."""
         if isinstance(argument, np.ndarray | bytes):
             return self._append_inline(argument if isinstance(argument, bytes) else argument.tobytes()) // 4
         return NO_ARRAY if argument is None else int(argument)
 
     def _append_inline(self, data: bytes) -> int:
+        """Add bytes to the next submission's inline data, and return their offset."""
         offset = len(self._inline_data)
         self._inline_data += data
         self._inline_data += bytes(-len(data) % JOB_BYTES)
@@ -228,7 +247,11 @@ class WebGpuQueue:
         return self._transfer_buffers[usage]
 
     def _idle(self, capacity: int) -> Memory | None:
-        """The first of the smallest, so that like work meets the same buffers, and their bind groups."""
+        """Find an idle scratch buffer for `capacity` bytes.
+
+        The first of the smallest is taken, so that similar work gets the same buffers and their bind
+        groups.
+        """
         for size in sorted(size for size in self._scratch if capacity <= size <= 2 * capacity):
             for memory, lease in self._scratch[size].items():
                 if lease() is None:
@@ -241,6 +264,7 @@ class WebGpuQueue:
         ]
 
 
-def _words_around(buffer_slice: BufferSlice) -> BufferSlice:
-    size = buffer_slice.start % 4 + buffer_slice.size
-    return BufferSlice(buffer_slice.memory, buffer_slice.start - buffer_slice.start % 4, size + -size % 4)
+def _words_around(part: BufferSlice) -> BufferSlice:
+    """Widen a slice to whole words."""
+    size = part.start % 4 + part.size
+    return BufferSlice(part.memory, part.start - part.start % 4, size + -size % 4)

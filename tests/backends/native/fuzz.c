@@ -114,8 +114,9 @@ typedef struct {
 } RaggedArray;
 
 static RaggedArray damaged_ragged(RaggedArray good, u32 faults) {
-    return (RaggedArray){damaged(good.data, faults, true), damaged(good.boundaries, below(3) ? 0 : faults, false),
-                  damaged(good.tags, below(3) ? 0 : faults, false)};
+    return (RaggedArray){damaged(good.data, faults, true),
+                         damaged(good.boundaries, below(3) ? 0 : faults, false),
+                         damaged(good.tags, below(3) ? 0 : faults, false)};
 }
 
 static void free_ragged(RaggedArray ragged) {
@@ -130,8 +131,8 @@ static Buffer counting(u64 count) {
     return numbers;
 }
 
-static void fuzz_streams(i64 (*decode)(const DecodeJob *, Vectors), Buffer tables, RaggedArray good, u32 frames,
-                         u32 faults) {
+static void fuzz_streams(i64 (*decode)(const DecodeJob *, Vectors), Buffer tables, RaggedArray good,
+                         u32 frames, u32 faults) {
     RaggedArray ragged = damaged_ragged(good, faults);
     Buffer lanes = counting(good.tags.size), outputs[LEVELS];
     StreamBlock block = {ragged.data.bytes, ragged.boundaries.bytes, ragged.tags.bytes, (u32)ragged.data.size,
@@ -150,8 +151,8 @@ static void fuzz_streams(i64 (*decode)(const DecodeJob *, Vectors), Buffer table
 static void fuzz_sums(RaggedArray good, u32 frames, u32 faults) {
     RaggedArray ragged = damaged_ragged(good, faults);
     Buffer fields = counting(good.tags.size), outputs[LEVELS];
-    SumBlock block = {ragged.data.bytes, ragged.boundaries.bytes, ragged.tags.bytes, (u32)ragged.data.size / 4,
-                      frames};
+    SumBlock block = {ragged.data.bytes, ragged.boundaries.bytes, ragged.tags.bytes,
+                      (u32)ragged.data.size / 4, frames};
     i64 verdicts[LEVELS];
     for (int i = 0; i < levels; i++) {
         outputs[i] = blank(8 * frames);
@@ -179,15 +180,18 @@ static void fuzz_index(Buffer good, u32 faults) {
 
 static void fuzz_tables(Buffer compact_tables, RaggedArray good, u32 faults) {
     u64 lanes = good.tags.size;
-    Buffer tables = blank(COMPACT_TABLES * sizeof(FrequencyTable)), boundaries = blank(4 * lanes + 4), lengths = blank(4 * lanes);
-    Buffer counts = damaged(compact_tables, faults, false), packed[] = {blank(PACKED_TABLES_BYTES), blank(3 * lanes)};
+    Buffer tables = blank(COMPACT_TABLES * sizeof(FrequencyTable)), boundaries = blank(4 * lanes + 4),
+           lengths = blank(4 * lanes);
+    Buffer counts = damaged(compact_tables, faults, false),
+           packed[] = {blank(PACKED_TABLES_BYTES), blank(3 * lanes)};
     const u32 *ends = (u32 *)good.boundaries.bytes;
     for (u64 lane = 0; lane < lanes; lane++) ((u32 *)lengths.bytes)[lane] = ends[lane + 1] - ends[lane];
     packed[0].size = (u64)fit_tables((u32 *)counts.bytes, (FrequencyTable *)tables.bytes, packed[0].bytes);
     packed[1].size = (u64)pack_lengths((u32 *)lengths.bytes, lanes, packed[1].bytes);
     Buffer bad[] = {damaged(packed[0], faults, true), damaged(packed[1], faults, true)};
     refusals += unpack_tables(bad[0].bytes, bad[0].size, (FrequencyTable *)tables.bytes) != KERNEL_OK;
-    refusals += unpack_boundaries(bad[1].bytes, bad[1].size, lanes, ends[lanes], (u32 *)boundaries.bytes) != KERNEL_OK;
+    refusals += unpack_boundaries(bad[1].bytes, bad[1].size, lanes, ends[lanes], (u32 *)boundaries.bytes) !=
+                KERNEL_OK;
     for (int i = 0; i < 2; i++) free(packed[i].bytes), free(bad[i].bytes);
     free(counts.bytes), free(lengths.bytes), absorb(tables), absorb(boundaries);
 }
@@ -224,7 +228,8 @@ static void encode_all(Buffer tables, Buffer compact_tables, Buffer values, u32 
 #define MADE(index) (void *)made[index].bytes
     memset(MADE(13), 0xff, 2 * lanes);
     encode_streams(
-        &(EncodeJob){(void *)tables.bytes, input, frames, lanes, MADE(0), MADE(1), MADE(2), MADE(3)}, vectors);
+        &(EncodeJob){(void *)tables.bytes, input, frames, lanes, MADE(0), MADE(1), MADE(2), MADE(3)},
+        vectors);
     encode_sums(&(EncodeSumsJob){input, MADE(13), frames, 7, lanes / 7, MADE(4), MADE(5), MADE(6)}, vectors);
     measure_lanes(&(MeasureJob){input, frames, lanes, MADE(7), MADE(8), MADE(9), MADE(10)}, vectors);
     encode_compact(&(CompactEncodeJob){(void *)compact_tables.bytes, input, frames, lanes, MADE(7), MADE(8),

@@ -8,7 +8,7 @@ _WORD = 2**16
 
 
 def statistics(values: list[int]) -> tuple[int, int, list[int]]:
-    """The choice of one lane, its centre, and its tokens."""
+    """The table choice of one lane, its centre, and its tokens."""
     frames = len(values)
     centre = (sum(values) + frames // 2) // frames
     centred = centre >= PLAIN_TOKENS and 5 * sum(abs(value - centre) for value in values) <= centre * frames

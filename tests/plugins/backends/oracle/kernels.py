@@ -139,7 +139,7 @@ def decode_stream(model: int, data: bytes, frames: int) -> list[int]:
 
 
 def pack_sums(sums: list[int]) -> tuple[int, bytes]:
-    """The width and the words of one run of sums."""
+    """The width and the words of one stream of sums."""
     width = max(sums).bit_length()
     bits = sum(value << at * width for at, value in enumerate(sums))
     return width, bits.to_bytes(4 * -(-len(sums) * width // 32), "little")
