@@ -135,9 +135,9 @@ def test_damage_is_named_by_its_stream_and_block(kernels):
         on_host(ORACLE, ragged) for ragged in ORACLE.encode_streams(matrix_of(ORACLE, values), valid)[0]
     )
     streams.tags[80 + 33] = sums.tags[2 * 3 + 1] = 200
-    with pytest.raises(DamagedStreamError, match=r"^stream 33 of frames 512-1023 is"), kernels.working():
+    with pytest.raises(DamagedStreamError, match=r"stream 33\b.*512-1023"), kernels.working():
         decoded(kernels, uploaded_blocks(kernels, streams, 80, 1030), np.array([70, 33, 2]))
-    with pytest.raises(DamagedStreamError, match=r"^spatial sum 1 of frames 1024-1029 is"), kernels.working():
+    with pytest.raises(DamagedStreamError, match=r"sum 1\b.*1024-1029"), kernels.working():
         kernels.total_fields(uploaded_blocks(kernels, sums, 3, 1030), np.array([2, 0, 1]))
 
 

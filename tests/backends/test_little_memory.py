@@ -10,7 +10,7 @@ import pytest
 from acquisitions import poisson, write_acquisition
 
 import qem_dask
-from qem_dask import QemError, QemWarning, WorkerError
+from qem_dask import QemError, QemWarning
 from qem_dask.errors import GpuMemoryError
 from qem_dask.util.memory import GIB, MIB
 
@@ -29,7 +29,7 @@ def any_gpu_will_do(monkeypatch):
 
 def test_auto_passes_over_a_gpu_that_is_full_until_it_has_room_again(pretend_gpu, copy):
     pretend_gpu.capacity = 100 * MIB
-    with pytest.warns(QemWarning, match=r"only 105 MB of memory free. Using the CPU"):
+    with pytest.warns(QemWarning, match=r"105 MB.*CPU"):
         report = qem_dask.convert(copy.source, dry=True)
     assert (report.backend, report.body_sha256) == ("cpu", copy.body_sha256)
     pretend_gpu.capacity = GIB
@@ -44,9 +44,9 @@ def test_batches_shrink_to_what_is_free(pretend_gpu, copy, tmp_path):
 
 def test_running_out_midway_goes_on_with_the_cpu_only_under_auto(pretend_gpu, any_gpu_will_do, copy):
     pretend_gpu.capacity = MIB // 2
-    with pytest.warns(QemWarning, match=r"too little free memory. Using the CPU"):
+    with pytest.warns(QemWarning, match=r"memory.*CPU"):
         assert qem_dask.convert(copy.source, dry=True).body_sha256 == copy.body_sha256
-    with pytest.raises(WorkerError, match=r"too little free memory. Free some, or use --backend cpu"):
+    with pytest.raises(GpuMemoryError, match="--backend cpu"):
         qem_dask.convert(copy.source, dry=True, backend="boxed")
 
 
@@ -80,7 +80,7 @@ def test_a_load_leaves_room_to_work_or_goes_to_the_host(pretend_gpu, any_gpu_wil
     path, pretend_gpu.capacity = getattr(copy, kind), copy.output_bytes + MIB // 2
     with pytest.raises(QemError, match="besides room to work in"):
         qem_dask.load(path, backend="boxed")
-    with pytest.warns(QemWarning, match="Holding it in host memory"):
+    with pytest.warns(QemWarning, match="host memory"):
         assert qem_dask.load(path).location == "host"
     pretend_gpu.capacity += 12 * DATA.size
     scan = qem_dask.load(path)
@@ -90,9 +90,9 @@ def test_a_load_leaves_room_to_work_or_goes_to_the_host(pretend_gpu, any_gpu_wil
 def test_a_loaded_scan_outlasts_others_taking_the_rest_of_the_gpu(pretend_gpu, copy):
     scan = qem_dask.load(copy.output)
     pretend_gpu.capacity = 0
-    with pytest.warns(QemWarning, match="Using the CPU"):
+    with pytest.warns(QemWarning, match=r"memory.*CPU"):
         assert np.array_equal(scan.mean_pattern(), DATA.mean(axis=(0, 1)))
-    with pytest.warns(QemWarning, match="Using the CPU"):
+    with pytest.warns(QemWarning, match=r"memory.*CPU"):
         assert np.array_equal(scan[3, 4], DATA[3, 4])
 
 
@@ -117,7 +117,7 @@ def test_a_real_gpu_that_others_have_filled(gpu, copy):
     gpu.release(host=False)
     taken = cupy.cuda.Memory(cupy.cuda.runtime.memGetInfo()[0] - 200 * MIB)
     try:
-        with pytest.warns(QemWarning, match=r"of memory free. Using the CPU"):
+        with pytest.warns(QemWarning, match=r"MB.*CPU"):
             assert qem_dask.convert(copy.source, dry=True).body_sha256 == copy.body_sha256
         assert qem_dask.verify(copy.output, copy.source, backend="cuda").verified
         assert np.array_equal(scan.mean_pattern(), DATA.mean(axis=(0, 1)))

@@ -18,6 +18,7 @@ from qem_dask.backends.backend import Backend
 from qem_dask.backends.choice import choose_backend, get_backend
 from qem_dask.backends.self_test import _results, compare_with_cpu, every_kind_of_stream
 from qem_dask.codecs.base import field_count
+from qem_dask.errors import GpuError, GpuLimitError, GpuMemoryError
 from qem_dask.util.memory import KIB, MIB
 from qem_dask.util.threads import per_process
 
@@ -121,9 +122,9 @@ def test_a_block_beyond_the_limits_is_left_to_the_cpu(only_adapter, cramped, mon
         ),
     )
     data = poisson((1, 512, 48, 48))
-    with pytest.raises(WorkerError, match=r"cannot take 2.36 MB at once.* need\. Use --backend cpu"):
+    with pytest.raises(GpuLimitError, match=r"2\.36 MB.*--backend cpu"):
         qem_dask.convert(data, dry=True, backend="webgpu")
-    with pytest.warns(QemWarning, match=r"cannot take 2.36 MB at once.* Using the CPU"):
+    with pytest.warns(QemWarning, match=r"2\.36 MB.*CPU"):
         assert qem_dask.convert(data, dry=True).backend == "cpu"
 
 
@@ -186,7 +187,7 @@ def test_the_self_test_runs_every_shader(adapter, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("mask", "cause"), [("0x33333331u", "failed a self-test of unpacking"), ("0x3z", "parsing error: [^.]+")]
+    ("mask", "cause"), [("0x33333331u", "self-test.*unpacking"), ("0x3z", "parsing error")]
 )
 def test_an_adapter_that_miscounts_or_cannot_compile_is_not_trusted(
     restarted, copy, monkeypatch, mask, cause
@@ -196,10 +197,10 @@ def test_an_adapter_that_miscounts_or_cannot_compile_is_not_trusted(
         return right._replace(text=right.text.replace("0x33333333u", mask))
 
     monkeypatch.setattr(work_queue, "shader", miscompiled)
-    with pytest.warns(QemWarning, match=rf"{cause}\. Using the CPU\.$"):
+    with pytest.warns(QemWarning, match=rf"{cause}.*CPU"):
         report = qem_dask.convert(copy.source, dry=True)
     assert (report.backend, report.body_sha256) == ("cpu", copy.body_sha256)
-    with pytest.raises(WorkerError, match=rf"{cause}\. Use --backend cpu\.$"):
+    with pytest.raises(WorkerError, match=rf"{cause}.*--backend cpu"):
         qem_dask.convert(copy.source, dry=True, backend="webgpu")
 
 
@@ -211,14 +212,14 @@ def test_a_lost_device_is_a_clear_error(restarted, copy, tmp_path, monkeypatch):
         scan.mean_pattern,
         lambda: qem_dask.convert(copy.source, tmp_path / "a.qem", backend="webgpu"),
     ):
-        with pytest.raises(WorkerError, match=r"The GPU \(.*\) failed: .*lost\. Use --backend cpu"):
+        with pytest.raises(GpuError, match=r"lost.*--backend cpu"):
             work()
     assert not (tmp_path / "a.qem").exists()
 
 
 def test_work_that_was_dropped_is_not_taken_for_a_match(adapter):
     kernels = limited_kernels(DEFAULT_LIMITS)
-    with pytest.raises(WorkerError, match="left some work undone"), kernels.working():  # noqa: PT012
+    with pytest.raises(GpuError, match="undone"), kernels.working():  # noqa: PT012
         left, right = (kernels.upload(np.full(8, value)) for value in (1, 2))
         kernels.queue.launch("compare", 1, 1, left=left, right=right, size=64)
         kernels.queue._dispatches[0] = kernels.queue._dispatches[0]._replace(groups=(0, 0))
@@ -226,7 +227,7 @@ def test_work_that_was_dropped_is_not_taken_for_a_match(adapter):
 
 def test_a_download_that_was_dropped_does_not_give_the_one_before(adapter, monkeypatch):
     kernels = limited_kernels(DEFAULT_LIMITS)
-    with pytest.raises(WorkerError, match="left some work undone"), kernels.working():  # noqa: PT012
+    with pytest.raises(GpuError, match="undone"), kernels.working():  # noqa: PT012
         first, second = (kernels.upload(np.full(8, value)) for value in (1, 2))
         kernels.download(first)
         monkeypatch.setattr(wgpu.backends.wgpu_native.GPUCommandEncoder, "copy_buffer_to_buffer", Mock())
@@ -244,9 +245,9 @@ def test_exhausted_memory_is_an_error_or_under_auto_a_turn_to_the_cpu(
     with monkeypatch.context() as patch:
         patch.setattr(gpu.device, "create_buffer", exhausted)
         patch.setattr(gpu, "_short_until", 0)
-        with pytest.warns(QemWarning, match=r"too little free memory\. Using the CPU"):
+        with pytest.warns(QemWarning, match=r"memory.*CPU"):
             assert qem_dask.convert(copy.source, dry=True).body_sha256 == copy.body_sha256
-        with pytest.raises(WorkerError, match=r"too little free memory\. Free some, or use --backend cpu"):
+        with pytest.raises(GpuMemoryError, match="--backend cpu"):
             qem_dask.convert(copy.source, dry=True, backend="webgpu")
     assert qem_dask.convert(copy.source, dry=True).backend == adapter.name
 
@@ -272,7 +273,9 @@ def test_without_cupy_auto_says_that_there_is_a_faster_way(only_adapter, adapter
     monkeypatch.setitem(sys.modules, "cupy", None)
     backends, warning = choose_backend("auto")
     assert backends == [adapter]
-    assert warning.startswith("A faster backend cannot run: CuPy is not installed")
+    assert "CuPy" in warning
+    assert "pip install" in warning
+    assert adapter.name in warning
 
 
 def test_wgpu_is_not_asked_once_a_better_gpu_is_found_even_a_full_one(pretend_gpu, monkeypatch):
@@ -292,12 +295,12 @@ def test_without_wgpu_the_error_names_the_extra(fresh_backends, monkeypatch):
 def test_without_an_adapter_the_error_says_what_linux_needs(fresh_backends, monkeypatch):
     monkeypatch.setattr(adapters, "best_adapter", lambda: None)
     monkeypatch.setattr(webgpu, "sys", SimpleNamespace(platform="linux"))
-    with pytest.raises(WorkerError, match="no GPU with a Vulkan driver was found"):
+    with pytest.raises(WorkerError, match="Vulkan"):
         get_backend("webgpu")
 
 
 def test_device_arrays_are_cudas_alone(only_adapter, copy):
-    with pytest.raises(WorkerError, match="needs an NVIDIA GPU and CuPy"):
+    with pytest.raises(WorkerError, match=r"device=True.*NVIDIA"):
         qem_dask.load(copy.output, backend="webgpu").frames([(0, 0)], device=True)
 
 

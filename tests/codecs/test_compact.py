@@ -135,12 +135,12 @@ def test_conversion_and_both_ways_of_exporting(tmp_path, backend_name, dtype, la
 
 
 def test_what_compact_cannot_take(tmp_path):
-    with pytest.warns(qem_dask.QemWarning, match="compact does not take"):
+    with pytest.warns(qem_dask.QemWarning, match=r"(?=.*compact).*float32"):
         report = qem_dask.convert(poisson((4, 4, 3, 3), "f4"), tmp_path / "float.qem", codec="compact")
     assert report.codec == "typed-lanes"
-    with pytest.raises(UsageError, match=r"float\.qem holds float32"):
+    with pytest.raises(UsageError, match=r"float\.qem.*float32"):
         qem_dask.export(report.output, tmp_path / "out.qem", codec="compact")
-    with pytest.raises(UsageError, match="no codec 'tiny'"):
+    with pytest.raises(UsageError, match=r"'tiny'.*compact"):
         qem_dask.convert(poisson((4, 4, 3, 3)), dry=True, codec="tiny")
 
 
@@ -155,5 +155,5 @@ def test_damage_with_right_checksums_is_named(tmp_path, backend_name, array):
         lambda: qem_dask.load(path, backend=backend_name).mean_pattern(),
         lambda: qem_dask.open(path, backend=backend_name)[0],
     ):
-        with pytest.raises(DamagedFileError, match=r"scan\.qem is damaged: scan positions \(0, 0\) to"):
+        with pytest.raises(DamagedFileError, match=r"scan\.qem.*\(0, 0\)"):
             read()

@@ -1,4 +1,4 @@
-"""One WebGPU adapter as a `Device`. Its buffers can be sliced at any byte, though WebGPU moves whole words."""
+"""One WebGPU adapter as a `Device`. Its buffers slice at any byte, though WebGPU moves whole words."""
 
 import queue
 import threading
