@@ -6,7 +6,7 @@ RUNNERS := hypothesis pytest pytest-timeout pytest-xdist
 WHEELS ?= manylinux_2_17_x86_64 manylinux_2_17_aarch64 macosx_11_0_arm64 macosx_11_0_x86_64 win_amd64
 PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: setup demo test test-slow test-lowest interop lint wheels test-windows test-arm64 clean
+.PHONY: setup demo test test-slow test-hosts test-lowest interop lint wheels test-windows test-arm64 clean
 
 setup: $(VENV)/installed-$(EXTRAS)
 
@@ -30,6 +30,10 @@ test: setup
 
 test-slow: setup
 	$(BIN)/python $(PYTEST) -m slow
+
+# A cluster of network namespaces, inside one that is connected to nothing. It needs Linux, and `ip`.
+test-hosts: setup
+	QEM_DASK_IN_PRIVATE_NETWORK=1 unshare --map-root-user --net $(BIN)/python -m pytest tests/execution/test_hosts.py
 
 # A quick part of the suite, with each dependency at the lowest version that pyproject.toml allows.
 test-lowest: $(VENV)/lowest/installed

@@ -17,7 +17,6 @@ from qem_files import body_of
 
 import qem_dask
 
-_LOOPBACK = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
 CHUNKS = 40
 
 
@@ -63,13 +62,19 @@ class Processes:
         for worker in self.workers[count:]:
             worker.kill()
             worker.wait()
-        options = ("--nthreads", "1", "--no-nanny", "--memory-limit", "0", "--local-directory", self._folder)
-        missing = range(count - len(self.workers))
-        self.workers = self.workers[:count] + [
-            self._start("worker", *options, *(["--preload", preload] if preload else [])) for _ in missing
-        ]
+        del self.workers[count:]
+        while len(self.workers) < count:
+            self.add_worker(preload=preload)
         faults.wait_until(lambda: len(self.client.nthreads()) == count)
         return self
+
+    def add_worker(self, host="127.0.0.1", prefix=(), preload="faults"):
+        """Start a worker at a loopback address. `prefix` is a command to run it through."""
+        options = ["--nthreads", "1", "--no-nanny", "--memory-limit", "0", "--local-directory", self._folder]
+        if preload:
+            options += ["--preload", preload]
+        self.workers.append(self._start("worker", *options, host=host, prefix=prefix))
+        return self.workers[-1]
 
     def address_of(self, process_id):
         return next(address for address, found in self.client.run(os.getpid).items() if found == process_id)
@@ -79,8 +84,9 @@ class Processes:
         results = self.client.run(lambda dask_worker: len(dask_worker.data))
         return not (tasks or self.client.futures or any(results.values()))
 
-    def _start(self, role, *options):
-        command = [sys.executable, "-m", f"distributed.cli.dask_{role}", *_LOOPBACK, *options]
+    def _start(self, role, *options, host="127.0.0.1", prefix=()):
+        command = [*prefix, sys.executable, "-m", f"distributed.cli.dask_{role}", *options]
+        command += ["--host", host, "--no-dashboard", "--dashboard-address", f"{host}:0"]
         command += ["--protocol", self._protocol, "--scheduler-file", self._file]
         with (self._folder / f"{role}.log").open("a") as log:
             return subprocess.Popen(command, env=environment(**self._variables), stdout=log, stderr=log)
