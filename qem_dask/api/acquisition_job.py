@@ -8,23 +8,17 @@ from pathlib import Path
 
 from qem_dask.archive.deleting import Deletion
 from qem_dask.archive.removal import finish_removal
-from qem_dask.conversion.existing import (
-    clear_abandoned_claim,
-    existing_report,
-    find_copy,
-    finish_publishing,
-    is_unchanged_since,
-    was_just_published,
-)
+from qem_dask.conversion.existing import existing_report, find_copy, is_unchanged_since
 from qem_dask.conversion.folders import Item, make_folder
 from qem_dask.conversion.graph import convert_source
+from qem_dask.conversion.journal import clear_abandoned_claim, finish_publishing, was_just_published
 from qem_dask.conversion.plan import Options
 from qem_dask.conversion.replacing import latest_copy_from, namesakes
 from qem_dask.conversion.unfinished import parts_of, still_being_written, writer_of
 from qem_dask.errors import DamagedFileError, MismatchError, SourceError
 from qem_dask.execution.isolation import LibraryCrashError
 from qem_dask.execution.run import Run
-from qem_dask.format.document import Description
+from qem_dask.format.envelope import Description
 from qem_dask.format.header import Header
 from qem_dask.metadata.selection import Selection, ShapeMismatchError, recorded_selection
 from qem_dask.reports import ConversionReport

@@ -18,13 +18,13 @@ from qem_dask.archive.neighbours import Neighbours
 from qem_dask.archive.removal import interrupted
 from qem_dask.backends import check_backend_name
 from qem_dask.conversion import delayed, folders
-from qem_dask.conversion.existing import clear_abandoned_claim, existing_report, remember, was_just_published
+from qem_dask.conversion.existing import existing_report, remember
 from qem_dask.conversion.graph import convert_source
-from qem_dask.conversion.plan import Options
+from qem_dask.conversion.journal import clear_abandoned_claim, was_just_published
+from qem_dask.conversion.plan import Options, default_output
 from qem_dask.conversion.unfinished import parts_of
 from qem_dask.errors import SourceError, UsageError
-from qem_dask.execution import active_client
-from qem_dask.execution.run import start_run
+from qem_dask.execution.run import active_client, start_run
 from qem_dask.format.envelope import MAGIC
 from qem_dask.metadata.selection import (
     AxesLike,
@@ -41,8 +41,7 @@ from qem_dask.sources import is_folder_of_scans, open_source
 from qem_dask.sources.arrays import open_array
 from qem_dask.sources.qem import open_header
 from qem_dask.sources.source import Source
-from qem_dask.storage.files import SourceFile, starts_with
-from qem_dask.storage.paths import PathLike, as_path
+from qem_dask.storage.files import PathLike, SourceFile, as_path, starts_with
 from qem_dask.verification.comparison import verify_file
 
 
@@ -266,6 +265,7 @@ def verify(
     return report
 
 
+@with_shared_options
 def conversion_graph(
     source: Any,
     out: PathLike | None = None,
@@ -278,9 +278,28 @@ def conversion_graph(
     overwrite: bool = False,
     backend: str = "auto",
 ) -> Any:
-    """A conversion as a `dask.delayed` value that computes to a `ConversionReport`.
+    """Return the graph that `convert` computes, to be computed with other Dask work.
 
-    It is the graph that `convert` computes. After a failure it can be computed again, and resumes.
+    Build the graph while your cluster's client is the default one, so that the workers are checked and one is
+    chosen to write. After a failure, compute the graph again: the conversion resumes.
+
+    Parameters
+    ----------
+    source
+        One scan: a file, or a NumPy, Zarr, xarray or Dask array.
+    out
+        The file to write, or a folder that exists or ends in /. By default the .qem goes beside its source.
+
+    Returns
+    -------
+    dask.delayed.Delayed
+        A value that computes to a `ConversionReport`. No .qem is written until then.
+
+    Examples
+    --------
+    >>> graph = qem_dask.conversion_graph("scans/standard_master.h5", "copy.qem")
+    >>> graph.compute().status
+    'converted'
     """
     check_backend_name(backend)
     source = as_path(source) if is_path(source) else source
@@ -292,10 +311,28 @@ def conversion_graph(
     return delayed.conversion_graph(opened, path, Options(codec=codec, overwrite=overwrite), backend)
 
 
+@with_shared_options
 def verification_graph(qem: Any, source: Any, *, via_hdf5: bool = False, backend: str = "auto") -> Any:
-    """`verify` as a `dask.delayed` value that computes to a `VerificationReport`.
+    """Return the graph that `verify` computes, to be computed with other Dask work.
 
-    `qem` is a file, or a `conversion_graph`, whose output is then verified once it is published.
+    Parameters
+    ----------
+    qem
+        The file to check, or a `conversion_graph`, whose output is verified once it has its name. Unlike with
+        `convert(verify=True)`, an output that fails keeps that name.
+    source
+        The original that `qem` was converted from, as a file or an array, or another .qem.
+
+    Returns
+    -------
+    dask.delayed.Delayed
+        A value that computes to a `VerificationReport`, or raises `MismatchError`.
+
+    Examples
+    --------
+    >>> converted = qem_dask.conversion_graph("scans/standard_master.h5", "copy.qem")
+    >>> qem_dask.verification_graph(converted, "scans/standard_master.h5").compute().verified
+    True
     """
     check_backend_name(backend)
     reopen = partial(source_of, source=as_path(source) if is_path(source) else source)
@@ -314,7 +351,7 @@ def _output_path(source: Path | None, out: PathLike | None, *, dry: bool) -> Pat
     if out is not None and not is_folder:
         return as_path(out)
     if source:
-        return folders.default_output(source, None if out is None else as_path(out))
+        return default_output(source, None if out is None else as_path(out))
     if not dry:
         raise UsageError("An array has no name to give its output. Pass out, a file name ending in .qem.")
     return None

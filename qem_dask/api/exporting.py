@@ -22,9 +22,8 @@ from qem_dask.reports import ExportReport
 from qem_dask.sources.hdf5.layouts import MASTER_ENDING
 from qem_dask.sources.qem import open_header
 from qem_dask.sources.source import Source
-from qem_dask.storage.output import Output
-from qem_dask.storage.partial import write_whole
-from qem_dask.storage.paths import PathLike, as_path
+from qem_dask.storage.files import PathLike, as_path
+from qem_dask.storage.output import Output, write_whole
 from qem_dask.storage.system import bytes_in
 from qem_dask.storage.urls import is_url
 from qem_dask.util.text import listed, warn_user

@@ -18,7 +18,7 @@ from qem_dask.sources import open_source
 from qem_dask.sources.encoded import EncodedSource
 from qem_dask.sources.qem import BodyReader, open_header, open_qem
 from qem_dask.sources.source import Source
-from qem_dask.storage.paths import PathLike, as_location, as_path
+from qem_dask.storage.files import PathLike, as_location, as_path
 from qem_dask.storage.urls import Url
 from qem_dask.util.text import warn_user
 

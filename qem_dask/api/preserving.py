@@ -28,8 +28,7 @@ from qem_dask.reports import (
     ValidationReport,
 )
 from qem_dask.sources.qem import open_header
-from qem_dask.storage.files import SourceFile
-from qem_dask.storage.paths import PathLike, as_location, as_path
+from qem_dask.storage.files import PathLike, SourceFile, as_location, as_path
 from qem_dask.storage.readback import forget_cached
 from qem_dask.util.progress import Progress
 from qem_dask.verification.checksums import damaged_ranges, unreadable

@@ -15,7 +15,7 @@ from qem_dask.archive.finding import qem_files
 from qem_dask.errors import QemError, SourceError, UsageError
 from qem_dask.metadata.selection import AxesLike, ScanShapeLike
 from qem_dask.sources import is_folder_of_scans
-from qem_dask.storage.paths import PathLike, as_path
+from qem_dask.storage.files import PathLike, as_path
 from qem_dask.storage.urls import is_url
 from qem_dask.util.text import counted, warn_user
 from qem_dask.viewer.scans import ViewedFile, ViewedScan, ViewedSeries
