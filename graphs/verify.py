@@ -13,4 +13,4 @@ try:
 except qem_dask.QemError as error:
     sys.exit(str(error))
 print(report)
-sys.exit(0 if report.complete else 1)
+sys.exit(0 if report.verified and report.complete else 1)

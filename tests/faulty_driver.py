@@ -6,7 +6,6 @@ ACTION is `die`, `pause` or `interrupt`: the process kills itself, awaits the en
 import os
 import signal
 import sys
-from pathlib import Path
 
 import faults
 import psutil
@@ -34,10 +33,11 @@ def plant(step, action):
     """`step` is a point of faults.py, or one of two moments within publishing on other file systems."""
     if step in ("linked", "claimed"):
         system._renameat2 = None
-        faults.POINTS[step] = (os, "rename") if step == "claimed" else (Path, "unlink")
+        faults.POINTS[step] = (os, "rename" if step == "claimed" else "link")
     if step == "claimed":
         system._link = lambda source, target: False
-    faults.at(setattr, step, lambda _: action(), skipped=CHUNKS_BEFORE_FAULT if step == "record" else 0)
+    skipped = CHUNKS_BEFORE_FAULT if step == "record" else 0
+    faults.at(setattr, step, lambda _: action(), skipped=skipped, is_after=step == "linked")
 
 
 if __name__ == "__main__":
