@@ -274,6 +274,8 @@ def test_a_library_that_crashes_or_hangs_costs_only_that_acquisition(night, out,
     assert files_below(out) == [f"{name}.qem" for name in NAMES]
     failed = [night / f"{name}_master.h5" for name in ("decodes", "opens", "monday/hangs")]
     assert [each["source"] for each in batch["failures"]] == list(map(str, failed))
-    assert all(each["source"] in each["error"] and "crash" in each["error"] for each in batch["failures"])
-    crashed = [each["path"] for each in batch["passed_over"] if "crash" in each["reason"]]
+    assert all(
+        each["source"] in each["error"] and "HDF5 library" in each["error"] for each in batch["failures"]
+    )
+    crashed = [each["path"] for each in batch["passed_over"] if "HDF5 library" in each["reason"]]
     assert crashed == [str(night / "opens too.h5")]

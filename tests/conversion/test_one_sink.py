@@ -186,7 +186,7 @@ def test_the_commands(master, tmp_path):
 
 
 def test_a_conversion_is_one_graph_whose_edges_bound_the_memory(master, output, monkeypatch):
-    monkeypatch.setattr("qem_dask.execution.workers.Workers.window", lambda *_: 2)
+    faults.narrow_window(monkeypatch.setattr)
     graph = qem_dask.conversion_graph(master, output).dask
     needs = {
         (key_split(key), key[1]): {(key_split(each), each[1]) for each in needed}

@@ -86,7 +86,7 @@ def test_ctrl_c_says_how_to_resume(sample, output, as_folder):
     source, out = (sample.master.parent, output.parent) if as_folder else (sample.master, output)
     code, errors = finish(start_driver("record", "interrupt", "convert", source, "--out", out))
     assert (code, "Traceback" in errors) == (130, False)
-    assert "resume" in errors
+    assert "same command" in errors
     # The signal takes a moment to arrive, in which a small scan may be finished.
     if as_folder:
         assert not qem_dask.convert(source, out).failures
@@ -183,7 +183,7 @@ def test_resuming_around_the_switch_to_a_wider_codec(output, tmp_path, codec, wi
 
     with pytest.MonkeyPatch.context() as patch:
         # Encoding does not run ahead to the last frame. If it gets there, the journal is begun a second time.
-        patch.setattr("qem_dask.execution.workers.Workers.window", lambda *_: 2)
+        faults.narrow_window(patch.setattr)
         if switched:
             faults.at(patch.setattr, "begin", interrupt_after_two_chunks, skipped=1)
         else:

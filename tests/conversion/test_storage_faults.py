@@ -101,7 +101,7 @@ def test_a_source_that_vanishes_is_named_and_resumed_when_it_returns(sample, out
     with monkeypatch.context() as patch:
         faults.at(patch.setattr, "record", lambda _: folder.rename(away))
         # A small scan may be read to its end before anything is written.
-        patch.setattr("qem_dask.execution.workers.Workers.window", lambda *_: 2)
+        faults.narrow_window(patch.setattr)
         with pytest.raises(
             SourceError, match=f"(?s){literal(folder / 'scan_')}.*(No such file|not found).*{JOURNAL}"
         ):
