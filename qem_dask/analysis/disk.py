@@ -14,6 +14,7 @@ import numpy as np
 from scipy import fft, ndimage
 
 from qem_dask.analysis.fitting import least_absolute_fit
+from qem_dask.analysis.halo import find_halo
 from qem_dask.analysis.products import Point, pixel_distances
 from qem_dask.util.memory import HostArray, Mask
 
@@ -31,8 +32,10 @@ _EXPECTED_PREFERENCE, _EXPECTED_WITHIN = 3, 1.25
 _DETAIL_CONTRAST = 2.5  # what lies inside a disk is a detail of it, unless its step is so many times higher
 _FAINTEST_BEAM = 0.1  # as a share of the strongest reflection
 _MOST_REFLECTIONS = 32
+_RING_WIDTH = 0.4  # pixels
 _NO_SYMMETRY = 0.4  # an asymmetry beyond this tells nothing
-_BRIGHTNESS_WEIGHT, _OFF_CENTER_WEIGHT = 0.4, 0.25  # beside the root of the asymmetry
+# How much each clue counts towards the direct beam. The root of the asymmetry counts 1.
+_BRIGHTNESS_WEIGHT, _HALO_WEIGHT, _RING_WEIGHT, _OFF_CENTER_WEIGHT = 0.4, 0.7, 0.6, 0.25
 _PIXEL_BLUR = 1.65  # added to the radius in quadrature, so that a beam of a few pixels lies wholly inside
 
 
@@ -181,6 +184,12 @@ class _Search:
         for edge in sorted([*self._copies(strongest), *wider], key=self._merit, reverse=True):
             if not any(edge.coincides_with(disk) for disk in disks):
                 disks.append(edge)
+        # A dim beam may be too faint to stand out by itself. Its reflections show where to look.
+        for gap, _ in _gaps(disks):
+            if not any(math.dist(gap, disk.center) < disk.radius for disk in disks):
+                guess = _Circle(gap, strongest.radius, _FAINTEST_BEAM * strongest.step)
+                if edge := self._fitted_copy(guess):
+                    disks.append(edge)
         return disks
 
     def _most_central(self, disks: list[_Circle]) -> _Circle | None:
@@ -193,19 +202,38 @@ class _Search:
         heights = (smooth - np.percentile(smooth, 10)).clip(min=0) + strongest.step / 100
         levels, middle = np.log(heights), (np.array(pattern.shape) - 1) / 2
 
+        centers = np.array([disk.center for disk in disks])
+        near_disks = np.any([self._distances(disk.center) < 1.2 * disk.radius + 2 for disk in disks], axis=0)
+        halo = find_halo(pattern, near_disks, strongest.radius)
+        halo_reach = max(0.75 * strongest.radius, max(pattern.shape) / 40)
+
+        # In one crystal, most disks have others around them in rings.
+        has_many_grains = np.median([_share_on_rings(centers, center) for center in centers]) < 0.3
+
+        def is_at_halo(center: HostArray) -> bool:
+            return halo is not None and math.dist(center, halo.center) < halo_reach
+
         def brightness(disk: _Circle) -> float:
             inside = heights[self._distances(disk.center) <= disk.radius + 0.5]
             return math.log(inside.mean() * disk.radius**_SIZE_PREFERENCE) if inside.size else -math.inf
 
-        def cost(center: HostArray, brightness: float) -> float:
-            off_center = math.dist(center, middle) / max(pattern.shape)
-            asymmetry = math.sqrt(_asymmetry(levels, center))
-            return float(asymmetry - _BRIGHTNESS_WEIGHT * brightness + _OFF_CENTER_WEIGHT * off_center)
+        def score(center: HostArray, brightness: float) -> float:
+            return float(
+                _BRIGHTNESS_WEIGHT * brightness
+                - math.sqrt(_asymmetry(levels, center))
+                + (_HALO_WEIGHT if is_at_halo(center) else 0)
+                + (_RING_WEIGHT * _share_on_rings(centers, center) if has_many_grains else 0)
+                - _OFF_CENTER_WEIGHT * math.dist(center, middle) / max(pattern.shape)
+            )
 
-        costs = [cost(disk.center, brightness(disk)) for disk in disks]
-        if any(cost(gap, brightness(strongest)) < min(costs) for gap in self._dark_gaps(disks)):
+        scores = [score(disk.center, brightness(disk)) for disk in disks]
+        # A beam stop may hide a beam that is as bright as the strongest disk.
+        hidden = list(self._dark_gaps(disks))
+        if halo and halo.is_blocked:
+            hidden.append(halo.center)
+        if any(score(center, brightness(strongest)) > max(scores) for center in hidden):
             return None
-        return disks[np.argmin(costs)]
+        return disks[np.argmax(scores)]
 
     def _is_shadowed(self, beam: _Circle) -> bool:
         """Tell whether a disk is darker in the middle than outside, as is the glow around a beam stop."""
@@ -265,24 +293,24 @@ class _Search:
         for guess in _peaks(self._pattern, max(disk.radius, 0.5), self._noise, self._count):
             if guess.step < _FAINTEST_BEAM * disk.step or guess.coincides_with(disk):
                 continue
-            if (edge := self._fitted(guess)) and abs(edge.radius - disk.radius) < 0.15 * disk.radius + 0.5:
+            if edge := self._fitted_copy(guess):
                 yield edge
 
-    def _dark_gaps(self, disks: list[_Circle]) -> Iterator[HostArray]:
-        """Yield the gaps in the lattice that lie in shadow, halfway between two bright disks."""
-        centers = np.array([disk.center for disk in disks])
-        spacing = min(math.dist(*pair) for pair in combinations(centers, 2))
-        for first, second in combinations(centers[:8], 2):
-            gap = (first + second) / 2
-            if (clearance := np.hypot(*(centers - gap).T).min()) > 0.75 * spacing:
-                distance = self._distances(gap)
-                inside, around = (
-                    self._pattern[distance <= each] for each in (disks[0].radius + 1, clearance)
-                )
-                if inside.size and around.size and inside.mean() <= np.percentile(around, 60) / 2:
-                    yield gap
+    def _fitted_copy(self, guess: _Circle) -> _Circle | None:
+        """Fit an edge that must have the radius of `guess`."""
+        edge = self._fitted(guess, is_size_known=True)
+        return edge if edge and abs(edge.radius - guess.radius) < 0.15 * guess.radius + 0.5 else None
 
-    def _fitted(self, guess: _Circle) -> _Circle | None:
+    def _dark_gaps(self, disks: list[_Circle]) -> Iterator[HostArray]:
+        """Yield the gaps in the lattice that lie in shadow."""
+        for gap, clearance in _gaps(disks):
+            distance = self._distances(gap)
+            inside = self._pattern[distance <= disks[0].radius + 1]
+            around = self._pattern[distance <= clearance]
+            if inside.size and around.size and inside.mean() <= np.percentile(around, 60) / 2:
+                yield gap
+
+    def _fitted(self, guess: _Circle, is_size_known: bool = False) -> _Circle | None:
         """Move a circle onto the edge near it. Return None if that edge is not a disk's."""
         # Enough smoothing for each ray to see the edge through the noise.
         noise = math.sqrt(self._noise**2 + self._count * guess.step)
@@ -301,7 +329,7 @@ class _Search:
         if wide.size > 0.7 * _RAYS:
             is_disk = np.percentile(wide, 10) > np.percentile(wide, 85) / 12
         else:  # only a long, sharp edge makes a disk of what lies largely beyond the detector
-            is_long = radius > min(6, max(self._pattern.shape) / 4) and radius > 5 * blur
+            is_long = (is_size_known or radius > min(6, max(self._pattern.shape) / 4)) and radius > 5 * blur
             is_disk = is_sharp and is_long and np.percentile(close, 25) > np.percentile(close, 75) / 3
         step = float(np.percentile(own, 35))  # which most of the way round has
         return _Circle(center, radius, step, is_sharp) if is_disk and step > guess.step / 2 else None
@@ -399,6 +427,26 @@ def _convolved(pattern: HostArray, kernel: HostArray) -> HostArray:
     shape = [fft.next_fast_len(size, real=True) for size in padded.shape]
     whole = fft.irfft2(fft.rfft2(padded, shape) * fft.rfft2(kernel, shape), shape)
     return np.asarray(whole[2 * reach : padded.shape[0], 2 * reach : padded.shape[1]])
+
+
+def _gaps(disks: list[_Circle]) -> list[tuple[HostArray, float]]:
+    """Return the empty places halfway between two bright disks, each with its distance to the nearest disk."""
+    centers = np.array([disk.center for disk in disks])
+    spacing = min((math.dist(*pair) for pair in combinations(centers, 2)), default=0)
+    gaps = []
+    for first, second in combinations(centers[:8], 2):
+        gap = (first + second) / 2
+        clearance = float(np.hypot(*(centers - gap).T).min())
+        if clearance > 0.75 * spacing:
+            gaps.append((gap, clearance))
+    return gaps
+
+
+def _share_on_rings(disks: HostArray, center: HostArray) -> float:
+    """Return the share of the disks that lie on rings around `center`, as those of many grains do."""
+    radii = np.hypot(*(disks - center).T)
+    on_same_ring = np.abs(radii[:, None] - radii) < _RING_WIDTH
+    return float(np.mean(on_same_ring.sum(axis=1) >= 3))
 
 
 def _asymmetry(levels: HostArray, center: HostArray) -> float:

@@ -24,6 +24,8 @@ _FEWEST_AROUND_A_CLUMP = 14  # a corner of the detector cuts a spot down to four
 _POINT_OVER_FOURTH = 12  # a beam that is as sharp as this may have reflections that look hot
 _PIXELS_AT_ONCE = 2**16
 _FAINTEST_GLOW = 1 / 2000  # of its height, next to a saturated spot
+_SATURATED = 0.98  # of the highest mean
+_COUNTER_LIMITS = (2**12 - 1, 2**16 - 1, 2**24 - 1)  # counters that are stored in a wider type
 _CHANCE = 1e-6  # that real counts are as steady as a hot pixel's must be
 
 
@@ -44,16 +46,51 @@ def find_bad_pixels(
     """
     is_number = np.isfinite(sample.mean)
     good = valid & is_number if is_number[valid].any() else valid.copy()
+    never_a_number = valid & ~good
+    stuck = np.zeros_like(valid)
     if dtype.kind in "ui":
-        good &= ~_stuck_patches(sample, good, np.iinfo(dtype).max)
-    count, rest = one_count(sample.mean[good], len(sample.positions)), good.copy()
+        stuck = _stuck_patches(sample, good, _counter_limit(sample.mean[good], dtype))
+        good &= ~stuck
+    count = one_count(sample.mean[good], len(sample.positions))
+    rest = good.copy()
     # A hot pixel may hide a fainter one nearby.
     while (found := _standing_out(sample, rest, count)).any():
         rest &= ~found
     hot = good & ~rest
     if hot.any() and (doubtful := _could_be_spots(sample.mean, rest, hot, count)).any():
         hot[doubtful] = _lack_shot_noise(sample.mean, rest, doubtful, values_of)
-    return np.asarray(valid & ~good | hot)
+    bright = stuck | hot
+    if bright.any():
+        bright &= ~_saturated_spots(sample.mean, good & ~hot, rest, bright, count)
+    return np.asarray(never_a_number | bright)
+
+
+def _counter_limit(means: HostArray, dtype: np.dtype[Any]) -> int:
+    """Return the value with all bits set: that of the type, or of a narrower counter that is stored in it."""
+    highest = means.max(initial=0)
+    return int(highest if highest in _COUNTER_LIMITS else np.iinfo(dtype).max)
+
+
+def _saturated_spots(mean: HostArray, good: Mask, rest: Mask, suspects: Mask, count: float) -> Mask:
+    """Return the suspects that are saturated spots, which are as steady as stuck pixels.
+
+    A spot that saturates one pixel spills onto a neighbour. If a third of the suspects at the highest
+    value spill, that value is the detector's limit, and the others that hold it are spots too.
+    """
+    limit = _SATURATED * mean[good | suspects].max()
+    spots = suspects & (mean >= limit)
+    padded = np.pad(np.where(good, mean, -np.inf), _SIDE // 2, constant_values=-np.inf)
+    squares = np.lib.stride_tricks.sliding_window_view(padded, (_SIDE, _SIDE))[spots]
+    neighbour = squares[:, ~_RIM].max(axis=1)
+    rim = squares[:, _RIM].max(axis=1, initial=0)
+    spills = neighbour > 2 * rim + 7 * np.sqrt(count * (rim + count))
+    # A hot pixel may spill too, but beside a wide beam that does not saturate.
+    is_beam_saturated = mean[good].max(initial=0) >= limit
+    if not spills.any() or (not is_beam_saturated and _has_wide_beam(mean, rest, suspects, count)):
+        return np.zeros_like(suspects)
+    if 3 * spills.sum() < spills.size:
+        spots[spots] = spills
+    return np.asarray(spots)
 
 
 def _could_be_spots(mean: HostArray, rest: Mask, suspects: Mask, count: float) -> Mask:
@@ -64,6 +101,10 @@ def _could_be_spots(mean: HostArray, rest: Mask, suspects: Mask, count: float) -
     doubtful = suspects & (mean <= mean[rest].max())
     doubtful[1:-1, 1:-1] = False
     # A saturated beam spreads, so its reflections may be sharper. They still spill onto their neighbours.
+    if (as_bright := suspects & np.isclose(mean, mean[rest].max(), rtol=1 - _SATURATED, atol=0)).any():
+        from scipy import ndimage
+
+        doubtful |= suspects & ndimage.binary_dilation(as_bright, np.ones((3, 3), bool))
     doubtful[suspects] |= _glowing(mean, rest, suspects)
     return np.asarray(doubtful)
 
