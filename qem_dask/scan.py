@@ -1,4 +1,4 @@
-"""A scan, read as needed or held encoded in memory."""
+"""Reading and analysing a scan, from its file or from an encoded copy in memory."""
 
 import math
 import weakref
@@ -6,26 +6,25 @@ from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from qem_dask.analysis.batches import check_batching, decoded_ahead, in_batches, plan_pools
 from qem_dask.analysis.derivation import CropLike
-from qem_dask.analysis.derived import DerivedSource, aligned, derive, reader_over, rebased
+from qem_dask.analysis.derived import DerivedSource, aligned, derive, reader_over
 from qem_dask.analysis.filling import Filler, check_fill
 from qem_dask.analysis.history import descan_left, lost_positions
 from qem_dask.analysis.indexing import fetch, parse_key, parse_positions
 from qem_dask.analysis.inspection import Inspector
 from qem_dask.analysis.loading import Resident
-from qem_dask.analysis.phase import fit_orientation, gives_radians, integrated_phase, orientation
+from qem_dask.analysis.phase import dark_field_mask, fit_orientation, gives_radians, integrated_phase
 from qem_dask.analysis.products import (
     FiniteTotals,
     MaskedSum,
     Moments,
     PixelTotals,
-    Point,
     Product,
     WeightedSum,
     ring_mask,
@@ -34,12 +33,9 @@ from qem_dask.analysis.recent import RecentBlocks
 from qem_dask.analysis.summary import scan_card
 from qem_dask.backends.backend import Backend
 from qem_dask.backends.choice import array_backend, get_backend, on_backend, release_backends
-from qem_dask.errors import NoBeamError, UsageError
-from qem_dask.exports import handoffs
+from qem_dask.errors import UsageError
 from qem_dask.format.calibration import Calibration, read_calibration
-from qem_dask.sources.reader import Reader
-from qem_dask.sources.source import Source
-from qem_dask.storage.paths import PathLike, as_path
+from qem_dask.sources.source import Reader, Source
 from qem_dask.util.callbacks import with_progress
 from qem_dask.util.fields import read_only
 from qem_dask.util.memory import HostArray, Indices, Mask, as_range
@@ -47,12 +43,10 @@ from qem_dask.util.text import shape_text, warn_user
 from qem_dask.util.threads import in_parallel
 
 
-class Scan:
-    """A 4D-STEM scan, from `qem_dask.open` or `qem_dask.load`.
+class BaseScan:
+    """The frames of a scan, and the images and patterns that are computed from them.
 
-    Axes are (scan row, scan column, detector row, detector column), and every pair is (row, column).
-    Indexing gives the source's own values. Images, patterns and hand-offs leave out the bad pixels: those
-    that are flagged, and those of `find_hot_pixels`. Images and patterns subtract a recorded dark frame.
+    The viewer builds on this class. Users get its subclass `qem_dask.Scan`, which can call the viewer.
     """
 
     ndim = 4
@@ -60,42 +54,91 @@ class Scan:
     def __init__(
         self, source: Source, backend: str, resident: Resident | None = None, keep_hot_pixels: bool = False
     ) -> None:
-        self._source, self._backend, self._loaded = source, backend, resident
-        self._keeps_hot_pixels, self._recent = keep_hot_pixels, RecentBlocks()
+        self._source = source
+        self._backend = backend
+        self._loaded = resident
+        self._keeps_hot_pixels = keep_hot_pixels
+        self._recent = RecentBlocks()
         if resident:
             weakref.finalize(resident, release_backends, host=False).atexit = False
 
     @property
     def path(self) -> Path:
+        """The file that the scan was opened from.
+
+        Examples
+        --------
+        >>> qem_dask.open("scans/standard.qem").path.name
+        'standard.qem'
+        """
         return Path(self._source.name)
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
+        """The numbers of scan rows, scan columns, detector rows and detector columns.
+
+        Examples
+        --------
+        >>> qem_dask.open("scans/standard.qem").shape[2:]
+        (192, 192)
+        """
         return self._source.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type of the recorded values.
+
+        Examples
+        --------
+        >>> qem_dask.open("scans/standard.qem").dtype
+        dtype('uint16')
+        """
         return self._source.dtype
 
     @property
     def valid(self) -> NDArray[np.bool_]:
-        """True for each detector pixel that is not flagged."""
+        """A detector mask that is true for each pixel that is not flagged.
+
+        Examples
+        --------
+        >>> flagged = np.argwhere(~qem_dask.open("scans/standard.qem").valid)
+        """
         return self._source.valid.copy()
 
     @property
     def calibration(self) -> Calibration:
+        """The recorded steps, voltage and angles. A field is None if the file does not record it.
+
+        Examples
+        --------
+        >>> qem_dask.open("scans/standard.qem").calibration.voltage_kv
+        200.0
+        """
         return read_calibration(self._source.scientific)
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """The header's `scientific_metadata`, read-only. The source's fields are under `source_metadata`."""
+        """The header's `scientific_metadata`, read-only.
+
+        Examples
+        --------
+        >>> microscope_fields = qem_dask.open("scans/standard.qem").metadata["source_metadata"]
+        """
         metadata: dict[str, Any] = read_only(self._source.scientific)
         return metadata
 
     @property
     def location(self) -> str:
-        """Where the counts are: "file", "host" or "gpu"."""
-        return "file" if not self._resident else "gpu" if self._resident.backend.is_gpu else "host"
+        """Where the counts are: "file", "host" (main memory) or "gpu".
+
+        Examples
+        --------
+        >>> qem_dask.open("scans/standard.qem").location
+        'file'
+        """
+        if not self._resident:
+            return "file"
+        return "gpu" if self._resident.backend.is_gpu else "host"
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -109,12 +152,48 @@ class Scan:
         return np.asarray(self.read(...), dtype)
 
     def read(self, key: Any, *, device: bool = False) -> Any:
-        """`scan[key]`, as a CuPy array if `device` is true. Build a key with `np.s_`."""
+        """Read counts as `scan[key]` does, with the choice of keeping them on the GPU.
+
+        Parameters
+        ----------
+        key
+            Any NumPy index of the four axes. `np.s_` builds one.
+        device
+            Give a CuPy array.
+
+        Returns
+        -------
+        The recorded values, bad pixels included.
+
+        Examples
+        --------
+        >>> scan = qem_dask.open("scans/standard.qem")
+        >>> scan.read(np.s_[0, :4, :10, :10]).shape
+        (4, 10, 10)
+        """
         positions, pixels, arrange = parse_key(key, self.shape)
         return arrange(self._fetch(positions, pixels, device))
 
     def frames(self, positions: ArrayLike, *, device: bool = False) -> Any:
-        """The frames at any (row, column) positions, as a CuPy array if `device` is true."""
+        """Read the frames at any scan positions.
+
+        Parameters
+        ----------
+        positions
+            (row, column) pairs, in any order.
+        device
+            Give a CuPy array.
+
+        Returns
+        -------
+        One frame for each pair, with the recorded values.
+
+        Examples
+        --------
+        >>> scan = qem_dask.open("scans/standard.qem")
+        >>> scan.frames([(3, 7), (0, 2)]).shape
+        (2, 192, 192)
+        """
         numbers = parse_positions(positions, self.shape)
         return self._fetch(numbers.ravel(), None, device).reshape(numbers.shape + self.shape[2:])
 
@@ -133,8 +212,10 @@ class Scan:
         ----------
         size
             How many frames a batch has. Only the last may have fewer.
-        shuffle, seed
-            Mix the positions, in an order that a seed fixes.
+        shuffle
+            Mix the positions. By default they come in scan order.
+        seed
+            Fixes the shuffled order, on any machine. By default each pass has a new order.
         device
             Give CuPy arrays.
         fill
@@ -147,16 +228,19 @@ class Scan:
 
         Examples
         --------
+        >>> scan = qem_dask.open("scans/standard.qem")
         >>> for positions, frames in scan.batches(256, shuffle=True, seed=0):
-        ...     train(positions, frames)
+        ...     totals = frames.sum(axis=(1, 2))
         """
         check_batching(size, seed)
-        backend, filler = self._frame_backend(device), Filler(self._kept_by(fill), fill, None)
+        backend = self._frame_backend(device)
+        filler = self._filler_factory(fill)(None)
         pools = plan_pools(self._source.encodings(None)[0], shuffle, seed)
         decoded = decoded_ahead(pools, self._reader_for(backend), backend, device=device)
+        filled = ((numbers, filler(pool)) for numbers, pool in decoded)
         return (
             (np.stack(np.divmod(numbers, self.shape[1]), axis=1), frames.reshape(-1, *self.shape[2:]))
-            for numbers, frames in in_batches(((at, filler(pool)) for at, pool in decoded), int(size))
+            for numbers, frames in in_batches(filled, int(size))
         )
 
     def virtual_image(self, mask: ArrayLike) -> NDArray[Any]:
@@ -174,19 +258,16 @@ class Scan:
 
         Examples
         --------
+        >>> scan = qem_dask.open("scans/standard.qem")
         >>> center, radius = scan.find_disk()
         >>> dark_field = scan.virtual_image(scan.ring(center, 1.2 * radius, 4 * radius))
         """
         weights = _weights(mask, self._usable)
         product = MaskedSum(weights) if weights.dtype == bool else WeightedSum(weights, self.dtype)
         totals = self._less_dark(self._reduce(product), weights)
-        is_whole = self.dtype.kind in "ui" and weights.dtype.kind != "f"
-        kind = is_whole and (np.int64 if self.dtype.kind == "i" or weights.min() < 0 else np.uint64)
-        # Totals of 64-bit counts that no NumPy integer holds stay Python integers.
-        if kind and (
-            totals.dtype != object or np.iinfo(kind).min <= totals.min() <= totals.max() <= np.iinfo(kind).max
-        ):
-            totals = totals.view(kind) if totals.dtype == np.int64 else totals.astype(kind)
+        if self.dtype.kind in "ui" and weights.dtype.kind != "f":
+            is_signed = self.dtype.kind == "i" or weights.min() < 0
+            totals = _as_integers(totals, np.int64 if is_signed else np.uint64)
         image = totals.reshape(self.shape[:2])
         return np.where(self._lost, np.nan, image) if image.dtype.kind == "f" and self._lost.any() else image
 
@@ -204,7 +285,8 @@ class Scan:
 
         Examples
         --------
-        >>> pattern = scan.mean_pattern(np.s_[10:20, :])
+        >>> scan = qem_dask.open("scans/standard.qem")
+        >>> pattern = scan.mean_pattern(np.s_[:8, :8])
         """
         positions: Indices | range = range(self._source.frames)
         if region is not None or self._lost.any():
@@ -225,6 +307,7 @@ class Scan:
 
         Examples
         --------
+        >>> scan = qem_dask.open("scans/standard.qem")
         >>> rows, columns = scan.center_of_mass()
         """
         return self._moments(mask)[1]
@@ -233,7 +316,8 @@ class Scan:
         """Fit how the detector is turned against the scan, whatever the file records.
 
         The beam's shifts are the gradient of a phase, so the right orientation leaves them the least curl.
-        Of the two that do, half a turn apart, it takes the one that makes atoms bright.
+        Two orientations do, half a turn apart. The fit takes the one whose phase is high where the specimen
+        scatters most or, if the scattering does not tell, the one that makes atoms bright.
 
         Parameters
         ----------
@@ -246,10 +330,13 @@ class Scan:
 
         Examples
         --------
+        >>> scan = qem_dask.open(qem_dask.simulate("demo", preset="phase", scan_shape=(32, 32)))
         >>> degrees, mirrored = scan.find_rotation()
-        >>> qem_dask.amend("scan.qem", rotation_deg=degrees, mirrored=mirrored)
+        >>> round(degrees), mirrored
+        (60, False)
         """
-        return fit_orientation(self.center_of_mass(mask) - descan_left(self._source), self.calibration, None)
+        centers = self.center_of_mass(mask) - descan_left(self._source)
+        return fit_orientation(centers, self.calibration, None, self._scattering)
 
     def integrated_dpc(
         self,
@@ -280,6 +367,7 @@ class Scan:
 
         Examples
         --------
+        >>> scan = qem_dask.open(qem_dask.simulate("demo", preset="phase", scan_shape=(32, 32)))
         >>> phase = scan.integrated_dpc()
         """
         if not (rotation_deg is None or (isinstance(rotation_deg, Real) and math.isfinite(rotation_deg))):
@@ -296,46 +384,90 @@ class Scan:
     def find_hot_pixels(self) -> NDArray[np.bool_]:
         """Find the unflagged pixels that are hot, stuck at the largest value, or never a number.
 
-        It reads at most 4,096 frames, once. Unless the scan was opened with `keep_hot_pixels`, every image,
-        pattern and hand-off leaves these pixels out by itself.
+        The search reads at most 4,096 frames, once. Unless the scan was opened with `keep_hot_pixels`,
+        every image, pattern and hand-off leaves these pixels out by itself.
 
         Returns
         -------
-        A detector mask that is true for each. `convert` and `amend` record it if given it as `mask`.
+        A detector mask that is true for each such pixel. `convert` and `amend` take it as `mask`.
 
         Examples
         --------
-        >>> np.argwhere(scan.find_hot_pixels())
+        >>> scan = qem_dask.open(qem_dask.simulate("demo", preset="phase", scan_shape=(8, 8)))
+        >>> np.argwhere(scan.find_hot_pixels()).tolist()
+        [[9, 52]]
         """
         return self._hot.copy()
 
     def find_disk(self) -> tuple[tuple[float, float], float]:
         """Find the direct beam, in the mean of at most 4,096 frames.
 
-        A recorded semi-angle tells which size of disk to look for. If there is no beam to see, as in a blank
-        scan or behind a beam stop, it raises `NoBeamError`.
+        A recorded semi-angle tells which size of disk to look for.
 
         Returns
         -------
         The (row, column) centre and the radius of the bright-field disk, in pixels.
 
+        Raises
+        ------
+        NoBeamError
+            If there is no beam to see, as in a blank scan or behind a beam stop.
+
         Examples
         --------
-        >>> bright_field = scan.virtual_image(scan.disk(*scan.find_disk()))
+        >>> center, radius = qem_dask.open("scans/standard.qem").find_disk()
+        >>> round(radius)
+        40
         """
         return self._inspector.disk(self._usable)
 
     def disk(self, center: tuple[float, float], radius: float) -> NDArray[np.bool_]:
-        """A mask of the pixels at most `radius` from `center`."""
+        """Make a round virtual detector.
+
+        Parameters
+        ----------
+        center
+            The (row, column) centre, in detector pixels.
+        radius
+            The radius, in detector pixels.
+
+        Returns
+        -------
+        A detector mask that is true for the pixels at most `radius` from `center`.
+
+        Examples
+        --------
+        >>> scan = qem_dask.open("scans/standard.qem")
+        >>> bright_field = scan.virtual_image(scan.disk((95.5, 95.5), 40))
+        """
         return self.ring(center, 0, radius)
 
     def ring(self, center: tuple[float, float], inner: float, outer: float) -> NDArray[np.bool_]:
-        """A mask of the pixels from `inner` to `outer` away from `center`, both included."""
+        """Make an annular virtual detector.
+
+        Parameters
+        ----------
+        center
+            The (row, column) centre, in detector pixels.
+        inner
+            The inner radius, in detector pixels.
+        outer
+            The outer radius, in detector pixels.
+
+        Returns
+        -------
+        A detector mask that is true for the pixels from `inner` to `outer` away from `center`, both included.
+
+        Examples
+        --------
+        >>> scan = qem_dask.open("scans/standard.qem")
+        >>> dark_field = scan.virtual_image(scan.ring((95.5, 95.5), 48, 90))
+        """
         return ring_mask(self.shape[2:], center, inner, outer)
 
     def derive(
         self, *, crop: CropLike | None = None, bin: int = 1, fill: str | None = None, align: bool = False
-    ) -> "Scan":
+    ) -> Self:
         """Make a lazy scan from this one: filled, aligned, cropped and binned, in that order.
 
         Parameters
@@ -355,156 +487,44 @@ class Scan:
 
         Examples
         --------
-        >>> small = scan.derive(align=True, crop=np.s_[:64, :, 32:160, 32:160], bin=2)
+        >>> scan = qem_dask.open("scans/standard.qem")
+        >>> scan.derive(crop=np.s_[:4, :6, 32:160, 32:160], bin=2).shape
+        (4, 6, 64, 64)
         """
         source = self._source
         if (fill or align) and (hot := source.valid & ~self._usable).any():
             source = source.with_added_flags(hot)
         if align:
-            source, fill = aligned(source, self._inspector.descan(self._usable), fill), None
+            source = aligned(source, self._inspector.descan(self._usable), fill)
+            fill = None  # aligning has filled the bad pixels
         return self._like(derive(source, crop, bin, fill))
 
-    def show(self) -> Any:
-        """The viewer, as a Jupyter widget. It needs the extra `viewer`. Outside a notebook, use `view`."""
-        from qem_dask.viewer.front_end import require
-        from qem_dask.viewer.series import Series, Subject
-
-        require("anywidget")
-        from qem_dask.viewer.widget import Viewer
-
-        return Viewer(Series([Subject(self)]))
-
-    def to_dask(self, chunks: Any = None, *, fill: str | None = "zero") -> Any:
-        """Hand the scan to Dask.
-
-        Parameters
-        ----------
-        chunks
-            As Dask takes them. By default, whole frames and at most 160 MiB.
-        fill
-            What bad pixels hold. With "zero", sums equal this scan's own images. "median" gives that of
-            their neighbours in each frame, and None the source's values.
-
-        Returns
-        -------
-        A lazy Dask array of the scan's shape and type.
-
-        Examples
-        --------
-        >>> totals = scan.to_dask().sum(axis=(2, 3)).compute()
-        """
-        from qem_dask.analysis.array import dask_array
-
-        twin = self._like(self._source)  # so that the array outlives `close`
-        return dask_array(self._source, twin._nearest_reader, chunks, self._kept_by(fill), fill)
-
-    def to_xarray(self, *, fill: str | None = "zero") -> Any:
-        """Hand the scan to xarray.
-
-        Parameters
-        ----------
-        fill
-            What bad pixels hold, as in `to_dask`.
-
-        Returns
-        -------
-        A lazy `DataArray`. Calibrated axes have coordinates from 0, and the coordinate `valid` has the flags.
-
-        Examples
-        --------
-        >>> image = scan.to_xarray().sum(["detector_row", "detector_column"])
-        """
-        xarray = handoffs.needed("xarray", "to_xarray")
-        return handoffs.labelled_array(xarray, self._source, self.to_dask(fill=fill))
-
-    def to_hyperspy(self, *, fill: str | None = "zero") -> Any:
-        """Hand the scan to HyperSpy, or to pyxem if that is installed.
-
-        Parameters
-        ----------
-        fill
-            What bad pixels hold, as in `to_dask`.
-
-        Returns
-        -------
-        A lazy, calibrated signal. The detector's origin is at the direct beam.
-
-        Examples
-        --------
-        >>> image = scan.to_hyperspy().get_integrated_intensity(hs.roi.CircleROI(cx=0, cy=0, r=24))
-        """
-        hyperspy = handoffs.needed("hyperspy.api", "to_hyperspy")
-        middle = (self.shape[2] - 1) / 2, (self.shape[3] - 1) / 2
-        origin = self._origin("the origin is the detector's centre") or middle
-        return handoffs.hyperspy_signal(hyperspy, self._source, self.to_dask(fill=fill), origin)
-
-    def to_py4dstem(self, *, fill: str | None = "zero") -> Any:
-        """Hand the scan to py4DSTEM. That holds every count in memory, so `derive` a large scan first.
-
-        Parameters
-        ----------
-        fill
-            What bad pixels hold, as in `to_dask`.
-
-        Returns
-        -------
-        A `DataCube` with both pixel sizes, the origin at the direct beam, and any recorded rotation.
-
-        Examples
-        --------
-        >>> cube = scan.derive(bin=2).to_py4dstem()
-        """
-        handoffs.check_fits_in_memory(self._source)
-        py4dstem, counts = handoffs.needed("py4DSTEM", "to_py4dstem"), self._all_filled(fill)
-        return handoffs.py4dstem_cube(py4dstem, self._source, counts, self._origin("the cube has no origin"))
-
-    def save(self, path: PathLike, *, overwrite: bool = False, verify: bool = False) -> Path:
-        """Write the scan as a .qem.
-
-        Parameters
-        ----------
-        path
-            The file to write.
-        overwrite
-            Replace a file of that name, unless the scan is read from it.
-        verify
-            Read the file back and compare every count with this scan's, before it gets its name.
-
-        Returns
-        -------
-        The path of the file.
-
-        Examples
-        --------
-        >>> scan.derive(bin=2).save("binned.qem", verify=True)
-        """
-        from qem_dask.conversion.graph import save_source
-        from qem_dask.conversion.plan import Options
-        from qem_dask.execution.run import start_run
-
-        source = rebased(self._source, self._resident.source) if self._resident else self._source
-        target = as_path(path)
-        protected = [file.path for file in self._source.files]
-        options = Options(overwrite=overwrite, verify=verify, protected=protected)
-        with start_run(backend=self._backend, local=source.reader.is_local) as run:
-            save_source(run, source, target, options, self._source)
-        return target
-
     def close(self) -> None:
-        """Free the memory of a loaded scan. It then reads from its file, as if opened."""
-        self._loaded, self._recent = None, RecentBlocks()
+        """Free the memory of a loaded scan, which then reads from its file. A `with` block does the same.
 
-    def __enter__(self) -> "Scan":
+        Examples
+        --------
+        >>> scan = qem_dask.load("scans/standard.qem")
+        >>> scan.close()
+        >>> scan.location
+        'file'
+        """
+        self._loaded = None
+        self._recent = RecentBlocks()
+
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Scan, (self._source, self._backend, None, self._keeps_hot_pixels)
+        return type(self), (self._source, self._backend, None, self._keeps_hot_pixels)
 
     def __repr__(self) -> str:
-        name = "derived from " * isinstance(self._source, DerivedSource) + repr(self._source.name)
+        name = repr(self._source.name)
+        if isinstance(self._source, DerivedSource):
+            name = f"derived from {name}"
         return f"<Scan {name} {shape_text(self.shape)} {self.dtype}, in {self.location}>"
 
     def _repr_html_(self) -> str:
@@ -512,14 +532,16 @@ class Scan:
 
     @property
     def _resident(self) -> Resident | None:
+        """The copy in memory, if there is one that this process can use."""
         return self._loaded if self._loaded and self._loaded.is_usable else None
 
-    def _like(self, source: Source) -> "Scan":
+    def _like(self, source: Source) -> Self:
         """Return a scan of `source` that shares this one's memory and settings."""
-        return Scan(source, self._backend, self._loaded, self._keeps_hot_pixels)
+        return type(self)(source, self._backend, self._loaded, self._keeps_hot_pixels)
 
     @cached_property
     def _lost(self) -> Mask:
+        """The scan positions that a salvaged file has lost."""
         return lost_positions(self._source)
 
     @property
@@ -529,18 +551,35 @@ class Scan:
 
     @property
     def _hot(self) -> Mask:
+        """The unflagged bad pixels."""
         source = self._source
         if not isinstance(source, DerivedSource):
             return self._inspector.hot_pixels()
-        if source.derivation.descan:  # which has filled them
+        if source.derivation.descan:  # aligning has filled the bad pixels
             return np.zeros_like(source.valid)
-        # They are found in the original, since binning would make a spot look hot, or hide a hot pixel.
+        # Search the original, since binning would make a spot look hot, or hide a hot pixel.
         return source.valid & ~source.derivation.mask_after(~self._like(source.original)._hot)
 
     @property
     def _usable(self) -> Mask:
         """The pixels that products use."""
         return self._source.valid if self._keeps_hot_pixels else self._source.valid & ~self._hot
+
+    def _source_to_save(self) -> Source:
+        """Return the source, with its hot pixels flagged if binning or cropping could hide them."""
+        original = source = self._source
+        while isinstance(original, DerivedSource):
+            original = original.original
+        if source.shape[2:] != original.shape[2:] and (hot := source.valid & ~self._usable).any():
+            return source.with_added_flags(hot)
+        return source
+
+    def _filler_factory(self, fill: str | None) -> Callable[[Indices | None], Filler]:
+        """Check a hand-off's `fill`, and return a function that makes its `Filler` for some pixels."""
+        check_fill(fill, self._source.valid, self._source.name)
+        if fill is None:
+            return partial(Filler, self._source.valid, None)
+        return partial(Filler, self._usable, fill, dark_frame=self._source.dark_frame)
 
     def _mean_at(self, positions: Indices | range, reduce: Callable[[Product], HostArray]) -> HostArray:
         """Return the mean of each pixel's finite values, bad pixels included."""
@@ -573,40 +612,51 @@ class Scan:
         descan: bool = True,
     ) -> tuple[HostArray, tuple[float, bool]]:
         """Integrate the result of `_moments`. Return the phase, and the rotation and mirroring it used."""
-        (total, centers), calibration = moments, self.calibration
-        centers, known = centers - descan_left(self._source), np.isfinite(total)
-        used = orientation(centers, calibration, rotation_deg, mirrored)
-        phase = integrated_phase(centers, calibration, *used, descan)
+        total, centers = moments
+        centers = centers - descan_left(self._source)
+        used = self._orientation(centers, rotation_deg, mirrored)
+        phase = integrated_phase(centers, self.calibration, *used, descan)
+        known = np.isfinite(total)
         return np.where(known, phase - (phase[known].mean() if known.any() else 0), np.nan), used
 
-    def _origin(self, otherwise: str) -> Point | None:
-        """Return the direct beam's centre for a hand-off, or say what happens without one."""
-        try:
-            return self.find_disk()[0]
-        except NoBeamError:
-            warn_user(f"{self._source.name} shows no bright-field disk, so {otherwise}.")
-            return None
+    def _orientation(
+        self, centers: HostArray, rotation_deg: float | None, mirrored: bool | None
+    ) -> tuple[float, bool]:
+        """Return the rotation and the mirroring: each as given, or else as recorded, or else fitted."""
+        if rotation_deg is None:
+            rotation_deg = self.calibration.rotation_deg
+        if mirrored is None:
+            mirrored = self.calibration.mirrored
+        if rotation_deg is None:
+            return fit_orientation(centers, self.calibration, mirrored, self._scattering)
+        if mirrored is None:
+            _, mirrored = fit_orientation(centers, self.calibration, None, None)
+        return rotation_deg, bool(mirrored)
 
-    def _kept_by(self, fill: str | None) -> Mask:
-        """Check a hand-off's `fill`, and return the pixels that it leaves as they are."""
-        check_fill(fill, self._source.valid, self._source.name)
-        return self._usable if fill else self._source.valid
-
-    def _filled(self, positions: Indices, pixels: Indices | None, fill: str | None) -> Any:
-        filler = Filler(self._kept_by(fill), fill, pixels)
-        return filler(self._fetch(positions, filler.needed, device=False))
-
-    def _all_filled(self, fill: str | None) -> Any:
-        return self._filled(np.arange(self._source.frames), None, fill).reshape(self.shape)
+    @cached_property
+    def _scattering(self) -> HostArray:
+        """The share of each frame's counts that lies well outside the beam. Only the sample's are known."""
+        sample = self._inspector.sample()
+        positions = as_range(sample.positions)
+        outside, total = (
+            self._less_dark(self._reduce_here(MaskedSum(mask, positions)), mask).astype(np.float64)
+            for mask in (dark_field_mask(sample.mean, self._usable), self._usable)
+        )
+        shares = np.full(self.shape[:2], np.nan)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            shares.flat[sample.positions] = outside / total
+        return shares
 
     def _frame_backend(self, device: bool) -> Backend:
-        holder = self._resident.backend if self._resident else None
+        """Return the backend that decodes frames: for CuPy arrays if `device`, and else for NumPy's."""
+        loaded_on = self._resident.backend if self._resident else None
         if device:
-            return array_backend(holder)
+            return array_backend(loaded_on)
         # Starting a GPU takes longer than decoding a few frames, so only a request starts one.
-        return holder or get_backend("cpu" if self._backend == "auto" else self._backend)
+        return loaded_on or get_backend("cpu" if self._backend == "auto" else self._backend)
 
     def _fetch(self, positions: Indices, pixels: Indices | None, device: bool) -> Any:
+        """Read positions x pixels. None stands for all pixels."""
         backend = self._frame_backend(device)
         if device:
             return fetch(self._reader_for(backend), backend, positions, pixels, device=True)
@@ -618,6 +668,7 @@ class Scan:
         )
 
     def _reduce(self, product: Product) -> NDArray[Any]:
+        """Compute a product: from memory if the scan is loaded, and else as a Dask graph."""
         if self._resident:
             if isinstance(product, MaskedSum) and not isinstance(self._source, DerivedSource):
                 self._resident.make_sums()
@@ -627,11 +678,11 @@ class Scan:
         return reduce_lazily(self._source, self._backend, product)
 
     def _reduce_here(self, product: Product) -> NDArray[Any]:
-        """Reduce in this process: a scan that is loaded, or too few frames to start Dask or a GPU for."""
+        """Compute a product in this process: of a loaded scan, or of too few frames to start Dask for."""
 
         def reduce_on(backend: Backend) -> NDArray[Any]:
             reader = self._reader_for(backend)
-            jobs = product.jobs(backend, reader, product.shares(reader, self._source.frames))
+            jobs = product.jobs(backend, reader, product.partitions(reader, self._source.frames))
             result = product.join(in_parallel(with_progress(jobs)))
             reader.check_unchanged()
             return result
@@ -639,30 +690,35 @@ class Scan:
         return on_backend(self._frame_backend(device=False), self._backend, reduce_on, warn_user)
 
     def _less_dark(self, totals: NDArray[Any], weights: NDArray[Any]) -> NDArray[Any]:
+        """Subtract from each frame's weighted sum what the dark frame adds to it."""
         dark = self._source.dark_frame
         return totals if dark is None else totals - (weights * dark).sum(axis=(-2, -1))
 
     def _reader_for(self, backend: Backend) -> Reader:
+        """Return the reader whose frames `backend` can decode, from memory if the scan is loaded."""
         if not (resident := self._resident):
             return self._source.reader
-        held = resident if backend is resident.backend else resident.source.reader
-        return reader_over(self._source.reader, held, backend)
-
-    def _nearest_reader(self) -> tuple[Reader, Backend]:
-        backend = self._resident.backend if self._resident else get_backend("cpu")
-        return self._reader_for(backend), backend
+        in_memory = resident if backend is resident.backend else resident.source.reader
+        return reader_over(self._source.reader, in_memory, backend)
 
 
-BaseScan = Scan  # FORWARD
+def _as_integers(totals: NDArray[Any], dtype: type[np.int64] | type[np.uint64]) -> NDArray[Any]:
+    """Give exact totals a NumPy type. Totals that the type cannot hold stay Python integers."""
+    if totals.dtype == np.int64:
+        return totals.view(dtype)
+    limits = np.iinfo(dtype)
+    if totals.dtype == object and not limits.min <= totals.min() <= totals.max() <= limits.max:
+        return totals
+    return totals.astype(dtype)
 
 
 def _on_host(given: Any) -> NDArray[Any]:
-    """What a masked array hides counts as 0."""
+    """Return a user's array as a NumPy array. What a masked array hides counts as 0."""
     return np.asarray(given.get() if hasattr(given, "__cuda_array_interface__") else np.ma.filled(given, 0))
 
 
 def _weights(given: Any, valid: Mask) -> NDArray[Any]:
-    """With 0 for bad pixels. Nothing but 0 and 1 is boolean, and the rest int64 or float64."""
+    """Check a user's weights, and set those of bad pixels to 0. The result is boolean, int64 or float64."""
     weights = _on_host(given)
     if weights.shape != valid.shape or weights.dtype.kind not in "buif":
         raise UsageError(
@@ -689,6 +745,7 @@ def _chosen(region: Any, shape: tuple[int, int]) -> Mask:
 
 
 def _boolean(given: Any, shape: tuple[int, ...], name: str) -> NDArray[np.bool_]:
+    """Check that a user's mask has the shape and holds only 0 and 1, and return it as booleans."""
     mask = _on_host(given)
     if mask.shape != shape or not (mask.dtype == bool or np.isin(mask, (0, 1)).all()):
         raise UsageError(

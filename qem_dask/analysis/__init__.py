@@ -1,1 +1,1 @@
-"""What can be read and computed from a scan, lazily or in memory."""
+"""Reading a scan and computing from it, lazily or in memory."""

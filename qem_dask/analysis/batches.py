@@ -1,9 +1,10 @@
-"""One pass over a scan, in batches. One frame costs decoding its block, so whole blocks are shuffled.
+"""Passing once over a scan, in batches. One frame costs decoding its block, so whole blocks are shuffled.
 
 A few chunks are drawn from anywhere in the file, and read once. Their blocks are dealt into pools, and each
 pool is decoded with its frames in a random order, while the caller works on the one before.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import zip_longest
@@ -12,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from qem_dask.analysis.indexing import fill
+from qem_dask.analysis.indexing import decode_into
 from qem_dask.backends.backend import Backend
 from qem_dask.codecs.base import Encoding
 from qem_dask.errors import UsageError
@@ -29,6 +30,7 @@ Pool = tuple[Indices, Any]  # frame numbers, and frames x pixels
 
 
 def check_batching(size: int, seed: int | None) -> None:
+    """Raise `UsageError` for a batch size or a seed that cannot be used."""
     if not isinstance(size, Integral) or size < 1:
         raise UsageError(f"A batch cannot have {size!r} frames. Give a whole number from 1.")
     if not (seed is None or (isinstance(seed, Integral) and seed >= 0)):
@@ -36,32 +38,36 @@ def check_batching(size: int, seed: int | None) -> None:
 
 
 def plan_pools(encoding: Encoding, shuffle: bool, seed: int | None) -> Iterator[Indices]:
-    """The frame numbers of each pool, in the order in which they are handed out."""
+    """Yield the frame numbers of each pool, in the order in which they are handed out."""
     frame_bytes = encoding.pixels * encoding.dtype.itemsize
     block = encoding.codec.block_frames(encoding.chunk_frames)
-    run = -(-block // -(-block * frame_bytes // _LONGEST_RUN_BYTES))
+    # A run is the unit of shuffling: a block, or an even part of one that is too large.
+    runs_per_block = math.ceil(block * frame_bytes / _LONGEST_RUN_BYTES)
+    run = math.ceil(block / runs_per_block)
     pool_runs = max(_POOL_BYTES // (run * frame_bytes), _FEWEST_RUNS if shuffle else 1)
     chunks = [split_range(chunk, run) for chunk in split_range(range(encoding.frames), encoding.chunk_frames)]
     if not shuffle:
         yield from map(as_indices, split_range(range(encoding.frames), pool_runs * run))
         return
-    random, drawn = np.random.default_rng(seed), max(_CHUNKS_DRAWN, pool_runs // len(chunks[0]))
-    for group in _dealt(random.permutation(len(chunks)), drawn):
+    random = np.random.default_rng(seed)
+    drawn = max(_CHUNKS_DRAWN, pool_runs // len(chunks[0]))
+    for group in _split_evenly(random.permutation(len(chunks)), drawn):
         # The chunks take turns, so that a pool mixes as many as it can and each core gets an equal share.
         shuffled = [[chunks[index][at] for at in random.permutation(len(chunks[index]))] for index in group]
         runs = [each for turn in zip_longest(*shuffled) for each in turn if each]
-        for pool in _dealt(np.arange(len(runs)), pool_runs):
+        for pool in _split_evenly(np.arange(len(runs)), pool_runs):
             yield random.permutation(np.concatenate([as_indices(runs[index]) for index in pool]))
 
 
-def _dealt(items: Indices, most: int) -> list[Indices]:
-    """Evenly, so that the last part is mixed as well as the others."""
+def _split_evenly(items: Indices, most: int) -> list[Indices]:
+    """Split items into even parts of at most `most`, so that the last is mixed as well as the others."""
     return np.array_split(items, -(-items.size // most))
 
 
 def decoded_ahead(
     pools: Iterable[Indices], reader: Reader, backend: Backend, *, device: bool
 ) -> Iterator[Pool]:
+    """Yield each pool decoded, while a background thread decodes the next."""
     # Fresh memory would cost as much as decoding. A buffer returns when the caller lets go of its batches.
     buffers = BufferPool(aligned_bytes, 2 * _FEWEST_RUNS * _LONGEST_RUN_BYTES)
     allocate: Callable[..., Any] = (
@@ -72,11 +78,12 @@ def decoded_ahead(
     kept = reader.keeping(_CHUNKS_DRAWN, backend)
 
     def decode(positions: Indices, frames: Any) -> Pool:
-        fill(frames, kept, backend, positions, None)
+        decode_into(frames, kept, backend, positions, None)
         return positions, frames
 
     with reader.gathered(None, lambda frames: None, warn_user):
-        decoder, started = Background("batches"), []
+        decoder = Background("batches")
+        started = []
         try:
             for positions in pools:
                 # A GPU's array is taken in the caller's thread, whose stream may still be using that memory.
@@ -90,7 +97,7 @@ def decoded_ahead(
 
 
 def in_batches(pools: Iterable[Pool], size: int) -> Iterator[Pool]:
-    """Views of the pools. Only a batch that lies across several is copied."""
+    """Cut pools into batches. A batch is a view of its pool, unless it lies across several."""
     parts: list[Pool] = []
     for positions, frames in pools:
         start = 0

@@ -1,4 +1,4 @@
-"""What `derive` does to frames: it fills flagged pixels, takes out descan, crops and flips, then bins."""
+"""Deriving frames: filling flagged pixels, taking out descan, cropping and flipping, then binning."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,6 +43,8 @@ class Descan(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Derivation:
+    """The steps of one call of `derive`, with the facts about the original that they need."""
+
     name: str  # this and the next three are the original's
     original_shape: Shape
     original_dtype: np.dtype[Any]
@@ -64,7 +66,7 @@ class Derivation:
         return cls(source.name, source.shape, source.dtype, source.valid, ranges, int(bin), fill, descan)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave out what would be megabytes for a large detector, since every task is sent one."""
+        """Leave the filler out of a pickle. It can take megabytes, and every task is sent a derivation."""
         return {name: value for name, value in vars(self).items() if name != "filler"}
 
     @property
@@ -91,15 +93,17 @@ class Derivation:
 
     @property
     def strides(self) -> list[int]:
-        """Along each axis, how many steps of the original make one."""
+        """How many steps of the original make one step, along each axis."""
         return [abs(each.step) * (self.bin if axis > 1 else 1) for axis, each in enumerate(self.crop)]
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """The smallest that holds any sum, if there is one."""
+        """The derived scan's type: the smallest that holds any sum, if there is one."""
         own = self.original_dtype
-        if self.bin == 1 or own.kind not in "ui":
-            return own if self.bin == 1 else np.dtype(np.float64)
+        if self.bin == 1:
+            return own
+        if own.kind not in "ui":
+            return np.dtype(np.float64)
         bits = 8 * own.itemsize + (self.bin**2 - 1).bit_length()
         return np.dtype(f"{own.kind}{next((size for size in (2, 4) if 8 * size >= bits), 8)}")
 
@@ -114,7 +118,7 @@ class Derivation:
 
     @cached_property
     def filler(self) -> Filler:
-        """Its `needed` pixels are those to decode of the original."""
+        """The filler of the cropped detector. Its `needed` pixels are those to decode of the original."""
         if self.crop[2:] == tuple(map(range, self.original_shape[2:])):
             return Filler(self.original_valid, self.fill, None)
         rows, columns = (np.arange(each.start, each.stop, each.step) for each in self.crop[2:])
@@ -123,8 +127,9 @@ class Derivation:
         )
 
     def original_positions(self, positions: Any) -> Any:
-        """Of one frame number, or an array of them."""
-        (rows, columns), (row, column) = self.crop[:2], divmod(positions, len(self.crop[1]))
+        """Return the original's numbers for one frame number, or for an array of them."""
+        rows, columns = self.crop[:2]
+        row, column = divmod(positions, len(columns))
         return (rows.start + row * rows.step) * self.original_shape[1] + columns.start + column * columns.step
 
     def applied_to(self, frames: HostArray, positions: Indices) -> HostArray:
@@ -135,6 +140,7 @@ class Derivation:
         return kept.reshape(len(kept), -1) if self.bin == 1 else self._binned(kept)
 
     def _binned(self, frames: HostArray) -> HostArray:
+        """Sum squares of pixels, or raise `UsageError` if a sum exceeds 64 bits."""
         if frames.dtype.kind not in "ui" or frames.itemsize < 8:
             return _sums(frames, self.bin, self.dtype)
         limits, growth = np.iinfo(self.dtype), self.bin**2
@@ -147,7 +153,7 @@ class Derivation:
 
 
 def _sums(frames: HostArray, side: int, dtype: np.dtype[Any]) -> HostArray:
-    """Adding whole rows, then columns, is many times faster than NumPy's sum over two short axes."""
+    """Sum squares of pixels, by whole rows and then columns, which is many times faster than NumPy's sum."""
     with np.errstate(invalid="ignore", over="ignore"):  # flagged floats may hold anything
         rows = frames[:, ::side].astype(dtype)
         for offset in range(1, side):
@@ -164,7 +170,8 @@ def _shifted(frames: HostArray, shifts: Indices) -> HostArray:
     def overlap(shift: int, size: int) -> slice:
         return slice(max(shift, 0), max(size + shift, 0))
 
-    moved, (height, width) = np.zeros_like(frames), frames.shape[1:]
+    moved = np.zeros_like(frames)
+    height, width = frames.shape[1:]
     for target, frame, (down, across) in zip(moved, frames, shifts.T.tolist(), strict=True):
         kept = frame[overlap(down, height), overlap(across, width)]
         target[overlap(-down, height), overlap(-across, width)] = kept
@@ -172,6 +179,7 @@ def _shifted(frames: HostArray, shifts: Indices) -> HostArray:
 
 
 def _parse_crop(given: CropLike | None, source: Source) -> tuple[range, ...]:
+    """Turn a user's crop into a range for each of the four axes."""
     try:
         slices = _slices(() if given is None else given)
         ranges = tuple(range(size)[each] for size, each in zip(source.shape, slices, strict=True))
@@ -193,6 +201,7 @@ def _tight(kept: range) -> range:
 
 
 def _slices(given: CropLike) -> list[slice]:
+    """Turn a crop into four slices, or raise `TypeError` or `ValueError`."""
     if isinstance(given, str):
         items = [_read_item(word.strip()) for word in given.strip(" []()").split(",")]
     else:
@@ -206,12 +215,17 @@ def _slices(given: CropLike) -> list[slice]:
 
 
 def _read_item(word: str) -> Any:
-    if word == "..." or ":" not in word:
-        return ... if word == "..." else word
+    """Parse one axis of a crop that is given as text."""
+    if word == "...":
+        return ...
+    if ":" not in word:
+        return word
     return slice(*(int(number) if number.strip() else None for number in word.split(":")))
 
 
 def _crop_text(ranges: tuple[range, ...]) -> str:
+    """Write ranges as the text that --crop takes."""
+
     def text(kept: range) -> str:
         ends = f"{kept.start}:{kept.stop if kept.stop >= 0 else ''}"  # -1 would count from the end
         return ends if kept.step == 1 else f"{ends}:{kept.step}"
@@ -220,6 +234,7 @@ def _crop_text(ranges: tuple[range, ...]) -> str:
 
 
 def _check_bin(side: int, ranges: tuple[range, ...], name: str) -> None:
+    """Raise `UsageError` unless `side` divides the cropped detector."""
     detector = [len(each) for each in ranges[2:]]
     if not isinstance(side, Integral) or not 1 <= side <= min(detector):
         raise UsageError(f"Cannot bin {name} by {side!r}. Give a whole number from 1 to {min(detector)}.")

@@ -37,11 +37,13 @@ from qem_dask.util.memory import (
 )
 from qem_dask.util.text import warn_user
 
-_SHARE_BYTES = 80 * MIB
+_PARTITION_BYTES = 80 * MIB
 _COUNTS_AT_ONCE = 2**20  # what NumPy works on stays in the processor's cache
 
 
 class _DerivedReader(Reader):
+    """A reader that decodes the original's frames, and derives its own from them."""
+
     def __init__(self, original: Reader, derivation: Derivation, decoder: Backend | None = None) -> None:
         self.original, self.derivation, self._decoder = original, derivation, decoder
         self.dtype, self.pixels = derivation.dtype, derivation.shape[2] * derivation.shape[3]
@@ -52,34 +54,41 @@ class _DerivedReader(Reader):
         return self._decoder or get_backend("cpu")
 
     def read(self, positions: Indices | range, allocate: Allocator) -> RawFrames:
-        decoder, original = self.decoder, self.original.keeping(1, self.decoder)
-        wanted, needed = self._original_positions(positions), self.derivation.filler.needed
-        rising = wanted[order := np.argsort(wanted, kind="stable")]  # a flipped scan's positions fall
+        decoder = self.decoder
+        original = self.original.keeping(1, decoder)
+        wanted = self._original_positions(positions)
+        order = np.argsort(wanted, kind="stable")  # a flipped scan's positions fall
+        rising = wanted[order]
+        needed = self.derivation.filler.needed
         width = original.pixels if needed is None else needed.size
-        result, step = new_table(allocate, wanted.size, self.pixels, self.dtype), _COUNTS_AT_ONCE // width + 1
-        for share in self._shares(rising, UNIT_COUNTS // original.pixels):
-            count = share.stop - share.start
+        result = new_table(allocate, wanted.size, self.pixels, self.dtype)
+        step = _COUNTS_AT_ONCE // width + 1
+        for partition in self._partitions(rising, UNIT_COUNTS // original.pixels):
+            count = partition.stop - partition.start
             counts = new_table(decoder.host_buffer, count, width, original.dtype)
-            stored = original.read(as_range(rising[share]), decoder.host_buffer)
+            stored = original.read(as_range(rising[partition]), decoder.host_buffer)
             decoder.decode(stored, needed, counts, np.arange(count))
             for start in range(0, count, step):
                 rows = slice(start, start + step)
-                result[order[share][rows]] = self.derivation.applied_to(counts[rows], rising[share][rows])
+                result[order[partition][rows]] = self.derivation.applied_to(
+                    counts[rows], rising[partition][rows]
+                )
         return RawFrames(positions, self.pixels, self.dtype, result)
 
     def read_in_batches(self, frames: range, length: int, allocate: Allocator) -> Iterator[Frames]:
         return Reader.read_in_batches(self.keeping(1, self.decoder), frames, length, allocate)
 
     def cut(self, positions: Indices | range) -> list[slice]:
-        most = _SHARE_BYTES // (self.pixels * self.dtype.itemsize)
+        most = _PARTITION_BYTES // (self.pixels * self.dtype.itemsize)
         if self._is_flipped:
             return [slice(part.start, part.stop) for part in split_range(range(len(positions)), max(most, 1))]
-        return self._shares(self._original_positions(positions), most)
+        return self._partitions(self._original_positions(positions), most)
 
     def block_of(self, frame: int) -> range:
         if self._is_flipped:
             return super().block_of(frame)
-        place, (rows, columns, *_) = self.derivation.original_positions, self.derivation.shape
+        place = self.derivation.original_positions
+        rows, columns, *_ = self.derivation.shape
         block = self.original.block_of(place(frame))
         return range(
             *(bisect_left(range(rows * columns), end, key=place) for end in (block.start, block.stop))
@@ -91,7 +100,7 @@ class _DerivedReader(Reader):
         return _reader(part, self.derivation, self._decoder)
 
     def keeping(self, chunks: int, decoder: Backend) -> Reader:
-        # It does its own decoding. Its chunks are not the original's, so each may lie across two of those.
+        # This reader decodes for itself. Each of its chunks may lie across two of the original's.
         return _reader(self.original.keeping(2 * chunks, self.decoder), self.derivation, self._decoder)
 
     def stored_bytes(self, frames: int) -> int:
@@ -114,18 +123,21 @@ class _DerivedReader(Reader):
     def _original_positions(self, positions: Indices | range) -> Indices:
         return np.asarray(self.derivation.original_positions(as_indices(positions)))
 
-    def _shares(self, wanted: Indices, most: int) -> list[slice]:
-        """The original's, cut between its blocks where they have more than about `most` frames."""
-        block, edges = self.original.block_frames, list[int]()
-        for share in self.original.cut(wanted):
-            starts = wanted[share][:: max(most // block, 1) * block]
+    def _partitions(self, wanted: Indices, most: int) -> list[slice]:
+        """Return the original's partitions, cut between blocks where they have over about `most` frames."""
+        block = self.original.block_frames
+        edges: list[int] = []
+        for partition in self.original.cut(wanted):
+            starts = wanted[partition][:: max(most // block, 1) * block]
             edges += [int(starts[0]), *(self.original.block_of(start).start for start in starts[1:].tolist())]
         return cut_at(wanted, sorted(edges))
 
 
 class _LocalDerivedReader(Local, _DerivedReader):
+    """A derived reader whose original exists only in this process."""
+
     def part(self, frames: range) -> Reader:
-        """A task finds it by a weak reference, which a passing part would not outlive."""
+        """Return the whole reader. Tasks find it by a weak reference, which a temporary part would lose."""
         return self
 
 
@@ -135,6 +147,8 @@ def _reader(original: Reader, derivation: Derivation, decoder: Backend | None = 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class DerivedSource(DenseSource):
+    """A source whose frames are derived from those of `original` as they are read."""
+
     original: Source
     derivation: Derivation
 
@@ -170,7 +184,7 @@ class DerivedSource(DenseSource):
         return self.original.was_touched()
 
     def reopened(self) -> Source:
-        return _resting_on(self, self.original.reopened())
+        return _with_original(self, self.original.reopened())
 
     @cached_property
     def scientific(self) -> Json:
@@ -191,7 +205,7 @@ class DerivedSource(DenseSource):
     def describe(
         self, encoding: Encoding, overrides: Quantities, *, source_hashes: bool = False
     ) -> tuple[Description, int]:
-        """It embeds none of the source's files: they describe other frames."""
+        """Describe a saved copy. The copy embeds none of the source's files, which describe other frames."""
         metadata = {"derived_from": self.name, "file_counts_exact": False} | fill_entries(self.derivation)
         if date := self._inherited.metadata.get(DATE_KEY):
             metadata[DATE_KEY] = date
@@ -205,7 +219,7 @@ class DerivedSource(DenseSource):
         return description, body_offset
 
     def width_warning(self, path: Path, stored_dtype: str) -> str | None:
-        """If binning has put a saved copy beyond the standard codec."""
+        """Return a warning if binning has put a saved copy beyond the standard codec."""
         is_wide = self.derivation.bin > 1 and stored_dtype in self._NARROWED_TYPES
         if not (is_wide and self.original.encodings(None)[0].lanes_are_counts):
             return None
@@ -224,7 +238,7 @@ class DerivedSource(DenseSource):
 
     @cached_property
     def _origin(self) -> Origin:
-        """Its selection opens the first source as it was opened then, and lists the steps from there."""
+        """The copy's origin, whose selection reopens the first source and lists every step since."""
         origin, derivation = self._inherited.origin or Origin(), self.derivation
         step = {"shape": list(self.original.shape), "crop": derivation.crop_text, "bin": derivation.bin}
         if derivation.fill:
@@ -235,8 +249,10 @@ class DerivedSource(DenseSource):
         selection.pop("flags", None)  # of a detector that it no longer has
         selection[DERIVATION_KEY] = [*_steps(origin), step]
         lost = losses(derivation)
-        lost += ["the source's embedded files"] * bool(self._inherited.embedded(self.name))
-        lost += ["the dark frame"] * (self.dark_frame is not None)
+        if self._inherited.embedded(self.name):
+            lost.append("the source's embedded files")
+        if self.dark_frame is not None:
+            lost.append("the dark frame")
         return replace(
             origin,
             selection=selection,
@@ -285,26 +301,26 @@ def _derived(source: Source, derivation: Derivation) -> Source:
     )
 
 
-def rebased(source: Source, held: Source) -> Source:
-    """`source`, with the file beneath all of its derivations replaced by the same counts in memory."""
+def rebased(source: Source, in_memory: Source) -> Source:
+    """Return `source`, with the file beneath its derivations replaced by the same counts in memory."""
     if isinstance(source, DerivedSource):
-        return _resting_on(source, rebased(source.original, held))
-    return held.with_added_flags(~source.valid)
+        return _with_original(source, rebased(source.original, in_memory))
+    return in_memory.with_added_flags(~source.valid)
 
 
-def reader_over(reader: Reader, held: Reader, decoder: Backend) -> Reader:
-    """Likewise for a reader. `decoder` is a backend that can take what `held` reads."""
+def reader_over(reader: Reader, in_memory: Reader, decoder: Backend) -> Reader:
+    """Return `reader`, with the file beneath its derivations replaced by one that `decoder` can decode."""
     if isinstance(reader, _DerivedReader):
-        return _reader(reader_over(reader.original, held, decoder), reader.derivation, decoder)
-    return held
+        return _reader(reader_over(reader.original, in_memory, decoder), reader.derivation, decoder)
+    return in_memory
 
 
-def _resting_on(source: DerivedSource, original: Source) -> DerivedSource:
+def _with_original(source: DerivedSource, original: Source) -> DerivedSource:
     return replace(source, original=original, reader=_reader(original.reader, source.derivation))
 
 
 def derived_again(header: Header, source: Source) -> Source:
-    """With the steps that a header lists and `source` has not been through, if they apply to it."""
+    """Apply the steps that a header lists and `source` has not been through, if they fit that source."""
     done = _steps(source.description_of_copy().origin) if changes_of(source.scientific) else []
     derived = source
     try:
@@ -324,5 +340,6 @@ def derived_again(header: Header, source: Source) -> Source:
 
 
 def _steps(origin: Origin | None) -> list[Json]:
+    """Return the derivations that an origin records, the earliest first."""
     steps = origin.selection.get(DERIVATION_KEY) if origin else None
     return steps if isinstance(steps, list) else []

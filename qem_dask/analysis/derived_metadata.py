@@ -1,4 +1,4 @@
-"""What a header says of a derived scan: its calibration follows, and each change has its record."""
+"""Writing a derived scan's metadata: the calibration follows each change, and each has its record."""
 
 import copy
 from bisect import bisect_left
@@ -13,11 +13,12 @@ from qem_dask.format.document import NARROWING_OPERATIONS
 from qem_dask.util.fields import Json
 from qem_dask.util.text import counted
 
-# They describe how the original is stored, or a dark frame that only its codec can hold.
+# These operations describe how the original is stored, or a dark frame that only its codec can hold.
 _NOT_INHERITED = (*NARROWING_OPERATIONS, "mean_dark_subtraction")
 
 
 def derived_scientific(original: Json, derivation: Derivation) -> Json:
+    """Return the original's `scientific_metadata`, as it holds for the derived scan."""
     scientific = copy.deepcopy(with_additions(original, additions(original)))  # without the body's checksums
     inherited = [each for each in scientific["processing"] if each["operation"] not in _NOT_INHERITED]
     scientific["processing"] = inherited + [record for record, _ in _changes(derivation)]
@@ -36,16 +37,17 @@ def derived_scientific(original: Json, derivation: Derivation) -> Json:
 
 
 def changes_of(scientific: Json) -> list[Json]:
-    """The records of whatever has changed the measurements."""
+    """Return the `processing` records of whatever has changed the measurements."""
     return [record for record in scientific["processing"] if record["changes_measurements"]]
 
 
 def losses(derivation: Derivation) -> list[str]:
+    """Return what a derivation loses of the original, in words."""
     return [lost for _, lost in _changes(derivation)]
 
 
 def fill_entries(derivation: Derivation) -> Json:
-    """For `metadata`, as the format words them. Pixels are numbered as on the original's detector."""
+    """Return the format's `metadata` entries for filled pixels, numbered as on the original's detector."""
     if not derivation.fill:
         return {}
     width, pixels = derivation.original_shape[3], derivation.filler.filled
@@ -72,7 +74,7 @@ def fill_entries(derivation: Derivation) -> Json:
 
 
 def _changes(derivation: Derivation) -> list[tuple[Json, str]]:
-    """Each `processing` record, and what its change loses."""
+    """Return each `processing` record of a derivation, with what that change loses."""
     changes: list[tuple[str, Json, str]] = []
     if derivation.fill:
         count = derivation.filler.filled.size
@@ -96,7 +98,10 @@ def _changes(derivation: Derivation) -> list[tuple[Json, str]]:
 
 
 def _scale_steps(scientific: Json, pair: slice, strides: list[int]) -> None:
-    """The step in force goes into `axes`. As an override, it could leave the range that those may have."""
+    """Multiply the steps of a pair of axes by their strides.
+
+    The new step goes into `axes`, since as an override it could leave the range that overrides may have.
+    """
     recorded, overrides = (
         scientific.get(key, {}) for key in ("electron_microscope", "calibration_overrides")
     )
@@ -108,7 +113,8 @@ def _scale_steps(scientific: Json, pair: slice, strides: list[int]) -> None:
 
 def _reoriented(scientific: Json, flips: list[bool]) -> Json:
     """Return the metadata with the rotation and mirroring that hold once these axes are reversed."""
-    calibration, (scan_rows, scan_columns, _, detector_columns) = read_calibration(scientific), flips
+    calibration = read_calibration(scientific)
+    scan_rows, scan_columns, _, detector_columns = flips
     degrees, mirrored = calibration.rotation_deg, calibration.mirrored
     if degrees is not None:
         # To reverse the columns is to reverse the rows, and make half a turn.
@@ -123,7 +129,7 @@ def _reoriented(scientific: Json, flips: list[bool]) -> Json:
 
 
 def _in_crop(estimate: Json, crop: tuple[range, ...]) -> Json | None:
-    """A thickness, with its place counted in the cropped scan. None if that lies outside."""
+    """Return a thickness estimate with its place counted in the cropped scan, or None if it lies outside."""
     if not isinstance(region := estimate.get("region"), dict):
         return estimate
     spans = (

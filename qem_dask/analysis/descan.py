@@ -1,4 +1,4 @@
-"""Descan: the beam drifts across the detector as the probe moves, in proportion to its position."""
+"""Measuring descan: the drift of the beam across the detector, in proportion to the probe's position."""
 
 from collections.abc import Callable
 
@@ -43,12 +43,14 @@ def measured_descan(shape: tuple[int, int], beam_in: Callable[[slice, slice], Po
 
 
 def _tiles(size: int) -> list[slice]:
+    """Return a few short ranges, spread evenly along one scan axis."""
     length = min(max(size // _TILES, 1), _LONGEST_TILE)
     starts = np.unique(np.linspace(0, size - length, _TILES).round().astype(int))
     return [slice(start, start + length) for start in starts.tolist()]
 
 
 def _plane_through(places: HostArray, beams: HostArray) -> Descan:
+    """Fit a plane to the (2, n) positions of the beam at (n, 2) places of the scan."""
     middle = places.mean(axis=0)
     design = np.column_stack([np.ones(len(places)), places - middle])
     at_middle, *slopes = np.transpose([least_absolute_fit(design, each) for each in beams])

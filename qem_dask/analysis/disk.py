@@ -2,7 +2,7 @@
 
 A disk is known by its edge, a step down all the way round a circle. So a halo, contrast inside the disk and
 overlapping neighbours matter little. Every reflection is a copy of the direct beam, so the strongest edge
-gives the radius of them all, and the direct beam is the copy about which the pattern is most symmetric.
+gives the radius of them all, and the direct beam is the copy that the rest of the pattern lies around.
 """
 
 import math
@@ -19,7 +19,8 @@ from qem_dask.analysis.products import Point, pixel_distances
 from qem_dask.util.memory import HostArray, Mask
 
 BROAD_RADIUS = 3  # pixels. A smaller beam is a spot, with no edge to speak of
-_MOST_PIXELS, _WIDEST_SEAM = 512 * 512, 8
+_MOST_PIXELS = 512 * 512  # a larger pattern is searched binned first
+_WIDEST_SEAM = 8  # pixels between two chips
 
 # Radii that are tried, in pixels. Those of the last octave are tried again at each halving of the pattern.
 _SMALL_RADII, _OCTAVE_RADII = (0.5, 1.0, 1.5, 2.0, 2.5), (3.0, 3.6, 4.3, 5.1)
@@ -40,12 +41,16 @@ _PIXEL_BLUR = 1.65  # added to the radius in quadrature, so that a beam of a few
 
 
 class Beam(NamedTuple):
+    """The direct beam's disk, in detector pixels."""
+
     center: Point
     radius: float
     is_sharp: bool  # it has a disk's edge, rather than a halo's slope
 
 
 class _Circle(NamedTuple):
+    """A circle on the pattern that may be the edge of a disk."""
+
     center: HostArray
     radius: float
     step: float  # how far the pattern falls across it
@@ -132,6 +137,8 @@ def _seams(totals: HostArray) -> Mask:
 
 
 class _Search:
+    """The search for disks in one pattern, which has no gaps and a peak of 1."""
+
     def __init__(self, pattern: HostArray, count: float, expected_radius: float | None) -> None:
         self._pattern, self._count, self._expected_radius = pattern, count, expected_radius
         self._noise = _pixel_noise(pattern)
@@ -147,9 +154,10 @@ class _Search:
 
     def _edges(self) -> list[_Circle]:
         """Return the best disks of all sizes, the strongest first. Some are there more than once."""
-        guesses, edges = sorted(self._guesses(), key=self._merit, reverse=True), list[_Circle]()
+        guesses = sorted(self._guesses(), key=self._strength, reverse=True)
+        edges: list[_Circle] = []
         for guess in guesses:
-            if edges and self._merit(guess) < max(map(self._merit, edges)) / 5:
+            if edges and self._strength(guess) < max(map(self._strength, edges)) / 5:
                 break
             if edge := self._fitted(guess):
                 edges.append(edge)
@@ -157,7 +165,7 @@ class _Search:
         edges = [edge for edge in edges if not any(self._is_detail(edge, other) for other in edges)]
         if not edges:
             return []
-        edges.sort(key=self._merit, reverse=True)
+        edges.sort(key=self._strength, reverse=True)
         return edges if self._stands_out(edges[0], guesses[0]) else []
 
     def _stands_out(self, edge: _Circle, best_guess: _Circle) -> bool:
@@ -167,7 +175,7 @@ class _Search:
         low, median = np.percentile(self._pattern, [1, 50])
         peak = self._pattern[self._distances(edge.center) <= edge.radius + 1].max(initial=median)
         is_high = peak - median > 2.5 * (median - low) or edge.step > 0.8 * (peak - low)
-        return bool(is_high) and self._merit(edge) > 0.8 * self._merit(best_guess)
+        return bool(is_high) and self._strength(edge) > 0.8 * self._strength(best_guess)
 
     def _candidates(self, edges: list[_Circle]) -> list[_Circle]:
         """Return the strongest disk, and then the others that could be the direct beam."""
@@ -177,11 +185,13 @@ class _Search:
             edge
             for edge in edges
             if edge.radius > strongest.radius
-            and self._merit(edge) > self._merit(strongest) / 3
-            and not any(edge.covers(other) and self._merit(other) > self._merit(edge) for other in edges)
+            and self._strength(edge) > self._strength(strongest) / 3
+            and not any(
+                edge.covers(other) and self._strength(other) > self._strength(edge) for other in edges
+            )
         ]
         disks = [strongest]
-        for edge in sorted([*self._copies(strongest), *wider], key=self._merit, reverse=True):
+        for edge in sorted([*self._copies(strongest), *wider], key=self._strength, reverse=True):
             if not any(edge.coincides_with(disk) for disk in disks):
                 disks.append(edge)
         # A dim beam may be too faint to stand out by itself. Its reflections show where to look.
@@ -200,7 +210,8 @@ class _Search:
         # On a logarithmic scale, faint reflections and the diffuse background have a say.
         smooth = ndimage.gaussian_filter(pattern, max(strongest.radius / 3, 1), mode="nearest")
         heights = (smooth - np.percentile(smooth, 10)).clip(min=0) + strongest.step / 100
-        levels, middle = np.log(heights), (np.array(pattern.shape) - 1) / 2
+        levels = np.log(heights)
+        middle = (np.array(pattern.shape) - 1) / 2
 
         centers = np.array([disk.center for disk in disks])
         near_disks = np.any([self._distances(disk.center) < 1.2 * disk.radius + 2 for disk in disks], axis=0)
@@ -243,6 +254,7 @@ class _Search:
         return bool(core.size and around.size and core.mean() < np.median(around) / 2 - beam.step / 20)
 
     def _measured(self, disk: _Circle) -> Beam:
+        """Turn an edge into the beam's centre and a radius that takes in the whole beam."""
         row, column = disk.center if disk.is_sharp and disk.radius > _PIXEL_BLUR else self._centroid(disk)
         return Beam((float(row), float(column)), math.hypot(disk.radius, _PIXEL_BLUR), disk.is_sharp)
 
@@ -256,10 +268,12 @@ class _Search:
         return np.asarray(weights @ np.argwhere(near) / weights.sum()) if weights.any() else beam.center
 
     def _preference(self, edge: _Circle) -> float:
+        """Return the factor by which an edge gains for having the radius of the recorded semi-angle."""
         ratio = edge.radius / self._expected_radius if self._expected_radius else math.inf
         return _EXPECTED_PREFERENCE if 1 / _EXPECTED_WITHIN < ratio < _EXPECTED_WITHIN else 1
 
-    def _merit(self, edge: _Circle) -> float:
+    def _strength(self, edge: _Circle) -> float:
+        """Return the score by which edges are ranked: high for a tall step, and a little for size."""
         return float(edge.step * self._preference(edge) * edge.radius**_SIZE_PREFERENCE)
 
     def _is_ring_around(self, edge: _Circle, other: _Circle) -> bool:
@@ -271,6 +285,7 @@ class _Search:
         return bool(outside.size and np.median(inside) - np.median(outside) < edge.step / 3)
 
     def _is_detail(self, edge: _Circle, other: _Circle) -> bool:
+        """Tell whether an edge is only contrast inside the other disk."""
         own, others = (each.step * self._preference(each) for each in (edge, other))
         is_inside = other.radius > 1.3 * edge.radius and other.covers(edge)
         # In the middle, it may be the beam itself, seen through a round aperture.
@@ -400,6 +415,7 @@ def _pixel_noise(pattern: HostArray) -> float:
 
 
 def _halved(pattern: HostArray) -> HostArray:
+    """Bin a pattern by 2."""
     even = np.pad(pattern, [(0, size % 2) for size in pattern.shape], "edge")
     return np.asarray((even[::2, ::2] + even[1::2, ::2] + even[::2, 1::2] + even[1::2, 1::2]) / 4)
 
@@ -421,7 +437,7 @@ def _peaks(pattern: HostArray, radius: float, noise: float, count: float) -> lis
 
 
 def _convolved(pattern: HostArray, kernel: HostArray) -> HostArray:
-    """As `scipy.signal.fftconvolve`, whose import takes longer than the whole search."""
+    """Convolve as `scipy.signal.fftconvolve` does, whose import takes longer than the whole search."""
     reach = len(kernel) // 2
     padded = np.pad(pattern, reach, "edge")
     shape = [fft.next_fast_len(size, real=True) for size in padded.shape]
@@ -430,7 +446,7 @@ def _convolved(pattern: HostArray, kernel: HostArray) -> HostArray:
 
 
 def _gaps(disks: list[_Circle]) -> list[tuple[HostArray, float]]:
-    """Return the empty places halfway between two bright disks, each with its distance to the nearest disk."""
+    """Return the empty places halfway between two bright disks, with the distance to the nearest disk."""
     centers = np.array([disk.center for disk in disks])
     spacing = min((math.dist(*pair) for pair in combinations(centers, 2)), default=0)
     gaps = []

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from qem_dask.errors import UsageError
-from qem_dask.util.memory import Indices, Mask
+from qem_dask.util.memory import HostArray, Indices, Mask
 
 FILL_METHODS = ("median", "zero")
 
 
 def check_fill(method: str | None, good: Mask, name: str) -> None:
+    """Raise `UsageError` if the scan called `name` cannot be filled by `method`."""
     if method is not None and method not in FILL_METHODS:
         raise UsageError(f"There is no fill {method!r}. Choose {' or '.join(FILL_METHODS)}.")
     if method == "median" and not good.any():
@@ -20,9 +21,14 @@ def check_fill(method: str | None, good: Mask, name: str) -> None:
 
 
 class Filler:
-    """Fills those of the `wanted` pixels that are not `good`. None wants whole frames."""
+    """Replaces those of the `wanted` pixels that are not `good`, after subtracting any dark frame.
 
-    def __init__(self, good: Mask, method: str | None, wanted: Indices | None) -> None:
+    `wanted` is None for whole frames. A median takes the values of good neighbours, called donors.
+    """
+
+    def __init__(
+        self, good: Mask, method: str | None, wanted: Indices | None, dark_frame: HostArray | None = None
+    ) -> None:
         self._method = method
         pixels = np.arange(good.size) if wanted is None else wanted
         self._length = pixels.size
@@ -32,6 +38,7 @@ class Filler:
         self.needed = wanted  # the wanted pixels, and then any other donors
         if wanted is not None and self.donors:
             self.needed = pixels = np.concatenate([wanted, np.setdiff1d(np.concatenate(self.donors), wanted)])
+        self._dark = None if dark_frame is None else dark_frame.ravel()[pixels]
         # Pixels with equally many donors are sorted together. Each row is a place, and then its donors'.
         place_of, groups = np.empty(good.size, np.int64), defaultdict(list)
         place_of[pixels] = np.arange(pixels.size)
@@ -41,6 +48,8 @@ class Filler:
 
     def __call__(self, frames: Any) -> Any:
         """Fill frames x `needed` pixels in place, and return frames x wanted pixels."""
+        if self._dark is not None:
+            frames -= np.asarray(self._dark, frames.dtype, like=frames)  # `like` puts it on their GPU
         if self._method == "zero" and self._places.size:
             frames[:, self._places] = 0
         for group in self._groups:

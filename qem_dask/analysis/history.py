@@ -1,4 +1,4 @@
-"""What a scan's `processing` records say about each of its positions, through any later crop."""
+"""Reading what a scan's `processing` records say of each position, through any later crop."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -48,6 +48,7 @@ def descan_left(source: Source) -> HostArray | float:
 
 
 def _stages(source: Source, operation: str) -> Iterator[_Stage]:
+    """Yield the records of one operation, the latest first."""
     rows, columns = np.indices(source.shape[:2], sparse=True)
     width, strides = source.shape[1], np.ones(2)
     for record in reversed(source.scientific["processing"]):

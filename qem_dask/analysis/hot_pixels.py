@@ -16,9 +16,9 @@ from qem_dask.util.memory import HostArray, Indices, Mask, split_range
 
 _SIDE = 5  # of the square that a pixel is compared with
 _RIM = np.pad(np.zeros((_SIDE - 2, _SIDE - 2), bool), 1, constant_values=True)
-# How many times it must stand higher than the second brightest of the others, which allows for a pair, and
-# than the fourth and the square's rim, for a clump of four. A Gaussian spot passes neither unless its sigma
-# is below 0.41 pixels.
+# How many times a hot pixel must stand higher than the second brightest of the others, which allows for a
+# pair, and than the fourth and the square's rim, for a clump of four. A Gaussian spot passes neither unless
+# its sigma is below 0.41 pixels.
 _OVER_SECOND, _OVER_FOURTH = 20, 400
 _FEWEST_AROUND_A_CLUMP = 14  # a corner of the detector cuts a spot down to four pixels
 _POINT_OVER_FOURTH = 12  # a beam that is as sharp as this may have reflections that look hot
@@ -30,7 +30,7 @@ _CHANCE = 1e-6  # that real counts are as steady as a hot pixel's must be
 
 
 class _Surroundings(NamedTuple):
-    """Of some pixels: the median around each, and what a pair and a clump must outshine."""
+    """The median around each of some pixels, and the levels that a pair and a clump must outshine."""
 
     background: HostArray
     second: HostArray
@@ -146,11 +146,13 @@ def _has_wide_beam(mean: HostArray, rest: Mask, suspects: Mask, count: float) ->
 
     if not (disk := strongest_disk(mean, rest, count)):
         return False
-    known, distance = np.where(rest, mean, -np.inf), pixel_distances(mean.shape, disk.center) / disk.radius
-    inside, is_broad = distance <= 1, disk.radius > BROAD_RADIUS
+    known = np.where(rest, mean, -np.inf)
+    distance = pixel_distances(mean.shape, disk.center) / disk.radius
+    inside = distance <= 1
+    is_broad = disk.radius > BROAD_RADIUS
     if not (rest & inside).any():
         return False
-    # It may be only the halo of a suspect. A soft disk may lie anywhere on that halo's slope.
+    # The disk may be only the halo of a suspect. A soft disk may lie anywhere on that halo's slope.
     within = suspects & (distance < (0.5 if disk.is_sharp and is_broad else 1.5))
     if not (disk.is_sharp and is_broad):
         near = np.nonzero(suspects & (distance < 3))
@@ -182,7 +184,8 @@ def _lack_shot_noise(
     others.flat[np.where(rest, mean, -np.inf).argmax()] = True  # in case those around are dark
     others &= rest & (mean > 0)
     values = values_of(np.concatenate([np.flatnonzero(suspects), np.flatnonzero(others)]))
-    dtype, values = values.dtype, values[np.isfinite(values).all(axis=1)].astype(np.float64)
+    dtype = values.dtype
+    values = values[np.isfinite(values).all(axis=1)].astype(np.float64)
     if len(values) < 2:
         return np.zeros(suspects.sum(), bool)
     own, usual = np.split(values.var(axis=0, ddof=1), [suspects.sum()])
@@ -196,6 +199,7 @@ def _lack_shot_noise(
 
 
 def _glowing(mean: HostArray, good: Mask, pixels: Mask) -> Mask:
+    """Tell for each of some pixels whether the pattern falls away from it on every side."""
     boxes = [np.s_[row : row + 1, column : column + 1] for row, column in np.argwhere(pixels)]
     return np.array([_glows(mean, good, box) for box in boxes], bool)
 

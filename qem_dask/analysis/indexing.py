@@ -1,4 +1,4 @@
-"""NumPy's indexing, as the frames and pixels to read, and collecting those into one array."""
+"""Turning a NumPy index into the frames and pixels to read, and decoding those into one array."""
 
 from collections.abc import Callable
 from functools import partial
@@ -17,35 +17,42 @@ _WHOLE_AXIS = slice(None)
 _STRIP_COUNTS = 2**21
 
 
-class Request(NamedTuple):
+class IndexRequest(NamedTuple):
+    """What an index asks for: the frames and pixels to read, and how to arrange them."""
+
     positions: Indices
     pixels: Indices | None  # None for whole frames
     arrange: Callable[[Any], Any]  # from positions x pixels
 
 
-def parse_key(key: object, shape: Shape) -> Request:
+def parse_key(key: object, shape: Shape) -> IndexRequest:
+    """Turn a NumPy index of the four axes into a request."""
     if (
         type(key) is tuple
         and len(key) == 2
         and all(type(at) is int and 0 <= at < n for at, n in zip(key, shape, strict=False))
     ):
-        return Request(np.array([key[0] * shape[1] + key[1]]), None, lambda frames: frames.reshape(shape[2:]))
+        return IndexRequest(
+            np.array([key[0] * shape[1] + key[1]]), None, lambda frames: frames.reshape(shape[2:])
+        )
     items = [_normalised(item) for item in (key if isinstance(key, tuple) else (key,))]
     halves = _halves(items)
     if halves is None:
-        return _entangled(tuple(items), shape)
+        return _mixed_request(tuple(items), shape)
     scan_key, detector_key = halves
     positions = _numbered(shape[:2], scan_key)
     if all(isinstance(item, slice) and item == _WHOLE_AXIS for item in detector_key):
-        return Request(positions.ravel(), None, lambda frames: frames.reshape(positions.shape + shape[2:]))
+        return IndexRequest(
+            positions.ravel(), None, lambda frames: frames.reshape(positions.shape + shape[2:])
+        )
     pixels = _numbered(shape[2:], detector_key)
-    return Request(
+    return IndexRequest(
         positions.ravel(), pixels.ravel(), lambda frames: frames.reshape(positions.shape + pixels.shape)[()]
     )
 
 
 def parse_positions(given: Any, shape: Shape) -> Indices:
-    """(row, column) pairs, along the last axis, as frame numbers."""
+    """Turn (row, column) pairs, along the last axis, into frame numbers."""
     pairs = _normalised(given)
     if isinstance(pairs, np.ndarray) and pairs.shape == (0,):
         return np.empty(0, np.int64)
@@ -55,6 +62,7 @@ def parse_positions(given: Any, shape: Shape) -> Indices:
 
 
 def _normalised(item: Any) -> Any:
+    """Return one item of an index as None, an ellipsis, a slice, an int or a NumPy array."""
     if item is None or item is Ellipsis or isinstance(item, slice) or type(item) is int:
         return item
     array = np.asarray(item.get() if hasattr(item, "__cuda_array_interface__") else item)
@@ -70,21 +78,21 @@ def _axes_taken(item: Any) -> int:
 
 
 def _halves(items: list[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]] | None:
-    """The key for the scan and that for the detector, or None if NumPy would let them interact."""
+    """Split an index into the scan's part and the detector's, or return None if the two interact."""
     spare = 4 - sum(map(_axes_taken, items))
     ellipses = [index for index, item in enumerate(items) if item is Ellipsis]
     if spare < 0 or len(ellipses) > 1:
         raise IndexError("A scan has four axes, and an index may have one ellipsis.")
     has_arrays = any(isinstance(item, np.ndarray) for item in items)
     at = ellipses[0] if ellipses else len(items)
-    if has_arrays and not spare and 0 < at < len(items) - 1:  # it stands for no axis, yet parts arrays
+    if has_arrays and not spare and 0 < at < len(items) - 1:  # an ellipsis for no axis still separates arrays
         return None
     items = [*items[:at], *[_WHOLE_AXIS] * spare, *items[at + 1 :]]
     taken = np.cumsum([_axes_taken(item) for item in items]).tolist()
     if 2 not in taken:
         return None
     scan, detector = tuple(items[: taken.index(2) + 1]), tuple(items[taken.index(2) + 1 :])
-    # Where a slice parts two arrays, their axes move to the very front.
+    # Where a slice separates two arrays, their axes move to the very front.
     apart = not has_arrays or _only_slices(detector) or (_only_slices(scan) and len(detector) <= 2)
     return (scan, detector) if apart else None
 
@@ -94,7 +102,7 @@ def _only_slices(key: tuple[Any, ...]) -> bool:
 
 
 def _numbered(shape: tuple[int, ...], key: tuple[Any, ...], axes: tuple[int, int] = (0, 1)) -> Indices:
-    """What `key` picks of the row-by-row numbers along two axes, without making them all."""
+    """Return the row-major numbers along two axes that `key` picks, without making all numbers."""
     rows, columns = (
         np.broadcast_to(np.arange(shape[axis]).reshape([-1] + [1] * (len(shape) - 1 - axis)), shape)[key]
         for axis in axes
@@ -102,12 +110,13 @@ def _numbered(shape: tuple[int, ...], key: tuple[Any, ...], axes: tuple[int, int
     return np.asarray(rows * shape[axes[1]] + columns, np.int64)
 
 
-def _entangled(key: tuple[Any, ...], shape: Shape) -> Request:
+def _mixed_request(key: tuple[Any, ...], shape: Shape) -> IndexRequest:
+    """Return the request for an index whose arrays span both the scan and the detector."""
     frames, pixels = _numbered(shape, key), _numbered(shape, key, (2, 3))
     (positions, rows), (wanted, columns) = (
         np.unique(each.ravel(), return_inverse=True) for each in (frames, pixels)
     )
-    return Request(positions, wanted, lambda found: found[rows, columns].reshape(frames.shape))
+    return IndexRequest(positions, wanted, lambda found: found[rows, columns].reshape(frames.shape))
 
 
 def fetch(
@@ -119,16 +128,19 @@ def fetch(
     device: bool = False,
     in_task: bool = False,
 ) -> Any:
-    """Positions x pixels. With `device`, a CuPy array. A task has only its own thread to use."""
+    """Read and decode positions x pixels, into a CuPy array if `device`.
+
+    With `in_task` the caller is a Dask task, which may use only its own thread.
+    """
     shape = (positions.size, reader.pixels if pixels is None else pixels.size)
     result = (
         backend.user_array(shape, reader.dtype) if device else new_table(aligned_bytes, *shape, reader.dtype)
     )
-    fill(result, reader, backend, positions, pixels, in_task=in_task)
+    decode_into(result, reader, backend, positions, pixels, in_task=in_task)
     return result
 
 
-def fill(
+def decode_into(
     result: Any,
     reader: Reader,
     backend: Backend,
@@ -137,30 +149,39 @@ def fill(
     *,
     in_task: bool = False,
 ) -> None:
-    def deliver(share: slice) -> None:
-        frames = reader.read(as_range(rising[share]), backend.host_buffer)
-        reader.part(range(rising[share.start], rising[share.stop - 1] + 1)).check_unchanged()
-        covered = (np.count_nonzero(np.diff(rising[share] // reader.block_frames)) + 1) * reader.block_frames
+    """Decode the frames at `positions`, or some pixels of each, into the rows of `result`."""
+
+    def decode_partition(partition: slice) -> None:
+        frames = reader.read(as_range(rising[partition]), backend.host_buffer)
+        reader.part(range(rising[partition.start], rising[partition.stop - 1] + 1)).check_unchanged()
+        covered = (
+            np.count_nonzero(np.diff(rising[partition] // reader.block_frames)) + 1
+        ) * reader.block_frames
         is_dense = 8 * len(frames.positions) > covered and (
-            in_task or covered > reader.block_frames or len(shares) > 1
+            in_task or covered > reader.block_frames or len(partitions) > 1
         )
         if backend.is_gpu or reader.block_frames == 1 or is_dense:
-            backend.decode(frames, pixels, result, order[share])
+            backend.decode(frames, pixels, result, order[partition])
         else:
             _decode_in_strips(
-                backend, frames, pixels, result, order[share], _STRIP_COUNTS // reader.block_frames
+                backend, frames, pixels, result, order[partition], _STRIP_COUNTS // reader.block_frames
             )
 
     if result.size:
-        rising = positions[order := np.argsort(positions, kind="stable")]
-        shares = reader.cut(rising)
-        (serially if in_task else in_parallel)([partial(deliver, share) for share in shares])
+        order = np.argsort(positions, kind="stable")
+        rising = positions[order]
+        partitions = reader.cut(rising)
+        run = serially if in_task else in_parallel
+        run([partial(decode_partition, partition) for partition in partitions])
 
 
 def _decode_in_strips(
     backend: Backend, frames: Frames, pixels: Indices | None, result: HostArray, rows: Indices, width: int
 ) -> None:
-    """A few frames still cost their whole blocks. In strips, all cores help and touch little memory."""
+    """Decode a few frames in strips of pixels.
+
+    A few frames still cost their whole blocks. In strips, all cores help and touch little memory.
+    """
     wanted = np.arange(frames.pixels) if pixels is None else pixels
 
     def decode(columns: range) -> None:

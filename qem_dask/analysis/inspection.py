@@ -1,4 +1,4 @@
-"""What is decided by looking at a few of a scan's frames: its hot pixels, its direct beam and its descan."""
+"""Finding a scan's hot pixels, its direct beam and its descan from a few of its frames."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,27 +20,31 @@ from qem_dask.util.memory import HostArray, Indices, Mask, as_range
 
 _FAINTEST_POINT = 30  # counts a frame. A lone pixel with fewer, and nothing around it, is only noisy
 
-# Each serves every scan of its source, and is freed with the source.
+# Every scan of a source shares these results, which are freed with the source.
 _samples: WeakKeyDictionary[Source, Sample] = WeakKeyDictionary()
 _hot_pixels: WeakKeyDictionary[Source, Mask] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
 class Inspector:
+    """Feeds the searches with frames of one source, and remembers their results."""
+
     source: Source
     lost: Mask  # scan positions
     mean_at: Callable[[Indices | range], HostArray]
     read: Callable[[Indices, Indices], HostArray]  # gives positions x pixels
 
     def hot_pixels(self) -> Mask:
+        """Return the unflagged pixels that are hot, stuck or never a number."""
         if self.source not in _hot_pixels:
-            sample, valid = self._sample(), self.source.valid
+            sample, valid = self.sample(), self.source.valid
             found = find_bad_pixels(sample, valid, self.source.dtype, partial(self.read, sample.positions))
             _hot_pixels[self.source] = found
         return _hot_pixels[self.source]
 
     def disk(self, usable: Mask) -> tuple[Point, float]:
-        sample = self._sample()
+        """Return the centre and radius of the direct beam, or raise `NoBeamError`."""
+        sample = self.sample()
         if not (disk := self._disk_in(sample.mean, len(sample.positions), usable)):
             raise NoBeamError(
                 f"{self.source.name} shows no direct beam: it may be blank, or have a beam stop. "
@@ -49,6 +53,8 @@ class Inspector:
         return disk
 
     def descan(self, usable: Mask) -> Descan:
+        """Measure how the direct beam drifts across the scan, or raise `NoBeamError`."""
+
         def beam_in(rows: slice, columns: slice) -> Point | None:
             tile = np.zeros_like(self.lost)
             tile[rows, columns] = True
@@ -62,7 +68,8 @@ class Inspector:
             )
         return descan
 
-    def _sample(self) -> Sample:
+    def sample(self) -> Sample:
+        """Return the scan's fixed sample, which is read once."""
         if self.source not in _samples:
             # A part of a salvaged scan may be lost altogether. Its zeros then show nothing.
             positions = as_range(np.flatnonzero(~self.lost | self.lost.all()))

@@ -1,4 +1,4 @@
-"""Holding a scan encoded in a backend's memory: from a .qem, or straight from another source."""
+"""Loading a scan, encoded, into a backend's memory: from a .qem, or straight from another source."""
 
 import os
 import threading
@@ -31,26 +31,32 @@ from qem_dask.util.threads import in_parallel, usable_cores, within_memory
 _RESIDENCY_SAMPLE = 64 * KIB
 
 
-class _HeldBytes(Local, ChunkReader):
-    """Held chunks as any backend can take them."""
+class _LoadedBytes(Local, ChunkReader):
+    """A reader of loaded chunks as plain bytes, which any backend can decode."""
 
-    def __init__(self, backend: Backend, name: str, encoding: Encoding, held: list[LoadedChunk]) -> None:
-        super().__init__(name, encoding, [each.chunk for each in held])
-        self.backend, self._held = backend, held
+    def __init__(self, backend: Backend, name: str, encoding: Encoding, in_memory: list[LoadedChunk]) -> None:
+        super().__init__(name, encoding, [each.chunk for each in in_memory])
+        self.backend, self._in_memory = backend, in_memory
 
     def read_chunk(self, index: int, allocate: Allocator) -> tuple[Bytes, str]:
-        data = self.backend.bytes_of(self._held[index])
+        data = self.backend.bytes_of(self._in_memory[index])
         return data, checksum(data)
 
 
-class Resident(_HeldBytes):
-    """For its own backend, which works on the chunks in place. `source` serves any other, and saving."""
+class Resident(_LoadedBytes):
+    """A scan in a backend's memory, and the reader with which that backend works on it in place.
 
-    def __init__(self, backend: Backend, loaded: Source, encoding: Encoding, held: list[LoadedChunk]) -> None:
-        super().__init__(backend, loaded.name, encoding, held)
-        self._process, self._summing = os.getpid(), threading.Lock()
-        self._firsts = [block.first for chunk in held for block in chunk.streams]
-        reader = _HeldBytes(backend, loaded.name, encoding, held)
+    `source` gives the same scan to any other backend, and to `save`.
+    """
+
+    def __init__(
+        self, backend: Backend, loaded: Source, encoding: Encoding, in_memory: list[LoadedChunk]
+    ) -> None:
+        super().__init__(backend, loaded.name, encoding, in_memory)
+        self._process = os.getpid()
+        self._summing = threading.Lock()
+        self._firsts = [block.first for chunk in in_memory for block in chunk.streams]
+        reader = _LoadedBytes(backend, loaded.name, encoding, in_memory)
         if isinstance(loaded, EncodedSource):
             self.source = replace(loaded, reader=reader, files=[])
         else:  # its master is packed now, so that saving needs none of its files
@@ -63,28 +69,30 @@ class Resident(_HeldBytes):
 
     @property
     def is_usable(self) -> bool:
-        """A forked child inherits no GPU."""
+        """Whether this process can read the chunks. A forked child inherits no GPU."""
         return not self.backend.is_gpu or os.getpid() == self._process
 
     def for_backend(self, index: int, allocate: Allocator) -> LoadedChunk:
-        return self._held[index]
+        return self._in_memory[index]
 
     def make_sums(self) -> None:
-        """If the codec stores none, when a virtual image first needs them. Without room, it does without."""
+        """Compute the tile sums that speed up virtual images, if the codec stores none and they fit."""
         with self._summing, suppress(GpuMemoryError), closing(self.backend.arena(len(self.chunks))) as arena:
-            if self.encoding.lanes_are_counts and not self._held[0].sums:
+            if self.encoding.lanes_are_counts and not self._in_memory[0].sums:
                 chunks = (self.read(chunk.frame_range, plain_bytes) for chunk in self.chunks)
-                self._held = in_parallel([partial(self.backend.with_sums, each, arena) for each in chunks])
+                self._in_memory = in_parallel(
+                    [partial(self.backend.with_sums, each, arena) for each in chunks]
+                )
 
     def cut(self, positions: Indices | range) -> list[slice]:
-        """One launch can fill a GPU. Cores each need work of their own."""
+        """Cut positions into one partition for a GPU, which one launch can fill, or several for each core."""
         low, high = (bisect_right(self._firsts, int(positions[end])) for end in (0, -1))
         step = -(-(high - low + 1) // (4 * usable_cores()))
         return cut_at(positions, [] if self.backend.is_gpu else self._firsts[low + step - 1 : high : step])
 
 
 def load_scans(sources: Sequence[Source], asked: str, mirrors: Sequence[BodyReader]) -> list[Resident]:
-    """All of them in one backend's memory, or none."""
+    """Load all of the sources into one backend's memory, or raise and load none."""
     copies = [[each.reader] if isinstance(each.reader, BodyReader) else [] for each in sources]
     for mirror in mirrors:
         twins = [
@@ -119,6 +127,7 @@ def _name_of(sources: Sequence[Source]) -> str:
 
 
 def _load(backend: Backend, sources: Sequence[Source], copies: Sequence[list[BodyReader]]) -> list[Resident]:
+    """Load the sources. `copies` lists the identical .qem files of each, and is empty for an original."""
     stored = {index: own for index, own in enumerate(copies) if own}
     # The size of what is not encoded yet is a rough guess, so only what surely cannot fit is refused.
     sizes = [
@@ -127,23 +136,29 @@ def _load(backend: Backend, sources: Sequence[Source], copies: Sequence[list[Bod
         else min(each.frame_bytes(each.encodings(None)[0]) * each.frames, each.size) * 2 // 3
         for each, own in zip(sources, copies, strict=True)
     ]
-    with _filling(backend, sources, sum(sizes), "" if all(copies) else "at least ") as check_room:
-        held = zip(stored, _hold_stored(backend, list(stored.values())), strict=True)
+    with _reserving_memory(backend, sources, sum(sizes), "" if all(copies) else "at least ") as check_room:
+        in_memory = zip(stored, _load_stored(backend, list(stored.values())), strict=True)
         residents = {
-            index: Resident(backend, sources[index], stored[index][0].encoding, own) for index, own in held
+            index: Resident(backend, sources[index], stored[index][0].encoding, own)
+            for index, own in in_memory
         }
         for index, source in enumerate(sources):
             if index not in residents:
-                residents[index] = _encoded(backend, source, partial(check_room, sum(sizes) - sizes[index]))
+                residents[index] = _load_original(
+                    backend, source, partial(check_room, sum(sizes) - sizes[index])
+                )
                 sizes[index] = residents[index].chunks[-1].stop
         return [residents[index] for index in range(len(sources))]
 
 
 @contextmanager
-def _filling(
+def _reserving_memory(
     backend: Backend, sources: Sequence[Source], needed: int, qualifier: str
 ) -> Iterator[Callable[[int, int], None]]:
-    """Yields a check of a better estimate. Enough stays free to work with the scans afterwards."""
+    """Check that `needed` bytes fit with room to work in, and free them if loading fails.
+
+    The context gives a function that checks a better estimate.
+    """
 
     def check_room(others: int, own: int, qualifier: str = "about ") -> None:
         if (size := others + own) > room:
@@ -171,30 +186,34 @@ def _filling(
         backend.release(host=False)
 
 
-def _hold_stored(backend: Backend, files: Sequence[Sequence[BodyReader]]) -> list[list[LoadedChunk]]:
-    """Each file is given as its copies. Reading runs on from one into the next."""
+def _load_stored(backend: Backend, files: Sequence[Sequence[BodyReader]]) -> list[list[LoadedChunk]]:
+    """Load the chunks of .qem files, each given as its copies. Reading runs on from one into the next."""
     # On the host the bytes stay where they are read to.
     allocate = backend.host_buffer if backend.is_gpu else plain_bytes
 
-    def hold(arena: Arena, copy: BodyReader, index: int) -> LoadedChunk:
-        return backend.hold(copy.encoding, copy.read(copy.chunks[index].frame_range, allocate), arena)
+    def load_chunk(arena: Arena, copy: BodyReader, index: int) -> LoadedChunk:
+        return backend.load(copy.encoding, copy.read(copy.chunks[index].frame_range, allocate), arena)
 
     with ExitStack() as stack:
         arenas = [stack.enter_context(closing(backend.arena(len(own[0].chunks)))) for own in files]
         jobs = [
-            partial(hold, arena, *job)
+            partial(load_chunk, arena, *job)
             for arena, own in zip(arenas, files, strict=True)
             for job in _reading_order(own)
         ]
-        held = iter(
+        in_memory = iter(
             within_memory(with_progress(jobs), max((own[0].chunks[0].size for own in files), default=0))
         )
-    return [sorted(islice(held, len(own[0].chunks)), key=lambda each: each.chunk.first) for own in files]
+    return [sorted(islice(in_memory, len(own[0].chunks)), key=lambda each: each.chunk.first) for own in files]
 
 
 def _reading_order(copies: Sequence[BodyReader]) -> list[tuple[BodyReader, int]]:
-    """Cached chunks first, before reading the others can evict them. The rest alternate among the copies."""
-    indices, cached = range(len(copies[0].chunks)), dict[int, BodyReader]()
+    """Return which copy to read each chunk from, in order.
+
+    Cached chunks come first, before reading others can evict them. The rest alternate among the copies.
+    """
+    indices = range(len(copies[0].chunks))
+    cached: dict[int, BodyReader] = {}
     for copy in reversed(copies):
         if not isinstance(copy.path, Path):
             continue
@@ -208,7 +227,7 @@ def _reading_order(copies: Sequence[BodyReader]) -> list[tuple[BodyReader, int]]
 
 
 def _seems_cached(copy: BodyReader, descriptor: int, chunk: Chunk) -> bool:
-    """From a sample: asking about every page would cost a tenth of the load."""
+    """Tell whether a chunk is in the page cache, from a sample. All pages would cost a tenth of a load."""
     middle = chunk.offset + chunk.size // 2
     pages = system.cached_pages(
         descriptor, copy.body_offset + middle, min(_RESIDENCY_SAMPLE, chunk.stop - middle)
@@ -216,42 +235,44 @@ def _seems_cached(copy: BodyReader, descriptor: int, chunk: Chunk) -> bool:
     return pages is not None and bool(pages.all())
 
 
-def _encoded(backend: Backend, source: Source, check_room: Callable[[int], None]) -> Resident:
+def _load_original(backend: Backend, source: Source, check_room: Callable[[int], None]) -> Resident:
+    """Encode an original into memory, with the first of its encodings that holds its counts."""
     with source.reader.gathered(None, lambda frames: None, warn_user):
         for encoding in source.encodings(None):
             with suppress(DoesNotFitError):
                 return Resident(
-                    backend, source, encoding, _hold_encoded(backend, source, encoding, check_room)
+                    backend, source, encoding, _encode_chunks(backend, source, encoding, check_room)
                 )
     raise AssertionError("the last encoding holds any count")
 
 
-def _hold_encoded(
+def _encode_chunks(
     backend: Backend, source: Source, encoding: Encoding, check_room: Callable[[int], None]
 ) -> list[LoadedChunk]:
+    """Encode an original's frames into chunks in a backend's memory."""
     block = encoding.codec.block_frames(encoding.chunk_frames)
     length = source.reader.batch_frames(backend.batch_frames(encoding.lanes, block), block)
     batches = [batch for chunk in source.chunk_ranges(encoding) for batch in split_range(chunk, length)]
     sizes: list[int] = []
 
-    def hold(arena: Arena, frames: range) -> LoadedChunk:
-        held = backend.hold(encoding, source.reader.read(frames, backend.host_buffer), arena)
-        sizes.append(held.chunk.size)
+    def load_chunk(arena: Arena, frames: range) -> LoadedChunk:
+        in_memory = backend.load(encoding, source.reader.read(frames, backend.host_buffer), arena)
+        sizes.append(in_memory.chunk.size)
         # The estimate beforehand is rough; the chunks so far tell the size once they take half of the room.
         check_room(sum(sizes) * min(len(batches), 2 * len(sizes)) // len(sizes))
-        return held
+        return in_memory
 
     with closing(backend.arena(len(batches))) as arena:
-        held = within_memory(
-            with_progress([partial(hold, arena, frames) for frames in batches]),
+        in_memory = within_memory(
+            with_progress([partial(load_chunk, arena, frames) for frames in batches]),
             source.reader.stored_bytes(len(batches[0])),
         )
     source.check_unchanged()
     end = 0
-    for index, each in enumerate(held):  # each was laid out as if it began the body
+    for index, each in enumerate(in_memory):  # each was laid out as if it began the body
         sized = EncodedChunk(
             each.chunk.first, each.chunk.frames, None, tuple(array.size for array in each.chunk.arrays)
         )
-        held[index] = each._replace(chunk=encoding.codec.place(sized, end))
-        end = held[index].chunk.stop
-    return held
+        in_memory[index] = each._replace(chunk=encoding.codec.place(sized, end))
+        end = in_memory[index].chunk.stop
+    return in_memory

@@ -1,24 +1,28 @@
-"""The phase of a thin specimen, whose gradient is what moves each frame's centre of mass."""
+"""Integrating the phase of a thin specimen, whose gradient moves each frame's centre of mass."""
 
 import math
 
 import numpy as np
 
 from qem_dask.analysis.descan import descan_of
+from qem_dask.analysis.products import pixel_distances
 from qem_dask.format.calibration import Calibration
-from qem_dask.util.memory import HostArray
+from qem_dask.util.memory import HostArray, Mask
 
 _PLANCK_TIMES_C, _ELECTRON_REST_ENERGY = 12.39841984, 510.99895  # keV angstrom, keV
 _SLOW_WAVES = 2  # across the scan. Slower ones may be the microscope's own, so they weigh no more
 _CLEAR_SKEW = 0.1
+_CLEAR_CORRELATION, _FEWEST_POSITIONS = 0.5, 64  # chance gives 0.125 with so few
+_LEAST_SCATTERING_CONTRAST = 1e-5  # as a share of the counts. Less may be rounding
 
 
 def wavelength_a(voltage_kv: float) -> float:
+    """Return the relativistic wavelength of the electrons, in angstrom."""
     return _PLANCK_TIMES_C / math.sqrt(voltage_kv * (voltage_kv + 2 * _ELECTRON_REST_ENERGY))
 
 
 def reciprocal_steps(calibration: Calibration) -> tuple[float, float] | None:
-    """The detector's steps in 1/angstrom."""
+    """Return the detector's steps in 1/angstrom, if the calibration gives them."""
     if (angles := calibration.detector_sampling_mrad) and calibration.voltage_kv:
         per_mrad = 1e-3 / wavelength_a(calibration.voltage_kv)
         return angles[0] * per_mrad, angles[1] * per_mrad
@@ -36,6 +40,7 @@ def radius_of_semiangle(calibration: Calibration) -> float | None:
 
 
 def gives_radians(calibration: Calibration) -> bool:
+    """Tell whether the calibration suffices for a phase in radians."""
     return bool(calibration.scan_sampling_a and reciprocal_steps(calibration))
 
 
@@ -50,28 +55,35 @@ def beam_shifts(centers: HostArray, descan: bool = True) -> HostArray:
     return np.where(known, centers - rest, np.nan)
 
 
-def orientation(
-    centers: HostArray,
-    calibration: Calibration,
-    rotation_deg: float | None = None,
-    mirrored: bool | None = None,
+def orientation(  # FORWARD
+    centers: HostArray, calibration: Calibration, rotation_deg: float | None, mirrored: bool | None
 ) -> tuple[float, bool]:
-    """Return the rotation and the mirroring: each as given, or else as recorded, or else fitted."""
     rotation_deg = calibration.rotation_deg if rotation_deg is None else rotation_deg
     mirrored = calibration.mirrored if mirrored is None else mirrored
-    if rotation_deg is None or mirrored is None:
-        fitted, mirrored = fit_orientation(centers, calibration, mirrored)
-        rotation_deg = fitted if rotation_deg is None else rotation_deg
-    return rotation_deg, bool(mirrored)
+    fitted, mirrored = fit_orientation(centers, calibration, mirrored, None)
+    return fitted if rotation_deg is None else rotation_deg, mirrored
+
+
+def dark_field_mask(pattern: HostArray, usable: Mask) -> Mask:
+    """Return the usable pixels beyond twice the radius that holds half of a pattern's counts."""
+    counts = np.where(usable & np.isfinite(pattern), pattern, 0).clip(min=0)
+    if not counts.any():
+        return np.zeros_like(usable)
+    center = (np.indices(counts.shape) * counts).sum(axis=(1, 2)) / counts.sum()
+    distance = pixel_distances(counts.shape, center)
+    within = np.bincount(distance.astype(int).ravel(), counts.ravel()).cumsum()
+    half_radius = np.searchsorted(within, within[-1] / 2) + 1
+    return np.asarray(usable & (distance > 2 * half_radius))
 
 
 def fit_orientation(
-    centers: HostArray, calibration: Calibration, mirrored: bool | None
+    centers: HostArray, calibration: Calibration, mirrored: bool | None, scattering: HostArray | None
 ) -> tuple[float, bool]:
     """Find the rotation, and the mirroring unless it is given, that leave the shifts the least curl.
 
     Turned by an angle a, a field's curl is cos(a) curl + sin(a) divergence. Its power is a quadratic form in
-    (cos a, sin a), so the best angle is an eigenvector. Half a turn more does as well, but makes atoms dark.
+    (cos a, sin a), so the best angle is an eigenvector. Half a turn more does as well, but inverts the
+    phase. `scattering`, a dark-field image with NaN where it is unknown, helps to choose between the two.
     """
     slopes, steps = _slopes(centers, calibration), calibration.scan_sampling_a or (1, 1)
     if min(slopes.shape[1:]) < 2:
@@ -93,11 +105,24 @@ def fit_orientation(
     if cos < 0:
         cos, sin = -cos, -sin
     curl, divergence = fields[mirrored]
-    # Atoms are peaks of the phase, and of minus its Laplacian. The first bears noise, the second dense atoms.
-    charge = sin * curl - cos * divergence
-    if _skewness(np.fft.irfft2(np.fft.rfft2(charge) * damping, shape)) + _skewness(charge) < -_CLEAR_SKEW:
+    charge = sin * curl - cos * divergence  # minus the Laplacian of the phase
+    if _is_inverted(np.fft.irfft2(np.fft.rfft2(charge) * damping, shape), charge, scattering):
         cos, sin = -cos, -sin
     return math.degrees(math.atan2(sin, cos)), mirrored
+
+
+def _is_inverted(phase: HostArray, charge: HostArray, scattering: HostArray | None) -> bool:
+    """Tell whether a phase is upside down. `phase` and `charge` lie between the scan's positions."""
+    # Matter both raises the phase and scatters, whether it is atoms in vacuum or a film with holes.
+    if scattering is not None and (known := np.isfinite(scattering)).sum() >= _FEWEST_POSITIONS:
+        padded = np.pad(phase, 1, "edge")
+        at_positions = padded[1:, 1:] + padded[1:, :-1] + padded[:-1, 1:] + padded[:-1, :-1]
+        if at_positions[known].std() and scattering[known].std() > _LEAST_SCATTERING_CONTRAST:
+            correlation = np.corrcoef(at_positions[known], scattering[known])[0, 1]
+            if abs(correlation) > _CLEAR_CORRELATION:
+                return bool(correlation < 0)
+    # Atoms are peaks of the phase, which bears noise better, and of the charge, which bears dense atoms.
+    return _skewness(phase) + _skewness(charge) < -_CLEAR_SKEW
 
 
 def integrated_phase(
@@ -122,7 +147,7 @@ def _slopes(shifts: HostArray, calibration: Calibration) -> HostArray:
 
 
 def _curl_and_divergence(field: HostArray, steps: tuple[float, float]) -> HostArray:
-    """Return both in the middle of each four positions, less the means that descan gives. Unknown is 0."""
+    """Return the curl and divergence between each four positions, less their means, and 0 where unknown."""
     down, across = np.diff(field, axis=1) / steps[0], np.diff(field, axis=2) / steps[1]
     down, across = (down[..., 1:] + down[..., :-1]) / 2, (across[:, 1:] + across[:, :-1]) / 2
     both = np.stack([down[1] - across[0], down[0] + across[1]])
@@ -146,7 +171,10 @@ def _skewness(image: HostArray) -> float:
 
 
 def _integrated(down: HostArray, across: HostArray, steps: tuple[float, float]) -> HostArray:
-    """By least squares in Fourier space. Mirrored, the field is periodic, so no edge leaks into another."""
+    """Integrate a gradient by least squares in Fourier space.
+
+    The field is mirrored to make it periodic, so that no edge leaks into another.
+    """
     rows, columns = down.shape
     down = np.block([[down, down[:, ::-1]], [-down[::-1], -down[::-1, ::-1]]])
     across = np.block([[across, -across[:, ::-1]], [across[::-1], -across[::-1, ::-1]]])

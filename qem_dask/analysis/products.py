@@ -9,7 +9,9 @@ import numpy as np
 
 from qem_dask.backends.backend import Backend, sum_exactly
 from qem_dask.backends.frames import CodedFrames, Frames
-from qem_dask.codecs.tables import LARGE_TILE, SMALL_TILE, tile_grid, tile_totals
+from qem_dask.codecs.base import tile_grid
+from qem_dask.codecs.constants import LARGE_TILE, SMALL_TILE
+from qem_dask.codecs.standard import tile_totals
 from qem_dask.errors import UsageError
 from qem_dask.sources.reader import UNIT_COUNTS, Reader
 from qem_dask.util.memory import HostArray, Indices, Mask, new_table
@@ -19,40 +21,53 @@ _DIGIT_BITS = 15
 
 
 class Product(ABC):
+    """A reduction that is computed for each partition of a scan's frames, and then joined."""
+
     def positions(self, frames: int) -> Indices | range:
+        """Return the positions to read, of a scan with so many frames."""
         return range(frames)
 
     @abstractmethod
-    def of(self, backend: Backend, frames: Frames) -> HostArray: ...
+    def of(self, backend: Backend, frames: Frames) -> HostArray:
+        """Compute the product of one partition."""
 
     def join(self, parts: Sequence[HostArray]) -> HostArray:
-        """Of consecutive frames. The result can be joined again."""
+        """Join the results of consecutive partitions. The result can be joined again."""
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def jobs(
-        self, backend: Backend, reader: Reader, shares: Iterable[Indices | range]
+        self, backend: Backend, reader: Reader, partitions: Iterable[Indices | range]
     ) -> list[Callable[[], HostArray]]:
-        def reduce_share(positions: Indices | range) -> HostArray:
+        """Return a function for each partition, which reads it and computes its product."""
+
+        def reduce_partition(positions: Indices | range) -> HostArray:
             return self.of(backend, reader.read(positions, backend.host_buffer))
 
-        return [partial(reduce_share, positions) for positions in shares]
+        return [partial(reduce_partition, positions) for positions in partitions]
 
-    def shares(self, reader: Reader, frames: int) -> list[Indices | range]:
+    def partitions(self, reader: Reader, frames: int) -> list[Indices | range]:
+        """Cut the positions into the parts that `reader` reads best."""
         positions = self.positions(frames)
-        return [positions[share] for share in reader.cut(positions)]
+        return [positions[partition] for partition in reader.cut(positions)]
 
 
 class MaskedSum(Product):
-    """For each frame, the total of the pixels in a mask."""
+    """For each frame, the total of the pixels in a mask. `chosen` limits it to some positions."""
 
-    def __init__(self, mask: Mask) -> None:
+    def __init__(self, mask: Mask, chosen: Indices | range | None = None) -> None:
         self._mask = mask
+        self._chosen = chosen
         self._tiling: _Tiling | None = None
+
+    def positions(self, frames: int) -> Indices | range:
+        return range(frames) if self._chosen is None else self._chosen
 
     def of(self, backend: Backend, frames: Frames) -> HostArray:
         if isinstance(frames, CodedFrames) and frames.has_sums:
             # The stored sums hold any pixel that was flagged after they were made.
-            fields, pixels, signs = self._tiling = self._tiling or _tiling(self._mask, frames.encoding.valid)
+            if self._tiling is None:
+                self._tiling = _tiling(self._mask, frames.encoding.valid)
+            fields, pixels, signs = self._tiling
             return backend.weighted_sums(frames, pixels, signs[None], fields)[:, 0]
         pixels = np.flatnonzero(self._mask)
         return backend.weighted_sums(frames, pixels, np.ones((1, pixels.size), np.int64))[:, 0]
@@ -61,8 +76,8 @@ class MaskedSum(Product):
 class WeightedSum(Product):
     """For each frame, the total of its pixels times their weights, which are int64 or float64.
 
-    Devices weigh with 16-bit whole numbers, three rows at a time. So for whole counts a float is cut into
-    three such digits, which keep 44 bits of the heaviest weight and give the same total on every backend.
+    Kernels take 16-bit integer weights, three rows at a time. So for whole counts a float weight is cut into
+    three such digits, which keep 44 bits of the largest weight and give the same total on every backend.
     """
 
     def __init__(self, weights: HostArray, dtype: np.dtype[Any]) -> None:
@@ -73,7 +88,8 @@ class WeightedSum(Product):
             exponent = np.frexp(np.abs(weights).max())[1]
             rest, digits = np.ldexp(self._rows[0], -exponent - 1), []
             for _ in range(3):
-                digits.append(np.rint(rest := np.ldexp(rest, _DIGIT_BITS)))
+                rest = np.ldexp(rest, _DIGIT_BITS)
+                digits.append(np.rint(rest))
                 rest = rest - digits[-1]
             self._rows = np.array(digits, np.int64)
             self._places = np.ldexp(1.0, exponent + 1 - _DIGIT_BITS * np.arange(1, 4))
@@ -111,7 +127,7 @@ class PixelTotals(Product):
         self._chosen, self._terms = chosen, len(chosen)
 
     def __getstate__(self) -> dict[str, int]:
-        """A task is told its own positions."""
+        """Leave the positions out of a pickle, since each task is sent its own."""
         return {"_terms": self._terms}
 
     def positions(self, frames: int) -> Indices | range:
@@ -127,10 +143,10 @@ class PixelTotals(Product):
 class FiniteTotals(PixelTotals):
     """For each pixel of float frames: the total of its finite values, and how many those are."""
 
-    def shares(self, reader: Reader, frames: int) -> list[Indices | range]:
-        """Each is decoded whole, on the host."""
+    def partitions(self, reader: Reader, frames: int) -> list[Indices | range]:
+        """Cut the positions into partitions that are small enough to decode whole, on the host."""
         most = max(UNIT_COUNTS // reader.pixels, reader.block_frames)
-        wholes = super().shares(reader, frames)
+        wholes = super().partitions(reader, frames)
         return [whole[start : start + most] for whole in wholes for start in range(0, len(whole), most)]
 
     def of(self, backend: Backend, frames: Frames) -> HostArray:
@@ -138,12 +154,11 @@ class FiniteTotals(PixelTotals):
         backend.decode(frames, None, values, np.arange(len(values)))
         with np.errstate(invalid="ignore", over="ignore"):  # flagged pixels may hold anything
             totals, terms = values.sum(axis=0, dtype=np.float64), np.full(frames.pixels, len(values))
-            spoiled = np.flatnonzero(~np.isfinite(totals))
-            finite = np.isfinite(values := values[:, spoiled])
-            totals[spoiled], terms[spoiled] = (
-                values.sum(axis=0, dtype=np.float64, where=finite),
-                finite.sum(axis=0),
-            )
+            not_finite = np.flatnonzero(~np.isfinite(totals))
+            values = values[:, not_finite]
+            finite = np.isfinite(values)
+            totals[not_finite] = values.sum(axis=0, dtype=np.float64, where=finite)
+            terms[not_finite] = finite.sum(axis=0)
         return np.stack([totals, terms])
 
 
@@ -165,7 +180,7 @@ def _tiling(mask: Mask, valid: Mask) -> _Tiling:
     pixels = np.flatnonzero(covered != mask)
     fields = np.flatnonzero(np.concatenate([alone.ravel(), large.ravel()]))
     signs = np.where(mask.flat[pixels], 1, -1)
-    spare = np.zeros(-pixels.size % 8, np.int64)  # the GPU weighs eight pixels at a time if it can
+    spare = np.zeros(-pixels.size % 8, np.int64)  # the GPU sums eight pixels at a time if it can
     return _Tiling(fields, np.append(pixels, spare), np.append(signs, spare))
 
 
@@ -174,6 +189,7 @@ def _spread(tiles: Mask, size: int, shape: tuple[int, ...]) -> Mask:
 
 
 def ring_mask(detector: tuple[int, ...], center: Point, inner: float, outer: float) -> Mask:
+    """Return the pixels from `inner` to `outer` away from `center`, both included."""
     if np.shape(center) != (2,) or not np.isfinite(center).all() or not 0 <= inner <= outer:
         raise UsageError(
             f"Give a (row, column) centre and 0 <= inner <= outer, not {center}, {inner}, {outer}."
@@ -183,5 +199,6 @@ def ring_mask(detector: tuple[int, ...], center: Point, inner: float, outer: flo
 
 
 def pixel_distances(detector: tuple[int, ...], center: Point | HostArray) -> HostArray:
+    """Return each pixel's distance from `center`."""
     rows, columns = np.ogrid[: detector[0], : detector[1]]
     return np.asarray(np.sqrt((rows - center[0]) ** 2 + (columns - center[1]) ** 2))

@@ -1,4 +1,4 @@
-"""The last few blocks that the CPU decoded. One frame costs its whole block, and people walk along rows."""
+"""Caching the last blocks that the CPU decoded, since one frame costs a block and people walk along rows."""
 
 import threading
 import weakref
@@ -14,15 +14,17 @@ MOST_BYTES = 512 * MIB  # for all scans of a process, and at most an eighth of t
 
 
 class RecentBlocks:
-    """Those of one scan. They go with it."""
+    """The cached blocks of one scan, which are freed with the scan."""
 
     def __init__(self) -> None:
-        self._key, self._last = object(), range(0)
+        self._key = object()
+        self._last = range(0)
         weakref.finalize(self, _forget, self._key).atexit = False
 
     def fetch(
         self, reader: Reader, backend: Backend, positions: Indices, pixels: Indices | None
     ) -> HostArray:
+        """Read positions x pixels, from the cache if they all lie in one cached block."""
         block = reader.block_of(int(positions[0])) if positions.size else range(0)
         is_inside = len(block) > 1 and block.start <= positions.min() and positions.max() < block.stop
         frames = self._frames_of(reader, backend, block) if is_inside and not backend.is_gpu else None
@@ -33,19 +35,21 @@ class RecentBlocks:
         return frames[rows] if pixels is None else frames[rows[:, None], pixels]
 
     def _frames_of(self, reader: Reader, backend: Backend, block: range) -> HostArray | None:
-        """A jump across the scan keeps nothing: storing a block takes longer than picking one frame."""
-        (blocks, lock), key, last = _kept(), (self._key, block), self._last
-        self._last = block
+        """Return a decoded block, or None if caching it does not pay.
+
+        A jump across the scan caches nothing, since storing a block takes longer than picking one frame.
+        """
+        blocks, lock = _cache()
+        key = (self._key, block)
+        last, self._last = self._last, block
         with lock:
             if (frames := blocks.get(key)) is not None:
                 blocks.move_to_end(key)
                 return frames
         if not last or last.start > block.stop or last.stop < block.start:
             return None
-        size, room = (
-            len(block) * reader.pixels * reader.dtype.itemsize,
-            min(MOST_BYTES, available_memory() // 8),
-        )
+        size = len(block) * reader.pixels * reader.dtype.itemsize
+        room = min(MOST_BYTES, available_memory() // 8)
         if size > room:
             return None
         decoded: HostArray = fetch(reader, backend, as_indices(block), None)
@@ -57,12 +61,14 @@ class RecentBlocks:
 
 
 @per_process
-def _kept() -> tuple[OrderedDict[tuple[object, range], HostArray], threading.RLock]:
+def _cache() -> tuple[OrderedDict[tuple[object, range], HostArray], threading.RLock]:
+    """Return this process's cache, with the least recently used block first, and its lock."""
     return OrderedDict(), threading.RLock()
 
 
 def _forget(owner: object) -> None:
-    blocks, lock = _kept()
+    """Drop the blocks of one scan."""
+    blocks, lock = _cache()
     with lock:
         for key in [key for key in list(blocks) if key[0] is owner]:
             del blocks[key]

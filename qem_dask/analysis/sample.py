@@ -1,4 +1,4 @@
-"""The one fixed sample of a scan, from which its bad pixels and its direct beam are found."""
+"""Taking the one fixed sample of a scan, from which its bad pixels and its direct beam are found."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -28,7 +28,7 @@ def take_sample(positions: Indices | range, mean_at: Callable[[Indices | range],
         try:
             means.append(mean_at(run))
             runs.append(run)
-        except (DamagedFileError, SourceError) as error:  # so that the sound parts of a file stay usable
+        except (DamagedFileError, SourceError) as error:  # so that the valid parts of a file stay usable
             errors.append(error)
     if not runs:
         raise errors[0]

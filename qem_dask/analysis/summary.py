@@ -35,7 +35,7 @@ _CALIBRATION_LABELS = {
 
 
 def describe(source: Source) -> dict[str, Any]:
-    """Plain JSON values."""
+    """Return the facts that `info` reports of a source, as plain JSON values."""
     return {
         "path": source.name,
         "shape": list(source.shape),
@@ -52,10 +52,11 @@ def describe(source: Source) -> dict[str, Any]:
 
 
 def _with_history(source: Source, facts: dict[str, Any]) -> dict[str, Any]:
-    """What a keeper of archives asks. Early copies have their date only among the source's fields."""
+    """Add to the facts when the scan was acquired, and whether it is complete, verified and protected."""
     if isinstance(source, EncodedSource) and (left_out := known_omissions(source)):
         facts = facts | {"complete": False, "left_out": left_out}
     return facts | {
+        # Early copies have their date only among the source's fields.
         "acquired": facts["acquired"] or date_in(source.scientific.get("source_metadata", {})),
         "notes": facts.get("notes", []),
         "verified_earlier": was_verified(source),
@@ -64,6 +65,7 @@ def _with_history(source: Source, facts: dict[str, Any]) -> dict[str, Any]:
 
 
 def _has_parity(place: Path | Url) -> bool:
+    """Tell whether a parity file that belongs to this .qem lies beside it."""
     if isinstance(place, Path):
         return parity.is_protected(place)
     with suppress(SourceError, FormatError):
@@ -74,8 +76,9 @@ def _has_parity(place: Path | Url) -> bool:
 
 
 def fact_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
-    """Labels and values for people. The values are still the file's own text."""
-    shape, counts = facts["shape"], int(np.prod(facts["shape"], dtype=object))
+    """Return the facts as labels and values for people. The file's own text in them is not yet escaped."""
+    shape = facts["shape"]
+    counts = int(np.prod(shape, dtype=object))
     origin = f" (from: {facts['scan_shape_from']})" if facts["scan_shape_from"] else ""
     stored = facts.get("stored_dtype", facts["dtype"])
     rows = [
@@ -121,6 +124,8 @@ def fact_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 def scan_card(source: Source, location: str) -> str:
+    """Return the HTML table that a notebook shows for a scan."""
+
     def as_html(text: object) -> str:
         # Jupyter would typeset what stands between dollar signs.
         return html.escape(escaped(text)).replace("$", "<span>$</span>")

@@ -1,4 +1,4 @@
-"""A scan's calibration and specimen in the words of HyperSpy, py4DSTEM and xarray."""
+"""Handing a scan to HyperSpy, py4DSTEM and xarray, with its calibration in their conventions."""
 
 import copy
 import importlib
@@ -30,7 +30,8 @@ _TEM_FIELDS = {
 _PY4DSTEM_UNITS = {"angstrom": "A", "1/angstrom": "A^-1", "mrad": "mrad"}
 
 
-def needed(module: str, method: str) -> ModuleType:
+def import_package(module: str, method: str) -> ModuleType:
+    """Import what a method of `Scan` needs, or raise a `UsageError` that says how to install it."""
     package = module.partition(".")[0]
     if not importlib.util.find_spec(package):
         raise UsageError(f"{method} needs the {package} package. Install it with: {install_line(package)}")
@@ -38,14 +39,16 @@ def needed(module: str, method: str) -> ModuleType:
 
 
 def signal_dictionary(source: Source, data: Any, origin: Point = (0, 0)) -> Json:
-    """As HyperSpy's readers return it. `origin` is the detector pixel whose coordinates are 0."""
-    calibration, path = read_calibration(source.scientific), Path(source.name)
-    axes = [
-        {"name": name, "size": source.shape[index], "index_in_array": index, "navigate": index < 2}
-        | {"offset": 0 - (0, 0, *origin)[index] * (step or 1)}
-        | ({"scale": step, "units": unit_sign(unit)} if step and unit else {})
-        for index, (name, step, unit) in enumerate(axis_scales(calibration))
-    ]
+    """Describe a scan as HyperSpy's readers do. `origin` is the detector pixel whose coordinates are 0."""
+    calibration = read_calibration(source.scientific)
+    path = Path(source.name)
+    axes = []
+    for index, (name, step, unit) in enumerate(axis_scales(calibration)):
+        axis = {"name": name, "size": source.shape[index], "index_in_array": index, "navigate": index < 2}
+        axis["offset"] = 0 if index < 2 else 0 - origin[index - 2] * (step or 1)  # never -0.0
+        if step and unit:
+            axis |= {"scale": step, "units": unit_sign(unit)}
+        axes.append(axis)
     known = calibration.known()
     microscope = {field: known[name] for name, field in _TEM_FIELDS.items() if name in known}
     metadata: Json = {
@@ -60,12 +63,13 @@ def signal_dictionary(source: Source, data: Any, origin: Point = (0, 0)) -> Json
 
 
 def _hyperspy_sample(sample: Json) -> Json:
-    """HyperSpy names the description alone. The rest keeps the format's names."""
+    """Return the specimen's fields, with the `description` that HyperSpy expects."""
     words = sample.get("description") or sample.get("name") or sample.get("id")
     return copy.deepcopy(sample) | {"description": words or ", ".join(sample.get("components", ()))}
 
 
 def hyperspy_signal(hyperspy: ModuleType, source: Source, data: Any, origin: Point) -> Any:
+    """Return a lazy signal, which is one of electron diffraction if pyxem is installed."""
     signal = hyperspy.signals.Signal2D(**signal_dictionary(source, data, origin)).as_lazy()
     if importlib.util.find_spec("pyxem"):
         signal.set_signal_type("electron_diffraction")
@@ -73,12 +77,14 @@ def hyperspy_signal(hyperspy: ModuleType, source: Source, data: Any, origin: Poi
         if calibration.voltage_kv:
             signal.metadata.Acquisition_instrument.TEM.wavelength = wavelength_a(calibration.voltage_kv)
         if calibration.detector_sampling_inv_a:
-            signal.calibration.units = "A^-1"  # it converts only from its own spelling
+            signal.calibration.units = "A^-1"  # pyxem converts only from its own spelling
     return signal
 
 
 def check_fits_in_memory(source: Source) -> None:
-    size, room = source.frames * source.valid.size * source.dtype.itemsize, available_memory()
+    """Raise `TooLargeError` if the decoded scan is larger than the free memory."""
+    size = source.frames * source.valid.size * source.dtype.itemsize
+    room = available_memory()
     if size > room:
         raise TooLargeError(
             f"py4DSTEM holds all counts in memory: {size_text(size)} for {source.name}, and "
@@ -88,13 +94,15 @@ def check_fits_in_memory(source: Source) -> None:
 
 
 def py4dstem_cube(py4dstem: ModuleType, source: Source, data: HostArray, origin: Point | None) -> Any:
-    calibration, cube = read_calibration(source.scientific), py4dstem.DataCube(data)
-    # Its crystallography takes the detector's step for 1/angstrom, whatever unit it is told.
+    """Return a `DataCube` with the scan's steps, origin and rotation."""
+    calibration = read_calibration(source.scientific)
+    cube = py4dstem.DataCube(data)
+    # py4DSTEM's crystallography takes the detector's step for 1/angstrom, whatever unit it is told.
     scales = list(axis_scales(replace(calibration, detector_sampling_inv_a=reciprocal_steps(calibration))))
     settings = cube.calibration
     if origin:
         settings.set_origin(tuple(np.full(source.shape[:2], at) for at in origin))
-    # It mirrors by swapping the axes, which is to reverse the rows and turn back by a right angle.
+    # py4DSTEM mirrors by swapping the axes, which is to reverse the rows and turn back by a right angle.
     settings.set_QR_flip(bool(calibration.mirrored))
     if calibration.rotation_deg is not None:
         settings.set_QR_rotation_degrees(calibration.rotation_deg + (90 if calibration.mirrored else 0))
@@ -121,6 +129,7 @@ def py4dstem_cube(py4dstem: ModuleType, source: Source, data: HostArray, origin:
 
 
 def labelled_array(xarray: ModuleType, source: Source, data: Any) -> Any:
+    """Return a `DataArray` with calibrated coordinates, and the flags as the coordinate `valid`."""
     calibration = read_calibration(source.scientific)
     coordinates: dict[str, Any] = {
         name: (name, np.arange(size) * (step or 1), {"units": unit} if unit else {})

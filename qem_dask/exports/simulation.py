@@ -36,9 +36,10 @@ class Preset(NamedTuple):
     dark: float
 
     def means(self, rows: HostArray, columns: HostArray) -> HostArray:
-        """The mean pattern at each of some scan positions."""
+        """Return the mean pattern at each of some scan positions."""
         y, x = np.mgrid[: self.pixels, : self.pixels] - (self.pixels - 1) / 2
-        r, i, j = np.hypot(y, x), rows[:, None, None], columns[:, None, None]
+        r = np.hypot(y, x)
+        i, j = rows[:, None, None], columns[:, None, None]
         disk = 1 / (1 + np.exp(r - self.radius))
         atom = (np.cos(np.pi * i / LATTICE) * np.cos(np.pi * j / LATTICE)) ** 2
         tilt = np.sin(2 * np.pi * j / LATTICE) * np.clip(x / self.radius, -1, 1)
@@ -67,13 +68,13 @@ def simulate(
     Parameters
     ----------
     folder
-        Where its master, shards and companions go.
-    preset
+        The folder for the master file, the data files and the metadata files.
+    preset : NAME
         "standard", "bright" and "sparse" have the counts of typical scans. "crystal" is twinned gold along
         [011]. "phase" is an island of atoms, seen by a turned detector with descan and a hot pixel.
-    scan_shape
-        Its rows and columns.
-    seed
+    scan_shape : ROWSxCOLS
+        The rows and columns of the scan.
+    seed : N
         The same seed gives the same counts.
     repeat
         Tile 1,024 distinct frames over the scan, which writes a large one in seconds.
@@ -84,7 +85,9 @@ def simulate(
 
     Examples
     --------
-    >>> phase = qem_dask.open(qem_dask.simulate("demo", preset="phase")).integrated_dpc()
+    >>> master = qem_dask.simulate("demo", preset="phase", scan_shape=(32, 32))
+    >>> qem_dask.open(master).shape
+    (32, 32, 64, 64)
     """
     if preset not in (choices := [*PRESETS, *SPECIMENS]):
         raise UsageError(f"There is no preset {preset!r}. Choose from {', '.join(choices)}.")
@@ -128,18 +131,21 @@ def simulate(
 
 
 def _distinct_chunks(means: _Means, raster: tuple[int, int], seed: int) -> Iterator[bytes]:
+    """Yield the compressed Poisson counts of each frame, which do not depend on the number of cores."""
+
     def draw(frames: range) -> list[bytes]:
         expected = means(*np.divmod(np.array(frames), raster[1]))
         return dectris.compress_frames(
             np.random.default_rng([seed, frames.start]).poisson(expected).astype(np.uint16)
         )
 
-    for stretch in split_range(range(raster[0] * raster[1]), 4 * usable_cores() * _FRAMES_AT_A_TIME):
-        for chunks in in_parallel([partial(draw, part) for part in split_range(stretch, _FRAMES_AT_A_TIME)]):
+    for group in split_range(range(raster[0] * raster[1]), 4 * usable_cores() * _FRAMES_AT_A_TIME):
+        for chunks in in_parallel([partial(draw, part) for part in split_range(group, _FRAMES_AT_A_TIME)]):
             yield from chunks
 
 
 def _tiled_chunks(means: _Means, raster: tuple[int, int], seed: int) -> Iterator[bytes]:
+    """Yield the compressed frames of a scan that repeats one square of distinct frames."""
     tile = list(_distinct_chunks(means, (_TILE, _TILE), seed))
     for row in range(raster[0]):
         yield from (tile[row % _TILE * _TILE + column % _TILE] for column in range(raster[1]))

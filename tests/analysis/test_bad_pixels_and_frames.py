@@ -1,11 +1,14 @@
 """Bad pixels and missing frames stay out of every answer, and what the beam makes stays in."""
 
+import base64
+import hashlib
 import pickle
 from functools import partial
 
 import numpy as np
 import pytest
 from patterns import CENTER, disk, distance, lattice, noisy, scan_of, spot
+from qem_files import join, split
 
 import qem_dask
 
@@ -65,6 +68,41 @@ def test_a_saturated_beam_and_its_reflections_are_kept(tmp_path, dtype, shape):
     assert not scan_of(tmp_path, data).find_hot_pixels().any()
 
 
+@pytest.mark.parametrize(("dtype", "limit"), [(np.uint8, 63), (np.uint16, 4095), (np.uint16, 65_535)])
+@pytest.mark.parametrize("sigma", [0.25, 0.35])
+def test_saturated_spots_within_one_pixel_are_kept(tmp_path, dtype, limit, sigma):
+    mean = lattice(partial(spot, sigma), lambda i, j: 3 if i or j else 9, orders=1) * limit + 0.3
+    data = noisy(mean, dtype=np.uint32).clip(max=limit).astype(dtype)
+    assert not scan_of(tmp_path, data).find_hot_pixels().any()
+
+
+def test_a_hot_pixel_that_spills_beside_a_wide_beam_is_found(tmp_path):
+    data = noisy(PLAIN + 2 * (distance((9, 70)) == 1))
+    data[..., 9, 70] = 30_000
+    assert scan_of(tmp_path, data).find_hot_pixels()[9, 70]
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [(np.uint16, 12), (np.uint32, 16), (np.uint32, 24)])
+def test_a_patch_of_all_ones_in_a_narrower_counter_is_found(tmp_path, dtype, bits):
+    data = noisy(PLAIN, dtype=dtype)
+    data[..., 70:73, 20:23] = 2**bits - 1
+    assert np.array_equal(scan_of(tmp_path, data).find_hot_pixels(), data[0, 0] == 2**bits - 1)
+
+
+@pytest.mark.filterwarnings("ignore::qem_dask.QemWarning")
+@pytest.mark.parametrize("opener", [qem_dask.open, qem_dask.load])
+def test_a_saved_copy_flags_the_hot_pixels_that_binning_hides(tmp_path, opener):
+    data = noisy(PLAIN)
+    data[..., 44, 50] = 3000
+    path = qem_dask.convert(data, tmp_path / "scan.qem").output
+    binned = opener(path).derive(bin=8)
+    saved = qem_dask.open(binned.save(tmp_path / "binned.qem", verify=True))
+    assert np.argwhere(~saved.valid).tolist() == [[5, 6]]
+    assert np.array_equal(saved[...], binned[...])
+    assert_same_answers(saved, binned)
+    assert qem_dask.verify(saved.path, path).verified
+
+
 def test_a_reflection_that_is_sharper_than_the_beam_is_kept(tmp_path):
     mean = 900 * disk(5) + 5000 * spot(0.33, (20, 30)) + 0.5
     assert not scan_of(tmp_path, noisy(mean)).find_hot_pixels().any()
@@ -84,6 +122,27 @@ def test_hot_pixels_follow_a_derived_scan_unless_they_are_kept(tmp_path):
     kept = pickle.loads(pickle.dumps(scan_of(tmp_path, data, keep_hot_pixels=True)))
     assert np.array_equal(kept.derive(crop=np.s_[1:]).virtual_image(everything), data[1:].sum(axis=(2, 3)))
     assert np.array_equal(kept.to_dask().compute(), data)
+
+
+@pytest.mark.parametrize("opener", [qem_dask.open, qem_dask.load])
+def test_hand_offs_subtract_a_recorded_dark_frame(tmp_path, opener):
+    data, dark = noisy(PLAIN + 9).astype(np.float32), noisy(np.full(PLAIN.shape, 9))[0, 0] / np.float32(2)
+    data[..., 9, 70] = 30_000
+    header, body = split(qem_dask.convert(data, tmp_path / "made.qem", codec="standard").output)
+    del header["scientific_metadata"]["extensions"], header["valid"]
+    background = {"schema": "empad-mean-dark/v1", "values_float32_le": base64.b64encode(dark).decode()}
+    header |= dict.fromkeys(("codec", "profile"), "float32-bit-lanes-rans-v1")
+    header |= {"logical_sha256": hashlib.sha256(data).hexdigest(), "empad": {"background": background}}
+    scan = opener(join(tmp_path / "scan.qem", header, body))
+
+    expected = np.where(data == 30_000, 0, data - dark)
+    assert np.array_equal(scan.to_dask().compute(), expected)
+    assert np.array_equal(scan.to_dask()[1, :, 5:9].compute(), expected[1, :, 5:9])
+    assert np.array_equal(next(scan.batches(4))[1], expected[0])
+    assert np.array_equal(qem_dask.file_reader(scan.path)[0]["data"], expected)
+    assert np.array_equal(scan.to_dask(fill=None).compute(), data)
+    for each in (scan, scan.derive(bin=2)):
+        np.testing.assert_allclose(each.to_dask().sum(axis=(2, 3)).compute(), each.virtual_image(each.valid))
 
 
 def test_opening_and_indexing_take_no_sample(tmp_path, monkeypatch):

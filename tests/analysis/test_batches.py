@@ -90,7 +90,7 @@ def test_damage_is_raised_and_no_thread_outlives_a_pass(qem, tmp_path):
 
 @pytest.mark.parametrize(("size", "seed"), [(0, 0), (2.5, 0), (1, -1), (1, "a")])
 def test_bad_requests_are_refused_at_once(qem, size, seed):
-    with pytest.raises(UsageError, match="Give a whole number"):
+    with pytest.raises(UsageError, match="whole number"):
         qem_dask.open(qem).batches(size, seed=seed)
 
 

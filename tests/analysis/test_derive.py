@@ -95,7 +95,7 @@ def test_frames_and_products(qem, backend_name, opener, name, case, monkeypatch)
 def test_a_saved_result_verifies_and_is_never_complete(qem, tmp_path, opener, case):
     crop, side, fill = CASES[case]
     scan = opener(qem).derive(crop=crop, bin=side, fill=fill)
-    with pytest.warns(QemWarning, match=r"is not complete: it lacks .* Keep .*scan\.qem"):
+    with pytest.warns(QemWarning, match=r"not complete.*scan\.qem"):
         saved = scan.save(tmp_path / "small.qem")
     again = qem_dask.open(saved)
     assert np.array_equal(again[...], binned(FILLED[fill][crop], side))
@@ -191,11 +191,11 @@ def test_binned_uint32_is_stored_in_the_codec_that_all_readers_know(tmp_path, ba
 
 
 def test_a_result_that_may_surprise_says_so(qem, tmp_path):
-    with pytest.warns(QemWarning, match=r"small\.qem holds sums above 65,535.* fill the flagged pixels"):
+    with pytest.warns(QemWarning, match=r"small\.qem.*65,535.*fill"):
         qem_dask.open(qem).derive(bin=2).save(tmp_path / "small.qem")
     clean = qem_dask.open(qem).derive(fill="zero")
     assert "derived from" in repr(clean)
-    with pytest.warns(QemWarning, match="nothing to fill"):
+    with pytest.warns(QemWarning, match="mask="):
         clean.derive(fill="median")
     compact = qem_dask.export(qem, tmp_path / "compact.qem", codec="compact").output
     with pytest.warns(QemWarning) as warnings:
@@ -208,7 +208,7 @@ def test_sums_that_no_type_holds_are_refused(tmp_path):
     data[0, 0, 0, 0] = data[1] = 2**63
     scan = qem_dask.open(qem_dask.convert(data, tmp_path / "scan.qem").output).derive(bin=2)
     assert scan[:1].item() == 2**63
-    with pytest.raises(UsageError, match="exceed uint64"):
+    with pytest.raises(UsageError, match="uint64"):
         scan[...]
 
 

@@ -11,6 +11,19 @@ from qem_dask import NoBeamError
 
 SMALL, HALO = partial(disk, 4), np.exp(-distance() / 15)
 STOP = (distance() > 7) & ((np.abs(ROWS - CENTER[0]) > 4) | (CENTER[1] < COLUMNS))
+
+
+def grains():
+    """Reflections at any angle on three rings. Two of them coincide, and so outshine the beam."""
+    random = np.random.default_rng(3)
+    places = np.repeat([18, 28, 38], 5) * np.exp(1j * (1.25 * np.arange(15) + random.uniform(0, 0.8, 15)))
+    heights = [180, *random.uniform(30, 100, 14)]
+    return sum(
+        height * disk(3, np.add(CENTER, (at.real, at.imag)))
+        for at, height in zip(places, heights, strict=True)
+    )
+
+
 BEAMS = {
     "two beams": (lattice(SMALL, lambda i, j: {(0, 0): 100, (0, 1): 70}.get((i, j), 5)), 4),
     "a brighter reflection": (lattice(SMALL, lambda i, j: {(0, 0): 90, (1, 0): 110}.get((i, j), 5)), 4),
@@ -28,6 +41,16 @@ BEAMS = {
     "a seam between chips": ((30 * disk(20) + 1) * (np.abs(COLUMNS - 47.5) > 2) - 0.2, 20),
     "a hot column": (30 * disk(20) + 500 * (COLUMNS == 9), 20),
     "a bright fault": (30 * disk(9) + 3000 * (distance((20, 30)) < 1.5), 9),
+    "a reflection three times as bright": (
+        4 * HALO + lattice(SMALL, lambda i, j: {(0, 0): 40, (0, 1): 120}.get((i, j), 2)),
+        4,
+    ),
+    "a very dim beam": (lattice(SMALL, lambda i, j: 100 / (i * i + j * j) if i or j else 15), 4),
+    "a tilted crystal": (
+        5 * HALO + lattice(SMALL, lambda i, j: 90 * np.exp(-((i - 1) ** 2 + j * j) / 2) if i or j else 100),
+        4,
+    ),
+    "many grains": (90 * disk(3) + grains(), 3.3),
     "low dose": (0.1 * disk(25) - 0.195, 25),
 }
 
@@ -55,6 +78,12 @@ def test_a_large_detector_gives_the_same_disk(tmp_path):
     assert (*center, radius) == pytest.approx((300, 251, 60), abs=0.3)
 
 
+def test_a_small_beam_that_the_rim_cuts_is_found(tmp_path):
+    mean = lattice(partial(disk, 5), lambda i, j: 30 / (i * i + j * j) if i or j else 100, center=(2, 40))
+    center, radius = scan_of(tmp_path, noisy(mean + 0.2)).find_disk()
+    assert (*center, radius) == pytest.approx((2, 40, 5), abs=0.7)
+
+
 def test_a_beam_in_a_corner_is_found_across_a_flagged_gap(tmp_path):
     gap, corner = np.abs(COLUMNS - 88) < 2, np.array([13, 85])
     mean = lattice(partial(disk, 9), lambda i, j: 30 if i or j else 100, 24, center=corner)
@@ -72,11 +101,21 @@ def test_a_beam_in_a_corner_is_found_across_a_flagged_gap(tmp_path):
         8.0 * (distance((20, 20)) == 0),
         STOP * (0.2 + lattice(SMALL, lambda i, j: 60 / max(i * i + j * j, 0.1))),
         STOP * 100 * HALO,
+        STOP * (20 * HALO + grains()),
     ],
-    ids=["blank", "stray counts", "even", "a slope", "a noisy pixel", "stopped crystal", "stopped halo"],
+    ids=[
+        "blank",
+        "stray counts",
+        "even",
+        "a slope",
+        "a noisy pixel",
+        "stopped crystal",
+        "stopped halo",
+        "stopped grains",
+    ],
 )
 def test_no_beam_is_an_error(tmp_path, mean):
-    with pytest.raises(NoBeamError, match=r"scan\.npy shows no direct beam"):
+    with pytest.raises(NoBeamError, match=r"scan\.npy"):
         scan_of(tmp_path, noisy(mean)).find_disk()
 
 

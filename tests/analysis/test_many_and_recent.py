@@ -34,15 +34,15 @@ def test_a_list_gives_scans_in_its_order(paths, tmp_path, backend_name):
     )
     assert [np.array_equal(scan[...], data) for scan, data in zip(scans, DATA, strict=True)] == [True] * 3
     assert qem_dask.load([]) == []
-    with pytest.raises(qem_dask.SourceError, match="is not a copy of the list of 2 scans"):
+    with pytest.raises(qem_dask.SourceError, match=r"2 scans.*mirrors"):
         qem_dask.load(paths[:2], mirrors=[paths[2]])
 
 
 def test_a_list_that_cannot_fit_is_refused_before_the_work(paths, monkeypatch):
     monkeypatch.setattr(loading, "LEAST_FREE_MEMORY", 0)
     monkeypatch.setattr(Backend, "measure_memory", lambda *_, **__: 2 * paths[0].stat().st_size)
-    held = counting(monkeypatch, "hold")
-    with pytest.raises(MemoryError, match="the list of 3 scans"):
+    held = counting(monkeypatch, "load")
+    with pytest.raises(MemoryError, match="3 scans"):
         qem_dask.load([paths[0]] * 3, backend="cpu")
     assert not held
     assert len(qem_dask.load([paths[0]] * 2, backend="cpu")) == 2

@@ -46,6 +46,17 @@ def test_the_orientation_is_fitted_and_descan_taken_out(tmp_path, degrees, mirro
     assert (np.abs(scan.integrated_dpc(descan=False) - PHASE).max() < 0.01) == (drift == 0)
 
 
+@pytest.mark.parametrize("sign", [1, -1], ids=["particles", "holes"])
+def test_the_phase_is_high_where_the_specimen_scatters(tmp_path, sign):
+    turned = sign * (SHIFTS[0] + 1j * SHIFTS[1]) * np.exp(-1j * np.radians(35))
+    scattered = 1 + 2 * sign * PHASE[..., None, None]
+    means = frames_around(14.5 + np.stack([turned.real, turned.imag])) + scattered
+    counts = np.random.default_rng(0).poisson(means).astype(np.uint16)
+    scan = qem_dask.open(qem_dask.convert(counts, tmp_path / "scan.qem", **STEPS).output)
+    assert scan.find_rotation() == (pytest.approx(35, abs=3), False)
+    assert np.corrcoef(scan.integrated_dpc().ravel(), sign * PHASE.ravel())[0, 1] > 0.95
+
+
 def test_what_is_recorded_comes_before_the_fit_and_what_is_given_before_both(tmp_path):
     scan = scan_of(tmp_path, 30, True, rotation_deg=210, mirrored=True)
     np.testing.assert_allclose(scan.integrated_dpc(), -PHASE, atol=0.025)
@@ -92,5 +103,5 @@ def test_an_aligned_scan_keeps_its_phase(tmp_path):
 
 def test_a_scan_without_a_beam_cannot_be_aligned(tmp_path):
     path = qem_dask.convert(np.zeros((3, 3, 8, 8), np.uint8), tmp_path / "scan.qem").output
-    with pytest.raises(NoBeamError, match="Cannot align"):
+    with pytest.raises(NoBeamError, match=r"scan\.qem"):
         qem_dask.open(path).derive(align=True)

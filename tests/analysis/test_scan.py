@@ -194,7 +194,7 @@ def test_bad_masks_and_regions_are_refused(tiny):
     for mask in (np.ones((6, 5), bool), np.full((5, 6), 0.5j)):
         with pytest.raises(UsageError, match="5x6 boolean"):
             scan.virtual_image(mask)
-    with pytest.raises(UsageError, match="no scan position"):
+    with pytest.raises(UsageError, match="region"):
         scan.mean_pattern(np.s_[2:2])
 
 
@@ -217,7 +217,7 @@ def test_the_disk_is_found_despite_a_hot_pixel(tmp_path):
     data[..., 50, 3] = 60_000
     center, radius = qem_dask.open(qem_dask.convert(data, tmp_path / "disk.qem").output).find_disk()
     assert (*center, radius) == pytest.approx((24.3, 41.6, 11), abs=0.2)
-    with pytest.raises(QemError, match="shows no direct beam"):
+    with pytest.raises(qem_dask.NoBeamError):
         qem_dask.open(qem_dask.convert(0 * data, tmp_path / "empty.qem").output).find_disk()
 
 
@@ -278,7 +278,7 @@ def test_mirrors_share_the_chunks_that_are_not_cached(
     named = rf"mirror\.qem is damaged: scan positions \({chunks[1].first // data.shape[1]}, "
     with pytest.raises(DamagedFileError, match=named):
         qem_dask.load(path, mirrors=[mirror], backend=backend_name)
-    with pytest.raises(SourceError, match="is not a copy of"):
+    with pytest.raises(SourceError, match="mirrors"):
         qem_dask.load(path, mirrors=[qem_dask.convert(data[1:], tmp_path / "other.qem").output])
 
 
@@ -316,7 +316,7 @@ def test_a_failed_load_frees_its_memory_and_a_retry_works(
         return buffer
 
     with monkeypatch.context() as patch:
-        patch.setattr(backend, "hold", failing)
+        patch.setattr(backend, "load", failing)
         patch.setattr(backend._kernels, "persistent_buffer", tracked)
         with pytest.raises(failure) as kept_as_in_a_notebook:
             qem_dask.load(path, backend=backend_name)
@@ -342,5 +342,5 @@ def test_a_loaded_scan_needs_its_file_no_more_until_closed(several_segments, tmp
 def test_a_table_of_numbers_is_a_mask_or_no_region_at_all(tiny):
     (scan, data), mask = tiny, np.eye(3, 4, dtype=int)
     assert np.array_equal(scan.mean_pattern(mask), data[mask == 1].mean(axis=0))
-    with pytest.raises(UsageError, match="The region must be"):
+    with pytest.raises(UsageError, match=r"region.*boolean"):
         scan.mean_pattern([(0, 1), (2, 3)])

@@ -43,9 +43,9 @@ def test_masked_and_flagged_pixels_weigh_nothing(full, backend_name):
 
 
 def test_bad_weights_and_angles_are_refused(full):
-    with pytest.raises(UsageError, match="must be finite"):
+    with pytest.raises(UsageError, match="finite"):
         full[0].virtual_image(np.full((9, 31), np.inf))
-    with pytest.raises(UsageError, match="number of degrees"):
+    with pytest.raises(UsageError, match="rotation_deg"):
         full[0].integrated_dpc("90")
 
 

@@ -327,7 +327,7 @@ def test_hand_offs_fill_flagged_and_hot_pixels(tmp_path, request, package, dtype
     assert np.array_equal(zeroed.sum(axis=(2, 3)), qem_dask.open(path).virtual_image(np.ones_like(flags)))
     assert np.array_equal(handed(fill="median"), medians)
     assert np.array_equal(handed(fill=None), data, equal_nan=True)
-    with pytest.raises(UsageError, match="Choose median or zero"):
+    with pytest.raises(UsageError, match=r"median.*zero"):
         handed(fill="mean")
 
 
