@@ -198,8 +198,8 @@ class _Search:
         for gap, _ in _gaps(disks):
             if not any(math.dist(gap, disk.center) < disk.radius for disk in disks):
                 guess = _Circle(gap, strongest.radius, _FAINTEST_BEAM * strongest.step)
-                if edge := self._fitted_copy(guess):
-                    disks.append(edge)
+                if dim := self._fitted_copy(guess):
+                    disks.append(dim)
         return disks
 
     def _most_central(self, disks: list[_Circle]) -> _Circle | None:
@@ -237,7 +237,10 @@ class _Search:
                 - _OFF_CENTER_WEIGHT * math.dist(center, middle) / max(pattern.shape)
             )
 
-        scores = [score(disk.center, brightness(disk)) for disk in disks]
+        brightnesses = np.array([brightness(disk) for disk in disks])
+        if len(disks) > 4:  # several strong reflections can drain the beam, so dimness then tells little
+            brightnesses = brightnesses.clip(min=np.sort(brightnesses)[-4] - math.log(3))
+        scores = [score(disk.center, each) for disk, each in zip(disks, brightnesses, strict=True)]
         # A beam stop may hide a beam that is as bright as the strongest disk.
         hidden = list(self._dark_gaps(disks))
         if halo and halo.is_blocked:

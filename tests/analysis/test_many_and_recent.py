@@ -77,7 +77,7 @@ def test_walking_along_rows_decodes_each_block_about_once(paths, monkeypatch, op
 
 def test_blocks_stay_within_their_budget_and_go_with_their_scan(paths, monkeypatch):
     monkeypatch.setattr(recent, "MOST_BYTES", 2 * DATA[0][0].nbytes)
-    scan, (kept, _) = qem_dask.open(paths[0], backend="cpu"), recent._kept()
+    scan, (kept, _) = qem_dask.open(paths[0], backend="cpu"), recent._cache()
     for row in range(4):
         assert np.array_equal(scan[row, 5], DATA[0][row, 5])
     assert [block.start for _, block in kept] == [1024, 1536]
