@@ -206,9 +206,8 @@ class ViewedFile(ViewedScan):
                     self._outdated = None
             except QemError as error:
                 self._stamps = stamps  # the next change gets another try
-                self._outdated = (
-                    f"This is the scan as it was before, since it cannot be opened again. {error}"
-                )
+                cause = " ".join(str(error).splitlines())  # a note is one line
+                self._outdated = f"The scan is shown as it was before, since opening it again failed. {cause}"
             else:
                 self._load()
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from matplotlib import colors
 from matplotlib.figure import Figure
+from matplotlib.image import imread
 from qem_files import body_offset, flip_bit
 from viewing import counts, write_scan
 
@@ -57,6 +58,14 @@ def test_the_preview_colours_the_slopes_on_the_scans_axes(phase_object, preview)
     assert "1 hot pixel left out    fitted rotation" in title
     hue, _, length = np.moveaxis(colors.rgb_to_hsv(panels["Centre of mass"]), 2, 0)
     assert correlation(length * [np.sin(2 * np.pi * hue), np.cos(2 * np.pi * hue)], SLOPES) > 0.9
+
+
+def test_the_previews_circle_shows_all_round_a_bright_disk(phase_object, tmp_path):
+    png = imread(qem_dask.preview(phase_object, tmp_path / "preview.png", backend="cpu"))
+    red, green, blue, _ = np.moveaxis(png[:, : png.shape[1] // 4], 2, 0)  # the first panel
+    rows, columns = np.nonzero((red < 0.2) & (green > 0.6) & (blue > 0.6))
+    angles = np.arctan2(rows - rows.mean(), columns - columns.mean())
+    assert np.histogram(angles, 90, (-np.pi, np.pi))[0].all()
 
 
 def test_the_preview_claims_no_bright_field_without_a_beam(tmp_path, preview):

@@ -345,6 +345,9 @@ def test_every_tab_hears_of_an_amended_or_replaced_file_and_a_tiff_never_lags(tm
     assert second.ask("scan")[0]["shape"] == (3, *DATA.shape[1:])
     assert "has changed or gone since this Scan was opened" in users.ask("scan")[0]["notes"][0]
     np.testing.assert_array_equal(users.picture(**IMAGE), total(DATA[:2], IN_RING))
+    path.write_bytes(b"no header")  # its error has two lines
+    (note,) = second.ask("scan")[0]["notes"]
+    assert ("scan.qem is damaged" in note, "--from" in note, "\\n" in note) == (True, True, False)
     path.unlink()
     assert "as it was before" in second.ask("scan")[0]["notes"][0]
     np.testing.assert_array_equal(second.picture(**IMAGE), total(DATA[5:8], IN_RING))
