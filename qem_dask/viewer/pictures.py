@@ -7,7 +7,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from qem_dask.analysis.history import descan_left
-from qem_dask.analysis.phase import beam_shifts, gives_radians, orientation, turned
+from qem_dask.analysis.phase import beam_shifts, gives_radians, turned
 from qem_dask.errors import DamagedFileError, UsageError
 from qem_dask.format.calibration import AxisScale, axis_scales
 from qem_dask.scan import BaseScan
@@ -109,7 +109,7 @@ def shifts_on_scan_axes(
 ) -> tuple[HostArray, tuple[float, bool]]:
     """Return the beam's shifts as `integrated_dpc` takes them, and the rotation and mirroring used."""
     centers = centers - descan_left(scan._source)
-    used = orientation(centers, scan.calibration, rotation_deg, mirrored)
+    used = scan._orientation(centers, rotation_deg, mirrored)
     return turned(beam_shifts(centers), *used), used
 
 

@@ -19,7 +19,7 @@ import qem_dask
 from qem_dask import UsageError
 from qem_dask.archive import catalog
 from qem_dask.cli import app
-from qem_dask.cli.output import batch_text
+from qem_dask.reports import batch_text
 
 SCANS = {
     "2025/gold": ("2025-12-31T23:59:30.5+01:00", "Gold on Straße", True),

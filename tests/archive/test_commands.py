@@ -7,11 +7,19 @@ import sys
 
 import pytest
 from damage import overwrite
-from typer.testing import CliRunner
 
 import qem_dask
 from qem_dask.cli import app
-from qem_dask.util.progress import Progress
+
+
+def as_terminal(monkeypatch, *streams, columns):
+    terminal = io.StringIO()
+    terminal.isatty = lambda: True
+    for stream in streams:
+        monkeypatch.setattr(sys, stream, terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", str(columns))
+    return terminal
 
 
 @pytest.mark.parametrize(
@@ -26,27 +34,19 @@ from qem_dask.util.progress import Progress
     ],
 )
 def test_each_gives_json_and_shows_progress(scan, monkeypatch, command, field, bar):
-    def noting(progress, label, total):
-        labels.append(label)
-        return counting(progress, label, total)
-
     if field in ("repaired", "salvaged"):
         qem_dask.protect(scan)
         overwrite(scan, 100_000, 1)
-    labels, counting = [], Progress.counting
-    monkeypatch.setattr(Progress, "counting", noting)
     monkeypatch.chdir(scan.parent)
-    result = CliRunner().invoke(app, [*command.split(), "--json"])
-    assert json.loads(result.stdout)[field]
-    assert any(label.startswith(bar) for label in labels), labels
+    monkeypatch.setattr(sys, "stdout", output := io.StringIO())
+    terminal = as_terminal(monkeypatch, "stderr", columns=120)
+    app([*command.split(), "--json"], standalone_mode=False)
+    assert json.loads(output.getvalue())[field]
+    assert bar in terminal.getvalue()
 
 
 def test_a_line_is_printed_whole_above_the_bar(protected, monkeypatch):
-    (terminal := io.StringIO()).isatty = lambda: True
-    for stream in ("stdout", "stderr"):
-        monkeypatch.setattr(sys, stream, terminal)
-    monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setenv("COLUMNS", "40")
+    terminal = as_terminal(monkeypatch, "stdout", "stderr", columns=40)
     path = protected.rename(protected.with_name("[red]:smile:.qem"))
     app(["validate", str(path)], standalone_mode=False)
     assert re.search(rf"\x1b\[2K{re.escape(str(path))} is valid[^\x1b\n]* s\n", terminal.getvalue())
