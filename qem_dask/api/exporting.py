@@ -19,7 +19,7 @@ from qem_dask.exports.streaming import Export
 from qem_dask.exports.zarr_array import choose_format
 from qem_dask.metadata.selection import AxesLike, ScanShapeLike
 from qem_dask.reports import ExportReport
-from qem_dask.sources.hdf5.layouts import MASTER_ENDING
+from qem_dask.sources.hdf5.dectris import MASTER_ENDING
 from qem_dask.sources.qem import open_header
 from qem_dask.sources.source import Source
 from qem_dask.storage.files import PathLike, as_path
@@ -115,7 +115,8 @@ def export(
     if salvaged:
         source: Source = salvaged.source
     else:
-        source = opening.open(qem, backend=backend).derive(crop=crop, bin=bin, fill=fill, align=align)._source
+        scan = opening.open(qem, backend=backend)
+        source = scan.derive(crop=crop, bin=bin, fill=fill, align=align)._source_to_save()
     if kind not in ("qem", "embedded-files") and source.dtype.isbuiltin == _ADDED_BY_A_PACKAGE:
         raise OutputError(
             f"Cannot write {output.path}: its format has no type for {source.dtype} values. "
