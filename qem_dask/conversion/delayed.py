@@ -31,7 +31,7 @@ from qem_dask.util.text import warn_user
 from qem_dask.verification.comparison import CheckedSpan, Checks, Verification, joined_results, verify_file
 
 # For a file that does not exist yet: 64 tasks, each of which takes a share of its chunks.
-_CHECKS_OF_AN_UNKNOWN_FILE = Checks(longest=1, tasks=64, scratch_bytes=0)
+_CHECKS_OF_AN_UNKNOWN_FILE = Checks(tasks=64, scratch_bytes=0)
 
 
 def conversion_graph(source: Source, path: Path, options: Options, backend: str) -> Delayed:

@@ -263,13 +263,16 @@ def _release(futures: Iterable[Any]) -> None:
 
 
 def _with_fetches(graph: Graph) -> Graph:
-    """Add a task that brings each large result home, so that transfers need not wait for the sink."""
+    """Add a task that brings each large result home, so that transfers need not wait for the sink.
+
+    The first result needs none, since the home computes that one itself.
+    """
     fetching = Graph()
     fetching.clean_up = graph.clean_up
     for (name, _), step in graph.steps.items():
         needs = [
             fetching.add("fetch", Step(_unchanged, needs=[key], place=Place.HOME))
-            if step.place is Place.HOME and graph.steps[key].place is Place.ANY
+            if step.place is Place.HOME and graph.steps[key].place is Place.ANY and key[1] > 0
             else key
             for key in step.needs
         ]

@@ -217,13 +217,17 @@ def _release_timers() -> list[threading.Timer]:
     return []
 
 
+def tasks_at_once(workers: Sequence[Worker]) -> int:
+    """Count the GPUs of some workers or, if they have none, their threads."""
+    return sum(worker.gpus for worker in workers) or sum(worker.threads for worker in workers)
+
+
 def chunks_per_span(
     workers: Sequence[Worker], chunks: int, chunk_counts: int, chunk_bytes: int = 1, *, turns: int = 2
 ) -> int:
     """Choose the length of a span: short enough that each thread, or each GPU, gets `turns` of them."""
-    gpus = sum(worker.gpus for worker in workers)
-    kind, takers = ("gpu", gpus) if gpus else ("cpu", sum(worker.threads for worker in workers))
-    fair_share = -(-chunks // (turns * takers))
+    kind = "gpu" if any(worker.gpus for worker in workers) else "cpu"
+    fair_share = -(-chunks // (turns * tasks_at_once(workers)))
     return max(min(_COUNTS[kind] // chunk_counts, _RESULT_BYTES[kind] // chunk_bytes, fair_share), 1)
 
 
@@ -237,9 +241,14 @@ def cut_spans(
             cuts.append(start)
     spans = []
     for start, stop in pairwise([*cuts, len(chunks)]):
-        size, parts = stop - start, -(-(stop - start) // longest)
-        spans += [chunks[start + size * k // parts : start + size * (k + 1) // parts] for k in range(parts)]
+        spans += split_evenly(chunks[start:stop], -(-(stop - start) // longest))
     return spans
+
+
+def split_evenly(chunks: Sequence[range], parts: int) -> list[Sequence[range]]:
+    """Split chunks into `parts` spans of nearly equal length, or into fewer if there are too few chunks."""
+    spans = (chunks[len(chunks) * part // parts : len(chunks) * (part + 1) // parts] for part in range(parts))
+    return [span for span in spans if span]
 
 
 def joined(ranges: Sequence[range]) -> range:

@@ -1,6 +1,7 @@
 """Checking a whole file: alone, or count by count against a source."""
 
 import hashlib
+import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -19,7 +20,7 @@ from qem_dask.codecs.constants import BLOCK_FRAMES
 from qem_dask.errors import EmbeddedMismatchError, MismatchError, ReadersDisagreeError, UsageError, damaged
 from qem_dask.execution.graph import Graph, Key, Outcome, Place, Step
 from qem_dask.execution.run import Run
-from qem_dask.execution.workers import Worker, chunks_per_span, cut_spans, joined, run_jobs
+from qem_dask.execution.workers import Worker, chunks_per_span, joined, run_jobs, split_evenly, tasks_at_once
 from qem_dask.format.envelope import Description, Origin
 from qem_dask.format.header import Header
 from qem_dask.format.source_files import PARTS
@@ -220,7 +221,6 @@ def joined_results(outcomes: Sequence[Outcome]) -> tuple[ComparisonResult, str]:
 class Checks(NamedTuple):
     """How a comparison is cut into tasks. That can be settled before the copy exists."""
 
-    longest: int  # the chunks of a task
     tasks: int
     scratch_bytes: int
 
@@ -228,44 +228,38 @@ class Checks(NamedTuple):
     def for_comparison(cls, comparison: Comparison, workers: Sequence[Worker]) -> "Checks":
         copy, units = comparison.copy, _units(comparison.copy)
         block = max(copy.reader.block_frames, min(len(units[0]), BLOCK_FRAMES))
-        return cls._of(workers, units, copy, block, copy.reader.stored_bytes(block), comparison.original)
+        return cls._of(workers, units, copy, block, copy.reader.stored_bytes(block))
 
     @classmethod
     def for_conversion(
         cls, source: Source, encoding: Encoding, chunk_bytes: int, workers: Sequence[Worker]
     ) -> "Checks":
         chunks = source.chunk_ranges(encoding)
-        return cls._of(
-            workers, chunks, source, encoding.codec.block_frames(len(chunks[0])), chunk_bytes, source
-        )
+        return cls._of(workers, chunks, source, encoding.codec.block_frames(len(chunks[0])), chunk_bytes)
 
     @classmethod
     def _of(
-        cls,
-        workers: Sequence[Worker],
-        units: Sequence[range],
-        scan: Source,
-        block: int,
-        stored_bytes: int,
-        original: Source | None,
+        cls, workers: Sequence[Worker], units: Sequence[range], scan: Source, block: int, stored_bytes: int
     ) -> "Checks":
         dense_frame = scan.valid.size * max(scan.dtype.itemsize, 2)
         longest = chunks_per_span(workers, len(units), len(units[0]) * dense_frame // 2)
-        tasks = len(cut_spans(units, longest, original.reader.boundaries() if original else ()))
-        return cls(longest, tasks, 4 * block * dense_frame + stored_bytes)
+        # All these tasks are ready at once, so Dask deals them out beforehand: each thread gets as many.
+        at_once = tasks_at_once(workers)
+        tasks = min(math.ceil(len(units) / longest / at_once) * at_once, len(units))
+        return cls(tasks, 4 * block * dense_frame + stored_bytes)
 
     def add_to(self, graph: Graph, name: str, spans: Key, backend: str) -> list[Key]:
         """Add the tasks that compare. The value of the task `spans` must be what `self.spans` gives."""
         step = Step(_check_share, (), [spans], Place.SEES_OUTPUT, backend, self.scratch_bytes, is_wanted=True)
-        return [graph.add(name, step._replace(arguments=(index, self.tasks))) for index in range(self.tasks)]
+        return [graph.add(name, step._replace(arguments=(index,))) for index in range(self.tasks)]
 
     def spans(self, comparison: Comparison) -> list[CheckedSpan]:
-        """Cut a comparison into spans that cover every frame once."""
+        """Cut a comparison into spans that cover every frame once: at most one for each task."""
         copy, original, storage, all_twice = comparison
         sample = _sample_positions(original) if original and not all_twice else None
         reference = original.reference.read if original and original.reference else None
         spans = []
-        for units in cut_spans(_units(copy), self.longest, original.reader.boundaries() if original else ()):
+        for units in split_evenly(_units(copy), self.tasks):
             frames = joined(units)
             sampled = None if sample is None else sample[(sample >= frames.start) & (sample < frames.stop)]
             readers = copy.reader.part(frames), original.reader.part(frames) if original else None
@@ -316,10 +310,9 @@ def _check_counts_digest(copy: Source, recorded: str) -> None:
 # The task
 
 
-def _check_share(backend: Backend, index: int, shares: int, planned: Outcome) -> ComparisonResult:
+def _check_share(backend: Backend, index: int, planned: Outcome) -> ComparisonResult:
     spans = planned.value
-    own = spans[len(spans) * index // shares : len(spans) * (index + 1) // shares]
-    return ComparisonResult.of([check_span(backend, span) for span in own])
+    return check_span(backend, spans[index]) if index < len(spans) else ComparisonResult.of([])
 
 
 def check_span(backend: Backend, span: CheckedSpan) -> ComparisonResult:

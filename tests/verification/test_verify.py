@@ -165,6 +165,7 @@ def test_a_scan_shape_that_the_source_contradicts(tmp_path, writer):
 
 def test_a_difference_in_one_chunk_does_not_upset_the_sample_of_the_next(tmp_path, short_chunks, monkeypatch):
     monkeypatch.setattr("qem_dask.verification.comparison.chunks_per_span", lambda *_: 4)
+    monkeypatch.setattr("qem_dask.verification.comparison.tasks_at_once", lambda _: 1)
     data = poisson((4, 512, 4, 4))
     copy = qem_dask.convert(data, tmp_path / "scan.qem").output
     data[0, 7, 1, 2] += 1
