@@ -11,7 +11,6 @@ from typing import Any, TextIO
 import typer
 
 from qem_dask.errors import QemError, QemWarning, UsageError
-from qem_dask.reports import batch_text  # noqa: F401  # FORWARD
 from qem_dask.util.text import escaped, with_notes
 
 FAILURE, WRONG_USAGE, INTERRUPTED = 1, 2, 130
