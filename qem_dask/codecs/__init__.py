@@ -5,8 +5,3 @@ values that stand for a frame: a pixel's count, or 16 bits of a wider one. A *bl
 frames that are coded together. A *stream* is the coded values of one lane in one block. A *field* is a
 detector tile whose sum is stored for every frame; its bit-packed sums in one block are a stream too.
 """
-
-from qem_dask.codecs.base import UnsupportedCodecError as UnsupportedCodecError  # FORWARD
-from qem_dask.codecs.base import chosen_codec as chosen_codec  # FORWARD
-from qem_dask.codecs.base import codec_for as codec_for  # FORWARD
-from qem_dask.codecs.base import codec_named as codec_named  # FORWARD

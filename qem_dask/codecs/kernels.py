@@ -121,9 +121,6 @@ class DamagedStreamError(FormatError):
         self.frame = frame
 
 
-DamagedRunError = DamagedStreamError  # FORWARD
-
-
 class DoesNotFitError(Exception):
     """A count is too large for the narrower type."""
 

@@ -10,8 +10,8 @@ import pytest
 from acquisitions import poisson, write_acquisition
 
 import qem_dask
-from qem_dask import QemError, QemWarning
-from qem_dask.errors import GpuMemoryError
+from qem_dask import QemWarning
+from qem_dask.errors import GpuMemoryError, TooLargeError
 from qem_dask.util.memory import GIB, MIB
 
 DATA = poisson((8, 512, 32, 32))
@@ -78,7 +78,7 @@ def test_a_gpu_that_has_less_than_it_told_is_given_less_to_do(pretend_gpu, copy,
 @pytest.mark.parametrize("kind", ["source", "output"])
 def test_a_load_leaves_room_to_work_or_goes_to_the_host(pretend_gpu, any_gpu_will_do, copy, kind):
     path, pretend_gpu.capacity = getattr(copy, kind), copy.output_bytes + MIB // 2
-    with pytest.raises(QemError, match="besides room to work in"):
+    with pytest.raises(TooLargeError, match="GPU memory"):
         qem_dask.load(path, backend="boxed")
     with pytest.warns(QemWarning, match="host memory"):
         assert qem_dask.load(path).location == "host"

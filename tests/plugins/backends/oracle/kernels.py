@@ -265,7 +265,3 @@ def _decompress(block: _Cursor, size: int) -> bytes:
         distance, match = block.little(2), length(token & 15) + 4
         _expect(0 < distance <= len(output) and len(output) + match <= size)
         output += (output[-distance:] * -(-match // distance))[:match]
-
-
-pack_run = pack_sums  # FORWARD
-unpack_run = unpack_sums  # FORWARD
