@@ -1,4 +1,4 @@
-"""Writing an acquisition as a Dectris detector would: a master, bitshuffle+LZ4 shards, a companion."""
+"""Write an acquisition as a Dectris detector would: a master, bitshuffle+LZ4 shards and a companion."""
 
 import io
 import os
@@ -35,7 +35,7 @@ def shard_name(stem: str, index: int) -> str:
 
 
 def companion_names(master: Path) -> tuple[str, str]:
-    """Where readers look for the scan's settings, in this order."""
+    """Name the files in which readers look for the scan's settings, in the order that they look."""
     return stem_of(master) + NXEM_ENDING, f"{stem_of(master)}.h5"
 
 
@@ -43,10 +43,10 @@ def companion_names(master: Path) -> tuple[str, str]:
 def publishing(
     master: Output, others: Sequence[str], master_name: str = "", reserved: Sequence[str] | None = None
 ) -> Iterator[Path]:
-    """Yields a folder to write the files in. The master is published last, so it implies the rest.
+    """Yield a folder to write the files in, then publish them. The master comes last, so it implies the rest.
 
-    Names may lead into folders below the one that holds `master`, which are made private.
-    No file may have a `reserved` name.
+    Names may lead into folders below the one that holds `master`, which are made private. No existing file
+    may have a `reserved` name; by default, the companions' names are reserved.
     """
     names = [*others, master_name or master.path.name]
     # Another scan's companion would be taken for this one's, and could reorder its frames.
@@ -75,7 +75,7 @@ def publishing(
 
 
 def missing_folders(folder: Path) -> list[Path]:
-    """List those of a folder and its parents that do not exist, the outermost first."""
+    """List a folder and its parents, as far as they do not exist, the outermost first."""
     return [each for each in reversed((folder, *folder.parents)) if not os.path.isdir(each)]
 
 
@@ -86,7 +86,10 @@ def make_private_folders(folder: Path) -> None:
 
 @contextmanager
 def writing_hdf5(path: Path, mode: str = "w") -> Iterator[h5py.File]:
-    """A failed write becomes one plain OSError. HDF5's own is a dump, and closing then fails too."""
+    """Open an HDF5 file for writing, so that a failed write becomes one plain OSError.
+
+    HDF5's own error is a dump of its state, and closing the file then fails too.
+    """
     try:
         file = h5py.File(path, mode, locking=False)
         try:
@@ -108,6 +111,7 @@ def writing_hdf5(path: Path, mode: str = "w") -> Iterator[h5py.File]:
 def new_frames(
     file: h5py.File, shape: tuple[int, ...], dtype: np.dtype[Any], name: str = DATA
 ) -> h5py.Dataset:
+    """Create an empty data set that stores each frame as one bitshuffle+LZ4 chunk."""
     layout = {
         "shape": shape,
         "maxshape": (None, *shape[1:]),
@@ -119,6 +123,7 @@ def new_frames(
 def new_shard(
     file: h5py.File, frames: range, shape: tuple[int, ...], dtype: np.dtype[Any], name: str = DATA
 ) -> h5py.Dataset:
+    """Create the empty data set of a shard that holds these `frames` of the scan, with their numbers."""
     dataset = new_frames(file, shape, dtype, name)
     dataset.attrs.update(image_nr_low=np.uint64(frames.start + 1), image_nr_high=np.uint64(frames.stop))
     _mark_classes(file)
@@ -133,6 +138,7 @@ def write_shards(
     dtype: np.dtype[Any],
     chunks: Iterator[bytes],
 ) -> None:
+    """Write a shard for each name and range of frames, taking one compressed chunk for each frame."""
     for name, frames in zip(names, shards, strict=True):
         with writing_hdf5(folder / name) as file:
             dataset = new_shard(file, frames, (len(frames), *detector), dtype)
@@ -141,7 +147,7 @@ def write_shards(
 
 
 def compress_frames(frames: HostArray) -> list[bytes]:
-    """The chunk that a shard would hold for each frame."""
+    """Compress each frame into the chunk that a shard would hold."""
     with h5py.File(io.BytesIO(), "w") as file:
         dataset = new_frames(file, frames.shape, frames.dtype)
         dataset[...] = frames
@@ -153,7 +159,7 @@ def compress_frames(frames: HostArray) -> list[bytes]:
 
 
 def describe_detector(file: h5py.File, shape: tuple[int, ...], dtype: np.dtype[Any], valid: Mask) -> None:
-    """The fields that readers of ARINA masters rely on. A restored master keeps those that still hold."""
+    """Write the fields that readers of ARINA masters rely on, keeping existing ones that still hold."""
     defaults = {
         f"{DETECTOR}/bit_depth_image": 8 * dtype.itemsize,
         f"{DETECTOR}/x_pixel_size": _SENSOR_PITCH_METRES,
@@ -186,6 +192,7 @@ def link_shards(file: h5py.File, names: Sequence[str]) -> None:
 
 
 def write_companion(path: Path, raster: tuple[int, ...], settings: Mapping[str, float]) -> None:
+    """Write a companion with the scan's size and `settings` as attributes of its "STEM Metadata" group."""
     sizes = {field.partition("@")[2]: size for field, size in zip(STEM_SIZES, raster, strict=False)}
     sizes["IsPixelSizeCalibrated"] = int("Pixel Size" in settings)
     buffer = io.BytesIO()

@@ -1,4 +1,4 @@
-"""Giving back the files that a header embeds: as the master and companions of an export, or in a zip."""
+"""Write out the files that a header embeds: as the master and companions of an export, or in a zip."""
 
 import io
 import json
@@ -41,8 +41,11 @@ _FRAME_NAME = re.compile(r"data(_\d{6,})?")
 ARCHIVE_ENDING = "_embedded.zip"
 
 
-class Restored:
-    """Names inside the .qem are never used as paths: every file is named after the new master."""
+class ExportMetadata:
+    """The master and companions of an exported acquisition, made from the files that a header embeds.
+
+    Names inside the .qem are never used as paths: every file is named after the new master.
+    """
 
     def __init__(self, description: Description, name: str, master: Path) -> None:
         self._scientific, self._master_name = description.scientific, master.name
@@ -69,6 +72,7 @@ class Restored:
     def write(
         self, folder: Path, shards: Sequence[str], shape: Shape, dtype: np.dtype[Any], valid: Mask
     ) -> None:
+        """Write the master, linked to `shards`, and the companions into `folder`."""
         buffer, dwell_time_us = self._emptied_master(), self._calibration.dwell_time_us
         with h5py.File(buffer, "r+" if buffer.getvalue() else "w") as file:
             dectris.describe_detector(file, shape, dtype, valid)
@@ -88,12 +92,12 @@ class Restored:
             dectris.write_companion(folder / self._stem_name, shape[:2], _settings(self._calibration))
 
     def is_serpentine(self, folder: Path, shape: Shape) -> bool:
-        """What a reader will conclude from the files written in `folder`."""
+        """Tell whether a reader of the files in `folder` will reverse every other row."""
         first = self._nxem_name if self._nxem_name in self._companions else self._stem_name
         return read_companion(folder / first).reverses_rows_of(shape[:2])
 
     def lost_calibration(self, found: Calibration) -> list[str]:
-        """The quantities that a reader of the finished acquisition misses, or finds otherwise."""
+        """Name the quantities that a reader of the finished acquisition misses, or finds changed."""
         return [
             name
             for name, value in self._calibration.known().items()
@@ -108,7 +112,7 @@ class Restored:
         self._companions[name] = content
 
     def _emptied_master(self) -> io.BytesIO:
-        """The embedded master without its frames and its links to the old files, or nothing."""
+        """Give the embedded master without its frames and its links to the old files, or an empty buffer."""
         buffer = io.BytesIO(self._master)
         try:
             with h5py.File(buffer, "r+") as file:
@@ -125,7 +129,7 @@ class Restored:
         return buffer
 
     def _resized(self, companion: bytes, shape: Shape) -> bytes:
-        """Unchanged, unless it describes this scan with another shape, as that of an aborted run does."""
+        """Correct the scan size in a companion if it is not `shape`, as after an aborted run."""
         fields = self._scientific.get("source_metadata", {})
         stale = {
             key: shape[axis]
@@ -146,7 +150,11 @@ class Restored:
         return buffer.getvalue() if own else companion
 
 
+Restored = ExportMetadata  # FORWARD
+
+
 def _is_emptied(item: object) -> bool:
+    """Tell whether an object is an array whose values a skeleton has left out."""
     return isinstance(item, h5py.Dataset) and (
         item.shape is None or (item.ndim > 2 and not item.id.get_storage_size())
     )
@@ -161,7 +169,7 @@ def _holds_nxem(content: bytes) -> bool:
 
 
 def _settings(calibration: Calibration) -> dict[str, float]:
-    """In a companion's units: V, m and nm."""
+    """Give a calibration as a companion's attributes, in V, m and nm."""
     step = calibration.scan_sampling_a
     settings = {
         "High Tension": (calibration.voltage_kv or 0) * 1e3,
@@ -172,6 +180,7 @@ def _settings(calibration: Calibration) -> dict[str, float]:
 
 
 def embedded_archive(description: Description, path: str) -> bytes:
+    """Pack the files that a header embeds into a zip, and return its bytes."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
         for file, content in description.unpacked(path):
@@ -179,8 +188,10 @@ def embedded_archive(description: Description, path: str) -> bytes:
                 continue
             # A name from a header must not lead out of the folder that the archive is unpacked in.
             name = PureWindowsPath(escaped(file.name)).name.lstrip(".")[-200:] or file.role
-            name = f"without_frames_{name}" if file.role in ("skeleton", "store") else name
-            name += ".zip" if file.role == "store" else ""
+            if file.role == "skeleton":
+                name = f"without_frames_{name}"
+            elif file.role == "store":
+                name = f"without_frames_{name}.zip"
             taken = archive.namelist()
             archive.writestr(f"{len(taken)}_{name}" if name in taken else name, content)
         if not archive.namelist():

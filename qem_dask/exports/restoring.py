@@ -1,7 +1,7 @@
-"""Giving back the files that a .qem was converted from.
+"""Restore the files that a .qem was converted from.
 
-They are first written without their frames. Planning then says where each frame belongs, as it did when
-they were converted, and the result is verified as any source would be.
+The files are first written without their frames. Opening them as a source then says where each frame belongs,
+as it did for the conversion. The result is verified as any source would be.
 """
 
 import math
@@ -17,7 +17,7 @@ from qem_dask.errors import SourceError
 from qem_dask.execution.run import Run
 from qem_dask.exports import dectris
 from qem_dask.exports.restoring_hdf5 import MALFORMED, Hdf5Files, name_inside, write_to_shards
-from qem_dask.exports.restoring_modes import Modes
+from qem_dask.exports.restoring_modes import RestoredPermissions
 from qem_dask.exports.streaming import Export
 from qem_dask.format.header import Header
 from qem_dask.format.paths import file_name
@@ -43,26 +43,27 @@ from qem_dask.verification.comparison import verify_file
 
 
 def restore_files(run: Run, path: Path, header: Header, folder: Path) -> ExportReport:
+    """Write the source files of the .qem at `path` into `folder`, and verify them against it."""
     copy, selection = qem_source(path, header), recorded_selection(header, path, with_order=True)
     is_hdf5 = not any(file.role in ("remainder", "store") for file in copy.description.embedded(path))
     files = Hdf5Files(copy) if is_hdf5 else _OtherFiles(copy)
     *others, master = places = files.places()
     output = Output(folder / posixpath.basename(master))
-    modes = Modes(copy, folder, dict(zip(places, files.names, strict=True)))
+    permissions = RestoredPermissions(copy, folder, dict(zip(places, files.names, strict=True)))
     with (
-        modes.making_folders(output),
+        permissions.making_folders(output),
         dectris.publishing(output, others, master, None if is_hdf5 else []) as staging,
     ):
         with _explaining(path):
             destination = files.write(staging, places, selection)
         _write_frames(run, copy, output, destination)
-        modes.match_listing(staging)
+        permissions.match_listing(staging)
         with _explaining(path):
             restored = open_source(staging / master, selection)
         storage = FromStorage(list(filter(Path.is_file, staging.rglob("*"))), run.warn)
         verdict = verify_file(run, path, restored)
     with output.writing():
-        modes.give_back()
+        permissions.apply()
     paths = tuple(folder / name for name in (master, *others))
     return ExportReport(
         source=path,
@@ -79,6 +80,7 @@ def restore_files(run: Run, path: Path, header: Header, folder: Path) -> ExportR
 
 @contextmanager
 def _explaining(path: Path) -> Iterator[None]:
+    """Turn errors about incomplete or malformed records into one that names the .qem and a way out."""
     try:
         yield
     except (SourceError, *MALFORMED) as error:
@@ -89,18 +91,19 @@ def _explaining(path: Path) -> Iterator[None]:
 
 
 def _write_frames(run: Run, copy: EncodedSource, output: Output, destination: Arranged | list[Shard]) -> None:
+    """Decode the copy's frames, and write each where it was recorded."""
     was_serpentine = any(
         each["operation"] == "serpentine_to_raster" for each in copy.scientific["processing"]
     )
     frames = partial(Export(run, copy, output, verify=True).frames, copy.shape[1] if was_serpentine else None)
     if isinstance(destination, list):
-        with frames() as stretches:
-            for part, values in stretches:
+        with frames() as batches:
+            for part, values in batches:
                 write_to_shards(destination, part, values)
         return
     tiles = scratch_tiles(destination, output.path.parent, run.warn) if is_scattered(destination) else None
-    with frames() as stretches:
-        for part, values in stretches:
+    with frames() as batches:
+        for part, values in batches:
             write_slots(tiles or destination, as_indices(part), values)
     if tiles:
         with run.progress.task("Rearranging", output.path.name, copy) as advance:
@@ -109,6 +112,8 @@ def _write_frames(run: Run, copy: EncodedSource, output: Output, destination: Ar
 
 
 class _NewFile(NamedTuple):
+    """A file that is created when it is first opened."""
+
     path: Path
 
     @contextmanager
@@ -121,7 +126,7 @@ class _NewFile(NamedTuple):
 
 
 class _OtherFiles:
-    """An uncompressed file with its sidecars, or a Zarr store."""
+    """The files of a source that is not HDF5: an uncompressed file with its sidecars, or a Zarr store."""
 
     lacks = ()
 
@@ -139,10 +144,11 @@ class _OtherFiles:
         return [file.name for file, _ in self._files]
 
     def places(self) -> list[str]:
-        """The one that was named for converting comes last."""
+        """List where each file goes. The file that was named for converting comes last."""
         return [name_inside(self._name, posixpath.basename(file.name)) for file, _ in self._files]
 
     def write(self, staging: Path, places: list[str], selection: Selection) -> Arranged:
+        """Write the files without their frames. Returns the array that takes the frames."""
         arrays: list[Stored] = []
         for (file, content), path in zip(self._files, (staging / place for place in places), strict=True):
             with naming_damage(self._name):

@@ -1,7 +1,6 @@
-"""The HDF5 files that a header holds, written without their frames, and where those frames belong."""
+"""Write the HDF5 files that a header holds, without their frames, and find where the frames belong."""
 
 import io
-import math
 import os
 import posixpath
 import re
@@ -21,11 +20,11 @@ from qem_dask.metadata.selection import Selection
 from qem_dask.sources.encoded import EncodedSource
 from qem_dask.sources.hdf5.checked import CheckedDataset
 from qem_dask.sources.hdf5.dectris import DATA
-from qem_dask.sources.hdf5.discovery import Recording, discover, find_layout
+from qem_dask.sources.hdf5.discovery import Recording, choose_datasets, discover
 from qem_dask.sources.hdf5.inventory import as_text, read_inventory, take_inventory, walk
 from qem_dask.sources.hdf5.reader import Shard
 from qem_dask.sources.hdf5.skeleton import set_own_values, shard_skeletons
-from qem_dask.sources.hdf5.virtual import UnsupportedMappingError, selected_slots
+from qem_dask.sources.hdf5.virtual import UnsupportedMappingError, declared_sources
 from qem_dask.sources.stored import Arranged, write_slots
 from qem_dask.storage.access import PRIVATE_FILE
 from qem_dask.storage.files import SourceFile
@@ -38,18 +37,16 @@ _ARRAY_TEXT = re.compile(r"\w+ array of shape (\d+(?:x\d+){2,3})")
 
 
 class Hdf5Files:
-    """What a header holds of its source's files, by their names as seen from the master's folder."""
+    """The source's files as a header holds them, by their names as seen from the master's folder."""
 
     def __init__(self, copy: EncodedSource) -> None:
-        self._copy, self.lacks = copy, list[str]()
+        self._copy = copy
+        self.lacks: list[str] = []  # what the header did not record, and is made up
         self._contents: dict[str, bytes | None] = {}  # None for a shard that has no skeleton
         self._own: dict[str, Json] = {}
         listed_files = copy.description.metadata.get("source_files")
-        names = (
-            [str(each.get("name")) for each in listed_files if isinstance(each, dict)]
-            if isinstance(listed_files, list)
-            else []
-        )
+        entries = listed_files if isinstance(listed_files, list) else []
+        self._sizes = {str(each.get("name")): each.get("bytes") for each in entries if isinstance(each, dict)}
         self._master = None
         for file, content in copy.description.unpacked(copy.name):
             if file.role == "shards":
@@ -57,28 +54,23 @@ class Hdf5Files:
                     for name, skeleton, own in shard_skeletons(content):
                         self._contents[name], self._own[name] = skeleton, own
             elif file.role == "companion":
-                self._contents[
-                    next(
-                        (name for name in reversed(names) if posixpath.basename(name) == file.name), file.name
-                    )
-                ] = content
+                namesakes = (name for name in reversed(self._sizes) if posixpath.basename(name) == file.name)
+                self._contents[next(namesakes, file.name)] = content
             elif file.role in ("master", "skeleton"):
-                self._master, self._is_skeleton = (file.name, content), file.role == "skeleton"
+                self._master = file.name, content
+                self._is_skeleton = file.role == "skeleton"
         if self._master is None:
             raise UsageError(
                 f"{copy.name} embeds no master to restore. "
                 "Export its counts as _master.h5, .zarr or .npy instead."
             )
-        self._sizes = {
-            str(each.get("name")): each.get("bytes") for each in listed_files or () if isinstance(each, dict)
-        }
         try:
             with h5py.File(io.BytesIO(self._master[1]), "r") as file:
                 self._inventory = take_inventory(file)
-                self._bare = dict(self._shards_to_make(file))
+                self._made_up = dict(self._shards_to_make(file))
         except (OSError, SourceError, *MALFORMED):
             raise damaged(copy.name, "its embedded master cannot be read") from None
-        self._contents |= dict.fromkeys(self._bare)
+        self._contents |= dict.fromkeys(self._made_up)
         self._contents[self._master[0]] = self._contents.pop(self._master[0], None) or self._master[1]
 
     @property
@@ -87,7 +79,10 @@ class Hdf5Files:
         return list(self._contents)
 
     def places(self) -> list[str]:
-        """Where each goes, the master last. No name leads out of the folder: the master moves down."""
+        """List where each file goes, the master last.
+
+        No name leads out of the folder: if the master links upwards, it goes into a subfolder.
+        """
         linked = [link.filename for link in self._inventory.linked_files.values()]
         sought = {}  # the folder in which the master looks for each file
         for name in (*linked, *self._inventory.value_files):
@@ -102,11 +97,10 @@ class Hdf5Files:
                 sought[self._listed(name)] = "" if is_absolute else posixpath.dirname(name)
         neighbours = {posixpath.dirname(name): folder for name, folder in sought.items()}
         neighbours = {ELSEWHERE: ""} | neighbours | {"": ""}
-        names = [
-            posixpath.join(sought.get(name, neighbours.get(folder, folder)), bare)
-            for name in self._contents
-            for folder, bare in [posixpath.split(name)]
-        ]
+        names = []
+        for name in self._contents:
+            folder, bare = posixpath.split(name)
+            names.append(posixpath.join(sought.get(name, neighbours.get(folder, folder)), bare))
         # No header knows what the master's own folders were called.
         depth = max(posixpath.normpath(name).split("/").count("..") for name in names)
         home = "/".join([_MASTER_FOLDER] * depth)
@@ -118,7 +112,7 @@ class Hdf5Files:
         return places
 
     def write(self, staging: Path, places: list[str], selection: Selection) -> Arranged | list[Shard]:
-        """Returns where the frames belong."""
+        """Write the files without their frames. Returns where the frames belong."""
         for (name, content), path in zip(
             self._contents.items(), (staging / place for place in places), strict=True
         ):
@@ -126,7 +120,7 @@ class Hdf5Files:
             path.touch(PRIVATE_FILE)
             if content is None:
                 with dectris.writing_hdf5(path) as file:
-                    dectris.new_shard(file, *self._bare[name])
+                    dectris.new_shard(file, *self._made_up[name])
                     self._add_small_values(file, name)
                 continue
             path.write_bytes(content)
@@ -139,20 +133,16 @@ class Hdf5Files:
         recording = _recording_of(staging / places[-1], selection, staging)
         return recording.assembly.array if recording.assembly else recording.shards
 
-    # What follows makes up for what the first release, and other programs, did not record.
+    # What follows makes up for what 0.1.0 and other programs did not record.
 
     def _shards_to_make(
         self, master: h5py.File
     ) -> Iterator[tuple[str, tuple[range, tuple[int, ...], np.dtype[Any], str]]]:
-        """Those that the master leads to and that have no skeleton, with what `new_shard` needs."""
-        copy, frames = self._copy, master.get(DATA) if DATA not in self._inventory.linked_files else None
+        """Yield the name of each shard that has no skeleton, with the arguments that `new_shard` needs."""
+        copy = self._copy
+        frames = None if DATA in self._inventory.linked_files else master.get(DATA)
         if isinstance(frames, h5py.Dataset) and frames.is_virtual:
-            inner, found = frames.shape[1:], []
-            for space, name, path, selected in frames.virtual_sources():
-                slots, channels = np.divmod(selected_slots(space, frames.shape), math.prod(inner[:-2]))
-                shape = selected.shape[1:] if selected.shape else inner
-                if self._channel() in channels:
-                    found.append((name, path, range(int(slots[0]), int(slots[-1]) + 1), shape))
+            found = list(declared_sources(frames, self._channel()))
         else:
             links = sorted(
                 (name, link) for name, link in self._inventory.linked_files.items() if name.startswith(DATA)
@@ -176,13 +166,14 @@ class Hdf5Files:
             yield self._listed(name), (part, (len(part), *shape), copy.dtype, path.strip("/"))
 
     def _channel(self) -> int:
+        """Give the index of the channel that was converted."""
         records = (
             each for each in self._copy.scientific["processing"] if each["operation"] == "channel_selection"
         )
         return next((int(each["channels"].index(each["channel"])) for each in records), 0)
 
     def _listed(self, linked: str) -> str:
-        """The name under which the header lists the file that a link names."""
+        """Give the name under which the header lists the file that a link names."""
         known, link = [*self._contents, *self._sizes], PureWindowsPath(linked)
         if posixpath.normpath(linked) in known:
             return posixpath.normpath(linked)
@@ -191,19 +182,20 @@ class Hdf5Files:
         return next((tail for tail in tails if tail in known), None) or next(namesakes, link.name)
 
     def _add_small_values(self, file: h5py.File, name: str) -> None:
+        """Write the header's fields that came from the shard `name` into its made-up file."""
         for key, value in sorted(self._copy.scientific["source_metadata"].items()):
             if key.startswith(f"{name}:"):
                 path, _, attribute = key.removeprefix(f"{name}:").partition("@")
                 with suppress(OSError, *MALFORMED):
-                    holder = (
-                        (file[path or "/"] if path in file or not path else file.create_group(path)).attrs
-                        if attribute
-                        else file
-                    )
-                    holder[attribute or path] = value
+                    if not attribute:
+                        file[path] = value
+                    elif path and path not in file:
+                        file.create_group(path).attrs[attribute] = value
+                    else:
+                        file[path or "/"].attrs[attribute] = value
 
     def _give_shape(self, file: h5py.File, selection: Selection) -> None:
-        """To the frames' data set, if the skeleton has no array with a shape."""
+        """Recreate the frames' data set, which a skeleton from 0.1.0 left without a shape."""
         fields = self._copy.scientific["source_metadata"]
         for path, handle, _ in list(walk(file)):
             name = as_text(path)
@@ -220,16 +212,12 @@ class Hdf5Files:
 
 
 def _likely_length(frames: int, sizes: list[Any]) -> int:
-    """Of a full shard: the roundest number that gives so many shards, and about these sizes."""
-    shortest, longest = (
-        -(-frames // len(sizes)),
-        (frames - 1) // max(len(sizes) - 1, 1) if len(sizes) > 1 else frames,
-    )
-    likely = (
-        frames * sum(sizes[:-1]) / sum(sizes) / (len(sizes) - 1)
-        if len(sizes) > 1 and all(map(is_positive, sizes))
-        else shortest
-    )
+    """Guess the frames in a full shard: the roundest number that gives shards of about these `sizes`."""
+    full_shards = len(sizes) - 1
+    if not full_shards:
+        return frames
+    shortest, longest = -(-frames // len(sizes)), (frames - 1) // full_shards
+    likely = frames * sum(sizes[:-1]) / sum(sizes) / full_shards if all(map(is_positive, sizes)) else shortest
     choices = (int(round(likely, -digits)) for digits in range(6, -1, -1))
     return next(
         (each for each in choices if shortest <= each <= longest and abs(each - likely) <= likely / 5),
@@ -238,7 +226,7 @@ def _likely_length(frames: int, sizes: list[Any]) -> int:
 
 
 def as_file_name(name: str) -> str:
-    """A header spells out the bytes of a name that are not UTF-8."""
+    """Turn a name from a header, which spells out bytes that are not UTF-8, into a file name."""
     if sys.platform == "win32":
         return re.sub(r'[\\:*?"<>|\x00-\x1f]', "_", name)
     return re.sub(
@@ -255,8 +243,9 @@ def name_inside(copy: str, name: str) -> str:
 
 
 def _recording_of(master: Path, selection: Selection, staging: Path) -> Recording:
+    """Find where a restored master takes its frames from, and refuse files outside `staging`."""
     inventory = read_inventory(master)
-    layout = find_layout(master, inventory, selection.dataset)
+    layout = choose_datasets(master, inventory, selection.dataset)
     recording = discover(SourceFile.at(master), inventory, layout, selection)
     paths = (array.file.path for array in recording.arrays)
     if outside := [path for path in paths if not path.resolve().is_relative_to(staging.resolve())]:
@@ -268,6 +257,7 @@ def _recording_of(master: Path, selection: Selection, staging: Path) -> Recordin
 
 
 def write_to_shards(shards: list[Shard], frames: range, values: HostArray) -> None:
+    """Write consecutive frames into the shards that hold them."""
     for shard in shards:
         if (first := max(shard.first, frames.start)) < (stop := min(shard.stop, frames.stop)):
             slots = shard.slot + shard.stride * np.arange(first - shard.first, stop - shard.first)

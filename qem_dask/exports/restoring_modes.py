@@ -1,4 +1,4 @@
-"""Giving restored files their permissions and dates. Until then they, and their new folders, are private."""
+"""Give restored files their permissions and dates. Until then the files and their new folders are private."""
 
 import shutil
 import stat
@@ -15,13 +15,16 @@ from qem_dask.storage.output import Output
 from qem_dask.util.fields import naming_damage
 
 
-class Modes:
-    """What a header says of them. Where it says nothing, the result is no more open than the .qem."""
+class RestoredPermissions:
+    """The permissions and dates that a header records for its source's files.
+
+    Where the header says nothing, a restored file is no more open than the .qem.
+    """
 
     def __init__(self, copy: EncodedSource, folder: Path, names: dict[str, str]) -> None:
-        """`names` has, for each place within `folder`, the name under which the header lists that file."""
+        """Read the header. `names` maps each place within `folder` to that file's name in the header."""
         self._folder, self._places = folder, list(names)
-        self._otherwise = Access.of(copy.originals, folder / self._places[-1])
+        self._default_access = Access.of(copy.originals, folder / self._places[-1])
         self._stamps: dict[str, Stamp | None] = {}  # by place
         self._listed_stores: list[str] = []
         self._listed_folders: list[str] = []
@@ -35,7 +38,8 @@ class Modes:
                 if listing := read_listing(by_name.get(name, {})):
                     self._listed_stores.append(place)
                 for inner, stamp in listing.items():
-                    self._stamps[path := f"{place}/{name_inside(copy.name, inner)}"] = stamp
+                    path = f"{place}/{name_inside(copy.name, inner)}"
+                    self._stamps[path] = stamp
                     if inner.endswith("/"):
                         self._listed_folders.append(path)
         self._withheld = self._kept_out_by_source_folder()
@@ -52,25 +56,32 @@ class Modes:
             yield
         finally:
             for each in filter(Path.is_dir, new):
-                (self._source_folder or self._otherwise).grant(each)
+                (self._source_folder or self._default_access).grant(each)
 
     def match_listing(self, staging: Path) -> None:
-        """Give a store the empty folders that it had, and take out the blank chunks that it had not."""
+        """Give a Zarr store its empty folders back, and remove the blank chunks that it did not have."""
         for store in self._listed_stores:
             for path in _contents(staging / store):
-                if path.relative_to(staging).as_posix() not in self._stamps:
-                    shutil.rmtree(path) if path.is_dir() else path.unlink()
+                if path.relative_to(staging).as_posix() in self._stamps:
+                    continue
+                if path.is_dir():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink()
         for place in self._listed_folders:
             dectris.make_private_folders(staging / place)
 
-    def give_back(self) -> None:
-        """Call this after publishing: what is read-only could be neither synced, moved nor cleared away."""
+    def apply(self) -> None:
+        """Set the permissions and dates.
+
+        Call this after publishing: what is read-only could be neither synced, moved nor cleared away.
+        """
         for top in (self._folder / place for place in self._places):
             for path in (*_contents(top), top):
                 if stamp := self._stamps.get(path.relative_to(self._folder).as_posix()):
-                    stamp.apply(path, self._otherwise, self._withheld)
+                    stamp.apply(path, self._default_access, self._withheld)
                 else:
-                    self._otherwise.grant(path)
+                    self._default_access.grant(path)
 
     def _kept_out_by_source_folder(self) -> int:
         """Find the permissions that the source's folder made void, and that the new one would not."""

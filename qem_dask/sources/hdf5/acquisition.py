@@ -37,7 +37,7 @@ from qem_dask.sources.hdf5.dectris import (
     shards_named_like,
     stem_of,
 )
-from qem_dask.sources.hdf5.discovery import Layout, Recording, discover, find_layout
+from qem_dask.sources.hdf5.discovery import FrameDatasets, Recording, choose_datasets, discover
 from qem_dask.sources.hdf5.inventory import Inventory, read_inventory
 from qem_dask.sources.hdf5.opening import bytes_past_end, missing_file
 from qem_dask.sources.hdf5.reader import (
@@ -49,7 +49,7 @@ from qem_dask.sources.hdf5.reader import (
     never_written,
 )
 from qem_dask.sources.hdf5.reference import opened_by_hdf5, reference_of
-from qem_dask.sources.hdf5.skeleton import own_attachments, shard_fields
+from qem_dask.sources.hdf5.skeleton import own_metadata
 from qem_dask.sources.raw import Attachment, Omission, RawSource, processing_record
 from qem_dask.sources.reader import Reader
 from qem_dask.storage.files import SourceFile
@@ -58,8 +58,9 @@ from qem_dask.util.memory import Mask
 from qem_dask.util.text import counted, escaped, listed, shape_text
 
 _FILES_PER_TIME_LIMIT = 200
-_HEAP, _END_BYTES, _SHARD_END_BYTES = b"GCOL\x01\0\0\0", 2**21, 2**15
-_survived: set[SourceFile] = set()
+_HEAP = b"GCOL\x01\0\0\0"  # the signature and version of a global heap
+_END_BYTES, _SHARD_END_BYTES = 2**21, 2**15  # how much of each end of a file is searched for one
+_survived: set[SourceFile] = set()  # files with a heap that the helper process has opened
 # Planning indexes this many of the last frames, where an aborted run lacks some. Tasks do the rest.
 _FRAMES_INDEXED_EARLY = 20_000
 _MOST_PROBLEMS_SHOWN = 40
@@ -73,9 +74,10 @@ def claims(path: Path) -> bool:
 
 
 def open_guarded(path: Path, selection: Selection) -> RawSource:
-    """HDF5 trusts the heaps that hold text and virtual mappings, and damage there can crash or hang it.
+    """Open an acquisition, after trying it in a helper process if it could crash HDF5.
 
-    Starting the scout takes time, so files without a heap, such as a detector's, are opened at once.
+    HDF5 trusts the heaps that hold text and virtual mappings, and damage there can crash or hang it. Starting
+    the helper takes time, so files without a heap, such as a detector's, are opened at once.
     """
     others = (
         *shards_named_like([path]),
@@ -88,30 +90,36 @@ def open_guarded(path: Path, selection: Selection) -> RawSource:
             _survived.update(suspects)
         except LibraryCrashError:
             raise
-        except QemError:  # opening it says the same
+        except QemError:  # opening the file below raises the same error
             pass
     return open_acquisition(path, selection)
 
 
 def _has_heap(path: Path) -> bool:
-    """It lies where the file ended when the heap was made: as a rule, before the frames or after them."""
+    """Tell whether a file has a global heap near its start or its end.
+
+    A heap lies where the file ended when the heap was made: as a rule, before the frames or after them.
+    """
     with suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:
-                is_shard, size = shard_stem(path), os.fstat(file.fileno()).st_size
-                start = file.read(length := _SHARD_END_BYTES if is_shard else _END_BYTES)
+                size = os.fstat(file.fileno()).st_size
+                length = _SHARD_END_BYTES if shard_stem(path) else _END_BYTES
+                start = file.read(length)
                 file.seek(max(size - length, file.tell()))
                 return _HEAP in start or _HEAP in file.read()
     return False
 
 
 def time_factor(path: Path) -> float:
+    """Estimate how many times the usual limit opening a file may take, from the number of files beside it."""
     with suppress(OSError):
         return 1 + len(os.listdir(path.parent)) / _FILES_PER_TIME_LIMIT
     return 1
 
 
 def _try_opening(path: Path, selection: Selection) -> None:
+    """Open an acquisition and discard it, so that the helper process has nothing to send back."""
     open_with_attachments(path, selection)
 
 
@@ -124,17 +132,18 @@ def open_with_attachments(path: Path, selection: Selection) -> RawSource:
 
 
 def open_acquisition(path: Path, selection: Selection) -> RawSource:
+    """Open an acquisition in this process: find its frames, scan shape, calibration and other contents."""
     master = _check_entry_point(path, selection)
     inventory = read_inventory(path)
     is_export = f"@{EXPORT_MARK}" in inventory.fields
     if is_export and selection.is_recorded:
         selection = Selection(mask=selection.mask)  # the choices were made before it was written
-    # A name is typed as messages spell it.
+    # Messages escape unprintable characters in a name, and a user types the name as shown.
     spelled = {f"/{escaped(name)}": name for name in inventory.arrays if escaped(name) != name}
     selection = replace(
         selection, dataset=spelled.get(f"/{str(selection.dataset).strip('/')}", selection.dataset)
     )
-    layout = find_layout(path, inventory, selection.dataset)
+    layout = choose_datasets(path, inventory, selection.dataset)
     recording = discover(master, inventory, layout, selection)
     indexer = ShardReader(recording.shards)
     frames = _frames_present(path, recording, indexer, selection.allow_incomplete)
@@ -151,19 +160,17 @@ def open_acquisition(path: Path, selection: Selection) -> RawSource:
     serpentine = raster[1] if companion and companion.reverses_rows_of(declared.raster) else None
     reader: Reader = ShardReader(kept, serpentine, indexer.token)
     arrays = [shard.array for shard in kept]
-    # The witness finds the frames for itself, unless they were chosen among several arrays.
-    chosen = (
-        selection
-        if layout.is_dectris or len(inventory.arrays) < 2
-        else replace(selection, dataset=layout.datasets[0])
-    )
+    # The reference reader finds the frames for itself, unless they were chosen among several arrays.
+    chosen = selection
+    if not layout.is_dectris and len(inventory.arrays) > 1:
+        chosen = replace(selection, dataset=layout.datasets[0])
     reference = partial(reference_of, path, chosen, raster[1])
     if recording.assembly:
         reader = ArrayReader(recording.assembly.array, serpentine)
         arrays = [array._replace(kernels_decode=False) for array in recording.arrays]
         opened = partial(opened_by_hdf5, path, layout.datasets[0])
         reference = partial(array_reference, opened, arrangement, "h5py", serpentine)
-    from_shards = shard_fields(path, recording)
+    attachments, shard_fields = own_metadata(master, recording)
     valid, mask_warnings = _usable_pixels(path, layout, recording)
     source_format = _format_of(layout, inventory.fields)
     source = RawSource(
@@ -177,18 +184,13 @@ def open_acquisition(path: Path, selection: Selection) -> RawSource:
         storage="; ".join(sorted({array.storage_text for array in arrays})),
         files=[*recording.files.values(), *companion_files],
         # A header short of room keeps the first fields; the master's survive in the master.
-        fields={"sourceFormat": source_format}
-        | {key: value for held in from_shards.values() for key, value in held.items()}
-        | inventory.fields,
+        fields={"sourceFormat": source_format} | shard_fields | inventory.fields,
         is_export=is_export,
         open_reference=reference,
         recorded=master_calibration(inventory.fields),
         processing=[processing_record("serpentine_to_raster", reversed_rows="odd")] if serpentine else [],
         selection={"dataset": selection.dataset, "channel": None},
-        attachments=[
-            *own_attachments(master, recording),
-            *(Attachment("companion", f) for f in companion_files),
-        ],
+        attachments=[*attachments, *(Attachment("companion", file) for file in companion_files)],
         omissions=list(find_omissions(path, recording, kept, companions)),
         warnings=mask_warnings,
     ).with_labels(arrangement, recording.labels, selection)
@@ -208,6 +210,7 @@ def open_acquisition(path: Path, selection: Selection) -> RawSource:
 
 
 def _check_entry_point(path: Path, selection: Selection) -> SourceFile:
+    """Refuse a path that is a folder, or a shard or companion whose master should be named instead."""
     if path.name.endswith(MASTER_ENDING) and not os.path.exists(path) and shards_named_like([path]):
         raise IncompleteSourceError(f"{missing_file(path)} Put it beside its shards.")
     master = SourceFile.at(path)
@@ -225,7 +228,7 @@ def _check_entry_point(path: Path, selection: Selection) -> SourceFile:
 
 
 def _frames_present(path: Path, recording: Recording, reader: ShardReader, allow_incomplete: bool) -> int:
-    """How many frames there are before the first gap. Raises every problem at once."""
+    """Count the frames before the first gap. If they cannot be converted, raise every problem at once."""
     indexed = 0
     for shard in reversed(recording.shards):
         indexed += shard.array.slots
@@ -258,6 +261,7 @@ def _frames_present(path: Path, recording: Recording, reader: ShardReader, allow
 def _recorded_shape(
     inventory: Inventory, recording: Recording, companions: list[Companion]
 ) -> Declared | None:
+    """Find the scan shape that the files record, from the most reliable place that has one."""
     attributes = (
         inventory.fields.get("@scan_shape"),
         inventory.fields.get("entry/data@scan_shape"),
@@ -280,6 +284,7 @@ def _scan_shape(
     frames: int,
     selection: Selection,
 ) -> tuple[Declared, Raster]:
+    """Decide the scan shape. Returns the planned shape, and the shape of the rows that are there."""
     declared = selection.declared_shape(recorded)
     if companion and companion.unusual_scan and declared is recorded:
         refuse_unusual(
@@ -298,8 +303,10 @@ def _scan_shape(
     )
 
 
-def _usable_pixels(path: Path, layout: Layout, recording: Recording) -> tuple[Mask, list[str]]:
-    arrangement, warning = recording.arrangement, None
+def _usable_pixels(path: Path, layout: FrameDatasets, recording: Recording) -> tuple[Mask, list[str]]:
+    """Find the pixels that a module covers and the master does not flag. Also returns warnings."""
+    arrangement = recording.arrangement
+    warning = None
     valid = recording.assembly.covered if recording.assembly else np.ones(arrangement.detector, bool)
     if layout.is_dectris:
         channel = arrangement.channels[arrangement.channel] if arrangement.channels else None
@@ -310,6 +317,7 @@ def _usable_pixels(path: Path, layout: Layout, recording: Recording) -> tuple[Ma
 
 
 def _first_frames(shards: list[Shard], frames: int) -> list[Shard]:
+    """Cut a list of shards down to the first `frames` frames."""
     return [
         shard._replace(frames=min(shard.frames, frames - shard.first))
         for shard in shards
@@ -317,21 +325,25 @@ def _first_frames(shards: list[Shard], frames: int) -> list[Shard]:
     ]
 
 
-def _format_of(layout: Layout, fields: Json) -> str:
+def _format_of(layout: FrameDatasets, fields: Json) -> str:
     if not layout.is_dectris:
         return "hdf5"
     return "dectris-arina-hdf5" if is_arina(fields) else "nexus-nxmx-hdf5"
 
 
 def _describes(raster: Raster, declared: Declared) -> bool:
-    """A user may give the same frames another shape, or add the columns of a flyback."""
-    (rows, columns), is_chosen = declared.raster, declared.origin == "user"
+    """Tell whether a companion's scan shape is that of this scan.
+
+    A user may give the same frames another shape, or add the columns of a flyback.
+    """
+    rows, columns = declared.raster
+    is_chosen = declared.origin == "user"
     has_flyback = rows == raster[0] and 0 < columns - raster[1] <= max(_FLYBACK_COLUMNS, raster[1] // 8)
     return raster == declared.raster or has_flyback or (is_chosen and math.prod(raster) == declared.frames)
 
 
 def _with_companion(source: RawSource, companion: Companion, declared: Declared) -> RawSource:
-    """Calibration from a companion counts only if the companion describes this scan."""
+    """Add a companion's fields and calibration if the companion describes this scan, and else a warning."""
     raster, problem = companion.raster, companion.unreadable
     if raster and companion.serpentine and not companion.reverses_rows_of(declared.raster):
         source.warnings.append(
@@ -359,27 +371,32 @@ def _with_companion(source: RawSource, companion: Companion, declared: Declared)
 def find_omissions(
     master: Path, recording: Recording, kept: Sequence[Shard], companions: Sequence[Companion]
 ) -> Iterator[Omission]:
-    yield from _frames_left(master, recording, kept)
-    yield from _data_sets_left(master, recording)
-    yield from _bytes_left(master, recording)
-    yield from _files_left(master, recording, companions)
+    """Yield all that an acquisition holds besides the `kept` frames and what the header carries."""
+    yield from _omitted_frames(master, recording, kept)
+    yield from _omitted_arrays(master, recording)
+    yield from _omitted_bytes(master, recording)
+    yield from _omitted_files(master, recording, companions)
 
 
-def _frames_left(master: Path, recording: Recording, kept: Sequence[Shard]) -> Iterator[Omission]:
+def _omitted_frames(master: Path, recording: Recording, kept: Sequence[Shard]) -> Iterator[Omission]:
     taken: dict[FrameArray, list[Shard]] = {shard.array: [] for shard in recording.shards}
     for shard in kept:
         taken[shard.array].append(shard)
-    files = {array.file.path for array, shards in taken.items() if not _cover(shards, array)}
+    files = {array.file.path for array, shards in taken.items() if not _take_every_frame(shards, array)}
     files |= set(recording.files) - set(recording.inventories)
-    files |= recording.assembly.partly_taken if recording.assembly else set()
+    if recording.assembly:
+        files |= recording.assembly.partly_taken
     if others := recording.arrangement.other_channels:
         yield Omission(f"other channels ({listed(others)})", sorted({master, *files}))
     elif files:
         yield Omission("frames outside the converted scan", sorted(files))
 
 
-def _cover(shards: list[Shard], array: FrameArray) -> bool:
-    """Counting is not enough: a virtual data set may take one frame twice, and another not at all."""
+def _take_every_frame(shards: list[Shard], array: FrameArray) -> bool:
+    """Tell whether the shards take every frame of an array.
+
+    Counting is not enough: a virtual data set may take one frame twice, and another not at all.
+    """
     if any(shard.frames == array.slots for shard in shards):
         return True
     taken = np.zeros(array.slots, bool)
@@ -388,17 +405,18 @@ def _cover(shards: list[Shard], array: FrameArray) -> bool:
     return bool(taken.all())
 
 
-def _data_sets_left(master: Path, recording: Recording) -> Iterator[Omission]:
+def _omitted_arrays(master: Path, recording: Recording) -> Iterator[Omission]:
     read = {array.location for array in recording.arrays}
     used = read | recording.resolved
     for path, inventory in recording.inventories.items():
         # A master without frames is embedded whole. A skeleton has all but the arrays.
-        left = inventory.arrays if path != master or recording.has_frames_in(master) else ()
-        if unused := [f"/{name}" for name in left if (path, name) not in used]:
+        if path == master and not recording.has_frames_in(master):
+            continue
+        if unused := [f"/{name}" for name in inventory.arrays if (path, name) not in used]:
             yield Omission(f"{listed(unused)} in {path.name}", [path])
 
 
-def _bytes_left(master: Path, recording: Recording) -> Iterator[Omission]:
+def _omitted_bytes(master: Path, recording: Recording) -> Iterator[Omission]:
     """Find bytes that a skeleton cannot hold. A master without frames is embedded whole, with any such."""
     for path in recording.inventories:
         if (path != master or recording.has_frames_in(master)) and (surplus := bytes_past_end(path)):
@@ -407,13 +425,15 @@ def _bytes_left(master: Path, recording: Recording) -> Iterator[Omission]:
             )
 
 
-def _files_left(master: Path, recording: Recording, companions: Sequence[Companion]) -> Iterator[Omission]:
+def _omitted_files(master: Path, recording: Recording, companions: Sequence[Companion]) -> Iterator[Omission]:
     known = {*recording.files, *(companion.path for companion in companions)}
     links = {path: files_named_in(path, held) for path, held in recording.inventories.items()}
     for path, linked in (links | {each.path: set(each.linked_files) for each in companions}).items():
-        if strangers := sorted(file for file in linked - known if os.path.exists(file)):
-            yield Omission(f"{counted(len(strangers), 'other file')} that {path.name} links to", strangers)
-            known.update(strangers)
+        if unread := sorted(file for file in linked - known if os.path.exists(file)):
+            yield Omission(f"{counted(len(unread), 'other file')} that {path.name} links to", unread)
+            known.update(unread)
     # Whoever deletes an acquisition goes by the names, not by the links.
-    if strays := sorted(shards_named_like(recording.files) - known):
-        yield Omission(f"{counted(len(strays), 'more shard')} that {master.name} does not link to", strays)
+    if unlinked := sorted(shards_named_like(recording.files) - known):
+        yield Omission(
+            f"{counted(len(unlinked), 'more shard')} that {master.name} does not link to", unlinked
+        )

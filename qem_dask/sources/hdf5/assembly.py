@@ -1,4 +1,4 @@
-"""A data set that is no run of whole frames: its axes lie in another order, or it joins detector modules."""
+"""Read a data set that is not a run of whole frames, such as one whose axes lie in another order."""
 
 import math
 from collections.abc import Iterator
@@ -17,14 +17,18 @@ from qem_dask.util.memory import HostArray, Mask
 
 
 class Assembly(NamedTuple):
+    """A scan that is read box by box from the arrays in `parts`, rather than frame by frame from shards."""
+
     array: Arranged
     parts: list[FrameArray]
-    partly_taken: set[Path]
+    partly_taken: set[Path]  # files that hold values outside the scan too
     covered: Mask  # False in the gaps between modules
     unwritten: list[str]  # a sentence for each part that lacks chunks
 
 
 class StoredDataset(NamedTuple):
+    """Reads and writes boxes of an array, opening its file each time, so that it can be pickled."""
+
     array: FrameArray
 
     @property
@@ -49,12 +53,13 @@ class StoredDataset(NamedTuple):
 
 
 def plain_assembly(array: FrameArray, arrangement: Arrangement) -> Assembly:
+    """Take one array as the whole scan."""
     covered, unwritten = np.ones(arrangement.detector, bool), list(unwritten_parts(array, arrangement))
     return Assembly(Arranged(StoredDataset(array), arrangement), [array], set(), covered, unwritten)
 
 
 def unwritten_parts(array: FrameArray, arrangement: Arrangement) -> Iterator[str]:
-    """A series may lack its other scans. Reading a chunk that is not there is an error too."""
+    """Yield a sentence if an array lacks chunks. A series may lack the chunks of its other scans."""
     with open_hdf5(array.file.path) as file:
         dataset, needed = file[array.name].id, 1
         found = dataset.get_num_chunks() if array.chunks else dataset.get_storage_size()

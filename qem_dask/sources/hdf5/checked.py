@@ -22,8 +22,9 @@ from qem_dask.codecs.constants import BITSHUFFLE_DEFAULT_BLOCK_BYTES
 from qem_dask.sources.stored import Box
 from qem_dask.util.memory import GIB, Bytes, HostArray, Indices, plain_bytes, split_range
 
-Origin = tuple[int, ...]
-_CHUNKS_AT_ONCE, _ABSENT_CHUNK_BYTES = 4096, 1024
+ChunkOrigin = tuple[int, ...]  # the indices of a chunk's first value
+_CHUNKS_AT_ONCE = 4096
+_ABSENT_CHUNK_BYTES = 1024  # what reading a chunk that was never written counts for
 GZIP, SHUFFLE, CHECKSUM, SZIP = 1, 2, 3, 4
 BZIP2, LZF, BLOSC, LZ4, BITSHUFFLE, ZSTD, BLOSC2 = 307, 32000, 32001, 32004, 32008, 32015, 32026
 BITSHUFFLE_LZ4 = "bitshuffle+LZ4"
@@ -61,28 +62,30 @@ _VECTORS = _native.best_vectors()
 
 
 class BadChunkError(ValueError):
-    """Like h5py's own errors, it knows no file name."""
+    """Stored data is damaged. Like h5py's own errors, this one names no file."""
 
 
 class UnreadableChunkError(BadChunkError):
-    def __init__(self, message: str, origin: Origin) -> None:
+    """The chunk that starts at `origin` is damaged, or was never written."""
+
+    def __init__(self, message: str, origin: ChunkOrigin) -> None:
         super().__init__(message)
         self.origin = origin
 
 
 class CheckedDataset:
-    """A chunk that was never written is an error too."""
+    """Reads boxes of a data set, and raises for a chunk that is damaged or was never written."""
 
     def __init__(self, dataset: h5py.Dataset) -> None:
-        self._dataset, self._type, self._limits = dataset, dataset.id.get_type(), dataset.maxshape
+        self._dataset, stored_type = dataset, dataset.id.get_type()
+        self._limits = dataset.maxshape
         self.shape, self.dtype, self.chunks = dataset.shape, dataset.dtype, dataset.chunks
         settings = dataset.id.get_create_plist()
         settings.fill_value_defined()  # this raises for damage with which reading the value would crash
-        self.filters = filters_of(settings, self._type.get_size())
-        self.chunk_bytes = math.prod(self.chunks or self.shape) * self._type.get_size()
-        self._is_standard = self._type.equal(h5py.h5t.py_create(self.dtype, logical=True))
-        self._axes = list(zip(self.shape, self.chunks or self.shape, self._limits, strict=True))
-        self._latest: tuple[Origin, HostArray] | None = None
+        self.filters = filters_of(settings, stored_type.get_size())
+        self.chunk_bytes = math.prod(self.chunks or self.shape) * stored_type.get_size()
+        self._needs_conversion = not stored_type.equal(h5py.h5t.py_create(self.dtype, logical=True))
+        self._latest: tuple[ChunkOrigin, HostArray] | None = None
         if not self.chunks and dataset.id.get_storage_size() not in (0, self.chunk_bytes):
             raise BadChunkError(f"the storage of {dataset.name} does not fit its shape")
 
@@ -99,27 +102,34 @@ class CheckedDataset:
         self._dataset[box] = np.ascontiguousarray(values, self.dtype)
 
     def check_listed_sizes(self, sizes: Sequence[int] | Indices) -> None:
-        """Without filters HDF5 ignores them, and would take compressed bytes for values."""
+        """Check the sizes that the chunk index lists.
+
+        Without filters HDF5 ignores the sizes, and would take compressed bytes for values.
+        """
         if not self.filters and np.not_equal(sizes, self.chunk_bytes).any():
             raise BadChunkError(f"the chunks of {self._dataset.name} do not have the size of their values")
 
-    def check_chunk(self, origin: Origin) -> HostArray | None:
-        """Its bytes, unless only a plugin can decode them."""
+    def check_chunk(self, origin: ChunkOrigin) -> HostArray | None:
+        """Check a chunk and return its decoded bytes, or None if only a plugin can decode it."""
         skipped, stored = self._dataset.id.read_direct_chunk(origin)
         return unfiltered(stored, self.filters, skipped, self.chunk_bytes)
 
-    def _chunk(self, origin: Origin) -> HostArray:
+    def _chunk(self, origin: ChunkOrigin) -> HostArray:
+        """Decode one chunk. The latest is kept, since the next read often wants more of it."""
         if (latest := self._latest) and latest[0] == origin:
             return latest[1]
         try:
             data = self.check_chunk(origin)
-            if data is None or not self._is_standard:
+            if data is None or self._needs_conversion:
                 # HDF5 hides what lies beyond the shape.
-                if any(size < min(n, limit or 0) for size, n, limit in self._axes[-2:]):
+                axes = zip(self.shape[-2:], self.chunks[-2:], self._limits[-2:], strict=True)
+                if any(size < min(length, limit or 0) for size, length, limit in axes):
                     raise BadChunkError("it is larger than the array's frames")
-                values = self._dataset[tuple(slice(at, at + n) for at, n in zip(origin, self.chunks))]  # noqa: B905
+                box = (slice(at, at + length) for at, length in zip(origin, self.chunks, strict=True))
+                values = self._dataset[tuple(box)]
             else:
-                self._check_overhang(origin, values := data.view(self.dtype).reshape(self.chunks))
+                values = data.view(self.dtype).reshape(self.chunks)
+                self._check_overhang(origin, values)
         except (BadChunkError, RuntimeError, OSError) as error:
             if getattr(error, "errno", None):  # the disk is at fault
                 raise
@@ -127,8 +137,8 @@ class CheckedDataset:
         self._latest = origin, values
         return np.asarray(values)
 
-    def _check_overhang(self, origin: Origin, values: HostArray) -> None:
-        """Counts beyond an axis's end, but within its limit, mean that damage has shortened the axis."""
+    def _check_overhang(self, origin: ChunkOrigin, values: HostArray) -> None:
+        """Refuse counts beyond an axis's end but within its limit: damage has shortened that axis."""
         for axis, (start, size, limit) in enumerate(zip(origin, self.shape, self._limits, strict=True)):
             if limit and limit > size and start + self.chunks[axis] > size:
                 beyond = values.view(f"u{values.itemsize}").swapaxes(0, axis)[size - start : limit - start]
@@ -137,7 +147,7 @@ class CheckedDataset:
 
 
 def _cut(wanted: range, length: int) -> list[tuple[int, slice, slice]]:
-    """For each chunk along an axis: its start, what is wanted of it, and where that goes."""
+    """List, for each chunk along an axis, its start, the wanted part, and that part's place in the result."""
     parts = []
     for start in range(wanted.start - wanted.start % length, wanted.stop, length):
         low, high = max(start, wanted.start), min(start + length, wanted.stop)
@@ -148,20 +158,19 @@ def _cut(wanted: range, length: int) -> list[tuple[int, slice, slice]]:
 
 
 def read_whole(dataset: h5py.Dataset, key: Any = ()) -> Any:
-    """For what is not frames, where any type occurs and a fill value is a value."""
+    """Read a data set that is not frames, of any type. Here a fill value is a value like any other."""
     if dataset.chunks and not dataset.dtype.hasobject and dataset.maxshape[1:].count(None) != 1:
         checked, chunks = CheckedDataset(dataset), list[Any]()
         dataset.id.chunk_iter(chunks.append)
         checked.check_listed_sizes([chunk.size for chunk in chunks])
         for chunk in chunks:
             checked.check_chunk(chunk.chunk_offset)
+    if not (dataset.chunks and dataset.size):
+        return dataset[key]
     # HDF5 takes some kB for each chunk of one read.
-    step = (
-        dataset.chunks[0] * max(_CHUNKS_AT_ONCE // _chunk_count(dataset, 1), 1)
-        if dataset.chunks and dataset.size
-        else 0
-    )
-    if not step or len(rows := range(len(dataset))[key or slice(None)]) <= step:
+    step = dataset.chunks[0] * max(_CHUNKS_AT_ONCE // _chunk_count(dataset, 1), 1)
+    rows = range(len(dataset))[key or slice(None)]
+    if len(rows) <= step:
         return dataset[key]
     return np.concatenate([dataset[part.start : part.stop] for part in split_range(rows, step)])
 
@@ -173,7 +182,11 @@ def _chunk_count(dataset: h5py.Dataset, first_axis: int = 0) -> int:
 
 
 def bytes_to_read(dataset: h5py.Dataset) -> int:
-    """A few values may lie in a huge chunk. Chunks that were never written cost no file size, but time."""
+    """Estimate the cost, in bytes, of reading a whole data set.
+
+    A few values may lie in a huge chunk. Chunks that were never written take no room in the file, but take
+    time.
+    """
     values = max(math.prod(dataset.shape or ()), math.prod(dataset.chunks or ()))
     absent = _chunk_count(dataset) - dataset.id.get_num_chunks() if dataset.chunks else 0
     return int(values * dataset.dtype.itemsize + absent * _ABSENT_CHUNK_BYTES)
@@ -183,6 +196,8 @@ def bytes_to_read(dataset: h5py.Dataset) -> int:
 
 
 class Filter(NamedTuple):
+    """One of a data set's filters: its registered number, and its parameters."""
+
     code: int
     values: tuple[int, ...]
 
@@ -194,7 +209,7 @@ class Filter(NamedTuple):
 
 
 def filters_of(settings: Any, itemsize: int) -> tuple[Filter, ...]:
-    """Those of a data set's creation properties, in the order in which they were applied."""
+    """List and check the filters in a data set's creation properties, in the order they were applied."""
     filters = []
     for code, _, values, name in map(settings.get_filter, range(settings.get_nfilters())):
         fits = code == next((meant for start, meant in _STORED_NAMES.items() if name.startswith(start)), code)
@@ -211,13 +226,16 @@ def filters_of(settings: Any, itemsize: int) -> tuple[Filter, ...]:
     return tuple(filters)
 
 
-def are_ours(filters: Sequence[Filter], size: int) -> bool:
-    """True if `unfiltered` needs no plugin for chunks of this size."""
+def can_unfilter(filters: Sequence[Filter], size: int) -> bool:
+    """Tell whether `unfiltered` can decode chunks of this size without a plugin."""
     return all(_decoder(*step) for step in _steps(filters, size))
 
 
 def unfiltered(stored: bytes, filters: Sequence[Filter], skipped: int, size: int) -> Bytes | None:
-    """Exactly `size` bytes, or BadChunkError. None if it seems sound, but only a plugin can go on."""
+    """Undo a chunk's filters, to exactly `size` bytes. `skipped` has a bit for each filter not applied.
+
+    Raises BadChunkError for damage. Returns None if the chunk seems valid, but only a plugin can decode it.
+    """
     data = np.frombuffer(stored, np.uint8)
     applied = [each for index, each in enumerate(filters) if not skipped >> index & 1]
     # HDF5 skips only a filter that fails, which a shuffle never does. A writer may skip them all.
@@ -238,14 +256,17 @@ def unfiltered(stored: bytes, filters: Sequence[Filter], skipped: int, size: int
 
 
 def _steps(filters: Sequence[Filter], size: int | None) -> Iterator[tuple[Filter, int | None]]:
-    """Each filter with the size of what it was given, which after a compressor is unknown."""
+    """Pair each filter with the size of its input, which is None after a compressor."""
     for each in filters:
         yield each, size
-        keeps_size = each.name in (*_SHUFFLES, "checksum")
-        size = size + 4 * (each.code == CHECKSUM) if size and keeps_size else None
+        if size and each.code == CHECKSUM:
+            size += 4
+        elif not size or each.name not in _SHUFFLES:
+            size = None
 
 
 def _decoder(step: Filter, size: int | None) -> Callable[[Bytes], Bytes] | None:
+    """Choose the function that undoes a filter, to `size` bytes. Returns None if we have none."""
     if step.code == CHECKSUM:
         return _without_checksum
     if step.code == SHUFFLE:
@@ -264,6 +285,7 @@ def _require(condition: object) -> None:
 
 
 def _check_declared_sizes(step: Filter, data: Bytes, size: int | None) -> None:
+    """Check the sizes in the header of a chunk that a plugin will decode."""
     if step.code == BLOSC:
         decoded, _, stored = struct.unpack_from("<III", data.data, 4)
         _require(stored == data.size and size in (None, decoded))
@@ -274,10 +296,14 @@ def _check_declared_sizes(step: Filter, data: Bytes, size: int | None) -> None:
 
 
 def _without_checksum(data: Bytes) -> Bytes:
-    """Fletcher-32 over big-endian words. HDF5 writes a sum of 0 as 65,535, unless all words are 0."""
+    """Check and remove a Fletcher-32 checksum, which sums big-endian words.
+
+    HDF5 writes a sum of 0 as 65,535, unless all words are 0.
+    """
     _require(data.size >= 4)
     body, recorded = data[:-4], data[-4:].view("<u2")
-    running = np.cumsum(np.append(body, body[: body.size % 2] * 0).view(">u2"), dtype=np.uint64) % 65535
+    words = np.append(body, np.zeros(body.size % 2, np.uint8)).view(">u2")
+    running = np.cumsum(words, dtype=np.uint64) % 65535
     if [int(running[-1:].sum()), int(running.sum()) % 65535] != (recorded % 65535).tolist():
         raise BadChunkError("a chunk fails its checksum")
     return body
@@ -322,9 +348,12 @@ def _lz4(size: int, data: Bytes) -> Bytes:
 
 
 def _bitshuffle(step: Filter, size: int, data: Bytes) -> Bytes:
-    """kernels/bitshuffle.h has the layout. Without a compressor there is no header, and no length."""
+    """Undo bitshuffle, and its compressor if it has one. kernels/bitshuffle.h has the layout.
+
+    Without a compressor, a chunk has no header and its blocks have no lengths.
+    """
     result, itemsize = plain_bytes(size), step.values[2]
-    omission = size % (8 * itemsize)
+    tail_bytes = size % (8 * itemsize)  # fewer than 8 values are left as they are
     if step.name == "bitshuffle":
         declared, block_bytes = data.size, sum(step.values[3:4]) * itemsize
     else:
@@ -336,24 +365,24 @@ def _bitshuffle(step: Filter, size: int, data: Bytes) -> Bytes:
         zero, sizes = np.zeros(1, np.int64), np.array([data.size], np.int64)
         _require(_native.unpack_frames(data, zero, sizes, zero, *layout) is None)
         return result
-    planes = data[: size - omission]
+    planes = data[: size - tail_bytes]
     if step.name != "bitshuffle":
-        blocks = _blocks(data, -(-(size - omission) // block_bytes), omission)
-        planes = _zstd(size - omission, b"".join(block.data for block in blocks)) if blocks else data[:0]
-    _require(planes.size == size - omission)
+        blocks = _blocks(data, -(-(size - tail_bytes) // block_bytes), tail_bytes)
+        planes = _zstd(size - tail_bytes, b"".join(block.data for block in blocks)) if blocks else data[:0]
+    _require(planes.size == size - tail_bytes)
     _native.unshuffle_bits(planes, *layout[1:])
-    result[planes.size :] = data[data.size - omission :]
+    result[planes.size :] = data[data.size - tail_bytes :]
     return result
 
 
-def _blocks(data: Bytes, count: int, omission: int) -> list[Bytes]:
-    """They follow the header, each behind its length."""
+def _blocks(data: Bytes, count: int, tail_bytes: int) -> list[Bytes]:
+    """Cut out the compressed blocks, which follow the header, each behind its length."""
     blocks, at = [], _HEADER.size
     for _ in range(count):
         start = at + _LENGTH.size
         at = start + _LENGTH.unpack_from(data.data, at)[0]
         blocks.append(data[start:at])
-    _require(at + omission == data.size)
+    _require(at + tail_bytes == data.size)
     return blocks
 
 

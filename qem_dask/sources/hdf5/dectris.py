@@ -46,25 +46,27 @@ STEM_SIZES = (f"{STEM_GROUP}@NumPixelsY", f"{STEM_GROUP}@NumPixelsX")
 
 
 def stem_of(path: Path) -> str:
+    """Give the name of a file without `_master.h5` or, if it ends otherwise, without its suffix."""
     return path.name.removesuffix(MASTER_ENDING) if path.name.endswith(MASTER_ENDING) else path.stem
 
 
 def shard_stem(path: Path) -> str | None:
+    """Give the name of a shard without its `_data_NNNNNN.h5`, or None for any other file."""
     match = _SHARD.fullmatch(path.name)
     return match[1] if match else None
 
 
 def master_beside(path: Path) -> Path | None:
-    """The master that a shard or companion belongs to, if it lies in the same folder."""
+    """Find the master that a shard or companion belongs to, if it lies in the same folder."""
     if path.name.endswith(MASTER_ENDING):
         return None
-    stem = shard_stem(path) or (
-        path.name.removesuffix(NXEM_ENDING) if path.name.endswith(NXEM_ENDING) else None
-    )
-    master = path.with_name((stem or path.stem) + MASTER_ENDING)
+    stem = shard_stem(path) or path.stem
+    if path.name.endswith(NXEM_ENDING):
+        stem = path.name.removesuffix(NXEM_ENDING) or stem
+    master = path.with_name(stem + MASTER_ENDING)
     if master.exists() and path.suffix == ".h5":
         return master
-    shard = path if shard_stem(path) else path.with_name(f"{stem or path.stem}_data_000001.h5")
+    shard = path if shard_stem(path) else path.with_name(f"{stem}_data_000001.h5")
     if not shard.exists() or shard in frame_files_named_by(path):
         return None
     others = (other for other in sorted(path.parent.glob("*.h5")) if not shard_stem(other))
@@ -72,7 +74,7 @@ def master_beside(path: Path) -> Path | None:
 
 
 def shards_named_like(paths: Iterable[Path]) -> set[Path]:
-    """Every shard, finished or not, whose name puts it in one acquisition with any of these files."""
+    """Find every shard, finished or not, whose name puts it in one acquisition with any of these files."""
     stems = {(path.parent, shard_stem(path) or path.name.removesuffix(MASTER_ENDING)) for path in paths}
     found = set()
     for folder in {folder for folder, _ in stems}:
@@ -85,7 +87,7 @@ def shards_named_like(paths: Iterable[Path]) -> set[Path]:
 
 
 def frame_files_named_by(master: Path) -> set[Path]:
-    """The files that a master leads to, which finds the shards of a renamed master."""
+    """Find the files that a master leads to, so that a renamed master is matched with its shards."""
     try:
         return files_named_in(master, read_inventory(master)) - {master}
     except SourceError:
@@ -93,6 +95,7 @@ def frame_files_named_by(master: Path) -> set[Path]:
 
 
 def files_named_in(holder: Path, inventory: Inventory) -> set[Path]:
+    """Find the files that `holder` names in links, virtual data sets and external storage."""
     linked = {linked_path(holder, link.filename) for link in inventory.linked_files.values()}
     return linked.union(*(files_named(holder, pattern) for pattern in inventory.value_files))
 
@@ -101,6 +104,7 @@ def files_named_in(holder: Path, inventory: Inventory) -> set[Path]:
 
 
 def measure(fields: Json, quantity: str, key: str, default_unit: str = "", file: str = "") -> Measured | None:
+    """Read a quantity from the field `key`, in the unit that the field's `units` attribute gives."""
     unit = text(fields, f"{key}@units") or default_unit
     return measured(quantity, scalar(fields, key), unit, f"{file}: {key}" if file else key)
 
@@ -110,6 +114,7 @@ def is_arina(fields: Json) -> bool:
 
 
 def master_calibration(fields: Json) -> Quantities:
+    """Read the voltage and the dwell time from a master's fields."""
     # On an ARINA, photon_energy is the electron energy; elsewhere it is a threshold setting.
     voltage, dwell_time = (
         partial(measure, fields, path) for path in (calibration.VOLTAGE, calibration.DWELL_TIME)
@@ -126,14 +131,17 @@ def master_calibration(fields: Json) -> Quantities:
 
 
 def planned_frames(fields: Json) -> int | None:
+    """Give the number of frames that the detector was set to record, if it had a limit."""
     triggers = whole_number(fields, f"{SPECIFIC}/ntrigger")
     images = whole_number(fields, f"{SPECIFIC}/nimages") or 1
     return triggers * images if triggers and max(triggers, images) < _OPEN_ENDED else None
 
 
 def read_mask(master: Path, channel: str | None, detector: tuple[int, ...]) -> tuple[Mask, str | None]:
-    """The usable pixels, and a warning if the mask is not as a detector writes it."""
-    groups = ([f"{DETECTOR}/{channel}_channel"] if channel else []) + [SPECIFIC, DETECTOR]
+    """Read which pixels are usable. Also returns a warning if the mask is not as a detector writes it."""
+    groups = [SPECIFIC, DETECTOR]
+    if channel:
+        groups.insert(0, f"{DETECTOR}/{channel}_channel")
     problem = "has no pixel mask"
     try:
         with open_hdf5(master) as file:
@@ -164,6 +172,8 @@ def _mask_problem(mask: object, detector: tuple[int, ...]) -> str:
 
 @dataclass(frozen=True)
 class Companion:
+    """What a file that scan software has left beside the master says about the scan."""
+
     path: Path
     fields: Json = field(default_factory=dict)
     raster: tuple[int, int] | None = None
@@ -174,12 +184,18 @@ class Companion:
     linked_files: frozenset[Path] = frozenset()
 
     def reverses_rows_of(self, raster: tuple[int, int]) -> bool:
-        """Reversing rows of another length than the scan's own would scramble the frames."""
+        """Tell whether every other row of a scan of this shape was recorded backwards.
+
+        Reversing rows of another length than the recorded one would scramble the frames.
+        """
         return self.serpentine and (self.raster or raster)[1] == raster[1]
 
 
 def companion_paths(master: Path, inventory: Inventory, first_shard: Path) -> list[Path]:
-    """Those that exist, the one to take calibration from first. A renamed master goes by its shards."""
+    """List a master's companions, the one to take calibration from first.
+
+    The companions of a renamed master are found by the name of its shards.
+    """
     link = inventory.linked_files.get(NXEM_LINK)
     paths = [linked_path(master, link.filename)] if link else []
     stems = ((master, stem_of(master)), (first_shard, shard_stem(first_shard)))
@@ -189,20 +205,19 @@ def companion_paths(master: Path, inventory: Inventory, first_shard: Path) -> li
 
 
 def read_companion(path: Path) -> Companion:
+    """Read a companion. A file that cannot be read gives a `Companion` that says why."""
     try:
         inventory = read_inventory(path)
     except SourceError as error:
         return Companion(path, unreadable=str(error))
-    companion = _interpreted(path, inventory.fields)
-    return replace(companion, linked_files=frozenset(files_named_in(path, inventory)))
-
-
-def _interpreted(path: Path, fields: Json) -> Companion:
+    fields = inventory.fields
     if nxem := {key: value for key, value in fields.items() if key.startswith(f"{NXEM_GROUP}/")}:
-        return _nxem_companion(path, nxem)
-    if stem := {key: value for key, value in fields.items() if key.startswith(f"{STEM_GROUP}@")}:
-        return _stem_companion(path, stem)
-    return Companion(path, unreadable=f"{path} holds no scan metadata.")
+        companion = _nxem_companion(path, nxem)
+    elif stem := {key: value for key, value in fields.items() if key.startswith(f"{STEM_GROUP}@")}:
+        companion = _stem_companion(path, stem)
+    else:
+        companion = Companion(path, unreadable=f"{path} holds no scan metadata.")
+    return replace(companion, linked_files=frozenset(files_named_in(path, inventory)))
 
 
 def _raster(fields: Json, rows_key: str, columns_key: str) -> tuple[int, int] | None:
@@ -211,6 +226,7 @@ def _raster(fields: Json, rows_key: str, columns_key: str) -> tuple[int, int] | 
 
 
 def _nxem_companion(path: Path, fields: Json) -> Companion:
+    """Interpret the fields of a companion in the NeXus NXem layout."""
     keys = {
         quantity: quantity.replace("_row", "_y").replace("_column", "_x") for quantity in calibration.UNITS
     }
@@ -234,6 +250,7 @@ def _nxem_companion(path: Path, fields: Json) -> Companion:
 
 
 def _stem_companion(path: Path, fields: Json) -> Companion:
+    """Interpret the attributes of a companion's "STEM Metadata" group."""
     found = {
         quantity: measure(fields, quantity, f"{STEM_GROUP}@{name}", unit, path.name)
         for quantity, name, unit in (

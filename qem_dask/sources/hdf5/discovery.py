@@ -52,28 +52,33 @@ _MOST_LABEL_BYTES = 64 * MIB
 # Choosing the data sets
 
 
-class Layout(NamedTuple):
+class FrameDatasets(NamedTuple):
+    """The data sets of a file that hold the scan's frames."""
+
     datasets: list[str]  # joined in this order
     is_dectris: bool
 
 
-def find_layout(path: Path, inventory: Inventory, dataset: str | None) -> Layout:
+def choose_datasets(path: Path, inventory: Inventory, dataset: str | None) -> FrameDatasets:
+    """Choose the data sets that hold the frames, or take the `dataset` that the user has named."""
     members = sorted((int(match[1]), match[0]) for match in map(_MEMBER.fullmatch, inventory.fields) if match)
     if dataset is not None:
         name = dataset.strip("/")
-        return Layout([name], name.startswith(("entry/data/", DETECTOR)) and _is_dectris(path, inventory))
+        return FrameDatasets(
+            [name], name.startswith(("entry/data/", DETECTOR)) and _is_dectris(path, inventory)
+        )
     if members and inventory.own_name(DATA) not in inventory.arrays:
         # A number that is skipped is listed all the same, to be reported as missing.
         numbers = range(1, min(members[-1][0], 10 * len(members)) + 1)
         named = {number: f"entry/data/data_{number:06}" for number in numbers} | dict(members)
-        return Layout([named[number] for number in sorted(named)], True)
+        return FrameDatasets([named[number] for number in sorted(named)], True)
     if DATA in inventory.fields and _is_dectris(path, inventory):
-        return Layout([DATA], True)
+        return FrameDatasets([DATA], True)
     candidates = list(inventory.arrays) or [name for name in inventory.linked_files if name == DATA]
     is_scan = partial(is_labelled_scan, path, inventory)
     main = main_array(inventory.arrays, is_scan)
     if main is not None and (not inventory.event_lists or is_scan(main)):
-        return Layout([main], False)
+        return FrameDatasets([main], False)
     if inventory.event_lists:
         others = f" --dataset takes an array beside it: {candidates_text(inventory)}." if candidates else ""
         raise SourceError(
@@ -81,7 +86,7 @@ def find_layout(path: Path, inventory: Inventory, dataset: str | None) -> Layout
             f"Keep the file, or make frames with the program that wrote it.{others}"
         )
     if len(candidates) == 1:
-        return Layout(candidates, False)
+        return FrameDatasets(candidates, False)
     if not candidates:
         raise SourceError(f"{path} holds no 3D or 4D array. Pass the scan's {MASTER_ENDING} file.")
     raise SourceError(
@@ -90,6 +95,7 @@ def find_layout(path: Path, inventory: Inventory, dataset: str | None) -> Layout
 
 
 def candidates_text(inventory: Inventory) -> str:
+    """List a file's arrays and their shapes, for a message."""
     return (
         listed(f"/{name} ({shape_text(shape)})" for name, shape in inventory.arrays.items())
         or "there are none"
@@ -109,13 +115,14 @@ def _is_dectris(path: Path, inventory: Inventory) -> bool:
 
 
 def labels_in(path: Path, inventory: Inventory, name: str, shape: tuple[int, ...]) -> Labels:
+    """Read what another program's conventions say about the axes of an array."""
     dimensions = inventory.dimensions.get(name, ())
     numbers = partial(_numbers, path, inventory)
     return labels_of(Tree(name, shape, inventory.fields, numbers, dimensions, partial(numbers, axes=2)))
 
 
 def is_labelled_scan(path: Path, inventory: Inventory, name: str) -> bool:
-    """True if the file says that this array is a 4D scan."""
+    """Tell whether the file says that this array is a 4D scan."""
     labels = labels_in(path, inventory, name, inventory.arrays[name])
     with suppress(SourceError):
         arrangement = order_of(name, inventory.arrays[name], labels)
@@ -127,18 +134,25 @@ def is_labelled_scan(path: Path, inventory: Inventory, name: str) -> bool:
 
 
 def dectris_labels(inventory: Inventory, shape: tuple[int, ...], selection: Selection) -> Labels:
-    """The second of four axes is a channel, unless nothing names channels and it looks like a scan's."""
+    """Label the axes of a Dectris array.
+
+    The second of four axes is a channel, unless nothing names channels and the axis looks like a scan's.
+    """
     given, fields = inventory.fields.get("entry/data/channel"), inventory.fields
     names = [name for name in (given if isinstance(given, list) else [given]) if isinstance(name, str)]
     order = "frame,ky,kx" if len(shape) == 3 else ""
     if len(shape) == 4:
-        is_said = shape[1] > 1 and shape[:2] in (selection.scan_shape, as_raster(fields.get("@scan_shape")))
-        is_grid = given is None and selection.channel is None and (is_said or shape[1] > _MOST_CHANNELS)
+        is_scan_shape = shape[1] > 1 and shape[:2] in (
+            selection.scan_shape,
+            as_raster(fields.get("@scan_shape")),
+        )
+        is_grid = given is None and selection.channel is None and (is_scan_shape or shape[1] > _MOST_CHANNELS)
         order = "y,x,ky,kx" if is_grid else "frame,channel,ky,kx"
     return Labels(order=order, channels=names, acquired=date_in(fields))
 
 
 def _numbers(path: Path, inventory: Inventory, name: str, axes: int = 1) -> HostArray | None:
+    """Read an array of numbers that describes the scan, such as an axis's coordinates, if there is one."""
     if name not in inventory.fields or name in inventory.linked_files:
         return None
     with suppress(SourceError), open_hdf5(path) as file:
@@ -155,17 +169,17 @@ def _numbers(path: Path, inventory: Inventory, name: str, axes: int = 1) -> Host
 
 
 class Numbering:
-    """Dectris numbers its frames, which shows a shard that is short, out of place or a stranger."""
+    """Checks Dectris' frame numbers, which show a shard that is short, misplaced or of another scan."""
 
     def __init__(self) -> None:
         self._offset: int | None = None  # a frame's number less its position
 
     def restart(self) -> None:
-        """After a shard of unknown length, the next one is not to blame."""
+        """Accept any number next. After a shard of unknown length, the next shard is not to blame."""
         self._offset = None
 
     def gaps(self, path: Path, attributes: Json, first: int, frames: int) -> Iterator[Gap]:
-        """For a shard whose `frames` frames start at position `first`."""
+        """Yield what is wrong with the numbers of a shard whose `frames` frames start at position `first`."""
         low, high = whole_number(attributes, "image_nr_low"), whole_number(attributes, "image_nr_high")
         if low is None:
             return
@@ -180,7 +194,7 @@ class Numbering:
 
 
 def image_id_gaps(master: Path, frames: int) -> list[Gap]:
-    """An NXmx master lists the number of every frame, unless its writer left the list blank."""
+    """Find the first jump in the frame numbers that an NXmx master lists, unless the list is blank."""
     with open_hdf5(master) as file:
         if (location := locate(file, IMAGE_IDS)) is None:
             return []
@@ -220,14 +234,17 @@ class Recording:
 
     @property
     def arrays(self) -> list[FrameArray]:
-        """Those that frames are taken from."""
+        """The arrays that frames are taken from."""
         return self.assembly.parts if self.assembly else [shard.array for shard in self.shards]
 
     def has_frames_in(self, path: Path) -> bool:
         return any(array.file.path == path for array in self.arrays)
 
 
-def discover(master: SourceFile, inventory: Inventory, layout: Layout, selection: Selection) -> Recording:
+def discover(
+    master: SourceFile, inventory: Inventory, layout: FrameDatasets, selection: Selection
+) -> Recording:
+    """Join a file's data sets into one run of frames, and note all that is wrong with them."""
     if layout.is_dectris and selection.axes == AS_STORED:
         selection = replace(selection, axes=None)
     joiner = _Joiner(master, inventory, layout, selection)
@@ -239,7 +256,9 @@ def discover(master: SourceFile, inventory: Inventory, layout: Layout, selection
 
 
 class _Joiner:
-    def __init__(self, master: SourceFile, inventory: Inventory, layout: Layout, selection: Selection):
+    """Builds a `Recording`, one data set at a time."""
+
+    def __init__(self, master: SourceFile, inventory: Inventory, layout: FrameDatasets, selection: Selection):
         self.recording = Recording(files={master.path: master}, inventories={master.path: inventory})
         self._master, self._inventory, self._layout = master.path, inventory, layout
         self._selection = selection
@@ -249,6 +268,7 @@ class _Joiner:
         self._found: dict[tuple[Path, str], FoundDataset] = {}
 
     def join(self, name: str) -> None:
+        """Add the frames of the master's data set `name`, or a gap if it cannot be read."""
         recording = self.recording
         try:
             found = self._find(self._master, name)
@@ -258,8 +278,8 @@ class _Joiner:
             recording.gaps.append(Gap.from_error(recording.frames, error))
             self._numbering.restart()
             return
-        if (twin := self._joined.setdefault(found.location, name)) != name:
-            recording.faults.append(f"/{twin} and /{name} both lead to {found.location.path}.")
+        if (earlier_name := self._joined.setdefault(found.location, name)) != name:
+            recording.faults.append(f"/{earlier_name} and /{name} both lead to {found.location.path}.")
         if not self._matches_first(found):
             self._numbering.restart()
             return
@@ -279,7 +299,7 @@ class _Joiner:
         recording.frames += len(slots)
 
     def _find(self, path: Path, name: str) -> FoundDataset:
-        """Each file is opened once on the usual paths: there may be thousands."""
+        """Follow a name to its data set. The usual layouts open each file once: there may be thousands."""
         if (path, name) in self._found:
             return self._found[path, name]
         known = self.recording.inventories.get(path)
@@ -292,7 +312,8 @@ class _Joiner:
             raise missing_file(path)
         identity = self._add_file(path)
         with open_hdf5(path) as file:
-            known = self.recording.inventories[path] = known or take_inventory(file)
+            known = known or take_inventory(file)
+            self.recording.inventories[path] = known
             location = Location(path, name) if name.lstrip("/") in known.arrays else locate(file, name)
             if location and location.path == path:
                 own_name = known.own_name(location.name)
@@ -337,7 +358,10 @@ class _Joiner:
         recording.shards.sort(key=lambda shard: shard.first)
 
     def _matches_first(self, found: FoundDataset, *, frames_only: bool = False) -> bool:
-        first = self._first = self._first or found
+        """Tell whether a data set has the shape and type of the first one, and note a fault if not."""
+        if self._first is None:
+            self._first = found
+        first = self._first
         start = -2 if frames_only else 1
         if (found.shape[start:], found.dtype) == (first.shape[start:], first.dtype):
             return True
@@ -348,7 +372,9 @@ class _Joiner:
         return False
 
     def _arrange(self, found: FoundDataset) -> None:
-        recording, (path, name), subject = self.recording, found.location, str(self._master)
+        """Decide from the first data set what each axis means."""
+        recording, subject = self.recording, str(self._master)
+        path, name = found.location
         if self._layout.is_dectris:
             recording.labels = dectris_labels(self._inventory, found.shape, self._selection)
         else:
@@ -358,6 +384,7 @@ class _Joiner:
         recording.first_attributes = self._attributes(found)
 
     def _assemble(self, found: FoundDataset) -> None:
+        """Take a data set that is not a run of whole frames as the whole scan."""
         recording, arrangement = self.recording, self.recording.arrangement
         if len(self._layout.datasets) > 1:
             if _joins_parts(found):
@@ -380,7 +407,8 @@ class _Joiner:
         if recording.arrangement.channels:
             return range(recording.arrangement.channel, math.prod(leading), leading[1])
         if len(leading) == 2:
-            recording.raster = (leading[0] + (recording.raster or (0,))[0], leading[1])
+            earlier_rows = recording.raster[0] if recording.raster else 0
+            recording.raster = (earlier_rows + leading[0], leading[1])
         return range(math.prod(leading))
 
     def _attributes(self, found: FoundDataset) -> Json:

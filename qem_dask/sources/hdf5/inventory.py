@@ -17,15 +17,15 @@ from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
-from h5py import h5, h5a, h5d, h5g, h5l, h5o
+from h5py import h5, h5a, h5d, h5g, h5l, h5o, h5s
 
 from qem_dask.sources.hdf5.checked import bytes_to_read, read_whole
 from qem_dask.sources.hdf5.opening import HDF5_ERRORS, open_hdf5
 from qem_dask.util.fields import Json
-from qem_dask.util.text import shape_text
 
 _MOST_VALUES = 64
 _LONGEST_TEXT = 65536
+_QUICK_KINDS = "iufS"  # of types that h5py's quicker low-level interface reads just as its usual one does
 _EVENTS = re.compile(r"(^|[/_])(events?|hits|toa)([/_]|$)", re.IGNORECASE)
 _MOST_BYTES = _MOST_VALUES * _LONGEST_TEXT
 Handle = Any  # an identifier of h5py's low-level interface
@@ -33,7 +33,7 @@ Handle = Any  # an identifier of h5py's low-level interface
 LinkTarget = bytes | tuple[bytes, bytes]
 
 
-class Entry(NamedTuple):
+class WalkEntry(NamedTuple):
     """One name in an open file."""
 
     path: bytes  # without the leading slash
@@ -83,7 +83,7 @@ class Inventory:
 
     # Data sets by path, and attributes as path@name. Large ones are described, not held.
     fields: Json = field(default_factory=dict)
-    described: list[str] = field(default_factory=list)
+    described: list[str] = field(default_factory=list)  # the keys of the fields that are not held
     arrays: dict[str, tuple[int, ...]] = field(default_factory=dict)  # those that could be a scan
     dimensions: dict[str, list[str]] = field(default_factory=dict)  # their axes' scales, or labels
     event_lists: list[str] = field(default_factory=list)
@@ -100,7 +100,7 @@ class Inventory:
         self.described.append(key)
 
     def own_name(self, name: str) -> str:
-        """The path that an object is listed under, given any path of hard links to it."""
+        """Give the path that an object is listed under, for any path of hard links to it."""
         path = ""
         for part in name.strip("/").split("/"):
             path = posixpath.join(path, part)
@@ -108,7 +108,7 @@ class Inventory:
         return path
 
 
-def walk(file: h5py.File, *, in_creation_order: bool = False) -> Iterator[Entry]:
+def walk(file: h5py.File, *, in_creation_order: bool = False) -> Iterator[WalkEntry]:
     """Yield every name in a file, each group before its members.
 
     Members come by name or, with `in_creation_order`, in the order of creation where a group tracks that.
@@ -117,7 +117,7 @@ def walk(file: h5py.File, *, in_creation_order: bool = False) -> Iterator[Entry]
     root = h5o.open(file.id, b"/")
     first_paths = {h5o.get_info(root).addr: b""}  # by the object's address
 
-    def members(group: Handle, path: bytes) -> Iterator[Entry]:
+    def members(group: Handle, path: bytes) -> Iterator[WalkEntry]:
         links: list[tuple[bytes, int, int]] = []
         is_ordered = in_creation_order and group.get_create_plist().get_link_creation_order()
         order = h5.INDEX_CRT_ORDER if is_ordered else h5.INDEX_NAME
@@ -127,18 +127,18 @@ def walk(file: h5py.File, *, in_creation_order: bool = False) -> Iterator[Entry]
         for name, kind, address in links:
             inner = path + b"/" + name if path else name
             if kind in (h5l.TYPE_SOFT, h5l.TYPE_EXTERNAL):
-                yield Entry(inner, None, group.links.get_val(name))
+                yield WalkEntry(inner, None, group.links.get_val(name))
                 continue
             handle = h5o.open(group, name)
             if address in first_paths:
-                yield Entry(inner, handle, b"/" + first_paths[address])
+                yield WalkEntry(inner, handle, b"/" + first_paths[address])
                 continue
             first_paths[address] = inner
-            yield Entry(inner, handle, None)
+            yield WalkEntry(inner, handle, None)
             if isinstance(handle, h5g.GroupID):
                 yield from members(handle, inner)
 
-    yield Entry(b"", root, None)
+    yield WalkEntry(b"", root, None)
     yield from members(root, b"")
 
 
@@ -193,9 +193,9 @@ def _add_attribute(
     attribute = h5a.open(holder.id, key)
     try:
         shape, dtype = attribute.shape, attribute.dtype
-        if shape is None or dtype.kind not in "iufS":
+        if shape is None or dtype.kind not in _QUICK_KINDS:
             value = holder.attrs[key]
-        else:  # the usual types, read the quick way
+        else:
             array = np.empty(shape, dtype)
             attribute.read(array)
             value = array[()]
@@ -210,7 +210,7 @@ def _add_attribute(
 
 
 def attribute_names(holder: Any) -> list[bytes]:
-    """Opening attributes by number would sort them all for each."""
+    """List the names of an object's attributes. Opening them by number would sort them all each time."""
     names: list[bytes] = []
     h5py.h5a.iterate(holder, names.append)
     return names
@@ -228,7 +228,8 @@ def _add_dataset(inventory: Inventory, file: h5py.File, node: Node, dataset: h5p
         inventory.event_lists.append(name)
 
     files = [os.fsdecode(settings.get_external(index)[0]) for index in range(settings.get_external_count())]
-    is_virtual = settings.get_layout() == h5d.VIRTUAL
+    layout = settings.get_layout()
+    is_virtual = layout == h5d.VIRTUAL
     if is_virtual:
         files += map(settings.get_virtual_filename, range(settings.get_virtual_count()))
     elif len(shape) > 2 and not dtype.hasobject:
@@ -237,11 +238,18 @@ def _add_dataset(inventory: Inventory, file: h5py.File, node: Node, dataset: h5p
     inventory.value_files |= set(files) - {"."}
 
     # Reading what lies in other files could give fill values, or the wrong file's.
-    if size > _MOST_VALUES or is_virtual or files or (cost := bytes_to_read(dataset)) > _MOST_BYTES:
-        inventory.add_description(name, f"{dtype.name} array of shape {shape_text(shape)}")
+    is_small = size <= _MOST_VALUES and not (is_virtual or files)
+    cost = bytes_to_read(dataset) if is_small and layout == h5d.CHUNKED else size * dtype.itemsize
+    if not is_small or cost > _MOST_BYTES:
+        inventory.add_description(name, f"{dtype.name} {_array_description(shape)}")
         return
     try:
-        value = read_whole(dataset)
+        if layout == h5d.CHUNKED or dtype.kind not in _QUICK_KINDS or not dataset.size:
+            value = read_whole(dataset)
+        else:
+            array = np.zeros(shape, dtype)
+            dataset.id.read(h5s.ALL, h5s.ALL, array)
+            value = array[()]
     except HDF5_ERRORS as error:
         inventory.add_description(name, f"not copied: {error}")
         return
@@ -249,6 +257,11 @@ def _add_dataset(inventory: Inventory, file: h5py.File, node: Node, dataset: h5p
     with suppress(*HDF5_ERRORS):
         if dataset.id.get_storage_size():
             node.content, node.content_bytes = fingerprint(file, value), cost
+
+
+def _array_description(shape: tuple[int, ...]) -> str:
+    """Describe an array that a header does not hold. Restoring reads the shape back from this form."""
+    return "array of shape " + "x".join(map(str, shape))
 
 
 def _storage_of(dataset: h5py.Dataset, settings: Handle) -> ArrayStorage:
@@ -268,7 +281,7 @@ def filter_settings(settings: Handle) -> list[tuple[int, int, tuple[int, ...]]]:
 def _add_value(inventory: Inventory, key: str, value: Any) -> None:
     try:
         if np.size(value) > _MOST_VALUES:
-            raise ValueError(f"array of shape {shape_text(np.shape(value))}")
+            raise ValueError(_array_description(np.shape(value)))
         inventory.fields[key] = _as_json(value)
     except HDF5_ERRORS as error:
         inventory.add_description(key, f"not copied: {error}")
@@ -291,22 +304,25 @@ def fingerprint(file: h5py.File, value: Any) -> str:
 
 
 def _scale_of(dimension: Any) -> str:
+    """Give the path of an axis's dimension scale or, without one, the axis's label."""
     return as_text((dimension[0].name if len(dimension) else dimension.label) or "").lstrip("/")
 
 
 def _lists_events(path: str, dtype: np.dtype[Any]) -> bool:
+    """Tell whether a data set looks like a detector's list of events."""
     items = h5py.check_vlen_dtype(dtype)
     is_ragged = isinstance(items, np.dtype) and items.kind in "ui"
     return is_ragged or (dtype.kind in "uiV" and bool(_EVENTS.search(path)))
 
 
 def as_text(value: bytes | str) -> str:
-    """Bytes that are not UTF-8 are spelled out, so that none is lost."""
+    """Decode a name or a value. Bytes that are not UTF-8 are spelled out, so that none is lost."""
     raw = value if isinstance(value, bytes) else value.encode(errors="surrogateescape")
     return raw.decode(errors="backslashreplace")
 
 
 def _as_json(value: Any) -> Any:
+    """Convert a value for the header. Raises ValueError or TypeError if the header cannot hold it."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, list | tuple):

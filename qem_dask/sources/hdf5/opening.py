@@ -1,7 +1,7 @@
-"""Opening HDF5 files, and following links without HDF5's own guesswork.
+"""Open HDF5 files, explain why one cannot be opened, and follow links without HDF5's guesswork.
 
-When a linked file is absent, HDF5 tries the working directory and says nothing. So no code here
-lets it follow an external link.
+When a linked file is absent, HDF5 tries the working directory and says nothing. So the converter never lets
+HDF5 follow an external link.
 """
 
 import errno
@@ -26,10 +26,12 @@ HDF5_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowE
 _SMALLEST_USER_BLOCK = 512  # larger ones are powers of two
 _LONGEST_SUPERBLOCK = 128
 # By the superblock's version: where it gives the width of an address, and where its addresses start.
-_FIELDS = {0: (13, 24), 1: (13, 28), 2: (9, 12), 3: (9, 12)}
+_SUPERBLOCK_FIELDS = {0: (13, 24), 1: (13, 28), 2: (9, 12), 3: (9, 12)}
 
 
 class Location(NamedTuple):
+    """The file that holds an HDF5 object, and the object's path there."""
+
     path: Path
     name: str  # within the file; every link on the way is a hard link
 
@@ -39,6 +41,7 @@ class NotHdf5Error(SourceError):
 
 
 def missing_file(path: Path) -> IncompleteSourceError:
+    """Make the error for a file that is not there, saying so if the file is still being written."""
     unfinished = path.with_name(path.name + ".tmp")
     hint = f" ({unfinished.name} is still being written)" if unfinished.exists() else ""
     return IncompleteSourceError(f"{path} is missing{hint}.")
@@ -46,7 +49,7 @@ def missing_file(path: Path) -> IncompleteSourceError:
 
 @contextmanager
 def open_hdf5(path: Path) -> Iterator[h5py.File]:
-    """Open for reading, whatever locks there are. HDF5's errors inside become SourceErrors."""
+    """Open a file for reading, whatever locks it has. HDF5's errors in the block become SourceErrors."""
     if os.path.exists(path) and not os.path.isfile(path):  # a pipe would block
         raise SourceError(f"{path} is not a file. Put the acquisition's own file there.")
     try:
@@ -74,6 +77,7 @@ def _open(path: Path, stack: ExitStack) -> h5py.File:
 
 
 def _diagnose(path: Path, error: Exception) -> SourceError:
+    """Turn an error of HDF5 into one that names the file, the likely cause and the way out."""
     with reading(path), path.open("rb"):
         if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
             raise OSError(error.errno, os.strerror(error.errno))
@@ -101,7 +105,7 @@ def _diagnose(path: Path, error: Exception) -> SourceError:
 
 
 def linked_path(holder: Path, target: str) -> Path:
-    """Where a file named in `holder` lies. An absolute name may date from before the folder was moved."""
+    """Find the file that `holder` names. An absolute name may date from before the folder was moved."""
     if not (target.startswith("/") or (":" in target and PureWindowsPath(target).is_absolute())):
         return _relative_to(holder, target)
     named, beside = Path(os.path.normpath(target)), _relative_to(holder, PureWindowsPath(target).name)
@@ -119,7 +123,7 @@ def linked_path(holder: Path, target: str) -> Path:
 
 
 def _relative_to(holder: Path, name: str) -> Path:
-    """If `holder` is a symbolic link, the file may lie beside either of its ends."""
+    """Resolve a relative name. If `holder` is a symbolic link, the file may lie beside either end."""
     near = holder.parent / name
     if ".." in near.parts:
         near = near.parent.resolve() / near.name
@@ -129,7 +133,7 @@ def _relative_to(holder: Path, name: str) -> Path:
 
 
 def locate(file: h5py.File, name: str, hops: int = _MOST_LINK_HOPS) -> Location | None:
-    """Follow `name` through soft and external links. None if nothing has that name."""
+    """Follow `name` through soft and external links. Returns None if nothing has that name."""
     path, reached = Path(file.filename), "/"
     parts = [part for part in name.split("/") if part not in ("", ".")]
     for index, part in enumerate(parts):
@@ -152,6 +156,7 @@ def locate(file: h5py.File, name: str, hops: int = _MOST_LINK_HOPS) -> Location 
 
 @contextmanager
 def open_object(holder: h5py.File, location: Location) -> Iterator[Any]:
+    """Open the object at `location`, which is in the open file `holder` or in another."""
     if location.path == Path(holder.filename):
         yield holder[location.name]
     else:
@@ -160,7 +165,7 @@ def open_object(holder: h5py.File, location: Location) -> Iterator[Any]:
 
 
 def bytes_past_end(path: Path) -> int | None:
-    """Count the bytes after the end that the superblock records.
+    """Count the bytes after the end that the superblock records. HDF5 ignores such bytes.
 
     The result is negative for a truncated file, and None if there is no superblock that can be read.
     """
@@ -174,9 +179,9 @@ def bytes_past_end(path: Path) -> int | None:
                 return None
     if len(block) < _LONGEST_SUPERBLOCK:  # with its root group, every file is longer
         return len(block) - _LONGEST_SUPERBLOCK
-    if (version := block[len(HDF5_SIGNATURE)]) not in _FIELDS:
+    if (version := block[len(HDF5_SIGNATURE)]) not in _SUPERBLOCK_FIELDS:
         return None
-    width_at, at = _FIELDS[version]
+    width_at, at = _SUPERBLOCK_FIELDS[version]
     width = block[width_at]
     base, end = (int.from_bytes(block[at + index * width :][:width], "little") for index in (0, 2))
     return size - (start + end - base)

@@ -31,7 +31,7 @@ from qem_dask.codecs.constants import (
 )
 from qem_dask.codecs.kernels import PackedFrames
 from qem_dask.errors import IncompleteSourceError, SourceError
-from qem_dask.sources.hdf5.checked import BITSHUFFLE_LZ4, CheckedDataset, UnreadableChunkError, are_ours
+from qem_dask.sources.hdf5.checked import BITSHUFFLE_LZ4, CheckedDataset, UnreadableChunkError, can_unfilter
 from qem_dask.sources.hdf5.opening import HDF5_ERRORS, Location, open_hdf5
 from qem_dask.sources.reader import Reader, serpentine_order
 from qem_dask.sources.stored import counts_type, read_slots
@@ -48,13 +48,17 @@ _LAYOUT_MESSAGE, _CONTINUATION_MESSAGE = 8, 16
 _CHUNKED_WITH_BTREE = (3, 2)  # the layout message's version and class
 # Index nodes lie between the chunks. Reading across a gap this small beats another system call.
 LARGEST_GAP = 65536
-_HEADER_READ, _MOST_HEADER_BLOCKS = 4096, 16
+_HEADER_READ = 4096
+_MOST_HEADER_BLOCKS = 16
 _MOST_COUNTS_READ = 2**24
 _MOST_MISSES = 10_000
 
 
 class FrameArray(NamedTuple):
-    """A data set whose last two axes are frames. A frame's *slot* counts along all other axes."""
+    """A data set whose last two axes are frames, and how it is stored.
+
+    A frame's *slot* is its flat index along all the other axes.
+    """
 
     file: SourceFile
     name: str
@@ -77,15 +81,14 @@ class FrameArray(NamedTuple):
 
     @property
     def has_few_bytes(self) -> bool:
-        """Its file could not hold a B-tree entry for each frame."""
+        """True if the file is too small to hold a B-tree entry for each frame."""
         return self.slots * 48 > self.file.size
 
     @property
     def storage_text(self) -> str:
-        decoder = (
-            "by the kernels" if self.kernels_decode else "by h5py" if self.needs_plugin else "on the CPU"
-        )
-        return f"{self.storage}, decoded {decoder}"
+        if self.kernels_decode:
+            return f"{self.storage}, decoded by the kernels"
+        return f"{self.storage}, decoded {'by h5py' if self.needs_plugin else 'on the CPU'}"
 
     @property
     def detector(self) -> tuple[int, int]:
@@ -93,7 +96,7 @@ class FrameArray(NamedTuple):
 
 
 class Shard(NamedTuple):
-    """Frame `first + i` of the acquisition is slot `slot + i * stride` of the array."""
+    """A run of frames in one array: frame `first + i` of the acquisition is slot `slot + i * stride`."""
 
     array: FrameArray
     first: int
@@ -107,6 +110,7 @@ class Shard(NamedTuple):
 
 
 def describe_array(file: SourceFile, opened: h5py.File, dataset: h5py.Dataset) -> FrameArray:
+    """Find out how a data set of frames is stored, and refuse one that cannot be read safely."""
     path, settings = dataset.name, dataset.id.get_create_plist()
     if settings.get_external_count():
         raise SourceError(
@@ -131,7 +135,7 @@ def describe_array(file: SourceFile, opened: h5py.File, dataset: h5py.Dataset) -
     kernels_decode = (
         names == [BITSHUFFLE_LZ4]
         and allocates_by_frame
-        and lists_chunks_truly(dataset)
+        and has_reliable_chunk_list(dataset)
         and chunks[-2:] == shape[-2:]
         and dtype.kind != "b"
         and dtype.itemsize in (1, 2, 4)
@@ -152,19 +156,22 @@ def describe_array(file: SourceFile, opened: h5py.File, dataset: h5py.Dataset) -
         storage,
         allocates_by_frame,
         kernels_decode,
-        not are_ours(checked.filters, checked.chunk_bytes),
+        not can_unfilter(checked.filters, checked.chunk_bytes),
         address,
     )
 
 
-def lists_chunks_truly(dataset: h5py.Dataset) -> bool:
-    """HDF5 (2.0 included) may list chunks at wrong places if the one unlimited axis is not the first."""
+def has_reliable_chunk_list(dataset: h5py.Dataset) -> bool:
+    """Tell whether HDF5's list of this data set's chunks can be trusted.
+
+    HDF5 (2.0 included) may list chunks at wrong places if the one unlimited axis is not the first.
+    """
     limits = dataset.maxshape
     return limits[0] is None or limits.count(None) != 1
 
 
 class Gap(NamedTuple):
-    """Frames are missing from `frame` on. An aborted run can be converted up to the first gap."""
+    """A place where frames are missing. An aborted run can be converted up to its first gap."""
 
     frame: int
     problem: str
@@ -176,7 +183,7 @@ class Gap(NamedTuple):
 
 
 class ChunkIndex(NamedTuple):
-    """By slot. Only an array that the kernels decode has addresses and sizes."""
+    """What is stored for each slot of an array. Only an array that the kernels decode has addresses."""
 
     written: Mask
     packed: Mask  # written with its filter applied
@@ -188,15 +195,18 @@ class ChunkIndex(NamedTuple):
 # Reading frames
 
 
-class _Request(NamedTuple):
+class _ShardRequest(NamedTuple):
+    """The `slots` to read from one shard, and the `rows` of the result that they fill."""
+
     shard: Shard
     slots: Indices
     rows: Indices
 
-    def only(self, chosen: HostArray) -> "_Request":
-        return _Request(self.shard, self.slots[chosen], self.rows[chosen])
+    def only(self, chosen: HostArray) -> "_ShardRequest":
+        return _ShardRequest(self.shard, self.slots[chosen], self.rows[chosen])
 
     def damage(self, slot: int) -> SourceError:
+        """Make the error for a slot whose data is bad, unless the file has changed."""
         self.shard.array.file.check_unchanged()
         frame = (slot - self.shard.slot) // self.shard.stride
         return SourceError(
@@ -207,10 +217,12 @@ class _Request(NamedTuple):
 
 
 class ShardReader(Reader):
+    """Reads an acquisition's frames from its shards."""
+
     def __init__(
         self, shards: Sequence[Shard], serpentine_columns: int | None = None, token: str = ""
     ) -> None:
-        """`serpentine_columns` is set if every other scan row was recorded backwards."""
+        """Take the shards in order. `serpentine_columns` is set if every other row was recorded backwards."""
         self.shards, self.serpentine_columns = tuple(shards), serpentine_columns
         self.token = token or uuid.uuid4().hex  # no index outlives its run
         if shards:
@@ -218,17 +230,18 @@ class ShardReader(Reader):
             self.frames_per_chunk = math.prod((shards[0].array.chunks or ())[:-2])
 
     def read(self, positions: Indices | range, allocate: Allocator) -> RawFrames:
-        """Bitshuffle+LZ4 chunks stay as they are, for the kernels. Any other kind is decoded here."""
-        dense, packed = None, self._read_orderly(positions, allocate) if isinstance(positions, range) else []
-        for request in () if packed else self._requests(as_indices(positions)):
+        """Read frames. Bitshuffle+LZ4 chunks stay packed, for the kernels; any other kind is decoded here."""
+        if isinstance(positions, range) and (packed := self._read_orderly(positions, allocate)):
+            return RawFrames(positions, self.pixels, self.dtype, None, packed)
+        dense, packed = None, []
+        for request in self._requests(as_indices(positions)):
             index = self._index_of_written(request)
             is_packed = index.packed[request.slots]
             if is_packed.any():
                 packed += _read_packed(request.only(is_packed), index, allocate)
             if not is_packed.all():
-                dense = (
-                    new_table(allocate, len(positions), self.pixels, self.dtype) if dense is None else dense
-                )
+                if dense is None:
+                    dense = new_table(allocate, len(positions), self.pixels, self.dtype)
                 _read_dense(request.only(~is_packed), dense)
         return RawFrames(positions, self.pixels, self.dtype, dense, packed)
 
@@ -255,15 +268,20 @@ class ShardReader(Reader):
         return serpentine_order(positions, self.serpentine_columns)
 
     def unwritten_frames(self, shard: Shard) -> list[range]:
+        """List the runs of a shard's frames that were never written, by their numbers in the scan."""
         written = cached_index(shard.array, self.token).written
-        return runs_in(~written[shard.slot :: shard.stride][: shard.frames], shard.first)
+        wanted = written[shard.slot :: shard.stride][: shard.frames]
+        return [] if wanted.all() else runs_in(~wanted, shard.first)
 
     @cached_property
     def _stops(self) -> Indices:
         return np.array([shard.stop for shard in self.shards], np.int64)
 
     def _read_orderly(self, frames: range, allocate: Allocator) -> list[PackedFrames]:
-        """Frames that lie as a detector writes them, with hardly a NumPy call: each would trade the GIL."""
+        """Read frames that lie as a detector writes them. Returns nothing if they lie otherwise.
+
+        This is the hot path. It makes hardly a NumPy call, since each would hand the GIL to another thread.
+        """
         if self.serpentine_columns:
             return []
         stored = []
@@ -273,26 +291,25 @@ class ShardReader(Reader):
             first, stop = max(shard.first, frames.start), min(shard.stop, frames.stop)
             slots = range(shard.slot + first - shard.first, shard.slot + stop - shard.first)
             index = cached_index(shard.array, self.token)
-            request = _Request(
+            request = _ShardRequest(
                 shard, _counting(slots), _counting(range(first - frames.start, stop - frames.start))
             )
-            if (
-                shard.stride != 1
-                or not index.is_orderly
-                or not (packed := _read_stretch(request, index, allocate))
-            ):
+            if shard.stride != 1 or not index.is_orderly:
+                return []
+            packed = _read_consecutive(request, index, allocate)
+            if not packed:
                 return []
             stored.append(packed)
         return stored
 
-    def _requests(self, positions: Indices) -> Iterator[_Request]:
+    def _requests(self, positions: Indices) -> Iterator[_ShardRequest]:
         frames = self.recorded_order(positions)
         owners = np.searchsorted(self._stops, frames, "right")
         for owner in np.flatnonzero(np.bincount(owners)):
             shard, rows = self.shards[owner], np.flatnonzero(owners == owner)
-            yield _Request(shard, shard.slot + (frames[rows] - shard.first) * shard.stride, rows)
+            yield _ShardRequest(shard, shard.slot + (frames[rows] - shard.first) * shard.stride, rows)
 
-    def _index_of_written(self, request: _Request) -> ChunkIndex:
+    def _index_of_written(self, request: _ShardRequest) -> ChunkIndex:
         index = cached_index(request.shard.array, self.token)
         if not index.written[request.slots].all():
             request.shard.array.file.check_unchanged()
@@ -306,7 +323,8 @@ def never_written(shard: Shard, frames: list[range]) -> str:
     return f"{shard.array.file.path}: {noun} {ranges_text(frames)} of the scan {verb} never written."
 
 
-def _read_packed(request: _Request, index: ChunkIndex, allocate: Allocator) -> Iterator[PackedFrames]:
+def _read_packed(request: _ShardRequest, index: ChunkIndex, allocate: Allocator) -> Iterator[PackedFrames]:
+    """Read chunks that lie anywhere in their file, and group them by their block size."""
     request = request.only(np.argsort(index.addresses[request.slots], kind="stable"))
     sizes = index.sizes[request.slots]
     data, starts = _read_extents(request, index.addresses[request.slots], sizes, allocate)
@@ -324,12 +342,13 @@ def _small_numbers() -> Indices:
 
 
 def _counting(numbers: range) -> Indices:
+    """Give a range as an array, as a rule without allocating one."""
     known = _small_numbers()
     return known[numbers.start : numbers.stop] if numbers.stop <= known.size else as_indices(numbers)
 
 
-def _read_stretch(request: _Request, index: ChunkIndex, allocate: Allocator) -> PackedFrames | None:
-    """Consecutive slots of an orderly array. None unless their chunks all start alike."""
+def _read_consecutive(request: _ShardRequest, index: ChunkIndex, allocate: Allocator) -> PackedFrames | None:
+    """Read consecutive slots of an orderly array at once. Returns None if their chunks' headers differ."""
     slots = slice(int(request.slots[0]), int(request.slots[-1]) + 1)
     addresses, sizes = index.addresses[slots], index.sizes[slots]
     data, starts = allocate(int(addresses[-1] + sizes[-1] - addresses[0])), np.empty(sizes.size, np.int64)
@@ -343,7 +362,7 @@ def _read_stretch(request: _Request, index: ChunkIndex, allocate: Allocator) -> 
 
 
 def _packed_frames(
-    request: _Request, data: Bytes, starts: Indices, sizes: Indices, block_bytes: int
+    request: _ShardRequest, data: Bytes, starts: Indices, sizes: Indices, block_bytes: int
 ) -> PackedFrames:
     def damage(index: int) -> SourceError:
         return request.damage(int(request.slots[index]))
@@ -355,12 +374,12 @@ def _packed_frames(
 
 
 def _read_extents(
-    request: _Request, addresses: Indices, sizes: Indices, allocate: Allocator
+    request: _ShardRequest, addresses: Indices, sizes: Indices, allocate: Allocator
 ) -> tuple[Bytes, Indices]:
-    """Read chunks at rising addresses into one buffer. Also returns where each starts in it."""
+    """Read chunks at rising addresses into one buffer. Returns the buffer, and each chunk's start in it."""
     ends = np.maximum.accumulate(addresses + sizes)
-    opens_stretch = np.concatenate([[True], addresses[1:] - ends[:-1] > LARGEST_GAP])
-    firsts = np.flatnonzero(opens_stretch)
+    starts_read = np.concatenate([[True], addresses[1:] - ends[:-1] > LARGEST_GAP])
+    firsts = np.flatnonzero(starts_read)
     lengths = np.maximum.reduceat(ends, firsts) - addresses[firsts]
     places = np.cumsum(lengths) - lengths
     data = allocate(int(lengths.sum()))
@@ -368,10 +387,10 @@ def _read_extents(
         for first, place, length in zip(firsts.tolist(), places.tolist(), lengths.tolist(), strict=True):
             if read_into(descriptor, data[place : place + length], int(addresses[first])) < length:
                 raise request.damage(int(request.slots[first]))
-    return data, addresses + (places - addresses[firsts])[np.cumsum(opens_stretch) - 1]
+    return data, addresses + (places - addresses[firsts])[np.cumsum(starts_read) - 1]
 
 
-def _read_dense(request: _Request, frames: HostArray) -> None:
+def _read_dense(request: _ShardRequest, frames: HostArray) -> None:
     array = request.shard.array
     with open_hdf5(array.file.path) as file:
         try:
@@ -388,6 +407,7 @@ def _read_dense(request: _Request, frames: HostArray) -> None:
 
 
 def read_chunk_index(array: FrameArray) -> ChunkIndex | None:
+    """Read a version 1 B-tree with our own code. Returns None if the array has any other index."""
     if array.header_address is None or array.has_few_bytes:
         return None
     flags, places = np.empty((2, array.slots), bool), np.empty((2, array.slots), np.int64)
@@ -406,6 +426,7 @@ def read_chunk_index(array: FrameArray) -> ChunkIndex | None:
 
 
 def _btree_address(descriptor: int, header_address: int, rank: int) -> int | None:
+    """Find the root of a data set's B-tree in its object header. Returns None if there is none."""
     try:
         for kind, content in _messages(descriptor, header_address):
             if kind == _LAYOUT_MESSAGE:
@@ -418,7 +439,7 @@ def _btree_address(descriptor: int, header_address: int, rank: int) -> int | Non
 
 
 def _messages(descriptor: int, header_address: int) -> Iterator[tuple[int, bytes]]:
-    """An object header's messages. Adding attributes can push any of them into a later block."""
+    """Yield the type and content of an object header's messages, in whichever block each lies."""
     header = _read_block(descriptor, header_address)
     start, stop, prefix = _message_area(header)
     frame = 4 if header.startswith(b"OHDR") else 0  # a signature before a later block, a checksum after
@@ -440,7 +461,7 @@ def _read_block(descriptor: int, address: int) -> bytes:
 
 
 def _message_area(header: bytes) -> tuple[int, int, struct.Struct]:
-    """Where an object header's first messages start and stop, and the prefix of each."""
+    """Give where an object header's first messages start and stop, and the layout of their prefix."""
     if header.startswith(b"OHDR\x02"):
         flags = header[5]
         has_times, has_limits, has_order = flags & 0x20, flags & 0x10, flags & 0x04
@@ -452,24 +473,26 @@ def _message_area(header: bytes) -> tuple[int, int, struct.Struct]:
     return 16, 16 + size, struct.Struct("<HHB3x")
 
 
-class _Pending:
+class _IndexHolder:
+    """Holds a chunk index, and the lock under which one thread builds it."""
+
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.index: ChunkIndex | None = None
 
 
 @lru_cache(maxsize=48)
-def _pending(array: FrameArray, token: str) -> _Pending:
-    return _Pending()
+def _index_holder(array: FrameArray, token: str) -> _IndexHolder:
+    return _IndexHolder()
 
 
 def cached_index(array: FrameArray, token: str) -> ChunkIndex:
-    """Built once for each reader's `token`, however many threads ask."""
-    pending = _pending(array, token)
-    with pending.lock:
-        if pending.index is None:
-            pending.index = read_chunk_index(array) or _index_through_h5py(array)
-        return pending.index
+    """Give an array's chunk index. It is built once for each reader's `token`, however many threads ask."""
+    holder = _index_holder(array, token)
+    with holder.lock:
+        if holder.index is None:
+            holder.index = read_chunk_index(array) or _index_through_h5py(array)
+        return holder.index
 
 
 def _bad_index(array: FrameArray, problem: str) -> SourceError:
@@ -481,13 +504,14 @@ def _bad_index(array: FrameArray, problem: str) -> SourceError:
 
 
 def _index_through_h5py(array: FrameArray) -> ChunkIndex:
+    """Build the chunk index of any array, by asking HDF5."""
     flags, nowhere = np.zeros((2, array.slots), bool), np.zeros(0, np.int64)
     index = ChunkIndex(flags[0], flags[1], nowhere, nowhere)
     with open_hdf5(array.file.path) as file:
         dataset = file[array.name]
         if array.chunks is None:
             index.written[:] = dataset.id.get_storage_size()
-        elif not lists_chunks_truly(dataset):
+        elif not has_reliable_chunk_list(dataset):
             index.written[:] = _whole_frames(array, array.chunks, _cells_found(dataset))
         else:
             cells, skipped, addresses, sizes = _listed_chunks(array, dataset)
@@ -504,12 +528,13 @@ def _index_through_h5py(array: FrameArray) -> ChunkIndex:
     return index
 
 
-def _grid(shape: tuple[int, ...], chunks: tuple[int, ...]) -> tuple[int, ...]:
+def _chunk_grid(shape: tuple[int, ...], chunks: tuple[int, ...]) -> tuple[int, ...]:
+    """Count the chunks along each axis. A chunk's *cell* is its flat index in this grid."""
     return tuple(-(-size // length) for size, length in zip(shape, chunks, strict=True))
 
 
 def _listed_chunks(array: FrameArray, dataset: h5py.Dataset) -> tuple[Indices, Indices, Indices, Indices]:
-    """Rising cells of the grid of chunks, with their skipped filters, addresses and sizes."""
+    """Give the cells of the stored chunks, rising, with their skipped filters, addresses and sizes."""
     rows: list[tuple[int, ...]] = []
 
     def note(chunk: Any) -> bool | None:
@@ -518,7 +543,7 @@ def _listed_chunks(array: FrameArray, dataset: h5py.Dataset) -> tuple[Indices, I
 
     dataset.id.chunk_iter(note)
     table = np.array(rows, np.uint64).astype(np.int64).reshape(-1, dataset.ndim + 3)
-    origins, chunks, grid = table[:, :-3], dataset.chunks, _grid(array.shape, dataset.chunks)
+    origins, chunks, grid = table[:, :-3], dataset.chunks, _chunk_grid(array.shape, dataset.chunks)
     inside = ((origins >= 0) & (origins < array.shape)).all(axis=1)
     cells = np.ravel_multi_index(tuple((origins[inside] // chunks).T), grid)
     distinct, order = np.unique(cells, return_index=True)
@@ -541,8 +566,8 @@ def _check_extents(array: FrameArray, addresses: Indices, sizes: Indices) -> Non
 
 
 def _cells_found(dataset: h5py.Dataset) -> Indices:
-    """By asking for each. After many misses, the rest count as never written."""
-    cells, grid, found = list[int](), _grid(dataset.shape, dataset.chunks), dataset.id.get_num_chunks()
+    """Find the stored chunks by asking for each. After many misses, the rest count as never written."""
+    cells, grid, found = list[int](), _chunk_grid(dataset.shape, dataset.chunks), dataset.id.get_num_chunks()
     if found == math.prod(grid):
         return np.arange(found)
     starts = (range(0, size, length) for size, length in zip(dataset.shape, dataset.chunks, strict=True))
@@ -556,8 +581,8 @@ def _cells_found(dataset: h5py.Dataset) -> Indices:
 
 
 def _whole_frames(array: FrameArray, chunks: tuple[int, ...], cells: Indices) -> Mask:
-    """By slot: whether all of a frame's chunks are among these distinct cells."""
-    grid = _grid(array.shape, chunks)
+    """Tell for each slot whether all of its frame's chunks are among these distinct cells."""
+    grid = _chunk_grid(array.shape, chunks)
     leading, counts = np.unique(cells // math.prod(grid[-2:]), return_counts=True)
     whole = np.zeros(grid[:-2], bool)
     whole.flat[leading[counts == math.prod(grid[-2:])]] = True
@@ -568,14 +593,16 @@ def _whole_frames(array: FrameArray, chunks: tuple[int, ...], cells: Indices) ->
 
 
 def _drop_trailing_fill(array: FrameArray, dataset: h5py.Dataset, written: Mask) -> None:
-    """Where frames share their storage, those after an abort show only by holding the fill value.
+    """Mark the last frames as never written if they hold only the fill value.
 
-    Zeros are also what a dark frame holds, so they count only just before chunks that are missing.
+    Where frames share their storage, nothing else shows an abort. Zeros are also what a dark frame holds, so
+    zeros count only just before chunks that are missing.
     """
     fill = np.full(1, dataset.fillvalue, array.dtype).view(f"u{array.dtype.itemsize}")
     if written.all() and not fill.any():
         return
-    stop, count = written.size if written.all() else int(written.argmin()), 1
+    stop = written.size if written.all() else int(written.argmin())
+    count = 1  # of frames to look at next, going backwards
     pixels, checked = math.prod(array.detector), CheckedDataset(dataset)
     while stop:
         slots = np.arange(max(stop - count, 0), stop)
@@ -585,5 +612,9 @@ def _drop_trailing_fill(array: FrameArray, dataset: h5py.Dataset, written: Mask)
         except UnreadableChunkError:
             return  # reading those frames will say so
         real = slots[(frames.view(fill.dtype) != fill).any(axis=1)]
-        written[real[-1] + 1 if real.size else slots[0] : stop] = False
-        stop, count = 0 if real.size else int(slots[0]), min(2 * count, _MOST_COUNTS_READ // pixels + 1)
+        first_blank = real[-1] + 1 if real.size else slots[0]
+        written[first_blank:stop] = False
+        if real.size:
+            return
+        stop = int(slots[0])
+        count = min(2 * count, _MOST_COUNTS_READ // pixels + 1)

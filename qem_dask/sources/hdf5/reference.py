@@ -1,7 +1,8 @@
-"""A second opinion on where an acquisition's frames are, which takes nothing from the planner.
+"""Read an acquisition a second way, which takes nothing from the converter's planning.
 
-It goes in through the master, and lets HDF5 follow the links and virtual data sets. It knows only what the
-user chose, and finds the order of the shards, the channel, the rows' direction and the axes for itself.
+The reference reader goes in through the master, and lets HDF5 follow the links and virtual data sets. Given
+only what the user chose, it finds the order of the shards, the channel, the rows' direction and the axes for
+itself.
 """
 
 import math
@@ -30,16 +31,19 @@ _SCAN = "electron_microscope/scan_controller"
 
 
 def reference_of(master: Path, selection: Selection, columns: int) -> ReferenceReader:
-    """`columns` is the length of a scan row in the copy."""
+    """Open the reference reader of an acquisition. `columns` is the length of a scan row in the copy."""
     with open_hdf5(master) as file, ExitStack() as stack:
-        names, shapes, rasters = list[str](), [], [file.attrs.get("scan_shape")]
+        names: list[str] = []
+        shapes = []
+        rasters = [file.attrs.get("scan_shape")]  # what may be the scan shape, the most reliable first
         for name in _frame_names(file, selection.dataset):
             with _opened(file, name) as dataset:
                 if dataset is None:  # an aborted run ends here; any other is then found short
                     break
                 if not names:
                     dtype, first_file = counts_type(dataset.dtype), Path(dataset.file.filename)
-                    rasters += [file["entry/data"].attrs.get("scan_shape") if "entry/data" in file else None]
+                    if "entry/data" in file:
+                        rasters.append(file["entry/data"].attrs.get("scan_shape"))
                     rasters += [
                         dataset.attrs.get("scan_shape"),
                         np.flip(dataset.attrs.get("scan_dimensions", ())),
@@ -48,20 +52,18 @@ def reference_of(master: Path, selection: Selection, columns: int) -> ReferenceR
                 shapes.append(dataset.shape)
         if not names:
             raise SourceError(f"HDF5 itself finds no frames in {master}. Check its links with h5ls.")
-        channel = (
-            None
-            if selection.channel is None or len(shapes[0]) < 4
-            else _channel_index(file, selection.channel)
-        )
+        channel = None
+        if selection.channel is not None and len(shapes[0]) >= 4:
+            channel = _channel_index(file, selection.channel)
         if channel is None and len(shapes[0]) == 4 and shapes[0][1] > 1:
             rasters.insert(0, shapes[0][:2])
         is_serpentine = False
-        for number, companion in enumerate(
-            _companions(file, first_file, stack) if names[0].startswith("entry/") else ()
-        ):
+        companions = _companions(file, first_file, stack) if names[0].startswith("entry/") else ()
+        for number, companion in enumerate(companions):
             rasters.append(_companion_raster(companion))
-            own_columns = (_as_raster(rasters[-1]) or (0, columns))[1]
-            is_serpentine |= not number and _says_serpentine(companion) and own_columns == columns
+            if number == 0 and _says_serpentine(companion):
+                raster = _as_raster(rasters[-1])
+                is_serpentine = raster is None or raster[1] == columns
     lengths = [shape[0] if channel is not None else math.prod(shape[:-2]) for shape in shapes]
     read = partial(_read, master, names, np.cumsum([0, *lengths]), channel, columns if is_serpentine else 0)
     return ReferenceReader(
@@ -71,6 +73,7 @@ def reference_of(master: Path, selection: Selection, columns: int) -> ReferenceR
 
 @contextmanager
 def opened_by_hdf5(master: Path, name: str) -> Iterator[h5py.Dataset]:
+    """Open a data set, letting HDF5 follow its links and mappings."""
     with open_hdf5(master) as file, _opened(file, name) as dataset:
         yield file[name] if dataset is None else dataset
 
@@ -78,8 +81,11 @@ def opened_by_hdf5(master: Path, name: str) -> Iterator[h5py.Dataset]:
 def _read(
     master: Path, names: list[str], firsts: Indices, channel: int | None, serpentine: int, positions: Indices
 ) -> HostArray:
-    rows, columns = np.divmod(positions, serpentine or 1)
-    recorded = np.where(rows % 2 & bool(serpentine), (rows + 1) * serpentine - 1 - columns, positions)
+    """Read frames by raster position. `serpentine` is the row length if rows alternate, and else 0."""
+    recorded = positions
+    if serpentine:
+        rows, columns = np.divmod(positions, serpentine)
+        recorded = np.where(rows % 2, (rows + 1) * serpentine - 1 - columns, positions)
     order, parts = np.argsort(recorded), list[HostArray]()
     with open_hdf5(master) as file:
         for name, (first, stop) in zip(names, pairwise(firsts.tolist()), strict=True):
@@ -95,27 +101,24 @@ def _read(
 
 
 def _frames_of(dataset: h5py.Dataset, numbers: Indices, channel: int | None) -> Iterator[HostArray]:
-    """Consecutive frames are read together, as far as they lie along one axis."""
+    """Yield the frames with these rising numbers. Consecutive frames along one axis are read together."""
     width = dataset.shape[1] if dataset.ndim == 4 and channel is None else 1
     ends = (np.diff(numbers) != 1) | ((numbers[1:] % width == 0) & (width > 1))
     for run in np.split(numbers, np.flatnonzero(ends) + 1):
         row, column = divmod(int(run[0]), width)
-        key = (
-            (row, slice(column, column + run.size))
-            if width > 1
-            else (slice(row, row + run.size), channel or 0)
-        )
+        key: tuple[int | slice, int | slice] = (slice(row, row + run.size), channel or 0)
+        if width > 1:
+            key = (row, slice(column, column + run.size))
         yield dataset[key[: dataset.ndim - 2]].reshape(run.size, -1)
 
 
 def _frame_names(file: h5py.File, chosen: str | None) -> list[str]:
+    """Name the data sets that hold the frames, in order."""
     if chosen is not None:
         return [chosen.strip("/")]
-    links = (
-        [name for name in file.get("entry/data", ()) if re.fullmatch(r"data_\d{6,}", str(name))]
-        if isinstance(file.get("entry/data"), h5py.Group)
-        else []
-    )
+    links = []
+    if isinstance(group := file.get("entry/data"), h5py.Group):
+        links = [name for name in group if re.fullmatch(r"data_\d{6,}", str(name))]
     whole = file.get(_FRAMES)
     is_here = isinstance(whole, h5py.Dataset) and whole.ndim in (3, 4) and whole.file == file
     if links and not is_here:
@@ -133,6 +136,7 @@ def _could_be_a_scan(item: object) -> bool:
 
 @contextmanager
 def _opened(file: h5py.File, name: str) -> Iterator[h5py.Dataset | None]:
+    """Open an array of frames. Gives None if HDF5 finds none under this name."""
     with ExitStack() as stack:
         dataset = None
         with suppress(SourceError, *HDF5_ERRORS):
@@ -147,7 +151,10 @@ def _opened(file: h5py.File, name: str) -> Iterator[h5py.Dataset | None]:
 
 
 def _without_windows_names(dataset: h5py.Dataset, stack: ExitStack) -> h5py.Dataset:
-    """The same mappings in a scratch file, with the files beside the master in place of such names."""
+    """Make a virtual data set readable if it names its sources by Windows paths.
+
+    The same mappings go into a scratch file, with the files beside the master in place of those paths.
+    """
     sources, holder = dataset.virtual_sources(), Path(dataset.file.filename)
     if not any(PureWindowsPath(name).drive and not Path(name).is_absolute() for _, name, _, _ in sources):
         return dataset
@@ -165,24 +172,20 @@ def _without_windows_names(dataset: h5py.Dataset, stack: ExitStack) -> h5py.Data
 
 
 def _channel_index(file: h5py.File, channel: str | int) -> int:
-    names = (
-        [_text(name) for name in np.ravel(file["entry/data/channel"][()])]
-        if "entry/data/channel" in file
-        else []
-    )
+    names = []
+    if "entry/data/channel" in file:
+        names = [_text(name) for name in np.ravel(file["entry/data/channel"][()])]
     return names.index(str(channel)) if str(channel) in names else int(channel)
 
 
 def _companions(file: h5py.File, first_file: Path, stack: ExitStack) -> Iterator[h5py.File]:
+    """Yield a master's companions, open, the one that takes precedence first."""
     master = Path(file.filename)
     with suppress(*HDF5_ERRORS):
         yield file["entry/instrument/electron_microscope"].file
     stems = [master.with_name(re.sub(r"(_master)?\.[^.]*$", "", master.name))]
-    stems += [
-        first_file.with_name(found[1])
-        for found in [re.fullmatch(r"(.+)_data_\d{6,}\.h5", first_file.name)]
-        if found
-    ]
+    if found := re.fullmatch(r"(.+)_data_\d{6,}\.h5", first_file.name):
+        stems.append(first_file.with_name(found[1]))
     for path in (Path(f"{stem}{ending}") for ending in ("_em_metadata.h5", ".h5") for stem in stems):
         if path != master and path.is_file():
             with suppress(SourceError):
@@ -213,13 +216,9 @@ def _value(companion: h5py.File, name: str) -> Any:
 
 
 def _text(value: object) -> str:
-    return (
-        value.decode(errors="backslashreplace")
-        if isinstance(value, bytes)
-        else value
-        if isinstance(value, str)
-        else ""
-    ).strip()
+    if isinstance(value, bytes):
+        value = value.decode(errors="backslashreplace")
+    return value.strip() if isinstance(value, str) else ""
 
 
 def _as_raster(given: Any) -> tuple[int, int] | None:

@@ -25,10 +25,10 @@ from qem_dask.format.paths import private_names
 from qem_dask.sources.hdf5.checked import BITSHUFFLE, bytes_to_read, read_whole
 from qem_dask.sources.hdf5.discovery import Recording
 from qem_dask.sources.hdf5.inventory import (
-    Entry,
     Handle,
     Inventory,
     Node,
+    WalkEntry,
     as_text,
     attribute_names,
     filter_settings,
@@ -53,13 +53,13 @@ _MOST_BUNDLE_ITEMS = 2**21  # six for each shard, and far more shards than a hea
 
 
 class NotCopyableError(Exception):
-    pass
+    """No skeleton could hold all of a file's metadata."""
 
 
 class ArrayPaths(NamedTuple):
-    """Of one file, by their paths."""
+    """The paths of one file's arrays, whose values a skeleton leaves out."""
 
-    frames: Collection[str]  # those that the copy takes frames from
+    frames: Collection[str]  # the arrays that the .qem takes frames from
     all: Collection[str]
 
 
@@ -183,10 +183,11 @@ def _has_content(node: Node, arrays: ArrayPaths) -> bool:
 
 
 def skeleton_of(path: Path, arrays: ArrayPaths, outline: Outline) -> bytes:
-    """Raises NotCopyableError unless the copy is faithful."""
+    """Copy a file without its arrays' values. Raises NotCopyableError unless the copy matches `outline`."""
     buffer = io.BytesIO()
     with _opened(path) as (stream, original):
-        block, superblock_version = stream.read(original.userblock_size), stream.read(9)[8]
+        block = stream.read(original.userblock_size)
+        superblock_version = stream.read(9)[8]  # it follows the signature
         oldest = {2: "v108", 3: "v110"}.get(superblock_version, "earliest")
         with h5py.File(buffer, "w", libver=(oldest, "latest"), userblock_size=len(block) or None) as copy:
             entries = list(walk(original, in_creation_order=True))
@@ -202,7 +203,7 @@ def skeleton_of(path: Path, arrays: ArrayPaths, outline: Outline) -> bytes:
 
 
 def set_own_values(file: h5py.File, own: Json) -> None:
-    """Make a skeleton that of another shard."""
+    """Give a shared skeleton the frame numbers and the length of one shard, from its `Outline.own`."""
     # Found by walking, so that no name leads through a link into another file.
     for path, handle, _ in list(walk(file)):
         for key, value in own.get(as_text(path), {}).items():
@@ -233,6 +234,7 @@ def _is_plain_type(dtype: np.dtype[Any]) -> bool:
 
 
 def _type_text(dtype: np.dtype[Any]) -> str:
+    """Give a text that is equal for equal types, h5py's enumerations and variable lengths included."""
     if dtype.names:
         return repr([(name, _type_text(dtype[name])) for name in dtype.names])
     if dtype.subdtype:
@@ -242,14 +244,16 @@ def _type_text(dtype: np.dtype[Any]) -> str:
     )
 
 
-def _copy_entry(original: h5py.File, copy: h5py.File, entry: Entry, arrays: ArrayPaths) -> None:
-    (path, handle, target), name = entry, as_text(entry.path)
+def _copy_entry(original: h5py.File, copy: h5py.File, entry: WalkEntry, arrays: ArrayPaths) -> None:
+    """Copy one link or object, without its attributes."""
+    path, handle, target = entry
+    name = as_text(path)
     if isinstance(target, tuple):
         copy.id.links.create_external(path, *target)
+    elif handle is None:
+        copy.id.links.create_soft(path, target)
     elif target is not None:
-        copy.id.links.create_soft(path, target) if handle is None else copy.id.links.create_hard(
-            path, copy.id, target
-        )
+        copy.id.links.create_hard(path, copy.id, target)
     elif isinstance(handle, h5g.GroupID):
         settings = _timeless(h5p.create(h5p.GROUP_CREATE))
         settings.set_link_creation_order(handle.get_create_plist().get_link_creation_order())
@@ -267,12 +271,13 @@ def _copy_entry(original: h5py.File, copy: h5py.File, entry: Entry, arrays: Arra
 
 
 def _timeless(settings: Handle) -> Handle:
-    """Or each conversion of one source would give another header."""
+    """Turn time stamps off, or each conversion of one source would give another header."""
     settings.set_obj_track_times(False)
     return settings
 
 
 def _frame_settings(handle: Handle) -> Handle:
+    """Give creation properties that store frames as this data set does, but allocate nothing yet."""
     settings = _timeless(handle.get_create_plist())
     filters = filter_settings(settings)
     for code, _, _ in filters:
@@ -285,7 +290,7 @@ def _frame_settings(handle: Handle) -> Handle:
     return settings
 
 
-def _copy_attributes_and_references(original: h5py.File, copy: h5py.File, entry: Entry) -> None:
+def _copy_attributes_and_references(original: h5py.File, copy: h5py.File, entry: WalkEntry) -> None:
     path, handle, _ = entry
     made = h5o.open(copy.id, path or b"/")
     if comment := original.id.get_comment(path or b"."):
@@ -293,15 +298,15 @@ def _copy_attributes_and_references(original: h5py.File, copy: h5py.File, entry:
     for key in attribute_names(handle):
         attribute = h5a.open(handle, key)
         kind = attribute.get_type().copy()
-        twin = h5a.create(made, key, kind, attribute.get_space())
+        copied = h5a.create(made, key, kind, attribute.get_space())
         if attribute.shape is not None:
-            # Bytes as they are, since converting a string to its own type can change it.
-            in_memory = h5py.h5t.py_create(attribute.dtype) if attribute.dtype.hasobject else kind
-            value = np.zeros(
-                attribute.shape, attribute.dtype if attribute.dtype.hasobject else f"V{kind.get_size()}"
-            )
+            if attribute.dtype.hasobject:
+                in_memory, dtype = h5py.h5t.py_create(attribute.dtype), attribute.dtype
+            else:  # bytes as they are, since converting a string to its own type can change it
+                in_memory, dtype = kind, f"V{kind.get_size()}"
+            value = np.zeros(attribute.shape, dtype)
             attribute.read(value, mtype=in_memory)
-            twin.write(_repointed(original, copy, value), mtype=in_memory)
+            copied.write(_repointed(original, copy, value), mtype=in_memory)
     if (
         isinstance(made, h5d.DatasetID)
         and made.get_type().detect_class(h5py.h5t.REFERENCE)
@@ -311,7 +316,7 @@ def _copy_attributes_and_references(original: h5py.File, copy: h5py.File, entry:
 
 
 def _repointed(original: h5py.File, copy: h5py.File, value: Any) -> Any:
-    """A reference holds an address, which is another in the copy."""
+    """Point the references in a value to the same objects in the copy, where the addresses differ."""
     if isinstance(value, h5py.Reference):
         return copy[original[value].name].ref if value else value
     if isinstance(value, np.ndarray) and value.dtype.hasobject:
@@ -323,58 +328,43 @@ def _repointed(original: h5py.File, copy: h5py.File, value: Any) -> Any:
 # What the header carries
 
 
-def shard_fields(master: Path, recording: Recording) -> dict[Path, Json]:
-    """Small values that shards hold beside their frames, keyed `file:path`, if the header has room."""
-    fields = _all_shard_fields(master, recording)
-    return fields if len(serialise(list(fields.values()))) <= _MOST_SHARD_FIELD_BYTES else {}
+def own_metadata(master: SourceFile, recording: Recording) -> tuple[list[Attachment], Json]:
+    """Gather the metadata of the master, and of every other file on the way to the frames.
 
-
-def _all_shard_fields(master: Path, recording: Recording) -> dict[Path, Json]:
-    fields: dict[Path, Json] = defaultdict(dict)
-    names = _names_in_header(master, recording)
-    for path, inventory in recording.inventories.items():
-        for key, value in inventory.fields.items() if path != master else ():
-            if key not in inventory.arrays and not key.endswith(_USUAL_ATTRIBUTES):
-                fields[path][f"{as_text(names[path])}:{key}"] = value
-    return dict(fields)
-
-
-def _names_in_header(master: Path, recording: Recording) -> dict[Path, str]:
-    relative = {path: relative_name(path, master) for path in recording.files}
-    private = private_names(relative.values())
-    return {path: private[name] for path, name in relative.items()}
-
-
-def own_attachments(master: SourceFile, recording: Recording) -> list[Attachment]:
-    """The master, and the metadata of every other file on the way to the frames."""
-    frames = defaultdict[Path, set[str]](set)
+    Returns the attachments, and the small values that shards hold beside their frames, keyed `file:path`.
+    The values are left out if they would take too much of the header.
+    """
+    frames: dict[Path, set[str]] = defaultdict(set)
     for array in recording.arrays:
-        frames[array.file.path].add(array.name.lstrip("/"))
-    arrays = {
-        path: ArrayPaths(frames[path], list(held.arrays)) for path, held in recording.inventories.items()
-    }
-    fields, names = _all_shard_fields(master.path, recording), _names_in_header(master.path, recording)
-    shards = [
-        _ShardFile(
-            path,
-            names[path],
-            held,
-            arrays[path],
-            fields.get(path, {}),
-        )
-        for path, held in recording.inventories.items()
-        if path != master.path
-    ]
-    first = (
-        _Skeleton("skeleton", master, recording.inventories[master.path], arrays[master.path])
-        if frames[master.path]
-        else Attachment("master", master)
-    )
-    return [first, *([_ShardSkeletons("shards", master, shards)] if shards else [])]
+        frames[array.file.path].add(array.location.name)
+    relative_names = {path: relative_name(path, master.path) for path in recording.files}
+    header_names = private_names(relative_names.values())
+
+    attachments, shards = [Attachment("master", master)], []
+    for path, inventory in recording.inventories.items():
+        arrays = ArrayPaths(frames[path], list(inventory.arrays))
+        if path != master.path:
+            name = header_names[relative_names[path]]
+            fields = {
+                f"{as_text(name)}:{key}": value
+                for key, value in inventory.fields.items()
+                if key not in inventory.arrays and not key.endswith(_USUAL_ATTRIBUTES)
+            }
+            shards.append(_ShardFile(path, name, inventory, arrays, fields))
+        elif arrays.frames:  # so the master cannot be embedded whole
+            attachments = [_Skeleton("skeleton", master, inventory, arrays)]
+    if shards:
+        attachments.append(_ShardSkeletons("shards", master, shards))
+
+    if len(serialise([shard.fields for shard in shards if shard.fields])) > _MOST_SHARD_FIELD_BYTES:
+        return attachments, {}
+    return attachments, {key: value for shard in shards for key, value in shard.fields.items()}
 
 
 @dataclass(frozen=True, eq=False)
 class _Skeleton(Attachment):
+    """The skeleton of a master that holds frames itself."""
+
     inventory: Inventory
     arrays: ArrayPaths
 
@@ -403,6 +393,8 @@ class _Skeleton(Attachment):
 
 
 class _ShardFile(NamedTuple):
+    """A file, other than the master, on the way to the frames."""
+
     path: Path
     name: str  # in the header
     inventory: Inventory
@@ -417,7 +409,10 @@ class _ShardFile(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class _ShardSkeletons(Attachment):
-    """Shards that differ only in their numbers and length share a skeleton (docs/reference/format.md)."""
+    """The skeletons of all shards (see docs/reference/format.md).
+
+    Shards that differ only in their frame numbers and length share a skeleton.
+    """
 
     shards: list[_ShardFile]
 
@@ -425,7 +420,7 @@ class _ShardSkeletons(Attachment):
         return self._content[0]
 
     def omissions_in(self, content: bytes | None, fields: Json) -> list[Omission]:
-        if content is not None and content is vars(self).get("_content", [None])[0]:
+        if "_content" in vars(self) and content is self._content[0]:  # we made it, so it needs no parsing
             missing = self._content[1]
         else:
             missing = self._missing_from(content)
@@ -451,8 +446,11 @@ class _ShardSkeletons(Attachment):
 
     @cached_property
     def _content(self) -> tuple[bytes, list[tuple[_ShardFile, Outline | None]]]:
-        """Also the shards that it leaves out."""
-        indices, skeletons, files, missing, room = dict[str, int](), list[str](), [], [], LARGEST_FILE // 4
+        """The attachment's bytes, and the shards that have no skeleton in them."""
+        skeletons: list[str] = []
+        indices: dict[str, int] = {}  # into `skeletons`, for each kind of shard
+        files, missing = [], []
+        room = LARGEST_FILE // 4
         for shard, outline in self._outlines:
             kind = repr(outline and (outline.values, outline.details, outline.storage))
             if outline and kind not in indices and room > 0:
@@ -460,7 +458,8 @@ class _ShardSkeletons(Attachment):
                     skeletons.append(
                         base64.b64encode(skeleton_of(shard.path, shard.arrays, outline)).decode()
                     )
-                    indices[kind], room = len(skeletons) - 1, room - len(skeletons[-1])
+                    indices[kind] = len(skeletons) - 1
+                    room -= len(skeletons[-1])
             if outline and kind in indices:
                 files.append({"name": shard.name, "skeleton": indices[kind], "own": outline.own})
             else:
@@ -468,7 +467,10 @@ class _ShardSkeletons(Attachment):
         return serialise({"skeletons": skeletons, "files": files}), missing
 
     def _missing_from(self, content: bytes | None) -> list[tuple[_ShardFile, Outline | None]]:
-        """Files may have been renamed since, so any skeleton with the same numbers may be the one."""
+        """List the shards that have no faithful skeleton in a header's `content`.
+
+        Files may have been renamed since, so any skeleton with the same frame numbers may be a shard's.
+        """
         by_numbers = defaultdict[str, dict[bytes, None]](dict)
         for _, skeleton, own in shard_skeletons(content) if content else ():
             by_numbers[_numbers(own)][skeleton] = None
@@ -489,7 +491,7 @@ class _ShardSkeletons(Attachment):
 
 
 def shard_skeletons(content: bytes) -> list[tuple[str, bytes, Json]]:
-    """Each shard's name, skeleton and own values."""
+    """Parse the shards' attachment into each shard's name, skeleton and `Outline.own`."""
     # Parsing takes some twenty times the size of a text that is all brackets and commas.
     require(content.count(b",") + content.count(b"[") <= _MOST_BUNDLE_ITEMS, "it lists too many shards")
     try:
@@ -508,6 +510,8 @@ def shard_skeletons(content: bytes) -> list[tuple[str, bytes, Json]]:
 
 
 def shards_with_more_than_frames(content: bytes) -> list[str]:
+    """Name the shards whose skeletons hold anything that an export would not write again."""
+
     @cache
     def has_more(skeleton: bytes, frames: tuple[str, ...]) -> bool:
         try:
@@ -519,6 +523,7 @@ def shards_with_more_than_frames(content: bytes) -> list[str]:
 
 
 def _numbers(own: Json) -> str:
+    """Give a text that is equal for shards with the same frame numbers."""
     return repr(
         sorted(
             (name, key, value)

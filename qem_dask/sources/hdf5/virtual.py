@@ -103,6 +103,7 @@ FoundDataset = FrameArray | VirtualDataset
 
 
 def unsupported(path: Path, name: str) -> SourceError:
+    """Make the error for a virtual data set whose mappings cannot be checked for missing frames."""
     return SourceError(
         f"{path}: the virtual data set /{name} assembles its frames from parts that overlap or are "
         "irregular, so missing ones could not be detected. Write it out as an ordinary data set, "
@@ -111,9 +112,25 @@ def unsupported(path: Path, name: str) -> SourceError:
 
 
 def files_named(holder: Path, pattern: str) -> list[Path]:
-    """The files that a virtual data set may mean by this name."""
+    """List the files that a virtual data set in `holder` may mean by this name."""
     numbers = _numbers_present(holder, pattern) if _is_numbered(pattern) else [0]
     return [linked_path(holder, _expand(pattern, number)) for number in numbers]
+
+
+def declared_sources(
+    dataset: h5py.Dataset, channel: int
+) -> Iterator[tuple[str, str, range, tuple[int, ...]]]:
+    """Yield what a virtual data set says of each source of a channel, without looking for any file.
+
+    That is the file's name, the data set's name, the frames that the source gives, and its shape after the
+    first axis.
+    """
+    inner = dataset.shape[1:]
+    for space, file_name, name, selected in dataset.virtual_sources():
+        frames, channels = np.divmod(selected_slots(space, dataset.shape), math.prod(inner[:-2]))
+        if channel in channels:
+            shape = selected.shape[1:] if selected.shape else inner
+            yield file_name, name, range(int(frames[0]), int(frames[-1]) + 1), shape
 
 
 def mappings_text(dataset: h5py.Dataset) -> str:
@@ -203,7 +220,7 @@ class ShardResolver:
 
 
 def _as_shards(array: FrameArray, frames: Indices, slots: Indices) -> list[Shard]:
-    """Cut wherever the frames stop being consecutive, or the slots evenly spaced."""
+    """Cut frames into shards, wherever the frames stop being consecutive or the slots evenly spaced."""
     stride = int(slots[1] - slots[0]) if slots.size > 1 else 1
     cuts = np.flatnonzero((np.diff(frames) != 1) | (np.diff(slots) != stride)) + 1
     starts, stops = [0, *cuts.tolist()], [*cuts.tolist(), slots.size]
@@ -214,7 +231,7 @@ def _as_shards(array: FrameArray, frames: Indices, slots: Indices) -> list[Shard
 
 
 def selected_slots(selection: Any, shape: tuple[int, ...]) -> Indices:
-    """The slots of the whole frames that a dataspace selects in an array of `shape`, in order."""
+    """Give the slots of the whole frames that a dataspace selects in an array of `shape`, in order."""
     if selection.get_select_type() == h5py.h5s.SEL_ALL:
         return np.arange(math.prod(shape[:-2]), dtype=np.int64)
     if selection.get_select_type() != h5py.h5s.SEL_HYPERSLABS:
@@ -229,7 +246,7 @@ def selected_slots(selection: Any, shape: tuple[int, ...]) -> Indices:
 
 
 def _pattern_slots(pattern: list[tuple[int, int, int, int]], shape: tuple[int, ...]) -> Indices:
-    """`pattern` has each axis's start, stride, number of blocks and block length."""
+    """Give the slots of a regular hyperslab. `pattern` has each axis's start, stride, count and block."""
     if len(pattern) != len(shape):
         raise UnsupportedMappingError
     axes = [_axis_indices(size, *axis) for size, axis in zip(shape, pattern, strict=True)]
@@ -244,7 +261,7 @@ def _pattern_slots(pattern: list[tuple[int, int, int, int]], shape: tuple[int, .
 
 
 def _axis_indices(size: int, start: int, stride: int, blocks: int, block: int) -> Indices:
-    """Unlimited selections, and those of a source cut short, are clipped to the axis."""
+    """Give what a hyperslab selects along one axis, clipped to the axis's `size`."""
     if blocks == 1 or stride == block:
         return np.arange(start, min(start + blocks * block, size), dtype=np.int64)
     starts = np.arange(start, min(start + blocks * stride, size), stride, dtype=np.int64)
@@ -257,7 +274,7 @@ def _is_numbered(pattern: str) -> bool:
 
 
 def _numbers_present(holder: Path, pattern: str) -> list[int]:
-    """The block numbers for which a file exists."""
+    """List the block numbers for which a file with this numbered name exists."""
     numbers = set()
     for template in {pattern, os.path.basename(pattern)} if _is_numbered(pattern) else ():
         pieces = _expand(template, "\0").split("\0")
@@ -268,6 +285,7 @@ def _numbers_present(holder: Path, pattern: str) -> list[int]:
 
 
 def _expand(pattern: str, block: int | str) -> str:
+    """Replace %b in a source's name by the block number, and %% by %, as HDF5 does."""
     return "%".join(part.replace("%b", str(block)) for part in pattern.split("%%"))
 
 
@@ -279,7 +297,9 @@ def virtual_assembly(
 ) -> Assembly:
     """Join the sources of a virtual data set that takes parts of frames, such as detector modules."""
     location, dtype, fill = virtual.location, virtual.dtype, virtual.fill_value
-    shape, pieces, taken = arrangement.stored_shape, list[Piece](), defaultdict[FrameArray, set[Place]](set)
+    shape = arrangement.stored_shape
+    pieces: list[Piece] = []
+    taken: dict[FrameArray, set[Place]] = defaultdict(set)
     for source in virtual.sources:
         path, name = virtual.locate(source)
         array = find(path, name)
@@ -290,7 +310,9 @@ def virtual_assembly(
             raise unsupported(*location)
         is_inside = all(axis.stop <= size for axis, size in zip(part, array.shape, strict=True))
         if array.dtype != dtype or not is_inside or _size(place) != _size(part):
-            raise (IncompleteSourceError if array.dtype == dtype and not is_inside else SourceError)(
+            is_short = array.dtype == dtype and not is_inside
+            error_type = IncompleteSourceError if is_short else SourceError
+            raise error_type(
                 f"{path} holds {shape_text(array.shape)} {array.dtype}, which is not what {location.path} "
                 "takes from it. Put the acquisition's own files, whole, beside it."
             )
@@ -302,14 +324,14 @@ def virtual_assembly(
     return Assembly(
         Arranged(mosaic, arrangement),
         list(taken),
-        {array.file.path for array, parts in taken.items() if not _tile(parts, array.shape)},
+        {array.file.path for array, parts in taken.items() if not _tile_exactly(parts, array.shape)},
         covered,
         [problem for array in taken for problem in unwritten_parts(array, arrangement)],
     )
 
 
 def _place(selection: Any, shape: tuple[int, ...]) -> Place | None:
-    """None unless a dataspace selects evenly spaced indices along each axis."""
+    """Give the indices that a dataspace selects along each axis, or None unless they are evenly spaced."""
     if selection.get_select_type() == h5py.h5s.SEL_ALL:
         return tuple(map(range, shape))
     with suppress(RuntimeError, ValueError):
@@ -328,6 +350,7 @@ def _size(place: Place) -> int:
 
 
 def _pieces(location: Location, array: StoredDataset, place: Place, taken: Place) -> list[Piece]:
+    """Pair the part `taken` from a source with its `place` in the virtual data set, in boxes of one shape."""
     here, there = ([len(axis) for axis in each if len(axis) > 1] for each in (place, taken))
     if here == there:
         return [Piece(array, place, taken)]
@@ -340,30 +363,36 @@ def _pieces(location: Location, array: StoredDataset, place: Place, taken: Place
     ]
 
 
-def _tile(parts: set[Place], shape: tuple[int, ...]) -> bool:
-    """True if boxes hold every index once."""
+def _tile_exactly(parts: set[Place], shape: tuple[int, ...]) -> bool:
+    """Tell whether the boxes hold every index of `shape` exactly once."""
     edges = [
         sorted({0, size, *(end for part in parts for end in (part[axis].start, part[axis].stop))})
         for axis, size in enumerate(shape)
     ]
     cells = np.zeros([len(each) - 1 for each in edges], np.int32)
     for part in parts:
-        cells[
-            tuple(slice(*np.searchsorted(e, [a.start, a.stop])) for e, a in zip(edges, part, strict=True))
-        ] += 1
+        ends = (
+            np.searchsorted(each, [axis.start, axis.stop]) for each, axis in zip(edges, part, strict=True)
+        )
+        cells[tuple(slice(*pair) for pair in ends)] += 1
     return bool((cells == 1).all())
 
 
 def _covered(location: Location, arrangement: Arrangement, places: list[Place]) -> Mask:
-    """Each module must give every frame, once. Only strips narrower than a module may lie between them."""
-    axes, modules = arrangement.axes, defaultdict[tuple[range, range], list[Place]](list)
+    """Find the pixels that the detector's modules cover, and refuse an incomplete data set.
+
+    Each module must give every frame, once. Only strips narrower than a module may lie between modules.
+    """
+    axes = arrangement.axes
+    modules: dict[tuple[range, range], list[Place]] = defaultdict(list)  # the frames that each gives
     for place in places:
         if (
             "channel" not in arrangement.roles
             or arrangement.channel in place[arrangement.roles.index("channel")]
         ):
             modules[place[axes[-2]], place[axes[-1]]].append(tuple(place[axis] for axis in axes[:-2]))
-    covered, problem = np.zeros(arrangement.detector, bool), "" if modules else "has no frames"
+    covered = np.zeros(arrangement.detector, bool)
+    problem = "" if modules else "has no frames"
     for (rows, columns), shares in modules.items():
         frames = np.zeros(arrangement.shape[:-2], bool)
         for share in shares:
@@ -377,9 +406,11 @@ def _covered(location: Location, arrangement: Arrangement, places: list[Place]) 
             )
     if not problem and not covered.all():
         height, width = (min(len(module[axis]) for module in modules) for axis in (0, 1))
+        # A summed-area table counts the covered pixels in every window of a module's size.
         totals = np.pad(covered.cumsum(0, np.int32).cumsum(1, np.int32), ((1, 0), (1, 0)))
         down = totals[height:] - totals[:-height]
-        problem = "" if (down[:, width:] - down[:, :-width]).all() else "has no file for one of its modules"
+        if not (down[:, width:] - down[:, :-width]).all():
+            problem = "has no file for one of its modules"
     if problem:
         raise IncompleteSourceError(
             f"{location.path}: the virtual data set /{location.name} {problem}, so that is missing. "
