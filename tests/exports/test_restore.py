@@ -214,7 +214,9 @@ def test_a_file_of_the_first_release_is_restored_as_far_as_it_can_be(tmp_path, l
     assert qem_dask.verify(copy, master).complete
     restored = qem_dask.restore(copy, tmp_path / "again")
     assert restored.output.read_bytes() == master.read_bytes()
-    assert "were not recorded" in str(restored)
+    (made_up,) = restored.lacks
+    assert "shards" in made_up
+    assert made_up in str(restored)
     with h5py.File(shard_of(restored.output, 2)) as file:
         assert (file["entry/temperature"][()], len(file[DATA]), file[DATA].attrs["image_nr_low"]) == (
             21.5,

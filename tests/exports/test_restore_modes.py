@@ -5,6 +5,7 @@ import stat
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import faults
 import pytest
 from acquisitions import shard_of, write_acquisition
 from detectors import write_merlin
@@ -13,7 +14,6 @@ from qem_files import join, split
 from systems import posix_only
 
 import qem_dask
-from qem_dask.exports import restoring
 
 pytestmark = posix_only("modes")
 SCAN, LONG_AGO = counts(4, 4), 1_500_000_000_123_456_000
@@ -59,16 +59,14 @@ def test_modes_and_dates_come_back(tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", ["hdf5", "merlin", "zarr"])
-def test_they_are_private_while_they_are_written(tmp_path, monkeypatch, kind):
+def test_restored_files_are_private_while_they_are_written(tmp_path, monkeypatch, kind):
     copy, seen = qem_dask.convert(write(kind, tmp_path / "night")).output, []
-    verify = restoring.verify_file
 
-    def look(*arguments):
+    def look(_):
         (staging,) = (tmp_path / "back").iterdir()
         seen.extend(mode_of(path) & 0o077 for path in (staging.parent, staging, *staging.iterdir()))
-        return verify(*arguments)
 
-    monkeypatch.setattr(restoring, "verify_file", look)
+    faults.at(monkeypatch.setattr, "compare", look)
     qem_dask.restore(copy, tmp_path / "back")
     assert set(seen) == {0}
 

@@ -219,17 +219,17 @@ isolated("scan.h5", functools.partial(exec, orphan + "\\nwhile True: pass"), tim
 def test_a_hang_does_not_outlive_a_conversion_that_is_killed(tmp_path):
     def has_ended():
         try:
-            return psutil.Process(isolation).status() == psutil.STATUS_ZOMBIE
+            return psutil.Process(helper).status() == psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             return True
 
     assert subprocess.run([sys.executable, "-c", ORPHANING, tmp_path / "pid"]).returncode == -9
-    isolation = int(os.readlink(tmp_path / "pid"))
+    helper = int(os.readlink(tmp_path / "pid"))
     try:
         wait_until(has_ended)
     finally:
         if not has_ended():
-            os.kill(isolation, 9)
+            os.kill(helper, 9)
 
 
 def test_a_side_array_of_many_chunks_that_were_never_written(tmp_path):

@@ -1,4 +1,4 @@
-"""Faults planted in the planner. Both sides of the diff then agree, and only the second opinion can tell."""
+"""Faults planted in the planner, which only the reference reader can tell."""
 
 from dataclasses import replace
 

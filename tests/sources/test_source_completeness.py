@@ -2,6 +2,7 @@
 
 import os
 
+import faults
 import h5py
 import numpy as np
 import pytest
@@ -21,7 +22,6 @@ from layouts import (
 from qem_files import header_of
 
 import qem_dask
-from qem_dask.conversion import graph
 from qem_dask.format.embedded import embedded_files
 
 SCAN = counts(4, 4)
@@ -68,30 +68,35 @@ def test_every_problem_is_named_at_once(tmp_path):
 @pytest.mark.parametrize("number", [1, 2])
 def test_a_link_that_the_master_lacks(master, number):
     edit(master, {f"{DATA}_{number:06}": None})
-    assert_refused(master, f"no data set /{DATA}_{number:06}", scan_shape="1x11")
+    assert_refused(master, f"/{DATA}_{number:06}", scan_shape="1x11")
 
 
 def test_two_links_to_one_shard(tmp_path):
     master = write_acquisition(tmp_path, SCAN, 8)
     edit(shard_of(master, 1), {f"{DATA}@image_nr_low": None})
-    assert_refused(edit(master, {f"{DATA}_000002": h5py.ExternalLink(SHARDS[0], DATA)}), "both lead to")
+    assert_refused(
+        edit(master, {f"{DATA}_000002": h5py.ExternalLink(SHARDS[0], DATA)}),
+        f"{DATA}_000001",
+        f"{DATA}_000002",
+        SHARDS[0],
+    )
 
 
 def test_links_that_go_round(master):
     edit(shard_of(master, 2), {DATA: h5py.ExternalLink(MASTER, f"{DATA}_000002")})
-    assert_refused(master, f"{SHARDS[1]} has no data set")
+    assert_refused(master, SHARDS[1], f"/{DATA}")
 
 
 def test_frame_numbers_with_a_gap(master):
     replace_shard(master, 3, FRAMES[10:15], 12)
-    assert_refused(master, f"{SHARDS[2]} starts at frame number 12, where 11 belongs")
+    assert_refused(master, SHARDS[2], "number 12", " 11 ")
 
 
 @pytest.mark.parametrize(("high", "rows"), [(17, 4), (13, 3)])
 def test_a_shard_whose_length_is_not_what_it_says(tmp_path, high, rows):
     master = write_acquisition(tmp_path, SCAN)
     edit(shard_of(master, 1), {f"{DATA}@image_nr_high": high})
-    assert_refused(master, f"should hold frame numbers 1-{high}, but has 16")
+    assert_refused(master, f" 1-{high}", " 16 ")
     keep = [MASTER, SHARDS[0]] if rows < 4 else [MASTER]
     assert_converts(master, SCAN[:rows], allow_incomplete=True, keep=keep)
 
@@ -113,7 +118,8 @@ def test_an_aborted_run_keeps_its_whole_rows(master, declared):
     record = processing_of(report)["incomplete_scan_truncation"]
     assert (record["planned_scan_shape"], record["frames_kept"]) == ([4, 4], 8)
     assert record["gaps"] == [f"{name} is missing." for name in SHARDS[2:]]
-    assert "NOT complete" in str(report)
+    assert not report.complete
+    assert MASTER in str(report)
 
 
 def test_shards_after_a_gap_must_be_kept(master):
@@ -147,15 +153,13 @@ def test_a_copy_of_an_aborted_run_does_not_match_the_whole_run(master):
 @pytest.mark.parametrize("name", [MASTER, SHARDS[1], "scan.h5"])
 def test_a_source_that_changes_during_the_run(master, name, monkeypatch):
     write_stem_companion(master, 4, 4)
-    encode_chunk, changing = graph._encode_chunk, master.with_name(name)
+    changing = master.with_name(name)
 
-    def encode_then_change(*arguments):
-        encoded = encode_chunk(*arguments)
+    def change(_):
         os.utime(changing, ns=(0, changing.stat().st_mtime_ns + 10**10))
-        return encoded
 
-    monkeypatch.setattr(graph, "_encode_chunk", encode_then_change)
-    assert_refused(master, f"{name} changed while it was being read")
+    faults.at(monkeypatch.setattr, "encode", change, is_after=True)
+    assert_refused(master, name, "changed")
 
 
 @pytest.mark.parametrize("content", [b"", b"text", bytes(5000)], ids=["empty", "text", "zeros"])
@@ -289,3 +293,17 @@ def test_bytes_after_a_master_are_held_and_those_after_a_shard_are_kept(tmp_path
     assert restored.read_bytes() == master.read_bytes()
     shard_of(master, 2).write_bytes(shard_of(master, 2).read_bytes() + bytes(1))
     assert_converts(master, scan, keep=[master.name, shard_of(master, 2).name])
+
+
+def test_a_conversion_opens_a_further_shard_only_once(tmp_path, monkeypatch):
+    """The first shard and the last, which is shorter, may be opened again to be copied as skeletons."""
+    master = write_acquisition(tmp_path, SCAN, 5)
+    opened, open_file = [], h5py.h5f.open
+
+    def note(name, *arguments, **options):
+        opened.append(os.path.basename(os.fsdecode(name)))
+        return open_file(name, *arguments, **options)
+
+    monkeypatch.setattr(h5py.h5f, "open", note)
+    assert qem_dask.convert(master, verify=False).complete
+    assert [opened.count(name) for name in SHARDS[1:3]] == [1, 1]

@@ -109,7 +109,7 @@ def test_a_part_points_to_its_master(tmp_path, part, master_name):
     master = write_acquisition(tmp_path, SCAN, 5)
     write_stem_companion(master, 4, 4)
     write_nxem_companion(master, 4, 4)
-    assert_refused(tmp_path / part, f"Pass its master instead: {master.rename(tmp_path / master_name)}")
+    assert_refused(tmp_path / part, str(master.rename(tmp_path / master_name)))
 
 
 def test_a_scan_named_like_a_companion_can_be_chosen(tmp_path):

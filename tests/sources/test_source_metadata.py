@@ -55,7 +55,7 @@ def test_ways_to_give_the_shape(master, given):
 
 @pytest.mark.parametrize("given", ["16", "2x8x1", "0x4", "-4x-4", "2.0x8", "", (2.5, 8), 16])
 def test_what_is_no_shape(master, given):
-    with pytest.raises(qem_dask.UsageError, match="such as 512x256"):
+    with pytest.raises(qem_dask.UsageError, match="512x256"):
         qem_dask.info(master, scan_shape=given)
 
 
@@ -98,7 +98,7 @@ def test_a_serpentine_scan_is_stored_in_raster_order(tmp_path, storage, backend_
 def test_rows_of_another_length_are_not_reversed(master):
     write_nxem_companion(master, 4, 4, SERPENTINE)
     report = assert_converts(master, shaped(2, 8), scan_shape="2x8")
-    assert "stay in the order recorded" in report.warnings[0]
+    assert all(fact in report.warnings[0] for fact in ("serpentine", "4x4", "2x8"))
     assert "serpentine_to_raster" not in processing_of(report)
 
 
@@ -201,7 +201,7 @@ def test_an_all_ones_value_on_an_unflagged_pixel(tmp_path, dtype, backend_name):
 
 def test_verification_compares_the_shape_of_a_4d_source(tmp_path):
     output = assert_converts(shaped(2, 8), shaped(2, 8), out=tmp_path / "scan.qem").output
-    with pytest.raises(qem_dask.MismatchError, match="its scan is 2x8, the source's 8x2"):
+    with pytest.raises(qem_dask.MismatchError, match=r"2x8.*8x2"):
         qem_dask.verify(output, shaped(8, 2))
     assert_converts(shaped(2, 8), shaped(8, 2), out=output, scan_shape="8x2")
 

@@ -114,7 +114,7 @@ def test_every_kind_of_chunk_index(tmp_path, index, backend_name):
 @pytest.mark.parametrize("storage", [by_frame(SCAN), {"chunks": (1, 1, 5, 11)}], ids=["kernels", "h5py"])
 def test_a_chunk_that_was_never_written(tmp_path, index, storage):
     path = write_indexed(tmp_path / "scan.h5", index, storage, skipped=(2, 1))
-    assert_refused(path, "scan.h5: frame 9 of the scan was never written", "--allow-incomplete")
+    assert_refused(path, "scan.h5", "frame 9 ", "never written", "--allow-incomplete")
     assert_converts(path, SCAN[:2], allow_incomplete=True, keep=["scan.h5"])
 
 
@@ -122,14 +122,14 @@ def test_half_a_frame_that_was_never_written(tmp_path):
     with h5py.File(tmp_path / "scan.h5", "w") as file:
         dataset = file.create_dataset("scan", SCAN.shape, "u2", chunks=(1, 1, 5, 11))
         dataset[:, :, :5], dataset[:3, :, 5:] = SCAN[:, :, :5], SCAN[:3, :, 5:]
-    assert_refused(tmp_path / "scan.h5", "frames 12-15 of the scan were never written")
+    assert_refused(tmp_path / "scan.h5", "frames 12-15 ", "never written")
 
 
 def test_a_hole_that_only_a_task_finds(tmp_path):
     master = write_acquisition(tmp_path, np.ones((150, 200, 2, 4), np.uint8))
     with h5py.File(shard_of(master, 1), "w") as file:
         file.create_dataset(DATA, (10_000, 2, 4), "u1", chunks=(1, 2, 4), **BSLZ4)[:9_999] = 1
-    assert_refused(master, "scan_data_000001.h5: frame 9999 of the scan was never written")
+    assert_refused(master, "scan_data_000001.h5", "frame 9999 ", "never written")
 
 
 @pytest.mark.parametrize("chunks", [None, SCAN.shape, (1, 1, 9, 11)])
@@ -137,7 +137,7 @@ def test_a_hole_that_only_a_task_finds(tmp_path):
 def test_an_array_that_was_never_written(tmp_path, chunks, libver):
     with h5py.File(tmp_path / "scan.h5", "w", libver=libver) as file:
         file.create_dataset("scan", SCAN.shape, "u2", chunks=chunks)
-    assert_refused(tmp_path / "scan.h5", "frames 0-15 of the scan were never written", allow_incomplete=True)
+    assert_refused(tmp_path / "scan.h5", "frames 0-15 ", "never written", allow_incomplete=True)
 
 
 def allocated_early():
@@ -159,7 +159,7 @@ def allocated_early():
 def test_an_abort_inside_storage_that_exists(tmp_path, storage):
     with h5py.File(tmp_path / "scan.h5", "w", libver="latest") as file:
         file.create_dataset("scan", (16, 9, 11), "u2", **storage)[:9] = flat(SCAN)[:9]
-    assert_refused(tmp_path / "scan.h5", "frames 9-15 of the scan were never written")
+    assert_refused(tmp_path / "scan.h5", "frames 9-15 ", "never written")
     assert_converts(tmp_path / "scan.h5", SCAN[:2], scan_shape="4x4", allow_incomplete=True, keep=["scan.h5"])
 
 
@@ -170,7 +170,7 @@ def test_dark_frames_at_the_end_are_data(tmp_path):
 
 def test_frames_in_raw_files_outside_hdf5(tmp_path):
     outside = [(str(tmp_path / "raw.bin"), 0, SCAN.nbytes)]
-    assert_refused(write_file(tmp_path / "scan.h5", {"scan": SCAN}, external=outside), "outside HDF5")
+    assert_refused(write_file(tmp_path / "scan.h5", {"scan": SCAN}, external=outside), "scan.h5", "h5repack")
 
 
 def test_a_filter_that_is_not_installed(tmp_path):

@@ -156,13 +156,14 @@ def test_a_virtual_data_set_that_is_its_own_source(tmp_path):
     assert_refused(joined(tmp_path, [(..., VirtualSource(".", "scan", FRAMES.shape))]), "virtual data set")
 
 
-def test_two_absent_sources_are_not_replaced_by_one_namesake(tmp_path):
-    part(tmp_path, "half.h5", FRAMES[:8])
-    parts = [
-        (np.s_[8 * n : 8 * n + 8], VirtualSource(tmp_path / f"{n}/half.h5", "frames", (8, 6, 8)))
-        for n in (0, 1)
-    ]
-    assert_refused(joined(tmp_path, parts), "needs both")
+@pytest.mark.parametrize(
+    "halves", [(np.s_[:8], np.s_[8:]), (np.s_[:, :3], np.s_[:, 3:])], ids=["frames", "modules"]
+)
+def test_two_absent_sources_are_not_replaced_by_one_namesake(tmp_path, halves):
+    shape = part(tmp_path, "half.h5", FRAMES[halves[0]]).shape
+    absent = [tmp_path / folder / "half.h5" for folder in ("first", "second")]
+    parts = [(half, VirtualSource(path, "frames", shape)) for half, path in zip(halves, absent, strict=True)]
+    assert_refused(joined(tmp_path, parts), *map(str, absent))
 
 
 def test_swapped_shards(tmp_path):

@@ -10,7 +10,7 @@ import math
 import struct
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import cramjam
@@ -77,17 +77,22 @@ class CheckedDataset:
     """Reads boxes of a data set, and raises for a chunk that is damaged or was never written."""
 
     def __init__(self, dataset: h5py.Dataset) -> None:
-        self._dataset, stored_type = dataset, dataset.id.get_type()
+        self._dataset = dataset
         self._limits = dataset.maxshape
         self.shape, self.dtype, self.chunks = dataset.shape, dataset.dtype, dataset.chunks
         settings = dataset.id.get_create_plist()
         settings.fill_value_defined()  # this raises for damage with which reading the value would crash
-        self.filters = filters_of(settings, stored_type.get_size())
-        self.chunk_bytes = math.prod(self.chunks or self.shape) * stored_type.get_size()
-        self._needs_conversion = not stored_type.equal(h5py.h5t.py_create(self.dtype, logical=True))
+        itemsize = dataset.id.get_type().get_size()
+        self.filters = filters_of(settings, itemsize)
+        self.chunk_bytes = math.prod(self.chunks or self.shape) * itemsize
         self._latest: tuple[ChunkOrigin, HostArray] | None = None
         if not self.chunks and dataset.id.get_storage_size() not in (0, self.chunk_bytes):
             raise BadChunkError(f"the storage of {dataset.name} does not fit its shape")
+
+    @cached_property
+    def _needs_conversion(self) -> bool:
+        """True if the stored bytes are not NumPy's, so that HDF5 must convert them."""
+        return not self._dataset.id.get_type().equal(h5py.h5t.py_create(self.dtype, logical=True))
 
     def read(self, box: Box, into: HostArray) -> None:
         if not self.chunks:
