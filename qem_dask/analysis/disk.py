@@ -239,7 +239,7 @@ class _Search:
 
         brightnesses = np.array([brightness(disk) for disk in disks])
         if len(disks) > 4:  # several strong reflections can drain the beam, so dimness then tells little
-            brightnesses = brightnesses.clip(min=np.sort(brightnesses)[-4] - math.log(3))
+            brightnesses = brightnesses.clip(min=np.sort(brightnesses)[-4] - math.log(1.5))
         scores = [score(disk.center, each) for disk, each in zip(disks, brightnesses, strict=True)]
         # A beam stop may hide a beam that is as bright as the strongest disk.
         hidden = list(self._dark_gaps(disks))
