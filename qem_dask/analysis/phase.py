@@ -55,15 +55,6 @@ def beam_shifts(centers: HostArray, descan: bool = True) -> HostArray:
     return np.where(known, centers - rest, np.nan)
 
 
-def orientation(  # FORWARD
-    centers: HostArray, calibration: Calibration, rotation_deg: float | None, mirrored: bool | None
-) -> tuple[float, bool]:
-    rotation_deg = calibration.rotation_deg if rotation_deg is None else rotation_deg
-    mirrored = calibration.mirrored if mirrored is None else mirrored
-    fitted, mirrored = fit_orientation(centers, calibration, mirrored, None)
-    return fitted if rotation_deg is None else rotation_deg, mirrored
-
-
 def dark_field_mask(pattern: HostArray, usable: Mask) -> Mask:
     """Return the usable pixels beyond twice the radius that holds half of a pattern's counts."""
     counts = np.where(usable & np.isfinite(pattern), pattern, 0).clip(min=0)

@@ -26,6 +26,17 @@ class Scan(BaseScan):
     out the bad pixels, which are the flagged ones and those of `find_hot_pixels`. They also subtract the dark
     frame, if the file records one.
 
+    Parameters
+    ----------
+    source
+        The opened file. Only `open`, `load` and `derive` make scans, and they pass all four parameters.
+    backend
+        The name of the backend that decodes the counts.
+    resident
+        The copy in memory, if the scan is loaded.
+    keep_hot_pixels
+        Do not search for hot pixels.
+
     Examples
     --------
     >>> scan = qem_dask.open("scans/standard.qem")

@@ -101,6 +101,8 @@ def test_a_saved_copy_flags_the_hot_pixels_that_binning_hides(tmp_path, opener):
     assert np.array_equal(saved[...], binned[...])
     assert_same_answers(saved, binned)
     assert qem_dask.verify(saved.path, path).verified
+    exported = qem_dask.export(path, tmp_path / "exported.qem", bin=8, verify=True).output
+    assert_same_answers(qem_dask.open(exported), binned)
 
 
 def test_a_reflection_that_is_sharper_than_the_beam_is_kept(tmp_path):
