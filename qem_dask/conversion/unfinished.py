@@ -55,7 +55,7 @@ def writer_of(paths: Iterable[Path]) -> str | None:
     for path in paths:
         is_open = system.is_open_for_writing(path)
         if is_open or (is_open is None and os.path.isfile(path) and system.is_locked_by_a_writer(path)):
-            return f"a program has {path.name} open for writing"
+            return f"a program has {path} open for writing"
         if is_open is None:
             with suppress(OSError):
                 unknown[_identity(path)] = path
@@ -65,7 +65,7 @@ def writer_of(paths: Iterable[Path]) -> str | None:
         for file in process.info["open_files"] or ():
             with suppress(OSError):
                 if getattr(file, "mode", usual_mode) != "r" and (opened := unknown.get(_identity(file.path))):
-                    return f"{process.info['name']} has {opened.name} open for writing"
+                    return f"{process.info['name']} has {opened} open for writing"
     return None
 
 

@@ -314,7 +314,7 @@ def test_a_paused_writer_that_no_process_lists_keeps_the_source(master, qem, tmp
         mapping = mmap.mmap(file.fileno(), 0)
         if writer == "mapping":
             file.close()
-        assert_stays(source, qem, f" {written.name} ", **AXES if source.is_dir() else {})
+        assert_stays(source, qem, f" {written} ", **AXES if source.is_dir() else {})
         mapping.close()
     with link.open("rb"):
         assert qem_dask.convert(
