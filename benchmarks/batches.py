@@ -18,7 +18,7 @@ import numpy as np
 import qem_dask
 from benchmarks.recorder import Recorder, Row, Trial
 from benchmarks.scans import Subject
-from qem_dask.sources.hdf5.layouts import DATA
+from qem_dask.sources.hdf5.dectris import DATA
 from qem_dask.util.memory import HostArray, Indices
 
 _BATCH, _RANDOM_FRAMES, _MOST_REPEATS = 256, 64, 2

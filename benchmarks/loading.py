@@ -11,7 +11,7 @@ import qem_dask
 from benchmarks import controls
 from benchmarks.recorder import Recorder, Row, Trial
 from benchmarks.scans import Subject
-from qem_dask.sources.hdf5.layouts import DATA
+from qem_dask.sources.hdf5.dectris import DATA
 
 _CHECKED_ROWS = np.s_[::101]
 _SERIES_LENGTH = 20

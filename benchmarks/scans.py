@@ -17,7 +17,7 @@ from qem_dask.exports import dectris
 from qem_dask.exports.simulation import PRESETS
 from qem_dask.metadata.selection import Selection
 from qem_dask.sources import open_source
-from qem_dask.sources.hdf5.layouts import DATA
+from qem_dask.sources.hdf5.dectris import DATA
 from qem_dask.sources.source import Source
 
 _LARGEST_WRITTEN_OUT = 512

@@ -33,11 +33,11 @@ def choose_backend(name: str) -> Choice:
     for kind in kinds_for(name):
         backends, problem = _present(kind, "auto" if is_automatic(name) else name)
         if is_automatic(name) and backends:
-            free = size_text(backends[0].free_memory)
+            free = backends[0].free_memory
             backends = [backend for backend in backends if backend.has_room()]
             if not backends:
                 # Another kind would find the same GPU, and might not know that it is full.
-                passed_over = f"it has only {free} of memory free"
+                passed_over = f"it has only {size_text(free)} of memory free"
                 backends = [get_backend("cpu")]
         if backends:
             return Choice(backends, _warning(passed_over, backends[0]) if passed_over else None)

@@ -24,8 +24,8 @@ from qem_dask.format.parity import parity_path
 from qem_dask.storage import system
 from qem_dask.storage.output import Output, PartialFile, new_token, remove
 from qem_dask.util.memory import Bytes
+from qem_dask.util.progress import stage
 from qem_dask.util.threads import Background, usable_cores
-from qem_dask.util.timeline import stage
 
 # After these errors the bytes written so far are still good. After anything else they are removed.
 _WORTH_RESUMING = (KeyboardInterrupt, SystemExit, DiskFullError, SourceUnreadableError, WorkerError)

@@ -25,13 +25,13 @@ from qem_dask.format.calibration import has_overrides, known_json, with_override
 from qem_dask.format.envelope import Description, Origin, body_digest
 from qem_dask.format.header import Header, read_header
 from qem_dask.metadata.axes import PLAIN_ORDERS
-from qem_dask.metadata.verdict import Verdict, verdict_path
+from qem_dask.metadata.verdict import Verdict
 from qem_dask.reports import ConversionReport, VerificationReport
 from qem_dask.sources.qem import known_omissions, open_header, qem_source, was_verified
 from qem_dask.sources.raw import RawSource
 from qem_dask.sources.source import Source, frames_at
 from qem_dask.storage.files import SourceFile
-from qem_dask.storage.output import Output, write_whole
+from qem_dask.storage.output import Output, verdict_path, write_whole
 from qem_dask.util.fields import FormatError, Json, serialise
 from qem_dask.util.text import listed
 from qem_dask.verification.as_stored import as_stored_in

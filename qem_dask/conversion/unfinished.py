@@ -11,7 +11,7 @@ import psutil
 
 from qem_dask.errors import IncompleteSourceError, SourceError
 from qem_dask.sources import family_of
-from qem_dask.sources.hdf5.layouts import shard_stem
+from qem_dask.sources.hdf5.dectris import shard_stem
 from qem_dask.storage import system
 
 # A detector finishes a shard every few seconds, and a share may show that up to a minute late.

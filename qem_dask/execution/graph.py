@@ -21,9 +21,9 @@ from qem_dask.backends.choice import get_backend, on_backend
 from qem_dask.codecs.kernels import DoesNotFitError
 from qem_dask.errors import QemError, UsageError, WorkerError
 from qem_dask.util.memory import available_memory
+from qem_dask.util.progress import Interval, recording
 from qem_dask.util.text import reason
 from qem_dask.util.threads import Budget, per_process
-from qem_dask.util.timeline import Interval, recording
 
 Key = tuple[str, int]  # a task's name, and its number among those of that name
 # The tasks on a device that are running in this process, with when each began.

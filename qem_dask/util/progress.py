@@ -1,11 +1,12 @@
-"""Progress bars: live on a terminal and in Jupyter, silent anywhere else."""
+"""Following a run: progress bars while it goes on, and a timeline of its stages for --profile."""
 
+import contextvars
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -114,3 +115,38 @@ class Progress:
             else:
                 self._display = sys.modules["IPython"].display.display(table, display_id=True)
             self._drawn_at = time.monotonic()
+
+
+class Interval(NamedTuple):
+    stage: str
+    start: float  # seconds since the epoch, so that workers' intervals line up
+    stop: float
+
+
+_timeline = contextvars.ContextVar[list[Interval] | None]("timeline", default=None)
+
+
+@contextmanager
+def recording(into: list[Interval] | None = None) -> Iterator[list[Interval]]:
+    """Collect the stages of this thread, and of the jobs that it hands to others."""
+    timeline = [] if into is None else into
+    token = _timeline.set(timeline)
+    try:
+        yield timeline
+    finally:
+        _timeline.reset(token)
+
+
+def record(intervals: Iterable[Interval]) -> None:
+    if (timeline := _timeline.get()) is not None:
+        timeline.extend(intervals)
+
+
+@contextmanager
+def stage(name: str) -> Iterator[None]:
+    """Record how long a block takes, under the name of a stage."""
+    start = time.time()
+    try:
+        yield
+    finally:
+        record([Interval(name, start, time.time())])

@@ -1,10 +1,12 @@
-"""When each stage of a run was busy, and which one set the pace."""
+"""Summing up a timeline for --profile: when each stage was busy, and which one set the pace."""
 
-import contextvars
-import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
+
+from qem_dask.util.progress import Interval as Interval  # FORWARD
+from qem_dask.util.progress import record as record  # FORWARD
+from qem_dask.util.progress import recording as recording  # FORWARD
+from qem_dask.util.progress import stage as stage  # FORWARD
 
 _GPU_STREAMS = 4
 _ON_GPU = ("decode", "encode", "check")
@@ -20,41 +22,6 @@ _ADVICE = {
     "plan": "The scan is too small for hardware to matter.",
 }
 _BAR = 40
-
-
-class Interval(NamedTuple):
-    stage: str
-    start: float  # seconds since the epoch, so that workers' intervals line up
-    stop: float
-
-
-_timeline = contextvars.ContextVar[list[Interval] | None]("timeline", default=None)
-
-
-@contextmanager
-def recording(into: list[Interval] | None = None) -> Iterator[list[Interval]]:
-    """Collect the stages of this thread, and of the jobs that it hands to others."""
-    timeline = [] if into is None else into
-    token = _timeline.set(timeline)
-    try:
-        yield timeline
-    finally:
-        _timeline.reset(token)
-
-
-def record(intervals: Iterable[Interval]) -> None:
-    if (timeline := _timeline.get()) is not None:
-        timeline.extend(intervals)
-
-
-@contextmanager
-def stage(name: str) -> Iterator[None]:
-    """Record how long a block takes, under the name of a stage."""
-    start = time.time()
-    try:
-        yield
-    finally:
-        record([Interval(name, start, time.time())])
 
 
 def summarise(timeline: Sequence[Interval], threads: int, *, on_gpu: bool) -> dict[str, Any]:

@@ -30,8 +30,8 @@ from qem_dask.sources.source import Reader, ReferenceReader, Source, frames_at
 from qem_dask.storage.readback import FromStorage, not_from_storage
 from qem_dask.storage.urls import Url, reported
 from qem_dask.util.memory import HostArray, Indices
+from qem_dask.util.progress import stage
 from qem_dask.util.text import counted, shape_text
-from qem_dask.util.timeline import stage
 from qem_dask.verification.as_stored import as_stored_in
 
 _RANDOM_FRAMES = 3  # of each shard, besides its first and last

@@ -2,7 +2,7 @@
 
 import pytest
 
-from qem_dask.execution.spans import cut_spans, joined
+from qem_dask.execution.workers import cut_spans, joined
 
 
 @pytest.mark.parametrize(

@@ -112,7 +112,7 @@ def test_a_webgpu_adapter_does_not_vouch_for_its_own_encoding(master, tmp_path, 
 
         monkeypatch.setattr(Backend, name, call)
 
-    for name in ("encode", "hold", "compare"):
+    for name in ("encode", "load", "compare"):
         faulty(name, 2)
     monkeypatch.setattr("qem_dask.verification.comparison._RANDOM_FRAMES", 0)
     out = tmp_path / "scan.qem"
