@@ -11,7 +11,7 @@ from typing import Any
 
 from qem_dask.errors import UsageError, WorkerError
 from qem_dask.execution import probing
-from qem_dask.execution.probing import ask, in_background
+from qem_dask.execution.probing import in_background
 from qem_dask.execution.run import is_usable_client
 from qem_dask.util.text import reason
 
@@ -60,9 +60,9 @@ def connect(client: Any, scheduler: str | None) -> Iterator[Cluster]:
     try:
         yield cluster
     finally:
-        if cluster.client.status == "running":
-            release = partial(ask, cluster.client, function=probing.release_buffers)
-            wait([in_background(partial(release, address)) for address in cluster.used], _PARTING_SECONDS)
+        if cluster.used and cluster.client.status == "running":
+            release = partial(cluster.client.run, workers=list(cluster.used), on_error="ignore")
+            wait([in_background(partial(release, probing.release_buffers))], _PARTING_SECONDS)
         if scheduler is not None:
             wait([in_background(cluster.client.close)], _PARTING_SECONDS)
 
