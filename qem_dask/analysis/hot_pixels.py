@@ -24,7 +24,7 @@ _FEWEST_AROUND_A_CLUMP = 14  # a corner of the detector cuts a spot down to four
 _POINT_OVER_FOURTH = 12  # a beam that is as sharp as this may have reflections that look hot
 _PIXELS_AT_ONCE = 2**16
 _FAINTEST_GLOW = 1 / 2000  # of its height, next to a saturated spot
-_SATURATED = 0.98  # of the highest mean
+_SATURATED = 0.95  # of the highest mean
 _COUNTER_LIMITS = (2**12 - 1, 2**16 - 1, 2**24 - 1)  # counters that are stored in a wider type
 _CHANCE = 1e-6  # that real counts are as steady as a hot pixel's must be
 
@@ -72,25 +72,33 @@ def _counter_limit(means: HostArray, dtype: np.dtype[Any]) -> int:
 
 
 def _saturated_spots(mean: HostArray, good: Mask, rest: Mask, suspects: Mask, count: float) -> Mask:
-    """Return the suspects that are saturated spots, which are as steady as stuck pixels.
+    """Return the suspects that belong to saturated spots, which are as steady as stuck pixels.
 
     A spot that saturates one pixel spills onto a neighbour. If a third of the suspects at the highest
     value spill, that value is the detector's limit, and the others that hold it are spots too.
     """
     limit = _SATURATED * mean[good | suspects].max()
     spots = suspects & (mean >= limit)
-    padded = np.pad(np.where(good, mean, -np.inf), _SIDE // 2, constant_values=-np.inf)
+    unsaturated = np.where((good | suspects) & ~spots, mean, -np.inf)
+    padded = np.pad(unsaturated, _SIDE // 2, constant_values=-np.inf)
     squares = np.lib.stride_tricks.sliding_window_view(padded, (_SIDE, _SIDE))[spots]
     neighbour = squares[:, ~_RIM].max(axis=1)
     rim = squares[:, _RIM].max(axis=1, initial=0)
     spills = neighbour > 2 * rim + 7 * np.sqrt(count * (rim + count))
-    # A hot pixel may spill too, but beside a wide beam that does not saturate.
-    is_beam_saturated = mean[good].max(initial=0) >= limit
-    if not spills.any() or (not is_beam_saturated and _has_wide_beam(mean, rest, suspects, count)):
+    if not spills.any():
         return np.zeros_like(suspects)
+    from scipy import ndimage
+
+    from qem_dask.analysis.disk import BROAD_RADIUS, strongest_disk
+
+    # Hot pixels may spill too, so there must be no unsaturated beam that is too wide to make such spots.
+    if mean[good].max(initial=0) < limit and _has_wide_beam(mean, rest, suspects, count):
+        disk = strongest_disk(mean, rest, count)
+        if spills.sum() < 3 or (disk and disk.radius > BROAD_RADIUS):
+            return np.zeros_like(suspects)
     if 3 * spills.sum() < spills.size:
         spots[spots] = spills
-    return np.asarray(spots)
+    return np.asarray(suspects & ndimage.binary_dilation(spots, np.ones((3, 3), bool)))
 
 
 def _could_be_spots(mean: HostArray, rest: Mask, suspects: Mask, count: float) -> Mask:

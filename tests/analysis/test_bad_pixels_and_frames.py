@@ -69,7 +69,7 @@ def test_a_saturated_beam_and_its_reflections_are_kept(tmp_path, dtype, shape):
 
 
 @pytest.mark.parametrize(("dtype", "limit"), [(np.uint8, 63), (np.uint16, 4095), (np.uint16, 65_535)])
-@pytest.mark.parametrize("sigma", [0.25, 0.35])
+@pytest.mark.parametrize("sigma", [0.2, 0.25, 0.35])
 def test_saturated_spots_within_one_pixel_are_kept(tmp_path, dtype, limit, sigma):
     mean = lattice(partial(spot, sigma), lambda i, j: 3 if i or j else 9, orders=1) * limit + 0.3
     data = noisy(mean, dtype=np.uint32).clip(max=limit).astype(dtype)
