@@ -329,11 +329,11 @@ class _Joiner:
 
     def _describe(self, file: SourceFile, location: Location, opened: h5py.File) -> FoundDataset:
         handle = h5py.h5o.open(opened.id, f"/{location.name}".encode())
-        if not isinstance(handle, h5py.h5d.DatasetID) or handle.rank < 3:
+        dataset = h5py.Dataset(handle, readonly=True) if isinstance(handle, h5py.h5d.DatasetID) else None
+        if dataset is None or len(dataset.shape or ()) < 3:
             raise SourceError(
                 f"{file.path}: /{location.name} is not a 3D or 4D array. Choose another with --dataset."
             )
-        dataset = h5py.Dataset(handle, readonly=True)
         check_type(file.path, dataset.dtype)
         if dataset.is_virtual:
             return VirtualDataset(location, dataset)

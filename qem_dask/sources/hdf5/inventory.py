@@ -54,7 +54,7 @@ class ArrayStorage(NamedTuple):
     """How an array of three or more axes is stored."""
 
     shape: tuple[int, ...]
-    limits: tuple[int | None, ...]  # of the shape; None for an unlimited axis
+    limits: tuple[int, ...]  # of the shape; h5s.UNLIMITED for an unlimited axis
     chunks: tuple[int, ...] | None
     filters: list[tuple[int, int, tuple[int, ...]]]
     fill_value: bytes
@@ -71,7 +71,7 @@ class Node:
     is_link: bool = False  # then the fields below are not filled in
     attributes: dict[bytes, Attribute | None] = field(default_factory=dict)  # None if it cannot be copied
     comment: bytes | None = None  # None if it cannot be read
-    dtype: np.dtype[Any] | None = None  # None for a group
+    dtype: np.dtype[Any] | None = None  # None for a group, and for a data set that was ignored
     storage: ArrayStorage | None = None
     content: str | None = None  # the fingerprint of a data set that is small enough for the walk to read
     content_bytes: int = 0
@@ -157,17 +157,14 @@ def take_inventory(file: h5py.File, ignored: Collection[str] = ()) -> Inventory:
         if node.is_link:
             _add_link(inventory, name, target)
             continue
-        if is_dataset:
-            item = h5py.Dataset(handle, readonly=True)
-            if name not in ignored:
-                _add_dataset(inventory, file, node, item)
-        else:
-            item = h5py.Group(handle) if is_group else h5py.Datatype(handle)
+        if is_dataset and name not in ignored:
+            _add_dataset(inventory, file, node, handle)
         with suppress(*HDF5_ERRORS):
-            node.dtype = None if is_group else item.dtype
+            if not (is_group or is_dataset):  # a named type
+                node.dtype = handle.dtype
             node.comment = file.id.get_comment(path or b".")
         for key in attribute_names(handle):
-            node.attributes[key] = _add_attribute(inventory, file, f"{name}@{as_text(key)}", item, key)
+            node.attributes[key] = _add_attribute(inventory, file, f"{name}@{as_text(key)}", handle, key)
     return inventory
 
 
@@ -187,14 +184,14 @@ def _add_link(inventory: Inventory, name: str, target: Any) -> None:
 
 
 def _add_attribute(
-    inventory: Inventory, file: h5py.File, field_name: str, holder: Any, key: bytes
+    inventory: Inventory, file: h5py.File, field_name: str, holder: Handle, key: bytes
 ) -> Attribute | None:
     """Read an attribute into the inventory's fields. Returns None if the attribute cannot be copied."""
-    attribute = h5a.open(holder.id, key)
+    attribute = h5a.open(holder, key)
     try:
         shape, dtype = attribute.shape, attribute.dtype
         if shape is None or dtype.kind not in _QUICK_KINDS:
-            value = holder.attrs[key]
+            value = h5py.AttributeManager(h5py.HLObject(holder))[key]
         else:
             array = np.empty(shape, dtype)
             attribute.read(array)
@@ -216,14 +213,17 @@ def attribute_names(holder: Any) -> list[bytes]:
     return names
 
 
-def _add_dataset(inventory: Inventory, file: h5py.File, node: Node, dataset: h5py.Dataset) -> None:
-    name, shape, dtype = as_text(node.path), dataset.shape or (), dataset.dtype
-    size, settings = math.prod(shape), dataset.id.get_create_plist()
+def _add_dataset(inventory: Inventory, file: h5py.File, node: Node, handle: Handle) -> None:
+    name, settings = as_text(node.path), handle.get_create_plist()
+    space = handle.get_space()
+    shape = space.shape or ()
+    size = math.prod(shape)
+    dtype = node.dtype = handle.dtype
     if dtype.kind in "buifc" and (len(shape) in (3, 4) or (len(shape) > 4 and size > _MOST_VALUES)):
         inventory.arrays[name] = shape
-        if any(h5a.exists(dataset.id, key) for key in (b"DIMENSION_LIST", b"DIMENSION_LABELS")):
+        if any(h5a.exists(handle, key) for key in (b"DIMENSION_LIST", b"DIMENSION_LABELS")):
             with suppress(*HDF5_ERRORS):
-                inventory.dimensions[name] = list(map(_scale_of, dataset.dims))
+                inventory.dimensions[name] = list(map(_scale_of, h5py.Dataset(handle).dims))
     elif size > 1 and _lists_events(name, dtype):
         inventory.event_lists.append(name)
 
@@ -234,28 +234,30 @@ def _add_dataset(inventory: Inventory, file: h5py.File, node: Node, dataset: h5p
         files += map(settings.get_virtual_filename, range(settings.get_virtual_count()))
     elif len(shape) > 2 and not dtype.hasobject:
         with suppress(*HDF5_ERRORS):
-            node.storage = _storage_of(dataset, settings)
+            node.storage = _storage_of(space, dtype, settings)
     inventory.value_files |= set(files) - {"."}
 
     # Reading what lies in other files could give fill values, or the wrong file's.
     is_small = size <= _MOST_VALUES and not (is_virtual or files)
-    cost = bytes_to_read(dataset) if is_small and layout == h5d.CHUNKED else size * dtype.itemsize
+    cost = size * dtype.itemsize
+    if is_small and layout == h5d.CHUNKED:
+        cost = bytes_to_read(h5py.Dataset(handle))
     if not is_small or cost > _MOST_BYTES:
         inventory.add_description(name, f"{dtype.name} {_array_description(shape)}")
         return
     try:
-        if layout == h5d.CHUNKED or dtype.kind not in _QUICK_KINDS or not dataset.size:
-            value = read_whole(dataset)
+        if layout == h5d.CHUNKED or dtype.kind not in _QUICK_KINDS or not space.get_simple_extent_npoints():
+            value = read_whole(h5py.Dataset(handle, readonly=True))
         else:
             array = np.zeros(shape, dtype)
-            dataset.id.read(h5s.ALL, h5s.ALL, array)
+            handle.read(h5s.ALL, h5s.ALL, array)
             value = array[()]
     except HDF5_ERRORS as error:
         inventory.add_description(name, f"not copied: {error}")
         return
     _add_value(inventory, name, value)
     with suppress(*HDF5_ERRORS):
-        if dataset.id.get_storage_size():
+        if handle.get_storage_size():
             node.content, node.content_bytes = fingerprint(file, value), cost
 
 
@@ -264,13 +266,14 @@ def _array_description(shape: tuple[int, ...]) -> str:
     return "array of shape " + "x".join(map(str, shape))
 
 
-def _storage_of(dataset: h5py.Dataset, settings: Handle) -> ArrayStorage:
-    fill = np.zeros(1, dataset.dtype)
+def _storage_of(space: Handle, dtype: np.dtype[Any], settings: Handle) -> ArrayStorage:
+    fill = np.zeros(1, dtype)
     # Asking first raises for damage with which reading the value would crash.
     if settings.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED:
         settings.get_fill_value(fill)
     chunks = settings.get_chunk() if settings.get_layout() == h5d.CHUNKED else None
-    return ArrayStorage(dataset.shape, dataset.maxshape, chunks, filter_settings(settings), fill.tobytes())
+    limits = space.get_simple_extent_dims(maxdims=True)
+    return ArrayStorage(space.shape, limits, chunks, filter_settings(settings), fill.tobytes())
 
 
 def filter_settings(settings: Handle) -> list[tuple[int, int, tuple[int, ...]]]:

@@ -125,7 +125,7 @@ def describe_array(file: SourceFile, opened: h5py.File, dataset: h5py.Dataset) -
                 "not installed. Install its plugin, or rewrite the file with h5repack."
             )
     names = [each.name for each in checked.filters]
-    shape, dtype, chunks = dataset.shape, dataset.dtype, dataset.chunks
+    shape, dtype, chunks = checked.shape, checked.dtype, checked.chunks
     creation = opened.id.get_create_plist()
     allocates_by_frame = (
         chunks is not None

@@ -151,7 +151,7 @@ class Outline:
         storage = node.storage
         if storage is None:  # 0.1.0 left the frames without a shape
             return
-        if storage.limits[0] is None:
+        if storage.limits[0] == h5s.UNLIMITED:
             self.own[name]["length"] = storage.shape[0]
             storage = storage._replace(shape=storage.shape[1:])
         self.storage.append((name, node.dtype, storage))
