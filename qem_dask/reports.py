@@ -10,8 +10,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
+from qem_dask.util.profile import profile_lines
 from qem_dask.util.text import PositionRun, counted, escaped, listed, shape_text, size_text
-from qem_dask.util.timeline import profile_lines
 
 Status = Literal["converted", "dry", "declined", "existing"]
 _LONGEST_SPECIMEN = 40

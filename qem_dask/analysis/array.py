@@ -14,10 +14,8 @@ from qem_dask.backends.choice import get_backend
 from qem_dask.codecs.base import Shape
 from qem_dask.execution.graph import Step
 from qem_dask.execution.run import start_run
-from qem_dask.execution.spans import chunks_per_span, cut_spans
-from qem_dask.execution.workers import run_jobs
-from qem_dask.sources.reader import Reader
-from qem_dask.sources.source import Source
+from qem_dask.execution.workers import chunks_per_span, cut_spans, run_jobs
+from qem_dask.sources.source import Reader, Source
 from qem_dask.util.callbacks import report_share
 from qem_dask.util.memory import MIB, HostArray, Indices
 

@@ -17,7 +17,7 @@ from qem_dask.analysis.indexing import decode_into
 from qem_dask.backends.backend import Backend
 from qem_dask.codecs.base import Encoding
 from qem_dask.errors import UsageError
-from qem_dask.sources.reader import Reader
+from qem_dask.sources.source import Reader
 from qem_dask.util.memory import MIB, BufferPool, Indices, aligned_bytes, as_indices, new_table, split_range
 from qem_dask.util.text import warn_user
 from qem_dask.util.threads import Background
@@ -75,13 +75,13 @@ def decoded_ahead(
         if device
         else lambda shape, dtype: new_table(buffers.take, shape[0], shape[1], dtype)
     )
-    kept = reader.keeping(_CHUNKS_DRAWN, backend)
+    kept = reader.with_cache(_CHUNKS_DRAWN, backend)
 
     def decode(positions: Indices, frames: Any) -> Pool:
         decode_into(frames, kept, backend, positions, None)
         return positions, frames
 
-    with reader.gathered(None, lambda frames: None, warn_user):
+    with reader.staged(None, lambda frames: None, warn_user):
         decoder = Background("batches")
         started = []
         try:

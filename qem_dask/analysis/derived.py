@@ -17,12 +17,19 @@ from qem_dask.backends.frames import Frames, RawFrames
 from qem_dask.codecs.base import Encoding
 from qem_dask.errors import OutputError, UsageError
 from qem_dask.format.calibration import Quantities
-from qem_dask.format.document import DATE_KEY, LATEST_BODY_OFFSET, Description, body_offset_bound
-from qem_dask.format.header import Header, Origin, pack_mask, unpack_mask
+from qem_dask.format.envelope import (
+    DATE_KEY,
+    LATEST_BODY_OFFSET,
+    Description,
+    Origin,
+    body_offset_bound,
+    pack_mask,
+    unpack_mask,
+)
+from qem_dask.format.header import Header
 from qem_dask.sources.encoded import cut_at
 from qem_dask.sources.raw import DenseSource
-from qem_dask.sources.reader import UNIT_COUNTS, Local, Reader
-from qem_dask.sources.source import DERIVATION_KEY, Source
+from qem_dask.sources.source import DERIVATION_KEY, UNIT_COUNTS, ProcessLocal, Reader, Source
 from qem_dask.storage.files import FileStamp
 from qem_dask.util.fields import Json
 from qem_dask.util.memory import (
@@ -55,7 +62,7 @@ class _DerivedReader(Reader):
 
     def read(self, positions: Indices | range, allocate: Allocator) -> RawFrames:
         decoder = self.decoder
-        original = self.original.keeping(1, decoder)
+        original = self.original.with_cache(1, decoder)
         wanted = self._original_positions(positions)
         order = np.argsort(wanted, kind="stable")  # a flipped scan's positions fall
         rising = wanted[order]
@@ -76,7 +83,7 @@ class _DerivedReader(Reader):
         return RawFrames(positions, self.pixels, self.dtype, result)
 
     def read_in_batches(self, frames: range, length: int, allocate: Allocator) -> Iterator[Frames]:
-        return Reader.read_in_batches(self.keeping(1, self.decoder), frames, length, allocate)
+        return Reader.read_in_batches(self.with_cache(1, self.decoder), frames, length, allocate)
 
     def cut(self, positions: Indices | range) -> list[slice]:
         most = _PARTITION_BYTES // (self.pixels * self.dtype.itemsize)
@@ -99,19 +106,19 @@ class _DerivedReader(Reader):
         part = self.original.part(range(wanted.min(), wanted.max() + 1))
         return _reader(part, self.derivation, self._decoder)
 
-    def keeping(self, chunks: int, decoder: Backend) -> Reader:
+    def with_cache(self, chunks: int, decoder: Backend) -> Reader:
         # This reader decodes for itself. Each of its chunks may lie across two of the original's.
-        return _reader(self.original.keeping(2 * chunks, self.decoder), self.derivation, self._decoder)
+        return _reader(self.original.with_cache(2 * chunks, self.decoder), self.derivation, self._decoder)
 
     def stored_bytes(self, frames: int) -> int:
         decoded = min(frames, max(UNIT_COUNTS // self.original.pixels, self.original.block_frames))
         dense = frames * self.pixels * self.dtype.itemsize
         return dense + self.original.stored_bytes(decoded) + Reader.stored_bytes(self.original, decoded)
 
-    def gathered(
+    def staged(
         self, folder: Path | None, advance: Callable[[int], None], warn: Callable[[str], None]
     ) -> AbstractContextManager[None]:
-        return self.original.gathered(folder, advance, warn)
+        return self.original.staged(folder, advance, warn)
 
     def check_unchanged(self) -> None:
         self.original.check_unchanged()
@@ -133,7 +140,7 @@ class _DerivedReader(Reader):
         return cut_at(wanted, sorted(edges))
 
 
-class _LocalDerivedReader(Local, _DerivedReader):
+class _LocalDerivedReader(ProcessLocal, _DerivedReader):
     """A derived reader whose original exists only in this process."""
 
     def part(self, frames: range) -> Reader:

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from qem_dask.analysis.derivation import Derivation
-from qem_dask.format.additions import additions, with_additions
 from qem_dask.format.calibration import AXIS_STEPS, NOMINAL_STEP_KEY, read_calibration, with_orientation
-from qem_dask.format.document import NARROWING_OPERATIONS
+from qem_dask.format.envelope import NARROWING_OPERATIONS, additions, with_additions
 from qem_dask.util.fields import Json
 from qem_dask.util.text import counted
 

@@ -9,7 +9,7 @@ import numpy as np
 from qem_dask.backends.backend import Backend
 from qem_dask.backends.frames import Frames
 from qem_dask.codecs.base import Shape
-from qem_dask.sources.reader import Reader
+from qem_dask.sources.source import Reader
 from qem_dask.util.memory import HostArray, Indices, aligned_bytes, as_range, as_slice, new_table, split_range
 from qem_dask.util.threads import in_parallel, serially
 

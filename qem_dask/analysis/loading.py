@@ -19,8 +19,7 @@ from qem_dask.codecs.kernels import DoesNotFitError
 from qem_dask.errors import GpuMemoryError, SourceError, TooLargeError
 from qem_dask.sources.encoded import ChunkReader, EncodedSource, cut_at
 from qem_dask.sources.qem import BodyReader
-from qem_dask.sources.reader import Local
-from qem_dask.sources.source import Source
+from qem_dask.sources.source import ProcessLocal, Source
 from qem_dask.storage import system
 from qem_dask.storage.files import opened_for_reading
 from qem_dask.util.callbacks import with_progress
@@ -31,7 +30,7 @@ from qem_dask.util.threads import in_parallel, usable_cores, within_memory
 _RESIDENCY_SAMPLE = 64 * KIB
 
 
-class _LoadedBytes(Local, ChunkReader):
+class _LoadedBytes(ProcessLocal, ChunkReader):
     """A reader of loaded chunks as plain bytes, which any backend can decode."""
 
     def __init__(self, backend: Backend, name: str, encoding: Encoding, in_memory: list[LoadedChunk]) -> None:
@@ -237,7 +236,7 @@ def _seems_cached(copy: BodyReader, descriptor: int, chunk: Chunk) -> bool:
 
 def _load_original(backend: Backend, source: Source, check_room: Callable[[int], None]) -> Resident:
     """Encode an original into memory, with the first of its encodings that holds its counts."""
-    with source.reader.gathered(None, lambda frames: None, warn_user):
+    with source.reader.staged(None, lambda frames: None, warn_user):
         for encoding in source.encodings(None):
             with suppress(DoesNotFitError):
                 return Resident(

@@ -13,7 +13,7 @@ from qem_dask.codecs.base import tile_grid
 from qem_dask.codecs.constants import LARGE_TILE, SMALL_TILE
 from qem_dask.codecs.standard import tile_totals
 from qem_dask.errors import UsageError
-from qem_dask.sources.reader import UNIT_COUNTS, Reader
+from qem_dask.sources.source import UNIT_COUNTS, Reader
 from qem_dask.util.memory import HostArray, Indices, Mask, new_table
 
 Point = tuple[float, float]

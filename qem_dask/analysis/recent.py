@@ -6,7 +6,7 @@ from collections import OrderedDict
 
 from qem_dask.analysis.indexing import fetch
 from qem_dask.backends.backend import Backend
-from qem_dask.sources.reader import Reader
+from qem_dask.sources.source import Reader
 from qem_dask.util.memory import MIB, HostArray, Indices, as_indices, available_memory
 from qem_dask.util.threads import per_process
 

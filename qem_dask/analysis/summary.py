@@ -10,13 +10,11 @@ import numpy as np
 
 from qem_dask.errors import SourceError
 from qem_dask.format import parity
-from qem_dask.format.calibration import known_json, nominal_step
-from qem_dask.metadata.conventions import date_in
+from qem_dask.format.calibration import date_in, known_json, nominal_step
 from qem_dask.reports import axes_text, nominal_step_text, specimen_text
 from qem_dask.sources.encoded import EncodedSource
-from qem_dask.sources.qem import BodyReader
+from qem_dask.sources.qem import BodyReader, known_omissions, was_verified
 from qem_dask.sources.source import Source
-from qem_dask.sources.verdict import known_omissions, was_verified
 from qem_dask.storage.urls import Url
 from qem_dask.util.fields import FormatError
 from qem_dask.util.text import escaped, listed, shape_text, size_text
@@ -71,7 +69,9 @@ def _has_parity(place: Path | Url) -> bool:
     with suppress(SourceError, FormatError):
         beside = place.with_ending(parity.ENDING).open()
         label = parity.Label.unpack(beside.read(parity.LABEL_BYTES))
-        return label.grid.parity_bytes == beside.size and label.prefix == place.open().read(len(label.prefix))
+        return label.layout.parity_bytes == beside.size and label.prefix == place.open().read(
+            len(label.prefix)
+        )
     return False
 
 

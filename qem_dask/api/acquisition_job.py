@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from qem_dask.archive.deleting import Deletion
+from qem_dask.archive.deleting import DeletionPolicy
 from qem_dask.archive.removal import finish_removal
 from qem_dask.conversion.existing import existing_report, find_copy, is_unchanged_since
 from qem_dask.conversion.folders import Item, make_folder
@@ -43,7 +43,7 @@ class AcquisitionJob:
     open_original: Callable[[Path, Selection], Source]
     selection: Selection
     options: Options
-    deletion: Deletion | None = None
+    deletion: DeletionPolicy | None = None
     takes_own_name: bool = False  # if another scan has the output's name, add a number instead of failing
 
     def convert(self, run: Run, item: Item) -> ConversionReport:

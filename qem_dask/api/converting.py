@@ -13,9 +13,9 @@ from numpy.typing import ArrayLike
 from qem_dask.api.acquisition_job import AcquisitionJob
 from qem_dask.api.options import with_shared_options
 from qem_dask.api.scan import Scan
-from qem_dask.archive.deleting import Deletion
+from qem_dask.archive.deleting import DeletionPolicy
 from qem_dask.archive.neighbours import Neighbours
-from qem_dask.archive.removal import interrupted
+from qem_dask.archive.removal import interrupted_deletions
 from qem_dask.backends import check_backend_name
 from qem_dask.conversion import delayed, folders
 from qem_dask.conversion.existing import existing_report, remember
@@ -149,7 +149,7 @@ def convert(
     running = partial(start_run, backend=backend, client=client, scheduler=scheduler, progress=progress)
     if older_than is not None and not delete_source:
         raise UsageError("--older-than says which sources to delete. Give --delete-source too.")
-    deletion = Deletion(patience, older_than) if delete_source else None
+    deletion = DeletionPolicy(patience, older_than) if delete_source else None
     alone = AcquisitionJob(
         open_original,
         selection,
@@ -171,7 +171,7 @@ def convert(
         target = None if out is None else as_path(out)
         items = folders.list_items(paths, target, keep_folder_names, may_be_empty=delete_source)
         if deletion:
-            by_source = {item.source: item for item in [*items, *interrupted(paths, target)]}
+            by_source = {item.source: item for item in [*items, *interrupted_deletions(paths, target)]}
             items = list(by_source.values())
             neighbours = Neighbours([item.source for item in items if item.is_scan])
             in_folder = replace(in_folder, deletion=replace(deletion, neighbours=neighbours))

@@ -13,7 +13,13 @@ from qem_dask.api.options import with_shared_options
 from qem_dask.archive.amending import Corrections, amend_file
 from qem_dask.archive.finding import is_folder
 from qem_dask.archive.repairing import repair_file
-from qem_dask.archive.scrubbing import Kept, attempt, files_in, outcomes, scrub
+from qem_dask.archive.scrubbing import (
+    ArchivedFile,
+    archived_files,
+    report_or_failure,
+    reports_in_order,
+    scrub,
+)
 from qem_dask.conversion.parity import protect_file
 from qem_dask.errors import UsageError
 from qem_dask.execution.run import start_run
@@ -80,14 +86,14 @@ def validate(
     if _are_several(qem):
         return archive_report(validate_each(_as_list(qem), **running))
     with start_run(**running) as run:
-        return scrub(run, Kept(as_location(*_as_list(qem)), was_named=True))
+        return scrub(run, ArchivedFile(as_location(*_as_list(qem)), was_named=True))
 
 
 def validate_each(paths: Sequence[PathLike], **running: Any) -> Iterator[ValidationReport | Failure]:
     """Validate files and folders, and yield each file's outcome as soon as it is known."""
-    files = files_in(list(map(as_location, paths)))
+    files = archived_files(list(map(as_location, paths)))
     with start_run(**running) as run:
-        yield from outcomes(files, partial(scrub, run), run.stopping.set)
+        yield from reports_in_order(files, partial(scrub, run), run.stopping.set)
 
 
 @with_shared_options
@@ -118,14 +124,15 @@ def protect(
     if _are_several(path):
         return archive_report(protect_each(paths, progress=progress))
     with Progress(progress) as bars:
-        return _protect_one(bars, Kept(paths[0]))
+        return _protect_one(bars, ArchivedFile(paths[0]))
 
 
 def protect_each(paths: Sequence[PathLike], *, progress: bool = True) -> Iterator[ProtectionReport | Failure]:
     """Protect files and folders, and yield each file's outcome as soon as it is known."""
     with Progress(progress) as bars:
         yield from (
-            attempt(partial(_protect_one, bars), kept) for kept in files_in(list(map(as_path, paths)))
+            report_or_failure(partial(_protect_one, bars), kept)
+            for kept in archived_files(list(map(as_path, paths)))
         )
 
 
@@ -247,7 +254,7 @@ def archive_report(found: Iterable[ValidationReport | ProtectionReport | Failure
     )
 
 
-def _protect_one(bars: Progress, kept: Kept) -> ProtectionReport:
+def _protect_one(bars: Progress, kept: ArchivedFile) -> ProtectionReport:
     assert isinstance(kept.path, Path)
     started = time.perf_counter()
     parity = parity_path(kept.path)

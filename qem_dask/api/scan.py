@@ -13,7 +13,7 @@ from qem_dask.errors import NoBeamError
 from qem_dask.exports import handoffs
 from qem_dask.scan import BaseScan
 from qem_dask.sources.source import Reader
-from qem_dask.storage.paths import PathLike, as_path
+from qem_dask.storage.files import PathLike, as_path
 from qem_dask.util.memory import Indices
 from qem_dask.util.text import warn_user
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 from qem_dask.api.converting import convert
-from qem_dask.archive.removal import interrupted
+from qem_dask.archive.removal import interrupted_deletions
 from qem_dask.archive.watching import Outcome, Watch
 from qem_dask.conversion.folders import Item, make_folder
 from qem_dask.errors import DamagedFileError, MismatchError, SourceError, UsageError
@@ -98,6 +98,6 @@ def watch(
         patience=max(patience, settle),
         allow_incomplete=options.get("allow_incomplete", False),
     )
-    for item in interrupted([root], target) if is_deleting else ():
+    for item in interrupted_deletions([root], target) if is_deleting else ():
         watcher.finish(item)
     watcher.run(stop or threading.Event())

@@ -10,18 +10,18 @@ from typing import NamedTuple
 import numpy as np
 
 from qem_dask.codecs.base import Encoding
-from qem_dask.conversion.existing import finish_publishing, was_just_published
 from qem_dask.conversion.graph import convert_source
+from qem_dask.conversion.journal import finish_publishing, was_just_published
 from qem_dask.conversion.parity import protect_file
 from qem_dask.conversion.plan import Options
 from qem_dask.errors import UsageError
 from qem_dask.execution.run import Run
 from qem_dask.format.calibration import Quantities, known_json, with_overrides
-from qem_dask.format.header import pack_mask, unpack_mask
+from qem_dask.format.envelope import pack_mask, unpack_mask
 from qem_dask.format.parity import parity_path
 from qem_dask.format.scientific import check_scientific_metadata
-from qem_dask.metadata.dataset_yaml import SidecarMetadata, notes_from
-from qem_dask.metadata.selection import Raster, read_added_flags, suggestion
+from qem_dask.metadata.dataset_yaml import read_sidecar
+from qem_dask.metadata.selection import Raster, SidecarMetadata, read_added_flags, suggestion
 from qem_dask.reports import AmendmentReport
 from qem_dask.sources import family_of
 from qem_dask.sources.encoded import EncodedSource
@@ -207,7 +207,7 @@ def _read_dataset_yaml(source: EncodedSource, file: Path) -> SidecarMetadata:
     path = Path(source.name)
     original = Path(PureWindowsPath(str(source.description.metadata.get("source_path", path))).name)
     stem = path.stem if original.suffix == ".qem" else family_of(original).stem(original)
-    sidecar = notes_from(file, path.with_name(original.name), stem, [path.name])
+    sidecar = read_sidecar(file, path.with_name(original.name), stem, [path.name])
     if sidecar.warnings:
         raise UsageError(f"{path} stays as it is. Correct {file}, and run again:", *sidecar.warnings)
     if not (sidecar.overrides or sidecar.sample):

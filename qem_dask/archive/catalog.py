@@ -14,7 +14,7 @@ from qem_dask.analysis.summary import describe
 from qem_dask.archive.finding import ListedFile, qem_files
 from qem_dask.errors import QemError, UsageError
 from qem_dask.execution.processes import mapped_in_processes
-from qem_dask.metadata.conventions import iso_date
+from qem_dask.format.calibration import iso_date
 from qem_dask.reports import CatalogReport, Failure
 from qem_dask.sources.qem import open_header, qem_source
 from qem_dask.storage.urls import Url, reported

@@ -182,7 +182,7 @@ class ParityReader:
 
     def __init__(self, parity: Parity, copies: Sequence[Read]) -> None:
         self._parity = parity
-        self._layout = parity.grid
+        self._layout = parity.layout
         self._copies = copies
         # Remembered, or each of a column's bad pieces would have the column read again.
         self._unrepairable_columns: set[int] = set()

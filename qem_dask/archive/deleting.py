@@ -21,7 +21,7 @@ from qem_dask.archive.removal import (
 from qem_dask.conversion.unfinished import writer_of
 from qem_dask.errors import QemError, SourceError, UsageError
 from qem_dask.execution.run import Run
-from qem_dask.format.document import Description
+from qem_dask.format.envelope import Description
 from qem_dask.format.parity import is_protected
 from qem_dask.metadata.axes import ASSUMED
 from qem_dask.metadata.selection import GUESSED, Selection
@@ -148,9 +148,6 @@ class DeletionPolicy:
                 f"{listed(set(needed.values()))} needs the source. Convert and delete that first."
             )
         return needed
-
-
-Deletion = DeletionPolicy  # FORWARD
 
 
 def _check_report(report: ConversionReport) -> None:

@@ -15,10 +15,10 @@ from typing import NamedTuple
 from qem_dask.errors import SourceError
 from qem_dask.execution.isolation import isolated
 from qem_dask.sources import binary
-from qem_dask.sources.binary.formats import READERS
+from qem_dask.sources.binary import READERS
 from qem_dask.sources.binary.layout import read_layout
+from qem_dask.sources.hdf5.dectris import MASTER_ENDING, NXEM_ENDING, files_named_in, shard_stem, stem_of
 from qem_dask.sources.hdf5.inventory import Inventory, take_inventory
-from qem_dask.sources.hdf5.layouts import MASTER_ENDING, NXEM_ENDING, files_named_in, shard_stem, stem_of
 from qem_dask.sources.hdf5.opening import open_hdf5
 from qem_dask.storage.files import HDF5_SIGNATURE, SourceFile, reading, starts_with
 from qem_dask.util.memory import MIB

@@ -17,22 +17,18 @@ from typing import NamedTuple
 
 from qem_dask.archive.neighbours import Neighbours
 from qem_dask.conversion.folders import Item
+from qem_dask.conversion.plan import conversion_report
 from qem_dask.conversion.replacing import DELETION_ENDING
-from qem_dask.conversion.report import conversion_report
 from qem_dask.conversion.unfinished import parts_of, writer_of
 from qem_dask.errors import OutputError, QemError, SourceError
 from qem_dask.execution.run import Run
-from qem_dask.format.document import Description
-from qem_dask.format.header import Origin
-from qem_dask.format.paths import location_of
+from qem_dask.format.envelope import Description, Origin
+from qem_dask.format.source_files import location_of
 from qem_dask.reports import ConversionReport
-from qem_dask.sources.qem import open_header, qem_source
-from qem_dask.sources.verdict import was_verified
+from qem_dask.sources.qem import open_header, qem_source, was_verified
 from qem_dask.storage import system
-from qem_dask.storage.access import Access
 from qem_dask.storage.files import SourceFile, reading
-from qem_dask.storage.output import Output
-from qem_dask.storage.partial import write_whole
+from qem_dask.storage.output import Access, Output, write_whole
 from qem_dask.storage.readback import FromStorage, not_from_storage
 from qem_dask.util.fields import serialise
 from qem_dask.util.text import counted, listed, reason
@@ -171,9 +167,6 @@ def interrupted_deletions(given: Sequence[Path], out: Path | None) -> list[Item]
                 if record and any(map(record.source.is_relative_to, given)):
                     items.append(Item(record.source, copy))
     return items
-
-
-interrupted = interrupted_deletions  # FORWARD
 
 
 def hidden_store_path(store: Path) -> Path:

@@ -11,7 +11,7 @@ from qem_dask.archive.damaged import DamagedFile
 from qem_dask.archive.scrubbing import find_damage
 from qem_dask.codecs.base import EncodedChunk, checksum
 from qem_dask.conversion.draft import Draft
-from qem_dask.conversion.existing import tidy_up
+from qem_dask.conversion.journal import tidy_up
 from qem_dask.conversion.parity import parity_fault, prefix_of, protect_file
 from qem_dask.conversion.plan import Options, Plan
 from qem_dask.errors import DamagedFileError, SourceError

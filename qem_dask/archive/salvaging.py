@@ -13,11 +13,10 @@ from qem_dask.backends.choice import get_backend
 from qem_dask.backends.frames import CodedFrames, Frames, RawFrames, StoredChunk
 from qem_dask.codecs.base import Chunk, EncodedChunk, Encoding, checksum
 from qem_dask.errors import DamagedFileError, UsageError
-from qem_dask.format.document import Description
+from qem_dask.format.envelope import Description, processing_record
 from qem_dask.reports import ExportReport
 from qem_dask.sources.encoded import ChunkReader, EncodedSource
-from qem_dask.sources.raw import processing_record
-from qem_dask.sources.reader import Local, Reader, frames_at
+from qem_dask.sources.source import ProcessLocal, Reader, frames_at
 from qem_dask.storage.files import SourceFile
 from qem_dask.util.callbacks import report_share
 from qem_dask.util.memory import Allocator, Bytes, HostArray, Indices, as_indices, split_range
@@ -100,7 +99,7 @@ def _with_salvage_recorded(
     return replace(description, scientific=scientific, origin=origin)
 
 
-class _SalvagingReader(Local, ChunkReader):
+class _SalvagingReader(ProcessLocal, ChunkReader):
     """Reads a damaged file, with zeros for its lost frames.
 
     A chunk that fails its checksum may still have blocks that decode, and agree with their stored sums.

@@ -15,8 +15,7 @@ from qem_dask.execution.run import Run
 from qem_dask.format.header import Header
 from qem_dask.format.parity import ENDING
 from qem_dask.reports import Failure, ValidationReport
-from qem_dask.sources.qem import open_header, qem_source
-from qem_dask.sources.verdict import was_verified
+from qem_dask.sources.qem import open_header, qem_source, was_verified
 from qem_dask.storage.files import SourceFile
 from qem_dask.storage.readback import forget_cached
 from qem_dask.storage.urls import Url, reported
@@ -157,9 +156,3 @@ def find_damage(run: Run, path: Path | Url, header: Header) -> list[ChecksummedR
 
     with run.progress.task("Checking", path.name, header.encoding) as advance:
         return damaged_ranges(path, header, step)
-
-
-Kept = ArchivedFile  # FORWARD
-files_in = archived_files  # FORWARD
-attempt = report_or_failure  # FORWARD
-outcomes = reports_in_order  # FORWARD

@@ -41,8 +41,8 @@ from qem_dask.codecs.kernels import (
 )
 from qem_dask.errors import GpuMemoryError
 from qem_dask.util.memory import GIB, MIB, Bytes, HostArray, Indices, as_indices, as_slice, split_range
+from qem_dask.util.progress import stage
 from qem_dask.util.threads import Budget, Result
-from qem_dask.util.timeline import stage
 
 # A GPU works in half of its free memory, since a pool wastes some. More than this gains nothing.
 _MOST_GPU_SCRATCH = 3 * GIB
@@ -224,8 +224,6 @@ class Backend:
             else:  # the device reads host memory, so the chunk stays where it is
                 tables = self._persistent_copies(stored.tables, arena)
         return LoadedChunk(stored.chunk, data, *codec.blocks(encoding, stored.chunk, data, tables))
-
-    hold = load  # FORWARD
 
     def with_sums(self, frames: CodedFrames, arena: Arena) -> LoadedChunk:
         """Return a loaded chunk with spatial sums added, for a codec that stores none."""

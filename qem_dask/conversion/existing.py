@@ -13,10 +13,7 @@ import numpy as np
 from qem_dask.backends.choice import get_backend
 from qem_dask.codecs.base import codec_for
 from qem_dask.codecs.standard import STANDARD
-from qem_dask.conversion.journal import clear_abandoned_claim as clear_abandoned_claim  # FORWARD
-from qem_dask.conversion.journal import finish_publishing as finish_publishing  # FORWARD
-from qem_dask.conversion.journal import tidy_up as tidy_up  # FORWARD
-from qem_dask.conversion.journal import was_just_published as was_just_published  # FORWARD
+from qem_dask.conversion.journal import finish_publishing, was_just_published
 from qem_dask.conversion.parity import protect_file
 from qem_dask.conversion.plan import Options, conversion_report
 from qem_dask.errors import DamagedFileError, MismatchError, OutputError, SourceError

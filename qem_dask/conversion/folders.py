@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from qem_dask.conversion.plan import default_output as default_output  # FORWARD
+from qem_dask.conversion.plan import default_output
 from qem_dask.conversion.unfinished import StillBeingWrittenError, explained
 from qem_dask.errors import IncompleteSourceError, OutputError, QemError, SourceError, UsageError
 from qem_dask.execution.run import Run

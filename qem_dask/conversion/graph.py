@@ -47,9 +47,9 @@ from qem_dask.sources.source import Source
 from qem_dask.storage.files import SourceFile, changed
 from qem_dask.storage.output import Output, remove, verdict_path
 from qem_dask.storage.readback import can_read_storage
+from qem_dask.util.profile import summarise
 from qem_dask.util.progress import Interval, record, recording, stage
 from qem_dask.util.text import listed
-from qem_dask.util.timeline import summarise
 from qem_dask.verification.comparison import CheckedSpan, Checks, Verification, joined_results, verify_file
 
 

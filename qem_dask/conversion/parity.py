@@ -53,23 +53,23 @@ class Sums:
     Any thread may add any bytes, once.
     """
 
-    def __init__(self, grid: ParityLayout, output: Output) -> None:
-        self.grid, self._output, self._lock = grid, output, threading.Lock()
-        self._step_locks = [threading.Lock() for _ in range(0, grid.row_bytes, _STEP_BYTES)]
+    def __init__(self, layout: ParityLayout, output: Output) -> None:
+        self.layout, self._output, self._lock = layout, output, threading.Lock()
+        self._step_locks = [threading.Lock() for _ in range(0, layout.row_bytes, _STEP_BYTES)]
         self._checksums: dict[int, bytes] = {}
         self._begun: dict[int, tuple[Bytes, int]] = {}  # pieces, and how much of each has come
-        is_large = grid.row_bytes > _LARGEST_ROW_IN_MEMORY
-        self._row = np.zeros(0 if is_large else grid.row_bytes, np.uint8)
+        is_large = layout.row_bytes > _LARGEST_ROW_IN_MEMORY
+        self._row = np.zeros(0 if is_large else layout.row_bytes, np.uint8)
         with output.writing():
             self._scratch = tempfile.TemporaryFile(dir=output.path.parent) if is_large else None  # noqa: SIM115
 
     def add(self, data: Bytes, offset: int) -> None:
-        size = self.grid.piece_bytes
+        size = self.layout.piece_bytes
         for part in cut_at_multiples(range(offset, offset + data.size), size):
             self._hash(data[part.start - offset : part.stop - offset], *divmod(part.start, size))
         while data.size:
-            at = offset % self.grid.row_bytes
-            length = min(data.size, self.grid.row_bytes - at, _STEP_BYTES - at % _STEP_BYTES)
+            at = offset % self.layout.row_bytes
+            length = min(data.size, self.layout.row_bytes - at, _STEP_BYTES - at % _STEP_BYTES)
             with self._step_locks[at // _STEP_BYTES], self._output.writing():
                 total = self._part_of_row(at, length)
                 total ^= data[:length]
@@ -82,19 +82,19 @@ class Sums:
 
         The label's columns must divide the number that were summed.
         """
-        grid, path = label.grid, self._output.partial_path(new_token())
+        layout, path = label.layout, self._output.partial_path(new_token())
         self._checksums |= {index: xxh3_64_digest(piece.data) for index, (piece, _) in self._begun.items()}
-        table = bytearray().join(self._checksums[index] for index in range(grid.pieces))
+        table = bytearray().join(self._checksums[index] for index in range(layout.pieces))
         try:
             with closing(PartialFile(self._output, path, create=True)) as file:
-                for part in cut_at_multiples(range(grid.row_bytes), _STEP_BYTES):
+                for part in cut_at_multiples(range(layout.row_bytes), _STEP_BYTES):
                     total = np.zeros(len(part), np.uint8)
                     with self._output.writing():
-                        for at in range(part.start, self.grid.row_bytes, grid.row_bytes):
+                        for at in range(part.start, self.layout.row_bytes, layout.row_bytes):
                             total ^= self._part_of_row(at, total.size)
-                    table += _checksums_of(total, grid)
+                    table += _checksums_of(total, layout)
                     file.append(total, LABEL_BYTES + part.start)
-                file.write(bytes(table) + hashlib.sha256(table).digest() + label.pack(), grid.table_offset)
+                file.write(bytes(table) + hashlib.sha256(table).digest() + label.pack(), layout.table_offset)
                 file.write(label.pack(), 0)
                 file.sync()
             self._output.access.grant(path, like)
@@ -108,7 +108,7 @@ class Sums:
             self._scratch.close()
 
     def _hash(self, data: Bytes, index: int, at: int) -> None:
-        size = self.grid.piece_bytes
+        size = self.layout.piece_bytes
         if data.size < size:
             with self._lock:
                 piece, filled = self._begun.pop(index, (np.zeros(size, np.uint8), 0))
@@ -126,17 +126,17 @@ class Sums:
         return part
 
 
-def _checksums_of(pieces: Bytes, grid: ParityLayout) -> bytes:
-    return b"".join(xxh3_64_digest(piece.data) for piece in pieces.reshape(-1, grid.piece_bytes))
+def _checksums_of(pieces: Bytes, layout: ParityLayout) -> bytes:
+    return b"".join(xxh3_64_digest(piece.data) for piece in pieces.reshape(-1, layout.piece_bytes))
 
 
 class Parity:
     """A parity file that may be damaged. One of its two labels is enough to open it."""
 
     def __init__(self, path: Path | Url, size: int, label: Label) -> None:
-        self.path, self._size, self.label, self.grid = path, size, label, label.grid
-        table = self._read(range(self.grid.table_offset, self.grid.parity_bytes - LABEL_BYTES))
-        self._table = table[: self.grid.table_bytes].tobytes()
+        self.path, self._size, self.label, self.layout = path, size, label, label.layout
+        table = self._read(range(self.layout.table_offset, self.layout.parity_bytes - LABEL_BYTES))
+        self._table = table[: self.layout.table_bytes].tobytes()
         self.has_sound_table = hashlib.sha256(self._table).digest() == table[len(self._table) :].tobytes()
 
     @classmethod
@@ -152,15 +152,15 @@ class Parity:
         for packed in _labels_in(path, size):
             with suppress(FormatError):
                 label = Label.unpack(packed)
-                grid = label.grid
+                layout = label.layout
                 # Cut that short, it has lost the checksums without which it can repair nothing.
-                if grid.parity_bytes <= 2 * size and grid.table_bytes <= _LARGEST_ROW_IN_MEMORY:
+                if layout.parity_bytes <= 2 * size and layout.table_bytes <= _LARGEST_ROW_IN_MEMORY:
                     return cls(path, size, label)
         return None
 
     def piece(self, column: int) -> Bytes:
-        start = LABEL_BYTES + column * self.grid.piece_bytes
-        return self._read(range(start, start + self.grid.piece_bytes))
+        start = LABEL_BYTES + column * self.layout.piece_bytes
+        return self._read(range(start, start + self.layout.piece_bytes))
 
     def vouches_for(self, index: int, piece: Bytes) -> bool:
         """Tell whether a piece has the recorded checksum.
@@ -172,12 +172,12 @@ class Parity:
         )
 
     def is_valid(self) -> bool:
-        grid = self.grid
+        layout = self.layout
         return (
             self.has_sound_table
-            and self._size == grid.parity_bytes
+            and self._size == layout.parity_bytes
             and _labels_in(self.path, self._size) == [self.label.pack()] * 2
-            and all(self.vouches_for(grid.pieces + at, self.piece(at)) for at in range(grid.columns))
+            and all(self.vouches_for(layout.pieces + at, self.piece(at)) for at in range(layout.columns))
         )
 
     def _read(self, place: range) -> Bytes:
@@ -246,8 +246,8 @@ def _parity_from_reading(path: Path, output: Output, advance: Callable[[int], No
     with naming_damage(path):  # these very bytes are summed, so these must be valid
         envelope.read_envelope(io.BytesIO(head.tobytes()))
     label = Label(ParityLayout.for_size(before.size), head[: envelope.PREFIX.size].tobytes())
-    output.check_space(label.grid.parity_bytes)
-    with closing(Sums(label.grid, output)) as sums:
+    output.check_space(label.layout.parity_bytes)
+    with closing(Sums(label.layout, output)) as sums:
         sums.add(head, 0)
         if damaged := damaged_ranges(path, header, advance, sums.add):
             raise unreadable(path, header, damaged)
@@ -273,11 +273,11 @@ class ParityWriter:
         plan, start = self._plan, self._plan.body_offset
         if self._sums is None:
             frames = plan.encoding.frames
-            grid = ParityLayout.for_size(
+            layout = ParityLayout.for_size(
                 start + max(chunk.size * frames // chunk.frames, plan.frame_bytes * frames)
             )
-            columns = _SPARE_WIDTH * grid.columns
-            self._sums = Sums(grid._replace(columns=columns + -columns % _FOLDS), self._output)
+            columns = _SPARE_WIDTH * layout.columns
+            self._sums = Sums(layout._replace(columns=columns + -columns % _FOLDS), self._output)
         sums = self._sums
 
         def add() -> None:
@@ -294,9 +294,9 @@ class ParityWriter:
         prefix = header[: envelope.PREFIX.size]
         if _is_up_to_date(self._output.path, prefix):
             return
-        if self._sums and (grid := self._sums.grid.folded_for(SourceFile.at(sealed).size)):
+        if self._sums and (layout := self._sums.layout.folded_for(SourceFile.at(sealed).size)):
             self._sums.add(np.frombuffer(header, np.uint8), 0)
-            self._staged = self._sums.write(Label(grid, prefix), like=sealed)
+            self._staged = self._sums.write(Label(layout, prefix), like=sealed)
         else:
             self._staged = _parity_from_reading(sealed, self._output, lambda frames: None)
         self._output.sync_folder()

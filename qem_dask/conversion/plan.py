@@ -155,7 +155,7 @@ def plan_warnings(source: Source, options: Options) -> list[str]:
     """List what the user should know before a conversion starts."""
     warnings = list(source.warnings)
     if options.overrides and isinstance(source, RawSource):
-        displaced = source.notes.displaced_by(options.overrides)
+        displaced = source.sidecar.displaced_by(options.overrides)
         warnings += [f"For {source.name}, {warning}" for warning in displaced]
     if options.codec not in (None, source.encodings(options.codec)[0].codec.choice):
         warnings.append(
@@ -174,7 +174,7 @@ def _identity(source: Source, options: Options) -> str | None:
     if not (source.path and isinstance(source, RawSource)):
         return None
     shaping = [options.overrides, options.codec or STANDARD.choice, options.narrow, options.source_hashes]
-    shaping += [source.axes, dict(source.notes.overrides), source.notes.sample]
+    shaping += [source.axes, dict(source.sidecar.overrides), source.sidecar.sample]
     facts = [VERSION, source.file_stamps, source.shape, source.selection, pack_mask(source.valid), shaping]
     stamps = [(file.changed_ns, file.inode) for file in source.files]
     return " ".join(hashlib.sha256(serialise(part)).hexdigest() for part in (facts, stamps))

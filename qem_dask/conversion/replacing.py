@@ -20,7 +20,7 @@ from qem_dask.format.calibration import has_overrides, known_json
 from qem_dask.format.envelope import Description
 from qem_dask.format.header import Header
 from qem_dask.format.source_files import location_of
-from qem_dask.sources import verdict
+from qem_dask.metadata import verdict
 from qem_dask.sources.qem import is_qem, open_header, qem_source
 from qem_dask.sources.source import DERIVATION_KEY
 from qem_dask.sources.zarr_store import files_of_store

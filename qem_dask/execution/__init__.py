@@ -3,9 +3,3 @@
 Dask places the tasks and repeats them. We check each worker first, and leave out one that fails.
 A run on one machine never imports `distributed`.
 """
-
-
-def active_client() -> object:  # FORWARD
-    from qem_dask.execution.run import active_client  # FORWARD
-
-    return active_client()  # FORWARD

@@ -136,7 +136,7 @@ class Run:
             advance(frames)
 
         with self.progress.task("Rearranging", Path(source.name).name, source) as advance:
-            stack.enter_context(source.reader.gathered(self.scratch, step, self.warn))
+            stack.enter_context(source.reader.staged(self.scratch, step, self.warn))
 
 
 @contextmanager

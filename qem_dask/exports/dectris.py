@@ -21,8 +21,8 @@ from qem_dask.sources.hdf5.dectris import (
     stem_of,
 )
 from qem_dask.storage import system
-from qem_dask.storage.access import PRIVATE_FOLDER
 from qem_dask.storage.output import Output, new_token, remove
+from qem_dask.storage.system import PRIVATE_FOLDER
 from qem_dask.util.memory import HostArray, Mask
 
 SHARD_FRAMES = 10_000

@@ -18,8 +18,8 @@ from qem_dask.codecs.base import Shape
 from qem_dask.errors import UsageError
 from qem_dask.exports import dectris
 from qem_dask.format.calibration import Calibration, read_calibration
-from qem_dask.format.document import Description
-from qem_dask.format.embedded import PARTS
+from qem_dask.format.envelope import Description
+from qem_dask.format.source_files import PARTS
 from qem_dask.sources.hdf5.acquisition import EXPORT_MARK
 from qem_dask.sources.hdf5.dectris import (
     DETECTOR,
@@ -148,9 +148,6 @@ class ExportMetadata:
         except HDF5_ERRORS:  # it was embedded unread
             return companion
         return buffer.getvalue() if own else companion
-
-
-Restored = ExportMetadata  # FORWARD
 
 
 def _is_emptied(item: object) -> bool:

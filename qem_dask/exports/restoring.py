@@ -20,7 +20,7 @@ from qem_dask.exports.restoring_hdf5 import MALFORMED, Hdf5Files, name_inside, w
 from qem_dask.exports.restoring_modes import RestoredPermissions
 from qem_dask.exports.streaming import Export
 from qem_dask.format.header import Header
-from qem_dask.format.paths import file_name
+from qem_dask.format.source_files import file_name
 from qem_dask.metadata.axes import Labels, arrange
 from qem_dask.metadata.selection import Selection, recorded_selection
 from qem_dask.reports import ExportReport
@@ -33,9 +33,9 @@ from qem_dask.sources.staging import copy_tile, is_scattered, scratch_tiles
 from qem_dask.sources.stored import Arranged, IndexedArray, Stored, write_slots
 from qem_dask.sources.zarr_store import files_of_store, open_array
 from qem_dask.storage import system
-from qem_dask.storage.access import PRIVATE_FILE
 from qem_dask.storage.output import Output
 from qem_dask.storage.readback import FromStorage
+from qem_dask.storage.system import PRIVATE_FILE
 from qem_dask.util.fields import naming_damage
 from qem_dask.util.memory import as_indices
 from qem_dask.util.text import reason

@@ -15,7 +15,7 @@ import numpy as np
 
 from qem_dask.errors import OutputError, SourceError, UsageError, damaged
 from qem_dask.exports import dectris
-from qem_dask.format.paths import ELSEWHERE
+from qem_dask.format.source_files import ELSEWHERE
 from qem_dask.metadata.selection import Selection
 from qem_dask.sources.encoded import EncodedSource
 from qem_dask.sources.hdf5.checked import CheckedDataset
@@ -26,8 +26,8 @@ from qem_dask.sources.hdf5.reader import Shard
 from qem_dask.sources.hdf5.skeleton import set_own_values, shard_skeletons
 from qem_dask.sources.hdf5.virtual import UnsupportedMappingError, declared_sources
 from qem_dask.sources.stored import Arranged, write_slots
-from qem_dask.storage.access import PRIVATE_FILE
 from qem_dask.storage.files import SourceFile
+from qem_dask.storage.system import PRIVATE_FILE
 from qem_dask.util.fields import Json, is_positive, naming_damage
 from qem_dask.util.memory import HostArray, split_range
 

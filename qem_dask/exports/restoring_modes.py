@@ -8,10 +8,9 @@ from pathlib import Path
 
 from qem_dask.exports import dectris
 from qem_dask.exports.restoring_hdf5 import name_inside
-from qem_dask.metadata.permissions import Stamp, folder_access, read_listing
+from qem_dask.metadata.permissions import FileAttributes, folder_access, read_listing
 from qem_dask.sources.encoded import EncodedSource
-from qem_dask.storage.access import Access
-from qem_dask.storage.output import Output
+from qem_dask.storage.output import Access, Output
 from qem_dask.util.fields import naming_damage
 
 
@@ -25,7 +24,7 @@ class RestoredPermissions:
         """Read the header. `names` maps each place within `folder` to that file's name in the header."""
         self._folder, self._places = folder, list(names)
         self._default_access = Access.of(copy.originals, folder / self._places[-1])
-        self._stamps: dict[str, Stamp | None] = {}  # by place
+        self._stamps: dict[str, FileAttributes | None] = {}  # by place
         self._listed_stores: list[str] = []
         self._listed_folders: list[str] = []
         listed = copy.description.metadata.get("source_files")
@@ -34,7 +33,7 @@ class RestoredPermissions:
         with naming_damage(copy.name):
             self._source_folder = folder_access(copy.description.metadata)
             for place, name in names.items():
-                self._stamps[place] = Stamp.parse(by_name.get(name, {}))
+                self._stamps[place] = FileAttributes.parse(by_name.get(name, {}))
                 if listing := read_listing(by_name.get(name, {})):
                     self._listed_stores.append(place)
                 for inner, stamp in listing.items():

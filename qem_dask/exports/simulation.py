@@ -14,10 +14,9 @@ from qem_dask.exports import dectris
 from qem_dask.exports.specimens import SCAN_STEP_A, SPECIMENS, VOLTAGE_KV
 from qem_dask.format.calibration import SEMIANGLE
 from qem_dask.metadata.selection import ScanShapeLike, check_frames, parse_scan_shape
-from qem_dask.sources.hdf5.instrument import NXEM_GROUP, NXEM_SIZES
-from qem_dask.sources.hdf5.layouts import DETECTOR, MASTER_ENDING, SPECIFIC
+from qem_dask.sources.hdf5.dectris import DETECTOR, MASTER_ENDING, NXEM_GROUP, NXEM_SIZES, SPECIFIC
+from qem_dask.storage.files import PathLike, as_path
 from qem_dask.storage.output import Output
-from qem_dask.storage.paths import PathLike, as_path
 from qem_dask.util.memory import HostArray, split_range
 from qem_dask.util.threads import in_parallel, usable_cores
 

@@ -19,22 +19,20 @@ from qem_dask.backends.backend import Backend
 from qem_dask.errors import MismatchError
 from qem_dask.execution.graph import Step
 from qem_dask.execution.run import Run
-from qem_dask.execution.spans import cut_spans, joined
+from qem_dask.execution.workers import cut_spans, joined
 from qem_dask.exports import dectris
-from qem_dask.exports.embedded import Restored
+from qem_dask.exports.embedded import ExportMetadata
 from qem_dask.exports.zarr_array import ZarrArray, open_zarr
 from qem_dask.format.calibration import read_calibration
 from qem_dask.metadata.selection import Selection
 from qem_dask.sources import open_source
 from qem_dask.sources.arrays import open_array
-from qem_dask.sources.hdf5.layouts import stem_of
-from qem_dask.sources.reader import Reader, serpentine_order
-from qem_dask.sources.source import Source
+from qem_dask.sources.hdf5.dectris import stem_of
+from qem_dask.sources.source import Reader, Source, serpentine_order
 from qem_dask.storage import system
-from qem_dask.storage.access import PRIVATE_FOLDER
-from qem_dask.storage.output import Output
-from qem_dask.storage.partial import PartialFile
+from qem_dask.storage.output import Output, PartialFile
 from qem_dask.storage.readback import FromStorage
+from qem_dask.storage.system import PRIVATE_FOLDER
 from qem_dask.util.memory import MIB, HostArray, Indices, as_indices, as_range, split_range
 from qem_dask.util.text import listed, shape_text
 from qem_dask.verification.comparison import Comparison, compare_counts, difference_lines
@@ -101,7 +99,7 @@ class Export:
         source, master = self._source, self._output
         shards = split_range(range(source.frames), dectris.SHARD_FRAMES)
         names = [dectris.shard_name(stem_of(master.path), index) for index in range(len(shards))]
-        restored = Restored(source.description_of_copy(), source.name, master.path)
+        restored = ExportMetadata(source.description_of_copy(), source.name, master.path)
         others = [*names, *restored.companion_names]
         with dectris.publishing(master, others) as staging:
             restored.write(staging, names, source.shape, source.dtype, source.valid)

@@ -8,9 +8,6 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from qem_dask.format.envelope import Origin as Origin  # noqa: F401  # FORWARD
-from qem_dask.format.envelope import pack_mask as pack_mask  # noqa: F401  # FORWARD
-from qem_dask.format.envelope import unpack_mask as unpack_mask  # noqa: F401  # FORWARD
 from qem_dask.codecs.base import (
     LONGEST_AXIS,
     Chunk,

@@ -76,11 +76,11 @@ class ParityLayout(NamedTuple):
 class Label(NamedTuple):
     """The record at each end of a parity file, which gives its layout and identifies its .qem."""
 
-    grid: ParityLayout
+    layout: ParityLayout
     prefix: bytes  # of the .qem. Its header's digest stands for every byte of that file
 
     def pack(self) -> bytes:
-        fields = _FIELDS.pack(MAGIC, *self.grid, self.prefix)
+        fields = _FIELDS.pack(MAGIC, *self.layout, self.prefix)
         return fields + hashlib.sha256(fields).digest()
 
     @classmethod
@@ -117,5 +117,5 @@ def is_parity_of(parity: Path, prefix: bytes) -> bool:
     if os.path.isfile(parity):  # a pipe would block
         with suppress(OSError, FormatError), parity.open("rb") as file:
             label = Label.unpack(file.read(LABEL_BYTES))
-            return label.prefix == prefix and label.grid.parity_bytes == os.fstat(file.fileno()).st_size
+            return label.prefix == prefix and label.layout.parity_bytes == os.fstat(file.fileno()).st_size
     return False

@@ -11,8 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qem_dask.format.calibration import date_in as date_in  # noqa: F401  # FORWARD
-from qem_dask.format.calibration import iso_date as iso_date  # noqa: F401  # FORWARD
 from qem_dask.format import calibration
 from qem_dask.format.calibration import Measured, Quantities, date_in, iso_date, measured, paired
 from qem_dask.metadata.axes import Axis, Labels

@@ -9,7 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qem_dask.metadata.selection import SidecarMetadata as SidecarMetadata  # noqa: F401  # FORWARD
 from qem_dask.errors import SourceError
 from qem_dask.format import calibration
 from qem_dask.format.calibration import Measured
@@ -274,6 +273,3 @@ def _detector_step(given: Any, key: str) -> list[float] | None:
 
 def _text_or_none(value: object) -> str | None:
     return None if value is None or isinstance(value, list | dict) else str(value)
-
-
-notes_from = read_sidecar  # FORWARD

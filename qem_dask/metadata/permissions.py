@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from qem_dask.format.source_files import EmbeddedFile
-from qem_dask.storage.access import Access
 from qem_dask.storage.files import PERMISSIONS, SourceFile
+from qem_dask.storage.output import Access
 from qem_dask.util.fields import Json, integer, of_kind, parse_object, serialise
 from qem_dask.util.memory import MIB
 
@@ -128,6 +128,3 @@ def read_listing(entry: Json) -> dict[str, FileAttributes]:
         if attributes := FileAttributes.parse(of_kind(each, dict, "each file of the listing")):
             listing[name] = attributes
     return listing
-
-
-Stamp = FileAttributes  # FORWARD

@@ -20,7 +20,7 @@ from qem_dask.format.calibration import Measured, Quantities
 from qem_dask.format.envelope import Origin, unpack_mask
 from qem_dask.format.header import Header
 from qem_dask.metadata.packing import Packing, packing_in
-from qem_dask.storage.paths import PathLike, as_path
+from qem_dask.storage.files import PathLike, as_path
 from qem_dask.util.fields import Json, is_positive
 from qem_dask.util.memory import Mask
 from qem_dask.util.text import listed, reason, shape_text

@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 from qem_dask.errors import SourceError
 from qem_dask.format.envelope import body_digest
-from qem_dask.storage.output import verdict_path as verdict_path  # noqa: F401  # FORWARD
 from qem_dask.storage.output import verdict_path
 from qem_dask.storage.urls import Url
 

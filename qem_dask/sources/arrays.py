@@ -139,7 +139,7 @@ _gathered: "weakref.WeakValueDictionary[str, Mosaic]" = weakref.WeakValueDiction
 
 
 class ArrayReader(Reader):
-    """Reads the frames of a stored array, or of its rearranged copy while `gathered` lasts."""
+    """Reads the frames of a stored array, or of its rearranged copy while `staged` lasts."""
 
     def __init__(self, array: Arranged, serpentine_columns: int | None = None) -> None:
         self.array = array
@@ -165,7 +165,7 @@ class ArrayReader(Reader):
         return super().stored_bytes(frames) // (1 if self.array.stored.chunks else 2)
 
     @contextmanager
-    def gathered(
+    def staged(
         self, folder: Path | None, advance: Callable[[int], None], warn: Callable[[str], None]
     ) -> Iterator[None]:
         def copy(tile: Piece) -> None:

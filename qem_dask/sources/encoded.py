@@ -41,8 +41,8 @@ from qem_dask.sources.source import DERIVATION_KEY, Reader, Source
 from qem_dask.storage.files import FileStamp
 from qem_dask.util.fields import FormatError, Json
 from qem_dask.util.memory import Allocator, Bytes, HostArray, Indices, available_memory, split_range
+from qem_dask.util.progress import stage
 from qem_dask.util.text import positions_text
-from qem_dask.util.timeline import stage
 
 # What a header says about how counts are stored, and where they once were, is no part of the scan.
 _STORAGE_KEYS = {
@@ -106,7 +106,7 @@ class ChunkReader(Reader):
         chunk = self.chunks[0]
         return chunk.size * -(-frames // chunk.frames)
 
-    def keeping(self, chunks: int, decoder: Backend) -> "ChunkReader":
+    def with_cache(self, chunks: int, decoder: Backend) -> "ChunkReader":
         room = min(available_memory(), decoder.free_memory) // 8 // max(chunk.size for chunk in self.chunks)
         return _CachingReader(self, min(chunks, room), decoder)
 
@@ -165,7 +165,7 @@ class _CachingReader(ChunkReader):
     def cut(self, positions: Indices | range) -> list[slice]:
         return self._reader.cut(positions)
 
-    def keeping(self, chunks: int, decoder: Backend) -> "ChunkReader":
+    def with_cache(self, chunks: int, decoder: Backend) -> "ChunkReader":
         return self
 
     def for_backend(self, index: int, allocate: Allocator) -> StoredChunk | LoadedChunk:

@@ -32,7 +32,7 @@ from qem_dask.storage.system import read_into
 from qem_dask.storage.urls import Url
 from qem_dask.util.fields import FormatError, Json
 from qem_dask.util.memory import MIB, Allocator, Bytes, plain_bytes, split_range
-from qem_dask.util.timeline import stage
+from qem_dask.util.progress import stage
 
 # Large enough that threads seldom trade the GIL, which costs more than missing the processor's cache.
 PIECE_BYTES = 16 * MIB

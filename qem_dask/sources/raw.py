@@ -11,12 +11,9 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from qem_dask.backends.choice import get_backend
-from qem_dask.codecs.base import codec_for
-from qem_dask.codecs.base import Encoding
+from qem_dask.codecs.base import Encoding, codec_for
 from qem_dask.codecs.standard import STANDARD
 from qem_dask.errors import EmbeddedMismatchError, SourceError, escaped
-from qem_dask.format.envelope import processing_record as processing_record  # noqa: F401  # FORWARD
-from qem_dask.format.envelope import processing_record
 from qem_dask.format.calibration import Quantities, calibration_sections
 from qem_dask.format.envelope import (
     BLANK_DIGEST,
@@ -26,6 +23,7 @@ from qem_dask.format.envelope import (
     Origin,
     body_offset_bound,
     pack_mask,
+    processing_record,
     unpack_mask,
 )
 from qem_dask.format.header import Header
@@ -139,7 +137,6 @@ class RawSource(DenseSource):
     axes_from: str = ""
     acquired: str | None = None
     sidecar: SidecarMetadata = field(default_factory=SidecarMetadata)
-    notes = property(lambda self: self.sidecar)  # FORWARD
 
     def with_labels(self, arrangement: Arrangement, labels: Labels, selection: Selection) -> "RawSource":
         """Return the source with the axes, calibration, date and mask that its file gives."""

@@ -27,8 +27,8 @@ from qem_dask.metadata.selection import read_added_flags
 from qem_dask.storage.files import FileStamp, SourceFile, relative_name
 from qem_dask.util.fields import Json
 from qem_dask.util.memory import MIB, Allocator, HostArray, Indices, Mask, split_range
+from qem_dask.util.progress import stage
 from qem_dask.util.text import listed, shape_text
-from qem_dask.util.timeline import stage
 
 DERIVATION_KEY = "derived"  # in the selection of a copy that `derive` changed
 UNIT_COUNTS = 512 * 192 * 192  # the most counts that are decoded at once: a block of a usual detector
@@ -109,7 +109,7 @@ class Reader(ABC):
         """Return a reader that is cheap to send to a task, and need serve only these positions."""
         return self
 
-    def keeping(self, chunks: int, decoder: Backend) -> "Reader":
+    def with_cache(self, chunks: int, decoder: Backend) -> "Reader":
         """Return a reader, for this process, that caches the last few `chunks` that it has read.
 
         The chunks are cached in the memory of `decoder`, so no other backend can take them.
@@ -120,7 +120,7 @@ class Reader(ABC):
         """Estimate how much memory `read` takes for this many frames."""
         return 2 * frames * self.pixels * self.dtype.itemsize
 
-    def gathered(
+    def staged(
         self, folder: Path | None, advance: Callable[[int], None], warn: Callable[[str], None]
     ) -> AbstractContextManager[None]:
         """Return a context within which scattered frames are quick to read in this process.
@@ -159,9 +159,6 @@ class ProcessLocal:
         token = vars(self).setdefault("_token", uuid.uuid4().hex)
         _local[token] = self
         return _look_up, (token,)
-
-
-Local = ProcessLocal  # FORWARD
 
 
 def _look_up(token: str) -> ProcessLocal:

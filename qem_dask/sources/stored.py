@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from qem_dask.sources.source import counts_type as counts_type  # noqa: F401  # FORWARD
 from qem_dask import _native
 from qem_dask.errors import QemError, SourceError
 from qem_dask.metadata.axes import Arrangement

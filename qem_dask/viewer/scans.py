@@ -21,8 +21,7 @@ from qem_dask.metadata.selection import Selection
 from qem_dask.scan import BaseScan
 from qem_dask.sources.qem import BodyReader, is_qem, open_qem
 from qem_dask.sources.source import Source
-from qem_dask.storage.files import SourceFile
-from qem_dask.storage.paths import PathLike, as_location
+from qem_dask.storage.files import PathLike, SourceFile, as_location
 from qem_dask.util.fields import Json
 from qem_dask.util.memory import HostArray, available_memory
 from qem_dask.util.text import escaped, listed, shape_text

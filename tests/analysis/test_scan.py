@@ -297,7 +297,7 @@ def test_a_failed_load_frees_its_memory_and_a_retry_works(
 ):
     path, data = several_segments
     path = path if kind == ".qem" else write_acquisition(tmp_path / "source", data)
-    hold, allocate, kept, calls = backend.hold, backend._kernels.persistent_buffer, [], iter(range(99))
+    hold, allocate, kept, calls = backend.load, backend._kernels.persistent_buffer, [], iter(range(99))
 
     def failing(*arguments, **options):
         held = hold(*arguments, **options)

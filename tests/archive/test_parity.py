@@ -81,9 +81,9 @@ def test_the_manual_tells_two_bad_sectors_of_one_column_apart(scan, whole, monke
 
 def test_every_size_keeps_the_promise_at_about_two_percent():
     for size in np.geomspace(4097, 2**40, 3000).astype(int).tolist():
-        grid = ParityLayout.for_size(size)
-        assert grid.longest_run >= size / 100
-        assert size < 2**20 or 0.017 < grid.parity_bytes / size < 0.025
+        layout = ParityLayout.for_size(size)
+        assert layout.longest_run >= size / 100
+        assert size < 2**20 or 0.017 < layout.parity_bytes / size < 0.025
 
 
 @pytest.mark.parametrize("codec", ["standard", "compact"])
@@ -200,9 +200,9 @@ def test_small_parity_that_claims_a_huge_file_is_refused_at_once(scan):
         (ParityLayout(10**11, 2**18, 1), 2**22),
     ]
     paths = []
-    for number, (grid, filling) in enumerate(claims):
+    for number, (layout, filling) in enumerate(claims):
         paths.append(path := Path(shutil.copy(scan, scan.with_name(f"{number}.qem"))))
-        label = Label(grid, path.read_bytes()[:56]).pack()
+        label = Label(layout, path.read_bytes()[:56]).pack()
         parity_of(path).write_bytes(label + bytes(filling) + label)
         flip_bit(path, -100)
     result = subprocess.run([sys.executable, "-c", CAPPED, *paths], capture_output=True, text=True)

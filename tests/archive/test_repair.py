@@ -13,7 +13,7 @@ from systems import KILLED, needs_symlinks
 import qem_dask
 from qem_dask import DamagedFileError, QemWarning, SourceError
 from qem_dask.storage import system
-from qem_dask.storage.partial import PartialFile
+from qem_dask.storage.output import PartialFile
 
 
 def assert_repaired(path, whole, *copies):

@@ -16,7 +16,7 @@ from qem_files import header_of, join, split
 
 import qem_dask
 from qem_dask import OutputError, QemWarning
-from qem_dask.format.embedded import EmbeddedFile
+from qem_dask.format.source_files import EmbeddedFile
 
 SCAN = counts(4, 6)
 STATE = h5py.enum_dtype({"idle": 0, "live": 1}, "i1")

@@ -21,7 +21,7 @@ import qem_dask
 from qem_dask.backends.choice import get_backend
 from qem_dask.metadata.selection import Selection
 from qem_dask.sources import open_source
-from qem_dask.sources.reader import frames_at
+from qem_dask.sources.source import frames_at
 
 SCAN = counts(3, 3, detector=(8, 9))
 FRAME = {"chunks": (1, 8, 9)}

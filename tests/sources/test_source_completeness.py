@@ -22,7 +22,7 @@ from layouts import (
 from qem_files import header_of
 
 import qem_dask
-from qem_dask.format.embedded import embedded_files
+from qem_dask.format.source_files import embedded_files
 
 SCAN = counts(4, 4)
 FRAMES = flat(SCAN)

@@ -29,7 +29,7 @@ from qem_files import header_of
 from systems import needs_symlinks
 
 import qem_dask
-from qem_dask.format.embedded import embedded_files
+from qem_dask.format.source_files import embedded_files
 
 SCAN = counts(4, 4)
 CHANNELS = ("threshold_1", "threshold_2")

@@ -12,6 +12,7 @@ import numpy as np
 
 from qem_dask.errors import IncompleteSourceError, QemError, SourceError
 from qem_dask.execution.isolation import LibraryCrashError, isolated
+from qem_dask.format.envelope import processing_record
 from qem_dask.metadata.selection import (
     Declared,
     Raster,
@@ -50,8 +51,8 @@ from qem_dask.sources.hdf5.reader import (
 )
 from qem_dask.sources.hdf5.reference import opened_by_hdf5, reference_of
 from qem_dask.sources.hdf5.skeleton import own_metadata
-from qem_dask.sources.raw import Attachment, Omission, RawSource, processing_record
-from qem_dask.sources.reader import Reader
+from qem_dask.sources.raw import Attachment, Omission, RawSource
+from qem_dask.sources.source import Reader
 from qem_dask.storage.files import SourceFile
 from qem_dask.util.fields import Json
 from qem_dask.util.memory import Mask

@@ -16,8 +16,7 @@ import numpy as np
 
 from qem_dask.errors import SourceError
 from qem_dask.format import calibration
-from qem_dask.format.calibration import Measured, Quantities, paired
-from qem_dask.metadata.units import measured
+from qem_dask.format.calibration import Measured, Quantities, measured, paired
 from qem_dask.sources.hdf5.checked import read_whole
 from qem_dask.sources.hdf5.inventory import Inventory, read_inventory
 from qem_dask.sources.hdf5.opening import linked_path, locate, open_hdf5, open_object

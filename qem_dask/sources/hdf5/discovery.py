@@ -13,6 +13,7 @@ import h5py
 import numpy as np
 
 from qem_dask.errors import SourceError
+from qem_dask.format.calibration import date_in
 from qem_dask.metadata.axes import (
     ASSUMED,
     PLAIN_ORDERS,
@@ -22,7 +23,7 @@ from qem_dask.metadata.axes import (
     order_of,
     says_it_is_a_scan,
 )
-from qem_dask.metadata.conventions import Tree, date_in, labels_of, main_array
+from qem_dask.metadata.conventions import Tree, labels_of, main_array
 from qem_dask.metadata.selection import AS_STORED, Reading, Selection, as_raster, check_frames, check_type
 from qem_dask.sources.hdf5.assembly import Assembly, plain_assembly
 from qem_dask.sources.hdf5.checked import bytes_to_read, read_whole

@@ -27,7 +27,7 @@ from qem_dask.sources.hdf5.discovery import candidates_text, choose_datasets, is
 from qem_dask.sources.hdf5.inventory import take_inventory
 from qem_dask.sources.hdf5.opening import NotHdf5Error, locate, open_hdf5
 from qem_dask.sources.hdf5.reader import ShardReader
-from qem_dask.sources.reader import Reader, frames_at
+from qem_dask.sources.source import Reader, frames_at
 
 _ENDINGS = re.compile(r"\.(h5|hdf5?|he5|nxs|nx5?|emd|hspy|mat|nc)", re.IGNORECASE)
 _BYTES_PER_TIME_LIMIT = 2**26

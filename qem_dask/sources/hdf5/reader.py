@@ -33,8 +33,8 @@ from qem_dask.codecs.kernels import PackedFrames
 from qem_dask.errors import IncompleteSourceError, SourceError
 from qem_dask.sources.hdf5.checked import BITSHUFFLE_LZ4, CheckedDataset, UnreadableChunkError, can_unfilter
 from qem_dask.sources.hdf5.opening import HDF5_ERRORS, Location, open_hdf5
-from qem_dask.sources.reader import Reader, serpentine_order
-from qem_dask.sources.stored import counts_type, read_slots
+from qem_dask.sources.source import Reader, counts_type, serpentine_order
+from qem_dask.sources.stored import read_slots
 from qem_dask.storage.files import SourceFile
 from qem_dask.storage.system import read_into
 from qem_dask.util.memory import Allocator, Bytes, HostArray, Indices, Mask, as_indices, new_table, runs_in

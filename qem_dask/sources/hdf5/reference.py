@@ -22,8 +22,7 @@ import numpy as np
 from qem_dask.errors import SourceError, SourceUnreadableError
 from qem_dask.metadata.selection import Selection
 from qem_dask.sources.hdf5.opening import HDF5_ERRORS, open_hdf5
-from qem_dask.sources.reader import ReferenceReader
-from qem_dask.sources.stored import counts_type
+from qem_dask.sources.source import ReferenceReader, counts_type
 from qem_dask.util.memory import HostArray, Indices
 
 _FRAMES = "entry/data/data"

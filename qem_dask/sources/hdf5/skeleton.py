@@ -20,8 +20,7 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5g, h5o, h5p, h5s
 
-from qem_dask.format.embedded import LARGEST_FILE
-from qem_dask.format.paths import private_names
+from qem_dask.format.source_files import LARGEST_FILE, private_names
 from qem_dask.sources.hdf5.checked import BITSHUFFLE, bytes_to_read, read_whole
 from qem_dask.sources.hdf5.discovery import Recording
 from qem_dask.sources.hdf5.inventory import (

@@ -24,7 +24,8 @@ from qem_dask.metadata.selection import check_frames
 from qem_dask.sources.hdf5.assembly import Assembly, StoredDataset, unwritten_parts
 from qem_dask.sources.hdf5.opening import Location, linked_path, missing_file
 from qem_dask.sources.hdf5.reader import FrameArray, Gap, Shard
-from qem_dask.sources.stored import Arranged, Box, Mosaic, Piece, counts_type
+from qem_dask.sources.source import counts_type
+from qem_dask.sources.stored import Arranged, Box, Mosaic, Piece
 from qem_dask.util.memory import Indices, Mask, runs_in
 from qem_dask.util.text import ranges_text, shape_text, size_text
 

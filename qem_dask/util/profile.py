@@ -3,10 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from qem_dask.util.progress import Interval as Interval  # FORWARD
-from qem_dask.util.progress import record as record  # FORWARD
-from qem_dask.util.progress import recording as recording  # FORWARD
-from qem_dask.util.progress import stage as stage  # FORWARD
+from qem_dask.util.progress import Interval
 
 _GPU_STREAMS = 4
 _ON_GPU = ("decode", "encode", "check")

@@ -1,1 +1,0 @@
-from qem_dask.sources.binary import READERS as READERS  # noqa: F401  # FORWARD
