@@ -126,8 +126,9 @@ def test_hot_pixels_follow_a_derived_scan_unless_they_are_kept(tmp_path):
     assert np.array_equal(kept.to_dask().compute(), data)
 
 
-@pytest.mark.parametrize("opener", [qem_dask.open, qem_dask.load])
-def test_hand_offs_subtract_a_recorded_dark_frame(tmp_path, opener):
+@pytest.fixture
+def with_dark_frame(tmp_path):
+    """A file that records a dark frame, its raw values, and those values corrected."""
     data, dark = noisy(PLAIN + 9).astype(np.float32), noisy(np.full(PLAIN.shape, 9))[0, 0] / np.float32(2)
     data[..., 9, 70] = 30_000
     header, body = split(qem_dask.convert(data, tmp_path / "made.qem", codec="standard").output)
@@ -135,9 +136,19 @@ def test_hand_offs_subtract_a_recorded_dark_frame(tmp_path, opener):
     background = {"schema": "empad-mean-dark/v1", "values_float32_le": base64.b64encode(dark).decode()}
     header |= dict.fromkeys(("codec", "profile"), "float32-bit-lanes-rans-v1")
     header |= {"logical_sha256": hashlib.sha256(data).hexdigest(), "empad": {"background": background}}
-    scan = opener(join(tmp_path / "scan.qem", header, body))
+    return join(tmp_path / "scan.qem", header, body), data, np.where(data == 30_000, 0, data - dark)
 
-    expected = np.where(data == 30_000, 0, data - dark)
+
+def test_batches_on_the_gpu_subtract_a_recorded_dark_frame(with_dark_frame, gpu):
+    path, _, expected = with_dark_frame
+    _, frames = next(qem_dask.load(path, backend="cuda").batches(4, device=True))
+    assert np.array_equal(frames.get(), expected[0])
+
+
+@pytest.mark.parametrize("opener", [qem_dask.open, qem_dask.load])
+def test_hand_offs_subtract_a_recorded_dark_frame(with_dark_frame, opener):
+    path, data, expected = with_dark_frame
+    scan = opener(path)
     assert np.array_equal(scan.to_dask().compute(), expected)
     assert np.array_equal(scan.to_dask()[1, :, 5:9].compute(), expected[1, :, 5:9])
     assert np.array_equal(next(scan.batches(4))[1], expected[0])
