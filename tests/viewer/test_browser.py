@@ -32,6 +32,7 @@ from viewing import (
 )
 
 import qem_dask
+from qem_dask.scan import BaseScan
 from qem_dask.util.callbacks import report_share
 from qem_dask.viewer.scans import ViewedFile, ViewedScan, ViewedSeries
 from qem_dask.viewer.server import opened_in_browser, serving
@@ -430,7 +431,7 @@ def test_slow_work_shows_progress_builds_no_queue_and_leaves_the_page_usable(pag
 
     with showing(page, paths[0]):
         pattern, image = panels_of(page)
-        monkeypatch.setattr(qem_dask.Scan, "virtual_image", slow)
+        monkeypatch.setattr(BaseScan, "virtual_image", slow)
         try:
             pattern.type("Radius", 7)
             expect(image.element.get_by_role("progressbar")).to_have_text("Computing 99%")

@@ -17,6 +17,7 @@ from viewing import CENTER, DEADLINE, RADIUS, centers, counts, mean, run_python,
 
 import qem_dask
 from qem_dask.codecs.base import LONGEST_CHUNK
+from qem_dask.scan import BaseScan
 from qem_dask.util.callbacks import report_share, reporting_to
 from qem_dask.util.threads import in_parallel, usable_cores
 from qem_dask.viewer.pictures import in_javascript_type
@@ -225,7 +226,7 @@ def test_a_tiff_of_large_counts_is_one_that_imagej_reads_unless_that_would_round
 def test_only_the_newest_request_is_answered_and_the_other_panel_goes_on(path, monkeypatch):
     client, begun, go_on, masks = Client(path), threading.Event(), threading.Event(), []
     client.ask("scan")
-    virtual_image = qem_dask.Scan.virtual_image
+    virtual_image = BaseScan.virtual_image
 
     def slow(scan, mask):
         masks.append(mask)
@@ -233,7 +234,7 @@ def test_only_the_newest_request_is_answered_and_the_other_panel_goes_on(path, m
         assert all(in_parallel([partial(go_on.wait, DEADLINE)] * 2 * usable_cores()))  # every core is taken
         return virtual_image(scan, mask)
 
-    monkeypatch.setattr(qem_dask.Scan, "virtual_image", slow)
+    monkeypatch.setattr(BaseScan, "virtual_image", slow)
     for outer in range(4, 30):
         client.send("image", **IMAGE | {"detector": RING | {"outer": outer}})
         assert begun.wait(DEADLINE)
