@@ -50,7 +50,7 @@ def process_cluster(workers: int, threads: int = 1) -> Iterator[Any]:
 
 
 def slabs(source: Source) -> list[list[Slab]]:
-    """For each task, the stretches of shards that hold its frames."""
+    """For each task, the parts of shards that hold its frames."""
     assert isinstance(source.reader, ShardReader)
     tasks = []
     for first in range(0, source.frames, _TASK_FRAMES):

@@ -1,4 +1,4 @@
-"""The suite that measures bits a count. Every frame is distinct, since repeats would flatter fitted laws."""
+"""The suite that measures bits a count. Every frame is distinct, since repeats would flatter fitted tables."""
 
 import math
 from collections import Counter
@@ -30,8 +30,8 @@ def sizes(recorder: Recorder, side: int) -> None:
     for kind in KINDS:
         recorder.scan = f"{kind} {side}x{side}"
         with ThreadPoolExecutor(usable_cores()) as pool:
-            stretches = split_range(range(side * side), LONGEST_CHUNK)
-            totals = sum(pool.map(partial(_measure, kind, side), stretches), Counter[str]())
+            chunks = split_range(range(side * side), LONGEST_CHUNK)
+            totals = sum(pool.map(partial(_measure, kind, side), chunks), Counter[str]())
         note = partial(recorder.note, unit="bits a count")
         hdf5 = note("HDF5 chunks", 8 * totals["hdf5"] / totals["sampled"])
         note("Blosc-Zstd with bitshuffle", 8 * totals["blosc"] / totals["sampled"], control=hdf5)

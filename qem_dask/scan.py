@@ -15,7 +15,7 @@ from qem_dask.analysis.batches import check_batching, decoded_ahead, in_batches,
 from qem_dask.analysis.derivation import CropLike
 from qem_dask.analysis.derived import DerivedSource, aligned, derive, reader_over
 from qem_dask.analysis.filling import Filler, check_fill
-from qem_dask.analysis.history import descan_left, lost_positions
+from qem_dask.analysis.history import lost_positions, remaining_descan
 from qem_dask.analysis.indexing import fetch, parse_key, parse_positions
 from qem_dask.analysis.inspection import Inspector
 from qem_dask.analysis.loading import Resident
@@ -313,11 +313,11 @@ class BaseScan:
         return self._moments(mask)[1]
 
     def find_rotation(self, mask: ArrayLike | None = None) -> tuple[float, bool]:
-        """Fit how the detector is turned against the scan, whatever the file records.
+        """Fit how the detector is turned against the scan, ignoring any recorded rotation.
 
         The beam's shifts are the gradient of a phase, so the right orientation leaves them the least curl.
-        Two orientations do, half a turn apart. The fit takes the one whose phase is high where the specimen
-        scatters most or, if the scattering does not tell, the one that makes atoms bright.
+        Two orientations, half a turn apart, have the same curl. The fit takes the one whose phase is high
+        where the specimen scatters most or, if the scattering does not tell, the one that makes atoms bright.
 
         Parameters
         ----------
@@ -335,7 +335,7 @@ class BaseScan:
         >>> round(degrees), mirrored
         (60, False)
         """
-        centers = self.center_of_mass(mask) - descan_left(self._source)
+        centers = self.center_of_mass(mask) - remaining_descan(self._source)
         return fit_orientation(centers, self.calibration, None, self._scattering)
 
     def integrated_dpc(
@@ -613,7 +613,7 @@ class BaseScan:
     ) -> tuple[HostArray, tuple[float, bool]]:
         """Integrate the result of `_moments`. Return the phase, and the rotation and mirroring it used."""
         total, centers = moments
-        centers = centers - descan_left(self._source)
+        centers = centers - remaining_descan(self._source)
         used = self._orientation(centers, rotation_deg, mirrored)
         phase = integrated_phase(centers, self.calibration, *used, descan)
         known = np.isfinite(total)

@@ -219,8 +219,8 @@ def break_encoding(error):
 def log_drops(log):
     drop = system.drop_cached
 
-    def logged(descriptor, *stretch):
+    def logged(descriptor, *place):
         _note(log, "drop", os.fstat(descriptor).st_ino)
-        drop(descriptor, *stretch)
+        drop(descriptor, *place)
 
     replace(system, "drop_cached", logged)

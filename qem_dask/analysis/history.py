@@ -35,7 +35,7 @@ def lost_positions(source: Source) -> Mask:
     return lost
 
 
-def descan_left(source: Source) -> HostArray | float:
+def remaining_descan(source: Source) -> HostArray | float:
     """Return the parts of a pixel that aligning by whole pixels left at each position, as (2, y, x)."""
     left: HostArray | float = 0.0
     for record, rows, columns, _, strides in _stages(source, "descan_alignment"):

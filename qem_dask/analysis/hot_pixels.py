@@ -72,10 +72,13 @@ def _counter_limit(means: HostArray, dtype: np.dtype[Any]) -> int:
 
 
 def _saturated_spots(mean: HostArray, good: Mask, rest: Mask, suspects: Mask, count: float) -> Mask:
-    """Return the suspects that belong to saturated spots, which are as steady as stuck pixels.
+    """Return the suspects that belong to saturated diffraction spots, which are as steady as stuck pixels.
 
-    A spot that saturates one pixel spills onto a neighbour. If a third of the suspects at the highest
-    value spill, that value is the detector's limit, and the others that hold it are spots too.
+    A spot that saturates one pixel spills onto a neighbour. If a third of the suspects at the highest value
+    spill, that value is the detector's limit, and the others that hold it are spots too.
+
+    `good` has the pixels that are not suspects, and `rest` those of them that do not stand out from their
+    surroundings either. `count` is the value that one electron gives.
     """
     limit = _SATURATED * mean[good | suspects].max()
     spots = suspects & (mean >= limit)
@@ -84,6 +87,7 @@ def _saturated_spots(mean: HostArray, good: Mask, rest: Mask, suspects: Mask, co
     squares = np.lib.stride_tricks.sliding_window_view(padded, (_SIDE, _SIDE))[spots]
     neighbour = squares[:, ~_RIM].max(axis=1)
     rim = squares[:, _RIM].max(axis=1, initial=0)
+    # Clearly above the surroundings: twice their level, and seven times their shot noise more.
     spills = neighbour > 2 * rim + 7 * np.sqrt(count * (rim + count))
     if not spills.any():
         return np.zeros_like(suspects)
@@ -91,7 +95,7 @@ def _saturated_spots(mean: HostArray, good: Mask, rest: Mask, suspects: Mask, co
 
     from qem_dask.analysis.disk import BROAD_RADIUS, strongest_disk
 
-    # Hot pixels may spill too, so there must be no unsaturated beam that is too wide to make such spots.
+    # Hot pixels may spill too. Spots are as wide as the beam, so beside a wide beam these are hot pixels.
     if mean[good].max(initial=0) < limit and _has_wide_beam(mean, rest, suspects, count):
         disk = strongest_disk(mean, rest, count)
         if spills.sum() < 3 or (disk and disk.radius > BROAD_RADIUS):

@@ -28,13 +28,13 @@ def catalog(
     paths
         Folders, .qem files or URLs.
     match : TEXT
-        Keep the files that have this text, in any letter case, in their name below `paths`, specimen, notes,
-        source format or embedded files' names.
+        Keep the files that have this text, in any letter case, in any of these: their path below `paths`,
+        their specimen, their notes, their source's format, or the names of their embedded files.
     since : DATE
         Keep the files acquired on or after this date, by the microscope's clock: 2026-03-31, 2026-03 or 2026.
         Files without a date are left out, and counted.
     until : DATE
-        Keep the files acquired on or before this date.
+        Keep the files acquired on or before this date. A month or a year includes all its days.
 
     Returns
     -------

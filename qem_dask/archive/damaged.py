@@ -49,6 +49,7 @@ class DamagedFile:
                 open_header(file)  # raises an error that says what the file is
         self.read_own: Read = partial(read_leniently, path)
         parities = [parity for file in self._files for parity in parities_beside(file)]
+        # For the advice below. Once the header is known, it decides which parity is this file's.
         self.has_parity = any(each.label.prefix == prefix_of(path) for each in parities)
         self.head = self._valid_head(parities) or b""
         self.is_header_checked = bool(self.head)

@@ -152,8 +152,9 @@ def _items_below(root: Path, out: Path | None) -> Iterator[Item]:
 
 
 def walk(root: Path, unreadable: list[OSError]) -> Iterator[tuple[Path, list[Path]]]:
-    """Yield each folder below `root` with its files and stores, adding those that cannot be read to
-    `unreadable`.
+    """Yield `root` and each folder below it, with its files. A Zarr store counts as a file.
+
+    The error for each folder that cannot be read is added to `unreadable`.
     """
     for name, folders, files in os.walk(root, onerror=unreadable.append):
         folder = Path(name)

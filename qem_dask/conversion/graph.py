@@ -297,7 +297,7 @@ class Sink:
         self._will_verify = False
         self._draft = None
         if output:
-            output.check_for_qem([])  # it may be long since the graph was built
+            output.check_as_qem([])  # it may be long since the graph was built
             self._draft = Draft(plan, output, self._run.warn, takes_over=takes_over)
         self._body = self._draft.body if self._draft else BodyWriter(plan.encoding.codec)
         self._has_begun = False

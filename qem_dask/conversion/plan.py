@@ -147,7 +147,7 @@ def checked_output(source: Source, path: Path, options: Options) -> Output:
     """Make the `Output` for a copy of a source, or raise if it may not be written there."""
     inputs = [*(file.path for file in source.files), *options.protected]
     output = Output(path, options.overwrite or options.keep_both).made_from(inputs)
-    output.check_for_qem([*source.originals, *options.protected, *filter(source.was_converted_from, [path])])
+    output.check_as_qem([*source.originals, *options.protected, *filter(source.was_converted_from, [path])])
     return output
 
 

@@ -145,12 +145,13 @@ def arrange(name: str, shape: tuple[int, ...], labels: Labels, selection: Select
 def _takes_axes(name: str, shape: tuple[int, ...], labels: Labels, selection: Selection) -> bool:
     """Tell whether the selection's axes apply to this array.
 
-    In a folder they apply only to the arrays that they fit, and whose files say nothing of their own.
+    In a folder run, which sets `only_if_unrecorded`, they apply only to the arrays that they fit, and whose
+    files say nothing of their own.
     """
     if not selection.only_if_unrecorded:
         return True
     try:
-        order_of(name, shape, labels, selection.axes)
+        order_of(name, shape, labels, selection.axes)  # raises unless they fit
         return order_of(name, shape, labels).origin == ASSUMED
     except SourceError:
         return False

@@ -22,7 +22,7 @@ from qem_dask.util.text import reason
 Box = tuple[slice, ...]  # with a start and a stop for every axis
 _PIECE_BYTES = 2 * MIB  # it stays in the processor's cache until it is copied to its place
 _LARGEST_GAP = 4 * KIB  # reading across it beats another system call
-_VECTORS = _native.best_vectors()
+_SIMD_LEVEL = _native.best_vectors()
 
 
 class Stored(Protocol):
@@ -105,7 +105,7 @@ class StridedArray(NamedTuple):
         self, descriptor: int, offset: int, stride: int, runs: HostArray, swapped: int = 0, flipped: int = 0
     ) -> None:
         if (
-            _native.read_runs(descriptor, offset, stride, len(runs), runs, swapped, flipped, _VECTORS)
+            _native.read_runs(descriptor, offset, stride, len(runs), runs, swapped, flipped, _SIMD_LEVEL)
             is not None
         ):
             raise changed(self.file.path)

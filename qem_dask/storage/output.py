@@ -77,8 +77,10 @@ class Access(NamedTuple):
 
     @classmethod
     def of(cls, sources: Iterable[Path], output: Path) -> "Access":
-        """Work out what all the sources allow, taking into account those of their folders that do not also
-        hold `output`.
+        """Work out what all the sources allow.
+
+        A closed folder on the way to a source limits the result too, unless `output` lies behind the same
+        folder.
         """
         if sys.platform == "win32":
             return cls()
@@ -219,8 +221,12 @@ class Output:
                 raise self._exists()
             self._spare_originals()
 
-    def check_for_qem(self, sources: Iterable[Path]) -> None:
-        """Refuse as `check` does, and also a name or an existing file that belongs to another format."""
+    def check_as_qem(self, sources: Iterable[Path]) -> None:
+        """Refuse as `check` does, for an output that is to hold a .qem.
+
+        Also refuse the suffix of a format that `export` writes, and an existing file that may be a scan in
+        another format.
+        """
         self.check(sources)
         if self.path.suffix.lower() in _OTHER_FORMATS:
             raise UsageError(

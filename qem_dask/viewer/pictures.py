@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from qem_dask.analysis.history import descan_left
+from qem_dask.analysis.history import remaining_descan
 from qem_dask.analysis.phase import beam_shifts, gives_radians, turned
 from qem_dask.errors import DamagedFileError, UsageError
 from qem_dask.format.calibration import AxisScale, axis_scales
@@ -108,7 +108,7 @@ def shifts_on_scan_axes(
     scan: BaseScan, centers: HostArray, rotation_deg: float | None = None, mirrored: bool | None = None
 ) -> tuple[HostArray, tuple[float, bool]]:
     """Return the beam's shifts as `integrated_dpc` takes them, and the rotation and mirroring used."""
-    centers = centers - descan_left(scan._source)
+    centers = centers - remaining_descan(scan._source)
     used = scan._orientation(centers, rotation_deg, mirrored)
     return turned(beam_shifts(centers), *used), used
 

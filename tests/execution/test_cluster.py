@@ -45,7 +45,7 @@ def processes(tmp_path_factory):
 
 @pytest.fixture
 def cluster(processes, monkeypatch):
-    """Three sound workers. Whatever a test does, the cluster must hold nothing afterwards."""
+    """Three healthy workers. Whatever a test does, the cluster must hold nothing afterwards."""
     faults.shrink(monkeypatch.setattr)
     yield processes.scale(3)
     faults.restore()

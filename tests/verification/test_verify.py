@@ -142,7 +142,7 @@ def test_only_a_file_to_verify_leaves_the_cache_as_it_is_written(tmp_path, monke
     faults.shrink(monkeypatch.setattr)
     monkeypatch.setattr("qem_dask.storage.output._DIRTY_BYTES", 8192)
     dropped = []
-    monkeypatch.setattr(system, "drop_cached", lambda _, *stretch: dropped.append(stretch))
+    monkeypatch.setattr(system, "drop_cached", lambda _, *place: dropped.append(place))
     qem_dask.convert(poisson((8, 512, 12, 12)), tmp_path / "scan.qem", verify=checked)
     assert (any(dropped), () in dropped) == (checked, checked)
 

@@ -44,12 +44,14 @@ _WORTH_POOLING = MIB
 
 
 class CpuKernels(Kernels):
+    """The steps of `Kernels`, which documents each, on one core."""
+
     is_gpu = False
     batch_counts = 512 * 192 * 192
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._vectors = _native.best_vectors() if name == "cpu" else 0  # 0 is the portable code
+        self._simd_level = _native.best_vectors() if name == "cpu" else 0  # 0 is the portable code
         self._pool = BufferPool(aligned_bytes, min(usable_cores() * 128 * MIB, available_memory() // 4))
 
     def host_buffer(self, size: int) -> Bytes:
@@ -87,7 +89,7 @@ class CpuKernels(Kernels):
     def unpack(self, packed: PackedFrames, counts: DeviceMatrix) -> None:
         layout = (counts.columns * counts.itemsize, packed.block_bytes, counts.itemsize)
         damaged = _native.unpack_frames(
-            packed.data, packed.starts, packed.sizes, packed.rows, *layout, counts.data, self._vectors
+            packed.data, packed.starts, packed.sizes, packed.rows, *layout, counts.data, self._simd_level
         )
         if damaged is not None:
             raise packed.damage(damaged)
@@ -97,7 +99,7 @@ class CpuKernels(Kernels):
         source, target = as_array(matrix), as_array(result)
         if (matrix.itemsize, itemsize) == (4, 2):
             markers = np.zeros(matrix.columns, np.uint32) if markers is None else markers
-            if _native.narrow_counts(source, markers, target, self._vectors) is not None:
+            if _native.narrow_counts(source, markers, target, self._simd_level) is not None:
                 raise DoesNotFitError
             return result
         if itemsize < matrix.itemsize and source.max(initial=0) > np.iinfo(target.dtype).max:
@@ -138,7 +140,7 @@ class CpuKernels(Kernels):
             boundaries = np.empty(lanes + 1, np.uint32)
             models = np.empty(lanes, np.uint8)
             _native.encode_streams(
-                rans_tables(), block, len(block), lanes, room, boundaries, models, highest, self._vectors
+                rans_tables(), block, len(block), lanes, room, boundaries, models, highest, self._simd_level
             )
             parts.append(RaggedArray(room[: boundaries[-1]], boundaries.view(np.uint8), models))
         streams = _joined(parts, "<u4")
@@ -156,7 +158,7 @@ class CpuKernels(Kernels):
             boundaries = np.empty(fields + 1, np.uint64)
             widths = np.empty(fields, np.uint8)
             _native.encode_sums(
-                block, usable, len(block), rows, columns, words, boundaries, widths, self._vectors
+                block, usable, len(block), rows, columns, words, boundaries, widths, self._simd_level
             )
             parts.append(
                 RaggedArray(words[: boundaries[-1]].view(np.uint8), boundaries.view(np.uint8), widths)
@@ -169,7 +171,7 @@ class CpuKernels(Kernels):
         centres = np.empty(lanes, np.uint16)
         maxima = np.empty(lanes, np.uint16)
         histograms = np.zeros((COMPACT_TABLES, TOKENS), np.uint32)
-        _native.measure_lanes(data, frames, lanes, choices, centres, maxima, histograms, self._vectors)
+        _native.measure_lanes(data, frames, lanes, choices, centres, maxima, histograms, self._simd_level)
         return LaneStatistics(choices, centres.view(np.uint8), histograms, maxima)
 
     def encode_compact(
@@ -179,7 +181,15 @@ class CpuKernels(Kernels):
         room = self.host_buffer(lanes * COMPACT.stream_bound(frames))
         lengths = np.empty(lanes, np.uint32)
         _native.encode_compact(
-            tables, data, frames, lanes, statistics.choices, statistics.centres, room, lengths, self._vectors
+            tables,
+            data,
+            frames,
+            lanes,
+            statistics.choices,
+            statistics.centres,
+            room,
+            lengths,
+            self._simd_level,
         )
         return room[: lengths.sum()], lengths
 
@@ -194,7 +204,9 @@ class CpuKernels(Kernels):
         wanted = fields.astype(np.uint32)
         for block, rows in _rows_of(blocks, totals):
             words, boundaries, widths = block_streams(block, 8)
-            damaged = _native.add_sums(words, boundaries, widths, block.frames, wanted, rows, self._vectors)
+            damaged = _native.add_sums(
+                words, boundaries, widths, block.frames, wanted, rows, self._simd_level
+            )
             if damaged is not None:
                 raise block.damage("spatial sum", damaged)
         return totals.view(np.uint8)
@@ -202,7 +214,7 @@ class CpuKernels(Kernels):
     def weighted_sums(self, values: DeviceMatrix, weights: NDArray[np.int16]) -> Bytes:
         totals = np.empty(values.rows * len(weights), np.int64)
         _native.weighted_sums(
-            values.data, weights.ravel(), values.rows, values.columns, len(weights), totals, self._vectors
+            values.data, weights.ravel(), values.rows, values.columns, len(weights), totals, self._simd_level
         )
         return totals.view(np.uint8)
 
@@ -224,7 +236,7 @@ class CpuKernels(Kernels):
             wanted = lanes.astype(np.uint32)
         for block, rows in _rows_of(blocks, as_array(values)):
             table = rans_tables() if block.table is None else block.table
-            damaged = decode(table, *block_streams(block, 4), block.frames, wanted, rows, self._vectors)
+            damaged = decode(table, *block_streams(block, 4), block.frames, wanted, rows, self._simd_level)
             if damaged is not None:
                 raise block.damage("stream", damaged)
 

@@ -58,7 +58,7 @@ _STORED_NAMES = {
     b"Zstandard": ZSTD,
 }
 _HEADER, _LENGTH = struct.Struct(">QI"), struct.Struct(">I")
-_VECTORS = _native.best_vectors()
+_SIMD_LEVEL = _native.best_vectors()
 
 
 class BadChunkError(ValueError):
@@ -365,7 +365,7 @@ def _bitshuffle(step: Filter, size: int, data: Bytes) -> Bytes:
         declared, block_bytes = _HEADER.unpack_from(data.data)
     block_bytes = block_bytes or BITSHUFFLE_DEFAULT_BLOCK_BYTES
     _require(declared == size and block_bytes < 2**31 and not block_bytes % (8 * itemsize))
-    layout = (size, block_bytes, itemsize, result, _VECTORS)
+    layout = (size, block_bytes, itemsize, result, _SIMD_LEVEL)
     if step.name == BITSHUFFLE_LZ4:
         zero, sizes = np.zeros(1, np.int64), np.array([data.size], np.int64)
         _require(_native.unpack_frames(data, zero, sizes, zero, *layout) is None)
