@@ -1,4 +1,4 @@
-"""The suite that measures bits a count. Every frame is distinct, since repeats would flatter fitted tables."""
+"""The suite that measures bits a count. Every frame is distinct: repeats would flatter fitted tables."""
 
 import math
 from collections import Counter
