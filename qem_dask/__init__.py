@@ -131,7 +131,8 @@ if not _TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         if name in _MODULE_OF:
-            return getattr(_import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+            globals()[name] = getattr(_import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+            return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -13,7 +13,7 @@ from qem_dask.conversion.journal import Journal
 from qem_dask.conversion.parity import ParityWriter
 from qem_dask.execution import probing
 from qem_dask.storage import system
-from qem_dask.storage.output import PartialFile
+from qem_dask.storage.output import Output, PartialFile
 
 CHUNK_FRAMES = 512
 DEADLINE = 120  # seconds; only a hang reaches it
@@ -26,6 +26,7 @@ _SMALL_SIZES = {
 }
 # The named points of a conversion, in order. A fault comes before or after the call that each stands for.
 POINTS = {
+    "make room": (Output, "check_space"),
     "begin": (Journal, "begin"),
     "encode": (Backend, "encode"),
     "write": (PartialFile, "append"),

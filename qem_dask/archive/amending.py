@@ -14,10 +14,10 @@ from qem_dask.conversion.graph import convert_source
 from qem_dask.conversion.journal import finish_publishing, was_just_published
 from qem_dask.conversion.parity import protect_file
 from qem_dask.conversion.plan import Options
-from qem_dask.errors import UsageError
+from qem_dask.errors import DamagedFileError, SourceError, UsageError
 from qem_dask.execution.run import Run
 from qem_dask.format.calibration import Quantities, known_json, with_overrides
-from qem_dask.format.envelope import pack_mask, unpack_mask
+from qem_dask.format.envelope import Description, pack_mask, unpack_mask
 from qem_dask.format.parity import parity_path
 from qem_dask.format.scientific import check_scientific_metadata
 from qem_dask.metadata.dataset_yaml import read_sidecar
@@ -81,8 +81,13 @@ def amend_file(run: Run, path: Path, corrections: Corrections) -> AmendmentRepor
         amendments = [*old.description.amendments, *({"date": date} | entry for entry in entries)]
         new = replace(new, description=replace(new.description, amendments=amendments))
         amended = _AmendedSource(**{each.name: getattr(new, each.name) for each in fields(new)})
-        convert_source(run, amended, path, Options(verify=True, overwrite=True))
-    elif was_just_published(path):
+        try:
+            convert_source(run, amended, path, Options(verify=True, overwrite=True))
+        except (SourceError, DamagedFileError):
+            # A worker may die just after publishing. The next attempt then finds that its source has changed.
+            if serialise(Description.of(open_header(path)).amendments) != serialise(amendments):
+                raise
+    if was_just_published(path):
         finish_publishing(Output(path))
     if parity_path(path).is_file():
         protect_file(run.progress, path)

@@ -4,6 +4,7 @@ They are the graphs that `convert` and `verify` compute. No loop of ours is arou
 does what that loop would: it raises the error that has reached it, or starts again with a better plan.
 """
 
+import platform
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -18,9 +19,9 @@ from dask.delayed import Delayed
 from qem_dask.backends import name_for_checks
 from qem_dask.codecs.kernels import DoesNotFitError
 from qem_dask.conversion.existing import remember
-from qem_dask.conversion.graph import build_graph, convert_source
+from qem_dask.conversion.graph import build_graph, convert_source, users_sinks
 from qem_dask.conversion.plan import Options, Plan, checked_output, plan_warnings
-from qem_dask.errors import MismatchError, OtherFilesError, SourceError
+from qem_dask.errors import MismatchError, OtherFilesError, OutputError, SourceError
 from qem_dask.execution.graph import Attempt, Graph, Outcome, Place, Step, worker_address
 from qem_dask.execution.run import Run, start_run
 from qem_dask.execution.workers import LocalWorkers, Workers
@@ -41,9 +42,29 @@ def conversion_graph(source: Source, path: Path, options: Options, backend: str)
         warn_user(warning)
     plan = Plan(source, source.encodings(options.codec), options)
     with _expected_workers(backend, [source], path) as workers:
-        graph = build_graph(plan, output, workers, backend, name_for_checks(backend))
+        writers = {worker.address for worker in workers.members if worker.sees_output}
+        claim = partial(_claim_output, output.path, writers, _folder_identity(output.path.parent))
+        graph = build_graph(plan, output, workers, backend, name_for_checks(backend), claim)
         conclude = partial(_conclude_conversion, source, path, options, backend, warnings)
         return _attempt(graph, workers, source.files).delayed(workers.placement(graph), conclude)
+
+
+def _claim_output(path: Path, writers: set[str], folder: object, token: str) -> None:
+    """Let a sink open here only if this is one of the probed `writers`, or sees the very same `folder`."""
+    address = worker_address()
+    if address and address not in writers and _folder_identity(path.parent) != folder:
+        raise OtherFilesError(
+            f"Worker {address} may see another folder at {path.parent} than this graph was built for. "
+            "Build it again while that cluster's client is the default, or call convert."
+        )
+    users_sinks[path] = token
+
+
+def _folder_identity(folder: Path) -> object:
+    with suppress(OSError):
+        status = folder.stat()
+        return platform.node(), status.st_dev, status.st_ino
+    return None
 
 
 def _conclude_conversion(
@@ -138,7 +159,15 @@ def _expected_workers(backend: str, sources: Sequence[Source], output: Path | No
     is_local = any(source.reader.is_local for source in sources)
     with start_run(backend=backend, progress=False, local=is_local) as run:
         here = LocalWorkers("cpu", threading.Event(), run.warn)
-        with run.workers(sources, output) if run.cluster else here as workers:
+        quiet = replace(run, warnings=[], is_quiet=True)
+        with quiet.workers(sources, output) if run.cluster else here as workers:
+            if run.cluster and not workers.home:
+                raise OutputError(
+                    f"No worker of the cluster can write {output}. Choose a folder that the workers see, or "
+                    "call convert, which then does the work on this host."
+                )
+            for warning in quiet.warnings:
+                run.warn(warning)
             yield workers
 
 

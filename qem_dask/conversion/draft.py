@@ -74,8 +74,7 @@ class Draft:
         likely = min(plan.frame_bytes * plan.encoding.frames, plan.source.size)
         output.check_space(plan.body_offset + likely // 2 - (earlier.size if earlier else 0))
         old_path = earlier.usable_partial(plan.encoding) if earlier else None
-        with output.writing():
-            output.remove_partials(keep=old_path)
+        self._journal.remove_partials(keep=old_path)
 
         # Without a lock, a late writer may hold the old file, so the chunks move to a new one.
         in_place = old_path is not None and self._journal.is_exclusive
@@ -140,9 +139,9 @@ class Draft:
             if not keep:
                 remove(self.path)
         # Where there are no locks, any other partial file may be that of a run that took over.
-        if not keep and self._journal.is_locked and self._journal.is_ours:
-            with suppress(OSError):
-                self._output.remove_partials()
+        if not keep and self._journal.is_locked:
+            with suppress(OutputError):
+                self._journal.remove_partials()
         self._journal.close(keep=keep)
         if not keep:
             return None

@@ -177,12 +177,22 @@ class _Progress:
         self._bars.close()
 
 
-def build_graph(plan: Plan, output: Output | None, workers: Workers, backend: str, checker: str) -> Graph:
-    """Build the graph, cut to suit these workers. `backend` encodes, and `checker` compares."""
+def build_graph(
+    plan: Plan,
+    output: Output | None,
+    workers: Workers,
+    backend: str,
+    checker: str,
+    before_opening: Callable[[str], None] | None = None,
+) -> Graph:
+    """Build the graph, cut to suit these workers. `backend` encodes, and `checker` compares.
+
+    `before_opening` is called with the sink's token, on the worker that is about to open the sink.
+    """
     graph, token = Graph(), uuid.uuid4().hex
     graph.clean_up = partial(close_here, token)
     is_free = output is not None and not output.path.exists()
-    opening = (token, plan, output, checker, is_free, Marker.HOME_HAS_MOVED)
+    opening = (token, plan, output, checker, before_opening, is_free, Marker.HOME_HAS_MOVED)
     sink = graph.add("sink", Step(_open_sink, opening, place=Place.HOME))
 
     def at_sink(name: str, method: str, needs: list[Key], *arguments: object, is_wanted: bool = True) -> Key:
@@ -262,11 +272,25 @@ def _hash_source(file: SourceFile) -> str:
 
 # The tasks that run at home
 
+# The token of the last sink that a graph of the user's own has opened in this process, for each output.
+# Nothing closes such a sink after Ctrl-C while a notebook keeps the traceback, so the next sink does.
+users_sinks: dict[Path, str] = {}
+
 
 def _open_sink(
-    token: str, plan: Plan, output: Output | None, checker: str, was_free: bool, has_moved: bool
+    token: str,
+    plan: Plan,
+    output: Output | None,
+    checker: str,
+    before_opening: Callable[[str], None] | None,
+    was_free: bool,
+    has_moved: bool,
 ) -> Handle:
     """Make the sink on this worker, or find the one that an earlier attempt made."""
+    if output and (earlier := users_sinks.get(output.path, token)) != token:
+        close_here(earlier, KeyboardInterrupt)
+    if before_opening:
+        before_opening(token)
     if output and was_free and has_moved:  # a file that is there now is the lost home's
         output = replace(output, overwrite=True)
     handle = Handle.to(token, partial(Sink, plan, output, checker, takes_over=has_moved))
@@ -287,7 +311,9 @@ class Sink:
     def __init__(self, plan: Plan, output: Output | None, checker: str, *, takes_over: bool) -> None:
         self._plan, self._output = plan, output
         self._run = Run(checker, is_quiet=True)  # for comparisons that no task of the graph makes
-        self._lock, self.is_closed = threading.RLock(), False
+        self._lock = threading.RLock()
+        self._is_closed = False
+        self._result: Outcome | None = None  # of `publish`
         self._note: str | None = None
         self._timeline: list[Interval] = []
         self._backends: set[str] = set()
@@ -301,6 +327,11 @@ class Sink:
             self._draft = Draft(plan, output, self._run.warn, takes_over=takes_over)
         self._body = self._draft.body if self._draft else BodyWriter(plan.encoding.codec)
         self._has_begun = False
+
+    @property
+    def is_given_up(self) -> bool:
+        """Whether the sink was closed before it had published."""
+        return self._is_closed and self._result is None
 
     def begin(self) -> None:
         """Make the file, with whatever an earlier run has written."""
@@ -326,7 +357,8 @@ class Sink:
         """Write the header and sync the file. Returns the spans that the `verify` tasks are to compare."""
         with self._working():
             self._report = self._report or self._sealed()
-            if not (checks and self._draft and self._output and self._report.status == "converted"):
+            is_to_publish = self._report.status == "converted" and self._result is None
+            if not (checks and self._draft and self._output and is_to_publish):
                 return []
             via_hdf5 = self._plan.options.via_hdf5
             self._verification = Verification(
@@ -337,6 +369,8 @@ class Sink:
     def publish(self, sealed: Outcome, *verified: Outcome) -> Outcome:
         """Give the file a name, unless it has failed its verification, and close. Returns the report."""
         with self._working():
+            if self._result:
+                return self._result
             assert self._report
             report = self._report
             if report.status == "converted":
@@ -344,9 +378,10 @@ class Sink:
                     fields = ("verified", "counts_compared", "complete", "left_out", "must_keep")
                     report = replace(report, **{name: getattr(verdict, name) for name in fields})
                 report = self._published(report)
-            self.close(None)
             outcome = self._outcome(replace(report, warnings=tuple(self._run.warnings)))
-            return outcome._replace(intervals=self._timeline)
+            self._result = outcome._replace(intervals=self._timeline)
+            self.close(None)
+            return self._result
 
     def close(self, cause: type[BaseException] | None) -> str | None:
         """Unlock and close the output.
@@ -355,8 +390,8 @@ class Sink:
         """
         self._run.stopping.set()
         with self._lock:
-            if not self.is_closed:
-                self.is_closed = True
+            if not self._is_closed:
+                self._is_closed = True
                 self._body.close()
                 self._note = self._draft.close(cause) if self._draft else None
             return self._note
@@ -438,7 +473,7 @@ class Sink:
     def _working(self) -> Iterator[None]:
         """Run one task at a time, and none after a failure."""
         with self._lock, recording(self._timeline):
-            if self.is_closed:
+            if self.is_given_up:
                 raise WorkerError("The conversion was given up. Run the same command again.")
             try:
                 yield

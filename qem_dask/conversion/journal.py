@@ -79,6 +79,17 @@ class Journal:
     def record(self, chunk: EncodedChunk) -> None:
         self._append(_chunk_line(chunk))
 
+    def remove_partials(self, keep: Path | None = None) -> None:
+        """Remove the output's partial files, or raise if another run has taken over."""
+        with self.output.writing():
+            # Listed first: a run that takes over replaces the journal before it makes its own file.
+            partials = self.output.partials()
+        if not self.is_ours:
+            raise OutputError(f"Another run has taken over {self.output.path}. Wait for it.")
+        for path in partials:
+            if path != keep:
+                remove(path)
+
     def close(self, *, keep: bool) -> None:
         if not keep and self.is_ours:
             remove(self.path)  # while the lock is held
@@ -281,8 +292,7 @@ def finish_publishing(output: Output) -> None:
     """Remove a killed run's temporary files and sync the folder, as follows publishing."""
     journal = Journal(output)
     try:
-        with output.writing():
-            output.remove_partials()
+        journal.remove_partials()
         output.sync_folder()
     finally:
         journal.close(keep=False)

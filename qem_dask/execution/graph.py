@@ -193,6 +193,11 @@ def run_step(step: Step, home: str, *needed: Outcome) -> Outcome:
     except (QemError, DoesNotFitError) as expected:
         expected.__cause__ = expected.__context__ = None  # their frames hold buffers
         error: Exception = expected.with_traceback(None)
+    except KeyboardInterrupt:
+        if not address:
+            raise
+        # The sink was closed while this task ran. Dask would end the worker for a KeyboardInterrupt.
+        error = WorkerError("The conversion was given up. Run the same command again.")
     except MemoryError:
         error = WorkerError("A worker ran out of memory. Free some, or use fewer threads.")
     except Exception as unexpected:
@@ -241,7 +246,8 @@ def _scratch_memory() -> Budget:
 
 
 class Closable(Protocol):
-    is_closed: bool
+    @property
+    def is_given_up(self) -> bool: ...
 
     def close(self, cause: type[BaseException] | None) -> str | None: ...
 
@@ -259,9 +265,9 @@ class Handle:
 
     @classmethod
     def to(cls, token: str, make: Callable[[], Closable]) -> "Handle":
-        """Find the open object with this token in this process, or else make it."""
+        """Find the object with this token in this process or, if it was given up, make a new one."""
         handle = _handles.get(token)
-        if not (handle and handle._target and not handle._target.is_closed):
+        if not (handle and handle._target and not handle._target.is_given_up):
             target = make()
             handle = _handles[token] = cls(token, worker_address(), target)
             weakref.finalize(handle, target.close, KeyboardInterrupt)

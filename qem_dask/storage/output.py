@@ -257,10 +257,9 @@ class Output:
         )
         return [self.partial_path(token) for token in sorted(tokens) if is_token(token)]
 
-    def remove_partials(self, keep: Path | None = None) -> None:
+    def remove_partials(self) -> None:
         for path in self.partials():
-            if path != keep:
-                remove(path)
+            remove(path)
 
     @contextmanager
     def staged(self) -> Iterator[Path]:

@@ -405,6 +405,78 @@ def test_a_users_graph_refuses_a_worker_that_it_could_not_check(cluster, tmp_pat
     assert len(names_in(tmp_path)) == 2
 
 
+def test_a_users_graph_never_writes_into_a_folder_that_only_a_worker_sees(
+    cluster, sample, tmp_path, monkeypatch
+):
+    if sys.platform != "linux":
+        pytest.skip("only Linux has a path that leads each process elsewhere")
+    for name in ("here", "there"):
+        (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    cluster.client.run(os.chdir, tmp_path / "there")
+    build = partial(qem_dask.conversion_graph, sample.master, "/proc/self/cwd/scan.qem")
+    with Client(cluster.address), pytest.raises(OutputError, match=r"scan\.qem"):
+        build()
+    with pytest.raises(WorkerError, match="/proc/self/cwd"):
+        build().compute(scheduler=cluster.client)
+    cluster.client.run(os.chdir, "/")
+    assert names_in(tmp_path / "there") == []
+
+
+def test_a_sink_that_wakes_before_making_its_file_spares_its_successors(
+    cluster, convert, tmp_path, impatient
+):
+    frozen, successor = tmp_path / "frozen", tmp_path / "successor"
+    cluster.client.run(faults.plant, "make room", faults.freeze, frozen, 0)
+    cluster.client.run(faults.plant, "finish", faults.linger, successor, 0)
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(convert)
+        faults.victim(successor)
+        faults.let_go(frozen)
+        woken = cluster.address_of(faults.victim(frozen))
+        cluster.client.submit(int, workers=[woken]).result()  # its one thread has finished the late task
+        faults.let_go(successor)
+        assert running.result().status == "converted"
+
+
+@kills_a_peer
+def test_losing_another_worker_while_publishing_costs_only_time(cluster, convert, tmp_path):
+    cluster.client.run(faults.plant, "unlock", faults.linger, tmp_path / "marker", 0)
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(convert, verify=True)
+        home = faults.victim(tmp_path / "marker")
+        first_keys = set(cluster.client.futures)
+        next(worker for worker in cluster.workers if worker.pid != home).kill()
+        faults.wait_until(lambda: set(cluster.client.futures) - first_keys)  # the graph is submitted again
+        faults.let_go(tmp_path / "marker")
+        assert running.result().verified
+
+
+@kills_a_peer
+def test_amending_succeeds_if_its_worker_dies_just_after_publishing(cluster, convert, output, tmp_path):
+    convert()
+    cluster.client.run(faults.plant, "unlock", faults.die, tmp_path / "marker", 0)
+    with Client(cluster.address):
+        assert qem_dask.amend(output, voltage_kv=123).amended
+    assert faults.victim(tmp_path / "marker") != os.getpid()
+    assert (len(qem_dask.info(output)["amendments"]), names_in(output.parent)) == (1, [output.name])
+
+
+@kills_a_peer
+def test_ctrl_c_while_the_sink_compares_by_itself_leaves_its_worker_alive(cluster, convert, output, tmp_path):
+    other = make_sample(tmp_path, chunks=CHUNKS, seed=1)
+    convert()
+    cluster.client.run(faults.plant, "compare", faults.linger, tmp_path / "marker", 0)
+    arguments = ("convert", other.master, "--out", output, "--overwrite", "--scheduler", cluster.address)
+    driver = start_driver("encode", "die", *arguments)
+    faults.victim(tmp_path / "marker")
+    driver.send_signal(signal.SIGINT)
+    assert finish(driver)[0] == 130
+    faults.let_go(tmp_path / "marker")
+    faults.wait_until(cluster.holds_nothing)
+    assert len(cluster.client.run(os.getpid)) == 3
+
+
 def test_other_formats_are_read_by_the_workers(cluster, tmp_path, log):
     pytest.importorskip("rsciio")
     data = counts(30, 40)

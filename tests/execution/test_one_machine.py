@@ -10,6 +10,8 @@ import pytest
 from acquisitions import poisson, write_acquisition
 from clusters import environment
 
+import qem_dask
+
 _PREAMBLE = "import sys, qem_dask\nmaster = sys.argv[1]\n"
 
 
@@ -64,3 +66,13 @@ def test_a_forked_child_gets_its_own(run, with_client):
         print(qem_dask.verify(copy, master).verified)
     """)
     assert done.stdout == "True\nTrue\n"
+
+
+def test_a_users_graph_that_is_interrupted_does_not_keep_its_output_locked(tmp_path, monkeypatch):
+    faults.shrink(monkeypatch.setattr)
+    master = write_acquisition(tmp_path, poisson((40, 512, 4, 4)))
+    faults.at(monkeypatch.setattr, "encode", faults.interrupt, skipped=30)
+    with pytest.raises(KeyboardInterrupt) as kept:  # as a notebook keeps the last traceback
+        qem_dask.conversion_graph(master, backend="cpu").compute(scheduler="threads")
+    report = qem_dask.convert(master, verify=True)
+    assert (report.verified, report.resumed_frames > 0, bool(kept.traceback)) == (True, True, True)
