@@ -9,6 +9,7 @@ import faults
 import pytest
 from acquisitions import poisson, write_acquisition
 from clusters import environment
+from dask.callbacks import Callback
 
 import qem_dask
 
@@ -71,8 +72,13 @@ def test_a_forked_child_gets_its_own(run, with_client):
 def test_a_users_graph_that_is_interrupted_does_not_keep_its_output_locked(tmp_path, monkeypatch):
     faults.shrink(monkeypatch.setattr)
     master = write_acquisition(tmp_path, poisson((40, 512, 4, 4)))
-    faults.at(monkeypatch.setattr, "encode", faults.interrupt, skipped=30)
-    with pytest.raises(KeyboardInterrupt) as kept:  # as a notebook keeps the last traceback
+
+    def press_ctrl_c(key, *_):  # Dask calls it on the main thread
+        if key[0].startswith("seal"):
+            raise KeyboardInterrupt
+
+    # `kept` holds the traceback, as a notebook does.
+    with Callback(posttask=press_ctrl_c), pytest.raises(KeyboardInterrupt) as kept:
         qem_dask.conversion_graph(master, backend="cpu").compute(scheduler="threads")
     report = qem_dask.convert(master, verify=True)
     assert (report.verified, report.resumed_frames > 0, bool(kept.traceback)) == (True, True, True)
