@@ -1,12 +1,15 @@
 """Finding the direct beam in a diffraction pattern.
 
-A disk is known by its edge, a step down all the way round a circle. So a halo, contrast inside the disk and
-overlapping neighbours matter little. Every reflection is a copy of the direct beam, so the strongest edge
-gives the radius of them all, and the direct beam is the copy that the rest of the pattern lies around.
+A disk is known by its edge, a step down all the way round a circle. So a halo and overlapping neighbours
+matter little. Of circles inside one another, the outermost sharp one is the aperture's edge, unless it only
+cuts off the scattering. Every reflection is a copy of the direct beam, so the strongest edge gives the radius
+of them all, and the direct beam is the copy that the rest of the pattern lies around.
 """
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 from itertools import combinations
 from typing import NamedTuple
 
@@ -15,6 +18,7 @@ from scipy import fft, ndimage
 
 from qem_dask.analysis.fitting import least_absolute_fit
 from qem_dask.analysis.halo import find_halo
+from qem_dask.analysis.outlines import find_outlines
 from qem_dask.analysis.products import Point, pixel_distances
 from qem_dask.util.memory import HostArray, Mask
 
@@ -31,6 +35,10 @@ _DIRECTIONS = np.stack([part(np.arange(_RAYS) * 2 * np.pi / _RAYS) for part in (
 _SIZE_PREFERENCE = 0.25  # a power of the radius
 _EXPECTED_PREFERENCE, _EXPECTED_WITHIN = 3, 1.25
 _DETAIL_CONTRAST = 2.5  # what lies inside a disk is a detail of it, unless its step is so many times higher
+_BEAM_CONTRAST = 30  # a step so many times higher than that of the circle around it is never a detail
+_WIDEST_BEAM, _SMALL_DETAIL = 1 / 3, 1 / 7  # as shares of the radius of the circle around them
+_WHOLE = 0.9  # of the way round: an outline that is beyond doubt
+_OUTLINE_SIZES = range(65, 257)  # pixels a side, of the binned patterns in which outlines are sought
 _FAINTEST_BEAM = 0.1  # as a share of the strongest reflection
 _MOST_REFLECTIONS = 32
 _RING_WIDTH = 0.4  # pixels
@@ -48,13 +56,15 @@ class Beam(NamedTuple):
     is_sharp: bool  # it has a disk's edge, rather than a halo's slope
 
 
-class _Circle(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Circle:
     """A circle on the pattern that may be the edge of a disk."""
 
     center: HostArray
     radius: float
     step: float  # how far the pattern falls across it
     is_sharp: bool = False
+    outlined: float = 0  # the share of the way round that has a sharp outline, if most of it has
 
     def covers(self, other: "_Circle") -> bool:
         return math.dist(self.center, other.center) < self.radius
@@ -62,9 +72,28 @@ class _Circle(NamedTuple):
     def coincides_with(self, other: "_Circle") -> bool:
         return math.dist(self.center, other.center) < max(self.radius / 2, 1.5)
 
+    def encloses(self, other: "_Circle") -> bool:
+        """Tell whether this is a sharp edge around a clearly smaller circle."""
+        least_ratio = 1.05 if self.outlined else 1.3
+        return self.is_sharp and self.radius > least_ratio * other.radius + 0.5 and self.covers(other)
+
+    def has_size_of(self, other: "_Circle") -> bool:
+        return abs(self.radius - other.radius) < 0.15 * other.radius + 0.5
+
+    def is_same_as(self, other: "_Circle") -> bool:
+        return math.dist(self.center, other.center) + abs(self.radius - other.radius) < 1.5 + self.radius / 20
+
+
+class _Nesting(Enum):
+    """What two circles are, of which one lies inside the other."""
+
+    DETAIL_IN_DISK = auto()
+    DISK_IN_FIELD = auto()  # the outer circle is a ring, or an aperture that cuts the scattering off
+    UNCLEAR = auto()
+
 
 def find_beam(pattern: HostArray, usable: Mask, count: float, expected_radius: float | None) -> Beam | None:
-    """Return the direct beam, or None if the pattern shows none.
+    """Return the direct beam, or None if the pattern shows none or leaves it in doubt.
 
     `count` is what one electron adds to `pattern`. `expected_radius` is preferred, if the pattern allows.
     """
@@ -145,8 +174,22 @@ class _Search:
 
     def direct_beam(self) -> Beam | None:
         edges = self._edges()
-        beam = self._most_central(self._candidates(edges)) if edges else None
-        return self._measured(beam) if beam and not self._is_shadowed(beam) else None
+        rivals = [edge for edge in edges if not edge.outlined and edge.step > edges[0].step / 2]
+        patches = [edge for edge in rivals if self._is_ragged(edge)]
+        if patches and edges[0] in patches:  # then only the clearest edges are those of disks
+            clear = [edge for edge in rivals if edge.is_sharp and edge not in patches]
+            edges = [edge for edge in edges if edge.outlined or edge in clear]
+        if not edges or not (beam := self._most_central(self._candidates(edges))):
+            return None
+        # Patches and partial outlines show that disks were missed, and the beam may be one of those.
+        is_incomplete = patches or 0 < edges[0].outlined < _WHOLE
+        if is_incomplete and math.dist(beam.center, self._center_of_mass()) > beam.radius:
+            return None
+        is_weaker_blur = not (beam.is_sharp or edges[0].outlined or beam is edges[0])
+        if is_weaker_blur and (patches or self._is_ragged(beam)):
+            return None
+        nestings = [self._nesting(edges[0], outer) for outer in edges if outer.encloses(edges[0])]
+        return None if _Nesting.UNCLEAR in nestings or self._is_shadowed(beam) else self._measured(beam)
 
     def strongest_disk(self) -> Beam | None:
         edges = self._edges()
@@ -155,27 +198,69 @@ class _Search:
     def _edges(self) -> list[_Circle]:
         """Return the best disks of all sizes, the strongest first. Some are there more than once."""
         guesses = sorted(self._guesses(), key=self._strength, reverse=True)
-        edges: list[_Circle] = []
+        edges = self._outlines()
         for guess in guesses:
             if edges and self._strength(guess) < max(map(self._strength, edges)) / 5:
                 break
-            if edge := self._fitted(guess):
+            if any(_rules_out(edge, guess) for edge in edges):
+                continue
+            if (edge := self._fitted(guess)) and not any(_rules_out(other, edge) for other in edges):
                 edges.append(edge)
-        edges = [edge for edge in edges if not any(self._is_ring_around(edge, other) for other in edges)]
-        edges = [edge for edge in edges if not any(self._is_detail(edge, other) for other in edges)]
-        if not edges:
-            return []
-        edges.sort(key=self._strength, reverse=True)
-        return edges if self._stands_out(edges[0], guesses[0]) else []
+        edges = self._disks_among(sorted(edges, key=self._strength, reverse=True))
+        return edges if edges and self._stands_out(edges[0], guesses) else []
 
-    def _stands_out(self, edge: _Circle, best_guess: _Circle) -> bool:
+    def _disks_among(self, edges: list[_Circle]) -> list[_Circle]:
+        """Drop the details inside disks and the rings around them, working from the outside in."""
+        for outer in sorted(edges, key=lambda edge: -edge.radius):
+            inside = [edge for edge in edges if outer.encloses(edge)]
+            if inside and outer in edges:
+                nesting = self._nesting(inside[0], outer)
+                reflections = [
+                    edge for edge in inside if edge.outlined >= _WHOLE and edge.has_size_of(inside[0])
+                ]
+                if nesting is _Nesting.DISK_IN_FIELD or len(reflections) > 3:
+                    edges.remove(outer)
+                elif nesting is _Nesting.DETAIL_IN_DISK:
+                    edges = [edge for edge in edges if not outer.encloses(edge)]
+        return edges
+
+    def _outlines(self) -> list[_Circle]:
+        """Return the circles with a sharp outline, which contrast inside them does not hide."""
+        circles: list[_Circle] = []
+        binned, binning = self._pattern, 1
+        while min(binned.shape) > 1 and (binning == 1 or max(binned.shape) >= _OUTLINE_SIZES.start):
+            if max(binned.shape) < _OUTLINE_SIZES.stop:
+                noise = np.sqrt(self._noise**2 + self._count * (binned - binned.min())) / binning
+                for center, radius, share in find_outlines(binned, noise):
+                    circle = _Circle((center + 0.5) * binning - 0.5, radius * binning, 0, True, share)
+                    step = self._step_across(circle, 1.5 * binning)
+                    if step > 0 and not any(map(circle.is_same_as, circles)):
+                        circles.append(self._completed(replace(circle, step=step)))
+            binned, binning = _halved(binned), 2 * binning
+        return circles
+
+    def _step_across(self, circle: _Circle, width: float = 1.5) -> float:
+        """Return the median fall across a circle, from `width` pixels inside to as far outside."""
+        steps = _Rays(self._pattern, circle, 0).steps(circle.center, circle.radius, width)
+        return float(np.median(steps)) if steps.size else 0.0
+
+    def _completed(self, outline: _Circle) -> _Circle:
+        """Fit a partial outline to the whole edge, which may be slightly oval."""
+        edge = self._fitted_copy(outline) if outline.outlined < _WHOLE else None
+        return (
+            replace(edge, outlined=outline.outlined)
+            if edge and edge.is_sharp and not self._is_ragged(edge)
+            else outline
+        )
+
+    def _stands_out(self, edge: _Circle, guesses: list[_Circle]) -> bool:
         """Tell a disk from the bumps that any pattern has: by a clear outline, or else by its height."""
         if edge.is_sharp and edge.radius > 1.5 * BROAD_RADIUS:
             return True
         low, median = np.percentile(self._pattern, [1, 50])
         peak = self._pattern[self._distances(edge.center) <= edge.radius + 1].max(initial=median)
         is_high = peak - median > 2.5 * (median - low) or edge.step > 0.8 * (peak - low)
-        return bool(is_high) and self._strength(edge) > 0.8 * self._strength(best_guess)
+        return bool(is_high) and all(self._strength(edge) > 0.8 * self._strength(each) for each in guesses)
 
     def _candidates(self, edges: list[_Circle]) -> list[_Circle]:
         """Return the strongest disk, and then the others that could be the direct beam."""
@@ -190,8 +275,11 @@ class _Search:
                 edge.covers(other) and self._strength(other) > self._strength(edge) for other in edges
             )
         ]
+        outlined = [edge for edge in edges if edge.outlined and edge.has_size_of(strongest)]
         disks = [strongest]
-        for edge in sorted([*self._copies(strongest), *wider], key=self._strength, reverse=True):
+        for edge in sorted(
+            [*outlined, *self._copies(strongest, outlined), *wider], key=self._strength, reverse=True
+        ):
             if not any(edge.coincides_with(disk) for disk in disks):
                 disks.append(edge)
         # A dim beam may be too faint to stand out by itself. Its reflections show where to look.
@@ -200,7 +288,18 @@ class _Search:
                 guess = _Circle(gap, strongest.radius, _FAINTEST_BEAM * strongest.step)
                 if dim := self._fitted_copy(guess):
                     disks.append(dim)
-        return disks
+        return [*disks, *self._hemmed_in(disks)]
+
+    def _hemmed_in(self, disks: list[_Circle]) -> list[_Circle]:
+        """Return the disk between two others whose edge no fit can follow, as brighter disks touch it."""
+        strongest, center_of_mass = disks[0], self._center_of_mass()
+        for first, second in combinations([disk for disk in disks[:8] if disk.outlined], 2):
+            between = _Circle((first.center + second.center) / 2, strongest.radius, 0, is_sharp=True)
+            has_room = all(math.dist(between.center, disk.center) > 1.8 * disk.radius for disk in disks)
+            if has_room and math.dist(between.center, center_of_mass) < between.radius:
+                step = self._step_across(between)
+                return [replace(between, step=step)] if step > strongest.step / 3 else []
+        return []
 
     def _most_central(self, disks: list[_Circle]) -> _Circle | None:
         """Return the disk that the others lie around, or None if they lie around a beam stop."""
@@ -256,6 +355,11 @@ class _Search:
         around = self._pattern[np.abs(distance / beam.radius - 1.3) < 0.1]
         return bool(core.size and around.size and core.mean() < np.median(around) / 2 - beam.step / 20)
 
+    def _center_of_mass(self) -> HostArray:
+        """Return the centre of mass of what stands above the background."""
+        weights = (self._pattern - np.median(self._pattern)).clip(min=1e-9)
+        return np.array(ndimage.center_of_mass(weights))
+
     def _measured(self, disk: _Circle) -> Beam:
         """Turn an edge into the beam's centre and a radius that takes in the whole beam."""
         row, column = disk.center if disk.is_sharp and disk.radius > _PIXEL_BLUR else self._centroid(disk)
@@ -279,21 +383,58 @@ class _Search:
         """Return the score by which edges are ranked: high for a tall step, and a little for size."""
         return float(edge.step * self._preference(edge) * edge.radius**_SIZE_PREFERENCE)
 
-    def _is_ring_around(self, edge: _Circle, other: _Circle) -> bool:
-        """Tell whether an edge is that of a hollow ring, with the other disk in its middle."""
-        if edge.radius < 3 * other.radius or math.dist(edge.center, other.center) > edge.radius / 4:
-            return False
-        distance = self._distances(edge.center) / edge.radius
-        inside, outside = self._pattern[distance < 1], self._pattern[np.abs(distance - 1.2) < 0.1]
-        return bool(outside.size and np.median(inside) - np.median(outside) < edge.step / 3)
+    def _nesting(self, inner: _Circle, outer: _Circle) -> _Nesting:
+        """Tell which is a disk's edge: `outer`, or `inner`, the strongest circle inside it."""
+        contrast, size = inner.step / outer.step, inner.radius / outer.radius
+        is_expected = self._preference(inner) > self._preference(outer)
+        if is_expected or contrast > _BEAM_CONTRAST or self._is_ring_around(outer, inner):
+            return _Nesting.DISK_IN_FIELD
+        if self._preference(outer) > self._preference(inner):
+            return _Nesting.DETAIL_IN_DISK
+        is_in_group = inner.outlined > outer.outlined and self._fades(inner, outer)
+        if outer.outlined < _WHOLE and (is_in_group or self._is_ragged(outer)):
+            return _Nesting.DISK_IN_FIELD  # the scalloped outline of a group of disks
+        is_in_middle = math.dist(inner.center, outer.center) < outer.radius / 4
+        is_faint = contrast < _DETAIL_CONTRAST * (1 if is_in_middle or inner.outlined else 2)
+        is_wide = size > (_WIDEST_BEAM if inner.is_sharp else _SMALL_DETAIL)
+        if is_faint or is_wide or (not inner.outlined and self._is_ragged(inner)):
+            return _Nesting.DETAIL_IN_DISK
+        if self._fades(inner, outer):
+            return _Nesting.DISK_IN_FIELD if inner.outlined or is_in_middle else _Nesting.UNCLEAR
+        if size > _SMALL_DETAIL or not is_in_middle:
+            return _Nesting.DETAIL_IN_DISK
+        # A speck in the middle of an even disk. A camera's round field of view would span the detector.
+        spans_detector = outer.radius > 0.42 * min(self._pattern.shape)
+        return _Nesting.DISK_IN_FIELD if spans_detector else _Nesting.UNCLEAR
 
-    def _is_detail(self, edge: _Circle, other: _Circle) -> bool:
-        """Tell whether an edge is only contrast inside the other disk."""
-        own, others = (each.step * self._preference(each) for each in (edge, other))
-        is_inside = other.radius > 1.3 * edge.radius and other.covers(edge)
-        # In the middle, it may be the beam itself, seen through a round aperture.
-        contrast = _DETAIL_CONTRAST * (1 if math.dist(edge.center, other.center) < other.radius / 4 else 2)
-        return other.is_sharp and is_inside and own < contrast * others
+    def _is_ring_around(self, outer: _Circle, inner: _Circle) -> bool:
+        """Tell whether a circle is the edge of a hollow ring, with a disk in its middle."""
+        if outer.radius < 3 * inner.radius or math.dist(outer.center, inner.center) > outer.radius / 4:
+            return False
+        distance = self._distances(outer.center) / outer.radius
+        inside, outside = self._pattern[distance < 1], self._pattern[np.abs(distance - 1.2) < 0.1]
+        return bool(outside.size and np.median(inside) - np.median(outside) < outer.step / 3)
+
+    def _fades(self, inner: _Circle, outer: _Circle) -> bool:
+        """Tell whether the pattern between two circles fades away from the inner one, as scattering does."""
+        distance = self._distances(inner.center)
+        margin = inner.radius / (10 if inner.outlined else 2) + 2
+        between = (distance > inner.radius + margin) & (self._distances(outer.center) < 0.9 * outer.radius)
+        levels = self._pattern[between][np.argsort(distance[between])]
+        if levels.size < 3:
+            return False
+        near, _, far = np.array_split(levels, 3)
+        return bool(near.mean() - far.mean() > 0.3 * outer.step)
+
+    def _is_ragged(self, edge: _Circle) -> bool:
+        """Tell whether a circle is only a patch of an uneven pattern, which varies by as much as its step."""
+        rays = _Rays(self._pattern, edge, max(edge.radius / 8, 0.5))
+        inside = rays.spread(edge.center, 0.6 * edge.radius, (15, 85))
+        if not edge.outlined and edge.radius > 3 * BROAD_RADIUS and inside > 0.9 * edge.step:
+            return True
+        outside = rays.spread(edge.center, 1.3 * edge.radius + 1.5, (15, 85))
+        beyond = rays.spread(edge.center, 2 * edge.radius + 4, (5, 50))  # the dark half, free of other disks
+        return outside > 0.6 * edge.step or (edge.radius < 3 * BROAD_RADIUS and beyond > 0.3 * edge.step)
 
     def _guesses(self) -> Iterator[_Circle]:
         """Yield the best few circles of every size, roughly placed."""
@@ -306,10 +447,10 @@ class _Search:
                     yield _Circle((peak.center + 0.5) * binning - 0.5, radius * binning, peak.step)
             binned, binning, radii = _halved(binned), 2 * binning, _OCTAVE_RADII
 
-    def _copies(self, disk: _Circle) -> Iterator[_Circle]:
-        """Yield the other disks of the same size."""
+    def _copies(self, disk: _Circle, known: list[_Circle]) -> Iterator[_Circle]:
+        """Yield the other disks of the same size, but for those that are `known`."""
         for guess in _peaks(self._pattern, max(disk.radius, 0.5), self._noise, self._count):
-            if guess.step < _FAINTEST_BEAM * disk.step or guess.coincides_with(disk):
+            if guess.step < _FAINTEST_BEAM * disk.step or any(map(guess.coincides_with, [disk, *known])):
                 continue
             if edge := self._fitted_copy(guess):
                 yield edge
@@ -317,7 +458,7 @@ class _Search:
     def _fitted_copy(self, guess: _Circle) -> _Circle | None:
         """Fit an edge that must have the radius of `guess`."""
         edge = self._fitted(guess, is_size_known=True)
-        return edge if edge and abs(edge.radius - guess.radius) < 0.15 * guess.radius + 0.5 else None
+        return edge if edge and edge.has_size_of(guess) else None
 
     def _dark_gaps(self, disks: list[_Circle]) -> Iterator[HostArray]:
         """Yield the gaps in the lattice that lie in shadow."""
@@ -404,10 +545,25 @@ class _Rays:
         steps: HostArray = inside - outside
         return steps[np.isfinite(steps)]
 
+    def spread(self, center: HostArray, radius: float, percentiles: tuple[int, int]) -> float:
+        """Return how far apart two percentiles of the pattern along a circle lie."""
+        levels = self._along(center, np.array([radius]))
+        levels = levels[np.isfinite(levels)]
+        return float(np.ptp(np.percentile(levels, percentiles))) if levels.size else 0.0
+
     def _along(self, center: HostArray, distances: HostArray) -> HostArray:
         """Return rays x distances, with NaN beyond the detector."""
         places = (center - self._corner)[:, None, None] + _DIRECTIONS.T[..., None] * distances
         return np.asarray(ndimage.map_coordinates(self._image, places, order=1, cval=np.nan))
+
+
+def _rules_out(known: _Circle, other: _Circle) -> bool:
+    """Tell whether a circle only repeats a known one, or strays across its outline."""
+    if other.has_size_of(known):
+        return other.coincides_with(known) and known.is_sharp
+    apart = math.dist(known.center, other.center)
+    crosses = abs(known.radius - other.radius) - 1 < apart < max(known.radius, other.radius)
+    return bool(known.outlined) and crosses and other.radius < 1.5 * known.radius
 
 
 def _pixel_noise(pattern: HostArray) -> float:

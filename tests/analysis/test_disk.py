@@ -36,6 +36,14 @@ BEAMS = {
     "an aperture": (50 * disk(42) + 200 * disk(5), 5),
     "half in shadow": (disk(25) * np.where(COLUMNS > 50, 50, 10), 25),
     "a bright detail": (50 * disk(25) + 70 * disk(4, CENTER + 9), 25),
+    "a patch seven times as bright": (8 * disk(32) + 48 * disk(9, CENTER + 7), 32),
+    "a bright middle": (8 * disk(30) + 48 * disk(9), 30),
+    "a soft bright middle": (disk(30) * (6 + 60 * np.exp(-((distance() / 10) ** 2))), 30),
+    "a dark middle": (50 * disk(30) - 48 * disk(14), 30),
+    "a dark band": (disk(30) * np.where(np.abs(ROWS - 48) < 9, 2, 50), 30),
+    "one bright fringe": (disk(30) * (3 + 60 * np.sinc((COLUMNS - 56) / 12) ** 2), 30),
+    "round fringes": (disk(30) * (6 + 50 * np.cos(distance() / 3.5) ** 2), 30),
+    "a halo that an aperture cuts off": (20 * HALO * disk(34) + 60 * disk(6), 6),
     "a hollow cone": (50 * (disk(25) - disk(15)), 25),
     "wider than the detector": (20 * disk(55), 55),
     "a seam between chips": ((30 * disk(20) + 1) * (np.abs(COLUMNS - 47.5) > 2) - 0.2, 20),
@@ -117,6 +125,25 @@ def test_a_beam_in_a_corner_is_found_across_a_flagged_gap(tmp_path):
 def test_no_beam_is_an_error(tmp_path, mean):
     with pytest.raises(NoBeamError, match=r"scan\.npy"):
         scan_of(tmp_path, noisy(mean)).find_disk()
+
+
+def test_a_speck_in_an_even_disk_needs_the_semiangle(tmp_path):
+    """The speck could be the beam inside an aperture, or a detail of a wide beam."""
+    data = noisy(10 * disk(30) + 70 * disk(3))
+    with pytest.raises(NoBeamError, match=r"scan\.npy"):
+        scan_of(tmp_path, data).find_disk()
+    for radius in (3, 30):
+        steps = {"semiangle_mrad": 2 * radius, "detector_sampling_mrad": 2}
+        scan = qem_dask.open(qem_dask.convert(data, tmp_path / f"{radius}.qem", **steps).output)
+        assert scan.find_disk()[1] == pytest.approx(radius, abs=0.6)
+
+
+def test_a_dim_beam_is_found_between_uneven_disks_that_touch_it(tmp_path):
+    """A thick crystal lights its reflections on the side that faces the beam."""
+    reflections = lattice(partial(disk, 10), lambda i, j: i * i + j * j == 1, 21, 1)
+    mean = 12 * disk(10) + reflections * (3 + 80 * np.exp(-(((distance() - 11) / 8) ** 2)))
+    center, radius = scan_of(tmp_path, noisy(mean + 0.2)).find_disk()
+    assert (*center, radius) == pytest.approx((*CENTER, 10), abs=0.7)
 
 
 @pytest.mark.parametrize("detector", [(1, 1), (1, 9), (2, 2), (3, 40)])
