@@ -37,7 +37,7 @@ _EXPECTED_PREFERENCE, _EXPECTED_WITHIN = 3, 1.25
 _DETAIL_CONTRAST = 2.5  # what lies inside a disk is a detail of it, unless its step is so many times higher
 _BEAM_CONTRAST = 30  # a step so many times higher than that of the circle around it is never a detail
 _WIDEST_BEAM, _SMALL_DETAIL = 1 / 3, 1 / 7  # as shares of the radius of the circle around them
-_WHOLE = 0.9  # of the way round: an outline that is beyond doubt
+_POOR, _WHOLE = 0.7, 0.9  # shares of the way round that an outline is seen
 _OUTLINE_SIZES = range(65, 257)  # pixels a side, of the binned patterns in which outlines are sought
 _FAINTEST_BEAM = 0.1  # as a share of the strongest reflection
 _MOST_REFLECTIONS = 32
@@ -237,7 +237,13 @@ class _Search:
                     if step > 0 and not any(map(circle.is_same_as, circles)):
                         circles.append(self._completed(replace(circle, step=step)))
             binned, binning = _halved(binned), 2 * binning
-        return circles
+        # Arcs of several disks can line up by chance, so a poor outline needs a second disk of its size.
+        return [
+            circle
+            for circle in circles
+            if circle.outlined > _POOR
+            or any(other.has_size_of(circle) and not other.covers(circle) for other in circles)
+        ]
 
     def _step_across(self, circle: _Circle, width: float = 1.5) -> float:
         """Return the median fall across a circle, from `width` pixels inside to as far outside."""
@@ -275,7 +281,8 @@ class _Search:
                 edge.covers(other) and self._strength(other) > self._strength(edge) for other in edges
             )
         ]
-        outlined = [edge for edge in edges if edge.outlined and edge.has_size_of(strongest)]
+        bright = [edge for edge in edges if edge.step > _FAINTEST_BEAM * strongest.step]
+        outlined = [edge for edge in bright if edge.outlined and edge.has_size_of(strongest)]
         disks = [strongest]
         for edge in sorted(
             [*outlined, *self._copies(strongest, outlined), *wider], key=self._strength, reverse=True
@@ -430,11 +437,16 @@ class _Search:
         """Tell whether a circle is only a patch of an uneven pattern, which varies by as much as its step."""
         rays = _Rays(self._pattern, edge, max(edge.radius / 8, 0.5))
         inside = rays.spread(edge.center, 0.6 * edge.radius, (15, 85))
-        if not edge.outlined and edge.radius > 3 * BROAD_RADIUS and inside > 0.9 * edge.step:
+        is_wide = edge.radius > 3 * BROAD_RADIUS
+        if (
+            is_wide and inside < 0.05 * edge.step
+        ):  # a plateau, as of a saturated beam, whatever lies around it
+            return False
+        if is_wide and not edge.outlined and inside > 0.9 * edge.step:
             return True
         outside = rays.spread(edge.center, 1.3 * edge.radius + 1.5, (15, 85))
         beyond = rays.spread(edge.center, 2 * edge.radius + 4, (5, 50))  # the dark half, free of other disks
-        return outside > 0.6 * edge.step or (edge.radius < 3 * BROAD_RADIUS and beyond > 0.3 * edge.step)
+        return outside > 0.6 * edge.step or (not is_wide and beyond > 0.3 * edge.step)
 
     def _guesses(self) -> Iterator[_Circle]:
         """Yield the best few circles of every size, roughly placed."""

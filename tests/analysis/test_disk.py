@@ -44,6 +44,7 @@ BEAMS = {
     "one bright fringe": (disk(30) * (3 + 60 * np.sinc((COLUMNS - 56) / 12) ** 2), 30),
     "round fringes": (disk(30) * (6 + 50 * np.cos(distance() / 3.5) ** 2), 30),
     "a halo that an aperture cuts off": (20 * HALO * disk(34) + 60 * disk(6), 6),
+    "an oval": (30 * (np.hypot((ROWS - CENTER[0]) * 1.08, (COLUMNS - CENTER[1]) / 1.08) < 25), 25),
     "a hollow cone": (50 * (disk(25) - disk(15)), 25),
     "wider than the detector": (20 * disk(55), 55),
     "a seam between chips": ((30 * disk(20) + 1) * (np.abs(COLUMNS - 47.5) > 2) - 0.2, 20),
