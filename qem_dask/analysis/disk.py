@@ -216,7 +216,7 @@ class _Search:
             if inside and outer in edges:
                 nesting = self._nesting(inside[0], outer)
                 reflections = [
-                    edge for edge in inside if edge.outlined >= _WHOLE and edge.has_size_of(inside[0])
+                    edge for edge in inside if edge.outlined > _POOR and edge.has_size_of(inside[0])
                 ]
                 if nesting is _Nesting.DISK_IN_FIELD or len(reflections) > 3:
                     edges.remove(outer)
