@@ -47,8 +47,8 @@ class Inspector:
         sample = self.sample()
         if not (disk := self._disk_in(sample.mean, len(sample.positions), usable)):
             raise NoBeamError(
-                f"{self.source.name} shows no direct beam: it may be blank, or have a beam stop. "
-                "Give the centre and radius yourself."
+                f"{self.source.name} shows no direct beam with a clear edge: it may be blank, or have a beam "
+                "stop or strong contrast in the disk. Give the centre and radius yourself."
             )
         return disk
 
