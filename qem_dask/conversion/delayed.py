@@ -7,22 +7,23 @@ does what that loop would: it raises the error that has reached it, or starts ag
 import platform
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from dask.callbacks import Callback
 from dask.delayed import Delayed
 
 from qem_dask.backends import name_for_checks
 from qem_dask.codecs.kernels import DoesNotFitError
 from qem_dask.conversion.existing import remember
-from qem_dask.conversion.graph import build_graph, convert_source, users_sinks
+from qem_dask.conversion.graph import build_graph, convert_source
 from qem_dask.conversion.plan import Options, Plan, checked_output, plan_warnings
-from qem_dask.errors import MismatchError, OtherFilesError, OutputError, SourceError
-from qem_dask.execution.graph import Attempt, Graph, Outcome, Place, Step, worker_address
+from qem_dask.errors import MismatchError, OtherFilesError, OutputError, SourceError, UsageError
+from qem_dask.execution.graph import Attempt, Graph, Handle, Outcome, Place, Step, worker_address
 from qem_dask.execution.run import Run, start_run
 from qem_dask.execution.workers import LocalWorkers, Workers
 from qem_dask.reports import ConversionReport, VerificationReport
@@ -35,21 +36,36 @@ from qem_dask.verification.comparison import CheckedSpan, Checks, Verification, 
 _CHECKS_OF_AN_UNKNOWN_FILE = Checks(tasks=64, scratch_bytes=0)
 
 
+def _close_sinks(tasks: object, state: Mapping[str, Any], has_failed: bool) -> None:
+    """Close the sinks of a graph that one of Dask's local schedulers has given up, as after Ctrl-C.
+
+    Otherwise their outputs would stay locked for as long as a notebook keeps the traceback.
+    """
+    for outcome in list(state.get("cache", {}).values()) if has_failed else ():
+        if isinstance(outcome, Outcome) and isinstance(outcome.value, Handle):
+            with suppress(UsageError):  # the sink is in another process of a pool
+                outcome.value.call("close", KeyboardInterrupt)
+
+
+_CLOSE_AFTER_FAILURE = Callback(finish=_close_sinks)
+
+
 def conversion_graph(source: Source, path: Path, options: Options, backend: str) -> Delayed:
     """Build the graph that converts a source, cut for the workers that are expected to compute it."""
     output, warnings = checked_output(source, path, options), plan_warnings(source, options)
     for warning in warnings:
         warn_user(warning)
     plan = Plan(source, source.encodings(options.codec), options)
+    _CLOSE_AFTER_FAILURE.register()
     with _expected_workers(backend, [source], path) as workers:
         writers = {worker.address for worker in workers.members if worker.sees_output}
-        claim = partial(_claim_output, output.path, writers, _folder_identity(output.path.parent))
-        graph = build_graph(plan, output, workers, backend, name_for_checks(backend), claim)
+        check = partial(_check_same_folder, output.path, writers, _folder_identity(output.path.parent))
+        graph = build_graph(plan, output, workers, backend, name_for_checks(backend), check)
         conclude = partial(_conclude_conversion, source, path, options, backend, warnings)
         return _attempt(graph, workers, source.files).delayed(workers.placement(graph), conclude)
 
 
-def _claim_output(path: Path, writers: set[str], folder: object, token: str) -> None:
+def _check_same_folder(path: Path, writers: set[str], folder: object) -> None:
     """Let a sink open here only if this is one of the probed `writers`, or sees the very same `folder`."""
     address = worker_address()
     if address and address not in writers and _folder_identity(path.parent) != folder:
@@ -57,7 +73,6 @@ def _claim_output(path: Path, writers: set[str], folder: object, token: str) -> 
             f"Worker {address} may see another folder at {path.parent} than this graph was built for. "
             "Build it again while that cluster's client is the default, or call convert."
         )
-    users_sinks[path] = token
 
 
 def _folder_identity(folder: Path) -> object:

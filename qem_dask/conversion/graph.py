@@ -183,11 +183,11 @@ def build_graph(
     workers: Workers,
     backend: str,
     checker: str,
-    before_opening: Callable[[str], None] | None = None,
+    before_opening: Callable[[], None] | None = None,
 ) -> Graph:
     """Build the graph, cut to suit these workers. `backend` encodes, and `checker` compares.
 
-    `before_opening` is called with the sink's token, on the worker that is about to open the sink.
+    `before_opening` is called on the worker that is about to open the sink.
     """
     graph, token = Graph(), uuid.uuid4().hex
     graph.clean_up = partial(close_here, token)
@@ -272,25 +272,19 @@ def _hash_source(file: SourceFile) -> str:
 
 # The tasks that run at home
 
-# The token of the last sink that a graph of the user's own has opened in this process, for each output.
-# Nothing closes such a sink after Ctrl-C while a notebook keeps the traceback, so the next sink does.
-users_sinks: dict[Path, str] = {}
-
 
 def _open_sink(
     token: str,
     plan: Plan,
     output: Output | None,
     checker: str,
-    before_opening: Callable[[str], None] | None,
+    before_opening: Callable[[], None] | None,
     was_free: bool,
     has_moved: bool,
 ) -> Handle:
     """Make the sink on this worker, or find the one that an earlier attempt made."""
-    if output and (earlier := users_sinks.get(output.path, token)) != token:
-        close_here(earlier, KeyboardInterrupt)
     if before_opening:
-        before_opening(token)
+        before_opening()
     if output and was_free and has_moved:  # a file that is there now is the lost home's
         output = replace(output, overwrite=True)
     handle = Handle.to(token, partial(Sink, plan, output, checker, takes_over=has_moved))
