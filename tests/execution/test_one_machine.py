@@ -82,3 +82,25 @@ def test_a_users_graph_that_is_interrupted_does_not_keep_its_output_locked(tmp_p
         qem_dask.conversion_graph(master, backend="cpu").compute(scheduler="threads")
     report = qem_dask.convert(master, verify=True)
     assert (report.verified, report.resumed_frames > 0, bool(kept.traceback)) == (True, True, True)
+
+
+def test_a_plain_conversion_runs_code_in_at_most_40_files(run):
+    done = run("""
+        import os, threading
+        qem_dask.convert(master, f"{master}.qem", backend="cpu")  # it imports, and finds the plugins
+        files = set()
+
+        def note(frame, event, _):
+            if event == "call":
+                files.add(frame.f_code.co_filename)
+
+        threading.setprofile(note)
+        sys.setprofile(note)
+        qem_dask.convert(master, backend="cpu")
+        sys.setprofile(None)
+        package = os.path.dirname(qem_dask.__file__) + os.sep
+        print(*(name.removeprefix(package) for name in list(files) if name.startswith(package)), sep="\\n")
+    """)
+    files = done.stdout.splitlines()
+    assert os.path.join("codecs", "standard.py") in files  # which runs on another thread
+    assert len(files) <= 40, sorted(files)

@@ -1,9 +1,7 @@
-"""The layers that docs/architecture.md lists are a rule, and so is the reach of a plain conversion."""
+"""The layers that docs/architecture.md lists are a rule."""
 
 import ast
 import re
-import sys
-import threading
 from pathlib import Path
 
 import qem_dask
@@ -45,23 +43,3 @@ def test_each_layer_imports_only_from_itself_and_those_before():
         for part, name in imports()
     )
     assert {(part, other) for part, other in needed if other and rank[other] > rank[part]} == set()
-
-
-def test_a_plain_conversion_runs_code_in_at_most_40_files(tmp_path):
-    master, files = qem_dask.simulate(tmp_path, scan_shape=(4, 4)), set()
-    qem_dask.convert(master, tmp_path / "first.qem", backend="cpu")  # it imports, and finds the plugins
-
-    def note(frame, event, _):
-        if event == "call":
-            files.add(Path(frame.f_code.co_filename))
-
-    threading.setprofile(note)
-    sys.setprofile(note)
-    try:
-        qem_dask.convert(master, backend="cpu")
-    finally:
-        sys.setprofile(None)
-        threading.setprofile(None)
-    ours = sorted(path.relative_to(PACKAGE).as_posix() for path in files if path.is_relative_to(PACKAGE))
-    assert "codecs/standard.py" in ours  # which runs on another thread
-    assert len(ours) <= 40, ours
