@@ -228,8 +228,9 @@ def test_every_worker_that_verifies_first_drops_its_own_cache(cluster, convert, 
     output = convert().output
     cluster.client.run(faults.log_drops, tmp_path / "drops")
     qem_dask.verify(output, sample.master, client=cluster.client)
-    expected = [("drop", output.stat().st_ino, worker.pid) for worker in cluster.workers]
-    assert sorted(faults.events(tmp_path / "drops")) == sorted(expected)
+    # A worker drops again if another has read some pages back in meanwhile.
+    expected = {("drop", output.stat().st_ino, worker.pid) for worker in cluster.workers}
+    assert set(faults.events(tmp_path / "drops")) == expected
 
 
 def test_a_qem_is_re_encoded_and_compared_on_the_cluster(cluster, convert, sample, output):
