@@ -101,14 +101,14 @@ def shared():
 @pytest.fixture
 def short_chunks(monkeypatch):
     """Chunks of 512 frames, so that a small scan has several."""
-    monkeypatch.setattr("qem_dask.codecs.base.LONGEST_CHUNK", 512)
+    faults.swap(monkeypatch.setattr, "chunk frames", 512)
 
 
 @pytest.fixture
 def small_segments(monkeypatch):
     """Segments of 16 KiB, so that a small file has several."""
-    monkeypatch.setattr("qem_dask.format.envelope.SEGMENT_BYTES", 16384)
-    monkeypatch.setattr("qem_dask.sources.qem.PIECE_BYTES", 4096)
+    faults.swap(monkeypatch.setattr, "segment bytes", 16384)
+    faults.swap(monkeypatch.setattr, "piece bytes", 4096)
     return 16384
 
 

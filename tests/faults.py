@@ -1,4 +1,8 @@
-"""Faults that tests plant in workers and drivers. Also a worker's preload script."""
+"""The named points at which tests plant faults or shrink sizes. Also a worker's preload script.
+
+`POINTS` is the one place that knows where each lies in the package. `patch` is a `monkeypatch.setattr`,
+or `replace` on a worker.
+"""
 
 import itertools
 import os
@@ -7,59 +11,110 @@ from pkgutil import resolve_name
 
 import psutil
 
-from qem_dask.backends.backend import Backend
-from qem_dask.conversion.draft import BodyWriter, Draft
-from qem_dask.conversion.journal import Journal
-from qem_dask.conversion.parity import ParityWriter
-from qem_dask.execution import probing
-from qem_dask.storage import system
-from qem_dask.storage.output import Output, PartialFile
-
 CHUNK_FRAMES = 512
 DEADLINE = 120  # seconds; only a hang reaches it
-_SMALL_SIZES = {
-    "codecs.base.LONGEST_CHUNK": CHUNK_FRAMES,
-    "format.envelope.SEGMENT_BYTES": 16384,
-    "sources.qem.PIECE_BYTES": 4096,
-    "storage.output._FOLIO_BYTES": 4096,
-    "conversion.plan.chunks_per_span": lambda *_, **__: 1,
-}
-# The named points of a conversion, in order. A fault comes before or after the call that each stands for.
 POINTS = {
-    "make room": (Output, "check_space"),
-    "begin": (Journal, "begin"),
-    "encode": (Backend, "encode"),
-    "write": (PartialFile, "append"),
-    "record": (Journal, "record"),
-    "finish": (BodyWriter, "finish"),
-    "seal": (Draft, "seal"),
-    "sync": (system, "sync_file"),
-    "compare": (Backend, "compare"),
-    "publish": (Draft, "publish"),
-    "publish parity": (ParityWriter, "publish"),
-    "unlock": (Journal, "close"),
+    # The steps of a conversion, in order.
+    "make room": "storage.output:Output.check_space",
+    "begin": "conversion.journal:Journal.begin",
+    "encode": "backends.backend:Backend.encode",
+    "write": "storage.output:PartialFile.append",
+    "record": "conversion.journal:Journal.record",
+    "finish": "conversion.draft:BodyWriter.finish",
+    "seal": "conversion.draft:Draft.seal",
+    "sync": "storage.system:sync_file",
+    "compare": "backends.backend:Backend.compare",
+    "publish": "conversion.draft:Draft.publish",
+    "publish parity": "conversion.parity:ParityWriter.publish",
+    "unlock": "conversion.journal:Journal.close",
+    # Analysis.
+    "load": "backends.backend:Backend.load",
+    "decode": "backends.backend:Backend.decode",
+    "measure memory": "backends.backend:Backend.measure_memory",
+    # The operating system.
+    "open": "storage.system:open_file",
+    "system read": "storage.system:positioned.preadv",
+    "system write": "storage.system:positioned.pwrite",
+    "write all": "storage.system:write_at",
+    "write back": "storage.system:write_back",
+    "sync path": "storage.system:sync_path",
+    "lock": "storage.system:try_lock",
+    "rename": "storage.system:rename_without_replacing",
+    "drop cache": "storage.system:drop_cached",
+    "read past cache": "storage.system:read_past_cache",
+    "is in memory": "storage.system:is_in_memory",
+    "is open for writing": "storage.system:is_open_for_writing",
+    "renameat2": "storage.system:_renameat2",
+    "link": "storage.system:_link",
+    "sync_file_range": "storage.system:_sync_file_range",
+    "msync": "storage.system:_msync",
+    # What a worker says of itself.
+    "worker version": "execution.probing:VERSION",
+    "worker probe": "execution.probing:_describe",
+    # Sizes.
+    "chunk frames": "codecs.base:LONGEST_CHUNK",
+    "segment bytes": "format.envelope:SEGMENT_BYTES",
+    "piece bytes": "sources.qem:PIECE_BYTES",
+    "folio bytes": "storage.output:_FOLIO_BYTES",
+    "tile bytes": "sources.staging:TILE_BYTES",
+    "chunks per span": "conversion.plan:chunks_per_span",
+    "window": "execution.workers:Workers.window",
 }
 _originals = []
 
 
+def locate(point):
+    """Return the module or class that has a point, and the point's name in it."""
+    module, _, path = POINTS[point].partition(":")
+    owner, _, name = path.rpartition(".")
+    return resolve_name(f"qem_dask.{module}:{owner}"), name
+
+
+def current(point):
+    """Return the function or value that is at a point now."""
+    return getattr(*locate(point))
+
+
+def swap(patch, point, value):
+    """Put another function or value at a point."""
+    patch(*locate(point), value)
+
+
+def wrap(patch, point, wrapper):
+    """Have `wrapper(original, *arguments, **options)` called in place of the function at a point."""
+    original = current(point)
+    swap(patch, point, lambda *arguments, **options: wrapper(original, *arguments, **options))
+
+
+def calls_to(patch, *points):
+    """Return a list that gains `(point, arguments)` whenever one of the points is called."""
+    calls = []
+    for point in points:
+
+        def noted(original, *arguments, point=point, **options):
+            calls.append((point, arguments))
+            return original(*arguments, **options)
+
+        wrap(patch, point, noted)
+    return calls
+
+
 def shrink(patch):
     """Make a small scan take many chunks, segments and tasks."""
-    for name, value in _SMALL_SIZES.items():
-        patch(f"qem_dask.{name}", value)
+    swap(patch, "chunk frames", CHUNK_FRAMES)
+    swap(patch, "segment bytes", 16384)
+    swap(patch, "piece bytes", 4096)
+    swap(patch, "folio bytes", 4096)
+    swap(patch, "chunks per span", lambda *_, **__: 1)
 
 
 def narrow_window(patch):
     """Let encoding run only two tasks ahead of writing, on any number of cores."""
-    patch("qem_dask.execution.workers.Workers.window", lambda *_: 2)
-
-
-def set_for_good(dotted_name, value):
-    owner, _, name = dotted_name.rpartition(".")
-    setattr(resolve_name(owner), name, value)
+    swap(patch, "window", lambda *_: 2)
 
 
 def dask_setup(dask_worker):
-    shrink(set_for_good)
+    shrink(setattr)
 
 
 def wait_until(condition):
@@ -82,7 +137,7 @@ def restore():
 
 def at(patch, point, action, *, skipped=0, is_after=False):
     """Call `action` with the first argument at a point, once, after that was passed `skipped` times."""
-    original, calls = getattr(*POINTS[point]), itertools.count()
+    original, calls = current(point), itertools.count()
 
     def faulty(*arguments, **options):
         is_due = next(calls) == skipped
@@ -93,7 +148,7 @@ def at(patch, point, action, *, skipped=0, is_after=False):
             action(arguments[0])
         return result
 
-    patch(*POINTS[point], faulty)
+    swap(patch, point, faulty)
 
 
 def interrupt(_):
@@ -102,7 +157,7 @@ def interrupt(_):
 
 def plant(point, fault, marker, after=2):
     """The first process to pass `point` more than `after` times suffers, and puts its id in `marker`."""
-    original, calls = getattr(*POINTS[point]), []
+    original, calls = current(point), []
 
     def faulty(*arguments, **options):
         calls.append(None)
@@ -110,7 +165,7 @@ def plant(point, fault, marker, after=2):
             return fault(marker, lambda: original(*arguments, **options))
         return original(*arguments, **options)
 
-    replace(*POINTS[point], faulty)
+    swap(replace, point, faulty)
 
 
 def _claim(marker):
@@ -162,7 +217,7 @@ def _note(log, kind, number):
 
 def log_events(log, write_seconds=0):
     """A line for each chunk encoded, with its index, and each written, with its offset."""
-    encode, append = Backend.encode, PartialFile.append
+    encode, append = current("encode"), current("write")
 
     def logged_encode(backend, encoding, frames):
         _note(log, "encode", frames.positions[0] // CHUNK_FRAMES)
@@ -173,8 +228,8 @@ def log_events(log, write_seconds=0):
         append(file, data, offset)
         _note(log, "write", offset)
 
-    replace(Backend, "encode", logged_encode)
-    replace(PartialFile, "append", slow_append)
+    swap(replace, "encode", logged_encode)
+    swap(replace, "write", slow_append)
 
 
 def events(log, kind=None):
@@ -195,13 +250,13 @@ def greatest_lead(log):
 
 
 def claim_version(version):
-    replace(probing, "VERSION", version)
+    swap(replace, "worker version", version)
 
 
 def lose_probe():
     """As if this worker had no qem_dask."""
-    replace(probing, "_describe", None)
-    del probing._describe
+    swap(replace, "worker probe", None)
+    delattr(*locate("worker probe"))
 
 
 def see_instead(path, other):
@@ -214,14 +269,14 @@ def break_encoding(error):
     def encode(*arguments):
         raise error
 
-    replace(Backend, "encode", encode)
+    swap(replace, "encode", encode)
 
 
 def log_drops(log):
-    drop = system.drop_cached
+    drop = current("drop cache")
 
     def logged(descriptor, *place):
         _note(log, "drop", os.fstat(descriptor).st_ino)
         drop(descriptor, *place)
 
-    replace(system, "drop_cached", logged)
+    swap(replace, "drop cache", logged)

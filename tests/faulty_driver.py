@@ -3,7 +3,6 @@
 ACTION is `die`, `pause` or `interrupt`: the process kills itself, awaits the end of stdin, or gets a Ctrl-C.
 """
 
-import os
 import signal
 import sys
 
@@ -11,7 +10,6 @@ import faults
 import psutil
 
 from qem_dask.cli import main
-from qem_dask.storage import system
 
 CHUNKS_BEFORE_FAULT = 28
 
@@ -32,10 +30,10 @@ def interrupt():
 def plant(step, action):
     """`step` is a point of faults.py, or one of two moments within publishing on other file systems."""
     if step in ("linked", "claimed"):
-        system._renameat2 = None
-        faults.POINTS[step] = (os, "rename" if step == "claimed" else "link")
+        faults.swap(setattr, "renameat2", None)
+        faults.POINTS[step] = "storage.system:os." + ("rename" if step == "claimed" else "link")
     if step == "claimed":
-        system._link = lambda source, target: False
+        faults.swap(setattr, "link", lambda source, target: False)
     skipped = CHUNKS_BEFORE_FAULT if step == "record" else 0
     faults.at(setattr, step, lambda _: action(), skipped=skipped, is_after=step == "linked")
 
@@ -44,6 +42,6 @@ if __name__ == "__main__":
     step, action = sys.argv.pop(1), sys.argv.pop(1)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
     if sys.argv[1] not in ("amend", "repair"):  # its file has been written already
-        faults.shrink(faults.set_for_good)
+        faults.shrink(setattr)
     plant(step, {"die": die, "pause": pause, "interrupt": interrupt}[action])
     main()

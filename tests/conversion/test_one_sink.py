@@ -134,7 +134,7 @@ def test_another_programs_file_is_re_encoded_and_verified(first, tmp_path):
 
 def miscount_in_encoding(patch):
     """Make the backend encode pixel 3 of the first frame one too high."""
-    backend_class, _ = faults.POINTS["encode"]
+    backend_class, _ = faults.locate("encode")
     encode = backend_class.encode
 
     def encode_wrongly(backend, encoding, frames):
@@ -147,7 +147,7 @@ def miscount_in_encoding(patch):
 
 def miscount_in_decoding(patch):
     """Make the backend decode pixel 3 of the first frame one too high, the first time only."""
-    backend_class, _ = faults.POINTS["encode"]
+    backend_class, _ = faults.locate("encode")
     decode = backend_class.decode
 
     def decode_wrongly(backend, frames, pixels, into, rows):
