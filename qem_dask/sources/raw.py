@@ -1,88 +1,43 @@
-"""A source that is not yet a .qem, and what the header of its copy says about it."""
+"""A source that is not yet a .qem: a detector's or another program's file, or an array."""
 
 import hashlib
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import numpy as np
 
 from qem_dask.backends.choice import get_backend
 from qem_dask.codecs.base import Encoding, codec_for
 from qem_dask.codecs.standard import STANDARD
-from qem_dask.errors import EmbeddedMismatchError, SourceError, escaped
-from qem_dask.format.calibration import Quantities, calibration_sections
+from qem_dask.errors import EmbeddedMismatchError, escaped
+from qem_dask.format.calibration import Quantities
 from qem_dask.format.envelope import (
     BLANK_DIGEST,
-    DATE_KEY,
-    LATEST_BODY_OFFSET,
     Description,
     Origin,
-    body_offset_bound,
     pack_mask,
     processing_record,
     unpack_mask,
 )
 from qem_dask.format.header import Header
-from qem_dask.format.scientific import SCHEMA
 from qem_dask.format.source_files import (
-    LARGEST_FILE,
-    MOST_UNPACKED_BYTES,
-    WHOLE_FILES,
     EmbeddedFile,
-    Role,
-    embedding_entries,
     location_of,
-    role_text,
 )
 from qem_dask.metadata.axes import Arrangement, Labels, calibration_of, flags_of
-from qem_dask.metadata.permissions import FileAttributes, folder_entries
+from qem_dask.metadata.provenance import Attachment as Attachment  # FORWARD
+from qem_dask.metadata.provenance import FileAttributes, Provenance
+from qem_dask.metadata.provenance import Omission as Omission  # FORWARD
 from qem_dask.metadata.selection import GIVEN, Raster, Selection, SidecarMetadata, read_added_flags
 from qem_dask.sources.source import Source, frames_at
-from qem_dask.storage.files import SourceFile, reading
-from qem_dask.util.fields import Json, naming_damage, serialise
-from qem_dask.util.memory import MIB, HostArray
+from qem_dask.storage.files import SourceFile
+from qem_dask.util.fields import Json, serialise
+from qem_dask.util.memory import HostArray
 from qem_dask.util.text import counted, shape_text
-
-_MOST_FIELD_BYTES = 2 * MIB
-
-
-class Omission(NamedTuple):
-    """Something that a source holds and its copy will not, so that files must be kept."""
-
-    what: str
-    files: Sequence[Path]
-
-
-@dataclass(frozen=True, eq=False)
-class Attachment:
-    """A part of a source that is embedded in the header: as a rule, a whole file."""
-
-    role: Role
-    file: SourceFile
-
-    def content(self) -> bytes | None:
-        """Return the bytes to embed, or None if they are too many or cannot be copied faithfully."""
-        with reading(self.file.path):
-            return self.file.path.read_bytes() if self.file.size <= LARGEST_FILE else None
-
-    def omissions_in(self, content: bytes | None, fields: Json) -> list[Omission] | None:
-        """List what a header lacks of this attachment, given its `content` and source `fields`.
-
-        `content` is None if the header embeds nothing. The result is None if `content` is another file's.
-        """
-        if content is None:
-            what = f"the {role_text(self.role, self.file.path.name)}, which the header does not hold"
-            return [Omission(what, [self.file.path])]
-        return [] if content == self.content() else None
-
-
-class _PackedAttachment(NamedTuple):
-    file: EmbeddedFile
-    omissions: list[Omission]
 
 
 class DenseSource(Source):
@@ -227,78 +182,17 @@ class RawSource(DenseSource):
             "warnings": list(self.warnings),
         }
 
-    @cached_property
+    @property
     def scientific(self) -> Json:
-        fields = _fitting_fields(self.fields)
-        coverage = "exhaustive" if len(fields) == len(self.fields) else "reader-retained"
-        sample = {"sample": self.sidecar.sample} if self.sidecar.sample else {}
-        return (
-            calibration_sections(self.shape, self.recorded, self.sidecar.overrides)
-            | sample
-            | {
-                "schema": SCHEMA,
-                "source_format": self.format,
-                "source_metadata": fields,
-                "source_metadata_coverage": coverage if self.path else "unknown",
-                "source_documents": list(self.sidecar.documents),
-                "processing": [
-                    processing_record("lossless_storage"),
-                    *self.processing,
-                ],
-            }
-        )
+        return self._provenance.scientific
 
     def describe(
         self, encoding: Encoding, overrides: Quantities, *, source_hashes: bool = False
     ) -> tuple[Description, int]:
-        """Return what the header of a copy says, and where its body can start.
-
-        Embedded files are dropped until the header fits: companions first, and the largest first.
-        """
-        scientific = self.scientific | calibration_sections(
-            self.shape, self.recorded, {**self.sidecar.overrides, **overrides}
-        )
-        embedded = dict(self._packed)
-        while True:
-            metadata, extended = embedding_entries([packed.file for packed in embedded.values()])
-            if self.path:
-                whole = {
-                    each.file: packed.file for each, packed in embedded.items() if each.role in WHOLE_FILES
-                }
-                files = self._file_entries(whole, source_hashes)
-                metadata |= {"source_path": self.path.name, "source_files": files}
-                metadata |= folder_entries(self.path, self.listed_paths)
-            if self.acquired:
-                metadata[DATE_KEY] = self.acquired
-            origin = self._origin(
-                {each: packed.omissions for each, packed in embedded.items()}, scientific["source_metadata"]
-            )
-            description = Description(scientific, metadata, origin, extended=extended)
-            if (body_offset := body_offset_bound(description, encoding)) <= LATEST_BODY_OFFSET:
-                return description, body_offset
-            if not embedded:
-                raise SourceError(
-                    f"{self.name} needs {len(self.chunk_ranges(encoding)):,} chunks, more than a 16 MiB "
-                    "header can list. Convert it in parts."
-                )
-            del embedded[max(embedded, key=lambda each: _dropping_order(embedded[each].file))]
-
-    @cached_property
-    def _packed(self) -> dict[Attachment, _PackedAttachment]:
-        packed = {}
-        room = MOST_UNPACKED_BYTES
-        for each in self.attachments:
-            content = each.content()
-            if content is None or len(content) > room:
-                continue
-            room -= len(content)
-            omissions = None
-            if each.role == "shards":  # only their skeletons can be there in part
-                omissions = each.omissions_in(content, self.scientific["source_metadata"])
-            file = EmbeddedFile.pack(each.role, each.file.path.name, content)
-            packed[each] = _PackedAttachment(file, omissions or [])
-        self.check_unchanged()
-        return packed
+        file_entries = partial(self._file_entries, hashed=source_hashes)
+        described = self._provenance.describe(encoding, overrides, file_entries)
+        self.check_unchanged()  # since its attachments were read
+        return described
 
     def _file_entries(self, embedded: dict[SourceFile, EmbeddedFile], hashed: bool) -> list[Json]:
         """List the files for `source_files`. With `hashed`, each has room for its SHA-256."""
@@ -313,66 +207,39 @@ class RawSource(DenseSource):
             entries.append(entry)
         return entries
 
-    def _origin(self, embedded: dict[Attachment, list[Omission]], fields: Json) -> Origin:
-        """Say how a copy relates to this source, given what it lacks of each embedded attachment."""
-        omissions = list(self.omissions)
-        for each in self.attachments:
-            omissions += embedded[each] if each in embedded else each.omissions_in(None, fields) or []
-        keep = {path for omission in omissions for path in omission.files}
-        # Shards are of little use without the master that joins them.
-        if self.path and keep - {attachment.file.path for attachment in self.attachments}:
-            keep.add(self.path)
-        left_out = tuple(omission.what for omission in omissions)
-        must_keep = tuple(sorted(map(self.relative_name, keep)))
-        return Origin(
-            self.selection,
-            self.scan_shape_from,
-            self.fingerprint,
-            left_out,
-            must_keep,
-            self.axes,
-            self.axes_from,
-            location=self.location,
-        )
-
     def _omissions_in(self, header: Header, name: object) -> Origin:
-        """Compare a copy's embedded files with the source, and say what the copy lacks.
-
-        The source counts as it is now: a companion may have appeared since the conversion.
-        """
         # The source was opened in the file's shape, which says nothing unless a person chose that shape.
         raster, own = header.encoding.shape[:2], self.own_raster
         was_chosen = header.origin and header.origin.scan_shape_from == "user"
         if own and not was_chosen and own[0] * own[1] >= self.frames and own[1] != raster[1]:
             raise self.mismatch(name, f"its scan is {shape_text(raster)}, the source's {shape_text(own)}.")
-        fields = header.scientific["source_metadata"]
-        found: dict[Attachment, list[Omission]] = {}
-        for embedded, content in Description.of(header).unpacked(name) if self.path else ():
-            # Files may have been renamed since, so any with the same role may be the one.
-            peers = [each for each in self.attachments if each.role == embedded.role and each not in found]
-            with naming_damage(name):
-                verdicts = ((peer, peer.omissions_in(content, fields)) for peer in peers)
-                peer, omissions = next((each for each in verdicts if each[1] is not None), (None, None))
-            if peer:
-                found[peer] = omissions or []
-            elif not (self.is_export or embedded.role == "shards"):
-                state = "differs from the source's" if peers else "has no counterpart in the source"
-                what = role_text(embedded.role, embedded.name)
-                raise self.mismatch(name, f"its embedded {what} {state}.", kind=EmbeddedMismatchError)
-        return self._origin(found, fields)
+        return self._provenance.compare(
+            header, name, partial(self.mismatch, name, kind=EmbeddedMismatchError)
+        )
 
-
-def _dropping_order(file: EmbeddedFile) -> tuple[bool, int]:
-    size = len(file.record["data"])
-    return size > LATEST_BODY_OFFSET or file.role == "companion", size
-
-
-def _fitting_fields(fields: Json) -> Json:
-    """Keep as many of a source's fields as fit their share of the header."""
-    if len(serialise(fields)) <= _MOST_FIELD_BYTES:
-        return fields
-    kept, room = {}, _MOST_FIELD_BYTES
-    for key, value in fields.items():
-        if (size := len(serialise({key: value}))) <= room:
-            kept[key], room = value, room - size
-    return kept
+    @cached_property
+    def _provenance(self) -> Provenance:
+        origin = Origin(
+            self.selection,
+            self.scan_shape_from,
+            self.fingerprint,
+            axes=self.axes,
+            axes_from=self.axes_from,
+            location=self.location,
+        )
+        return Provenance(
+            name=self.name,
+            path=self.path,
+            listed_paths=self.listed_paths,
+            shape=self.shape,
+            origin=origin,
+            format=self.format,
+            fields=self.fields,
+            is_export=self.is_export,
+            recorded=self.recorded,
+            processing=self.processing,
+            attachments=self.attachments,
+            omissions=self.omissions,
+            acquired=self.acquired,
+            sidecar=self.sidecar,
+        )

@@ -1,0 +1,290 @@
+"""The reports of looking after files: validating, protecting, repairing, amending and listing them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from qem_dask.reports.base import Failure, Report
+from qem_dask.util.text import PositionRun, counted, escaped, listed, shape_text, size_text
+
+_LONGEST_SPECIMEN = 40
+
+
+@dataclass(frozen=True, kw_only=True)
+class ValidationReport(Report):
+    """The result of checking one .qem without its source, in which no damage was found.
+
+    Attributes
+    ----------
+    path
+        The file's path, or its URL.
+    shape
+        Scan rows, scan columns, detector rows and detector columns.
+    dtype, codec
+        The type of the counts, and how they are encoded.
+    counts_decoded
+        How many counts were decoded, which is 0 where the checksums were enough.
+    embedded_files
+        The names of the source files that the .qem holds.
+    protected
+        Whether the file has valid parity.
+    backend
+        The backend that did the work.
+    seconds
+        How long the work took.
+
+    Examples
+    --------
+    >>> report = qem_dask.validate("scans/standard.qem")
+    >>> report.codec, report.protected
+    ('standard', False)
+    """
+
+    path: Path | str
+    shape: tuple[int, int, int, int]
+    dtype: str
+    codec: str
+    counts_decoded: int
+    embedded_files: tuple[str, ...]
+    backend: str
+    seconds: float
+    protected: bool = False
+
+    def _lines(self) -> list[str]:
+        decoded = f"{counted(self.counts_decoded, 'count')} decoded"
+        checked = decoded if self.counts_decoded else "unchanged since it was verified, checked"
+        return [
+            f"{self.path} is valid: {shape_text(self.shape)} {self.dtype}, {self.codec} codec, "
+            f"{checked} in {self.seconds:.2f} s" + (", parity valid" if self.protected else "")
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProtectionReport(Report):
+    """What `protect` did for one file.
+
+    Attributes
+    ----------
+    path, parity
+        The .qem, and its parity file.
+    written
+        Whether parity was written. It is False if the file had valid parity already.
+    file_bytes, parity_bytes
+        The sizes of the two files.
+    seconds
+        How long the work took.
+
+    Examples
+    --------
+    >>> qem_dask.protect("scans/standard.qem").written
+    True
+    """
+
+    path: Path
+    parity: Path
+    written: bool
+    file_bytes: int
+    parity_bytes: int
+    seconds: float
+
+    def _lines(self) -> list[str]:
+        if not self.written:
+            return [f"Kept {self.parity}, which is valid"]
+        share = self.parity_bytes / self.file_bytes
+        return [f"Wrote {self.parity}: {size_text(self.parity_bytes)} ({share:.1%}) in {self.seconds:.2f} s"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RepairReport(Report):
+    """What `repair` did. The file now has every byte as it was written.
+
+    Attributes
+    ----------
+    path
+        The .qem.
+    shape
+        Scan rows, scan columns, detector rows and detector columns.
+    repaired
+        Whether anything was repaired. It is False if the file had no damage.
+    header_repaired
+        Whether the header was damaged.
+    positions_repaired
+        The first and last (row, column) of each run of scan positions that was damaged.
+    parity_renewed
+        Whether the parity file was written anew.
+    seconds
+        How long the work took.
+
+    Examples
+    --------
+    >>> qem_dask.repair("scans/standard.qem").positions_repaired
+    ()
+    """
+
+    path: Path
+    shape: tuple[int, int, int, int]
+    repaired: bool
+    header_repaired: bool
+    positions_repaired: tuple[PositionRun, ...]
+    parity_renewed: bool
+    seconds: float
+
+    def _lines(self) -> list[str]:
+        runs = listed((f"{first} to {last}" for first, last in self.positions_repaired), 10)
+        parts = ["the header"] if self.header_repaired else []
+        if runs:
+            parts.append(f"scan positions {runs}")
+        if self.repaired:
+            lines = [f"Repaired {self.path} in {self.seconds:.2f} s: {' and '.join(parts) or 'its length'}"]
+        else:
+            lines = [f"{self.path} needs no repair"]
+        lines.append("  valid: every byte is as it was written")
+        if self.parity_renewed:
+            lines.append("  its parity was written anew")
+        return lines
+
+
+@dataclass(frozen=True, kw_only=True)
+class AmendmentReport(Report):
+    """What `amend` changed in a file.
+
+    Attributes
+    ----------
+    path
+        The .qem.
+    amended
+        Whether the file changed. It is False if the file said all this already.
+    changes
+        The values that changed, by name, each with `earlier` and `now`.
+    notes
+        The notes that were added.
+    protected
+        Whether the file has parity, which was brought up to date.
+    seconds
+        How long the work took.
+
+    Examples
+    --------
+    >>> report = qem_dask.amend("scans/standard.qem", semiangle_mrad=21.4)
+    >>> report.changes["semiangle_mrad"]["now"]
+    21.4
+    """
+
+    path: Path
+    amended: bool
+    changes: dict[str, dict[str, Any]]
+    notes: tuple[str, ...]
+    protected: bool
+    seconds: float
+
+    def _lines(self) -> list[str]:
+        def text(value: Any) -> object:
+            if isinstance(value, dict):  # a specimen
+                return value.get("name", value.get("id", "unnamed"))
+            return "unknown" if value is None else value
+
+        if not self.amended:
+            return [f"{self.path} says all this already, and stays as it is"]
+        return [
+            f"Amended {self.path} in {self.seconds:.2f} s",
+            *(
+                f"  {name}: {text(each['earlier'])} -> {text(each['now'])}"
+                for name, each in self.changes.items()
+            ),
+            *(f"  note: {note}" for note in self.notes),
+            "  every count is as before" + (", and its parity is in step" if self.protected else ""),
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArchiveReport(Report):
+    """The outcome of validating or protecting several files, or folders.
+
+    Attributes
+    ----------
+    reports
+        The report of each file that did not fail.
+    failures
+        A failure for each of the other files.
+    seconds
+        How long the work took.
+
+    Examples
+    --------
+    >>> archive = qem_dask.validate("scans")
+    >>> len(archive.reports), archive.failures
+    (1, ())
+    """
+
+    reports: tuple[ValidationReport | ProtectionReport, ...]
+    failures: tuple[Failure, ...]
+    seconds: float
+
+    def _totals(self) -> str:
+        without_parity = sum(
+            isinstance(each, ValidationReport) and not each.protected for each in self.reports
+        )
+        files = counted(len(self.reports) + len(self.failures), "file")
+        unprotected = f"{without_parity:,} without parity, " if without_parity else ""
+        return f"{files}, {len(self.failures):,} failed, {unprotected}{self.seconds:.1f} s"
+
+    def _lines(self) -> list[str]:
+        return [*(line for each in (*self.reports, *self.failures) for line in each._lines()), self._totals()]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CatalogReport(Report):
+    """The files that `catalog` found.
+
+    Attributes
+    ----------
+    files
+        What `info` gives for each file.
+    failures
+        A failure for each file that could not be read.
+    undated
+        How many files a search by date left out, because they record no date.
+    seconds
+        How long the work took.
+
+    Examples
+    --------
+    >>> len(qem_dask.catalog("scans").files)
+    1
+    """
+
+    files: tuple[dict[str, Any], ...]
+    failures: tuple[Failure, ...]
+    undated: int
+    seconds: float
+
+    def _lines(self) -> list[str]:
+        states = ("verified earlier", "complete", "protected")
+        heading = ("acquired", "shape", "kV", "specimen", "size", *states, "file")
+        table = [tuple(map(escaped, row)) for row in (heading, *map(_catalog_row, self.files))]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table] if self.files else []
+        total = size_text(sum(facts["bytes"] for facts in self.files))
+        undated = f"; left out {counted(self.undated, 'file')} without a date" if self.undated else ""
+        lines.append(f"{counted(len(self.files), 'file')}, {total}{undated}")
+        return lines + [line for failure in self.failures for line in failure._lines()]
+
+
+def _catalog_row(facts: dict[str, Any]) -> tuple[str, ...]:
+    voltage = facts["calibration"].get("voltage_kv")
+    states = (facts["verified_earlier"], facts["complete"], facts["protected"])
+    return (
+        (facts["acquired"] or "-")[:16].replace("T", " "),
+        shape_text(facts["shape"]),
+        f"{voltage:g}" if voltage else "-",
+        specimen_text(facts["sample"])[:_LONGEST_SPECIMEN] or "-",
+        size_text(facts["bytes"]),
+        *({True: "yes", False: "no", None: "?"}[state] for state in states),
+        facts["path"],
+    )
+
+
+def specimen_text(sample: dict[str, Any] | None) -> str:
+    """Name a specimen by the best that its record has, or return "" if there is none."""
+    sample = sample or {}
+    return str(sample.get("name") or sample.get("id") or listed(sample.get("components", ())))

@@ -1,0 +1,412 @@
+"""The reports of converting and verifying: for one scan, for a batch, and in the log of `watch`."""
+
+import re
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Literal
+
+from qem_dask.reports.base import Failure, Report, comparison_line
+from qem_dask.util.profile import profile_lines
+from qem_dask.util.text import counted, escaped, listed, shape_text, size_text
+
+Status = Literal["converted", "dry", "declined", "existing"]
+_ESSENTIAL_CALIBRATION = {
+    "voltage": ["voltage_kv"],
+    "semi-angle": ["semiangle_mrad"],
+    "scan step": ["scan_sampling_a"],
+    "detector step": ["detector_sampling_mrad", "detector_sampling_inv_a"],
+}
+
+
+def axes_text(axes: str, origin: str | None) -> str:
+    """Describe the order of the stored axes, and who says so."""
+    why = {"user": "as given", "file": "as the file says"}.get(
+        origin or "", "ASSUMED: --axes sets another order"
+    )
+    return f"stored as {axes}, {why}"
+
+
+def nominal_step_text(step: float) -> str:
+    """Describe a scan step that the source marks as uncalibrated, and how to adopt it."""
+    return (
+        f"{step:.6g} angstrom, marked as uncalibrated. To adopt it, convert with --scan-sampling-a {step:.6g}"
+    )
+
+
+def _completeness(left_out: tuple[str, ...], must_keep: tuple[Path, ...]) -> list[str]:
+    if not left_out:
+        return ["  complete: it holds all that the source does"]
+    return [
+        "  NOT complete. It lacks:",
+        *(f"    {what}" for what in left_out),
+        "  Keep these files:",
+        *(f"    {path}" for path in must_keep),
+    ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConversionReport(Report):
+    """What the conversion of one scan did. Delete a source only if this says `verified` and `complete`.
+
+    Attributes
+    ----------
+    status
+        `converted`, `dry`, `declined` by `--skip-larger`, or `existing` for a file converted earlier.
+    verified
+        Whether this run read the file from the disk, and found every count equal to the source's.
+    counts_compared
+        How many counts this run compared.
+    verified_earlier
+        Whether an `existing` file passed a verification in an earlier run, which says nothing of the file's
+        state now.
+    complete
+        Whether the file holds all that the source does.
+    left_out, must_keep
+        What the file lacks if it is not complete, and which source files to keep for that reason.
+    source
+        The source's path, or None for an array.
+    output
+        Where the .qem is, or would be.
+    moved_aside
+        The new name of an earlier .qem that `--overwrite` kept, or None.
+    source_bytes, output_bytes, ratio
+        The sizes of the source and the output, and the first divided by the second.
+    shape
+        Scan rows, scan columns, detector rows and detector columns.
+    scan_shape_guessed
+        Whether the scan's rows and columns are only a guess.
+    axes, axes_from
+        The order in which the source stores its axes, and who says so: `user`, `file` or `assumed`. Both are
+        None for a Dectris acquisition.
+    dtype, stored_dtype, codec
+        The type of the counts, the type in which they are stored, and how they are encoded.
+    calibration
+        The values of the calibration that are known, by name.
+    nominal_scan_step_a
+        A scan step in angstrom that the source marks as uncalibrated, or None.
+    saturated_counts
+        How many values on unflagged pixels have all their bits set.
+    resumed_frames
+        How many frames an interrupted run had already written.
+    body_sha256
+        The SHA-256 of each 64 MiB segment of the encoded counts.
+    source_sha256
+        With `--source-hashes`, the SHA-256 of each source file.
+    deleted, would_delete
+        The files that `--delete-source` removed, or in a dry run would remove.
+    spared
+        The source files that stay because another acquisition needs them.
+    not_deleted, too_new
+        Why `--delete-source` removed nothing, and whether the only reason is `--older-than`.
+    warnings
+        The warnings that the conversion gave.
+    profile
+        With `--profile`, when each stage was busy.
+    backend
+        The backend that did the work.
+    seconds
+        How long the work took.
+
+    Examples
+    --------
+    >>> report = qem_dask.convert("scans/standard_master.h5", "copy.qem", verify=True)
+    >>> report.status, report.verified, report.complete
+    ('converted', True, True)
+    """
+
+    source: Path | None
+    output: Path | None
+    status: Status
+    shape: tuple[int, int, int, int]
+    dtype: str
+    stored_dtype: str
+    codec: str
+    source_bytes: int
+    output_bytes: int
+    backend: str
+    complete: bool
+    left_out: tuple[str, ...]
+    must_keep: tuple[Path, ...]
+    scan_shape_guessed: bool
+    body_sha256: tuple[str, ...]
+    seconds: float = 0.0
+    verified: bool = False
+    verified_earlier: bool = False
+    counts_compared: int = 0
+    moved_aside: Path | None = None
+    saturated_counts: int | None = None
+    resumed_frames: int = 0
+    source_sha256: dict[str, str] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+    profile: dict[str, Any] | None = None
+    axes: str | None = None
+    axes_from: str | None = None
+    calibration: dict[str, Any] = field(default_factory=dict)
+    nominal_scan_step_a: float | None = None
+    deleted: tuple[Path, ...] = ()
+    would_delete: tuple[Path, ...] = ()
+    spared: tuple[Path, ...] = ()
+    not_deleted: str | None = None
+    too_new: bool = False
+
+    @property
+    def ratio(self) -> float:
+        """The source's size divided by the output's."""
+        return self.source_bytes / self.output_bytes
+
+    def as_dict(self) -> dict[str, Any]:
+        return super().as_dict() | {"ratio": self.ratio}
+
+    def _lines(self) -> list[str]:
+        headline = {
+            "converted": f"Wrote {self.output}",
+            "dry": f"Dry run of {self.source or 'the array'}: nothing was written",
+            "declined": f"Did not write {self.output}: it would be larger than its source",
+            "existing": f"Kept {self.output}, which was converted earlier",
+        }[self.status]
+        stored = f", stored as {self.stored_dtype}" if self.stored_dtype != self.dtype else ""
+        guessed = " (scan shape guessed)" if self.scan_shape_guessed else ""
+        exact = f", exactly {self.output_bytes:,} bytes" if self.status == "dry" else ""
+        lines = [
+            headline,
+            f"  {shape_text(self.shape)} {self.dtype}{stored}{guessed}",
+            f"  {size_text(self.source_bytes)} -> {size_text(self.output_bytes)}{exact} (ratio "
+            f"{self.ratio:.2f})",
+            f"  {self.seconds:.2f} s, {self.codec} codec"
+            + (f", {self.backend} backend" if self.backend else ""),
+        ]
+        if self.axes:
+            lines.append(f"  axes {axes_text(self.axes, self.axes_from)}")
+        if unknown := [
+            label for label, names in _ESSENTIAL_CALIBRATION.items() if not self.calibration.keys() & names
+        ]:
+            lines.append(f"  not known: {listed(unknown)}")
+        if self.nominal_scan_step_a:
+            lines.append(f"  nominal scan step {nominal_step_text(self.nominal_scan_step_a)}")
+        if self.resumed_frames:
+            lines.append(f"  resumed after {counted(self.resumed_frames, 'frame')}")
+        if self.saturated_counts:
+            lines.append(
+                f"  {counted(self.saturated_counts, 'all-ones value')} on unflagged pixels, kept exactly"
+            )
+        if self.status == "declined":
+            return [*lines, "  Keep the source.", *self._deletion_lines()]
+        if self.moved_aside:
+            lines.append(f"  the earlier file of this name is now {self.moved_aside}")
+        if self.counts_compared:
+            lines.append(comparison_line(self.counts_compared, self.verified))
+        elif self.verified_earlier:
+            lines.append("  not read by this run; it passed an earlier verification")
+        elif self.status != "dry":
+            lines.append("  not verified: run verify before you delete the source")
+        if self.status != "dry" or self.left_out:
+            lines += _completeness(self.left_out, self.must_keep)
+        lines += self._deletion_lines()
+        if self.profile:
+            lines += ["", *profile_lines(self.profile)]
+        return lines
+
+    def _deletion_lines(self) -> list[str]:
+        lists = {
+            "deleted": self.deleted,
+            "would delete, once the copy is verified": self.would_delete,
+            "spared, since another acquisition needs them": self.spared,
+        }
+        lines = [f"  source NOT deleted. {self.not_deleted}"] if self.not_deleted else []
+        for label, paths in lists.items():
+            if paths:
+                lines += [f"  {label}:", *(f"    {path}" for path in paths)]
+        return lines
+
+
+def _verdict_text(report: ConversionReport) -> str:
+    """Sum up a conversion in one line, for a table or a log."""
+    if report.status == "declined":
+        return "declined: larger than its source"
+    dry = f"dry run, {report.output_bytes:,} bytes"
+    state = {"converted": "converted", "dry": dry, "existing": "skipped: done earlier"}[report.status]
+    parts = [state]
+    if report.verified:
+        parts.append("verified")
+    elif report.status != "dry":
+        parts.append("passed an earlier check" if report.verified_earlier else "not verified")
+    parts.append("complete" if report.complete else "NOT complete")
+    if report.scan_shape_guessed:
+        parts.append(f"scan shape {shape_text(report.shape[:2])} GUESSED")
+    if report.axes_from == "assumed":
+        parts.append(f"axes {report.axes} ASSUMED")
+    if report.output and re.search(r"~\d+$", report.output.stem):
+        parts.append(f"as {report.output.name}")
+    if report.moved_aside:
+        parts.append(f"the earlier file is now {report.moved_aside.name}")
+    if report.deleted:
+        parts.append("source deleted")
+    elif report.not_deleted:
+        parts.append("source too new to delete" if report.too_new else "source NOT deleted")
+    return ", ".join(parts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerificationReport(Report):
+    """The result of comparing a .qem with its source, in which no difference was found.
+
+    Attributes
+    ----------
+    output
+        The .qem.
+    source
+        The source's path, or None for an array.
+    verified
+        Whether this run read the file from the disk, and found every count equal to the source's.
+    counts_compared
+        How many counts this run compared.
+    frames_via_hdf5
+        How many frames h5py read too.
+    complete
+        Whether the file holds all that the source does.
+    left_out, must_keep
+        What the file lacks if it is not complete, and which source files to keep for that reason.
+    backend
+        The backend that did the work.
+    seconds
+        How long the work took.
+
+    Examples
+    --------
+    >>> report = qem_dask.verify("scans/standard.qem", "scans/standard_master.h5")
+    >>> report.verified, report.counts_compared
+    (True, 150994944)
+    """
+
+    output: Path
+    source: Path | None
+    verified: bool
+    counts_compared: int
+    frames_via_hdf5: int
+    complete: bool
+    left_out: tuple[str, ...]
+    must_keep: tuple[Path, ...]
+    backend: str
+    seconds: float
+
+    def _lines(self) -> list[str]:
+        again = (
+            f", {counted(self.frames_via_hdf5, 'frame')} also through h5py" if self.frames_via_hdf5 else ""
+        )
+        return [
+            f"{self.output} matches {self.source or 'the array'}",
+            comparison_line(self.counts_compared, self.verified) + again,
+            f"  {self.seconds:.2f} s, {self.backend} backend",
+            *_completeness(self.left_out, self.must_keep),
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PassedOver(Report):
+    """A file in a folder that was not converted: it looks like a scan, but does not say that it is one.
+
+    Attributes
+    ----------
+    path
+        The file.
+    reason
+        What is unclear about the file.
+
+    Examples
+    --------
+    >>> [each.path for each in qem_dask.convert("scans").passed_over]
+    []
+    """
+
+    path: Path
+    reason: str
+
+    def _lines(self) -> list[str]:
+        return [f"{self.path} was passed over, NOT converted:", *(f"  {x}" for x in self.reason.splitlines())]
+
+
+def log_line(outcome: ConversionReport | Failure | PassedOver) -> str:
+    """Format an outcome as one line of the log of `watch`, with the time."""
+    if isinstance(outcome, ConversionReport):
+        sizes = f"{size_text(outcome.source_bytes)} -> {size_text(outcome.output_bytes)}"
+        verdict = f"{_verdict_text(outcome)}; {sizes}, {outcome.seconds:.1f} s."
+        lacks = f"It lacks {listed(outcome.left_out)}." if outcome.left_out else ""
+        parts = [f"{outcome.source} -> {outcome.output}:", verdict, outcome.not_deleted or lacks]
+    else:
+        parts = outcome._lines()
+    return escaped(" ".join([f"{datetime.now():%Y-%m-%d %H:%M:%S}", *map(str.strip, parts)]).rstrip())
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchReport(Report):
+    """The outcome of converting several sources, or folders.
+
+    Attributes
+    ----------
+    reports
+        The report of each scan that did not fail.
+    failures
+        A failure for each of the other scans.
+    passed_over
+        The files that may be scans, but do not say so.
+    seconds
+        How long the work took.
+
+    Examples
+    --------
+    >>> batch = qem_dask.convert("scans", "archive/")
+    >>> [report.output.name for report in batch.reports], batch.failures
+    (['standard.qem'], ())
+    """
+
+    reports: tuple[ConversionReport, ...]
+    failures: tuple[Failure, ...]
+    seconds: float
+    passed_over: tuple[PassedOver, ...] = ()
+
+    def _lines(self) -> list[str]:
+        return [
+            line for entry in (*self.reports, *self.passed_over, *self.failures) for line in entry._lines()
+        ]
+
+
+def batch_text(batch: BatchReport) -> str:
+    """Format a batch as the command line prints it: a table of verdicts, then what needs attention."""
+    rows = [
+        (str(report.source), *_sizes(report.source_bytes, report.output_bytes), _verdict_text(report))
+        for report in batch.reports
+    ]
+    rows += [
+        (str(each.source), "", "", "", "still being written" if each.still_being_written else "FAILED")
+        for each in batch.failures
+    ]
+    kept = [report for report in batch.reports if report.status != "declined"]
+    totals = _sizes(sum(report.source_bytes for report in kept), sum(report.output_bytes for report in kept))
+    passed_over = f"{counted(len(batch.passed_over), 'file')} passed over, " if batch.passed_over else ""
+    unfinished = sum(failure.still_being_written for failure in batch.failures)
+    waiting = f"{unfinished:,} still being written, " if unfinished else ""
+    closing = f"{len(batch.failures) - unfinished:,} failed, {waiting}{passed_over}{batch.seconds:.1f} s"
+    are_hdf5 = all(row[0].endswith(".h5") for row in rows)
+    table = [
+        ("source", "HDF5" if are_hdf5 else "size", ".qem", "saved", "verdict"),
+        *sorted(rows),
+        (counted(len(rows), "acquisition"), *totals, closing),
+    ]
+    width = max(len(escaped(row[0])) for row in table)
+    lines = [
+        f"{escaped(name):<{width}}  {before:>8}  {after:>8}  {saved:>5}  {verdict}"
+        for name, before, after, saved, verdict in table
+    ]
+    for report in batch.reports:
+        if deletion := report._deletion_lines():
+            lines += ["", *map(escaped, [f"{report.source}:", *deletion])]
+        if report.profile:
+            lines += ["", f"{escaped(report.source)}:", *profile_lines(report.profile)]
+    if must_keep := [f"  {escaped(path)}" for report in batch.reports for path in report.must_keep]:
+        lines += ["", "Keep these files:", *must_keep]
+    return "\n".join(lines + [f"\n{entry}" for entry in (*batch.passed_over, *batch.failures)])
+
+
+def _sizes(before: int, after: int) -> tuple[str, str, str]:
+    return size_text(before), size_text(after), f"{1 - after / before:.0%}" if before else ""

@@ -1,0 +1,68 @@
+"""The report of `export` and `restore`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from qem_dask.reports.base import Report, comparison_line
+from qem_dask.util.text import PositionRun, size_text
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportReport(Report):
+    """What `export` or `restore` wrote.
+
+    Attributes
+    ----------
+    source
+        The path or the URL of the scan that was read.
+    output
+        What was written. After `restore`, the master.
+    format
+        `zarr`, `npy`, `dectris-hdf5`, `qem`, `embedded-files`, or `source-files` after `restore`.
+    files, output_bytes
+        All files that were written, and their total size.
+    verified
+        Whether the output was read back from the disk, and found right.
+    counts_compared
+        How many counts were compared, which is 0 for an `_embedded.zip`.
+    lacks
+        What restored or salvaged files do not have of the original.
+    salvaged
+        Whether `--salvage` was given.
+    lost_positions
+        The first and last (row, column) of each run of scan positions that is lost. Zeros stand for them.
+    seconds
+        How long the work took.
+
+    Examples
+    --------
+    >>> report = qem_dask.export("scans/standard.qem", "small.qem", codec="compact", verify=True)
+    >>> report.format, report.verified
+    ('qem', True)
+    """
+
+    source: Path | str
+    output: Path
+    format: str
+    files: tuple[Path, ...]
+    output_bytes: int
+    seconds: float
+    verified: bool = False
+    counts_compared: int = 0
+    lacks: tuple[str, ...] = ()
+    salvaged: bool = False
+    lost_positions: tuple[PositionRun, ...] = ()
+
+    def _lines(self) -> list[str]:
+        lines = [
+            f"Wrote {self.output}: {self.format}, {size_text(self.output_bytes)}, in {self.seconds:.2f} s"
+        ]
+        if self.salvaged:
+            lines.append("  salvaged, NOT complete" if self.lacks else "  salvaged: nothing was found lost")
+        if self.counts_compared and not self.salvaged:
+            lines.append(comparison_line(self.counts_compared, self.verified))
+        elif self.verified:
+            lines.append("  verified: it reads back as written")
+        if self.lacks:
+            lines += ["  The files lack:", *(f"    {what}" for what in self.lacks)]
+        return lines
