@@ -107,6 +107,9 @@ class Block:
         )
 
 
+Blocks = Sequence[Block]
+
+
 def blocks_of(arrays: RaggedArray, stream_count: int, frames: range, length: int) -> list[Block]:
     """Divide a chunk's frames into blocks of `length`."""
     parts = split_range(frames, length)
