@@ -27,6 +27,10 @@ POINTS = {
     "publish": "conversion.draft:Draft.publish",
     "publish parity": "conversion.parity:ParityWriter.publish",
     "unlock": "conversion.journal:Journal.close",
+    # Sources.
+    "reading": "metadata.axes:Reading",
+    "read box": "sources.hdf5.checked:CheckedDataset.read",
+    "scratch disks": "sources.staging:shutil",
     # Analysis.
     "load": "backends.backend:Backend.load",
     "decode": "backends.backend:Backend.decode",
@@ -57,6 +61,9 @@ POINTS = {
     "piece bytes": "sources.qem:PIECE_BYTES",
     "folio bytes": "storage.output:_FOLIO_BYTES",
     "tile bytes": "sources.staging:TILE_BYTES",
+    "stored piece bytes": "sources.stored:_PIECE_BYTES",
+    "largest remainder": "sources.binary.remainder:LARGEST_FILE",
+    "short block counts": "codecs.standard:_SHORT_BLOCK_COUNTS",
     "chunks per span": "conversion.plan:chunks_per_span",
     "window": "execution.workers:Workers.window",
 }

@@ -34,7 +34,7 @@ from qem_dask.format.source_files import recorded_location
 from qem_dask.util.extras import install_line
 from qem_dask.util.fields import FormatError, Json, integer, is_digest, of_kind, require
 from qem_dask.util.memory import Mask
-from qem_dask.util.text import positions_text
+from qem_dask.util.text import positions_text, shape_text
 
 _WHOLE_NUMBER_TYPES = [f"{kind}{bits}" for kind in ("uint", "int") for bits in (8, 16, 32, 64)]
 
@@ -141,7 +141,7 @@ def read_header(file: BinaryIO, file_bytes: int | None) -> Header:
 
     shape = _read_shape(document)
     # The body bounds the detector, so a lying shape cannot make us allocate a huge mask.
-    require(shape[2] * shape[3] <= body_bytes, "the body is too small for the detector")
+    require(shape[2] * shape[3] <= body_bytes, f"the body is too small for {shape_text(shape[2:])} pixels")
     stored_dtype = _stored_dtype(document["dtype"])
     encoding = Encoding(codec, shape, stored_dtype, stored_dtype, _read_valid(document, codec, shape))
     chunks = _read_chunks(document, encoding, body_bytes)

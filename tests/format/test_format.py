@@ -5,15 +5,17 @@ import json
 from functools import reduce
 from operator import getitem
 
+import faults
 import numpy as np
 import pytest
 from acquisitions import poisson
 from kernel_calls import oracle
+from messages import raises_naming
 from qem_files import body_of, header_of, join, rehash, split
 
 import qem_dask
 from qem_dask import DamagedFileError
-from qem_dask.codecs import base, standard
+from qem_dask.codecs import standard
 
 CONFORMANCE = ["u8-interval-boundary", "u16-multiple-chunks", "float32-special-bits"]
 
@@ -52,7 +54,7 @@ def test_our_writer_reproduces_the_conformance_bodies(shared, backend_name, name
     folder = shared / "qem/conformance"
     entries = json.loads((folder / "manifest.json").read_text())["entries"]
     (entry,) = (entry for entry in entries if entry["name"] == name)
-    monkeypatch.setattr(base, "LONGEST_CHUNK", entry["chunk_scans"])
+    faults.swap(monkeypatch.setattr, "chunk frames", entry["chunk_scans"])
     report = qem_dask.convert(np.load(folder / f"{name}.npy"), tmp_path / "ours.qem", backend=backend_name)
     assert hashlib.sha256(body_of(report.output)).hexdigest() == entry["body_sha256"]
 
@@ -69,13 +71,13 @@ def test_all_nine_invalid_metadata_cases_are_refused(shared, tmp_path):
         header, body = split(shared / "qem/conformance/u16-multiple-chunks.qem")
         assert qem_dask.open(join(tmp_path / "case.qem", header, body)).shape == (3, 179, 9, 9)
         edited(header["scientific_metadata"], case["path"], case.get("value"), case.get("delete"))
-        with pytest.raises(DamagedFileError, match=r"case\.qem"):
+        with raises_naming(DamagedFileError, "case.qem"):
             qem_dask.open(join(tmp_path / "case.qem", header, body))
 
 
 def test_a_wrong_logical_digest_is_refused(shared, tmp_path):
     header, body = split(shared / "qem/conformance/float32-special-bits.qem")
-    with pytest.raises(DamagedFileError, match=r"bad\.qem.*SHA-256"):
+    with raises_naming(DamagedFileError, "bad.qem", "0" * 64):
         qem_dask.validate(join(tmp_path / "bad.qem", header | {"logical_sha256": "0" * 64}, body))
 
 
@@ -89,50 +91,50 @@ XML = "<!DOCTYPE a><a/>"
     [
         (("container",), "other", "container"),
         (("version",), True, "version"),
-        (("codec",), "empad-xor-row-packed-v1", "unknown codec"),
+        (("codec",), "empad-xor-row-packed-v1", "empad-xor-row-packed-v1"),
         (("profile",), "other", "profile"),
         (("dtype",), "uint32", "dtype"),
         (("interval",), 256, "interval"),
-        (("shape", 0), 3.0, "integer"),
-        (("shape", 2), 2**24 - 1, "too small for the detector"),
-        (("shape", 1), 2**24 - 1, "chunks hold"),
+        (("shape", 0), 3.0, "3.0"),
+        (("shape", 2), 2**24 - 1, "16777215x10"),
+        (("shape", 1), 2**24 - 1, "50,331,645"),
         (("bytes",), 2**62, "truncated"),
-        (("sha256",), [], "one digest"),
-        (("valid",), "ff", "hex digits"),
+        (("sha256",), [], "sha256"),
+        (("valid",), "ff", "24"),
         (("metadata",), [], "metadata"),
         (("metadata", "source_dtype"), "uint32", "exact_integer_narrowing"),
         (("metadata", "flagged_markers_stored_as_zero"), 4, "flagged_marker_zeroing"),
         (("metadata", "hot_pixel_correction"), {"applied": True}, "flagged_pixel_replacement"),
         (("chunks", 0, "first"), 1, "gap"),
-        (("chunks", 0, "scans"), 2**40, "size limit"),
-        (("chunks", 0, "arrays", 1, "count"), 7, "wrong size"),
+        (("chunks", 0, "scans"), 2**40, f"{2**40:,}"),
+        (("chunks", 0, "arrays", 1, "count"), 7, "size"),
         (("chunks", 0, "arrays", 1, "offset"), 8, "misplaced"),
         ((*SCIENTIFIC, "schema"), "quantem.scientific-metadata/1", "schema"),
-        ((*SCIENTIFIC, "axes", 3, "size"), 9, "disagree"),
-        ((*STEP, "value"), 1e5, "out of range"),
+        ((*SCIENTIFIC, "axes", 3, "size"), 9, "axes"),
+        ((*STEP, "value"), 1e5, "range"),
         ((*STEP, "provenance"), "source_metadata", "user_override"),
         ((*STEP, "evidence"), "", "evidence"),
         ((*SCIENTIFIC, "sample"), {"provenance": "x", "growth_direction": [0, 0, 0]}, "growth_direction"),
-        ((*SCIENTIFIC, "sample"), {"provenance": "x", "components_in_view": ["a"]}, "unknown component"),
+        ((*SCIENTIFIC, "sample"), {"provenance": "x", "components_in_view": ["a"]}, "components_in_view"),
         ((*SCIENTIFIC, "extensions", "qem_dask", "chunk_xxh3"), [], "chunk_xxh3"),
-        ((*SCIENTIFIC, "extensions", "qem_dask", "marker_pixels"), [3], "marker pixels"),
+        ((*SCIENTIFIC, "extensions", "qem_dask", "marker_pixels"), [3], "marker"),
         (
             (*SCIENTIFIC, "source_documents"),
             [{"filename": "a.xml", "mediaType": "application/xml", "content": XML,
               "sha256": hashlib.sha256(XML.encode()).hexdigest()}],
-            "declares a type",
+            "a.xml",
         ),
     ],
 )  # fmt: skip
 def test_a_header_that_breaks_a_rule_is_refused(valid_file, path, value, cause):
     header, body = split(valid_file)
-    with pytest.raises(DamagedFileError, match=rf"valid\.qem.*{cause}"):
+    with raises_naming(DamagedFileError, "valid.qem", cause):
         qem_dask.open(join(valid_file, edited(header, path, value), body))
 
 
 @pytest.mark.parametrize("text", [b'{"a":1,"a":1}', b'{"a":NaN}', b"[]", b"{}\0", b"\xff", b"[" * 10**5])
 def test_a_header_must_be_strict_json(valid_file, text):
-    with pytest.raises(DamagedFileError, match=r"valid\.qem.*header"):
+    with raises_naming(DamagedFileError, "valid.qem", "header"):
         qem_dask.open(join(valid_file, text, body_of(valid_file)))
 
 
@@ -151,14 +153,14 @@ def test_a_described_sample_is_accepted(valid_file):
         (0, 900, "stream"),
         (1, 0, "boundaries"),
         (2, 89, "stream"),
-        (3, 0, "spatial sum"),
-        (5, 0, "spatial sum"),
+        (3, 0, "sum"),
+        (5, 0, "sum"),
     ],
 )
 def test_validate_finds_damage_that_has_right_checksums(valid_file, backend_name, array, position, cause):
     header, body = split(valid_file)
     body[header["chunks"][0]["arrays"][array]["offset"] + position] ^= 0x41
-    with pytest.raises(DamagedFileError, match=rf"valid\.qem.*{cause}"):
+    with raises_naming(DamagedFileError, "valid.qem", cause):
         qem_dask.validate(rehash(valid_file, header, body), backend=backend_name)
 
 
@@ -166,7 +168,7 @@ def test_a_value_too_large_for_uint8_is_refused(tmp_path, backend_name):
     path = qem_dask.convert(np.full((2, 2, 3, 3), 256, np.uint16), tmp_path / "wide.qem").output
     header, body = split(path)
     join(path, header | {"dtype": "uint8", "metadata": {}}, body)
-    with pytest.raises(DamagedFileError, match=r"wide\.qem.*uint8"):
+    with raises_naming(DamagedFileError, "wide.qem", "uint8"):
         qem_dask.open(path, backend=backend_name)[0, 0]
 
 

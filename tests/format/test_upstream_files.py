@@ -3,10 +3,12 @@
 import base64
 import hashlib
 
+import faults
 import numpy as np
 import pytest
 from acquisitions import write_acquisition
 from layouts import counts
+from messages import assert_names, raises_naming, warns_naming
 from qem_files import body_of, join, rehash, split
 
 import qem_dask
@@ -80,7 +82,7 @@ def test_a_scaled_file_is_copied_and_exported_but_never_given_out_as_codes(scale
     assert (body_of(copy), split(copy)[0]["attributes"]) == (body_of(path), {"note": "kept"})
     assert np.array_equal(qem_dask.open(copy)[...], values)
     assert np.array_equal(np.load(qem_dask.export(path, tmp_path / "a.npy").output), values)
-    with pytest.raises(qem_dask.UsageError, match="scaled codes"):
+    with raises_naming(qem_dask.UsageError, "scaled.qem", "--codec"):
         qem_dask.export(path, tmp_path / "other.qem", codec="compact")
 
 
@@ -122,12 +124,12 @@ def test_a_dark_frame_is_subtracted_in_products_alone(tmp_path, opened, backend_
     assert np.allclose(qem_dask.open(scan.save(tmp_path / "b.qem")).mean_pattern(), less.mean(axis=(0, 1)))
     small = scan.derive(crop=np.s_[..., 2:, :4], bin=2)
     assert np.allclose(small.virtual_image(small.valid), less[..., 2:, :4].sum(axis=(2, 3)))
-    with pytest.warns(qem_dask.QemWarning, match="lacks .* the dark frame"):
+    with warns_naming(qem_dask.QemWarning, "dark"):
         small.save(tmp_path / "c.qem")
-    with pytest.raises(qem_dask.OutputError, match="has no place"):
+    with raises_naming(qem_dask.OutputError, header["codec"], "mask"):
         opened(scan.path, mask=mask).save(tmp_path / "d.qem")
     background["values_float32_le"] = "AAAA"
-    with pytest.raises(qem_dask.DamagedFileError, match="dark frame"):
+    with raises_naming(qem_dask.DamagedFileError, "a.qem", "base64"):
         qem_dask.open(join(tmp_path / "a.qem", header, body))
 
 
@@ -175,10 +177,10 @@ def test_replaced_hot_pixels_are_verified_and_the_source_must_be_kept(tmp_path, 
         return join(tmp_path / "a.qem", header, body)
 
     verdict = qem_dask.verify(written(stored), master, via_hdf5=True, backend=backend_name)
-    assert "the original values of 5 flagged pixels" in verdict.left_out
+    assert_names(verdict.left_out[0], 5, "flagged")
     assert [path.name for path in verdict.must_keep] == ["scan_data_000001.h5", "scan_master.h5"]
     stored[1, 1, 5, 7] += 1
-    with pytest.raises(qem_dask.MismatchError, match=r"at \(1, 1, 5, 7\)"):
+    with raises_naming(qem_dask.MismatchError, (1, 1, 5, 7)):
         qem_dask.verify(written(stored), master, backend=backend_name)
 
 
@@ -197,7 +199,7 @@ def test_our_file_after_swift_has_saved_it(tmp_path, marked):
         facts = qem_dask.info(each)
         assert np.array_equal(qem_dask.open(each)[...], data)
         assert (facts["complete"], facts["processing"].count("exact_integer_narrowing")) == (False, 1)
-        assert "embedded files" in facts["left_out"][0]
+        assert_names(*facts["left_out"], "embedded")
         assert qem_dask.validate(each).dtype == "uint32"
     assert qem_dask.verify(path, master).must_keep == (master,)
 
@@ -210,7 +212,7 @@ def test_our_file_after_swift_has_saved_it(tmp_path, marked):
 def test_large_detectors(tmp_path, dtype, side, codec, backend_name, monkeypatch):
     if backend_name == "boxed":
         pytest.skip("the pretend GPU is too small")
-    monkeypatch.setattr("qem_dask.codecs.standard._SHORT_BLOCK_COUNTS", 2 * side**2)
+    faults.swap(monkeypatch.setattr, "short block counts", 2 * side**2)
     data = np.random.default_rng(0).integers(3, size=(1, 3, side, side), dtype=np.uint8).astype(dtype)
     np.save(tmp_path / "scan.npy", data)
     choice = codec.replace("wide-lanes", "standard")

@@ -6,18 +6,20 @@ import tracemalloc
 from functools import partial
 from types import SimpleNamespace
 
+import faults
 import h5py
 import numpy as np
 import pytest
-from acquisitions import DETECTOR, cli, names_in, write_acquisition
+from acquisitions import DETECTOR, names_in, write_acquisition
+from command_line import run
 from detectors import write_emd, write_hspy
 from layouts import DATA, assert_converts, assert_refused, counts, edit, flat, write_file, write_virtual
+from messages import assert_names, raises_naming
 from qem_files import join, split
 
 import qem_dask
 from qem_dask import Calibration
 from qem_dask.format.calibration import DETECTOR_STEP, SCAN_STEP, VOLTAGE, measured
-from qem_dask.sources.hdf5.checked import CheckedDataset
 
 SCAN = counts(3, 5)
 STEPS = {"scan_sampling_a": (2.5, 3.0), "detector_sampling_mrad": (0.8, 0.9)}
@@ -76,7 +78,7 @@ def test_megavolts_in_a_file(tmp_path):
 def test_an_impossible_voltage_cannot_be_given(tmp_path, voltage):
     copy = qem_dask.convert(SCAN, tmp_path / "scan.qem").output
     for call in (partial(qem_dask.convert, SCAN, dry=True), partial(qem_dask.amend, copy)):
-        with pytest.raises(qem_dask.UsageError, match=r"--voltage-kv.*0\.5.*5000"):
+        with raises_naming(qem_dask.UsageError, "--voltage-kv", 0.5, 5000):
             call(voltage_kv=voltage)
 
 
@@ -86,7 +88,7 @@ def test_emd_as_hyperspy_saves_it(tmp_path, backend_name):
     report = assert_converts(edit(path, {"microscope@voltage": 200}), SCAN, backend=backend_name)
     assert calibration_of(report) == Calibration(voltage_kv=200, **STEPS)
     assert (report.axes, report.axes_from) == ("kx,ky,x,y", "file")
-    assert "axes stored as kx,ky,x,y, as the file says" in str(report)
+    assert_names(report, "kx,ky,x,y")
 
 
 def test_what_rosettasciio_writes(tmp_path):
@@ -218,7 +220,7 @@ def test_stempy_gives_width_then_height(tmp_path):
     path = edit(tmp_path / "scan.h5", {"frames": flat(SCAN), "frames@scan_dimensions": [5, 3]})
     assert not assert_converts(path, SCAN).scan_shape_guessed
     (tmp_path / "scan.qem").unlink()
-    assert_refused(edit(path, {"scan_positions": np.arange(15)[::-1]}), "not in raster order", "--scan-shape")
+    assert_refused(edit(path, {"scan_positions": np.arange(15)[::-1]}), "scan_positions", "--scan-shape")
 
 
 def test_every_order_can_be_given(tmp_path):
@@ -231,7 +233,7 @@ def test_every_order_can_be_given(tmp_path):
 
 def test_the_order_taken_is_stated_and_can_be_set(tmp_path):
     path = write_file(tmp_path / "scan.h5", {"data": SCAN.T})
-    assert "y,x,ky,kx, ASSUMED: --axes sets another" in cli("convert", path, "--dry").stdout
+    assert_names(run("convert", path, "--dry").stdout, "y,x,ky,kx", "ASSUMED", "--axes")
     report = assert_converts(path, SCAN, axes="KX, KY, x, y")
     assert [qem_dask.info(report.output)[key] for key in ("axes", "axes_from")] == ["kx,ky,x,y", "user"]
     from_array = qem_dask.convert(SCAN.T, tmp_path / "b.qem", axes="kx,ky,x,y")
@@ -240,15 +242,13 @@ def test_the_order_taken_is_stated_and_can_be_set(tmp_path):
 
 @pytest.mark.parametrize("axes", ["y,x,ky", "x,x,ky,kx", "row,col,ky,kx", "", 5])
 def test_an_order_that_is_none(tmp_path, axes):
-    with pytest.raises(qem_dask.UsageError, match="kx,ky,x,y"):
+    with raises_naming(qem_dask.UsageError, repr(axes), "kx,ky,x,y"):
         qem_dask.convert(SCAN, tmp_path / "a.qem", axes=axes)
 
 
 def test_an_order_that_does_not_fit(tmp_path):
-    assert_refused(
-        write_file(tmp_path / "a.h5", {"data": SCAN}), "3x5x6x8", "names 3 axes", axes="frame,ky,kx"
-    )
-    assert_refused(write_acquisition(tmp_path, SCAN, 8), "Leave out --axes", axes="ky,kx,frame")
+    assert_refused(write_file(tmp_path / "a.h5", {"data": SCAN}), "3x5x6x8", "--axes", axes="frame,ky,kx")
+    assert_refused(write_acquisition(tmp_path, SCAN, 8), "scan_master.h5", "--axes", axes="ky,kx,frame")
 
 
 @pytest.mark.parametrize("data", [SCAN, counts(4, 4, detector=(4, 4))], ids=["oblong", "square"])
@@ -272,9 +272,9 @@ def test_an_axis_of_length_1_falls_away(tmp_path, place):
 def test_a_series_is_named_and_one_scan_can_be_chosen(tmp_path):
     series = counts(2, 3, 5)
     path = write_file(tmp_path / "scan.h5", {"series": series, "virtual": counts(4)}, chunks=True)
-    assert_refused(path, "/series, a series of scans, has 2 channels", "--channel: 0, 1")
+    assert_refused(path, "/series", "--channel", "0, 1")
     report = assert_converts(path, series[1], channel=1, keep=["scan.h5"])
-    assert "other channels (0)" in report.left_out
+    assert_names(report.left_out[0], "channels", 0)
     last = np.moveaxis(series, 0, 4)
     for axes in ("y,x,ky,kx,channel", "y,x,ky,kx,frame"):
         report = qem_dask.convert(last, tmp_path / "b.qem", axes=axes, channel=1, overwrite=True)
@@ -286,13 +286,13 @@ def test_an_event_list_is_named(tmp_path):
     path = write_file(tmp_path / "scan.h5", {"stem/images": counts(4)})
     with h5py.File(path, "a") as file:
         file.create_dataset("electron_events/frames", (16,), h5py.vlen_dtype(np.uint32))[3] = [1, 2]
-    assert_refused(path, "a list of events, /electron_events/frames", "--dataset")
-    assert "list of events" in qem_dask.convert(tmp_path).passed_over[0].reason
+    assert_refused(path, "/electron_events/frames", "--dataset")
+    assert_names(qem_dask.convert(tmp_path).passed_over[0].reason, "/electron_events/frames")
 
 
 @pytest.fixture
 def small_tiles(monkeypatch, short_chunks):
-    monkeypatch.setattr("qem_dask.sources.staging.TILE_BYTES", 2**16)
+    faults.swap(monkeypatch.setattr, "tile bytes", 2**16)
 
 
 @pytest.mark.parametrize(
@@ -301,13 +301,10 @@ def small_tiles(monkeypatch, short_chunks):
 def test_a_detector_first_source_is_read_a_few_times_only(
     tmp_path, small_tiles, monkeypatch, storage, backend_name
 ):
-    data, read, reads = counts(80, 70), CheckedDataset.read, []
-    monkeypatch.setattr(
-        CheckedDataset, "read", lambda self, box, into: (reads.append(box), read(self, box, into))
-    )
+    data, calls = counts(80, 70), faults.calls_to(monkeypatch.setattr, "read box")
     path = write_file(tmp_path / "scan.h5", {"data": data.T}, **storage)
     qem_dask.convert(path, axes="kx,ky,x,y", backend=backend_name)
-    times = np.zeros(data.T.shape, int)
+    times, reads = np.zeros(data.T.shape, int), [box for _, (_, box, _) in calls]
     for box in reads:
         times[box[:2]] += 1
     assert times.max() == 1
@@ -319,7 +316,7 @@ def test_a_detector_first_source_is_read_a_few_times_only(
 
 def test_without_room_for_scratch_it_is_slower_and_says_so(tmp_path, small_tiles, monkeypatch):
     np.save(tmp_path / "scan.npy", np.asfortranarray(data := counts(80, 70)))
-    monkeypatch.setattr("qem_dask.sources.staging.shutil", SimpleNamespace(disk_usage=lambda path: FULL))
+    faults.swap(monkeypatch.setattr, "scratch disks", SimpleNamespace(disk_usage=lambda path: FULL))
     report = qem_dask.convert(tmp_path / "scan.npy")
     assert any("TMPDIR" in warning for warning in report.warnings)
     assert np.array_equal(qem_dask.open(report.output)[...], data)
@@ -329,7 +326,8 @@ def test_a_transposed_array_that_was_never_written(tmp_path):
     with h5py.File(tmp_path / "scan.h5", "w") as file:
         file.create_dataset("data", (2000, 2000, 4096, 4096), "u2", chunks=(1, 1, 64, 64))
     tracemalloc.start()
-    assert_refused(tmp_path / "scan.h5", "never written", axes="kx,ky,x,y")
+    with raises_naming(qem_dask.IncompleteSourceError, "scan.h5"):
+        qem_dask.convert(tmp_path / "scan.h5", axes="kx,ky,x,y")
     assert tracemalloc.get_traced_memory()[1] < 2**26
     tracemalloc.stop()
 

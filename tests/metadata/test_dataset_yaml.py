@@ -6,8 +6,10 @@ import subprocess
 import sys
 
 import pytest
-from acquisitions import cli, write_acquisition
+from acquisitions import write_acquisition
+from command_line import run
 from layouts import assert_refused, counts, write_stem_companion
+from messages import assert_names, raises_naming
 from qem_files import header_of
 
 import qem_dask
@@ -120,57 +122,56 @@ def test_what_yaml_would_take_for_something_else(master):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "phrase", "lost"),
+    ("old", "new", "named", "lost"),
     [
-        ("voltage_kV: 200", "voltage_kV: 200 kV", "microscope.voltage_kV is '200 kV'", "calibration"),
-        ("voltage_kV: 200", "voltage_kV: 0310", "voltage_kV is '0310'", "calibration"),
-        ("voltage_kV", "voltage_kv", "Write voltage_kV", "calibration"),
-        ("voltage_kV: 200", "voltage_kV: 200000", "for 200000 volts, give 200", "calibration"),
-        ("mag: fine", "mag: Fine", "spelt as under calibrations: fine", "calibration"),
-        ("mag: fine", "master: C:/data/wedge_07_master.h5", "the bare name", "calibration"),
-        ("mag: fine", "rotation_deg: 30°", "files.7.rotation_deg is '30°'", "calibration"),
-        ("calibrations:", "calibration:", "Write calibrations", "calibration"),
-        ("fine: {scan_sampling_A", "fine: {scan_sampling_nm", "Write scan_sampling_A", "calibration"),
-        (SCHEMA, "", "schema is empty", "calibration"),
-        ("0.6", "0,6", "detector_sampling_mrad is '0,6'", "calibration"),
-        ("[0.25, 0.3]", "0.25", "calibrations.fine.scan_sampling_A is 0.25", "calibration"),
-        ("[0.25, 0.3]", "[2.5e-11, 3e-11]", "from 0.0001 to 10000 angstrom", "calibration"),
-        ("cross-section", "cross section", "specimen.geometry is 'cross section'", "specimen"),
-        ("[11-20]", "[000]", "layer.zone_axis", "specimen"),
-        ("gan.cif", "../gan.cif", "layer.cif is '../gan.cif'", "specimen"),
-        ("[layer]", "[film]", "components_in_view is ['film']", "specimen"),
-        ("value_nm: 35", "value_nm: thin", "value_nm is 'thin'", "specimen"),
-        ("dataset/2", "dataset/1", "schema is 'quantem.dataset/1'", "calibration"),
-        ("  semiangle", "\tsemiangle", "line 6", "calibration"),
-        ("  semiangle_mrad: 24", "  voltage_kV: 300", "voltage_kV is given twice", "calibration"),
-        ("monday", "!!python/object:os.system x", "line 2", "calibration"),
-        ("monday", "m\udcc5nday", "Save it as UTF-8", "calibration"),
+        ("voltage_kV: 200", "voltage_kV: 200 kV", ["microscope.voltage_kV", "200 kV"], "calibration"),
+        ("voltage_kV: 200", "voltage_kV: 0310", ["voltage_kV", "0310"], "calibration"),
+        ("voltage_kV", "voltage_kv", ["voltage_kv", "voltage_kV"], "calibration"),
+        ("voltage_kV: 200", "voltage_kV: 200000", [200000, 200], "calibration"),
+        ("mag: fine", "mag: Fine", ["Fine", "fine"], "calibration"),
+        ("mag: fine", "master: C:/data/wedge_07_master.h5", ["files.7.master"], "calibration"),
+        ("mag: fine", "rotation_deg: 30°", ["files.7.rotation_deg", "30°"], "calibration"),
+        ("calibrations:", "calibration:", ["calibrations"], "calibration"),
+        ("fine: {scan_sampling_A", "fine: {scan_sampling_nm", ["scan_sampling_A"], "calibration"),
+        (SCHEMA, "", ["schema", "quantem.dataset/2"], "calibration"),
+        ("0.6", "0,6", ["detector_sampling_mrad", "0,6"], "calibration"),
+        ("[0.25, 0.3]", "0.25", ["calibrations.fine.scan_sampling_A", 0.25], "calibration"),
+        ("[0.25, 0.3]", "[2.5e-11, 3e-11]", ["scan_sampling_A", 0.0001, 10000], "calibration"),
+        ("cross-section", "cross section", ["specimen.geometry", "cross section"], "specimen"),
+        ("[11-20]", "[000]", ["layer.zone_axis"], "specimen"),
+        ("gan.cif", "../gan.cif", ["layer.cif", "../gan.cif"], "specimen"),
+        ("[layer]", "[film]", ["components_in_view", "film"], "specimen"),
+        ("value_nm: 35", "value_nm: thin", ["value_nm", "thin"], "specimen"),
+        ("dataset/2", "dataset/1", ["schema", "quantem.dataset/1"], "calibration"),
+        ("  semiangle", "\tsemiangle", ["line 6"], "calibration"),
+        ("  semiangle_mrad: 24", "  voltage_kV: 300", ["voltage_kV", "line 6"], "calibration"),
+        ("monday", "!!python/object:os.system x", ["line 2"], "calibration"),
+        ("monday", "m\udcc5nday", ["UTF-8"], "calibration"),
     ],
 )
-def test_a_value_that_is_not_understood_is_named(master, old, new, phrase, lost):
+def test_a_value_that_is_not_understood_is_named(master, old, new, named, lost):
     text = FULL.replace(old, new).encode(errors="surrogateescape")
     if lost == "specimen":
         facts = facts_with(master, text)
         (warning,) = facts["warnings"]
-        assert "dataset.yaml" in warning
-        assert phrase in warning
+        assert_names(warning, "dataset.yaml", *named)
         assert (facts["calibration"], facts["sample"]) == (CALIBRATION, None)
     else:
         master.with_name("dataset.yaml").write_bytes(text)
-        assert_refused(master, "dataset.yaml", phrase)
+        assert_refused(master, "dataset.yaml", *map(str, named))
 
 
 @pytest.mark.parametrize(
-    ("text", "phrase"),
+    ("text", "named"),
     [
-        ("microscope: {semiangle_mrad: 21,4}", "semiangle_mrad is '21,4'"),
-        ("microscope: {scan_sampling_A: [1, 1]}", "Put it under calibrations.default"),
-        ("calibrations: {Default: {scan_sampling_A: [1, 1]}}", "Write default"),
-        ("microscope:\nvoltage_kV: 80", "Put it under microscope"),
+        ("microscope: {semiangle_mrad: 21,4}", ["semiangle_mrad", "21,4"]),
+        ("microscope: {scan_sampling_A: [1, 1]}", ["scan_sampling_A", "calibrations.default"]),
+        ("calibrations: {Default: {scan_sampling_A: [1, 1]}}", ["Default", "default"]),
+        ("microscope:\nvoltage_kV: 80", ["voltage_kV", "microscope"]),
     ],
 )
-def test_a_value_that_would_be_dropped_or_cut_short(master, text, phrase):
-    with pytest.raises(qem_dask.SourceError, match=phrase):
+def test_a_value_that_would_be_dropped_or_cut_short(master, text, named):
+    with raises_naming(qem_dask.SourceError, *named):
         facts_with(master, SCHEMA + text)
 
 
@@ -178,14 +179,14 @@ def test_a_faulty_file_stops_only_what_would_use_its_calibration(master):
     copy = qem_dask.convert(master).output
     (yaml := master.with_name("dataset.yaml")).write_text(f"{SCHEMA}microscope: {{voltage_kV: 80 kV}}")
     for call in (lambda: qem_dask.open(master), lambda: qem_dask.amend(copy, dataset_yaml=yaml)):
-        with pytest.raises(qem_dask.SourceError, match="'80 kV'"):
+        with raises_naming(qem_dask.SourceError, "80 kV"):
             call()
     assert qem_dask.verify(copy, master).verified
     assert qem_dask.open(copy).calibration.voltage_kv == 300
 
 
 def test_other_programs_files_and_ones_own_notes_stop_nothing(master):
-    assert "is not used" in facts_with(master, "train: images/train\nnames: [cat]\n")["warnings"][0]
+    assert_names(*facts_with(master, "train: images/train\nnames: [cat]\n")["warnings"], "dataset.yaml")
     notes = FULL.replace("private:", "file: x\nmicroscopes:").replace("  semi", "  voltage_V: 200000\n  semi")
     assert facts_with(master, notes)["calibration"] == CALIBRATION
 
@@ -228,7 +229,7 @@ def test_small_files_that_would_be_huge_are_refused_at_once(master):
     given = json.dumps([SCHEMA + text for text in texts])
     command = [sys.executable, "-c", program, master]
     result = subprocess.run(command, input=given, capture_output=True, text=True, timeout=120, check=True)
-    assert result.stdout.count("with its aliases written out") == len(texts)
+    assert result.stdout.count("aliases") == len(texts)
 
 
 def test_which_step_counts(master):
@@ -241,7 +242,7 @@ def test_which_step_counts(master):
     assert "detector_sampling_mrad" not in without["calibration"]
     write_acquisition(master.parent, SCAN, stem="foil_7")
     assert step("mag: fine") == [0.5, 0.5]
-    assert "could mean wedge_07 or foil_7" in qem_dask.info(master)["warnings"][0]
+    assert_names(qem_dask.info(master)["warnings"][0], "files.7", "wedge_07", "foil_7")
 
 
 def test_a_flag_displaces_the_file_and_says_so(master):
@@ -249,14 +250,14 @@ def test_a_flag_displaces_the_file_and_says_so(master):
     report = qem_dask.convert(master, voltage_kv=80, semiangle_mrad=24)
     assert report.calibration == CALIBRATION | {"voltage_kv": 80}
     (warning,) = report.warnings
-    assert "--voltage-kv 80 displaces the 200 of dataset.yaml" in warning
+    assert_names(warning, "--voltage-kv 80", 200, "dataset.yaml")
 
 
 def test_two_such_files_stop_the_conversion_alone(master):
     output = qem_dask.convert(master, master.with_name("earlier.qem")).output
     facts_with(master, FULL)
     master.with_name("dataset.yml").write_text(SCHEMA)
-    assert_refused(master, "both dataset.yaml and dataset.yml")
+    assert_refused(master, "dataset.yaml", "dataset.yml")
     assert qem_dask.verify(output, master).verified
 
 
@@ -264,16 +265,17 @@ def test_a_rerun_says_that_an_earlier_copy_lacks_it(master):
     qem_dask.convert(master)
     facts_with(master, FULL)
     (warning,) = qem_dask.convert(master.parent).reports[0].warnings
-    assert "without this calibration, this specimen" in warning
+    assert_names(warning, "calibration", "specimen")
 
 
 def test_a_nominal_step_and_what_is_unknown_are_shown(tmp_path):
     master = write_acquisition(tmp_path, SCAN)
     write_stem_companion(master, 2, 2, **{"Pixel Size": 0.05, "IsPixelSizeCalibrated": 0})
     report = qem_dask.convert(master)
-    assert "not known: semi-angle, scan step, detector step" in str(report)
-    for text in (str(report), cli("info", report.output).stdout):
-        assert "0.5 angstrom, marked as uncalibrated. To adopt it, convert with --scan-sampling-a 0.5" in text
+    assert_names(report, "semi-angle", "scan step", "detector step")
+    assert (report.nominal_scan_step_a, set(report.calibration)) == (0.5, {"voltage_kv", "dwell_time_us"})
+    for text in (str(report), run("info", report.output).stdout):
+        assert_names(text, "--scan-sampling-a 0.5")
     assert qem_dask.convert(master, dry=True, scan_sampling_a=0.5).nominal_scan_step_a is None
 
 

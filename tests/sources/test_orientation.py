@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from acquisitions import cli
+from command_line import run
 from detectors import write_emd
 from layouts import counts, edit
+from messages import assert_names, raises_naming
 from qem_files import header_of
 
 import qem_dask
@@ -25,13 +26,13 @@ def source(tmp_path):
 
 
 def test_flags_are_stored_where_other_readers_ignore_them(source):
-    assert cli("convert", source, "--rotation-deg", "-12.5", "--mirrored", "--verify").returncode == 0
+    run("convert", source, "--rotation-deg", "-12.5", "--mirrored", "--verify")
     path = source.with_suffix(".qem")
     assert orientation_of(path) == (-12.5, True)
     scientific = header_of(path)["scientific_metadata"]
     assert (scientific["calibration_overrides"], scientific["electron_microscope"]) == ({}, {})
     assert list(scientific["extensions"]) == ["qem_dask"]
-    assert "-12.5 degrees" in cli("info", path).stdout
+    assert_names(run("info", path).stdout, -12.5)
 
 
 def test_amend_keeps_the_earlier_values_and_what_it_is_not_given(source):
@@ -40,7 +41,7 @@ def test_amend_keeps_the_earlier_values_and_what_it_is_not_given(source):
     qem_dask.amend(path, rotation_deg=60, mirrored=True)
     assert qem_dask.amend(path, rotation_deg=0).changes == {"rotation_deg": {"earlier": 60, "now": 0}}
     assert orientation_of(path) == (0, True)
-    assert cli("amend", path, "--no-mirrored", "--voltage-kv", "80").returncode == 0
+    run("amend", path, "--no-mirrored", "--voltage-kv", "80")
     assert orientation_of(path) == (0, False)
     assert not qem_dask.amend(path, rotation_deg=0, mirrored=False).amended
 
@@ -57,7 +58,7 @@ def test_copies_and_exports_carry_them_on(source, tmp_path):
 
 @pytest.mark.parametrize("given", [{"rotation_deg": np.nan}, {"rotation_deg": "left"}, {"mirrored": "no"}])
 def test_what_is_no_orientation(source, given):
-    with pytest.raises(UsageError, match=r"rotation-deg|mirrored"):
+    with raises_naming(UsageError, *map(repr, given.values())):
         qem_dask.convert(source, **given)
 
 

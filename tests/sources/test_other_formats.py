@@ -5,6 +5,7 @@ import shutil
 import sys
 import zipfile
 
+import faults
 import numpy as np
 import pytest
 from acquisitions import names_in, write_acquisition
@@ -18,6 +19,7 @@ from detectors import (
     write_mrc,
 )
 from layouts import assert_converts, assert_refused, counts, flat, write_file
+from messages import assert_names, raises_naming
 from qem_files import flip_bit
 
 import qem_dask
@@ -97,7 +99,8 @@ def test_a_truncated_file_is_refused(folder, kind):
     source, _ = WRITERS[kind](folder)
     largest = max(folder.iterdir(), key=lambda path: path.stat().st_size)
     largest.write_bytes(largest.read_bytes()[:-70])
-    assert_refused(source, largest.name, "truncated")
+    with raises_naming(qem_dask.IncompleteSourceError, largest.name):
+        qem_dask.convert(source)
 
 
 @pytest.mark.parametrize("kind", WRITERS)
@@ -126,28 +129,26 @@ def test_merlins_scan_shape(folder):
     assert shape(header={}, pause_every=7) == shape(header={}) == (4, 4, "guess")
 
 
-@pytest.mark.parametrize(
-    ("record", "phrase"), [(None, "frame 7 has no header"), (3, "frame 7 has the number 4, after 7")]
-)
-def test_a_merlin_frame_that_is_lost_or_out_of_place(folder, record, phrase):
+@pytest.mark.parametrize(("record", "facts"), [(None, ["frame 7"]), (3, ["frame 7", " 4"])])
+def test_a_merlin_frame_that_is_lost_or_out_of_place(folder, record, facts):
     source = write_merlin(folder / "scan.mib", SCAN)
     records = np.fromfile(source, np.uint8).reshape(15, -1)
     records[7] = 0 if record is None else records[record]
     records.tofile(source)
-    assert_refused(source, "scan.mib", phrase)
+    assert_refused(source, "scan.mib", *facts)
 
 
 def test_an_aborted_merlin_scan_with_a_flyback(folder):
     lines = {"ScanX": 4, "ScanY": 3, "Frames in Acquisition (Number)": 15}
     source = write_merlin(folder / "scan.mib", flat(SCAN)[:12], header=lines)
-    assert_refused(source, "15 frames for 3x4", "--scan-shape", allow_incomplete=True)
+    assert_refused(source, " 15 ", "3x4", "--scan-shape", allow_incomplete=True)
     options = {"scan_shape": "3x5", "allow_incomplete": True}
     assert_converts(source, SCAN[:2], keep=["scan.mib"], restores=False, **options)
 
 
 def test_an_export_never_replaces_the_original(folder):
     source = write_npy(folder / "series.npy", counts(2, 3, 5))
-    with pytest.raises(qem_dask.OutputError, match="is a source"):
+    with raises_naming(qem_dask.OutputError, "series.npy", "source"):
         qem_dask.export(qem_dask.convert(source, channel=0).output, source, overwrite=True)
 
 
@@ -167,7 +168,7 @@ def test_an_aborted_merlin_scan(folder, missing):
     source.write_bytes(source.read_bytes()[:-missing])
     assert_refused(source, "--allow-incomplete")
     report = assert_converts(source, SCAN[:2], allow_incomplete=True, keep=["scan.mib"], restores=False)
-    with pytest.raises(qem_dask.UsageError, match="Export its counts"):
+    with raises_naming(qem_dask.UsageError, "scan.qem", ".zarr"):
         qem_dask.restore(report.output, folder / "back")
 
 
@@ -175,13 +176,11 @@ def test_other_bytes_that_differ_or_do_not_fit(folder, monkeypatch):
     source = write_merlin(folder / "scan.mib", SCAN)
     report = qem_dask.convert(source)
     flip_bit(source, 5 * (384 + 96) + 380)
-    with pytest.raises(
-        qem_dask.MismatchError, match=r"embedded metadata of scan\.mib differs.*counts are equal"
-    ):
+    with raises_naming(qem_dask.MismatchError, "embedded", "scan.mib"):
         qem_dask.verify(report.output, source)
-    monkeypatch.setattr("qem_dask.sources.binary.remainder.LARGEST_FILE", 2**20 + 1000)
+    faults.swap(monkeypatch.setattr, "largest remainder", 2**20 + 1000)
     report = assert_converts(source, SCAN, keep=["scan.mib"], restores=False)
-    assert "besides its frames" in report.left_out[0]
+    assert_names(*report.left_out, "scan.mib")
 
 
 def test_many_frames_headers_fit(folder, tmp_path):
@@ -221,7 +220,7 @@ def test_direct_electrons_info_file(folder, tmp_path):
     info = "Scan - Enable = Enable\nScan - Size X = 5\nScan - Size Y = 3\nScan - Type = {}\n"
     source = write_mrc(folder / "day_movie.mrc", flat(SCAN))
     (folder / "day_info.txt").write_text(info.format("Spiral"))
-    assert_refused(source, "not one raster", "Spiral")
+    assert_refused(source, "--scan-shape", "Spiral")
     (folder / "day_info.txt").write_text(info.format("Raster"))
     assert_comes_back(source, SCAN, tmp_path)
 
@@ -237,8 +236,8 @@ def test_npy_layouts(folder, tmp_path, stored):
 
 
 def test_a_large_detector_first_file_comes_back(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("qem_dask.sources.staging.TILE_BYTES", 2**16)
-    monkeypatch.setattr("qem_dask.sources.stored._PIECE_BYTES", 1000)
+    faults.swap(monkeypatch.setattr, "tile bytes", 2**16)
+    faults.swap(monkeypatch.setattr, "stored piece bytes", 1000)
     data = counts(80, 70)
     assert_comes_back(
         write_npy(folder / "scan.npy", np.ascontiguousarray(data.T)), data, tmp_path, axes="kx,ky,x,y"
@@ -246,7 +245,7 @@ def test_a_large_detector_first_file_comes_back(folder, tmp_path, monkeypatch):
 
 
 def test_what_is_no_scan(folder):
-    assert_refused(write_npy(folder / "a.npy", SCAN[0, 0]), "a.npy is 6x8", "not a scan")
+    assert_refused(write_npy(folder / "a.npy", SCAN[0, 0]), "a.npy", "6x8")
     assert_refused(write_npy(folder / "b.npy", SCAN.astype(object)), "b.npy", "object")
     (folder / "c.raw").write_bytes(bytes(99))
     assert_refused(folder / "c.raw", "c.raw", ".xml")
@@ -342,11 +341,11 @@ class TestZarr:
     def test_chunks_that_are_missing_or_damaged(self, zarr, folder):
         zarr.create_array(store := folder / "scan.zarr", data=SCAN, chunks=(1, 5, 6, 8))
         (store / "c/1/0/0/0").write_bytes(b"nothing")
-        assert_refused(store, "scan.zarr", "Copy it again")
+        assert_refused(store, "scan.zarr")
         shutil.rmtree(store / "c/1")
-        assert_refused(store, "lacks 1 of its 3 chunks", "frames 5-9")
+        assert_refused(store, "scan.zarr", "5-9")
         shutil.rmtree(store / "c")
-        assert_refused(store, "has no chunks")
+        assert_refused(store, "scan.zarr", "dimension_separator")
 
 
 class TestRealFiles:

@@ -1,6 +1,8 @@
 """What is refused because frames are missing, and what is converted but leaves files to keep."""
 
+import base64
 import os
+import zlib
 
 import faults
 import h5py
@@ -19,10 +21,10 @@ from layouts import (
     write_nxmx,
     write_stem_companion,
 )
+from messages import assert_names, raises_naming
 from qem_files import header_of
 
 import qem_dask
-from qem_dask.format.source_files import embedded_files
 
 SCAN = counts(4, 4)
 FRAMES = flat(SCAN)
@@ -49,7 +51,7 @@ def test_the_real_acquisition_that_lacks_its_shard(shared, tmp_path):
     master = shared / "real/arina-shards-missing/MEA_ptycho_15_master.h5"
     result = cli("convert", master, "--out", "scan.qem", "--allow-incomplete", cwd=tmp_path)
     assert (result.returncode, "Traceback" in result.stderr) == (1, False)
-    assert f"{shard_of(master, 1)} is missing" in result.stderr
+    assert_names(result.stderr, shard_of(master, 1))
 
 
 def test_every_problem_is_named_at_once(tmp_path):
@@ -60,9 +62,12 @@ def test_every_problem_is_named_at_once(tmp_path):
     replace_shard(master, 5, FRAMES[:2].astype("u4"), 9)
     replace_shard(master, 6, FRAMES[:2, :3], 11)
     shard_of(master, 7).write_bytes(b"")
-    causes = ["2.h5 is missing", "3.h5 is truncated", "4.h5 is not an HDF5", "5.h5 holds 6x8 uint32"]
-    message = assert_refused(master, *causes, "6.h5 holds 3x8", "7.h5 is", allow_incomplete=True)
-    assert "8.h5" not in message
+    causes = {2: "missing", 3: "truncated", 4: "HDF5", 5: "uint32", 6: "3x8", 7: "truncated"}
+    _, *lines, _ = assert_refused(master, allow_incomplete=True).splitlines()
+    assert len(lines) == len(causes)
+    for number, cause in causes.items():
+        (line,) = (line for line in lines if shard_of(master, number).name in line)
+        assert_names(line, cause)
 
 
 @pytest.mark.parametrize("number", [1, 2])
@@ -89,7 +94,7 @@ def test_links_that_go_round(master):
 
 def test_frame_numbers_with_a_gap(master):
     replace_shard(master, 3, FRAMES[10:15], 12)
-    assert_refused(master, SHARDS[2], "number 12", " 11 ")
+    assert_refused(master, SHARDS[2], " 12", " 11 ")
 
 
 @pytest.mark.parametrize(("high", "rows"), [(17, 4), (13, 3)])
@@ -103,7 +108,7 @@ def test_a_shard_whose_length_is_not_what_it_says(tmp_path, high, rows):
 
 def test_image_ids_with_a_gap(tmp_path):
     master = edit(write_nxmx(tmp_path, FRAMES[:, None], 5), {"entry/data/image_id": np.r_[1:10, 11:18]})
-    assert_refused(master, "frame number 9 is followed by 11")
+    assert_refused(master, "image_id", " 9 ", " 11 ")
     assert_converts(edit(master, {"entry/data/image_id": np.zeros(16, int)}), SCAN)
 
 
@@ -117,7 +122,7 @@ def test_an_aborted_run_keeps_its_whole_rows(master, declared):
     report = assert_converts(master, SCAN[:2], allow_incomplete=True, keep=[MASTER, SHARDS[1]])
     record = processing_of(report)["incomplete_scan_truncation"]
     assert (record["planned_scan_shape"], record["frames_kept"]) == ([4, 4], 8)
-    assert record["gaps"] == [f"{name} is missing." for name in SHARDS[2:]]
+    assert [gap.split()[0] for gap in record["gaps"]] == SHARDS[2:]
     assert not report.complete
     assert MASTER in str(report)
 
@@ -129,13 +134,14 @@ def test_shards_after_a_gap_must_be_kept(master):
 
 def test_an_aborted_run_whose_frames_make_a_square(tmp_path):
     master = edit(write_acquisition(tmp_path, FRAMES), {f"{SPECIFIC}/ntrigger": 64})
-    assert_refused(master, "16 of 64 planned frames")
+    assert_refused(master, " 16 ", " 64 ", "--allow-incomplete")
     assert_converts(master, SCAN.reshape(2, 8, 6, 8), allow_incomplete=True, keep=[MASTER])
 
 
 def test_an_aborted_run_without_one_whole_row(master):
     shard_of(master, 2).unlink()
-    assert_refused(master, "not one whole scan row", scan_shape="2x8", allow_incomplete=True)
+    with raises_naming(qem_dask.IncompleteSourceError, MASTER, 5, 8):
+        qem_dask.convert(master, scan_shape="2x8", allow_incomplete=True)
 
 
 def test_allow_incomplete_leaves_a_whole_run_complete(master):
@@ -146,7 +152,7 @@ def test_a_copy_of_an_aborted_run_does_not_match_the_whole_run(master):
     shard_of(master, 4).unlink()
     report = qem_dask.convert(master, allow_incomplete=True)
     write_frames(shard_of(master, 4), FRAMES[15:], 16)
-    with pytest.raises(qem_dask.MismatchError, match="3x4x6x8"):
+    with raises_naming(qem_dask.MismatchError, "3x4x6x8"):
         qem_dask.verify(report.output, master)
 
 
@@ -165,38 +171,40 @@ def test_a_source_that_changes_during_the_run(master, name, monkeypatch):
 @pytest.mark.parametrize("content", [b"", b"text", bytes(5000)], ids=["empty", "text", "zeros"])
 def test_a_file_that_is_not_hdf5(tmp_path, content):
     (tmp_path / MASTER).write_bytes(content)
-    assert_refused(
-        tmp_path / MASTER, f"{MASTER} is not an HDF5 file" if content else f"{MASTER} is truncated"
-    )
+    with raises_naming(qem_dask.SourceError, MASTER) as caught:
+        qem_dask.convert(tmp_path / MASTER)
+    assert isinstance(caught.value, qem_dask.IncompleteSourceError) == (not content)
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype", "phrase"),
+    ("shape", "dtype", "fact"),
     [
-        ((4, 100_000, 100_000), "u2", "20,250,000 pixels"),
-        ((2**40, 8, 8), "u2", "the limit is 67,108,864"),
-        ((2**20, 2**20, 8, 8), "u2", "the limit is 67,108,864"),
-        ((4, 0, 8), "u2", "0x8 pixels"),
-        ((0, 8, 8), "u2", "holds no frames"),
+        ((4, 100_000, 100_000), "u2", "20,250,000"),
+        ((2**40, 8, 8), "u2", "67,108,864"),
+        ((2**20, 2**20, 8, 8), "u2", "67,108,864"),
+        ((4, 0, 8), "u2", "0x8"),
+        ((0, 8, 8), "u2", "no frames"),
         ((4, 8, 8), "c8", "complex64"),
-        ((8, 8), "u2", "no 3D or 4D array"),
+        ((8, 8), "u2", "4D"),
     ],
 )
-def test_input_past_the_limits(tmp_path, shape, dtype, phrase):
+def test_input_past_the_limits(tmp_path, shape, dtype, fact):
     with h5py.File(tmp_path / "scan.h5", "w") as file:
         file.create_dataset("scan", shape, dtype, chunks=(1,) * len(shape), maxshape=(None,) * len(shape))
-    assert_refused(tmp_path / "scan.h5", "scan.h5", phrase)
+    assert_refused(tmp_path / "scan.h5", "scan.h5", fact)
 
 
 def test_more_chunks_than_a_header_can_list():
-    with pytest.raises(qem_dask.SourceError, match="16 MiB header"):
+    with raises_naming(qem_dask.SourceError, "16 MiB"):
         qem_dask.convert(np.broadcast_to(np.float32(1), (4096, 4096, 512, 512)), dry=True)
 
 
 def test_the_master_and_companion_are_embedded_byte_for_byte(master):
     companion = write_file(write_stem_companion(master, 4, 4), {"HAADF": np.arange(16).reshape(4, 4)})
-    embedded = embedded_files(header_of(assert_converts(master, SCAN).output)["metadata"])
-    assert [file.content() for file in embedded] == [master.read_bytes(), companion.read_bytes()]
+    metadata = header_of(assert_converts(master, SCAN).output)["metadata"]
+    records = [metadata["source_master_file"], *metadata["source_companion_files"]]
+    embedded = [zlib.decompress(base64.b64decode(record["data"])) for record in records]
+    assert embedded == [master.read_bytes(), companion.read_bytes()]
 
 
 @pytest.mark.parametrize(("name", "size"), [(MASTER, 13 * 2**20), ("scan.h5", 13 * 2**20)])
@@ -211,14 +219,14 @@ def test_verification_sees_what_changed_beside_the_frames(master):
     companion = write_stem_companion(master, 4, 4)
     edit(shard_of(master, 2), {"entry/temperature": 21.5})
     assert qem_dask.verify(output, master).must_keep == (companion, shard_of(master, 2), master)
-    with pytest.raises(qem_dask.MismatchError, match="embedded master"):
+    with raises_naming(qem_dask.MismatchError, "embedded", MASTER):
         qem_dask.verify(output, edit(master, {"entry/note": "added"}))
 
 
 def test_verification_sees_changed_metadata_in_a_file_with_frames(tmp_path):
     path = write_file(tmp_path / "scan.h5", {"scan": SCAN, "dark": np.zeros((30, 30))})
     output = assert_converts(path, SCAN).output
-    with pytest.raises(qem_dask.MismatchError, match="embedded metadata of"):
+    with raises_naming(qem_dask.MismatchError, "embedded", "scan.h5"):
         qem_dask.verify(output, edit(path, {"dark": np.eye(30)}))
 
 
@@ -283,7 +291,7 @@ def test_bytes_before_and_after_the_hdf5_data(tmp_path, libver, user_block):
     with path.open("ab") as file:
         file.write(b"a log")
     assert not qem_dask.verify(path.with_suffix(".qem"), path).complete
-    assert "5 bytes after the end" in assert_converts(path, scan, keep=["scan.h5"]).left_out[0]
+    assert_names(*assert_converts(path, scan, keep=["scan.h5"]).left_out, "5 bytes", "scan.h5")
 
 
 def test_bytes_after_a_master_are_held_and_those_after_a_shard_are_kept(tmp_path):

@@ -1,10 +1,9 @@
 """Scan shape, calibration and masks."""
 
-import json
-
 import numpy as np
 import pytest
-from acquisitions import DETECTOR, SPECIFIC, cli, write_acquisition
+from acquisitions import DETECTOR, SPECIFIC, write_acquisition
+from command_line import run_json
 from layouts import (
     REGULAR,
     assert_converts,
@@ -16,6 +15,7 @@ from layouts import (
     write_nxem_companion,
     write_stem_companion,
 )
+from messages import assert_names, raises_naming
 
 import qem_dask
 
@@ -36,7 +36,11 @@ def test_each_origin_of_the_shape_wins_over_those_before(master):
     def check(origin, rows, columns, **options):
         report = assert_converts(master, shaped(rows, columns), **options)
         assert qem_dask.info(report.output)["scan_shape_from"] == origin
-        assert report.scan_shape_guessed == ("is a guess" in "".join(report.warnings)) == (origin == "guess")
+        assert (
+            report.scan_shape_guessed
+            == any("--scan-shape" in each for each in report.warnings)
+            == (origin == "guess")
+        )
 
     check("guess", 4, 4)
     write_stem_companion(master, 2, 8)
@@ -55,16 +59,16 @@ def test_ways_to_give_the_shape(master, given):
 
 @pytest.mark.parametrize("given", ["16", "2x8x1", "0x4", "-4x-4", "2.0x8", "", (2.5, 8), 16])
 def test_what_is_no_shape(master, given):
-    with pytest.raises(qem_dask.UsageError, match="512x256"):
+    with raises_naming(qem_dask.UsageError, repr(given), "512x256"):
         qem_dask.info(master, scan_shape=given)
 
 
 @pytest.mark.parametrize("allow_incomplete", [False, True])
 def test_flyback_frames(tmp_path, allow_incomplete):
     master = write_acquisition(tmp_path, counts(20))
-    assert_refused(master, "records no scan shape", "4x5", allow_incomplete=allow_incomplete)
+    assert_refused(master, "--scan-shape", "4x5", allow_incomplete=allow_incomplete)
     write_stem_companion(master, 4, 4, **{"Camera Length": 0.1})
-    assert_refused(master, "scan.h5 says 4x4", "flyback", "fit: 4x5, 5x4", allow_incomplete=allow_incomplete)
+    assert_refused(master, "scan.h5", "4x4", "flyback", "4x5, 5x4", allow_incomplete=allow_incomplete)
     report = assert_converts(master, shaped(4, 5, counts(20)), scan_shape="4x5")
     assert (report.warnings, report.calibration["camera_length_mm"]) == ((), 100)
 
@@ -72,7 +76,7 @@ def test_flyback_frames(tmp_path, allow_incomplete):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({f"{REGULAR}/n_frames": 4}, "repeated 4 times"),
+        ({f"{REGULAR}/n_frames": 4}, "repeated"),
         ({"scan_controller/scan_type": "irregular"}, "irregular"),
         ({f"{REGULAR}/scan_pattern": "spiral"}, "'spiral'"),
     ],
@@ -139,8 +143,8 @@ def test_calibration_from_the_newer_companion_and_from_flags(master):
     assert calibration_of(master) == recorded
 
     flags = "--voltage-kv 80 --semiangle-mrad 21.4 --scan-sampling-a 0.1 --detector-sampling-mrad 1,2"
-    result = cli("convert", master, "--overwrite", "--json", *flags.split())
-    assert qem_dask.info(json.loads(result.stdout)["output"])["calibration"] == {
+    result = run_json("convert", master, "--overwrite", *flags.split())
+    assert qem_dask.info(result["output"])["calibration"] == {
         "voltage_kv": 80,
         "semiangle_mrad": 21.4,
         "dwell_time_us": 20,
@@ -152,27 +156,27 @@ def test_calibration_from_the_newer_companion_and_from_flags(master):
 def test_an_unreadable_companion_is_embedded_but_not_used(master):
     master.with_name("scan.h5").write_text("notes")
     report = assert_converts(master, shaped(4, 4), scan_shape="4x4")
-    assert "scan.h5 is not an HDF5 file" in report.warnings[0]
+    assert_names(report.warnings[0], "scan.h5", "HDF5")
     assert qem_dask.info(report.output)["embedded_files"] == [master.name, "scan.h5"]
 
 
 @pytest.mark.parametrize(
-    ("mask", "flagged", "phrase"),
+    ("mask", "flagged", "fact"),
     [
-        (None, 0, "has no pixel mask"),
+        (None, 0, "no pixel mask"),
         (np.eye(6, 8, dtype=np.uint8), 6, "uint8"),
         (np.eye(6, 8, dtype=bool), 6, "bool"),
         (np.eye(6, 8), 6, "float64"),
-        (np.eye(8, 6, dtype=np.uint32), 0, "8x6 pixel mask for 6x8 frames"),
-        ("removed", 0, "not a plain array"),
+        (np.eye(8, 6, dtype=np.uint32), 0, "8x6"),
+        ("removed", 0, "array"),
     ],
 )
-def test_an_odd_mask_gives_one_warning(master, mask, flagged, phrase):
+def test_an_odd_mask_gives_one_warning(master, mask, flagged, fact):
     edit(master, {f"{SPECIFIC}/pixel_mask": mask, "@scan_shape": [4, 4]})
     with pytest.warns(qem_dask.QemWarning) as caught:
         report = assert_converts(master, shaped(4, 4))
     assert [
-        phrase in str(each.message) for each in caught if "mask" in str(each.message).partition(".h5")[2]
+        fact in str(each.message) for each in caught if "mask" in str(each.message).partition(".h5")[2]
     ] == [True]
     assert qem_dask.info(report.output)["flagged_pixels"] == flagged
 
@@ -188,7 +192,7 @@ def test_unfit_mask_files(master, tmp_path):
     np.save(tmp_path / "small.npy", np.ones((2, 2)))
     np.savez(tmp_path / "zipped.npz", np.ones((6, 8)))
     for name in ("small.npy", "zipped.npz", "absent.npy"):
-        assert_refused(master, name, "Give a 6x8 array", mask=tmp_path / name)
+        assert_refused(master, name, "6x8", mask=tmp_path / name)
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.uint32])
@@ -201,7 +205,7 @@ def test_an_all_ones_value_on_an_unflagged_pixel(tmp_path, dtype, backend_name):
 
 def test_verification_compares_the_shape_of_a_4d_source(tmp_path):
     output = assert_converts(shaped(2, 8), shaped(2, 8), out=tmp_path / "scan.qem").output
-    with pytest.raises(qem_dask.MismatchError, match=r"2x8.*8x2"):
+    with raises_naming(qem_dask.MismatchError, "2x8", "8x2"):
         qem_dask.verify(output, shaped(8, 2))
     assert_converts(shaped(2, 8), shaped(8, 2), out=output, scan_shape="8x2")
 

@@ -2,6 +2,7 @@
 
 import itertools
 
+import faults
 import h5py
 import numpy as np
 import pytest
@@ -11,7 +12,6 @@ from numpy.testing import assert_array_equal
 from qem_files import header_of
 
 import qem_dask
-from qem_dask.metadata import axes
 
 SCAN = counts(3, 5)
 DIMS = ("y", "x", "ky", "kx")
@@ -90,7 +90,7 @@ def test_a_fill_value_of_0_leaves_plain_counts_alone(tmp_path):
 
 
 def test_packing_that_would_round_is_refused(tmp_path):
-    assert_refused(packed_file(tmp_path, SCAN * 1e-30, add_offset=1.0), "scan.emd", "without loss")
+    assert_refused(packed_file(tmp_path, SCAN * 1e-30, add_offset=1.0), "scan.emd", "add_offset")
 
 
 @pytest.mark.parametrize("flipped", FLIPS)
@@ -125,8 +125,8 @@ def test_a_copy_of_the_stored_numbers_is_not_verified_but_restored(tmp_path, mon
     """Release 0.2.0 wrote such copies."""
     path = edit(packed_file(tmp_path, SCAN, scale_factor=0.5), {"signals/scan/dim3": [1, 0]})
     with monkeypatch.context() as patch:
-        as_stored = axes.Reading()
-        patch.setattr(axes, "Reading", lambda *_: as_stored)
+        as_stored = faults.current("reading")()
+        faults.swap(patch.setattr, "reading", lambda *_: as_stored)
         copy = qem_dask.convert(path).output
     with pytest.raises(qem_dask.MismatchError):
         qem_dask.verify(copy, path)

@@ -72,9 +72,8 @@ def test_chunks_that_were_never_written(tmp_path, chunks, axes):
 def test_it_comes_back_from_the_second_process(tmp_path):
     master = write_nxmx(tmp_path, SCAN.reshape(16, 1, 8, 8), 8)
     shard_of(master, 2).unlink()
-    with pytest.raises(IncompleteSourceError) as caught:
-        list(qem_dask.sources.family_of(master).preflight(master, qem_dask.sources.Selection(), True))
-    assert "--allow-incomplete" in caught.value.advice
+    (failure,) = qem_dask.convert(tmp_path).failures
+    assert failure.still_being_written
 
 
 @pytest.mark.parametrize("length", [0, 3, 20, 100, 300, -70])

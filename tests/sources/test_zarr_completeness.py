@@ -4,15 +4,16 @@ import os
 import shutil
 import sys
 
+import faults
 import numpy as np
 import pytest
 from layouts import assert_converts, assert_refused, counts, processing_of
+from messages import assert_names, raises_naming
+from qem_files import header_of
 from systems import make_pipe, needs_pipes, needs_symlinks
 
 import qem_dask
 from qem_dask import IncompleteSourceError
-from qem_dask.metadata.selection import Selection
-from qem_dask.sources import open_source
 
 zarr = pytest.importorskip("zarr", "3")
 SCAN = counts(8, 4)
@@ -47,7 +48,7 @@ def tree(folder):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_an_aborted_store_is_refused_or_cut_short(store, layout):
     write_rows(store, range(3), **LAYOUTS[layout])
-    with pytest.raises(IncompleteSourceError, match=r"lacks 5 of its 8 chunks.*frames 12-31") as caught:
+    with raises_naming(IncompleteSourceError, 5, 8, "12-31") as caught:
         qem_dask.convert(store)
     assert "--allow-incomplete" in caught.value.advice
     report = assert_converts(store, SCAN[:3], keep=["scan.zarr"], allow_incomplete=True)
@@ -57,15 +58,15 @@ def test_an_aborted_store_is_refused_or_cut_short(store, layout):
 @pytest.mark.parametrize("layout", ["zarr 2", "zarr 3", "several shards"])
 def test_a_store_with_frames_after_its_gaps_keeps_them_all(store, layout):
     array = write_rows(store, [0, 1, 5, 6], **LAYOUTS[layout])
-    assert_refused(store, "frames 8-19, 28-31")
+    assert_refused(store, "8-19, 28-31")
     report = assert_converts(store, array[...], keep=["scan.zarr"], allow_incomplete=True)
-    assert "frames 8-19, 28-31" in report.left_out[0]
+    assert_names(report.left_out[0], "8-19, 28-31")
 
 
 def test_absent_chunks_are_found_whichever_axes_are_the_scans(store):
     array = zarr.create_array(store, shape=SCAN.T.shape, dtype=SCAN.dtype, chunks=(4, 6, 4, 2))
     array[..., :6] = SCAN.T[..., :6]
-    assert_refused(store, "frames 24-31", axes="kx,ky,x,y")
+    assert_refused(store, "24-31", axes="kx,ky,x,y")
     assert_converts(store, SCAN[:6], keep=["scan.zarr"], axes="kx,ky,x,y", allow_incomplete=True)
 
 
@@ -80,7 +81,7 @@ def test_a_blank_part_of_the_detector_needs_no_chunks(store, tmp_path):
 def test_without_a_fill_value_every_chunk_is_needed(store):
     write_rows(store, range(8), chunks=(1, 4, 6, 4), zarr_format=2, fill_value=None)
     (store / "6.0.0.1").unlink()
-    assert_refused(store, "frames 24-27")
+    assert_refused(store, "24-27")
 
 
 def test_blank_frames_that_have_their_chunks_come_back_with_them(store):
@@ -96,7 +97,7 @@ def test_blank_frames_that_have_their_chunks_come_back_with_them(store):
 def test_a_chunk_that_is_cut_short(store, layout, length):
     write_rows(store, range(8), **LAYOUTS[layout])
     (chunk := store / "c/3/0/0/0").write_bytes(chunk.read_bytes()[:length])
-    with pytest.raises(IncompleteSourceError, match="truncated"):
+    with raises_naming(IncompleteSourceError, chunk):
         qem_dask.convert(store)
 
 
@@ -116,7 +117,7 @@ def test_stray_files_and_empty_folders_come_back(store, tmp_path, version):
 def test_a_stray_file_cannot_stand_in_for_a_chunk(store):
     write_rows(store, range(8))
     shutil.move(store / "c/7/0/0/0", store / "7.0.0.0")
-    assert_refused(store, "frames 28-31")
+    assert_refused(store, "28-31")
 
 
 @needs_pipes
@@ -124,20 +125,29 @@ def test_a_stray_file_cannot_stand_in_for_a_chunk(store):
 def test_what_could_not_be_read_to_its_end_is_refused(store):
     write_rows(store, range(8))
     make_pipe(store / "pipe")
-    assert_refused(store, "a pipe")
+    assert_refused(store, str(store / "pipe"))
     (store / "pipe").unlink()
     (store / "loop").symlink_to(store)
-    assert_refused(store, "Remove the link")
+    assert_refused(store, str(store / "loop"))
 
 
-def test_every_file_of_a_store_is_watched(store):
+@pytest.mark.parametrize("name", ["c/late", "notes", "zarr.json", "c/0/0/0/0"])
+def test_every_file_of_a_store_is_watched(store, tmp_path, name, monkeypatch):
+    def touch(_):
+        (store / name).touch()
+        os.utime(store / name, (1e9, 1e9))
+
+    def fingerprint():
+        header = header_of(qem_dask.convert(store, tmp_path / "copy.qem", overwrite=True).output)
+        return header["scientific_metadata"]["extensions"]["qem_dask"]["fingerprint"]
+
     write_rows(store, range(8))
-    source = open_source(store, Selection())
-    assert sorted(file.path for file in source.files) == sorted(filter(os.path.isfile, store.rglob("*")))
-    (store / "c" / "late").write_text("a note")
-    with pytest.raises(IncompleteSourceError, match="changed while"):
-        source.check_unchanged()
-    assert open_source(store, Selection()).fingerprint != source.fingerprint
+    (store / "notes").write_text("a note")
+    before = fingerprint()
+    faults.at(monkeypatch.setattr, "encode", touch, is_after=True)
+    with raises_naming(IncompleteSourceError, "scan.zarr", "changed"):
+        qem_dask.convert(store)
+    assert fingerprint() != before
 
 
 def test_a_falling_scan_axis_puts_the_gap_first(store):
@@ -145,4 +155,4 @@ def test_a_falling_scan_axis_puts_the_gap_first(store):
     labelled = pytest.importorskip("xarray").DataArray(SCAN, coordinates, ["y", "x", "ky", "kx"], "counts")
     labelled.to_dataset().to_zarr(store, consolidated=False, encoding={"counts": {"chunks": ROW}})
     shutil.rmtree(store / "counts/c/7")
-    assert_refused(store, "frames 0-3")
+    assert_refused(store, "0-3")
