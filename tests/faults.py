@@ -65,6 +65,10 @@ POINTS = {
     "largest remainder": "sources.binary.remainder:LARGEST_FILE",
     "short block counts": "codecs.standard:_SHORT_BLOCK_COUNTS",
     "chunks per span": "conversion.plan:chunks_per_span",
+    "shard frames": "exports.dectris:SHARD_FRAMES",
+    "export task bytes": "exports.streaming:_TASK_BYTES",
+    "export chunk bytes": "exports.streaming:_ZARR_CHUNK_BYTES",
+    "simulator cores": "exports.simulation:usable_cores",
     "window": "execution.workers:Workers.window",
 }
 _originals = []

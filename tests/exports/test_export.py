@@ -1,15 +1,18 @@
 """Every way out gives the source's type and values, or leaves nothing behind."""
 
+import errno
 import json
-import re
+import os
 import sys
 from pathlib import Path
 
+import faults
 import h5py
 import numpy as np
 import pytest
 from acquisitions import SPECIFIC, cli, names_in, poisson, shard_of, write_acquisition
 from distributed import Client, LocalCluster
+from messages import assert_names, raises_naming, warns_naming
 from qem_files import flip_bit
 from systems import CAN_LINK
 
@@ -23,9 +26,9 @@ every_format = pytest.mark.parametrize("ending", ENDINGS)
 @pytest.fixture(autouse=True)
 def many_pieces(monkeypatch, short_chunks):
     """Tasks, Zarr chunks and shards so small that no two share their edges."""
-    monkeypatch.setattr("qem_dask.exports.streaming._TASK_BYTES", 40_000)
-    monkeypatch.setattr("qem_dask.exports.streaming._ZARR_CHUNK_BYTES", 10_000)
-    monkeypatch.setattr("qem_dask.exports.dectris.SHARD_FRAMES", 300)
+    faults.swap(monkeypatch.setattr, "export task bytes", 40_000)
+    faults.swap(monkeypatch.setattr, "export chunk bytes", 10_000)
+    faults.swap(monkeypatch.setattr, "shard frames", 300)
 
 
 @pytest.fixture
@@ -138,7 +141,7 @@ def test_zarr_formats_and_attributes(tmp_path, out, zarr_format):
     flags[4, 1], newest = 1, min(int(zarr.__version__[0]), 3)
     qem = converted(data, tmp_path, mask=flags, voltage_kv=80, scan_sampling_a=(0.5, 0.25))
     if (zarr_format or 0) > newest:
-        with pytest.raises(UsageError, match="cannot write format 3"):
+        with raises_naming(UsageError, zarr.__version__, 3):
             qem_dask.export(qem, out / "a.zarr", zarr_format=zarr_format)
         assert names_in(out) == []
         return
@@ -155,11 +158,11 @@ def test_zarr_formats_and_attributes(tmp_path, out, zarr_format):
 
 def test_zarr_is_optional(tmp_path, out, monkeypatch):
     monkeypatch.setitem(sys.modules, "zarr", None)
-    with pytest.raises(UsageError, match="pip install zarr"):
+    with raises_naming(UsageError, "pip install zarr"):
         qem_dask.export(converted(poisson((2, 2, 4, 4)), tmp_path), out / "a.zarr")
 
 
-@pytest.mark.filterwarnings("error:.*(does not record|is not used):qem_dask.errors.QemWarning")
+@pytest.mark.filterwarnings("error:.*(b_master|b_em_metadata|/b).h5:qem_dask.errors.QemWarning")
 class TestDectris:
     def test_mask_calibration_and_companion_come_back(self, tmp_path, out):
         data, mask = poisson((20, 35, 6, 8)), np.zeros((6, 8), np.uint32)
@@ -230,7 +233,7 @@ class TestDectris:
     def test_calibration_that_is_lost_is_named(self, tmp_path, out):
         source = write_acquisition(tmp_path, poisson((3, 5, 4, 6)))
         qem = converted(source, tmp_path, semiangle_mrad=30, scan_sampling_a=(1, 2))
-        with pytest.warns(QemWarning, match="does not record the semiangle_mrad, scan_sampling_a"):
+        with warns_naming(QemWarning, "b_master.h5", "semiangle_mrad", "scan_sampling_a"):
             qem_dask.export(qem, out / "b_master.h5")
 
     @pytest.mark.parametrize("name", ["arina-binned/test_arina_master.h5", "arina-empty/test_00_master.h5"])
@@ -244,7 +247,7 @@ class TestDectris:
     @pytest.mark.parametrize("name", ["b_master.h5", "b_data_000001.h5", "b.h5", "b_em_metadata.h5"])
     def test_no_file_of_another_acquisition_is_replaced_or_adopted(self, tmp_path, out, name):
         (out / name).write_bytes(b"precious")
-        with pytest.raises(OutputError, match=f"{name} already exists"):
+        with raises_naming(OutputError, out / name):
             qem_dask.export(converted(poisson((2, 2, 4, 4)), tmp_path), out / "b_master.h5", overwrite=True)
         assert {path.name: path.read_bytes() for path in out.iterdir()} == {name: b"precious"}
 
@@ -254,7 +257,7 @@ def test_replacing_needs_overwrite_and_a_whole_export(tmp_path, out, ending):
     old, new, dest = poisson((30, 30, 4, 4)), poisson((2, 3, 4, 4), seed=1), out / f"a{ending}"
     qem_dask.export(converted(old, tmp_path), dest)
     qem = converted(new, tmp_path, overwrite=True)
-    with pytest.raises(OutputError, match="--overwrite"):
+    with raises_naming(OutputError, dest, "--overwrite"):
         qem_dask.export(qem, dest)
     flip_bit(qem, -1)
     with pytest.raises(DamagedFileError):
@@ -272,7 +275,7 @@ def test_replacing_needs_overwrite_and_a_whole_export(tmp_path, out, ending):
 def test_a_damaged_file_leaves_nothing(tmp_path, out, ending):
     qem = converted(poisson((40, 40, 5, 7)), tmp_path)
     flip_bit(qem, -1)
-    with pytest.raises(DamagedFileError, match=re.escape(str(qem))):
+    with raises_naming(DamagedFileError, qem):
         qem_dask.export(qem, out / f"a{ending}")
     assert names_in(out) == []
 
@@ -288,7 +291,7 @@ def test_a_full_disk_leaves_nothing(tmp_path, out, ending):
     result = cli("export", qem, out / f"a{ending}", "--backend", "cpu", preexec_fn=limit_files)
 
     assert (result.returncode, len(result.stderr.splitlines())) == (1, 1), result.stderr
-    assert result.stderr.startswith(f"Error: Cannot write {out}/a{ending}: ")
+    assert_names(result.stderr, out / f"a{ending}", os.strerror(errno.EFBIG))
     assert names_in(out) == []
 
 
@@ -300,7 +303,7 @@ def test_sources_are_never_replaced(tmp_path):
     (Path.symlink_to if CAN_LINK else Path.hardlink_to)(folder / "link.npy", qem)
     before = {path: path.read_bytes() for path in folder.iterdir()}
     for dest in (master, qem, folder, folder / "link.npy"):
-        with pytest.raises(OutputError, match=r"source|original"):
+        with raises_naming(OutputError, dest):
             qem_dask.export(qem, dest, overwrite=True)
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
 

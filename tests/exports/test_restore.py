@@ -1,22 +1,25 @@
 """Complete means that `restore` gives everything back. layouts.assert_converts restores every layout too."""
 
+import base64
+import hashlib
 import io
-import json
 import os
 import shutil
+import zlib
 from pathlib import Path
 
 import h5py
 import hdf5plugin
 import numpy as np
 import pytest
-from acquisitions import cli, names_in, shard_of, write_acquisition
+from acquisitions import names_in, shard_of, write_acquisition
+from command_line import run_json
 from layouts import DATA, counts, edit, flat, write_file, write_nxmx, write_stem_companion
+from messages import assert_names, raises_naming, warns_naming
 from qem_files import header_of, join, split
 
 import qem_dask
 from qem_dask import OutputError, QemWarning
-from qem_dask.format.source_files import EmbeddedFile
 
 SCAN = counts(4, 6)
 STATE = h5py.enum_dtype({"idle": 0, "live": 1}, "i1")
@@ -136,7 +139,7 @@ def test_files_come_back_with_their_names_ranges_and_storage(tmp_path, storage):
     companion = write_stem_companion(master, 4, 6)
     copy = qem_dask.export(qem_dask.convert(master).output, tmp_path / "small.qem", codec="compact").output
     (master.parent / "scan.qem").unlink()
-    result = json.loads(cli("restore", copy, folder := tmp_path / "again", "--json").stdout)
+    result = run_json("restore", copy, folder := tmp_path / "again")
     assert (result["verified"], result["lacks"], names_in(folder)) == (True, [], names_in(master.parent))
     assert [(folder / each.name).read_bytes() for each in (master, companion)] == [
         master.read_bytes(),
@@ -215,7 +218,7 @@ def test_a_file_of_the_first_release_is_restored_as_far_as_it_can_be(tmp_path, l
     restored = qem_dask.restore(copy, tmp_path / "again")
     assert restored.output.read_bytes() == master.read_bytes()
     (made_up,) = restored.lacks
-    assert "shards" in made_up
+    assert_names(made_up, "shards")
     assert made_up in str(restored)
     with h5py.File(shard_of(restored.output, 2)) as file:
         assert (file["entry/temperature"][()], len(file[DATA]), file[DATA].attrs["image_nr_low"]) == (
@@ -231,9 +234,10 @@ def test_a_skeleton_of_the_first_release_is_restored(tmp_path):
     with h5py.File(skeleton := io.BytesIO(), "w") as file:
         file["dark"] = np.eye(9)
         file.create_dataset("scan", dtype=SCAN.dtype)
-    header["metadata"]["source_skeleton_file"] = EmbeddedFile.pack(
-        "skeleton", "scan.h5", skeleton.getvalue()
-    ).record
+    header["metadata"]["source_skeleton_file"] |= {
+        "data": base64.b64encode(zlib.compress(skeleton.getvalue())).decode(),
+        "sha256": hashlib.sha256(skeleton.getvalue()).hexdigest(),
+    }
     copy = join(tmp_path / "scan.qem", header, body)
     assert qem_dask.verify(copy, path).complete
     restored = qem_dask.restore(copy, tmp_path / "again")
@@ -245,7 +249,7 @@ def test_nothing_is_replaced(master, tmp_path):
     copy = qem_dask.convert(master, tmp_path / "scan.qem").output
     (folder := tmp_path / "again").mkdir()
     (folder / "scan_data_000002.h5").write_text("mine")
-    with pytest.raises(OutputError, match=r"scan_data_000002\.h5 already exists"):
+    with raises_naming(OutputError, folder / "scan_data_000002.h5"):
         qem_dask.restore(copy, folder)
     assert names_in(folder) == ["scan_data_000002.h5"]
 
@@ -264,7 +268,7 @@ def test_shards_in_another_folder_stay_inside_the_one_given(tmp_path):
 def test_a_name_in_the_header_cannot_leave_the_folder(master, tmp_path, name):
     header, body = split(copy := qem_dask.convert(master, tmp_path / "scan.qem").output)
     header["metadata"]["source_companion_files"][0]["name"] = name
-    with pytest.raises(qem_dask.MismatchError, match="has no counterpart"):
+    with raises_naming(qem_dask.MismatchError, "outside.h5"):
         qem_dask.restore(join(copy, header, body), tmp_path / "deep" / "er" / "again")
     assert [
         *tmp_path.rglob("outside.h5"),
@@ -279,7 +283,7 @@ def test_an_export_keeps_what_lay_beside_the_frames_and_can_be_verified_against(
     edit(master, {"entry/data@operator": "night shift", "entry/data/start_time": np.arange(24) * 1e-5})
     edit(shard_of(master, 2), {"entry/temperature": 21.5})
     copy = qem_dask.convert(master, channel=1, scan_shape="4x6").output
-    with pytest.warns(QemWarning, match=r"lacks the other contents of scan_data_000002\.h5\. restore"):
+    with warns_naming(QemWarning, "out_master.h5", "scan_data_000002.h5", "restore"):
         exported = qem_dask.export(copy, tmp_path / "out_master.h5").output
     with h5py.File(exported) as file:
         assert (file["entry/data"].attrs["operator"], file["entry/data/start_time"].size) == (
@@ -290,7 +294,7 @@ def test_an_export_keeps_what_lay_beside_the_frames_and_can_be_verified_against(
     assert (verdict.counts_compared, verdict.complete) == (SCAN.size, False)
     with h5py.File(shard_of(exported, 1), "r+") as file:
         file[DATA][3, 0, 0] += 1
-    with pytest.raises(qem_dask.MismatchError, match="1 of 1,152 counts differ"):
+    with raises_naming(qem_dask.MismatchError, "1,152", (0, 3, 0, 0)):
         qem_dask.verify(copy, exported)
 
 

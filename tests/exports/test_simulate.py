@@ -1,9 +1,11 @@
 """Simulated acquisitions are what the benchmarks take them for."""
 
+import faults
 import h5py
 import numpy as np
 import pytest
 from acquisitions import names_in, shard_of
+from messages import raises_naming
 
 import qem_dask
 from qem_dask.exports.specimens import Crystal, PhaseObject
@@ -53,7 +55,7 @@ def test_the_phase_object_gives_its_truth_with_no_arguments(tmp_path):
 
 def test_the_seed_alone_decides_the_counts(tmp_path, monkeypatch):
     def counts(name, seed, cores):
-        monkeypatch.setattr("qem_dask.exports.simulation.usable_cores", lambda: cores)
+        faults.swap(monkeypatch.setattr, "simulator cores", lambda: cores)
         master = qem_dask.simulate(tmp_path / name, preset="bright", scan_shape="3x100", seed=seed)
         return qem_dask.open(master)[...]
 
@@ -63,7 +65,7 @@ def test_the_seed_alone_decides_the_counts(tmp_path, monkeypatch):
 
 
 def test_repeat_tiles_the_scan_across_shards(tmp_path, monkeypatch):
-    monkeypatch.setattr("qem_dask.exports.dectris.SHARD_FRAMES", 1000)
+    faults.swap(monkeypatch.setattr, "shard frames", 1000)
     scan = qem_dask.open(qem_dask.simulate(tmp_path, preset="bright", scan_shape=(34, 35), repeat=True))
     assert len(names_in(tmp_path)) == 4
     assert np.array_equal(scan[32:, 32:], scan[:2, :3])
@@ -72,7 +74,7 @@ def test_repeat_tiles_the_scan_across_shards(tmp_path, monkeypatch):
 
 def test_nothing_is_replaced(tmp_path):
     (tmp_path / "standard_data_000001.h5").write_bytes(b"precious")
-    with pytest.raises(qem_dask.OutputError, match="may be an original"):
+    with raises_naming(qem_dask.OutputError, "standard_data_000001.h5"):
         qem_dask.simulate(tmp_path, scan_shape=(2, 2))
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"precious"]
 
