@@ -55,6 +55,7 @@ POINTS = {
     # What a worker says of itself.
     "worker version": "execution.probing:VERSION",
     "worker probe": "execution.probing:_describe",
+    "is scattered": "sources.arrays:is_scattered",
     # Sizes.
     "chunk frames": "codecs.base:LONGEST_CHUNK",
     "segment bytes": "format.envelope:SEGMENT_BYTES",

@@ -1,17 +1,17 @@
 """In a folder, a given scan shape or order of axes goes only to the scans that record none."""
 
+import shutil
+
 import numpy as np
 import pytest
 from acquisitions import write_acquisition
 from detectors import write_hspy
 from layouts import counts, flat, write_stem_companion
+from messages import assert_names
 from qem_files import header_of
 
 import qem_dask
 from qem_dask import IncompleteSourceError, SourceError
-from qem_dask.metadata.selection import Selection, recorded_selection
-from qem_dask.sources import open_source
-from qem_dask.sources.qem import open_header
 
 SCAN = counts(2, 8)
 DETECTOR = SCAN.shape[2:]
@@ -31,10 +31,11 @@ def converted_in_folder(path, **flags):
     return origin
 
 
-def opened_as_in_folder(path, **flags):
+def converted_in_list(path, **flags):
     """For arrays that converting their folder would skip, since they do not say that they are scans."""
-    source = open_source(path, Selection(only_if_unrecorded=True, **flags))
-    return source.shape, source.scan_shape_from, source.axes_from, source.selection.get("axes")
+    twin = shutil.copy(path, path.with_stem("twin"))
+    report, _ = qem_dask.convert([path, twin], verify=True, overwrite=True, **flags).reports
+    return origin_of(report.output)
 
 
 def saved(folder, array):
@@ -51,8 +52,8 @@ def test_a_dectris_scan_keeps_its_shape_and_axes(tmp_path):
 
 def test_a_4d_array_records_its_shape_but_not_its_axes(tmp_path):
     path = saved(tmp_path, SCAN.T.copy())
-    assert opened_as_in_folder(path, scan_shape=(4, 4)) == (SCAN.T.shape, "array", "assumed", None)
-    assert opened_as_in_folder(path, scan_shape=(4, 4), axes="kx,ky,x,y") == (
+    assert converted_in_list(path, scan_shape=(4, 4)) == (SCAN.T.shape, "array", "assumed", None)
+    assert converted_in_list(path, scan_shape=(4, 4), axes="kx,ky,x,y") == (
         SCAN.shape,
         "array",
         "user",
@@ -61,7 +62,7 @@ def test_a_4d_array_records_its_shape_but_not_its_axes(tmp_path):
 
 
 def test_a_stack_takes_the_shape_and_not_axes_that_do_not_fit(tmp_path):
-    found = opened_as_in_folder(saved(tmp_path, flat(SCAN)), scan_shape=(2, 8), axes="kx,ky,x,y")
+    found = converted_in_list(saved(tmp_path, flat(SCAN)), scan_shape=(2, 8), axes="kx,ky,x,y")
     assert found == (SCAN.shape, "user", "assumed", None)
 
 
@@ -76,9 +77,11 @@ def test_opened_as_its_copy_says_a_guess_stays_a_guess(tmp_path, given, origin):
     path = saved(tmp_path, flat(SCAN))
     copy = qem_dask.convert(path, scan_shape=given).output
     assert origin_of(copy)[1:3] == (origin, "assumed")
-    for with_order in (False, True):
-        source = open_source(path, recorded_selection(open_header(copy), copy, with_order=with_order))
-        assert (source.scan_shape_from, source.axes_from, source.warnings) == (origin, "assumed", [])
+    (again,) = qem_dask.convert([path], verify=True).reports
+    assert (again.status, again.verified, again.scan_shape_guessed) == ("existing", True, given is None)
+    (kept,) = qem_dask.convert([path], delete_source=True, patience=0).reports
+    assert_names(kept.not_deleted, "--axes frame,ky,kx" if given else "--scan-shape 4x4")
+    assert qem_dask.restore(copy, tmp_path / "back").output.read_bytes() == path.read_bytes()
 
 
 @pytest.mark.parametrize(("shape", "is_short"), [("4x8", True), ("2x4", False)])

@@ -3,31 +3,32 @@
 import math
 
 import dask.array
+import faults
 import h5py
 import numpy as np
 import pytest
 import specimens
 from acquisitions import write_acquisition
 from layouts import assert_refused, edit
+from messages import raises_naming
 from specimens import scan_of
 
 import qem_dask
 from qem_dask.metadata.row_length import FrameSummaries, better_row_length
-from qem_dask.sources import arrays
 
 WIDE = scan_of(specimens.amorphous, (4, 16), 20_000)
 
 
 def verdict(frames):
-    """Frames of 4x4 pixels are their own tiles."""
+    """Ask the statistics alone, as hundreds of scans are judged. Frames of 4x4 pixels are their own tiles."""
     values = np.sqrt(frames.reshape(len(frames), -1), dtype=float)
     return better_row_length(FrameSummaries(values.__getitem__, range(len(frames))), math.isqrt(len(frames)))
 
 
 def test_the_refusal_names_the_shape_and_either_can_be_given(tmp_path):
     master = write_acquisition(tmp_path, WIDE, 20)
-    assert_refused(master, "scan_master.h5", "rows of 16", "--scan-shape 4x16")
-    with pytest.raises(qem_dask.SourceError, match="4x16"):
+    assert_refused(master, "scan_master.h5", "--scan-shape 4x16", "--scan-shape 8x8")
+    with raises_naming(qem_dask.SourceError, "--scan-shape 4x16"):
         qem_dask.open(master)
     for shape in ((4, 16), (8, 8)):
         copy = qem_dask.convert(master, tmp_path / f"{shape[0]}.qem", scan_shape=shape).output
@@ -48,12 +49,12 @@ def test_every_kind_of_source_is_checked(tmp_path, monkeypatch, kind):
         with h5py.File(source := tmp_path / "stack.h5", "w") as file:
             file.create_dataset("frames", data=WIDE, chunks=(24, 2, 4), compression="gzip")
     elif kind == "scattered":
-        monkeypatch.setattr(arrays, "is_scattered", lambda array: True)
+        faults.swap(monkeypatch.setattr, "is scattered", lambda array: True)
         source, options = edit(tmp_path / "stack.h5", {"frames": WIDE.T}), {"axes": "kx,ky,frame"}
     elif kind == "markers":
         source, options = WIDE.astype(np.uint32), {"mask": np.eye(4)}
         source[:, np.eye(4, dtype=bool)] = 2**32 - 1
-    with pytest.raises(qem_dask.SourceError, match="--scan-shape 4x16"):
+    with raises_naming(qem_dask.SourceError, "--scan-shape 4x16"):
         qem_dask.convert(source, tmp_path / "scan.qem", **options)
 
 
@@ -124,7 +125,7 @@ class Counting:
 @pytest.mark.parametrize("chunks", [None, (500, 4, 4)])
 def test_a_large_scan_is_judged_by_a_small_sample(chunks):
     wide = Counting(scan_of(specimens.amorphous, (256, 1024), 20_000), chunks)
-    with pytest.raises(qem_dask.SourceError, match="--scan-shape 256x1024"):
+    with raises_naming(qem_dask.SourceError, "--scan-shape 256x1024"):
         qem_dask.convert(wide, dry=True)
     assert wide.taken <= 8192
 
