@@ -83,14 +83,23 @@ class Selection:
     reading: Reading | None = None  # by default, as the source says
     checks_guess: bool = True  # against a sample of the frames
     needs_calibration: bool = True  # comparing counts does not, so a faulty dataset.yaml need not stop it
+    skip_frames: int = 0  # strays before the scan. A reader that can skip them sets this back to 0
 
     @property
     def chooses_frames(self) -> bool:
         choices = (self.scan_shape, self.dataset, self.channel, self.mask, self.axes)
-        return any(choice is not None for choice in choices)
+        return self.skip_frames > 0 or any(choice is not None for choice in choices)
 
     def declared_shape(self, own: "Declared | None") -> "Declared | None":
-        """Choose between the selected scan shape and the one that the source records."""
+        """Choose between the selected scan shape and the one that the source records.
+
+        Raises UsageError if frames were to be skipped, and the source's reader has not done so.
+        """
+        if self.skip_frames and not (self.only_if_unrecorded or self.is_recorded):
+            raise UsageError(
+                f"--skip-frames {self.skip_frames} is only for Merlin's .mib files. Leave it out, or open "
+                "the frames in Python and convert a slice of them."
+            )
         if self.scan_shape is None or (own and self.only_if_unrecorded):
             return own
         is_confirmed = own and own.raster == self.scan_shape and self.scan_shape_from != GIVEN
@@ -105,10 +114,19 @@ def parse_selection(
     channel: str | int | None,
     allow_incomplete: bool = False,
     mask: PathLike | ArrayLike | None = None,
+    skip_frames: int = 0,
 ) -> Selection:
     """Check the options with which a user chooses frames."""
+    if isinstance(skip_frames, bool) or not isinstance(skip_frames, int | np.integer) or skip_frames < 0:
+        raise UsageError(f"--skip-frames must be a whole number, 0 or more, not {skip_frames!r}.")
     return Selection(
-        parse_scan_shape(scan_shape), dataset, channel, allow_incomplete, mask, axes=parse_axes(axes)
+        parse_scan_shape(scan_shape),
+        dataset,
+        channel,
+        allow_incomplete,
+        mask,
+        axes=parse_axes(axes),
+        skip_frames=int(skip_frames),
     )
 
 
@@ -245,7 +263,8 @@ def recorded_selection(header: Header, name: object, *, with_order: bool = False
             reading = Reading.declared_in(header.scientific["processing"])
         else:
             axes = parse_axes(axes)
-        if min(rows, columns) < 1:
+        skip_frames = operator.index(chosen.get("skip_frames", 0))
+        if min(rows, columns) < 1 or skip_frames < 0:
             raise ValueError
     except (TypeError, ValueError):
         raise damaged(name, "its record of the source's selection is malformed") from None
@@ -262,6 +281,7 @@ def recorded_selection(header: Header, name: object, *, with_order: bool = False
         axes_from=origin.axes_from if with_order else GIVEN,
         reading=reading,
         needs_calibration=False,
+        skip_frames=skip_frames,
     )
 
 
