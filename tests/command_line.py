@@ -2,9 +2,12 @@
 
 import json
 
+from typer.main import get_command
 from typer.testing import CliRunner
 
 from qem_dask.cli import app
+
+COMMANDS = get_command(app).commands
 
 
 def run(*words, status=0, **options):
@@ -20,3 +23,8 @@ def run(*words, status=0, **options):
 def run_json(*words, status=0):
     """Run a command with --json, and return what it printed, parsed."""
     return json.loads(run(*words, "--json", status=status).stdout)
+
+
+def run_uncaptured(*words):
+    """Run a command that writes to the test's own `sys.stdout` and `sys.stderr`."""
+    app(list(map(str, words)), standalone_mode=False)

@@ -1,4 +1,5 @@
 import os
+import socket
 from pathlib import Path
 
 import faults
@@ -118,3 +119,10 @@ def output(tmp_path, monkeypatch):
     faults.shrink(monkeypatch.setattr)
     (tmp_path / "out").mkdir()
     return tmp_path / "out" / "scan.qem"
+
+
+@pytest.fixture
+def no_network(monkeypatch):
+    """For a URL that must be refused: looking up a host, or connecting to one, fails the test."""
+    for owner, name in ((socket, "getaddrinfo"), (socket.socket, "connect")):
+        monkeypatch.setattr(owner, name, lambda *_, **__: pytest.fail("the network was used"))

@@ -3,9 +3,9 @@
 import errno
 import os
 
+import faults
 import numpy as np
-
-from qem_dask.storage import system
+import pytest
 
 
 def overwrite(path, start, size, fill=None):
@@ -18,16 +18,18 @@ def overwrite(path, start, size, fill=None):
 
 def fail_reads(monkeypatch, path, start, size):
     """As bad sectors do, until the file is replaced."""
-    status, preadv = path.stat(), system.positioned.preadv
+    if not hasattr(*faults.locate("system read")):
+        pytest.skip("the fault is planted in preadv")
+    status = path.stat()
 
-    def failing(descriptor, buffers, offset):
+    def failing(preadv, descriptor, buffers, offset):
         is_hit = offset < start + size and start < offset + sum(each.nbytes for each in buffers)
         if is_hit and os.path.samestat(status, os.fstat(descriptor)):
             raise OSError(errno.EIO, os.strerror(errno.EIO))
         return preadv(descriptor, buffers, offset)
 
     os.link(path, path.with_name(".pinned"))  # so that no later file gets its number
-    monkeypatch.setattr(system.positioned, "preadv", failing)
+    faults.wrap(monkeypatch.setattr, "system read", failing)
 
 
 def parity_of(path):

@@ -11,6 +11,9 @@ from pkgutil import resolve_name
 
 import psutil
 
+from qem_dask.backends.frames import RawFrames
+from qem_dask.util.threads import in_parallel, usable_cores
+
 CHUNK_FRAMES = 512
 DEADLINE = 120  # seconds; only a hang reaches it
 POINTS = {
@@ -35,6 +38,23 @@ POINTS = {
     "load": "backends.backend:Backend.load",
     "decode": "backends.backend:Backend.decode",
     "measure memory": "backends.backend:Backend.measure_memory",
+    "virtual image": "scan:BaseScan.virtual_image",
+    "report progress": "util.callbacks:report_share",
+    # The archive.
+    "read file for parity": "conversion.parity:_parity_from_reading",
+    "amend": "archive.amending:convert_source",
+    "scrub header": "archive.scrubbing:_header_of",
+    "scrub body": "archive.scrubbing:find_damage",
+    "scrub parity": "archive.scrubbing:parity_fault",
+    "check before deleting": "archive.deleting:_check_report",
+    "open neighbour": "archive.neighbours:_links_of",
+    "watch's time": "archive.watching:time",
+    # The viewer.
+    "viewer loads": "viewer.scans:load_scans",
+    "viewer's free memory": "viewer.scans:available_memory",
+    "viewer replies": "viewer.session:Session._reply",
+    "viewer's poll seconds": "viewer.session:_SECONDS_BETWEEN_POLLS",
+    "viewer's progress seconds": "viewer.session:_SECONDS_BETWEEN_PROGRESS",
     # The operating system.
     "open": "storage.system:open_file",
     "system read": "storage.system:positioned.preadv",
@@ -56,7 +76,14 @@ POINTS = {
     "worker version": "execution.probing:VERSION",
     "worker probe": "execution.probing:_describe",
     "is scattered": "sources.arrays:is_scattered",
+    "doctor's backends": "api.doctoring:kinds",
     # Sizes.
+    "parity columns": "format.parity:_FEWEST_COLUMNS",
+    "parity row bytes": "conversion.parity:_LARGEST_ROW_IN_MEMORY",
+    "parity step bytes": "conversion.parity:_STEP_BYTES",
+    "catalog files per process": "archive.catalog:_FILES_A_PROCESS",
+    "catalog cores": "archive.catalog:usable_cores",
+    "pauses between retries": "storage.urls:_PAUSES",
     "chunk frames": "codecs.base:LONGEST_CHUNK",
     "segment bytes": "format.envelope:SEGMENT_BYTES",
     "piece bytes": "sources.qem:PIECE_BYTES",
@@ -282,6 +309,21 @@ def break_encoding(error):
         raise error
 
     swap(replace, "encode", encode)
+
+
+def encode_instead(patch, counts):
+    """Make the backend encode these counts, one row a frame, in place of the source's."""
+
+    def encode(original, backend, encoding, frames):
+        dense = counts[frames.positions]
+        return original(backend, encoding, RawFrames(frames.positions, dense.shape[1], dense.dtype, dense))
+
+    wrap(patch, "encode", encode)
+
+
+def take_every_core(until):
+    """Keep all the package's threads busy, with more work waiting, until an event is set."""
+    assert all(in_parallel([lambda: until.wait(DEADLINE)] * 2 * usable_cores()))
 
 
 def log_drops(log):

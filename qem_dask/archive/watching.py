@@ -67,7 +67,6 @@ class Watch:
     settle: float  # seconds without a change, for an acquisition that says that it is whole
     patience: float  # likewise, for any other
     allow_incomplete: bool
-    clock: Callable[[], float] = time.monotonic
     _folders: dict[Path, tuple[int, dict[Path, _WatchedAcquisition]]] = field(default_factory=dict)
 
     def run(self, stop: threading.Event) -> None:
@@ -102,12 +101,12 @@ class Watch:
 
     def convert_due(self) -> bool:
         """Convert the acquisitions that are due, until the next poll is. Tell whether any was due."""
-        started = self.clock()
+        started = time.monotonic()
         due = [each for _, known in self._folders.values() for each in known.values() if each.due <= started]
         for each in sorted(due, key=lambda each: each.due):
             if self._is_finished(each):
                 self._attempt(each)
-            if self.clock() - started > self.settle:
+            if time.monotonic() - started > self.settle:
                 break
         return bool(due)
 
@@ -120,7 +119,7 @@ class Watch:
     ) -> dict[Path, _WatchedAcquisition]:
         """Return one folder's acquisitions. One whose files are unchanged keeps its state from `known`."""
         updated = {}
-        now = self.clock()
+        now = time.monotonic()
         paths = sorted(stamps, key=_name_of)
         for item in items:
             stem = unfinished.stem_of(item.source)
@@ -141,14 +140,14 @@ class Watch:
             quiet, files = self._quiet_needed(each.item)
             if (other_files := [file for file in files if file.path not in each.stamps]) != each.other_files:
                 each.other_files = other_files
-                each.since = self.clock()
+                each.since = time.monotonic()
             each.due = each.since + quiet
-            if each.due > self.clock():
+            if each.due > time.monotonic():
                 return False
         named = [file for path in each.stamps for file in _files_of(path) if not file.is_dir()]
         has_changed = not each.item.problem and dict(_stamped(list(each.stamps))) != each.stamps
         if has_changed or unfinished.writer_of([*named, *(file.path for file in each.other_files)]):
-            each.due = self.clock() + self.settle
+            each.due = time.monotonic() + self.settle
             return False
         each.has_waited = True
         return True
@@ -178,7 +177,7 @@ class Watch:
         else:
             kind = "not deleted" if _may_be_deleted_later(outcome) else "done"
         backoff = min(first_backoff * 2 ** min(each.attempts, 30), longest_backoff)
-        each.due = math.inf if kind == "done" else self.clock() + backoff
+        each.due = math.inf if kind == "done" else time.monotonic() + backoff
         each.attempts += 1
         if kind != each.logged:
             each.logged = kind

@@ -1,5 +1,6 @@
 """Fixtures: one small .qem, fresh for each test."""
 
+import faults
 import pytest
 from acquisitions import poisson
 
@@ -15,7 +16,7 @@ def counts():
 def whole(counts, tmp_path_factory):
     """The bytes of a .qem of half a megabyte: three chunks of two blocks."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("qem_dask.codecs.base.LONGEST_CHUNK", 1024)
+        faults.swap(patch.setattr, "chunk frames", 1024)
         path = tmp_path_factory.mktemp("whole") / "scan.qem"
         return qem_dask.convert(counts, path, backend="cpu").output.read_bytes()
 

@@ -8,16 +8,17 @@ import warnings
 from datetime import UTC, datetime
 from pathlib import Path
 
+import faults
 import numpy as np
 import pytest
 from acquisitions import names_in, poisson, write_acquisition
 from damage import parity_of
+from messages import raises_naming
 from numpy.testing import assert_equal
 from qem_files import body_of, flip_bit, header_of
 
 import qem_dask
 from qem_dask import DamagedFileError, SourceError, UsageError
-from qem_dask.archive import amending
 
 COUNTS = poisson((12, 12, 16, 16))
 YAML = """schema: quantem.dataset/2
@@ -102,7 +103,7 @@ def test_narrowed_counts_keep_their_markers(tmp_path):
     path = qem_dask.convert(write_acquisition(tmp_path, counts, mask=flags((0, 0)))).output
     qem_dask.amend(path, mask=flags((1, 1)))
     assert_equal(qem_dask.open(path)[...], counts)
-    with pytest.raises(UsageError, match="marker"):
+    with raises_naming(UsageError, "--unmask", path.name):
         qem_dask.amend(path, unmask=flags((0, 0)))
 
 
@@ -121,20 +122,20 @@ def test_a_specimen_replaces_the_earlier_one(path, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
+    ("options", "facts"),
     [
-        ({}, "Say what"),
-        ({"note": " "}, "not empty"),
-        ({"scan_shape": "10x10"}, "144 frames.*12x12"),
-        ({"voltage_kv": -1}, "above 0"),
-        ({"mask": np.zeros((3, 3))}, "16x16"),
-        ({"dataset_yaml": "absent.yaml"}, "absent.yaml"),
-        ({"note": "x" * 2**24}, "16 MiB"),
+        ({}, ["mask", "note", "dataset.yaml"]),
+        ({"note": " "}, ["note", "empty"]),
+        ({"scan_shape": "10x10"}, [144, "10x10", "12x12"]),
+        ({"voltage_kv": -1}, ["--voltage-kv", -1]),
+        ({"mask": np.zeros((3, 3))}, ["16x16"]),
+        ({"dataset_yaml": "absent.yaml"}, ["absent.yaml"]),
+        ({"note": "x" * 2**24}, ["16 MiB"]),
     ],
 )
-def test_what_cannot_be_changes_nothing(path, options, message):
+def test_what_cannot_be_changes_nothing(path, options, facts):
     before = path.read_bytes()
-    with pytest.raises(qem_dask.QemError, match=message):
+    with raises_naming(qem_dask.QemError, *facts):
         qem_dask.amend(path, **options)
     assert path.read_bytes() == before
     assert names_in(path.parent) == ["kept.qem", "kept.qem.parity"]
@@ -150,14 +151,11 @@ def test_a_damaged_file_keeps_the_parity_that_repairs_it(path):
 
 
 def test_of_two_at_once_neither_is_lost_unnoticed(path, monkeypatch):
-    convert = amending.convert_source
-
-    def overtaken(*arguments):
+    def overtaken(_):
         monkeypatch.undo()
         qem_dask.amend(path, note="quicker")
-        return convert(*arguments)
 
-    monkeypatch.setattr(amending, "convert_source", overtaken)
+    faults.at(monkeypatch.setattr, "amend", overtaken)
     with pytest.raises(SourceError):
         qem_dask.amend(path, note="slower")
     assert [note["text"] for note in qem_dask.info(path)["notes"]] == ["quicker"]

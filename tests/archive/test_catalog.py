@@ -7,19 +7,17 @@ import shutil
 from datetime import date
 from pathlib import Path
 
+import faults
 import numpy as np
 import pytest
 from acquisitions import SPECIFIC, poisson, write_acquisition
+from command_line import run, run_json
 from layouts import edit, write_stem_companion
 from qem_files import flip_bit, header_of, join, split
 from systems import CAN_LINK
-from typer.testing import CliRunner
 
 import qem_dask
 from qem_dask import UsageError
-from qem_dask.archive import catalog
-from qem_dask.cli import app
-from qem_dask.reports import batch_text
 
 SCANS = {
     "2025/gold": ("2025-12-31T23:59:30.5+01:00", "Gold on Straße", True),
@@ -48,8 +46,7 @@ def found(paths, **query):
 
 
 def test_each_file_has_what_info_gives(tree):
-    result = CliRunner().invoke(app, ["catalog", str(tree), str(tree / "2025"), "--json"])
-    files = json.loads(result.stdout)["files"]
+    files = run_json("catalog", tree, tree / "2025")["files"]
     assert files == [qem_dask.info(tree / f"{name}.qem") for name in SCANS]
     assert [
         (each["verified_earlier"], each["complete"], each["protected"], each["notes"]) for each in files
@@ -58,7 +55,7 @@ def test_each_file_has_what_info_gives(tree):
 
 
 def test_the_table(tree):
-    text = CliRunner().invoke(app, ["catalog", str(tree)]).stdout
+    text = run("catalog", tree).stdout
     row = text.splitlines()[1].split()
     assert row[:7] == ["2025-12-31", "23:59", "2x4x6x6", "300", "Gold", "on", "Straße"]
     assert row[9:12] == ["yes", "yes", "no"]
@@ -109,7 +106,7 @@ def test_bad_files_are_named_and_the_rest_listed(tree, tmp_path):
     report = qem_dask.catalog([tmp_path, tmp_path / "missing"])
     assert [facts["path"] for facts in report.files] == [str(tmp_path / "good.qem")]
     assert [failure.source.name for failure in report.failures] == ["bad.qem", "missing"]
-    assert CliRunner().invoke(app, ["catalog", str(tmp_path)]).exit_code == 1
+    run("catalog", tmp_path, status=1)
 
 
 def test_a_file_of_an_earlier_release_has_a_date_and_no_verdict(tree, tmp_path):
@@ -125,8 +122,8 @@ def test_a_file_of_an_earlier_release_has_a_date_and_no_verdict(tree, tmp_path):
 
 def test_processes_share_a_large_archive(tree, monkeypatch):
     expected = qem_dask.catalog(tree).files
-    monkeypatch.setattr(catalog, "_FILES_A_PROCESS", 1)
-    monkeypatch.setattr(catalog, "usable_cores", lambda: 2)
+    faults.swap(monkeypatch.setattr, "catalog files per process", 1)
+    faults.swap(monkeypatch.setattr, "catalog cores", lambda: 2)
     assert qem_dask.catalog(tree).files == expected
 
 
@@ -153,9 +150,9 @@ def test_a_rerun_does_not_call_verified_what_it_has_not_read(tree, tmp_path, ver
     (report,) = batch.as_dict()["reports"]
     facts = [report[key] for key in ("status", "verified", "verified_earlier", "counts_compared")]
     assert facts == ["existing", False, True, 0]
-    assert "verified" not in str(batch).replace(str(tmp_path), "") + batch_text(batch).replace(
-        str(tmp_path), ""
-    )
+    flags = ["--verify"] if verify else []
+    printed = run("convert", tree.with_name("raw") / "2025", "--out", tmp_path, *flags).stdout
+    assert "verified" not in f"{batch}{printed}".replace(str(tmp_path), "")
 
 
 @pytest.mark.parametrize("later", ["verify", "graph", "folder run", "deletion"])

@@ -6,10 +6,10 @@ import re
 import sys
 
 import pytest
+from command_line import run_uncaptured
 from damage import overwrite
 
 import qem_dask
-from qem_dask.cli import app
 
 
 def as_terminal(monkeypatch, *streams, columns):
@@ -40,7 +40,7 @@ def test_each_gives_json_and_shows_progress(scan, monkeypatch, command, field, b
     monkeypatch.chdir(scan.parent)
     monkeypatch.setattr(sys, "stdout", output := io.StringIO())
     terminal = as_terminal(monkeypatch, "stderr", columns=120)
-    app([*command.split(), "--json"], standalone_mode=False)
+    run_uncaptured(*command.split(), "--json")
     assert json.loads(output.getvalue())[field]
     assert bar in terminal.getvalue()
 
@@ -48,5 +48,5 @@ def test_each_gives_json_and_shows_progress(scan, monkeypatch, command, field, b
 def test_a_line_is_printed_whole_above_the_bar(protected, monkeypatch):
     terminal = as_terminal(monkeypatch, "stdout", "stderr", columns=40)
     path = protected.rename(protected.with_name("[red]:smile:.qem"))
-    app(["validate", str(path)], standalone_mode=False)
+    run_uncaptured("validate", path)
     assert re.search(rf"\x1b\[2K{re.escape(str(path))} is valid[^\x1b\n]* s\n", terminal.getvalue())

@@ -1,6 +1,6 @@
 """convert --delete-source. After each test, either the source is whole or its copy holds it."""
 
-import json
+import errno
 import mmap
 import os
 import shutil
@@ -11,26 +11,23 @@ import threading
 import time
 from pathlib import Path
 
+import faults
+import file_systems
 import h5py
 import numpy as np
 import pytest
 import zarr
 from acquisitions import names_in, poisson, shard_of, write_acquisition
+from command_line import run, run_json
 from detectors import write_empad, write_merlin
 from faults import wait_until
 from layouts import edit, write_nxem_companion, write_stem_companion
+from messages import assert_names
 from qem_files import flip_bit
 from systems import KILLED, needs_symlinks, posix_only
-from typer.testing import CliRunner
 
 import qem_dask
 from qem_dask import DamagedFileError, MismatchError, SourceError, UsageError
-from qem_dask.archive import deleting, neighbours
-from qem_dask.archive.removal import DeletionRecord
-from qem_dask.backends.backend import Backend
-from qem_dask.cli import app
-from qem_dask.storage import system
-from qem_dask.storage.output import Output
 
 DATA = poisson((4, 4, 6, 6))
 AXES = {"axes": "y,x,ky,kx"}
@@ -130,8 +127,8 @@ def test_a_dry_run_lists_them(master, qem, earlier):
         "--patience=0",
         "--dry",
     ]
-    assert all(name in CliRunner().invoke(app, line).stdout for name in FILES)
-    (report,) = json.loads(CliRunner().invoke(app, [*line, "--json"]).stdout)["reports"]
+    assert all(name in run(*line).stdout for name in FILES)
+    (report,) = run_json(*line)["reports"]
     assert (sorted(map(os.path.basename, report["would_delete"])), report["deleted"]) == (FILES, [])
     assert contents(master.parent.parent) == before
 
@@ -191,10 +188,8 @@ def test_a_guessed_shape_keeps_the_source_until_it_is_confirmed(tmp_path, qem, e
     if earlier:
         qem_dask.convert(master, qem)
     assert_stays(master, qem, "--scan-shape 4x4")
-    result = CliRunner().invoke(
-        app, ["convert", str(master.parent), "--out", str(qem.parent), "--delete-source", "--patience=0"]
-    )
-    assert (result.exit_code, "--scan-shape 4x4" in result.stdout) == (1, True)
+    result = run("convert", master.parent, "--out", qem.parent, "--delete-source", "--patience=0", status=1)
+    assert "--scan-shape 4x4" in result.stdout
     with pytest.raises(MismatchError):
         qem_dask.convert(master, qem, delete_source=True, patience=0, scan_shape="2x8")
     assert qem_dask.convert(master, qem, delete_source=True, patience=0, scan_shape="4x4").deleted
@@ -245,8 +240,8 @@ def test_an_open_file_keeps_the_source(master, qem):
 @posix_only("need to ask, since it reads past its cache")
 def test_a_check_that_may_not_have_read_the_disk_keeps_the_source(master, qem, monkeypatch):
     qem_dask.convert(master, qem)
-    monkeypatch.setattr(system, "drop_cached", lambda *_: None)
-    monkeypatch.setattr(system, "read_past_cache", lambda *_: None)
+    faults.swap(monkeypatch.setattr, "drop cache", lambda *_: None)
+    faults.swap(monkeypatch.setattr, "read past cache", lambda *_: None)
     report = assert_stays(master, qem, qem.name)
     assert (report.complete, report.counts_compared, report.verified) == (True, DATA.size, False)
 
@@ -255,17 +250,18 @@ def test_a_check_that_may_not_have_read_the_disk_keeps_the_source(master, qem, m
 @pytest.mark.parametrize("kind", ["hdf5", "zarr"])
 def test_a_copy_in_memory_keeps_a_source_on_a_disk(master, kind):
     with master.open("rb") as file:
-        if system.is_in_memory(file.fileno()):
+        if faults.current("is in memory")(file.fileno()):
             pytest.skip("the tests' own folder is in memory")
     source, options = (master, {}) if kind == "hdf5" else (write_store(master.with_name("a.zarr")), AXES)
     with tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
-        assert_stays(source, Path(memory, "scan.qem"), "file system in memory", **options)
+        report = assert_stays(source, Path(memory, "scan.qem"), "--out", **options)
+    assert (report.verified, report.complete, str(report.output) in report.not_deleted) == (True, True, True)
 
 
 def test_a_full_disk_keeps_the_source(master, qem, monkeypatch):
     qem_dask.convert(master, qem)
-    monkeypatch.setattr(DeletionRecord, "write_beside", lambda *_: Output(qem).check_space(2**62))
-    assert_stays(master, qem, "Make room")
+    file_systems.fail(monkeypatch.setattr, "open", errno.ENOSPC, lambda path, *_: ".deleting" in path.name)
+    assert_stays(master, qem, os.strerror(errno.ENOSPC))
 
 
 def test_a_damaged_copy_keeps_the_source_though_it_was_verified_once(master, qem):
@@ -324,7 +320,7 @@ def test_a_paused_writer_that_no_process_lists_keeps_the_source(master, qem, tmp
 
 @posix_only("need to ask the processes")
 def test_where_the_kernel_will_not_tell_the_processes_are_asked(master, qem, tmp_path, monkeypatch):
-    monkeypatch.setattr(system, "is_open_for_writing", lambda path: None)
+    faults.swap(monkeypatch.setattr, "is open for writing", lambda path: None)
     os.link(master, link := tmp_path / "link")
     if sys.platform == "linux":
         with link.open("ab"):
@@ -356,38 +352,35 @@ def test_newer_sources_are_converted_and_stay(master, qem):
         os.utime(path, (0, time.time() - 8 * 86_400))
     line = ["convert", str(master.parent), f"--out={qem.parent}", "--delete-source", "--patience=0"]
     for compared in (DATA.size, 0):
-        result = CliRunner().invoke(app, [*line, "--older-than", "7", "--json"])
-        new = json.loads(result.stdout)["reports"][0]
-        assert (result.exit_code, new["too_new"], new["counts_compared"]) == (0, True, compared)
+        new = run_json(*line, "--older-than", 7)["reports"][0]
+        assert (new["too_new"], new["counts_compared"]) == (True, compared)
     assert (names_in(master.parent), names_in(old.parent)) == (["old", *FILES], [])
-    assert CliRunner().invoke(app, ["convert", str(master), "--older-than", "7"]).exit_code == 2
-    assert CliRunner().invoke(app, [*line, "--older-than", "nan"]).exit_code == 2
+    run("convert", master, "--older-than", 7, status=2)
+    run(*line, "--older-than", "nan", status=2)
 
 
 def test_the_comparison_is_the_cpus_whatever_encodes(master, qem, monkeypatch):
-    compare, checkers = Backend.compare, set()
-    monkeypatch.setattr(Backend, "compare", lambda *given: checkers.add(given[0].name) or compare(*given))
+    calls = faults.calls_to(monkeypatch.setattr, "compare")
     report = qem_dask.convert(master, qem, delete_source=True, patience=0, backend="boxed")
+    checkers = {backend.name for _, (backend, *_) in calls}
     assert (report.backend, checkers, bool(report.deleted)) == ("boxed", {"cpu"}, True)
 
 
 def test_each_neighbour_is_opened_once_however_many_go(tmp_path, qem, monkeypatch):
     for number in range(4):
         write_acquisition(tmp_path / "raw", DATA + number, stem=f"scan{number}")
-    entry, opened = neighbours._links_of, []
-    monkeypatch.setattr(
-        neighbours, "_links_of", lambda name, version: opened.append(name) or entry(name, version)
-    )
+    calls = faults.calls_to(monkeypatch.setattr, "open neighbour")
     batch = qem_dask.convert(tmp_path / "raw", qem.parent, delete_source=True, patience=0)
     assert [bool(each.deleted) for each in batch.reports] == [True] * 4
+    opened = [name for _, (name, _) in calls]
     assert max(map(opened.count, opened)) <= 2  # as a neighbour, and as one of the run's sources
 
 
 @pytest.mark.parametrize("change", ["rewritten with its old time", "stray shard", "companion"])
 def test_a_change_after_verifying_keeps_the_source(master, qem, monkeypatch, change):
-    check, shard = deleting._check_report, shard_of(master, 2)
+    shard = shard_of(master, 2)
 
-    def changing(*arguments):
+    def changing(_):
         if change == "stray shard":
             shutil.copy(shard, shard_of(master, 4))
         elif change == "companion":
@@ -396,9 +389,8 @@ def test_a_change_after_verifying_keeps_the_source(master, qem, monkeypatch, cha
             before = shard.stat()
             shard.write_bytes(shard.read_bytes())
             os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
-        check(*arguments)
 
-    monkeypatch.setattr(deleting, "_check_report", changing)
+    faults.at(monkeypatch.setattr, "check before deleting", changing)
     assert "changed" in qem_dask.convert(master, qem, delete_source=True, patience=0).not_deleted
     assert set(names_in(master.parent)) >= set(FILES)
 
@@ -415,7 +407,9 @@ def test_no_link_is_followed(master, qem, tmp_path, link):
         master.with_name("inner").symlink_to(elsewhere)
         way = "../elsewhere" if link == "external" else "inner"
         edit(master, {"entry/data/data_000002": h5py.ExternalLink(f"{way}/{moved.name}", "/entry/data/data")})
-    assert_stays(master, qem, "is a link, or lies outside")
+    report = assert_stays(master, qem, moved.name)
+    assert (report.verified, report.complete) == (True, True)
+    assert_names(report.not_deleted.replace(str(tmp_path), ""), "link")
     assert names_in(elsewhere) == [moved.name]
 
 
@@ -485,8 +479,7 @@ def test_the_same_command_finishes_after_a_kill(master, qem, monkeypatch, given,
             "--delete-source",
             "--patience=0",
         ]
-        result = CliRunner().invoke(app, line)
-        assert result.exit_code == 0, result.output
+        run(*line)
         assert sorted({*names_in(master.parent), *names_in(qem.parent)}) == COPY
     assert np.array_equal(qem_dask.open(qem)[...], DATA)
 
@@ -502,7 +495,7 @@ def test_after_a_real_kill(master, qem):
     line = ["convert", str(master.parent), "--out", str(qem.parent), "--delete-source", "--patience=0"]
     assert subprocess.run([sys.executable, "-c", script, *line], check=False).returncode == KILLED
     assert len(names_in(master.parent)) == len(FILES) - 1
-    assert CliRunner().invoke(app, line).exit_code == 0
+    run(*line)
     assert (names_in(master.parent), names_in(qem.parent)) == ([], COPY)
 
 
@@ -532,7 +525,7 @@ def test_finishing_checks_the_copy_and_the_files_again(master, qem, monkeypatch,
 
 
 def test_what_is_no_source_is_refused(master, qem):
-    with pytest.raises(UsageError, match="no files to delete"):
+    with pytest.raises(UsageError, match="array"):
         qem_dask.convert(DATA, qem, delete_source=True, patience=0)
     qem_dask.convert(master, qem)
     other = Path(shutil.copy(qem, master.with_name("other.qem")))
@@ -553,10 +546,11 @@ def test_a_store_that_stops_within_its_frames_stays(tmp_path, qem, chunks, prese
 
 @posix_only("locks of HDF5's kind")
 def test_a_writer_that_the_kernel_hides_shows_by_its_lock(master, qem, monkeypatch):
-    monkeypatch.setattr(system, "is_open_for_writing", lambda path: None)
+    faults.swap(monkeypatch.setattr, "is open for writing", lambda path: None)
     monkeypatch.setattr("psutil.process_iter", lambda _: [])
+    fcntl = pytest.importorskip("fcntl")
     with shard_of(master, 2).open("rb") as file:
-        system.try_lock(file.fileno())
+        fcntl.flock(file, fcntl.LOCK_EX)  # as HDF5 does
         assert_stays(master, qem, shard_of(master, 2).name)
     assert qem_dask.convert(master, qem, delete_source=True, patience=0).deleted
 

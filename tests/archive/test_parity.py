@@ -16,12 +16,12 @@ import pytest
 import xxhash
 from acquisitions import names_in, poisson, write_acquisition
 from damage import overwrite, parity_of
+from messages import raises_naming
 from qem_files import flip_bit
 
 import qem_dask
 from qem_dask import DamagedFileError
-from qem_dask.conversion import parity
-from qem_dask.format.parity import Label, ParityLayout, is_protected
+from qem_dask.format.parity import Label, ParityLayout
 
 
 def repaired_by_the_manual(damaged, parity):
@@ -68,7 +68,7 @@ def test_protect_leaves_the_file_alone_and_follows_the_manual(scan, whole):
 
 
 def test_the_manual_tells_two_bad_sectors_of_one_column_apart(scan, whole, monkeypatch):
-    monkeypatch.setattr("qem_dask.format.parity._FEWEST_COLUMNS", 1)
+    faults.swap(monkeypatch.setattr, "parity columns", 1)
     qem_dask.protect(scan)
     length, columns = struct.unpack_from("<QQ", parity_of(scan).read_bytes(), 16)
     assert length > 4096
@@ -89,7 +89,7 @@ def test_every_size_keeps_the_promise_at_about_two_percent():
 @pytest.mark.parametrize("codec", ["standard", "compact"])
 def test_convert_writes_parity_without_reading_the_file(counts, output, codec, monkeypatch):
     plain = qem_dask.convert(counts, output.with_name("plain.qem"), codec=codec).output
-    monkeypatch.delattr(parity, "_parity_from_reading")
+    faults.swap(monkeypatch.setattr, "read file for parity", None)
     qem_dask.convert(counts, output, codec=codec, parity=True)
     assert output.read_bytes() == plain.read_bytes()
     assert 0.011 < parity_of(output).stat().st_size / output.stat().st_size < 0.03
@@ -131,8 +131,8 @@ def test_parity_of_a_release_still_repairs(tmp_path):
 def test_large_parity_is_summed_on_disk(protected, counts, monkeypatch):
     expected = parity_of(protected).read_bytes()
     parity_of(protected).unlink()
-    monkeypatch.setattr(parity, "_LARGEST_ROW_IN_MEMORY", 8192)
-    monkeypatch.setattr(parity, "_STEP_BYTES", 8192)
+    faults.swap(monkeypatch.setattr, "parity row bytes", 8192)
+    faults.swap(monkeypatch.setattr, "parity step bytes", 8192)
     qem_dask.protect(protected)
     assert parity_of(protected).read_bytes() == expected
     assert_follows_the_manual(qem_dask.convert(counts, protected.with_name("new.qem"), parity=True).output)
@@ -148,14 +148,14 @@ def test_a_folder_run_protects_what_it_converted_earlier(tmp_path):
     qem_dask.convert(qem_dask.simulate(tmp_path, scan_shape=(4, 4)), parity=False)
     (report,) = qem_dask.convert(tmp_path, parity=True).reports
     assert report.status == "existing"
-    assert is_protected(report.output)
+    assert qem_dask.validate(report.output).protected
 
 
 def test_damage_is_never_protected(protected, whole):
     written = parity_of(protected).read_bytes()
     flip_bit(protected, -100)
     flip_bit(parity_of(protected), -1)
-    with pytest.raises(DamagedFileError, match=r"scan positions \(32, 0\) to \(47, 63\)"):
+    with raises_naming(DamagedFileError, "(32, 0)", "(47, 63)"):
         qem_dask.protect(protected)
     assert parity_of(protected).read_bytes()[:-1] == written[:-1]
     assert names_in(protected.parent) == ["scan.qem", "scan.qem.parity"]
@@ -174,7 +174,7 @@ def test_a_private_file_stays_private(scan):
 def test_a_damaged_file_is_refused_though_its_parity_is_valid(protected):
     before = parity_of(protected).read_bytes()
     flip_bit(protected, -100)
-    with pytest.raises(DamagedFileError, match="Run repair"):
+    with raises_naming(DamagedFileError, protected, "repair"):
         qem_dask.protect(protected)
     assert parity_of(protected).read_bytes() == before
 

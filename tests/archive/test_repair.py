@@ -3,17 +3,17 @@
 import shutil
 import struct
 
+import faults
 import pytest
 from acquisitions import names_in, poisson
 from clusters import finish, start_driver
 from damage import fail_reads, overwrite, parity_of
+from messages import raises_naming, warns_naming
 from qem_files import body_offset, flip_bit, join, split
 from systems import KILLED, needs_symlinks
 
 import qem_dask
 from qem_dask import DamagedFileError, QemWarning, SourceError
-from qem_dask.storage import system
-from qem_dask.storage.output import PartialFile
 
 
 def assert_repaired(path, whole, *copies):
@@ -24,9 +24,9 @@ def assert_repaired(path, whole, *copies):
     return report
 
 
-def assert_left_alone(path, message, *copies, kind=DamagedFileError):
+def assert_left_alone(path, facts, *copies, kind=DamagedFileError):
     before = {each: each.read_bytes() for each in path.parent.iterdir()}
-    with pytest.raises(kind, match=message):
+    with raises_naming(kind, *facts):
         qem_dask.repair(path, copies=copies)
     assert {each: each.read_bytes() for each in path.parent.iterdir()} == before
 
@@ -58,15 +58,14 @@ def test_scattered_sectors_unless_two_are_whole_rows_apart(protected, whole):
     assert assert_repaired(protected, whole).header_repaired
     overwrite(protected, row, 4096)
     overwrite(protected, 2 * row, 4096)
-    assert_left_alone(protected, r"(?s)\(0, 0\) to \(15, 63\) \(1,024 of 3,072\).*not enough.*--salvage")
+    assert_left_alone(protected, ["(0, 0)", "(15, 63)", "1,024", "3,072", "--from", "--salvage"])
 
 
-@pytest.mark.skipif(not hasattr(system.positioned, "preadv"), reason="the fault is planted in preadv")
 @pytest.mark.parametrize("start", [0, 245_760])
 def test_a_read_error_is_damage(protected, whole, monkeypatch, start):
     fail_reads(monkeypatch, protected, start, 4096)
     if start:
-        with pytest.raises(DamagedFileError, match=r"\(16, 0\) to \(31, 63\)"):
+        with raises_naming(DamagedFileError, "(16, 0)", "(31, 63)"):
             qem_dask.validate(protected)
     assert_repaired(protected, whole)
 
@@ -81,7 +80,7 @@ def test_a_valid_file_is_not_rewritten(protected):
 def test_damaged_parity_gives_what_it_can_and_is_renewed(protected, whole, place):
     flip_bit(parity_of(protected), place)
     overwrite(protected, 8192, 4096)
-    with pytest.warns(QemWarning, match="parity is damaged"):
+    with warns_naming(QemWarning, parity_of(protected), "damaged"):
         assert assert_repaired(protected, whole).parity_renewed
     assert qem_dask.validate(protected).protected
 
@@ -89,9 +88,9 @@ def test_damaged_parity_gives_what_it_can_and_is_renewed(protected, whole, place
 def test_useless_parity_changes_nothing(protected):
     overwrite(parity_of(protected), 120, 16_000)
     flip_bit(protected, 8192)
-    assert_left_alone(protected, "cannot be repaired")
+    assert_left_alone(protected, ["(0, 0)", "(15, 63)", "--from"])
     parity_of(protected).write_bytes(b"")
-    assert_left_alone(protected, "parity is damaged, or stale")
+    assert_left_alone(protected, [parity_of(protected), "--from"])
 
 
 @pytest.mark.parametrize("damage", [None, (0, 100), (60, 20), (200_000, 10)])
@@ -102,9 +101,9 @@ def test_stale_parity_never_undoes_an_amendment(protected, damage):
     parity_of(protected).write_bytes(stale)
     if damage:
         overwrite(protected, *damage)
-        assert_left_alone(protected, "stale")
+        assert_left_alone(protected, [parity_of(protected), "stale"])
     else:
-        with pytest.warns(QemWarning, match="stale"):
+        with warns_naming(QemWarning, parity_of(protected), "stale"):
             assert not qem_dask.repair(protected).repaired
         assert protected.read_bytes() == amended
         assert qem_dask.validate(protected).protected
@@ -112,9 +111,10 @@ def test_stale_parity_never_undoes_an_amendment(protected, damage):
 
 def test_a_result_that_does_not_validate_replaces_nothing(protected, monkeypatch):
     flip_bit(protected, -1)
-    append = PartialFile.append
-    monkeypatch.setattr(PartialFile, "append", lambda file, data, offset: append(file, data ^ 1, offset))
-    assert_left_alone(protected, "fail their checksum")
+    faults.wrap(
+        monkeypatch.setattr, "write", lambda append, file, data, offset: append(file, data ^ 1, offset)
+    )
+    assert_left_alone(protected, ["checksum"])
 
 
 @pytest.mark.parametrize("place", [0, 9, 17, 30, 56, 57, 300, 700, 1500, 4095])
@@ -176,11 +176,11 @@ def test_an_emptied_file_and_a_copy_amended_at_another_time(scan, whole):
     assert_repaired(scan, whole, other)
 
 
-@pytest.mark.parametrize(("damage", "message"), [((9000, 1), "not a copy"), ((0, 4096), "another scan")])
-def test_another_scan_is_no_copy(scan, damage, message):
+@pytest.mark.parametrize(("damage", "named"), [((9000, 1), "other.qem"), ((0, 4096), "rename")])
+def test_another_scan_is_no_copy(scan, damage, named):
     other = qem_dask.convert(poisson((48, 64, 24, 24), seed=1), scan.with_name("other.qem")).output
     overwrite(scan, *damage)
-    assert_left_alone(scan, message, other, kind=SourceError)
+    assert_left_alone(scan, [scan, named], other, kind=SourceError)
 
 
 @needs_symlinks

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from acquisitions import poisson, write_acquisition
 from damage import fail_reads, overwrite
+from messages import assert_names, raises_naming, unnamed, warns_naming
 from numpy.testing import assert_equal
 from qem_files import body_offset, flip_bit, header_of, join, split
 
 import qem_dask
 from qem_dask import DamagedFileError, QemWarning
-from qem_dask.storage import system
 
 
 def without(counts, lost):
@@ -31,14 +31,13 @@ def salvaged(path, counts):
 def test_a_bad_sector_costs_one_block(scan, counts, name):
     overwrite(scan, 8192, 4096, 0)
     damaged = scan.read_bytes()
-    with pytest.raises(DamagedFileError, match=r"\(0, 0\) to \(15, 63\).*repair.*--salvage"):
+    with raises_naming(DamagedFileError, "(0, 0)", "(15, 63)", "repair", "--salvage"):
         qem_dask.export(scan, scan.with_name(name))
-    with pytest.warns(QemWarning, match="NOT complete"):
+    with warns_naming(QemWarning, scan, "salvaged"):
         report = qem_dask.export(scan, scan.with_name(name), salvage=True, verify=True)
     assert report.lost_positions == (((0, 0), (7, 63)),)
-    assert "salvaged, NOT complete" in str(report)
-    assert "(0, 0) to (7, 63) (512 of 3,072)" in str(report)
-    assert "equal the source" not in str(report)
+    assert_names(report, "salvaged", "NOT", "(0, 0)", "(7, 63)", 512, "3,072")
+    assert unnamed(report, "source") == ["source"]  # zeros are not said to equal it
     assert_equal(qem_dask.open(report.output)[...], without(counts, report.lost_positions))
     assert scan.read_bytes() == damaged
 
@@ -52,7 +51,7 @@ def test_a_salvaged_qem_says_what_it_lacks_and_so_do_its_copies(scan, codec, bac
     for path in (out, qem_dask.export(out, scan.with_name("again.qem"), verify=True).output):
         facts = qem_dask.info(path)
         assert (facts["complete"], facts["verified_earlier"]) == (False, False)
-        assert "(0, 0) to (7, 63)" in facts["left_out"][0]
+        assert_names(facts["left_out"][0], "(0, 0)", "(7, 63)")
 
 
 @pytest.mark.parametrize("fill", [None, 0])
@@ -83,7 +82,6 @@ def test_truncation(scan, whole, counts, cut, first):
     assert salvaged(scan, counts).lost_positions == ((first, (47, 63)),)
 
 
-@pytest.mark.skipif(not hasattr(system.positioned, "preadv"), reason="the fault is planted in preadv")
 def test_a_read_error(scan, counts, monkeypatch):
     fail_reads(monkeypatch, scan, 8192, 1)
     assert salvaged(scan, counts).lost_positions == (((0, 0), (7, 63)),)
@@ -101,7 +99,7 @@ def test_a_header_that_fails_its_checksum_is_used_and_reported(scan, whole, coun
     assert report.lost_positions == ()
     assert "header" in report.lacks[0]
     overwrite(scan, 0, 4096, 0)
-    with pytest.raises(DamagedFileError, match="header is lost"):
+    with raises_naming(DamagedFileError, scan, "header", "--from"):
         salvaged(scan, counts)
 
 

@@ -1,31 +1,24 @@
 """Validating folders and parity, and the archive's commands."""
 
-import json
+import re
 import shutil
 
+import faults
 import pytest
+from command_line import run, run_json
 from damage import overwrite, parity_of
+from messages import assert_names, raises_naming
 from qem_files import flip_bit, rehash, split
-from typer.testing import CliRunner
 
 import qem_dask
 from qem_dask import DamagedFileError
-from qem_dask.archive import scrubbing
-from qem_dask.cli import app
-from qem_dask.storage import system
-
-
-def run(*words, status=0):
-    result = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
 
 
 def test_all_damage_is_named_by_scan_position(scan):
     flip_bit(scan, 5000)
     flip_bit(scan, -1)
-    lost = r"\(0, 0\) to \(15, 63\), \(32, 0\) to \(47, 63\) \(2,048 of 3,072\)"
-    with pytest.raises(DamagedFileError, match=f"{lost}.*repair.*--salvage"):
+    lost = ["(0, 0)", "(15, 63)", "(32, 0)", "(47, 63)", "2,048", "3,072"]
+    with raises_naming(DamagedFileError, *lost, "repair", "--salvage"):
         qem_dask.validate(scan)
 
 
@@ -36,7 +29,7 @@ def test_any_damage_to_parity_is_noticed(protected, place):
         flip_bit(parity, place)
     else:
         parity.write_bytes(parity.read_bytes()[:-1] if place == "cut" else parity.read_bytes() * 2)
-    with pytest.raises(DamagedFileError, match=r"parity is damaged.*itself is valid: run protect"):
+    with raises_naming(DamagedFileError, parity, "damaged", "protect"):
         qem_dask.validate(protected)
     assert qem_dask.protect(protected).written
     assert qem_dask.validate(protected).protected
@@ -46,7 +39,7 @@ def test_one_line_scrubs_a_tree(scan, tmp_path):
     names = ["bare", "damaged", "gone", "intact", "stale"]
     (folder := tmp_path / "archive/2026/01").mkdir(parents=True)
     _, damaged, gone, _, stale = paths = [shutil.copy(scan, folder / f"{name}.qem") for name in names]
-    assert json.loads(run("protect", tmp_path / "archive", "--json").stdout)["failures"] == []
+    assert run_json("protect", tmp_path / "archive")["failures"] == []
     parity_of(paths[0]).unlink()
     overwrite(damaged, 5000, 100)
     gone.unlink()
@@ -61,13 +54,15 @@ def test_one_line_scrubs_a_tree(scan, tmp_path):
         ("intact", True),
     ]
     assert [each.source for each in report.failures] == [damaged, gone, stale]
-    for failure, cause in zip(report.failures, ("scan positions", "is missing", "is stale"), strict=True):
-        assert cause in failure.error
+    for failure, cause in zip(report.failures, ("(15, 63)", "missing", parity_of(stale)), strict=True):
+        assert_names(failure.error, cause)
+    assert_names(report.failures[2].error.replace("stale.qem", ""), "stale")
     result = run("validate", *folder.glob("intact*"), tmp_path / "archive", status=1)
     assert result.stderr.count("Error: ") == 3
-    assert result.stdout.splitlines()[-1].startswith("5 files, 3 failed, 1 without parity, ")
+    files, failed, without_parity, *_ = re.findall(r"\d+", result.stdout.splitlines()[-1])
+    assert (files, failed, without_parity) == ("5", "3", "1")
 
-    assert json.loads(run("repair", damaged, "--json").stdout)["positions_repaired"] == [[[0, 0], [15, 63]]]
+    assert run_json("repair", damaged)["positions_repaired"] == [[[0, 0], [15, 63]]]
     run("protect", folder, status=1)
     parity_of(gone).unlink()
     assert run("validate", folder).stderr == ""
@@ -81,7 +76,9 @@ def test_only_what_was_verified_and_is_unchanged_goes_undecoded(scan, counts):
     body[100] ^= 1
     rehash(scan, header, body)
     flip_bit(verified, -1)
-    assert ["scan positions" in each.error for each in qem_dask.validate(scan.parent).failures] == [True] * 2
+    first, last = qem_dask.validate(scan.parent).failures
+    assert_names(first.error, scan, "(0, 0)")
+    assert_names(last.error, verified, "(47, 63)")
 
 
 def test_a_folder_without_files_is_no_success(tmp_path):
@@ -90,8 +87,7 @@ def test_a_folder_without_files_is_no_success(tmp_path):
 
 
 def test_a_scrub_reads_the_disk(protected, monkeypatch):
-    dropped = []
-    monkeypatch.setattr(system, "drop_cached", lambda *arguments: dropped.append(arguments[1:]))
+    dropped = faults.calls_to(monkeypatch.setattr, "drop cache")
     qem_dask.validate(protected.parent)
     assert len(dropped) == 2
 
@@ -99,29 +95,24 @@ def test_a_scrub_reads_the_disk(protected, monkeypatch):
 def test_the_commands_take_their_flags(scan, whole):
     other = shutil.copy(scan, scan.with_name("other.qem"))
     overwrite(scan, 5000, 100)
-    assert "--from" in json.loads(run("repair", scan, "--json", status=1).stdout)["error"]
-    saved = json.loads(run("export", scan, scan.with_suffix(".npy"), "--salvage", "--json").stdout)
+    assert "--from" in run_json("repair", scan, status=1)["error"]
+    saved = run_json("export", scan, scan.with_suffix(".npy"), "--salvage")
     assert saved["lost_positions"] == [[[0, 0], [7, 63]]]
-    assert "(0, 0) to (15, 63)" in run("repair", scan, "--from", other, "--from", other).stdout
+    assert_names(run("repair", scan, "--from", other, "--from", other).stdout, "(0, 0)", "(15, 63)")
     assert scan.read_bytes() == whole
-    amended = json.loads(
-        run("amend", scan, "--note", "a", "--note", "b", "--scan-shape", "64x48", "--json").stdout
-    )
+    amended = run_json("amend", scan, "--note", "a", "--note", "b", "--scan-shape", "64x48")
     assert (amended["notes"], amended["changes"]["scan_shape"]["now"]) == (["a", "b"], [64, 48])
     run("amend", scan, status=2)
 
 
-@pytest.mark.parametrize("moment", ["_header_of", "find_damage", "parity_fault"])
+@pytest.mark.parametrize("moment", ["scrub header", "scrub body", "scrub parity"])
 def test_an_amendment_meanwhile_raises_no_alarm(protected, monkeypatch, moment):
-    step, notes = getattr(scrubbing, moment), ["Meanwhile " * 1000]
+    notes = ["Meanwhile " * 1000]
 
-    def with_an_amendment(*given):
-        before = step(*given) if moment == "_header_of" else None
-        if notes:
-            qem_dask.amend(protected, note=notes.pop())
-        return before or step(*given)
+    def amend(_):
+        qem_dask.amend(protected, note=notes.pop())
 
     qem_dask.verify(protected, qem_dask.open(protected)[...])
-    monkeypatch.setattr(scrubbing, moment, with_an_amendment)
+    faults.at(monkeypatch.setattr, moment, amend, is_after=moment == "scrub header")
     report = qem_dask.validate(protected.parent)
     assert (notes, report.failures, report.reports[0].protected) == ([], (), True)

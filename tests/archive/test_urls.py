@@ -1,6 +1,5 @@
 """Reading a .qem over HTTP and from S3. Both are the tests' own server, on loopback."""
 
-import json
 import os
 import shutil
 import threading
@@ -8,19 +7,19 @@ import traceback
 from itertools import count
 from urllib.parse import quote
 
+import faults
 import fsspec.config
 import numpy as np
 import pytest
+from command_line import run, run_json
 from damage import overwrite, parity_of
 from file_server import PASSWORD, USER, FileServer, Reply
+from messages import assert_names, raises_naming, unnamed
 from numpy.testing import assert_equal
-from typer.testing import CliRunner
+from qem_files import body_offset, header_of
 
 import qem_dask
 from qem_dask import DamagedFileError, SourceError, UsageError
-from qem_dask.cli import app
-from qem_dask.sources.qem import open_header
-from qem_dask.storage.urls import Url
 
 LOGIN = f"{USER}:{quote(PASSWORD, safe='')}@"
 TOKEN = "signature=dummy%2Btoken"
@@ -51,7 +50,7 @@ def server(listening, tmp_path, monkeypatch):
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": environment["AWS_ENDPOINT_URL"]})
-    monkeypatch.setattr("qem_dask.storage.urls._PAUSES", (0, 0))
+    faults.swap(monkeypatch.setattr, "pauses between retries", (0, 0))
     listening.reset(tmp_path)
     return listening
 
@@ -95,18 +94,19 @@ def test_each_reader_gives_what_the_file_does(url, stored, counts, tmp_path):
 def test_only_what_is_needed_is_fetched(url, bucket, stored, server, counts):
     def body_sent():
         ranges, server.sent[:] = [sent for name, sent in server.sent if name == stored.name], []
-        return [each for each in ranges if each.stop > header.body_offset]
+        return [each for each in ranges if each.stop > start]
 
-    header = open_header(stored)
+    start = body_offset(stored)
+    _, second, third = (start + chunk["arrays"][0]["offset"] for chunk in header_of(stored)["chunks"])
     assert qem_dask.info(url)["protected"]
     assert len(qem_dask.catalog(bucket).files) == 1
     assert max(len(sent) for name, sent in server.sent if name != stored.name) == 120
-    scan, chunk = qem_dask.open(url, backend="cpu"), header.chunks[1]
+    scan = qem_dask.open(url, backend="cpu")
     assert body_sent() == []
     assert_equal(scan[20, 3], counts[20, 3])
     (fetched,) = body_sent()
-    assert fetched.start == header.body_offset + chunk.offset
-    assert fetched.stop <= header.body_offset + header.chunks[2].offset
+    assert fetched.start == second
+    assert fetched.stop <= third
 
 
 def test_a_tree_is_listed_and_scrubbed(bucket, stored):
@@ -155,7 +155,7 @@ def test_a_transient_fault_changes_nothing(url, server, counts, fault):
 @pytest.mark.parametrize("fault", [dropped, busy, empty])
 def test_a_persistent_fault_is_not_called_damage(url, server, fault, tmp_path):
     server.fault = lambda data: fault(data) if len(data) > 50_000 else Reply(data)
-    with pytest.raises(SourceError, match=f"Cannot read {url}: .*(run again|try later)"):
+    with raises_naming(SourceError, url):
         qem_dask.export(url, tmp_path / "out.npy")
     assert list(tmp_path.glob("out*")) == []
 
@@ -175,7 +175,7 @@ def test_parity_is_checked_too(url, stored, left):
         overwrite(parity_of(stored), 1_000, 1)
     else:
         os.truncate(parity_of(stored), left)
-    with pytest.raises(DamagedFileError, match=f"{url}.parity is damaged"):
+    with raises_naming(DamagedFileError, f"{url}.parity", "protect"):
         qem_dask.validate(url)
     parity_of(stored).unlink()
     assert not qem_dask.validate(url).protected
@@ -183,15 +183,17 @@ def test_parity_is_checked_too(url, stored, left):
 
 def test_what_is_no_qem(bucket, stored):
     stored.write_text("<html>Please log in.</html>" * 10)
-    for name, cause in (("absent.qem", "no such file"), (stored.name, "does not begin as a .qem")):
-        with pytest.raises(SourceError, match=cause):
-            qem_dask.info(f"{bucket}/{name}")
+    with raises_naming(SourceError, f"{bucket}/absent.qem") as absent:
+        qem_dask.info(f"{bucket}/absent.qem")
+    with raises_naming(SourceError, f"{bucket}/scan.qem", "download"):
+        qem_dask.info(f"{bucket}/scan.qem")
+    assert unnamed(absent.value, "network", "credentials") == ["network", "credentials"]
 
 
 def test_a_server_without_ranges_still_gives_the_header(server, stored):
     server.knows_ranges, url = False, f"http://{server.host}/bucket/scan.qem"
     scan = qem_dask.open(url, backend="cpu")
-    with pytest.raises(SourceError, match="does not send parts of files"):
+    with raises_naming(SourceError, url, "Download"):
         scan[0, 0]
 
 
@@ -211,15 +213,13 @@ def with_secrets(url):
 @pytest.mark.slow
 def test_credentials_are_used_and_reach_no_report_or_file(url, bucket, server, tmp_path):
     server.needs_login, secret = True, with_secrets(url)
-    with pytest.raises(SourceError, match="access is denied"):
+    with raises_naming(SourceError, url, "credentials"):
         qem_dask.info(url)
     scan = qem_dask.open(secret, backend="cpu")
     assert_no_secret(repr(scan), scan._repr_html_(), scan.path, scan.to_dask().name, scan.metadata)
     exports = [["export", secret, str(tmp_path / name), "--overwrite"] for name in ("out.qem", "out.zarr")]
     for command in (["info", secret], ["validate", secret], ["catalog", logged_in(bucket)], *exports):
-        text, as_json = (CliRunner().invoke(app, command + flags) for flags in ([], ["--json"]))
-        assert (text.exit_code, as_json.exit_code) == (0, 0)
-        assert_no_secret(text.output, json.loads(as_json.stdout))
+        assert_no_secret(run(*command).output, run_json(*command))
     written = [tmp_path / "out.qem", *filter(os.path.isfile, (tmp_path / "out.zarr").iterdir())]
     assert_no_secret(*(path.read_bytes() for path in written))
 
@@ -234,8 +234,8 @@ def test_credentials_reach_no_error(url, server, stored, trouble):
         overwrite(stored, stored.stat().st_size - 100, 1)
     with pytest.raises(qem_dask.QemError) as raised:
         qem_dask.validate(given)
-    result = CliRunner().invoke(app, ["validate", given, "--json"])
-    assert (result.exit_code, url in result.stderr, url in str(raised.value)) == (1, True, True)
+    result = run("validate", given, "--json", status=1)
+    assert (url in result.stderr, url in str(raised.value)) == (True, True)
     assert_no_secret(*traceback.format_exception(raised.value), result.output)
 
 
@@ -245,14 +245,15 @@ def test_credentials_reach_no_error(url, server, stored, trouble):
 )
 def test_what_needs_a_disk_refuses_a_url_unasked(server, command):
     url = with_secrets(f"http://{server.host}/scan.qem")
-    result = CliRunner().invoke(app, [url if word == "@" else word for word in command.split()])
-    assert (result.exit_code, "local or mounted disk" in result.stderr, server.queries) == (2, True, [])
+    result = run(*(url if word == "@" else word for word in command.split()), status=2)
+    assert_names(result.stderr, f"http://{server.host}/scan.qem", "URL", "disk")
+    assert server.queries == []
     assert_no_secret(result.output)
 
 
 @pytest.mark.parametrize("scheme", ["http", "s3"])
 @pytest.mark.parametrize("password", ["a/dummy", "/dummy", "12/dummy", "12?dummy", "dummy@dummy/dummy"])
-def test_a_password_that_was_not_escaped(scheme, password):
+def test_a_password_that_was_not_escaped(server, no_network, scheme, password):
     with pytest.raises(UsageError, match="%2F") as raised:
-        Url.parse(f"{scheme}://dummy:{password}@place/scan.qem")
+        qem_dask.info(f"{scheme}://dummy:{password}@{server.host}/scan.qem")
     assert_no_secret(raised.value)

@@ -4,26 +4,26 @@ import errno
 import gc
 import json
 import os
+import queue
 import shutil
 import signal
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
+import faults
 import numpy as np
 import pytest
 from acquisitions import names_in, poisson, shard_of, write_acquisition
+from command_line import run
 from faults import wait_until
 from layouts import flat, write_stem_companion
+from messages import assert_names, raises_naming
 from numpy.testing import assert_equal
-from typer.testing import CliRunner
 
 import qem_dask
 from qem_dask import SourceError, UsageError
-from qem_dask.archive.watching import Watch
-from qem_dask.cli import app
-from qem_dask.reports import log_line
-from qem_dask.storage import system
 
 pytestmark = pytest.mark.filterwarnings("ignore::qem_dask.errors.QemWarning")
 DATA = poisson((2, 8, 6, 6))
@@ -41,28 +41,70 @@ def out(tmp_path):
     return tmp_path / "archive"
 
 
+class SteppedWatch(threading.Event):
+    """A watch in a thread, and its `stop` event. The watch rests on that until the test lets it go on."""
+
+    def __init__(self, *folders, **options):
+        super().__init__()
+        self._rests, self._turns = queue.Queue(), threading.Semaphore(0)
+        self._thread = threading.Thread(target=self._watch, args=folders, kwargs=options, daemon=True)
+        self._thread.start()
+        self._await_rest()
+
+    def wait(self, timeout=None):
+        self._rests.put(None)
+        self._turns.acquire()
+
+    def poll(self):
+        """Let it poll, and convert all that is due."""
+        self._turns.release()
+        self._await_rest()
+
+    def end(self):
+        self.set()
+        self._turns.release()
+        self._thread.join()
+
+    def _watch(self, *folders, **options):
+        try:
+            qem_dask.watch(*folders, stop=self, **options)
+        except BaseException as error:
+            self._rests.put(error)
+
+    def _await_rest(self):
+        if error := self._rests.get(timeout=faults.DEADLINE):
+            raise error
+
+
 @pytest.fixture
-def start(raw, out, monkeypatch):
+def clock(monkeypatch):
+    """Its `now` is the time that watches see."""
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    faults.swap(monkeypatch.setattr, "watch's time", clock)
+    return clock
+
+
+@pytest.fixture
+def start(raw, out, clock):
     """Starts a watch, and returns a function that lets seconds pass and gives what was logged in them."""
+    watches = []
 
     def started(**options):
-        watches, logged, now = [], [], [0.0]
-        monkeypatch.setattr(Watch, "run", lambda watch, stop: watches.append(watch))
-        qem_dask.watch(raw, out, **{"log": logged.append, "backend": "cpu", **options})
-        (watch,) = watches
-        watch.clock = lambda: now[0]
+        logged = []
+        watches.append(watch := SteppedWatch(raw, out, **{"log": logged.append, "backend": "cpu", **options}))
 
         def after(seconds):
             for step in (0, seconds):
-                now[0] += step
+                clock.now += step
                 watch.poll()
-                watch.convert_due()
             outcomes, logged[:] = logged[:], []
             return outcomes
 
         return after
 
-    return started
+    yield started
+    for watch in watches:
+        watch.end()
 
 
 def test_each_is_converted_verified_and_logged_once(start, raw, out):
@@ -74,7 +116,6 @@ def test_each_is_converted_verified_and_logged_once(start, raw, out):
     assert (report.status, report.counts_compared, report.complete) == ("converted", DATA.size, True)
     assert names_in(out / "monday") == ["scan.qem", "scan.qem.parity"]
     assert_equal(qem_dask.open(report.output)[...], DATA)
-    assert "scan.qem: converted, verified, complete" in log_line(report)
     assert after(HOUR) == []
 
 
@@ -166,16 +207,29 @@ def test_a_name_that_is_used_again_costs_no_earlier_scan(start, raw, out, overwr
     assert_equal([qem_dask.open(out / name)[...] for name in names_in(out)], [DATA, DATA + 1])
 
 
-def test_a_failure_is_one_line_and_stops_nothing(start, raw):
+def test_a_failure_is_logged_once_and_stops_nothing(start, raw):
     after = start()
     (broken := raw / "broken_master.h5").write_bytes(b"no HDF5")
     os.utime(broken, (0, 0))
     write_acquisition(raw, DATA)
     report, failure = sorted(after(PATIENCE), key=lambda each: each.source, reverse=True)
-    assert (report.status, failure.source, "\n" in log_line(failure)) == ("converted", broken, False)
+    assert (report.status, failure.source) == ("converted", broken)
     assert after(HOUR) == []
     write_acquisition(raw, DATA, stem="broken")
     assert after(SETTLE)[0].status == "converted"
+
+
+def test_by_default_each_outcome_is_printed_as_one_line(raw, out, clock, capsys):
+    (broken := raw / "broken_master.h5").write_bytes(b"no HDF5")
+    os.utime(broken, (0, 0))
+    write_acquisition(raw, DATA)
+    watch = SteppedWatch(raw, out, backend="cpu")
+    clock.now = PATIENCE
+    watch.poll()
+    watch.end()
+    failure, success = sorted(capsys.readouterr().out.splitlines(), key=lambda line: "scan.qem" in line)
+    assert_names(failure, broken)
+    assert "scan.qem: converted, verified, complete" in success
 
 
 def full(*arguments):
@@ -193,9 +247,9 @@ def test_it_gets_past_a_full_disk(start, raw, out, monkeypatch):
     after = start()
     write_acquisition(raw, DATA)
     with monkeypatch.context() as patch:
-        patch.setattr(system, "write_at", full)
+        faults.swap(patch.setattr, "write all", full)
         (failure,) = after(SETTLE)
-        assert "full" in failure.error
+        assert os.strerror(errno.ENOSPC) in failure.error
         assert [after(HOUR) for _ in range(6)] == [[]] * 6
         assert "scan.qem" not in names_in(out)
     assert after(300)[0].verified
@@ -259,7 +313,7 @@ def test_what_can_never_work_is_refused_at_once(raw, out):
     for options in ({"settle": 0}, {"scan_shape": "wide"}, {"backend": "abacus"}, {"codec": "zip"}):
         with pytest.raises(UsageError):
             qem_dask.watch(raw, out, stop=STOPPED, **options)
-    with pytest.raises(SourceError, match="mounted"):
+    with raises_naming(SourceError, raw / "absent"):
         qem_dask.watch(raw / "absent", out, stop=STOPPED)
     assert not out.exists()
 
@@ -295,6 +349,5 @@ def test_a_folder_run_tells_being_written_from_aborted(raw, is_fresh):
     shard_of(write_acquisition(raw, DATA, 8), 2).unlink()
     for path in () if is_fresh else raw.iterdir():
         os.utime(path, (0, 0))
-    text = CliRunner().invoke(app, ["convert", str(raw)]).stdout
-    assert ("still being written" in text, "--allow-incomplete" in text) == (is_fresh, not is_fresh)
+    assert ("--allow-incomplete" in run("convert", raw, status=1).stdout) == (not is_fresh)
     assert qem_dask.convert(raw).failures[0].still_being_written == is_fresh

@@ -1,25 +1,26 @@
 """Every command: its exit statuses, what it prints, and where."""
 
+import errno
 import gc
 import json
 import os
-import re
+import runpy
 import shutil
 import subprocess
 import sys
 import zlib
 from contextlib import redirect_stdout, suppress
 
+import command_line
 import h5py
 import numpy as np
 import pytest
 from acquisitions import cli, names_in, poisson, shard_of, write_acquisition
+from messages import assert_names
 from qem_files import flip_bit
 from systems import IS_WINDOWS
-from typer.testing import CliRunner
 
 import qem_dask
-from qem_dask.cli import app, main
 
 DATA = poisson((12, 10, 16, 16))
 
@@ -33,14 +34,11 @@ def folder(tmp_path, monkeypatch):
 
 
 def run(line, status=0):
-    """In this process, where an exception that would print a traceback fails the test."""
-    result = CliRunner().invoke(app, line.split(), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
+    return command_line.run(*line.split(), status=status)
 
 
 def fields(line, status=0):
-    return json.loads(run(f"{line} --json", status).stdout)
+    return command_line.run_json(*line.split(), status=status)
 
 
 @pytest.mark.parametrize(
@@ -53,8 +51,7 @@ def fields(line, status=0):
     ],
 )
 def test_a_likely_mistake_is_pointed_out(line, status, facts):
-    message = run(line, status).stderr
-    assert [fact for fact in facts if not re.search(rf"(?<!\w){re.escape(fact)}\b", message)] == []
+    assert_names(run(line, status).stderr, *facts)
 
 
 def test_a_folder_and_a_voltage_that_are_as_meant_give_no_warning():
@@ -150,10 +147,10 @@ def test_verify():
 
 def test_validate_goes_on_after_a_damaged_file(folder):
     flip_bit(shutil.copy(folder / "good.qem", folder / "bad.qem"), -1)
-    assert "good.qem is valid" in run("validate good.qem").stdout
+    assert_names(run("validate good.qem").stdout, "good.qem", "valid")
     result = run("validate bad.qem good.qem", 1)
-    assert "bad.qem is damaged" in result.stderr
-    assert "good.qem is valid" in result.stdout
+    assert_names(result.stderr, "bad.qem", "damaged")
+    assert_names(result.stdout, "good.qem", "valid")
     both = fields("validate bad.qem good.qem", 1)
     assert (len(both["reports"]), len(both["failures"])) == (1, 1)
 
@@ -286,7 +283,9 @@ def test_a_process_ends_though_cancelled_tasks_were_inside_h5py(arguments):
 )
 def test_a_path_that_the_system_refuses_to_look_at(line):
     output = run(line.format(name := "x" * 300), 1).output
-    assert (name if IS_WINDOWS else "name too long") in output  # Windows calls such a path missing
+    assert (
+        name if IS_WINDOWS else os.strerror(errno.ENAMETOOLONG)
+    ) in output  # Windows calls such a path missing
     assert "Unexpected" not in output
 
 
@@ -305,7 +304,7 @@ def test_a_qem_never_takes_another_formats_name(folder):
 
 
 def test_an_empty_path_is_not_the_working_directory():
-    assert CliRunner().invoke(app, ["convert", ""]).exit_code == 2
+    assert "Error" in command_line.run("convert", "", status=2).stderr
 
 
 def test_an_export_names_what_a_killed_one_left(folder):
@@ -322,6 +321,6 @@ def test_the_quick_exit_after_a_gpu_hides_no_lost_report(monkeypatch, capsys, fl
     statuses = []
     monkeypatch.setattr(os, "_exit", statuses.append)
     with suppress(OSError), open("/dev/full", "w") as full, redirect_stdout(full):
-        main()
+        runpy.run_module("qem_dask")
     assert statuses == [1]
-    assert "No space left" in capsys.readouterr().err
+    assert os.strerror(errno.ENOSPC) in capsys.readouterr().err

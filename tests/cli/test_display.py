@@ -11,14 +11,12 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 from acquisitions import poisson, write_acquisition
+from command_line import run
 from matplotlib import image
 from matplotlib.figure import Figure
 from qem_files import join, split
-from typer.testing import CliRunner
 
 import qem_dask
-from qem_dask.cli import app
-from qem_dask.exports.simulation import Preset
 from qem_dask.util.progress import Progress
 
 HOSTILE = "<img src=x>[red]$\\bad{$\x1b[2J\x9b\u202e\r漢"
@@ -27,8 +25,11 @@ needs_any_file_name = pytest.mark.skipif(os.name == "nt", reason="Windows allows
 
 
 def crystal(rows, columns):
-    means = Preset(32, 7, 10, 0.6).means(*np.divmod(np.arange(rows * columns), columns))
-    return np.random.default_rng(0).poisson(means).astype(np.uint16).reshape(rows, columns, 32, 32)
+    """A disk that an atom at (0, 0) darkens, by scattering out of it."""
+    atoms = np.prod(np.cos(np.pi * np.indices((rows, columns)) / 13), axis=0)[..., None, None] ** 2
+    is_in_disk = np.hypot(*np.indices((32, 32)) - 15.5) <= 7
+    means = np.where(is_in_disk, 10 - 2 * atoms, 0.3 + 0.3 * atoms)
+    return np.random.default_rng(0).poisson(means).astype(np.uint16)
 
 
 @pytest.fixture
@@ -115,8 +116,7 @@ def test_the_card_holds_only_its_own_markup(hostile_qem):
 @needs_any_file_name
 @pytest.mark.parametrize("words", [["info"], ["info", "--json"], ["validate"], ["verify", f"{HOSTILE}.h5"]])
 def test_a_file_cannot_steer_the_terminal(hostile_qem, words):
-    arguments = [words[0], str(hostile_qem), *words[1:]]
-    output = CliRunner().invoke(app, arguments, catch_exceptions=False).output
+    output = run(words[0], hostile_qem, *words[1:], status=1 if words[0] == "verify" else 0).output
     assert "<img src=x>[red]" in output
     assert not CONTROL_CHARACTER.search(output)
     assert "\n  complete       forged" not in output

@@ -2,6 +2,7 @@
 
 import doctest
 import inspect
+import re
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,6 @@ import numpy as np
 import pytest
 
 import qem_dask
-from qem_dask.api.options import docstring_section, parse_entries
 
 
 def public_callables():
@@ -32,6 +32,17 @@ def docstring_of(name):
     return inspect.cleandoc(value.__doc__ or "") if inspect.isclass(value) else inspect.getdoc(value) or ""
 
 
+def docstring_section(docstring, title):
+    _, *parts = re.split(r"^(\w[\w ]*)\n-{3,}\n", docstring, flags=re.MULTILINE)
+    return dict(zip(parts[::2], parts[1::2], strict=True)).get(title, "").strip()
+
+
+def described_in(docstring, title):
+    """Return the names that head an indented text in a section. A heading may list several."""
+    headings = re.findall(r"^\**(\w[\w, ]*).*\n +\S", docstring_section(docstring, title), re.MULTILINE)
+    return set(re.findall(r"\w+", " ".join(headings)))
+
+
 def parameters_of(value):
     if inspect.isclass(value) and not inspect.isfunction(value.__init__):
         return set()  # an exception, which takes only its message
@@ -45,8 +56,8 @@ def test_methods_are_found():
 @pytest.mark.parametrize("name", PUBLIC)
 def test_parameters_result_and_an_example_are_documented(name):
     value, docstring = PUBLIC[name], docstring_of(name)
-    parameters = parse_entries(docstring_section(docstring, "Parameters")).keys()
-    attributes = parse_entries(docstring_section(docstring, "Attributes")).keys()
+    parameters = described_in(docstring, "Parameters")
+    attributes = described_in(docstring, "Attributes")
     assert parameters_of(value) - attributes == parameters - attributes
     if not inspect.isclass(value) and inspect.signature(value).return_annotation not in (None, "None"):
         assert docstring_section(docstring, "Returns") or docstring_section(docstring, "Yields")

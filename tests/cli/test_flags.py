@@ -4,10 +4,9 @@ import inspect
 import shlex
 
 import pytest
-from typer.testing import CliRunner
+from command_line import run as run_command
 
 import qem_dask
-from qem_dask.cli import app
 
 ONLY_IN_PYTHON = {"client", "progress", "log", "stop"}
 
@@ -30,7 +29,7 @@ def arguments_for(monkeypatch):
 
         with monkeypatch.context() as patch, pytest.raises(CalledError) as called:  # noqa: PT012
             patch.setattr(qem_dask, name, record)
-            CliRunner().invoke(app, words, catch_exceptions=False)
+            run_command(*words)
         return called.value.args[0]
 
     return run

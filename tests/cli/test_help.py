@@ -5,27 +5,20 @@ import shutil
 import subprocess
 import sys
 
+import faults
 import pytest
 from acquisitions import poisson, write_acquisition
+from command_line import COMMANDS, run
 from project import manual
-from typer.main import get_command
-from typer.testing import CliRunner
 
 import qem_dask
-from qem_dask.api import doctoring
-from qem_dask.backends import cpu
-from qem_dask.cli import app
-from qem_dask.cli.parser import HelpSection
 
-COMMANDS = list(get_command(app).commands)
 ENDLESS = {"view": "Viewing 1 scan", "watch": "verified"}
 SLOW = {"doctor", "preview", *ENDLESS}
 
 
 def help_of(*command):
-    result = CliRunner().invoke(app, [*command, "--help"], terminal_width=78)
-    assert result.exit_code == 0
-    return result.stdout
+    return run(*command, "--help", terminal_width=78).stdout
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +34,7 @@ def named_files(tmp_path_factory):
 
 def test_each_command_has_one_whole_line_in_its_section():
     sections = dict(re.findall(r"^(\w[\w ]+):\n((?:  .+\n)+)", help_of(), re.MULTILINE))
-    lines = [line for section in HelpSection for line in sections[section].splitlines()]
+    lines = [line for title, text in sections.items() if title != "Options" for line in text.splitlines()]
     assert sorted(line.split()[0] for line in lines) == sorted(COMMANDS)
     assert lines[0].split()[0] == "convert"
 
@@ -51,7 +44,12 @@ def test_each_command_has_one_whole_line_in_its_section():
 )
 def test_the_examples_of_a_command_run(name, named_files, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(named_files, tmp_path / "files"))
-    monkeypatch.setattr(doctoring, "kinds", lambda: [cpu.KIND])  # test_doctor.py tries the others
+    # test_doctor.py tries the other backends.
+    faults.wrap(
+        monkeypatch.setattr,
+        "doctor's backends",
+        lambda kinds: [each for each in kinds() if each.name == "cpu"],
+    )
     examples = re.findall(rf"^ +(qem-dask {name}\b.*)", help_of(name), re.MULTILINE)
     assert examples
     marker = ("runs until it prints", ENDLESS[name]) if name in ENDLESS else ()

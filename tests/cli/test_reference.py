@@ -11,7 +11,6 @@ from cli import reference
 
 import qem_dask
 from qem_dask import reports
-from qem_dask.cli import output
 
 PAGE = reference.PAGE.read_text("utf-8")
 
@@ -49,5 +48,4 @@ def test_each_fact_of_info_is_described(tmp_path):
 
 
 def test_each_exit_status_is_described():
-    statuses = [0, output.FAILURE, output.WRONG_USAGE, output.INTERRUPTED]
-    assert re.findall(r"^\| (\d+) \|", PAGE, re.MULTILINE) == list(map(str, statuses))
+    assert re.findall(r"^\| (\d+) \|", PAGE, re.MULTILINE) == ["0", "1", "2", "130"]

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import zlib
 
+import faults
 import h5py
 import numpy as np
 import pytest
@@ -47,7 +48,7 @@ def test_every_backend_writes_the_reference_body(
     folder, data = tmp_path_factory.mktemp("scan"), poisson((1, frames, *detector), dtype, seed)
     master = write_acquisition(folder, data, shard_frames)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("qem_dask.codecs.base.LONGEST_CHUNK", 1024)
+        faults.swap(patch.setattr, "chunk frames", 1024)
         report = qem_dask.convert(master, verify=True, backend=backend_name)
         expected = qem_dask.convert(data, folder / "reference.qem", backend="oracle")
     assert body_of(report.output) == body_of(expected.output)

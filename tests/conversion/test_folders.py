@@ -10,14 +10,13 @@ import hdf5plugin
 import numpy as np
 import pytest
 from acquisitions import cli, poisson, shard_of, write_acquisition
+from command_line import run
 from layouts import write_file
 from qem_files import flip_bit
 from systems import CAN_LINK, meets_a_hang
-from typer.testing import CliRunner
 
 import qem_dask
 from qem_dask import UsageError
-from qem_dask.cli import app
 
 NAMES = ["a", "monday/a", "monday/late/b"]
 
@@ -46,11 +45,8 @@ def files_below(folder):
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
 
-def printed(*arguments):
-    """Run a command that must succeed, and return its standard output."""
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result.stdout
+def printed(*words):
+    return run(*words).stdout
 
 
 def verdicts(batch):

@@ -17,7 +17,6 @@ from systems import literal, needs_symlinks
 
 import qem_dask
 from qem_dask import DamagedFileError, MismatchError, OutputError, SourceError, UsageError
-from qem_dask.backends.frames import RawFrames
 
 DATA = poisson((5, 500, 6, 7))
 pytestmark = pytest.mark.usefixtures("short_chunks", "small_segments")
@@ -134,29 +133,22 @@ def test_another_programs_file_is_re_encoded_and_verified(first, tmp_path):
 
 def miscount_in_encoding(patch):
     """Make the backend encode pixel 3 of the first frame one too high."""
-    backend_class, _ = faults.locate("encode")
-    encode = backend_class.encode
-
-    def encode_wrongly(backend, encoding, frames):
-        dense = DATA.reshape(2500, 42)[frames.positions].copy()
-        dense[0, 3] += frames.positions[0] == 0
-        return encode(backend, encoding, RawFrames(frames.positions, 42, dense.dtype, dense))
-
-    patch(backend_class, "encode", encode_wrongly)
+    wrong = DATA.reshape(2500, 42).copy()
+    wrong[0, 3] += 1
+    faults.encode_instead(patch, wrong)
 
 
 def miscount_in_decoding(patch):
     """Make the backend decode pixel 3 of the first frame one too high, the first time only."""
-    backend_class, _ = faults.locate("encode")
-    decode = backend_class.decode
+    decode = faults.current("decode")
 
     def decode_wrongly(backend, frames, pixels, into, rows):
         decode(backend, frames, pixels, into, rows)
         if frames.positions[0] == 0:
             into[rows[0], 3] += 1
-            patch(backend_class, "decode", decode)
+            faults.swap(patch, "decode", decode)
 
-    patch(backend_class, "decode", decode_wrongly)
+    faults.swap(patch, "decode", decode_wrongly)
 
 
 @pytest.mark.parametrize("name", ["out.npy", "out.zarr", "out_master.h5", "out.qem"])
@@ -202,7 +194,7 @@ def test_a_graph_holds_the_lock_and_resumes(master, first, output, monkeypatch):
     def fill_the_disk(_):
         with pytest.raises(OutputError, match=literal(output)):
             qem_dask.convert(master, output)
-        file_systems.fail(patch.setattr, "write", errno.ENOSPC, lambda *_: True)
+        file_systems.fail(patch.setattr, "write all", errno.ENOSPC, lambda *_: True)
 
     graph = qem_dask.conversion_graph(master, output)
     with monkeypatch.context() as patch:

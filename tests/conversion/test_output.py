@@ -9,12 +9,11 @@ import h5py
 import numpy as np
 import pytest
 from acquisitions import names_in, poisson, write_acquisition
+from command_line import run
 from systems import literal, posix_only
-from typer.testing import CliRunner
 
 import qem_dask
 from qem_dask import OutputError, UsageError
-from qem_dask.cli import app
 
 DATA = poisson((4, 4, 8, 8))
 LARGE = 17 << 20
@@ -135,15 +134,15 @@ def test_a_zarr_array_is_replaced_unless_it_holds_more(qem, zarr_format):
         "simulate unheard-of://bucket",
     ],
 )
-def test_no_command_writes_to_a_url(master, qem, tmp_path, line):
+def test_no_command_writes_to_a_url(master, qem, tmp_path, no_network, line):
     words = [word.format(master=master, qem=qem) for word in line.split()]
-    result = CliRunner().invoke(app, words, catch_exceptions=False)
-    assert (result.exit_code, names_in(tmp_path)) == (2, [])
+    result = run(*words, status=2)
+    assert names_in(tmp_path) == []
     assert "URL" in result.output
 
 
 @pytest.mark.parametrize("url", ["s3://bucket/a.qem", Path("s3://bucket/a.qem")])
-def test_no_function_takes_a_url(master, qem, tmp_path, url):
+def test_no_function_takes_a_url(master, qem, tmp_path, no_network, url):
     for call in (
         lambda: qem_dask.convert(DATA, url),
         lambda: qem_dask.open(qem).save(url),

@@ -70,7 +70,7 @@ def test_a_file_is_private_while_it_is_written(tmp_path, monkeypatch):
     master = source_with(tmp_path, 0o600, 0o700)
     modes = set()
     file_systems.observe(
-        monkeypatch.setattr, "write", lambda descriptor: modes.add(os.fstat(descriptor).st_mode)
+        monkeypatch.setattr, "write all", lambda descriptor: modes.add(os.fstat(descriptor).st_mode)
     )
     qem_dask.convert(master, tmp_path / "scan.qem", parity=True)
     assert set(map(stat.S_IMODE, modes)) == {0o600}

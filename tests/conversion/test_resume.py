@@ -86,7 +86,7 @@ def test_ctrl_c_says_how_to_resume(sample, output, as_folder):
     source, out = (sample.master.parent, output.parent) if as_folder else (sample.master, output)
     code, errors = finish(start_driver("record", "interrupt", "convert", source, "--out", out))
     assert (code, "Traceback" in errors) == (130, False)
-    assert "same command" in errors
+    assert "resume" in errors
     # The signal takes a moment to arrive, in which a small scan may be finished.
     if as_folder:
         assert not qem_dask.convert(source, out).failures
@@ -121,7 +121,7 @@ def test_where_locks_fail_the_later_run_takes_over(sample, output, monkeypatch, 
         interrupt(sample.master, output, 1)
     code, errors = finish(first)
     assert (code, output.exists()) == (1, False)
-    assert "another run" in errors
+    assert f"{output.name}.partial-" in errors  # its own file, which the later run removed
     finishes(sample, output)
 
 
@@ -217,7 +217,7 @@ def test_an_array_is_never_resumed(output):
 
 @pytest.mark.parametrize("axes", ["y,x,ky,kx", "kx,ky,x,y"])
 def test_an_uncompressed_file_resumes_unless_its_dataset_yaml_changed(output, tmp_path, axes, monkeypatch):
-    monkeypatch.setattr("qem_dask.sources.staging.TILE_BYTES", 2**14)
+    faults.swap(monkeypatch.setattr, "tile bytes", 2**14)
     data, source = poisson((64, 64, 4, 4)), tmp_path / "scan.npy"
     np.save(source, data if axes.startswith("y") else data.T.copy())
     interrupt(source, output, 4, axes=axes)

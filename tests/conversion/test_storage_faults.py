@@ -40,7 +40,7 @@ def test_too_little_space_is_refused_before_any_work(sample, output, monkeypatch
 @pytest.mark.parametrize("number", [errno.ENOSPC, errno.EDQUOT])
 def test_a_disk_that_fills_keeps_the_work_for_later(sample, output, monkeypatch, number):
     with monkeypatch.context() as patch:
-        file_systems.fail(patch.setattr, "write", number, lambda _, data, at: at > len(sample.body) // 2)
+        file_systems.fail(patch.setattr, "write all", number, lambda _, data, at: at > len(sample.body) // 2)
         with pytest.raises(OutputError, match=f"(?s){literal(output)}.*{os.strerror(number)}.*{JOURNAL}"):
             qem_dask.convert(sample.master, output)
     assert not output.exists()

@@ -20,10 +20,8 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
+import command_line
 from markdown_it import MarkdownIt
-from typer.testing import CliRunner
-
-from qem_dask.cli import app
 
 ROOT = Path(__file__).parents[2]
 USERS_PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -100,8 +98,7 @@ def _arguments(command):
 
 def _run_command(command):
     if command.startswith("qem-dask "):
-        result = CliRunner().invoke(app, _arguments(command), catch_exceptions=False)
-        assert result.exit_code == 0, f"{command}\n{result.output}"
+        command_line.run(*_arguments(command))
     else:
         subprocess.run(command, shell=True, check=True)
 

@@ -4,11 +4,10 @@ import re
 from urllib.parse import urlsplit
 
 import pytest
+from command_line import COMMANDS
 from project.manual import JARGON, PAGES, ROOT, USERS_PAGES, anchors_in, examples_in, links_in, run
-from typer.main import get_command
 
 import qem_dask
-from qem_dask.cli import app
 
 WITHOUT_EXAMPLES = {"architecture.md", "compact-codec.md", "format.md"}
 FLAG = re.compile(r"--[a-z][a-z0-9-]*")
@@ -71,11 +70,11 @@ def test_users_pages_have_no_jargon(page):
     assert JARGON.findall(page.read_text("utf-8")) == []
 
 
-@pytest.mark.parametrize("name", get_command(app).commands)
+@pytest.mark.parametrize("name", COMMANDS)
 def test_each_command_is_described_with_all_its_flags(name):
     page = (ROOT / "docs/reference/command-line.md").read_text("utf-8")
     section = page.partition(f"\n## {name}\n")[2].partition("\n## ")[0]
-    options = get_command(app).commands[name].params
+    options = COMMANDS[name].params
     assert set(FLAG.findall(section)) == {flag for one in options for flag in one.opts if FLAG.match(flag)}
 
 

@@ -9,8 +9,8 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
-from unittest.mock import patch
 
+import faults
 import numpy as np
 import pytest
 from matplotlib import colormaps
@@ -25,17 +25,15 @@ from viewing import (
     cool,
     counts,
     mean,
+    redirect_of,
     run_python,
+    served,
     total,
     within,
     write_scan,
 )
 
 import qem_dask
-from qem_dask.scan import BaseScan
-from qem_dask.util.callbacks import report_share
-from qem_dask.viewer.scans import ViewedFile, ViewedScan, ViewedSeries
-from qem_dask.viewer.server import opened_in_browser, serving
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
@@ -170,11 +168,11 @@ def panels(page, address):
 
 
 @contextmanager
-def showing(page, path, port=0):
+def showing(page, path):
     """From a server in this process, and through the private page that a browser is given."""
-    series = ViewedSeries([ViewedFile(qem_dask.open, path, {}, "cpu")])
-    with serving(series, port) as address, patch("webbrowser.open", page.goto), opened_in_browser(address):
-        yield address
+    with served(path, backend="cpu") as argument:
+        page.goto(argument)
+        yield redirect_of(argument)[1]
 
 
 def detector_of(pattern, *radii):
@@ -421,17 +419,17 @@ def test_the_users_detector_outlives_other_products_other_scans_and_a_reload(pag
 
 
 def test_slow_work_shows_progress_builds_no_queue_and_leaves_the_page_usable(page, paths, monkeypatch):
-    go_on, asked, virtual_image = threading.Event(), [], qem_dask.Scan.virtual_image
+    go_on, asked = threading.Event(), []
 
-    def slow(scan, mask):
+    def slow(virtual_image, scan, mask):
         asked.append(mask)
         while not go_on.wait(0.02):
-            report_share(0.999)  # nearly done, so it is not given up
+            faults.current("report progress")(0.999)  # nearly done, so it is not given up
         return virtual_image(scan, mask)
 
     with showing(page, paths[0]):
         pattern, image = panels_of(page)
-        monkeypatch.setattr(BaseScan, "virtual_image", slow)
+        faults.wrap(monkeypatch.setattr, "virtual image", slow)
         try:
             pattern.type("Radius", 7)
             expect(image.element.get_by_role("progressbar")).to_have_text("Computing 99%")
@@ -446,7 +444,6 @@ def test_slow_work_shows_progress_builds_no_queue_and_leaves_the_page_usable(pag
     assert len(asked) == 2
 
 
-@pytest.mark.filterwarnings("ignore:.*what is salvaged is NOT complete")
 def test_the_page_follows_damage_repair_amending_and_a_lost_server(page, tmp_path, monkeypatch):
     """The scan is one chunk, of the usual size."""
     path = write_scan(tmp_path / "broken.qem", DATA, codec="standard")
@@ -472,7 +469,7 @@ def test_the_page_follows_damage_repair_amending_and_a_lost_server(page, tmp_pat
         expect(image.element.locator(".qem-scale-bar")).to_have_text("5 nm")
     expect(page.get_by_text("The server is not answering")).to_be_visible()
     page.keyboard.press("ArrowUp")
-    with serving(ViewedSeries([ViewedScan(qem_dask.open(path))]), int(re.search(r":(\d+)/", address)[1])):
+    with served(qem_dask.open(path), port=address.port):
         expect(page.get_by_text("The server is not answering")).to_be_hidden()
         pattern.assert_shows(DATA[22, 47])
 

@@ -10,8 +10,6 @@ from viewing import counts, write_scan
 
 import qem_dask
 from qem_dask.exports.specimens import PhaseObject
-from qem_dask.viewer.pictures import picture
-from qem_dask.viewer.scans import ViewedScan
 
 RASTER = (48, 48)
 TRUTH = PhaseObject().phase(*np.indices(RASTER).reshape(2, -1), RASTER).reshape(RASTER)
@@ -42,15 +40,15 @@ def preview(tmp_path, monkeypatch):
     return draw
 
 
-def test_the_viewer_shows_the_phase_and_its_slopes(phase_object):
-    viewed = ViewedScan(qem_dask.open(phase_object, backend="cpu"))
+def test_the_viewer_shows_the_phase_and_its_slopes(view, phase_object):
+    tab = view(phase_object)
     request = {"panel": "image", "detector": {"shape": "all"}, "withoutHot": True, "orientation": None}
-    phase = picture(viewed, request | {"product": "dpc"})
-    assert correlation(phase.values, TRUTH) > 0.95
-    assert phase.orientation == (pytest.approx(PhaseObject.rotation_deg, abs=2), False)
-    assert (
-        correlation(picture(viewed, request | {"product": "com", "component": "both"}).shifts, SLOPES) > 0.9
-    )
+    assert correlation(tab.picture(**request, product="dpc"), TRUTH) > 0.95
+    reply, data = tab.ask("image", **request, product="com", component="both")
+    assert reply["orientation"] == [pytest.approx(PhaseObject.rotation_deg, abs=2), False]
+    assert tab.ask("image", **request, product="dpc")[0]["orientation"] == reply["orientation"]
+    shifts = np.frombuffer(data, np.float32)[-SLOPES.size :]  # they follow the centres
+    assert correlation(shifts, SLOPES) > 0.9
 
 
 def test_the_preview_colours_the_slopes_on_the_scans_axes(phase_object, preview):
@@ -75,7 +73,6 @@ def test_the_preview_claims_no_bright_field_without_a_beam(tmp_path, preview):
     assert list(panels) == ["Mean pattern", "Inside the circle", "Outside the circle", "Centre of mass"]
 
 
-@pytest.mark.filterwarnings("ignore:.*what is salvaged is NOT complete")
 def test_the_preview_leaves_lost_positions_blank(tmp_path, preview):
     path = write_scan(tmp_path / "broken.qem", counts(), codec="standard")
     flip_bit(path, body_offset(path) + 100)

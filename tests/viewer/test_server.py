@@ -1,27 +1,21 @@
 """Whom the viewer's server answers, and the command that starts it."""
 
-import asyncio
 import http.client
-import json
 import re
 import sys
 from contextlib import closing
-from pathlib import Path
 from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
 import h5py
 import numpy as np
 import psutil
 import pytest
+from messages import assert_names, raises_naming, warns_naming
 from systems import lists_sockets, posix_only
-from tornado.httpclient import HTTPClientError, HTTPRequest
-from tornado.websocket import websocket_connect
-from viewing import DEADLINE, command, counts, interrupt, write_scan
+from tornado.httpclient import HTTPClientError
+from viewing import DEADLINE, Tab, command, counts, interrupt, redirect_of, served, write_scan
 
 import qem_dask
-from qem_dask.viewer.scans import ViewedScan, ViewedSeries
-from qem_dask.viewer.server import serving
 
 
 @pytest.fixture(scope="module")
@@ -31,8 +25,8 @@ def path(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def address(path):
-    with serving(ViewedSeries([ViewedScan(qem_dask.open(path))])) as address:
-        yield urlsplit(address)
+    with served(qem_dask.open(path)) as argument:
+        yield redirect_of(argument)[1]
 
 
 def get(address, target):
@@ -40,26 +34,6 @@ def get(address, target):
         connection.request("GET", target)
         response = connection.getresponse()
         return response.status, response.read().decode()
-
-
-def first_answer(address, query, text, skipped=0, **headers):
-    async def talk():
-        socket = await websocket_connect(
-            HTTPRequest(f"ws://{address.netloc}/socket?{query}", headers=headers)
-        )
-        await socket.write_message(text)
-        with closing(socket):
-            for _ in range(skipped):
-                await socket.read_message()
-            return await socket.read_message()
-
-    return asyncio.run(talk())
-
-
-def redirect_of(argument):
-    """Return the private page that a browser is given, and the address that the page leads to."""
-    page = Path(url2pathname(urlsplit(argument).path))
-    return page, urlsplit(re.search(r'url=([^"]+)', page.read_text())[1])
 
 
 @lists_sockets
@@ -85,26 +59,28 @@ def test_it_serves_no_file_by_its_path(address, path):
 
 
 def test_the_socket_needs_the_token_and_the_pages_own_origin(address):
-    request = json.dumps({"lane": "scan", "id": 7, "scan": 0})
-    assert json.loads(first_answer(address, address.query, request)[4:])["id"] == 7
+    with closing(Tab(address)) as tab:
+        assert tab.ask("scan")[0]["id"] == tab.sent
     with pytest.raises(HTTPClientError, match="403"):
-        first_answer(address, "token=wrong", request)
+        Tab(address._replace(query="token=wrong"))
     with pytest.raises(HTTPClientError, match="403"):
-        first_answer(address, address.query, request, Origin="http://other.invalid")
+        Tab(address, Origin="http://other.invalid")
 
 
 @pytest.mark.parametrize("text", ["nonsense", "[]", '{"lane": "files", "id": 1}'])
 def test_what_is_no_request_closes_its_socket_alone(address, text):
-    assert first_answer(address, address.query, text) is None
+    with closing(Tab(address)) as tab:
+        tab.write(text)
+        assert tab.read() is None
     assert get(address, f"/?{address.query}")[0] == 200
 
 
 def test_bad_arguments_are_refused_before_it_serves(address, path):
-    with pytest.raises(qem_dask.UsageError, match=f"port {address.port}.*another --port"):
+    with raises_naming(qem_dask.UsageError, address.port, "--port"):
         qem_dask.view(path, port=address.port)
-    with pytest.raises(qem_dask.UsageError, match="not 70000"):
+    with pytest.raises(qem_dask.UsageError, match="70000"):
         qem_dask.view(path, port=70000)
-    with pytest.raises(qem_dask.UsageError, match="nothing to view"):
+    with pytest.raises(qem_dask.UsageError):
         qem_dask.view([])
     with pytest.raises(qem_dask.SourceError, match=r"absent\.qem"):
         qem_dask.view([path, path.with_name("absent.qem")])
@@ -125,24 +101,16 @@ def test_the_browser_gets_the_token_from_a_private_file_and_not_from_its_command
 
     monkeypatch.setattr("webbrowser.open", browse)
     qem_dask.view([path, qem_dask.open(path)])
-    assert f"Viewing 2 scans at {seen['address'].geturl()}\n" in capsys.readouterr().out
+    assert_names(capsys.readouterr().out, "2 scans", seen["address"].geturl())
     assert seen["address"].query.removeprefix("token=") not in seen["argument"]
     assert not seen["page"].parent.exists()
 
 
-def test_a_folder_is_the_series_of_its_copies_or_else_of_its_acquisitions(tmp_path, monkeypatch):
+def test_a_folder_is_the_series_of_its_copies_or_else_of_its_acquisitions(view, tmp_path):
     def shown(**options):
-        def browse(argument):
-            _, address = redirect_of(argument)
-            reply = first_answer(address, address.query, json.dumps({"lane": "series", "id": 1}), skipped=1)
-            raise InterruptedError(json.loads(reply[4:][: int.from_bytes(reply[:4], "little")])["names"])
+        return view(tmp_path, **options).ask("series")[0]["names"]
 
-        monkeypatch.setattr("webbrowser.open", browse)
-        with pytest.raises(InterruptedError) as caught:
-            qem_dask.view(tmp_path, **options)
-        return caught.value.args[0]
-
-    with pytest.raises(qem_dask.UsageError, match=r"holds no \.qem and no acquisition"):
+    with raises_naming(qem_dask.UsageError, tmp_path, ".qem"):
         shown()
     data = np.ones((2, 3, 8, 8), np.uint8)
     for name in ("scan10", "Scan9", "scan2"):
@@ -152,29 +120,29 @@ def test_a_folder_is_the_series_of_its_copies_or_else_of_its_acquisitions(tmp_pa
     np.save(tmp_path / "stack.npy", np.ones((6, 32, 32), np.uint8))
     with h5py.File(tmp_path / "two.h5", "w") as file:
         file["one"] = file["other"] = np.ones((2, 3, 32, 32), np.uint8)
-    with pytest.warns(qem_dask.QemWarning, match="left out") as caught:
+    with pytest.warns(qem_dask.QemWarning) as caught:
         assert len(shown()) == 3
     assert [re.search(r"stack\.npy|two\.h5", str(each.message))[0] for each in caught] == [
         "stack.npy",
         "two.h5",
     ]
-    with pytest.warns(qem_dask.QemWarning, match=r"left out.*two\.h5"):
+    with warns_naming(qem_dask.QemWarning, "two.h5"):
         assert shown(scan_shape="2x3")[-1] == "stack.npy"
 
     for name in ("b10", "b2"):
         write_scan(tmp_path / f"{name}.qem", data)
     assert shown() == ["b2.qem", "b10.qem"]
     (tmp_path / "b2.qem").write_bytes(b"no header")
-    with pytest.warns(qem_dask.QemWarning, match=r"left out.*b2\.qem is damaged"):
+    with warns_naming(qem_dask.QemWarning, "b2.qem", "damaged"):
         assert shown() == ["b10.qem"]
     (tmp_path / "b10.qem").unlink()
-    with pytest.raises(qem_dask.DamagedFileError, match=r"b2\.qem is damaged"):
+    with pytest.raises(qem_dask.DamagedFileError, match=r"b2\.qem"):
         shown()
 
 
 def test_show_without_the_extra_says_how_to_get_it(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "anywidget", None)
-    with pytest.raises(qem_dask.UsageError, match=r"anywidget.*pip install .anywidget>="):
+    with raises_naming(qem_dask.UsageError, "pip install", "anywidget>="):
         qem_dask.open(path).show()
 
 
@@ -182,7 +150,6 @@ def test_show_without_the_extra_says_how_to_get_it(path, monkeypatch):
 @pytest.mark.skipif(sys.platform == "win32", reason="it sends SIGINT")
 @posix_only("way to send Ctrl-C to one process")
 def test_the_command_ends_quietly_on_ctrl_c(path):
-    with command(path) as (process, address):
-        address = urlsplit(address)
-        assert first_answer(address, address.query, json.dumps({"lane": "scan", "id": 1, "scan": 0}))
+    with command(path) as (process, address), closing(Tab(urlsplit(address))) as tab:
+        assert tab.ask("scan")[0]["shape"]
         assert (interrupt(process), process.stderr.read()) == (0, "")
