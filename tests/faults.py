@@ -77,6 +77,8 @@ POINTS = {
     "worker probe": "execution.probing:_describe",
     "is scattered": "sources.arrays:is_scattered",
     "doctor's backends": "api.doctoring:kinds",
+    # The search for backends, codecs and source families, which is cached.
+    "plugins": "util:plugins",
     # Sizes.
     "parity columns": "format.parity:_FEWEST_COLUMNS",
     "parity row bytes": "conversion.parity:_LARGEST_ROW_IN_MEMORY",

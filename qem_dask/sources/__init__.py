@@ -6,7 +6,7 @@ A module or folder here that defines `FAMILY` is one kind of file that a scan ca
 import os
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
@@ -55,11 +55,6 @@ class Family(NamedTuple):
 
 def families() -> list[Family]:
     """List the families, in the order in which they are asked about a file."""
-    return _families_in(tuple(__path__))
-
-
-@cache
-def _families_in(folders: tuple[str, ...]) -> list[Family]:
     return sorted(plugins(__name__, "FAMILY"), key=attrgetter("rank"))
 
 

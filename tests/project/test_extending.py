@@ -2,6 +2,7 @@
 
 import sys
 
+import faults
 import numpy as np
 import pytest
 from acquisitions import poisson
@@ -68,8 +69,10 @@ def add(tmp_path, monkeypatch):
         (folder := tmp_path / "added").mkdir()
         (folder / "added.py").write_text(text)
         monkeypatch.setattr(package, "__path__", [*package.__path__, str(folder)])
+        faults.current("plugins").cache_clear()
 
     yield add
+    faults.current("plugins").cache_clear()
     for package in ("codecs", "sources"):
         sys.modules.pop(f"qem_dask.{package}.added", None)
 
