@@ -165,6 +165,14 @@ class WorkerError(QemError):
     """
 
 
+class SchedulerError(WorkerError):
+    """A cluster's scheduler cannot be reached, or was lost."""
+
+
+class NoWorkersError(WorkerError):
+    """A cluster has no worker that can do the work, or all such workers have left."""
+
+
 class OtherFilesError(WorkerError):
     """A worker is in order, but does not see a file as the calling process does."""
 

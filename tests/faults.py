@@ -34,6 +34,7 @@ POINTS = {
     "reading": "metadata.axes:Reading",
     "read box": "sources.hdf5.checked:CheckedDataset.read",
     "scratch disks": "sources.staging:shutil",
+    "cpu unpack": "backends.cpu.kernels:CpuKernels.unpack",
     # Analysis.
     "load": "backends.backend:Backend.load",
     "decode": "backends.backend:Backend.decode",
@@ -74,6 +75,7 @@ POINTS = {
     "msync": "storage.system:_msync",
     # What a worker says of itself.
     "worker version": "execution.probing:VERSION",
+    "limit memory": "execution.probing:limit_process",
     "worker probe": "execution.probing:_describe",
     "is scattered": "sources.arrays:is_scattered",
     "doctor's backends": "api.doctoring:kinds",
@@ -100,6 +102,16 @@ POINTS = {
     "export chunk bytes": "exports.streaming:_ZARR_CHUNK_BYTES",
     "simulator cores": "exports.simulation:usable_cores",
     "window": "execution.workers:Workers.window",
+    "dirty bytes": "storage.output:_DIRTY_BYTES",
+    "random frames": "verification.comparison:_RANDOM_FRAMES",
+    "chunks per check": "verification.comparison:chunks_per_span",
+    "checks at once": "verification.comparison:tasks_at_once",
+    # How long a run waits for a cluster.
+    "stall seconds": "execution.cluster:_STALL_SECONDS",
+    "hung seconds": "execution.cluster:_HUNG_SECONDS",
+    "latecomer seconds": "execution.pool:_LATECOMER_SECONDS",
+    "first worker seconds": "execution.pool:WAIT_FOR_WORKERS_SECONDS",
+    "next worker seconds": "execution.cluster:WAIT_FOR_WORKERS_SECONDS",
 }
 _originals = []
 

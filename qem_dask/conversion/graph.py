@@ -11,7 +11,7 @@ which one more task makes before them.
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 from qem_dask.analysis.derived import DerivedSource
 from qem_dask.backends import name_for_checks
 from qem_dask.backends.backend import Backend
-from qem_dask.codecs.base import EncodedChunk, checksum
+from qem_dask.codecs.base import EncodedChunk, Encoding, checksum
 from qem_dask.codecs.kernels import DoesNotFitError
 from qem_dask.conversion.draft import BodyWriter, Draft
 from qem_dask.conversion.plan import (
@@ -50,6 +50,7 @@ from qem_dask.storage.readback import can_read_storage
 from qem_dask.util.profile import summarise
 from qem_dask.util.progress import Interval, record, recording, stage
 from qem_dask.util.text import listed
+from qem_dask.util.threads import Background
 from qem_dask.verification.comparison import CheckedSpan, Checks, Verification, joined_results, verify_file
 
 
@@ -106,21 +107,31 @@ def _convert(
         backend = "cpu" if is_copy(source, encodings[0]) and not options.verify else run.backend
         run = replace(run, backend=backend, scratch=output.path.parent if output else None)
         sources = [source, original] if original and options.verify else [source]
-        with run.workers(
-            sources, output.path if output else None, or_here=isinstance(source, EncodedSource)
-        ) as workers:
-            for first in range(len(encodings)):
-                with stage("plan"):
-                    plan = Plan(source, encodings[first:], options, original)
+        # Starting a GPU and probing a cluster are mostly waiting, so the plan is made meanwhile.
+        planner = Background("plan")
+        planned = planner.start(partial(_plan, source, encodings, options, original))
+        or_here = isinstance(source, EncodedSource)
+        with (
+            closing(planner),
+            run.workers(sources, output.path if output else None, or_here=or_here) as workers,
+        ):
+            plan = planned.result()
+            while True:
                 with suppress(DoesNotFitError):  # the next is wider
                     report = _compute(run, workers, plan, output)
                     break
+                plan = _plan(source, plan.wider_encodings, options, original)
             members = workers.members
     if options.profile:
         threads, on_gpu = sum(each.threads for each in members), any(each.gpus for each in members)
         report = replace(report, profile=summarise(timeline, threads, on_gpu=on_gpu))
     report = replace(report, output=report.output or path)
     return replace(report, seconds=time.perf_counter() - started, warnings=tuple(run.warnings))
+
+
+def _plan(source: Source, encodings: Sequence[Encoding], options: Options, original: Source | None) -> Plan:
+    with stage("plan"):
+        return Plan(source, encodings, options, original)
 
 
 def _compute(run: Run, workers: Workers, plan: Plan, output: Output | None) -> ConversionReport:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -78,9 +79,13 @@ class Plan:
             self.encoding, options.overrides, source_hashes=options.source_hashes
         )
         self.chunks = source.chunk_ranges(self.encoding)
-        self.frame_bytes = source.frame_bytes(self.encoding)  # an estimate
         self.hashed = source.files if options.source_hashes else []
         self.identity = _identity(source, options)
+
+    @cached_property
+    def frame_bytes(self) -> int:
+        """An estimate of a frame's encoded size. It reads a frame, which must wait for any rearranging."""
+        return self.source.frame_bytes(self.encoding)
 
     def spans(self, workers: Sequence[Worker]) -> list[Span]:
         """Cut the scan into the work of the `encode` tasks, to suit these workers."""

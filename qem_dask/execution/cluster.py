@@ -18,7 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from qem_dask.errors import OutputError, SourceUnreadableError, WorkerError
+from qem_dask.errors import NoWorkersError, OutputError, SourceUnreadableError, WorkerError
 from qem_dask.execution import probing
 from qem_dask.execution.connecting import Cluster
 from qem_dask.execution.graph import Attempt, Graph, Key, Outcome, Place, Step
@@ -244,7 +244,7 @@ class ClusterWorkers(Workers):
         deadline = time.monotonic() + 2 * WAIT_FOR_WORKERS_SECONDS
         while not self._can_compute(graph):
             if time.monotonic() > deadline:
-                raise WorkerError(
+                raise NoWorkersError(
                     "Every worker that can do the work has left the Dask cluster. Start some, then run the "
                     "same command."
                 )

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from qem_dask.errors import UsageError, WorkerError
+from qem_dask.errors import SchedulerError, UsageError
 from qem_dask.execution import probing
-from qem_dask.execution.probing import in_background
+from qem_dask.execution.probing import Resources, in_background
 from qem_dask.execution.run import is_usable_client
 from qem_dask.util.text import reason
 
@@ -30,11 +30,18 @@ class Cluster:
     homes: Counter[str] = field(default_factory=Counter)  # how many jobs have their home on each
     lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def threads(self) -> dict[str, int]:
-        """Ask the scheduler for its workers, with the threads of each."""
-        with self.reaching():
-            threads: dict[str, int] = in_background(self.client.nthreads).result(_SCHEDULER_SECONDS)
-        return threads
+    def workers(self) -> dict[str, Resources]:
+        """Ask the scheduler for its workers, by address."""
+        while True:
+            with self.reaching():
+                asking = in_background(partial(self.client.scheduler_info, n_workers=-1))
+                info = asking.result(_SCHEDULER_SECONDS)
+            # Dask may answer with the client's own periodic summary, which lists only a few workers.
+            if len(info["workers"]) == info["n_workers"]:
+                workers = info["workers"].items()
+                return {
+                    address: Resources(each["nthreads"], each["memory_limit"]) for address, each in workers
+                }
 
     @contextmanager
     def reaching(self) -> Iterator[None]:
@@ -46,7 +53,7 @@ class Cluster:
         except Exception as error:
             if self.client.status == "running" and not isinstance(error, OSError):
                 raise
-            raise WorkerError(
+            raise SchedulerError(
                 f"Lost the Dask scheduler: {reason(error)}. Start it again, then run the same command."
             ) from None
 
@@ -60,11 +67,16 @@ def connect(client: Any, scheduler: str | None) -> Iterator[Cluster]:
     try:
         yield cluster
     finally:
-        if cluster.used and cluster.client.status == "running":
-            release = partial(cluster.client.run, workers=list(cluster.used), on_error="ignore")
-            wait([in_background(partial(release, probing.release_buffers))], _PARTING_SECONDS)
+        # Only a client that is about to be closed must wait for the workers to free their buffers.
+        releasing = [in_background(partial(_release_buffers, cluster))] if cluster.used else []
         if scheduler is not None:
+            wait(releasing, _PARTING_SECONDS)
             wait([in_background(cluster.client.close)], _PARTING_SECONDS)
+
+
+def _release_buffers(cluster: Cluster) -> None:
+    if cluster.client.status == "running":
+        cluster.client.run(probing.release_buffers, workers=list(cluster.used), on_error="ignore")
 
 
 def _client_for(address: str) -> Any:
@@ -79,7 +91,7 @@ def _client_for(address: str) -> Any:
             raise ValueError("Dask's TLS settings name no certificates")
         return Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError, RuntimeError) as error:
-        raise WorkerError(
+        raise SchedulerError(
             f"Cannot reach a Dask scheduler at {address}: {reason(error)}. "
             "Check the address and that the scheduler is running, or leave out --scheduler."
         ) from None

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from qem_dask.errors import OtherFilesError, WorkerError
+from qem_dask.errors import NoWorkersError, OtherFilesError, WorkerError
 from qem_dask.execution.connecting import Cluster
 from qem_dask.execution.probing import Probe, in_background
 from qem_dask.execution.workers import Worker
@@ -68,8 +68,9 @@ class WorkerPool:
         """
         started = empty_until = time.monotonic()
         problems: list[WorkerError] = []
+        self._start_probes()
         while True:
-            self.refresh(problems)
+            self._collect(problems)
             now, unanswered = time.monotonic(), self.unanswered
             awaited = [address for address in unanswered if address not in self._cluster.suspected]
             empty_until = empty_until if self.healthy else now
@@ -78,38 +79,45 @@ class WorkerPool:
             if self.healthy and (not awaited or now - empty_until > _LATECOMER_SECONDS):
                 break
             if not self._probes and now - started > WAIT_FOR_WORKERS_SECONDS:
-                raise WorkerError(
+                raise NoWorkersError(
                     f"The Dask cluster at {self._cluster.client.scheduler.address} has no workers. "
                     "Start some, or wait for them with client.wait_for_workers."
                 )
             if unanswered and not self._probe.answered and now - started > _PROBE_SECONDS:
                 raise WorkerError(f"Worker {listed(unanswered)} does not answer. Restart or remove it.")
-            wait(list(unanswered.values()) or [Future()], REFRESH_SECONDS, FIRST_COMPLETED)
+            if not wait(list(unanswered.values()) or [Future()], REFRESH_SECONDS, FIRST_COMPLETED).done:
+                self._start_probes()
             check_running()
         if problems:
             only_files = all(isinstance(problem, OtherFilesError) for problem in problems)
             raise (OtherFilesError if only_files else WorkerError)(*sorted(each.args[0] for each in problems))
         if not self.healthy:
-            raise WorkerError("No worker of the Dask cluster has a usable GPU. Use --backend auto or cpu.")
+            raise NoWorkersError("No worker of the Dask cluster has a usable GPU. Use --backend auto or cpu.")
         for address in awaited:
             self._go_on_without(address, f"Worker {address} is slow to answer.")
 
-    def refresh(self, problems: list[WorkerError] | None = None) -> None:
-        """Probe the workers that have come, and forget those that have gone.
+    def refresh(self) -> None:
+        """Bring the pool up to date. A worker that has failed its probe is excluded with a warning."""
+        self._start_probes()
+        self._collect(None)
 
-        A failed probe is added to `problems`. Without that list, its worker is excluded with a warning.
-        """
+    def _start_probes(self) -> None:
+        """Probe the workers that have come, and forget those that have gone."""
         with self._lock:
-            threads = self._cluster.threads()
-            for address in self._probes.keys() - threads:
+            present = self._cluster.workers()
+            for address in self._probes.keys() - present:
                 del self._probes[address]
                 self.healthy.pop(address, None)
-            for address in threads.keys() - self._probes:
+            for address in present.keys() - self._probes:
                 if self._marker:
                     with suppress(OSError):  # then no worker sees it, and this process says what is wrong
                         self._marker.touch()
-                check = partial(self._probe.check, address, threads[address], self._marker)
+                check = partial(self._probe.check, address, present[address], self._marker)
                 self._probes[address] = in_background(check)
+
+    def _collect(self, problems: list[WorkerError] | None) -> None:
+        """Take the answers that have arrived. A failed probe is added to `problems`, if that is a list."""
+        with self._lock:
             for address, probe in self.unanswered.items():
                 if probe.done():
                     self._probes[address] = None

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from qem_dask._version import VERSION
 from qem_dask.backends.choice import release_backends
@@ -24,6 +24,13 @@ from qem_dask.util.threads import Result
 
 # A file's number and the time of its last change. Hosts that share it see the same, and no copy has them.
 Identity = tuple[int, int]
+
+
+class Resources(NamedTuple):
+    """What Dask allows one worker."""
+
+    threads: int
+    memory_limit: int | None
 
 
 def in_background(job: Callable[[], Result]) -> Future[Result]:
@@ -55,16 +62,17 @@ class Probe:
         self._hashing = threading.Lock()
         self.answered: set[str] = set()
 
-    def check(self, address: str, threads: int, marker: Path | None) -> tuple[Worker | None, str | None]:
+    def check(
+        self, address: str, resources: Resources, marker: Path | None
+    ) -> tuple[Worker | None, str | None]:
         """Describe a worker, with any warning, or raise. The `Worker` is None if it lacks the backend.
 
         The worker sees the output if it sees `marker`, a file that this process has just made in the output's
         folder.
         """
         try:
-            found = ask(
-                self._client, address, _describe, self._backend, self._expected, marker and str(marker)
-            )
+            question = (self._backend, resources.memory_limit, self._expected, marker and str(marker))
+            found = ask(self._client, address, _describe, *question)
             self.answered.add(address)
             if found["version"] != VERSION:
                 raise WorkerError(
@@ -83,7 +91,7 @@ class Probe:
             raise OtherFilesError(f"Worker {address} {problem}. Mount the same files at the same path there.")
         if found["worker"] is None:
             return None, None
-        worker = Worker(*found["worker"])._replace(address=address, threads=threads)
+        worker = Worker(*found["worker"])._replace(address=address, threads=resources.threads)
         return worker._replace(sees_output=found["sees_output"]), found["warning"]
 
     def _other_bytes(self, address: str, theirs: dict[str, Identity]) -> str | None:
@@ -115,7 +123,9 @@ def _digest(path: str) -> str:
 # The rest runs on a worker's event loop. It returns plain values, which any version can unpickle.
 
 
-async def _describe(asked: str, expected: Sequence[FileStamp], marker: str | None, dask_worker: Any) -> Json:
+async def _describe(
+    asked: str, memory_limit: int | None, expected: Sequence[FileStamp], marker: str | None
+) -> Json:
     def describe() -> Json:
         found: Json = {"version": VERSION, "worker": None}
         with suppress(QemError):
@@ -127,7 +137,7 @@ async def _describe(asked: str, expected: Sequence[FileStamp], marker: str | Non
             "sees_output": marker is None or _may_write_beside(marker),
         }
 
-    limit_process(dask_worker.memory_manager.memory_limit)
+    limit_process(memory_limit)
     return await asyncio.to_thread(describe)
 
 

@@ -106,6 +106,10 @@ class Background:
         """Drop the jobs that have not begun."""
         self._pool.shutdown(wait, cancel_futures=True)
 
+    def close(self) -> None:
+        """Stop without waiting for a job that is running."""
+        self.stop(wait=False)
+
 
 class Budget:
     """A semaphore counted in bytes, first come, first served.

@@ -20,12 +20,13 @@ from clusters import CHUNKS, Processes, finish, make_sample, start_driver
 from detectors import write_merlin
 from distributed import Client, default_client, get_task_stream
 from layouts import counts
+from messages import raises_naming, warns_naming
 from qem_files import body_of, flip_bit
-from systems import KILLED, kills_a_peer, literal
+from systems import KILLED, kills_a_peer
 
 import qem_dask
 from qem_dask import DamagedFileError, OutputError, QemWarning, SourceError, WorkerError
-from qem_dask.errors import GpuMemoryError, SourceUnreadableError
+from qem_dask.errors import GpuMemoryError, OtherFilesError, SourceUnreadableError
 
 pytestmark = pytest.mark.slow
 
@@ -77,8 +78,8 @@ def convert(cluster, sample, output):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr("qem_dask.execution.cluster._STALL_SECONDS", 1)
-    monkeypatch.setattr("qem_dask.execution.pool._LATECOMER_SECONDS", 0.5)
+    faults.swap(monkeypatch.setattr, "stall seconds", 1)
+    faults.swap(monkeypatch.setattr, "latecomer seconds", 0.5)
 
 
 @pytest.fixture
@@ -184,13 +185,13 @@ def test_a_driver_that_ends_leaves_the_cluster_clean_and_its_work_to_resume(
     faults.let_go(tmp_path / "marker")
     faults.wait_until(cluster.holds_nothing)
     assert (output.exists(), "Traceback" in errors) == (False, False)
-    assert end != signal.SIGINT or (status, "again to resume" in errors) == (130, True)
+    assert end != signal.SIGINT or (status, f"{output.name}.partial-*" in errors) == (130, True)
     assert convert(verify=True).resumed_frames
 
 
 def test_a_failed_sync_on_a_worker_is_not_tried_again(cluster, convert, output, tmp_path):
     cluster.client.run(faults.plant, "sync", partial(faults.fail, errno.EIO), tmp_path / "marker", 0)
-    with pytest.raises(OutputError, match=r"On worker tcp://127.*syncing to disk failed"):
+    with raises_naming(OutputError, "tcp://127", output, os.strerror(errno.EIO)):
         convert()
     assert names_in(output.parent) == []
 
@@ -211,7 +212,7 @@ def test_a_task_that_fails_for_its_workers_reason_is_tried_on_another(cluster, c
     cluster.client.run(faults.break_encoding, error, workers=addresses[:2])
     assert convert().status == "converted"
     cluster.client.run(faults.break_encoding, error, workers=addresses[2:])
-    with pytest.raises((WorkerError, SourceError), match="On worker tcp://127"):
+    with raises_naming((WorkerError, SourceError), "tcp://127", *error.args):
         convert(overwrite=True)
 
 
@@ -258,9 +259,9 @@ def test_a_count_too_large_in_the_last_frame_starts_a_wider_file(cluster, tmp_pa
 def test_a_worker_of_another_version_is_named_before_any_work(cluster, convert, sample, output):
     address = cluster.address_of(cluster.workers[1].pid)
     cluster.client.run(faults.claim_version, "0.0.1", workers=[address])
-    with pytest.raises(WorkerError, match=f"Worker {address} has qem_dask 0.0.1. Install"):
+    with raises_naming(WorkerError, address, "0.0.1", qem_dask.__version__):
         convert()
-    with pytest.raises(WorkerError, match=address):
+    with raises_naming(WorkerError, address, "0.0.1"):
         qem_dask.convert(sample.master.parent, output.parent, client=cluster.client)
     assert names_in(output.parent) == []
 
@@ -268,18 +269,17 @@ def test_a_worker_of_another_version_is_named_before_any_work(cluster, convert, 
 def test_a_worker_without_the_package_is_named(cluster, convert):
     address = cluster.address_of(cluster.workers[1].pid)
     cluster.client.run(faults.lose_probe, workers=[address])
-    with pytest.raises(WorkerError, match=f"Worker {address} cannot run qem_dask .* Install"):
+    with raises_naming(WorkerError, address, "qem_dask", qem_dask.__version__):
         convert()
 
 
-@pytest.mark.parametrize(
-    ("other", "problem"), [("nowhere", "cannot reach"), (".", "sees another version of")]
-)
-def test_a_worker_that_lacks_the_source_is_named(cluster, convert, sample, tmp_path, other, problem):
+@pytest.mark.parametrize("other", ["nowhere", "."], ids=["absent", "another version"])
+def test_a_worker_that_lacks_the_source_is_named(cluster, convert, sample, tmp_path, other):
     address, shard = cluster.address_of(cluster.workers[0].pid), shard_of(sample.master, 2)
     cluster.client.run(faults.see_instead, shard, tmp_path / other, workers=[address])
-    with pytest.raises(WorkerError, match=f"Worker {address} {problem} {literal(shard)}"):
+    with raises_naming(OtherFilesError, address, shard) as raised:
         convert()
+    assert (os.strerror(errno.ENOENT) in str(raised.value)) == (other == "nowhere")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a path that leads each process elsewhere")
@@ -306,7 +306,7 @@ def test_workers_that_see_another_file_at_the_path_must_show_equal_bytes(
     if is_equal:
         assert convert(verify=True).verified
     else:
-        with pytest.raises(WorkerError, match="sees other bytes"):
+        with raises_naming(OtherFilesError, "/proc/self/cwd"):
             convert(verify=True)
     cluster.client.run(os.chdir, "/")
 
@@ -318,7 +318,7 @@ def test_the_sink_goes_where_the_output_is_seen(cluster, convert, output, tmp_pa
     assert (processes_in(log, "write"), len(processes_in(log, "encode"))) == ({cluster.workers[2].pid}, 3)
     shutil.rmtree(log)
     cluster.client.run(faults.see_instead, output.parent, tmp_path / "nowhere", workers=addresses[2:])
-    with pytest.warns(QemWarning, match="This host does the work instead"):
+    with warns_naming(QemWarning, output.parent):
         assert convert(verify=True, overwrite=True).verified
     assert processes_in(log, "write") == processes_in(log, "encode") == {os.getpid()}
 
@@ -326,19 +326,19 @@ def test_the_sink_goes_where_the_output_is_seen(cluster, convert, output, tmp_pa
 def test_a_worker_that_is_frozen_from_the_start_is_named_and_left_out(cluster, convert, impatient):
     address = cluster.address_of(cluster.workers[0].pid)
     psutil.Process(cluster.workers[0].pid).suspend()
-    with pytest.warns(QemWarning, match=f"Worker {address} is slow to answer"):
+    with warns_naming(QemWarning, address):
         assert convert(verify=True).verified
 
 
 @kills_a_peer
 def test_a_stuck_cluster_is_an_error_not_a_hang(cluster, convert, tmp_path, monkeypatch):
-    monkeypatch.setattr("qem_dask.execution.cluster._STALL_SECONDS", 0.02)
+    faults.swap(monkeypatch.setattr, "stall seconds", 0.02)
     cluster.scale(1).client.run(faults.plant, "encode", faults.linger, tmp_path / "marker")
     with ThreadPoolExecutor() as pool:
         running = pool.submit(convert)
         faults.victim(tmp_path / "marker")
-        monkeypatch.setattr("qem_dask.execution.cluster._HUNG_SECONDS", 3)
-        with pytest.raises(WorkerError, match=r"No task has finished.*worker tcp://127"):
+        faults.swap(monkeypatch.setattr, "hung seconds", 3)
+        with raises_naming(WorkerError, *cluster.client.nthreads()):
             running.result()
     faults.let_go(tmp_path / "marker")
 
@@ -347,10 +347,10 @@ def test_bad_input_is_the_same_error_as_on_one_machine(cluster, tmp_path):
     master = write_acquisition(tmp_path, poisson((4, 512, 4, 5)), 1000)
     output = qem_dask.convert(master, client=cluster.client).output
     flip_bit(output, -100)
-    with pytest.raises(DamagedFileError, match=r"scan\.qem is damaged: scan positions"):
+    with raises_naming(DamagedFileError, output, "(3, 0)", "(3, 511)"):
         qem_dask.validate(output, client=cluster.client)
     shard_of(master, 2).unlink()
-    with pytest.raises(SourceError, match=r"scan_data_000002\.h5"):
+    with raises_naming(SourceError, "scan_data_000002.h5"):
         qem_dask.convert(master, client=cluster.client, overwrite=True)
 
 
@@ -371,6 +371,20 @@ def test_a_notebooks_client_does_the_work_and_is_left_as_found(cluster, sample, 
         assert (default_client(), own.result()) == (client, 7)
         assert dask.config.config == settings
         faults.wait_until(lambda: list(client.futures) == [own.key])
+
+
+def test_each_of_many_workers_is_used_and_learns_its_own_memory_limit(sample, output):
+    """Dask lists only five workers, unless it is asked for all."""
+    loopback = dict.fromkeys(("dashboard_address", "worker_dashboard_address"), "127.0.0.1:0")
+    options = {"n_workers": 6, "threads_per_worker": 1, "memory_limit": 5 * 2**30, "host": "127.0.0.1"}
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        Client(processes=False, protocol="tcp", **options, **loopback) as client,
+    ):
+        limits = []
+        faults.swap(patch.setattr, "limit memory", limits.append)
+        assert qem_dask.convert(sample.master, output, client=client, verify=True).verified
+    assert limits == [5 * 2**30] * 6
 
 
 def test_results_can_come_through_the_scheduler(cluster, convert):
@@ -401,7 +415,7 @@ def test_a_users_graph_refuses_a_worker_that_it_could_not_check(cluster, tmp_pat
     master = write_acquisition(tmp_path, poisson((4, 8, 6, 6)))
     graph = qem_dask.conversion_graph(master)
     os.replace(shutil.copy2(master, tmp_path / "twin"), master)
-    with pytest.raises(WorkerError, match="may see other bytes"):
+    with raises_naming(OtherFilesError, master):
         graph.compute(scheduler=cluster.client)
     assert len(names_in(tmp_path)) == 2
 
@@ -416,9 +430,9 @@ def test_a_users_graph_never_writes_into_a_folder_that_only_a_worker_sees(
     monkeypatch.chdir(tmp_path / "here")
     cluster.client.run(os.chdir, tmp_path / "there")
     build = partial(qem_dask.conversion_graph, sample.master, "/proc/self/cwd/scan.qem")
-    with Client(cluster.address), pytest.raises(OutputError, match=r"scan\.qem"):
+    with Client(cluster.address), raises_naming(OutputError, "scan.qem"):
         build()
-    with pytest.raises(WorkerError, match="/proc/self/cwd"):
+    with raises_naming(OtherFilesError, "/proc/self/cwd"):
         build().compute(scheduler=cluster.client)
     cluster.client.run(os.chdir, "/")
     assert names_in(tmp_path / "there") == []

@@ -9,11 +9,13 @@ import faults
 import pytest
 from acquisitions import cli, names_in, poisson, write_acquisition
 from clusters import Processes, environment, make_sample, unused_address
+from messages import assert_names, raises_naming
 from qem_files import body_of
 from systems import kills_a_peer
 
 import qem_dask
-from qem_dask import UsageError, WorkerError
+from qem_dask import UsageError
+from qem_dask.errors import NoWorkersError, SchedulerError
 
 pytestmark = pytest.mark.slow
 
@@ -29,16 +31,16 @@ def test_an_address_that_leads_to_no_scheduler_is_one_clear_error(master, form):
     result = cli("convert", master, "--scheduler", address)
     assert result.returncode == 1
     (message,) = result.stderr.splitlines()
-    assert message.startswith(f"Error: Cannot reach a Dask scheduler at {address}")
+    assert_names(message, address, "--scheduler")
     assert len(names_in(master.parent)) == 2
 
 
 def test_arguments_that_name_no_cluster_are_refused(master):
-    with pytest.raises(WorkerError, match="Cannot reach a Dask scheduler at nonsense://127"):
+    with raises_naming(SchedulerError, "nonsense://127.0.0.1"):
         qem_dask.convert(master, scheduler="nonsense://127.0.0.1")
-    with pytest.raises(UsageError, match="must be a running"):
+    with raises_naming(UsageError, "distributed.Client"):
         qem_dask.convert(master, client="a text")
-    with pytest.raises(UsageError, match="not both"):
+    with raises_naming(UsageError, "client", "scheduler"):
         qem_dask.convert(master, client=object(), scheduler=unused_address())
 
 
@@ -54,22 +56,23 @@ def test_losing_the_workers_and_then_the_scheduler_loses_no_work(tmp_path, monke
             faults.victim(marker)
             return running
 
-        for module in ("pool", "cluster"):
-            monkeypatch.setattr(f"qem_dask.execution.{module}.WAIT_FOR_WORKERS_SECONDS", 0.2)
-        with pytest.raises(WorkerError, match=f"{cluster.address} has no workers"):
+        for point in ("first worker seconds", "next worker seconds"):
+            faults.swap(monkeypatch.setattr, point, 0.2)
+        with raises_naming(NoWorkersError, cluster.address):
             qem_dask.convert(sample.master, output, client=cluster.client)
-        with pytest.raises(WorkerError, match=r"No worker .* has a usable GPU"):
+        with raises_naming(NoWorkersError, "--backend"):
             qem_dask.convert(sample.master, output, client=cluster.scale(1).client, backend="cuda")
 
         running = convert_until_a_task_hangs(tmp_path / "first")
         cluster.scale(0)
-        with pytest.raises(WorkerError, match=r"Every worker .* has left"):
+        with pytest.raises(NoWorkersError):
             running.result()
 
         running = convert_until_a_task_hangs(tmp_path / "second")
         cluster.scheduler.kill()
-        with pytest.raises(WorkerError, match=r"(?s)Lost the Dask scheduler.*to resume"):
+        with pytest.raises(SchedulerError) as raised:
             running.result()
+        assert raised.value.__notes__  # on how to resume
     assert not output.exists()
     assert qem_dask.convert(sample.master, output).resumed_frames > 10 * faults.CHUNK_FRAMES
     assert body_of(output) == sample.body
@@ -94,7 +97,7 @@ def test_dasks_tls_settings_apply(master, tmp_path):
         assert qem_dask.convert(master, scheduler=cluster.address, verify=True).verified
         with (
             dask.config.set(dict.fromkeys(settings)),
-            pytest.raises(WorkerError, match="Cannot reach a Dask scheduler at tls://"),
+            raises_naming(SchedulerError, cluster.address, "TLS"),
         ):
             qem_dask.convert(master, scheduler=cluster.address, dry=True)
     # The same settings must not stop a run without a scheduler.

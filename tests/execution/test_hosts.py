@@ -14,6 +14,7 @@ import faults
 import pytest
 from acquisitions import names_in, shard_of
 from clusters import CHUNKS, Processes, make_sample
+from messages import raises_naming, warns_naming
 from qem_files import body_of, flip_bit
 
 import qem_dask
@@ -155,7 +156,7 @@ def test_only_a_host_that_mounts_the_output_writes_it(cluster, sample, output, t
     assert set(tasks_by_process(tmp_path, "encode")) == set(cluster.hosts)
 
     last.run(f"mount -t tmpfs none {output.parent}")
-    with pytest.warns(QemWarning, match=str(output.parent)):
+    with warns_naming(QemWarning, output.parent):
         alone = qem_dask.convert(sample.master, output.with_name("alone.qem"), client=cluster.client)
     assert body_of(output) == body_of(alone.output) == sample.body
 
@@ -166,6 +167,6 @@ def test_a_host_with_other_bytes_at_the_path_is_named(cluster, sample, output, t
     flip_bit(other, shard.stat().st_size // 2)
     shutil.copystat(shard, other)
     host.run(f"mount --bind {other} {shard}")
-    with pytest.raises(WorkerError, match=f"{host.address}.*{shard.name}"):
+    with raises_naming(WorkerError, host.address, shard.name):
         qem_dask.convert(sample.master, output, client=cluster.client)
     assert names_in(output.parent) == []

@@ -6,20 +6,19 @@ import sys
 import threading
 from contextlib import ExitStack
 
+import faults
 import numpy as np
 import pytest
 from acquisitions import names_in, poisson, shard_of, write_acquisition
 from clusters import finish, make_sample, start_driver
 from faults import CHUNK_FRAMES, DEADLINE
+from messages import assert_names, raises_naming
 from qem_files import body_of
 from systems import IS_WINDOWS, KILLED, windows_only
 
 import qem_dask
 from qem_dask import OutputError
-from qem_dask.conversion.journal import Journal
-from qem_dask.conversion.unfinished import writer_of
 from qem_dask.storage import system
-from qem_dask.storage.output import Output
 
 if IS_WINDOWS:
     from qem_dask.storage import windows
@@ -44,14 +43,17 @@ def opened():
         yield open_file
 
 
-def test_a_lock_keeps_a_second_run_out_but_lets_the_journal_be_read(master, tmp_path):
-    journal = Journal(Output(output := tmp_path / "scan.qem"))
-    assert (journal.is_locked, journal.path.read_bytes()) == (True, b"")
-    with pytest.raises(OutputError, match="Another run is writing"):
-        qem_dask.convert(master, output)
-    journal.close(keep=False)
-    assert names_in(tmp_path) == ["raw"]
+def test_a_lock_keeps_a_second_run_out_but_lets_the_journal_be_read(master, tmp_path, monkeypatch):
+    output, read = tmp_path / "scan.qem", []
+
+    def run_a_rival(journal):
+        read.append(journal.path.read_bytes())
+        with raises_naming(OutputError, output):
+            qem_dask.convert(master, output)
+
+    faults.at(monkeypatch.setattr, "begin", run_a_rival)
     assert qem_dask.convert(master, output, verify=True).verified
+    assert (read, names_in(tmp_path)) == ([b""], ["raw", "scan.qem"])
 
 
 @pytest.mark.slow
@@ -84,15 +86,14 @@ def test_a_file_is_synced_before_it_is_named_and_the_name_is_written_through(mas
 
 def test_publishing_waits_for_a_virus_scanner(master, monkeypatch):
     output, scanners = master.with_name("scan.qem"), []
-    publish = Output.publish
 
-    def scanned_first(self, partial):
+    def scanned_first(rename, partial, target):
         scanners.append(partial.open("rb"))
         with monkeypatch.context() as patch:
             patch.setattr(windows, "sleep", lambda seconds: scanners.pop().close())
-            publish(self, partial)
+            rename(partial, target)
 
-    monkeypatch.setattr(Output, "publish", scanned_first)
+    faults.wrap(monkeypatch.setattr, "rename", scanned_first)
     qem_dask.convert(master, output)
     assert not scanners
     assert np.array_equal(qem_dask.open(output)[...], DATA)
@@ -102,7 +103,7 @@ def test_a_file_that_a_program_holds_is_not_replaced(master, monkeypatch):
     monkeypatch.setattr(windows, "_TIMEOUT_SECONDS", 0)
     output = qem_dask.convert(master).output
     before = output.read_bytes()
-    with output.open("rb"), pytest.raises(OutputError, match=r"scan\.qem: It is open in a program"):
+    with output.open("rb"), raises_naming(OutputError, output):
         qem_dask.convert(master, codec="compact", overwrite=True)
     assert output.read_bytes() == before
     assert qem_dask.convert(master, codec="compact", overwrite=True, verify=True).verified
@@ -154,7 +155,7 @@ def test_no_source_goes_if_the_disk_differs_from_the_cache(master, monkeypatch, 
         return data
 
     monkeypatch.setattr(windows, "read_from_disk", flawed)
-    with pytest.raises(qem_dask.DamagedFileError, match="The disk does not hold"):
+    with raises_naming(qem_dask.DamagedFileError, "scan.qem"):
         qem_dask.convert(master, master.parent.with_name("scan.qem"), delete_source=True, patience=0)
     assert names_in(master.parent) == before
 
@@ -173,15 +174,16 @@ def test_no_file_goes_if_one_is_read_only(master, monkeypatch):
         os, "access", lambda path, mode: (path, mode) != (master, os.W_OK) and access(path, mode)
     )
     report = qem_dask.convert(master, master.parent.with_name("scan.qem"), delete_source=True, patience=0)
-    assert ("is read-only" in report.not_deleted, names_in(master.parent)) == (True, before)
+    assert_names(report.not_deleted, master.name)
+    assert names_in(master.parent) == before
 
 
 def test_a_writer_is_told_from_a_reader(master):
     shard = shard_of(master, 2)
     with master.open("rb"):
-        assert writer_of([master, shard, master.with_name("absent")]) is None
+        assert not any(map(system.is_open_for_writing, [master, shard, master.with_name("absent")]))
         with shard.open("ab"):
-            assert shard.name in writer_of([master, shard])
+            assert list(map(system.is_open_for_writing, [master, shard])) == [False, True]
 
 
 @pytest.mark.parametrize(

@@ -3,17 +3,15 @@
 import os
 import sys
 
+import faults
 import numpy as np
 import pytest
 from acquisitions import names_in, poisson, write_acquisition
-from typer.testing import CliRunner
+from command_line import run_json
+from messages import raises_naming, warns_naming
 
 import qem_dask
 from qem_dask import DamagedFileError, MismatchError, QemWarning
-from qem_dask.backends.backend import Backend
-from qem_dask.backends.frames import RawFrames
-from qem_dask.cli import app
-from qem_dask.storage import system
 
 DATA = poisson((8, 8, 12, 12))
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="other systems are imitated on Linux")
@@ -33,14 +31,14 @@ def copy(master, tmp_path):
 def lasting_cache(monkeypatch):
     """A system on which a file cannot be made to leave the page cache."""
     monkeypatch.delattr(os, "posix_fadvise")
-    monkeypatch.setattr(system, "is_in_memory", lambda descriptor: False)
+    faults.swap(monkeypatch.setattr, "is in memory", lambda descriptor: False)
 
 
 @linux_only
 @pytest.mark.usefixtures("lasting_cache")
 @pytest.mark.parametrize("is_valid", [True, False])
 def test_where_the_cache_cannot_be_dropped_the_disk_is_read_past_it(master, tmp_path, monkeypatch, is_valid):
-    read = system.read_past_cache
+    read = faults.current("read past cache")
     if read(master, 0, 65536) is None:
         pytest.skip("this file system has no direct reads")
 
@@ -49,11 +47,11 @@ def test_where_the_cache_cannot_be_dropped_the_disk_is_read_past_it(master, tmp_
         data[-1] ^= not is_valid
         return data
 
-    monkeypatch.setattr(system, "read_past_cache", from_disk)
+    faults.swap(monkeypatch.setattr, "read past cache", from_disk)
     if is_valid:
         assert qem_dask.convert(master, tmp_path / "scan.qem", verify=True).verified
     else:
-        with pytest.raises(DamagedFileError, match="disk does not hold"):
+        with raises_naming(DamagedFileError, "scan.qem"):
             qem_dask.convert(master, tmp_path / "scan.qem", verify=True)
         assert names_in(tmp_path) == ["raw"]
 
@@ -61,7 +59,7 @@ def test_where_the_cache_cannot_be_dropped_the_disk_is_read_past_it(master, tmp_
 @linux_only
 @pytest.mark.usefixtures("lasting_cache")
 def test_where_neither_can_be_done_nothing_says_verified(master, copy, tmp_path, monkeypatch):
-    monkeypatch.setattr(system, "read_past_cache", lambda *_: None)
+    faults.swap(monkeypatch.setattr, "read past cache", lambda *_: None)
     calls = [
         lambda: qem_dask.convert(master, tmp_path / "new.qem", verify=True),
         lambda: qem_dask.verify(copy, master),
@@ -71,12 +69,12 @@ def test_where_neither_can_be_done_nothing_says_verified(master, copy, tmp_path,
         ),
     ]
     for call in calls:
-        with pytest.warns(QemWarning, match="not from the disk"):
+        with warns_naming(QemWarning, tmp_path):
             assert call().verified is False
     assert [each["verified_earlier"] for each in qem_dask.catalog(tmp_path).files] == [False] * 3
     for line in (["verify", copy, master], ["convert", master, "--verify"]):
-        result = CliRunner().invoke(app, list(map(str, line)))
-        assert (result.exit_code, "  not verified" in result.stdout) == (1, True)
+        report = run_json(*line, status=1)
+        assert (report["verified"], report["counts_compared"]) == (False, DATA.size)
 
 
 @linux_only
@@ -89,8 +87,8 @@ def test_without_fadvise_a_mapping_is_invalidated_as_macos_needs(master, copy, m
             drop(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     monkeypatch.delattr(os, "posix_fadvise")
-    monkeypatch.setattr(system, "_msync", msync)
-    monkeypatch.setattr(system, "read_past_cache", lambda *_: None)
+    faults.swap(monkeypatch.setattr, "msync", msync)
+    faults.swap(monkeypatch.setattr, "read past cache", lambda *_: None)
     assert qem_dask.verify(copy, master).verified
     assert calls == [(copy.stat().st_size, 2)]
 
@@ -101,20 +99,14 @@ def test_a_webgpu_adapter_does_not_vouch_for_its_own_encoding(master, tmp_path, 
     """Its fault is in what encoding and comparing share, so that it would find its own copy right."""
     wrong = DATA.reshape(64, -1) + (np.arange(64) == 20)[:, None].astype(DATA.dtype)
 
-    def faulty(name, position):
-        verb = getattr(Backend, name)
+    def faulty(original, backend, first, frames, *rest):
+        if backend.name.startswith("webgpu") and frames is not None:
+            frames = frames._replace(dense=wrong[frames.positions], packed=())
+        return original(backend, first, frames, *rest)
 
-        def call(*given):
-            given = list(given)
-            if given[0].name.startswith("webgpu") and (frames := given[position]) is not None:
-                given[position] = RawFrames(frames.positions, 144, DATA.dtype, wrong[frames.positions])
-            return verb(*given)
-
-        monkeypatch.setattr(Backend, name, call)
-
-    for name in ("encode", "load", "compare"):
-        faulty(name, 2)
-    monkeypatch.setattr("qem_dask.verification.comparison._RANDOM_FRAMES", 0)
+    for point in ("encode", "load", "compare"):
+        faults.wrap(monkeypatch.setattr, point, faulty)
+    faults.swap(monkeypatch.setattr, "random frames", 0)
     out = tmp_path / "scan.qem"
     write = {
         "convert": lambda: qem_dask.convert(master, out, verify=True, backend="webgpu"),
@@ -123,7 +115,7 @@ def test_a_webgpu_adapter_does_not_vouch_for_its_own_encoding(master, tmp_path, 
         ),
         "save": lambda: qem_dask.load(master, backend="webgpu").save(out, verify=True),
     }[writer]
-    with pytest.raises(MismatchError, match="144 of"):
+    with raises_naming(MismatchError, 144, f"{DATA.size:,}"):
         write()
 
 
