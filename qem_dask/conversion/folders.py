@@ -18,7 +18,8 @@ from qem_dask.format.source_files import file_name
 from qem_dask.reports import BatchReport, ConversionReport, Failure, PassedOver
 from qem_dask.sources import Found, families, is_folder_of_scans
 from qem_dask.sources.qem import open_header
-from qem_dask.storage.output import PARTIAL_INFIX, make_folders
+from qem_dask.storage.access import make_folders
+from qem_dask.storage.output import PARTIAL_INFIX
 from qem_dask.util.text import listed, reason, with_notes
 from qem_dask.util.threads import Background
 
