@@ -94,6 +94,17 @@ typedef struct {
 } UnpackJob;
 i64 unpack_frames(const UnpackJob *job, Vectors vectors);
 
+/* Room for one frame's chunk: LZ4 at its worst, each block's length, and the compressor's overshoot. */
+#define PACKED_FRAME_BYTES(frame_bytes) ((u64)(frame_bytes) + (frame_bytes) / 128 + 64)
+typedef struct {
+    const u8 *frames;
+    u64 count;
+    u32 frame_bytes, element_bytes;
+    u8 *chunks; /* one after another; room for PACKED_FRAME_BYTES a frame */
+    i64 *sizes;
+} PackJob;
+i64 pack_frames(const PackJob *job, Vectors vectors);
+
 typedef struct {
     const u8 *planes; /* of every block, already decompressed */
     ShuffledFrame frame;

@@ -75,6 +75,21 @@ static PyObject *py_unpack_frames(PyObject *module, PyObject *args) {
         unpack_frames(&job, vectors), buffers);
 }
 
+static PyObject *py_pack_frames(PyObject *module, PyObject *args) {
+    Py_buffer frames, chunks, sizes;
+    ShuffledFrame frame = {.block_bytes = BITSHUFFLE_DEFAULT_BLOCK_BYTES};
+    int vectors;
+    if (!PyArg_ParseTuple(args, "y*IIw*w*i", &frames, &frame.frame_bytes, &frame.element_bytes, &chunks,
+                          &sizes, &vectors))
+        return NULL;
+    Py_buffer *buffers[] = {&frames, &chunks, &sizes};
+    PackJob job = {frames.buf, ITEMS(sizes, i64), frame.frame_bytes, frame.element_bytes,
+                   chunks.buf, sizes.buf};
+    RUN(is_shuffled_frame(frame) && HAS_ITEMS(frames, job.count * job.frame_bytes, u8) &&
+            HAS_ITEMS(chunks, job.count * PACKED_FRAME_BYTES(job.frame_bytes), u8),
+        pack_frames(&job, vectors), buffers);
+}
+
 static PyObject *py_unshuffle_bits(PyObject *module, PyObject *args) {
     Py_buffer planes, elements;
     ShuffledFrame frame;
@@ -328,6 +343,7 @@ static PyObject *py_best_vectors(PyObject *module, PyObject *unused) {
 static PyMethodDef functions[] = {
     {"best_vectors", py_best_vectors, METH_NOARGS, NULL},
     {"unpack_frames", py_unpack_frames, METH_VARARGS, NULL},
+    {"pack_frames", py_pack_frames, METH_VARARGS, NULL},
     {"unshuffle_bits", py_unshuffle_bits, METH_VARARGS, NULL},
     {"decode_lzf", py_decode_lzf, METH_VARARGS, NULL},
     {"rebase_chunks", py_rebase_chunks, METH_VARARGS, NULL},
