@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qem_dask import _native
+from qem_dask.backends.cpu.reductions import CpuReductions
 from qem_dask.codecs.base import field_count
 from qem_dask.codecs.compact import COMPACT
 from qem_dask.codecs.constants import (
@@ -43,7 +44,7 @@ from qem_dask.util.threads import usable_cores
 _WORTH_POOLING = MIB
 
 
-class CpuKernels(Kernels):
+class CpuKernels(CpuReductions, Kernels):
     """The steps of `Kernels`, which documents each, on one core."""
 
     is_gpu = False
