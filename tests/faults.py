@@ -87,6 +87,7 @@ POINTS = {
     "parity step bytes": "conversion.parity:_STEP_BYTES",
     "catalog files per process": "archive.catalog:_FILES_A_PROCESS",
     "catalog cores": "archive.catalog:usable_cores",
+    "time of retries": "storage.urls:time",
     "pauses between retries": "storage.urls:_PAUSES",
     "chunk frames": "codecs.base:LONGEST_CHUNK",
     "segment bytes": "format.envelope:SEGMENT_BYTES",

@@ -10,7 +10,10 @@ USER, PASSWORD = "dummy-user", "dummy/p@ss"
 
 
 class FileServer(ThreadingHTTPServer):
-    """Its first folders are also buckets. `fault` is given each range's bytes, and returns a `Reply`."""
+    """Its first folders are also buckets. `fault` is given each range's bytes, and returns a `Reply`.
+
+    The file NAME@ID is the version ID of the file NAME.
+    """
 
     daemon_threads = True
 
@@ -20,6 +23,9 @@ class FileServer(ThreadingHTTPServer):
 
     def reset(self, root):
         self.root, self.fault, self.needs_login, self.knows_ranges = root, Reply, False, True
+        self.retry_after = None  # with a value, every request gets status 429
+        self.redirects = {}  # from a path to a location
+        self.proxied = []  # the addresses that it was asked for as a proxy. It answers them itself
         self.sent, self.queries = [], []  # a file's name and a range; what followed each path
 
     def handle_error(self, request, client_address):
@@ -40,7 +46,15 @@ class _Handler(BaseHTTPRequestHandler):
         server, url = self.server, urlsplit(self.path)
         path, query = server.root / unquote(url.path).lstrip("/"), parse_qs(url.query)
         server.queries.append(url.query)
-        if server.needs_login and not self._is_logged_in():
+        if url.netloc:
+            server.proxied.append(url.netloc)
+        if "versionId" in query:
+            path = path.with_name(f"{path.name}@{query['versionId'][0]}")
+        if server.retry_after:
+            self._send(429, b"", {"Retry-After": server.retry_after})
+        elif url.path in server.redirects:
+            self._send(302, b"", {"Location": server.redirects[url.path]})
+        elif server.needs_login and not self._is_logged_in():
             self._send(403, b"<Error><Code>AccessDenied</Code><Message>No</Message></Error>")
         elif "list-type" in query:
             self._send(200, _bucket_listing(path, query.get("prefix", [""])[0]))
@@ -66,6 +80,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send_file(self, path):
         content, asked = path.read_bytes(), re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if asked and self.server.knows_ranges and int(asked[1]) >= len(content):
+            self._send(416, b"<Error><Code>InvalidRange</Code><Message>No</Message></Error>")
+            return
         if asked and self.server.knows_ranges:
             start, reply = int(asked[1]), self.server.fault(content[int(asked[1]) : int(asked[2]) + 1])
             headers = {"Content-Range": f"bytes {start}-{start + reply.promised - 1}/{len(content)}"}
@@ -87,7 +104,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 def _page(folder):
     """With the other links that Apache's has."""
-    names = [quote(path.name) + "/" * path.is_dir() for path in folder.iterdir()]
+    names = [html.escape(quote(path.name, "&'")) + "/" * path.is_dir() for path in folder.iterdir()]
     return "".join(f'<a href="{name}">a</a>' for name in ["?C=N;O=D", "/", "../", *names]).encode()
 
 

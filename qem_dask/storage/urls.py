@@ -5,16 +5,19 @@ of a library's error is passed on: those quote the URL.
 """
 
 import base64
+import errno
 import io
 import posixpath
 import re
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from html.parser import HTMLParser
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from qem_dask.errors import SourceError, SourceUnreadableError, UsageError
 from qem_dask.util.extras import extra_line
@@ -22,6 +25,7 @@ from qem_dask.util.extras import extra_line
 Result = TypeVar("Result")
 _READABLE = re.compile(r"(https?|s3)://", re.IGNORECASE)
 _PAUSES = (0.1, 0.5, 2.0)  # seconds between attempts
+_LONGEST_PAUSE = 120  # seconds for which a busy server may ask us to wait
 _CONNECT_SECONDS, _SILENCE_SECONDS = 20, 60
 _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 _NOT_QUOTED = "%/:=&?~+!$,;'@()*[]"  # a signature covers the very characters
@@ -29,6 +33,18 @@ _NOT_QUOTED = "%/:=&?~+!$,;'@()*[]"  # a signature covers the very characters
 
 class _RefusedError(SourceUnreadableError):
     """Asking again would not help."""
+
+
+class _LinkParser(HTMLParser):
+    """Collects the targets of a page's links."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.links: set[str] = set()
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        if tag == "a" and (link := dict(attrs).get("href")):
+            self.links.add(link)
 
 
 def is_url(given: object) -> bool:
@@ -63,12 +79,14 @@ class Url:
                 f"{without_secrets(text)} is a malformed URL. Check its host and port. "
                 "In a password, write / as %2F, ? as %3F and # as %23. In a path, write @ as %40."
             )
+        if parts.scheme == "s3" and parts.query == "versionId=":
+            raise UsageError(f"{without_secrets(text)} has an empty versionId. Give one, or leave it out.")
         host = parts.netloc.rpartition("@")[2]
         login = (unquote(parts.username), unquote(parts.password or "")) if parts.username else None
         return cls(f"{parts.scheme}://{host}{parts.path}", login, parts.query)
 
     def __str__(self) -> str:
-        return self.address
+        return f"{self.address}?{self.query}" if self._is_version else self.address
 
     __repr__ = __str__
 
@@ -92,7 +110,7 @@ class Url:
         return True
 
     def size(self) -> int:
-        about = self._with_retries(lambda: self._system().info(self._target))
+        about = self._with_retries(lambda system: system.info(self._target))
         if about["type"] != "file":
             raise SourceError(f"{self} is not a file. Pass a .qem file.")
         if about["size"] is None:
@@ -117,60 +135,107 @@ class Url:
         """
         prefix = self.address.rstrip("/") + "/"
         folder = replace(self, address=prefix, query="")
-        for entry in self._with_retries(lambda: self._system().ls(folder._target, detail=True)):
-            address = f"s3://{entry['name']}" if self._is_s3 else unquote(entry["name"])
-            name = address.removeprefix(prefix if self._is_s3 else unquote(prefix)).removeprefix("./")
-            # A page also links to its parent, and to itself in other orders.
-            if re.fullmatch(r"[^/?#.][^/]*/?", name) and (
-                self._is_s3 or not re.search("[?#]", entry["name"])
-            ):
+        for name in self._with_retries(folder._keys if self._is_s3 else folder._linked_names):
+            if re.fullmatch(r"[^/.][^/]*/?", name):
                 inner = prefix + (name if self._is_s3 else quote(name))
-                yield replace(folder, address=inner), entry["type"] == "directory"
+                yield replace(folder, address=inner), name.endswith("/")
+
+    def _keys(self, system: Any) -> list[str]:
+        """List the names in a folder of a bucket. Those of folders end in a slash."""
+        names = []
+        for entry in system.ls(self._target, detail=True):
+            name = f"s3://{entry['name']}".removeprefix(self.address)
+            names.append(f"{name}/" if entry["type"] == "directory" else name)
+        return names
+
+    def _linked_names(self, system: Any) -> set[str]:
+        """List what a folder's page links to, relative to the folder.
+
+        fsspec's own listing leaves out names that begin with "http", and does not decode entities.
+        """
+        parser = _LinkParser()
+        if system.info(self._target).get("mimetype", "text/html") == "text/html":
+            parser.feed(system.cat_file(self._target).decode(errors="replace"))
+        # A page also links to itself in other orders.
+        links = (urljoin(self.address, link) for link in parser.links if not re.search("[?#]", link))
+        return {unquote(link).removeprefix(unquote(self.address)) for link in links}
 
     @property
     def _is_s3(self) -> bool:
         return self.address.startswith("s3:")
 
     @property
+    def _is_version(self) -> bool:
+        """Whether the URL names one version of a file in S3. That query is no secret."""
+        return self._is_s3 and bool(re.fullmatch("versionId=[^&]+", self.query))
+
+    @property
     def _target(self) -> str:
-        whole = f"{self.address}?{self.query}" if self.query else self.address
+        query = unquote(self.query) if self._is_s3 else self.query
+        whole = f"{self.address}?{query}" if query else self.address
         return whole if self._is_s3 else quote(whole, _NOT_QUOTED)
 
-    def _system(self) -> Any:
-        """Return the fsspec file system. fsspec keeps one for each set of options, with its connections."""
+    def _ask(self, ask: Callable[[Any], Result]) -> Result:
+        """Call `ask` with an fsspec file system. fsspec keeps one, with its connections, for any options."""
         import fsspec
 
-        if self._is_s3:
-            keys = dict(zip(("key", "secret"), self.login or (), strict=False))
-            return fsspec.filesystem("s3", use_listings_cache=False, **keys)
+        if not self._is_s3:
+            return ask(fsspec.filesystem("http", **self._http_options()))
+        from botocore.exceptions import NoCredentialsError  # type: ignore[import-untyped]
+
+        keys = dict(zip(("key", "secret"), self.login or (), strict=False))
+        bucket = partial(fsspec.filesystem, "s3", use_listings_cache=False, version_aware=self._is_version)
+        with suppress(NoCredentialsError):
+            return ask(bucket(**keys))
+        return ask(bucket(anon=True))  # a public bucket needs no keys
+
+    def _http_options(self) -> dict[str, Any]:
+        from urllib.request import getproxies, proxy_bypass
+
         from aiohttp import ClientTimeout
 
-        headers = {"Accept-Encoding": "identity"}
+        options: dict[str, Any] = {
+            "encoded": True,
+            "headers": {"Accept-Encoding": "identity"},
+            "timeout": ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=_SILENCE_SECONDS),
+            # trust_env brings the proxies and ~/.netrc, and aiohttp refuses a login from there beside ours.
+            "client_kwargs": {"requote_redirect_url": False, "trust_env": not self.login},
+        }
         if self.login:
-            headers["Authorization"] = f"Basic {base64.b64encode(':'.join(self.login).encode()).decode()}"
-        timeout = ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=_SILENCE_SECONDS)
-        return fsspec.filesystem("http", encoded=True, simple_links=False, headers=headers, timeout=timeout)
+            login = base64.b64encode(":".join(self.login).encode()).decode()
+            options["headers"]["Authorization"] = f"Basic {login}"
+            parts = urlsplit(self.address)
+            options["proxy"] = None if proxy_bypass(parts.netloc) else getproxies().get(parts.scheme)
+        return options
 
-    def _fetch(self, start: int, stop: int) -> bytes:
+    def _fetch(self, start: int, stop: int, system: Any) -> bytes:
+        data = b""
         if self._is_s3:
-            data: bytes = self._system().cat_file(self._target, start=start, end=stop)
+            try:
+                data = system.cat_file(self._target, start=start, end=stop)
+            except OSError as error:
+                if error.errno != errno.EINVAL:  # s3fs' number for a range past the end
+                    raise
         else:  # cat_file would take in a whole scan from a server that ignores ranges
-            with self._system().open(self._target, size=stop, cache_type="none") as file:
+            with system.open(self._target, size=stop, cache_type="none") as file:
                 file.seek(start)
                 data = file.read(stop - start)
+        if not data and system.info(self._target)["size"] < stop:
+            raise EOFError
         if not 0 < len(data) <= stop - start:
             raise ConnectionError
         return data
 
-    def _with_retries(self, ask: Callable[[], Result]) -> Result:
+    def _with_retries(self, ask: Callable[[Any], Result]) -> Result:
         for pause in (*_PAUSES, None):
             try:
-                return ask()
+                return self._ask(ask)
             except Exception as error:  # each protocol's library has its own
                 problem, is_transient = _diagnosis(error)
-            if pause is None or not is_transient:
+                asked_for = _retry_after(error)
+            if pause is None or not is_transient or asked_for > _LONGEST_PAUSE:
                 break
-            time.sleep(pause)
+            time.sleep(max(pause, asked_for))
         # Raised out here, so that it does not carry the library's error along.
         raise (SourceUnreadableError if is_transient else _RefusedError)(f"Cannot read {self}: {problem}")
 
@@ -179,12 +244,25 @@ def reported(place: Path | Url) -> Path | str:
     return place if isinstance(place, Path) else str(place)
 
 
+def _retry_after(error: BaseException) -> float:
+    """Return the seconds for which the server asks us to wait, which it gives as a number or a date."""
+    from email.utils import parsedate_to_datetime
+
+    headers = getattr(error.__cause__ or error, "headers", None) or {}
+    asked = headers.get("Retry-After", "")
+    with suppress(ValueError):
+        return int(asked) if asked.isdigit() else parsedate_to_datetime(asked).timestamp() - time.time()
+    return 0
+
+
 def _diagnosis(error: BaseException) -> tuple[str, bool]:
     """Return the cause of a library's error with the way out, and whether another attempt may succeed."""
     cause = error.__cause__
     if isinstance(error, FileNotFoundError) and cause and "botocore" not in type(cause).__module__:
         error = cause  # over HTTP, fsspec calls every failure to get a size "not found"
     status, kind = getattr(error, "status", None), type(error).__name__
+    if isinstance(error, EOFError):
+        return "it was replaced by a shorter file after it was opened. Open it again.", False
     if isinstance(error, ImportError):
         return f"S3 needs the s3fs package. Install it with: {extra_line('s3')}", False
     if isinstance(error, FileNotFoundError) or status in (404, 410):

@@ -3,9 +3,13 @@
 import os
 import shutil
 import threading
+import time
 import traceback
+from contextlib import contextmanager
+from email.utils import formatdate
 from itertools import count
-from urllib.parse import quote
+from types import SimpleNamespace
+from urllib.parse import quote, unquote
 
 import faults
 import fsspec.config
@@ -25,12 +29,20 @@ LOGIN = f"{USER}:{quote(PASSWORD, safe='')}@"
 TOKEN = "signature=dummy%2Btoken"
 
 
-@pytest.fixture(scope="module")
-def listening():
+@contextmanager
+def running_server():
     with FileServer() as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def listening():
+    with running_server() as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +58,7 @@ def server(listening, tmp_path, monkeypatch):
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
         "AWS_MAX_ATTEMPTS": "1",
+        "NETRC": os.devnull,
     }
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
@@ -123,6 +136,103 @@ def test_a_tree_is_listed_and_scrubbed(bucket, stored):
     scrubbed = qem_dask.validate(f"{bucket}/")
     assert [each.path for each in scrubbed.reports] == [f"{bucket}/scan.qem"]
     assert [each.source for each in scrubbed.failures] == [found["path"]]
+
+
+def test_a_name_is_listed_whatever_it_begins_with_or_holds(bucket, stored):
+    names = ["R&D/it's.qem", "a&amp;b.qem", "http.qem", "https_test/scan.qem"]
+    for name in names:
+        (stored.parent / name).parent.mkdir(exist_ok=True)
+        shutil.copy(stored, stored.parent / name)
+    report = qem_dask.catalog(bucket)
+    listed = [unquote(each["path"]).removeprefix(f"{bucket}/") for each in report.files]
+    assert (listed, report.failures) == ([*names, "scan.qem"], ())
+
+
+@pytest.mark.parametrize("bucket", ["s3"], indirect=True)
+@pytest.mark.parametrize("version", ["a+1", "a%2B1"])
+def test_a_version_in_s3_is_the_one_that_is_read_and_named(url, stored, counts, version):
+    qem_dask.convert(counts[:2] + 1, stored.with_name("older.qem")).output.rename(f"{stored}@a+1")
+    older = f"{url}?versionId={version}"
+    assert_equal(qem_dask.open(older, backend="cpu")[...], counts[:2] + 1)
+    assert (qem_dask.validate(older).path, qem_dask.info(older)["path"]) == (older, older)
+    with raises_naming(SourceError, f"{url}?versionId=other"):
+        qem_dask.open(f"{url}?versionId=other")
+    with raises_naming(UsageError, url, "versionId"):
+        qem_dask.open(f"{url}?versionId=")
+
+
+@pytest.mark.parametrize("bucket", ["s3"], indirect=True)
+def test_without_keys_a_public_bucket_is_read(url, bucket, server, counts, monkeypatch):
+    from botocore.exceptions import NoCredentialsError
+
+    def sign_without_keys(*_):
+        raise NoCredentialsError
+
+    monkeypatch.setattr("botocore.auth.SigV4Auth.add_auth", sign_without_keys)
+    assert_equal(qem_dask.open(url, backend="cpu")[20], counts[20])
+    assert [each["path"] for each in qem_dask.catalog(f"{bucket}/").files] == [url]
+    server.needs_login = True
+    with raises_naming(SourceError, url, "credentials"):
+        qem_dask.info(url)
+
+
+def test_a_redirect_to_a_signed_url_keeps_its_escapes(server, stored, counts):
+    signature = "credential=a%2Fb%3Ac&signature=%7e%2B"
+    server.redirects["/latest.qem"] = f"http://{server.host}/bucket/scan.qem?{signature}"
+    assert_equal(qem_dask.open(f"http://{server.host}/latest.qem", backend="cpu")[20], counts[20])
+    assert set(server.queries) == {"", signature}
+
+
+@pytest.mark.parametrize("login", ["", LOGIN])
+def test_the_proxy_of_the_environment_is_used_unless_the_host_is_exempt(server, stored, monkeypatch, login):
+    url = logged_in(f"http://{server.host}/bucket/scan.qem", login)
+    with running_server() as proxy:
+        proxy.reset(server.root)
+        monkeypatch.setenv("HTTP_PROXY", f"http://{proxy.host}")
+        through_proxy = qem_dask.info(url)
+        assert (set(proxy.proxied), server.queries) == ({server.host}, [])
+        proxy.proxied.clear()
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        assert (qem_dask.info(url), proxy.proxied) == (through_proxy, [])
+
+
+def test_a_login_in_the_url_comes_before_that_of_netrc(server, stored, tmp_path, monkeypatch):
+    server.needs_login, url = True, f"http://{server.host}/bucket/scan.qem"
+    monkeypatch.setenv("NETRC", str(netrc := tmp_path / "netrc"))
+    netrc.write_text(f"machine 127.0.0.1 login {USER} password dummy-wrong")
+    assert qem_dask.info(logged_in(url))["protected"]
+
+
+@pytest.mark.parametrize("form", ["seconds", "date", "too long", "nonsense"])
+@pytest.mark.parametrize("moment", ["opening", "reading"])
+def test_a_busy_server_is_given_the_time_that_it_asks_for(server, stored, counts, monkeypatch, form, moment):
+    def sleep(seconds):
+        pauses.append(seconds)
+        server.retry_after = None
+
+    def read():
+        return (scan if moment == "reading" else qem_dask.open(url, backend="cpu"))[20, 3]
+
+    url, pauses, now = f"http://{server.host}/bucket/scan.qem", [], int(time.time())
+    scan = qem_dask.open(url, backend="cpu")
+    faults.swap(monkeypatch.setattr, "time of retries", SimpleNamespace(sleep=sleep, time=lambda: now))
+    forms = {"seconds": "5", "date": formatdate(now + 5, usegmt=True), "too long": "3600", "nonsense": "soon"}
+    server.retry_after = forms[form]
+    if form == "too long":
+        with raises_naming(SourceError, url, 429):
+            read()
+    else:
+        assert_equal(read(), counts[20, 3])
+    assert pauses == {"too long": [], "nonsense": [0]}.get(form, [5])
+
+
+@pytest.mark.parametrize("rows", [1, 24, 48, 96])
+def test_a_file_that_is_replaced_while_it_is_open_is_said_to_be(url, stored, counts, rows):
+    scan = qem_dask.open(url, backend="cpu")
+    other = np.concatenate([counts[::-1]] * 2)[:rows]
+    qem_dask.convert(other, stored.with_name("other.qem")).output.replace(stored)
+    with raises_naming(SourceError, url, "replaced"):
+        scan[20, 3]
 
 
 def short(data):

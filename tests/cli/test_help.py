@@ -48,7 +48,7 @@ def test_the_examples_of_a_command_run(name, named_files, tmp_path, monkeypatch)
     faults.wrap(
         monkeypatch.setattr,
         "doctor's backends",
-        lambda kinds: [each for each in kinds() if each.name == "cpu"],
+        lambda kinds: [each for each in kinds() if "cpu" in each.names],
     )
     examples = re.findall(rf"^ +(qem-dask {name}\b.*)", help_of(name), re.MULTILINE)
     assert examples
