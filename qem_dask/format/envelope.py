@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
-from qem_dask.codecs.base import Chunk, Encoding, Extent
+from qem_dask.codecs.base import Chunk, Encoding, Extent, UnsupportedCodecError
 from qem_dask.format.source_files import (
     MOST_UNPACKED_BYTES,
     EmbeddedFile,
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from qem_dask.format.header import Header
 
 MAGIC = b"QEMDATA1"
+_PAIRED_MAGIC = b"QGPUPAIR"
 PREFIX = struct.Struct("<8sQQ32s")
 LARGEST_HEADER = 16 * 2**20
 SEGMENT_BYTES = 64 * 2**20  # the header has a SHA-256 for each segment of the body
@@ -75,6 +76,10 @@ def pack_envelope(document: Json, body_offset: int) -> bytes:
 def read_envelope(file: BinaryIO) -> tuple[Json, int]:
     """Return a file's header as JSON, and the position of its body. Checks the header's SHA-256."""
     prefix = file.read(PREFIX.size)
+    if prefix.startswith(_PAIRED_MAGIC):
+        raise UnsupportedCodecError(
+            "it is in quantem.gpu's paired format. Save it as a .qem with that program"
+        )
     require(prefix.startswith(MAGIC), f"it does not begin with {MAGIC.decode()}")
     require(len(prefix) == PREFIX.size, "it ends before its header")
     _, length, body_offset, digest = PREFIX.unpack(prefix)

@@ -29,7 +29,7 @@ from qem_dask.format.envelope import (
     segment_count,
     unpack_mask,
 )
-from qem_dask.format.scientific import check_changes_are_declared, check_scientific_metadata
+from qem_dask.format.scientific import check_changes_are_declared, check_scientific_metadata, update_words
 from qem_dask.format.source_files import recorded_location
 from qem_dask.util.extras import install_line
 from qem_dask.util.fields import FormatError, Json, integer, is_digest, of_kind, require
@@ -118,9 +118,27 @@ class Header:
 def read_header(file: BinaryIO, file_bytes: int | None) -> Header:
     """Read and check a file's header. With no `file_bytes`, the body may be cut short or missing."""
     document, body_offset = read_envelope(file)
+    try:
+        return _checked_header(document, body_offset, file_bytes)
+    except (_WrongSizeError, UnsupportedCodecError):
+        raise
+    except FormatError as error:  # the header's checksum is right, so no repair would change it
+        raise UnsupportedCodecError(
+            f"its header is intact, but of a kind that this version does not know: {error}. "
+            "Upgrade qem_dask, or use the program that wrote it"
+        ) from None
+
+
+class _WrongSizeError(FormatError):
+    """A file is shorter or longer than its header says."""
+
+
+def _checked_header(document: Json, body_offset: int, file_bytes: int | None) -> Header:
     for key, expected in CONTAINER.items():
         found = document.get(key)
-        require(found == expected and type(found) is type(expected), f"{key} must be {expected!r}")
+        require(
+            found == expected and type(found) is type(expected), f"{key} is {found!r:.40}, not {expected!r}"
+        )
     codec = codec_named(of_kind(document.get("codec"), str, "codec"))
     require(document.get("profile") == codec.name, "profile must equal codec")
     codec.check_header(document)
@@ -132,7 +150,7 @@ def read_header(file: BinaryIO, file_bytes: int | None) -> Header:
         problem = f"it has {file_bytes:,} bytes where its header says {expected_bytes:,}"
         if file_bytes < expected_bytes:
             problem += _truncation(document, codec, file_bytes - body_offset)
-        raise FormatError(problem)
+        raise _WrongSizeError(problem)
     digests = of_kind(document.get("sha256"), list, "sha256")
     require(
         len(digests) == segment_count(body_bytes) and all(map(is_digest, digests)),
@@ -153,6 +171,7 @@ def read_header(file: BinaryIO, file_bytes: int | None) -> Header:
     check_changes_are_declared(metadata, document["dtype"], scientific["processing"])
     extension = read_extension(scientific, metadata, digests, len(chunks), encoding.pixels)
     encoding = _as_in_source(encoding, metadata, scientific, extension)
+    update_words(scientific, metadata, is_ours=bool(extension and extension.origin))
     is_whole = extension and any(each.get("role") in ("remainder", "store") for each in extension.embedded)
     if extension and extension.origin and "source_dtype" not in metadata and not is_whole:
         extension = replace(extension, origin=_without_metadata(extension.origin, scientific))

@@ -1,4 +1,8 @@
-"""Checking `scientific_metadata` against the rules of the format."""
+"""Checking `scientific_metadata` against the rules of the format.
+
+The format's lists of descriptive words, such as provenances and methods, change without a new version. So any
+word is read there, and only today's are written.
+"""
 
 import hashlib
 import json
@@ -12,25 +16,18 @@ from qem_dask.format.calibration import AXES, AXIS_STEPS, DETECTOR_STEP, SCAN_ST
 from qem_dask.util.fields import FormatError, Json, is_filled, is_positive, of_kind, parse_object, require
 
 SCHEMA = "quantem.scientific-metadata/2"
-_COVERAGES = ("exhaustive", "reader-retained", "unknown")
 _RETIRED_PATHS = {re.sub("_[a-z]+$", ending, path) for path in AXIS_STEPS for ending in ("_x", "_y")}
 _MOST_DOCUMENTS, _MOST_DOCUMENT_BYTES = 16, 4 * 2**20
-GEOMETRIES = ("cross-section", "plan-view")
-ROLES = ("film", "substrate", "support", "particle")
-METHODS = (
-    *("diffraction_ridge", "pacbed_fit", "ssb_depth"),
-    *("ptychography_multislice", "cross_section", "nominal"),
-)
+RENAMED_METHODS = {"ssb_depth": "direct_depth"}  # of estimating a thickness
+CORRECTION_SCHEMA = "quantem.hot-pixel-correction/3"
+OLD_CORRECTION_SCHEMA = "quantem.hot-pixel-correction/2"  # its median is rounded down, and is of 3x3 pixels
 
 
 def check_scientific_metadata(scientific: Json, shape: tuple[int, ...]) -> None:
     """Raise FormatError unless the metadata is valid for a scan of this shape."""
     require(scientific.get("schema") == SCHEMA, f"the metadata schema must be {SCHEMA}")
     of_kind(scientific.get("source_metadata"), dict, "source_metadata")
-    require(
-        scientific.get("source_metadata_coverage") in _COVERAGES,
-        f"source_metadata_coverage must be one of {', '.join(_COVERAGES)}",
-    )
+    require(is_filled(scientific.get("source_metadata_coverage")), "source_metadata_coverage must be a word")
     of_kind(scientific.get("source_format", ""), str, "source_format")
     of_kind(scientific.get("extensions", {}), dict, "extensions")
     axes = _check_axes(scientific.get("axes"), shape)
@@ -40,6 +37,17 @@ def check_scientific_metadata(scientific: Json, shape: tuple[int, ...]) -> None:
     documents = _check_documents(scientific.get("source_documents", []))
     if "sample" in scientific:
         check_sample(scientific["sample"], documents)
+
+
+def update_words(scientific: Json, metadata: Json, is_ours: bool) -> None:
+    """Put today's words into checked metadata, in place of those that quantem.gpu no longer accepts."""
+    for component in scientific.get("sample", {}).get("components", {}).values():
+        for estimate in component.get("thickness_estimates", []):
+            estimate["method"] = RENAMED_METHODS.get(estimate["method"], estimate["method"])
+    # Version 0.2.0 took today's median, and recorded it under the older schema.
+    correction = metadata.get("hot_pixel_correction")
+    if is_ours and isinstance(correction, dict) and correction.get("schema") == OLD_CORRECTION_SCHEMA:
+        correction["schema"] = CORRECTION_SCHEMA
 
 
 def check_changes_are_declared(metadata: Json, stored_dtype: str, processing: list[Json]) -> None:
@@ -106,10 +114,7 @@ def _check_recorded(recorded: dict[str, Json], axes: list[Json]) -> None:
 def _check_overrides(overrides: dict[str, Json]) -> None:
     lowest, highest = calibration.SCAN_STEP_OVERRIDE_RANGE
     for path, override in overrides.items():
-        require(path in UNITS and path != calibration.BEAM_ENERGY, f"{path!r:.80} cannot be overridden")
-        require(override.get("evidence"), f"the override of {path} has no evidence")
-        fitted = path in DETECTOR_STEP and override["provenance"] == "bright_field_disk_fit"
-        require(fitted or override["provenance"] == "user_override", f"{path} is not a user_override")
+        require(override.get("evidence"), f"the override of {path!r:.80} has no evidence")
         require(path not in SCAN_STEP or lowest <= override["value"] <= highest, f"{path} is out of range")
     for row, column in (SCAN_STEP, DETECTOR_STEP):
         require(
@@ -150,10 +155,10 @@ def _check_documents(value: object) -> dict[str, Json]:
         require(
             hashlib.sha256(content).hexdigest() == document.get("sha256"), f"{label} has the wrong digest"
         )
-        if document.get("mediaType") == "application/json":
+        media_type = of_kind(document.get("mediaType"), str, f"the mediaType of {label}")
+        if media_type == "application/json":
             parse_object(content, label)
-        else:
-            require(document.get("mediaType") == "application/xml", f"{label} is neither JSON nor XML")
+        elif media_type == "application/xml":
             _check_xml(content, label)
     return {document["filename"]: document for document in documents}
 
@@ -170,8 +175,7 @@ def check_sample(value: object, documents: dict[str, Json]) -> None:
     """Raise FormatError unless `value` is a valid `sample`. `documents` are by file name."""
     sample = of_kind(value, dict, "sample")
     require(is_filled(sample.get("provenance")), "sample has no provenance")
-    _check_texts(sample, "id", "name", "description", "orientation_relationship", "evidence")
-    _check_choice(sample, "geometry", GEOMETRIES)
+    _check_texts(sample, "id", "name", "geometry", "description", "orientation_relationship", "evidence")
     _check_direction(sample, "growth_direction")
     components = of_kind(sample.get("components", {}), dict, "sample.components")
     labels = list(components)
@@ -187,12 +191,6 @@ def _check_texts(section: Json, *keys: str) -> None:
         of_kind(section.get(key, ""), str, f"the sample's {key}")
 
 
-def _check_choice(section: Json, key: str, choices: tuple[str, ...]) -> None:
-    require(
-        section.get(key, choices[0]) in choices, f"the sample's {key} must be one of {', '.join(choices)}"
-    )
-
-
 def _are_integers(value: Any, *lengths: int) -> bool:
     return isinstance(value, list) and len(value) in lengths and all(type(item) is int for item in value)
 
@@ -204,8 +202,7 @@ def _check_direction(section: Json, key: str) -> None:
 
 
 def _check_component(component: Json, labels: list[str], documents: dict[str, Json]) -> None:
-    _check_choice(component, "role", ROLES)
-    _check_texts(component, "chemical_formula")
+    _check_texts(component, "role", "chemical_formula")
     _check_direction(component, "zone_axis")
     if "cif" in component:
         cif = of_kind(component["cif"], dict, "a component's cif")
@@ -220,7 +217,7 @@ def _check_component(component: Json, labels: list[str], documents: dict[str, Js
 
 
 def _check_thickness(estimate: Json, labels: list[str]) -> None:
-    require(estimate.get("method") in METHODS, "a thickness estimate has an unknown method")
+    require(is_filled(estimate.get("method")), "a thickness estimate has no method")
     require(estimate.get("unit") == "angstrom", "a thickness must be in angstrom")
     bounds = of_kind(estimate.get("range", [1, 1]), list, "a thickness range")
     numbers = [estimate.get("value"), estimate.get("uncertainty", 1), *bounds]

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from qem_dask.format.scientific import GEOMETRIES, METHODS, ROLES, check_sample, json_document
+from qem_dask.format.scientific import RENAMED_METHODS, check_sample, json_document
 from qem_dask.metadata.yaml_loader import (
     NotUnderstoodError,
     mapping,
@@ -31,7 +31,14 @@ _THICKNESS_KEYS = (
     "date",
     "preferred",
 )
-_CHOICES = {"geometry": GEOMETRIES, "role": ROLES, "method": METHODS}
+_CHOICES = {
+    "geometry": ("cross-section", "plan-view"),
+    "role": ("film", "substrate", "support", "particle"),
+    "method": (
+        *("diffraction_ridge", "pacbed_fit", "direct_depth"),
+        *("ptychography_multislice", "cross_section", "nominal"),
+    ),
+}
 _MOST_CIFS, _MOST_CIF_BYTES = 8, 2 * MIB
 
 
@@ -93,6 +100,8 @@ def _list(value: Any, key: str) -> list[Any]:
 
 def _texts(section: Json, where: str, keys: tuple[str, ...]) -> Json:
     texts = {key: words(section[key], where + key) for key in keys if section.get(key) is not None}
+    if texts.get("method") in RENAMED_METHODS:
+        texts["method"] = RENAMED_METHODS[texts["method"]]
     for key in texts.keys() & _CHOICES:
         if texts[key] not in _CHOICES[key]:
             raise NotUnderstoodError(where + key, texts[key], f"one of {listed(_CHOICES[key])}")

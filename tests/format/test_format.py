@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from acquisitions import poisson
 from kernel_calls import oracle
-from messages import raises_naming
+from messages import raises_naming, unnamed
 from qem_files import body_of, header_of, join, rehash, split
 
 import qem_dask
@@ -112,7 +112,7 @@ XML = "<!DOCTYPE a><a/>"
         ((*SCIENTIFIC, "schema"), "quantem.scientific-metadata/1", "schema"),
         ((*SCIENTIFIC, "axes", 3, "size"), 9, "axes"),
         ((*STEP, "value"), 1e5, "range"),
-        ((*STEP, "provenance"), "source_metadata", "user_override"),
+        ((*STEP, "provenance"), "", "provenance"),
         ((*STEP, "evidence"), "", "evidence"),
         ((*SCIENTIFIC, "sample"), {"provenance": "x", "growth_direction": [0, 0, 0]}, "growth_direction"),
         ((*SCIENTIFIC, "sample"), {"provenance": "x", "components_in_view": ["a"]}, "components_in_view"),
@@ -136,6 +136,16 @@ def test_a_header_that_breaks_a_rule_is_refused(valid_file, path, value, cause):
 def test_a_header_must_be_strict_json(valid_file, text):
     with raises_naming(DamagedFileError, "valid.qem", "header"):
         qem_dask.open(join(valid_file, text, body_of(valid_file)))
+
+
+@pytest.mark.parametrize(
+    "path", [("version",), ("container_version",), ("codec",), (*SCIENTIFIC, "schema"), ("chunks",)]
+)
+def test_a_file_of_a_later_version_is_not_called_damaged(valid_file, path):
+    header, body = split(valid_file)
+    with raises_naming(qem_dask.QemError, "valid.qem", path[-1]) as caught:
+        qem_dask.open(join(valid_file, edited(header, path, "next"), body))
+    assert unnamed(caught.value, "damaged", "repair") == ["damaged", "repair"]
 
 
 def test_a_described_sample_is_accepted(valid_file):

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import json
 
 import faults
 import numpy as np
@@ -182,6 +183,61 @@ def test_replaced_hot_pixels_are_verified_and_the_source_must_be_kept(tmp_path, 
     stored[1, 1, 5, 7] += 1
     with raises_naming(qem_dask.MismatchError, (1, 1, 5, 7)):
         qem_dask.verify(written(stored), master, backend=backend_name)
+
+
+def test_words_that_are_not_known_refuse_nothing(tmp_path):
+    data = counts(2, 3)
+    header, body = foreign(tmp_path, data, voltage_kv=80, scan_sampling_a=0.5)
+    scientific = header["scientific_metadata"]
+    overrides = scientific["calibration_overrides"]
+    for override, word in zip(overrides.values(), ["acquisition_system"] * 2 + ["next_year"], strict=True):
+        override["provenance"] = word
+    overrides["stage/height"] = {
+        "value": 2,
+        "unit": "um",
+        "provenance": "acquisition_system",
+        "evidence": "log",
+    }
+    estimates = [{"method": word, "value": 9, "unit": "angstrom"} for word in ("direct_depth", "weighing")]
+    components = {"cap": {"role": "coating", "thickness_estimates": estimates}}
+    scientific["sample"] = {"provenance": "notes", "geometry": "needle", "components": components}
+    scientific["source_metadata_coverage"] = "partial"
+    declare(header, "next_years_step", changes=False)
+    path = join(tmp_path / "a.qem", header, body)
+    for each in (path, qem_dask.export(path, tmp_path / "copy.qem").output):
+        scan = qem_dask.open(each)
+        assert np.array_equal(scan[...], data)
+        assert scan.calibration.known() == {"voltage_kv": 80, "scan_sampling_a": (0.5, 0.5)}
+        assert scan.metadata["sample"] == scientific["sample"]
+    qem_dask.amend(path, voltage_kv=60)
+    assert qem_dask.open(path).calibration.voltage_kv == 60
+
+
+def test_the_former_name_of_a_method_is_read_and_never_written(tmp_path):
+    def methods_in(path):
+        film = split(path)[0]["scientific_metadata"]["sample"]["components"]["film"]
+        return [estimate["method"] for estimate in film["thickness_estimates"]]
+
+    estimates = "[{method: ssb_depth, value_nm: 3}, {method: direct_depth, value_nm: 4}]"
+    entry = f"{{master: scan_master.h5, thickness: {{film: {estimates}}}}}"
+    (tmp_path / "dataset.yaml").write_text(
+        f"{{schema: quantem.dataset/2, specimen: {{components: {{film: null}}}}, files: {{a: {entry}}}}}"
+    )
+    path = qem_dask.convert(write_acquisition(tmp_path, counts(2, 3))).output
+    assert methods_in(path) == ["direct_depth"] * 2
+    header, body = split(path)
+    join(path, json.dumps(header).replace("direct_depth", "ssb_depth").encode(), body)
+    assert methods_in(qem_dask.export(path, tmp_path / "copy.qem").output) == ["direct_depth"] * 2
+
+
+@pytest.mark.parametrize(("is_ours", "version"), [(True, 3), (False, 2)])
+def test_only_our_own_older_record_of_replaced_pixels_is_renewed(tmp_path, marked, is_ours, version):
+    header, body = split(qem_dask.open(marked[0]).derive(fill="median").save(tmp_path / "filled.qem"))
+    header["metadata"]["hot_pixel_correction"]["schema"] = "quantem.hot-pixel-correction/2"
+    if not is_ours:
+        del header["scientific_metadata"]["extensions"]
+    copy = qem_dask.export(join(tmp_path / "old.qem", header, body), tmp_path / "copy.qem").output
+    assert split(copy)[0]["metadata"]["hot_pixel_correction"]["schema"].endswith(f"/{version}")
 
 
 def test_markers_that_another_writer_stored_as_zero(tmp_path, marked):
