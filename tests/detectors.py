@@ -47,8 +47,8 @@ def write_empad(path, data):
     return path
 
 
-def write_dm(path, stored, steps=None, tags=()):
-    """`steps` has a number and a unit for each axis."""
+def write_dm(path, stored, steps=None, tags=(), others=(), data_type=None):
+    """`steps` has a number and a unit for each axis. The `others` are images that come first."""
     number = ">Q" if path.suffix == ".dm4" else ">I"
     codes = {"uint16": (4, 10), "uint32": (5, 11), "float32": (6, 2), "float64": (7, 12)}
 
@@ -71,16 +71,18 @@ def write_dm(path, stored, steps=None, tags=()):
         size = numbers(len(body)) if path.suffix == ".dm4" else b""
         return struct.pack(">BH", 20 if is_group else 21, len(name)) + name.encode() + size + body
 
-    axes = [
-        {"Origin": 0.0, "Scale": step, "Units": unit} for step, unit in steps or [(1.0, "")] * stored.ndim
-    ]
-    image = {
-        "Calibrations": {"Dimension": axes[::-1]},
-        "Data": np.ascontiguousarray(stored),
-        "DataType": codes[stored.dtype.name][1],
-        "Dimensions": list(stored.shape[::-1]),
-    }
-    root = group({"ImageList": [{"ImageData": image, "ImageTags": dict(tags), "Name": "scan"}], "Last": 1})
+    def image(values, steps=None, tags=()):
+        steps = steps or [(1.0, "")] * values.ndim
+        axes = [{"Origin": 0.0, "Scale": step, "Units": unit} for step, unit in steps]
+        data = {
+            "Calibrations": {"Dimension": axes[::-1]},
+            "Data": np.ascontiguousarray(values),
+            "DataType": data_type or codes[values.dtype.name][1],
+            "Dimensions": list(values.shape[::-1]),
+        }
+        return {"ImageData": data, "ImageTags": dict(tags), "Name": "scan"}
+
+    root = group({"ImageList": [*map(image, others), image(stored, steps, tags)], "Last": 1})
     version = struct.pack(">I", int(path.suffix[-1]))
     path.write_bytes(version + numbers(len(root)) + struct.pack(">I", 1) + root + bytes(8))
     return path
@@ -97,6 +99,19 @@ def write_mrc(path, data, order="<", extended=b"", version=0):
     header = bytearray(words.tobytes())
     header[208:214] = b"MAP " + (b"\x11\x11" if order == ">" else b"DD")
     path.write_bytes(header + extended + data.astype(data.dtype.newbyteorder(order)).tobytes())
+    return path
+
+
+def write_velox(path, frames, **values):
+    """An MRC file with an FEI2 record for each frame."""
+    places = {"days": 12, "volts": 84, "pixel_x": 156, "pixel_y": 164, "camera_m": 301, "dwell_s": 571}
+    places |= {"left": 587, "top": 591, "right": 595, "bottom": 599, "width_m": 603, "height_m": 611}
+    record = bytearray(struct.pack("<ii", 888, 2).ljust(888, b"\0"))
+    for name, value in values.items():
+        struct.pack_into("<i" if isinstance(value, int) else "<d", record, places[name], value)
+    content = bytearray(write_mrc(path, frames, extended=bytes(record) * len(frames)).read_bytes())
+    content[104:108] = b"FEI2"
+    path.write_bytes(content)
     return path
 
 

@@ -49,7 +49,7 @@ class Tree(NamedTuple):
 
 def labels_of(tree: Tree) -> Labels:
     """Read an array's axes, calibration, packing and mask, by the first convention that its file follows."""
-    conventions = (_hyperspy, _emd, _velox, _own_export, _nexus, _coordinates, _matlab)
+    conventions = (_hyperspy, _abtem, _emd, _velox, _own_export, _nexus, _coordinates, _matlab)
     labels = next(filter(None, (convention(tree) for convention in conventions)), Labels())
     fields = dict(_nearest_first(tree))
     prefix = f"{tree.name}@"
@@ -176,6 +176,35 @@ def _hyperspy(tree: Tree) -> Labels | None:
         )
         axes.append(axis._replace(navigates=bool(scalar(fields, f"{group}@navigate"))))
     return Labels(axes)
+
+
+def _abtem(tree: Tree) -> Labels | None:
+    """Read the attributes of the group around one of abTEM's arrays.
+
+    Up to version 1.0.9 they were only the arguments from which abTEM would make the array again.
+    """
+    group, name = posixpath.split(tree.name)
+    if not (named := re.fullmatch(r"array(\d+)", name)):
+        return None
+    about, arguments, kind = (
+        tree.fields.get(f"{group}@{key}{named[1]}") for key in ("metadata", "kwargs", "type")
+    )
+    with suppress(LookupError, TypeError, AttributeError):
+        if isinstance(about, dict):
+            listed = [about["axes"][f"axis_{axis}"] for axis in range(len(tree.shape))]
+        elif isinstance(arguments, dict):
+            about, steps = arguments["metadata"], arguments["sampling"]
+            prefix, unit = ("k", "1/Å") if kind == "DiffractionPatterns" else ("", "Å")
+            steps = steps["_value"] if isinstance(steps, dict) else steps  # as it writes a tuple
+            own = [{"label": prefix + "xy"[axis], "units": unit, "sampling": steps[axis]} for axis in (0, 1)]
+            listed = [*arguments["ensemble_axes_metadata"], *own]
+        else:
+            return None
+        axes = [Axis(text(axis, "label"), text(axis, "units"), scalar(axis, "sampling")) for axis in listed]
+        places = ((calibration.VOLTAGE, "energy", "eV"), (calibration.SEMIANGLE, "semiangle_cutoff", "mrad"))
+        recorded = paired({path: measured(path, about.get(key), unit, key) for path, key, unit in places})
+        return Labels(axes, recorded=recorded) if len(axes) == len(tree.shape) else None
+    return None
 
 
 def _emd(tree: Tree) -> Labels | None:

@@ -8,6 +8,7 @@ import math
 import operator
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ import numpy as np
 
 from qem_dask.errors import IncompleteSourceError, SourceError
 from qem_dask.metadata.axes import Arrangement
-from qem_dask.storage.files import SourceFile, reading
+from qem_dask.sources.zarr_zip import StoreFile, opened
 from qem_dask.util.fields import Json
 from qem_dask.util.memory import MIB, Indices, Mask
 
@@ -46,7 +47,7 @@ class StoreChunks(NamedTuple):
 
     @classmethod
     def of(
-        cls, store: Path, name: str, metadata: Json, array: Any, files: dict[str, SourceFile]
+        cls, store: Path, name: str, metadata: Json, array: Any, files: Mapping[str, StoreFile]
     ) -> "StoreChunks":
         """Find an array's chunks among a store's files. `array` is `name`, as zarr has opened it."""
         shards, lengths = getattr(array, "shards", None), tuple(array.chunks)
@@ -61,8 +62,8 @@ class StoreChunks(NamedTuple):
         if not places:
             raise IncompleteSourceError(
                 f"{store / name} has no chunks where its metadata says, so it holds no counts. "
-                "Copy it again from where it was written. If an old zarr nested its chunks in folders, "
-                'add "dimension_separator": "/" to its .zarray.'
+                "Unless it is blank, copy it again from where it was written. If an old zarr nested its "
+                'chunks in folders, add "dimension_separator": "/" to its .zarray.'
             )
         if empty := next((files[inner] for inner in places if not files[inner].size), None):
             raise _truncated(empty)
@@ -140,20 +141,20 @@ def _key_pattern(name: str, metadata: Json) -> re.Pattern[str]:
     return re.compile(f"{re.escape(name)}/{key}" if name else key)
 
 
-def _cells_in_shard(file: SourceFile, grid: tuple[int, ...], metadata: Json) -> Indices:
+def _cells_in_shard(file: StoreFile, grid: tuple[int, ...], metadata: Json) -> Indices:
     """Read a shard's index, which has an offset and a size for each inner chunk."""
     settings = {"index_codecs": _USUAL_INDEX_CODECS} | metadata["codecs"][0]["configuration"]
     codecs = {codec["name"]: codec.get("configuration") or {} for codec in settings["index_codecs"]}
     size = math.prod(grid) * _INDEX_ENTRY_BYTES
     stored_size = size + (_CHECKSUM_BYTES if "crc32c" in codecs else 0)
-    if file.size < stored_size:
-        raise _truncated(file)
     if not codecs.keys() <= {"bytes", "crc32c"}:
         raise SourceError(
             f"{file.path} has an index with unusual codecs, so absent chunks cannot be found. "
             "Open the store with zarr in Python, and convert that array."
         )
-    with reading(file.path), file.path.open("rb") as stream:
+    if file.size < stored_size:
+        raise _truncated(file)
+    with opened(file) as stream:
         if settings.get("index_location", "end") == "end":
             stream.seek(-stored_size, os.SEEK_END)
         content = stream.read(size)
@@ -166,5 +167,5 @@ def _cells_in_shard(file: SourceFile, grid: tuple[int, ...], metadata: Json) -> 
     return np.argwhere(is_present)
 
 
-def _truncated(file: SourceFile) -> IncompleteSourceError:
+def _truncated(file: StoreFile) -> IncompleteSourceError:
     return IncompleteSourceError(f"{file.path} is truncated. Copy it again from where it was written.")

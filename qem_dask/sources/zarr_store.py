@@ -1,4 +1,4 @@
-"""A Zarr store in a folder: a bare array, xarray's, HyperSpy's .zspy or an export of ours."""
+"""A Zarr store in a folder or a zip: a bare array, xarray's, abTEM's, HyperSpy's or an export of ours."""
 
 import hashlib
 import io
@@ -7,7 +7,7 @@ import math
 import os
 import posixpath
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
@@ -21,20 +21,21 @@ from qem_dask.format.envelope import BLANK_DIGEST
 from qem_dask.format.source_files import LARGEST_FILE, EmbeddedFile
 from qem_dask.metadata.axes import Labels, arrange, order_of, says_it_is_a_scan
 from qem_dask.metadata.conventions import Tree, labels_of, main_array
-from qem_dask.metadata.permissions import FileAttributes, listing_entries
+from qem_dask.metadata.provenance import FileAttributes, listing_entries
 from qem_dask.metadata.selection import Selection, check_frames, check_type
 from qem_dask.sources import Family, Found
 from qem_dask.sources.arrays import array_source
 from qem_dask.sources.raw import Attachment, Omission, RawSource
 from qem_dask.sources.stored import IndexedArray
 from qem_dask.sources.zarr_chunks import MissingFrames, StoreChunks, chunk_counts
+from qem_dask.sources.zarr_zip import ZIPPED_FORMAT, StoreFile, is_zip, members_of, omissions_of, opened
 from qem_dask.storage.files import SourceFile, changed, reading
 from qem_dask.util.extras import extra_line
 from qem_dask.util.fields import FormatError, Json, plain_json
 from qem_dask.util.memory import MIB, HostArray, runs_in
 from qem_dask.util.text import listed, ranges_text, reason, shape_text, size_text
 
-_ENDINGS = (".zarr", ".zspy")
+_ENDINGS = (".zarr", ".zspy", ".zip")
 _METADATA = ("zarr.json", ".zarray", ".zgroup", ".zattrs")
 _LARGEST_METADATA = 32 * MIB
 _MOST_LABEL_BYTES, _MOST_LABEL_CHUNKS = 64 * MIB, 4096  # of coordinates, or a mask
@@ -45,8 +46,10 @@ _ABORTED_OR_SPARSE = (
 
 
 def claims(path: Path) -> bool:
-    """Tell whether a path is a Zarr store, by its suffix and its metadata files."""
-    return path.suffix.lower() in _ENDINGS and any(os.path.isfile(path / name) for name in _METADATA[:3])
+    """Tell whether a path is a Zarr store, by its suffix and its metadata files, or a zip that may be one."""
+    if path.suffix.lower() not in _ENDINGS:
+        return False
+    return is_zip(path) or any(os.path.isfile(path / name) for name in _METADATA[:3])
 
 
 def _contents(store: Path) -> tuple[list[str], list[str]]:
@@ -128,16 +131,23 @@ class _Store(NamedTuple):
     """The files, folders and metadata of a store."""
 
     path: Path
-    files: dict[str, SourceFile]
-    folders: dict[str, SourceFile]
+    whole: SourceFile  # the folder or the zip
+    files: Mapping[str, StoreFile]
+    folders: dict[str, SourceFile]  # a zip has none
     fields: Json  # attributes as path@name
     arrays: dict[str, Json]  # the metadata of each
 
     @classmethod
     def at(cls, path: Path) -> "_Store":
         """Read a store's metadata as plain JSON, since zarr would stop at an array of Python objects."""
-        files, folders = ({name: SourceFile.at(path / name) for name in names} for names in _contents(path))
-        store = cls(path, files, folders, {}, {})
+        whole = SourceFile.at(path)
+        if path.is_dir():
+            files, folders = (
+                {name: SourceFile.at(path / name) for name in names} for names in _contents(path)
+            )
+            store = cls(path, whole, files, folders, {}, {})
+        else:
+            store = cls(path, whole, members_of(whole), {}, {}, {})
         for name, file in store.files.items():
             node, kind = posixpath.split(name)
             if kind not in _METADATA:
@@ -148,16 +158,16 @@ class _Store(NamedTuple):
                     f"{size_text(_LARGEST_METADATA)}. Open it with zarr in Python, and convert that array."
                 )
             try:
-                with reading(file.path):
-                    about = plain_json(json.loads(file.path.read_bytes()))
-                attributes = about if kind == ".zattrs" else about.get("attributes", {})
+                about = plain_json(json.loads(_read(file)))
+                attributes = about if kind == ".zattrs" else about.get("attributes") or {}
                 store.fields.update({f"{node}@{key}": value for key, value in attributes.items()})
                 if "shape" in about and kind != ".zattrs":
                     store.arrays[node] = about | {"shape": tuple(map(int, about["shape"]))}
                     store.fields[node] = f"array of shape {shape_text(about['shape'])}"
             except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
                 raise SourceError(
-                    f"{file.path} is damaged ({error}). Copy it again from where it was written."
+                    f"{file.path} is not Zarr metadata of a kind that qem_dask knows ({error}). "
+                    "If zarr opens the store in Python, convert that array."
                 ) from None
         return store
 
@@ -169,7 +179,9 @@ class _Store(NamedTuple):
             return name
         choices = listed(f"/{name} ({shape_text(shape)})" for name, shape in shapes.items())
         if not shapes:
-            raise SourceError(f"{self.path} holds no 3D or 4D array. Pass a store with a scan.")
+            raise SourceError(
+                f"{self.path} holds no Zarr array of 3 or 4 axes. Pass a store with a scan, or unpack a zip."
+            )
         problem = "holds several arrays" if dataset is None else f"has no array /{name}"
         raise SourceError(f"{self.path} {problem}. Choose one with --dataset: {choices}.")
 
@@ -197,6 +209,11 @@ class _Store(NamedTuple):
         return None
 
 
+def _read(file: StoreFile) -> bytes:
+    with opened(file) as stream:
+        return stream.read()
+
+
 def _is_quick_to_read(array: IndexedArray) -> bool:
     if not array.chunks or min(array.chunks) < 1:
         return False
@@ -216,6 +233,8 @@ def open_array(store: Path, name: str, mode: str = "r") -> Any:
         # Zarr 3 would not write a chunk of fill values, and the store would then look aborted.
         is_new = hasattr(zarr, "create_array") and mode != "r"
         with zarr.config.set({"array.write_empty_chunks": True}) if is_new else nullcontext():
+            if store.is_file():
+                return zarr.open_array(zarr.storage.ZipStore(store, mode="r"), path=name, mode="r")
             return zarr.open_array(str(store / name), mode=mode)
     except Exception as error:  # its codecs may raise anything
         raise SourceError(
@@ -249,16 +268,23 @@ def open_store(path: Path, selection: Selection) -> RawSource:
         flagged = np.array(store.fields.get(f"{name}@flagged_pixels", []), np.int64).reshape(-1, 2)
         valid[tuple(flagged.T)] = False
     others = {each: file for each, file in store.files.items() if each not in chunks.files}
+    if store.folders:
+        source = replace(
+            StoreSource(**{field.name: getattr(source, field.name) for field in fields(source)}),
+            format="zarr",
+            files=[file for file in store.files.values() if isinstance(file, SourceFile)],
+            folders=list(store.folders.values()),
+        )
+    else:
+        omissions = [*source.omissions, *omissions_of(store.whole, list(store.files))]
+        source = replace(source, format=ZIPPED_FORMAT, files=[store.whole], omissions=omissions)
     return replace(
-        StoreSource(**{field.name: getattr(source, field.name) for field in fields(source)}),
+        source,
         valid=valid,
-        format="zarr",
         storage="Zarr, decoded on the CPU",
-        files=list(store.files.values()),
-        folders=list(store.folders.values()),
         fields={"sourceFormat": "zarr"} | store.fields,
         selection=source.selection | {"dataset": f"/{name}"},
-        attachments=[_StoreAttachment("store", store.folders[""], others)],
+        attachments=[_StoreAttachment("store", store.whole, others)],
     )
 
 
@@ -298,15 +324,15 @@ def _with_absent_chunks(
 class _StoreAttachment(Attachment):
     """Every file of a store but the frames' chunks, as a zip."""
 
-    files: dict[str, SourceFile]
+    files: dict[str, StoreFile]
 
     def content(self) -> bytes | None:
         if sum(file.size + 256 for file in self.files.values()) > LARGEST_FILE // 2:
             return None
         buffer = io.BytesIO()
-        with zipfile.ZipFile(buffer, "w") as archive, reading(self.file.path):
+        with zipfile.ZipFile(buffer, "w") as archive:
             for name, file in self.files.items():
-                archive.writestr(zipfile.ZipInfo(_spelled(name)), file.path.read_bytes())
+                archive.writestr(zipfile.ZipInfo(_spelled(name)), _read(file))
         return buffer.getvalue()
 
     def omissions_in(self, content: bytes | None, fields: Json) -> list[Omission] | None:

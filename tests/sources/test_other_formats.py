@@ -269,7 +269,7 @@ def test_a_folder_run_takes_only_scans(folder):
     write_dm(folder / "image.dm4", SCAN[0, 0])
     write_dm(folder / "spectra.dm4", SCAN[0], [(1.0, "eV"), (0.5, "nm"), (0.5, "nm")])
     write_merlin(folder / "frame.mib", SCAN[:1, :1], header={"ScanX": 256, "ScanY": 256})
-    (folder / "scan_x2_y2.raw").write_bytes(bytes(4 * 128 * 128 * 4))
+    (folder / "scan_x2_y2.raw").write_bytes(bytes(4 * 128 * 128 * 2))
     write_npy(folder / "mask.npy", SCAN[0, 0])
     (folder / "notes.xml").write_text("<notes/>")
     doubtful = [

@@ -1,6 +1,6 @@
 """Files whose frames lie uncompressed at fixed offsets: Merlin, EMPAD, DM, MRC, blockfile and .npy.
 
-RosettaSciIO reads their headers. We read the frames, and keep every other byte.
+RosettaSciIO and mrcfile read their headers. We read the frames, and keep every other byte.
 """
 
 import mmap

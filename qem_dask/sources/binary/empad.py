@@ -1,37 +1,59 @@
-"""EMPAD: a .raw of float32 frames, and an .xml that describes the scan."""
+"""EMPAD and EMPAD2: a .raw of float32 frames, and an .xml that describes the scan.
 
-import math
-import os
+RosettaSciIO's reader knows neither the EMPAD2 nor a .raw that a user has named, so it only parses the .xml.
+"""
+
+import json
 import re
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from xml.etree import ElementTree
 
 import numpy as np
 
 from qem_dask.errors import IncompleteSourceError
 from qem_dask.format import calibration
-from qem_dask.format.calibration import iso_date, measured, paired
+from qem_dask.format.calibration import Quantities, iso_date, measured, paired
 from qem_dask.metadata.axes import Labels
+from qem_dask.metadata.selection import Declared
 from qem_dask.sources.binary.fields import (
     LARGEST_SIDECAR,
     declared_scan,
+    file_beside,
     flattened,
+    number_in,
     quantities_in,
 )
-from qem_dask.sources.binary.layout import (
-    FRAME_ORDER,
-    FileLayout,
-    NoScanError,
-    check_size,
-    rosetta_plugin,
-)
+from qem_dask.sources.binary.layout import FRAME_ORDER, FileLayout, NoScanError, rosetta_plugin
 from qem_dask.storage.files import SourceFile
 from qem_dask.util.fields import Json
+from qem_dask.util.text import shape_text
 
 _NAME_WITH_SHAPE = re.compile(r".*_x(\d+)_y(\d+)\.raw", re.IGNORECASE)
-_FRAME_SHAPE, _RECORD_BYTES = (128, 128), 130 * 128 * 4  # two more rows hold the readout's state
-_MOST_UNCHECKED_FRAMES = 4096 * 4096
+_SIDE = 128
+_ROW_BYTES = 4 * _SIDE
+# The bytes of a frame. The first generation adds two rows, which hold the readout's state.
+_EMPAD, _EMPAD2 = (_SIDE + 2) * _ROW_BYTES, _SIDE * _ROW_BYTES
+_EXPONENT_BITS = 0x7F800000
+_OTHER_RAW = "Read any other raw file in Python, and convert the array."
+_MICROSCOPE = "iom_measurements/"
+_SETTINGS = (
+    *(
+        (calibration.VOLTAGE, _MICROSCOPE + key, "V")
+        for key in ("source/get_voltage", "high_voltage", "ColumnSourceHighVoltage")
+    ),
+    *(
+        (calibration.CAMERA_LENGTH, _MICROSCOPE + key, "m")
+        for key in (
+            "optics/get_cameralength",
+            "nominal_camera_length",
+            "ColumnOpticsGetCameraLengthNominalCameraLength",
+        )
+    ),
+    *((path, _MICROSCOPE + "calibrated_diffraction_angle", "rad") for path in calibration.DETECTOR_STEP),
+    (calibration.DWELL_TIME, "exposure_time", "ms"),
+    (calibration.DWELL_TIME, "scan/exposure_time", "s"),
+)
 
 
 def read_empad(path: Path) -> FileLayout:
@@ -39,96 +61,150 @@ def read_empad(path: Path) -> FileLayout:
 
     Without an .xml, the name of the .raw gives the scan shape.
     """
-    metadata = path if path.suffix.lower() == ".xml" else empad_metadata_of(path)
-    if metadata is None:
-        if not (named := _NAME_WITH_SHAPE.fullmatch(path.name)):
-            raise NoScanError(
-                f"{path} does not say what it holds. For an EMPAD scan, put its .xml beside it. "
-                "Read any other raw file in Python, and convert the array."
-            )
-        return _layout_of(
-            path,
-            Labels(
-                order=FRAME_ORDER, scan=declared_scan([int(named[2]), int(named[1])], "header", "its name")
-            ),
-            {},
-            [],
+    if metadata := path if path.suffix.lower() == ".xml" else empad_metadata_of(path):
+        return _described_layout(metadata)
+    if not (scan := _scan_in_name(path.name, "header", "its name")):
+        raise NoScanError(
+            f"{path} does not say what it holds. For an EMPAD scan, put its .xml beside it. {_OTHER_RAW}"
         )
-    if not (raw := _raw_file_named_in(metadata)):
-        raise NoScanError(f"{path} is not an EMPAD's metadata: it names no raw_file. Pass a scan's file.")
-    if not raw.exists():
-        raise IncompleteSourceError(f"{raw} is missing. Put it beside {metadata.name}.")
-    _check_claimed_size(metadata, raw)
-    (signal,) = rosetta_plugin("empad", path).file_reader(str(metadata), lazy=True)
-    fields = dict(flattened(signal["original_metadata"]["root"]))
-    axes = {axis["name"]: axis for axis in signal["axes"]}
-    rows, columns = (axes.get(name, {"size": 1}) for name in ("scan_y", "scan_x"))
-    steps = {
-        path: measured(path, float(axis.get("scale", 0)), axis.get("units") or "", "its field of view")
-        for path, axis in zip(calibration.SCAN_STEP, (rows, columns), strict=True)
-    }
-    about = {key.removeprefix("iom_measurements/").replace("/", "."): value for key, value in fields.items()}
-    recorded = quantities_in(
-        about,
-        *((calibration.VOLTAGE, key, "V") for key in ("source.get_voltage", "high_voltage")),
-        *(
-            (calibration.CAMERA_LENGTH, key, "m")
-            for key in ("optics.get_cameralength", "nominal_camera_length")
-        ),
-        *((path, "calibrated_diffraction_angle", "rad") for path in calibration.DETECTOR_STEP),
-        (calibration.DWELL_TIME, "exposure_time", "ms"),
-    )
-    scan = None
-    if "series_count" not in axes:
-        scan = declared_scan([rows["size"], columns["size"]], "companion", metadata.name)
-    labels = Labels(
-        order=FRAME_ORDER,
-        scan=scan,
-        recorded=recorded | paired(steps),
-        acquired=iso_date(about.get("timestamp.isoformat")),
-    )
-    return _layout_of(raw, labels, fields, [metadata])._replace(
-        planned=axes.get("series_count", {}).get("size")
-    )
-
-
-def _check_claimed_size(metadata: Path, raw: Path) -> None:
-    """Refuse an absurd size, for which RosettaSciIO would build a Dask graph without end."""
-    tree = ElementTree.parse(metadata)
-    named = _NAME_WITH_SHAPE.fullmatch(raw.name)
-    sizes = [tree.findtext(tag) or "1" for tag in ("pix_x", "pix_y")]
-    claims = ([tree.findtext("scan_parameters/series_count") or "1"], sizes, named.groups() if named else ())
-    frames = max(math.prod(abs(int(size)) for size in claim) for claim in claims)
-    if frames > _MOST_UNCHECKED_FRAMES:
-        check_size(SourceFile.at(raw), frames * _RECORD_BYTES)
+    file = SourceFile.at(path)
+    return _layout(file, _frame_bytes(file, scan.frames, None), Labels(order=FRAME_ORDER, scan=scan), {}, [])
 
 
 def empad_metadata_of(raw: Path) -> Path | None:
-    """Find the .xml beside a .raw that names it."""
-    found = [
-        path
-        for path in sorted(raw.parent.glob("[!.]*.[xX][mM][lL]"))
-        if path.is_file() and _raw_file_named_in(path) == raw
-    ]
-    return found[0] if found else None
+    """Find the .xml beside a .raw that describes it."""
+    candidates = filter(Path.is_file, sorted(raw.parent.glob("[!.]*.[xX][mM][lL]")))
+    return next((path for path in candidates if _raw_file_of(path) == raw), None)
 
 
-def _raw_file_named_in(metadata: Path) -> Path | None:
-    """Return the .raw that an .xml names, or None for any other XML file.
+def _raw_file_of(metadata: Path) -> Path | None:
+    """Return the .raw that an .xml names or, if both were renamed, its namesake. None for other XML files."""
+    if not (name := _raw_name_in(metadata)):
+        return None
+    named = metadata.parent / name
+    return named if named.exists() else next(iter(file_beside(metadata, ".raw")), named)
 
-    RosettaSciIO is not needed, so converting a folder works without it.
-    """
-    with suppress(OSError), metadata.open("rb") as file:
-        if named := re.search(
-            rb"""<raw_file\s[^>]*?\bfilename=(["'])([^/\\\0]+?)\1""", file.read(LARGEST_SIDECAR)
-        ):
-            return metadata.parent / os.fsdecode(named[2])
+
+def _raw_name_in(metadata: Path) -> str | None:
+    """Read the name of the .raw. RosettaSciIO is not needed, so converting a folder works without it."""
+    with suppress(OSError, ValueError, LookupError, ElementTree.ParseError), metadata.open("rb") as file:
+        for _, element in ElementTree.iterparse(file):
+            if element.tag in ("raw_file", "rawfile"):
+                return PureWindowsPath(
+                    (element.get("filename") or element.findtext("filename", "")).strip()
+                ).name
+            if file.tell() > LARGEST_SIDECAR:
+                break
     return None
 
 
-def _layout_of(raw: Path, labels: Labels, fields: Json, sidecars: list[Path]) -> FileLayout:
-    file = SourceFile.at(raw)
-    shape, strides = (-(-file.size // _RECORD_BYTES), *_FRAME_SHAPE), (_RECORD_BYTES, 512, 4)
-    return FileLayout(
-        "empad-raw", file, 0, shape, strides, np.dtype("<f4"), labels, fields, sidecars, records_from=0
+def _described_layout(metadata: Path) -> FileLayout:
+    if not (raw := _raw_file_of(metadata)):
+        raise NoScanError(f"{metadata} is not an EMPAD's metadata: it names no raw_file. Pass a scan's file.")
+    if not raw.exists():
+        raise IncompleteSourceError(f"{raw} is missing. Put it beside {metadata.name}.")
+    file, root = SourceFile.at(raw), ElementTree.parse(metadata).getroot()
+    parsed = rosetta_plugin("utils.xml", metadata).convert_xml_to_dict(root)
+    fields = dict(flattened(parsed.to_dict()[root.tag]))
+    planned = int(number_in(fields, "scan_parameters/series_count") or 0) or None
+    scan, doubt = (None, None) if planned else _scan_in(metadata, root, file)
+    labels = Labels(
+        order=FRAME_ORDER,
+        scan=scan,
+        unusual_scan=doubt,
+        recorded=quantities_in(fields, *_SETTINGS) | (_scan_steps(fields, scan) if scan else {}),
+        acquired=iso_date(fields.get("timestamp/isoformat")),
     )
+    frame_bytes = _frame_bytes(file, scan.frames if scan else planned, root)
+    return _layout(file, frame_bytes, labels, fields, [metadata])._replace(planned=planned)
+
+
+def _scan_in_name(name: str, origin: str, where: str) -> Declared | None:
+    named = _NAME_WITH_SHAPE.fullmatch(name)
+    return declared_scan([int(named[2]), int(named[1])], origin, where) if named else None
+
+
+def _scan_in(
+    metadata: Path, root: ElementTree.Element, raw: SourceFile
+) -> tuple[Declared | None, str | None]:
+    """Read the scan shape from an .xml. Also returns a reason to doubt the shape, if there is one."""
+
+    def shape_at(stem: str) -> Declared | None:
+        sizes = {axis: root.findtext(stem + axis) for axis in "yx"}
+        return declared_scan([number_in(sizes, axis) for axis in sizes], "companion", metadata.name)
+
+    if scan := shape_at("pix_") or _scan_in_name(_raw_name_in(metadata) or "", "companion", metadata.name):
+        return scan, None
+    # The settings of both modes are listed, and nothing says which was used.
+    acquire, search = (
+        shape_at(f"scan_parameters[@mode='{mode}']/scan_resolution_") for mode in ("acquire", "search")
+    )
+    if not (acquire and search and search.frames != acquire.frames and raw.size == search.frames * _EMPAD):
+        return acquire, None
+    if search.frames > acquire.frames:
+        return search, None
+    return acquire, (
+        f"{metadata.name} gives {shape_text(search.raster)} for searching, which the frames fill, and "
+        f"{shape_text(acquire.raster)} for acquiring, of which they may be the start"
+    )
+
+
+def _scan_steps(fields: Json, scan: Declared) -> Quantities:
+    """Divide the field of view among the positions, as RosettaSciIO does."""
+    width, factor = (
+        number_in(fields, f"{_MICROSCOPE}full_scan_field_of_view/{key}") for key in ("x", "scale_factor")
+    )
+    steps = [width / factor / max(scan.raster)] * 2 if width and factor else []
+    with suppress(KeyError, TypeError, ValueError):  # older software lists the lengths of both axes
+        lengths = json.loads(fields[_MICROSCOPE + "optics/get_full_scan_field_of_view"])
+        steps = [length / size for length, size in zip(lengths, scan.raster, strict=True)]
+    found = zip(calibration.SCAN_STEP, steps, strict=False)
+    return paired({path: measured(path, step, "m", "its field of view") for path, step in found})
+
+
+def _frame_bytes(raw: SourceFile, frames: int | None, root: ElementTree.Element | None) -> int:
+    """Tell the two generations apart, by the .xml or else by the size of so many `frames`.
+
+    Frames of the wrong generation would slide by two rows each, so a file that could be either is refused.
+    """
+    exact = next((each for each in (_EMPAD, _EMPAD2) if frames and raw.size == frames * each), None)
+    if root is not None and root.find("rawfile") is not None:
+        return exact or _EMPAD2
+    is_first = root is not None and any(
+        root.find(tag) is not None for tag in ("pix_x", "camserver_parameters")
+    )
+    if exact == _EMPAD2 and is_first:
+        raise NoScanError(
+            f"{raw.path} has the size of an EMPAD2 scan, but its .xml is a first-generation EMPAD's. "
+            "Put its own .xml beside it, or compare its size with that of the file that was recorded."
+        )
+    if exact:
+        return exact
+    if is_first or (raw.size % _EMPAD2 and (root is not None or not raw.size % _EMPAD)):
+        return _EMPAD
+    raise NoScanError(
+        f"{raw.path} is of no kind that qem_dask can tell: its {raw.size:,} bytes are not a whole scan of an "
+        f"EMPAD or an EMPAD2. Put the .xml that the detector wrote beside it. {_OTHER_RAW}"
+    )
+
+
+def _check_floats(raw: SourceFile) -> None:
+    """Refuse a file of integers. Taken as floats, most of them would have no exponent."""
+    with raw.path.open("rb") as stream:
+        start = stream.read(_EMPAD2)
+    words = np.frombuffer(start, "<u4", len(start) // 4)
+    if 2 * np.count_nonzero(words & _EXPONENT_BITS) < np.count_nonzero(words):
+        raise NoScanError(
+            f"{raw.path} holds integers, such as an EMPAD2's words before calibration, which are no counts. "
+            f"Export it as float32 with the detector's software. {_OTHER_RAW}"
+        )
+
+
+def _layout(
+    raw: SourceFile, frame_bytes: int, labels: Labels, fields: Json, sidecars: list[Path]
+) -> FileLayout:
+    if frame_bytes == _EMPAD2:
+        _check_floats(raw)
+    name = "empad-raw" if frame_bytes == _EMPAD else "empad2-raw"
+    shape, strides = (-(-raw.size // frame_bytes), _SIDE, _SIDE), (frame_bytes, _ROW_BYTES, 4)
+    return FileLayout(name, raw, 0, shape, strides, np.dtype("<f4"), labels, fields, sidecars, records_from=0)

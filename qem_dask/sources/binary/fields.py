@@ -1,5 +1,6 @@
 """Taking values from the fields of a binary file's header, or of the settings file beside it."""
 
+import codecs
 import math
 import os
 from collections.abc import Iterator, Mapping
@@ -41,9 +42,11 @@ def declared_scan(sizes: list[Any], origin: str, where: str) -> Declared | None:
 
 def read_settings(path: Path, separator: str) -> Json:
     """Read a text file with a key, a separator and a value on each line."""
-    with path.open(errors="backslashreplace", encoding="utf-8-sig") as file:
-        pairs = [line.partition(separator) for line in file.read(LARGEST_SIDECAR).splitlines()]
-    return {key.strip(" :"): value.strip() for key, found, value in pairs if found and value.strip()}
+    with path.open("rb") as file:
+        content = file.read(LARGEST_SIDECAR)
+    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    pairs = [line.partition(separator) for line in content.decode(encoding, "backslashreplace").splitlines()]
+    return {key.strip(" \t:"): value.strip() for key, found, value in pairs if found and value.strip()}
 
 
 def file_beside(path: Path, *endings: str) -> list[Path]:

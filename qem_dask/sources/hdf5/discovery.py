@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,6 +46,8 @@ from qem_dask.util.text import listed, shape_text
 IMAGE_IDS = "entry/data/image_id"
 _RUNS_OF_FRAMES = [tuple(order.split(",")) for order in (*PLAIN_ORDERS, "frame,channel,ky,kx")]
 _MEMBER = re.compile(r"entry/data/data_(\d{6,})")
+_TOPSPIN_FRAME = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}/0/Data$", re.IGNORECASE)
+_MOST_TABLE_BYTES, _MOST_STORED_TABLE_BYTES = 16 * MIB, 4 * MIB
 _MOST_CHANNELS = 4  # thresholds of a detector
 _MOST_LABEL_BYTES = 64 * MIB
 
@@ -89,9 +91,24 @@ def choose_datasets(path: Path, inventory: Inventory, dataset: str | None) -> Fr
     if len(candidates) == 1:
         return FrameDatasets(candidates, False)
     if not candidates:
-        raise SourceError(f"{path} holds no 3D or 4D array. Pass the scan's {MASTER_ENDING} file.")
+        raise SourceError(
+            topspin_refusal(path, inventory)
+            or f"{path} holds no 3D or 4D array, so it is no scan of a kind that qem_dask knows. "
+            f"Of a Dectris scan, pass the {MASTER_ENDING} file. "
+            "Read any other in Python, and convert the array."
+        )
     raise SourceError(
         f"{path} holds several arrays. Choose one with --dataset: {candidates_text(inventory)}."
+    )
+
+
+def topspin_refusal(path: Path, inventory: Inventory) -> str | None:
+    """Say what to do with a file of NanoMegas' Topspin. Returns None for any other file."""
+    if not any(map(_TOPSPIN_FRAME.search, inventory.fields)):
+        return None
+    return (
+        f"{path} is a Topspin scan, with a data set for each frame, which qem_dask does not read. Keep it. "
+        "Export a .blo from Topspin, or read it with rsciio.topspin in Python and convert the array."
     )
 
 
@@ -240,6 +257,31 @@ class Recording:
 
     def has_frames_in(self, path: Path) -> bool:
         return any(array.file.path == path for array in self.arrays)
+
+    @cached_property
+    def tables(self) -> list[str]:
+        """The small 3D arrays, such as fpd's settings, that a copy holds besides the frames.
+
+        Only a scan in one file has any. Each is smaller than the scan, and together they fit a header.
+        """
+        (path, inventory), *other_files = self.inventories.items()
+        frames = {array.location.name for array in self.arrays}
+        scan_values = self.frames * math.prod(self.arrangement.detector)
+        names = [
+            name
+            for name, shape in inventory.arrays.items()
+            if len(shape) == 3 and math.prod(shape) < scan_values and name not in frames
+        ]
+        if other_files or self.resolved or inventory.value_files or not names:
+            return []
+        with open_hdf5(path) as file:
+            tables = [file.get(name) for name in names]  # a name that is not UTF-8 is not found
+            fit = (
+                None not in tables
+                and sum(map(bytes_to_read, tables)) <= _MOST_TABLE_BYTES
+                and sum(table.id.get_storage_size() for table in tables) <= _MOST_STORED_TABLE_BYTES
+            )
+        return names if fit else []
 
 
 def discover(

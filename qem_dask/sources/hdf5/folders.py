@@ -23,13 +23,18 @@ from qem_dask.sources.hdf5.dectris import (
     shard_stem,
     stem_of,
 )
-from qem_dask.sources.hdf5.discovery import candidates_text, choose_datasets, is_labelled_scan
+from qem_dask.sources.hdf5.discovery import (
+    candidates_text,
+    choose_datasets,
+    is_labelled_scan,
+    topspin_refusal,
+)
 from qem_dask.sources.hdf5.inventory import take_inventory
 from qem_dask.sources.hdf5.opening import NotHdf5Error, locate, open_hdf5
 from qem_dask.sources.hdf5.reader import ShardReader
 from qem_dask.sources.source import Reader, frames_at
 
-_ENDINGS = re.compile(r"\.(h5|hdf5?|he5|nxs|nx5?|emd|hspy|mat|nc)", re.IGNORECASE)
+_ENDINGS = re.compile(r"\.(h5|hdf5?|he5|nxs|nx5?|emd|de5|app5|hspy|mat|nc)", re.IGNORECASE)
 _BYTES_PER_TIME_LIMIT = 2**26
 
 
@@ -99,6 +104,8 @@ def _look_inside(path: Path) -> _FileProbe:
             is_master |= bool(locate(file, "entry/data") and locate(file, DETECTOR))
     held = [candidates_text(inventory)] if inventory.arrays else []
     held += [f"a list of events, /{name}" for name in inventory.event_lists[:1]]
+    if refusal := topspin_refusal(path, inventory):
+        return _FileProbe(problem=refusal)
     probe = _FileProbe(is_master, " and ".join(held), frozenset(files_named_in(path, inventory) - {path}))
     with suppress(SourceError):
         name = choose_datasets(path, inventory, None).datasets[0]

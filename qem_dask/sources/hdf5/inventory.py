@@ -218,7 +218,11 @@ def _add_dataset(inventory: Inventory, file: h5py.File, node: Node, handle: Hand
     space = handle.get_space()
     shape = space.shape or ()
     size = math.prod(shape)
-    dtype = node.dtype = handle.dtype
+    try:
+        dtype = node.dtype = handle.dtype
+    except (TypeError, ValueError) as error:  # HDF5 has types that NumPy lacks
+        inventory.add_description(name, f"not copied: {error}")
+        return
     if dtype.kind in "buifc" and (len(shape) in (3, 4) or (len(shape) > 4 and size > _MOST_VALUES)):
         inventory.arrays[name] = shape
         if any(h5a.exists(handle, key) for key in (b"DIMENSION_LIST", b"DIMENSION_LABELS")):
