@@ -35,6 +35,7 @@ POINTS = {
     "read box": "sources.hdf5.checked:CheckedDataset.read",
     "scratch disks": "sources.staging:shutil",
     "cpu unpack": "backends.cpu.kernels:CpuKernels.unpack",
+    "open acquisition": "sources.hdf5.acquisition:open_acquisition",
     # Analysis.
     "load": "backends.backend:Backend.load",
     "decode": "backends.backend:Backend.decode",
@@ -93,6 +94,7 @@ POINTS = {
     "segment bytes": "format.envelope:SEGMENT_BYTES",
     "piece bytes": "sources.qem:PIECE_BYTES",
     "folio bytes": "storage.output:_FOLIO_BYTES",
+    "helper seconds": "execution.isolation:CPU_LIMIT_SECONDS",
     "tile bytes": "sources.staging:TILE_BYTES",
     "stored piece bytes": "sources.stored:_PIECE_BYTES",
     "largest remainder": "sources.binary.remainder:LARGEST_FILE",

@@ -7,6 +7,7 @@ import hdf5plugin
 import numpy as np
 import pytest
 from acquisitions import DETECTOR, SPECIFIC, poisson, write_frames
+from messages import assert_names
 from qem_files import header_of
 
 import qem_dask
@@ -128,14 +129,36 @@ def assert_converts(source, expected, *, keep=(), out=None, backend="cpu", resto
     return report
 
 
-def assert_refused(source, *phrases, backend="cpu", **options):
-    """One error with all these phrases, and nothing left in the folder."""
+def assert_refused(source, *facts, **options):
+    """One error that names all these facts, and nothing left in the folder."""
+    message = str(_refusal(source, **options))
+    assert [fact for fact in facts if fact not in message] == [], message
+    return message
+
+
+def assert_damaged(source, *facts, **options):
+    """The source is refused for good: waiting for more of it would not help."""
+    return _assert_refused_as(qem_dask.SourceError, source, facts, options)
+
+
+def assert_incomplete(source, *facts, **options):
+    """The source is refused for lacking something that may yet arrive."""
+    return _assert_refused_as(qem_dask.IncompleteSourceError, source, facts, options)
+
+
+def _assert_refused_as(kind, source, facts, options):
+    error = _refusal(source, **options)
+    assert type(error) is kind, error
+    assert_names(error, *facts)
+    return str(error)
+
+
+def _refusal(source, backend="cpu", **options):
     before = set(source.parent.iterdir())
     with pytest.raises(qem_dask.SourceError) as caught:
         qem_dask.convert(source, verify=True, backend=backend, **options)
-    assert [phrase for phrase in phrases if phrase not in str(caught.value)] == [], caught.value
     assert set(source.parent.iterdir()) == before
-    return str(caught.value)
+    return caught.value
 
 
 def processing_of(report):

@@ -13,15 +13,23 @@ import numpy as np
 import psutil
 import pytest
 from acquisitions import cli, shard_of, write_acquisition
-from faults import wait_until
-from layouts import BSLZ4, DATA, assert_converts, assert_refused, counts, edit, flat, write_file
+from faults import swap, wait_until
+from layouts import (
+    BSLZ4,
+    DATA,
+    assert_converts,
+    assert_damaged,
+    assert_incomplete,
+    assert_refused,
+    counts,
+    edit,
+    flat,
+    write_file,
+)
+from messages import assert_names
 from systems import meets_a_hang
 
 import qem_dask
-from qem_dask.backends.choice import get_backend
-from qem_dask.metadata.selection import Selection
-from qem_dask.sources import open_source
-from qem_dask.sources.source import frames_at
 
 SCAN = counts(3, 3, detector=(8, 9))
 FRAME = {"chunks": (1, 8, 9)}
@@ -66,17 +74,15 @@ def bits_of_structure(shard):
 
 
 def outcome(master):
-    """What converting with --via-hdf5 asks of the source."""
+    """Convert with --via-hdf5, and say what came of it."""
     try:
-        source = open_source(master, Selection())
-        source.description_of_copy()
-        frames = frames_at(source.reader, get_backend("cpu"), np.arange(source.frames))
-        again = source.reference.read(np.arange(source.frames))
+        report = qem_dask.convert(master, verify=True, via_hdf5=True, overwrite=True, backend="cpu")
+    except qem_dask.MismatchError:
+        return "the readers disagree"
     except qem_dask.SourceError as error:
         return "refused" if "scan_" in str(error) else f"refused without a name: {error}"
-    if frames.tobytes() != again.tobytes():
-        return "the readers disagree"
-    if source.shape == SCAN.shape and frames.tobytes() == SCAN.tobytes():
+    frames = qem_dask.open(report.output, backend="cpu")[...]
+    if frames.shape == SCAN.shape and frames.tobytes() == SCAN.tobytes():
         return "unchanged"
     with h5py.File(shard_of(master, 1)) as file:
         is_retyped = not file[DATA].id.get_type().equal(h5py.h5t.STD_U16LE)
@@ -112,7 +118,7 @@ def flip_after(path, mark, offset, bit):
 def test_a_chunk_that_its_index_has_lost(tmp_path, storage):
     master = write_acquisition(tmp_path, SCAN, **STORAGES[storage])
     flip_after(shard_of(master, 1), b"TREE\x01", 24 + 48 * 7 + 10, 0)
-    assert_refused(master, "scan_data_000001.h5 is damaged", "chunk index")
+    assert_damaged(master, "scan_data_000001.h5", "index")
 
 
 @pytest.mark.parametrize(
@@ -133,7 +139,7 @@ def test_a_shuffle_is_skipped_only_with_all_other_filters(tmp_path, filters):
             file[DATA].id.write_direct_chunk((3, 0, 0), content, filter_mask=0xFFFFFFFF)
     assert np.array_equal(qem_dask.open(master)[:], SCAN)
     flip_after(shard_of(master, 1), b"TREE\x01", 24 + 48 * 7 + 4, 0)
-    assert_refused(master, "scan_data_000001.h5 is damaged", "its frame 7")
+    assert_damaged(master, "scan_data_000001.h5", "frame 7")
 
 
 @pytest.mark.parametrize(
@@ -144,7 +150,7 @@ def test_a_shuffle_is_skipped_only_with_all_other_filters(tmp_path, filters):
 def test_damage_with_which_hdf5_crashes_or_reads_old_memory(tmp_path, offset, bit):
     master = write_acquisition(tmp_path, SCAN)
     flip_after(shard_of(master, 1), b"bitshuffle; see", offset, bit)
-    assert_refused(master, "scan_data_000001.h5 is damaged")
+    assert_damaged(master, "scan_data_000001.h5")
 
 
 def test_a_plugin_never_prints_into_the_json(tmp_path):
@@ -152,7 +158,7 @@ def test_a_plugin_never_prints_into_the_json(tmp_path):
     with h5py.File(shard_of(master, 1), "a") as file:
         chunk = file[DATA].id.read_direct_chunk((4, 0, 0))[1]
         file[DATA].id.write_direct_chunk((4, 0, 0), chunk[:12] + struct.pack(">I", 9) + b"\xff" * 9)
-    assert "its frame 4" in json.loads(cli("convert", master, "--json").stdout)["error"]
+    assert_names(json.loads(cli("convert", master, "--json").stdout)["error"], "frame 4")
 
 
 def test_a_block_size_of_zero_is_the_default(tmp_path, backend_name):
@@ -179,7 +185,7 @@ def peak_bytes():
 def test_a_small_file_that_declares_much(tmp_path, shape, storage, peak_bytes):
     with h5py.File(tmp_path / "scan.h5", "w") as file:
         file.create_dataset("data", shape, "u2", **storage)
-    assert_refused(tmp_path / "scan.h5", f"frames 0-{shape[0] - 1} of the scan were never written")
+    assert_incomplete(tmp_path / "scan.h5", "scan.h5", f"0-{shape[0] - 1}")
     assert peak_bytes() < 50e6 + 6 * shape[0]
 
 
@@ -200,11 +206,11 @@ def test_names_stay_on_one_line_and_can_be_typed_as_shown(tmp_path):
 @pytest.mark.slow
 @meets_a_hang
 def test_a_damaged_heap_of_text_does_not_hang_one_conversion(tmp_path, monkeypatch):
-    monkeypatch.setattr("qem_dask.execution.isolation.CPU_LIMIT_SECONDS", 5)
+    swap(monkeypatch.setattr, "helper seconds", 5)
     master = write_acquisition(tmp_path, SCAN)
     edit(shard_of(master, 1), {"entry@NX_class": "NXentry", "entry/data@NX_class": "NXdata"})
     flip_after(shard_of(master, 1), b"GCOL", 73, 0)
-    assert_refused(master, "scan_master.h5", "crash or hang")
+    assert_refused(master, "scan_master.h5", "hang")
 
 
 ORPHANING = """

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import faults
 import h5py
 import numpy as np
 import pytest
@@ -20,9 +21,6 @@ from layouts import (
 
 import qem_dask
 from qem_dask import MismatchError
-from qem_dask.sources import hdf5
-from qem_dask.sources.hdf5 import acquisition
-from qem_dask.sources.hdf5.reader import ShardReader
 
 SCAN = counts(4, 6)
 
@@ -58,7 +56,7 @@ def generic(folder):
 def reading(change):
     def plant(source):
         shards, columns = change(list(source.reader.shards), source.reader.serpentine_columns)
-        return replace(source, reader=ShardReader(shards, columns))
+        return replace(source, reader=type(source.reader)(shards, columns))
 
     return plant
 
@@ -116,10 +114,7 @@ def last_shard_dropped(source):
 def test_a_wrong_plan_is_not_verified(tmp_path, monkeypatch, write, fault, via_hdf5):
     path, options = write(tmp_path)
     before = names_in(tmp_path)
-    monkeypatch.setattr(
-        hdf5, "FAMILY", hdf5.FAMILY._replace(open=lambda *given: fault(acquisition.open_acquisition(*given)))
-    )
-    monkeypatch.setattr("qem_dask.sources.families", lambda: [hdf5.FAMILY])
+    faults.wrap(monkeypatch.setattr, "open acquisition", lambda original, *given: fault(original(*given)))
     with pytest.raises(MismatchError):
         qem_dask.convert(path, verify=True, via_hdf5=via_hdf5, **options)
     assert names_in(tmp_path) == before

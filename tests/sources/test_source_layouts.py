@@ -1,10 +1,13 @@
 """Finding the frames: Dectris layouts, lone shards, other HDF5 files, arrays, and awkward places."""
 
+import base64
 import io
+import json
 import os
 import shutil
 import subprocess
 import sys
+import zlib
 
 import dask.array
 import h5py
@@ -25,11 +28,11 @@ from layouts import (
     write_nxmx,
     write_stem_companion,
 )
+from messages import assert_names, raises_naming
 from qem_files import header_of
 from systems import needs_symlinks
 
 import qem_dask
-from qem_dask.format.source_files import embedded_files
 
 SCAN = counts(4, 4)
 CHANNELS = ("threshold_1", "threshold_2")
@@ -44,8 +47,9 @@ def test_shards_of_5_5_5_and_1_frames(tmp_path, backend_name):
 def test_frames_inside_the_master(tmp_path, name):
     master = write_frames(tmp_path / "scan_master.h5", flat(SCAN), name=name)
     edit(master, {f"{SPECIFIC}/flatfield": np.arange(480.0), f"{SPECIFIC}/flatfield@note": "ünits"})
-    (skeleton,) = embedded_files(header_of(assert_converts(master, SCAN).output)["metadata"])
-    with h5py.File(io.BytesIO(skeleton.content())) as file:
+    header = header_of(assert_converts(master, SCAN).output)
+    skeleton = header["metadata"]["source_skeleton_file"]
+    with h5py.File(io.BytesIO(zlib.decompress(base64.b64decode(skeleton["data"])))) as file:
         assert np.array_equal(file[f"{SPECIFIC}/flatfield"], np.arange(480.0))
         assert (file[name].id.get_storage_size(), file[name].attrs["image_nr_high"]) == (0, 16)
 
@@ -74,11 +78,11 @@ def test_one_of_several_channels(tmp_path, shard_frames, channel, backend_name):
 def test_channels_are_never_a_scan_axis(tmp_path, dataset):
     master = write_nxmx(tmp_path, counts(16, 2), 5, CHANNELS)
     assert_refused(master, "--channel", "threshold_1, threshold_2", dataset=dataset)
-    assert_refused(master, "no channel 'difference'", channel="difference", dataset=dataset)
+    assert_refused(master, "'difference'", "threshold_1", channel="difference", dataset=dataset)
 
 
 def test_a_channel_is_refused_where_there_are_none(tmp_path):
-    assert_refused(write_acquisition(tmp_path, SCAN), "has no channels", channel=0)
+    assert_refused(write_acquisition(tmp_path, SCAN), "scan_master.h5", "--channel", channel=0)
 
 
 @pytest.mark.parametrize("dangling", [False, True])
@@ -163,8 +167,8 @@ def test_a_nexus_file_with_many_names_for_one_array(tmp_path, dataset):
 def test_several_arrays_need_a_choice(tmp_path):
     path = write_file(tmp_path / "two.h5", {"a/raw": SCAN, "b": counts(9), "flat": np.ones((9, 9))})
     assert_refused(path, "--dataset", "/a/raw (4x4x6x8), /b (9x6x8)")
-    assert_refused(path, "has no data set /c", "/a/raw", dataset="c")
-    assert_refused(path, "/flat is not a 3D or 4D array", dataset="flat")
+    assert_refused(path, "/c", "/a/raw", dataset="c")
+    assert_refused(path, "/flat", "3D", "--dataset", dataset="flat")
     assert assert_converts(path, SCAN, dataset="/a/raw", keep=["two.h5"]).left_out == ("/b in two.h5",)
 
 
@@ -182,18 +186,18 @@ def test_arrays(tmp_path, kind):
 
 
 @pytest.mark.parametrize(
-    ("array", "phrase"),
+    ("array", "fact"),
     [
-        (SCAN[0, 0], "3 or 4 axes"),
-        (SCAN[:0], "3 or 4 axes"),
+        (SCAN[0, 0], "(6, 8)"),
+        (SCAN[:0], "(0, 4, 6, 8)"),
         (SCAN.astype(complex), "complex128"),
-        (np.ma.masked_equal(SCAN, 0), "lose its mask"),
-        (dask.array.from_array(SCAN).map_blocks(np.ma.masked_equal, 0, dtype=SCAN.dtype), "lose its mask"),
-        (dask.array.from_array(SCAN).map_blocks(np.sqrt, dtype=SCAN.dtype), "gives float32"),
+        (np.ma.masked_equal(SCAN, 0), "mask="),
+        (dask.array.from_array(SCAN).map_blocks(np.ma.masked_equal, 0, dtype=SCAN.dtype), "mask="),
+        (dask.array.from_array(SCAN).map_blocks(np.sqrt, dtype=SCAN.dtype), "float32"),
     ],
 )
-def test_unfit_arrays(tmp_path, array, phrase):
-    with pytest.raises(qem_dask.SourceError, match=phrase):
+def test_unfit_arrays(tmp_path, array, fact):
+    with raises_naming(qem_dask.SourceError, fact):
         qem_dask.convert(array, tmp_path / "array.qem")
 
 
@@ -222,7 +226,7 @@ def test_a_source_that_another_process_holds_locked(tmp_path, libver):
         holder.stdout.readline()
         assert_converts(path, SCAN)
         forced = cli("info", path, env=os.environ | {"HDF5_USE_FILE_LOCKING": "TRUE"})
-    assert "held.h5 is locked" in forced.stderr
+    assert_names(forced.stderr, "held.h5", "HDF5_USE_FILE_LOCKING")
 
 
 @pytest.mark.parametrize("mode", ["r", "r+"])
@@ -242,9 +246,11 @@ def test_a_thousand_shards_with_few_file_descriptors(tmp_path):
         "convert",
         master,
         "--verify",
+        "--json",
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128)),
     )
-    assert "complete: it holds all" in result.stdout, result.stderr
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["complete"]
     assert np.array_equal(qem_dask.open(tmp_path / "scan.qem")[...], data)
 
 
@@ -260,10 +266,10 @@ def test_absolute_links_after_a_move_or_a_copy(tmp_path):
     edit(original, {f"{DATA}_000001": h5py.ExternalLink(shard_of(original, 1), DATA)})
     master = shutil.copytree(original.parent, tmp_path / "new") / original.name
     copy = assert_converts(master, SCAN, restores=False).output
-    with pytest.raises(qem_dask.OutputError, match="by its full path"):
+    with raises_naming(qem_dask.OutputError, shard_of(original, 1)):
         qem_dask.restore(copy, tmp_path / "restored")
     write_acquisition(original.parent, SCAN + 1, stem="later")
     shard_of(original.with_name("later_master.h5"), 1).replace(shard_of(original, 1))
-    assert_refused(master, f"a different {SHARDS[0]} lies beside it")
+    assert_refused(master, str(master), str(shard_of(original, 1)))
     shutil.rmtree(original.parent)
     assert_converts(master, SCAN)

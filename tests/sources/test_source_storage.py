@@ -7,7 +7,18 @@ import hdf5plugin
 import numpy as np
 import pytest
 from acquisitions import shard_of, write_acquisition
-from layouts import BSLZ4, DATA, assert_converts, assert_refused, by_frame, counts, flat, write_file
+from layouts import (
+    BSLZ4,
+    DATA,
+    assert_converts,
+    assert_damaged,
+    assert_incomplete,
+    assert_refused,
+    by_frame,
+    counts,
+    flat,
+    write_file,
+)
 
 import qem_dask
 from qem_dask.sources.hdf5.reader import describe_array, read_chunk_index
@@ -114,7 +125,7 @@ def test_every_kind_of_chunk_index(tmp_path, index, backend_name):
 @pytest.mark.parametrize("storage", [by_frame(SCAN), {"chunks": (1, 1, 5, 11)}], ids=["kernels", "h5py"])
 def test_a_chunk_that_was_never_written(tmp_path, index, storage):
     path = write_indexed(tmp_path / "scan.h5", index, storage, skipped=(2, 1))
-    assert_refused(path, "scan.h5", "frame 9 ", "never written", "--allow-incomplete")
+    assert_incomplete(path, "scan.h5", "9", "--allow-incomplete")
     assert_converts(path, SCAN[:2], allow_incomplete=True, keep=["scan.h5"])
 
 
@@ -122,14 +133,14 @@ def test_half_a_frame_that_was_never_written(tmp_path):
     with h5py.File(tmp_path / "scan.h5", "w") as file:
         dataset = file.create_dataset("scan", SCAN.shape, "u2", chunks=(1, 1, 5, 11))
         dataset[:, :, :5], dataset[:3, :, 5:] = SCAN[:, :, :5], SCAN[:3, :, 5:]
-    assert_refused(tmp_path / "scan.h5", "frames 12-15 ", "never written")
+    assert_incomplete(tmp_path / "scan.h5", "12-15")
 
 
 def test_a_hole_that_only_a_task_finds(tmp_path):
     master = write_acquisition(tmp_path, np.ones((150, 200, 2, 4), np.uint8))
     with h5py.File(shard_of(master, 1), "w") as file:
         file.create_dataset(DATA, (10_000, 2, 4), "u1", chunks=(1, 2, 4), **BSLZ4)[:9_999] = 1
-    assert_refused(master, "scan_data_000001.h5", "frame 9999 ", "never written")
+    assert_incomplete(master, "scan_data_000001.h5", "9999")
 
 
 @pytest.mark.parametrize("chunks", [None, SCAN.shape, (1, 1, 9, 11)])
@@ -137,7 +148,7 @@ def test_a_hole_that_only_a_task_finds(tmp_path):
 def test_an_array_that_was_never_written(tmp_path, chunks, libver):
     with h5py.File(tmp_path / "scan.h5", "w", libver=libver) as file:
         file.create_dataset("scan", SCAN.shape, "u2", chunks=chunks)
-    assert_refused(tmp_path / "scan.h5", "frames 0-15 ", "never written", allow_incomplete=True)
+    assert_incomplete(tmp_path / "scan.h5", "0-15", allow_incomplete=True)
 
 
 def allocated_early():
@@ -159,7 +170,7 @@ def allocated_early():
 def test_an_abort_inside_storage_that_exists(tmp_path, storage):
     with h5py.File(tmp_path / "scan.h5", "w", libver="latest") as file:
         file.create_dataset("scan", (16, 9, 11), "u2", **storage)[:9] = flat(SCAN)[:9]
-    assert_refused(tmp_path / "scan.h5", "frames 9-15 ", "never written")
+    assert_incomplete(tmp_path / "scan.h5", "9-15")
     assert_converts(tmp_path / "scan.h5", SCAN[:2], scan_shape="4x4", allow_incomplete=True, keep=["scan.h5"])
 
 
@@ -176,7 +187,7 @@ def test_frames_in_raw_files_outside_hdf5(tmp_path):
 def test_a_filter_that_is_not_installed(tmp_path):
     with h5py.File(tmp_path / "scan.h5", "w") as file:
         file.create_dataset("scan", SCAN.shape, "u2", compression=40000, allow_unknown_filter=True)
-    assert_refused(tmp_path / "scan.h5", "filter 40000", "not installed")
+    assert_refused(tmp_path / "scan.h5", "40000", "h5repack")
 
 
 DAMAGE = {
@@ -200,14 +211,14 @@ def damaged_acquisition(folder, damage, storage):
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_lz4_block(tmp_path, damage, backend_name):
     master = damaged_acquisition(tmp_path, damage, BSLZ4)
-    assert_refused(master, "scan_data_000002.h5 is damaged", "frame 11 of the scan", backend=backend_name)
+    assert_damaged(master, "scan_data_000002.h5", "frame 11", backend=backend_name)
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("storage", [ZSTD, dict(hdf5plugin.LZ4()), {"compression": "gzip"}], ids=str)
 def test_a_damaged_block_of_other_storage(tmp_path, damage, storage):
     master = damaged_acquisition(tmp_path, damage, storage)
-    assert_refused(master, "scan_data_000002.h5 is damaged", "frame 11 of the scan")
+    assert_damaged(master, "scan_data_000002.h5", "frame 11")
 
 
 def assert_index_is_h5pys(path):
@@ -254,4 +265,4 @@ def test_our_index_reader_on_real_shards(shared):
 def test_a_damaged_chunk_index(tmp_path):
     shard = shard_of(master := write_acquisition(tmp_path, SCAN), 1)
     shard.write_bytes(shard.read_bytes().replace(b"TREE\x01", b"TRUE\x01"))
-    assert_refused(master, "scan_data_000001.h5 is damaged")
+    assert_damaged(master, "scan_data_000001.h5")

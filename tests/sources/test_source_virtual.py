@@ -8,6 +8,8 @@ from h5py import VirtualSource, h5s
 from layouts import (
     DATA,
     assert_converts,
+    assert_damaged,
+    assert_incomplete,
     assert_refused,
     by_frame,
     counts,
@@ -63,7 +65,7 @@ def test_nested_virtual_data_sets(tmp_path):
     path = joined(tmp_path, [(..., VirtualSource("inner.h5", "scan", FRAMES.shape))])
     assert_converts(path, SCAN)
     (tmp_path / "1.h5").unlink()
-    assert_refused(path, "1.h5 is missing", overwrite=True)
+    assert_incomplete(path, "1.h5", overwrite=True)
 
 
 def test_sources_reached_through_the_masters_own_links(tmp_path):
@@ -106,7 +108,7 @@ def test_a_missing_source_is_not_taken_from_the_working_directory(tmp_path, monk
     monkeypatch.chdir(tmp_path / "elsewhere")
     shard_of(master, 3).rename("scan_data_000003.h5")
     shard_of(master, 4).rename(tmp_path / "scan_data_000004.h5.tmp")
-    assert_refused(master, "000003.h5 is missing", "000004.h5.tmp is still being written")
+    assert_incomplete(master, "000003.h5", "000004.h5.tmp")
     assert_converts(
         master,
         SCAN[:2],
@@ -116,32 +118,32 @@ def test_a_missing_source_is_not_taken_from_the_working_directory(tmp_path, monk
 
 
 @pytest.mark.parametrize(
-    ("second", "phrase"),
+    ("second", "fact"),
     [
-        ({"frames": FRAMES[8:13]}, "is too short: it lacks frames 13-15"),
-        ({"other": FRAMES[8:]}, "has no data set /frames"),
+        ({"frames": FRAMES[8:13]}, "13-15"),
+        ({"other": FRAMES[8:]}, "/frames"),
         ({"frames": FRAMES[8:].astype("u4")}, "uint32"),
         ({"frames": FRAMES[8:, :3]}, "3x8"),
     ],
 )
-def test_a_source_that_is_not_what_was_mapped(tmp_path, second, phrase):
+def test_a_source_that_is_not_what_was_mapped(tmp_path, second, fact):
     write_file(tmp_path / "1.h5", second)
     parts = [
         (np.s_[:8], part(tmp_path, "0.h5", FRAMES[:8])),
         (np.s_[8:], VirtualSource("1.h5", "frames", (8, 6, 8))),
     ]
-    assert_refused(joined(tmp_path, parts), "1.h5", phrase)
+    assert_refused(joined(tmp_path, parts), "1.h5", fact)
 
 
 def test_a_source_with_shorter_rows_would_shift_the_frames(tmp_path):
     part(tmp_path, "all.h5", SCAN[:, :3])
     path = joined(tmp_path, [(..., VirtualSource("all.h5", "frames", (5, 4, 6, 8))[:4])], SCAN.shape)
-    assert_refused(path, "virtual data set /scan", allow_incomplete=True)
+    assert_damaged(path, "scan.h5", "/scan", allow_incomplete=True)
 
 
 def test_frames_that_are_mapped_to_nothing(tmp_path):
     path = joined(tmp_path, [(np.s_[:13], part(tmp_path, "0.h5", FRAMES[:13]))])
-    assert_refused(path, "frames 13-15 are mapped to no file")
+    assert_incomplete(path, "scan.h5", "13-15")
 
 
 @pytest.mark.parametrize(
@@ -149,11 +151,11 @@ def test_frames_that_are_mapped_to_nothing(tmp_path):
 )
 def test_mappings_that_overlap(tmp_path, indices):
     parts = [(index, part(tmp_path, f"{n}.h5", FRAMES[index])) for n, index in enumerate(indices)]
-    assert_refused(joined(tmp_path, parts), "virtual data set /scan", "ordinary data set")
+    assert_damaged(joined(tmp_path, parts), "scan.h5", "/scan", "virtual")
 
 
 def test_a_virtual_data_set_that_is_its_own_source(tmp_path):
-    assert_refused(joined(tmp_path, [(..., VirtualSource(".", "scan", FRAMES.shape))]), "virtual data set")
+    assert_damaged(joined(tmp_path, [(..., VirtualSource(".", "scan", FRAMES.shape))]), "/scan", "virtual")
 
 
 @pytest.mark.parametrize(
@@ -171,7 +173,7 @@ def test_swapped_shards(tmp_path):
     second, third = shard_of(master, 2).read_bytes(), shard_of(master, 3).read_bytes()
     shard_of(master, 2).write_bytes(third)
     shard_of(master, 3).write_bytes(second)
-    assert_refused(master, "000002.h5 starts at frame number 9, where 5 belongs")
+    assert_damaged(master, "000002.h5", 9, 5)
 
 
 def unlimited(path, mappings):
@@ -196,7 +198,7 @@ def test_numbered_sources(tmp_path):
     path = unlimited(tmp_path / "scan.h5", [("row%b.h5", 0, 1)])
     assert_converts(path, SCAN)
     (tmp_path / "row2.h5").unlink()
-    assert_refused(path, "row2.h5 is missing", overwrite=True)
+    assert_incomplete(path, "row2.h5", overwrite=True)
     assert_converts(path, SCAN[:2], allow_incomplete=True, keep=["scan.h5", "row3.h5"])
 
 
@@ -207,4 +209,4 @@ def test_unlimited_sources(tmp_path, rows):
     path = unlimited(tmp_path / "scan.h5", [("0.h5", 0, 2), ("1.h5", 1, 2)])
     assert_converts(path, SCAN[:rows])
     (tmp_path / "1.h5").unlink()
-    assert_refused(path, "1.h5 is missing", overwrite=True)
+    assert_incomplete(path, "1.h5", overwrite=True)
