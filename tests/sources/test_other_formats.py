@@ -158,10 +158,6 @@ def test_a_dataset_yaml_may_name_either_file_of_a_pair(folder):
     assert qem_dask.open(write_empad(folder / "scan.xml", WIDE)).calibration.scan_sampling_a == (2, 2)
 
 
-def test_merlins_raw_mode_is_refused_by_name(folder):
-    assert_refused(write_merlin(folder / "scan.mib", SCAN, kind="R64"), "scan.mib", "raw mode")
-
-
 @pytest.mark.parametrize("missing", [70, 2 * (384 + 96)], ids=["inside a frame", "whole frames"])
 def test_an_aborted_merlin_scan(folder, missing):
     source = write_merlin(folder / "scan.mib", SCAN)
@@ -279,7 +275,6 @@ def test_a_folder_run_takes_only_scans(folder):
         write_npy(folder / "waves.npy", SCAN.astype(complex)),
         write_npy(folder / "series.npy", counts(2, 3, 5)),
         write_file(folder / "bare.h5", {"data": SCAN}),
-        write_merlin(folder / "raw.mib", SCAN, kind="R64"),
         shutil.copy(folder / "notes.xml", folder / "broken.dm3"),
     ]
     batch = qem_dask.convert(folder, verify=True)

@@ -1,4 +1,4 @@
-"""Files whose frames lie uncompressed at fixed offsets: Merlin, EMPAD, DM, MRC, blockfile and .npy.
+"""Files whose frames lie uncompressed at fixed offsets: EMPAD, DM, MRC, blockfile and .npy.
 
 RosettaSciIO and mrcfile read their headers. We read the frames, and keep every other byte.
 """
@@ -21,8 +21,7 @@ from qem_dask.sources.arrays import array_source
 from qem_dask.sources.binary.blockfile import read_blockfile
 from qem_dask.sources.binary.empad import empad_metadata_of, read_empad
 from qem_dask.sources.binary.gatan import read_gatan
-from qem_dask.sources.binary.layout import CheckedRecords, FileLayout, NoScanError, read_layout
-from qem_dask.sources.binary.merlin import read_merlin
+from qem_dask.sources.binary.layout import FileLayout, NoScanError, read_layout
 from qem_dask.sources.binary.mrc import read_mrc
 from qem_dask.sources.binary.npy import read_npy
 from qem_dask.sources.binary.remainder import Remainder
@@ -33,8 +32,6 @@ from qem_dask.util.memory import HostArray
 from qem_dask.util.text import shape_text
 
 READERS: dict[str, Callable[[Path], FileLayout]] = {
-    ".mib": read_merlin,
-    ".hdr": read_merlin,
     ".xml": read_empad,
     ".raw": read_empad,
     ".dm3": read_gatan,
@@ -64,9 +61,8 @@ def open_strided(path: Path, selection: Selection) -> RawSource:
             f"{gap} Copy it again from where it was recorded.",
             advice=advice if layout.can_be_cut and array.shape[0] else "",
         )
-    stored = CheckedRecords(array, layout.check_records) if layout.check_records else array
     source = array_source(
-        path, stored, layout.labels, selection, partial(_mapped, array), planned=layout.planned, gap=gap
+        path, array, layout.labels, selection, partial(_mapped, array), planned=layout.planned, gap=gap
     )
     files = sorted([layout.file, *map(SourceFile.at, layout.sidecars)], key=lambda file: file.path != path)
     attachments = [Attachment("sidecar", file) for file in files if file != layout.file]
@@ -95,7 +91,7 @@ def _mapped(array: StridedArray) -> Iterator[HostArray]:
 def find_scans(paths: list[Path]) -> Iterator[Found]:
     """Yield the files among `paths` that are scans, or may be. Images and spectra are skipped silently."""
     for path in filter(claims, paths):
-        if path.suffix.lower() == ".hdr" or (path.suffix.lower() == ".raw" and empad_metadata_of(path)):
+        if path.suffix.lower() == ".raw" and empad_metadata_of(path):
             continue
         try:
             if found := _classify(path, read_layout(READERS[path.suffix.lower()], path)):

@@ -10,11 +10,10 @@ import numpy as np
 
 from qem_dask.errors import IncompleteSourceError, QemError, SourceError
 from qem_dask.metadata.axes import Labels
-from qem_dask.sources.stored import Box, StridedArray
+from qem_dask.sources.stored import StridedArray
 from qem_dask.storage.files import SourceFile, reading
 from qem_dask.util.extras import extra_line
 from qem_dask.util.fields import Json
-from qem_dask.util.memory import HostArray
 from qem_dask.util.text import reason
 
 FRAME_ORDER = "frame,ky,kx"
@@ -41,7 +40,6 @@ class FileLayout(NamedTuple):
     planned: int | None = None  # frames
     # Where frames follow each other to the end of the file: where the first one's record starts.
     records_from: int | None = None
-    check_records: Callable[[StridedArray, range], None] | None = None  # whenever their frames are read
 
     @property
     def can_be_cut(self) -> bool:
@@ -63,43 +61,18 @@ class FileLayout(NamedTuple):
         if self.file.size >= needed:
             return array, None
         present = array.shape[0] - -(-(needed - self.file.size) // self.strides[0])
-        return array._replace(shape=(max(present, 0), *self.shape[1:])), _truncation(self.file, needed)
+        return array._replace(shape=(max(present, 0), *self.shape[1:])), truncation(self.file, needed)
 
 
-def _truncation(file: SourceFile, needed: int) -> str:
+def truncation(file: SourceFile, needed: int) -> str:
+    """Say that a file is shorter than it must be."""
     return f"{file.path} is truncated: it has {file.size:,} bytes, and needs {needed:,} at least."
 
 
 def check_size(file: SourceFile, needed: int) -> None:
     """Refuse a file that is shorter than its header says, before a parser fails on it in its own way."""
     if file.size < needed:
-        raise IncompleteSourceError(f"{_truncation(file, needed)} Copy it again from where it was recorded.")
-
-
-class CheckedRecords(NamedTuple):
-    """An array that checks the header of each frame that is read."""
-
-    array: StridedArray
-    check: Callable[[StridedArray, range], None]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.array.shape
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.array.dtype
-
-    @property
-    def chunks(self) -> None:
-        return None
-
-    def read(self, box: Box, into: HostArray) -> None:
-        self.array.read(box, into)
-        self.check(self.array, range(box[0].start, box[0].stop))
-
-    def write(self, box: Box, values: HostArray) -> None:
-        self.array.write(box, values)
+        raise IncompleteSourceError(f"{truncation(file, needed)} Copy it again from where it was recorded.")
 
 
 def read_layout(reader: Callable[[Path], FileLayout], path: Path) -> FileLayout:
@@ -111,18 +84,19 @@ def read_layout(reader: Callable[[Path], FileLayout], path: Path) -> FileLayout:
     except QemError:
         raise
     except Exception as error:  # another library's parser may raise anything
-        raise SourceError(
-            f"{path} is damaged, or not a {path.suffix} file that can be read ({reason(error)}). "
-            "Copy it again from where it was recorded."
-        ) from None
+        raise _unknown_kind(path, reason(error)) from None
     if min(layout.shape, default=0) < 0 or layout.offset < 0:
-        raise SourceError(
-            f"{path} is damaged: its header gives a negative size or offset. "
-            "Copy it again from where it was recorded."
-        )
+        raise _unknown_kind(path, "its header gives a negative size or offset")
     if not math.prod(layout.shape):
         raise IncompleteSourceError(f"{path} holds no whole frame. Check that the acquisition ran.")
     return layout
+
+
+def _unknown_kind(path: Path, cause: str) -> SourceError:
+    return SourceError(
+        f"{path} is not a kind of {path.suffix} file that qem_dask knows ({cause}). "
+        "If the program that wrote it can open it, read it in Python and convert the array."
+    )
 
 
 def rosetta_plugin(plugin: str, path: Path) -> Any:

@@ -1,0 +1,119 @@
+"""Deciding which frames of a Merlin recording are the scan, and its shape, from the .hdr and the timing."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from qem_dask.errors import SourceError
+from qem_dask.metadata.selection import Declared, Selection
+from qem_dask.sources.binary.fields import declared_scan, number_in
+from qem_dask.sources.merlin.recording import Recording
+from qem_dask.sources.merlin.rows import Rows, find_rows
+from qem_dask.util.text import counted, shape_text
+
+
+class ScanFrames(NamedTuple):
+    """The frames of a recording that make the scan. Those before and after them are strays."""
+
+    frames: range
+    shape: Declared | None  # as the files give it
+    flyback: range  # counted from the scan's first frame
+    unusual: str | None = None  # why the frames may not be one raster
+
+
+def find_scan(path: Path, recording: Recording, selection: Selection) -> ScanFrames:
+    """Find the scan in a recording. Raises SourceError where only the user can decide."""
+    skipped = _frames_to_skip(path, recording, selection)
+    frames, planned = recording.frames - skipped, max(recording.planned, recording.frames) - skipped
+    stated = _stated_shape(recording, skipped, f"{path.stem}.hdr")
+    rows = find_rows(recording.timing.after(skipped), planned)
+    if stated and rows and not _outweighs(rows, stated, planned):
+        rows = None
+    given = None if selection.only_if_unrecorded and (stated or rows) else selection.scan_shape
+    is_finished = 0 < recording.planned <= recording.frames and not recording.gap
+
+    shape = stated
+    if rows and rows.strays == 0 and not (stated and stated.raster[1] == rows.length):
+        count = planned // rows.length if is_finished else -(-planned // rows.length)
+        shape = declared_scan([count, rows.length], "timestamps", "the timing of its frames")
+    elif stated and is_finished and stated.raster[1] <= frames < stated.frames <= recording.frames:
+        shape = stated._replace(raster=(frames // stated.raster[1], stated.raster[1]))  # strays took the rest
+    if rows and (not given or (rows.strays and given[0] * given[1] != frames)):
+        _refuse_if_in_doubt(path, recording, skipped, rows, stated)
+
+    # Merlin stops at a set number of frames, which strays or flyback frames bring to the middle of a row.
+    raster = given or (shape and shape.raster)
+    length = rows.length if rows else stated.raster[1] if stated else raster[1] if raster else 1
+    spare = frames % length if (rows or skipped) and frames > length else 0
+    has_ended = is_finished or (given and not recording.planned and not recording.gap)
+    if not (has_ended and raster and raster[0] * raster[1] == frames - spare):
+        spare = 0
+    frames -= spare
+    unusual = None
+    if stated and not rows and max(stated.frames, frames) < planned - spare:
+        # The frames of an aborted scan do not show how long its rows are.
+        positions = shape_text(stated.raster)
+        unusual = f"{stated.where} plans {planned:,} frames for {positions} positions, so rows may be longer"
+    return ScanFrames(range(skipped, skipped + frames), shape, rows.flyback if rows else range(0), unusual)
+
+
+def _frames_to_skip(path: Path, recording: Recording, selection: Selection) -> int:
+    """Return --skip-frames. Among several sources, it applies only to those that show a need for it."""
+    skipped = selection.skip_frames
+    if skipped and selection.only_if_unrecorded:
+        rows = find_rows(recording.timing, max(recording.planned, recording.frames))
+        stated = _stated_shape(recording, skipped, "")
+        raster = stated.raster if stated else selection.scan_shape or (0, 0)
+        is_needed = rows.strays if rows else raster[0] * raster[1] == recording.frames - skipped
+        return skipped if is_needed and skipped < recording.frames else 0
+    if skipped >= recording.frames:
+        raise SourceError(
+            f"{path} has {counted(recording.frames, 'frame')}, so --skip-frames {skipped} leaves none."
+        )
+    return skipped
+
+
+def _stated_shape(recording: Recording, skipped: int, where: str) -> Declared | None:
+    """Read the scan shape from the .hdr: from ScanX and ScanY, or from the frames for each trigger."""
+    rows, columns, line = (
+        number_in(recording.fields, key) for key in ("ScanY", "ScanX", "Frames per Trigger (Number)")
+    )
+    planned = recording.planned
+    if scan := declared_scan([rows, columns], "companion", where):
+        return scan if 1 not in (scan.frames, planned) else None
+    if line and 1 < line < planned and 0 in (planned % line, (planned - skipped) % line):
+        return declared_scan([(planned - skipped) // line, line], "companion", where)
+    return None
+
+
+def _outweighs(rows: Rows, stated: Declared, planned: int) -> bool:
+    """Tell whether the timing counts beside the .hdr's shape. Pauses alone never contradict that shape."""
+    if rows.strays is None:
+        return stated.frames != planned
+    has_extra_column = rows.length == stated.raster[1] + 1 and stated.frames != planned
+    return rows.length == stated.raster[1] or has_extra_column or len(rows.flyback) > 2
+
+
+def _refuse_if_in_doubt(
+    path: Path, recording: Recording, skipped: int, rows: Rows, stated: Declared | None
+) -> None:
+    """Refuse rows that are uneven, that start late, or that the .hdr contradicts."""
+    planned = max(recording.planned, recording.frames)
+    frames = recording.frames - skipped
+    as_recorded = shape_text(stated.raster if stated and stated.frames == frames else (1, frames))
+    shown = f"The timing of {path} shows rows of {rows.length:,} frames"
+    otherwise = f"--scan-shape {as_recorded} stores the frames as they were recorded."
+    if rows.strays is None:
+        raise SourceError(f"{shown}, but not throughout: triggers may have been missed. {otherwise}")
+    if rows.strays:
+        whole = find_rows(recording.timing, planned)
+        strays = skipped + rows.strays if not whole or whole.strays is None else whole.strays
+        raise SourceError(
+            f"{shown}, after {counted(strays, 'stray frame')}. "
+            f"Give --skip-frames {strays}, which keeps strays for restore. Or {otherwise}"
+        )
+    timed = ((planned - skipped) // rows.length, rows.length)
+    if stated and stated.raster[1] != rows.length and timed != (stated.raster[0], stated.raster[1] + 1):
+        raise SourceError(
+            f"{shown}, but {stated.where} says {shape_text(stated.raster)}. "
+            f"Give --scan-shape {shape_text(timed)}. Or {otherwise}"
+        )
