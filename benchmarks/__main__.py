@@ -3,14 +3,12 @@
 import json
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
-from typing import Annotated
 
-import typer
-from typer import Argument, Option
+import click
 
 from benchmarks import (
     archive,
@@ -50,49 +48,45 @@ SUITES = {
 }
 _SIZES = "sizes"
 _DISK, _MEMORY = map(Path, ("/var/tmp", "/dev/shm") if sys.platform == "linux" else [gettempdir()] * 2)
+_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 
 
+@click.command(epilog=f"The suites are {', '.join([*SUITES, _SIZES])}. Default: the first two.")
+@click.argument("suites", nargs=-1)
+@click.option(
+    "--side", "sides", multiple=True, default=[512], help="Rows and columns of a scan. May be repeated."
+)
+@click.option("--preset", default="standard", help="standard, bright or sparse.")
+@click.option("--folder", type=_FOLDER, help="Measure the acquisitions below this folder instead.")
+@click.option("--manifest", type=Path, help="Pins the folder's masters by SHA-256. Written if absent.")
+@click.option("--disk", type=_FOLDER, default=_DISK, help="A folder on the disk to measure.")
+@click.option("--memory", type=_FOLDER, default=_MEMORY, help="A folder on a tmpfs.")
+@click.option("--mirror", type=_FOLDER, help="A folder on a second disk, for mirrored loads.")
+@click.option("--repeats", type=click.IntRange(1), default=5)
+@click.option("--out", type=Path, default="benchmark-report", help="Gets report.json, .md and .png.")
+@click.option("--history-dir", type=Path, help="Archive the report here, outside the repository.")
+@click.option(
+    "--baseline",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="An earlier report.json. Exits with 1 if a median moved by over 20%.",
+)
 def main(
-    suites: Annotated[
-        list[str] | None, Argument(help=f"Any of {', '.join([*SUITES, _SIZES])}. Default: the first two.")
-    ] = None,
-    side: Annotated[
-        list[int] | None, Option(help="Rows and columns of a simulated scan; may be repeated. Default: 512.")
-    ] = None,
-    preset: Annotated[str, Option(help="standard, bright or sparse.")] = "standard",
-    folder: Annotated[
-        Path | None,
-        Option(exists=True, file_okay=False, help="Measure the acquisitions below this folder instead."),
-    ] = None,
-    manifest: Annotated[
-        Path | None, Option(help="Pins the folder's masters by SHA-256. Written if absent.")
-    ] = None,
-    disk: Annotated[
-        Path, Option(exists=True, file_okay=False, help="A folder on the disk to measure.")
-    ] = _DISK,
-    memory: Annotated[Path, Option(exists=True, file_okay=False, help="A folder on a tmpfs.")] = _MEMORY,
-    mirror: Annotated[
-        Path | None,
-        Option(exists=True, file_okay=False, help="A folder on a second disk, for mirrored loads."),
-    ] = None,
-    repeats: Annotated[int, Option(min=1)] = 5,
-    out: Annotated[Path, Option(help="Gets report.json, report.md and report.png.")] = Path(
-        "benchmark-report"
-    ),
-    history_dir: Annotated[
-        Path | None, Option(help="Archive the report here, outside the repository.")
-    ] = None,
-    baseline: Annotated[
-        Path | None,
-        Option(
-            exists=True,
-            dir_okay=False,
-            help="An earlier report.json. Exits with 1 if a median moved by over 20%.",
-        ),
-    ] = None,
+    *,
+    suites: Sequence[str],
+    sides: Sequence[int],
+    preset: str,
+    folder: Path | None,
+    manifest: Path | None,
+    disk: Path,
+    memory: Path,
+    mirror: Path | None,
+    repeats: int,
+    out: Path,
+    history_dir: Path | None,
+    baseline: Path | None,
 ) -> None:
     """Time qem_dask beside controls and peers. Every result is checked, outside the timer."""
-    suites, sides, recorder = suites or list(SUITES)[:2], side or [512], Recorder(repeats)
+    suites, recorder = suites or list(SUITES)[:2], Recorder(repeats)
     with reporting():
         warnings.simplefilter("ignore", QemWarning)
         if unknown := set(suites) - {*SUITES, _SIZES}:
@@ -120,7 +114,7 @@ def main(
         print(f"Archived as {report.archive(made, history_dir)}")
     if earlier and (changes := report.moved(made, earlier)):
         print("Moved by over 20% from the baseline:", *changes, sep="\n  ")
-        raise typer.Exit(1)
+        sys.exit(1)
 
 
 @contextmanager
@@ -140,4 +134,4 @@ def _subject(
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    main()

@@ -2,12 +2,11 @@
 
 import json
 
-from typer.main import get_command
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from qem_dask.cli import app
 
-COMMANDS = get_command(app).commands
+COMMANDS = app.commands
 
 
 def run(*words, status=0, **options):

@@ -4,9 +4,9 @@ import gc
 import os
 import sys
 from contextlib import suppress
-from typing import Annotated, NoReturn
+from typing import NoReturn
 
-import typer
+import click
 
 from qem_dask._version import VERSION
 from qem_dask.cli import commands  # noqa: F401  (importing registers them)
@@ -15,29 +15,14 @@ from qem_dask.cli.parser import CommandGroup
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # importing makes many, and no garbage
 
-app = typer.Typer(
+
+@click.group(
     cls=CommandGroup,
     epilog="For a command's flags and an example: qem-dask COMMAND --help",
-    add_completion=False,
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        say(f"qem-dask {VERSION}")
-        raise typer.Exit
-
-
-@app.callback()
-def _program(
-    version: Annotated[
-        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
-    ] = False,
-) -> None:
+@click.version_option(VERSION, message="qem-dask %(version)s", help="Print the version.")
+def app() -> None:
     """Convert 4D-STEM scans to .qem, losing nothing, and work with the result."""
 
 

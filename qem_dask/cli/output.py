@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TextIO
 
-import typer
+from click.exceptions import Exit
 
 from qem_dask.errors import QemError, QemWarning, UsageError
 from qem_dask.util.text import escaped, with_notes
@@ -52,12 +52,12 @@ def reporting(as_json: bool = False) -> Iterator[None]:
             yield
         except KeyboardInterrupt as interrupt:
             say(with_notes("Interrupted.", interrupt), sys.stderr)
-            raise typer.Exit(INTERRUPTED) from None
+            raise Exit(INTERRUPTED) from None
         except QemError as error:
             message = with_notes(str(error), error)
             say(f"Error: {message}", sys.stderr)
             if as_json:
                 show({"error": message}, as_json)
-            raise typer.Exit(WRONG_USAGE if isinstance(error, UsageError) else FAILURE) from None
+            raise Exit(WRONG_USAGE if isinstance(error, UsageError) else FAILURE) from None
         finally:
             logging.disable(logging.NOTSET)

@@ -9,12 +9,11 @@ import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
 from enum import StrEnum
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import typer
-from typer.core import TyperGroup
+import click
 
 import qem_dask
 from qem_dask.api.options import described_parameters
@@ -23,7 +22,7 @@ from qem_dask.cli.output import FAILURE, reporting
 from qem_dask.util.text import shape_text
 
 _PYTHON_ONLY = {"client", "progress", "log", "stop"}
-_NO_DEFAULT = ...  # Typer's mark of a required value
+_NO_DEFAULT = ...  # a parameter that must be given
 _Run = Callable[..., bool]
 
 
@@ -137,7 +136,7 @@ def _parameters(name: str) -> dict[str, _Parameter]:
 
 
 @cache
-def _build_command(name: str) -> Any:
+def _build_command(name: str) -> click.Command:
     spec, parameters = COMMANDS[name], _parameters(name)
     if spec.flags_of:
         _, *passed_on = _parameters(spec.flags_of).items()  # the first is the source
@@ -154,62 +153,58 @@ def _build_command(name: str) -> Any:
 
     introduction = re.split(r"\n\n\w+\n-+\n", _docstring(name))[0]
     paragraphs = [help_text(paragraph) for paragraph in introduction.split("\n\n")]
-    declared: dict[str, tuple[Any, Any]] = {}
+    declared: list[click.Parameter] = []
     for key, parameter in parameters.items():
-        if key in arguments:  # Typer's own list of arguments would show their Python types
+        if key in arguments:
             paragraphs.append(f"{spelling[key]}: {help_text(parameter.text)}")
-            kind = list[str] if arguments[key].endswith("...") else str
-            declared[key] = kind, typer.Argument(_NO_DEFAULT, metavar=spelling[key], hidden=True)
+            count = -1 if arguments[key].endswith("...") else 1
+            declared.append(click.Argument([key], required=True, nargs=count, metavar=arguments[key]))
         else:
-            declared[key] = _flag(spelling[key], parameter, help_text(parameter.text))
+            declared.append(_flag(key, spelling[key], parameter, help_text(parameter.text)))
 
     def callback(**values: Any) -> None:
         for key, parameter in parameters.items():
             if parameter.default is True:  # its flag is --no-KEY
                 values[key] = not values[key]
+            elif isinstance(values[key], tuple):  # several values, or none
+                values[key] = list(values[key]) or parameter.default
         if spec.wakes_gpu and "backend" in values and values.get("scheduler") is None:
             wake_devices(values["backend"])
         with reporting(values.get("as_json", False)):
             has_succeeded = spec.run(**values)
         if not has_succeeded:
-            raise typer.Exit(FAILURE)
+            raise click.exceptions.Exit(FAILURE)
 
-    callback.__annotations__ = {key: kind for key, (kind, _) in declared.items()}
-    vars(callback)["__signature__"] = inspect.Signature(
-        [
-            inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=declaration, annotation=kind)
-            for key, (kind, declaration) in declared.items()
-        ]
-    )
     heading = "Examples:" if len(spec.examples) > 1 else "Example:"
     examples = ["\b", heading, *(f"  qem-dask {line}" for line in spec.examples)]  # \b keeps the lines apart
-    alone = typer.Typer(add_completion=False, rich_markup_mode=None)
-    alone.command(name, help="\n\n".join(filter(None, paragraphs)), epilog="\n".join(examples))(callback)
-    return typer.main.get_command(alone)
+    text = "\n\n".join(filter(None, paragraphs))
+    return click.Command(name, callback=callback, params=declared, help=text, epilog="\n".join(examples))
 
 
-def _flag(spelling: str, parameter: _Parameter, text: str) -> tuple[Any, Any]:
-    """Return the type and the Typer declaration of a parameter's flag."""
+def _flag(key: str, spelling: str, parameter: _Parameter, text: str) -> click.Option:
+    """Declare the flag that gives the keyword `key`."""
     annotation, default, negated = parameter.annotation, parameter.default, f"--no-{spelling[2:]}"
     if annotation == "bool" and default:
-        return bool, typer.Option(False, negated, help=f"Do not {text[0].lower()}{text[1:]}")
+        return click.Option([negated, key], is_flag=True, help=f"Do not {text[0].lower()}{text[1:]}")
     if annotation == "bool":
-        return bool, typer.Option(False, spelling, help=text)
+        return click.Option([spelling, key], is_flag=True, help=text)
     if annotation == "bool | None":
-        return bool | None, typer.Option(None, f"{spelling}/{negated}", help=text)
+        return click.Option([f"{spelling}/{negated}", key], default=None, help=text)
     # Anything but a number stays text, which the function parses as it does for a caller in Python.
-    kind: Any = {"int": int, "float": float}.get(annotation.removesuffix(" | None"), str)
+    kind = {"int": int, "float": float}.get(annotation.removesuffix(" | None"), str)
+    option = partial(click.Option, [spelling, key], type=kind, metavar=parameter.placeholder or "VALUE")
     if "Sequence[" in annotation:
-        kind, text = list[str], f"{text} May be repeated."
-    if isinstance(default, tuple):
-        default = shape_text(default)
-    return kind, typer.Option(default, spelling, metavar=parameter.placeholder or "VALUE", help=text)
+        return option(multiple=True, default=None, help=f"{text} May be repeated.")
+    if default is _NO_DEFAULT:
+        return option(required=True, help=text)
+    shown = shape_text(default) if isinstance(default, tuple) else default
+    return option(default=shown, show_default=True, help=text)
 
 
-class _LazyCommands(Mapping[str, Any]):
+class _LazyCommands(Mapping[str, click.Command]):
     """The commands by name. Only the one that is asked for is built."""
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> click.Command:
         return _build_command(name)
 
     def __iter__(self) -> Iterator[str]:
@@ -219,7 +214,7 @@ class _LazyCommands(Mapping[str, Any]):
         return len(COMMANDS)
 
 
-class CommandGroup(TyperGroup):
+class CommandGroup(click.Group):
     """The program, which holds the registered commands and lists them by section."""
 
     def __init__(self, **settings: Any) -> None:
@@ -227,7 +222,7 @@ class CommandGroup(TyperGroup):
         self.commands = _LazyCommands()  # type: ignore[assignment]
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
-        """List the commands. Typer groups them only in its rich mode, which breaks paths in errors."""
+        """List the commands by section."""
         width = max(map(len, COMMANDS))
         for section in HelpSection:
             names = [name for name, spec in COMMANDS.items() if spec.section == section]

@@ -11,8 +11,6 @@ from collections import Counter
 from itertools import groupby
 from pathlib import Path
 
-from typer.main import get_command
-
 from qem_dask import reports
 from qem_dask.api.options import docstring_section, parse_entries
 from qem_dask.cli import app
@@ -38,12 +36,12 @@ def markdown(text):
 
 
 def flags_of(name):
-    return [each for each in get_command(app).commands[name].params if each.param_type_name == "option"]
+    return [each for each in app.commands[name].params if each.param_type_name == "option"]
 
 
 def flag_row(flag):
     spellings = [" ".join(filter(None, [flag.opts[0], flag.metavar])), *flag.secondary_opts]
-    default = f" Default: {flag.default}." if flag.metavar and flag.default is not None else ""
+    default = f" Default: {flag.default}." if flag.show_default and flag.default is not None else ""
     return ", ".join(f"`{each}`" for each in spellings), markdown(flag.help) + default
 
 
@@ -69,7 +67,7 @@ def command(name):
     words = ["qem-dask", name, *spec.arguments]
     words += [f"{flag.opts[0]} {flag.metavar}" if flag.required else f"[{flag.opts[0]}]" for flag in flags]
     usage = textwrap.fill(" ".join(words), WIDTH, subsequent_indent="    ", break_on_hyphens=False)
-    paragraphs = get_command(app).commands[name].help.split("\n\n")
+    paragraphs = app.commands[name].help.split("\n\n")
     parts = [f"```text\n{usage}\n```"]
     parts += [textwrap.fill(markdown(each), WIDTH, break_on_hyphens=False) for each in paragraphs]
     elsewhere = shared_rows() + [

@@ -14,7 +14,7 @@ FIRST_USER = {
     "hdf5plugin": "sources",
     "cupy": "backends",
     "distributed": "execution",
-    "typer": "cli",
+    "click": "cli",
 }
 
 
