@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from qem_dask.conversion.plan import Options
 from qem_dask.errors import OutputError, UsageError
 from qem_dask.execution.run import start_run
 from qem_dask.exports.embedded import ARCHIVE_ENDING, embedded_archive
+from qem_dask.exports.hdf5_arrays import emd_group, hspy_group
 from qem_dask.exports.restoring import restore_files
 from qem_dask.exports.streaming import Export
 from qem_dask.exports.zarr_array import choose_format
@@ -32,9 +34,12 @@ _FORMATS = {
     ".zarr": "zarr",
     ".npy": "npy",
     MASTER_ENDING: "dectris-hdf5",
+    ".hspy": "hspy",
+    ".emd": "emd",
     ".qem": "qem",
     ARCHIVE_ENDING: "embedded-files",
 }
+_DESCRIBERS = {"hspy": hspy_group, "emd": emd_group}
 _ADDED_BY_A_PACKAGE = 2  # NumPy's `isbuiltin` for types such as float8
 
 
@@ -57,7 +62,7 @@ def export(
     scheduler: str | None = None,
     progress: bool = True,
 ) -> ExportReport:
-    """Write a .qem out as Zarr, HDF5, .npy or another .qem.
+    """Write a .qem out for HyperSpy or py4DSTEM, or as Zarr, Dectris HDF5, .npy or another .qem.
 
     `fill`, `align`, `crop` and `bin` make a derived scan, in that order. A derived scan is never complete, so
     keep the file that it came from.
@@ -67,8 +72,9 @@ def export(
     qem
         The scan to write out.
     dest
-        The output, which appears only when it is whole. Its ending chooses the format: .zarr, _master.h5
-        (Dectris), .npy or .qem; or _embedded.zip for the detector's settings files alone.
+        The output, which appears only when it is whole. Its ending chooses the format: .hspy (HyperSpy), .emd
+        (py4DSTEM), .zarr, _master.h5 (Dectris), .npy or .qem; or _embedded.zip for the detector's settings
+        files alone.
     codec : NAME
         For a .qem: standard or compact. By default, the codec of `qem`.
     zarr_format : N
@@ -116,14 +122,15 @@ def export(
         source: Source = salvaged.source
     else:
         scan = opening.open(qem, backend=backend)
-        source = scan.derive(crop=crop, bin=bin, fill=fill, align=align)._source_to_save()
+        scan = scan.derive(crop=crop, bin=bin, fill=fill, align=align)
+        source = scan._source_to_save()
     if kind not in ("qem", "embedded-files") and source.dtype.isbuiltin == _ADDED_BY_A_PACKAGE:
         raise OutputError(
             f"Cannot write {output.path}: its format has no type for {source.dtype} values. "
             "Open the scan in Python, and convert the values there."
         )
     originals = [*source.originals, *filter(source.was_converted_from, [output.path])]
-    output.check(originals, replaceable=kind != "dectris-hdf5")
+    output.check(originals, replaceable=kind not in ("dectris-hdf5", *_DESCRIBERS))
     output = output.made_from(file.path for file in source.files)
     files = [output.path]
     compared = 0
@@ -141,6 +148,9 @@ def export(
                 files = job.zarr(choose_format(zarr_format))
             elif kind == "npy":
                 files = job.npy()
+            elif kind in _DESCRIBERS:
+                origin = None if salvaged else scan._origin(f"{output.path} has no origin at the direct beam")
+                files = job.hdf5(partial(_DESCRIBERS[kind], origin=origin))
             else:
                 files = job.dectris()
             compared, verified = job.counts_compared, job.verified

@@ -2,8 +2,8 @@
 
 import io
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,14 @@ import h5py
 import hdf5plugin
 import numpy as np
 
+from qem_dask.exports.shards import ShardWriter, writing_hdf5
+from qem_dask.format.calibration import FIELDS, Calibration
 from qem_dask.sources.hdf5.dectris import (
     DATA,
     DETECTOR,
     NXEM_ENDING,
+    NXEM_GROUP,
+    NXEM_SIZES,
     SPECIFIC,
     STEM_GROUP,
     STEM_SIZES,
@@ -23,15 +27,21 @@ from qem_dask.sources.hdf5.dectris import (
 from qem_dask.storage import system
 from qem_dask.storage.output import Output, new_token, remove
 from qem_dask.storage.system import PRIVATE_FOLDER
-from qem_dask.util.memory import HostArray, Mask
+from qem_dask.util.memory import HostArray, Mask, split_range
 
 SHARD_FRAMES = 10_000
 _SENSOR_PITCH_METRES = 1e-4
 _MASKED_BY_USER = 1 << 8
+# For each of our units that scan software does not use, the software's, and how many of ours make one.
+_NXEM_UNITS = {"kV": ("V", 1e-3), "us": ("s", 1e6), "mm": ("m", 1e3), "angstrom": ("m", 1e10)}
 
 
 def shard_name(stem: str, index: int) -> str:
     return f"{stem}_data_{index + 1:06}.h5"
+
+
+def shard_names(stem: str, frames: int) -> list[str]:
+    return [shard_name(stem, index) for index in range(-(-frames // SHARD_FRAMES))]
 
 
 def companion_names(master: Path) -> tuple[str, str]:
@@ -46,7 +56,8 @@ def publishing(
     """Yield a folder to write the files in, then publish them. The master comes last, so it implies the rest.
 
     Names may lead into folders below the one that holds `master`, which are made private. No existing file
-    may have a `reserved` name; by default, the companions' names are reserved.
+    may have a `reserved` name; by default, the companions' names are reserved. A file that is written under
+    a reserved name is published too.
     """
     names = [*others, master_name or master.path.name]
     # Another scan's companion would be taken for this one's, and could reorder its frames.
@@ -60,7 +71,8 @@ def publishing(
         with master.writing():
             staging.mkdir(PRIVATE_FOLDER)
             yield staging
-        for name in names:
+        optional = [name for name in beside if name not in names and (staging / name).exists()]
+        for name in (*optional, *names):
             output = Output(master.path.parent / name)
             with master.syncing():
                 for path in (*sorted((staging / name).rglob("*"), reverse=True), staging / name):
@@ -82,30 +94,6 @@ def missing_folders(folder: Path) -> list[Path]:
 def make_private_folders(folder: Path) -> None:
     for each in missing_folders(folder):
         each.mkdir(PRIVATE_FOLDER, exist_ok=True)
-
-
-@contextmanager
-def writing_hdf5(path: Path, mode: str = "w") -> Iterator[h5py.File]:
-    """Open an HDF5 file for writing, so that a failed write becomes one plain OSError.
-
-    HDF5's own error is a dump of its state, and closing the file then fails too.
-    """
-    try:
-        file = h5py.File(path, mode, locking=False)
-        try:
-            yield file
-        except BaseException:
-            with suppress(OSError, RuntimeError):
-                file.close()
-            raise
-        try:
-            file.close()
-        except RuntimeError as error:
-            raise OSError(f"HDF5 could not finish {path.name}") from error
-    except OSError as error:
-        if error.errno:
-            raise OSError(error.errno, os.strerror(error.errno)) from None
-        raise
 
 
 def new_frames(
@@ -130,24 +118,24 @@ def new_shard(
     return dataset
 
 
-def write_shards(
-    folder: Path,
-    names: Sequence[str],
-    shards: Sequence[range],
-    detector: tuple[int, ...],
-    dtype: np.dtype[Any],
-    chunks: Iterator[bytes],
-) -> None:
-    """Write a shard for each name and range of frames, taking one compressed chunk for each frame."""
-    for name, frames in zip(names, shards, strict=True):
-        with writing_hdf5(folder / name) as file:
-            dataset = new_shard(file, frames, (len(frames), *detector), dtype)
-            for slot in range(len(frames)):
-                dataset.id.write_direct_chunk((slot, 0, 0), next(chunks))
+def empty_shards(
+    output: Output, folder: Path, shape: tuple[int, ...], dtype: np.dtype[Any]
+) -> list[ShardWriter]:
+    """Create the shards of a scan in `folder`, for the master `output`. Returns their writers."""
+    writers = []
+    for index, frames in enumerate(split_range(range(shape[0] * shape[1]), SHARD_FRAMES)):
+        path = folder / shard_name(stem_of(output.path), index)
+        with writing_hdf5(path) as file:
+            new_shard(file, frames, (len(frames), *shape[2:]), dtype)
+        writers.append(ShardWriter(output, path, DATA, frames, range(len(frames))))
+    return writers
 
 
 def compress_frames(frames: HostArray) -> list[bytes]:
-    """Compress each frame into the chunk that a shard would hold."""
+    """Compress each frame with HDF5's own filter, into the very chunk that a detector would write.
+
+    Test and benchmark data need that. `shards.pack_frames` is four times as fast, and finds other matches.
+    """
     with h5py.File(io.BytesIO(), "w") as file:
         dataset = new_frames(file, frames.shape, frames.dtype)
         dataset[...] = frames
@@ -191,15 +179,53 @@ def link_shards(file: h5py.File, names: Sequence[str]) -> None:
     _mark_classes(file)
 
 
-def write_companion(path: Path, raster: tuple[int, ...], settings: Mapping[str, float]) -> None:
-    """Write a companion with the scan's size and `settings` as attributes of its "STEM Metadata" group."""
-    sizes = {field.partition("@")[2]: size for field, size in zip(STEM_SIZES, raster, strict=False)}
-    sizes["IsPixelSizeCalibrated"] = int("Pixel Size" in settings)
-    buffer = io.BytesIO()
-    with h5py.File(buffer, "w") as file:
-        group = file.create_group(STEM_GROUP)
-        for name, value in {**sizes, **settings}.items():
-            group.attrs[name] = [value]
+def write_stem_companion(path: Path, raster: tuple[int, ...], calibration: Calibration) -> None:
+    """Record the scan's size, and all that this kind of companion can hold of a calibration.
+
+    An existing file keeps its other contents.
+    """
+    step = calibration.scan_sampling_a
+    settings = {
+        "High Tension": (calibration.voltage_kv or 0) * 1e3,
+        "Camera Length": (calibration.camera_length_mm or 0) / 1e3,
+        "Pixel Size": step[0] / 10 if step and step[0] == step[1] else 0,  # in nm
+    }
+    with _editing(path) as file:
+        attributes = file.require_group(STEM_GROUP).attrs
+        if step:
+            attributes.pop("Pixel Size", None)
+        attributes.update({name: [value] for name, value in settings.items() if value})
+        attributes["IsPixelSizeCalibrated"] = [int(bool(settings["Pixel Size"]))]
+        for field, size in zip(STEM_SIZES, raster, strict=True):
+            attributes[field.partition("@")[2]] = [size]
+
+
+def write_nxem_companion(path: Path, raster: tuple[int, ...], calibration: Calibration) -> None:
+    """Record the scan's size and its calibration, but for the rotation, in the NeXus NXem layout.
+
+    An existing file keeps its other contents.
+    """
+    known = calibration.known()
+    with _editing(path) as file:
+        for field, length in zip(NXEM_SIZES, raster, strict=True):
+            file.pop(field, None)
+            file[field] = length
+        for name in filter(known.__contains__, FIELDS):
+            quantities, own_unit = FIELDS[name]
+            unit, size = _NXEM_UNITS.get(own_unit, (own_unit, 1))
+            for quantity, value in zip(quantities, np.atleast_1d(known[name]), strict=True):
+                field = f"{NXEM_GROUP}/{quantity.replace('_row', '_y').replace('_column', '_x')}"
+                file.pop(field, None)
+                file.create_dataset(field, data=value / size).attrs["units"] = np.bytes_(unit)
+
+
+@contextmanager
+def _editing(path: Path) -> Iterator[h5py.File]:
+    """Change a small HDF5 file in memory. A file that is missing, or is no HDF5 file, is begun anew."""
+    exists = h5py.is_hdf5(path)
+    buffer = io.BytesIO(path.read_bytes() if exists else b"")
+    with h5py.File(buffer, "r+" if exists else "w") as file:
+        yield file
     path.write_bytes(buffer.getvalue())
 
 

@@ -17,7 +17,8 @@ from qem_dask.analysis.derived_metadata import changes_of
 from qem_dask.codecs.base import Shape
 from qem_dask.errors import UsageError
 from qem_dask.exports import dectris
-from qem_dask.format.calibration import Calibration, read_calibration
+from qem_dask.exports.shards import writing_hdf5
+from qem_dask.format.calibration import ORIENTATION, Calibration, read_calibration
 from qem_dask.format.envelope import Description
 from qem_dask.format.source_files import PARTS
 from qem_dask.sources.hdf5.acquisition import EXPORT_MARK
@@ -67,7 +68,8 @@ class ExportMetadata:
 
     @property
     def companion_names(self) -> list[str]:
-        return list(self._companions) or [self._stem_name]
+        """The names of the embedded companions. `write` and `record_calibration` may add others."""
+        return list(self._companions)
 
     def write(
         self, folder: Path, shards: Sequence[str], shape: Shape, dtype: np.dtype[Any], valid: Mask
@@ -80,16 +82,33 @@ class ExportMetadata:
             file.attrs.update({"scan_shape": shape[:2], EXPORT_MARK: VERSION})
             if changes := changes_of(self._scientific):
                 file.attrs["processing"] = json.dumps(changes)
-            if self._nxem_name in self._companions:
-                file[NXEM_LINK] = h5py.ExternalLink(self._nxem_name, f"/{NXEM_GROUP}")
+            known = self._calibration.known()
+            file.attrs.update({name: known[name] for name in ORIENTATION if name in known})
             if dwell_time_us and f"{DETECTOR}/count_time" not in file:
                 file[f"{DETECTOR}/count_time"] = dwell_time_us / 1e6
         (folder / self._master_name).write_bytes(buffer.getvalue())
 
         for name, content in self._companions.items():
             (folder / name).write_bytes(self._resized(content, shape))
-        if not self._companions:
-            dectris.write_companion(folder / self._stem_name, shape[:2], _settings(self._calibration))
+        if self._stem_name not in self._companions:  # other programs' ARINA readers know only this one
+            dectris.write_stem_companion(folder / self._stem_name, shape[:2], self._calibration)
+        self._link_companion(folder)
+
+    def record_calibration(self, folder: Path, shape: Shape) -> None:
+        """Put the calibration in force into both companions, for when the embedded files say otherwise."""
+        try:
+            dectris.write_nxem_companion(folder / self._nxem_name, shape[:2], self._calibration)
+            dectris.write_stem_companion(folder / self._stem_name, shape[:2], self._calibration)
+        except HDF5_ERRORS as error:  # of a damaged companion, `lost_calibration` will tell
+            if getattr(error, "errno", None):  # the disk is at fault
+                raise
+        self._link_companion(folder)
+
+    def _link_companion(self, folder: Path) -> None:
+        if (folder / self._nxem_name).exists():
+            with writing_hdf5(folder / self._master_name, "r+") as file:
+                if not file.get(NXEM_LINK, getlink=True):
+                    file[NXEM_LINK] = h5py.ExternalLink(self._nxem_name, f"/{NXEM_GROUP}")
 
     def is_serpentine(self, folder: Path, shape: Shape) -> bool:
         """Tell whether a reader of the files in `folder` will reverse every other row."""
@@ -163,17 +182,6 @@ def _holds_nxem(content: bytes) -> bool:
             return NXEM_GROUP in file
     except HDF5_ERRORS:
         return False
-
-
-def _settings(calibration: Calibration) -> dict[str, float]:
-    """Give a calibration as a companion's attributes, in V, m and nm."""
-    step = calibration.scan_sampling_a
-    settings = {
-        "High Tension": (calibration.voltage_kv or 0) * 1e3,
-        "Camera Length": (calibration.camera_length_mm or 0) / 1e3,
-        "Pixel Size": step[0] / 10 if step and step[0] == step[1] else 0,
-    }
-    return {name: value for name, value in settings.items() if value}
 
 
 def embedded_archive(description: Description, path: str) -> bytes:

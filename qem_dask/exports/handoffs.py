@@ -38,8 +38,15 @@ def import_package(module: str, method: str) -> ModuleType:
     return importlib.import_module(module)
 
 
-def signal_dictionary(source: Source, data: Any, origin: Point = (0, 0)) -> Json:
-    """Describe a scan as HyperSpy's readers do. `origin` is the detector pixel whose coordinates are 0."""
+def middle_of(source: Source) -> Point:
+    return (source.shape[2] - 1) / 2, (source.shape[3] - 1) / 2
+
+
+def signal_dictionary(source: Source, data: Any, origin: Point = (0, 0), *, for_pyxem: bool = False) -> Json:
+    """Describe a scan as HyperSpy's readers do. `origin` is the detector pixel whose coordinates are 0.
+
+    pyxem also needs the wavelength, and converts reciprocal lengths only from its own spelling.
+    """
     calibration = read_calibration(source.scientific)
     path = Path(source.name)
     axes = []
@@ -47,10 +54,15 @@ def signal_dictionary(source: Source, data: Any, origin: Point = (0, 0)) -> Json
         axis = {"name": name, "size": source.shape[index], "index_in_array": index, "navigate": index < 2}
         axis["offset"] = 0 if index < 2 else 0 - origin[index - 2] * (step or 1)  # never -0.0
         if step and unit:
-            axis |= {"scale": step, "units": unit_sign(unit)}
+            axis |= {
+                "scale": step,
+                "units": "A^-1" if for_pyxem and unit == "1/angstrom" else unit_sign(unit),
+            }
         axes.append(axis)
     known = calibration.known()
     microscope = {field: known[name] for name, field in _TEM_FIELDS.items() if name in known}
+    if for_pyxem and calibration.voltage_kv:
+        microscope["wavelength"] = wavelength_a(calibration.voltage_kv)
     metadata: Json = {
         "General": {"title": path.stem, "original_filename": path.name},
         "Signal": {"signal_type": ""},
@@ -70,14 +82,11 @@ def _hyperspy_sample(sample: Json) -> Json:
 
 def hyperspy_signal(hyperspy: ModuleType, source: Source, data: Any, origin: Point) -> Any:
     """Return a lazy signal, which is one of electron diffraction if pyxem is installed."""
-    signal = hyperspy.signals.Signal2D(**signal_dictionary(source, data, origin)).as_lazy()
-    if importlib.util.find_spec("pyxem"):
+    has_pyxem = bool(importlib.util.find_spec("pyxem"))
+    dictionary = signal_dictionary(source, data, origin, for_pyxem=has_pyxem)
+    signal = hyperspy.signals.Signal2D(**dictionary).as_lazy()
+    if has_pyxem:
         signal.set_signal_type("electron_diffraction")
-        calibration = read_calibration(source.scientific)
-        if calibration.voltage_kv:
-            signal.metadata.Acquisition_instrument.TEM.wavelength = wavelength_a(calibration.voltage_kv)
-        if calibration.detector_sampling_inv_a:
-            signal.calibration.units = "A^-1"  # pyxem converts only from its own spelling
     return signal
 
 
@@ -95,37 +104,40 @@ def check_fits_in_memory(source: Source) -> None:
 
 def py4dstem_cube(py4dstem: ModuleType, source: Source, data: HostArray, origin: Point | None) -> Any:
     """Return a `DataCube` with the scan's steps, origin and rotation."""
-    calibration = read_calibration(source.scientific)
     cube = py4dstem.DataCube(data)
+    if origin:
+        cube.calibration.set_origin(tuple(np.full(source.shape[:2], at) for at in origin))
+    for name, value in py4dstem_settings(source).items():
+        getattr(cube.calibration, f"set_{name}")(value)
+    return cube
+
+
+def py4dstem_settings(source: Source) -> Json:
+    """Return the scan's steps and rotation, by their names in py4DSTEM's `Calibration`."""
+    calibration = read_calibration(source.scientific)
     # py4DSTEM's crystallography takes the detector's step for 1/angstrom, whatever unit it is told.
     scales = list(axis_scales(replace(calibration, detector_sampling_inv_a=reciprocal_steps(calibration))))
-    settings = cube.calibration
-    if origin:
-        settings.set_origin(tuple(np.full(source.shape[:2], at) for at in origin))
     # py4DSTEM mirrors by swapping the axes, which is to reverse the rows and turn back by a right angle.
-    settings.set_QR_flip(bool(calibration.mirrored))
+    settings: Json = {"QR_flip": bool(calibration.mirrored)}
     if calibration.rotation_deg is not None:
-        settings.set_QR_rotation_degrees(calibration.rotation_deg + (90 if calibration.mirrored else 0))
+        settings["QR_rotation_degrees"] = calibration.rotation_deg + (90 if calibration.mirrored else 0)
     if calibration.detector_sampling_mrad and not calibration.voltage_kv:
         warn_user(
             f"{source.name} records no voltage, so py4DSTEM gets its detector step in mrad. "
             "Its orientation matching needs 1/angstrom: record the voltage with amend."
         )
-    for part, (rows, columns), set_size, set_units in (
-        ("scan", scales[:2], settings.set_R_pixel_size, settings.set_R_pixel_units),
-        ("detector", scales[2:], settings.set_Q_pixel_size, settings.set_Q_pixel_units),
-    ):
+    for part, letter, (rows, columns) in (("scan", "R", scales[:2]), ("detector", "Q", scales[2:])):
         if not (rows.step and columns.step and rows.unit):
             continue
         if np.isclose(rows.step, columns.step, rtol=1e-6, atol=0):
-            set_size(rows.step)
-            set_units(_PY4DSTEM_UNITS[rows.unit])
+            settings[f"{letter}_pixel_size"] = rows.step
+            settings[f"{letter}_pixel_units"] = _PY4DSTEM_UNITS[rows.unit]
         else:
             warn_user(
                 f"py4DSTEM has one {part} step, and {source.name} has two: {rows.step:g} and "
                 f"{columns.step:g} {rows.unit}. That one stays in pixels; set it in cube.calibration."
             )
-    return cube
+    return settings
 
 
 def labelled_array(xarray: ModuleType, source: Source, data: Any) -> Any:

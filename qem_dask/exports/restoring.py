@@ -9,14 +9,13 @@ import os
 import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from qem_dask.errors import SourceError
 from qem_dask.execution.run import Run
 from qem_dask.exports import dectris
-from qem_dask.exports.restoring_hdf5 import MALFORMED, Hdf5Files, name_inside, write_to_shards
+from qem_dask.exports.restoring_hdf5 import MALFORMED, Hdf5Files, name_inside, shard_writers, write_to_shards
 from qem_dask.exports.restoring_modes import RestoredPermissions
 from qem_dask.exports.streaming import Export
 from qem_dask.format.header import Header
@@ -95,14 +94,17 @@ def _write_frames(run: Run, copy: EncodedSource, output: Output, destination: Ar
     was_serpentine = any(
         each["operation"] == "serpentine_to_raster" for each in copy.scientific["processing"]
     )
-    frames = partial(Export(run, copy, output, verify=True).frames, copy.shape[1] if was_serpentine else None)
+    export, columns = Export(run, copy, output, verify=True), copy.shape[1] if was_serpentine else None
     if isinstance(destination, list):
-        with frames() as batches:
+        if writers := shard_writers(output, destination, copy):
+            export.to_shards(writers, columns)
+            return
+        with export.frames(columns) as batches:
             for part, values in batches:
                 write_to_shards(destination, part, values)
         return
     tiles = scratch_tiles(destination, output.path.parent, run.warn) if is_scattered(destination) else None
-    with frames() as batches:
+    with export.frames(columns) as batches:
         for part, values in batches:
             write_slots(tiles or destination, as_indices(part), values)
     if tiles:

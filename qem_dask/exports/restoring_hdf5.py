@@ -15,10 +15,11 @@ import numpy as np
 
 from qem_dask.errors import OutputError, SourceError, UsageError, damaged
 from qem_dask.exports import dectris
+from qem_dask.exports.shards import ShardWriter, writing_hdf5
 from qem_dask.format.source_files import ELSEWHERE
 from qem_dask.metadata.selection import Selection
 from qem_dask.sources.encoded import EncodedSource
-from qem_dask.sources.hdf5.checked import CheckedDataset
+from qem_dask.sources.hdf5.checked import BITSHUFFLE_LZ4, CheckedDataset
 from qem_dask.sources.hdf5.dectris import DATA
 from qem_dask.sources.hdf5.discovery import Recording, choose_datasets, discover
 from qem_dask.sources.hdf5.inventory import as_text, read_inventory, take_inventory, walk
@@ -27,6 +28,7 @@ from qem_dask.sources.hdf5.skeleton import set_own_values, shard_skeletons
 from qem_dask.sources.hdf5.virtual import UnsupportedMappingError, declared_sources
 from qem_dask.sources.stored import Arranged, write_slots
 from qem_dask.storage.files import SourceFile
+from qem_dask.storage.output import Output
 from qem_dask.storage.system import PRIVATE_FILE
 from qem_dask.util.fields import Json, is_positive, naming_damage
 from qem_dask.util.memory import HostArray, split_range
@@ -119,16 +121,16 @@ class Hdf5Files:
             dectris.make_private_folders(path.parent)
             path.touch(PRIVATE_FILE)
             if content is None:
-                with dectris.writing_hdf5(path) as file:
+                with writing_hdf5(path) as file:
                     dectris.new_shard(file, *self._made_up[name])
                     self._add_small_values(file, name)
                 continue
             path.write_bytes(content)
             if name in self._own:
-                with dectris.writing_hdf5(path, "r+") as file:
+                with writing_hdf5(path, "r+") as file:
                     set_own_values(file, self._own[name])
         if self._is_skeleton and not self._inventory.arrays:
-            with dectris.writing_hdf5(staging / places[-1], "r+") as file:
+            with writing_hdf5(staging / places[-1], "r+") as file:
                 self._give_shape(file, selection)
         recording = _recording_of(staging / places[-1], selection, staging)
         return recording.assembly.array if recording.assembly else recording.shards
@@ -256,12 +258,37 @@ def _recording_of(master: Path, selection: Selection, staging: Path) -> Recordin
     return recording
 
 
+def shard_writers(output: Output, shards: list[Shard], copy: EncodedSource) -> list[ShardWriter] | None:
+    """Return a writer for each shard, or None unless each is a file of its own, stored as a detector does."""
+    if len({shard.array.file.path for shard in shards}) < len(shards):
+        return None
+    writers = []
+    for shard in shards:
+        path, name = shard.array.file.path, shard.array.name
+        with h5py.File(path, "r", locking=False) as file:
+            if not _takes_packed_frames(file[name], copy.dtype):
+                return None
+        if frames := range(shard.first, min(shard.stop, copy.frames)):
+            slots = range(shard.slot, shard.slot + len(frames) * shard.stride, shard.stride)
+            writers.append(ShardWriter(output, path, name, frames, slots))
+    return writers
+
+
+def _takes_packed_frames(dataset: h5py.Dataset, dtype: np.dtype[Any]) -> bool:
+    """Tell whether a data set stores each frame's very bytes as one bitshuffle+LZ4 chunk."""
+    return (
+        dataset.chunks == (*[1] * (dataset.ndim - 2), *dataset.shape[-2:])
+        and dataset.id.get_type().equal(h5py.h5t.py_create(dtype))
+        and [each.name for each in CheckedDataset(dataset).filters] == [BITSHUFFLE_LZ4]
+    )
+
+
 def write_to_shards(shards: list[Shard], frames: range, values: HostArray) -> None:
-    """Write consecutive frames into the shards that hold them."""
+    """Write consecutive frames into the shards that hold them, through HDF5 and its filters."""
     for shard in shards:
         if (first := max(shard.first, frames.start)) < (stop := min(shard.stop, frames.stop)):
             slots = shard.slot + shard.stride * np.arange(first - shard.first, stop - shard.first)
-            with dectris.writing_hdf5(shard.array.file.path, "r+") as file:
+            with writing_hdf5(shard.array.file.path, "r+") as file:
                 write_slots(
                     CheckedDataset(file[shard.array.name]),
                     slots,

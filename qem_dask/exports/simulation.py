@@ -3,6 +3,7 @@
 import io
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import starmap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,18 +12,21 @@ import numpy as np
 
 from qem_dask.errors import UsageError
 from qem_dask.exports import dectris
+from qem_dask.exports.shards import Chunks, write_shards
 from qem_dask.exports.specimens import SCAN_STEP_A, SPECIMENS, VOLTAGE_KV
-from qem_dask.format.calibration import SEMIANGLE
+from qem_dask.format.calibration import Calibration
 from qem_dask.metadata.selection import ScanShapeLike, check_frames, parse_scan_shape
-from qem_dask.sources.hdf5.dectris import DETECTOR, MASTER_ENDING, NXEM_GROUP, NXEM_SIZES, SPECIFIC
+from qem_dask.sources.hdf5.dectris import DETECTOR, MASTER_ENDING, SPECIFIC
 from qem_dask.storage.files import PathLike, as_path
 from qem_dask.storage.output import Output
-from qem_dask.util.memory import HostArray, split_range
+from qem_dask.util.memory import HostArray, as_indices, split_range
 from qem_dask.util.threads import in_parallel, usable_cores
 
 LATTICE = 13  # scan positions between atoms
 _TILE = 32  # with `repeat`, the scan tiles a square of this many distinct frames
 _FRAMES_AT_A_TIME = 64
+_MICROSCOPE = Calibration(VOLTAGE_KV, camera_length_mm=145, scan_sampling_a=(SCAN_STEP_A, SCAN_STEP_A))
+_Part = tuple[range, list[bytes]]  # frames, and the chunk of each
 _Means = Callable[[HostArray, HostArray], HostArray]
 
 
@@ -103,51 +107,47 @@ def simulate(
     shape, dtype = (*raster, side, side), np.dtype(np.uint16)
     check_frames("The simulation", raster[0] * raster[1], shape[2:])
     master = Output(as_path(folder) / f"{preset}{MASTER_ENDING}")
-    shards = split_range(range(raster[0] * raster[1]), dectris.SHARD_FRAMES)
-    names = [dectris.shard_name(preset, index) for index in range(len(shards))]
+    names = dectris.shard_names(preset, raster[0] * raster[1])
     with master.writing():
         master.path.parent.mkdir(parents=True, exist_ok=True)
-    companions = [f"{preset}.h5", f"{preset}_em_metadata.h5"] if specimen else [f"{preset}.h5"]
-    with dectris.publishing(master, [*names, *companions]) as staging:
-        chunks = (_tiled_chunks if repeat else _distinct_chunks)(means, raster, seed)
-        dectris.write_shards(staging, names, shards, shape[2:], dtype, chunks)
+    with dectris.publishing(master, names) as staging:
+        parts = (_tiled_chunks if repeat else _distinct_chunks)(means, raster, seed)
+        write_shards(dectris.empty_shards(master, staging, shape, dtype), starmap(Chunks.joined, parts))
         content = io.BytesIO()
         with h5py.File(content, "w") as file:
             dectris.describe_detector(file, shape, dtype, np.ones(shape[2:], bool))
             dectris.link_shards(file, names)
             _add_settings(file, side)
         (staging / master.path.name).write_bytes(content.getvalue())
-        dectris.write_companion(
-            staging / companions[0],
-            raster,
-            {"High Tension": 1e3 * VOLTAGE_KV, "Camera Length": 0.145, "Pixel Size": SCAN_STEP_A / 10},
-        )
+        nxem_name, stem_name = dectris.companion_names(master.path)
+        dectris.write_stem_companion(staging / stem_name, raster, _MICROSCOPE)
         if specimen:
-            _write_angles(
-                staging / companions[1], raster, specimen.radius * specimen.step_mrad, specimen.step_mrad
+            angles = Calibration(
+                semiangle_mrad=specimen.radius * specimen.step_mrad,
+                detector_sampling_mrad=(specimen.step_mrad, specimen.step_mrad),
             )
+            dectris.write_nxem_companion(staging / nxem_name, raster, angles)
     return master.path
 
 
-def _distinct_chunks(means: _Means, raster: tuple[int, int], seed: int) -> Iterator[bytes]:
+def _distinct_chunks(means: _Means, raster: tuple[int, int], seed: int) -> Iterator[_Part]:
     """Yield the compressed Poisson counts of each frame, which do not depend on the number of cores."""
 
-    def draw(frames: range) -> list[bytes]:
+    def draw(frames: range) -> _Part:
         expected = means(*np.divmod(np.array(frames), raster[1]))
-        return dectris.compress_frames(
-            np.random.default_rng([seed, frames.start]).poisson(expected).astype(np.uint16)
-        )
+        counts = np.random.default_rng([seed, frames.start]).poisson(expected).astype(np.uint16)
+        return frames, dectris.compress_frames(counts)
 
     for group in split_range(range(raster[0] * raster[1]), 4 * usable_cores() * _FRAMES_AT_A_TIME):
-        for chunks in in_parallel([partial(draw, part) for part in split_range(group, _FRAMES_AT_A_TIME)]):
-            yield from chunks
+        yield from in_parallel([partial(draw, part) for part in split_range(group, _FRAMES_AT_A_TIME)])
 
 
-def _tiled_chunks(means: _Means, raster: tuple[int, int], seed: int) -> Iterator[bytes]:
+def _tiled_chunks(means: _Means, raster: tuple[int, int], seed: int) -> Iterator[_Part]:
     """Yield the compressed frames of a scan that repeats one square of distinct frames."""
-    tile = list(_distinct_chunks(means, (_TILE, _TILE), seed))
-    for row in range(raster[0]):
-        yield from (tile[row % _TILE * _TILE + column % _TILE] for column in range(raster[1]))
+    tile = [chunk for _, chunks in _distinct_chunks(means, (_TILE, _TILE), seed) for chunk in chunks]
+    for frames in split_range(range(raster[0] * raster[1]), len(tile)):
+        rows, columns = np.divmod(as_indices(frames), raster[1])
+        yield frames, [tile[index] for index in rows % _TILE * _TILE + columns % _TILE]
 
 
 def _add_settings(file: h5py.File, side: int) -> None:
@@ -160,15 +160,3 @@ def _add_settings(file: h5py.File, side: int) -> None:
     ):
         file[name] = value
         file[name].attrs["units"] = np.bytes_(unit)
-
-
-def _write_angles(path: Path, raster: tuple[int, int], semiangle_mrad: float, step_mrad: float) -> None:
-    angles = {SEMIANGLE: semiangle_mrad} | {
-        f"imaging_system/reciprocal_pixel_size_{axis}": step_mrad for axis in "yx"
-    }
-    content = io.BytesIO()
-    with h5py.File(content, "w") as file:
-        file.update(zip(NXEM_SIZES, raster, strict=True))
-        for name, value in angles.items():
-            file.create_dataset(f"{NXEM_GROUP}/{name}", data=value).attrs["units"] = "mrad"
-    path.write_bytes(content.getvalue())

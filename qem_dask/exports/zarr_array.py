@@ -36,6 +36,18 @@ def choose_format(wanted: int | None) -> int:
     return wanted or formats[-1]
 
 
+def frames_of_tiles(shape: Shape, tile: tuple[int, int]) -> dict[tuple[int, int], range]:
+    """Map the first scan position of each tile, which is whole rows or a part of one, to its frames."""
+    (rows, columns), (height, width) = shape[:2], tile
+    return {
+        (row, column): range(
+            row * columns + column, (min(row + height, rows) - 1) * columns + min(column + width, columns)
+        )
+        for row in range(0, rows, height)
+        for column in range(0, columns, width)
+    }
+
+
 class ZarrArray(NamedTuple):
     """The layout of an exported array."""
 
@@ -46,22 +58,19 @@ class ZarrArray(NamedTuple):
 
     def chunks(self) -> dict[str, range]:
         """Map the name of each chunk's file to its frames, in the order of the frames."""
-        rows, columns = self.shape[:2]
-        height, width = self.tile
         key = "c/{}/{}/0/0" if self.zarr_format == 3 else "{}.{}.0.0"
+        height, width = self.tile
         return {
-            key.format(row // height, column // width): range(
-                row * columns + column, (min(row + height, rows) - 1) * columns + min(column + width, columns)
-            )
-            for row in range(0, rows, height)
-            for column in range(0, columns, width)
+            key.format(row // height, column // width): frames
+            for (row, column), frames in frames_of_tiles(self.shape, self.tile).items()
         }
 
     def compress(self, frames: HostArray) -> bytes:
         """Compress one chunk, given as frames x pixels. Zarr stores a chunk at an edge in full size."""
         if missing := self.tile[0] * self.tile[1] - len(frames):
             frames = np.pad(frames, ((0, missing), (0, 0)))
-        return bytes(_blosc().encode(frames))
+        chunk: bytes = _blosc().encode(frames)
+        return chunk
 
     def create(self, path: Path, scientific: Json, valid: Mask) -> None:
         """Write the array's metadata, with the scan's calibration and flagged pixels as attributes."""

@@ -19,7 +19,8 @@ from systems import CAN_LINK
 import qem_dask
 from qem_dask import DamagedFileError, OutputError, QemWarning, UsageError
 
-ENDINGS = [".npy", ".zarr", "_master.h5"]
+ENDINGS = [".npy", ".zarr", "_master.h5", ".hspy", ".emd"]
+ARRAYS = {".hspy": "Experiments/scan/data", ".emd": "datacube_root/datacube/data"}
 every_format = pytest.mark.parametrize("ending", ENDINGS)
 
 
@@ -48,6 +49,8 @@ def read_back(path, shape):
     if path.suffix == ".zarr":
         return pytest.importorskip("zarr").open_array(str(path), mode="r")[...]
     with h5py.File(path) as file:
+        if path.suffix in ARRAYS:
+            return file[ARRAYS[path.suffix]][()]
         return np.concatenate([shard[()] for shard in file["entry/data"].values()]).reshape(shape)
 
 
@@ -83,8 +86,9 @@ def test_counts_and_markers_come_back(tmp_path, out, ending, backend_name):
     qem = converted(write_acquisition(tmp_path, data, 250, mask=mask), tmp_path)
     assert qem_dask.info(qem)["stored_dtype"] == "uint16"
 
-    report = qem_dask.export(qem, out / f"a{ending}", backend=backend_name)
+    report = qem_dask.export(qem, out / f"a{ending}", backend=backend_name, verify=True)
 
+    assert (report.verified, report.counts_compared) == (True, data.size)
     assert_same_bits(read_back(report.output, data.shape), data)
     assert names_in(out) == sorted(path.name for path in report.files)
     assert report.output_bytes == sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
@@ -97,7 +101,7 @@ def test_counts_and_markers_come_back(tmp_path, out, ending, backend_name):
 )
 def test_awkward_shapes_and_types(tmp_path, out, ending, shape, dtype):
     data = np.frombuffer(np.random.default_rng(1).bytes(np.prod(shape) * int(dtype[1])), dtype).reshape(shape)
-    report = qem_dask.export(converted(data, tmp_path), out / f"a{ending}")
+    report = qem_dask.export(converted(data, tmp_path), out / f"a{ending}", verify=True)
     assert_same_bits(read_back(report.output, shape), data)
 
 
@@ -230,10 +234,32 @@ class TestDectris:
         assert again.calibration == scan.calibration
         assert again.calibration.scan_sampling_a
 
+    @pytest.mark.parametrize("write_companion", [None, write_stem_companion, write_serpentine_companion])
+    @pytest.mark.parametrize("steps", [(1, 2), (3, 3)])
+    def test_the_calibration_in_force_comes_back(self, tmp_path, out, write_companion, steps):
+        source = write_acquisition(tmp_path, poisson((3, 5, 4, 6)))
+        if write_companion:
+            write_companion(tmp_path / "scan.h5", 3, 5)
+        given = {"voltage_kv": 60, "semiangle_mrad": 30}
+        qem = converted(source, tmp_path, **given, scan_sampling_a=steps, detector_sampling_mrad=0.4)
+
+        report = qem_dask.export(qem, out / "b_master.h5", verify=True)
+
+        assert names_in(out) == sorted(path.name for path in report.files)
+        assert qem_dask.open(report.output).calibration == qem_dask.open(qem).calibration
+        with h5py.File(out / "b.h5") as stem, h5py.File(report.output) as master:
+            facts = {name: value[0] for name, value in stem["STEM Metadata"].attrs.items()}
+            assert (facts["NumPixelsY"], facts["NumPixelsX"], facts["High Tension"]) == (3, 5, 60e3)
+            assert facts.get("Pixel Size") == (0.3 if steps == (3, 3) else None)
+            step = master["entry/instrument/electron_microscope/scan_controller/regular_scan/pixel_size_x"]
+            assert (step[()], step.attrs["units"]) == (pytest.approx(steps[1] * 1e-10, abs=0), b"m")
+
     def test_calibration_that_is_lost_is_named(self, tmp_path, out):
         source = write_acquisition(tmp_path, poisson((3, 5, 4, 6)))
-        qem = converted(source, tmp_path, semiangle_mrad=30, scan_sampling_a=(1, 2))
-        with warns_naming(QemWarning, "b_master.h5", "semiangle_mrad", "scan_sampling_a"):
+        with h5py.File(write_serpentine_companion(tmp_path / "scan.h5", 3, 5), "r+") as file:
+            file["electron_microscope/scan_controller/scan_type"] = "irregular"  # so no reader uses it
+        qem = converted(source, tmp_path, scan_shape=(3, 5), semiangle_mrad=30)
+        with warns_naming(QemWarning, "b_master.h5", "semiangle_mrad"):
             qem_dask.export(qem, out / "b_master.h5")
 
     @pytest.mark.parametrize("name", ["arina-binned/test_arina_master.h5", "arina-empty/test_00_master.h5"])
@@ -250,6 +276,32 @@ class TestDectris:
         with raises_naming(OutputError, out / name):
             qem_dask.export(converted(poisson((2, 2, 4, 4)), tmp_path), out / "b_master.h5", overwrite=True)
         assert {path.name: path.read_bytes() for path in out.iterdir()} == {name: b"precious"}
+
+
+@pytest.mark.parametrize("ending", ARRAYS)
+def test_one_file_keeps_its_calibration_and_mask_and_is_never_replaced(tmp_path, out, ending):
+    given = {"voltage_kv": 60, "semiangle_mrad": 30}
+    given |= {
+        "scan_sampling_a": (1, 2),
+        "detector_sampling_mrad": (0.25, 0.5),
+        "rotation_deg": 20,
+        "mirrored": True,
+    }
+    scan = qem_dask.open(converted(poisson((3, 5, 4, 6)), tmp_path, mask=np.eye(4, 6), **given))
+    again = qem_dask.open(qem_dask.export(scan.path, dest := out / f"a{ending}").output)
+    assert (again.shape, again.calibration) == (scan.shape, scan.calibration)
+    assert np.array_equal(again.valid, scan.valid)
+    with raises_naming(OutputError, dest):
+        qem_dask.export(scan.path, dest, overwrite=True)
+
+
+@pytest.mark.parametrize("ending", [".npy", *ARRAYS])
+def test_verifying_finds_a_count_that_was_written_wrongly(tmp_path, out, monkeypatch, ending):
+    qem = converted(poisson((3, 5, 4, 6)), tmp_path)
+    faults.wrap(monkeypatch.setattr, "write", lambda write, file, data, at: write(file, data ^ 1, at))
+    with raises_naming(qem_dask.MismatchError, out / f"a{ending}", (0, 0, 0, 0)):
+        qem_dask.export(qem, out / f"a{ending}", verify=True)
+    assert names_in(out) == []
 
 
 @pytest.mark.parametrize("ending", [".npy", ".zarr"])
@@ -280,7 +332,7 @@ def test_a_damaged_file_leaves_nothing(tmp_path, out, ending):
     assert names_in(out) == []
 
 
-@every_format
+@pytest.mark.parametrize("ending", ENDINGS[:-1])
 def test_a_full_disk_leaves_nothing(tmp_path, out, ending):
     resource = pytest.importorskip("resource")
     qem = converted(poisson((20, 20, 32, 32)), tmp_path)
@@ -290,8 +342,9 @@ def test_a_full_disk_leaves_nothing(tmp_path, out, ending):
 
     result = cli("export", qem, out / f"a{ending}", "--backend", "cpu", preexec_fn=limit_files)
 
-    assert (result.returncode, len(result.stderr.splitlines())) == (1, 1), result.stderr
-    assert_names(result.stderr, out / f"a{ending}", os.strerror(errno.EFBIG))
+    errors = [line for line in result.stderr.splitlines() if not line.startswith("Warning: ")]
+    assert (result.returncode, len(errors)) == (1, 1), result.stderr
+    assert_names(errors[0], out / f"a{ending}", os.strerror(errno.EFBIG))
     assert names_in(out) == []
 
 
