@@ -42,6 +42,24 @@ def counts(dtype):
     return data.reshape(30, 70, 2, 5)
 
 
+def typed_values(dtype):
+    """Negative numbers, and in a float type fractions, a NaN and a negative zero."""
+    values = (counts("uint16")[:9].astype(np.int64) - 3).astype(dtype)
+    if values.dtype.kind == "f":
+        values /= 8
+        values[0, :2, 1, 1] = np.nan, -0.0
+    return values
+
+
+def expected_in(name):
+    """Give the values of a frozen file."""
+    codec, _, kind = name.removesuffix(".qem").rpartition("-")
+    first_frames = counts("uint16")[:4, :6]
+    if codec in ("dectris", "amended"):
+        return first_frames if codec == "dectris" else first_frames.reshape(6, 4, 2, 5)
+    return typed_values(kind) if codec.endswith("lanes") else counts(kind)
+
+
 def write(path, codec, dtype, **options):
     flags = np.arange(10).reshape(2, 5) == 0
     return qem_dask.convert(counts(dtype), path, codec=codec, mask=flags, voltage_kv=80, **options).output
@@ -60,6 +78,14 @@ def test_a_frozen_file_opens_whole(codec, dtype, backend_name):
 def test_the_same_counts_still_give_the_same_body(codec, dtype, backend_name, tmp_path):
     written = write(tmp_path / "again.qem", codec, dtype, backend=backend_name)
     assert body_of(written) == body_of(FOLDER / f"{codec}-{dtype}.qem")
+
+
+@pytest.mark.parametrize(
+    "name", ["typed-lanes-int8.qem", "typed-lanes-float32.qem", "wide-lanes-float64.qem"]
+)
+def test_a_frozen_file_of_lanes_opens_whole(name, backend_name):
+    scan, expected = qem_dask.load(FOLDER / name, backend=backend_name), expected_in(name)
+    assert (scan.dtype, scan[...].tobytes()) == (expected.dtype, expected.tobytes())
 
 
 def test_an_acquisition_that_the_first_release_converted_can_be_looked_after(tmp_path):

@@ -112,7 +112,7 @@ def test_py4dstem_keeps_its_order_and_is_found_among_its_results(tmp_path):
     path = write_emd(tmp_path / "scan.h5", SCAN, axes, first=0, group="root/datacube")
     known = {"R_pixel_size": 0.2, "R_pixel_units": "nm", "Q_pixel_size": 0.05, "Q_pixel_units": "A^-1"}
     edit(path, {f"root/metadatabundle/calibration/{key}": value for key, value in known.items()})
-    report = assert_converts(edit(path, {"root/probe/data": counts(2)}), SCAN, keep=["scan.h5"])
+    report = assert_converts(edit(path, {"root/probe/data": counts(2, 2)}), SCAN, keep=["scan.h5"])
     assert calibration_of(report) == Calibration(scan_sampling_a=(2, 2), detector_sampling_inv_a=(0.05, 0.05))
 
 

@@ -250,7 +250,7 @@ def test_what_is_no_scan(folder):
 def test_without_the_extra(folder, monkeypatch):
     source = write_merlin(folder / "scan.mib", SCAN)
     monkeypatch.setitem(sys.modules, "rsciio.quantumdetector", None)
-    assert_refused(source, "scan.mib", 'pip install "rosettasciio[blockfile]')
+    assert_refused(source, "scan.mib", "pip install", "rosettasciio[blockfile]")
     write_acquisition(folder, SCAN, stem="arina")
     batch = qem_dask.convert(folder)
     assert (len(batch.reports), batch.failures) == (1, ())
