@@ -37,7 +37,7 @@ from qem_dask.metadata.selection import (
     recorded_selection,
 )
 from qem_dask.reports import BatchReport, ConversionReport, VerificationReport
-from qem_dask.sources import is_folder_of_scans, open_source
+from qem_dask.sources import family_of, is_folder_of_scans, open_source
 from qem_dask.sources.arrays import open_array
 from qem_dask.sources.qem import open_header
 from qem_dask.sources.source import Source
@@ -56,6 +56,7 @@ def convert(
     channel: str | int | None = None,
     mask: PathLike | ArrayLike | None = None,
     allow_incomplete: bool = False,
+    skip_frames: int = 0,
     voltage_kv: float | None = None,
     semiangle_mrad: float | None = None,
     scan_sampling_a: PairLike | None = None,
@@ -129,7 +130,7 @@ def convert(
     >>> qem_dask.convert("scans", "archive/", codec="compact").failures
     ()
     """
-    selection = parse_selection(scan_shape, axes, dataset, channel, allow_incomplete, mask)
+    selection = parse_selection(scan_shape, axes, dataset, channel, allow_incomplete, mask, skip_frames)
     options = Options(
         overrides=parse_overrides(
             voltage_kv, semiangle_mrad, scan_sampling_a, detector_sampling_mrad, rotation_deg, mirrored
@@ -193,7 +194,7 @@ def convert(
                 "An array has no files to delete. Pass its file's path, or leave out delete_source."
             )
         with running() as run:
-            report = alone.convert(run, folders.Item(source_path, path))
+            report = alone.convert(run, folders.Item(family_of(source_path).main_file(source_path), path))
         return replace(report, seconds=time.perf_counter() - started)
     opened = open_original(source, selection, client)
     if path and not dry:

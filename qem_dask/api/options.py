@@ -33,6 +33,9 @@ mask : FILE
     A .npy file that is non-zero for more pixels to flag. Their counts are kept. In Python, also an array.
 allow_incomplete
     Keep the whole scan rows of an aborted run, or every frame of a sparse Zarr store.
+skip_frames : N
+    Start a Merlin scan after so many stray frames, which are kept for restore. With several sources, only for
+    those whose timing or shape shows strays.
 keep_hot_pixels
     Do not search for hot pixels, so that only flagged pixels stay out of images and hand-offs.
 voltage_kv : KV

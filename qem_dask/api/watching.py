@@ -90,7 +90,9 @@ def watch(
         root,
         target,
         replace(
-            parse_selection(scan_shape, axes, dataset, channel), only_if_unrecorded=True, checks_guess=False
+            parse_selection(scan_shape, axes, dataset, channel, skip_frames=options.get("skip_frames", 0)),
+            only_if_unrecorded=True,
+            checks_guess=False,
         ),
         convert_item,
         log,

@@ -16,7 +16,7 @@ from qem_dask.errors import IncompleteSourceError, OutputError, QemError, Source
 from qem_dask.execution.run import Run
 from qem_dask.format.source_files import file_name
 from qem_dask.reports import BatchReport, ConversionReport, Failure, PassedOver
-from qem_dask.sources import Found, families, is_folder_of_scans
+from qem_dask.sources import Found, families, family_of, is_folder_of_scans
 from qem_dask.sources.qem import open_header
 from qem_dask.storage.access import make_folders
 from qem_dask.storage.output import PARTIAL_INFIX
@@ -59,6 +59,7 @@ def list_items(
     items: dict[str, Item] = {}
     for path in given:
         is_folder = is_folder_of_scans(path)
+        path = path if is_folder else family_of(path).main_file(path)
         folder = path if is_folder else path.parent
         target = out / folder.name if out and keep_folder_names else out
         found = list(_items_below(path, target)) if is_folder else [Item(path, default_output(path, target))]

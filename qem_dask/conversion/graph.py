@@ -268,7 +268,7 @@ def encode_span(backend: Backend, span: Span, *gate: Outcome) -> EncodedSpan:
 
 
 def _encode_chunk(backend: Backend, span: Span, frames: range, length: int) -> EncodedChunk:
-    reader, encoding, allocate = span.reader, span.encoding, backend.host_buffer
+    reader, encoding, allocate = span.reader.decoded_by(backend), span.encoding, backend.host_buffer
     if stored := reader.stored_chunk(frames, encoding, allocate):
         return stored
     parts = list(map(partial(backend.encode, encoding), reader.read_in_batches(frames, length, allocate)))

@@ -17,7 +17,9 @@ from qem_dask.storage import system
 # A detector finishes a shard every few seconds, and a share may show that up to a minute late.
 _RECENT_SECONDS = 120
 # What follows the stem in the name of a shard or a companion. A file in transit has a further ending.
-_PART = re.compile(r"(_master|_data_\d+|_em_metadata|_meta|_x\d+_y\d+)?(\.(?!qem\b)\w+)+")
+_PART = re.compile(
+    r"(_master|_data_\d+|_em_metadata|_meta|_x\d+_y\d+|[_-]*\d+(?=\.(?i:mib)))?(\.(?!qem\b)\w+)+"
+)
 
 
 class StillBeingWrittenError(SourceError):

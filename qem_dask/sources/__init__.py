@@ -43,6 +43,7 @@ class Family(NamedTuple):
     has_folders: bool = False  # its scans are folders
     suffixes: Collection[str] = ()  # in lower case. If there are any, `claims` is asked only about these
     signature: bytes = b""  # the first bytes of a file that is this family's under any name
+    main_file: Callable[[Path], Path] = Path  # which stands for a scan that any of its files can name
 
     def recognises(self, path: Path) -> bool:
         """Tell whether a file or folder belongs to this family."""

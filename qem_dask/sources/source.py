@@ -116,6 +116,14 @@ class Reader(ABC):
         """
         return self
 
+    def decoded_by(self, backend: Backend, *, bit_for_bit: bool = True) -> "Reader":
+        """Return a reader, for this process, whose frames only `backend` need take.
+
+        A reader that computes its frames then does so on that device. With `bit_for_bit`, it does so only
+        where the device gives the host's very bits, NaNs included.
+        """
+        return self
+
     def stored_bytes(self, frames: int) -> int:
         """Estimate how much memory `read` takes for this many frames."""
         return 2 * frames * self.pixels * self.dtype.itemsize

@@ -171,4 +171,4 @@ def stem(path: Path) -> str:
     return acquisition.stem if acquisition else path.stem
 
 
-FAMILY = Family(9, claims, open_merlin, find_scans, stem, suffixes=_SUFFIXES)
+FAMILY = Family(9, claims, open_merlin, find_scans, stem, main_file=main_file, suffixes=_SUFFIXES)
