@@ -53,7 +53,7 @@ $(VENV)/lowest/installed: pyproject.toml $(wildcard kernels/*.h kernels/cpu/*)
 interop: $(VENV)/interop-py4dstem/installed $(VENV)/interop-hyperspy/installed | setup
 	$(BIN)/python -m pytest tests/api/test_interop.py -k xarray
 	for environment in $(^D); do \
-		$$environment/bin/python -m pytest tests/api/test_interop.py tests/exports \
+		$$environment/bin/python -m pytest tests/api/test_interop.py tests/exports tests/sources/test_merlin_raw.py \
 			'tests/project/test_docs.py::test_examples_run[python.md]' || exit; \
 	done
 

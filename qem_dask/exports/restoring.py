@@ -31,6 +31,7 @@ from qem_dask.sources.qem import qem_source
 from qem_dask.sources.staging import copy_tile, is_scattered, scratch_tiles
 from qem_dask.sources.stored import Arranged, IndexedArray, Stored, write_slots
 from qem_dask.sources.zarr_store import files_of_store, open_array
+from qem_dask.sources.zarr_zip import ZIPPED_FORMAT, zip_in_place
 from qem_dask.storage import system
 from qem_dask.storage.output import Output
 from qem_dask.storage.readback import FromStorage
@@ -57,6 +58,8 @@ def restore_files(run: Run, path: Path, header: Header, folder: Path) -> ExportR
             destination = files.write(staging, places, selection)
         _write_frames(run, copy, output, destination)
         permissions.match_listing(staging)
+        if copy.scientific.get("source_format") == ZIPPED_FORMAT:
+            zip_in_place(staging / master)
         with _explaining(path):
             restored = open_source(staging / master, selection)
         storage = FromStorage(list(filter(Path.is_file, staging.rglob("*"))), run.warn)
@@ -139,23 +142,31 @@ class _OtherFiles:
             copy.description.unpacked(copy.name),
             key=lambda each: (each[0].name == first, each[0].role != "sidecar"),
         )
+        # A recording in numbered files has one remainder, under the name of the first.
+        embedded = {file.name for file, _ in self._files}
+        endings = tuple(Path(file.name).suffix.lower() for file, _ in self._files if file.role == "remainder")
+        with _explaining(Path(copy.name)):
+            listed = [str(entry["name"]) for entry in copy.description.metadata.get("source_files", ())]
+        self._later = [name for name in listed if name.lower().endswith(endings) and name not in embedded]
 
     @property
     def names(self) -> list[str]:
         """The names under which the header lists the files, in the order of `places`."""
-        return [file.name for file, _ in self._files]
+        return [*self._later, *(file.name for file, _ in self._files)]
 
     def places(self) -> list[str]:
         """List where each file goes. The file that was named for converting comes last."""
-        return [name_inside(self._name, posixpath.basename(file.name)) for file, _ in self._files]
+        return [name_inside(self._name, posixpath.basename(name)) for name in self.names]
 
     def write(self, staging: Path, places: list[str], selection: Selection) -> Arranged:
         """Write the files without their frames. Returns the array that takes the frames."""
         arrays: list[Stored] = []
-        for (file, content), path in zip(self._files, (staging / place for place in places), strict=True):
+        paths = [staging / place for place in places]
+        later = list(map(_NewFile, paths[: len(self._later)]))
+        for (file, content), path in zip(self._files, paths[len(later) :], strict=True):
             with naming_damage(self._name):
                 if file.role == "remainder":
-                    arrays.append(write_remainder(content, _NewFile(path), self._values))
+                    arrays.append(write_remainder(content, _NewFile(path), self._values, later))
                 elif file.role == "store":
                     for name, stored in files_of_store(content).items():
                         _write_private(path / name_inside(self._name, name), stored)

@@ -1,7 +1,8 @@
 """Carry the metadata of files that hold frames in a header: as skeletons, and as fields.
 
 A skeleton has every group, link, attribute, comment and other data set of its file. The frames' own data sets
-keep their shape and storage, and hold nothing. Any other array that could be a scan is left without a shape.
+keep their shape and storage, and hold nothing. Any other array that could be a scan is left without a shape,
+but for the small ones of `Recording.tables`.
 """
 
 import base64
@@ -351,7 +352,8 @@ def own_metadata(master: SourceFile, recording: Recording) -> tuple[list[Attachm
             }
             shards.append(_ShardFile(path, name, inventory, arrays, fields))
         elif arrays.frames:  # so the master cannot be embedded whole
-            attachments = [_Skeleton("skeleton", master, inventory, arrays)]
+            left_out = [name for name in arrays.all if name not in recording.tables]
+            attachments = [_Skeleton("skeleton", master, inventory, arrays._replace(all=left_out))]
     if shards:
         attachments.append(_ShardSkeletons("shards", master, shards))
 
@@ -378,17 +380,22 @@ class _Skeleton(Attachment):
         lacks = [_metadata_of(self.file.path)]
         if content is None:
             return lacks
-        # Another HDF5 version lays the same objects out differently, so their contents are compared.
+        # Up to version 0.2.0 a skeleton left out the small tables too.
+        tables = [name for name in self.inventory.arrays if name not in self.arrays.all]
         try:
+            with _opened(content) as (_, file):
+                emptied = [name for name in tables if getattr(file.get(name), "shape", ()) is None]
+            arrays = self.arrays._replace(all=[*self.arrays.all, *emptied])
+            # Another HDF5 version lays the same objects out differently, so their contents are compared.
             found, held = (
-                Outline(self.file.path, self.inventory, self.arrays),
-                Outline.of_skeleton(content, self.arrays),
+                Outline(self.file.path, self.inventory, arrays),
+                Outline.of_skeleton(content, arrays),
             )
         except NotCopyableError:
             return None
         if (found.values, _numbers(found.own)) != (held.values, _numbers(held.own)):
             return None
-        return [] if found.details == held.details else lacks
+        return [] if found.details == held.details and not emptied else lacks
 
 
 class _ShardFile(NamedTuple):
