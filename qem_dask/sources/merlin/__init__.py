@@ -17,7 +17,7 @@ from qem_dask.sources.binary.fields import quantities_in
 from qem_dask.sources.binary.layout import FRAME_ORDER
 from qem_dask.sources.binary.remainder import Remainder
 from qem_dask.sources.merlin.files import Acquisition, acquisition_of, acquisitions_among
-from qem_dask.sources.merlin.headers import first_header
+from qem_dask.sources.merlin.headers import first_header, read_format
 from qem_dask.sources.merlin.recording import COPY_AGAIN, Recording, read_recording
 from qem_dask.sources.merlin.reference import reference_array
 from qem_dask.sources.merlin.rows import usual
@@ -69,7 +69,7 @@ def open_merlin(path: Path, selection: Selection) -> RawSource:
     attachments = [Attachment("sidecar", file) for file in sidecars]
     if source.omissions:  # without all their frames, the files could not be put together again
         names = listed((file.path.name for file in recording.files), 3)
-        source.omissions.append(Omission(f"the rest of {names}", acquisition.paths))
+        source.omissions.append(Omission(f"the rest of {names}", [file.path for file in recording.files]))
     else:
         attachments.append(remainder)
     source = replace(
@@ -140,14 +140,14 @@ def find_scans(paths: list[Path]) -> Iterator[Found]:
 def _classify(acquisition: Acquisition) -> Found | None:
     path = acquisition.main_file
     try:
-        recording = read_recording(acquisition)
+        read_format(acquisition.first)
     except SourceError as error:
         is_incomplete = isinstance(error, IncompleteSourceError)
-        is_scan = is_incomplete and acquisition.is_numbered
-        return Found(path, str(error), is_scan, is_incomplete=is_incomplete)
+        return Found(path, str(error), is_incomplete and acquisition.is_numbered, is_incomplete=is_incomplete)
     try:
+        recording = read_recording(acquisition)
         scan = find_scan(path, recording, Selection())
-    except SourceError:  # it has rows, and converting it says what they need
+    except SourceError:  # converting it says what is wrong, or which option it needs
         return Found(path, gives_way=True)
     if recording.gap or (scan.shape and min(scan.shape.raster) > 1):
         return Found(path, gives_way=True)

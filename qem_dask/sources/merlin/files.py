@@ -35,32 +35,30 @@ class Acquisition:
 
     name: str  # what stands before each file's number
     settings: Path | None  # its .hdr
-    parts: dict[int, Path] = field(default_factory=dict)  # its .mib files, by number
+    parts: dict[int, Path] = field(default_factory=dict)  # its .mib files, by number, in rising order
 
     @property
-    def paths(self) -> list[Path]:
-        """The .mib files, in order."""
-        return [self.parts[number] for number in sorted(self.parts)]
+    def first(self) -> Path:
+        return next(iter(self.parts.values()))
 
     @property
     def is_numbered(self) -> bool:
-        return self.paths[0].stem != self.name
+        return self.first.stem != self.name
 
     @property
     def main_file(self) -> Path:
         """The file that stands for them all, and is deleted last."""
-        return self.settings if self.settings and self.is_numbered else self.paths[0]
+        return self.settings if self.settings and self.is_numbered else self.first
 
     @property
     def stem(self) -> str:
         """The name of its copy, without the ending."""
-        return self.settings.stem if self.settings else self.name.rstrip("_-") or self.paths[0].stem
+        return self.settings.stem if self.settings else self.name.rstrip("_-") or self.first.stem
 
     def file_name(self, number: int) -> str:
         """Name the file with this number, whether it exists or not."""
-        first = self.paths[0]
-        digits = first.stem.removeprefix(self.name)
-        return f"{self.name}{number:0{len(digits) if digits.startswith('0') else 1}}{first.suffix}"
+        digits = self.first.stem.removeprefix(self.name)
+        return f"{self.name}{number:0{len(digits) if digits.startswith('0') else 1}}{self.first.suffix}"
 
 
 def acquisition_of(path: Path) -> Acquisition | None:
@@ -102,7 +100,7 @@ def acquisitions_among(paths: Iterable[Path]) -> Iterator[Acquisition]:
             yield Acquisition(path.stem, None, {1: path})
     for each in sorter.numbered.values():
         is_alone = len(each.parts) == 1 and not each.settings
-        yield Acquisition(each.paths[0].stem, None, {1: each.paths[0]}) if is_alone else each
+        yield Acquisition(each.first.stem, None, {1: each.first}) if is_alone else each
 
 
 def _splits(stem: str) -> list[tuple[str, int]]:
@@ -144,7 +142,7 @@ class _Sorter:
     def _fit(self, name: str, number: int, contents: _Contents | None) -> tuple[bool, bool, int] | None:
         """Rate a file as this number of this acquisition. Higher is better, and None rules it out."""
         known, settings = self.numbered.get(name), self._settings_for(name)
-        if known and number in known.parts:
+        if known and number <= next(reversed(known.parts)):
             return None
         named_length = len(name) if settings else 0
         is_next = known is not None and number - 1 in known.parts

@@ -80,12 +80,15 @@ def read_format(path: Path) -> FrameFormat:
     check_size(file, size)
     if kind != _RAW:
         rosetta_plugin("quantumdetector", path)  # verifying needs it, which is better said now
-        return FrameFormat(size, (rows, columns), np.dtype(_TYPES[kind]), None)
-    mode = RawMode(int(header["depth"] or 0), chips)
-    if not ((chips == 1 or "2x2" in assembly) and (words := mode.words_of(rows, columns))):
+    mode = RawMode(int(header["depth"] or 0), chips) if kind == _RAW else None
+    shape = mode.words_of(rows, columns) if mode else (rows, columns)
+    if mode and not (shape and (chips == 1 or "2x2" in assembly)):
         depth = f"{mode.depth} bits" if mode.depth else "no stated depth"
         raise _unknown_format(path, f"raw mode frames of {rows}x{columns} and {depth} from {assembly} chips")
-    return FrameFormat(size, words, np.dtype(_TYPES[kind]), mode)
+    assert shape
+    frame_format = FrameFormat(size, shape, np.dtype(_TYPES[kind]), mode)
+    check_size(file, frame_format.record_bytes)
+    return frame_format
 
 
 def _unknown_format(path: Path, what: str) -> SourceError:

@@ -8,7 +8,7 @@ import numpy as np
 
 from qem_dask.errors import IncompleteSourceError, SourceError
 from qem_dask.sources.binary.fields import number_in, read_settings
-from qem_dask.sources.binary.layout import check_size, truncation
+from qem_dask.sources.binary.layout import truncation
 from qem_dask.sources.binary.remainder import SplitArray
 from qem_dask.sources.merlin.files import Acquisition
 from qem_dask.sources.merlin.headers import (
@@ -44,6 +44,16 @@ class Recording(NamedTuple):
     def frames(self) -> int:
         return self.timing.numbers.size
 
+    @property
+    def expected(self) -> int:
+        """The frames that it has when it is finished, as far as that is known."""
+        return max(self.planned, self.frames)
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether it has every frame that its .hdr plans."""
+        return 0 < self.planned <= self.frames and not self.gap
+
     def values(self, frames: range) -> StridedArray:
         """Return where some frames lie, if the files' bytes are counted as those of one file."""
         (rows, columns), item = self.format.shape, self.format.dtype.itemsize
@@ -57,7 +67,7 @@ class Recording(NamedTuple):
 
 def read_recording(acquisition: Acquisition) -> Recording:
     """Read an acquisition's .hdr and the header of every frame, and check that none is out of place."""
-    files = list(map(SourceFile.at, acquisition.paths))
+    files = list(map(SourceFile.at, acquisition.parts.values()))
     fields: Json = {}
     if acquisition.settings:
         with reading(acquisition.settings):
@@ -66,10 +76,8 @@ def read_recording(acquisition: Acquisition) -> Recording:
     frame_format, first = read_format(files[0].path), first_header(files[0].path)
     assert first
     record = frame_format.record_bytes
-    check_size(files[0], record)
-    numbers = sorted(acquisition.parts)
-    if numbers[0] > 1:
-        raise IncompleteSourceError(f"{_lacking(acquisition, range(1, numbers[0]))} {COPY_AGAIN}")
+    if (lowest := min(acquisition.parts)) > 1:
+        raise IncompleteSourceError(f"{_lacking(acquisition, range(1, lowest))} {COPY_AGAIN}")
     unbroken, gap = _until_gap(acquisition, files, frame_format, planned)
     shape = sum(file.size // record for file in unbroken), frame_format.header_bytes
     headers = StridedArray(files[0], 0, shape, (record, 1), np.dtype(np.uint8))
@@ -83,7 +91,7 @@ def _until_gap(
     acquisition: Acquisition, files: list[SourceFile], frame_format: FrameFormat, planned: int
 ) -> tuple[list[SourceFile], str | None]:
     """Return the files up to the first missing frame, and say what is missing, if anything is."""
-    record, numbers = frame_format.record_bytes, sorted(acquisition.parts)
+    record, numbers = frame_format.record_bytes, list(acquisition.parts)
     # Merlin may open one more file than it fills, and leave it empty or with a header alone.
     filled = max(index for index, file in enumerate(files) if file.size >= record) + 1
     frames = 0
@@ -112,7 +120,12 @@ def _cut_short(file: SourceFile, record: int) -> str:
 
 
 def _lacking(acquisition: Acquisition, numbers: Sequence[int]) -> str:
-    return f"{acquisition.main_file} lacks {listed(map(acquisition.file_name, numbers[:_MOST_NAMED]))}."
+    """Name the missing files. One may be there all the same, with another recording's frames."""
+    names = [acquisition.file_name(number) for number in numbers[:_MOST_NAMED]]
+    problem = f"{acquisition.main_file} lacks {listed(names)}."
+    if acquisition.main_file.with_name(names[0]).exists():
+        return f"{problem} The {names[0]} that is there has other frames, by their numbers or their format."
+    return problem
 
 
 def _check_order(timing: Timing, files: list[SourceFile], record: int) -> None:

@@ -1,5 +1,6 @@
 """Deciding which frames of a Merlin recording are the scan, and its shape, from the .hdr and the timing."""
 
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,47 +24,61 @@ class ScanFrames(NamedTuple):
 def find_scan(path: Path, recording: Recording, selection: Selection) -> ScanFrames:
     """Find the scan in a recording. Raises SourceError where only the user can decide."""
     skipped = _frames_to_skip(path, recording, selection)
-    frames, planned = recording.frames - skipped, max(recording.planned, recording.frames) - skipped
+    frames, planned = recording.frames - skipped, recording.expected - skipped
     stated = _stated_shape(recording, skipped, f"{path.stem}.hdr")
     rows = find_rows(recording.timing.after(skipped), planned)
     if stated and rows and not _outweighs(rows, stated, planned):
         rows = None
     given = None if selection.only_if_unrecorded and (stated or rows) else selection.scan_shape
-    is_finished = 0 < recording.planned <= recording.frames and not recording.gap
-
-    shape = stated
-    if rows and rows.strays == 0 and not (stated and stated.raster[1] == rows.length):
-        count = planned // rows.length if is_finished else -(-planned // rows.length)
-        shape = declared_scan([count, rows.length], "timestamps", "the timing of its frames")
-    elif stated and is_finished and stated.raster[1] <= frames < stated.frames <= recording.frames:
-        shape = stated._replace(raster=(frames // stated.raster[1], stated.raster[1]))  # strays took the rest
-    if rows and (not given or (rows.strays and given[0] * given[1] != frames)):
+    if rows and (not given or (rows.strays and math.prod(given) != frames)):
         _refuse_if_in_doubt(path, recording, skipped, rows, stated)
+    shape = _own_shape(recording, skipped, rows, stated)
+    has_few_more = stated is not None and not rows and 0 < frames - stated.frames < min(stated.raster)
+    if stated and has_few_more and not given:
+        raise SourceError(
+            f"{path} has {frames:,} frames, but {stated.where} says {shape_text(stated.raster)}. "
+            f"If the first are strays, give --skip-frames {recording.frames - stated.frames}. "
+            f"If the last are, convert it alone with --scan-shape {shape_text(stated.raster)}."
+        )
 
     # Merlin stops at a set number of frames, which strays or flyback frames bring to the middle of a row.
     raster = given or (shape and shape.raster)
-    length = rows.length if rows else stated.raster[1] if stated else raster[1] if raster else 1
-    spare = frames % length if (rows or skipped) and frames > length else 0
-    has_ended = is_finished or (given and not recording.planned and not recording.gap)
-    if not (has_ended and raster and raster[0] * raster[1] == frames - spare):
-        spare = 0
-    frames -= spare
+    has_ended = recording.is_finished or (given and not recording.planned and not recording.gap)
+    if raster and has_ended and (rows or skipped or has_few_more):
+        length = rows.length if rows else stated.raster[1] if stated else raster[1]
+        if math.prod(raster) == frames - frames % length:
+            frames = planned = math.prod(raster)
+
     unusual = None
-    if stated and not rows and max(stated.frames, frames) < planned - spare:
+    if stated and not rows and max(stated.frames, frames) < planned:
         # The frames of an aborted scan do not show how long its rows are.
         positions = shape_text(stated.raster)
         unusual = f"{stated.where} plans {planned:,} frames for {positions} positions, so rows may be longer"
     return ScanFrames(range(skipped, skipped + frames), shape, rows.flyback if rows else range(0), unusual)
 
 
+def _own_shape(
+    recording: Recording, skipped: int, rows: Rows | None, stated: Declared | None
+) -> Declared | None:
+    """Return the shape that the files give the scan: the .hdr's, unless its rows lack the flyback frame."""
+    frames = recording.expected - skipped
+    if rows and rows.strays == 0 and not (stated and stated.raster[1] == rows.length):
+        count = frames // rows.length if recording.is_finished else math.ceil(frames / rows.length)
+        return declared_scan([count, rows.length], "timestamps", "the timing of its frames")
+    if stated and recording.is_finished and stated.raster[1] <= frames < stated.frames <= recording.frames:
+        columns = stated.raster[1]
+        return stated._replace(raster=(frames // columns, columns))  # strays took the last rows' place
+    return stated
+
+
 def _frames_to_skip(path: Path, recording: Recording, selection: Selection) -> int:
     """Return --skip-frames. Among several sources, it applies only to those that show a need for it."""
     skipped = selection.skip_frames
     if skipped and selection.only_if_unrecorded:
-        rows = find_rows(recording.timing, max(recording.planned, recording.frames))
+        rows = find_rows(recording.timing, recording.expected)
         stated = _stated_shape(recording, skipped, "")
         raster = stated.raster if stated else selection.scan_shape or (0, 0)
-        is_needed = rows.strays if rows else raster[0] * raster[1] == recording.frames - skipped
+        is_needed = rows.strays if rows else math.prod(raster) == recording.frames - skipped
         return skipped if is_needed and skipped < recording.frames else 0
     if skipped >= recording.frames:
         raise SourceError(
@@ -97,23 +112,24 @@ def _refuse_if_in_doubt(
     path: Path, recording: Recording, skipped: int, rows: Rows, stated: Declared | None
 ) -> None:
     """Refuse rows that are uneven, that start late, or that the .hdr contradicts."""
-    planned = max(recording.planned, recording.frames)
     frames = recording.frames - skipped
     as_recorded = shape_text(stated.raster if stated and stated.frames == frames else (1, frames))
     shown = f"The timing of {path} shows rows of {rows.length:,} frames"
-    otherwise = f"--scan-shape {as_recorded} stores the frames as they were recorded."
+    otherwise = (
+        f"To store the frames as they were recorded, convert it alone with --scan-shape {as_recorded}."
+    )
     if rows.strays is None:
         raise SourceError(f"{shown}, but not throughout: triggers may have been missed. {otherwise}")
     if rows.strays:
-        whole = find_rows(recording.timing, planned)
+        whole = find_rows(recording.timing, recording.expected)
         strays = skipped + rows.strays if not whole or whole.strays is None else whole.strays
         raise SourceError(
             f"{shown}, after {counted(strays, 'stray frame')}. "
-            f"Give --skip-frames {strays}, which keeps strays for restore. Or {otherwise}"
+            f"Give --skip-frames {strays}, which keeps strays for restore. {otherwise}"
         )
-    timed = ((planned - skipped) // rows.length, rows.length)
+    timed = ((recording.expected - skipped) // rows.length, rows.length)
     if stated and stated.raster[1] != rows.length and timed != (stated.raster[0], stated.raster[1] + 1):
         raise SourceError(
             f"{shown}, but {stated.where} says {shape_text(stated.raster)}. "
-            f"Give --scan-shape {shape_text(timed)}. Or {otherwise}"
+            f"Convert it alone with --scan-shape {shape_text(timed)}. {otherwise}"
         )
