@@ -22,8 +22,8 @@ from qem_dask.util.memory import HostArray
 # The ends of the keys under which a quantity is known. A unit may follow, as in camera_length_mm.
 _KEYS = {
     calibration.VOLTAGE: r"(microscope|source|gun)[/@]voltage|voltage(?=_kv)|accel(erati(ng|on))?_?voltage"
-    r"|high_tension|beam_energy|beam/incident_energy",
-    calibration.CAMERA_LENGTH: r"camera_length|instrument/detector/distance",
+    r"|high[_ ]tension|beam_energy|beam/incident_energy",
+    calibration.CAMERA_LENGTH: r"camera[_ ]length|instrument/detector/distance",
     calibration.SEMIANGLE: r"(semi_)?convergence_(semi_?)?angle|semiangle",
     calibration.DWELL_TIME: r"dwell_time",
 }

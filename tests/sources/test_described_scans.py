@@ -43,6 +43,11 @@ def assert_refused_without_blame(source, *facts):
     assert unnamed(str(caught.value).replace(str(source.parent), ""), *BLAME) == BLAME
 
 
+def passed_over_in(folder):
+    np.save(folder / "other.npy", SCAN)
+    return {each.path.name: each.reason for each in qem_dask.convert(folder).passed_over}
+
+
 class TestEmpad:
     def write_xml(self, folder, raw, search=(32, 32), acquire=(2, 3)):
         modes = "".join(
@@ -105,6 +110,7 @@ class TestEmpad:
         source, raw = write_empad(folder / "scan.xml", WIDE), folder / "scan_x3_y2.raw"
         raw.write_bytes(raw.read_bytes()[: WIDE.nbytes])
         assert_refused(source, raw.name, "EMPAD2", allow_incomplete=True)
+        assert_names(passed_over_in(folder)["scan.xml"], "EMPAD2")
 
 
 class TestVelox:
@@ -257,8 +263,7 @@ def test_a_topspin_scan_is_named(folder):
     group = "18d9446f-22bf-4fb1-8d13-338174e75d20"
     source = edit(folder / "a.app5", {f"{group}/{at}/Data": frame for at, frame in enumerate(SCAN[0])})
     assert_refused_without_blame(source, "Topspin")
-    np.save(folder / "scan.npy", SCAN)
-    assert_names(qem_dask.convert(folder).passed_over[0].reason, "Topspin")
+    assert_names(passed_over_in(folder)["a.app5"], "Topspin")
 
 
 def test_a_type_that_numpy_lacks_beside_the_frames(folder):
@@ -277,6 +282,7 @@ def test_an_mrc_mode_that_is_not_read_is_named(folder, mode, fact):
     content[12:16] = mode.to_bytes(4, "little")
     source.write_bytes(content)
     assert_refused_without_blame(source, fact, mode)
+    assert_names(passed_over_in(folder)["a.mrc"], fact)
 
 
 def test_an_old_big_endian_mrc_has_no_stamp(folder):

@@ -96,9 +96,8 @@ def find_scans(paths: list[Path]) -> Iterator[Found]:
         try:
             if found := _classify(path, read_layout(READERS[path.suffix.lower()], path)):
                 yield found
-        except NoScanError as error:
-            if path.suffix.lower() == ".raw":
-                yield Found(path, str(error), is_scan=False)
+        except NoScanError:
+            continue
         except SourceError as error:
             yield Found(
                 path, str(error), is_scan=False, is_incomplete=isinstance(error, IncompleteSourceError)

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from qem_dask.errors import IncompleteSourceError
+from qem_dask.errors import IncompleteSourceError, SourceError
 from qem_dask.format import calibration
 from qem_dask.format.calibration import Quantities, iso_date, measured, paired
 from qem_dask.metadata.axes import Labels
@@ -64,7 +64,7 @@ def read_empad(path: Path) -> FileLayout:
     if metadata := path if path.suffix.lower() == ".xml" else empad_metadata_of(path):
         return _described_layout(metadata)
     if not (scan := _scan_in_name(path.name, "header", "its name")):
-        raise NoScanError(
+        raise SourceError(
             f"{path} does not say what it holds. For an EMPAD scan, put its .xml beside it. {_OTHER_RAW}"
         )
     file = SourceFile.at(path)
@@ -174,7 +174,7 @@ def _frame_bytes(raw: SourceFile, frames: int | None, root: ElementTree.Element 
         root.find(tag) is not None for tag in ("pix_x", "camserver_parameters")
     )
     if exact == _EMPAD2 and is_first:
-        raise NoScanError(
+        raise SourceError(
             f"{raw.path} has the size of an EMPAD2 scan, but its .xml is a first-generation EMPAD's. "
             "Put its own .xml beside it, or compare its size with that of the file that was recorded."
         )
@@ -182,7 +182,7 @@ def _frame_bytes(raw: SourceFile, frames: int | None, root: ElementTree.Element 
         return exact
     if is_first or (raw.size % _EMPAD2 and (root is not None or not raw.size % _EMPAD)):
         return _EMPAD
-    raise NoScanError(
+    raise SourceError(
         f"{raw.path} is of no kind that qem_dask can tell: its {raw.size:,} bytes are not a whole scan of an "
         f"EMPAD or an EMPAD2. Put the .xml that the detector wrote beside it. {_OTHER_RAW}"
     )
@@ -194,7 +194,7 @@ def _check_floats(raw: SourceFile) -> None:
         start = stream.read(_EMPAD2)
     words = np.frombuffer(start, "<u4", len(start) // 4)
     if 2 * np.count_nonzero(words & _EXPONENT_BITS) < np.count_nonzero(words):
-        raise NoScanError(
+        raise SourceError(
             f"{raw.path} holds integers, such as an EMPAD2's words before calibration, which are no counts. "
             f"Export it as float32 with the detector's software. {_OTHER_RAW}"
         )

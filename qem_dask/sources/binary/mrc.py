@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from qem_dask.errors import SourceError
 from qem_dask.metadata.axes import Labels
 from qem_dask.sources.binary.direct_electron import with_info_file
 from qem_dask.sources.binary.fields import declared_scan, flattened
@@ -11,7 +12,6 @@ from qem_dask.sources.binary.layout import (
     FRAME_ORDER,
     HEADER_ONLY,
     FileLayout,
-    NoScanError,
     check_size,
     rosetta_plugin,
 )
@@ -67,7 +67,7 @@ def _byte_order(path: Path, start: bytes) -> str:
         if mode in _READ_MODES:
             return order
         if mode in _OTHER_MODES or start[_MARK] == b"MAP":
-            raise NoScanError(
+            raise SourceError(
                 f"{path} holds {_OTHER_MODES.get(mode, 'compressed or unusual values')} (MRC mode {mode}), "
                 "which qem_dask does not read. Save it as plain integers or floats, and convert that."
             )
