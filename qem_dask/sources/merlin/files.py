@@ -88,7 +88,7 @@ def acquisitions_among(paths: Iterable[Path]) -> Iterator[Acquisition]:
         """Tell whether STEM.mib and STEM.hdr go together, rather than each with numbered files."""
         if stem not in stems or stem not in settings:
             return False
-        has_numbered = f"{stem}1" in stems and not is_pair(f"{stem}1")
+        has_numbered = any(name in stems and not is_pair(name) for name in (f"{stem}1", f"{stem}2"))
         return not (has_numbered and any(name in settings for name, _ in _splits(stem)))
 
     pairs = set(filter(is_pair, stems))

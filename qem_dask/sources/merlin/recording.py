@@ -76,8 +76,11 @@ def read_recording(acquisition: Acquisition) -> Recording:
     frame_format, first = read_format(files[0].path), first_header(files[0].path)
     assert first
     record = frame_format.record_bytes
-    if (lowest := min(acquisition.parts)) > 1:
-        raise IncompleteSourceError(f"{_lacking(acquisition, range(1, lowest))} {COPY_AGAIN}")
+    lowest, is_short = min(acquisition.parts), sum(file.size for file in files) < planned * record
+    # Files are numbered from 1, unless their frames show that they are numbered from 0.
+    is_from_zero = acquisition.is_numbered and int(first["number"]) == 1 + lowest * (files[0].size // record)
+    if earlier := range(0 if is_from_zero and is_short else 1, lowest):
+        raise IncompleteSourceError(f"{_lacking(acquisition, earlier)} {COPY_AGAIN}")
     unbroken, gap = _until_gap(acquisition, files, frame_format, planned)
     shape = sum(file.size // record for file in unbroken), frame_format.header_bytes
     headers = StridedArray(files[0], 0, shape, (record, 1), np.dtype(np.uint8))
