@@ -23,8 +23,9 @@ import h5py
 import numpy as np
 
 from qem_dask import _native
+from qem_dask.backends.choice import get_backend
 from qem_dask.storage.output import Output, PartialFile
-from qem_dask.util.memory import Allocator, Bytes, HostArray, Indices, as_indices, split_range
+from qem_dask.util.memory import Bytes, HostArray, Indices, as_indices
 from qem_dask.util.threads import Background
 
 # A system lets one thread at a time write to a file, and one thread cannot keep up with all cores.
@@ -56,9 +57,9 @@ class Chunks(NamedTuple):
         return Chunks(range(first, stop), self.data[edges[0] : edges[-1]], edges - edges[0])
 
 
-def pack_frames(frames: range, values: HostArray, allocate: Allocator) -> Chunks:
+def pack_frames(frames: range, values: HostArray) -> Chunks:
     """Compress each row of `values`, without the GIL."""
-    frame_bytes = values[0].nbytes
+    frame_bytes, allocate = values[0].nbytes, get_backend("cpu").host_buffer
     room = allocate(len(values) * (frame_bytes + frame_bytes // 128 + 64))  # for LZ4 at its worst
     edges = np.zeros(len(values) + 1, np.int64)
     _native.pack_frames(values, frame_bytes, values.itemsize, room, edges[1:], _SIMD_LEVEL)
@@ -213,23 +214,23 @@ def _nodes(level: int, keys: Indices, children: Indices, start: int) -> tuple[By
     return nodes.ravel().view(np.uint8), addresses
 
 
-def _shards_holding(shards: Sequence[ShardWriter], frames: range) -> range:
-    """Return the indices of the shards that hold any of some frames."""
-    return range(
-        bisect_right(shards, frames.start, key=attrgetter("frames.stop")),
-        bisect_left(shards, frames.stop, key=attrgetter("frames.start")),
-    )
+def overlapping(runs: Sequence[range], frames: range) -> range:
+    """Return the indices of those of some consecutive runs that hold any of these frames."""
+    first = bisect_right(runs, frames.start, key=attrgetter("stop"))
+    return range(first, bisect_left(runs, frames.stop, key=attrgetter("start")))
 
 
 def in_writing_order(shards: Sequence[ShardWriter], parts: Sequence[range]) -> list[range]:
     """Order consecutive parts of a scan so that a few shards take turns, and so are written in parallel."""
-    runs = [list(run) for _, run in groupby(parts, lambda part: _shards_holding(shards, part).stop)]
-    groups = (runs[group.start : group.stop] for group in split_range(range(len(runs)), _FILES_AT_ONCE))
+    runs = [shard.frames for shard in shards]
+    by_shard = [list(own) for _, own in groupby(parts, lambda part: overlapping(runs, part).stop)]
+    groups = (by_shard[first : first + _FILES_AT_ONCE] for first in range(0, len(by_shard), _FILES_AT_ONCE))
     return [part for group in groups for part in chain.from_iterable(zip_longest(*group)) if part]
 
 
 def write_shards(shards: Sequence[ShardWriter], parts: Iterable[Chunks]) -> None:
     """Write every part of a scan into the shards that hold it, which are in the order of their frames."""
+    runs = [shard.frames for shard in shards]
     writes: deque[Future[None]] = deque()
     threads = [Background("shard") for _ in range(_FILES_AT_ONCE)]
     with ExitStack() as stack:
@@ -238,8 +239,8 @@ def write_shards(shards: Sequence[ShardWriter], parts: Iterable[Chunks]) -> None
         for thread in threads:
             stack.callback(thread.stop)
         for chunks in parts:
-            for index in _shards_holding(shards, chunks.frames):
-                write = partial(shards[index].add, chunks.part(shards[index].frames))
+            for index in overlapping(runs, chunks.frames):
+                write = partial(shards[index].add, chunks.part(runs[index]))
                 writes.append(threads[index % _FILES_AT_ONCE].start(write))
             while len(writes) > 4 * _FILES_AT_ONCE:
                 writes.popleft().result()

@@ -6,14 +6,13 @@ a task that outlives a failed run leaves nothing behind.
 
 import io
 import math
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Sequence, Sized
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import h5py
 import numpy as np
@@ -21,18 +20,17 @@ import numpy as np
 from qem_dask.analysis.array import scan_tile
 from qem_dask.analysis.indexing import decode_into
 from qem_dask.backends.backend import Backend
-from qem_dask.backends.choice import get_backend
 from qem_dask.errors import MismatchError
 from qem_dask.execution.graph import Step
 from qem_dask.execution.run import Run
-from qem_dask.execution.workers import joined
+from qem_dask.execution.workers import joined, run_jobs
 from qem_dask.exports import dectris
 from qem_dask.exports.embedded import ExportMetadata
 from qem_dask.exports.hdf5_arrays import new_array
 from qem_dask.exports.shards import (
-    Chunks,
     ShardWriter,
     in_writing_order,
+    overlapping,
     pack_frames,
     write_shards,
     writing_hdf5,
@@ -50,11 +48,13 @@ from qem_dask.storage.readback import FromStorage
 from qem_dask.storage.system import PRIVATE_FOLDER
 from qem_dask.util.memory import MIB, HostArray, Indices, as_indices, as_range, new_table
 from qem_dask.util.text import listed, shape_text
-from qem_dask.util.threads import in_parallel
+from qem_dask.util.threads import Result, in_parallel
 from qem_dask.verification.comparison import Comparison, compare_counts, difference_lines
 
 _TASK_BYTES = 32 * MIB  # at least, decoded
 _CHUNK_BYTES = 8 * MIB  # at most, in an array of chunks
+_PARTS_ON_A_GPU = 4  # in one task: a GPU runs few tasks, and their parts must fill the cores
+_Finish = Callable[[range, HostArray], Result]  # takes some frames' numbers, and their values as rows
 
 
 class Export:
@@ -68,8 +68,8 @@ class Export:
         self._frame_bytes = source.valid.size * source.dtype.itemsize
         everything = range(source.frames)
         units = [everything[share] for share in source.reader.cut(everything)]
-        # Tasks follow the source's own chunks, so that none is decoded twice.
-        self._task_ranges = list(map(joined, _grouped(units, _TASK_BYTES // self._frame_bytes)))
+        # The parts that are decoded at once follow the source's own chunks, so that none is decoded twice.
+        self._parts = _joined_up(units, _TASK_BYTES // self._frame_bytes)
         self.counts_compared = 0
         self.verified = False
 
@@ -83,7 +83,7 @@ class Export:
         with output.staged() as path:
             with closing(PartialFile(output, path, create=True)) as file:
                 file.write(header.getvalue(), 0)
-                self._write_dense(file, [(range(source.frames), header.tell())])
+                self._write_dense(file, [range(source.frames)], [header.tell()])
             self._read_back(path, lambda: _array_source(_NpyFile(path)))
         return [output.path]
 
@@ -104,7 +104,8 @@ class Export:
                     array = new_array(describe(content, source), source, (rows, columns))
                     array.id.chunk_iter(chunks.append)
                     selection = Selection(dataset=array.name, axes="y,x,ky,kx", needs_calibration=False)
-                self._write_dense(file, [(tiles[each.chunk_offset[:2]], each.byte_offset) for each in chunks])
+                offsets = {chunk.chunk_offset[:2]: chunk.byte_offset for chunk in chunks}
+                self._write_dense(file, list(tiles.values()), [offsets[origin] for origin in tiles])
             self._read_back(path, lambda: open_source(path, selection))
         return [output.path]
 
@@ -113,13 +114,12 @@ class Export:
         tile = scan_tile(source.shape, source.dtype.itemsize, _CHUNK_BYTES)
         array = ZarrArray(zarr_format, source.shape, source.dtype, tile)
         chunks = array.chunks()
-        groups = _grouped(list(chunks.values()), len(self._task_ranges[0]))
-        tasks = [self._task(joined(group), _zarr_chunks, array, list(map(len, group))) for group in groups]
+        parts = _joined_up(list(chunks.values()), len(self._parts[0]))
         with output.staged() as folder:
             with output.writing():
                 folder.mkdir(PRIVATE_FOLDER)
                 array.create(folder, source.scientific, source.valid)
-            with self._results(tasks) as results:
+            with self._results(parts, array.compress) as results:
                 for name, chunk in zip(chunks, chain.from_iterable(results), strict=True):
                     with output.writing():
                         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -167,61 +167,57 @@ class Export:
 
     def to_shards(self, shards: Sequence[ShardWriter], serpentine: int | None) -> None:
         """Compress all the frames into shards, in the order in which they were recorded."""
-        parts = in_writing_order(shards, self._task_ranges)
-        with self._results(
-            [self._task(part, _packed, part, serpentine=serpentine) for part in parts]
-        ) as results:
+        with self._results(in_writing_order(shards, self._parts), pack_frames, serpentine) as results:
             write_shards(shards, results)
 
-    @contextmanager
-    def frames(self, serpentine: int | None) -> Iterator[Iterator[tuple[range, HostArray]]]:
-        """Decode all the frames, one task's range at a time, in the order in which they were recorded."""
-        tasks = [self._task(part, _decode, serpentine=serpentine) for part in self._task_ranges]
-        with self._results(tasks) as results:
-            yield zip(self._task_ranges, results, strict=True)
+    def frames(self, serpentine: int | None) -> AbstractContextManager[Iterator[tuple[range, HostArray]]]:
+        """Decode all the frames, a part at a time, in the order in which they were recorded."""
+        return self._results(self._parts, _as_they_are, serpentine)
 
-    def _write_dense(self, file: PartialFile, places: Sequence[tuple[range, int]]) -> None:
-        """Write all the frames uncompressed, and sync them. `places` has the offset of each run of frames."""
+    def _write_dense(self, file: PartialFile, runs: Sequence[range], offsets: Sequence[int]) -> None:
+        """Write all the frames uncompressed, each run of them at its offset, and sync them."""
         with self.frames(None) as batches:
             for part, values in batches:
-                first = bisect_right(places, part.start, key=lambda place: place[0].stop)
-                stop = bisect_left(places, part.stop, key=lambda place: place[0].start)
-                for frames, offset in places[first:stop]:
-                    start = max(frames.start, part.start)
-                    share = values[start - part.start : frames.stop - part.start]
-                    file.append(
-                        share.ravel().view(np.uint8), offset + (start - frames.start) * self._frame_bytes
-                    )
+                for index in overlapping(runs, part):
+                    first = max(runs[index].start, part.start)
+                    share = values[first - part.start : runs[index].stop - part.start]
+                    offset = offsets[index] + (first - runs[index].start) * self._frame_bytes
+                    file.append(share.ravel().view(np.uint8), offset)
         file.sync()
 
-    def _task(
-        self,
-        frames: range,
-        function: Callable[..., Any],
-        *more: object,
-        serpentine: int | None = None,
-    ) -> Step:
-        """Make the task for some frames. `serpentine` is the row length, if every other row is reversed."""
-        positions = serpentine_order(as_indices(frames), serpentine)
-        size = len(frames) * self._frame_bytes
-        reader = self._source.reader.part(range(positions.min(), positions.max() + 1))
-        return Step(function, (reader, as_range(positions), *more), scratch_bytes=2 * size)
-
     @contextmanager
-    def _results(self, tasks: Sequence[Step]) -> Iterator[Iterator[Any]]:
-        """Run the tasks with a progress bar, and give their results in order."""
+    def _results(
+        self, parts: Sequence[range], finish: _Finish[Result], serpentine: int | None = None
+    ) -> Iterator[Iterator[Result]]:
+        """Have tasks decode each part of the scan and call `finish` on it. Gives the results in order.
 
-        def advancing() -> Iterator[Any]:
-            values = workers.in_order("export", tasks, max(task.scratch_bytes for task in tasks) // 2)
-            for task, value in zip(tasks, values, strict=True):
-                advance(len(cast(Sized, task.arguments[1])))
-                yield value
+        `serpentine` is the row length, if every other row was recorded backwards.
+        """
+        source, part_bytes = self._source, max(map(len, parts)) * self._frame_bytes
 
-        # The counts are needed on the host, and a core decodes them about as fast as it copies a GPU's.
+        def task(own: Sequence[range]) -> Step:
+            reads = []
+            for part in own:
+                positions = serpentine_order(as_indices(part), serpentine)
+                reader = source.reader.part(range(positions.min(), positions.max() + 1))
+                reads.append((part, reader, as_range(positions)))
+            return Step(
+                _decode_parts, (reads, finish, 2 * part_bytes), scratch_bytes=2 * part_bytes * len(own)
+            )
+
+        def advancing() -> Iterator[Result]:
+            length = _PARTS_ON_A_GPU if any(worker.gpus for worker in workers.members) else 1
+            tasks = [task(parts[first : first + length]) for first in range(0, len(parts), length)]
+            results = chain.from_iterable(workers.in_order("export", tasks, length * part_bytes))
+            for part, result in zip(parts, results, strict=True):
+                advance(len(part))
+                yield result
+
+        # The counts are needed on the host, and the cores have decoded gigabytes before a GPU has started.
         run = replace(self._run, backend="cpu") if self._run.backend == "auto" else self._run
         with (
-            run.workers([self._source], or_here=True) as workers,
-            self._run.progress.task("Exporting", Path(self._source.name).name, self._source) as advance,
+            run.workers([source], or_here=True) as workers,
+            run.progress.task("Exporting", Path(source.name).name, source) as advance,
         ):
             yield advancing()
 
@@ -266,29 +262,30 @@ def _array_source(array: Any) -> Source:
     return open_array(array, Selection(), np.asarray)
 
 
-def _grouped(parts: Sequence[range], least: int) -> list[list[range]]:
-    """Group consecutive parts of a scan, so that each group but the last has at least `least` frames."""
-    groups: list[list[range]] = []
-    for part in parts:
-        if not groups or len(joined(groups[-1])) >= least:
-            groups.append([])
-        groups[-1].append(part)
-    return groups
+def _joined_up(parts: Sequence[range], least: int) -> list[range]:
+    """Join consecutive parts of a scan, so that each but the last has at least `least` frames."""
+    longer = [parts[0]]
+    for part in parts[1:]:
+        if len(longer[-1]) < least:
+            part = joined([longer.pop(), part])
+        longer.append(part)
+    return longer
 
 
-def _decode(backend: Backend, reader: Reader, positions: Indices | range) -> HostArray:
-    # Pooled memory, since the page faults of fresh memory would take longer than decoding does.
-    values = new_table(get_backend("cpu").host_buffer, len(positions), reader.pixels, reader.dtype)
-    decode_into(values, reader, backend, as_indices(positions), None, in_task=True)
-    return values
+def _decode_parts(
+    backend: Backend,
+    reads: Sequence[tuple[range, Reader, Indices | range]],
+    finish: _Finish[Result],
+    size: int,
+) -> list[Result]:
+    def decode(part: range, reader: Reader, positions: Indices | range) -> Result:
+        # Pooled memory, since the page faults of fresh memory would take as long as decoding does.
+        values = new_table(backend.host_buffer, len(part), reader.pixels, reader.dtype)
+        decode_into(values, reader, backend, as_indices(positions), None, in_task=True)
+        return finish(part, values)
+
+    return run_jobs(backend, [partial(decode, *read) for read in reads], size)
 
 
-def _packed(backend: Backend, reader: Reader, positions: Indices | range, frames: range) -> Chunks:
-    return pack_frames(frames, _decode(backend, reader, positions), get_backend("cpu").host_buffer)
-
-
-def _zarr_chunks(
-    backend: Backend, reader: Reader, positions: range, array: ZarrArray, sizes: list[int]
-) -> list[bytes]:
-    values = _decode(backend, reader, positions)
-    return [array.compress(chunk) for chunk in np.split(values, np.cumsum(sizes)[:-1])]
+def _as_they_are(part: range, values: HostArray) -> tuple[range, HostArray]:
+    return part, values

@@ -65,12 +65,17 @@ class ZarrArray(NamedTuple):
             for (row, column), frames in frames_of_tiles(self.shape, self.tile).items()
         }
 
-    def compress(self, frames: HostArray) -> bytes:
-        """Compress one chunk, given as frames x pixels. Zarr stores a chunk at an edge in full size."""
-        if missing := self.tile[0] * self.tile[1] - len(frames):
-            frames = np.pad(frames, ((0, missing), (0, 0)))
-        chunk: bytes = _blosc().encode(frames)
-        return chunk
+    def compress(self, frames: range, values: HostArray) -> list[bytes]:
+        """Compress the chunks that these frames make up, given as frames x pixels."""
+        (height, width), columns = self.tile, self.shape[1]
+        chunks, start = [], 0
+        while start < len(frames):
+            chunk = values[start:][: height * min(width, columns - frames[start] % columns)]
+            start += len(chunk)
+            if missing := height * width - len(chunk):  # Zarr stores a chunk at an edge in full size
+                chunk = np.pad(chunk, ((0, missing), (0, 0)))
+            chunks.append(_blosc().encode(chunk))
+        return chunks
 
     def create(self, path: Path, scientific: Json, valid: Mask) -> None:
         """Write the array's metadata, with the scan's calibration and flagged pixels as attributes."""
