@@ -82,8 +82,10 @@ class ExportMetadata:
             file.attrs.update({"scan_shape": shape[:2], EXPORT_MARK: VERSION})
             if changes := changes_of(self._scientific):
                 file.attrs["processing"] = json.dumps(changes)
-            known = self._calibration.known()
-            file.attrs.update({name: known[name] for name in ORIENTATION if name in known})
+            for name in ORIENTATION:  # no companion has a place for these
+                file.attrs.pop(name, None)
+                if (value := getattr(self._calibration, name)) is not None:
+                    file.attrs[name] = value
             if dwell_time_us and f"{DETECTOR}/count_time" not in file:
                 file[f"{DETECTOR}/count_time"] = dwell_time_us / 1e6
         (folder / self._master_name).write_bytes(buffer.getvalue())

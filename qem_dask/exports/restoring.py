@@ -9,6 +9,7 @@ import os
 import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ from qem_dask.sources.binary.remainder import write_remainder
 from qem_dask.sources.encoded import EncodedSource
 from qem_dask.sources.hdf5.reader import Shard
 from qem_dask.sources.qem import qem_source
+from qem_dask.sources.raw import RawSource
 from qem_dask.sources.staging import copy_tile, is_scattered, scratch_tiles
 from qem_dask.sources.stored import Arranged, IndexedArray, Stored, write_slots
 from qem_dask.sources.zarr_store import files_of_store, open_array
@@ -62,6 +64,9 @@ def restore_files(run: Run, path: Path, header: Header, folder: Path) -> ExportR
             zip_in_place(staging / master)
         with _explaining(path):
             restored = open_source(staging / master, selection)
+        if isinstance(restored, RawSource):
+            # The copy's shape may be an older version's guess, and the files are right all the same.
+            restored = replace(restored, own_raster=None)
         storage = FromStorage(list(filter(Path.is_file, staging.rglob("*"))), run.warn)
         verdict = verify_file(run, path, restored)
     with output.writing():
