@@ -37,6 +37,7 @@ def view(
     channel: str | int | None = None,
     mask: PathLike | None = None,
     allow_incomplete: bool = False,
+    skip_frames: int = 0,
     backend: str = "auto",
 ) -> None:
     """Look through scans in the browser.
@@ -71,6 +72,7 @@ def view(
         "channel": channel,
         "mask": None if mask is None else str(as_path(mask)),
         "allow_incomplete": allow_incomplete or None,
+        "skip_frames": skip_frames or None,
     }
     choices = {name: value for name, value in options.items() if value is not None}
     scans = [scan for each in named for scan in _open_scans(each, choices, backend)]

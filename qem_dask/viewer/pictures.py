@@ -80,7 +80,7 @@ def _pattern(viewed: ViewedScan, scan: BaseScan, selection: Json) -> Recipe:
     row, column = int(selection["row"]), int(selection["column"])
     if selection["shape"] == "position":
         if scan._lost[row, column]:
-            raise UsageError(f"The frame at row {row}, column {column} was lost to damage.")
+            raise UsageError(f"The frame at row {row}, column {column} is lost, or is the flyback's.")
         return Recipe(lambda: Picture(scan[row, column]), [f"pattern = {SCAN}[{row}, {column}]"])
     bottom, right = row + int(selection["rows"]), column + int(selection["columns"])
     return Recipe(
