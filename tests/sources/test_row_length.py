@@ -127,7 +127,7 @@ def test_a_large_scan_is_judged_by_a_small_sample(chunks):
     wide = Counting(scan_of(specimens.amorphous, (256, 1024), 20_000), chunks)
     with raises_naming(qem_dask.SourceError, "--scan-shape 256x1024"):
         qem_dask.convert(wide, dry=True)
-    assert wide.taken <= 8192
+    assert wide.taken <= (9000 if chunks else 8192)  # a chunk is taken whole
 
 
 def test_a_given_shape_costs_no_sample():
