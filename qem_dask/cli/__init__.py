@@ -35,8 +35,7 @@ def main() -> None:
         say(f"Error: {error}", sys.stderr)
         _exit_at_once(FAILURE)
     except SystemExit as exiting:
-        # Tidying up after Dask and CUDA would take half a second.
-        if isinstance(exiting.code, int) and (exiting.code or "cupy" in sys.modules):
+        if isinstance(exiting.code, int):  # tidying up after Dask and CUDA would take up to half a second
             _exit_at_once(exiting.code)
         raise
 

@@ -230,6 +230,8 @@ class BodyWriter:
             part = range(max(start, segment * size), min(chunk.stop, (segment + 1) * size))
             thread = self._hash_threads[segment % len(self._hash_threads)]
             jobs.append(thread.start(partial(_hash, self._hashers[segment], part, encoded, chunk)))
+        if self._store:  # the writer does not wait for this check; sealing does
+            jobs.append(thread.start(partial(_check_unchanged, encoded, chunk)))
         return jobs
 
     def _write(self, encoded: EncodedChunk, chunk: Chunk) -> None:
@@ -253,16 +255,16 @@ class BodyWriter:
 
 
 def _hash(hasher: "hashlib._Hash", part: range, encoded: EncodedChunk, chunk: Chunk) -> None:
-    """Add the `part` of the body that a chunk covers to a segment's hash, and check the chunk at its last
-    part.
-    """
+    """Add the `part` of the body that a chunk covers to a segment's hash."""
     with stage("hash"):
         first, stop = part.start - chunk.offset, part.stop - chunk.offset
         hasher.update(bytes(max(-first, 0)))
         hasher.update(encoded.data[max(first, 0) : stop].data)
-        # The writer does not wait for this check; sealing does.
-        is_last = part.stop == chunk.stop
-        if is_last and (encoded.data.size != chunk.size or checksum(encoded.data) != encoded.checksum):
+
+
+def _check_unchanged(encoded: EncodedChunk, chunk: Chunk) -> None:
+    with stage("hash"):
+        if encoded.data.size != chunk.size or checksum(encoded.data) != encoded.checksum:
             raise WorkerError(
                 f"The bytes of {chunk} changed between encoding and writing. "
                 "Check the workers' memory and network, then run again."

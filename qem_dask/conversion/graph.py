@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 from qem_dask.analysis.derived import DerivedSource
 from qem_dask.backends import name_for_checks
 from qem_dask.backends.backend import Backend
+from qem_dask.backends.bands import LARGE_DETECTOR, allocator_for_blocks, encode_in_bands, is_banded
 from qem_dask.codecs.base import EncodedChunk, Encoding, checksum
 from qem_dask.codecs.kernels import DoesNotFitError
 from qem_dask.conversion.draft import BodyWriter, Draft
@@ -38,7 +39,7 @@ from qem_dask.conversion.replacing import make_way, place_beside
 from qem_dask.errors import DamagedFileError, MismatchError, OutputError, WorkerError
 from qem_dask.execution.graph import Graph, Handle, Key, Marker, Outcome, Place, Step, close_here
 from qem_dask.execution.run import Run
-from qem_dask.execution.workers import Workers, run_jobs
+from qem_dask.execution.workers import Workers, run_jobs, spread_jobs
 from qem_dask.format.envelope import Origin, compose_document, pack_envelope
 from qem_dask.reports import ConversionReport, VerificationReport
 from qem_dask.sources.encoded import EncodedSource
@@ -47,6 +48,7 @@ from qem_dask.sources.source import Source
 from qem_dask.storage.files import SourceFile, changed
 from qem_dask.storage.output import Output, remove, verdict_path
 from qem_dask.storage.readback import can_read_storage
+from qem_dask.util.memory import Allocator
 from qem_dask.util.profile import summarise
 from qem_dask.util.progress import Interval, record, recording, stage
 from qem_dask.util.text import listed
@@ -211,10 +213,12 @@ def build_graph(
         return graph.add(name, Step(call, (), [sink, *needs], Place.HOME, is_wanted=is_wanted))
 
     spans, receipts = plan.spans(workers.members), list[Key]()
-    window = workers.window(max(map(plan.result_bytes, spans)))
+    is_wide = plan.encoding.pixels > LARGE_DETECTOR and is_banded(plan.encoding)
+    window = workers.window(max(map(plan.result_bytes, spans)), is_wide)
     for index, span in enumerate(spans):
         gate = [receipts[index - window]] if index >= window else []
         step = Step(encode_span, (span,), gate, backend=backend, scratch_bytes=plan.scratch_bytes(span))
+        step = step._replace(is_wide=is_wide)
         receipts.append(at_sink("sink", "append", [graph.add("encode", step), *receipts[-1:]]))
 
     checks = None
@@ -268,12 +272,17 @@ def encode_span(backend: Backend, span: Span, *gate: Outcome) -> EncodedSpan:
 
 
 def _encode_chunk(backend: Backend, span: Span, frames: range, length: int) -> EncodedChunk:
-    reader, encoding, allocate = span.reader.decoded_by(backend), span.encoding, backend.host_buffer
+    reader, encoding = span.reader.decoded_by(backend), span.encoding
+    allocate: Allocator = backend.host_buffer
     if stored := reader.stored_chunk(frames, encoding, allocate):
         return stored
-    parts = list(map(partial(backend.encode, encoding), reader.read_in_batches(frames, length, allocate)))
+    encode = partial(backend.encode, encoding)
+    if encoding.pixels > LARGE_DETECTOR:
+        encode = partial(encode_in_bands, backend, spread_jobs, encoding)
+        allocate = allocator_for_blocks(backend)
+    parts = list(map(encode, reader.read_in_batches(frames, length, allocate)))
     chunk = encoding.codec.join(parts, allocate)
-    return chunk._replace(checksum=checksum(chunk.data))
+    return chunk._replace(checksum=checksum(chunk.data)) if span.is_stored else chunk
 
 
 def _hash_source(file: SourceFile) -> str:

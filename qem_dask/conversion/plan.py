@@ -63,6 +63,7 @@ class Span(NamedTuple):
     encoding: Encoding
     chunks: Sequence[range]
     hashed: Sequence[SourceFile] = ()  # hashed while the page cache still holds them
+    is_stored: bool = True  # otherwise, as in a dry run, its chunks need no checksums
 
 
 class Plan:
@@ -98,7 +99,7 @@ class Plan:
         for chunks in cut_spans(self.chunks, longest, reader.boundaries()):
             frames = joined(chunks)
             hashed = [file for file in self.hashed if middles.get(file.path, 0) in frames]
-            spans.append(Span(reader.part(frames), self.encoding, chunks, hashed))
+            spans.append(Span(reader.part(frames), self.encoding, chunks, hashed, not self.options.dry))
         return spans
 
     def result_bytes(self, span: Span) -> int:

@@ -80,7 +80,7 @@ class ClusterWorkers(Workers):
         with self._cluster.lock:
             self._cluster.homes -= Counter([self.home])
 
-    def window(self, result_bytes: int) -> int:
+    def window(self, result_bytes: int, is_wide: bool = False) -> int:
         """Choose how many results may be under way. Jobs that run at the same time share the workers."""
         return max(super().window(result_bytes) // max(self._cluster.homes.total(), 1), 2)
 

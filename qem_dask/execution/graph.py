@@ -68,6 +68,7 @@ class Step(NamedTuple):
     backend: str | None = None
     scratch_bytes: int = 0
     is_wanted: bool = False  # the caller gets its value
+    is_wide: bool = False  # without a GPU, it spreads its work over this process's cores by itself
 
 
 class Outcome(NamedTuple):

@@ -19,9 +19,17 @@ from qem_dask.backends import name_for_checks
 from qem_dask.backends.backend import Backend
 from qem_dask.backends.choice import choose_backend, release_backends, running_backends
 from qem_dask.errors import WorkerError
-from qem_dask.execution.graph import Attempt, Graph, Key, Outcome, Step
+from qem_dask.execution.graph import Attempt, Graph, Key, Outcome, Step, worker_address
 from qem_dask.util.memory import MIB, available_memory
-from qem_dask.util.threads import Result, per_process, serially, usable_cores, within_memory
+from qem_dask.util.threads import (
+    Budget,
+    Result,
+    in_parallel,
+    per_process,
+    serially,
+    usable_cores,
+    within_memory,
+)
 
 Take = Callable[[Key, Outcome], None]
 POLL_SECONDS = 0.1
@@ -33,6 +41,10 @@ _KEEP_BUFFERS_SECONDS = 30
 # A GPU takes a shard or two, and works on their chunks in parallel.
 _COUNTS = {"cpu": 160_000_000, "gpu": 1_400_000_000}
 _RESULT_BYTES = {"cpu": 48 * MIB, "gpu": 128 * MIB}
+
+# A wide task reads and joins on one core, and hands the rest out. So a few such tasks fill the cores.
+_CORES_PER_WIDE_TASK = 8
+_SPREAD_BYTES_PER_CORE = 40 * MIB
 
 
 class Worker(NamedTuple):
@@ -71,6 +83,21 @@ def run_jobs(backend: Backend, jobs: Sequence[Callable[[], Result]], size: int) 
     return within_memory(jobs, size) if backend.is_gpu else serially(jobs)
 
 
+def spread_jobs(jobs: Sequence[Callable[[], Result]], size: int) -> list[Result]:
+    """Run the jobs of a wide task, which each take `size` bytes. On a cluster a task has only one core."""
+
+    def within_budget(job: Callable[[], Result]) -> Result:
+        with _spread_memory().holding(size):
+            return job()
+
+    return serially(jobs) if worker_address() else in_parallel([partial(within_budget, job) for job in jobs])
+
+
+@per_process
+def _spread_memory() -> Budget:
+    return Budget(lambda: min(max(usable_cores(), 8) * _SPREAD_BYTES_PER_CORE, available_memory() // 2))
+
+
 class Workers(ABC):
     """The workers of one job, which compute its graphs. Leaving the context gives up their remaining work."""
 
@@ -97,7 +124,7 @@ class Workers(ABC):
     def compute(self, graph: Graph, take: Take) -> None:
         """Compute a graph, handing each wanted outcome to `take` once, or raise the first error."""
 
-    def window(self, result_bytes: int) -> int:
+    def window(self, result_bytes: int, is_wide: bool = False) -> int:
         """Choose how many results may be under way: two for each task that can run, as memory allows."""
         affordable = min(worker.memory for worker in self.members) // 4 // max(result_bytes, 1)
         return max(min(2 * sum(worker.slots for worker in self.members), affordable), 2)
@@ -157,6 +184,10 @@ class LocalWorkers(Workers):
                 _release_timers().pop().cancel()
         self._worker, warning = describe_this_process(self.backend)
         self._cores = threading.Semaphore(usable_cores())
+        self._wide_tasks = (
+            usable_cores() if self._worker.gpus else max(usable_cores() // _CORES_PER_WIDE_TASK, 2)
+        )
+        self._wide_turns = threading.Semaphore(self._wide_tasks)
         if warning:
             self.warn(warning)
         return self
@@ -172,6 +203,10 @@ class LocalWorkers(Workers):
     @property
     def members(self) -> list[Worker]:
         return [self._worker]
+
+    def window(self, result_bytes: int, is_wide: bool = False) -> int:
+        window = super().window(result_bytes)
+        return min(window, self._wide_tasks) if is_wide else window
 
     def compute(self, graph: Graph, take: Take) -> None:
         attempt, given_up = Attempt(graph), threading.Event()
@@ -192,8 +227,9 @@ class LocalWorkers(Workers):
         # each gets a thread at once, and those on a device then queue for the cores in order.
         tasks, at_home = {}, threading.Semaphore()
         for step, (key, task) in zip(graph.steps.values(), attempt.tasks.items(), strict=True):
+            on_device = self._wide_turns if step.is_wide else self._cores
             tasks[key] = Task(
-                key, partial(when_free, self._cores if step.backend else at_home, task), *task.args
+                key, partial(when_free, on_device if step.backend else at_home, task), *task.args
             )
         threads, results = ThreadPoolExecutor(self.window(0) + usable_cores(), "qem-task"), dict[Any, Any]()
         try:

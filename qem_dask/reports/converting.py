@@ -11,6 +11,7 @@ from qem_dask.util.profile import profile_lines
 from qem_dask.util.text import counted, escaped, listed, shape_text, size_text
 
 Status = Literal["converted", "dry", "declined", "existing"]
+_MOST_FILES_SHOWN = 40  # a scan may have a file for each frame
 _ESSENTIAL_CALIBRATION = {
     "voltage": ["voltage_kv"],
     "semi-angle": ["semiangle_mrad"],
@@ -216,7 +217,9 @@ class ConversionReport(Report):
         lines = [f"  source NOT deleted. {self.not_deleted}"] if self.not_deleted else []
         for label, paths in lists.items():
             if paths:
-                lines += [f"  {label}:", *(f"    {path}" for path in paths)]
+                lines += [f"  {label}:", *(f"    {path}" for path in paths[:_MOST_FILES_SHOWN])]
+            if unshown := paths[_MOST_FILES_SHOWN:]:
+                lines.append(f"    and {counted(len(unshown), 'more file')}, which --json lists")
         return lines
 
 

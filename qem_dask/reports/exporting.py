@@ -18,7 +18,8 @@ class ExportReport(Report):
     output
         What was written. After `restore`, the master.
     format
-        `zarr`, `npy`, `dectris-hdf5`, `qem`, `embedded-files`, or `source-files` after `restore`.
+        `zarr`, `npy`, `hspy`, `emd`, `dectris-hdf5`, `qem`, `embedded-files`, or `source-files`
+        after `restore`.
     files, output_bytes
         All files that were written, and their total size.
     verified

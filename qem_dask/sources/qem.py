@@ -114,6 +114,8 @@ def open_header(path: Path | Url, name: object = None) -> Header:
                 raise SourceError(
                     f"{path} is an HDF5 file. Pass a .qem here; verify takes it first."
                 ) from None
+            if start != envelope.MAGIC and not str(name or path).endswith(".qem"):
+                raise SourceError(f"{path} does not begin as a .qem does. Pass a .qem file.") from None
             raise damaged(name or path, error) from None
 
 

@@ -25,8 +25,8 @@ EXTRAS = {
     "webgpu": Extra("Apple, AMD, Intel and other GPUs", ("wgpu",), ("wgpu>=0.33",)),
     "formats": Extra(
         "Merlin, EMPAD, Gatan, MRC, blockfile and Zarr",
-        ("rsciio", "skimage", "zarr"),
-        ("rosettasciio[blockfile]>=0.16", "zarr"),
+        ("mrcfile", "rsciio", "skimage", "zarr"),
+        ("mrcfile>=1.5", "rosettasciio[blockfile]>=0.16", "zarr"),
     ),
     "viewer": Extra(
         "the viewer in a notebook, and saving TIFF",

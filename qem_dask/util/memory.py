@@ -109,7 +109,7 @@ class BufferPool:
 
     def _reuse(self, capacity: int) -> Bytes | None:
         candidate = capacity
-        while candidate < 2 * capacity:
+        while candidate <= 2 * capacity:
             if idle := self._idle[candidate]:
                 with suppress(IndexError):  # another thread was quicker
                     return idle.pop()

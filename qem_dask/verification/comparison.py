@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qem_dask.backends.backend import Backend
+from qem_dask.backends.bands import LARGE_DETECTOR, allocator_for_blocks, compare_in_bands, is_banded
 from qem_dask.backends.choice import get_backend
 from qem_dask.backends.frames import ComparisonResult, differences
 from qem_dask.codecs.base import Encoding
@@ -20,16 +21,25 @@ from qem_dask.codecs.constants import BLOCK_FRAMES
 from qem_dask.errors import EmbeddedMismatchError, MismatchError, ReadersDisagreeError, UsageError, damaged
 from qem_dask.execution.graph import Graph, Key, Outcome, Place, Step
 from qem_dask.execution.run import Run
-from qem_dask.execution.workers import Worker, chunks_per_span, joined, run_jobs, split_evenly, tasks_at_once
+from qem_dask.execution.workers import (
+    Worker,
+    chunks_per_span,
+    joined,
+    run_jobs,
+    split_evenly,
+    spread_jobs,
+    tasks_at_once,
+)
 from qem_dask.format.envelope import Description, Origin
 from qem_dask.format.header import Header
 from qem_dask.format.source_files import PARTS
 from qem_dask.reports import ValidationReport, VerificationReport
+from qem_dask.sources.encoded import EncodedSource
 from qem_dask.sources.qem import open_header, qem_source
 from qem_dask.sources.source import Reader, ReferenceReader, Source, frames_at
 from qem_dask.storage.readback import FromStorage, not_from_storage
 from qem_dask.storage.urls import Url, reported
-from qem_dask.util.memory import HostArray, Indices
+from qem_dask.util.memory import Allocator, HostArray, Indices
 from qem_dask.util.progress import stage
 from qem_dask.util.text import counted, shape_text
 from qem_dask.verification.as_stored import as_stored_in
@@ -223,19 +233,22 @@ class Checks(NamedTuple):
 
     tasks: int
     scratch_bytes: int
+    is_wide: bool = False
 
     @classmethod
     def for_comparison(cls, comparison: Comparison, workers: Sequence[Worker]) -> "Checks":
         copy, units = comparison.copy, _units(comparison.copy)
         block = max(copy.reader.block_frames, min(len(units[0]), BLOCK_FRAMES))
-        return cls._of(workers, units, copy, block, copy.reader.stored_bytes(block))
+        checks = cls._of(workers, units, copy, block, copy.reader.stored_bytes(block))
+        return checks._replace(is_wide=isinstance(copy, EncodedSource) and is_banded(copy.encoding))
 
     @classmethod
     def for_conversion(
         cls, source: Source, encoding: Encoding, chunk_bytes: int, workers: Sequence[Worker]
     ) -> "Checks":
         chunks = source.chunk_ranges(encoding)
-        return cls._of(workers, chunks, source, encoding.codec.block_frames(len(chunks[0])), chunk_bytes)
+        checks = cls._of(workers, chunks, source, encoding.codec.block_frames(len(chunks[0])), chunk_bytes)
+        return checks._replace(is_wide=is_banded(encoding))
 
     @classmethod
     def _of(
@@ -251,6 +264,7 @@ class Checks(NamedTuple):
     def add_to(self, graph: Graph, name: str, spans: Key, backend: str) -> list[Key]:
         """Add the tasks that compare. The value of the task `spans` must be what `self.spans` gives."""
         step = Step(_check_share, (), [spans], Place.SEES_OUTPUT, backend, self.scratch_bytes, is_wanted=True)
+        step = step._replace(is_wide=self.is_wide)
         return [graph.add(name, step._replace(arguments=(index,))) for index in range(self.tasks)]
 
     def spans(self, comparison: Comparison) -> list[CheckedSpan]:
@@ -343,8 +357,12 @@ def _check_unit(
 ) -> tuple[list[ComparisonResult], list[_SampledFrames]]:
     copy, original, sampled = span.copy, span.original, span.sampled
     results, samples = [], []
-    originals = original and original.read_in_batches(unit, length, backend.host_buffer)
-    for frames in copy.read_strictly(unit, length, backend.host_buffer):
+    compare = backend.compare
+    allocate: Allocator = backend.host_buffer
+    if copy.pixels > LARGE_DETECTOR:
+        compare, allocate = partial(compare_in_bands, backend, spread_jobs), allocator_for_blocks(backend)
+    originals = original and original.read_in_batches(unit, length, allocate)
+    for frames in copy.read_strictly(unit, length, allocate):
         first, stop = int(frames.positions[0]), int(frames.positions[-1]) + 1
         if sampled is None:
             wanted = np.arange(first, stop if original else first)
@@ -352,7 +370,7 @@ def _check_unit(
             wanted = np.array(
                 [position for position in sampled.tolist() if first <= position < stop], np.int64
             )
-        found, rows = backend.compare(frames, next(originals) if originals else None, wanted - first)
+        found, rows = compare(frames, next(originals) if originals else None, wanted - first)
         results.append(found)
         if original and wanted.size and not found.differing:
             if sampled is None:
