@@ -25,11 +25,12 @@ import numpy as np
 from qem_dask import _native
 from qem_dask.backends.choice import get_backend
 from qem_dask.storage.output import Output, PartialFile
-from qem_dask.util.memory import Bytes, HostArray, Indices, as_indices
+from qem_dask.util.memory import MIB, Bytes, HostArray, Indices, as_indices
 from qem_dask.util.threads import Background
 
 # A system lets one thread at a time write to a file, and one thread cannot keep up with all cores.
 _FILES_AT_ONCE = 4
+_MOST_WAITING_BYTES = 256 * MIB
 _SIMD_LEVEL = _native.best_vectors()
 # HDF5's oldest superblock, which an ARINA writes too. It has no checksum, and fixes the size of a node.
 _OLDEST_SUPERBLOCK = b"\x89HDF\r\n\x1a\n\x00"
@@ -231,7 +232,7 @@ def in_writing_order(shards: Sequence[ShardWriter], parts: Sequence[range]) -> l
 def write_shards(shards: Sequence[ShardWriter], parts: Iterable[Chunks]) -> None:
     """Write every part of a scan into the shards that hold it, which are in the order of their frames."""
     runs = [shard.frames for shard in shards]
-    writes: deque[Future[None]] = deque()
+    writes: deque[tuple[Future[None], int]] = deque()  # each with its bytes
     threads = [Background("shard") for _ in range(_FILES_AT_ONCE)]
     with ExitStack() as stack:
         for shard in shards:
@@ -240,9 +241,10 @@ def write_shards(shards: Sequence[ShardWriter], parts: Iterable[Chunks]) -> None
             stack.callback(thread.stop)
         for chunks in parts:
             for index in overlapping(runs, chunks.frames):
-                write = partial(shards[index].add, chunks.part(runs[index]))
-                writes.append(threads[index % _FILES_AT_ONCE].start(write))
-            while len(writes) > 4 * _FILES_AT_ONCE:
-                writes.popleft().result()
-        for unfinished in writes:
+                share = chunks.part(runs[index])
+                write = threads[index % _FILES_AT_ONCE].start(partial(shards[index].add, share))
+                writes.append((write, share.data.size))
+            while writes and (writes[0][0].done() or sum(size for _, size in writes) > _MOST_WAITING_BYTES):
+                writes.popleft()[0].result()
+        for unfinished, _ in writes:
             unfinished.result()
