@@ -13,7 +13,7 @@ typedef int i32;
 typedef long long i64;
 
 #if defined(__CUDACC__)
-#define QEM_INLINE static __device__ __forceinline__
+#define QEM_INLINE __device__ __forceinline__
 #else
 #include <stdbool.h>
 /* Always inlined, so that a caller compiled for AVX2 gets an AVX2 copy. */

@@ -128,7 +128,7 @@ QEM_INLINE bool stream_find(const StreamBlock *block, u32 lane, Stream *stream) 
     return true;
 }
 
-/* The state of a rANS decoder.
+/* The state of the CPU's rANS decoder. The GPU's is in word_reader.h.
  * `consumed` may pass `length`: such reads give zeros, and rans_ended_cleanly reports them. */
 typedef struct {
     const u8 *bytes;
@@ -155,13 +155,11 @@ QEM_INLINE u32 rans_get(const RansTables *tables, RansReader *reader) {
     u32 value = tables->slot_symbol[reader->row][slot];
     u32 range = tables->symbols[reader->row][value].range;
     u32 x = RANGE_FREQUENCY(range) * (reader->state >> RANS_SCALE_BITS) + slot - RANGE_START(range);
-#ifndef __CUDACC__
     /* As in rans_put. A read past the end repeats the last byte, and is reported all the same. */
     u32 low = x < RANS_LOWEST_STATE;
     u32 next = reader->bytes[QEM_MIN(reader->consumed, reader->length - 1)];
     x = x << 8 * low | (next & (0u - low));
     reader->consumed += low;
-#endif
     while (x < RANS_LOWEST_STATE) x = x << 8 | rans_byte(reader);
     reader->state = x;
     if (value == RANS_ESCAPE) {

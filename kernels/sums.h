@@ -51,12 +51,21 @@ QEM_INLINE bool find_sum_stream(const SumBlock *block, u32 field, SumStream *str
     return stop - start == packed_words(block->frames, stream->width);
 }
 
+/* On a GPU the words are aligned, since every copy of a chunk starts at a multiple of eight bytes. */
+QEM_INLINE u32 load_sum_word(const u8 *at) {
+#ifdef __CUDACC__
+    return __ldg((const u32 *)at);
+#else
+    return load_le32(at);
+#endif
+}
+
 QEM_INLINE u32 sum_of_frame(SumStream stream, u32 frame) {
     if (!stream.width) return 0;
     u32 first_bit = frame * stream.width, shift = first_bit % 32;
     const u8 *word = stream.words + first_bit / 32 * 4;
-    u64 bits = load_le32(word);
-    if (shift + stream.width > 32) bits |= (u64)load_le32(word + 4) << 32;
+    u64 bits = load_sum_word(word);
+    if (shift + stream.width > 32) bits |= (u64)load_sum_word(word + 4) << 32;
     return (u32)(bits >> shift & ((1ull << stream.width) - 1));
 }
 

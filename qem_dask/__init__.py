@@ -33,6 +33,7 @@ if _TYPE_CHECKING:
     from qem_dask.api.opening import file_reader, info, load, open
     from qem_dask.api.preserving import amend, protect, repair, validate
     from qem_dask.api.scan import Scan
+    from qem_dask.api.series import Series
     from qem_dask.api.viewing import view
     from qem_dask.api.watching import watch
     from qem_dask.exports.simulation import simulate
@@ -76,6 +77,7 @@ _MODULES = {
         "VerificationReport",
     ),
     "api.scan": ("Scan",),
+    "api.series": ("Series",),
     "exports.simulation": ("simulate",),
 }
 _MODULE_OF = {name: module for module, names in _MODULES.items() for name in names}
@@ -99,6 +101,7 @@ __all__ = [
     "QemWarning",
     "RepairReport",
     "Scan",
+    "Series",
     "SourceError",
     "UsageError",
     "ValidationReport",

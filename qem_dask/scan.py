@@ -11,36 +11,28 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from qem_dask.analysis import images, patterns
+from qem_dask.analysis.access import Access, Subject
 from qem_dask.analysis.batches import check_batching, decoded_ahead, in_batches, plan_pools
 from qem_dask.analysis.derivation import CropLike
-from qem_dask.analysis.derived import DerivedSource, aligned, derive, reader_over
+from qem_dask.analysis.derived import DerivedSource, aligned, derive
 from qem_dask.analysis.filling import Filler, check_fill
 from qem_dask.analysis.history import lost_positions, remaining_descan
 from qem_dask.analysis.indexing import fetch, parse_key, parse_positions
 from qem_dask.analysis.inspection import Inspector
 from qem_dask.analysis.loading import Resident
+from qem_dask.analysis.mapping import mapped
+from qem_dask.analysis.masks import Point, given_center, given_mask, given_region, given_weights, ring_mask
 from qem_dask.analysis.phase import dark_field_mask, fit_orientation, gives_radians, integrated_phase
-from qem_dask.analysis.products import (
-    FiniteTotals,
-    MaskedSum,
-    Moments,
-    PixelTotals,
-    Product,
-    WeightedSum,
-    ring_mask,
-)
 from qem_dask.analysis.recent import RecentBlocks
 from qem_dask.analysis.summary import scan_card
-from qem_dask.backends.backend import Backend
-from qem_dask.backends.choice import array_backend, get_backend, on_backend, release_backends
+from qem_dask.backends.choice import on_backend, release_backends
 from qem_dask.errors import UsageError
 from qem_dask.format.calibration import Calibration, read_calibration
-from qem_dask.sources.source import Reader, Source
-from qem_dask.util.callbacks import with_progress
+from qem_dask.sources.source import Source
 from qem_dask.util.fields import read_only
 from qem_dask.util.memory import HostArray, Indices, Mask, as_range
 from qem_dask.util.text import shape_text, warn_user
-from qem_dask.util.threads import in_parallel
 
 
 class BaseScan:
@@ -233,15 +225,15 @@ class BaseScan:
         ...     totals = frames.sum(axis=(1, 2))
         """
         check_batching(size, seed)
-        backend = self._frame_backend(device)
+        backend = self._access.backend_for(device)
         filler = self._filler_factory(fill)(None)
         pools = plan_pools(self._source.encodings(None)[0], shuffle, seed)
-        decoded = decoded_ahead(pools, self._reader_for(backend), backend, device=device)
-        filled = ((numbers, filler(pool)) for numbers, pool in decoded)
-        return (
-            (np.stack(np.divmod(numbers, self.shape[1]), axis=1), frames.reshape(-1, *self.shape[2:]))
-            for numbers, frames in in_batches(filled, int(size))
+        decoded = decoded_ahead(pools, self._access.reader_for(backend), backend, device=device)
+        filled = (
+            (np.stack(np.divmod(numbers, self.shape[1]), axis=1), filler(pool).reshape(-1, *self.shape[2:]))
+            for numbers, pool in decoded
         )
+        return in_batches(filled, int(size))
 
     def virtual_image(self, mask: ArrayLike) -> NDArray[Any]:
         """Add up a part of each frame, without its bad pixels.
@@ -249,27 +241,24 @@ class BaseScan:
         Parameters
         ----------
         mask
-            True for each detector pixel to add, or a weight for each.
+            True for each detector pixel to add, or a real or complex weight for each. A stack of masks gives
+            a stack of images, in one pass.
 
         Returns
         -------
-        An image of the scan. Whole counts and weights give uint64, or int64 if either can be negative.
-        Floats give float64, with NaN where a frame is lost or not a number.
+        An image of the scan, or one for each mask. Whole counts and weights give uint64, or int64 if either
+        can be negative. Floats give float64 or complex128, with NaN where a frame is lost or not a number.
 
         Examples
         --------
         >>> scan = qem_dask.open("scans/standard.qem")
         >>> center, radius = scan.find_disk()
         >>> dark_field = scan.virtual_image(scan.ring(center, 1.2 * radius, 4 * radius))
+        >>> scan.virtual_image([scan.disk(center, each) for each in (10, 20, 30)]).shape
+        (3, 64, 64)
         """
-        weights = _weights(mask, self._usable)
-        product = MaskedSum(weights) if weights.dtype == bool else WeightedSum(weights, self.dtype)
-        totals = self._less_dark(self._reduce(product), weights)
-        if self.dtype.kind in "ui" and weights.dtype.kind != "f":
-            is_signed = self.dtype.kind == "i" or weights.min() < 0
-            totals = _as_integers(totals, np.int64 if is_signed else np.uint64)
-        image = totals.reshape(self.shape[:2])
-        return np.where(self._lost, np.nan, image) if image.dtype.kind == "f" and self._lost.any() else image
+        weights = given_weights(mask, self.shape[2:])
+        return _only(images.virtual_images([self._subject], weights))
 
     def mean_pattern(self, region: Any = None) -> NDArray[np.float64]:
         """Average the frames, without lost positions and values that are not numbers.
@@ -288,10 +277,99 @@ class BaseScan:
         >>> scan = qem_dask.open("scans/standard.qem")
         >>> pattern = scan.mean_pattern(np.s_[:8, :8])
         """
-        positions: Indices | range = range(self._source.frames)
-        if region is not None or self._lost.any():
-            positions = as_range(np.flatnonzero(_chosen(region, self.shape[:2]) & ~self._lost))
-        return np.where(self._usable, self._mean_at(positions, self._reduce), 0.0)
+        chosen = given_region(region, self.shape[:2])
+        return _only(patterns.mean_patterns([self._subject], chosen))
+
+    def max_pattern(self, region: Any = None) -> NDArray[Any]:
+        """Find the highest value of each pixel, which shows reflections that only a few positions have.
+
+        Parameters
+        ----------
+        region
+            As in `mean_pattern`, which also leaves out the same values.
+
+        Returns
+        -------
+        A frame of the scan's type, with 0 for bad pixels. It is float64 if a dark frame is subtracted.
+
+        Examples
+        --------
+        >>> qem_dask.open("scans/standard.qem").max_pattern().dtype
+        dtype('uint16')
+        """
+        chosen = given_region(region, self.shape[:2])
+        return _only(patterns.max_patterns([self._subject], chosen))
+
+    def variance_pattern(self, region: Any = None) -> NDArray[np.float64]:
+        """Find how much each pixel varies from frame to frame, as the mean square distance from its mean.
+
+        Parameters
+        ----------
+        region
+            As in `mean_pattern`, which also leaves out the same values.
+
+        Returns
+        -------
+        The variance of each pixel, with 0 for bad pixels, and NaN where there is nothing to average.
+
+        Examples
+        --------
+        >>> scan = qem_dask.open("scans/standard.qem")
+        >>> beyond_shot_noise = scan.variance_pattern() - scan.mean_pattern()
+        """
+        chosen = given_region(region, self.shape[:2])
+        return _only(patterns.variance_patterns([self._subject], chosen))
+
+    def radial_profile(self, center: tuple[float, float] | None = None) -> NDArray[np.float64]:
+        """Average each frame over rings that are one pixel wide, without its bad pixels.
+
+        Parameters
+        ----------
+        center
+            The (row, column) centre, in detector pixels. By default, that of `find_disk`.
+
+        Returns
+        -------
+        Scan rows x scan columns x rings, out to the furthest corner. Ring `r` has the pixels that are at
+        least `r` from the centre, and less than `r + 1`. A ring without a good pixel is NaN, as is a lost
+        frame.
+
+        Examples
+        --------
+        >>> qem_dask.open("scans/standard.qem").radial_profile((95.5, 95.5)).shape
+        (64, 64, 136)
+        """
+        return _only(images.radial_profiles([self._subject], [self._center(center)]))
+
+    def map(
+        self, function: Callable[[Any], Any], *, device: bool = False, fill: str | None = "zero"
+    ) -> NDArray[Any]:
+        """Apply your own function to every frame, a batch at a time.
+
+        Batches are worked on in several threads at once, or on the active Dask cluster if the scan is only
+        opened. An error in the function ends the pass, and is raised here.
+
+        Parameters
+        ----------
+        function
+            Takes an array of frames x detector rows x detector columns, in the scan's type, which it may
+            change. It returns an array with a row for each frame.
+        device
+            Give the function CuPy arrays.
+        fill
+            What bad pixels hold, as in `to_dask`.
+
+        Returns
+        -------
+        A NumPy array of scan rows x scan columns x the shape of one frame's result.
+
+        Examples
+        --------
+        >>> scan = qem_dask.open("scans/standard.qem")
+        >>> scan.map(lambda frames: (frames > 0).sum(axis=(1, 2))).shape
+        (64, 64)
+        """
+        return _only(mapped([self._subject], [self._filler_factory(fill)(None)], function, device))
 
     def center_of_mass(self, mask: ArrayLike | None = None) -> NDArray[np.float64]:
         """Find the centre of mass of each frame, without its bad pixels.
@@ -541,12 +619,12 @@ class BaseScan:
 
     @cached_property
     def _lost(self) -> Mask:
-        """The scan positions that a salvaged file has lost."""
+        """The scan positions that a salvaged file has lost, and those of flyback frames."""
         return lost_positions(self._source)
 
     @property
     def _inspector(self) -> Inspector:
-        mean_at = partial(self._mean_at, reduce=self._reduce_here)
+        mean_at = partial(patterns.mean_of, self._access)
         return Inspector(self._source, self._lost, mean_at, partial(self._fetch, device=False))
 
     @property
@@ -560,10 +638,26 @@ class BaseScan:
         # Search the original, since binning would make a spot look hot, or hide a hot pixel.
         return source.valid & ~source.derivation.mask_after(~self._like(source.original)._hot)
 
-    @property
+    @cached_property
     def _usable(self) -> Mask:
         """The pixels that products use."""
         return self._source.valid if self._keeps_hot_pixels else self._source.valid & ~self._hot
+
+    @property
+    def _access(self) -> Access:
+        return Access(self._source, self._backend, self._resident)
+
+    @property
+    def _subject(self) -> Subject:
+        return Subject(self._access, self._usable, *self._exclusions)
+
+    @cached_property
+    def _exclusions(self) -> tuple[bytes, Mask | None]:
+        """The last two fields of `_subject`, which take some time to find and never change."""
+        return np.packbits(self._usable).tobytes(), self._lost if self._lost.any() else None
+
+    def _center(self, given: Any) -> Point:
+        return self.find_disk()[0] if given is None else given_center(given)
 
     def _source_to_save(self) -> Source:
         """Return the source, with its hot pixels flagged if binning or cropping could hide them."""
@@ -581,28 +675,10 @@ class BaseScan:
             return partial(Filler, self._source.valid, None)
         return partial(Filler, self._usable, fill, dark_frame=self._source.dark_frame)
 
-    def _mean_at(self, positions: Indices | range, reduce: Callable[[Product], HostArray]) -> HostArray:
-        """Return the mean of each pixel's finite values, bad pixels included."""
-        if not len(positions):
-            return np.full(self.shape[2:], np.nan)
-        if self.dtype.kind == "f":
-            totals, terms = reduce(FiniteTotals(positions))
-        else:
-            totals, terms = reduce(PixelTotals(positions)), len(positions)
-        with np.errstate(invalid="ignore"):
-            mean: HostArray = (totals / terms).astype(np.float64).reshape(self.shape[2:])
-            return mean if (dark := self._source.dark_frame) is None else mean - dark
-
     def _moments(self, mask: ArrayLike | None) -> tuple[HostArray, HostArray]:
         """Return each frame's total and its centre of mass, with NaN for a lost frame."""
-        used = self._usable if mask is None else _boolean(mask, self.shape[2:], "mask") & self._usable
-        moments = Moments(used)
-        sums = self._less_dark(self._reduce(moments), moments.weights).astype(np.float64)
-        if self._lost.any():
-            sums[self._lost.ravel()] = np.nan
-        total, *first = sums.T.reshape(3, *self.shape[:2])
-        with np.errstate(invalid="ignore", divide="ignore"):
-            return total, np.where(total == 0, np.nan, np.stack(first) / total)
+        (moments,) = images.moments([self._subject], given_mask(mask, self.shape[2:], "mask"))
+        return moments[0], moments[1:]
 
     def _phase(
         self,
@@ -637,119 +713,27 @@ class BaseScan:
     def _scattering(self) -> HostArray:
         """The share of each frame's counts that lies well outside the beam. Only the sample's are known."""
         sample = self._inspector.sample()
-        positions = as_range(sample.positions)
-        outside, total = (
-            self._less_dark(self._reduce_here(MaskedSum(mask, positions)), mask).astype(np.float64)
-            for mask in (dark_field_mask(sample.mean, self._usable), self._usable)
-        )
+        masks = np.stack([dark_field_mask(sample.mean, self._usable), self._usable])
+        outside, total = images.sampled_sums(self._subject, masks, as_range(sample.positions))
         shares = np.full(self.shape[:2], np.nan)
         with np.errstate(invalid="ignore", divide="ignore"):
             shares.flat[sample.positions] = outside / total
         return shares
 
-    def _frame_backend(self, device: bool) -> Backend:
-        """Return the backend that decodes frames: for CuPy arrays if `device`, and else for NumPy's."""
-        loaded_on = self._resident.backend if self._resident else None
-        if device:
-            return array_backend(loaded_on)
-        # Starting a GPU takes longer than decoding a few frames, so only a request starts one.
-        return loaded_on or get_backend("cpu" if self._backend == "auto" else self._backend)
-
     def _fetch(self, positions: Indices, pixels: Indices | None, device: bool) -> Any:
         """Read positions x pixels. None stands for all pixels."""
-        backend = self._frame_backend(device)
+        access = self._access
+        backend = access.backend_for(device)
         if device:
-            return fetch(self._reader_for(backend), backend, positions, pixels, device=True)
+            return fetch(access.reader_for(backend), backend, positions, pixels, device=True)
         return on_backend(
             backend,
             self._backend,
-            lambda on: self._recent.fetch(self._reader_for(on), on, positions, pixels),
+            lambda on: self._recent.fetch(access.reader_for(on), on, positions, pixels),
             warn_user,
         )
 
-    def _reduce(self, product: Product) -> NDArray[Any]:
-        """Compute a product: from memory if the scan is loaded, and else as a Dask graph."""
-        if self._resident:
-            if isinstance(product, MaskedSum) and not isinstance(self._source, DerivedSource):
-                self._resident.make_sums()
-            return self._reduce_here(product)
-        from qem_dask.analysis.array import reduce_lazily
 
-        return reduce_lazily(self._source, self._backend, product)
-
-    def _reduce_here(self, product: Product) -> NDArray[Any]:
-        """Compute a product in this process: of a loaded scan, or of too few frames to start Dask for."""
-
-        def reduce_on(backend: Backend) -> NDArray[Any]:
-            reader = self._reader_for(backend)
-            jobs = product.jobs(backend, reader, product.partitions(reader, self._source.frames))
-            result = product.join(in_parallel(with_progress(jobs)))
-            reader.check_unchanged()
-            return result
-
-        return on_backend(self._frame_backend(device=False), self._backend, reduce_on, warn_user)
-
-    def _less_dark(self, totals: NDArray[Any], weights: NDArray[Any]) -> NDArray[Any]:
-        """Subtract from each frame's weighted sum what the dark frame adds to it."""
-        dark = self._source.dark_frame
-        return totals if dark is None else totals - (weights * dark).sum(axis=(-2, -1))
-
-    def _reader_for(self, backend: Backend) -> Reader:
-        """Return the reader whose frames `backend` can decode, from memory if the scan is loaded."""
-        if not (resident := self._resident):
-            return self._source.reader
-        in_memory = resident if backend is resident.backend else resident.source.reader
-        return reader_over(self._source.reader, in_memory, backend)
-
-
-def _as_integers(totals: NDArray[Any], dtype: type[np.int64] | type[np.uint64]) -> NDArray[Any]:
-    """Give exact totals a NumPy type. Totals that the type cannot hold stay Python integers."""
-    if totals.dtype == np.int64:
-        return totals.view(dtype)
-    limits = np.iinfo(dtype)
-    if totals.dtype == object and not limits.min <= totals.min() <= totals.max() <= limits.max:
-        return totals
-    return totals.astype(dtype)
-
-
-def _on_host(given: Any) -> NDArray[Any]:
-    """Return a user's array as a NumPy array. What a masked array hides counts as 0."""
-    return np.asarray(given.get() if hasattr(given, "__cuda_array_interface__") else np.ma.filled(given, 0))
-
-
-def _weights(given: Any, valid: Mask) -> NDArray[Any]:
-    """Check a user's weights, and set those of bad pixels to 0. The result is boolean, int64 or float64."""
-    weights = _on_host(given)
-    if weights.shape != valid.shape or weights.dtype.kind not in "buif":
-        raise UsageError(
-            f"The mask must be a {shape_text(valid.shape)} boolean array, or one of real weights, "
-            f"not {shape_text(weights.shape)} {weights.dtype}."
-        )
-    if weights.dtype == bool or np.isin(weights, (0, 1)).all():
-        return np.asarray((weights != 0) & valid)
-    weights = np.where(valid, weights, 0)
-    if not np.isfinite(weights).all():
-        raise UsageError("The weights must be finite. Give 0 to a pixel that is to be left out.")
-    return weights.astype(np.float64 if weights.dtype.kind == "f" or weights.max() >= 2**63 else np.int64)
-
-
-def _chosen(region: Any, shape: tuple[int, int]) -> Mask:
-    """Return the scan positions that an index picks. None picks all."""
-    if not isinstance(region, tuple) and np.ndim(region) == 2:  # NumPy would take it for whole rows
-        region = _boolean(region, shape, "region")
-    chosen = np.zeros(shape, bool)
-    chosen[... if region is None else region] = True
-    if not chosen.any():
-        raise UsageError("The region holds no scan position.")
-    return chosen
-
-
-def _boolean(given: Any, shape: tuple[int, ...], name: str) -> NDArray[np.bool_]:
-    """Check that a user's mask has the shape and holds only 0 and 1, and return it as booleans."""
-    mask = _on_host(given)
-    if mask.shape != shape or not (mask.dtype == bool or np.isin(mask, (0, 1)).all()):
-        raise UsageError(
-            f"The {name} must be a {shape_text(shape)} boolean array, "
-            f"not {shape_text(mask.shape)} {mask.dtype}."
-        )
-    return mask.astype(bool)
+def _only(results: HostArray) -> HostArray:
+    """Return the one scan's result, of a product that was computed as for a series."""
+    return results.reshape(results.shape[1:])

@@ -73,7 +73,8 @@ KERNEL expand_tables(const FrequencyTable *const *tables, u8 *slot_tokens) {
             slots[(table->ranges[token] >> 16) + i] = (u8)token;
 }
 
-/* Decodes compact streams. The arguments are as for decode_streams, with each block's tables and slots. */
+/* Decodes compact streams. blockIdx.y is the block. `lanes` lists the lanes wanted, or is null for all of
+ * them. A fault is the block in the upper 32 bits and the lane in the lower. */
 KERNEL decode_compact(const FrequencyTable *const *tables, const u8 *__restrict__ slot_tokens,
                       const StreamBlock *__restrict__ blocks, const u64 *__restrict__ first_rows,
                       const u32 *__restrict__ lanes, u32 lane_count, u16 *__restrict__ values, u64 *fault) {

@@ -1,5 +1,5 @@
-/* Encoding and decoding streams, a thread for each. Neighbouring threads take neighbouring lanes,
- * so a warp reads or writes consecutive pixels of a frame at a time. */
+/* Encoding standard streams, a thread for each. Neighbouring threads take neighbouring lanes,
+ * so a warp reads consecutive pixels of a frame at a time. */
 #include "../streams.h"
 #include "launch.cuh"
 
@@ -63,30 +63,4 @@ KERNEL gather_streams(const u8 *__restrict__ slots, u32 slot_bytes, const u32 *_
     u32 start = boundaries[stream], length = boundaries[stream + 1] - start;
     const u8 *source = slots + (stream + 1) * slot_bytes - length;
     for (u32 i = warp_lane(); i < length; i += WARP) payload[start + i] = source[i];
-}
-
-QEM_INLINE bool decode_stream(const RansTables *__restrict__ tables, const StreamBlock *block, u32 lane,
-                              u16 *__restrict__ values, u64 stride) {
-    Stream stream;
-    RansReader reader;
-    if (!stream_find(block, lane, &stream)) return false;
-    if (stream.model >= RANS_ROWS) return stream_decode_plain(stream, block->frames, values, stride);
-    if (!rans_open(stream, &reader)) return false;
-#pragma unroll 4
-    for (u32 left = block->frames; left; left--, values += stride) *values = (u16)rans_get(tables, &reader);
-    return rans_ended_cleanly(&reader);
-}
-
-/* Decodes streams. blockIdx.y is the block. `lanes` lists the lanes wanted, or is null for all of them.
- * A fault is the block in the upper 32 bits and the lane in the lower. */
-KERNEL decode_streams(const RansTables *__restrict__ tables, const StreamBlock *__restrict__ blocks,
-                      const u64 *__restrict__ first_rows, const u32 *__restrict__ lanes, u32 lane_count,
-                      u16 *__restrict__ values, u64 *fault) {
-    u64 column = thread_index();
-    if (column >= lane_count) return;
-    StreamBlock block = blocks[blockIdx.y];
-    u32 lane = lanes ? lanes[column] : (u32)column;
-    if (!decode_stream(tables, &block, lane, values + first_rows[blockIdx.y] * lane_count + column,
-                       lane_count))
-        report_fault(fault, (u64)blockIdx.y << 32 | lane);
 }

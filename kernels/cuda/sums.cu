@@ -57,19 +57,25 @@ KERNEL pack_sums(const u32 *__restrict__ sums, u32 frames, u32 fields, u32 strea
         words[boundaries[stream] + word] = packed_word(sums + stream * BLOCK_FRAMES, count, width, word);
 }
 
-/* A thread totals the listed fields for one frame. blockIdx.y is the block.
+/* A thread totals the listed fields for one frame, and a thread block covers a block.
  * A fault is the block in the upper 32 bits and the field in the lower. */
-KERNEL total_fields(const SumBlock *__restrict__ blocks, const u64 *__restrict__ first_rows,
-                    const u32 *__restrict__ fields, u32 field_count, i64 *__restrict__ totals, u64 *fault) {
-    SumBlock block = blocks[blockIdx.y];
-    u32 frame = (u32)thread_index();
-    if (frame >= block.frames) return;
+KERNEL __launch_bounds__(BLOCK_FRAMES)
+total_fields(const SumBlock *__restrict__ blocks, const u64 *__restrict__ first_rows,
+             const u32 *__restrict__ fields, u32 field_count, i64 *__restrict__ totals, u64 *fault) {
+    __shared__ SumStream streams[BLOCK_FRAMES];
+    SumBlock block = blocks[blockIdx.x];
+    u32 frame = QEM_MIN(threadIdx.x, block.frames - 1);
     i64 total = 0;
-    for (u32 i = 0; i < field_count; i++) {
-        SumStream stream;
-        if (!find_sum_stream(&block, fields[i], &stream))
-            return report_fault(fault, (u64)blockIdx.y << 32 | fields[i]);
-        total += sum_of_frame(stream, frame);
+    for (u32 first = 0; first < field_count; first += BLOCK_FRAMES) {
+        u32 count = QEM_MIN(field_count - first, BLOCK_FRAMES);
+        if (threadIdx.x < count && !find_sum_stream(&block, fields[first + threadIdx.x], &streams[threadIdx.x])) {
+            report_fault(fault, (u64)blockIdx.x << 32 | fields[first + threadIdx.x]);
+            streams[threadIdx.x].width = 0;
+        }
+        __syncthreads();
+#pragma unroll 8
+        for (u32 i = 0; i < count; i++) total += sum_of_frame(streams[i], frame);
+        __syncthreads();
     }
-    totals[first_rows[blockIdx.y] + frame] = total;
+    if (threadIdx.x < block.frames) totals[first_rows[blockIdx.x] + frame] = total;
 }

@@ -101,10 +101,10 @@ def in_batches(pools: Iterable[Pool], size: int) -> Iterator[Pool]:
     parts: list[Pool] = []
     for positions, frames in pools:
         start = 0
-        while start < positions.size:
+        while start < len(positions):
             stop = start + size - sum(len(part) for part, _ in parts)
             parts.append((positions[start:stop], frames[start:stop]))
-            if stop <= positions.size:
+            if stop <= len(positions):
                 yield _joined(parts)
                 parts = []
             start = stop

@@ -1,6 +1,6 @@
 """Deriving frames: filling flagged pixels, taking out descan, cropping and flipping, then binning."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
@@ -10,13 +10,15 @@ import numpy as np
 
 from qem_dask.analysis.filling import Filler, check_fill
 from qem_dask.codecs.base import Shape
+from qem_dask.codecs.kernels import sum_squares
 from qem_dask.errors import UsageError
 from qem_dask.format.calibration import AXES
 from qem_dask.sources.source import Source
-from qem_dask.util.memory import HostArray, Indices, Mask
+from qem_dask.util.memory import HostArray, Indices, Mask, as_indices, as_slice
 from qem_dask.util.text import shape_text
 
 CropLike = str | slice | tuple[Any, ...] | list[Any]
+_Binning = Callable[[Any, int, np.dtype[Any]], Any]
 _CROP_ADVICE = "Give up to four ranges, as 0:64,:,32:160,32:160 or np.s_[:64, :, 32:160, 32:160]."
 
 
@@ -132,39 +134,47 @@ class Derivation:
         row, column = divmod(positions, len(columns))
         return (rows.start + row * rows.step) * self.original_shape[1] + columns.start + column * columns.step
 
-    def applied_to(self, frames: HostArray, positions: Indices) -> HostArray:
-        """Derive the frames of some original positions. They hold the needed pixels, and are overwritten."""
+    @property
+    def suits_a_gpu(self) -> bool:
+        """Whether CuPy has the original's type, and no sum can overflow."""
+        own = self.original_dtype
+        if own.kind in "ui":
+            return own.itemsize < 8 or self.bin == 1
+        return own in (np.float16, np.float32, np.float64)
+
+    @property
+    def computes_floats(self) -> bool:
+        """Whether floats are added, so that devices could differ in the bits of a NaN or a tiny value."""
+        return self.original_dtype.kind not in "ui" and (self.bin > 1 or self.fill == "median")
+
+    def applied_to(self, frames: Any, positions: Indices | range, binned: _Binning = sum_squares) -> Any:
+        """Derive the frames of some original positions. They hold the needed pixels, and are overwritten.
+
+        The frames are NumPy's, or CuPy's with their backend's `binned`.
+        """
         kept = self.filler(frames).reshape(len(frames), *map(len, self.crop[2:]))
         if self.descan:
-            kept = _shifted(kept, self.descan.shifts_at(*np.divmod(positions, self.original_shape[1])))
-        return kept.reshape(len(kept), -1) if self.bin == 1 else self._binned(kept)
+            kept = _shifted(
+                kept, self.descan.shifts_at(*np.divmod(as_indices(positions), self.original_shape[1]))
+            )
+        if self.bin == 1:
+            return kept.reshape(len(kept), -1)
+        if kept.dtype.kind in "ui" and kept.itemsize == 8:
+            return self._binned_with_care(kept)
+        return binned(kept, self.bin, self.dtype)
 
-    def _binned(self, frames: HostArray) -> HostArray:
-        """Sum squares of pixels, or raise `UsageError` if a sum exceeds 64 bits."""
-        if frames.dtype.kind not in "ui" or frames.itemsize < 8:
-            return _sums(frames, self.bin, self.dtype)
+    def _binned_with_care(self, frames: HostArray) -> HostArray:
+        """Bin counts of 64 bits, or raise `UsageError` if a sum exceeds those."""
         limits, growth = np.iinfo(self.dtype), self.bin**2
         if limits.min <= int(frames.min()) * growth and int(frames.max()) * growth <= limits.max:
-            return _sums(frames, self.bin, self.dtype)
-        sums = _sums(frames.astype(object), self.bin, np.dtype(object))
+            return sum_squares(frames, self.bin, self.dtype)
+        sums = sum_squares(frames.astype(object), self.bin, np.dtype(object))
         if sums.min() < limits.min or sums.max() > limits.max:
             raise UsageError(f"Binned by {self.bin}, counts of {self.name} exceed {self.dtype}. Bin by less.")
         return sums.astype(self.dtype)
 
 
-def _sums(frames: HostArray, side: int, dtype: np.dtype[Any]) -> HostArray:
-    """Sum squares of pixels, by whole rows and then columns, which is many times faster than NumPy's sum."""
-    with np.errstate(invalid="ignore", over="ignore"):  # flagged floats may hold anything
-        rows = frames[:, ::side].astype(dtype)
-        for offset in range(1, side):
-            rows += frames[:, offset::side]
-        sums: HostArray = rows[:, :, ::side] + rows[:, :, 1::side]
-        for offset in range(2, side):
-            sums += rows[:, :, offset::side]
-    return sums.reshape(len(frames), -1)
-
-
-def _shifted(frames: HostArray, shifts: Indices) -> HostArray:
+def _shifted(frames: Any, shifts: Indices) -> Any:
     """Move each frame back by its (row, column) shift. Zeros come in from beyond the detector."""
 
     def overlap(shift: int, size: int) -> slice:
@@ -172,9 +182,10 @@ def _shifted(frames: HostArray, shifts: Indices) -> HostArray:
 
     moved = np.zeros_like(frames)
     height, width = frames.shape[1:]
-    for target, frame, (down, across) in zip(moved, frames, shifts.T.tolist(), strict=True):
-        kept = frame[overlap(down, height), overlap(across, width)]
-        target[overlap(-down, height), overlap(-across, width)] = kept
+    for down, across in set(zip(*shifts.tolist(), strict=True)):
+        rows = as_slice(np.flatnonzero((shifts[0] == down) & (shifts[1] == across)))
+        kept = frames[rows, overlap(down, height), overlap(across, width)]
+        moved[rows, overlap(-down, height), overlap(-across, width)] = kept
     return moved
 
 

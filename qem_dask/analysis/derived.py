@@ -4,13 +4,15 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from qem_dask.analysis.derivation import CropLike, Derivation, Descan
 from qem_dask.analysis.derived_metadata import changes_of, derived_scientific, fill_entries, losses
+from qem_dask.analysis.indexing import cut_between_blocks
 from qem_dask.backends.backend import Backend
 from qem_dask.backends.choice import get_backend
 from qem_dask.backends.frames import Frames, RawFrames
@@ -27,7 +29,6 @@ from qem_dask.format.envelope import (
     unpack_mask,
 )
 from qem_dask.format.header import Header
-from qem_dask.sources.encoded import cut_at
 from qem_dask.sources.raw import DenseSource
 from qem_dask.sources.source import DERIVATION_KEY, UNIT_COUNTS, ProcessLocal, Reader, Source
 from qem_dask.storage.files import FileStamp
@@ -48,48 +49,82 @@ _PARTITION_BYTES = 80 * MIB
 _COUNTS_AT_ONCE = 2**20  # what NumPy works on stays in the processor's cache
 
 
-class _DerivedReader(Reader):
-    """A reader that decodes the original's frames, and derives its own from them."""
+class _Decoder(NamedTuple):
+    """The backend that decodes the original's frames, and whether they are then derived on the host."""
 
-    def __init__(self, original: Reader, derivation: Derivation, decoder: Backend | None = None) -> None:
+    backend: Backend
+    on_host: bool
+
+
+class _DerivedReader(Reader):
+    """A reader that decodes the original's frames, and derives its own from them where they lie."""
+
+    def __init__(self, original: Reader, derivation: Derivation, decoder: _Decoder | None = None) -> None:
         self.original, self.derivation, self._decoder = original, derivation, decoder
         self.dtype, self.pixels = derivation.dtype, derivation.shape[2] * derivation.shape[3]
         self.name, self.is_scattered = original.name, original.is_scattered
 
     @property
-    def decoder(self) -> Backend:
-        return self._decoder or get_backend("cpu")
+    def decoder(self) -> _Decoder:
+        return self._decoder or _Decoder(get_backend("cpu"), on_host=True)
+
+    def decoded_by(self, backend: Backend, *, bit_for_bit: bool = True) -> Reader:
+        derivation = self.derivation
+        on_host = not (backend.has_arrays and derivation.suits_a_gpu) or (
+            bit_for_bit and derivation.computes_floats
+        )
+        original = self.original.decoded_by(backend, bit_for_bit=bit_for_bit)
+        return _reader(original, derivation, _Decoder(backend, on_host))
 
     def read(self, positions: Indices | range, allocate: Allocator) -> RawFrames:
-        decoder = self.decoder
-        original = self.original.with_cache(1, decoder)
+        backend, on_host = self.decoder
         wanted = self._original_positions(positions)
-        order = np.argsort(wanted, kind="stable")  # a flipped scan's positions fall
-        rising = wanted[order]
-        needed = self.derivation.filler.needed
-        width = original.pixels if needed is None else needed.size
-        result = new_table(allocate, wanted.size, self.pixels, self.dtype)
-        step = _COUNTS_AT_ONCE // width + 1
-        for partition in self._partitions(rising, UNIT_COUNTS // original.pixels):
-            count = partition.stop - partition.start
-            counts = new_table(decoder.host_buffer, count, width, original.dtype)
-            stored = original.read(as_range(rising[partition]), decoder.host_buffer)
-            decoder.decode(stored, needed, counts, np.arange(count))
-            for start in range(0, count, step):
-                rows = slice(start, start + step)
-                result[order[partition][rows]] = self.derivation.applied_to(
-                    counts[rows], rising[partition][rows]
+        order = np.argsort(wanted, kind="stable") if self._is_flipped else None  # its positions fall
+        rising = wanted if order is None else wanted[order]
+        partitions = cut_between_blocks(self.original, rising, self._frames_at_once)
+        original = self.original.with_cache(1, backend) if len(partitions) > 1 else self.original
+        result: Any = None
+
+        def derive_into_result(partition: slice, counts: Any) -> None:
+            nonlocal result
+            is_numpy = isinstance(counts, np.ndarray)
+            step = _COUNTS_AT_ONCE // counts.shape[1] + 1 if is_numpy else len(counts)
+            for start in range(0, len(counts), step):
+                rows = slice(partition.start + start, min(partition.start + start + step, partition.stop))
+                derived = self.derivation.applied_to(
+                    counts[start : start + step], rising[rows], backend.binned
                 )
+                if not is_numpy and order is None and len(derived) == wanted.size:
+                    result = np.ascontiguousarray(derived, like=derived)
+                    return
+                if result is None:
+                    shape = wanted.size, self.pixels
+                    result = (
+                        new_table(allocate, *shape, self.dtype)
+                        if is_numpy
+                        else np.empty_like(derived, shape=shape)
+                    )
+                result[rows if order is None else order[rows]] = derived
+
+        for partition in partitions:
+            stored = original.read(as_range(rising[partition]), backend.host_buffer)
+            needed = self.derivation.filler.needed
+            backend.apply(stored, needed, partial(derive_into_result, partition), on_host=on_host)
         return RawFrames(positions, self.pixels, self.dtype, result)
 
     def read_in_batches(self, frames: range, length: int, allocate: Allocator) -> Iterator[Frames]:
-        return Reader.read_in_batches(self.with_cache(1, self.decoder), frames, length, allocate)
+        reader = self.with_cache(1, self.decoder.backend) if len(frames) > length else self
+        return Reader.read_in_batches(reader, frames, length, allocate)
 
     def cut(self, positions: Indices | range) -> list[slice]:
-        most = _PARTITION_BYTES // (self.pixels * self.dtype.itemsize)
+        most = (
+            _PARTITION_BYTES // (self.pixels * self.dtype.itemsize)
+            if self.decoder.on_host
+            else self._frames_at_once
+        )
         if self._is_flipped:
             return [slice(part.start, part.stop) for part in split_range(range(len(positions)), max(most, 1))]
-        return self._partitions(self._original_positions(positions), most)
+        return cut_between_blocks(self.original, self._original_positions(positions), most)
 
     def block_of(self, frame: int) -> range:
         if self._is_flipped:
@@ -108,10 +143,11 @@ class _DerivedReader(Reader):
 
     def with_cache(self, chunks: int, decoder: Backend) -> Reader:
         # This reader decodes for itself. Each of its chunks may lie across two of the original's.
-        return _reader(self.original.with_cache(2 * chunks, self.decoder), self.derivation, self._decoder)
+        original = self.original.with_cache(2 * chunks, self.decoder.backend)
+        return _reader(original, self.derivation, self._decoder)
 
     def stored_bytes(self, frames: int) -> int:
-        decoded = min(frames, max(UNIT_COUNTS // self.original.pixels, self.original.block_frames))
+        decoded = min(frames, max(self._frames_at_once, self.original.block_frames))
         dense = frames * self.pixels * self.dtype.itemsize
         return dense + self.original.stored_bytes(decoded) + Reader.stored_bytes(self.original, decoded)
 
@@ -124,20 +160,20 @@ class _DerivedReader(Reader):
         self.original.check_unchanged()
 
     @property
+    def _frames_at_once(self) -> int:
+        """How many of the original's frames are decoded together."""
+        backend, on_host = self.decoder
+        if on_host:
+            return UNIT_COUNTS // self.original.pixels
+        lanes = self.original.pixels * max(self.original.dtype.itemsize // 2, 1)
+        return backend.batch_frames(lanes, self.original.block_frames)
+
+    @property
     def _is_flipped(self) -> bool:
         return any(self.derivation.flips[:2])
 
     def _original_positions(self, positions: Indices | range) -> Indices:
         return np.asarray(self.derivation.original_positions(as_indices(positions)))
-
-    def _partitions(self, wanted: Indices, most: int) -> list[slice]:
-        """Return the original's partitions, cut between blocks where they have over about `most` frames."""
-        block = self.original.block_frames
-        edges: list[int] = []
-        for partition in self.original.cut(wanted):
-            starts = wanted[partition][:: max(most // block, 1) * block]
-            edges += [int(starts[0]), *(self.original.block_of(start).start for start in starts[1:].tolist())]
-        return cut_at(wanted, sorted(edges))
 
 
 class _LocalDerivedReader(ProcessLocal, _DerivedReader):
@@ -148,7 +184,7 @@ class _LocalDerivedReader(ProcessLocal, _DerivedReader):
         return self
 
 
-def _reader(original: Reader, derivation: Derivation, decoder: Backend | None = None) -> Reader:
+def _reader(original: Reader, derivation: Derivation, decoder: _Decoder | None = None) -> Reader:
     return (_LocalDerivedReader if original.is_local else _DerivedReader)(original, derivation, decoder)
 
 
@@ -178,7 +214,7 @@ class DerivedSource(DenseSource):
             return None
         needed = self.derivation.filler.needed
         pixels = dark.flatten() if needed is None else dark.ravel()[needed]
-        return self.derivation.applied_to(pixels[None], np.zeros(1, np.int64)).reshape(self.shape[2:])
+        return np.reshape(self.derivation.applied_to(pixels[None], range(1)), self.shape[2:])
 
     @property
     def file_stamps(self) -> list[FileStamp]:
@@ -315,10 +351,10 @@ def rebased(source: Source, in_memory: Source) -> Source:
     return in_memory.with_added_flags(~source.valid)
 
 
-def reader_over(reader: Reader, in_memory: Reader, decoder: Backend) -> Reader:
-    """Return `reader`, with the file beneath its derivations replaced by one that `decoder` can decode."""
+def reader_over(reader: Reader, in_memory: Reader) -> Reader:
+    """Return `reader`, with the file beneath its derivations replaced by the same counts in memory."""
     if isinstance(reader, _DerivedReader):
-        return _reader(reader_over(reader.original, in_memory, decoder), reader.derivation, decoder)
+        return _reader(reader_over(reader.original, in_memory), reader.derivation)
     return in_memory
 
 

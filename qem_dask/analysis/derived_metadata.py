@@ -58,7 +58,7 @@ def fill_entries(derivation: Derivation) -> Json:
     return {
         "detector_mask_policy": f"gpu-{derivation.fill}-corrected",
         "hot_pixel_correction": {
-            "schema": "quantem.hot-pixel-correction/2",
+            "schema": "quantem.hot-pixel-correction/3",
             "method": derivation.fill,
             "applied": True,
             "source": "stored_pixel_mask",

@@ -6,7 +6,7 @@ import numpy as np
 
 from qem_dask.analysis.derivation import Descan
 from qem_dask.analysis.fitting import least_absolute_fit
-from qem_dask.analysis.products import Point
+from qem_dask.analysis.masks import Point
 from qem_dask.util.memory import HostArray
 
 _MOST_POSITIONS = 2**15

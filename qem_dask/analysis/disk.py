@@ -18,8 +18,8 @@ from scipy import fft, ndimage
 
 from qem_dask.analysis.fitting import least_absolute_fit
 from qem_dask.analysis.halo import find_halo
+from qem_dask.analysis.masks import Point, pixel_distances
 from qem_dask.analysis.outlines import find_outlines
-from qem_dask.analysis.products import Point, pixel_distances
 from qem_dask.util.memory import HostArray, Mask
 
 BROAD_RADIUS = 3  # pixels. A smaller beam is a spot, with no edge to speak of

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qem_dask.analysis.products import pixel_distances
+from qem_dask.analysis.masks import pixel_distances
 from qem_dask.analysis.sample import Sample, one_count
 from qem_dask.util.memory import HostArray, Indices, Mask, split_range
 

@@ -9,6 +9,7 @@ import numpy as np
 from qem_dask.backends.backend import Backend
 from qem_dask.backends.frames import Frames
 from qem_dask.codecs.base import Shape
+from qem_dask.sources.encoded import cut_at
 from qem_dask.sources.source import Reader
 from qem_dask.util.memory import HostArray, Indices, aligned_bytes, as_range, as_slice, new_table, split_range
 from qem_dask.util.threads import in_parallel, serially
@@ -117,6 +118,19 @@ def _mixed_request(key: tuple[Any, ...], shape: Shape) -> IndexRequest:
         np.unique(each.ravel(), return_inverse=True) for each in (frames, pixels)
     )
     return IndexRequest(positions, wanted, lambda found: found[rows, columns].reshape(frames.shape))
+
+
+def cut_between_blocks(reader: Reader, positions: Indices | range, most: int | None) -> list[slice]:
+    """Cut rising positions as `reader` does, and again between blocks where a part has over `most` frames."""
+    partitions = reader.cut(positions)
+    if most is None or all(part.stop - part.start <= most for part in partitions):
+        return partitions
+    length = max(most // reader.block_frames, 1) * reader.block_frames
+    edges: list[int] = []
+    for partition in partitions:
+        first, *others = map(int, positions[partition][::length])
+        edges += [first, *(reader.block_of(start).start for start in others)]
+    return cut_at(positions, sorted(edges))
 
 
 def fetch(

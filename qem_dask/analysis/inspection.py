@@ -10,8 +10,8 @@ import numpy as np
 from qem_dask.analysis.derivation import Descan
 from qem_dask.analysis.descan import measured_descan
 from qem_dask.analysis.hot_pixels import find_bad_pixels
+from qem_dask.analysis.masks import Point, ring_mask
 from qem_dask.analysis.phase import radius_of_semiangle
-from qem_dask.analysis.products import Point, ring_mask
 from qem_dask.analysis.sample import Sample, one_count, take_sample
 from qem_dask.errors import NoBeamError
 from qem_dask.format.calibration import read_calibration

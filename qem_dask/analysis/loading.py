@@ -10,10 +10,13 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from qem_dask.backends.backend import LEAST_FREE_MEMORY, SCRATCH_PER_COUNT, Arena, Backend
 from qem_dask.backends.choice import choose_backend, get_backend
-from qem_dask.backends.frames import LoadedChunk
+from qem_dask.backends.frames import CodedFrames, LoadedChunk
 from qem_dask.codecs.base import Chunk, EncodedChunk, Encoding, checksum
 from qem_dask.codecs.kernels import DoesNotFitError
 from qem_dask.errors import GpuMemoryError, SourceError, TooLargeError
@@ -23,7 +26,7 @@ from qem_dask.sources.source import ProcessLocal, Source
 from qem_dask.storage import system
 from qem_dask.storage.files import opened_for_reading
 from qem_dask.util.callbacks import with_progress
-from qem_dask.util.memory import KIB, Allocator, Bytes, Indices, plain_bytes, split_range
+from qem_dask.util.memory import KIB, Allocator, Bytes, HostArray, Indices, Mask, plain_bytes, split_range
 from qem_dask.util.text import size_text, warn_user
 from qem_dask.util.threads import in_parallel, usable_cores, within_memory
 
@@ -42,6 +45,13 @@ class _LoadedBytes(ProcessLocal, ChunkReader):
         return data, checksum(data)
 
 
+class LastImage(NamedTuple):
+    """The last mask that a loaded scan was summed over, and its sum for each frame."""
+
+    mask: Mask  # a stack of one
+    totals: HostArray  # int64, frames x 1
+
+
 class Resident(_LoadedBytes):
     """A scan in a backend's memory, and the reader with which that backend works on it in place.
 
@@ -54,7 +64,9 @@ class Resident(_LoadedBytes):
         super().__init__(backend, loaded.name, encoding, in_memory)
         self._process = os.getpid()
         self._summing = threading.Lock()
-        self._firsts = [block.first for chunk in in_memory for block in chunk.streams]
+        self.last_image: LastImage | None = None
+        self._hold(in_memory)
+        self._firsts = [block.first for block in self._whole.streams]
         reader = _LoadedBytes(backend, loaded.name, encoding, in_memory)
         if isinstance(loaded, EncodedSource):
             self.source = replace(loaded, reader=reader, files=[])
@@ -74,14 +86,41 @@ class Resident(_LoadedBytes):
     def for_backend(self, index: int, allocate: Allocator) -> LoadedChunk:
         return self._in_memory[index]
 
+    def read(self, positions: Indices | range, allocate: Allocator) -> CodedFrames:
+        """Read frames. A long range gets all the blocks as one chunk, which spares Python much work."""
+        if isinstance(positions, range) and len(positions) > 2 * self.chunks[0].frames:
+            return CodedFrames(positions, self.encoding, [self._whole], self.damage)
+        return super().read(positions, allocate)
+
+    def stored_bytes(self, frames: int) -> int:
+        return 0
+
+    def with_cache(self, chunks: int, decoder: Backend) -> "Resident":
+        return self
+
+    @property
+    def summed_pixels(self) -> Mask | None:
+        """The pixels that the tile sums hold, or None if there are no sums."""
+        return self.encoding.valid if self._whole.sums else None
+
     def make_sums(self) -> None:
         """Compute the tile sums that speed up virtual images, if the codec stores none and they fit."""
+        if self._whole.sums or not self.encoding.lanes_are_counts:
+            return
         with self._summing, suppress(GpuMemoryError), closing(self.backend.arena(len(self.chunks))) as arena:
-            if self.encoding.lanes_are_counts and not self._in_memory[0].sums:
+            if not self._whole.sums:
                 chunks = (self.read(chunk.frame_range, plain_bytes) for chunk in self.chunks)
-                self._in_memory = in_parallel(
-                    [partial(self.backend.with_sums, each, arena) for each in chunks]
-                )
+                self._hold(in_parallel([partial(self.backend.with_sums, each, arena) for each in chunks]))
+
+    def _hold(self, in_memory: list[LoadedChunk]) -> None:
+        encoding = self.encoding
+        streams = [block for chunk in in_memory for block in chunk.streams]
+        sums = [block for chunk in in_memory for block in chunk.sums]
+        self._in_memory = in_memory
+        self._whole = LoadedChunk(Chunk(0, encoding.frames, ()), plain_bytes(0), streams, sums)
+        # All that a sum needs to be the same in several scans, to take their frames at once.
+        stored = (encoding.codec.name, encoding.dtype, encoding.stored_dtype, bool(sums))
+        self.layout = (self.backend, *stored, np.packbits(encoding.valid).tobytes())
 
     def cut(self, positions: Indices | range) -> list[slice]:
         """Cut positions into one partition for a GPU, which one launch can fill, or several for each core."""

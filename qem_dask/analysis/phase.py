@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from qem_dask.analysis.descan import descan_of
-from qem_dask.analysis.products import pixel_distances
+from qem_dask.analysis.masks import pixel_distances
 from qem_dask.format.calibration import Calibration
 from qem_dask.util.memory import HostArray, Mask
 

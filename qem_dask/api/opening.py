@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any, cast, overload
+from typing import Any, overload
 
 from numpy.typing import ArrayLike
 
@@ -10,6 +10,7 @@ from qem_dask.analysis.loading import load_scans
 from qem_dask.analysis.summary import describe
 from qem_dask.api.options import with_shared_options
 from qem_dask.api.scan import Scan
+from qem_dask.api.series import Series
 from qem_dask.backends import check_backend_name
 from qem_dask.errors import UsageError
 from qem_dask.exports.handoffs import signal_dictionary
@@ -23,9 +24,13 @@ from qem_dask.storage.urls import Url
 from qem_dask.util.text import warn_user
 
 
-@with_shared_options
+@overload
+def open(path: PathLike, **options: Any) -> Scan: ...
+@overload
+def open(path: list[Any] | tuple[Any, ...], **options: Any) -> Series: ...
+@with_shared_options  # type: ignore[misc]  # the overloads leave the options to this signature
 def open(
-    path: PathLike,
+    path: PathLike | Sequence[PathLike],
     *,
     scan_shape: ScanShapeLike | None = None,
     axes: AxesLike | None = None,
@@ -33,9 +38,10 @@ def open(
     channel: str | int | None = None,
     mask: PathLike | ArrayLike | None = None,
     allow_incomplete: bool = False,
+    skip_frames: int = 0,
     keep_hot_pixels: bool = False,
     backend: str = "auto",
-) -> Scan:
+) -> Scan | Series:
     """Open a .qem or a source, reading frames only when they are needed.
 
     Reductions run on the active Dask cluster, if there is one.
@@ -43,12 +49,12 @@ def open(
     Parameters
     ----------
     path
-        A file, or the URL of a .qem.
+        A file or the URL of a .qem, or a list of them.
 
     Returns
     -------
-    Scan
-        The scan, which reads from the file for each request.
+    Scan or Series
+        The scan, which reads from the file for each request, or a series for a list of paths.
 
     Examples
     --------
@@ -57,14 +63,15 @@ def open(
     (64, 64)
     """
     check_backend_name(backend)
-    selection = parse_selection(scan_shape, axes, dataset, channel, allow_incomplete, mask)
-    return Scan(_open_with_warnings(path, selection), backend, None, keep_hot_pixels)
+    selection = parse_selection(scan_shape, axes, dataset, channel, allow_incomplete, mask, skip_frames)
+    scans = [Scan(source, backend, None, keep_hot_pixels) for source in _open_each(path, selection)]
+    return Series(scans) if _is_list(path) else scans[0]
 
 
 @overload
 def load(path: PathLike, **options: Any) -> Scan: ...
 @overload
-def load(path: list[Any] | tuple[Any, ...], **options: Any) -> list[Scan]: ...
+def load(path: list[Any] | tuple[Any, ...], **options: Any) -> Series: ...
 @with_shared_options  # type: ignore[misc]  # the overloads leave the options to this signature
 def load(
     path: PathLike | Sequence[PathLike],
@@ -76,9 +83,10 @@ def load(
     channel: str | int | None = None,
     mask: PathLike | ArrayLike | None = None,
     allow_incomplete: bool = False,
+    skip_frames: int = 0,
     keep_hot_pixels: bool = False,
     backend: str = "auto",
-) -> Scan | list[Scan]:
+) -> Scan | Series:
     """Load a .qem or a source, still encoded, into GPU memory, or into host memory without a GPU.
 
     Parameters
@@ -90,8 +98,8 @@ def load(
 
     Returns
     -------
-    Scan or list of Scan
-        A list for a list of paths. Closing a scan frees its memory.
+    Scan or Series
+        A series for a list of paths. Closing a scan frees its memory.
 
     Examples
     --------
@@ -100,11 +108,10 @@ def load(
     (192, 192)
     """
     check_backend_name(backend)
-    selection = parse_selection(scan_shape, axes, dataset, channel, allow_incomplete, mask)
-    is_list = isinstance(path, list | tuple)
-    sources = [_open_with_warnings(each, selection) for each in cast(Any, path if is_list else [path])]
+    selection = parse_selection(scan_shape, axes, dataset, channel, allow_incomplete, mask, skip_frames)
+    sources = _open_each(path, selection)
     if not sources:
-        return []
+        return Series()
     if mirrors and not any(isinstance(source, EncodedSource) for source in sources):
         raise UsageError(f"mirrors are copies of a .qem, and {sources[0].name} is a source. Leave them out.")
     others = map(as_path, [mirrors] if isinstance(mirrors, str | os.PathLike) else mirrors)
@@ -113,7 +120,7 @@ def load(
         Scan(source, backend, resident, keep_hot_pixels)
         for source, resident in zip(sources, residents, strict=True)
     ]
-    return scans if is_list else scans[0]
+    return Series(scans) if _is_list(path) else scans[0]
 
 
 @with_shared_options
@@ -125,6 +132,7 @@ def info(
     dataset: str | None = None,
     channel: str | int | None = None,
     allow_incomplete: bool = False,
+    skip_frames: int = 0,
 ) -> dict[str, Any]:
     """Show a scan's shape, calibration and specimen.
 
@@ -148,8 +156,16 @@ def info(
     >>> facts["shape"], facts["dtype"]
     ([64, 64, 192, 192], 'uint16')
     """
-    selection = parse_selection(scan_shape, axes, dataset, channel, allow_incomplete)
+    selection = parse_selection(scan_shape, axes, dataset, channel, allow_incomplete, None, skip_frames)
     return describe(_open_with_warnings(path, selection))
+
+
+def _is_list(path: object) -> bool:
+    return isinstance(path, list | tuple)
+
+
+def _open_each(path: Any, selection: Selection) -> list[Source]:
+    return [_open_with_warnings(each, selection) for each in (path if _is_list(path) else [path])]
 
 
 def _open_with_warnings(path: PathLike, selection: Selection) -> Source:

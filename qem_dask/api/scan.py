@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from qem_dask.analysis.derived import rebased
-from qem_dask.analysis.products import Point
+from qem_dask.analysis.masks import Point
 from qem_dask.backends.backend import Backend
 from qem_dask.backends.choice import get_backend
 from qem_dask.errors import NoBeamError
@@ -202,4 +202,4 @@ class Scan(BaseScan):
     def _nearest_reader(self) -> tuple[Reader, Backend]:
         """Return the quickest reader of the counts in this process, and the backend that decodes them."""
         backend = self._resident.backend if self._resident else get_backend("cpu")
-        return self._reader_for(backend), backend
+        return self._access.reader_for(backend), backend

@@ -6,11 +6,11 @@ the steps, and the device's `Kernels` run them.
 
 import sys
 import threading
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import reduce, wraps
+from functools import partial, wraps
 from itertools import accumulate, pairwise
 from operator import attrgetter
 from typing import Any, NamedTuple, ParamSpec
@@ -39,8 +39,9 @@ from qem_dask.codecs.kernels import (
     RaggedArray,
     blocks_of,
 )
+from qem_dask.codecs.reductions import Counts, Reductions, Streams, Weights
 from qem_dask.errors import GpuMemoryError
-from qem_dask.util.memory import GIB, MIB, Bytes, HostArray, Indices, as_indices, as_slice, split_range
+from qem_dask.util.memory import GIB, MIB, Bytes, HostArray, Indices, as_indices, as_slice, new_table
 from qem_dask.util.progress import stage
 from qem_dask.util.threads import Budget, Result
 
@@ -48,7 +49,6 @@ from qem_dask.util.threads import Budget, Result
 _MOST_GPU_SCRATCH = 3 * GIB
 LEAST_FREE_MEMORY = 512 * MIB
 SCRATCH_PER_COUNT = 12  # bytes, to compare narrowed uint32 frames
-_COUNTS_WIDENED_AT_ONCE = 2**21
 _MOST_BLOCKS = 1024  # in one launch, where each compact block takes 512 KiB of tables
 _SLAB_ALIGNMENT = 256
 _Arguments = ParamSpec("_Arguments")
@@ -107,10 +107,12 @@ class Backend:
         self._kernels = kernels
         self.name = kernels.name
         self.is_gpu = kernels.is_gpu
+        self.has_arrays = kernels.has_arrays
         self.is_current = kernels.is_current
         self.host_buffer = kernels.host_buffer
         self.user_array = kernels.user_array
-        self._scratch = Budget(lambda: self._scratch_bytes)
+        self.binned = kernels.binned
+        self._scratch = Budget(lambda: self.scratch_bytes)
         self.measure_memory()
 
     @_retry_when_out_of_memory
@@ -123,22 +125,24 @@ class Backend:
             return self._encode(encoding, frames, self.host_buffer)
 
     @_retry_when_out_of_memory
-    def decode(self, frames: Frames, pixels: Indices | None, into: Any, rows: Indices) -> None:
+    def decode(self, frames: Frames, pixels: Indices | None, into: Any, rows: Indices | range) -> None:
         """Put the frames, or some pixels of each, at `rows` of a NumPy array or a `user_array`."""
-        kernels = self._kernels
-        buffer = kernels.buffer_of(into)
-        result = None if buffer is None else DeviceMatrix(buffer, len(into), into.shape[1], into.itemsize)
         with self._working(frames, 2 + frames.dtype.itemsize):
-            loaded = _on_device(kernels, frames)
-            for batch in _in_batches(kernels, frames, loaded, into.shape[1], self._batch_counts):
-                places = as_slice(rows[batch.rows])
-                room = result.part(places) if result and isinstance(places, slice) else None
-                counts = batch.counts(pixels, room)
-                if result is None:  # the kernels cannot write to `into`
-                    into[places] = self._on_host(counts, frames.dtype)
-                elif room is None or counts.data is not room.data:
-                    kernels.take(counts, None, None, result, rows[batch.rows])
-                del counts  # so that the next batch can reuse its memory
+            self._decode(frames, pixels, into, rows)
+
+    @_retry_when_out_of_memory
+    def apply(
+        self, frames: Frames, pixels: Indices | None, function: Callable[[Any], Result], *, on_host: bool
+    ) -> Result:
+        """Decode the frames into an array on the device, or `on_host`, and return `function` of that array.
+
+        The function runs inside the device's queue, so it may call `binned`, and no other method.
+        """
+        shape = (len(frames.positions), frames.pixels if pixels is None else pixels.size, frames.dtype)
+        with self._working(frames, 2 + frames.dtype.itemsize):
+            counts = new_table(self.host_buffer, *shape) if on_host else self._kernels.scratch_array(*shape)
+            self._decode(frames, pixels, counts, range(len(counts)))
+            return function(counts)
 
     @_retry_when_out_of_memory
     def compare(
@@ -162,49 +166,32 @@ class Backend:
             return result, self._on_host(samples, frames.dtype)
 
     @_retry_when_out_of_memory
-    def weighted_sums(
-        self, frames: Frames, pixels: Indices | None, weights: HostArray, fields: Indices | None = None
-    ) -> HostArray:
-        """Return `counts[:, pixels] @ weights.T`, for up to three rows of integer weights.
+    def reduce(
+        self,
+        pieces: Sequence[Frames],
+        pixels: Indices | None,
+        function: Callable[[Reductions, Counts], Result],
+    ) -> Result:
+        """Return `function` of the device's sums and of some pixels of the frames, which decode on demand.
 
-        Integer counts add up exactly. The stored sums of `fields` are added to the result; the frames must
-        then be a range of whole blocks that have sums.
+        The pieces follow one another. They must be stored alike, and damage is blamed on the first.
         """
-        kernels = self._kernels
-        largest_weight = int(np.abs(weights).max(initial=0))
-        with self._working(frames, 4):
-            loaded = _on_device(kernels, frames)
-            batches = _in_batches(kernels, frames, loaded, weights.shape[1], self._reduced_counts)
-            if largest_weight >= 2**15 or not _kernels_can_sum(frames):
-                parts = self._widened(batches, pixels, largest_weight * weights.shape[1])
-                return np.concatenate([_weighted_sums_on_host(part, weights) for part in parts])
-            short = weights.astype(np.int16)
-            totals = []
-            if weights.size or fields is None:
-                totals += [kernels.weighted_sums(batch.values(pixels), short) for batch in batches]
-            if fields is not None:
-                sums = [block for chunk in loaded for block in chunk.sums if block.first in frames.positions]
-                totals += [
-                    kernels.total_fields(sums[at : at + _MOST_BLOCKS], fields)
-                    for at in range(0, len(sums), _MOST_BLOCKS)
-                ]
-            # One term for the pixels and one for the fields, where both are asked for.
-            terms = self._download_joined(totals).view(np.int64)
-            terms = terms.reshape(-1, len(frames.positions), len(weights))
-            return np.asarray(terms[0] + terms[1] if len(terms) == 2 else terms[0].copy())
+        with self._working(pieces[0], 4):
+            return function(self._kernels, self._counts(self._loaded(pieces), pixels))
 
     @_retry_when_out_of_memory
-    def total(self, frames: Frames, terms: int) -> HostArray:
-        """Sum each pixel over the frames, in a type that is wide enough for a sum of `terms` frames."""
-        with self._working(frames, 4):
-            loaded = _on_device(self._kernels, frames)
-            batches = _in_batches(self._kernels, frames, loaded, frames.pixels, self._reduced_counts)
-            if not _kernels_can_sum(frames):
-                return sum_exactly(part.sum(axis=0) for part in self._widened(batches, None, terms))
-            totals = self._kernels.upload(np.zeros(frames.pixels, np.int64))
-            for batch in batches:
-                self._kernels.total_lanes(batch.values(), totals)
-            return np.array(self._kernels.download(totals).view(np.int64))
+    def sum_tiles(
+        self, pieces: Sequence[Frames], fields: Indices, pixels: Indices | None, weights: Weights
+    ) -> HostArray:
+        """Do `sum_weighted` for one set, and add the stored sums of `fields`. Each piece `has_sums`."""
+        with self._working(pieces[0], 4):
+            loaded = self._loaded(pieces)
+            sums: list[Block] = []
+            for frames, chunks in loaded:
+                blocks = _joined([chunk.sums for chunk in chunks])
+                sums += blocks[_blocks_under(blocks, frames.positions)]
+            start = self._kernels.total_fields(sums, fields)
+            return self._kernels.sum_weighted(self._counts(loaded, pixels), weights, start)
 
     @_retry_when_out_of_memory
     def load(self, encoding: Encoding, frames: Frames, arena: Arena) -> LoadedChunk:
@@ -249,8 +236,8 @@ class Backend:
     def measure_memory(self, reserved: int = 0) -> int:
         """Size the batches to the free memory less `reserved`, and return the free bytes."""
         free = self.free_memory = self._kernels.free_memory()
-        self._scratch_bytes = min(max(free - reserved, 0) // 2, _MOST_GPU_SCRATCH if self.is_gpu else free)
-        self._batch_counts = min(self._kernels.batch_counts, self._scratch_bytes // SCRATCH_PER_COUNT)
+        self.scratch_bytes = min(max(free - reserved, 0) // 2, _MOST_GPU_SCRATCH if self.is_gpu else free)
+        self._batch_counts = min(self._kernels.batch_counts, self.scratch_bytes // SCRATCH_PER_COUNT)
         # A reduction keeps no other scratch, so it can afford the larger batches that fill a GPU.
         self._reduced_counts = self._batch_counts * (2 if self.is_gpu else 1)
         return free
@@ -276,7 +263,11 @@ class Backend:
         """Wait until scratch memory for these frames is free, then work on the device."""
         decoded = len(frames.positions)
         if isinstance(frames, CodedFrames):  # a single frame still costs its block
-            block = frames.encoding.codec.block_frames(frames.chunks[0].chunk.frames)
+            first = frames.chunks[0]
+            if isinstance(first, LoadedChunk):
+                block = first.streams[0].frames
+            else:
+                block = frames.encoding.codec.block_frames(first.chunk.frames)
             if not isinstance(frames.positions, range):
                 decoded *= block
             decoded = max(min(decoded, self._batch_counts // frames.pixels), block)
@@ -358,32 +349,49 @@ class Backend:
             self._kernels.wait()
         return counts
 
-    def _widened(
-        self, batches: Sequence["_Batch"], pixels: Indices | None, growth: int
-    ) -> Iterator[HostArray]:
-        """Yield a few rows at a time, on the host, in a type that fits `growth` times any count."""
-        for batch in batches:
-            counts = self._on_host(batch.counts(pixels), batch.frames.dtype)
-            kind: Any = np.float64
-            if counts.dtype.kind in "ui":
-                largest = max(int(counts.max(initial=0)), -int(counts.min(initial=0)))
-                kind = np.int64 if largest * growth < 2**63 else object
-            rows_at_once = _COUNTS_WIDENED_AT_ONCE // max(counts.shape[1], 1) + 1
-            for rows in split_range(range(len(counts)), rows_at_once):
-                with np.errstate(invalid="ignore", over="ignore"):  # flagged pixels may hold anything
-                    yield counts[rows.start : rows.stop].astype(kind)
+    def _decode(self, frames: Frames, pixels: Indices | None, into: Any, rows: Indices | range) -> None:
+        kernels = self._kernels
+        buffer = kernels.buffer_of(into)
+        result = None if buffer is None else DeviceMatrix(buffer, len(into), into.shape[1], into.itemsize)
+        loaded = _on_device(kernels, frames)
+        for batch in _in_batches(kernels, frames, loaded, into.shape[1], self._batch_counts):
+            own = rows[batch.rows]
+            places = slice(own.start, own.stop) if isinstance(own, range) else as_slice(own)
+            room = result.part(places) if result and isinstance(places, slice) else None
+            counts = batch.counts(pixels, room)
+            if result is None:  # the kernels cannot write to `into`
+                into[places] = self._on_host(counts, frames.dtype)
+            elif room is None or counts.data is not room.data:
+                kernels.take(counts, None, None, result, as_indices(own))
+            del counts  # so that the next batch can reuse its memory
+
+    def _loaded(self, pieces: Sequence[Frames]) -> list[tuple[Frames, list[LoadedChunk]]]:
+        return [(frames, _on_device(self._kernels, frames)) for frames in pieces]
+
+    def _counts(self, loaded: Sequence[tuple[Frames, list[LoadedChunk]]], pixels: Indices | None) -> Counts:
+        """Prepare some pixels of consecutive pieces for a sum."""
+        first = loaded[0][0]
+        width = first.pixels if pixels is None else pixels.size
+        dtype = first.dtype
+        if isinstance(first, CodedFrames) and not first.encoding.codec.is_lossy:
+            dtype = first.encoding.stored_dtype
+        is_float8 = dtype.itemsize == 1 and dtype.kind not in "ui"
+
+        def batches() -> Iterator[DeviceMatrix | Streams]:
+            for frames, chunks in loaded:
+                for batch in _in_batches(self._kernels, frames, chunks, width, self._reduced_counts):
+                    yield self._as_float32(batch.counts(pixels), dtype) if is_float8 else batch.lanes(pixels)
+
+        length = sum(len(frames.positions) for frames, _ in loaded)
+        return Counts(np.dtype(np.float32) if is_float8 else dtype, length, width, batches())
+
+    def _as_float32(self, counts: DeviceMatrix, dtype: np.dtype[Any]) -> DeviceMatrix:
+        """Widen floats of a type that only the host knows, and return their lanes."""
+        widened = self._on_host(counts, dtype).astype(np.float32)
+        return DeviceMatrix(self._kernels.upload(widened), counts.rows, 2 * counts.columns)
 
     def _on_host(self, matrix: DeviceMatrix, dtype: np.dtype[Any]) -> HostArray:
         return self._kernels.download(matrix.data).view(dtype).reshape(matrix.rows, matrix.columns)
-
-    def _download_joined(self, buffers: Sequence[Buffer]) -> Bytes:
-        """Copy buffers to one host array, with a single wait."""
-        stops = list(accumulate(buffer.size for buffer in buffers))
-        joined = self.host_buffer(stops[-1])
-        self._kernels.copy(
-            [(joined[stop - part.size : stop], part) for stop, part in zip(stops, buffers, strict=True)]
-        )
-        return joined
 
 
 @contextmanager
@@ -399,23 +407,6 @@ def _naming_the_file(frames: Frames) -> Iterator[None]:
         first, last = int(frames.positions[0]), int(frames.positions[-1])
         problem = f"frames {first}-{last} hold a value too large for {frames.encoding.stored_dtype}"
         raise frames.damage(DamagedStreamError(problem, first)) from None
-
-
-def _kernels_can_sum(frames: Frames) -> bool:
-    """Return True if each count is one uint16 lane, which is all that the kernels can sum."""
-    if isinstance(frames, CodedFrames):
-        return frames.encoding.lanes_are_counts
-    return frames.dtype in (np.uint8, np.uint16)
-
-
-def _weighted_sums_on_host(counts: HostArray, weights: HostArray) -> HostArray:
-    return np.stack([(counts * row.astype(counts.dtype)).sum(axis=1) for row in weights], axis=1)
-
-
-def sum_exactly(parts: Iterable[HostArray]) -> HostArray:
-    """Add arrays in their own type, without warnings of overflow or NaN."""
-    with np.errstate(invalid="ignore", over="ignore"):  # flagged pixels may hold anything
-        return reduce(np.add, parts)
 
 
 # Decoding frames a batch at a time, on a device that is `working`
@@ -447,12 +438,24 @@ class _Batch(NamedTuple):
             return self.values(pixels, room).as_items_of(frames.dtype.itemsize)
         return kernels.recast(self.values(pixels), frames.dtype.itemsize, encoding.markers(pixels))
 
-    def values(self, pixels: Indices | None = None, room: DeviceMatrix | None = None) -> DeviceMatrix:
-        """Decode to uint16: the lanes of encoded frames, or raw uint8 or uint16 counts."""
-        kernels, frames = self.kernels, self.frames
-        if isinstance(frames, RawFrames):
+    def lanes(self, pixels: Indices | None) -> DeviceMatrix | Streams:
+        """Return the lanes of the stored type, which are left encoded if they are whole blocks."""
+        frames = self.frames
+        if isinstance(frames, RawFrames) or frames.encoding.codec.is_lossy:
             counts = self.counts(pixels)
-            return counts if counts.itemsize == 2 else kernels.recast(counts, 2)
+            return self.kernels.recast(counts, 2) if counts.itemsize == 1 else counts.as_items_of(2)
+        if isinstance(frames.positions, range) and frames.encoding.codec.has_kernel_streams:
+            rows = self.streams[-1].stop - self.streams[0].first
+            if self.picks == slice(0, rows):
+                return Streams(
+                    self.streams, frames.encoding.lanes_of(pixels), rows, partial(self.values, pixels)
+                )
+        return self.values(pixels)
+
+    def values(self, pixels: Indices | None = None, room: DeviceMatrix | None = None) -> DeviceMatrix:
+        """Decode the uint16 lanes of encoded frames."""
+        kernels, frames = self.kernels, self.frames
+        assert isinstance(frames, CodedFrames)
         encoding = frames.encoding
         lanes = encoding.lanes_of(pixels)
         rows = sum(block.frames for block in self.streams)
@@ -472,7 +475,9 @@ class _Batch(NamedTuple):
         if frames.dense is None:
             counts = room or self.kernels.new_matrix(*shape)
         else:
-            counts = DeviceMatrix(self.kernels.upload(frames.dense), *shape)
+            is_on_host = isinstance(frames.dense, np.ndarray)
+            data = self.kernels.upload(frames.dense) if is_on_host else self.kernels.buffer_of(frames.dense)
+            counts = DeviceMatrix(data, *shape)
         for packed in frames.packed:
             self.kernels.unpack(packed, counts)
         return counts
@@ -525,6 +530,16 @@ def _select(
     return result
 
 
+def _joined(lists: Sequence[list[Block]]) -> list[Block]:
+    return lists[0] if len(lists) == 1 else [block for blocks in lists for block in blocks]
+
+
+def _blocks_under(blocks: Sequence[Block], positions: Indices | range) -> slice:
+    """Find the blocks from the one with the first position to the one with the last."""
+    start = bisect_right(blocks, positions[0], key=attrgetter("stop"))
+    return slice(start, bisect_right(blocks, positions[-1], key=attrgetter("first")))
+
+
 def _split_into_batches(
     kernels: Kernels, frames: Frames, loaded: Sequence[LoadedChunk], length: int
 ) -> list[_Batch]:
@@ -532,14 +547,13 @@ def _split_into_batches(
     positions = frames.positions
     if isinstance(frames, RawFrames):
         return [_Batch(kernels, frames, slice(0, len(positions)))]
-    blocks = [block for chunk in loaded for block in chunk.streams]
+    blocks = _joined([chunk.streams for chunk in loaded])
     batches = []
 
     if isinstance(positions, range):  # without NumPy, each call of which would release the GIL
-        start = bisect_right(blocks, positions.start, key=attrgetter("stop"))
-        stop = bisect_left(blocks, positions.stop, key=attrgetter("first"))
-        for at in range(start, stop, length):
-            part = slice(at, min(at + length, stop))
+        under = _blocks_under(blocks, positions)
+        for at in range(under.start, under.stop, length):
+            part = slice(at, min(at + length, under.stop))
             origin = blocks[at].first
             low = max(positions.start, origin)
             high = min(positions.stop, blocks[part.stop - 1].stop)

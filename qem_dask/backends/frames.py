@@ -1,11 +1,14 @@
 """The frames that a backend takes, raw or encoded, and the result of comparing two sets of them."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from qem_dask.codecs.base import Chunk, Encoding
+from qem_dask.codecs.constants import BLOCK_FRAMES
 from qem_dask.codecs.kernels import Block, Buffer, DamagedStreamError, PackedFrames
 from qem_dask.util.memory import Bytes, HostArray, Indices
 
@@ -18,7 +21,7 @@ class RawFrames(NamedTuple):
     positions: Indices | range
     pixels: int
     dtype: np.dtype[Any]
-    dense: HostArray | None  # positions x pixels, in native byte order
+    dense: Any  # None, or positions x pixels in native byte order: NumPy's, or from `Backend.apply`
     packed: Sequence[PackedFrames] = ()
 
 
@@ -31,7 +34,7 @@ class StoredChunk(NamedTuple):
 
 
 class LoadedChunk(NamedTuple):
-    """An encoded chunk in a backend's memory."""
+    """An encoded chunk in a backend's memory, or the blocks of several, with no `data` of their own."""
 
     chunk: Chunk
     data: Buffer
@@ -58,8 +61,21 @@ class CodedFrames(NamedTuple):
 
     @property
     def has_sums(self) -> bool:
-        first = self.chunks[0]
-        return bool(first.sums) if isinstance(first, LoadedChunk) else self.encoding.codec.has_sums
+        """True if the frames are consecutive whole blocks, and their tile sums are stored."""
+        first, last, positions = self.chunks[0], self.chunks[-1], self.positions
+        are_stored = bool(first.sums) if isinstance(first, LoadedChunk) else self.encoding.codec.has_sums
+        if not (are_stored and isinstance(positions, range)):
+            return False
+        return _is_block_edge(first, positions.start) and _is_block_edge(last, positions.stop)
+
+
+def _is_block_edge(chunk: StoredChunk | LoadedChunk, frame: int) -> bool:
+    """Tell whether a block of the chunk's sums starts at `frame`, or the chunk stops there."""
+    if frame == chunk.chunk.frame_range.stop:
+        return True
+    if isinstance(chunk, StoredChunk):
+        return (frame - chunk.chunk.first) % BLOCK_FRAMES == 0
+    return chunk.sums[bisect_right(chunk.sums, frame, key=attrgetter("first")) - 1].first == frame
 
 
 Frames = RawFrames | CodedFrames

@@ -14,6 +14,7 @@ from qem_dask.codecs.compact import COMPACT
 from qem_dask.codecs.constants import BLOCK_FRAMES
 from qem_dask.codecs.kernels import DoesNotFitError, PackedFrames
 from qem_dask.codecs.lanes import TYPED_LANES
+from qem_dask.codecs.reductions import LARGEST_WEIGHT, Weights
 from qem_dask.codecs.standard import STANDARD
 from qem_dask.errors import WorkerError
 from qem_dask.util.memory import HostArray
@@ -63,14 +64,15 @@ def _results(backend: Backend, counts: HostArray, detector: tuple[int, int]) -> 
         yield f"{codec.label} encoding", coded.chunks[0].data
         yield f"{codec.label} decoding", _decoded(backend, coded)
     some = np.arange(pixels)[::-2].copy()
-    weights = np.stack([np.full(some.size, 2**15 - 1), np.full(some.size, 1 - 2**15), some])
+    rows = np.stack([np.full(some.size, LARGEST_WEIGHT), np.full(some.size, -LARGEST_WEIGHT), some])
+    weights = Weights(rows.astype(np.int16))
     with closing(backend.arena(1)) as arena:
         loaded = coded._replace(chunks=[backend.load(coded.encoding, coded, arena)])
-    yield "weighted sums", backend.weighted_sums(loaded, some, weights)
+    yield "weighted sums", backend.reduce([loaded], some, lambda sums, each: sums.sum_weighted(each, weights))
     fields = np.arange(5000).clip(max=coded.encoding.fields - 1)  # the last, until the total passes 32 bits
-    yield "spatial sums", backend.weighted_sums(loaded, some, weights[2:], fields)
-    yield "totalling", backend.total(loaded, frames)
-    yield "totalling", backend.total(_dense(np.full((2**17, 2), 2**16 - 1, np.uint16)), 2**17)
+    yield "spatial sums", backend.sum_tiles([loaded], fields, some, Weights(weights.rows[2:]))
+    for totalled in (loaded, _dense(np.full((2**17, 2), 2**16 - 1, np.uint16))):
+        yield "totalling", backend.reduce([totalled], None, lambda sums, each: sums.sum_frames(each, False))
 
     changed = counts.copy()
     changed[-1, -1] ^= 1

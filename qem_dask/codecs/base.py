@@ -197,6 +197,7 @@ class Codec(ABC):
     smallest_payload = 0
     has_sums = False
     has_valid = True  # its header has a mask
+    has_kernel_streams = False  # `decode` is just `decode_streams` or `decode_compact`, which sums can fuse
     is_lossy = False  # its lanes are codes for float32 values
 
     # The layout

@@ -35,6 +35,7 @@ class _Compact(Codec):
     dtypes = ("uint8", "uint16", "uint32")
     array_roles = ("streams", "stream tables", "stream tables", "frequency tables")
     array_names = ("payload", "length", "choice", "law")  # as the header spells them
+    has_kernel_streams = True
 
     def chunk_frames(self, lanes: int) -> int:
         return min(super().chunk_frames(lanes), COMPACT_FRAMES, _MOST_COUNTS // lanes)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
+from qem_dask.codecs.reductions import Reductions
 from qem_dask.util.fields import FormatError
-from qem_dask.util.memory import MIB, Bytes, HostArray, Indices, Mask, split_range
+from qem_dask.util.memory import MIB, Bytes, HostArray, Indices, Mask, new_table, split_range
 
 
 class Buffer(Protocol):
@@ -90,6 +90,7 @@ class Block:
     frames: int
     table: Any = None  # a Buffer, if the chunk has frequency tables of its own
     record: Any = None  # for a device to keep its own description of the block in
+    run_record: Any = None  # likewise, of the consecutive blocks that were last used from this one on
 
     @property
     def first_stream(self) -> int:
@@ -128,6 +129,21 @@ class DoesNotFitError(Exception):
     """A count is too large for the narrower type."""
 
 
+def sum_squares(frames: HostArray, side: int, dtype: np.dtype[Any]) -> HostArray:
+    """Bin frames x rows x columns into frames x pixels of `dtype`, by squares of `side` pixels.
+
+    Adding whole rows and then columns is many times faster than NumPy's sum.
+    """
+    with np.errstate(invalid="ignore", over="ignore"):  # flagged floats may hold anything
+        rows = frames[:, ::side].astype(dtype)
+        for offset in range(1, side):
+            rows += frames[:, offset::side]
+        sums: HostArray = rows[:, :, ::side] + rows[:, :, 1::side]
+        for offset in range(2, side):
+            sums += rows[:, :, offset::side]
+    return sums.reshape(len(frames), -1)
+
+
 class Device(ABC):
     """A device's memory and its queue of work.
 
@@ -137,6 +153,7 @@ class Device(ABC):
 
     name: str  # in reports
     is_gpu: bool
+    has_arrays = False  # of its own, which are CuPy's
     batch_counts: int  # how many counts are best decoded at a time
     slab_bytes = 256 * MIB  # the most persistent memory to allocate ahead of need
 
@@ -165,7 +182,7 @@ class Device(ABC):
         raise NotImplementedError
 
     def buffer_of(self, array: Any) -> Buffer | None:
-        """Return a NumPy array's or a `user_array`'s own bytes, if kernels can write there."""
+        """Return a NumPy or CuPy array's own bytes, if kernels can read and write there."""
         return None
 
     @abstractmethod
@@ -187,6 +204,17 @@ class Device(ABC):
     def copy(self, pairs: Sequence[tuple[Any, Any]]) -> None:
         """Copy bytes for each (target, source), either of which may be on the host, and wait."""
 
+    def scratch_array(self, rows: int, columns: int, dtype: np.dtype[Any]) -> Any:
+        """Allocate an array to compute with: CuPy's if the device has those, and else NumPy's.
+
+        Work on the array joins the queue. The array stays valid after `working`.
+        """
+        return new_table(self.host_buffer, rows, columns, dtype)
+
+    def binned(self, frames: Any, side: int, dtype: np.dtype[Any]) -> Any:
+        """Do `sum_squares` on frames that were made from a `scratch_array`."""
+        return sum_squares(frames, side, dtype)
+
     def wait(self) -> None:
         """Wait for the queued work, and raise its errors."""
         self.copy([])
@@ -202,7 +230,7 @@ class Device(ABC):
         return DeviceMatrix(self.empty(rows * columns * itemsize), rows, columns, itemsize)
 
 
-class Kernels(Device):
+class Kernels(Device, Reductions):
     """A device with the steps that encode, decode, compare and sum frames."""
 
     @abstractmethod
@@ -266,11 +294,3 @@ class Kernels(Device):
     @abstractmethod
     def decode_compact(self, blocks: Sequence[Block], lanes: Indices | None, values: DeviceMatrix) -> None:
         """Decode compact streams into `values`, for all lanes or for the listed ones."""
-
-    @abstractmethod
-    def weighted_sums(self, values: DeviceMatrix, weights: NDArray[np.int16]) -> Buffer:
-        """Return `values @ weights.T` in int64, for up to three rows of weights."""
-
-    @abstractmethod
-    def total_lanes(self, values: DeviceMatrix, totals: Any) -> None:
-        """Add `values.sum(axis=0)` to a Buffer of int64."""

@@ -29,6 +29,7 @@ class _TypedLanes(Codec):
     )
     array_roles = ("streams", "stream tables", "stream tables")
     array_names = ("payload", "offset", "model")
+    has_kernel_streams = True
     smallest_payload = 1
     largest_payload = 32 * 2**20
 

@@ -7,7 +7,7 @@ Floats are summed in float64, in an order that is the same in each run on one de
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -31,6 +31,11 @@ class Streams(NamedTuple):
     lanes: Indices | None  # the wanted lanes, in the order of the columns. None stands for all
     rows: int
     decode: Callable[[], "DeviceMatrix"]
+
+
+def dense(batch: "DeviceMatrix | Streams") -> "DeviceMatrix":
+    """Return a batch as a matrix, decoding it if need be."""
+    return batch.decode() if isinstance(batch, Streams) else batch
 
 
 class Counts(NamedTuple):
@@ -62,7 +67,11 @@ class Weights:
     """Sets x pixels of weights: int16 up to LARGEST_WEIGHT for whole counts, and float64 for floats."""
 
     rows: HostArray
-    record: Any = None  # for a device to keep its own form of the weights in, from one call to the next
+    # For each device to keep its own form of the weights in, from one call to the next.
+    records: dict[object, Any] = field(default_factory=dict)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Weights, (self.rows,)
 
 
 class Reductions(ABC):

@@ -32,6 +32,7 @@ from qem_dask.codecs.constants import (
     RANS_ROWS,
     RANS_SLOTS,
     RANS_SYMBOLS,
+    STEP_COLUMNS,
 )
 from qem_dask.codecs.kernels import Block, DamagedStreamError, DeviceMatrix, Kernels, RaggedArray, blocks_of
 from qem_dask.util.fields import FormatError, Json, integer, of_kind, require
@@ -57,7 +58,7 @@ class Standard(Codec):
         "spatial sums",
     )
     alignment = 8
-    has_sums = True
+    has_sums = has_kernel_streams = True
 
     def chunk_frames(self, lanes: int) -> int:
         if lanes > _MOST_LANES_OF_A_BLOCK:
@@ -254,6 +255,13 @@ def rans_tables() -> Bytes:
         steps.astype("<u4"),
     )
     return np.concatenate([member.ravel().view(np.uint8) for member in members])
+
+
+def word_tables() -> Bytes:
+    """Return the bytes of `WordTables` (kernels/word_reader.h), which is how a CUDA decoder reads them."""
+    steps = np.zeros((RANS_ROWS, STEP_COLUMNS, 2), "<i2")
+    steps[:, :RANS_SYMBOLS] = np.stack([frequencies() - RANS_SLOTS, -starts()], axis=-1)
+    return np.concatenate([slot_symbols().astype(np.uint8).ravel(), steps.ravel().view(np.uint8)])
 
 
 def tile_totals(images: NDArray[np.generic], tile: int) -> NDArray[np.int64]:

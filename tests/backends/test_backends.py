@@ -205,21 +205,6 @@ def test_narrowing_sees_one_count_in_the_last_frame(kernels, pixel, value, fits)
             assert np.array_equal(narrowed, np.where(markers, 0, frames))
 
 
-@pytest.mark.parametrize("lanes", [4096, 4099])
-def test_reductions_are_exact_at_the_largest_values(kernels, lanes):
-    values = np.random.default_rng(0).integers(65000, 65536, (70, lanes), np.uint16)
-    weights = np.stack([np.full(lanes, 32767), np.full(lanes, -32768), np.arange(lanes)])
-    with kernels.working():
-        matrix, totals = matrix_of(kernels, values), kernels.upload(np.zeros(lanes, np.int64))
-        kernels.total_lanes(matrix, totals)
-        weighted = on_host(
-            kernels, kernels.weighted_sums(matrix, weights.astype(np.int16)), np.int64
-        ).reshape(-1, 3)
-        totals = on_host(kernels, totals, np.int64)
-    assert np.array_equal(weighted, values.astype(np.int64) @ weights.T)
-    assert np.array_equal(totals, values.sum(axis=0, dtype=np.int64))
-
-
 @pytest.mark.parametrize("size", [1, 15, 16, 4099])
 def test_comparing_sees_one_bit_anywhere(kernels, size):
     left = np.arange(size, dtype=np.uint8)

@@ -18,6 +18,7 @@ from qem_dask.backends.backend import Backend
 from qem_dask.backends.choice import choose_backend, get_backend
 from qem_dask.backends.self_test import _results, compare_with_cpu, every_kind_of_stream
 from qem_dask.codecs.base import field_count
+from qem_dask.codecs.reductions import Counts
 from qem_dask.errors import GpuError, GpuLimitError, GpuMemoryError
 from qem_dask.util.memory import KIB, MIB
 from qem_dask.util.threads import per_process
@@ -152,10 +153,10 @@ def test_totals_pass_32_bits(adapter):
     )
     large_tile = np.full(100, field_count(valid.shape) - 1)
     with kernels.working():
-        matrix, totals = matrix_of(kernels, values), kernels.upload(np.full(1024, 2**32 - 1000))
-        kernels.total_lanes(matrix, totals)
+        matrix = matrix_of(kernels, values)
+        totals = kernels.sum_frames(Counts(values.dtype, 220 * 300, 1024, [matrix] * 220), False)
         sums = uploaded_blocks(kernels, on_host(kernels, kernels.encode_sums(matrix, valid)), 17, 300)
-        assert set(on_host(kernels, totals, np.int64)) == {2**32 - 1000 + 300 * 65535}
+        assert set(totals[0]) == {220 * 300 * 65535}
         assert set(on_host(kernels, kernels.total_fields(sums, large_tile), np.int64)) == {100 * 1024 * 65535}
 
 

@@ -3,7 +3,7 @@
 import os
 import queue
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 from cupy.cuda import driver, runtime
 
 from qem_dask.backends.cuda import cuda_source
-from qem_dask.backends.cuda.work_queue import CudaQueue, DeviceBytes, transfer_buffer
+from qem_dask.backends.cuda.work_queue import CudaQueue, DeviceBytes, Uint64, transfer_buffer
 from qem_dask.codecs.kernels import Device
 from qem_dask.errors import GpuError, GpuMemoryError
 from qem_dask.util.memory import GIB, BufferPool, Bytes, HostArray, available_memory, rounded_size
@@ -21,6 +21,8 @@ from qem_dask.util.threads import per_process
 
 # Enough streams for an upload, kernels and a download to overlap.
 _STREAMS = 4
+COMPILER_OPTIONS: tuple[str, ...] = ("--std=c++17",)
+_MULTIPROCESSORS, _MOST_SHARED_BYTES = 16, 97  # of cudaDeviceAttr
 _OUT_OF_MEMORY = 2  # in the statuses of both the driver and the runtime
 # For compute-sanitizer, which cannot see an overrun that stays inside a pool.
 _EXACT_BUFFERS = bool(os.environ.get("QEM_DASK_EXACT_GPU_BUFFERS"))
@@ -34,7 +36,7 @@ def _pinned() -> BufferPool:
 
 class CudaDevice(Device):
     name = "cuda"
-    is_gpu = True
+    is_gpu = has_arrays = True
     batch_counts = 4096 * 192 * 192
 
     def __init__(self, index: int) -> None:
@@ -44,9 +46,10 @@ class CudaDevice(Device):
         self._idle_queues: queue.LifoQueue[CudaQueue] = queue.LifoQueue()
         self._current = threading.local()
         with self._chosen():
-            self._module = cupy.RawModule(code=cuda_source(), options=("--std=c++17",))
+            self._module = cupy.RawModule(code=cuda_source(), options=COMPILER_OPTIONS)
             self._module.compile()
             self._kernel = cache(self._module.get_function)
+            self.multiprocessors: int = runtime.deviceGetAttribute(_MULTIPROCESSORS, index)
             for _ in range(_STREAMS):
                 self._idle_queues.put(CudaQueue())
 
@@ -67,6 +70,13 @@ class CudaDevice(Device):
                 self._pool.free_all_blocks()
                 memory = cupy.cuda.Memory(size)
         return DeviceBytes(memory.ptr, size, memory)
+
+    def constant(self, table: Bytes) -> DeviceBytes:
+        """Copy a table to persistent memory."""
+        kept = self.persistent_buffer(table.size)
+        with self.working():
+            self.copy([(kept, table)])
+        return kept
 
     def free_memory(self) -> int:
         with self._chosen():
@@ -97,7 +107,8 @@ class CudaDevice(Device):
             work = self._current.queue = self._idle_queues.get()
             try:
                 work.adopt()
-                with work.stream:  # the pool keeps each stream's blocks apart
+                # The pool keeps each stream's blocks apart.
+                with work.stream, cupy.cuda.using_allocator(self._pool.malloc):
                     yield
                 work.finish()
             except BaseException:
@@ -109,13 +120,29 @@ class CudaDevice(Device):
 
     def empty(self, size: int) -> DeviceBytes:
         # Few distinct sizes keep the pool from splitting its large blocks.
-        memory = cupy.cuda.Memory(size) if _EXACT_BUFFERS else self._pool.malloc(rounded_size(size))
+        if _EXACT_BUFFERS:
+            memory = cupy.cuda.Memory(size + -size % 4)  # the decoders load whole words
+        else:
+            memory = self._pool.malloc(rounded_size(size))
         return DeviceBytes(memory.ptr, size, memory)
+
+    def zeros(self, size: int) -> DeviceBytes:
+        """Allocate scratch memory that is set to zeros."""
+        zeros = self.empty(size)
+        self.queue.clear(zeros)
+        return zeros
+
+    def scratch_array(self, rows: int, columns: int, dtype: np.dtype[Any]) -> Any:
+        return cupy.empty((rows, columns), dtype)
 
     def upload(self, array: HostArray) -> DeviceBytes:
         uploaded = self.empty(array.nbytes)
         self.queue.copy(uploaded, np.ascontiguousarray(array))
         return uploaded
+
+    def upload_optional(self, array: HostArray | None) -> DeviceBytes | Uint64:
+        """Upload an array, or give the null pointer for None."""
+        return Uint64(0) if array is None else self.upload(array)
 
     def download_later(self, buffer: DeviceBytes) -> Bytes:
         """Queue a copy to the host. The result is filled when the queue next finishes."""
@@ -135,6 +162,29 @@ class CudaDevice(Device):
         if threads and y:
             thread_blocks = (-(-threads // block), y)
             self.queue.launch(self._kernel(name).kernel.ptr, thread_blocks, block, shared, arguments)
+
+    def most_shared_bytes(self) -> int:
+        """Return the shared memory that a thread block can have by asking for it."""
+        return int(runtime.deviceGetAttribute(_MOST_SHARED_BYTES, self._index))
+
+    def allow_shared_bytes(self, names: Sequence[str], size: int) -> int:
+        """Let kernels have `size` bytes of shared memory. Return that size, or 0 if they cannot."""
+        with self._chosen():
+            kernels = [self._kernel(name) for name in names]
+            if size + max(kernel.shared_size_bytes for kernel in kernels) > self.most_shared_bytes():
+                return 0
+            for kernel in kernels:
+                kernel.max_dynamic_shared_size_bytes = size
+        return size
+
+    def fault(self, error: Callable[[int], Exception]) -> Uint64:
+        """Return a word in which a kernel can report an item, for which `error` is then raised."""
+
+        def fail(item: int) -> None:
+            raise error(item)
+
+        self.queue.make_room()
+        return self.queue.word(fail)
 
     @contextmanager
     def _chosen(self) -> Iterator[None]:

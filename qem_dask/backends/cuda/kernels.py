@@ -1,14 +1,11 @@
 """The kernels of an NVIDIA GPU, as launches of the CUDA code in kernels/cuda."""
 
-import struct
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 
 import numpy as np
-from numpy.typing import NDArray
 
 from qem_dask.backends.cpu.kernels import unpack_on_host
-from qem_dask.backends.cuda.device import CudaDevice
+from qem_dask.backends.cuda.reductions import CudaReductions
 from qem_dask.backends.cuda.work_queue import DeviceBytes, Uint64
 from qem_dask.codecs.base import field_count, tile_grid
 from qem_dask.codecs.compact import COMPACT
@@ -22,7 +19,6 @@ from qem_dask.codecs.constants import (
     TABLE_SLOTS,
     TOKENS,
     WARP,
-    WEIGHTED_FRAMES,
 )
 from qem_dask.codecs.kernels import (
     Block,
@@ -40,18 +36,15 @@ from qem_dask.util.memory import KIB, HostArray, Indices, Mask
 _SHARED_BYTES = 48 * KIB  # what every GPU gives a thread block without being asked
 _UNPACK_WARPS = 4
 _SLOT_SLACK = 64  # try_rans may write this far past the raw length
-_BLOCK_RECORD = struct.Struct("<QQQII")  # StreamBlock and SumBlock
 
 # Packs streams together. Call it once the queue has finished: the host must know their total length.
 _Completion = Callable[[], RaggedArray]
 
 
-class CudaKernels(CudaDevice, Kernels):
+class CudaKernels(CudaReductions, Kernels):
     def __init__(self, index: int) -> None:
         super().__init__(index)
-        self._tables = self.persistent_buffer(rans_tables().size)
-        with self.working():
-            self.copy([(self._tables, rans_tables())])
+        self._tables = self.constant(rans_tables())
 
     def unpack(self, packed: PackedFrames, counts: DeviceMatrix) -> None:
         count = packed.rows.size
@@ -66,7 +59,7 @@ class CudaKernels(CudaDevice, Kernels):
         table = self.upload(np.frombuffer(columns, np.int64))
         starts = self.empty(4 * count * blocks)
         layout = (count, frame_bytes, packed.block_bytes, counts.itemsize)
-        job = (self.upload(packed.data), table, *layout, starts, counts.data, self._fault(packed.damage))
+        job = (self.upload(packed.data), table, *layout, starts, counts.data, self.fault(packed.damage))
         self.launch("locate_blocks", count, *job, block=WARP)
         warps = min(_UNPACK_WARPS, _SHARED_BYTES // plane_room)
         threads = count * blocks * WARP
@@ -76,11 +69,11 @@ class CudaKernels(CudaDevice, Kernels):
         result = self.new_matrix(matrix.rows, matrix.columns, itemsize)
         job = (
             matrix.data,
-            self._upload_optional(markers),
+            self.upload_optional(markers),
             matrix.rows,
             matrix.columns,
             result.data,
-            self._fault(DoesNotFitError),
+            self.fault(DoesNotFitError),
         )
         self.launch(
             f"recast_{matrix.itemsize}_{itemsize}",
@@ -101,7 +94,7 @@ class CudaKernels(CudaDevice, Kernels):
         if columns is None and not (matrix.columns * matrix.itemsize | matrix.data.ptr | into.data.ptr) % 8:
             matrix, into = matrix.as_items_of(8), into.as_items_of(8)
         items = (matrix.rows if rows is None else rows.size) * into.columns
-        indices = map(self._upload_optional, (rows, columns, places))
+        indices = map(self.upload_optional, (rows, columns, places))
         job = (matrix.data, matrix.columns, *indices, into.data, into.columns, Uint64(items))
         self.launch(f"take_{matrix.itemsize}", items, *job)
 
@@ -150,48 +143,26 @@ class CudaKernels(CudaDevice, Kernels):
         return gather().data, on_host
 
     def decode_streams(self, blocks: Sequence[Block], lanes: Indices | None, values: DeviceMatrix) -> None:
-        self._decode("decode_streams", [self._tables], blocks, lanes, values)
+        self.launch_on_streams("decode_streams", self.place(blocks), lanes, values.data)
 
     def decode_compact(self, blocks: Sequence[Block], lanes: Indices | None, values: DeviceMatrix) -> None:
         tables = self.upload(np.array([block.table.ptr for block in blocks], np.uint64))
         slots = self.empty(len(blocks) * COMPACT_TABLES * TABLE_SLOTS)
         self.launch("expand_tables", COMPACT_TABLES * WARP, tables, slots, y=len(blocks))
-        self._decode("decode_compact", [tables, slots], blocks, lanes, values)
+        wanted = self.upload_optional(None if lanes is None else lanes.astype(np.uint32))
+        placed = self.place(blocks)
+        job = (tables, slots, placed.records, placed.first_rows, wanted, values.columns, values.data)
+        self.launch(
+            "decode_compact", values.columns, *job, self.block_fault(blocks), y=len(blocks), block=128
+        )
 
     def total_fields(self, blocks: Sequence[Block], fields: Indices) -> Buffer:
-        table, first_rows, frames = self._place(blocks, boundary_bytes=8, data_unit=4)
-        totals = self.empty(8 * frames)
-        wanted = self.upload(fields.astype(np.uint32))
-        job = (table, first_rows, wanted, fields.size, totals, self._block_fault(blocks, "spatial sum"))
-        self.launch("total_fields", BLOCK_FRAMES, *job, y=len(blocks))
+        placed = self.place(blocks, of_sums=True)
+        totals = self.empty(8 * placed.rows)
+        job = (placed.records, placed.first_rows, self.upload(fields.astype(np.uint32)), fields.size, totals)
+        fault = self.block_fault(blocks, "spatial sum")
+        self.launch("total_fields", len(blocks) * BLOCK_FRAMES, *job, fault, block=BLOCK_FRAMES)
         return totals
-
-    def weighted_sums(self, values: DeviceMatrix, weights: NDArray[np.int16]) -> Buffer:
-        totals = self.empty(8 * values.rows * len(weights))
-        job = (values.data, self.upload(weights), values.rows, values.columns, len(weights), totals)
-        self.launch("weighted_sums", -(-values.rows // WEIGHTED_FRAMES) * WARP, *job, block=128)
-        return totals
-
-    def total_lanes(self, values: DeviceMatrix, totals: DeviceBytes) -> None:
-        data, frames, lanes, _ = values
-        self.launch("total_lanes", lanes, data, frames, lanes, totals, y=-(-frames // FRAMES_PER_THREAD))
-
-    def _upload_optional(self, array: HostArray | None) -> DeviceBytes | Uint64:
-        """Upload an array, or give the null pointer for None."""
-        return Uint64(0) if array is None else self.upload(array)
-
-    def _decode(
-        self,
-        kernel: str,
-        tables: list[DeviceBytes],
-        blocks: Sequence[Block],
-        lanes: Indices | None,
-        values: DeviceMatrix,
-    ) -> None:
-        wanted = self._upload_optional(None if lanes is None else lanes.astype(np.uint32))
-        records, first_rows, _ = self._place(blocks, boundary_bytes=4, data_unit=1)
-        job = (records, first_rows, wanted, values.columns, values.data, self._block_fault(blocks, "stream"))
-        self.launch(kernel, values.columns, *tables, *job, y=len(blocks), block=128)
 
     def _start_streams(self, values: DeviceMatrix) -> tuple[_Completion, HostArray]:
         """Queue the encoding of standard streams. Also return where their maxima will be."""
@@ -247,29 +218,3 @@ class CudaKernels(CudaDevice, Kernels):
         job = (lengths, lengths.size // 4, boundaries, self.queue.word(total.append))
         self.launch(f"accumulate_u{8 * boundary_bytes}", PREFIX_SUM_THREADS, *job, block=PREFIX_SUM_THREADS)
         return boundaries, total
-
-    def _place(
-        self, blocks: Sequence[Block], boundary_bytes: int, data_unit: int
-    ) -> tuple[DeviceBytes, DeviceBytes, int]:
-        """Upload the blocks' records and each block's first output row. Also count all the rows."""
-        for block in blocks:
-            if not block.record:
-                data, boundaries, tags = block.arrays
-                places = (boundaries.ptr + block.first_stream * boundary_bytes, tags.ptr + block.first_stream)
-                block.record = _BLOCK_RECORD.pack(data.ptr, *places, data.size // data_unit, block.frames)
-        table = np.frombuffer(b"".join([block.record for block in blocks]), np.uint8)
-        rows = list(accumulate([block.frames for block in blocks], initial=0))
-        return self.upload(table), self.upload(np.array(rows, np.uint64)), rows[-1]
-
-    def _fault(self, error: Callable[[int], Exception]) -> Uint64:
-        """Return a word in which a kernel can report an item, for which `error` is then raised."""
-
-        def fail(item: int) -> None:
-            raise error(item)
-
-        self.queue.make_room()
-        return self.queue.word(fail)
-
-    def _block_fault(self, blocks: Sequence[Block], kind: str) -> Uint64:
-        """Return a `_fault` word whose item is a block (upper half) and a stream (lower)."""
-        return self._fault(lambda item: blocks[item >> 32].damage(kind, item % 2**32))

@@ -31,6 +31,7 @@ _pointer, _uint = ctypes.c_void_p, ctypes.c_uint
 _driver = ctypes.PyDLL(DRIVER)
 _driver.cuLaunchKernel.argtypes = [_pointer, *[_uint] * 7, _pointer, _pointer, _pointer]
 _driver.cuMemcpyAsync.argtypes = [_pointer, _pointer, ctypes.c_size_t, _pointer]
+_driver.cuMemsetD8Async.argtypes = [_pointer, ctypes.c_ubyte, ctypes.c_size_t, _pointer]
 _driver.cuMemHostGetFlags.argtypes = _driver.cuEventRecord.argtypes = [_pointer, _pointer]
 _driver.cuStreamQuery.argtypes = _driver.cuCtxSetCurrent.argtypes = [_pointer]
 _HUGE_PAGE_BYTES = 2 * MIB
@@ -124,6 +125,10 @@ class CudaQueue:
             _check(_driver.cuMemcpyAsync(*job, self.stream.ptr))
         else:  # a copy of pageable memory blocks, so let CuPy release the GIL
             cupy.cuda.runtime.memcpyAsync(*job, cupy.cuda.runtime.memcpyDefault, self.stream.ptr)
+
+    def clear(self, memory: DeviceBytes) -> None:
+        """Queue the setting of memory to zeros."""
+        _check(_driver.cuMemsetD8Async(memory.ptr, 0, memory.size, self.stream.ptr))
 
     def word(self, listener: Callable[[int], None]) -> Uint64:
         """Return the address of a word for a kernel to write. `finish` passes its value to `listener`.

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 import wgpu
-from numpy.typing import NDArray
 
 from qem_dask.backends.cpu.kernels import unpack_on_host
-from qem_dask.backends.webgpu.device import WebGpuDevice, as_words
+from qem_dask.backends.webgpu.device import as_words
 from qem_dask.backends.webgpu.gpu import BoundRange, BufferSlice
+from qem_dask.backends.webgpu.reductions import WebGpuReductions
 from qem_dask.backends.webgpu.work_queue import Listener
 from qem_dask.codecs.base import field_count, tile_grid
 from qem_dask.codecs.compact import COMPACT
@@ -24,8 +24,6 @@ from qem_dask.codecs.constants import (
     COMPACT_TABLES,
     SMALL_TILE,
     TOKENS,
-    WEIGHTED_FRAMES,
-    WORKGROUP_THREADS,
 )
 from qem_dask.codecs.kernels import (
     Block,
@@ -44,9 +42,7 @@ from qem_dask.util.memory import KIB, HostArray, Indices, Mask
 _LARGEST_LZ4_BLOCK = 32 * KIB
 _MOST_LZ4_BLOCKS = 2**14
 _FIELDS_AT_ONCE = 2**14
-_LANES_AT_ONCE = 2**20
 _WORDS_AT_ONCE = 8
-_FRAMES_TOTALLED = 128
 
 _SLOT_SLACK = 20  # try_rans may write this far past the raw length
 _BLOCK_RECORD = struct.Struct(f"<{BLOCK_RECORD_WORDS}I")  # Block in blocks.wgsl
@@ -55,7 +51,7 @@ _BLOCK_RECORD = struct.Struct(f"<{BLOCK_RECORD_WORDS}I")  # Block in blocks.wgsl
 _Completion = Callable[[], RaggedArray]
 
 
-class WebGpuKernels(WebGpuDevice, Kernels):
+class WebGpuKernels(WebGpuReductions, Kernels):
     def __init__(self, device: wgpu.GPUDevice) -> None:
         super().__init__(device)
         self._tables = self.persistent_buffer(rans_tables().size)
@@ -246,41 +242,6 @@ class WebGpuKernels(WebGpuDevice, Kernels):
                     **placed,
                 )
         return totals
-
-    def weighted_sums(self, values: DeviceMatrix, weights: NDArray[np.int16]) -> Buffer:
-        data, frames, lanes, _ = values
-        totals = self.empty(8 * frames * len(weights))
-        if lanes % 2:
-            weights = np.pad(weights, [(0, 0), (0, 1)])
-        for first in range(0, max(lanes, 1), _LANES_AT_ONCE):
-            some = weights[:, first : first + _LANES_AT_ONCE]
-            self.queue.launch(
-                "weighted_sums",
-                threads=-(-frames // WEIGHTED_FRAMES) * WORKGROUP_THREADS,
-                counts_each=some.shape[1] // WORKGROUP_THREADS,
-                values=data[2 * first :],
-                totals=totals,
-                weights=some,
-                sets=len(some),
-                pairs=some.shape[1] // 2,
-                frames=frames,
-                lanes=lanes,
-                continues=first > 0,
-            )
-        return totals
-
-    def total_lanes(self, values: DeviceMatrix, totals: BufferSlice) -> None:
-        data, frames, lanes, _ = values
-        self.queue.launch(
-            "total_lanes",
-            threads=-(-lanes // 2) * -(-frames // _FRAMES_TOTALLED),
-            counts_each=_FRAMES_TOTALLED // 2,
-            values=data,
-            totals=totals,
-            frames=frames,
-            lanes=lanes,
-            per_thread=_FRAMES_TOTALLED,
-        )
 
     def _decode(
         self, shader: str, blocks: Sequence[Block], lanes: Indices | None, values: DeviceMatrix

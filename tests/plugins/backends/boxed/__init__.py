@@ -15,6 +15,7 @@ import numpy as np
 from qem_dask.backends import Kind
 from qem_dask.backends.cpu.kernels import CpuKernels
 from qem_dask.codecs.kernels import Block, DeviceMatrix, Kernels, RaggedArray
+from qem_dask.codecs.reductions import dense
 from qem_dask.errors import GpuMemoryError
 
 HOST = CpuKernels("portable")
@@ -59,8 +60,8 @@ class BoxedKernels(Kernels):
     def __init__(self, _):
         self._sizes, self._current = {}, threading.local()
 
-    unpack, take, total_lanes, decode_streams, decode_compact = map(
-        queued, ("unpack", "take", "total_lanes", "decode_streams", "decode_compact")
+    unpack, take, decode_streams, decode_compact = map(
+        queued, ("unpack", "take", "decode_streams", "decode_compact")
     )
 
     def host_buffer(self, size):
@@ -135,8 +136,19 @@ class BoxedKernels(Kernels):
         payload, lengths = self._now("encode_compact", values, statistics, table)
         return self.upload(payload), lengths
 
-    def weighted_sums(self, values, weights):
-        return self.upload(self._now("weighted_sums", values, weights))
+    def sum_weighted(self, counts, weights, start=None):
+        return self._sum("sum_weighted", counts, weights, start)
+
+    def sum_segments(self, counts, edges):
+        return self._sum("sum_segments", counts, edges)
+
+    def sum_frames(self, counts, spread, origin=None):
+        return self._sum("sum_frames", counts, spread, origin)
+
+    def _sum(self, name, counts, *arguments):
+        sums = self._now(name, counts._replace(batches=map(opened, map(dense, counts.batches))), *arguments)
+        self.wait()
+        return sums
 
     def _now(self, name, *arguments):
         self.wait()

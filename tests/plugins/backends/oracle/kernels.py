@@ -101,9 +101,6 @@ class OracleKernels(CpuKernels):
                     raise block.damage("spatial sum", field) from None
         return self.upload(np.concatenate(totals))
 
-    def weighted_sums(self, values, weights):
-        return self.upload(as_array(values).astype(np.int64) @ weights.astype(np.int64).T)
-
 
 def _in_blocks(rows):
     return np.split(rows, range(BLOCK_FRAMES, len(rows), BLOCK_FRAMES))
