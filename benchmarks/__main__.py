@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory, gettempdir
 import click
 
 from benchmarks import (
+    analysis,
     archive,
     batches,
     converting,
@@ -32,6 +33,8 @@ from qem_dask.errors import QemWarning, UsageError
 SUITES = {
     "conversion": converting.conversion,
     "loading": loading.loading,
+    "analysis": analysis.analysis,
+    "cpu-analysis": analysis.without_gpu,
     "series": loading.series,
     "browsing": loading.browsing,
     "batches": batches.batches,
