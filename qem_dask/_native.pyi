@@ -73,11 +73,11 @@ def index_chunks(
     root: int,
     file_bytes: int,
     largest_gap: int,
-    shape: _Array,
-    written: _Array,
-    packed: _Array,
+    grid: _Array,
+    chunk: _Array,
     addresses: _Array,
     sizes: _Array,
+    skipped: _Array,
     /,
 ) -> int: ...
 
@@ -110,10 +110,19 @@ def rebase_chunks(stored: _Array, addresses: _Array, starts: _Array, /) -> int |
 def pack_frames(
     frames: _Array, frame_bytes: int, element_bytes: int, chunks: _Array, sizes: _Array, vectors: int, /
 ) -> None: ...
-def unshuffle_bits(
-    planes: _Array, block_bytes: int, itemsize: int, elements: _Array, vectors: int, /
-) -> None: ...
-def decode_lzf(stored: _Array, decoded: _Array, /) -> int | None: ...
+def decode_chunks(
+    stored: _Array,
+    chunks: _Array,
+    filters: _Array,
+    axes: _Array,
+    values: _Array,
+    is_big_endian: bool,
+    zstd_frames: _Array,
+    are_decoded: bool,
+    zstd_tally: _Array,
+    vectors: int,
+    /,
+) -> int | None: ...
 def read_runs(
     descriptor: int,
     offset: int,

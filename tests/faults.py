@@ -32,7 +32,8 @@ POINTS = {
     "unlock": "conversion.journal:Journal.close",
     # Sources.
     "reading": "metadata.axes:Reading",
-    "read box": "sources.hdf5.checked:CheckedDataset.read",
+    "read box": "sources.hdf5.reader:StoredDataset.read",
+    "decode chunks": "sources.filters:ChunkFormat.decode",
     "scratch disks": "sources.staging:shutil",
     "cpu unpack": "backends.cpu.kernels:CpuKernels.unpack",
     "open acquisition": "sources.hdf5.acquisition:open_acquisition",

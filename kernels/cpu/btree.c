@@ -1,4 +1,4 @@
-/* Walking HDF5's version 1 B-tree of chunks, for a data set with one chunk a frame. */
+/* Walking HDF5's version 1 B-tree of chunks. */
 #include <errno.h>
 #include <string.h>
 
@@ -27,25 +27,26 @@ static int compare_keys(const IndexJob *job, const u8 *left, const u8 *right) {
 }
 
 static bool record_chunk(const IndexJob *job, const u8 *entry, u64 address) {
-    u64 slot = 0, size = load_le32(entry);
-    for (u32 axis = 0; axis <= job->rank; axis++) {
-        u64 origin = load_le64(entry + 8 + 8 * axis), length = axis + 2 < job->rank ? job->shape[axis] : 1;
-        if (origin >= length) return false;
-        slot = slot * length + origin;
+    u64 cell = 0, size = load_le32(entry);
+    for (u32 axis = 0; axis < job->rank; axis++) {
+        u64 origin = load_le64(entry + 8 + 8 * axis), length = job->chunk[axis];
+        u64 place = length == 1 || !origin ? origin : origin / length; /* dividing is slow */
+        if (place >= job->grid[axis] || place * length != origin) return false;
+        cell = cell * job->grid[axis] + place;
     }
-    if (slot >= job->slots || job->written[slot] || size > job->file_bytes - address) return false;
-    job->written[slot] = true;
-    job->packed[slot] = load_le32(entry + 4) == 0;
-    job->addresses[slot] = (i64)address;
-    job->sizes[slot] = (i64)size;
+    if (load_le64(entry + 8 + 8 * job->rank) || cell >= job->cells || job->sizes[cell]) return false;
+    if (!size || size > job->file_bytes - address) return false;
+    job->addresses[cell] = (i64)address;
+    job->sizes[cell] = (i64)size;
+    job->skipped[cell] = load_le32(entry + 4);
     return true;
 }
 
 /* Records the chunks under a node.
  * `level` is the one that this node must have, or -1 for the root. Its chunks must lie from key `low` up to
- * key `high`, or HDF5 would not find them. Each slot can be listed once, so a cycle fails too. */
+ * key `high`, or HDF5 would not find them. Each cell can be listed once, so a cycle fails too. */
 static i64 visit(const IndexJob *job, u64 address, int level, const u8 *low, const u8 *high) {
-    u8 node[NODE_HEADER_BYTES + (NODE_ENTRIES + 1) * ENTRY_BYTES(4)];
+    u8 node[NODE_HEADER_BYTES + (NODE_ENTRIES + 1) * ENTRY_BYTES(MOST_AXES)];
     u64 entry_bytes = ENTRY_BYTES(job->rank);
     if (!read_exactly(job->descriptor, node, NODE_HEADER_BYTES + (NODE_ENTRIES + 1) * entry_bytes - 8,
                       address))
@@ -70,15 +71,14 @@ static i64 visit(const IndexJob *job, u64 address, int level, const u8 *low, con
 }
 
 i64 index_chunks(const IndexJob *job) {
-    memset(job->written, 0, job->slots);
-    memset(job->packed, 0, job->slots);
-    memset(job->addresses, 0, job->slots * sizeof(i64));
-    memset(job->sizes, 0, job->slots * sizeof(i64));
+    memset(job->addresses, 0, job->cells * sizeof(i64));
+    memset(job->sizes, 0, job->cells * sizeof(i64));
+    memset(job->skipped, 0, job->cells * sizeof(i64));
     i64 verdict = visit(job, job->root, -1, NULL, NULL);
     if (verdict != INDEX_ORDERLY) return verdict;
-    for (u64 slot = 0; slot < job->slots; slot++) {
-        i64 gap = slot ? job->addresses[slot] - job->addresses[slot - 1] - job->sizes[slot - 1] : 0;
-        if (!job->packed[slot] || (u64)gap > job->largest_gap) return INDEX_DISORDERLY;
+    for (u64 cell = 0; cell < job->cells; cell++) {
+        i64 gap = cell ? job->addresses[cell] - job->addresses[cell - 1] - job->sizes[cell - 1] : 0;
+        if (!job->sizes[cell] || job->skipped[cell] || (u64)gap > job->largest_gap) return INDEX_DISORDERLY;
     }
     return INDEX_ORDERLY;
 }

@@ -58,14 +58,15 @@ void prepare_kernels(void); /* once, before any kernel runs */
 
 i64 read_at(int descriptor, u8 *buffer, u32 size, u64 offset); /* pread, on any system */
 
+#define MOST_AXES 32 /* HDF5's own limit */
+
 typedef struct {
     int descriptor;
     u64 root, file_bytes, largest_gap;
-    const u64 *shape;
-    u32 rank; /* 3 or 4 */
-    u64 slots;
-    bool *written, *packed; /* these four have an item for each slot */
-    i64 *addresses, *sizes;
+    const u64 *grid, *chunk; /* along each axis: how many chunks there are, and their length */
+    u32 rank;                /* at most MOST_AXES */
+    u64 cells;
+    i64 *addresses, *sizes, *skipped; /* of each cell of the grid; zeros if it has no chunk */
 } IndexJob;
 i64 index_chunks(const IndexJob *job); /* returns an INDEX_ verdict */
 
@@ -116,8 +117,6 @@ i64 unshuffle_bits(const UnshuffleJob *job, Vectors vectors);
 #define STRIP 32
 /* Unshuffles whole strips of elements of up to four bytes. Returns how much of each plane it has done. */
 u32 unshuffle_strips_avx2(const u8 *planes, u32 plane_bytes, u32 element_bytes, u8 *output);
-
-i64 decode_lzf(const u8 *input, u64 input_bytes, u8 *output, u64 output_bytes);
 
 typedef struct {
     const RansTables *tables;

@@ -5,6 +5,7 @@
  */
 #include <string.h>
 
+#include "chunks.h"
 #include "kernels.h"
 #include "python_abi.h"
 
@@ -90,25 +91,41 @@ static PyObject *py_pack_frames(PyObject *module, PyObject *args) {
         pack_frames(&job, vectors), buffers);
 }
 
-static PyObject *py_unshuffle_bits(PyObject *module, PyObject *args) {
-    Py_buffer planes, elements;
-    ShuffledFrame frame;
-    int vectors;
-    if (!PyArg_ParseTuple(args, "y*IIw*i", &planes, &frame.block_bytes, &frame.element_bytes, &elements,
-                          &vectors))
-        return NULL;
-    Py_buffer *buffers[] = {&planes, &elements};
-    frame.frame_bytes = (u32)planes.len;
-    UnshuffleJob job = {planes.buf, frame, elements.buf};
-    RUN(planes.len == frame.frame_bytes && elements.len >= planes.len && is_shuffled_frame(frame),
-        unshuffle_bits(&job, vectors), buffers);
+/* Checks a job against the buffers that it was made from, and completes it with the box's strides. */
+static bool chunks_are_valid(ChunksJob *job, i64 stored_bytes, const Py_buffer *values) {
+    if (job->rank != (u32)values->ndim || job->rank > MOST_AXES || job->filter_count > 32) return false;
+    if (job->item_bytes > 8 || __builtin_popcount(job->item_bytes) != 1) return false;
+    i64 chunk_bytes = job->item_bytes;
+    for (u32 axis = 0; axis < job->rank; axis++) {
+        BoxAxis box = job->axes[axis];
+        if (box.start < 0 || box.start >= box.chunk_length || box.length < 1) return false;
+        if (box.length != values->shape[axis] || box.chunk_length > (1ll << 48) / chunk_bytes) return false;
+        chunk_bytes *= box.chunk_length;
+        job->strides[axis] = values->strides[axis];
+    }
+    for (u32 i = 0; i < job->filter_count; i++)
+        if (!job->filters[i].item_bytes) return false;
+    for (const StoredChunk *chunk = job->chunks; chunk < job->chunks + job->chunk_count; chunk++)
+        if ((chunk->number | chunk->start | chunk->size) < 0 || chunk->size > stored_bytes - chunk->start)
+            return false;
+    return true;
 }
 
-static PyObject *py_decode_lzf(PyObject *module, PyObject *args) {
-    Py_buffer input, output;
-    if (!PyArg_ParseTuple(args, "y*w*", &input, &output)) return NULL;
-    Py_buffer *buffers[] = {&input, &output};
-    RUN(true, decode_lzf(input.buf, (u64)input.len, output.buf, (u64)output.len), buffers);
+static PyObject *py_decode_chunks(PyObject *module, PyObject *args) {
+    Py_buffer stored, chunks, filters, axes, frames, tally, values = {0};
+    PyObject *box;
+    int is_big_endian, is_decoded, vectors;
+    if (!PyArg_ParseTuple(args, "y*y*y*y*Opw*pw*i", &stored, &chunks, &filters, &axes, &box, &is_big_endian,
+                          &frames, &is_decoded, &tally, &vectors))
+        return NULL;
+    Py_buffer *buffers[] = {&stored, &chunks, &filters, &axes, &frames, &tally, &values};
+    bool has_box = PyObject_GetBuffer(box, &values, PyBUF_STRIDED) == 0;
+    ZstdFrames zstd = {frames.buf, (u64)frames.len, is_decoded, tally.buf};
+    ChunksJob job = {stored.buf, chunks.buf, ITEMS(chunks, StoredChunk), filters.buf,
+                     (u32)ITEMS(filters, Filter), axes.buf, (u32)ITEMS(axes, BoxAxis), (u32)values.itemsize,
+                     is_big_endian, values.buf, .zstd = zstd};
+    RUN(has_box && tally.len == sizeof(ZstdTally) && chunks_are_valid(&job, stored.len, &values),
+        decode_chunks(&job, vectors), buffers);
 }
 
 static PyObject *py_encode_streams(PyObject *module, PyObject *args) {
@@ -268,17 +285,18 @@ static PyObject *py_rebase_chunks(PyObject *module, PyObject *args) {
 }
 
 static PyObject *py_index_chunks(PyObject *module, PyObject *args) {
-    Py_buffer shape, written, packed, addresses, sizes;
+    Py_buffer grid, chunk, addresses, sizes, skipped;
     IndexJob job;
-    if (!PyArg_ParseTuple(args, "iKKKy*w*w*w*w*", &job.descriptor, &job.root, &job.file_bytes,
-                          &job.largest_gap, &shape, &written, &packed, &addresses, &sizes))
+    if (!PyArg_ParseTuple(args, "iKKKy*y*w*w*w*", &job.descriptor, &job.root, &job.file_bytes,
+                          &job.largest_gap, &grid, &chunk, &addresses, &sizes, &skipped))
         return NULL;
-    Py_buffer *buffers[] = {&shape, &written, &packed, &addresses, &sizes};
-    job.shape = shape.buf, job.rank = (u32)ITEMS(shape, u64), job.slots = (u64)written.len;
-    job.written = written.buf, job.packed = packed.buf, job.addresses = addresses.buf, job.sizes = sizes.buf;
-    RUN((job.rank == 3 || job.rank == 4) && HAS_ITEMS(packed, job.slots, bool) &&
-            HAS_ITEMS(addresses, job.slots, i64) && HAS_ITEMS(sizes, job.slots, i64),
-        index_chunks(&job), buffers);
+    Py_buffer *buffers[] = {&grid, &chunk, &addresses, &sizes, &skipped};
+    job.grid = grid.buf, job.chunk = chunk.buf, job.rank = (u32)ITEMS(grid, u64);
+    job.addresses = addresses.buf, job.sizes = sizes.buf, job.skipped = skipped.buf;
+    job.cells = ITEMS(addresses, i64);
+    bool valid = job.rank <= MOST_AXES && chunk.len == grid.len;
+    for (u32 axis = 0; valid && axis < job.rank; axis++) valid = job.chunk[axis] > 0;
+    RUN(valid && sizes.len == addresses.len && skipped.len == addresses.len, index_chunks(&job), buffers);
 }
 
 static PyObject *py_read_runs(PyObject *module, PyObject *args) {
@@ -344,8 +362,7 @@ static PyMethodDef functions[] = {
     {"best_vectors", py_best_vectors, METH_NOARGS, NULL},
     {"unpack_frames", py_unpack_frames, METH_VARARGS, NULL},
     {"pack_frames", py_pack_frames, METH_VARARGS, NULL},
-    {"unshuffle_bits", py_unshuffle_bits, METH_VARARGS, NULL},
-    {"decode_lzf", py_decode_lzf, METH_VARARGS, NULL},
+    {"decode_chunks", py_decode_chunks, METH_VARARGS, NULL},
     {"rebase_chunks", py_rebase_chunks, METH_VARARGS, NULL},
     {"encode_streams", py_encode_streams, METH_VARARGS, NULL},
     {"decode_streams", py_decode_streams, METH_VARARGS, NULL},

@@ -32,6 +32,7 @@ typedef struct {
     Py_ssize_t *shape, *strides, *suboffsets;
     void *internal;
 } Py_buffer;
+enum { PyBUF_STRIDED = 0x19 }; /* writable, and with any strides */
 
 enum { METH_VARARGS = 1, METH_NOARGS = 4 };
 typedef struct {
@@ -68,6 +69,7 @@ FROM_PYTHON void PyEval_RestoreThread(void *thread);
 FROM_PYTHON void *PyEval_SaveThread(void);
 FROM_PYTHON PyObject *PyLong_FromLongLong(long long value);
 FROM_PYTHON PyObject *PyModuleDef_Init(PyModuleDef *definition);
+FROM_PYTHON int PyObject_GetBuffer(PyObject *object, Py_buffer *buffer, int flags);
 FROM_PYTHON PyObject *Py_NewRef(PyObject *object);
 
 #define Py_None (&_Py_NoneStruct)

@@ -4,45 +4,7 @@
 
 #include "../lz4.h"
 #include "kernels.h"
-
-/* Short copies move this many bytes, needed or not, so the planes are followed by spare room. */
-#define WILD_COPY 32
-
-/* Assignments, since _FORTIFY_SOURCE may turn each memcpy into a call. */
-typedef struct {
-    u8 bytes[8];
-} Word;
-typedef struct {
-    u8 bytes[WILD_COPY];
-} WildCopy;
-
-/* Sparse planes have many short matches that overlap themselves. A multiplication repeats their bytes
- * across a word, where a branch could not be predicted. */
-QEM_INLINE void copy_match(u8 *output, u32 distance, u32 length) {
-    static const u64 repeats[] = {[1] = 0x0101010101010101, [2] = 0x0001000100010001,
-                                  [3] = 0x0001000001000001, [4] = 0x0000000100000001,
-                                  [5] = 0x0000010000000001, [6] = 0x0001000000000001,
-                                  [7] = 0x0100000000000001, [8] = 1};
-    const u8 *source = output - distance;
-    u32 period = QEM_MIN(distance, 8);
-    union {
-        Word word;
-        u64 number;
-    } first = {*(const Word *)source};
-    first.number = (first.number & ~0ull >> (64 - 8 * period)) * repeats[period];
-    *(Word *)output = first.word;
-    if (length <= 8) return;
-    if (distance > 8) {
-        for (u32 done = 8; done < length; done += 8)
-            *(Word *)(output + done) = *(const Word *)(source + done);
-    } else if (distance & (distance - 1)) {
-        for (u32 step = 8 - 8 % distance, done = step; done < length; done += step)
-            *(Word *)(output + done) = first.word;
-    } else {
-        for (u64 done = 8; done < length; done += WILD_COPY)
-            for (u64 at = 0; at < WILD_COPY; at += 8) *(Word *)(output + done + at) = first.word;
-    }
-}
+#include "matches.h"
 
 /* Decompresses an LZ4 block. Meanwhile it prefetches the lines that the elements will go to. */
 QEM_INLINE bool decompress(const u8 *input, u32 input_bytes, u8 *output, u32 output_bytes,

@@ -2,13 +2,14 @@
 
 import atexit
 import sys
-import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
+from queue import LifoQueue
 
 from qem_dask.errors import SourceError, WorkerError
 from qem_dask.execution.processes import HelperDiedError, HelperProcess
-from qem_dask.util.threads import Result, per_process
+from qem_dask.util.threads import Result, per_process, usable_cores
 
 # Some damage sends HDF5 into an endless loop. The limit is on processor time, which a slow disk does not use.
 CPU_LIMIT_SECONDS = 30.0
@@ -19,23 +20,28 @@ class LibraryCrashError(SourceError):
 
 
 class _SharedHelper:
-    """The one helper of this process. It is started when first needed, and again after a crash."""
+    """One of this process's helpers. It is started when first needed, and again after a crash."""
 
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.process: HelperProcess | None = None
+    process: HelperProcess | None = None
 
 
-_shared_helper = per_process(_SharedHelper)
+@per_process
+def _idle_helpers() -> LifoQueue[_SharedHelper]:
+    """Return a helper for each core. The last one used comes first, so serial jobs start only one."""
+    idle = LifoQueue[_SharedHelper]()
+    for _ in range(usable_cores()):
+        idle.put(_SharedHelper())
+    return idle
 
 
 def isolated(file: Path, job: Callable[[], Result], time_factor: float = 1) -> Result:
-    """Run a picklable job that reads `file` in the helper process, and return its result.
+    """Run a picklable job that reads `file` in a helper process, and return its result.
 
     `time_factor` multiplies the limit on processor time, for a job that takes many times the usual.
     """
-    helper = _shared_helper()
-    with helper.lock:
+    helper = _idle_helpers().get()
+    with ExitStack() as stack:
+        stack.callback(_idle_helpers().put, helper)
         if not (helper.process and helper.process.is_running):
             helper.process = HelperProcess()
             atexit.register(helper.process.close)

@@ -25,10 +25,11 @@ from qem_dask.metadata.selection import (
     refuse_unusual,
     settle_scan_shape,
 )
+from qem_dask.sources.bands import BandCache, held_bytes
 from qem_dask.sources.guessed_shape import with_guess_checked
 from qem_dask.sources.raw import Omission, RawSource
 from qem_dask.sources.source import ProcessLocal, Reader, ReferenceReader, counts_type, serpentine_order
-from qem_dask.sources.staging import TILE_BYTES, copy_tile, is_scattered, scratch_tiles
+from qem_dask.sources.staging import copy_tile, is_scattered, scratch_tiles
 from qem_dask.sources.stored import (
     Arranged,
     IndexedArray,
@@ -149,20 +150,23 @@ class ArrayReader(Reader):
         self.pixels = math.prod(array.shape[-2:])
         self.frames_per_chunk = math.prod(array.chunks[:-2])
         self.is_scattered = is_scattered(array)
+        self._bands = BandCache()
         self.is_local = self.is_scattered or isinstance(array.stored, ProcessLocal)
 
     def read(self, positions: Indices | range, allocate: Allocator) -> RawFrames:
         frames = new_table(allocate, len(positions), self.pixels, self.dtype)
-        read_slots(
-            _gathered.get(self._token) or self.array, self.recorded_order(as_indices(positions)), frames
-        )
+        array = self.array if self.is_scattered else self._bands.around(self.array)
+        read_slots(_gathered.get(self._token) or array, self.recorded_order(as_indices(positions)), frames)
         return RawFrames(positions, self.pixels, self.dtype, frames)
 
     def recorded_order(self, positions: Indices) -> Indices:
         return serpentine_order(positions, self._serpentine_columns)
 
     def stored_bytes(self, frames: int) -> int:
-        return super().stored_bytes(frames) // (1 if self.array.stored.chunks else 2)
+        dense = frames * self.pixels * self.dtype.itemsize
+        if not self.array.stored.chunks:
+            return dense
+        return dense + max(dense, 0 if self.is_scattered else held_bytes(self.array))
 
     @contextmanager
     def staged(
@@ -175,7 +179,8 @@ class ArrayReader(Reader):
         tiles = scratch_tiles(self.array, folder, warn) if self.is_scattered else None
         try:
             if tiles:
-                within_memory([partial(copy, tile) for tile in tiles.pieces], 2 * TILE_BYTES)
+                tile_bytes = math.prod(tiles.pieces[0].array.shape) * self.dtype.itemsize
+                within_memory([partial(copy, tile) for tile in tiles.pieces], tile_bytes * 5 // 4)
                 _gathered[self._token] = tiles
             yield
         finally:

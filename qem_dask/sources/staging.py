@@ -17,16 +17,25 @@ import numpy as np
 
 from qem_dask.codecs.constants import BLOCK_FRAMES
 from qem_dask.errors import DiskFullError
+from qem_dask.sources.bands import band_bytes
 from qem_dask.sources.stored import Arranged, Mosaic, Piece, Stored, StridedArray, dense_strides, nesting_of
 from qem_dask.util.memory import MIB, split_range
 from qem_dask.util.text import reason, size_text
 
 TILE_BYTES = 64 * MIB
 _MOST_REREADS = 4
+_MOST_BAND_TILES = 16
 
 
 def is_scattered(array: Arranged) -> bool:
-    """Tell whether reading an array a block of frames at a time would read its chunks many times over."""
+    """Tell whether reading an array a block of frames at a time would read its chunks many times over.
+
+    It would not if its bands can wait in memory.
+    """
+    if array.stored.chunks and 0 < band_bytes(array) <= min(
+        _MOST_BAND_TILES * TILE_BYTES, _dense_bytes(array) // 2
+    ):
+        return False
     *down, across = array.chunks[:-2]
     block_rows = -(-BLOCK_FRAMES // array.shape[-3])
     rereads = -(-math.prod(down) // block_rows) * -(-across // BLOCK_FRAMES)

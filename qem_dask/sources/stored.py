@@ -260,7 +260,7 @@ class Mosaic:
                 yield array, inner_box, values[key].reshape(shape_of(inner_box))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Arranged:
     """One scan of a stored array, unpacked, with rising axes (y, x, ky, kx) or (frame, ky, kx)."""
 

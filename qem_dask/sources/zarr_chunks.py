@@ -1,14 +1,18 @@
-"""Finding which files of a Zarr store are an array's chunks, and which frames have none.
+"""Finding which files of a Zarr store are an array's chunks and which frames have none, and reading them.
 
 Zarr reads an absent chunk as the fill value, and by default writes no chunk that holds nothing else. So a
 store that was aborted or half copied reads without an error.
 """
 
+import itertools
 import math
 import operator
 import os
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,13 +20,25 @@ import numpy as np
 
 from qem_dask.errors import IncompleteSourceError, SourceError
 from qem_dask.metadata.axes import Arrangement
+from qem_dask.sources import filters
+from qem_dask.sources.filters import ChunkFormat, Filter, UnreadableChunkError
+from qem_dask.sources.stored import Box, IndexedArray, Stored
 from qem_dask.sources.zarr_zip import StoreFile, opened
+from qem_dask.storage.files import SourceFile, reading
 from qem_dask.util.fields import Json
-from qem_dask.util.memory import MIB, Indices, Mask
+from qem_dask.util.memory import GIB, KIB, MIB, HostArray, Indices, Mask
 
 _NUMBER = "(0|[1-9][0-9]{0,17})"
 _INDEX_ENTRY_BYTES, _CHECKSUM_BYTES, _ABSENT = 16, 4, 2**64 - 1  # in the index of a shard
 _USUAL_INDEX_CODECS = [{"name": "bytes"}, {"name": "crc32c"}]
+_COMPRESSORS = {
+    "blosc": filters.BLOSC,
+    "zstd": filters.ZSTD,
+    "zlib": filters.GZIP,
+    "gzip": filters.GZIP_FILE,
+    "bz2": filters.BZIP2,
+}
+_LARGEST_CHUNK, _READ_AHEAD = 4 * GIB, 256 * KIB
 # A few small files must not be able to claim hours of work: absent chunks take time, and no room.
 _MOST_ABSENT_FOR_EACH_PRESENT, _FEW_CHUNKS, _FEW_BYTES = 100, 10_000, 1024 * MIB
 
@@ -130,19 +146,27 @@ def chunk_counts(shape: tuple[int, ...], lengths: tuple[int, ...]) -> tuple[int,
 
 def _key_pattern(name: str, metadata: Json) -> re.Pattern[str]:
     """Match the paths that zarr reads as chunks, and no other: in Zarr 3, `0.0.0.0` is as a rule none."""
-    encoding = metadata.get("chunk_key_encoding")
+    start, separator = _key_form(name, metadata)
+    return re.compile(re.escape(start) + re.escape(separator).join([_NUMBER] * len(metadata["shape"])))
+
+
+def _key_form(name: str, metadata: Json) -> tuple[str, str]:
+    """Return what comes before the numbers in a chunk's path, and what comes between them."""
+    folder, encoding = f"{name}/" if name else "", metadata.get("chunk_key_encoding")
     if encoding is None:
-        start, separator = [], metadata.get("dimension_separator") or "."
-    else:
-        encoding = encoding if isinstance(encoding, dict) else {"name": encoding}
-        start = [] if encoding.get("name") == "v2" else ["c"]
-        separator = encoding.get("configuration", {}).get("separator", "/" if start else ".")
-    key = re.escape(separator).join([*start, *[_NUMBER] * len(metadata["shape"])])
-    return re.compile(f"{re.escape(name)}/{key}" if name else key)
+        return folder, metadata.get("dimension_separator") or "."
+    encoding = encoding if isinstance(encoding, dict) else {"name": encoding}
+    is_old = encoding.get("name") == "v2"
+    separator = encoding.get("configuration", {}).get("separator", "." if is_old else "/")
+    return folder if is_old else f"{folder}c{separator}", separator
 
 
 def _cells_in_shard(file: StoreFile, grid: tuple[int, ...], metadata: Json) -> Indices:
-    """Read a shard's index, which has an offset and a size for each inner chunk."""
+    return np.argwhere((_shard_index(file, grid, metadata) != _ABSENT).any(axis=-1))
+
+
+def _shard_index(file: StoreFile, grid: tuple[int, ...], metadata: Json) -> HostArray:
+    """Read and check a shard's index, which has an offset and a size for each inner chunk."""
     settings = {"index_codecs": _USUAL_INDEX_CODECS} | metadata["codecs"][0]["configuration"]
     codecs = {codec["name"]: codec.get("configuration") or {} for codec in settings["index_codecs"]}
     size = math.prod(grid) * _INDEX_ENTRY_BYTES
@@ -157,15 +181,135 @@ def _cells_in_shard(file: StoreFile, grid: tuple[int, ...], metadata: Json) -> I
     with opened(file) as stream:
         if settings.get("index_location", "end") == "end":
             stream.seek(-stored_size, os.SEEK_END)
-        content = stream.read(size)
+        content = stream.read(stored_size)
     file.check_unchanged()
     order = ">" if codecs.get("bytes", {}).get("endian") == "big" else "<"
-    index = np.frombuffer(content, f"{order}u8").reshape(*grid, 2)
+    index = np.frombuffer(content[:size], f"{order}u8").reshape(*grid, 2)
     is_present = (index != _ABSENT).any(axis=-1)
     if (index[is_present].sum(axis=-1, dtype=np.float64) > file.size).any():
         raise _truncated(file)
-    return np.argwhere(is_present)
+    if "crc32c" in codecs:
+        from numcodecs import get_codec  # which comes with zarr
+
+        try:
+            get_codec({"id": "crc32c"}).decode(content)
+        except RuntimeError:
+            raise _damaged(file.path, "its index fails its checksum") from None
+    return index
 
 
 def _truncated(file: StoreFile) -> IncompleteSourceError:
     return IncompleteSourceError(f"{file.path} is truncated. Copy it again from where it was written.")
+
+
+def _damaged(path: Path, cause: object) -> SourceError:
+    return SourceError(f"{path} is damaged ({cause}). Copy it again from where it was written.")
+
+
+# Reading chunks
+
+
+def stored_array(store: Path, name: str, metadata: Json, array: Any) -> Stored:
+    """Return a reader of the array that zarr has opened: our own, for a folder with known codecs."""
+    format = _chunk_format(metadata, array)
+    if format is None or format.chunk_bytes > _LARGEST_CHUNK or not store.is_dir():
+        return IndexedArray(array, name=str(store))
+    file_shape = tuple(getattr(array, "shards", None) or array.chunks)
+    is_sharded = getattr(array, "shards", None) is not None
+    fill = np.array(0 if array.fill_value is None else array.fill_value, array.dtype)
+    return _ZarrArray(store, name, metadata, tuple(array.shape), format, file_shape, is_sharded, fill)
+
+
+def _chunk_format(metadata: Json, array: Any) -> ChunkFormat | None:
+    """Translate an array's codecs, if they are at most one compressor, of values in C order."""
+    if "codecs" in metadata:
+        codecs = metadata["codecs"]
+        if getattr(array, "shards", None) and len(codecs) == 1:
+            codecs = codecs[0]["configuration"]["codecs"]
+        first, *others = [each if isinstance(each, dict) else {"name": each} for each in codecs]
+        is_plain = first["name"] == "bytes" and not metadata.get("storage_transformers")
+        is_big_endian = (first.get("configuration") or {}).get("endian") == "big"
+        dtype = np.dtype(array.dtype).newbyteorder(">" if is_big_endian else "<")
+        names = [each["name"] for each in others]
+    else:
+        is_plain = metadata.get("order") == "C" and not metadata.get("filters")
+        dtype = np.dtype(metadata["dtype"])
+        names = [metadata["compressor"]["id"]] if metadata.get("compressor") else []
+    if not is_plain or len(names) > 1 or not set(names) <= set(_COMPRESSORS):
+        return None
+    return ChunkFormat(tuple(array.chunks), dtype, tuple(Filter(_COMPRESSORS[name]) for name in names))
+
+
+@dataclass(frozen=True, eq=False)
+class _ZarrArray:
+    """Reads boxes of an array from its files. zarr itself would do much of that on one thread."""
+
+    store: Path
+    name: str
+    metadata: Json
+    shape: tuple[int, ...]
+    format: ChunkFormat
+    file_shape: tuple[int, ...]  # of a shard, or else of a chunk
+    is_sharded: bool
+    fill: HostArray
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.format.dtype
+
+    @property
+    def chunks(self) -> tuple[int, ...]:
+        return self.format.shape
+
+    def read(self, box: Box, into: HostArray) -> None:
+        chunks = self._sharded_chunks(box) if self.is_sharded else self._plain_chunks(box)
+        try:
+            self.format.decode_each(self._present(chunks, box, into), box, into)
+        except UnreadableChunkError as error:
+            path = self._path_of(map(operator.floordiv, error.origin, self.file_shape))
+            raise _damaged(Path(path), error) from None
+
+    def write(self, box: Box, values: HostArray) -> None:
+        raise NotImplementedError("A source is only read.")
+
+    def _present(
+        self, chunks: Iterator[tuple[int, bytes | None]], box: Box, into: HostArray
+    ) -> Iterator[tuple[int, int, bytes]]:
+        """Yield the chunks that are there, and fill the places of the others."""
+        for number, content in chunks:
+            if content is None:
+                corners = zip(self.format.origin_of(box, number), self.chunks, box, strict=True)
+                starts = [(at - part.start, length) for at, length, part in corners]
+                into[tuple(slice(max(start, 0), start + length) for start, length in starts)] = self.fill
+            else:
+                yield number, 0, content
+
+    def _plain_chunks(self, box: Box) -> Iterator[tuple[int, bytes | None]]:
+        with reading(self.store):
+            for number, place in enumerate(itertools.product(*self.format.touched_by(box))):
+                content = None
+                with suppress(FileNotFoundError), open(self._path_of(place), "rb", buffering=0) as stream:
+                    content = stream.readall()
+                yield number, content
+
+    def _sharded_chunks(self, box: Box) -> Iterator[tuple[int, bytes | None]]:
+        grid, by_shard = chunk_counts(self.file_shape, self.chunks), defaultdict(list)
+        for number, place in enumerate(itertools.product(*self.format.touched_by(box))):
+            shard, inner = zip(*map(divmod, place, grid), strict=True)
+            by_shard[shard].append((number, inner))
+        for shard, wanted in by_shard.items():
+            path = Path(self._path_of(shard))
+            if not os.path.exists(path):
+                yield from ((number, None) for number, _ in wanted)
+                continue
+            index = _shard_index(SourceFile.at(path), grid, self.metadata)
+            with reading(path), path.open("rb", buffering=_READ_AHEAD) as stream:
+                for number, inner in wanted:
+                    offset, size = index[inner].tolist()
+                    if offset != _ABSENT:
+                        stream.seek(offset)
+                    yield number, None if offset == _ABSENT else stream.read(size)
+
+    def _path_of(self, place: Iterable[int]) -> str:
+        start, separator = _key_form(self.name, self.metadata)
+        return f"{self.store}/{start}{separator.join(map(str, place))}"

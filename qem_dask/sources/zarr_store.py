@@ -27,7 +27,7 @@ from qem_dask.sources import Family, Found
 from qem_dask.sources.arrays import array_source
 from qem_dask.sources.raw import Attachment, Omission, RawSource
 from qem_dask.sources.stored import IndexedArray
-from qem_dask.sources.zarr_chunks import MissingFrames, StoreChunks, chunk_counts
+from qem_dask.sources.zarr_chunks import MissingFrames, StoreChunks, chunk_counts, stored_array
 from qem_dask.sources.zarr_zip import ZIPPED_FORMAT, StoreFile, is_zip, members_of, omissions_of, opened
 from qem_dask.storage.files import SourceFile, changed, reading
 from qem_dask.util.extras import extra_line
@@ -259,7 +259,7 @@ def open_store(path: Path, selection: Selection) -> RawSource:
             f"{_gap_text(chunks, missing)} Copy it again from where it was written.",
             advice=_ABORTED_OR_SPARSE,
         )
-    stored = IndexedArray(array, name=str(path))
+    stored = stored_array(path, name, store.arrays[name], array)
     source = array_source(path, stored, labels, selection, partial(nullcontext, array))
     source = _with_absent_chunks(source, chunks, missing, selection)
     chunks.check_proportion(source.frames / arrangement.frames)

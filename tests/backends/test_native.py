@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import h5py
+import hdf5plugin
 import numpy as np
 import pytest
 from kernel_calls import ORACLE, matrix_of
@@ -14,6 +15,7 @@ from streams import dim_values, random_values, stored_chunks
 
 from qem_dask.codecs.compact import fitted_tables
 from qem_dask.codecs.standard import rans_tables
+from qem_dask.sources.hdf5.checked import CheckedDataset
 
 ROOT = Path(__file__).parents[2]
 SOURCES = [
@@ -21,6 +23,16 @@ SOURCES = [
     *(path for path in ROOT.glob("kernels/cpu/*.c") if path.name != "module.c"),
 ]
 RUNS = int(os.environ.get("QEM_DASK_FUZZ_RUNS", "1000"))
+FILTERS = [
+    {"compression": "lzf"},
+    {"compression": "gzip"},
+    {"compression": "gzip", "shuffle": True, "fletcher32": True},
+    hdf5plugin.LZ4(nbytes=5000),
+    hdf5plugin.Zstd(),
+    *(hdf5plugin.Bitshuffle(cname=name) for name in ("lz4", "zstd", "none")),
+    *(hdf5plugin.Blosc(name) for name in ("blosclz", "lz4", "snappy", "zlib", "zstd")),
+    hdf5plugin.Blosc(shuffle=hdf5plugin.Blosc.BITSHUFFLE),
+]
 
 
 def btree_node(level, children):
@@ -47,9 +59,13 @@ def corpus(tmp_path_factory):
     frame = np.random.default_rng(0).poisson(np.geomspace(0.001, 9, 1403))
     files |= {f"chunk-{size}": stored_chunks(frame.astype(f"u{size}")[None], 520)[0] for size in (1, 2, 4)}
     folder = tmp_path_factory.mktemp("corpus")
-    with h5py.File(folder / "lzf.h5", "w") as file:
-        dataset = file.create_dataset("values", data=values, chunks=values.shape, compression="lzf")
-        _, files["lzf"] = dataset.id.read_direct_chunk((0, 0))
+    with h5py.File(folder / "filtered.h5", "w") as file:
+        for index, filters in enumerate(FILTERS):
+            dataset = file.create_dataset(str(index), data=values % 7, chunks=values.shape, **filters)
+            steps, (skipped, chunk) = CheckedDataset(dataset).filters, dataset.id.read_direct_chunk((0, 0))
+            assert not skipped
+            settings = np.array([len(steps), *np.ravel(steps)], "<u4").tobytes()
+            files[f"filtered-{index}"] = settings.ljust(4 + 3 * 16, b"\0") + chunk
     for name, content in files.items():
         (folder / name).write_bytes(bytes(content))
     return folder

@@ -36,6 +36,7 @@ BY_THE_CPU = {
     "bitshuffle+LZ4+checksum": FRAME | BSLZ4 | {"fletcher32": True},
     "zstd": FRAME | dict(hdf5plugin.Zstd()),
     "LZF": FRAME | {"compression": "lzf"},
+    "Blosc": FRAME | dict(hdf5plugin.Blosc()),
     "bzip2": FRAME | dict(hdf5plugin.BZip2()),
     "uncompressed": FRAME,
     "contiguous": {"chunks": None},
@@ -227,15 +228,8 @@ def assert_index_is_h5pys(path):
         dataset.id.chunk_iter(listed.append)
         array = describe_array(SourceFile.at(path), file, dataset)
     index = read_chunk_index(array)
-    ours = [
-        (
-            (*np.unravel_index(slot, array.shape[:-2]), 0, 0),
-            not index.packed[slot],
-            index.addresses[slot],
-            index.sizes[slot],
-        )
-        for slot in np.flatnonzero(index.written)
-    ]
+    origins = np.transpose(np.unravel_index(index.cells, array.grid)) * array.chunks
+    ours = list(zip(map(tuple, origins), index.skipped, index.addresses, index.sizes, strict=True))
     assert ours == listed
 
 

@@ -47,12 +47,15 @@ from qem_dask.sources.hdf5.reader import (
     Gap,
     Shard,
     ShardReader,
+    StoredDataset,
     never_written,
 )
 from qem_dask.sources.hdf5.reference import opened_by_hdf5, reference_of
 from qem_dask.sources.hdf5.skeleton import own_metadata
 from qem_dask.sources.raw import Attachment, Omission, RawSource
 from qem_dask.sources.source import Reader
+from qem_dask.sources.staging import is_scattered
+from qem_dask.sources.stored import Arranged
 from qem_dask.storage.files import SourceFile
 from qem_dask.util.fields import Json
 from qem_dask.util.memory import Mask
@@ -171,6 +174,8 @@ def open_acquisition(path: Path, selection: Selection) -> RawSource:
         arrays = [array._replace(kernels_decode=False) for array in recording.arrays]
         opened = partial(opened_by_hdf5, path, layout.datasets[0])
         reference = partial(array_reference, opened, arrangement, "h5py", serpentine)
+    elif whole := _scattered_array(recording, kept, indexer):
+        reader = ArrayReader(whole, serpentine)
     attachments, shard_fields = own_metadata(master, recording)
     valid, mask_warnings = _usable_pixels(path, layout, recording)
     source_format = _format_of(layout, inventory.fields)
@@ -324,6 +329,16 @@ def _first_frames(shards: list[Shard], frames: int) -> list[Shard]:
         for shard in shards
         if shard.first < frames
     ]
+
+
+def _scattered_array(recording: Recording, kept: list[Shard], indexer: ShardReader) -> Arranged | None:
+    """Return the scan as one array, if it is that, and its chunks are so deep that it must be rearranged."""
+    shard = kept[0]
+    if indexer.frames_per_chunk == 1 or recording.resolved or len(recording.shards) > 1:
+        return None
+    array = Arranged(StoredDataset(shard.array, indexer.token), recording.arrangement)
+    is_whole = shard.frames == recording.arrangement.frames
+    return array if is_whole and is_scattered(array) and not indexer.unwritten_frames(shard) else None
 
 
 def _format_of(layout: FrameDatasets, fields: Json) -> str:

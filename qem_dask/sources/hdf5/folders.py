@@ -127,7 +127,7 @@ def preflight(path: Path, selection: Selection, with_frames: bool) -> Iterator[N
 def _plan(path: Path, selection: Selection, with_frames: bool) -> list[tuple[Reader, range]]:
     """Open an acquisition and read each shard's first frame. Returns the frames still to be tried."""
     source = open_with_attachments(path, selection)
-    reader, everything = source.reader, range(source.frames)
+    reader = source.reader
     if not (source.reference and with_frames):
         return []
     if not isinstance(reader, ShardReader):  # a frame may cost a pass over the file, so only one is tried
@@ -136,8 +136,7 @@ def _plan(path: Path, selection: Selection, with_frames: bool) -> list[tuple[Rea
     for first in firsts.tolist():
         _read(reader, range(first, first + 1))
         source.reference.read(np.array([first]))
-    shares = reader.cut(everything) if any(shard.array.needs_plugin for shard in reader.shards) else []
-    return [(reader.part(everything[share]), everything[share]) for share in shares]
+    return []
 
 
 def _read(reader: Reader, frames: range) -> None:

@@ -9,12 +9,13 @@ import struct
 import threading
 import uuid
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import h5py
 import numpy as np
@@ -31,14 +32,29 @@ from qem_dask.codecs.constants import (
 )
 from qem_dask.codecs.kernels import PackedFrames
 from qem_dask.errors import IncompleteSourceError, SourceError
-from qem_dask.sources.hdf5.checked import BITSHUFFLE_LZ4, CheckedDataset, UnreadableChunkError, can_unfilter
+from qem_dask.execution.isolation import isolated
+from qem_dask.sources.bands import BandCache, held_bytes
+from qem_dask.sources.filters import BadChunkError, ChunkFormat, UnreadableChunkError
+from qem_dask.sources.hdf5.checked import BITSHUFFLE_LZ4, CheckedDataset, filter_name
 from qem_dask.sources.hdf5.opening import HDF5_ERRORS, Location, open_hdf5
 from qem_dask.sources.source import Reader, counts_type, serpentine_order
-from qem_dask.sources.stored import read_slots
-from qem_dask.storage.files import SourceFile
+from qem_dask.sources.stored import Box, StridedArray, dense_strides, read_slots, shape_of
+from qem_dask.storage.files import SourceFile, changed
 from qem_dask.storage.system import read_into
-from qem_dask.util.memory import Allocator, Bytes, HostArray, Indices, Mask, as_indices, new_table, runs_in
+from qem_dask.util.memory import (
+    MIB,
+    Allocator,
+    Bytes,
+    HostArray,
+    Indices,
+    Mask,
+    as_indices,
+    new_table,
+    plain_bytes,
+    runs_in,
+)
 from qem_dask.util.text import ranges_text
+from qem_dask.util.threads import Result
 
 _BLOCK_SIZE_FIELD = np.arange(8, BITSHUFFLE_HEADER_BYTES)  # of a chunk's header
 ALLOW_INCOMPLETE_HINT = (
@@ -52,6 +68,9 @@ _HEADER_READ = 4096
 _MOST_HEADER_BLOCKS = 16
 _MOST_COUNTS_READ = 2**24
 _MOST_MISSES = 10_000
+_SMALLEST_ENTRY = 48  # of a B-tree
+_NODE_BYTES = 4096  # a gap that holds one of its nodes
+_BYTES_PER_TIME_LIMIT = 64 * MIB  # that a plugin decodes
 
 
 class FrameArray(NamedTuple):
@@ -69,7 +88,11 @@ class FrameArray(NamedTuple):
     allocates_by_frame: bool  # then the chunk index tells exactly which frames were written
     kernels_decode: bool
     needs_plugin: bool
-    header_address: int | None  # of its object header, where our index reader can use it
+    limits: tuple[int | None, ...]  # of the shape
+    # How its values, or its chunks, are stored. None if only HDF5 can undo that, or convert the type.
+    format: ChunkFormat | None
+    has_addresses: bool  # the bytes can be read from the file, at the addresses that HDF5 gives
+    address: int | None  # of contiguous values; else of the object header, if our index reader can use that
 
     @property
     def location(self) -> Location:
@@ -80,9 +103,15 @@ class FrameArray(NamedTuple):
         return math.prod(self.shape[:-2])
 
     @property
+    def grid(self) -> tuple[int, ...]:
+        """The number of chunks along each axis. A chunk's *cell* is its flat index in this grid."""
+        lengths = self.chunks or self.shape
+        return tuple(-(-size // length) for size, length in zip(self.shape, lengths, strict=True))
+
+    @property
     def has_few_bytes(self) -> bool:
         """True if the file is too small to hold a B-tree entry for each frame."""
-        return self.slots * 48 > self.file.size
+        return self.slots * _SMALLEST_ENTRY > self.file.size
 
     @property
     def storage_text(self) -> str:
@@ -118,13 +147,13 @@ def describe_array(file: SourceFile, opened: h5py.File, dataset: h5py.Dataset) -
             "cannot be told from zeros. Copy it into the file with h5repack."
         )
     checked = CheckedDataset(dataset)
-    for code, _, _, filter_name in map(settings.get_filter, range(settings.get_nfilters())):
+    for code, _, _, plugin in map(settings.get_filter, range(settings.get_nfilters())):
         if not h5py.h5z.filter_avail(code):
             raise SourceError(
-                f"{file.path} needs HDF5 filter {code} ({filter_name.decode(errors='replace')}), which is "
+                f"{file.path} needs HDF5 filter {code} ({plugin.decode(errors='replace')}), which is "
                 "not installed. Install its plugin, or rewrite the file with h5repack."
             )
-    names = [each.name for each in checked.filters]
+    names = list(map(filter_name, checked.filters))
     shape, dtype, chunks = checked.shape, checked.dtype, checked.chunks
     creation = opened.id.get_create_plist()
     allocates_by_frame = (
@@ -132,18 +161,26 @@ def describe_array(file: SourceFile, opened: h5py.File, dataset: h5py.Dataset) -
         and math.prod(chunks[:-2]) == 1
         and settings.get_alloc_time() == h5py.h5d.ALLOC_TIME_INCR
     )
+    is_numpys = dataset.id.get_type().equal(h5py.h5t.py_create(dtype, logical=True))
+    is_readable = is_numpys and not checked.needs_plugin
+    # A file that this process has open for writing may lag behind what HDF5 holds in memory.
+    has_addresses = opened.mode == "r" and not creation.get_userblock() and has_reliable_chunk_list(dataset)
     kernels_decode = (
         names == [BITSHUFFLE_LZ4]
         and allocates_by_frame
-        and has_reliable_chunk_list(dataset)
+        and has_addresses
         and chunks[-2:] == shape[-2:]
         and dtype.kind != "b"
         and dtype.itemsize in (1, 2, 4)
-        and dataset.id.get_type().equal(h5py.h5t.py_create(dtype.newbyteorder("<")))
-        and not creation.get_userblock()
+        and is_numpys
+        and dtype.isnative
     )
     address = None
-    if kernels_decode and creation.get_sizes() == (8, 8):
+    if has_addresses and not chunks:
+        address = dataset.id.get_offset()
+        if address is not None and not 0 <= address <= file.size - dataset.id.get_storage_size():
+            raise BadChunkError(f"the values of {path} lie outside the file")
+    elif has_addresses and creation.get_sizes() == (8, 8):
         # h5o.get_info has the address too, but walks the whole chunk index on the way.
         address = opened.id.links.get_info(path.encode()).u
     storage = "+".join(names) or ("uncompressed" if chunks else "contiguous")
@@ -156,7 +193,10 @@ def describe_array(file: SourceFile, opened: h5py.File, dataset: h5py.Dataset) -
         storage,
         allocates_by_frame,
         kernels_decode,
-        not can_unfilter(checked.filters, checked.chunk_bytes),
+        checked.needs_plugin,
+        dataset.maxshape,
+        ChunkFormat(chunks or shape, dtype, checked.filters) if is_readable else None,
+        has_addresses,
         address,
     )
 
@@ -183,13 +223,18 @@ class Gap(NamedTuple):
 
 
 class ChunkIndex(NamedTuple):
-    """What is stored for each slot of an array. Only an array that the kernels decode has addresses."""
+    """The chunks that an array has: their rising cells, and where and how each is stored."""
 
-    written: Mask
-    packed: Mask  # written with its filter applied
+    cells: Indices
     addresses: Indices
     sizes: Indices
-    is_orderly: bool = False  # every chunk is packed, and follows closely on the one before
+    skipped: Indices  # a bit for each filter that was not applied
+    is_orderly: bool = False  # every chunk is there, filtered, and follows closely on the one before
+
+    def at(self, chosen: HostArray) -> "ChunkIndex":
+        return ChunkIndex(
+            self.cells[chosen], self.addresses[chosen], self.sizes[chosen], self.skipped[chosen]
+        )
 
 
 # Reading frames
@@ -220,14 +265,21 @@ class ShardReader(Reader):
     """Reads an acquisition's frames from its shards."""
 
     def __init__(
-        self, shards: Sequence[Shard], serpentine_columns: int | None = None, token: str = ""
+        self,
+        shards: Sequence[Shard],
+        serpentine_columns: int | None = None,
+        token: str = "",
+        bands: BandCache | None = None,
     ) -> None:
         """Take the shards in order. `serpentine_columns` is set if every other row was recorded backwards."""
         self.shards, self.serpentine_columns = tuple(shards), serpentine_columns
         self.token = token or uuid.uuid4().hex  # no index outlives its run
+        self._bands = bands
         if shards:
             self.dtype, self.pixels = shards[0].array.dtype, math.prod(shards[0].array.detector)
             self.frames_per_chunk = math.prod((shards[0].array.chunks or ())[:-2])
+            if self.frames_per_chunk > 1:
+                self._bands = bands or BandCache()
 
     def read(self, positions: Indices | range, allocate: Allocator) -> RawFrames:
         """Read frames. Bitshuffle+LZ4 chunks stay packed, for the kernels; any other kind is decoded here."""
@@ -235,14 +287,19 @@ class ShardReader(Reader):
             return RawFrames(positions, self.pixels, self.dtype, None, packed)
         dense, packed = None, []
         for request in self._requests(as_indices(positions)):
-            index = self._index_of_written(request)
-            is_packed = index.packed[request.slots]
-            if is_packed.any():
-                packed += _read_packed(request.only(is_packed), index, allocate)
-            if not is_packed.all():
+            self._check_written(request)
+            array = request.shard.array
+            if array.kernels_decode:  # then each cell is a slot
+                index = cached(chunk_index, array, self.token)
+                chunks = index.at(np.searchsorted(index.cells, request.slots))
+                is_packed = chunks.skipped == 0
+                if is_packed.any():
+                    packed += _read_packed(request.only(is_packed), chunks.at(is_packed), allocate)
+                request = request.only(~is_packed)
+            if request.slots.size:
                 if dense is None:
                     dense = new_table(allocate, len(positions), self.pixels, self.dtype)
-                _read_dense(request.only(~is_packed), dense)
+                self._read_dense(request, dense)
         return RawFrames(positions, self.pixels, self.dtype, dense, packed)
 
     def boundaries(self) -> list[int]:
@@ -254,11 +311,13 @@ class ShardReader(Reader):
     def part(self, frames: range) -> "ShardReader":
         margin = self.serpentine_columns or 0
         low, high = np.searchsorted(self._stops, [frames.start - margin, frames.stop - 1 + margin], "right")
-        return ShardReader(self.shards[low : high + 1], self.serpentine_columns, self.token)
+        return ShardReader(self.shards[low : high + 1], self.serpentine_columns, self.token, self._bands)
 
     def stored_bytes(self, frames: int) -> int:
         dense, array = self.pixels * self.dtype.itemsize, self.shards[0].array
-        return frames * (min(dense, array.file.size // array.slots) if array.kernels_decode else 2 * dense)
+        if array.kernels_decode:
+            return frames * min(dense, array.file.size // array.slots)
+        return frames * dense + max(frames * dense // 4, held_bytes(StoredDataset(array, self.token)))
 
     def check_unchanged(self) -> None:
         for file in {shard.array.file for shard in self.shards}:
@@ -269,7 +328,7 @@ class ShardReader(Reader):
 
     def unwritten_frames(self, shard: Shard) -> list[range]:
         """List the runs of a shard's frames that were never written, by their numbers in the scan."""
-        written = cached_index(shard.array, self.token).written
+        written = cached(_written_slots, shard.array, self.token)
         wanted = written[shard.slot :: shard.stride][: shard.frames]
         return [] if wanted.all() else runs_in(~wanted, shard.first)
 
@@ -290,13 +349,13 @@ class ShardReader(Reader):
                 break
             first, stop = max(shard.first, frames.start), min(shard.stop, frames.stop)
             slots = range(shard.slot + first - shard.first, shard.slot + stop - shard.first)
-            index = cached_index(shard.array, self.token)
+            if shard.stride != 1 or not shard.array.kernels_decode:
+                return []
+            index = cached(chunk_index, shard.array, self.token)
             request = _ShardRequest(
                 shard, _counting(slots), _counting(range(first - frames.start, stop - frames.start))
             )
-            if shard.stride != 1 or not index.is_orderly:
-                return []
-            packed = _read_consecutive(request, index, allocate)
+            packed = _read_consecutive(request, index, allocate) if index.is_orderly else None
             if not packed:
                 return []
             stored.append(packed)
@@ -309,13 +368,23 @@ class ShardReader(Reader):
             shard, rows = self.shards[owner], np.flatnonzero(owners == owner)
             yield _ShardRequest(shard, shard.slot + (frames[rows] - shard.first) * shard.stride, rows)
 
-    def _index_of_written(self, request: _ShardRequest) -> ChunkIndex:
-        index = cached_index(request.shard.array, self.token)
-        if not index.written[request.slots].all():
+    def _check_written(self, request: _ShardRequest) -> None:
+        if not cached(_written_slots, request.shard.array, self.token)[request.slots].all():
             request.shard.array.file.check_unchanged()
             problem = never_written(request.shard, self.unwritten_frames(request.shard))
             raise IncompleteSourceError(problem, advice=ALLOW_INCOMPLETE_HINT)
-        return index
+
+    def _read_dense(self, request: _ShardRequest, frames: HostArray) -> None:
+        shard, array = request.shard, request.shard.array
+        stored, width = StoredDataset(array, self.token), math.prod(array.shape[1:-2])
+        takes_whole_rows = shard.stride == 1 and not shard.slot % width and not shard.frames % width
+        try:
+            banded = self._bands.around(stored) if self._bands and takes_whole_rows else stored
+            read_slots(banded, request.slots, frames, request.rows)
+        except DamagedChunkError as error:
+            first = np.ravel_multi_index(error.origin[:-2], array.shape[:-2])
+            slot = request.slots[request.slots >= first].min(initial=request.slots.max())
+            raise request.damage(int(slot)) from None
 
 
 def never_written(shard: Shard, frames: list[range]) -> str:
@@ -323,11 +392,13 @@ def never_written(shard: Shard, frames: list[range]) -> str:
     return f"{shard.array.file.path}: {noun} {ranges_text(frames)} of the scan {verb} never written."
 
 
-def _read_packed(request: _ShardRequest, index: ChunkIndex, allocate: Allocator) -> Iterator[PackedFrames]:
-    """Read chunks that lie anywhere in their file, and group them by their block size."""
-    request = request.only(np.argsort(index.addresses[request.slots], kind="stable"))
-    sizes = index.sizes[request.slots]
-    data, starts = _read_extents(request, index.addresses[request.slots], sizes, allocate)
+def _read_packed(request: _ShardRequest, chunks: ChunkIndex, allocate: Allocator) -> Iterator[PackedFrames]:
+    """Read a request's chunks, which lie anywhere in their file, and group them by their block size."""
+    order = np.argsort(chunks.addresses, kind="stable")
+    request, sizes = request.only(order), chunks.sizes[order]
+    data, starts = _read_extents(
+        request.shard.array.file, chunks.addresses[order], sizes, LARGEST_GAP, allocate
+    )
     if sizes.min() <= _BLOCK_SIZE_FIELD[-1]:
         raise request.damage(int(request.slots[sizes.argmin()]))
     block_sizes = data[starts[:, None] + _BLOCK_SIZE_FIELD].view(">u4").ravel()
@@ -374,55 +445,184 @@ def _packed_frames(
 
 
 def _read_extents(
-    request: _ShardRequest, addresses: Indices, sizes: Indices, allocate: Allocator
+    file: SourceFile, addresses: Indices, sizes: Indices, largest_gap: int, allocate: Allocator
 ) -> tuple[Bytes, Indices]:
     """Read chunks at rising addresses into one buffer. Returns the buffer, and each chunk's start in it."""
     ends = np.maximum.accumulate(addresses + sizes)
-    starts_read = np.concatenate([[True], addresses[1:] - ends[:-1] > LARGEST_GAP])
+    starts_read = np.concatenate([[True], addresses[1:] - ends[:-1] > largest_gap])
     firsts = np.flatnonzero(starts_read)
     lengths = np.maximum.reduceat(ends, firsts) - addresses[firsts]
     places = np.cumsum(lengths) - lengths
     data = allocate(int(lengths.sum()))
-    with request.shard.array.file.opened() as descriptor:
+    with file.opened() as descriptor:
         for first, place, length in zip(firsts.tolist(), places.tolist(), lengths.tolist(), strict=True):
             if read_into(descriptor, data[place : place + length], int(addresses[first])) < length:
-                raise request.damage(int(request.slots[first]))
+                raise changed(file.path)  # the index was checked against its size
     return data, addresses + (places - addresses[firsts])[np.cumsum(starts_read) - 1]
 
 
-def _read_dense(request: _ShardRequest, frames: HostArray) -> None:
-    array = request.shard.array
+# Reading boxes
+
+
+class DamagedChunkError(SourceError):
+    """A file lacks the chunk that starts at `origin`, or the chunk is damaged."""
+
+    origin: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class StoredDataset:
+    """Reads and writes boxes of an array. It holds no open file, so it can be pickled."""
+
+    array: FrameArray
+    token: str  # under which the chunk index is cached
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.array.dtype
+
+    @property
+    def chunks(self) -> tuple[int, ...] | None:
+        """A chunk's shape. Without filters, each layer of a chunk can be read alone."""
+        array = self.array
+        if not (array.chunks and array.format and array.has_addresses) or array.format.filters:
+            return array.chunks
+        has_small_layers = array.format.chunk_bytes < _NODE_BYTES * array.chunks[0]
+        return array.chunks if has_small_layers else (1, *array.chunks[1:])
+
+    def read(self, box: Box, into: HostArray) -> None:
+        array = self.array
+        if array.format and not array.chunks and array.address is not None:
+            strides = dense_strides(array.shape, array.dtype.itemsize)
+            StridedArray(array.file, array.address, array.shape, strides, array.format.dtype).read(box, into)
+        elif array.format and array.chunks:
+            try:
+                self._decode(array.format, box, into)
+                self._check_overhang(array.format, box)
+            except UnreadableChunkError as error:
+                raise _damaged_chunk(array, error) from None
+        elif array.needs_plugin:  # which holds h5py's lock, and may crash
+            job = partial(_read_through_hdf5, array, box)
+            cost = math.prod(map(max, into.shape, array.chunks or ())) * into.itemsize
+            into[...] = isolated(array.file.path, job, 1 + cost / _BYTES_PER_TIME_LIMIT)
+        else:
+            into[...] = _read_through_hdf5(array, box)
+
+    def write(self, box: Box, values: HostArray) -> None:
+        with h5py.File(self.array.file.path, "r+", locking=False) as file:
+            CheckedDataset(file[self.array.name]).write(box, values)
+
+    def _decode(self, format: ChunkFormat, box: Box, into: HostArray) -> None:
+        """Read and decode the chunks of a box, a batch at a time, in their order in the file."""
+        array = self.array
+        if not array.has_addresses:
+            format.decode_each(_chunks_from_hdf5(array, format, box), box, into)
+            return
+        index = cached(chunk_index, array, self.token)
+        whole, format = format, format._replace(shape=self.chunks or ())
+        layers = whole.shape[0] // format.shape[0]  # of a chunk, that are read apart
+        first, *others = np.ix_(*(as_indices(each) for each in format.touched_by(box)))
+        cells = np.ravel_multi_index((first // layers, *others), array.grid)
+        places = np.searchsorted(index.cells, cells.ravel())
+        is_absent = places == np.searchsorted(index.cells, cells.ravel(), "right")
+        if is_absent.any():
+            raise format.unreadable(box, int(is_absent.argmax()))
+        _, addresses, sizes, skipped, _ = index.at(places)
+        if layers > 1:
+            addresses = (addresses.reshape(cells.shape) + first % layers * format.chunk_bytes).ravel()
+            sizes //= layers
+        order, gap = np.argsort(addresses), min(format.chunk_bytes + _NODE_BYTES, LARGEST_GAP)
+        for at in range(0, order.size, format.batch_chunks):
+            numbers = order[at : at + format.batch_chunks]
+            stored, starts = _read_extents(array.file, addresses[numbers], sizes[numbers], gap, plain_bytes)
+            format.decode(stored, np.stack([numbers, starts, sizes[numbers], skipped[numbers]], 1), box, into)
+
+    def _check_overhang(self, format: ChunkFormat, box: Box) -> None:
+        """Refuse counts beyond an axis's end but within its limit: damage has shortened that axis."""
+        axes = zip(self.shape, format.shape, self.array.limits, strict=True)
+        for axis, (size, length, limit) in enumerate(axes):
+            stop = min(size + -size % length, limit or 0)
+            if box[axis].stop == size < stop:
+                beyond = (*box[:axis], slice(size, stop), *box[axis + 1 :])
+                values = np.empty(shape_of(beyond), f"u{self.dtype.itemsize}")
+                self._decode(format, beyond, values)
+                if (values != values.flat[0]).any():
+                    raise format.unreadable(box, 0)
+
+
+def _damaged_chunk(array: FrameArray, cause: UnreadableChunkError) -> DamagedChunkError:
+    array.file.check_unchanged()
+    error = DamagedChunkError(
+        f"{array.file.path} is damaged ({cause}). Copy it again from where it was recorded."
+    )
+    error.origin = cause.origin
+    return error
+
+
+def _chunks_from_hdf5(array: FrameArray, format: ChunkFormat, box: Box) -> Iterator[tuple[int, int, bytes]]:
+    """Yield the number, skipped filters and bytes of a box's chunks. A chunk that HDF5 lacks has no bytes."""
+    axes = zip(format.touched_by(box), format.shape, strict=True)
+    origins = itertools.product(*([place * length for place in places] for places, length in axes))
+    with open_hdf5(array.file.path) as file:
+        dataset = file[array.name].id
+        for number, origin in enumerate(origins):
+            try:
+                skipped, stored = dataset.read_direct_chunk(origin)
+            except (OSError, RuntimeError) as error:
+                if getattr(error, "errno", None):  # the disk is at fault
+                    raise
+                skipped, stored = 0, b""
+            yield number, skipped, stored
+
+
+def _read_through_hdf5(array: FrameArray, box: Box) -> HostArray:
+    values = np.empty(shape_of(box), array.dtype)
     with open_hdf5(array.file.path) as file:
         try:
-            read_slots(CheckedDataset(file[array.name]), request.slots, frames, request.rows)
+            CheckedDataset(file[array.name]).read(box, values)
         except UnreadableChunkError as error:
-            first = np.ravel_multi_index(error.origin[:-2], array.shape[:-2])
-            raise request.damage(int(request.slots[request.slots >= first].min())) from None
+            raise _damaged_chunk(array, error) from None
+    return values
 
 
 # Reading the chunk index
 #
 # h5py's `chunk_iter` holds a global lock for 13 ms a shard, which a GPU cannot wait for. So our own code
-# reads the index that Dectris files have, a version 1 B-tree, and h5py is asked about any other.
+# reads the index that most files have, a version 1 B-tree, and h5py is asked about any other.
+
+
+def chunk_index(array: FrameArray, token: str) -> ChunkIndex:
+    """List and check the chunks of an array whose chunk list is reliable."""
+    index = read_chunk_index(array) or _index_through_h5py(array)
+    # Without filters HDF5 ignores the sizes, and would take compressed bytes for values.
+    if array.format and not array.format.filters and (index.sizes != array.format.chunk_bytes).any():
+        raise _bad_index(array, "the chunks do not have the size of their values")
+    return index
 
 
 def read_chunk_index(array: FrameArray) -> ChunkIndex | None:
     """Read a version 1 B-tree with our own code. Returns None if the array has any other index."""
-    if array.header_address is None or array.has_few_bytes:
+    cells = math.prod(array.grid)
+    if array.address is None or cells * _SMALLEST_ENTRY > array.file.size:
         return None
-    flags, places = np.empty((2, array.slots), bool), np.empty((2, array.slots), np.int64)
-    columns = (flags[0], flags[1], places[0], places[1])
+    columns = np.empty((3, cells), np.int64)
     with array.file.opened() as descriptor:
-        root = _btree_address(descriptor, array.header_address, len(array.shape))
+        root = _btree_address(descriptor, array.address, len(array.shape))
         if root is None:
             return None
-        shape = np.array(array.shape, np.uint64)
-        verdict = _native.index_chunks(descriptor, root, array.file.size, LARGEST_GAP, shape, *columns)
+        grid, chunk = np.array([array.grid, array.chunks], np.uint64)
+        verdict = _native.index_chunks(descriptor, root, array.file.size, LARGEST_GAP, grid, chunk, *columns)
     if verdict == INDEX_DAMAGED:
         raise _bad_index(array, "its entries contradict each other, or the array's shape")
+    index = ChunkIndex(_counting(range(cells)), columns[0], columns[1], columns[2], verdict == INDEX_ORDERLY)
     if verdict == INDEX_DISORDERLY:
-        _check_extents(array, *places[:, flags[0]])
-    return None if verdict == INDEX_UNEXPECTED else ChunkIndex(*columns, verdict == INDEX_ORDERLY)
+        index = index.at(index.sizes > 0)
+        _check_extents(array, index.addresses, index.sizes)
+    return None if verdict == INDEX_UNEXPECTED else index
 
 
 def _btree_address(descriptor: int, header_address: int, rank: int) -> int | None:
@@ -473,26 +673,26 @@ def _message_area(header: bytes) -> tuple[int, int, struct.Struct]:
     return 16, 16 + size, struct.Struct("<HHB3x")
 
 
-class _IndexHolder:
-    """Holds a chunk index, and the lock under which one thread builds it."""
+class _Holder:
+    """Holds a value, and the lock under which one thread makes it."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.index: ChunkIndex | None = None
+        self.value: object = None
 
 
-@lru_cache(maxsize=48)
-def _index_holder(array: FrameArray, token: str) -> _IndexHolder:
-    return _IndexHolder()
+@lru_cache(maxsize=96)
+def _holder(make: object, array: FrameArray, token: str) -> _Holder:
+    return _Holder()
 
 
-def cached_index(array: FrameArray, token: str) -> ChunkIndex:
-    """Give an array's chunk index. It is built once for each reader's `token`, however many threads ask."""
-    holder = _index_holder(array, token)
+def cached(make: Callable[[FrameArray, str], Result], array: FrameArray, token: str) -> Result:
+    """Make a fact about an array once for each reader's `token`, however many threads ask."""
+    holder = _holder(make, array, token)
     with holder.lock:
-        if holder.index is None:
-            holder.index = read_chunk_index(array) or _index_through_h5py(array)
-        return holder.index
+        if holder.value is None:
+            holder.value = make(array, token)
+        return cast(Result, holder.value)
 
 
 def _bad_index(array: FrameArray, problem: str) -> SourceError:
@@ -503,47 +703,39 @@ def _bad_index(array: FrameArray, problem: str) -> SourceError:
     )
 
 
-def _index_through_h5py(array: FrameArray) -> ChunkIndex:
-    """Build the chunk index of any array, by asking HDF5."""
-    flags, nowhere = np.zeros((2, array.slots), bool), np.zeros(0, np.int64)
-    index = ChunkIndex(flags[0], flags[1], nowhere, nowhere)
+def _written_slots(array: FrameArray, token: str) -> Mask:
+    """Tell for each slot whether its frame was written."""
+    if array.chunks and array.has_addresses:
+        written = _whole_frames(array, array.chunks, cached(chunk_index, array, token).cells)
+        if array.allocates_by_frame:
+            return written
     with open_hdf5(array.file.path) as file:
         dataset = file[array.name]
-        if array.chunks is None:
-            index.written[:] = dataset.id.get_storage_size()
-        elif not has_reliable_chunk_list(dataset):
-            index.written[:] = _whole_frames(array, array.chunks, _cells_found(dataset))
-        else:
-            cells, skipped, addresses, sizes = _listed_chunks(array, dataset)
-            if array.kernels_decode:  # then each cell is a slot
-                index.written[cells], index.packed[cells] = True, skipped == 0
-                places = np.zeros((2, cells.max(initial=-1) + 1), np.int64)
-                places[:, cells] = addresses, sizes
-                gaps = (addresses[1:] - addresses[:-1] - sizes[:-1]).view(np.uint64)
-                is_orderly = bool(index.packed.all() and gaps.max(initial=0) <= LARGEST_GAP)
-                return index._replace(addresses=places[0], sizes=places[1], is_orderly=is_orderly)
-            index.written[:] = _whole_frames(array, array.chunks, cells)
-        if not array.allocates_by_frame:
-            _drop_trailing_fill(array, dataset, index.written)
-    return index
+        if not array.chunks:
+            written = np.full(array.slots, dataset.id.get_storage_size() > 0)
+        elif not array.has_addresses:
+            is_listed = has_reliable_chunk_list(dataset)
+            cells = _index_through_h5py(array).cells if is_listed else _cells_found(array, dataset)
+            written = _whole_frames(array, array.chunks, cells)
+        fill = np.full(1, dataset.fillvalue, array.dtype)
+    if not array.allocates_by_frame:
+        _drop_trailing_fill(StoredDataset(array, token), fill.view(f"u{fill.itemsize}"), written)
+    return written
 
 
-def _chunk_grid(shape: tuple[int, ...], chunks: tuple[int, ...]) -> tuple[int, ...]:
-    """Count the chunks along each axis. A chunk's *cell* is its flat index in this grid."""
-    return tuple(-(-size // length) for size, length in zip(shape, chunks, strict=True))
-
-
-def _listed_chunks(array: FrameArray, dataset: h5py.Dataset) -> tuple[Indices, Indices, Indices, Indices]:
-    """Give the cells of the stored chunks, rising, with their skipped filters, addresses and sizes."""
+def _index_through_h5py(array: FrameArray) -> ChunkIndex:
+    """Build the chunk index of any array, by asking HDF5."""
     rows: list[tuple[int, ...]] = []
 
     def note(chunk: Any) -> bool | None:
         rows.append((*chunk[0], *chunk[1:]))
         return len(rows) > array.file.size or None  # a damaged tree may have no end
 
-    dataset.id.chunk_iter(note)
-    table = np.array(rows, np.uint64).astype(np.int64).reshape(-1, dataset.ndim + 3)
-    origins, chunks, grid = table[:, :-3], dataset.chunks, _chunk_grid(array.shape, dataset.chunks)
+    with open_hdf5(array.file.path) as file:
+        file[array.name].id.chunk_iter(note)
+    assert array.chunks
+    table = np.array(rows, np.uint64).astype(np.int64).reshape(-1, len(array.shape) + 3)
+    origins, chunks, grid = table[:, :-3], array.chunks, array.grid
     inside = ((origins >= 0) & (origins < array.shape)).all(axis=1)
     cells = np.ravel_multi_index(tuple((origins[inside] // chunks).T), grid)
     distinct, order = np.unique(cells, return_index=True)
@@ -554,8 +746,9 @@ def _listed_chunks(array: FrameArray, dataset: h5py.Dataset) -> tuple[Indices, I
         raise _bad_index(array, problem)
     skipped, addresses, sizes = np.ascontiguousarray(table[order, -3:].T)
     _check_extents(array, addresses, sizes)
-    CheckedDataset(dataset).check_listed_sizes(sizes)
-    return distinct, skipped, addresses, sizes
+    gaps = (addresses[1:] - addresses[:-1] - sizes[:-1]).view(np.uint64)
+    is_orderly = distinct.size == math.prod(grid) and not skipped.any() and gaps.max(initial=0) <= LARGEST_GAP
+    return ChunkIndex(distinct, addresses, sizes, skipped, bool(is_orderly))
 
 
 def _check_extents(array: FrameArray, addresses: Indices, sizes: Indices) -> None:
@@ -565,9 +758,9 @@ def _check_extents(array: FrameArray, addresses: Indices, sizes: Indices) -> Non
         raise _bad_index(array, "chunks overlap, or lie outside the file")
 
 
-def _cells_found(dataset: h5py.Dataset) -> Indices:
+def _cells_found(array: FrameArray, dataset: h5py.Dataset) -> Indices:
     """Find the stored chunks by asking for each. After many misses, the rest count as never written."""
-    cells, grid, found = list[int](), _chunk_grid(dataset.shape, dataset.chunks), dataset.id.get_num_chunks()
+    cells, grid, found = list[int](), array.grid, dataset.id.get_num_chunks()
     if found == math.prod(grid):
         return np.arange(found)
     starts = (range(0, size, length) for size, length in zip(dataset.shape, dataset.chunks, strict=True))
@@ -582,7 +775,9 @@ def _cells_found(dataset: h5py.Dataset) -> Indices:
 
 def _whole_frames(array: FrameArray, chunks: tuple[int, ...], cells: Indices) -> Mask:
     """Tell for each slot whether all of its frame's chunks are among these distinct cells."""
-    grid = _chunk_grid(array.shape, chunks)
+    grid = array.grid
+    if cells.size == math.prod(grid):
+        return np.ones(array.slots, bool)
     leading, counts = np.unique(cells // math.prod(grid[-2:]), return_counts=True)
     whole = np.zeros(grid[:-2], bool)
     whole.flat[leading[counts == math.prod(grid[-2:])]] = True
@@ -592,24 +787,23 @@ def _whole_frames(array: FrameArray, chunks: tuple[int, ...], cells: Indices) ->
     return whole.ravel()
 
 
-def _drop_trailing_fill(array: FrameArray, dataset: h5py.Dataset, written: Mask) -> None:
+def _drop_trailing_fill(array: StoredDataset, fill: HostArray, written: Mask) -> None:
     """Mark the last frames as never written if they hold only the fill value.
 
     Where frames share their storage, nothing else shows an abort. Zeros are also what a dark frame holds, so
     zeros count only just before chunks that are missing.
     """
-    fill = np.full(1, dataset.fillvalue, array.dtype).view(f"u{array.dtype.itemsize}")
     if written.all() and not fill.any():
         return
     stop = written.size if written.all() else int(written.argmin())
     count = 1  # of frames to look at next, going backwards
-    pixels, checked = math.prod(array.detector), CheckedDataset(dataset)
+    pixels = math.prod(array.shape[-2:])
     while stop:
         slots = np.arange(max(stop - count, 0), stop)
         frames = np.empty((slots.size, pixels), array.dtype)
         try:
-            read_slots(checked, slots, frames)
-        except UnreadableChunkError:
+            read_slots(array, slots, frames)
+        except DamagedChunkError:
             return  # reading those frames will say so
         real = slots[(frames.view(fill.dtype) != fill).any(axis=1)]
         first_blank = real[-1] + 1 if real.size else slots[0]

@@ -8,6 +8,7 @@ import glob
 import math
 import os
 import re
+import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -21,9 +22,9 @@ import numpy as np
 from qem_dask.errors import IncompleteSourceError, SourceError
 from qem_dask.metadata.axes import Arrangement
 from qem_dask.metadata.selection import check_frames
-from qem_dask.sources.hdf5.assembly import Assembly, StoredDataset, unwritten_parts
+from qem_dask.sources.hdf5.assembly import Assembly, unwritten_parts
 from qem_dask.sources.hdf5.opening import Location, linked_path, missing_file
-from qem_dask.sources.hdf5.reader import FrameArray, Gap, Shard
+from qem_dask.sources.hdf5.reader import FrameArray, Gap, Shard, StoredDataset
 from qem_dask.sources.source import counts_type
 from qem_dask.sources.stored import Arranged, Box, Mosaic, Piece
 from qem_dask.util.memory import Indices, Mask, runs_in
@@ -298,7 +299,7 @@ def virtual_assembly(
 ) -> Assembly:
     """Join the sources of a virtual data set that takes parts of frames, such as detector modules."""
     location, dtype, fill = virtual.location, virtual.dtype, virtual.fill_value
-    shape = arrangement.stored_shape
+    shape, token = arrangement.stored_shape, uuid.uuid4().hex
     pieces: list[Piece] = []
     taken: dict[FrameArray, set[Place]] = defaultdict(set)
     for source in virtual.sources:
@@ -317,7 +318,7 @@ def virtual_assembly(
                 f"{path} holds {shape_text(array.shape)} {array.dtype}, which is not what {location.path} "
                 "takes from it. Put the acquisition's own files, whole, beside it."
             )
-        pieces += _pieces(location, StoredDataset(array), place, part)
+        pieces += _pieces(location, StoredDataset(array, token), place, part)
         taken[array].add(part)
     covered = _covered(location, arrangement, [piece.place for piece in pieces])
     chunks = pieces[0].array.chunks if len(pieces[0].array.shape) == len(shape) else None

@@ -10,7 +10,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "../../../kernels/cpu/kernels.h"
+#include "../../../kernels/cpu/chunks.h"
 
 typedef struct {
     u8 *bytes;
@@ -88,10 +88,25 @@ static void fuzz_chunk(Buffer good, u32 element_bytes, u32 faults) {
     free(chunk.bytes);
 }
 
-static void fuzz_lzf(Buffer good, u64 decoded_bytes, u32 faults) {
-    Buffer chunk = damaged(good, faults, true), output = blank(decoded_bytes);
-    refusals += decode_lzf(chunk.bytes, chunk.size, output.bytes, output.size) != KERNEL_OK;
-    free(chunk.bytes), absorb(output);
+/* Each file has the number of a chunk's filters, room for three, and then the chunk of frames x lanes. */
+#define FILTERED_CHUNKS 14
+static void fuzz_filters(Buffer file, i64 frames, i64 lanes, u32 faults) {
+    u64 skip = sizeof(u32) + 3 * sizeof(Filter);
+    Buffer chunk = damaged((Buffer){file.bytes + skip, file.size - skip}, faults, true), outputs[LEVELS];
+    i64 first = faults ? (i64)below(2) : 0, verdicts[LEVELS];
+    BoxAxis axes[] = {{frames, first, frames - first}, {lanes, 0, lanes}};
+    for (int i = 0; i < levels; i++) {
+        Buffer gathered = blank(3 * chunk.size + 17);
+        outputs[i] = blank((u64)(2 * (frames - first) * lanes));
+        ChunksJob job = {chunk.bytes, &(StoredChunk){0, 0, (i64)chunk.size, 0}, 1, (Filter *)(file.bytes + 4),
+                         load_le32(file.bytes), axes, 2, 2, false, outputs[i].bytes, {2 * lanes, 2},
+                         {gathered.bytes, gathered.size, false, &(ZstdTally){0, 0}}};
+        verdicts[i] = decode_chunks(&job, i);
+        if (job.zstd.tally->used) memset(outputs[i].bytes, 0, outputs[i].size); /* no values yet */
+        free(gathered.bytes);
+    }
+    compare(verdicts, outputs);
+    free(chunk.bytes);
 }
 
 /* Any bytes are planes, so only the sizes vary. */
@@ -165,17 +180,15 @@ static void fuzz_sums(RaggedArray good, u32 frames, u32 faults) {
 
 /* The tree is a root at address 0 with leaves of frames after it. */
 static void fuzz_index(Buffer good, u32 faults) {
-    Buffer tree = damaged(good, faults, true), flags = blank(2 * 128), places = blank(2 * 8 * 128);
+    Buffer tree = damaged(good, faults, true), places = blank(3 * 8 * 128);
     FILE *file = tmpfile();
     if (write(fileno(file), tree.bytes, tree.size) < 0) abort();
-    u64 shape[] = {128, 5, 5};
-    bool *written = (bool *)flags.bytes;
-    i64 *addresses = (i64 *)places.bytes;
-    IndexJob job = {fileno(file), 0,       good.size,     64,        shape,          3,
-                    128,          written, written + 128, addresses, addresses + 128};
+    u64 grid[] = {128, 1, 1}, chunk[] = {1, 5, 5};
+    i64 *columns = (i64 *)places.bytes;
+    IndexJob job = {fileno(file), 0, good.size, 64, grid, chunk, 3, 128, columns, columns + 128, columns + 256};
     i64 verdict = index_chunks(&job);
     refusals += verdict == INDEX_UNEXPECTED || verdict == INDEX_DAMAGED;
-    fclose(file), free(tree.bytes), absorb(flags), absorb(places);
+    fclose(file), free(tree.bytes), absorb(places);
 }
 
 static void fuzz_tables(Buffer compact_tables, RaggedArray good, u32 faults) {
@@ -246,7 +259,12 @@ int main(int count, char **arguments) {
     prepare_kernels();
     levels = (int)best_vectors() + 1;
     Buffer tables = load("tables"), compact_tables = load("compact-tables"), values = load("values"),
-           tree = load("tree"), lzf = load("lzf");
+           tree = load("tree"), filtered[FILTERED_CHUNKS];
+    for (int i = 0; i < FILTERED_CHUNKS; i++) {
+        char name[32];
+        snprintf(name, sizeof name, "filtered-%d", i);
+        filtered[i] = load(name);
+    }
     Buffer chunks[] = {load("chunk-1"), load("chunk-2"), load("chunk-4")};
     RaggedArray streams = {load("streams-0"), load("streams-1"), load("streams-2")};
     RaggedArray compact = {load("compact-0"), load("compact-1"), load("compact-2")};
@@ -267,7 +285,8 @@ int main(int count, char **arguments) {
         fuzz_tables(compact_tables, compact, faults);
         fuzz_sums(sums, frames, faults);
         fuzz_index(tree, faults);
-        fuzz_lzf(lzf, values.size, faults);
+        for (u32 i = 0; i < FILTERED_CHUNKS; i++)
+            if (!run || !below(4)) fuzz_filters(filtered[i], frames, lanes, faults);
         fuzz_planes(values);
         fuzz_encoder(tables);
     }
