@@ -23,6 +23,7 @@ from benchmarks import (
     scaling,
     scans,
     sizes,
+    sources,
     viewer,
     webgpu,
 )
@@ -47,6 +48,7 @@ SUITES = {
     "zarr": converting.zarr_peer,
     "compact": loading.compact,
     "merlin": merlin.merlin,
+    "sources": sources.sources,
     "scaling": scaling.scaling,
     "viewer": viewer.viewer,
     "webgpu": webgpu.webgpu,

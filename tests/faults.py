@@ -99,6 +99,7 @@ POINTS = {
     "piece bytes": "sources.qem:PIECE_BYTES",
     "folio bytes": "storage.output:_FOLIO_BYTES",
     "helper seconds": "execution.isolation:CPU_LIMIT_SECONDS",
+    "costly bytes": "sources.hdf5.reference:_COSTLY_BYTES",
     "tile bytes": "sources.staging:TILE_BYTES",
     "stored piece bytes": "sources.stored:_PIECE_BYTES",
     "largest remainder": "sources.binary.remainder:LARGEST_FILE",

@@ -90,7 +90,8 @@ static bool decompress_or_copy(Decoder *decoder, Decompressor *decode, Input inp
 
 QEM_INLINE void interleave(const u8 *restrict planes, u64 items, u64 item_bytes, u8 *restrict output) {
     for (u64 item = 0; item < items; item++)
-        for (u64 byte = 0; byte < item_bytes; byte++) output[item * item_bytes + byte] = planes[byte * items + item];
+        for (u64 byte = 0; byte < item_bytes; byte++)
+            output[item * item_bytes + byte] = planes[byte * items + item];
 }
 
 static void unshuffle_bytes(const u8 *planes, u64 size, u32 item_bytes, u8 *output) {
@@ -169,34 +170,42 @@ static bool undo_bitshuffle(Decoder *decoder, Filter filter, Input input, u8 *ou
     return true;
 }
 
-/* Blosc's header has two versions, flags, an item's size, and the sizes of the decoded chunk, of a block
- * and of the stored chunk. The start of each block follows. A block is one stream, or one for each byte of
- * an item. */
-static bool undo_blosc(Decoder *decoder, Input input, u8 *output, u64 size) {
-    enum { BYTES_SHUFFLED = 1, NOT_COMPRESSED = 2, BITS_SHUFFLED = 4, RESERVED = 8, NOT_SPLIT = 16 };
+enum { BYTES_SHUFFLED = 1, NOT_COMPRESSED = 2, BITS_SHUFFLED = 4, RESERVED = 8, NOT_SPLIT = 16 };
+
+/* A block of Blosc is one stream, or one for each byte of an item. The highest flags name the compressor. */
+static bool undo_blosc_block(Decoder *decoder, u32 flags, u32 item_bytes, Input block, u8 *output, u64 size) {
     static Decompressor *const compressors[] = {decode_blosclz, decode_lz4, decode_snappy, decode_zlib, NULL};
+    u64 items = size / item_bytes;
+    bool is_split = !(flags & NOT_SPLIT) && item_bytes <= 16 && items >= 128;
+    bool has_byte_planes = flags & BYTES_SHUFFLED && item_bytes > 1;
+    bool has_bit_planes = flags & BITS_SHUFFLED && !has_byte_planes && items % 8 == 0;
+    u8 *planes = has_byte_planes || has_bit_planes ? room_for(decoder, &decoder->block, size) : output;
+    if (!planes || flags >> 5 > 4 || (is_split && size % item_bytes)) return false;
+    for (u64 done = 0, bytes = is_split ? items : size; done < size; done += bytes) {
+        Input stream = take_block(&block, false);
+        if (!decompress_or_copy(decoder, compressors[flags >> 5], stream, planes + done, bytes)) return false;
+    }
+    if (has_byte_planes && !decoder->awaits_zstd) unshuffle_bytes(planes, size, item_bytes, output);
+    return !has_bit_planes || unshuffle_planes(decoder, planes, size, item_bytes, output);
+}
+
+/* Blosc's header has two versions, flags, an item's size, and the sizes of the decoded chunk, of a block
+ * and of the stored chunk. The start of each block follows. A shorter last block is never split. */
+static bool undo_blosc(Decoder *decoder, Input input, u8 *output, u64 size) {
     Input whole = input;
     const u8 *header = take(&input, BLOSC_HEADER_BYTES).bytes;
     if (!header || header[0] != 2 || load_le32(header + 4) != size || load_le32(header + 12) != whole.size)
         return false;
     u32 flags = header[2], item_bytes = header[3], block_bytes = load_le32(header + 8);
-    if (flags & RESERVED || flags >> 5 > 4 || !item_bytes || !block_bytes || block_bytes > size) return false;
+    if (flags & RESERVED || !item_bytes || !block_bytes || block_bytes > size) return false;
     if (flags & NOT_COMPRESSED) return input.size == size && memcpy(output, input.bytes, size);
     for (u64 at = 0; at < size; at += block_bytes) {
         const u8 *start = take(&input, 4).bytes;
         Input block = whole;
         if (!start || !take(&block, load_le32(start)).bytes) return false;
-        u64 bytes = QEM_MIN(block_bytes, size - at), items = bytes / item_bytes;
-        bool is_split = !(flags & NOT_SPLIT) && item_bytes <= 16 && items >= 128 && bytes == block_bytes;
-        bool has_byte_planes = flags & BYTES_SHUFFLED && item_bytes > 1;
-        bool has_bit_planes = flags & BITS_SHUFFLED && !has_byte_planes && items % 8 == 0;
-        u8 *planes = has_byte_planes || has_bit_planes ? room_for(decoder, &decoder->block, bytes) : output + at;
-        if (!planes || (is_split && bytes % item_bytes)) return false;
-        for (u64 done = 0, stream = is_split ? items : bytes; done < bytes; done += stream)
-            if (!decompress_or_copy(decoder, compressors[flags >> 5], take_block(&block, false), planes + done, stream))
-                return false;
-        if (has_byte_planes && !decoder->awaits_zstd) unshuffle_bytes(planes, bytes, item_bytes, output + at);
-        if (has_bit_planes && !unshuffle_planes(decoder, planes, bytes, item_bytes, output + at)) return false;
+        if (size - at < block_bytes) flags |= NOT_SPLIT;
+        u64 bytes = QEM_MIN(block_bytes, size - at);
+        if (!undo_blosc_block(decoder, flags, item_bytes, block, output + at, bytes)) return false;
     }
     return true;
 }
@@ -228,7 +237,8 @@ static const u8 *undo_filters(Decoder *decoder, StoredChunk chunk, u64 size, u8 
         }
         u64 bytes = size;
         for (u32 earlier = 0; earlier < index; earlier++)
-            if (job->filters[earlier].code == CHECKSUM && !(chunk.skipped >> earlier & 1)) bytes += CHECKSUM_BYTES;
+            if (job->filters[earlier].code == CHECKSUM && !(chunk.skipped >> earlier & 1))
+                bytes += CHECKSUM_BYTES;
         u8 *output = place && !index ? place : room_for(decoder, &decoder->chunks[turn++ % 2], bytes);
         if (!output || !undo(decoder, job->filters[index], input, output, bytes)) return NULL;
         input = (Input){output, bytes};
@@ -272,9 +282,10 @@ static Copy plan_copy(const ChunksJob *job, i64 number) {
     Loop *last = copy.loops;
     *last = count ? sorted[0] : (Loop){1, job->item_bytes, job->item_bytes};
     for (u32 at = 1; at < count; at++) {
-        bool continues = sorted[at].from == last->count * last->from && sorted[at].to == last->count * last->to;
-        if (continues) last->count *= sorted[at].count;
-        else *++last = sorted[at];
+        Loop next = sorted[at];
+        bool continues = next.from == last->count * last->from && next.to == last->count * last->to;
+        if (continues) last->count *= next.count;
+        else *++last = next;
     }
     copy.depth = (u32)(last - copy.loops);
     return copy;
@@ -296,7 +307,8 @@ static bool is_plain_run(const ChunksJob *job, Loop loop) {
 static void run_loops(const ChunksJob *job, const Loop *loops, u32 depth, const u8 *from, u8 *to) {
     Loop loop = loops[depth];
     if (depth)
-        for (i64 i = 0; i < loop.count; i++) run_loops(job, loops, depth - 1, from + i * loop.from, to + i * loop.to);
+        for (i64 i = 0; i < loop.count; i++)
+            run_loops(job, loops, depth - 1, from + i * loop.from, to + i * loop.to);
     else if (is_plain_run(job, loop)) memcpy(to, from, (u64)loop.count * job->item_bytes);
     else if (job->item_bytes == 1) copy_items(from, to, loop, 1, false);
     else if (job->item_bytes == 2) copy_items(from, to, loop, 2, job->is_big_endian);
@@ -313,11 +325,13 @@ i64 decode_chunks(const ChunksJob *job, Vectors vectors) {
     for (u64 index = 0; index < job->chunk_count && result == KERNEL_OK; index++) {
         Copy copy = plan_copy(job, job->chunks[index].number);
         u8 *place = job->values + copy.to;
-        bool is_one_run = is_plain_run(job, copy.loops[0]) && (u64)copy.loops[0].count * job->item_bytes == size;
+        Loop inner = copy.loops[0];
+        bool is_one_run = is_plain_run(job, inner) && (u64)inner.count * job->item_bytes == size;
         decoder.awaits_zstd = false;
         const u8 *values = undo_filters(&decoder, job->chunks[index], size, is_one_run ? place : NULL);
         if (!values) result = decoder.lacks_memory ? KERNEL_NO_MEMORY : (i64)index;
-        else if (values != place && !decoder.awaits_zstd) run_loops(job, copy.loops, copy.depth, values + copy.from, place);
+        else if (values != place && !decoder.awaits_zstd)
+            run_loops(job, copy.loops, copy.depth, values + copy.from, place);
     }
     free(decoder.chunks[0].bytes), free(decoder.chunks[1].bytes), free(decoder.block.bytes);
     return result;

@@ -65,7 +65,8 @@ static Symbol literal_symbol(u32 number) {
 
 static Symbol distance_symbol(u32 number) {
     u32 extra = number < 4 ? 0 : number / 2 - 1;
-    return (Symbol){0, extra, number < 30 ? MATCH : INVALID, 1 + (extra ? (2 + number % 2) << extra : number)};
+    u32 base = 1 + (extra ? (2 + number % 2) << extra : number);
+    return (Symbol){0, extra, number < 30 ? MATCH : INVALID, base};
 }
 
 /* Builds the canonical code with these lengths. False if there are more codes than fit. */
@@ -179,8 +180,10 @@ bool decode_zlib(const u8 *input, u64 input_bytes, u8 *bytes, u64 output_bytes) 
     BitReader reader = {input, input_bytes, 0, 0, 0};
     Output output = {bytes, bytes, bytes + output_bytes};
     Huffman literals, distances;
+    /* The header must name deflate, ask for no dictionary, and be a multiple of 31. */
     const u8 *header = take_bytes(&reader, 2);
-    if (!header || (header[0] & 0x8f) != 8 || header[1] & 0x20 || (header[0] << 8 | header[1]) % 31) return false;
+    if (!header || (header[0] & 0x8f) != 8 || header[1] & 0x20 || (header[0] << 8 | header[1]) % 31)
+        return false;
     for (bool is_last = false; !is_last;) {
         refill(&reader);
         is_last = take(&reader, 1);

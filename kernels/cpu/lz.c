@@ -12,7 +12,8 @@
  *
  * BloscLZ adds more bytes to L while they are 255, and two more to D if all its bits are set. Its first
  * control byte is always of literals. */
-QEM_INLINE bool decode_controlled(const u8 *input, const u8 *end, Output output, bool is_blosclz) {
+QEM_INLINE bool decode_controlled(const u8 *input, const u8 *end, u8 *bytes, u64 size, bool is_blosclz) {
+    Output output = {bytes, bytes, bytes + size};
     for (const u8 *first = input; input < end;) {
         u32 control = is_blosclz && input == first ? *input & 31 : *input;
         u64 length = control >> 5;
@@ -39,17 +40,37 @@ QEM_INLINE bool decode_controlled(const u8 *input, const u8 *end, Output output,
 }
 
 bool decode_lzf(const u8 *input, u64 input_bytes, u8 *output, u64 output_bytes) {
-    return decode_controlled(input, input + input_bytes, (Output){output, output, output + output_bytes}, false);
+    return decode_controlled(input, input + input_bytes, output, output_bytes, false);
 }
 
 bool decode_blosclz(const u8 *input, u64 input_bytes, u8 *output, u64 output_bytes) {
-    return decode_controlled(input, input + input_bytes, (Output){output, output, output + output_bytes}, true);
+    return decode_controlled(input, input + input_bytes, output, output_bytes, true);
+}
+
+/* Decodes sequences while their lengths fit their tokens and both buffers have room to spare. That is most
+ * of them, and takes hardly a check. */
+QEM_INLINE void decode_short_sequences(Lz4Parser *parser, u8 *bytes) {
+    const u8 *input = parser->input + parser->consumed, *input_end = parser->input + parser->input_bytes;
+    u8 *output = bytes + parser->produced, *output_end = bytes + parser->output_bytes;
+    while (input_end - input > WILD_COPY && output_end - output > 3 * WILD_COPY) {
+        u64 literals = *input >> 4, match = *input & 15;
+        u32 distance = load_le16(input + 1 + literals);
+        if (literals == LZ4_LONG_LENGTH || match == LZ4_LONG_LENGTH) break;
+        if (distance - 1ull >= (u64)(output - bytes) + literals) break;
+        memcpy(output, input + 1, 16);
+        output += literals, input += literals + 3;
+        copy_match(output, distance, (u32)match + LZ4_MIN_MATCH);
+        output += match + LZ4_MIN_MATCH;
+    }
+    parser->consumed = (u32)(input - parser->input), parser->produced = (u32)(output - bytes);
 }
 
 bool decode_lz4(const u8 *input, u64 input_bytes, u8 *bytes, u64 output_bytes) {
     if ((input_bytes | output_bytes) >> 31) return false; /* the format's own limit */
     Lz4Parser parser = {input, (u32)input_bytes, 0, (u32)output_bytes, 0};
     for (Output output = {bytes, bytes, bytes + output_bytes};;) {
+        decode_short_sequences(&parser, bytes);
+        output.at = bytes + parser.produced;
         Lz4Sequence sequence = {0};
         Lz4Status status = lz4_next(&parser, &sequence);
         if (status == LZ4_DAMAGED) return false;

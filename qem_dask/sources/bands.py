@@ -6,7 +6,6 @@ only some of a band decodes it into memory. There it waits until all its frames 
 
 import math
 import threading
-from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -96,7 +95,7 @@ class BandCache:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._bands: dict[Hashable, _Band] = {}  # the least recently used first
+        self._bands: dict[tuple[Stored, range], _Band] = {}  # the least recently used first
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return BandCache, ()

@@ -309,6 +309,8 @@ def _sample_positions(source: Source) -> Indices:
     firsts = np.array(source.reader.boundaries(), np.int64)
     stops = np.append(firsts[1:], source.frames)
     chosen = np.random.default_rng().integers(firsts, stops, (_RANDOM_FRAMES, firsts.size))
+    if source.reader.frames_per_chunk > 1:  # neighbours cost a second reader no more than one of them
+        chosen = np.minimum(chosen[0] + np.arange(_RANDOM_FRAMES)[:, None], stops - 1)
     return np.unique(source.reader.recorded_order(np.concatenate([firsts, stops - 1, chosen.ravel()])))
 
 

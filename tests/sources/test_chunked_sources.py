@@ -168,6 +168,14 @@ def test_other_filters_are_left_to_their_plugins(tmp_path):
     assert_damaged(path, "scan.h5", "frame 36", overwrite=True)
 
 
+@pytest.mark.parametrize("axes", [None, "kx,ky,x,y"])
+def test_h5py_verifies_deep_chunks_in_helper_processes(tmp_path, monkeypatch, axes):
+    faults.swap(monkeypatch.setattr, "costly bytes", 50_000)
+    stored, chunks = (SCAN.T, (2, 30, 9, 7)) if axes else (SCAN, (7, 9, 2, 41))
+    path = write_file(tmp_path / "scan.h5", {"scan": stored}, chunks=chunks, **GZIP)
+    assert_converts(path, SCAN, axes=axes, restores=False)
+
+
 def test_values_that_this_process_has_yet_to_flush(tmp_path):
     path = write_file(tmp_path / "scan.h5", {"scan": SCAN // 2}, chunks=(1, 1, 30, 41), **GZIP)
     with h5py.File(path, "a") as file:

@@ -84,14 +84,11 @@ def _diagnose(path: Path, error: Exception) -> SourceError:
     surplus, advice = bytes_past_end(path), "Copy it again from where it was recorded."
     if surplus is not None and surplus < 0:
         return IncompleteSourceError(f"{path} is truncated: it lacks {-surplus:,} bytes or more. {advice}")
-    if "signature not found" in str(error) and path.suffix in (".zspy", ".zarr"):
-        return NotHdf5Error(
-            f"{path} is a file, and a Zarr store is a folder. If it is a zip, unpack it first."
-        )
     if "signature not found" in str(error):
         return NotHdf5Error(
-            f"{path} is not an HDF5 file. Pass the scan's _master.h5, or a file that ends in .mib, .xml, "
-            ".raw, .dm3, .dm4, .mrc, .blo, .npy or .zarr."
+            f"{path} is not HDF5, nor of another kind that qem_dask knows. Pass a scan's _master.h5, or a "
+            "file that ends in .mib, .xml, .raw, .dm3, .dm4, .mrc, .blo, .npy, .zarr or .zip. "
+            "Read any other in Python, and convert the array."
         )
     if "lock" in str(error).partition("(")[2].split():
         return SourceError(

@@ -20,11 +20,15 @@ import h5py
 import numpy as np
 
 from qem_dask.errors import SourceError, SourceUnreadableError
+from qem_dask.execution.isolation import isolated
 from qem_dask.metadata.selection import Selection
 from qem_dask.sources.hdf5.opening import HDF5_ERRORS, open_hdf5
 from qem_dask.sources.source import ReferenceReader, counts_type
-from qem_dask.util.memory import HostArray, Indices
+from qem_dask.util.memory import MIB, HostArray, Indices, split_range
+from qem_dask.util.threads import in_parallel, usable_cores
 
+_Key = tuple[int | slice, ...]
+_COSTLY_BYTES = 400 * MIB  # of chunks, which take one core longer to decode than helpers take to start
 _FRAMES = "entry/data/data"
 _SCAN = "electron_microscope/scan_controller"
 
@@ -71,10 +75,42 @@ def reference_of(master: Path, selection: Selection, columns: int) -> ReferenceR
 
 
 @contextmanager
-def opened_by_hdf5(master: Path, name: str) -> Iterator[h5py.Dataset]:
+def opened_by_hdf5(master: Path, name: str) -> Iterator["_OnAllCores"]:
     """Open a data set, letting HDF5 follow its links and mappings."""
     with open_hdf5(master) as file, _opened(file, name) as dataset:
-        yield file[name] if dataset is None else dataset
+        yield _OnAllCores(master, name, file[name] if dataset is None else dataset)
+
+
+class _OnAllCores:
+    """A data set that shares a costly read among helper processes, since h5py decodes on one core."""
+
+    def __init__(self, master: Path, name: str, dataset: h5py.Dataset) -> None:
+        self._master, self._name, self._dataset = master, name, dataset
+        self.shape, self.dtype, self.ndim = dataset.shape, dataset.dtype, dataset.ndim
+
+    def __getitem__(self, key: _Key) -> HostArray:
+        chunks = self._dataset.chunks or self.shape
+        padded = (*key, *[slice(None)] * (self.ndim - len(key)))
+        parts = (part if isinstance(part, slice) else slice(part, part + 1) for part in padded)
+        box = [slice(*part.indices(size)) for part, size in zip(parts, self.shape, strict=True)]
+        touched = [range(part.start // n, -(-part.stop // n)) for part, n in zip(box, chunks, strict=True)]
+        cost = math.prod(map(len, touched)) * math.prod(chunks) * self.dtype.itemsize
+        axis = max(range(self.ndim), key=lambda axis: len(touched[axis]))
+        if cost <= _COSTLY_BYTES or len(touched[axis]) == 1:
+            return np.asarray(self._dataset[key])
+        jobs = []
+        for share in split_range(touched[axis], -(-len(touched[axis]) // usable_cores())):
+            start, stop = share.start * chunks[axis], share.stop * chunks[axis]
+            own = slice(max(start, box[axis].start), min(stop, box[axis].stop))
+            read = partial(_read_box, self._master, self._name, (*box[:axis], own, *box[axis + 1 :]))
+            jobs.append(partial(isolated, self._master, read, cost / _COSTLY_BYTES))
+        values = np.concatenate(in_parallel(jobs), axis)
+        return values[tuple(slice(None) if isinstance(part, slice) else 0 for part in padded)]
+
+
+def _read_box(master: Path, name: str, box: _Key) -> HostArray:
+    with open_hdf5(master) as file, _opened(file, name) as dataset:
+        return np.asarray((file[name] if dataset is None else dataset)[box])
 
 
 def _read(
@@ -94,21 +130,24 @@ def _read(
                         raise SourceUnreadableError(
                             f"HDF5 cannot follow /{name} in {master}. Check its disk."
                         )
-                    parts += _frames_of(dataset, own, channel)
+                    parts += _frames_of(_OnAllCores(master, name, dataset), own, channel)
     frames = np.concatenate(parts)
     return frames[np.argsort(order)].astype(counts_type(frames.dtype), copy=False)
 
 
-def _frames_of(dataset: h5py.Dataset, numbers: Indices, channel: int | None) -> Iterator[HostArray]:
-    """Yield the frames with these rising numbers. Consecutive frames along one axis are read together."""
+def _frames_of(dataset: _OnAllCores, numbers: Indices, channel: int | None) -> Iterator[HostArray]:
+    """Yield the frames with these rising numbers. Consecutive frames are read in as few boxes as hold them."""
     width = dataset.shape[1] if dataset.ndim == 4 and channel is None else 1
-    ends = (np.diff(numbers) != 1) | ((numbers[1:] % width == 0) & (width > 1))
-    for run in np.split(numbers, np.flatnonzero(ends) + 1):
-        row, column = divmod(int(run[0]), width)
-        key: tuple[int | slice, int | slice] = (slice(row, row + run.size), channel or 0)
-        if width > 1:
-            key = (row, slice(column, column + run.size))
-        yield dataset[key[: dataset.ndim - 2]].reshape(run.size, -1)
+    for run in np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1):
+        first, stop = int(run[0]), int(run[-1]) + 1
+        while first < stop:
+            row, column = divmod(first, width)
+            rows = 0 if column else (stop - first) // width
+            count = rows * width or min(width - column, stop - first)
+            columns = slice(column, column + min(count, width)) if channel is None else channel
+            key = (slice(row, row + max(rows, 1)), columns)
+            yield dataset[key[: dataset.ndim - 2]].reshape(count, -1)
+            first += count
 
 
 def _frame_names(file: h5py.File, chosen: str | None) -> list[str]:

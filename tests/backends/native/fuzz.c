@@ -185,7 +185,8 @@ static void fuzz_index(Buffer good, u32 faults) {
     if (write(fileno(file), tree.bytes, tree.size) < 0) abort();
     u64 grid[] = {128, 1, 1}, chunk[] = {1, 5, 5};
     i64 *columns = (i64 *)places.bytes;
-    IndexJob job = {fileno(file), 0, good.size, 64, grid, chunk, 3, 128, columns, columns + 128, columns + 256};
+    IndexJob job = {fileno(file), 0, good.size, 64, grid, chunk, 3, 128,
+                    columns, columns + 128, columns + 256};
     i64 verdict = index_chunks(&job);
     refusals += verdict == INDEX_UNEXPECTED || verdict == INDEX_DAMAGED;
     fclose(file), free(tree.bytes), absorb(places);
