@@ -48,12 +48,13 @@ class UnreadableChunkError(BadChunkError):
 
 
 class Filter(NamedTuple):
-    """One filter. The last three fields are those of a shuffle."""
+    """One filter. The three numbers after its code are those of a shuffle."""
 
     code: int
     item_bytes: int = 1
     block_items: int = 0
     compressor: int = 0  # of bitshuffle's blocks: LZ4, ZSTD or none
+    name: str = ""
 
 
 class ChunkFormat(NamedTuple):
@@ -120,7 +121,8 @@ class ChunkFormat(NamedTuple):
             (length, part.start % length, part.stop - part.start)
             for part, length in zip(box, self.shape, strict=True)
         ]
-        settings = (np.array(filters, np.uint32), np.array(axes, np.int64), into, not self.dtype.isnative)
+        steps = np.array([each[:4] for each in filters], np.uint32)
+        settings = (steps, np.array(axes, np.int64), into, not self.dtype.isnative)
         if (bad := _first_bad_chunk(stored, chunks, settings)) is not None:
             raise self.unreadable(box, int(chunks[bad, 0]))
 

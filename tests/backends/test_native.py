@@ -64,7 +64,7 @@ def corpus(tmp_path_factory):
             dataset = file.create_dataset(str(index), data=values % 7, chunks=values.shape, **filters)
             steps, (skipped, chunk) = CheckedDataset(dataset).filters, dataset.id.read_direct_chunk((0, 0))
             assert not skipped
-            settings = np.array([len(steps), *np.ravel(steps)], "<u4").tobytes()
+            settings = np.array([len(steps), *np.ravel([step[:4] for step in steps])], "<u4").tobytes()
             files[f"filtered-{index}"] = settings.ljust(4 + 3 * 16, b"\0") + chunk
     for name, content in files.items():
         (folder / name).write_bytes(bytes(content))

@@ -12,7 +12,9 @@ import numpy as np
 
 from qem_dask.errors import IncompleteSourceError, QemError, SourceError
 from qem_dask.execution.isolation import LibraryCrashError, isolated
+from qem_dask.format.calibration import ORIENTATION
 from qem_dask.format.envelope import processing_record
+from qem_dask.metadata.conventions import own_calibration
 from qem_dask.metadata.selection import (
     Declared,
     Raster,
@@ -179,6 +181,9 @@ def open_acquisition(path: Path, selection: Selection) -> RawSource:
     attachments, shard_fields = own_metadata(master, recording)
     valid, mask_warnings = _usable_pixels(path, layout, recording)
     source_format = _format_of(layout, inventory.fields)
+    settings = master_calibration(inventory.fields)
+    if is_export:
+        settings |= own_calibration({name: inventory.fields.get(f"@{name}") for name in ORIENTATION})
     source = RawSource(
         path,
         reader,
@@ -193,7 +198,7 @@ def open_acquisition(path: Path, selection: Selection) -> RawSource:
         fields={"sourceFormat": source_format} | shard_fields | inventory.fields,
         is_export=is_export,
         open_reference=reference,
-        recorded=master_calibration(inventory.fields),
+        recorded=settings,
         processing=[processing_record("serpentine_to_raster", reversed_rows="odd")] if serpentine else [],
         selection={"dataset": selection.dataset, "channel": None},
         attachments=[*attachments, *(Attachment("companion", file) for file in companion_files)],

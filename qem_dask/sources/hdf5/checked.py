@@ -49,7 +49,7 @@ _NAMES = {
     ZSTD: "zstd",
     BLOSC2: "Blosc2",
 }
-_BITSHUFFLE_COMPRESSORS = {0: 0, 2: LZ4, 3: ZSTD}
+_BITSHUFFLE_COMPRESSORS = {0: (0, "bitshuffle"), 2: (LZ4, BITSHUFFLE_LZ4), 3: (ZSTD, "bitshuffle+zstd")}
 _OWN_COMPRESSORS = (GZIP, LZF, BLOSC, LZ4, ZSTD, BITSHUFFLE)
 # How the name that a file stores beside a filter's number begins.
 _STORED_NAMES = {
@@ -164,18 +164,12 @@ def bytes_to_read(dataset: h5py.Dataset) -> int:
     return int(values * dataset.dtype.itemsize + absent * _ABSENT_CHUNK_BYTES)
 
 
-def filter_name(step: Filter) -> str:
-    if step.code == BITSHUFFLE:
-        return f"bitshuffle+{_NAMES[step.compressor]}" if step.compressor else "bitshuffle"
-    return _NAMES.get(step.code, f"filter {step.code}")
-
-
 def _filters_of(settings: Any, item_bytes: int) -> tuple[Filter, ...]:
     """List and check the filters in a data set's creation properties, in the order they were applied."""
     filters = []
     for code, _, values, name in map(settings.get_filter, range(settings.get_nfilters())):
         fits = code == next((meant for start, meant in _STORED_NAMES.items() if name.startswith(start)), code)
-        step = Filter(code, item_bytes)
+        step = Filter(code, item_bytes, name=_NAMES.get(code, f"filter {code}"))
         if code == SHUFFLE:
             fits &= values == (item_bytes,)
         elif code == GZIP:
@@ -183,7 +177,7 @@ def _filters_of(settings: Any, item_bytes: int) -> tuple[Filter, ...]:
         elif code == BITSHUFFLE:
             element, block, codec = (*values, 0, 0, 0, 0, 0)[2:5]
             fits &= element == item_bytes and not block % 8 and codec in _BITSHUFFLE_COMPRESSORS
-            step = Filter(code, item_bytes, block, _BITSHUFFLE_COMPRESSORS.get(codec, 0))
+            step = Filter(code, item_bytes, block, *_BITSHUFFLE_COMPRESSORS.get(codec, (0, "")))
         if not fits:
             raise BadChunkError(f"the settings of filter {code} do not fit its data")
         filters.append(step)
@@ -195,7 +189,7 @@ def _can_undo(filters: Sequence[Filter]) -> bool:
     steps = [each for each in filters if each.code != CHECKSUM]
     if any(each.code in (BITSHUFFLE, BLOSC) and each.item_bytes not in (1, 2, 4, 8) for each in steps):
         return False
-    codes = [each.code for each in steps if filter_name(each) not in ("shuffle", "bitshuffle")]
+    codes = [each.code for each in steps if each.name not in ("shuffle", "bitshuffle")]
     if not codes:
         return True
     if codes == [BZIP2]:

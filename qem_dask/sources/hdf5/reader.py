@@ -35,7 +35,7 @@ from qem_dask.errors import IncompleteSourceError, SourceError
 from qem_dask.execution.isolation import isolated
 from qem_dask.sources.bands import BandCache, held_bytes
 from qem_dask.sources.filters import BadChunkError, ChunkFormat, UnreadableChunkError
-from qem_dask.sources.hdf5.checked import BITSHUFFLE_LZ4, CheckedDataset, filter_name
+from qem_dask.sources.hdf5.checked import BITSHUFFLE_LZ4, CheckedDataset
 from qem_dask.sources.hdf5.opening import HDF5_ERRORS, Location, open_hdf5
 from qem_dask.sources.source import Reader, counts_type, serpentine_order
 from qem_dask.sources.stored import Box, StridedArray, dense_strides, read_slots, shape_of
@@ -153,7 +153,7 @@ def describe_array(file: SourceFile, opened: h5py.File, dataset: h5py.Dataset) -
                 f"{file.path} needs HDF5 filter {code} ({plugin.decode(errors='replace')}), which is "
                 "not installed. Install its plugin, or rewrite the file with h5repack."
             )
-    names = list(map(filter_name, checked.filters))
+    names = [each.name for each in checked.filters]
     shape, dtype, chunks = checked.shape, checked.dtype, checked.chunks
     creation = opened.id.get_create_plist()
     allocates_by_frame = (

@@ -136,7 +136,7 @@ def _read(
 
 
 def _frames_of(dataset: _OnAllCores, numbers: Indices, channel: int | None) -> Iterator[HostArray]:
-    """Yield the frames with these rising numbers. Consecutive frames are read in as few boxes as hold them."""
+    """Yield the frames with these rising numbers. Consecutive frames are read in few boxes."""
     width = dataset.shape[1] if dataset.ndim == 4 and channel is None else 1
     for run in np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1):
         first, stop = int(run[0]), int(run[-1]) + 1
