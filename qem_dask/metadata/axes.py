@@ -160,7 +160,9 @@ def _takes_axes(name: str, shape: tuple[int, ...], labels: Labels, selection: Se
 def order_of(name: str, shape: tuple[int, ...], labels: Labels, given: str | None = None) -> Arrangement:
     """Give each axis of an array its role: from the `given` order, or else from the labels."""
     if len(shape) < 3:
-        raise SourceError(f"{name} is {shape_text(shape)}, so it is not a scan. Pass one with 3 to 5 axes.")
+        raise SourceError(
+            f"{name} is {shape_text(shape) or 'a number'}, so it is not a scan. Pass one with 3 to 5 axes."
+        )
     if given == AS_STORED:
         given = "frame,ky,kx" if len(shape) == 3 else "y,x,ky,kx"
     if text := given or labels.order:

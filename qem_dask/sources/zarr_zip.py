@@ -18,11 +18,18 @@ ZIPPED_FORMAT = "zarr-zip"
 _FIRST_MARK, _LAST_MARK, _LAST_RECORD_BYTES = b"PK\3\4", b"PK\5\6", 22
 
 
+class _OpenZip(zipfile.ZipFile):
+    """A zip that is open for reading, and is opened again on a worker that it is sent to."""
+
+    def __reduce__(self) -> tuple[type["_OpenZip"], tuple[str | None]]:
+        return _OpenZip, (self.filename,)
+
+
 class Member(NamedTuple):
     """A file in a zip."""
 
     archive: SourceFile
-    opened_archive: zipfile.ZipFile
+    opened_archive: _OpenZip
     name: str
     size: int
 
@@ -50,7 +57,7 @@ def members_of(archive: SourceFile) -> dict[str, Member]:
                 f"{archive.path} is truncated, or a part of a zip: it lacks the list of its contents. "
                 "Copy it again, whole, from where it was written."
             )
-        contents = zipfile.ZipFile(archive.path)
+        contents = _OpenZip(archive.path)
     files = (each for each in contents.infolist() if not each.is_dir())
     return {each.filename: Member(archive, contents, each.filename, each.file_size) for each in files}
 

@@ -148,6 +148,14 @@ def test_a_file_of_a_later_version_is_not_called_damaged(valid_file, path):
     assert unnamed(caught.value, "damaged", "repair") == ["damaged", "repair"]
 
 
+@pytest.mark.parametrize(("name", "start"), [("a.npy", b"\x93NUMPY"), ("a.qem", b"QGPUPAIR")])
+def test_a_file_of_another_kind_is_not_called_damaged(tmp_path, name, start):
+    (tmp_path / name).write_bytes(start + bytes(99))
+    with raises_naming(qem_dask.QemError, name) as caught:
+        qem_dask.validate(tmp_path / name)
+    assert unnamed(caught.value, "damaged", "repair") == ["damaged", "repair"]
+
+
 def test_a_described_sample_is_accepted(valid_file):
     header, body = split(valid_file)
     estimate = {"method": "nominal", "value": 200, "unit": "angstrom", "region": {"point": [1, 2]}}

@@ -155,26 +155,29 @@ def marked(tmp_path):
     return write_acquisition(tmp_path, data, mask=mask), data, mask > 0
 
 
-def median_of(values):
-    """Of two middle values with an odd sum, the even neighbour."""
+def median_of(values, schema):
+    """Of two middle values with an odd sum, the even neighbour; in the older schema, the lower one."""
     ordered = sorted(map(int, values))
     half, is_odd = divmod(ordered[(len(ordered) - 1) // 2] + ordered[len(ordered) // 2], 2)
-    return half + (is_odd and half % 2)
+    return half + (is_odd and half % 2 and schema == 3)
 
 
-@pytest.mark.parametrize("method", ["median", "zero"])
-def test_replaced_hot_pixels_are_verified_and_the_source_must_be_kept(tmp_path, marked, method, backend_name):
+@pytest.mark.parametrize(("method", "schema"), [("median", 3), ("median", 2), ("zero", 3)])
+def test_replaced_hot_pixels_are_verified_and_the_source_must_be_kept(
+    tmp_path, marked, method, schema, backend_name
+):
     master, data, flagged = marked
     stored = np.where(flagged, 0, data)
     for row, column in np.argwhere(flagged) if method == "median" else ():
         reach = 2 if row == column == 0 else 1
         square = np.s_[max(row - reach, 0) : row + reach + 1, max(column - reach, 0) : column + reach + 1]
         for position in np.ndindex(2, 3):
-            stored[position][row, column] = median_of(data[position][square][~flagged[square]])
+            stored[position][row, column] = median_of(data[position][square][~flagged[square]], schema)
 
     def written(values):
         header, body = foreign(tmp_path, values)
         declare(header, "flagged_pixel_replacement", method=method, pixel_count=5)
+        header["metadata"]["hot_pixel_correction"] = {"schema": f"quantem.hot-pixel-correction/{schema}"}
         return join(tmp_path / "a.qem", header, body)
 
     verdict = qem_dask.verify(written(stored), master, via_hdf5=True, backend=backend_name)
@@ -238,6 +241,22 @@ def test_only_our_own_older_record_of_replaced_pixels_is_renewed(tmp_path, marke
         del header["scientific_metadata"]["extensions"]
     copy = qem_dask.export(join(tmp_path / "old.qem", header, body), tmp_path / "copy.qem").output
     assert split(copy)[0]["metadata"]["hot_pixel_correction"]["schema"].endswith(f"/{version}")
+
+
+def test_replaced_pixels_are_recorded_in_todays_schema(tmp_path, marked):
+    header, _ = split(qem_dask.open(marked[0]).derive(fill="median").save(tmp_path / "filled.qem"))
+    assert header["metadata"]["hot_pixel_correction"]["schema"] == "quantem.hot-pixel-correction/3"
+
+
+@pytest.mark.parametrize("detector", [(6, 8), (6, 6)])
+def test_a_transposed_detector_is_verified_as_declared(tmp_path, detector):
+    data, mask = counts(2, 3, detector=detector), np.eye(*detector, 2, np.uint32)
+    master = write_acquisition(tmp_path, data, mask=mask)
+    header, body = foreign(tmp_path, data.swapaxes(2, 3), mask=mask.T)
+    with pytest.raises(qem_dask.MismatchError):
+        qem_dask.verify(join(tmp_path / "a.qem", header, body), master)
+    declare(header, "detector_transpose", changes=False)
+    assert qem_dask.verify(join(tmp_path / "a.qem", header, body), master, via_hdf5=True).verified
 
 
 def test_markers_that_another_writer_stored_as_zero(tmp_path, marked):

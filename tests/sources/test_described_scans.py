@@ -3,12 +3,14 @@
 import shutil
 import zipfile
 
+import cloudpickle
 import h5py
 import numpy as np
 import pytest
 from detectors import write_dm, write_emd, write_empad, write_mrc, write_velox
 from layouts import assert_converts, assert_refused, counts, edit, flat
 from messages import assert_names, raises_naming, unnamed
+from qem_files import join, split
 
 import qem_dask
 
@@ -137,6 +139,16 @@ class TestVelox:
         write_velox(folder / "scan.mrc", flat(SCAN), **area)
         assert assert_folder_comes_back(folder, SCAN)["calibration"] == {}
 
+    def test_a_copy_whose_shape_an_earlier_release_guessed_is_not_verified_but_restored(
+        self, folder, tmp_path
+    ):
+        source = write_velox(folder / "scan.mrc", counts(16), right=8, bottom=2)
+        header, body = split(copy := qem_dask.convert(source, scan_shape="4x4").output)
+        header["scientific_metadata"]["extensions"]["qem_dask"]["scan_shape_from"] = "guess"
+        with raises_naming(qem_dask.MismatchError, "4x4", "2x8"):
+            qem_dask.verify(join(copy, header, body), source)
+        assert qem_dask.restore(copy, tmp_path).output.read_bytes() == source.read_bytes()
+
     def test_an_aborted_scan_is_no_square(self, folder):
         source = write_velox(folder / "scan.mrc", flat(SCAN)[:9], right=5, bottom=3, pixel_x=1e8, pixel_y=1e8)
         assert_refused(source, "3x5", "--allow-incomplete")
@@ -228,6 +240,21 @@ class TestAbtem:
         report = assert_converts(self.write(folder / name, is_old), SCAN.astype(np.float32))
         assert (report.calibration, report.axes_from) == (dict(self.CALIBRATION), "file")
         assert [each.status for each in qem_dask.convert(folder).reports] == ["existing"]
+
+    def test_a_zip_comes_back_as_a_zip(self, folder, tmp_path):
+        def contents(path):
+            with zipfile.ZipFile(path) as archive:
+                return {name: archive.read(name) for name in archive.namelist()}
+
+        source = self.write(folder / "scan.zip")
+        assert contents(qem_dask.restore(qem_dask.convert(source).output, tmp_path).output) == contents(
+            source
+        )
+
+    def test_a_zips_graph_can_be_sent_to_a_worker(self, folder):
+        graph = qem_dask.conversion_graph(self.write(folder / "scan.zip"))
+        report = cloudpickle.loads(cloudpickle.dumps(graph)).compute(scheduler="threads")
+        assert np.array_equal(qem_dask.open(report.output)[...], SCAN)
 
     def test_a_zipped_folder_among_other_zips(self, folder, tmp_path):
         shutil.make_archive(folder / "scan", "zip", tmp_path, self.write(tmp_path / "a.zarr").name)
