@@ -165,8 +165,8 @@ def test_a_nexus_file_with_many_names_for_one_array(tmp_path, dataset):
 
 
 def test_several_arrays_need_a_choice(tmp_path):
-    path = write_file(tmp_path / "two.h5", {"a/raw": SCAN, "b": counts(9), "flat": np.ones((9, 9))})
-    assert_refused(path, "--dataset", "/a/raw (4x4x6x8), /b (9x6x8)")
+    path = write_file(tmp_path / "two.h5", {"a/raw": SCAN, "b": counts(16), "flat": np.ones((9, 9))})
+    assert_refused(path, "--dataset", "/a/raw (4x4x6x8), /b (16x6x8)")
     assert_refused(path, "/c", "/a/raw", dataset="c")
     assert_refused(path, "/flat", "3D", "--dataset", dataset="flat")
     assert assert_converts(path, SCAN, dataset="/a/raw", keep=["two.h5"]).left_out == ("/b in two.h5",)

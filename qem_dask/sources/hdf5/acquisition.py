@@ -428,7 +428,7 @@ def _take_every_frame(shards: list[Shard], array: FrameArray) -> bool:
 
 def _omitted_arrays(master: Path, recording: Recording) -> Iterator[Omission]:
     read = {array.location for array in recording.arrays}
-    used = read | recording.resolved
+    used = read | recording.resolved | {(master, name) for name in recording.tables}
     for path, inventory in recording.inventories.items():
         # A master without frames is embedded whole. A skeleton has all but the arrays.
         if path == master and not recording.has_frames_in(master):

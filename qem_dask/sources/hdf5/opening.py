@@ -78,9 +78,12 @@ def _open(path: Path, stack: ExitStack) -> h5py.File:
 
 def _diagnose(path: Path, error: Exception) -> SourceError:
     """Turn an error of HDF5 into one that names the file, the likely cause and the way out."""
-    with reading(path), path.open("rb"):
+    with reading(path), path.open("rb") as file:
         if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
             raise OSError(error.errno, os.strerror(error.errno))
+        start = file.read(_LONGEST_SUPERBLOCK)
+    if start.startswith(HDF5_SIGNATURE) and (b"NCSAfami" in start or b"NCSAmult" in start):
+        return SourceError(f"{path} is one part of an HDF5 file in several parts. Join them with h5repack.")
     surplus, advice = bytes_past_end(path), "Copy it again from where it was recorded."
     if surplus is not None and surplus < 0:
         return IncompleteSourceError(f"{path} is truncated: it lacks {-surplus:,} bytes or more. {advice}")
@@ -93,6 +96,10 @@ def _diagnose(path: Path, error: Exception) -> SourceError:
     if "lock" in str(error).partition("(")[2].split():
         return SourceError(
             f"{path} is locked. Close the program that holds it, or unset HDF5_USE_FILE_LOCKING."
+        )
+    if "bad superblock version" in str(error):
+        return SourceError(
+            f"{path} says that it is in a later version of HDF5. Upgrade h5py, or else check the file."
         )
     if surplus:  # a writer brings the superblock up to date last
         return IncompleteSourceError(
