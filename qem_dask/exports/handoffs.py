@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from qem_dask.analysis.masks import Point
 from qem_dask.analysis.phase import reciprocal_steps, wavelength_a
-from qem_dask.analysis.products import Point
 from qem_dask.errors import TooLargeError, UsageError
 from qem_dask.format.calibration import AXES, axis_scales, read_calibration
 from qem_dask.sources.source import Source

@@ -12,7 +12,7 @@ import h5py
 import numpy as np
 
 from qem_dask.analysis.derived_metadata import changes_of
-from qem_dask.analysis.products import Point
+from qem_dask.analysis.masks import Point
 from qem_dask.exports import handoffs
 from qem_dask.format.calibration import read_calibration
 from qem_dask.sources.source import Source

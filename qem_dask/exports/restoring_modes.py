@@ -8,9 +8,10 @@ from pathlib import Path
 
 from qem_dask.exports import dectris
 from qem_dask.exports.restoring_hdf5 import name_inside
-from qem_dask.metadata.permissions import FileAttributes, folder_access, read_listing
+from qem_dask.metadata.provenance import FileAttributes, folder_access, read_listing
 from qem_dask.sources.encoded import EncodedSource
-from qem_dask.storage.output import Access, Output
+from qem_dask.storage.access import Access
+from qem_dask.storage.output import Output
 from qem_dask.util.fields import naming_damage
 
 

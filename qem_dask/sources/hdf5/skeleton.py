@@ -22,6 +22,7 @@ import numpy as np
 from h5py import h5a, h5d, h5g, h5o, h5p, h5s
 
 from qem_dask.format.source_files import LARGEST_FILE, private_names
+from qem_dask.metadata.provenance import Attachment, Omission
 from qem_dask.sources.hdf5.checked import BITSHUFFLE, bytes_to_read, read_whole
 from qem_dask.sources.hdf5.discovery import Recording
 from qem_dask.sources.hdf5.inventory import (
@@ -38,7 +39,6 @@ from qem_dask.sources.hdf5.inventory import (
 )
 from qem_dask.sources.hdf5.opening import HDF5_ERRORS, open_hdf5
 from qem_dask.sources.hdf5.virtual import mappings_text
-from qem_dask.sources.raw import Attachment, Omission
 from qem_dask.storage.files import SourceFile, reading, relative_name
 from qem_dask.util.fields import FormatError, Json, require, serialise
 from qem_dask.util.memory import MIB

@@ -1,1 +1,0 @@
-from qem_dask.analysis.masks import Point as Point  # FORWARD
