@@ -91,8 +91,7 @@ class Plan:
     def spans(self, workers: Sequence[Worker]) -> list[Span]:
         """Cut the scan into the work of the `encode` tasks, to suit these workers."""
         reader, length = self.source.reader, len(self.chunks[0])
-        # Results that wait for no writer may be twice as large, which halves Dask's share of the time.
-        chunk_bytes = -(-length * self.frame_bytes // (2 if self.options.dry else 1))
+        chunk_bytes = length * self.frame_bytes
         longest = chunks_per_span(workers, len(self.chunks), length * self.encoding.lanes, chunk_bytes)
         middles = reader.middle_frames()  # the span that reads a shard's middle reads the most of it
         spans = []
