@@ -102,6 +102,7 @@ POINTS = {
     "costly bytes": "sources.hdf5.reference:_COSTLY_BYTES",
     "tile bytes": "sources.staging:TILE_BYTES",
     "stored piece bytes": "sources.stored:_PIECE_BYTES",
+    "table bytes": "sources.hdf5.discovery:_MOST_TABLE_BYTES",
     "largest remainder": "sources.binary.remainder:LARGEST_FILE",
     "short block counts": "codecs.standard:_SHORT_BLOCK_COUNTS",
     "chunks per span": "conversion.plan:chunks_per_span",

@@ -4,6 +4,7 @@ import shutil
 import zipfile
 
 import cloudpickle
+import faults
 import h5py
 import numpy as np
 import pytest
@@ -284,6 +285,37 @@ def test_a_folder_run_takes_a_de5(folder):
     (report,) = qem_dask.convert(folder, verify=True).reports
     assert report.complete
     assert np.array_equal(qem_dask.open(report.output)[...], SCAN)
+
+
+def test_small_tables_beside_a_scan_are_held(folder, tmp_path):
+    tables = {
+        "DAC/data": counts(3, detector=(5, 27)).astype("u1"),
+        "Threshold/data": np.ones((3, 5, 8), "f4"),
+    }
+    axes = [(name, 1, "") for name in ("scanY", "scanX", "detY", "detX")]
+    source = edit(write_emd(folder / "scan.hdf5", SCAN, axes, group="fpd_data"), tables)
+    copy = assert_converts(source, SCAN).output
+    with h5py.File(qem_dask.restore(copy, tmp_path / "back").output) as file:
+        assert all(np.array_equal(file[name], table) for name, table in tables.items())
+    with raises_naming(qem_dask.MismatchError, "scan.hdf5"):
+        qem_dask.verify(copy, edit(source, {"DAC/data": tables["DAC/data"] + 1}))
+    assert_converts(edit(source, {"stack": flat(SCAN)}), SCAN, keep=["scan.hdf5"], dataset="fpd_data/data")
+
+
+def test_a_real_fpd_file_is_complete(shared, tmp_path):
+    report = qem_dask.convert(shared / "real/others/FPD_HDF5.hdf5", tmp_path / "fpd.qem")
+    assert (report.shape, report.complete) == ((16, 16, 256, 256), True)
+    assert report.calibration.keys() == {"voltage_kv", "camera_length_mm", "scan_sampling_a"}
+
+
+def test_a_copy_without_the_tables_is_verified_and_never_complete(folder, monkeypatch):
+    """Release 0.2.0 wrote such copies."""
+    source = edit(folder / "scan.h5", {"datacube": SCAN, "table": np.ones((3, 5, 2))})
+    with monkeypatch.context() as patch:
+        faults.swap(patch.setattr, "table bytes", 0)
+        copy = assert_converts(source, SCAN, keep=["scan.h5"]).output
+    verdict = qem_dask.verify(copy, source)
+    assert (verdict.verified, verdict.must_keep) == (True, (source,))
 
 
 def test_a_topspin_scan_is_named(folder):

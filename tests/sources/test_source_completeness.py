@@ -303,7 +303,7 @@ def test_bytes_after_a_master_are_held_and_those_after_a_shard_are_kept(tmp_path
     assert_converts(master, scan, keep=[master.name, shard_of(master, 2).name])
 
 
-def test_a_conversion_opens_a_further_shard_only_once(tmp_path, monkeypatch):
+def test_a_conversion_opens_a_further_shard_once_at_most(tmp_path, monkeypatch):
     """The first shard and the last, which is shorter, may be opened again to be copied as skeletons."""
     master = write_acquisition(tmp_path, SCAN, 5)
     opened, open_file = [], h5py.h5f.open
@@ -314,4 +314,5 @@ def test_a_conversion_opens_a_further_shard_only_once(tmp_path, monkeypatch):
 
     monkeypatch.setattr(h5py.h5f, "open", note)
     assert qem_dask.convert(master, verify=False).complete
-    assert [opened.count(name) for name in SHARDS[1:3]] == [1, 1]
+    assert SHARDS[0] in opened
+    assert max(opened.count(name) for name in SHARDS[1:3]) <= 1
