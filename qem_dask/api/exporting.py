@@ -62,7 +62,7 @@ def export(
     scheduler: str | None = None,
     progress: bool = True,
 ) -> ExportReport:
-    """Write a .qem out for HyperSpy or py4DSTEM, or as Zarr, Dectris HDF5, .npy or another .qem.
+    """Write a .qem out for HyperSpy, py4DSTEM or another program.
 
     `fill`, `align`, `crop` and `bin` make a derived scan, in that order. A derived scan is never complete, so
     keep the file that it came from.
