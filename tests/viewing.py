@@ -51,6 +51,14 @@ def mean(data):
     return data.mean(axis=(0, 1)) * cool()
 
 
+def highest(data):
+    return data.max(axis=(0, 1)) * cool()
+
+
+def variance(data):
+    return data.var(axis=(0, 1)) * cool()
+
+
 def centers(data, mask=True):
     kept = data * (mask & cool())
     return np.stack(

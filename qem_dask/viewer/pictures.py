@@ -53,7 +53,7 @@ def picture(viewed: ViewedScan, request: Json) -> Picture:
 def recipe_for(viewed: ViewedScan, request: Json) -> Recipe:
     scan = viewed.scan_with(keep_hot_pixels=not request["withoutHot"])
     if request["panel"] == "pattern":
-        return _pattern(viewed, scan, request["selection"])
+        return _pattern(viewed, scan, request["selection"], request["statistic"])
     mask, mask_code = _detector(scan, request["detector"])
     if not (mask & scan._usable).any():
         raise UsageError("The detector covers no pixel, or only hot and flagged ones. Move it, or widen it.")
@@ -71,21 +71,24 @@ def recipe_for(viewed: ViewedScan, request: Json) -> Recipe:
     return Recipe(recipe.compute, [f"mask = {mask_code}", *recipe.lines])
 
 
-def _pattern(viewed: ViewedScan, scan: BaseScan, selection: Json) -> Recipe:
-    if selection["shape"] == "all":
-        return Recipe(
-            lambda: Picture(viewed.cached("mean", scan._keeps_hot_pixels, scan.mean_pattern)),
-            [f"pattern = {SCAN}.mean_pattern()"],
-        )
-    row, column = int(selection["row"]), int(selection["column"])
+def _pattern(viewed: ViewedScan, scan: BaseScan, selection: Json, statistic: str) -> Recipe:
+    row, column = int(selection.get("row", 0)), int(selection.get("column", 0))
     if selection["shape"] == "position":
         if scan._lost[row, column]:
             raise UsageError(f"The frame at row {row}, column {column} is lost, or is the flyback's.")
         return Recipe(lambda: Picture(scan[row, column]), [f"pattern = {SCAN}[{row}, {column}]"])
+    product = {"mean": scan.mean_pattern, "max": scan.max_pattern, "variance": scan.variance_pattern}[
+        statistic
+    ]
+    call = f"pattern = {SCAN}.{statistic}_pattern"
+    if selection["shape"] == "all":
+        return Recipe(
+            lambda: Picture(viewed.cached(statistic, scan._keeps_hot_pixels, product)), [f"{call}()"]
+        )
     bottom, right = row + int(selection["rows"]), column + int(selection["columns"])
     return Recipe(
-        lambda: Picture(scan.mean_pattern(np.s_[row:bottom, column:right])),
-        [f"pattern = {SCAN}.mean_pattern(np.s_[{row}:{bottom}, {column}:{right}])"],
+        lambda: Picture(product(np.s_[row:bottom, column:right])),
+        [f"{call}(np.s_[{row}:{bottom}, {column}:{right}])"],
     )
 
 

@@ -12,8 +12,9 @@ pytestmark = pytest.mark.slow
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 
 
-def outputs_of(name, folder):
+def outputs_of(name, folder, last_cell=""):
     notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4)
+    notebook.cells.append(nbformat.v4.new_code_cell(last_cell))
     nbclient.execute(notebook, cwd=str(folder), timeout=120)
     assert not list(folder.iterdir())
     return [output for cell in notebook.cells for output in cell.get("outputs", ())]
@@ -43,9 +44,19 @@ def test_convert_and_verify(tmp_path):
     assert all("100%" in bar and "0:00:00" in bar for bar in bars)
 
 
-def test_explore_a_scan(tmp_path):
-    outputs = outputs_of("explore_a_scan", tmp_path)
+CHECK_AGAINST_THE_SPECIMEN = """
+scan_rows, scan_columns = np.indices((24, 24))
+twin = abs(scan_columns / 24 - 0.4 * scan_rows / 24 - 0.3) < 0.15
+np.testing.assert_allclose(orientation, np.where(twin, 90.53, 20), atol=1.5)
+np.testing.assert_allclose(lattice_a, 4.078, atol=0.05)
+np.testing.assert_allclose(lattice_a.mean(), 4.078, atol=0.01)
+assert 10 + profile[10:].argmax() in range(20, 25)  # {111} and {200} lie 21.3 and 24.6 pixels out
+"""
 
-    assert len(shown(outputs, "image/png")) == 3
-    assert "[[9, 52]]" in shown(outputs, "text/plain")
+
+def test_explore_a_scan(tmp_path):
+    outputs = outputs_of("explore_a_scan", tmp_path, CHECK_AGAINST_THE_SPECIMEN)
+
+    assert len(shown(outputs, "image/png")) == 6
+    assert {"[[9, 52]]", "(2, 40, 40)"} <= set(shown(outputs, "text/plain"))
     assert any("<strong>phase.qem</strong>" in html for html in shown(outputs, "text/html"))

@@ -24,11 +24,13 @@ from viewing import (
     command,
     cool,
     counts,
+    highest,
     mean,
     redirect_of,
     run_python,
     served,
     total,
+    variance,
     within,
     write_scan,
 )
@@ -253,6 +255,43 @@ def test_the_pattern_follows_the_position_the_keys_and_the_region(page, panels):
     pattern.assert_shows(DATA[11:21, 23:31].mean(axis=(0, 1)))
 
 
+def test_the_max_and_the_variance_are_offered_wherever_the_mean_is(page, panels):
+    tifffile = pytest.importorskip("tifffile")
+    pattern, image = panels
+    menu = page.get_by_label("Statistic")
+    pattern.type_from("Lower limit", 1, 2)
+    menu.select_option("Max")
+    pattern.assert_shows(highest(DATA))  # so the limits are automatic again
+    assert pattern.numbers("Upper limit")[0] < 100
+    tiff = pattern.saved("TIFF")
+    assert tiff.suggested_filename == "first_max_of_the_scan.tif"
+    np.testing.assert_array_equal(tifffile.imread(tiff.path()), highest(DATA))
+
+    image.click("Region")
+    image.type_from("Scan row", 9, 3, 7, 10)
+    pattern.assert_shows(highest(DATA[9:16, 3:13]))
+    menu.select_option("Variance")
+    pattern.assert_shows(variance(DATA[9:16, 3:13]))
+    pattern.type_from("Lower limit", 1, 2)
+    image.type_from("Scan row", 10)
+    pattern.settle()
+    assert pattern.numbers("Lower limit", "Upper limit") == [1, 2]
+    pattern.click("Python")
+    expect(page.get_by_text("Python copied")).to_be_visible()
+    code = page.evaluate("navigator.clipboard.readText()")
+    np.testing.assert_allclose(run_python(code), variance(DATA[10:17, 3:13]))
+
+    image.click("Position")
+    expect(menu).to_be_hidden()
+    pattern.assert_shows(DATA[10, 3])
+    image.click("All")
+    choose(page, "The next scan")
+    page.reload()
+    panels_of(page)
+    expect(menu).to_have_value("variance")
+    pattern.assert_shows(variance(SECOND))
+
+
 def test_each_product_is_one_click_and_can_be_exported(page, panels, paths):
     tifffile = pytest.importorskip("tifffile")
     pattern, image = panels
@@ -458,7 +497,7 @@ def test_the_page_follows_damage_repair_amending_and_a_lost_server(page, tmp_pat
         assert image.readout(2, 3) == "row 2, col 3 NaN"
         assert image.readout(20, 3) == f"row 20, col 3 {bright[20, 3]:,}"
         image.drag((2, 2), (2, 3))
-        expect(pattern.element.get_by_role("alert")).to_contain_text("lost to damage")
+        expect(pattern.element.get_by_role("alert")).to_contain_text("lost")
         image.drag((20, 40), (23, 47))
         pattern.assert_shows(DATA[23, 47])
 

@@ -16,7 +16,20 @@ import viewing
 from file_server import FileServer
 from messages import assert_names, raises_naming, unnamed
 from qem_files import body_offset, flip_bit
-from viewing import CENTER, DEADLINE, RADIUS, centers, counts, mean, run_python, total, within, write_scan
+from viewing import (
+    CENTER,
+    DEADLINE,
+    RADIUS,
+    centers,
+    counts,
+    highest,
+    mean,
+    run_python,
+    total,
+    variance,
+    within,
+    write_scan,
+)
 
 import qem_dask
 
@@ -24,11 +37,13 @@ DATA = counts()
 RING = {"shape": "ring", "row": 12.5, "column": 20.2, "inner": 3, "outer": 9.5}
 IN_RING = within((12.5, 20.2), 3, 9.5)
 IMAGE = {"panel": "image", "product": "custom", "detector": RING, "withoutHot": True, "orientation": None}
+REGION = {"row": 2, "column": 7, "rows": 20, "columns": 3}
 ALL = {"detector": {"shape": "all"}}
 
 
-def pattern(shape, **place):
-    return {"panel": "pattern", "selection": {"shape": shape, **place}, "withoutHot": True}
+def pattern(shape, statistic="mean", **place):
+    selection = {"shape": shape, **place}
+    return {"panel": "pattern", "selection": selection, "statistic": statistic, "withoutHot": True}
 
 
 @pytest.fixture(scope="module")
@@ -45,9 +60,20 @@ PICTURES = {
     "com": (IMAGE | {"product": "com", "component": "both", "detector": {"shape": "all"}}, centers(DATA)),
     "com column": (IMAGE | {"product": "com", "component": "column"}, centers(DATA, IN_RING)[1]),
     "position": (pattern("position", row=5, column=40), DATA[5, 40]),
-    "region": (pattern("region", row=2, column=7, rows=20, columns=3), mean(DATA[2:22, 7:10])),
+    "region": (pattern("region", **REGION), mean(DATA[2:22, 7:10])),
     "mean": (pattern("all"), mean(DATA)),
+    "max": (pattern("all", "max"), highest(DATA)),
+    "max, hot too": (pattern("all", "max") | {"withoutHot": False}, DATA.max(axis=(0, 1))),
+    "max of a region": (pattern("region", "max", **REGION), highest(DATA[2:22, 7:10])),
+    "variance": (pattern("all", "variance"), variance(DATA)),
+    "variance of a region": (pattern("region", "variance", **REGION), variance(DATA[2:22, 7:10])),
 }
+STATISTICS = {"mean": mean, "max": highest, "variance": variance}
+
+
+def assert_patterns_are_of(tab, frames):
+    for name, statistic in STATISTICS.items():
+        np.testing.assert_allclose(tab.picture(**pattern("all", name)), statistic(frames), err_msg=name)
 
 
 @pytest.mark.parametrize("is_loaded", [True, False], ids=["loaded", "on disk"])
@@ -119,13 +145,13 @@ def test_an_empty_scan_says_that_it_has_no_beam_and_still_gives_pictures(view, t
     assert tab.picture(**IMAGE | ALL | {"product": "dpc"}).shape == (2, 3)
 
 
-def test_a_frame_of_nan_does_not_blank_the_mean(view, tmp_path):
+def test_a_frame_of_nan_does_not_blank_a_pattern(view, tmp_path):
     data = DATA[:2, :4].astype(np.float32)
     data[0, 0] = np.nan
     np.save(tmp_path / "floats.npy", data)
     tab = view(tmp_path / "floats.npy", axes="y,x,ky,kx")
     assert tab.ask("scan")[0]["disk"]["center"] == pytest.approx(CENTER, abs=0.3)
-    np.testing.assert_allclose(tab.picture(**pattern("all")), mean(DATA[:2, :4].reshape(1, 8, 28, 36)[:, 1:]))
+    assert_patterns_are_of(tab, DATA[:2, :4].reshape(1, 8, 28, 36)[:, 1:])
 
 
 @pytest.mark.parametrize(
@@ -217,16 +243,20 @@ def cancel_and_ask_again(tab, monkeypatch, lane, **request):
     return shares, message
 
 
-@pytest.mark.parametrize("work", ["load", "loaded", "opened"])
-def test_long_work_reports_its_progress_and_can_be_given_up(view, tmp_path, short_chunks, monkeypatch, work):
+@pytest.mark.parametrize(
+    ("work", "statistic"), [("load", None), *itertools.product(["loaded", "opened"], STATISTICS)]
+)
+def test_long_work_reports_its_progress_and_can_be_given_up(
+    view, tmp_path, short_chunks, monkeypatch, work, statistic
+):
     path = write_scan(tmp_path / "scan.qem", DATA)
     tab = view(qem_dask.open(path, backend="cpu") if work == "opened" else path)
     if work != "load":
         tab.ask("scan")
-    lane, request = ("scan", {}) if work == "load" else ("pattern", pattern("all"))
+    lane, request = ("scan", {}) if work == "load" else ("pattern", pattern("all", statistic))
     shares, (reply, _) = cancel_and_ask_again(tab, monkeypatch, lane, **request)
     assert (max(shares), any(0 < share < 1 for share in shares), "error" in reply) == (1, True, False)
-    np.testing.assert_allclose(tab.picture(**pattern("all")), mean(DATA))
+    assert_patterns_are_of(tab, DATA)
 
 
 @pytest.mark.parametrize(
@@ -251,7 +281,7 @@ def test_a_damaged_file_shows_its_valid_frames(view, tmp_path, monkeypatch, wher
     refusal, _ = tab.ask("pattern", **pattern("position", row=10, column=31))
     assert_names(refusal["error"], 10, 31, "lost")
     np.testing.assert_array_equal(tab.picture(**pattern("position", row=10, column=32)), DATA[10, 32])
-    np.testing.assert_allclose(tab.picture(**pattern("all")), mean(data.reshape(1, -1, 28, 36)[:, 512:]))
+    assert_patterns_are_of(tab, data.reshape(1, -1, 28, 36)[:, 512:])
     if (where, chunks) == ("loaded", 1):
         (earlier := tmp_path / "broken_salvaged.qem").write_bytes(b"saved before more was lost")
         for _ in range(2):

@@ -4,22 +4,24 @@ import { lengthText } from "./units.js";
 
 const DETECTOR_NAMES = { bright: "Bright field", dark: "Dark field", disk: "Disk", ring: "Ring", all: "Whole detector" };
 
-export function titleOf({ selection, detector, product, component }) {
-  if (selection) {
-    const { shape, row, column, rows, columns } = selection;
-    if (shape === "position") return `At row ${row}, column ${column}`;
-    if (shape === "region") return `Mean of ${rows} × ${columns} from ${row}, ${column}`;
-    return "Mean of the scan";
-  }
+// Which patterns are shown. The menu of statistics stands before this, unless it is one position.
+function placeOf({ shape, row, column, rows, columns }) {
+  if (shape === "position") return `At row ${row}, column ${column}`;
+  return shape === "region" ? `of ${rows} × ${columns} from ${row}, ${column}` : "of the scan";
+}
+
+function titleOf({ selection, statistic, detector, product, component }) {
+  if (selection) return selection.shape === "position" ? placeOf(selection) : `${statistic} ${placeOf(selection)}`;
   if (product === "dpc") return "DPC phase";
   if (product === "com") return component === "both" ? "Centre of mass" : `Centre of mass, ${component}`;
   if (detector.shape === "point") return `Pixel ${detector.row}, ${detector.column}`;
   return DETECTOR_NAMES[product] ?? DETECTOR_NAMES[detector.shape];
 }
 
-// The title, and a round detector's radii in the scan's own unit.
+// For an image, the title and a round detector's radii in the scan's own unit.
 export function captionOf(request, scan) {
-  const { shape, inner, outer } = request.detector ?? {};
+  if (request.selection) return placeOf(request.selection);
+  const { shape, inner, outer } = request.detector;
   const [down, across] = scan.scales.slice(2);
   const { step, unit } = down.step === across.step ? across : {};
   const text = (radius) => lengthText(radius * (step ?? 1), unit);

@@ -37,6 +37,7 @@ export class Choices {
   scanName = null;
   product = "bright"; // or dark, custom, total (over the whole detector), com or dpc
   component = "both";
+  statistic = "mean"; // or max or variance, of the patterns that are selected
   orientation = null; // the detector's {rotation, mirrored}; null leaves them to each scan
   withoutHot = null; // null leaves it to each scan
   customDetectors = {};

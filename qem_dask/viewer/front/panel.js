@@ -20,7 +20,7 @@ export class Panel {
 
   // `host` knows the scan. Given a request, it has kindOf, captionOf, fileName, excluded, saveTiff and copyPython.
   // `host` also has noteAt(row, column), and shown(message), which gets each reply that is shown.
-  constructor({ name, title, tool, colouring, link, isPage }, host) {
+  constructor({ name, title, options = [], tool, colouring, link, isPage }, host) {
     this.host = host;
     this.contrast = new Contrast(colouring, () => this.#paintSoon());
     this.stage = new Stage(title, tool, { isPage, hover: (place) => this.#readOut(place) });
@@ -43,7 +43,7 @@ export class Panel {
     this.element = html(
       "section",
       { class: "qem-panel", "data-panel": name, "aria-label": title },
-      box("qem-heading", html("strong", {}, title), this.caption, this.actions),
+      box("qem-heading", html("strong", {}, title), ...options, this.caption, this.actions),
       tool.element,
       this.stage.element,
       box("qem-status", this.readout, this.stage.zoomButtons),

@@ -144,8 +144,8 @@ export class Selection extends Tool {
       "Selection",
       {
         position: ["Position", "The pattern at one position"],
-        region: ["Region", "The mean pattern of a rectangle"],
-        all: ["All", "The mean pattern of the whole scan"],
+        region: ["Region", "The mean, max or variance of the patterns in a rectangle"],
+        all: ["All", "The mean, max or variance of all the patterns"],
       },
       [
         ["row", "Scan row", "row", placed],

@@ -78,7 +78,7 @@ export class Viewer {
   update() {
     const { scan, choices, detector, selection } = this;
     if (!scan) return;
-    const { component, orientation } = choices;
+    const { component, orientation, statistic } = choices;
     const product = choices.productOn(scan);
     const withoutHot = choices.withoutHot ?? scan.withoutHot;
     detector.show(scan.shape.slice(2), choices.detectorOn(scan));
@@ -88,6 +88,7 @@ export class Viewer {
     this.productChoice.show(product);
     this.productChoice.disable(scan.disk ? [] : ["bright", "dark"]);
     Object.assign(this.componentChoice, { hidden: product !== "com", value: component });
+    Object.assign(this.statisticChoice, { hidden: selection.state.shape === "position", value: statistic });
     this.hotBox.checked = withoutHot;
     this.orientationControls.showChosen(orientation);
     this.orientationControls.element.hidden = !(product === "dpc" || (product === "com" && component === "both"));
@@ -95,7 +96,7 @@ export class Viewer {
     const common = { scan: this.index, withoutHot };
     const [pattern, image] = this.panels;
     image.ask({ ...common, panel: "image", product, component, orientation, detector: detector.state });
-    pattern.ask({ ...common, panel: "pattern", selection: selection.state });
+    pattern.ask({ ...common, panel: "pattern", selection: selection.state, statistic });
   }
 
   #choose(changes) {
@@ -113,14 +114,16 @@ export class Viewer {
     };
     const { isPage } = this;
     const { colourings } = this.choices;
-    const pattern = { name: "pattern", title: "Pattern", colouring: colourings.pattern };
+    const statistics = { mean: "Mean", max: "Max", variance: "Variance" };
+    this.statisticChoice = menu("Statistic", statistics, (statistic) => this.#choose({ statistic }));
+    const pattern = { name: "pattern", title: "Pattern", options: [this.statisticChoice], colouring: colourings.pattern };
     const image = { name: "image", title: "Image", colouring: colourings.image };
     return [
       new Panel(
         { ...pattern, tool: this.detector, link, isPage },
         {
           ...shared,
-          kindOf: ({ selection }) => selection.shape,
+          kindOf: ({ selection, statistic }) => [selection.shape, statistic].join(),
           excluded: ({ withoutHot }) => this.scan.marks.map((mark) => mark & (withoutHot ? FLAGGED | HOT : FLAGGED)),
           noteAt: (row, column) => this.#noteOnPixel(row, column),
         },
