@@ -53,7 +53,7 @@ def picture(viewed: ViewedScan, request: Json) -> Picture:
 def recipe_for(viewed: ViewedScan, request: Json) -> Recipe:
     scan = viewed.scan_with(keep_hot_pixels=not request["withoutHot"])
     if request["panel"] == "pattern":
-        return _pattern(viewed, scan, request["selection"], request["statistic"])
+        return _pattern(viewed, scan, request["selection"], request.get("statistic", "mean"))
     mask, mask_code = _detector(scan, request["detector"])
     if not (mask & scan._usable).any():
         raise UsageError("The detector covers no pixel, or only hot and flagged ones. Move it, or widen it.")
