@@ -36,6 +36,8 @@ POINTS = {
     "decode chunks": "sources.filters:ChunkFormat.decode",
     "scratch disks": "sources.staging:shutil",
     "cpu unpack": "backends.cpu.kernels:CpuKernels.unpack",
+    "take inventory": "sources.hdf5.discovery:take_inventory",
+    "shard template": "sources.hdf5.dectris:ShardTemplate.of",
     "open acquisition": "sources.hdf5.acquisition:open_acquisition",
     # Analysis.
     "load": "backends.backend:Backend.load",

@@ -5,11 +5,14 @@ An acquisition is a master file, the shards that hold its frames, and the compan
 
 import os
 import re
+import struct
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
 import h5py
 import numpy as np
@@ -18,9 +21,21 @@ from qem_dask.errors import SourceError
 from qem_dask.format import calibration
 from qem_dask.format.calibration import Measured, Quantities, measured, paired
 from qem_dask.sources.hdf5.checked import read_whole
-from qem_dask.sources.hdf5.inventory import Inventory, read_inventory
-from qem_dask.sources.hdf5.opening import linked_path, locate, open_hdf5, open_object
+from qem_dask.sources.hdf5.inventory import Inventory, fingerprint, read_inventory
+from qem_dask.sources.hdf5.opening import (
+    Metadata,
+    UnusualFileError,
+    blanked,
+    has_valid_checksum,
+    linked_path,
+    locate,
+    number_in,
+    open_hdf5,
+    open_object,
+)
+from qem_dask.sources.hdf5.reader import FrameArray
 from qem_dask.sources.hdf5.virtual import files_named
+from qem_dask.storage.files import SourceFile
 from qem_dask.util.fields import Json, scalar, text, whole_number
 from qem_dask.util.memory import Mask
 from qem_dask.util.text import shape_text
@@ -33,6 +48,10 @@ NXEM_ENDING = "_em_metadata.h5"
 _SHARD = re.compile(r"(.*)_data_\d{6,}\.h5", re.DOTALL)
 # Software that streams frames asks for the most triggers there can be, and stops when it likes.
 _OPEN_ENDED = 2**24 - 1
+_FRAME_NUMBERS = (b"image_nr_low", b"image_nr_high")
+_ATTRIBUTE_MESSAGE, _SYMBOL_TABLE_MESSAGE, _SHARED_MESSAGE = 12, 17, 0x02  # two types, and a flag
+# These messages say whether a heap and a B-tree list an object's links, or its attributes.
+_LIST_MESSAGES, _NO_HEAP = (2, 21), b"\xff" * 16
 NXEM_LINK = "entry/instrument/electron_microscope"
 NXEM_GROUP, STEM_GROUP = "electron_microscope", "STEM Metadata"
 _REGULAR = f"{NXEM_GROUP}/scan_controller/regular_scan"
@@ -97,6 +116,99 @@ def files_named_in(holder: Path, inventory: Inventory) -> set[Path]:
     """Find the files that `holder` names in links, virtual data sets and external storage."""
     linked = {linked_path(holder, link.filename) for link in inventory.linked_files.values()}
     return linked.union(*(files_named(holder, pattern) for pattern in inventory.value_files))
+
+
+# Shards that are alike
+
+
+class _Structure(NamedTuple):
+    """All the metadata of a shard, as it is stored, with zeros where any two shards differ."""
+
+    blocks: list[bytearray]
+    checksummed: list[bytes]
+    numbers: dict[bytes, bytes]  # the stored values of the attributes that number its frames
+
+
+class ShardTemplate(NamedTuple):
+    """A shard that HDF5 has opened, and that spares it opening the others.
+
+    If a shard has the same metadata byte for byte, HDF5 would find the same in it.
+    """
+
+    inventory: Inventory
+    array: FrameArray
+    addresses: list[int]  # of its objects' headers; the array's comes last
+    structure: _Structure
+
+    @classmethod
+    def of(cls, opened: h5py.File, inventory: Inventory, array: FrameArray) -> "ShardTemplate | None":
+        """Make a template of a file, if it holds nothing but an array in chunks, and plain attributes."""
+        *groups, last = inventory.nodes
+        attributes = [each for node in inventory.nodes for each in node.attributes.values()]
+        is_plain = all(each and not each.dtype.hasobject for each in attributes)
+        is_bare = all(node.is_group and not node.is_link for node in groups) and not last.is_link
+        if not (is_plain and is_bare and array.chunks and array.address and last.storage):
+            return None
+        addresses = [opened.id.links.get_info(node.path).u for node in inventory.nodes[1:]]
+        structure = _structure_of(array.file, addresses)
+        for key in structure.numbers if structure else ():
+            attribute = last.attributes.get(key)
+            if not (attribute and isinstance(attribute.scalar, np.integer)):
+                return None
+        return structure and cls(inventory, array, addresses, structure)
+
+    def applied_to(self, file: SourceFile, name: str) -> tuple[Inventory, FrameArray] | None:
+        """Return the inventory of another shard and its array `name`, or None unless it is like this one."""
+        structure = (
+            _structure_of(file, self.addresses) if name.strip("/") == self.array.location.name else None
+        )
+        if structure is None or structure.blocks != self.structure.blocks:
+            return None
+        if not all(map(has_valid_checksum, set(structure.checksummed) - set(self.structure.checksummed))):
+            return None
+        *groups, last = self.inventory.nodes
+        fields, attributes = dict(self.inventory.fields), dict(last.attributes)
+        for key, stored in structure.numbers.items():
+            attribute = attributes[key]
+            assert attribute
+            number = np.frombuffer(stored, attribute.dtype)[0]
+            attributes[key] = attribute._replace(fingerprint=fingerprint(None, number), scalar=number)
+            fields[f"{self.array.location.name}@{key.decode()}"] = int(number)
+        nodes = [*groups, replace(last, attributes=attributes)]
+        return replace(self.inventory, fields=fields, nodes=nodes), self.array._replace(file=file)
+
+
+def _structure_of(file: SourceFile, addresses: list[int]) -> _Structure | None:
+    """Read the root group and the objects at `addresses`. Returns None if any has a part elsewhere."""
+    if not file.path.is_file():  # a pipe would block
+        return None
+    numbers = {}
+    with suppress(UnusualFileError, SourceError, struct.error), file.opened() as descriptor:
+        metadata = Metadata(descriptor)
+        for address in [metadata.read_superblock(file.size), *addresses]:
+            for kind, flags, content in metadata.messages(address):
+                is_dense = kind in _LIST_MESSAGES and _NO_HEAP not in bytes(content)
+                if is_dense or flags & _SHARED_MESSAGE:
+                    raise UnusualFileError
+                if kind == _SYMBOL_TABLE_MESSAGE:
+                    metadata.read_members(content)
+                elif kind == _ATTRIBUTE_MESSAGE:
+                    key, value = _attribute_in(content)
+                    if address == addresses[-1] and key in _FRAME_NUMBERS:
+                        numbers[key] = blanked(value)
+        return _Structure(metadata.blocks, metadata.checksummed, numbers)
+    return None
+
+
+def _attribute_in(message: memoryview) -> tuple[bytes, memoryview]:
+    """Return an attribute's name and its first value. Its type and shape lie between them."""
+    version, flags, *sizes = struct.unpack_from("<BB3H", message)
+    if flags:  # its type or its shape is stored elsewhere
+        raise UnusualFileError
+    padded = [size + -size % 8 for size in sizes] if version == 1 else sizes
+    name_at, type_at, _, value_at = accumulate(padded, initial=9 if version == 3 else 8)
+    value_bytes = number_in(message[type_at + 4 : type_at + 8])
+    return bytes(message[name_at : name_at + sizes[0] - 1]), message[value_at : value_at + value_bytes]
 
 
 # What the master says

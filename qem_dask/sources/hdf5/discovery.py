@@ -27,7 +27,7 @@ from qem_dask.metadata.conventions import Tree, labels_of, main_array
 from qem_dask.metadata.selection import AS_STORED, Reading, Selection, as_raster, check_frames, check_type
 from qem_dask.sources.hdf5.assembly import Assembly, plain_assembly
 from qem_dask.sources.hdf5.checked import bytes_to_read, read_whole
-from qem_dask.sources.hdf5.dectris import DATA, DETECTOR, MASTER_ENDING, SPECIFIC, shard_stem
+from qem_dask.sources.hdf5.dectris import DATA, DETECTOR, MASTER_ENDING, SPECIFIC, ShardTemplate, shard_stem
 from qem_dask.sources.hdf5.inventory import Inventory, take_inventory
 from qem_dask.sources.hdf5.opening import Location, linked_path, locate, missing_file, open_hdf5, open_object
 from qem_dask.sources.hdf5.reader import FrameArray, Gap, Shard, describe_array
@@ -306,6 +306,7 @@ class _Joiner:
         self._master, self._inventory, self._layout = master.path, inventory, layout
         self._selection = selection
         self._first: FoundDataset | None = None
+        self._template: ShardTemplate | None = None
         self._numbering = Numbering()
         self._joined: dict[Location, str] = {}
         self._found: dict[tuple[Path, str], FoundDataset] = {}
@@ -354,14 +355,19 @@ class _Joiner:
         if not path.exists():
             raise missing_file(path)
         identity = self._add_file(path)
+        if not known and self._template and (alike := self._template.applied_to(identity, name)):
+            self.recording.inventories[path], self._found[path, name] = alike
+            return self._found[path, name]
         with open_hdf5(path) as file:
             known = known or take_inventory(file)
             self.recording.inventories[path] = known
             location = Location(path, name) if name.lstrip("/") in known.arrays else locate(file, name)
             if location and location.path == path:
                 own_name = known.own_name(location.name)
-                self._found[path, name] = self._describe(identity, Location(path, own_name), file)
-                return self._found[path, name]
+                found = self._found[path, name] = self._describe(identity, Location(path, own_name), file)
+                if isinstance(found, FrameArray):
+                    self._template = ShardTemplate.of(file, known, found)
+                return found
         if location is None:
             arrays = candidates_text(self.recording.inventories[path])
             raise SourceError(

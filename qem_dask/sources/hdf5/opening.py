@@ -8,6 +8,7 @@ import errno
 import filecmp
 import os
 import posixpath
+import struct
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path, PureWindowsPath
@@ -18,6 +19,8 @@ import hdf5plugin  # noqa: F401  (registers the filters)
 
 from qem_dask.errors import IncompleteSourceError, QemError, SourceError
 from qem_dask.storage.files import HDF5_SIGNATURE, reading
+from qem_dask.storage.system import read_into
+from qem_dask.util.memory import plain_bytes
 
 _MOST_LINK_HOPS = 16
 _DISK_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE)
@@ -27,6 +30,9 @@ _SMALLEST_USER_BLOCK = 512  # larger ones are powers of two
 _LONGEST_SUPERBLOCK = 128
 # By the superblock's version: where it gives the width of an address, and where its addresses start.
 _SUPERBLOCK_FIELDS = {0: (13, 24), 1: (13, 28), 2: (9, 12), 3: (9, 12)}
+_CONTINUATION_MESSAGE, _TIME_MESSAGE = 16, 18
+_FIRST_READ, _LARGEST_BLOCK, _MOST_BLOCKS = 8192, 65536, 64
+_LONGEST_PREFIX = 34  # of an object header
 
 
 class Location(NamedTuple):
@@ -189,3 +195,130 @@ def bytes_past_end(path: Path) -> int | None:
     width = block[width_at]
     base, end = (int.from_bytes(block[at + index * width :][:width], "little") for index in (0, 2))
     return size - (start + end - base)
+
+
+# Reading metadata without HDF5, which takes a millisecond for each file and holds a global lock
+
+
+class UnusualFileError(Exception):
+    """A file is damaged, or has a form that is left to HDF5."""
+
+
+class Metadata:
+    """Reads the blocks of a file's metadata, and keeps them in order. Addresses and sizes have 8 bytes."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._start = self._read(0, _FIRST_READ)
+        self.blocks: list[bytearray] = []
+        self.checksummed: list[bytes] = []  # as they were read
+
+    def block(self, address: int, size: int, *, has_checksum: bool = False) -> memoryview:
+        """Read and keep a block. Returns a view without the checksum, which is kept as zeros."""
+        content = self._bytes(address, size)
+        self.blocks.append(bytearray(content))
+        if len(content) != size or len(self.blocks) > _MOST_BLOCKS:
+            raise UnusualFileError
+        if has_checksum:
+            self.checksummed.append(content)
+            self.blocks[-1][-4:] = bytes(4)
+        return memoryview(self.blocks[-1])[: size - 4 * has_checksum]
+
+    def messages(self, address: int) -> Iterator[tuple[int, int, memoryview]]:
+        """Yield the type, flags and content of an object header's messages.
+
+        The header's times, and the places of its further blocks, are kept as zeros.
+        """
+        header = self._bytes(address, _LONGEST_PREFIX).ljust(_LONGEST_PREFIX, b"\0")
+        is_new = header.startswith(b"OHDR\x02")
+        if is_new:
+            has_times, has_limits, has_order = header[5] & 0x20, header[5] & 0x10, header[5] & 0x04
+            times = slice(6, 22 if has_times else 6)
+            at = times.stop + (4 if has_limits else 0)
+            start = at + (1 << (header[5] & 3))
+            size = int.from_bytes(header[at:start], "little") + 4
+            prefix = struct.Struct("<BHB2x" if has_order else "<BHB")
+        elif header[0] == 1:
+            times, start, size = slice(0), 16, int.from_bytes(header[8:12], "little")
+            prefix = struct.Struct("<HHB3x")
+        else:
+            raise UnusualFileError
+        first = self.block(address, start + size, has_checksum=is_new)
+        blanked(first[times])
+        areas = [first[start:]]
+        for area in areas:  # which grow meanwhile
+            at = 0
+            while at + prefix.size <= len(area):
+                kind, size, flags = prefix.unpack_from(area, at)
+                at += prefix.size + size
+                content = area[at - size : at]
+                if kind == _CONTINUATION_MESSAGE:
+                    place, length = number_in(blanked(content[:8])), number_in(content[8:16])
+                    areas.append(self.block(place, length, has_checksum=is_new)[4 * is_new :])
+                elif kind == _TIME_MESSAGE:
+                    blanked(content[4:8])
+                else:
+                    yield kind, flags, content
+
+    def read_superblock(self, file_bytes: int) -> int:
+        """Keep the superblock, with zeros for the file's end, and return the address of the root group."""
+        version = self._start[len(HDF5_SIGNATURE) :][:1]
+        if not self._start.startswith(HDF5_SIGNATURE) or version not in (b"\0", b"\2", b"\3"):
+            raise UnusualFileError
+        is_old = version == b"\0"
+        block = self.block(0, 96 if is_old else 48, has_checksum=not is_old)
+        width_at, at = _SUPERBLOCK_FIELDS[version[0]]
+        base, extension, _, driver_or_root = struct.unpack_from("<4q", block, at)
+        end = number_in(blanked(block[at + 16 : at + 24]))
+        is_plain = (base, extension, end, *block[width_at : width_at + 2]) == (0, -1, file_bytes, 8, 8)
+        if not is_plain or (is_old and driver_or_root != -1):
+            raise UnusualFileError
+        return number_in(block[64:72]) if is_old else int(driver_or_root)
+
+    def read_members(self, symbol_table: memoryview) -> None:
+        """Keep the blocks in which a small group of the oldest format lists its members."""
+        tree, heap = (
+            self.block(number_in(symbol_table[:8]), 48),
+            self.block(number_in(symbol_table[8:16]), 32),
+        )
+        if tree[:8] != b"TREE\0\0\1\0":  # a leaf with one entry
+            raise UnusualFileError
+        members = number_in(tree[32:40])
+        self.block(members + 8, 40 * number_in(self.block(members, 8)[6:]))
+        self.block(number_in(heap[24:]), number_in(heap[8:16]))
+
+    def _bytes(self, address: int, size: int) -> bytes:
+        if not (0 <= address < 2**62 and size <= _LARGEST_BLOCK):
+            raise UnusualFileError
+        is_at_start = address + size <= len(self._start)
+        return self._start[address : address + size] if is_at_start else self._read(address, size)
+
+    def _read(self, address: int, size: int) -> bytes:
+        buffer = plain_bytes(size)
+        return buffer[: read_into(self._descriptor, buffer, address)].tobytes()
+
+
+def number_in(field: bytes | memoryview) -> int:
+    return int.from_bytes(field, "little")
+
+
+def blanked(field: memoryview) -> bytes:
+    """Overwrite a field with zeros, and return what it held."""
+    content = bytes(field)
+    field[:] = bytes(len(content))
+    return content
+
+
+def has_valid_checksum(block: bytes) -> bool:
+    """Check the last four bytes of a block of metadata, which are Bob Jenkins' lookup3 hash of the others."""
+    size, mask = len(block) - 4, 0xFFFFFFFF
+    rounds = list(struct.iter_unpack("<3I", block[:size] + bytes(-size % 12)))
+    a = b = c = 0xDEADBEEF + size
+    for left, (x, y, z) in zip(reversed(range(len(rounds))), rounds, strict=True):
+        a, b, c = (a + x) & mask, (b + y) & mask, (c + z) & mask
+        for turn in (4, 6, 8, 16, 19, 4) if left else ():
+            a, b, c = b, (c + b) & mask, ((a - c) ^ (c << turn | c >> 32 - turn)) & mask
+    a, b, c = c, a, b
+    for turn in (14, 11, 25, 16, 4, 14, 24):
+        a, b, c = b, c, ((a ^ c) - (c << turn | c >> 32 - turn)) & mask
+    return c == number_in(block[size:])

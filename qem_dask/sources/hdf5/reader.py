@@ -36,7 +36,7 @@ from qem_dask.execution.isolation import isolated
 from qem_dask.sources.bands import BandCache, held_bytes
 from qem_dask.sources.filters import BadChunkError, ChunkFormat, UnreadableChunkError
 from qem_dask.sources.hdf5.checked import BITSHUFFLE_LZ4, CheckedDataset
-from qem_dask.sources.hdf5.opening import HDF5_ERRORS, Location, open_hdf5
+from qem_dask.sources.hdf5.opening import HDF5_ERRORS, Location, Metadata, UnusualFileError, open_hdf5
 from qem_dask.sources.source import Reader, counts_type, serpentine_order
 from qem_dask.sources.stored import Box, StridedArray, dense_strides, read_slots, shape_of
 from qem_dask.storage.files import SourceFile, changed
@@ -60,12 +60,10 @@ _BLOCK_SIZE_FIELD = np.arange(8, BITSHUFFLE_HEADER_BYTES)  # of a chunk's header
 ALLOW_INCOMPLETE_HINT = (
     "If the run was aborted, convert --allow-incomplete keeps the whole scan rows before the gap."
 )
-_LAYOUT_MESSAGE, _CONTINUATION_MESSAGE = 8, 16
+_LAYOUT_MESSAGE = 8
 _CHUNKED_WITH_BTREE = (3, 2)  # the layout message's version and class
 # Index nodes lie between the chunks. Reading across a gap this small beats another system call.
 LARGEST_GAP = 65536
-_HEADER_READ = 4096
-_MOST_HEADER_BLOCKS = 16
 _MOST_COUNTS_READ = 2**24
 _MOST_MISSES = 10_000
 _SMALLEST_ENTRY = 48  # of a B-tree
@@ -627,50 +625,13 @@ def read_chunk_index(array: FrameArray) -> ChunkIndex | None:
 
 def _btree_address(descriptor: int, header_address: int, rank: int) -> int | None:
     """Find the root of a data set's B-tree in its object header. Returns None if there is none."""
-    try:
-        for kind, content in _messages(descriptor, header_address):
+    with suppress(struct.error, UnusualFileError):
+        for kind, _, content in Metadata(descriptor).messages(header_address):
             if kind == _LAYOUT_MESSAGE:
                 version, layout, axes, address = struct.unpack_from("<BBBq", content)
                 expected = (version, layout) == _CHUNKED_WITH_BTREE and axes == rank + 1
                 return int(address) if expected and address > 0 else None
-    except (struct.error, IndexError):
-        pass
     return None
-
-
-def _messages(descriptor: int, header_address: int) -> Iterator[tuple[int, bytes]]:
-    """Yield the type and content of an object header's messages, in whichever block each lies."""
-    header = _read_block(descriptor, header_address)
-    start, stop, prefix = _message_area(header)
-    frame = 4 if header.startswith(b"OHDR") else 0  # a signature before a later block, a checksum after
-    blocks = [header[start:stop]]
-    for block in blocks:
-        at = 0
-        while at + prefix.size <= len(block):
-            kind, size, _ = prefix.unpack_from(block, at)
-            at += prefix.size + size
-            yield kind, block[at - size : at]
-            if kind == _CONTINUATION_MESSAGE and len(blocks) < _MOST_HEADER_BLOCKS:
-                address, length = struct.unpack_from("<qq", block, at - size)
-                blocks.append(_read_block(descriptor, max(address, 0))[frame : length - frame])
-
-
-def _read_block(descriptor: int, address: int) -> bytes:
-    buffer = np.empty(_HEADER_READ, np.uint8)
-    return buffer[: read_into(descriptor, buffer, address)].tobytes()
-
-
-def _message_area(header: bytes) -> tuple[int, int, struct.Struct]:
-    """Give where an object header's first messages start and stop, and the layout of their prefix."""
-    if header.startswith(b"OHDR\x02"):
-        flags = header[5]
-        has_times, has_limits, has_order = flags & 0x20, flags & 0x10, flags & 0x04
-        at = 6 + (16 if has_times else 0) + (4 if has_limits else 0)
-        start = at + (1 << (flags & 3))
-        size = int.from_bytes(header[at:start], "little")
-        return start, start + size, struct.Struct("<BHB2x" if has_order else "<BHB")
-    size = int.from_bytes(header[8:12], "little") if header[0] == 1 else 0
-    return 16, 16 + size, struct.Struct("<HHB3x")
 
 
 class _Holder:
