@@ -104,7 +104,7 @@ def sanitized(corpus):
 def test_damaged_input_stays_in_bounds(sanitized, corpus):
     assert run(sanitized, corpus, 0, 1)[0] == 0
     refused, _ = run(sanitized, corpus, RUNS, os.environ.get("QEM_DASK_FUZZ_SEED", 1))
-    assert 2 * RUNS < refused < 8 * RUNS  # of eight inputs a run: both outcomes occur
+    assert 2 * RUNS < refused < 10 * RUNS  # of eleven inputs a run: both outcomes occur
 
 
 @pytest.mark.slow

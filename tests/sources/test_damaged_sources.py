@@ -43,6 +43,7 @@ STORAGES = {
     "LZF": FRAME | {"compression": "lzf"},
     "Blosc": FRAME | dict(hdf5plugin.Blosc()),
     "several frames a chunk": BSLZ4 | {"chunks": (2, 8, 9)},
+    "parts of frames": {"chunks": (4, 5, 4), "compression": "gzip"},
     "growing": FRAME | BSLZ4 | {"maxshape": (None, 8, 9)},
     "uncompressed": FRAME,
     "contiguous": {"chunks": None},

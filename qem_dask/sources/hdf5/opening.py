@@ -281,7 +281,7 @@ class Metadata:
             self.block(number_in(symbol_table[:8]), 48),
             self.block(number_in(symbol_table[8:16]), 32),
         )
-        if tree[:8] != b"TREE\0\0\1\0":  # a leaf with one entry
+        if bytes(tree[:8]) != b"TREE\0\0\1\0":  # a leaf with one entry
             raise UnusualFileError
         members = number_in(tree[32:40])
         self.block(members + 8, 40 * number_in(self.block(members, 8)[6:]))
