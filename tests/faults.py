@@ -110,6 +110,7 @@ POINTS = {
     "chunks per span": "conversion.plan:chunks_per_span",
     "shard frames": "exports.dectris:SHARD_FRAMES",
     "export task bytes": "exports.streaming:_TASK_BYTES",
+    "export batch bytes": "exports.streaming:_BATCH_BYTES",
     "export chunk bytes": "exports.streaming:_CHUNK_BYTES",
     "simulator cores": "exports.simulation:usable_cores",
     "window": "execution.workers:Workers.window",

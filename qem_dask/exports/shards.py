@@ -29,8 +29,8 @@ from qem_dask.util.memory import MIB, Bytes, HostArray, Indices, as_indices
 from qem_dask.util.threads import Background
 
 # A system lets one thread at a time write to a file, and one thread cannot keep up with all cores.
-_FILES_AT_ONCE = 4
-_MOST_WAITING_BYTES = 256 * MIB
+_FILES_AT_ONCE = 8
+_MOST_WAITING_BYTES = 1024 * MIB
 _SIMD_LEVEL = _native.best_vectors()
 # HDF5's oldest superblock, which an ARINA writes too. It has no checksum, and fixes the size of a node.
 _OLDEST_SUPERBLOCK = b"\x89HDF\r\n\x1a\n\x00"

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,7 @@ from qem_dask.backends.backend import Backend
 from qem_dask.errors import MismatchError
 from qem_dask.execution.graph import Step
 from qem_dask.execution.run import Run
-from qem_dask.execution.workers import joined, run_jobs
+from qem_dask.execution.workers import joined, run_jobs, split_evenly
 from qem_dask.exports import dectris
 from qem_dask.exports.embedded import ExportMetadata
 from qem_dask.exports.hdf5_arrays import new_array
@@ -38,22 +37,23 @@ from qem_dask.exports.shards import (
 from qem_dask.exports.zarr_array import ZarrArray, frames_of_tiles, open_zarr
 from qem_dask.format.calibration import read_calibration
 from qem_dask.metadata.selection import Selection
-from qem_dask.sources import open_source
 from qem_dask.sources.arrays import open_array
+from qem_dask.sources.hdf5.acquisition import open_acquisition
 from qem_dask.sources.hdf5.dectris import stem_of
 from qem_dask.sources.source import Reader, Source, serpentine_order
 from qem_dask.storage import system
 from qem_dask.storage.output import Output, PartialFile
 from qem_dask.storage.readback import FromStorage
 from qem_dask.storage.system import PRIVATE_FOLDER
-from qem_dask.util.memory import MIB, HostArray, Indices, as_indices, as_range, new_table
+from qem_dask.util.memory import MIB, HostArray, as_indices, new_table, split_range
 from qem_dask.util.text import listed, shape_text
 from qem_dask.util.threads import Result, in_parallel
 from qem_dask.verification.comparison import Comparison, compare_counts, difference_lines
 
 _TASK_BYTES = 32 * MIB  # at least, decoded
+_DENSE_TASK_BYTES = 160 * MIB  # at most, in a task whose frames wait to be written as they are
+_BATCH_BYTES = 40 * MIB
 _CHUNK_BYTES = 8 * MIB  # at most, in an array of chunks
-_PARTS_ON_A_GPU = 4  # in one task: a GPU runs few tasks, and their parts must fill the cores
 _Finish = Callable[[range, HostArray], Result]  # takes some frames' numbers, and their values as rows
 
 
@@ -68,7 +68,7 @@ class Export:
         self._frame_bytes = source.valid.size * source.dtype.itemsize
         everything = range(source.frames)
         units = [everything[share] for share in source.reader.cut(everything)]
-        # The parts that are decoded at once follow the source's own chunks, so that none is decoded twice.
+        # A task takes one part. Parts follow the source's own chunks, so that none is read twice.
         self._parts = _joined_up(units, _TASK_BYTES // self._frame_bytes)
         self.counts_compared = 0
         self.verified = False
@@ -103,10 +103,10 @@ class Export:
                 with output.writing(), writing_hdf5(path) as content:
                     array = new_array(describe(content, source), source, (rows, columns))
                     array.id.chunk_iter(chunks.append)
-                    selection = Selection(dataset=array.name, axes="y,x,ky,kx", needs_calibration=False)
+                    selection = Selection(dataset=array.name, axes="y,x,ky,kx")
                 offsets = {chunk.chunk_offset[:2]: chunk.byte_offset for chunk in chunks}
                 self._write_dense(file, list(tiles.values()), [offsets[origin] for origin in tiles])
-            self._read_back(path, lambda: open_source(path, selection))
+            self._read_back(path, lambda: open_acquisition(path, selection))
         return [output.path]
 
     def zarr(self, zarr_format: int) -> list[Path]:
@@ -114,20 +114,30 @@ class Export:
         tile = scan_tile(source.shape, source.dtype.itemsize, _CHUNK_BYTES)
         array = ZarrArray(zarr_format, source.shape, source.dtype, tile)
         chunks = array.chunks()
-        parts = _joined_up(list(chunks.values()), len(self._parts[0]))
+        batches = _joined_up(list(chunks.values()), len(self._batches(self._parts[0])[0]))
+        tasks = split_evenly(batches, len(self._parts))
+
+        def write(name: str, chunk: bytes) -> None:
+            with output.writing():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with closing(PartialFile(output, folder / name, create=True)) as file:
+                file.write(chunk, 0)
+                file.sync()
+
         with output.staged() as folder:
             with output.writing():
                 folder.mkdir(PRIVATE_FOLDER)
                 array.create(folder, source.scientific, source.valid)
-            with self._results(parts, array.compress) as results:
-                for name, chunk in zip(chunks, chain.from_iterable(results), strict=True):
-                    with output.writing():
-                        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                    with closing(PartialFile(output, folder / name, create=True)) as file:
-                        file.append(np.frombuffer(chunk, np.uint8), 0)
+                described = list(folder.iterdir())
+            with self._results(tasks, array.compress) as results:
+                names = iter(chunks)
+                for compressed in results:
+                    in_parallel([partial(write, next(names), chunk) for chunk in compressed])
             with output.syncing():
-                output.access.grant_tree(folder)
-                in_parallel([partial(system.sync_path, path) for path in (*folder.rglob("*"), folder)])
+                folders = {folder / parent for name in chunks for parent in Path(name).parents}
+                for path in sorted([*described, *folders], reverse=True):  # the private folder comes last
+                    output.access.grant(path)
+                    system.sync_path(path)
             self._read_back(folder, lambda: _array_source(open_zarr(folder)))
         return [output.path]
 
@@ -140,7 +150,7 @@ class Export:
             # Readers undo the order that the companion declares, so the frames must be in it.
             columns = source.shape[1] if restored.is_serpentine(staging, source.shape) else None
             self.to_shards(dectris.empty_shards(master, staging, source.shape, source.dtype), columns)
-            reopen = partial(open_source, staging / master.path.name, Selection(source.shape[:2]))
+            reopen = partial(open_acquisition, staging / master.path.name, Selection(source.shape[:2]))
             written = reopen()
             if restored.lost_calibration(read_calibration(written.scientific)):
                 restored.record_calibration(staging, source.shape)
@@ -167,12 +177,17 @@ class Export:
 
     def to_shards(self, shards: Sequence[ShardWriter], serpentine: int | None) -> None:
         """Compress all the frames into shards, in the order in which they were recorded."""
-        with self._results(in_writing_order(shards, self._parts), pack_frames, serpentine) as results:
+        tasks = list(map(self._batches, in_writing_order(shards, self._parts)))
+        with self._results(tasks, pack_frames, serpentine) as results:
             write_shards(shards, results)
 
     def frames(self, serpentine: int | None) -> AbstractContextManager[Iterator[tuple[range, HostArray]]]:
-        """Decode all the frames, a part at a time, in the order in which they were recorded."""
-        return self._results(self._parts, _as_they_are, serpentine)
+        """Decode all the frames, a batch at a time, in the order in which they were recorded."""
+        tasks = []
+        for batches in map(self._batches, self._parts):
+            most = max(_DENSE_TASK_BYTES // (len(batches[0]) * self._frame_bytes), 1)
+            tasks += split_evenly(batches, math.ceil(len(batches) / most))
+        return self._results(tasks, _as_they_are, serpentine)
 
     def _write_dense(self, file: PartialFile, runs: Sequence[range], offsets: Sequence[int]) -> None:
         """Write all the frames uncompressed, each run of them at its offset, and sync them."""
@@ -185,33 +200,33 @@ class Export:
                     file.append(share.ravel().view(np.uint8), offset)
         file.sync()
 
+    def _batches(self, part: range) -> list[range]:
+        """Split a part of the scan into batches: whole blocks, and few enough to reuse their memory."""
+        block = self._source.reader.block_frames
+        length = max(_BATCH_BYTES // (block * self._frame_bytes), 1) * block
+        return split_range(part, length) if block > 1 else [part]
+
     @contextmanager
     def _results(
-        self, parts: Sequence[range], finish: _Finish[Result], serpentine: int | None = None
+        self, tasks: Sequence[Sequence[range]], finish: _Finish[Result], serpentine: int | None = None
     ) -> Iterator[Iterator[Result]]:
-        """Have tasks decode each part of the scan and call `finish` on it. Gives the results in order.
+        """Have each task decode its consecutive batches and call `finish` on each. Results come in order.
 
         `serpentine` is the row length, if every other row was recorded backwards.
         """
-        source, part_bytes = self._source, max(map(len, parts)) * self._frame_bytes
+        source, task_bytes = self._source, max(len(joined(task)) for task in tasks) * self._frame_bytes
 
-        def task(own: Sequence[range]) -> Step:
-            reads = []
-            for part in own:
-                positions = serpentine_order(as_indices(part), serpentine)
-                reader = source.reader.part(range(positions.min(), positions.max() + 1))
-                reads.append((part, reader, as_range(positions)))
-            return Step(
-                _decode_parts, (reads, finish, 2 * part_bytes), scratch_bytes=2 * part_bytes * len(own)
-            )
+        def step(batches: Sequence[range]) -> Step:
+            positions = serpentine_order(as_indices(joined(batches)), serpentine)
+            reader = source.reader.part(range(positions.min(), positions.max() + 1))
+            scratch_bytes = task_bytes + 2 * len(batches[0]) * self._frame_bytes
+            return Step(_decode_batches, (reader, batches, serpentine, finish), scratch_bytes=scratch_bytes)
 
         def advancing() -> Iterator[Result]:
-            length = _PARTS_ON_A_GPU if any(worker.gpus for worker in workers.members) else 1
-            tasks = [task(parts[first : first + length]) for first in range(0, len(parts), length)]
-            results = chain.from_iterable(workers.in_order("export", tasks, length * part_bytes))
-            for part, result in zip(parts, results, strict=True):
-                advance(len(part))
-                yield result
+            outcomes = workers.in_order("export", list(map(step, tasks)), task_bytes)
+            for batches, results in zip(tasks, outcomes, strict=True):
+                advance(len(joined(batches)))
+                yield from results
 
         # The counts are needed on the host, and the cores have decoded gigabytes before a GPU has started.
         run = replace(self._run, backend="cpu") if self._run.backend == "auto" else self._run
@@ -272,19 +287,24 @@ def _joined_up(parts: Sequence[range], least: int) -> list[range]:
     return longer
 
 
-def _decode_parts(
+def _decode_batches(
     backend: Backend,
-    reads: Sequence[tuple[range, Reader, Indices | range]],
+    reader: Reader,
+    batches: Sequence[range],
+    serpentine: int | None,
     finish: _Finish[Result],
-    size: int,
 ) -> list[Result]:
-    def decode(part: range, reader: Reader, positions: Indices | range) -> Result:
+    def decode(batch: range) -> Result:
         # Pooled memory, since the page faults of fresh memory would take as long as decoding does.
-        values = new_table(backend.host_buffer, len(part), reader.pixels, reader.dtype)
-        decode_into(values, reader, backend, as_indices(positions), None, in_task=True)
-        return finish(part, values)
+        values = new_table(backend.host_buffer, len(batch), reader.pixels, reader.dtype)
+        positions = serpentine_order(as_indices(batch), serpentine)
+        decode_into(values, cached, backend, positions, None, in_task=True)
+        return finish(batch, values)
 
-    return run_jobs(backend, [partial(decode, *read) for read in reads], size)
+    # The first batch reads the chunk for all. A reversed row may reach into the chunks on either side.
+    cached = reader.with_cache(3, backend) if len(batches) > 1 else reader
+    first, *rest = (partial(decode, batch) for batch in batches)
+    return [first(), *run_jobs(backend, rest, 2 * len(batches[0]) * reader.pixels * reader.dtype.itemsize)]
 
 
 def _as_they_are(part: range, values: HostArray) -> tuple[range, HostArray]:

@@ -94,6 +94,17 @@ def test_counts_and_markers_come_back(tmp_path, out, ending, backend_name):
     assert report.output_bytes == sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
 
 
+@pytest.mark.parametrize("ending", ENDINGS[:3])
+def test_a_chunk_of_several_batches_is_read_once(tmp_path, out, monkeypatch, ending, backend_name):
+    faults.swap(monkeypatch.setattr, "chunk frames", 2048)
+    faults.swap(monkeypatch.setattr, "export batch bytes", 1)
+    data = poisson((64, 64, 4, 4))
+    qem, loads = converted(data, tmp_path), faults.calls_to(monkeypatch.setattr, "load")
+    report = qem_dask.export(qem, out / f"a{ending}", backend=backend_name)
+    assert_same_bits(read_back(report.output, data.shape), data)
+    assert len(loads) == 2
+
+
 @every_format
 @pytest.mark.parametrize(
     ("shape", "dtype"),
@@ -206,7 +217,9 @@ class TestDectris:
         assert scan.calibration == qem_dask.Calibration(voltage_kv=60, scan_sampling_a=(0.7, 0.7))
 
     @pytest.mark.parametrize("name", ["scan_em_metadata.h5", "linked.h5", "scan.h5"])
-    def test_a_serpentine_scan_returns_to_its_recorded_order(self, tmp_path, out, name):
+    def test_a_serpentine_scan_returns_to_its_recorded_order(self, tmp_path, out, monkeypatch, name):
+        faults.swap(monkeypatch.setattr, "chunk frames", 1024)
+        faults.swap(monkeypatch.setattr, "export batch bytes", 1)
         recorded = poisson((5 * 301, 9, 8))
         source = write_acquisition(tmp_path, recorded)
         write_serpentine_companion(tmp_path / name, 5, 301)
@@ -253,6 +266,11 @@ class TestDectris:
             assert facts.get("Pixel Size") == (0.3 if steps == (3, 3) else None)
             step = master["entry/instrument/electron_microscope/scan_controller/regular_scan/pixel_size_x"]
             assert (step[()], step.attrs["units"]) == (pytest.approx(steps[1] * 1e-10, abs=0), b"m")
+
+    def test_the_rotation_comes_back(self, tmp_path, out):
+        qem = converted(poisson((2, 2, 4, 4)), tmp_path, rotation_deg=-20, mirrored=False)
+        found = qem_dask.open(qem_dask.export(qem, out / "b_master.h5").output).calibration
+        assert (found.rotation_deg, found.mirrored) == (-20, False)
 
     def test_calibration_that_is_lost_is_named(self, tmp_path, out):
         source = write_acquisition(tmp_path, poisson((3, 5, 4, 6)))
