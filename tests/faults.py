@@ -77,9 +77,6 @@ POINTS = {
     "link": "storage.system:_link",
     "sync_file_range": "storage.system:_sync_file_range",
     "msync": "storage.system:_msync",
-    # The start of a GPU beside a conversion.
-    "is command": "execution:is_command",
-    "start gpu": "execution.graph:choose_backend",
     # What a worker says of itself.
     "worker version": "execution.probing:VERSION",
     "limit memory": "execution.probing:limit_process",

@@ -8,7 +8,6 @@ from typing import NoReturn
 
 import click
 
-from qem_dask import execution
 from qem_dask._version import VERSION
 from qem_dask.cli import commands  # noqa: F401  (importing registers them)
 from qem_dask.cli.output import FAILURE, say
@@ -30,7 +29,6 @@ def app() -> None:
 def main() -> None:
     """Run the command that `sys.argv` names, and exit with its status."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    execution.is_command = True
     try:
         app(prog_name="qem-dask")
     except OSError as error:  # such as a full disk behind standard output

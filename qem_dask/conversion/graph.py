@@ -18,7 +18,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qem_dask import execution
 from qem_dask.analysis.derived import DerivedSource
 from qem_dask.backends import name_for_checks
 from qem_dask.backends.backend import Backend
@@ -38,17 +37,7 @@ from qem_dask.conversion.plan import (
 )
 from qem_dask.conversion.replacing import make_way, place_beside
 from qem_dask.errors import DamagedFileError, MismatchError, OutputError, WorkerError
-from qem_dask.execution.graph import (
-    Graph,
-    Handle,
-    Key,
-    Marker,
-    Outcome,
-    Place,
-    Step,
-    close_here,
-    start_gpu_meanwhile,
-)
+from qem_dask.execution.graph import Graph, Handle, Key, Marker, Outcome, Place, Step, close_here
 from qem_dask.execution.run import Run
 from qem_dask.execution.workers import Workers, run_jobs, spread_jobs
 from qem_dask.format.envelope import Origin, compose_document, pack_envelope
@@ -123,8 +112,6 @@ def _convert(
         # Starting a GPU and probing a cluster are mostly waiting, so the plan is made meanwhile.
         planner = Background("plan")
         planned = planner.start(partial(_plan, source, encodings, options, original))
-        if _begins_on_the_cores(run, source, options):
-            start_gpu_meanwhile(run.warn)
         or_here = isinstance(source, EncodedSource)
         with (
             closing(planner),
@@ -142,16 +129,6 @@ def _convert(
         report = replace(report, profile=summarise(timeline, threads, on_gpu=on_gpu))
     report = replace(report, output=report.output or path)
     return replace(report, seconds=time.perf_counter() - started, warnings=tuple(run.warnings))
-
-
-def _begins_on_the_cores(run: Run, source: Source, options: Options) -> bool:
-    """Tell whether a conversion need not wait for a GPU to start.
-
-    Its graph is then cut for the cores, which suits a GPU too, unless the detector is large. A profile would
-    describe neither.
-    """
-    is_free_to_choose = execution.is_command and run.backend == "auto" and not run.cluster
-    return is_free_to_choose and source.valid.size <= LARGE_DETECTOR and not options.profile
 
 
 def _plan(source: Source, encodings: Sequence[Encoding], options: Options, original: Source | None) -> Plan:

@@ -17,8 +17,7 @@ from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Task, TaskRef
 
-from qem_dask.backends import is_automatic
-from qem_dask.backends.choice import choose_backend, get_backend, on_backend
+from qem_dask.backends.choice import get_backend, on_backend
 from qem_dask.codecs.kernels import DoesNotFitError
 from qem_dask.errors import QemError, UsageError, WorkerError
 from qem_dask.util.memory import available_memory
@@ -30,8 +29,6 @@ Key = tuple[str, int]  # a task's name, and its number among those of that name
 # The tasks on a device that are running in this process, with when each began.
 running: dict[object, float] = {}
 _LINGER_SECONDS = 60
-_is_gpu_starting = threading.Event()
-_QUICK_START_SECONDS = 0.05  # enough to find that a GPU is absent, unusable or running already
 
 
 def worker_address() -> str:
@@ -40,28 +37,6 @@ def worker_address() -> str:
         with suppress(ValueError):
             return str(distributed.get_worker().address)
     return ""
-
-
-def start_gpu_meanwhile(warn: Callable[[str], None]) -> None:
-    """Start the backend of `auto` on another thread. Until it is ready the cores work, with equal bytes."""
-
-    def start() -> None:
-        try:
-            if warning := choose_backend("auto").warning:
-                warn(warning)
-        finally:
-            _is_gpu_starting.clear()
-
-    get_backend("cpu")  # first, since backends start one at a time
-    _is_gpu_starting.set()
-    starter = threading.Thread(target=start, name="qem-start", daemon=True)
-    starter.start()
-    starter.join(_QUICK_START_SECONDS)
-
-
-def ready_backend(asked: str) -> str:
-    """Name the backend to use at this moment."""
-    return "cpu" if _is_gpu_starting.is_set() and is_automatic(asked) else asked
 
 
 class Place(Enum):
@@ -239,7 +214,7 @@ def _run_on_device(step: Step, needed: Sequence[Outcome]) -> Outcome:
         running[task := object()] = began = time.monotonic()
         try:
             value, name = on_backend(
-                get_backend(ready_backend(step.backend), any_gpu=True),
+                get_backend(step.backend, any_gpu=True),
                 step.backend,
                 lambda backend: (step.function(backend, *step.arguments, *needed), backend.name),
                 warnings.append,

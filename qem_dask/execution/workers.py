@@ -19,7 +19,7 @@ from qem_dask.backends import name_for_checks
 from qem_dask.backends.backend import Backend
 from qem_dask.backends.choice import choose_backend, release_backends, running_backends
 from qem_dask.errors import WorkerError
-from qem_dask.execution.graph import Attempt, Graph, Key, Outcome, Step, ready_backend, worker_address
+from qem_dask.execution.graph import Attempt, Graph, Key, Outcome, Step, worker_address
 from qem_dask.util.memory import MIB, available_memory
 from qem_dask.util.threads import (
     Budget,
@@ -182,7 +182,7 @@ class LocalWorkers(Workers):
         while _release_timers():
             with suppress(IndexError):
                 _release_timers().pop().cancel()
-        self._worker, warning = describe_this_process(ready_backend(self.backend))
+        self._worker, warning = describe_this_process(self.backend)
         self._cores = threading.Semaphore(usable_cores())
         self._wide_tasks = (
             usable_cores() if self._worker.gpus else max(usable_cores() // _CORES_PER_WIDE_TASK, 2)

@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import textwrap
-import threading
 
 import faults
 import pytest
@@ -83,31 +82,6 @@ def test_a_users_graph_that_is_interrupted_does_not_keep_its_output_locked(tmp_p
         qem_dask.conversion_graph(master, backend="cpu").compute(scheduler="threads")
     report = qem_dask.convert(master, verify=True)
     assert (report.verified, report.resumed_frames > 0, bool(kept.traceback)) == (True, True, True)
-
-
-@pytest.mark.usefixtures("pretend_gpu")
-def test_a_commands_cores_work_until_its_gpu_has_started(tmp_path, monkeypatch):
-    faults.shrink(monkeypatch.setattr)
-    faults.narrow_window(monkeypatch.setattr)
-    master = write_acquisition(tmp_path, poisson((8, 512, 4, 4)))
-    expected = qem_dask.convert(master, dry=True)
-    has_begun, starters = threading.Event(), []
-
-    def start_late(start, name):
-        starters.append(threading.current_thread())
-        has_begun.wait(faults.DEADLINE)
-        return start(name)
-
-    def let_it_start(_):
-        has_begun.set()
-        faults.wait_until(lambda: starters)[0].join()
-
-    faults.swap(monkeypatch.setattr, "is command", True)
-    faults.wrap(monkeypatch.setattr, "start gpu", start_late)
-    faults.at(monkeypatch.setattr, "encode", let_it_start)
-    report = qem_dask.convert(master, verify=True)
-    assert (expected.backend, report.backend) == ("boxed", "boxed+cpu")
-    assert (report.body_sha256, report.verified) == (expected.body_sha256, True)
 
 
 def test_a_plain_conversion_runs_code_in_at_most_40_files(run):
