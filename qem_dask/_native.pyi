@@ -5,8 +5,13 @@ from typing import Any
 from numpy.typing import NDArray
 
 _Array = NDArray[Any]
+_Source = tuple[
+    int, int, int, _Array, _Array, _Array, _Array, _Array, int, int, int
+]  # backends/cpu/kernels.py
+_Sums = tuple[int, int, _Array, _Array, _Array, _Array]
 
-def best_vectors() -> int: ...  # 0 for none, 1 for AVX2, 2 for AVX-512
+def best_vectors() -> int: ...  # 0 for none, 1 for AVX2 or NEON, 2 for AVX-512
+def free_workspaces() -> None: ...
 def unpack_frames(
     stored: _Array,
     starts: _Array,
@@ -20,40 +25,31 @@ def unpack_frames(
     /,
 ) -> int | None: ...
 def encode_streams(
+    source: _Source,
     tables: _Array,
-    values: _Array,
-    frames: int,
-    lanes: int,
     payload: _Array,
     boundaries: _Array,
     models: _Array,
     maxima: _Array,
-    vectors: int,
-    /,
-) -> None: ...
-def decode_streams(
-    tables: _Array,
-    payload: _Array,
-    boundaries: _Array,
-    models: _Array,
-    frames: int,
-    lanes: _Array,
-    values: _Array,
+    sums: _Sums,
     vectors: int,
     /,
 ) -> int | None: ...
-def encode_sums(
-    values: _Array,
-    usable: _Array,
+def encode_sums(source: _Source, sums: _Sums, vectors: int, /) -> None: ...
+def decode_lanes(source: _Source, values: _Array, vectors: int, /) -> int | None: ...
+def reduce_counts(
+    source: _Source,
+    number: str,
+    itemsize: int,
+    kind: int,
+    operand: _Array,
+    results: int,
+    first: int,
     frames: int,
-    rows: int,
-    columns: int,
-    words: _Array,
-    boundaries: _Array,
-    widths: _Array,
+    totals: _Array,
     vectors: int,
     /,
-) -> None: ...
+) -> int | None: ...
 def add_sums(
     words: _Array,
     boundaries: _Array,
@@ -65,9 +61,6 @@ def add_sums(
     /,
 ) -> int | None: ...
 def narrow_counts(counts: _Array, markers: _Array, stored: _Array, vectors: int, /) -> int | None: ...
-def weighted_sums(
-    values: _Array, weights: _Array, frames: int, lanes: int, sets: int, totals: _Array, vectors: int, /
-) -> None: ...
 def index_chunks(
     descriptor: int,
     root: int,
@@ -80,32 +73,19 @@ def index_chunks(
     skipped: _Array,
     /,
 ) -> int: ...
-
-decode_compact = decode_streams
-
 def measure_lanes(
-    values: _Array,
-    frames: int,
-    lanes: int,
-    choices: _Array,
-    centres: _Array,
-    maxima: _Array,
-    histograms: _Array,
-    vectors: int,
-    /,
-) -> None: ...
+    source: _Source, choices: _Array, centres: _Array, maxima: _Array, histograms: _Array, vectors: int, /
+) -> int | None: ...
 def encode_compact(
+    source: _Source,
     tables: _Array,
-    values: _Array,
-    frames: int,
-    lanes: int,
     choices: _Array,
     centres: _Array,
     payload: _Array,
     lengths: _Array,
     vectors: int,
     /,
-) -> None: ...
+) -> int | None: ...
 def rebase_chunks(stored: _Array, addresses: _Array, starts: _Array, /) -> int | None: ...
 def pack_frames(
     frames: _Array, frame_bytes: int, element_bytes: int, chunks: _Array, sizes: _Array, vectors: int, /

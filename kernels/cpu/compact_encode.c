@@ -1,21 +1,7 @@
 /* Frames to compact streams: one pass chooses each lane's table, and one codes them. */
-#include <stdlib.h>
-#include <string.h>
-
-#include "compact_group.h"
+#include "tiles.h"
 
 #define TOKENS_AT_ONCE 4
-
-/* Copies a stripe to the tile.
- * The last lane is repeated to fill its group, so that every lane of a group has a table for its values. */
-QEM_INLINE void load_tile(const u16 *values, u32 frames, u32 lanes, u32 width, TileRow *tile) {
-    for (u64 frame = 0; frame < frames; frame++) {
-        const u16 *source = values + frame * lanes;
-        if (frame + PREFETCH_FRAMES < frames) prefetch_stripe(source + (u64)PREFETCH_FRAMES * lanes, width);
-        memcpy(tile[frame], source, width * sizeof(u16));
-        for (u32 lane = width; lane % GROUP; lane++) tile[frame][lane] = source[width - 1];
-    }
-}
 
 typedef struct {
     u16 means[GROUP], maxima[GROUP], centred[GROUP]; /* the last is all ones or zero */
@@ -81,17 +67,18 @@ QEM_INLINE void count_tokens(const u16 *tokens, u32 frames, u32 highest, GroupSt
 }
 
 QEM_INLINE void measure_group(const MeasureJob *job, u16 *values, u32 first, u32 width) {
+    u32 frames = job->source->frames;
     GroupStatistics statistics;
-    find_centres(values, job->frames, &statistics);
-    u32 highest = make_tokens(values, job->frames, &statistics);
-    count_tokens(values, job->frames, highest, &statistics);
+    find_centres(values, frames, &statistics);
+    u32 highest = make_tokens(values, frames, &statistics);
+    count_tokens(values, frames, highest, &statistics);
     for (u32 k = 0; k < width; k++) {
         u32 sum = 0, squares = 0;
         for (u32 token = 0; token <= highest; token++) {
             sum += statistics.counts[token][k] * token;
             squares += statistics.counts[token][k] * token * token;
         }
-        u32 choice = choose_table(sum, squares, job->frames, statistics.centred[k]);
+        u32 choice = choose_table(sum, squares, frames, statistics.centred[k]);
         for (u32 token = 0; token <= highest; token++)
             job->histograms[choice * TOKENS + token] += statistics.counts[token][k];
         job->choices[first + k] = (u8)choice;
@@ -101,69 +88,48 @@ QEM_INLINE void measure_group(const MeasureJob *job, u16 *values, u32 first, u32
 }
 
 QEM_INLINE i64 measure_lanes_body(const MeasureJob *job, Vectors vectors) {
-    (void)vectors;
-    TileRow *tile = malloc(job->frames * sizeof(TileRow));
-    if (!tile) return KERNEL_NO_MEMORY;
-    for (u32 first = 0; first < job->lanes; first += STRIPE) {
-        u32 width = QEM_MIN(STRIPE, job->lanes - first);
-        load_tile(job->values + first, job->frames, job->lanes, width, tile);
-        for (u32 column = 0; column < width; column += GROUP)
-            measure_group(job, &tile[0][column], first + column, QEM_MIN(GROUP, width - column));
-    }
-    free(tile);
-    return KERNEL_OK;
+    Tiles tiles;
+    open_tiles(&tiles, *job->source, 1, vectors);
+    while (next_tile(&tiles))
+        for (u32 column = 0; column < tiles.width; column += GROUP)
+            measure_group(job, &tiles.tile[0][column], tiles.first + column, QEM_MIN(GROUP, tiles.width - column));
+    return close_tiles(&tiles);
 }
 
 QEM_KERNEL(measure_lanes, MeasureJob)
 
-static void compact_encode_group(const FrequencyTable *tables, const u16 *values, u32 frames,
-                                 CompactWriters *group) {
-    for (u32 frame = frames; frame--;)
-        for (u32 k = 0; k < GROUP; k++) {
-            u16 value = values[frame * TILE_STRIDE + k];
-            if (group->choices[k] >= FIRST_CENTRED_TABLE) value = fold(value, (u16)group->centres[k]);
-            group->heads[k] =
-                compact_put(&group->states[k], group->heads[k], tables + group->choices[k], value);
-        }
-}
+/* A vector kernel stores four bytes before a stream. */
+#define SLOT_BYTES(frames) (COMPACT_STREAM_BYTES(frames) + 4)
 
-QEM_INLINE void encode_group(const CompactEncodeJob *job, const u16 *values, u32 first, u32 width, u8 *slots,
-                             u8 **payload, Vectors vectors) {
-    u64 slot_bytes = COMPACT_STREAM_BYTES(job->frames);
-    CompactWriters group;
-    bool wide = false;
+/* Codes a group, whose last lane is repeated to fill it, and returns the end of its streams in the payload. */
+static u8 *encode_group(const CompactEncodeJob *job, const u16 *values, u32 first, u32 width, u8 *slots,
+                        u8 *payload, Vectors vectors) {
+    u32 slot_bytes = SLOT_BYTES(job->source->frames);
+    GroupWriters group = {.base = slots};
     for (u32 k = 0; k < GROUP; k++) {
-        group.choices[k] = job->choices[first + QEM_MIN(k, width - 1)];
+        group.models[k] = job->choices[first + QEM_MIN(k, width - 1)];
         group.centres[k] = job->centres[first + QEM_MIN(k, width - 1)];
-        group.states[k] = 0;
-        group.heads[k] = slots + (k + 1) * slot_bytes;
-        wide |= table_is_wide(job->tables, group.choices[k]);
+        group.heads[k] = (k + 1) * slot_bytes;
     }
-#if QEM_HAS_AVX2
-    if (vectors >= AVX2) compact_encode_group_avx2(job->tables, values, job->frames, &group, wide);
-#endif
-    if (vectors == PORTABLE) compact_encode_group(job->tables, values, job->frames, &group);
+    group_kernels(vectors)->encode_compact(job->tables, values, job->source->frames, &group);
     for (u32 k = 0; k < width; k++) {
-        u8 *head = compact_close(group.states[k], group.heads[k], group.choices[k], group.centres[k]);
+        u8 *head = compact_close(group.states[k], slots + group.heads[k], group.models[k], group.centres[k]);
         u32 length = job->lengths[first + k] = (u32)(slots + (k + 1) * slot_bytes - head);
-        memcpy(*payload, head, length);
-        *payload += length;
+        memcpy(payload, head, length);
+        payload += length;
     }
+    return payload;
 }
 
-QEM_INLINE i64 encode_compact_body(const CompactEncodeJob *job, Vectors vectors) {
-    TileRow *tile = malloc(job->frames * sizeof(TileRow) + GROUP * COMPACT_STREAM_BYTES(job->frames));
-    if (!tile) return KERNEL_NO_MEMORY;
-    u8 *payload = job->payload, *slots = (u8 *)(tile + job->frames);
-    for (u32 first = 0; first < job->lanes; first += STRIPE) {
-        u32 width = QEM_MIN(STRIPE, job->lanes - first);
-        load_tile(job->values + first, job->frames, job->lanes, width, tile);
-        for (u32 column = 0; column < width; column += GROUP)
-            encode_group(job, &tile[0][column], first + column, QEM_MIN(GROUP, width - column), slots,
-                         &payload, vectors);
-    }
-    free(tile);
-    return KERNEL_OK;
+i64 encode_compact(const CompactEncodeJob *job, Vectors vectors) {
+    u8 *payload = job->payload, *slots = take_workspace(GROUP * SLOT_BYTES(job->source->frames));
+    if (!slots) return KERNEL_NO_MEMORY;
+    Tiles tiles;
+    open_tiles(&tiles, *job->source, 1, vectors);
+    while (next_tile(&tiles))
+        for (u32 column = 0; column < tiles.width; column += GROUP)
+            payload = encode_group(job, &tiles.tile[0][column], tiles.first + column,
+                                   QEM_MIN(GROUP, tiles.width - column), slots, payload, vectors);
+    give_workspace(slots);
+    return close_tiles(&tiles);
 }
-
-QEM_KERNEL(encode_compact, CompactEncodeJob)

@@ -1,109 +1,75 @@
-/* A block of frames to streams. */
-#include <stdlib.h>
-#include <string.h>
+/* Frames to standard streams. */
+#include "tiles.h"
 
-#include "stripes.h"
+/* Room for rANS at its worst, four bytes a value and the state, and for a vector kernel's store before it. */
+#define SLOT_BYTES (4 * BLOCK_FRAMES + 64)
 
 typedef struct {
-    TileRow tile[BLOCK_FRAMES];
-    u16 clipped_sum[STRIPE], nonzero[STRIPE], lowest[STRIPE], highest[STRIPE];
-    u8 slots[GROUP][SLOT_BYTES];
-} Encoder;
+    u16 clipped_sum[GROUP], nonzero[GROUP], lowest[GROUP], highest[GROUP];
+} GroupSummary;
 
 _Static_assert(BLOCK_FRAMES * RANS_ESCAPE <= 0xffff, "a clipped sum must fit 16 bits");
 
-QEM_INLINE void load_stripe(const EncodeJob *job, u32 first, u32 width, Encoder *restrict encoder) {
-    for (u32 lane = 0; lane < STRIPE; lane++) {
-        encoder->clipped_sum[lane] = encoder->nonzero[lane] = encoder->highest[lane] = 0;
-        encoder->lowest[lane] = 0xffff;
-    }
-    for (u64 frame = 0; frame < job->frames; frame++) {
-        const u16 *restrict source = job->values + frame * job->lanes + first;
-        if (frame + PREFETCH_FRAMES < job->frames)
-            prefetch_stripe(source + (u64)PREFETCH_FRAMES * job->lanes, width);
-        for (u64 lane = 0; lane < width; lane++) {
-            u16 value = encoder->tile[frame][lane] = source[lane];
-            encoder->clipped_sum[lane] += QEM_MIN(value, RANS_ESCAPE);
-            encoder->nonzero[lane] += value != 0;
-            encoder->lowest[lane] = QEM_MIN(encoder->lowest[lane], value);
-            encoder->highest[lane] = QEM_MAX(encoder->highest[lane], value);
+QEM_INLINE GroupSummary summarise(const u16 *values, u32 frames) {
+    GroupSummary summary = {{0}};
+    for (u32 k = 0; k < GROUP; k++) summary.lowest[k] = 0xffff;
+    for (u64 frame = 0; frame < frames; frame++)
+        QEM_ACROSS_LANES for (u32 k = 0; k < GROUP; k++) {
+            u16 value = values[frame * TILE_STRIDE + k];
+            summary.clipped_sum[k] += QEM_MIN(value, RANS_ESCAPE);
+            summary.nonzero[k] += QEM_MIN(value, 1);
+            summary.lowest[k] = QEM_MIN(summary.lowest[k], value);
+            summary.highest[k] = QEM_MAX(summary.highest[k], value);
         }
-        /* A group is always coded whole. */
-        for (u32 lane = width; lane % GROUP; lane++) encoder->tile[frame][lane] = 0;
-    }
-}
-
-QEM_INLINE StreamSummary summary_of(const Encoder *encoder, u32 lane) {
-    StreamSummary summary = {encoder->clipped_sum[lane], encoder->nonzero[lane],
-                             encoder->lowest[lane], encoder->highest[lane]};
     return summary;
 }
 
-/* Encodes four streams at a time: enough to overlap their latencies, few enough to stay in registers. */
-static void rans_encode_group(const RansTables *tables, const u16 *values, u32 frames,
-                              EncoderGroup *group) {
-    for (u32 first = 0; first < GROUP; first += 4) {
-        u32 states[4];
-        u8 *heads[4];
-        memcpy(states, group->states + first, sizeof states);
-        memcpy(heads, group->heads + first, sizeof heads);
-        for (u32 frame = frames; frame--;)
-            for (u32 k = 0; k < 4; k++)
-                heads[k] = rans_put(&states[k], heads[k], tables->symbols[group->rows[first + k]],
-                                    values[frame * TILE_STRIDE + first + k]);
-        memcpy(group->states + first, states, sizeof states);
-        memcpy(group->heads + first, heads, sizeof heads);
-    }
-}
-
-/* Codes `width` lanes from lane `column` of the tile, which is lane `first` of the block. */
-QEM_INLINE void encode_group(const EncodeJob *job, Encoder *encoder, u32 column, u32 first,
-                             u32 width, Vectors vectors) {
-    const u16 *values = &encoder->tile[0][column];
-    EncoderGroup group = {.highest = 0};
+/* Codes `width` lanes of a tile, the first of which becomes this stream of the job. */
+QEM_INLINE void encode_group(const EncodeJob *job, const u16 *values, u32 frames, u32 width, u64 stream,
+                             u8 *slots, Vectors vectors) {
+    GroupSummary all = summarise(values, frames);
+    StreamSummary summaries[GROUP];
+    GroupWriters group = {.base = slots};
     bool tries_rans = false;
     for (u32 k = 0; k < GROUP; k++) {
-        StreamSummary summary = summary_of(encoder, column + k);
-        group.rows[k] = stream_row(job->tables, summary, job->frames);
+        summaries[k] = (StreamSummary){all.clipped_sum[k], all.nonzero[k], all.lowest[k], all.highest[k]};
+        group.models[k] = stream_row(job->tables, summaries[k], frames);
         group.states[k] = RANS_LOWEST_STATE;
-        group.heads[k] = encoder->slots[k] + SLOT_BYTES;
-        group.highest = QEM_MAX(group.highest, summary.highest);
-        tries_rans |= k < width && stream_tries_rans(summary);
+        group.heads[k] = (k + 1) * SLOT_BYTES;
+        group.highest = QEM_MAX(group.highest, all.highest[k]);
+        tries_rans |= stream_tries_rans(summaries[k]);
     }
-#if QEM_HAS_AVX2
-    if (tries_rans && vectors == AVX512) rans_encode_group_avx512(job->tables, values, job->frames, &group);
-    if (tries_rans && vectors == AVX2) rans_encode_group_avx2(job->tables, values, job->frames, &group);
-#endif
-    if (tries_rans && vectors == PORTABLE) rans_encode_group(job->tables, values, job->frames, &group);
+    if (tries_rans) group_kernels(vectors)->encode_standard(job->tables, values, frames, &group);
 
-    for (u32 k = 0; k < width; k++) {
-        StreamSummary summary = summary_of(encoder, column + k);
-        u8 *slot_end = encoder->slots[k] + SLOT_BYTES;
-        StreamCode attempt = {group.rows[k], 2 * job->frames};
-        if (stream_tries_rans(summary))
-            attempt.bytes = (u32)(slot_end - rans_put_state(group.states[k], group.heads[k]));
-        StreamCode code =
-            stream_choose_model(values + k, TILE_STRIDE, job->frames, summary, attempt, slot_end);
-        u32 lane = first + k;
-        memcpy(job->payload + job->boundaries[lane], slot_end - code.bytes, code.bytes);
-        job->boundaries[lane + 1] = job->boundaries[lane] + code.bytes;
-        job->models[lane] = (u8)code.model;
-        job->maxima[lane] = (u16)summary.highest;
+    for (u32 k = 0; k < width; k++, stream++) {
+        u8 *slot_end = slots + (k + 1) * SLOT_BYTES;
+        StreamCode attempt = {group.models[k], 2 * frames};
+        if (stream_tries_rans(summaries[k]))
+            attempt.bytes = (u32)(slot_end - rans_put_state(group.states[k], slots + group.heads[k]));
+        StreamCode code = stream_choose_model(values + k, TILE_STRIDE, frames, summaries[k], attempt, slot_end);
+        memcpy(job->payload + job->boundaries[stream], slot_end - code.bytes, code.bytes);
+        job->boundaries[stream + 1] = job->boundaries[stream] + code.bytes;
+        job->models[stream] = (u8)code.model;
+        job->maxima[stream] = all.highest[k];
     }
 }
 
 QEM_INLINE i64 encode_streams_body(const EncodeJob *job, Vectors vectors) {
-    Encoder *encoder = malloc(sizeof *encoder);
-    if (!encoder) return KERNEL_NO_MEMORY;
+    u8 *slots = take_workspace(GROUP * SLOT_BYTES);
+    i64 result = slots ? KERNEL_OK : KERNEL_NO_MEMORY;
     job->boundaries[0] = 0;
-    for (u32 first = 0; first < job->lanes; first += STRIPE) {
-        u32 width = QEM_MIN(STRIPE, job->lanes - first);
-        load_stripe(job, first, width, encoder);
-        for (u32 column = 0; column < width; column += GROUP)
-            encode_group(job, encoder, column, first + column, QEM_MIN(GROUP, width - column), vectors);
+    for (u32 block = 0; block * BLOCK_FRAMES < job->source->frames && result == KERNEL_OK; block++) {
+        Tiles tiles;
+        open_tiles(&tiles, part_of(job->source, block * BLOCK_FRAMES), 1, vectors);
+        if (job->sums) sum_tiles(&tiles, job->sums, block);
+        while (next_tile(&tiles))
+            for (u32 column = 0; column < tiles.width; column += GROUP)
+                encode_group(job, &tiles.tile[0][column], tiles.source.frames, QEM_MIN(GROUP, tiles.width - column),
+                             (u64)block * tiles.source.lanes + tiles.first + column, slots, vectors);
+        result = close_part(&tiles, block * BLOCK_FRAMES);
     }
-    free(encoder);
-    return KERNEL_OK;
+    give_workspace(slots);
+    return result;
 }
 
 QEM_KERNEL(encode_streams, EncodeJob)

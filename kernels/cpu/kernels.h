@@ -15,6 +15,7 @@
 #define KERNEL_OK (-1)
 #define KERNEL_NO_MEMORY (-2)
 #define KERNEL_SEE_ERRNO (-4)
+#define KERNEL_DOES_NOT_FIT (-5) /* a count is too large for its type */
 
 #if defined(__x86_64__)
 #define QEM_HAS_AVX2 1
@@ -33,8 +34,15 @@
 #define QEM_ACROSS_LANES
 #endif
 
+/* Marks a loop over vectors, which could not stay in registers unless it is unrolled. */
+#if defined(__clang__)
+#define UNROLLED _Pragma("unroll")
+#else
+#define UNROLLED _Pragma("GCC unroll 16")
+#endif
+
 #if QEM_HAS_AVX2
-#define QEM_AVX2 __attribute__((target("avx2")))
+#define QEM_AVX2 __attribute__((target("avx2,fma")))
 #define QEM_AVX512 __attribute__((target("avx512f,avx512bw,avx512vbmi2")))
 #else
 #define QEM_AVX2
@@ -42,7 +50,7 @@
 #endif
 
 /* The instructions that a kernel may use. Each level includes those before, and all give the same bytes. */
-typedef enum { PORTABLE, AVX2, AVX512 } Vectors;
+typedef enum { PORTABLE, AVX2, NEON = AVX2, AVX512 } Vectors;
 
 /* Defines `name` from `name##_body`, compiled once for AVX2 and once for any processor. */
 #define QEM_KERNEL(name, Job)                                                                           \
@@ -54,7 +62,11 @@ typedef enum { PORTABLE, AVX2, AVX512 } Vectors;
     }
 
 Vectors best_vectors(void);
-void prepare_kernels(void); /* once, before any kernel runs */
+
+/* Scratch memory, which starts on a cache line. The first returns NULL if there is none, and the second takes that. */
+void *take_workspace(u64 bytes);
+void give_workspace(void *workspace);
+void free_workspaces(void); /* those that are not in use */
 
 i64 read_at(int descriptor, u8 *buffer, u32 size, u64 offset); /* pread, on any system */
 
@@ -113,62 +125,69 @@ typedef struct {
 } UnshuffleJob;
 i64 unshuffle_bits(const UnshuffleJob *job, Vectors vectors);
 
-/* Bytes of each plane that are unshuffled together: one AVX2 register. */
-#define STRIP 32
-/* Unshuffles whole strips of elements of up to four bytes. Returns how much of each plane it has done. */
-u32 unshuffle_strips_avx2(const u8 *planes, u32 plane_bytes, u32 element_bytes, u8 *output);
+/* Frames of uint16 lanes, in any of the forms that tiles.h reads. What is damaged is a frame of a packed source, and
+ * a stream of a coded one. */
+typedef enum { DENSE, PACKED, STANDARD, COMPACT } SourceKind;
+typedef struct {
+    SourceKind kind;
+    u32 frames, lanes;
+
+    const u16 *values; /* DENSE: frames x lanes */
+
+    /* PACKED: a bitshuffle+LZ4 chunk for each frame. If a frame has not two bytes for each lane, each of its
+     * elements is a lane: a byte is widened, and a uint32 is narrowed with the lane's marker (see narrow.h). */
+    const u8 *stored;
+    const i64 *starts, *sizes;
+    ShuffledFrame frame;
+    const u32 *markers;
+
+    /* STANDARD and COMPACT: one block. */
+    const void *tables; /* RansTables, or the chunk's FrequencyTables */
+    StreamBlock block;
+    const u32 *wanted; /* the stream of each lane, or NULL for all in order */
+} Source;
+
+i64 decode_lanes(const Source *source, u16 *values, Vectors vectors);
+
+/* Where the spatial sums of consecutive blocks go. */
+typedef struct {
+    const u16 *usable; /* all ones or zero, for each pixel */
+    u32 rows, columns;
+    u32 *words; /* room for frames * fields words */
+    u64 *boundaries;
+    u8 *widths;
+} SumsOutput;
+i64 encode_sums(const Source *source, const SumsOutput *output, Vectors vectors); /* of dense frames */
 
 typedef struct {
     const RansTables *tables;
-    const u16 *values; /* frames x lanes */
-    u32 frames, lanes;
-    u8 *payload; /* room for 2 * frames * lanes bytes */
+    const Source *source; /* dense or packed, of any number of blocks */
+    u8 *payload;          /* room for 2 * frames * lanes bytes */
     u32 *boundaries;
     u8 *models;
     u16 *maxima;
+    const SumsOutput *sums; /* or NULL */
 } EncodeJob;
 i64 encode_streams(const EncodeJob *job, Vectors vectors);
 
 typedef struct {
-    const void *tables; /* RansTables, or the chunk's FrequencyTables */
-    StreamBlock block;
-    const u32 *lanes;
-    u32 lane_count;
-    u16 *values; /* frames x lane_count */
-} DecodeJob;
-i64 decode_streams(const DecodeJob *job, Vectors vectors);
-i64 decode_compact(const DecodeJob *job, Vectors vectors);
-
-typedef struct {
-    const u16 *values; /* frames x lanes */
-    u32 frames, lanes;
+    const Source *source;
     u8 *choices;
     u16 *centres, *maxima;
     u32 *histograms; /* COMPACT_TABLES x TOKENS, added to */
 } MeasureJob;
 i64 measure_lanes(const MeasureJob *job, Vectors vectors);
 
-/* The choices and centres must be what measure_lanes gave for these values, and the tables fitted to that. */
+/* The choices and centres must be what measure_lanes gave for this source, and the tables fitted to that. */
 typedef struct {
     const FrequencyTable *tables;
-    const u16 *values;
-    u32 frames, lanes;
+    const Source *source;
     const u8 *choices;
     const u16 *centres;
     u8 *payload; /* room for COMPACT_STREAM_BYTES a lane */
     u32 *lengths;
 } CompactEncodeJob;
 i64 encode_compact(const CompactEncodeJob *job, Vectors vectors);
-
-typedef struct {
-    const u16 *values; /* frames x rows x columns */
-    const u16 *usable; /* all ones or zero, for each pixel */
-    u32 frames, rows, columns;
-    u32 *words; /* room for frames * fields words */
-    u64 *boundaries;
-    u8 *widths;
-} EncodeSumsJob;
-i64 encode_sums(const EncodeSumsJob *job, Vectors vectors);
 
 typedef struct {
     SumBlock block;
@@ -185,12 +204,18 @@ typedef struct {
 } NarrowJob;
 i64 narrow_counts(const NarrowJob *job, Vectors vectors); /* the first frame that does not fit */
 
+/* One batch's share of a sum in qem_dask/codecs/reductions.py, which says what each means. All add to `totals`. */
+typedef enum { WEIGHTED, SEGMENTS, FRAMES, FRAMES_WITH_SPREAD } ReductionKind;
 typedef struct {
-    const u16 *values;    /* frames x lanes */
-    const short *weights; /* sets x lanes */
-    u64 frames, lanes, sets;
-    i64 *totals; /* frames x sets */
-} WeightedSumsJob;
-i64 weighted_sums(const WeightedSumsJob *job, Vectors vectors);
+    const Source *source;
+    char number;   /* NumPy's kind: 'u', 'i' or 'f' */
+    u32 itemsize;
+    ReductionKind kind;
+    const void *operand; /* the weights, the edges as int64, or the floats' origin */
+    u32 results;         /* how many sets of weights, or segments */
+    u64 first, frames;   /* the batch's first frame, and how many frames `totals` is for */
+    void *totals;
+} ReduceJob;
+i64 reduce_counts(const ReduceJob *job, Vectors vectors);
 
 #endif

@@ -1,7 +1,8 @@
 /* The Python bindings of the CPU kernels (typed in qem_dask/_native.pyi).
  *
  * Each function checks the size of every buffer and the range of every index, then runs its kernel,
- * a long one without the GIL. It returns the index of the first damaged item, or None.
+ * a long one without the GIL. It returns the index of a damaged item, or None. A count that is too large for its
+ * type raises OverflowError.
  */
 #include <string.h>
 
@@ -29,6 +30,10 @@ static PyObject *finish(i64 result, Py_buffer **buffers, size_t count) {
     for (size_t i = 0; i < count; i++) PyBuffer_Release(buffers[i]);
     if (result == KERNEL_SEE_ERRNO) return NULL;
     if (result == KERNEL_NO_MEMORY) return PyErr_NoMemory();
+    if (result == KERNEL_DOES_NOT_FIT) {
+        PyErr_SetString(PyExc_OverflowError, "a count is too large for its type");
+        return NULL;
+    }
     if (result == KERNEL_BAD_ARGUMENTS) {
         PyErr_SetString(PyExc_ValueError, "a buffer or an index does not fit the sizes given");
         return NULL;
@@ -52,15 +57,19 @@ static bool is_shuffled_frame(ShuffledFrame frame) {
            frame.block_bytes % (8 * element) == 0;
 }
 
+static bool chunks_lie_in(const i64 *starts, const i64 *sizes, u64 chunks, i64 stored_bytes) {
+    for (u64 i = 0; i < chunks; i++)
+        if (starts[i] < 0 || sizes[i] < 0 || sizes[i] > 0xffffffff || sizes[i] > stored_bytes - starts[i])
+            return false;
+    return true;
+}
+
 static bool unpack_is_valid(const UnpackJob *job, i64 stored_bytes, i64 output_bytes) {
     ShuffledFrame frame = job->frame;
     if (!frame.frame_bytes || !is_shuffled_frame(frame)) return false;
-    for (i64 i = 0; i < job->chunks; i++) {
-        if (job->starts[i] < 0 || job->sizes[i] < 0 || job->sizes[i] > 0xffffffff) return false;
-        if (job->sizes[i] > stored_bytes - job->starts[i]) return false;
+    for (i64 i = 0; i < job->chunks; i++)
         if (job->rows[i] < 0 || job->rows[i] >= output_bytes / frame.frame_bytes) return false;
-    }
-    return true;
+    return chunks_lie_in(job->starts, job->sizes, (u64)job->chunks, stored_bytes);
 }
 
 static PyObject *py_unpack_frames(PyObject *module, PyObject *args) {
@@ -128,24 +137,6 @@ static PyObject *py_decode_chunks(PyObject *module, PyObject *args) {
         decode_chunks(&job, vectors), buffers);
 }
 
-static PyObject *py_encode_streams(PyObject *module, PyObject *args) {
-    Py_buffer tables, values, payload, boundaries, models, maxima;
-    u32 frames, lanes;
-    int vectors;
-    if (!PyArg_ParseTuple(args, "y*y*IIw*w*w*w*i", &tables, &values, &frames, &lanes, &payload,
-                          &boundaries, &models, &maxima, &vectors))
-        return NULL;
-    Py_buffer *buffers[] = {&tables, &values, &payload, &boundaries, &models, &maxima};
-    EncodeJob job = {tables.buf, values.buf, frames, lanes, payload.buf,
-                     boundaries.buf, models.buf, maxima.buf};
-    u64 count = (u64)frames * lanes;
-    RUN(tables.len == sizeof(RansTables) && is_block(frames) && count < 1u << 31 &&
-            HAS_ITEMS(values, count, u16) && HAS_ITEMS(payload, count, u16) &&
-            HAS_ITEMS(boundaries, lanes + 1, u32) && HAS_ITEMS(models, lanes, u8) &&
-            HAS_ITEMS(maxima, lanes, u16),
-        encode_streams(&job, vectors), buffers);
-}
-
 /* Checks that the ranges of each table follow each other, and stay within its slots. */
 static bool are_frequency_tables(const Py_buffer *tables) {
     if (tables->len != COMPACT_TABLES * sizeof(FrequencyTable)) return false;
@@ -157,73 +148,178 @@ static bool are_frequency_tables(const Py_buffer *tables) {
     return true;
 }
 
-static PyObject *decode(PyObject *args, bool compact) {
-    Py_buffer tables, payload, boundaries, models, lanes, values;
-    u32 frames;
-    int vectors;
-    if (!PyArg_ParseTuple(args, "y*y*y*y*Iy*w*i", &tables, &payload, &boundaries, &models, &frames, &lanes,
-                          &values, &vectors))
-        return NULL;
-    Py_buffer *buffers[] = {&tables, &payload, &boundaries, &models, &lanes, &values};
-    StreamBlock block = {payload.buf, boundaries.buf, models.buf, (u32)payload.len, frames};
-    DecodeJob job = {tables.buf, block, lanes.buf, (u32)ITEMS(lanes, u32), values.buf};
-    RUN((compact ? are_frequency_tables(&tables) && is_stream(frames)
-                 : tables.len == sizeof(RansTables) && is_block(frames)) &&
-            HAS_ITEMS(boundaries, models.len + 1, u32) && all_below(&lanes, (u64)models.len) &&
-            HAS_ITEMS(values, (u64)frames * job.lane_count, u16),
-        (compact ? decode_compact : decode_streams)(&job, vectors), buffers);
+/* A Source, which comes as a nested tuple. `Source` in qem_dask/backends/cpu/kernels.py says what its items are. */
+typedef struct {
+    Source source;
+    Py_buffer data, starts, sizes, lanes, tables;
+} SourceArgument;
+
+#define SOURCE_FORMAT "(iIIy*y*y*y*y*III)"
+#define SOURCE_TARGETS(it)                                                                                  \
+    &it.source.kind, &it.source.frames, &it.source.lanes, &it.data, &it.starts, &it.sizes, &it.lanes,       \
+        &it.tables, &it.source.frame.frame_bytes, &it.source.frame.block_bytes, &it.source.frame.element_bytes
+#define SOURCE_BUFFERS(it) &it.data, &it.starts, &it.sizes, &it.lanes, &it.tables
+
+static bool take_packed(SourceArgument *it) {
+    Source *source = &it->source;
+    ShuffledFrame frame = source->frame;
+    source->stored = it->data.buf, source->starts = it->starts.buf, source->sizes = it->sizes.buf;
+    source->markers = it->lanes.buf;
+    if (!frame.frame_bytes || !is_shuffled_frame(frame)) return false;
+    bool is_cast = frame.frame_bytes == (u64)source->lanes * frame.element_bytes &&
+                   (frame.element_bytes == 1 || (frame.element_bytes == 4 && HAS_ITEMS(it->lanes, source->lanes, u32)));
+    return (is_cast || (frame.frame_bytes == 2 * (u64)source->lanes && frame.element_bytes > 1)) &&
+           HAS_ITEMS(it->starts, source->frames, i64) && HAS_ITEMS(it->sizes, source->frames, i64) &&
+           chunks_lie_in(source->starts, source->sizes, source->frames, it->data.len);
 }
 
-static PyObject *py_decode_streams(PyObject *module, PyObject *args) { return decode(args, false); }
-static PyObject *py_decode_compact(PyObject *module, PyObject *args) { return decode(args, true); }
+static bool take_coded(SourceArgument *it) {
+    Source *source = &it->source;
+    u64 streams = (u64)it->sizes.len;
+    source->tables = it->tables.buf;
+    source->block = (StreamBlock){it->data.buf, it->starts.buf, it->sizes.buf, (u32)it->data.len, source->frames};
+    source->wanted = it->lanes.len ? it->lanes.buf : NULL;
+    bool has_tables = source->kind == COMPACT ? are_frequency_tables(&it->tables) && is_stream(source->frames)
+                                              : it->tables.len == sizeof(RansTables) && is_block(source->frames);
+    return has_tables && HAS_ITEMS(it->starts, streams + 1, u32) && all_below(&it->lanes, streams) &&
+           source->lanes <= (source->wanted ? ITEMS(it->lanes, u32) : streams);
+}
+
+/* Completes the source from its buffers. False if they do not fit it. */
+static bool take_source(SourceArgument *it) {
+    Source *source = &it->source;
+    if (source->lanes >= 1u << 31) return false;
+    if (source->kind == PACKED) return take_packed(it);
+    if (source->kind == STANDARD || source->kind == COMPACT) return take_coded(it);
+    source->values = it->data.buf;
+    return source->kind == DENSE && HAS_ITEMS(it->data, (u64)source->frames * source->lanes, u16);
+}
+
+/* A SumsOutput, likewise. With no rows, no sums are wanted. */
+typedef struct {
+    SumsOutput output;
+    Py_buffer usable, words, boundaries, widths;
+} SumsArgument;
+
+#define SUMS_FORMAT "(IIy*w*w*w*)"
+#define SUMS_TARGETS(it) &it.output.rows, &it.output.columns, &it.usable, &it.words, &it.boundaries, &it.widths
+#define SUMS_BUFFERS(it) &it.usable, &it.words, &it.boundaries, &it.widths
+#define SUMS_OR_NULL(it) (it.output.rows ? &it.output : NULL)
+
+static bool take_sums(SumsArgument *it, const Source *source) {
+    SumsOutput *output = &it->output;
+    if (!output->rows) return true;
+    output->usable = it->usable.buf, output->words = it->words.buf;
+    output->boundaries = it->boundaries.buf, output->widths = it->widths.buf;
+    u64 fields = field_count(output->rows, output->columns);
+    u64 streams = fields * tiles_along(source->frames, BLOCK_FRAMES);
+    return output->columns && output->columns < 1u << 28 &&
+           (u64)output->rows * output->columns == source->lanes && HAS_ITEMS(it->usable, source->lanes, u16) &&
+           HAS_ITEMS(it->words, source->frames * fields, u32) && HAS_ITEMS(it->boundaries, streams + 1, u64) &&
+           HAS_ITEMS(it->widths, streams, u8);
+}
+
+static PyObject *py_encode_streams(PyObject *module, PyObject *args) {
+    SourceArgument in = {0};
+    SumsArgument sums;
+    Py_buffer tables, payload, boundaries, models, maxima;
+    int vectors;
+    if (!PyArg_ParseTuple(args, SOURCE_FORMAT "y*w*w*w*w*" SUMS_FORMAT "i", SOURCE_TARGETS(in), &tables, &payload,
+                          &boundaries, &models, &maxima, SUMS_TARGETS(sums), &vectors))
+        return NULL;
+    Py_buffer *buffers[] = {SOURCE_BUFFERS(in), &tables, &payload, &boundaries, &models, &maxima, SUMS_BUFFERS(sums)};
+    EncodeJob job = {tables.buf, &in.source, payload.buf, boundaries.buf, models.buf, maxima.buf, SUMS_OR_NULL(sums)};
+    u64 count = (u64)in.source.frames * in.source.lanes;
+    u64 streams = (u64)tiles_along(in.source.frames, BLOCK_FRAMES) * in.source.lanes;
+    RUN(in.source.kind <= PACKED && take_source(&in) && take_sums(&sums, &in.source) &&
+            tables.len == sizeof(RansTables) && count < 1u << 31 && HAS_ITEMS(payload, count, u16) &&
+            HAS_ITEMS(boundaries, streams + 1, u32) && HAS_ITEMS(models, streams, u8) &&
+            HAS_ITEMS(maxima, streams, u16),
+        encode_streams(&job, vectors), buffers);
+}
+
+static PyObject *py_encode_sums(PyObject *module, PyObject *args) {
+    SourceArgument in = {0};
+    SumsArgument sums;
+    int vectors;
+    if (!PyArg_ParseTuple(args, SOURCE_FORMAT SUMS_FORMAT "i", SOURCE_TARGETS(in), SUMS_TARGETS(sums), &vectors))
+        return NULL;
+    Py_buffer *buffers[] = {SOURCE_BUFFERS(in), SUMS_BUFFERS(sums)};
+    RUN(in.source.kind == DENSE && take_source(&in) && sums.output.rows && take_sums(&sums, &in.source),
+        encode_sums(&in.source, &sums.output, vectors), buffers);
+}
+
+static PyObject *py_decode_lanes(PyObject *module, PyObject *args) {
+    SourceArgument in = {0};
+    Py_buffer values;
+    int vectors;
+    if (!PyArg_ParseTuple(args, SOURCE_FORMAT "w*i", SOURCE_TARGETS(in), &values, &vectors)) return NULL;
+    Py_buffer *buffers[] = {SOURCE_BUFFERS(in), &values};
+    RUN(take_source(&in) && HAS_ITEMS(values, (u64)in.source.frames * in.source.lanes, u16),
+        decode_lanes(&in.source, values.buf, vectors), buffers);
+}
 
 static PyObject *py_measure_lanes(PyObject *module, PyObject *args) {
-    Py_buffer values, choices, centres, maxima, histograms;
-    u32 frames, lanes;
+    SourceArgument in = {0};
+    Py_buffer choices, centres, maxima, histograms;
     int vectors;
-    if (!PyArg_ParseTuple(args, "y*IIw*w*w*w*i", &values, &frames, &lanes, &choices, &centres, &maxima,
+    if (!PyArg_ParseTuple(args, SOURCE_FORMAT "w*w*w*w*i", SOURCE_TARGETS(in), &choices, &centres, &maxima,
                           &histograms, &vectors))
         return NULL;
-    Py_buffer *buffers[] = {&values, &choices, &centres, &maxima, &histograms};
-    MeasureJob job = {values.buf, frames, lanes, choices.buf, centres.buf, maxima.buf, histograms.buf};
-    RUN(is_stream(frames) && HAS_ITEMS(values, (u64)frames * lanes, u16) && HAS_ITEMS(choices, lanes, u8) &&
+    Py_buffer *buffers[] = {SOURCE_BUFFERS(in), &choices, &centres, &maxima, &histograms};
+    MeasureJob job = {&in.source, choices.buf, centres.buf, maxima.buf, histograms.buf};
+    u32 lanes = in.source.lanes;
+    RUN(take_source(&in) && is_stream(in.source.frames) && HAS_ITEMS(choices, lanes, u8) &&
             HAS_ITEMS(centres, lanes, u16) && HAS_ITEMS(maxima, lanes, u16) &&
             HAS_ITEMS(histograms, COMPACT_TABLES * TOKENS, u32),
         measure_lanes(&job, vectors), buffers);
 }
 
 static PyObject *py_encode_compact(PyObject *module, PyObject *args) {
-    Py_buffer tables, values, choices, centres, payload, lengths;
-    u32 frames, lanes;
+    SourceArgument in = {0};
+    Py_buffer tables, choices, centres, payload, lengths;
     int vectors;
-    if (!PyArg_ParseTuple(args, "y*y*IIy*y*w*w*i", &tables, &values, &frames, &lanes, &choices, &centres,
+    if (!PyArg_ParseTuple(args, SOURCE_FORMAT "y*y*y*w*w*i", SOURCE_TARGETS(in), &tables, &choices, &centres,
                           &payload, &lengths, &vectors))
         return NULL;
-    Py_buffer *buffers[] = {&tables, &values, &choices, &centres, &payload, &lengths};
-    CompactEncodeJob job = {tables.buf, values.buf, frames, lanes, choices.buf,
-                            centres.buf, payload.buf, lengths.buf};
-    RUN(are_frequency_tables(&tables) && is_stream(frames) && HAS_ITEMS(values, (u64)frames * lanes, u16) &&
-            HAS_ITEMS(choices, lanes, u8) && HAS_ITEMS(centres, lanes, u16) &&
-            HAS_ITEMS(lengths, lanes, u32) &&
+    Py_buffer *buffers[] = {SOURCE_BUFFERS(in), &tables, &choices, &centres, &payload, &lengths};
+    CompactEncodeJob job = {tables.buf, &in.source, choices.buf, centres.buf, payload.buf, lengths.buf};
+    u32 frames = in.source.frames, lanes = in.source.lanes;
+    RUN(in.source.kind <= PACKED && take_source(&in) && are_frequency_tables(&tables) && is_stream(frames) &&
+            HAS_ITEMS(choices, lanes, u8) && HAS_ITEMS(centres, lanes, u16) && HAS_ITEMS(lengths, lanes, u32) &&
             HAS_ITEMS(payload, (u64)lanes * COMPACT_STREAM_BYTES(frames), u8),
         encode_compact(&job, vectors), buffers);
 }
 
-static PyObject *py_encode_sums(PyObject *module, PyObject *args) {
-    Py_buffer values, usable, words, boundaries, widths;
-    u32 frames, rows, columns;
-    int vectors;
-    if (!PyArg_ParseTuple(args, "y*y*IIIw*w*w*i", &values, &usable, &frames, &rows, &columns, &words,
-                          &boundaries, &widths, &vectors))
+static bool reduction_is_valid(const ReduceJob *job, const Py_buffer *operand, const Py_buffer *totals) {
+    bool is_float = job->number == 'f';
+    u64 itemsize = job->itemsize, planes = QEM_MAX(itemsize / 2, 1), pixels = job->source->lanes / planes;
+    if (!itemsize || itemsize > 8 || itemsize & (itemsize - 1) || (is_float && itemsize == 1)) return false;
+    if (job->source->lanes % planes || job->frames >= 1ull << 29 || job->first + job->source->frames > job->frames)
+        return false;
+    u64 sums = (is_float ? 1 : planes) * job->results * job->frames;
+    if (job->kind == WEIGHTED)
+        return (u64)operand->len / (is_float ? sizeof(double) : sizeof(short)) >= job->results * pixels &&
+               HAS_ITEMS(*totals, sums, u64);
+    if (job->kind == SEGMENTS) return HAS_ITEMS(*operand, job->results + 1ull, u64) && HAS_ITEMS(*totals, sums, u64);
+    bool spread = job->kind == FRAMES_WITH_SPREAD;
+    u64 rows = is_float ? 2 + 2 * spread : planes * (1 + 2 * spread);
+    return (spread || job->kind == FRAMES) && (!is_float || HAS_ITEMS(*operand, pixels, double)) &&
+           HAS_ITEMS(*totals, rows * pixels, u64);
+}
+
+static PyObject *py_reduce_counts(PyObject *module, PyObject *args) {
+    SourceArgument in = {0};
+    Py_buffer operand, totals;
+    ReduceJob job = {&in.source};
+    int number, vectors;
+    u32 first;
+    if (!PyArg_ParseTuple(args, SOURCE_FORMAT "CIiy*IIKw*i", SOURCE_TARGETS(in), &number, &job.itemsize, &job.kind,
+                          &operand, &job.results, &first, &job.frames, &totals, &vectors))
         return NULL;
-    Py_buffer *buffers[] = {&values, &usable, &words, &boundaries, &widths};
-    EncodeSumsJob job = {values.buf, usable.buf, frames, rows, columns,
-                         words.buf, boundaries.buf, widths.buf};
-    u64 pixels = (u64)rows * columns, fields = field_count(rows, columns);
-    RUN(is_block(frames) && pixels < 1u << 31 && HAS_ITEMS(values, frames * pixels, u16) &&
-            HAS_ITEMS(usable, pixels, u16) && HAS_ITEMS(words, frames * fields, u32) &&
-            HAS_ITEMS(boundaries, fields + 1, u64) && HAS_ITEMS(widths, fields, u8),
-        encode_sums(&job, vectors), buffers);
+    Py_buffer *buffers[] = {SOURCE_BUFFERS(in), &operand, &totals};
+    job.number = (char)number, job.operand = operand.buf, job.first = first, job.totals = totals.buf;
+    RUN(take_source(&in) && reduction_is_valid(&job, &operand, &totals), reduce_counts(&job, vectors), buffers);
 }
 
 static PyObject *py_add_sums(PyObject *module, PyObject *args) {
@@ -251,19 +347,6 @@ static PyObject *py_narrow_counts(PyObject *module, PyObject *args) {
     NarrowJob job = {counts.buf, markers.buf, frames, pixels, stored.buf};
     RUN(ITEMS(counts, u32) == frames * pixels && HAS_ITEMS(stored, frames * pixels, u16),
         narrow_counts(&job, vectors), buffers);
-}
-
-static PyObject *py_weighted_sums(PyObject *module, PyObject *args) {
-    Py_buffer values, weights, totals;
-    u32 frames, lanes, sets;
-    int vectors;
-    if (!PyArg_ParseTuple(args, "y*y*IIIw*i", &values, &weights, &frames, &lanes, &sets, &totals, &vectors))
-        return NULL;
-    Py_buffer *buffers[] = {&values, &weights, &totals};
-    WeightedSumsJob job = {values.buf, weights.buf, frames, lanes, sets, totals.buf};
-    RUN(HAS_ITEMS(values, job.frames * lanes, u16) && HAS_ITEMS(weights, job.sets * lanes, short) &&
-            HAS_ITEMS(totals, job.frames * sets, i64),
-        weighted_sums(&job, vectors), buffers);
 }
 
 /* Finds where the chunks at these addresses start in `stored`, which begins with the first chunk. Returns
@@ -358,21 +441,26 @@ static PyObject *py_best_vectors(PyObject *module, PyObject *unused) {
     return PyLong_FromLongLong(best_vectors());
 }
 
+static PyObject *py_free_workspaces(PyObject *module, PyObject *unused) {
+    free_workspaces();
+    return Py_NewRef(Py_None);
+}
+
 static PyMethodDef functions[] = {
+    {"free_workspaces", py_free_workspaces, METH_NOARGS, NULL},
     {"best_vectors", py_best_vectors, METH_NOARGS, NULL},
     {"unpack_frames", py_unpack_frames, METH_VARARGS, NULL},
     {"pack_frames", py_pack_frames, METH_VARARGS, NULL},
     {"decode_chunks", py_decode_chunks, METH_VARARGS, NULL},
     {"rebase_chunks", py_rebase_chunks, METH_VARARGS, NULL},
     {"encode_streams", py_encode_streams, METH_VARARGS, NULL},
-    {"decode_streams", py_decode_streams, METH_VARARGS, NULL},
+    {"decode_lanes", py_decode_lanes, METH_VARARGS, NULL},
     {"measure_lanes", py_measure_lanes, METH_VARARGS, NULL},
     {"encode_compact", py_encode_compact, METH_VARARGS, NULL},
-    {"decode_compact", py_decode_compact, METH_VARARGS, NULL},
     {"encode_sums", py_encode_sums, METH_VARARGS, NULL},
     {"add_sums", py_add_sums, METH_VARARGS, NULL},
     {"narrow_counts", py_narrow_counts, METH_VARARGS, NULL},
-    {"weighted_sums", py_weighted_sums, METH_VARARGS, NULL},
+    {"reduce_counts", py_reduce_counts, METH_VARARGS, NULL},
     {"index_chunks", py_index_chunks, METH_VARARGS, NULL},
     {"read_runs", py_read_runs, METH_VARARGS, NULL},
     {"fit_tables", py_fit_tables, METH_VARARGS, NULL},
@@ -385,6 +473,5 @@ static PyMethodDef functions[] = {
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__native(void) {
-    prepare_kernels();
     return PyModuleDef_Init(&definition);
 }

@@ -10,7 +10,9 @@
 #include "kernels.h"
 
 #if QEM_HAS_AVX2
-#include "avx2.h"
+#include <immintrin.h>
+
+#define LOAD(at) _mm256_loadu_si256((const __m256i *)(at))
 #endif
 
 #define BLOCK_BYTES BITSHUFFLE_DEFAULT_BLOCK_BYTES
@@ -25,9 +27,9 @@
 QEM_AVX2 static inline u32 split_bits_avx2(const u8 *bytes, u32 plane_bytes, u8 *planes) {
     u32 at = 0;
     for (; at + 4 <= plane_bytes; at += 4) {
-        Lanes lanes = LOAD(bytes + 8 * at);
-        if (!any_set(lanes)) continue;
-        for (int bit = 7; bit >= 0; bit--, lanes = ADD(lanes, lanes)) {
+        __m256i lanes = LOAD(bytes + 8 * at);
+        if (_mm256_testz_si256(lanes, lanes)) continue;
+        for (int bit = 7; bit >= 0; bit--, lanes = _mm256_add_epi32(lanes, lanes)) {
             u32 highest = (u32)_mm256_movemask_epi8(lanes);
             memcpy(planes + bit * plane_bytes + at, &highest, 4);
         }

@@ -1,5 +1,5 @@
 /* Finding which vector instructions this processor has. */
-#include "compact_group.h"
+#include "groups.h"
 
 #if QEM_HAS_AVX2
 #include <cpuid.h>
@@ -14,7 +14,7 @@ static bool has_all(u32 bits, u32 wanted) { return (bits & wanted) == wanted; }
  * __builtin_cpu_supports would need a run-time library that Zig does not have for every system. */
 Vectors best_vectors(void) {
     u32 a, b, c, d, saved;
-    if (!__get_cpuid(1, &a, &b, &c, &d) || !has_all(c, bit_OSXSAVE | bit_AVX)) return PORTABLE;
+    if (!__get_cpuid(1, &a, &b, &c, &d) || !has_all(c, bit_OSXSAVE | bit_AVX | bit_FMA)) return PORTABLE;
     __asm__("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
     if (!has_all(saved, AVX2_STATE) || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !(b & bit_AVX2))
         return PORTABLE;
@@ -24,11 +24,18 @@ Vectors best_vectors(void) {
     return is_wide ? AVX512 : AVX2;
 }
 
-void prepare_kernels(void) { compact_prepare_avx2(); }
+const GroupKernels *group_kernels(Vectors vectors) {
+    return vectors == AVX512 ? &avx512_kernels : vectors == AVX2 ? &avx2_kernels : &scalar_kernels;
+}
+
+#elif defined(__aarch64__)
+
+Vectors best_vectors(void) { return NEON; }
+const GroupKernels *group_kernels(Vectors vectors) { return vectors == NEON ? &neon_kernels : &scalar_kernels; }
 
 #else
 
 Vectors best_vectors(void) { return PORTABLE; }
-void prepare_kernels(void) {}
+const GroupKernels *group_kernels(Vectors vectors) { return &scalar_kernels; }
 
 #endif

@@ -59,6 +59,7 @@ typedef struct PyModuleDef {
 /* One to a line: setup.py makes Windows' import library from them. */
 FROM_PYTHON PyObject _Py_NoneStruct;
 FROM_PYTHON PyObject *PyExc_OSError;
+FROM_PYTHON PyObject *PyExc_OverflowError;
 FROM_PYTHON PyObject *PyExc_ValueError;
 FROM_PYTHON int PyArg_ParseTuple(PyObject *args, const char *format, ...);
 FROM_PYTHON void PyBuffer_Release(Py_buffer *buffer);

@@ -1,88 +1,164 @@
 /* Making and reading spatial sums. */
-#include <stdlib.h>
-#include <string.h>
+#include "tiles.h"
 
-#include "kernels.h"
+#define SMALL_PER_LARGE (LARGE_TILE / SMALL_TILE)
+#define SHORT_VALUES (0x10000 / (SMALL_TILE * SMALL_TILE)) /* below this, a small tile adds up within 16 bits */
 
-/* Not a power of two, so that writing one frame of every stream does not fill one cache set. */
-#define STREAM_STRIDE (BLOCK_FRAMES + 16)
+bool open_sums(Sums *sums, const SumsOutput *output, u32 block, u32 frames, u32 most_lanes, Vectors vectors) {
+    u32 across = tiles_along(output->columns, SMALL_TILE);
+    *sums = (Sums){.output = output, .block = block, .frames = frames, .vectors = vectors};
+    sums->kept_rows = QEM_MIN(most_lanes / SMALL_TILE / output->columns + 2, tiles_along(output->rows, SMALL_TILE));
+    sums->row_stride = across | 1; /* so that one tile's frames use every cache set */
+    u64 small = (u64)sums->kept_rows * frames * sums->row_stride;
+    u64 large = (u64)tile_count(output->rows, output->columns, LARGE_TILE) * frames;
+    u64 bytes = (small + large) * sizeof(u32) + (u64)across * SMALL_TILE * sizeof(u16);
+    if (!(sums->small = take_workspace(bytes))) return false;
+    memset(sums->small, 0, bytes);
+    sums->large = sums->small + small;
+    sums->columns = (u16 *)(sums->large + large);
+    if (!block) output->boundaries[0] = 0;
+    return true;
+}
 
-/* A small tile's low bytes add up within 16 bits, and so do its high bytes. */
-typedef struct {
-    u16 *low, *high; /* for each column, and then zeros up to a whole tile */
-} ColumnSums;
+QEM_INLINE u32 *row_of_tiles(const Sums *sums, u32 row) {
+    return sums->small + (u64)(row % sums->kept_rows) * sums->frames * sums->row_stride;
+}
 
-QEM_INLINE void sum_columns(const u16 *values, const u16 *usable, u64 rows, u64 columns, u16 *restrict low,
-                            u16 *restrict high) {
-    for (u64 column = 0; column < columns; column++) {
-        u16 wrapped = 0, upper = 0;
-        for (u64 row = 0, at = column; row < rows; row++, at += columns) {
-            u16 value = values[at] & usable[at];
-            wrapped += value;
-            upper += value >> 8;
+/* Sums some bits of the usable values of each column, and returns all the bits that occur. */
+QEM_INLINE u16 sum_columns(const u16 *values, const u16 *usable, u64 rows, u64 width, u64 stride, u16 mask,
+                           u32 shift, u16 *restrict totals) {
+    u16 bits = 0;
+    for (u64 column = 0; column < width; column++) {
+        u16 total = 0;
+        UNROLLED for (u64 row = 0; row < rows; row++) {
+            u16 value = values[row * stride + column] & usable[row * stride + column];
+            total += (u16)(value & mask) >> shift;
+            bits |= value;
         }
-        low[column] = (u16)(wrapped - (upper << 8));
-        high[column] = upper;
+        totals[column] += total;
     }
+    return bits;
 }
 
-/* The multiplication adds up the four parts of a word in its highest. */
-QEM_INLINE u32 sum_across_tile(const u16 *columns) {
-    u64 words[2];
-    _Static_assert(sizeof words == SMALL_TILE * sizeof *columns, "a tile is two words across");
-    memcpy(words, columns, sizeof words);
-    return (u32)((words[0] + words[1]) * 0x0001000100010001 >> 48);
-}
-
-/* Adds one frame to `sums`, which points at that frame in the first stream. */
-QEM_INLINE void sum_frame(const EncodeSumsJob *job, const u16 *frame, ColumnSums band, u32 *restrict sums) {
-    u64 rows = job->rows, columns = job->columns;
-    u64 small_across = tiles_along(job->columns, SMALL_TILE);
-    u64 large_across = tiles_along(job->columns, LARGE_TILE);
-    u32 *large_sums = sums + (u64)tile_count(job->rows, job->columns, SMALL_TILE) * STREAM_STRIDE;
-    for (u64 top = 0; top < rows; top += SMALL_TILE) {
-        const u16 *values = frame + top * columns, *usable = job->usable + top * columns;
-        for (u64 at = 0; at < SMALL_TILE * columns; at += CACHE_LINE / sizeof *values)
-            QEM_PREFETCH_FOR_LATER(values + 2 * SMALL_TILE * columns + at);
+/* Sums the columns of the lanes from `first` to `stop`, which lie in one row of tiles. */
+QEM_INLINE u16 sum_rows(const Sums *sums, const u16 *values, u32 first, u32 stop, u16 mask, u32 shift) {
+    u32 columns = sums->output->columns;
+    u16 bits = 0;
+    for (u32 lane = first, column = first % columns, length; lane < stop; lane += length, column = 0) {
+        const u16 *from = values + (lane - first), *usable = sums->output->usable + lane;
+        u16 *totals = sums->columns + column;
         /* A constant height keeps each column's sum in a register. */
-        if (rows - top >= SMALL_TILE) sum_columns(values, usable, SMALL_TILE, columns, band.low, band.high);
-        else sum_columns(values, usable, rows - top, columns, band.low, band.high);
-        for (u64 tile = 0; tile < small_across; tile++) {
-            u32 total = sum_across_tile(band.low + tile * SMALL_TILE) +
-                        (sum_across_tile(band.high + tile * SMALL_TILE) << 8);
-            sums[(top / SMALL_TILE * small_across + tile) * STREAM_STRIDE] = total;
-            large_sums[(top / LARGE_TILE * large_across + tile * SMALL_TILE / LARGE_TILE) * STREAM_STRIDE] +=
-                total;
+        if (!column && stop - lane >= (length = SMALL_TILE / 2 * columns)) {
+            bits |= sum_columns(from, usable, SMALL_TILE / 2, columns, columns, mask, shift, totals);
+        } else {
+            length = QEM_MIN(columns - column, stop - lane);
+            bits |= sum_columns(from, usable, 1, length, columns, mask, shift, totals);
+        }
+    }
+    return bits;
+}
+
+/* Adds these tiles' columns to their totals. The multiplication adds up the four parts of a word in its highest. */
+QEM_INLINE void sum_across(const u16 *columns, u64 first, u64 stop, u32 shift, u32 *restrict totals) {
+    for (u64 tile = first; tile < stop; tile++) {
+        u64 words[2];
+        _Static_assert(sizeof words == SMALL_TILE * sizeof *columns, "a tile is two words across");
+        __builtin_memcpy(words, columns + tile * SMALL_TILE, sizeof words);
+        totals[tile] += (u32)((words[0] + words[1]) * 0x0001000100010001 >> 48) << shift;
+    }
+}
+
+QEM_INLINE void add_to_sums_body(Sums *sums, u32 frame, const u16 *values, u32 first, u32 width) {
+    u32 columns = sums->output->columns, row_lanes = SMALL_TILE * columns;
+    for (u32 lane = first, row = first / row_lanes, stop; lane < first + width; lane = stop, row++) {
+        stop = (u32)QEM_MIN((u64)(row + 1) * row_lanes, first + width);
+        u32 column = lane % columns;
+        bool wraps = column + (stop - lane) > columns;
+        u32 left = wraps ? 0 : column / SMALL_TILE;
+        u32 right = tiles_along(wraps ? columns : column + (stop - lane), SMALL_TILE);
+        u32 *totals = row_of_tiles(sums, row) + (u64)frame * sums->row_stride;
+        u16 *touched = sums->columns + left * SMALL_TILE;
+        u64 touched_bytes = (right - left) * SMALL_TILE * sizeof(u16);
+
+        memset(touched, 0, touched_bytes);
+        if (sum_rows(sums, values + (lane - first), lane, stop, 0xffff, 0) < SHORT_VALUES) {
+            sum_across(sums->columns, left, right, 0, totals);
+            continue;
+        }
+        UNROLLED for (u32 shift = 0; shift < 16; shift += 8) { /* a byte at a time */
+            memset(touched, 0, touched_bytes);
+            sum_rows(sums, values + (lane - first), lane, stop, (u16)(0xff << shift), shift);
+            sum_across(sums->columns, left, right, shift, totals);
         }
     }
 }
 
-QEM_INLINE i64 encode_sums_body(const EncodeSumsJob *job, Vectors vectors) {
-    (void)vectors;
-    u64 fields = field_count(job->rows, job->columns);
-    u32 *sums = calloc(fields * STREAM_STRIDE + job->columns + SMALL_TILE, sizeof(u32));
-    if (!sums) return KERNEL_NO_MEMORY;
-    u16 *spare = (u16 *)(sums + fields * STREAM_STRIDE);
-    ColumnSums band = {spare, spare + job->columns + SMALL_TILE};
-    for (u64 frame = 0; frame < job->frames; frame++)
-        sum_frame(job, job->values + frame * job->rows * job->columns, band, sums + frame);
+QEM_AVX2 static void add_to_sums_avx2(Sums *sums, u32 frame, const u16 *values, u32 first, u32 width) {
+    add_to_sums_body(sums, frame, values, first, width);
+}
 
-    job->boundaries[0] = 0;
-    for (u64 field = 0; field < fields; field++) {
-        const u32 *stream = sums + field * STREAM_STRIDE;
-        u32 any = 0;
-        for (u32 frame = 0; frame < job->frames; frame++) any |= stream[frame];
-        u32 width = bit_length(any), words = packed_words(job->frames, width);
-        for (u32 word = 0; word < words; word++)
-            job->words[job->boundaries[field] + word] = packed_word(stream, job->frames, width, word);
-        job->widths[field] = (u8)width;
-        job->boundaries[field + 1] = job->boundaries[field] + words;
+void add_to_sums(Sums *sums, u32 frame, const u16 *values, u32 first, u32 width) {
+    if (QEM_HAS_AVX2 && sums->vectors >= AVX2) add_to_sums_avx2(sums, frame, values, first, width);
+    else add_to_sums_body(sums, frame, values, first, width);
+}
+
+static void pack_field(const Sums *sums, u32 field, const u32 *totals) {
+    const SumsOutput *output = sums->output;
+    u64 stream = (u64)sums->block * field_count(output->rows, output->columns) + field;
+    u32 any = 0, frames = sums->frames;
+    for (u32 frame = 0; frame < frames; frame++) any |= totals[frame];
+    u32 width = bit_length(any), *word = output->words + output->boundaries[stream], filled = 0;
+    u64 pending = 0;
+    for (u32 frame = 0; frame < frames; frame++) {
+        pending |= (u64)totals[frame] << filled;
+        if ((filled += width) < 32) continue;
+        *word++ = (u32)pending;
+        pending >>= 32;
+        filled -= 32;
     }
-    free(sums);
+    if (filled) *word++ = (u32)pending;
+    output->widths[stream] = (u8)width;
+    output->boundaries[stream + 1] = (u64)(word - output->words);
+}
+
+void finish_sums(Sums *sums, u32 lanes) {
+    u32 rows = sums->output->rows, columns = sums->output->columns, frames = sums->frames;
+    u32 across = tiles_along(columns, SMALL_TILE), large_across = tiles_along(columns, LARGE_TILE);
+    bool is_last = lanes == rows * columns;
+    u32 finished = is_last ? tiles_along(rows, SMALL_TILE) : lanes / columns / SMALL_TILE;
+    for (u32 row = sums->finished_rows; row < finished; row++) {
+        u32 *small = row_of_tiles(sums, row);
+        for (u32 tile = 0; tile < across; tile++) {
+            u32 totals[BLOCK_FRAMES];
+            u32 *large = sums->large + ((u64)(row / SMALL_PER_LARGE) * large_across + tile / SMALL_PER_LARGE) * frames;
+            for (u64 frame = 0; frame < frames; frame++) totals[frame] = small[frame * sums->row_stride + tile];
+            for (u64 frame = 0; frame < frames; frame++) large[frame] += totals[frame];
+            pack_field(sums, row * across + tile, totals);
+        }
+        memset(small, 0, (u64)frames * sums->row_stride * sizeof(u32));
+    }
+    sums->finished_rows = finished;
+    for (u32 tile = 0; is_last && tile < tile_count(rows, columns, LARGE_TILE); tile++)
+        pack_field(sums, finished * across + tile, sums->large + (u64)tile * frames);
+}
+
+i64 encode_sums(const Source *source, const SumsOutput *output, Vectors vectors) {
+    for (u32 block = 0; block * BLOCK_FRAMES < source->frames; block++) {
+        Source part = part_of(source, block * BLOCK_FRAMES);
+        Sums sums;
+        if (!open_sums(&sums, output, block, part.frames, DENSE_BAND_LANES, vectors)) return KERNEL_NO_MEMORY;
+        for (u32 first = 0; first < part.lanes; first += DENSE_BAND_LANES) sum_dense_band(&sums, &part, first);
+        give_workspace(sums.small);
+    }
     return KERNEL_OK;
 }
 
-QEM_KERNEL(encode_sums, EncodeSumsJob)
+void sum_dense_band(Sums *sums, const Source *source, u32 first) {
+    u32 width = QEM_MIN(DENSE_BAND_LANES, source->lanes - first);
+    for (u32 frame = 0; frame < source->frames; frame++)
+        add_to_sums(sums, frame, source->values + (u64)frame * source->lanes + first, first, width);
+    finish_sums(sums, first + width);
+}
 
 QEM_INLINE i64 add_sums_body(const AddSumsJob *job, Vectors vectors) {
     (void)vectors;

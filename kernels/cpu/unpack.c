@@ -3,8 +3,10 @@
 #include <string.h>
 
 #include "../lz4.h"
-#include "kernels.h"
 #include "matches.h"
+#include "tiles.h"
+
+#define STRIP 32 /* bytes of each plane that the portable code unshuffles together */
 
 /* Decompresses an LZ4 block. Meanwhile it prefetches the lines that the elements will go to. */
 QEM_INLINE bool decompress(const u8 *input, u32 input_bytes, u8 *output, u32 output_bytes,
@@ -62,34 +64,50 @@ QEM_INLINE void unshuffle(const u8 *planes, u32 done, u32 plane_bytes, u32 eleme
 /* Turns a block's bit planes into elements. A constant element size lets each copy be vectorised. */
 QEM_INLINE void unshuffle_block(const u8 *planes, u32 block_bytes, u32 element_bytes, u8 *output,
                                 Vectors vectors) {
-    u32 plane_bytes = block_bytes / element_bytes / 8, done = 0;
-#if QEM_HAS_AVX2
-    if (vectors >= AVX2) done = unshuffle_strips_avx2(planes, plane_bytes, element_bytes, output);
-#else
-    (void)vectors;
-#endif
+    u32 plane_bytes = block_bytes / element_bytes / 8;
+    u32 done = group_kernels(vectors)->unshuffle(planes, plane_bytes, element_bytes, output);
     if (element_bytes == 1) unshuffle(planes, done, plane_bytes, 1, output);
     else if (element_bytes == 2) unshuffle(planes, done, plane_bytes, 2, output);
     else if (element_bytes == 4) unshuffle(planes, done, plane_bytes, 4, output);
     else unshuffle(planes, done, plane_bytes, 8, output);
 }
 
-QEM_INLINE bool unpack_frame(ShuffledFrame frame, const u8 *chunk, u32 chunk_bytes, u8 *planes,
-                             u8 *output, Vectors vectors) {
+_Static_assert(PLANES_MARGIN >= WILD_COPY + STRIP, "both overrun the planes");
+
+QEM_INLINE bool unpack_block_body(const u8 *chunk, u32 chunk_bytes, u32 *cursor, u32 block_bytes,
+                                  u32 element_bytes, u8 *planes, u8 *elements, Vectors vectors) {
+    u32 start = *cursor + 4;
+    if (!shuffled_skip_block(chunk, chunk_bytes, cursor)) return false;
+    if (!decompress(chunk + start, *cursor - start, planes, block_bytes, elements)) return false;
+    unshuffle_block(planes, block_bytes, element_bytes, elements, vectors);
+    return true;
+}
+
+QEM_AVX2 static bool unpack_block_avx2(const u8 *chunk, u32 chunk_bytes, u32 *cursor, u32 block_bytes,
+                                       u32 element_bytes, u8 *planes, u8 *elements, Vectors vectors) {
+    return unpack_block_body(chunk, chunk_bytes, cursor, block_bytes, element_bytes, planes, elements, vectors);
+}
+
+bool unpack_block(const u8 *chunk, u32 chunk_bytes, u32 *cursor, u32 block_bytes, u32 element_bytes, u8 *planes,
+                  u8 *elements, Vectors vectors) {
+    if (QEM_HAS_AVX2 && vectors >= AVX2)
+        return unpack_block_avx2(chunk, chunk_bytes, cursor, block_bytes, element_bytes, planes, elements, vectors);
+    return unpack_block_body(chunk, chunk_bytes, cursor, block_bytes, element_bytes, planes, elements, vectors);
+}
+
+static bool unpack_frame(ShuffledFrame frame, const u8 *chunk, u32 chunk_bytes, u8 *planes, u8 *output,
+                         Vectors vectors) {
     if (!shuffled_header_matches(frame, chunk, chunk_bytes)) return false;
     u32 at = BITSHUFFLE_HEADER_BYTES;
-    for (u32 block = 0; block < shuffled_blocks(frame); block++) {
-        u32 start = at + 4, bytes = shuffled_block_bytes(frame, block);
-        if (!shuffled_skip_block(chunk, chunk_bytes, &at)) return false;
-        u8 *elements = output + block * frame.block_bytes;
-        if (!decompress(chunk + start, at - start, planes, bytes, elements)) return false;
-        unshuffle_block(planes, bytes, frame.element_bytes, elements, vectors);
-    }
+    for (u32 block = 0; block < shuffled_blocks(frame); block++)
+        if (!unpack_block(chunk, chunk_bytes, &at, shuffled_block_bytes(frame, block), frame.element_bytes, planes,
+                          output + block * frame.block_bytes, vectors))
+            return false;
     return shuffled_copy_remainder(frame, chunk, chunk_bytes, at, output);
 }
 
-QEM_INLINE i64 unpack_frames_body(const UnpackJob *job, Vectors vectors) {
-    u8 *planes = calloc(QEM_MIN(job->frame.block_bytes, job->frame.frame_bytes) + WILD_COPY + STRIP, 1);
+i64 unpack_frames(const UnpackJob *job, Vectors vectors) {
+    u8 *planes = calloc(QEM_MIN(job->frame.block_bytes, job->frame.frame_bytes) + PLANES_MARGIN, 1);
     if (!planes) return KERNEL_NO_MEMORY;
     i64 result = KERNEL_OK;
     for (i64 i = 0; i < job->chunks && result == KERNEL_OK; i++) {
@@ -100,8 +118,6 @@ QEM_INLINE i64 unpack_frames_body(const UnpackJob *job, Vectors vectors) {
     free(planes);
     return result;
 }
-
-QEM_KERNEL(unpack_frames, UnpackJob)
 
 QEM_INLINE i64 unshuffle_bits_body(const UnshuffleJob *job, Vectors vectors) {
     ShuffledFrame frame = job->frame;

@@ -14,7 +14,7 @@ from kernel_calls import ORACLE, matrix_of
 from streams import dim_values, random_values, stored_chunks
 
 from qem_dask.codecs.compact import fitted_tables
-from qem_dask.codecs.standard import rans_tables
+from qem_dask.codecs.standard import rans_tables, word_tables
 from qem_dask.sources.hdf5.checked import CheckedDataset
 
 ROOT = Path(__file__).parents[2]
@@ -53,10 +53,11 @@ def corpus(tmp_path_factory):
     compact = (payload, np.cumsum([0, *lengths]).astype("<u4"), statistics.choices)
     leaves = [btree_node(0, [(slot, 8 * slot) for slot in range(first, first + 64)]) for first in (0, 64)]
     files = {"tables": rans_tables(), "compact-tables": compact_tables, "values": values}
+    files["word-tables"] = word_tables()
     files["tree"] = btree_node(1, [(0, 4096), (64, 8192)]) + b"".join(leaves)
     for name, arrays in {"streams": streams, "sums": sums, "compact": compact}.items():
         files |= {f"{name}-{index}": array for index, array in enumerate(arrays)}
-    frame = np.random.default_rng(0).poisson(np.geomspace(0.001, 9, 1403))
+    frame = np.random.default_rng(0).poisson(np.geomspace(0.001, 9, 4403))
     files |= {f"chunk-{size}": stored_chunks(frame.astype(f"u{size}")[None], 520)[0] for size in (1, 2, 4)}
     folder = tmp_path_factory.mktemp("corpus")
     with h5py.File(folder / "filtered.h5", "w") as file:
@@ -74,7 +75,17 @@ def corpus(tmp_path_factory):
 def build(compiler, folder, *flags):
     if not shutil.which(compiler):
         pytest.skip(f"{compiler} is not installed")
-    command = [compiler, "-std=gnu11", "-Wall", "-Werror", *flags, *SOURCES, "-o", folder / compiler]
+    command = [
+        compiler,
+        "-std=gnu11",
+        "-Wall",
+        "-Werror",
+        "-DQEM_EXACT_WORKSPACES",
+        *flags,
+        *SOURCES,
+        "-o",
+        folder / compiler,
+    ]
     subprocess.run(command, check=True)
     return folder / compiler
 
@@ -104,7 +115,7 @@ def sanitized(corpus):
 def test_damaged_input_stays_in_bounds(sanitized, corpus):
     assert run(sanitized, corpus, 0, 1)[0] == 0
     refused, _ = run(sanitized, corpus, RUNS, os.environ.get("QEM_DASK_FUZZ_SEED", 1))
-    assert 2 * RUNS < refused < 10 * RUNS  # of eleven inputs a run: both outcomes occur
+    assert 3 * RUNS < refused < 14 * RUNS  # of about 15 inputs a run: both outcomes occur
 
 
 @pytest.mark.slow
@@ -112,4 +123,4 @@ def test_arm64_gives_the_same_bytes(sanitized, corpus):
     if not shutil.which("qemu-aarch64"):
         pytest.skip("qemu-aarch64 is not installed")
     on_arm = build("aarch64-linux-gnu-gcc", corpus, "-O3", "-static")
-    assert run("qemu-aarch64", on_arm, corpus, 0, 1) == run(sanitized, corpus, 0, 1)
+    assert run("qemu-aarch64", on_arm, corpus, 100, 1) == run(sanitized, corpus, 100, 1)

@@ -10,18 +10,11 @@ from streams import dim_values, random_values
 from qem_dask.backends.choice import get_backend
 from qem_dask.codecs.compact import fitted_tables
 from qem_dask.codecs.kernels import Block, DamagedStreamError, DoesNotFitError, RaggedArray
-from qem_dask.codecs.reductions import LARGEST_WEIGHT, Counts, Reductions, Streams, Weights
+from qem_dask.codecs.reductions import LARGEST_WEIGHT, Counts, Streams, Weights
 
 TYPES = ["u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8"]
 FORMS = ["dense", "standard", "compact"]
 CPU = get_backend("cpu")._kernels
-
-
-@pytest.fixture
-def sums(kernels):
-    if not isinstance(kernels, Reductions):
-        pytest.skip(f"{kernels.name} leaves the sums to the host")
-    return kernels
 
 
 @cache
@@ -110,41 +103,43 @@ def check_every_sum(kernels, form, operand, pixels, sets):
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("dtype", TYPES)
-def test_every_type_gives_the_sums_of_the_oracle(sums, dtype, form):
-    check_every_sum(sums, form, (dtype, lanes_of(dtype, 45, 301), None, 11), 301, sets=7)
+def test_every_type_gives_the_sums_of_the_oracle(kernels, dtype, form):
+    check_every_sum(kernels, form, (dtype, lanes_of(dtype, 45, 301), None, 11), 301, sets=7)
 
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("dtype", ["u2", "i4", "f4"])
 @pytest.mark.parametrize(("frames", "chosen", "sets"), [(1, 70, 1), (515, 33, 3), (1030, 1, 2), (17, 65, 70)])
-def test_chosen_pixels_and_awkward_sizes(sums, dtype, form, frames, chosen, sets):
+def test_chosen_pixels_and_awkward_sizes(kernels, dtype, form, frames, chosen, sets):
     pixels = np.random.default_rng(0).permutation(70)[:chosen]
-    check_every_sum(sums, form, (dtype, lanes_of(dtype, frames, 70), pixels), chosen, sets)
+    check_every_sum(kernels, form, (dtype, lanes_of(dtype, frames, 70), pixels), chosen, sets)
 
 
 @pytest.mark.parametrize("highest", [1, 255, 256, 32767, 32768, 65535])
 @pytest.mark.parametrize("weight", [1, 127, 128, LARGEST_WEIGHT, -LARGEST_WEIGHT])
-def test_the_largest_sums_are_exact(sums, highest, weight):
+def test_the_largest_sums_are_exact(kernels, highest, weight):
     lanes = np.full((9, 1100), highest, np.uint16)
     weights = Weights(np.full((5, 1100), weight, np.int16))
-    check(sums, "standard", ("u2", lanes), "sum_weighted", weights)
-    check(sums, "dense", ("u2", lanes.reshape(1100, 9).repeat(2, axis=0)), "sum_frames", True)
+    check(kernels, "standard", ("u2", lanes), "sum_weighted", weights)
+    check(kernels, "dense", ("u2", lanes.reshape(1100, 9).repeat(2, axis=0)), "sum_frames", True)
 
 
 @pytest.mark.parametrize("pixels", [0, 40])
-def test_weighted_sums_are_added_to_a_start(sums, pixels):
+def test_weighted_sums_are_added_to_a_start(kernels, pixels):
     operand = ("u2", lanes_of("u2", 45, 301), np.arange(pixels))
     weights, start = weights_for("u2", 3, pixels), np.arange(3 * 45).reshape(1, 3, 45) - 2**40
     expected = start + (operand[1][:, :pixels].astype(np.int64) @ weights.rows.T).T
-    with sums.working():
-        found = sums.sum_weighted(counts_of(sums, "standard", *operand), weights, sums.upload(start.copy()))
+    with kernels.working():
+        found = kernels.sum_weighted(
+            counts_of(kernels, "standard", *operand), weights, kernels.upload(start.copy())
+        )
     np.testing.assert_array_equal(found, expected)
 
 
 SUMS = {
-    "weighted": lambda sums, counts: sums.sum_weighted(counts, Weights(np.ones((2, 70), np.int16))),
-    "segments": lambda sums, counts: sums.sum_segments(counts, np.array([0, 9, 70])),
-    "frames": lambda sums, counts: sums.sum_frames(counts, False),
+    "weighted": lambda kernels, counts: kernels.sum_weighted(counts, Weights(np.ones((2, 70), np.int16))),
+    "segments": lambda kernels, counts: kernels.sum_segments(counts, np.array([0, 9, 70])),
+    "frames": lambda kernels, counts: kernels.sum_frames(counts, False),
 }
 
 
@@ -154,16 +149,16 @@ def shorten_last_stream(ragged):
 
 @pytest.mark.parametrize("name", SUMS)
 @pytest.mark.parametrize("form", ["standard", "compact"])
-def test_a_malformed_stream_and_a_count_beyond_its_type_are_refused(sums, form, name):
+def test_a_malformed_stream_and_a_count_beyond_its_type_are_refused(kernels, form, name):
     lanes = np.random.default_rng(0).poisson(2, (100, 70)).astype(np.uint16)
     lanes[50, 40] = 256
-    streams = partial(streams_of, sums, lanes, form)
-    with pytest.raises(DamagedStreamError), sums.working():
-        SUMS[name](sums, Counts(np.dtype("u2"), 100, 70, [streams(change=shorten_last_stream)]))
+    streams = partial(streams_of, kernels, lanes, form)
+    with pytest.raises(DamagedStreamError), kernels.working():
+        SUMS[name](kernels, Counts(np.dtype("u2"), 100, 70, [streams(change=shorten_last_stream)]))
 
     def as_bytes():
         each = streams()
-        yield each._replace(decode=lambda: sums.recast(sums.recast(each.decode(), 1), 2))
+        yield each._replace(decode=lambda: kernels.recast(kernels.recast(each.decode(), 1), 2))
 
-    with pytest.raises(DoesNotFitError), sums.working():
-        SUMS[name](sums, Counts(np.dtype("u1"), 100, 70, as_bytes()))
+    with pytest.raises(DoesNotFitError), kernels.working():
+        SUMS[name](kernels, Counts(np.dtype("u1"), 100, 70, as_bytes()))

@@ -1,4 +1,4 @@
-"""The CPU backend: AVX2 and AVX-512 where the processor has them, and portable C elsewhere."""
+"""The CPU backend: AVX2, AVX-512 or NEON where the processor has them, and portable C elsewhere."""
 
 from typing import TYPE_CHECKING
 
@@ -19,11 +19,14 @@ def _start(name: str) -> "Kernels":
 
 
 def _describe() -> list[str]:
+    import platform
+
     from qem_dask import _native
     from qem_dask.util.text import counted
     from qem_dask.util.threads import usable_cores
 
-    kernels = ["portable", "AVX2", "AVX-512"][: _native.best_vectors() + 1]
+    is_arm = platform.machine().lower() in ("arm64", "aarch64")
+    kernels = ["portable", "NEON" if is_arm else "AVX2", "AVX-512"][: _native.best_vectors() + 1]
     return [f"{counted(usable_cores(), 'core')}; kernels: {', '.join(kernels)} (in use)"]
 
 

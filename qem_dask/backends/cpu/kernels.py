@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from qem_dask import _native
-from qem_dask.backends.cpu.reductions import CpuReductions
 from qem_dask.codecs.base import field_count
 from qem_dask.codecs.compact import COMPACT
 from qem_dask.codecs.constants import (
@@ -25,7 +24,8 @@ from qem_dask.codecs.kernels import (
     PackedFrames,
     RaggedArray,
 )
-from qem_dask.codecs.standard import join_boundaries, rans_tables
+from qem_dask.codecs.reductions import Counts, Streams, Weights
+from qem_dask.codecs.standard import rans_tables
 from qem_dask.util.memory import (
     MIB,
     BufferPool,
@@ -37,22 +37,81 @@ from qem_dask.util.memory import (
     as_slice,
     available_memory,
     plain_bytes,
+    split_range,
 )
 from qem_dask.util.threads import usable_cores
 
 # Below this the C library reuses freed memory by itself.
 _WORTH_POOLING = MIB
+_UNPACKED_AT_ONCE = 16 * MIB
+_NOTHING = np.empty(0, np.uint8)
+_DENSE, _PACKED, _STANDARD, _COMPACT = range(4)  # SourceKind, in kernels/cpu/kernels.h
+_WEIGHTED, _SEGMENTS, _FRAMES, _FRAMES_WITH_SPREAD = range(4)  # ReductionKind, likewise
 
 
-class CpuKernels(CpuReductions, Kernels):
+class Source(NamedTuple):
+    """Frames of lanes as the C kernels take them: dense, packed or coded. They read a stripe at a time."""
+
+    kind: int
+    frames: int
+    lanes: int
+    data: HostArray
+    starts: HostArray = _NOTHING  # of each packed frame; or the boundaries of the streams
+    sizes: HostArray = _NOTHING  # of each packed frame; or the tags of the streams
+    of_lanes: HostArray = _NOTHING  # uint32: each lane's marker; or its stream, unless all are wanted
+    tables: HostArray = _NOTHING
+    frame_bytes: int = 0  # these three describe a packed frame
+    block_bytes: int = 0
+    element_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class _PackedBuffer:
+    """Stands for the bytes of a matrix whose frames are still packed. It is cut only between rows."""
+
+    source: Source
+    damage: Callable[[int], Exception]
+
+    @property
+    def size(self) -> int:
+        return 2 * self.source.frames * self.source.lanes
+
+    def __getitem__(self, part: slice, /) -> Self:
+        source = self.source
+        first, stop = part.start // (2 * source.lanes), part.stop // (2 * source.lanes)
+        cut = source._replace(
+            frames=stop - first, starts=source.starts[first:stop], sizes=source.sizes[first:stop]
+        )
+        return replace(self, source=cut, damage=lambda frame: self.damage(first + frame))
+
+
+class _SumsRoom(NamedTuple):
+    """Where the C kernels put the spatial sums of some frames. With no rows, they make none."""
+
+    rows: int = 0
+    columns: int = 0
+    usable: HostArray = _NOTHING
+    words: HostArray = _NOTHING
+    boundaries: HostArray = _NOTHING
+    widths: HostArray = _NOTHING
+
+    def filled(self) -> RaggedArray:
+        return RaggedArray(
+            self.words[: 4 * int(self.boundaries[-1])], self.boundaries.view(np.uint8), self.widths
+        )
+
+
+class CpuKernels(Kernels):
     """The steps of `Kernels`, which documents each, on one core."""
 
     is_gpu = False
     batch_counts = 512 * 192 * 192
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, simd_level: int | None = None) -> None:
+        """Use the best instruction set under the name "cpu", and else the portable code, whose level is 0."""
         self.name = name
-        self._simd_level = _native.best_vectors() if name == "cpu" else 0  # 0 is the portable code
+        usual_level = _native.best_vectors() if name == "cpu" else 0
+        self._simd_level = usual_level if simd_level is None else simd_level
         self._pool = BufferPool(aligned_bytes, min(usable_cores() * 128 * MIB, available_memory() // 4))
 
     def host_buffer(self, size: int) -> Bytes:
@@ -67,6 +126,7 @@ class CpuKernels(CpuReductions, Kernels):
     def release(self, *, host: bool) -> None:
         if host:
             self._pool.clear()
+            _native.free_workspaces()
 
     def buffer_of(self, array: Any) -> Bytes:
         return self.upload(array)
@@ -95,6 +155,19 @@ class CpuKernels(CpuReductions, Kernels):
         if damaged is not None:
             raise packed.damage(damaged)
 
+    def packed_lanes(
+        self, packed: PackedFrames, pixels: int, itemsize: int, lanes: int, markers: HostArray | None
+    ) -> DeviceMatrix | None:
+        if itemsize == 8 and lanes < 4 * pixels:
+            return None
+        if markers is None:
+            markers = np.zeros(pixels, np.uint32) if (itemsize, lanes) == (4, pixels) else _NOTHING
+        arrays = (packed.data, packed.starts, packed.sizes, markers, _NOTHING)
+        source = Source(
+            _PACKED, packed.rows.size, lanes, *arrays, pixels * itemsize, packed.block_bytes, itemsize
+        )
+        return DeviceMatrix(_PackedBuffer(source, packed.damage), source.frames, lanes)
+
     def recast(self, matrix: DeviceMatrix, itemsize: int, markers: HostArray | None = None) -> DeviceMatrix:
         result = self.new_matrix(matrix.rows, matrix.columns, itemsize)
         source, target = as_array(matrix), as_array(result)
@@ -118,6 +191,13 @@ class CpuKernels(CpuReductions, Kernels):
         into: DeviceMatrix,
         places: Indices | None = None,
     ) -> None:
+        if isinstance(matrix.data, _PackedBuffer):
+            assert rows is None and places is None  # noqa: PT018
+            for some in split_range(range(matrix.rows), _UNPACKED_AT_ONCE // (2 * matrix.columns) + 1):
+                share, dense = slice(some.start, some.stop), self.new_matrix(len(some), matrix.columns)
+                self._run(_native.decode_lanes, matrix.part(share), dense.data)
+                self.take(dense, None, columns, into.part(share))
+            return
         part = as_array(matrix)
         if rows is not None:
             part = part[rows]
@@ -132,73 +212,44 @@ class CpuKernels(CpuReductions, Kernels):
         )
 
     def encode_streams(self, values: DeviceMatrix, valid: Mask | None) -> tuple[list[RaggedArray], HostArray]:
-        blocks = _blocks_of(values)
-        lanes = values.columns
-        parts = []
-        maxima = np.empty((len(blocks), lanes), np.uint16)
-        for block, highest in zip(blocks, maxima, strict=True):
-            room = self.host_buffer(block.nbytes)
-            boundaries = np.empty(lanes + 1, np.uint32)
-            models = np.empty(lanes, np.uint8)
-            _native.encode_streams(
-                rans_tables(), block, len(block), lanes, room, boundaries, models, highest, self._simd_level
-            )
-            parts.append(RaggedArray(room[: boundaries[-1]], boundaries.view(np.uint8), models))
-        streams = _joined(parts, "<u4")
-        if valid is None:
-            return [streams], maxima
-        return [streams, self.encode_sums(values, valid)], maxima
+        maxima = np.empty((-(-values.rows // BLOCK_FRAMES), values.columns), np.uint16)
+        payload = self.host_buffer(2 * values.rows * values.columns)
+        boundaries = self.host_buffer(4 * (maxima.size + 1))
+        models = plain_bytes(maxima.size)
+        sums = self._room_for_sums(values.rows, valid)
+        self._run(_native.encode_streams, values, rans_tables(), payload, boundaries, models, maxima, sums)
+        streams = RaggedArray(payload[: boundaries.view(np.uint32)[-1]], boundaries, models)
+        return [streams] if valid is None else [streams, sums.filled()], maxima
 
     def encode_sums(self, values: DeviceMatrix, valid: Mask) -> RaggedArray:
-        rows, columns = valid.shape
-        fields = field_count(valid.shape)
-        usable = valid * np.uint16(0xFFFF)
-        parts = []
-        for block in _blocks_of(values):
-            words = np.empty(len(block) * fields, np.uint32)
-            boundaries = np.empty(fields + 1, np.uint64)
-            widths = np.empty(fields, np.uint8)
-            _native.encode_sums(
-                block, usable, len(block), rows, columns, words, boundaries, widths, self._simd_level
-            )
-            parts.append(
-                RaggedArray(words[: boundaries[-1]].view(np.uint8), boundaries.view(np.uint8), widths)
-            )
-        return _joined(parts, "<u8")
+        sums = self._room_for_sums(values.rows, valid)
+        self._run(_native.encode_sums, values, sums)
+        return sums.filled()
 
     def measure_lanes(self, values: DeviceMatrix) -> LaneStatistics:
-        data, frames, lanes, _ = values
-        choices = np.empty(lanes, np.uint8)
-        centres = np.empty(lanes, np.uint16)
-        maxima = np.empty(lanes, np.uint16)
+        choices = np.empty(values.columns, np.uint8)
+        centres = np.empty(values.columns, np.uint16)
+        maxima = np.empty(values.columns, np.uint16)
         histograms = np.zeros((COMPACT_TABLES, TOKENS), np.uint32)
-        _native.measure_lanes(data, frames, lanes, choices, centres, maxima, histograms, self._simd_level)
+        self._run(_native.measure_lanes, values, choices, centres, maxima, histograms)
         return LaneStatistics(choices, centres.view(np.uint8), histograms, maxima)
 
     def encode_compact(
         self, values: DeviceMatrix, statistics: LaneStatistics, tables: HostArray
     ) -> tuple[Bytes, HostArray]:
-        data, frames, lanes, _ = values
-        room = self.host_buffer(lanes * COMPACT.stream_bound(frames))
-        lengths = np.empty(lanes, np.uint32)
-        _native.encode_compact(
-            tables,
-            data,
-            frames,
-            lanes,
-            statistics.choices,
-            statistics.centres,
-            room,
-            lengths,
-            self._simd_level,
+        room = self.host_buffer(values.columns * COMPACT.stream_bound(values.rows))
+        lengths = np.empty(values.columns, np.uint32)
+        self._run(
+            _native.encode_compact, values, tables, statistics.choices, statistics.centres, room, lengths
         )
         return room[: lengths.sum()], lengths
 
     def decode_streams(self, blocks: Sequence[Block], lanes: Indices | None, values: DeviceMatrix) -> None:
-        self._decode(_native.decode_streams, blocks, lanes, values)
+        wanted = None if lanes is None else lanes.astype(np.uint32)
+        for block, rows in _rows_of(blocks, as_array(values)):
+            self._run(_native.decode_lanes, _Coded(block, wanted), rows)
 
-    def decode_compact(self, blocks: Sequence[Block], lanes: Indices | None, values: DeviceMatrix) -> None:
-        self._decode(_native.decode_compact, blocks, lanes, values)
+    decode_compact = decode_streams
 
     def total_fields(self, blocks: Sequence[Block], fields: Indices) -> Bytes:
         totals = np.zeros(sum(block.frames for block in blocks), np.int64)
@@ -212,34 +263,96 @@ class CpuKernels(CpuReductions, Kernels):
                 raise block.damage("spatial sum", damaged)
         return totals.view(np.uint8)
 
-    def weighted_sums(self, values: DeviceMatrix, weights: NDArray[np.int16]) -> Bytes:
-        totals = np.empty(values.rows * len(weights), np.int64)
-        _native.weighted_sums(
-            values.data, weights.ravel(), values.rows, values.columns, len(weights), totals, self._simd_level
-        )
-        return totals.view(np.uint8)
+    def sum_weighted(self, counts: Counts, weights: Weights, start: Any = None) -> HostArray:
+        rows = np.ascontiguousarray(weights.rows)
+        totals = _zeros_for(counts, len(rows), counts.frames)
+        if start is not None:
+            totals[...] = start.view(np.int64).reshape(totals.shape)
+        return self._reduce(counts, _WEIGHTED, rows, len(rows), totals)
 
-    def total_lanes(self, values: DeviceMatrix, totals: Bytes) -> None:
-        # 65,536 rows of uint16 fit uint32, which NumPy adds twice as fast as int64.
-        for row in range(0, values.rows, 65536):
-            totals.view(np.int64)[:] += as_array(values)[row : row + 65536].sum(0, np.uint32)
+    def sum_segments(self, counts: Counts, edges: Indices) -> HostArray:
+        totals = _zeros_for(counts, counts.frames, len(edges) - 1)
+        return self._reduce(counts, _SEGMENTS, np.ascontiguousarray(edges, np.int64), len(edges) - 1, totals)
 
-    def _decode(
-        self,
-        decode: Callable[..., int | None],
-        blocks: Sequence[Block],
-        lanes: Indices | None,
-        values: DeviceMatrix,
+    def sum_frames(self, counts: Counts, spread: bool, origin: HostArray | None = None) -> HostArray:
+        kind = _FRAMES_WITH_SPREAD if spread else _FRAMES
+        if counts.dtype.kind != "f":
+            rows = counts.lanes_per_pixel * (3 if spread else 1)
+            return self._reduce(counts, kind, _NOTHING, 0, np.zeros((rows, counts.pixels), np.uint64))
+        totals = np.zeros((4 if spread else 2, counts.pixels))
+        totals[3:] = -np.inf
+        origin = np.zeros(counts.pixels) if origin is None else np.ascontiguousarray(origin, np.float64)
+        return self._reduce(counts, kind, origin, 0, totals)
+
+    def _reduce(
+        self, counts: Counts, kind: int, operand: HostArray, results: int, totals: HostArray
+    ) -> HostArray:
+        """Add each batch's share of a sum to `totals`, and return those."""
+        summed = (counts.dtype.kind, counts.dtype.itemsize, kind, operand, results)
+        first = 0
+        for batch in counts.batches:
+            parts: Sequence[DeviceMatrix | _Coded]
+            if isinstance(batch, Streams):
+                wanted = None if batch.lanes is None else batch.lanes.astype(np.uint32)
+                parts = [_Coded(block, wanted) for block in batch.blocks]
+            else:
+                parts = [batch]
+            for part in parts:
+                self._run(_native.reduce_counts, part, *summed, first, counts.frames, totals)
+                first += part.rows
+        return totals
+
+    def _room_for_sums(self, frames: int, valid: Mask | None) -> _SumsRoom:
+        if valid is None:
+            return _SumsRoom()
+        fields = field_count(valid.shape)
+        streams = -(-frames // BLOCK_FRAMES) * fields
+        arrays = self.host_buffer(4 * frames * fields), np.empty(streams + 1, np.uint64), plain_bytes(streams)
+        return _SumsRoom(valid.shape[0], valid.shape[1], valid * np.uint16(0xFFFF), *arrays)
+
+    def _run(
+        self, kernel: Callable[..., int | None], lanes: "DeviceMatrix | _Coded", *arguments: Any
     ) -> None:
-        if lanes is None:
-            wanted = np.arange(blocks[0].stream_count, dtype=np.uint32)
-        else:
-            wanted = lanes.astype(np.uint32)
-        for block, rows in _rows_of(blocks, as_array(values)):
-            table = rans_tables() if block.table is None else block.table
-            damaged = decode(table, *block_streams(block, 4), block.frames, wanted, rows, self._simd_level)
-            if damaged is not None:
-                raise block.damage("stream", damaged)
+        """Call a C kernel that reads these lanes, and raise the error for whatever it finds wrong."""
+        try:
+            damaged = kernel(_source_of(lanes), *arguments, self._simd_level)
+        except OverflowError:
+            raise DoesNotFitError from None
+        if damaged is not None:
+            raise (
+                lanes.block.damage("stream", damaged)
+                if isinstance(lanes, _Coded)
+                else lanes.data.damage(damaged)
+            )
+
+
+class _Coded(NamedTuple):
+    """Some streams of a block, as uint32 numbers, or all."""
+
+    block: Block
+    wanted: HostArray | None = None
+
+    @property
+    def rows(self) -> int:
+        return self.block.frames
+
+
+def _source_of(lanes: DeviceMatrix | _Coded) -> Source:
+    if isinstance(lanes, _Coded):
+        block, wanted = lanes
+        kind, tables = (_STANDARD, rans_tables()) if block.table is None else (_COMPACT, block.table)
+        count, wanted = (block.stream_count, _NOTHING) if wanted is None else (wanted.size, wanted)
+        return Source(kind, block.frames, count, *block_streams(block, 4), wanted, tables)
+    if isinstance(lanes.data, _PackedBuffer):
+        return lanes.data.source
+    return Source(_DENSE, lanes.rows, lanes.columns, lanes.data)
+
+
+def _zeros_for(counts: Counts, rows: int, columns: int) -> HostArray:
+    """Make the totals of a sum over pixels: one table for floats, and one for each lane of whole counts."""
+    if counts.dtype.kind == "f":
+        return np.zeros((1, rows, columns))
+    return np.zeros((counts.lanes_per_pixel, rows, columns), np.int64)
 
 
 def unpack_on_host(kernels: Kernels, packed: PackedFrames, counts: DeviceMatrix) -> None:
@@ -269,21 +382,9 @@ def _as_words(data: Bytes) -> HostArray:
     return data if data.size % 8 else data.view(np.uint64)
 
 
-def _blocks_of(values: DeviceMatrix) -> list[HostArray]:
-    return [as_array(values)[row : row + BLOCK_FRAMES] for row in range(0, values.rows, BLOCK_FRAMES)]
-
-
 def _rows_of(blocks: Sequence[Block], output: HostArray) -> Iterator[tuple[Block, HostArray]]:
     """Pair each block with its rows of `output`."""
     row = 0
     for block in blocks:
         yield block, output[row : row + block.frames]
         row += block.frames
-
-
-def _joined(parts: Sequence[RaggedArray], boundary: str) -> RaggedArray:
-    """Concatenate ragged arrays whose boundaries have the type `boundary`."""
-    if len(parts) == 1:
-        return parts[0]
-    data, boundaries, tags = zip(*parts, strict=True)
-    return RaggedArray(*map(np.concatenate, (data, join_boundaries(boundaries, boundary), tags)))

@@ -1,8 +1,9 @@
-/* Feeds the CPU decoders damaged copies of good input. Build it with sanitizers: every buffer is
- * allocated at its exact size, so any stray access stops the run. Every level of vectors must agree.
+/* Feeds the CPU decoders damaged copies of good input. Build it with sanitizers and QEM_EXACT_WORKSPACES:
+ * every buffer is then allocated at its exact size, so any stray access stops the run.
+ * Every level of vectors must agree.
  *
  * Usage: fuzz CORPUS RUNS SEED. The corpus folder is written by tests/backends/test_native.py.
- * With 0 runs, it prints a checksum of everything that the kernels make of the intact input.
+ * It prints how many inputs were refused, and a checksum of everything that the kernels made of the others.
  */
 #include <fcntl.h>
 #include <stdio.h>
@@ -11,6 +12,7 @@
 #include <unistd.h>
 
 #include "../../../kernels/cpu/chunks.h"
+#include "../../../kernels/word_reader.h"
 
 typedef struct {
     u8 *bytes;
@@ -72,7 +74,53 @@ static void compare(const i64 verdicts[LEVELS], Buffer outputs[LEVELS]) {
         free(outputs[i].bytes);
     }
     refusals += !good;
+    if (!good) outputs[0].size = 0;
     absorb(outputs[0]);
+}
+
+/* Sums a source as counts of any type, and in any way. The levels must agree on whole counts. */
+static void fuzz_reduction(Source source) {
+    u32 itemsize = 1u << below(4), planes = QEM_MAX(itemsize / 2, 1);
+    if (source.kind == PACKED && source.lanes % planes) itemsize = 2, planes = 1;
+    if (!(source.lanes -= source.lanes % planes)) return;
+    char number = "uif"[below(itemsize == 1 ? 2 : 3)];
+    bool is_float = number == 'f';
+    ReductionKind kind = (ReductionKind)below(4);
+    u64 pixels = source.lanes / planes, results = 1 + below(8), spread = kind == FRAMES_WITH_SPREAD;
+    u64 sums = kind < FRAMES ? (is_float ? 1 : planes) * results * source.frames
+                             : (is_float ? 2 + 2 * spread : planes * (1 + 2 * spread)) * pixels;
+    Buffer operand = blank(kind == WEIGHTED   ? results * pixels * (is_float ? 8 : 2)
+                           : kind == SEGMENTS ? 8 * (results + 1)
+                                              : 8 * pixels);
+    for (u64 i = 0; kind == WEIGHTED && i < operand.size; i++) operand.bytes[i] = (u8)below(256);
+    for (u64 i = 0; kind == SEGMENTS && i <= results; i++) ((u64 *)operand.bytes)[i] = below(2 * pixels);
+    Buffer outputs[LEVELS];
+    i64 verdicts[LEVELS];
+    for (int i = 0; i < levels; i++) {
+        outputs[i] = blank(8 * sums);
+        ReduceJob job = {&source, number, itemsize, kind, operand.bytes, (u32)results, 0, source.frames,
+                         outputs[i].bytes};
+        verdicts[i] = reduce_counts(&job, i);
+        if (is_float) memset(outputs[i].bytes, 0, outputs[i].size); /* only some processors fuse a multiply-add */
+    }
+    u32 before = refusals;
+    compare(verdicts, outputs);
+    refusals = before;
+    free(operand.bytes);
+}
+
+/* Decodes a source on every level, and returns the verdict. Its lanes must be these, if there are any. */
+static i64 fuzz_source(Source source, const void *expected) {
+    Buffer outputs[LEVELS];
+    i64 verdicts[LEVELS];
+    for (int i = 0; i < levels; i++) {
+        outputs[i] = blank(2 * source.frames * source.lanes);
+        verdicts[i] = decode_lanes(&source, (u16 *)outputs[i].bytes, i);
+    }
+    if (expected && verdicts[0] == KERNEL_OK && memcmp(outputs[0].bytes, expected, outputs[0].size)) abort();
+    compare(verdicts, outputs);
+    fuzz_reduction(source);
+    return verdicts[0];
 }
 
 static void fuzz_chunk(Buffer good, u32 element_bytes, u32 faults) {
@@ -84,8 +132,16 @@ static void fuzz_chunk(Buffer good, u32 element_bytes, u32 faults) {
         verdicts[i] = unpack_frames(
             &(UnpackJob){chunk.bytes, &zero, &size, &zero, 1, frame, outputs[i].bytes}, i);
     }
+    /* A tile at a time, the same chunk gives the same verdict, unless a narrowed count does not fit. */
+    bool is_cast = element_bytes == 1 || (element_bytes == 4 && below(2));
+    u32 lanes = frame.frame_bytes / (is_cast ? element_bytes : 2);
+    Buffer markers = blank(4 * lanes);
+    Source source = {PACKED, 1, lanes, .stored = chunk.bytes, .starts = &zero, .sizes = &size, .frame = frame,
+                     .markers = (u32 *)markers.bytes};
+    i64 verdict = fuzz_source(source, is_cast ? NULL : outputs[0].bytes);
+    if (verdict != verdicts[0] && verdict != KERNEL_DOES_NOT_FIT) abort();
     compare(verdicts, outputs);
-    free(chunk.bytes);
+    free(chunk.bytes), free(markers.bytes);
 }
 
 /* Each file has the number of a chunk's filters, room for three, and then the chunk of frames x lanes. */
@@ -146,21 +202,36 @@ static Buffer counting(u64 count) {
     return numbers;
 }
 
-static void fuzz_streams(i64 (*decode)(const DecodeJob *, Vectors), Buffer tables, RaggedArray good,
-                         u32 frames, u32 faults) {
+/* Decodes with the GPU's reader, which loads whole aligned words. Returns whether every stream is valid. */
+static bool decode_by_words(const WordTables *tables, StreamBlock block, u32 lanes, u16 *values) {
+    Buffer padded = blank((block.payload_bytes + 3) / 4 * 4);
+    block.payload = memcpy(padded.bytes, block.payload, block.payload_bytes);
+    bool is_valid = true;
+    for (u32 lane = 0; lane < lanes; lane++) {
+        WordReader reader = open_reader(&block, lane);
+        for (u32 frame = 0, four[4]; frame < block.frames; frame += 4) {
+            read_four(tables, &reader, frame, block.frames, four);
+            for (u32 i = 0; i < 4 && frame + i < block.frames; i++) values[(frame + i) * lanes + lane] = (u16)four[i];
+        }
+        is_valid &= reader_ended_cleanly(&reader);
+    }
+    free(padded.bytes);
+    return is_valid;
+}
+
+/* With `word_tables` the streams are standard, and the GPU's reader must agree. Without, they are compact. */
+static void fuzz_streams(Buffer tables, const WordTables *word_tables, RaggedArray good, u32 frames, u32 faults) {
     RaggedArray ragged = damaged_ragged(good, faults);
-    Buffer lanes = counting(good.tags.size), outputs[LEVELS];
+    u32 lanes = (u32)good.tags.size;
+    Buffer wanted = counting(lanes), expected = blank(2 * frames * lanes);
     StreamBlock block = {ragged.data.bytes, ragged.boundaries.bytes, ragged.tags.bytes, (u32)ragged.data.size,
                          frames};
-    i64 verdicts[LEVELS];
-    for (int i = 0; i < levels; i++) {
-        outputs[i] = blank(2 * frames * good.tags.size);
-        DecodeJob job = {tables.bytes, block, (u32 *)lanes.bytes, (u32)good.tags.size,
-                         (u16 *)outputs[i].bytes};
-        verdicts[i] = decode(&job, i);
-    }
-    compare(verdicts, outputs);
-    free(lanes.bytes), free_ragged(ragged);
+    Source source = {word_tables ? STANDARD : COMPACT, frames, lanes, .tables = tables.bytes, .block = block,
+                     .wanted = below(2) ? (u32 *)wanted.bytes : NULL};
+    bool is_valid = word_tables && decode_by_words(word_tables, block, lanes, (u16 *)expected.bytes);
+    i64 verdict = fuzz_source(source, word_tables ? expected.bytes : NULL);
+    if (word_tables && is_valid != (verdict == KERNEL_OK)) abort();
+    free(wanted.bytes), free(expected.bytes), free_ragged(ragged);
 }
 
 static void fuzz_sums(RaggedArray good, u32 frames, u32 faults) {
@@ -210,46 +281,75 @@ static void fuzz_tables(Buffer compact_tables, RaggedArray good, u32 faults) {
     free(counts.bytes), free(lengths.bytes), absorb(tables), absorb(boundaries);
 }
 
-/* Any values can be encoded. Those of a run have a few bits, or all, so that each kind of group occurs. */
-static void fuzz_encoder(Buffer tables) {
-    u32 frames = 1 + below(BLOCK_FRAMES), lanes = 1 + below(40), bits = below(3) ? 1 + below(6) : 16;
-    Buffer values = blank(2 * frames * lanes), outputs[LEVELS];
-    for (u64 i = 0, rarity = 1 + below(30); i < frames * lanes; i++)
-        ((u16 *)values.bytes)[i] = below(rarity) ? 0 : (u16)below(1u << bits);
-    i64 verdicts[LEVELS];
-    for (int i = 0; i < levels; i++) {
-        outputs[i] = blank(4 + 7 * lanes + values.size);
-        u32 *boundaries = (u32 *)outputs[i].bytes;
-        u16 *maxima = (u16 *)(boundaries + lanes + 1);
-        u8 *models = (u8 *)(maxima + lanes);
-        EncodeJob job = {(void *)tables.bytes, (u16 *)values.bytes, frames, lanes,
-                         models + lanes,       boundaries,          models, maxima};
-        verdicts[i] = encode_streams(&job, i);
-    }
-    compare(verdicts, outputs);
-    free(values.bytes);
+static void check_decodes(Source coded, const u16 *values, Vectors vectors) {
+    Buffer decoded = blank(2 * coded.frames * coded.lanes);
+    if (decode_lanes(&coded, (u16 *)decoded.bytes, vectors) != KERNEL_OK) abort();
+    if (memcmp(decoded.bytes, values, decoded.size)) abort();
+    free(decoded.bytes);
 }
 
-/* Every encoder, on a detector of 7 rows. Their outputs go into the digest. */
-static void encode_all(Buffer tables, Buffer compact_tables, Buffer values, u32 frames, u32 lanes,
-                       Vectors vectors) {
-    const u16 *input = (u16 *)values.bytes;
-    u32 fields = field_count(7, lanes / 7);
-    Buffer made[] = {blank(values.size), blank(4 * lanes + 4), blank(lanes), blank(2 * lanes),
-                     blank(4 * frames * fields), blank(8 * fields + 8), blank(fields),
-                     blank(lanes), blank(2 * lanes), blank(2 * lanes), blank(4 * COMPACT_TABLES * TOKENS),
-                     blank(lanes * COMPACT_STREAM_BYTES(frames)), blank(4 * lanes), blank(2 * lanes)};
+/* Frees the buffers, and returns one that has their checksum. */
+static Buffer digest_of(Buffer *buffers, u64 count) {
+    u64 before = digest;
+    for (u64 i = 0; i < count; i++) absorb(buffers[i]);
+    Buffer result = blank(sizeof digest);
+    memcpy(result.bytes, &digest, sizeof digest);
+    digest = before;
+    return result;
+}
+
+/* Encodes values as standard streams with their sums, and checks that they decode. Returns a checksum. */
+static Buffer encode_standard(Buffer tables, Source source, u32 rows, Vectors vectors) {
+    u32 frames = source.frames, lanes = source.lanes, fields = field_count(rows, lanes / rows);
+    Buffer made[] = {blank(2 * frames * lanes), blank(4 * lanes + 4), blank(lanes), blank(2 * lanes),
+                     blank(2 * lanes), blank(4 * frames * fields), blank(8 * fields + 8), blank(fields)};
 #define MADE(index) (void *)made[index].bytes
-    memset(MADE(13), 0xff, 2 * lanes);
-    encode_streams(
-        &(EncodeJob){(void *)tables.bytes, input, frames, lanes, MADE(0), MADE(1), MADE(2), MADE(3)},
-        vectors);
-    encode_sums(&(EncodeSumsJob){input, MADE(13), frames, 7, lanes / 7, MADE(4), MADE(5), MADE(6)}, vectors);
-    measure_lanes(&(MeasureJob){input, frames, lanes, MADE(7), MADE(8), MADE(9), MADE(10)}, vectors);
-    encode_compact(&(CompactEncodeJob){(void *)compact_tables.bytes, input, frames, lanes, MADE(7), MADE(8),
-                                       MADE(11), MADE(12)},
-                   vectors);
-    for (u64 i = 0; i < sizeof made / sizeof *made; i++) absorb(made[i]);
+    memset(MADE(4), 0xff, 2 * lanes - 2);
+    SumsOutput sums = {MADE(4), rows, lanes / rows, MADE(5), MADE(6), MADE(7)};
+    encode_streams(&(EncodeJob){(void *)tables.bytes, &source, MADE(0), MADE(1), MADE(2), MADE(3), &sums}, vectors);
+    StreamBlock block = {MADE(0), MADE(1), MADE(2), (u32)made[0].size, frames};
+    check_decodes((Source){STANDARD, frames, lanes, .tables = tables.bytes, .block = block}, source.values, vectors);
+    return digest_of(made, sizeof made / sizeof *made);
+}
+
+/* The same for compact streams. */
+static Buffer encode_compactly(Source source, Vectors vectors) {
+    u32 frames = source.frames, lanes = source.lanes;
+    Buffer made[] = {blank(lanes), blank(2 * lanes), blank(2 * lanes), blank(4 * COMPACT_TABLES * TOKENS),
+                     blank(COMPACT_TABLES * sizeof(FrequencyTable)), blank(PACKED_TABLES_BYTES),
+                     blank(lanes * COMPACT_STREAM_BYTES(frames)), blank(4 * lanes + 4)};
+    u32 *boundaries = MADE(7);
+    measure_lanes(&(MeasureJob){&source, MADE(0), MADE(1), MADE(2), MADE(3)}, vectors);
+    fit_tables(MADE(3), MADE(4), MADE(5));
+    encode_compact(&(CompactEncodeJob){MADE(4), &source, MADE(0), MADE(1), MADE(6), boundaries + 1}, vectors);
+    for (u32 lane = 0; lane < lanes; lane++) boundaries[lane + 1] += boundaries[lane];
+    StreamBlock block = {MADE(6), MADE(7), MADE(0), (u32)made[6].size, frames};
+    check_decodes((Source){COMPACT, frames, lanes, .tables = MADE(4), .block = block}, source.values, vectors);
+    return digest_of(made, sizeof made / sizeof *made);
+}
+
+static void encode_on_every_level(Buffer tables, Source source, u32 rows) {
+    Buffer standard[LEVELS], compact[LEVELS];
+    i64 verdicts[LEVELS];
+    for (int i = 0; i < levels; i++) {
+        standard[i] = encode_standard(tables, source, rows, i);
+        compact[i] = encode_compactly(source, i);
+        verdicts[i] = KERNEL_OK;
+    }
+    compare(verdicts, standard), compare(verdicts, compact);
+}
+
+/* Any values can be encoded. Those of a run have a few bits, or all, so that each kind of group occurs. */
+static void fuzz_encoders(Buffer tables) {
+    u32 frames = 1 + below(BLOCK_FRAMES), rows = 1 + below(10), lanes = rows * (1 + below(10));
+    u32 limit = below(4) ? 2 + below(1u << below(7)) : 1 << 16;
+    Buffer values = blank(2 * frames * lanes);
+    for (u64 i = 0, rarity = 1 + below(1u << below(6)); i < frames * lanes; i++)
+        ((u16 *)values.bytes)[i] = below(rarity) ? 0 : (u16)below(limit);
+    Source source = {DENSE, frames, lanes, (u16 *)values.bytes};
+    encode_on_every_level(tables, source, rows);
+    fuzz_reduction(source);
+    free(values.bytes);
 }
 
 int main(int count, char **arguments) {
@@ -257,7 +357,6 @@ int main(int count, char **arguments) {
     corpus = arguments[1];
     u64 runs = strtoull(arguments[2], NULL, 10);
     random_state = strtoull(arguments[3], NULL, 10);
-    prepare_kernels();
     levels = (int)best_vectors() + 1;
     Buffer tables = load("tables"), compact_tables = load("compact-tables"), values = load("values"),
            tree = load("tree"), filtered[FILTERED_CHUNKS];
@@ -272,24 +371,22 @@ int main(int count, char **arguments) {
     RaggedArray sums = {load("sums-0"), load("sums-1"), load("sums-2")};
     u32 lanes = (u32)streams.tags.size, frames = (u32)(values.size / 2 / lanes);
 
-    u64 digests[LEVELS];
-    for (int i = 0; i < levels; i++) {
-        digest = FIRST_DIGEST;
-        encode_all(tables, compact_tables, values, frames, lanes, i);
-        if ((digests[i] = digest) != digests[0]) abort();
-    }
+    Buffer word_tables = load("word-tables");
+
+    digest = FIRST_DIGEST;
+    encode_on_every_level(tables, (Source){DENSE, frames, lanes, (u16 *)values.bytes}, 7);
     for (u64 run = 0; run <= runs; run++) {
         u32 faults = run ? 3 : 0;
         for (u32 i = 0; i < 3; i++) fuzz_chunk(chunks[i], 1u << i, faults);
-        fuzz_streams(decode_streams, tables, streams, frames, faults);
-        fuzz_streams(decode_compact, compact_tables, compact, frames, faults);
+        fuzz_streams(tables, (WordTables *)word_tables.bytes, streams, frames, faults);
+        fuzz_streams(compact_tables, NULL, compact, frames, faults);
         fuzz_tables(compact_tables, compact, faults);
         fuzz_sums(sums, frames, faults);
         fuzz_index(tree, faults);
         for (u32 i = 0; i < FILTERED_CHUNKS; i++)
             if (!run || !below(4)) fuzz_filters(filtered[i], frames, lanes, faults);
         fuzz_planes(values);
-        fuzz_encoder(tables);
+        fuzz_encoders(tables);
     }
     printf("%u refused, digest %016llx\n", refusals, digest);
     fflush(stdout);

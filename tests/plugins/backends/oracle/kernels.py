@@ -9,6 +9,7 @@ from qem_dask.codecs.standard import tile_totals
 from qem_dask.util.memory import HostArray
 
 from . import compact
+from .reductions import OracleReductions
 
 # Written out from the specifications, so that a wrong number in kernels/constants.h fails the tests.
 BLOCK_FRAMES, SMALL_TILE, LARGE_TILE = 512, 8, 32
@@ -19,7 +20,10 @@ SPARSE, ZERO, RAW, CONSTANT = 252, 253, 254, 255
 SPARSE_LARGEST = 128
 
 
-class OracleKernels(CpuKernels):
+class OracleKernels(OracleReductions, CpuKernels):
+    def packed_lanes(self, *arguments):
+        return None
+
     def unpack(self, packed, counts):
         frames = as_array(counts)
         for index, (start, size, row) in enumerate(

@@ -1,0 +1,42 @@
+/* The vector kernels in AVX-512 registers. */
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+#define VECTOR_BYTES 64
+#define VECTOR_TARGET QEM_AVX512
+#define VECTOR_KERNELS avx512_kernels
+#include "vectors.h"
+
+#define RAW(vector) ((__m512i)(vector))
+
+VECTOR_INLINE Words shift_left(Words words, Words bits) {
+    return (Words)_mm512_sllv_epi32(RAW(words), RAW(bits));
+}
+
+VECTOR_INLINE Words shift_right(Words words, Words bits) {
+    return (Words)_mm512_srlv_epi32(RAW(words), RAW(bits));
+}
+
+VECTOR_INLINE Halves lesser(Halves one, Halves other) { return (Halves)_mm512_min_epu16(RAW(one), RAW(other)); }
+VECTOR_INLINE Halves greater(Halves one, Halves other) { return (Halves)_mm512_max_epu16(RAW(one), RAW(other)); }
+VECTOR_INLINE bool any_set(Words words) { return _mm512_test_epi32_mask(RAW(words), RAW(words)); }
+
+VECTOR_INLINE Words reverse_bytes(Words words) {
+    __m128i order = _mm_setr_epi32(0x00010203, 0x04050607, 0x08090a0b, 0x0c0d0e0f);
+    return (Words)_mm512_shuffle_epi8(RAW(words), _mm512_broadcast_i32x4(order));
+}
+
+VECTOR_INLINE Halves blend_halves(Words even, Words odd) {
+    return (Halves)_mm512_mask_blend_epi16(0xaaaaaaaa, RAW(even), RAW(odd));
+}
+
+VECTOR_INLINE Words gather(const void *table, Words indices, u64 scale) {
+    if (scale == 1) return (Words)_mm512_i32gather_epi32(RAW(indices), table, 1);
+    return (Words)_mm512_i32gather_epi32(RAW(indices), table, 4);
+}
+
+VECTOR_INLINE Bytes zip_low(Bytes one, Bytes other) { return (Bytes)_mm512_unpacklo_epi8(RAW(one), RAW(other)); }
+VECTOR_INLINE Bytes zip_high(Bytes one, Bytes other) { return (Bytes)_mm512_unpackhi_epi8(RAW(one), RAW(other)); }
+
+#include "vector_kernels.h"
+#endif
