@@ -180,7 +180,7 @@ class ArrayReader(Reader):
         try:
             if tiles:
                 tile_bytes = math.prod(tiles.pieces[0].array.shape) * self.dtype.itemsize
-                within_memory([partial(copy, tile) for tile in tiles.pieces], tile_bytes * 5 // 4)
+                within_memory([partial(copy, tile) for tile in tiles.pieces], 2 * tile_bytes)
                 _gathered[self._token] = tiles
             yield
         finally:

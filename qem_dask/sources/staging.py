@@ -18,12 +18,22 @@ import numpy as np
 from qem_dask.codecs.constants import BLOCK_FRAMES
 from qem_dask.errors import DiskFullError
 from qem_dask.sources.bands import band_bytes
-from qem_dask.sources.stored import Arranged, Mosaic, Piece, Stored, StridedArray, dense_strides, nesting_of
-from qem_dask.util.memory import MIB, split_range
+from qem_dask.sources.stored import (
+    Arranged,
+    Box,
+    Mosaic,
+    Piece,
+    Stored,
+    StridedArray,
+    dense_strides,
+    nesting_of,
+)
+from qem_dask.util.memory import MIB, HostArray, split_range
 from qem_dask.util.text import reason, size_text
 
 TILE_BYTES = 64 * MIB
 _MOST_REREADS = 4
+_PADDING = 32  # values
 _MOST_BAND_TILES = 16
 
 
@@ -71,9 +81,36 @@ def copy_tile(source: Stored, target: Stored, tile: Piece) -> int:
     """Copy the values under one tile from one array to another, and return how many there are."""
     box = tuple(slice(spot.start, spot.stop) for spot in tile.place)
     values = np.empty(tile.array.shape, tile.array.dtype)
-    source.read(box, values)
+    if isinstance(source, Arranged) and _nesting(source)[-1] < values.ndim - 2:
+        _read_transposing(source, box, values)
+    else:
+        source.read(box, values)
     target.write(box, values)
     return values.size
+
+
+def _read_transposing(source: Arranged, box: Box, values: HostArray) -> None:
+    """Read a box whose innermost axis in storage is one of the scan's.
+
+    Each pixel's image is read as it lies. Then one line of the scan is transposed at a time, within the
+    processor's cache. Padding keeps the images from competing for the same places in that cache.
+    """
+    *lengths, rows, columns = values.shape
+    scan_axes = [axis for axis in _nesting(source) if axis < len(lengths)]
+    frames = math.prod(lengths)
+    images = np.empty((rows, columns, frames + _PADDING), values.dtype)[..., :frames]
+    images = images.reshape(rows, columns, *(lengths[axis] for axis in scan_axes))
+    in_scan_order = images.transpose(*(2 + np.argsort(scan_axes)), 0, 1)
+    source.read(box, in_scan_order)
+    for line in range(lengths[scan_axes[0]]) if len(scan_axes) > 1 else [slice(None)]:
+        key = (*[slice(None)] * scan_axes[0], line)
+        values[key] = in_scan_order[key]
+
+
+def _nesting(array: Arranged) -> list[int]:
+    """List a scan's axes, from the outermost in storage to the innermost."""
+    axes = array.arrangement.axes
+    return [axes.index(axis) for axis in nesting_of(array.stored) if axis in axes]
 
 
 def _dense_bytes(array: Stored) -> int:
@@ -81,10 +118,15 @@ def _dense_bytes(array: Stored) -> int:
 
 
 def _tile_shape(array: Arranged) -> list[int]:
-    """Choose a tile of whole chunks, with more of them along the axes that are stored innermost."""
-    axes = array.arrangement.axes
-    tile = list(array.chunks) if array.stored.chunks else [1] * len(axes)
-    for index in [axes.index(axis) for axis in reversed(nesting_of(array.stored)) if axis in axes]:
+    """Choose a tile of whole chunks, with more of them along the axes that are stored innermost.
+
+    Of images, it takes those of whole detector rows, so that frames come back in long runs.
+    """
+    tile = list(array.chunks) if array.stored.chunks else [1] * len(array.shape)
+    order = _nesting(array)[::-1]
+    if order[0] < len(tile) - 2:
+        order = [*(axis for axis in order if axis < len(tile) - 2), len(tile) - 1, len(tile) - 2]
+    for index in order:
         room = TILE_BYTES // (math.prod(tile) * array.dtype.itemsize)
         tile[index] = min(tile[index] * max(room, 1), array.shape[index])
     return tile
