@@ -49,7 +49,8 @@ class Chunks(NamedTuple):
 
     @classmethod
     def joined(cls, frames: range, chunks: Sequence[bytes]) -> "Chunks":
-        return cls(frames, np.frombuffer(b"".join(chunks), np.uint8), np.cumsum([0, *map(len, chunks)]))
+        edges = np.cumsum([0, *map(len, chunks)], dtype=np.int64)
+        return cls(frames, np.frombuffer(b"".join(chunks), np.uint8), edges)
 
     def part(self, frames: range) -> "Chunks":
         """Return the chunks that are among these frames."""
@@ -205,12 +206,13 @@ def _nodes(level: int, keys: Indices, children: Indices, start: int) -> tuple[By
     count, entry_words = -(-len(children) // _NODE_CHILDREN), keys.shape[1] + 1
     entries = np.zeros((count * _NODE_CHILDREN + 1, entry_words), np.int64)
     entries[: len(keys), :-1], entries[: len(children), -1] = keys, children
-    lengths = np.minimum(len(children) - _NODE_CHILDREN * np.arange(count), _NODE_CHILDREN)
+    numbers = np.arange(count, dtype=np.int64)
+    lengths = np.minimum(len(children) - _NODE_CHILDREN * numbers, _NODE_CHILDREN)
     heads = int.from_bytes(_NODE_SIGNATURE + bytes([level]), "little") | lengths << 48
     last_keys = entries[_NODE_CHILDREN::_NODE_CHILDREN, :-1]
     neighbours = np.full((count, 2), _NO_ADDRESS)
     nodes = np.column_stack([heads, neighbours, entries[:-1].reshape(count, -1), last_keys])
-    addresses = start + nodes[0].nbytes * np.arange(count)
+    addresses = start + nodes[0].nbytes * numbers
     nodes[1:, 1], nodes[:-1, 2] = addresses[:-1], addresses[1:]
     return nodes.ravel().view(np.uint8), addresses
 

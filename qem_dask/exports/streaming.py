@@ -99,12 +99,13 @@ class Export:
         tiles, chunks = frames_of_tiles(source.shape, (rows, columns)), list[Any]()
         output.check_space(len(tiles) * rows * columns * self._frame_bytes)
         with output.staged() as path:
-            with closing(PartialFile(output, path, create=True)) as file:
-                with output.writing(), writing_hdf5(path) as content:
-                    array = new_array(describe(content, source), source, (rows, columns))
-                    array.id.chunk_iter(chunks.append)
-                    selection = Selection(dataset=array.name, axes="y,x,ky,kx")
-                offsets = {chunk.chunk_offset[:2]: chunk.byte_offset for chunk in chunks}
+            PartialFile(output, path, create=True).close()  # no more open than the source
+            with output.writing(), writing_hdf5(path) as content:
+                array = new_array(describe(content, source), source, (rows, columns))
+                array.id.chunk_iter(chunks.append)
+                selection = Selection(dataset=array.name, axes="y,x,ky,kx")
+            offsets = {chunk.chunk_offset[:2]: chunk.byte_offset for chunk in chunks}
+            with closing(PartialFile(output, path, create=False)) as file:
                 self._write_dense(file, list(tiles.values()), [offsets[origin] for origin in tiles])
             self._read_back(path, lambda: open_acquisition(path, selection))
         return [output.path]

@@ -14,7 +14,7 @@ from acquisitions import SPECIFIC, cli, names_in, poisson, shard_of, write_acqui
 from distributed import Client, LocalCluster
 from messages import assert_names, raises_naming, warns_naming
 from qem_files import flip_bit
-from systems import CAN_LINK
+from systems import CAN_LINK, posix_only
 
 import qem_dask
 from qem_dask import DamagedFileError, OutputError, QemWarning, UsageError
@@ -311,6 +311,14 @@ def test_one_file_keeps_its_calibration_and_mask_and_is_never_replaced(tmp_path,
     assert np.array_equal(again.valid, scan.valid)
     with raises_naming(OutputError, dest):
         qem_dask.export(scan.path, dest, overwrite=True)
+
+
+@posix_only("modes")
+@every_format
+def test_no_export_is_more_open_than_its_source(tmp_path, out, ending):
+    (qem := converted(poisson((3, 5, 4, 6)), tmp_path, semiangle_mrad=30)).chmod(0o600)
+    qem_dask.export(qem, out / f"a{ending}")
+    assert {path.stat().st_mode & 0o077 for path in out.rglob("*")} == {0}
 
 
 @pytest.mark.parametrize("ending", [".npy", *ARRAYS])
