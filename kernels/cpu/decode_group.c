@@ -74,6 +74,13 @@ static i64 add_plain_streams(const Stream *streams, u32 width, u32 frames, u16 *
     return KERNEL_OK;
 }
 
+/* The next group's streams mostly follow this one's, and are about as long. A processor cannot foresee that, since
+ * the decoder reads so many at once. */
+static void prefetch_after(const u8 *first, Stream last) {
+    const u8 *end = last.bytes + last.length;
+    for (i64 at = 0; at < QEM_MIN(end - first, GROUP * 4 * CACHE_LINE); at += CACHE_LINE) QEM_PREFETCH_FOR_LATER(end + at);
+}
+
 static i64 decode_standard(const Source *source, const u32 *lanes, u32 width, u16 *values, Vectors vectors) {
     Stream streams[GROUP];
     RansReader readers[GROUP];
@@ -88,6 +95,7 @@ static i64 decode_standard(const Source *source, const u32 *lanes, u32 width, u1
         some_rans = &readers[k];
     }
     if (some_rans) {
+        prefetch_after(streams[0].bytes, streams[width - 1]);
         /* The other lanes shadow an rANS lane, and are masked. */
         for (u32 k = 0; k < GROUP; k++)
             if (!is_rans[k]) readers[k] = *some_rans;

@@ -77,6 +77,8 @@ QEM_INLINE void add_to_sums_body(Sums *sums, u32 frame, const u16 *values, u32 f
         u32 left = wraps ? 0 : column / SMALL_TILE;
         u32 right = tiles_along(wraps ? columns : column + (stop - lane), SMALL_TILE);
         u32 *totals = row_of_tiles(sums, row) + (u64)frame * sums->row_stride;
+        for (u32 tile = left; tile < right; tile += CACHE_LINE / sizeof *totals)
+            QEM_PREFETCH(totals + sums->row_stride + tile); /* for the next frame */
         u16 *touched = sums->columns + left * SMALL_TILE;
         u64 touched_bytes = (right - left) * SMALL_TILE * sizeof(u16);
 

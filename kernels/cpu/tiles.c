@@ -71,7 +71,7 @@ QEM_INLINE void fill_up_group(u16 *values, u32 width) {
 /* A constant number of planes lets each copy be vectorised. */
 QEM_INLINE void copy_row(const u16 *restrict lanes, u64 width, u64 planes, u16 *restrict row) {
     if (planes == 1 && width == STRIPE) {
-        QEM_ACROSS_LANES for (u64 lane = 0; lane < STRIPE; lane += GROUP)
+        UNROLLED for (u64 lane = 0; lane < STRIPE; lane += GROUP)
             *(CacheLine *)(row + lane) = *(const CacheLine *)(lanes + lane);
         return;
     }

@@ -1,4 +1,4 @@
-"""The C kernels outside Python: under sanitizers, and on another processor."""
+"""The C kernels: on frames that are still packed, under sanitizers, and on another processor."""
 
 import os
 import shutil
@@ -10,10 +10,13 @@ import h5py
 import hdf5plugin
 import numpy as np
 import pytest
-from kernel_calls import ORACLE, matrix_of
+from kernel_calls import ORACLE, matrix_of, on_host
 from streams import dim_values, random_values, stored_chunks
 
+from qem_dask import _native
+from qem_dask.backends.cpu.kernels import CpuKernels
 from qem_dask.codecs.compact import fitted_tables
+from qem_dask.codecs.kernels import DoesNotFitError, PackedFrames
 from qem_dask.codecs.standard import rans_tables, word_tables
 from qem_dask.sources.hdf5.checked import CheckedDataset
 
@@ -33,6 +36,77 @@ FILTERS = [
     *(hdf5plugin.Blosc(name) for name in ("blosclz", "lz4", "snappy", "zlib", "zstd")),
     hdf5plugin.Blosc(shuffle=hdf5plugin.Blosc.BITSHUFFLE),
 ]
+
+
+@pytest.fixture(params=range(_native.best_vectors() + 1))
+def cpu(request):
+    """The CPU's kernels, with each instruction set that this processor has."""
+    return CpuKernels("cpu", request.param)
+
+
+def packed_frames(counts, block_elements, repeats=1):
+    chunks = stored_chunks(counts, block_elements)
+    sizes = np.array([len(chunk) for chunk in chunks])
+    places = (np.tile(each, repeats) for each in (np.cumsum(sizes) - sizes, sizes))
+    data, rows = np.frombuffer(b"".join(chunks), np.uint8), np.arange(repeats * len(counts))
+    return PackedFrames(data, *places, rows, block_elements * counts.itemsize or 8192, LookupError)
+
+
+def all_encodings(kernels, values, valid):
+    ragged, maxima = kernels.encode_streams(values, valid)
+    statistics = kernels.measure_lanes(values)
+    compact = kernels.encode_compact(values, statistics, fitted_tables(statistics.histograms)[0])
+    return [*(array for each in ragged for array in each), maxima, *statistics, *compact]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "is_cast", "detector", "block_elements"),
+    [
+        ("u1", True, (95, 97), 0),
+        ("u2", True, (3, 3000), 0),
+        ("u2", True, (4099, 1), 8),
+        ("u2", True, (1, 5), 0),
+        ("u2", True, (99, 50), 65536),
+        ("u4", True, (70, 67), 520),
+        ("u4", False, (50, 45), 0),
+        ("u8", False, (33, 35), 0),
+    ],
+)
+def test_frames_encode_alike_while_they_are_unpacked(cpu, dtype, is_cast, detector, block_elements):
+    pixels = detector[0] * detector[1]
+    counts = dim_values(5, pixels).astype(dtype)
+    counts[:, -3:] = np.iinfo(dtype).max >> (16 if is_cast and dtype == "u4" else 0)
+    lanes, markers = counts.astype("u2") if is_cast else counts.view("u2"), None
+    if is_cast and dtype == "u4":
+        markers = np.zeros(pixels, np.uint32)
+        counts[:, 4000] = markers[4000] = 0xFFFFFFFF
+        lanes[:, 4000] = 0
+    lanes, valid = (
+        np.tile(lanes, (103, 1)),
+        np.random.default_rng(0).random(detector) > 0.1 if is_cast else None,
+    )
+    packed = packed_frames(counts, block_elements, repeats=103)
+    values = cpu.packed_lanes(packed, pixels, counts.itemsize, lanes.shape[1], markers)
+    expected = all_encodings(cpu, matrix_of(cpu, lanes), valid)
+    assert all(map(np.array_equal, all_encodings(cpu, values, valid), expected))
+    if valid is not None:
+        first = ORACLE.encode_sums(matrix_of(ORACLE, lanes[:3]), valid)
+        assert all(map(np.array_equal, cpu.encode_streams(values.part(slice(0, 3)), valid)[0][1], first))
+    taken = cpu.new_matrix(len(lanes), 2)
+    cpu.take(values, None, np.array([4, 0]), taken)
+    assert np.array_equal(on_host(cpu, taken), lanes[:, [4, 0]])
+
+
+def test_encoding_names_a_damaged_frame_and_refuses_a_count_that_does_not_fit(cpu):
+    counts = dim_values(5, 5000).astype(np.uint32)
+    packed = packed_frames(counts, 0, repeats=110)
+    packed.sizes[531] -= 1
+    with pytest.raises(LookupError) as raised:
+        cpu.encode_streams(cpu.packed_lanes(packed, 5000, 4, 5000, None), None)
+    assert raised.value.args == (531,)
+    counts[3, -1] = 65536
+    with pytest.raises(DoesNotFitError):
+        cpu.measure_lanes(cpu.packed_lanes(packed_frames(counts, 0), 5000, 4, 5000, None))
 
 
 def btree_node(level, children):

@@ -123,7 +123,65 @@ static i64 fuzz_source(Source source, const void *expected) {
     return verdicts[0];
 }
 
-static void fuzz_chunk(Buffer good, u32 element_bytes, u32 faults) {
+static void check_decodes(Source coded, const u16 *values, Vectors vectors) {
+    Buffer decoded = blank(2 * coded.frames * coded.lanes);
+    if (decode_lanes(&coded, (u16 *)decoded.bytes, vectors) != KERNEL_OK) abort();
+    if (memcmp(decoded.bytes, values, decoded.size)) abort();
+    free(decoded.bytes);
+}
+
+/* Frees the buffers, and returns one that has their checksum. */
+static Buffer digest_of(Buffer *buffers, u64 count) {
+    u64 before = digest;
+    for (u64 i = 0; i < count; i++) absorb(buffers[i]);
+    Buffer result = blank(sizeof digest);
+    memcpy(result.bytes, &digest, sizeof digest);
+    digest = before;
+    return result;
+}
+
+/* Encodes values as standard streams with their sums, and checks that they decode. Returns a checksum. */
+static Buffer encode_standard(Buffer tables, Source source, u32 rows, Vectors vectors) {
+    u32 frames = source.frames, lanes = source.lanes, fields = field_count(rows, lanes / rows);
+    Buffer made[] = {blank(2 * frames * lanes), blank(4 * lanes + 4), blank(lanes), blank(2 * lanes),
+                     blank(2 * lanes), blank(4 * frames * fields), blank(8 * fields + 8), blank(fields)};
+#define MADE(index) (void *)made[index].bytes
+    memset(MADE(4), 0xff, 2 * lanes - 2);
+    SumsOutput sums = {MADE(4), rows, lanes / rows, MADE(5), MADE(6), MADE(7)};
+    encode_streams(&(EncodeJob){(void *)tables.bytes, &source, MADE(0), MADE(1), MADE(2), MADE(3), &sums}, vectors);
+    StreamBlock block = {MADE(0), MADE(1), MADE(2), (u32)made[0].size, frames};
+    check_decodes((Source){STANDARD, frames, lanes, .tables = tables.bytes, .block = block}, source.values, vectors);
+    return digest_of(made, sizeof made / sizeof *made);
+}
+
+/* The same for compact streams. */
+static Buffer encode_compactly(Source source, Vectors vectors) {
+    u32 frames = source.frames, lanes = source.lanes;
+    Buffer made[] = {blank(lanes), blank(2 * lanes), blank(2 * lanes), blank(4 * COMPACT_TABLES * TOKENS),
+                     blank(COMPACT_TABLES * sizeof(FrequencyTable)), blank(PACKED_TABLES_BYTES),
+                     blank(lanes * COMPACT_STREAM_BYTES(frames)), blank(4 * lanes + 4)};
+    u32 *boundaries = MADE(7);
+    measure_lanes(&(MeasureJob){&source, MADE(0), MADE(1), MADE(2), MADE(3)}, vectors);
+    fit_tables(MADE(3), MADE(4), MADE(5));
+    encode_compact(&(CompactEncodeJob){MADE(4), &source, MADE(0), MADE(1), MADE(6), boundaries + 1}, vectors);
+    for (u32 lane = 0; lane < lanes; lane++) boundaries[lane + 1] += boundaries[lane];
+    StreamBlock block = {MADE(6), MADE(7), MADE(0), (u32)made[6].size, frames};
+    check_decodes((Source){COMPACT, frames, lanes, .tables = MADE(4), .block = block}, source.values, vectors);
+    return digest_of(made, sizeof made / sizeof *made);
+}
+
+static void encode_on_every_level(Buffer tables, Source source, u32 rows) {
+    Buffer standard[LEVELS], compact[LEVELS];
+    i64 verdicts[LEVELS];
+    for (int i = 0; i < levels; i++) {
+        standard[i] = encode_standard(tables, source, rows, i);
+        compact[i] = encode_compactly(source, i);
+        verdicts[i] = KERNEL_OK;
+    }
+    compare(verdicts, standard), compare(verdicts, compact);
+}
+
+static void fuzz_chunk(Buffer tables, Buffer good, u32 element_bytes, u32 faults) {
     Buffer chunk = damaged(good, faults, true), outputs[LEVELS];
     ShuffledFrame frame = {load_be32(good.bytes + 4), load_be32(good.bytes + 8), element_bytes};
     i64 zero = 0, size = (i64)chunk.size, verdicts[LEVELS];
@@ -140,6 +198,8 @@ static void fuzz_chunk(Buffer good, u32 element_bytes, u32 faults) {
                      .markers = (u32 *)markers.bytes};
     i64 verdict = fuzz_source(source, is_cast ? NULL : outputs[0].bytes);
     if (verdict != verdicts[0] && verdict != KERNEL_DOES_NOT_FIT) abort();
+    source.values = (u16 *)outputs[0].bytes; /* what its streams must decode to */
+    if (verdict == KERNEL_OK && !is_cast && (!faults || !below(8))) encode_on_every_level(tables, source, 7);
     compare(verdicts, outputs);
     free(chunk.bytes), free(markers.bytes);
 }
@@ -281,64 +341,6 @@ static void fuzz_tables(Buffer compact_tables, RaggedArray good, u32 faults) {
     free(counts.bytes), free(lengths.bytes), absorb(tables), absorb(boundaries);
 }
 
-static void check_decodes(Source coded, const u16 *values, Vectors vectors) {
-    Buffer decoded = blank(2 * coded.frames * coded.lanes);
-    if (decode_lanes(&coded, (u16 *)decoded.bytes, vectors) != KERNEL_OK) abort();
-    if (memcmp(decoded.bytes, values, decoded.size)) abort();
-    free(decoded.bytes);
-}
-
-/* Frees the buffers, and returns one that has their checksum. */
-static Buffer digest_of(Buffer *buffers, u64 count) {
-    u64 before = digest;
-    for (u64 i = 0; i < count; i++) absorb(buffers[i]);
-    Buffer result = blank(sizeof digest);
-    memcpy(result.bytes, &digest, sizeof digest);
-    digest = before;
-    return result;
-}
-
-/* Encodes values as standard streams with their sums, and checks that they decode. Returns a checksum. */
-static Buffer encode_standard(Buffer tables, Source source, u32 rows, Vectors vectors) {
-    u32 frames = source.frames, lanes = source.lanes, fields = field_count(rows, lanes / rows);
-    Buffer made[] = {blank(2 * frames * lanes), blank(4 * lanes + 4), blank(lanes), blank(2 * lanes),
-                     blank(2 * lanes), blank(4 * frames * fields), blank(8 * fields + 8), blank(fields)};
-#define MADE(index) (void *)made[index].bytes
-    memset(MADE(4), 0xff, 2 * lanes - 2);
-    SumsOutput sums = {MADE(4), rows, lanes / rows, MADE(5), MADE(6), MADE(7)};
-    encode_streams(&(EncodeJob){(void *)tables.bytes, &source, MADE(0), MADE(1), MADE(2), MADE(3), &sums}, vectors);
-    StreamBlock block = {MADE(0), MADE(1), MADE(2), (u32)made[0].size, frames};
-    check_decodes((Source){STANDARD, frames, lanes, .tables = tables.bytes, .block = block}, source.values, vectors);
-    return digest_of(made, sizeof made / sizeof *made);
-}
-
-/* The same for compact streams. */
-static Buffer encode_compactly(Source source, Vectors vectors) {
-    u32 frames = source.frames, lanes = source.lanes;
-    Buffer made[] = {blank(lanes), blank(2 * lanes), blank(2 * lanes), blank(4 * COMPACT_TABLES * TOKENS),
-                     blank(COMPACT_TABLES * sizeof(FrequencyTable)), blank(PACKED_TABLES_BYTES),
-                     blank(lanes * COMPACT_STREAM_BYTES(frames)), blank(4 * lanes + 4)};
-    u32 *boundaries = MADE(7);
-    measure_lanes(&(MeasureJob){&source, MADE(0), MADE(1), MADE(2), MADE(3)}, vectors);
-    fit_tables(MADE(3), MADE(4), MADE(5));
-    encode_compact(&(CompactEncodeJob){MADE(4), &source, MADE(0), MADE(1), MADE(6), boundaries + 1}, vectors);
-    for (u32 lane = 0; lane < lanes; lane++) boundaries[lane + 1] += boundaries[lane];
-    StreamBlock block = {MADE(6), MADE(7), MADE(0), (u32)made[6].size, frames};
-    check_decodes((Source){COMPACT, frames, lanes, .tables = MADE(4), .block = block}, source.values, vectors);
-    return digest_of(made, sizeof made / sizeof *made);
-}
-
-static void encode_on_every_level(Buffer tables, Source source, u32 rows) {
-    Buffer standard[LEVELS], compact[LEVELS];
-    i64 verdicts[LEVELS];
-    for (int i = 0; i < levels; i++) {
-        standard[i] = encode_standard(tables, source, rows, i);
-        compact[i] = encode_compactly(source, i);
-        verdicts[i] = KERNEL_OK;
-    }
-    compare(verdicts, standard), compare(verdicts, compact);
-}
-
 /* Any values can be encoded. Those of a run have a few bits, or all, so that each kind of group occurs. */
 static void fuzz_encoders(Buffer tables) {
     u32 frames = 1 + below(BLOCK_FRAMES), rows = 1 + below(10), lanes = rows * (1 + below(10));
@@ -377,7 +379,7 @@ int main(int count, char **arguments) {
     encode_on_every_level(tables, (Source){DENSE, frames, lanes, (u16 *)values.bytes}, 7);
     for (u64 run = 0; run <= runs; run++) {
         u32 faults = run ? 3 : 0;
-        for (u32 i = 0; i < 3; i++) fuzz_chunk(chunks[i], 1u << i, faults);
+        for (u32 i = 0; i < 3; i++) fuzz_chunk(tables, chunks[i], 1u << i, faults);
         fuzz_streams(tables, (WordTables *)word_tables.bytes, streams, frames, faults);
         fuzz_streams(compact_tables, NULL, compact, frames, faults);
         fuzz_tables(compact_tables, compact, faults);
