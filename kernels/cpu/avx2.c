@@ -17,8 +17,14 @@ VECTOR_INLINE Words shift_right(Words words, Words bits) {
     return (Words)_mm256_srlv_epi32(RAW(words), RAW(bits));
 }
 
-VECTOR_INLINE Halves lesser(Halves one, Halves other) { return (Halves)_mm256_min_epu16(RAW(one), RAW(other)); }
-VECTOR_INLINE Halves greater(Halves one, Halves other) { return (Halves)_mm256_max_epu16(RAW(one), RAW(other)); }
+VECTOR_INLINE Halves lesser(Halves one, Halves other) {
+    return (Halves)_mm256_min_epu16(RAW(one), RAW(other));
+}
+
+VECTOR_INLINE Halves greater(Halves one, Halves other) {
+    return (Halves)_mm256_max_epu16(RAW(one), RAW(other));
+}
+
 VECTOR_INLINE bool any_set(Words words) { return !_mm256_testz_si256(RAW(words), RAW(words)); }
 
 VECTOR_INLINE Words reverse_bytes(Words words) {
@@ -30,7 +36,8 @@ VECTOR_INLINE Halves blend_halves(Words even, Words odd) {
     return (Halves)_mm256_blend_epi16(RAW(even), RAW(odd), 0xaa);
 }
 
-/* Eight loads beat the gather instruction, which is slow on AMD up to Zen 3, and on Intel with the Downfall fix. */
+/* Eight loads beat the gather instruction, which is slow on AMD up to Zen 3, and on Intel with the Downfall
+ * fix. */
 VECTOR_INLINE __m256i spread_word(const u8 *at) {
     i32 word;
     __builtin_memcpy(&word, at, sizeof word);

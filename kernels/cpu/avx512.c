@@ -17,8 +17,14 @@ VECTOR_INLINE Words shift_right(Words words, Words bits) {
     return (Words)_mm512_srlv_epi32(RAW(words), RAW(bits));
 }
 
-VECTOR_INLINE Halves lesser(Halves one, Halves other) { return (Halves)_mm512_min_epu16(RAW(one), RAW(other)); }
-VECTOR_INLINE Halves greater(Halves one, Halves other) { return (Halves)_mm512_max_epu16(RAW(one), RAW(other)); }
+VECTOR_INLINE Halves lesser(Halves one, Halves other) {
+    return (Halves)_mm512_min_epu16(RAW(one), RAW(other));
+}
+
+VECTOR_INLINE Halves greater(Halves one, Halves other) {
+    return (Halves)_mm512_max_epu16(RAW(one), RAW(other));
+}
+
 VECTOR_INLINE bool any_set(Words words) { return _mm512_test_epi32_mask(RAW(words), RAW(words)); }
 
 VECTOR_INLINE Words reverse_bytes(Words words) {
@@ -35,8 +41,13 @@ VECTOR_INLINE Words gather(const void *table, Words indices, u64 scale) {
     return (Words)_mm512_i32gather_epi32(RAW(indices), table, 4);
 }
 
-VECTOR_INLINE Bytes zip_low(Bytes one, Bytes other) { return (Bytes)_mm512_unpacklo_epi8(RAW(one), RAW(other)); }
-VECTOR_INLINE Bytes zip_high(Bytes one, Bytes other) { return (Bytes)_mm512_unpackhi_epi8(RAW(one), RAW(other)); }
+VECTOR_INLINE Bytes zip_low(Bytes one, Bytes other) {
+    return (Bytes)_mm512_unpacklo_epi8(RAW(one), RAW(other));
+}
+
+VECTOR_INLINE Bytes zip_high(Bytes one, Bytes other) {
+    return (Bytes)_mm512_unpackhi_epi8(RAW(one), RAW(other));
+}
 
 #include "vector_kernels.h"
 #endif

@@ -18,7 +18,8 @@ QEM_INLINE bool stream_tile(const Tiles *tiles, u16 *values) {
     if (!whole_lines || frame_bytes * tiles->source.frames < UNCACHED_BYTES) return false;
     for (u64 frame = 0; frame < tiles->source.frames; frame++, values += tiles->source.lanes)
         for (u32 lane = 0; lane < tiles->width; lane += 8)
-            _mm_stream_si128((__m128i *)(values + lane), _mm_load_si128((__m128i *)(tiles->tile[frame] + lane)));
+            _mm_stream_si128((__m128i *)(values + lane),
+                             _mm_load_si128((__m128i *)(tiles->tile[frame] + lane)));
     _mm_sfence();
     return true;
 #else

@@ -40,7 +40,7 @@ QEM_INLINE bool table_is_wide(const FrequencyTable *tables, u32 choice) {
 typedef u32 CompactSteps[COMPACT_TABLES][TABLE_SLOTS];
 #define STEP_TOKEN(step) ((step) >> 12 & 0xff)
 
-/* A vector decoder needs each reader's bytes within 2^31 of `base`, and four more readable bytes after them. */
+/* A vector decoder needs each stream within 2^31 bytes of `base`, and four readable bytes after it. */
 typedef struct {
     void (*encode_standard)(const RansTables *tables, const u16 *values, u32 frames, GroupWriters *group);
     /* Each value is combined with its lane's mask, which is all ones or zero. */
@@ -49,7 +49,7 @@ typedef struct {
     void (*encode_compact)(const FrequencyTable *tables, const u16 *values, u32 frames, GroupWriters *group);
     void (*decode_compact)(const FrequencyTable *tables, const u32 *steps, const u8 *base,
                            CompactReader group[GROUP], u32 frames, u16 *values);
-    /* Turns bit planes into elements, as far as suits it. Returns how many bytes of each plane it has done. */
+    /* Turns bit planes into elements, as far as suits it. Returns how much of each plane it has done. */
     u32 (*unshuffle)(const u8 *planes, u32 plane_bytes, u32 element_bytes, u8 *output);
 } GroupKernels;
 

@@ -63,7 +63,8 @@ typedef enum { PORTABLE, AVX2, NEON = AVX2, AVX512 } Vectors;
 
 Vectors best_vectors(void);
 
-/* Scratch memory, which starts on a cache line. The first returns NULL if there is none, and the second takes that. */
+/* Scratch memory, which starts on a cache line. The first returns NULL if there is none, and the second takes
+ * that. */
 void *take_workspace(u64 bytes);
 void give_workspace(void *workspace);
 void free_workspaces(void); /* those that are not in use */
@@ -125,8 +126,8 @@ typedef struct {
 } UnshuffleJob;
 i64 unshuffle_bits(const UnshuffleJob *job, Vectors vectors);
 
-/* Frames of uint16 lanes, in any of the forms that tiles.h reads. What is damaged is a frame of a packed source, and
- * a stream of a coded one. */
+/* Frames of uint16 lanes, in any of the forms that tiles.h reads. What is damaged is a frame of a packed
+ * source, and a stream of a coded one. */
 typedef enum { DENSE, PACKED, STANDARD, COMPACT } SourceKind;
 typedef struct {
     SourceKind kind;
@@ -135,7 +136,7 @@ typedef struct {
     const u16 *values; /* DENSE: frames x lanes */
 
     /* PACKED: a bitshuffle+LZ4 chunk for each frame. If a frame has not two bytes for each lane, each of its
-     * elements is a lane: a byte is widened, and a uint32 is narrowed with the lane's marker (see narrow.h). */
+     * elements is a lane: a byte is widened, and a uint32 is narrowed with its marker (see narrow.h). */
     const u8 *stored;
     const i64 *starts, *sizes;
     ShuffledFrame frame;
@@ -204,7 +205,8 @@ typedef struct {
 } NarrowJob;
 i64 narrow_counts(const NarrowJob *job, Vectors vectors); /* the first frame that does not fit */
 
-/* One batch's share of a sum in qem_dask/codecs/reductions.py, which says what each means. All add to `totals`. */
+/* One batch's share of a sum in qem_dask/codecs/reductions.py, which says what each means. All add to
+ * `totals`. */
 typedef enum { WEIGHTED, SEGMENTS, FRAMES, FRAMES_WITH_SPREAD } ReductionKind;
 typedef struct {
     const Source *source;

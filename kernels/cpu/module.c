@@ -1,8 +1,8 @@
 /* The Python bindings of the CPU kernels (typed in qem_dask/_native.pyi).
  *
  * Each function checks the size of every buffer and the range of every index, then runs its kernel,
- * a long one without the GIL. It returns the index of a damaged item, or None. A count that is too large for its
- * type raises OverflowError.
+ * a long one without the GIL. It returns the index of a damaged item, or None. A count that is too large for
+ * its type raises OverflowError.
  */
 #include <string.h>
 
@@ -25,9 +25,14 @@
     }                                                       \
     return finish(result, buffers, COUNT(buffers))
 
+static int release(Py_buffer **buffers, size_t count) {
+    for (size_t i = 0; i < count; i++) PyBuffer_Release(buffers[i]);
+    return 0;
+}
+
 static PyObject *finish(i64 result, Py_buffer **buffers, size_t count) {
     if (result == KERNEL_SEE_ERRNO) PyErr_SetFromErrno(PyExc_OSError);
-    for (size_t i = 0; i < count; i++) PyBuffer_Release(buffers[i]);
+    release(buffers, count);
     if (result == KERNEL_SEE_ERRNO) return NULL;
     if (result == KERNEL_NO_MEMORY) return PyErr_NoMemory();
     if (result == KERNEL_DOES_NOT_FIT) {
@@ -148,17 +153,25 @@ static bool are_frequency_tables(const Py_buffer *tables) {
     return true;
 }
 
-/* A Source, which comes as a nested tuple. `Source` in qem_dask/backends/cpu/kernels.py says what its items are. */
+/* A Source, which comes as the tuple `Source` of qem_dask/backends/cpu/kernels.py. */
 typedef struct {
     Source source;
     Py_buffer data, starts, sizes, lanes, tables;
 } SourceArgument;
 
-#define SOURCE_FORMAT "(iIIy*y*y*y*y*III)"
-#define SOURCE_TARGETS(it)                                                                                  \
-    &it.source.kind, &it.source.frames, &it.source.lanes, &it.data, &it.starts, &it.sizes, &it.lanes,       \
-        &it.tables, &it.source.frame.frame_bytes, &it.source.frame.block_bytes, &it.source.frame.element_bytes
-#define SOURCE_BUFFERS(it) &it.data, &it.starts, &it.sizes, &it.lanes, &it.tables
+#define SOURCE_BUFFERS(it) &(it).data, &(it).starts, &(it).sizes, &(it).lanes, &(it).tables
+
+/* A converter for "O&", which is called again without a tuple if a later argument is wrong. A nested format
+ * would not do: CPython notes each buffer in a list that has room only for the outer arguments. */
+static int parse_source(PyObject *tuple, SourceArgument *it) {
+    Source *source = &it->source;
+    if (!tuple) return release((Py_buffer *[]){SOURCE_BUFFERS(*it)}, 5);
+    if (!PyArg_ParseTuple(tuple, "iIIy*y*y*y*y*III", &source->kind, &source->frames, &source->lanes,
+                          SOURCE_BUFFERS(*it), &source->frame.frame_bytes, &source->frame.block_bytes,
+                          &source->frame.element_bytes))
+        return 0;
+    return Py_CLEANUP_SUPPORTED;
+}
 
 static bool take_packed(SourceArgument *it) {
     Source *source = &it->source;
@@ -166,8 +179,9 @@ static bool take_packed(SourceArgument *it) {
     source->stored = it->data.buf, source->starts = it->starts.buf, source->sizes = it->sizes.buf;
     source->markers = it->lanes.buf;
     if (!frame.frame_bytes || !is_shuffled_frame(frame)) return false;
-    bool is_cast = frame.frame_bytes == (u64)source->lanes * frame.element_bytes &&
-                   (frame.element_bytes == 1 || (frame.element_bytes == 4 && HAS_ITEMS(it->lanes, source->lanes, u32)));
+    bool is_cast =
+        frame.frame_bytes == (u64)source->lanes * frame.element_bytes &&
+        (frame.element_bytes == 1 || (frame.element_bytes == 4 && HAS_ITEMS(it->lanes, source->lanes, u32)));
     return (is_cast || (frame.frame_bytes == 2 * (u64)source->lanes && frame.element_bytes > 1)) &&
            HAS_ITEMS(it->starts, source->frames, i64) && HAS_ITEMS(it->sizes, source->frames, i64) &&
            chunks_lie_in(source->starts, source->sizes, source->frames, it->data.len);
@@ -177,10 +191,12 @@ static bool take_coded(SourceArgument *it) {
     Source *source = &it->source;
     u64 streams = (u64)it->sizes.len;
     source->tables = it->tables.buf;
-    source->block = (StreamBlock){it->data.buf, it->starts.buf, it->sizes.buf, (u32)it->data.len, source->frames};
+    source->block =
+        (StreamBlock){it->data.buf, it->starts.buf, it->sizes.buf, (u32)it->data.len, source->frames};
     source->wanted = it->lanes.len ? it->lanes.buf : NULL;
-    bool has_tables = source->kind == COMPACT ? are_frequency_tables(&it->tables) && is_stream(source->frames)
-                                              : it->tables.len == sizeof(RansTables) && is_block(source->frames);
+    bool has_tables = source->kind == COMPACT
+                          ? are_frequency_tables(&it->tables) && is_stream(source->frames)
+                          : it->tables.len == sizeof(RansTables) && is_block(source->frames);
     return has_tables && HAS_ITEMS(it->starts, streams + 1, u32) && all_below(&it->lanes, streams) &&
            source->lanes <= (source->wanted ? ITEMS(it->lanes, u32) : streams);
 }
@@ -201,10 +217,14 @@ typedef struct {
     Py_buffer usable, words, boundaries, widths;
 } SumsArgument;
 
-#define SUMS_FORMAT "(IIy*w*w*w*)"
-#define SUMS_TARGETS(it) &it.output.rows, &it.output.columns, &it.usable, &it.words, &it.boundaries, &it.widths
-#define SUMS_BUFFERS(it) &it.usable, &it.words, &it.boundaries, &it.widths
-#define SUMS_OR_NULL(it) (it.output.rows ? &it.output : NULL)
+#define SUMS_BUFFERS(it) &(it).usable, &(it).words, &(it).boundaries, &(it).widths
+
+static int parse_sums(PyObject *tuple, SumsArgument *it) {
+    if (!tuple) return release((Py_buffer *[]){SUMS_BUFFERS(*it)}, 4);
+    if (!PyArg_ParseTuple(tuple, "IIy*w*w*w*", &it->output.rows, &it->output.columns, SUMS_BUFFERS(*it)))
+        return 0;
+    return Py_CLEANUP_SUPPORTED;
+}
 
 static bool take_sums(SumsArgument *it, const Source *source) {
     SumsOutput *output = &it->output;
@@ -214,9 +234,9 @@ static bool take_sums(SumsArgument *it, const Source *source) {
     u64 fields = field_count(output->rows, output->columns);
     u64 streams = fields * tiles_along(source->frames, BLOCK_FRAMES);
     return output->columns && output->columns < 1u << 28 &&
-           (u64)output->rows * output->columns == source->lanes && HAS_ITEMS(it->usable, source->lanes, u16) &&
-           HAS_ITEMS(it->words, source->frames * fields, u32) && HAS_ITEMS(it->boundaries, streams + 1, u64) &&
-           HAS_ITEMS(it->widths, streams, u8);
+           (u64)output->rows * output->columns == source->lanes &&
+           HAS_ITEMS(it->usable, source->lanes, u16) && HAS_ITEMS(it->words, source->frames * fields, u32) &&
+           HAS_ITEMS(it->boundaries, streams + 1, u64) && HAS_ITEMS(it->widths, streams, u8);
 }
 
 static PyObject *py_encode_streams(PyObject *module, PyObject *args) {
@@ -224,11 +244,13 @@ static PyObject *py_encode_streams(PyObject *module, PyObject *args) {
     SumsArgument sums;
     Py_buffer tables, payload, boundaries, models, maxima;
     int vectors;
-    if (!PyArg_ParseTuple(args, SOURCE_FORMAT "y*w*w*w*w*" SUMS_FORMAT "i", SOURCE_TARGETS(in), &tables, &payload,
-                          &boundaries, &models, &maxima, SUMS_TARGETS(sums), &vectors))
+    if (!PyArg_ParseTuple(args, "O&y*w*w*w*w*O&i", parse_source, &in, &tables,
+                          &payload, &boundaries, &models, &maxima, parse_sums, &sums, &vectors))
         return NULL;
-    Py_buffer *buffers[] = {SOURCE_BUFFERS(in), &tables, &payload, &boundaries, &models, &maxima, SUMS_BUFFERS(sums)};
-    EncodeJob job = {tables.buf, &in.source, payload.buf, boundaries.buf, models.buf, maxima.buf, SUMS_OR_NULL(sums)};
+    Py_buffer *buffers[] = {SOURCE_BUFFERS(in), &tables, &payload, &boundaries, &models, &maxima,
+                            SUMS_BUFFERS(sums)};
+    EncodeJob job = {tables.buf, &in.source, payload.buf, boundaries.buf, models.buf, maxima.buf,
+                     sums.output.rows ? &sums.output : NULL};
     u64 count = (u64)in.source.frames * in.source.lanes;
     u64 streams = (u64)tiles_along(in.source.frames, BLOCK_FRAMES) * in.source.lanes;
     RUN(in.source.kind <= PACKED && take_source(&in) && take_sums(&sums, &in.source) &&
@@ -242,7 +264,8 @@ static PyObject *py_encode_sums(PyObject *module, PyObject *args) {
     SourceArgument in = {0};
     SumsArgument sums;
     int vectors;
-    if (!PyArg_ParseTuple(args, SOURCE_FORMAT SUMS_FORMAT "i", SOURCE_TARGETS(in), SUMS_TARGETS(sums), &vectors))
+    if (!PyArg_ParseTuple(args, "O&O&i", parse_source, &in, parse_sums, &sums,
+                          &vectors))
         return NULL;
     Py_buffer *buffers[] = {SOURCE_BUFFERS(in), SUMS_BUFFERS(sums)};
     RUN(in.source.kind == DENSE && take_source(&in) && sums.output.rows && take_sums(&sums, &in.source),
@@ -253,7 +276,7 @@ static PyObject *py_decode_lanes(PyObject *module, PyObject *args) {
     SourceArgument in = {0};
     Py_buffer values;
     int vectors;
-    if (!PyArg_ParseTuple(args, SOURCE_FORMAT "w*i", SOURCE_TARGETS(in), &values, &vectors)) return NULL;
+    if (!PyArg_ParseTuple(args, "O&w*i", parse_source, &in, &values, &vectors)) return NULL;
     Py_buffer *buffers[] = {SOURCE_BUFFERS(in), &values};
     RUN(take_source(&in) && HAS_ITEMS(values, (u64)in.source.frames * in.source.lanes, u16),
         decode_lanes(&in.source, values.buf, vectors), buffers);
@@ -263,7 +286,7 @@ static PyObject *py_measure_lanes(PyObject *module, PyObject *args) {
     SourceArgument in = {0};
     Py_buffer choices, centres, maxima, histograms;
     int vectors;
-    if (!PyArg_ParseTuple(args, SOURCE_FORMAT "w*w*w*w*i", SOURCE_TARGETS(in), &choices, &centres, &maxima,
+    if (!PyArg_ParseTuple(args, "O&w*w*w*w*i", parse_source, &in, &choices, &centres, &maxima,
                           &histograms, &vectors))
         return NULL;
     Py_buffer *buffers[] = {SOURCE_BUFFERS(in), &choices, &centres, &maxima, &histograms};
@@ -279,14 +302,15 @@ static PyObject *py_encode_compact(PyObject *module, PyObject *args) {
     SourceArgument in = {0};
     Py_buffer tables, choices, centres, payload, lengths;
     int vectors;
-    if (!PyArg_ParseTuple(args, SOURCE_FORMAT "y*y*y*w*w*i", SOURCE_TARGETS(in), &tables, &choices, &centres,
+    if (!PyArg_ParseTuple(args, "O&y*y*y*w*w*i", parse_source, &in, &tables, &choices, &centres,
                           &payload, &lengths, &vectors))
         return NULL;
     Py_buffer *buffers[] = {SOURCE_BUFFERS(in), &tables, &choices, &centres, &payload, &lengths};
     CompactEncodeJob job = {tables.buf, &in.source, choices.buf, centres.buf, payload.buf, lengths.buf};
     u32 frames = in.source.frames, lanes = in.source.lanes;
     RUN(in.source.kind <= PACKED && take_source(&in) && are_frequency_tables(&tables) && is_stream(frames) &&
-            HAS_ITEMS(choices, lanes, u8) && HAS_ITEMS(centres, lanes, u16) && HAS_ITEMS(lengths, lanes, u32) &&
+            HAS_ITEMS(choices, lanes, u8) && HAS_ITEMS(centres, lanes, u16) &&
+            HAS_ITEMS(lengths, lanes, u32) &&
             HAS_ITEMS(payload, (u64)lanes * COMPACT_STREAM_BYTES(frames), u8),
         encode_compact(&job, vectors), buffers);
 }
@@ -295,13 +319,15 @@ static bool reduction_is_valid(const ReduceJob *job, const Py_buffer *operand, c
     bool is_float = job->number == 'f';
     u64 itemsize = job->itemsize, planes = QEM_MAX(itemsize / 2, 1), pixels = job->source->lanes / planes;
     if (!itemsize || itemsize > 8 || itemsize & (itemsize - 1) || (is_float && itemsize == 1)) return false;
-    if (job->source->lanes % planes || job->frames >= 1ull << 29 || job->first + job->source->frames > job->frames)
+    if (job->source->lanes % planes || job->frames >= 1ull << 29 ||
+        job->first + job->source->frames > job->frames)
         return false;
     u64 sums = (is_float ? 1 : planes) * job->results * job->frames;
     if (job->kind == WEIGHTED)
         return (u64)operand->len / (is_float ? sizeof(double) : sizeof(short)) >= job->results * pixels &&
                HAS_ITEMS(*totals, sums, u64);
-    if (job->kind == SEGMENTS) return HAS_ITEMS(*operand, job->results + 1ull, u64) && HAS_ITEMS(*totals, sums, u64);
+    if (job->kind == SEGMENTS)
+        return HAS_ITEMS(*operand, job->results + 1ull, u64) && HAS_ITEMS(*totals, sums, u64);
     bool spread = job->kind == FRAMES_WITH_SPREAD;
     u64 rows = is_float ? 2 + 2 * spread : planes * (1 + 2 * spread);
     return (spread || job->kind == FRAMES) && (!is_float || HAS_ITEMS(*operand, pixels, double)) &&
@@ -314,12 +340,13 @@ static PyObject *py_reduce_counts(PyObject *module, PyObject *args) {
     ReduceJob job = {&in.source};
     int number, vectors;
     u32 first;
-    if (!PyArg_ParseTuple(args, SOURCE_FORMAT "CIiy*IIKw*i", SOURCE_TARGETS(in), &number, &job.itemsize, &job.kind,
-                          &operand, &job.results, &first, &job.frames, &totals, &vectors))
+    if (!PyArg_ParseTuple(args, "O&CIiy*IIKw*i", parse_source, &in, &number, &job.itemsize,
+                          &job.kind, &operand, &job.results, &first, &job.frames, &totals, &vectors))
         return NULL;
     Py_buffer *buffers[] = {SOURCE_BUFFERS(in), &operand, &totals};
     job.number = (char)number, job.operand = operand.buf, job.first = first, job.totals = totals.buf;
-    RUN(take_source(&in) && reduction_is_valid(&job, &operand, &totals), reduce_counts(&job, vectors), buffers);
+    RUN(take_source(&in) && reduction_is_valid(&job, &operand, &totals), reduce_counts(&job, vectors),
+        buffers);
 }
 
 static PyObject *py_add_sums(PyObject *module, PyObject *args) {

@@ -31,7 +31,9 @@ const GroupKernels *group_kernels(Vectors vectors) {
 #elif defined(__aarch64__)
 
 Vectors best_vectors(void) { return NEON; }
-const GroupKernels *group_kernels(Vectors vectors) { return vectors == NEON ? &neon_kernels : &scalar_kernels; }
+const GroupKernels *group_kernels(Vectors vectors) {
+    return vectors == NEON ? &neon_kernels : &scalar_kernels;
+}
 
 #else
 

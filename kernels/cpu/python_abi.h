@@ -34,6 +34,8 @@ typedef struct {
 } Py_buffer;
 enum { PyBUF_STRIDED = 0x19 }; /* writable, and with any strides */
 
+#define Py_CLEANUP_SUPPORTED 0x20000
+
 enum { METH_VARARGS = 1, METH_NOARGS = 4 };
 typedef struct {
     const char *ml_name;

@@ -15,7 +15,9 @@ typedef struct {
     u64 first_pixel, pixels, padded; /* the last is `pixels`, up to whole groups */
 } Tile;
 
-QEM_INLINE u16 *plane_of(const Tile *tile, u64 plane) { return tile->rows[0] + plane * (STRIPE / tile->planes); }
+QEM_INLINE u16 *plane_of(const Tile *tile, u64 plane) {
+    return tile->rows[0] + plane * (STRIPE / tile->planes);
+}
 
 /* Finds which pixels of the tile a segment has. False if none. */
 QEM_INLINE bool pixels_of_segment(const Tile *tile, u64 segment, u64 *first, u64 *stop) {
@@ -33,7 +35,8 @@ typedef struct {
 
 QEM_INLINE void change_plane(const Tile *tile, u16 *values, u16 flipped, u16 subtracted) {
     for (u64 frame = 0; frame < tile->frames; frame++, values += TILE_STRIDE)
-        for (u64 pixel = 0; pixel < tile->padded; pixel++) values[pixel] = (u16)((values[pixel] ^ flipped) - subtracted);
+        for (u64 pixel = 0; pixel < tile->padded; pixel++)
+            values[pixel] = (u16)((values[pixel] ^ flipped) - subtracted);
 }
 
 QEM_INLINE Range range_of(const Tile *tile, const u16 *values) {

@@ -1,4 +1,5 @@
-/* The group kernels for any processor, a value at a time. They are what the vector kernels are tested against. */
+/* The group kernels for any processor, a value at a time. They are what the vector kernels are tested
+ * against. */
 #include "groups.h"
 
 #define CHAINS 4 /* streams coded in turn: enough to overlap their latencies, few enough for the registers */
@@ -52,7 +53,8 @@ static void decode_compact_group(const FrequencyTable *tables, const u32 *steps,
     for (u32 frame = 0; frame < frames; frame++)
         for (u32 k = 0; k < GROUP; k++) {
             u32 step = steps[group[k].choice * TABLE_SLOTS + group[k].state % TABLE_SLOTS];
-            values[frame * TILE_STRIDE + k] = compact_get(&group[k], tables + group[k].choice, STEP_TOKEN(step));
+            values[frame * TILE_STRIDE + k] =
+                compact_get(&group[k], tables + group[k].choice, STEP_TOKEN(step));
         }
 }
 

@@ -2,12 +2,14 @@
 #include "tiles.h"
 
 #define SMALL_PER_LARGE (LARGE_TILE / SMALL_TILE)
-#define SHORT_VALUES (0x10000 / (SMALL_TILE * SMALL_TILE)) /* below this, a small tile adds up within 16 bits */
+/* Values below this add up within 16 bits, over a small tile. */
+#define SHORT_VALUES (0x10000 / (SMALL_TILE * SMALL_TILE))
 
 bool open_sums(Sums *sums, const SumsOutput *output, u32 block, u32 frames, u32 most_lanes, Vectors vectors) {
     u32 across = tiles_along(output->columns, SMALL_TILE);
     *sums = (Sums){.output = output, .block = block, .frames = frames, .vectors = vectors};
-    sums->kept_rows = QEM_MIN(most_lanes / SMALL_TILE / output->columns + 2, tiles_along(output->rows, SMALL_TILE));
+    sums->kept_rows =
+        QEM_MIN(most_lanes / SMALL_TILE / output->columns + 2, tiles_along(output->rows, SMALL_TILE));
     sums->row_stride = across | 1; /* so that one tile's frames use every cache set */
     u64 small = (u64)sums->kept_rows * frames * sums->row_stride;
     u64 large = (u64)tile_count(output->rows, output->columns, LARGE_TILE) * frames;

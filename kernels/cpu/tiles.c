@@ -32,7 +32,8 @@ static void open_band(Tiles *tiles) {
     /* The last band also has the elements that are in no block. */
     u32 bytes = QEM_MIN(tiles->band_blocks * frame.block_bytes + 8 * frame.element_bytes, frame.frame_bytes);
     tiles->band_lanes = lanes_in(source, bytes);
-    tiles->band = take_for(tiles, (u64)tiles_along(tiles->band_lanes, STRIPE) * source->frames * sizeof(TileRow));
+    tiles->band =
+        take_for(tiles, (u64)tiles_along(tiles->band_lanes, STRIPE) * source->frames * sizeof(TileRow));
     tiles->block_planes = take_for(tiles, bytes + PLANES_MARGIN);
     tiles->elements = take_for(tiles, bytes);
     tiles->row = take_for(tiles, tiles->band_lanes * sizeof(u16));

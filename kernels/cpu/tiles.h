@@ -45,7 +45,7 @@ typedef struct {
     Sums sums; /* made if it has an output */
     TileRow *own;
 
-    /* Bitshuffle's blocks are wider than a tile. So a band of whole blocks is unpacked, into several tiles. */
+    /* Bitshuffle's blocks are wider than a tile. So a band of whole blocks is unpacked into several. */
     u32 band_first, band_stop, band_lanes, band_blocks, next_block;
     TileRow *band;
     u8 *block_planes, *elements;
@@ -73,9 +73,10 @@ QEM_INLINE i64 close_part(Tiles *tiles, u32 first) {
 
 /* For tiles.c. The first decodes up to a group of streams, and returns a damaged lane or KERNEL_OK. */
 i64 decode_group(Tiles *tiles, const u32 *lanes, u32 width, u16 *values);
-/* Unpacks the block of a chunk that is at `*cursor`, through `planes`, which has PLANES_MARGIN bytes to spare. */
-bool unpack_block(const u8 *chunk, u32 chunk_bytes, u32 *cursor, u32 block_bytes, u32 element_bytes, u8 *planes,
-                  u8 *elements, Vectors vectors);
+/* Unpacks the block of a chunk that is at `*cursor`, through `planes`, which has PLANES_MARGIN bytes to
+ * spare. */
+bool unpack_block(const u8 *chunk, u32 chunk_bytes, u32 *cursor, u32 block_bytes, u32 element_bytes,
+                  u8 *planes, u8 *elements, Vectors vectors);
 #define PLANES_MARGIN 64
 
 #endif

@@ -85,14 +85,17 @@ QEM_INLINE bool unpack_block_body(const u8 *chunk, u32 chunk_bytes, u32 *cursor,
 
 QEM_AVX2 static bool unpack_block_avx2(const u8 *chunk, u32 chunk_bytes, u32 *cursor, u32 block_bytes,
                                        u32 element_bytes, u8 *planes, u8 *elements, Vectors vectors) {
-    return unpack_block_body(chunk, chunk_bytes, cursor, block_bytes, element_bytes, planes, elements, vectors);
+    return unpack_block_body(chunk, chunk_bytes, cursor, block_bytes, element_bytes, planes, elements,
+                             vectors);
 }
 
-bool unpack_block(const u8 *chunk, u32 chunk_bytes, u32 *cursor, u32 block_bytes, u32 element_bytes, u8 *planes,
-                  u8 *elements, Vectors vectors) {
+bool unpack_block(const u8 *chunk, u32 chunk_bytes, u32 *cursor, u32 block_bytes, u32 element_bytes,
+                  u8 *planes, u8 *elements, Vectors vectors) {
     if (QEM_HAS_AVX2 && vectors >= AVX2)
-        return unpack_block_avx2(chunk, chunk_bytes, cursor, block_bytes, element_bytes, planes, elements, vectors);
-    return unpack_block_body(chunk, chunk_bytes, cursor, block_bytes, element_bytes, planes, elements, vectors);
+        return unpack_block_avx2(chunk, chunk_bytes, cursor, block_bytes, element_bytes, planes, elements,
+                                 vectors);
+    return unpack_block_body(chunk, chunk_bytes, cursor, block_bytes, element_bytes, planes, elements,
+                             vectors);
 }
 
 static bool unpack_frame(ShuffledFrame frame, const u8 *chunk, u32 chunk_bytes, u8 *planes, u8 *output,
@@ -100,8 +103,8 @@ static bool unpack_frame(ShuffledFrame frame, const u8 *chunk, u32 chunk_bytes, 
     if (!shuffled_header_matches(frame, chunk, chunk_bytes)) return false;
     u32 at = BITSHUFFLE_HEADER_BYTES;
     for (u32 block = 0; block < shuffled_blocks(frame); block++)
-        if (!unpack_block(chunk, chunk_bytes, &at, shuffled_block_bytes(frame, block), frame.element_bytes, planes,
-                          output + block * frame.block_bytes, vectors))
+        if (!unpack_block(chunk, chunk_bytes, &at, shuffled_block_bytes(frame, block), frame.element_bytes,
+                          planes, output + block * frame.block_bytes, vectors))
             return false;
     return shuffled_copy_remainder(frame, chunk, chunk_bytes, at, output);
 }

@@ -47,8 +47,9 @@ VECTOR_INLINE Words put_raw_bits(Writers *writers, int v, Words values) {
     return tokens;
 }
 
-VECTOR_INLINE void put_compact_frame(const FrequencyTable *tables, const StartKeys keys, const LaneTables *lanes,
-                                     const u16 *values, Writers *writers, int search) {
+VECTOR_INLINE void put_compact_frame(const FrequencyTable *tables, const StartKeys keys,
+                                     const LaneTables *lanes, const u16 *values, Writers *writers,
+                                     int search) {
     UNROLLED for (int pair = 0; pair < PAIRS; pair++) {
         Halves loaded = load_halves(values + pair * HALF_LANES);
         if (search < NARROW) {

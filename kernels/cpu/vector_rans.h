@@ -2,7 +2,8 @@
  *
  * Vectors cannot scatter bytes, and gathering them is slow. So each lane moves its bytes through a 32-bit
  * window, which is emptied or filled only between runs of frames. A run has no branch. It is as long as has
- * lately fitted the windows; if one overflows all the same, the run is done again, shorter. One frame always fits.
+ * lately fitted the windows; if one overflows all the same, the run is done again, shorter. One frame always
+ * fits.
  */
 #ifndef QEM_CPU_VECTOR_RANS_H
 #define QEM_CPU_VECTOR_RANS_H

@@ -4,10 +4,12 @@
 /* A dim row gives just one slot to each symbol from some symbol on. Those symbols are its tail. */
 #define TAIL_START(symbol) (RANS_SLOTS - RANS_SYMBOLS + (symbol))
 
-/* How a run finds its symbols: by a search up to this symbol, beyond which is the tail, or in one of these ways. */
+/* How a run finds its symbols: by a search up to this symbol, beyond which is the tail, or in one of these
+ * ways. */
 enum { GATHERED = MOST_SEARCHED + 1, ESCAPED };
 
-/* Returns the first symbol of a row's tail, if that is above `least`. GATHERED if it is too high to search for. */
+/* Returns the first symbol of a row's tail, if that is above `least`. GATHERED if it is too high to search
+ * for. */
 QEM_INLINE int tail_of(const RansSymbol *row, int least) {
     while (least < GATHERED && RANGE_START(row[least].range) != TAIL_START((u32)least)) least++;
     return least;
@@ -18,8 +20,8 @@ VECTOR_INLINE Words swap_low_bytes(Words words) { return reverse_bytes(words) >>
 /* ---- Encoding ---- */
 
 VECTOR_INLINE void put_symbols(Writers *writers, int v, Words frequency, Words start) {
-    /* A byte leaves while x >= frequency << 21. The difference of two exact floats has the binary logarithm of
-     * their ratio for its exponent, and here that is from 8 on for one byte, and from 16 on for two. */
+    /* A byte leaves while x >= frequency << 21. The difference of two exact floats has the binary logarithm
+     * of their ratio for its exponent, and here that is from 8 on for one byte, and from 16 on for two. */
     Words scaled = (Words)as_reals(writers->state[v] >> (RANS_LIMIT_SHIFT - 8));
     Words x = move_out(writers, v, (scaled - (Words)as_reals(frequency)) >> 23 & 24);
     add_to_state(writers, v, growth_of(x, as_reals(x), frequency, start, RANS_SLOTS));

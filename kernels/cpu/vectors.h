@@ -1,8 +1,8 @@
 /* The types that the vector kernels are written in, and what each instruction set must add to them.
  *
  * The kernels (vector_*.h) are written once, with the operators that GCC and Clang give to vectors. avx2.c,
- * avx512.c and neon.c each define VECTOR_BYTES and VECTOR_TARGET, include this file, define the functions that
- * it declares, and then include vector_kernels.h.
+ * avx512.c and neon.c each define VECTOR_BYTES and VECTOR_TARGET, include this file, define the functions
+ * that it declares, and then include vector_kernels.h.
  */
 #ifndef QEM_CPU_VECTORS_H
 #define QEM_CPU_VECTORS_H
@@ -58,7 +58,10 @@ VECTOR_INLINE void store_halves(void *at, Halves halves) { store_words(at, (Word
 VECTOR_INLINE Halves all_halves(u16 value) { return (Halves){0} + value; }
 
 /* The even or the odd lanes, as 32-bit numbers. */
-VECTOR_INLINE Words widen(Halves halves, int odd) { return odd ? (Words)halves >> 16 : (Words)halves & 0xffff; }
+VECTOR_INLINE Words widen(Halves halves, int odd) {
+    return odd ? (Words)halves >> 16 : (Words)halves & 0xffff;
+}
+
 VECTOR_INLINE Halves narrow(Words even, Words odd) { return blend_halves(even, odd << 16); }
 
 /* Where a lane of a group lies among the words of VECTORS vectors. */

@@ -47,7 +47,8 @@ void give_workspace(void *workspace) {
     Header header = *header_of(workspace);
     for (u32 i = 0; header.size_class < SIZE_CLASSES && i < KEPT_OF_A_CLASS; i++) {
         void *none = NULL, **slot = &idle[header.size_class][i];
-        if (__atomic_compare_exchange_n(slot, &none, workspace, false, __ATOMIC_RELEASE, __ATOMIC_RELAXED)) return;
+        if (__atomic_compare_exchange_n(slot, &none, workspace, false, __ATOMIC_RELEASE, __ATOMIC_RELAXED))
+            return;
     }
     free(header.allocation);
 }

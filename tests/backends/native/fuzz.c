@@ -101,7 +101,8 @@ static void fuzz_reduction(Source source) {
         ReduceJob job = {&source, number, itemsize, kind, operand.bytes, (u32)results, 0, source.frames,
                          outputs[i].bytes};
         verdicts[i] = reduce_counts(&job, i);
-        if (is_float) memset(outputs[i].bytes, 0, outputs[i].size); /* only some processors fuse a multiply-add */
+        if (is_float)
+            memset(outputs[i].bytes, 0, outputs[i].size); /* only some processors fuse a multiply-add */
     }
     u32 before = refusals;
     compare(verdicts, outputs);
@@ -148,9 +149,11 @@ static Buffer encode_standard(Buffer tables, Source source, u32 rows, Vectors ve
 #define MADE(index) (void *)made[index].bytes
     memset(MADE(4), 0xff, 2 * lanes - 2);
     SumsOutput sums = {MADE(4), rows, lanes / rows, MADE(5), MADE(6), MADE(7)};
-    encode_streams(&(EncodeJob){(void *)tables.bytes, &source, MADE(0), MADE(1), MADE(2), MADE(3), &sums}, vectors);
+    encode_streams(&(EncodeJob){(void *)tables.bytes, &source, MADE(0), MADE(1), MADE(2), MADE(3), &sums},
+                   vectors);
     StreamBlock block = {MADE(0), MADE(1), MADE(2), (u32)made[0].size, frames};
-    check_decodes((Source){STANDARD, frames, lanes, .tables = tables.bytes, .block = block}, source.values, vectors);
+    check_decodes((Source){STANDARD, frames, lanes, .tables = tables.bytes, .block = block}, source.values,
+                  vectors);
     return digest_of(made, sizeof made / sizeof *made);
 }
 
@@ -166,7 +169,8 @@ static Buffer encode_compactly(Source source, Vectors vectors) {
     encode_compact(&(CompactEncodeJob){MADE(4), &source, MADE(0), MADE(1), MADE(6), boundaries + 1}, vectors);
     for (u32 lane = 0; lane < lanes; lane++) boundaries[lane + 1] += boundaries[lane];
     StreamBlock block = {MADE(6), MADE(7), MADE(0), (u32)made[6].size, frames};
-    check_decodes((Source){COMPACT, frames, lanes, .tables = MADE(4), .block = block}, source.values, vectors);
+    check_decodes((Source){COMPACT, frames, lanes, .tables = MADE(4), .block = block}, source.values,
+                  vectors);
     return digest_of(made, sizeof made / sizeof *made);
 }
 
@@ -271,7 +275,8 @@ static bool decode_by_words(const WordTables *tables, StreamBlock block, u32 lan
         WordReader reader = open_reader(&block, lane);
         for (u32 frame = 0, four[4]; frame < block.frames; frame += 4) {
             read_four(tables, &reader, frame, block.frames, four);
-            for (u32 i = 0; i < 4 && frame + i < block.frames; i++) values[(frame + i) * lanes + lane] = (u16)four[i];
+            for (u32 i = 0; i < 4 && frame + i < block.frames; i++)
+                values[(frame + i) * lanes + lane] = (u16)four[i];
         }
         is_valid &= reader_ended_cleanly(&reader);
     }
@@ -280,7 +285,8 @@ static bool decode_by_words(const WordTables *tables, StreamBlock block, u32 lan
 }
 
 /* With `word_tables` the streams are standard, and the GPU's reader must agree. Without, they are compact. */
-static void fuzz_streams(Buffer tables, const WordTables *word_tables, RaggedArray good, u32 frames, u32 faults) {
+static void fuzz_streams(Buffer tables, const WordTables *word_tables, RaggedArray good, u32 frames,
+                         u32 faults) {
     RaggedArray ragged = damaged_ragged(good, faults);
     u32 lanes = (u32)good.tags.size;
     Buffer wanted = counting(lanes), expected = blank(2 * frames * lanes);
