@@ -79,15 +79,17 @@
 #define PREFIX_SUM_THREADS 1024
 #define MEASURE_THREADS 128  /* in a thread block of measure_lanes */
 #define FRAMES_PER_THREAD 64 /* in a pass down the columns */
-#define DECODE_THREADS 1024  /* the most in a thread block that decodes standard streams */
+#define DECODE_THREADS 640   /* the most in a thread block that decodes standard streams */
+#define DECODE_BLOCKS 2      /* how many of those a multiprocessor should hold */
 #define STEP_COLUMNS 36      /* in a row of WordTables.steps (word_reader.h) */
 #define SUM_THREADS 256      /* in a thread block of reductions.cu */
 #define TILE_FRAMES 8        /* what one product on the tensor cores covers, for WARP lanes */
 #define TILE_SETS 4
 #define WARP_FRAME_TILES 2   /* a warp's share of a weighted sum of dense counts */
-#define FEW_SET_TILES 2
+#define FEW_SET_TILES 4
 #define MANY_SET_TILES 8
-#define WEIGHTED_LANES 4096
+#define STAGE_TILES 4
+#define WEIGHTED_LANES 8192
 #define SEGMENT_FRAMES 8 /* that a warp takes in sum_segments */
 #define BINNED_FRAMES 8  /* that a thread takes in binning */
 

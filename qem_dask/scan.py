@@ -227,7 +227,9 @@ class BaseScan:
         check_batching(size, seed)
         backend = self._access.backend_for(device)
         filler = self._filler_factory(fill)(None)
-        pools = plan_pools(self._source.encodings(None)[0], shuffle, seed)
+        pools = plan_pools(
+            self._source.encodings(None)[0], shuffle, seed, backend.free_memory if device else 0
+        )
         decoded = decoded_ahead(pools, self._access.reader_for(backend), backend, device=device)
         filled = (
             (np.stack(np.divmod(numbers, self.shape[1]), axis=1), filler(pool).reshape(-1, *self.shape[2:]))
@@ -331,8 +333,8 @@ class BaseScan:
         Returns
         -------
         Scan rows x scan columns x rings, out to the furthest corner. Ring `r` has the pixels that are at
-        least `r` from the centre, and less than `r + 1`. A ring without a good pixel is NaN, as is a lost
-        frame.
+        least `r` from the centre, and less than `r + 1`, so plot it at `r + 0.5`. A ring without a good
+        pixel is NaN, as is a lost frame.
 
         Examples
         --------

@@ -67,37 +67,59 @@ struct WeightedJob {
     u32 frames, lanes, sets, unused;
 };
 
-#ifndef LOOP_UNROLL
-#define LOOP_UNROLL 4
-#endif
-
-/* A warp multiplies FRAME_TILES x SET_TILES tiles, over WEIGHTED_LANES lanes. blockIdx.y picks the lanes. */
-template <u32 FRAME_TILES, u32 SET_TILES, bool ALIGNED> QEM_INLINE void multiply_tiles(const WeightedJob &job) {
+/* A warp multiplies WARP_FRAME_TILES x SET_TILES tiles, over WEIGHTED_LANES lanes. blockIdx.y picks the lanes.
+ * It goes in stages of a few tiles of lanes, and loads each stage while it multiplies the one before. The warps
+ * of a thread block have other frames and the same weights, which they share. */
+template <u32 SET_TILES, bool ALIGNED> QEM_INLINE void multiply_tiles(const WeightedJob &job, uint2 *shared) {
+    constexpr u32 stage_weights = SET_TILES * STAGE_TILES * WARP, own_weights = stage_weights / SUM_THREADS;
+    static_assert(stage_weights % SUM_THREADS == 0, "each thread loads equally many weights");
     u32 set_tiles = (job.sets + TILE_SETS - 1) / TILE_SETS, set_groups = (set_tiles + SET_TILES - 1) / SET_TILES;
     u32 first_set_tile = blockIdx.x % set_groups * SET_TILES, lane_tiles = (job.lanes + WARP - 1) / WARP;
-    u32 warp = (blockIdx.x / set_groups * blockDim.x + threadIdx.x) / WARP;
-    u32 frame = warp * FRAME_TILES * TILE_FRAMES + tile_row();
-    if (frame - tile_row() >= job.frames) return;
-
-    ByteSums sums[FRAME_TILES][SET_TILES] = {};
+    u32 warp = (blockIdx.x / set_groups * SUM_THREADS + threadIdx.x) / WARP;
+    u32 frame = warp * WARP_FRAME_TILES * TILE_FRAMES + tile_row();
     u32 start = blockIdx.y * (WEIGHTED_LANES / WARP), stop = min(start + WEIGHTED_LANES / WARP, lane_tiles);
-    constexpr u32 unrolled = ALIGNED ? LOOP_UNROLL : 1;
-#pragma unroll unrolled
-    for (u32 tile = start; tile < stop; tile++) {
-        uint4 bytes[FRAME_TILES];
-        for (u32 i = 0; i < FRAME_TILES; i++) {
+
+    uint4 next_lanes[STAGE_TILES][WARP_FRAME_TILES];
+    uint2 next_weights[own_weights];
+    auto load_stage = [&](u32 first_tile) {
+#pragma unroll
+        for (u32 k = 0; k < STAGE_TILES * WARP_FRAME_TILES; k++) {
+            u32 i = k / STAGE_TILES, lane = (first_tile + k % STAGE_TILES) * WARP + 8 * tile_column();
             const u16 *row = job.values + (u64)min(frame + i * TILE_FRAMES, job.frames - 1) * job.lanes;
-            bytes[i] = lane_bytes(load_lanes<ALIGNED>(row, tile * WARP + 8 * tile_column(), job.lanes), job.flips);
+            next_lanes[k % STAGE_TILES][i] = load_lanes<ALIGNED>(row, lane, job.lanes);
         }
 #pragma unroll
-        for (u32 j = 0; j < SET_TILES; j++) {
-            u64 first_tile = (u64)min(first_set_tile + j, set_tiles - 1) * lane_tiles;
-            uint2 weights = __ldg(job.weights + (first_tile + tile) * WARP + warp_lane());
-            for (u32 i = 0; i < FRAME_TILES; i++) multiply_tile(bytes[i], weights, sums[i][j]);
+        for (u32 k = 0; k < own_weights; k++) {
+            u32 at = k * SUM_THREADS + threadIdx.x;
+            u32 set_tile = first_set_tile + at / (STAGE_TILES * WARP), tile = first_tile + at / WARP % STAGE_TILES;
+            next_weights[k] = {0, 0};
+            if (set_tile < set_tiles && tile < stop)
+                next_weights[k] = job.weights[((u64)set_tile * lane_tiles + tile) * WARP + warp_lane()];
         }
+    };
+
+    ByteSums sums[WARP_FRAME_TILES][SET_TILES] = {};
+    load_stage(start);
+    for (u32 first_tile = start, turn = 0; first_tile < stop; first_tile += STAGE_TILES, turn ^= 1) {
+        uint2 *weights = shared + turn * stage_weights;
+        uint4 bytes[STAGE_TILES][WARP_FRAME_TILES];
+#pragma unroll
+        for (u32 k = 0; k < own_weights; k++) weights[k * SUM_THREADS + threadIdx.x] = next_weights[k];
+#pragma unroll
+        for (u32 k = 0; k < STAGE_TILES; k++)
+            for (u32 i = 0; i < WARP_FRAME_TILES; i++) bytes[k][i] = lane_bytes(next_lanes[k][i], job.flips);
+        if (first_tile + STAGE_TILES < stop) load_stage(first_tile + STAGE_TILES);
+        __syncthreads();
+#pragma unroll
+        for (u32 k = 0; k < STAGE_TILES; k++)
+#pragma unroll
+            for (u32 j = 0; j < SET_TILES; j++) {
+                uint2 own = weights[(j * STAGE_TILES + k) * WARP + warp_lane()];
+                for (u32 i = 0; i < WARP_FRAME_TILES; i++) multiply_tile(bytes[k][i], own, sums[i][j]);
+            }
     }
 #pragma unroll
-    for (u32 k = 0; k < FRAME_TILES * SET_TILES; k++) {
+    for (u32 k = 0; k < WARP_FRAME_TILES * SET_TILES; k++) {
         u32 i = k / SET_TILES, j = k % SET_TILES;
         u32 set = (first_set_tile + j) * TILE_SETS + tile_column(), row = frame + i * TILE_FRAMES;
         if (set < job.sets && row < job.frames) add_to(job.totals + set * job.stride + row, sums[i][j]);
@@ -105,8 +127,9 @@ template <u32 FRAME_TILES, u32 SET_TILES, bool ALIGNED> QEM_INLINE void multiply
 }
 
 template <u32 SET_TILES> QEM_INLINE void sum_weighted_lanes(const WeightedJob &job) {
-    if (job.lanes % 8 == 0 && (u64)job.values % 16 == 0) multiply_tiles<WARP_FRAME_TILES, SET_TILES, true>(job);
-    else multiply_tiles<WARP_FRAME_TILES, SET_TILES, false>(job);
+    __shared__ uint2 weights[2 * SET_TILES * STAGE_TILES * WARP];
+    if (job.lanes % 8 == 0 && (u64)job.values % 16 == 0) multiply_tiles<SET_TILES, true>(job, weights);
+    else multiply_tiles<SET_TILES, false>(job, weights);
 }
 
 KERNEL __launch_bounds__(SUM_THREADS) sum_few_weighted(WeightedJob job) { sum_weighted_lanes<FEW_SET_TILES>(job); }

@@ -57,7 +57,7 @@ KERNEL pack_sums(const u32 *__restrict__ sums, u32 frames, u32 fields, u32 strea
         words[boundaries[stream] + word] = packed_word(sums + stream * BLOCK_FRAMES, count, width, word);
 }
 
-/* A thread totals the listed fields for one frame, and a thread block covers a block.
+/* A thread adds the listed fields to one frame's total, and a thread block covers a block.
  * A fault is the block in the upper 32 bits and the field in the lower. */
 KERNEL __launch_bounds__(BLOCK_FRAMES)
 total_fields(const SumBlock *__restrict__ blocks, const u64 *__restrict__ first_rows,
@@ -77,5 +77,5 @@ total_fields(const SumBlock *__restrict__ blocks, const u64 *__restrict__ first_
         for (u32 i = 0; i < count; i++) total += sum_of_frame(streams[i], frame);
         __syncthreads();
     }
-    if (threadIdx.x < block.frames) totals[first_rows[blockIdx.x] + frame] = total;
+    if (threadIdx.x < block.frames) totals[first_rows[blockIdx.x] + frame] += total;
 }

@@ -39,11 +39,6 @@ class Access(NamedTuple):
         in_memory = resident if backend is resident.backend else resident.source.reader
         return reader_over(self.source.reader, in_memory).decoded_by(backend, bit_for_bit=False)
 
-    def is_stored_like(self, other: "Access") -> bool:
-        """Tell whether both scans are loaded, and so alike that one sum can take the frames of both."""
-        own, others = self.own_resident, other.own_resident
-        return bool(own and others and own.layout == others.layout)
-
 
 class Subject(NamedTuple):
     """A scan that products are computed of."""

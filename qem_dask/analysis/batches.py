@@ -26,6 +26,7 @@ from qem_dask.util.threads import Background
 _POOL_BYTES, _LONGEST_RUN_BYTES = 320 * MIB, 256 * MIB
 _FEWEST_RUNS = 4  # in a shuffled pool, however large its frames
 _CHUNKS_DRAWN = 8
+_GPU_BYTES_PER_POOL_BYTE, _MOST_POOLS_JOINED = 32, 4
 Pool = tuple[Indices, Any]  # frame numbers, and frames x pixels
 
 
@@ -37,8 +38,11 @@ def check_batching(size: int, seed: int | None) -> None:
         raise UsageError(f"{seed!r} is not a seed. Give a whole number from 0, or None for a new order.")
 
 
-def plan_pools(encoding: Encoding, shuffle: bool, seed: int | None) -> Iterator[Indices]:
-    """Yield the frame numbers of each pool, in the order in which they are handed out."""
+def plan_pools(encoding: Encoding, shuffle: bool, seed: int | None, gpu_bytes: int = 0) -> Iterator[Indices]:
+    """Yield the frame numbers of each pool, in the order in which they are handed out.
+
+    In scan order a GPU with `gpu_bytes` to spare takes larger pools, which spares Python work.
+    """
     frame_bytes = encoding.pixels * encoding.dtype.itemsize
     block = encoding.codec.block_frames(encoding.chunk_frames)
     # A run is the unit of shuffling: a block, or an even part of one that is too large.
@@ -47,7 +51,8 @@ def plan_pools(encoding: Encoding, shuffle: bool, seed: int | None) -> Iterator[
     pool_runs = max(_POOL_BYTES // (run * frame_bytes), _FEWEST_RUNS if shuffle else 1)
     chunks = [split_range(chunk, run) for chunk in split_range(range(encoding.frames), encoding.chunk_frames)]
     if not shuffle:
-        yield from map(as_indices, split_range(range(encoding.frames), pool_runs * run))
+        pools = min(max(gpu_bytes // (_GPU_BYTES_PER_POOL_BYTE * _POOL_BYTES), 1), _MOST_POOLS_JOINED)
+        yield from map(as_indices, split_range(range(encoding.frames), pools * pool_runs * run))
         return
     random = np.random.default_rng(seed)
     drawn = max(_CHUNKS_DRAWN, pool_runs // len(chunks[0]))

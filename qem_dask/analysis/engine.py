@@ -19,8 +19,6 @@ from qem_dask.analysis.access import Access
 from qem_dask.analysis.indexing import cut_between_blocks
 from qem_dask.backends.backend import Backend
 from qem_dask.backends.choice import on_backend
-from qem_dask.backends.frames import Frames
-from qem_dask.errors import DamagedFileError
 from qem_dask.sources.source import Reader
 from qem_dask.util.callbacks import report_share
 from qem_dask.util.memory import Indices
@@ -33,26 +31,14 @@ _SPAN_FACTOR = 4
 _SECONDS_BEFORE_A_BAR = 0.5
 
 
-class Piece(NamedTuple):
-    """Some frames of a scan, which are not read yet."""
-
-    reader: Reader
-    positions: Indices | range
-
-
-def read(backend: Backend, pieces: Sequence[Piece]) -> list[Frames]:
-    return [reader.read(positions, backend.host_buffer) for reader, positions in pieces]
-
-
 class Product(ABC):
     """A function of frames, which is computed for each partition of a scan."""
 
     needs_cupy = False
-    joins_scans = False  # `of` takes pieces of several scans at once, if they are stored alike
 
     @abstractmethod
-    def of(self, backend: Backend, pieces: Sequence[Piece]) -> list[Any]:
-        """Compute the part of each piece."""
+    def of(self, backend: Backend, reader: Reader, positions: Indices | range) -> Any:
+        """Read one partition, and compute its part of the product."""
 
     def frames_at_once(self, backend: Backend) -> int | None:
         """Return the most frames of a loaded scan that a GPU should get in one call of `of`."""
@@ -136,65 +122,36 @@ def compute(passes: Sequence[Pass], *, here: bool = False) -> None:
     raise error  # outside the handler, so that it is shown alone
 
 
-class _Share(NamedTuple):
-    """One partition of a pass."""
-
-    of: Pass
-    rows: range  # of the pass's positions
-    piece: Piece
-
-
-def _shares(each: Pass, reader: Reader, partitions: Sequence[slice]) -> list[_Share]:
-    return [
-        _Share(each, range(part.start, part.stop), Piece(reader, each.positions[part])) for part in partitions
-    ]
+def _rows(partition: slice) -> range:
+    return range(partition.start, partition.stop)
 
 
 # In this process
 
 
 def _compute_here(passes: Sequence[Pass], advance: Callable[[int], None], backend: Backend) -> None:
-    jobs: list[list[_Share]] = []
+    memory = Budget(lambda: backend.scratch_bytes)
+
+    def compute_partition(each: Pass, reader: Reader, partition: slice) -> None:
+        positions = each.positions[partition]
+        with memory.holding(reader.stored_bytes(len(positions)) + each.product.scratch_bytes(backend)):
+            advance(0)  # so that no partition begins once the work is given up
+            part = each.product.of(backend, reader, positions)
+        each.collector.take(_rows(partition), part)
+        advance(len(positions))
+
+    jobs = []
     readers = [each.scan.reader_for(backend) for each in passes]
     for each, reader in zip(passes, readers, strict=True):
         each.collector.restart()
         most = each.product.frames_at_once(backend) if backend.is_gpu else None
-        for share in _shares(each, reader, cut_between_blocks(reader, each.positions, most)):
-            if most and jobs and _can_join(jobs[-1], share, most):
-                jobs[-1].append(share)
-            else:
-                jobs.append([share])
-    memory = Budget(lambda: backend.scratch_bytes)
-    in_parallel([partial(_run_job, backend, job, memory, advance) for job in jobs])
+        jobs += [
+            partial(compute_partition, each, reader, part)
+            for part in cut_between_blocks(reader, each.positions, most)
+        ]
+    in_parallel(jobs)
     for reader in readers:
         reader.check_unchanged()
-
-
-def _can_join(job: Sequence[_Share], share: _Share, most: int) -> bool:
-    """Tell whether a share may join a job. Python would take longer over a small job than the GPU."""
-    first = job[0]
-    return (
-        first.of.product is share.of.product
-        and first.of.product.joins_scans
-        and sum(len(each.rows) for each in job) + len(share.rows) <= most
-        and first.of.scan.is_stored_like(share.of.scan)
-    )
-
-
-def _run_job(backend: Backend, job: Sequence[_Share], memory: Budget, advance: Callable[[int], None]) -> None:
-    product, pieces = job[0].of.product, [share.piece for share in job]
-    with memory.holding(pieces[0].reader.stored_bytes(len(job[0].rows)) + product.scratch_bytes(backend)):
-        advance(0)  # so that no job begins once the work is given up
-        try:
-            parts = product.of(backend, pieces)
-        except DamagedFileError:
-            for piece in pieces if len(pieces) > 1 else ():  # alone, the damaged one names its own file
-                product.of(backend, [piece])
-            raise
-    in_parallel(
-        [partial(share.of.collector.take, share.rows, part) for share, part in zip(job, parts, strict=True)]
-    )
-    advance(sum(len(share.rows) for share in job))
 
 
 # As Dask tasks
@@ -203,40 +160,34 @@ def _run_job(backend: Backend, job: Sequence[_Share], memory: Budget, advance: C
 def _compute_as_tasks(passes: Sequence[Pass], advance: Callable[[int], None]) -> None:
     from qem_dask.execution.graph import Step
     from qem_dask.execution.run import start_run
-    from qem_dask.execution.workers import chunks_per_span, split_evenly
+    from qem_dask.execution.workers import chunks_per_span, cut_spans, joined
 
-    sources = [each.scan.source for each in passes]
-    shares = [
-        _shares(each, each.scan.source.reader, each.scan.source.reader.cut(each.positions)) for each in passes
-    ]
-    frames = max(max(len(share.rows), share.piece.reader.block_frames) for own in shares for share in own)
+    first, sources = passes[0], [each.scan.source for each in passes]
+    cuts = [list(map(_rows, each.scan.source.reader.cut(each.positions))) for each in passes]
+    frames = max(*(len(rows) for own in cuts for rows in own), first.scan.source.reader.block_frames)
     counts = frames * sources[0].valid.size
     scratch = counts * (2 + max(source.dtype.itemsize for source in sources))
-    part_bytes = passes[0].product.part_bytes(frames)
-    backend = "cuda" if passes[0].product.needs_cupy else passes[0].scan.backend
+    backend = "cuda" if first.product.needs_cupy else first.scan.backend
 
     with start_run(backend=backend, progress=False) as run, run.workers(sources, or_here=True) as workers:
-        total = sum(map(len, shares))
-        longest = chunks_per_span(workers.members, total, max(counts // _SPAN_FACTOR, 1), part_bytes, turns=1)
+        sizes = max(counts // _SPAN_FACTOR, 1), first.product.part_bytes(frames)
+        longest = chunks_per_span(workers.members, sum(map(len, cuts)), *sizes, turns=1)
         spans = [
-            own[group[0].start : group[-1].stop]
-            for own in shares
-            for group in split_evenly([range(at, at + 1) for at in range(len(own))], -(-len(own) // longest))
+            (each, span) for each, own in zip(passes, cuts, strict=True) for span in cut_spans(own, longest)
         ]
-        steps = [Step(_compute_span, _span_arguments(span), scratch_bytes=scratch) for span in spans]
-        results = workers.in_order("reduce", steps, passes[0].product.part_bytes(frames * longest))
-        for span, part in zip(spans, results, strict=True):
+        steps = [Step(_compute_span, _span_arguments(*span), scratch_bytes=scratch) for span in spans]
+        results = workers.in_order("reduce", steps, first.product.part_bytes(frames * longest))
+        for (each, span), part in zip(spans, results, strict=True):
             if isinstance(part, PassingError):
                 raise part
-            rows = range(span[0].rows.start, span[-1].rows.stop)
-            span[0].of.collector.take(rows, part)
-            advance(len(rows))
+            each.collector.take(joined(span), part)
+            advance(len(joined(span)))
 
 
-def _span_arguments(span: Sequence[_Share]) -> tuple[Reader, list[Indices | range], Product]:
-    partitions = [share.piece.positions for share in span]
+def _span_arguments(each: Pass, span: Sequence[range]) -> tuple[Reader, list[Indices | range], Product]:
+    partitions = [each.positions[rows.start : rows.stop] for rows in span]
     frames = range(partitions[0][0], partitions[-1][-1] + 1)
-    return span[0].piece.reader.part(frames), partitions, span[0].of.product
+    return each.scan.source.reader.part(frames), partitions, each.product
 
 
 def _compute_span(
@@ -245,7 +196,7 @@ def _compute_span(
     from qem_dask.execution.workers import run_jobs
 
     reader = reader.decoded_by(backend, bit_for_bit=False)
-    jobs = [partial(product.of, backend, [Piece(reader, positions)]) for positions in partitions]
+    jobs = [partial(product.of, backend, reader, positions) for positions in partitions]
     try:
         parts = run_jobs(
             backend, jobs, reader.stored_bytes(len(partitions[0])) + product.scratch_bytes(backend)
@@ -253,7 +204,7 @@ def _compute_span(
     except PassingError as passing:
         return passing
     reader.check_unchanged()
-    return product.join([part for (part,) in parts])
+    return product.join(parts)
 
 
 # Progress

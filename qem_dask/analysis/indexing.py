@@ -11,7 +11,16 @@ from qem_dask.backends.frames import Frames
 from qem_dask.codecs.base import Shape
 from qem_dask.sources.encoded import cut_at
 from qem_dask.sources.source import Reader
-from qem_dask.util.memory import HostArray, Indices, aligned_bytes, as_range, as_slice, new_table, split_range
+from qem_dask.util.memory import (
+    HostArray,
+    Indices,
+    aligned_bytes,
+    as_indices,
+    as_range,
+    as_slice,
+    new_table,
+    split_range,
+)
 from qem_dask.util.threads import in_parallel, serially
 
 _WHOLE_AXIS = slice(None)
@@ -166,24 +175,34 @@ def decode_into(
     """Decode the frames at `positions`, or some pixels of each, into the rows of `result`."""
 
     def decode_partition(partition: slice) -> None:
-        frames = reader.read(as_range(rising[partition]), backend.host_buffer)
-        reader.part(range(rising[partition.start], rising[partition.stop - 1] + 1)).check_unchanged()
-        covered = (
-            np.count_nonzero(np.diff(rising[partition] // reader.block_frames)) + 1
-        ) * reader.block_frames
-        is_dense = 8 * len(frames.positions) > covered and (
-            in_task or covered > reader.block_frames or len(partitions) > 1
-        )
-        if backend.is_gpu or reader.block_frames == 1 or is_dense:
+        own = rising[partition]
+        frames = reader.read(own if isinstance(own, range) else as_range(own), backend.host_buffer)
+        reader.part(range(own[0], own[-1] + 1)).check_unchanged()
+        if backend.is_gpu or reader.block_frames == 1 or is_dense(frames.positions):
             backend.decode(frames, pixels, result, order[partition])
         else:
             _decode_in_strips(
-                backend, frames, pixels, result, order[partition], _STRIP_COUNTS // reader.block_frames
+                backend,
+                frames,
+                pixels,
+                result,
+                as_indices(order[partition]),
+                _STRIP_COUNTS // reader.block_frames,
             )
 
+    def is_dense(wanted: Indices | range) -> bool:
+        """Tell whether the frames fill their blocks, and the cores have other blocks to work on."""
+        blocks = int(np.count_nonzero(np.diff(as_indices(wanted) // reader.block_frames))) + 1
+        return 8 * len(wanted) > blocks * reader.block_frames and (
+            in_task or blocks > 1 or len(partitions) > 1
+        )
+
     if result.size:
-        order = np.argsort(positions, kind="stable")
-        rising = positions[order]
+        rising = as_range(positions)
+        order: Indices | range = range(len(rising))
+        if not isinstance(rising, range):
+            order = np.argsort(positions, kind="stable")
+            rising = positions[order]
         partitions = reader.cut(rising)
         run = serially if in_task else in_parallel
         run([partial(decode_partition, partition) for partition in partitions])

@@ -4,6 +4,7 @@ import os
 import threading
 import traceback
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
@@ -19,6 +20,7 @@ from qem_dask.backends.choice import choose_backend, get_backend
 from qem_dask.backends.frames import CodedFrames, LoadedChunk
 from qem_dask.codecs.base import Chunk, EncodedChunk, Encoding, checksum
 from qem_dask.codecs.kernels import DoesNotFitError
+from qem_dask.codecs.reductions import KeptImage
 from qem_dask.errors import GpuMemoryError, SourceError, TooLargeError
 from qem_dask.sources.encoded import ChunkReader, EncodedSource, cut_at
 from qem_dask.sources.qem import BodyReader
@@ -26,7 +28,7 @@ from qem_dask.sources.source import ProcessLocal, Source
 from qem_dask.storage import system
 from qem_dask.storage.files import opened_for_reading
 from qem_dask.util.callbacks import with_progress
-from qem_dask.util.memory import KIB, Allocator, Bytes, HostArray, Indices, Mask, plain_bytes, split_range
+from qem_dask.util.memory import KIB, Allocator, Bytes, Indices, Mask, plain_bytes, split_range
 from qem_dask.util.text import size_text, warn_user
 from qem_dask.util.threads import in_parallel, usable_cores, within_memory
 
@@ -46,10 +48,11 @@ class _LoadedBytes(ProcessLocal, ChunkReader):
 
 
 class LastImage(NamedTuple):
-    """The last mask that a loaded scan was summed over, and its sum for each frame."""
+    """The image that a GPU keeps of a loaded scan, and the mask that it is of, if any yet."""
 
-    mask: Mask  # a stack of one
-    totals: HostArray  # int64, frames x 1
+    image: KeptImage
+    mask: Mask | None = None
+    cost: int = 0  # of making such an image anew, in pixels to decode
 
 
 class Resident(_LoadedBytes):
@@ -64,7 +67,9 @@ class Resident(_LoadedBytes):
         super().__init__(backend, loaded.name, encoding, in_memory)
         self._process = os.getpid()
         self._summing = threading.Lock()
-        self.last_image: LastImage | None = None
+        self._last_images: deque[LastImage] = deque(maxlen=1)
+        self.keeps_an_image = backend.keeps_images and encoding.codec.has_sums and encoding.lanes_are_counts
+        self.valid_key = np.packbits(encoding.valid).tobytes()  # equal where stored sums hold the same pixels
         self._hold(in_memory)
         self._firsts = [block.first for block in self._whole.streams]
         reader = _LoadedBytes(backend, loaded.name, encoding, in_memory)
@@ -98,10 +103,16 @@ class Resident(_LoadedBytes):
     def with_cache(self, chunks: int, decoder: Backend) -> "Resident":
         return self
 
-    @property
-    def summed_pixels(self) -> Mask | None:
-        """The pixels that the tile sums hold, or None if there are no sums."""
-        return self.encoding.valid if self._whole.sums else None
+    def take_last_image(self) -> LastImage:
+        """Take the last image for one's own use, or a new one if it is taken or there is none."""
+        try:
+            return self._last_images.pop()
+        except IndexError:
+            is_bytes = self.encoding.stored_dtype.itemsize == 1
+            return LastImage(KeptImage(self._whole.streams, self._whole.sums, is_bytes))
+
+    def keep_last_image(self, last: LastImage) -> None:
+        self._last_images.append(last)
 
     def make_sums(self) -> None:
         """Compute the tile sums that speed up virtual images, if the codec stores none and they fit."""
@@ -118,9 +129,6 @@ class Resident(_LoadedBytes):
         sums = [block for chunk in in_memory for block in chunk.sums]
         self._in_memory = in_memory
         self._whole = LoadedChunk(Chunk(0, encoding.frames, ()), plain_bytes(0), streams, sums)
-        # All that a sum needs to be the same in several scans, to take their frames at once.
-        stored = (encoding.codec.name, encoding.dtype, encoding.stored_dtype, bool(sums))
-        self.layout = (self.backend, *stored, np.packbits(encoding.valid).tobytes())
 
     def cut(self, positions: Indices | range) -> list[slice]:
         """Cut positions into one partition for a GPU, which one launch can fill, or several for each core."""

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from qem_dask.analysis.access import Subject
-from qem_dask.analysis.engine import Pass, PassingError, Piece, Product, compute
+from qem_dask.analysis.engine import Pass, PassingError, Product, compute
 from qem_dask.analysis.filling import Filler
 from qem_dask.backends.backend import Backend
 from qem_dask.errors import UsageError
-from qem_dask.sources.source import UNIT_COUNTS
-from qem_dask.util.memory import GIB, MIB, BufferPool, HostArray, aligned_bytes, new_table
+from qem_dask.sources.source import UNIT_COUNTS, Reader
+from qem_dask.util.memory import GIB, MIB, BufferPool, HostArray, Indices, aligned_bytes, new_table
 from qem_dask.util.text import shape_text
 
 # A function's temporary arrays may be many times its batch. On the host a small batch stays in the cache.
 _HOST_BATCH_COUNTS = 2**21
-_LARGEST_GPU_BATCH = 640 * MIB
+_LARGEST_GPU_BATCH = 1280 * MIB
 _GPU_MEMORY_PER_BATCH_BYTE = 64
 _GPU_BATCHES_AT_ONCE = 3
 _HOST_FRAMES_AT_ONCE = 4096
@@ -73,8 +73,7 @@ class _Map(Product):
     def part_bytes(self, frames: int) -> int:
         return frames * self._frame_bytes // 4  # unknown, and a function may give whole frames
 
-    def of(self, backend: Backend, pieces: Sequence[Piece]) -> list[list[HostArray]]:
-        ((reader, positions),) = pieces
+    def of(self, backend: Backend, reader: Reader, positions: Indices | range) -> list[HostArray]:
         assert isinstance(positions, range)
         most = self.frames_at_once(backend) if self.needs_cupy else UNIT_COUNTS // reader.pixels
         length = max(most // reader.block_frames, 1) * reader.block_frames
@@ -91,7 +90,7 @@ class _Map(Product):
                 frames = self._filler(frames).reshape(-1, *self._detector)
                 results += [self._result_of(frames[at : at + batch]) for at in range(0, len(frames), batch)]
             del stored, frames  # so that their memory can take the next
-        return [results]
+        return results
 
     def join(self, parts: Sequence[list[HostArray]]) -> list[HostArray]:
         return [result for part in parts for result in part]
@@ -108,8 +107,12 @@ class _Map(Product):
         advice = (
             f"The function must return one array, with a row for each of the {len(frames):,} frames it got"
         )
-        if isinstance(given, tuple):
-            raise UsageError(f"{advice}, and not a tuple. Stack the parts along the last axis.")
+        if isinstance(given, tuple | dict):
+            raise UsageError(
+                f"{advice}, and not a {type(given).__name__}. Stack the parts along the last axis."
+            )
+        if given is None:
+            raise UsageError(f"{advice}, and not None. Add a return statement.")
         try:
             result = np.array(given)
         except ValueError:

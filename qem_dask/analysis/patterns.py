@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qem_dask.analysis.access import Access, Subject
-from qem_dask.analysis.engine import Pass, Piece, Product, compute, read
+from qem_dask.analysis.engine import Pass, Product, compute
 from qem_dask.analysis.exact import LANE_BITS, as_exact, from_digits, from_lanes
 from qem_dask.analysis.indexing import fetch
 from qem_dask.backends.backend import Backend
+from qem_dask.sources.source import Reader
 from qem_dask.util.memory import HostArray, Indices, Mask, as_range
 
 
@@ -38,19 +39,19 @@ class _FrameSums(Product):
         self._dtype, self._pixels = scan.source.dtype, scan.source.valid.size
         self._spread, self._origin = spread, origin
 
-    def of(self, backend: Backend, pieces: Sequence[Piece]) -> list[_Sums]:
+    def of(self, backend: Backend, reader: Reader, positions: Indices | range) -> _Sums:
         rows = backend.reduce(
-            read(backend, pieces),
+            reader.read(positions, backend.host_buffer),
             None,
             lambda sums, counts: sums.sum_frames(counts, self._spread, self._origin),
         )
         if self._dtype.kind not in "ui":
-            return [_Sums(rows[1], rows[:1], rows[2:3], rows[3:])]
+            return _Sums(rows[1], rows[:1], rows[2:3], rows[3:])
         # Narrowed counts come with fewer lanes than their type has.
         lanes, all_lanes = len(rows) // (3 if self._spread else 1), max(self._dtype.itemsize // 2, 1)
         totals = _padded(rows[:lanes], all_lanes)
         squares = _padded(rows[lanes:-1], 2 * all_lanes - 1) if self._spread else rows[:0]
-        return [_Sums(len(pieces[0].positions), totals, squares, rows[3 * lanes - 1 :])]
+        return _Sums(len(positions), totals, squares, rows[3 * lanes - 1 :])
 
     def part_bytes(self, frames: int) -> int:
         return 8 * self._pixels * max(self._dtype.itemsize // 2, 2) * (3 if self._spread else 1)

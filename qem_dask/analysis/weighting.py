@@ -1,11 +1,9 @@
-"""Weighted sums of each frame: which pixels to decode, the weights as a device takes them, and two shortcuts.
+"""Weighted sums of each frame: which pixels to decode, and the weights as a device takes them.
 
-One shortcut takes a mask's whole tiles from the sums that a file stores. The other corrects the last image
-of a loaded scan, by the few pixels in which a moved mask differs.
+A mask's whole tiles come from the sums that a file stores, so only the pixels along its edge are decoded.
 """
 
-from collections.abc import Sequence
-from functools import cached_property
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +18,7 @@ from qem_dask.util.memory import HostArray, Indices, Mask
 _SHARE_WORTH_PICKING = 0.75  # of the pixels. Beyond it, whole frames are quicker
 _PIXELS_AT_ONCE = 8  # a GPU loads so many in one piece
 _MOST_TILED_MASKS = 8
+_SIGNS = np.array([-1, 1], np.int16)
 _FIELDS_PER_PIXEL = 4  # so many stored sums are read in the time that one pixel is decoded
 
 
@@ -29,13 +28,13 @@ class Weighting:
     def __init__(self, weights: HostArray, dtype: np.dtype[Any]) -> None:
         self._dtype, self._sets = dtype, len(weights)
         used = weights[0] != 0 if len(weights) == 1 else weights.any(axis=0)
-        self.cost = int(np.count_nonzero(used))  # in pixels to decode
+        count = np.count_nonzero(used)
         self.pixels: Indices | None = None
-        if self.cost < _SHARE_WORTH_PICKING * used.size:
+        if count < _SHARE_WORTH_PICKING * used.size:
             wanted = np.flatnonzero(used)
-            self.pixels = np.append(wanted, wanted[-1:].repeat(-self.cost % _PIXELS_AT_ONCE))
+            self.pixels = np.append(wanted, wanted[-1:].repeat(-count % _PIXELS_AT_ONCE))
             weights = weights.take(self.pixels, axis=1)
-            weights[:, self.cost :] = 0
+            weights[:, count:] = 0
         self._units: HostArray | None = None
         if dtype.kind not in "ui":
             self.weights = Weights(np.ascontiguousarray(weights, np.float64))
@@ -47,7 +46,7 @@ class Weighting:
         self.weights = Weights(np.concatenate(digits, dtype=np.int16, casting="unsafe"))
         self._totals = self.weights.rows.sum(axis=1, keepdims=True) if dtype.kind == "i" else 0
 
-    def sums(self, backend: Backend, frames: Sequence[Frames]) -> HostArray:
+    def sums(self, backend: Backend, frames: Frames) -> HostArray:
         """Return sets x frames: an exact array for whole counts and weights, and else float64."""
         lanes = backend.reduce(
             frames, self.pixels, lambda sums, counts: sums.sum_weighted(counts, self.weights)
@@ -69,31 +68,48 @@ class Tiling(NamedTuple):
     """A mask as stored sums, plus or minus single pixels."""
 
     fields: Indices
-    rest: Weighting
-
-    @classmethod
-    def of(cls, mask: Mask, valid: Mask) -> "Tiling":
-        """Tile a mask, for stored sums that hold the `valid` pixels."""
-        # A tile that is mostly inside is taken whole, less the pixels outside: fewer to decode.
-        small = 2 * _tile_counts(mask, SMALL_TILE) > _tile_counts(valid, SMALL_TILE)
-        covered = _spread(small, SMALL_TILE, mask.shape) & valid
-        ratio = LARGE_TILE // SMALL_TILE
-        large = _tile_counts(~small, ratio) == 0
-        alone = small & ~_spread(large, ratio, small.shape)
-        return cls(np.flatnonzero(np.concatenate([alone.ravel(), large.ravel()])), difference(mask, covered))
+    pixels: Indices
+    signs: HostArray
 
     @property
     def cost(self) -> int:
-        return self.rest.cost + self.fields.size // _FIELDS_PER_PIXEL
+        return self.pixels.size + self.fields.size // _FIELDS_PER_PIXEL
 
-    def sums(self, backend: Backend, frames: Sequence[Frames]) -> HostArray:
-        return np.asarray(backend.sum_tiles(frames, self.fields, self.rest.pixels, self.rest.weights)[0])
+    def sums(self, backend: Backend, frames: CodedFrames) -> HostArray:
+        spare = -self.pixels.size % _PIXELS_AT_ONCE
+        pixels, signs = np.pad(self.pixels, (0, spare)), np.pad(self.signs, (0, spare))
+        return np.asarray(backend.sum_tiles(frames, self.fields, pixels, Weights(signs[None]))[0])
 
 
-def difference(mask: Mask, other: Mask) -> Weighting:
-    """Return the weights that turn a sum over `other` into one over `mask`, for counts of one lane."""
-    signs = mask.view(np.int8) - other.view(np.int8)
-    return Weighting(signs.reshape(1, -1), np.dtype(np.uint16))
+class Tiles:
+    """The tiles of a detector whose stored sums hold the `valid` pixels."""
+
+    def __init__(self, valid: Mask) -> None:
+        self._valid = valid
+        self._halves = _tile_counts(valid, SMALL_TILE) // 2
+
+    @staticmethod
+    @lru_cache(4)
+    def of(packed_valid: bytes, shape: tuple[int, int]) -> "Tiles":
+        """Return the tiles for a mask that is given as by `np.packbits`."""
+        bits = np.unpackbits(np.frombuffer(packed_valid, np.uint8), count=shape[0] * shape[1])
+        return Tiles(bits.view(bool).reshape(shape))
+
+    def cover(self, mask: Mask) -> Tiling:
+        # A tile that is mostly inside is taken whole, less the pixels outside: fewer to decode.
+        small = _tile_counts(mask, SMALL_TILE) > self._halves
+        covered = _spread(small, SMALL_TILE, mask.shape) & self._valid
+        ratio = LARGE_TILE // SMALL_TILE
+        large = _tile_counts(~small, ratio) == 0
+        alone = small > _spread(large, ratio, small.shape)
+        (fields,) = np.concatenate([alone, large], axis=None).nonzero()
+        return Tiling(fields, *differences(mask, covered))
+
+
+def differences(mask: Mask, other: Mask) -> tuple[Indices, HostArray]:
+    """Return the pixels, and their signs as int16, that turn a sum over `other` into one over `mask`."""
+    (pixels,) = (mask != other).ravel().nonzero()
+    return pixels, _SIGNS.take(mask.take(pixels).view(np.uint8))
 
 
 class StackSums:
@@ -101,49 +117,41 @@ class StackSums:
 
     def __init__(self, weights: HostArray, dtype: np.dtype[Any]) -> None:
         self._weights, self._dtype = weights, dtype
-        self._tilings: dict[bytes, list[Tiling] | None] = {}
+        self._tilings: dict[bytes, list[Tiling]] = {}
+        self._may_tile = weights.dtype == bool and len(weights) <= _MOST_TILED_MASKS
+        # Preparing a large stack takes milliseconds, so it is done before the threads that would all do it.
+        self._plain = None if self._may_tile else self._prepared()
 
-    @cached_property
-    def _plain(self) -> Weighting:
+    def sums(self, backend: Backend, frames: Frames) -> HostArray:
+        # The stored sums hold any pixel that was flagged after they were made.
+        may_tile = self._may_tile and isinstance(frames, CodedFrames) and frames.has_sums
+        if isinstance(frames, CodedFrames) and may_tile and (tilings := self._tiled(frames.encoding.valid)):
+            sums = [tiling.sums(backend, frames) for tiling in tilings]
+            return sums[0] if len(sums) == 1 else np.concatenate(sums)
+        self._plain = self._plain or self._prepared()
+        return self._plain.sums(backend, frames)
+
+    def _prepared(self) -> Weighting:
         return Weighting(self._weights.reshape(len(self._weights), -1), self._dtype)
 
-    @cached_property
-    def _plain_cost(self) -> int:
-        return int(np.count_nonzero(self._weights.any(axis=0)))
-
-    def cost(self, summed: Mask | None) -> int:
-        """Count the pixels to decode, if the stored sums hold the pixels `summed`, or None are stored."""
-        tilings = self._tiled(summed)
-        return sum(tiling.cost for tiling in tilings) if tilings else self._plain_cost
-
-    def sums(self, backend: Backend, frames: Sequence[Frames]) -> HostArray:
-        first = frames[0]
-        has_sums = all(isinstance(each, CodedFrames) and each.has_sums for each in frames)
-        # The stored sums hold any pixel that was flagged after they were made.
-        tilings = self._tiled(first.encoding.valid) if has_sums and isinstance(first, CodedFrames) else None
-        if not tilings:
-            return self._plain.sums(backend, frames)
-        sums = [tiling.sums(backend, frames) for tiling in tilings]
-        return sums[0] if len(sums) == 1 else np.concatenate(sums)
-
-    def _tiled(self, summed: Mask | None) -> list[Tiling] | None:
-        """Return a tiling of each mask, if those together are cheaper than one pass for all."""
-        if summed is None or self._weights.dtype != bool or len(self._weights) > _MOST_TILED_MASKS:
-            return None
-        key = np.packbits(summed).tobytes()
+    def _tiled(self, valid: Mask) -> list[Tiling]:
+        """Return a tiling of each mask, or none if those together cost more than one pass for all."""
+        key = np.packbits(valid).tobytes()
         if key not in self._tilings:
-            tilings = [Tiling.of(mask, summed) for mask in self._weights]
-            self._tilings[key] = tilings if sum(each.cost for each in tilings) < self._plain_cost else None
+            tilings = list(map(Tiles.of(key, valid.shape).cover, self._weights))
+            is_cheaper = sum(each.cost for each in tilings) < np.count_nonzero(self._weights.any(axis=0))
+            self._tilings[key] = tilings if is_cheaper else []
         return self._tilings[key]
 
 
 def _tile_counts(mask: Mask, size: int) -> HostArray:
     """Count the true pixels of each square tile. Tiles at the edges may be smaller."""
-    rows, columns = (-(-length // size) for length in mask.shape)
-    padded = np.zeros((rows * size, columns * size), np.uint8)
-    padded[: mask.shape[0], : mask.shape[1]] = mask
-    bands = padded.reshape(rows, size, -1).sum(axis=1, dtype=np.uint8)
-    return np.asarray(bands.reshape(rows, columns, size).sum(axis=2, dtype=np.uint8))
+    if mask.shape[0] % size or mask.shape[1] % size:
+        mask = np.pad(mask, [(0, -length % size) for length in mask.shape])
+    bands = np.add.reduce(mask.view(np.uint8).reshape(-1, size, mask.shape[1]), axis=1, dtype=np.uint8)
+    # The bytes of a number add up in its top byte when it is multiplied by 0x0101...01.
+    words = np.ascontiguousarray(bands).view(f"u{size}")
+    return np.asarray(words * words.dtype.type((256**size - 1) // 255) >> words.dtype.type(8 * size - 8))
 
 
 def _spread(tiles: Mask, size: int, shape: tuple[int, ...]) -> Mask:

@@ -1,7 +1,7 @@
 """`open`, `load`, `info`, and the reader that HyperSpy calls. None of them starts a Dask cluster."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import Any, overload
 
 from numpy.typing import ArrayLike
@@ -165,6 +165,8 @@ def _is_list(path: object) -> bool:
 
 
 def _open_each(path: Any, selection: Selection) -> list[Source]:
+    if isinstance(path, Iterator | Set):
+        raise UsageError("These paths come in no fixed order. Give a list, such as sorted(paths).")
     return [_open_with_warnings(each, selection) for each in (path if _is_list(path) else [path])]
 
 

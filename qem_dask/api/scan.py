@@ -58,7 +58,7 @@ class Scan(BaseScan):
         """
         from qem_dask.viewer import notebook_widget
 
-        return notebook_widget(self)
+        return notebook_widget([self])
 
     def to_dask(self, chunks: Any = None, *, fill: str | None = "zero") -> Any:
         """Hand the scan to Dask.

@@ -197,6 +197,22 @@ class Series(list[Scan]):
         """
         return mapped(self._subjects(), [scan._filler_factory(fill)(None) for scan in self], function, device)
 
+    def show(self) -> Any:
+        """Show the scans in a notebook, one at a time. Outside a notebook, use `qem_dask.view`.
+
+        Returns
+        -------
+        The viewer, as a Jupyter widget. It needs the extra `viewer`.
+
+        Examples
+        --------
+        >>> qem_dask.load(["scans/standard.qem"] * 2).show()  # doctest: +SKIP
+        """
+        from qem_dask.viewer import notebook_widget
+
+        self._check_not_empty()
+        return notebook_widget(self)
+
     def close(self) -> None:
         """Free the memory of every loaded scan. A `with` block does the same.
 
@@ -225,10 +241,13 @@ class Series(list[Scan]):
         subjects = self._subjects(only_detector=region is None)
         return compute(subjects, given_region(region, self[0].shape[:2]))
 
-    def _subjects(self, *, only_detector: bool = False) -> list[Subject]:
-        """Check that the scans have one shape, or `only_detector`, and return them as products take them."""
+    def _check_not_empty(self) -> None:
         if not self:
             raise UsageError("The series has no scan. Check the list of paths.")
+
+    def _subjects(self, *, only_detector: bool = False) -> list[Subject]:
+        """Check that the scans have one shape, or `only_detector`, and return them as products take them."""
+        self._check_not_empty()
         first, compared = self[0], slice(2 if only_detector else 0, 4)
         for scan in self:
             if scan.shape[compared] != first.shape[compared]:

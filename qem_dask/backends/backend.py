@@ -39,7 +39,7 @@ from qem_dask.codecs.kernels import (
     RaggedArray,
     blocks_of,
 )
-from qem_dask.codecs.reductions import Counts, Reductions, Streams, Weights
+from qem_dask.codecs.reductions import Counts, ImageUpdate, Reductions, Streams, Weights
 from qem_dask.errors import GpuMemoryError
 from qem_dask.util.memory import GIB, MIB, Bytes, HostArray, Indices, as_indices, as_slice, new_table
 from qem_dask.util.progress import stage
@@ -108,6 +108,7 @@ class Backend:
         self.name = kernels.name
         self.is_gpu = kernels.is_gpu
         self.has_arrays = kernels.has_arrays
+        self.keeps_images = kernels.keeps_images
         self.is_current = kernels.is_current
         self.host_buffer = kernels.host_buffer
         self.user_array = kernels.user_array
@@ -167,31 +168,26 @@ class Backend:
 
     @_retry_when_out_of_memory
     def reduce(
-        self,
-        pieces: Sequence[Frames],
-        pixels: Indices | None,
-        function: Callable[[Reductions, Counts], Result],
+        self, frames: Frames, pixels: Indices | None, function: Callable[[Reductions, Counts], Result]
     ) -> Result:
-        """Return `function` of the device's sums and of some pixels of the frames, which decode on demand.
-
-        The pieces follow one another. They must be stored alike, and damage is blamed on the first.
-        """
-        with self._working(pieces[0], 4):
-            return function(self._kernels, self._counts(self._loaded(pieces), pixels))
+        """Return `function` of the device's sums and of some pixels of the frames, which decode on demand."""
+        with self._working(frames, 4):
+            return function(self._kernels, self._counts(frames, _on_device(self._kernels, frames), pixels))
 
     @_retry_when_out_of_memory
-    def sum_tiles(
-        self, pieces: Sequence[Frames], fields: Indices, pixels: Indices | None, weights: Weights
-    ) -> HostArray:
-        """Do `sum_weighted` for one set, and add the stored sums of `fields`. Each piece `has_sums`."""
-        with self._working(pieces[0], 4):
-            loaded = self._loaded(pieces)
-            sums: list[Block] = []
-            for frames, chunks in loaded:
-                blocks = _joined([chunk.sums for chunk in chunks])
-                sums += blocks[_blocks_under(blocks, frames.positions)]
-            start = self._kernels.total_fields(sums, fields)
-            return self._kernels.sum_weighted(self._counts(loaded, pixels), weights, start)
+    def sum_tiles(self, frames: CodedFrames, fields: Indices, pixels: Indices, weights: Weights) -> HostArray:
+        """Do `sum_weighted` for one set, and add the stored sums of `fields`. The frames must have those."""
+        with self._working(frames, 4):
+            loaded = _on_device(self._kernels, frames)
+            sums = _joined([chunk.sums for chunk in loaded])
+            start = self._kernels.total_fields(sums[_blocks_under(sums, frames.positions)], fields)
+            return self._kernels.sum_weighted(self._counts(frames, loaded, pixels), weights, start)
+
+    def update_images(self, updates: Sequence[ImageUpdate]) -> HostArray:
+        """Do the device's `update_images`, which needs no scratch memory to speak of."""
+        with self._kernels.working():
+            self._kernels.hurry()
+            return self._kernels.update_images(updates)
 
     @_retry_when_out_of_memory
     def load(self, encoding: Encoding, frames: Frames, arena: Arena) -> LoadedChunk:
@@ -278,6 +274,8 @@ class Backend:
                 if is_alone:  # the others have left their scratch memory behind
                     self._kernels.release(host=False)
                 with _naming_the_file(frames), self._kernels.working():
+                    if isinstance(frames, CodedFrames) and isinstance(frames.chunks[0], LoadedChunk):
+                        self._kernels.hurry()
                     yield
         except GpuMemoryError:
             self.release(host=False)
@@ -290,6 +288,8 @@ class Backend:
         with stage("decode"):
             if isinstance(frames, CodedFrames):  # another codec has the same lanes
                 values = _one_batch(kernels, frames).values()
+            elif still_packed := self._packed_lanes(encoding, frames):
+                values = still_packed
             elif encoding.lanes_are_bytes:
                 values = _one_batch(kernels, frames).counts().as_items_of(2)
             else:
@@ -300,6 +300,16 @@ class Backend:
             encoded, copies = encoding.codec.lay_out(range(first, first + values.rows), arrays, allocate)
             kernels.copy(copies)
             return encoded._replace(statistics=self._count_statistics(encoding, values, maxima))
+
+    def _packed_lanes(self, encoding: Encoding, frames: RawFrames) -> DeviceMatrix | None:
+        """Leave frames that are all packed, in order, for the device to unpack as it encodes, if it can."""
+        if frames.dense is not None or len(frames.packed) != 1:
+            return None
+        (packed,) = frames.packed
+        if not isinstance(as_slice(packed.rows), slice):
+            return None
+        layout = (frames.pixels, frames.dtype.itemsize, encoding.lanes)
+        return self._kernels.packed_lanes(packed, *layout, encoding.markers())
 
     def _as_lanes(self, counts: DeviceMatrix, markers: HostArray | None) -> DeviceMatrix:
         """Cast counts of 1, 4 or 8 bytes to one uint16 lane each."""
@@ -354,7 +364,8 @@ class Backend:
         buffer = kernels.buffer_of(into)
         result = None if buffer is None else DeviceMatrix(buffer, len(into), into.shape[1], into.itemsize)
         loaded = _on_device(kernels, frames)
-        for batch in _in_batches(kernels, frames, loaded, into.shape[1], self._batch_counts):
+        most = sys.maxsize if result and _decodes_in_place(frames, loaded, rows) else self._batch_counts
+        for batch in _in_batches(kernels, frames, loaded, into.shape[1], most):
             own = rows[batch.rows]
             places = slice(own.start, own.stop) if isinstance(own, range) else as_slice(own)
             room = result.part(places) if result and isinstance(places, slice) else None
@@ -365,25 +376,17 @@ class Backend:
                 kernels.take(counts, None, None, result, as_indices(own))
             del counts  # so that the next batch can reuse its memory
 
-    def _loaded(self, pieces: Sequence[Frames]) -> list[tuple[Frames, list[LoadedChunk]]]:
-        return [(frames, _on_device(self._kernels, frames)) for frames in pieces]
-
-    def _counts(self, loaded: Sequence[tuple[Frames, list[LoadedChunk]]], pixels: Indices | None) -> Counts:
-        """Prepare some pixels of consecutive pieces for a sum."""
-        first = loaded[0][0]
-        width = first.pixels if pixels is None else pixels.size
-        dtype = first.dtype
-        if isinstance(first, CodedFrames) and not first.encoding.codec.is_lossy:
-            dtype = first.encoding.stored_dtype
-        is_float8 = dtype.itemsize == 1 and dtype.kind not in "ui"
-
-        def batches() -> Iterator[DeviceMatrix | Streams]:
-            for frames, chunks in loaded:
-                for batch in _in_batches(self._kernels, frames, chunks, width, self._reduced_counts):
-                    yield self._as_float32(batch.counts(pixels), dtype) if is_float8 else batch.lanes(pixels)
-
-        length = sum(len(frames.positions) for frames, _ in loaded)
-        return Counts(np.dtype(np.float32) if is_float8 else dtype, length, width, batches())
+    def _counts(self, frames: Frames, loaded: Sequence[LoadedChunk], pixels: Indices | None) -> Counts:
+        """Prepare some pixels of the frames for a sum."""
+        width = frames.pixels if pixels is None else pixels.size
+        dtype = frames.dtype
+        if isinstance(frames, CodedFrames) and not frames.encoding.codec.is_lossy:
+            dtype = frames.encoding.stored_dtype
+        batches = _in_batches(self._kernels, frames, loaded, width, self._reduced_counts)
+        if dtype.itemsize == 1 and dtype.kind not in "ui":
+            widened = (self._as_float32(batch.counts(pixels), dtype) for batch in batches)
+            return Counts(np.dtype(np.float32), len(frames.positions), width, widened)
+        return Counts(dtype, len(frames.positions), width, (batch.lanes(pixels) for batch in batches))
 
     def _as_float32(self, counts: DeviceMatrix, dtype: np.dtype[Any]) -> DeviceMatrix:
         """Widen floats of a type that only the host knows, and return their lanes."""
@@ -528,6 +531,22 @@ def _select(
     result = kernels.new_matrix(*shape, matrix.itemsize)
     kernels.take(matrix, rows, columns, result)
     return result
+
+
+def _decodes_in_place(frames: Frames, loaded: Sequence[LoadedChunk], rows: Indices | range) -> bool:
+    """Tell whether the frames are whole blocks that go to consecutive rows, without scratch memory."""
+    positions = frames.positions
+    if isinstance(frames, RawFrames) or not (isinstance(rows, range) and isinstance(positions, range)):
+        return False
+    encoding, blocks = frames.encoding, _joined([chunk.streams for chunk in loaded])
+    under = _blocks_under(blocks, positions)
+    is_whole = range(blocks[under.start].first, blocks[under.stop - 1].stop) == positions
+    return (
+        is_whole
+        and encoding.lanes_are_bytes
+        and encoding.codec.has_kernel_streams
+        and not encoding.codec.is_lossy
+    )
 
 
 def _joined(lists: Sequence[list[Block]]) -> list[Block]:

@@ -68,11 +68,11 @@ def _results(backend: Backend, counts: HostArray, detector: tuple[int, int]) -> 
     weights = Weights(rows.astype(np.int16))
     with closing(backend.arena(1)) as arena:
         loaded = coded._replace(chunks=[backend.load(coded.encoding, coded, arena)])
-    yield "weighted sums", backend.reduce([loaded], some, lambda sums, each: sums.sum_weighted(each, weights))
+    yield "weighted sums", backend.reduce(loaded, some, lambda sums, each: sums.sum_weighted(each, weights))
     fields = np.arange(5000).clip(max=coded.encoding.fields - 1)  # the last, until the total passes 32 bits
-    yield "spatial sums", backend.sum_tiles([loaded], fields, some, Weights(weights.rows[2:]))
+    yield "spatial sums", backend.sum_tiles(loaded, fields, some, Weights(weights.rows[2:]))
     for totalled in (loaded, _dense(np.full((2**17, 2), 2**16 - 1, np.uint16))):
-        yield "totalling", backend.reduce([totalled], None, lambda sums, each: sums.sum_frames(each, False))
+        yield "totalling", backend.reduce(totalled, None, lambda sums, each: sums.sum_frames(each, False))
 
     changed = counts.copy()
     changed[-1, -1] ^= 1

@@ -90,7 +90,6 @@ class Block:
     frames: int
     table: Any = None  # a Buffer, if the chunk has frequency tables of its own
     record: Any = None  # for a device to keep its own description of the block in
-    run_record: Any = None  # likewise, of the consecutive blocks that were last used from this one on
 
     @property
     def first_stream(self) -> int:
@@ -215,6 +214,10 @@ class Device(ABC):
         """Do `sum_squares` on frames that were made from a `scratch_array`."""
         return sum_squares(frames, side, dtype)
 
+    def hurry(self) -> None:
+        """Say that the cores have nothing else to do, so that waits may spin until `working` ends."""
+        return
+
     def wait(self) -> None:
         """Wait for the queued work, and raise its errors."""
         self.copy([])
@@ -236,6 +239,17 @@ class Kernels(Device, Reductions):
     @abstractmethod
     def unpack(self, packed: PackedFrames, counts: DeviceMatrix) -> None:
         """Decompress frames into their rows of `counts`, or raise `packed.damage`."""
+
+    def packed_lanes(
+        self, packed: PackedFrames, pixels: int, itemsize: int, lanes: int, markers: HostArray | None
+    ) -> DeviceMatrix | None:
+        """Return the frames' lanes without unpacking them yet, or None if the device gains nothing by that.
+
+        A frame's bytes are its `lanes`, or each count is one lane, cast as `recast` does with `markers`. Only
+        `encode_streams`, `measure_lanes`, `encode_compact` and a `take` of columns may be given the result.
+        They raise what `unpack` and `recast` would.
+        """
+        return None
 
     @abstractmethod
     def recast(self, matrix: DeviceMatrix, itemsize: int, markers: HostArray | None = None) -> DeviceMatrix:

@@ -6,7 +6,7 @@ Floats are summed in float64, in an order that is the same in each run on one de
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -74,8 +74,36 @@ class Weights:
         return Weights, (self.rows,)
 
 
+@dataclass(eq=False)
+class KeptImage:
+    """A loaded scan of the standard codec, for which a device keeps an int64 for each frame."""
+
+    streams: "Blocks"
+    sums: "Blocks"
+    is_bytes: bool  # its lanes may not pass 255
+    record: Any = None  # the device's own
+
+
+class ImageUpdate(NamedTuple):
+    """Adds signed pixels to a kept image. With `fields`, their stored sums replace the image first."""
+
+    image: KeptImage
+    fields: Indices | None
+    pixels: Indices
+    signs: HostArray  # int16
+
+
 class Reductions(ABC):
     """A device's sums. Call them inside `working`. Each waits, and returns an array that the caller owns."""
+
+    keeps_images = False
+
+    def update_images(self, updates: Sequence[ImageUpdate]) -> HostArray:
+        """Update the images of scans of one length, and return them as scans x frames, fit to give to a user.
+
+        Only a device that `keeps_images` can.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def sum_weighted(self, counts: Counts, weights: Weights, start: "Buffer | None" = None) -> HostArray:

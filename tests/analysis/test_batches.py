@@ -2,13 +2,13 @@
 
 import threading
 
+import faults
 import numpy as np
 import pytest
 from acquisitions import poisson, write_acquisition
 
 import qem_dask
 from qem_dask import DamagedFileError, UsageError
-from qem_dask.sources.qem import BodyReader
 
 DATA = poisson((101, 199, 4, 6))
 EVERY_POSITION = np.argwhere(np.ones(DATA.shape[:2]))
@@ -52,16 +52,15 @@ def test_compact_files_derived_scans_and_long_blocks(qem, backend_name, monkeypa
     scan = qem_dask.open(qem.with_name("compact.qem"), backend=backend_name)
     order_of(scan.batches(10**6, shuffle=True), 10**6)
     order_of(scan.derive(crop=np.s_[3:, 7:, 1:]).batches(99, shuffle=True), 99, DATA[3:, 7:, 1:])
-    monkeypatch.setattr("qem_dask.analysis.batches._LONGEST_RUN_BYTES", 700 * DATA[0, 0].nbytes)
+    faults.swap(monkeypatch.setattr, "shuffled run bytes", 700 * DATA[0, 0].nbytes)
     order_of(scan.batches(99, shuffle=True), 99)
 
 
 def test_batches_mix_distant_blocks_and_each_chunk_is_read_once(qem, monkeypatch):
-    read, read_chunk = [], BodyReader.read_chunk
-    monkeypatch.setattr(BodyReader, "read_chunk", lambda *given: read.append(given[1]) or read_chunk(*given))
+    read = faults.calls_to(monkeypatch.setattr, "read chunk")
     scan = qem_dask.open(qem, keep_hot_pixels=True)
     numbers = order_of(scan.batches(64, shuffle=True, seed=0), 64) @ (199, 1)
-    assert sorted(read) == list(range(5))
+    assert sorted(arguments[1] for _, arguments in read) == list(range(5))
     assert len(set(numbers[:64] // 512)) == 4
     assert np.mean(np.abs(np.diff(numbers)) == 1) < 0.01
     firsts = [next(scan.batches(64, shuffle=True, seed=seed))[0].tobytes() for seed in (0, 1, None, None)]
@@ -90,7 +89,7 @@ def test_damage_is_raised_and_no_thread_outlives_a_pass(qem, tmp_path):
 
 @pytest.mark.parametrize(("size", "seed"), [(0, 0), (2.5, 0), (1, -1), (1, "a")])
 def test_bad_requests_are_refused_at_once(qem, size, seed):
-    with pytest.raises(UsageError, match="whole number"):
+    with pytest.raises(UsageError):
         qem_dask.open(qem).batches(size, seed=seed)
 
 

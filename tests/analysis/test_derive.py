@@ -7,10 +7,10 @@ from statistics import median
 import numpy as np
 import pytest
 from acquisitions import poisson, write_acquisition
+from qem_files import header_of
 
 import qem_dask
 from qem_dask import MismatchError, QemError, QemWarning, UsageError
-from qem_dask.sources.qem import open_header
 
 FLAGS = np.zeros((12, 18), bool)
 FLAGS[0, 0] = FLAGS[3, 4] = FLAGS[11, 9] = FLAGS[5:8, 10:13] = True
@@ -108,18 +108,20 @@ def test_a_saved_result_verifies_and_is_never_complete(qem, tmp_path, opener, ca
 def test_the_header_follows_and_says_what_was_done(qem, tmp_path):
     flags = {"crop": "1:7:2, 100:, 2:10, :16", "bin": 2, "fill": "median"}
     saved = qem_dask.export(qem, tmp_path / "small.qem", verify=True, **flags).output
-    scan, header = qem_dask.open(saved), open_header(saved)
+    scan, header = qem_dask.open(saved), header_of(saved)
     assert scan.calibration.scan_sampling_a == (12_000, 0.25)
     assert (scan.calibration.detector_sampling_mrad, scan.calibration.voltage_kv) == ((4, 4), 300)
     ranges = [[1, 6, 2], [100, 190, 1], [2, 10, 1], [0, 16, 1]]
-    assert [each for each in header.scientific["processing"] if each.pop("changes_measurements")] == [
+    assert [
+        each for each in header["scientific_metadata"]["processing"] if each.pop("changes_measurements")
+    ] == [
         {"operation": "flagged_pixel_replacement", "method": "median", "pixel_count": 10},
         {"operation": "crop", "source_shape": list(DATA.shape), "ranges": ranges},
         {"operation": "detector_binning", "factor": 2, "method": "sum"},
     ]
-    assert header.metadata["hot_pixel_correction"]["largest_window_px"] == 5
-    assert (header.metadata["file_counts_exact"], header.document["dtype"]) == (False, "uint16")
-    estimates = header.scientific["sample"]["components"]["film"]["thickness_estimates"]
+    assert header["metadata"]["hot_pixel_correction"]["largest_window_px"] == 5
+    assert (header["metadata"]["file_counts_exact"], header.document["dtype"]) == (False, "uint16")
+    estimates = header["scientific_metadata"]["sample"]["components"]["film"]["thickness_estimates"]
     assert [each["region"] for each in estimates] == [{"point": [1, 1]}, {"rows": [0, 2], "cols": [0, 20]}]
     with pytest.raises(QemError, match=r"small\.qem"):
         qem_dask.restore(saved, tmp_path / "back")

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from acquisitions import poisson, write_acquisition
 from patterns import scan_of
+from qem_files import body_of
 
 import qem_dask
 from qem_dask.exports.simulation import PRESETS
-from qem_dask.sources.qem import open_header
 
 ROWS, COLUMNS = np.indices((40, 48))
 
@@ -97,7 +97,7 @@ def test_a_saved_mask_gives_the_file_that_converting_with_it_does(tmp_path, open
     plain = qem_dask.convert(master, codec=codec).output
     saved = opener(plain, mask=flags).save(tmp_path / "saved.qem")
     direct = qem_dask.convert(master, tmp_path / "direct.qem", codec=codec, mask=flags)
-    assert tuple(open_header(saved).digests) == direct.body_sha256
+    assert body_of(saved) == body_of(direct.output)
     assert np.array_equal(qem_dask.open(saved).valid, ~flags)
     assert qem_dask.verify(saved, master).complete
     assert qem_dask.verify(saved, plain).complete

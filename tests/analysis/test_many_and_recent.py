@@ -3,14 +3,12 @@
 import os
 import shutil
 
+import faults
 import numpy as np
 import pytest
 from acquisitions import poisson, write_acquisition
 
 import qem_dask
-from qem_dask.analysis import loading, recent
-from qem_dask.backends.backend import Backend
-from qem_dask.storage import system
 
 DATA = [poisson((4, 512, 8, 8), seed=seed) for seed in range(3)]
 
@@ -23,9 +21,7 @@ def paths(tmp_path):
 
 
 def counting(monkeypatch, name):
-    calls, original = [], getattr(Backend, name)
-    monkeypatch.setattr(Backend, name, lambda *given: calls.append(name) or original(*given))
-    return calls
+    return faults.calls_to(monkeypatch.setattr, name)
 
 
 def test_a_list_gives_scans_in_its_order(paths, tmp_path, backend_name):
@@ -39,8 +35,8 @@ def test_a_list_gives_scans_in_its_order(paths, tmp_path, backend_name):
 
 
 def test_a_list_that_cannot_fit_is_refused_before_the_work(paths, monkeypatch):
-    monkeypatch.setattr(loading, "LEAST_FREE_MEMORY", 0)
-    monkeypatch.setattr(Backend, "measure_memory", lambda *_, **__: 2 * paths[0].stat().st_size)
+    faults.swap(monkeypatch.setattr, "room to work", 0)
+    faults.swap(monkeypatch.setattr, "measure memory", lambda *_, **__: 2 * paths[0].stat().st_size)
     held = counting(monkeypatch, "load")
     with pytest.raises(MemoryError, match="3 scans"):
         qem_dask.load([paths[0]] * 3, backend="cpu")
@@ -49,7 +45,7 @@ def test_a_list_that_cannot_fit_is_refused_before_the_work(paths, monkeypatch):
 
 
 def test_a_compact_scans_sums_are_made_once_when_needed(paths, monkeypatch, backend_name):
-    made, scan = counting(monkeypatch, "with_sums"), qem_dask.load(paths[2], backend=backend_name)
+    made, scan = counting(monkeypatch, "make sums"), qem_dask.load(paths[2], backend=backend_name)
     scan.mean_pattern()
     assert not made
     for _ in range(2):
@@ -61,7 +57,7 @@ def test_a_compact_scans_sums_are_made_once_when_needed(paths, monkeypatch, back
 def test_the_cache_is_not_asked_about_anothers_file(paths, monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: paths[0].stat().st_uid + 1)
     with paths[0].open("rb") as file:
-        assert system.cached_pages(file.fileno(), 0, 4096) is None
+        assert faults.current("cached pages")(file.fileno(), 0, 4096) is None
 
 
 @pytest.mark.parametrize("opened", [qem_dask.open, qem_dask.load])
@@ -76,8 +72,8 @@ def test_walking_along_rows_decodes_each_block_about_once(paths, monkeypatch, op
 
 
 def test_blocks_stay_within_their_budget_and_go_with_their_scan(paths, monkeypatch):
-    monkeypatch.setattr(recent, "MOST_BYTES", 2 * DATA[0][0].nbytes)
-    scan, (kept, _) = qem_dask.open(paths[0], backend="cpu"), recent._cache()
+    faults.swap(monkeypatch.setattr, "recent bytes", 2 * DATA[0][0].nbytes)
+    scan, (kept, _) = qem_dask.open(paths[0], backend="cpu"), faults.current("recent blocks")()
     for row in range(4):
         assert np.array_equal(scan[row, 5], DATA[0][row, 5])
     assert [block.start for _, block in kept] == [1024, 1536]

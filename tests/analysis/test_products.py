@@ -239,6 +239,7 @@ def test_an_error_of_the_function_arrives_alone_with_its_own_traceback(plain, op
         (np.sum, "axis=(1, 2)"),
         (lambda frames: None, "None"),
         (lambda frames: (frames, frames), "tuple"),
+        (lambda frames: {"peak": frames}, "dict"),
         (lambda frames: [np.flatnonzero(frame) for frame in frames], "object"),
         ("sum", "str"),
     ],

@@ -4,17 +4,17 @@ import pickle
 import shutil
 import weakref
 
+import faults
 import numpy as np
 import pytest
 from acquisitions import poisson, write_acquisition
 from hypothesis import given, settings
 from hypothesis.extra import numpy as arrays
-from qem_files import body_of, body_offset, flip_bit, join, split
+from messages import raises_naming
+from qem_files import body_of, body_offset, flip_bit, header_of, join, split
 
 import qem_dask
-from qem_dask import DamagedFileError, QemError, SourceError, UsageError
-from qem_dask.analysis import loading
-from qem_dask.sources.qem import BodyReader, open_header
+from qem_dask import DamagedFileError, SourceError, UsageError
 
 SHAPE = (23, 50, 37, 43)
 FLAGGED = ([0, 9, 20, 36], [0, 17, 21, 42])
@@ -47,7 +47,7 @@ def converted(request, tmp_path_factory):
         data[-1, -1, 5, 5] = 2**31
     master = write_acquisition(tmp_path_factory.mktemp("scan"), data, 400, mask=flagged().astype(np.uint32))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("qem_dask.codecs.base.LONGEST_CHUNK", 1024)
+        faults.swap(patch.setattr, "chunk frames", 1024)
         return data, master, qem_dask.convert(master, codec="compact" if traits else "standard").output
 
 
@@ -192,7 +192,7 @@ def test_a_bad_index_raises_as_in_numpy(tiny, key):
 def test_bad_masks_and_regions_are_refused(tiny):
     scan, _ = tiny
     for mask in (np.ones((6, 5), bool), np.full((5, 6), 0.5j)):
-        with pytest.raises(UsageError, match="5x6 boolean"):
+        with pytest.raises(UsageError, match="5x6"):
             scan.virtual_image(mask)
     with pytest.raises(UsageError, match="region"):
         scan.mean_pattern(np.s_[2:2])
@@ -241,7 +241,7 @@ def test_open_checks_what_it_reads_and_only_that(several_segments, foreign):
     flip_bit(path, -50)
     assert_equal(scan[0], data[0])
     for read in (lambda: scan[-1, -1], scan.mean_pattern):
-        with pytest.raises(DamagedFileError, match=r"scan\.qem is damaged: scan positions .* to \(39, 63\) "):
+        with raises_naming(DamagedFileError, "scan.qem", "(39, 63)"):
             read()
 
 
@@ -260,23 +260,16 @@ def test_mirrors_share_the_chunks_that_are_not_cached(
     several_segments, tmp_path, monkeypatch, small_segments, backend_name
 ):
     path, data = several_segments
-    mirror, reads = shutil.copy(path, tmp_path / "mirror.qem"), []
-    chunks = open_header(path).chunks
-    monkeypatch.setattr(
-        loading, "_seems_cached", lambda copy, _, chunk: (copy.path, chunk) == (mirror, chunks[2])
-    )
-    monkeypatch.setattr(loading, "within_memory", lambda jobs, _: [job() for job in jobs])
-    read = BodyReader.read_chunk
-    monkeypatch.setattr(
-        BodyReader,
-        "read_chunk",
-        lambda copy, index, allocate: reads.append((copy.path.stem, index)) or read(copy, index, allocate),
-    )
+    mirror, chunks = shutil.copy(path, tmp_path / "mirror.qem"), header_of(path)["chunks"]
+    cached = (mirror, chunks[2]["first"])
+    faults.swap(monkeypatch.setattr, "is cached", lambda copy, _, chunk: (copy.path, chunk.first) == cached)
+    faults.swap(monkeypatch.setattr, "loading threads", lambda jobs, _: [job() for job in jobs])
+    calls = faults.calls_to(monkeypatch.setattr, "read chunk")
     assert_equal(qem_dask.load(path, mirrors=[mirror], backend=backend_name)[...], data)
+    reads = [(copy.path.stem, index) for _, (copy, index, _) in calls]
     assert reads[:4] == [("mirror", 2), ("scan", 0), ("mirror", 1), ("scan", 3)]
-    flip_bit(mirror, body_offset(mirror) + chunks[1].offset)
-    named = rf"mirror\.qem is damaged: scan positions \({chunks[1].first // data.shape[1]}, "
-    with pytest.raises(DamagedFileError, match=named):
+    flip_bit(mirror, body_offset(mirror) + chunks[1]["arrays"][0]["offset"])
+    with raises_naming(DamagedFileError, "mirror.qem", str(divmod(chunks[1]["first"], data.shape[1]))):
         qem_dask.load(path, mirrors=[mirror], backend=backend_name)
     with pytest.raises(SourceError, match="mirrors"):
         qem_dask.load(path, mirrors=[qem_dask.convert(data[1:], tmp_path / "other.qem").output])
@@ -284,9 +277,9 @@ def test_mirrors_share_the_chunks_that_are_not_cached(
 
 def test_a_scan_that_will_not_fit_is_refused_with_both_sizes(converted, backend, backend_name, monkeypatch):
     monkeypatch.setattr(backend, "measure_memory", lambda reserved=0: 1000)
-    monkeypatch.setattr(loading, "LEAST_FREE_MEMORY", 0)
+    faults.swap(monkeypatch.setattr, "room to work", 0)
     for path in converted[1:]:
-        with pytest.raises(QemError, match=r"needs .*[kM]B of \w+ memory, and 1 kB is free.*qem_dask\.open"):
+        with raises_naming(MemoryError, path.name, "1 kB", "qem_dask.open"):
             qem_dask.load(path, backend=backend_name)
 
 

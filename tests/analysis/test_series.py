@@ -1,5 +1,7 @@
 """A series gives each product of all its scans in one call, and the same as each scan by itself."""
 
+import os
+
 import numpy as np
 import pytest
 from acquisitions import poisson, write_acquisition
@@ -79,3 +81,27 @@ def test_a_malformed_stream_is_blamed_on_its_own_file(paths, tmp_path, backend_n
     series = qem_dask.load([paths[0], tmp_path / "malformed.qem"], keep_hot_pixels=True, backend=backend_name)
     with raises_naming(qem_dask.DamagedFileError, "malformed.qem"):
         series.virtual_image(MASK)
+
+
+def test_paths_in_no_fixed_order_are_refused(paths):
+    with raises_naming(qem_dask.UsageError, "sorted(paths)"):
+        qem_dask.open(paths[0].parent.glob("*.qem"))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_an_image_stays_right_on_both_sides_of_a_fork(tmp_path, gpu):
+    """The GPU writes images straight into memory that is used again."""
+    data = poisson((256, 256, 4, 4))
+    scan = qem_dask.load(qem_dask.convert(data, tmp_path / "scan.qem").output, keep_hot_pixels=True)
+    first, second = np.eye(4, dtype=bool), np.tri(4, dtype=bool)
+    image, (wait, wake) = scan.virtual_image(first), os.pipe()
+    if not (child := os.fork()):
+        os.read(wait, 1)
+        os._exit(not np.array_equal(image, data[..., first].sum(axis=-1)))
+    image[...] = 1
+    del image
+    found = scan.virtual_image(second)
+    os.write(wake, b"!")
+    assert os.waitpid(child, 0)[1] == 0
+    assert np.array_equal(found, data[..., second].sum(axis=-1))

@@ -83,5 +83,5 @@ def test_an_uncalibrated_phase_says_so_and_survives_an_empty_frame(specimen, tmp
     patterns = patterns.copy()
     patterns[0, 0] = 0
     scan = qem_dask.load(qem_dask.convert(patterns, tmp_path / "s.qem", **steps).output)
-    with pytest.warns(QemWarning, match="arbitrary units"):
+    with pytest.warns(QemWarning, match="amend"):
         assert np.corrcoef(scan.integrated_dpc().ravel(), phase.ravel())[0, 1] > 0.999

@@ -193,6 +193,19 @@ class TestTiming:
         assert report.calibration == {"dwell_time_us": 250}
         assert_names(report.warnings[0], "8", f"column {column}")
 
+    @pytest.mark.parametrize(("first", "column"), [(False, 8), (True, 0)])
+    def test_flyback_frames_are_left_out_of_images(self, folder, first, column):
+        report = qem_dask.convert(write_timed(folder, in_rows(*[9] * 8, first=first)))
+        expected = scan_of(8, 9)
+        totals, is_flyback = expected.sum(axis=(2, 3)), np.arange(9) == column
+        scan = qem_dask.open(report.output, keep_hot_pixels=True)
+        assert np.array_equal(scan.virtual_image(np.ones((4, 8), bool)), np.where(is_flyback, 0, totals))
+        assert np.allclose(scan.mean_pattern(), expected[:, ~is_flyback].mean(axis=(0, 1)))
+        assert (np.isnan(scan.center_of_mass()) == is_flyback).all()
+        assert (np.isnan(scan.integrated_dpc()) == is_flyback).all()
+        cropped = scan.derive(crop=np.s_[2:, ::-2]).virtual_image(np.ones((4, 8), bool))
+        assert np.array_equal(cropped, np.where(is_flyback, 0, totals)[2:, ::-2])
+
     def test_rows_that_do_not_fill_a_square_count(self, folder):
         report = assert_comes_back(write_timed(folder, in_rows(*[9] * 8)[:64]), scan_of(7, 9))
         assert_names(report.warnings[0], "1 frame", "restore")

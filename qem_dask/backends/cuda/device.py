@@ -13,6 +13,7 @@ import numpy as np
 from cupy.cuda import driver, runtime
 
 from qem_dask.backends.cuda import cuda_source
+from qem_dask.backends.cuda.results import forget_buffers
 from qem_dask.backends.cuda.work_queue import CudaQueue, DeviceBytes, Uint64, transfer_buffer
 from qem_dask.codecs.kernels import Device
 from qem_dask.errors import GpuError, GpuMemoryError
@@ -87,6 +88,7 @@ class CudaDevice(Device):
             self._pool.free_all_blocks()
         if host:
             self._pinned.clear()
+            forget_buffers()
 
     def is_current(self) -> bool:
         return bool(runtime.getDevice() == self._index)
@@ -117,6 +119,9 @@ class CudaDevice(Device):
             finally:
                 del self._current.queue
                 self._idle_queues.put(work)
+
+    def hurry(self) -> None:
+        self.queue.spins = True
 
     def empty(self, size: int) -> DeviceBytes:
         # Few distinct sizes keep the pool from splitting its large blocks.

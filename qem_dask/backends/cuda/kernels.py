@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from qem_dask.backends.cpu.kernels import unpack_on_host
-from qem_dask.backends.cuda.reductions import CudaReductions
+from qem_dask.backends.cuda.mask_images import CudaMaskImages
 from qem_dask.backends.cuda.work_queue import DeviceBytes, Uint64
 from qem_dask.codecs.base import field_count, tile_grid
 from qem_dask.codecs.compact import COMPACT
@@ -41,7 +41,7 @@ _SLOT_SLACK = 64  # try_rans may write this far past the raw length
 _Completion = Callable[[], RaggedArray]
 
 
-class CudaKernels(CudaReductions, Kernels):
+class CudaKernels(CudaMaskImages, Kernels):
     def __init__(self, index: int) -> None:
         super().__init__(index)
         self._tables = self.constant(rans_tables())
@@ -143,7 +143,7 @@ class CudaKernels(CudaReductions, Kernels):
         return gather().data, on_host
 
     def decode_streams(self, blocks: Sequence[Block], lanes: Indices | None, values: DeviceMatrix) -> None:
-        self.launch_on_streams("decode_streams", self.place(blocks), lanes, values.data)
+        self.launch_on_streams("decode_streams", self.place(blocks), self.upload_lanes(lanes), values.data)
 
     def decode_compact(self, blocks: Sequence[Block], lanes: Indices | None, values: DeviceMatrix) -> None:
         tables = self.upload(np.array([block.table.ptr for block in blocks], np.uint64))
@@ -151,17 +151,15 @@ class CudaKernels(CudaReductions, Kernels):
         self.launch("expand_tables", COMPACT_TABLES * WARP, tables, slots, y=len(blocks))
         wanted = self.upload_optional(None if lanes is None else lanes.astype(np.uint32))
         placed = self.place(blocks)
-        job = (tables, slots, placed.records, placed.first_rows, wanted, values.columns, values.data)
+        job = (tables, slots, *placed.arguments, wanted, values.columns, values.data)
         self.launch(
             "decode_compact", values.columns, *job, self.block_fault(blocks), y=len(blocks), block=128
         )
 
     def total_fields(self, blocks: Sequence[Block], fields: Indices) -> Buffer:
         placed = self.place(blocks, of_sums=True)
-        totals = self.empty(8 * placed.rows)
-        job = (placed.records, placed.first_rows, self.upload(fields.astype(np.uint32)), fields.size, totals)
-        fault = self.block_fault(blocks, "spatial sum")
-        self.launch("total_fields", len(blocks) * BLOCK_FRAMES, *job, fault, block=BLOCK_FRAMES)
+        totals = self.zeros(8 * placed.rows)
+        self.add_fields(placed, self.upload_indices(fields), totals)
         return totals
 
     def _start_streams(self, values: DeviceMatrix) -> tuple[_Completion, HostArray]:

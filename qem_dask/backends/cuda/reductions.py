@@ -1,6 +1,8 @@
 """The sums of an NVIDIA GPU, as launches of kernels/cuda/reductions.cu and decode.cu."""
 
+import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import cupy
@@ -22,31 +24,33 @@ from qem_dask.codecs.constants import (
     WEIGHTED_FRAMES,
     WEIGHTED_LANES,
 )
-from qem_dask.codecs.kernels import Buffer, DeviceMatrix
+from qem_dask.codecs.kernels import Block, Buffer, DeviceMatrix
 from qem_dask.codecs.reductions import Counts, Reductions, Streams, Weights, dense
-from qem_dask.util.memory import HostArray, Indices
+from qem_dask.util.memory import KIB, HostArray, Indices
+
+_WEIGHTS_WORTH_KEEPING = 512 * KIB
 
 
 class CudaReductions(CudaDecoder, Reductions):
+    def __init__(self, index: int) -> None:
+        super().__init__(index)
+        self._preparing = threading.Lock()
+
     def sum_weighted(self, counts: Counts, weights: Weights, start: Buffer | None = None) -> HostArray:
         is_float = counts.dtype.kind == "f"
         shape = (1 if is_float else counts.lanes_per_pixel, len(weights.rows), counts.frames)
         totals: Any = start or self.zeros(8 * shape[0] * shape[1] * shape[2])
-        on_device = weights.records.get(self)
         if counts.pixels and is_float:
-            on_device = on_device or self.upload(weights.rows)
-            self._weigh_floats(counts, on_device, shape[1], totals)
+            self._weigh_floats(counts, self._prepared(weights, self.upload), shape[1], totals)
         elif counts.pixels:
-            on_device = on_device or self._arranged(weights.rows, counts.lanes_per_pixel)
-            self._weigh_lanes(counts, on_device, shape[0] * shape[1], totals)
-        sums = self.download(totals)
-        weights.records[self] = on_device  # only now may other streams read it
-        return sums.view(np.float64 if is_float else np.int64).reshape(shape)
+            arranged = self._prepared(weights, partial(self.arranged, counts.lanes_per_pixel), shape[0])
+            self._weigh_lanes(counts, arranged, shape[0] * shape[1], totals)
+        return self.download(totals).view(np.float64 if is_float else np.int64).reshape(shape)
 
     def sum_segments(self, counts: Counts, edges: Indices) -> HostArray:
         is_float, segments = counts.dtype.kind == "f", edges.size - 1
         lanes = 1 if is_float else counts.lanes_per_pixel
-        totals, on_device = self.empty(8 * lanes * counts.frames * segments), self.upload(edges)
+        totals, on_device = self.zeros(8 * lanes * counts.frames * segments), self.upload(edges)
 
         def launch(matrix: DeviceMatrix, row: int) -> None:
             threads = -(-matrix.rows // SEGMENT_FRAMES) * segments * WARP
@@ -58,7 +62,8 @@ class CudaReductions(CudaDecoder, Reductions):
                 stride = Uint64(counts.frames * segments)
                 self.launch("sum_segments", threads, *job, stride, *sizes, counts.sign_bit, y=lanes)
 
-        self._each_batch(counts, launch)
+        fused = ("sum_segments_of_streams", on_device, _flips(counts), totals, segments)
+        self._each_batch(counts, launch, fused if lanes == 1 and not is_float else None)
         return self.download(totals).view(np.float64 if is_float else np.int64).reshape(lanes, -1, segments)
 
     def sum_frames(self, counts: Counts, spread: bool, origin: HostArray | None = None) -> HostArray:
@@ -100,19 +105,38 @@ class CudaReductions(CudaDecoder, Reductions):
         `fused` is the name and the arguments of a kernel that does the same as it decodes standard streams.
         That needs no scratch memory, so one launch takes all such batches.
         """
-        runs, lanes, row = [], None, 0
+        blocks: list[Block] = []
+        first_rows: list[int] = []
+        lanes, row = None, 0
         for batch in counts.batches:
             if fused and isinstance(batch, Streams) and batch.blocks[0].table is None:
-                runs.append((batch.blocks, row))
+                shift = row - batch.blocks[0].first
+                blocks += batch.blocks
+                first_rows += [block.first + shift for block in batch.blocks]
                 lanes = batch.lanes
             else:
                 launch(dense(batch), row)
             row += batch.rows
-        if fused and runs:
+        if fused and blocks:
             of_bytes = counts.dtype.itemsize == 1
-            self.launch_on_streams(fused[0], self.place_runs(runs), lanes, *fused[1:], of_bytes=of_bytes)
+            placed, wanted = self.place(blocks, first_rows), self.upload_lanes(lanes)
+            self.launch_on_streams(fused[0], placed, wanted, *fused[1:], of_bytes=of_bytes)
 
-    def _arranged(self, weights: HostArray, lanes_per_pixel: int) -> DeviceBytes:
+    def _prepared(
+        self, weights: Weights, prepare: Callable[[HostArray], DeviceBytes], form: int = 0
+    ) -> DeviceBytes:
+        """Put weights on the GPU. Large ones stay there for all streams, in each `form`."""
+        if weights.rows.nbytes < _WEIGHTS_WORTH_KEEPING:
+            return prepare(weights.rows)
+        with self._preparing:
+            if (self, form) not in weights.records:
+                prepared = prepare(weights.rows)
+                self.wait()
+                weights.records[self, form] = prepared
+        kept: DeviceBytes = weights.records[self, form]
+        return kept
+
+    def arranged(self, lanes_per_pixel: int, weights: HostArray) -> DeviceBytes:
         """Upload int16 weights, as the tiles that the tensor cores take."""
         sets, pixels = weights.shape
         set_tiles = -(-sets * lanes_per_pixel // TILE_SETS)
@@ -123,11 +147,7 @@ class CudaReductions(CudaDecoder, Reductions):
         return arranged
 
     def _weigh_lanes(self, counts: Counts, weights: DeviceBytes, sets: int, totals: DeviceBytes) -> None:
-        last_lanes = range(counts.lanes_per_pixel - 1, 4, counts.lanes_per_pixel)
-        flips, stride = (
-            Uint64(sum(counts.sign_bit << 16 * lane for lane in last_lanes)),
-            Uint64(counts.frames),
-        )
+        flips, stride = _flips(counts), Uint64(counts.frames)
         is_few = sets <= 2 * FEW_SET_TILES * TILE_SETS
         set_groups = -(-sets // (TILE_SETS * (FEW_SET_TILES if is_few else MANY_SET_TILES)))
 
@@ -176,3 +196,9 @@ class CudaReductions(CudaDecoder, Reductions):
 
         self._each_batch(counts, launch)
         return self.download(rows).view(np.float64).reshape(4, -1)[: 4 if spread else 2]
+
+
+def _flips(counts: Counts) -> Uint64:
+    """Return the sign bits of four consecutive lanes."""
+    last_lanes = range(counts.lanes_per_pixel - 1, 4, counts.lanes_per_pixel)
+    return Uint64(sum(counts.sign_bit << 16 * lane for lane in last_lanes))

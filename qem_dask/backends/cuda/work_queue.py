@@ -10,8 +10,9 @@ import mmap
 import struct
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import cycle
 from typing import Any
 
 import cupy
@@ -32,6 +33,7 @@ _driver = ctypes.PyDLL(DRIVER)
 _driver.cuLaunchKernel.argtypes = [_pointer, *[_uint] * 7, _pointer, _pointer, _pointer]
 _driver.cuMemcpyAsync.argtypes = [_pointer, _pointer, ctypes.c_size_t, _pointer]
 _driver.cuMemsetD8Async.argtypes = [_pointer, ctypes.c_ubyte, ctypes.c_size_t, _pointer]
+_driver.cuStreamWaitEvent.argtypes = [_pointer, _pointer, _uint]
 _driver.cuMemHostGetFlags.argtypes = _driver.cuEventRecord.argtypes = [_pointer, _pointer]
 _driver.cuStreamQuery.argtypes = _driver.cuCtxSetCurrent.argtypes = [_pointer]
 _HUGE_PAGE_BYTES = 2 * MIB
@@ -74,6 +76,9 @@ class CudaQueue:
 
     def __init__(self) -> None:
         self.stream = cupy.cuda.Stream(non_blocking=True)
+        self._second = cupy.cuda.Stream(non_blocking=True)
+        self._ready = cupy.cuda.Event(disable_timing=True)
+        self.spins = False
         self._context = cupy.cuda.driver.ctxGetCurrent()
         # A blocking event sleeps where a stream's own wait would spin, and the cores have work.
         self._finished = cupy.cuda.Event(block=True, disable_timing=True)
@@ -84,27 +89,26 @@ class CudaQueue:
         self._first_word = address(self._words)
         self._listeners: list[Callable[[int], None]] = []
         self._in_flight: list[HostArray] = []
+        # The driver copies a launch's arguments at once, so one buffer serves all.
+        self._arguments, self._arguments_size = ctypes.create_string_buffer(256), ctypes.c_size_t()
+        buffer, size = ctypes.addressof(self._arguments), ctypes.addressof(self._arguments_size)
+        self._extra = (_pointer * 5)(_PARAMETER_BUFFER, buffer, _PARAMETER_SIZE, size)
 
     def adopt(self) -> None:
-        """Make the driver's calls work in this thread."""
+        """Start a thread's turn with the queue."""
         _check(_driver.cuCtxSetCurrent(self._context))
+        self.spins = False
 
     def launch(
         self, kernel: Any, thread_blocks: tuple[int, int], block: int, shared: int, arguments: tuple[Any, ...]
     ) -> None:
         """Queue a kernel. Each argument is an int, a Uint64 or DeviceBytes."""
-        layout = "".join("I" if type(item) is int else "Q" for item in arguments)
-        values = (item if isinstance(item, int) else item.ptr for item in arguments)
-        packed = ctypes.create_string_buffer(struct.pack(layout, *values))
-        size = ctypes.c_size_t(len(packed) - 1)
-        extra = (_pointer * 5)(
-            _PARAMETER_BUFFER, ctypes.addressof(packed), _PARAMETER_SIZE, ctypes.addressof(size)
-        )
-        _check(
-            _driver.cuLaunchKernel(
-                kernel, *thread_blocks, 1, block, 1, 1, shared, self.stream.ptr, None, extra
-            )
-        )
+        layout = "".join(["I" if type(item) is int else "Q" for item in arguments])
+        values = [item if isinstance(item, int) else item.ptr for item in arguments]
+        struct.pack_into(layout, self._arguments, 0, *values)
+        self._arguments_size.value = struct.calcsize(layout)
+        shape = (*thread_blocks, 1, block, 1, 1, shared)
+        _check(_driver.cuLaunchKernel(kernel, *shape, self.stream.ptr, None, self._extra))
 
     def copy(self, target: HostArray | DeviceBytes, source: HostArray | DeviceBytes) -> None:
         """Queue a copy between contiguous arrays, each on the host or on the device."""
@@ -125,6 +129,26 @@ class CudaQueue:
             _check(_driver.cuMemcpyAsync(*job, self.stream.ptr))
         else:  # a copy of pageable memory blocks, so let CuPy release the GIL
             cupy.cuda.runtime.memcpyAsync(*job, cupy.cuda.runtime.memcpyDefault, self.stream.ptr)
+
+    def run_in_turns(self, jobs: Sequence[Callable[[], None]]) -> None:
+        """Have independent jobs queue their work on two streams in turn, so that it overlaps.
+
+        All of it follows what is queued already. The jobs must not allocate, free or wait.
+        """
+        own = self.stream
+        self._order(own, self._second)
+        try:
+            for job, stream in zip(jobs, cycle([own, self._second])):
+                self.stream = stream
+                job()
+        finally:
+            self.stream = own
+            self._order(self._second, own)
+
+    def _order(self, earlier: Any, later: Any) -> None:
+        """Make one stream wait for what another has been given so far."""
+        _check(_driver.cuEventRecord(self._ready.ptr, earlier.ptr))
+        _check(_driver.cuStreamWaitEvent(later.ptr, self._ready.ptr, 0))
 
     def clear(self, memory: DeviceBytes) -> None:
         """Queue the setting of memory to zeros."""
@@ -164,8 +188,11 @@ class CudaQueue:
 
     def _wait(self) -> None:
         if _driver.cuStreamQuery(self.stream.ptr):  # not ready, or an error that the wait will raise
-            _check(_driver.cuEventRecord(self._finished.ptr, self.stream.ptr))
-            self._finished.synchronize()
+            if self.spins:  # waking from sleep can take longer than the work
+                self.stream.synchronize()
+            else:
+                _check(_driver.cuEventRecord(self._finished.ptr, self.stream.ptr))
+                self._finished.synchronize()
         self._in_flight.clear()
         self._staged = 0
 
@@ -196,19 +223,19 @@ def transfer_buffer(size: int) -> Bytes:
     """
     if sys.platform == "linux" and size >= _HUGE_PAGE_BYTES:
         with suppress(OSError, runtime.CUDARuntimeError):
-            return _registered_huge_pages(size)
+            return registered_pages(size, is_inherited=False)
     return pinned_bytes(size)
 
 
-def _registered_huge_pages(size: int) -> Bytes:
+def registered_pages(size: int, *, is_inherited: bool) -> Bytes:
+    """Allocate huge pages, on Linux, and pin them. A forked child gets zeros, unless they are inherited."""
     mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     mapping.madvise(mmap.MADV_HUGEPAGE)
-    # After a fork, copy-on-write could move this process off the pages that the GPU uses.
-    mapping.madvise(_WIPE_ON_FORK)
+    if not is_inherited:  # copy-on-write could move this process off the pages that the GPU uses
+        mapping.madvise(_WIPE_ON_FORK)
     buffer = np.frombuffer(mapping, np.uint8)
-    buffer[:: mmap.PAGESIZE] = (
-        0  # here threads take the page faults in parallel; inside the driver they would queue
-    )
+    # Here threads take the page faults in parallel. Inside the driver they would queue.
+    buffer[:: mmap.PAGESIZE] = 0
     runtime.hostRegister(buffer.ctypes.data, size, _REGISTER_PORTABLE)
     weakref.finalize(buffer, _unregister, buffer.ctypes.data, mapping).atexit = False
     return buffer

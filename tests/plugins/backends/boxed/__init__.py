@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from qem_dask.backends import Kind
-from qem_dask.backends.cpu.kernels import CpuKernels
+from qem_dask.backends.cpu.kernels import CpuKernels, as_array
 from qem_dask.codecs.kernels import Block, DeviceMatrix, Kernels, RaggedArray
 from qem_dask.codecs.reductions import dense
 from qem_dask.errors import GpuMemoryError
@@ -55,7 +55,7 @@ def queued(name):
 
 class BoxedKernels(Kernels):
     name, is_gpu, batch_counts = "boxed", True, 2**24
-    capacity = 2**31
+    capacity, keeps_images = 2**31, True
 
     def __init__(self, _):
         self._sizes, self._current = {}, threading.local()
@@ -144,6 +144,18 @@ class BoxedKernels(Kernels):
 
     def sum_frames(self, counts, spread, origin=None):
         return self._sum("sum_frames", counts, spread, origin)
+
+    def update_images(self, updates):
+        for image, fields, pixels, signs in updates:
+            if fields is not None:
+                image.record = self.total_fields(image.sums, fields)
+            values = self.new_matrix(image.streams[-1].stop, pixels.size)
+            self.decode_streams(image.streams, pixels, values)
+            if image.is_bytes:
+                self.recast(values, 1)
+            image.record._content.view(np.int64)[:] += as_array(opened(values)) @ signs.astype(np.int64)
+        self.wait()
+        return np.stack([each.image.record._content.view(np.int64) for each in updates])
 
     def _sum(self, name, counts, *arguments):
         sums = self._now(name, counts._replace(batches=map(opened, map(dense, counts.batches))), *arguments)
