@@ -1,6 +1,7 @@
 """Sources that a Dectris detector did not write, half as wide and high as the subject, in memory.
 
 Each is the standard preset with 1,024 distinct frames repeated, so only its distinct chunks are compressed.
+Each is timed once, which keeps the suite short. Only the first has a run to warm up.
 """
 
 import io
@@ -26,7 +27,6 @@ from qem_dask.util.memory import HostArray
 from qem_dask.util.threads import in_parallel, usable_cores
 
 _TILE, _PIXELS = 32, PRESETS["standard"].pixels
-_MOST_REPEATS = 2
 _FRAME = (1, 1, _PIXELS, _PIXELS)
 _GZIP = {"compression": "gzip", "shuffle": True}
 # The chunks and filters of each HDF5 file.
@@ -35,7 +35,6 @@ _LAYOUTS: dict[str, tuple[tuple[int, ...], dict[str, Any]]] = {
     "LZF, 16x16x32x32 chunks": ((16, 16, 32, 32), {"compression": "lzf"}),
     "gzip": (_FRAME, {"compression": "gzip"}),
     "shuffle+gzip, chunks as h5py guesses them": ((16, 16, 12, 24), _GZIP),
-    "zstd": (_FRAME, dict(hdf5plugin.Zstd())),
 }
 _ARRAYS: dict[str, Callable[[HostArray], HostArray]] = {
     "float32": lambda counts: counts.astype(np.float32),
@@ -48,57 +47,53 @@ def sources(recorder: Recorder, subject: Subject) -> None:
     tile = subject.memory / "tile.npy"
     np.save(tile, np.stack(in_parallel([partial(_drawn_row, row) for row in range(_TILE)])))
     with ProcessPoolExecutor(usable_cores(), multiprocessing.get_context("spawn")) as pool:
-        for name, (chunks, filters) in _LAYOUTS.items():
+        for index, (name, (chunks, filters)) in enumerate(_LAYOUTS.items()):
             with _removed(subject.memory / "scan.h5") as path:
                 _write_hdf5(pool, path, tile, side, chunks, filters)
-                _time_hdf5(recorder, pool, f"{side}x{side} from {name}", path, out, side, chunks)
+                label = f"{side}x{side} from {name}"
+                trials = [_reading(pool, label, path, side, chunks[0]), _conversion(label, path, out)]
+                for trial in trials:
+                    trial.warm_up = index == 0
+                recorder.run_in_turn(trials, 1)
+                recorder.record(trials[1], recorder.record(trials[0]))
     for name, change in _ARRAYS.items():
         with _removed(subject.memory / "scan.npy") as path:
             _write_npy(path, change(np.load(tile)), side)
-            _time_npy(recorder, f"{side}x{side} from {name}", path, out)
+            label = f"{side}x{side} from {name}"
+            conversion = _conversion(label, path, out)
+            conversion.run()
+            plain = _writing_and_reading(label, out)
+            plain.run()
+            recorder.record(conversion, recorder.record(plain))
     controls.discard(out)
 
 
-def _time_hdf5(
-    recorder: Recorder, pool: Executor, label: str, path: Path, out: Path, side: int, chunks: tuple[int, ...]
-) -> None:
-    boxes = [(slice(row, row + chunks[0]),) for row in range(0, side, chunks[0])]
+def _reading(pool: Executor, label: str, path: Path, side: int, height: int) -> Trial:
+    boxes = [(slice(row, row + height),) for row in range(0, side, height)]
     shares = [boxes[turn :: usable_cores()] for turn in range(usable_cores())]
-    reading = Trial(
-        f"control: h5py reads {label}, a process a core",
-        lambda: list(pool.map(partial(_read_with_h5py, path), shares)),
-    )
-    trials = [_conversion(label, path, out, verify=verify) for verify in (True, False)]
-    trials[1].warm_up = False
-    recorder.run_in_turn([reading, *trials], min(recorder.repeats, _MOST_REPEATS))
-    control = recorder.record(reading)
-    for trial in trials:
-        recorder.record(trial, control)
+    name = f"control: h5py reads {label}, a process a core"
+    return Trial(name, lambda: list(pool.map(partial(_read_with_h5py, path), shares)))
 
 
-def _time_npy(recorder: Recorder, label: str, path: Path, out: Path) -> None:
-    conversion = _conversion(label, path, out, verify=True)
-    conversion.run()
-    size = out.stat().st_size
-    (writing,) = controls.plain_writes(out, size)[:1]
+def _writing_and_reading(label: str, out: Path) -> Trial:
+    """Replace an output by as many plain bytes, and read those."""
+    writing = controls.plain_writes(out, out.stat().st_size)[0]
 
-    def write_and_read() -> None:
+    def work() -> None:
         writing.work()
         controls.read_files([out])
 
-    plain = Trial(f"control: write and read the output of {label}", write_and_read, prepare=writing.prepare)
-    conversion.runs.clear()
-    conversion.warm_up = plain.warm_up = False
-    recorder.run_in_turn([plain, conversion], 1)
-    recorder.record(conversion, recorder.record(plain))
+    name = f"control: write and read the output of {label}"
+    return Trial(name, work, prepare=writing.prepare, warm_up=False)
 
 
-def _conversion(label: str, path: Path, out: Path, *, verify: bool) -> Trial:
+def _conversion(label: str, path: Path, out: Path) -> Trial:
     return Trial(
-        f"convert {'--verify ' if verify else ''}{label}",
-        partial(qem_dask.convert, path, out, verify=verify),
+        f"convert --verify {label}",
+        partial(qem_dask.convert, path, out, verify=True),
         prepare=partial(controls.discard, out),
-        check=lambda report: report.complete and bool(report.verified) == verify,
+        check=lambda report: report.complete and report.verified,
+        warm_up=False,
     )
 
 

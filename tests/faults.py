@@ -108,6 +108,8 @@ POINTS = {
     "folio bytes": "storage.output:_FOLIO_BYTES",
     "helper seconds": "execution.isolation:CPU_LIMIT_SECONDS",
     "costly bytes": "sources.hdf5.reference:_COSTLY_BYTES",
+    "serial bytes": "sources.hdf5.reader:_SERIAL_BYTES",
+    "decoded batch bytes": "sources.filters:_BATCH_BYTES",
     "tile bytes": "sources.staging:TILE_BYTES",
     "stored piece bytes": "sources.stored:_PIECE_BYTES",
     "table bytes": "sources.hdf5.discovery:_MOST_TABLE_BYTES",

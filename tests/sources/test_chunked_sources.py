@@ -149,6 +149,16 @@ def test_a_checksum_shows_any_flipped_bit(tmp_path, filters):
             values_in(path)
 
 
+def test_a_large_box_is_decoded_on_all_cores(tmp_path, monkeypatch):
+    faults.swap(monkeypatch.setattr, "serial bytes", 10_000)
+    faults.swap(monkeypatch.setattr, "decoded batch bytes", 5_000)
+    path = write_file(tmp_path / "scan.h5", {"scan": SCAN}, chunks=(1, 1, 16, 41), **GZIP)
+    assert np.array_equal(values_in(path), SCAN)
+    with h5py.File(path, "a") as file:
+        file["scan"].id.write_direct_chunk((4, 2, 16, 0), b"not gzip")
+    assert_damaged(path, "scan.h5", "frame 38")
+
+
 def test_a_shortened_axis_is_refused(tmp_path):
     path = write_file(tmp_path / "scan.h5", {"scan": SCAN}, chunks=(1, 1, 30, 41), **GZIP)
     shape = np.array(SCAN.shape, "<u8")

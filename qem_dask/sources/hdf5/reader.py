@@ -54,7 +54,7 @@ from qem_dask.util.memory import (
     runs_in,
 )
 from qem_dask.util.text import ranges_text
-from qem_dask.util.threads import Result
+from qem_dask.util.threads import Result, in_parallel, serially
 
 _BLOCK_SIZE_FIELD = np.arange(8, BITSHUFFLE_HEADER_BYTES)  # of a chunk's header
 ALLOW_INCOMPLETE_HINT = (
@@ -68,6 +68,7 @@ _MOST_COUNTS_READ = 2**24
 _MOST_MISSES = 10_000
 _SMALLEST_ENTRY = 48  # of a B-tree
 _NODE_BYTES = 4096  # a gap that holds one of its nodes
+_SERIAL_BYTES = 64 * MIB  # a larger box is decoded on all cores
 _BYTES_PER_TIME_LIMIT = 64 * MIB  # that a plugin decodes
 
 
@@ -317,6 +318,17 @@ class ShardReader(Reader):
             return frames * min(dense, array.file.size // array.slots)
         return frames * dense + max(frames * dense // 4, held_bytes(StoredDataset(array, self.token)))
 
+    def batch_frames(self, most: int, block: int) -> int:
+        """Take the longest batches of chunks that all cores can decode together.
+
+        A few such batches are under way, and finish in turn, so the GPU and the sink work meanwhile. A small
+        batch for each core would have them all wait for the GPU at once, and all reach the sink at the end.
+        """
+        array = self.shards[0].array
+        if array.format and array.chunks and array.has_addresses and not array.kernels_decode:
+            return most
+        return super().batch_frames(most, block)
+
     def check_unchanged(self) -> None:
         for file in {shard.array.file for shard in self.shards}:
             file.check_unchanged()
@@ -534,10 +546,14 @@ class StoredDataset:
             addresses = (addresses.reshape(cells.shape) + first % layers * format.chunk_bytes).ravel()
             sizes //= layers
         order, gap = np.argsort(addresses), min(format.chunk_bytes + _NODE_BYTES, LARGEST_GAP)
-        for at in range(0, order.size, format.batch_chunks):
-            numbers = order[at : at + format.batch_chunks]
+
+        def decode(numbers: Indices) -> None:
             stored, starts = _read_extents(array.file, addresses[numbers], sizes[numbers], gap, plain_bytes)
             format.decode(stored, np.stack([numbers, starts, sizes[numbers], skipped[numbers]], 1), box, into)
+
+        length = format.batch_chunks
+        jobs = [partial(decode, order[at : at + length]) for at in range(0, order.size, length)]
+        (in_parallel if into.nbytes > _SERIAL_BYTES else serially)(jobs)
 
     def _check_overhang(self, format: ChunkFormat, box: Box) -> None:
         """Refuse counts beyond an axis's end but within its limit: damage has shortened that axis."""
