@@ -50,13 +50,19 @@ VECTOR_INLINE Words gather(const void *table, Words indices, u64 scale) {
     IN_MEMORY(each);
     __m256i words[WORD_LANES];
     UNROLLED for (int k = 0; k < WORD_LANES; k++) words[k] = spread_word((const u8 *)table + each[k] * scale);
-    UNROLLED for (int k = 0; k < WORD_LANES; k += 2) words[k] = _mm256_blend_epi32(words[k], words[k + 1], 0xaa);
-    UNROLLED for (int k = 0; k < WORD_LANES; k += 4) words[k] = _mm256_blend_epi32(words[k], words[k + 2], 0xcc);
+    UNROLLED for (int k = 0; k < WORD_LANES; k += 2)
+        words[k] = _mm256_blend_epi32(words[k], words[k + 1], 0xaa);
+    UNROLLED for (int k = 0; k < WORD_LANES; k += 4)
+        words[k] = _mm256_blend_epi32(words[k], words[k + 2], 0xcc);
     return (Words)_mm256_blend_epi32(words[0], words[4], 0xf0);
 }
 
-VECTOR_INLINE Bytes zip_low(Bytes one, Bytes other) { return (Bytes)_mm256_unpacklo_epi8(RAW(one), RAW(other)); }
-VECTOR_INLINE Bytes zip_high(Bytes one, Bytes other) { return (Bytes)_mm256_unpackhi_epi8(RAW(one), RAW(other)); }
+VECTOR_INLINE Bytes zip_low(Bytes one, Bytes other) {
+    return (Bytes)_mm256_unpacklo_epi8(RAW(one), RAW(other));
+}
+VECTOR_INLINE Bytes zip_high(Bytes one, Bytes other) {
+    return (Bytes)_mm256_unpackhi_epi8(RAW(one), RAW(other));
+}
 
 #include "vector_kernels.h"
 #endif

@@ -92,7 +92,8 @@ QEM_INLINE i64 measure_lanes_body(const MeasureJob *job, Vectors vectors) {
     open_tiles(&tiles, *job->source, 1, vectors);
     while (next_tile(&tiles))
         for (u32 column = 0; column < tiles.width; column += GROUP)
-            measure_group(job, &tiles.tile[0][column], tiles.first + column, QEM_MIN(GROUP, tiles.width - column));
+            measure_group(job, &tiles.tile[0][column], tiles.first + column,
+                          QEM_MIN(GROUP, tiles.width - column));
     return close_tiles(&tiles);
 }
 
@@ -101,7 +102,7 @@ QEM_KERNEL(measure_lanes, MeasureJob)
 /* A vector kernel stores four bytes before a stream. */
 #define SLOT_BYTES(frames) (COMPACT_STREAM_BYTES(frames) + 4)
 
-/* Codes a group, whose last lane is repeated to fill it, and returns the end of its streams in the payload. */
+/* Codes a group, whose last lane is repeated to fill it, and returns where its streams end. */
 static u8 *encode_group(const CompactEncodeJob *job, const u16 *values, u32 first, u32 width, u8 *slots,
                         u8 *payload, Vectors vectors) {
     u32 slot_bytes = SLOT_BYTES(job->source->frames);

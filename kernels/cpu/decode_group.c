@@ -28,7 +28,8 @@ static void add_raw_streams(const u8 *const streams[8], u32 frames, u16 *values)
     u64 frame = 0;
     for (; frame + 8 <= frames; frame += 8) {
         Eight square[8];
-        UNROLLED for (int k = 0; k < 8; k++) __builtin_memcpy(&square[k], streams[k] + 2 * frame, sizeof(Eight));
+        UNROLLED for (int k = 0; k < 8; k++)
+            __builtin_memcpy(&square[k], streams[k] + 2 * frame, sizeof(Eight));
         transpose(square);
         UNROLLED for (int k = 0; k < 8; k++) *(Eight *)(values + (frame + k) * TILE_STRIDE) |= square[k];
     }
@@ -74,11 +75,12 @@ static i64 add_plain_streams(const Stream *streams, u32 width, u32 frames, u16 *
     return KERNEL_OK;
 }
 
-/* The next group's streams mostly follow this one's, and are about as long. A processor cannot foresee that, since
- * the decoder reads so many at once. */
+/* The next group's streams mostly follow this one's, and are about as long. A processor cannot foresee that,
+ * since the decoder reads so many at once. */
 static void prefetch_after(const u8 *first, Stream last) {
     const u8 *end = last.bytes + last.length;
-    for (i64 at = 0; at < QEM_MIN(end - first, GROUP * 4 * CACHE_LINE); at += CACHE_LINE) QEM_PREFETCH_FOR_LATER(end + at);
+    for (i64 at = 0; at < QEM_MIN(end - first, GROUP * 4 * CACHE_LINE); at += CACHE_LINE)
+        QEM_PREFETCH_FOR_LATER(end + at);
 }
 
 static i64 decode_standard(const Source *source, const u32 *lanes, u32 width, u16 *values, Vectors vectors) {
@@ -127,14 +129,15 @@ static i64 decode_compact(Tiles *tiles, const u32 *lanes, u32 width, u16 *values
     for (u32 k = 0; k < GROUP; k++) {
         Stream stream;
         u32 lane = lanes[QEM_MIN(k, width - 1)];
-        if (!stream_find(&source->block, lane, &stream) || !compact_open(stream, tables, &readers[k])) return lane;
+        if (!stream_find(&source->block, lane, &stream) || !compact_open(stream, tables, &readers[k]))
+            return lane;
         if (!tiles->expanded[stream.model])
             expand_table(&tables[stream.model], tiles->steps + stream.model * TABLE_SLOTS);
         tiles->expanded[stream.model] = true;
         if (!can_gather_after(&source->block, readers[k].end)) vectors = PORTABLE;
     }
-    group_kernels(vectors)->decode_compact(tables, tiles->steps, source->block.payload, readers, source->frames,
-                                           values);
+    group_kernels(vectors)->decode_compact(tables, tiles->steps, source->block.payload, readers,
+                                           source->frames, values);
     for (u32 k = 0; k < width; k++)
         if (!compact_ended_cleanly(&readers[k])) return lanes[k];
     return KERNEL_OK;

@@ -46,7 +46,8 @@ QEM_INLINE void encode_group(const EncodeJob *job, const u16 *values, u32 frames
         StreamCode attempt = {group.models[k], 2 * frames};
         if (stream_tries_rans(summaries[k]))
             attempt.bytes = (u32)(slot_end - rans_put_state(group.states[k], slots + group.heads[k]));
-        StreamCode code = stream_choose_model(values + k, TILE_STRIDE, frames, summaries[k], attempt, slot_end);
+        StreamCode code =
+            stream_choose_model(values + k, TILE_STRIDE, frames, summaries[k], attempt, slot_end);
         memcpy(job->payload + job->boundaries[stream], slot_end - code.bytes, code.bytes);
         job->boundaries[stream + 1] = job->boundaries[stream] + code.bytes;
         job->models[stream] = (u8)code.model;
@@ -64,7 +65,8 @@ QEM_INLINE i64 encode_streams_body(const EncodeJob *job, Vectors vectors) {
         if (job->sums) sum_tiles(&tiles, job->sums, block);
         while (next_tile(&tiles))
             for (u32 column = 0; column < tiles.width; column += GROUP)
-                encode_group(job, &tiles.tile[0][column], tiles.source.frames, QEM_MIN(GROUP, tiles.width - column),
+                encode_group(job, &tiles.tile[0][column], tiles.source.frames,
+                             QEM_MIN(GROUP, tiles.width - column),
                              (u64)block * tiles.source.lanes + tiles.first + column, slots, vectors);
         result = close_part(&tiles, block * BLOCK_FRAMES);
     }

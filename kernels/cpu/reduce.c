@@ -58,8 +58,8 @@ typedef short WeightRows[SETS_AT_ONCE][STRIPE];
 
 /* Adds the products of some bits of a plane with a few sets of weights. The sums must fit 32 bits.
  * Two frames share each load of the weights. */
-QEM_INLINE void add_products(const Tile *tile, const u16 *values, const WeightRows weights, u32 sets, u16 mask,
-                             u32 shift, i64 *totals) {
+QEM_INLINE void add_products(const Tile *tile, const u16 *values, const WeightRows weights, u32 sets,
+                             u16 mask, u32 shift, i64 *totals) {
     u64 pixels = tile->padded / GROUP * GROUP; /* tells the compiler that there is no remainder */
     for (u64 frame = 0; frame < tile->frames; frame += 2) {
         bool has_next = frame + 1 < tile->frames;
@@ -117,7 +117,8 @@ QEM_INLINE void weigh_plane(const Tile *tile, u64 plane) {
         const short *rows = (const short *)job->operand + set * tile->all_pixels + tile->first_pixel;
         i64 *totals = (i64 *)job->totals + (plane * job->results + set) * job->frames + tile->first_frame;
         /* A constant number of sets keeps their sums in registers. Three make a centre of mass. */
-        if (job->results - set >= SETS_AT_ONCE) weigh_sets(tile, values, range, rows, sets = SETS_AT_ONCE, totals);
+        if (job->results - set >= SETS_AT_ONCE)
+            weigh_sets(tile, values, range, rows, sets = SETS_AT_ONCE, totals);
         else if (job->results - set == 3) weigh_sets(tile, values, range, rows, sets = 3, totals);
         else weigh_sets(tile, values, range, rows, sets = 1, totals);
     }
@@ -154,8 +155,8 @@ QEM_INLINE void total_group(const u16 *values, u64 frames, u64 width, u64 *total
 }
 
 /* Adds the products of two groups' lanes over the frames, `times` over. No product is above `highest`. */
-QEM_INLINE void total_products(const u16 *one, const u16 *other, u64 frames, u64 width, u64 highest, u64 times,
-                               u64 *totals) {
+QEM_INLINE void total_products(const u16 *one, const u16 *other, u64 frames, u64 width, u64 highest,
+                               u64 times, u64 *totals) {
     if (!highest) return;
     u64 sums[GROUP] = {0};
     if (highest <= 0xff * 0xff / 16) { /* so many frames that 16 bits hold their sums */
@@ -163,7 +164,8 @@ QEM_INLINE void total_products(const u16 *one, const u16 *other, u64 frames, u64
             u16 short_sums[GROUP] = {0};
             for (u64 frame = first; frame < QEM_MIN(first + step, frames); frame++)
                 QEM_ACROSS_LANES for (u64 k = 0; k < GROUP; k++)
-                    short_sums[k] += (u16)((u32)one[frame * TILE_STRIDE + k] * other[frame * TILE_STRIDE + k]);
+                    short_sums[k] +=
+                        (u16)((u32)one[frame * TILE_STRIDE + k] * other[frame * TILE_STRIDE + k]);
             for (u64 k = 0; k < GROUP; k++) sums[k] += short_sums[k];
         }
     } else {
@@ -188,17 +190,20 @@ QEM_INLINE void find_highest(const Tile *tile, u64 first, u64 planes, u64 *restr
 QEM_INLINE void total_counts(const Tile *tile) {
     u64 planes = tile->planes, stride = tile->all_pixels;
     for (u64 first = 0; first < tile->pixels; first += GROUP) {
-        u64 width = QEM_MIN(GROUP, tile->pixels - first), *totals = (u64 *)tile->job->totals + tile->first_pixel + first;
+        u64 width = QEM_MIN(GROUP, tile->pixels - first),
+            *totals = (u64 *)tile->job->totals + tile->first_pixel + first;
         u16 maxima[4][GROUP], bounds[4] = {0};
         for (u64 plane = 0; plane < planes; plane++) {
-            total_group(plane_of(tile, plane) + first, tile->frames, width, totals + plane * stride, maxima[plane]);
+            total_group(plane_of(tile, plane) + first, tile->frames, width, totals + plane * stride,
+                        maxima[plane]);
             for (u64 k = 0; k < GROUP; k++) bounds[plane] = QEM_MAX(bounds[plane], maxima[plane][k]);
         }
         if (tile->job->kind != FRAMES_WITH_SPREAD) continue;
         for (u64 i = 0; i < planes; i++)
             for (u64 j = i; j < planes; j++)
                 total_products(plane_of(tile, i) + first, plane_of(tile, j) + first, tile->frames, width,
-                               (u64)bounds[i] * bounds[j], i == j ? 1 : 2, totals + (planes + i + j) * stride);
+                               (u64)bounds[i] * bounds[j], i == j ? 1 : 2,
+                               totals + (planes + i + j) * stride);
         u64 highest[GROUP], *kept = totals + (3 * planes - 1) * stride;
         for (u64 k = 0; k < GROUP; k++) highest[k] = maxima[0][k];
         if (planes == 2 && bounds[1]) find_highest(tile, first, 2, highest);
@@ -210,7 +215,8 @@ QEM_INLINE void total_counts(const Tile *tile) {
 QEM_INLINE bool reduce_whole(const Tile *tile) {
     const ReduceJob *job = tile->job;
     if (job->itemsize == 1 && range_of(tile, plane_of(tile, 0)).highest > 0xff) return false;
-    if (job->number == 'i') change_plane(tile, plane_of(tile, tile->planes - 1), job->itemsize == 1 ? 0x80 : 0x8000, 0);
+    if (job->number == 'i')
+        change_plane(tile, plane_of(tile, tile->planes - 1), job->itemsize == 1 ? 0x80 : 0x8000, 0);
     for (u64 plane = 0; plane < tile->planes; plane++) {
         if (job->kind == WEIGHTED) weigh_plane(tile, plane);
         if (job->kind == SEGMENTS) segment_plane(tile, plane);
@@ -283,7 +289,8 @@ QEM_INLINE double sum_of(const double *values, const double *weights, u64 count,
 
 QEM_INLINE void total_floats(const Tile *tile, const double *restrict values, bool all_finite, bool spread) {
     const double *restrict origin = (const double *)tile->job->operand + tile->first_pixel;
-    double *restrict sums = (double *)tile->job->totals + tile->first_pixel, *restrict numbers = sums + tile->all_pixels;
+    double *restrict sums = (double *)tile->job->totals + tile->first_pixel, *restrict numbers =
+                                                                                 sums + tile->all_pixels;
     double *restrict squares = spread ? numbers + tile->all_pixels : NULL;
     double *restrict highest = spread ? squares + tile->all_pixels : NULL;
     for (u64 i = 0; i < tile->pixels; i++) {
@@ -300,7 +307,8 @@ QEM_INLINE void reduce_floats(const Tile *tile) {
     const ReduceJob *job = tile->job;
     double *totals = job->totals;
     u64 first_segment = 0, first, stop;
-    while (job->kind == SEGMENTS && first_segment < job->results && !pixels_of_segment(tile, first_segment, &first, &stop))
+    while (job->kind == SEGMENTS && first_segment < job->results &&
+           !pixels_of_segment(tile, first_segment, &first, &stop))
         first_segment++;
     for (u64 frame = 0; frame < tile->frames; frame++) {
         _Alignas(CACHE_LINE) double values[STRIPE];
@@ -315,7 +323,8 @@ QEM_INLINE void reduce_floats(const Tile *tile) {
             first = stop = 0;
             for (u64 segment = first_segment; segment < job->results && stop < tile->pixels; segment++)
                 if (pixels_of_segment(tile, segment, &first, &stop))
-                    totals[(tile->first_frame + frame) * job->results + segment] += sum_of(values + first, NULL, stop - first, true);
+                    totals[(tile->first_frame + frame) * job->results + segment] +=
+                        sum_of(values + first, NULL, stop - first, true);
         } else if (!all_finite) {
             total_floats(tile, values, false, job->kind == FRAMES_WITH_SPREAD);
         } else if (job->kind == FRAMES) {

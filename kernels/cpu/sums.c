@@ -60,7 +60,8 @@ QEM_INLINE u16 sum_rows(const Sums *sums, const u16 *values, u32 first, u32 stop
     return bits;
 }
 
-/* Adds these tiles' columns to their totals. The multiplication adds up the four parts of a word in its highest. */
+/* Adds these tiles' columns to their totals. The multiplication adds up the four parts of a word in its
+ * highest. */
 QEM_INLINE void sum_across(const u16 *columns, u64 first, u64 stop, u32 shift, u32 *restrict totals) {
     for (u64 tile = first; tile < stop; tile++) {
         u64 words[2];
@@ -134,8 +135,10 @@ void finish_sums(Sums *sums, u32 lanes) {
         u32 *small = row_of_tiles(sums, row);
         for (u32 tile = 0; tile < across; tile++) {
             u32 totals[BLOCK_FRAMES];
-            u32 *large = sums->large + ((u64)(row / SMALL_PER_LARGE) * large_across + tile / SMALL_PER_LARGE) * frames;
-            for (u64 frame = 0; frame < frames; frame++) totals[frame] = small[frame * sums->row_stride + tile];
+            u32 *large =
+                sums->large + ((u64)(row / SMALL_PER_LARGE) * large_across + tile / SMALL_PER_LARGE) * frames;
+            for (u64 frame = 0; frame < frames; frame++)
+                totals[frame] = small[frame * sums->row_stride + tile];
             for (u64 frame = 0; frame < frames; frame++) large[frame] += totals[frame];
             pack_field(sums, row * across + tile, totals);
         }
@@ -151,7 +154,8 @@ i64 encode_sums(const Source *source, const SumsOutput *output, Vectors vectors)
         Source part = part_of(source, block * BLOCK_FRAMES);
         Sums sums;
         if (!open_sums(&sums, output, block, part.frames, DENSE_BAND_LANES, vectors)) return KERNEL_NO_MEMORY;
-        for (u32 first = 0; first < part.lanes; first += DENSE_BAND_LANES) sum_dense_band(&sums, &part, first);
+        for (u32 first = 0; first < part.lanes; first += DENSE_BAND_LANES)
+            sum_dense_band(&sums, &part, first);
         give_workspace(sums.small);
     }
     return KERNEL_OK;

@@ -79,12 +79,14 @@ QEM_INLINE void copy_row(const u16 *restrict lanes, u64 width, u64 planes, u16 *
     for (u64 pixel = 0; pixel < width / planes; pixel++)
         for (u64 plane = 0; plane < planes; plane++)
             row[plane * (STRIPE / planes) + pixel] = lanes[pixel * planes + plane];
-    for (u64 plane = 0; plane < planes; plane++) fill_up_group(row + plane * (STRIPE / planes), width / planes);
+    for (u64 plane = 0; plane < planes; plane++)
+        fill_up_group(row + plane * (STRIPE / planes), width / planes);
 }
 
 QEM_INLINE void copy_tile(Tiles *tiles, const u16 *values, u64 stride) {
     for (u64 frame = 0; frame < tiles->source.frames; frame++, values += stride) {
-        for (u32 lane = 0; lane < tiles->width && frame + PREFETCH_FRAMES < tiles->source.frames; lane += GROUP)
+        for (u32 lane = 0; lane < tiles->width && frame + PREFETCH_FRAMES < tiles->source.frames;
+             lane += GROUP)
             QEM_PREFETCH(values + PREFETCH_FRAMES * stride + lane);
         if (tiles->planes == 1) copy_row(values, tiles->width, 1, tiles->own[frame]);
         else if (tiles->planes == 2) copy_row(values, tiles->width, 2, tiles->own[frame]);
@@ -94,7 +96,8 @@ QEM_INLINE void copy_tile(Tiles *tiles, const u16 *values, u64 stride) {
 
 QEM_INLINE void read_dense(Tiles *tiles) {
     const Source *source = &tiles->source;
-    if (tiles->sums.output && tiles->first % DENSE_BAND_LANES == 0) sum_dense_band(&tiles->sums, source, tiles->first);
+    if (tiles->sums.output && tiles->first % DENSE_BAND_LANES == 0)
+        sum_dense_band(&tiles->sums, source, tiles->first);
     copy_tile(tiles, source->values + tiles->first, source->lanes);
 }
 
@@ -107,7 +110,8 @@ QEM_INLINE void read_coded(Tiles *tiles) {
                 u32 column = tiles->first + (first + k) * planes + plane;
                 lanes[k] = tiles->source.wanted ? tiles->source.wanted[column] : column;
             }
-            tiles->result = decode_group(tiles, lanes, width, &tiles->own[0][plane * (STRIPE / planes) + first]);
+            tiles->result =
+                decode_group(tiles, lanes, width, &tiles->own[0][plane * (STRIPE / planes) + first]);
         }
 }
 
@@ -157,7 +161,8 @@ QEM_INLINE i64 unpack_band(Tiles *tiles) {
     ShuffledFrame frame = source->frame;
     u32 first = tiles->next_block * frame.block_bytes;
     tiles->next_block += tiles->band_blocks;
-    u32 stop = tiles->next_block < shuffled_blocks(frame) ? tiles->next_block * frame.block_bytes : frame.frame_bytes;
+    u32 stop = tiles->next_block < shuffled_blocks(frame) ? tiles->next_block * frame.block_bytes
+                                                          : frame.frame_bytes;
     tiles->band_first = tiles->band_stop;
     tiles->band_stop = lanes_in(source, stop);
     u32 width = tiles->band_stop - tiles->band_first;

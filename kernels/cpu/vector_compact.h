@@ -59,7 +59,8 @@ VECTOR_INLINE void put_compact_frame(const FrequencyTable *tables, const StartKe
             continue;
         }
         if (search == WIDE) {
-            Halves distance = loaded - lanes->centres.vectors[pair], folded = distance << 1 ^ -(distance >> 15);
+            Halves distance = loaded - lanes->centres.vectors[pair],
+                   folded = distance << 1 ^ -(distance >> 15);
             loaded = (Halves)choose((Words)lanes->centred.vectors[pair], (Words)folded, (Words)loaded);
         }
         UNROLLED for (int odd = 0; odd < 2; odd++) {
@@ -109,7 +110,8 @@ VECTOR_TARGET static void encode_compact_group(const FrequencyTable *tables, con
 
 /* ---- Decoding ---- */
 
-/* Adds a word to each state that is low, if its stream has not ended: it had `available` bits when the run began. */
+/* Adds a word to each state that is low, if its stream has not ended: it had `available` bits when the run
+ * began. */
 VECTOR_INLINE Words refill(Readers *readers, int v, Words x, Words available) {
     SignedWords is_due = (x >> WORD_BITS == 0) & ((SignedWords)available > (SignedWords)readers->bits[v]);
     return readers->state[v] = move_in(readers, v, x, (Words)is_due & WORD_BITS);
@@ -119,9 +121,9 @@ VECTOR_INLINE Words take_tokens(Readers *readers, int v, Words frequency, Words 
     return refill(readers, v, frequency * (readers->state[v] >> TABLE_BITS) + offset, available);
 }
 
-/* With slots in the top bits of 16, slot - key i is the distance from token i's start, above the complement of i.
- * The least is the token's own, even where tokens without slots share its start. The greatest, having wrapped
- * around, is its successor's. A table that has fewer tokens than keys repeats its last key. */
+/* With slots in the top bits of 16, slot - key i is the distance from token i's start, above the complement
+ * of i. The least is the token's own, even where tokens without slots share its start. The greatest, having
+ * wrapped around, is its successor's. A table that has fewer tokens than keys repeats its last key. */
 #define TOKEN_KEY_SHIFT (16 - TABLE_BITS)
 #define TOKEN_KEY_MASK ((1 << TOKEN_KEY_SHIFT) - 1)
 
@@ -131,8 +133,8 @@ typedef struct {
     LaneTables lanes;
 } TokenFinder;
 
-VECTOR_INLINE Halves search_tokens(const TokenFinder *finder, Readers *readers, int pair, const Words *available,
-                                   int highest) {
+VECTOR_INLINE Halves search_tokens(const TokenFinder *finder, Readers *readers, int pair,
+                                   const Words *available, int highest) {
     Words even = readers->state[2 * pair], odd = readers->state[2 * pair + 1];
     Halves slots = blend_halves(even << TOKEN_KEY_SHIFT, odd << (16 + TOKEN_KEY_SHIFT));
     Halves own = slots | TOKEN_KEY_MASK, next = own;
@@ -213,7 +215,8 @@ VECTOR_TARGET static void decode_compact_group(const FrequencyTable *tables, con
         positions.ends.places[place_of(k)] = (u32)(group[k].end - base);
     }
     if (search <= 6) get_compact_frames(&finder, base, &positions, frames, values, 6);
-    else if (search <= MOST_SEARCHED) get_compact_frames(&finder, base, &positions, frames, values, MOST_SEARCHED);
+    else if (search <= MOST_SEARCHED)
+        get_compact_frames(&finder, base, &positions, frames, values, MOST_SEARCHED);
     else if (search == NARROW) get_compact_frames(&finder, base, &positions, frames, values, NARROW);
     else get_compact_frames(&finder, base, &positions, frames, values, WIDE);
     for (u32 k = 0; k < GROUP; k++) {

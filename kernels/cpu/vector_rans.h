@@ -30,7 +30,8 @@ VECTOR_INLINE bool run_fits(const Words bits[VECTORS], i32 few, u32 frames, u32 
 /* ---- Encoding ---- */
 
 /* `window` is the low end of a long number: the `bits` that have left the state, oldest lowest, and the state
- * above them. Moving bits out of the state does not change that number, and adding to the state adds to it. */
+ * above them. Moving bits out of the state does not change that number, and adding to the state adds to it.
+ */
 typedef struct {
     Words state[VECTORS], window[VECTORS], bits[VECTORS];
 } Writers;
@@ -123,7 +124,8 @@ typedef struct {
 } Positions;
 
 /* Fills the windows from streams whose units have one or two bytes. Past its end a stream gives any bytes. */
-VECTOR_INLINE void fill_windows(Readers *readers, const Positions *positions, int unit_bytes, const u8 *base) {
+VECTOR_INLINE void fill_windows(Readers *readers, const Positions *positions, int unit_bytes,
+                                const u8 *base) {
     UNROLLED for (int v = 0; v < VECTORS; v++) {
         Words at = positions->ats.vectors[v], end = positions->ends.vectors[v];
         Words window = gather_bytes(base, choose((Words)(at < end), at, end));

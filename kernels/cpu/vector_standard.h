@@ -118,7 +118,8 @@ VECTOR_INLINE Halves search_symbols(const SlotKeys keys, Readers *readers, int p
     Halves searched = lesser(slots, all_halves(SLOT_KEY(0, TAIL_START(tail))));
     Halves own = searched, next = searched - SLOT_KEY(tail + 1, TAIL_START(tail + 1));
     UNROLLED for (int i = 1; i <= tail; i++) {
-        Halves distance = searched - (i < tail ? keys[i].vectors[pair] : all_halves(SLOT_KEY(i, TAIL_START(i))));
+        Halves distance =
+            searched - (i < tail ? keys[i].vectors[pair] : all_halves(SLOT_KEY(i, TAIL_START(i))));
         own = lesser(own, distance);
         next = greater(next, distance);
     }
@@ -134,7 +135,8 @@ VECTOR_INLINE Halves gather_symbols(const RansTables *tables, const GroupWords *
     Words steps[2];
     UNROLLED for (int odd = 0; odd < 2; odd++) {
         int v = 2 * pair + odd;
-        steps[odd] = gather_words(tables->slot_step, rows->vectors[v] | (readers->state[v] & (RANS_SLOTS - 1)));
+        steps[odd] =
+            gather_words(tables->slot_step, rows->vectors[v] | (readers->state[v] & (RANS_SLOTS - 1)));
         take_symbols(readers, v, steps[odd] & ENTRY_MASK, steps[odd] >> ENTRY_MIDDLE_SHIFT & ENTRY_MASK);
     }
     return blend_halves(steps[0] >> 16, steps[1]) >> (ENTRY_TOP_SHIFT - 16);
@@ -157,7 +159,8 @@ typedef struct {
 } SymbolFinder;
 
 /* Decodes a run. Returns whether it has an escape, after which only the ESCAPED search is right. */
-VECTOR_INLINE bool get_run(const SymbolFinder *finder, Readers *readers, u16 *values, u32 frames, int search) {
+VECTOR_INLINE bool get_run(const SymbolFinder *finder, Readers *readers, u16 *values, u32 frames,
+                           int search) {
     Halves found = {0};
     for (u16 *stop = values + frames * TILE_STRIDE; values < stop; values += TILE_STRIDE)
         UNROLLED for (int pair = 0; pair < PAIRS; pair++) {
@@ -171,7 +174,8 @@ VECTOR_INLINE bool get_run(const SymbolFinder *finder, Readers *readers, u16 *va
     return any_set((Words)(found & RANS_ESCAPE));
 }
 
-/* Decodes frames that may have escapes, one at a time, since two could overflow a window. Returns whether any had. */
+/* Decodes frames that may have escapes, one at a time, since two could overflow a window. Returns whether any
+ * had. */
 VECTOR_TARGET static bool get_escaped_frames(const SymbolFinder *finder, const u8 *base, Positions *positions,
                                              u32 frames, u16 *values) {
     bool has_escape = false;
@@ -213,7 +217,8 @@ VECTOR_TARGET static void decode_standard_group(const RansTables *tables, const 
     for (u32 k = 0; k < GROUP; k++) {
         const RansSymbol *row = tables->symbols[group[k].row];
         tail = tail_of(row, tail);
-        for (u32 i = 1; i < MOST_SEARCHED; i++) finder.keys[i].lanes[k] = SLOT_KEY(i, RANGE_START(row[i].range));
+        for (u32 i = 1; i < MOST_SEARCHED; i++)
+            finder.keys[i].lanes[k] = SLOT_KEY(i, RANGE_START(row[i].range));
         finder.masks.lanes[k] = masks[k];
         u32 place = place_of(k), start = (u32)(group[k].bytes - base);
         finder.rows.places[place] = group[k].row * RANS_SLOTS;

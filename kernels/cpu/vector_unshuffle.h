@@ -44,7 +44,8 @@ VECTOR_INLINE void store_parts(u8 *output, u64 stride, Bytes vector) {
 
 VECTOR_INLINE u32 unshuffle_sized(const u8 *planes, u32 plane_bytes, int element_bytes, u8 *output) {
     u32 done = 0;
-    for (; plane_bytes - done >= VECTOR_BYTES; done += VECTOR_BYTES, output += 8 * VECTOR_BYTES * element_bytes) {
+    for (; plane_bytes - done >= VECTOR_BYTES;
+         done += VECTOR_BYTES, output += 8 * VECTOR_BYTES * element_bytes) {
         Bytes bytes[4][8];
         UNROLLED for (int b = 0; b < element_bytes; b++)
             unshuffle_byte(planes + 8 * b * plane_bytes + done, plane_bytes, bytes[b]);
