@@ -64,5 +64,16 @@ VECTOR_INLINE Bytes zip_high(Bytes one, Bytes other) {
     return (Bytes)_mm256_unpackhi_epi8(RAW(one), RAW(other));
 }
 
+VECTOR_INLINE Words add_products(Words sums, Halves one, Halves other) {
+    return sums + (Words)_mm256_madd_epi16(RAW(one), RAW(other));
+}
+
+VECTOR_INLINE void store_totals(i32 totals[4], const Words sums[4]) {
+    __m256i parts = _mm256_hadd_epi32(_mm256_hadd_epi32(RAW(sums[0]), RAW(sums[1])),
+                                      _mm256_hadd_epi32(RAW(sums[2]), RAW(sums[3])));
+    __m128i low = _mm256_castsi256_si128(parts), high = _mm256_extracti128_si256(parts, 1);
+    _mm_storeu_si128((__m128i *)totals, _mm_add_epi32(low, high));
+}
+
 #include "vector_kernels.h"
 #endif

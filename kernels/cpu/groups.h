@@ -40,6 +40,17 @@ QEM_INLINE bool table_is_wide(const FrequencyTable *tables, u32 choice) {
 typedef u32 CompactSteps[COMPACT_TABLES][TABLE_SLOTS];
 #define STEP_TOKEN(step) ((step) >> 12 & 0xff)
 
+/* Weighted sums of each frame of a tile, which must fit 32 bits. Three sets make a centre of mass. */
+#define SETS_AT_ONCE 3
+typedef struct {
+    const u16 *values;
+    u64 frames, pixels; /* whole groups of pixels */
+    bool is_whole;      /* the values are below 2^15. If not, only the byte at `shift` is taken of each */
+    u32 shift, sets;    /* one set, or SETS_AT_ONCE */
+    const short (*weights)[STRIPE];
+    i32 (*sums)[COMPACT_FRAMES];
+} WeighJob;
+
 /* A vector decoder needs each stream within 2^31 bytes of `base`, and four readable bytes after it. */
 typedef struct {
     void (*encode_standard)(const RansTables *tables, const u16 *values, u32 frames, GroupWriters *group);
@@ -51,6 +62,7 @@ typedef struct {
                            CompactReader group[GROUP], u32 frames, u16 *values);
     /* Turns bit planes into elements, as far as suits it. Returns how much of each plane it has done. */
     u32 (*unshuffle)(const u8 *planes, u32 plane_bytes, u32 element_bytes, u8 *output);
+    void (*weigh)(const WeighJob *job);
 } GroupKernels;
 
 extern const GroupKernels scalar_kernels, avx2_kernels, avx512_kernels, neon_kernels;

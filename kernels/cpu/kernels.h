@@ -58,7 +58,8 @@ typedef enum { PORTABLE, AVX2, NEON = AVX2, AVX512 } Vectors;
         return name##_body(job, vectors == AVX512 ? AVX512 : AVX2);                                     \
     }                                                                                                   \
     i64 name(const Job *job, Vectors vectors) {                                                         \
-        return QEM_HAS_AVX2 && vectors >= AVX2 ? name##_avx2(job, vectors) : name##_body(job, PORTABLE); \
+        if (!QEM_HAS_AVX2) return name##_body(job, vectors);                                            \
+        return vectors >= AVX2 ? name##_avx2(job, vectors) : name##_body(job, PORTABLE);                \
     }
 
 Vectors best_vectors(void);

@@ -329,7 +329,7 @@ static bool reduction_is_valid(const ReduceJob *job, const Py_buffer *operand, c
     if (job->kind == SEGMENTS)
         return HAS_ITEMS(*operand, job->results + 1ull, u64) && HAS_ITEMS(*totals, sums, u64);
     bool spread = job->kind == FRAMES_WITH_SPREAD;
-    u64 rows = is_float ? 2 + 2 * spread : planes * (1 + 2 * spread);
+    u64 rows = is_float ? (spread ? 4u : 2u) : planes * (spread ? 3 : 1);
     return (spread || job->kind == FRAMES) && (!is_float || HAS_ITEMS(*operand, pixels, double)) &&
            HAS_ITEMS(*totals, rows * pixels, u64);
 }

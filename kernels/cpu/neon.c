@@ -45,5 +45,15 @@ VECTOR_INLINE Bytes zip_high(Bytes one, Bytes other) {
     return (Bytes)vzip2q_u8((uint8x16_t)one, (uint8x16_t)other);
 }
 
+VECTOR_INLINE Words add_products(Words sums, Halves one, Halves other) {
+    int32x4_t low = vmlal_s16((int32x4_t)sums, vget_low_s16((int16x8_t)one), vget_low_s16((int16x8_t)other));
+    return (Words)vmlal_high_s16(low, (int16x8_t)one, (int16x8_t)other);
+}
+
+VECTOR_INLINE void store_totals(i32 totals[4], const Words sums[4]) {
+    vst1q_s32(totals, vpaddq_s32(vpaddq_s32((int32x4_t)sums[0], (int32x4_t)sums[1]),
+                                 vpaddq_s32((int32x4_t)sums[2], (int32x4_t)sums[3])));
+}
+
 #include "vector_kernels.h"
 #endif

@@ -4,11 +4,10 @@
  */
 #include "tiles.h"
 
-#define SETS_AT_ONCE 4
-
 /* One tile of a job. */
 typedef struct {
     const ReduceJob *job;
+    Vectors vectors;
     TileRow *rows;
     u64 frames, first_frame;
     u64 planes, all_pixels;
@@ -54,36 +53,19 @@ QEM_INLINE Range range_of(const Tile *tile, const u16 *values) {
     return range;
 }
 
-typedef short WeightRows[SETS_AT_ONCE][STRIPE];
-
-/* Adds the products of some bits of a plane with a few sets of weights. The sums must fit 32 bits.
- * Two frames share each load of the weights. */
-QEM_INLINE void add_products(const Tile *tile, const u16 *values, const WeightRows weights, u32 sets,
-                             u16 mask, u32 shift, i64 *totals) {
-    u64 pixels = tile->padded / GROUP * GROUP; /* tells the compiler that there is no remainder */
-    for (u64 frame = 0; frame < tile->frames; frame += 2) {
-        bool has_next = frame + 1 < tile->frames;
-        const u16 *row = values + frame * TILE_STRIDE, *next_row = has_next ? row + TILE_STRIDE : row;
-        i32 sums[SETS_AT_ONCE] = {0}, next_sums[SETS_AT_ONCE] = {0};
-        for (u64 pixel = 0; pixel < pixels; pixel++) {
-            short value = (short)((u16)(row[pixel] & mask) >> shift);
-            short next_value = (short)((u16)(next_row[pixel] & mask) >> shift);
-            UNROLLED for (u32 set = 0; set < sets; set++) {
-                sums[set] += value * weights[set][pixel];
-                next_sums[set] += next_value * weights[set][pixel];
-            }
-        }
-        UNROLLED for (u32 set = 0; set < sets; set++) {
-            totals[set * tile->job->frames + frame] += (i64)sums[set] * (1 << shift);
-            if (has_next) totals[set * tile->job->frames + frame + 1] += (i64)next_sums[set] * (1 << shift);
-        }
-    }
+QEM_INLINE void add_weighted(const Tile *tile, WeighJob weighing, i64 *restrict totals) {
+    i32 sums[SETS_AT_ONCE][COMPACT_FRAMES];
+    weighing.sums = sums;
+    group_kernels(tile->vectors)->weigh(&weighing);
+    for (u32 set = 0; set < weighing.sets; set++, totals += tile->job->frames)
+        for (u64 frame = 0; frame < weighing.frames; frame++)
+            totals[frame] += (i64)((u64)sums[set][frame] << weighing.shift);
 }
 
 /* Weighs a plane whose values were in `range`, and have had its lowest taken off. */
 QEM_INLINE void weigh_sets(const Tile *tile, const u16 *values, Range range, const short *rows, u32 sets,
                            i64 *totals) {
-    _Alignas(CACHE_LINE) WeightRows weights;
+    _Alignas(CACHE_LINE) short weights[SETS_AT_ONCE][STRIPE];
     u64 largest = 0; /* of the sets' sums of magnitudes */
     for (u32 set = 0; set < sets; set++) {
         i32 sum = 0, magnitudes = 0;
@@ -99,13 +81,11 @@ QEM_INLINE void weigh_sets(const Tile *tile, const u16 *values, Range range, con
     }
     u64 highest = (u64)range.highest - range.lowest;
     if (!highest || !largest) return;
-    if (highest < 1 << 15 && highest * largest < 1u << 31) {
-        add_products(tile, values, weights, sets, 0xffff, 0, totals);
-    } else {
-        _Static_assert(0xffull * 0x8000 * STRIPE < 1u << 31, "a byte's products always fit");
-        add_products(tile, values, weights, sets, 0xff, 0, totals);
-        add_products(tile, values, weights, sets, 0xffff, 8, totals);
-    }
+    _Static_assert(0xffull * 0x8000 * STRIPE < 1u << 31, "the products of bytes always fit");
+    bool is_whole = highest < 1 << 15 && highest * largest < 1u << 31;
+    for (u32 shift = 0; shift < (is_whole ? 8 : 16); shift += 8)
+        add_weighted(tile, (WeighJob){values, tile->frames, tile->padded, is_whole, shift, sets, weights},
+                     totals);
 }
 
 QEM_INLINE void weigh_plane(const Tile *tile, u64 plane) {
@@ -116,11 +96,8 @@ QEM_INLINE void weigh_plane(const Tile *tile, u64 plane) {
     for (u64 set = 0, sets; set < job->results; set += sets) {
         const short *rows = (const short *)job->operand + set * tile->all_pixels + tile->first_pixel;
         i64 *totals = (i64 *)job->totals + (plane * job->results + set) * job->frames + tile->first_frame;
-        /* A constant number of sets keeps their sums in registers. Three make a centre of mass. */
-        if (job->results - set >= SETS_AT_ONCE)
-            weigh_sets(tile, values, range, rows, sets = SETS_AT_ONCE, totals);
-        else if (job->results - set == 3) weigh_sets(tile, values, range, rows, sets = 3, totals);
-        else weigh_sets(tile, values, range, rows, sets = 1, totals);
+        sets = job->results - set >= SETS_AT_ONCE ? SETS_AT_ONCE : 1;
+        weigh_sets(tile, values, range, rows, (u32)sets, totals);
     }
 }
 
@@ -343,10 +320,11 @@ QEM_INLINE i64 reduce_counts_body(const ReduceJob *job, Vectors vectors) {
         open_tiles(&tiles, part_of(job->source, first), planes, vectors);
         while (next_tile(&tiles)) {
             u32 pixels = tiles.width / planes;
-            Tile tile = {job,    tiles.tile,
-                         tiles.source.frames, job->first + first,
-                         planes, job->source->lanes / planes,
-                         tiles.first / planes, pixels, tiles_along(pixels, GROUP) * GROUP};
+            Tile tile = {.job = job, .vectors = vectors, .rows = tiles.tile,
+                         .frames = tiles.source.frames, .first_frame = job->first + first,
+                         .planes = planes, .all_pixels = job->source->lanes / planes,
+                         .first_pixel = tiles.first / planes, .pixels = pixels,
+                         .padded = tiles_along(pixels, GROUP) * GROUP};
             if (job->number == 'f') reduce_floats(&tile);
             else if (!reduce_whole(&tile)) tiles.result = KERNEL_DOES_NOT_FIT;
         }

@@ -2,6 +2,7 @@
 #include "vector_compact.h"
 #include "vector_standard.h"
 #include "vector_unshuffle.h"
+#include "vector_weigh.h"
 
 const GroupKernels VECTOR_KERNELS = {encode_standard_group, decode_standard_group, encode_compact_group,
-                                     decode_compact_group, unshuffle_strips};
+                                     decode_compact_group, unshuffle_strips, weigh_rows};

@@ -36,6 +36,9 @@ VECTOR_INLINE Words reverse_bytes(Words words);
 VECTOR_INLINE Halves blend_halves(Words even, Words odd);
 /* The four bytes at each index times `scale`, which is 1 or 4. The indices are below 2^31. */
 VECTOR_INLINE Words gather(const void *table, Words indices, u64 scale);
+/* Adds the products of signed halves to the lanes of `sums`, each product to any lane. */
+VECTOR_INLINE Words add_products(Words sums, Halves one, Halves other);
+VECTOR_INLINE void store_totals(i32 totals[4], const Words sums[4]); /* of the lanes of each */
 /* Bytes in turn from the first or the second halves of two vectors. Each 16 bytes count as a vector here. */
 VECTOR_INLINE Bytes zip_low(Bytes one, Bytes other);
 VECTOR_INLINE Bytes zip_high(Bytes one, Bytes other);

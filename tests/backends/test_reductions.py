@@ -119,7 +119,7 @@ def test_chosen_pixels_and_awkward_sizes(kernels, dtype, form, frames, chosen, s
 @pytest.mark.parametrize("weight", [1, 127, 128, LARGEST_WEIGHT, -LARGEST_WEIGHT])
 def test_the_largest_sums_are_exact(kernels, highest, weight):
     lanes = np.full((9, 1100), highest, np.uint16)
-    weights = Weights(np.full((5, 1100), weight, np.int16))
+    weights = Weights(np.full((4, 1100), weight, np.int16))
     check(kernels, "standard", ("u2", lanes), "sum_weighted", weights)
     check(kernels, "dense", ("u2", lanes.reshape(1100, 9).repeat(2, axis=0)), "sum_frames", True)
 
