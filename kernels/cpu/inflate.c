@@ -6,7 +6,7 @@
 #include "matches.h"
 
 #define LONGEST_CODE 15
-#define TABLE_BITS 11
+#define LOOKUP_BITS 11
 #define LITERAL_SYMBOLS 288 /* bytes, the end of a block, and lengths */
 #define DISTANCE_SYMBOLS 32
 #define ADLER_MODULUS 65521
@@ -20,8 +20,8 @@ typedef struct {
 
 typedef struct {
     u32 mask;
-    Symbol table[1 << TABLE_BITS]; /* by the next bits of input; INVALID for a longer code */
-    u16 counts[LONGEST_CODE + 1];  /* of the codes of each length */
+    Symbol table[1 << LOOKUP_BITS]; /* by the next bits of input; INVALID for a longer code */
+    u16 counts[LONGEST_CODE + 1];   /* of the codes of each length */
     Symbol sorted[LITERAL_SYMBOLS];
 } Huffman;
 
@@ -76,7 +76,7 @@ static bool build(Huffman *code, const u8 *lengths, u32 symbols, Symbol (*meanin
     for (u32 number = 0; number < symbols; number++) code->counts[lengths[number]]++;
     for (u32 length = 1, room = 2; length <= LONGEST_CODE; length++) {
         if (code->counts[length] > room) return false;
-        if (code->counts[length]) longest = QEM_MIN(length, TABLE_BITS);
+        if (code->counts[length]) longest = QEM_MIN(length, LOOKUP_BITS);
         room = 2 * (room - code->counts[length]);
         next[length] = used;
         used += code->counts[length];
