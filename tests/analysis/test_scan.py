@@ -191,7 +191,7 @@ def test_a_bad_index_raises_as_in_numpy(tiny, key):
 
 def test_bad_masks_and_regions_are_refused(tiny):
     scan, _ = tiny
-    for mask in (np.ones((6, 5), bool), np.full((5, 6), 0.5j)):
+    for mask in (np.ones((6, 5), bool), np.full((5, 6), "x")):
         with pytest.raises(UsageError, match="5x6"):
             scan.virtual_image(mask)
     with pytest.raises(UsageError, match="region"):
