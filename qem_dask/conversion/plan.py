@@ -75,7 +75,6 @@ class Plan:
         """Plan for the first of `encodings`. A loaded source is verified against its `original`."""
         self.source, self.original, self.options = source, original or source, options
         self.encoding, *self.wider_encodings = encodings
-        # This reads every shard's metadata. Doing it beside the first tasks gains nothing: both need the GIL.
         self.description, self.body_offset = source.describe(
             self.encoding, options.overrides, source_hashes=options.source_hashes
         )
