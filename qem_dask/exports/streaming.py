@@ -51,7 +51,7 @@ from qem_dask.util.threads import Result, in_parallel
 from qem_dask.verification.comparison import Comparison, compare_counts, difference_lines
 
 _TASK_BYTES = 32 * MIB  # at least, decoded
-_DENSE_TASK_BYTES = 160 * MIB  # at most, in a task whose frames wait to be written as they are
+_SHORT_TASK_BYTES = 160 * MIB  # at most
 _BATCH_BYTES = 40 * MIB
 _CHUNK_BYTES = 8 * MIB  # at most, in an array of chunks
 _Finish = Callable[[range, HostArray], Result]  # takes some frames' numbers, and their values as rows
@@ -116,7 +116,7 @@ class Export:
         array = ZarrArray(zarr_format, source.shape, source.dtype, tile)
         chunks = array.chunks()
         batches = _joined_up(list(chunks.values()), len(self._batches(self._parts[0])[0]))
-        tasks = split_evenly(batches, len(self._parts))
+        tasks = split_evenly(batches, len(self._short_tasks()))
 
         def write(name: str, chunk: bytes) -> None:
             with output.writing():
@@ -184,11 +184,15 @@ class Export:
 
     def frames(self, serpentine: int | None) -> AbstractContextManager[Iterator[tuple[range, HostArray]]]:
         """Decode all the frames, a batch at a time, in the order in which they were recorded."""
+        return self._results(self._short_tasks(), _as_they_are, serpentine)
+
+    def _short_tasks(self) -> list[Sequence[range]]:
+        """Split long parts, for output that is slow to write: writing starts early, and little waits."""
         tasks = []
         for batches in map(self._batches, self._parts):
-            most = max(_DENSE_TASK_BYTES // (len(batches[0]) * self._frame_bytes), 1)
+            most = max(_SHORT_TASK_BYTES // (len(batches[0]) * self._frame_bytes), 1)
             tasks += split_evenly(batches, math.ceil(len(batches) / most))
-        return self._results(tasks, _as_they_are, serpentine)
+        return tasks
 
     def _write_dense(self, file: PartialFile, runs: Sequence[range], offsets: Sequence[int]) -> None:
         """Write all the frames uncompressed, each run of them at its offset, and sync them."""
@@ -229,7 +233,7 @@ class Export:
                 advance(len(joined(batches)))
                 yield from results
 
-        # The counts are needed on the host, and the cores have decoded gigabytes before a GPU has started.
+        # The counts are needed on the host. 16 cores put them there as fast as a GPU, which must start first.
         run = replace(self._run, backend="cpu") if self._run.backend == "auto" else self._run
         with (
             run.workers([source], or_here=True) as workers,
