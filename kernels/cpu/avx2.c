@@ -17,6 +17,16 @@ VECTOR_INLINE Words shift_right(Words words, Words bits) {
     return (Words)_mm256_srlv_epi32(RAW(words), RAW(bits));
 }
 
+VECTOR_INLINE Words shift_in(Words high, Words low, Words bits) {
+    return shift_left(high, bits) | shift_right(low, 32 - bits);
+}
+
+VECTOR_INLINE Words room_of(Words words) {
+    SignedWords taken =
+        ((SignedWords)words > 0x7fffff) + ((SignedWords)words > 0x7fff); /* each counts as -1 */
+    return (Words)(taken + 2) << 3;
+}
+
 VECTOR_INLINE Halves lesser(Halves one, Halves other) {
     return (Halves)_mm256_min_epu16(RAW(one), RAW(other));
 }

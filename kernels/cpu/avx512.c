@@ -17,6 +17,12 @@ VECTOR_INLINE Words shift_right(Words words, Words bits) {
     return (Words)_mm512_srlv_epi32(RAW(words), RAW(bits));
 }
 
+VECTOR_INLINE Words shift_in(Words high, Words low, Words bits) {
+    return (Words)_mm512_shldv_epi32(RAW(high), RAW(low), RAW(bits));
+}
+
+VECTOR_INLINE Words room_of(Words words) { return (Words)_mm512_lzcnt_epi32(RAW(words + words)) & 24; }
+
 VECTOR_INLINE Halves lesser(Halves one, Halves other) {
     return (Halves)_mm512_min_epu16(RAW(one), RAW(other));
 }

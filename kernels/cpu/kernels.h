@@ -43,7 +43,7 @@
 
 #if QEM_HAS_AVX2
 #define QEM_AVX2 __attribute__((target("avx2,fma")))
-#define QEM_AVX512 __attribute__((target("avx512f,avx512bw,avx512vbmi2")))
+#define QEM_AVX512 __attribute__((target("avx512f,avx512cd,avx512bw,avx512vbmi2")))
 #else
 #define QEM_AVX2
 #define QEM_AVX512

@@ -13,6 +13,12 @@ VECTOR_INLINE Words shift_left(Words words, Words bits) {
 
 VECTOR_INLINE Words shift_right(Words words, Words bits) { return shift_left(words, -bits); }
 
+VECTOR_INLINE Words shift_in(Words high, Words low, Words bits) {
+    return shift_left(high, bits) | shift_left(low, bits - 32);
+}
+
+VECTOR_INLINE Words room_of(Words words) { return (Words)vclzq_u32((uint32x4_t)(words + words)) & 24; }
+
 VECTOR_INLINE Halves lesser(Halves one, Halves other) {
     return (Halves)vminq_u16((uint16x8_t)one, (uint16x8_t)other);
 }

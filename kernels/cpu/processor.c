@@ -19,8 +19,8 @@ Vectors best_vectors(void) {
     if (!has_all(saved, AVX2_STATE) || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !(b & bit_AVX2))
         return PORTABLE;
     /* The older processors with AVX-512, which slow down for it, lack VBMI2. */
-    bool is_wide =
-        has_all(saved, AVX512_STATE) && has_all(b, bit_AVX512F | bit_AVX512BW) && c & bit_AVX512VBMI2;
+    bool is_wide = has_all(saved, AVX512_STATE) && has_all(b, bit_AVX512F | bit_AVX512CD | bit_AVX512BW) &&
+                   c & bit_AVX512VBMI2;
     return is_wide ? AVX512 : AVX2;
 }
 

@@ -144,7 +144,7 @@ VECTOR_INLINE void keep_run(const Readers *readers, Positions *positions) {
 
 /* Takes so many bits from the window, and returns them below those of `x`. */
 VECTOR_INLINE Words move_in(Readers *readers, int v, Words x, Words bits) {
-    x = shift_left(x, bits) | shift_right(readers->window[v], 32 - bits);
+    x = shift_in(x, readers->window[v], bits);
     readers->window[v] = shift_left(readers->window[v], bits);
     readers->bits[v] += bits;
     return x;

@@ -101,9 +101,8 @@ VECTOR_TARGET static void encode_standard_group(const RansTables *tables, const 
 /* Takes out a symbol of this frequency, whose slots start `offset` before the state's. */
 VECTOR_INLINE void take_symbols(Readers *readers, int v, Words frequency, Words offset) {
     Words x = frequency * (readers->state[v] >> RANS_SCALE_BITS) + offset;
-    SignedWords spared = ((SignedWords)x > (i32)RANS_LOWEST_STATE - 1) +
-                         ((SignedWords)x > (i32)(RANS_LOWEST_STATE >> 8) - 1); /* each counts as -1 */
-    readers->state[v] = move_in(readers, v, x, (Words)(spared + 2) << 3);
+    _Static_assert(RANS_LOWEST_STATE == 1u << (31 - 8), "a state has no room for another byte");
+    readers->state[v] = move_in(readers, v, x, room_of(x));
 }
 
 /* With slots in the top bits of 16, slot - key i is the distance from symbol i's start, above the number i.

@@ -28,6 +28,10 @@ typedef float Reals __attribute__((vector_size(VECTOR_BYTES)));
 /* A shift by 32 to 127 bits gives 0. */
 VECTOR_INLINE Words shift_left(Words words, Words bits);
 VECTOR_INLINE Words shift_right(Words words, Words bits);
+/* Shifts `high` left by up to 16 bits, which are taken from the top of `low`. */
+VECTOR_INLINE Words shift_in(Words high, Words low, Words bits);
+/* The most bits, in whole bytes, by which numbers from 2^7 on can be shifted left and stay below 2^31. */
+VECTOR_INLINE Words room_of(Words words);
 VECTOR_INLINE Halves lesser(Halves one, Halves other);
 VECTOR_INLINE Halves greater(Halves one, Halves other);
 VECTOR_INLINE bool any_set(Words words);
