@@ -22,21 +22,25 @@ struct ByteSums {
 QEM_INLINE u32 tile_row() { return warp_lane() / 4; }
 QEM_INLINE u32 tile_column() { return warp_lane() % 4; }
 
-#if TENSOR_ARCH < 800
+#if TENSOR_ARCH < 750
+/* Does multiply_tile without tensor cores. Inlined into every tile, it would take minutes to compile. */
+static __device__ __noinline__ ByteSums with_tile_added(uint4 bytes, uint2 weights, ByteSums sums) {
+    u32 counts[2][2] = {{bytes.x, bytes.y}, {bytes.z, bytes.w}}, own_weights[2] = {weights.x, weights.y};
+#pragma unroll
+    for (u32 k = 0; k < 32; k++) {
+        u32 sum = k % 4, half = k / 4 % 2, quarter = k / 8;
+        u32 left = __shfl_sync(WHOLE_WARP, counts[half][sum / 2], 4 * tile_row() + quarter);
+        u32 right = __shfl_sync(WHOLE_WARP, own_weights[half], 4 * (2 * tile_column() + sum % 2) + quarter);
+        for (u32 shift = 0; shift < 32; shift += 8) sums.of[sum] += (u8)(left >> shift) * (signed char)(right >> shift);
+    }
+    return sums;
+}
+#elif TENSOR_ARCH < 800
 /* Adds an 8 x 16 matrix of unsigned bytes times a 16 x 8 matrix of signed bytes to `sums`. */
 QEM_INLINE void multiply_bytes(u32 left, u32 right, i32 sums[2]) {
-#if TENSOR_ARCH >= 750
     asm("mma.sync.aligned.m8n8k16.row.col.s32.u8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
         : "+r"(sums[0]), "+r"(sums[1])
         : "r"(left), "r"(right));
-#else
-    for (u32 k = 0; k < 8; k++) {
-        u32 counts = __shfl_sync(WHOLE_WARP, left, 4 * tile_row() + k / 2);
-        u32 weights = __shfl_sync(WHOLE_WARP, right, 4 * (2 * tile_column() + k % 2) + k / 2);
-        for (u32 shift = 0; shift < 32; shift += 8)
-            sums[k % 2] += (u8)(counts >> shift) * (signed char)(weights >> shift);
-    }
-#endif
 }
 #endif
 
@@ -55,6 +59,8 @@ QEM_INLINE void multiply_tile(uint4 bytes, uint2 weights, ByteSums &sums) {
         "{%0, %1, %2, %3};"
         : "+r"(sums.of[0]), "+r"(sums.of[1]), "+r"(sums.of[2]), "+r"(sums.of[3])
         : "r"(bytes.x), "r"(bytes.y), "r"(bytes.z), "r"(bytes.w), "r"(weights.x), "r"(weights.y));
+#elif TENSOR_ARCH < 750
+    sums = with_tile_added(bytes, weights, sums);
 #else
     multiply_bytes(bytes.x, weights.x, sums.of);
     multiply_bytes(bytes.z, weights.y, sums.of);

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from qem_dask.analysis.indexing import decode_into
+from qem_dask.analysis.indexing import decode_into, gpu_batch_frames
 from qem_dask.backends.backend import Backend
 from qem_dask.codecs.base import Encoding
 from qem_dask.errors import UsageError
@@ -26,7 +26,6 @@ from qem_dask.util.threads import Background
 _POOL_BYTES, _LONGEST_RUN_BYTES = 320 * MIB, 256 * MIB
 _FEWEST_RUNS = 4  # in a shuffled pool, however large its frames
 _CHUNKS_DRAWN = 8
-_GPU_BYTES_PER_POOL_BYTE, _MOST_POOLS_JOINED = 32, 4
 Pool = tuple[Indices, Any]  # frame numbers, and frames x pixels
 
 
@@ -38,10 +37,10 @@ def check_batching(size: int, seed: int | None) -> None:
         raise UsageError(f"{seed!r} is not a seed. Give a whole number from 0, or None for a new order.")
 
 
-def plan_pools(encoding: Encoding, shuffle: bool, seed: int | None, gpu_bytes: int = 0) -> Iterator[Indices]:
+def plan_pools(encoding: Encoding, shuffle: bool, seed: int | None, gpu: Backend | None) -> Iterator[Indices]:
     """Yield the frame numbers of each pool, in the order in which they are handed out.
 
-    In scan order a GPU with `gpu_bytes` to spare takes larger pools, which spares Python work.
+    In scan order the pools change no result, so the `gpu` that is to hold them may have larger ones.
     """
     frame_bytes = encoding.pixels * encoding.dtype.itemsize
     block = encoding.codec.block_frames(encoding.chunk_frames)
@@ -51,8 +50,9 @@ def plan_pools(encoding: Encoding, shuffle: bool, seed: int | None, gpu_bytes: i
     pool_runs = max(_POOL_BYTES // (run * frame_bytes), _FEWEST_RUNS if shuffle else 1)
     chunks = [split_range(chunk, run) for chunk in split_range(range(encoding.frames), encoding.chunk_frames)]
     if not shuffle:
-        pools = min(max(gpu_bytes // (_GPU_BYTES_PER_POOL_BYTE * _POOL_BYTES), 1), _MOST_POOLS_JOINED)
-        yield from map(as_indices, split_range(range(encoding.frames), pools * pool_runs * run))
+        if gpu:
+            pool_runs = max(gpu_batch_frames(gpu, frame_bytes) // run, pool_runs)
+        yield from map(as_indices, split_range(range(encoding.frames), pool_runs * run))
         return
     random = np.random.default_rng(seed)
     drawn = max(_CHUNKS_DRAWN, pool_runs // len(chunks[0]))

@@ -12,7 +12,7 @@ import numpy as np
 
 from qem_dask.analysis.derivation import CropLike, Derivation, Descan
 from qem_dask.analysis.derived_metadata import changes_of, derived_scientific, fill_entries, losses
-from qem_dask.analysis.indexing import cut_between_blocks
+from qem_dask.analysis.indexing import cut_between_blocks, gpu_batch_frames
 from qem_dask.backends.backend import Backend
 from qem_dask.backends.choice import get_backend
 from qem_dask.backends.frames import Frames, RawFrames
@@ -56,6 +56,25 @@ class _Decoder(NamedTuple):
     on_host: bool
 
 
+class _Table:
+    """Gathers derived frames in one array of their own kind. Frame i goes to row `order[i]`, if given."""
+
+    def __init__(self, length: int, order: Indices | None, allocate: Allocator) -> None:
+        self._length, self._order, self._allocate = length, order, allocate
+        self.frames: Any = None
+
+    def put(self, first: int, derived: Any) -> None:
+        if self._order is None and len(derived) == self._length:
+            self.frames = np.ascontiguousarray(derived, like=derived)
+            return
+        if self.frames is None and isinstance(derived, np.ndarray):
+            self.frames = new_table(self._allocate, self._length, derived.shape[1], derived.dtype)
+        elif self.frames is None:
+            self.frames = np.empty_like(derived, shape=(self._length, derived.shape[1]), order="C")
+        rows = slice(first, first + len(derived))
+        self.frames[rows if self._order is None else self._order[rows]] = derived
+
+
 class _DerivedReader(Reader):
     """A reader that decodes the original's frames, and derives its own from them where they lie."""
 
@@ -69,59 +88,42 @@ class _DerivedReader(Reader):
         return self._decoder or _Decoder(get_backend("cpu"), on_host=True)
 
     def decoded_by(self, backend: Backend, *, bit_for_bit: bool = True) -> Reader:
-        derivation = self.derivation
-        on_host = not (backend.has_arrays and derivation.suits_a_gpu) or (
-            bit_for_bit and derivation.computes_floats
-        )
+        could_differ = bit_for_bit and self.derivation.computes_floats
+        on_host = could_differ or not (backend.has_arrays and self.derivation.suits_a_gpu)
         original = self.original.decoded_by(backend, bit_for_bit=bit_for_bit)
-        return _reader(original, derivation, _Decoder(backend, on_host))
+        return _reader(original, self.derivation, _Decoder(backend, on_host))
 
     def read(self, positions: Indices | range, allocate: Allocator) -> RawFrames:
         backend, on_host = self.decoder
         wanted = self._original_positions(positions)
         order = np.argsort(wanted, kind="stable") if self._is_flipped else None  # its positions fall
-        rising = wanted if order is None else wanted[order]
+        rising = wanted if order is None else as_indices(wanted)[order]
         partitions = cut_between_blocks(self.original, rising, self._frames_at_once)
         original = self.original.with_cache(1, backend) if len(partitions) > 1 else self.original
-        result: Any = None
+        table = _Table(len(positions), order, allocate)
 
-        def derive_into_result(partition: slice, counts: Any) -> None:
-            nonlocal result
-            is_numpy = isinstance(counts, np.ndarray)
-            step = _COUNTS_AT_ONCE // counts.shape[1] + 1 if is_numpy else len(counts)
+        def derive_partition(first_row: int, own: Indices | range, counts: Any) -> None:
+            step = _COUNTS_AT_ONCE // counts.shape[1] + 1 if on_host else len(counts)
             for start in range(0, len(counts), step):
-                rows = slice(partition.start + start, min(partition.start + start + step, partition.stop))
-                derived = self.derivation.applied_to(
-                    counts[start : start + step], rising[rows], backend.binned
+                some = slice(start, start + step)
+                table.put(
+                    first_row + start, self.derivation.applied_to(counts[some], own[some], backend.binned)
                 )
-                if not is_numpy and order is None and len(derived) == wanted.size:
-                    result = np.ascontiguousarray(derived, like=derived)
-                    return
-                if result is None:
-                    shape = wanted.size, self.pixels
-                    result = (
-                        new_table(allocate, *shape, self.dtype)
-                        if is_numpy
-                        else np.empty_like(derived, shape=shape)
-                    )
-                result[rows if order is None else order[rows]] = derived
 
         for partition in partitions:
-            stored = original.read(as_range(rising[partition]), backend.host_buffer)
-            needed = self.derivation.filler.needed
-            backend.apply(stored, needed, partial(derive_into_result, partition), on_host=on_host)
-        return RawFrames(positions, self.pixels, self.dtype, result)
+            own, needed = as_range(rising[partition]), self.derivation.filler.needed
+            stored = original.read(own, backend.host_buffer)
+            backend.apply(stored, needed, partial(derive_partition, partition.start, own), on_host=on_host)
+        return RawFrames(positions, self.pixels, self.dtype, table.frames)
 
     def read_in_batches(self, frames: range, length: int, allocate: Allocator) -> Iterator[Frames]:
         reader = self.with_cache(1, self.decoder.backend) if len(frames) > length else self
         return Reader.read_in_batches(reader, frames, length, allocate)
 
     def cut(self, positions: Indices | range) -> list[slice]:
-        most = (
-            _PARTITION_BYTES // (self.pixels * self.dtype.itemsize)
-            if self.decoder.on_host
-            else self._frames_at_once
-        )
+        most = self._frames_at_once
+        if self.decoder.on_host:
+            most = _PARTITION_BYTES // (self.pixels * self.dtype.itemsize)
         if self._is_flipped:
             return [slice(part.start, part.stop) for part in split_range(range(len(positions)), max(most, 1))]
         return cut_between_blocks(self.original, self._original_positions(positions), most)
@@ -138,7 +140,7 @@ class _DerivedReader(Reader):
 
     def part(self, frames: range) -> Reader:
         wanted = self._original_positions(frames if self._is_flipped else np.array([frames[0], frames[-1]]))
-        part = self.original.part(range(wanted.min(), wanted.max() + 1))
+        part = self.original.part(range(np.min(wanted), np.max(wanted) + 1))
         return _reader(part, self.derivation, self._decoder)
 
     def with_cache(self, chunks: int, decoder: Backend) -> Reader:
@@ -147,6 +149,8 @@ class _DerivedReader(Reader):
         return _reader(original, self.derivation, self._decoder)
 
     def stored_bytes(self, frames: int) -> int:
+        if not self.decoder.on_host:
+            return frames * self._largest_frame_bytes + self.original.stored_bytes(frames)
         decoded = min(frames, max(self._frames_at_once, self.original.block_frames))
         dense = frames * self.pixels * self.dtype.itemsize
         return dense + self.original.stored_bytes(decoded) + Reader.stored_bytes(self.original, decoded)
@@ -165,14 +169,25 @@ class _DerivedReader(Reader):
         backend, on_host = self.decoder
         if on_host:
             return UNIT_COUNTS // self.original.pixels
-        lanes = self.original.pixels * max(self.original.dtype.itemsize // 2, 1)
-        return backend.batch_frames(lanes, self.original.block_frames)
+        return gpu_batch_frames(backend, self._largest_frame_bytes)
+
+    @property
+    def _largest_frame_bytes(self) -> int:
+        return max(each.pixels * each.dtype.itemsize for each in (self, self.original))
 
     @property
     def _is_flipped(self) -> bool:
         return any(self.derivation.flips[:2])
 
-    def _original_positions(self, positions: Indices | range) -> Indices:
+    def _original_positions(self, positions: Indices | range) -> Indices | range:
+        rows, columns = self.derivation.crop[:2]
+        if (
+            isinstance(positions, range)
+            and rows.step == 1
+            and columns == range(self.derivation.original_shape[1])
+        ):
+            first = self.derivation.original_positions(positions.start)  # whole rows need no NumPy
+            return range(first, first + len(positions))
         return np.asarray(self.derivation.original_positions(as_indices(positions)))
 
 

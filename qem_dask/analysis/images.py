@@ -20,24 +20,28 @@ from qem_dask.backends.frames import Frames
 from qem_dask.errors import UsageError
 from qem_dask.sources.source import Reader
 from qem_dask.util.memory import HostArray, Indices, Mask
+from qem_dask.util.threads import in_parallel
 
-# A job on a GPU gives about so many numbers. Its thread then finishes them while the GPU does the next job.
-_NUMBERS_AT_ONCE = 2**20
+# The host has more to do for each number of a centre of mass, and a profile has too many for short jobs.
+_MOMENTS_AT_ONCE, _RINGS_AT_ONCE = 3 * 2**16, 2**22
 _FEWEST_FRAMES_AT_ONCE = 8192
-_ROWS_IN_CACHE = 2048
+_DIVIDED_AT_ONCE = 2**19
 
 
 class _PerFrame(Product):
     """A product whose parts are frames x `width` numbers."""
 
-    def __init__(self, width: int, function: Callable[[Backend, Frames], HostArray]) -> None:
-        self._width, self._function = width, function
+    def __init__(
+        self, width: int, function: Callable[[Backend, Frames], HostArray], at_once: int = 2**20
+    ) -> None:
+        """A job on a GPU gives about `at_once` numbers, which the host finishes during the next."""
+        self._width, self._function, self._at_once = width, function, at_once
 
     def of(self, backend: Backend, reader: Reader, positions: Indices | range) -> HostArray:
         return self._function(backend, reader.read(positions, backend.host_buffer))
 
     def frames_at_once(self, backend: Backend) -> int:
-        return max(_NUMBERS_AT_ONCE // self._width, _FEWEST_FRAMES_AT_ONCE)
+        return max(self._at_once // self._width, _FEWEST_FRAMES_AT_ONCE)
 
     def part_bytes(self, frames: int) -> int:
         return 8 * self._width * frames
@@ -154,7 +158,7 @@ def moments(subjects: Sequence[Subject], mask: Mask | None) -> HostArray:
     passes = []
     for subject, own in zip(subjects, result, strict=True):
         used = subject.usable if mask is None else subject.usable & mask
-        product = _PerFrame(3 * _MOMENTS_COST, _Moments(subject, used))
+        product = _PerFrame(3, _Moments(subject, used), _MOMENTS_AT_ONCE)
         passes.append(Pass(subject.scan, range(first.frames), product, _Rows(own.T)))
     compute(passes)
     for subject, own in zip(subjects, result, strict=True):
@@ -162,16 +166,16 @@ def moments(subjects: Sequence[Subject], mask: Mask | None) -> HostArray:
     return result.reshape(len(subjects), 3, *first.shape[:2])
 
 
-_MOMENTS_COST = 5  # dividing takes the host some times as long as copying, so its jobs are shorter
-
-
 class _Moments:
     def __init__(self, subject: Subject, used: Mask) -> None:
         index_type = np.int16 if max(used.shape) < 2**15 else np.int64
         rows = np.arange(used.shape[0], dtype=index_type)[:, None]
         columns = np.arange(used.shape[1], dtype=index_type)
-        weights = np.stack([used.astype(index_type), used * rows, used * columns])
-        self._weighting = Weighting(weights.reshape(3, -1), subject.source.dtype)
+        weights = np.empty((3, *used.shape), index_type)
+        weights[0] = used
+        np.multiply(weights[0], rows, out=weights[1])
+        np.multiply(weights[0], columns, out=weights[2])
+        self._weighting = Weighting(weights.reshape(3, -1), subject.source.dtype, used)
         self._dark = np.reshape(_dark_sums(subject, weights), (-1, 1))
 
     def __call__(self, backend: Backend, frames: Frames) -> HostArray:
@@ -200,7 +204,7 @@ def radial_profiles(subjects: Sequence[Subject], centers: Sequence[Point]) -> Ho
             Pass(
                 subject.scan,
                 range(first.frames),
-                _PerFrame(count, own_sums),
+                _PerFrame(count, own_sums, _RINGS_AT_ONCE),
                 _Quotients(own, own_sums.divisors),
             )
             for subject, own_sums, own in zip(subjects, sums, result, strict=True)
@@ -247,10 +251,12 @@ class _Quotients(_Rows):
 
     def take(self, rows: range, part: HostArray) -> None:
         quotients = self.array[rows.start : rows.stop]
-        for start in range(0, len(part), _ROWS_IN_CACHE):  # dividing integers directly is slower
-            some = quotients[start : start + _ROWS_IN_CACHE]
-            some[...] = part[start : start + _ROWS_IN_CACHE]
-            some /= self._divisors
+        length = max(_DIVIDED_AT_ONCE // part.shape[1], 1)
+        # Writing to fresh memory is slow, so the cores share a large part.
+        shares = [slice(start, start + length) for start in range(0, len(part), length)]
+        in_parallel(
+            [partial(np.divide, part[share], self._divisors, out=quotients[share]) for share in shares]
+        )
 
 
 def _dark_sums(subject: Subject, weights: HostArray) -> HostArray | float:

@@ -12,6 +12,7 @@ from qem_dask.codecs.base import Shape
 from qem_dask.sources.encoded import cut_at
 from qem_dask.sources.source import Reader
 from qem_dask.util.memory import (
+    MIB,
     HostArray,
     Indices,
     aligned_bytes,
@@ -25,6 +26,7 @@ from qem_dask.util.threads import in_parallel, serially
 
 _WHOLE_AXIS = slice(None)
 _STRIP_COUNTS = 2**21
+_LARGEST_GPU_BATCH, _GPU_BYTES_PER_BATCH_BYTE = 1280 * MIB, 64
 
 
 class IndexRequest(NamedTuple):
@@ -129,6 +131,11 @@ def _mixed_request(key: tuple[Any, ...], shape: Shape) -> IndexRequest:
     return IndexRequest(positions, wanted, lambda found: found[rows, columns].reshape(frames.shape))
 
 
+def gpu_batch_frames(backend: Backend, frame_bytes: int) -> int:
+    """Return how many frames make one of CuPy's arrays: many, to spare Python, with room for temporaries."""
+    return max(min(backend.free_memory // _GPU_BYTES_PER_BATCH_BYTE, _LARGEST_GPU_BATCH) // frame_bytes, 1)
+
+
 def cut_between_blocks(reader: Reader, positions: Indices | range, most: int | None) -> list[slice]:
     """Cut rising positions as `reader` does, and again between blocks where a part has over `most` frames."""
     partitions = reader.cut(positions)
@@ -176,7 +183,7 @@ def decode_into(
 
     def decode_partition(partition: slice) -> None:
         own = rising[partition]
-        frames = reader.read(own if isinstance(own, range) else as_range(own), backend.host_buffer)
+        frames = reader.read(as_range(own), backend.host_buffer)
         reader.part(range(own[0], own[-1] + 1)).check_unchanged()
         if backend.is_gpu or reader.block_frames == 1 or is_dense(frames.positions):
             backend.decode(frames, pixels, result, order[partition])

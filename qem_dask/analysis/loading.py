@@ -46,6 +46,24 @@ class _LoadedBytes(ProcessLocal, ChunkReader):
         data = self.backend.bytes_of(self._in_memory[index])
         return data, checksum(data)
 
+    def decoded_by(self, backend: Backend, *, bit_for_bit: bool = True) -> ChunkReader:
+        if backend is not self.backend or isinstance(self, _InPlace):
+            return self
+        return _InPlace(backend, self.name, self.encoding, self._in_memory)
+
+
+class _InPlace(_LoadedBytes):
+    """A reader of loaded chunks where they lie, which only their own backend can decode."""
+
+    def for_backend(self, index: int, allocate: Allocator) -> LoadedChunk:
+        return self._in_memory[index]
+
+    def stored_bytes(self, frames: int) -> int:
+        return 0
+
+    def with_cache(self, chunks: int, decoder: Backend) -> ChunkReader:
+        return self
+
 
 class LastImage(NamedTuple):
     """The image that a GPU keeps of a loaded scan, and the mask that it is of, if any yet."""
@@ -55,7 +73,7 @@ class LastImage(NamedTuple):
     cost: int = 0  # of making such an image anew, in pixels to decode
 
 
-class Resident(_LoadedBytes):
+class Resident(_InPlace):
     """A scan in a backend's memory, and the reader with which that backend works on it in place.
 
     `source` gives the same scan to any other backend, and to `save`.
@@ -88,20 +106,11 @@ class Resident(_LoadedBytes):
         """Whether this process can read the chunks. A forked child inherits no GPU."""
         return not self.backend.is_gpu or os.getpid() == self._process
 
-    def for_backend(self, index: int, allocate: Allocator) -> LoadedChunk:
-        return self._in_memory[index]
-
     def read(self, positions: Indices | range, allocate: Allocator) -> CodedFrames:
         """Read frames. A long range gets all the blocks as one chunk, which spares Python much work."""
         if isinstance(positions, range) and len(positions) > 2 * self.chunks[0].frames:
             return CodedFrames(positions, self.encoding, [self._whole], self.damage)
         return super().read(positions, allocate)
-
-    def stored_bytes(self, frames: int) -> int:
-        return 0
-
-    def with_cache(self, chunks: int, decoder: Backend) -> "Resident":
-        return self
 
     def take_last_image(self) -> LastImage:
         """Take the last image for one's own use, or a new one if it is taken or there is none."""

@@ -10,16 +10,15 @@ import numpy as np
 from qem_dask.analysis.access import Subject
 from qem_dask.analysis.engine import Pass, PassingError, Product, compute
 from qem_dask.analysis.filling import Filler
+from qem_dask.analysis.indexing import gpu_batch_frames
 from qem_dask.backends.backend import Backend
 from qem_dask.errors import UsageError
 from qem_dask.sources.source import UNIT_COUNTS, Reader
-from qem_dask.util.memory import GIB, MIB, BufferPool, HostArray, Indices, aligned_bytes, new_table
+from qem_dask.util.memory import GIB, BufferPool, HostArray, Indices, aligned_bytes, new_table
 from qem_dask.util.text import shape_text
 
 # A function's temporary arrays may be many times its batch. On the host a small batch stays in the cache.
 _HOST_BATCH_COUNTS = 2**21
-_LARGEST_GPU_BATCH = 1280 * MIB
-_GPU_MEMORY_PER_BATCH_BYTE = 64
 _GPU_BATCHES_AT_ONCE = 3
 _HOST_FRAMES_AT_ONCE = 4096
 
@@ -61,9 +60,7 @@ class _Map(Product):
     def frames_at_once(self, backend: Backend) -> int:
         if not self.needs_cupy:
             return _HOST_FRAMES_AT_ONCE
-        return max(
-            min(backend.free_memory // _GPU_MEMORY_PER_BATCH_BYTE, _LARGEST_GPU_BATCH) // self._frame_bytes, 1
-        )
+        return gpu_batch_frames(backend, self._frame_bytes)
 
     def scratch_bytes(self, backend: Backend) -> int:
         if self.needs_cupy:

@@ -25,9 +25,10 @@ _FIELDS_PER_PIXEL = 4  # so many stored sums are read in the time that one pixel
 class Weighting:
     """Sets x pixels of weights, prepared for counts of one type. They are boolean, integer or float64."""
 
-    def __init__(self, weights: HostArray, dtype: np.dtype[Any]) -> None:
+    def __init__(self, weights: HostArray, dtype: np.dtype[Any], used: Mask | None = None) -> None:
+        """Prepare the weights. A caller that knows which pixels have any gives those as `used`."""
         self._dtype, self._sets = dtype, len(weights)
-        used = weights[0] != 0 if len(weights) == 1 else weights.any(axis=0)
+        used = np.ravel(weights.any(axis=0) if used is None else used)
         count = np.count_nonzero(used)
         self.pixels: Indices | None = None
         if count < _SHARE_WORTH_PICKING * used.size:
@@ -43,7 +44,9 @@ class Weighting:
             digits, self._units = float_digits(weights)
         else:
             digits = integer_digits(weights)
-        self.weights = Weights(np.concatenate(digits, dtype=np.int16, casting="unsafe"))
+        self.weights = Weights(
+            np.ascontiguousarray(digits[0] if len(digits) == 1 else np.vstack(digits), np.int16)
+        )
         self._totals = self.weights.rows.sum(axis=1, keepdims=True) if dtype.kind == "i" else 0
 
     def sums(self, backend: Backend, frames: Frames) -> HostArray:

@@ -123,8 +123,7 @@ class Scan(BaseScan):
         >>> signal = qem_dask.open("scans/standard.qem").to_hyperspy()  # doctest: +SKIP
         """
         hyperspy = handoffs.import_package("hyperspy.api", "to_hyperspy")
-        middle = (self.shape[2] - 1) / 2, (self.shape[3] - 1) / 2
-        origin = self._origin("the origin is the detector's centre") or middle
+        origin = self._origin("the origin is the detector's centre") or handoffs.middle_of(self._source)
         return handoffs.hyperspy_signal(hyperspy, self._source, self.to_dask(fill=fill), origin)
 
     def to_py4dstem(self, *, fill: str | None = "zero") -> Any:

@@ -56,7 +56,10 @@ def as_slice(rows: Indices) -> slice | Indices:
     return slice(int(rows[0]), int(rows[-1]) + 1) if consecutive else rows
 
 
-def as_range(numbers: Indices) -> range | Indices:
+def as_range(numbers: Indices | range) -> range | Indices:
+    """Turn consecutive numbers into a range. Others are returned as they are."""
+    if isinstance(numbers, range):
+        return numbers
     part = as_slice(numbers)
     return range(part.start, part.stop) if isinstance(part, slice) else part
 

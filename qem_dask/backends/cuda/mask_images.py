@@ -45,9 +45,8 @@ class CudaMaskImages(CudaReductions):
     def update_images(self, updates: Sequence[ImageUpdate]) -> HostArray:
         frames = updates[0].image.streams[-1].stop
         images = result_buffer(8 * len(updates) * frames).view(np.int64).reshape(-1, frames)
-        probes = images[:, ::_PAGE_ITEMS], images[:, -1]
-        for probe in probes:
-            probe[...] = _UNWRITTEN
+        of_each_page = images.ravel()[::_PAGE_ITEMS]
+        of_each_page[...] = _UNWRITTEN
         uploaded: dict[int, _Change] = {}
         jobs = []
         for update, row in zip(updates, images, strict=True):
@@ -59,7 +58,7 @@ class CudaMaskImages(CudaReductions):
             self.queue.run_in_turns(jobs[first : first + _SCANS_AT_ONCE])
             self.wait()
         # A fork that Python did not see may have moved this process off the pages that the GPU wrote.
-        if any((probe == _UNWRITTEN).any() for probe in probes):
+        if of_each_page.min() == _UNWRITTEN:
             forget_buffers()
             return np.stack([self.download(each.image.record.totals).view(np.int64) for each in updates])
         return images

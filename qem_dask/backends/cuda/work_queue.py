@@ -76,7 +76,7 @@ class CudaQueue:
 
     def __init__(self) -> None:
         self.stream = cupy.cuda.Stream(non_blocking=True)
-        self._second = cupy.cuda.Stream(non_blocking=True)
+        self._others = [cupy.cuda.Stream(non_blocking=True) for _ in range(2)]
         self._ready = cupy.cuda.Event(disable_timing=True)
         self.spins = False
         self._context = cupy.cuda.driver.ctxGetCurrent()
@@ -131,19 +131,21 @@ class CudaQueue:
             cupy.cuda.runtime.memcpyAsync(*job, cupy.cuda.runtime.memcpyDefault, self.stream.ptr)
 
     def run_in_turns(self, jobs: Sequence[Callable[[], None]]) -> None:
-        """Have independent jobs queue their work on two streams in turn, so that it overlaps.
+        """Have independent jobs queue their work on three streams in turn, so that it overlaps.
 
         All of it follows what is queued already. The jobs must not allocate, free or wait.
         """
-        own = self.stream
-        self._order(own, self._second)
+        own, others = self.stream, self._others[: len(jobs) - 1]
+        for other in others:
+            self._order(own, other)
         try:
-            for job, stream in zip(jobs, cycle([own, self._second])):
+            for job, stream in zip(jobs, cycle([own, *others])):
                 self.stream = stream
                 job()
         finally:
             self.stream = own
-            self._order(self._second, own)
+            for other in others:
+                self._order(other, own)
 
     def _order(self, earlier: Any, later: Any) -> None:
         """Make one stream wait for what another has been given so far."""
