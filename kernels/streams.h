@@ -173,26 +173,4 @@ QEM_INLINE bool rans_ended_cleanly(const RansReader *reader) {
     return reader->consumed == reader->length && reader->state == RANS_LOWEST_STATE;
 }
 
-/* Decodes a stream of any model but rANS. False if it is damaged. */
-QEM_INLINE bool stream_decode_plain(Stream stream, u32 frames, u16 *values, u64 stride) {
-    if (stream.model == MODEL_RAW) {
-        if (stream.length != 2 * frames) return false;
-        for (u32 i = 0; i < frames; i++) values[i * stride] = (u16)load_le16(stream.bytes + 2 * i);
-        return true;
-    }
-    bool constant = stream.model == MODEL_CONSTANT && stream.length == 2;
-    bool zero = stream.model == MODEL_ZERO && stream.length == 0;
-    bool sparse = stream.model == MODEL_SPARSE && stream.length % 2 == 0;
-    if (!constant && !zero && !sparse) return false;
-    u16 background = constant ? (u16)load_le16(stream.bytes) : 0;
-    for (u32 i = 0; i < frames; i++) values[i * stride] = background;
-    for (u32 at = 0, earliest = 0; sparse && at < stream.length; at += 2) {
-        u32 entry = load_le16(stream.bytes + at), position = entry / SPARSE_LARGEST;
-        if (position < earliest || position >= frames) return false;
-        values[position * stride] = (u16)(entry % SPARSE_LARGEST + 1);
-        earliest = position + 1;
-    }
-    return true;
-}
-
 #endif

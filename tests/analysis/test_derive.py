@@ -120,7 +120,7 @@ def test_the_header_follows_and_says_what_was_done(qem, tmp_path):
         {"operation": "detector_binning", "factor": 2, "method": "sum"},
     ]
     assert header["metadata"]["hot_pixel_correction"]["largest_window_px"] == 5
-    assert (header["metadata"]["file_counts_exact"], header.document["dtype"]) == (False, "uint16")
+    assert (header["metadata"]["file_counts_exact"], header["dtype"]) == (False, "uint16")
     estimates = header["scientific_metadata"]["sample"]["components"]["film"]["thickness_estimates"]
     assert [each["region"] for each in estimates] == [{"point": [1, 1]}, {"rows": [0, 2], "cols": [0, 20]}]
     with pytest.raises(QemError, match=r"small\.qem"):
