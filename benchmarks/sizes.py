@@ -2,11 +2,18 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
+from itertools import chain
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
+import h5py
+import hdf5plugin
 import numpy as np
 
+import qem_dask
 from benchmarks.recorder import Recorder
 from qem_dask.backends.choice import get_backend
 from qem_dask.codecs.base import LONGEST_CHUNK, Encoding
@@ -23,6 +30,22 @@ from qem_dask.util.threads import usable_cores
 
 KINDS = (*PRESETS, "over-dispersed", "uniform")
 
+TYPES = (
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "float16",
+    "float32",
+    "float64",
+)
+
+_TYPED_SIDE = 48  # of the scans in other types, at most. Their chunks are then whole
+_NOISE = 2  # counts, as a standard deviation
 _PEER_FRAMES = 256  # of every LONGEST_CHUNK, the peers compress this many
 
 
@@ -44,6 +67,42 @@ def sizes(recorder: Recorder, side: int) -> None:
             else hdf5
         )
         note("compact codec", 8 * totals[COMPACT.label] / totals["counts"], control=floor)
+    for preset in PRESETS:
+        _in_every_type(recorder, preset, min(side, _TYPED_SIDE))
+
+
+def _in_every_type(recorder: Recorder, preset: str, side: int) -> None:
+    """Convert a preset's bitshuffled HDF5 in each type, and the bright one with noise too."""
+    counts = _draw(preset, side, range(side * side))
+    kinds: dict[str, Callable[[], HostArray]] = {name: partial(counts.astype, name) for name in TYPES}
+    if preset == "bright":
+        noisy = counts + _NOISE * np.random.default_rng(side).standard_normal(counts.shape, np.float32)
+        kinds["int16 with read noise"] = lambda: np.rint(noisy).astype(np.int16)
+        kinds["float32 with analogue noise"] = lambda: noisy
+    note = partial(recorder.note, unit="bits a count")
+    for kind, values in kinds.items():
+        recorder.scan = f"{preset} {side}x{side}, {kind}"
+        with TemporaryDirectory() as folder:
+            path = _bitshuffled(values(), Path(folder, "scan.h5"))
+            default, compact = (
+                qem_dask.convert(path, scan_shape=(side, side), codec=codec, dry=True, progress=False)
+                for codec in ("auto", "compact")
+            )
+        assert isinstance(default, qem_dask.ConversionReport)
+        assert isinstance(compact, qem_dask.ConversionReport)
+        hdf5 = note("HDF5 file", 8 * default.source_bytes / counts.size)
+        note(f"default ({default.codec})", 8 * default.output_bytes / counts.size, control=hdf5)
+        note("compact codec", 8 * compact.output_bytes / counts.size, control=hdf5)
+
+
+def _bitshuffled(values: HostArray, path: Path) -> Path:
+    with h5py.File(path, "w") as file, ThreadPoolExecutor(usable_cores()) as pool:
+        storage = {"chunks": (1, *values.shape[1:]), **hdf5plugin.Bitshuffle()}
+        frames = file.create_dataset("data", values.shape, values.dtype, **storage)
+        parts = pool.map(compress_frames, np.array_split(values, usable_cores()))
+        for index, chunk in enumerate(chain.from_iterable(parts)):
+            frames.id.write_direct_chunk((index, 0, 0), chunk)
+    return path
 
 
 @cache

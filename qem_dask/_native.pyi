@@ -61,6 +61,17 @@ def add_sums(
     /,
 ) -> int | None: ...
 def narrow_counts(counts: _Array, markers: _Array, stored: _Array, vectors: int, /) -> int | None: ...
+def run_steps(
+    steps_pass: int,
+    value_type: tuple[int, int, int, int, int],
+    frames: int,
+    pixels: int,
+    values: _Array,
+    misfits_or_steps: _Array,
+    lanes: _Array,
+    vectors: int,
+    /,
+) -> None: ...
 def index_chunks(
     descriptor: int,
     root: int,

@@ -227,7 +227,7 @@ class BaseScan:
         check_batching(size, seed)
         backend = self._access.backend_for(device)
         filler = self._filler_factory(fill)(None)
-        pools = plan_pools(self._source.encodings(None)[0], shuffle, seed, backend if device else None)
+        pools = plan_pools(self._source.encodings()[0], shuffle, seed, backend if device else None)
         decoded = decoded_ahead(pools, self._access.reader_for(backend), backend, device=device)
         filled = (
             (np.stack(np.divmod(numbers, self.shape[1]), axis=1), filler(pool).reshape(-1, *self.shape[2:]))

@@ -49,3 +49,21 @@ def dim_values(frames, lanes):
     counts = rng.poisson(np.geomspace(0.01, 0.7, lanes), (frames, lanes))
     outliers = rng.choice([4, 5, 6, 7, 31, 32, 500], counts.shape)
     return np.where(rng.random(counts.shape) < 0.002, outliers, counts).astype(np.uint16)
+
+
+def every_kind_of_value(dtype, scan, seed=0):
+    """A scan of 4x9 pixels that take every step of the compact codec, and lie at the edges of each."""
+    rng, dtype = np.random.default_rng(seed), np.dtype(dtype)
+    shape, edges = (*scan, 4, 9), [0, 2**7, 2**15, 2**16, 2**21, 2**24, 2**31, 2**32, 2**53]
+    numbers = rng.poisson(3, shape).astype(np.float64)
+    numbers[..., 1, :] = edges - numbers[..., 1, :]
+    numbers[..., 2, :] = numbers[..., 2, :] - edges
+    numbers[..., 3, :] *= [-1, 0.25, 0.1, -1e-7, 1e-42, 1, 1, 1, 1]
+    with np.errstate(all="ignore"):
+        values = (numbers.astype(np.int64) if dtype.kind in "ui" else numbers).astype(dtype)
+        if dtype.kind not in "ui":
+            values[0, 0, 0, :6] = np.array([np.nan, -np.nan, np.inf, -0.0, 65535, 65534]).astype(dtype)
+    bits = values.view(f"u{dtype.itemsize}")
+    bits[..., 3, 6] = rng.integers(0, np.iinfo(bits.dtype).max, scan, bits.dtype, endpoint=True)
+    bits[..., 3, 7] = np.iinfo(bits.dtype).max
+    return values

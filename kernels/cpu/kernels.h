@@ -4,6 +4,7 @@
 
 #include "../bitshuffle.h"
 #include "../compact.h"
+#include "../steps.h"
 #include "../streams.h"
 #include "../sums.h"
 
@@ -205,6 +206,18 @@ typedef struct {
     u16 *stored;
 } NarrowJob;
 i64 narrow_counts(const NarrowJob *job, Vectors vectors); /* the first frame that does not fit */
+
+typedef enum { FIND_MISFITS, TAKE_STEPS, UNDO_STEPS } StepsPass;
+typedef struct {
+    StepsPass pass;
+    ValueType type;
+    u64 frames, pixels, lane_count;
+    u8 *values;      /* frames x pixels */
+    u32 *misfits;    /* FIND_MISFITS adds bits to each pixel's */
+    const u8 *steps; /* the other passes take each pixel's step, */
+    u16 *lanes;      /* and frames x lane_count, which must be what the steps make */
+} StepsJob;
+i64 run_steps(const StepsJob *job, Vectors vectors);
 
 /* One batch's share of a sum in qem_dask/codecs/reductions.py, which says what each means. All add to
  * `totals`. */

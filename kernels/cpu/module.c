@@ -376,6 +376,34 @@ static PyObject *py_narrow_counts(PyObject *module, PyObject *args) {
         narrow_counts(&job, vectors), buffers);
 }
 
+static bool is_value_type(ValueType type) {
+    bool is_narrow = type.item_bytes == 2 && (type.word_bits == 8 || type.word_bits == 16);
+    bool is_wide = (type.item_bytes == 4 || type.item_bytes == 8) && type.word_bits == 32;
+    return (is_narrow || is_wide) && type.is_float <= 1 && type.fraction_bits <= FLOAT32_FRACTION_BITS;
+}
+
+static PyObject *py_run_steps(PyObject *module, PyObject *args) {
+    Py_buffer values, of_pixels, lanes;
+    StepsJob job = {0};
+    ValueType *type = &job.type;
+    int pass, vectors;
+    if (!PyArg_ParseTuple(args, "i(IIIII)KKy*y*y*i", &pass, &type->item_bytes, &type->is_float,
+                          &type->word_bits, &type->fraction_bits, &type->bias, &job.frames, &job.pixels,
+                          &values, &of_pixels, &lanes, &vectors))
+        return NULL;
+    Py_buffer *buffers[] = {&values, &of_pixels, &lanes};
+    job.pass = pass, job.values = values.buf, job.lanes = lanes.buf;
+    job.misfits = of_pixels.buf, job.steps = of_pixels.buf;
+    bool valid = (u32)pass <= UNDO_STEPS && is_value_type(*type) && (job.frames | job.pixels) < 1u << 29 &&
+                 (u64)of_pixels.len == job.pixels * (pass == FIND_MISFITS ? sizeof(u32) : 1) &&
+                 !(pass == FIND_MISFITS ? of_pixels : pass == TAKE_STEPS ? lanes : values).readonly;
+    for (u64 pixel = 0; valid && pass != FIND_MISFITS && pixel < job.pixels; pixel++)
+        job.lane_count += lanes_in_shape(*type, shape_of(job.steps[pixel]));
+    RUN(valid && HAS_ITEMS(values, job.frames * job.pixels * type->item_bytes, u8) &&
+            HAS_ITEMS(lanes, job.frames * job.lane_count, u16),
+        run_steps(&job, vectors), buffers);
+}
+
 /* Finds where the chunks at these addresses start in `stored`, which begins with the first chunk. Returns
  * a chunk whose header differs from the first's. This is too quick to be worth releasing the GIL for. */
 static PyObject *py_rebase_chunks(PyObject *module, PyObject *args) {
@@ -488,6 +516,7 @@ static PyMethodDef functions[] = {
     {"add_sums", py_add_sums, METH_VARARGS, NULL},
     {"narrow_counts", py_narrow_counts, METH_VARARGS, NULL},
     {"reduce_counts", py_reduce_counts, METH_VARARGS, NULL},
+    {"run_steps", py_run_steps, METH_VARARGS, NULL},
     {"index_chunks", py_index_chunks, METH_VARARGS, NULL},
     {"read_runs", py_read_runs, METH_VARARGS, NULL},
     {"fit_tables", py_fit_tables, METH_VARARGS, NULL},

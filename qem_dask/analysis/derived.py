@@ -279,7 +279,7 @@ class DerivedSource(DenseSource):
     def width_warning(self, path: Path, stored_dtype: str) -> str | None:
         """Return a warning if binning has put a saved copy beyond the standard codec."""
         is_wide = self.derivation.bin > 1 and stored_dtype in self._NARROWED_TYPES
-        if not (is_wide and self.original.encodings(None)[0].lanes_are_counts):
+        if not (is_wide and self.original.encodings()[0].lanes_are_counts):
             return None
         advice = "bin by less" if self.valid.all() else "fill the flagged pixels, or bin by less"
         return (

@@ -188,7 +188,7 @@ def _load(backend: Backend, sources: Sequence[Source], copies: Sequence[list[Bod
     sizes = [
         own[0].body_bytes
         if own
-        else min(each.frame_bytes(each.encodings(None)[0]) * each.frames, each.size) * 2 // 3
+        else min(each.frame_bytes(each.encodings()[0]) * each.frames, each.size) * 2 // 3
         for each, own in zip(sources, copies, strict=True)
     ]
     with _reserving_memory(backend, sources, sum(sizes), "" if all(copies) else "at least ") as check_room:
@@ -293,7 +293,7 @@ def _seems_cached(copy: BodyReader, descriptor: int, chunk: Chunk) -> bool:
 def _load_original(backend: Backend, source: Source, check_room: Callable[[int], None]) -> Resident:
     """Encode an original into memory, with the first of its encodings that holds its counts."""
     with source.reader.staged(None, lambda frames: None, warn_user):
-        for encoding in source.encodings(None):
+        for encoding in source.encodings():
             with suppress(DoesNotFitError):
                 return Resident(
                     backend, source, encoding, _encode_chunks(backend, source, encoding, check_room)

@@ -63,7 +63,7 @@ def convert(
     detector_sampling_mrad: PairLike | None = None,
     rotation_deg: float | None = None,
     mirrored: bool | None = None,
-    codec: str = "standard",
+    codec: str = "auto",
     narrow: bool = False,
     source_hashes: bool = False,
     verify: bool = False,
@@ -275,7 +275,7 @@ def conversion_graph(
     axes: AxesLike | None = None,
     dataset: str | None = None,
     channel: str | int | None = None,
-    codec: str = "standard",
+    codec: str = "auto",
     overwrite: bool = False,
     backend: str = "auto",
 ) -> Any:

@@ -76,7 +76,8 @@ def export(
         (py4DSTEM), .zarr, _master.h5 (Dectris), .npy or .qem; or _embedded.zip for the detector's settings
         files alone.
     codec : NAME
-        For a .qem: standard or compact. By default, the codec of `qem`.
+        For a .qem: standard, compact or auto. The default, auto, keeps the codec of `qem`. Only what is
+        derived from a compact scan becomes standard, if that is no larger than `qem`.
     zarr_format : N
         For a .zarr: 2 or 3. By default 3, if the installed zarr can write it.
     crop : RANGES
@@ -133,12 +134,12 @@ def export(
     output.check(originals, replaceable=kind not in ("dectris-hdf5", *_DESCRIBERS))
     output = output.made_from(file.path for file in source.files)
     files = [output.path]
-    compared = 0
+    compared, standard_bytes = 0, None
     with start_run(backend=backend, client=client, scheduler=scheduler, progress=progress) as run:
         if kind == "qem":
-            options = Options(codec=codec, verify=verify, overwrite=overwrite)
+            options = Options(codec=codec or "auto", verify=verify, overwrite=overwrite)
             saved = save_source(run, source, output.path, options)
-            compared, verified = saved.counts_compared, saved.verified
+            compared, verified, standard_bytes = saved.counts_compared, saved.verified, saved.standard_bytes
         elif kind == "embedded-files":
             archive = embedded_archive(source.description_of_copy(), source.name)
             verified = write_whole(output, archive, verify=verify)
@@ -167,6 +168,7 @@ def export(
         seconds=seconds,
         verified=verified,
         counts_compared=compared,
+        standard_bytes=standard_bytes,
     )
     return salvaged.added_to(report) if salvaged else report
 

@@ -51,7 +51,8 @@ rotation_deg : DEGREES
 mirrored
     Set whether the detector is mirrored against the scan.
 codec : NAME
-    The standard codec opens in other .qem readers. The compact codec is smaller.
+    standard opens in other .qem readers, and compact is smaller. auto takes standard, unless that would be
+    larger than the source.
 verify
     Read the result back from the disk, and keep it only if every count is right.
 via_hdf5

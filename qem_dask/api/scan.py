@@ -148,7 +148,9 @@ class Scan(BaseScan):
         counts = self._all_filled(fill)
         return handoffs.py4dstem_cube(py4dstem, self._source, counts, self._origin("the cube has no origin"))
 
-    def save(self, path: PathLike, *, overwrite: bool = False, verify: bool = False) -> Path:
+    def save(
+        self, path: PathLike, *, overwrite: bool = False, verify: bool = False, codec: str = "auto"
+    ) -> Path:
         """Write the scan as a .qem.
 
         Parameters
@@ -159,6 +161,9 @@ class Scan(BaseScan):
             Replace a file of that name, unless the scan is read from it.
         verify
             Read the file back and compare every count with this scan's, before it gets its name.
+        codec
+            "standard", which opens in other .qem readers, or "compact", which is smaller. "auto" keeps the
+            codec of a .qem, and otherwise takes standard unless that would be larger than the source.
 
         Returns
         -------
@@ -172,14 +177,16 @@ class Scan(BaseScan):
         from qem_dask.conversion.graph import save_source
         from qem_dask.conversion.plan import Options
         from qem_dask.execution.run import start_run
+        from qem_dask.reports.converting import auto_codec_text
 
         original = self._source_to_save()
         source = rebased(original, self._resident.source) if self._resident else original
         target = as_path(path)
         protected = [file.path for file in self._source.files]
-        options = Options(overwrite=overwrite, verify=verify, protected=protected)
+        options = Options(codec=codec, overwrite=overwrite, verify=verify, protected=protected)
         with start_run(backend=self._backend, local=source.reader.is_local) as run:
-            save_source(run, source, target, options, original)
+            if larger := save_source(run, source, target, options, original).standard_bytes:
+                run.warn(f"{target} is {auto_codec_text(larger)}")
         return target
 
     def _origin(self, otherwise: str) -> Point | None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qem_dask.codecs.base import Encoding
+from qem_dask.codecs.base import AUTO, Encoding
 from qem_dask.conversion.graph import convert_source
 from qem_dask.conversion.journal import finish_publishing, was_just_published
 from qem_dask.conversion.parity import protect_file
@@ -51,7 +51,7 @@ class _AmendedSource(EncodedSource):
     def originals(self) -> list[Path]:
         return []
 
-    def encodings(self, codec: str | None) -> list[Encoding]:
+    def encodings(self, codec: str = AUTO) -> list[Encoding]:
         return [replace(each, shape=self.shape) for each in super().encodings(codec)]
 
     def check_unchanged(self) -> None:

@@ -27,6 +27,7 @@ from qem_dask.backends.frames import (
     differences,
 )
 from qem_dask.codecs.base import CountStatistics, EncodedChunk, Encoding
+from qem_dask.codecs.compact import Compact
 from qem_dask.codecs.constants import BLOCK_FRAMES
 from qem_dask.codecs.kernels import (
     Block,
@@ -36,6 +37,7 @@ from qem_dask.codecs.kernels import (
     DeviceMatrix,
     DoesNotFitError,
     Kernels,
+    LaneStatistics,
     RaggedArray,
     blocks_of,
 )
@@ -124,6 +126,14 @@ class Backend:
         """
         with self._working(frames, 2 * max(frames.dtype.itemsize, 2)):
             return self._encode(encoding, frames, self.host_buffer)
+
+    def measure(self, encoding: Encoding, frames: Frames) -> LaneStatistics:
+        """Do only the first pass of `encode`, for the compact codec and on a CPU."""
+        assert isinstance(encoding.codec, Compact)
+        with self._working(frames, 2 * max(frames.dtype.itemsize, 2)):
+            values = self._lanes_to_encode(encoding, frames)
+            with stage("encode"):
+                return encoding.codec.measure(self._kernels, encoding, values)
 
     @_retry_when_out_of_memory
     def decode(self, frames: Frames, pixels: Indices | None, into: Any, rows: Indices | range) -> None:
@@ -284,22 +294,24 @@ class Backend:
     # Encoding
 
     def _encode(self, encoding: Encoding, frames: Frames, allocate: Callable[[int], Any]) -> EncodedChunk:
-        kernels = self._kernels
-        with stage("decode"):
-            if isinstance(frames, CodedFrames):  # another codec has the same lanes
-                values = _one_batch(kernels, frames).values()
-            elif still_packed := self._packed_lanes(encoding, frames):
-                values = still_packed
-            elif encoding.lanes_are_bytes:
-                values = _one_batch(kernels, frames).counts().as_items_of(2)
-            else:
-                values = self._as_lanes(_one_batch(kernels, frames).counts(), encoding.markers())
+        kernels, values = self._kernels, self._lanes_to_encode(encoding, frames)
         with stage("encode"):
             arrays, maxima = encoding.codec.encode(kernels, encoding, values)
             first = int(frames.positions[0])
             encoded, copies = encoding.codec.lay_out(range(first, first + values.rows), arrays, allocate)
             kernels.copy(copies)
             return encoded._replace(statistics=self._count_statistics(encoding, values, maxima))
+
+    def _lanes_to_encode(self, encoding: Encoding, frames: Frames) -> DeviceMatrix:
+        with stage("decode"):
+            if isinstance(frames, CodedFrames):  # another codec has the same lanes
+                return _one_batch(self._kernels, frames).values()
+            if encoding.codec.has_kernel_streams and (still_packed := self._packed_lanes(encoding, frames)):
+                return still_packed
+            counts = _one_batch(self._kernels, frames).counts()
+            if encoding.lanes_are_bytes:
+                return counts.as_items_of(2)
+            return self._as_lanes(counts, encoding.markers())
 
     def _packed_lanes(self, encoding: Encoding, frames: RawFrames) -> DeviceMatrix | None:
         """Leave frames that are all packed, in order, for the device to unpack as it encodes, if it can."""

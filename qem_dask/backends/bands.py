@@ -2,7 +2,8 @@
 
 One block of a 1024x1024 detector is 1 GiB of dense counts, which is too much for each core to hold. The
 standard codec codes every pixel alone, and sums tiles that no band cuts. So a band can be treated as the
-frames of a small detector, and the bands' chunks joined give the very bytes of the whole.
+frames of a small detector, and the bands' chunks joined give the very bytes of the whole. The same holds for
+the compact codec, once its frequency tables have been fitted to all the bands.
 """
 
 import math
@@ -15,9 +16,10 @@ import numpy as np
 
 from qem_dask.backends.backend import Backend
 from qem_dask.backends.frames import CodedFrames, ComparisonResult, Frames, RawFrames, StoredChunk
-from qem_dask.codecs.base import CountStatistics, EncodedChunk, Encoding, tile_grid
+from qem_dask.codecs.base import Arrays, Codec, CountStatistics, EncodedChunk, Encoding, tile_grid
+from qem_dask.codecs.compact import Compact, packed_lengths
 from qem_dask.codecs.constants import BITSHUFFLE_HEADER_BYTES, BLOCK_FRAMES, LARGE_TILE, SMALL_TILE
-from qem_dask.codecs.kernels import PackedFrames, RaggedArray
+from qem_dask.codecs.kernels import LaneStatistics, PackedFrames, RaggedArray
 from qem_dask.codecs.standard import STANDARD, join_boundaries
 from qem_dask.util.memory import (
     KIB,
@@ -39,7 +41,8 @@ RunAll = Callable[[Sequence[Callable[[], Any]], int], list[Any]]
 
 def is_banded(encoding: Encoding) -> bool:
     """Tell whether the CPU works on such chunks in bands."""
-    return encoding.pixels > LARGE_DETECTOR and encoding.codec.name == STANDARD.name
+    codec = encoding.codec
+    return encoding.pixels > LARGE_DETECTOR and (codec.name == STANDARD.name or isinstance(codec, Compact))
 
 
 def allocator_for_blocks(backend: Backend) -> Allocator:
@@ -53,20 +56,22 @@ def encode_in_bands(backend: Backend, run_all: RunAll, encoding: Encoding, frame
         return backend.encode(encoding, frames)
     bands, cut = _bands(encoding), _cutter(backend, frames, encoding.shape[3])
 
-    def encode(rows: range) -> EncodedChunk:
-        part = backend.encode(_band_encoding(encoding, rows), cut(rows))
+    def measure(rows: range) -> LaneStatistics:
+        return backend.measure(_band_encoding(encoding, rows), cut(rows))
+
+    def encode(rows: range, codec: Codec) -> EncodedChunk:
+        part = backend.encode(replace(_band_encoding(encoding, rows), codec=codec), cut(rows))
         return part._replace(data=part.data.copy())  # out of the pool, which would keep one for every band
 
-    parts = run_all([partial(encode, rows) for rows in bands], _band_bytes(encoding))
-    streams, small_sums, large_sums = [], [], []
-    for rows, part in zip(bands, parts, strict=True):
-        arrays = STANDARD.place(part).split(part.data)
-        sums, small = RaggedArray(*arrays[3:]), _tiles(encoding, rows, SMALL_TILE)
-        streams.append(RaggedArray(*arrays[:3]))
-        small_sums.append(_some_sums(sums, range(len(small))))
-        large_sums.append(_some_sums(sums, range(len(small), sums.tags.size)))
+    codecs = [encoding.codec] * len(bands)
+    if isinstance(encoding.codec, Compact):
+        measured = run_all([partial(measure, rows) for rows in bands], _band_bytes(encoding))
+        histograms = sum(each.histograms for each in measured)
+        codecs = [encoding.codec.with_statistics(each._replace(histograms=histograms)) for each in measured]
+    parts = run_all([partial(encode, *job) for job in zip(bands, codecs, strict=True)], _band_bytes(encoding))
+    join = _joined_compact if isinstance(encoding.codec, Compact) else _joined_standard
     positions = range(parts[0].first, parts[0].first + parts[0].frames)
-    whole = _chunk_of(positions, streams, small_sums + large_sums)
+    whole = _chunk_of(encoding.codec, positions, join(encoding, parts))
     return whole._replace(statistics=CountStatistics.of([part.statistics for part in parts]))
 
 
@@ -127,12 +132,21 @@ def _can_cut(frames: Frames) -> bool:
 def _cutter(backend: Backend, frames: Frames, columns: int) -> Callable[[range], Frames]:
     """Return a function that gives some detector rows of the frames."""
     if isinstance(frames, CodedFrames):
-        return partial(_coded_band, frames)
+        return partial(
+            _compact_band if isinstance(frames.encoding.codec, Compact) else _standard_band, frames
+        )
     frame_bytes = frames.pixels * frames.dtype.itemsize
     block_starts = [_block_starts(packed, frame_bytes) for packed in frames.packed]
     return lambda rows: _raw_band(
         backend, frames, block_starts, range(rows.start * columns, rows.stop * columns)
     )
+
+
+def _chunk_of(codec: Codec, frames: range, arrays: Arrays) -> EncodedChunk:
+    chunk, copies = codec.lay_out(frames, arrays, plain_bytes)
+    for target, piece in copies:
+        target[:] = piece
+    return chunk
 
 
 # Frames as a source stores them
@@ -192,7 +206,19 @@ def _packed_part(packed: PackedFrames, block_starts: Indices, place: range, fram
 # Chunks of the standard codec
 
 
-def _coded_band(frames: CodedFrames, rows: range) -> CodedFrames:
+def _joined_standard(encoding: Encoding, parts: Sequence[EncodedChunk]) -> Arrays:
+    """Join the arrays of all the bands."""
+    streams, small_sums, large_sums = [], [], []
+    for rows, part in zip(_bands(encoding), parts, strict=True):
+        arrays = STANDARD.place(part).split(part.data)
+        sums, small = RaggedArray(*arrays[3:]), _tiles(encoding, rows, SMALL_TILE)
+        streams.append(RaggedArray(*arrays[:3]))
+        small_sums.append(_some_sums(sums, range(len(small))))
+        large_sums.append(_some_sums(sums, range(len(small), sums.tags.size)))
+    return _standard_arrays(streams, small_sums + large_sums)
+
+
+def _standard_band(frames: CodedFrames, rows: range) -> CodedFrames:
     (stored,), encoding = frames.chunks, frames.encoding
     arrays, columns = stored.chunk.split(stored.data), encoding.shape[3]
     lanes = range(rows.start * columns, rows.stop * columns)
@@ -201,7 +227,8 @@ def _coded_band(frames: CodedFrames, rows: range) -> CodedFrames:
     small, large = _tiles(encoding, rows, SMALL_TILE), _tiles(encoding, rows, LARGE_TILE)
     first_large = math.prod(tile_grid(encoding.shape[2:], SMALL_TILE))
     large = range(first_large + large.start, first_large + large.stop)
-    band = _chunk_of(stored.chunk.frame_range, [streams], [_some_sums(sums, small), _some_sums(sums, large)])
+    own = _standard_arrays([streams], [_some_sums(sums, small), _some_sums(sums, large)])
+    band = _chunk_of(STANDARD, stored.chunk.frame_range, own)
     chunk = StoredChunk(STANDARD.place(band), band.data, [])
     return frames._replace(encoding=_band_encoding(encoding, rows), chunks=[chunk])
 
@@ -224,13 +251,39 @@ def _some_sums(whole: RaggedArray, fields: range) -> RaggedArray:
     return _some_streams(whole, fields, "<u8", 4)
 
 
-def _chunk_of(frames: range, streams: list[RaggedArray], sums: list[RaggedArray]) -> EncodedChunk:
-    """Make a chunk of the pieces of its streams and of its sums."""
+def _standard_arrays(streams: list[RaggedArray], sums: list[RaggedArray]) -> Arrays:
+    """Make a chunk's arrays from the pieces of its streams and of its sums."""
     arrays = []
     for pieces, boundary in ((streams, "<u4"), (sums, "<u8")):
         data, boundaries, tags = zip(*pieces, strict=True)
         arrays += [list(data), join_boundaries(boundaries, boundary), list(tags)]
-    chunk, copies = STANDARD.lay_out(frames, arrays, plain_bytes)
-    for target, piece in copies:
-        target[:] = piece
-    return chunk
+    return arrays
+
+
+# Chunks of the compact codec. Their arrays are the payload, lengths, choices and tables, and any steps.
+
+
+def _joined_compact(encoding: Encoding, parts: Sequence[EncodedChunk]) -> Arrays:
+    """Join the arrays of all the bands, which have the same tables."""
+    arrays_of_parts = [encoding.codec.place(part).split(part.data) for part in parts]
+    payloads, lengths, choices, tables, *steps = map(list, zip(*arrays_of_parts, strict=True))
+    # A band's lengths are a byte for each stream, and then the long ones.
+    short = [each[: own.size] for each, own in zip(lengths, choices, strict=True)]
+    long = [each[own.size :] for each, own in zip(lengths, choices, strict=True)]
+    return [payloads, short + long, choices, tables[:1], *steps]
+
+
+def _compact_band(frames: CodedFrames, rows: range) -> CodedFrames:
+    (stored,), encoding = frames.chunks, frames.encoding
+    assert isinstance(stored, StoredChunk)
+    assert isinstance(encoding.codec, Compact)
+    arrays = payload, _, choices, tables, *steps = stored.chunk.split(stored.data)
+    boundaries, unpacked_tables = stored.tables
+    pixels = range(rows.start * encoding.shape[3], rows.stop * encoding.shape[3])
+    lanes = encoding.codec.lanes_of_pixels(encoding, arrays, pixels)
+    streams = _some_streams(RaggedArray(payload, boundaries, choices), lanes, "<u4", 1)
+    own = [streams.data, packed_lengths(np.diff(streams.boundaries.view("<u4"))), streams.tags, tables]
+    own += [each[pixels.start : pixels.stop] for each in steps]
+    band = _chunk_of(encoding.codec, stored.chunk.frame_range, [[array] for array in own])
+    chunk = StoredChunk(encoding.codec.place(band), band.data, [streams.boundaries, unpacked_tables])
+    return frames._replace(encoding=_band_encoding(encoding, rows), chunks=[chunk])

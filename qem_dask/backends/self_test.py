@@ -9,7 +9,7 @@ import numpy as np
 
 from qem_dask.backends.backend import Backend
 from qem_dask.backends.frames import CodedFrames, RawFrames, StoredChunk
-from qem_dask.codecs.base import Encoding
+from qem_dask.codecs.base import Encoding, codec_for
 from qem_dask.codecs.compact import COMPACT
 from qem_dask.codecs.constants import BLOCK_FRAMES
 from qem_dask.codecs.kernels import DoesNotFitError, PackedFrames
@@ -90,6 +90,14 @@ def _results(backend: Backend, counts: HostArray, detector: tuple[int, int]) -> 
     yield "narrowing", narrowed is None
     lanes = _encoded(backend, Encoding(TYPED_LANES, shape, wide.dtype, wide.dtype, valid), _dense(wide))
     yield "encoding 32-bit counts", lanes.chunks[0].data
+
+    floats = counts[:40] * np.resize(np.array([1, -1, 3, 0.1], np.float32), pixels)
+    stepped = Encoding(
+        codec_for(COMPACT.choice, floats.dtype, pixels), shape, floats.dtype, floats.dtype, valid
+    )
+    coded = _encoded(backend, stepped, _dense(floats))
+    yield "encoding floats", coded.chunks[0].data
+    yield "decoding floats", _decoded(backend, coded).view(np.uint32)
 
 
 def _dense(counts: HostArray) -> RawFrames:

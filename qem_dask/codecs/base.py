@@ -24,6 +24,7 @@ LONGEST_AXIS = 2**24 - 1
 # each chunk does not keep a GPU waiting.
 _COUNTS_PER_CHUNK = 4096 * 192 * 192
 LONGEST_CHUNK = 4096
+AUTO = "auto"  # the value of --codec that leaves the choice to a sample
 
 
 class Extent(NamedTuple):
@@ -197,7 +198,7 @@ class Codec(ABC):
     smallest_payload = 0
     has_sums = False
     has_valid = True  # its header has a mask
-    has_kernel_streams = False  # `decode` is just `decode_streams` or `decode_compact`, which sums can fuse
+    has_kernel_streams = False  # its streams hold the type's own lanes, so a device can fuse other passes
     is_lossy = False  # its lanes are codes for float32 values
 
     # The layout
@@ -293,7 +294,10 @@ class Codec(ABC):
 
     @abstractmethod
     def encode(self, kernels: Kernels, encoding: Encoding, values: DeviceMatrix) -> tuple[Arrays, HostArray]:
-        """Encode a chunk. Return its arrays, and the maximum of each stream as blocks x lanes."""
+        """Encode a chunk. Return its arrays, and the maximum of each lane as blocks x lanes.
+
+        For a type other than uint8 and uint16, a number above the maximum will do.
+        """
 
     def join(self, parts: Sequence[EncodedChunk], allocate: Allocator) -> EncodedChunk:
         """Make one chunk from consecutive parts of it that were encoded separately."""
@@ -366,21 +370,18 @@ def codec_named(name: str) -> Codec:
     )
 
 
-def chosen_codec(choice: str) -> Codec:
-    """Return the codec that a value of `--codec` names."""
-    choices = {codec.label: codec for codec in all_codecs() if codec.label == codec.choice}
-    if choice not in choices:
-        raise UsageError(
-            f"There is no codec {choice!r}. Choose {' or '.join(sorted(choices, reverse=True))}."
-        )
-    return choices[choice]
+def check_choice(choice: str) -> None:
+    """Raise UsageError unless `--codec` can have this value."""
+    choices = sorted({codec.choice for codec in all_codecs()}, reverse=True)
+    if choice not in (AUTO, *choices):
+        raise UsageError(f"There is no codec {choice!r}. Choose {AUTO}, {' or '.join(choices)}.")
 
 
 def codec_for(choice: str, stored_dtype: np.dtype[Any], pixels: int) -> Codec:
     """Return the chosen codec or, for a type that it cannot store, the typed-lane codec."""
-    wanted = chosen_codec(choice)
-    if stored_dtype.name in wanted.dtypes:
-        return wanted
+    for codec in all_codecs():
+        if codec.label == choice and stored_dtype.name in codec.dtypes:
+            return codec
     from qem_dask.codecs.lanes import TYPED_LANES, WIDE_LANES  # lanes.py imports this module
 
     lanes = pixels * max(stored_dtype.itemsize // 2, 1)

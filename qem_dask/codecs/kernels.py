@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 
 from qem_dask.codecs.reductions import Reductions
+from qem_dask.codecs.steps import Steps, ValueType
 from qem_dask.util.fields import FormatError
 from qem_dask.util.memory import MIB, Bytes, HostArray, Indices, Mask, new_table, split_range
 
@@ -308,3 +309,15 @@ class Kernels(Device, Reductions):
     @abstractmethod
     def decode_compact(self, blocks: Sequence[Block], lanes: Indices | None, values: DeviceMatrix) -> None:
         """Decode compact streams into `values`, for all lanes or for the listed ones."""
+
+    @abstractmethod
+    def find_misfits(self, values: DeviceMatrix, value_type: ValueType) -> HostArray:
+        """Return a uint32 for each pixel, with a bit for each step that does not fit all its values."""
+
+    @abstractmethod
+    def take_steps(self, values: DeviceMatrix, steps: Steps) -> DeviceMatrix:
+        """Return the lanes that the steps make of each pixel's values."""
+
+    @abstractmethod
+    def undo_steps(self, lanes: DeviceMatrix, steps: Steps, values: DeviceMatrix) -> None:
+        """Fill `values` with what the steps made these lanes of."""

@@ -60,7 +60,8 @@ class Draft:
         self._journal = Journal(output, takes_over=takes_over)
         try:
             self._earlier = EarlierWork.find(self._journal, plan.identity, warn)
-            if self._earlier and self._earlier.heading.encoding in map(encoding_name, plan.wider_encodings):
+            wider_types = tuple(f" {each.stored_dtype}" for each in plan.wider_encodings)
+            if self._earlier and self._earlier.heading.encoding.endswith(wider_types):
                 raise DoesNotFitError  # as the earlier run has found
         except BaseException:
             self._journal.close(keep=True)

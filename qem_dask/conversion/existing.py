@@ -11,8 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from qem_dask.backends.choice import get_backend
-from qem_dask.codecs.base import codec_for
-from qem_dask.codecs.standard import STANDARD
+from qem_dask.codecs.base import AUTO
 from qem_dask.conversion.journal import finish_publishing, was_just_published
 from qem_dask.conversion.parity import protect_file
 from qem_dask.conversion.plan import Options, conversion_report
@@ -122,7 +121,7 @@ def existing_report(
     if compare or options.via_hdf5 or not is_same or (options.verify and not verified_earlier):
         verdict = verify_file(run, path, source, via_hdf5=options.via_hdf5)
         remember(run, verdict, header, source)
-    if unmet := _unmet_options(header, source, options):
+    if unmet := _unmet_options(header, options):
         run.warn(f"{path} was converted earlier, without {listed(unmet)}. --overwrite converts it again.")
     if missing := _missing_metadata(Description.of(header), source, options):
         run.warn(f"{path} was converted earlier, without {listed(missing)}. amend adds that.")
@@ -176,13 +175,12 @@ def _choices(origin: Origin) -> Json:
     return {name: value for name, value in origin.selection.items() if name != "flags"}
 
 
-def _unmet_options(header: Header, source: Source, options: Options) -> list[str]:
+def _unmet_options(header: Header, options: Options) -> list[str]:
     """List the options that were asked for now, and that the existing file was made without."""
     files = header.metadata.get("source_files")
-    codec = codec_for(options.codec or STANDARD.choice, source.dtype, source.valid.size)
     hashed = isinstance(files, list) and all(isinstance(file, dict) and "sha256" in file for file in files)
     unmet = {
-        f"--codec {codec.choice}": codec.choice not in (STANDARD.choice, header.encoding.codec.choice),
+        f"--codec {options.codec}": options.codec not in (AUTO, header.encoding.codec.choice),
         "--source-hashes": options.source_hashes and not hashed,
     }
     return [option for option, is_unmet in unmet.items() if is_unmet]

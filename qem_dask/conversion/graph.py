@@ -30,6 +30,7 @@ from qem_dask.conversion.plan import (
     Plan,
     Span,
     checked_output,
+    choose_codec,
     conversion_report,
     is_copy,
     larger_warning,
@@ -106,18 +107,24 @@ def _convert(
             for warning in plan_warnings(source, options):
                 run.warn(warning)
         # Copying chunks is not worth starting a GPU for, unless they are to be compared too.
-        backend = "cpu" if is_copy(source, encodings[0]) and not options.verify else run.backend
+        is_encoded = isinstance(source, EncodedSource)
+        first = (
+            choose_codec(source, encodings, options, original).encodings[0] if is_encoded else encodings[0]
+        )
+        backend = "cpu" if is_copy(source, first) and not options.verify else run.backend
         run = replace(run, backend=backend, scratch=output.path.parent if output else None)
         sources = [source, original] if original and options.verify else [source]
-        # Starting a GPU and probing a cluster are mostly waiting, so the plan is made meanwhile.
+        # Starting a GPU and probing a cluster are mostly waiting, so the plan is made meanwhile. But it
+        # samples the frames, and scattered ones are quick to read only once the workers have gathered them.
         planner = Background("plan")
-        planned = planner.start(partial(_plan, source, encodings, options, original))
-        or_here = isinstance(source, EncodedSource)
+        planned = partial(_plan, source, encodings, options, original)
+        if not source.reader.is_scattered:
+            planned = partial(planner.start(planned).result)
         with (
             closing(planner),
-            run.workers(sources, output.path if output else None, or_here=or_here) as workers,
+            run.workers(sources, output.path if output else None, or_here=is_encoded) as workers,
         ):
-            plan = planned.result()
+            plan = planned()
             while True:
                 with suppress(DoesNotFitError):  # the next is wider
                     report = _compute(run, workers, plan, output)
@@ -424,6 +431,7 @@ class Sink:
         report = replace(
             conversion_report(source, encoding, description.origin or Origin(), description.scientific, path),
             output_bytes=plan.body_offset + body.size,
+            standard_bytes=plan.standard_bytes,
             backend="+".join(sorted(self._backends)),
             saturated_counts=self._body.statistics.saturated,
             resumed_frames=draft.resumed_frames if draft else 0,

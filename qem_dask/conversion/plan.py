@@ -1,16 +1,22 @@
 """Planning a conversion: all that is decided before any task runs."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from qem_dask._version import VERSION
-from qem_dask.codecs.base import CountStatistics, Encoding, chosen_codec
+from qem_dask.analysis.derived import DerivedSource
+from qem_dask.backends.choice import get_backend
+from qem_dask.backends.frames import RawFrames
+from qem_dask.codecs.base import AUTO, CountStatistics, Encoding, check_choice, codec_for
+from qem_dask.codecs.compact import COMPACT
+from qem_dask.codecs.kernels import DoesNotFitError
 from qem_dask.codecs.standard import STANDARD
 from qem_dask.errors import UsageError
 from qem_dask.execution.workers import Worker, chunks_per_span, cut_spans, joined
@@ -22,11 +28,27 @@ from qem_dask.sources import family_of
 from qem_dask.sources.encoded import EncodedSource
 from qem_dask.sources.qem import was_verified
 from qem_dask.sources.raw import RawSource
-from qem_dask.sources.source import Reader, Source
+from qem_dask.sources.source import Reader, Source, frames_at
 from qem_dask.storage.files import SourceFile
 from qem_dask.storage.output import Output
 from qem_dask.util.fields import Json, serialise
+from qem_dask.util.memory import KIB, HostArray, split_range
 from qem_dask.util.text import size_text
+from qem_dask.util.threads import in_parallel
+
+
+class _SampleSize(NamedTuple):
+    """About how many counts a sample has, and in how many runs of frames."""
+
+    counts: int
+    runs: int
+
+
+# The samples that choose the codec. The small one takes 3 ms, and settles most scans.
+_SMALL_SAMPLE, _LARGE_SAMPLE = _SampleSize(8 * 192 * 192, 8), _SampleSize(512 * 256 * 256, 32)
+_COSTLY_RUNS = 4  # the most, if a frame cannot be read alone
+_LONGEST_FOLD = 8  # the side of the most pixels that share a stream of the sample
+_HEADER_BYTES = 8 * KIB  # about what a header takes besides its mask and the files that it embeds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +57,7 @@ class Options:
 
     # These shape the file.
     overrides: Quantities = field(default_factory=dict)
-    codec: str | None = None  # by default the source's own, or the standard one
+    codec: str = AUTO
     narrow: bool = False
     source_hashes: bool = False
     # These leave its bytes alone.
@@ -50,8 +72,7 @@ class Options:
     protected: Sequence[Path] = ()  # other inputs, which the output must not replace
 
     def __post_init__(self) -> None:
-        if self.codec is not None:
-            chosen_codec(self.codec)
+        check_choice(self.codec)
         if self.dry and self.verify:
             raise UsageError("--dry writes nothing, so there is nothing to verify. Choose one of them.")
 
@@ -74,7 +95,9 @@ class Plan:
     ) -> None:
         """Plan for the first of `encodings`. A loaded source is verified against its `original`."""
         self.source, self.original, self.options = source, original or source, options
-        self.encoding, *self.wider_encodings = encodings
+        (self.encoding, *self.wider_encodings), self.standard_bytes = choose_codec(
+            source, encodings, options, original
+        )
         self.description, self.body_offset = source.describe(
             self.encoding, options.overrides, source_hashes=options.source_hashes
         )
@@ -137,6 +160,94 @@ class Plan:
         return description, encoding
 
 
+class CodecChoice(NamedTuple):
+    """The encodings to try in turn, and why `auto` has taken the compact codec for the first."""
+
+    encodings: Sequence[Encoding]
+    standard_bytes: int | None = None  # about what the standard codec would take, if that is too much
+
+
+def choose_codec(
+    source: Source, encodings: Sequence[Encoding], options: Options, original: Source | None = None
+) -> CodecChoice:
+    """Under `auto`, replace the standard codec by the compact one if its file would outgrow the source.
+
+    Only the counts and the source's size decide, in integers, so every machine makes the same choice.
+    """
+    encoding, *wider = encodings
+    root = original = original or source
+    while isinstance(root, DerivedSource):
+        root = root.original
+    # What is made of a standard .qem stays standard. Its size is often a tie with its source's.
+    was_standard = isinstance(root, EncodedSource) and root.encoding.codec.choice == STANDARD.choice
+    if options.codec != AUTO or encoding.codec.choice != STANDARD.choice or was_standard:
+        return CodecChoice(encodings)
+    header = _HEADER_BYTES + encoding.pixels // 4
+    try:
+        body = _standard_body_bytes(source, encoding, original.size - header)
+    except DoesNotFitError:
+        return choose_codec(source, wider, options, original)
+    # No codec helps a file that is mostly header. A hundredth is for the sample's error.
+    if body <= header or header + body + body // 100 <= original.size:
+        return CodecChoice(encodings)
+    compact = codec_for(COMPACT.choice, encoding.stored_dtype, encoding.pixels)
+    return CodecChoice([replace(encoding, codec=compact), *wider], header + body)
+
+
+def _standard_body_bytes(source: Source, encoding: Encoding, limit: int) -> int:
+    """Estimate the size of a body, as closely as it takes to tell whether that is below `limit`."""
+    if isinstance(source, EncodedSource):  # a loaded scan
+        return source.reader.chunks[-1].stop
+    if source.frames * encoding.pixels > _SMALL_SAMPLE.counts:
+        rough = _sampled_bytes(source, encoding, _SMALL_SAMPLE)
+        if rough + rough // 4 <= limit:
+            return rough
+    return _sampled_bytes(source, encoding, _LARGE_SAMPLE)
+
+
+def _sampled_bytes(source: Source, encoding: Encoding, sample: _SampleSize) -> int:
+    """Estimate the size of a body, by encoding one block that is made of frames from all over the scan.
+
+    Where a block has too many counts, fewer frames are read, and each square of neighbouring pixels is
+    folded into one stream. Streams then keep their length, and so their overhead. Unlike pixels that share a
+    stream cost more than they would apart, so the estimate errs upwards.
+    """
+    blocks = -(-source.frames // encoding.codec.block_frames(encoding.chunk_frames))
+    length, side = source.frames // blocks, 1
+    longest_side = min(_LONGEST_FOLD, *source.shape[2:], math.isqrt(length))
+    while length * encoding.pixels > sample.counts * side**2 and 2 * side <= longest_side:
+        side *= 2
+    frames = _spread_frames(source, length // side**2, sample.runs)
+    # A flagged pixel mostly holds one value throughout, which costs nothing.
+    frames[:, np.flatnonzero(~source.valid) if side > 1 else encoding.marker_pixels] = 0
+    rows, columns = (size // side for size in source.shape[2:])
+    squares = frames.reshape(-1, *source.shape[2:])[:, : rows * side, : columns * side]
+    folded = (
+        squares.reshape(-1, rows, side, columns, side).transpose(0, 2, 4, 1, 3).reshape(-1, rows * columns)
+    )
+    shape, valid = (1, len(folded), rows, columns), np.ones((rows, columns), bool)
+    encoded = get_backend("cpu").encode(
+        Encoding(encoding.codec, shape, encoding.dtype, encoding.stored_dtype, valid),
+        RawFrames(range(len(folded)), rows * columns, encoding.dtype, folded),
+    )
+    return int(encoded.data.size) * source.frames * encoding.pixels // folded.size
+
+
+def _spread_frames(source: Source, count: int, runs: int) -> HostArray:
+    """Read `count` frames: one run from each equal part of the scan."""
+    if not isinstance(source, RawSource) or source.reader.frames_per_chunk > 1 or source.reader.is_scattered:
+        runs = min(runs, _COSTLY_RUNS)
+    parts = split_range(range(source.frames), -(-source.frames // min(runs, count)))
+    jobs = []
+    for index, part in enumerate(parts):
+        length = count * part.stop // source.frames - count * part.start // source.frames
+        # The golden ratio keeps the runs from lying in one column of the scan.
+        start = part.start + (len(part) - length) * ((index + 1) * 618 % 1000) // 1000
+        if length:
+            jobs.append(partial(frames_at, source.reader, get_backend("cpu"), start + np.arange(length)))
+    return np.concatenate(in_parallel(jobs))
+
+
 def is_copy(source: Source, encoding: Encoding) -> bool:
     """Tell whether the source holds the very chunks that the encoding would make."""
     return isinstance(source, EncodedSource) and source.is_copied_by(encoding)
@@ -161,11 +272,6 @@ def plan_warnings(source: Source, options: Options) -> list[str]:
     if options.overrides and isinstance(source, RawSource):
         displaced = source.sidecar.displaced_by(options.overrides)
         warnings += [f"For {source.name}, {warning}" for warning in displaced]
-    if options.codec not in (None, source.encodings(options.codec)[0].codec.choice):
-        warnings.append(
-            f"{source.name} holds {source.dtype}, which {options.codec} does not take. "
-            "Storing it as --codec standard would."
-        )
     return warnings
 
 
@@ -177,7 +283,7 @@ def _identity(source: Source, options: Options) -> str | None:
     """
     if not (source.path and isinstance(source, RawSource)):
         return None
-    shaping = [options.overrides, options.codec or STANDARD.choice, options.narrow, options.source_hashes]
+    shaping = [options.overrides, options.codec, options.narrow, options.source_hashes]
     shaping += [source.axes, dict(source.sidecar.overrides), source.sidecar.sample]
     facts = [VERSION, source.file_stamps, source.shape, source.selection, pack_mask(source.valid), shaping]
     stamps = [(file.changed_ns, file.inode) for file in source.files]
@@ -214,5 +320,5 @@ def conversion_report(
 def larger_warning(report: ConversionReport, *, declined: bool) -> str:
     sizes = f"{size_text(report.output_bytes)} against {size_text(report.source_bytes)}"
     outcome = "It was not kept." if declined else "--skip-larger declines such a result."
-    advice = " --codec compact makes smaller files." if report.codec == STANDARD.label else ""
+    advice = " --codec compact makes smaller files." if report.codec != COMPACT.label else ""
     return f"{report.output or 'The result'} is larger than its source: {sizes}. {outcome}{advice}"

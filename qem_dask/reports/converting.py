@@ -12,6 +12,7 @@ from qem_dask.util.text import counted, escaped, listed, shape_text, size_text
 
 Status = Literal["converted", "dry", "declined", "existing"]
 _MOST_FILES_SHOWN = 40  # a scan may have a file for each frame
+_ONLY_OURS = "quantem.gpu cannot open a compact file; for one that it can, give --codec standard."
 _ESSENTIAL_CALIBRATION = {
     "voltage": ["voltage_kv"],
     "semi-angle": ["semiangle_mrad"],
@@ -33,6 +34,12 @@ def nominal_step_text(step: float) -> str:
     return (
         f"{step:.6g} angstrom, marked as uncalibrated. To adopt it, convert with --scan-sampling-a {step:.6g}"
     )
+
+
+def auto_codec_text(standard_bytes: int) -> str:
+    """Say why `auto` has taken the compact codec, and what follows from that."""
+    size = size_text(standard_bytes)
+    return f"compact, since standard would take about {size}, no less than the source. {_ONLY_OURS}"
 
 
 def _completeness(left_out: tuple[str, ...], must_keep: tuple[Path, ...]) -> list[str]:
@@ -82,6 +89,8 @@ class ConversionReport(Report):
         None for a Dectris acquisition.
     dtype, stored_dtype, codec
         The type of the counts, the type in which they are stored, and how they are encoded.
+    standard_bytes
+        If `auto` has taken the compact codec: about how large a standard file would be. Otherwise None.
     calibration
         The values of the calibration that are known, by name.
     nominal_scan_step_a
@@ -136,6 +145,7 @@ class ConversionReport(Report):
     verified_earlier: bool = False
     counts_compared: int = 0
     moved_aside: Path | None = None
+    standard_bytes: int | None = None
     saturated_counts: int | None = None
     resumed_frames: int = 0
     source_sha256: dict[str, str] = field(default_factory=dict)
@@ -177,6 +187,8 @@ class ConversionReport(Report):
             f"  {self.seconds:.2f} s, {self.codec} codec"
             + (f", {self.backend} backend" if self.backend else ""),
         ]
+        if self.standard_bytes:
+            lines.append(f"  {auto_codec_text(self.standard_bytes)}")
         if self.axes:
             lines.append(f"  axes {axes_text(self.axes, self.axes_from)}")
         if unknown := [
@@ -235,6 +247,8 @@ def _verdict_text(report: ConversionReport) -> str:
     elif report.status != "dry":
         parts.append("passed an earlier check" if report.verified_earlier else "not verified")
     parts.append("complete" if report.complete else "NOT complete")
+    if report.standard_bytes:
+        parts.append("compact (--codec standard for quantem.gpu)")
     if report.scan_shape_guessed:
         parts.append(f"scan shape {shape_text(report.shape[:2])} GUESSED")
     if report.axes_from == "assumed":
@@ -406,6 +420,8 @@ def batch_text(batch: BatchReport) -> str:
             lines += ["", *map(escaped, [f"{report.source}:", *deletion])]
         if report.profile:
             lines += ["", f"{escaped(report.source)}:", *profile_lines(report.profile)]
+    if any(report.standard_bytes for report in batch.reports):
+        lines += ["", "A scan is compact where standard would take no less than its source.", _ONLY_OURS]
     if must_keep := [f"  {escaped(path)}" for report in batch.reports for path in report.must_keep]:
         lines += ["", "Keep these files:", *must_keep]
     return "\n".join(lines + [f"\n{entry}" for entry in (*batch.passed_over, *batch.failures)])

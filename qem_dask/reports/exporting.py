@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qem_dask.reports.base import Report, comparison_line
+from qem_dask.reports.converting import auto_codec_text
 from qem_dask.util.text import PositionRun, size_text
 
 
@@ -26,6 +27,8 @@ class ExportReport(Report):
         Whether the output was read back from the disk, and found right.
     counts_compared
         How many counts were compared, which is 0 for an `_embedded.zip`.
+    standard_bytes
+        If `auto` has taken the compact codec: about how large a standard file would be. Otherwise None.
     lacks
         What restored or salvaged files do not have of the original.
     salvaged
@@ -50,6 +53,7 @@ class ExportReport(Report):
     seconds: float
     verified: bool = False
     counts_compared: int = 0
+    standard_bytes: int | None = None
     lacks: tuple[str, ...] = ()
     salvaged: bool = False
     lost_positions: tuple[PositionRun, ...] = ()
@@ -58,6 +62,8 @@ class ExportReport(Report):
         lines = [
             f"Wrote {self.output}: {self.format}, {size_text(self.output_bytes)}, in {self.seconds:.2f} s"
         ]
+        if self.standard_bytes:
+            lines.append(f"  {auto_codec_text(self.standard_bytes)}")
         if self.salvaged:
             lines.append("  salvaged, NOT complete" if self.lacks else "  salvaged: nothing was found lost")
         if self.counts_compared and not self.salvaged:

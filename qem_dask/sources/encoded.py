@@ -17,7 +17,7 @@ import numpy as np
 
 from qem_dask.backends.backend import Backend
 from qem_dask.backends.frames import CodedFrames, LoadedChunk, StoredChunk
-from qem_dask.codecs.base import Chunk, EncodedChunk, Encoding, chosen_codec, codec_for
+from qem_dask.codecs.base import AUTO, Chunk, EncodedChunk, Encoding, codec_for
 from qem_dask.codecs.kernels import DamagedStreamError
 from qem_dask.errors import DamagedFileError, OutputError, UsageError, damaged
 from qem_dask.format import envelope
@@ -254,24 +254,19 @@ class EncodedSource(Source):
             "must_keep": list(origin.must_keep) if origin else [],
         }
 
-    def encodings(self, codec: str | None) -> list[Encoding]:
+    def encodings(self, codec: str = AUTO) -> list[Encoding]:
         """Return the one way to store the scan in this codec.
 
         The stored values are carried over as they are, so the header's records of narrowing still hold.
         """
         own, stored = replace(self.encoding, valid=self.valid), self.encoding.stored_dtype
-        if codec is None:
+        if codec == AUTO:
             return [own]
         if own.codec.is_lossy:
             raise UsageError(
                 f"{self.name} holds scaled codes, which only its own codec can. Leave out --codec."
             )
         wanted = codec_for(codec, stored, own.pixels)
-        if wanted.choice != codec:
-            raise UsageError(
-                f"{self.name} holds {stored}, and {codec} takes "
-                f"{', '.join(chosen_codec(codec).dtypes)}. Leave out --codec."
-            )
         return [own if isinstance(own.codec, type(wanted)) else replace(own, codec=wanted)]
 
     def is_copied_by(self, encoding: Encoding) -> bool:

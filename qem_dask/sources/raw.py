@@ -11,7 +11,7 @@ from typing import ClassVar
 import numpy as np
 
 from qem_dask.backends.choice import get_backend
-from qem_dask.codecs.base import Encoding, codec_for
+from qem_dask.codecs.base import AUTO, Encoding, codec_for
 from qem_dask.codecs.standard import STANDARD
 from qem_dask.errors import EmbeddedMismatchError, escaped
 from qem_dask.format.calibration import Quantities
@@ -45,8 +45,8 @@ class DenseSource(Source):
 
     _NARROWED_TYPES: ClassVar[tuple[str, ...]] = ("uint32",)  # stored as uint16 if every count fits
 
-    def encodings(self, codec: str | None) -> list[Encoding]:
-        choice = codec or STANDARD.choice
+    def encodings(self, codec: str = AUTO) -> list[Encoding]:
+        choice = STANDARD.choice if codec == AUTO else codec
         exact = Encoding(
             codec_for(choice, self.dtype, self.valid.size), self.shape, self.dtype, self.dtype, self.valid
         )

@@ -18,7 +18,7 @@ import numpy as np
 
 from qem_dask.backends.backend import Backend
 from qem_dask.backends.frames import Frames
-from qem_dask.codecs.base import EncodedChunk, Encoding, Shape
+from qem_dask.codecs.base import AUTO, EncodedChunk, Encoding, Shape
 from qem_dask.errors import MismatchError, SourceError
 from qem_dask.format.calibration import Quantities
 from qem_dask.format.envelope import Description, Origin
@@ -301,8 +301,11 @@ class Source(ABC):
         """Return the entries of `info` that only this kind of source has."""
 
     @abstractmethod
-    def encodings(self, codec: str | None) -> list[Encoding]:
-        """List the ways to store the scan, to be tried in order. Only the last holds every count."""
+    def encodings(self, codec: str = AUTO) -> list[Encoding]:
+        """List the ways to store the scan, to be tried in order. Only the last holds every count.
+
+        For `auto` they have the source's own codec, or else the standard one, which a plan may replace.
+        """
 
     @abstractmethod
     def frame_bytes(self, encoding: Encoding) -> int:
@@ -320,7 +323,7 @@ class Source(ABC):
 
     def description_of_copy(self) -> Description:
         """Return what the header of a copy with default options would say."""
-        return self.describe(self.encodings(None)[0], {})[0]
+        return self.describe(self.encodings()[0], {})[0]
 
     @abstractmethod
     def paths_of(self, relative_names: Sequence[str]) -> tuple[Path, ...]:

@@ -134,12 +134,7 @@ def test_conversion_and_both_ways_of_exporting(tmp_path, backend_name, dtype, la
         assert split(exported.output) == split(direct[goal].output)
 
 
-def test_what_compact_cannot_take(tmp_path):
-    with pytest.warns(qem_dask.QemWarning, match=r"(?=.*compact).*float32"):
-        report = qem_dask.convert(poisson((4, 4, 3, 3), "f4"), tmp_path / "float.qem", codec="compact")
-    assert report.codec == "typed-lanes"
-    with pytest.raises(UsageError, match=r"float\.qem.*float32"):
-        qem_dask.export(report.output, tmp_path / "out.qem", codec="compact")
+def test_an_unknown_codec_is_refused():
     with pytest.raises(UsageError, match=r"'tiny'.*compact"):
         qem_dask.convert(poisson((4, 4, 3, 3)), dry=True, codec="tiny")
 

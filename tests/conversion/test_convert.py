@@ -61,7 +61,9 @@ def test_every_backend_writes_the_reference_body(
 def test_typed_lanes_keep_every_bit(tmp_path, backend_name, dtype):
     data = np.frombuffer(np.random.default_rng(0).bytes(600 * 12 * np.dtype(dtype).itemsize), dtype)
     data = data.reshape(20, 30, 3, 4)
-    report = qem_dask.convert(data, tmp_path / "typed.qem", verify=True, backend=backend_name)
+    report = qem_dask.convert(
+        data, tmp_path / "typed.qem", codec="standard", verify=True, backend=backend_name
+    )
     found = qem_dask.open(report.output, backend=backend_name)[...]
     assert (report.codec, found.dtype, found.tobytes()) == ("typed-lanes", data.dtype, data.tobytes())
 
@@ -155,11 +157,11 @@ def test_a_dry_run_gives_the_exact_size_and_writes_nothing(tmp_path, small_segme
 def test_a_larger_result_is_kept_with_a_warning_or_declined(tmp_path):
     master = write_acquisition(tmp_path, np.random.default_rng(0).poisson(50, (16, 16, 32, 32)).astype("u2"))
     with pytest.warns(QemWarning, match="--codec compact"):
-        declined = qem_dask.convert(master, skip_larger=True)
+        declined = qem_dask.convert(master, codec="standard", skip_larger=True)
     assert (declined.status, declined.complete) == ("declined", False)
     assert names_in(tmp_path) == ["scan_data_000001.h5", "scan_master.h5"]
     with pytest.warns(QemWarning, match="--skip-larger"):
-        assert qem_dask.convert(master).output.stat().st_size > declined.source_bytes
+        assert qem_dask.convert(master, codec="standard").output.stat().st_size > declined.source_bytes
 
 
 def test_an_output_is_replaced_only_on_request_and_only_by_a_whole_file(tmp_path):
@@ -267,8 +269,3 @@ def test_an_array_is_not_offered_what_only_a_file_can_use():
     with pytest.raises(SourceError, match="3x3") as refusal:
         qem_dask.convert(poisson((8, 4, 4)), dry=True, scan_shape="3x3")
     assert "--allow-incomplete" not in str(refusal.value)
-
-
-def test_a_graph_warns_of_a_codec_that_it_cannot_use(tmp_path):
-    with pytest.warns(QemWarning, match="float64.*compact"):
-        qem_dask.conversion_graph(np.ones((2, 2, 4, 4), np.float64), tmp_path / "scan.qem", codec="compact")

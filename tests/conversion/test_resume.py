@@ -171,10 +171,14 @@ def test_a_resumed_run_reports_what_an_unbroken_one_does(output, tmp_path):
     assert output.read_bytes() == unbroken.output.read_bytes()
 
 
-@pytest.mark.parametrize(("codec", "wide"), [("standard", "typed-lanes"), ("compact", "compact")])
+@pytest.mark.parametrize(
+    ("codec", "wide"), [("standard", "typed-lanes"), ("compact", "compact"), ("auto", "compact")]
+)
 @pytest.mark.parametrize("switched", [False, True], ids=["before", "after"])
 def test_resuming_around_the_switch_to_a_wider_codec(output, tmp_path, codec, wide, switched):
     data = poisson((6, 512, 4, 4), "u4")
+    if codec == "auto":  # so bright that the sample chooses compact
+        data = np.random.default_rng(0).poisson(50, (6, 512, 16, 16)).astype("u4")
     data[-1, -1, 0, 0] = 70_000
     master = write_acquisition(tmp_path, data)
 

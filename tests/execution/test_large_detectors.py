@@ -40,9 +40,31 @@ def test_bands_give_the_bytes_of_whole_frames(tmp_path, detector, dtype, storage
     assert qem_dask.verify(banded.output, whole.output, backend="cpu").counts_compared == data.size
 
 
-def test_a_difference_is_found_at_its_pixel_of_the_whole_frame(tmp_path):
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.uint32, np.int16, np.float32])
+def test_compact_bands_give_the_bytes_of_whole_frames(tmp_path, dtype):
+    data = counts((403, 391), dtype)
+    data[0, 1, 100:300:7, ::5] = np.array(70_001).astype(dtype)
+    data[..., 200:210, :] += np.array(0.1).astype(dtype)
+    master = write_acquisition(tmp_path, data, 4)
+    banded, whole = (
+        qem_dask.convert(master, tmp_path / f"{name}.qem", codec="compact", via_hdf5=True, backend=name)
+        for name in ("cpu", "boxed")
+    )
+    assert body_of(banded.output) == body_of(whole.output)
+    assert qem_dask.verify(banded.output, whole.output, backend="cpu").counts_compared == data.size
+
+
+def test_long_compact_streams_are_joined_and_cut(tmp_path):
+    data = np.zeros((1, 160, 403, 391), np.uint16)
+    data[..., ::50, 3] = np.random.default_rng(0).integers(2**16, size=(160, 9))
+    report = qem_dask.convert(data, tmp_path / "scan.qem", codec="compact", verify=True, backend="cpu")
+    assert np.array_equal(qem_dask.open(report.output)[..., 3], data[..., 3])
+
+
+@pytest.mark.parametrize("codec", ["standard", "compact"])
+def test_a_difference_is_found_at_its_pixel_of_the_whole_frame(tmp_path, codec):
     data = counts((403, 391))
-    copy = qem_dask.convert(data, tmp_path / "scan.qem", codec="standard", backend="cpu").output
+    copy = qem_dask.convert(data, tmp_path / "scan.qem", codec=codec, backend="cpu").output
     data[1, 2, 300, 17] += 1
     with raises_naming(qem_dask.MismatchError, (1, 2, 300, 17)):
         qem_dask.verify(copy, write_acquisition(tmp_path, data), backend="cpu")
@@ -69,7 +91,8 @@ def test_a_damaged_frame_is_refused(tmp_path, damage):
 
 
 @pytest.mark.slow
-def test_no_block_is_ever_held_as_dense_counts(tmp_path):
+@pytest.mark.parametrize("codec", ["auto", "compact"])
+def test_no_block_is_ever_held_as_dense_counts(tmp_path, codec):
     shape = (512, 2048, 1024)
     with h5py.File(path := tmp_path / "scan.h5", "w") as file:
         frames = file.create_dataset("data", shape, "u2", chunks=(1, *shape[1:]), **hdf5plugin.Bitshuffle())
@@ -79,7 +102,7 @@ def test_no_block_is_ever_held_as_dense_counts(tmp_path):
             frames.id.write_direct_chunk((index, 0, 0), chunk)
     tracemalloc.start()
     try:
-        report = qem_dask.convert(path, scan_shape=(16, 32), codec="standard", verify=True, backend="cpu")
+        report = qem_dask.convert(path, scan_shape=(16, 32), codec=codec, verify=True, backend="cpu")
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -51,12 +51,29 @@ def typed_values(dtype):
     return values
 
 
+def stepped_values(dtype):
+    """Pixels that take every step of the compact codec that their type has."""
+    values = counts("uint16")[:9].astype(np.int64)
+    values[..., 0, 4] -= 3
+    values[..., 1, 2] *= -5
+    values[..., 1, 3] *= 2**40 if dtype == "int64" else 1
+    values = values.astype(dtype)
+    if values.dtype.kind == "f":
+        values[..., 0, 0] = np.nan
+        values[..., 1, 0] /= 8
+        values[..., 1, 3] /= -7
+        values[0, :2, 0, 2:4] = np.nan, -0.0
+    return values
+
+
 def expected_in(name):
     """Give the values of a frozen file."""
     codec, _, kind = name.removesuffix(".qem").rpartition("-")
     first_frames = counts("uint16")[:4, :6]
     if codec in ("dectris", "amended"):
         return first_frames if codec == "dectris" else first_frames.reshape(6, 4, 2, 5)
+    if codec == "compact-v2":
+        return stepped_values(kind)
     return typed_values(kind) if codec.endswith("lanes") else counts(kind)
 
 
@@ -86,6 +103,15 @@ def test_the_same_counts_still_give_the_same_body(codec, dtype, backend_name, tm
 def test_a_frozen_file_of_lanes_opens_whole(name, backend_name):
     scan, expected = qem_dask.load(FOLDER / name, backend=backend_name), expected_in(name)
     assert (scan.dtype, scan[...].tobytes()) == (expected.dtype, expected.tobytes())
+
+
+@pytest.mark.parametrize("dtype", ["int16", "int64", "float32", "float64"])
+def test_a_frozen_file_with_steps_opens_whole_and_is_written_again(dtype, backend_name, tmp_path):
+    path, expected = FOLDER / f"compact-v2-{dtype}.qem", stepped_values(dtype)
+    scan = qem_dask.load(path, backend=backend_name)
+    assert (scan.dtype, scan[...].tobytes()) == (expected.dtype, expected.tobytes())
+    written = qem_dask.convert(expected, tmp_path / "again.qem", codec="compact", backend=backend_name).output
+    assert body_of(written) == body_of(path)
 
 
 def test_an_acquisition_that_the_first_release_converted_can_be_looked_after(tmp_path):

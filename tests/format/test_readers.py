@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from acquisitions import poisson
 from qem_files import flip_bit, header_of
+from streams import every_kind_of_value
 from test_frozen import FOLDER, expected_in
 
 import qem_dask
@@ -54,6 +55,13 @@ def test_what_is_written_today_is_read_and_damage_is_seen(page, tmp_path, codec,
     flip_bit(path, -1)
     with pytest.raises(AssertionError):
         page["read_qem"](path)
+
+
+@pytest.mark.parametrize("dtype", ["i1", "i2", "i4", "i8", "u8", "f2", "f4", "f8"])
+def test_every_step_is_read_in_every_type(page, tmp_path, dtype):
+    values = every_kind_of_value(dtype, (2, 20))
+    path = qem_dask.convert(values, tmp_path / "a.qem", codec="compact").output
+    assert page["read_qem"](path).tobytes() == values.tobytes()
 
 
 def test_the_table_is_the_formats(page):

@@ -132,6 +132,6 @@ def test_a_large_scan_is_judged_by_a_small_sample(chunks):
 
 def test_a_given_shape_costs_no_sample():
     given, guessed = (Counting(scan_of(specimens.amorphous, (16, 16), 100)) for _ in range(2))
-    qem_dask.convert(given, dry=True, scan_shape="16x16")
-    qem_dask.convert(guessed, dry=True)
+    qem_dask.convert(given, dry=True, scan_shape="16x16", codec="standard")
+    qem_dask.convert(guessed, dry=True, codec="standard")
     assert given.taken < 300 < guessed.taken

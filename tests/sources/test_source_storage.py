@@ -81,7 +81,9 @@ def test_other_storage(tmp_path, storage):
 def test_signed_and_float_values_keep_every_bit(tmp_path, dtype):
     data = np.frombuffer(np.random.default_rng(0).bytes(SCAN.size * np.dtype(dtype).itemsize), dtype)
     data = data.reshape(SCAN.shape)
-    report = assert_converts(write_file(tmp_path / "scan.h5", {"scan": data}, **by_frame(data)), data)
+    report = assert_converts(
+        write_file(tmp_path / "scan.h5", {"scan": data}, **by_frame(data)), data, codec="standard"
+    )
     assert "bit-lanes" in qem_dask.info(report.output)["codec_name"]
 
 

@@ -26,6 +26,7 @@ from qem_dask.codecs.kernels import (
 )
 from qem_dask.codecs.reductions import Counts, Streams, Weights
 from qem_dask.codecs.standard import rans_tables
+from qem_dask.codecs.steps import Steps, ValueType
 from qem_dask.util.memory import (
     MIB,
     BufferPool,
@@ -47,6 +48,7 @@ _UNPACKED_AT_ONCE = 16 * MIB
 _NOTHING = np.empty(0, np.uint8)
 _DENSE, _PACKED, _STANDARD, _COMPACT = range(4)  # SourceKind, in kernels/cpu/kernels.h
 _WEIGHTED, _SEGMENTS, _FRAMES, _FRAMES_WITH_SPREAD = range(4)  # ReductionKind, likewise
+_FIND_MISFITS, _TAKE_STEPS, _UNDO_STEPS = range(3)  # StepsPass, likewise
 
 
 class Source(NamedTuple):
@@ -251,6 +253,19 @@ class CpuKernels(Kernels):
 
     decode_compact = decode_streams
 
+    def find_misfits(self, values: DeviceMatrix, value_type: ValueType) -> HostArray:
+        misfits = np.zeros(values.as_items_of(value_type.item_bytes).columns, np.uint32)
+        self._run_steps(_FIND_MISFITS, value_type, values, misfits, _NOTHING)
+        return misfits
+
+    def take_steps(self, values: DeviceMatrix, steps: Steps) -> DeviceMatrix:
+        lanes = self.new_matrix(values.rows, steps.lanes)
+        self._run_steps(_TAKE_STEPS, steps.type, values, steps.numbers, lanes.data)
+        return lanes
+
+    def undo_steps(self, lanes: DeviceMatrix, steps: Steps, values: DeviceMatrix) -> None:
+        self._run_steps(_UNDO_STEPS, steps.type, values, steps.numbers, lanes.data)
+
     def total_fields(self, blocks: Sequence[Block], fields: Indices) -> Bytes:
         totals = np.zeros(sum(block.frames for block in blocks), np.int64)
         wanted = fields.astype(np.uint32)
@@ -301,6 +316,12 @@ class CpuKernels(Kernels):
                 self._run(_native.reduce_counts, part, *summed, first, counts.frames, totals)
                 first += part.rows
         return totals
+
+    def _run_steps(
+        self, steps_pass: int, value_type: ValueType, values: DeviceMatrix, of_pixels: HostArray, lanes: Bytes
+    ) -> None:
+        arrays = (values.data, of_pixels, lanes)
+        _native.run_steps(steps_pass, value_type, values.rows, of_pixels.size, *arrays, self._simd_level)
 
     def _room_for_sums(self, frames: int, valid: Mask | None) -> _SumsRoom:
         if valid is None:

@@ -31,6 +31,7 @@ from qem_dask.codecs.kernels import (
     RaggedArray,
 )
 from qem_dask.codecs.standard import rans_tables
+from qem_dask.codecs.steps import Steps, ValueType
 from qem_dask.util.memory import KIB, HostArray, Indices, Mask
 
 _SHARED_BYTES = 48 * KIB  # what every GPU gives a thread block without being asked
@@ -156,11 +157,34 @@ class CudaKernels(CudaMaskImages, Kernels):
             "decode_compact", values.columns, *job, self.block_fault(blocks), y=len(blocks), block=128
         )
 
+    def find_misfits(self, values: DeviceMatrix, value_type: ValueType) -> HostArray:
+        misfits = self.zeros(4 * values.as_items_of(value_type.item_bytes).columns)
+        self._launch_on_pixels("find_misfits", values, value_type, values.data, misfits)
+        return self.download(misfits).view(np.uint32)
+
+    def take_steps(self, values: DeviceMatrix, steps: Steps) -> DeviceMatrix:
+        lanes = self.new_matrix(values.rows, steps.lanes)
+        layout = (self.upload(steps.numbers), self.upload(steps.edges))
+        self._launch_on_pixels("take_steps", values, steps.type, *layout, values.data, lanes.data)
+        return lanes
+
+    def undo_steps(self, lanes: DeviceMatrix, steps: Steps, values: DeviceMatrix) -> None:
+        layout = (self.upload(steps.numbers), self.upload(steps.edges))
+        self._launch_on_pixels("undo_steps", values, steps.type, *layout, values.data, lanes.data)
+
     def total_fields(self, blocks: Sequence[Block], fields: Indices) -> Buffer:
         placed = self.place(blocks, of_sums=True)
         totals = self.zeros(8 * placed.rows)
         self.add_fields(placed, self.upload_indices(fields), totals)
         return totals
+
+    def _launch_on_pixels(
+        self, kernel: str, values: DeviceMatrix, value_type: ValueType, *buffers: DeviceBytes
+    ) -> None:
+        """Queue a kernel of steps.cu."""
+        pixels = values.as_items_of(value_type.item_bytes).columns
+        job = (*value_type, values.rows, pixels, *buffers)
+        self.launch(kernel, pixels, *job, y=-(-values.rows // FRAMES_PER_THREAD))
 
     def _start_streams(self, values: DeviceMatrix) -> tuple[_Completion, HostArray]:
         """Queue the encoding of standard streams. Also return where their maxima will be."""

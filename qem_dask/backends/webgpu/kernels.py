@@ -5,12 +5,13 @@ import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import wgpu
 
-from qem_dask.backends.cpu.kernels import unpack_on_host
+from qem_dask.backends.cpu.kernels import CpuKernels, unpack_on_host
 from qem_dask.backends.webgpu.device import as_words
 from qem_dask.backends.webgpu.gpu import BoundRange, BufferSlice
 from qem_dask.backends.webgpu.reductions import WebGpuReductions
@@ -36,6 +37,7 @@ from qem_dask.codecs.kernels import (
     RaggedArray,
 )
 from qem_dask.codecs.standard import rans_tables
+from qem_dask.codecs.steps import Steps, ValueType
 from qem_dask.util.memory import KIB, HostArray, Indices, Mask
 
 # These keep the loops of each thread short (see common.wgsl).
@@ -223,6 +225,27 @@ class WebGpuKernels(WebGpuReductions, Kernels):
 
     def decode_compact(self, blocks: Sequence[Block], lanes: Indices | None, values: DeviceMatrix) -> None:
         self._decode("decode_compact", blocks, lanes, values)
+
+    # The compact codec's steps are left to the host.
+
+    def find_misfits(self, values: DeviceMatrix, value_type: ValueType) -> HostArray:
+        return self._cpu.find_misfits(self._downloaded(values), value_type)
+
+    def take_steps(self, values: DeviceMatrix, steps: Steps) -> DeviceMatrix:
+        lanes = self._cpu.take_steps(self._downloaded(values), steps)
+        return lanes._replace(data=self.upload(lanes.data))
+
+    def undo_steps(self, lanes: DeviceMatrix, steps: Steps, values: DeviceMatrix) -> None:
+        on_host = values._replace(data=self.host_buffer(values.data.size))
+        self._cpu.undo_steps(self._downloaded(lanes), steps, on_host)
+        self.copy([(values.data, on_host.data)])
+
+    @cached_property
+    def _cpu(self) -> CpuKernels:
+        return CpuKernels("cpu")
+
+    def _downloaded(self, matrix: DeviceMatrix) -> DeviceMatrix:
+        return matrix._replace(data=self.download(matrix.data))
 
     def total_fields(self, blocks: Sequence[Block], fields: Indices) -> Buffer:
         totals = self.empty(8 * sum([block.frames for block in blocks]))

@@ -360,6 +360,43 @@ static void fuzz_encoders(Buffer tables) {
     free(values.bytes);
 }
 
+/* Any lanes can be undone. The values that they give must come back from the first steps that fit them. */
+static void fuzz_steps(void) {
+    static const ValueType types[] = {
+        {2, 0, 8},        {2, 0, 16},         {4, 0, 32},          {8, 0, 32},          {2, 1, 8, 3, 7},
+        {2, 1, 8, 2, 16}, {2, 1, 16, 10, 15}, {4, 1, 32, 23, 127}, {8, 1, 32, 20, 1023}};
+    ValueType type = types[below(sizeof types / sizeof *types)];
+    u64 frames = 1 + below(20), pixels = 1 + below(100), lane_count = 0, limit = 2u << below(16);
+    Buffer steps = blank(pixels), values[LEVELS];
+    for (u64 pixel = 0, step = 0; pixel < pixels; pixel++) {
+        if (!below(20)) step = below(STEP_PARTS + 1);
+        lane_count += lanes_in_shape(type, shape_of(steps.bytes[pixel] = (u8)step));
+    }
+    Buffer lanes = blank(2 * frames * lane_count);
+    for (u64 i = 0; i < frames * lane_count; i++) ((u16 *)lanes.bytes)[i] = (u16)below(limit);
+    i64 verdicts[LEVELS];
+    for (int i = 0; i < levels; i++) {
+        values[i] = blank(frames * pixels * type.item_bytes);
+        Buffer misfits = blank(4 * pixels), fitting = blank(pixels), back = blank(values[i].size);
+        StepsJob job = {UNDO_STEPS, type, frames, pixels, lane_count, values[i].bytes, (u32 *)misfits.bytes,
+                        steps.bytes, (u16 *)lanes.bytes};
+        verdicts[i] = run_steps(&job, i);
+        job.pass = FIND_MISFITS, run_steps(&job, i);
+        job.steps = fitting.bytes, job.lane_count = 0;
+        for (u64 pixel = 0; pixel < pixels; pixel++) {
+            fitting.bytes[pixel] = (u8)__builtin_ctz(~job.misfits[pixel]);
+            job.lane_count += lanes_in_shape(type, shape_of(fitting.bytes[pixel]));
+        }
+        job.lanes = (u16 *)blank(2 * frames * job.lane_count).bytes;
+        job.pass = TAKE_STEPS, run_steps(&job, i);
+        job.pass = UNDO_STEPS, job.values = back.bytes, run_steps(&job, i);
+        if (memcmp(back.bytes, values[i].bytes, back.size)) abort();
+        free(job.lanes), free(misfits.bytes), free(fitting.bytes), free(back.bytes);
+    }
+    compare(verdicts, values);
+    free(steps.bytes), free(lanes.bytes);
+}
+
 int main(int count, char **arguments) {
     if (count != 4) return 2;
     corpus = arguments[1];
@@ -395,6 +432,7 @@ int main(int count, char **arguments) {
             if (!run || !below(4)) fuzz_filters(filtered[i], frames, lanes, faults);
         fuzz_planes(values);
         fuzz_encoders(tables);
+        fuzz_steps();
     }
     printf("%u refused, digest %016llx\n", refusals, digest);
     fflush(stdout);

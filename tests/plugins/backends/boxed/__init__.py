@@ -60,8 +60,8 @@ class BoxedKernels(Kernels):
     def __init__(self, _):
         self._sizes, self._current = {}, threading.local()
 
-    unpack, take, decode_streams, decode_compact = map(
-        queued, ("unpack", "take", "decode_streams", "decode_compact")
+    unpack, take, decode_streams, decode_compact, undo_steps = map(
+        queued, ("unpack", "take", "decode_streams", "decode_compact", "undo_steps")
     )
 
     def host_buffer(self, size):
@@ -135,6 +135,13 @@ class BoxedKernels(Kernels):
         )
         payload, lengths = self._now("encode_compact", values, statistics, table)
         return self.upload(payload), lengths
+
+    def find_misfits(self, values, value_type):
+        return self._now("find_misfits", values, value_type)
+
+    def take_steps(self, values, steps):
+        lanes = self._now("take_steps", values, steps)
+        return lanes._replace(data=self.upload(lanes.data))
 
     def sum_weighted(self, counts, weights, start=None):
         return self._sum("sum_weighted", counts, weights, start)

@@ -1,0 +1,176 @@
+/* The reversible steps between a value of any type and the compact codec's lanes
+ * (docs/reference/compact-codec.md). Each pixel of a chunk takes the first step that fits all its values.
+ *
+ * Floats are treated as bits. The only floating-point operations are conversions of whole numbers below
+ * 2^24, which are exact, so every device gives the same lanes.
+ */
+#ifndef QEM_STEPS_H
+#define QEM_STEPS_H
+
+#include "common.h"
+
+#define LANE_OFFSET 0x8000u
+#define WIDE_OFFSET 0x80008000u /* puts the numbers near 0 in the middle of both lanes */
+#define NAN_LANE 0xffffu        /* what STEP_COUNT makes of the usual NaN */
+#define FLOAT32_FRACTION_BITS 23
+#define FLOAT32_BIAS 127
+
+/* A value, as two words. Only a type of 64 bits has a `rest`: the half that a small whole number does not
+ * need, which is an integer's high half and a float's low half. */
+typedef struct {
+    u32 word, rest;
+} Value;
+
+typedef struct {
+    u32 item_bytes; /* 2, 4 or 8. A type of one byte lies in an item of two */
+    u32 is_float;
+    u32 word_bits;           /* 8, 16 or 32 */
+    u32 fraction_bits, bias; /* of a float's word */
+} ValueType;
+
+typedef union {
+    float real;
+    u32 bits;
+} Float32;
+
+QEM_INLINE Value load_value(ValueType type, const void *items, u64 index) {
+    const u32 *words = (const u32 *)items;
+    Value value = {0, 0};
+    if (type.item_bytes == 2) value.word = ((const u16 *)items)[index];
+    if (type.item_bytes == 4) value.word = words[index];
+    if (type.item_bytes == 8) {
+        value.word = words[2 * index + type.is_float];
+        value.rest = words[2 * index + 1 - type.is_float];
+    }
+    return value;
+}
+
+QEM_INLINE void store_value(ValueType type, void *items, u64 index, Value value) {
+    u32 *words = (u32 *)items;
+    if (type.item_bytes == 2) ((u16 *)items)[index] = (u16)(value.word & ~0u >> (32 - type.word_bits));
+    if (type.item_bytes == 4) words[index] = value.word;
+    if (type.item_bytes == 8) {
+        words[2 * index + type.is_float] = value.word;
+        words[2 * index + 1 - type.is_float] = value.rest;
+    }
+}
+
+/* All ones if the condition holds. The steps choose by masks, as a branch would stop the vectoriser. */
+QEM_INLINE u32 mask_if(bool condition) { return 0 - (u32)condition; }
+QEM_INLINE u32 select_by(u32 mask, u32 chosen, u32 other) { return (chosen & mask) | (other & ~mask); }
+
+QEM_INLINE u32 magnitude_mask(ValueType type) { return (1u << (type.word_bits - 1)) - 1; }
+QEM_INLINE u32 infinity_of(ValueType type) { return magnitude_mask(type) & ~0u << type.fraction_bits; }
+QEM_INLINE u32 usual_nan_of(ValueType type) { return infinity_of(type) | 1u << type.fraction_bits >> 1; }
+
+/* ---- Whole numbers, in two's complement. A float -n is the number -n - 1, so -0 is not 0. ---- */
+
+/* Returns a value's number. If the value has none, `value_of_number` does not give the value back. */
+QEM_INLINE u32 number_of_value(ValueType type, Value value) {
+    u32 sign = value.word >> (type.word_bits - 1), magnitude = value.word & magnitude_mask(type);
+    if (!type.is_float) return value.word | ((0 - sign) & ~magnitude_mask(type));
+    u32 one = type.bias << type.fraction_bits, most = (24u << type.fraction_bits) - 1;
+    Float32 size;
+    size.bits = (FLOAT32_BIAS << FLOAT32_FRACTION_BITS) +
+                (QEM_MIN(magnitude - one, most) << (FLOAT32_FRACTION_BITS - type.fraction_bits));
+    return ((u32)(i32)size.real & mask_if(magnitude >= one)) ^ (0 - sign);
+}
+
+QEM_INLINE Value value_of_number(ValueType type, u32 number) {
+    u32 sign = number >> 31;
+    Value value = {number, type.item_bytes == 8 ? 0 - sign : 0};
+    if (!type.is_float) return value;
+    Float32 size = {(float)(i32)(number ^ (0 - sign))};
+    u32 magnitude = (size.bits >> (FLOAT32_FRACTION_BITS - type.fraction_bits)) +
+                    ((type.bias - FLOAT32_BIAS) << type.fraction_bits);
+    value.word = sign << (type.word_bits - 1) | (magnitude & mask_if(size.bits != 0) & magnitude_mask(type));
+    value.rest = 0;
+    return value;
+}
+
+/* Returns a bit for each step that does not fit a value. STEP_PARTS fits all. */
+QEM_INLINE u32 misfits_of(ValueType type, Value value) {
+    u32 number = number_of_value(type, value);
+    Value back = value_of_number(type, number);
+    bool is_whole = back.rest == value.rest, is_nan = false, is_short = false;
+    if (type.is_float) {
+        is_whole &= (back.word == value.word) & ((value.word & magnitude_mask(type)) < infinity_of(type));
+        is_nan = (value.word == usual_nan_of(type)) & (value.rest == 0);
+        is_short = (type.item_bytes == 8 ? value.rest : value.word) % 2 == 0;
+    }
+    u32 whole = mask_if(is_whole);
+    u32 count = (whole & mask_if(number <= 0xffff - type.is_float)) | mask_if(is_nan);
+    u32 offset = whole & mask_if(number + LANE_OFFSET <= 0xffff);
+    return (~count & 1 << STEP_COUNT) | (~offset & 1 << STEP_OFFSET) | (~whole & 1 << STEP_WIDE) |
+           (~mask_if(is_short) & 1 << STEP_SHORT_PARTS);
+}
+
+/* ---- The steps ---- */
+
+/* Steps of one shape make equally many lanes, by the same code. A shape is named after one of its steps. */
+QEM_INLINE u32 shape_of(u32 step) {
+    return step <= STEP_OFFSET ? STEP_COUNT : step == STEP_WIDE ? STEP_WIDE : STEP_PARTS;
+}
+
+QEM_INLINE u32 lanes_in_shape(ValueType type, u32 shape) {
+    return shape == STEP_COUNT ? 1 : shape == STEP_WIDE ? 2 : type.item_bytes / 2 + type.is_float;
+}
+
+/* Returns 16 low bits of a fraction as a lane, or a lane as those bits. STEP_SHORT_PARTS reverses them: a
+ * fraction that ends in zeros then gives small lanes, and those cost no raw bits. */
+QEM_INLINE u32 low_part(u32 bits, u32 step) {
+    u32 reversed = (bits >> 1 & 0x5555) | (bits & 0x5555) << 1;
+    reversed = (reversed >> 2 & 0x3333) | (reversed & 0x3333) << 2;
+    reversed = (reversed >> 4 & 0x0f0f) | (reversed & 0x0f0f) << 4;
+    reversed = (reversed >> 8 & 0x00ff) | (reversed & 0x00ff) << 8;
+    return select_by(mask_if(step == STEP_SHORT_PARTS), reversed, bits & 0xffff);
+}
+
+QEM_INLINE void take_step(ValueType type, u32 shape, u32 step, Value value, u16 *lanes) {
+    u32 number = number_of_value(type, value);
+    if (shape == STEP_COUNT) {
+        u32 is_nan = mask_if(type.is_float && value.word == usual_nan_of(type));
+        lanes[0] = (u16)select_by(mask_if(step == STEP_OFFSET), number + LANE_OFFSET, number | is_nan);
+    } else if (shape == STEP_WIDE) {
+        lanes[0] = (u16)(number + WIDE_OFFSET);
+        lanes[1] = (u16)((number + WIDE_OFFSET) >> 16);
+    } else if (!type.is_float) {
+        lanes[0] = (u16)value.word;
+        if (type.item_bytes >= 4) lanes[1] = (u16)(value.word >> 16);
+        if (type.item_bytes == 8) lanes[2] = (u16)value.rest, lanes[3] = (u16)(value.rest >> 16);
+    } else {
+        u32 low_bits = type.item_bytes >= 4 ? 16 : 0, sign = value.word >> (type.word_bits - 1);
+        u32 fraction = value.word & ~(~0u << type.fraction_bits);
+        lanes[0] = (u16)((value.word & magnitude_mask(type)) >> type.fraction_bits);
+        lanes[1] = (u16)((sign << type.fraction_bits | fraction) >> low_bits);
+        if (type.item_bytes >= 4) lanes[2] = (u16)low_part(fraction, step);
+        if (type.item_bytes == 8) {
+            lanes[3] = (u16)low_part(value.rest >> 16, step);
+            lanes[4] = (u16)low_part(value.rest, step);
+        }
+    }
+}
+
+/* Lanes that no value gives still decode, to the same value on every device. */
+QEM_INLINE Value undo_step(ValueType type, u32 shape, u32 step, const u16 *lanes) {
+    Value value = {lanes[0], 0};
+    if (shape == STEP_COUNT) {
+        u32 number = lanes[0] - (mask_if(step == STEP_OFFSET) & LANE_OFFSET);
+        value = value_of_number(type, number);
+        value.word = select_by(mask_if(type.is_float && number == NAN_LANE), usual_nan_of(type), value.word);
+    } else if (shape == STEP_WIDE) {
+        value = value_of_number(type, (lanes[0] | (u32)lanes[1] << 16) - WIDE_OFFSET);
+    } else if (!type.is_float) {
+        if (type.item_bytes >= 4) value.word |= (u32)lanes[1] << 16;
+        if (type.item_bytes == 8) value.rest = lanes[2] | (u32)lanes[3] << 16;
+    } else {
+        u32 high = type.item_bytes >= 4 ? (u32)lanes[1] << 16 | low_part(lanes[2], step) : lanes[1];
+        value.word = (high >> type.fraction_bits & 1) << (type.word_bits - 1) |
+                     ((u32)lanes[0] << type.fraction_bits & magnitude_mask(type)) |
+                     (high & ~(~0u << type.fraction_bits));
+        if (type.item_bytes == 8) value.rest = low_part(lanes[3], step) << 16 | low_part(lanes[4], step);
+    }
+    return value;
+}
+
+#endif

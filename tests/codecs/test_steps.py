@@ -1,0 +1,141 @@
+"""The compact codec in other types than unsigned counts: every bit, equal bytes, and small files."""
+
+import numpy as np
+import pytest
+from acquisitions import poisson, write_acquisition
+from messages import raises_naming
+from qem_files import body_of, header_of, rehash, split
+from streams import every_kind_of_value
+
+import qem_dask
+from qem_dask.exports.simulation import PRESETS
+
+TYPES = ["int8", "int16", "int32", "int64", "uint64", "float16", "float32", "float64"]
+FLOAT8_TYPES = [f"float8_{kind}" for kind in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu")]
+
+
+def compact(values, path, **options):
+    return qem_dask.convert(values, path, codec="compact", overwrite=True, **options).output
+
+
+def bits_a_count(values, tmp_path):
+    return 8 * header_of(compact(values, tmp_path / "scan.qem", verify=True))["bytes"] / values.size
+
+
+@pytest.mark.usefixtures("short_chunks")
+@pytest.mark.parametrize("dtype", TYPES)
+def test_every_bit_is_kept_and_every_backend_writes_the_same(tmp_path, backend_name, dtype):
+    values = every_kind_of_value(dtype, (4, 400))
+    values[1:3, :, 3] = 1  # so that chunks differ in their steps
+    path = compact(values, tmp_path / "scan.qem", verify=True, backend=backend_name)
+    assert header_of(path)["codec"] == "qem-dask-compact-v2"
+    assert body_of(path) == body_of(compact(values, tmp_path / "cpu.qem", backend="cpu"))
+    for scan in (qem_dask.open(path, backend=backend_name), qem_dask.load(path, backend=backend_name)):
+        for index in (np.s_[...], np.s_[:, ::7, ::-1, 1::2], np.s_[3, 399], np.s_[1:, 5, 3, 2]):
+            assert scan[index].tobytes() == values[index].tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16", "float16", *FLOAT8_TYPES])
+def test_every_pattern_of_a_small_type_is_kept(tmp_path, backend_name, dtype):
+    dtype = np.dtype(getattr(pytest.importorskip("ml_dtypes"), dtype) if dtype in FLOAT8_TYPES else dtype)
+    # One frame, so that each value takes the first step that fits it.
+    values = np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}").view(dtype).reshape(1, 1, -1, 256)
+    path = compact(values, tmp_path / "scan.qem", backend=backend_name)
+    assert qem_dask.open(path, backend=backend_name)[...].tobytes() == values.tobytes()
+
+
+@pytest.mark.usefixtures("short_chunks")
+@pytest.mark.parametrize("dtype", ["int8", "int32", "float32"])
+def test_products_are_those_of_the_values(tmp_path, backend_name, dtype):
+    values = (poisson((3, 400, 5, 9), np.int64) - 2).astype(dtype)
+    values[1, 200, 2] = np.array(-70_000).astype(dtype)
+    exact, mask = values.astype(np.float64), np.tri(5, 9, dtype=bool)
+    scan = qem_dask.load(compact(values, tmp_path / "a.qem"), backend=backend_name, keep_hot_pixels=True)
+    assert np.array_equal(scan.virtual_image(mask), exact[..., mask].sum(axis=-1))
+    assert not scan.virtual_image(np.zeros_like(mask)).any()
+    assert np.allclose(scan.mean_pattern(), exact.mean(axis=(0, 1)))
+    assert np.array_equal(scan.max_pattern(), exact.max(axis=(0, 1)))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint64", "float32"])
+def test_export_changes_the_codec_both_ways(tmp_path, backend_name, dtype):
+    master = write_acquisition(tmp_path, every_kind_of_value(dtype, (3, 200)), 250)
+    direct = {
+        codec: qem_dask.convert(master, tmp_path / f"{codec}.qem", codec=codec, backend=backend_name)
+        for codec in ("standard", "compact")
+    }
+    assert direct["compact"].saturated_counts == direct["standard"].saturated_counts
+    for start, goal in (("standard", "compact"), ("compact", "standard")):
+        path = tmp_path / f"to-{goal}.qem"
+        qem_dask.export(direct[start].output, path, codec=goal, verify=True, backend=backend_name)
+        assert body_of(path) == body_of(direct[goal].output)
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_whole_counts_take_no_more_room_than_in_uint16(tmp_path, dtype):
+    counts = poisson((32, 64, 12, 12))
+    values = counts.astype(dtype)
+    if values.dtype.kind == "f":  # flagged pixels
+        values[..., 0, :3] = np.nan, -0.0, np.inf
+    assert bits_a_count(values, tmp_path) < bits_a_count(counts, tmp_path) + 0.02
+
+
+def test_a_lost_frame_of_nans_costs_little(tmp_path):
+    values = poisson((32, 64, 12, 12), np.float32)
+    whole = bits_a_count(values, tmp_path)
+    values[5, 7] = np.nan
+    assert bits_a_count(values, tmp_path) < whole + 0.15
+
+
+@pytest.mark.parametrize(
+    ("kind", "most_bits"), [("whole", 2.9), ("read noise", 3.9), ("analogue noise", 26.8)]
+)
+def test_the_bright_preset_in_other_types(tmp_path, kind, most_bits):
+    means = PRESETS["bright"].means(*np.divmod(np.arange(2048), 64))[:, ::4, ::3].reshape(32, 64, 24, 32)
+    rng = np.random.default_rng(0)
+    values = rng.poisson(means) + rng.normal(0, 0 if kind == "whole" else 2, means.shape)
+    values = np.rint(values).astype(np.int16) if kind == "read noise" else values.astype(np.float32)
+    assert bits_a_count(values, tmp_path) <= most_bits
+
+
+def test_a_float_that_differs_only_in_its_bits_fails_verification(tmp_path, backend_name):
+    values = poisson((4, 5, 3, 3), np.float32)
+    values[0, 0, 0, :2] = 0, np.nan
+    path = compact(values, tmp_path / "scan.qem")
+    for pixel, bit in ((0, 31), (1, 0)):
+        other = values.copy()
+        other.view(np.uint32)[0, 0, 0, pixel] ^= np.uint32(1 << bit)
+        with raises_naming(qem_dask.MismatchError, (0, 0, 0, pixel)):
+            qem_dask.verify(path, other, backend=backend_name)
+
+
+@pytest.mark.parametrize("step", [2, 5, 255])
+def test_a_step_that_does_not_suit_the_streams_is_damage(tmp_path, step):
+    path = compact(poisson((4, 5, 3, 3), np.float32), tmp_path / "scan.qem")
+    header, body = split(path)
+    body[header["chunks"][0]["step_offset"]] = step
+    rehash(path, header, body)
+    with raises_naming(qem_dask.DamagedFileError, path.name):
+        qem_dask.validate(path)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float64"])
+def test_damaged_chunks_get_the_same_verdict_on_every_backend(tmp_path, backend_name, dtype):
+    def read(name):
+        try:
+            return qem_dask.open(path, backend=name)[...].tobytes()
+        except qem_dask.DamagedFileError:
+            return None
+
+    path = compact(every_kind_of_value(dtype, (2, 9)), tmp_path / "scan.qem")
+    (header, intact), rng, refused = split(path), np.random.default_rng(0), 0
+    for _ in range(30):
+        body, array = intact.copy(), rng.choice(["payload", "length", "choice", "step", "step"])
+        start, size = (header["chunks"][0][f"{array}_{key}"] for key in ("offset", "bytes"))
+        one, other = start + rng.integers(size, size=2)
+        body[one], body[other] = body[other], body[one]
+        rehash(path, header, body)
+        expected = read("oracle")
+        assert read(backend_name) == expected
+        refused += expected is None
+    assert 3 < refused < 27
