@@ -8,7 +8,7 @@ import importlib.util
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import count, cycle
+from itertools import count, cycle, islice
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from benchmarks.scans import Subject
 from qem_dask.util.memory import HostArray
 
 _CHECKED = np.s_[::101, ::7]
-_GPU_REPEATS, _SERIES_LENGTH, _BATCH = 15, 16, 1024
+_GPU_REPEATS, _SERIES_LENGTH, _DRAG_STEPS, _BATCH = 15, 16, 10, 1024
 _POOL_STEP = 3  # position (i, j) of a pooled scan has frame 3 i + j of the pool
 _TYPES: dict[str, Callable[[HostArray], HostArray]] = {
     "uint16": lambda pool: pool,
@@ -119,15 +119,19 @@ def _series(recorder: Recorder, subject: Subject) -> None:
         frames = _good(series[0], series[0][_CHECKED])
         disks = cycle([series[0].disk((row, column + step), radius) for step in (0, 1, 2, 3, 2, 1)])
 
-        def moved() -> tuple[HostArray, HostArray]:
-            disk = next(disks)
-            return disk, series.virtual_image(disk)
+        def moved(steps: int) -> tuple[HostArray, HostArray]:
+            for disk in islice(disks, steps):
+                images = series.virtual_image(disk)
+            return disk, images
 
         def check(result: tuple[HostArray, HostArray]) -> bool:
             return _agrees((slice(None), *_CHECKED), frames[..., result[0]].sum(axis=-1), result[1])
 
-        whole = recorder.time(f"a disk, moved by a pixel, over {len(series)} scans", moved, check=check)
-        recorder.note("the moved disk: a scan", 1e3 * whole["value"] / len(series), "ms")
+        # Checking leaves the caches cold, so a single step is that of a user who has paused.
+        for name, steps in (("dragged", _DRAG_STEPS), ("moved once", 1)):
+            label = f"a disk {name}, by a pixel, over {len(series)} scans"
+            whole = recorder.time(label, partial(moved, steps), check=check)
+            recorder.note(f"{label}: a step of one scan", 1e3 * whole["value"] / len(series) / steps, "ms")
 
 
 def _types(

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from qem_dask.analysis import images, patterns
-from qem_dask.analysis.access import Access, Subject
+from qem_dask.analysis.access import ScanAccess, Subject
 from qem_dask.analysis.batches import check_batching, decoded_ahead, in_batches, plan_pools
 from qem_dask.analysis.derivation import CropLike
 from qem_dask.analysis.derived import DerivedSource, aligned, derive
@@ -644,8 +644,8 @@ class BaseScan:
         return self._source.valid if self._keeps_hot_pixels else self._source.valid & ~self._hot
 
     @property
-    def _access(self) -> Access:
-        return Access(self._source, self._backend, self._resident)
+    def _access(self) -> ScanAccess:
+        return ScanAccess(self._source, self._backend, self._resident)
 
     @property
     def _subject(self) -> Subject:

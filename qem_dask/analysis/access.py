@@ -12,7 +12,7 @@ from qem_dask.sources.source import Reader, Source
 from qem_dask.util.memory import HostArray, Mask
 
 
-class Access(NamedTuple):
+class ScanAccess(NamedTuple):
     """The ways to a scan's counts."""
 
     source: Source
@@ -43,7 +43,7 @@ class Access(NamedTuple):
 class Subject(NamedTuple):
     """A scan that products are computed of."""
 
-    scan: Access
+    scan: ScanAccess
     usable: Mask  # the pixels that are not bad
     usable_key: bytes  # equal for equal `usable`
     lost: Mask | None  # the scan positions without a frame, if there are any

@@ -148,6 +148,9 @@ class _DerivedReader(Reader):
         original = self.original.with_cache(2 * chunks, self.decoder.backend)
         return _reader(original, self.derivation, self._decoder)
 
+    def batch_frames(self, most: int, block: int) -> int:
+        return super().batch_frames(most, block) if self.decoder.on_host else most
+
     def stored_bytes(self, frames: int) -> int:
         if not self.decoder.on_host:
             return frames * self._largest_frame_bytes + self.original.stored_bytes(frames)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from qem_dask.analysis.access import Access
+from qem_dask.analysis.access import ScanAccess
 from qem_dask.analysis.indexing import cut_between_blocks
 from qem_dask.backends.backend import Backend
 from qem_dask.backends.choice import on_backend
@@ -70,7 +70,7 @@ class Collector(Protocol):
 class Pass(NamedTuple):
     """One product of some positions of one scan."""
 
-    scan: Access
+    scan: ScanAccess
     positions: Indices | range
     product: Product
     collector: Collector

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qem_dask.analysis.access import Access, Subject
+from qem_dask.analysis.access import ScanAccess, Subject
 from qem_dask.analysis.engine import Pass, Product, compute
 from qem_dask.analysis.exact import LANE_BITS, as_exact, from_digits, from_lanes
 from qem_dask.analysis.indexing import fetch
@@ -35,7 +35,7 @@ class _Sums(NamedTuple):
 
 
 class _FrameSums(Product):
-    def __init__(self, scan: Access, spread: bool, origin: HostArray | None) -> None:
+    def __init__(self, scan: ScanAccess, spread: bool, origin: HostArray | None) -> None:
         self._dtype, self._pixels = scan.source.dtype, scan.source.valid.size
         self._spread, self._origin = spread, origin
 
@@ -84,7 +84,7 @@ class _Total:
                 self.sums = part if self.sums is None else self.sums.plus(part)
 
 
-def mean_of(scan: Access, positions: Indices | range) -> HostArray:
+def mean_of(scan: ScanAccess, positions: Indices | range) -> HostArray:
     """Return the mean of each pixel's finite values in a few frames, bad pixels included."""
     (sums,) = _summed([scan], [positions], spread=False, here=True)
     return _mean(scan, sums)
@@ -125,7 +125,7 @@ def _positions(subject: Subject, region: Mask | None) -> Indices | range:
 
 
 def _summed(
-    scans: Sequence[Access],
+    scans: Sequence[ScanAccess],
     positions: Sequence[Indices | range],
     *,
     spread: bool,
@@ -145,7 +145,7 @@ def _summed(
     return [total.sums for total in totals]
 
 
-def _frame(scan: Access, position: int) -> HostArray:
+def _frame(scan: ScanAccess, position: int) -> HostArray:
     """Read one frame as float64, with 0 for values that are not finite."""
     backend = scan.backend_for(device=False)
     (frame,) = fetch(scan.reader_for(backend), backend, np.array([position]), None)
@@ -153,7 +153,7 @@ def _frame(scan: Access, position: int) -> HostArray:
         return np.asarray(np.nan_to_num(frame.astype(np.float64), nan=0, posinf=0, neginf=0))
 
 
-def _mean(scan: Access, sums: _Sums | None) -> HostArray:
+def _mean(scan: ScanAccess, sums: _Sums | None) -> HostArray:
     source = scan.source
     if sums is None:
         return np.full(source.shape[2:], np.nan)

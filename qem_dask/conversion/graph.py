@@ -264,7 +264,8 @@ def encode_span(backend: Backend, span: Span, *gate: Outcome) -> EncodedSpan:
     `gate` holds the receipt of an earlier `sink` task. Chunks that the sink had by then, from an interrupted
     run, are skipped.
     """
-    reader, encoding = span.reader, span.encoding
+    reader, encoding = span.reader.decoded_by(backend), span.encoding
+    span = span._replace(reader=reader)
     done = gate[0].value.frames if gate else 0
     block = encoding.codec.block_frames(encoding.chunk_frames)
     length = reader.batch_frames(backend.batch_frames(encoding.lanes, block, reader.block_frames), block)
@@ -279,7 +280,7 @@ def encode_span(backend: Backend, span: Span, *gate: Outcome) -> EncodedSpan:
 
 
 def _encode_chunk(backend: Backend, span: Span, frames: range, length: int) -> EncodedChunk:
-    reader, encoding = span.reader.decoded_by(backend), span.encoding
+    reader, encoding = span.reader, span.encoding
     allocate: Allocator = backend.host_buffer
     if stored := reader.stored_chunk(frames, encoding, allocate):
         return stored
