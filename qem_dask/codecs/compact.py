@@ -35,6 +35,7 @@ from qem_dask.util.fields import require
 from qem_dask.util.memory import Bytes, HostArray, Indices, plain_bytes
 
 _MOST_COUNTS = 2**30  # a chunk's payload then stays below 2^32
+_MOST_STEPPED_LANES = 2**28  # 512 MiB of values, which as noisy floats take six times that to encode
 
 
 class Compact(Codec):
@@ -133,7 +134,7 @@ class _SteppedCompact(Compact):
     has_kernel_streams = False
 
     def chunk_frames(self, lanes: int) -> int:
-        return min(super().chunk_frames(lanes), _MOST_COUNTS // (2 * lanes))
+        return min(super().chunk_frames(2 * lanes), max(_MOST_STEPPED_LANES // lanes, 1))
 
     def array_bounds(self, frames: int, lanes: int, fields: int) -> list[range]:
         payload, _, _, tables = super().array_bounds(frames, 2 * lanes, fields)

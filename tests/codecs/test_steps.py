@@ -8,10 +8,16 @@ from qem_files import body_of, header_of, rehash, split
 from streams import every_kind_of_value
 
 import qem_dask
-from qem_dask.exports.simulation import PRESETS
 
 TYPES = ["int8", "int16", "int32", "int64", "uint64", "float16", "float32", "float64"]
 FLOAT8_TYPES = [f"float8_{kind}" for kind in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu")]
+
+
+@pytest.fixture(scope="module")
+def bright(tmp_path_factory):
+    """A twelfth of the preset's pixels, for a whole chunk."""
+    master = qem_dask.simulate(tmp_path_factory.mktemp("bright"), preset="bright", scan_shape=(32, 64))
+    return qem_dask.open(master)[..., ::4, ::3]
 
 
 def compact(values, path, **options):
@@ -90,10 +96,8 @@ def test_a_lost_frame_of_nans_costs_little(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "most_bits"), [("whole", 2.9), ("read noise", 3.9), ("analogue noise", 26.8)]
 )
-def test_the_bright_preset_in_other_types(tmp_path, kind, most_bits):
-    means = PRESETS["bright"].means(*np.divmod(np.arange(2048), 64))[:, ::4, ::3].reshape(32, 64, 24, 32)
-    rng = np.random.default_rng(0)
-    values = rng.poisson(means) + rng.normal(0, 0 if kind == "whole" else 2, means.shape)
+def test_the_bright_preset_in_other_types(tmp_path, bright, kind, most_bits):
+    values = bright + np.random.default_rng(0).normal(0, 0 if kind == "whole" else 2, bright.shape)
     values = np.rint(values).astype(np.int16) if kind == "read noise" else values.astype(np.float32)
     assert bits_a_count(values, tmp_path) <= most_bits
 
