@@ -43,6 +43,7 @@ SUITES = {
     "large-detector": processes.large_detector,
     "exporting": exporting.exporting,
     "planning": processes.planning,
+    "as-series": converting.as_series,
     "cold-source": converting.cold_source,
     "cpu": converting.cpu,
     "zarr": converting.zarr_peer,

@@ -50,6 +50,26 @@ def _to_folder(recorder: Recorder, subject: Subject, folder: Path) -> None:
     recorder.note(f"--verify adds, to {place}", added, "s")
 
 
+def as_series(recorder: Recorder, subject: Subject) -> None:
+    """The same frames as one scan, and as a series of 4 and of 16."""
+    rows, columns = subject.source.shape[:2]
+    dry = partial(qem_dask.convert, subject.master, dry=True)
+    one = Trial("control: convert --dry", dry, subject.files, check=subject.is_expected)
+    several = [
+        Trial(
+            f"convert --dry, as a series of {scans}",
+            partial(dry, scan_shape=(rows // scans, columns)),
+            subject.files,
+            check=lambda report: report.complete and len(report.parts) > 1,
+        )
+        for scans in (4, 16)
+    ]
+    recorder.run_in_turn([one, *several])
+    control = recorder.record(one)
+    for trial in several:
+        recorder.record(trial, control)
+
+
 def cold_source(recorder: Recorder, subject: Subject) -> None:
     """The source read from storage, with and without its hashes."""
     cold = partial(recorder.time, files=subject.files, state="from disk", warm_up=False)

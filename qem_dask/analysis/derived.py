@@ -318,6 +318,7 @@ class DerivedSource(DenseSource):
             origin,
             selection=selection,
             fingerprint="",
+            part=origin.part and replace(origin.part, series_id=""),
             verified=None,
             left_out=(*origin.left_out, *lost),
             must_keep=tuple(dict.fromkeys([*origin.must_keep, *self._names_to_keep])),

@@ -11,7 +11,7 @@ import numpy as np
 from qem_dask.errors import SourceError
 from qem_dask.format import parity
 from qem_dask.format.calibration import date_in, known_json, nominal_step
-from qem_dask.reports import axes_text, nominal_step_text, specimen_text
+from qem_dask.reports import axes_text, nominal_step_text, part_text, specimen_text
 from qem_dask.sources.encoded import EncodedSource
 from qem_dask.sources.qem import BodyReader, known_omissions, was_verified
 from qem_dask.sources.source import Source
@@ -102,6 +102,7 @@ def fact_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
     optional = (
         ("nominal step", nominal and nominal_step_text(nominal)),
         ("axes", facts["axes"] and axes_text(facts["axes"], facts["axes_from"])),
+        ("series", facts["series"] and part_text(facts["series"])),
         ("acquired", facts["acquired"]),
         ("specimen", specimen_text(facts["sample"])),
         *(("note", f"{note['text']} ({note['date'][:10]})") for note in facts["notes"]),

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from qem_dask.archive.deleting import DeletionPolicy
 from qem_dask.archive.removal import finish_removal
-from qem_dask.conversion.existing import existing_report, find_copy, is_unchanged_since
+from qem_dask.conversion.existing import BOTH_ARE_KEPT, existing_report, find_copy, is_unchanged_since
 from qem_dask.conversion.folders import Item, make_folder
 from qem_dask.conversion.graph import convert_source
 from qem_dask.conversion.journal import clear_abandoned_claim, finish_publishing, was_just_published
 from qem_dask.conversion.plan import Options
 from qem_dask.conversion.replacing import latest_copy_from, namesakes
+from qem_dask.conversion.series import convert_series, verify_series
 from qem_dask.conversion.unfinished import parts_of, still_being_written, writer_of
 from qem_dask.errors import DamagedFileError, MismatchError, SourceError
 from qem_dask.execution.isolation import LibraryCrashError
@@ -23,17 +24,14 @@ from qem_dask.format.header import Header
 from qem_dask.metadata.selection import Selection, ShapeMismatchError, recorded_selection
 from qem_dask.reports import ConversionReport
 from qem_dask.sources import family_of
+from qem_dask.sources.parts import Parts, first_parts, part_at
 from qem_dask.sources.qem import open_header
+from qem_dask.sources.raw import RawSource
 from qem_dask.sources.source import Source
 from qem_dask.storage.files import SourceFile
 from qem_dask.storage.output import Output
 from qem_dask.util.fields import serialise
 from qem_dask.verification.comparison import verify_file
-
-_BOTH_ARE_KEPT = (
-    "That file was there already. --overwrite converts the source again, and keeps the file under another "
-    "name if it holds anything more."
-)
 
 
 @dataclass(frozen=True)
@@ -55,6 +53,8 @@ class AcquisitionJob:
         if not options.dry:
             clear_abandoned_claim(item.output)
         found = self._find_copy(run, item)
+        if found and not self._is_of_the_kind_asked_for(*found):
+            found = None
         source = found[1] if found and not (options.overwrite or options.dry) else self._open(item)
         copy = found[0] if found else None
         if not deletion:
@@ -65,7 +65,10 @@ class AcquisitionJob:
         writer = writer_of(file.path for file in source.files)
         here = replace(run, checks_here=True)
         report, source = self._copy(here, item, source, copy, compare=True)
-        if run.cluster and report.output and report.status == "converted":  # its workers have compared it
+        if run.cluster and source.series and report.output and report.status == "converted":
+            parts = Parts(len(report.parts), dict(enumerate(report.outputs)))
+            report = replace(report, verified=verify_series(here, source.series, parts).verified)
+        elif run.cluster and report.output and report.status == "converted":  # its workers have compared it
             verdict = verify_file(here, report.output, source)
             report = replace(report, verified=verdict.verified)
         return deletion.delete(run, report, source, earlier_writer=writer)
@@ -73,9 +76,11 @@ class AcquisitionJob:
     def _find_copy(self, run: Run, item: Item) -> tuple[Path, Source] | None:
         """Find the source's earlier copy, and open the source as that copy records.
 
-        Without `takes_own_name`, the copy is whatever file has the output's name.
+        Without `takes_own_name`, the copy is whatever file has the output's name. Of a series, it is the
+        first part.
         """
-        is_used = os.path.exists(item.output)
+        firsts = first_parts(item.output) if self.selection.as_series else []
+        is_used = bool(firsts) or os.path.exists(item.output)
         # A failed preflight refuses the source, unless a finished copy may have had other options.
         try:
             with_frames = self.options.verify or self.options.overwrite or not is_used
@@ -90,13 +95,21 @@ class AcquisitionJob:
         try:
             if self.takes_own_name:
                 changes = (SourceFile.at(path).changed_ns for path in parts_of(item.source))
-                return find_copy(namesakes(item.output), opener, max(changes, default=0))
-            return item.output, opener(open_header(item.output), item.output)
+                return find_copy([*firsts, *namesakes(item.output)], opener, max(changes, default=0))
+            copy = firsts[0] if firsts else item.output
+            return copy, opener(open_header(copy), copy)
         except (MismatchError, DamagedFileError) as error:
             if self.options.overwrite:
                 return None
-            error.add_note(_BOTH_ARE_KEPT)
+            error.add_note(BOTH_ARE_KEPT)
             raise
+
+    def _is_of_the_kind_asked_for(self, copy: Path, source: Source) -> bool:
+        """Tell whether a copy can stand for what this run would write: a series for a series, say."""
+        is_one_of_several = isinstance(source, RawSource) and source.part is not None
+        if is_one_of_several and self.selection.as_series != bool(source.series):
+            return False
+        return bool(part_at(copy)) == bool(source.series)
 
     def _open(self, item: Item) -> Source:
         if self.selection.allow_incomplete and (writer := writer_of(parts_of(item.source))):
@@ -108,6 +121,11 @@ class AcquisitionJob:
     ) -> tuple[ConversionReport, Source]:
         """Report on the earlier copy, or else convert. Returns the report, and the source as opened."""
         options = self.options
+        if source.series:
+            if not options.dry:
+                make_folder(item.output.parent, item.source.parent)
+            options = replace(options, keep_both=self.takes_own_name and not options.overwrite)
+            return convert_series(run, source.series, item.output, options, copy, compare=compare), source
         if options.dry:
             return convert_source(run, source, item.output, options), source
         if copy and not options.overwrite:
@@ -118,7 +136,7 @@ class AcquisitionJob:
                 return report, source
             except (MismatchError, DamagedFileError) as error:
                 if not self._is_another_scan(error, copy, source):
-                    error.add_note(_BOTH_ARE_KEPT)
+                    error.add_note(BOTH_ARE_KEPT)
                     raise
             source = self._open(item)
         make_folder(item.output.parent, item.source.parent)

@@ -18,10 +18,11 @@ from qem_dask.archive.neighbours import Neighbours
 from qem_dask.archive.removal import interrupted_deletions
 from qem_dask.backends import check_backend_name
 from qem_dask.conversion import delayed, folders
-from qem_dask.conversion.existing import existing_report, remember
+from qem_dask.conversion.existing import existing_report, verify_and_remember
 from qem_dask.conversion.graph import convert_source
 from qem_dask.conversion.journal import clear_abandoned_claim, was_just_published
 from qem_dask.conversion.plan import Options, default_output
+from qem_dask.conversion.series import convert_series, verify_series
 from qem_dask.conversion.unfinished import parts_of
 from qem_dask.errors import SourceError, UsageError
 from qem_dask.execution.run import active_client, start_run
@@ -39,10 +40,10 @@ from qem_dask.metadata.selection import (
 from qem_dask.reports import BatchReport, ConversionReport, VerificationReport
 from qem_dask.sources import family_of, is_folder_of_scans, open_source
 from qem_dask.sources.arrays import open_array
+from qem_dask.sources.parts import first_parts, named_series, part_in, parts_beside
 from qem_dask.sources.qem import open_header
 from qem_dask.sources.source import Source
 from qem_dask.storage.files import PathLike, SourceFile, as_path, starts_with
-from qem_dask.verification.comparison import verify_file
 
 
 @with_shared_options
@@ -84,7 +85,8 @@ def convert(
 ) -> ConversionReport | BatchReport:
     """Convert scans, or folders of them, to .qem.
 
-    Delete an original only when its report says both verified and complete.
+    Delete an original only when its report says both verified and complete. A source that holds several
+    scans, NAME, becomes a series: NAME_0000.qem, NAME_0001.qem and so on.
 
     Parameters
     ----------
@@ -120,7 +122,8 @@ def convert(
     Returns
     -------
     ConversionReport or BatchReport
-        A folder or a list gives a `BatchReport`, which lists failures instead of raising them.
+        A folder or a list gives a `BatchReport`, which lists failures instead of raising them. A series
+        has one report, with those of its files as `parts`.
 
     Examples
     --------
@@ -131,6 +134,7 @@ def convert(
     ()
     """
     selection = parse_selection(scan_shape, axes, dataset, channel, allow_incomplete, mask, skip_frames)
+    selection = replace(selection, as_series=channel is None)
     options = Options(
         overrides=parse_overrides(
             voltage_kv, semiangle_mrad, scan_sampling_a, detector_sampling_mrad, rotation_deg, mirrored
@@ -201,7 +205,10 @@ def convert(
         _make_folder_for(path, out, source_path)
         clear_abandoned_claim(path)
     with running(local=opened.reader.is_local) as run:
-        if path and not (dry or overwrite) and was_just_published(path):
+        if opened.series:
+            earlier = first_parts(path) if path and source_path else []
+            report = convert_series(run, opened.series, path, options, *earlier[:1])
+        elif path and not (dry or overwrite) and was_just_published(path):
             report = existing_report(run, opened, path, options)
         else:
             report = convert_source(run, opened, path, options)
@@ -230,13 +237,14 @@ def verify(
     Parameters
     ----------
     qem
-        The file to check. It is read from the disk, not from memory.
+        The file to check. It is read from the disk, not from memory. Any part of a series, or its folder,
+        stands for all the parts.
     source
         The original that `qem` was converted from, or another .qem in any codec. In Python, also an array.
     dataset : PATH
         The array to take from a file that holds several. By default, the one that was converted.
     channel : NAME
-        The detector channel, or the scan of a series. By default, the one that was converted.
+        Compare `qem` alone with this detector channel, or this scan of a series.
     from_cache
         Accept a copy of `qem` that the system holds in memory. The result does not count as verified.
 
@@ -255,15 +263,17 @@ def verify(
     >>> qem_dask.verify("scans/standard.qem", "scans/standard_master.h5").verified
     True
     """
-    path = as_path(qem)
+    named = named_series(as_path(qem))
+    path = named.files[0] if named else as_path(qem)
     opened = source_of(path, source, client, dataset, channel)
     with start_run(
         backend=backend, client=client, scheduler=scheduler, progress=progress, local=opened.reader.is_local
     ) as run:
-        header = open_header(path)
-        report = verify_file(run, path, opened, via_hdf5=via_hdf5, from_cache=from_cache)
-        remember(run, report, header, opened)
-    return report
+        part = part_in(open_header(path))
+        if part and opened.series and channel is None:
+            parts = parts_beside(path, part)
+            return verify_series(run, opened.series, parts, via_hdf5=via_hdf5, from_cache=from_cache)
+        return verify_and_remember(run, path, opened, via_hdf5=via_hdf5, from_cache=from_cache)
 
 
 @with_shared_options
@@ -407,16 +417,18 @@ def source_of(
 ) -> Source:
     """Open a source as it was opened when the .qem at `path` was converted."""
     selection = recorded_selection(open_header(path), path)
+    chosen = selection if channel is None else parse_selection(None, None, None, channel)
     selection = replace(
         selection,
         dataset=dataset or selection.dataset,
-        channel=selection.channel if channel is None else channel,
+        channel=chosen.channel,
+        repeat=chosen.repeat,
         is_recorded=dataset is None and channel is None,
     )
     if not is_path(source):
         # An array that stands for one scan of a file has no channels, though the file had.
         has_channels = getattr(source, "ndim", 0) > 4 or "channel" in (selection.axes or "")
-        channel = selection.channel if has_channels else None
+        channel = selection.channel if has_channels or channel is not None else None
         selection = replace(selection, dataset=None, mask=None, channel=channel)
     try:
         return _open_source(source, selection, client)

@@ -19,9 +19,10 @@ from qem_dask.exports.hdf5_arrays import emd_group, hspy_group
 from qem_dask.exports.restoring import restore_files
 from qem_dask.exports.streaming import Export
 from qem_dask.exports.zarr_array import choose_format
-from qem_dask.metadata.selection import AxesLike, ScanShapeLike
+from qem_dask.metadata.selection import AxesLike, ScanShapeLike, Selection, parse_selection
 from qem_dask.reports import ExportReport
 from qem_dask.sources.hdf5.dectris import MASTER_ENDING
+from qem_dask.sources.parts import named_series
 from qem_dask.sources.qem import open_header
 from qem_dask.sources.source import Source
 from qem_dask.storage.files import PathLike, as_path
@@ -122,7 +123,7 @@ def export(
     if salvaged:
         source: Source = salvaged.source
     else:
-        scan = opening.open(qem, backend=backend)
+        scan = opening.open_one(qem, Selection(), backend)
         scan = scan.derive(crop=crop, bin=bin, fill=fill, align=align)
         source = scan._source_to_save()
     if kind not in ("qem", "embedded-files") and source.dtype.isbuiltin == _ADDED_BY_A_PACKAGE:
@@ -190,7 +191,7 @@ def restore(
     Parameters
     ----------
     qem
-        The file whose originals are wanted.
+        The file whose originals are wanted. Any part of a series, or its folder, stands for all the parts.
     folder
         Where the originals go. Nothing in the folder is replaced.
 
@@ -205,7 +206,8 @@ def restore(
     'standard_master.h5'
     """
     started = time.perf_counter()
-    path = as_path(qem)
+    series = named_series(as_path(qem))
+    path = series.files[0] if series else as_path(qem)
     target = as_path(folder)
     header = open_header(path)
     with start_run(backend=backend, client=client, scheduler=scheduler, progress=progress) as run:
@@ -254,9 +256,7 @@ def preview(
         raise UsageError(
             f"A preview is a PNG, so it cannot be written as {output.path}. End its name in .png."
         )
-    scan = opening.open(
-        path, scan_shape=scan_shape, axes=axes, dataset=dataset, channel=channel, backend=backend
-    )
+    scan = opening.open_one(path, parse_selection(scan_shape, axes, dataset, channel), backend)
     files = [file.path for file in scan._source.files]
     output.check(files)
     write_whole(output.made_from(files), draw_preview(scan))

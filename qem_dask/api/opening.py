@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Iterator, Sequence, Set
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, overload
 
 from numpy.typing import ArrayLike
@@ -11,12 +13,14 @@ from qem_dask.analysis.summary import describe
 from qem_dask.api.options import with_shared_options
 from qem_dask.api.scan import Scan
 from qem_dask.api.series import Series
+from qem_dask.archive.series import with_their_series
 from qem_dask.backends import check_backend_name
 from qem_dask.errors import UsageError
 from qem_dask.exports.handoffs import signal_dictionary
 from qem_dask.metadata.selection import AxesLike, ScanShapeLike, Selection, parse_selection
 from qem_dask.sources import open_source
 from qem_dask.sources.encoded import EncodedSource
+from qem_dask.sources.parts import named_series
 from qem_dask.sources.qem import BodyReader, open_header, open_qem
 from qem_dask.sources.source import Source
 from qem_dask.storage.files import PathLike, as_location, as_path
@@ -49,12 +53,13 @@ def open(
     Parameters
     ----------
     path
-        A file or the URL of a .qem, or a list of them.
+        A file or the URL of a .qem, or a list of them, or a folder that holds the parts of one series.
 
     Returns
     -------
     Scan or Series
-        The scan, which reads from the file for each request, or a series for a list of paths.
+        The scan, which reads from the file for each request. A list, a folder or a source that holds several
+        scans gives a series.
 
     Examples
     --------
@@ -65,7 +70,7 @@ def open(
     check_backend_name(backend)
     selection = parse_selection(scan_shape, axes, dataset, channel, allow_incomplete, mask, skip_frames)
     scans = [Scan(source, backend, None, keep_hot_pixels) for source in _open_each(path, selection)]
-    return Series(scans) if _is_list(path) else scans[0]
+    return Series(scans) if _is_list(path) or len(scans) > 1 else scans[0]
 
 
 @overload
@@ -92,14 +97,14 @@ def load(
     Parameters
     ----------
     path
-        A file, or a list of files. A list is refused at once if its files cannot all fit.
+        As in `open`. A series is refused at once if its scans cannot all fit.
     mirrors
         Copies of any of the .qem files on other disks, which share the reading.
 
     Returns
     -------
     Scan or Series
-        A series for a list of paths. Closing a scan frees its memory.
+        As `open` does. Closing a scan frees its memory.
 
     Examples
     --------
@@ -120,7 +125,7 @@ def load(
         Scan(source, backend, resident, keep_hot_pixels)
         for source, resident in zip(sources, residents, strict=True)
     ]
-    return Series(scans) if _is_list(path) else scans[0]
+    return Series(scans) if _is_list(path) or len(scans) > 1 else scans[0]
 
 
 @with_shared_options
@@ -142,7 +147,7 @@ def info(
     Parameters
     ----------
     path
-        A .qem or an original.
+        A .qem or an original. Of a source or a folder with a series, the first scan is shown.
 
     Returns
     -------
@@ -157,7 +162,20 @@ def info(
     ([64, 64, 192, 192], 'uint16')
     """
     selection = parse_selection(scan_shape, axes, dataset, channel, allow_incomplete, None, skip_frames)
-    return describe(_open_with_warnings(path, selection))
+    place = as_location(path)
+    if isinstance(place, Path) and (series := named_series(place)):
+        place = series.files[0]
+    source = _open_with_warnings(place, replace(selection, as_series=channel is None))
+    facts = describe(source)
+    if source.series:
+        return facts | {"left_out": facts["left_out"][1:]}  # converting it takes the other scans too
+    return with_their_series({place: facts})[0]
+
+
+def open_one(path: PathLike, selection: Selection, backend: str) -> Scan:
+    """Open a scan for work that cannot take a series. A source with several asks for --channel."""
+    check_backend_name(backend)
+    return Scan(_open_with_warnings(as_location(path), selection), backend, None, False)
 
 
 def _is_list(path: object) -> bool:
@@ -167,11 +185,17 @@ def _is_list(path: object) -> bool:
 def _open_each(path: Any, selection: Selection) -> list[Source]:
     if isinstance(path, Iterator | Set):
         raise UsageError("These paths come in no fixed order. Give a list, such as sorted(paths).")
-    return [_open_with_warnings(each, selection) for each in (path if _is_list(path) else [path])]
+    """Open every scan that a path, or each path of a list, stands for."""
+    sources: list[Source] = []
+    for given in map(as_location, path if _is_list(path) else [path]):
+        parts = named_series(given) if isinstance(given, Path) else None
+        for place in parts.every_file() if parts else [given]:
+            source = _open_with_warnings(place, replace(selection, as_series=selection.channel is None))
+            sources += source.series.scans() if source.series else [source]
+    return sources
 
 
-def _open_with_warnings(path: PathLike, selection: Selection) -> Source:
-    place = as_location(path)
+def _open_with_warnings(place: Path | Url, selection: Selection) -> Source:
     source = open_qem(place, selection) if isinstance(place, Url) else open_source(place, selection)
     for warning in source.warnings:
         warn_user(warning)
@@ -197,12 +221,14 @@ def file_reader(
     Returns
     -------
     list of dict
-        One signal dictionary.
+        A signal dictionary for each scan.
 
     Examples
     --------
     >>> qem_dask.file_reader("scans/standard.qem", lazy=True)[0]["data"].shape
     (64, 64, 192, 192)
     """
-    scan = open(filename, **options)
-    return [signal_dictionary(scan._source, scan.to_dask(fill=fill) if lazy else scan._all_filled(fill))]
+    return [
+        signal_dictionary(scan._source, scan.to_dask(fill=fill) if lazy else scan._all_filled(fill))
+        for scan in open([filename], **options)
+    ]

@@ -28,7 +28,7 @@ axes : ORDER
 dataset : PATH
     The array to take from a file that holds several.
 channel : NAME
-    The detector channel, or the scan of a series, by name or by number from 0.
+    Take only this detector channel, or this scan of a series, by name or by number from 0.
 mask : FILE
     A .npy file that is non-zero for more pixels to flag. Their counts are kept. In Python, also an array.
 allow_incomplete

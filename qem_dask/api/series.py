@@ -16,7 +16,7 @@ from qem_dask.util.text import shape_text
 
 
 class Series(list[Scan]):
-    """A list of scans, as `qem_dask.open` and `qem_dask.load` return it for a list of paths.
+    """A list of scans, as `qem_dask.open` and `qem_dask.load` return it for a list of paths, or a series.
 
     Its products are those of `Scan`, with a first axis for the scans. They need scans of one shape, or for a
     pattern of one detector. Each scan keeps its own bad pixels. A slice of a series is a series.
@@ -36,6 +36,18 @@ class Series(list[Scan]):
 
     def __init__(self, scans: Iterable[Scan] = ()) -> None:
         super().__init__(scans)
+
+    @property
+    def coordinates(self) -> NDArray[np.float64]:
+        """The time or angle of each scan, as its source gave it, or NaN. `qem_dask.info` gives the unit.
+
+        Examples
+        --------
+        >>> qem_dask.open(["scans/standard.qem"] * 2).coordinates
+        array([nan, nan])
+        """
+        parts = (scan._source.facts()["series"] for scan in self)
+        return np.array([part and part["value"] for part in parts], np.float64)
 
     def virtual_image(self, mask: ArrayLike) -> NDArray[Any]:
         """Add up a part of each frame of every scan.

@@ -15,6 +15,8 @@ from qem_dask.archive.finding import qem_files
 from qem_dask.errors import QemError, SourceError, UsageError
 from qem_dask.metadata.selection import AxesLike, ScanShapeLike
 from qem_dask.sources import is_folder_of_scans
+from qem_dask.sources.parts import named_series, part_at, parts_beside
+from qem_dask.sources.qem import is_qem
 from qem_dask.storage.files import PathLike, as_path
 from qem_dask.storage.urls import is_url
 from qem_dask.util.text import counted, warn_user
@@ -47,8 +49,9 @@ def view(
     Parameters
     ----------
     paths
-        A .qem, its URL or an original. Several, or a folder, are a series to step through. A folder stands
-        for its .qem files or, if it has none, its acquisitions. In Python, also a `Scan`.
+        A .qem, its URL or an original. Several, or a folder, are a series to step through, as is a source
+        with several scans. A folder stands for its .qem files or, if it has none, its acquisitions.
+        In Python, also a `Scan`.
     port : N
         The port to listen on, at 127.0.0.1. With 0, any free port.
     browser
@@ -76,6 +79,7 @@ def view(
     }
     choices = {name: value for name, value in options.items() if value is not None}
     scans = [scan for each in named for scan in _open_scans(each, choices, backend)]
+    _warn_of_missing_parts(scans)
     with serving(ViewedSeries(scans), port) as address, suppress(KeyboardInterrupt):
         print(f"Viewing {counted(len(scans), 'scan')} at {address}\nPress Ctrl+C to stop.", flush=True)
         with opened_in_browser(address) if browser else nullcontext():
@@ -88,7 +92,7 @@ def _open_scans(given: PathLike | Scan, choices: dict[str, Any], backend: str) -
     if isinstance(given, Scan):
         return [ViewedScan(given)]
     if is_url(given) or not is_folder_of_scans(folder := as_path(given)):
-        return [ViewedFile(opening.open, given, choices, backend)]
+        return _open_series(given, choices, backend)
     scans: list[ViewedScan] = []
     errors: list[QemError] = []
     for path, problem in sorted(
@@ -97,7 +101,7 @@ def _open_scans(given: PathLike | Scan, choices: dict[str, Any], backend: str) -
         try:
             if problem:
                 raise SourceError(problem)
-            scans.append(ViewedFile(opening.open, path, choices, backend))
+            scans += _open_file(path, choices, backend)
         except QemError as error:
             errors.append(error)
     fatal = errors.pop(0) if errors and not scans else None
@@ -108,6 +112,37 @@ def _open_scans(given: PathLike | Scan, choices: dict[str, Any], backend: str) -
     if not scans:
         raise UsageError(f"{folder} holds no .qem and no acquisition. Pass another folder, or files by name.")
     return scans
+
+
+def _open_series(given: PathLike, choices: dict[str, Any], backend: str) -> list[ViewedScan]:
+    """Open a file, or the parts that took the place of NAME.qem."""
+    parts = None if is_url(given) else named_series(as_path(given))
+    return [
+        scan for path in (parts.files if parts else [given]) for scan in _open_file(path, choices, backend)
+    ]
+
+
+def _warn_of_missing_parts(scans: list[ViewedScan]) -> None:
+    parts = {
+        part.series_id: (path, part)
+        for path in (each.scan.path for each in scans)
+        if path and (part := part_at(path))
+    }
+    for path, part in parts.values():
+        for omission in parts_beside(path, part).omissions:
+            warn_user(f"The series of {path} lacks {omission}.")
+
+
+def _open_file(path: PathLike, choices: dict[str, Any], backend: str) -> list[ViewedScan]:
+    """Open each scan that a file holds."""
+    if is_url(path) or is_qem(as_path(path)) or "channel" in choices:
+        return [ViewedFile(opening.open, path, choices, backend)]
+    scans = opening.open([path], backend=backend, **choices)
+    channels = [scan._source.facts()["series"] for scan in scans]
+    return [
+        ViewedFile(opening.open, path, choices | ({"channel": part["name"]} if part else {}), backend, scan)
+        for scan, part in zip(scans, channels, strict=True)
+    ]
 
 
 def _list_folder(folder: Path, choices: dict[str, Any]) -> dict[Path, str | None]:

@@ -93,6 +93,7 @@ def watch(
             parse_selection(scan_shape, axes, dataset, channel, skip_frames=options.get("skip_frames", 0)),
             only_if_unrecorded=True,
             checks_guess=False,
+            as_series=channel is None,
         ),
         convert_item,
         log,

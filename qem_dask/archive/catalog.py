@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from qem_dask.analysis.summary import describe
 from qem_dask.archive.finding import ListedFile, qem_files
+from qem_dask.archive.series import with_their_series
 from qem_dask.errors import QemError, UsageError
 from qem_dask.execution.processes import mapped_in_processes
 from qem_dask.format.calibration import iso_date
@@ -60,14 +61,14 @@ def list_archive(places: Sequence[Path | Url], query: Query, progress: Progress)
     listed = qem_files(places)
     share = _URLS_A_PROCESS if any(isinstance(place, Url) for place in places) else _FILES_A_PROCESS
     processes = max(min(len(listed) // share, usable_cores(), _MOST_PROCESSES), 1)
-    files = []
+    files: dict[Path | Url, Json] = {}
     failures = []
     undated = 0
     with (
         progress.counting("Reading headers", len(listed)) as advance,
         closing(mapped_in_processes(partial(_matching_facts, query), listed, processes)) as results,
     ):
-        for result in results:
+        for file, result in zip(listed, results, strict=True):
             advance(1)
             if isinstance(result, Failure):
                 failures.append(result)
@@ -76,9 +77,12 @@ def list_archive(places: Sequence[Path | Url], query: Query, progress: Progress)
                 if not acquired and (query.since or query.until):
                     undated += 1
                 elif query.includes_date(acquired or ""):
-                    files.append(result)
+                    files[file.place] = result
     return CatalogReport(
-        files=tuple(files), failures=tuple(failures), undated=undated, seconds=time.perf_counter() - started
+        files=tuple(with_their_series(files)),
+        failures=tuple(failures),
+        undated=undated,
+        seconds=time.perf_counter() - started,
     )
 
 

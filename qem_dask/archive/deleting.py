@@ -14,6 +14,7 @@ from qem_dask.archive.removal import (
     DeletionRecord,
     NotDeletedError,
     content_digest,
+    copies_of,
     hidden_store_path,
     is_linked,
     make_durable,
@@ -82,16 +83,19 @@ class DeletionPolicy:
                 _check_no_writer(earlier_writer)
                 if not is_dry:
                     self._wait_until_quiet(run, source)
-                    _check_copy(copy, report, source)
+                    for each in report.parts or [report]:
+                        _check_copy(each, source)
                 stack.enter_context(DELETION_LOCK)
                 spared = self._files_to_spare(source)
                 _check_unchanged(source)
                 files = [file for file in _in_order_of_removal(source) if file.path not in spared]
-                record = DeletionRecord(source.path, "" if is_dry else content_digest(copy), files)
+                record = DeletionRecord(source.path, "" if is_dry else content_digest(report.outputs), files)
                 if is_dry:
                     return replace(
                         report, spared=tuple(sorted(spared)), would_delete=record.paths_for_report(files)
                     )
+                if copies_of(copy) != list(report.outputs):  # a later run must find the same, to finish
+                    raise NotDeletedError(f"The parts beside {copy} are not those verified. Run again.")
                 record.write_beside(copy)
             except QemError as refusal:
                 return replace(report, not_deleted=str(refusal))
@@ -186,8 +190,10 @@ def _check_removable(source: RawSource) -> None:
             raise NotDeletedError(f"{path} is read-only. Untick that in its properties.")
 
 
-def _check_copy(copy: Path, report: ConversionReport, source: RawSource) -> None:
+def _check_copy(report: ConversionReport, source: RawSource) -> None:
     """Sync the copy, and refuse unless it is on a disk, has parity, and is the one that was verified."""
+    copy = report.output
+    assert copy
     if _is_in_memory(copy) and not _is_in_memory(source.files[0].path):
         raise NotDeletedError(f"{copy} is in a file system in memory. Choose an --out on a disk.")
     make_durable(copy)

@@ -19,12 +19,14 @@ from qem_dask.archive.neighbours import Neighbours
 from qem_dask.conversion.folders import Item
 from qem_dask.conversion.plan import conversion_report
 from qem_dask.conversion.replacing import DELETION_ENDING
+from qem_dask.conversion.series import series_report
 from qem_dask.conversion.unfinished import parts_of, writer_of
-from qem_dask.errors import OutputError, QemError, SourceError
+from qem_dask.errors import IncompleteSourceError, OutputError, QemError, SourceError
 from qem_dask.execution.run import Run
 from qem_dask.format.envelope import Description, Origin
 from qem_dask.format.source_files import location_of
 from qem_dask.reports import ConversionReport
+from qem_dask.sources.parts import part_at, part_in, part_path, parts_beside, series_path
 from qem_dask.sources.qem import open_header, qem_source, was_verified
 from qem_dask.storage import system
 from qem_dask.storage.files import SourceFile, reading
@@ -133,6 +135,8 @@ class DeletionRecord(NamedTuple):
 
 def finish_removal(run: Run, item: Item, neighbours: Neighbours, *, dry: bool) -> ConversionReport | None:
     """Finish a deletion that an earlier run began. Return None if there is a source to convert."""
+    if part_at(first := part_path(item.output, 0)) and not os.path.lexists(_record_path(item.output)):
+        item = item._replace(output=first)  # the record of a series lies beside its first part
     record = _record_if_begun(item, dry=dry)
     if record is None:
         return _report_if_gone(item)
@@ -165,7 +169,7 @@ def interrupted_deletions(given: Sequence[Path], out: Path | None) -> list[Item]
                 copy = path.with_suffix("")
                 record = DeletionRecord.beside(copy)
                 if record and any(map(record.source.is_relative_to, given)):
-                    items.append(Item(record.source, copy))
+                    items.append(Item(record.source, series_path(copy)))
     return items
 
 
@@ -193,8 +197,21 @@ def make_durable(copy: Path) -> None:
             system.sync_path(folder)
 
 
-def content_digest(copy: Path) -> str:
-    """Hash the counts and files that a copy holds. Amending its calibration changes neither."""
+def copies_of(copy: Path) -> list[Path]:
+    """List the files that hold a source together with this one: itself, or all the parts of its series."""
+    part = part_in(open_header(copy))
+    try:
+        return parts_beside(copy, part).every_file() if part else [copy]
+    except IncompleteSourceError as error:
+        raise NotDeletedError(*error.args) from None
+
+
+def content_digest(copies: Sequence[Path]) -> str:
+    """Hash the counts and files that a source's copies hold. Amending their calibration changes neither."""
+    return "".join(map(_content_digest, copies))
+
+
+def _content_digest(copy: Path) -> str:
     header = open_header(copy)
     contents = (content for _, content in Description.of(header).unpacked(copy))
     files = sorted(hashlib.sha256(content).hexdigest() for content in contents)
@@ -233,13 +250,17 @@ def _record_if_begun(item: Item, *, dry: bool) -> DeletionRecord | None:
 
 def _check_copy_unchanged(run: Run, copy: Path, record: DeletionRecord) -> None:
     """Check from storage that the copy is the verified one, by its checksums."""
-    storage = FromStorage([copy], run.warn)
-    if content_digest(copy) != record.copy:
-        raise NotDeletedError(f"{copy} is no longer the copy that was verified. Put that one back.")
-    comparison = Comparison(qem_source(copy, open_header(copy)), storage=storage)
-    if compare_counts(replace(run, checks_here=True), comparison)[0].from_cache:
-        raise NotDeletedError(not_from_storage(copy))
-    make_durable(copy)
+    copies = copies_of(copy)
+    if content_digest(copies) != record.copy:
+        raise NotDeletedError(
+            f"{listed(copies, 3)} is no longer the copy that was verified. Put that one back."
+        )
+    for each in copies:
+        storage = FromStorage([each], run.warn)
+        comparison = Comparison(qem_source(each, open_header(each)), storage=storage)
+        if compare_counts(replace(run, checks_here=True), comparison)[0].from_cache:
+            raise NotDeletedError(not_from_storage(each))
+        make_durable(each)
 
 
 def _report_if_gone(item: Item) -> ConversionReport | None:
@@ -253,6 +274,16 @@ def _report_if_gone(item: Item) -> ConversionReport | None:
 
 
 def _report_from_header(item: Item) -> ConversionReport:
+    """Report on a copy, or on the series that it begins, when the source can no longer be opened."""
+    report = _report_on_file(item)
+    if not (part := part_at(item.output)):
+        return report
+    parts = parts_beside(item.output, part)
+    reports = [_report_on_file(item._replace(output=each)) for each in parts.files]
+    return replace(series_report(reports, parts.omissions), source_bytes=report.source_bytes)
+
+
+def _report_on_file(item: Item) -> ConversionReport:
     header = open_header(item.output)
     origin = header.origin or Origin()
     files = header.metadata.get("source_files", [])

@@ -214,7 +214,7 @@ def _is_evidently_whole(source: RawSource) -> bool:
     is_counted = source.scan_shape_from in ("attribute", "header", "companion") or (
         source.scan_shape_from == "user" and source.own_raster is not None
     )
-    is_in_doubt = source.warnings or source.omissions
+    is_in_doubt = source.warnings or source.omissions or source.part  # a series may gain a scan
     return is_counted and not is_in_doubt and all(map(os.path.exists, files_linked_by(source.path)))
 
 

@@ -33,6 +33,11 @@ from qem_dask.util.text import listed
 from qem_dask.verification.as_stored import as_stored_in
 from qem_dask.verification.comparison import verify_file
 
+BOTH_ARE_KEPT = (
+    "That file was there already. --overwrite converts the source again, and keeps the file under another "
+    "name if it holds anything more."
+)
+
 
 def find_copy(
     paths: Sequence[Path], open_as_in: Callable[[Header, Path], Source], changed_ns: int
@@ -119,8 +124,7 @@ def existing_report(
         and origin.axes in (recorded.axes, "", *PLAIN_ORDERS)
     )
     if compare or options.via_hdf5 or not is_same or (options.verify and not verified_earlier):
-        verdict = verify_file(run, path, source, via_hdf5=options.via_hdf5)
-        remember(run, verdict, header, source)
+        verdict = verify_and_remember(run, path, source, via_hdf5=options.via_hdf5)
     if unmet := _unmet_options(header, options):
         run.warn(f"{path} was converted earlier, without {listed(unmet)}. --overwrite converts it again.")
     if missing := _missing_metadata(Description.of(header), source, options):
@@ -147,6 +151,16 @@ def existing_report(
         counts_compared=verdict.counts_compared if verdict else 0,
         warnings=tuple(run.warnings),
     )
+
+
+def verify_and_remember(
+    run: Run, path: Path, source: Source, *, via_hdf5: bool = False, from_cache: bool = False
+) -> VerificationReport:
+    """Compare a file that has its name already with its source, and record beside it that it has passed."""
+    header = open_header(path)
+    report = verify_file(run, path, source, via_hdf5=via_hdf5, from_cache=from_cache)
+    remember(run, report, header, source)
+    return report
 
 
 def remember(run: Run, report: VerificationReport, header: Header, source: Source) -> None:

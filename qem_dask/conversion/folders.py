@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from qem_dask.conversion.plan import default_output
 from qem_dask.conversion.unfinished import StillBeingWrittenError, explained
@@ -29,6 +29,7 @@ _FILES_AT_ONCE = 2
 _OTHER_SCANS = re.compile(r"\.(dm5|npz|seq|ser|tpx3|tvips|zspy)", re.IGNORECASE)
 _KEEP_APART = "Give each folder its own place with --keep-folder-names, or convert them one after the other."
 _UNREAD = "qem_dask does not read this format. Open it in Python, and convert the array."
+_Result = TypeVar("_Result")
 
 
 class Item(NamedTuple):
@@ -93,11 +94,6 @@ def convert_items(
 ) -> BatchReport:
     """Convert each item, several at a time. A failure is recorded, and the others go on."""
     started = time.perf_counter()
-    at_once = _FILES_AT_ONCE
-    if run.cluster:
-        # Checking the workers here makes a faulty cluster one error, and not one for each file.
-        with run.workers([]) as workers:
-            at_once = len(workers.members) + 1
 
     def attempt(item: Item) -> ConversionReport | Failure:
         try:
@@ -106,16 +102,7 @@ def convert_items(
         except Exception as error:  # a fault of ours with one file must not cost the night's other scans
             return failure_of(item, explained(item.source, error))
 
-    threads = Background("file", at_once)
-    try:
-        jobs = [threads.start(partial(attempt, item)) for item in items if item.is_scan]
-        outcomes = [job.result() for job in jobs]
-    except KeyboardInterrupt as interrupt:
-        run.stopping.set()
-        interrupt.add_note("Run the same command again to resume.")
-        raise
-    finally:
-        threads.stop()
+    outcomes = several_at_once(run, [partial(attempt, item) for item in items if item.is_scan])
     return BatchReport(
         reports=tuple(outcome for outcome in outcomes if isinstance(outcome, ConversionReport)),
         failures=tuple(outcome for outcome in outcomes if isinstance(outcome, Failure)),
@@ -124,6 +111,24 @@ def convert_items(
             PassedOver(path=item.source, reason=str(item.problem)) for item in items if not item.is_scan
         ),
     )
+
+
+def several_at_once(run: Run, jobs: Sequence[Callable[[], _Result]]) -> list[_Result]:
+    """Run jobs that each write or check one file, enough of them at a time to keep the workers busy."""
+    at_once = _FILES_AT_ONCE
+    if run.cluster:
+        # Checking the workers here makes a faulty cluster one error, and not one for each file.
+        with run.workers([]) as workers:
+            at_once = len(workers.members) + 1
+    threads = Background("file", at_once)
+    try:
+        return [started.result() for started in list(map(threads.start, jobs))]
+    except KeyboardInterrupt as interrupt:
+        run.stopping.set()
+        interrupt.add_note("Run the same command again to resume.")
+        raise
+    finally:
+        threads.stop()
 
 
 def failure_of(item: Item, error: Exception) -> Failure:

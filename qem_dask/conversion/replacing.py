@@ -21,6 +21,7 @@ from qem_dask.format.envelope import Description
 from qem_dask.format.header import Header
 from qem_dask.format.source_files import location_of
 from qem_dask.metadata import verdict
+from qem_dask.sources.parts import part_in
 from qem_dask.sources.qem import is_qem, open_header, qem_source
 from qem_dask.sources.source import DERIVATION_KEY
 from qem_dask.sources.zarr_store import files_of_store
@@ -120,6 +121,8 @@ def _lost_by_replacing(run: Run, old: Path, new: Path) -> str | None:
             return "holds other counts"
         if not set(_embedded_pieces(before, old)) <= set(_embedded_pieces(after, new)):
             return "holds other files of its source"
+        if part_in(before) not in (None, part_in(after)):
+            return "is a part of another series"
     except (DamagedFileError, SourceError, FormatError):
         return "is damaged or unreadable"
     kept = Description.of(after).amendments

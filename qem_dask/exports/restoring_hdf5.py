@@ -113,8 +113,9 @@ class Hdf5Files:
             raise damaged(self._copy.name, "the names of its source's files clash")
         return places
 
-    def write(self, staging: Path, places: list[str], selection: Selection) -> Arranged | list[Shard]:
-        """Write the files without their frames. Returns where the frames belong."""
+    def write(self, staging: Path, places: list[str], selection: Selection) -> None:
+        """Write the files without their frames."""
+        self._staging, self._new_master = staging, staging / places[-1]
         for (name, content), path in zip(
             self._contents.items(), (staging / place for place in places), strict=True
         ):
@@ -132,7 +133,10 @@ class Hdf5Files:
         if self._is_skeleton and not self._inventory.arrays:
             with writing_hdf5(staging / places[-1], "r+") as file:
                 self._give_shape(file, selection)
-        recording = _recording_of(staging / places[-1], selection, staging)
+
+    def destination(self, selection: Selection) -> Arranged | list[Shard]:
+        """Return where the frames of the selected channel belong, once the files are written."""
+        recording = _recording_of(self._new_master, selection, self._staging)
         return recording.assembly.array if recording.assembly else recording.shards
 
     # What follows makes up for what 0.1.0 and other programs did not record.
@@ -258,6 +262,16 @@ def _recording_of(master: Path, selection: Selection, staging: Path) -> Recordin
     return recording
 
 
+def shards_within(shards: list[Shard], frames: range) -> list[Shard]:
+    """Cut shards down to a run of frames, and count those from the first."""
+    cut = []
+    for shard in shards:
+        if own := range(max(shard.first, frames.start), min(shard.stop, frames.stop)):
+            slot = shard.slot + (own.start - shard.first) * shard.stride
+            cut.append(shard._replace(first=own.start - frames.start, frames=len(own), slot=slot))
+    return cut
+
+
 def shard_writers(output: Output, shards: list[Shard], copy: EncodedSource) -> list[ShardWriter] | None:
     """Return a writer for each shard, or None unless each is a file of its own, stored as a detector does."""
     if len({shard.array.file.path for shard in shards}) < len(shards):
@@ -268,9 +282,8 @@ def shard_writers(output: Output, shards: list[Shard], copy: EncodedSource) -> l
         with h5py.File(path, "r", locking=False) as file:
             if not _takes_packed_frames(file[name], copy.dtype):
                 return None
-        if frames := range(shard.first, min(shard.stop, copy.frames)):
-            slots = range(shard.slot, shard.slot + len(frames) * shard.stride, shard.stride)
-            writers.append(ShardWriter(output, path, name, frames, slots))
+        slots = range(shard.slot, shard.slot + shard.frames * shard.stride, shard.stride)
+        writers.append(ShardWriter(output, path, name, range(shard.first, shard.stop), slots))
     return writers
 
 

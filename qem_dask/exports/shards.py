@@ -97,7 +97,7 @@ def writing_hdf5(path: Path, mode: str = "w") -> Iterator[h5py.File]:
 
 
 class ShardWriter:
-    """Fills an empty data set that stores each frame as one chunk. Nothing else may write to its file."""
+    """Adds frames to a data set that stores each as one chunk. Nothing else may write to its file."""
 
     def __init__(self, output: Output, path: Path, name: str, frames: range, slots: range) -> None:
         """Prepare to put `frames` of the scan at `slots`, the flat indices along the leading axes."""
@@ -133,7 +133,10 @@ class ShardWriter:
             dataset = file[self._name]
             self._shape, extent = dataset.shape, (*dataset.chunks, dataset.dtype.itemsize)
             (origin,) = self._origins(first.frames).tolist()
+            is_empty = not dataset.id.get_storage_size()  # or else it has another scan of a series
             dataset.id.write_direct_chunk(origin, first.data)
+            if not is_empty:
+                return
             address = dataset.id.get_chunk_info(0).byte_offset
         content = self._path.read_bytes()
         numbers = (_NO_ADDRESS, _NO_ADDRESS, first.data.size, *origin, 0, address)

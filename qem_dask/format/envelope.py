@@ -31,6 +31,7 @@ MAGIC = b"QEMDATA1"
 _PAIRED_MAGIC = b"QGPUPAIR"
 PREFIX = struct.Struct("<8sQQ32s")
 LARGEST_HEADER = 16 * 2**20
+MOST_PARTS = 10_000  # of a series, whose files are numbered with four digits
 SEGMENT_BYTES = 64 * 2**20  # the header has a SHA-256 for each segment of the body
 CONTAINER = {"container": "quantem.qem", "container_version": 1, "version": 1}
 EXTENSION_KEY, EXTENSION_VERSION = "qem_dask", 1
@@ -101,6 +102,20 @@ def body_digest(digests: Sequence[str]) -> str:
 
 
 @dataclass(frozen=True)
+class Part:
+    """The place of a scan among the several that its source holds."""
+
+    index: int
+    count: int
+    name: str  # as --channel takes it
+    axis: str = ""  # what changes from scan to scan, such as "time" or "tilt"
+    value: float | None = None  # along that axis
+    unit: str = ""
+    # What the files of one series share. Empty for a scan that was converted alone, or derived.
+    series_id: str = ""
+
+
+@dataclass(frozen=True)
 class Origin:
     """How a copy relates to its source: what was chosen, and what was left out."""
 
@@ -115,6 +130,8 @@ class Origin:
     # The file got its name only after every count was compared. None if its writer did not say.
     verified: bool | None = None
     location: str = ""  # the SHA-256 of the source's real path; empty for an array
+    # A part of a series has the series' other scans first in `left_out`: alone, it is never complete.
+    part: Part | None = None
 
     @property
     def complete(self) -> bool:
@@ -133,6 +150,8 @@ class Extension:
 
     def to_json(self, body_digests: Sequence[str]) -> Json:
         section = asdict(self.origin) | {"complete": self.origin.complete} if self.origin else {}
+        if not section.get("part"):
+            section.pop("part", None)
         section |= {
             "version": EXTENSION_VERSION,
             "body": body_digest(body_digests),

@@ -22,8 +22,10 @@ from qem_dask.format.envelope import (
     CONTAINER,
     EXTENSION_KEY,
     EXTENSION_VERSION,
+    MOST_PARTS,
     Extension,
     Origin,
+    Part,
     body_digest,
     read_envelope,
     segment_count,
@@ -32,7 +34,7 @@ from qem_dask.format.envelope import (
 from qem_dask.format.scientific import check_changes_are_declared, check_scientific_metadata, update_words
 from qem_dask.format.source_files import recorded_location
 from qem_dask.util.extras import install_line
-from qem_dask.util.fields import FormatError, Json, integer, is_digest, of_kind, require
+from qem_dask.util.fields import FormatError, Json, integer, is_digest, is_finite, of_kind, require
 from qem_dask.util.memory import Mask
 from qem_dask.util.text import positions_text, shape_text
 
@@ -67,6 +69,7 @@ def read_extension(
             of_kind(found.get("axes_from", ""), str, "axes_from"),
             verified=verified if isinstance(verified, bool) else None,
             location=of_kind(found.get("location", recorded_location(metadata)), str, "location"),
+            part=_part(of_kind(found["part"], dict, "part")) if "part" in found else None,
         )
     amendments = _objects(found, "amendments")
     for amendment in amendments:
@@ -74,6 +77,16 @@ def read_extension(
         of_kind(amendment.get("note", ""), str, "a note")
     markers = [integer(pixel, "a marker pixel", 0, pixels - 1) for pixel in markers]
     return Extension(checksums, markers, origin, _objects(found, "embedded"), amendments)
+
+
+def _part(found: Json) -> Part:
+    count = integer(found.get("count"), "the count of a series", 1, MOST_PARTS)
+    name, axis, unit, series = (
+        of_kind(found.get(key, ""), str, f"the {key} of a part")
+        for key in ("name", "axis", "unit", "series_id")
+    )
+    index, value = integer(found.get("index"), "the index of a part", 0, count - 1), found.get("value")
+    return Part(index, count, name, axis, value if is_finite(value) else None, unit, series)
 
 
 def _objects(section: Json, key: str) -> list[Json]:

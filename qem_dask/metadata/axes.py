@@ -9,6 +9,7 @@ from typing import NamedTuple
 from qem_dask.errors import SourceError
 from qem_dask.format import calibration
 from qem_dask.format.calibration import Quantities, paired
+from qem_dask.format.envelope import MOST_PARTS, Part
 from qem_dask.metadata.packing import Packing
 from qem_dask.metadata.selection import AS_STORED, Declared, Reading, Selection, check_frames
 from qem_dask.util.fields import is_finite
@@ -41,6 +42,16 @@ class Axis(NamedTuple):
     step: float | None = None  # below 0 if its coordinates fall
     navigates: bool | None = None
     falls_unevenly: bool = False
+    offset: float = 0.0  # the first coordinate
+    coordinates: tuple[float, ...] = ()  # if the file lists them, and a series can have so many scans
+
+    def coordinate(self, index: int) -> float | None:
+        """Return the coordinate at an index. A step of 1 without a unit is no calibration."""
+        if index < len(self.coordinates):
+            return self.coordinates[index]
+        if self.step and self.step_size and (self.step != 1 or self.unit):
+            return float(f"{self.offset + index * self.step:.12g}")
+        return None
 
     @property
     def step_size(self) -> float | None:
@@ -134,11 +145,10 @@ def arrange(name: str, shape: tuple[int, ...], labels: Labels, selection: Select
     if "channel" in arrangement.roles:
         count = shape[arrangement.roles.index("channel")]
         check_frames(name, count, arrangement.detector)
-        names = list(labels.channels if len(labels.channels) == count else map(str, range(count)))
-        subject = f"{name}, a series of scans," if "y" in arrangement.roles else name
-        return arrangement._replace(channels=names, channel=_choose(subject, names, selection.channel))
-    if selection.channel is not None:
-        raise SourceError(f"{name} has no channels. Leave out --channel.")
+        is_named = len(labels.channels) == len(set(labels.channels)) == count
+        names = list(labels.channels if is_named else map(str, range(count)))
+        channel = choose_channel(name, names, selection.channel, selection) if count > 1 else 0
+        return arrangement._replace(channels=names, channel=channel)
     return arrangement
 
 
@@ -188,15 +198,32 @@ def order_of(name: str, shape: tuple[int, ...], labels: Labels, given: str | Non
     return Arrangement(shape, tuple(by_axis.get(axis, "") for axis in range(len(shape))), origin)
 
 
-def _choose(name: object, channels: list[str], wanted: str | int | None) -> int:
+def choose_channel(
+    name: object, channels: Sequence[str], wanted: str | int | None, selection: Selection
+) -> int:
     """Return the index of the channel that is wanted, by name or by its position counted from 0."""
-    if wanted is None and len(channels) == 1:
+    if selection.as_series and len(channels) > MOST_PARTS:
+        raise SourceError(
+            f"{name} would be a series of {len(channels):,} scans; the limit is {MOST_PARTS:,}. "
+            "Check --scan-shape and --axes."
+        )
+    if wanted is None and selection.as_series:
         return 0
     for choices in (channels, [str(index) for index in range(len(channels))]):
         if str(wanted) in choices:
             return choices.index(str(wanted))
-    problem = f"has {len(channels)} channels" if wanted is None else f"has no channel {wanted!r}"
+    problem = f"holds {len(channels):,} scans" if wanted is None else f"has no channel {wanted!r}"
     raise SourceError(f"{name} {problem}. Choose one with --channel: {listed(channels)}.")
+
+
+def part_of(arrangement: Arrangement, labels: Labels) -> Part | None:
+    """Return the place of the chosen channel among several, with its time or angle if the file gives that."""
+    index, names = arrangement.channel, arrangement.channels
+    if len(names) < 2:
+        return None
+    axis = labels.axes[arrangement.roles.index("channel")] if labels.axes else Axis()
+    value = axis.coordinate(index)
+    return Part(index, len(names), names[index], axis.name, value, "" if value is None else axis.unit)
 
 
 def calibration_of(arrangement: Arrangement, labels: Labels) -> Quantities:
@@ -223,11 +250,12 @@ def flags_of(arrangement: Arrangement, labels: Labels) -> Mask | None:
 
 def says_it_is_a_scan(arrangement: Arrangement, labels: Labels) -> bool:
     """Tell whether the labels show diffraction patterns at positions along two axes."""
-    is_whole = "channel" not in arrangement.roles and not labels.unusual_scan
     raster = arrangement.declared or labels.scan
     sizes = (*raster.raster, *arrangement.detector) if raster else (1,)
     is_small = arrangement.origin == ASSUMED and min(arrangement.detector) <= _MOST_COMPONENTS
-    return is_whole and min(sizes) > 1 and not is_small and could_be_patterns(arrangement, labels)
+    return (
+        not labels.unusual_scan and min(sizes) > 1 and not is_small and could_be_patterns(arrangement, labels)
+    )
 
 
 def could_be_patterns(arrangement: Arrangement, labels: Labels) -> bool:

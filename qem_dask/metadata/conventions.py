@@ -13,6 +13,7 @@ import numpy as np
 
 from qem_dask.format import calibration
 from qem_dask.format.calibration import Measured, Quantities, date_in, iso_date, measured, paired
+from qem_dask.format.envelope import MOST_PARTS
 from qem_dask.metadata.axes import Axis, Labels
 from qem_dask.metadata.packing import packing_in
 from qem_dask.metadata.selection import Declared, as_raster
@@ -96,9 +97,11 @@ def axis_along(name: str, unit: str, coordinates: HostArray | None) -> Axis:
         return Axis(name, unit)
     steps = np.diff(coordinates.astype(np.float64))
     digits = 6 if coordinates.dtype == np.float32 else 12
+    listed = tuple(float(f"{each:.{digits + 1}g}") for each in coordinates[:MOST_PARTS].tolist())
+    axis = Axis(name, unit, offset=listed[0], coordinates=listed)
     if np.allclose(steps, steps.mean(), rtol=1e-2, atol=0):
-        return Axis(name, unit, float(f"{steps.mean():.{digits}g}"))
-    return Axis(name, unit, falls_unevenly=bool((steps < 0).all()))
+        return axis._replace(step=float(f"{steps.mean():.{digits}g}"))
+    return axis._replace(falls_unevenly=bool((steps < 0).all()))
 
 
 def own_calibration(known: Json) -> Quantities:
@@ -167,10 +170,10 @@ def _hyperspy(tree: Tree) -> Labels | None:
         return None
     axes = []
     for group in groups:
-        scale = scalar(fields, f"{group}@scale")
+        scale, offset = (scalar(fields, f"{group}@{key}") for key in ("scale", "offset"))
         name, unit = (text(fields, f"{group}@{key}") for key in ("name", "units"))
         axis = (
-            Axis(name, unit, scale)
+            Axis(name, unit, scale, offset=offset if is_finite(offset) else 0.0)
             if is_finite(scale)
             else axis_along(name, unit, tree.numbers(f"{group}/axis"))
         )
@@ -200,11 +203,19 @@ def _abtem(tree: Tree) -> Labels | None:
             listed = [*arguments["ensemble_axes_metadata"], *own]
         else:
             return None
-        axes = [Axis(text(axis, "label"), text(axis, "units"), scalar(axis, "sampling")) for axis in listed]
+        axes = list(map(_abtem_axis, listed))
         places = ((calibration.VOLTAGE, "energy", "eV"), (calibration.SEMIANGLE, "semiangle_cutoff", "mrad"))
         recorded = paired({path: measured(path, about.get(key), unit, key) for path, key, unit in places})
         return Labels(axes, recorded=recorded) if len(axes) == len(tree.shape) else None
     return None
+
+
+def _abtem_axis(about: Json) -> Axis:
+    """Read one of abTEM's axes. One along which a parameter changes lists that parameter's values."""
+    values = about.get("values")
+    values = values.get("_value") if isinstance(values, dict) else values  # as it writes a tuple
+    listed = tuple(values) if isinstance(values, list) and all(map(is_finite, values)) else ()
+    return Axis(text(about, "label"), text(about, "units"), scalar(about, "sampling"), coordinates=listed)
 
 
 def _emd(tree: Tree) -> Labels | None:

@@ -84,11 +84,25 @@ class Selection:
     checks_guess: bool = True  # against a sample of the frames
     needs_calibration: bool = True  # comparing counts does not, so a faulty dataset.yaml need not stop it
     skip_frames: int = 0  # strays before the scan. A reader that can skip them sets this back to 0
+    repeat: int | None = None  # of frames that fill the scan shape several times
+    # One of several scans is opened as a part of their series. If none is chosen, that is the first.
+    as_series: bool = False
 
     @property
     def chooses_frames(self) -> bool:
         choices = (self.scan_shape, self.dataset, self.channel, self.mask, self.axes)
         return self.skip_frames > 0 or any(choice is not None for choice in choices)
+
+    def may_repeat(self, own: "Declared | None", frames: int) -> bool:
+        """Tell whether `frames` that fill the scan shape several times are a series.
+
+        They are not if the source's `own` shape takes them all in rows of another length, nor if a copy of
+        one whole scan is being compared with a source that has grown.
+        """
+        if self.is_recorded:
+            return self.repeat is not None
+        declared = self.declared_shape(own)
+        return not (own and declared and own.frames >= frames and own.raster[1] != declared.raster[1])
 
     def declared_shape(self, own: "Declared | None") -> "Declared | None":
         """Choose between the selected scan shape and the one that the source records.
@@ -119,14 +133,16 @@ def parse_selection(
     """Check the options with which a user chooses frames."""
     if isinstance(skip_frames, bool) or not isinstance(skip_frames, int | np.integer) or skip_frames < 0:
         raise UsageError(f"--skip-frames must be a whole number, 0 or more, not {skip_frames!r}.")
+    repeated = re.fullmatch(r"(.+)/(\d{1,9})", str(channel))
     return Selection(
         parse_scan_shape(scan_shape),
         dataset,
-        channel,
+        repeated[1] if repeated else channel,
         allow_incomplete,
         mask,
         axes=parse_axes(axes),
         skip_frames=int(skip_frames),
+        repeat=int(repeated[2]) if repeated else None,
     )
 
 
@@ -150,7 +166,8 @@ def parse_axes(given: AxesLike | None) -> str | None:
         return None
     words = given if isinstance(given, str) else ",".join(map(str, np.ravel(given)))
     roles = re.findall(r"[^\s,;()]+", words.lower())
-    roles = ["channel" if role == "frame" and "y" in roles else role for role in roles]
+    for_series = ("time", "tilt", "series", "frame" if "y" in roles else "channel")
+    roles = ["channel" if role in for_series else role for role in roles]
     scan = sorted(role for role in roles if role != "channel")
     if scan not in (["kx", "ky", "x", "y"], ["frame", "kx", "ky"]) or len(roles) > len(scan) + 1:
         raise UsageError(
@@ -264,6 +281,7 @@ def recorded_selection(header: Header, name: object, *, with_order: bool = False
         else:
             axes = parse_axes(axes)
         skip_frames = operator.index(chosen.get("skip_frames", 0))
+        repeat = operator.index(chosen["repeat"]) if "repeat" in chosen else None
         if min(rows, columns) < 1 or skip_frames < 0:
             raise ValueError
     except (TypeError, ValueError):
@@ -282,6 +300,8 @@ def recorded_selection(header: Header, name: object, *, with_order: bool = False
         reading=reading,
         needs_calibration=False,
         skip_frames=skip_frames,
+        repeat=repeat,
+        as_series=bool(origin.part and origin.part.series_id),
     )
 
 
@@ -343,6 +363,26 @@ class _TooFewFramesError(ShapeMismatchError, IncompleteSourceError):
     """The frames end before the declared shape does."""
 
 
+class Repeats(NamedTuple):
+    """How frames that were opened as one tall scan divide into the scans of a series."""
+
+    rows: int  # of each scan
+    times: tuple[float, ...] = ()  # at which each began, in seconds after the first
+    clock: str = "time"  # or "nominal time", if those are worked out from a setting
+
+
+class SettledShape(NamedTuple):
+    """The scan shape that was meant, and the rows that are there."""
+
+    declared: Declared
+    raster: Raster  # with the rows of every repeat
+    is_cut: bool  # frames are missing at the end, or some are not in a whole row
+
+    @property
+    def repeats(self) -> Repeats | None:
+        return Repeats(self.declared.raster[0]) if self.raster[0] > self.declared.raster[0] else None
+
+
 def settle_scan_shape(
     name: str,
     frames: int,
@@ -351,11 +391,15 @@ def settle_scan_shape(
     *,
     aborted: bool,
     allow_incomplete: bool | None,
-) -> tuple[Declared, Raster]:
+    may_repeat: bool,
+    plans_repeats: bool,
+) -> SettledShape:
     """Return the scan shape that was meant, and the part of it that `frames` fill.
 
     Without a `declared` shape, a square is guessed. `planned` is the number of frames that the detector was
     set to record. `allow_incomplete` is None for a source that the option does not apply to.
+    With `may_repeat`, the frames may fill the shape several times. With `plans_repeats`, the source says
+    that they will, so one whole scan is not all of it.
     """
     short_of_plan = planned is not None and frames < planned
     if declared is None:
@@ -380,9 +424,20 @@ def settle_scan_shape(
         raise SourceError(
             f"{name}: a scan axis may have {LONGEST_AXIS:,} positions. Give another --scan-shape."
         )
+    intended = max(frames, planned or 0)
+    is_multiple = intended > declared.frames and not intended % declared.frames
+    is_series = is_multiple and (may_repeat if frames > declared.frames else plans_repeats)
+    if is_series and short_of_plan and not allow_incomplete:
+        raise IncompleteSourceError(
+            f"{name} holds {frames:,} of {planned:,} planned frames, for "
+            f"{intended // declared.frames:,} scans of {shape_text(declared.raster)}.",
+            advice=_ABORTED_HINT,
+        )
+    if is_series and frames >= columns:
+        return SettledShape(declared, (frames // columns, columns), short_of_plan)
     may_cut = allow_incomplete and (frames < declared.frames or aborted or short_of_plan)
     if frames == declared.frames or (may_cut and columns <= frames < declared.frames + columns):
-        return declared, (frames // columns, columns)
+        return SettledShape(declared, (frames // columns, columns), frames != declared.frames)
     if may_cut and frames < columns:
         raise IncompleteSourceError(
             f"{name} has {frames:,} frames, not one whole scan row of {columns:,}.",
@@ -429,10 +484,8 @@ def suggestion(frames: int | None, near: Raster | None = None, *, alone: bool = 
 
 def _likely_cause(frames: int, declared: Declared) -> str:
     rows, columns = declared.raster
-    if frames < declared.frames:
+    if frames < declared.frames or frames % declared.frames == 0:
         return ""
-    if frames % declared.frames == 0:
-        return f"The scan may have been repeated {frames // declared.frames} times. "
     if frames % rows == 0:
         return f"Each row may have {frames // rows - columns} more for the flyback. "
     return ""

@@ -10,6 +10,7 @@ from qem_dask.reports.archive import (
     ProtectionReport,
     RepairReport,
     ValidationReport,
+    part_text,
     specimen_text,
 )
 from qem_dask.reports.base import Failure
@@ -46,5 +47,6 @@ __all__ = [
     "batch_text",
     "log_line",
     "nominal_step_text",
+    "part_text",
     "specimen_text",
 ]

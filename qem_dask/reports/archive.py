@@ -267,6 +267,7 @@ class CatalogReport(Report):
         total = size_text(sum(facts["bytes"] for facts in self.files))
         undated = f"; left out {counted(self.undated, 'file')} without a date" if self.undated else ""
         lines.append(f"{counted(len(self.files), 'file')}, {total}{undated}")
+        lines += _series_lines(self.files)
         return lines + [line for failure in self.failures for line in failure._lines()]
 
 
@@ -282,6 +283,26 @@ def _catalog_row(facts: dict[str, Any]) -> tuple[str, ...]:
         *({True: "yes", False: "no", None: "?"}[state] for state in states),
         facts["path"],
     )
+
+
+def part_text(part: dict[str, Any]) -> str:
+    """Describe a scan's place in its series, from `series` in what `info` gives."""
+    text = f"scan {part['index']} of {part['count']:,}, counted from 0"
+    if part["name"] != str(part["index"]):
+        text += f": {part['name']}"
+    if part["value"] is not None:
+        text += f"; {part['axis'] or 'at'} {part['value']:g} {part['unit']}".rstrip()
+    return text
+
+
+def _series_lines(files: tuple[dict[str, Any], ...]) -> list[str]:
+    """Sum up each series that some files are parts of, and name its missing parts."""
+    parts = (facts["series"] for facts in files if "files" in (facts["series"] or ()))
+    lines = []
+    for first, series in {part["files"][0]: part for part in parts}.items():
+        state = f"LACKS {listed(series['missing'])}" if series["missing"] else "has all its parts"
+        lines.append(f"The series of {first}, {counted(series['count'], 'scan')}, {state}")
+    return lines
 
 
 def specimen_text(sample: dict[str, Any] | None) -> str:

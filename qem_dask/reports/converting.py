@@ -42,6 +42,16 @@ def auto_codec_text(standard_bytes: int) -> str:
     return f"compact, since standard would take about {size}, no less than the source. {_ONLY_OURS}"
 
 
+def _outputs(report: "ConversionReport | VerificationReport") -> tuple[Path, ...]:
+    return tuple(each.output for each in report.parts or [report] if each.output)
+
+
+def _outputs_text(report: "ConversionReport | VerificationReport") -> str:
+    """Name a report's file, or the first and last of a series."""
+    paths = _outputs(report)
+    return f"{paths[0]} to {paths[-1].name}" if len(paths) > 1 else str(report.output)
+
+
 def _completeness(left_out: tuple[str, ...], must_keep: tuple[Path, ...]) -> list[str]:
     if not left_out:
         return ["  complete: it holds all that the source does"]
@@ -75,7 +85,11 @@ class ConversionReport(Report):
     source
         The source's path, or None for an array.
     output
-        Where the .qem is, or would be.
+        Where the .qem is, or would be. Of a series, its first part.
+    parts
+        For a series, the report of each of its files. The other fields then speak for them all.
+    outputs
+        Every .qem: the `output`, or that of each part.
     moved_aside
         The new name of an earlier .qem that `--overwrite` kept, or None.
     source_bytes, output_bytes, ratio
@@ -160,6 +174,12 @@ class ConversionReport(Report):
     spared: tuple[Path, ...] = ()
     not_deleted: str | None = None
     too_new: bool = False
+    parts: tuple["ConversionReport", ...] = ()
+
+    @property
+    def outputs(self) -> tuple[Path, ...]:
+        """Every .qem: the `output`, or that of each part."""
+        return _outputs(self)
 
     @property
     def ratio(self) -> float:
@@ -170,18 +190,21 @@ class ConversionReport(Report):
         return super().as_dict() | {"ratio": self.ratio}
 
     def _lines(self) -> list[str]:
+        output = _outputs_text(self)
+        declined = listed(each.output for each in self.parts or [self] if each.status == "declined")
         headline = {
-            "converted": f"Wrote {self.output}",
+            "converted": f"Wrote {output}",
             "dry": f"Dry run of {self.source or 'the array'}: nothing was written",
-            "declined": f"Did not write {self.output}: it would be larger than its source",
-            "existing": f"Kept {self.output}, which was converted earlier",
+            "declined": f"Did not write {declined}: it would be larger than its source",
+            "existing": f"Kept {output}, which {'were' if self.parts else 'was'} converted earlier",
         }[self.status]
         stored = f", stored as {self.stored_dtype}" if self.stored_dtype != self.dtype else ""
+        series = f"{counted(len(self.parts), 'scan')} of " if self.parts else ""
         guessed = " (scan shape guessed)" if self.scan_shape_guessed else ""
         exact = f", exactly {self.output_bytes:,} bytes" if self.status == "dry" else ""
         lines = [
             headline,
-            f"  {shape_text(self.shape)} {self.dtype}{stored}{guessed}",
+            f"  {series}{shape_text(self.shape)} {self.dtype}{stored}{guessed}",
             f"  {size_text(self.source_bytes)} -> {size_text(self.output_bytes)}{exact} (ratio "
             f"{self.ratio:.2f})",
             f"  {self.seconds:.2f} s, {self.codec} codec"
@@ -205,8 +228,8 @@ class ConversionReport(Report):
             )
         if self.status == "declined":
             return [*lines, "  Keep the source.", *self._deletion_lines()]
-        if self.moved_aside:
-            lines.append(f"  the earlier file of this name is now {self.moved_aside}")
+        if aside := [each.moved_aside for each in self.parts or [self] if each.moved_aside]:
+            lines.append(f"  the earlier file of this name is now {listed(aside, 3)}")
         if self.counts_compared:
             lines.append(comparison_line(self.counts_compared, self.verified))
         elif self.verified_earlier:
@@ -241,7 +264,7 @@ def _verdict_text(report: ConversionReport) -> str:
         return "declined: larger than its source"
     dry = f"dry run, {report.output_bytes:,} bytes"
     state = {"converted": "converted", "dry": dry, "existing": "skipped: done earlier"}[report.status]
-    parts = [state]
+    parts = [state, f"a series of {len(report.parts):,}"] if report.parts else [state]
     if report.verified:
         parts.append("verified")
     elif report.status != "dry":
@@ -253,7 +276,7 @@ def _verdict_text(report: ConversionReport) -> str:
         parts.append(f"scan shape {shape_text(report.shape[:2])} GUESSED")
     if report.axes_from == "assumed":
         parts.append(f"axes {report.axes} ASSUMED")
-    if report.output and re.search(r"~\d+$", report.output.stem):
+    if report.output and re.search(r"~\d+(_0000)?$", report.output.stem):
         parts.append(f"as {report.output.name}")
     if report.moved_aside:
         parts.append(f"the earlier file is now {report.moved_aside.name}")
@@ -271,7 +294,10 @@ class VerificationReport(Report):
     Attributes
     ----------
     output
-        The .qem.
+        The .qem. Of a series, its first part.
+    parts
+        For a series, the report of each file that was found. The other fields then speak for them all, and
+        the series is neither verified nor complete while a part is missing.
     source
         The source's path, or None for an array.
     verified
@@ -306,14 +332,20 @@ class VerificationReport(Report):
     must_keep: tuple[Path, ...]
     backend: str
     seconds: float
+    parts: tuple["VerificationReport", ...] = ()
 
     def _lines(self) -> list[str]:
         again = (
             f", {counted(self.frames_via_hdf5, 'frame')} also through h5py" if self.frames_via_hdf5 else ""
         )
+        verdict = comparison_line(self.counts_compared, self.verified) + again
+        if self.parts and not self.verified and all(each.verified for each in self.parts):
+            verdict = (
+                f"  not verified: {counted(len(self.parts), 'part')} found equal, but others are missing"
+            )
         return [
-            f"{self.output} matches {self.source or 'the array'}",
-            comparison_line(self.counts_compared, self.verified) + again,
+            f"{_outputs_text(self)} matches {self.source or 'the array'}",
+            verdict,
             f"  {self.seconds:.2f} s, {self.backend} backend",
             *_completeness(self.left_out, self.must_keep),
         ]
@@ -349,7 +381,7 @@ def log_line(outcome: ConversionReport | Failure | PassedOver) -> str:
         sizes = f"{size_text(outcome.source_bytes)} -> {size_text(outcome.output_bytes)}"
         verdict = f"{_verdict_text(outcome)}; {sizes}, {outcome.seconds:.1f} s."
         lacks = f"It lacks {listed(outcome.left_out)}." if outcome.left_out else ""
-        parts = [f"{outcome.source} -> {outcome.output}:", verdict, outcome.not_deleted or lacks]
+        parts = [f"{outcome.source} -> {_outputs_text(outcome)}:", verdict, outcome.not_deleted or lacks]
     else:
         parts = outcome._lines()
     return escaped(" ".join([f"{datetime.now():%Y-%m-%d %H:%M:%S}", *map(str.strip, parts)]).rstrip())

@@ -15,6 +15,7 @@ from qem_dask.metadata.dataset_yaml import MISNAMED_SIDECARS, SIDECAR_NAMES, fin
 from qem_dask.metadata.selection import GUESSED, Selection
 from qem_dask.sources.guessed_shape import with_guess_checked
 from qem_dask.sources.raw import RawSource
+from qem_dask.sources.series import chosen_scan
 from qem_dask.sources.source import Source
 from qem_dask.storage.files import starts_with
 from qem_dask.util import plugins
@@ -65,7 +66,15 @@ def family_of(path: Path) -> Family:
 
 
 def open_source(path: Path, selection: Selection) -> Source:
-    """Open a scan, check its shape if that is a guess, and read the dataset.yaml beside it."""
+    """Open the scan that a file holds, or the selected one of several."""
+    whole = _open_whole(path, selection)
+    if isinstance(whole, RawSource) and (whole.part or whole.repeats or selection.channel is not None):
+        return chosen_scan(partial(_open_whole, path), whole, selection)
+    return whole
+
+
+def _open_whole(path: Path, selection: Selection) -> Source:
+    """Open all the frames of one channel, check a guessed shape, and read the dataset.yaml beside them."""
     family = family_of(path)
     source = family.open(path, selection)
     if isinstance(source, RawSource):

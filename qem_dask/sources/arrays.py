@@ -27,7 +27,8 @@ from qem_dask.metadata.selection import (
 )
 from qem_dask.sources.bands import BandCache, held_bytes
 from qem_dask.sources.guessed_shape import with_guess_checked
-from qem_dask.sources.raw import Omission, RawSource
+from qem_dask.sources.raw import RawSource
+from qem_dask.sources.series import chosen_scan
 from qem_dask.sources.source import ProcessLocal, Reader, ReferenceReader, counts_type, serpentine_order
 from qem_dask.sources.staging import copy_tile, is_scattered, scratch_tiles
 from qem_dask.sources.stored import (
@@ -41,26 +42,30 @@ from qem_dask.sources.stored import (
     value_type,
 )
 from qem_dask.util.memory import Allocator, HostArray, Indices, as_indices, new_table
-from qem_dask.util.text import listed
 from qem_dask.util.threads import within_memory
 
 
 def open_array(array: Any, selection: Selection, compute: Callable[[Any], Any]) -> RawSource:
     """Open a user's NumPy, Zarr, xarray or Dask array. `compute` evaluates a slice of a Dask array."""
     if not all(hasattr(array, name) for name in ("shape", "dtype", "__getitem__")):
-        raise UsageError(f"A source is a path or a 3D or 4D array, not {type(array).__name__}.")
+        raise UsageError(f"A source is a path or an array of 3 to 5 axes, not {type(array).__name__}.")
     shape = tuple(array.shape)
-    has_channels = len(shape) > 4 or "channel" in (selection.axes or "")
+    has_channels = len(shape) > 4 or "channel" in (selection.axes or "") or selection.scan_shape
     if selection.dataset is not None or (selection.channel is not None and not has_channels):
         raise UsageError("An array has no data sets or channels to choose from. Index it instead.")
     refuse_masked(array)
     if len(shape) < 3 or not all(size >= 1 for size in shape):  # NaN, from Dask, fails too
         raise SourceError(
-            f"The array has shape {shape}. Pass one with 3 or 4 axes, the last two the detector's."
+            f"The array has shape {shape}. Pass one with 3 to 5 axes, the last two the detector's."
         )
     labels = _xarray_labels(array) if hasattr(array, "coords") else Labels()
-    selection = replace(selection, allow_incomplete=False)
-    source = array_source(None, _OwnArray(array, compute), labels, selection)
+    open_whole = partial(_open_whole_array, _OwnArray(array, compute), labels)
+    whole = open_whole(selection)
+    return chosen_scan(open_whole, whole, selection)
+
+
+def _open_whole_array(array: Stored, labels: Labels, selection: Selection) -> RawSource:
+    source = array_source(None, array, labels, replace(selection, allow_incomplete=False))
     return with_guess_checked(source, selection) if source.scan_shape_from == GUESSED else source
 
 
@@ -88,14 +93,17 @@ def array_source(
     declared = selection.declared_shape(own)
     if labels.unusual_scan and declared is own:
         refuse_unusual(name, labels.unusual_scan, frames, own and own.raster)
-    declared, raster = settle_scan_shape(
+    settled = settle_scan_shape(
         name,
         frames,
         declared,
         planned,
         aborted=bool(gap),
         allow_incomplete=selection.allow_incomplete if path else None,
+        may_repeat=selection.may_repeat(own, frames),
+        plans_repeats=own is not None and (declared is own or selection.allow_incomplete),
     )
+    declared, raster, is_cut = settled
     source = RawSource(
         path,
         ArrayReader(Arranged(stored, arrangement)),
@@ -103,11 +111,10 @@ def array_source(
         np.ones(detector, bool),
         scan_shape_from=declared.origin,
         own_raster=own and own.raster,
+        repeats=settled.repeats,
         open_reference=second_reader and partial(array_reference, second_reader, arrangement, "NumPy"),
     ).with_labels(arrangement, labels, selection)
-    if path and arrangement.other_channels:
-        source.omissions.append(Omission(f"other channels ({listed(arrangement.other_channels)})", [path]))
-    if gap or raster != declared.raster or frames > source.frames:
+    if gap or is_cut:
         source = source.as_aborted(declared.raster, [gap] if gap else [])
     return source.with_added_flags(selection.mask)
 
@@ -120,7 +127,10 @@ def _xarray_labels(array: Any) -> Labels:
     axes = []
     for name in array.dims:
         along = array[name] if name in array.coords else None
-        if along is None or along.dtype.kind not in "iuf":
+        if along is not None and along.dtype.kind in "Mm":
+            seconds = (along.values - along.values[0]) / np.timedelta64(1, "s")
+            axes.append(axis_along(str(name), "s", seconds))
+        elif along is None or along.dtype.kind not in "iuf":
             axes.append(Axis(str(name)))
         else:
             axes.append(axis_along(str(name), str(along.attrs.get("units", "")), along.values))

@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import lru_cache, partial
 from itertools import pairwise
 from operator import attrgetter
@@ -249,6 +249,7 @@ class EncodedSource(Source):
             "acquired": date if isinstance(date, str) else None,
             "notes": self.description.notes,
             "amendments": copy.deepcopy(list(self.description.amendments)),
+            "series": asdict(origin.part) if origin and origin.part else None,
             "complete": origin.complete if origin else None,
             "left_out": list(origin.left_out) if origin else [],
             "must_keep": list(origin.must_keep) if origin else [],

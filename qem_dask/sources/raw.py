@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import ClassVar
@@ -19,6 +19,7 @@ from qem_dask.format.envelope import (
     BLANK_DIGEST,
     Description,
     Origin,
+    Part,
     pack_mask,
     processing_record,
     unpack_mask,
@@ -28,16 +29,16 @@ from qem_dask.format.source_files import (
     EmbeddedFile,
     location_of,
 )
-from qem_dask.metadata.axes import Arrangement, Labels, calibration_of, flags_of
+from qem_dask.metadata.axes import Arrangement, Labels, calibration_of, flags_of, part_of
 from qem_dask.metadata.provenance import Attachment as Attachment  # FORWARD
 from qem_dask.metadata.provenance import FileAttributes, Provenance
 from qem_dask.metadata.provenance import Omission as Omission  # FORWARD
-from qem_dask.metadata.selection import GIVEN, Raster, Selection, SidecarMetadata, read_added_flags
+from qem_dask.metadata.selection import GIVEN, Raster, Repeats, Selection, SidecarMetadata, read_added_flags
 from qem_dask.sources.source import Source, frames_at
 from qem_dask.storage.files import SourceFile
 from qem_dask.util.fields import Json, serialise
 from qem_dask.util.memory import HostArray
-from qem_dask.util.text import counted, shape_text
+from qem_dask.util.text import counted, listed, shape_text
 
 
 class DenseSource(Source):
@@ -92,21 +93,41 @@ class RawSource(DenseSource):
     axes_from: str = ""
     acquired: str | None = None
     sidecar: SidecarMetadata = field(default_factory=SidecarMetadata)
+    # If the source holds several scans: see `sources/series.py`.
+    channels: Sequence[str] = ()
+    repeats: Repeats | None = None
+    part: Part | None = None
+    other_scans: Omission | None = None  # unlike the `omissions`, a whole series does not lack these
+
+    @property
+    def size(self) -> int:
+        """The bytes of the source. Each part of a series counts for an equal share of the files."""
+        return super().size // (self.part.count if self.files and self.part and self.part.series_id else 1)
+
+    @property
+    def _all_omissions(self) -> list[Omission]:
+        return [self.other_scans, *self.omissions] if self.other_scans else self.omissions
 
     def with_labels(self, arrangement: Arrangement, labels: Labels, selection: Selection) -> "RawSource":
         """Return the source with the axes, calibration, date and mask that its file gives."""
         channels = list(arrangement.channels)
         chosen: Json = {}
         records = []
+        other_scans = None
         if channels:
             chosen["channel"] = channels[arrangement.channel]
         if len(channels) > 1:
             records.append(processing_record("channel_selection", channels=channels, **chosen))
+            what = f"other channels ({listed(arrangement.other_channels)})"
+            other_scans = Omission(what, [self.path] if self.path else [])
         if arrangement.origin == GIVEN:
             chosen["axes"] = selection.axes
         records += [processing_record(name, **each) for name, each in arrangement.reading.records().items()]
         labelled = replace(
             self,
+            channels=channels,
+            part=part_of(arrangement, labels),
+            other_scans=other_scans,
             axes=str(arrangement),
             axes_from=arrangement.origin,
             recorded=self.recorded | calibration_of(arrangement, labels),
@@ -126,7 +147,9 @@ class RawSource(DenseSource):
         folders = {os.path.join(path.parent, "") for path in (self.path, *files) if path.parent.name}
         for folder in sorted({*folders, *map(escaped, folders)}, key=len, reverse=True):
             gaps = [gap.replace(folder, "") for gap in gaps]
-        what = f"all but the first {counted(self.shape[0], 'row')} of an aborted {shape_text(planned)} scan"
+        is_series = self.repeats or (self.shape[:2] == planned and not gaps)
+        whole = f"series of {shape_text(planned)} scans" if is_series else f"{shape_text(planned)} scan"
+        what = f"all but the first {counted(self.shape[0], 'row')} of an aborted {whole}"
         record = processing_record(
             "incomplete_scan_truncation",
             planned_scan_shape=planned,
@@ -178,7 +201,8 @@ class RawSource(DenseSource):
             "axes": self.axes or None,
             "axes_from": self.axes_from or None,
             "acquired": self.acquired,
-            "left_out": [omission.what for omission in self.omissions],
+            "left_out": [omission.what for omission in self._all_omissions],
+            "series": self.part and asdict(self.part),
             "warnings": list(self.warnings),
         }
 
@@ -213,6 +237,10 @@ class RawSource(DenseSource):
         was_chosen = header.origin and header.origin.scan_shape_from == "user"
         if own and not was_chosen and own[0] * own[1] >= self.frames and own[1] != raster[1]:
             raise self.mismatch(name, f"its scan is {shape_text(raster)}, the source's {shape_text(own)}.")
+        ours, theirs = self.part, header.origin and header.origin.part
+        if ours and theirs and ours.series_id and (ours.index, ours.count) != (theirs.index, theirs.count):
+            found, wanted = (f"scan {each.index} of {each.count}" for each in (theirs, ours))
+            raise self.mismatch(name, f"it is {found}, the source's is {wanted}.")
         return self._provenance.compare(
             header, name, partial(self.mismatch, name, kind=EmbeddedMismatchError)
         )
@@ -226,6 +254,7 @@ class RawSource(DenseSource):
             axes=self.axes,
             axes_from=self.axes_from,
             location=self.location,
+            part=self.part,
         )
         return Provenance(
             name=self.name,
@@ -239,7 +268,7 @@ class RawSource(DenseSource):
             recorded=self.recorded,
             processing=self.processing,
             attachments=self.attachments,
-            omissions=self.omissions,
+            omissions=self._all_omissions,
             acquired=self.acquired,
             sidecar=self.sidecar,
         )

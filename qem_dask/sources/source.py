@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,9 @@ from qem_dask.util.fields import Json
 from qem_dask.util.memory import MIB, Allocator, HostArray, Indices, Mask, split_range
 from qem_dask.util.progress import stage
 from qem_dask.util.text import listed, shape_text
+
+if TYPE_CHECKING:
+    from qem_dask.sources.series import SourceSeries
 
 DERIVATION_KEY = "derived"  # in the selection of a copy that `derive` changed
 UNIT_COUNTS = 512 * 192 * 192  # the most counts that are decoded at once: a block of a usual detector
@@ -217,6 +220,7 @@ class Source(ABC):
     warnings: list[str] = field(default_factory=list)
     opener: Callable[[], "Source"] | None = None
     open_reference: Callable[[], ReferenceReader] | None = None
+    series: "SourceSeries | None" = None  # which opens the other scans, if this is the first to be opened
 
     @property
     def name(self) -> str:

@@ -111,9 +111,10 @@ class StoreSource(RawSource):
     def _entry(self) -> Json:
         contents = {self._inner_name(file): file for file in self.files}
         contents |= {f"{self._inner_name(folder)}/": folder for folder in self.folders[1:]}
-        entry = {"name": self._store.name, "bytes": self.size} | FileAttributes.with_access_list(
-            self.folders[0]
-        ).to_json()
+        entry = {
+            "name": self._store.name,
+            "bytes": sum(file.size for file in self.files),
+        } | FileAttributes.with_access_list(self.folders[0]).to_json()
         return entry | listing_entries(self._store, contents)
 
     def _inner_name(self, file: SourceFile) -> str:
@@ -303,9 +304,11 @@ def _with_absent_chunks(
                 f"{chunks.shortfall_text}. No frame lacks all of its own, so they are taken to be blank."
             )
         return source
-    planned, rows = source.shape[:2], int(missing.mask.argmax()) // source.shape[1]
+    planned = (source.repeats.rows if source.repeats else source.shape[0], source.shape[1])
+    rows = int(missing.mask.argmax()) // source.shape[1]
     if selection.allow_incomplete and missing.is_aborted and rows:
-        cut = replace(source, shape=(rows, *source.shape[1:]))
+        repeats = source.repeats if rows > planned[0] else None
+        cut = replace(source, shape=(rows, *source.shape[1:]), repeats=repeats)
         return cut.as_aborted(
             source.selection.get("planned_scan_shape", planned), [_gap_text(chunks, missing)]
         )

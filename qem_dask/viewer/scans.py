@@ -182,16 +182,21 @@ class ViewedFile(ViewedScan):
     """A scan that the viewer opens itself, loads while it is shown, and opens again when its files change."""
 
     def __init__(
-        self, open_scan: Callable[..., BaseScan], path: PathLike, options: Json, backend: str
+        self,
+        open_scan: Callable[..., BaseScan],
+        path: PathLike,
+        options: Json,
+        backend: str,
+        opened: BaseScan | None = None,
     ) -> None:
-        """Open the scan at `path`. `open_scan` is `qem_dask.open`, and `options` are its keywords."""
+        """Open the scan at `path`, unless it is `opened`. `options` are keywords of `open_scan`."""
         self._open_scan = open_scan
         self._path = path
         self._location = as_location(path)
         self._backend = backend
         self.options = options
         sidecars = _stamps_of(self._sidecars())
-        super().__init__(*self._open())
+        super().__init__(*((opened, None) if opened else self._open()))
         self._stamps |= sidecars
 
     def refresh(self) -> None:
@@ -262,7 +267,12 @@ class ViewedSeries:
         """The scans' names, with as many of their folders as it takes to tell them apart."""
         paths = [Path(viewed.scan._source.name) for viewed in self._scans]
         parts = next(n for n in count(1) if len({path.parts[-n:] for path in paths}) == len(set(paths)))
-        return [escaped("/".join(path.parts[-parts:])) for path in paths]
+        names = ["/".join(path.parts[-parts:]) for path in paths]
+        places = (getattr(viewed.scan._source, "part", None) for viewed in self._scans)
+        return [
+            escaped(f"{name}: {part.name}" if part else name)
+            for name, part in zip(names, places, strict=True)
+        ]
 
     def __getitem__(self, index: object) -> ViewedScan:
         if type(index) is not int or not 0 <= index < len(self._scans):

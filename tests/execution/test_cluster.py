@@ -93,6 +93,21 @@ def processes_in(log, kind):
     return {process for *_, process in faults.events(log, kind)}
 
 
+def test_a_series_is_converted_and_deleted_on_a_cluster(cluster, sample, tmp_path, output):
+    frames = sample.data.reshape(-1, *sample.data.shape[-2:])[:2400]
+    master = write_acquisition(tmp_path / "raw", frames, 700)
+    options = {"client": cluster.client, "backend": "cpu"}
+    report = qem_dask.convert(master, output, scan_shape="20x30", delete_source=True, patience=0, **options)
+    assert (report.verified, report.complete, len(report.parts), names_in(master.parent)) == (
+        True,
+        True,
+        4,
+        [],
+    )
+    restored = qem_dask.restore(output, tmp_path / "back", **options).output
+    assert qem_dask.verify(output, restored, **options).counts_compared == frames.size
+
+
 def test_three_workers_share_the_work_and_write_the_same_body(cluster, convert, sample, log):
     report = convert(verify=True, source_hashes=True)
     assert report.counts_compared == sample.data.size

@@ -272,7 +272,7 @@ def test_an_axis_of_length_1_falls_away(tmp_path, place):
 def test_a_series_is_named_and_one_scan_can_be_chosen(tmp_path):
     series = counts(2, 3, 5)
     path = write_file(tmp_path / "scan.h5", {"series": series, "virtual": counts(4)}, chunks=True)
-    assert_refused(path, "/series", "--channel", "0, 1")
+    assert_refused(path, "/series", "--channel", "0, 1", channel=2)
     report = assert_converts(path, series[1], channel=1, keep=["scan.h5"])
     assert_names(report.left_out[0], "channels", 0)
     last = np.moveaxis(series, 0, 4)

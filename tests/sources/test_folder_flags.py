@@ -84,7 +84,7 @@ def test_opened_as_its_copy_says_a_guess_stays_a_guess(tmp_path, given, origin):
     assert qem_dask.restore(copy, tmp_path / "back").output.read_bytes() == path.read_bytes()
 
 
-@pytest.mark.parametrize(("shape", "is_short"), [("4x8", True), ("2x4", False)])
+@pytest.mark.parametrize(("shape", "is_short"), [("4x8", True), ("2x3", False)])
 def test_too_few_frames_have_their_own_type_and_keep_the_advice_apart(tmp_path, shape, is_short):
     with pytest.raises(SourceError) as caught:
         qem_dask.convert(saved(tmp_path, flat(SCAN)), scan_shape=shape)

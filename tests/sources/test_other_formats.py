@@ -268,19 +268,19 @@ def test_a_folder_run_takes_only_scans(folder):
     (folder / "scan_x2_y2.raw").write_bytes(bytes(4 * 128 * 128 * 2))
     write_npy(folder / "mask.npy", SCAN[0, 0])
     (folder / "notes.xml").write_text("<notes/>")
+    write_npy(folder / "series.npy", counts(2, 3, 5))
     doubtful = [
         folder / "scan_x2_y2.raw",
         write_npy(folder / "colours.npy", SCAN[..., :3]),
         write_mrc(folder / "tilts.mrc", flat(SCAN)),
         write_npy(folder / "waves.npy", SCAN.astype(complex)),
-        write_npy(folder / "series.npy", counts(2, 3, 5)),
         write_file(folder / "bare.h5", {"data": SCAN}),
         shutil.copy(folder / "notes.xml", folder / "broken.dm3"),
     ]
     batch = qem_dask.convert(folder, verify=True)
     assert batch.failures == ()
     assert {each.path for each in batch.passed_over} == set(doubtful)
-    assert [(each.verified, each.complete) for each in batch.reports] == [(True, True)] * (len(WRITERS) + 1)
+    assert [(each.verified, each.complete) for each in batch.reports] == [(True, True)] * (len(WRITERS) + 2)
     assert {each.status for each in qem_dask.convert(folder).reports} == {"existing"}
 
 

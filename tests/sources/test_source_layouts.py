@@ -77,7 +77,8 @@ def test_one_of_several_channels(tmp_path, shard_frames, channel, backend_name):
 @pytest.mark.parametrize("dataset", [None, DATA, f"{DETECTOR}/data"])
 def test_channels_are_never_a_scan_axis(tmp_path, dataset):
     master = write_nxmx(tmp_path, counts(16, 2), 5, CHANNELS)
-    assert_refused(master, "--channel", "threshold_1, threshold_2", dataset=dataset)
+    report = qem_dask.convert(master, dataset=dataset, scan_shape="4x4", dry=True)
+    assert [part.shape for part in report.parts] == [(4, 4, 6, 8)] * 2
     assert_refused(master, "'difference'", "threshold_1", channel="difference", dataset=dataset)
 
 

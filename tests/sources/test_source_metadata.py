@@ -76,7 +76,6 @@ def test_flyback_frames(tmp_path, allow_incomplete):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({f"{REGULAR}/n_frames": 4}, "repeated"),
         ({"scan_controller/scan_type": "irregular"}, "irregular"),
         ({f"{REGULAR}/scan_pattern": "spiral"}, "'spiral'"),
     ],

@@ -106,6 +106,14 @@ def test_the_browser_gets_the_token_from_a_private_file_and_not_from_its_command
     assert not seen["page"].parent.exists()
 
 
+def test_a_source_with_several_scans_is_a_series_and_a_missing_part_is_named(view, tmp_path):
+    np.save(tmp_path / "tilts.npy", np.ones((3, 2, 3, 8, 8), np.uint8))
+    assert view(tmp_path).ask("series")[0]["names"] == [f"tilts.npy: {index}" for index in range(3)]
+    qem_dask.convert(tmp_path / "tilts.npy").outputs[1].unlink()
+    with pytest.warns(qem_dask.QemWarning, match="tilts_0001.qem"):
+        assert view(tmp_path).ask("series")[0]["names"] == ["tilts_0000.qem", "tilts_0002.qem"]
+
+
 def test_a_folder_is_the_series_of_its_copies_or_else_of_its_acquisitions(view, tmp_path):
     def shown(**options):
         return view(tmp_path, **options).ask("series")[0]["names"]

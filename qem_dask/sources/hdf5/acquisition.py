@@ -18,7 +18,9 @@ from qem_dask.metadata.conventions import own_calibration
 from qem_dask.metadata.selection import (
     Declared,
     Raster,
+    Repeats,
     Selection,
+    SettledShape,
     as_raster,
     refuse_unusual,
     settle_scan_shape,
@@ -30,6 +32,8 @@ from qem_dask.sources.hdf5.dectris import (
     Companion,
     companion_paths,
     files_named_in,
+    frame_seconds,
+    has_several_frames_a_position,
     is_arina,
     master_beside,
     master_calibration,
@@ -160,17 +164,18 @@ def open_acquisition(path: Path, selection: Selection) -> RawSource:
     companions = [read_companion(file.path) for file in companion_files]
     companion = next(iter(companions), None)
     recorded = _recorded_shape(inventory, recording, companions)
-    declared, raster = _scan_shape(path, inventory, recording, companion, recorded, frames, selection)
+    settled = _scan_shape(path, inventory, recording, companion, recorded, frames, selection)
+    declared, raster, is_cut = settled
 
     kept = _first_frames(recording.shards, raster[0] * raster[1])
     serpentine = raster[1] if companion and companion.reverses_rows_of(declared.raster) else None
     reader: Reader = ShardReader(kept, serpentine, indexer.token)
     arrays = [shard.array for shard in kept]
     # The reference reader finds the frames for itself, unless they were chosen among several arrays.
-    chosen = selection
+    chosen = replace(selection, channel=(selection.channel or 0) if arrangement.other_channels else None)
     if not layout.is_dectris and len(inventory.arrays) > 1:
-        chosen = replace(selection, dataset=layout.datasets[0])
-    reference = partial(reference_of, path, chosen, raster[1])
+        chosen = replace(chosen, dataset=layout.datasets[0])
+    reference = partial(reference_of, path, chosen, declared.raster)
     if recording.assembly:
         reader = ArrayReader(recording.assembly.array, serpentine)
         arrays = [array._replace(kernels_decode=False) for array in recording.arrays]
@@ -204,10 +209,14 @@ def open_acquisition(path: Path, selection: Selection) -> RawSource:
         attachments=[*attachments, *(Attachment("companion", file) for file in companion_files)],
         omissions=list(find_omissions(path, recording, kept, companions)),
         warnings=mask_warnings,
+        repeats=_with_times(settled, inventory.fields),
     ).with_labels(arrangement, recording.labels, selection)
+    if source.other_scans:
+        holders = sorted({path, *_files_with_other_frames(recording, kept)})
+        source = replace(source, other_scans=source.other_scans._replace(files=holders))
     if layout.is_dectris and not (recording.raster or recording.assembly):
         source = replace(source, axes="", axes_from="")  # nothing was open to doubt
-    if recording.gaps or raster != declared.raster or frames > source.frames:
+    if recording.gaps or is_cut:
         problems = [gap.problem for gap in recording.gaps[:_MOST_PROBLEMS_SHOWN]]
         linked = (files_named_in(*each) for each in recording.inventories.items())
         source = source.as_aborted(declared.raster, problems, set(recording.files).union(*linked))
@@ -294,8 +303,8 @@ def _scan_shape(
     recorded: Declared | None,
     frames: int,
     selection: Selection,
-) -> tuple[Declared, Raster]:
-    """Decide the scan shape. Returns the planned shape, and the shape of the rows that are there."""
+) -> SettledShape:
+    """Decide the scan shape, and how often the frames fill it."""
     declared = selection.declared_shape(recorded)
     if companion and companion.unusual_scan and declared is recorded:
         refuse_unusual(
@@ -303,7 +312,14 @@ def _scan_shape(
         )
     if recording.labels.unusual_scan and declared is recorded:
         refuse_unusual(path, recording.labels.unusual_scan, frames, recorded and recorded.raster)
-    planned = planned_frames(inventory.fields)
+    planned, may_repeat = planned_frames(inventory.fields), selection.may_repeat(recorded, frames)
+    is_export = f"@{EXPORT_MARK}" in inventory.fields  # of one scan, with the companion of them all
+    plans_repeats = False
+    if companion and companion.repeats > 1 and companion.raster and not is_export:
+        planned = math.prod(companion.raster) * companion.repeats
+        plans_repeats = declared is recorded or selection.allow_incomplete
+    elif declared and has_several_frames_a_position(inventory.fields, declared.frames):
+        may_repeat = False
     return settle_scan_shape(
         str(path),
         frames,
@@ -311,7 +327,18 @@ def _scan_shape(
         planned,
         aborted=bool(recording.gaps),
         allow_incomplete=selection.allow_incomplete,
+        may_repeat=may_repeat,
+        plans_repeats=plans_repeats,
     )
+
+
+def _with_times(settled: SettledShape, fields: Json) -> Repeats | None:
+    """Give repeats the times at which they began if there was no pause. A master records no other."""
+    if not (settled.repeats and (seconds := frame_seconds(fields))):
+        return settled.repeats
+    firsts = range(0, math.prod(settled.raster), settled.declared.frames)
+    times = tuple(float(f"{first * seconds:.7g}") for first in firsts)
+    return settled.repeats._replace(times=times, clock="nominal time")
 
 
 def _usable_pixels(path: Path, layout: FrameDatasets, recording: Recording) -> tuple[Mask, list[str]]:
@@ -352,15 +379,17 @@ def _format_of(layout: FrameDatasets, fields: Json) -> str:
     return "dectris-arina-hdf5" if is_arina(fields) else "nexus-nxmx-hdf5"
 
 
-def _describes(raster: Raster, declared: Declared) -> bool:
+def _describes(raster: Raster, repeats: int, declared: Declared, frames: int) -> bool:
     """Tell whether a companion's scan shape is that of this scan.
 
-    A user may give the same frames another shape, or add the columns of a flyback.
+    A user may give the same `frames` another shape, cut them into a series or join one, or add the columns
+    of a flyback.
     """
     rows, columns = declared.raster
     is_chosen = declared.origin == "user"
+    has_same_frames = math.prod(raster) == declared.frames or math.prod(raster) * repeats == frames
     has_flyback = rows == raster[0] and 0 < columns - raster[1] <= max(_FLYBACK_COLUMNS, raster[1] // 8)
-    return raster == declared.raster or has_flyback or (is_chosen and math.prod(raster) == declared.frames)
+    return raster == declared.raster or has_flyback or (is_chosen and has_same_frames)
 
 
 def _with_companion(source: RawSource, companion: Companion, declared: Declared) -> RawSource:
@@ -375,7 +404,7 @@ def _with_companion(source: RawSource, companion: Companion, declared: Declared)
         problem = f"{companion.path} says that {companion.unusual_scan}."
     elif not problem and raster is None:
         problem = f"{companion.path} gives no scan size."
-    elif raster and not _describes(raster, declared):
+    elif raster and not _describes(raster, companion.repeats, declared, source.frames):
         problem = (
             f"{companion.path} describes a {shape_text(raster)} scan, not {shape_text(declared.raster)}."
         )
@@ -393,28 +422,37 @@ def find_omissions(
     master: Path, recording: Recording, kept: Sequence[Shard], companions: Sequence[Companion]
 ) -> Iterator[Omission]:
     """Yield all that an acquisition holds besides the `kept` frames and what the header carries."""
-    yield from _omitted_frames(master, recording, kept)
+    if files := _files_with_other_frames(recording, kept, of_this_channel=True):
+        yield Omission("frames outside the converted scan", sorted(files))
     yield from _omitted_arrays(master, recording)
     yield from _omitted_bytes(master, recording)
     yield from _omitted_files(master, recording, companions)
 
 
-def _omitted_frames(master: Path, recording: Recording, kept: Sequence[Shard]) -> Iterator[Omission]:
+def _files_with_other_frames(
+    recording: Recording, kept: Sequence[Shard], *, of_this_channel: bool = False
+) -> set[Path]:
+    """Find the files that hold frames besides the `kept` ones, of any channel or only `of_this_channel`."""
+    arrangement = recording.arrangement
     taken: dict[FrameArray, list[Shard]] = {shard.array: [] for shard in recording.shards}
     for shard in kept:
         taken[shard.array].append(shard)
-    files = {array.file.path for array, shards in taken.items() if not _take_every_frame(shards, array)}
+    files = set()
+    for array, shards in taken.items():
+        has_channels = of_this_channel and array.shape[1:-2] == (len(arrangement.channels),)
+        slots = (
+            range(array.slots)[arrangement.channel :: array.shape[1]] if has_channels else range(array.slots)
+        )
+        if not _take_every_frame(shards, array, slots):
+            files.add(array.file.path)
     files |= set(recording.files) - set(recording.inventories)
     if recording.assembly:
         files |= recording.assembly.partly_taken
-    if others := recording.arrangement.other_channels:
-        yield Omission(f"other channels ({listed(others)})", sorted({master, *files}))
-    elif files:
-        yield Omission("frames outside the converted scan", sorted(files))
+    return files
 
 
-def _take_every_frame(shards: list[Shard], array: FrameArray) -> bool:
-    """Tell whether the shards take every frame of an array.
+def _take_every_frame(shards: list[Shard], array: FrameArray, slots: range) -> bool:
+    """Tell whether the shards take every frame at some slots of an array.
 
     Counting is not enough: a virtual data set may take one frame twice, and another not at all.
     """
@@ -423,7 +461,7 @@ def _take_every_frame(shards: list[Shard], array: FrameArray) -> bool:
     taken = np.zeros(array.slots, bool)
     for shard in shards:
         taken[shard.slot :: shard.stride][: shard.frames] = True
-    return bool(taken.all())
+    return bool(taken[slots.start :: slots.step].all())
 
 
 def _omitted_arrays(master: Path, recording: Recording) -> Iterator[Omission]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from qem_dask.metadata.axes import Arrangement
 from qem_dask.sources.hdf5.opening import open_hdf5
-from qem_dask.sources.hdf5.reader import FrameArray, StoredDataset
+from qem_dask.sources.hdf5.reader import FrameArray, StoredDataset, chunk_index
 from qem_dask.sources.stored import Arranged
 from qem_dask.util.memory import Mask
 
@@ -38,5 +38,17 @@ def unwritten_parts(array: FrameArray, arrangement: Arrangement) -> Iterator[str
     with open_hdf5(array.file.path) as file:
         dataset = file[array.name].id
         found = dataset.get_num_chunks() if array.chunks else dataset.get_storage_size()
+    problem = f"{array.file.path}: parts of {array.name} were never written"
     if found * max(len(arrangement.channels), 1) < math.prod(array.grid):
-        yield f"{array.file.path}: parts of {array.name} were never written."
+        yield f"{problem}."
+    elif (
+        array.chunks
+        and found < math.prod(array.grid)
+        and array.has_addresses
+        and array.shape == arrangement.stored_shape
+    ):
+        axis = arrangement.roles.index("channel")
+        layers = np.unravel_index(chunk_index(array, "").cells, array.grid)[axis]
+        present = np.count_nonzero(layers == arrangement.channel // array.chunks[axis])
+        if present * array.grid[axis] < math.prod(array.grid):
+            yield f"{problem}, in scan {arrangement.channel}. --channel takes any other scan alone."

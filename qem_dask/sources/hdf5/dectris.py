@@ -248,6 +248,18 @@ def planned_frames(fields: Json) -> int | None:
     return triggers * images if triggers and max(triggers, images) < _OPEN_ENDED else None
 
 
+def has_several_frames_a_position(fields: Json, positions: int) -> bool:
+    """Tell whether the detector was set to take several frames at each of so many triggers."""
+    triggers, images = (whole_number(fields, f"{SPECIFIC}/{name}") or 1 for name in ("ntrigger", "nimages"))
+    return triggers == positions and images > 1
+
+
+def frame_seconds(fields: Json) -> float | None:
+    """Give the time from the start of one frame to that of the next, as the detector was set."""
+    found = measure(fields, calibration.DWELL_TIME, f"{DETECTOR}/frame_time", "s")
+    return found.value / 1e6 if found else None
+
+
 def read_mask(master: Path, channel: str | None, detector: tuple[int, ...]) -> tuple[Mask, str | None]:
     """Read which pixels are usable. Also returns a warning if the mask is not as a detector writes it."""
     groups = [SPECIFIC, DETECTOR]
@@ -293,12 +305,16 @@ class Companion:
     unusual_scan: str | None = None  # why the frames are not one raster
     unreadable: str | None = None
     linked_files: frozenset[Path] = frozenset()
+    repeats: int = 1  # of the scan
 
     def reverses_rows_of(self, raster: tuple[int, int]) -> bool:
         """Tell whether every other row of a scan of this shape was recorded backwards.
 
-        Reversing rows of another length than the recorded one would scramble the frames.
+        Reversing rows of another length than the recorded one would scramble the frames. Repeated scans
+        that are stored as one stay in the order recorded.
         """
+        if self.repeats > 1:
+            return self.serpentine and self.raster == raster
         return self.serpentine and (self.raster or raster)[1] == raster[1]
 
 
@@ -349,15 +365,16 @@ def _nxem_companion(path: Path, fields: Json) -> Companion:
     kind = text(fields, f"{NXEM_GROUP}/scan_controller/scan_type").lower()
     pattern = text(fields, f"{_REGULAR}/scan_pattern").lower()
     repeats = whole_number(fields, f"{_REGULAR}/n_frames") or 1
+    raster = _raster(fields, *NXEM_SIZES)
     unusual = None
     if kind not in ("", "regular"):
         unusual = f"the scan is irregular (scan_type is {kind!r}), so its positions form no grid"
-    elif repeats > 1:
-        unusual = f"the scan was repeated {repeats} times (n_frames)"
+    elif repeats > 1 and pattern == "serpentine" and (raster or (1,))[0] % 2:
+        unusual = f"a serpentine scan with an odd number of rows was repeated {repeats} times (n_frames)"
     elif pattern not in ("", "raster", "serpentine"):
         unusual = f"the scan pattern is {pattern!r}, neither raster nor serpentine"
-    raster = _raster(fields, *NXEM_SIZES)
-    return Companion(path, fields, raster, paired(found), pattern == "serpentine" and not unusual, unusual)
+    is_serpentine = pattern == "serpentine" and not unusual
+    return Companion(path, fields, raster, paired(found), is_serpentine, unusual, repeats=repeats)
 
 
 def _stem_companion(path: Path, fields: Json) -> Companion:

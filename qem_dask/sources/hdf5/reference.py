@@ -33,8 +33,9 @@ _FRAMES = "entry/data/data"
 _SCAN = "electron_microscope/scan_controller"
 
 
-def reference_of(master: Path, selection: Selection, columns: int) -> ReferenceReader:
-    """Open the reference reader of an acquisition. `columns` is the length of a scan row in the copy."""
+def reference_of(master: Path, selection: Selection, shape: tuple[int, int]) -> ReferenceReader:
+    """Open the reference reader of an acquisition. `shape` is the scan shape that was meant for the copy."""
+    columns = shape[1]
     with open_hdf5(master) as file, ExitStack() as stack:
         names: list[str] = []
         shapes = []
@@ -64,7 +65,7 @@ def reference_of(master: Path, selection: Selection, columns: int) -> ReferenceR
         companions = _companions(file, first_file, stack) if names[0].startswith("entry/") else ()
         for number, companion in enumerate(companions):
             rasters.append(_companion_raster(companion))
-            if number == 0 and _says_serpentine(companion):
+            if number == 0 and _says_serpentine(companion, shape[0]):
                 raster = _as_raster(rasters[-1])
                 is_serpentine = raster is None or raster[1] == columns
     lengths = [shape[0] if channel is not None else math.prod(shape[:-2]) for shape in shapes]
@@ -236,16 +237,15 @@ def _companion_raster(companion: h5py.File) -> list[Any]:
     return [_value(companion, f"regular_scan/n_pixels_{axis}") for axis in "yx"]
 
 
-def _says_serpentine(companion: h5py.File) -> bool:
+def _says_serpentine(companion: h5py.File, rows: int) -> bool:
     kind, pattern = (
         _text(_value(companion, name)).lower() for name in ("scan_type", "regular_scan/scan_pattern")
     )
     repeats = _value(companion, "regular_scan/n_frames")
-    return (
-        pattern == "serpentine"
-        and kind in ("", "regular")
-        and not (isinstance(repeats, np.number) and repeats > 1)
-    )
+    is_repeated = isinstance(repeats, np.number) and repeats > 1
+    if is_repeated and (rows % 2 or rows != _value(companion, "regular_scan/n_pixels_y")):
+        return False
+    return pattern == "serpentine" and kind in ("", "regular")
 
 
 def _value(companion: h5py.File, name: str) -> Any:

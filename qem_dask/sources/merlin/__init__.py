@@ -80,6 +80,10 @@ def open_merlin(path: Path, selection: Selection) -> RawSource:
         fields={"sourceFormat": _FORMAT} | fields,
         attachments=attachments,
     )
+    if source.repeats and recording.timing.starts.all():
+        starts = recording.timing.starts[before :: source.repeats.rows * source.shape[1]]
+        times = tuple(((starts - starts[0]) / 1e9).tolist())
+        source = replace(source, repeats=source.repeats._replace(times=times))
     return _with_flyback(_with_strays(source, before, after), scan.flyback)
 
 

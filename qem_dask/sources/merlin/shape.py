@@ -50,7 +50,10 @@ def find_scan(path: Path, recording: Recording, selection: Selection) -> ScanFra
             frames = planned = math.prod(raster)
 
     unusual = None
-    if stated and not rows and max(stated.frames, frames) < planned:
+    each_trigger = number_in(recording.fields, "Frames per Trigger (Number)") or 0
+    if stated and each_trigger > 1 and each_trigger * stated.frames == planned and not rows:
+        unusual = f"{stated.where} plans {each_trigger:g} frames for each of its {stated.frames:,} positions"
+    elif stated and not rows and max(stated.frames, frames) < planned and planned % stated.frames:
         # The frames of an aborted scan do not show how long its rows are.
         positions = shape_text(stated.raster)
         unusual = f"{stated.where} plans {planned:,} frames for {positions} positions, so rows may be longer"
@@ -64,11 +67,17 @@ def _own_shape(
     frames = recording.expected - skipped
     if rows and rows.strays == 0 and not (stated and stated.raster[1] == rows.length):
         count = frames // rows.length if recording.is_finished else math.ceil(frames / rows.length)
+        count = stated.raster[0] if stated and _is_repeated(stated, count, rows.length) else count
         return declared_scan([count, rows.length], "timestamps", "the timing of its frames")
     if stated and recording.is_finished and stated.raster[1] <= frames < stated.frames <= recording.frames:
         columns = stated.raster[1]
         return stated._replace(raster=(frames // columns, columns))  # strays took the last rows' place
     return stated
+
+
+def _is_repeated(stated: Declared, rows: int, length: int) -> bool:
+    """Tell whether timed rows are the .hdr's scan, once or several times, with a flyback frame each."""
+    return length == stated.raster[1] + 1 and rows % stated.raster[0] == 0
 
 
 def _frames_to_skip(path: Path, recording: Recording, selection: Selection) -> int:
@@ -128,7 +137,7 @@ def _refuse_if_in_doubt(
             f"Give --skip-frames {strays}, which keeps strays for restore. {otherwise}"
         )
     timed = ((recording.expected - skipped) // rows.length, rows.length)
-    if stated and stated.raster[1] != rows.length and timed != (stated.raster[0], stated.raster[1] + 1):
+    if stated and stated.raster[1] != rows.length and not _is_repeated(stated, *timed):
         raise SourceError(
             f"{shown}, but {stated.where} says {shape_text(stated.raster)}. "
             f"Convert it alone with --scan-shape {shape_text(timed)}. {otherwise}"

@@ -1,0 +1,225 @@
+"""Converting and verifying a source that holds several scans, with a .qem for each.
+
+Each part is converted as any scan is. What this module adds is their names, and one verdict for them all.
+"""
+
+import itertools
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from qem_dask.conversion.existing import BOTH_ARE_KEPT, existing_report, verify_and_remember
+from qem_dask.conversion.folders import several_at_once
+from qem_dask.conversion.graph import convert_source
+from qem_dask.conversion.journal import clear_abandoned_claim
+from qem_dask.conversion.plan import Options, checked_output
+from qem_dask.errors import DamagedFileError, MismatchError, OutputError
+from qem_dask.execution.run import Run
+from qem_dask.metadata.selection import recorded_selection
+from qem_dask.reports import ConversionReport, VerificationReport
+from qem_dask.sources.parts import Parts, part_at, part_path, parts_beside, parts_named_like
+from qem_dask.sources.qem import open_header
+from qem_dask.sources.raw import RawSource
+from qem_dask.sources.series import SourceSeries
+from qem_dask.sources.source import Source
+from qem_dask.storage.files import changed
+
+_Report = TypeVar("_Report", ConversionReport, VerificationReport)
+
+
+def convert_series(
+    run: Run,
+    series: SourceSeries,
+    output: Path | None,
+    options: Options,
+    earlier: Path | None = None,
+    *,
+    compare: bool = False,
+) -> ConversionReport:
+    """Write the parts of a series that are not there yet, in place of `output`, and report on them all.
+
+    `earlier` is a part that seems to be this source's, though the source may have been moved since. With
+    `compare`, parts that are there already are compared again. With `options.keep_both`, a series whose names
+    are taken gets a number, as in NAME~2_0000.qem.
+    """
+    scans = series.scans()
+    if options.dry or not output:
+        paths = [output and part_path(output, index) for index in range(len(scans))]
+        return _convert_parts(run, series, scans, paths, options, {}, compare=False)
+    assert scans[0].part
+    own = parts_named_like(output, scans[0].part)
+    if earlier and not own.found and (part := part_at(earlier)):
+        theirs = parts_beside(earlier, part)
+        if part.series_id == series.identity:
+            own = theirs
+        elif theirs.count == len(scans) and not (theirs.missing or options.overwrite):
+            # No part may be added to a series of other files, but a whole one can be compared with these.
+            try:
+                return _convert_parts(
+                    run, series, scans, theirs.files, options, theirs.found, compare=compare
+                )
+            except MismatchError:
+                if not options.keep_both:
+                    raise
+    if options.keep_both and not own.found:
+        output = _unused_name(output, len(scans))
+    places = [_place_of(own, index, output) for index in range(len(scans))]
+    existing = {} if options.overwrite else own.found
+    for index, place in enumerate(places):
+        if index not in existing:
+            _check_place(scans[index], place, options)
+    compare = compare or (options.verify and len(existing) < len(scans))  # so that one run has seen them all
+    report = _convert_parts(run, series, scans, places, options, existing, compare=compare)
+    written = (part_at(each.output) for each in report.parts if each.output and each.status != "declined")
+    if not all(part and part.series_id == series.identity for part in written):
+        raise changed(scans[0].name)  # a part was begun afresh, from files that are no longer these
+    return report
+
+
+def verify_series(
+    run: Run, series: SourceSeries, parts: Parts[Path], *, via_hdf5: bool = False, from_cache: bool = False
+) -> VerificationReport:
+    """Compare the parts of a series with their source. It is not verified while any of them is missing."""
+    started, scans = time.perf_counter(), series.scans()
+    if len(scans) != parts.count:
+        raise scans[0].mismatch(parts.files[0], f"its series has {parts.count:,} scans, not {len(scans):,}.")
+
+    def verify_part(index: int, path: Path) -> VerificationReport:
+        source = _as_recorded(series, scans[index], path)
+        return verify_and_remember(run, path, source, via_hdf5=via_hdf5, from_cache=from_cache)
+
+    reports = several_at_once(run, [partial(verify_part, *each) for each in sorted(parts.found.items())])
+    report = _together(reports, parts.omissions, scans[0].listed_paths)
+    return replace(
+        report,
+        verified=report.verified and not parts.missing,
+        frames_via_hdf5=sum(each.frames_via_hdf5 for each in reports),
+        seconds=time.perf_counter() - started,
+    )
+
+
+def series_report(reports: Sequence[ConversionReport], missing: Sequence[str] = ()) -> ConversionReport:
+    """Join the reports of a series' parts. `missing` says which parts have none."""
+    statuses = {each.status for each in reports}
+    status = next(each for each in ("declined", "dry", "converted", "existing") if each in statuses)
+    declined = [f"{each.output}, which was declined" for each in reports if each.status == "declined"]
+    report = _together(reports, [*missing, *declined])
+    standard_sizes = (each.standard_bytes or each.output_bytes for each in reports)
+    were_all_compared = all(each.counts_compared for each in reports)
+    return replace(
+        report,
+        status=status,
+        codec="+".join(sorted({each.codec for each in reports})),
+        standard_bytes=sum(standard_sizes) if any(each.standard_bytes for each in reports) else None,
+        source_bytes=sum(each.source_bytes for each in reports),
+        output_bytes=sum(each.output_bytes for each in reports),
+        counts_compared=report.counts_compared if were_all_compared else 0,
+        verified_earlier=not report.verified
+        and all(each.verified or each.verified_earlier for each in reports),
+        resumed_frames=sum(each.resumed_frames for each in reports),
+        saturated_counts=sum(each.saturated_counts or 0 for each in reports)
+        if status != "existing"
+        else None,
+        body_sha256=tuple(digest for each in reports for digest in each.body_sha256),
+    )
+
+
+def _together(
+    reports: Sequence[_Report], missing: Sequence[str], source_files: Sequence[Path] = ()
+) -> _Report:
+    """Give the parts one verdict. Each part lacks the others, which it says first; together they do not."""
+    left_out = tuple(dict.fromkeys([*missing, *(what for each in reports for what in each.left_out[1:])]))
+    kept = [*source_files, *(path for each in reports for path in each.must_keep)] if left_out else []
+    parts = tuple(
+        replace(each, complete=not left_out, left_out=left_out, must_keep=tuple(dict.fromkeys(kept)))
+        for each in reports
+    )
+    return replace(
+        parts[0],
+        parts=parts,
+        verified=all(each.verified for each in parts),
+        counts_compared=sum(each.counts_compared for each in parts),
+        backend="+".join(sorted({name for each in parts for name in each.backend.split("+") if name})),
+    )
+
+
+def _convert_parts(
+    run: Run,
+    series: SourceSeries,
+    scans: Sequence[RawSource],
+    places: Sequence[Path | None],
+    options: Options,
+    existing: dict[int, Path],
+    *,
+    compare: bool,
+) -> ConversionReport:
+    started = time.perf_counter()
+    was_amended = any(
+        each.extension and each.extension.amendments for each in map(open_header, existing.values())
+    )
+
+    def convert_part(index: int) -> ConversionReport:
+        scan, place = scans[index], places[index]
+        own = replace(
+            options,
+            source_hashes=options.source_hashes and index == 0,  # the files are hashed once
+            keep_both=options.keep_both and place is not None and os.path.lexists(place),
+        )
+        if index not in existing:
+            return convert_source(run, scan, place, own)
+        source = _as_recorded(series, scan, existing[index]) if was_amended else scan
+        try:
+            return existing_report(run, source, existing[index], own, compare=compare)
+        except (MismatchError, DamagedFileError) as error:
+            error.add_note(BOTH_ARE_KEPT)
+            raise
+
+    reports = several_at_once(run, [partial(convert_part, index) for index in range(len(scans))])
+    return replace(
+        series_report(reports),
+        source_bytes=series.whole.size if series.whole.files else sum(scan.size for scan in scans),
+        seconds=time.perf_counter() - started,
+        warnings=tuple(run.warnings),
+    )
+
+
+def _as_recorded(series: SourceSeries, scan: RawSource, copy: Path) -> Source:
+    header = open_header(copy)
+    return series.as_recorded(scan, header, recorded_selection(header, copy))
+
+
+def _place_of(own: Parts[Path], index: int, output: Path) -> Path:
+    """Return where a part is, or else where it is to go: under a name like those of the others."""
+    name = own.name_for(index)
+    return own.found.get(index) or (output.with_name(name) if name else part_path(output, index))
+
+
+def _check_place(scan: Source, place: Path, options: Options) -> None:
+    """Refuse before any part is written, if one of them cannot be."""
+    clear_abandoned_claim(place)
+    try:
+        checked_output(scan, place, options)
+    except OutputError as error:
+        if part_at(place) and not options.overwrite:
+            error.add_note("It is a part of another series, or its source has been moved or changed since.")
+        raise
+
+
+def _unused_name(output: Path, count: int) -> Path:
+    """Choose the first of NAME.qem, NAME~2.qem and so on, for which the names of all the parts are free."""
+    stem = output.name.removesuffix(".qem")
+    numbered = (output.with_name(f"{stem}~{number}.qem") for number in itertools.count(2))
+    return next(
+        each
+        for each in itertools.chain([output], numbered)
+        if not any(_is_taken(part_path(each, index)) for index in range(count))
+    )
+
+
+def _is_taken(place: Path) -> bool:
+    clear_abandoned_claim(place)
+    return os.path.lexists(place)

@@ -1,0 +1,429 @@
+"""A source that holds several scans becomes a .qem for each, which are verified and complete together."""
+
+import os
+import shutil
+import threading
+from pathlib import Path
+
+import dask.array
+import faults
+import h5py
+import numpy as np
+import pytest
+import zarr
+from acquisitions import DETECTOR, SPECIFIC, names_in, shard_of, write_acquisition
+from command_line import run, run_json
+from detectors import write_dm, write_hspy
+from layouts import REGULAR, counts, edit, flat, write_file, write_nxem_companion, write_nxmx
+from merlins import files_in, in_rows, records_of, write_recording
+from messages import assert_names, raises_naming
+from qem_files import flip_bit
+
+import qem_dask
+
+DATA = counts(3, 4, 5, detector=(6, 8))
+AXES = {"axes": "time,y,x,ky,kx"}
+DELETING = {"delete_source": True, "patience": 0}
+PARTS = [f"scan_000{index}.qem" for index in range(3)]
+HYPERSPY_AXES = [
+    ("tilt", 2.5, "deg", True),
+    *((name, 0.2, "nm", True) for name in "yx"),
+    *((name, 0.5, "mrad", False) for name in ("ky", "kx")),
+]
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.fixture
+def raw(tmp_path):
+    (tmp_path / "raw").mkdir()
+    return tmp_path / "raw"
+
+
+@pytest.fixture
+def out(tmp_path):
+    (tmp_path / "out").mkdir()
+    return tmp_path / "out"
+
+
+def npy(folder, data=DATA):
+    np.save(folder / "scan.npy", data)
+    return folder / "scan.npy"
+
+
+def dectris(folder, data=DATA, repeats=3, **fields):
+    """Shards of 14 frames, so that most hold the end of one scan and the start of the next."""
+    master = write_acquisition(folder, flat(data), 14)
+    step = {f"{REGULAR}/pixel_size_{axis}": 2e-11 for axis in "yx"}
+    step |= {f"{key}@units": "m" for key in step}
+    fields = {f"{REGULAR}/{key}": value for key, value in {"n_frames": repeats, **fields}.items()}
+    write_nxem_companion(master, *data.shape[1:3], step | fields)
+    return edit(master, {f"{DETECTOR}/frame_time": 1e-3})
+
+
+def merlin(folder, exposures=250, **settings):
+    settings = {"ScanY": 4, "ScanX": 5} | settings
+    return write_recording(folder, "scan", records_of(flat(DATA), exposures), 25, **settings)
+
+
+def store(folder):
+    zarr.save_array(str(folder / "scan.zarr"), DATA)
+    return folder / "scan.zarr"
+
+
+def channels(folder):
+    master = write_nxmx(folder, np.moveaxis(DATA.reshape(3, 20, 6, 8), 0, 1), 7, ("low", "mid", "high"))
+    return edit(master, {"@scan_shape": [4, 5]})
+
+
+def assert_holds(paths, data=DATA):
+    assert np.array_equal([scan[...] for scan in qem_dask.open(list(paths))], data)
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+SOURCES = {
+    "npy": (npy, AXES, True),
+    "Fortran npy": (lambda folder: npy(folder, np.asfortranarray(DATA)), AXES, True),
+    "series last": (
+        lambda folder: npy(folder, np.moveaxis(DATA, 0, 4).copy()),
+        {"axes": "y,x,ky,kx,tilt"},
+        True,
+    ),
+    "stack": (lambda folder: npy(folder, flat(DATA)), {"scan_shape": "4x5", "axes": "frame,ky,kx"}, True),
+    "Gatan": (lambda folder: write_dm(folder / "scan.dm4", DATA), AXES, True),
+    "Merlin": (merlin, {}, True),
+    "Zarr": (store, AXES, True),
+    "HyperSpy": (
+        lambda folder: write_hspy(folder / "scan.hspy", DATA, HYPERSPY_AXES, chunks=True),
+        {},
+        False,
+    ),
+    "Dectris": (dectris, {}, False),
+    "channels": (channels, {}, False),
+}
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_a_series_is_converted_deleted_and_restored(raw, out, tmp_path, kind):
+    write, options, is_byte_for_byte = SOURCES[kind]
+    source = write(raw)
+    before = contents(raw)
+    report = qem_dask.convert(source, out, **options, **DELETING)
+    assert (report.verified, report.complete, report.not_deleted) == (True, True, None)
+    assert report.counts_compared == DATA.size
+    assert [path.name for path in report.outputs] == PARTS
+    assert names_in(raw) == []
+    assert_holds(report.outputs)
+
+    restored = qem_dask.restore(out / PARTS[1], tmp_path / "back")
+    assert (restored.verified, restored.lacks) == (True, ())
+    after = contents(tmp_path / "back")
+    assert after == before if is_byte_for_byte else after.keys() == before.keys()
+    verdict = qem_dask.verify(out, restored.output, via_hdf5=True)
+    assert (verdict.verified, verdict.complete, len(verdict.parts)) == (True, True, 3)
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, dask.array.from_array, zarr.array])
+def test_an_array_gives_a_series(out, wrap):
+    report = qem_dask.convert(wrap(DATA), out / "scan.qem", verify=True)
+    assert (report.verified, report.complete, names_in(out)) == (True, True, PARTS)
+    assert qem_dask.verify(out / "scan.qem", DATA).counts_compared == DATA.size
+    assert qem_dask.verify(out / PARTS[2], DATA[2]).verified
+    with pytest.raises(qem_dask.MismatchError):
+        qem_dask.verify(out / PARTS[0], np.concatenate([DATA[:2], DATA[:1]]))
+    with pytest.raises(qem_dask.OutputError):
+        qem_dask.convert(DATA[::-1], out / "scan.qem")
+    assert_holds([out])
+
+
+def test_each_part_has_the_calibration_its_place_and_its_time_or_angle(raw, out):
+    qem_dask.convert(dectris(raw), out)
+    facts = qem_dask.info(out / PARTS[2])
+    assert facts["calibration"]["scan_sampling_a"] == pytest.approx([0.2, 0.2])
+    assert [facts["series"][key] for key in ("index", "count", "value", "unit")] == [2, 3, 0.04, "s"]
+    assert_names(run("info", out / PARTS[2]).stdout, "0.04 s")
+    assert qem_dask.open(merlin(raw)).coordinates == pytest.approx([0, 0.005, 0.01], abs=1e-6)
+
+    tilts = write_hspy(raw / "tilts.hspy", DATA, HYPERSPY_AXES)
+    edit(tilts, {"Experiments/scan/axis-0@offset": -5.0})
+    series = qem_dask.load(list(qem_dask.convert(tilts).outputs))
+    assert series.coordinates.tolist() == [-5, -2.5, 0]
+    assert series[2].calibration.detector_sampling_mrad == (0.5, 0.5)
+
+
+def test_uneven_angles_are_kept(out):
+    xarray = pytest.importorskip("xarray")
+    tilts = ("tilt", [0, 3.0, -3], {"units": "deg"})
+    array = xarray.DataArray(DATA, {"tilt": tilts}, ("tilt", "y", "x", "ky", "kx"))
+    qem_dask.convert(array, out / "scan.qem")
+    assert qem_dask.open(out).coordinates.tolist() == [0, 3, -3]
+
+
+def test_a_source_with_several_scans_opens_as_a_series_and_a_part_as_a_scan(raw, out):
+    master = dectris(raw)
+    qem_dask.convert(master, out)
+    for series in (qem_dask.open(master), qem_dask.load(master), qem_dask.load(out)):
+        assert np.array_equal(series.virtual_image(np.ones((6, 8), bool)), DATA.sum(axis=(3, 4)))
+    for scan in (qem_dask.open(out / PARTS[1]), qem_dask.open(master, channel=1)):
+        assert np.array_equal(scan[...], DATA[1])
+    with raises_naming(qem_dask.SourceError, "--channel", "0, 1, 2"):
+        qem_dask.preview(master, out / "scan.png")
+
+
+@pytest.mark.parametrize("write", [npy, dectris, merlin])
+def test_channel_picks_one_scan_which_is_never_complete(raw, out, write):
+    source = write(raw)
+    report = qem_dask.convert(source, out, channel=1, **DELETING)
+    assert (report.output.name, report.verified, report.complete) == ("scan.qem", True, False)
+    assert not report.deleted
+    assert_holds([report.output], DATA[1:2])
+    assert qem_dask.info(report.output)["series"]["index"] == 1
+    with pytest.raises(qem_dask.QemError):
+        qem_dask.restore(report.output, out / "back")
+    (later,) = qem_dask.convert(raw, out).reports
+    assert (later.complete, len(later.parts)) == (True, 3)
+
+
+def test_channels_of_repeated_scans_are_one_series(raw, out):
+    data = counts(3, 4, 5, 2)
+    master = write_nxmx(raw, data.reshape(60, 2, 6, 8), 14, ("low", "high"))
+    report = qem_dask.convert(master, out, scan_shape="4x5", verify=True)
+    assert report.complete
+    assert_holds(report.outputs, np.moveaxis(data, 3, 0).reshape(6, 4, 5, 6, 8))
+    assert np.array_equal(qem_dask.open(master, scan_shape="4x5", channel="high/2")[...], data[2, :, :, 1])
+    with h5py.File(qem_dask.restore(out, out / "back").output) as file:
+        assert np.array_equal(file["entry/data/data"], data.reshape(60, 2, 6, 8))
+
+
+def test_repeated_serpentine_scans_are_each_put_in_raster_order(raw, out):
+    recorded = DATA.copy()
+    recorded[:, 1::2] = DATA[:, 1::2, ::-1]
+    master = dectris(raw, recorded, scan_pattern="serpentine")
+    assert_holds(qem_dask.convert(master, out, via_hdf5=True).outputs)
+    assert qem_dask.restore(out, out / "back").verified
+    exported = qem_dask.export(out / PARTS[1], raw / "one_master.h5").output
+    assert np.array_equal(qem_dask.open(exported)[...], DATA[1])
+    assert qem_dask.verify(out / PARTS[1], exported).verified
+    with pytest.warns(qem_dask.QemWarning):
+        joined = qem_dask.convert(master, scan_shape="12x5", via_hdf5=True)
+    assert_holds([joined.output], recorded.reshape(1, 12, 5, 6, 8))
+
+
+def test_a_repeated_serpentine_scan_with_an_odd_number_of_rows_is_refused(raw):
+    with raises_naming(qem_dask.SourceError, "scan_em_metadata.h5", "--scan-shape"):
+        qem_dask.convert(dectris(raw, DATA.reshape(3, 5, 4, 6, 8), scan_pattern="serpentine"))
+
+
+def test_a_recorded_scan_is_cut_only_between_its_rows_and_keeps_its_calibration(raw):
+    master = dectris(raw, DATA.reshape(1, 12, 5, 6, 8), repeats=1)
+    with raises_naming(qem_dask.SourceError, "5x4", 60):
+        qem_dask.convert(master, scan_shape="5x4")
+    report = qem_dask.convert(master, scan_shape="4x5", verify=True)
+    assert_holds(report.outputs)
+    assert all("scan_sampling_a" in part.calibration for part in report.parts)
+
+
+def test_each_repeat_has_its_own_flyback_frames(raw, out):
+    with pytest.warns(qem_dask.QemWarning):
+        report = qem_dask.convert(merlin(raw, in_rows(*[5] * 12), ScanX=4), out, verify=True)
+    assert_holds(report.outputs)
+    images = qem_dask.open(out).center_of_mass()
+    assert np.isnan(images[..., 4]).all()
+    assert not np.isnan(images[..., :4]).any()
+
+
+def test_several_frames_at_each_position_are_no_series(raw):
+    master = edit(write_acquisition(raw, flat(DATA)), {f"{SPECIFIC}/nimages": 3, f"{SPECIFIC}/ntrigger": 20})
+    hdr = merlin(raw / "merlin", **{"Frames per Trigger (Number)": 3})
+    for source, options in ((master, {"scan_shape": "4x5"}), (hdr, {})):
+        with raises_naming(qem_dask.SourceError, "--scan-shape"):
+            qem_dask.convert(source, **options)
+
+
+@pytest.mark.parametrize("frames", [20, 40, 50])
+def test_an_aborted_series_is_refused_and_never_complete(raw, out, frames):
+    master = write_acquisition(raw, flat(DATA)[:frames], 14)
+    write_nxem_companion(master, 4, 5, {f"{REGULAR}/n_frames": 3})
+    with pytest.raises(qem_dask.IncompleteSourceError):
+        qem_dask.convert(master, out)
+    report = qem_dask.convert(master, out, allow_incomplete=True, **DELETING)
+    assert (report.verified, report.complete, report.deleted) == (True, False, ())
+    kept = [flat(scan[...]) for scan in qem_dask.open(list(report.outputs))]
+    assert np.array_equal(np.concatenate(kept), flat(DATA)[:frames])
+    assert qem_dask.verify(report.output, master).verified
+
+
+@pytest.mark.parametrize("exposures", [250, in_rows(*[5] * 4)])
+def test_the_first_scan_of_a_merlin_series_is_not_all_of_it(raw, exposures):
+    records = records_of(flat(DATA[0]), exposures)
+    with raises_naming(qem_dask.IncompleteSourceError, 20, 60):
+        qem_dask.convert(write_recording(raw, "scan", records, planned=60, ScanY=4, ScanX=5))
+
+
+def test_a_series_whose_last_scan_was_never_written_is_refused(raw, out):
+    with h5py.File(raw / "scan.h5", "w") as file:
+        file.create_dataset("data", DATA.shape, DATA.dtype, chunks=(1, 1, 5, 6, 8))[:2] = DATA[:2]
+    with pytest.raises(qem_dask.IncompleteSourceError):
+        qem_dask.convert(raw / "scan.h5", out, **AXES, **DELETING)
+    assert (names_in(raw), names_in(out)) == (["scan.h5"], [])
+    assert np.array_equal(qem_dask.open(raw / "scan.h5", channel=1)[...], DATA[1])
+
+
+def test_a_series_is_not_complete_if_its_source_holds_more(raw, out):
+    source = write_file(raw / "scan.h5", {"series": DATA, "more": counts(2, 2)})
+    report = qem_dask.convert(source, out, **AXES, **DELETING)
+    assert (report.verified, report.complete, report.must_keep) == (True, False, (source,))
+    assert not qem_dask.info(out / PARTS[1])["complete"]
+
+
+def test_a_missing_part_is_named_and_converted_again(raw, out):
+    source = npy(raw)
+    qem_dask.convert(source, out, verify=True)
+    assert all(facts["complete"] for facts in qem_dask.catalog(out).files)
+    (out / PARTS[1]).unlink()
+    assert not any(facts["complete"] for facts in qem_dask.catalog(out).files)
+    for words, status in (
+        (["info", out / PARTS[0]], 0),
+        (["catalog", out], 0),
+        (["verify", out / PARTS[2], source], 1),
+        (["restore", out, out / "back"], 1),
+    ):
+        assert_names(run(*words, status=status).output, PARTS[1])
+    with raises_naming(qem_dask.IncompleteSourceError, PARTS[1]):
+        qem_dask.open(out)
+    report = run_json("convert", source, "--out", out, "--verify")
+    assert [part["status"] for part in report["parts"]] == ["existing", "converted", "existing"]
+    assert (report["verified"], report["complete"]) == (True, True)
+
+
+def test_a_part_of_another_source_is_never_taken_for_one(raw, out, tmp_path):
+    source = npy(raw)
+    qem_dask.convert(source, out)
+    stamp = source.stat().st_mtime_ns
+    other = DATA.copy()
+    other[1] += 1
+    os.utime(npy(raw, other), ns=(stamp, stamp))  # the same name, place, size and time
+    qem_dask.convert(source, f"{tmp_path}/other/")
+    shutil.copy(tmp_path / "other" / PARTS[1], out)
+    assert qem_dask.info(out / PARTS[0])["series"]["missing"] == [PARTS[1]]
+    with raises_naming(qem_dask.IncompleteSourceError, PARTS[1]):
+        qem_dask.restore(out / PARTS[0], tmp_path / "back")
+
+
+def test_parts_may_be_renamed_swapped_amended_and_encoded_again(raw, out, tmp_path):
+    source = npy(raw)
+    before = files_in(raw)
+    qem_dask.convert(source, out, **AXES)
+    (out / PARTS[0]).rename(out / "start.qem")
+    (out / PARTS[2]).rename(out / PARTS[0])
+    qem_dask.amend(out / PARTS[0], scan_shape="5x4", mask=np.eye(6, 8), note="Drifted")
+    qem_dask.export(out / PARTS[1], out / "middle.qem", codec="compact")
+    (out / PARTS[1]).unlink()
+    qem_dask.export(out / "middle.qem", out / "binned.qem", bin=2)  # which is no part
+    report = qem_dask.convert(source, out, **DELETING)
+    assert [path.name for path in report.outputs] == ["start.qem", "middle.qem", PARTS[0]]
+    assert (report.status, names_in(raw)) == ("existing", [])
+    qem_dask.restore(out / "middle.qem", tmp_path / "back")
+    assert files_in(tmp_path / "back") == before
+
+
+def test_a_damaged_part_keeps_the_source(raw, out):
+    source = npy(raw)
+    qem_dask.convert(source, out, verify=True, **AXES)
+    flip_bit(out / PARTS[2], (out / PARTS[2]).stat().st_size - 20)
+    with raises_naming(qem_dask.DamagedFileError, PARTS[2]):
+        qem_dask.convert(source, out, **DELETING)
+    assert source.exists()
+
+
+def test_an_interrupted_series_resumes(raw, out, monkeypatch):
+    master = dectris(raw)
+    with monkeypatch.context() as patch:
+        faults.at(patch.setattr, "publish", faults.interrupt, skipped=2)
+        with pytest.raises(KeyboardInterrupt):
+            qem_dask.convert(master, out, **DELETING)
+    assert master.exists()
+    report = qem_dask.convert(master, out, **DELETING)
+    assert sorted(part.status for part in report.parts) == ["converted", "existing", "existing"]
+    assert (report.verified, names_in(raw)) == (True, [])
+
+
+@pytest.mark.parametrize("is_folder", [False, True])
+def test_an_interrupted_deletion_is_finished_only_with_every_part(raw, out, monkeypatch, is_folder):
+    master, unlink = dectris(raw), Path.unlink
+    given = raw if is_folder else master
+
+    def die_at_the_second_shard(path, **options):
+        if path == shard_of(master, 2):
+            raise Killed
+        unlink(path, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):  # noqa: PT012
+        patch.setattr(Path, "unlink", die_at_the_second_shard)
+        qem_dask.convert(given, out, **DELETING)
+    left = names_in(raw)
+    (out / PARTS[2]).rename(out / "aside")
+    words = ["convert", given, "--out", out, "--delete-source", "--patience", 0]
+    assert_names(run(*words, status=1).stdout, PARTS[2])
+    assert names_in(raw) == left
+    (out / "aside").rename(out / PARTS[2])
+    run(*words)
+    assert names_in(raw) == []
+    run(*words)
+    assert_holds([out])
+
+
+def test_a_second_folder_run_needs_no_flags_and_finds_a_moved_source(raw, out):
+    write_acquisition(raw, flat(DATA), 14)
+    qem_dask.convert(raw, out, scan_shape="4x5")
+    (again,) = qem_dask.convert(raw, out).reports
+    assert (again.status, again.complete, again.counts_compared) == ("existing", True, 0)
+    (moved,) = qem_dask.convert(raw.rename(raw.with_name("moved")), out, **DELETING).reports
+    assert (moved.status, moved.verified, bool(moved.deleted)) == ("existing", True, True)
+    assert_holds([out])
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_name_that_is_used_again_loses_neither_series(raw, out, tmp_path, overwrite, recwarn):
+    other = DATA.copy()
+    other[2] += 1  # so the first parts are equal
+    for data in (DATA, other):
+        npy(raw, data)
+        assert qem_dask.convert(raw, out, overwrite=overwrite, **AXES, **DELETING).reports[0].deleted
+    firsts = sorted(out.glob("*_0000*.qem"))
+    restored = [np.load(qem_dask.restore(each, tmp_path / each.name).output) for each in firsts]
+    assert np.array_equal(restored, [other, DATA] if overwrite else [DATA, other])
+
+
+def test_overwrite_replaces_the_parts_of_the_same_series(raw, out):
+    source = npy(raw)
+    qem_dask.convert(source, out)
+    report = qem_dask.convert(source, out, codec="compact", overwrite=True)
+    assert (report.status, names_in(out)) == ("converted", PARTS)
+
+
+def test_a_dry_run_gives_the_size_of_the_series(raw, out):
+    master = dectris(raw)
+    dry = qem_dask.convert(master, out, dry=True)
+    assert names_in(out) == []
+    qem_dask.convert(master, out)
+    assert dry.output_bytes == sum(path.stat().st_size for path in out.iterdir())
+    assert dry.source_bytes == sum(path.stat().st_size for path in raw.iterdir())
+
+
+def test_a_watch_converts_a_series(raw, out):
+    dectris(raw)
+    done, outcomes = threading.Event(), []
+
+    def log(outcome):
+        outcomes.append(outcome)
+        done.set()
+
+    qem_dask.watch(raw, out, settle=0.01, patience=0.01, log=log, stop=done, delete_source=True)
+    assert [(each.verified, each.complete, len(each.parts)) for each in outcomes] == [(True, True, 3)]
+    assert names_in(raw) == []
