@@ -14,7 +14,7 @@ from qem_dask.conversion.graph import convert_source
 from qem_dask.conversion.journal import clear_abandoned_claim, finish_publishing, was_just_published
 from qem_dask.conversion.plan import Options
 from qem_dask.conversion.replacing import latest_copy_from, namesakes
-from qem_dask.conversion.series import convert_series, verify_series
+from qem_dask.conversion.series import convert_series, existing_series, verify_series
 from qem_dask.conversion.unfinished import parts_of, still_being_written, writer_of
 from qem_dask.errors import DamagedFileError, MismatchError, SourceError
 from qem_dask.execution.isolation import LibraryCrashError
@@ -122,10 +122,7 @@ class AcquisitionJob:
         """Report on the earlier copy, or else convert. Returns the report, and the source as opened."""
         options = self.options
         if source.series:
-            if not options.dry:
-                make_folder(item.output.parent, item.source.parent)
-            options = replace(options, keep_both=self.takes_own_name and not options.overwrite)
-            return convert_series(run, source.series, item.output, options, copy, compare=compare), source
+            return self._copy_series(run, item, source, copy, compare=compare)
         if options.dry:
             return convert_source(run, source, item.output, options), source
         if copy and not options.overwrite:
@@ -144,6 +141,28 @@ class AcquisitionJob:
             copy = latest_copy_from(item.source, namesakes(item.output))
             options = replace(options, keep_both=True)
         return convert_source(run, source, copy or item.output, options), source
+
+    def _copy_series(
+        self, run: Run, item: Item, source: Source, first: Path | None, *, compare: bool
+    ) -> tuple[ConversionReport, Source]:
+        """Do as `_copy` does for a source with several scans. `first` begins what may be its earlier copy."""
+        options = self.options
+        if first and source.series and not options.overwrite:
+            is_own = (part := part_at(first)) and part.series_id == source.series.identity
+            try:
+                if report := existing_series(run, source.series, first, options, compare=compare):
+                    return report, source
+            except MismatchError:
+                if is_own or not self.takes_own_name:
+                    raise
+            if not is_own:  # so the choices that it records were not meant for this source
+                return self._copy(run, item, self._open(item), None, compare=compare)
+            source = self.open_original(item.source, replace(source.series.selection, needs_calibration=True))
+        assert source.series
+        if not options.dry:
+            make_folder(item.output.parent, item.source.parent)
+        options = replace(options, keep_both=self.takes_own_name and not options.overwrite)
+        return convert_series(run, source.series, item.output, options, compare=compare), source
 
     def _is_another_scan(self, error: Exception, copy: Path, source: Source) -> bool:
         """Tell whether a copy differs because it holds another scan, and not by damage or other options."""

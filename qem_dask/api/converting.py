@@ -22,7 +22,7 @@ from qem_dask.conversion.existing import existing_report, verify_and_remember
 from qem_dask.conversion.graph import convert_source
 from qem_dask.conversion.journal import clear_abandoned_claim, was_just_published
 from qem_dask.conversion.plan import Options, default_output
-from qem_dask.conversion.series import convert_series, verify_series
+from qem_dask.conversion.series import convert_series, existing_series, verify_series
 from qem_dask.conversion.unfinished import parts_of
 from qem_dask.errors import SourceError, UsageError
 from qem_dask.execution.run import active_client, start_run
@@ -206,8 +206,9 @@ def convert(
         clear_abandoned_claim(path)
     with running(local=opened.reader.is_local) as run:
         if opened.series:
-            earlier = first_parts(path) if path and source_path else []
-            report = convert_series(run, opened.series, path, options, *earlier[:1])
+            firsts = first_parts(path) if path and source_path else []
+            earlier = existing_series(run, opened.series, firsts[0], options) if firsts else None
+            report = earlier or convert_series(run, opened.series, path, options)
         elif path and not (dry or overwrite) and was_just_published(path):
             report = existing_report(run, opened, path, options)
         else:

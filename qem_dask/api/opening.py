@@ -13,7 +13,7 @@ from qem_dask.analysis.summary import describe
 from qem_dask.api.options import with_shared_options
 from qem_dask.api.scan import Scan
 from qem_dask.api.series import Series
-from qem_dask.archive.series import with_their_series
+from qem_dask.archive.series import warn_of_missing_parts, with_their_series
 from qem_dask.backends import check_backend_name
 from qem_dask.errors import UsageError
 from qem_dask.exports.handoffs import signal_dictionary
@@ -172,10 +172,10 @@ def info(
     return with_their_series({place: facts})[0]
 
 
-def open_one(path: PathLike, selection: Selection, backend: str) -> Scan:
+def open_one(path: PathLike, selection: Selection, backend: str, keep_hot_pixels: bool = False) -> Scan:
     """Open a scan for work that cannot take a series. A source with several asks for --channel."""
     check_backend_name(backend)
-    return Scan(_open_with_warnings(as_location(path), selection), backend, None, False)
+    return Scan(_open_with_warnings(as_location(path), selection), backend, None, keep_hot_pixels)
 
 
 def _is_list(path: object) -> bool:
@@ -192,6 +192,7 @@ def _open_each(path: Any, selection: Selection) -> list[Source]:
         for place in parts.every_file() if parts else [given]:
             source = _open_with_warnings(place, replace(selection, as_series=selection.channel is None))
             sources += source.series.scans() if source.series else [source]
+    warn_of_missing_parts(sources)
     return sources
 
 

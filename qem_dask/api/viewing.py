@@ -12,10 +12,11 @@ from qem_dask.api import opening
 from qem_dask.api.options import with_shared_options
 from qem_dask.api.scan import Scan
 from qem_dask.archive.finding import qem_files
+from qem_dask.archive.series import warn_of_missing_parts
 from qem_dask.errors import QemError, SourceError, UsageError
 from qem_dask.metadata.selection import AxesLike, ScanShapeLike
 from qem_dask.sources import is_folder_of_scans
-from qem_dask.sources.parts import named_series, part_at, parts_beside
+from qem_dask.sources.parts import named_series
 from qem_dask.sources.qem import is_qem
 from qem_dask.storage.files import PathLike, as_path
 from qem_dask.storage.urls import is_url
@@ -79,7 +80,7 @@ def view(
     }
     choices = {name: value for name, value in options.items() if value is not None}
     scans = [scan for each in named for scan in _open_scans(each, choices, backend)]
-    _warn_of_missing_parts(scans)
+    warn_of_missing_parts([each.scan._source for each in scans])
     with serving(ViewedSeries(scans), port) as address, suppress(KeyboardInterrupt):
         print(f"Viewing {counted(len(scans), 'scan')} at {address}\nPress Ctrl+C to stop.", flush=True)
         with opened_in_browser(address) if browser else nullcontext():
@@ -120,17 +121,6 @@ def _open_series(given: PathLike, choices: dict[str, Any], backend: str) -> list
     return [
         scan for path in (parts.files if parts else [given]) for scan in _open_file(path, choices, backend)
     ]
-
-
-def _warn_of_missing_parts(scans: list[ViewedScan]) -> None:
-    parts = {
-        part.series_id: (path, part)
-        for path in (each.scan.path for each in scans)
-        if path and (part := part_at(path))
-    }
-    for path, part in parts.values():
-        for omission in parts_beside(path, part).omissions:
-            warn_user(f"The series of {path} lacks {omission}.")
 
 
 def _open_file(path: PathLike, choices: dict[str, Any], backend: str) -> list[ViewedScan]:

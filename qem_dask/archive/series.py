@@ -1,14 +1,18 @@
-"""Adding to what `info` and `catalog` say of a part what only its whole series can tell."""
+"""Telling of a part what only its whole series shows: whether it is complete, and which parts are missing."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from qem_dask.format.envelope import Part
+from qem_dask.sources.encoded import EncodedSource
 from qem_dask.sources.parts import Parts, parts_beside
-from qem_dask.sources.qem import known_omissions, open_header, qem_source
+from qem_dask.sources.qem import BodyReader, known_omissions, open_header, qem_source
+from qem_dask.sources.source import Source
 from qem_dask.storage.urls import Url
 from qem_dask.util.fields import Json
+from qem_dask.util.text import warn_user
 
 
 def with_their_series(facts: Mapping[Path | Url, Json]) -> list[Json]:
@@ -37,6 +41,22 @@ def with_their_series(facts: Mapping[Path | Url, Json]) -> list[Json]:
             }
         )
     return results
+
+
+def warn_of_missing_parts(sources: Sequence[Source]) -> None:
+    """Warn if several of these scans are parts of a series that lacks one, as when a pattern found them."""
+    given = defaultdict[str, list[tuple[Any, Part]]](list)
+    for source in sources:
+        origin = source.description.origin if isinstance(source, EncodedSource) else None
+        if origin and origin.part and origin.part.series_id and isinstance(source.reader, BodyReader):
+            given[origin.part.series_id].append((source.reader.path, origin.part))
+    for (place, part), *others in given.values():
+        indices = {part.index, *(other.index for _, other in others)}
+        if others and len(indices) < part.count:
+            parts = parts_beside(place, part)
+            parts.found.update({other.index: path for path, other in others})
+            for omission in parts.omissions:
+                warn_user(f"The series of {place} lacks {omission}.")
 
 
 def _about_series(parts: Parts[Any], facts: Mapping[Path | Url, Json]) -> Json:

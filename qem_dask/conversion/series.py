@@ -32,19 +32,12 @@ _Report = TypeVar("_Report", ConversionReport, VerificationReport)
 
 
 def convert_series(
-    run: Run,
-    series: SourceSeries,
-    output: Path | None,
-    options: Options,
-    earlier: Path | None = None,
-    *,
-    compare: bool = False,
+    run: Run, series: SourceSeries, output: Path | None, options: Options, *, compare: bool = False
 ) -> ConversionReport:
     """Write the parts of a series that are not there yet, in place of `output`, and report on them all.
 
-    `earlier` is a part that seems to be this source's, though the source may have been moved since. With
-    `compare`, parts that are there already are compared again. With `options.keep_both`, a series whose names
-    are taken gets a number, as in NAME~2_0000.qem.
+    With `compare`, parts that are there already are compared again. With `options.keep_both`, a series whose
+    names are taken gets a number, as in NAME~2_0000.qem.
     """
     scans = series.scans()
     if options.dry or not output:
@@ -52,19 +45,6 @@ def convert_series(
         return _convert_parts(run, series, scans, paths, options, {}, compare=False)
     assert scans[0].part
     own = parts_named_like(output, scans[0].part)
-    if earlier and not own.found and (part := part_at(earlier)):
-        theirs = parts_beside(earlier, part)
-        if part.series_id == series.identity:
-            own = theirs
-        elif theirs.count == len(scans) and not (theirs.missing or options.overwrite):
-            # No part may be added to a series of other files, but a whole one can be compared with these.
-            try:
-                return _convert_parts(
-                    run, series, scans, theirs.files, options, theirs.found, compare=compare
-                )
-            except MismatchError:
-                if not options.keep_both:
-                    raise
     if options.keep_both and not own.found:
         output = _unused_name(output, len(scans))
     places = [_place_of(own, index, output) for index in range(len(scans))]
@@ -78,6 +58,22 @@ def convert_series(
     if not all(part and part.series_id == series.identity for part in written):
         raise changed(scans[0].name)  # a part was begun afresh, from files that are no longer these
     return report
+
+
+def existing_series(
+    run: Run, series: SourceSeries, first: Path, options: Options, *, compare: bool = False
+) -> ConversionReport | None:
+    """Report on the earlier series that begins with `first`. Returns None unless it has all its parts.
+
+    Its source may have been moved since. No part may then be added to it, but it can still be compared with
+    this source, and raises `MismatchError` if it is another's.
+    """
+    part = part_at(first)
+    if options.dry or options.overwrite or not part or (parts := parts_beside(first, part)).missing:
+        return None
+    if len(scans := series.scans()) != parts.count:
+        return None
+    return _convert_parts(run, series, scans, parts.files, options, parts.found, compare=compare)
 
 
 def verify_series(

@@ -19,6 +19,7 @@ from qem_dask.format.envelope import Part
 from qem_dask.format.header import Header
 from qem_dask.sources import is_folder_of_scans
 from qem_dask.sources.qem import open_header
+from qem_dask.storage.files import SourceFile
 from qem_dask.storage.urls import Url
 from qem_dask.util.text import listed
 
@@ -115,14 +116,16 @@ def parts_named_like(output: Path, part: Part) -> Parts[Path]:
 
 
 def first_parts(output: Path) -> list[Path]:
-    """List the first part of each series that was written in place of `output`, or of a numbered namesake."""
+    """List the first part of each series that was written in place of `output`, or of a numbered namesake.
+
+    The latest comes first.
+    """
     if not os.path.exists(part_path(output, 0)):
         return []
     stem = output.name.removesuffix(".qem")
     named = re.compile(rf"{re.escape(stem)}(~\d+)?_0000(~\d+)?\.qem")
-    return [
-        path for path in _qem_files_in(output.parent, stem) if named.fullmatch(path.name) and part_at(path)
-    ]
+    firsts = (path for path in _qem_files_in(output.parent, stem) if named.fullmatch(path.name))
+    return sorted(filter(part_at, firsts), key=lambda path: -SourceFile.at(path).modified_ns)
 
 
 def named_series(path: Path) -> Parts[Path] | None:

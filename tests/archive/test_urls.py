@@ -138,6 +138,14 @@ def test_a_tree_is_listed_and_scrubbed(bucket, stored):
     assert [each.source for each in scrubbed.failures] == [found["path"]]
 
 
+def test_the_parts_of_a_series_are_found_by_their_names(bucket, stored):
+    parts = qem_dask.convert(np.ones((3, 2, 2, 8, 8), np.uint8), stored.with_name("tilt 1.qem")).outputs
+    assert all(each["complete"] for each in qem_dask.catalog(bucket, match="tilt").files)
+    parts[1].unlink()
+    facts = qem_dask.catalog(bucket, match="tilt").files
+    assert [each["series"]["missing"] for each in facts] == [[parts[1].name]] * 2
+
+
 def test_a_name_is_listed_whatever_it_begins_with_or_holds(bucket, stored):
     names = ["R&D/it's.qem", "a&amp;b.qem", "http.qem", "https_test/scan.qem"]
     for name in names:

@@ -16,7 +16,7 @@ from command_line import run, run_json
 from detectors import write_dm, write_hspy
 from layouts import REGULAR, counts, edit, flat, write_file, write_nxem_companion, write_nxmx
 from merlins import files_in, in_rows, records_of, write_recording
-from messages import assert_names, raises_naming
+from messages import assert_names, raises_naming, warns_naming
 from qem_files import flip_bit
 
 import qem_dask
@@ -189,6 +189,7 @@ def test_channel_picks_one_scan_which_is_never_complete(raw, out, write):
     assert (later.complete, len(later.parts)) == (True, 3)
 
 
+@pytest.mark.slow
 def test_channels_of_repeated_scans_are_one_series(raw, out):
     data = counts(3, 4, 5, 2)
     master = write_nxmx(raw, data.reshape(60, 2, 6, 8), 14, ("low", "high"))
@@ -200,6 +201,7 @@ def test_channels_of_repeated_scans_are_one_series(raw, out):
         assert np.array_equal(file["entry/data/data"], data.reshape(60, 2, 6, 8))
 
 
+@pytest.mark.slow
 def test_repeated_serpentine_scans_are_each_put_in_raster_order(raw, out):
     recorded = DATA.copy()
     recorded[:, 1::2] = DATA[:, 1::2, ::-1]
@@ -274,6 +276,7 @@ def test_a_series_whose_last_scan_was_never_written_is_refused(raw, out):
     assert np.array_equal(qem_dask.open(raw / "scan.h5", channel=1)[...], DATA[1])
 
 
+@pytest.mark.slow
 def test_a_series_is_not_complete_if_its_source_holds_more(raw, out):
     source = write_file(raw / "scan.h5", {"series": DATA, "more": counts(2, 2)})
     report = qem_dask.convert(source, out, **AXES, **DELETING)
@@ -296,6 +299,8 @@ def test_a_missing_part_is_named_and_converted_again(raw, out):
         assert_names(run(*words, status=status).output, PARTS[1])
     with raises_naming(qem_dask.IncompleteSourceError, PARTS[1]):
         qem_dask.open(out)
+    with warns_naming(qem_dask.QemWarning, PARTS[1]):
+        qem_dask.load(sorted(out.glob("*.qem")))
     report = run_json("convert", source, "--out", out, "--verify")
     assert [part["status"] for part in report["parts"]] == ["existing", "converted", "existing"]
     assert (report["verified"], report["complete"]) == (True, True)
@@ -398,6 +403,25 @@ def test_a_name_that_is_used_again_loses_neither_series(raw, out, tmp_path, over
     firsts = sorted(out.glob("*_0000*.qem"))
     restored = [np.load(qem_dask.restore(each, tmp_path / each.name).output) for each in firsts]
     assert np.array_equal(restored, [other, DATA] if overwrite else [DATA, other])
+
+
+def test_a_new_series_does_not_take_the_choices_of_one_that_begins_alike(raw, out):
+    npy(raw)
+    qem_dask.convert(raw, out, mask=np.eye(6, 8))
+    npy(raw, DATA[[0, 2, 1]])
+    (report,) = qem_dask.convert(raw, out).reports
+    assert (report.output.name, qem_dask.info(report.output)["flagged_pixels"]) == ("scan~2_0000.qem", 0)
+    (again,) = qem_dask.convert(raw, out).reports
+    assert (again.status, again.outputs) == ("existing", report.outputs)
+
+
+def test_a_folder_run_adds_a_missing_part_with_the_choices_of_the_others(raw, out):
+    write_acquisition(raw, flat(DATA), 14)
+    qem_dask.convert(raw, out, scan_shape="4x5", mask=np.eye(6, 8))
+    (out / PARTS[2]).unlink()
+    assert qem_dask.convert(raw, out, verify=True).reports[0].verified
+    assert qem_dask.info(out / PARTS[2])["flagged_pixels"] == qem_dask.info(out / PARTS[0])["flagged_pixels"]
+    assert_holds([out])
 
 
 def test_overwrite_replaces_the_parts_of_the_same_series(raw, out):
