@@ -35,6 +35,10 @@ VECTOR_INLINE Halves greater(Halves one, Halves other) {
     return (Halves)_mm256_max_epu16(RAW(one), RAW(other));
 }
 
+VECTOR_INLINE Words lesser_words(Words one, Words other) {
+    return (Words)_mm256_min_epu32(RAW(one), RAW(other));
+}
+
 VECTOR_INLINE bool any_set(Words words) { return !_mm256_testz_si256(RAW(words), RAW(words)); }
 
 VECTOR_INLINE Words reverse_bytes(Words words) {
@@ -65,6 +69,19 @@ VECTOR_INLINE Words gather(const void *table, Words indices, u64 scale) {
     UNROLLED for (int k = 0; k < WORD_LANES; k += 4)
         words[k] = _mm256_blend_epi32(words[k], words[k + 2], 0xcc);
     return (Words)_mm256_blend_epi32(words[0], words[4], 0xf0);
+}
+
+VECTOR_INLINE void gather_two(const u8 *base, Words offsets, Words words[2]) {
+    u32 each[WORD_LANES];
+    store_words(each, offsets);
+    IN_MEMORY(each);
+    __m256i both[WORD_LANES];
+    UNROLLED for (int k = 0; k < WORD_LANES; k++) both[k] = _mm256_set1_epi64x((i64)load_two(base + each[k]));
+    UNROLLED for (int k = 0; k < WORD_LANES; k += 2) both[k] = _mm256_blend_epi32(both[k], both[k + 1], 0xcc);
+    __m256 low = (__m256)_mm256_blend_epi32(both[0], both[4], 0xf0);  /* of lanes 0, 1, 4 and 5 */
+    __m256 high = (__m256)_mm256_blend_epi32(both[2], both[6], 0xf0); /* of 2, 3, 6 and 7 */
+    words[0] = (Words)_mm256_shuffle_ps(low, high, 0x88);
+    words[1] = (Words)_mm256_shuffle_ps(low, high, 0xdd);
 }
 
 VECTOR_INLINE Bytes zip_low(Bytes one, Bytes other) {

@@ -4,6 +4,7 @@
 
 #define VECTOR_BYTES 64
 #define VECTOR_TARGET QEM_AVX512
+#define VECTOR_HAS_MASKS
 #define VECTOR_KERNELS avx512_kernels
 #include "vectors.h"
 
@@ -31,6 +32,15 @@ VECTOR_INLINE Halves greater(Halves one, Halves other) {
     return (Halves)_mm512_max_epu16(RAW(one), RAW(other));
 }
 
+VECTOR_INLINE Halves if_below(Halves one, Halves other, Halves if_so, Halves if_not) {
+    __mmask32 is_below = _mm512_cmplt_epu16_mask(RAW(one), RAW(other));
+    return (Halves)_mm512_mask_mov_epi16(RAW(if_not), is_below, RAW(if_so));
+}
+
+VECTOR_INLINE Words lesser_words(Words one, Words other) {
+    return (Words)_mm512_min_epu32(RAW(one), RAW(other));
+}
+
 VECTOR_INLINE bool any_set(Words words) { return _mm512_test_epi32_mask(RAW(words), RAW(words)); }
 
 VECTOR_INLINE Words reverse_bytes(Words words) {
@@ -45,6 +55,11 @@ VECTOR_INLINE Halves blend_halves(Words even, Words odd) {
 VECTOR_INLINE Words gather(const void *table, Words indices, u64 scale) {
     if (scale == 1) return (Words)_mm512_i32gather_epi32(RAW(indices), table, 1);
     return (Words)_mm512_i32gather_epi32(RAW(indices), table, 4);
+}
+
+VECTOR_INLINE void gather_two(const u8 *base, Words offsets, Words words[2]) {
+    words[0] = gather_bytes(base, offsets);
+    words[1] = gather_bytes(base + 4, offsets);
 }
 
 VECTOR_INLINE Bytes zip_low(Bytes one, Bytes other) {

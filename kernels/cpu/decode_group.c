@@ -91,6 +91,7 @@ static i64 decode_standard(const Source *source, const u32 *lanes, u32 width, u1
     for (u32 k = 0; k < width; k++) {
         if (!stream_find(&source->block, lanes[k], &streams[k])) return lanes[k];
         if (streams[k].model >= RANS_ROWS) continue;
+        QEM_PREFETCH(streams[k].bytes + CACHE_LINE);
         if (!rans_open(streams[k], &readers[k])) return lanes[k];
         if (!can_gather_after(&source->block, streams[k].bytes + streams[k].length)) vectors = PORTABLE;
         is_rans[k] = 0xffff;

@@ -51,7 +51,7 @@ typedef struct {
     i32 (*sums)[COMPACT_FRAMES];
 } WeighJob;
 
-/* A vector decoder needs each stream within 2^31 bytes of `base`, and four readable bytes after it. */
+/* A vector decoder needs each stream within 2^31 bytes of `base`, and eight readable bytes after it. */
 typedef struct {
     void (*encode_standard)(const RansTables *tables, const u16 *values, u32 frames, GroupWriters *group);
     /* Each value is combined with its lane's mask, which is all ones or zero. */
@@ -70,7 +70,7 @@ const GroupKernels *group_kernels(Vectors vectors);
 
 /* Returns whether a vector decoder may read a stream that ends here. */
 QEM_INLINE bool can_gather_after(const StreamBlock *block, const u8 *end) {
-    return (u64)(end - block->payload) + 4 <= QEM_MIN(block->payload_bytes, 0x7fffffffu);
+    return (u64)(end - block->payload) + 8 <= QEM_MIN(block->payload_bytes, 0x7fffffffu);
 }
 
 #endif

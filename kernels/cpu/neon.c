@@ -27,6 +27,10 @@ VECTOR_INLINE Halves greater(Halves one, Halves other) {
     return (Halves)vmaxq_u16((uint16x8_t)one, (uint16x8_t)other);
 }
 
+VECTOR_INLINE Words lesser_words(Words one, Words other) {
+    return (Words)vminq_u32((uint32x4_t)one, (uint32x4_t)other);
+}
+
 VECTOR_INLINE bool any_set(Words words) { return vmaxvq_u32((uint32x4_t)words); }
 VECTOR_INLINE Words reverse_bytes(Words words) { return (Words)vrev32q_u8((uint8x16_t)words); }
 
@@ -41,6 +45,13 @@ VECTOR_INLINE Words gather(const void *table, Words indices, u64 scale) {
     u32 words[4];
     UNROLLED for (int k = 0; k < 4; k++) __builtin_memcpy(&words[k], (const u8 *)table + each[k] * scale, 4);
     return (Words){words[0], words[1], words[2], words[3]};
+}
+
+VECTOR_INLINE void gather_two(const u8 *base, Words offsets, Words words[2]) {
+    uint32x4_t low = (uint32x4_t)(uint64x2_t){load_two(base + offsets[0]), load_two(base + offsets[1])};
+    uint32x4_t high = (uint32x4_t)(uint64x2_t){load_two(base + offsets[2]), load_two(base + offsets[3])};
+    words[0] = (Words)vuzp1q_u32(low, high);
+    words[1] = (Words)vuzp2q_u32(low, high);
 }
 
 VECTOR_INLINE Bytes zip_low(Bytes one, Bytes other) {

@@ -210,6 +210,8 @@ QEM_INLINE bool reduce_whole(const Tile *tile) {
 typedef double Doubles __attribute__((vector_size(DOUBLES * sizeof(double)), aligned(sizeof(double))));
 typedef i64 DoubleBits __attribute__((vector_size(sizeof(Doubles))));
 
+typedef u16 PartOfDouble __attribute__((may_alias));
+
 #define ALL_ONES_IF(condition) (0 - (u32)(condition))
 
 QEM_INLINE float float_of(u32 bits) {
@@ -236,11 +238,9 @@ QEM_INLINE bool load_floats(const Tile *tile, u64 frame, double *restrict values
     else if (tile->planes == 2)
         for (u64 i = 0; i < pixels; i++) values[i] = float_of(row[i] | (u32)top[i] << 16);
     else
-        for (u64 i = 0; i < pixels; i++) {
-            u32 low = row[i] | (u32)row[STRIPE / 4 + i] << 16, high = row[STRIPE / 2 + i] | (u32)top[i] << 16;
-            u64 bits = low | (u64)high << 32;
-            __builtin_memcpy(&values[i], &bits, sizeof bits);
-        }
+        for (u64 i = 0; i < pixels; i++)
+            UNROLLED for (u64 plane = 0; plane < 4; plane++)
+                ((PartOfDouble *)values)[4 * i + plane] = row[plane * (STRIPE / 4) + i];
     u16 exponent = tile->planes == 1 ? 0x7c00 : tile->planes == 2 ? 0x7f80 : 0x7ff0, highest = 0;
     for (u64 i = 0; i < pixels; i++) highest = QEM_MAX(highest, (u16)(top[i] & exponent));
     return highest != exponent;

@@ -61,16 +61,19 @@ static void decode_compact_group(const FrequencyTable *tables, const u32 *steps,
 /* Leaves it all to the caller, which finishes what any instruction set has left. */
 static u32 unshuffle_nothing(const u8 *planes, u32 plane_bytes, u32 element_bytes, u8 *output) { return 0; }
 
+/* Bytes are taken out in a loop of their own, so that compilers see products of 16-bit numbers. */
 static void weigh_rows(const WeighJob *job) {
-    u16 mask = job->is_whole ? 0xffff : 0xff;
-    for (u64 frame = 0; frame < job->frames; frame++)
+    for (u64 frame = 0; frame < job->frames; frame++) {
+        const short *row = (const short *)job->values + frame * TILE_STRIDE;
+        short bytes[STRIPE];
+        for (u64 i = 0; !job->is_whole && i < job->pixels; i++) bytes[i] = (u8)(row[i] >> job->shift);
+        if (!job->is_whole) row = bytes;
         for (u32 set = 0; set < job->sets; set++) {
-            const u16 *row = job->values + frame * TILE_STRIDE;
             i32 sum = 0;
-            for (u64 i = 0; i < job->pixels; i++)
-                sum += (short)(row[i] >> job->shift & mask) * job->weights[set][i];
+            QEM_ACROSS_LANES for (u64 i = 0; i < job->pixels; i++) sum += row[i] * job->weights[set][i];
             job->sums[set][frame] = sum;
         }
+    }
 }
 
 const GroupKernels scalar_kernels = {encode_standard_group, decode_standard_group, encode_compact_group,

@@ -76,26 +76,19 @@ VECTOR_INLINE void put_compact_frames(const FrequencyTable *tables, const u16 *v
                                       GroupWriters *group, int search) {
     StartKeys keys;
     LaneTables lanes;
-    GroupWords states, heads;
     for (u32 k = 0; k < GROUP; k++) {
         set_table(&lanes, k, group->models[k], group->centres[k]);
         for (int i = 0; search < NARROW && i <= search + 1; i++)
             keys[i].lanes[k] = start_key((u32)i, tables[group->models[k]].ranges[i] >> 16);
     }
-    to_places(group->states, &states);
-    to_places(group->heads, &heads);
-    for (u32 run = FIRST_RUN; frames;) {
-        u32 length = QEM_MIN(run, frames);
-        Writers writers;
-        begin_run(&writers, &states);
-        for (u64 frame = frames; frame > frames - length; frame--)
+    Progress progress;
+    open_runs(&progress, group, frames);
+    for (Writers writers; begin_run(&progress, &writers);) {
+        for (u64 frame = progress.frames; frame > progress.first; frame--)
             put_compact_frame(tables, keys, &lanes, values + (frame - 1) * TILE_STRIDE, &writers, search);
-        if (!run_fits(writers.bits, WORD_BITS, length, &run)) continue;
-        end_run(&writers, 2, group->base, &states, &heads);
-        frames -= length;
+        end_run(&progress, &writers, WORD_BITS, 2, group->base);
     }
-    to_lanes(&states, group->states);
-    to_lanes(&heads, group->heads);
+    close_runs(&progress, group);
 }
 
 VECTOR_TARGET static void encode_compact_group(const FrequencyTable *tables, const u16 *values, u32 frames,

@@ -27,6 +27,11 @@ VECTOR_INLINE bool run_fits(const Words bits[VECTORS], i32 few, u32 frames, u32 
     return true;
 }
 
+/* Turns a window, whose units have one or two bytes, into the order of a stream, or back. */
+VECTOR_INLINE Words reverse_units(Words words, int unit_bytes) {
+    return unit_bytes == 1 ? reverse_bytes(words) : words << 16 | words >> 16;
+}
+
 /* ---- Encoding ---- */
 
 /* `window` is the low end of a long number: the `bits` that have left the state, oldest lowest, and the state
@@ -35,13 +40,6 @@ VECTOR_INLINE bool run_fits(const Words bits[VECTORS], i32 few, u32 frames, u32 
 typedef struct {
     Words state[VECTORS], window[VECTORS], bits[VECTORS];
 } Writers;
-
-VECTOR_INLINE void begin_run(Writers *writers, const GroupWords *states) {
-    UNROLLED for (int v = 0; v < VECTORS; v++) {
-        writers->state[v] = writers->window[v] = states->vectors[v];
-        writers->bits[v] = (Words){0};
-    }
-}
 
 VECTOR_INLINE Words move_out(Writers *writers, int v, Words bits) {
     writers->bits[v] += bits;
@@ -53,28 +51,52 @@ VECTOR_INLINE void add_to_state(Writers *writers, int v, Words growth) {
     writers->window[v] += shift_left(growth, writers->bits[v]);
 }
 
-/* Keeps a run's states, and writes its windows before the heads, in units of one or two bytes. */
-VECTOR_INLINE void end_run(const Writers *writers, int unit_bytes, u8 *base, GroupWords *states,
-                           GroupWords *heads) {
-    UNROLLED for (int v = 0; v < VECTORS; v++) {
-        Words window = writers->window[v];
-        u32 windows[WORD_LANES];
-        store_words(windows, unit_bytes == 1 ? reverse_bytes(window) : window << 16 | window >> 16);
-        IN_MEMORY(windows);
-        IN_MEMORY(*heads);
-        UNROLLED for (int k = 0; k < WORD_LANES; k++)
-            __builtin_memcpy(base + heads->places[v * WORD_LANES + k] - 4, &windows[k], 4);
-        heads->vectors[v] -= writers->bits[v] >> 3;
-        states->vectors[v] = writers->state[v];
+/* How far an encoder has come. It takes the frames from last to first, and a run is those from `first` on. */
+typedef struct {
+    GroupWords states, heads;
+    u32 first, frames, run;
+} Progress;
+
+QEM_INLINE void open_runs(Progress *progress, const GroupWriters *group, u32 frames) {
+    for (u32 k = 0; k < GROUP; k++) {
+        progress->states.places[place_of(k)] = group->states[k];
+        progress->heads.places[place_of(k)] = group->heads[k];
+    }
+    progress->frames = frames;
+    progress->run = FIRST_RUN;
+}
+
+QEM_INLINE void close_runs(const Progress *progress, GroupWriters *group) {
+    for (u32 k = 0; k < GROUP; k++) {
+        group->states[k] = progress->states.places[place_of(k)];
+        group->heads[k] = progress->heads.places[place_of(k)];
     }
 }
 
-QEM_INLINE void to_places(const u32 lanes[GROUP], GroupWords *words) {
-    for (u32 k = 0; k < GROUP; k++) words->places[place_of(k)] = lanes[k];
+/* False if no frame is left. */
+VECTOR_INLINE bool begin_run(Progress *progress, Writers *writers) {
+    progress->first = progress->frames - QEM_MIN(progress->run, progress->frames);
+    UNROLLED for (int v = 0; v < VECTORS; v++) {
+        writers->state[v] = writers->window[v] = progress->states.vectors[v];
+        writers->bits[v] = (Words){0};
+    }
+    return progress->frames;
 }
 
-QEM_INLINE void to_lanes(const GroupWords *words, u32 lanes[GROUP]) {
-    for (u32 k = 0; k < GROUP; k++) lanes[k] = words->places[place_of(k)];
+/* If a run fits, keeps its states, and writes its windows before the heads. */
+VECTOR_INLINE void end_run(Progress *progress, const Writers *writers, i32 few, int unit_bytes, u8 *base) {
+    if (!run_fits(writers->bits, few, progress->frames - progress->first, &progress->run)) return;
+    UNROLLED for (int v = 0; v < VECTORS; v++) {
+        u32 windows[WORD_LANES];
+        store_words(windows, reverse_units(writers->window[v], unit_bytes));
+        IN_MEMORY(windows);
+        IN_MEMORY(progress->heads);
+        UNROLLED for (int k = 0; k < WORD_LANES; k++)
+            __builtin_memcpy(base + progress->heads.places[v * WORD_LANES + k] - 4, &windows[k], 4);
+        progress->heads.vectors[v] -= writers->bits[v] >> 3;
+        progress->states.vectors[v] = writers->state[v];
+    }
+    progress->frames = progress->first;
 }
 
 /* What rANS adds to a state x, which is also given as `real`: (x / frequency) * (slots - frequency) + start.
@@ -123,15 +145,22 @@ typedef struct {
     GroupWords states, ats, ends;
 } Positions;
 
-/* Fills the windows from streams whose units have one or two bytes. Past its end a stream gives any bytes. */
+/* Returns where each lane reads next. Past its end a stream gives any bytes. */
+VECTOR_INLINE Words next_bytes(const Positions *positions, int v) {
+    return lesser_words(positions->ats.vectors[v], positions->ends.vectors[v]);
+}
+
+VECTOR_INLINE void start_reading(Readers *readers, const Positions *positions, int v, Words window) {
+    readers->state[v] = positions->states.vectors[v];
+    readers->window[v] = window;
+    readers->bits[v] = (Words){0};
+}
+
 VECTOR_INLINE void fill_windows(Readers *readers, const Positions *positions, int unit_bytes,
                                 const u8 *base) {
     UNROLLED for (int v = 0; v < VECTORS; v++) {
-        Words at = positions->ats.vectors[v], end = positions->ends.vectors[v];
-        Words window = gather_bytes(base, choose((Words)(at < end), at, end));
-        readers->window[v] = unit_bytes == 1 ? reverse_bytes(window) : window << 16 | window >> 16;
-        readers->state[v] = positions->states.vectors[v];
-        readers->bits[v] = (Words){0};
+        Words bytes = gather_bytes(base, next_bytes(positions, v));
+        start_reading(readers, positions, v, reverse_units(bytes, unit_bytes));
     }
 }
 

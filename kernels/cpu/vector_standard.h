@@ -6,7 +6,7 @@
 
 /* How a run finds its symbols: by a search up to this symbol, beyond which is the tail, or in one of these
  * ways. */
-enum { GATHERED = MOST_SEARCHED + 1, ESCAPED };
+enum { GATHERED = MOST_SEARCHED + 1, ESCAPED, ZERO_OR_ESCAPE };
 
 /* Returns the first symbol of a row's tail, if that is above `least`. GATHERED if it is too high to search
  * for. */
@@ -60,27 +60,21 @@ VECTOR_INLINE void put_frame(const RansTables *tables, const StartKeys keys, con
 VECTOR_INLINE void put_frames(const RansTables *tables, const u16 *values, u32 frames, GroupWriters *group,
                               int search) {
     StartKeys keys;
-    GroupWords rows, states, heads;
+    GroupWords rows;
     for (u32 k = 0; k < GROUP; k++) {
         const RansSymbol *row = tables->symbols[group->models[k]];
         rows.places[place_of(k)] = group->models[k] * RANS_SYMBOLS * 2; /* a symbol has two words */
         for (int i = 0; search < GATHERED && i <= search + 1; i++)
             keys[i].lanes[k] = start_key((u32)i, RANGE_START(row[i].range));
     }
-    to_places(group->states, &states);
-    to_places(group->heads, &heads);
-    for (u32 run = FIRST_RUN; frames;) {
-        u32 length = QEM_MIN(run, frames);
-        Writers writers;
-        begin_run(&writers, &states);
-        for (u64 frame = frames; frame > frames - length; frame--)
+    Progress progress;
+    open_runs(&progress, group, frames);
+    for (Writers writers; begin_run(&progress, &writers);) {
+        for (u64 frame = progress.frames; frame > progress.first; frame--)
             put_frame(tables, keys, &rows, values + (frame - 1) * TILE_STRIDE, &writers, search);
-        if (!run_fits(writers.bits, search == ESCAPED ? 8 : 16, length, &run)) continue;
-        end_run(&writers, 1, group->base, &states, &heads);
-        frames -= length;
+        end_run(&progress, &writers, search == ESCAPED ? 8 : 16, 1, group->base);
     }
-    to_lanes(&states, group->states);
-    to_lanes(&heads, group->heads);
+    close_runs(&progress, group);
 }
 
 VECTOR_TARGET static void encode_standard_group(const RansTables *tables, const u16 *values, u32 frames,
@@ -98,6 +92,17 @@ VECTOR_TARGET static void encode_standard_group(const RansTables *tables, const 
 
 /* ---- Decoding ---- */
 
+#define ESCAPED_RUN 16 /* frames, which then take at most a cache line of a stream */
+
+/* What the decoder knows of each lane's row. */
+typedef struct {
+    const RansTables *tables;
+    GroupHalves keys[MOST_SEARCHED], entries[MOST_SEARCHED]; /* for search_symbols */
+    GroupHalves zeros, escape_starts;                        /* the first is the frequency of 0 */
+    GroupWords rows;
+    GroupHalves masks;
+} SymbolFinder;
+
 /* Takes out a symbol of this frequency, whose slots start `offset` before the state's. */
 VECTOR_INLINE void take_symbols(Readers *readers, int v, Words frequency, Words offset) {
     Words x = frequency * (readers->state[v] >> RANS_SCALE_BITS) + offset;
@@ -105,102 +110,170 @@ VECTOR_INLINE void take_symbols(Readers *readers, int v, Words frequency, Words 
     readers->state[v] = move_in(readers, v, x, room_of(x));
 }
 
-/* With slots in the top bits of 16, slot - key i is the distance from symbol i's start, above the number i.
+VECTOR_INLINE void take_pair(Readers *readers, int pair, Halves frequencies, Halves offsets) {
+    UNROLLED for (int odd = 0; odd < 2; odd++)
+        take_symbols(readers, 2 * pair + odd, widen(frequencies, odd), widen(offsets, odd));
+}
+
+VECTOR_INLINE Halves slots_of(const Readers *readers, int pair) {
+    return narrow(readers->state[2 * pair], readers->state[2 * pair + 1]) & (RANS_SLOTS - 1);
+}
+
+#if defined(VECTOR_HAS_MASKS)
+
+/* Key i is symbol i's start, and entry i has the number i above its frequency. */
+QEM_INLINE void set_key(SymbolFinder *finder, u32 lane, u32 symbol, u32 range) {
+    finder->keys[symbol].lanes[lane] = (u16)RANGE_START(range);
+    finder->entries[symbol].lanes[lane] = (u16)(symbol << RANS_SCALE_BITS | RANGE_FREQUENCY(range));
+}
+
+VECTOR_INLINE Halves search_symbols(const SymbolFinder *finder, Readers *readers, int pair, int tail) {
+    Halves slots = slots_of(readers, pair), offsets = slots, entries = finder->entries[0].vectors[pair];
+    UNROLLED for (int i = 1; i < tail; i++) {
+        Halves start = finder->keys[i].vectors[pair];
+        offsets = if_below(slots, start, offsets, slots - start);
+        entries = if_below(slots, start, entries, finder->entries[i].vectors[pair]);
+    }
+    Halves start = all_halves((u16)TAIL_START(tail));
+    take_pair(readers, pair, if_below(slots, start, entries & (RANS_SLOTS - 1), all_halves(1)),
+              if_below(slots, start, offsets, all_halves(0)));
+    return if_below(slots, start, entries >> RANS_SCALE_BITS, slots - TAIL_START(0));
+}
+
+#else
+
+/* Without mask registers, choosing costs more than a minimum does.
+ * With slots in the top bits of 16, slot - key i is the distance from symbol i's start, above the number i.
  * The least is the symbol's own, and the greatest, having wrapped around, is its successor's. */
 #define KEY_SHIFT (16 - RANS_SCALE_BITS)
 #define SLOT_KEY(symbol, start) ((u16)(((start) << KEY_SHIFT) - (symbol)))
-typedef GroupHalves SlotKeys[MOST_SEARCHED];
 
-VECTOR_INLINE Halves search_symbols(const SlotKeys keys, Readers *readers, int pair, int tail) {
+QEM_INLINE void set_key(SymbolFinder *finder, u32 lane, u32 symbol, u32 range) {
+    finder->keys[symbol].lanes[lane] = SLOT_KEY(symbol, RANGE_START(range));
+}
+
+VECTOR_INLINE Halves search_symbols(const SymbolFinder *finder, Readers *readers, int pair, int tail) {
     Words even = readers->state[2 * pair], odd = readers->state[2 * pair + 1];
     Halves slots = blend_halves(even << KEY_SHIFT, odd << (16 + KEY_SHIFT));
     Halves searched = lesser(slots, all_halves(SLOT_KEY(0, TAIL_START(tail))));
     Halves own = searched, next = searched - SLOT_KEY(tail + 1, TAIL_START(tail + 1));
     UNROLLED for (int i = 1; i <= tail; i++) {
-        Halves distance =
-            searched - (i < tail ? keys[i].vectors[pair] : all_halves(SLOT_KEY(i, TAIL_START(i))));
-        own = lesser(own, distance);
-        next = greater(next, distance);
+        Halves key = i < tail ? finder->keys[i].vectors[pair] : all_halves(SLOT_KEY(i, TAIL_START(i)));
+        own = lesser(own, searched - key);
+        next = greater(next, searched - key);
     }
     /* Adding 1 cancels the symbols' numbers, which leaves the distance between their starts. */
-    Halves frequencies = (own + 1 - next) >> KEY_SHIFT, offsets = own >> KEY_SHIFT;
-    take_symbols(readers, 2 * pair, widen(frequencies, 0), widen(offsets, 0));
-    take_symbols(readers, 2 * pair + 1, widen(frequencies, 1), widen(offsets, 1));
+    take_pair(readers, pair, (own + 1 - next) >> KEY_SHIFT, own >> KEY_SHIFT);
     return (own & ((1 << KEY_SHIFT) - 1)) + ((slots - searched) >> KEY_SHIFT);
 }
 
-VECTOR_INLINE Halves gather_symbols(const RansTables *tables, const GroupWords *rows, Readers *readers,
-                                    int pair) {
+#endif
+
+VECTOR_INLINE Halves gather_symbols(const SymbolFinder *finder, Readers *readers, int pair) {
     Words steps[2];
     UNROLLED for (int odd = 0; odd < 2; odd++) {
         int v = 2 * pair + odd;
-        steps[odd] =
-            gather_words(tables->slot_step, rows->vectors[v] | (readers->state[v] & (RANS_SLOTS - 1)));
+        Words slots = finder->rows.vectors[v] | (readers->state[v] & (RANS_SLOTS - 1));
+        steps[odd] = gather_words(finder->tables->slot_step, slots);
         take_symbols(readers, v, steps[odd] & ENTRY_MASK, steps[odd] >> ENTRY_MIDDLE_SHIFT & ENTRY_MASK);
     }
     return blend_halves(steps[0] >> 16, steps[1]) >> (ENTRY_TOP_SHIFT - 16);
 }
 
-/* Replaces escapes by the values that follow them. */
-VECTOR_INLINE Halves take_escapes(Readers *readers, int pair, Halves symbols) {
-    Halves escaped = (Halves)(symbols == RANS_ESCAPE);
-    Words even = move_in(readers, 2 * pair, (Words){0}, widen(escaped & 16, 0));
-    Words odd = move_in(readers, 2 * pair + 1, (Words){0}, widen(escaped & 16, 1));
-    Halves stored = narrow(even, odd);
-    return (symbols & ~escaped) | stored << 8 | stored >> 8;
+/* Takes the values that follow escapes, without moving the windows. The other lanes give 0. */
+VECTOR_INLINE Halves take_escapes(Readers *readers, int pair, Halves is_escape) {
+    UNROLLED for (int odd = 0; odd < 2; odd++) readers->bits[2 * pair + odd] += widen(is_escape & 16, odd);
+    Halves reversed = blend_halves(readers->window[2 * pair + 1] >> 16, readers->window[2 * pair]);
+    return (Halves)reverse_bytes((Words)reversed) & is_escape;
 }
 
-typedef struct {
-    const RansTables *tables;
-    SlotKeys keys;
-    GroupWords rows;
-    GroupHalves masks;
-} SymbolFinder;
+/* The lanes of sparse floats, and of scaled counts, have just two symbols. Any other is noted in `found` as
+ * 33, and gives a wrong value and state. */
+VECTOR_INLINE Halves get_zeros_and_escapes(const SymbolFinder *finder, Readers *readers, int pair,
+                                           Halves *found) {
+    Halves slots = slots_of(readers, pair), zeros = finder->zeros.vectors[pair];
+    Halves is_escape = (Halves)((SignedHalves)slots > (SignedHalves)(zeros - 1));
+    Halves start = finder->escape_starts.vectors[pair], offsets = slots - (is_escape & start);
+    take_pair(readers, pair, zeros + (is_escape & (RANS_SLOTS - start - zeros)), offsets);
+    *found |= (is_escape & RANS_ESCAPE) | offsets >> 15;
+    return take_escapes(readers, pair, is_escape);
+}
 
-/* Decodes a run. Returns whether it has an escape, after which only the ESCAPED search is right. */
-VECTOR_INLINE bool get_run(const SymbolFinder *finder, Readers *readers, u16 *values, u32 frames,
-                           int search) {
+VECTOR_INLINE Halves get_counts(const SymbolFinder *finder, Readers *readers, int pair, int search,
+                                Halves *found) {
+    if (search == ZERO_OR_ESCAPE) return get_zeros_and_escapes(finder, readers, pair, found);
+    Halves symbols = search < GATHERED ? search_symbols(finder, readers, pair, search)
+                                       : gather_symbols(finder, readers, pair);
+    *found |= symbols;
+    if (search != ESCAPED) return symbols;
+    return (symbols & (RANS_ESCAPE - 1)) | take_escapes(readers, pair, (Halves)(symbols == RANS_ESCAPE));
+}
+
+/* Decodes a frame, and adds the bits of its symbols to `found`. */
+VECTOR_INLINE void get_frame(const SymbolFinder *finder, Readers *readers, u16 *values, int search,
+                             Halves *found) {
+    UNROLLED for (int pair = 0; pair < PAIRS; pair++)
+        store_halves(values + pair * HALF_LANES,
+                     get_counts(finder, readers, pair, search, found) & finder->masks.vectors[pair]);
+}
+
+_Static_assert(RANS_ESCAPE == 32, "only an escape has this bit");
+VECTOR_INLINE bool has_escape(Halves found) { return any_set((Words)(found & RANS_ESCAPE)); }
+VECTOR_INLINE bool has_count(Halves found) { return any_set((Words)(found & (RANS_ESCAPE - 1))); }
+
+/* Decodes frames that may have escapes. Each can take a whole window, so two frames fetch two windows. */
+VECTOR_INLINE Halves get_with_escapes(const SymbolFinder *finder, const u8 *base, Positions *positions,
+                                      u32 frames, u16 *values, int search) {
     Halves found = {0};
-    for (u16 *stop = values + frames * TILE_STRIDE; values < stop; values += TILE_STRIDE)
-        UNROLLED for (int pair = 0; pair < PAIRS; pair++) {
-            Halves symbols = search < GATHERED ? search_symbols(finder->keys, readers, pair, search)
-                                               : gather_symbols(finder->tables, &finder->rows, readers, pair);
-            found |= symbols;
-            if (search == ESCAPED) symbols = take_escapes(readers, pair, symbols);
-            store_halves(values + pair * HALF_LANES, symbols & finder->masks.vectors[pair]);
-        }
-    _Static_assert(RANS_ESCAPE == 32, "only an escape has this bit");
-    return any_set((Words)(found & RANS_ESCAPE));
-}
-
-/* Decodes frames that may have escapes, one at a time, since two could overflow a window. Returns whether any
- * had. */
-VECTOR_TARGET static bool get_escaped_frames(const SymbolFinder *finder, const u8 *base, Positions *positions,
-                                             u32 frames, u16 *values) {
-    bool has_escape = false;
-    for (u64 frame = 0; frame < frames; frame++) {
+    for (u64 frame = 0; frame < frames; frame += 2) {
         Readers readers;
-        fill_windows(&readers, positions, 1, base);
-        has_escape |= get_run(finder, &readers, values + frame * TILE_STRIDE, 1, ESCAPED);
+        Words windows[VECTORS][2];
+        UNROLLED for (int v = 0; v < VECTORS; v++) {
+            gather_two(base, next_bytes(positions, v), windows[v]);
+            start_reading(&readers, positions, v, reverse_bytes(windows[v][0]));
+        }
+        get_frame(finder, &readers, values + frame * TILE_STRIDE, search, &found);
+        UNROLLED for (int v = 0; v < VECTORS; v++)
+            readers.window[v] = reverse_bytes(shift_right(windows[v][0], readers.bits[v]) |
+                                              shift_left(windows[v][1], 32 - readers.bits[v]));
+        if (frame + 1 < frames)
+            get_frame(finder, &readers, values + (frame + 1) * TILE_STRIDE, search, &found);
         keep_run(&readers, positions);
     }
-    return has_escape;
+    return found;
+}
+
+/* Decodes runs of frames until one has no escape, and returns how many frames that makes. */
+VECTOR_TARGET static u32 get_escaped_frames(const SymbolFinder *finder, const u8 *base, Positions *positions,
+                                            u32 frames, u16 *values) {
+    Halves found = all_halves(RANS_ESCAPE);
+    u32 done = 0;
+    while (done < frames && has_escape(found)) {
+        u32 length = QEM_MIN(ESCAPED_RUN, frames - done);
+        /* Such streams are long, and too many for the processor to foresee. */
+        for (u32 k = 0; k < GROUP; k++) QEM_PREFETCH(base + positions->ats.places[k] + 2 * CACHE_LINE);
+        Positions moved = *positions;
+        if (!has_count(found)) found = get_with_escapes(finder, base, &moved, length, values, ZERO_OR_ESCAPE);
+        if (!has_count(found)) *positions = moved;
+        else found = get_with_escapes(finder, base, positions, length, values, ESCAPED);
+        done += length;
+        values += length * TILE_STRIDE;
+    }
+    return done;
 }
 
 VECTOR_INLINE void get_frames(const SymbolFinder *finder, const u8 *base, Positions *positions, u32 frames,
                               u16 *values, int search) {
-    bool has_escape = false;
     for (u32 run = FIRST_RUN; frames;) {
         u32 length = QEM_MIN(run, frames);
-        if (has_escape) {
-            has_escape = get_escaped_frames(finder, base, positions, length, values);
-        } else {
-            Readers readers;
-            fill_windows(&readers, positions, 1, base);
-            has_escape = get_run(finder, &readers, values, length, search);
-            if (has_escape || !run_fits(readers.bits, 16, length, &run)) continue;
-            keep_run(&readers, positions);
-        }
+        Readers readers;
+        Halves found = {0};
+        fill_windows(&readers, positions, 1, base);
+        for (u16 *row = values; row < values + length * TILE_STRIDE; row += TILE_STRIDE)
+            get_frame(finder, &readers, row, search, &found);
+        if (has_escape(found)) length = get_escaped_frames(finder, base, positions, frames, values);
+        else if (run_fits(readers.bits, 16, length, &run)) keep_run(&readers, positions);
+        else continue;
         frames -= length;
         values += length * TILE_STRIDE;
     }
@@ -216,8 +289,9 @@ VECTOR_TARGET static void decode_standard_group(const RansTables *tables, const 
     for (u32 k = 0; k < GROUP; k++) {
         const RansSymbol *row = tables->symbols[group[k].row];
         tail = tail_of(row, tail);
-        for (u32 i = 1; i < MOST_SEARCHED; i++)
-            finder.keys[i].lanes[k] = SLOT_KEY(i, RANGE_START(row[i].range));
+        for (u32 i = 0; i < MOST_SEARCHED; i++) set_key(&finder, k, i, row[i].range);
+        finder.zeros.lanes[k] = RANGE_FREQUENCY(row[0].range);
+        finder.escape_starts.lanes[k] = RANGE_START(row[RANS_ESCAPE].range);
         finder.masks.lanes[k] = masks[k];
         u32 place = place_of(k), start = (u32)(group[k].bytes - base);
         finder.rows.places[place] = group[k].row * RANS_SLOTS;

@@ -14,6 +14,7 @@
 /* A comparison gives all ones or zero in each lane. */
 typedef u8 Bytes __attribute__((vector_size(VECTOR_BYTES)));
 typedef u16 Halves __attribute__((vector_size(VECTOR_BYTES)));
+typedef short SignedHalves __attribute__((vector_size(VECTOR_BYTES)));
 typedef u32 Words __attribute__((vector_size(VECTOR_BYTES)));
 typedef i32 SignedWords __attribute__((vector_size(VECTOR_BYTES)));
 typedef float Reals __attribute__((vector_size(VECTOR_BYTES)));
@@ -34,12 +35,18 @@ VECTOR_INLINE Words shift_in(Words high, Words low, Words bits);
 VECTOR_INLINE Words room_of(Words words);
 VECTOR_INLINE Halves lesser(Halves one, Halves other);
 VECTOR_INLINE Halves greater(Halves one, Halves other);
+VECTOR_INLINE Words lesser_words(Words one, Words other);
+#if defined(VECTOR_HAS_MASKS)
+VECTOR_INLINE Halves if_below(Halves one, Halves other, Halves if_so, Halves if_not);
+#endif
 VECTOR_INLINE bool any_set(Words words);
 VECTOR_INLINE Words reverse_bytes(Words words);
 /* The low halves of `even` in the even lanes, and the high halves of `odd` in the odd lanes. */
 VECTOR_INLINE Halves blend_halves(Words even, Words odd);
 /* The four bytes at each index times `scale`, which is 1 or 4. The indices are below 2^31. */
 VECTOR_INLINE Words gather(const void *table, Words indices, u64 scale);
+/* The first four of the eight bytes at each offset, and the second four. */
+VECTOR_INLINE void gather_two(const u8 *base, Words offsets, Words words[2]);
 /* Adds the products of signed halves to the lanes of `sums`, each product to any lane. */
 VECTOR_INLINE Words add_products(Words sums, Halves one, Halves other);
 VECTOR_INLINE void store_totals(i32 totals[4], const Words sums[4]); /* of the lanes of each */
@@ -52,6 +59,12 @@ VECTOR_INLINE Words gather_words(const void *table, Words indices) { return gath
 
 /* Makes the compiler read an array's items from memory, which is faster than taking them out of a vector. */
 #define IN_MEMORY(array) __asm__("" : "+m"(array))
+
+QEM_INLINE u64 load_two(const u8 *at) {
+    u64 words;
+    __builtin_memcpy(&words, at, sizeof words);
+    return words;
+}
 
 VECTOR_INLINE Words load_words(const void *at) {
     Words words;

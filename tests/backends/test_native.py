@@ -119,6 +119,7 @@ def btree_node(level, children):
 def corpus(tmp_path_factory):
     values = random_values(1, 90, 7 * 41)
     values[:, :64] = dim_values(90, 64)
+    values[:, 64:96] = 1001 * dim_values(90, 32)  # zeros and escapes
     matrix = matrix_of(ORACLE, values)
     (streams, sums), _ = ORACLE.encode_streams(matrix, np.ones((7, 41), bool))
     statistics = ORACLE.measure_lanes(matrix)
@@ -181,7 +182,10 @@ def sanitized(corpus):
     )
     if probe.returncode and not os.environ.get("CI"):
         pytest.skip("this C compiler has no sanitizers")
-    return build("cc", corpus, "-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+    no_inlining = "-Dalways_inline=unused"  # instrumenting every inlined copy takes three times as long
+    return build(
+        "cc", corpus, "-O1", "-g1", no_inlining, "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
+    )
 
 
 @pytest.mark.timeout(300 + RUNS // 100)
