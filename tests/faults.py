@@ -42,6 +42,8 @@ POINTS = {
     # Analysis.
     "load": "backends.backend:Backend.load",
     "decode": "backends.backend:Backend.decode",
+    "map batch counts": "analysis.mapping:_HOST_BATCH_COUNTS",
+    "report a pass": "analysis.watch:report_share",
     "read chunk": "sources.qem:BodyReader.read_chunk",
     "is cached": "analysis.loading:_seems_cached",
     "loading threads": "analysis.loading:within_memory",

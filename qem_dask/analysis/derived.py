@@ -156,7 +156,8 @@ class _DerivedReader(Reader):
             return frames * self._largest_frame_bytes + self.original.stored_bytes(frames)
         decoded = min(frames, max(self._frames_at_once, self.original.block_frames))
         dense = frames * self.pixels * self.dtype.itemsize
-        return dense + self.original.stored_bytes(decoded) + Reader.stored_bytes(self.original, decoded)
+        scratch = 2 * decoded * self.original.pixels * self.original.dtype.itemsize
+        return dense + self.original.stored_bytes(decoded) + scratch
 
     def staged(
         self, folder: Path | None, advance: Callable[[int], None], warn: Callable[[str], None]

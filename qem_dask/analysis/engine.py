@@ -4,37 +4,31 @@ Every image, pattern and user's function is a `Product`. A loaded scan is worked
 opened one as Dask tasks, on the active cluster if there is one.
 """
 
-import threading
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
 from qem_dask.analysis.access import ScanAccess
 from qem_dask.analysis.indexing import cut_between_blocks
+from qem_dask.analysis.watch import Watch
 from qem_dask.backends.backend import Backend
 from qem_dask.backends.choice import on_backend
 from qem_dask.sources.source import Reader
-from qem_dask.util.callbacks import report_share
 from qem_dask.util.memory import Indices
-from qem_dask.util.progress import Progress
 from qem_dask.util.text import warn_user
 from qem_dask.util.threads import Budget, in_parallel
 
 # A product decodes a part of each frame, or does little with it, so its tasks can be longer than encoding's.
 _SPAN_FACTOR = 4
-_SECONDS_BEFORE_A_BAR = 0.5
 
 
 class Product(ABC):
     """A function of frames, which is computed for each partition of a scan."""
 
     needs_cupy = False
+    watch = Watch()  # of the pass that is under way, for a slow product to tell of each batch
 
     @abstractmethod
     def of(self, backend: Backend, reader: Reader, positions: Indices | range) -> Any:
@@ -44,7 +38,7 @@ class Product(ABC):
         """Return the most frames of a loaded scan that a GPU should get in one call of `of`."""
         return None
 
-    def scratch_bytes(self, backend: Backend) -> int:
+    def scratch_bytes(self, backend: Backend, reader: Reader) -> int:
         """Estimate the memory that a call of `of` takes, besides what it reads and the backend's own."""
         return 0
 
@@ -102,20 +96,26 @@ def compute(passes: Sequence[Pass], *, here: bool = False) -> None:
 
     With `here`, opened scans are worked on in this process too: they are too few frames to start Dask for.
     """
+    if not passes:
+        return
     by_backend: dict[Backend | None, list[Pass]] = {}
+    source = passes[0].scan.source
+    name = Path(source.name).name if len(passes) == 1 else f"{len(passes):,} scans"
+    watch = Watch(
+        name, sum(len(each.positions) for each in passes), source.valid.size * source.dtype.itemsize
+    )
     for each in passes:
-        is_here = here or each.scan.resident
-        by_backend.setdefault(each.scan.backend_for(each.product.needs_cupy) if is_here else None, []).append(
-            each
-        )
+        each.product.watch = watch
+        backend = each.scan.backend_for(each.product.needs_cupy) if here or each.scan.resident else None
+        by_backend.setdefault(backend, []).append(each)
     try:
-        with _progress(passes) as advance:
+        with watch:
             for backend, own in by_backend.items():
                 if backend is None:
-                    _compute_as_tasks(own, advance)
+                    _compute_as_tasks(own, watch)
                 else:
                     asked = backend.name if own[0].product.needs_cupy else own[0].scan.backend
-                    on_backend(backend, asked, partial(_compute_here, own, advance), warn_user)
+                    on_backend(backend, asked, partial(_compute_here, own, watch), warn_user)
         return
     except PassingError as passing:
         error = passing.error
@@ -129,16 +129,18 @@ def _rows(partition: slice) -> range:
 # In this process
 
 
-def _compute_here(passes: Sequence[Pass], advance: Callable[[int], None], backend: Backend) -> None:
+def _compute_here(passes: Sequence[Pass], watch: Watch, backend: Backend) -> None:
     memory = Budget(lambda: backend.scratch_bytes)
 
     def compute_partition(each: Pass, reader: Reader, partition: slice) -> None:
         positions = each.positions[partition]
-        with memory.holding(reader.stored_bytes(len(positions)) + each.product.scratch_bytes(backend)):
-            advance(0)  # so that no partition begins once the work is given up
+        with memory.holding(
+            reader.stored_bytes(len(positions)) + each.product.scratch_bytes(backend, reader)
+        ):
+            watch.advance()  # so that no partition begins once the work is given up
             part = each.product.of(backend, reader, positions)
         each.collector.take(_rows(partition), part)
-        advance(len(positions))
+        watch.advance(partition=len(positions))
 
     jobs = []
     readers = [each.scan.reader_for(backend) for each in passes]
@@ -149,7 +151,7 @@ def _compute_here(passes: Sequence[Pass], advance: Callable[[int], None], backen
             partial(compute_partition, each, reader, part)
             for part in cut_between_blocks(reader, each.positions, most)
         ]
-    in_parallel(jobs)
+    in_parallel(jobs, watch.give_up)
     for reader in readers:
         reader.check_unchanged()
 
@@ -157,7 +159,7 @@ def _compute_here(passes: Sequence[Pass], advance: Callable[[int], None], backen
 # As Dask tasks
 
 
-def _compute_as_tasks(passes: Sequence[Pass], advance: Callable[[int], None]) -> None:
+def _compute_as_tasks(passes: Sequence[Pass], watch: Watch) -> None:
     from qem_dask.execution.graph import Step
     from qem_dask.execution.run import start_run
     from qem_dask.execution.workers import chunks_per_span, cut_spans, joined
@@ -181,7 +183,7 @@ def _compute_as_tasks(passes: Sequence[Pass], advance: Callable[[int], None]) ->
             if isinstance(part, PassingError):
                 raise part
             each.collector.take(joined(span), part)
-            advance(len(joined(span)))
+            watch.advance(partition=len(joined(span)))
 
 
 def _span_arguments(each: Pass, span: Sequence[range]) -> tuple[Reader, list[Indices | range], Product]:
@@ -199,52 +201,9 @@ def _compute_span(
     jobs = [partial(product.of, backend, reader, positions) for positions in partitions]
     try:
         parts = run_jobs(
-            backend, jobs, reader.stored_bytes(len(partitions[0])) + product.scratch_bytes(backend)
+            backend, jobs, reader.stored_bytes(len(partitions[0])) + product.scratch_bytes(backend, reader)
         )
     except PassingError as passing:
         return passing
     reader.check_unchanged()
     return product.join(parts)
-
-
-# Progress
-
-
-@contextmanager
-def _progress(passes: Sequence[Pass]) -> Iterator[Callable[[int], None]]:
-    """Yield a function to call with each number of frames done.
-
-    It tells the progress callback and, if a user is kept waiting, draws a bar.
-    """
-    total = sum(len(each.positions) for each in passes)
-    is_user = threading.current_thread() is threading.main_thread()
-    show_at = time.monotonic() + _SECONDS_BEFORE_A_BAR if is_user else np.inf
-    lock, done, shown = threading.Lock(), 0, 0
-    bar: Callable[[int], None] | None = None
-
-    def advance(frames: int) -> None:
-        nonlocal bar, done, shown
-        with lock:
-            done = min(done + frames, total)
-            if bar is None and done < total and time.monotonic() > show_at:
-                name = Path(passes[0].scan.source.name).name if len(passes) == 1 else f"{len(passes):,} scans"
-                bars = stack.enter_context(Progress())
-                bar = stack.enter_context(bars.task("Reading", name, _Extent.of(passes[0], total)))
-            if bar:
-                bar(done - shown)
-                shown = done
-        report_share(done / total)
-
-    with ExitStack() as stack:
-        yield advance
-
-
-class _Extent(NamedTuple):
-    """The frames of some passes, in the form in which a progress bar takes a scan."""
-
-    shape: tuple[int, int, int, int]
-    dtype: np.dtype[Any]
-
-    @classmethod
-    def of(cls, first: Pass, frames: int) -> "_Extent":
-        return cls((1, frames, *first.scan.source.shape[2:]), first.scan.source.dtype)

@@ -48,29 +48,34 @@ def as_integers(exact: HostArray, dtype: np.dtype[Any]) -> HostArray:
     return exact.astype(dtype) if limits.min <= exact.min() and exact.max() <= limits.max else exact
 
 
-def integer_digits(weights: HostArray) -> list[HostArray]:
-    """Cut integers into as few digits as a device's weights allow, the lowest first."""
+def integer_digits(weights: HostArray) -> HostArray:
+    """Cut integers into the fewest digits that a device takes, as in `float_digits`."""
     digits = []
     while weights.dtype != bool and _size(weights) > LARGEST_WEIGHT:
         low = weights & (1 << DIGIT_BITS) - 1
         carry = low >> DIGIT_BITS - 1
-        digits.append(low - (carry << DIGIT_BITS))
+        digits.append((low - (carry << DIGIT_BITS)).astype(np.int16))
         weights = (weights >> DIGIT_BITS) + carry
-    return [*digits, weights]
+    highest = weights.astype(np.int16, copy=False)
+    return np.stack([*digits, highest]) if digits else highest[None]
 
 
-def float_digits(weights: HostArray) -> tuple[list[HostArray], HostArray]:
-    """Round each row of floats to a few digits, the lowest first. Also return the unit of each row's lowest.
+def float_digits(weights: HostArray) -> tuple[HostArray, HostArray]:
+    """Round each row of floats to a few int16 digits, as digits x rows x columns with the lowest first.
 
-    Sums with these digits are whole numbers, and so the same on every device.
+    Also return the unit of each row's lowest digit. Sums with digits are whole, and so equal on any device.
     """
-    exponents = np.frexp(np.abs(weights).max(axis=1, keepdims=True, initial=0))[1] + 1
-    rest = np.ldexp(weights, -exponents)
-    digits: list[HostArray] = []
-    while not digits or (len(digits) < _FLOAT_DIGITS and rest.any()):
-        rest *= 1 << DIGIT_BITS
-        digits.insert(0, np.rint(rest))
-        rest -= digits[0]
+    digits = np.empty((_FLOAT_DIGITS, *weights.shape), np.int16)
+    exponents = np.empty((len(weights), 1), np.int32)
+    for index, row in enumerate(weights):  # a row at a time, since a stack may be large
+        exponents[index] = np.frexp(np.abs(row).max(initial=0))[1] + 1
+        rest = np.ldexp(row, -exponents[index])
+        for digit in digits[::-1, index]:
+            rest *= 1 << DIGIT_BITS
+            digit[:] = np.rint(rest)
+            rest -= digit
+    while len(digits) > 1 and not digits[0].any():
+        digits = digits[1:]
     return digits, np.ldexp(1.0, exponents - DIGIT_BITS * len(digits))
 
 

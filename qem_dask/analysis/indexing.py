@@ -26,6 +26,7 @@ from qem_dask.util.threads import in_parallel, serially
 
 _WHOLE_AXIS = slice(None)
 _STRIP_COUNTS = 2**21
+_LONGEST_GPU_BATCH = 2**17  # a launch takes only so many frames
 _LARGEST_GPU_BATCH, _GPU_BYTES_PER_BATCH_BYTE = 1280 * MIB, 64
 
 
@@ -133,7 +134,8 @@ def _mixed_request(key: tuple[Any, ...], shape: Shape) -> IndexRequest:
 
 def gpu_batch_frames(backend: Backend, frame_bytes: int) -> int:
     """Return how many frames make one of CuPy's arrays: many, to spare Python, with room for temporaries."""
-    return max(min(backend.free_memory // _GPU_BYTES_PER_BATCH_BYTE, _LARGEST_GPU_BATCH) // frame_bytes, 1)
+    size = min(backend.free_memory // _GPU_BYTES_PER_BATCH_BYTE, _LARGEST_GPU_BATCH)
+    return min(max(size // frame_bytes, 1), _LONGEST_GPU_BATCH)
 
 
 def cut_between_blocks(reader: Reader, positions: Indices | range, most: int | None) -> list[slice]:

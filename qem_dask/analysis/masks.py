@@ -56,12 +56,13 @@ def usable_weights(weights: HostArray, usable: Mask) -> HostArray:
     """Set the weights of bad pixels to 0. The result is boolean, int64, float64 or complex128."""
     if weights.dtype == bool:
         return np.asarray(weights & usable)
-    weights = np.where(usable, weights, 0)
+    inexact = np.complex128 if weights.dtype.kind == "c" else np.float64
+    is_whole = weights.dtype.kind in "ui" and weights.max() < 2**63
+    weights = weights.astype(np.int64 if is_whole else inexact, order="C")
+    weights[..., ~usable] = 0
     if not np.isfinite(weights).all():
         raise UsageError("The weights must be finite. Give 0 to a pixel that is to be left out.")
-    if weights.dtype.kind in "ui" and weights.max() < 2**63:
-        return weights.astype(np.int64, copy=False)
-    return weights.astype(np.complex128 if weights.dtype.kind == "c" else np.float64, copy=False)
+    return weights
 
 
 def given_region(region: Any, shape: tuple[int, int]) -> Mask | None:

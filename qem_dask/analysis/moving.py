@@ -6,6 +6,7 @@ A mask that is much like the last costs only the pixels in which the two differ.
 
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +18,15 @@ from qem_dask.codecs.reductions import ImageUpdate
 from qem_dask.errors import GpuMemoryError
 from qem_dask.util.memory import HostArray, Indices, Mask
 
-_Change = tuple[Indices | None, Indices, HostArray, int]  # an update's fields, pixels and signs; and the cost
+
+class _Change(NamedTuple):
+    """The way to the image of `mask`: the last three fields of an `ImageUpdate`, and a `LastImage`'s cost."""
+
+    mask: Mask
+    fields: Indices | None
+    pixels: Indices
+    signs: HostArray
+    cost: int
 
 
 def moved_images(subjects: Sequence[Subject], mask: Mask) -> HostArray | None:
@@ -27,17 +36,15 @@ def moved_images(subjects: Sequence[Subject], mask: Mask) -> HostArray | None:
         return None
     # Whoever takes a scan's image owns it. So it is never changed twice at once, nor kept after a failure.
     taken = [resident.take_last_image() for resident in residents]
-    masks: dict[bytes, Mask] = {}
-    changes: dict[tuple[object, ...], _Change] = {}
+    # Scans that have the same bad pixels and were last given the same mask share one change, and its arrays.
+    changes: dict[tuple[bytes, bytes, int], _Change] = {}
     updates, latest = [], []
     for subject, resident, last in zip(subjects, residents, taken, strict=True):
-        if subject.usable_key not in masks:
-            masks[subject.usable_key] = mask & subject.usable
-        own = masks[subject.usable_key]
-        key = (id(own), id(last.mask), resident.valid_key)  # the scans of a series share these
-        fields, pixels, signs, cost = changes[key] = changes.get(key) or _change(own, last, resident)
-        updates.append(ImageUpdate(last.image, fields, pixels, signs))
-        latest.append(LastImage(last.image, own, cost))
+        key = (subject.usable_key, resident.valid_key, id(last.mask))
+        if key not in changes:
+            changes[key] = _change(mask & subject.usable, last, resident)
+        updates.append(ImageUpdate(last.image, changes[key].fields, changes[key].pixels, changes[key].signs))
+        latest.append(LastImage(last.image, changes[key].mask, changes[key].cost))
     # The general way names a damaged file, and goes on without a full GPU.
     with suppress(DamagedStreamError, DoesNotFitError, GpuMemoryError):
         images = residents[0].backend.update_images(updates)
@@ -50,6 +57,6 @@ def moved_images(subjects: Sequence[Subject], mask: Mask) -> HostArray | None:
 def _change(mask: Mask, last: LastImage, resident: Resident) -> _Change:
     """Choose between correcting the last image and starting from the stored sums."""
     if last.mask is not None and np.count_nonzero(mask != last.mask) <= last.cost:
-        return None, *differences(mask, last.mask), last.cost
+        return _Change(mask, None, *differences(mask, last.mask), last.cost)
     tiling = Tiles.of(resident.valid_key, mask.shape).cover(mask)
-    return tiling.fields, tiling.pixels, tiling.signs, tiling.cost
+    return _Change(mask, *tiling, tiling.cost)

@@ -46,12 +46,14 @@ class _FrameSums(Product):
             lambda sums, counts: sums.sum_frames(counts, self._spread, self._origin),
         )
         if self._dtype.kind not in "ui":
-            return _Sums(rows[1], rows[:1], rows[2:3], rows[3:])
-        # Narrowed counts come with fewer lanes than their type has.
-        lanes, all_lanes = len(rows) // (3 if self._spread else 1), max(self._dtype.itemsize // 2, 1)
-        totals = _padded(rows[:lanes], all_lanes)
-        squares = _padded(rows[lanes:-1], 2 * all_lanes - 1) if self._spread else rows[:0]
-        return _Sums(len(positions), totals, squares, rows[3 * lanes - 1 :])
+            totals, terms, squares, highest = np.split(rows, [1, 2, 3])
+            return _Sums(terms[0], totals, squares, highest)
+        lanes = len(rows) // 3 if self._spread else len(rows)
+        totals, squares, highest = np.split(rows, [lanes, 3 * lanes - 1])
+        all_lanes = max(self._dtype.itemsize // 2, 1)  # narrowed counts come with fewer
+        if self._spread:
+            squares = _padded(squares, 2 * all_lanes - 1)
+        return _Sums(len(positions), _padded(totals, all_lanes), squares, highest)
 
     def part_bytes(self, frames: int) -> int:
         return 8 * self._pixels * max(self._dtype.itemsize // 2, 2) * (3 if self._spread else 1)

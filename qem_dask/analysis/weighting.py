@@ -45,7 +45,7 @@ class Weighting:
         else:
             digits = integer_digits(weights)
         self.weights = Weights(
-            np.ascontiguousarray(digits[0] if len(digits) == 1 else np.vstack(digits), np.int16)
+            np.ascontiguousarray(digits).reshape(len(digits) * self._sets, weights.shape[1])
         )
         self._totals = self.weights.rows.sum(axis=1, keepdims=True) if dtype.kind == "i" else 0
 
@@ -101,10 +101,10 @@ class Tiles:
     def cover(self, mask: Mask) -> Tiling:
         # A tile that is mostly inside is taken whole, less the pixels outside: fewer to decode.
         small = _tile_counts(mask, SMALL_TILE) > self._halves
-        covered = _spread(small, SMALL_TILE, mask.shape) & self._valid
+        covered = _enlarged(small, SMALL_TILE, mask.shape) & self._valid
         ratio = LARGE_TILE // SMALL_TILE
         large = _tile_counts(~small, ratio) == 0
-        alone = small > _spread(large, ratio, small.shape)
+        alone = small > _enlarged(large, ratio, small.shape)
         (fields,) = np.concatenate([alone, large], axis=None).nonzero()
         return Tiling(fields, *differences(mask, covered))
 
@@ -127,10 +127,10 @@ class StackSums:
 
     def sums(self, backend: Backend, frames: Frames) -> HostArray:
         # The stored sums hold any pixel that was flagged after they were made.
-        may_tile = self._may_tile and isinstance(frames, CodedFrames) and frames.has_sums
-        if isinstance(frames, CodedFrames) and may_tile and (tilings := self._tiled(frames.encoding.valid)):
-            sums = [tiling.sums(backend, frames) for tiling in tilings]
-            return sums[0] if len(sums) == 1 else np.concatenate(sums)
+        if self._may_tile and isinstance(frames, CodedFrames) and frames.has_sums:
+            sums = [tiling.sums(backend, frames) for tiling in self._tiled(frames.encoding.valid)]
+            if sums:
+                return sums[0] if len(sums) == 1 else np.concatenate(sums)
         self._plain = self._plain or self._prepared()
         return self._plain.sums(backend, frames)
 
@@ -157,5 +157,5 @@ def _tile_counts(mask: Mask, size: int) -> HostArray:
     return np.asarray(words * words.dtype.type((256**size - 1) // 255) >> words.dtype.type(8 * size - 8))
 
 
-def _spread(tiles: Mask, size: int, shape: tuple[int, ...]) -> Mask:
+def _enlarged(tiles: Mask, size: int, shape: tuple[int, ...]) -> Mask:
     return tiles.repeat(size, axis=1).repeat(size, axis=0)[: shape[0], : shape[1]]

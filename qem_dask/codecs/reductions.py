@@ -101,7 +101,8 @@ class Reductions(ABC):
     def update_images(self, updates: Sequence[ImageUpdate]) -> HostArray:
         """Update the images of scans of one length, and return them as scans x frames, fit to give to a user.
 
-        Only a device that `keeps_images` can.
+        Updates that share their `pixels` array share all but the image.
+        Only a device that `keeps_images` can do this.
         """
         raise NotImplementedError
 

@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -65,9 +65,12 @@ class Progress:
             yield lambda frames: None
             return
         frame_bytes = scan.shape[2] * scan.shape[3] * scan.dtype.itemsize
-        label = f"{verb} {_shortened(escaped(name))}"
-        with self.counting(label, scan.shape[0] * scan.shape[1] * frame_bytes) as advance:
+        with self.of_bytes(verb, name, scan.shape[0] * scan.shape[1] * frame_bytes) as advance:
             yield lambda frames: advance(frames * frame_bytes)
+
+    def of_bytes(self, verb: str, name: str, total: int) -> AbstractContextManager[Callable[[int], None]]:
+        """Show a bar for work on a file. Yields a function to call with each number of bytes done."""
+        return self.counting(f"{verb} {_shortened(escaped(name))}", total)
 
     @contextmanager
     def counting(self, label: str, total: int) -> Iterator[Callable[[int], None]]:

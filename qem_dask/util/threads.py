@@ -47,9 +47,16 @@ def serially(jobs: Sequence[Callable[[], Result]]) -> list[Result]:
     return [job() for job in jobs]
 
 
-def in_parallel(jobs: Sequence[Callable[[], Result]]) -> list[Result]:
-    """Run jobs on the process's cores. None is still running when this returns or raises."""
-    return serially(jobs) if len(jobs) < 2 else _run_on(_shared_pool(getattr(_nesting, "depth", 0)), jobs)
+def in_parallel(
+    jobs: Sequence[Callable[[], Result]], interrupt: Callable[[], None] | None = None
+) -> list[Result]:
+    """Run jobs on the process's cores. None is still running when this returns or raises.
+
+    After Ctrl-C, `interrupt` is called to make the running jobs end sooner.
+    """
+    if len(jobs) < 2:
+        return serially(jobs)
+    return _run_on(_shared_pool(getattr(_nesting, "depth", 0)), jobs, interrupt)
 
 
 def within_memory(jobs: Sequence[Callable[[], Result]], size: int) -> list[Result]:
@@ -66,11 +73,19 @@ def within_memory(jobs: Sequence[Callable[[], Result]], size: int) -> list[Resul
     return _run_on(pool, [partial(within_budget, job) for job in jobs])
 
 
-def _run_on(pool: ThreadPoolExecutor, jobs: Sequence[Callable[[], Result]]) -> list[Result]:
+def _run_on(
+    pool: ThreadPoolExecutor,
+    jobs: Sequence[Callable[[], Result]],
+    interrupt: Callable[[], None] | None = None,
+) -> list[Result]:
     futures = [pool.submit(contextvars.copy_context().run, job) for job in jobs]
     try:
         wait(futures, return_when="FIRST_EXCEPTION")
         return [future.result() for future in futures]
+    except KeyboardInterrupt:
+        if interrupt:
+            interrupt()
+        raise
     finally:
         wait([future for future in futures if not future.cancel()])
         futures.clear()  # a traceback would keep the results

@@ -1,6 +1,7 @@
 """The products of opened scans run on the active cluster, a user's own function too."""
 
 import os
+import threading
 import traceback
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from acquisitions import poisson
 from clusters import Processes
 from distributed import Client
+from messages import raises_naming
 
 import qem_dask
 
@@ -45,3 +47,9 @@ def test_an_error_of_the_function_is_not_blamed_on_a_worker(series, recwarn):
     assert traceback.extract_tb(caught.value.__traceback__)[-1].name == "no_peak"
     assert not [each for each in recwarn if each.category is qem_dask.QemWarning]
     assert series.max_pattern().shape == (2, 6, 8)
+
+
+def test_a_function_that_cannot_travel_is_refused_with_a_way_out(series):
+    lock = threading.Lock()
+    with raises_naming(qem_dask.UsageError, "qem_dask.load"):
+        series.map(lambda frames: [lock.locked()] * len(frames))

@@ -1,5 +1,8 @@
 """Stacks of masks, patterns, radial profiles and `map` equal NumPy's, for every type of scan."""
 
+import signal
+import threading
+import time
 import traceback
 from fractions import Fraction
 
@@ -239,6 +242,7 @@ def test_an_error_of_the_function_arrives_alone_with_its_own_traceback(plain, op
         (np.sum, "axis=(1, 2)"),
         (lambda frames: None, "None"),
         (lambda frames: (frames, frames), "tuple"),
+        (lambda frames: np.ma.masked_equal(frames, 0), "filled"),
         (lambda frames: {"peak": frames}, "dict"),
         (lambda frames: [np.flatnonzero(frame) for frame in frames], "object"),
         ("sum", "str"),
@@ -290,3 +294,44 @@ def test_a_gpu_without_room_leaves_each_product_to_the_cpu(plain, pretend_gpu):
         variance, rows = scan.variance_pattern(), scan.map(lambda frames: frames[:, 3])
     assert_close(variance, plain[1].var(axis=(0, 1)))
     assert np.array_equal(rows, plain[1][:, :, 3])
+
+
+@pytest.mark.parametrize("opener", [qem_dask.open, qem_dask.load])
+@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="this system cannot signal a thread")
+@pytest.mark.parametrize(
+    "stop",
+    [failing_analysis, lambda frames: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)],
+)
+def test_an_error_or_ctrl_c_ends_a_map_within_a_batch(plain, monkeypatch, opener, stop):
+    faults.swap(monkeypatch.setattr, "map batch counts", 1)
+    calls = []
+
+    def slow(frames):
+        calls.append(len(frames))
+        if len(calls) == 3:
+            stop(frames)
+        time.sleep(0.01)
+        return frames[:, 0, 0]
+
+    with pytest.raises((OwnError, KeyboardInterrupt)):
+        opener(plain[0], backend="cpu").map(slow)
+    time.sleep(0.1)
+    made = len(calls)
+    time.sleep(0.1)
+    assert len(calls) == made < 200
+
+
+def test_map_reports_its_progress_batch_by_batch(plain, monkeypatch):
+    faults.swap(monkeypatch.setattr, "map batch counts", 50 * FLAGGED.size)
+    scan = qem_dask.open(plain[0], keep_hot_pixels=True)
+    calls = faults.calls_to(monkeypatch.setattr, "report a pass")
+    scan.map(lambda frames: frames[:, 0, 0])
+    shares = sorted({share for _, (share,) in calls})
+    assert len(shares) > 20
+    assert shares[-1] == 1
+
+
+def test_the_smallest_scan_has_every_product(tmp_path):
+    scan = qem_dask.open(qem_dask.convert(np.full((1, 1, 1, 1), 7, np.uint8), tmp_path / "one.qem").output)
+    assert scan.map(lambda frames: frames[:, 0, 0]) == scan.max_pattern() == scan.radial_profile((0, 0)) == 7
+    assert scan.variance_pattern() == 0

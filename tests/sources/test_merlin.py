@@ -200,6 +200,10 @@ class TestTiming:
         totals, is_flyback = expected.sum(axis=(2, 3)), np.arange(9) == column
         scan = qem_dask.open(report.output, keep_hot_pixels=True)
         assert np.array_equal(scan.virtual_image(np.ones((4, 8), bool)), np.where(is_flyback, 0, totals))
+        seen = []
+        mapped = scan.map(lambda frames: seen.append(len(frames)) or frames.sum(axis=(1, 2)))
+        assert np.array_equal(mapped, np.where(is_flyback, 0, totals))
+        assert sum(seen) == (~np.broadcast_to(is_flyback, totals.shape)).sum()
         assert np.allclose(scan.mean_pattern(), expected[:, ~is_flyback].mean(axis=(0, 1)))
         assert (np.isnan(scan.center_of_mass()) == is_flyback).all()
         assert (np.isnan(scan.integrated_dpc()) == is_flyback).all()

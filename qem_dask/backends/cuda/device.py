@@ -68,7 +68,7 @@ class CudaDevice(Device):
             try:
                 memory = cupy.cuda.Memory(size)
             except runtime.CUDARuntimeError:
-                self._pool.free_all_blocks()
+                self._free_unused()
                 memory = cupy.cuda.Memory(size)
         return DeviceBytes(memory.ptr, size, memory)
 
@@ -81,11 +81,12 @@ class CudaDevice(Device):
 
     def free_memory(self) -> int:
         with self._chosen():
-            return int(runtime.memGetInfo()[0] + self._pool.total_bytes())
+            unused = cupy.get_default_memory_pool().free_bytes()
+            return int(runtime.memGetInfo()[0] + self._pool.total_bytes() + unused)
 
     def release(self, *, host: bool) -> None:
         with self._chosen():
-            self._pool.free_all_blocks()
+            self._free_unused()
         if host:
             self._pinned.clear()
             forget_buffers()
@@ -190,6 +191,11 @@ class CudaDevice(Device):
 
         self.queue.make_room()
         return self.queue.word(fail)
+
+    def _free_unused(self) -> None:
+        """Give back the unused blocks of our pool, and of CuPy's own, where batches for users have been."""
+        self._pool.free_all_blocks()
+        cupy.get_default_memory_pool().free_all_blocks()
 
     @contextmanager
     def _chosen(self) -> Iterator[None]:

@@ -6,6 +6,7 @@ used again once the user drops the array. It is otherwise ordinary memory, which
 
 import os
 import sys
+import threading
 import weakref
 from contextlib import suppress
 
@@ -13,17 +14,20 @@ from cupy.cuda import runtime
 
 from qem_dask.backends.cuda.work_queue import registered_pages
 from qem_dask.util.memory import MIB, BufferPool, Bytes, plain_bytes
+from qem_dask.util.threads import per_process
 
 _LEAST_PINNED = MIB // 4
 _MOST_PINNED = 256 * MIB  # a user who keeps more images gets the others in memory that is not pinned
 _pinned: "weakref.WeakValueDictionary[int, Bytes]" = weakref.WeakValueDictionary()
+_pinning = per_process(threading.Lock)
 
 
 def _allocate(size: int) -> Bytes:
-    if sum(buffer.size for buffer in _pinned.values()) + size > _MOST_PINNED:
-        raise MemoryError
-    buffer = registered_pages(size, is_inherited=True)
-    _pinned[id(buffer)] = buffer
+    with _pinning():
+        if sum(buffer.size for buffer in _pinned.values()) + size > _MOST_PINNED:
+            raise MemoryError
+        buffer = registered_pages(size, is_inherited=True)
+        _pinned[id(buffer)] = buffer
     return buffer
 
 
