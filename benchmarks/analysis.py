@@ -30,6 +30,7 @@ _TYPES: dict[str, Callable[[HostArray], HostArray]] = {
     "int16": lambda pool: pool.astype(np.int16) - 1,
     "int32": lambda pool: pool.astype(np.int32) - 1,
 }
+_GPU_TYPES = _TYPES | {"float32, noisy, compact": _TYPES["float32, noisy"]}
 _CPU_TYPES = _TYPES | {"uint8": lambda pool: pool.astype(np.uint8), "float64": lambda pool: pool / 7}
 
 
@@ -41,7 +42,7 @@ def analysis(recorder: Recorder, subject: Subject) -> None:
         _whole_scan(recorder, subject, scan, "", controls)
         _passes(recorder, scan)
     _series(recorder, subject)
-    centres = _types(recorder, subject, "auto", "", _TYPES)
+    centres = _types(recorder, subject, "auto", "", _GPU_TYPES)
     _large_detector(recorder, subject, centres["uint16"])
     _derived(recorder, subject)
 
@@ -146,7 +147,7 @@ def _types(
     counts, rings = _pool(subject, side), _unlike_rings(qem_dask.open(subject.qem))
     for name, convert in types.items():
         pool = convert(counts)
-        with _pooled(subject, pool, side, backend) as scan:
+        with _pooled(subject, pool, side, backend, is_compact="compact" in name) as scan:
             frames, prefix = _good(scan, _tiled(pool, side)[_CHECKED]), f"{label}{name}, {side}x{side}"
             if backend != "cpu":
                 _images(recorder, f"{prefix}: ring", scan, frames, rings)
@@ -254,10 +255,15 @@ def _mean_of(pool: HostArray, side: int) -> HostArray:
 
 @contextmanager
 def _pooled(
-    subject: Subject, pool: HostArray, side: int, backend: str, flagged: HostArray | None = None
+    subject: Subject,
+    pool: HostArray,
+    side: int,
+    backend: str,
+    flagged: HostArray | None = None,
+    is_compact: bool = False,
 ) -> Iterator[qem_dask.Scan]:
     path = subject.memory / "pooled.qem"
-    qem_dask.convert(_tiled(pool, side), path, codec="standard", progress=False)
+    qem_dask.convert(_tiled(pool, side), path, codec="compact" if is_compact else "standard", progress=False)
     with qem_dask.load(path, backend=backend, mask=flagged, keep_hot_pixels=True) as scan:
         path.unlink()
         yield scan

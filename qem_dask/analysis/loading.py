@@ -33,6 +33,7 @@ from qem_dask.util.text import size_text, warn_user
 from qem_dask.util.threads import in_parallel, usable_cores, within_memory
 
 _RESIDENCY_SAMPLE = 64 * KIB
+_GPU_PARTITIONS = 4
 
 
 class _LoadedBytes(ProcessLocal, ChunkReader):
@@ -140,10 +141,17 @@ class Resident(_InPlace):
         self._whole = LoadedChunk(Chunk(0, encoding.frames, ()), plain_bytes(0), streams, sums)
 
     def cut(self, positions: Indices | range) -> list[slice]:
-        """Cut positions into one partition for a GPU, which one launch can fill, or several for each core."""
+        """Cut positions into several partitions for each core, or into few for a GPU.
+
+        One launch fills a GPU with the standard codec. The others decode in batches, which do so together.
+        """
+        if self.backend.is_gpu:
+            partitions = 1 if self.encoding.codec.has_sums else _GPU_PARTITIONS
+        else:
+            partitions = 4 * usable_cores()
         low, high = (bisect_right(self._firsts, int(positions[end])) for end in (0, -1))
-        step = -(-(high - low + 1) // (4 * usable_cores()))
-        return cut_at(positions, [] if self.backend.is_gpu else self._firsts[low + step - 1 : high : step])
+        step = -(-(high - low + 1) // partitions)
+        return cut_at(positions, self._firsts[low + step - 1 : high : step])
 
 
 def load_scans(sources: Sequence[Source], asked: str, mirrors: Sequence[BodyReader]) -> list[Resident]:
