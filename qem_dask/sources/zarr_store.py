@@ -19,7 +19,7 @@ import numpy as np
 from qem_dask.errors import IncompleteSourceError, SourceError
 from qem_dask.format.envelope import BLANK_DIGEST
 from qem_dask.format.source_files import LARGEST_FILE, EmbeddedFile
-from qem_dask.metadata.axes import Labels, arrange, order_of, says_it_is_a_scan
+from qem_dask.metadata.axes import Arrangement, Labels, arrange, order_of, says_it_is_a_scan
 from qem_dask.metadata.conventions import Tree, labels_of, main_array
 from qem_dask.metadata.provenance import FileAttributes, listing_entries
 from qem_dask.metadata.selection import Selection, check_frames, check_type
@@ -257,12 +257,12 @@ def open_store(path: Path, selection: Selection) -> RawSource:
     # A copy that version 0.2.0 made of such a store has every frame, and can still be verified.
     if missing.mask.any() and not (selection.allow_incomplete or selection.is_recorded):
         raise IncompleteSourceError(
-            f"{_gap_text(chunks, missing)} Copy it again from where it was written.",
+            f"{_gap_text(chunks, missing, arrangement)} Copy it again from where it was written.",
             advice=_ABORTED_OR_SPARSE,
         )
     stored = stored_array(path, name, store.arrays[name], array)
     source = array_source(path, stored, labels, selection, partial(nullcontext, array))
-    source = _with_absent_chunks(source, chunks, missing, selection)
+    source = _with_absent_chunks(source, chunks, missing, arrangement, selection)
     chunks.check_proportion(source.frames / arrangement.frames)
     valid = source.valid.copy()
     with suppress(ValueError, TypeError, IndexError):  # of an export of ours
@@ -289,12 +289,21 @@ def open_store(path: Path, selection: Selection) -> RawSource:
     )
 
 
-def _gap_text(chunks: StoreChunks, missing: MissingFrames) -> str:
-    return f"{chunks.shortfall_text}, and with them frames {ranges_text(runs_in(missing.mask))} of the scan."
+def _gap_text(chunks: StoreChunks, missing: MissingFrames, arrangement: Arrangement) -> str:
+    return f"{chunks.shortfall_text}, and with them {_frames_text(missing, arrangement)}."
+
+
+def _frames_text(missing: MissingFrames, arrangement: Arrangement) -> str:
+    scan = f"scan {arrangement.channel}" if arrangement.other_channels else "the scan"
+    return f"frames {ranges_text(runs_in(missing.mask))} of {scan}"
 
 
 def _with_absent_chunks(
-    source: RawSource, chunks: StoreChunks, missing: MissingFrames, selection: Selection
+    source: RawSource,
+    chunks: StoreChunks,
+    missing: MissingFrames,
+    arrangement: Arrangement,
+    selection: Selection,
 ) -> RawSource:
     """Cut an aborted run short. A store with frames after its gaps may be sparse, and keeps them all."""
     assert source.path
@@ -310,12 +319,13 @@ def _with_absent_chunks(
         repeats = source.repeats if rows > planned[0] else None
         cut = replace(source, shape=(rows, *source.shape[1:]), repeats=repeats)
         return cut.as_aborted(
-            source.selection.get("planned_scan_shape", planned), [_gap_text(chunks, missing)]
+            source.selection.get("planned_scan_shape", planned), [_gap_text(chunks, missing, arrangement)]
         )
     if not chunks.has_fill_value:
-        raise IncompleteSourceError(f"{_gap_text(chunks, missing)} Copy it again from where it was written.")
-    runs = runs_in(missing.mask)
-    what = f"frames {ranges_text(runs)}, whose chunks are absent and read as the store's fill value"
+        raise IncompleteSourceError(
+            f"{_gap_text(chunks, missing, arrangement)} Copy it again from where it was written."
+        )
+    what = f"{_frames_text(missing, arrangement)}, whose chunks are absent and read as the store's fill value"
     return replace(
         source,
         selection=source.selection | {"allow_incomplete": True},

@@ -267,6 +267,16 @@ def test_the_first_scan_of_a_merlin_series_is_not_all_of_it(raw, exposures):
         qem_dask.convert(write_recording(raw, "scan", records, planned=60, ScanY=4, ScanX=5))
 
 
+def test_a_store_that_lacks_a_scan_is_refused(raw, out):
+    stored = zarr.open_array(
+        str(raw / "scan.zarr"), mode="w", shape=DATA.shape, chunks=DATA[:1].shape, dtype="u2"
+    )
+    stored[:2] = DATA[:2]
+    with raises_naming(qem_dask.IncompleteSourceError, "scan 2", "0-19"):
+        qem_dask.convert(raw / "scan.zarr", out, **AXES, **DELETING)
+    assert (names_in(raw), names_in(out)) == (["scan.zarr"], [])
+
+
 def test_a_series_whose_last_scan_was_never_written_is_refused(raw, out):
     with h5py.File(raw / "scan.h5", "w") as file:
         file.create_dataset("data", DATA.shape, DATA.dtype, chunks=(1, 1, 5, 6, 8))[:2] = DATA[:2]
