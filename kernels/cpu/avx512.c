@@ -32,9 +32,9 @@ VECTOR_INLINE Halves greater(Halves one, Halves other) {
     return (Halves)_mm512_max_epu16(RAW(one), RAW(other));
 }
 
-VECTOR_INLINE Halves if_below(Halves one, Halves other, Halves if_so, Halves if_not) {
-    __mmask32 is_below = _mm512_cmplt_epu16_mask(RAW(one), RAW(other));
-    return (Halves)_mm512_mask_mov_epi16(RAW(if_not), is_below, RAW(if_so));
+VECTOR_INLINE Halves if_at_least(Halves one, Halves other, Halves if_so, Halves if_not) {
+    __mmask32 is_so = _mm512_cmpge_epu16_mask(RAW(one), RAW(other));
+    return (Halves)_mm512_mask_mov_epi16(RAW(if_not), is_so, RAW(if_so));
 }
 
 VECTOR_INLINE Words lesser_words(Words one, Words other) {

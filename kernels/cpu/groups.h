@@ -51,6 +51,11 @@ typedef struct {
     i32 (*sums)[COMPACT_FRAMES];
 } WeighJob;
 
+/* What each lane of a group comes to over the frames. The sums wrap around. */
+typedef struct {
+    u16 sums[GROUP], lowest[GROUP], highest[GROUP];
+} LaneTotals;
+
 /* A vector decoder needs each stream within 2^31 bytes of `base`, and eight readable bytes after it. */
 typedef struct {
     void (*encode_standard)(const RansTables *tables, const u16 *values, u32 frames, GroupWriters *group);
@@ -63,6 +68,7 @@ typedef struct {
     /* Turns bit planes into elements, as far as suits it. Returns how much of each plane it has done. */
     u32 (*unshuffle)(const u8 *planes, u32 plane_bytes, u32 element_bytes, u8 *output);
     void (*weigh)(const WeighJob *job);
+    LaneTotals (*total)(const u16 *values, u64 frames);
 } GroupKernels;
 
 extern const GroupKernels scalar_kernels, avx2_kernels, avx512_kernels, neon_kernels;

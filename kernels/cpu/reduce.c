@@ -39,17 +39,12 @@ QEM_INLINE void change_plane(const Tile *tile, u16 *values, u16 flipped, u16 sub
 }
 
 QEM_INLINE Range range_of(const Tile *tile, const u16 *values) {
-    u16 lowest[GROUP], highest[GROUP] = {0};
-    memset(lowest, 0xff, sizeof lowest);
-    for (u64 frame = 0; frame < tile->frames; frame++, values += TILE_STRIDE)
-        for (u64 first = 0; first < tile->padded; first += GROUP)
-            QEM_ACROSS_LANES for (u64 k = 0; k < GROUP; k++) {
-                lowest[k] = QEM_MIN(lowest[k], values[first + k]);
-                highest[k] = QEM_MAX(highest[k], values[first + k]);
-            }
     Range range = {0xffff, 0};
-    for (u64 k = 0; k < GROUP; k++)
-        range = (Range){QEM_MIN(range.lowest, lowest[k]), QEM_MAX(range.highest, highest[k])};
+    for (u64 first = 0; first < tile->padded; first += GROUP) {
+        LaneTotals group = group_kernels(tile->vectors)->total(values + first, tile->frames);
+        for (u64 k = 0; k < GROUP; k++)
+            range = (Range){QEM_MIN(range.lowest, group.lowest[k]), QEM_MAX(range.highest, group.highest[k])};
+    }
     return range;
 }
 
@@ -116,19 +111,17 @@ QEM_INLINE void segment_plane(const Tile *tile, u64 plane) {
 }
 
 /* Adds each lane of a group over the frames to `totals`, and finds its highest value. */
-QEM_INLINE void total_group(const u16 *values, u64 frames, u64 width, u64 *totals, u16 *restrict highest) {
-    u16 wrapped[GROUP] = {0}, maxima[GROUP] = {0}, highest_of_all = 0;
-    for (u64 frame = 0; frame < frames; frame++)
-        QEM_ACROSS_LANES for (u64 k = 0; k < GROUP; k++) {
-            wrapped[k] += values[frame * TILE_STRIDE + k];
-            maxima[k] = QEM_MAX(maxima[k], values[frame * TILE_STRIDE + k]);
-        }
-    for (u64 k = 0; k < GROUP; k++) highest_of_all = QEM_MAX(highest_of_all, highest[k] = maxima[k]);
+QEM_INLINE void total_group(const Tile *tile, const u16 *values, u64 width, u64 *totals, u16 *highest) {
+    u64 frames = tile->frames;
+    LaneTotals group = group_kernels(tile->vectors)->total(values, frames);
+    u16 highest_of_all = 0;
+    for (u64 k = 0; k < GROUP; k++) highest_of_all = QEM_MAX(highest_of_all, group.highest[k]);
+    memcpy(highest, group.highest, sizeof group.highest);
     bool has_wrapped = highest_of_all * frames > 0xffff;
     u32 sums[GROUP] = {0};
     for (u64 frame = 0; has_wrapped && frame < frames; frame++)
         QEM_ACROSS_LANES for (u64 k = 0; k < GROUP; k++) sums[k] += values[frame * TILE_STRIDE + k];
-    for (u64 k = 0; k < width; k++) totals[k] += has_wrapped ? sums[k] : wrapped[k];
+    for (u64 k = 0; k < width; k++) totals[k] += has_wrapped ? sums[k] : group.sums[k];
 }
 
 /* Adds the products of two groups' lanes over the frames, `times` over. No product is above `highest`. */
@@ -171,8 +164,7 @@ QEM_INLINE void total_counts(const Tile *tile) {
             *totals = (u64 *)tile->job->totals + tile->first_pixel + first;
         u16 maxima[4][GROUP], bounds[4] = {0};
         for (u64 plane = 0; plane < planes; plane++) {
-            total_group(plane_of(tile, plane) + first, tile->frames, width, totals + plane * stride,
-                        maxima[plane]);
+            total_group(tile, plane_of(tile, plane) + first, width, totals + plane * stride, maxima[plane]);
             for (u64 k = 0; k < GROUP; k++) bounds[plane] = QEM_MAX(bounds[plane], maxima[plane][k]);
         }
         if (tile->job->kind != FRAMES_WITH_SPREAD) continue;
@@ -314,10 +306,14 @@ QEM_INLINE void reduce_floats(const Tile *tile) {
 
 QEM_INLINE i64 reduce_counts_body(const ReduceJob *job, Vectors vectors) {
     u32 planes = QEM_MAX(job->itemsize / 2, 1);
+    /* These sums gain nothing from a wide tile, and a group alone stays in the first-level cache. */
+    bool is_coded = job->source->kind == STANDARD || job->source->kind == COMPACT;
+    bool goes_by_groups = is_coded && job->kind >= FRAMES && job->number != 'f';
     i64 result = KERNEL_OK;
     for (u32 first = 0; first < job->source->frames && result == KERNEL_OK;) {
         Tiles tiles;
         open_tiles(&tiles, part_of(job->source, first), planes, vectors);
+        if (goes_by_groups) tiles.most_lanes = GROUP * planes;
         while (next_tile(&tiles)) {
             u32 pixels = tiles.width / planes;
             Tile tile = {.job = job, .vectors = vectors, .rows = tiles.tile,

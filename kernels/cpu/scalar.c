@@ -76,5 +76,17 @@ static void weigh_rows(const WeighJob *job) {
     }
 }
 
+static LaneTotals total_lanes(const u16 *values, u64 frames) {
+    LaneTotals totals = {{0}};
+    memset(totals.lowest, 0xff, sizeof totals.lowest);
+    for (u64 frame = 0; frame < frames; frame++, values += TILE_STRIDE)
+        QEM_ACROSS_LANES for (u64 k = 0; k < GROUP; k++) {
+            totals.sums[k] += values[k];
+            totals.lowest[k] = QEM_MIN(totals.lowest[k], values[k]);
+            totals.highest[k] = QEM_MAX(totals.highest[k], values[k]);
+        }
+    return totals;
+}
+
 const GroupKernels scalar_kernels = {encode_standard_group, decode_standard_group, encode_compact_group,
-                                     decode_compact_group, unshuffle_nothing, weigh_rows};
+                                     decode_compact_group, unshuffle_nothing, weigh_rows, total_lanes};

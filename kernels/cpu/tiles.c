@@ -47,6 +47,7 @@ static void open_band(Tiles *tiles) {
 
 void open_tiles(Tiles *tiles, Source source, u32 planes, Vectors vectors) {
     *tiles = (Tiles){.source = source, .planes = planes, .vectors = vectors, .result = KERNEL_OK};
+    tiles->most_lanes = STRIPE;
     tiles->own = take_for(tiles, source.frames * sizeof(TileRow));
     if (source.kind == PACKED) open_band(tiles);
     if (source.kind == COMPACT) tiles->steps = take_for(tiles, sizeof(CompactSteps));
@@ -203,7 +204,7 @@ QEM_AVX2 static void read_tile_avx2(Tiles *tiles) { read_tile(tiles); }
 
 bool next_tile(Tiles *tiles) {
     tiles->first += tiles->width;
-    tiles->width = QEM_MIN(STRIPE, tiles->source.lanes - tiles->first);
+    tiles->width = QEM_MIN(tiles->most_lanes, tiles->source.lanes - tiles->first);
     tiles->tile = tiles->own;
     if (!tiles->width || tiles->result != KERNEL_OK) return false;
     if (QEM_HAS_AVX2 && tiles->vectors >= AVX2) read_tile_avx2(tiles);

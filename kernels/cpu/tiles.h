@@ -37,6 +37,7 @@ typedef struct {
      * l % planes * (STRIPE / planes) + l / planes, and each plane is filled up in that way. */
     TileRow *tile;
     u32 first, width;
+    u32 most_lanes; /* in a tile: STRIPE, unless the caller lowers it for coded frames */
 
     Source source;
     u32 planes;

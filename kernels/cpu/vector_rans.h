@@ -156,6 +156,11 @@ VECTOR_INLINE void start_reading(Readers *readers, const Positions *positions, i
     readers->bits[v] = (Words){0};
 }
 
+VECTOR_INLINE void stop_reading(const Readers *readers, Positions *positions, int v) {
+    positions->states.vectors[v] = readers->state[v];
+    positions->ats.vectors[v] += readers->bits[v] >> 3;
+}
+
 VECTOR_INLINE void fill_windows(Readers *readers, const Positions *positions, int unit_bytes,
                                 const u8 *base) {
     UNROLLED for (int v = 0; v < VECTORS; v++) {
@@ -165,10 +170,7 @@ VECTOR_INLINE void fill_windows(Readers *readers, const Positions *positions, in
 }
 
 VECTOR_INLINE void keep_run(const Readers *readers, Positions *positions) {
-    UNROLLED for (int v = 0; v < VECTORS; v++) {
-        positions->states.vectors[v] = readers->state[v];
-        positions->ats.vectors[v] += readers->bits[v] >> 3;
-    }
+    UNROLLED for (int v = 0; v < VECTORS; v++) stop_reading(readers, positions, v);
 }
 
 /* Takes so many bits from the window, and returns them below those of `x`. */

@@ -4,6 +4,8 @@
 /* A dim row gives just one slot to each symbol from some symbol on. Those symbols are its tail. */
 #define TAIL_START(symbol) (RANS_SLOTS - RANS_SYMBOLS + (symbol))
 
+#define ROW_WORDS (2 * RANS_SYMBOLS) /* in RansTables.symbols */
+
 /* How a run finds its symbols: by a search up to this symbol, beyond which is the tail, or in one of these
  * ways. */
 enum { GATHERED = MOST_SEARCHED + 1, ESCAPED, ZERO_OR_ESCAPE };
@@ -13,6 +15,15 @@ enum { GATHERED = MOST_SEARCHED + 1, ESCAPED, ZERO_OR_ESCAPE };
 QEM_INLINE int tail_of(const RansSymbol *row, int least) {
     while (least < GATHERED && RANGE_START(row[least].range) != TAIL_START((u32)least)) least++;
     return least;
+}
+
+/* Returns the ranges of one symbol in a pair's rows. */
+VECTOR_TARGET static Ranges ranges_of(const RansTables *tables, const GroupWords *rows, int pair,
+                                      int symbol) {
+    Words even = gather_words(&tables->symbols[0][symbol], rows->vectors[2 * pair] * ROW_WORDS);
+    Words odd = gather_words(&tables->symbols[0][symbol], rows->vectors[2 * pair + 1] * ROW_WORDS);
+    return (Ranges){narrow(RANGE_FREQUENCY(even), RANGE_FREQUENCY(odd)),
+                    narrow(RANGE_START(even), RANGE_START(odd))};
 }
 
 VECTOR_INLINE Words swap_low_bytes(Words words) { return reverse_bytes(words) >> 16; }
@@ -61,12 +72,11 @@ VECTOR_INLINE void put_frames(const RansTables *tables, const u16 *values, u32 f
                               int search) {
     StartKeys keys;
     GroupWords rows;
-    for (u32 k = 0; k < GROUP; k++) {
-        const RansSymbol *row = tables->symbols[group->models[k]];
-        rows.places[place_of(k)] = group->models[k] * RANS_SYMBOLS * 2; /* a symbol has two words */
-        for (int i = 0; search < GATHERED && i <= search + 1; i++)
-            keys[i].lanes[k] = start_key((u32)i, RANGE_START(row[i].range));
-    }
+    for (u32 k = 0; k < GROUP; k++) rows.places[place_of(k)] = group->models[k];
+    for (int i = 0; search < GATHERED && i <= search + 1; i++)
+        for (int pair = 0; pair < PAIRS; pair++)
+            keys[i].vectors[pair] = start_key((u32)i, 0) + ranges_of(tables, &rows, pair, i).start;
+    UNROLLED for (int v = 0; v < VECTORS; v++) rows.vectors[v] *= ROW_WORDS;
     Progress progress;
     open_runs(&progress, group, frames);
     for (Writers writers; begin_run(&progress, &writers);) {
@@ -97,9 +107,9 @@ VECTOR_TARGET static void encode_standard_group(const RansTables *tables, const 
 /* What the decoder knows of each lane's row. */
 typedef struct {
     const RansTables *tables;
-    GroupHalves keys[MOST_SEARCHED], entries[MOST_SEARCHED]; /* for search_symbols */
-    GroupHalves zeros, escape_starts;                        /* the first is the frequency of 0 */
-    GroupWords rows;
+    GroupWords rows, first_slots; /* the second is where a row starts in slot_step */
+    Halves keys[MOST_SEARCHED][PAIRS], entries[MOST_SEARCHED][PAIRS]; /* for search_symbols */
+    Ranges zeros[PAIRS], escapes[PAIRS];                              /* for get_zeros_and_escapes */
     GroupHalves masks;
 } SymbolFinder;
 
@@ -122,22 +132,22 @@ VECTOR_INLINE Halves slots_of(const Readers *readers, int pair) {
 #if defined(VECTOR_HAS_MASKS)
 
 /* Key i is symbol i's start, and entry i has the number i above its frequency. */
-QEM_INLINE void set_key(SymbolFinder *finder, u32 lane, u32 symbol, u32 range) {
-    finder->keys[symbol].lanes[lane] = (u16)RANGE_START(range);
-    finder->entries[symbol].lanes[lane] = (u16)(symbol << RANS_SCALE_BITS | RANGE_FREQUENCY(range));
+VECTOR_INLINE void set_key(SymbolFinder *finder, int pair, int symbol, Ranges ranges) {
+    finder->keys[symbol][pair] = ranges.start;
+    finder->entries[symbol][pair] = (u16)(symbol << RANS_SCALE_BITS) | ranges.frequency;
 }
 
 VECTOR_INLINE Halves search_symbols(const SymbolFinder *finder, Readers *readers, int pair, int tail) {
-    Halves slots = slots_of(readers, pair), offsets = slots, entries = finder->entries[0].vectors[pair];
+    Halves slots = slots_of(readers, pair), offsets = slots, entries = finder->entries[0][pair];
     UNROLLED for (int i = 1; i < tail; i++) {
-        Halves start = finder->keys[i].vectors[pair];
-        offsets = if_below(slots, start, offsets, slots - start);
-        entries = if_below(slots, start, entries, finder->entries[i].vectors[pair]);
+        Halves start = finder->keys[i][pair];
+        offsets = if_at_least(slots, start, slots - start, offsets);
+        entries = if_at_least(slots, start, finder->entries[i][pair], entries);
     }
-    Halves start = all_halves((u16)TAIL_START(tail));
-    take_pair(readers, pair, if_below(slots, start, entries & (RANS_SLOTS - 1), all_halves(1)),
-              if_below(slots, start, offsets, all_halves(0)));
-    return if_below(slots, start, entries >> RANS_SCALE_BITS, slots - TAIL_START(0));
+    Halves last = all_halves((u16)(TAIL_START(tail) - 1)); /* the slot before the tail */
+    take_pair(readers, pair, if_at_least(last, slots, entries & (RANS_SLOTS - 1), all_halves(1)),
+              if_at_least(last, slots, offsets, all_halves(0)));
+    return if_at_least(last, slots, entries >> RANS_SCALE_BITS, slots - TAIL_START(0));
 }
 
 #else
@@ -148,8 +158,8 @@ VECTOR_INLINE Halves search_symbols(const SymbolFinder *finder, Readers *readers
 #define KEY_SHIFT (16 - RANS_SCALE_BITS)
 #define SLOT_KEY(symbol, start) ((u16)(((start) << KEY_SHIFT) - (symbol)))
 
-QEM_INLINE void set_key(SymbolFinder *finder, u32 lane, u32 symbol, u32 range) {
-    finder->keys[symbol].lanes[lane] = SLOT_KEY(symbol, RANGE_START(range));
+VECTOR_INLINE void set_key(SymbolFinder *finder, int pair, int symbol, Ranges ranges) {
+    finder->keys[symbol][pair] = (ranges.start << KEY_SHIFT) - (u16)symbol;
 }
 
 VECTOR_INLINE Halves search_symbols(const SymbolFinder *finder, Readers *readers, int pair, int tail) {
@@ -158,7 +168,7 @@ VECTOR_INLINE Halves search_symbols(const SymbolFinder *finder, Readers *readers
     Halves searched = lesser(slots, all_halves(SLOT_KEY(0, TAIL_START(tail))));
     Halves own = searched, next = searched - SLOT_KEY(tail + 1, TAIL_START(tail + 1));
     UNROLLED for (int i = 1; i <= tail; i++) {
-        Halves key = i < tail ? finder->keys[i].vectors[pair] : all_halves(SLOT_KEY(i, TAIL_START(i)));
+        Halves key = i < tail ? finder->keys[i][pair] : all_halves(SLOT_KEY(i, TAIL_START(i)));
         own = lesser(own, searched - key);
         next = greater(next, searched - key);
     }
@@ -173,7 +183,7 @@ VECTOR_INLINE Halves gather_symbols(const SymbolFinder *finder, Readers *readers
     Words steps[2];
     UNROLLED for (int odd = 0; odd < 2; odd++) {
         int v = 2 * pair + odd;
-        Words slots = finder->rows.vectors[v] | (readers->state[v] & (RANS_SLOTS - 1));
+        Words slots = finder->first_slots.vectors[v] | (readers->state[v] & (RANS_SLOTS - 1));
         steps[odd] = gather_words(finder->tables->slot_step, slots);
         take_symbols(readers, v, steps[odd] & ENTRY_MASK, steps[odd] >> ENTRY_MIDDLE_SHIFT & ENTRY_MASK);
     }
@@ -191,10 +201,10 @@ VECTOR_INLINE Halves take_escapes(Readers *readers, int pair, Halves is_escape) 
  * 33, and gives a wrong value and state. */
 VECTOR_INLINE Halves get_zeros_and_escapes(const SymbolFinder *finder, Readers *readers, int pair,
                                            Halves *found) {
-    Halves slots = slots_of(readers, pair), zeros = finder->zeros.vectors[pair];
+    Halves slots = slots_of(readers, pair), zeros = finder->zeros[pair].frequency;
     Halves is_escape = (Halves)((SignedHalves)slots > (SignedHalves)(zeros - 1));
-    Halves start = finder->escape_starts.vectors[pair], offsets = slots - (is_escape & start);
-    take_pair(readers, pair, zeros + (is_escape & (RANS_SLOTS - start - zeros)), offsets);
+    Halves offsets = slots - (is_escape & finder->escapes[pair].start);
+    take_pair(readers, pair, zeros + (is_escape & (finder->escapes[pair].frequency - zeros)), offsets);
     *found |= (is_escape & RANS_ESCAPE) | offsets >> 15;
     return take_escapes(readers, pair, is_escape);
 }
@@ -209,43 +219,51 @@ VECTOR_INLINE Halves get_counts(const SymbolFinder *finder, Readers *readers, in
     return (symbols & (RANS_ESCAPE - 1)) | take_escapes(readers, pair, (Halves)(symbols == RANS_ESCAPE));
 }
 
-/* Decodes a frame, and adds the bits of its symbols to `found`. */
-VECTOR_INLINE void get_frame(const SymbolFinder *finder, Readers *readers, u16 *values, int search,
-                             Halves *found) {
-    UNROLLED for (int pair = 0; pair < PAIRS; pair++)
-        store_halves(values + pair * HALF_LANES,
-                     get_counts(finder, readers, pair, search, found) & finder->masks.vectors[pair]);
+/* Decodes a pair's lanes of a frame, and adds the bits of their symbols to `found`. */
+VECTOR_INLINE void get_pair(const SymbolFinder *finder, Readers *readers, int pair, u16 *values, int search,
+                            Halves *found) {
+    Halves counts = get_counts(finder, readers, pair, search, found);
+    store_halves(values + pair * HALF_LANES, counts & finder->masks.vectors[pair]);
 }
 
 _Static_assert(RANS_ESCAPE == 32, "only an escape has this bit");
 VECTOR_INLINE bool has_escape(Halves found) { return any_set((Words)(found & RANS_ESCAPE)); }
 VECTOR_INLINE bool has_count(Halves found) { return any_set((Words)(found & (RANS_ESCAPE - 1))); }
 
-/* Decodes frames that may have escapes. Each can take a whole window, so two frames fetch two windows. */
+/* Decodes a pair's lanes of one or two frames that may have escapes. Each frame can take a whole window. */
+VECTOR_INLINE void get_escaped_pair(const SymbolFinder *finder, const u8 *base, Positions *positions,
+                                    int pair, bool has_second, u16 *values, int search, Halves *found) {
+    Readers readers;
+    Words bytes[VECTORS][2];
+    UNROLLED for (int v = 2 * pair; v < 2 * pair + 2; v++) {
+        gather_two(base, next_bytes(positions, v), bytes[v]);
+        start_reading(&readers, positions, v, reverse_bytes(bytes[v][0]));
+    }
+    get_pair(finder, &readers, pair, values, search, found);
+    UNROLLED for (int v = 2 * pair; v < 2 * pair + 2; v++) {
+        Words rest = shift_right(bytes[v][0], readers.bits[v]);
+        readers.window[v] = reverse_bytes(rest | shift_left(bytes[v][1], 32 - readers.bits[v]));
+    }
+    if (has_second) get_pair(finder, &readers, pair, values + TILE_STRIDE, search, found);
+    UNROLLED for (int v = 2 * pair; v < 2 * pair + 2; v++) stop_reading(&readers, positions, v);
+}
+
 VECTOR_INLINE Halves get_with_escapes(const SymbolFinder *finder, const u8 *base, Positions *positions,
                                       u32 frames, u16 *values, int search) {
     Halves found = {0};
-    for (u64 frame = 0; frame < frames; frame += 2) {
-        Readers readers;
-        Words windows[VECTORS][2];
-        UNROLLED for (int v = 0; v < VECTORS; v++) {
-            gather_two(base, next_bytes(positions, v), windows[v]);
-            start_reading(&readers, positions, v, reverse_bytes(windows[v][0]));
-        }
-        get_frame(finder, &readers, values + frame * TILE_STRIDE, search, &found);
-        UNROLLED for (int v = 0; v < VECTORS; v++)
-            readers.window[v] = reverse_bytes(shift_right(windows[v][0], readers.bits[v]) |
-                                              shift_left(windows[v][1], 32 - readers.bits[v]));
-        if (frame + 1 < frames)
-            get_frame(finder, &readers, values + (frame + 1) * TILE_STRIDE, search, &found);
-        keep_run(&readers, positions);
-    }
+    for (u32 frame = 0; frame < frames; frame += 2, values += 2 * TILE_STRIDE)
+        UNROLLED for (int pair = 0; pair < PAIRS; pair++)
+            get_escaped_pair(finder, base, positions, pair, frame + 1 < frames, values, search, &found);
     return found;
 }
 
 /* Decodes runs of frames until one has no escape, and returns how many frames that makes. */
-VECTOR_TARGET static u32 get_escaped_frames(const SymbolFinder *finder, const u8 *base, Positions *positions,
+VECTOR_TARGET static u32 get_escaped_frames(SymbolFinder *finder, const u8 *base, Positions *positions,
                                             u32 frames, u16 *values) {
+    for (int pair = 0; pair < PAIRS; pair++) {
+        finder->zeros[pair] = ranges_of(finder->tables, &finder->rows, pair, 0);
+        finder->escapes[pair] = ranges_of(finder->tables, &finder->rows, pair, RANS_ESCAPE);
+    }
     Halves found = all_halves(RANS_ESCAPE);
     u32 done = 0;
     while (done < frames && has_escape(found)) {
@@ -262,15 +280,19 @@ VECTOR_TARGET static u32 get_escaped_frames(const SymbolFinder *finder, const u8
     return done;
 }
 
-VECTOR_INLINE void get_frames(const SymbolFinder *finder, const u8 *base, Positions *positions, u32 frames,
+VECTOR_INLINE void get_frames(SymbolFinder *finder, const u8 *base, Positions *positions, u32 frames,
                               u16 *values, int search) {
+    for (int i = 0; search < GATHERED && i < search; i++)
+        for (int pair = 0; pair < PAIRS; pair++)
+            set_key(finder, pair, i, ranges_of(finder->tables, &finder->rows, pair, i));
     for (u32 run = FIRST_RUN; frames;) {
         u32 length = QEM_MIN(run, frames);
         Readers readers;
         Halves found = {0};
         fill_windows(&readers, positions, 1, base);
         for (u16 *row = values; row < values + length * TILE_STRIDE; row += TILE_STRIDE)
-            get_frame(finder, &readers, row, search, &found);
+            UNROLLED for (int pair = 0; pair < PAIRS; pair++)
+                get_pair(finder, &readers, pair, row, search, &found);
         if (has_escape(found)) length = get_escaped_frames(finder, base, positions, frames, values);
         else if (run_fits(readers.bits, 16, length, &run)) keep_run(&readers, positions);
         else continue;
@@ -287,14 +309,11 @@ VECTOR_TARGET static void decode_standard_group(const RansTables *tables, const 
     int tail = 0;
     finder.tables = tables;
     for (u32 k = 0; k < GROUP; k++) {
-        const RansSymbol *row = tables->symbols[group[k].row];
-        tail = tail_of(row, tail);
-        for (u32 i = 0; i < MOST_SEARCHED; i++) set_key(&finder, k, i, row[i].range);
-        finder.zeros.lanes[k] = RANGE_FREQUENCY(row[0].range);
-        finder.escape_starts.lanes[k] = RANGE_START(row[RANS_ESCAPE].range);
+        tail = tail_of(tables->symbols[group[k].row], tail);
         finder.masks.lanes[k] = masks[k];
         u32 place = place_of(k), start = (u32)(group[k].bytes - base);
-        finder.rows.places[place] = group[k].row * RANS_SLOTS;
+        finder.rows.places[place] = group[k].row;
+        finder.first_slots.places[place] = group[k].row * RANS_SLOTS;
         positions.states.places[place] = group[k].state;
         positions.ats.places[place] = start + group[k].consumed;
         positions.ends.places[place] = start + group[k].length;

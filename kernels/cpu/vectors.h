@@ -37,7 +37,7 @@ VECTOR_INLINE Halves lesser(Halves one, Halves other);
 VECTOR_INLINE Halves greater(Halves one, Halves other);
 VECTOR_INLINE Words lesser_words(Words one, Words other);
 #if defined(VECTOR_HAS_MASKS)
-VECTOR_INLINE Halves if_below(Halves one, Halves other, Halves if_so, Halves if_not);
+VECTOR_INLINE Halves if_at_least(Halves one, Halves other, Halves if_so, Halves if_not);
 #endif
 VECTOR_INLINE bool any_set(Words words);
 VECTOR_INLINE Words reverse_bytes(Words words);

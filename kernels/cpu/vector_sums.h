@@ -1,4 +1,4 @@
-/* Weighted sums along the rows of a tile, in vectors. Compilers use half of a vector for this, or worse. */
+/* Sums along and across a tile's rows. Compilers use half of a vector for these, or go through memory. */
 #include "vectors.h"
 
 /* Four frames share each load of the weights, and give a vector of sums. */
@@ -25,4 +25,23 @@ VECTOR_TARGET static void weigh_rows(const WeighJob *given) {
         else if (job.is_whole) weigh_four(&job, first, SETS_AT_ONCE, true);
         else weigh_four(&job, first, SETS_AT_ONCE, false);
     }
+}
+
+VECTOR_TARGET static LaneTotals total_lanes(const u16 *values, u64 frames) {
+    Halves sums[PAIRS] = {{0}}, lowest[PAIRS], highest[PAIRS] = {{0}};
+    UNROLLED for (int pair = 0; pair < PAIRS; pair++) lowest[pair] = all_halves(0xffff);
+    QEM_ACROSS_LANES for (u64 frame = 0; frame < frames; frame++)
+        UNROLLED for (int pair = 0; pair < PAIRS; pair++) {
+            Halves loaded = load_halves(values + frame * TILE_STRIDE + pair * HALF_LANES);
+            sums[pair] += loaded;
+            lowest[pair] = lesser(lowest[pair], loaded);
+            highest[pair] = greater(highest[pair], loaded);
+        }
+    LaneTotals totals;
+    UNROLLED for (int pair = 0; pair < PAIRS; pair++) {
+        store_halves(totals.sums + pair * HALF_LANES, sums[pair]);
+        store_halves(totals.lowest + pair * HALF_LANES, lowest[pair]);
+        store_halves(totals.highest + pair * HALF_LANES, highest[pair]);
+    }
+    return totals;
 }
