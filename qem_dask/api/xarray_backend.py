@@ -65,8 +65,9 @@ class QemBackend(BackendEntrypoint):  # type: ignore[misc]
         from qem_dask.analysis.filling import check_fill
         from qem_dask.api import opening
         from qem_dask.exports.handoffs import labelled_array
+        from qem_dask.metadata.selection import Selection
 
-        scan = opening.open(filename_or_obj, mask=mask, keep_hot_pixels=keep_hot_pixels)
+        scan = opening.open_one(filename_or_obj, Selection(mask=mask), "auto", keep_hot_pixels)
         check_fill(fill, scan.valid, scan._source.name)
         counts = labelled_array(xarray, scan._source, indexing.LazilyIndexedArray(_Counts(scan, fill)))
         chunks = default_chunks(scan._source)

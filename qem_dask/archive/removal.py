@@ -29,8 +29,9 @@ from qem_dask.reports import ConversionReport
 from qem_dask.sources.parts import part_at, part_in, part_path, parts_beside, series_path
 from qem_dask.sources.qem import open_header, qem_source, was_verified
 from qem_dask.storage import system
+from qem_dask.storage.access import Access
 from qem_dask.storage.files import SourceFile, reading
-from qem_dask.storage.output import Access, Output, write_whole
+from qem_dask.storage.output import Output, write_whole
 from qem_dask.storage.readback import FromStorage, not_from_storage
 from qem_dask.util.fields import serialise
 from qem_dask.util.text import counted, listed, reason

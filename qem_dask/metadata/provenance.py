@@ -37,8 +37,8 @@ from qem_dask.format.source_files import (
     role_text,
 )
 from qem_dask.metadata.selection import SidecarMetadata
+from qem_dask.storage.access import Access
 from qem_dask.storage.files import PERMISSIONS, SourceFile, reading, relative_name
-from qem_dask.storage.output import Access
 from qem_dask.util.fields import Json, integer, naming_damage, of_kind, parse_object, serialise
 from qem_dask.util.memory import MIB
 

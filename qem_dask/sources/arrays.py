@@ -25,7 +25,7 @@ from qem_dask.metadata.selection import (
     refuse_unusual,
     settle_scan_shape,
 )
-from qem_dask.sources.bands import BandCache, held_bytes
+from qem_dask.sources.chunk_layers import LayerCache, held_bytes
 from qem_dask.sources.guessed_shape import with_guess_checked
 from qem_dask.sources.raw import RawSource
 from qem_dask.sources.series import chosen_scan
@@ -160,12 +160,12 @@ class ArrayReader(Reader):
         self.pixels = math.prod(array.shape[-2:])
         self.frames_per_chunk = math.prod(array.chunks[:-2])
         self.is_scattered = is_scattered(array)
-        self._bands = BandCache()
+        self._layers = LayerCache()
         self.is_local = self.is_scattered or isinstance(array.stored, ProcessLocal)
 
     def read(self, positions: Indices | range, allocate: Allocator) -> RawFrames:
         frames = new_table(allocate, len(positions), self.pixels, self.dtype)
-        array = self.array if self.is_scattered else self._bands.around(self.array)
+        array = self.array if self.is_scattered else self._layers.around(self.array)
         read_slots(_gathered.get(self._token) or array, self.recorded_order(as_indices(positions)), frames)
         return RawFrames(positions, self.pixels, self.dtype, frames)
 

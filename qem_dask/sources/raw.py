@@ -30,9 +30,7 @@ from qem_dask.format.source_files import (
     location_of,
 )
 from qem_dask.metadata.axes import Arrangement, Labels, calibration_of, flags_of, part_of
-from qem_dask.metadata.provenance import Attachment as Attachment  # FORWARD
-from qem_dask.metadata.provenance import FileAttributes, Provenance
-from qem_dask.metadata.provenance import Omission as Omission  # FORWARD
+from qem_dask.metadata.provenance import Attachment, FileAttributes, Omission, Provenance
 from qem_dask.metadata.selection import GIVEN, Raster, Repeats, Selection, SidecarMetadata, read_added_flags
 from qem_dask.sources.source import Source, frames_at
 from qem_dask.storage.files import SourceFile

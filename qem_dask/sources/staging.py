@@ -17,7 +17,7 @@ import numpy as np
 
 from qem_dask.codecs.constants import BLOCK_FRAMES
 from qem_dask.errors import DiskFullError
-from qem_dask.sources.bands import band_bytes
+from qem_dask.sources.chunk_layers import layer_bytes
 from qem_dask.sources.stored import (
     Arranged,
     Box,
@@ -34,16 +34,16 @@ from qem_dask.util.text import reason, size_text
 TILE_BYTES = 64 * MIB
 _MOST_REREADS = 4
 _PADDING = 32  # values
-_MOST_BAND_TILES = 16
+_MOST_LAYER_TILES = 16
 
 
 def is_scattered(array: Arranged) -> bool:
     """Tell whether reading an array a block of frames at a time would read its chunks many times over.
 
-    It would not if its bands can wait in memory.
+    It would not if its layers can wait in memory.
     """
-    if array.stored.chunks and 0 < band_bytes(array) <= min(
-        _MOST_BAND_TILES * TILE_BYTES, _dense_bytes(array) // 2
+    if array.stored.chunks and 0 < layer_bytes(array) <= min(
+        _MOST_LAYER_TILES * TILE_BYTES, _dense_bytes(array) // 2
     ):
         return False
     *down, across = array.chunks[:-2]

@@ -21,11 +21,11 @@ from qem_dask.format.envelope import BLANK_DIGEST
 from qem_dask.format.source_files import LARGEST_FILE, EmbeddedFile
 from qem_dask.metadata.axes import Arrangement, Labels, arrange, order_of, says_it_is_a_scan
 from qem_dask.metadata.conventions import Tree, labels_of, main_array
-from qem_dask.metadata.provenance import FileAttributes, listing_entries
+from qem_dask.metadata.provenance import Attachment, FileAttributes, Omission, listing_entries
 from qem_dask.metadata.selection import Selection, check_frames, check_type
 from qem_dask.sources import Family, Found
 from qem_dask.sources.arrays import array_source
-from qem_dask.sources.raw import Attachment, Omission, RawSource
+from qem_dask.sources.raw import RawSource
 from qem_dask.sources.stored import IndexedArray
 from qem_dask.sources.zarr_chunks import MissingFrames, StoreChunks, chunk_counts, stored_array
 from qem_dask.sources.zarr_zip import ZIPPED_FORMAT, StoreFile, is_zip, members_of, omissions_of, opened

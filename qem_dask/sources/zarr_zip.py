@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from qem_dask.errors import IncompleteSourceError, SourceError
-from qem_dask.sources.raw import Omission
+from qem_dask.metadata.provenance import Omission
 from qem_dask.storage.files import SourceFile, reading, starts_with
 from qem_dask.storage.system import PRIVATE_FILE
 from qem_dask.util.text import reason

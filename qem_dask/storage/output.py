@@ -25,7 +25,7 @@ from numpy.lib.format import MAGIC_PREFIX
 from qem_dask.errors import DiskFullError, MismatchError, OutputError, UsageError
 from qem_dask.format.envelope import MAGIC
 from qem_dask.storage import system
-from qem_dask.storage.access import Access as Access  # FORWARD
+from qem_dask.storage.access import Access
 from qem_dask.storage.files import reading, starts_with
 from qem_dask.storage.readback import FromStorage
 from qem_dask.util.memory import MIB, Bytes

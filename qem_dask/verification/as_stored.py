@@ -15,7 +15,8 @@ from qem_dask.backends.frames import RawFrames
 from qem_dask.format.envelope import Description, unpack_mask
 from qem_dask.format.header import Header
 from qem_dask.format.scientific import OLD_CORRECTION_SCHEMA
-from qem_dask.sources.raw import Omission, RawSource
+from qem_dask.metadata.provenance import Omission
+from qem_dask.sources.raw import RawSource
 from qem_dask.sources.source import DERIVATION_KEY, Reader, ReferenceReader, Source, frames_at
 from qem_dask.util.memory import Allocator, HostArray, Indices, Mask, as_indices
 from qem_dask.util.text import counted

@@ -15,6 +15,7 @@ import numpy as np
 
 from qem_dask.errors import IncompleteSourceError, SourceError
 from qem_dask.metadata.axes import could_be_patterns, order_of, says_it_is_a_scan
+from qem_dask.metadata.provenance import Attachment, Omission
 from qem_dask.metadata.selection import Selection, check_type
 from qem_dask.sources import Family, Found
 from qem_dask.sources.arrays import array_source
@@ -25,7 +26,7 @@ from qem_dask.sources.binary.layout import FileLayout, NoScanError, read_layout
 from qem_dask.sources.binary.mrc import read_mrc
 from qem_dask.sources.binary.npy import read_npy
 from qem_dask.sources.binary.remainder import Remainder
-from qem_dask.sources.raw import Attachment, Omission, RawSource
+from qem_dask.sources.raw import RawSource
 from qem_dask.sources.stored import StridedArray
 from qem_dask.storage.files import HDF5_SIGNATURE, SourceFile, starts_with
 from qem_dask.util.memory import HostArray

@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qem_dask.format.source_files import LARGEST_FILE
+from qem_dask.metadata.provenance import Attachment, Omission
 from qem_dask.sources.binary.merlin_raw import RawMode, RawModeFrames
-from qem_dask.sources.raw import Attachment, Omission
 from qem_dask.sources.stored import Box, File, Stored, StridedArray
 from qem_dask.storage.files import SourceFile
 from qem_dask.util.fields import FormatError, Json, integer, serialise

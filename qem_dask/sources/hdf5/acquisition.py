@@ -15,6 +15,7 @@ from qem_dask.execution.isolation import LibraryCrashError, isolated
 from qem_dask.format.calibration import ORIENTATION
 from qem_dask.format.envelope import processing_record
 from qem_dask.metadata.conventions import own_calibration
+from qem_dask.metadata.provenance import Attachment, Omission
 from qem_dask.metadata.selection import (
     Declared,
     Raster,
@@ -58,7 +59,7 @@ from qem_dask.sources.hdf5.reader import (
 )
 from qem_dask.sources.hdf5.reference import opened_by_hdf5, reference_of
 from qem_dask.sources.hdf5.skeleton import own_metadata
-from qem_dask.sources.raw import Attachment, Omission, RawSource
+from qem_dask.sources.raw import RawSource
 from qem_dask.sources.source import Reader
 from qem_dask.sources.staging import is_scattered
 from qem_dask.sources.stored import Arranged

@@ -13,8 +13,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from qem_dask.sources.filters import BITSHUFFLE as BITSHUFFLE  # FORWARD
 from qem_dask.sources.filters import (
+    BITSHUFFLE,
     BLOSC,
     BLOSC2,
     BZIP2,

@@ -33,7 +33,7 @@ from qem_dask.codecs.constants import (
 from qem_dask.codecs.kernels import PackedFrames
 from qem_dask.errors import IncompleteSourceError, SourceError
 from qem_dask.execution.isolation import isolated
-from qem_dask.sources.bands import BandCache, held_bytes
+from qem_dask.sources.chunk_layers import LayerCache, held_bytes
 from qem_dask.sources.filters import BadChunkError, ChunkFormat, UnreadableChunkError
 from qem_dask.sources.hdf5.checked import BITSHUFFLE_LZ4, CheckedDataset
 from qem_dask.sources.hdf5.opening import HDF5_ERRORS, Location, Metadata, UnusualFileError, open_hdf5
@@ -268,17 +268,17 @@ class ShardReader(Reader):
         shards: Sequence[Shard],
         serpentine_columns: int | None = None,
         token: str = "",
-        bands: BandCache | None = None,
+        layers: LayerCache | None = None,
     ) -> None:
         """Take the shards in order. `serpentine_columns` is set if every other row was recorded backwards."""
         self.shards, self.serpentine_columns = tuple(shards), serpentine_columns
         self.token = token or uuid.uuid4().hex  # no index outlives its run
-        self._bands = bands
+        self._layers = layers
         if shards:
             self.dtype, self.pixels = shards[0].array.dtype, math.prod(shards[0].array.detector)
             self.frames_per_chunk = math.prod((shards[0].array.chunks or ())[:-2])
             if self.frames_per_chunk > 1:
-                self._bands = bands or BandCache()
+                self._layers = layers or LayerCache()
 
     def read(self, positions: Indices | range, allocate: Allocator) -> RawFrames:
         """Read frames. Bitshuffle+LZ4 chunks stay packed, for the kernels; any other kind is decoded here."""
@@ -310,7 +310,7 @@ class ShardReader(Reader):
     def part(self, frames: range) -> "ShardReader":
         margin = self.serpentine_columns or 0
         low, high = np.searchsorted(self._stops, [frames.start - margin, frames.stop - 1 + margin], "right")
-        return ShardReader(self.shards[low : high + 1], self.serpentine_columns, self.token, self._bands)
+        return ShardReader(self.shards[low : high + 1], self.serpentine_columns, self.token, self._layers)
 
     def stored_bytes(self, frames: int) -> int:
         dense, array = self.pixels * self.dtype.itemsize, self.shards[0].array
@@ -389,8 +389,8 @@ class ShardReader(Reader):
         stored, width = StoredDataset(array, self.token), math.prod(array.shape[1:-2])
         takes_whole_rows = shard.stride == 1 and not shard.slot % width and not shard.frames % width
         try:
-            banded = self._bands.around(stored) if self._bands and takes_whole_rows else stored
-            read_slots(banded, request.slots, frames, request.rows)
+            cached = self._layers.around(stored) if self._layers and takes_whole_rows else stored
+            read_slots(cached, request.slots, frames, request.rows)
         except DamagedChunkError as error:
             first = np.ravel_multi_index(error.origin[:-2], array.shape[:-2])
             slot = request.slots[request.slots >= first].min(initial=request.slots.max())

@@ -23,7 +23,8 @@ from h5py import h5a, h5d, h5g, h5o, h5p, h5s
 
 from qem_dask.format.source_files import LARGEST_FILE, private_names
 from qem_dask.metadata.provenance import Attachment, Omission
-from qem_dask.sources.hdf5.checked import BITSHUFFLE, bytes_to_read, read_whole
+from qem_dask.sources.filters import BITSHUFFLE
+from qem_dask.sources.hdf5.checked import bytes_to_read, read_whole
 from qem_dask.sources.hdf5.discovery import Recording
 from qem_dask.sources.hdf5.inventory import (
     Handle,
@@ -63,7 +64,7 @@ class ArrayPaths(NamedTuple):
     all: Collection[str]
 
 
-class Outline:
+class FileOutline:
     """All that a file says, apart from the values of its arrays, in a form that can be compared.
 
     An outline is made from the inventory of its `source`, a file or a skeleton. The source is opened only if
@@ -101,14 +102,14 @@ class Outline:
         )
 
     @classmethod
-    def of_skeleton(cls, skeleton: bytes, arrays: ArrayPaths) -> "Outline":
-        """Outline a skeleton, given the `arrays` of the file that it was made from."""
+    def of_skeleton(cls, skeleton: bytes, arrays: ArrayPaths) -> "FileOutline":
+        """FileOutline a skeleton, given the `arrays` of the file that it was made from."""
         with _opened(skeleton) as (_, file):
             # The shape of a virtual array can depend on other files, which HDF5 must not look for.
             inventory = take_inventory(file, ignored=set(arrays.all) - set(arrays.frames))
         return cls(skeleton, inventory, arrays)
 
-    def says_the_same_as(self, other: "Outline") -> bool:
+    def says_the_same_as(self, other: "FileOutline") -> bool:
         return (self.values, self.details) == (other.values, other.details)
 
     def _add(self, node: Node, content: str | None, arrays: ArrayPaths) -> None:
@@ -182,7 +183,7 @@ def _has_content(node: Node, arrays: ArrayPaths) -> bool:
     return not (node.is_link or node.is_group or name in arrays.frames or name in arrays.all)
 
 
-def skeleton_of(path: Path, arrays: ArrayPaths, outline: Outline) -> bytes:
+def skeleton_of(path: Path, arrays: ArrayPaths, outline: FileOutline) -> bytes:
     """Copy a file without its arrays' values. Raises NotCopyableError unless the copy matches `outline`."""
     buffer = io.BytesIO()
     with _opened(path) as (stream, original):
@@ -197,13 +198,13 @@ def skeleton_of(path: Path, arrays: ArrayPaths, outline: Outline) -> bytes:
                 if entry.target is None:
                     _copy_attributes_and_references(original, copy, entry)
     skeleton = block + buffer.getvalue()[len(block) :]
-    if not Outline.of_skeleton(skeleton, arrays).says_the_same_as(outline):
+    if not FileOutline.of_skeleton(skeleton, arrays).says_the_same_as(outline):
         raise NotCopyableError
     return skeleton
 
 
 def set_own_values(file: h5py.File, own: Json) -> None:
-    """Give a shared skeleton the frame numbers and the length of one shard, from its `Outline.own`."""
+    """Give a shared skeleton the frame numbers and the length of one shard, from its `FileOutline.own`."""
     # Found by walking, so that no name leads through a link into another file.
     for path, handle, _ in list(walk(file)):
         for key, value in own.get(as_text(path), {}).items():
@@ -372,7 +373,7 @@ class _Skeleton(Attachment):
     def content(self) -> bytes | None:
         with suppress(NotCopyableError):
             return skeleton_of(
-                self.file.path, self.arrays, Outline(self.file.path, self.inventory, self.arrays)
+                self.file.path, self.arrays, FileOutline(self.file.path, self.inventory, self.arrays)
             )
         return None
 
@@ -388,8 +389,8 @@ class _Skeleton(Attachment):
             arrays = self.arrays._replace(all=[*self.arrays.all, *emptied])
             # Another HDF5 version lays the same objects out differently, so their contents are compared.
             found, held = (
-                Outline(self.file.path, self.inventory, arrays),
-                Outline.of_skeleton(content, arrays),
+                FileOutline(self.file.path, self.inventory, arrays),
+                FileOutline.of_skeleton(content, arrays),
             )
         except NotCopyableError:
             return None
@@ -442,16 +443,16 @@ class _ShardSkeletons(Attachment):
         ]
 
     @cached_property
-    def _outlines(self) -> list[tuple[_ShardFile, Outline | None]]:
-        def outline(shard: _ShardFile) -> Outline | None:
+    def _outlines(self) -> list[tuple[_ShardFile, FileOutline | None]]:
+        def outline(shard: _ShardFile) -> FileOutline | None:
             with suppress(NotCopyableError):
-                return Outline(shard.path, shard.inventory, shard.arrays)
+                return FileOutline(shard.path, shard.inventory, shard.arrays)
             return None
 
         return [(shard, outline(shard)) for shard in self.shards]
 
     @cached_property
-    def _content(self) -> tuple[bytes, list[tuple[_ShardFile, Outline | None]]]:
+    def _content(self) -> tuple[bytes, list[tuple[_ShardFile, FileOutline | None]]]:
         """The attachment's bytes, and the shards that have no skeleton in them."""
         skeletons: list[str] = []
         indices: dict[str, int] = {}  # into `skeletons`, for each kind of shard
@@ -472,7 +473,7 @@ class _ShardSkeletons(Attachment):
                 missing.append((shard, outline))
         return serialise({"skeletons": skeletons, "files": files}), missing
 
-    def _missing_from(self, content: bytes | None) -> list[tuple[_ShardFile, Outline | None]]:
+    def _missing_from(self, content: bytes | None) -> list[tuple[_ShardFile, FileOutline | None]]:
         """List the shards that have no faithful skeleton in a header's `content`.
 
         Files may have been renamed since, so any skeleton with the same frame numbers may be a shard's.
@@ -482,12 +483,12 @@ class _ShardSkeletons(Attachment):
             by_numbers[_numbers(own)][skeleton] = None
 
         @cache
-        def held(skeleton: bytes, frames: frozenset[str], arrays: frozenset[str]) -> Outline | None:
+        def held(skeleton: bytes, frames: frozenset[str], arrays: frozenset[str]) -> FileOutline | None:
             with suppress(NotCopyableError):
-                return Outline.of_skeleton(skeleton, ArrayPaths(frames, arrays))
+                return FileOutline.of_skeleton(skeleton, ArrayPaths(frames, arrays))
             return None
 
-        def is_held(shard: _ShardFile, outline: Outline) -> bool:
+        def is_held(shard: _ShardFile, outline: FileOutline) -> bool:
             copies = (held(each, *map(frozenset, shard.arrays)) for each in by_numbers[_numbers(outline.own)])
             return any(copy and copy.says_the_same_as(outline) for copy in copies)
 
@@ -497,7 +498,7 @@ class _ShardSkeletons(Attachment):
 
 
 def shard_skeletons(content: bytes) -> list[tuple[str, bytes, Json]]:
-    """Parse the shards' attachment into each shard's name, skeleton and `Outline.own`."""
+    """Parse the shards' attachment into each shard's name, skeleton and `FileOutline.own`."""
     # Parsing takes some twenty times the size of a text that is all brackets and commas.
     require(content.count(b",") + content.count(b"[") <= _MOST_BUNDLE_ITEMS, "it lists too many shards")
     try:
@@ -521,7 +522,7 @@ def shards_with_more_than_frames(content: bytes) -> list[str]:
     @cache
     def has_more(skeleton: bytes, frames: tuple[str, ...]) -> bool:
         try:
-            return not Outline.of_skeleton(skeleton, ArrayPaths(frames, frames)).is_bare
+            return not FileOutline.of_skeleton(skeleton, ArrayPaths(frames, frames)).is_bare
         except NotCopyableError:
             return True
 

@@ -10,6 +10,7 @@ from qem_dask.errors import IncompleteSourceError, SourceError
 from qem_dask.format import calibration
 from qem_dask.format.envelope import processing_record
 from qem_dask.metadata.axes import Labels
+from qem_dask.metadata.provenance import Attachment, Omission
 from qem_dask.metadata.selection import Selection
 from qem_dask.sources import Family, Found
 from qem_dask.sources.arrays import array_source
@@ -18,11 +19,11 @@ from qem_dask.sources.binary.layout import FRAME_ORDER
 from qem_dask.sources.binary.remainder import Remainder
 from qem_dask.sources.merlin.files import Acquisition, acquisition_of, acquisitions_among
 from qem_dask.sources.merlin.headers import first_header, read_format
-from qem_dask.sources.merlin.recording import COPY_AGAIN, Recording, read_recording
+from qem_dask.sources.merlin.recording import COPY_AGAIN, MerlinRecording, read_recording
 from qem_dask.sources.merlin.reference import reference_array
 from qem_dask.sources.merlin.rows import usual
 from qem_dask.sources.merlin.shape import ScanFrames, find_scan
-from qem_dask.sources.raw import Attachment, Omission, RawSource
+from qem_dask.sources.raw import RawSource
 from qem_dask.storage.files import HDF5_SIGNATURE, SourceFile, starts_with
 from qem_dask.util.fields import Json
 from qem_dask.util.text import counted, listed
@@ -87,7 +88,7 @@ def open_merlin(path: Path, selection: Selection) -> RawSource:
     return _with_flyback(_with_strays(source, before, after), scan.flyback)
 
 
-def _labels(recording: Recording, scan: ScanFrames, fields: Json) -> Labels:
+def _labels(recording: MerlinRecording, scan: ScanFrames, fields: Json) -> Labels:
     header = first_header(recording.files[0].path)
     assert header
     moment = header["utc"] + b"Z" if header["utc"] else header["local"]

@@ -29,7 +29,7 @@ _MOST_NAMED = 1000  # missing files
 _LONGEST_STEP_BACK_NS = 10**9  # of the clock, within one acquisition
 
 
-class Recording(NamedTuple):
+class MerlinRecording(NamedTuple):
     """The frames of an acquisition, up to the first that is missing."""
 
     files: list[SourceFile]  # every .mib, in order
@@ -65,7 +65,7 @@ class Recording(NamedTuple):
         )
 
 
-def read_recording(acquisition: Acquisition) -> Recording:
+def read_recording(acquisition: Acquisition) -> MerlinRecording:
     """Read an acquisition's .hdr and the header of every frame, and check that none is out of place."""
     files = list(map(SourceFile.at, acquisition.parts.values()))
     fields: Json = {}
@@ -87,7 +87,7 @@ def read_recording(acquisition: Acquisition) -> Recording:
     timing = read_timing(SplitArray.of(headers, unbroken), first)
     _check_order(timing, unbroken, record)
     fields["first frame header"] = first.string[: shape[1]].decode(errors="backslashreplace").strip("\0 ")
-    return Recording(files, unbroken, frame_format, timing, fields, planned, gap)
+    return MerlinRecording(files, unbroken, frame_format, timing, fields, planned, gap)
 
 
 def _until_gap(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from qem_dask.errors import SourceError
 from qem_dask.metadata.selection import Declared, Selection
 from qem_dask.sources.binary.fields import declared_scan, number_in
-from qem_dask.sources.merlin.recording import Recording
+from qem_dask.sources.merlin.recording import MerlinRecording
 from qem_dask.sources.merlin.rows import Rows, find_rows
 from qem_dask.util.text import counted, shape_text
 
@@ -21,7 +21,7 @@ class ScanFrames(NamedTuple):
     unusual: str | None = None  # why the frames may not be one raster
 
 
-def find_scan(path: Path, recording: Recording, selection: Selection) -> ScanFrames:
+def find_scan(path: Path, recording: MerlinRecording, selection: Selection) -> ScanFrames:
     """Find the scan in a recording. Raises SourceError where only the user can decide."""
     skipped = _frames_to_skip(path, recording, selection)
     frames, planned = recording.frames - skipped, recording.expected - skipped
@@ -61,7 +61,7 @@ def find_scan(path: Path, recording: Recording, selection: Selection) -> ScanFra
 
 
 def _own_shape(
-    recording: Recording, skipped: int, rows: Rows | None, stated: Declared | None
+    recording: MerlinRecording, skipped: int, rows: Rows | None, stated: Declared | None
 ) -> Declared | None:
     """Return the shape that the files give the scan: the .hdr's, unless its rows lack the flyback frame."""
     frames = recording.expected - skipped
@@ -80,7 +80,7 @@ def _is_repeated(stated: Declared, rows: int, length: int) -> bool:
     return length == stated.raster[1] + 1 and rows % stated.raster[0] == 0
 
 
-def _frames_to_skip(path: Path, recording: Recording, selection: Selection) -> int:
+def _frames_to_skip(path: Path, recording: MerlinRecording, selection: Selection) -> int:
     """Return --skip-frames. Among several sources, it applies only to those that show a need for it."""
     skipped = selection.skip_frames
     if skipped and selection.only_if_unrecorded:
@@ -96,7 +96,7 @@ def _frames_to_skip(path: Path, recording: Recording, selection: Selection) -> i
     return skipped
 
 
-def _stated_shape(recording: Recording, skipped: int, where: str) -> Declared | None:
+def _stated_shape(recording: MerlinRecording, skipped: int, where: str) -> Declared | None:
     """Read the scan shape from the .hdr: from ScanX and ScanY, or from the frames for each trigger."""
     rows, columns, line = (
         number_in(recording.fields, key) for key in ("ScanY", "ScanX", "Frames per Trigger (Number)")
@@ -118,7 +118,7 @@ def _outweighs(rows: Rows, stated: Declared, planned: int) -> bool:
 
 
 def _refuse_if_in_doubt(
-    path: Path, recording: Recording, skipped: int, rows: Rows, stated: Declared | None
+    path: Path, recording: MerlinRecording, skipped: int, rows: Rows, stated: Declared | None
 ) -> None:
     """Refuse rows that are uneven, that start late, or that the .hdr contradicts."""
     frames = recording.frames - skipped

@@ -1,7 +1,7 @@
 """Decode each chunk once, although it holds frames of several batches, which different threads may read.
 
-A *band* is the scan rows, or the run of frames, that one layer of an array's chunks covers. A read that wants
-only some of a band decodes it into memory. There it waits until all its frames have been taken.
+A *layer* is the scan rows, or the run of frames, that an array's chunks cover side by side. A read that wants
+only some of a layer decodes it into memory. There it waits until all its frames have been taken.
 """
 
 import math
@@ -18,35 +18,35 @@ from qem_dask.sources.stored import Box, Stored, shape_of
 from qem_dask.util.memory import GIB, MIB, HostArray, available_memory, split_range
 from qem_dask.util.threads import in_parallel, usable_cores
 
-LARGEST_BAND = GIB
+LARGEST_LAYER = GIB
 _PART_BYTES = 4 * MIB  # the least that is worth a thread
-# A band of which so small a share was taken is being browsed or sampled: nobody will come for the rest.
+# A layer of which so small a share was taken is being browsed or sampled: nobody will come for the rest.
 _SMALL_SHARE, _MOST_BROWSED = 1 / 64, 2
 
 
-def band_bytes(array: Stored) -> int:
-    """Return the size of an array's band, or 0 if its frames share no chunks or its bands are not kept."""
+def layer_bytes(array: Stored) -> int:
+    """Return the size of an array's layer, or 0 if its frames share no chunks or its layers are not kept."""
     if math.prod((array.chunks or ())[:-2]) == 1:
         return 0
     assert array.chunks
     size = min(array.chunks[0], array.shape[0]) * math.prod(array.shape[1:]) * array.dtype.itemsize
-    return size if size <= LARGEST_BAND else 0
+    return size if size <= LARGEST_LAYER else 0
 
 
 def held_bytes(array: Stored) -> int:
-    """Estimate the memory that bands take for each thread that is reading a chunk of a .qem."""
-    return min(band_bytes(array), LONGEST_CHUNK * math.prod(array.shape[-2:]) * array.dtype.itemsize)
+    """Estimate the memory that layers take for each thread that is reading a chunk of a .qem."""
+    return min(layer_bytes(array), LONGEST_CHUNK * math.prod(array.shape[-2:]) * array.dtype.itemsize)
 
 
 class _Part:
-    """A box of a band, in whole chunks, which one thread decodes."""
+    """A box of a layer, in whole chunks, which one thread decodes."""
 
     def __init__(self, box: Box) -> None:
         self.box, self.lock, self.is_decoded = box, threading.Lock(), False
 
 
-class _Band:
-    """The values of one band, which are decoded part by part as they are asked for."""
+class _Layer:
+    """The values of one layer, which are decoded part by part as they are asked for."""
 
     def __init__(self, array: Stored, rows: range) -> None:
         assert array.chunks
@@ -64,7 +64,7 @@ class _Band:
         self._parts = list(map(_Part, boxes))
 
     def read(self, box: Box, into: HostArray) -> None:
-        """Read a box, whose rows count from the band's first."""
+        """Read a box, whose rows count from the layer's first."""
         wanted = [
             part
             for part in self._parts
@@ -90,49 +90,49 @@ class _Band:
                 part.lock.release()
 
 
-class BandCache:
-    """The bands that are partly read. A pickled copy starts empty."""
+class LayerCache:
+    """The layers that are partly read. A pickled copy starts empty."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._bands: dict[tuple[Stored, range], _Band] = {}  # the least recently used first
+        self._layers: dict[tuple[Stored, range], _Layer] = {}  # the least recently used first
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return BandCache, ()
+        return LayerCache, ()
 
     def around(self, array: Stored) -> Stored:
         """Return an array that reads through this cache, if its frames share chunks."""
-        return _Banded(array, self) if band_bytes(array) else array
+        return _FromLayers(array, self) if layer_bytes(array) else array
 
-    def take(self, array: Stored, rows: range, box: Box) -> _Band:
-        """Return the band of these rows, and note that the frames of a box within it are taken."""
+    def take(self, array: Stored, rows: range, box: Box) -> _Layer:
+        """Return the layer of these rows, and note that the frames of a box within it are taken."""
         key = (array, rows)
         with self._lock:
-            band = self._bands.pop(key, None)
-            if band is None:
-                self._make_room(band_bytes(array))
-                band = _Band(array, rows)
-            band.is_taken[box[:-2]] = True
-            if not band.is_taken.all():
-                self._bands[key] = band
-            return band
+            layer = self._layers.pop(key, None)
+            if layer is None:
+                self._make_room(layer_bytes(array))
+                layer = _Layer(array, rows)
+            layer.is_taken[box[:-2]] = True
+            if not layer.is_taken.all():
+                self._layers[key] = layer
+            return layer
 
     def _make_room(self, size: int) -> None:
-        """Forget the oldest bands. A thread needs two at most: one at each end of its frames."""
-        browsed = [key for key, band in self._bands.items() if band.is_taken.mean() < _SMALL_SHARE]
+        """Forget the oldest layers. A thread needs two at most: one at each end of its frames."""
+        browsed = [key for key, layer in self._layers.items() if layer.is_taken.mean() < _SMALL_SHARE]
         for key in browsed[:-_MOST_BROWSED]:
-            del self._bands[key]
-        affordable = (available_memory() + size * len(self._bands)) // 3 // size
-        for key in list(self._bands)[: -max(min(2 * usable_cores(), affordable), 1)]:
-            del self._bands[key]
+            del self._layers[key]
+        affordable = (available_memory() + size * len(self._layers)) // 3 // size
+        for key in list(self._layers)[: -max(min(2 * usable_cores(), affordable), 1)]:
+            del self._layers[key]
 
 
 @dataclass(frozen=True)
-class _Banded:
-    """An array whose boxes come from its bands, unless they need all of their chunks."""
+class _FromLayers:
+    """An array whose boxes come from its layers, unless they need all of their chunks."""
 
     array: Stored
-    cache: BandCache
+    cache: LayerCache
 
     @property
     def shape(self) -> tuple[int, ...]:
