@@ -127,6 +127,11 @@ class Backend:
         with self._working(frames, 2 * max(frames.dtype.itemsize, 2)):
             return self._encode(encoding, frames, self.host_buffer)
 
+    def encoded_bytes(self, encoding: Encoding, frames: Frames) -> int:
+        """Return the size of the chunk that `encode` would make."""
+        with self._working(frames, 2 * max(frames.dtype.itemsize, 2)):
+            return sum(self._encode(encoding, frames, self.host_buffer).sizes)
+
     def measure(self, encoding: Encoding, frames: Frames) -> LaneStatistics:
         """Do only the first pass of `encode`, for the compact codec and on a CPU."""
         assert isinstance(encoding.codec, Compact)

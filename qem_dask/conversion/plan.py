@@ -226,11 +226,11 @@ def _sampled_bytes(source: Source, encoding: Encoding, sample: _SampleSize) -> i
         squares.reshape(-1, rows, side, columns, side).transpose(0, 2, 4, 1, 3).reshape(-1, rows * columns)
     )
     shape, valid = (1, len(folded), rows, columns), np.ones((rows, columns), bool)
-    encoded = get_backend("cpu").encode(
+    size = get_backend("cpu").encoded_bytes(
         Encoding(encoding.codec, shape, encoding.dtype, encoding.stored_dtype, valid),
         RawFrames(range(len(folded)), rows * columns, encoding.dtype, folded),
     )
-    return int(encoded.data.size) * source.frames * encoding.pixels // folded.size
+    return size * source.frames * encoding.pixels // folded.size
 
 
 def _spread_frames(source: Source, count: int, runs: int) -> HostArray:
