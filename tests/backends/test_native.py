@@ -16,7 +16,8 @@ from streams import dim_values, random_values, stored_chunks
 from qem_dask import _native
 from qem_dask.backends.cpu.kernels import CpuKernels
 from qem_dask.codecs.compact import fitted_tables
-from qem_dask.codecs.kernels import DoesNotFitError, PackedFrames
+from qem_dask.codecs.constants import RANS_ROWS
+from qem_dask.codecs.kernels import DoesNotFitError, PackedFrames, blocks_of
 from qem_dask.codecs.standard import rans_tables, word_tables
 from qem_dask.sources.hdf5.checked import CheckedDataset
 
@@ -107,6 +108,18 @@ def test_encoding_names_a_damaged_frame_and_refuses_a_count_that_does_not_fit(cp
     counts[3, -1] = 65536
     with pytest.raises(DoesNotFitError):
         cpu.measure_lanes(cpu.packed_lanes(packed_frames(counts, 0), 5000, 4, 5000, None))
+
+
+@pytest.mark.parametrize("frames", [511, 512])
+def test_streams_of_zeros_and_escapes_decode_whatever_else_turns_up(cpu, frames):
+    values = np.random.default_rng(0).poisson(0.1, (frames, 96)).astype(np.uint16) * np.uint16(9001)
+    values[[0, 99, 100, frames - 1], [33, 40, 41, 63]] = [1, 31, 32, 7]
+    values[200:300, 64:] = 0  # a stretch without escapes
+    (streams,), _ = cpu.encode_streams(matrix_of(cpu, values), None)
+    assert streams.tags.max() < RANS_ROWS
+    decoded = cpu.new_matrix(*values.shape)
+    cpu.decode_streams(blocks_of(streams, 96, range(frames), 512), None, decoded)
+    assert np.array_equal(on_host(cpu, decoded), values)
 
 
 def btree_node(level, children):
