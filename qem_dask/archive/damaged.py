@@ -17,11 +17,11 @@ import numpy as np
 from qem_dask.archive.guessing import is_other_version, merge_versions, with_a_bit_flipped, with_new_prefix
 from qem_dask.codecs.base import Chunk
 from qem_dask.conversion.parity import Parity, parities_beside, prefix_of
-from qem_dask.errors import DamagedFileError, SourceError
+from qem_dask.errors import DamagedFileError, SourceError, SourceUnreadableError
 from qem_dask.format import envelope
 from qem_dask.format.header import Header, read_header
 from qem_dask.format.parity import parity_path
-from qem_dask.sources.qem import open_header
+from qem_dask.sources.qem import open_header, refuse_other_kind
 from qem_dask.storage.files import HDF5_SIGNATURE, SourceFile, starts_with
 from qem_dask.util.fields import FormatError, naming_damage
 from qem_dask.util.memory import Bytes
@@ -56,6 +56,8 @@ class DamagedFile:
         if trust_header and not self.head:
             self.head = next(filter(_can_be_parsed, map(with_new_prefix, _heads_in(path))), b"")
         if not self.head:
+            with suppress(SourceUnreadableError):  # which is damage
+                refuse_other_kind(path)
             raise DamagedFileError(
                 f"{path} is damaged: its header is lost, and with it every scan position.",
                 self.advice(),

@@ -19,7 +19,7 @@ import numpy as np
 from qem_dask.backends.frames import CodedFrames, StoredChunk
 from qem_dask.codecs.base import Chunk, UnsupportedCodecError, checksum
 from qem_dask.errors import DamagedFileError, SourceError, UsageError, damaged
-from qem_dask.format import envelope
+from qem_dask.format import envelope, parity
 from qem_dask.format.envelope import Description
 from qem_dask.format.header import Header, read_header
 from qem_dask.metadata.selection import Selection
@@ -37,6 +37,26 @@ from qem_dask.util.progress import stage
 # Large enough that threads seldom trade the GIL, which costs more than missing the processor's cache.
 PIECE_BYTES = 16 * MIB
 WRONG_CHECKSUM = "their bytes fail their checksum"
+# Files that may have been given a .qem's name, each with where its signature lies, and that signature.
+_OTHER_KINDS = (
+    ("an HDF5 file", 0, HDF5_SIGNATURE),
+    ("a zip", 0, b"PK\3\4"),
+    ("a NumPy .npy", 0, np.lib.format.MAGIC_PREFIX),
+    ("a Merlin .mib", 0, b"MQ1,"),
+    ("a blockfile", 0, b"IMGBLO"),
+    ("an MRC file", 208, b"MAP "),
+    ("a Gatan .dm3", 0, b"\0\0\0\3"),
+    ("a Gatan .dm4", 0, b"\0\0\0\4"),
+    ("a MATLAB file", 0, b"MATLAB "),
+    ("a TIFF image", 0, (b"II*\0", b"MM\0*", b"II+\0")),
+    ("a PNG image", 0, b"\x89PNG"),
+    ("compressed by gzip", 0, b"\x1f\x8b\x08"),
+    ("an XML file", 0, b"<?xml"),
+    ("a web page", 0, (b"<!DOCTYPE", b"<!doctype", b"<html")),
+    ("a Git LFS pointer", 0, b"version https://git-lfs"),
+    ("a parity file", 0, parity.MAGIC),
+)
+_SIGNATURE_BYTES = 256
 
 
 def is_qem(path: Path) -> bool:
@@ -104,19 +124,29 @@ def open_header(path: Path | Url, name: object = None) -> Header:
             raise DamagedFileError(f"{name or path} cannot be read: {error}.") from None
         except FormatError as error:
             file.seek(0)
-            start = file.read(len(HDF5_SIGNATURE))
+            start = file.read(len(envelope.MAGIC))
             if isinstance(path, Url) and start != envelope.MAGIC:  # such as a page that asks to log in
                 raise SourceError(
                     f"{path} does not begin as a .qem does. Check the URL, or download the file: "
                     "no other format is read from a URL."
                 ) from None
-            if start == HDF5_SIGNATURE:
-                raise SourceError(
-                    f"{path} is an HDF5 file. Pass a .qem here; verify takes it first."
-                ) from None
+            if isinstance(path, Path):
+                refuse_other_kind(path)
             if start != envelope.MAGIC and not str(name or path).endswith(".qem"):
                 raise SourceError(f"{path} does not begin as a .qem does. Pass a .qem file.") from None
             raise damaged(name or path, error) from None
+
+
+def refuse_other_kind(path: Path) -> None:
+    """Refuse a file that has another format's signature. It is no damaged .qem, whatever its name."""
+    with reading(path), path.open("rb") as file:
+        start = file.read(_SIGNATURE_BYTES)
+    for kind, at, signature in () if start.startswith(envelope.MAGIC) else _OTHER_KINDS:
+        if start.startswith(signature, at):
+            raise SourceError(
+                f"{path} is {kind}. Pass a .qem here; verify takes it first. "
+                "If this file is a source, it needs its own format's ending."
+            ) from None
 
 
 @contextmanager

@@ -28,7 +28,15 @@ from qem_dask.sources.arrays import array_source
 from qem_dask.sources.raw import RawSource
 from qem_dask.sources.stored import IndexedArray
 from qem_dask.sources.zarr_chunks import MissingFrames, StoreChunks, chunk_counts, stored_array
-from qem_dask.sources.zarr_zip import ZIPPED_FORMAT, StoreFile, is_zip, members_of, omissions_of, opened
+from qem_dask.sources.zarr_zip import (
+    ZIPPED_FORMAT,
+    StoreFile,
+    is_zip,
+    members_of,
+    omissions_of,
+    opened,
+    release_file,
+)
 from qem_dask.storage.files import SourceFile, changed, reading
 from qem_dask.util.extras import extra_line
 from qem_dask.util.fields import FormatError, Json, plain_json
@@ -234,9 +242,15 @@ def open_array(store: Path, name: str, mode: str = "r") -> Any:
         # Zarr 3 would not write a chunk of fill values, and the store would then look aborted.
         is_new = hasattr(zarr, "create_array") and mode != "r"
         with zarr.config.set({"array.write_empty_chunks": True}) if is_new else nullcontext():
-            if store.is_file():
-                return zarr.open_array(zarr.storage.ZipStore(store, mode="r"), path=name, mode="r")
-            return zarr.open_array(str(store / name), mode=mode)
+            if not store.is_file():
+                return zarr.open_array(str(store / name), mode=mode)
+            zipped = zarr.storage.ZipStore(store, mode="r")
+            try:
+                return zarr.open_array(zipped, path=name, mode="r")
+            finally:
+                for each in vars(zipped).values():  # each version of zarr has another name for it
+                    if isinstance(each, zipfile.ZipFile):
+                        release_file(each)
     except Exception as error:  # its codecs may raise anything
         raise SourceError(
             f"zarr {zarr.__version__} cannot open {store / name}: {reason(error)}. Check it, or upgrade zarr."

@@ -1,5 +1,6 @@
 """A Zarr store in a zip, as abTEM and zarr's ZipStore write it."""
 
+import io
 import shutil
 import zipfile
 import zlib
@@ -18,8 +19,41 @@ ZIPPED_FORMAT = "zarr-zip"
 _FIRST_MARK, _LAST_MARK, _LAST_RECORD_BYTES = b"PK\3\4", b"PK\5\6", 22
 
 
+class _ReadByName(io.RawIOBase):
+    """A file that is open only during each read, since Windows would not delete an open one."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._position = name, 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        self._position = offset + (self._position if whence == io.SEEK_CUR else 0)
+        return self._position
+
+    def read(self, size: int = -1, /) -> bytes:
+        with open(self._name, "rb") as file:
+            file.seek(self._position)
+            content = file.read(size)
+        self._position += len(content)
+        return content
+
+
+def release_file(archive: zipfile.ZipFile) -> None:
+    """Close the file of a zip whose list of contents has been read. Its members can still be read."""
+    assert archive.fp
+    assert archive.filename
+    archive.fp.close()
+    archive.fp = _ReadByName(archive.filename)  # type: ignore[assignment]
+
+
 class _OpenZip(zipfile.ZipFile):
     """A zip that is open for reading, and is opened again on a worker that it is sent to."""
+
+    def __init__(self, path: Path | str) -> None:
+        super().__init__(path)
+        release_file(self)
 
     def __reduce__(self) -> tuple[type["_OpenZip"], tuple[str | None]]:
         return _OpenZip, (self.filename,)

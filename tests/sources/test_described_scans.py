@@ -1,5 +1,6 @@
 """What EMPAD, MRC, Gatan, abTEM and other files say of their shape, order and calibration is what counts."""
 
+import os
 import shutil
 import zipfile
 
@@ -252,6 +253,15 @@ class TestAbtem:
             source
         )
 
+    @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="only Linux lists open files so")
+    def test_a_zip_is_not_held_open_since_windows_could_not_delete_it(self, folder):
+        source = self.write(folder / "scan.zip")
+        scan = qem_dask.open(source)
+        assert np.array_equal(scan[...], SCAN)
+        held = [os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")]
+        assert os.path.realpath(source) not in held
+        assert qem_dask.convert(source, delete_source=True, patience=0).deleted == (source,)
+
     def test_a_zips_graph_can_be_sent_to_a_worker(self, folder):
         graph = qem_dask.conversion_graph(self.write(folder / "scan.zip"))
         report = cloudpickle.loads(cloudpickle.dumps(graph)).compute(scheduler="threads")
@@ -277,6 +287,25 @@ class TestAbtem:
         for name in ("part.zip", "cut.zip"):
             with raises_naming(qem_dask.IncompleteSourceError, name):
                 qem_dask.convert(folder / name)
+
+
+@pytest.mark.parametrize(
+    ("write", "kind"),
+    [
+        (lambda path: np.save(path.with_suffix(".npy"), SCAN), "NumPy"),
+        (lambda path: np.savez(path.with_suffix(".npz"), SCAN), "zip"),
+        (lambda path: write_mrc(path.with_suffix(".mrc"), flat(SCAN)), "MRC"),
+        (lambda path: write_dm(path.with_suffix(".dm4"), SCAN), "Gatan"),
+        (lambda path: h5py.File(path.with_suffix(".h5"), "w").close(), "HDF5"),
+    ],
+)
+def test_another_kind_of_file_is_no_damaged_qem(folder, write, kind):
+    write(path := folder / "scan.qem")
+    next(folder.iterdir()).rename(path)
+    for function in (qem_dask.open, qem_dask.validate, qem_dask.repair):
+        with pytest.raises(qem_dask.SourceError) as caught:
+            function(path)
+        assert unnamed(caught.value, "scan.qem", kind, *BLAME) == BLAME
 
 
 def test_a_folder_run_takes_a_de5(folder):

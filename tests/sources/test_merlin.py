@@ -210,6 +210,23 @@ class TestTiming:
         cropped = scan.derive(crop=np.s_[2:, ::-2]).virtual_image(np.ones((4, 8), bool))
         assert np.array_equal(cropped, np.where(is_flyback, 0, totals)[2:, ::-2])
 
+    @pytest.mark.parametrize("columns", [(13, 14, 15), (0, 1), (0, 15)])
+    @pytest.mark.parametrize("has_shape", [False, True])
+    def test_several_flyback_frames_in_each_row(self, folder, columns, has_shape):
+        is_flyback = np.isin(np.arange(16), columns)
+        settings = {"ScanX": 16 - len(columns), "ScanY": 4} if has_shape else {}
+        source = write_timed(folder, np.tile(np.where(is_flyback, 3000, 250), 4), **settings)
+        report = assert_comes_back(source, scan_of(4, 16))
+        assert_names(report.warnings[0], 4 * len(columns), *columns)
+        assert (np.isnan(qem_dask.open(report.output).center_of_mass()) == is_flyback).all()
+
+    @pytest.mark.parametrize("row", [[250] * 7 + [3000] * 2, [3000] * 2 + [250] * 7])
+    def test_strays_before_rows_with_two_flyback_frames(self, folder, row):
+        source = write_timed(folder, [250] * 3 + row * 6)
+        with raises_naming(SourceError, "--skip-frames 3"):
+            qem_dask.open(source)
+        assert_comes_back(source, scan_of(6, 9, 3), skip_frames=3)
+
     def test_rows_that_do_not_fill_a_square_count(self, folder):
         report = assert_comes_back(write_timed(folder, in_rows(*[9] * 8)[:64]), scan_of(7, 9))
         assert_names(report.warnings[0], "1 frame", "restore")

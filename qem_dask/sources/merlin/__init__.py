@@ -1,9 +1,10 @@
 """Quantum Detectors' Merlin: .mib files of frames, each after its own header, and a .hdr of settings."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from qem_dask.errors import IncompleteSourceError, SourceError
@@ -109,7 +110,7 @@ def _with_strays(source: RawSource, before: int, after: int) -> RawSource:
     if after:
         warnings.append(
             f"{source.name} ends with {counted(after, 'frame')} of an unfinished row. "
-            "That row is no part of the scan, and only restore gives it back."
+            "That row is no part of the scan. A complete copy keeps it for restore."
         )
     return replace(
         source,
@@ -119,21 +120,23 @@ def _with_strays(source: RawSource, before: int, after: int) -> RawSource:
     )
 
 
-def _with_flyback(source: RawSource, flyback: range) -> RawSource:
+def _with_flyback(source: RawSource, flyback: Sequence[range]) -> RawSource:
     """Record which frames were exposed while the beam flew back, and name them for the report."""
-    flyback = range(flyback.start, min(flyback.stop, source.frames), flyback.step)
-    if not flyback:
+    within = (range(each.start, min(each.stop, source.frames), each.step) for each in flyback)
+    if not (columns := list(filter(None, within))):
         return source
-    if flyback.step == source.shape[1]:
-        where = f"column {flyback.start % flyback.step} of the scan"
+    frames = sorted(chain(*columns))
+    if columns[0].step == source.shape[1]:
+        numbers = listed(sorted(each.start % each.step for each in columns))
+        where = f"{'columns' if columns[1:] else 'column'} {numbers} of the scan"
     else:
-        where = f"frames {listed(flyback, 3)}"
+        where = f"frames {listed(frames, 3)}"
     warning = (
-        f"{source.name} has {counted(len(flyback), 'flyback frame')}: {where}. "
+        f"{source.name} has {counted(len(frames), 'flyback frame')}: {where}. "
         "They are stored, and left out of images."
     )
-    record = processing_record("flyback", frames=[flyback.start, flyback.stop, flyback.step])
-    return replace(source, processing=[*source.processing, record], warnings=[*source.warnings, warning])
+    records = [processing_record("flyback", frames=[each[0], each[-1] + 1, each.step]) for each in columns]
+    return replace(source, processing=[*source.processing, *records], warnings=[*source.warnings, warning])
 
 
 def find_scans(paths: list[Path]) -> Iterator[Found]:

@@ -1,9 +1,10 @@
 """Finding a scan's rows in the timing of its frames.
 
 The beam takes time to fly back to the start of a row. If each trigger ends the frame before it, that time
-goes into one long frame a row, the flyback frame. Otherwise it is a pause between two frames.
+goes into one long frame a row, or a few: the flyback frames. Otherwise it is a pause between two frames.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,12 @@ class Rows(NamedTuple):
 
     length: int
     strays: int | None  # the frames before the first row; None if the rows are of unequal length
-    flyback: range  # the flyback frames, if there are any
+    flyback: Sequence[range] = ()  # the flyback frames, for each column that they fill
+
+    @property
+    def extra(self) -> int:
+        """The frames by which a row may be longer than the scan is wide."""
+        return len(self.flyback) or 1
 
 
 def usual(values: HostArray) -> int:
@@ -33,7 +39,7 @@ def usual(values: HostArray) -> int:
 def find_rows(timing: Timing, planned: int) -> Rows | None:
     """Find the rows of an acquisition of `planned` frames, of which `timing` may have only the first."""
     is_long = timing.exposures > _LONG_EXPOSURE * usual(timing.exposures)
-    if np.count_nonzero(is_long) > 1 and (rows := _rows_ending_at(is_long, planned, has_flyback=True)):
+    if np.count_nonzero(is_long) > 1 and (rows := _rows_with_flyback(is_long, planned)):
         return rows
     waits = np.diff(timing.starts)
     if waits.size < 3 or not timing.starts.all():
@@ -42,7 +48,7 @@ def find_rows(timing: Timing, planned: int) -> Rows | None:
     # The flyback may be far shorter than a pause of another kind, such as the wait for the scan to start.
     least = max(_JITTER_NS, _JITTER_FACTOR * usual(np.abs(pauses)))
     while least < pauses.max():
-        rows = _rows_ending_at(pauses > least, planned, has_flyback=False)
+        rows = _rows_ending_at(pauses > least, planned, 0)
         least *= 4
         # A detector's two counters may take turns, a little unevenly.
         if rows and rows.strays is not None and (rows.length > 2 or least >= pauses.max()):
@@ -50,12 +56,29 @@ def find_rows(timing: Timing, planned: int) -> Rows | None:
     return None
 
 
-def _rows_ending_at(is_slow: Mask, planned: int, *, has_flyback: bool) -> Rows | None:
-    """Find rows that each have one slow frame in the same place. A few other frames may be slow too."""
+def _rows_with_flyback(is_long: Mask, planned: int) -> Rows | None:
+    """Find rows that each have a run of long frames in the same place."""
+    starts, stops = np.flatnonzero(np.diff(is_long, prepend=False, append=False)).reshape(-1, 2).T
+    inner = (stops - starts)[(starts > 0) & (stops < is_long.size)]  # either end may cut a run short
+    width = _commonest(inner) if inner.size > 1 else 1
+    is_last = is_long.copy()
+    if width > 1:
+        is_last[:] = False
+        is_last[stops[(stops < is_long.size) | (stops - starts >= width)] - 1] = True
+    rows = _rows_ending_at(is_last, planned, width)
+    # The scan's last frame may have no flyback after it.
+    return rows and rows._replace(flyback=[each if is_long[each[-1]] else each[:-1] for each in rows.flyback])
+
+
+def _rows_ending_at(is_slow: Mask, planned: int, width: int) -> Rows | None:
+    """Find rows that each have one slow frame in the same place. A few other frames may be slow too.
+
+    That frame is the last of `width` flyback frames, or else comes before a pause.
+    """
     slow = np.flatnonzero(is_slow)
     steps = np.diff(slow) if slow.size > 1 else slow + 1
     length = _commonest(steps)
-    if length < 2:
+    if length < 2 or length <= width:
         return None
     # The scan's last frame may have no flyback after it.
     expected = np.arange(_commonest(slow % length), is_slow.size - (not is_slow[-1]), length)
@@ -66,19 +89,22 @@ def _rows_ending_at(is_slow: Mask, planned: int, *, has_flyback: bool) -> Rows |
     if first > max(is_slow.size // 2, length) or not regular.size or others > regular.size // 4:
         repeats = np.count_nonzero(steps == length)
         is_uneven = repeats >= _FEWEST_SURE_ROWS and 2 * repeats > steps.size
-        return Rows(length, None, range(0)) if is_uneven else None
+        return Rows(length, None) if is_uneven else None
     strays = first + 1
-    if first == 0 and (has_flyback or not planned % length):
+    begin = strays - width  # of the first flyback
+    if begin <= 0 or (first == 0 and not planned % length):
         strays = 0  # the flyback comes first in each row
-    elif first == length and has_flyback and not planned % length:
+    elif begin == length and width and not planned % length:
         strays = 0  # likewise, but for the first row
     elif strays >= length and not is_slow[max(strays - length, 1) : first].any():
         strays -= length
-    elif has_flyback and not (planned - first) % length:
-        strays = first
+    elif width and not (planned - begin) % length:
+        strays = begin
     if regular.size < _FEWEST_SURE_ROWS and (strays or others or planned % length):
         return None
-    return Rows(length, strays, range(first, int(regular[-1]) + 1, length) if has_flyback else range(0))
+    firsts = sorted(frame if frame >= 0 else frame + length for frame in range(begin, first + 1))
+    columns = (range(frame, is_slow.size, length) for frame in firsts)
+    return Rows(length, strays, [each for each in columns if each])
 
 
 def _commonest(values: HostArray) -> int:

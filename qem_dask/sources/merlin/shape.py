@@ -1,6 +1,7 @@
 """Deciding which frames of a Merlin recording are the scan, and its shape, from the .hdr and the timing."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ class ScanFrames(NamedTuple):
 
     frames: range
     shape: Declared | None  # as the files give it
-    flyback: range  # counted from the scan's first frame
+    flyback: Sequence[range]  # counted from the scan's first frame
     unusual: str | None = None  # why the frames may not be one raster
 
 
@@ -57,7 +58,7 @@ def find_scan(path: Path, recording: MerlinRecording, selection: Selection) -> S
         # The frames of an aborted scan do not show how long its rows are.
         positions = shape_text(stated.raster)
         unusual = f"{stated.where} plans {planned:,} frames for {positions} positions, so rows may be longer"
-    return ScanFrames(range(skipped, skipped + frames), shape, rows.flyback if rows else range(0), unusual)
+    return ScanFrames(range(skipped, skipped + frames), shape, rows.flyback if rows else (), unusual)
 
 
 def _own_shape(
@@ -67,7 +68,7 @@ def _own_shape(
     frames = recording.expected - skipped
     if rows and rows.strays == 0 and not (stated and stated.raster[1] == rows.length):
         count = frames // rows.length if recording.is_finished else math.ceil(frames / rows.length)
-        count = stated.raster[0] if stated and _is_repeated(stated, count, rows.length) else count
+        count = stated.raster[0] if stated and _is_repeated(stated, count, rows) else count
         return declared_scan([count, rows.length], "timestamps", "the timing of its frames")
     if stated and recording.is_finished and stated.raster[1] <= frames < stated.frames <= recording.frames:
         columns = stated.raster[1]
@@ -75,9 +76,9 @@ def _own_shape(
     return stated
 
 
-def _is_repeated(stated: Declared, rows: int, length: int) -> bool:
-    """Tell whether timed rows are the .hdr's scan, once or several times, with a flyback frame each."""
-    return length == stated.raster[1] + 1 and rows % stated.raster[0] == 0
+def _is_repeated(stated: Declared, count: int, rows: Rows) -> bool:
+    """Tell whether so many timed rows are the .hdr's scan, once or several times, with their flyback."""
+    return rows.length == stated.raster[1] + rows.extra and count % stated.raster[0] == 0
 
 
 def _frames_to_skip(path: Path, recording: MerlinRecording, selection: Selection) -> int:
@@ -113,8 +114,8 @@ def _outweighs(rows: Rows, stated: Declared, planned: int) -> bool:
     """Tell whether the timing counts beside the .hdr's shape. Pauses alone never contradict that shape."""
     if rows.strays is None:
         return stated.frames != planned
-    has_extra_column = rows.length == stated.raster[1] + 1 and stated.frames != planned
-    return rows.length == stated.raster[1] or has_extra_column or len(rows.flyback) > 2
+    has_extra_column = rows.length == stated.raster[1] + rows.extra and stated.frames != planned
+    return rows.length == stated.raster[1] or has_extra_column or any(len(each) > 2 for each in rows.flyback)
 
 
 def _refuse_if_in_doubt(
@@ -134,10 +135,10 @@ def _refuse_if_in_doubt(
         strays = skipped + rows.strays if not whole or whole.strays is None else whole.strays
         raise SourceError(
             f"{shown}, after {counted(strays, 'stray frame')}. "
-            f"Give --skip-frames {strays}, which keeps strays for restore. {otherwise}"
+            f"Give --skip-frames {strays}. A complete copy keeps strays for restore. {otherwise}"
         )
     timed = ((recording.expected - skipped) // rows.length, rows.length)
-    if stated and stated.raster[1] != rows.length and not _is_repeated(stated, *timed):
+    if stated and stated.raster[1] != rows.length and not _is_repeated(stated, timed[0], rows):
         raise SourceError(
             f"{shown}, but {stated.where} says {shape_text(stated.raster)}. "
             f"Convert it alone with --scan-shape {shape_text(timed)}. {otherwise}"
