@@ -48,7 +48,7 @@ def write_empad(path, data):
 
 
 def write_dm(path, stored, steps=None, tags=(), others=(), data_type=None):
-    """`steps` has a number and a unit for each axis. The `others` are images that come first."""
+    """`steps` has a number, a unit and perhaps an origin for each axis. The `others` images come first."""
     number = ">Q" if path.suffix == ".dm4" else ">I"
     codes = {"uint16": (4, 10), "uint32": (5, 11), "float32": (6, 2), "float64": (7, 12)}
 
@@ -73,7 +73,7 @@ def write_dm(path, stored, steps=None, tags=(), others=(), data_type=None):
 
     def image(values, steps=None, tags=()):
         steps = steps or [(1.0, "")] * values.ndim
-        axes = [{"Origin": 0.0, "Scale": step, "Units": unit} for step, unit in steps]
+        axes = [{"Origin": sum(origin, 0.0), "Scale": step, "Units": unit} for step, unit, *origin in steps]
         data = {
             "Calibrations": {"Dimension": axes[::-1]},
             "Data": np.ascontiguousarray(values),

@@ -22,6 +22,7 @@ _STEPS = dict(zip(("y", "x", "ky", "kx"), calibration.AXIS_STEPS, strict=True))
 _SCAN, _DETECTOR, _OTHER = "scan", "detector", "other"
 _BY_UNIT = {calibration.RECIPROCAL: _DETECTOR, calibration.ANGLE: _DETECTOR}
 _BY_UNIT |= {calibration.TIME: _OTHER, calibration.VOLTS: _OTHER}
+_SERIES_RANKS = {_OTHER: 0, _DETECTOR: 1, None: 2, _SCAN: 3}  # the likeliest first; a tilt is an angle
 _FINEST_PIXEL_ANGSTROM = 1e4
 _MOST_COMPONENTS = 4  # an axis this short is rather colours, or a tensor's
 _BY_NAME = {
@@ -46,10 +47,10 @@ class Axis(NamedTuple):
     coordinates: tuple[float, ...] = ()  # if the file lists them, and a series can have so many scans
 
     def coordinate(self, index: int) -> float | None:
-        """Return the coordinate at an index. A step of 1 without a unit is no calibration."""
+        """Return the coordinate at an index. Counting from 0 without a unit is no calibration."""
         if index < len(self.coordinates):
             return self.coordinates[index]
-        if self.step and self.step_size and (self.step != 1 or self.unit):
+        if self.step and self.step_size and (self.step != 1 or self.unit or self.offset):
             return float(f"{self.offset + index * self.step:.12g}")
         return None
 
@@ -293,7 +294,10 @@ def _roles(axes: list[Axis], shape: list[int], is_column_major: bool) -> tuple[l
     rest = [axis for axis in order if axis not in detector]
     roles = dict.fromkeys(rest, "frame")
     if len(rest) == 3:
-        series = min(rest, key=lambda axis: (kinds[axis] != _OTHER, kinds[axis] == _SCAN))
+        # A defocus has a scan's unit, so the names count too. Of equals, the first is taken.
+        rank = {axis: (_SERIES_RANKS[kinds[axis]], _SERIES_RANKS[by_name[axis]]) for axis in rest}
+        series, second, _ = sorted(rest, key=rank.__getitem__)
+        origin = ASSUMED if rank[series] == rank[second] else origin
         roles[rest.pop(rest.index(series))] = "channel"
     # In py4DSTEM's names, such as Rx, x is the slow axis.
     if {"rx", "ry"} & set(names):

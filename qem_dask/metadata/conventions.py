@@ -170,10 +170,10 @@ def _hyperspy(tree: Tree) -> Labels | None:
         return None
     axes = []
     for group in groups:
-        scale, offset = (scalar(fields, f"{group}@{key}") for key in ("scale", "offset"))
+        scale, offset = scalar(fields, f"{group}@scale"), _offset(fields, f"{group}@offset")
         name, unit = (text(fields, f"{group}@{key}") for key in ("name", "units"))
         axis = (
-            Axis(name, unit, scale, offset=offset if is_finite(offset) else 0.0)
+            Axis(name, unit, scale, offset=offset)
             if is_finite(scale)
             else axis_along(name, unit, tree.numbers(f"{group}/axis"))
         )
@@ -215,7 +215,13 @@ def _abtem_axis(about: Json) -> Axis:
     values = about.get("values")
     values = values.get("_value") if isinstance(values, dict) else values  # as it writes a tuple
     listed = tuple(values) if isinstance(values, list) and all(map(is_finite, values)) else ()
-    return Axis(text(about, "label"), text(about, "units"), scalar(about, "sampling"), coordinates=listed)
+    name, unit, step = text(about, "label"), text(about, "units"), scalar(about, "sampling")
+    return Axis(name, unit, step, offset=_offset(about, "offset"), coordinates=listed)
+
+
+def _offset(fields: Json, key: str) -> float:
+    value = scalar(fields, key)
+    return float(value) if is_finite(value) else 0.0
 
 
 def _emd(tree: Tree) -> Labels | None:
@@ -227,7 +233,8 @@ def _emd(tree: Tree) -> Labels | None:
         return None
     axes = [_axis_at(tree, path, text(fields, f"{path}@name")) for path in paths]
     for index, axis in enumerate(axes):  # py4DSTEM may keep a later calibration apart
-        ending = re.compile(rf"calibration[/@]{re.escape(axis.name[:1])}_pixel_size$")
+        space = re.sub("_?[xy]$", "", axis.name)  # R or Q
+        ending = re.compile(rf"calibration[/@]{re.escape(space)}_pixel_size$")
         key = next((key for key, _ in _nearest_first(tree) if ending.search(key)), "")
         if (unit := text(fields, key.removesuffix("size") + "units")) not in ("", "pixels"):
             axes[index] = axis._replace(unit=unit, step=scalar(fields, key))
@@ -296,6 +303,8 @@ def _axis_at(tree: Tree, path: str, name: str) -> Axis:
     scale = scalar(tree.fields, f"{path}@scale_factor")
     if coordinates is not None and is_finite(scale):
         coordinates = coordinates * float(scale)
+    if coordinates is not None and (offset := _offset(tree.fields, f"{path}@add_offset")):
+        coordinates = coordinates + offset
     return axis_along(name, _unit_of(tree.fields, path), coordinates)
 
 

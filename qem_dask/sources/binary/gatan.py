@@ -68,8 +68,8 @@ def _axes_and_order(image: Any, fields: Json) -> tuple[list[Axis], str]:
     Gatan's own scans have the detector's axes first, unless a tag says that they were swapped.
     """
     axes = [
-        Axis("", str(unit), float(f"{scale:.7g}"))
-        for unit, scale in zip(image.units, image.scales, strict=True)
+        Axis("", str(unit), float(f"{scale:.7g}"), offset=float(f"{offset:.7g}"))
+        for unit, scale, offset in zip(image.units, image.scales, image.offsets, strict=True)
     ]
     swapped = number_in(fields, "ImageTags/Meta Data/Data Order Swapped")
     is_scan = swapped is not None or fields.get("ImageTags/Meta Data/Format") == "Diffraction image"
