@@ -423,7 +423,9 @@ def find_omissions(
     master: Path, recording: Recording, kept: Sequence[Shard], companions: Sequence[Companion]
 ) -> Iterator[Omission]:
     """Yield all that an acquisition holds besides the `kept` frames and what the header carries."""
-    if files := _files_with_other_frames(recording, kept, of_this_channel=True):
+    kept_of_others = _first_frames(recording.other_shards, kept[-1].stop) if kept else []
+    is_alone = not recording.other_shards
+    if files := _files_with_other_frames(recording, [*kept, *kept_of_others], of_this_channel=is_alone):
         yield Omission("frames outside the converted scan", sorted(files))
     yield from _omitted_arrays(master, recording)
     yield from _omitted_bytes(master, recording)
@@ -435,7 +437,9 @@ def _files_with_other_frames(
 ) -> set[Path]:
     """Find the files that hold frames besides the `kept` ones, of any channel or only `of_this_channel`."""
     arrangement = recording.arrangement
-    taken: dict[FrameArray, list[Shard]] = {shard.array: [] for shard in recording.shards}
+    taken: dict[FrameArray, list[Shard]] = {
+        shard.array: [] for shard in (*recording.shards, *recording.other_shards)
+    }
     for shard in kept:
         taken[shard.array].append(shard)
     files = set()

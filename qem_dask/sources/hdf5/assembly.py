@@ -39,16 +39,14 @@ def unwritten_parts(array: FrameArray, arrangement: Arrangement) -> Iterator[str
         dataset = file[array.name].id
         found = dataset.get_num_chunks() if array.chunks else dataset.get_storage_size()
     problem = f"{array.file.path}: parts of {array.name} were never written"
-    if found * max(len(arrangement.channels), 1) < math.prod(array.grid):
+    if found >= math.prod(array.grid):
+        return
+    holds_series = arrangement.other_channels and array.shape == arrangement.stored_shape
+    if not (found and holds_series and array.chunks and array.has_addresses):
         yield f"{problem}."
-    elif (
-        array.chunks
-        and found < math.prod(array.grid)
-        and array.has_addresses
-        and array.shape == arrangement.stored_shape
-    ):
-        axis = arrangement.roles.index("channel")
-        layers = np.unravel_index(chunk_index(array, "").cells, array.grid)[axis]
-        present = np.count_nonzero(layers == arrangement.channel // array.chunks[axis])
-        if present * array.grid[axis] < math.prod(array.grid):
-            yield f"{problem}, in scan {arrangement.channel}. --channel takes any other scan alone."
+        return
+    axis = arrangement.roles.index("channel")
+    layers = np.unravel_index(chunk_index(array, "").cells, array.grid)[axis]
+    present = np.count_nonzero(layers == arrangement.channel // array.chunks[axis])
+    if present * array.grid[axis] < math.prod(array.grid):
+        yield f"{problem}, in scan {arrangement.channel}. --channel takes any other scan alone."

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -238,6 +238,7 @@ class Recording:
     """The frames of an acquisition in the order recorded. Shards after a gap may be misnumbered."""
 
     shards: list[Shard] = field(default_factory=list)
+    other_shards: list[Shard] = field(default_factory=list)  # of the other channels, in a series
     gaps: list[Gap] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)  # problems that no flag can waive
     frames: int = 0
@@ -253,7 +254,8 @@ class Recording:
     @property
     def arrays(self) -> list[FrameArray]:
         """The arrays that frames are taken from."""
-        return self.assembly.parts if self.assembly else [shard.array for shard in self.shards]
+        shards = (*self.shards, *self.other_shards)
+        return self.assembly.parts if self.assembly else [shard.array for shard in shards]
 
     def has_frames_in(self, path: Path) -> bool:
         return any(array.file.path == path for array in self.arrays)
@@ -293,6 +295,7 @@ def discover(
     joiner = _Joiner(master, inventory, layout, selection)
     for name in layout.datasets:
         joiner.join(name)
+    joiner.recording.shards.sort(key=lambda shard: shard.first)
     if layout.is_dectris and layout.datasets == [DATA] and IMAGE_IDS in inventory.fields:
         joiner.recording.gaps += image_id_gaps(master.path, joiner.recording.frames)
     return joiner.recording
@@ -335,11 +338,17 @@ class _Joiner:
             return
         slots = self._wanted_slots(found)
         check_frames(found.location.path, recording.frames + len(slots), found.shape[-2:])
-        if isinstance(found, VirtualDataset):
-            self._add_virtual(found, slots)
-        elif slots:
+        if slots and not isinstance(found, VirtualDataset):
             self._check_numbers(found, recording.frames)
-            recording.shards.append(Shard(found, recording.frames, len(slots), slots.start, slots.step))
+        # A detector's channels may lie in files of their own. Every part lists them all, in one order.
+        takes_all = self._selection.as_series and 1 < len(recording.arrangement.channels) <= _MOST_CHANNELS
+        for first in range(slots.step) if takes_all else [slots.start]:
+            is_own = first == slots.start
+            for each in self._shards_in(found, range(first, slots.stop, slots.step), is_own=is_own):
+                if not isinstance(each, Gap):
+                    (recording.shards if is_own else recording.other_shards).append(each)
+                elif is_own:
+                    recording.gaps.append(each)
         recording.frames += len(slots)
 
     def _find(self, path: Path, name: str) -> FoundDataset:
@@ -391,20 +400,20 @@ class _Joiner:
     def _add_file(self, path: Path) -> SourceFile:
         return self.recording.files.setdefault(path, SourceFile.at(path))
 
-    def _add_virtual(self, virtual: VirtualDataset, slots: range) -> None:
+    def _shards_in(self, found: FoundDataset, slots: range, *, is_own: bool) -> Iterable[Shard | Gap]:
+        """Find the frames at some slots of a data set. Only the chosen channel's numbers are checked."""
+
         def find_matching(path: Path, name: str) -> FoundDataset | None:
             source = self._find(path, name)
             return source if self._matches_first(source, frames_only=True) else None
 
         recording = self.recording
-        resolver = ShardResolver(find_matching, self._check_numbers, self._add_file, recording.resolved)
+        if not isinstance(found, VirtualDataset):
+            return [Shard(found, recording.frames, len(slots), slots.start, slots.step)] if slots else []
+        check_numbers = self._check_numbers if is_own else lambda shard, first: None
+        resolver = ShardResolver(find_matching, check_numbers, self._add_file, recording.resolved)
         frames = np.arange(len(slots)) + recording.frames
-        for each in resolver.resolve(virtual, frames, np.arange(slots.start, slots.stop, slots.step)):
-            if isinstance(each, Gap):
-                recording.gaps.append(each)
-            else:
-                recording.shards.append(each)
-        recording.shards.sort(key=lambda shard: shard.first)
+        return resolver.resolve(found, frames, np.arange(slots.start, slots.stop, slots.step))
 
     def _matches_first(self, found: FoundDataset, *, frames_only: bool = False) -> bool:
         """Tell whether a data set has the shape and type of the first one, and note a fault if not."""

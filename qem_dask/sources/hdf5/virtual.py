@@ -302,6 +302,7 @@ def virtual_assembly(
     shape, token = arrangement.stored_shape, uuid.uuid4().hex
     pieces: list[Piece] = []
     taken: dict[FrameArray, set[Place]] = defaultdict(set)
+    in_scan: dict[FrameArray, None] = {}  # the others hold only other scans of a series
     for source in virtual.sources:
         path, name = virtual.locate(source)
         array = find(path, name)
@@ -320,6 +321,8 @@ def virtual_assembly(
             )
         pieces += _pieces(location, StoredDataset(array, token), place, part)
         taken[array].add(part)
+        if _is_in_scan(place, arrangement):
+            in_scan[array] = None
     covered = _covered(location, arrangement, [piece.place for piece in pieces])
     chunks = pieces[0].array.chunks if len(pieces[0].array.shape) == len(shape) else None
     mosaic = Mosaic(shape, dtype, chunks, pieces, None if covered.all() else fill)
@@ -328,7 +331,7 @@ def virtual_assembly(
         list(taken),
         {array.file.path for array, parts in taken.items() if not _tile_exactly(parts, array.shape)},
         covered,
-        [problem for array in taken for problem in unwritten_parts(array, arrangement)],
+        [problem for array in in_scan for problem in unwritten_parts(array, arrangement)],
     )
 
 
@@ -345,6 +348,12 @@ def _place(selection: Any, shape: tuple[int, ...]) -> Place | None:
             place.append(range(start, start + (blocks * block - 1) * step + 1, step))
         return tuple(place) if len(place) == len(shape) else None
     return None
+
+
+def _is_in_scan(place: Place, arrangement: Arrangement) -> bool:
+    """Tell whether a box has any of the chosen channel."""
+    roles = arrangement.roles
+    return "channel" not in roles or arrangement.channel in place[roles.index("channel")]
 
 
 def _size(place: Place) -> int:
@@ -388,10 +397,7 @@ def _covered(location: Location, arrangement: Arrangement, places: list[Place]) 
     axes = arrangement.axes
     modules: dict[tuple[range, range], list[Place]] = defaultdict(list)  # the frames that each gives
     for place in places:
-        if (
-            "channel" not in arrangement.roles
-            or arrangement.channel in place[arrangement.roles.index("channel")]
-        ):
+        if _is_in_scan(place, arrangement):
             modules[place[axes[-2]], place[axes[-1]]].append(tuple(place[axis] for axis in axes[:-2]))
     covered = np.zeros(arrangement.detector, bool)
     problem = "" if modules else "has no frames"
