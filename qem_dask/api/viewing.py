@@ -3,7 +3,8 @@
 import operator
 import re
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from qem_dask.archive.series import warn_of_missing_parts
 from qem_dask.errors import QemError, SourceError, UsageError
 from qem_dask.metadata.selection import AxesLike, ScanShapeLike
 from qem_dask.sources import is_folder_of_scans
-from qem_dask.sources.parts import named_series
+from qem_dask.sources.parts import named_series, part_at
 from qem_dask.sources.qem import is_qem
 from qem_dask.storage.files import PathLike, as_path
 from qem_dask.storage.urls import is_url
@@ -96,11 +97,10 @@ def _open_scans(given: PathLike | Scan, choices: dict[str, Any], backend: str) -
         return _open_series(given, choices, backend)
     scans: list[ViewedScan] = []
     errors: list[QemError] = []
-    for path, problem in sorted(
-        _list_folder(folder, choices).items(), key=lambda item: _natural_order(item[0])
-    ):
+    problems = _list_folder(folder, choices)
+    for path in _in_order(problems):
         try:
-            if problem:
+            if problem := problems[path]:
                 raise SourceError(problem)
             scans += _open_file(path, choices, backend)
         except QemError as error:
@@ -151,6 +151,15 @@ def _list_folder(folder: Path, choices: dict[str, Any]) -> dict[Path, str | None
                 f"{item.source} does not show that it is one scan, so give it by name. {item.problem}"
             )
     return problems
+
+
+def _in_order(paths: Iterable[Path]) -> list[Path]:
+    """Sort files by name, but keep the parts of each series together and in its order."""
+    groups = defaultdict[object, list[tuple[int, Path]]](list)
+    for path in sorted(paths, key=_natural_order):
+        part = part_at(path)
+        groups[(path.parent, part.series_id) if part else path].append((part.index if part else 0, path))
+    return [path for group in groups.values() for _, path in sorted(group)]
 
 
 def _natural_order(path: Path) -> list[list[str | int]]:

@@ -17,6 +17,7 @@ from qem_dask.execution.run import Run
 from qem_dask.format.source_files import file_name
 from qem_dask.reports import BatchReport, ConversionReport, Failure, PassedOver
 from qem_dask.sources import Found, families, family_of, is_folder_of_scans
+from qem_dask.sources.parts import output_with_part
 from qem_dask.sources.qem import open_header
 from qem_dask.storage.access import make_folders
 from qem_dask.storage.output import PARTIAL_INFIX
@@ -102,7 +103,14 @@ def convert_items(
         except Exception as error:  # a fault of ours with one file must not cost the night's other scans
             return failure_of(item, explained(item.source, error))
 
-    outcomes = several_at_once(run, [partial(attempt, item) for item in items if item.is_scan])
+    # NAME waits for NAME_0001, so that if it is a series, its parts see which names are taken.
+    scans = [item for item in items if item.is_scan]
+    waiting = {output_with_part(item.output) for item in scans}
+    done: dict[Item, ConversionReport | Failure] = {}
+    for waits in (False, True):
+        turn = [item for item in scans if (item.output in waiting) == waits]
+        done |= dict(zip(turn, several_at_once(run, [partial(attempt, item) for item in turn]), strict=True))
+    outcomes = [done[item] for item in scans]
     return BatchReport(
         reports=tuple(outcome for outcome in outcomes if isinstance(outcome, ConversionReport)),
         failures=tuple(outcome for outcome in outcomes if isinstance(outcome, Failure)),
@@ -115,6 +123,8 @@ def convert_items(
 
 def several_at_once(run: Run, jobs: Sequence[Callable[[], _Result]]) -> list[_Result]:
     """Run jobs that each write or check one file, enough of them at a time to keep the workers busy."""
+    if not jobs:
+        return []
     at_once = _FILES_AT_ONCE
     if run.cluster:
         # Checking the workers here makes a faulty cluster one error, and not one for each file.

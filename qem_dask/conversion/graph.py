@@ -439,7 +439,8 @@ class Sink:
             body_sha256=tuple(body.digests),
             source_sha256={source.relative_name(file.path): self._digests[file.path] for file in plan.hashed},
         )
-        is_larger = report.output_bytes > source.size and isinstance(source, RawSource)
+        is_whole = isinstance(source, RawSource) and not (source.part and source.part.series_id)
+        is_larger = is_whole and report.output_bytes > source.size  # a series is judged as a whole
         if is_larger:
             self._run.warn(larger_warning(report, declined=plan.options.skip_larger and draft is not None))
         if draft is None:

@@ -6,19 +6,23 @@ Each part is converted as any scan is. What this module adds is their names, and
 import itertools
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
+
 from qem_dask.conversion.existing import BOTH_ARE_KEPT, existing_report, verify_and_remember
 from qem_dask.conversion.folders import several_at_once
 from qem_dask.conversion.graph import convert_source
 from qem_dask.conversion.journal import clear_abandoned_claim
-from qem_dask.conversion.plan import Options, checked_output
+from qem_dask.conversion.plan import Options, checked_output, larger_warning
 from qem_dask.errors import DamagedFileError, MismatchError, OutputError
 from qem_dask.execution.run import Run
+from qem_dask.format.calibration import Quantities, overrides_in
+from qem_dask.format.envelope import Description
 from qem_dask.metadata.selection import recorded_selection
 from qem_dask.reports import ConversionReport, VerificationReport
 from qem_dask.sources.parts import Parts, part_at, part_path, parts_beside, parts_named_like
@@ -109,6 +113,7 @@ def series_report(reports: Sequence[ConversionReport], missing: Sequence[str] = 
     return replace(
         report,
         status=status,
+        stored_dtype=max((each.stored_dtype for each in reports), key=lambda name: np.dtype(name).itemsize),
         codec="+".join(sorted({each.codec for each in reports})),
         standard_bytes=sum(standard_sizes) if any(each.standard_bytes for each in reports) else None,
         source_bytes=sum(each.source_bytes for each in reports),
@@ -154,11 +159,11 @@ def _convert_parts(
     compare: bool,
 ) -> ConversionReport:
     started = time.perf_counter()
-    was_amended = any(
-        each.extension and each.extension.amendments for each in map(open_header, existing.values())
-    )
+    were_amended, overrides = _choices_in(existing.values())
+    source_bytes = series.whole.size if series.whole.files else sum(scan.size for scan in scans)
+    reports: dict[int, ConversionReport] = {}
 
-    def convert_part(index: int) -> ConversionReport:
+    def report_on(index: int, options: Options) -> None:
         scan, place = scans[index], places[index]
         own = replace(
             options,
@@ -166,21 +171,51 @@ def _convert_parts(
             keep_both=options.keep_both and place is not None and os.path.lexists(place),
         )
         if index not in existing:
-            return convert_source(run, scan, place, own)
-        source = _as_recorded(series, scan, existing[index]) if was_amended else scan
+            reports[index] = convert_source(
+                run, scan, place, replace(own, overrides=overrides | own.overrides)
+            )
+            return
+        source = _as_recorded(series, scan, existing[index]) if were_amended else scan
         try:
-            return existing_report(run, source, existing[index], own, compare=compare)
+            reports[index] = existing_report(run, source, existing[index], own, compare=compare)
         except (MismatchError, DamagedFileError) as error:
             error.add_note(BOTH_ARE_KEPT)
             raise
 
-    reports = several_at_once(run, [partial(convert_part, index) for index in range(len(scans))])
-    return replace(
-        series_report(reports),
-        source_bytes=series.whole.size if series.whole.files else sum(scan.size for scan in scans),
-        seconds=time.perf_counter() - started,
-        warnings=tuple(run.warnings),
-    )
+    def report_with(indices: Iterable[int], options: Options) -> None:
+        several_at_once(run, [partial(report_on, index, options) for index in indices])
+
+    def is_larger() -> bool:
+        return sum(each.output_bytes for each in reports.values()) > source_bytes
+
+    # No part is added until the earlier ones are known to have this run's shape and mask.
+    report_with(existing, options)
+    new = [index for index in range(len(scans)) if index not in existing]
+    is_declined = False
+    if options.skip_larger and not options.dry:  # only the whole can be compared with the source
+        report_with(new, replace(options, dry=True, verify=False, via_hdf5=False, source_hashes=False))
+        is_declined = is_larger()
+    if is_declined:
+        reports |= {index: replace(reports[index], status="declined") for index in new}
+    else:
+        report_with(new, options)
+    report = replace(series_report([reports[index] for index in sorted(reports)]), source_bytes=source_bytes)
+    if new and is_larger():
+        run.warn(larger_warning(report, declined=is_declined))
+    return replace(report, seconds=time.perf_counter() - started, warnings=tuple(run.warnings))
+
+
+def _choices_in(parts: Iterable[Path]) -> tuple[bool, Quantities]:
+    """Tell whether any part's shape or mask was amended, and which calibration all were given alike."""
+    were_amended, shared = False, None
+    for part in map(Description.of, map(open_header, parts)):
+        were_amended |= bool(part.earlier("scan_shape") or part.earlier("valid"))
+        own = overrides_in(part.scientific)
+        earlier: Quantities = own if shared is None else shared
+        shared = {
+            path: each for path, each in earlier.items() if path in own and own[path].value == each.value
+        }
+    return were_amended, shared or {}
 
 
 def _as_recorded(series: SourceSeries, scan: RawSource, copy: Path) -> Source:

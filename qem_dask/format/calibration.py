@@ -244,12 +244,22 @@ def with_orientation(scientific: Json, rotation_deg: float | None, mirrored: boo
     return with_additions(scientific, entries)
 
 
+def overrides_in(scientific: Json) -> Quantities:
+    """Return the calibration that a person has set."""
+    entries = dict(scientific.get("calibration_overrides", {}))
+    for name in ORIENTATION:
+        added = additions(scientific).get(name)
+        if isinstance(added, dict) and added.get("provenance") == "user_override":
+            entries[name] = added
+    return {
+        path: Measured(entry.get("value"), entry.get("evidence", ""), entry.get("unit", ""))
+        for path, entry in entries.items()
+    }
+
+
 def has_overrides(scientific: Json) -> bool:
     """Tell whether a person has set any of the calibration."""
-    added = (each for each in map(additions(scientific).get, ORIENTATION) if isinstance(each, dict))
-    return bool(scientific.get("calibration_overrides")) or any(
-        each.get("provenance") == "user_override" for each in added
-    )
+    return bool(overrides_in(scientific))
 
 
 def _section(quantities: Mapping[str, Measured], provenance: str) -> Json:

@@ -32,6 +32,12 @@ def part_path(output: Path, index: int) -> Path:
     return output.with_name(f"{output.name.removesuffix('.qem')}_{index:04}.qem")
 
 
+def output_with_part(path: Path) -> Path | None:
+    """Return the `output` for which `part_path` could give this path, going by its name alone."""
+    match = _PART_NAME.fullmatch(path.name)
+    return path.with_name(f"{match[1]}.qem") if match else None
+
+
 def series_path(first: Path) -> Path:
     """Return the `output` for which `part_path` gives this first part, or else the path as it is."""
     is_first = first.name.endswith("_0000.qem") and part_at(first) is not None

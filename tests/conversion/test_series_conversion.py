@@ -13,8 +13,8 @@ import pytest
 import zarr
 from acquisitions import DETECTOR, SPECIFIC, names_in, shard_of, write_acquisition
 from command_line import run, run_json
-from detectors import write_dm, write_hspy
-from layouts import REGULAR, counts, edit, flat, write_file, write_nxem_companion, write_nxmx
+from detectors import write_dm, write_emd, write_hspy
+from layouts import REGULAR, counts, edit, flat, write_file, write_nxem_companion, write_nxmx, write_virtual
 from merlins import files_in, in_rows, records_of, write_recording
 from messages import assert_names, raises_naming, warns_naming
 from qem_files import flip_bit
@@ -78,6 +78,29 @@ def channels(folder):
     return edit(master, {"@scan_shape": [4, 5]})
 
 
+def channels_in_files(folder, width=1):
+    """Each of three channels is the first of the `width` in a file of its own."""
+    master = edit(channels(folder), {"entry/data/data": None})
+    parts = []
+    for index, scan in enumerate(DATA):
+        stored = np.stack([flat(scan) + extra for extra in range(width)], axis=1)
+        path = write_file(folder / f"threshold_{index}.h5", {"frames": stored}, chunks=(1, 1, 6, 8))
+        parts.append((np.s_[:, index], h5py.VirtualSource(path.name, "frames", stored.shape)[:, 0]))
+    for shard in folder.glob("scan_data_*"):
+        shard.unlink()
+    return write_virtual(master, "entry/data/data", (20, 3, 6, 8), parts)
+
+
+def scans_in_files(folder, rows_of_last=4):
+    parts = []
+    for index, rows in enumerate((4, 4, rows_of_last)):
+        with h5py.File(folder / f"tilt_{index}.h5", "w") as file:
+            stored = file.create_dataset("data", DATA.shape[1:], DATA.dtype, chunks=(1, 5, 6, 8))
+            stored[:rows] = DATA[index, :rows]
+        parts.append((index, h5py.VirtualSource(f"tilt_{index}.h5", "data", DATA.shape[1:])))
+    return write_virtual(folder / "scan.h5", "data", DATA.shape, parts)
+
+
 def assert_holds(paths, data=DATA):
     assert np.array_equal([scan[...] for scan in qem_dask.open(list(paths))], data)
 
@@ -105,6 +128,8 @@ SOURCES = {
     ),
     "Dectris": (dectris, {}, False),
     "channels": (channels, {}, False),
+    "channels in files of their own": (channels_in_files, {}, False),
+    "scans in files of their own": (scans_in_files, AXES, False),
 }
 
 
@@ -461,3 +486,79 @@ def test_a_watch_converts_a_series(raw, out):
     qem_dask.watch(raw, out, settle=0.01, patience=0.01, log=log, stop=done, delete_source=True)
     assert [(each.verified, each.complete, len(each.parts)) for each in outcomes] == [(True, True, 3)]
     assert names_in(raw) == []
+
+
+def test_a_part_is_added_only_if_it_is_like_the_others_and_takes_their_calibration(raw, out):
+    master = write_acquisition(raw, flat(DATA), 14)
+    given = {"voltage_kv": 80, "scan_sampling_a": (0.2, 0.3), "rotation_deg": 12}
+    before = qem_dask.convert(master, out, scan_shape="4x5", **given).calibration
+    qem_dask.amend(out / PARTS[0], semiangle_mrad=7)  # of this scan alone
+    (out / PARTS[1]).unlink()
+    for other in ({"scan_shape": "5x4"}, {"scan_shape": "4x5", "mask": np.eye(6, 8)}):
+        with pytest.raises(qem_dask.MismatchError):
+            qem_dask.convert(master, out, **other)
+        assert not (out / PARTS[1]).exists()
+    qem_dask.convert(raw, out)
+    assert qem_dask.info(out / PARTS[1])["calibration"] == before
+
+
+def test_a_scan_that_is_named_like_a_part_keeps_its_name(raw, out):
+    npy(raw)
+    for index in (0, 1):
+        np.save(raw / f"scan_000{index}.npy", DATA[index] + 1)
+    for status in ("converted", "existing"):
+        batch = qem_dask.convert(raw, out)
+        assert [each.status for each in batch.reports] == [status] * 3
+    assert_holds([out / PARTS[0], out / PARTS[1]], DATA[:2] + 1)
+    assert_holds(batch.reports[0].outputs)
+
+
+@pytest.mark.parametrize("noisy", [1, 3])
+def test_skip_larger_judges_the_whole_series(raw, out, noisy, recwarn):
+    data = counts(3, 16, 16, detector=(16, 16)).astype(np.uint8)
+    data[:noisy] = np.random.default_rng(0).integers(0, 255, data[:noisy].shape)
+    report = qem_dask.convert(npy(raw, data), out, skip_larger=True, verify=True)
+    assert (report.complete, report.verified, len(recwarn)) == (noisy == 1, noisy == 1, noisy == 3)
+    assert names_in(out) == (PARTS if noisy == 1 else [])
+
+
+def test_the_first_time_or_angle_need_not_be_zero(raw):
+    steps = [(2.5, "deg", 4.0), *((step, unit, 0.0) for _, step, unit, _ in HYPERSPY_AXES[1:])]
+    assert qem_dask.open(write_dm(raw / "scan.dm4", DATA, steps)).coordinates.tolist() == [-10, -7.5, -5]
+
+    group = zarr.open_group(str(raw / "scan.zarr"), mode="w")
+    group["array0"] = DATA
+    axes = [dict(zip(("label", "sampling", "units"), axis, strict=False)) for axis in HYPERSPY_AXES]
+    axes[0]["offset"] = -10
+    group.attrs["metadata0"] = {"axes": {f"axis_{index}": axis for index, axis in enumerate(axes)}}
+    assert qem_dask.open(raw / "scan.zarr").coordinates.tolist() == [-10, -7.5, -5]
+
+    axes = [("Rotation", 2.5, "deg"), *((name, 1, "pixels") for name in ("Rx", "Ry", "Qx", "Qy"))]
+    emd = write_emd(raw / "scan.emd", DATA, axes, first=0)
+    edit(emd, {"signals/calibration@R_pixel_size": 0.3, "signals/calibration@R_pixel_units": "A"})
+    assert qem_dask.open(emd).coordinates.tolist() == [1, 3.5, 6]
+
+
+def test_a_focal_series_is_cut_along_its_defocus(raw, out):
+    stored = np.moveaxis(DATA, 0, 2).copy()
+    for name in ("defocus", "z"):
+        axes = [*HYPERSPY_AXES[1:3], (name, 5, "nm", True), *HYPERSPY_AXES[3:]]
+        series = qem_dask.open(write_hspy(raw / f"{name}.hspy", stored, axes))
+        assert np.array_equal([scan[...] for scan in series], DATA)
+        assert series.coordinates.tolist() == [0, 5, 10]
+    axes = [*[("", 5, "nm", True)] * 3, *HYPERSPY_AXES[3:]]
+    report = qem_dask.convert(write_hspy(raw / "unnamed.hspy", stored, axes), out, **DELETING)
+    assert (report.axes_from, report.deleted) == ("assumed", ())
+
+
+@pytest.mark.parametrize("width", [2, 3])
+def test_channels_are_not_complete_if_their_files_hold_more(raw, out, width):
+    report = qem_dask.convert(channels_in_files(raw, width), out, **DELETING)
+    assert (report.verified, report.complete, report.deleted) == (True, False, ())
+
+
+def test_a_series_whose_last_file_is_half_written_is_refused(raw, out):
+    master = scans_in_files(raw, rows_of_last=2)
+    with raises_naming(qem_dask.IncompleteSourceError, "tilt_2.h5"):
+        qem_dask.convert(master, out, **AXES, **DELETING)
+    assert np.array_equal(qem_dask.open(master, channel=1)[...], DATA[1])

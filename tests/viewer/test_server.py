@@ -114,6 +114,13 @@ def test_a_source_with_several_scans_is_a_series_and_a_missing_part_is_named(vie
         assert view(tmp_path).ask("series")[0]["names"] == ["tilts_0000.qem", "tilts_0002.qem"]
 
 
+def test_the_parts_of_a_series_are_shown_together_and_in_order(view, tmp_path):
+    qem_dask.convert(np.ones((2, 2, 3, 8, 8), np.uint8), tmp_path / "heat.qem")
+    (tmp_path / "heat_0000.qem").rename(tmp_path / "start.qem")
+    qem_dask.convert(np.ones((2, 3, 8, 8), np.uint8), tmp_path / "other.qem")
+    assert view(tmp_path).ask("series")[0]["names"] == ["start.qem", "heat_0001.qem", "other.qem"]
+
+
 def test_a_folder_is_the_series_of_its_copies_or_else_of_its_acquisitions(view, tmp_path):
     def shown(**options):
         return view(tmp_path, **options).ask("series")[0]["names"]
