@@ -63,8 +63,8 @@ class Hdf5Files:
                 self._is_skeleton = file.role == "skeleton"
         if self._master is None:
             raise UsageError(
-                f"{copy.name} embeds no master to restore. "
-                "Export its counts as _master.h5, .zarr or .npy instead."
+                f"{copy.name} does not hold a source's files, so they cannot be restored. "
+                "Export its counts instead, as .hspy, .emd, _master.h5, .zarr or .npy."
             )
         try:
             with h5py.File(io.BytesIO(self._master[1]), "r") as file:

@@ -110,6 +110,10 @@ class TestEmpad:
         assert_refused_without_blame(raw, "EMPAD2")
         assert_refused(raw, "EMPAD2", allow_incomplete=True)
 
+    def test_a_cut_file_whose_xml_does_not_tell_the_generation(self, folder):
+        (folder / "a.raw").write_bytes(WIDE.tobytes()[:-1000])
+        assert_refused(self.write_xml(folder, "a.raw"), "a.raw", "EMPAD2", allow_incomplete=True)
+
     def test_a_first_generation_scan_that_is_cut_to_the_size_of_the_second(self, folder):
         source, raw = write_empad(folder / "scan.xml", WIDE), folder / "scan_x3_y2.raw"
         raw.write_bytes(raw.read_bytes()[: WIDE.nbytes])

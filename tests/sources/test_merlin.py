@@ -293,6 +293,16 @@ class TestStrays:
         assert_converts(source, scan_of(4, 6, 2), skip_frames=2)
         assert_comes_back(source, scan_of(4, 6), scan_shape="4x6")
 
+    @pytest.mark.parametrize("options", [{"skip_frames": 2}, {"scan_shape": "4x6"}])
+    def test_a_few_frames_more_than_a_series_has(self, folder, options):
+        source = write_scan(folder, frames=FRAMES[:50])
+        with raises_naming(SourceError, "--skip-frames 2", "--scan-shape 4x6"):
+            qem_dask.convert(source)
+        report = qem_dask.convert(source, verify=True, **options)
+        expected = scan_of(8, 6, options.get("skip_frames", 0))
+        assert np.array_equal(np.concatenate([qem_dask.open(each)[...] for each in report.outputs]), expected)
+        assert_restores(report.output, folder, folder.with_name("back"))
+
     def test_without_timing(self, folder):
         source = write_recording(folder, "scan", records_of(FRAMES[:27]))
         assert_comes_back(source, scan_of(4, 6, 3), skip_frames=3, scan_shape="4x6")

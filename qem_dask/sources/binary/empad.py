@@ -180,11 +180,11 @@ def _frame_bytes(raw: SourceFile, frames: int | None, root: ElementTree.Element 
         )
     if exact:
         return exact
-    if is_first or (raw.size % _EMPAD2 and (root is not None or not raw.size % _EMPAD)):
+    if is_first or (raw.size % _EMPAD2 and not raw.size % _EMPAD):
         return _EMPAD
     raise SourceError(
         f"{raw.path} is of no kind that qem_dask can tell: its {raw.size:,} bytes are not a whole scan of an "
-        f"EMPAD or an EMPAD2. Put the .xml that the detector wrote beside it. {_OTHER_RAW}"
+        f"EMPAD or an EMPAD2. Check that it was copied whole, with the detector's own .xml. {_OTHER_RAW}"
     )
 
 

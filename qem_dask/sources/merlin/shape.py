@@ -34,11 +34,12 @@ def find_scan(path: Path, recording: MerlinRecording, selection: Selection) -> S
     if rows and (not given or (rows.strays and math.prod(given) != frames)):
         _refuse_if_in_doubt(path, recording, skipped, rows, stated)
     shape = _own_shape(recording, skipped, rows, stated)
-    has_few_more = stated is not None and not rows and 0 < frames - stated.frames < min(stated.raster)
+    spare = frames % stated.frames if stated and not rows and stated.frames < frames == planned else 0
+    has_few_more = stated is not None and 0 < spare < min(stated.raster)
     if stated and has_few_more and not given:
         raise SourceError(
             f"{path} has {frames:,} frames, but {stated.where} says {shape_text(stated.raster)}. "
-            f"If the first are strays, give --skip-frames {recording.frames - stated.frames}. "
+            f"If the first are strays, give --skip-frames {skipped + spare}. "
             f"If the last are, convert it alone with --scan-shape {shape_text(stated.raster)}."
         )
 
@@ -47,8 +48,8 @@ def find_scan(path: Path, recording: MerlinRecording, selection: Selection) -> S
     has_ended = recording.is_finished or (given and not recording.planned and not recording.gap)
     if raster and has_ended and (rows or skipped or has_few_more):
         length = rows.length if rows else stated.raster[1] if stated else raster[1]
-        if math.prod(raster) == frames - frames % length:
-            frames = planned = math.prod(raster)
+        if (whole := frames - frames % length) and not whole % math.prod(raster):
+            frames = planned = whole
 
     unusual = None
     each_trigger = number_in(recording.fields, "Frames per Trigger (Number)") or 0
@@ -88,7 +89,10 @@ def _frames_to_skip(path: Path, recording: MerlinRecording, selection: Selection
         rows = find_rows(recording.timing, recording.expected)
         stated = _stated_shape(recording, skipped, "")
         raster = stated.raster if stated else selection.scan_shape or (0, 0)
-        is_needed = rows.strays if rows else math.prod(raster) == recording.frames - skipped
+        size = math.prod(raster)
+        is_needed = (
+            rows.strays if rows else size and skipped in (recording.frames - size, recording.frames % size)
+        )
         return skipped if is_needed and skipped < recording.frames else 0
     if skipped >= recording.frames:
         raise SourceError(
