@@ -100,7 +100,7 @@ def array_source(
         planned,
         aborted=bool(gap),
         allow_incomplete=selection.allow_incomplete if path else None,
-        may_repeat=selection.may_repeat(own, frames),
+        may_repeat=selection.may_repeat(own, frames) and not labels.unusual_scan,
         plans_repeats=own is not None and (declared is own or selection.allow_incomplete),
     )
     declared, raster, is_cut = settled

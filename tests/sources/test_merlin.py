@@ -220,7 +220,9 @@ class TestTiming:
         assert_names(report.warnings[0], 4 * len(columns), *columns)
         assert (np.isnan(qem_dask.open(report.output).center_of_mass()) == is_flyback).all()
 
-    @pytest.mark.parametrize("row", [[250] * 7 + [3000] * 2, [3000] * 2 + [250] * 7])
+    @pytest.mark.parametrize(
+        "row", [[250] * 7 + [3000] * 2, [3000] * 2 + [250] * 7, [3000, *[250] * 7, 3000]]
+    )
     def test_strays_before_rows_with_two_flyback_frames(self, folder, row):
         source = write_timed(folder, [250] * 3 + row * 6)
         with raises_naming(SourceError, "--skip-frames 3"):
@@ -241,6 +243,15 @@ class TestTiming:
     def test_rows_of_unequal_length_are_no_square(self, folder):
         with raises_naming(SourceError, "7", "--scan-shape 1x64"):
             qem_dask.open(write_timed(folder, in_rows(7, 7, 7, 7, 7, 7, 6, 7, 9)))
+
+    def test_two_counters_in_turn_are_no_series(self, folder):
+        records = records_of(FRAMES[:48])
+        records[1::2] = [each.replace(b",0,0,0,3RX", b",1,0,0,3RX") for each in records[1::2]]
+        source = write_recording(folder, "scan", records, planned=24, ScanX=6, ScanY=4)
+        for shape in (None, "4x6"):
+            with raises_naming(SourceError, "4x12"):
+                qem_dask.convert(source, scan_shape=shape)
+        assert_comes_back(source, scan_of(4, 12), scan_shape="4x12")
 
     def test_an_aborted_scan(self, folder):
         source = write_timed(folder, in_rows(*[9] * 8)[:40], planned=72)

@@ -30,7 +30,7 @@ _SLAB_FRAMES = 4096
 _HEADER = re.compile(
     rb"MQ1,(?P<number>\d{1,12}),"
     rb"(?P<format>(?P<size>\d+),(?P<chips>\d+),(?P<columns>\d+),(?P<rows>\d+),(?P<kind>\w+),"
-    rb"(?P<assembly>[^,]*)),[^,]*,(?P<local>[^,]+),(?P<seconds>\d+\.\d+),"
+    rb"(?P<assembly>[^,]*)),[^,]*,(?P<local>[^,]+),(?P<seconds>\d+\.\d+),(?P<counter>\d?)"
     rb"(?:[^\0]*?MQ1A,(?P<utc>[^,]+)Z,(?P<ns>\d{1,18})ns,(?P<depth>\d+),)?"
 )
 
@@ -55,6 +55,7 @@ class Timing(NamedTuple):
     numbers: HostArray
     starts: HostArray  # in nanoseconds, and 0 where the time is in no known form
     exposures: HostArray  # in nanoseconds
+    counters: HostArray  # a character that tells which of each pixel's counters was read
 
     def after(self, skipped: int) -> "Timing":
         return Timing(*(values[skipped:] for values in self))
@@ -117,13 +118,16 @@ def _read_slab(headers: Stored, slab: range, frame_format: bytes) -> HostArray:
         if not header or header["format"] != frame_format:
             break
         start, exposure = ("utc", "ns") if header["utc"] else ("local", "seconds")
-        edges = [at for name in (start, exposure) for at in (header.start(name) - 1, header.end(name))]
+        edges = [
+            at for name in (start, exposure, "seconds") for at in (header.start(name) - 1, header.end(name))
+        ]
         fixed = text[:, [*range(len(_MARK)), *range(header.end("number"), header.end("format")), *edges]]
         is_alike = (fixed[left] == fixed[left[0]]).all(axis=1)
         rows, left = left[is_alike], left[~is_alike]
         numbers, starts, exposures = (
             text[rows, slice(*header.span(name))] for name in ("number", start, exposure)
         )
+        found[3, rows] = text[rows, header.start("counter")]
         found[0, rows] = _whole_numbers(numbers)
         found[1, rows] = _nanoseconds(starts)
         found[2, rows] = _whole_numbers(exposures) if header["utc"] else _from_seconds(exposures)

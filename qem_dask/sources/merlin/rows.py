@@ -98,8 +98,8 @@ def _rows_ending_at(is_slow: Mask, planned: int, width: int) -> Rows | None:
         strays = 0  # likewise, but for the first row
     elif strays >= length and not is_slow[max(strays - length, 1) : first].any():
         strays -= length
-    elif width and not (planned - begin) % length:
-        strays = begin
+    elif (planned - begin) % length < width:
+        strays = begin + (planned - begin) % length  # each row begins with some or all of a flyback
     if regular.size < _FEWEST_SURE_ROWS and (strays or others or planned % length):
         return None
     firsts = sorted(frame if frame >= 0 else frame + length for frame in range(begin, first + 1))

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from qem_dask.errors import SourceError
 from qem_dask.metadata.selection import Declared, Selection
 from qem_dask.sources.binary.fields import declared_scan, number_in
@@ -53,7 +55,11 @@ def find_scan(path: Path, recording: MerlinRecording, selection: Selection) -> S
 
     unusual = None
     each_trigger = number_in(recording.fields, "Frames per Trigger (Number)") or 0
-    if stated and each_trigger > 1 and each_trigger * stated.frames == planned and not rows:
+    if (counters := np.unique(recording.timing.counters[skipped:]).size) > 1:
+        unusual = f"each position has a frame from each of {counters} counters"
+        if shape and shape.frames * counters == frames:
+            shape = shape._replace(raster=(shape.raster[0], shape.raster[1] * counters))
+    elif stated and each_trigger > 1 and each_trigger * stated.frames == planned and not rows:
         unusual = f"{stated.where} plans {each_trigger:g} frames for each of its {stated.frames:,} positions"
     elif stated and not rows and max(stated.frames, frames) < planned and planned % stated.frames:
         # The frames of an aborted scan do not show how long its rows are.
