@@ -16,13 +16,14 @@ import numpy as np
 
 from qem_dask import _native
 from qem_dask.sources.stored import Box
-from qem_dask.util.memory import MIB, Bytes, HostArray, Indices, plain_bytes
+from qem_dask.util.memory import MIB, Bytes, HostArray, Indices, Mask, plain_bytes
 
 # The numbers under which HDF5 registers its filters.
 GZIP, SHUFFLE, CHECKSUM, SZIP = 1, 2, 3, 4
 BZIP2, LZF, BLOSC, LZ4, BITSHUFFLE, ZSTD, BLOSC2 = 307, 32000, 32001, 32004, 32008, 32015, 32026
 GZIP_FILE = 2**16  # Zarr's gzip has a file's header and checksum; HDF5's is the zlib format
 CHECKSUM_BYTES = 4
+_ALL_SKIPPED = 2**32 - 1
 # Python's libraries undo these, a chunk at a time, so they can only be the last filter.
 _BY_LIBRARY: dict[int, Callable[[], Any]] = {
     BZIP2: bz2.BZ2Decompressor,
@@ -67,6 +68,8 @@ class ChunkFormat(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]  # with the byte order of the stored values
     filters: tuple[Filter, ...]  # in the order of writing; only a checksum follows a compressor
+    # The array's shape, if the chunks that reach beyond it skip every filter, whatever their masks say.
+    filtered_within: tuple[int, ...] | None = None
 
     @property
     def chunk_bytes(self) -> int:
@@ -113,6 +116,9 @@ class ChunkFormat(NamedTuple):
             for number, _, _, skipped in chunks[np.unique(chunks[:, 3], return_index=True)[1]].tolist():
                 if not self._may_skip(skipped):
                     raise self.unreadable(box, number)
+        if self.filtered_within:
+            chunks = chunks.copy()
+            chunks[self._reach_beyond(self.filtered_within, box)[chunks[:, 0]], 3] = _ALL_SKIPPED
         filters = self.filters
         if filters and filters[-1].code in _BY_LIBRARY:
             stored, chunks = _joined([self._undone_by_library(stored, row, box) for row in chunks.tolist()])
@@ -125,6 +131,12 @@ class ChunkFormat(NamedTuple):
         settings = (steps, np.array(axes, np.int64), into, not self.dtype.isnative)
         if (bad := _first_bad_chunk(stored, chunks, settings)) is not None:
             raise self.unreadable(box, int(chunks[bad, 0]))
+
+    def _reach_beyond(self, shape: tuple[int, ...], box: Box) -> Mask:
+        """Tell for each of a box's chunks whether it reaches beyond an array of this shape."""
+        places = np.stack(np.meshgrid(*self.touched_by(box), indexing="ij"), -1).reshape(-1, len(shape))
+        is_beyond: Mask = (places >= np.floor_divide(shape, self.shape)).any(axis=1)
+        return is_beyond
 
     def _may_skip(self, skipped: int) -> bool:
         """Tell whether a mask is plausible.

@@ -1,6 +1,8 @@
 """Every way that HDF5 stores frames, and every way that it can lack some."""
 
+import ctypes
 import struct
+import sys
 
 import h5py
 import hdf5plugin
@@ -107,6 +109,27 @@ def test_a_user_block_shifts_nothing(tmp_path):
     with h5py.File(shard_of(master, 1), "w", userblock_size=512) as file:
         file.create_dataset(DATA, data=flat(SCAN), **FRAME, **BSLZ4)
     assert_converts(master, SCAN)
+
+
+@pytest.mark.skipif(
+    sys.platform == "win32", reason="h5py's own module does not lead to HDF5's functions there"
+)
+@pytest.mark.parametrize(
+    ("filters", "user_block"), [("shuffle", 0), ("shuffle", 512), ("shuffle deflate fletcher32", 0)]
+)
+def test_edge_chunks_that_are_left_unfiltered(tmp_path, filters, user_block):
+    path, settings = tmp_path / "scan.h5", h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    settings.set_chunk((2, 3, 4, 11))
+    for name in filters.split():
+        getattr(settings, f"set_{name}")()
+    dont_filter_partial_chunks = 2  # h5py has no call for this
+    assert not ctypes.CDLL(h5py.h5p.__file__).H5Pset_chunk_opts(
+        ctypes.c_int64(settings.id), dont_filter_partial_chunks
+    )
+    with h5py.File(path, "w", libver="latest", userblock_size=user_block) as file:
+        h5py.h5d.create(file.id, b"scan", h5py.h5t.STD_U16LE, h5py.h5s.create_simple(SCAN.shape), settings)
+        file["scan"][...] = SCAN
+    assert_converts(path, SCAN)
 
 
 def write_indexed(path, index, storage, skipped=None):

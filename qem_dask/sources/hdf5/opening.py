@@ -207,8 +207,9 @@ class UnusualFileError(Exception):
 class Metadata:
     """Reads the blocks of a file's metadata, and keeps them in order. Addresses and sizes have 8 bytes."""
 
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+    def __init__(self, descriptor: int, base: int = 0) -> None:
+        """Read an open file, whose addresses count from `base`: the end of its user block."""
+        self._descriptor, self._base = descriptor, base
         self._start = self._read(0, _FIRST_READ)
         self.blocks: list[bytearray] = []
         self.checksummed: list[bytes] = []  # as they were read
@@ -295,7 +296,7 @@ class Metadata:
 
     def _read(self, address: int, size: int) -> bytes:
         buffer = plain_bytes(size)
-        return buffer[: read_into(self._descriptor, buffer, address)].tobytes()
+        return buffer[: read_into(self._descriptor, buffer, self._base + address)].tobytes()
 
 
 def number_in(field: bytes | memoryview) -> int:

@@ -62,6 +62,8 @@ ALLOW_INCOMPLETE_HINT = (
 )
 _LAYOUT_MESSAGE = 8
 _CHUNKED_WITH_BTREE = (3, 2)  # the layout message's version and class
+# From this version on, a flag in that message can keep all filters from the chunks at an array's edges.
+_LAYOUT_WITH_FLAGS, _UNFILTERED_EDGES = 4, 0x01
 # Index nodes lie between the chunks. Reading across a gap this small beats another system call.
 LARGEST_GAP = 65536
 _MOST_COUNTS_READ = 2**24
@@ -182,6 +184,9 @@ def describe_array(file: SourceFile, opened: h5py.File, dataset: h5py.Dataset) -
     elif has_addresses and creation.get_sizes() == (8, 8):
         # h5o.get_info has the address too, but walks the whole chunk index on the way.
         address = opened.id.links.get_info(path.encode()).u
+    format = ChunkFormat(chunks or shape, dtype, checked.filters) if is_readable else None
+    if format and names and np.mod(shape, chunks).any() and _has_unfiltered_edges(file, opened, path):
+        format = format._replace(filtered_within=shape)
     storage = "+".join(names) or ("uncompressed" if chunks else "contiguous")
     return FrameArray(
         file,
@@ -194,10 +199,21 @@ def describe_array(file: SourceFile, opened: h5py.File, dataset: h5py.Dataset) -
         kernels_decode,
         checked.needs_plugin,
         dataset.maxshape,
-        ChunkFormat(chunks or shape, dtype, checked.filters) if is_readable else None,
+        format,
         has_addresses,
         address,
     )
+
+
+def _has_unfiltered_edges(file: SourceFile, opened: h5py.File, name: str) -> bool:
+    """Tell whether a data set leaves unfiltered the chunks that reach beyond it. h5py cannot say."""
+    with suppress(struct.error, UnusualFileError), file.opened() as descriptor:
+        metadata = Metadata(descriptor, opened.userblock_size)
+        for kind, _, content in metadata.messages(opened.id.links.get_info(name.encode()).u):
+            if kind == _LAYOUT_MESSAGE:
+                version, _, flags = struct.unpack_from("3B", content)
+                return bool(version >= _LAYOUT_WITH_FLAGS and flags & _UNFILTERED_EDGES)
+    return False
 
 
 def has_reliable_chunk_list(dataset: h5py.Dataset) -> bool:
