@@ -198,6 +198,14 @@ def _shard_index(file: StoreFile, grid: tuple[int, ...], metadata: Json) -> Host
     return index
 
 
+def _is_absent(path: Path) -> bool:
+    """Tell whether a file is missing. Any other failure raises, or its counts would be taken for blank."""
+    with reading(path), suppress(FileNotFoundError):
+        path.stat()
+        return False
+    return True
+
+
 def _truncated(file: StoreFile) -> IncompleteSourceError:
     return IncompleteSourceError(f"{file.path} is truncated. Copy it again from where it was written.")
 
@@ -230,6 +238,9 @@ def _chunk_format(metadata: Json, array: Any) -> ChunkFormat | None:
         is_plain = first["name"] == "bytes" and not metadata.get("storage_transformers")
         is_big_endian = (first.get("configuration") or {}).get("endian") == "big"
         dtype = np.dtype(array.dtype).newbyteorder(">" if is_big_endian else "<")
+        # Blosc may be told any size of item, but the kernel unshuffles the bits only of a number's.
+        item_sizes = {(each.get("configuration") or {}).get("typesize", 1) for each in others}
+        is_plain &= item_sizes <= {1, 2, 4, 8}
         names = [each["name"] for each in others]
     else:
         is_plain = metadata.get("order") == "C" and not metadata.get("filters")
@@ -299,7 +310,7 @@ class _ZarrArray:
             by_shard[shard].append((number, inner))
         for shard, wanted in by_shard.items():
             path = Path(self._path_of(shard))
-            if not os.path.exists(path):
+            if _is_absent(path):
                 yield from ((number, None) for number, _ in wanted)
                 continue
             index = _shard_index(SourceFile.at(path), grid, self.metadata)

@@ -1,5 +1,6 @@
 """Zarr stores that are aborted, half copied or sparse, or that hold other files than their own."""
 
+import errno
 import os
 import shutil
 import sys
@@ -13,7 +14,7 @@ from qem_files import header_of
 from systems import make_pipe, needs_pipes, needs_symlinks
 
 import qem_dask
-from qem_dask import IncompleteSourceError
+from qem_dask import IncompleteSourceError, SourceError
 
 zarr = pytest.importorskip("zarr", "3")
 SCAN = counts(8, 4)
@@ -99,6 +100,27 @@ def test_a_chunk_that_is_cut_short(store, layout, length):
     (chunk := store / "c/3/0/0/0").write_bytes(chunk.read_bytes()[:length])
     with raises_naming(IncompleteSourceError, chunk):
         qem_dask.convert(store)
+
+
+def test_a_shard_that_its_disk_fails_to_find_is_not_blank(store, monkeypatch):
+    def stat(path, **options):
+        if os.fspath(path) == str(shard):
+            monkeypatch.undo()
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return real_stat(path, **options)
+
+    write_rows(store, range(8), **LAYOUTS["several shards"])
+    scan, shard, real_stat = qem_dask.open(store), store / "c/1/0/0/0", os.stat
+    monkeypatch.setattr(os, "stat", stat)
+    with raises_naming(SourceError, shard):
+        scan[2]
+
+
+@pytest.mark.parametrize("item_bytes", [3, 16])
+def test_blosc_with_items_of_an_odd_size_is_not_taken_for_damaged(store, item_bytes):
+    blosc = zarr.codecs.BloscCodec(shuffle="bitshuffle", typesize=item_bytes)
+    write_rows(store, range(8), compressors=blosc)
+    assert_converts(store, SCAN)
 
 
 @pytest.mark.parametrize("version", [2, 3])
