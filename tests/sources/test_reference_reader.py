@@ -1,4 +1,4 @@
-"""Faults planted in the planner, which only the reference reader can tell."""
+"""Faults planted in the planner and the decoders, which only the reference reader can tell."""
 
 from dataclasses import replace
 
@@ -18,9 +18,10 @@ from layouts import (
     write_stem_companion,
     write_virtual,
 )
+from messages import raises_naming
 
 import qem_dask
-from qem_dask import MismatchError
+from qem_dask import MismatchError, QemError
 
 SCAN = counts(4, 6)
 
@@ -118,6 +119,21 @@ def test_a_wrong_plan_is_not_verified(tmp_path, monkeypatch, write, fault, via_h
     with pytest.raises(MismatchError):
         qem_dask.convert(path, verify=True, via_hdf5=via_hdf5, **options)
     assert names_in(tmp_path) == before
+
+
+@pytest.mark.parametrize(("position", "via_hdf5"), [((3, 5), False), ((1, 2), True)])
+def test_a_wrong_decoder_is_not_verified(tmp_path, monkeypatch, position, via_hdf5):
+    """The last frame is always in the sample. Any other is sure to be read twice only with `via_hdf5`."""
+
+    def faulty(original, format, stored, chunks, box, into):
+        original(format, stored, chunks, box, into)
+        into[(into == SCAN[position]).all(axis=(-2, -1)), -1, -1] += 1
+
+    path = write_file(tmp_path / "scan.h5", {"scan": SCAN}, chunks=(2, 2, 4, 5), compression="lzf")
+    faults.wrap(monkeypatch.setattr, "decode chunks", faulty)
+    with raises_naming(QemError, path, str((*position, 5, 7))):
+        qem_dask.convert(path, verify=True, via_hdf5=via_hdf5)
+    assert names_in(tmp_path) == ["scan.h5"]
 
 
 def test_a_virtual_data_set_that_was_made_on_windows(tmp_path):
