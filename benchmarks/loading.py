@@ -114,11 +114,17 @@ def products(
         "mean pattern": (scan.mean_pattern, ..., source.mean_pattern()),
         "centre of mass": (scan.center_of_mass, (0, _CHECKED_ROWS), row_centres),
     }
+
+    def forget() -> None:
+        """Jump, so that no block is kept, and make an image from which no other can be made."""
+        scan[-1, -1]
+        scan.virtual_image(np.zeros(scan.shape[2:], bool))
+
     return {
         name: recorder.time(
             f"{label}: {name}",
             make,
-            prepare=lambda: scan[-1, -1],  # after a jump, no block is kept
+            prepare=forget,
             check=partial(_agrees, part, expected),
             control=beside[name] if beside else None,
             warm_up=warm_up,
