@@ -135,8 +135,7 @@ class ChunkFormat(NamedTuple):
     def _reach_beyond(self, shape: tuple[int, ...], box: Box) -> Mask:
         """Tell for each of a box's chunks whether it reaches beyond an array of this shape."""
         places = np.stack(np.meshgrid(*self.touched_by(box), indexing="ij"), -1).reshape(-1, len(shape))
-        is_beyond: Mask = (places >= np.floor_divide(shape, self.shape)).any(axis=1)
-        return is_beyond
+        return np.asarray((places >= np.floor_divide(shape, self.shape)).any(axis=1))
 
     def _may_skip(self, skipped: int) -> bool:
         """Tell whether a mask is plausible.
