@@ -1,6 +1,8 @@
 """`export`, `restore` and `preview`: the functions that write a scan out in another form."""
 
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,17 +11,18 @@ from typing import Any
 from qem_dask.analysis.derivation import CropLike
 from qem_dask.api import opening
 from qem_dask.api.options import with_shared_options
+from qem_dask.api.scan import Scan
 from qem_dask.archive.salvaging import open_salvaged
 from qem_dask.conversion.graph import save_source
 from qem_dask.conversion.plan import Options
 from qem_dask.errors import OutputError, UsageError
-from qem_dask.execution.run import start_run
+from qem_dask.execution.run import Run, start_run
 from qem_dask.exports.embedded import ARCHIVE_ENDING, embedded_archive
 from qem_dask.exports.hdf5_arrays import emd_group, hspy_group
 from qem_dask.exports.restoring import restore_files
 from qem_dask.exports.streaming import Export
 from qem_dask.exports.zarr_array import choose_format
-from qem_dask.metadata.selection import AxesLike, ScanShapeLike, Selection, parse_selection
+from qem_dask.metadata.selection import AxesLike, ScanShapeLike
 from qem_dask.reports import ExportReport
 from qem_dask.sources.hdf5.dectris import MASTER_ENDING
 from qem_dask.sources.parts import named_series
@@ -71,7 +74,8 @@ def export(
     Parameters
     ----------
     qem
-        The scan to write out.
+        The scan to write out. The folder of a series, or a source with several scans, gives an output for
+        each scan, such as NAME_0000.hspy for NAME.hspy.
     dest
         The output, which appears only when it is whole. Its ending chooses the format: .hspy (HyperSpy), .emd
         (py4DSTEM), .zarr, _master.h5 (Dectris), .npy or .qem; or _embedded.zip for the detector's settings
@@ -107,9 +111,10 @@ def export(
     """
     started = time.perf_counter()
     output = Output(as_path(dest), overwrite)
-    kind = next((kind for ending, kind in _FORMATS.items() if output.path.name.endswith(ending)), None)
-    if kind is None:
+    ending = next(filter(output.path.name.endswith, _FORMATS), None)
+    if ending is None:
         raise UsageError(f"Cannot tell the format of {output.path}. End its name in {', '.join(_FORMATS)}.")
+    kind = _FORMATS[ending]
     if (codec is not None and kind != "qem") or (zarr_format is not None and kind != "zarr"):
         raise UsageError(
             "--codec is for a .qem and --zarr-format for a .zarr. Leave out the one that does not apply."
@@ -119,13 +124,34 @@ def export(
         raise UsageError("--salvage takes the whole scan. Salvage it as a .qem, then crop, bin or fill that.")
     if kind == "embedded-files" and is_derived:
         raise UsageError(f"{output.path} gets no frames, so leave out --crop, --bin, --fill and --align.")
-    salvaged = open_salvaged(as_path(qem), as_qem=kind == "qem", progress=progress) if salvage else None
-    if salvaged:
-        source: Source = salvaged.source
+    running = partial(start_run, backend=backend, client=client, scheduler=scheduler, progress=progress)
+    write = partial(_write, running, kind, Options(codec=codec or "auto", verify=verify), zarr_format)
+    if salvage:
+        salvaged = open_salvaged(as_path(qem), as_qem=kind == "qem", progress=progress)
+        report = salvaged.added_to(write(salvaged.source, None, output))
     else:
-        scan = opening.open_one(qem, Selection(), backend)
-        scan = scan.derive(crop=crop, bin=bin, fill=fill, align=align)
-        source = scan._source_to_save()
+        scans = opening.open([qem], backend=backend)[: 1 if kind == "embedded-files" else None]
+        reports = []
+        for index, whole in enumerate(scans):
+            scan = whole.derive(crop=crop, bin=bin, fill=fill, align=align)
+            name = f"{output.path.name.removesuffix(ending)}_{index:04}{ending}"
+            own = replace(output, path=output.path.with_name(name)) if len(scans) > 1 else output
+            reports.append(write(scan._source_to_save(), scan, own))
+        report = _joined(reports)
+    source = report.source if is_url(qem) else Path(report.source)
+    return replace(report, source=source, seconds=time.perf_counter() - started)
+
+
+def _write(
+    running: Callable[[], AbstractContextManager[Run]],
+    kind: str,
+    options: Options,
+    zarr_format: int | None,
+    source: Source,
+    scan: Scan | None,
+    output: Output,
+) -> ExportReport:
+    """Write one scan in the format `kind`. A salvaged source has no `scan`."""
     if kind not in ("qem", "embedded-files") and source.dtype.isbuiltin == _ADDED_BY_A_PACKAGE:
         raise OutputError(
             f"Cannot write {output.path}: its format has no type for {source.dtype} values. "
@@ -136,22 +162,22 @@ def export(
     output = output.made_from(file.path for file in source.files)
     files = [output.path]
     compared, standard_bytes = 0, None
-    with start_run(backend=backend, client=client, scheduler=scheduler, progress=progress) as run:
+    with running() as run:
         if kind == "qem":
-            options = Options(codec=codec or "auto", verify=verify, overwrite=overwrite)
-            saved = save_source(run, source, output.path, options)
+            saved = save_source(run, source, output.path, replace(options, overwrite=output.overwrite))
             compared, verified, standard_bytes = saved.counts_compared, saved.verified, saved.standard_bytes
         elif kind == "embedded-files":
             archive = embedded_archive(source.description_of_copy(), source.name)
-            verified = write_whole(output, archive, verify=verify)
+            verified = write_whole(output, archive, verify=options.verify)
         else:
-            job = Export(run, source, output, verify=verify)
+            job = Export(run, source, output, verify=options.verify)
             if kind == "zarr":
                 files = job.zarr(choose_format(zarr_format))
             elif kind == "npy":
                 files = job.npy()
             elif kind in _DESCRIBERS:
-                origin = None if salvaged else scan._origin(f"{output.path} has no origin at the direct beam")
+                failure = f"{output.path} has no origin at the direct beam"
+                origin = None if scan is None else scan._origin(failure)
                 files = job.hdf5(partial(_DESCRIBERS[kind], origin=origin))
             else:
                 files = job.dectris()
@@ -159,19 +185,30 @@ def export(
     with output.writing():
         if kind != "qem" and (others := output.partials()):  # no lock says that their run is over
             warn_user(f"An export may have left {listed(others)}. Delete that once no run is writing it.")
-    seconds = time.perf_counter() - started
-    report = ExportReport(
-        source=source.name if is_url(qem) else Path(source.name),
+    return ExportReport(
+        source=source.name,
         output=output.path,
         format=kind,
         files=tuple(files),
         output_bytes=bytes_in(files),
-        seconds=seconds,
+        seconds=0,
         verified=verified,
         counts_compared=compared,
         standard_bytes=standard_bytes,
     )
-    return salvaged.added_to(report) if salvaged else report
+
+
+def _joined(reports: list[ExportReport]) -> ExportReport:
+    """Make one report of those of a series' scans."""
+    return replace(
+        reports[0],
+        files=tuple(file for each in reports for file in each.files),
+        scans=len(reports),
+        output_bytes=sum(each.output_bytes for each in reports),
+        verified=all(each.verified for each in reports),
+        counts_compared=sum(each.counts_compared for each in reports),
+        standard_bytes=sum(each.standard_bytes or 0 for each in reports) or None,
+    )
 
 
 @with_shared_options
@@ -235,7 +272,7 @@ def preview(
     Parameters
     ----------
     path
-        A .qem or an original.
+        A .qem or an original. Of a source or a folder with a series, the first scan is drawn.
     out : PNG
         The picture to write.
 
@@ -256,7 +293,8 @@ def preview(
         raise UsageError(
             f"A preview is a PNG, so it cannot be written as {output.path}. End its name in .png."
         )
-    scan = opening.open_one(path, parse_selection(scan_shape, axes, dataset, channel), backend)
+    choices = {"scan_shape": scan_shape, "axes": axes, "dataset": dataset, "channel": channel}
+    scan = opening.open([path], backend=backend, **choices)[0]
     files = [file.path for file in scan._source.files]
     output.check(files)
     write_whole(output.made_from(files), draw_preview(scan))

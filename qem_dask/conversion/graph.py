@@ -44,6 +44,7 @@ from qem_dask.execution.workers import Workers, run_jobs, spread_jobs
 from qem_dask.format.envelope import Origin, compose_document, pack_envelope
 from qem_dask.reports import ConversionReport, VerificationReport
 from qem_dask.sources.encoded import EncodedSource
+from qem_dask.sources.parts import part_at
 from qem_dask.sources.raw import RawSource
 from qem_dask.sources.source import Source
 from qem_dask.storage.files import SourceFile, changed
@@ -83,10 +84,10 @@ def save_source(
     report = convert_source(run, source, path, options, original)
     if isinstance(source, DerivedSource) and (warning := source.width_warning(path, report.stored_dtype)):
         run.warn(warning)
-    if report.left_out:
-        run.warn(
-            f"{path} is not complete: it lacks {listed(report.left_out)}. Keep {listed(report.must_keep)}."
-        )
+    # The copy of a part can take that part's place, so it does not lack the other parts.
+    is_part = isinstance(source, EncodedSource) and part_at(path)
+    if left_out := report.left_out[1 if is_part else 0 :]:
+        run.warn(f"{path} is not complete: it lacks {listed(left_out)}. Keep {listed(report.must_keep)}.")
     return report
 
 

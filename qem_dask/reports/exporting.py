@@ -17,7 +17,9 @@ class ExportReport(Report):
     source
         The path or the URL of the scan that was read.
     output
-        What was written. After `restore`, the master.
+        What was written. After `restore`, the master. Of a series, the first scan's output.
+    scans
+        How many scans `export` wrote, each to an output of its own.
     format
         `zarr`, `npy`, `hspy`, `emd`, `dectris-hdf5`, `qem`, `embedded-files`, or `source-files`
         after `restore`.
@@ -54,14 +56,14 @@ class ExportReport(Report):
     verified: bool = False
     counts_compared: int = 0
     standard_bytes: int | None = None
+    scans: int = 1
     lacks: tuple[str, ...] = ()
     salvaged: bool = False
     lost_positions: tuple[PositionRun, ...] = ()
 
     def _lines(self) -> list[str]:
-        lines = [
-            f"Wrote {self.output}: {self.format}, {size_text(self.output_bytes)}, in {self.seconds:.2f} s"
-        ]
+        written = f"{self.output} and {self.scans - 1:,} more" if self.scans > 1 else self.output
+        lines = [f"Wrote {written}: {self.format}, {size_text(self.output_bytes)}, in {self.seconds:.2f} s"]
         if self.standard_bytes:
             lines.append(f"  {auto_codec_text(self.standard_bytes)}")
         if self.salvaged:

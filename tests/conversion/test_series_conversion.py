@@ -196,8 +196,24 @@ def test_a_source_with_several_scans_opens_as_a_series_and_a_part_as_a_scan(raw,
         assert np.array_equal(series.virtual_image(np.ones((6, 8), bool)), DATA.sum(axis=(3, 4)))
     for scan in (qem_dask.open(out / PARTS[1]), qem_dask.open(master, channel=1)):
         assert np.array_equal(scan[...], DATA[1])
-    with raises_naming(qem_dask.SourceError, "--channel", "0, 1, 2"):
-        qem_dask.preview(master, out / "scan.png")
+    for given, name in ((master, "source.png"), (out, "folder.png"), (out / PARTS[0], "first.png")):
+        qem_dask.preview(given, raw / name)
+    assert (raw / "folder.png").read_bytes() == (raw / "first.png").read_bytes()
+
+
+def test_each_scan_of_a_series_is_exported(raw, out, tmp_path):
+    source = npy(raw)
+    before = files_in(raw)
+    qem_dask.convert(source, out)
+    for given, name in ((source, "a.npy"), (out, "b.npy")):
+        report = qem_dask.export(given, tmp_path / name, crop=np.s_[:2], verify=True)
+        assert np.array_equal([np.load(file) for file in report.files], DATA[:, :2])
+        assert (report.scans, report.verified, report.counts_compared) == (3, True, DATA[:, :2].size)
+    (tmp_path / "small").mkdir()
+    report = qem_dask.export(out, tmp_path / "small" / "scan.qem", codec="compact")
+    assert [file.name for file in report.files] == PARTS
+    qem_dask.restore(tmp_path / "small", tmp_path / "back")
+    assert files_in(tmp_path / "back") == before
 
 
 @pytest.mark.parametrize("write", [npy, dectris, merlin])
