@@ -267,6 +267,11 @@ def verify(
     named = named_series(as_path(qem))
     path = named.files[0] if named else as_path(qem)
     opened = source_of(path, source, client, dataset, channel)
+    if named and not (opened.series and channel is None):
+        raise UsageError(
+            f"{qem} is a series of {named.count:,} scans, and would be compared with one scan. "
+            f"Name one part, such as {path}."
+        )
     with start_run(
         backend=backend, client=client, scheduler=scheduler, progress=progress, local=opened.reader.is_local
     ) as run:

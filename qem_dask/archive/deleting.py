@@ -1,5 +1,6 @@
 """The checks that a source must pass before it is deleted. These files are a user's only originals."""
 
+import math
 import os
 import sys
 import tempfile
@@ -114,6 +115,14 @@ class DeletionPolicy:
             raise NotDeletedError(
                 f"The scan shape is a guess. If it is right, say so with --scan-shape {shape}."
             )
+        whole = source.series and source.series.whole
+        if whole and whole.repeats and not (recorded or self.is_shape_given):
+            side = math.isqrt(whole.frames)
+            if side**2 == whole.frames:  # a folder's --scan-shape may have been meant for its smaller scans
+                raise NotDeletedError(
+                    f"Its frames may be one {side}x{side} scan. If they are a series, convert this source "
+                    f"alone with --scan-shape {shape}."
+                )
         if source.axes_from == ASSUMED:
             raise NotDeletedError(
                 f"The scan shape {shape} rests on an assumed order of axes. If it is right, say so with "

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from qem_dask.metadata.dataset_yaml import MISNAMED_SIDECARS, SIDECAR_NAMES, find_sidecar
 from qem_dask.metadata.selection import GUESSED, Selection
-from qem_dask.sources.guessed_shape import with_guess_checked
+from qem_dask.sources.guessed_shape import check_repeats, with_guess_checked
 from qem_dask.sources.raw import RawSource
 from qem_dask.sources.series import chosen_scan
 from qem_dask.sources.source import Source
@@ -80,6 +80,10 @@ def _open_whole(path: Path, selection: Selection) -> Source:
     if isinstance(source, RawSource):
         if source.scan_shape_from == GUESSED:
             source = with_guess_checked(source, selection)
+        elif source.repeats and selection.only_if_unrecorded and not source.own_raster:
+            check_repeats(
+                source, selection
+            )  # a folder's --scan-shape may have been meant for its smaller scans
         if any(os.path.lexists(path.with_name(name)) for name in SIDECAR_NAMES + MISNAMED_SIDECARS):
             strictly = selection.needs_calibration
             sidecar = find_sidecar(path, family.stem(path), source.names, strictly=strictly)

@@ -32,17 +32,35 @@ def with_guess_checked(source: RawSource, selection: Selection) -> RawSource:
         return source
     name = source.path or "The array"
     square = shape_text(source.shape[:2])
-    length = None
-    if selection.checks_guess:
-        with suppress(SourceError):  # damage is reported where those frames are needed
-            length = better_row_length(_sample_of(source), source.shape[1])
-    if length:
+    if length := _row_length_shown(source, selection):
         raise SourceError(
             f"{name} records no scan shape, and its counts show rows of {length:,} frames, not a square. "
             f"Give --scan-shape {_shape_with(source, length)}, or --scan-shape {square} if you know better."
         )
     warning = f"{name} records no scan shape, so {square} is a guess. --scan-shape sets another."
     return replace(source, warnings=[warning, *source.warnings])
+
+
+def check_repeats(source: RawSource, selection: Selection) -> None:
+    """Refuse to cut frames into a series if their counts show one scan with longer rows."""
+    assert source.repeats
+    length, columns = _row_length_shown(source, selection), source.shape[1]
+    # Frames that are whole scans apart are alike in a true series.
+    is_row = length and length > columns and length % (source.repeats.rows * columns)
+    if length and is_row and not source.frames % length:
+        raise SourceError(
+            f"{source.path} records no scan shape, and its counts show rows of {length:,} frames. Convert it "
+            f"alone with --scan-shape {shape_text((source.frames // length, length))}, or with "
+            f"--scan-shape {shape_text((source.repeats.rows, columns))} if it is a series."
+        )
+
+
+def _row_length_shown(source: RawSource, selection: Selection) -> int | None:
+    """Return a row length that fits the counts clearly better than the source's, if they are to be read."""
+    if selection.checks_guess:
+        with suppress(SourceError):  # damage is reported where those frames are needed
+            return better_row_length(_sample_of(source), source.shape[1])
+    return None
 
 
 def _shape_with(source: RawSource, length: int) -> str:

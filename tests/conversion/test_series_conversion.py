@@ -578,3 +578,29 @@ def test_a_series_whose_last_file_is_half_written_is_refused(raw, out):
     with raises_naming(qem_dask.IncompleteSourceError, "tilt_2.h5"):
         qem_dask.convert(master, out, **AXES, **DELETING)
     assert np.array_equal(qem_dask.open(master, channel=1)[...], DATA[1])
+
+
+def test_a_series_is_not_verified_by_one_scan(raw, out):
+    source = npy(raw)
+    qem_dask.convert(source, out)
+    for other, options in ((DATA[0], {}), (out / PARTS[0], {}), (source, {"channel": 0})):
+        with raises_naming(qem_dask.UsageError, PARTS[0]):
+            qem_dask.verify(out, other, **options)
+
+
+def test_the_shape_for_a_folder_does_not_cut_up_a_larger_scan(raw, out):
+    rows, columns = np.mgrid[:32, :32]
+    image = 50 + 40 * np.exp(-((rows - 12) ** 2 + (columns - 9) ** 2) / 90) + rows + columns
+    frames = np.random.default_rng(0).poisson(image.reshape(-1, 1, 1) * np.ones((6, 8))).astype(np.uint16)
+    master = write_acquisition(raw, frames, 1024)
+    (failure,) = qem_dask.convert(raw, out, scan_shape="16x16").failures
+    assert_names(failure.error, "32x32", "16x16")
+    assert len(qem_dask.convert(master, out, scan_shape="16x16").parts) == 4
+
+
+def test_a_series_that_may_be_one_square_scan_is_deleted_only_on_its_own(raw, out):
+    master = write_acquisition(raw, flat(counts(4, 3, 3)), 36)
+    (report,) = qem_dask.convert(raw, out, scan_shape="3x3", **DELETING).reports
+    assert (report.complete, report.deleted) == (True, ())
+    assert_names(report.not_deleted, "6x6", "3x3")
+    assert qem_dask.convert(master, out, scan_shape="3x3", **DELETING).deleted
