@@ -54,7 +54,7 @@ def convert_series(
     places = [_place_of(own, index, output) for index in range(len(scans))]
     existing = {} if options.overwrite else own.found
     for index, place in enumerate(places):
-        if index not in existing:
+        if index not in existing and os.path.lexists(place):
             _check_place(scans[index], place, options)
     compare = compare or (options.verify and len(existing) < len(scans))  # so that one run has seen them all
     report = _convert_parts(run, series, scans, places, options, existing, compare=compare)
@@ -230,7 +230,7 @@ def _place_of(own: Parts[Path], index: int, output: Path) -> Path:
 
 
 def _check_place(scan: Source, place: Path, options: Options) -> None:
-    """Refuse before any part is written, if one of them cannot be."""
+    """Refuse before any part is written, if a file that may not be replaced has the name of one."""
     clear_abandoned_claim(place)
     try:
         checked_output(scan, place, options)
