@@ -224,7 +224,8 @@ def part_of(arrangement: Arrangement, labels: Labels) -> Part | None:
         return None
     axis = labels.axes[arrangement.roles.index("channel")] if labels.axes else Axis()
     value = axis.coordinate(index)
-    return Part(index, len(names), names[index], axis.name, value, "" if value is None else axis.unit)
+    unit = "" if value is None else axis.unit.strip("[]")  # EMD puts units in brackets
+    return Part(index, len(names), names[index], axis.name, value, unit)
 
 
 def calibration_of(arrangement: Arrangement, labels: Labels) -> Quantities:

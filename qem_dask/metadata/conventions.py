@@ -171,7 +171,7 @@ def _hyperspy(tree: Tree) -> Labels | None:
     axes = []
     for group in groups:
         scale, offset = scalar(fields, f"{group}@scale"), _offset(fields, f"{group}@offset")
-        name, unit = (text(fields, f"{group}@{key}") for key in ("name", "units"))
+        name, unit = (text(fields, f"{group}@{key}").replace("_None_", "") for key in ("name", "units"))
         axis = (
             Axis(name, unit, scale, offset=offset)
             if is_finite(scale)

@@ -555,6 +555,11 @@ def test_the_first_time_or_angle_need_not_be_zero(raw):
     assert qem_dask.open(emd).coordinates.tolist() == [1, 3.5, 6]
 
 
+def test_an_axis_that_hyperspy_leaves_undefined_gives_no_times(raw):
+    source = write_hspy(raw / "scan.hspy", DATA, [("_None_", 1.0, "_None_", True), *HYPERSPY_AXES[1:]])
+    assert [qem_dask.info(source)["series"][key] for key in ("axis", "value", "unit")] == ["", None, ""]
+
+
 def test_a_focal_series_is_cut_along_its_defocus(raw, out):
     stored = np.moveaxis(DATA, 0, 2).copy()
     for name in ("defocus", "z"):
