@@ -194,6 +194,7 @@ def _abtem(tree: Tree) -> Labels | None:
     )
     with suppress(LookupError, TypeError, AttributeError):
         if isinstance(about, dict):
+            kind = about.get("type")
             listed = [about["axes"][f"axis_{axis}"] for axis in range(len(tree.shape))]
         elif isinstance(arguments, dict):
             about, steps = arguments["metadata"], arguments["sampling"]
@@ -206,7 +207,14 @@ def _abtem(tree: Tree) -> Labels | None:
         axes = list(map(_abtem_axis, listed))
         places = ((calibration.VOLTAGE, "energy", "eV"), (calibration.SEMIANGLE, "semiangle_cutoff", "mrad"))
         recorded = paired({path: measured(path, about.get(key), unit, key) for path, key, unit in places})
-        return Labels(axes, recorded=recorded) if len(axes) == len(tree.shape) else None
+        labels = Labels(axes, recorded=recorded)
+        if kind not in (None, "DiffractionPatterns"):  # its last axes, such as polar bins, are no camera's
+            labels = replace(
+                labels,
+                axes=[*axes[:-2], Axis("kx"), Axis("ky")],
+                unusual_scan=f"abTEM saved it as {kind!r}, and not as diffraction patterns",
+            )
+        return labels if len(axes) == len(tree.shape) else None
     return None
 
 

@@ -247,6 +247,14 @@ class TestAbtem:
         assert (report.calibration, report.axes_from) == (dict(self.CALIBRATION), "file")
         assert [each.status for each in qem_dask.convert(folder).reports] == ["existing"]
 
+    @pytest.mark.parametrize("kind", ["PolarMeasurements", "Images"])
+    def test_other_measurements_are_no_patterns(self, folder, kind):
+        group = pytest.importorskip("zarr", "3").open_group(source := self.write(folder / "scan.zarr"))
+        group.attrs["metadata0"] |= {"type": kind}
+        assert_refused_without_blame(source, kind)
+        assert "scan.zarr" in passed_over_in(folder)
+        assert "detector_sampling_inv_a" not in qem_dask.convert(source, scan_shape="3x5").calibration
+
     def test_a_zip_comes_back_as_a_zip(self, folder, tmp_path):
         def contents(path):
             with zipfile.ZipFile(path) as archive:
