@@ -181,7 +181,7 @@ class Url:
 
         if not self._is_s3:
             return ask(fsspec.filesystem("http", **self._http_options()))
-        from botocore.exceptions import NoCredentialsError  # type: ignore[import-untyped]
+        from botocore.exceptions import NoCredentialsError
 
         keys = dict(zip(("key", "secret"), self.login or (), strict=False))
         bucket = partial(fsspec.filesystem, "s3", use_listings_cache=False, version_aware=self._is_version)
