@@ -229,6 +229,56 @@ class TestTiming:
             qem_dask.open(source)
         assert_comes_back(source, scan_of(6, 9, 3), skip_frames=3)
 
+    @pytest.mark.parametrize(
+        ("rows", "columns", "lacking", "settings"),
+        [
+            (8, [8], 1, {}),
+            (8, [8], 1, {"ScanX": 8, "ScanY": 8}),
+            (8, [8], 1, {"ScanX": 9, "ScanY": 8, "per_file": 16}),
+            (8, [8], 1, {"ScanX": 8, "ScanY": 8, "planned": 72}),
+            (8, [8], 1, {"planned": 0}),
+            (3, [8], 1, {"ScanX": 8, "ScanY": 3}),
+            (8, [6, 7, 8], 3, {"ScanX": 6, "ScanY": 8}),
+            (8, [6, 7, 8], 1, {}),
+            (8, [0, 8], 1, {"ScanX": 7, "ScanY": 8}),
+        ],
+    )
+    def test_the_last_row_needs_no_flyback(self, folder, rows, columns, lacking, settings):
+        is_flyback = np.isin(np.arange(9), columns)
+        source = write_timed(folder, np.tile(np.where(is_flyback, 3000, 250), rows)[:-lacking], **settings)
+        expected = scan_of(rows, 9).copy()
+        expected[-1, -lacking:] = 0
+        report = assert_comes_back(source, expected)
+        assert report.verified
+        assert report.complete
+        assert (np.isnan(qem_dask.open(report.output).center_of_mass()) == is_flyback).all()
+
+    def test_raw_mode_with_strays_and_no_last_flyback(self, folder):
+        records = records_of(FRAMES[:56], [250] * 3 + in_rows(*[9] * 6)[:-1], raw=True)
+        expected = scan_of(6, 9, 3).copy()
+        expected[-1, -1] = 0
+        assert_comes_back(write_recording(folder, "scan", records), expected, skip_frames=3)
+
+    def test_a_series_needs_no_last_flyback(self, folder, tmp_path):
+        source = write_timed(folder, in_rows(*[9] * 8)[:-1], ScanX=8, ScanY=4)
+        (tmp_path / "out").mkdir()
+        with pytest.warns(qem_dask.QemWarning):
+            report = qem_dask.convert(source, tmp_path / "out", verify=True)
+        assert report.complete
+        series = qem_dask.open(tmp_path / "out")
+        assert np.array_equal(series[1][:, :8], scan_of(4, 9, 36)[:, :8])
+        assert (np.isnan(series.center_of_mass()) == (np.arange(9) == 8)).all()
+        assert_restores(report.outputs[0], folder, tmp_path / "back")
+
+    def test_a_given_shape_may_take_the_frames_without_a_last_flyback(self, folder):
+        assert_comes_back(write_timed(folder, in_rows(*[9] * 8)[:-1]), scan_of(1, 71), scan_shape="1x71")
+
+    @pytest.mark.parametrize(("frames", "first"), [(70, False), (62, False), (71, True)])
+    def test_a_recording_that_lacks_a_scan_position_is_incomplete(self, folder, frames, first):
+        source = write_timed(folder, in_rows(*[9] * 8, first=first)[:frames], planned=72)
+        with pytest.raises(IncompleteSourceError):
+            qem_dask.convert(source)
+
     def test_rows_that_do_not_fill_a_square_count(self, folder):
         report = assert_comes_back(write_timed(folder, in_rows(*[9] * 8)[:64]), scan_of(7, 9))
         assert_names(report.warnings[0], "1 frame", "restore")

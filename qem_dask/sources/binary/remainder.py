@@ -77,6 +77,34 @@ class SplitArray(NamedTuple):
             first = stop
 
 
+class _Padded(NamedTuple):
+    """An array of frames, followed by frames of zeros that no file holds."""
+
+    recorded: Stored
+    blank_frames: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.recorded.shape[0] + self.blank_frames, *self.recorded.shape[1:]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.recorded.dtype
+
+    @property
+    def chunks(self) -> None:
+        return None
+
+    def read(self, box: Box, into: HostArray) -> None:
+        if kept := range(self.recorded.shape[0])[box[0]]:
+            self.recorded.read((slice(kept.start, kept.stop), *box[1:]), into[: len(kept)])
+        into[len(kept) :] = 0
+
+    def write(self, box: Box, values: HostArray) -> None:
+        if kept := range(self.recorded.shape[0])[box[0]]:
+            self.recorded.write((slice(kept.start, kept.stop), *box[1:]), values[: len(kept)])
+
+
 @dataclass(frozen=True, eq=False)
 class Remainder(Attachment):
     """The attachment that holds a binary file's bytes besides the values of `array`."""
@@ -84,6 +112,7 @@ class Remainder(Attachment):
     array: StridedArray
     later_files: Sequence[SourceFile] = ()  # in which the bytes of `file` go on
     raw_mode: RawMode | None = None  # if `array` holds the words of Merlin's raw mode
+    blank_frames: int = 0  # that end the scan, and are in no file
 
     @cached_property
     def _split(self) -> SplitArray:
@@ -92,7 +121,7 @@ class Remainder(Attachment):
     @property
     def frames(self) -> Stored:
         """The values of the frames."""
-        return _frames_in(self._split, self.raw_mode)
+        return _frames_in(self._split, self.raw_mode, self.blank_frames)
 
     def content(self) -> bytes | None:
         return self._content
@@ -121,6 +150,8 @@ class Remainder(Attachment):
             about["files"] = [file.size for file in (self.file, *self.later_files)]
         if self.raw_mode:
             about["raw_mode"] = self.raw_mode._asdict()
+        if self.blank_frames:
+            about["blank_frames"] = self.blank_frames
         parts = [
             serialise(about) + b"\n",
             *(_rows(each, range(each.shape[0])).tobytes() for each in (before, after)),
@@ -155,7 +186,8 @@ def write_remainder(content: bytes, file: File, values: int, later_files: Sequen
         size = integer(about["bytes"], "bytes", array.extent.stop)
         sizes = [integer(each, "files") for each in about.get("files", [size])]
         split = SplitArray(array, [file, *later_files], list(accumulate(sizes, initial=0)))
-        frames = _frames_in(split, RawMode(**about["raw_mode"]) if "raw_mode" in about else None)
+        raw_mode = RawMode(**about["raw_mode"]) if "raw_mode" in about else None
+        frames = _frames_in(split, raw_mode, integer(about.get("blank_frames", 0), "blank_frames"))
         before, gaps, after = _byte_ranges(split)
         fits = before.shape[0] + after.shape[0] <= len(content) and gaps.shape[1] <= _WIDEST_GAP
         if not fits or sum(sizes) != size or math.prod(frames.shape) != values or min(shape) < 1:
@@ -177,9 +209,10 @@ def write_remainder(content: bytes, file: File, values: int, later_files: Sequen
     return frames
 
 
-def _frames_in(split: SplitArray, raw_mode: RawMode | None) -> Stored:
+def _frames_in(split: SplitArray, raw_mode: RawMode | None, blank_frames: int) -> Stored:
     array = split if len(split.files) > 1 else split.joined
-    return RawModeFrames(array, raw_mode, split.files[0].path) if raw_mode else array
+    frames: Stored = RawModeFrames(array, raw_mode, split.files[0].path) if raw_mode else array
+    return _Padded(frames, blank_frames) if blank_frames else frames
 
 
 def _byte_ranges(split: SplitArray) -> list[SplitArray]:

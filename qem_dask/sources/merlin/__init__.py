@@ -55,7 +55,7 @@ def open_merlin(path: Path, selection: Selection) -> RawSource:
     before, after = scan.frames.start, recording.frames - scan.frames.stop
     first, *others = recording.files
     remainder = Remainder(
-        "remainder", first, recording.values(scan.frames), others, recording.format.raw_mode
+        "remainder", first, recording.values(scan.frames), others, recording.format.raw_mode, scan.blank
     )
     fields = recording.fields | {"exposure": usual(recording.timing.exposures[before:]) / 1e6}
     source = array_source(
@@ -63,7 +63,7 @@ def open_merlin(path: Path, selection: Selection) -> RawSource:
         remainder.frames,
         _labels(recording, scan, fields),
         replace(selection, skip_frames=0),
-        partial(reference_array, [file.path for file in recording.unbroken], before, after),
+        partial(reference_array, [file.path for file in recording.unbroken], before, after, scan.blank),
         planned=max(recording.planned - before - after, 0) or None,
         gap=recording.gap,
     )
@@ -86,7 +86,7 @@ def open_merlin(path: Path, selection: Selection) -> RawSource:
         starts = recording.timing.starts[before :: source.repeats.rows * source.shape[1]]
         times = tuple(((starts - starts[0]) / 1e9).tolist())
         source = replace(source, repeats=source.repeats._replace(times=times))
-    return _with_flyback(_with_strays(source, before, after), scan.flyback)
+    return _with_flyback(_with_strays(source, before, after), scan.flyback, scan.blank)
 
 
 def _labels(recording: MerlinRecording, scan: ScanFrames, fields: Json) -> Labels:
@@ -120,7 +120,7 @@ def _with_strays(source: RawSource, before: int, after: int) -> RawSource:
     )
 
 
-def _with_flyback(source: RawSource, flyback: Sequence[range]) -> RawSource:
+def _with_flyback(source: RawSource, flyback: Sequence[range], blank: int) -> RawSource:
     """Record which frames were exposed while the beam flew back, and name them for the report."""
     within = (range(each.start, min(each.stop, source.frames), each.step) for each in flyback)
     if not (columns := list(filter(None, within))):
@@ -135,6 +135,8 @@ def _with_flyback(source: RawSource, flyback: Sequence[range]) -> RawSource:
         f"{source.name} has {counted(len(frames), 'flyback frame')}: {where}. "
         "They are stored, and left out of images."
     )
+    if blank:
+        warning += f" The recording ends without the last {counted(blank, 'frame')}, so zeros stand there."
     records = [processing_record("flyback", frames=[each[0], each[-1] + 1, each.step]) for each in columns]
     return replace(source, processing=[*source.processing, *records], warnings=[*source.warnings, warning])
 

@@ -54,6 +54,10 @@ class MerlinRecording(NamedTuple):
         """Whether it has every frame that its .hdr plans."""
         return 0 < self.planned <= self.frames and not self.gap
 
+    def continued(self, more: int) -> "MerlinRecording":
+        """Return the recording as if its last frame had been followed by so many `more` like it."""
+        return self._replace(timing=Timing(*(np.pad(values, (0, more), "edge") for values in self.timing)))
+
     def values(self, frames: range) -> StridedArray:
         """Return where some frames lie, if the files' bytes are counted as those of one file."""
         (rows, columns), item = self.format.shape, self.format.dtype.itemsize

@@ -17,20 +17,23 @@ from qem_dask.util.text import reason
 
 
 @contextmanager
-def reference_array(paths: Sequence[Path], before: int, after: int) -> Iterator["_Frames"]:
-    """Open the files as one array of frames, without so many strays `before` and `after` the scan."""
+def reference_array(paths: Sequence[Path], before: int, after: int, blank: int) -> Iterator["_Frames"]:
+    """Open the files as one array of frames, without so many strays `before` and `after` the scan.
+
+    So many `blank` frames of zeros follow the last.
+    """
     with reading(paths[0].parent):
-        yield _Frames(paths, before, after)
+        yield _Frames(paths, before, after, blank)
 
 
 class _Frames:
     """The frames of some .mib files, with the top row first. Only slices are indices."""
 
-    def __init__(self, paths: Sequence[Path], before: int, after: int) -> None:
+    def __init__(self, paths: Sequence[Path], before: int, after: int, blank: int) -> None:
         first = _open(paths[0])
         self._files = [(path, path.stat().st_size // first.strides[0]) for path in paths]
         self._before = before
-        self.shape = (sum(frames for _, frames in self._files) - before - after, *first.shape[1:])
+        self.shape = (sum(frames for _, frames in self._files) - before - after + blank, *first.shape[1:])
         self.dtype = first.dtype
 
     def __getitem__(self, box: tuple[slice, ...]) -> HostArray:
@@ -40,6 +43,8 @@ class _Frames:
             if wanted.start < first + frames and first < wanted.stop and frames:
                 parts.append(_open(path)[max(wanted.start - first, 0) : wanted.stop - first])
             first += frames
+        if wanted.stop > first:
+            parts.append(np.zeros((wanted.stop - max(wanted.start, first), *self.shape[1:]), self.dtype))
         return np.concatenate(parts)[:, ::-1][:, box[1], box[2]]
 
 

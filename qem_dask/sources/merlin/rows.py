@@ -30,6 +30,22 @@ class Rows(NamedTuple):
         """The frames by which a row may be longer than the scan is wide."""
         return len(self.flyback) or 1
 
+    def lacking_flyback(self, frames: int) -> int:
+        """Return how many frames the last row lacks if they are all flyback frames, and otherwise 0."""
+        lacking = -frames % self.length
+        columns = {each.start % self.length for each in self.flyback}
+        is_flyback = self.strays == 0 and columns.issuperset(range(self.length - lacking, self.length))
+        return lacking if is_flyback else 0
+
+    def continued(self, frames: int, more: int) -> "Rows":
+        """Return these rows with so many `more` flyback frames after their `frames`."""
+        columns = range(frames % self.length, frames % self.length + more)
+        flyback = [
+            range(each.start, frames + more, each.step) if each.start % self.length in columns else each
+            for each in self.flyback
+        ]
+        return self._replace(flyback=flyback)
+
 
 def usual(values: HostArray) -> int:
     """Return the lower median, which is a scan position's own value even in rows of two."""
@@ -100,7 +116,7 @@ def _rows_ending_at(is_slow: Mask, planned: int, width: int) -> Rows | None:
         strays -= length
     elif (planned - begin) % length < width:
         strays = begin + (planned - begin) % length  # each row begins with some or all of a flyback
-    if regular.size < _FEWEST_SURE_ROWS and (strays or others or planned % length):
+    if regular.size < _FEWEST_SURE_ROWS and (strays or others or -planned % length not in (0, width)):
         return None
     firsts = sorted(frame if frame >= 0 else frame + length for frame in range(begin, first + 1))
     columns = (range(frame, is_slow.size, length) for frame in firsts)

@@ -22,6 +22,7 @@ class ScanFrames(NamedTuple):
     shape: Declared | None  # as the files give it
     flyback: Sequence[range]  # counted from the scan's first frame
     unusual: str | None = None  # why the frames may not be one raster
+    blank: int = 0  # flyback frames that would end the last row, and were never recorded
 
 
 def find_scan(path: Path, recording: MerlinRecording, selection: Selection) -> ScanFrames:
@@ -33,6 +34,13 @@ def find_scan(path: Path, recording: MerlinRecording, selection: Selection) -> S
     if stated and rows and not _outweighs(rows, stated, planned):
         rows = None
     given = None if selection.only_if_unrecorded and (stated or rows) else selection.scan_shape
+    # The beam need not fly back after the last row. Blank frames then fill that row up.
+    blank = rows.lacking_flyback(frames) if rows and not recording.gap else 0
+    if frames + blank < planned or (given and (frames + blank) % math.prod(given)):
+        blank = 0
+    if rows and blank:
+        recording, rows = recording.continued(blank), rows.continued(frames, blank)
+        frames = planned = frames + blank
     if rows and (not given or (rows.strays and math.prod(given) != frames)):
         _refuse_if_in_doubt(path, recording, skipped, rows, stated)
     shape = _own_shape(recording, skipped, rows, stated)
@@ -65,7 +73,8 @@ def find_scan(path: Path, recording: MerlinRecording, selection: Selection) -> S
         # The frames of an aborted scan do not show how long its rows are.
         positions = shape_text(stated.raster)
         unusual = f"{stated.where} plans {planned:,} frames for {positions} positions, so rows may be longer"
-    return ScanFrames(range(skipped, skipped + frames), shape, rows.flyback if rows else (), unusual)
+    recorded = range(skipped, skipped + frames - blank)
+    return ScanFrames(recorded, shape, rows.flyback if rows else (), unusual, blank)
 
 
 def _own_shape(
