@@ -116,7 +116,7 @@ def _rows_ending_at(is_slow: Mask, planned: int, width: int) -> Rows | None:
         strays -= length
     elif (planned - begin) % length < width:
         strays = begin + (planned - begin) % length  # each row begins with some or all of a flyback
-    if regular.size < _FEWEST_SURE_ROWS and (strays or others or -planned % length not in (0, width)):
+    if regular.size < _FEWEST_SURE_ROWS and (strays or others or -planned % length > width):
         return None
     firsts = sorted(frame if frame >= 0 else frame + length for frame in range(begin, first + 1))
     columns = (range(frame, is_slow.size, length) for frame in firsts)
