@@ -230,7 +230,10 @@ class BaseScan:
         pools = plan_pools(self._source.encodings()[0], shuffle, seed, backend if device else None)
         decoded = decoded_ahead(pools, self._access.reader_for(backend), backend, device=device)
         filled = (
-            (np.stack(np.divmod(numbers, self.shape[1]), axis=1), filler(pool).reshape(-1, *self.shape[2:]))
+            (
+                np.stack(np.divmod(numbers, self.shape[1]), axis=1),
+                filler.at(numbers, pool).reshape(-1, *self.shape[2:]),
+            )
             for numbers, pool in decoded
         )
         return in_batches(filled, int(size))
@@ -673,7 +676,9 @@ class BaseScan:
         check_fill(fill, self._source.valid, self._source.name)
         if fill is None:
             return partial(Filler, self._source.valid, None)
-        return partial(Filler, self._usable, fill, dark_frame=self._source.dark_frame)
+        return partial(
+            Filler, self._usable, fill, dark_frame=self._source.dark_frame, lost=self._exclusions[1]
+        )
 
     def _moments(self, mask: ArrayLike | None) -> tuple[HostArray, HostArray]:
         """Return each frame's total and its centre of mass, with NaN for a lost frame."""

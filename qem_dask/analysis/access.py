@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from qem_dask.analysis.derived import DerivedSource, reader_over
+from qem_dask.analysis.filling import blank_value
 from qem_dask.analysis.loading import Resident
 from qem_dask.backends.backend import Backend
 from qem_dask.backends.choice import array_backend, get_backend
@@ -55,4 +54,4 @@ class Subject(NamedTuple):
     def blank_lost(self, results: HostArray) -> None:
         """Blank the rows of frames x results that are lost: with NaN, or with 0 in a type that has none."""
         if self.lost is not None:
-            results[self.lost.ravel()] = np.nan if results.dtype.kind in "fc" else np.zeros((), results.dtype)
+            results[self.lost.ravel()] = blank_value(results.dtype)

@@ -54,7 +54,7 @@ class _Indexable:
         positions, pixels, arrange = parse_key(key, self.shape)
         reader, backend = self._nearest() if self._nearest else (self._lazy, get_backend("cpu"))
         filler = self._make_filler(pixels)
-        return arrange(filler(fetch(reader, backend, positions, filler.needed, in_task=True)))
+        return arrange(filler.at(positions, fetch(reader, backend, positions, filler.needed, in_task=True)))
 
 
 def dask_array(source: Source, nearest: _ReaderFactory, chunks: Any, make_filler: _FillerFactory) -> Any:

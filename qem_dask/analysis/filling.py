@@ -24,12 +24,18 @@ class Filler:
     """Replaces those of the `wanted` pixels that are not `good`, after subtracting any dark frame.
 
     `wanted` is None for whole frames. A median takes the values of good neighbours, called donors.
+    `lost` marks the scan positions whose frames are blanked in a hand-off, if there are any.
     """
 
     def __init__(
-        self, good: Mask, method: str | None, wanted: Indices | None, dark_frame: HostArray | None = None
+        self,
+        good: Mask,
+        method: str | None,
+        wanted: Indices | None,
+        dark_frame: HostArray | None = None,
+        lost: Mask | None = None,
     ) -> None:
-        self._method = method
+        self._method, self._lost = method, lost
         pixels = np.arange(good.size) if wanted is None else wanted
         self._length = pixels.size
         self._places = np.flatnonzero(~good.ravel()[pixels]) if method else pixels[:0]
@@ -55,6 +61,18 @@ class Filler:
         for group in self._groups:
             frames[:, group[:, 0]] = _median(frames[:, group[:, 1:]])
         return frames[:, : self._length]
+
+    def at(self, positions: Indices, frames: Any) -> Any:
+        """Fill the frames of these scan positions, and blank those that are lost as images do."""
+        frames = self(frames)
+        if self._lost is not None:
+            frames[np.flatnonzero(self._lost.ravel()[positions])] = blank_value(frames.dtype)
+        return frames
+
+
+def blank_value(dtype: np.dtype[Any]) -> Any:
+    """Return what stands at a lost position: NaN, or 0 in a type that has none."""
+    return np.nan if dtype.kind in "fc" else np.zeros((), dtype)[()]
 
 
 def donors_of(good: Mask, pixel: int) -> Indices:

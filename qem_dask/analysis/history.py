@@ -26,17 +26,23 @@ class _Stage(NamedTuple):
 
 def lost_positions(source: Source) -> Mask:
     """Return the positions without a usable frame: a salvage put zeros there, or the beam was flying back."""
-    lost = np.zeros(source.shape[:2], bool)
+    lost = flyback_positions(source)
     for stage in _stages(source, "salvage"):
         with suppress(*_FOREIGN_RECORD):
             # Each run has its first and last position, so a frame is in one after an odd number of edges.
             edges = (np.array(stage.record["lost"]) @ (stage.width, 1) + (0, 1)).ravel()
             lost |= np.searchsorted(edges, stage.rows * stage.width + stage.columns, "right") % 2 == 1
+    return lost
+
+
+def flyback_positions(source: Source) -> Mask:
+    """Return the positions whose frames were exposed while the beam flew back."""
+    flyback = np.zeros(source.shape[:2], bool)
     for stage in _stages(source, "flyback"):
         with suppress(*_FOREIGN_RECORD):
             (start, stop, step), frames = stage.record["frames"], stage.rows * stage.width + stage.columns
-            lost |= (start <= frames) & (frames < stop) & ((frames - start) % max(step, 1) == 0)
-    return lost
+            flyback |= (start <= frames) & (frames < stop) & ((frames - start) % max(step, 1) == 0)
+    return flyback
 
 
 def remaining_descan(source: Source) -> HostArray | float:

@@ -8,7 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from qem_dask.analysis.derivation import CropLike
+import numpy as np
+
+from qem_dask.analysis.derivation import CropLike, Derivation
+from qem_dask.analysis.history import flyback_positions
 from qem_dask.api import opening
 from qem_dask.api.options import with_shared_options
 from qem_dask.api.scan import Scan
@@ -138,6 +141,9 @@ def export(
             own = replace(output, path=output.path.with_name(name)) if len(scans) > 1 else output
             reports.append(write(scan._source_to_save(), scan, own))
         report = _joined(reports)
+        if report.flyback_columns:
+            better = _crop_without(report.flyback_columns, scans[0]._source, crop)
+            report = replace(report, crop_without_flyback=better)
     source = report.source if is_url(qem) else Path(report.source)
     return replace(report, source=source, seconds=time.perf_counter() - started)
 
@@ -185,6 +191,8 @@ def _write(
     with output.writing():
         if kind != "qem" and (others := output.partials()):  # no lock says that their run is over
             warn_user(f"An export may have left {listed(others)}. Delete that once no run is writing it.")
+    # A .qem keeps the record of its flyback frames, so they stay out of its images.
+    has_flyback = kind not in ("qem", "embedded-files") and flyback_positions(source).any(axis=0)
     return ExportReport(
         source=source.name,
         output=output.path,
@@ -195,7 +203,18 @@ def _write(
         verified=verified,
         counts_compared=compared,
         standard_bytes=standard_bytes,
+        flyback_columns=tuple(np.flatnonzero(has_flyback).tolist()),
     )
+
+
+def _crop_without(columns: tuple[int, ...], whole: Source, crop: CropLike | None) -> str | None:
+    """Narrow a crop by these columns of its result. Returns None unless they lie at its sides."""
+    derivation = Derivation.of(whole, crop, 1, None)
+    rows, given, *detector = derivation.crop
+    kept = [index for index in range(len(given)) if index not in columns]
+    if not kept or kept[-1] - kept[0] >= len(kept):
+        return None
+    return replace(derivation, crop=(rows, given[kept[0] : kept[-1] + 1], *detector)).crop_text
 
 
 def _joined(reports: list[ExportReport]) -> ExportReport:

@@ -69,8 +69,8 @@ class Scan(BaseScan):
             The chunk sizes, as Dask takes them. By default, whole frames and at most 160 MiB.
         fill
             What bad pixels hold: "zero", or the "median" of their neighbours in each frame. With either, a
-            recorded dark frame is subtracted, and with "zero" sums equal this scan's own images.
-            None gives the recorded values.
+            recorded dark frame is subtracted, and lost and flyback frames hold 0, or NaN if they are floats.
+            With "zero", sums equal this scan's own images. None gives the recorded values.
 
         Returns
         -------
@@ -200,7 +200,7 @@ class Scan(BaseScan):
     def _filled(self, positions: Indices, pixels: Indices | None, fill: str | None) -> Any:
         """Read positions x pixels, corrected as for a hand-off."""
         filler = self._filler_factory(fill)(pixels)
-        return filler(self._fetch(positions, filler.needed, device=False))
+        return filler.at(positions, self._fetch(positions, filler.needed, device=False))
 
     def _all_filled(self, fill: str | None) -> Any:
         return self._filled(np.arange(self._source.frames), None, fill).reshape(self.shape)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from qem_dask.reports.base import Report, comparison_line
 from qem_dask.reports.converting import auto_codec_text
-from qem_dask.util.text import PositionRun, size_text
+from qem_dask.util.text import PositionRun, listed, size_text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +37,10 @@ class ExportReport(Report):
         Whether `--salvage` was given.
     lost_positions
         The first and last (row, column) of each run of scan positions that is lost. Zeros stand for them.
+    flyback_columns
+        The output's scan columns that have flyback frames, which other programs take for ordinary ones.
+    crop_without_flyback
+        The `--crop` that leaves those columns out. None if there is none, or no need for one.
     seconds
         How long the work took.
 
@@ -60,6 +64,8 @@ class ExportReport(Report):
     lacks: tuple[str, ...] = ()
     salvaged: bool = False
     lost_positions: tuple[PositionRun, ...] = ()
+    flyback_columns: tuple[int, ...] = ()
+    crop_without_flyback: str | None = None
 
     def _lines(self) -> list[str]:
         written = f"{self.output} and {self.scans - 1:,} more" if self.scans > 1 else self.output
@@ -72,6 +78,11 @@ class ExportReport(Report):
             lines.append(comparison_line(self.counts_compared, self.verified))
         elif self.verified:
             lines.append("  verified: it reads back as written")
+        if columns := self.flyback_columns:
+            where = f"{'columns' if columns[1:] else 'column'} {listed(columns)}"
+            lines.append(f"  flyback frames are in scan {where}, with the counts as recorded")
+        if self.crop_without_flyback:
+            lines.append(f"  to leave them out, give --crop {self.crop_without_flyback}")
         if self.lacks:
             lines += ["  The files lack:", *(f"    {what}" for what in self.lacks)]
         return lines

@@ -179,6 +179,19 @@ def test_values_that_are_not_numbers_stay_out_of_means(tmp_path, backend_name):
     assert scan_of(tmp_path, data).mean_pattern()[44, 50] == pytest.approx(np.nanmean(data[..., 44, 50]))
 
 
+def test_a_hand_off_of_floats_has_nan_at_lost_positions(tmp_path, short_chunks, small_segments):
+    data = np.random.default_rng(0).random((40, 50, 8, 8), np.float32)
+    path = qem_dask.convert(data, tmp_path / "scan.qem").output
+    content = bytearray(path.read_bytes())
+    content[-100_000:-99_000] = bytes(1000)
+    path.write_bytes(content)
+    scan = qem_dask.open(qem_dask.export(path, tmp_path / "salvaged.qem", salvage=True).output)
+    image = scan.virtual_image(np.ones((8, 8), bool))
+    assert 0 < np.isnan(image).mean() < 1
+    np.testing.assert_allclose(scan.to_dask().sum(axis=(2, 3)).compute(), image, rtol=1e-5)
+    assert not scan.to_dask(fill=None).compute()[np.isnan(image)].any()
+
+
 def test_lost_positions_stay_out_of_means(tmp_path, short_chunks, small_segments):
     data = noisy(PLAIN[30:60:2, 36:66:2], (40, 50))
     data[..., 1, 2] = 9000

@@ -210,6 +210,34 @@ class TestTiming:
         cropped = scan.derive(crop=np.s_[2:, ::-2]).virtual_image(np.ones((4, 8), bool))
         assert np.array_equal(cropped, np.where(is_flyback, 0, totals)[2:, ::-2])
 
+    def test_hand_offs_blank_flyback_frames(self, folder):
+        copy = qem_dask.convert(write_timed(folder, in_rows(*[9] * 8))).output
+        scan = qem_dask.open(copy, keep_hot_pixels=True)
+        blanked = scan_of(8, 9) * (np.arange(9) != 8)[:, None, None]
+        for fill, expected in (("zero", blanked), ("median", blanked), (None, scan_of(8, 9))):
+            assert np.array_equal(scan.to_dask((3, 4, 2, 8), fill=fill).compute(), expected)
+            for positions, frames in scan.batches(7, shuffle=True, fill=fill):
+                assert np.array_equal(frames, expected[tuple(positions.T)])
+        totals = scan.to_dask().sum(axis=(2, 3)).compute()
+        assert np.array_equal(totals, scan.virtual_image(np.ones((4, 8), bool)))
+        assert np.array_equal(scan.derive(crop=np.s_[2:, ::-2]).to_dask().compute(), blanked[2:, ::-2])
+        assert np.array_equal(qem_dask.file_reader(copy, keep_hot_pixels=True)[0]["data"], blanked)
+        assert np.array_equal(scan[...], scan_of(8, 9))
+
+    @pytest.mark.parametrize(
+        ("first", "crop", "column"),
+        [(False, np.s_[:, :], 8), (True, np.s_[:, :], 0), (False, np.s_[2:, ::-2, 1:], 0)],
+    )
+    def test_export_names_flyback_columns_and_the_crop_without_them(self, folder, first, crop, column):
+        copy = qem_dask.convert(write_timed(folder, in_rows(*[9] * 8, first=first))).output
+        report = qem_dask.export(copy, folder / "all.npy", crop=crop)
+        assert np.array_equal(np.load(report.output), scan_of(8, 9)[crop])
+        assert report.flyback_columns == (column,)
+        assert_names(str(report), f"column {column}", f"--crop {report.crop_without_flyback}")
+        cropped = qem_dask.export(copy, folder / "cropped.npy", crop=report.crop_without_flyback)
+        assert np.array_equal(np.load(cropped.output), np.delete(scan_of(8, 9)[crop], column, axis=1))
+        assert (cropped.flyback_columns, cropped.crop_without_flyback) == ((), None)
+
     @pytest.mark.parametrize("columns", [(13, 14, 15), (0, 1), (0, 15)])
     @pytest.mark.parametrize("has_shape", [False, True])
     def test_several_flyback_frames_in_each_row(self, folder, columns, has_shape):
@@ -240,6 +268,7 @@ class TestTiming:
             (3, [8], 1, {"ScanX": 8, "ScanY": 3}),
             (8, [6, 7, 8], 3, {"ScanX": 6, "ScanY": 8}),
             (8, [6, 7, 8], 1, {}),
+            (3, [6, 7, 8], 1, {}),
             (8, [0, 8], 1, {"ScanX": 7, "ScanY": 8}),
         ],
     )
