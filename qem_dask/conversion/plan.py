@@ -286,6 +286,7 @@ def _identity(source: Source, options: Options) -> str | None:
     shaping = [options.overrides, options.codec, options.narrow, options.source_hashes]
     shaping += [source.axes, dict(source.sidecar.overrides), source.sidecar.sample]
     facts = [VERSION, source.file_stamps, source.shape, source.selection, pack_mask(source.valid), shaping]
+    facts.append(source.fingerprint)  # a part of a series has the stamps of only its own files
     stamps = [(file.changed_ns, file.inode) for file in source.files]
     return " ".join(hashlib.sha256(serialise(part)).hexdigest() for part in (facts, stamps))
 

@@ -6,7 +6,7 @@ Each part is converted as any scan is. What this module adds is their names, and
 import itertools
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -33,6 +33,7 @@ from qem_dask.sources.source import Source
 from qem_dask.storage.files import changed
 
 _Report = TypeVar("_Report", ConversionReport, VerificationReport)
+_KEPT = ("converted", "existing")
 
 
 def convert_series(
@@ -43,7 +44,7 @@ def convert_series(
     With `compare`, parts that are there already are compared again. With `options.keep_both`, a series whose
     names are taken gets a number, as in NAME~2_0000.qem.
     """
-    scans = series.scans()
+    scans = series.parts()
     if options.dry or not output:
         paths = [output and part_path(output, index) for index in range(len(scans))]
         return _convert_parts(run, series, scans, paths, options, {}, compare=False)
@@ -75,7 +76,7 @@ def existing_series(
     part = part_at(first)
     if options.dry or options.overwrite or not part or (parts := parts_beside(first, part)).missing:
         return None
-    if len(scans := series.scans()) != parts.count:
+    if len(scans := series.parts()) != parts.count:
         return None
     return _convert_parts(run, series, scans, parts.files, options, parts.found, compare=compare)
 
@@ -84,7 +85,35 @@ def verify_series(
     run: Run, series: SourceSeries, parts: Parts[Path], *, via_hdf5: bool = False, from_cache: bool = False
 ) -> VerificationReport:
     """Compare the parts of a series with their source. It is not verified while any of them is missing."""
-    started, scans = time.perf_counter(), series.scans()
+    started = time.perf_counter()
+    compare = partial(_compare_parts, run, parts=parts, via_hdf5=via_hdf5, from_cache=from_cache)
+    report = compare(series)
+    report = _again_if_touched(series, compare) or report
+    return replace(report, seconds=time.perf_counter() - started)
+
+
+def _again_if_touched(
+    series: SourceSeries, compare: Callable[[SourceSeries], VerificationReport]
+) -> VerificationReport | None:
+    """Check all the source's files after the last part, since a part checks only its own, and only then.
+
+    This raises if one has changed. If one was only touched, as by a chmod, the parts are compared again.
+    """
+    if not series.whole.was_touched():
+        return None
+    series.whole.check_unchanged()
+    now = series.scan(series.whole, 0).reopened().series
+    if now and now.whole.fingerprint == series.whole.fingerprint:
+        report = compare(now)
+        if not now.whole.was_touched():
+            return report
+    raise changed(series.whole.name)
+
+
+def _compare_parts(
+    run: Run, series: SourceSeries, parts: Parts[Path], *, via_hdf5: bool = False, from_cache: bool = False
+) -> VerificationReport:
+    scans = series.parts()
     if len(scans) != parts.count:
         raise scans[0].mismatch(parts.files[0], f"its series has {parts.count:,} scans, not {len(scans):,}.")
 
@@ -98,7 +127,6 @@ def verify_series(
         report,
         verified=report.verified and not parts.missing,
         frames_via_hdf5=sum(each.frames_via_hdf5 for each in reports),
-        seconds=time.perf_counter() - started,
     )
 
 
@@ -199,6 +227,9 @@ def _convert_parts(
         reports |= {index: replace(reports[index], status="declined") for index in new}
     else:
         report_with(new, options)
+    kept = {index: each.output for index, each in reports.items() if each.output and each.status in _KEPT}
+    if kept:
+        _again_if_touched(series, partial(_compare_parts, run, parts=Parts(len(scans), kept)))
     report = replace(series_report([reports[index] for index in sorted(reports)]), source_bytes=source_bytes)
     if new and is_larger():
         run.warn(larger_warning(report, declined=is_declined))

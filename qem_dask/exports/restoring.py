@@ -93,7 +93,7 @@ def restore_files(run: Run, path: Path, header: Header, folder: Path) -> ExportR
             restored = open_source(staging / master, selection)
             scans = [restored]
             if series := restored.series:
-                pairs = zip(series.scans(), copies, strict=True)
+                pairs = zip(series.parts(), copies, strict=True)
                 scans = [series.as_recorded(scan, each.header, each.selection) for scan, each in pairs]
         storage = FromStorage(list(filter(Path.is_file, staging.rglob("*"))), run.warn)
         verdicts = [_verify(run, each.path, scan) for each, scan in zip(copies, scans, strict=True)]

@@ -15,7 +15,7 @@ from qem_dask.metadata.dataset_yaml import MISNAMED_SIDECARS, SIDECAR_NAMES, fin
 from qem_dask.metadata.selection import GUESSED, Selection
 from qem_dask.sources.guessed_shape import check_repeats, with_guess_checked
 from qem_dask.sources.raw import RawSource
-from qem_dask.sources.series import chosen_scan
+from qem_dask.sources.series import OpenWhole, chosen_scan
 from qem_dask.sources.source import Source
 from qem_dask.storage.files import starts_with
 from qem_dask.util import plugins
@@ -73,11 +73,15 @@ def open_source(path: Path, selection: Selection) -> Source:
     return whole
 
 
-def _open_whole(path: Path, selection: Selection) -> Source:
+def _open_whole(path: Path, selection: Selection, open_channel: OpenWhole | None = None) -> Source:
     """Open all the frames of one channel, check a guessed shape, and read the dataset.yaml beside them."""
     family = family_of(path)
-    source = family.open(path, selection)
+    source = open_channel(selection) if open_channel else family.open(path, selection)
     if isinstance(source, RawSource):
+        if source.open_channel:
+            source = replace(
+                source, open_channel=partial(_open_whole, path, open_channel=source.open_channel)
+            )
         if source.scan_shape_from == GUESSED:
             source = with_guess_checked(source, selection)
         elif source.repeats and selection.only_if_unrecorded and not source.own_raster:

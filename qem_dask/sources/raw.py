@@ -2,11 +2,11 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -72,6 +72,13 @@ class DenseSource(Source):
         return frames_at(self.reader, get_backend("cpu"), np.zeros(1, np.int64)).ravel()
 
 
+class FileSummary(NamedTuple):
+    """The fingerprint and the size of all the files of a source."""
+
+    fingerprint: str
+    size: int
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class RawSource(DenseSource):
     """A scan in a detector's or another program's format, or in an array."""
@@ -96,11 +103,18 @@ class RawSource(DenseSource):
     repeats: Repeats | None = None
     part: Part | None = None
     other_scans: Omission | None = None  # unlike the `omissions`, a whole series does not lack these
+    open_channel: Callable[[Selection], Source] | None = None  # opens another, from the files as found then
+    all_files: FileSummary | None = None  # if `files` are only those that one part of a series is read from
 
     @property
     def size(self) -> int:
         """The bytes of the source. Each part of a series counts for an equal share of the files."""
-        return super().size // (self.part.count if self.files and self.part and self.part.series_id else 1)
+        size = self.all_files.size if self.all_files else super().size
+        return size // (self.part.count if self.files and self.part and self.part.series_id else 1)
+
+    def narrowed(self, frames: range, all_files: FileSummary) -> "RawSource":
+        """Return the source with only the files on which these frames depend, if its format can tell."""
+        return self
 
     @property
     def _all_omissions(self) -> list[Omission]:
@@ -179,6 +193,8 @@ class RawSource(DenseSource):
     @property
     def fingerprint(self) -> str:
         """A digest of the names, sizes and times of the source's files."""
+        if self.all_files:
+            return self.all_files.fingerprint
         stamps = [(self.relative_name(file.path), file.size, file.modified_ns) for file in self.files]
         return hashlib.sha256(serialise(stamps)).hexdigest()
 

@@ -6,7 +6,7 @@ This module cuts that into its repeats. Each scan is then a source: alone, or as
 
 import hashlib
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,7 +20,7 @@ from qem_dask.format.source_files import PARTS
 from qem_dask.metadata.axes import choose_channel
 from qem_dask.metadata.provenance import Omission
 from qem_dask.metadata.selection import Selection
-from qem_dask.sources.raw import RawSource
+from qem_dask.sources.raw import FileSummary, RawSource
 from qem_dask.sources.source import Reader, ReferenceReader, Source
 from qem_dask.util.fields import Json, serialise
 from qem_dask.util.memory import Allocator, HostArray, Indices, split_range
@@ -52,6 +52,21 @@ class SourceSeries:
 
     def scans(self) -> list[RawSource]:
         """Open every scan, in the order of the series."""
+        return [self.scan(whole, repeat) for whole, repeat, _ in self._cuts()]
+
+    def parts(self) -> list[RawSource]:
+        """Open every scan, for a run that goes through them all and then checks the files of `whole`.
+
+        Only the first answers for all the files. If each did, the time would grow as their number squared.
+        """
+        all_files = FileSummary(self.whole.fingerprint, self.whole.size)
+        return [
+            self.scan(whole.narrowed(frames, all_files) if index else whole, repeat)
+            for index, (whole, repeat, frames) in enumerate(self._cuts())
+        ]
+
+    def _cuts(self) -> Iterator[tuple[RawSource, int, range]]:
+        """Yield the channel, the repeat and the frames of each scan."""
         wholes = [self.whole]
         if self.whole.part:
             wholes = [
@@ -60,7 +75,9 @@ class SourceSeries:
                 else self._open_channel(replace(self.selection, channel=name))
                 for index, name in enumerate(self.whole.channels)
             ]
-        return [self.scan(whole, repeat) for whole in wholes for repeat in range(len(_rows_of(whole)))]
+        for whole in wholes:
+            for repeat, rows in enumerate(_rows_of(whole)):
+                yield whole, repeat, range(rows.start * whole.shape[1], rows.stop * whole.shape[1])
 
     def scan(self, whole: RawSource, repeat: int) -> RawSource:
         """Make one repeat of a channel a part of the series."""
@@ -72,6 +89,7 @@ class SourceSeries:
         source = replace(
             source,
             part=replace(source.part, series_id=self.identity),
+            open_channel=None,
             other_scans=source.other_scans._replace(what=what),
             attachments=[each for each in source.attachments if is_first or each.role not in _IN_FIRST_PART],
         )
@@ -85,7 +103,7 @@ class SourceSeries:
         return source if serialise(ours) == serialise(theirs) else _open_again(self.open_whole, recorded)
 
     def _open_channel(self, selection: Selection) -> RawSource:
-        whole = self.open_whole(selection)
+        whole = (self.whole.open_channel or self.open_whole)(selection)
         assert isinstance(whole, RawSource)
         if len(_rows_of(whole)) != len(_rows_of(self.whole)):
             raise SourceError(

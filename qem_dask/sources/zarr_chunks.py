@@ -58,7 +58,8 @@ class StoreChunks(NamedTuple):
     lengths: tuple[int, ...]  # of a chunk; in a sharded array, of an inner one
     itemsize: int
     cells: Indices  # chunks x axes: the place of each in the grid
-    files: set[str]  # that hold them, by their paths within the store
+    files: dict[str, list[int]]  # that hold them: each path within the store, and its place among them
+    file_shape: tuple[int, ...]  # of a shard, or else of a chunk
     has_fill_value: bool  # without one, no chunk is ever left out on purpose
 
     @classmethod
@@ -92,7 +93,8 @@ class StoreChunks(NamedTuple):
             )
             cells = cells[(cells < chunk_counts(array.shape, lengths)).all(axis=1)]
         has_fill = metadata.get("fill_value") is not None
-        return cls(store / name, array.shape, lengths, array.dtype.itemsize, cells, set(places), has_fill)
+        itemsize, file_shape = array.dtype.itemsize, tuple(shards or lengths)
+        return cls(store / name, array.shape, lengths, itemsize, cells, places, file_shape, has_fill)
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -137,6 +139,28 @@ class StoreChunks(NamedTuple):
                 f"{self.shortfall_text}, which is too many to take for blank. Copy it again from where it "
                 "was written, or open it with zarr in Python and convert that array."
             )
+
+
+class ChunkFiles:
+    """Finds the files that hold a run of a channel's frames, without going through the others."""
+
+    def __init__(self, chunks: StoreChunks, arrangement: Arrangement) -> None:
+        slow_axis, roles = arrangement.axes[0], arrangement.roles
+        channel_axis = roles.index("channel") if "channel" in roles else None
+        self._height = chunks.file_shape[slow_axis]
+        self._channels = 1 if channel_axis is None else chunks.file_shape[channel_axis]
+        self._names = defaultdict[tuple[int, int], list[str]](list)
+        for name, place in chunks.files.items():
+            self._names[0 if channel_axis is None else place[channel_axis], place[slow_axis]].append(name)
+
+    def holding(self, arrangement: Arrangement, frames: range) -> list[str]:
+        """List the paths, within the store, of the files with these frames of the arrangement's channel."""
+        length = arrangement.shape[0]
+        width = arrangement.frames // length
+        rows = range(length)[arrangement.flips[0]][frames.start // width : -(-frames.stop // width)]
+        first, last = sorted(row // self._height for row in (rows[0], rows[-1]))
+        channel = arrangement.channel // self._channels
+        return [name for layer in range(first, last + 1) for name in self._names.get((channel, layer), ())]
 
 
 def chunk_counts(shape: tuple[int, ...], lengths: tuple[int, ...]) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ import math
 import os
 import posixpath
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
@@ -25,9 +25,9 @@ from qem_dask.metadata.provenance import Attachment, FileAttributes, Omission, l
 from qem_dask.metadata.selection import Selection, check_frames, check_type
 from qem_dask.sources import Family, Found
 from qem_dask.sources.arrays import array_source
-from qem_dask.sources.raw import RawSource
+from qem_dask.sources.raw import FileSummary, RawSource
 from qem_dask.sources.stored import IndexedArray
-from qem_dask.sources.zarr_chunks import MissingFrames, StoreChunks, chunk_counts, stored_array
+from qem_dask.sources.zarr_chunks import ChunkFiles, MissingFrames, StoreChunks, chunk_counts, stored_array
 from qem_dask.sources.zarr_zip import (
     ZIPPED_FORMAT,
     StoreFile,
@@ -97,6 +97,13 @@ class StoreSource(RawSource):
     `files` are all that the store holds. A header lists them as one, since there may be millions.
     """
 
+    files_for: Callable[[range], list[SourceFile]] | None = None  # a run of frames, if it holds several scans
+
+    def narrowed(self, frames: range, all_files: FileSummary) -> RawSource:
+        assert self.files_for
+        files = self.files_for(frames)
+        return replace(self, files=files, folders=self.folders[:1], all_files=all_files, files_for=None)
+
     def check_unchanged(self) -> None:
         if self._has_other_files():
             raise changed(self.path)
@@ -117,12 +124,14 @@ class StoreSource(RawSource):
 
     @cached_property
     def _entry(self) -> Json:
-        contents = {self._inner_name(file): file for file in self.files}
-        contents |= {f"{self._inner_name(folder)}/": folder for folder in self.folders[1:]}
         entry = {
             "name": self._store.name,
-            "bytes": sum(file.size for file in self.files),
+            "bytes": self.all_files.size if self.all_files else sum(file.size for file in self.files),
         } | FileAttributes.with_access_list(self.folders[0]).to_json()
+        if self.all_files:  # only restore needs the listing, and takes the first part's
+            return entry
+        contents = {self._inner_name(file): file for file in self.files}
+        contents |= {f"{self._inner_name(folder)}/": folder for folder in self.folders[1:]}
         return entry | listing_entries(self._store, contents)
 
     def _inner_name(self, file: SourceFile) -> str:
@@ -133,7 +142,7 @@ class StoreSource(RawSource):
         return self.folders[0].path
 
     def _has_other_files(self) -> bool:
-        return _contents(self._store)[0] != list(map(self._inner_name, self.files))
+        return not self.all_files and _contents(self._store)[0] != list(map(self._inner_name, self.files))
 
 
 class _Store(NamedTuple):
@@ -259,48 +268,78 @@ def open_array(store: Path, name: str, mode: str = "r") -> Any:
 
 def open_store(path: Path, selection: Selection) -> RawSource:
     """Open the scan in a store. Absent frames are refused, unless the selection allows them."""
-    store = _Store.at(path)
-    name = store.choose(selection.dataset)
-    array = open_array(path, name)
-    labels = store.labels(name)
-    check_type(path, array.dtype)
-    arrangement = arrange(str(path), array.shape, labels, selection)
-    check_frames(path, arrangement.frames, arrangement.detector)
-    chunks = StoreChunks.of(path, name, store.arrays[name], array, store.files)
-    missing = chunks.missing_frames(arrangement)
-    # A copy that version 0.2.0 made of such a store has every frame, and can still be verified.
-    if missing.mask.any() and not (selection.allow_incomplete or selection.is_recorded):
-        raise IncompleteSourceError(
-            f"{_gap_text(chunks, missing, arrangement)} Copy it again from where it was written.",
-            advice=_ABORTED_OR_SPARSE,
+    return _StoreArray(_Store.at(path), selection).open_channel(selection)
+
+
+class _StoreArray:
+    """The array of frames in a store, with all that its channels share."""
+
+    def __init__(self, store: _Store, selection: Selection) -> None:
+        path, name = store.path, store.choose(selection.dataset)
+        self._store, self._name = store, name
+        self._array = array = open_array(path, name)
+        self._labels = store.labels(name)
+        check_type(path, array.dtype)
+        self._first_arrangement = arrangement = arrange(str(path), array.shape, self._labels, selection)
+        check_frames(path, arrangement.frames, arrangement.detector)
+        self._chunks = StoreChunks.of(path, name, store.arrays[name], array, store.files)
+        self._files = {each: file for each, file in store.files.items() if isinstance(file, SourceFile)}
+        self._file_list, self._folders = list(self._files.values()), list(store.folders.values())
+        self._others = {each: file for each, file in store.files.items() if each not in self._chunks.files}
+        self._zip_omissions = [] if store.folders else omissions_of(store.whole, list(store.files))
+
+    def open_channel(self, selection: Selection) -> RawSource:
+        """Open one channel. The selection may differ from the first in nothing else."""
+        store, path, name, chunks = self._store, self._store.path, self._name, self._chunks
+        arrangement = arrange(str(path), self._array.shape, self._labels, selection)
+        missing = chunks.missing_frames(arrangement)
+        # A copy that version 0.2.0 made of such a store has every frame, and can still be verified.
+        if missing.mask.any() and not (selection.allow_incomplete or selection.is_recorded):
+            raise IncompleteSourceError(
+                f"{_gap_text(chunks, missing, arrangement)} Copy it again from where it was written.",
+                advice=_ABORTED_OR_SPARSE,
+            )
+        stored = stored_array(path, name, store.arrays[name], self._array)
+        source = array_source(path, stored, self._labels, selection, partial(nullcontext, self._array))
+        source = _with_absent_chunks(source, chunks, missing, arrangement, selection)
+        chunks.check_proportion(source.frames / arrangement.frames)
+        valid = source.valid.copy()
+        with suppress(ValueError, TypeError, IndexError):  # of an export of ours
+            flagged = np.array(store.fields.get(f"{name}@flagged_pixels", []), np.int64).reshape(-1, 2)
+            valid[tuple(flagged.T)] = False
+        if store.folders:
+            source = replace(
+                StoreSource(**{field.name: getattr(source, field.name) for field in fields(source)}),
+                format="zarr",
+                files=self._file_list,
+                folders=self._folders,
+                files_for=partial(self._files_for, arrangement) if source.part or source.repeats else None,
+            )
+        else:
+            omissions = [*source.omissions, *self._zip_omissions]
+            source = replace(source, format=ZIPPED_FORMAT, files=[store.whole], omissions=omissions)
+        return replace(
+            source,
+            valid=valid,
+            storage="Zarr, decoded on the CPU",
+            fields={"sourceFormat": "zarr"} | store.fields,
+            selection=source.selection | {"dataset": f"/{name}"},
+            attachments=[_StoreAttachment("store", store.whole, self._others)],
+            open_channel=self.open_channel if source.part else None,
         )
-    stored = stored_array(path, name, store.arrays[name], array)
-    source = array_source(path, stored, labels, selection, partial(nullcontext, array))
-    source = _with_absent_chunks(source, chunks, missing, arrangement, selection)
-    chunks.check_proportion(source.frames / arrangement.frames)
-    valid = source.valid.copy()
-    with suppress(ValueError, TypeError, IndexError):  # of an export of ours
-        flagged = np.array(store.fields.get(f"{name}@flagged_pixels", []), np.int64).reshape(-1, 2)
-        valid[tuple(flagged.T)] = False
-    others = {each: file for each, file in store.files.items() if each not in chunks.files}
-    if store.folders:
-        source = replace(
-            StoreSource(**{field.name: getattr(source, field.name) for field in fields(source)}),
-            format="zarr",
-            files=[file for file in store.files.values() if isinstance(file, SourceFile)],
-            folders=list(store.folders.values()),
-        )
-    else:
-        omissions = [*source.omissions, *omissions_of(store.whole, list(store.files))]
-        source = replace(source, format=ZIPPED_FORMAT, files=[store.whole], omissions=omissions)
-    return replace(
-        source,
-        valid=valid,
-        storage="Zarr, decoded on the CPU",
-        fields={"sourceFormat": "zarr"} | store.fields,
-        selection=source.selection | {"dataset": f"/{name}"},
-        attachments=[_StoreAttachment("store", store.whole, others)],
-    )
+
+    def _files_for(self, arrangement: Arrangement, frames: range) -> list[SourceFile]:
+        """List the files that hold these frames, and those that are no array's chunks, such as metadata."""
+        names = [*self._unnumbered, *self._chunk_files.holding(arrangement, frames)]
+        return [self._files[name] for name in names]
+
+    @cached_property
+    def _unnumbered(self) -> list[str]:
+        return [name for name in self._others if not posixpath.basename(name).replace(".", "").isdigit()]
+
+    @cached_property
+    def _chunk_files(self) -> ChunkFiles:
+        return ChunkFiles(self._chunks, self._first_arrangement)
 
 
 def _gap_text(chunks: StoreChunks, missing: MissingFrames, arrangement: Arrangement) -> str:

@@ -609,3 +609,108 @@ def test_a_series_that_may_be_one_square_scan_is_deleted_only_on_its_own(raw, ou
     assert (report.complete, report.deleted) == (True, ())
     assert_names(report.not_deleted, "6x6", "3x3")
     assert qem_dask.convert(master, out, scan_shape="3x3", **DELETING).deleted
+
+
+def chunked_store(folder, scans=3, is_stack=False):
+    """Each chunk is one scan row, and its file is named after the scan or the row."""
+    data = counts(scans, 4, 5, detector=(6, 8))
+    stored, chunks = (flat(data), (5, 6, 8)) if is_stack else (data, (1, 1, 5, 6, 8))
+    array = zarr.open_array(
+        str(folder / "scan.zarr"), mode="w", shape=stored.shape, chunks=chunks, dtype=data.dtype
+    )
+    array[...] = stored
+    return folder / "scan.zarr", {"scan_shape": "4x5", "axes": "frame,ky,kx"} if is_stack else AXES
+
+
+def looks_at_files(folder, scans, is_stack):
+    """Count how often each command asks for the status of a store's files, or lists its folders."""
+    folder.mkdir()
+    source, options = chunked_store(folder, scans, is_stack)
+    commands = [
+        lambda: qem_dask.convert(source, folder / "scan.qem", verify=True, **options),
+        lambda: qem_dask.convert(source, folder / "scan.qem", **options),
+        lambda: qem_dask.verify(folder / PARTS[0], source),
+        lambda: qem_dask.restore(folder / PARTS[0], folder / "back"),
+        lambda: qem_dask.convert(source, folder / "scan.qem", **options, **DELETING),
+    ]
+    looks, totals = [], []
+
+    def noted(original):
+        return lambda path=".", *rest, **named: looks.append(path) or original(path, *rest, **named)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("stat", "lstat", "scandir"):
+            patch.setattr(os, name, noted(getattr(os, name)))
+        for command in commands:
+            command()
+            totals.append(sum("scan.zarr" in str(path) for path in looks))
+            looks.clear()
+    assert not source.exists()
+    return np.array(totals)
+
+
+@pytest.mark.parametrize("is_stack", [False, True])
+def test_the_work_on_a_stores_files_grows_in_proportion_to_its_scans(tmp_path, is_stack):
+    two, four, six = (looks_at_files(tmp_path / str(scans), scans, is_stack) for scans in (2, 4, 6))
+    assert all(four > two)
+    assert all(six - four <= 1.05 * (four - two))
+
+
+def chunks_in(store):
+    files = (path for path in store.rglob("*") if path.is_file() and path.name[0].isdigit())
+    return sorted(files, key=lambda path: (len(str(path)), path))
+
+
+def overwrite_secretly(store):
+    """Change a chunk of the second scan, and keep the size and date of its file."""
+    chunk = chunks_in(store)[5]
+    status, content = chunk.stat(), bytearray(chunk.read_bytes())
+    content[len(content) // 2] ^= 0xFF
+    chunk.write_bytes(content)
+    os.utime(chunk, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+CHANGES = {
+    "same size and date": overwrite_secretly,
+    "new date": lambda store: os.utime(chunks_in(store)[5], (0, 0)),
+    "removed": lambda store: chunks_in(store)[5].unlink(),
+    "added": lambda store: (store / "notes.txt").write_text("late"),
+}
+
+
+def during_the_last_part(patch, action):
+    faults.swap(patch, "files at once", 1)
+    faults.at(patch, "verdict", lambda _: action(), skipped=2)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("command", ["convert", "verify", "delete"])
+def test_a_change_to_a_part_that_is_done_is_noticed(raw, out, monkeypatch, change, command):
+    source, options = chunked_store(raw)
+    if command != "convert":
+        qem_dask.convert(source, out, **options)
+    commands = {
+        "convert": lambda: qem_dask.convert(source, out, verify=True, **options),
+        "verify": lambda: qem_dask.verify(out, source),
+        "delete": lambda: qem_dask.convert(source, out, **options, **DELETING),
+    }
+    during_the_last_part(monkeypatch.setattr, lambda: CHANGES[change](source))
+    with raises_naming((qem_dask.SourceError, qem_dask.MismatchError), source.name):
+        commands[command]()
+    assert source.exists()
+
+
+def test_a_series_whose_file_was_only_touched_is_verified(raw, out, monkeypatch):
+    source, options = chunked_store(raw)
+    during_the_last_part(monkeypatch.setattr, lambda: chunks_in(source)[5].chmod(0o600))
+    assert qem_dask.convert(source, out, verify=True, **options).verified
+    assert chunks_in(source)[5].stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("is_stack", [False, True])
+def test_a_second_run_notices_a_secret_change_to_a_later_scan(raw, out, is_stack):
+    source, options = chunked_store(raw, is_stack=is_stack)
+    qem_dask.convert(source, out, **options)
+    overwrite_secretly(source)
+    with raises_naming((qem_dask.SourceError, qem_dask.MismatchError), source.name):
+        qem_dask.convert(source, out, **options)
