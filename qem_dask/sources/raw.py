@@ -73,10 +73,11 @@ class DenseSource(Source):
 
 
 class FileSummary(NamedTuple):
-    """The fingerprint and the size of all the files of a source."""
+    """What a source says of all its files together."""
 
     fingerprint: str
     size: int
+    listed_paths: list[Path]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -113,8 +114,14 @@ class RawSource(DenseSource):
         return size // (self.part.count if self.files and self.part and self.part.series_id else 1)
 
     def narrowed(self, frames: range, all_files: FileSummary) -> "RawSource":
-        """Return the source with only the files on which these frames depend, if its format can tell."""
-        return self
+        """Return the source without the files that hold only other frames, if its reader can tell which."""
+        others = self.reader.middle_frames().keys() - self.reader.part(frames).middle_frames().keys()
+        files = [file for file in self.files if file.path == self.path or file.path not in others]
+        return replace(self, files=files, all_files=all_files)
+
+    @property
+    def listed_paths(self) -> list[Path]:
+        return self.all_files.listed_paths if self.all_files else super().listed_paths
 
     @property
     def _all_omissions(self) -> list[Omission]:

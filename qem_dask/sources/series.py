@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from qem_dask.backends.frames import Frames
@@ -59,7 +59,7 @@ class SourceSeries:
 
         Only the first answers for all the files. If each did, the time would grow as their number squared.
         """
-        all_files = FileSummary(self.whole.fingerprint, self.whole.size)
+        all_files = FileSummary(self.whole.fingerprint, self.whole.size, self.whole.listed_paths)
         return [
             self.scan(whole.narrowed(frames, all_files) if index else whole, repeat)
             for index, (whole, repeat, frames) in enumerate(self._cuts())
@@ -76,6 +76,8 @@ class SourceSeries:
                 for index, name in enumerate(self.whole.channels)
             ]
         for whole in wholes:
+            if whole.repeats and whole.open_reference:
+                whole = replace(whole, open_reference=_SharedReference(whole.open_reference))
             for repeat, rows in enumerate(_rows_of(whole)):
                 yield whole, repeat, range(rows.start * whole.shape[1], rows.stop * whole.shape[1])
 
@@ -250,6 +252,20 @@ class _Window(Reader):
 
     def _shifted(self, frames: range) -> range:
         return range(frames.start + self._frames.start, frames.stop + self._frames.start, frames.step)
+
+
+@dataclass(eq=False)
+class _SharedReference:
+    """Opens the reference reader once for all the repeats, since that may look into every file."""
+
+    open_reference: Callable[[], ReferenceReader]
+
+    def __call__(self) -> ReferenceReader:
+        return self._reference
+
+    @cached_property
+    def _reference(self) -> ReferenceReader:
+        return self.open_reference()
 
 
 def _reference_window(

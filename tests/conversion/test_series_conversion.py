@@ -3,6 +3,7 @@
 import os
 import shutil
 import threading
+from functools import partial
 from pathlib import Path
 
 import dask.array
@@ -622,10 +623,10 @@ def chunked_store(folder, scans=3, is_stack=False):
     return folder / "scan.zarr", {"scan_shape": "4x5", "axes": "frame,ky,kx"} if is_stack else AXES
 
 
-def looks_at_files(folder, scans, is_stack):
-    """Count how often each command asks for the status of a store's files, or lists its folders."""
-    folder.mkdir()
-    source, options = chunked_store(folder, scans, is_stack)
+def looks_at_files(folder, scans, write):
+    """Count how often each command asks for the status of a source's files, or lists its folders."""
+    (folder / "raw").mkdir(parents=True)
+    source, options = write(folder / "raw", scans)
     commands = [
         lambda: qem_dask.convert(source, folder / "scan.qem", verify=True, **options),
         lambda: qem_dask.convert(source, folder / "scan.qem", **options),
@@ -643,15 +644,21 @@ def looks_at_files(folder, scans, is_stack):
             patch.setattr(os, name, noted(getattr(os, name)))
         for command in commands:
             command()
-            totals.append(sum("scan.zarr" in str(path) for path in looks))
+            totals.append(sum("scan.zarr" in str(path) or ".h5" in str(path) for path in looks))
             looks.clear()
     assert not source.exists()
     return np.array(totals)
 
 
-@pytest.mark.parametrize("is_stack", [False, True])
-def test_the_work_on_a_stores_files_grows_in_proportion_to_its_scans(tmp_path, is_stack):
-    two, four, six = (looks_at_files(tmp_path / str(scans), scans, is_stack) for scans in (2, 4, 6))
+def many_shards(folder, scans=3):
+    master = write_acquisition(folder, flat(counts(scans, 4, 5, detector=(6, 8))), 5)
+    write_nxem_companion(master, 4, 5, {f"{REGULAR}/n_frames": scans})
+    return master, {}
+
+
+@pytest.mark.parametrize("write", [chunked_store, partial(chunked_store, is_stack=True), many_shards])
+def test_the_work_on_a_sources_files_grows_in_proportion_to_its_scans(tmp_path, write):
+    two, four, six = (looks_at_files(tmp_path / str(scans), scans, write) for scans in (2, 4, 6))
     assert all(four > two)
     assert all(six - four <= 1.05 * (four - two))
 
@@ -698,6 +705,23 @@ def test_a_change_to_a_part_that_is_done_is_noticed(raw, out, monkeypatch, chang
     with raises_naming((qem_dask.SourceError, qem_dask.MismatchError), source.name):
         commands[command]()
     assert source.exists()
+
+
+@pytest.mark.parametrize("options", [{"verify": True}, DELETING])
+def test_a_change_to_a_shard_that_is_done_is_noticed(raw, out, monkeypatch, options):
+    master, _ = many_shards(raw)
+    before = names_in(raw)
+    during_the_last_part(monkeypatch.setattr, lambda: os.utime(shard_of(master, 6), (0, 0)))
+    with raises_naming(qem_dask.SourceError, shard_of(master, 6).name):
+        qem_dask.convert(master, out, **options)
+    assert names_in(raw) == before
+
+
+def test_a_later_part_alone_keeps_every_shard(raw, out):
+    master, _ = many_shards(raw)
+    qem_dask.convert(master, out)
+    (out / PARTS[0]).unlink()
+    assert set(qem_dask.verify(out / PARTS[1], master).must_keep) == set(raw.iterdir())
 
 
 def test_a_series_whose_file_was_only_touched_is_verified(raw, out, monkeypatch):
