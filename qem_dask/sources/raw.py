@@ -105,6 +105,7 @@ class RawSource(DenseSource):
     part: Part | None = None
     other_scans: Omission | None = None  # unlike the `omissions`, a whole series does not lack these
     open_channel: Callable[[Selection], Source] | None = None  # opens another, from the files as found then
+    files_for: Callable[[range], list[SourceFile]] | None = None  # lists those on which some frames depend
     all_files: FileSummary | None = None  # if `files` are only those that one part of a series is read from
 
     @property
@@ -114,10 +115,13 @@ class RawSource(DenseSource):
         return size // (self.part.count if self.files and self.part and self.part.series_id else 1)
 
     def narrowed(self, frames: range, all_files: FileSummary) -> "RawSource":
-        """Return the source without the files that hold only other frames, if its reader can tell which."""
+        """Return the source without the files that hold only other frames, as far as that is known."""
+        files = (self.files_for or self._files_by_reader)(frames)
+        return replace(self, files=files, folders=self.folders[:1], all_files=all_files, files_for=None)
+
+    def _files_by_reader(self, frames: range) -> list[SourceFile]:
         others = self.reader.middle_frames().keys() - self.reader.part(frames).middle_frames().keys()
-        files = [file for file in self.files if file.path == self.path or file.path not in others]
-        return replace(self, files=files, all_files=all_files)
+        return [file for file in self.files if file.path == self.path or file.path not in others]
 
     @property
     def listed_paths(self) -> list[Path]:

@@ -7,7 +7,7 @@ import math
 import os
 import posixpath
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
@@ -25,7 +25,7 @@ from qem_dask.metadata.provenance import Attachment, FileAttributes, Omission, l
 from qem_dask.metadata.selection import Selection, check_frames, check_type
 from qem_dask.sources import Family, Found
 from qem_dask.sources.arrays import array_source
-from qem_dask.sources.raw import FileSummary, RawSource
+from qem_dask.sources.raw import RawSource
 from qem_dask.sources.stored import IndexedArray
 from qem_dask.sources.zarr_chunks import ChunkFiles, MissingFrames, StoreChunks, chunk_counts, stored_array
 from qem_dask.sources.zarr_zip import (
@@ -96,13 +96,6 @@ class StoreSource(RawSource):
 
     `files` are all that the store holds. A header lists them as one, since there may be millions.
     """
-
-    files_for: Callable[[range], list[SourceFile]] | None = None  # a run of frames, if it holds several scans
-
-    def narrowed(self, frames: range, all_files: FileSummary) -> RawSource:
-        assert self.files_for
-        files = self.files_for(frames)
-        return replace(self, files=files, folders=self.folders[:1], all_files=all_files, files_for=None)
 
     def check_unchanged(self) -> None:
         if self._has_other_files():

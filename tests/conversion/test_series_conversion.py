@@ -18,7 +18,7 @@ from detectors import write_dm, write_emd, write_hspy
 from layouts import REGULAR, counts, edit, flat, write_file, write_nxem_companion, write_nxmx, write_virtual
 from merlins import files_in, in_rows, records_of, write_recording
 from messages import assert_names, raises_naming, warns_naming
-from qem_files import flip_bit
+from qem_files import flip_bit, header_of
 
 import qem_dask
 
@@ -644,7 +644,7 @@ def looks_at_files(folder, scans, write):
             patch.setattr(os, name, noted(getattr(os, name)))
         for command in commands:
             command()
-            totals.append(sum("scan.zarr" in str(path) or ".h5" in str(path) for path in looks))
+            totals.append(sum(any(each in str(path) for each in (".zarr", ".h5", ".mib")) for path in looks))
             looks.clear()
     assert not source.exists()
     return np.array(totals)
@@ -656,7 +656,14 @@ def many_shards(folder, scans=3):
     return master, {}
 
 
-@pytest.mark.parametrize("write", [chunked_store, partial(chunked_store, is_stack=True), many_shards])
+def many_mibs(folder, scans=3):
+    records = records_of(flat(counts(scans, 4, 5, detector=(6, 8))), 250)
+    return write_recording(folder, "scan", records, 5, ScanY=4, ScanX=5), {}
+
+
+@pytest.mark.parametrize(
+    "write", [chunked_store, partial(chunked_store, is_stack=True), many_shards, many_mibs]
+)
 def test_the_work_on_a_sources_files_grows_in_proportion_to_its_scans(tmp_path, write):
     two, four, six = (looks_at_files(tmp_path / str(scans), scans, write) for scans in (2, 4, 6))
     assert all(four > two)
@@ -715,6 +722,13 @@ def test_a_change_to_a_shard_that_is_done_is_noticed(raw, out, monkeypatch, opti
     with raises_naming(qem_dask.SourceError, shard_of(master, 6).name):
         qem_dask.convert(master, out, **options)
     assert names_in(raw) == before
+
+
+def test_a_later_part_lists_the_files_with_its_frames(raw, out):
+    qem_dask.convert(merlin(raw), out)
+    listed = ([file["name"] for file in header_of(out / part)["metadata"]["source_files"]] for part in PARTS)
+    numbers = [[name[-5] for name in names if name.endswith(".mib")] for names in listed]
+    assert numbers == [["1", "2", "3"], ["1", "2"], ["1", "2", "3"]]
 
 
 def test_a_later_part_alone_keeps_every_shard(raw, out):

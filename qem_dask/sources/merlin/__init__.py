@@ -1,10 +1,11 @@
 """Quantum Detectors' Merlin: .mib files of frames, each after its own header, and a .hdr of settings."""
 
 import os
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import accumulate, chain
 from pathlib import Path
 
 from qem_dask.errors import IncompleteSourceError, SourceError
@@ -21,7 +22,7 @@ from qem_dask.sources.binary.remainder import Remainder
 from qem_dask.sources.merlin.files import Acquisition, acquisition_of, acquisitions_among
 from qem_dask.sources.merlin.headers import first_header, read_format
 from qem_dask.sources.merlin.recording import COPY_AGAIN, MerlinRecording, read_recording
-from qem_dask.sources.merlin.reference import reference_array
+from qem_dask.sources.merlin.reference import ReferenceArray
 from qem_dask.sources.merlin.rows import usual
 from qem_dask.sources.merlin.shape import ScanFrames, find_scan
 from qem_dask.sources.raw import RawSource
@@ -63,7 +64,7 @@ def open_merlin(path: Path, selection: Selection) -> RawSource:
         remainder.frames,
         _labels(recording, scan, fields),
         replace(selection, skip_frames=0),
-        partial(reference_array, [file.path for file in recording.unbroken], before, after, scan.blank),
+        ReferenceArray([file.path for file in recording.unbroken], before, after, scan.blank).opened,
         planned=max(recording.planned - before - after, 0) or None,
         gap=recording.gap,
     )
@@ -82,11 +83,23 @@ def open_merlin(path: Path, selection: Selection) -> RawSource:
         fields={"sourceFormat": _FORMAT} | fields,
         attachments=attachments,
     )
+    if source.repeats:
+        stops = list(accumulate(file.size // recording.format.record_bytes for file in recording.unbroken))
+        always = [source.files[0], first, *sidecars]
+        source = replace(source, files_for=partial(_files_for, always, recording.unbroken, stops, before))
     if source.repeats and recording.timing.starts.all():
         starts = recording.timing.starts[before :: source.repeats.rows * source.shape[1]]
         times = tuple(((starts - starts[0]) / 1e9).tolist())
         source = replace(source, repeats=source.repeats._replace(times=times))
     return _with_flyback(_with_strays(source, before, after), scan.flyback, scan.blank)
+
+
+def _files_for(
+    always: list[SourceFile], files: list[SourceFile], stops: list[int], before: int, frames: range
+) -> list[SourceFile]:
+    """List the files on which some frames depend. `stops` count the frames up to the end of each file."""
+    first, last = (bisect_right(stops, before + frame) for frame in (frames[0], frames[-1]))
+    return list(dict.fromkeys([*always, *files[first : last + 1]]))
 
 
 def _labels(recording: MerlinRecording, scan: ScanFrames, fields: Json) -> Labels:

@@ -5,6 +5,8 @@ RosettaSciIO reads ordinary frames. For raw mode, this module works out where ea
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -16,14 +18,24 @@ from qem_dask.util.memory import HostArray
 from qem_dask.util.text import reason
 
 
-@contextmanager
-def reference_array(paths: Sequence[Path], before: int, after: int, blank: int) -> Iterator["_Frames"]:
-    """Open the files as one array of frames, without so many strays `before` and `after` the scan.
+@dataclass(eq=False)
+class ReferenceArray:
+    """Some files as one array of frames, without so many strays `before` and `after` the scan."""
 
-    So many `blank` frames of zeros follow the last.
-    """
-    with reading(paths[0].parent):
-        yield _Frames(paths, before, after, blank)
+    paths: Sequence[Path]
+    before: int
+    after: int
+    blank: int  # so many frames of zeros follow the last
+
+    @contextmanager
+    def opened(self) -> Iterator["_Frames"]:
+        """Open the array. The files are measured only the first time."""
+        with reading(self.paths[0].parent):
+            yield self._frames
+
+    @cached_property
+    def _frames(self) -> "_Frames":
+        return _Frames(self.paths, self.before, self.after, self.blank)
 
 
 class _Frames:
