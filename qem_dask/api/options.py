@@ -71,6 +71,20 @@ progress
     Show a progress bar, on a terminal or in a notebook.
 """
 
+# The headings under which --help and the manual list flags. A flag that is in no group comes first, so these
+# must hold all but the few that most people need.
+FLAG_GROUPS = {
+    "Reading the source": "axes dataset channel allow_incomplete skip_frames",
+    "Calibration and flagged pixels": (
+        "voltage_kv semiangle_mrad scan_sampling_a detector_sampling_mrad rotation_deg mirrored mask unmask"
+    ),
+    "Deriving a smaller or cleaner scan": "fill align crop bin",
+    "Writing": "codec narrow zarr_format source_hashes parity skip_larger overwrite",
+    "Checking": "via_hdf5 from_cache",
+    "Waiting": "settle patience older_than",
+    "Running and reporting": "backend scheduler profile as_json",
+}
+
 
 class Entry(NamedTuple):
     """What a docstring says of one parameter or field."""

@@ -16,13 +16,14 @@ from typing import Any, NamedTuple
 import click
 
 import qem_dask
-from qem_dask.api.options import described_parameters
+from qem_dask.api.options import FLAG_GROUPS, described_parameters
 from qem_dask.backends import wake_devices
 from qem_dask.cli.output import FAILURE, reporting
 from qem_dask.util.text import shape_text
 
 _PYTHON_ONLY = {"client", "progress", "log", "stop"}
 _NO_DEFAULT = ...  # a parameter that must be given
+_FLAG_COLUMN = 22  # a longer flag has its text on the next line
 _Run = Callable[..., bool]
 
 
@@ -135,6 +136,23 @@ def _parameters(name: str) -> dict[str, _Parameter]:
 # Building a command
 
 
+class _Command(click.Command):
+    """A command whose help lists the main flags first, and the rest in groups."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """List the flags by group."""
+        flags = [each for each in self.get_params(ctx) if isinstance(each, click.Option)]
+        rows = {flag.name: row for flag in flags if (row := flag.get_help_record(ctx))}
+        groups = {
+            heading: [rows.pop(key) for key in keys.split() if key in rows]
+            for heading, keys in FLAG_GROUPS.items()
+        }
+        for heading, group in {"Options": list(rows.values()), **groups}.items():
+            if group:
+                with formatter.section(heading):
+                    formatter.write_dl(group, col_max=_FLAG_COLUMN)
+
+
 @cache
 def _build_command(name: str) -> click.Command:
     spec, parameters = COMMANDS[name], _parameters(name)
@@ -178,7 +196,7 @@ def _build_command(name: str) -> click.Command:
     heading = "Examples:" if len(spec.examples) > 1 else "Example:"
     examples = ["\b", heading, *(f"  qem-dask {line}" for line in spec.examples)]  # \b keeps the lines apart
     text = "\n\n".join(filter(None, paragraphs))
-    return click.Command(name, callback=callback, params=declared, help=text, epilog="\n".join(examples))
+    return _Command(name, callback=callback, params=declared, help=text, epilog="\n".join(examples))
 
 
 def _flag(key: str, spelling: str, parameter: _Parameter, text: str) -> click.Option:

@@ -1,18 +1,17 @@
-"""Generates the marked parts of docs/reference/command-line.md, from the parser and the reports' docstrings.
+"""Generates the marked parts of docs/reference/command-line.md, from the parser and the reports.
 
 To bring the page up to date, run: python tests/cli/reference.py [OUTPUT]
 """
 
-import inspect
 import re
 import sys
 import textwrap
 from collections import Counter
-from itertools import groupby
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 
 from qem_dask import reports
-from qem_dask.api.options import docstring_section, parse_entries
+from qem_dask.api.options import FLAG_GROUPS
 from qem_dask.cli import app
 from qem_dask.cli.parser import COMMANDS, HelpSection
 
@@ -46,7 +45,10 @@ def flag_row(flag):
 
 
 def shared_rows():
-    own_flags = (flag for name, spec in COMMANDS.items() if not spec.flags_of for flag in flags_of(name))
+    """The rows of the flags that several commands have, in the order of --help."""
+    grouped = " ".join(FLAG_GROUPS.values()).split()
+    own_flags = [flag for name, spec in COMMANDS.items() if not spec.flags_of for flag in flags_of(name)]
+    own_flags.sort(key=lambda flag: grouped.index(flag.name) if flag.name in grouped else -1)
     return [row for row, uses in Counter(map(flag_row, own_flags)).items() if uses > 1]
 
 
@@ -64,35 +66,33 @@ def shared():
 
 def command(name):
     spec, flags = COMMANDS[name], flags_of(name)
-    words = ["qem-dask", name, *spec.arguments]
-    words += [f"{flag.opts[0]} {flag.metavar}" if flag.required else f"[{flag.opts[0]}]" for flag in flags]
-    usage = textwrap.fill(" ".join(words), WIDTH, subsequent_indent="    ", break_on_hyphens=False)
-    paragraphs = app.commands[name].help.split("\n\n")
-    parts = [f"```text\n{usage}\n```"]
-    parts += [textwrap.fill(markdown(each), WIDTH, break_on_hyphens=False) for each in paragraphs]
+    usage = " ".join(["qem-dask", name, *spec.arguments])
+    text = f"`{usage}`: {markdown(app.commands[name].help.splitlines()[0])}"
     elsewhere = shared_rows() + [
         flag_row(flag) for flag in (flags_of(spec.flags_of) if spec.flags_of else ())
     ]
+    if others := [f"`{flag.opts[0]}`" for flag in flags if flag_row(flag) in elsewhere]:
+        text += f" Shared flags: {', '.join(others)}."
+    parts = [textwrap.fill(text, WIDTH, break_on_hyphens=False)]
     if rows := [row for row in map(flag_row, flags) if row not in elsewhere]:
-        parts += [f"These flags are particular to `{name}`:", table(("Flag", "Effect"), rows)]
+        parts.append(table(("Flag", "Effect"), rows))
     return "\n\n".join(parts)
 
 
-def fields(name):
-    entries = parse_entries(docstring_section(inspect.getdoc(getattr(reports, name)), "Attributes"))
+def report_fields():
     rows = [
-        (", ".join(f"`{field}`" for field in names), " ".join(entry.text.split()))
-        for entry, names in groupby(entries, entries.get)
+        (f"`{name}`", ", ".join(f"`{field.name}`" for field in fields(report)))
+        for name, report in sorted(vars(reports).items())
+        if is_dataclass(report)
     ]
-    text = table(("Field", "Meaning"), rows)
-    return re.sub(r"\b(None|True|False)\b", lambda word: word[0].lower().replace("none", "null"), text)
+    return table(("Report", "Fields"), rows)
 
 
 def up_to_date(page):
     def regenerated(part):
         opening, kind, name, closing = part.groups()
-        generate = {"commands": commands, "shared": shared, "command": command, "fields": fields}[kind]
-        return f"{opening}\n{generate(name) if name else generate()}\n\n{closing}"
+        generate = {"commands": commands, "shared": shared, "command": command, "reports": report_fields}
+        return f"{opening}{generate[kind](name) if name else generate[kind]()}\n\n{closing}"
 
     return GENERATED.sub(regenerated, page)
 

@@ -39,6 +39,25 @@ def test_each_command_has_one_whole_line_in_its_section():
     assert lines[0].split()[0] == "convert"
 
 
+def flags_by_heading(name):
+    sections = re.findall(r"^(\w[\w ]+):\n((?:  .+\n)+)", help_of(name), re.MULTILINE)
+    return {heading: re.findall(r"^  (?:-h, )?(--[\w-]+)", text, re.MULTILINE) for heading, text in sections}
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_lists_each_flag_once_and_only_a_few_to_a_heading(name):
+    groups = flags_by_heading(name).values()
+    flags = [each.opts[0] for each in COMMANDS[name].params if each.param_type_name == "option"]
+    assert sorted(flag for group in groups for flag in group) == sorted([*flags, "--help"])
+    assert max(map(len, groups)) <= 8
+
+
+def test_the_flags_that_most_conversions_need_come_first():
+    first, *_ = flags_by_heading("convert").values()
+    assert {"--out", "--verify", "--delete-source"} <= set(first)
+    assert not {"--narrow", "--via-hdf5", "--profile", "--backend"} & set(first)
+
+
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=pytest.mark.slow if name in SLOW else ()) for name in COMMANDS]
 )

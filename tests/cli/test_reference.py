@@ -1,5 +1,6 @@
 """The reference of the command line is up to date, and leaves out no command, exit status or JSON field."""
 
+import inspect
 import re
 import subprocess
 import sys
@@ -36,15 +37,16 @@ def test_each_command_is_described(name):
 
 @pytest.mark.parametrize("name", [name for name, value in vars(reports).items() if is_dataclass(value)])
 def test_each_field_of_a_report_is_described(name):
-    first_column = " ".join(re.findall(r"^\| (.*?) \|", generated_part(f"fields {name}"), re.MULTILINE))
-    described = set(re.findall(r"`(\w+)`", first_column))
-    assert {field.name for field in fields(getattr(reports, name))} <= described
+    report = getattr(reports, name)
+    names = {field.name for field in fields(report)}
+    row = generated_part("reports").partition(f"| `{name}` |")[2].partition("\n")[0]
+    assert names <= set(re.findall(r"`(\w+)`", row))
+    assert names <= set(re.findall(r"\w+", " ".join(re.findall(r"^\w.*", inspect.getdoc(report), re.M)[1:])))
 
 
 def test_each_fact_of_info_is_described(tmp_path):
     report = qem_dask.convert(write_acquisition(tmp_path, poisson((2, 2, 4, 4))))
     assert qem_dask.info(report.source).keys() | qem_dask.info(report.output).keys() <= names_under("info")
-    assert report.as_dict().keys() <= names_under("convert")
 
 
 def test_each_exit_status_is_described():
