@@ -52,6 +52,17 @@ def passed_over_in(folder):
     return {each.path.name: each.reason for each in qem_dask.convert(folder).passed_over}
 
 
+def with_beam(rows, columns, height):
+    """Make EMPAD frames of `height` rows, with a noisy disk that drifts."""
+    random = np.random.default_rng(0)
+    centre = 60 + np.linspace(0, 4, rows * columns).reshape(rows, columns, 1, 1)
+    disk = np.hypot(np.arange(height)[:, None] - centre, np.arange(128) - 64) < 20
+    frames = (50 * disk + random.normal(0, 3, disk.shape)).astype("<f4")
+    frames[:, :, 128:] = 0
+    frames[:, :, 128:, :4] = np.nan
+    return frames
+
+
 class TestEmpad:
     def write_xml(self, folder, raw, search=(32, 32), acquire=(2, 3)):
         modes = "".join(
@@ -113,6 +124,36 @@ class TestEmpad:
     def test_a_cut_file_whose_xml_does_not_tell_the_generation(self, folder):
         (folder / "a.raw").write_bytes(WIDE.tobytes()[:-1000])
         assert_refused(self.write_xml(folder, "a.raw"), "a.raw", "EMPAD2", allow_incomplete=True)
+
+    @pytest.mark.parametrize("frames", [4, 20])
+    def test_whole_frames_of_the_first_generation_prove_nothing(self, folder, frames):
+        noise = counts(5, 5, detector=(128, 128), dtype=np.float32)
+        (raw := folder / "scan_x5_y5.raw").write_bytes(noise.tobytes()[: frames * 130 * 512])
+        assert_refused(raw, raw.name, "EMPAD2", allow_incomplete=True)
+
+    @pytest.mark.parametrize(
+        ("rows", "size"),
+        [(128, 50 * 130), (128, 64 * 128), (130, 72 * 128), (130, 50 * 130), (130, 50 * 128 + 3)],
+    )
+    def test_the_beam_shows_the_generation_of_a_cut_file(self, folder, rows, size):
+        """`size` is in detector rows, and may be that of the other generation's whole scan."""
+        stored = with_beam(9, 8, rows)
+        (raw := folder / "scan_x8_y9.raw").write_bytes(stored.tobytes()[: size * 512])
+        with pytest.raises(qem_dask.IncompleteSourceError):
+            qem_dask.convert(raw)
+        copy = qem_dask.convert(raw, allow_incomplete=True).output
+        assert np.array_equal(qem_dask.open(copy)[...], stored[: size // rows // 8, :, :128])
+
+    def test_65_frames_of_the_second_generation_are_not_64_of_the_first(self, folder):
+        stored = with_beam(5, 13, 128)
+        stored.tofile(raw := folder / "scan_x8_y8.raw")
+        assert_refused(raw, "65", "8x8")
+        assert_converts(raw, stored, scan_shape="5x13")
+
+    @pytest.mark.parametrize("stored", [WITH_FOOTERS, WIDE], ids=["EMPAD", "EMPAD2"])
+    def test_repeated_scans_of_either_generation(self, folder, stored):
+        stored.tofile(raw := folder / "scan_x3_y1.raw")
+        assert np.array_equal([qem_dask.open(each)[0] for each in qem_dask.convert(raw).outputs], WIDE)
 
     def test_a_first_generation_scan_that_is_cut_to_the_size_of_the_second(self, folder):
         source, raw = write_empad(folder / "scan.xml", WIDE), folder / "scan_x3_y2.raw"

@@ -34,6 +34,10 @@ _SIDE = 128
 _ROW_BYTES = 4 * _SIDE
 # The bytes of a frame. The first generation adds two rows, which hold the readout's state.
 _EMPAD, _EMPAD2 = (_SIDE + 2) * _ROW_BYTES, _SIDE * _ROW_BYTES
+# In 65 frames of the wrong length, a row slides once through the whole frame.
+_SAMPLE_FRAMES, _FEWEST_SAMPLE_FRAMES = 65, 16
+_PLAIN_RATIO = 3  # of two contrasts. With noise alone it is 1, give or take 0.2
+_PLAIN_SHARE = 0.25  # of the rows' variance, which may also come from frames of unequal brightness
 _EXPONENT_BITS = 0x7F800000
 _OTHER_RAW = "Read any other raw file in Python, and convert the array."
 _MICROSCOPE = "iom_measurements/"
@@ -115,7 +119,8 @@ def _described_layout(metadata: Path) -> FileLayout:
         recorded=quantities_in(fields, *_SETTINGS) | (_scan_steps(fields, scan) if scan else {}),
         acquired=iso_date(fields.get("timestamp/isoformat")),
     )
-    frame_bytes = _frame_bytes(file, scan.frames if scan else planned, root)
+    frames = scan.frames if scan else planned
+    frame_bytes = _frame_bytes(file, file.size // _EMPAD if doubt else frames, root)  # a search scan's
     return _layout(file, frame_bytes, labels, fields, [metadata])._replace(planned=planned)
 
 
@@ -163,29 +168,54 @@ def _scan_steps(fields: Json, scan: Declared) -> Quantities:
 
 
 def _frame_bytes(raw: SourceFile, frames: int | None, root: ElementTree.Element | None) -> int:
-    """Tell the two generations apart, by the .xml or else by the size of so many `frames`.
+    """Tell the two generations apart: by the values, the .xml, or the size of whole scans of `frames`.
 
     Frames of the wrong generation would slide by two rows each, so a file that could be either is refused.
+    Whole frames prove nothing, since a file may be cut anywhere.
     """
+    tags = set() if root is None else {element.tag for element in root}
+    shown = _frame_bytes_shown(raw)
     exact = next((each for each in (_EMPAD, _EMPAD2) if frames and raw.size == frames * each), None)
-    if root is not None and root.find("rawfile") is not None:
-        return exact or _EMPAD2
-    is_first = root is not None and any(
-        root.find(tag) is not None for tag in ("pix_x", "camserver_parameters")
-    )
-    if exact == _EMPAD2 and is_first:
-        raise SourceError(
-            f"{raw.path} has the size of an EMPAD2 scan, but its .xml is a first-generation EMPAD's. "
-            "Put its own .xml beside it, or compare its size with that of the file that was recorded."
-        )
-    if exact:
-        return exact
-    if is_first or (raw.size % _EMPAD2 and not raw.size % _EMPAD):
+    if "rawfile" in tags:
+        return shown or exact or _EMPAD2
+    if tags & {"pix_x", "camserver_parameters"}:
+        if (shown or exact) == _EMPAD2:
+            raise SourceError(
+                f"{raw.path} looks like an EMPAD2 scan, but its .xml is a first-generation EMPAD's. "
+                "Put its own .xml beside it, or compare its size with that of the file that was recorded."
+            )
         return _EMPAD
+    repeated = [each for each in (_EMPAD, _EMPAD2) if frames and not raw.size % (frames * each)]
+    if found := shown or exact or (len(repeated) == 1 and repeated[0]):
+        return found
     raise SourceError(
         f"{raw.path} is of no kind that qem_dask can tell: its {raw.size:,} bytes are not a whole scan of an "
         f"EMPAD or an EMPAD2. Check that it was copied whole, with the detector's own .xml. {_OTHER_RAW}"
     )
+
+
+def _frame_bytes_shown(raw: SourceFile) -> int | None:
+    """Find after how many bytes the bright and dark rows repeat. Returns None unless that is plain.
+
+    The rows are averaged over frames of either length. With the wrong length, their contrast is smeared out.
+    Rows count by their rank, since the first generation's two extra rows may hold any bits.
+    """
+    with raw.path.open("rb") as stream:
+        start = stream.read(_SAMPLE_FRAMES * _EMPAD)
+    if len(start) < _FEWEST_SAMPLE_FRAMES * _EMPAD:
+        return None
+    rows = np.frombuffer(start, "<f4", len(start) // _ROW_BYTES * _SIDE).reshape(-1, _SIDE)
+    with np.errstate(all="ignore"):
+        ranks = np.unique(rows.sum(axis=1), return_inverse=True)[1]
+
+    def contrast(frame_bytes: int) -> float:
+        length = frame_bytes // _ROW_BYTES
+        return float(ranks[: ranks.size // length * length].reshape(-1, length).mean(axis=0).var())
+
+    first, second = contrast(_EMPAD), contrast(_EMPAD2)
+    if max(first, second) <= max(_PLAIN_RATIO * min(first, second), _PLAIN_SHARE * ranks.var()):
+        return None
+    return _EMPAD if first > second else _EMPAD2
 
 
 def _check_floats(raw: SourceFile) -> None:
