@@ -220,6 +220,9 @@ class Source(ABC):
     warnings: list[str] = field(default_factory=list)
     opener: Callable[[], "Source"] | None = None
     open_reference: Callable[[], ReferenceReader] | None = None
+    # Our own code undoes its chunks' filters, for converting and verifying alike. So before the source is
+    # deleted, the reference reader must have read every frame.
+    shares_decoder: bool = False
     series: "SourceSeries | None" = None  # which opens the other scans, if this is the first to be opened
 
     @property

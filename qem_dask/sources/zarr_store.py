@@ -26,7 +26,7 @@ from qem_dask.metadata.selection import Selection, check_frames, check_type
 from qem_dask.sources import Family, Found
 from qem_dask.sources.arrays import array_source
 from qem_dask.sources.raw import RawSource
-from qem_dask.sources.stored import IndexedArray
+from qem_dask.sources.stored import IndexedArray, Stored
 from qem_dask.sources.zarr_chunks import ChunkFiles, MissingFrames, StoreChunks, chunk_counts, stored_array
 from qem_dask.sources.zarr_zip import (
     ZIPPED_FORMAT,
@@ -292,8 +292,7 @@ class _StoreArray:
                 f"{_gap_text(chunks, missing, arrangement)} Copy it again from where it was written.",
                 advice=_ABORTED_OR_SPARSE,
             )
-        stored = stored_array(path, name, store.arrays[name], self._array)
-        source = array_source(path, stored, self._labels, selection, partial(nullcontext, self._array))
+        source = array_source(path, self._stored, self._labels, selection, partial(nullcontext, self._array))
         source = _with_absent_chunks(source, chunks, missing, arrangement, selection)
         chunks.check_proportion(source.frames / arrangement.frames)
         valid = source.valid.copy()
@@ -314,12 +313,17 @@ class _StoreArray:
         return replace(
             source,
             valid=valid,
+            shares_decoder=not isinstance(self._stored, IndexedArray),
             storage="Zarr, decoded on the CPU",
             fields={"sourceFormat": "zarr"} | store.fields,
             selection=source.selection | {"dataset": f"/{name}"},
             attachments=[_StoreAttachment("store", store.whole, self._others)],
             open_channel=self.open_channel if source.part else None,
         )
+
+    @cached_property
+    def _stored(self) -> Stored:
+        return stored_array(self._store.path, self._name, self._store.arrays[self._name], self._array)
 
     def _files_for(self, arrangement: Arrangement, frames: range) -> list[SourceFile]:
         """List the files that hold these frames, and those that are no array's chunks, such as metadata."""

@@ -204,6 +204,7 @@ def open_acquisition(path: Path, selection: Selection) -> RawSource:
         fields={"sourceFormat": source_format} | shard_fields | inventory.fields,
         is_export=is_export,
         open_reference=reference,
+        shares_decoder=any(array.format and array.chunks and not array.kernels_decode for array in arrays),
         recorded=settings,
         processing=[processing_record("serpentine_to_raster", reversed_rows="odd")] if serpentine else [],
         selection={"dataset": selection.dataset, "channel": None},
