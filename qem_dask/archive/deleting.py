@@ -1,6 +1,5 @@
 """The checks that a source must pass before it is deleted. These files are a user's only originals."""
 
-import math
 import os
 import sys
 import tempfile
@@ -26,9 +25,10 @@ from qem_dask.execution.run import Run
 from qem_dask.format.envelope import Description
 from qem_dask.format.parity import is_protected
 from qem_dask.metadata.axes import ASSUMED
-from qem_dask.metadata.selection import GUESSED, Selection
+from qem_dask.metadata.selection import GIVEN, GUESSED, Selection
 from qem_dask.reports import ConversionReport
 from qem_dask.sources import open_source
+from qem_dask.sources.guessed_shape import with_guess_checked
 from qem_dask.sources.qem import open_header
 from qem_dask.sources.raw import RawSource
 from qem_dask.sources.source import Source
@@ -97,6 +97,7 @@ class DeletionPolicy:
                     )
                 if copies_of(copy) != list(report.outputs):  # a later run must find the same, to finish
                     raise NotDeletedError(f"The parts beside {copy} are not those verified. Run again.")
+                record.log(files, report.outputs)
                 record.write_beside(copy)
             except QemError as refusal:
                 return replace(report, not_deleted=str(refusal))
@@ -115,14 +116,8 @@ class DeletionPolicy:
             raise NotDeletedError(
                 f"The scan shape is a guess. If it is right, say so with --scan-shape {shape}."
             )
-        whole = source.series and source.series.whole
-        if whole and whole.repeats and not (recorded or self.is_shape_given):
-            side = math.isqrt(whole.frames)
-            if side**2 == whole.frames:  # a folder's --scan-shape may have been meant for its smaller scans
-                raise NotDeletedError(
-                    f"Its frames may be one {side}x{side} scan. If they are a series, convert this source "
-                    f"alone with --scan-shape {shape}."
-                )
+        if source.scan_shape_from == GIVEN and not (recorded or self.is_shape_given or _was_reshaped(report)):
+            _check_shape_of_folder(source, shape)
         if source.axes_from == ASSUMED:
             raise NotDeletedError(
                 f"The scan shape {shape} rests on an assumed order of axes. If it is right, say so with "
@@ -172,6 +167,22 @@ def _check_report(report: ConversionReport) -> None:
         raise NotDeletedError(f"The copy lacks {listed(report.left_out)}.{way_out}")
     if report.status != "dry" and not report.verified:
         raise NotDeletedError(not_from_storage(report.output))
+
+
+def _check_shape_of_folder(source: RawSource, shape: str) -> None:
+    """Refuse a shape that was given for a whole folder, if it may have been meant for its other scans."""
+    way_out = f"convert this source alone with --scan-shape {shape}."
+    whole = source.series and source.series.whole
+    if whole and whole.repeats:
+        raise NotDeletedError(
+            f"Its {whole.frames:,} frames may be one larger scan. If they are a series, {way_out}"
+        )
+    try:
+        with_guess_checked(source, Selection())
+    except SourceError:
+        raise NotDeletedError(
+            f"Its counts show rows of another length. Amend the copy or, if it is right, {way_out}"
+        ) from None
 
 
 def _was_reshaped(report: ConversionReport) -> bool:

@@ -15,6 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from qem_dask.archive.logs import DELETION_LOG, append_line
 from qem_dask.archive.neighbours import Neighbours
 from qem_dask.conversion.folders import Item
 from qem_dask.conversion.plan import conversion_report
@@ -23,7 +24,7 @@ from qem_dask.conversion.series import series_report
 from qem_dask.conversion.unfinished import parts_of, writer_of
 from qem_dask.errors import IncompleteSourceError, OutputError, QemError, SourceError
 from qem_dask.execution.run import Run
-from qem_dask.format.envelope import Description, Origin
+from qem_dask.format.envelope import Description, Origin, body_digest
 from qem_dask.format.source_files import location_of
 from qem_dask.reports import ConversionReport
 from qem_dask.sources.parts import part_at, part_in, part_path, parts_beside, series_path
@@ -76,6 +77,18 @@ class DeletionRecord(NamedTuple):
         with output.writing():
             output.remove_partials()
 
+    def log(self, files: Sequence[SourceFile], copies: Sequence[Path]) -> None:
+        """Say in the log beside the copies that `files` are deleted. Call this before any of them is."""
+        entry = {
+            "event": "deleted",
+            "source": self.source,
+            "held_by": [copy.name for copy in copies],
+            "files": self.paths_for_report(files),
+            "bytes": sum(file.size for file in files),
+            "body_digests": [body_digest(open_header(copy).digests) for copy in copies],
+        }
+        append_line(copies[0].with_name(DELETION_LOG), entry, self.source.parent)
+
     def remaining(self) -> list[SourceFile]:
         """List the files that are still as they were verified."""
         links = Counter(file.inode for file in self.files)
@@ -83,6 +96,16 @@ class DeletionRecord(NamedTuple):
 
     def remove(self, files: Sequence[SourceFile], copy: Path) -> tuple[Path, ...]:
         """Remove `files`, which are among the recorded ones, and then the record. Return what was removed."""
+        try:
+            self._remove(files, copy)
+        except SourceError as error:
+            entry = {"event": "stopped", "source": self.source, "reason": str(error)}
+            with suppress(OutputError):  # the error itself matters more
+                append_line(copy.with_name(DELETION_LOG), entry, self.source.parent)
+            raise
+        return self.paths_for_report(files)
+
+    def _remove(self, files: Sequence[SourceFile], copy: Path) -> None:
         links = Counter(file.inode for file in self.files)
         try:
             is_whole_store = self._is_store and len(files) == len(self.files)
@@ -105,7 +128,6 @@ class DeletionRecord(NamedTuple):
                 f"Cannot remove {error.filename or self.source}: {reason(error)}. {copy} is a verified copy. "
                 "Check the permissions and the disk, then run the same command again to finish."
             ) from None
-        return self.paths_for_report(files)
 
     def paths_for_report(self, files: Sequence[SourceFile]) -> tuple[Path, ...]:
         """Name files for a report, in which a store counts as one."""
@@ -154,6 +176,8 @@ def finish_removal(run: Run, item: Item, neighbours: Neighbours, *, dry: bool) -
                 raise NotDeletedError(f"{writer}.")
             if needed := neighbours.needing(item.source, paths):
                 raise NotDeletedError(f"{listed(set(needed.values()))} now needs {listed(needed)}.")
+            if files:
+                record.log(files, report.outputs)
             report = replace(report, deleted=record.remove(files, item.output))
     except NotDeletedError as refusal:
         advice = f"To leave the files where they are, remove {_record_path(item.output)}."

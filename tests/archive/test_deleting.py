@@ -1,6 +1,7 @@
 """convert --delete-source. After each test, either the source is whole or its copy holds it."""
 
 import errno
+import json
 import mmap
 import os
 import shutil
@@ -9,6 +10,7 @@ import sys
 import tempfile
 import threading
 import time
+from datetime import datetime
 from pathlib import Path
 
 import faults
@@ -31,7 +33,8 @@ from qem_dask import DamagedFileError, MismatchError, SourceError, UsageError
 
 DATA = poisson((4, 4, 6, 6))
 AXES = {"axes": "y,x,ky,kx"}
-COPY = ["scan.qem", "scan.qem.parity"]
+LOG = "qem_dask-deleted.log"
+COPY = [LOG, "scan.qem", "scan.qem.parity"]
 FILES = ["scan.h5", *(f"scan_data_00000{number}.h5" for number in (1, 2, 3)), "scan_master.h5"]
 
 
@@ -573,3 +576,48 @@ def test_a_half_deleted_store_is_finished_after_a_chmod_and_holds_up_no_other(tm
     )
     (report,) = qem_dask.convert(raw, qem.parent, delete_source=True, patience=0, **AXES).reports
     assert (report.output.name, names_in(raw)) == ("scan~2.qem", [])
+
+
+def logged(folder):
+    return [json.loads(line) for line in (folder / LOG).read_text(encoding="utf-8").splitlines()]
+
+
+def test_each_deletion_leaves_one_line_and_a_dry_run_none(master, qem):
+    write_acquisition(master.parent, DATA, stem="größe")
+    qem_dask.convert(master.parent, qem.parent, delete_source=True, dry=True)
+    assert names_in(qem.parent) == []
+    for _ in range(2):
+        qem_dask.convert(master.parent, qem.parent, delete_source=True, patience=0)
+    other, line = sorted(logged(qem.parent), key=lambda line: line["source"])
+    assert (line["event"], line["source"], line["held_by"]) == ("deleted", str(master), ["scan.qem"])
+    assert sorted(Path(name).name for name in line["files"]) == FILES
+    assert abs(datetime.fromisoformat(line["time"]).timestamp() - time.time()) < faults.DEADLINE
+    assert other["held_by"][0] in (qem.parent / LOG).read_text(encoding="utf-8")
+
+
+def test_the_line_is_there_before_any_file_goes_and_follows_a_torn_one(master, qem, monkeypatch):
+    (qem.parent / LOG).write_text('{"time": "20')
+    interrupt(monkeypatch, 0, master, qem)
+    assert names_in(master.parent) == FILES
+    assert json.loads((qem.parent / LOG).read_text().splitlines()[1])["source"] == str(master)
+
+
+def test_finishing_a_deletion_logs_the_rest(master, qem, monkeypatch):
+    interrupt(monkeypatch, 2, master, qem)
+    qem_dask.convert(master, qem, delete_source=True, patience=0)
+    assert [len(line["files"]) for line in logged(qem.parent)] == [5, 3]
+
+
+def test_nothing_is_deleted_without_its_line(master, qem):
+    (qem.parent / LOG).mkdir()
+    assert_stays(master, qem, LOG)
+
+
+@posix_only("control characters in names, nor modes")
+def test_a_name_stays_text_in_the_log_which_is_as_private_as_the_source(tmp_path, qem):
+    master = write_acquisition(tmp_path / 'a"\n\x1b[2J\x9b\u202e\u2028', DATA)
+    master.parent.chmod(0o700)
+    qem_dask.convert(master, qem, delete_source=True, patience=0)
+    assert (qem.parent / LOG).read_text().removesuffix("\n").isprintable()
+    assert [line["source"] for line in logged(qem.parent)] == [str(master)]
+    assert (qem.parent / LOG).stat().st_mode & 0o777 == 0o600

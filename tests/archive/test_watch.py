@@ -282,7 +282,11 @@ def test_a_restart_finishes_a_deletion(start, raw, out, monkeypatch):
             start(delete_source=True)(PATIENCE)
     assert names_in(raw) == [master.name]
     (report,) = start(delete_source=True)(HOUR)
-    assert (report.deleted, names_in(raw), names_in(out)) == ((master,), [], ["scan.qem", "scan.qem.parity"])
+    assert (report.deleted, names_in(raw), names_in(out)) == (
+        (master,),
+        [],
+        ["qem_dask-deleted.log", "scan.qem", "scan.qem.parity"],
+    )
 
 
 def test_no_source_goes_while_a_companion_may_come(start, raw):

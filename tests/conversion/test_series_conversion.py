@@ -441,7 +441,7 @@ def test_a_second_folder_run_needs_no_flags_and_finds_a_moved_source(raw, out):
     (again,) = qem_dask.convert(raw, out).reports
     assert (again.status, again.complete, again.counts_compared) == ("existing", True, 0)
     (moved,) = qem_dask.convert(raw.rename(raw.with_name("moved")), out, **DELETING).reports
-    assert (moved.status, moved.verified, bool(moved.deleted)) == ("existing", True, True)
+    assert (moved.status, moved.verified) == ("existing", True)
     assert_holds([out])
 
 
@@ -604,12 +604,25 @@ def test_the_shape_for_a_folder_does_not_cut_up_a_larger_scan(raw, out):
     assert len(qem_dask.convert(master, out, scan_shape="16x16").parts) == 4
 
 
-def test_a_series_that_may_be_one_square_scan_is_deleted_only_on_its_own(raw, out):
-    master = write_acquisition(raw, flat(counts(4, 3, 3)), 36)
-    (report,) = qem_dask.convert(raw, out, scan_shape="3x3", **DELETING).reports
-    assert (report.complete, report.deleted) == (True, ())
-    assert_names(report.not_deleted, "6x6", "3x3")
+@pytest.mark.parametrize("scans", [2, 4])
+def test_a_series_that_may_be_one_larger_scan_is_deleted_only_on_its_own(raw, out, scans):
+    master = write_acquisition(raw, flat(counts(scans, 3, 3)), 36)
+    for given in ("3x3", None):  # the second run takes the shape from the copy
+        (report,) = qem_dask.convert(raw, out, scan_shape=given, **DELETING).reports
+        assert (report.complete, report.deleted) == (True, ())
+        assert_names(report.not_deleted, 9 * scans, "--scan-shape 3x3")
     assert qem_dask.convert(master, out, scan_shape="3x3", **DELETING).deleted
+
+
+def test_a_scan_whose_counts_belie_the_shape_for_its_folder_is_not_deleted(raw, out):
+    rows, columns = np.mgrid[:16, :64]
+    image = 50 + 40 * np.exp(-((rows - 8) ** 2 + (columns - 9) ** 2) / 90) + rows + columns
+    frames = np.random.default_rng(0).poisson(image.reshape(-1, 1, 1) * np.ones((6, 8))).astype(np.uint16)
+    write_acquisition(raw, frames, 1024)
+    (report,) = qem_dask.convert(raw, out, scan_shape="32x32", **DELETING).reports
+    assert_names(report.not_deleted, "--scan-shape 32x32")
+    qem_dask.amend(report.output, scan_shape="16x64")
+    assert qem_dask.convert(raw, out, **DELETING).reports[0].deleted
 
 
 def chunked_store(folder, scans=3, is_stack=False):

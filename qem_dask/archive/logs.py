@@ -1,0 +1,60 @@
+"""The logs beside a folder's copies: one of deleted sources, and one of other files that were copied.
+
+Each line is a JSON object. It is on the disk before what it announces is done, so a crash may leave a line
+too many, but never one too few.
+"""
+
+import json
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+
+from qem_dask.errors import OutputError
+from qem_dask.storage import system
+from qem_dask.storage.access import Access
+from qem_dask.storage.output import Output
+from qem_dask.util.fields import Json
+from qem_dask.util.text import escaped, reason
+
+DELETION_LOG, COPY_LOG = "qem_dask-deleted.log", "qem_dask-copied.log"
+_PAUSE_SECONDS = 0.01
+_appending = threading.Lock()
+
+
+def append_line(log: Path, entry: Json, about: Path) -> None:
+    """Add a line with the time to a log, and sync it. The log is no more open than the folder `about`."""
+    now = datetime.now().astimezone().isoformat(timespec="seconds")
+    text = json.dumps({"time": now} | entry, ensure_ascii=False, default=os.fspath)
+    # A name stays as one would search for it, but for characters that could steer a terminal.
+    line = "".join(each if escaped(each) == each else json.dumps(each)[1:-1] for each in text)
+    flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0)
+    try:
+        with _appending, open(system.open_file(log, flags), "r+b") as file:
+            while system.try_lock(file.fileno()) is False:  # another run is adding a line
+                time.sleep(_PAUSE_SECONDS)
+            size = file.seek(0, os.SEEK_END)
+            Access.of([about], log).grant(log, like=log if size else None)
+            file.seek(max(size - 1, 0))
+            if file.read(1) not in (b"", b"\n"):  # a crash has cut the last line short
+                file.write(b"\n")
+            file.write(f"{line}\n".encode())
+            file.flush()
+            system.sync_file(file.fileno())
+    except OSError as error:
+        raise OutputError(
+            f"Cannot add a line to {log}: {reason(error)}. Check its permissions and disk, then run again."
+        ) from None
+    if not size:
+        Output(log).sync_folder()
+
+
+def entries_in(content: bytes) -> Iterator[Json]:
+    """Parse a log. A line that a crash has cut short is passed over."""
+    for line in content.splitlines():
+        with suppress(ValueError, RecursionError):
+            if isinstance(entry := json.loads(line), dict):
+                yield entry
