@@ -27,20 +27,22 @@ __path__ = _extend_path(__path__, __name__)
 
 if _TYPE_CHECKING:
     from qem_dask.api.cataloguing import catalog
-    from qem_dask.api.converting import conversion_graph, convert, verification_graph, verify
+    from qem_dask.api.converting import conversion_graph, convert
     from qem_dask.api.doctoring import doctor
-    from qem_dask.api.exporting import export, preview, restore
+    from qem_dask.api.exporting import export, preview
     from qem_dask.api.opening import file_reader, info, load, open
-    from qem_dask.api.preserving import amend, protect, repair, validate
+    from qem_dask.api.preserving import amend, protect, repair
+    from qem_dask.api.restoring import restore
     from qem_dask.api.scan import Scan
     from qem_dask.api.series import Series
+    from qem_dask.api.validating import validate
+    from qem_dask.api.verifying import verification_graph, verify
     from qem_dask.api.viewing import view
     from qem_dask.api.watching import watch
     from qem_dask.exports.simulation import simulate
     from qem_dask.format.calibration import Calibration
     from qem_dask.reports import (
         AmendmentReport,
-        ArchiveReport,
         BatchReport,
         CatalogReport,
         ConversionReport,
@@ -51,21 +53,24 @@ if _TYPE_CHECKING:
         ValidationReport,
         VerificationReport,
     )
+    from qem_dask.reports.batch import ArchiveReport
 
 # Imported on first use, so that --help does not wait for Dask, h5py and NumPy.
 _MODULES = {
     "api.cataloguing": ("catalog",),
-    "api.converting": ("conversion_graph", "convert", "verification_graph", "verify"),
+    "api.converting": ("conversion_graph", "convert"),
     "api.doctoring": ("doctor",),
-    "api.exporting": ("export", "preview", "restore"),
+    "api.exporting": ("export", "preview"),
     "api.opening": ("file_reader", "info", "load", "open"),
-    "api.preserving": ("amend", "protect", "repair", "validate"),
+    "api.preserving": ("amend", "protect", "repair"),
+    "api.restoring": ("restore",),
+    "api.validating": ("validate",),
+    "api.verifying": ("verification_graph", "verify"),
     "api.viewing": ("view",),
     "api.watching": ("watch",),
     "format.calibration": ("Calibration",),
     "reports": (
         "AmendmentReport",
-        "ArchiveReport",
         "BatchReport",
         "CatalogReport",
         "ConversionReport",
@@ -76,6 +81,7 @@ _MODULES = {
         "ValidationReport",
         "VerificationReport",
     ),
+    "reports.batch": ("ArchiveReport",),
     "api.scan": ("Scan",),
     "api.series": ("Series",),
     "exports.simulation": ("simulate",),

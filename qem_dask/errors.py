@@ -56,6 +56,10 @@ class SourceError(QemError):
     """
 
 
+class StillBeingWrittenError(SourceError):
+    """A source is incomplete, and shows signs of still being written."""
+
+
 class IncompleteSourceError(SourceError):
     """A source lacks files or frames: it was aborted, or is still being written or copied.
 

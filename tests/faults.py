@@ -125,7 +125,7 @@ POINTS = {
     "export chunk bytes": "exports.streaming:_CHUNK_BYTES",
     "simulator cores": "exports.simulation:usable_cores",
     "window": "execution.workers:Workers.window",
-    "files at once": "conversion.folders:_FILES_AT_ONCE",
+    "files at once": "execution.batch:_FILES_AT_ONCE",
     "dirty bytes": "storage.output:_DIRTY_BYTES",
     "random frames": "verification.comparison:_RANDOM_FRAMES",
     "chunks per check": "verification.comparison:chunks_per_span",

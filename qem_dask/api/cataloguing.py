@@ -48,5 +48,5 @@ def catalog(
     """
     query = Query.parse(match, since, until)
     places = list(map(as_location, [paths] if isinstance(paths, str | os.PathLike) else paths))
-    with Progress(progress, in_bytes=False) as bars:
+    with Progress(progress) as bars:
         return list_archive(places, query, bars)

@@ -1,4 +1,4 @@
-"""`convert` and `verify`, and their graphs: from what the user passes to an open source and an output."""
+"""`convert` and its graph: from what the user passes to an open source and an output."""
 
 import os
 import time
@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeGuard
 
-from dask.delayed import Delayed
 from numpy.typing import ArrayLike
 
 from qem_dask.api.acquisition_job import AcquisitionJob
@@ -18,12 +17,11 @@ from qem_dask.archive.neighbours import Neighbours
 from qem_dask.archive.removal import interrupted_deletions
 from qem_dask.backends import check_backend_name
 from qem_dask.conversion import delayed, folders
-from qem_dask.conversion.existing import existing_report, verify_and_remember
+from qem_dask.conversion.existing import existing_report
 from qem_dask.conversion.graph import convert_source
 from qem_dask.conversion.journal import clear_abandoned_claim, was_just_published
 from qem_dask.conversion.plan import Options, default_output
-from qem_dask.conversion.series import convert_series, existing_series, verify_series
-from qem_dask.conversion.unfinished import parts_of
+from qem_dask.conversion.series import convert_series, existing_series
 from qem_dask.errors import SourceError, UsageError
 from qem_dask.execution.run import active_client, start_run
 from qem_dask.format.envelope import MAGIC
@@ -32,18 +30,15 @@ from qem_dask.metadata.selection import (
     PairLike,
     ScanShapeLike,
     Selection,
-    ShapeMismatchError,
     parse_overrides,
     parse_selection,
-    recorded_selection,
 )
-from qem_dask.reports import BatchReport, ConversionReport, VerificationReport
+from qem_dask.reports import BatchReport, ConversionReport
 from qem_dask.sources import family_of, is_folder_of_scans, open_source
 from qem_dask.sources.arrays import open_array
-from qem_dask.sources.parts import first_parts, named_series, part_in, parts_beside
-from qem_dask.sources.qem import open_header
+from qem_dask.sources.parts import first_parts
 from qem_dask.sources.source import Source
-from qem_dask.storage.files import PathLike, SourceFile, as_path, starts_with
+from qem_dask.storage.files import PathLike, as_path, starts_with
 
 
 @with_shared_options
@@ -82,7 +77,7 @@ def convert(
     client: Any = None,
     scheduler: str | None = None,
     progress: bool = True,
-) -> ConversionReport | BatchReport:
+) -> ConversionReport | BatchReport[ConversionReport]:
     """Convert scans, or folders of them, to .qem.
 
     Delete an original only when its report says both verified and complete. A source that holds several
@@ -217,72 +212,6 @@ def convert(
 
 
 @with_shared_options
-def verify(
-    qem: PathLike,
-    source: Any,
-    *,
-    via_hdf5: bool = False,
-    dataset: str | None = None,
-    channel: str | int | None = None,
-    backend: str = "auto",
-    client: Any = None,
-    scheduler: str | None = None,
-    progress: bool = True,
-    from_cache: bool = False,
-) -> VerificationReport:
-    """Compare every count of a .qem with its source.
-
-    The scan shape, the mask and the embedded files are compared too. A difference is an error, which names
-    the first positions that differ, with both values.
-
-    Parameters
-    ----------
-    qem
-        The file to check. It is read from the disk, not from memory. Any part of a series, or its folder,
-        stands for all the parts.
-    source
-        The original that `qem` was converted from, or another .qem in any codec. In Python, also an array.
-    dataset : PATH
-        The array to take from a file that holds several. By default, the one that was converted.
-    channel : NAME
-        Compare `qem` alone with this detector channel, or this scan of a series.
-    from_cache
-        Accept a copy of `qem` that the system holds in memory. The result does not count as verified.
-
-    Returns
-    -------
-    VerificationReport
-        What was compared, and whether the file holds all that the source does.
-
-    Raises
-    ------
-    MismatchError
-        If the file differs from the source.
-
-    Examples
-    --------
-    >>> qem_dask.verify("scans/standard.qem", "scans/standard_master.h5").verified
-    True
-    """
-    named = named_series(as_path(qem))
-    path = named.files[0] if named else as_path(qem)
-    opened = source_of(path, source, client, dataset, channel)
-    if named and not (opened.series and channel is None):
-        raise UsageError(
-            f"{qem} is a series of {named.count:,} scans, and would be compared with one scan. "
-            f"Name one part, such as {path}."
-        )
-    with start_run(
-        backend=backend, client=client, scheduler=scheduler, progress=progress, local=opened.reader.is_local
-    ) as run:
-        part = part_in(open_header(path))
-        if part and opened.series and channel is None:
-            parts = parts_beside(path, part)
-            return verify_series(run, opened.series, parts, via_hdf5=via_hdf5, from_cache=from_cache)
-        return verify_and_remember(run, path, opened, via_hdf5=via_hdf5, from_cache=from_cache)
-
-
-@with_shared_options
 def conversion_graph(
     source: Any,
     out: PathLike | None = None,
@@ -328,37 +257,6 @@ def conversion_graph(
     return delayed.conversion_graph(opened, path, Options(codec=codec, overwrite=overwrite), backend)
 
 
-@with_shared_options
-def verification_graph(qem: Any, source: Any, *, via_hdf5: bool = False, backend: str = "auto") -> Any:
-    """Return the graph that `verify` computes, to be computed with other Dask work.
-
-    Parameters
-    ----------
-    qem
-        The file to check, or a `conversion_graph`, whose output is verified once it has its name. Unlike with
-        `convert(verify=True)`, an output that fails keeps that name.
-    source
-        The original that `qem` was converted from, as a file or an array, or another .qem.
-
-    Returns
-    -------
-    dask.delayed.Delayed
-        A value that computes to a `VerificationReport`, or raises `MismatchError`.
-
-    Examples
-    --------
-    >>> converted = qem_dask.conversion_graph("scans/standard_master.h5", "copy.qem")
-    >>> qem_dask.verification_graph(converted, "scans/standard_master.h5").compute().verified
-    True
-    """
-    check_backend_name(backend)
-    reopen = partial(source_of, source=as_path(source) if is_path(source) else source)
-    named_alike = parts_of(as_path(source)) if is_path(source) else []
-    files = [SourceFile.at(path) for path in named_alike if path.is_file()]
-    copy = qem if isinstance(qem, Delayed) else as_path(qem)
-    return delayed.verification_graph(copy, reopen, files, backend, via_hdf5=via_hdf5)
-
-
 # Where the output goes
 
 
@@ -402,10 +300,11 @@ def open_original(source: Any, selection: Selection, client: Any = None) -> Sour
     """Open a file or an array that is to be converted. A .qem is refused."""
     if is_path(source) and starts_with(as_path(source), MAGIC):
         raise SourceError(f"{as_path(source)} is a .qem already. To rewrite it, use export.")
-    return _open_source(source, selection, client)
+    return open_given(source, selection, client)
 
 
-def _open_source(source: Any, selection: Selection, client: Any) -> Source:
+def open_given(source: Any, selection: Selection, client: Any) -> Source:
+    """Open a file or an array."""
     if is_path(source):
         return open_source(as_path(source), selection)
     if isinstance(source, Scan):
@@ -416,27 +315,3 @@ def _open_source(source: Any, selection: Selection, client: Any) -> Source:
     # A Dask array is computed piece by piece: on the user's cluster if there is one.
     scheduler = client or active_client() or "synchronous"
     return open_array(source, selection, lambda piece: piece.compute(scheduler=scheduler))
-
-
-def source_of(
-    path: Path, source: Any, client: Any = None, dataset: str | None = None, channel: str | int | None = None
-) -> Source:
-    """Open a source as it was opened when the .qem at `path` was converted."""
-    selection = recorded_selection(open_header(path), path)
-    chosen = selection if channel is None else parse_selection(None, None, None, channel)
-    selection = replace(
-        selection,
-        dataset=dataset or selection.dataset,
-        channel=chosen.channel,
-        repeat=chosen.repeat,
-        is_recorded=dataset is None and channel is None,
-    )
-    if not is_path(source):
-        # An array that stands for one scan of a file has no channels, though the file had.
-        has_channels = getattr(source, "ndim", 0) > 4 or "channel" in (selection.axes or "")
-        channel = selection.channel if has_channels or channel is not None else None
-        selection = replace(selection, dataset=None, mask=None, channel=channel)
-    try:
-        return _open_source(source, selection, client)
-    except ShapeMismatchError as error:
-        raise error.against(path) from None

@@ -1,4 +1,4 @@
-"""`export`, `restore` and `preview`: the functions that write a scan out in another form."""
+"""`export` and `preview`: the functions that write a scan out in another form."""
 
 import time
 from collections.abc import Callable
@@ -22,14 +22,11 @@ from qem_dask.errors import OutputError, UsageError
 from qem_dask.execution.run import Run, start_run
 from qem_dask.exports.embedded import ARCHIVE_ENDING, embedded_archive
 from qem_dask.exports.hdf5_arrays import emd_group, hspy_group
-from qem_dask.exports.restoring import restore_files
 from qem_dask.exports.streaming import Export
 from qem_dask.exports.zarr_array import choose_format
 from qem_dask.metadata.selection import AxesLike, ScanShapeLike
 from qem_dask.reports import ExportReport
 from qem_dask.sources.hdf5.dectris import MASTER_ENDING
-from qem_dask.sources.parts import named_series
-from qem_dask.sources.qem import open_header
 from qem_dask.sources.source import Source
 from qem_dask.storage.files import PathLike, as_path
 from qem_dask.storage.output import Output, write_whole
@@ -228,47 +225,6 @@ def _joined(reports: list[ExportReport]) -> ExportReport:
         counts_compared=sum(each.counts_compared for each in reports),
         standard_bytes=sum(each.standard_bytes or 0 for each in reports) or None,
     )
-
-
-@with_shared_options
-def restore(
-    qem: PathLike,
-    folder: PathLike,
-    *,
-    backend: str = "auto",
-    client: Any = None,
-    scheduler: str | None = None,
-    progress: bool = True,
-) -> ExportReport:
-    """Give back the files that a .qem was converted from.
-
-    The files get their own names, once every count has been read back and compared.
-
-    Parameters
-    ----------
-    qem
-        The file whose originals are wanted. Any part of a series, or its folder, stands for all the parts.
-    folder
-        Where the originals go. Nothing in the folder is replaced.
-
-    Returns
-    -------
-    ExportReport
-        Its `output` is the master, and `lacks` says what the files do not have of the originals.
-
-    Examples
-    --------
-    >>> qem_dask.restore("scans/standard.qem", "originals").output.name
-    'standard_master.h5'
-    """
-    started = time.perf_counter()
-    series = named_series(as_path(qem))
-    path = series.files[0] if series else as_path(qem)
-    target = as_path(folder)
-    header = open_header(path)
-    with start_run(backend=backend, client=client, scheduler=scheduler, progress=progress) as run:
-        report = restore_files(run, path, header, target)
-    return replace(report, seconds=time.perf_counter() - started)
 
 
 @with_shared_options

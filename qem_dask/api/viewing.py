@@ -139,7 +139,7 @@ def _list_folder(folder: Path, choices: dict[str, Any]) -> dict[Path, str | None
     """List a folder's scans and possible scans, each with the reason for not opening it, if any."""
     listed = qem_files([folder])
     if not all(each.problem for each in listed):
-        return {Path(str(each.place)): each.problem for each in listed}
+        return {Path(str(each.source)): each.problem for each in listed}
     from qem_dask.conversion.folders import list_items
 
     problems: dict[Path, str | None] = {}

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qem_dask.analysis.summary import describe
-from qem_dask.archive.finding import ListedFile, qem_files
+from qem_dask.archive.finding import ArchivedFile, qem_files
 from qem_dask.archive.series import with_their_series
 from qem_dask.errors import QemError, UsageError
 from qem_dask.execution.processes import mapped_in_processes
@@ -77,7 +77,7 @@ def list_archive(places: Sequence[Path | Url], query: Query, progress: Progress)
                 if not acquired and (query.since or query.until):
                     undated += 1
                 elif query.includes_date(acquired or ""):
-                    files[file.place] = result
+                    files[file.source] = result
     return CatalogReport(
         files=tuple(with_their_series(files)),
         failures=tuple(failures),
@@ -86,14 +86,14 @@ def list_archive(places: Sequence[Path | Url], query: Query, progress: Progress)
     )
 
 
-def _matching_facts(query: Query, file: ListedFile) -> Json | Failure | None:
+def _matching_facts(query: Query, file: ArchivedFile) -> Json | Failure | None:
     """Return a file's facts, or None if its text does not match."""
     if file.problem:
-        return Failure(source=reported(file.place), output=None, error=file.problem)
+        return Failure(source=reported(file.source), output=None, error=file.problem)
     try:
-        facts = describe(qem_source(file.place, open_header(file.place)))
+        facts = describe(qem_source(file.source, open_header(file.source)))
     except QemError as error:
-        return Failure(source=reported(file.place), output=None, error=str(error))
+        return Failure(source=reported(file.source), output=None, error=str(error))
     return facts if query.matches(file.name, facts) else None
 
 

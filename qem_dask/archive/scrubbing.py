@@ -2,98 +2,33 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
 
-from qem_dask.archive.finding import ListedFile, qem_files
+from qem_dask.archive.finding import ArchivedFile
 from qem_dask.conversion.parity import parity_fault, parity_place, prefix_of
-from qem_dask.errors import DamagedFileError, OutputError, SourceError, SourceUnreadableError, damaged
+from qem_dask.errors import DamagedFileError, SourceError, SourceUnreadableError, damaged
 from qem_dask.execution.run import Run
 from qem_dask.format.header import Header
-from qem_dask.format.parity import ENDING
-from qem_dask.reports import Failure, ValidationReport
+from qem_dask.reports import ValidationReport
 from qem_dask.sources.qem import open_header, qem_source, was_verified
 from qem_dask.storage.files import SourceFile
 from qem_dask.storage.readback import forget_cached
-from qem_dask.storage.urls import Url, reported
-from qem_dask.util.text import with_notes
-from qem_dask.util.threads import Background
+from qem_dask.storage.urls import Url
 from qem_dask.verification.checksums import ChecksummedRange, damaged_ranges, unreadable
 from qem_dask.verification.comparison import validate_file, validation_report
-
-Report = TypeVar("Report")
-_FILES_AT_ONCE = 2  # the disk stays busy while one file begins or ends
-
-
-class ArchivedFile(NamedTuple):
-    """A .qem to check, or the reason why one cannot be checked."""
-
-    path: Path | Url
-    problem: str | None = None
-    was_named: bool = False  # by the user, and not found in a folder
-
-
-def archived_files(given: Sequence[Path | Url]) -> list[ArchivedFile]:
-    """List each .qem once. Parity whose file is gone, and an empty or unreadable folder, are problems."""
-    found: dict[Path | Url, ArchivedFile] = {}
-    for place in given:
-        files = [_archived_file(each, place) for each in qem_files([place], (".qem", f".qem{ENDING}"))]
-        for file in files or [
-            ArchivedFile(place, f"{place} holds no .qem file. Check that its disk is mounted.")
-        ]:
-            found.setdefault(file.path, file)
-    return list(found.values())
-
-
-def _archived_file(listed: ListedFile, given: Path | Url) -> ArchivedFile:
-    """Return the .qem that a listed file is or, for a parity file, protects."""
-    place, problem = listed.place, listed.problem
-    if problem or not place.name.endswith(ENDING):
-        return ArchivedFile(place, problem, was_named=place == given)
-    if isinstance(place, Url):
-        return ArchivedFile(replace(place, address=place.address.removesuffix(ENDING)))
-    if os.path.lexists(qem := place.with_suffix("")) or not os.path.lexists(place):
-        return ArchivedFile(qem)
-    return ArchivedFile(qem, f"{qem} is missing, though its parity is there. Put it back from a backup.")
-
-
-def report_or_failure(work: Callable[[ArchivedFile], Report], file: ArchivedFile) -> Report | Failure:
-    """Do `work` on one file. An error becomes a `Failure`, so that the other files get their turn."""
-    try:
-        if file.problem:
-            raise SourceError(file.problem)
-        return work(file)
-    except (DamagedFileError, SourceError, OutputError) as error:
-        return Failure(source=reported(file.path), output=None, error=with_notes(str(error), error))
-
-
-def reports_in_order(
-    files: Sequence[ArchivedFile], work: Callable[[ArchivedFile], Report], stop: Callable[[], None]
-) -> Iterator[Report | Failure]:
-    """Do `work` on a few files at a time, and yield the results in order. `stop` cancels what is running."""
-    threads = Background("file", _FILES_AT_ONCE)
-    try:
-        yield from (
-            job.result() for job in [threads.start(partial(report_or_failure, work, file)) for file in files]
-        )
-    except BaseException:
-        stop()
-        raise
-    finally:
-        threads.stop()
 
 
 def scrub(run: Run, file: ArchivedFile) -> ValidationReport:
     """Validate a file and its parity. If either is replaced meanwhile, as by amend, begin again."""
+    file.check()
     while True:
-        before = _file_stamps(file.path)
+        before = _file_stamps(file.source)
         try:
             return _scrub(run, file, [each.path for each in before])
         except (DamagedFileError, SourceError):
-            if _file_stamps(file.path) == before:
+            if _file_stamps(file.source) == before:
                 raise
 
 
@@ -103,7 +38,7 @@ def _file_stamps(path: Path | Url) -> list[SourceFile]:
 
 
 def _scrub(run: Run, file: ArchivedFile, on_disk: Sequence[Path]) -> ValidationReport:
-    path, parity = file.path, parity_place(file.path)
+    path, parity = file.source, parity_place(file.source)
     if not file.was_named:  # what is cached may be valid, though the disk is not
         for each in on_disk:
             forget_cached(each)

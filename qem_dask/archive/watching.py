@@ -21,10 +21,12 @@ from qem_dask.archive.neighbours import files_linked_by
 from qem_dask.conversion import folders, unfinished
 from qem_dask.conversion.folders import Item
 from qem_dask.errors import OutputError, SourceUnreadableError, WorkerError
+from qem_dask.execution.batch import failure_of
 from qem_dask.metadata.selection import Selection
 from qem_dask.reports import ConversionReport, Failure, PassedOver
 from qem_dask.sources import family_of, open_source
 from qem_dask.sources.raw import RawSource
+from qem_dask.sources.walking import UnreadableFolder, walk
 from qem_dask.storage.files import SourceFile
 from qem_dask.util.text import reason
 
@@ -82,8 +84,8 @@ class Watch:
         """List the folder's acquisitions, and start the wait again for each whose files have changed."""
         before = self._folders
         self._folders = {}
-        unreadable: list[OSError] = []
-        for folder, paths in folders.walk(self.root, unreadable):
+        unreadable: list[UnreadableFolder] = []
+        for folder, paths in walk(self.root, unreadable):
             stamps = dict(_stamped(paths))
             digest, known = before.get(folder, (None, {}))
             new_digest = hash(tuple(stamps.items()))
@@ -170,7 +172,7 @@ class Watch:
             outcome = self._outcome(item)
         except Exception as error:  # whatever it is, the next acquisition may do better
             cause = unfinished.explained(item.source, error)
-            outcome = folders.failure_of(item, cause)
+            outcome = failure_of(item, cause)
             kind = type(cause).__name__
             if isinstance(cause, _TRANSIENT_ERRORS):
                 first_backoff, longest_backoff = self.settle, _LONGEST_TRANSIENT_BACKOFF_SECONDS

@@ -6,8 +6,9 @@ commands, so that --help does not wait for them.
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 import qem_dask
@@ -23,14 +24,9 @@ from qem_dask.util.text import escaped
     "convert monday --out archive --keep-folder-names --verify",
 )
 def convert(as_json: bool, source: list[str], **options: Any) -> bool:
-    from qem_dask.reports import BatchReport, batch_text
-
-    result = qem_dask.convert(source if len(source) > 1 else source[0], **options)
-    if isinstance(result, BatchReport):
-        show(result if as_json else batch_text(result), as_json)
-        return not result.failures and all(map(_did_as_asked, result.reports))
+    result = qem_dask.convert(_one_or_several(source), **options)
     show(result, as_json)
-    return _did_as_asked(result)
+    return _went_well(result, _did_as_asked)
 
 
 def _did_as_asked(report: "qem_dask.ConversionReport") -> bool:
@@ -109,36 +105,12 @@ def restore(as_json: bool, **options: Any) -> bool:
 
 @command(HelpSection.KEEP, "PATH...", "validate archive")
 def validate(as_json: bool, qem: list[str], **options: Any) -> bool:
-    from qem_dask.api.preserving import validate_each
-
-    return _show_each(validate_each(qem, **options), as_json)
+    return _went_well(_shown(partial(qem_dask.validate, qem, **options), as_json))
 
 
 @command(HelpSection.KEEP, "PATH...", "protect archive")
 def protect(as_json: bool, path: list[str]) -> bool:
-    from qem_dask.api.preserving import protect_each
-
-    return _show_each(protect_each(path), as_json)
-
-
-def _show_each(outcomes: Iterator[Any], as_json: bool) -> bool:
-    """Print each file's outcome as soon as it is known, since an archive takes hours; then the totals."""
-    from qem_dask.api.preserving import archive_report
-    from qem_dask.reports import Failure
-
-    def shown(outcome: Any) -> Any:
-        if isinstance(outcome, Failure):
-            say(f"Error: {outcome.error}", sys.stderr)
-        elif not as_json:
-            say(outcome)
-        return outcome
-
-    report = archive_report(map(shown, outcomes))
-    if as_json:
-        show(report, as_json)
-    elif len(report.reports) + len(report.failures) > 1:
-        say(report._totals())
-    return not report.failures
+    return _went_well(_shown(partial(qem_dask.protect, path), as_json))
 
 
 @command(
@@ -171,3 +143,31 @@ def doctor(as_json: bool) -> bool:
     report = qem_dask.doctor()
     show(report, as_json)
     return report.ok
+
+
+# What the commands that take folders share
+
+
+def _one_or_several(paths: list[str]) -> str | list[str]:
+    return paths if len(paths) > 1 else paths[0]
+
+
+def _shown(call: Callable[[], Any], as_json: bool) -> Any:
+    """Make a call, and print its report. Of several files, each failure is printed as soon as it is known."""
+    from qem_dask.execution.batch import reporting_failures
+
+    with reporting_failures(lambda failure: say(f"Error: {failure.error}", sys.stderr)):
+        result = call()
+    if as_json or not isinstance(result, qem_dask.BatchReport):
+        show(result, as_json)
+    elif len(result.reports) + len(result.failures) > 1 or type(result) is not qem_dask.BatchReport:
+        say("\n".join(map(escaped, result._summary())))
+    elif result.reports:
+        say(result.reports[0])
+    return result
+
+
+def _went_well(result: Any, did_as_asked: Callable[[Any], bool] = lambda report: True) -> bool:
+    if isinstance(result, qem_dask.BatchReport):
+        return not result.failures and all(map(did_as_asked, result.reports))
+    return did_as_asked(result)

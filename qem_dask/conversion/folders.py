@@ -2,35 +2,29 @@
 
 import os
 import re
-import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from qem_dask.conversion.plan import default_output
-from qem_dask.conversion.unfinished import StillBeingWrittenError, explained
+from qem_dask.conversion.unfinished import explained
 from qem_dask.errors import IncompleteSourceError, OutputError, QemError, SourceError, UsageError
+from qem_dask.execution.batch import run_batch
 from qem_dask.execution.run import Run
 from qem_dask.format.source_files import file_name
-from qem_dask.reports import BatchReport, ConversionReport, Failure, PassedOver
+from qem_dask.reports import BatchReport, ConversionReport, PassedOver
 from qem_dask.sources import Found, families, family_of, is_folder_of_scans
 from qem_dask.sources.parts import output_with_part
 from qem_dask.sources.qem import open_header
+from qem_dask.sources.walking import UnreadableFolder, walk
 from qem_dask.storage.access import make_folders
-from qem_dask.storage.output import PARTIAL_INFIX
-from qem_dask.util.text import listed, reason, with_notes
-from qem_dask.util.threads import Background
+from qem_dask.util.text import listed, reason
 
-# While one file plans, syncs or publishes, the other keeps the workers busy. A cluster gets one
-# for each worker, so that each has a sink, and one more.
-_FILES_AT_ONCE = 2
 _OTHER_SCANS = re.compile(r"\.(dm5|npz|seq|ser|tpx3|tvips|zspy)", re.IGNORECASE)
 _KEEP_APART = "Give each folder its own place with --keep-folder-names, or convert them one after the other."
 _UNREAD = "qem_dask does not read this format. Open it in Python, and convert the array."
-_Result = TypeVar("_Result")
 
 
 class Item(NamedTuple):
@@ -92,63 +86,22 @@ def refusing_clashes(items: Sequence[Item]) -> Iterator[Item]:
 
 def convert_items(
     run: Run, items: Sequence[Item], convert: Callable[[Run, Item], ConversionReport]
-) -> BatchReport:
-    """Convert each item, several at a time. A failure is recorded, and the others go on."""
-    started = time.perf_counter()
+) -> BatchReport[ConversionReport]:
+    """Convert each item that is a scan, and list the others as passed over."""
 
-    def attempt(item: Item) -> ConversionReport | Failure:
+    def attempt(run: Run, item: Item) -> ConversionReport:
         try:
             item.check()
-            return convert(replace(run, warnings=[]), item)
-        except Exception as error:  # a fault of ours with one file must not cost the night's other scans
-            return failure_of(item, explained(item.source, error))
+            return convert(run, item)
+        except IncompleteSourceError as error:
+            raise explained(item.source, error) from None
 
     # NAME waits for NAME_0001, so that if it is a series, its parts see which names are taken.
     scans = [item for item in items if item.is_scan]
     waiting = {output_with_part(item.output) for item in scans}
-    done: dict[Item, ConversionReport | Failure] = {}
-    for waits in (False, True):
-        turn = [item for item in scans if (item.output in waiting) == waits]
-        done |= dict(zip(turn, several_at_once(run, [partial(attempt, item) for item in turn]), strict=True))
-    outcomes = [done[item] for item in scans]
-    return BatchReport(
-        reports=tuple(outcome for outcome in outcomes if isinstance(outcome, ConversionReport)),
-        failures=tuple(outcome for outcome in outcomes if isinstance(outcome, Failure)),
-        seconds=time.perf_counter() - started,
-        passed_over=tuple(
-            PassedOver(path=item.source, reason=str(item.problem)) for item in items if not item.is_scan
-        ),
-    )
-
-
-def several_at_once(run: Run, jobs: Sequence[Callable[[], _Result]]) -> list[_Result]:
-    """Run jobs that each write or check one file, enough of them at a time to keep the workers busy."""
-    if not jobs:
-        return []
-    at_once = _FILES_AT_ONCE
-    if run.cluster:
-        # Checking the workers here makes a faulty cluster one error, and not one for each file.
-        with run.workers([]) as workers:
-            at_once = len(workers.members) + 1
-    threads = Background("file", at_once)
-    try:
-        return [started.result() for started in list(map(threads.start, jobs))]
-    except KeyboardInterrupt as interrupt:
-        run.stopping.set()
-        interrupt.add_note("Run the same command again to resume.")
-        raise
-    finally:
-        threads.stop()
-
-
-def failure_of(item: Item, error: Exception) -> Failure:
-    is_expected = isinstance(error, QemError)
-    return Failure(
-        source=item.source,
-        output=item.output,
-        error=with_notes(str(error), error) if is_expected else f"Unexpected {type(error).__name__}: {error}",
-        still_being_written=isinstance(error, StillBeingWrittenError),
-    )
+    batch = run_batch(run, scans, attempt, goes_last=lambda item: item.output in waiting)
+    others = (PassedOver(path=item.source, reason=str(item.problem)) for item in items if not item.is_scan)
+    return replace(batch, passed_over=tuple(others))
 
 
 def make_folder(folder: Path, like: Path | None = None) -> None:
@@ -162,28 +115,10 @@ def make_folder(folder: Path, like: Path | None = None) -> None:
 
 
 def _items_below(root: Path, out: Path | None) -> Iterator[Item]:
-    unreadable: list[OSError] = []
+    unreadable: list[UnreadableFolder] = []
     for folder, paths in walk(root, unreadable):
         yield from items_among(paths, out / folder.relative_to(root) if out else None)
     yield from map(unreadable_item, unreadable)
-
-
-def walk(root: Path, unreadable: list[OSError]) -> Iterator[tuple[Path, list[Path]]]:
-    """Yield `root` and each folder below it, with its files. A Zarr store counts as a file.
-
-    The error for each folder that cannot be read is added to `unreadable`.
-    """
-    for name, folders, files in os.walk(root, onerror=unreadable.append):
-        folder = Path(name)
-        # Hidden names include the ._ files that macOS leaves beside every file.
-        inner = [
-            folder / each
-            for each in sorted(folders)
-            if not each.startswith(".") and PARTIAL_INFIX not in each
-        ]
-        folders[:] = [path.name for path in inner if is_folder_of_scans(path)]
-        paths = [folder / file for file in sorted(files) if not file.startswith(".")]
-        yield folder, paths + [path for path in inner if path.name not in folders]
 
 
 def items_among(paths: list[Path], out: Path | None) -> Iterator[Item]:
@@ -197,9 +132,9 @@ def items_among(paths: list[Path], out: Path | None) -> Iterator[Item]:
     return _named(found, out)
 
 
-def unreadable_item(error: OSError) -> Item:
-    path = Path(error.filename)
-    return Item(path, path, f"Cannot read the folder {path}: {reason(error)}. Check its permissions.")
+def unreadable_item(folder: UnreadableFolder) -> Item:
+    assert isinstance(folder.place, Path)
+    return Item(folder.place, folder.place, folder.problem)
 
 
 def _named(found: Sequence[Found], out: Path | None) -> Iterator[Item]:

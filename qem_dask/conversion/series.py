@@ -15,11 +15,11 @@ from typing import TypeVar
 import numpy as np
 
 from qem_dask.conversion.existing import BOTH_ARE_KEPT, existing_report, verify_and_remember
-from qem_dask.conversion.folders import several_at_once
 from qem_dask.conversion.graph import convert_source
 from qem_dask.conversion.journal import clear_abandoned_claim
 from qem_dask.conversion.plan import Options, checked_output, larger_warning
 from qem_dask.errors import DamagedFileError, MismatchError, OutputError
+from qem_dask.execution.batch import several_at_once
 from qem_dask.execution.run import Run
 from qem_dask.format.calibration import Quantities, overrides_in
 from qem_dask.format.envelope import Description

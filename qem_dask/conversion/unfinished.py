@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from qem_dask.errors import IncompleteSourceError, SourceError
+from qem_dask.errors import IncompleteSourceError, StillBeingWrittenError
 from qem_dask.sources import family_of
 from qem_dask.sources.hdf5.dectris import shard_stem
 from qem_dask.storage import system
@@ -20,10 +20,6 @@ _RECENT_SECONDS = 120
 _PART = re.compile(
     r"(_master|_data_\d+|_em_metadata|_meta|_x\d+_y\d+|[_-]*\d+(?=\.(?i:mib)))?(\.(?!qem\b)\w+)+"
 )
-
-
-class StillBeingWrittenError(SourceError):
-    """A source is incomplete, and shows signs of still being written."""
 
 
 def stem_of(source: Path) -> str:

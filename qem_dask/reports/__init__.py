@@ -5,7 +5,6 @@ Later versions may add fields, so fields are given by keyword only.
 
 from qem_dask.reports.archive import (
     AmendmentReport,
-    ArchiveReport,
     CatalogReport,
     ProtectionReport,
     RepairReport,
@@ -14,22 +13,19 @@ from qem_dask.reports.archive import (
     specimen_text,
 )
 from qem_dask.reports.base import Failure
+from qem_dask.reports.batch import BatchReport, PassedOver
 from qem_dask.reports.converting import (
-    BatchReport,
     ConversionReport,
-    PassedOver,
-    VerificationReport,
     axes_text,
-    batch_text,
     log_line,
     nominal_step_text,
 )
 from qem_dask.reports.doctor import BackendCheck, DoctorReport, ExtraCheck
 from qem_dask.reports.exporting import ExportReport
+from qem_dask.reports.verifying import VerificationReport
 
 __all__ = [
     "AmendmentReport",
-    "ArchiveReport",
     "BackendCheck",
     "BatchReport",
     "CatalogReport",
@@ -44,7 +40,6 @@ __all__ = [
     "ValidationReport",
     "VerificationReport",
     "axes_text",
-    "batch_text",
     "log_line",
     "nominal_step_text",
     "part_text",

@@ -1,10 +1,11 @@
 """The reports of looking after files: validating, protecting, repairing, amending and listing them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from qem_dask.reports.base import Failure, Report
+from qem_dask.reports.base import Failure, Report, Table
 from qem_dask.util.text import PositionRun, counted, escaped, listed, shape_text, size_text
 
 _LONGEST_SPECIMEN = 40
@@ -58,6 +59,16 @@ class ValidationReport(Report):
             f"{checked} in {self.seconds:.2f} s" + (", parity valid" if self.protected else "")
         ]
 
+    @classmethod
+    def _table(cls, reports: Sequence[Self]) -> Table:
+        rows: list[tuple[str, ...]] = []
+        for each in reports:
+            how = "decoded" if each.counts_decoded else "unchanged since it was verified"
+            rows.append(
+                (str(each.path), f"valid, {how}, {'parity valid' if each.protected else 'no parity'}")
+            )
+        return Table(rows, tallies={"without parity": sum(not each.protected for each in reports)})
+
 
 @dataclass(frozen=True, kw_only=True)
 class ProtectionReport(Report):
@@ -92,6 +103,15 @@ class ProtectionReport(Report):
             return [f"Kept {self.parity}, which is valid"]
         share = self.parity_bytes / self.file_bytes
         return [f"Wrote {self.parity}: {size_text(self.parity_bytes)} ({share:.1%}) in {self.seconds:.2f} s"]
+
+    @classmethod
+    def _table(cls, reports: Sequence[Self]) -> Table:
+        verdicts = {True: "protected", False: "skipped: its parity is valid"}
+        return Table(
+            rows=[(str(each.path), size_text(each.parity_bytes), verdicts[each.written]) for each in reports],
+            heading=("file", "parity", "verdict"),
+            totals=(size_text(sum(each.parity_bytes for each in reports)),),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,6 +163,14 @@ class RepairReport(Report):
             lines.append("  its parity was written anew")
         return lines
 
+    @classmethod
+    def _table(cls, reports: Sequence[Self]) -> Table:
+        rows: list[tuple[str, ...]] = []
+        for each in reports:
+            parity = ", parity written anew" if each.parity_renewed else ""
+            rows.append((str(each.path), ("repaired" if each.repaired else "needs no repair") + parity))
+        return Table(rows, tallies={"repaired": sum(each.repaired for each in reports)})
+
 
 @dataclass(frozen=True, kw_only=True)
 class AmendmentReport(Report):
@@ -178,58 +206,37 @@ class AmendmentReport(Report):
     seconds: float
 
     def _lines(self) -> list[str]:
+        if not self.amended:
+            return [f"{self.path} says all this already, and stays as it is"]
+        return [
+            f"Amended {self.path} in {self.seconds:.2f} s",
+            *(f"  {change}" for change in self._changes()),
+            "  every count is as before" + (", and its parity is in step" if self.protected else ""),
+        ]
+
+    def _changes(self) -> list[str]:
         def text(value: Any) -> object:
             if isinstance(value, dict):  # a specimen
                 return value.get("name", value.get("id", "unnamed"))
             return "unknown" if value is None else value
 
-        if not self.amended:
-            return [f"{self.path} says all this already, and stays as it is"]
         return [
-            f"Amended {self.path} in {self.seconds:.2f} s",
             *(
-                f"  {name}: {text(each['earlier'])} -> {text(each['now'])}"
+                f"{name}: {text(each['earlier'])} -> {text(each['now'])}"
                 for name, each in self.changes.items()
             ),
-            *(f"  note: {note}" for note in self.notes),
-            "  every count is as before" + (", and its parity is in step" if self.protected else ""),
+            *(f"note: {note}" for note in self.notes),
         ]
 
-
-@dataclass(frozen=True, kw_only=True)
-class ArchiveReport(Report):
-    """The outcome of validating or protecting several files, or folders.
-
-    Attributes
-    ----------
-    reports
-        The report of each file that did not fail.
-    failures
-        A failure for each of the other files.
-    seconds
-        How long the work took.
-
-    Examples
-    --------
-    >>> archive = qem_dask.validate("scans")
-    >>> len(archive.reports), archive.failures
-    (1, ())
-    """
-
-    reports: tuple[ValidationReport | ProtectionReport, ...]
-    failures: tuple[Failure, ...]
-    seconds: float
-
-    def _totals(self) -> str:
-        without_parity = sum(
-            isinstance(each, ValidationReport) and not each.protected for each in self.reports
-        )
-        files = counted(len(self.reports) + len(self.failures), "file")
-        unprotected = f"{without_parity:,} without parity, " if without_parity else ""
-        return f"{files}, {len(self.failures):,} failed, {unprotected}{self.seconds:.1f} s"
-
-    def _lines(self) -> list[str]:
-        return [*(line for each in (*self.reports, *self.failures) for line in each._lines()), self._totals()]
+    @classmethod
+    def _table(cls, reports: Sequence[Self]) -> Table:
+        rows: list[tuple[str, ...]] = []
+        for each in reports:
+            changes = "; ".join(each._changes())
+            rows.append(
+                (str(each.path), f"amended, {changes}" if each.amended else "skipped: says so already")
+            )
+        return Table(rows, tallies={"amended": sum(each.amended for each in reports)})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,11 +1,24 @@
 """What all reports share: printing as text, turning into JSON, and the failure of one file."""
 
 import os
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from qem_dask.util.text import escaped
+
+
+@dataclass(frozen=True)
+class Table:
+    """How reports of one kind look in the table of a `BatchReport`."""
+
+    rows: list[tuple[str, ...]]  # each has a file's name, any figures, and a verdict
+    heading: tuple[str, ...] = ("file", "verdict")
+    totals: tuple[str, ...] = ()  # one for each column of figures
+    noun: str = "file"  # what a row stands for
+    tallies: dict[str, int] = field(default_factory=dict)  # such as {"without parity": 3}; 0 is not shown
+    remarks: Sequence[str] = ()  # lines that follow the table
 
 
 class Report:
@@ -29,6 +42,11 @@ class Report:
 
     def _lines(self) -> list[str]:
         raise NotImplementedError
+
+    @classmethod
+    def _table(cls, reports: Sequence[Self]) -> Table:
+        """Sum up several reports of this kind."""
+        return Table([])
 
     def __str__(self) -> str:
         return "\n".join(map(escaped, self._lines()))

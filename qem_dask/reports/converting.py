@@ -1,12 +1,14 @@
-"""The reports of converting and verifying: for one scan, for a batch, and in the log of `watch`."""
+"""The reports of converting: for one scan, in the table of a batch, and in the log of `watch`."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from qem_dask.reports.base import Failure, Report, comparison_line
+from qem_dask.reports.base import Failure, Report, Table, comparison_line
+from qem_dask.reports.batch import PassedOver
 from qem_dask.util.profile import profile_lines
 from qem_dask.util.text import counted, escaped, listed, shape_text, size_text
 
@@ -42,17 +44,17 @@ def auto_codec_text(standard_bytes: int) -> str:
     return f"compact, since standard would take about {size}, no less than the source. {_ONLY_OURS}"
 
 
-def _outputs(report: "ConversionReport | VerificationReport") -> tuple[Path, ...]:
+def _outputs(report: Any) -> tuple[Path, ...]:
     return tuple(each.output for each in report.parts or [report] if each.output)
 
 
-def _outputs_text(report: "ConversionReport | VerificationReport") -> str:
+def outputs_text(report: Any) -> str:
     """Name a report's file, or the first and last of a series."""
     paths = _outputs(report)
     return f"{paths[0]} to {paths[-1].name}" if len(paths) > 1 else str(report.output)
 
 
-def _completeness(left_out: tuple[str, ...], must_keep: tuple[Path, ...]) -> list[str]:
+def completeness_lines(left_out: tuple[str, ...], must_keep: tuple[Path, ...]) -> list[str]:
     if not left_out:
         return ["  complete: it holds all that the source does"]
     return [
@@ -190,7 +192,7 @@ class ConversionReport(Report):
         return super().as_dict() | {"ratio": self.ratio}
 
     def _lines(self) -> list[str]:
-        output = _outputs_text(self)
+        output = outputs_text(self)
         declined = listed(each.output for each in self.parts or [self] if each.status == "declined")
         headline = {
             "converted": f"Wrote {output}",
@@ -237,11 +239,40 @@ class ConversionReport(Report):
         elif self.status != "dry":
             lines.append("  not verified: run verify before you delete the source")
         if self.status != "dry" or self.left_out:
-            lines += _completeness(self.left_out, self.must_keep)
+            lines += completeness_lines(self.left_out, self.must_keep)
         lines += self._deletion_lines()
         if self.profile:
             lines += ["", *profile_lines(self.profile)]
         return lines
+
+    @classmethod
+    def _table(cls, reports: Sequence[Self]) -> Table:
+        kept = [report for report in reports if report.status != "declined"]
+        are_hdf5 = all(str(report.source).endswith(".h5") for report in reports)
+        remarks = []
+        for report in reports:
+            if deletion := report._deletion_lines():
+                remarks += ["", f"{report.source}:", *deletion]
+            if report.profile:
+                remarks += ["", f"{report.source}:", *profile_lines(report.profile)]
+        if any(report.standard_bytes for report in reports):
+            remarks += [
+                "",
+                "A scan is compact where standard would take no less than its source.",
+                _ONLY_OURS,
+            ]
+        if must_keep := [f"  {path}" for report in reports for path in report.must_keep]:
+            remarks += ["", "Keep these files:", *must_keep]
+        return Table(
+            rows=[
+                (str(each.source), *_sizes(each.source_bytes, each.output_bytes), _verdict_text(each))
+                for each in reports
+            ],
+            heading=("source", "HDF5" if are_hdf5 else "size", ".qem", "saved", "verdict"),
+            totals=_sizes(sum(each.source_bytes for each in kept), sum(each.output_bytes for each in kept)),
+            noun="acquisition",
+            remarks=remarks,
+        )
 
     def _deletion_lines(self) -> list[str]:
         lists = {
@@ -287,176 +318,16 @@ def _verdict_text(report: ConversionReport) -> str:
     return ", ".join(parts)
 
 
-@dataclass(frozen=True, kw_only=True)
-class VerificationReport(Report):
-    """The result of comparing a .qem with its source, in which no difference was found.
-
-    Attributes
-    ----------
-    output
-        The .qem. Of a series, its first part.
-    parts
-        For a series, the report of each file that was found. The other fields then speak for them all, and
-        the series is neither verified nor complete while a part is missing.
-    source
-        The source's path, or None for an array.
-    verified
-        Whether this run read the file from the disk, and found every count equal to the source's.
-    counts_compared
-        How many counts this run compared.
-    frames_via_hdf5
-        How many frames h5py read too.
-    complete
-        Whether the file holds all that the source does.
-    left_out, must_keep
-        What the file lacks if it is not complete, and which source files to keep for that reason.
-    backend
-        The backend that did the work.
-    seconds
-        How long the work took.
-
-    Examples
-    --------
-    >>> report = qem_dask.verify("scans/standard.qem", "scans/standard_master.h5")
-    >>> report.verified, report.counts_compared
-    (True, 150994944)
-    """
-
-    output: Path
-    source: Path | None
-    verified: bool
-    counts_compared: int
-    frames_via_hdf5: int
-    complete: bool
-    left_out: tuple[str, ...]
-    must_keep: tuple[Path, ...]
-    backend: str
-    seconds: float
-    parts: tuple["VerificationReport", ...] = ()
-
-    def _lines(self) -> list[str]:
-        again = (
-            f", {counted(self.frames_via_hdf5, 'frame')} also through h5py" if self.frames_via_hdf5 else ""
-        )
-        verdict = comparison_line(self.counts_compared, self.verified) + again
-        if self.parts and not self.verified and all(each.verified for each in self.parts):
-            verdict = (
-                f"  not verified: {counted(len(self.parts), 'part')} found equal, but others are missing"
-            )
-        return [
-            f"{_outputs_text(self)} matches {self.source or 'the array'}",
-            verdict,
-            f"  {self.seconds:.2f} s, {self.backend} backend",
-            *_completeness(self.left_out, self.must_keep),
-        ]
-
-
-@dataclass(frozen=True, kw_only=True)
-class PassedOver(Report):
-    """A file in a folder that was not converted: it looks like a scan, but does not say that it is one.
-
-    Attributes
-    ----------
-    path
-        The file.
-    reason
-        What is unclear about the file.
-
-    Examples
-    --------
-    >>> [each.path for each in qem_dask.convert("scans").passed_over]
-    []
-    """
-
-    path: Path
-    reason: str
-
-    def _lines(self) -> list[str]:
-        return [f"{self.path} was passed over, NOT converted:", *(f"  {x}" for x in self.reason.splitlines())]
-
-
 def log_line(outcome: ConversionReport | Failure | PassedOver) -> str:
     """Format an outcome as one line of the log of `watch`, with the time."""
     if isinstance(outcome, ConversionReport):
         sizes = f"{size_text(outcome.source_bytes)} -> {size_text(outcome.output_bytes)}"
         verdict = f"{_verdict_text(outcome)}; {sizes}, {outcome.seconds:.1f} s."
         lacks = f"It lacks {listed(outcome.left_out)}." if outcome.left_out else ""
-        parts = [f"{outcome.source} -> {_outputs_text(outcome)}:", verdict, outcome.not_deleted or lacks]
+        parts = [f"{outcome.source} -> {outputs_text(outcome)}:", verdict, outcome.not_deleted or lacks]
     else:
         parts = outcome._lines()
     return escaped(" ".join([f"{datetime.now():%Y-%m-%d %H:%M:%S}", *map(str.strip, parts)]).rstrip())
-
-
-@dataclass(frozen=True, kw_only=True)
-class BatchReport(Report):
-    """The outcome of converting several sources, or folders.
-
-    Attributes
-    ----------
-    reports
-        The report of each scan that did not fail.
-    failures
-        A failure for each of the other scans.
-    passed_over
-        The files that may be scans, but do not say so.
-    seconds
-        How long the work took.
-
-    Examples
-    --------
-    >>> batch = qem_dask.convert("scans", "archive/")
-    >>> [report.output.name for report in batch.reports], batch.failures
-    (['standard.qem'], ())
-    """
-
-    reports: tuple[ConversionReport, ...]
-    failures: tuple[Failure, ...]
-    seconds: float
-    passed_over: tuple[PassedOver, ...] = ()
-
-    def _lines(self) -> list[str]:
-        return [
-            line for entry in (*self.reports, *self.passed_over, *self.failures) for line in entry._lines()
-        ]
-
-
-def batch_text(batch: BatchReport) -> str:
-    """Format a batch as the command line prints it: a table of verdicts, then what needs attention."""
-    rows = [
-        (str(report.source), *_sizes(report.source_bytes, report.output_bytes), _verdict_text(report))
-        for report in batch.reports
-    ]
-    rows += [
-        (str(each.source), "", "", "", "still being written" if each.still_being_written else "FAILED")
-        for each in batch.failures
-    ]
-    kept = [report for report in batch.reports if report.status != "declined"]
-    totals = _sizes(sum(report.source_bytes for report in kept), sum(report.output_bytes for report in kept))
-    passed_over = f"{counted(len(batch.passed_over), 'file')} passed over, " if batch.passed_over else ""
-    unfinished = sum(failure.still_being_written for failure in batch.failures)
-    waiting = f"{unfinished:,} still being written, " if unfinished else ""
-    closing = f"{len(batch.failures) - unfinished:,} failed, {waiting}{passed_over}{batch.seconds:.1f} s"
-    are_hdf5 = all(row[0].endswith(".h5") for row in rows)
-    table = [
-        ("source", "HDF5" if are_hdf5 else "size", ".qem", "saved", "verdict"),
-        *sorted(rows),
-        (counted(len(rows), "acquisition"), *totals, closing),
-    ]
-    width = max(len(escaped(row[0])) for row in table)
-    lines = [
-        f"{escaped(name):<{width}}  {before:>8}  {after:>8}  {saved:>5}  {verdict}"
-        for name, before, after, saved, verdict in table
-    ]
-    for report in batch.reports:
-        if deletion := report._deletion_lines():
-            lines += ["", *map(escaped, [f"{report.source}:", *deletion])]
-        if report.profile:
-            lines += ["", f"{escaped(report.source)}:", *profile_lines(report.profile)]
-    if any(report.standard_bytes for report in batch.reports):
-        lines += ["", "A scan is compact where standard would take no less than its source.", _ONLY_OURS]
-    if must_keep := [f"  {escaped(path)}" for report in batch.reports for path in report.must_keep]:
-        lines += ["", "Keep these files:", *must_keep]
-    return "\n".join(lines + [f"\n{entry}" for entry in (*batch.passed_over, *batch.failures)])
 
 
 def _sizes(before: int, after: int) -> tuple[str, str, str]:

@@ -35,13 +35,9 @@ def _shortened(name: str) -> str:
 
 
 class Progress:
-    """Progress bars on a terminal or in a notebook.
+    """Progress bars on a terminal or in a notebook. They count bytes of dense frames, or items."""
 
-    They count bytes of dense frames or, without `in_bytes`, items.
-    """
-
-    def __init__(self, shown: bool = True, *, in_bytes: bool = True) -> None:
-        self._in_bytes = in_bytes
+    def __init__(self, shown: bool = True) -> None:
         self._notebook = shown and _in_notebook()
         on_terminal = shown and not self._notebook and sys.stderr is not None and sys.stderr.isatty()
         self._bars: Any = self._make_bars() if self._notebook or on_terminal else None
@@ -70,14 +66,15 @@ class Progress:
 
     def of_bytes(self, verb: str, name: str, total: int) -> AbstractContextManager[Callable[[int], None]]:
         """Show a bar for work on a file. Yields a function to call with each number of bytes done."""
-        return self.counting(f"{verb} {_shortened(escaped(name))}", total)
+        return self.counting(f"{verb} {_shortened(escaped(name))}", total, in_bytes=True)
 
     @contextmanager
-    def counting(self, label: str, total: int) -> Iterator[Callable[[int], None]]:
+    def counting(self, label: str, total: int, *, in_bytes: bool = False) -> Iterator[Callable[[int], None]]:
+        """Show a bar. Yields a function to call with each number of items, or bytes, done."""
         if self._bars is None:
             yield lambda done: None
             return
-        task = self._bars.add_task(label, total=total)
+        task = self._bars.add_task(label, total=total, in_bytes=in_bytes)
 
         def advance(done: int) -> None:
             self._bars.advance(task, done)
@@ -95,11 +92,17 @@ class Progress:
         from rich import progress
         from rich.console import Console
 
+        rate, count = progress.TransferSpeedColumn(), progress.MofNCompleteColumn()
+
+        class RateOrCount(progress.ProgressColumn):
+            def render(self, task: progress.Task) -> Any:
+                return (rate if task.fields["in_bytes"] else count).render(task)
+
         return progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
             progress.TaskProgressColumn(),
-            progress.TransferSpeedColumn() if self._in_bytes else progress.MofNCompleteColumn(),
+            RateOrCount(),
             progress.TimeRemainingColumn(),
             console=Console(stderr=True, soft_wrap=True),
             transient=True,

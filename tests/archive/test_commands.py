@@ -8,6 +8,7 @@ import sys
 import pytest
 from command_line import run_uncaptured
 from damage import overwrite
+from qem_files import flip_bit
 
 import qem_dask
 
@@ -48,5 +49,6 @@ def test_each_gives_json_and_shows_progress(scan, monkeypatch, command, field, b
 def test_a_line_is_printed_whole_above_the_bar(protected, monkeypatch):
     terminal = as_terminal(monkeypatch, "stdout", "stderr", columns=40)
     path = protected.rename(protected.with_name("[red]:smile:.qem"))
+    flip_bit(path, -1)
     run_uncaptured("validate", path)
-    assert re.search(rf"\x1b\[2K{re.escape(str(path))} is valid[^\x1b\n]* s\n", terminal.getvalue())
+    assert re.search(rf"\x1b\[2KError: {re.escape(str(path))} [^\x1b\n]{{40,}}\n", terminal.getvalue())

@@ -1,0 +1,98 @@
+"""The report of any command that was given folders, or several files."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from qem_dask.reports.base import Failure, Report
+from qem_dask.util.text import counted, escaped
+
+_Report = TypeVar("_Report", bound=Report, covariant=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PassedOver(Report):
+    """A file in a folder that was not converted: it looks like a scan, but does not say that it is one.
+
+    Attributes
+    ----------
+    path
+        The file.
+    reason
+        What is unclear about the file.
+
+    Examples
+    --------
+    >>> [each.path for each in qem_dask.convert("scans").passed_over]
+    []
+    """
+
+    path: Path
+    reason: str
+
+    def _lines(self) -> list[str]:
+        return [f"{self.path} was passed over, NOT converted:", *(f"  {x}" for x in self.reason.splitlines())]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchReport(Report, Generic[_Report]):
+    """The outcome of a command that was given folders, or several files.
+
+    Attributes
+    ----------
+    reports
+        The report of each scan that did not fail.
+    failures
+        A failure for each of the other scans.
+    passed_over
+        The files that may be scans, but do not say so.
+    seconds
+        How long the work took.
+
+    Examples
+    --------
+    >>> batch = qem_dask.convert("scans", "archive/")
+    >>> [report.output.name for report in batch.reports], batch.failures
+    (['standard.qem'], ())
+    """
+
+    reports: tuple[_Report, ...]
+    failures: tuple[Failure, ...]
+    seconds: float
+    passed_over: tuple[PassedOver, ...] = ()
+
+    def _lines(self) -> list[str]:
+        return self._summary() + [line for failure in self.failures for line in ("", *failure._lines())]
+
+    def _summary(self) -> list[str]:
+        """Format a table of verdicts, and then what else needs attention, but for the failures' messages."""
+        kind = type(self.reports[0]) if self.reports else Report
+        table = kind._table(self.reports)
+        blank = [""] * len(table.totals)
+        failed = [
+            (str(each.source), *blank, "still being written" if each.still_being_written else "FAILED")
+            for each in self.failures
+        ]
+        rows = sorted([*table.rows, *failed])
+        closing = (counted(len(rows), table.noun), *table.totals, self._tally(table.tallies))
+        lines = _aligned([table.heading, *rows, closing]) + list(table.remarks)
+        return lines + [line for each in self.passed_over for line in ("", *each._lines())]
+
+    def _tally(self, tallies: dict[str, int]) -> str:
+        unfinished = sum(failure.still_being_written for failure in self.failures)
+        counts = {"still being written": unfinished, **tallies, "passed over": len(self.passed_over)}
+        others = [f"{count:,} {label}" for label, count in counts.items() if count]
+        return ", ".join([f"{len(self.failures) - unfinished:,} failed", *others, f"{self.seconds:.1f} s"])
+
+
+ArchiveReport = BatchReport  # public since 0.2.0, where `validate` and `protect` had a report of their own
+
+
+def _aligned(table: list[tuple[str, ...]]) -> list[str]:
+    """Align rows that each hold a name, any figures, and a verdict."""
+    rows = [tuple(map(escaped, row)) for row in table]
+    name_width, *widths, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return [
+        "  ".join([name.ljust(name_width), *map(str.rjust, figures, widths), verdict])
+        for name, *figures, verdict in rows
+    ]

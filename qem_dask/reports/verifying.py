@@ -1,0 +1,72 @@
+"""The report of `verify`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from qem_dask.reports.base import Report, comparison_line
+from qem_dask.reports.converting import completeness_lines, outputs_text
+from qem_dask.util.text import counted
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerificationReport(Report):
+    """The result of comparing a .qem with its source, in which no difference was found.
+
+    Attributes
+    ----------
+    output
+        The .qem. Of a series, its first part.
+    parts
+        For a series, the report of each file that was found. The other fields then speak for them all, and
+        the series is neither verified nor complete while a part is missing.
+    source
+        The source's path, or None for an array.
+    verified
+        Whether this run read the file from the disk, and found every count equal to the source's.
+    counts_compared
+        How many counts this run compared.
+    frames_via_hdf5
+        How many frames h5py read too.
+    complete
+        Whether the file holds all that the source does.
+    left_out, must_keep
+        What the file lacks if it is not complete, and which source files to keep for that reason.
+    backend
+        The backend that did the work.
+    seconds
+        How long the work took.
+
+    Examples
+    --------
+    >>> report = qem_dask.verify("scans/standard.qem", "scans/standard_master.h5")
+    >>> report.verified, report.counts_compared
+    (True, 150994944)
+    """
+
+    output: Path
+    source: Path | None
+    verified: bool
+    counts_compared: int
+    frames_via_hdf5: int
+    complete: bool
+    left_out: tuple[str, ...]
+    must_keep: tuple[Path, ...]
+    backend: str
+    seconds: float
+    parts: tuple["VerificationReport", ...] = ()
+
+    def _lines(self) -> list[str]:
+        again = (
+            f", {counted(self.frames_via_hdf5, 'frame')} also through h5py" if self.frames_via_hdf5 else ""
+        )
+        verdict = comparison_line(self.counts_compared, self.verified) + again
+        if self.parts and not self.verified and all(each.verified for each in self.parts):
+            verdict = (
+                f"  not verified: {counted(len(self.parts), 'part')} found equal, but others are missing"
+            )
+        return [
+            f"{outputs_text(self)} matches {self.source or 'the array'}",
+            verdict,
+            f"  {self.seconds:.2f} s, {self.backend} backend",
+            *completeness_lines(self.left_out, self.must_keep),
+        ]
