@@ -67,9 +67,10 @@ class AcquisitionJob:
         report, source = self._copy(here, item, source, copy, compare=True)
         if run.cluster and source.series and report.output and report.status == "converted":
             parts = Parts(len(report.parts), dict(enumerate(report.outputs)))
-            report = replace(report, verified=verify_series(here, source.series, parts).verified)
+            verdict = verify_series(here, source.series, parts, via_hdf5=source.shares_decoder)
+            report = replace(report, verified=verdict.verified)
         elif run.cluster and report.output and report.status == "converted":  # its workers have compared it
-            verdict = verify_file(here, report.output, source)
+            verdict = verify_file(here, report.output, source, via_hdf5=source.shares_decoder)
             report = replace(report, verified=verdict.verified)
         return deletion.delete(run, report, source, earlier_writer=writer)
 
@@ -120,7 +121,7 @@ class AcquisitionJob:
         self, run: Run, item: Item, source: Source, copy: Path | None, *, compare: bool
     ) -> tuple[ConversionReport, Source]:
         """Report on the earlier copy, or else convert. Returns the report, and the source as opened."""
-        options = self.options
+        options = self._options_for(source, compare=compare)
         if source.series:
             return self._copy_series(run, item, source, copy, compare=compare)
         if options.dry:
@@ -136,6 +137,7 @@ class AcquisitionJob:
                     error.add_note(BOTH_ARE_KEPT)
                     raise
             source = self._open(item)
+            options = self._options_for(source, compare=compare)
         make_folder(item.output.parent, item.source.parent)
         if self.takes_own_name and not options.overwrite and os.path.exists(item.output):
             copy = latest_copy_from(item.source, namesakes(item.output))
@@ -146,7 +148,7 @@ class AcquisitionJob:
         self, run: Run, item: Item, source: Source, first: Path | None, *, compare: bool
     ) -> tuple[ConversionReport, Source]:
         """Do as `_copy` does for a source with several scans. `first` begins what may be its earlier copy."""
-        options = self.options
+        options = self._options_for(source, compare=compare)
         if first and source.series and not options.overwrite:
             is_own = (part := part_at(first)) and part.series_id == source.series.identity
             try:
@@ -163,6 +165,11 @@ class AcquisitionJob:
             make_folder(item.output.parent, item.source.parent)
         options = replace(options, keep_both=self.takes_own_name and not options.overwrite)
         return convert_series(run, source.series, item.output, options, compare=compare), source
+
+    def _options_for(self, source: Source, *, compare: bool) -> Options:
+        """Return the options for a source. `compare` says that it is about to be deleted."""
+        needs_reference = compare and source.shares_decoder and not self.options.dry
+        return replace(self.options, via_hdf5=True) if needs_reference else self.options
 
     def _is_another_scan(self, error: Exception, copy: Path, source: Source) -> bool:
         """Tell whether a copy differs because it holds another scan, and not by damage or other options."""

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import faults
 import h5py
+import hdf5plugin
 import numpy as np
 import pytest
 from acquisitions import names_in, write_acquisition
@@ -134,6 +135,51 @@ def test_a_wrong_decoder_is_not_verified(tmp_path, monkeypatch, position, via_hd
     with raises_naming(QemError, path, str((*position, 5, 7))):
         qem_dask.convert(path, verify=True, via_hdf5=via_hdf5)
     assert names_in(tmp_path) == ["scan.h5"]
+
+
+def compressed(**storage):
+    return lambda path, data: write_file(
+        path, {"scan": data}, chunks=(1,) * (data.ndim - 2) + (6, 8), **storage
+    )
+
+
+def in_a_store(path, data):
+    pytest.importorskip("zarr").save_array(str(path.with_suffix(".zarr")), data)
+    return path.with_suffix(".zarr")
+
+
+@pytest.mark.parametrize(
+    ("write", "shape", "was_converted"),
+    [
+        (compressed(compression="lzf"), (4, 6), False),
+        (compressed(**hdf5plugin.Blosc()), (4, 6), True),
+        (compressed(**hdf5plugin.Zstd()), (2, 4, 6), False),
+        (compressed(**hdf5plugin.LZ4()), (2, 4, 6), True),
+        (in_a_store, (4, 6), False),
+    ],
+)
+def test_no_source_is_deleted_on_the_word_of_our_own_decoder(
+    tmp_path, monkeypatch, write, shape, was_converted
+):
+    """The decoder spoils one frame, which the reference reader's sample leaves out."""
+    data = counts(*shape)
+
+    def faulty(original, format, stored, chunks, box, into):
+        original(format, stored, chunks, box, into)
+        into[(into == flat(data)[-9]).all(axis=(-2, -1)), -1, -1] += 1
+
+    path = write(tmp_path / "scan.h5", data)
+    options = {"axes": "time,y,x,ky,kx" if len(shape) > 2 else "y,x,ky,kx"}
+    faults.swap(monkeypatch.setattr, "random frames", 0)
+    with monkeypatch.context() as patch:
+        faults.wrap(patch.setattr, "decode chunks", faulty)
+        if was_converted:
+            assert qem_dask.convert(path, verify=True, **options).verified
+        with raises_naming(QemError, path, "(2, 3, 5, 7)"):
+            qem_dask.convert(path, delete_source=True, patience=0, **options)
+    assert path.exists()
+    assert qem_dask.convert(path, delete_source=True, patience=0, overwrite=True, **options).deleted
+    assert not path.exists()
 
 
 def test_a_virtual_data_set_that_was_made_on_windows(tmp_path):
