@@ -200,6 +200,10 @@ class BaseScan:
     ) -> Iterator[tuple[NDArray[np.int64], Any]]:
         """Pass once over the scan, some frames at a time.
 
+        Shuffling draws blocks from all over the scan into a pool, and mixes the pool's frames. Three pools
+        are held. Each takes at most 320 MiB, or about 1 GiB with a large detector, the compact codec, or a
+        large GPU in scan order.
+
         Parameters
         ----------
         size
@@ -207,9 +211,10 @@ class BaseScan:
         shuffle
             Mix the positions. By default they come in scan order.
         seed
-            Fixes the shuffled order, on any machine. By default each pass has a new order.
+            Fixes the shuffled order, on any machine and with any `size`. By default each pass has a new one.
         device
-            Give CuPy arrays.
+            Give CuPy arrays. A CUDA stream that CuPy does not know must finish with a batch before you drop
+            that batch.
         fill
             What bad pixels hold, as in `to_dask`.
 
@@ -245,7 +250,8 @@ class BaseScan:
         ----------
         mask
             True for each detector pixel to add, or a real or complex weight for each. A stack of masks gives
-            a stack of images, in one pass.
+            a stack of images, in one pass. Weights that are not whole are rounded to 13 digits of their
+            mask's largest, alike on every backend.
 
         Returns
         -------
@@ -356,9 +362,10 @@ class BaseScan:
         ----------
         function
             Takes an array of frames x detector rows x detector columns, in the scan's type, which it may
-            change. It returns an array with a row for each frame.
+            change. It returns an array with a row for each frame. Pad rows of varying length, or use
+            `dtype=object`. The function gets no lost position, and the result is blank there.
         device
-            Give the function CuPy arrays.
+            Give the function CuPy arrays. It may return CuPy's or PyTorch's.
         fill
             What bad pixels hold, as in `to_dask`.
 
@@ -429,6 +436,8 @@ class BaseScan:
     ) -> NDArray[np.float64]:
         """Integrate the centre of mass into the phase of a thin specimen.
 
+        An even slope of the phase cannot be told from the beam's offset, nor an even curvature from descan.
+
         Parameters
         ----------
         rotation_deg
@@ -468,6 +477,10 @@ class BaseScan:
         The search reads at most 4,096 frames, once. Unless the scan was opened with `keep_hot_pixels`,
         every image, pattern and hand-off leaves these pixels out by itself.
 
+        It finds a pixel, a pair or a clump of four that stands far above its neighbours all through the scan.
+        It also finds patches and lines that always hold the largest value of the type, or of a 12-, 16- or
+        24-bit counter. A derived scan has the bad pixels of its original.
+
         Returns
         -------
         A detector mask that is true for each such pixel. `convert` and `amend` take it as `mask`.
@@ -483,16 +496,19 @@ class BaseScan:
     def find_disk(self) -> tuple[tuple[float, float], float]:
         """Find the direct beam, in the mean of at most 4,096 frames.
 
-        A recorded semi-angle tells which size of disk to look for.
+        The disk's edge is the outermost sharp circle. A recorded semi-angle and detector step tell which size
+        of disk to look for. Without them a dark fringe along the whole rim, overlapping disks, or a sharp
+        speck in the middle of a disk that fills the detector can give the wrong size.
 
         Returns
         -------
-        The (row, column) centre and the radius of the bright-field disk, in pixels.
+        The (row, column) centre and the radius of the bright-field disk, in pixels. The radius is that of the
+        edge's half height, and at least 1.65, which takes in the whole of a sharp spot.
 
         Raises
         ------
         NoBeamError
-            If there is no beam to see, as in a blank scan or behind a beam stop.
+            If there is no beam to see, as in a blank scan or behind a beam stop, or if its edge is in doubt.
 
         Examples
         --------
@@ -551,16 +567,23 @@ class BaseScan:
     ) -> Self:
         """Make a lazy scan from this one: filled, aligned, cropped and binned, in that order.
 
+        Each of its images works through all its frames. A saved copy with a binned or cropped detector flags
+        the hot pixels of its original, which a later search might miss.
+
         Parameters
         ----------
         crop
             Up to four slices, one for each axis. A negative step flips its axis.
         bin
-            Sums squares of so many detector pixels a side, in a wider type.
+            Sums squares of so many detector pixels a side, exactly, in a wider type. It must divide the
+            cropped detector. A bin with a bad pixel is bad. Flagged pixels often hold huge values, so fill
+            them: with any sum above 65,535, quantem.gpu opens a saved file only from Python.
         fill
-            Replaces bad pixels with "zero", or with the "median" of their neighbours.
+            Replaces bad pixels with "zero", or with the "median" of their neighbours. They are then no longer
+            flagged.
         align
             Takes out descan, by moving each frame by whole pixels. Bad pixels are filled, by default with 0.
+            Zeros come in at the rim.
 
         Returns
         -------

@@ -94,6 +94,8 @@ def load(
 ) -> Scan | Series:
     """Load a .qem or a source, still encoded, into GPU memory, or into host memory without a GPU.
 
+    The scan goes to CuPy's current GPU, if there is one. In a forked child, such a scan reads from its file.
+
     Parameters
     ----------
     path

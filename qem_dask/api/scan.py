@@ -136,7 +136,9 @@ class Scan(BaseScan):
 
         Returns
         -------
-        A `DataCube` with both pixel sizes, the origin at the direct beam, and any recorded rotation.
+        A `DataCube` with both pixel sizes, the origin at the direct beam, and any recorded rotation as
+        `QR_rotation` and `QR_flip`. The detector step is in 1/angstrom, which from mrad needs the voltage.
+        A step that differs between rows and columns stays in pixels, with a warning.
 
         Examples
         --------

@@ -9,7 +9,14 @@ from project.manual import JARGON, PAGES, ROOT, USERS_PAGES, anchors_in, example
 
 import qem_dask
 
-WITHOUT_EXAMPLES = {"architecture.md", "compact-codec.md", "format.md"}
+WITHOUT_EXAMPLES = {
+    "architecture.md",
+    "compact-codec.md",
+    "folders.md",
+    "format.md",
+    "guarantees.md",
+    "parity.md",
+}
 FLAG = re.compile(r"--[a-z][a-z0-9-]*")
 
 
