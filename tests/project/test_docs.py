@@ -11,9 +11,11 @@ import qem_dask
 
 WITHOUT_EXAMPLES = {
     "architecture.md",
+    "command-line.md",
     "compact-codec.md",
     "folders.md",
     "format.md",
+    "gpus.md",
     "guarantees.md",
     "parity.md",
 }
