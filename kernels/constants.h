@@ -68,6 +68,7 @@
 
 #define BITSHUFFLE_HEADER_BYTES 12
 #define BITSHUFFLE_DEFAULT_BLOCK_BYTES 8192 /* what a block size of 0 stands for */
+#define LZ4_SHORTEST_SEQUENCE 3 /* a token and a distance. A block's last sequence needs no distance */
 #define LZ4_MIN_MATCH 4
 #define LZ4_LONG_LENGTH 15 /* a length that goes on in the following bytes */
 

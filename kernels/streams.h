@@ -52,22 +52,24 @@ QEM_INLINE bool stream_tries_rans(StreamSummary summary) {
            (summary.nonzero > 1 || summary.highest > SPARSE_LARGEST);
 }
 
-/* Encodes one value. Writes at most four bytes before `head`, and returns the new head. */
+/* Grows a state by one symbol. The state must be below the symbol's frequency << RANS_LIMIT_SHIFT. */
+QEM_INLINE u32 rans_grow(u32 x, RansSymbol symbol) {
+    u32 quotient = (u32)((u64)x * symbol.reciprocal >> 31) >> RANGE_LOG2(symbol.range);
+    return x + quotient * (RANS_SLOTS - RANGE_FREQUENCY(symbol.range)) + RANGE_START(symbol.range);
+}
+
+/* Encodes one value, on a CPU. Writes at most four bytes before `head`, and returns the new head. */
 QEM_INLINE u8 *rans_put(u32 *state, u8 *head, const RansSymbol *row, u32 value) {
     if (value >= RANS_ESCAPE) store_le16(head -= 2, value);
     RansSymbol symbol = row[QEM_MIN(value, RANS_ESCAPE)];
-    u32 frequency = RANGE_FREQUENCY(symbol.range);
-    u32 x = *state, limit = frequency << RANS_LIMIT_SHIFT;
-#ifndef __CUDACC__
+    u32 x = *state, limit = RANGE_FREQUENCY(symbol.range) << RANS_LIMIT_SHIFT;
     /* A CPU cannot predict the first byte, and a store that is not needed costs it less. */
     u32 full = x >= limit;
     head[-1] = (u8)x;
     head -= full;
     x >>= 8 * full;
-#endif
     for (; x >= limit; x >>= 8) *--head = (u8)x;
-    u32 quotient = (u32)((u64)x * symbol.reciprocal >> 31) >> RANGE_LOG2(symbol.range);
-    *state = x + quotient * (RANS_SLOTS - frequency) + RANGE_START(symbol.range);
+    *state = rans_grow(x, symbol);
     return head;
 }
 

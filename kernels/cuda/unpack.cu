@@ -1,4 +1,5 @@
-/* Bitshuffle+LZ4 chunks to frames: a thread finds each frame's blocks, then a warp decodes each. */
+/* Bitshuffle+LZ4 chunks to frames, in three launches. A thread finds each frame's blocks, a thread finds
+ * each block's sequences, and a warp decodes each block. So a warp parses 32 sequences at a time. */
 #include "../bitshuffle.h"
 #include "../lz4.h"
 #include "launch.cuh"
@@ -27,44 +28,112 @@ KERNEL locate_blocks(const u8 *stored, const i64 *table, u32 chunk_count, u32 fr
     if (!good) report_fault(fault, index);
 }
 
-/* Sets bytes `at` to `at + length` of `planes` to one value, a word at a time. */
-QEM_INLINE void fill_run(u8 *planes, u32 at, u32 length, u8 value) {
-    u32 lane = warp_lane(), stop = at + length;
-    u32 first_word = (at + 3) / 4, stop_word = stop / 4;
-    if (lane < 3) planes[at + lane] = planes[stop - 1 - lane] = value; /* a match is 4 bytes or more */
-    for (u32 word = first_word + lane; word < stop_word; word += WARP)
-        ((u32 *)planes)[word] = value * 0x01010101u;
+/* Where a sequence starts in its block's input and output. A block has at most 48 KiB. */
+struct alignas(4) SequenceStart {
+    u16 consumed, produced;
+};
+
+/* One LZ4 block of one chunk. */
+struct PackedBlock {
+    u32 chunk, number;
+    Lz4Parser parser;
+    SequenceStart *sequences;
+};
+
+/* Finds the block `work` of all chunks. False if there is none.
+ * Each block has a share of `sequences` in proportion to its stored bytes, so no two shares overlap. */
+QEM_INLINE bool find_block(const u8 *stored, const i64 *table, u32 chunk_count, ShuffledFrame frame,
+                           const u32 *block_starts, SequenceStart *sequences, u32 work, PackedBlock *block) {
+    block->chunk = work / shuffled_blocks(frame);
+    block->number = work % shuffled_blocks(frame);
+    if (block->chunk >= chunk_count || block_starts[work] == NO_BLOCK) return false;
+    u64 start = CHUNK_START(block->chunk) + block_starts[work];
+    block->parser = {stored + start + 4, load_be32(stored + start), 0, shuffled_block_bytes(frame, block->number), 0};
+    block->sequences = sequences + start / LZ4_SHORTEST_SEQUENCE;
+    return true;
 }
 
-/* Copies an LZ4 match. Every byte is read from before `at`, so the lanes need not wait for each other. */
-QEM_INLINE void copy_match(u8 *planes, u32 at, u32 distance, u32 length) {
-    const u8 *pattern = planes + at - distance;
-    if (distance >= length) {
-        for (u32 i = warp_lane(); i < length; i += WARP) planes[at + i] = pattern[i];
-    } else if (distance == 1) {
-        fill_run(planes, at, length, pattern[0]);
-    } else {
-        u32 source = warp_lane() % distance, step = WARP % distance;
-        for (u32 i = warp_lane(); i < length; i += WARP) {
-            planes[at + i] = pattern[source];
-            source += step;
-            if (source >= distance) source -= distance;
-        }
+/* A thread checks one block, and lists its sequences. A damaged block gets none. */
+KERNEL locate_sequences(const u8 *stored, const i64 *table, u32 chunk_count, u32 frame_bytes,
+                        u32 block_bytes, u32 element_bytes, const u32 *block_starts, u8 *frames,
+                        u64 *fault, SequenceStart *sequences, u32 *sequence_counts) {
+    ShuffledFrame frame = {frame_bytes, block_bytes, element_bytes};
+    u32 work = (u32)thread_index(), count = 0;
+    PackedBlock block;
+    if (!find_block(stored, table, chunk_count, frame, block_starts, sequences, work, &block)) return;
+    Lz4Status status = LZ4_MORE;
+    while (status == LZ4_MORE) {
+        block.sequences[count++] = {(u16)block.parser.consumed, (u16)block.parser.produced};
+        Lz4Sequence sequence;
+        status = lz4_next(&block.parser, &sequence);
+    }
+    sequence_counts[work] = status == LZ4_LAST ? count : 0;
+    if (status == LZ4_DAMAGED) report_fault(fault, block.chunk);
+}
+
+#define SHORT_LITERALS 16 /* a lane copies so many alone */
+
+/* Copies the literals of each lane's sequence. */
+QEM_INLINE void copy_literals(const u8 *input, u8 *planes, Lz4Sequence own) {
+    bool is_long = own.literals > SHORT_LITERALS;
+#pragma unroll 4
+    for (u32 i = 0; i < (is_long ? 0 : own.literals); i++) planes[own.output_at + i] = input[own.input_at + i];
+    for (u32 owners = __ballot_sync(WHOLE_WARP, is_long); owners; owners &= owners - 1) {
+        u32 owner = __ffs(owners) - 1;
+        u32 from = __shfl_sync(WHOLE_WARP, own.input_at, owner), to = __shfl_sync(WHOLE_WARP, own.output_at, owner);
+        u32 length = __shfl_sync(WHOLE_WARP, own.literals, owner);
+#pragma unroll 1
+        for (u32 i = warp_lane(); i < length; i += WARP) planes[to + i] = input[from + i];
+    }
+    __syncwarp();
+}
+
+/* For i < WARP, i / distance = i * reciprocal >> RECIPROCAL_BITS, if the reciprocal is rounded up. */
+#define RECIPROCAL_BITS 15
+
+/* The warp copies one match, which repeats the `distance` bytes before `at`. */
+QEM_INLINE void copy_match(u8 *planes, u32 at, u32 length, u32 distance, u32 reciprocal) {
+    u32 lane = warp_lane(), stop = at + length;
+    u32 back = distance * ((lane * reciprocal >> RECIPROCAL_BITS) + 1);
+    if (lane < length) planes[at + lane] = planes[at + lane - back];
+    __syncwarp();
+    if (length <= WARP) return;
+    if (distance <= 2) { /* as in the long runs of zeros in the upper planes: every word is alike */
+        u32 *words = (u32 *)planes, word = words[at / 4 + 1];
+#pragma unroll 4
+        for (u32 i = at / 4 + 2 + lane; i < stop / 4; i += WARP) words[i] = word;
+        if (lane < stop % 4) planes[stop / 4 * 4 + lane] = (u8)(word >> 8 * lane);
+        __syncwarp();
+        return;
+    }
+    back = __shfl_sync(WHOLE_WARP, back, WARP - 1); /* a multiple of the distance, and WARP or more */
+#pragma unroll 1
+    for (at += WARP; at < stop; at += WARP) {
+        if (at + lane < stop) planes[at + lane] = planes[at + lane - back];
+        __syncwarp();
     }
 }
 
-/* Decompresses an LZ4 block. All lanes of the warp parse alike, and share the copying. */
-QEM_INLINE bool decompress(const u8 *input, u32 input_bytes, u8 *planes, u32 output_bytes) {
-    Lz4Parser parser = {input, input_bytes, 0, output_bytes, 0};
-    for (;;) {
-        Lz4Sequence sequence;
-        Lz4Status status = lz4_next(&parser, &sequence);
-        if (status == LZ4_DAMAGED) return false;
-        for (u32 i = warp_lane(); i < sequence.literals; i += WARP)
-            planes[sequence.output_at + i] = input[sequence.input_at + i];
-        __syncwarp();
-        if (status == LZ4_LAST) return true;
-        copy_match(planes, sequence.output_at + sequence.literals, sequence.distance, sequence.match);
+/* Decompresses a block whose `count` sequences have been checked. Each lane parses one at a time. */
+QEM_INLINE void decompress(PackedBlock block, u32 count, u8 *planes) {
+    for (u32 first = 0; first < count; first += WARP) {
+        Lz4Sequence own = {0, 0, 0, 0, 1};
+        if (first + warp_lane() < count) {
+            SequenceStart start = block.sequences[first + warp_lane()];
+            block.parser.consumed = start.consumed;
+            block.parser.produced = start.produced;
+            lz4_next(&block.parser, &own);
+        }
+        copy_literals(block.parser.input, planes, own);
+
+        u32 reciprocal = ((1 << RECIPROCAL_BITS) + own.distance - 1) / own.distance;
+        u32 own_place = own.output_at + own.literals | own.match << 16, own_source = own.distance | reciprocal << 16;
+        u32 matches = QEM_MIN(count - first, WARP);
+#pragma unroll 1
+        for (u32 owner = 0; owner < matches; owner++) {
+            u32 place = __shfl_sync(WHOLE_WARP, own_place, owner), source = __shfl_sync(WHOLE_WARP, own_source, owner);
+            copy_match(planes, place & 0xffff, place >> 16, source & 0xffff, source >> 16);
+        }
     }
 }
 
@@ -97,19 +166,17 @@ template <typename Element> QEM_INLINE void unshuffle(const u8 *planes, u32 byte
 /* A warp decompresses and unshuffles one block. Needs `plane_room` bytes of shared memory for each warp. */
 KERNEL unpack_blocks(const u8 *stored, const i64 *table, u32 chunk_count, u32 frame_bytes,
                      u32 block_bytes, u32 element_bytes, const u32 *block_starts, u8 *frames,
-                     u64 *fault, u32 plane_room) {
+                     u64 *fault, SequenceStart *sequences, const u32 *sequence_counts, u32 plane_room) {
     extern __shared__ u32 shared_planes[];
     ShuffledFrame frame = {frame_bytes, block_bytes, element_bytes};
-    u32 blocks = shuffled_blocks(frame), work = (u32)warp_index();
-    u32 index = work / blocks, block = work % blocks;
-    if (index >= chunk_count || block_starts[work] == NO_BLOCK) return;
+    u32 work = (u32)warp_index();
+    PackedBlock block;
+    if (!find_block(stored, table, chunk_count, frame, block_starts, sequences, work, &block)) return;
 
-    const u8 *prefixed = stored + CHUNK_START(index) + block_starts[work];
     u8 *planes = (u8 *)shared_planes + threadIdx.x / WARP * plane_room;
-    u32 bytes = shuffled_block_bytes(frame, block);
-    if (!decompress(prefixed + 4, load_be32(prefixed), planes, bytes)) return report_fault(fault, index);
-
-    u8 *output = frames + CHUNK_ROW(index) * frame_bytes + block * block_bytes;
+    decompress(block, sequence_counts[work], planes);
+    u32 bytes = block.parser.output_bytes;
+    u8 *output = frames + CHUNK_ROW(block.chunk) * frame_bytes + block.number * block_bytes;
     if (element_bytes == 1) unshuffle<u8>(planes, bytes, output);
     else if (element_bytes == 2) unshuffle<u16>(planes, bytes, output);
     else unshuffle<u32>(planes, bytes, output);

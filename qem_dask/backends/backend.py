@@ -387,7 +387,9 @@ class Backend:
             places = slice(own.start, own.stop) if isinstance(own, range) else as_slice(own)
             room = result.part(places) if result and isinstance(places, slice) else None
             counts = batch.counts(pixels, room)
-            if result is None:  # the kernels cannot write to `into`
+            if result is None and isinstance(places, slice):  # the kernels cannot write to `into`
+                kernels.download_into(np.frombuffer(into[places].view(np.uint8), np.uint8), counts.data)
+            elif result is None:
                 into[places] = self._on_host(counts, frames.dtype)
             elif room is None or counts.data is not room.data:
                 kernels.take(counts, None, None, result, as_indices(own))

@@ -229,6 +229,10 @@ class Device(ABC):
         self.copy([(on_host, buffer)])
         return on_host
 
+    def download_into(self, target: Bytes, buffer: Any) -> None:
+        """Copy a buffer into host memory of any kind, and wait."""
+        target[:] = self.download(buffer)
+
     def new_matrix(self, rows: int, columns: int, itemsize: int = 2) -> DeviceMatrix:
         """Allocate a matrix in scratch memory."""
         return DeviceMatrix(self.empty(rows * columns * itemsize), rows, columns, itemsize)

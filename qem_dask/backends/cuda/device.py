@@ -14,7 +14,7 @@ from cupy.cuda import driver, runtime
 
 from qem_dask.backends.cuda import cuda_source
 from qem_dask.backends.cuda.results import forget_buffers
-from qem_dask.backends.cuda.work_queue import CudaQueue, DeviceBytes, Uint64, transfer_buffer
+from qem_dask.backends.cuda.work_queue import CudaQueue, DeviceBytes, Uint64, is_pinned, transfer_buffer
 from qem_dask.codecs.kernels import Device
 from qem_dask.errors import GpuError, GpuMemoryError
 from qem_dask.util.memory import GIB, BufferPool, Bytes, HostArray, available_memory, rounded_size
@@ -155,6 +155,12 @@ class CudaDevice(Device):
         on_host = self.host_buffer(buffer.size)
         self.queue.copy(on_host, buffer)
         return on_host
+
+    def download_into(self, target: Bytes, buffer: DeviceBytes) -> None:
+        if is_pinned(target):
+            self.copy([(target, buffer)])
+        else:  # the driver would copy on one thread for all streams
+            super().download_into(target, buffer)
 
     def copy(self, pairs: Sequence[tuple[Any, Any]]) -> None:
         for target, source in pairs:

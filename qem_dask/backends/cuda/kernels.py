@@ -14,6 +14,7 @@ from qem_dask.codecs.constants import (
     COMPACT_TABLES,
     FRAMES_PER_THREAD,
     LARGE_TILE,
+    LZ4_SHORTEST_SEQUENCE,
     MEASURE_THREADS,
     PREFIX_SUM_THREADS,
     TABLE_SLOTS,
@@ -36,6 +37,7 @@ from qem_dask.util.memory import KIB, HostArray, Indices, Mask
 
 _SHARED_BYTES = 48 * KIB  # what every GPU gives a thread block without being asked
 _UNPACK_WARPS = 4
+_ENCODE_THREADS = 256
 _SLOT_SLACK = 64  # try_rans may write this far past the raw length
 
 # Packs streams together. Call it once the queue has finished: the host must know their total length.
@@ -62,9 +64,11 @@ class CudaKernels(CudaMaskImages, Kernels):
         layout = (count, frame_bytes, packed.block_bytes, counts.itemsize)
         job = (self.upload(packed.data), table, *layout, starts, counts.data, self.fault(packed.damage))
         self.launch("locate_blocks", count, *job, block=WARP)
+        sequences = (self.empty(4 * (packed.data.size // LZ4_SHORTEST_SEQUENCE + 1)), self.empty(starts.size))
+        self.launch("locate_sequences", count * blocks, *job, *sequences, block=2 * WARP)
         warps = min(_UNPACK_WARPS, _SHARED_BYTES // plane_room)
-        threads = count * blocks * WARP
-        self.launch("unpack_blocks", threads, *job, plane_room, block=warps * WARP, shared=warps * plane_room)
+        shape = {"block": warps * WARP, "shared": warps * plane_room}
+        self.launch("unpack_blocks", count * blocks * WARP, *job, *sequences, plane_room, **shape)
 
     def recast(self, matrix: DeviceMatrix, itemsize: int, markers: HostArray | None = None) -> DeviceMatrix:
         result = self.new_matrix(matrix.rows, matrix.columns, itemsize)
@@ -191,10 +195,10 @@ class CudaKernels(CudaMaskImages, Kernels):
         data, frames, lanes, _ = values
         blocks = -(-frames // BLOCK_FRAMES)
         streams = blocks * lanes
-        slot_bytes = 2 * min(frames, BLOCK_FRAMES) + _SLOT_SLACK
+        slot_bytes = 4 * -(-min(frames, BLOCK_FRAMES) // 2) + _SLOT_SLACK  # whole words
         slots, lengths, models, maxima = (self.empty(streams * size) for size in (slot_bytes, 4, 1, 2))
         job = (self._tables, data, frames, lanes, slots, slot_bytes, lengths, models, maxima)
-        self.launch("encode_streams", lanes, *job, y=blocks, block=128)
+        self.launch("encode_streams", lanes, *job, y=blocks, block=_ENCODE_THREADS)
         complete = self._start_gathering(slots, lengths, models)
         return complete, self.download_later(maxima).view(np.uint16).reshape(blocks, lanes)
 

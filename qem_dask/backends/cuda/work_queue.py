@@ -125,7 +125,7 @@ class CudaQueue:
         on_host = [array for array in (target, source) if isinstance(array, np.ndarray)]
         self._in_flight += on_host
         job = (address(target), address(source), size)
-        if all(map(_is_pinned, on_host)):
+        if all(map(is_pinned, on_host)):
             _check(_driver.cuMemcpyAsync(*job, self.stream.ptr))
         else:  # a copy of pageable memory blocks, so let CuPy release the GIL
             cupy.cuda.runtime.memcpyAsync(*job, cupy.cuda.runtime.memcpyDefault, self.stream.ptr)
@@ -208,7 +208,7 @@ class CudaQueue:
         return staged
 
 
-def _is_pinned(array: HostArray) -> bool:
+def is_pinned(array: HostArray) -> bool:
     return not _driver.cuMemHostGetFlags(ctypes.byref(_uint()), address(array))
 
 
