@@ -48,7 +48,8 @@ QEM_INLINE bool find_block(const u8 *stored, const i64 *table, u32 chunk_count, 
     block->number = work % shuffled_blocks(frame);
     if (block->chunk >= chunk_count || block_starts[work] == NO_BLOCK) return false;
     u64 start = CHUNK_START(block->chunk) + block_starts[work];
-    block->parser = {stored + start + 4, load_be32(stored + start), 0, shuffled_block_bytes(frame, block->number), 0};
+    u32 output_bytes = shuffled_block_bytes(frame, block->number);
+    block->parser = {stored + start + 4, load_be32(stored + start), 0, output_bytes, 0};
     block->sequences = sequences + start / LZ4_SHORTEST_SEQUENCE;
     return true;
 }
@@ -76,11 +77,13 @@ KERNEL locate_sequences(const u8 *stored, const i64 *table, u32 chunk_count, u32
 /* Copies the literals of each lane's sequence. */
 QEM_INLINE void copy_literals(const u8 *input, u8 *planes, Lz4Sequence own) {
     bool is_long = own.literals > SHORT_LITERALS;
+    u32 alone = is_long ? 0 : own.literals;
 #pragma unroll 4
-    for (u32 i = 0; i < (is_long ? 0 : own.literals); i++) planes[own.output_at + i] = input[own.input_at + i];
+    for (u32 i = 0; i < alone; i++) planes[own.output_at + i] = input[own.input_at + i];
     for (u32 owners = __ballot_sync(WHOLE_WARP, is_long); owners; owners &= owners - 1) {
         u32 owner = __ffs(owners) - 1;
-        u32 from = __shfl_sync(WHOLE_WARP, own.input_at, owner), to = __shfl_sync(WHOLE_WARP, own.output_at, owner);
+        u32 from = __shfl_sync(WHOLE_WARP, own.input_at, owner);
+        u32 to = __shfl_sync(WHOLE_WARP, own.output_at, owner);
         u32 length = __shfl_sync(WHOLE_WARP, own.literals, owner);
 #pragma unroll 1
         for (u32 i = warp_lane(); i < length; i += WARP) planes[to + i] = input[from + i];
@@ -127,11 +130,14 @@ QEM_INLINE void decompress(PackedBlock block, u32 count, u8 *planes) {
         copy_literals(block.parser.input, planes, own);
 
         u32 reciprocal = ((1 << RECIPROCAL_BITS) + own.distance - 1) / own.distance;
-        u32 own_place = own.output_at + own.literals | own.match << 16, own_source = own.distance | reciprocal << 16;
+        /* Two numbers a word, since each word that is passed round costs an instruction. */
+        u32 own_place = (own.output_at + own.literals) | own.match << 16;
+        u32 own_source = own.distance | reciprocal << 16;
         u32 matches = QEM_MIN(count - first, WARP);
 #pragma unroll 1
         for (u32 owner = 0; owner < matches; owner++) {
-            u32 place = __shfl_sync(WHOLE_WARP, own_place, owner), source = __shfl_sync(WHOLE_WARP, own_source, owner);
+            u32 place = __shfl_sync(WHOLE_WARP, own_place, owner);
+            u32 source = __shfl_sync(WHOLE_WARP, own_source, owner);
             copy_match(planes, place & 0xffff, place >> 16, source & 0xffff, source >> 16);
         }
     }

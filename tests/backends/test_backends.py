@@ -1,5 +1,6 @@
 """One contract for every backend: the same bytes as the oracle, and no trust in damaged input."""
 
+import struct
 from contextlib import nullcontext
 
 import numpy as np
@@ -174,6 +175,34 @@ def test_unpacking_equals_what_the_plugin_was_given(kernels, seed, dtype, pixels
     chunks = stored_chunks(frames, block_elements)
     block_bytes = int.from_bytes(chunks[0][8:12], "big")
     assert unpack_or_none(kernels, chunks, frames, block_bytes) == frames.tolist()
+
+
+def lz4_sequence(literals, distance=0, match=4):
+    """Without a distance, a block's last sequence."""
+
+    def continued(length):
+        return b"\xff" * ((length - 15) // 255) + bytes([(length - 15) % 255]) if length >= 15 else b""
+
+    start = bytes([min(len(literals), 15) << 4 | min(match - 4, 15)]) + continued(len(literals)) + literals
+    return start + distance.to_bytes(2, "little") + continued(match - 4) if distance else start
+
+
+@pytest.mark.parametrize("longest", [(0, 4), (20, 40), (70, 300)], ids=["densest", "short", "long"])
+def test_sequences_of_every_length_and_distance_unpack_as_in_the_oracle(kernels, longest):
+    rng, size, chunks = np.random.default_rng(0), 4096, []
+    for farthest in (2, 5, 40, size):
+        block, made = lz4_sequence(rng.bytes(3), 3), 7
+        while made + sum(longest) < size - 12:
+            literals, match = rng.integers((0, 4), longest, endpoint=True).tolist()
+            distance = int(rng.integers(1, min(farthest, made + literals), endpoint=True))
+            block += lz4_sequence(rng.bytes(literals), distance, match)
+            made += literals + match
+        block += lz4_sequence(rng.bytes(size - made))
+        chunks.append(struct.pack(">QII", size, size, len(block)) + block)
+    like = np.empty((len(chunks), size), np.uint8)
+    expected = unpack_or_none(ORACLE, chunks, like, size)
+    assert expected is not None
+    assert unpack_or_none(kernels, chunks, like, size) == expected
 
 
 def test_damaged_chunks_get_the_verdict_of_the_oracle(kernels):
