@@ -163,8 +163,13 @@ i64 encode_sums(const Source *source, const SumsOutput *output, Vectors vectors)
 
 void sum_dense_band(Sums *sums, const Source *source, u32 first) {
     u32 width = QEM_MIN(DENSE_BAND_LANES, source->lanes - first);
-    for (u32 frame = 0; frame < source->frames; frame++)
-        add_to_sums(sums, frame, source->values + (u64)frame * source->lanes + first, first, width);
+    const u16 *values = source->values + first;
+    for (u32 frame = 0; frame < source->frames; frame++, values += source->lanes) {
+        /* The sums read several rows at once, which a processor does not foresee. */
+        for (u32 lane = 0; lane < width && frame + 1 < source->frames; lane += GROUP)
+            QEM_PREFETCH_FOR_LATER(values + source->lanes + lane);
+        add_to_sums(sums, frame, values, first, width);
+    }
     finish_sums(sums, first + width);
 }
 

@@ -134,7 +134,7 @@ def empty_shards(
 def compress_frames(frames: HostArray) -> list[bytes]:
     """Compress each frame with HDF5's own filter, into the very chunk that a detector would write.
 
-    Test and benchmark data need that. `shards.pack_frames` is four times as fast, and finds other matches.
+    Test and benchmark data need that. `shards.pack_frames` is much faster, and finds other matches.
     """
     with h5py.File(io.BytesIO(), "w") as file:
         dataset = new_frames(file, frames.shape, frames.dtype)
