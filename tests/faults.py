@@ -33,7 +33,7 @@ POINTS = {
     "unlock": "conversion.journal:Journal.close",
     # Sources.
     "reading": "metadata.axes:Reading",
-    "read box": "sources.hdf5.reader:StoredDataset.read",
+    "read box": "sources.hdf5.boxes:StoredDataset.read",
     "decode chunks": "sources.filters:ChunkFormat.decode",
     "scratch disks": "sources.staging:shutil",
     "cpu unpack": "backends.cpu.kernels:CpuKernels.unpack",
@@ -111,7 +111,7 @@ POINTS = {
     "folio bytes": "storage.output:_FOLIO_BYTES",
     "helper seconds": "execution.isolation:CPU_LIMIT_SECONDS",
     "costly bytes": "sources.hdf5.reference:_COSTLY_BYTES",
-    "serial bytes": "sources.hdf5.reader:_SERIAL_BYTES",
+    "serial bytes": "sources.hdf5.boxes:_SERIAL_BYTES",
     "decoded batch bytes": "sources.filters:_BATCH_BYTES",
     "tile bytes": "sources.staging:TILE_BYTES",
     "stored piece bytes": "sources.stored:_PIECE_BYTES",

@@ -23,7 +23,7 @@ from layouts import (
 )
 
 import qem_dask
-from qem_dask.sources.hdf5.reader import describe_array, read_chunk_index
+from qem_dask.sources.hdf5.layout import describe_array, read_chunk_index
 from qem_dask.storage.files import SourceFile
 
 SCAN = counts(4, 4, detector=(9, 11))  # three elements are left over after the last block
@@ -115,20 +115,30 @@ def test_a_user_block_shifts_nothing(tmp_path):
     sys.platform == "win32", reason="h5py's own module does not lead to HDF5's functions there"
 )
 @pytest.mark.parametrize(
-    ("filters", "user_block"), [("shuffle", 0), ("shuffle", 512), ("shuffle deflate fletcher32", 0)]
+    ("filters", "user_block"),
+    [("shuffle", 0), ("shuffle", 512), ("shuffle deflate fletcher32", 0), ("szip", 512), ("blosc2", 0)],
 )
 def test_edge_chunks_that_are_left_unfiltered(tmp_path, filters, user_block):
-    path, settings = tmp_path / "scan.h5", h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-    settings.set_chunk((2, 3, 4, 11))
-    for name in filters.split():
-        getattr(settings, f"set_{name}")()
-    dont_filter_partial_chunks = 2  # h5py has no call for this
-    assert not ctypes.CDLL(h5py.h5p.__file__).H5Pset_chunk_opts(
-        ctypes.c_int64(settings.id), dont_filter_partial_chunks
-    )
-    with h5py.File(path, "w", libver="latest", userblock_size=user_block) as file:
-        h5py.h5d.create(file.id, b"scan", h5py.h5t.STD_U16LE, h5py.h5s.create_simple(SCAN.shape), settings)
-        file["scan"][...] = SCAN
+    def write(file, name, values, chunks):
+        settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        settings.set_chunk(chunks)
+        for each in filters.split():
+            if each == "blosc2":
+                settings.set_filter(hdf5plugin.BLOSC2_ID, 0, hdf5plugin.Blosc2().filter_options)
+            else:
+                getattr(settings, f"set_{each}")(
+                    *((h5py.h5z.SZIP_NN_OPTION_MASK, 8) if each == "szip" else ())
+                )
+        dont_filter_partial_chunks = 2  # h5py has no call for this
+        library = ctypes.CDLL(h5py.h5p.__file__)
+        assert not library.H5Pset_chunk_opts(ctypes.c_int64(settings.id), dont_filter_partial_chunks)
+        space = h5py.h5s.create_simple(values.shape)
+        h5py.h5d.create(file.id, name.encode(), h5py.h5t.STD_U16LE, space, settings)
+        file[name][...] = values
+
+    with h5py.File(path := tmp_path / "scan.h5", "w", libver="latest", userblock_size=user_block) as file:
+        write(file, "scan", SCAN, (2, 3, 4, 11))
+        write(file, "currents", np.arange(300) // 7, (256,))
     assert_converts(path, SCAN)
 
 

@@ -27,6 +27,7 @@ from qem_dask.metadata.selection import (
     settle_scan_shape,
 )
 from qem_dask.sources.arrays import ArrayReader, array_reference
+from qem_dask.sources.hdf5.boxes import StoredDataset
 from qem_dask.sources.hdf5.dectris import (
     MASTER_ENDING,
     NXEM_ENDING,
@@ -47,16 +48,9 @@ from qem_dask.sources.hdf5.dectris import (
 )
 from qem_dask.sources.hdf5.discovery import FrameDatasets, Recording, choose_datasets, discover
 from qem_dask.sources.hdf5.inventory import Inventory, read_inventory
+from qem_dask.sources.hdf5.layout import FrameArray
 from qem_dask.sources.hdf5.opening import bytes_past_end, missing_file
-from qem_dask.sources.hdf5.reader import (
-    ALLOW_INCOMPLETE_HINT,
-    FrameArray,
-    Gap,
-    Shard,
-    ShardReader,
-    StoredDataset,
-    never_written,
-)
+from qem_dask.sources.hdf5.reader import ALLOW_INCOMPLETE_HINT, Gap, Shard, ShardReader, never_written
 from qem_dask.sources.hdf5.reference import opened_by_hdf5, reference_of
 from qem_dask.sources.hdf5.skeleton import own_metadata
 from qem_dask.sources.raw import RawSource

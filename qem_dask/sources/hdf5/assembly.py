@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from qem_dask.metadata.axes import Arrangement
+from qem_dask.sources.hdf5.boxes import StoredDataset
+from qem_dask.sources.hdf5.layout import FrameArray, chunk_index
 from qem_dask.sources.hdf5.opening import open_hdf5
-from qem_dask.sources.hdf5.reader import FrameArray, StoredDataset, chunk_index
 from qem_dask.sources.stored import Arranged
 from qem_dask.util.memory import Mask
 

@@ -20,8 +20,8 @@ import numpy as np
 from qem_dask.errors import SourceError
 from qem_dask.format import calibration
 from qem_dask.format.calibration import Measured, Quantities, measured, paired
-from qem_dask.sources.hdf5.checked import read_whole
-from qem_dask.sources.hdf5.inventory import Inventory, fingerprint, read_inventory
+from qem_dask.sources.hdf5.inventory import Inventory, fingerprint, read_inventory, read_whole
+from qem_dask.sources.hdf5.layout import FrameArray
 from qem_dask.sources.hdf5.opening import (
     Metadata,
     UnusualFileError,
@@ -33,7 +33,6 @@ from qem_dask.sources.hdf5.opening import (
     open_hdf5,
     open_object,
 )
-from qem_dask.sources.hdf5.reader import FrameArray
 from qem_dask.sources.hdf5.virtual import files_named
 from qem_dask.storage.files import SourceFile
 from qem_dask.util.fields import Json, scalar, text, whole_number

@@ -26,11 +26,11 @@ from qem_dask.metadata.axes import (
 from qem_dask.metadata.conventions import Tree, labels_of, main_array
 from qem_dask.metadata.selection import AS_STORED, Reading, Selection, as_raster, check_frames, check_type
 from qem_dask.sources.hdf5.assembly import Assembly, plain_assembly
-from qem_dask.sources.hdf5.checked import bytes_to_read, read_whole
 from qem_dask.sources.hdf5.dectris import DATA, DETECTOR, MASTER_ENDING, SPECIFIC, ShardTemplate, shard_stem
-from qem_dask.sources.hdf5.inventory import Inventory, take_inventory
+from qem_dask.sources.hdf5.inventory import Inventory, bytes_to_read, read_whole, take_inventory
+from qem_dask.sources.hdf5.layout import FrameArray, describe_array
 from qem_dask.sources.hdf5.opening import Location, linked_path, locate, missing_file, open_hdf5, open_object
-from qem_dask.sources.hdf5.reader import FrameArray, Gap, Shard, describe_array
+from qem_dask.sources.hdf5.reader import Gap, Shard
 from qem_dask.sources.hdf5.virtual import (
     FoundDataset,
     ShardResolver,

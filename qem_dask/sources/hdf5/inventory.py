@@ -19,15 +19,19 @@ import h5py
 import numpy as np
 from h5py import h5, h5a, h5d, h5g, h5l, h5o, h5s
 
-from qem_dask.sources.hdf5.checked import bytes_to_read, read_whole
+from qem_dask.sources.filters import BadChunkError
+from qem_dask.sources.hdf5.checked import CheckedDataset
 from qem_dask.sources.hdf5.opening import HDF5_ERRORS, open_hdf5
 from qem_dask.util.fields import Json
+from qem_dask.util.memory import split_range
 
 _MOST_VALUES = 64
 _LONGEST_TEXT = 65536
 _QUICK_KINDS = "iufS"  # of types that h5py's quicker low-level interface reads just as its usual one does
 _EVENTS = re.compile(r"(^|[/_])(events?|hits|toa)([/_]|$)", re.IGNORECASE)
 _MOST_BYTES = _MOST_VALUES * _LONGEST_TEXT
+_CHUNKS_AT_ONCE = 4096
+_ABSENT_CHUNK_BYTES = 1024  # what reading a chunk that was never written counts for
 Handle = Any  # an identifier of h5py's low-level interface
 # Where a link leads: a path, or a file and a path.
 LinkTarget = bytes | tuple[bytes, bytes]
@@ -345,3 +349,43 @@ def _as_json(value: Any) -> Any:
     if isinstance(value, h5py.Empty):
         return None
     raise TypeError(type(value).__name__)
+
+
+# Reading values
+
+
+def read_whole(dataset: h5py.Dataset, key: Any = ()) -> Any:
+    """Read a data set that is not frames, of any type. Here a fill value is a value like any other."""
+    if dataset.chunks and not dataset.dtype.hasobject and dataset.maxshape[1:].count(None) != 1:
+        checked, chunks = CheckedDataset(dataset), list[Any]()
+        dataset.id.chunk_iter(chunks.append)
+        # Without filters HDF5 ignores the sizes, and would take compressed bytes for values.
+        if not checked.filters and any(chunk.size != checked.chunk_bytes for chunk in chunks):
+            raise BadChunkError(f"the chunks of {dataset.name} do not have the size of their values")
+        for chunk in chunks:
+            checked.check_chunk(chunk.chunk_offset)
+    if not (dataset.chunks and dataset.size):
+        return dataset[key]
+    # HDF5 takes some kB for each chunk of one read.
+    step = dataset.chunks[0] * max(_CHUNKS_AT_ONCE // _chunk_count(dataset, 1), 1)
+    rows = range(len(dataset))[key or slice(None)]
+    if len(rows) <= step:
+        return dataset[key]
+    return np.concatenate([dataset[part.start : part.stop] for part in split_range(rows, step)])
+
+
+def _chunk_count(dataset: h5py.Dataset, first_axis: int = 0) -> int:
+    return math.prod(
+        -(-size // n) for size, n in zip(dataset.shape[first_axis:], dataset.chunks[first_axis:], strict=True)
+    )
+
+
+def bytes_to_read(dataset: h5py.Dataset) -> int:
+    """Estimate the cost, in bytes, of reading a whole data set.
+
+    A few values may lie in a huge chunk. Chunks that were never written take no room in the file, but take
+    time.
+    """
+    values = max(math.prod(dataset.shape or ()), math.prod(dataset.chunks or ()))
+    absent = _chunk_count(dataset) - dataset.id.get_num_chunks() if dataset.chunks else 0
+    return int(values * dataset.dtype.itemsize + absent * _ABSENT_CHUNK_BYTES)

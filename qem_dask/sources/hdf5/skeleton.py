@@ -24,7 +24,6 @@ from h5py import h5a, h5d, h5g, h5o, h5p, h5s
 from qem_dask.format.source_files import LARGEST_FILE, private_names
 from qem_dask.metadata.provenance import Attachment, Omission
 from qem_dask.sources.filters import BITSHUFFLE
-from qem_dask.sources.hdf5.checked import bytes_to_read, read_whole
 from qem_dask.sources.hdf5.discovery import Recording
 from qem_dask.sources.hdf5.inventory import (
     Handle,
@@ -33,8 +32,10 @@ from qem_dask.sources.hdf5.inventory import (
     WalkEntry,
     as_text,
     attribute_names,
+    bytes_to_read,
     filter_settings,
     fingerprint,
+    read_whole,
     take_inventory,
     walk,
 )

@@ -23,8 +23,10 @@ from qem_dask.errors import IncompleteSourceError, SourceError
 from qem_dask.metadata.axes import Arrangement
 from qem_dask.metadata.selection import check_frames
 from qem_dask.sources.hdf5.assembly import Assembly, unwritten_parts
+from qem_dask.sources.hdf5.boxes import StoredDataset
+from qem_dask.sources.hdf5.layout import FrameArray
 from qem_dask.sources.hdf5.opening import Location, linked_path, missing_file
-from qem_dask.sources.hdf5.reader import FrameArray, Gap, Shard, StoredDataset
+from qem_dask.sources.hdf5.reader import Gap, Shard
 from qem_dask.sources.source import counts_type
 from qem_dask.sources.stored import Arranged, Box, Mosaic, Piece
 from qem_dask.util.memory import Indices, Mask, runs_in
