@@ -4,6 +4,7 @@ import re
 import threading
 from datetime import timedelta
 
+import faults
 import numpy as np
 import pytest
 from layouts import assert_converts
@@ -299,6 +300,53 @@ class TestTiming:
         assert (np.isnan(series.center_of_mass()) == (np.arange(9) == 8)).all()
         assert_restores(report.outputs[0], folder, tmp_path / "back")
 
+    @pytest.mark.parametrize(
+        ("rows", "width", "settings", "options"),
+        [
+            (3, 1, {}, {}),
+            (2, 1, {"ScanX": 6, "ScanY": 2, "per_file": 5}, {}),
+            (2, 2, {}, {"scan_shape": "2x8"}),
+            (3, 1, {"ScanX": 7, "ScanY": 3, "planned": 63}, {}),
+        ],
+    )
+    def test_every_scan_of_a_series_may_lack_its_last_flyback(self, folder, rows, width, settings, options):
+        exposures = (([250] * 6 + [3000] * width) * rows)[:-width]
+        source, frames = write_timed(folder, exposures * 3, **settings), len(exposures)
+        with pytest.warns(qem_dask.QemWarning):
+            report = qem_dask.convert(source, via_hdf5=True, **options)
+        assert (report.verified, report.complete, len(report.parts)) == (True, True, 3)
+        for index, path in enumerate(report.outputs):
+            expected = np.pad(FRAMES[index * frames :][:frames], ((0, width), (0, 0), (0, 0)))
+            scan = qem_dask.open(path)
+            assert np.array_equal(scan[...], scan_of(rows, 6 + width, frames=expected))
+            assert (np.isnan(scan.center_of_mass()) == (np.arange(6 + width) >= 6)).all()
+            seconds = qem_dask.info(path)["series"]["value"]
+            assert seconds == pytest.approx(index * sum(exposures) / 1e6, abs=1e-6)
+        assert_restores(report.outputs[0], folder, folder.with_name("back"))
+
+    def test_an_aborted_series_of_scans_that_lack_their_last_flyback(self, folder):
+        source = write_timed(folder, (in_rows(7, 7, 7)[:-1] * 3)[:50], planned=60, ScanX=6, ScanY=3)
+        with pytest.raises(IncompleteSourceError):
+            qem_dask.convert(source)
+        with pytest.warns(qem_dask.QemWarning):
+            report = qem_dask.convert(source, allow_incomplete=True, verify=True)
+        assert (report.verified, report.complete, len(report.parts)) == (True, False, 3)
+        assert np.array_equal(qem_dask.open(report.outputs[2])[...], scan_of(1, 7, 40))
+
+    @pytest.mark.parametrize(("width", "lacking"), [(1, 1), (2, 0), (2, 2)])
+    def test_a_scan_of_two_rows(self, folder, width, lacking):
+        exposures = ([250] * 6 + [3000] * width) * 2
+        source = write_timed(folder, exposures[: len(exposures) - lacking], ScanX=6, ScanY=2)
+        expected = scan_of(2, 6 + width).copy()
+        expected[-1, 6 + width - lacking :] = 0
+        report = assert_comes_back(source, expected)
+        assert (np.isnan(qem_dask.open(report.output).center_of_mass()) == (np.arange(6 + width) >= 6)).all()
+
+    def test_one_long_frame_in_the_middle_is_no_flyback(self, folder):
+        assert_comes_back(
+            write_timed(folder, [250] * 12 + [3000] + [250] * 12, ScanX=5, ScanY=5), scan_of(5, 5)
+        )
+
     def test_a_given_shape_may_take_the_frames_without_a_last_flyback(self, folder):
         assert_comes_back(write_timed(folder, in_rows(*[9] * 8)[:-1]), scan_of(1, 71), scan_shape="1x71")
 
@@ -372,6 +420,15 @@ class TestStrays:
             with raises_naming(SourceError, "9", f"--skip-frames {count}"):
                 qem_dask.convert(source, skip_frames=skipped)
         assert_comes_back(source, scan_of(6, 9, count), skip_frames=count)
+
+    @pytest.mark.parametrize("scans", [1, 2])
+    def test_strays_that_do_not_fit_the_header_keep_the_source(self, folder, monkeypatch, scans):
+        faults.swap(monkeypatch.setattr, "largest remainder", 2**20 + 1000)
+        source = write_scan(folder, per_file=None, frames=FRAMES[: 3 + 24 * scans])
+        report = qem_dask.convert(source, skip_frames=3, delete_source=True, patience=0)
+        assert (report.verified, report.complete, report.deleted) == (True, False, ())
+        assert folder / "scan.mib" in report.must_keep
+        assert not qem_dask.verify(report.output, source).complete
 
     def test_strays_push_the_last_row_off_the_end(self, folder):
         assert_comes_back(write_scan(folder), scan_of(3, 6, 2), skip_frames=2)

@@ -77,15 +77,34 @@ class SplitArray(NamedTuple):
             first = stop
 
 
+class Blanks(NamedTuple):
+    """Frames of zeros that are in no file: so many `frames` follow each run of `every` recorded frames."""
+
+    frames: int = 0
+    every: int = 1
+
+    def added_to(self, recorded: int) -> int:
+        """Count the frames that so many recorded ones make with their blanks."""
+        return recorded + recorded // self.every * self.frames
+
+    def taken_from(self, frames: int) -> int:
+        """Count the recorded frames among the first so many."""
+        runs, rest = divmod(frames, self.every + self.frames)
+        return runs * self.every + min(rest, self.every)
+
+
+NO_BLANKS = Blanks()
+
+
 class _Padded(NamedTuple):
-    """An array of frames, followed by frames of zeros that no file holds."""
+    """An array of frames, with blank frames put in."""
 
     recorded: Stored
-    blank_frames: int
+    blanks: Blanks
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.recorded.shape[0] + self.blank_frames, *self.recorded.shape[1:]
+        return self.blanks.added_to(self.recorded.shape[0]), *self.recorded.shape[1:]
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -96,13 +115,24 @@ class _Padded(NamedTuple):
         return None
 
     def read(self, box: Box, into: HostArray) -> None:
-        if kept := range(self.recorded.shape[0])[box[0]]:
-            self.recorded.read((slice(kept.start, kept.stop), *box[1:]), into[: len(kept)])
-        into[len(kept) :] = 0
+        for inner, kept, blank in self._runs(box):
+            if kept.start < kept.stop:
+                self.recorded.read(inner, into[kept])
+            into[blank] = 0
 
     def write(self, box: Box, values: HostArray) -> None:
-        if kept := range(self.recorded.shape[0])[box[0]]:
-            self.recorded.write((slice(kept.start, kept.stop), *box[1:]), values[: len(kept)])
+        for inner, kept, _ in self._runs(box):
+            if kept.start < kept.stop:
+                self.recorded.write(inner, values[kept])
+
+    def _runs(self, box: Box) -> Iterator[tuple[Box, slice, slice]]:
+        """Yield each run's box of recorded frames, their place in `box`, and the place of its blanks."""
+        start, stop, length = box[0].start, box[0].stop, self.blanks.added_to(self.blanks.every)
+        for first in range(start - start % length, stop, length):
+            low, high = max(first, start), min(first + length, stop)
+            recorded = slice(self.blanks.taken_from(low), self.blanks.taken_from(high))
+            end = low - start + recorded.stop - recorded.start
+            yield (recorded, *box[1:]), slice(low - start, end), slice(end, high - start)
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,7 +142,7 @@ class Remainder(Attachment):
     array: StridedArray
     later_files: Sequence[SourceFile] = ()  # in which the bytes of `file` go on
     raw_mode: RawMode | None = None  # if `array` holds the words of Merlin's raw mode
-    blank_frames: int = 0  # that end the scan, and are in no file
+    blanks: Blanks = NO_BLANKS
 
     @cached_property
     def _split(self) -> SplitArray:
@@ -121,7 +151,7 @@ class Remainder(Attachment):
     @property
     def frames(self) -> Stored:
         """The values of the frames."""
-        return _frames_in(self._split, self.raw_mode, self.blank_frames)
+        return _frames_in(self._split, self.raw_mode, self.blanks)
 
     def content(self) -> bytes | None:
         return self._content
@@ -150,8 +180,8 @@ class Remainder(Attachment):
             about["files"] = [file.size for file in (self.file, *self.later_files)]
         if self.raw_mode:
             about["raw_mode"] = self.raw_mode._asdict()
-        if self.blank_frames:
-            about["blank_frames"] = self.blank_frames
+        if self.blanks.frames:
+            about["blanks"] = self.blanks._asdict()
         parts = [
             serialise(about) + b"\n",
             *(_rows(each, range(each.shape[0])).tobytes() for each in (before, after)),
@@ -187,7 +217,10 @@ def write_remainder(content: bytes, file: File, values: int, later_files: Sequen
         sizes = [integer(each, "files") for each in about.get("files", [size])]
         split = SplitArray(array, [file, *later_files], list(accumulate(sizes, initial=0)))
         raw_mode = RawMode(**about["raw_mode"]) if "raw_mode" in about else None
-        frames = _frames_in(split, raw_mode, integer(about.get("blank_frames", 0), "blank_frames"))
+        blanks = about.get("blanks", NO_BLANKS._asdict())
+        frames = _frames_in(
+            split, raw_mode, Blanks(integer(blanks["frames"], "frames"), integer(blanks["every"], "every", 1))
+        )
         before, gaps, after = _byte_ranges(split)
         fits = before.shape[0] + after.shape[0] <= len(content) and gaps.shape[1] <= _WIDEST_GAP
         if not fits or sum(sizes) != size or math.prod(frames.shape) != values or min(shape) < 1:
@@ -209,10 +242,10 @@ def write_remainder(content: bytes, file: File, values: int, later_files: Sequen
     return frames
 
 
-def _frames_in(split: SplitArray, raw_mode: RawMode | None, blank_frames: int) -> Stored:
+def _frames_in(split: SplitArray, raw_mode: RawMode | None, blanks: Blanks) -> Stored:
     array = split if len(split.files) > 1 else split.joined
     frames: Stored = RawModeFrames(array, raw_mode, split.files[0].path) if raw_mode else array
-    return _Padded(frames, blank_frames) if blank_frames else frames
+    return _Padded(frames, blanks) if blanks.frames else frames
 
 
 def _byte_ranges(split: SplitArray) -> list[SplitArray]:

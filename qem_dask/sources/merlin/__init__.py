@@ -18,7 +18,7 @@ from qem_dask.sources import Family, Found
 from qem_dask.sources.arrays import array_source
 from qem_dask.sources.binary.fields import quantities_in
 from qem_dask.sources.binary.layout import FRAME_ORDER
-from qem_dask.sources.binary.remainder import Remainder
+from qem_dask.sources.binary.remainder import Blanks, Remainder
 from qem_dask.sources.merlin.files import Acquisition, acquisition_of, acquisitions_among
 from qem_dask.sources.merlin.headers import first_header, read_format
 from qem_dask.sources.merlin.recording import COPY_AGAIN, MerlinRecording, read_recording
@@ -56,7 +56,7 @@ def open_merlin(path: Path, selection: Selection) -> RawSource:
     before, after = scan.frames.start, recording.frames - scan.frames.stop
     first, *others = recording.files
     remainder = Remainder(
-        "remainder", first, recording.values(scan.frames), others, recording.format.raw_mode, scan.blank
+        "remainder", first, recording.values(scan.frames), others, recording.format.raw_mode, scan.blanks
     )
     fields = recording.fields | {"exposure": usual(recording.timing.exposures[before:]) / 1e6}
     source = array_source(
@@ -64,8 +64,8 @@ def open_merlin(path: Path, selection: Selection) -> RawSource:
         remainder.frames,
         _labels(recording, scan, fields),
         replace(selection, skip_frames=0),
-        ReferenceArray([file.path for file in recording.unbroken], before, after, scan.blank).opened,
-        planned=max(recording.planned - before - after, 0) or None,
+        ReferenceArray([file.path for file in recording.unbroken], before, after, *scan.blanks).opened,
+        planned=scan.planned or None,
         gap=recording.gap,
     )
     sidecars = [SourceFile.at(acquisition.settings)] if acquisition.settings else []
@@ -86,19 +86,29 @@ def open_merlin(path: Path, selection: Selection) -> RawSource:
     if source.repeats:
         stops = list(accumulate(file.size // recording.format.record_bytes for file in recording.unbroken))
         always = [source.files[0], first, *sidecars]
-        source = replace(source, files_for=partial(_files_for, always, recording.unbroken, stops, before))
+        source = replace(
+            source, files_for=partial(_files_for, always, recording.unbroken, stops, before, scan.blanks)
+        )
     if source.repeats and recording.timing.starts.all():
-        starts = recording.timing.starts[before :: source.repeats.rows * source.shape[1]]
+        firsts = range(0, source.frames, source.repeats.rows * source.shape[1])
+        starts = recording.timing.starts[[before + scan.blanks.taken_from(first) for first in firsts]]
         times = tuple(((starts - starts[0]) / 1e9).tolist())
         source = replace(source, repeats=source.repeats._replace(times=times))
-    return _with_flyback(_with_strays(source, before, after), scan.flyback, scan.blank)
+    return _with_flyback(_with_strays(source, before, after), scan.flyback, scan.blanks.frames)
 
 
 def _files_for(
-    always: list[SourceFile], files: list[SourceFile], stops: list[int], before: int, frames: range
+    always: list[SourceFile],
+    files: list[SourceFile],
+    stops: list[int],
+    before: int,
+    blanks: Blanks,
+    frames: range,
 ) -> list[SourceFile]:
     """List the files on which some frames depend. `stops` count the frames up to the end of each file."""
-    first, last = (bisect_right(stops, before + frame) for frame in (frames[0], frames[-1]))
+    first, last = (
+        bisect_right(stops, before + blanks.taken_from(frame)) for frame in (frames[0], frames[-1])
+    )
     return list(dict.fromkeys([*always, *files[first : last + 1]]))
 
 
@@ -149,7 +159,7 @@ def _with_flyback(source: RawSource, flyback: Sequence[range], blank: int) -> Ra
         "They are stored, and left out of images."
     )
     if blank:
-        warning += f" The recording ends without the last {counted(blank, 'frame')}, so zeros stand there."
+        warning += f" A scan ends without its last {counted(blank, 'frame')}, so zeros stand there."
     records = [processing_record("flyback", frames=[each[0], each[-1] + 1, each.step]) for each in columns]
     return replace(source, processing=[*source.processing, *records], warnings=[*source.warnings, warning])
 

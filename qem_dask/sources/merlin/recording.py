@@ -9,7 +9,7 @@ import numpy as np
 from qem_dask.errors import IncompleteSourceError, SourceError
 from qem_dask.sources.binary.fields import number_in, read_settings
 from qem_dask.sources.binary.layout import truncation
-from qem_dask.sources.binary.remainder import SplitArray
+from qem_dask.sources.binary.remainder import Blanks, SplitArray
 from qem_dask.sources.merlin.files import Acquisition
 from qem_dask.sources.merlin.headers import (
     NUMBER_PERIOD,
@@ -54,9 +54,11 @@ class MerlinRecording(NamedTuple):
         """Whether it has every frame that its .hdr plans."""
         return 0 < self.planned <= self.frames and not self.gap
 
-    def continued(self, more: int) -> "MerlinRecording":
-        """Return the recording as if its last frame had been followed by so many `more` like it."""
-        return self._replace(timing=Timing(*(np.pad(values, (0, more), "edge") for values in self.timing)))
+    def with_blanks(self, skipped: int, blanks: Blanks) -> "MerlinRecording":
+        """Return the recording as if each blank after the `skipped` frames were like the frame before it."""
+        places = np.arange(skipped + blanks.every, self.frames + 1, blanks.every).repeat(blanks.frames)
+        timing = Timing(*(np.insert(values, places, values[places - 1]) for values in self.timing))
+        return self._replace(timing=timing)
 
     def values(self, frames: range) -> StridedArray:
         """Return where some frames lie, if the files' bytes are counted as those of one file."""

@@ -25,7 +25,8 @@ class ReferenceArray:
     paths: Sequence[Path]
     before: int
     after: int
-    blank: int  # so many frames of zeros follow the last
+    blank: int  # so many frames of zeros follow each run of `every` frames
+    every: int
 
     @contextmanager
     def opened(self) -> Iterator["_Frames"]:
@@ -35,29 +36,37 @@ class ReferenceArray:
 
     @cached_property
     def _frames(self) -> "_Frames":
-        return _Frames(self.paths, self.before, self.after, self.blank)
+        return _Frames(self.paths, self.before, self.after, self.blank, self.every)
 
 
 class _Frames:
     """The frames of some .mib files, with the top row first. Only slices are indices."""
 
-    def __init__(self, paths: Sequence[Path], before: int, after: int, blank: int) -> None:
+    def __init__(self, paths: Sequence[Path], before: int, after: int, blank: int, every: int) -> None:
         first = _open(paths[0])
         self._files = [(path, path.stat().st_size // first.strides[0]) for path in paths]
-        self._before = before
-        self.shape = (sum(frames for _, frames in self._files) - before - after + blank, *first.shape[1:])
+        self._before, self._blank, self._every = before, blank, every
+        recorded = sum(frames for _, frames in self._files) - before - after
+        self.shape = (recorded + recorded // every * blank, *first.shape[1:])
         self.dtype = first.dtype
 
     def __getitem__(self, box: tuple[slice, ...]) -> HostArray:
-        wanted = range(self._before, self._before + self.shape[0])[box[0]]
+        wanted = range(self.shape[0])[box[0]]
+        runs, places = np.divmod(np.arange(wanted.start, wanted.stop), self._every + self._blank)
+        is_recorded = places < self._every
+        numbers = (self._before + runs * self._every + places)[is_recorded]
+        values = np.zeros((len(wanted), *self.shape[1:]), self.dtype)
+        if numbers.size:
+            values[is_recorded] = self._recorded(int(numbers[0]), int(numbers[-1]) + 1)
+        return values[:, ::-1][:, box[1], box[2]]
+
+    def _recorded(self, start: int, stop: int) -> HostArray:
         parts, first = [], 0
         for path, frames in self._files:
-            if wanted.start < first + frames and first < wanted.stop and frames:
-                parts.append(_open(path)[max(wanted.start - first, 0) : wanted.stop - first])
+            if start < first + frames and first < stop and frames:
+                parts.append(_open(path)[max(start - first, 0) : stop - first])
             first += frames
-        if wanted.stop > first:
-            parts.append(np.zeros((wanted.stop - max(wanted.start, first), *self.shape[1:]), self.dtype))
-        return np.concatenate(parts)[:, ::-1][:, box[1], box[2]]
+        return np.concatenate(parts)
 
 
 def _open(path: Path) -> "HostArray | _RawFile":

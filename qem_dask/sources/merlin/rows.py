@@ -37,14 +37,23 @@ class Rows(NamedTuple):
         is_flyback = self.strays == 0 and columns.issuperset(range(self.length - lacking, self.length))
         return lacking if is_flyback else 0
 
-    def continued(self, frames: int, more: int) -> "Rows":
-        """Return these rows with so many `more` flyback frames after their `frames`."""
-        columns = range(frames % self.length, frames % self.length + more)
+    def continued(self, frames: int, lacking: int) -> "Rows":
+        """Return these rows with flyback frames in their last `lacking` columns, to the end of `frames`."""
         flyback = [
-            range(each.start, frames + more, each.step) if each.start % self.length in columns else each
+            range(each.start, frames, each.step)
+            if each.start % self.length >= self.length - lacking
+            else each
             for each in self.flyback
         ]
         return self._replace(flyback=flyback)
+
+
+class ShortScans(NamedTuple):
+    """Scans that each end without the flyback of their last row."""
+
+    rows: Rows  # as if none were lacking
+    frames: int  # that each scan has
+    height: int  # each scan's rows
 
 
 def usual(values: HostArray) -> int:
@@ -54,7 +63,7 @@ def usual(values: HostArray) -> int:
 
 def find_rows(timing: Timing, planned: int) -> Rows | None:
     """Find the rows of an acquisition of `planned` frames, of which `timing` may have only the first."""
-    is_long = timing.exposures > _LONG_EXPOSURE * usual(timing.exposures)
+    is_long = _is_long(timing)
     if np.count_nonzero(is_long) > 1 and (rows := _rows_with_flyback(is_long, planned)):
         return rows
     waits = np.diff(timing.starts)
@@ -72,11 +81,45 @@ def find_rows(timing: Timing, planned: int) -> Rows | None:
     return None
 
 
+def find_short_scans(timing: Timing, named: Sequence[tuple[int, int]]) -> ShortScans | None:
+    """Find scans whose rows all end in flyback frames, but for each scan's last row.
+
+    With two rows, a scan has only one flyback. That may be chance, so its shape must be among those `named`.
+    """
+    is_long = _is_long(timing)
+    columns = int(is_long.argmax())
+    if not columns or is_long[columns:].all():
+        return None
+    length = columns + int(is_long[columns:].argmin())
+    is_flyback = np.arange(is_long.size) % length >= columns
+    missed = np.flatnonzero(is_flyback & ~is_long)
+    frames = int(missed[0]) if missed.size else is_long.size
+    height = -(-frames // length)
+    if frames % length < columns:
+        return None
+    if height < _FEWEST_SURE_ROWS and not {(height, columns), (height, length)} & set(named):
+        return None
+    expected = np.resize(is_flyback[:frames], is_long.size)
+    others = is_long & ~expected
+    others[frames - 1 :: frames] = False  # a scan's last frame may go on until the next scan begins
+    if (expected & ~is_long).any() or others.sum() > expected.sum() // 4:
+        return None
+    padded = is_long.size + is_long.size // frames * (height * length - frames)
+    flyback = [range(column, padded, length) for column in range(columns, length)]
+    return ShortScans(Rows(length, 0, flyback), frames, height)
+
+
+def _is_long(timing: Timing) -> Mask:
+    return timing.exposures > _LONG_EXPOSURE * usual(timing.exposures)
+
+
 def _rows_with_flyback(is_long: Mask, planned: int) -> Rows | None:
     """Find rows that each have a run of long frames in the same place."""
     starts, stops = np.flatnonzero(np.diff(is_long, prepend=False, append=False)).reshape(-1, 2).T
-    inner = (stops - starts)[(starts > 0) & (stops < is_long.size)]  # either end may cut a run short
-    width = _commonest(inner) if inner.size > 1 else 1
+    widths = stops - starts
+    if np.ptp(widths):  # either end may have cut a run short
+        widths = widths[(starts > 0) & (stops < is_long.size)]
+    width = _commonest(widths) if widths.size > 1 else 1
     is_last = is_long.copy()
     if width > 1:
         is_last[:] = False

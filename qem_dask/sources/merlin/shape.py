@@ -8,11 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from qem_dask.errors import SourceError
-from qem_dask.metadata.selection import Declared, Selection
+from qem_dask.metadata.selection import Declared, Raster, Selection
 from qem_dask.sources.binary.fields import declared_scan, number_in
+from qem_dask.sources.binary.remainder import NO_BLANKS, Blanks
 from qem_dask.sources.merlin.recording import MerlinRecording
-from qem_dask.sources.merlin.rows import Rows, find_rows
+from qem_dask.sources.merlin.rows import Rows, find_rows, find_short_scans
 from qem_dask.util.text import counted, shape_text
+
+_TIMING = "the timing of its frames"
 
 
 class ScanFrames(NamedTuple):
@@ -22,7 +25,8 @@ class ScanFrames(NamedTuple):
     shape: Declared | None  # as the files give it
     flyback: Sequence[range]  # counted from the scan's first frame
     unusual: str | None = None  # why the frames may not be one raster
-    blank: int = 0  # flyback frames that would end the last row, and were never recorded
+    blanks: Blanks = NO_BLANKS  # flyback frames that would end a scan's last row, and were never recorded
+    planned: int = 0  # frames, with blanks and without strays; 0 if the .hdr does not say
 
 
 def find_scan(path: Path, recording: MerlinRecording, selection: Selection) -> ScanFrames:
@@ -33,14 +37,23 @@ def find_scan(path: Path, recording: MerlinRecording, selection: Selection) -> S
     rows = find_rows(recording.timing.after(skipped), planned)
     if stated and rows and not _outweighs(rows, stated, planned):
         rows = None
-    given = None if selection.only_if_unrecorded and (stated or rows) else selection.scan_shape
-    # The beam need not fly back after the last row. Blank frames then fill that row up.
-    blank = rows.lacking_flyback(frames) if rows and not recording.gap else 0
-    if frames + blank < planned or (given and (frames + blank) % math.prod(given)):
-        blank = 0
-    if rows and blank:
-        recording, rows = recording.continued(blank), rows.continued(frames, blank)
-        frames = planned = frames + blank
+    named = [raster for raster in (stated and stated.raster, selection.scan_shape) if raster]
+    short = find_short_scans(recording.timing.after(skipped), named)
+    given = None if selection.only_if_unrecorded and (stated or rows or short) else selection.scan_shape
+    # The beam need not fly back after a scan's last row. Blank frames then fill that row up.
+    blanks = _blanks_for(short.rows, short.frames, recording, skipped, given) if short else NO_BLANKS
+    if short and blanks.frames:
+        rows = short.rows
+        if planned > short.height * rows.length:
+            stated = stated or declared_scan([short.height, rows.length], "timestamps", _TIMING)
+    elif rows:
+        blanks = _blanks_for(rows, frames, recording, skipped, given)
+    if rows and blanks.frames:
+        frames = blanks.added_to(frames)
+        planned = frames if frames >= planned else blanks.added_to(planned)
+        recording = recording.with_blanks(skipped, blanks)
+        recording = recording._replace(planned=recording.planned and skipped + planned)
+        rows = rows.continued(frames, blanks.frames)
     if rows and (not given or (rows.strays and math.prod(given) != frames)):
         _refuse_if_in_doubt(path, recording, skipped, rows, stated)
     shape = _own_shape(recording, skipped, rows, stated)
@@ -73,8 +86,25 @@ def find_scan(path: Path, recording: MerlinRecording, selection: Selection) -> S
         # The frames of an aborted scan do not show how long its rows are.
         positions = shape_text(stated.raster)
         unusual = f"{stated.where} plans {planned:,} frames for {positions} positions, so rows may be longer"
-    recorded = range(skipped, skipped + frames - blank)
-    return ScanFrames(recorded, shape, rows.flyback if rows else (), unusual, blank)
+    recorded = range(skipped, skipped + blanks.taken_from(frames))
+    return ScanFrames(
+        recorded, shape, rows.flyback if rows else (), unusual, blanks, planned if recording.planned else 0
+    )
+
+
+def _blanks_for(
+    rows: Rows, every: int, recording: MerlinRecording, skipped: int, given: Raster | None
+) -> Blanks:
+    """Return the blanks for scans of `every` frames, if that fits the .hdr's plan and the `given` shape."""
+    blanks = Blanks(rows.lacking_flyback(every), every)
+    frames, planned = recording.frames - skipped, recording.expected - skipped
+    if every < frames and blanks.added_to(frames) < planned and not planned % every:  # an aborted series
+        whole = blanks.added_to(planned)
+    elif not (frames % every or recording.gap) and blanks.added_to(frames) >= planned:
+        whole = blanks.added_to(frames)
+    else:
+        return NO_BLANKS
+    return NO_BLANKS if given and whole % math.prod(given) else blanks
 
 
 def _own_shape(
@@ -85,7 +115,7 @@ def _own_shape(
     if rows and rows.strays == 0 and not (stated and stated.raster[1] == rows.length):
         count = frames // rows.length if recording.is_finished else math.ceil(frames / rows.length)
         count = stated.raster[0] if stated and _is_repeated(stated, count, rows) else count
-        return declared_scan([count, rows.length], "timestamps", "the timing of its frames")
+        return declared_scan([count, rows.length], "timestamps", _TIMING)
     if stated and recording.is_finished and stated.raster[1] <= frames < stated.frames <= recording.frames:
         columns = stated.raster[1]
         return stated._replace(raster=(frames // columns, columns))  # strays took the last rows' place
