@@ -50,6 +50,7 @@ if _TYPE_CHECKING:
         ExportReport,
         ProtectionReport,
         RepairReport,
+        RestoreReport,
         ValidationReport,
         VerificationReport,
     )
@@ -78,6 +79,7 @@ _MODULES = {
         "ExportReport",
         "ProtectionReport",
         "RepairReport",
+        "RestoreReport",
         "ValidationReport",
         "VerificationReport",
     ),
@@ -106,6 +108,7 @@ __all__ = [
     "QemError",
     "QemWarning",
     "RepairReport",
+    "RestoreReport",
     "Scan",
     "Series",
     "SourceError",

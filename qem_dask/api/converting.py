@@ -14,6 +14,7 @@ from qem_dask.api.options import with_shared_options
 from qem_dask.api.scan import Scan
 from qem_dask.archive.deleting import DeletionPolicy
 from qem_dask.archive.neighbours import Neighbours
+from qem_dask.archive.other_files import OtherFiles
 from qem_dask.archive.removal import interrupted_deletions
 from qem_dask.backends import check_backend_name
 from qem_dask.conversion import delayed, folders
@@ -71,6 +72,7 @@ def convert(
     older_than: float | None = None,
     overwrite: bool = False,
     keep_folder_names: bool = False,
+    copy_other_files: bool = False,
     skip_larger: bool = False,
     profile: bool = False,
     backend: str = "auto",
@@ -109,6 +111,9 @@ def convert(
         Delete only sources that are older than this. Newer ones are still converted and verified.
     keep_folder_names
         Put the scans of a folder called monday into monday below `out`, not into `out` itself.
+    copy_other_files
+        Also copy a folder's notes, images and all else that no .qem holds, verified and with their dates.
+        They are never deleted. If one has changed, its earlier copy stays as NAME~2.
     skip_larger
         Decline a result that is larger than its source.
     profile
@@ -169,7 +174,15 @@ def convert(
     if is_list or (is_path(source) and is_folder_of_scans(as_path(source))):
         paths = [as_path(path) for path in (source if is_list else [source])]
         target = None if out is None else as_path(out)
-        items = folders.list_items(paths, target, keep_folder_names, may_be_empty=delete_source)
+        mirrors = [
+            folders.Mirror.of(path, target, keep_folder_names) for path in paths if is_folder_of_scans(path)
+        ]
+        others = OtherFiles(mirrors, dry)
+        if copy_other_files:
+            others.check_can_be_copied()
+        entries = others.entries()
+        may_be_empty = delete_source or (copy_other_files and bool(entries))
+        items = folders.list_items(paths, target, keep_folder_names, may_be_empty=may_be_empty)
         if deletion:
             by_source = {item.source: item for item in [*items, *interrupted_deletions(paths, target)]}
             items = list(by_source.values())
@@ -178,9 +191,12 @@ def convert(
         if len(paths) == 1 and not is_folder_of_scans(paths[0]):  # the flags can be meant for no other
             in_folder = replace(alone, takes_own_name=True)
         with running() as run:
-            return folders.convert_items(run, items, in_folder.convert)
+            batch = folders.convert_items(run, items, in_folder.convert)
+            return others.added_to(run, batch, entries, copies=copy_other_files)
 
     # One file, or an array
+    if copy_other_files:
+        raise UsageError("--copy-other-files is for a folder. Give the scan's folder, or leave the flag out.")
     started = time.perf_counter()
     source_path = as_path(source) if is_path(source) else None
     if keep_folder_names and out is not None and source_path:

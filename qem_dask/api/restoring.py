@@ -1,16 +1,16 @@
 """`restore`: giving back the files that were converted."""
 
-import time
-from dataclasses import replace
 from typing import Any
 
 from qem_dask.api.options import with_shared_options
+from qem_dask.archive.finding import is_folder
+from qem_dask.archive.restoring import Tree
 from qem_dask.execution.run import start_run
 from qem_dask.exports.restoring import restore_files
-from qem_dask.reports import ExportReport
+from qem_dask.reports import BatchReport, RestoreReport
 from qem_dask.sources.parts import named_series
 from qem_dask.sources.qem import open_header
-from qem_dask.storage.files import PathLike, as_path
+from qem_dask.storage.files import PathLike, as_location, as_path
 
 
 @with_shared_options
@@ -22,33 +22,47 @@ def restore(
     client: Any = None,
     scheduler: str | None = None,
     progress: bool = True,
-) -> ExportReport:
-    """Give back the files that a .qem was converted from.
+) -> RestoreReport | BatchReport[RestoreReport]:
+    """Give back the originals of a .qem, or a whole folder.
 
-    The files get their own names, once every count has been read back and compared.
+    The files get their own names, once they have been read back and compared. The report says which came back
+    byte for byte, and which with the same contents.
 
     Parameters
     ----------
     qem
-        The file whose originals are wanted. Any part of a series, or its folder, stands for all the parts.
+        A .qem or a folder, on a disk or at a URL. Any part of a series stands for all the parts. A folder
+        gives its whole tree, other files too. A failure stops nothing else, and a second run resumes.
     folder
         Where the originals go. Nothing in the folder is replaced.
 
     Returns
     -------
-    ExportReport
-        Its `output` is the master, and `lacks` says what the files do not have of the originals.
+    RestoreReport or BatchReport
+        Its `output` is the master, and `lacks` says what the files do not have of the originals. A folder
+        gives a `BatchReport`, unless it holds one series and nothing else.
 
     Examples
     --------
     >>> qem_dask.restore("scans/standard.qem", "originals").output.name
     'standard_master.h5'
+    >>> _ = qem_dask.convert("scans", "archive", copy_other_files=True)
+    >>> qem_dask.restore("archive", "everything").failures
+    ()
     """
-    started = time.perf_counter()
-    series = named_series(as_path(qem))
-    path = series.files[0] if series else as_path(qem)
-    target = as_path(folder)
-    header = open_header(path)
+    place, target = as_location(qem), as_path(folder)
     with start_run(backend=backend, client=client, scheduler=scheduler, progress=progress) as run:
-        report = restore_files(run, path, header, target)
-    return replace(report, seconds=time.perf_counter() - started)
+        if not is_folder(place):
+            series = named_series(place)  # type: ignore[arg-type]
+            place = series.files[0] if series else place
+            return restore_files(run, place, open_header(place), target)
+        tree = Tree.of(place, target)
+        if (
+            len(tree.scans) == 1
+            and tree.scans[0].series
+            and tree.scans[0].output == target
+            and not tree.others
+        ):
+            place = tree.scans[0].source
+            return restore_files(run, place, open_header(place), target, resumes=True)
+        return tree.restore(run)

@@ -1,7 +1,7 @@
 """The logs beside a folder's copies: one of deleted sources, and one of other files that were copied.
 
-Each line is a JSON object. It is on the disk before what it announces is done, so a crash may leave a line
-too many, but never one too few.
+Each line is a JSON object. It is written before what it announces is done, so a crash may leave a line too
+many. A line that was synced is never missing.
 """
 
 import json
@@ -25,8 +25,8 @@ _PAUSE_SECONDS = 0.01
 _appending = threading.Lock()
 
 
-def append_line(log: Path, entry: Json, about: Path) -> None:
-    """Add a line with the time to a log, and sync it. The log is no more open than the folder `about`."""
+def append_line(log: Path, entry: Json, about: Path, *, sync: bool = True) -> None:
+    """Add a line with the time to a log, which is no more open than the folder `about`."""
     now = datetime.now().astimezone().isoformat(timespec="seconds")
     text = json.dumps({"time": now} | entry, ensure_ascii=False, default=os.fspath)
     # A name stays as one would search for it, but for characters that could steer a terminal.
@@ -43,12 +43,13 @@ def append_line(log: Path, entry: Json, about: Path) -> None:
                 file.write(b"\n")
             file.write(f"{line}\n".encode())
             file.flush()
-            system.sync_file(file.fileno())
+            if sync:
+                system.sync_file(file.fileno())
     except OSError as error:
         raise OutputError(
             f"Cannot add a line to {log}: {reason(error)}. Check its permissions and disk, then run again."
         ) from None
-    if not size:
+    if sync:
         Output(log).sync_folder()
 
 

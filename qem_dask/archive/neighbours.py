@@ -21,6 +21,7 @@ from qem_dask.sources.hdf5.dectris import MASTER_ENDING, NXEM_ENDING, files_name
 from qem_dask.sources.hdf5.inventory import Inventory, take_inventory
 from qem_dask.sources.hdf5.opening import open_hdf5
 from qem_dask.storage.files import HDF5_SIGNATURE, SourceFile, reading, starts_with
+from qem_dask.storage.system import changed_ns
 from qem_dask.util.memory import MIB
 
 Link = tuple[Path, Path]  # a file, and one that it needs
@@ -95,7 +96,7 @@ class _LinkIndex:
         for name in self._list_files():
             with suppress(OSError):
                 if stat.S_ISREG((status := os.stat(name)).st_mode):
-                    versions[name] = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+                    versions[name] = status.st_size, status.st_mtime_ns, changed_ns(Path(name), status)
         cost = time.monotonic() - began
         known = self._entries
         entries = {}

@@ -163,7 +163,7 @@ def finish_removal(run: Run, item: Item, neighbours: Neighbours, *, dry: bool) -
     record = _record_if_begun(item, dry=dry)
     if record is None:
         return _report_if_gone(item)
-    report = _report_from_header(item)
+    report = replace(_report_from_header(item), source_files=record.paths_for_report(record.files))
     files = record.remaining()
     if dry:
         return replace(report, would_delete=record.paths_for_report(files))
@@ -316,6 +316,7 @@ def _report_on_file(item: Item) -> ConversionReport:
     return replace(
         conversion_report(copy, header.encoding, origin, header.scientific, item.output),
         source=item.source,
+        source_files=(),
         status="existing",
         source_bytes=sum(file.get("bytes", 0) for file in files),
         output_bytes=copy.size,

@@ -7,30 +7,30 @@ and an acquisition is as old as the time for which we have seen its files stay t
 import errno
 import math
 import os
-import sys
 import threading
 import time
-from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from operator import attrgetter
 from pathlib import Path
 
+from qem_dask.archive.copying import Entry
 from qem_dask.archive.neighbours import files_linked_by
+from qem_dask.archive.other_files import OtherFiles, held_by, named_like, unclaimed
 from qem_dask.conversion import folders, unfinished
-from qem_dask.conversion.folders import Item
+from qem_dask.conversion.folders import Item, Mirror
 from qem_dask.errors import OutputError, SourceUnreadableError, WorkerError
 from qem_dask.execution.batch import failure_of
+from qem_dask.execution.run import Run
 from qem_dask.metadata.selection import Selection
-from qem_dask.reports import ConversionReport, Failure, PassedOver
+from qem_dask.reports import ConversionReport, Failure, OtherFile, PassedOver
 from qem_dask.sources import family_of, open_source
 from qem_dask.sources.raw import RawSource
 from qem_dask.sources.walking import UnreadableFolder, walk
 from qem_dask.storage.files import SourceFile
-from qem_dask.util.text import reason
+from qem_dask.util.text import reason, warn_user
 
-Outcome = ConversionReport | Failure | PassedOver
+Outcome = ConversionReport | Failure | PassedOver | OtherFile
 Stamps = dict[Path, int]  # a hash of each file's size and time
 _POLLS_PER_SETTLE = 5
 _REST_FACTOR = 4  # a slow share is left alone for so many times as long as a poll takes
@@ -39,8 +39,6 @@ _ABORTED_FACTOR = 60  # times --patience, so that a scan that only pauses is not
 _TRANSIENT_ERRORS = (OutputError, SourceUnreadableError, WorkerError)
 _LONGEST_TRANSIENT_BACKOFF_SECONDS = 300
 _LONGEST_BACKOFF_SECONDS = 86_400
-_LAST_CHARACTER = chr(sys.maxunicode)
-_name_of = attrgetter("name")
 
 
 @dataclass
@@ -55,21 +53,41 @@ class _WatchedAcquisition:
     has_waited: bool = False
     attempts: int = 0
     logged: object = None  # the kind of outcome that was logged last
+    held: set[Path] | None = None  # the files that its copy holds, once it has one
+
+    @property
+    def claimed(self) -> set[Path]:
+        """The files that are known to be its own, and so are not copied as they are."""
+        return {file.path for file in self.other_files} if self.held is None else self.held
+
+
+@dataclass
+class _WatchedFile:
+    """Any file, link or empty folder in the watched folders, and when it may be copied."""
+
+    stamp: object
+    due: float
+    logged: object = None
+
+
+_Folders = dict[Path, tuple[int, dict[Path, _WatchedAcquisition]]]  # each with a hash of its files' stamps
 
 
 @dataclass
 class Watch:
-    """Watches a folder. Nothing is saved between runs: after a restart, the outputs show what is done."""
+    """Watches folders. Nothing is saved between runs: after a restart, the outputs show what is done."""
 
-    root: Path
-    out: Path
+    mirrors: Sequence[Mirror]
     selection: Selection  # only for inspecting a source, so it must cause no frame to be read
     convert: Callable[[Item], ConversionReport]
     log: Callable[[Outcome], object]
     settle: float  # seconds without a change, for an acquisition that says that it is whole
     patience: float  # likewise, for any other
     allow_incomplete: bool
-    _folders: dict[Path, tuple[int, dict[Path, _WatchedAcquisition]]] = field(default_factory=dict)
+    others: OtherFiles | None  # None once the user has been told that they are not copied
+    copies_others: bool
+    _files: dict[Entry, _WatchedFile] = field(default_factory=dict)
+    _folders: _Folders = field(default_factory=dict)
 
     def run(self, stop: threading.Event) -> None:
         """Poll and convert until `stop` is set."""
@@ -77,21 +95,39 @@ class Watch:
             started = time.monotonic()
             self.poll()
             rest = max(self.settle / _POLLS_PER_SETTLE, (time.monotonic() - started) * _REST_FACTOR)
-            if not self.convert_due():
+            if not (self.convert_due() or self.copy_due()):
                 stop.wait(rest)
 
     def poll(self) -> None:
         """List the folder's acquisitions, and start the wait again for each whose files have changed."""
+        self._poll_files()
         before = self._folders
         self._folders = {}
+        for mirror in self.mirrors:
+            self._poll_acquisitions(mirror, before)
+
+    def _poll_files(self) -> None:
+        before, self._files = self._files, {}
+        for entry in self.others.entries() if self.others else ():
+            with suppress(OSError):  # it has just gone
+                status = os.lstat(str(entry.source))
+                stamp, old = (status.st_size, status.st_mtime_ns, status.st_ctime_ns), before.get(entry)
+                is_unchanged = old is not None and old.stamp == stamp
+                self._files[entry] = (
+                    old if old and is_unchanged else _WatchedFile(stamp, time.monotonic() + self.patience)
+                )
+
+    def _poll_acquisitions(self, mirror: Mirror, before: _Folders) -> None:
         unreadable: list[UnreadableFolder] = []
-        for folder, paths in walk(self.root, unreadable):
+        for folder, paths in walk(mirror.root, unreadable, mirror.avoided):
+            if folder in self._folders:  # it lies in an earlier one of the watched folders too
+                continue
             stamps = dict(_stamped(paths))
             digest, known = before.get(folder, (None, {}))
             new_digest = hash(tuple(stamps.items()))
             if new_digest != digest:
                 try:
-                    items = list(folders.items_among(paths, self.out / folder.relative_to(self.root)))
+                    items = list(folders.items_among(paths, mirror.output_for(folder)))
                 except Exception as error:  # such as a file that went meanwhile; the next poll tries again
                     items = [Item(folder, folder, f"Cannot look into {folder}: {reason(error)}")]
                     new_digest = 0
@@ -112,6 +148,45 @@ class Watch:
                 break
         return bool(due)
 
+    def copy_due(self) -> bool:
+        """Copy the other files that have settled, until the next poll is due. Tell whether any is left."""
+        started = time.monotonic()
+        if not (self.others and (due := {key for key, each in self._files.items() if each.due <= started})):
+            return False
+        scans = [each for _, known in self._folders.values() for each in known.values() if each.item.is_scan]
+        held = {path for each in scans for path in each.claimed}
+        unconverted = [each.item.source for each in scans if each.held is None]
+        entries = unclaimed(list(self._files), held, unconverted)
+        if due.isdisjoint(entries):
+            return False
+        if not self.copies_others:
+            example = next(filter(due.__contains__, entries)).source
+            warn_user(f"No .qem holds {example}. --copy-other-files keeps such files too.")
+            self.others = None
+            return False
+        pairs = [pair for pair in zip(entries, self.others.placed(entries), strict=True) if pair[0] in due]
+        copy = self.others.copier([placed for _, placed in pairs])
+        for entry, placed in pairs:
+            self._copy(self._files[entry], placed, copy)
+            if time.monotonic() - started > self.settle:
+                return True
+        return False
+
+    def _copy(self, each: _WatchedFile, entry: Entry, copy: Callable[[Run, Entry], OtherFile]) -> None:
+        """Copy a file unless it is open for writing, log a new kind of outcome, and set when to try again."""
+        each.due = time.monotonic() + self.patience
+        if entry.kind == "file" and unfinished.writer_of([Path(str(entry.source))]):
+            return
+        try:
+            report = copy(Run("cpu"), entry)
+        except Exception as error:  # whatever it is, the next file may do better
+            each.due += _LONGEST_TRANSIENT_BACKOFF_SECONDS if each.logged else 0
+            self._log_once(each, type(error).__name__, failure_of(entry, error))
+        else:
+            each.due = math.inf
+            if report.status != "existing":
+                self._log_once(each, "done", report)
+
     def finish(self, item: Item) -> None:
         """Convert an item at once. A poll may not find what is left of an interrupted deletion."""
         self._attempt(_WatchedAcquisition(item, {}, 0, 0))
@@ -122,18 +197,17 @@ class Watch:
         """Return one folder's acquisitions. One whose files are unchanged keeps its state from `known`."""
         updated = {}
         now = time.monotonic()
-        paths = sorted(stamps, key=_name_of)
+        names = sorted(path.name for path in stamps)
         for item in items:
-            stem = unfinished.stem_of(item.source)
-            first = bisect_left(paths, stem, key=_name_of)
-            alike = paths[first : bisect_left(paths, stem + _LAST_CHARACTER, key=_name_of)]
-            own = {path: stamps[path] for path in alike if unfinished.is_part(path.name, stem)}
+            own = {path: stamps[path] for path in map(item.source.with_name, named_like(item.source, names))}
             own[item.source] = stamps.get(item.source, 0)
             old = known.get(item.source)
             if old and old.item == item and old.stamps == own:
                 updated[item.source] = old
             else:
-                updated[item.source] = _WatchedAcquisition(item, own, now, now + self.settle)
+                updated[item.source] = _WatchedAcquisition(
+                    item, own, now, now + self.settle, old.other_files if old else []
+                )
         return updated
 
     def _is_finished(self, each: _WatchedAcquisition) -> bool:
@@ -177,10 +251,14 @@ class Watch:
             if isinstance(cause, _TRANSIENT_ERRORS):
                 first_backoff, longest_backoff = self.settle, _LONGEST_TRANSIENT_BACKOFF_SECONDS
         else:
+            each.held = held_by(outcome) if isinstance(outcome, ConversionReport) else None
             kind = "not deleted" if _may_be_deleted_later(outcome) else "done"
         backoff = min(first_backoff * 2 ** min(each.attempts, 30), longest_backoff)
         each.due = math.inf if kind == "done" else time.monotonic() + backoff
         each.attempts += 1
+        self._log_once(each, kind, outcome)
+
+    def _log_once(self, each: _WatchedAcquisition | _WatchedFile, kind: str, outcome: Outcome) -> None:
         if kind != each.logged:
             each.logged = kind
             try:

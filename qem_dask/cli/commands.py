@@ -26,7 +26,8 @@ from qem_dask.util.text import escaped
 def convert(as_json: bool, source: list[str], **options: Any) -> bool:
     result = qem_dask.convert(_one_or_several(source), **options)
     show(result, as_json)
-    return _went_well(result, _did_as_asked)
+    others = result.other_files if isinstance(result, qem_dask.BatchReport) else ()
+    return _went_well(result, _did_as_asked) and not any(each._is_unverified for each in others)
 
 
 def _did_as_asked(report: "qem_dask.ConversionReport") -> bool:
@@ -43,7 +44,7 @@ def verify(as_json: bool, from_cache: bool, **options: Any) -> bool:
     return report.verified or from_cache
 
 
-@command(HelpSection.CONVERT, "FOLDER", "watch monday --out archive", flags_of="convert")
+@command(HelpSection.CONVERT, "FOLDER...", "watch monday --out archive", flags_of="convert")
 def watch(as_json: bool, **options: Any) -> bool:
     from qem_dask.reports import log_line
 
@@ -97,10 +98,9 @@ def export(as_json: bool, verify: bool, **options: Any) -> bool:
     return report.verified or not verify
 
 
-@command(HelpSection.TAKE_OUT, "QEM FOLDER", "restore scan.qem originals")
+@command(HelpSection.TAKE_OUT, "QEM FOLDER", "restore scan.qem originals", "restore archive everything")
 def restore(as_json: bool, **options: Any) -> bool:
-    show(qem_dask.restore(**options), as_json)
-    return True
+    return _went_well(_shown(partial(qem_dask.restore, **options), as_json))
 
 
 @command(HelpSection.KEEP, "PATH...", "validate archive")
@@ -160,7 +160,11 @@ def _shown(call: Callable[[], Any], as_json: bool) -> Any:
         result = call()
     if as_json or not isinstance(result, qem_dask.BatchReport):
         show(result, as_json)
-    elif len(result.reports) + len(result.failures) > 1 or type(result) is not qem_dask.BatchReport:
+    elif (
+        len(result.reports) + len(result.failures) > 1
+        or result.other_files
+        or type(result) is not qem_dask.BatchReport
+    ):
         say("\n".join(map(escaped, result._summary())))
     elif result.reports:
         say(result.reports[0])

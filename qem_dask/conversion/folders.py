@@ -23,7 +23,7 @@ from qem_dask.storage.access import make_folders
 from qem_dask.util.text import listed, reason
 
 _OTHER_SCANS = re.compile(r"\.(dm5|npz|seq|ser|tpx3|tvips|zspy)", re.IGNORECASE)
-_KEEP_APART = "Give each folder its own place with --keep-folder-names, or convert them one after the other."
+KEEP_APART = "Give each folder its own place with --keep-folder-names, or convert them one after the other."
 _UNREAD = "qem_dask does not read this format. Open it in Python, and convert the array."
 
 
@@ -41,6 +41,32 @@ class Item(NamedTuple):
             raise (IncompleteSourceError if self.is_incomplete else SourceError)(self.problem)
 
 
+class Mirror(NamedTuple):
+    """A folder of sources, and the folder in which its tree is repeated."""
+
+    root: Path
+    out: Path | None  # without one, each copy goes beside its source
+    avoided: frozenset[Path]  # the real paths of output folders, which may lie below `root`
+
+    @classmethod
+    def of(cls, root: Path, out: Path | None, keep_folder_names: bool) -> "Mirror":
+        target = out / root.name if out and keep_folder_names else out
+        return cls(root, target, frozenset(Path(os.path.realpath(each)) for each in (out, target) if each))
+
+    @property
+    def is_in_place(self) -> bool:
+        return self.out is None or os.path.realpath(self.out) == os.path.realpath(self.root)
+
+    def holds(self, folder: Path) -> bool:
+        """Tell whether a folder is among the sources: below `root`, and in no output folder there."""
+        real, root = Path(os.path.realpath(folder)), Path(os.path.realpath(self.root))
+        outputs = (each for each in self.avoided if root in each.parents)
+        return real.is_relative_to(root) and not any(map(real.is_relative_to, outputs))
+
+    def output_for(self, folder: Path) -> Path | None:
+        return self.out / folder.relative_to(self.root) if self.out else None
+
+
 def check_is_folder(out: Path) -> None:
     if not os.path.isdir(out) and (os.path.exists(out) or out.suffix == ".qem"):
         raise UsageError(f"Several acquisitions cannot share {out}. Give --out a folder.")
@@ -56,9 +82,8 @@ def list_items(
     for path in given:
         is_folder = is_folder_of_scans(path)
         path = path if is_folder else family_of(path).main_file(path)
-        folder = path if is_folder else path.parent
-        target = out / folder.name if out and keep_folder_names else out
-        found = list(_items_below(path, target)) if is_folder else [Item(path, default_output(path, target))]
+        mirror = Mirror.of(path if is_folder else path.parent, out, keep_folder_names)
+        found = list(_items_below(mirror)) if is_folder else [Item(path, default_output(path, mirror.out))]
         if not (may_be_empty or any(item.is_scan for item in found)):
             problem = f"{path} holds no acquisition. Pass a folder with scans, or files by name."
             found.append(Item(path, out or path, problem))
@@ -80,7 +105,7 @@ def refusing_clashes(items: Sequence[Item]) -> Iterator[Item]:
     for place, item in zip(places, items, strict=True):
         if len(claims[place]) > 1 and not item.problem:
             problem = f"{listed(claims[place])} would all become {item.output}."
-            item = item._replace(problem=f"{problem} {_KEEP_APART}")
+            item = item._replace(problem=f"{problem} {KEEP_APART}")
         yield item
 
 
@@ -114,10 +139,10 @@ def make_folder(folder: Path, like: Path | None = None) -> None:
         ) from None
 
 
-def _items_below(root: Path, out: Path | None) -> Iterator[Item]:
+def _items_below(mirror: Mirror) -> Iterator[Item]:
     unreadable: list[UnreadableFolder] = []
-    for folder, paths in walk(root, unreadable):
-        yield from items_among(paths, out / folder.relative_to(root) if out else None)
+    for folder, paths in walk(mirror.root, unreadable, mirror.avoided):
+        yield from items_among(paths, mirror.output_for(folder))
     yield from map(unreadable_item, unreadable)
 
 

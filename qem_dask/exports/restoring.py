@@ -7,14 +7,16 @@ as it did for the conversion. The result is verified as any source would be.
 import math
 import os
 import posixpath
-from collections.abc import Iterator
+import shutil
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import accumulate, groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from qem_dask.errors import SourceError
+from qem_dask.errors import MismatchError, OutputError, SourceError, SourceUnreadableError
 from qem_dask.execution.run import Run
 from qem_dask.exports import dectris
 from qem_dask.exports.restoring_hdf5 import (
@@ -25,13 +27,14 @@ from qem_dask.exports.restoring_hdf5 import (
     shards_within,
     write_to_shards,
 )
-from qem_dask.exports.restoring_modes import RestoredPermissions
+from qem_dask.exports.restoring_modes import RestoredPermissions, listed_files
 from qem_dask.exports.streaming import Export
+from qem_dask.format.envelope import Description
 from qem_dask.format.header import Header
-from qem_dask.format.source_files import file_name
+from qem_dask.format.source_files import WHOLE_FILES, file_name
 from qem_dask.metadata.axes import Labels, arrange
 from qem_dask.metadata.selection import Selection, recorded_selection
-from qem_dask.reports import ExportReport, VerificationReport
+from qem_dask.reports import RestoreReport, VerificationReport
 from qem_dask.sources import open_source
 from qem_dask.sources.binary.remainder import write_remainder
 from qem_dask.sources.encoded import EncodedSource
@@ -39,92 +42,211 @@ from qem_dask.sources.hdf5.reader import Shard
 from qem_dask.sources.parts import part_in, parts_beside
 from qem_dask.sources.qem import open_header, qem_source
 from qem_dask.sources.raw import RawSource
-from qem_dask.sources.source import Source
+from qem_dask.sources.source import DERIVATION_KEY
 from qem_dask.sources.staging import copy_tile, is_scattered, scratch_tiles
 from qem_dask.sources.stored import Arranged, IndexedArray, Stored, write_slots
 from qem_dask.sources.zarr_store import files_of_store, open_array
 from qem_dask.sources.zarr_zip import ZIPPED_FORMAT, zip_in_place
 from qem_dask.storage import system
+from qem_dask.storage.files import SourceFile
 from qem_dask.storage.output import Output
 from qem_dask.storage.readback import FromStorage
 from qem_dask.storage.system import PRIVATE_FILE
+from qem_dask.storage.urls import Url, reported
 from qem_dask.util.fields import naming_damage
 from qem_dask.util.memory import as_indices
-from qem_dask.util.text import reason
+from qem_dask.util.text import listed, reason
 from qem_dask.verification.comparison import verify_file
 
 
-def restore_files(run: Run, path: Path, header: Header, folder: Path) -> ExportReport:
+class FilesInTheWayError(OutputError):
+    """Some files have the names of a scan's, and other contents."""
+
+    paths: Sequence[Path] = ()
+
+
+def restore_files(
+    run: Run, path: Path | Url, header: Header, folder: Path, *, resumes: bool = False
+) -> RestoreReport:
     """Write the source files of the .qem at `path` into `folder`, and verify them against it.
 
-    A part stands for its whole series.
+    A part stands for its whole series. With `resumes`, files that are there already are verified with the
+    others, and stay. Without it they are an error.
     """
-    part = part_in(header)
-    copies = [
-        _Copy.at(each, header if each == path else open_header(each))
-        for each in (parts_beside(path, part).every_file() if part else [path])
-    ]
-    copy, selection = copies[0].source, copies[0].selection
-    if not part and selection.repeat is not None:
-        raise SourceError(
-            f"{path} is one scan of a series, and was converted or derived without the others. "
-            "Export its counts as _master.h5, .zarr or .npy instead."
-        )
-    is_hdf5 = not any(file.role in ("remainder", "store") for file in copy.description.embedded(path))
-    files = Hdf5Files(copy) if is_hdf5 else _OtherFiles(copy, sum(each.values for each in copies))
-    *others, master = places = files.places()
-    output = Output(folder / posixpath.basename(master))
-    permissions = RestoredPermissions(copy, folder, dict(zip(places, files.names, strict=True)))
-    with (
-        permissions.making_folders(output),
-        dectris.publishing(output, others, master, None if is_hdf5 else []) as staging,
-    ):
-        with _explaining(path):
-            files.write(staging, places, selection)
-        for _, of_one_channel in groupby(copies, lambda each: each.selection.channel):
-            repeats = list(of_one_channel)
-            with _explaining(path):
-                destination = files.destination(repeats[0].selection)
-            _write_frames(run, [each.source for each in repeats], output, destination)
-        permissions.match_listing(staging)
-        if copy.scientific.get("source_format") == ZIPPED_FORMAT:
-            zip_in_place(staging / master)
-        with _explaining(path):
-            restored = open_source(staging / master, selection)
-            scans = [restored]
-            if series := restored.series:
-                pairs = zip(series.parts(), copies, strict=True)
-                scans = [series.as_recorded(scan, each.header, each.selection) for scan, each in pairs]
-        storage = FromStorage(list(filter(Path.is_file, staging.rglob("*"))), run.warn)
-        verdicts = [_verify(run, each.path, scan) for each, scan in zip(copies, scans, strict=True)]
-    with output.writing():
-        permissions.apply()
+    started = time.perf_counter()
+    job = _Restoration(run, path, header, folder)
+    found = job.found() if resumes else []
+    while True:
+        try:
+            verdicts, is_from_storage = job.complete(found, resumes=resumes)
+            break
+        except OutputError:
+            if not resumes or job.found() == found:
+                raise
+            found = job.found()  # another scan of this run has just restored a file that they share
+    *others, master = (folder / place for place in job.places)
+    paths = (master, *others)
+    exact = job.byte_for_byte()
     # Each part of a series lacks the others, which it says first.
-    left_out = [what for each in copies for what in each.left_out[1 if part else 0 :]]
-    paths = tuple(folder / name for name in (master, *others))
-    return ExportReport(
-        source=path,
-        output=paths[0],
-        format="source-files",
+    left_out = [what for each in job.copies for what in each.left_out[1 if part_in(header) else 0 :]]
+    return RestoreReport(
+        source=reported(path),
+        output=master,
         files=paths,
         output_bytes=system.bytes_in(paths),
-        seconds=0,
-        verified=storage.is_sure and all(verdict.verified for verdict in verdicts),
+        seconds=time.perf_counter() - started,
+        verified=is_from_storage and all(verdict.verified for verdict in verdicts),
         counts_compared=sum(verdict.counts_compared for verdict in verdicts),
-        lacks=(*dict.fromkeys(left_out), *files.lacks),
+        lacks=(*dict.fromkeys(left_out), *job.files.lacks),
+        byte_for_byte=tuple(each for each in paths if each in exact),
+        same_contents=tuple(each for each in paths if each not in exact),
+        was_there=set(job.places) <= set(found),
     )
+
+
+def holds_source_files(header: Header, name: object) -> bool:
+    """Tell whether a .qem was converted from files, and not from an array or derived from another scan."""
+    is_derived = header.origin is not None and DERIVATION_KEY in header.origin.selection
+    return not is_derived and bool(list(Description.of(header).embedded(name)))
+
+
+class _Restoration:
+    """The files of one scan or series, and the steps that give them back."""
+
+    def __init__(self, run: Run, path: Path | Url, header: Header, folder: Path) -> None:
+        self._run, self._path, self._folder = run, path, folder
+        part = part_in(header)
+        self.copies = [
+            _Copy.at(each, header if each == path else open_header(each))
+            for each in (parts_beside(path, part).every_file() if part else [path])  # type: ignore[type-var]
+        ]
+        copy = self._first = self.copies[0].source
+        self._selection = self.copies[0].selection
+        if not part and self._selection.repeat is not None:
+            raise SourceError(
+                f"{path} is one scan of a series, and was converted or derived without the others. "
+                "Export its counts as _master.h5, .zarr or .npy instead."
+            )
+        is_hdf5 = not any(file.role in ("remainder", "store") for file in copy.description.embedded(path))
+        values = sum(each.values for each in self.copies)
+        self.files = Hdf5Files(copy) if is_hdf5 else _OtherFiles(copy, values)
+        self.places = self.files.places()  # within the folder; the master is last
+        self._master = self.places[-1]
+        # A reader takes any file with a companion's name for this scan's.
+        companions = dectris.companion_names(Path(self._master)) if is_hdf5 else ()
+        self._companions = [posixpath.join(posixpath.dirname(self._master), name) for name in companions]
+        self._names = dict(zip(self.places, self.files.names, strict=True))
+
+    def found(self) -> list[str]:
+        """List the places that are taken."""
+        places = dict.fromkeys([*self.places, *self._companions])
+        return [place for place in places if os.path.lexists(self._folder / place)]
+
+    def complete(self, found: list[str], *, resumes: bool) -> tuple[list[VerificationReport], bool]:
+        """Add the files that were not `found`, and verify all. Also tells if that was from storage."""
+        permissions = RestoredPermissions(self._first, self._folder, self._names)
+        new = [place for place in self.places if place not in found]
+        output = Output(self._folder / posixpath.basename(new[-1] if new else self._master))
+        if not new:
+            with self._blaming(found):
+                outcome = self._verify(self._folder, found)
+        else:
+            with (
+                permissions.making_folders(output),
+                dectris.publishing(output, new[:-1], new[-1], [] if resumes else self._companions) as staging,
+            ):
+                self._write(staging, output, permissions)
+                for place in found:
+                    shutil.copyfile(self._folder / place, staging / place)
+                with self._blaming(found):
+                    outcome = self._verify(staging, found)
+        with output.writing():
+            unfinished = filter(permissions.is_unfinished, self._names.keys() & found)
+            permissions.apply([*new, *unfinished])
+        return outcome
+
+    def byte_for_byte(self) -> set[Path]:
+        """Find the restored files that are their originals to the last byte.
+
+        A recorded SHA-256 decides. An uncompressed file needs none, since all its bytes were compared.
+        """
+        description = self._first.description
+        entries = listed_files(description.metadata)
+        embedded = list(description.embedded(self._path))
+        whole = {file.name: file.record for file in embedded if file.role in WHOLE_FILES}
+        is_uncompressed = any(file.role == "remainder" for file in embedded)
+        exact = set()
+        for place, name in self._names.items():
+            file, entry = SourceFile.at(self._folder / place), whole.get(name, {}) | entries.get(name, {})
+            if file.path.is_dir() or entry.get("bytes", file.size) != file.size:
+                continue
+            if file.sha256() == entry["sha256"] if "sha256" in entry else is_uncompressed:
+                exact.add(file.path)
+        return exact
+
+    def _write(self, staging: Path, output: Output, permissions: RestoredPermissions) -> None:
+        with _explaining(self._path):
+            self.files.write(staging, self.places, self._selection)
+        for _, of_one_channel in groupby(self.copies, lambda each: each.selection.channel):
+            repeats = list(of_one_channel)
+            with _explaining(self._path):
+                destination = self.files.destination(repeats[0].selection)
+            _write_frames(self._run, [each.source for each in repeats], output, destination)
+        permissions.match_listing(staging)
+        if self._first.scientific.get("source_format") == ZIPPED_FORMAT:
+            zip_in_place(staging / self._master)
+
+    def _verify(self, folder: Path, found: list[str]) -> tuple[list[VerificationReport], bool]:
+        """Compare the files in `folder` with the copies."""
+        with _explaining(self._path):
+            restored = open_source(folder / self._master, self._selection)
+            scans = [restored]
+            if series := restored.series:
+                pairs = zip(series.parts(), self.copies, strict=True)
+                scans = [series.as_recorded(scan, each.header, each.selection) for scan, each in pairs]
+        tops = [folder / place for place in self.places]
+        files = [path for top in tops for path in (top, *top.rglob("*")) if path.is_file()]
+        storage = FromStorage(files, self._run.warn)
+        verdicts = []
+        for copy, scan in zip(self.copies, scans, strict=True):
+            if isinstance(scan, RawSource):
+                # The copy's shape may be an older version's guess, and the files are right all the same.
+                scan = replace(scan, own_raster=None)
+            verdicts.append(verify_file(self._run, copy.path, scan))  # type: ignore[arg-type]
+            if found and not self.files.lacks and len(verdicts[-1].left_out) > len(copy.left_out):
+                raise self._in_the_way(found)
+        return verdicts, storage.is_sure
+
+    @contextmanager
+    def _blaming(self, found: list[str]) -> Iterator[None]:
+        """Lay a failed verification at the door of the files that were there already, if there are any."""
+        try:
+            yield
+        except (MismatchError, SourceError) as error:
+            if not found or isinstance(error, SourceUnreadableError):
+                raise
+            raise self._in_the_way(found) from None
+
+    def _in_the_way(self, found: list[str]) -> FilesInTheWayError:
+        paths = [self._folder / place for place in found]
+        error = FilesInTheWayError(
+            f"Cannot restore {self._path}: it does not match what is there already, as {listed(paths, 5)}. "
+            "Move that away, or restore this file alone into another folder."
+        )
+        error.paths = paths
+        return error
 
 
 class _Copy(NamedTuple):
     """A .qem whose frames are to be restored."""
 
-    path: Path
+    path: Path | Url
     header: Header
     source: EncodedSource
     selection: Selection  # which opens the restored files as they were opened for it
 
     @classmethod
-    def at(cls, path: Path, header: Header) -> "_Copy":
+    def at(cls, path: Path | Url, header: Header) -> "_Copy":
         return cls(path, header, qem_source(path, header), recorded_selection(header, path, with_order=True))
 
     @property
@@ -136,15 +258,8 @@ class _Copy(NamedTuple):
         return self.header.origin.left_out if self.header.origin else ()
 
 
-def _verify(run: Run, path: Path, restored: Source) -> VerificationReport:
-    if isinstance(restored, RawSource):
-        # The copy's shape may be an older version's guess, and the files are right all the same.
-        restored = replace(restored, own_raster=None)
-    return verify_file(run, path, restored)
-
-
 @contextmanager
-def _explaining(path: Path) -> Iterator[None]:
+def _explaining(path: Path | Url) -> Iterator[None]:
     """Turn errors about incomplete or malformed records into one that names the .qem and a way out."""
     try:
         yield

@@ -2,7 +2,7 @@
 
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from qem_dask.metadata.provenance import FileAttributes, folder_access, read_lis
 from qem_dask.sources.encoded import EncodedSource
 from qem_dask.storage.access import Access
 from qem_dask.storage.output import Output
-from qem_dask.util.fields import naming_damage
+from qem_dask.util.fields import Json, naming_damage
 
 
 class RestoredPermissions:
@@ -28,9 +28,7 @@ class RestoredPermissions:
         self._stamps: dict[str, FileAttributes | None] = {}  # by place
         self._listed_stores: list[str] = []
         self._listed_folders: list[str] = []
-        listed = copy.description.metadata.get("source_files")
-        entries = [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
-        by_name = {str(entry.get("name")): entry for entry in entries}
+        by_name = listed_files(copy.description.metadata)
         with naming_damage(copy.name):
             self._source_folder = folder_access(copy.description.metadata)
             for place, name in names.items():
@@ -71,12 +69,18 @@ class RestoredPermissions:
         for place in self._listed_folders:
             dectris.make_private_folders(staging / place)
 
-    def apply(self) -> None:
-        """Set the permissions and dates.
+    def is_unfinished(self, place: str) -> bool:
+        """Tell whether a run was killed after it had published a file, which is still private and undated."""
+        status, stamp = (self._folder / place).stat(), self._stamps[place]
+        is_private = not status.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+        return is_private and stamp is not None and status.st_mtime_ns != stamp.modified_ns
+
+    def apply(self, places: Iterable[str]) -> None:
+        """Set the permissions and dates of some of the files.
 
         Call this after publishing: what is read-only could be neither synced, moved nor cleared away.
         """
-        for top in (self._folder / place for place in self._places):
+        for top in (self._folder / place for place in places):
             for path in (*_contents(top), top):
                 if stamp := self._stamps.get(path.relative_to(self._folder).as_posix()):
                     stamp.apply(path, self._default_access, self._withheld)
@@ -93,6 +97,13 @@ class RestoredPermissions:
             return 0
         others = stat.S_IRWXO if here.everyone & stat.S_IXOTH and not then.everyone else 0
         return others | (0 if then.members else stat.S_IRWXG)
+
+
+def listed_files(metadata: Json) -> dict[str, Json]:
+    """Return what a header says of each of its source's files, by name."""
+    listed = metadata.get("source_files")
+    entries = [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
+    return {str(entry.get("name")): entry for entry in entries}
 
 
 def _contents(folder: Path) -> list[Path]:

@@ -22,6 +22,8 @@ from qem_dask.reports.converting import (
 )
 from qem_dask.reports.doctor import BackendCheck, DoctorReport, ExtraCheck
 from qem_dask.reports.exporting import ExportReport
+from qem_dask.reports.other_files import OtherFile
+from qem_dask.reports.restoring import RestoreReport
 from qem_dask.reports.verifying import VerificationReport
 
 __all__ = [
@@ -34,9 +36,11 @@ __all__ = [
     "ExportReport",
     "ExtraCheck",
     "Failure",
+    "OtherFile",
     "PassedOver",
     "ProtectionReport",
     "RepairReport",
+    "RestoreReport",
     "ValidationReport",
     "VerificationReport",
     "axes_text",

@@ -1,10 +1,13 @@
 """The report of any command that was given folders, or several files."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from qem_dask.reports.base import Failure, Report
+from qem_dask.reports.other_files import OtherFile, other_files_lines
 from qem_dask.util.text import counted, escaped
 
 _Report = TypeVar("_Report", bound=Report, covariant=True)
@@ -12,14 +15,16 @@ _Report = TypeVar("_Report", bound=Report, covariant=True)
 
 @dataclass(frozen=True, kw_only=True)
 class PassedOver(Report):
-    """A file in a folder that was not converted: it looks like a scan, but does not say that it is one.
+    """A file that a folder run has passed over.
+
+    For `convert` it looks like a scan, but does not say that it is one. For `verify` it has no original.
 
     Attributes
     ----------
     path
-        The file.
+        The file's path, or its URL.
     reason
-        What is unclear about the file.
+        Why it was passed over.
 
     Examples
     --------
@@ -27,11 +32,24 @@ class PassedOver(Report):
     []
     """
 
-    path: Path
+    path: Path | str
     reason: str
 
     def _lines(self) -> list[str]:
-        return [f"{self.path} was passed over, NOT converted:", *(f"  {x}" for x in self.reason.splitlines())]
+        return [f"{self.path} was passed over:", *(f"  {line}" for line in self.reason.splitlines())]
+
+
+def _passed_over_lines(files: Sequence[PassedOver]) -> list[str]:
+    """Name the files that were passed over. A reason that several have is given once."""
+    by_reason = defaultdict[str, list[PassedOver]](list)
+    for file in files:
+        by_reason[file.reason].append(file)
+    lines = []
+    for first, *others in by_reason.values():
+        lines += ["", *first._lines()]
+        if others:
+            lines += ["  Likewise:", *(f"    {each.path}" for each in others)]
+    return lines
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +63,9 @@ class BatchReport(Report, Generic[_Report]):
     failures
         A failure for each of the other scans.
     passed_over
-        The files that may be scans, but do not say so.
+        The files that may be scans, but do not say so. After `verify`, the copies that have no original.
+    other_files
+        After `convert` or `restore` of a folder: each file, link and empty folder that no .qem holds.
     seconds
         How long the work took.
 
@@ -60,6 +80,7 @@ class BatchReport(Report, Generic[_Report]):
     failures: tuple[Failure, ...]
     seconds: float
     passed_over: tuple[PassedOver, ...] = ()
+    other_files: tuple[OtherFile, ...] = ()
 
     def _lines(self) -> list[str]:
         return self._summary() + [line for failure in self.failures for line in ("", *failure._lines())]
@@ -76,7 +97,8 @@ class BatchReport(Report, Generic[_Report]):
         rows = sorted([*table.rows, *failed])
         closing = (counted(len(rows), table.noun), *table.totals, self._tally(table.tallies))
         lines = _aligned([table.heading, *rows, closing]) + list(table.remarks)
-        return lines + [line for each in self.passed_over for line in ("", *each._lines())]
+        lines += other_files_lines(self.other_files)
+        return lines + _passed_over_lines(self.passed_over)
 
     def _tally(self, tallies: dict[str, int]) -> str:
         unfinished = sum(failure.still_being_written for failure in self.failures)

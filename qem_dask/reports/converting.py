@@ -7,8 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from qem_dask.reports.base import Failure, Report, Table, comparison_line
-from qem_dask.reports.batch import PassedOver
+from qem_dask.reports.base import Report, Table, comparison_line
 from qem_dask.util.profile import profile_lines
 from qem_dask.util.text import counted, escaped, listed, shape_text, size_text
 
@@ -51,7 +50,7 @@ def _outputs(report: Any) -> tuple[Path, ...]:
 def outputs_text(report: Any) -> str:
     """Name a report's file, or the first and last of a series."""
     paths = _outputs(report)
-    return f"{paths[0]} to {paths[-1].name}" if len(paths) > 1 else str(report.output)
+    return f"{paths[0]} to {Path(paths[-1]).name}" if len(paths) > 1 else str(report.output)
 
 
 def completeness_lines(left_out: tuple[str, ...], must_keep: tuple[Path, ...]) -> list[str]:
@@ -86,6 +85,8 @@ class ConversionReport(Report):
         What the file lacks if it is not complete, and which source files to keep for that reason.
     source
         The source's path, or None for an array.
+    source_files
+        All the source's files. A Zarr store counts as one.
     output
         Where the .qem is, or would be. Of a series, its first part.
     parts
@@ -156,6 +157,7 @@ class ConversionReport(Report):
     must_keep: tuple[Path, ...]
     scan_shape_guessed: bool
     body_sha256: tuple[str, ...]
+    source_files: tuple[Path, ...] = ()
     seconds: float = 0.0
     verified: bool = False
     verified_earlier: bool = False
@@ -318,7 +320,7 @@ def _verdict_text(report: ConversionReport) -> str:
     return ", ".join(parts)
 
 
-def log_line(outcome: ConversionReport | Failure | PassedOver) -> str:
+def log_line(outcome: Report) -> str:
     """Format an outcome as one line of the log of `watch`, with the time."""
     if isinstance(outcome, ConversionReport):
         sizes = f"{size_text(outcome.source_bytes)} -> {size_text(outcome.output_bytes)}"

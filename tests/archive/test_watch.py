@@ -89,9 +89,11 @@ def start(raw, out, clock):
     """Starts a watch, and returns a function that lets seconds pass and gives what was logged in them."""
     watches = []
 
-    def started(**options):
+    def started(folders=raw, **options):
         logged = []
-        watches.append(watch := SteppedWatch(raw, out, **{"log": logged.append, "backend": "cpu", **options}))
+        watches.append(
+            watch := SteppedWatch(folders, out, **{"log": logged.append, "backend": "cpu", **options})
+        )
 
         def after(seconds):
             for step in (0, seconds):
@@ -355,3 +357,34 @@ def test_a_folder_run_tells_being_written_from_aborted(raw, is_fresh):
         os.utime(path, (0, 0))
     assert ("--allow-incomplete" in run("convert", raw, status=1).stdout) == (not is_fresh)
     assert qem_dask.convert(raw).failures[0].still_being_written == is_fresh
+
+
+def test_several_folders_are_watched(start, raw, out, tmp_path):
+    (tmp_path / "second").mkdir()
+    after = start([raw, tmp_path / "second"], keep_folder_names=True)
+    write_acquisition(raw, DATA), write_acquisition(tmp_path / "second", DATA + 1)
+    assert [each.output for each in after(SETTLE)] == [out / "raw/scan.qem", out / "second/scan.qem"]
+    assert_names(run("watch", raw, tmp_path / "absent", "--out", out, status=1).output, "absent")
+
+
+def test_another_file_is_copied_once_it_has_settled_and_again_after_an_edit(start, raw, out):
+    after, notes = start(copy_other_files=True, delete_source=True), raw / "scan.txt"
+    shard_of(write_acquisition(raw, DATA, 6, stem="cut"), 2).unlink()
+    write_acquisition(raw, DATA)
+    notes.write_text("first")
+    assert after(PATIENCE - 1) == []
+    assert [each.source.name for each in after(1)] == ["cut_master.h5", "scan_master.h5", "scan.txt"]
+    notes.write_text("the second")
+    assert after(PATIENCE - 1) == []
+    assert [each.moved_aside.read_text() for each in after(1)] == ["first"]
+    assert (after(HOUR), (out / "scan.txt").read_text(), notes.exists()) == ([], "the second", True)
+    assert not list(out.glob("*.h5"))
+
+
+def test_other_files_that_are_not_copied_get_one_warning(start, raw):
+    after = start()
+    (raw / "notes.txt").touch(), (raw / "more.txt").touch()
+    with pytest.warns(qem_dask.QemWarning) as caught:
+        assert after(HOUR) + after(HOUR) == []
+    assert len(caught) == 1
+    assert_names(caught[0].message, "more.txt", "--copy-other-files")

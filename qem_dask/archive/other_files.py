@@ -1,0 +1,200 @@
+"""The files of a folder that no .qem holds: finding them, and choosing the places of their copies."""
+
+import os
+import re
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from qem_dask.archive.copying import Entry, Leftovers, copy_to_archive, is_partial, pieces_of, with_mark
+from qem_dask.archive.logs import COPY_LOG, DELETION_LOG, entries_in
+from qem_dask.conversion.folders import KEEP_APART, Mirror
+from qem_dask.conversion.unfinished import is_part, stem_of
+from qem_dask.errors import SourceError, UsageError
+from qem_dask.execution.batch import run_batch
+from qem_dask.execution.run import Run
+from qem_dask.exports.restoring_hdf5 import name_inside
+from qem_dask.reports import BatchReport, ConversionReport
+from qem_dask.reports.other_files import Kind, OtherFile
+from qem_dask.sources.walking import list_folder
+from qem_dask.storage.urls import Url
+from qem_dask.util.fields import Json
+
+LOGS = (COPY_LOG, DELETION_LOG)
+QEM_NAME = re.compile(
+    r"([^.].*\.qem)(\.parity|\.verified)?", re.DOTALL | re.IGNORECASE
+)  # or what goes with one
+_TEMPORARY = re.compile(r".*\.qem_dask\.journal|.*\.qem\.deleting|\..*\.(zarr|zspy)\.deleting", re.DOTALL)
+_SNAPSHOTS = (".snapshot", ".snapshots", ".zfs")  # in which a file server shows the whole tree many times
+_SCAN_SUFFIXES = (".h5", ".hdr", ".mib", ".raw", ".xml")  # of the files that go with a scan's main one
+_COPIED = "~copied"
+
+
+def entries_below(folder: Path | Url, output: Path, avoided: Collection[Path] = ()) -> Iterator[Entry]:
+    """Yield all that a folder holds, hidden or not, but for our temporary files and the `avoided` folders.
+
+    No link is followed. `output` is the place of the folder's copy.
+    """
+    try:
+        listing: Sequence[tuple[Path | Url, Kind | None]] = list_folder(folder, avoided)  # type: ignore[type-var]
+    except SourceError as error:
+        yield Entry(folder, output, "unreadable folder", str(error))
+        return
+    if not listing:
+        yield Entry(folder, output, "empty folder")
+    for place, kind in listing:
+        name = name_inside(str(folder), place.name) if isinstance(place, Url) else place.name
+        if is_partial(name) or _TEMPORARY.fullmatch(name):
+            continue
+        if kind or name in _SNAPSHOTS:
+            yield Entry(place, output / name, kind or "snapshot folder")
+        else:
+            yield from entries_below(place, output / name, avoided)
+
+
+def logged_copies(log: Path | Url) -> dict[str, Json]:
+    """Read the latest line on each file from the log of a folder's copies."""
+    return {str(line.get("file")): line for line in entries_in(b"".join(pieces_of(log)))}
+
+
+@dataclass(frozen=True)
+class OtherFiles:
+    """The other files of the folders of one run."""
+
+    mirrors: Sequence[Mirror]
+    dry: bool = False
+
+    def check_can_be_copied(self) -> None:
+        if not self.mirrors or any(mirror.is_in_place for mirror in self.mirrors):
+            raise UsageError("--copy-other-files copies from a folder to another. Give a folder, and --out.")
+
+    def entries(self) -> list[Entry]:
+        """List all that the folders hold. Do so before looking for scans, so that no late scan is missed."""
+        found: dict[Path | Url, Entry] = {}
+        for mirror in self.mirrors:
+            for entry in entries_below(mirror.root, mirror.out or mirror.root, mirror.avoided):
+                name = entry.source.name
+                is_ours = mirror.is_in_place and (name in LOGS or QEM_NAME.fullmatch(name))
+                if not (is_ours or entry.source == mirror.root):
+                    found.setdefault(entry.source, entry)
+        return list(found.values())
+
+    def added_to(
+        self, run: Run, batch: BatchReport[ConversionReport], entries: Sequence[Entry], *, copies: bool
+    ) -> BatchReport[ConversionReport]:
+        """Add to a batch the `entries` that are no part of its scans, and copy them if `copies` says so."""
+        held = {path for report in batch.reports for path in held_by(report)}
+        failed = {Path(each.source) for each in batch.failures} - {each.root for each in self.mirrors}
+        others = [each for each in unclaimed(entries, held, failed) if os.path.lexists(str(each.source))]
+        if not copies:
+            return replace(batch, other_files=tuple(each.left() for each in others))
+        placed = self.placed(others)
+        copied = run_batch(run, placed, self.copier(placed))
+        return replace(
+            batch,
+            other_files=copied.reports,
+            failures=batch.failures + copied.failures,
+            seconds=batch.seconds + copied.seconds,
+        )
+
+    def placed(self, entries: Sequence[Entry]) -> list[Entry]:
+        """Keep the copies from the names of our own files, and refuse those that would harm another file."""
+        claims = Counter(os.path.normcase(entry.output) for entry in entries)
+        logged = cache(lambda log: logged_copies(log) if os.path.isfile(log) else {})
+        is_in_a_source = cache(lambda folder: any(each.holds(folder) for each in self.mirrors))
+        placed = []
+        for entry in entries:
+            output, problem = entry.output, entry.problem
+            if claims[os.path.normcase(output)] > 1 and entry.kind != "empty folder":
+                problem = (
+                    f"{entry.source} and a file of another folder would both become {output}. {KEEP_APART}"
+                )
+            elif is_in_a_source(output.parent):
+                problem = f"The copy of {entry.source} would lie among the sources. Choose another --out."
+            try:
+                if _has_a_name_of_ours(output, logged):
+                    output = output.with_name(with_mark(output.name, _COPIED))
+            except SourceError as error:
+                problem = str(error)
+            placed.append(entry._replace(output=output, problem=problem))
+        return placed
+
+    def copier(self, entries: Sequence[Entry]) -> Callable[[Run, Entry], OtherFile]:
+        """Return the function that copies each of some `placed` entries."""
+        leftovers = Leftovers(() if self.dry else (entry.output.parent for entry in entries))
+
+        def copy(run: Run, entry: Entry) -> OtherFile:
+            if entry.problem:
+                raise SourceError(entry.problem)
+            report = copy_to_archive(run, entry, dry=self.dry)
+            leftovers.remove_for(entry.output)
+            return report
+
+        return copy
+
+
+def held_by(report: ConversionReport) -> set[Path]:
+    """Return the source files that a conversion has made needless. A store counts as one."""
+    if report.status == "declined":
+        return set()
+    return set(report.source_files) - {each for path in report.must_keep for each in (path, *path.parents)}
+
+
+def unclaimed(entries: Sequence[Entry], held: set[Path], unconverted: Iterable[Path]) -> list[Entry]:
+    """Leave out the entries that are `held`, or that are named like the files of an `unconverted` scan.
+
+    Such a scan may be half-written, and unable to list its files. An empty folder that the archive has is
+    left out too: its scans may have been deleted.
+    """
+    names = defaultdict[Path, list[str]](list)  # sorted, as the entries are
+    for entry in entries:
+        assert isinstance(entry.source, Path)
+        names[entry.source.parent].append(entry.source.name)
+    claimed = set(held)
+    for source in unconverted:
+        claimed.add(source)
+        for name in named_like(source, names[source.parent]):
+            if name.lower().endswith((*_SCAN_SUFFIXES, source.suffix.lower() or ".h5")):
+                claimed.add(source.with_name(name))
+
+    @cache
+    def is_claimed(path: Path) -> bool:
+        return path in claimed or (path != path.parent and is_claimed(path.parent))
+
+    return [
+        each
+        for each in entries
+        if not (is_claimed(each.source) or (each.kind == "empty folder" and os.path.isdir(each.output)))
+    ]
+
+
+def named_like(source: Path, names: Sequence[str]) -> Iterator[str]:
+    """Yield those of a folder's sorted `names` that go with a source, as far as a name tells."""
+    stem = stem_of(source)
+    for index in range(bisect_left(names, stem), len(names)):
+        if not names[index].startswith(stem):
+            break
+        if is_part(names[index], stem):
+            yield names[index]
+
+
+def _has_a_name_of_ours(output: Path, logged: Callable[[Path], dict[str, Json]]) -> bool:
+    """Tell whether a copy would take the place of a log, or of a .qem that a conversion has written."""
+    if not (match := QEM_NAME.fullmatch(output.name)):
+        return output.name in LOGS
+    copies, qem = logged(output.with_name(COPY_LOG)), output.with_name(match[1])
+    if with_mark(qem.name, _COPIED) in copies:
+        return True
+    return os.path.lexists(qem) and not is_logged(qem, copies)
+
+
+def is_logged(qem: Path | Url, copies: dict[str, Json]) -> bool:
+    """Tell whether a .qem was copied as it is. A conversion may since have taken the name of one that was."""
+    if qem.name not in copies:
+        return False
+    if isinstance(qem, Url) or qem.is_symlink():
+        return True
+    return qem.is_file() and qem.stat().st_size == copies[qem.name].get("bytes")
