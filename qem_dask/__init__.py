@@ -43,6 +43,7 @@ if _TYPE_CHECKING:
     from qem_dask.format.calibration import Calibration
     from qem_dask.reports import (
         AmendmentReport,
+        AuditReport,
         BatchReport,
         CatalogReport,
         ConversionReport,
@@ -72,6 +73,7 @@ _MODULES = {
     "format.calibration": ("Calibration",),
     "reports": (
         "AmendmentReport",
+        "AuditReport",
         "BatchReport",
         "CatalogReport",
         "ConversionReport",
@@ -93,6 +95,7 @@ _MODULE_OF = {name: module for module, names in _MODULES.items() for name in nam
 __all__ = [
     "AmendmentReport",
     "ArchiveReport",
+    "AuditReport",
     "BatchReport",
     "Calibration",
     "CatalogReport",

@@ -121,6 +121,7 @@ class DamagedFileError(QemError):
     # Set by `damaged`:
     file = ""  # the name of the file
     cause = ""  # what is wrong with the file
+    repairable: bool | None = None  # whether `repair` needs no other copy; None if nothing has looked
 
 
 class MismatchError(QemError):
@@ -226,8 +227,8 @@ class DiskFullError(OutputError):
 
 
 HOW_TO_REPAIR = (
-    "Run repair, which needs its parity file or --from COPY, or convert its source again. "
-    "Failing that, export --salvage saves what is undamaged."
+    "validate says whether its parity can repair it. Otherwise run repair --from COPY, or convert its source "
+    "again. Failing that, export --salvage saves what is undamaged."
 )
 
 

@@ -23,7 +23,7 @@ from qem_dask.sources.encoded import EncodedSource
 from qem_dask.sources.parts import named_series
 from qem_dask.sources.qem import BodyReader, open_header, open_qem
 from qem_dask.sources.source import Source
-from qem_dask.storage.files import PathLike, as_location, as_path
+from qem_dask.storage.files import PathLike, as_location
 from qem_dask.storage.urls import Url
 from qem_dask.util.text import warn_user
 
@@ -53,7 +53,7 @@ def open(
     Parameters
     ----------
     path
-        A file or the URL of a .qem, or a list of them, or a folder that holds the parts of one series.
+        A file, a list of them, or a folder with the parts of one series. A .qem or a folder may be a URL.
 
     Returns
     -------
@@ -101,7 +101,7 @@ def load(
     path
         As in `open`. A series is refused at once if its scans cannot all fit.
     mirrors
-        Copies of any of the .qem files on other disks, which share the reading.
+        Copies of any of the .qem files on other disks or at URLs, which share the reading.
 
     Returns
     -------
@@ -121,7 +121,7 @@ def load(
         return Series()
     if mirrors and not any(isinstance(source, EncodedSource) for source in sources):
         raise UsageError(f"mirrors are copies of a .qem, and {sources[0].name} is a source. Leave them out.")
-    others = map(as_path, [mirrors] if isinstance(mirrors, str | os.PathLike) else mirrors)
+    others = map(as_location, [mirrors] if isinstance(mirrors, str | os.PathLike) else mirrors)
     residents = load_scans(sources, backend, [BodyReader(other, open_header(other)) for other in others])
     scans = [
         Scan(source, backend, resident, keep_hot_pixels)
@@ -165,7 +165,7 @@ def info(
     """
     selection = parse_selection(scan_shape, axes, dataset, channel, allow_incomplete, None, skip_frames)
     place = as_location(path)
-    if isinstance(place, Path) and (series := named_series(place)):
+    if series := named_series(place):
         place = series.files[0]
     source = _open_with_warnings(place, replace(selection, as_series=channel is None))
     facts = describe(source)
@@ -190,7 +190,7 @@ def _open_each(path: Any, selection: Selection) -> list[Source]:
     """Open every scan that a path, or each path of a list, stands for."""
     sources: list[Source] = []
     for given in map(as_location, path if _is_list(path) else [path]):
-        parts = named_series(given) if isinstance(given, Path) else None
+        parts = named_series(given)
         for place in parts.every_file() if parts else [given]:
             source = _open_with_warnings(place, replace(selection, as_series=selection.channel is None))
             sources += source.series.scans() if source.series else [source]

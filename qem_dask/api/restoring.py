@@ -53,7 +53,7 @@ def restore(
     place, target = as_location(qem), as_path(folder)
     with start_run(backend=backend, client=client, scheduler=scheduler, progress=progress) as run:
         if not is_folder(place):
-            series = named_series(place)  # type: ignore[arg-type]
+            series = named_series(place)
             place = series.files[0] if series else place
             return restore_files(run, place, open_header(place), target)
         tree = Tree.of(place, target)

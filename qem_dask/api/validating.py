@@ -1,24 +1,28 @@
 """`validate`: checking files without their originals."""
 
+import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from qem_dask.api.options import with_shared_options
+from qem_dask.archive.auditing import LOSSES, Catalog, compare
+from qem_dask.archive.catalog import Query, list_archive
 from qem_dask.archive.finding import ArchivedFile, archived_files, are_several, as_list
 from qem_dask.archive.scrubbing import scrub
 from qem_dask.execution.batch import run_batch
-from qem_dask.execution.run import start_run
-from qem_dask.reports import (
-    BatchReport,
-    ValidationReport,
-)
-from qem_dask.storage.files import PathLike, as_location
+from qem_dask.execution.run import Run, start_run
+from qem_dask.reports import AuditReport, BatchReport, ValidationReport
+from qem_dask.storage.files import PathLike, as_location, as_path
+from qem_dask.storage.urls import Url
+from qem_dask.util.text import counted, listed
 
 
 @with_shared_options
 def validate(
     qem: PathLike | Sequence[PathLike],
     *,
+    catalog: PathLike | None = None,
     backend: str = "auto",
     client: Any = None,
     scheduler: str | None = None,
@@ -27,18 +31,24 @@ def validate(
     """Check .qem files for damage, without their originals.
 
     The checksums, layout, metadata, encoded counts and stored sums are checked, and any parity beside a file.
+    A report of damage says whether `repair` can undo it.
 
     Parameters
     ----------
     qem
-        A .qem, which is always decoded, or a folder, which is searched to any depth. In a folder, a file that
-        was verified earlier is not decoded again: its checksums show that no byte has changed.
-        In Python, also a list of paths.
+        A .qem, which is always decoded, or a folder, which is searched to any depth. Either may be a URL. In
+        a folder, a file that was verified earlier is not decoded again: its checksums show that no byte has
+        changed. In Python, also a list of paths.
+    catalog : FILE
+        Name each file that has vanished or changed since catalog --json was saved in this file, even from
+        another mount or copy. One that is gone or replaced is a failure; one that was moved, amended or
+        re-encoded is not.
 
     Returns
     -------
     ValidationReport or BatchReport
-        A folder or a list gives a `BatchReport`, which lists failures instead of raising them.
+        A folder or a list gives a `BatchReport`, which lists failures instead of raising them. With `catalog`
+        it is an `AuditReport`, which has the `changes` too.
 
     Raises
     ------
@@ -53,7 +63,32 @@ def validate(
     ()
     """
     places = list(map(as_location, as_list(qem)))
+    earlier = None if catalog is None else Catalog.read(as_path(catalog))
     with start_run(backend=backend, client=client, scheduler=scheduler, progress=progress) as run:
+        if earlier:
+            return _audit(run, places, earlier)
         if are_several(qem):
             return run_batch(run, archived_files(places), scrub)
         return scrub(run, ArchivedFile(places[0], was_named=True))
+
+
+def _audit(run: Run, places: Sequence[Path | Url], earlier: Catalog) -> AuditReport:
+    """Compare the headers with a catalog, which is quick, and then validate the files."""
+    started = time.perf_counter()
+    listing = list_archive(places, Query("", "", ""), run.progress)
+    changes, losses, unchecked = compare(earlier, listing.as_dict(), places)
+    if unchecked:
+        run.warn(f"Not checked: {counted(unchecked, 'file')} of {earlier.path}, outside {listed(places)}.")
+    if others := [f"{each.path} ({each.kind})" for each in changes if each.kind not in (*LOSSES, "new")]:
+        run.warn(f"Changed since {earlier.path}, with no count lost: {listed(others)}.")
+    lost = [ArchivedFile(place, problem=message) for place, message in losses.items()]
+    batch = run_batch(
+        run, lost + [each for each in archived_files(places) if each.source not in losses], scrub
+    )
+    return AuditReport(
+        reports=batch.reports,
+        failures=batch.failures,
+        changes=tuple(changes),
+        unchecked=unchecked,
+        seconds=time.perf_counter() - started,
+    )

@@ -19,8 +19,8 @@ from qem_dask.metadata.selection import AxesLike, ScanShapeLike
 from qem_dask.sources import is_folder_of_scans
 from qem_dask.sources.parts import named_series, part_at
 from qem_dask.sources.qem import is_qem
-from qem_dask.storage.files import PathLike, as_path
-from qem_dask.storage.urls import is_url
+from qem_dask.storage.files import PathLike, as_location, as_path
+from qem_dask.storage.urls import Url
 from qem_dask.util.text import counted, warn_user
 from qem_dask.viewer.scans import ViewedFile, ViewedScan, ViewedSeries
 from qem_dask.viewer.server import opened_in_browser, serving
@@ -93,8 +93,9 @@ def _open_scans(given: PathLike | Scan, choices: dict[str, Any], backend: str) -
     """Open a scan, or those of a folder. In a folder, one that cannot be opened does not hide the others."""
     if isinstance(given, Scan):
         return [ViewedScan(given)]
-    if is_url(given) or not is_folder_of_scans(folder := as_path(given)):
-        return _open_series(given, choices, backend)
+    folder = as_location(given)
+    if not (folder.is_folder() if isinstance(folder, Url) else is_folder_of_scans(folder)):
+        return _open_series(folder, choices, backend)
     scans: list[ViewedScan] = []
     errors: list[QemError] = []
     problems = _list_folder(folder, choices)
@@ -115,17 +116,17 @@ def _open_scans(given: PathLike | Scan, choices: dict[str, Any], backend: str) -
     return scans
 
 
-def _open_series(given: PathLike, choices: dict[str, Any], backend: str) -> list[ViewedScan]:
+def _open_series(place: Path | Url, choices: dict[str, Any], backend: str) -> list[ViewedScan]:
     """Open a file, or the parts that took the place of NAME.qem."""
-    parts = None if is_url(given) else named_series(as_path(given))
+    parts = named_series(place)
     return [
-        scan for path in (parts.files if parts else [given]) for scan in _open_file(path, choices, backend)
+        scan for path in (parts.files if parts else [place]) for scan in _open_file(path, choices, backend)
     ]
 
 
-def _open_file(path: PathLike, choices: dict[str, Any], backend: str) -> list[ViewedScan]:
+def _open_file(path: Path | Url, choices: dict[str, Any], backend: str) -> list[ViewedScan]:
     """Open each scan that a file holds."""
-    if is_url(path) or is_qem(as_path(path)) or "channel" in choices:
+    if isinstance(path, Url) or is_qem(path) or "channel" in choices:
         return [ViewedFile(opening.open, path, choices, backend)]
     scans = opening.open([path], backend=backend, **choices)
     channels = [scan._source.facts()["series"] for scan in scans]
@@ -135,14 +136,14 @@ def _open_file(path: PathLike, choices: dict[str, Any], backend: str) -> list[Vi
     ]
 
 
-def _list_folder(folder: Path, choices: dict[str, Any]) -> dict[Path, str | None]:
+def _list_folder(folder: Path | Url, choices: dict[str, Any]) -> dict[Path | Url, str | None]:
     """List a folder's scans and possible scans, each with the reason for not opening it, if any."""
     listed = qem_files([folder])
-    if not all(each.problem for each in listed):
-        return {Path(str(each.source)): each.problem for each in listed}
+    if isinstance(folder, Url) or not all(each.problem for each in listed):
+        return {each.source: each.problem for each in listed}
     from qem_dask.conversion.folders import list_items
 
-    problems: dict[Path, str | None] = {}
+    problems: dict[Path | Url, str | None] = {}
     for item in list_items([folder], None, may_be_empty=True):
         if item.is_scan or choices.keys() & _LAYOUT_OPTIONS:
             problems[item.source] = None
@@ -153,21 +154,21 @@ def _list_folder(folder: Path, choices: dict[str, Any]) -> dict[Path, str | None
     return problems
 
 
-def _in_order(paths: Iterable[Path]) -> list[Path]:
+def _in_order(paths: Iterable[Path | Url]) -> list[Path | Url]:
     """Sort files by name, but keep the parts of each series together and in its order."""
-    groups = defaultdict[object, list[tuple[int, Path]]](list)
+    groups = defaultdict[object, list[tuple[int, Path | Url]]](list)
     for path in sorted(paths, key=_natural_order):
         part = part_at(path)
         groups[(path.parent, part.series_id) if part else path].append((part.index if part else 0, path))
-    return [path for group in groups.values() for _, path in sorted(group)]
+    return [path for group in groups.values() for _, path in sorted(group, key=operator.itemgetter(0))]
 
 
-def _natural_order(path: Path) -> list[list[str | int]]:
+def _natural_order(path: Path | Url) -> list[list[str | int]]:
     """Return a sort key that puts scan2 before scan10, whatever their case."""
     return [
         [
             int(piece) if index % 2 else piece.casefold()
             for index, piece in enumerate(re.split(r"(\d+)", part))
         ]
-        for part in path.parts
+        for part in Path(str(path)).parts
     ]

@@ -1,5 +1,7 @@
 """Listing an archive from the headers of its files alone, and finding scans in it."""
 
+import hashlib
+import json
 import re
 import time
 import unicodedata
@@ -16,6 +18,8 @@ from qem_dask.archive.series import with_their_series
 from qem_dask.errors import QemError, UsageError
 from qem_dask.execution.processes import mapped_in_processes
 from qem_dask.format.calibration import iso_date
+from qem_dask.format.envelope import body_digest
+from qem_dask.format.header import Header
 from qem_dask.reports import CatalogReport, Failure
 from qem_dask.sources.qem import open_header, qem_source
 from qem_dask.storage.urls import Url, reported
@@ -62,6 +66,7 @@ def list_archive(places: Sequence[Path | Url], query: Query, progress: Progress)
     share = _URLS_A_PROCESS if any(isinstance(place, Url) for place in places) else _FILES_A_PROCESS
     processes = max(min(len(listed) // share, usable_cores(), _MOST_PROCESSES), 1)
     files: dict[Path | Url, Json] = {}
+    checksums: dict[str, Json] = {}
     failures = []
     undated = 0
     with (
@@ -73,28 +78,50 @@ def list_archive(places: Sequence[Path | Url], query: Query, progress: Progress)
             if isinstance(result, Failure):
                 failures.append(result)
             elif result:
-                acquired = iso_date(result["acquired"])
+                facts, own_checksums = result
+                acquired = iso_date(facts["acquired"])
                 if not acquired and (query.since or query.until):
                     undated += 1
                 elif query.includes_date(acquired or ""):
-                    files[file.source] = result
+                    files[file.source] = facts
+                    checksums[facts["path"]] = own_checksums
     return CatalogReport(
         files=tuple(with_their_series(files)),
+        checksums=checksums,
         failures=tuple(failures),
         undated=undated,
         seconds=time.perf_counter() - started,
     )
 
 
-def _matching_facts(query: Query, file: ArchivedFile) -> Json | Failure | None:
-    """Return a file's facts, or None if its text does not match."""
+def _matching_facts(query: Query, file: ArchivedFile) -> tuple[Json, Json] | Failure | None:
+    """Return a file's facts and checksums, or None if its text does not match."""
     if file.problem:
         return Failure(source=reported(file.source), output=None, error=file.problem)
     try:
-        facts = describe(qem_source(file.source, open_header(file.source)))
+        header = open_header(file.source)
+        facts = describe(qem_source(file.source, header))
     except QemError as error:
         return Failure(source=reported(file.source), output=None, error=str(error))
-    return facts if query.matches(file.name, facts) else None
+    return (facts, _checksums(header)) if query.matches(file.name, facts) else None
+
+
+def _checksums(header: Header) -> Json:
+    """Return what tells a file from any other, and what it was made from, for a later audit."""
+    origin = header.origin
+    made_from = None
+    if origin and origin.fingerprint and origin.location:  # all arrays have one fingerprint
+        choices = [origin.selection.get(name) for name in ("dataset", "channel", "repeat", "skip_frames")]
+        made_from = [origin.fingerprint, origin.axes, *choices]
+    return {
+        "header": _digest(header.document),
+        "body": body_digest(header.digests),
+        "source": _digest(made_from) if made_from else None,
+    }
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
 def _normalised(text: str) -> str:

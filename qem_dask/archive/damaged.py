@@ -6,23 +6,24 @@ Every method of recovery only proposes bytes. The file's own checksums decide, s
 import io
 import os
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import chain, combinations
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from qem_dask.archive.guessing import is_other_version, merge_versions, with_a_bit_flipped, with_new_prefix
 from qem_dask.codecs.base import Chunk
-from qem_dask.conversion.parity import Parity, parities_beside, prefix_of
+from qem_dask.conversion.parity import Parity, parities_beside, parity_place
 from qem_dask.errors import DamagedFileError, SourceError, SourceUnreadableError
 from qem_dask.format import envelope
 from qem_dask.format.header import Header, read_header
-from qem_dask.format.parity import parity_path
 from qem_dask.sources.qem import open_header, refuse_other_kind
 from qem_dask.storage.files import HDF5_SIGNATURE, SourceFile, starts_with
+from qem_dask.storage.urls import Url
 from qem_dask.util.fields import FormatError, naming_damage
 from qem_dask.util.memory import Bytes
 from qem_dask.verification.checksums import (
@@ -40,24 +41,26 @@ _MOST_SECTORS_TOLD_APART = 10
 class DamagedFile:
     """A .qem that may be damaged. Its `head` is all that comes before the body: the prefix and the header."""
 
-    def __init__(self, path: Path, copies: Sequence[Path] = (), *, trust_header: bool = False) -> None:
+    def __init__(
+        self, path: Path | Url, copies: Sequence[Path | Url] = (), *, trust_header: bool = False
+    ) -> None:
         """Recover the header. With `trust_header`, a header that only fails its checksum is a last resort."""
         self.path = path
-        self._files = [path, *copies]
-        for file in self._files:
-            if not os.path.isfile(file) or starts_with(file, HDF5_SIGNATURE):
-                open_header(file)  # raises an error that says what the file is
-        self.read_own: Read = partial(read_leniently, path)
-        parities = [parity for file in self._files for parity in parities_beside(file)]
+        self._files = list(map(_File.at, [path, *copies]))
+        own, *others = self._files
+        self.read_own: Read = own.read
+        self.size = own.size
+        parities = [parity for file in self._files for parity in file.parities()]
         # For the advice below. Once the header is known, it decides which parity is this file's.
-        self.has_parity = any(each.label.prefix == prefix_of(path) for each in parities)
+        self.has_parity = any(each.label.prefix == own.prefix() for each in parities)
         self.head = self._valid_head(parities) or b""
         self.is_header_checked = bool(self.head)
         if trust_header and not self.head:
-            self.head = next(filter(_can_be_parsed, map(with_new_prefix, _heads_in(path))), b"")
+            self.head = next(filter(_can_be_parsed, map(with_new_prefix, own.heads())), b"")
         if not self.head:
             with suppress(SourceUnreadableError):  # which is damage
-                refuse_other_kind(path)
+                if isinstance(path, Path):
+                    refuse_other_kind(path)
             raise DamagedFileError(
                 f"{path} is damaged: its header is lost, and with it every scan position.",
                 self.advice(),
@@ -68,11 +71,15 @@ class DamagedFile:
             self.header = _parsed(self.head)
         self.ranges = checksummed_ranges(self.header)
         self._starts = [each.place.start for each in self.ranges]
-        self._copies: list[Read] = [self.read_own, *map(self._reader_of, copies)]
+        self._copies: list[Read] = [self.read_own, *map(self._reader_of, others)]
         matching = [each for each in parities if self.head.startswith(each.label.prefix)]
         self._parity_readers = [ParityReader(parity, self._copies).read for parity in matching]
         self.has_parity = bool(matching)
         self.recover = lru_cache(2)(self._recover)  # a segment holds several chunks
+
+    def is_head_valid(self) -> bool:
+        """Tell whether the file itself has the head that was recovered."""
+        return self.read_own(range(len(self.head))).tobytes() == self.head
 
     def chunk_bytes(self, chunk: Chunk) -> tuple[Bytes, bool]:
         """Return the best bytes that can be had for a chunk, and whether they are valid."""
@@ -85,10 +92,10 @@ class DamagedFile:
 
     def advice(self) -> str:
         """Say what the user can try when recovery has failed."""
-        parity = parity_path(self.path)
+        parity = parity_place(self.path)
         if self.has_parity:
             state = "Its parity is not enough for this damage"
-        elif os.path.lexists(parity):
+        elif has_parity_file(self.path):
             state = f"{parity} is damaged, or stale"
         else:
             state = "It has no parity"
@@ -113,7 +120,7 @@ class DamagedFile:
 
     def _valid_head(self, parities: Sequence[Parity]) -> bytes | None:
         """Return the file's own head if its checksum holds, or else the first proposal that fits."""
-        if own := next(filter(_passes_checksum, _heads_in(self.path)), None):
+        if own := next(filter(_passes_checksum, self._files[0].heads()), None):
             return own
         for head in filter(_passes_checksum, self._proposed_heads(parities)):
             if not is_other_version(self.read_own(range(2 * len(head))).tobytes(), head):
@@ -121,36 +128,73 @@ class DamagedFile:
         return None
 
     def _proposed_heads(self, parities: Sequence[Parity]) -> Iterator[bytes]:
-        copies = [partial(read_leniently, file) for file in self._files]
+        copies = [file.read for file in self._files]
         for parity in parities:
             for size in _head_sizes(parity.label.prefix):
                 yield ParityReader(parity, copies).read(range(size)).tobytes()
-        yield from chain.from_iterable(map(_heads_in, self._files[1:]))
-        for size in {size for file in self._files for size in _head_sizes(prefix_of(file))}:
+        yield from chain.from_iterable(file.heads() for file in self._files[1:])
+        for size in {size for file in self._files for size in _head_sizes(file.prefix())}:
             found = merge_versions(
                 [read(range(size)) for read in copies], 0, lambda head: _passes_checksum(head.tobytes())
             )
             yield b"" if found is None else found.tobytes()
-        yield from map(with_a_bit_flipped, _heads_in(self.path))
+        yield from map(with_a_bit_flipped, self._files[0].heads())
 
-    def _reader_of(self, copy: Path) -> Read:
+    def _reader_of(self, copy: "_File") -> Read:
         """Return a reader of a copy. A copy amended at another time has the same body at another offset."""
         shift = 0
-        if head := next(filter(_passes_checksum, _heads_in(copy)), None):
-            with naming_damage(copy):
+        if head := next(filter(_passes_checksum, copy.heads()), None):
+            with naming_damage(copy.path):
                 if _parsed(head).digests != self.header.digests:
                     raise SourceError(
-                        f"{copy} is not a copy of {self.path}: it holds other counts, or has another mask "
-                        "or codec. Leave it out."
+                        f"{copy.path} is not a copy of {self.path}: it holds other counts, or has another "
+                        "mask or codec. Leave it out."
                     )
             shift = len(head) - len(self.head)
 
         def read(place: range) -> Bytes:
             start = max(place.start + shift, 0)
-            data = read_leniently(copy, range(start, max(place.stop + shift, 0)))
+            data = copy.read(range(start, max(place.stop + shift, 0)))
             return np.pad(data, (len(place) - data.size, 0)) if data.size < len(place) else data
 
         return read
+
+
+class _File(NamedTuple):
+    """One copy of a file, on a disk or at a URL. It may have any length, and any bytes."""
+
+    path: Path | Url
+    size: int
+
+    @classmethod
+    def at(cls, path: Path | Url) -> "_File":
+        if isinstance(path, Url):
+            return cls(path, path.size())
+        if not os.path.isfile(path) or starts_with(path, HDF5_SIGNATURE):
+            open_header(path)  # raises an error that says what the file is
+        return cls(path, SourceFile.at(path).size)
+
+    def read(self, place: range) -> Bytes:
+        """Read a range, with zeros for what lies past the end."""
+        data = read_leniently(self.path, range(place.start, min(place.stop, self.size)))
+        return np.pad(data, (0, len(place) - data.size)) if data.size < len(place) else data
+
+    def prefix(self) -> bytes:
+        return self.read(range(envelope.PREFIX.size)).tobytes()
+
+    def heads(self) -> Iterator[bytes]:
+        sizes = sorted(_head_sizes(self.prefix()))
+        return (self.read(range(size)).tobytes() for size in sizes if size <= self.size)
+
+    def parities(self) -> Iterable[Parity]:
+        is_absent = isinstance(self.path, Url) and not has_parity_file(self.path)
+        return () if is_absent else parities_beside(self.path)
+
+
+def has_parity_file(path: Path | Url) -> bool:
+    """Tell whether anything has the name of a file's parity, valid or not."""
+    parity = parity_place(path)
+    return parity.exists() if isinstance(parity, Url) else os.path.lexists(parity)
 
 
 def _head_sizes(prefix: bytes) -> set[int]:
@@ -158,12 +202,6 @@ def _head_sizes(prefix: bytes) -> set[int]:
     _, length, body_offset, _ = envelope.PREFIX.unpack(prefix)
     lengths = (length, body_offset - envelope.PREFIX.size)
     return {envelope.PREFIX.size + each for each in lengths if 0 < each <= envelope.LARGEST_HEADER}
-
-
-def _heads_in(path: Path) -> Iterator[bytes]:
-    sizes = _head_sizes(prefix_of(path))
-    file_size = SourceFile.at(path).size
-    return (read_leniently(path, range(size)).tobytes() for size in sorted(sizes) if size <= file_size)
 
 
 def _passes_checksum(head: bytes) -> bool:

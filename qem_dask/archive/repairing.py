@@ -1,5 +1,6 @@
 """Giving a damaged file its exact bytes back. The result is validated before it replaces the file."""
 
+import os
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import closing
@@ -8,23 +9,25 @@ from pathlib import Path
 import numpy as np
 
 from qem_dask.archive.damaged import DamagedFile
-from qem_dask.archive.scrubbing import find_damage
 from qem_dask.codecs.base import EncodedChunk, checksum
 from qem_dask.conversion.draft import Draft
 from qem_dask.conversion.journal import tidy_up
-from qem_dask.conversion.parity import parity_fault, prefix_of, protect_file
+from qem_dask.conversion.parity import parity_fault, protect_file
 from qem_dask.conversion.plan import Options, Plan
 from qem_dask.errors import DamagedFileError, SourceError
 from qem_dask.execution.run import Run
+from qem_dask.format.envelope import PREFIX
+from qem_dask.format.header import Header
 from qem_dask.format.parity import parity_path
 from qem_dask.reports import RepairReport
 from qem_dask.sources.qem import open_header, qem_source
 from qem_dask.storage.files import SourceFile
 from qem_dask.storage.output import Output
 from qem_dask.storage.readback import forget_cached
+from qem_dask.storage.urls import Url
 from qem_dask.util.memory import Bytes
 from qem_dask.util.text import as_positions, positions_text
-from qem_dask.verification.checksums import ChecksummedRange, joined_runs
+from qem_dask.verification.checksums import ChecksummedRange, damaged_ranges, joined_runs
 from qem_dask.verification.comparison import validate_file
 
 # Two scans never share by chance a run of so many bytes that has so many different values.
@@ -32,7 +35,7 @@ _SAMPLE_BYTES = 256
 _FEWEST_VALUES = 16
 
 
-def repair_file(run: Run, path: Path, copies: Sequence[Path]) -> RepairReport:
+def repair_file(run: Run, path: Path, copies: Sequence[Path | Url]) -> RepairReport:
     """Repair a file from its parity and `copies`, and renew parity that is damaged or stale."""
     started = time.perf_counter()
     before = SourceFile.at(path)
@@ -40,11 +43,9 @@ def repair_file(run: Run, path: Path, copies: Sequence[Path]) -> RepairReport:
     damaged = DamagedFile(path, copies)
     header = damaged.header
     parity = parity_path(path)
-    is_head_valid = damaged.read_own(range(header.body_offset)).tobytes() == damaged.head
+    is_head_valid = damaged.is_head_valid()
     bad_ranges = find_damage(run, path, header)
-    is_damaged = (
-        bool(bad_ranges) or not is_head_valid or before.size != header.body_offset + header.body_bytes
-    )
+    is_damaged = _needs_rewriting(damaged, bad_ranges)
     fault = parity_fault(path, damaged.head) if parity.is_file() else None
     if is_damaged:
         _check_recoverable(run, damaged, bad_ranges)
@@ -69,11 +70,60 @@ def repair_file(run: Run, path: Path, copies: Sequence[Path]) -> RepairReport:
     )
 
 
+def find_damage(run: Run, path: Path | Url, header: Header) -> list[ChecksummedRange]:
+    """Return the ranges of a file that fail their checksum."""
+
+    def step(frames: int) -> None:
+        run.check_running()
+        advance(frames)
+
+    with run.progress.task("Checking", path.name, header.encoding) as advance:
+        return damaged_ranges(path, header, step)
+
+
+def with_verdict(
+    run: Run, path: Path | Url, error: DamagedFileError, bad_ranges: Sequence[ChecksummedRange] | None = None
+) -> DamagedFileError:
+    """Return an error about damage that also says whether `repair` can undo it, without other copies.
+
+    The bytes are recovered as `repair_file` would recover them, but nothing is written. Give the
+    `bad_ranges` if they are known, or the file is read for them.
+    """
+    if error.file != str(path):
+        return error
+    try:
+        damaged = DamagedFile(Path(os.path.realpath(path)) if isinstance(path, Path) else path)
+        bad_ranges = find_damage(run, path, damaged.header) if bad_ranges is None else bad_ranges
+        _check_recoverable(run, damaged, bad_ranges)
+    except SourceError:  # such as a connection that breaks: then nothing is known
+        return error
+    except DamagedFileError as refusal:
+        is_repairable, verdict = False, f"It cannot be repaired as it is. {refusal.args[-1]}"
+    else:
+        is_repairable = _needs_rewriting(damaged, bad_ranges)
+        how = "download it with any parity, and run repair" if isinstance(path, Url) else "run repair"
+        if not is_repairable:
+            verdict = "It was written so, and repair cannot help. Convert its source again."
+        elif damaged.has_parity:
+            verdict = f"Its parity can repair it: {how}."
+        else:
+            verdict = f"This damage can be undone without parity: {how}."
+    judged = DamagedFileError(f"{error.file} is damaged: {error.cause}. {verdict}")
+    judged.file, judged.cause, judged.repairable = error.file, error.cause, is_repairable
+    return judged
+
+
+def _needs_rewriting(damaged: DamagedFile, bad_ranges: Sequence[ChecksummedRange]) -> bool:
+    has_right_size = damaged.size == damaged.header.body_offset + damaged.header.body_bytes
+    return bool(bad_ranges) or not (damaged.is_head_valid() and has_right_size)
+
+
 def _check_recoverable(run: Run, damaged: DamagedFile, bad_ranges: Sequence[ChecksummedRange]) -> None:
     """Check that all can be recovered, and that a header from a copy or from parity is this file's."""
     path = damaged.path
     lost: list[range] = []
-    is_its_own = damaged.head.startswith(prefix_of(path)) or len(bad_ranges) < len(damaged.ranges)
+    is_prefix_kept = damaged.head.startswith(damaged.read_own(range(PREFIX.size)).tobytes())
+    is_its_own = is_prefix_kept or len(bad_ranges) < len(damaged.ranges)
     holds_other_bytes = False
     with run.progress.task("Recovering", path.name, damaged.header.encoding) as advance:
         advance(max(damaged.header.encoding.frames - sum(len(each.frames) for each in bad_ranges), 0))
@@ -112,7 +162,7 @@ def _beyond_repair(damaged: DamagedFile, lost: Iterable[range]) -> DamagedFileEr
 
 def _rewrite(run: Run, damaged: DamagedFile, before: SourceFile) -> None:
     """Write the recovered bytes beside the file, validate them from storage, and put them in its place."""
-    path, header = damaged.path, damaged.header
+    path, header = before.path, damaged.header
     plan = Plan(qem_source(path, header), [header.encoding], Options(overwrite=True))
     plan.body_offset = header.body_offset
     output = Output(path, overwrite=True).made_from([path])

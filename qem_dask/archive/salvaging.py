@@ -16,8 +16,9 @@ from qem_dask.errors import DamagedFileError, UsageError
 from qem_dask.format.envelope import Description, processing_record
 from qem_dask.reports import ExportReport
 from qem_dask.sources.encoded import ChunkReader, EncodedSource
+from qem_dask.sources.qem import qem_source
 from qem_dask.sources.source import ProcessLocal, Reader, frames_at
-from qem_dask.storage.files import SourceFile
+from qem_dask.storage.urls import Url
 from qem_dask.util.callbacks import report_share
 from qem_dask.util.memory import Allocator, Bytes, HostArray, Indices, as_indices, split_range
 from qem_dask.util.progress import Progress
@@ -37,7 +38,7 @@ class Salvage(NamedTuple):
         return replace(report, salvaged=True, lost_positions=self.lost, lacks=lacks)
 
 
-def open_salvaged(path: Path, *, as_qem: bool, progress: bool) -> Salvage:
+def open_salvaged(path: Path | Url, *, as_qem: bool, progress: bool) -> Salvage:
     """Read a whole damaged file, recover what its parity can, and open the result. Nothing is written."""
     damaged = DamagedFile(path, trust_header=True)
     encoding = damaged.header.encoding
@@ -68,20 +69,17 @@ def open_salvaged(path: Path, *, as_qem: bool, progress: bool) -> Salvage:
             f"{path} is damaged, so what is salvaged is NOT complete. Keep the file, in case a copy turns up."
         )
         description = _with_salvage_recorded(description, omissions, lost_positions, path)
-    source = EncodedSource(
-        path,
-        reader,
-        encoding.shape,
-        encoding.valid,
-        description,
+    source = replace(
+        qem_source(path, damaged.header),
+        reader=reader,
+        description=description,
         keeps_chunks=not (lost or reader.rescued),
-        files=[SourceFile.at(path)],
     )
     return Salvage(source, lost_positions, tuple(omissions))
 
 
 def _with_salvage_recorded(
-    description: Description, omissions: list[str], lost: tuple[PositionRun, ...], path: Path
+    description: Description, omissions: list[str], lost: tuple[PositionRun, ...], path: Path | Url
 ) -> Description:
     """Mark a description as unverified and incomplete, and say which file must be kept."""
     record = processing_record(

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from qem_dask.archive.damaged import has_parity_file
 from qem_dask.archive.finding import ArchivedFile
+from qem_dask.archive.repairing import find_damage, with_verdict
 from qem_dask.conversion.parity import parity_fault, parity_place, prefix_of
 from qem_dask.errors import DamagedFileError, SourceError, SourceUnreadableError, damaged
 from qem_dask.execution.run import Run
@@ -16,7 +18,7 @@ from qem_dask.sources.qem import open_header, qem_source, was_verified
 from qem_dask.storage.files import SourceFile
 from qem_dask.storage.readback import forget_cached
 from qem_dask.storage.urls import Url
-from qem_dask.verification.checksums import ChecksummedRange, damaged_ranges, unreadable
+from qem_dask.verification.checksums import unreadable
 from qem_dask.verification.comparison import validate_file, validation_report
 
 
@@ -42,8 +44,11 @@ def _scrub(run: Run, file: ArchivedFile, on_disk: Sequence[Path]) -> ValidationR
     if not file.was_named:  # what is cached may be valid, though the disk is not
         for each in on_disk:
             forget_cached(each)
-    header = _header_of(path)
-    has_parity = parity.exists() if isinstance(parity, Url) else os.path.lexists(parity)
+    try:
+        header = _header_of(path)
+    except DamagedFileError as error:
+        raise with_verdict(run, path, error) from None
+    has_parity = has_parity_file(path)
     if not file.was_named and was_verified(qem_source(path, header)):
         report = _validate_checksums(run, path, header)
     else:
@@ -67,8 +72,10 @@ def _validate_counts(run: Run, path: Path | Url, header: Header) -> ValidationRe
     """Validate a file by decoding every count."""
     try:
         return validate_file(run, path, header)
-    except (DamagedFileError, SourceUnreadableError):  # which names only the first damage
+    except (DamagedFileError, SourceUnreadableError) as error:  # which names only the first damage
         _validate_checksums(run, path, header)
+        if isinstance(error, DamagedFileError):
+            raise with_verdict(run, path, error, []) from None
         raise
 
 
@@ -78,16 +85,5 @@ def _validate_checksums(run: Run, path: Path | Url, header: Header) -> Validatio
     if bad_ranges := find_damage(run, path, header):
         if open_header(path).document != header.document:  # on a server, where nothing else tells
             raise SourceError(f"{path} was replaced while it was being read. Run again.") from None
-        raise unreadable(path, header, bad_ranges) from None
+        raise with_verdict(run, path, unreadable(path, header, bad_ranges), bad_ranges) from None
     return validation_report(path, header, 0, "cpu", started)
-
-
-def find_damage(run: Run, path: Path | Url, header: Header) -> list[ChecksummedRange]:
-    """Return the ranges of a file that fail their checksum."""
-
-    def step(frames: int) -> None:
-        run.check_running()
-        advance(frames)
-
-    with run.progress.task("Checking", path.name, header.encoding) as advance:
-        return damaged_ranges(path, header, step)

@@ -103,7 +103,7 @@ def restore(as_json: bool, **options: Any) -> bool:
     return _went_well(_shown(partial(qem_dask.restore, **options), as_json))
 
 
-@command(HelpSection.KEEP, "PATH...", "validate archive")
+@command(HelpSection.KEEP, "PATH...", "validate archive", "validate archive --catalog last_month.json")
 def validate(as_json: bool, qem: list[str], **options: Any) -> bool:
     return _went_well(_shown(partial(qem_dask.validate, qem, **options), as_json))
 

@@ -21,7 +21,8 @@ def say(text: object, stream: TextIO | None = None) -> None:
     stream = stream or sys.stdout
     encoding = stream.encoding or "utf-8"
     text = escaped(text, keep="\n").encode(encoding, "backslashreplace").decode(encoding)
-    print(text, file=stream, flush=True)  # a failure must show before the exit status is settled
+    # One write, or two threads' lines would mix. A failure must show before the exit status is settled.
+    print(f"{text}\n", end="", file=stream, flush=True)
 
 
 def show(report: Any, as_json: bool) -> None:

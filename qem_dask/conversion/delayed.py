@@ -28,7 +28,8 @@ from qem_dask.execution.run import Run, start_run
 from qem_dask.execution.workers import LocalWorkers, Workers
 from qem_dask.reports import ConversionReport, VerificationReport
 from qem_dask.sources.source import Source
-from qem_dask.storage.files import SourceFile, as_path
+from qem_dask.storage.files import SourceFile, as_location
+from qem_dask.storage.urls import Url
 from qem_dask.util.text import warn_user
 from qem_dask.verification.comparison import CheckedSpan, Checks, Verification, joined_results, verify_file
 
@@ -114,8 +115,8 @@ def _has_changed(source: Source, error: Exception) -> bool:
 
 
 def verification_graph(
-    qem: Path | Delayed,
-    open_source: Callable[[Path], Source],
+    qem: Path | Url | Delayed,
+    open_source: Callable[[Path | Url], Source],
     source_files: Sequence[SourceFile],
     backend: str,
     *,
@@ -141,8 +142,8 @@ def verification_graph(
         return attempt.delayed(workers.placement(graph), _raising, qem if isinstance(qem, Delayed) else None)
 
 
-def _open_both(open_source: Callable[[Path], Source], via_hdf5: bool, qem: Outcome) -> Verification:
-    path = as_path(getattr(qem.value, "output", qem.value))
+def _open_both(open_source: Callable[[Path | Url], Source], via_hdf5: bool, qem: Outcome) -> Verification:
+    path = as_location(getattr(qem.value, "output", qem.value))
     return Verification(path, open_source(path), None, via_hdf5=via_hdf5)
 
 
@@ -156,7 +157,7 @@ def _verdict(checker: str, opened: Outcome, *verified: Outcome) -> VerificationR
     report = verification.verdict(*joined_results(verified), run.warn)
     if source.was_touched():
         report = verify_file(
-            run, report.output, source.reopened(), via_hdf5=verification.comparison.all_twice
+            run, verification.path, source.reopened(), via_hdf5=verification.comparison.all_twice
         )
     remember(run, report, verification.header, source)
     return report

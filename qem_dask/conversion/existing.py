@@ -28,6 +28,7 @@ from qem_dask.sources.raw import RawSource
 from qem_dask.sources.source import Source, frames_at
 from qem_dask.storage.files import SourceFile
 from qem_dask.storage.output import Output, verdict_path, write_whole
+from qem_dask.storage.urls import Url
 from qem_dask.util.fields import FormatError, Json, serialise
 from qem_dask.util.text import listed
 from qem_dask.verification.as_stored import as_stored_in
@@ -154,7 +155,7 @@ def existing_report(
 
 
 def verify_and_remember(
-    run: Run, path: Path, source: Source, *, via_hdf5: bool = False, from_cache: bool = False
+    run: Run, path: Path | Url, source: Source, *, via_hdf5: bool = False, from_cache: bool = False
 ) -> VerificationReport:
     """Compare a file that has its name already with its source, and record beside it that it has passed."""
     header = open_header(path)
@@ -164,9 +165,9 @@ def verify_and_remember(
 
 
 def remember(run: Run, report: VerificationReport, header: Header, source: Source) -> None:
-    """Record beside a file that it has passed a verification, unless that is known already."""
+    """Record beside a file that it has passed a verification, unless that is known, or it is on a server."""
     path, is_original = report.output, isinstance(source, RawSource)
-    if not (report.verified and (is_original or was_verified(source))):
+    if not (isinstance(path, Path) and report.verified and (is_original or was_verified(source))):
         return
     copy = qem_source(path, header)
     is_known = was_verified(copy) and set(report.left_out) <= set(known_omissions(copy))

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from qem_dask.errors import QemError, StillBeingWrittenError
+from qem_dask.errors import DamagedFileError, QemError, StillBeingWrittenError
 from qem_dask.execution.run import Run
 from qem_dask.reports import BatchReport, Failure
 from qem_dask.reports.base import Report
@@ -103,6 +103,7 @@ def failure_of(item: BatchItem, error: Exception) -> Failure:
         output=item.output,
         error=with_notes(str(error), error) if is_expected else f"Unexpected {type(error).__name__}: {error}",
         still_being_written=isinstance(error, StillBeingWrittenError),
+        repairable=error.repairable if isinstance(error, DamagedFileError) else None,
     )
 
 

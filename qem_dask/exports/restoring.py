@@ -212,7 +212,7 @@ class _Restoration:
             if isinstance(scan, RawSource):
                 # The copy's shape may be an older version's guess, and the files are right all the same.
                 scan = replace(scan, own_raster=None)
-            verdicts.append(verify_file(self._run, copy.path, scan))  # type: ignore[arg-type]
+            verdicts.append(verify_file(self._run, copy.path, scan))
             if found and not self.files.lacks and len(verdicts[-1].left_out) > len(copy.left_out):
                 raise self._in_the_way(found)
         return verdicts, storage.is_sure

@@ -5,7 +5,9 @@ Later versions may add fields, so fields are given by keyword only.
 
 from qem_dask.reports.archive import (
     AmendmentReport,
+    AuditReport,
     CatalogReport,
+    Change,
     ProtectionReport,
     RepairReport,
     ValidationReport,
@@ -28,9 +30,11 @@ from qem_dask.reports.verifying import VerificationReport
 
 __all__ = [
     "AmendmentReport",
+    "AuditReport",
     "BackendCheck",
     "BatchReport",
     "CatalogReport",
+    "Change",
     "ConversionReport",
     "DoctorReport",
     "ExportReport",

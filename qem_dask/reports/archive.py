@@ -1,11 +1,13 @@
 """The reports of looking after files: validating, protecting, repairing, amending and listing them."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from qem_dask.reports.base import Failure, Report, Table
+from qem_dask.reports.batch import BatchReport
 from qem_dask.util.text import PositionRun, counted, escaped, listed, shape_text, size_text
 
 _LONGEST_SPECIMEN = 40
@@ -68,6 +70,72 @@ class ValidationReport(Report):
                 (str(each.path), f"valid, {how}, {'parity valid' if each.protected else 'no parity'}")
             )
         return Table(rows, tallies={"without parity": sum(not each.protected for each in reports)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change(Report):
+    """One way in which an archive differs from an earlier catalog of it.
+
+    Attributes
+    ----------
+    kind
+        `vanished` and `replaced` are failures too. The others lose no count: `moved`, `amended`,
+        `re-encoded`, `rewritten` under a new header, `unprotected` since its parity is gone, and `new`.
+    path
+        Where the file is now or, if it has vanished, where it should be.
+    earlier_path
+        The file's path in the catalog, or None for a new file.
+    detail
+        What has changed, in words.
+
+    Examples
+    --------
+    >>> import json, pathlib
+    >>> _ = pathlib.Path("march.json").write_text(json.dumps(qem_dask.catalog("scans").as_dict()))
+    >>> _ = pathlib.Path("scans/standard.qem").rename("scans/gold.qem")
+    >>> [change.kind for change in qem_dask.validate("scans", catalog="march.json").changes]
+    ['moved']
+    """
+
+    kind: str
+    path: str
+    earlier_path: str | None
+    detail: str
+
+    def _lines(self) -> list[str]:
+        return [f"{self.kind:<11}  {self.path} {self.detail}".rstrip()]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditReport(BatchReport[ValidationReport]):
+    """The outcome of validating an archive against an earlier catalog of it.
+
+    Attributes
+    ----------
+    reports, failures, passed_over, other_files, seconds
+        As in a `BatchReport`. A file that has vanished or was replaced is a failure.
+    changes
+        Each difference from the catalog.
+    unchecked
+        How many of the catalog's files lie outside the paths that were given.
+
+    Examples
+    --------
+    >>> import json, pathlib
+    >>> _ = pathlib.Path("march.json").write_text(json.dumps(qem_dask.catalog("scans").as_dict()))
+    >>> audit = qem_dask.validate("scans", catalog="march.json")
+    >>> audit.changes, audit.failures
+    ((), ())
+    """
+
+    changes: tuple[Change, ...]
+    unchecked: int
+
+    def _summary(self) -> list[str]:
+        kinds = Counter(change.kind for change in self.changes)
+        tally = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items()) or "no change"
+        lines = [f"  {line}" for change in self.changes for line in change._lines()]
+        return [*super()._summary(), "", f"Since the catalog: {tally}", *lines]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -247,6 +315,8 @@ class CatalogReport(Report):
     ----------
     files
         What `info` gives for each file.
+    checksums
+        For each file's path, digests of its `header`, its `body` and its `source`, for `validate --catalog`.
     failures
         A failure for each file that could not be read.
     undated
@@ -261,6 +331,7 @@ class CatalogReport(Report):
     """
 
     files: tuple[dict[str, Any], ...]
+    checksums: dict[str, dict[str, str | None]]
     failures: tuple[Failure, ...]
     undated: int
     seconds: float

@@ -85,6 +85,8 @@ class Failure(Report):
     still_being_written
         Whether the acquisition is not all there, and its files are open for writing or changed in the last
         two minutes.
+    repairable
+        Whether `repair` can undo the damage without another copy, or None if no damage was judged.
 
     Examples
     --------
@@ -96,6 +98,7 @@ class Failure(Report):
     output: Path | None
     error: str
     still_being_written: bool = False
+    repairable: bool | None = None
 
     def _lines(self) -> list[str]:
         outcome = "was not converted" if self.still_being_written else "failed"

@@ -15,14 +15,14 @@ class VerificationReport(Report):
     Attributes
     ----------
     output
-        The .qem. Of a series, its first part.
+        The .qem's path or URL. Of a series, its first part.
     parts
         For a series, the report of each file that was found. The other fields then speak for them all, and
         the series is neither verified nor complete while a part is missing.
     source
-        The source's path, or None for an array.
+        The source's path or URL, or None for an array.
     verified
-        Whether this run read the file from the disk, and found every count equal to the source's.
+        Whether this run read the file from its disk or server, and found every count equal to the source's.
     counts_compared
         How many counts this run compared.
     frames_via_hdf5
@@ -43,8 +43,8 @@ class VerificationReport(Report):
     (True, 150994944)
     """
 
-    output: Path
-    source: Path | None
+    output: Path | str
+    source: Path | str | None
     verified: bool
     counts_compared: int
     frames_via_hdf5: int

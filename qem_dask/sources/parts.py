@@ -5,14 +5,12 @@ and the part's index. So a renamed part is found, and a file of another series i
 """
 
 import os
-import posixpath
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
-from urllib.parse import quote
+from typing import Any, Generic, TypeVar
 
 from qem_dask.errors import DamagedFileError, IncompleteSourceError, SourceError, UsageError
 from qem_dask.format.envelope import Part
@@ -27,7 +25,7 @@ Place = TypeVar("Place", Path, Url)
 _PART_NAME = re.compile(r"(.*)_(\d{4,})(~\d+)?\.qem", re.DOTALL)
 
 
-def part_path(output: Path, index: int) -> Path:
+def part_path(output: Place, index: int) -> Place:
     """Name one part of the series that takes the place of `output`: NAME_0000.qem for NAME.qem."""
     return output.with_name(f"{output.name.removesuffix('.qem')}_{index:04}.qem")
 
@@ -106,9 +104,9 @@ class Parts(Generic[Place]):
 def parts_beside(place: Place, part: Part) -> Parts[Place]:
     """Find the series of a file, whose header says that it is `part`, in the file's folder."""
     names = (name_of_part(place.name, part.index, index) for index in range(part.count))
-    expected = (_beside(place, name) for name in names if name and name != place.name)
+    expected = (place.with_name(name) for name in names if name and name != place.name)
     parts = _among(expected, part, {part.index: place})
-    if parts.missing and isinstance(place, Path):
+    if parts.missing and isinstance(place, Path):  # on a server, each header would cost several requests
         return _among(_qem_files_in(place.parent), part, parts.found)
     return parts
 
@@ -134,17 +132,19 @@ def first_parts(output: Path) -> list[Path]:
     return sorted(filter(part_at, firsts), key=lambda path: -SourceFile.at(path).modified_ns)
 
 
-def named_series(path: Path) -> Parts[Path] | None:
+def named_series(path: Path | Url) -> Parts[Any] | None:
     """Find the series that a folder holds, or that took the place of NAME.qem. Any other path gives None.
 
     Raises UsageError for a folder with several series, or with other .qem files too.
     """
-    if path.suffix == ".qem" and not os.path.lexists(path):
-        part = part_at(part_path(path, 0))
-        return parts_beside(part_path(path, 0), part) if part else None
-    if not is_folder_of_scans(path):
+    place: Any = path
+    is_remote = isinstance(place, Url)
+    if place.name.endswith(".qem") and not (place.exists() if is_remote else os.path.lexists(place)):
+        part = part_at(part_path(place, 0))
+        return parts_beside(part_path(place, 0), part) if part else None
+    if not (place.is_folder() if is_remote else is_folder_of_scans(place)):
         return None
-    files = {file: part_at(file) for file in _qem_files_in(path)}
+    files = {file: part_at(file) for file in _qem_files_in(place)}
     examples = {part.series_id: (file, part) for file, part in reversed(files.items()) if part}
     if len(examples) > 1:
         names = sorted(file.name for file, _ in examples.values())
@@ -152,7 +152,7 @@ def named_series(path: Path) -> Parts[Path] | None:
     if not examples:
         return None
     ((file, part),) = examples.values()
-    parts = parts_beside(file, part)
+    parts = _among(files, part, {part.index: file})
     if (others := [each.name for each in files if not files[each]]) and not parts.missing:
         raise UsageError(f"{path} holds {listed(others)} besides a series. Name one file, such as {file}.")
     return parts
@@ -168,15 +168,9 @@ def _among(places: Iterable[Place], part: Part, known: dict[int, Place]) -> Part
     return Parts(part.count, found)
 
 
-def _beside(place: Place, name: str) -> Place:
-    if isinstance(place, Path):
-        return place.with_name(name)
-    spelled = name if place.address.startswith("s3:") else quote(name)
-    return replace(place, address=posixpath.join(posixpath.dirname(place.address), spelled), query="")
-
-
-def _qem_files_in(folder: Path, start: str = "") -> Sequence[Path]:
-    with suppress(OSError):  # a folder may let its files be read, but not listed
-        names = (name for name in os.listdir(folder) if name.startswith(start) and not name.startswith("."))
-        return [folder / name for name in sorted(names) if name.lower().endswith(".qem")]
+def _qem_files_in(folder: Place, start: str = "") -> Sequence[Place]:
+    with suppress(OSError, SourceError):  # a folder may let its files be read, but not listed
+        names = [each.name for each, _ in folder.entries()] if isinstance(folder, Url) else os.listdir(folder)
+        names = [name for name in names if name.startswith(start) and not name.startswith(".")]
+        return [folder.joinpath(name) for name in sorted(names) if name.lower().endswith(".qem")]
     return []

@@ -48,8 +48,10 @@ def as_path(given: PathLike) -> Path:
     return path
 
 
-def as_location(given: PathLike) -> Path | Url:
+def as_location(given: PathLike | Url) -> Path | Url:
     """Make a path or a URL of what a user gave for a .qem that is only read."""
+    if isinstance(given, Url):
+        return given
     return Url.parse(str(given)) if is_url(given) else as_path(given)
 
 

@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from qem_dask.errors import SourceError, SourceUnreadableError, UsageError
+from qem_dask.format.envelope import MAGIC
 from qem_dask.util.extras import extra_line
 
 Result = TypeVar("Result")
@@ -95,6 +96,18 @@ class Url:
         name = posixpath.basename(self.address.rstrip("/"))
         return name if self._is_s3 else unquote(name)
 
+    @property
+    def parent(self) -> "Url":
+        return replace(self, address=posixpath.dirname(self.address.rstrip("/")) + "/", query="")
+
+    def joinpath(self, *names: str) -> "Url":
+        """Return the URL of what lies below this folder. It keeps the login, but no signature or version."""
+        below = "/".join(names if self._is_s3 else map(quote, names))
+        return replace(self, address=f"{self.address.rstrip('/')}/{below}", query="")
+
+    def with_name(self, name: str) -> "Url":
+        return self.parent.joinpath(name)
+
     def with_ending(self, ending: str) -> "Url":
         return replace(self, address=self.address + ending)
 
@@ -108,6 +121,15 @@ class Url:
         except _RefusedError:
             return False
         return True
+
+    def is_folder(self) -> bool:
+        """Tell a folder from a .qem. The server is asked only if the address does not tell."""
+        if self.address.endswith(("/", ".qem")):
+            return self.address.endswith("/")
+        try:
+            return self.open().read(len(MAGIC)) != MAGIC
+        except SourceError:  # listing it says why
+            return True
 
     def size(self) -> int:
         about = self._with_retries(lambda system: system.info(self._target))
@@ -133,12 +155,10 @@ class Url:
 
         Over HTTP they are the links on its page.
         """
-        prefix = self.address.rstrip("/") + "/"
-        folder = replace(self, address=prefix, query="")
+        folder = self.joinpath()
         for name in self._with_retries(folder._keys if self._is_s3 else folder._linked_names):
-            if re.fullmatch(r"[^/.][^/]*/?", name):
-                inner = prefix + (name if self._is_s3 else quote(name))
-                yield replace(folder, address=inner), name.endswith("/")
+            if re.fullmatch("[^/]+/?", name) and name.rstrip("/") not in (".", ".."):
+                yield folder.joinpath(name), name.endswith("/")
 
     def _keys(self, system: Any) -> list[str]:
         """List the names in a folder of a bucket. Those of folders end in a slash."""
@@ -196,7 +216,8 @@ class Url:
 
         options: dict[str, Any] = {
             "encoded": True,
-            "headers": {"Accept-Encoding": "identity"},
+            # A proxy's own copy would say nothing of what the server holds.
+            "headers": {"Accept-Encoding": "identity", "Cache-Control": "no-cache"},
             "timeout": ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=_SILENCE_SECONDS),
             # trust_env brings the proxies and ~/.netrc, and aiohttp refuses a login from there beside ours.
             "client_kwargs": {"requote_redirect_url": False, "trust_env": not self.login},

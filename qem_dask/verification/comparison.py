@@ -35,7 +35,7 @@ from qem_dask.format.header import Header
 from qem_dask.format.source_files import PARTS
 from qem_dask.reports import ValidationReport, VerificationReport
 from qem_dask.sources.encoded import EncodedSource
-from qem_dask.sources.qem import open_header, qem_source
+from qem_dask.sources.qem import BodyReader, open_header, qem_source
 from qem_dask.sources.source import Reader, ReferenceReader, Source, frames_at
 from qem_dask.storage.readback import FromStorage, not_from_storage
 from qem_dask.storage.urls import Url, reported
@@ -94,7 +94,7 @@ def validation_report(
 
 def verify_file(
     run: Run,
-    path: Path,
+    path: Path | Url,
     source: Source,
     *,
     via_hdf5: bool = False,
@@ -102,10 +102,12 @@ def verify_file(
     from_cache: bool = False,
 ) -> VerificationReport:
     """Compare a file with its source. `name` is the file's final name, if it has a temporary one now."""
+    if isinstance(path, Path):
+        run = replace(run, scratch=path.parent)
 
     def verdict_on(source: Source) -> VerificationReport:
         verification = Verification(path, source, name, via_hdf5=via_hdf5, from_cache=from_cache)
-        result, backend = compare_counts(replace(run, scratch=path.parent), verification.comparison)
+        result, backend = compare_counts(run, verification.comparison)
         return verification.verdict(result, backend, run.warn)
 
     verdict = verdict_on(source)
@@ -128,15 +130,16 @@ class Verification:
     """
 
     def __init__(
-        self, path: Path, source: Source, name: Path | None, *, via_hdf5: bool, from_cache: bool = False
+        self, path: Path | Url, source: Source, name: Path | None, *, via_hdf5: bool, from_cache: bool = False
     ) -> None:
         self._started, self._name = time.time(), name or path
-        storage = None if from_cache else FromStorage([path], lambda warning: None)  # the verdict will say
-        header = open_header(path, self._name)
+        on_disk = [path] if isinstance(path, Path) else []  # no byte of a URL is cached here
+        storage = None if from_cache else FromStorage(on_disk, lambda warning: None)  # the verdict will say
+        self.path, header = path, open_header(path, self._name)
         source = as_stored_in(header, source)
         self.header, self.source = header, source
-        if source.path and source.path.exists() and source.path.samefile(path):
-            raise UsageError(f"{path} and {source.path} are the same file. Pass its source, or use validate.")
+        if _are_one_file(path, _place_of(source)):
+            raise UsageError(f"{path} and {source.name} are the same file. Pass its source, or use validate.")
         try:
             self._origin: Origin | tuple[str, ...] = source.compare_header(header, self._name)
         except EmbeddedMismatchError as error:
@@ -156,9 +159,10 @@ class Verification:
             raise MismatchError(f"{origin[0]} All {result.compared:,} counts are equal.", *origin[1:])
         if result.from_cache:
             warn(not_from_storage(self._name))
+        place = _place_of(source)
         return VerificationReport(
-            output=self._name,
-            source=source.path,
+            output=reported(self._name),
+            source=reported(place) if place else None,
             verified=self.comparison.storage is not None and not result.from_cache,
             counts_compared=result.compared,
             frames_via_hdf5=result.frames_read_twice
@@ -170,6 +174,16 @@ class Verification:
             backend=backend,
             seconds=time.time() - self._started,
         )
+
+
+def _place_of(source: Source) -> Path | Url | None:
+    return source.reader.path if isinstance(source.reader, BodyReader) else source.path
+
+
+def _are_one_file(copy: Path | Url, original: Path | Url | None) -> bool:
+    if isinstance(copy, Path) and isinstance(original, Path):
+        return original.exists() and original.samefile(copy)
+    return str(copy) == str(original)
 
 
 def _disagreement(reference: ReferenceReader, header: Header, origin: Origin | tuple[str, ...]) -> str | None:

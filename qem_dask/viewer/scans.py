@@ -21,7 +21,8 @@ from qem_dask.metadata.selection import Selection
 from qem_dask.scan import BaseScan
 from qem_dask.sources.qem import BodyReader, is_qem, open_qem
 from qem_dask.sources.source import Source
-from qem_dask.storage.files import PathLike, SourceFile, as_location
+from qem_dask.storage.files import SourceFile
+from qem_dask.storage.urls import Url
 from qem_dask.util.fields import Json
 from qem_dask.util.memory import HostArray, available_memory
 from qem_dask.util.text import escaped, listed, shape_text
@@ -184,15 +185,14 @@ class ViewedFile(ViewedScan):
     def __init__(
         self,
         open_scan: Callable[..., BaseScan],
-        path: PathLike,
+        path: Path | Url,
         options: Json,
         backend: str,
         opened: BaseScan | None = None,
     ) -> None:
         """Open the scan at `path`, unless it is `opened`. `options` are keywords of `open_scan`."""
         self._open_scan = open_scan
-        self._path = path
-        self._location = as_location(path)
+        self._location = path
         self._backend = backend
         self.options = options
         sidecars = _stamps_of(self._sidecars())
@@ -224,7 +224,7 @@ class ViewedFile(ViewedScan):
 
     def _open(self) -> tuple[BaseScan, str | None]:
         try:
-            return self._open_scan(self._path, backend=self._backend, **self.options), None
+            return self._open_scan(self._location, backend=self._backend, **self.options), None
         except DamagedFileError:
             if not (isinstance(self._location, Path) and is_qem(self._location)):
                 raise

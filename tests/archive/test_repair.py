@@ -16,7 +16,16 @@ import qem_dask
 from qem_dask import DamagedFileError, QemWarning, SourceError
 
 
-def assert_repaired(path, whole, *copies):
+def assert_foretold(path, is_repairable):
+    """What `validate` says of the damage must be what `repair` then finds."""
+    with pytest.raises(DamagedFileError) as raised:
+        qem_dask.validate(path, backend="cpu")
+    assert raised.value.repairable is is_repairable
+
+
+def assert_repaired(path, whole, *copies, foretold=True):
+    if foretold and not copies:
+        assert_foretold(path, True)
     report = qem_dask.repair(path, copies=copies)
     assert report.repaired
     assert path.read_bytes() == whole
@@ -24,8 +33,10 @@ def assert_repaired(path, whole, *copies):
     return report
 
 
-def assert_left_alone(path, facts, *copies, kind=DamagedFileError):
+def assert_left_alone(path, facts, *copies, kind=DamagedFileError, foretold=True):
     before = {each: each.read_bytes() for each in path.parent.iterdir()}
+    if foretold and not copies:
+        assert_foretold(path, False)
     with raises_naming(kind, *facts):
         qem_dask.repair(path, copies=copies)
     assert {each: each.read_bytes() for each in path.parent.iterdir()} == before
@@ -67,7 +78,7 @@ def test_a_read_error_is_damage(protected, whole, monkeypatch, start):
     if start:
         with raises_naming(DamagedFileError, "(16, 0)", "(31, 63)"):
             qem_dask.validate(protected)
-    assert_repaired(protected, whole)
+    assert_repaired(protected, whole, foretold=start > 0)  # validate reads a header by other calls
 
 
 def test_a_valid_file_is_not_rewritten(protected):
@@ -114,7 +125,7 @@ def test_a_result_that_does_not_validate_replaces_nothing(protected, monkeypatch
     faults.wrap(
         monkeypatch.setattr, "write", lambda append, file, data, offset: append(file, data ^ 1, offset)
     )
-    assert_left_alone(protected, ["checksum"])
+    assert_left_alone(protected, ["checksum"], foretold=False)
 
 
 @pytest.mark.parametrize("place", [0, 9, 17, 30, 56, 57, 300, 700, 1500, 4095])

@@ -29,6 +29,7 @@ def named_files(tmp_path_factory):
     qem_dask.convert(master, folder / "scan.qem", verify=True)
     (folder / "archive").mkdir()
     shutil.copy(folder / "scan.qem", folder / "archive")
+    (folder / "last_month.json").write_text(run("catalog", folder / "archive", "--json").stdout)
     return folder
 
 
