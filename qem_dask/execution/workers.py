@@ -129,13 +129,16 @@ class Workers(ABC):
         affordable = min(worker.memory for worker in self.members) // 4 // max(result_bytes, 1)
         return max(min(2 * sum(worker.slots for worker in self.members), affordable), 2)
 
-    def in_order(self, name: str, steps: Sequence[Step], result_bytes: int) -> Iterator[Any]:
+    def in_order(self, name: str, steps: Sequence[Step], result_bytes: int, jobs: int = 1) -> Iterator[Any]:
         """Compute independent steps on the workers' devices, and yield their values in order.
 
         The steps are computed in batches, two at a time, so that large results do not pile up. The caller
-        must not be a task itself.
+        must not be a task itself. In this process a step may spread so many `jobs` over the cores. Fewer
+        steps then fill those, and the first values come sooner.
         """
         length = self.window(result_bytes) // 2 if result_bytes > MIB else len(steps)
+        if not self.members[0].address:
+            length = -(-length // jobs)
         batches = [steps[first : first + length] for first in range(0, len(steps), length)]
         upcoming = self._start(name, batches[0])
         for batch in [*batches[1:], None]:

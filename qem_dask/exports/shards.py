@@ -29,7 +29,7 @@ from qem_dask.util.memory import MIB, Bytes, HostArray, Indices, as_indices
 from qem_dask.util.threads import Background
 
 # A system lets one thread at a time write to a file, and one thread cannot keep up with all cores.
-_FILES_AT_ONCE = 8
+FILES_AT_ONCE = 8
 _MOST_WAITING_BYTES = 1024 * MIB
 _SIMD_LEVEL = _native.best_vectors()
 # HDF5's oldest superblock, which an ARINA writes too. It has no checksum, and fixes the size of a node.
@@ -230,7 +230,7 @@ def in_writing_order(shards: Sequence[ShardWriter], parts: Sequence[range]) -> l
     """Order consecutive parts of a scan so that a few shards take turns, and so are written in parallel."""
     runs = [shard.frames for shard in shards]
     by_shard = [list(own) for _, own in groupby(parts, lambda part: overlapping(runs, part).stop)]
-    groups = (by_shard[first : first + _FILES_AT_ONCE] for first in range(0, len(by_shard), _FILES_AT_ONCE))
+    groups = (by_shard[first : first + FILES_AT_ONCE] for first in range(0, len(by_shard), FILES_AT_ONCE))
     return [part for group in groups for part in chain.from_iterable(zip_longest(*group)) if part]
 
 
@@ -238,7 +238,7 @@ def write_shards(shards: Sequence[ShardWriter], parts: Iterable[Chunks]) -> None
     """Write every part of a scan into the shards that hold it, which are in the order of their frames."""
     runs = [shard.frames for shard in shards]
     writes: deque[tuple[Future[None], int]] = deque()  # each with its bytes
-    threads = [Background("shard") for _ in range(_FILES_AT_ONCE)]
+    threads = [Background("shard") for _ in range(FILES_AT_ONCE)]
     with ExitStack() as stack:
         for shard in shards:
             stack.callback(shard.close)
@@ -247,7 +247,7 @@ def write_shards(shards: Sequence[ShardWriter], parts: Iterable[Chunks]) -> None
         for chunks in parts:
             for index in overlapping(runs, chunks.frames):
                 share = chunks.part(runs[index])
-                write = threads[index % _FILES_AT_ONCE].start(partial(shards[index].add, share))
+                write = threads[index % FILES_AT_ONCE].start(partial(shards[index].add, share))
                 writes.append((write, share.data.size))
             while writes and (writes[0][0].done() or sum(size for _, size in writes) > _MOST_WAITING_BYTES):
                 writes.popleft()[0].result()

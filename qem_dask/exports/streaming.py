@@ -7,7 +7,7 @@ a task that outlives a failed run leaves nothing behind.
 import io
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,13 +20,14 @@ from qem_dask.analysis.array import scan_tile
 from qem_dask.analysis.indexing import decode_into
 from qem_dask.backends.backend import Backend
 from qem_dask.errors import MismatchError
-from qem_dask.execution.graph import Step
+from qem_dask.execution.graph import Step, worker_address
 from qem_dask.execution.run import Run
 from qem_dask.execution.workers import joined, run_jobs, split_evenly
 from qem_dask.exports import dectris
 from qem_dask.exports.embedded import ExportMetadata
 from qem_dask.exports.hdf5_arrays import new_array
 from qem_dask.exports.shards import (
+    FILES_AT_ONCE,
     ShardWriter,
     in_writing_order,
     overlapping,
@@ -47,7 +48,7 @@ from qem_dask.storage.readback import FromStorage
 from qem_dask.storage.system import PRIVATE_FOLDER
 from qem_dask.util.memory import MIB, HostArray, as_indices, new_table, split_range
 from qem_dask.util.text import listed, shape_text
-from qem_dask.util.threads import Result, in_parallel
+from qem_dask.util.threads import Background, Result, in_parallel
 from qem_dask.verification.comparison import Comparison, compare_counts, difference_lines
 
 _TASK_BYTES = 32 * MIB  # at least, decoded
@@ -130,10 +131,14 @@ class Export:
                 folder.mkdir(PRIVATE_FOLDER)
                 array.create(folder, source.scientific, source.valid)
                 described = list(folder.iterdir())
-            with self._results(tasks, array.compress) as results:
+            writers = Background("zarr", FILES_AT_ONCE)  # the shared threads are busy compressing
+            with ExitStack() as stack:
+                stack.callback(writers.stop)
                 names = iter(chunks)
-                for compressed in results:
-                    in_parallel([partial(write, next(names), chunk) for chunk in compressed])
+                for compressed in stack.enter_context(self._results(tasks, array.compress)):
+                    writes = [writers.start(partial(write, next(names), chunk)) for chunk in compressed]
+                    for each in writes:
+                        each.result()
             with output.syncing():
                 folders = {folder / parent for name in chunks for parent in Path(name).parents}
                 for path in sorted([*described, *folders], reverse=True):  # the private folder comes last
@@ -228,7 +233,7 @@ class Export:
             return Step(_decode_batches, (reader, batches, serpentine, finish), scratch_bytes=scratch_bytes)
 
         def advancing() -> Iterator[Result]:
-            outcomes = workers.in_order("export", list(map(step, tasks)), task_bytes)
+            outcomes = workers.in_order("export", list(map(step, tasks)), task_bytes, len(tasks[0]))
             for batches, results in zip(tasks, outcomes, strict=True):
                 advance(len(joined(batches)))
                 yield from results
@@ -306,10 +311,16 @@ def _decode_batches(
         decode_into(values, cached, backend, positions, None, in_task=True)
         return finish(batch, values)
 
-    # The first batch reads the chunk for all. A reversed row may reach into the chunks on either side.
+    # A reversed row may reach into the chunks on either side.
     cached = reader.with_cache(3, backend) if len(batches) > 1 else reader
-    first, *rest = (partial(decode, batch) for batch in batches)
-    return [first(), *run_jobs(backend, rest, 2 * len(batches[0]) * reader.pixels * reader.dtype.itemsize)]
+    if cached is not reader:  # the chunks are read now, so that the batches need not each do so
+        recorded = serpentine_order(as_indices(joined(batches)), serpentine)
+        cached.read(np.array([recorded.min(), recorded.max()]), backend.host_buffer)
+    jobs = [partial(decode, batch) for batch in batches]
+    if worker_address():
+        return run_jobs(backend, jobs, 2 * len(batches[0]) * reader.pixels * reader.dtype.itemsize)
+    # With all cores on a few tasks, the first results can be written while the rest are being made.
+    return in_parallel(jobs)
 
 
 def _as_they_are(part: range, values: HostArray) -> tuple[range, HostArray]:
