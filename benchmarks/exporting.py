@@ -1,4 +1,4 @@
-"""Exporting and restoring a scan to memory, each beside a plain write of its bytes."""
+"""Exporting, restoring and indexing a whole scan, to memory, each beside a plain write of its bytes."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -47,7 +47,11 @@ def exporting(recorder: Recorder, subject: Subject) -> None:
     restore = trial("restore", work, lambda report: report.verified, warm_up=True)
     beside_a_write("compressed", source.size, _MOST_REPEATS, export("_master.h5", warm_up=True), restore)
     arrays = [export(ending) for ending in (".npy", ".hspy", ".emd", ".zarr")]
-    beside_a_write("dense", dense_bytes, _MOST_DENSE_REPEATS, *arrays)
+    scan = qem_dask.open(subject.qem)
+    whole = trial(
+        "scan[...]", lambda: scan[...], lambda frames: np.array_equal(frames[-1], scan[-1]), warm_up=False
+    )
+    beside_a_write("dense", dense_bytes, _MOST_DENSE_REPEATS, *arrays, whole)
     remove(folder)
 
 

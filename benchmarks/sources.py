@@ -1,7 +1,7 @@
 """Sources that a Dectris detector did not write, half as wide and high as the subject, in memory.
 
 Each is the standard preset with 1,024 distinct frames repeated, so only its distinct chunks are compressed.
-Each is timed once, which keeps the suite short. Only the first has a run to warm up.
+Only the first, which is the quickest, has a run to warm up and is repeated. That keeps the suite short.
 """
 
 import io
@@ -54,7 +54,7 @@ def sources(recorder: Recorder, subject: Subject) -> None:
                 trials = [_reading(pool, label, path, side, chunks[0]), _conversion(label, path, out)]
                 for trial in trials:
                     trial.warm_up = index == 0
-                recorder.run_in_turn(trials, 1)
+                recorder.run_in_turn(trials, recorder.repeats if index == 0 else 1)
                 recorder.record(trials[1], recorder.record(trials[0]))
     for name, change in _ARRAYS.items():
         with _removed(subject.memory / "scan.npy") as path:

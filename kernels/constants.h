@@ -53,12 +53,13 @@
 #define CENTRING_RATIO 5      /* a lane is centred if its mean is this many times its mean deviation */
 #define TOKEN_MEAN_SCALE 4096 /* the fixed-point unit of a lane's mean token */
 
-/* The steps of version 2 (steps.h). */
+/* The steps of versions 2 and 3 (steps.h). */
 #define STEP_COUNT 0       /* a whole number from 0, as one lane */
 #define STEP_OFFSET 1      /* a small whole number of either sign, as one lane */
 #define STEP_WIDE 2        /* a larger whole number, as two lanes */
 #define STEP_SHORT_PARTS 3 /* a float whose fraction ends in zeros, cut into parts */
 #define STEP_PARTS 4       /* any value, cut into parts */
+#define STEP_MULTIPLE 5    /* a float that is a count times a unit, but for its last bits */
 
 /* Why unpack_tables or unpack_boundaries refuses its input. */
 #define UNPACK_WRONG_SIZE 0

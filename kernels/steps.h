@@ -1,8 +1,8 @@
 /* The reversible steps between a value of any type and the compact codec's lanes
  * (docs/reference/compact-codec.md). Each pixel of a chunk takes the first step that fits all its values.
  *
- * Floats are treated as bits. The only floating-point operations are conversions of whole numbers below
- * 2^24, which are exact, so every device gives the same lanes.
+ * Floats are treated as bits. The few floating-point operations are exact or are rounded as IEEE 754 lays
+ * down, and no product is added to, which a compiler might fuse. So every device gives the same lanes.
  */
 #ifndef QEM_STEPS_H
 #define QEM_STEPS_H
@@ -11,9 +11,10 @@
 
 #define LANE_OFFSET 0x8000u
 #define WIDE_OFFSET 0x80008000u /* puts the numbers near 0 in the middle of both lanes */
-#define NAN_LANE 0xffffu        /* what STEP_COUNT makes of the usual NaN */
+#define NAN_LANE 0xffffu        /* the count that stands for the usual NaN */
 #define FLOAT32_FRACTION_BITS 23
 #define FLOAT32_BIAS 127
+#define MOST_CORRECTION 7 /* as in a Multiple: from 4 last places down to 3 up */
 
 /* A value, as two words. Only a type of 64 bits has a `rest`: the half that a small whole number does not
  * need, which is an integer's high half and a float's low half. */
@@ -32,6 +33,11 @@ typedef union {
     float real;
     u32 bits;
 } Float32;
+
+typedef union {
+    double real;
+    u64 bits;
+} Float64;
 
 QEM_INLINE Value load_value(ValueType type, const void *items, u64 index) {
     const u32 *words = (const u32 *)items;
@@ -105,14 +111,88 @@ QEM_INLINE u32 misfits_of(ValueType type, Value value) {
            (~mask_if(is_short) & 1 << STEP_SHORT_PARTS);
 }
 
+/* ---- Multiples of a unit, in float32 and float64. A magnitude is all a float's bits but its sign. ---- */
+
+QEM_INLINE u64 magnitude_of(ValueType type, Value value) {
+    u64 high = value.word & magnitude_mask(type);
+    return type.item_bytes == 8 ? high << 32 | value.rest : high;
+}
+
+QEM_INLINE double real_of(ValueType type, u64 bits) {
+    Float32 narrow;
+    Float64 wide;
+    narrow.bits = (u32)bits, wide.bits = bits;
+    return type.item_bytes == 8 ? wide.real : narrow.real;
+}
+
+QEM_INLINE u64 bits_of(ValueType type, double real) {
+    Float32 narrow = {(float)real};
+    Float64 wide = {real};
+    return type.item_bytes == 8 ? wide.bits : narrow.bits;
+}
+
+/* Returns the bits of count * unit. The exponent is added apart, so no unit makes the device compute a NaN,
+ * whose bits it could choose. */
+QEM_INLINE u64 multiple_of(ValueType type, u64 unit, i32 count) {
+    u64 one = bits_of(type, 1), scaled = one | (unit & (bits_of(type, 2) - one - 1));
+    u64 product = bits_of(type, real_of(type, scaled) * count) + unit - scaled;
+    Value nan = {usual_nan_of(type), 0};
+    u64 is_nan = 0 - (u64)(count == NAN_LANE), is_zero = 0 - (u64)(count == 0);
+    return (product & ~is_nan & ~is_zero) | (magnitude_of(type, nan) & is_nan);
+}
+
+/* Returns the nearest whole number of units, or NAN_LANE if there is none below that. */
+QEM_INLINE i32 units_in(double size, double unit) {
+    double count = size / unit + 0.5;
+    return (i32)(count < NAN_LANE ? count : NAN_LANE);
+}
+
+/* A value as a count of units, and the last places to add to their product: 0, -1, 1, -2 as 0, 1, 2, 3. */
+typedef struct {
+    i32 count;
+    u64 correction;
+} Multiple;
+
+QEM_INLINE Multiple as_multiple(ValueType type, u64 unit, Value value) {
+    u64 magnitude = magnitude_of(type, value);
+    i32 count = units_in(real_of(type, magnitude), real_of(type, unit));
+    u64 places = magnitude - multiple_of(type, unit, count);
+    Multiple multiple = {count, places << 1 ^ (0 - (places >> 63))};
+    return multiple;
+}
+
+/* Counts of successive frames differ by 1 sooner or later, which tells a pixel's unit roughly. The least
+ * value then tells it to the last place or so. A search starts from NOTHING_SEEN, and a `previous` of 0. */
+#define NOTHING_SEEN 0x1p1023
+
+QEM_INLINE double least_positive(double least, double other) {
+    return (other > 0) & (other < least) ? other : least;
+}
+
+QEM_INLINE void search_unit(ValueType type, Value value, double *previous, double *least, double *gap) {
+    double size = real_of(type, magnitude_of(type, value));
+    Float64 change = {size - *previous};
+    change.bits &= ~0ull >> 1;
+    *least = least_positive(*least, size);
+    *gap = least_positive(*gap, change.real);
+    *previous = size;
+}
+
+/* Returns the unit that a search has found, or 0. The values have yet to be checked against it. */
+QEM_INLINE u64 unit_found(ValueType type, double least, double gap) {
+    return least < NOTHING_SEEN ? bits_of(type, least / units_in(least, QEM_MIN(gap, least))) : 0;
+}
+
 /* ---- The steps ---- */
 
 /* Steps of one shape make equally many lanes, by the same code. A shape is named after one of its steps. */
 QEM_INLINE u32 shape_of(u32 step) {
-    return step <= STEP_OFFSET ? STEP_COUNT : step == STEP_WIDE ? STEP_WIDE : STEP_PARTS;
+    if (step == STEP_WIDE || step == STEP_MULTIPLE) return step;
+    return step <= STEP_OFFSET ? STEP_COUNT : STEP_PARTS;
 }
 
 QEM_INLINE u32 lanes_in_shape(ValueType type, u32 shape) {
+    if (shape == STEP_MULTIPLE) return 2 + type.item_bytes / 2;
     return shape == STEP_COUNT ? 1 : shape == STEP_WIDE ? 2 : type.item_bytes / 2 + type.is_float;
 }
 
@@ -126,7 +206,8 @@ QEM_INLINE u32 low_part(u32 bits, u32 step) {
     return select_by(mask_if(step == STEP_SHORT_PARTS), reversed, bits & 0xffff);
 }
 
-QEM_INLINE void take_step(ValueType type, u32 shape, u32 step, Value value, u16 *lanes) {
+/* Only STEP_MULTIPLE has a `unit`. */
+QEM_INLINE void take_step(ValueType type, u32 shape, u32 step, u64 unit, Value value, u16 *lanes) {
     u32 number = number_of_value(type, value);
     if (shape == STEP_COUNT) {
         u32 is_nan = mask_if(type.is_float && value.word == usual_nan_of(type));
@@ -134,6 +215,12 @@ QEM_INLINE void take_step(ValueType type, u32 shape, u32 step, Value value, u16 
     } else if (shape == STEP_WIDE) {
         lanes[0] = (u16)(number + WIDE_OFFSET);
         lanes[1] = (u16)((number + WIDE_OFFSET) >> 16);
+    } else if (shape == STEP_MULTIPLE) {
+        Multiple multiple = as_multiple(type, unit, value);
+        lanes[0] = (u16)multiple.count;
+        lanes[1] = (u16)(multiple.correction << 1 | value.word >> 31);
+        lanes[2] = (u16)unit, lanes[3] = (u16)(unit >> 16);
+        if (type.item_bytes == 8) lanes[4] = (u16)(unit >> 32), lanes[5] = (u16)(unit >> 48);
     } else if (!type.is_float) {
         lanes[0] = (u16)value.word;
         if (type.item_bytes >= 4) lanes[1] = (u16)(value.word >> 16);
@@ -160,6 +247,13 @@ QEM_INLINE Value undo_step(ValueType type, u32 shape, u32 step, const u16 *lanes
         value.word = select_by(mask_if(type.is_float && number == NAN_LANE), usual_nan_of(type), value.word);
     } else if (shape == STEP_WIDE) {
         value = value_of_number(type, (lanes[0] | (u32)lanes[1] << 16) - WIDE_OFFSET);
+    } else if (shape == STEP_MULTIPLE) {
+        u64 unit = lanes[2] | (u32)lanes[3] << 16, correction = lanes[1] >> 1;
+        if (type.item_bytes == 8) unit |= (u64)(lanes[4] | (u32)lanes[5] << 16) << 32;
+        u64 magnitude = multiple_of(type, unit, lanes[0]) + (correction >> 1 ^ (0 - correction % 2));
+        value.word = (u32)(type.item_bytes == 8 ? magnitude >> 32 : magnitude) & magnitude_mask(type);
+        value.word |= (u32)lanes[1] << 31;
+        if (type.item_bytes == 8) value.rest = (u32)magnitude;
     } else if (!type.is_float) {
         if (type.item_bytes >= 4) value.word |= (u32)lanes[1] << 16;
         if (type.item_bytes == 8) value.rest = lanes[2] | (u32)lanes[3] << 16;

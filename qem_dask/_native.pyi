@@ -68,6 +68,7 @@ def run_steps(
     pixels: int,
     values: _Array,
     misfits_or_steps: _Array,
+    units: _Array,
     lanes: _Array,
     vectors: int,
     /,

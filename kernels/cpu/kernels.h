@@ -207,7 +207,7 @@ typedef struct {
 } NarrowJob;
 i64 narrow_counts(const NarrowJob *job, Vectors vectors); /* the first frame that does not fit */
 
-typedef enum { FIND_MISFITS, TAKE_STEPS, UNDO_STEPS } StepsPass;
+typedef enum { FIND_MISFITS, FIND_UNITS, TAKE_STEPS, UNDO_STEPS } StepsPass;
 typedef struct {
     StepsPass pass;
     ValueType type;
@@ -216,6 +216,7 @@ typedef struct {
     u32 *misfits;    /* FIND_MISFITS adds bits to each pixel's */
     const u8 *steps; /* the other passes take each pixel's step, */
     u16 *lanes;      /* and frames x lane_count, which must be what the steps make */
+    u64 *units;      /* of each pixel: FIND_UNITS sets those that it finds, and TAKE_STEPS reads them */
 } StepsJob;
 i64 run_steps(const StepsJob *job, Vectors vectors);
 

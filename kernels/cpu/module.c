@@ -383,21 +383,24 @@ static bool is_value_type(ValueType type) {
 }
 
 static PyObject *py_run_steps(PyObject *module, PyObject *args) {
-    Py_buffer values, of_pixels, lanes;
+    Py_buffer values, of_pixels, units, lanes;
     StepsJob job = {0};
     ValueType *type = &job.type;
     int pass, vectors;
-    if (!PyArg_ParseTuple(args, "i(IIIII)KKy*y*y*i", &pass, &type->item_bytes, &type->is_float,
+    if (!PyArg_ParseTuple(args, "i(IIIII)KKy*y*y*y*i", &pass, &type->item_bytes, &type->is_float,
                           &type->word_bits, &type->fraction_bits, &type->bias, &job.frames, &job.pixels,
-                          &values, &of_pixels, &lanes, &vectors))
+                          &values, &of_pixels, &units, &lanes, &vectors))
         return NULL;
-    Py_buffer *buffers[] = {&values, &of_pixels, &lanes};
+    Py_buffer *buffers[] = {&values, &of_pixels, &units, &lanes};
     job.pass = pass, job.values = values.buf, job.lanes = lanes.buf;
-    job.misfits = of_pixels.buf, job.steps = of_pixels.buf;
+    job.misfits = of_pixels.buf, job.steps = of_pixels.buf, job.units = units.buf;
+    Py_buffer *outputs[] = {
+        [FIND_MISFITS] = &of_pixels, [FIND_UNITS] = &units, [TAKE_STEPS] = &lanes, [UNDO_STEPS] = &values};
+    bool has_units = pass == FIND_UNITS || pass == TAKE_STEPS;
     bool valid = (u32)pass <= UNDO_STEPS && is_value_type(*type) && (job.frames | job.pixels) < 1u << 29 &&
                  (u64)of_pixels.len == job.pixels * (pass == FIND_MISFITS ? sizeof(u32) : 1) &&
-                 !(pass == FIND_MISFITS ? of_pixels : pass == TAKE_STEPS ? lanes : values).readonly;
-    for (u64 pixel = 0; valid && pass != FIND_MISFITS && pixel < job.pixels; pixel++)
+                 (!has_units || HAS_ITEMS(units, job.pixels, u64)) && !outputs[pass]->readonly;
+    for (u64 pixel = 0; valid && pass >= TAKE_STEPS && pixel < job.pixels; pixel++)
         job.lane_count += lanes_in_shape(*type, shape_of(job.steps[pixel]));
     RUN(valid && HAS_ITEMS(values, job.frames * job.pixels * type->item_bytes, u8) &&
             HAS_ITEMS(lanes, job.frames * job.lane_count, u16),

@@ -18,17 +18,36 @@ KERNEL find_misfits(ValueType type, u32 frames, u32 pixels, const void *__restri
     atomicOr(misfits + pixel, found);
 }
 
+/* Finds the unit of each pixel that would be cut into parts, if it has one. `units` starts as zeros.
+ * Here a thread takes all the frames. */
+KERNEL find_units(ValueType type, u32 frames, u32 pixels, const u8 *__restrict__ steps,
+                  const void *__restrict__ values, u64 *units) {
+    u64 pixel = thread_index();
+    if (pixel >= pixels || shape_of(steps[pixel]) != STEP_PARTS) return;
+    double previous = 0, least = NOTHING_SEEN, gap = NOTHING_SEEN;
+#pragma unroll 8
+    for (u64 frame = 0; frame < frames; frame++)
+        search_unit(type, load_value(type, values, frame * pixels + pixel), &previous, &least, &gap);
+    u64 unit = unit_found(type, least, gap);
+    for (u64 frame = 0; frame < frames && unit; frame++) {
+        Value value = load_value(type, values, frame * pixels + pixel);
+        if (as_multiple(type, unit, value).correction > MOST_CORRECTION) return;
+    }
+    units[pixel] = unit;
+}
+
 /* `edges` has each pixel's first lane, and then the number of lanes. */
 KERNEL take_steps(ValueType type, u32 frames, u32 pixels, const u8 *__restrict__ steps,
-                  const i64 *__restrict__ edges, const void *__restrict__ values, u16 *__restrict__ lanes) {
+                  const i64 *__restrict__ edges, const u64 *__restrict__ units,
+                  const void *__restrict__ values, u16 *__restrict__ lanes) {
     u64 pixel = thread_index();
     if (pixel >= pixels) return;
-    u64 lane = edges[pixel], lane_count = edges[pixels];
+    u64 lane = edges[pixel], lane_count = edges[pixels], unit = units[pixel];
     u32 step = steps[pixel], shape = shape_of(step);
 #pragma unroll 4
     for (u64 frame = first_frame_of_thread(); frame < stop_frame_of_thread(frames); frame++) {
         Value value = load_value(type, values, frame * pixels + pixel);
-        take_step(type, shape, step, value, lanes + frame * lane_count + lane);
+        take_step(type, shape, step, unit, value, lanes + frame * lane_count + lane);
     }
 }
 

@@ -2,7 +2,7 @@
 
 A chunk is one block. Frequency tables are fitted to each chunk and stored with it, and each stream is coded
 with one of them. Version 1 codes unsigned counts as they are. Version 2 takes every other type, and is
-version 1 after a reversible step for each pixel.
+version 1 after a reversible step for each pixel. Version 3 adds a step for float32 and float64.
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,9 @@ from qem_dask.codecs.constants import (
     COMPACT_VALUES_PER_SPARE_BYTE,
     PACKED_TABLES_BYTES,
     STEP_COUNT,
+    STEP_MULTIPLE,
     STEP_PARTS,
+    STEP_SHORT_PARTS,
     TABLE_SLOTS,
     TOKENS,
     UNPACK_WRONG_SIZE,
@@ -128,10 +130,11 @@ class _SteppedCompact(Compact):
     """Version 2. A step makes at most twice the lanes that its type has."""
 
     name = "qem-dask-compact-v2"
-    dtypes = tuple(name for name in TYPED_LANES.dtypes if name not in Compact.dtypes)
+    dtypes: tuple[str, ...] = tuple(name for name in TYPED_LANES.dtypes if name not in Compact.dtypes)
     array_roles = (*Compact.array_roles, "stream tables")
     array_names = (*Compact.array_names, "step")
     has_kernel_streams = False
+    last_step = STEP_PARTS
 
     def chunk_frames(self, lanes: int) -> int:
         return min(super().chunk_frames(2 * lanes), max(_MOST_STEPPED_LANES // lanes, 1))
@@ -144,14 +147,14 @@ class _SteppedCompact(Compact):
         return 2 * super().stream_bound(frames)
 
     def measure(self, kernels: Kernels, encoding: Encoding, values: DeviceMatrix) -> LaneStatistics:
-        return kernels.measure_lanes(_stepped(kernels, encoding, values)[1])
+        return kernels.measure_lanes(self._stepped(kernels, encoding, values)[1])
 
     def lanes_of_pixels(self, encoding: Encoding, arrays: Sequence[Bytes], pixels: range) -> range:
         widths = ValueType.of(encoding.stored_dtype).step_lanes[arrays[-1][: pixels.stop]]
         return range(int(widths[: pixels.start].sum()), int(widths.sum()))
 
     def encode(self, kernels: Kernels, encoding: Encoding, values: DeviceMatrix) -> tuple[Arrays, HostArray]:
-        steps, lanes = _stepped(kernels, encoding, values)
+        steps, lanes = self._stepped(kernels, encoding, values)
         arrays, _ = super().encode(kernels, encoding, lanes)
         bounds = np.full((encoding.pixels, encoding.lanes_per_pixel), 0xFFFF, np.uint16)
         if encoding.stored_dtype.kind == "u":
@@ -160,7 +163,7 @@ class _SteppedCompact(Compact):
 
     def tables(self, encoding: Encoding, chunk: Chunk, data: Bytes) -> list[Bytes]:
         arrays = _, _, choices, _, steps = chunk.split(data)
-        require(steps.size == encoding.pixels and steps.max() <= STEP_PARTS, "a pixel has no known step")
+        require(steps.size == encoding.pixels and steps.max() <= self.last_step, "a pixel has no known step")
         lanes = self.lanes_of_pixels(encoding, arrays, range(encoding.pixels))
         require(len(lanes) == choices.size, "the number of streams does not suit the pixels' steps")
         return super().tables(encoding, chunk, data)
@@ -199,16 +202,29 @@ class _SteppedCompact(Compact):
                 kernels.undo_steps(share, own, values.part(slice(row, row + block.frames)))
                 row += block.frames
 
+    def _stepped(
+        self, kernels: Kernels, encoding: Encoding, values: DeviceMatrix
+    ) -> tuple[Steps, DeviceMatrix]:
+        """Choose each pixel's step, and take it."""
+        value_type = ValueType.of(encoding.stored_dtype)
+        steps = Steps.first_to_fit(value_type, kernels.find_misfits(values, value_type))
+        units = np.zeros(encoding.pixels, np.uint64)
+        if self.last_step >= STEP_MULTIPLE and steps.numbers.max() >= STEP_SHORT_PARTS:
+            units = kernels.find_units(values, steps)
+            steps = steps.with_multiples(units)
+        return steps, kernels.take_steps(values, steps, units)
+
+
+class _CompactWithMultiples(_SteppedCompact):
+    """Version 3, in which counts that were multiplied by a gain take little more room than the counts."""
+
+    name = "qem-dask-compact-v3"
+    dtypes = ("float32", "float64")
+    last_step = STEP_MULTIPLE
+
 
 COMPACT = Compact()
-CODECS = [COMPACT, _SteppedCompact()]
-
-
-def _stepped(kernels: Kernels, encoding: Encoding, values: DeviceMatrix) -> tuple[Steps, DeviceMatrix]:
-    """Choose each pixel's step, and take it."""
-    value_type = ValueType.of(encoding.stored_dtype)
-    steps = Steps.first_to_fit(value_type, kernels.find_misfits(values, value_type))
-    return steps, kernels.take_steps(values, steps)
+CODECS = [COMPACT, _CompactWithMultiples(), _SteppedCompact()]  # the first that takes a type writes it
 
 
 def _fetch_steps(kernels: Kernels, blocks: Sequence[_SteppedBlock]) -> None:

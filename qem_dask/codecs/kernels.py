@@ -319,8 +319,15 @@ class Kernels(Device, Reductions):
         """Return a uint32 for each pixel, with a bit for each step that does not fit all its values."""
 
     @abstractmethod
-    def take_steps(self, values: DeviceMatrix, steps: Steps) -> DeviceMatrix:
-        """Return the lanes that the steps make of each pixel's values."""
+    def find_units(self, values: DeviceMatrix, steps: Steps) -> HostArray:
+        """Return a uint64 for each pixel: the bits of the unit of which its values are multiples, or 0.
+
+        Only float32 and float64 have units, and only in the pixels that `steps` cuts into parts.
+        """
+
+    @abstractmethod
+    def take_steps(self, values: DeviceMatrix, steps: Steps, units: HostArray) -> DeviceMatrix:
+        """Return the lanes that the steps make of each pixel's values, with its unit if it has one."""
 
     @abstractmethod
     def undo_steps(self, lanes: DeviceMatrix, steps: Steps, values: DeviceMatrix) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qem_dask.codecs.constants import STEP_PARTS
+from qem_dask.codecs.constants import STEP_MULTIPLE, STEP_PARTS
 from qem_dask.util.memory import Bytes, HostArray, Indices
 
 # The fraction bits and the bias of each float. Of float64 only the high half counts here.
@@ -45,7 +45,7 @@ class ValueType(NamedTuple):
     def step_lanes(self) -> Bytes:
         """How many lanes each step makes of a value."""
         parts = self.item_bytes // 2 + self.is_float
-        return np.array([1, 1, 2, parts, parts], np.uint8)
+        return np.array([1, 1, 2, parts, parts, 2 + self.item_bytes // 2], np.uint8)
 
 
 class Steps(NamedTuple):
@@ -66,6 +66,10 @@ class Steps(NamedTuple):
     def first_to_fit(cls, value_type: ValueType, misfits: HostArray) -> "Steps":
         """Choose the steps from the result of `Kernels.find_misfits`."""
         return cls.of(value_type, _FIRST_FIT[misfits])
+
+    def with_multiples(self, units: HostArray) -> "Steps":
+        """Change the step of each pixel for which `Kernels.find_units` found a unit."""
+        return self.of(self.type, np.where(units, np.uint8(STEP_MULTIPLE), self.numbers))
 
     @property
     def lanes(self) -> int:

@@ -1,5 +1,7 @@
 """The compact codec in other types than unsigned counts: every bit, equal bytes, and small files."""
 
+import h5py
+import hdf5plugin
 import numpy as np
 import pytest
 from acquisitions import poisson, write_acquisition
@@ -34,7 +36,7 @@ def test_every_bit_is_kept_and_every_backend_writes_the_same(tmp_path, backend_n
     values = every_kind_of_value(dtype, (4, 400))
     values[1:3, :, 3] = 1  # so that chunks differ in their steps
     path = compact(values, tmp_path / "scan.qem", verify=True, backend=backend_name)
-    assert header_of(path)["codec"] == "qem-dask-compact-v2"
+    assert header_of(path)["codec"] == f"qem-dask-compact-v{3 if dtype in ('float32', 'float64') else 2}"
     assert body_of(path) == body_of(compact(values, tmp_path / "cpu.qem", backend="cpu"))
     for scan in (qem_dask.open(path, backend=backend_name), qem_dask.load(path, backend=backend_name)):
         for index in (np.s_[...], np.s_[:, ::7, ::-1, 1::2], np.s_[3, 399], np.s_[1:, 5, 3, 2]):
@@ -102,6 +104,45 @@ def test_the_bright_preset_in_other_types(tmp_path, bright, kind, most_bits):
     assert bits_a_count(values, tmp_path) <= most_bits
 
 
+SCALINGS = {
+    "times a fraction": lambda counts, random: counts * counts.dtype.type(0.37),
+    "over the highest": lambda counts, random: counts / counts.max(),
+    "times a gain map": lambda counts, random: counts * random.normal(1, 0.05, counts.shape[2:]),
+    "of either sign": lambda counts, random: (counts - 2) * -1e-9,
+    "with a lost frame": lambda counts, random: np.insert(counts[:, 1:] / 3, 7, np.nan, axis=1),
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("scaling", SCALINGS)
+def test_scaled_counts_come_out_smaller_than_their_hdf5(tmp_path, bright, scaling, dtype):
+    values = SCALINGS[scaling](bright[:16, :, 8:16].astype(dtype), np.random.default_rng(0)).astype(dtype)
+    for filters in (hdf5plugin.Bitshuffle(), {"compression": "gzip"}):
+        with h5py.File(tmp_path / "scan.h5", "w") as file:
+            file.create_dataset("scan", data=values, chunks=(1, 8, *values.shape[2:]), **filters)
+        report = qem_dask.convert(tmp_path / "scan.h5", overwrite=True)
+        assert report.output_bytes < report.source_bytes
+    assert 8 * header_of(report.output)["bytes"] / values.size < 6
+    assert qem_dask.open(report.output)[...].tobytes() == values.tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_values_at_the_edges_of_a_multiple_are_kept(tmp_path, backend_name, dtype):
+    limits, counts = np.finfo(dtype), np.array([0, 1, 2, 3, 1000, 65534, 65535, 65536], dtype)
+    units = [0.37, -0.1, limits.smallest_subnormal, limits.tiny, limits.max / 1000, limits.max / 65535]
+    with np.errstate(over="ignore"):
+        products = counts[:, None] * np.array(units, dtype)
+    # Each pixel has 0 and its unit, and then one product that is some last places off.
+    values = np.zeros((1, 3, products.size, 13), dtype)
+    values[0, 1] = np.tile(products[1], len(counts))[:, None]
+    values[0, 2] = (products.view(f"i{limits.bits // 8}").reshape(-1, 1) + np.arange(-6, 7, dtype="i1")).view(
+        dtype
+    )
+    path = compact(values, tmp_path / "scan.qem", backend=backend_name)
+    assert qem_dask.open(path, backend=backend_name)[...].tobytes() == values.tobytes()
+    assert body_of(path) == body_of(compact(values, tmp_path / "portable.qem", backend="portable"))
+
+
 def test_a_float_that_differs_only_in_its_bits_fails_verification(tmp_path, backend_name):
     values = poisson((4, 5, 3, 3), np.float32)
     values[0, 0, 0, :2] = 0, np.nan
@@ -113,7 +154,7 @@ def test_a_float_that_differs_only_in_its_bits_fails_verification(tmp_path, back
             qem_dask.verify(path, other, backend=backend_name)
 
 
-@pytest.mark.parametrize("step", [2, 5, 255])
+@pytest.mark.parametrize("step", [2, 5, 6, 255])
 def test_a_step_that_does_not_suit_the_streams_is_damage(tmp_path, step):
     path = compact(poisson((4, 5, 3, 3), np.float32), tmp_path / "scan.qem")
     header, body = split(path)

@@ -66,14 +66,24 @@ def stepped_values(dtype):
     return values
 
 
+def multiple_values(dtype):
+    """Pixels that take every step of version 3, which adds multiples of a unit."""
+    values = stepped_values(dtype)
+    values[..., 1, 1] *= 0.37
+    values[..., 1, 4] = np.sqrt(values[..., 1, 4] + 2)
+    values[..., 0, 1] = values[..., 1, 4].astype(np.float16)
+    values[1, :2, 1, 1] = np.nan, -0.0
+    return values
+
+
 def expected_in(name):
     """Give the values of a frozen file."""
     codec, _, kind = name.removesuffix(".qem").rpartition("-")
     first_frames = counts("uint16")[:4, :6]
     if codec in ("dectris", "amended"):
         return first_frames if codec == "dectris" else first_frames.reshape(6, 4, 2, 5)
-    if codec == "compact-v2":
-        return stepped_values(kind)
+    if codec.startswith("compact-v"):
+        return stepped_values(kind) if codec == "compact-v2" else multiple_values(kind)
     return typed_values(kind) if codec.endswith("lanes") else counts(kind)
 
 
@@ -98,16 +108,24 @@ def test_the_same_counts_still_give_the_same_body(codec, dtype, backend_name, tm
 
 
 @pytest.mark.parametrize(
-    "name", ["typed-lanes-int8.qem", "typed-lanes-float32.qem", "wide-lanes-float64.qem"]
+    "name",
+    [
+        "typed-lanes-int8",
+        "typed-lanes-float32",
+        "wide-lanes-float64",
+        "compact-v2-float32",
+        "compact-v2-float64",
+    ],
 )
-def test_a_frozen_file_of_lanes_opens_whole(name, backend_name):
-    scan, expected = qem_dask.load(FOLDER / name, backend=backend_name), expected_in(name)
+def test_a_frozen_file_of_another_type_opens_whole(name, backend_name):
+    scan, expected = qem_dask.load(FOLDER / f"{name}.qem", backend=backend_name), expected_in(name)
     assert (scan.dtype, scan[...].tobytes()) == (expected.dtype, expected.tobytes())
 
 
-@pytest.mark.parametrize("dtype", ["int16", "int64", "float32", "float64"])
-def test_a_frozen_file_with_steps_opens_whole_and_is_written_again(dtype, backend_name, tmp_path):
-    path, expected = FOLDER / f"compact-v2-{dtype}.qem", stepped_values(dtype)
+@pytest.mark.parametrize("kind", ["v2-int16", "v2-int64", "v3-float32", "v3-float64"])
+def test_a_frozen_file_with_steps_opens_whole_and_is_written_again(kind, backend_name, tmp_path):
+    path = FOLDER / f"compact-{kind}.qem"
+    expected = expected_in(path.name)
     scan = qem_dask.load(path, backend=backend_name)
     assert (scan.dtype, scan[...].tobytes()) == (expected.dtype, expected.tobytes())
     written = qem_dask.convert(expected, tmp_path / "again.qem", codec="compact", backend=backend_name).output

@@ -48,7 +48,7 @@ _UNPACKED_AT_ONCE = 16 * MIB
 _NOTHING = np.empty(0, np.uint8)
 _DENSE, _PACKED, _STANDARD, _COMPACT = range(4)  # SourceKind, in kernels/cpu/kernels.h
 _WEIGHTED, _SEGMENTS, _FRAMES, _FRAMES_WITH_SPREAD = range(4)  # ReductionKind, likewise
-_FIND_MISFITS, _TAKE_STEPS, _UNDO_STEPS = range(3)  # StepsPass, likewise
+_FIND_MISFITS, _FIND_UNITS, _TAKE_STEPS, _UNDO_STEPS = range(4)  # StepsPass, likewise
 
 
 class Source(NamedTuple):
@@ -255,16 +255,21 @@ class CpuKernels(Kernels):
 
     def find_misfits(self, values: DeviceMatrix, value_type: ValueType) -> HostArray:
         misfits = np.zeros(values.as_items_of(value_type.item_bytes).columns, np.uint32)
-        self._run_steps(_FIND_MISFITS, value_type, values, misfits, _NOTHING)
+        self._run_steps(_FIND_MISFITS, value_type, values, misfits, _NOTHING, _NOTHING)
         return misfits
 
-    def take_steps(self, values: DeviceMatrix, steps: Steps) -> DeviceMatrix:
+    def find_units(self, values: DeviceMatrix, steps: Steps) -> HostArray:
+        units = np.zeros(steps.numbers.size, np.uint64)
+        self._run_steps(_FIND_UNITS, steps.type, values, steps.numbers, units, _NOTHING)
+        return units
+
+    def take_steps(self, values: DeviceMatrix, steps: Steps, units: HostArray) -> DeviceMatrix:
         lanes = self.new_matrix(values.rows, steps.lanes)
-        self._run_steps(_TAKE_STEPS, steps.type, values, steps.numbers, lanes.data)
+        self._run_steps(_TAKE_STEPS, steps.type, values, steps.numbers, units, lanes.data)
         return lanes
 
     def undo_steps(self, lanes: DeviceMatrix, steps: Steps, values: DeviceMatrix) -> None:
-        self._run_steps(_UNDO_STEPS, steps.type, values, steps.numbers, lanes.data)
+        self._run_steps(_UNDO_STEPS, steps.type, values, steps.numbers, _NOTHING, lanes.data)
 
     def total_fields(self, blocks: Sequence[Block], fields: Indices) -> Bytes:
         totals = np.zeros(sum(block.frames for block in blocks), np.int64)
@@ -318,9 +323,15 @@ class CpuKernels(Kernels):
         return totals
 
     def _run_steps(
-        self, steps_pass: int, value_type: ValueType, values: DeviceMatrix, of_pixels: HostArray, lanes: Bytes
+        self,
+        steps_pass: int,
+        value_type: ValueType,
+        values: DeviceMatrix,
+        of_pixels: HostArray,
+        units: HostArray,
+        lanes: Bytes,
     ) -> None:
-        arrays = (values.data, of_pixels, lanes)
+        arrays = (values.data, of_pixels, units, lanes)
         _native.run_steps(steps_pass, value_type, values.rows, of_pixels.size, *arrays, self._simd_level)
 
     def _room_for_sums(self, frames: int, valid: Mask | None) -> _SumsRoom:

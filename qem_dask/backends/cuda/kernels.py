@@ -166,9 +166,16 @@ class CudaKernels(CudaMaskImages, Kernels):
         self._launch_on_pixels("find_misfits", values, value_type, values.data, misfits)
         return self.download(misfits).view(np.uint32)
 
-    def take_steps(self, values: DeviceMatrix, steps: Steps) -> DeviceMatrix:
+    def find_units(self, values: DeviceMatrix, steps: Steps) -> HostArray:
+        pixels = steps.numbers.size
+        units = self.zeros(8 * pixels)
+        job = (*steps.type, values.rows, pixels, self.upload(steps.numbers), values.data, units)
+        self.launch("find_units", pixels, *job)
+        return self.download(units).view(np.uint64)
+
+    def take_steps(self, values: DeviceMatrix, steps: Steps, units: HostArray) -> DeviceMatrix:
         lanes = self.new_matrix(values.rows, steps.lanes)
-        layout = (self.upload(steps.numbers), self.upload(steps.edges))
+        layout = (self.upload(steps.numbers), self.upload(steps.edges), self.upload(units))
         self._launch_on_pixels("take_steps", values, steps.type, *layout, values.data, lanes.data)
         return lanes
 

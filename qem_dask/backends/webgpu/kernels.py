@@ -231,8 +231,11 @@ class WebGpuKernels(WebGpuReductions, Kernels):
     def find_misfits(self, values: DeviceMatrix, value_type: ValueType) -> HostArray:
         return self._cpu.find_misfits(self._downloaded(values), value_type)
 
-    def take_steps(self, values: DeviceMatrix, steps: Steps) -> DeviceMatrix:
-        lanes = self._cpu.take_steps(self._downloaded(values), steps)
+    def find_units(self, values: DeviceMatrix, steps: Steps) -> HostArray:
+        return self._cpu.find_units(self._downloaded(values), steps)
+
+    def take_steps(self, values: DeviceMatrix, steps: Steps, units: HostArray) -> DeviceMatrix:
+        lanes = self._cpu.take_steps(self._downloaded(values), steps, units)
         return lanes._replace(data=self.upload(lanes.data))
 
     def undo_steps(self, lanes: DeviceMatrix, steps: Steps, values: DeviceMatrix) -> None:

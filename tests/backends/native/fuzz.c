@@ -368,30 +368,46 @@ static void fuzz_steps(void) {
     ValueType type = types[below(sizeof types / sizeof *types)];
     u64 frames = 1 + below(20), pixels = 1 + below(100), lane_count = 0, limit = 2u << below(16);
     Buffer steps = blank(pixels), values[LEVELS];
+    u32 last_step = type.is_float && type.item_bytes >= 4 ? STEP_MULTIPLE : STEP_PARTS;
     for (u64 pixel = 0, step = 0; pixel < pixels; pixel++) {
-        if (!below(20)) step = below(STEP_PARTS + 1);
+        if (!below(20)) step = below(last_step + 1);
         lane_count += lanes_in_shape(type, shape_of(steps.bytes[pixel] = (u8)step));
     }
     Buffer lanes = blank(2 * frames * lane_count);
-    for (u64 i = 0; i < frames * lane_count; i++) ((u16 *)lanes.bytes)[i] = (u16)below(limit);
+    u16 *words = (u16 *)lanes.bytes;
+    for (u64 i = 0; i < frames * lane_count; i++) words[i] = (u16)below(limit);
+    /* Half of the multiples keep one unit, of any size, in all the frames, as those of a real scan do. */
+    for (u64 pixel = 0, lane = 0; pixel < pixels; pixel++) {
+        u32 width = lanes_in_shape(type, shape_of(steps.bytes[pixel]));
+        for (u32 part = 2; part < width && steps.bytes[pixel] == STEP_MULTIPLE && pixel % 2; part++) {
+            u16 *first = words + lane, piece = (u16)below(0x10000);
+            for (u16 *own = first; own < words + frames * lane_count; own += lane_count)
+                own[part] = piece, own[1] %= 2;
+        }
+        lane += width;
+    }
     i64 verdicts[LEVELS];
     for (int i = 0; i < levels; i++) {
         values[i] = blank(frames * pixels * type.item_bytes);
         Buffer misfits = blank(4 * pixels), fitting = blank(pixels), back = blank(values[i].size);
+        Buffer units = blank(8 * pixels);
         StepsJob job = {UNDO_STEPS, type, frames, pixels, lane_count, values[i].bytes, (u32 *)misfits.bytes,
-                        steps.bytes, (u16 *)lanes.bytes};
+                        steps.bytes, words, (u64 *)units.bytes};
         verdicts[i] = run_steps(&job, i);
         job.pass = FIND_MISFITS, run_steps(&job, i);
         job.steps = fitting.bytes, job.lane_count = 0;
-        for (u64 pixel = 0; pixel < pixels; pixel++) {
+        for (u64 pixel = 0; pixel < pixels; pixel++)
             fitting.bytes[pixel] = (u8)__builtin_ctz(~job.misfits[pixel]);
+        job.pass = FIND_UNITS, run_steps(&job, i);
+        for (u64 pixel = 0; pixel < pixels; pixel++) {
+            if (job.units[pixel]) fitting.bytes[pixel] = STEP_MULTIPLE;
             job.lane_count += lanes_in_shape(type, shape_of(fitting.bytes[pixel]));
         }
         job.lanes = (u16 *)blank(2 * frames * job.lane_count).bytes;
         job.pass = TAKE_STEPS, run_steps(&job, i);
         job.pass = UNDO_STEPS, job.values = back.bytes, run_steps(&job, i);
         if (memcmp(back.bytes, values[i].bytes, back.size)) abort();
-        free(job.lanes), free(misfits.bytes), free(fitting.bytes), free(back.bytes);
+        free(job.lanes), free(misfits.bytes), free(fitting.bytes), free(back.bytes), free(units.bytes);
     }
     compare(verdicts, values);
     free(steps.bytes), free(lanes.bytes);

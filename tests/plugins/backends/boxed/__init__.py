@@ -139,8 +139,11 @@ class BoxedKernels(Kernels):
     def find_misfits(self, values, value_type):
         return self._now("find_misfits", values, value_type)
 
-    def take_steps(self, values, steps):
-        lanes = self._now("take_steps", values, steps)
+    def find_units(self, values, steps):
+        return self._now("find_units", values, steps)
+
+    def take_steps(self, values, steps, units):
+        lanes = self._now("take_steps", values, steps, units)
         return lanes._replace(data=self.upload(lanes.data))
 
     def sum_weighted(self, counts, weights, start=None):
