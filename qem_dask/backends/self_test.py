@@ -91,13 +91,12 @@ def _results(backend: Backend, counts: HostArray, detector: tuple[int, int]) -> 
     lanes = _encoded(backend, Encoding(TYPED_LANES, shape, wide.dtype, wide.dtype, valid), _dense(wide))
     yield "encoding 32-bit counts", lanes.chunks[0].data
 
-    floats = counts[:40] * np.resize(np.array([1, -1, 3, 0.1], np.float32), pixels)
-    stepped = Encoding(
-        codec_for(COMPACT.choice, floats.dtype, pixels), shape, floats.dtype, floats.dtype, valid
-    )
-    coded = _encoded(backend, stepped, _dense(floats))
-    yield "encoding floats", coded.chunks[0].data
-    yield "decoding floats", _decoded(backend, coded).view(np.uint32)
+    for dtype in map(np.dtype, ("float32", "float64")):
+        floats = counts[:40] * np.resize(np.array([1, -1, 3, 0.1, 1e-41], dtype), pixels)
+        stepped = Encoding(codec_for(COMPACT.choice, dtype, pixels), shape, dtype, dtype, valid)
+        coded = _encoded(backend, stepped, _dense(floats))
+        yield "encoding floats", coded.chunks[0].data
+        yield "decoding floats", _decoded(backend, coded).view(np.uint32)
 
 
 def _dense(counts: HostArray) -> RawFrames:

@@ -140,7 +140,7 @@ def test_values_at_the_edges_of_a_multiple_are_kept(tmp_path, backend_name, dtyp
     )
     path = compact(values, tmp_path / "scan.qem", backend=backend_name)
     assert qem_dask.open(path, backend=backend_name)[...].tobytes() == values.tobytes()
-    assert body_of(path) == body_of(compact(values, tmp_path / "portable.qem", backend="portable"))
+    assert body_of(path) == body_of(compact(values, tmp_path / "oracle.qem", backend="oracle"))
 
 
 def test_a_float_that_differs_only_in_its_bits_fails_verification(tmp_path, backend_name):

@@ -95,6 +95,14 @@ class OracleKernels(OracleReductions, CpuKernels):
 
     decode_compact = decode_streams
 
+    def find_units(self, values, steps):
+        bits = as_array(values.as_items_of(steps.type.item_bytes)) << 1 >> 1
+        units = np.zeros(steps.numbers.size, np.uint64)
+        with np.errstate(all="ignore"):
+            for pixel in np.flatnonzero(steps.numbers >= 3):
+                units[pixel] = _unit_of(bits[:, pixel])
+        return units
+
     def total_fields(self, blocks, fields):
         totals = [np.zeros(block.frames, np.int64) for block in blocks]
         for block, total in zip(blocks, totals, strict=True):
@@ -155,6 +163,22 @@ def unpack_sums(width: int, words: bytes, frames: int) -> list[int]:
 def _expect(condition: bool) -> None:
     if not condition:
         raise ValueError("damaged")
+
+
+def _unit_of(bits):
+    """Find the bits of the unit of a pixel's values, which come as their bits without the sign."""
+    dtype = np.dtype(f"f{bits.itemsize}")
+    sizes = bits.view(dtype).astype(np.float64)
+    both = (sizes, abs(np.diff(sizes, prepend=0)))
+    least, gap = (each[each > 0].min(initial=np.inf) for each in both)
+    if least >= 2.0**1023:
+        return 0
+    unit = np.array([least / np.fmin(np.floor(least / min(gap, least) + 0.5), 65535)]).astype(dtype)
+    counts, unit_bits = np.fmin(np.floor(sizes / unit + 0.5), 65535), unit.view(bits.dtype)
+    scaled = np.ones(1, dtype).view(bits.dtype) | unit_bits % 2 ** np.finfo(dtype).nmant
+    products = (scaled.view(dtype) * counts.astype(dtype)).view(bits.dtype) + unit_bits - scaled
+    products[counts == 0], products[counts == 65535] = 0, np.full(1, np.nan, dtype).view(bits.dtype)
+    return unit_bits[0] if (bits - products + 4 < 8).all() else 0
 
 
 class _Cursor:
