@@ -10,6 +10,7 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -45,13 +46,13 @@ class Contents(NamedTuple):
     @classmethod
     def of(cls, facts: Json, checksums: Json | None) -> "Contents":
         """Read an entry. Without `checksums`, the exact sizes of the file's parts stand in for them."""
-        rows, columns, *detector = facts["shape"]
+        rows, columns, *detector = map(int, facts["shape"])
         description = {name: facts[name] for name in _DESCRIPTION}
         description["amendments"] = list(map(dict, description["amendments"]))
         if checksums is None:
-            sizes = [size for name, size in dict(facts["byte_ledger"]).items() if name != "header"]
+            sizes = [int(size) for name, size in dict(facts["byte_ledger"]).items() if name != "header"]
             checksums = {
-                "header": facts["bytes"],
+                "header": int(facts["bytes"]),
                 "body": sorted(sizes),  # 0.2.0 had other names for them
                 "source": facts["acquired"] and [facts["acquired"], facts["embedded_files"]],
             }
@@ -116,6 +117,11 @@ class Audit(NamedTuple):
     unchecked: int  # the earlier files that lie outside the places that were given
 
 
+class _Difference(NamedTuple):
+    kind: str  # as in `Change`
+    detail: str  # words that follow the file's name
+
+
 def compare(earlier: Catalog, now: Json, roots: Sequence[Path | Url]) -> Audit:
     """Compare a saved catalog with one that has just been made of `roots`."""
     name, entries = earlier.path, _entries_in(now, earlier.has_checksums)
@@ -131,80 +137,87 @@ def compare(earlier: Catalog, now: Json, roots: Sequence[Path | Url]) -> Audit:
     changes, losses = [], {}
     for place, old in expected:
         names = _names_in(str(place))
-        new = present.get(names)
-        if new:
-            difference = old.contents and new.contents and _difference(old.contents, new.contents)
-        elif any(names[:length] in present for length in range(len(names))):
+        if any(names[:length] in present for length in range(len(names))):
             continue  # its folder cannot be read, which is a failure of its own
-        elif new := old.contents and arrivals.take(old):
-            assert old.contents
-            assert new.contents
-            further = _difference(old.contents, new.contents)
-            difference = "moved", f"was {place}" + (f", and {further[1]}" if further else "")
-        else:
-            difference = "vanished", "is gone"
-        if difference:
-            kind, detail = difference
-            path = new.path if new else str(place)
-            changes.append(Change(kind=kind, path=path, earlier_path=old.path, detail=detail))
-            if kind in LOSSES:
-                losses[place] = f"{place} is listed in {name}, but {detail}. {LOSSES[kind]}"
-    for entry in arrivals.left.values():
-        changes.append(Change(kind="new", path=entry.path, earlier_path=None, detail=""))
+        if change := _change(old, str(place), present.get(names), arrivals):
+            changes.append(change)
+            if change.kind in LOSSES:
+                losses[place] = f"{place} is listed in {name}, but {change.detail}. {LOSSES[change.kind]}"
+    changes += [Change(kind="new", path=path, earlier_path=None, detail="") for path in arrivals.left]
     return Audit(changes, losses, unchecked)
-
-
-def _difference(old: Contents, new: Contents) -> tuple[str, str] | None:
-    """Return the kind of change from one file to another, with words that follow the file's name."""
-    changed = [name for name in _DESCRIPTION if old.description[name] != new.description[name]]
-    before, after = old.description["amendments"], new.description["amendments"]
-    is_amended = len(after) > len(before) and after[: len(before)] == before
-    # A codec and a mask decide the body. Nothing else in a header can tell that the counts are the same.
-    has_new_mask = is_amended and any("valid" in each.get("earlier", ()) for each in after[len(before) :])
-    if old.counts != new.counts:
-        return "replaced", "holds another scan"
-    if old.body != new.body:
-        if old.codec == new.codec and not has_new_mask:
-            return "replaced", "holds other counts"
-        if old.source != new.source:
-            return "replaced", "was made from another source"
-        if not old.source:
-            return "replaced", "was encoded anew, and nothing shows that its counts are the same"
-    if changed and not is_amended:
-        what = listed(name.replace("_", " ") for name in changed)
-        return "replaced", f"differs in its {what}, and no new amendment says why"
-    if old.codec != new.codec:
-        return "re-encoded", f"was {old.codec}, and is {new.codec}" + (", and amended" if is_amended else "")
-    if is_amended:
-        what = listed(name.replace("_", " ") for name in changed if name != "amendments") or "notes or mask"
-        return "amended", f"has new {what}, since {str(after[len(before)].get('date'))[:10]}"
-    if old.header != new.header:
-        return "rewritten", "has the same counts under a new header"
-    if old.protected and not new.protected:
-        return "unprotected", "has lost its parity"
-    return None
 
 
 class _Arrivals:
     """The files at places where the catalog has none. Each may be one that has left another place."""
 
     def __init__(self, entries: Iterable[Entry]) -> None:
-        self.left = {entry.path: entry for entry in entries if entry.contents}
+        self.left = {path: contents for path, contents in entries if contents}
         self._alike = defaultdict[str, dict[str, Contents]](dict)  # by body, and by source
-        for path, contents in self.left.values():
-            assert contents
+        for path, contents in self.left.items():
             for key in filter(None, (contents.body, contents.source)):
                 self._alike[key][path] = contents
 
-    def take(self, old: Entry) -> Entry | None:
-        """Remove and return a file that holds what `old` held, if there is one."""
-        assert old.contents
-        for key in (old.contents.body, old.contents.source):
-            for path, contents in self._alike[key].items():
-                kind, _ = _difference(old.contents, contents) or ("", "")
-                if path in self.left and kind != "replaced":
-                    return self.left.pop(path)
+    def take(self, old: Contents) -> tuple[str, _Difference | None] | None:
+        """Remove a file that holds what `old` held, and return its path and how else it has changed."""
+        for path, new in chain(self._alike[old.body].items(), self._alike[old.source].items()):
+            difference = _difference(old, new)
+            if not (difference and difference.kind in LOSSES):
+                for files in (self.left, self._alike[new.body], self._alike[new.source]):
+                    files.pop(path, None)
+                return path, difference
         return None
+
+
+def _change(old: Entry, place: str, new: Entry | None, arrivals: _Arrivals) -> Change | None:
+    """Say what has become of a file that should be at `place`, where `new` is now."""
+    if new is None:
+        difference = _Difference("vanished", "is gone")
+    elif old.contents and new.contents and (found := _difference(old.contents, new.contents)):
+        difference = found
+    else:  # a damaged header is a failure of its own
+        return None
+    kind, detail = difference
+    if kind in LOSSES and old.contents and (arrival := arrivals.take(old.contents)):
+        path, further = arrival
+        if new:
+            detail += f"; the earlier file is now {path}"
+        else:
+            kind, detail = "moved", f"was {place}" + (f", and {further.detail}" if further else "")
+            place = path
+    return Change(kind=kind, path=place, earlier_path=old.path, detail=detail)
+
+
+def _difference(old: Contents, new: Contents) -> _Difference | None:
+    """Say how one file differs from an earlier one, by the gravest difference. None if it does not."""
+    changed = [name for name in _DESCRIPTION if old.description[name] != new.description[name]]
+    before, after = old.description["amendments"], new.description["amendments"]
+    is_amended = len(after) > len(before) and after[: len(before)] == before
+    # A codec and a mask decide the body. Nothing else in a header can tell that the counts are the same.
+    has_new_mask = is_amended and any("valid" in each.get("earlier", ()) for each in after[len(before) :])
+    if old.counts != new.counts:
+        return _Difference("replaced", "holds another scan")
+    if old.body != new.body:
+        if old.codec == new.codec and not has_new_mask:
+            return _Difference("replaced", "holds other counts")
+        if old.source != new.source:
+            return _Difference("replaced", "was made from another source")
+        if not old.source:
+            return _Difference("replaced", "was encoded anew, and nothing shows that its counts are the same")
+    if changed and not is_amended:
+        what = listed(name.replace("_", " ") for name in changed)
+        return _Difference("replaced", f"differs in its {what}, and no new amendment says why")
+    if old.codec != new.codec:
+        return _Difference(
+            "re-encoded", f"was {old.codec}, and is {new.codec}" + (", and amended" if is_amended else "")
+        )
+    if is_amended:
+        what = listed(name.replace("_", " ") for name in changed if name != "amendments") or "notes or mask"
+        return _Difference("amended", f"has new {what}, since {str(after[len(before)].get('date'))[:10]}")
+    if old.header != new.header:
+        return _Difference("rewritten", "has the same counts under a new header")
+    if old.protected and not new.protected:
+        return _Difference("unprotected", "has lost its parity")
+    return None
 
 
 # Where the catalog's files should be now

@@ -90,10 +90,7 @@ class BatchReport(Report, Generic[_Report]):
         kind = type(self.reports[0]) if self.reports else Report
         table = kind._table(self.reports)
         blank = [""] * len(table.totals)
-        failed = [
-            (str(each.source), *blank, "still being written" if each.still_being_written else "FAILED")
-            for each in self.failures
-        ]
+        failed = [(str(each.source), *blank, _verdict_on(each)) for each in self.failures]
         rows = sorted([*table.rows, *failed])
         closing = (counted(len(rows), table.noun), *table.totals, self._tally(table.tallies))
         lines = _aligned([table.heading, *rows, closing]) + list(table.remarks)
@@ -108,6 +105,16 @@ class BatchReport(Report, Generic[_Report]):
 
 
 ArchiveReport = BatchReport  # public since 0.2.0, where `validate` and `protect` had a report of their own
+
+
+def _verdict_on(failure: Failure) -> str:
+    if failure.still_being_written:
+        return "still being written"
+    if failure.repairable is None:
+        return "FAILED"
+    return (
+        "FAILED: damaged, and repairable" if failure.repairable else "FAILED: damaged, and needs another copy"
+    )
 
 
 def _aligned(table: list[tuple[str, ...]]) -> list[str]:

@@ -121,6 +121,13 @@ def test_a_valid_file_of_other_counts_is_a_failure(archive, either, originals):
     assert audit(archive, either) == ({GOLD: "replaced"}, [GOLD])
 
 
+def test_a_file_that_made_way_for_another_is_found(archive, saved, originals):
+    move(archive / GOLD, archive / "aside.qem")
+    put(originals / "other.qem", archive / GOLD)
+    (failure,) = qem_dask.validate(archive, catalog=saved).failures
+    assert_names(failure.error, archive / GOLD, archive / "aside.qem")
+
+
 def test_two_files_that_swapped_names(archive, either):
     move(archive / GOLD, archive / "spare.qem")
     move(archive / OXIDE, archive / GOLD)
