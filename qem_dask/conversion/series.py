@@ -25,6 +25,7 @@ from qem_dask.format.calibration import Quantities, overrides_in
 from qem_dask.format.envelope import Description
 from qem_dask.metadata.selection import recorded_selection
 from qem_dask.reports import ConversionReport, VerificationReport
+from qem_dask.sources.chunk_layers import LayerCache
 from qem_dask.sources.parts import Parts, part_at, part_path, parts_beside, parts_named_like
 from qem_dask.sources.qem import open_header
 from qem_dask.sources.raw import RawSource
@@ -113,7 +114,7 @@ def _again_if_touched(
 def _compare_parts(
     run: Run, series: SourceSeries, parts: Parts[Path], *, via_hdf5: bool = False, from_cache: bool = False
 ) -> VerificationReport:
-    scans = series.parts()
+    scans = _sharing_chunks(run, series.parts())
     if len(scans) != parts.count:
         raise scans[0].mismatch(parts.files[0], f"its series has {parts.count:,} scans, not {len(scans):,}.")
 
@@ -190,18 +191,20 @@ def _convert_parts(
     were_amended, overrides = _choices_in(existing.values())
     source_bytes = series.whole.size if series.whole.files else sum(scan.size for scan in scans)
     reports: dict[int, ConversionReport] = {}
+    # Verifying takes no values that were decoded for converting.
+    to_convert, to_compare = _sharing_chunks(run, scans), _sharing_chunks(run, scans)
 
     def report_on(index: int, options: Options) -> None:
-        scan, place = scans[index], places[index]
+        scan, place = to_compare[index], places[index]
         own = replace(
             options,
             source_hashes=options.source_hashes and index == 0,  # the files are hashed once
             keep_both=options.keep_both and place is not None and os.path.lexists(place),
         )
         if index not in existing:
-            reports[index] = convert_source(
-                run, scan, place, replace(own, overrides=overrides | own.overrides)
-            )
+            own = replace(own, overrides=overrides | own.overrides)
+            original = None if scan is to_convert[index] else scan
+            reports[index] = convert_source(run, to_convert[index], place, own, original)
             return
         source = _as_recorded(series, scan, existing[index]) if were_amended else scan
         try:
@@ -234,6 +237,21 @@ def _convert_parts(
     if new and is_larger():
         run.warn(larger_warning(report, declined=is_declined))
     return replace(report, seconds=time.perf_counter() - started, warnings=tuple(run.warnings))
+
+
+def _sharing_chunks(run: Run, scans: Sequence[RawSource]) -> Sequence[RawSource]:
+    """Return the scans for one pass through them all, in which a chunk that spans several is decoded once.
+
+    The tasks of a cluster share no memory, so there each decodes for itself.
+    """
+    if run.cluster:
+        return scans
+    layers = LayerCache()
+    readers = (scan.reader.with_shared_layers(layers) for scan in scans)
+    return [
+        scan if reader is scan.reader else replace(scan, reader=reader)
+        for scan, reader in zip(scans, readers, strict=True)
+    ]
 
 
 def _choices_in(parts: Iterable[Path]) -> tuple[bool, Quantities]:

@@ -11,7 +11,14 @@ from qem_dask.format import calibration
 from qem_dask.format.calibration import Quantities, paired
 from qem_dask.format.envelope import MOST_PARTS, Part
 from qem_dask.metadata.packing import Packing
-from qem_dask.metadata.selection import AS_STORED, Declared, Reading, Selection, check_frames
+from qem_dask.metadata.selection import (
+    AS_STORED,
+    Declared,
+    Reading,
+    Selection,
+    ShapeMismatchError,
+    check_frames,
+)
 from qem_dask.util.fields import is_finite
 from qem_dask.util.memory import Mask
 from qem_dask.util.text import listed, shape_text
@@ -138,6 +145,7 @@ def arrange(name: str, shape: tuple[int, ...], labels: Labels, selection: Select
         arrangement = arrangement._replace(origin=selection.axes_from or ASSUMED)
     else:
         arrangement = order_of(name, shape, labels)
+        _check_order_of_copy(name, arrangement, selection)
     roles = zip(arrangement.roles, labels.axes, shape, strict=False)
     falling = tuple(role for role, axis, size in roles if role in _STEPS and axis.falls and size > 1)
     arrangement = arrangement._replace(
@@ -151,6 +159,24 @@ def arrange(name: str, shape: tuple[int, ...], labels: Labels, selection: Select
         channel = choose_channel(name, names, selection.channel, selection) if count > 1 else 0
         return arrangement._replace(channels=names, channel=channel)
     return arrangement
+
+
+def _check_order_of_copy(name: str, arrangement: Arrangement, selection: Selection) -> None:
+    """Say why a copy does not fit its source, if it has the axes as they are stored and they mean others."""
+    first_two = arrangement.stored_shape[:2]
+    is_whole = not selection.allow_incomplete and selection.repeat is None
+    is_as_stored = selection.is_recorded and is_whole and selection.scan_shape == first_two
+    if (
+        is_as_stored
+        and len(arrangement.axes) == len(arrangement.roles) == 4
+        and math.prod(first_two) != arrangement.frames
+    ):
+        error = ShapeMismatchError(f"{name} stores its axes as {arrangement}, not as y,x,ky,kx.")
+        error.found = (
+            f"has its axes in the wrong order: {name} stores them as {arrangement}, "
+            "and the copy takes them for y,x,ky,kx, as version 0.1.0 did"
+        )
+        raise error
 
 
 def _takes_axes(name: str, shape: tuple[int, ...], labels: Labels, selection: Selection) -> bool:

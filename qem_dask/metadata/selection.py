@@ -350,13 +350,11 @@ class Declared(NamedTuple):
 class ShapeMismatchError(SourceError):
     """The frames do not fill the declared shape."""
 
-    found = ""  # how many frames which source has
+    found = ""  # how a copy with that shape differs from the source
 
     def against(self, file: object) -> MismatchError:
         """Restate the fault for a shape that came from a file that is being verified."""
-        return MismatchError(
-            f"{file} has a scan of another size: {self.found}. Keep the source, and convert it again."
-        )
+        return MismatchError(f"{file} {self.found}. Keep the source, and convert it again.")
 
 
 class _TooFewFramesError(ShapeMismatchError, IncompleteSourceError):
@@ -451,7 +449,7 @@ def settle_scan_shape(
         error = _TooFewFramesError(problem, advice=f"{_ABORTED_HINT} {way_out}")
     else:
         error = ShapeMismatchError(f"{problem} {_likely_cause(frames, declared)}{way_out}")
-    error.found = found
+    error.found = f"has a scan of another size: {found}"
     raise error
 
 

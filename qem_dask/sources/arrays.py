@@ -1,5 +1,6 @@
 """A source that is one array, in memory or in a file, with its axes in any order."""
 
+import copy
 import math
 import uuid
 import weakref
@@ -25,7 +26,7 @@ from qem_dask.metadata.selection import (
     refuse_unusual,
     settle_scan_shape,
 )
-from qem_dask.sources.chunk_layers import LayerCache, held_bytes
+from qem_dask.sources.chunk_layers import LayerCache, held_bytes, layer_bytes
 from qem_dask.sources.guessed_shape import with_guess_checked
 from qem_dask.sources.raw import RawSource
 from qem_dask.sources.series import chosen_scan
@@ -160,17 +161,27 @@ class ArrayReader(Reader):
         self.pixels = math.prod(array.shape[-2:])
         self.frames_per_chunk = math.prod(array.chunks[:-2])
         self.is_scattered = is_scattered(array)
-        self._layers = LayerCache()
+        self._from_layers = array if self.is_scattered else LayerCache().around(array)
         self.is_local = self.is_scattered or isinstance(array.stored, ProcessLocal)
 
     def read(self, positions: Indices | range, allocate: Allocator) -> RawFrames:
         frames = new_table(allocate, len(positions), self.pixels, self.dtype)
-        array = self.array if self.is_scattered else self._layers.around(self.array)
-        read_slots(_gathered.get(self._token) or array, self.recorded_order(as_indices(positions)), frames)
+        array = _gathered.get(self._token) or self._from_layers
+        read_slots(array, self.recorded_order(as_indices(positions)), frames)
         return RawFrames(positions, self.pixels, self.dtype, frames)
 
     def recorded_order(self, positions: Indices) -> Indices:
         return serpentine_order(positions, self._serpentine_columns)
+
+    def with_shared_layers(self, layers: LayerCache) -> Reader:
+        stored, roles = self.array.stored, self.array.arrangement.roles
+        spans_scans = roles[0] == "channel" and min((stored.chunks or [1])[0], stored.shape[0]) > 1
+        has_plain_frames = set(roles[-2:]) == {"ky", "kx"} and stored.dtype == counts_type(stored.dtype)
+        if self.is_scattered or not (spans_scans and has_plain_frames and layer_bytes(stored)):
+            return self
+        reader = copy.copy(self)
+        reader._from_layers = replace(self.array, stored=layers.around(stored))
+        return reader
 
     def stored_bytes(self, frames: int) -> int:
         dense = frames * self.pixels * self.dtype.itemsize
@@ -182,7 +193,7 @@ class ArrayReader(Reader):
     def staged(
         self, folder: Path | None, advance: Callable[[int], None], warn: Callable[[str], None]
     ) -> Iterator[None]:
-        def copy(tile: Piece) -> None:
+        def rearrange(tile: Piece) -> None:
             assert tiles
             advance(copy_tile(self.array, tiles, tile) // self.pixels)
 
@@ -190,7 +201,7 @@ class ArrayReader(Reader):
         try:
             if tiles:
                 tile_bytes = math.prod(tiles.pieces[0].array.shape) * self.dtype.itemsize
-                within_memory([partial(copy, tile) for tile in tiles.pieces], 2 * tile_bytes)
+                within_memory([partial(rearrange, tile) for tile in tiles.pieces], 2 * tile_bytes)
                 _gathered[self._token] = tiles
             yield
         finally:

@@ -31,6 +31,7 @@ from qem_dask.util.progress import stage
 from qem_dask.util.text import listed, shape_text
 
 if TYPE_CHECKING:
+    from qem_dask.sources.chunk_layers import LayerCache
     from qem_dask.sources.series import SourceSeries
 
 DERIVATION_KEY = "derived"  # in the selection of a copy that `derive` changed
@@ -117,6 +118,10 @@ class Reader(ABC):
 
         The chunks are cached in the memory of `decoder`, so no other backend can take them.
         """
+        return self
+
+    def with_shared_layers(self, layers: "LayerCache") -> "Reader":
+        """Return a reader that leaves in `layers` what its chunks hold of the other scans of a series."""
         return self
 
     def decoded_by(self, backend: Backend, *, bit_for_bit: bool = True) -> "Reader":

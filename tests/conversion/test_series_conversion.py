@@ -674,13 +674,54 @@ def many_mibs(folder, scans=3):
     return write_recording(folder, "scan", records, 5, ScanY=4, ScanX=5), {}
 
 
+def a_file_for_each_scan(folder, scans=3):
+    data = counts(scans, 4, 5, detector=(6, 8))
+    layout = h5py.VirtualLayout(data.shape, data.dtype)
+    for index, scan in enumerate(data):
+        write_file(folder / f"part{index}.h5", {"data": scan})
+        layout[index] = h5py.VirtualSource(f"part{index}.h5", "data", scan.shape)
+    with h5py.File(folder / "scan.h5", "w") as file:
+        file.create_virtual_dataset("data", layout)
+    return folder / "scan.h5", AXES
+
+
 @pytest.mark.parametrize(
-    "write", [chunked_store, partial(chunked_store, is_stack=True), many_shards, many_mibs]
+    "write",
+    [chunked_store, partial(chunked_store, is_stack=True), many_shards, many_mibs],
 )
 def test_the_work_on_a_sources_files_grows_in_proportion_to_its_scans(tmp_path, write):
     two, four, six = (looks_at_files(tmp_path / str(scans), scans, write) for scans in (2, 4, 6))
     assert all(four > two)
     assert all(six - four <= 1.05 * (four - two))
+
+
+def test_a_virtual_series_with_a_scan_that_was_never_written(raw, out):
+    source, options = a_file_for_each_scan(raw)
+    with h5py.File(raw / "part2.h5", "w") as file:
+        file.create_dataset("data", (4, 5, 6, 8), np.uint16, chunks=(1, 5, 6, 8))[0] = 1
+    with raises_naming(qem_dask.IncompleteSourceError, "part2.h5"):
+        qem_dask.convert(source, out, **options)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "dtype"), [(".h5", "<u2"), (".h5", ">u2"), (".zarr", "<u2"), (".zarr", ">u2")]
+)
+def test_a_chunk_that_spans_scans_is_decoded_once_to_convert_and_once_to_verify(
+    raw, out, monkeypatch, suffix, dtype
+):
+    data, source, chunks = counts(6, 4, 5).astype(dtype), raw / f"scan{suffix}", (4, 2, 5, 6, 8)
+    if suffix == ".h5":
+        write_file(source, {"data": data}, chunks=chunks, compression="gzip")
+    else:
+        zarr.open_array(str(source), mode="w", shape=data.shape, chunks=chunks, dtype=dtype)[...] = data
+    faults.swap(monkeypatch.setattr, "files at once", 1)
+    calls = faults.calls_to(monkeypatch.setattr, "decode chunks")
+    report = qem_dask.convert(source, out, verify=True, **AXES)
+    if dtype == "<u2":
+        decoded = sum(len(arguments[2]) for _, arguments in calls)
+        assert 2 * 4 <= decoded <= 4 * 4  # of its 4 chunks; the sample for the codec may take another pass
+    assert (report.verified, report.complete) == (True, True)
+    assert np.array_equal([qem_dask.open(path)[...] for path in report.outputs], data)
 
 
 def chunks_in(store):

@@ -7,7 +7,8 @@ import h5py
 import numpy as np
 import pytest
 from detectors import write_emd, write_hspy
-from layouts import assert_converts, assert_refused, counts, edit
+from layouts import assert_converts, assert_refused, counts, edit, write_file
+from messages import raises_naming
 from numpy.testing import assert_array_equal
 from qem_files import header_of
 
@@ -153,3 +154,15 @@ def test_the_mask_in_a_netcdf_file(tmp_path):
     valid[1, 0] = 0
     path = edit(tmp_path / "scan.nc", {"counts": SCAN, "counts@coordinates": "valid", "valid": valid})
     assert_array_equal(qem_dask.open(assert_converts(path, SCAN).output).valid, valid)
+
+
+def test_a_copy_that_took_the_axes_as_stored_is_refused_for_that(tmp_path):
+    """Version 0.1.0 recorded no order of axes."""
+    stored = counts(3, 5).T
+    source = write_file(tmp_path / "scan.h5", {"scan": stored})
+    copy = qem_dask.convert(source).output
+    with h5py.File(source, "a") as file:
+        for dimension, name in zip(file["scan"].dims, ("kx", "ky", "x", "y"), strict=True):
+            dimension.label = name
+    with raises_naming(qem_dask.MismatchError, copy, "kx,ky,x,y", "y,x,ky,kx"):
+        qem_dask.verify(copy, source)

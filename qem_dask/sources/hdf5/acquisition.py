@@ -2,11 +2,12 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from qem_dask.errors import IncompleteSourceError, QemError, SourceError
 from qem_dask.execution.isolation import LibraryCrashError, isolated
 from qem_dask.format.calibration import ORIENTATION
 from qem_dask.format.envelope import processing_record
+from qem_dask.metadata.axes import arrange
 from qem_dask.metadata.conventions import own_calibration
 from qem_dask.metadata.provenance import Attachment, Omission
 from qem_dask.metadata.selection import (
@@ -27,6 +29,7 @@ from qem_dask.metadata.selection import (
     settle_scan_shape,
 )
 from qem_dask.sources.arrays import ArrayReader, array_reference
+from qem_dask.sources.hdf5.assembly import Assembly
 from qem_dask.sources.hdf5.boxes import StoredDataset
 from qem_dask.sources.hdf5.dectris import (
     MASTER_ENDING,
@@ -184,7 +187,7 @@ def open_acquisition(path: Path, selection: Selection) -> RawSource:
     settings = master_calibration(inventory.fields)
     if is_export:
         settings |= own_calibration({name: inventory.fields.get(f"@{name}") for name in ORIENTATION})
-    source = RawSource(
+    unlabelled = RawSource(
         path,
         reader,
         (*raster, *arrangement.detector),
@@ -206,10 +209,14 @@ def open_acquisition(path: Path, selection: Selection) -> RawSource:
         omissions=list(find_omissions(path, recording, kept, companions)),
         warnings=mask_warnings,
         repeats=_with_times(settled, inventory.fields),
-    ).with_labels(arrangement, recording.labels, selection)
+    )
+    source = unlabelled.with_labels(arrangement, recording.labels, selection)
     if source.other_scans:
         holders = sorted({path, *_files_with_other_frames(recording, kept)})
         source = replace(source, other_scans=source.other_scans._replace(files=holders))
+        if recording.assembly and not (layout.is_dectris or recording.gaps or is_cut):
+            scans = _OtherScans(unlabelled, recording, layout.datasets[0], holders)
+            source = replace(source, open_channel=scans.open, files_for=scans.files_of(recording.assembly))
     if layout.is_dectris and not (recording.raster or recording.assembly):
         source = replace(source, axes="", axes_from="")  # nothing was open to doubt
     if recording.gaps or is_cut:
@@ -223,6 +230,45 @@ def open_acquisition(path: Path, selection: Selection) -> RawSource:
     for each in reversed(companions):  # the first has the last word
         source = _with_companion(source, each, declared)
     return source.with_added_flags(selection.mask)
+
+
+class _OtherScans(NamedTuple):
+    """Opens the other scans of a series in one data set, without going through all its files again."""
+
+    first: RawSource  # before it was given its labels
+    recording: Recording
+    dataset: str
+    holders: list[Path]  # the files that a copy of one scan cannot replace
+
+    def open(self, selection: Selection) -> RawSource:
+        """Open one scan. The selection may differ from the first in nothing else."""
+        path, labels, first = self.first.path, self.recording.labels, self.recording.arrangement
+        assert path
+        assert self.recording.assembly
+        arrangement = arrange(first.name, first.stored_shape, labels, selection)
+        assembly = self.recording.assembly.of_scan(arrangement)
+        if assembly.unwritten:
+            return open_acquisition(path, selection)  # which refuses it
+        opened = partial(opened_by_hdf5, path, self.dataset)
+        source = replace(
+            self.first,
+            reader=ArrayReader(assembly.array),
+            valid=assembly.covered,
+            open_reference=partial(array_reference, opened, arrangement, "h5py"),
+            files_for=self.files_of(assembly),
+        ).with_labels(arrangement, labels, selection)
+        assert source.other_scans
+        source = replace(source, other_scans=source.other_scans._replace(files=self.holders))
+        return source.with_added_flags(selection.mask)
+
+    def files_of(self, assembly: Assembly) -> Callable[[range], list[SourceFile]]:
+        """Return `RawSource.files_for`: all of a scan's frames depend on the same files."""
+        files = list(dict.fromkeys([self.first.files[0], *(array.file for array in assembly.in_scan)]))
+        return partial(_same_files, files)
+
+
+def _same_files(files: list[SourceFile], frames: range) -> list[SourceFile]:
+    return files
 
 
 def _check_entry_point(path: Path, selection: Selection) -> SourceFile:

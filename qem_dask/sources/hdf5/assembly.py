@@ -2,7 +2,8 @@
 
 import math
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,13 +25,17 @@ class Assembly(NamedTuple):
     partly_taken: set[Path]  # files that hold values outside the scan too
     covered: Mask  # False in the gaps between modules
     unwritten: list[str]  # a sentence for each part that lacks chunks
+    in_scan: list[FrameArray]  # the other `parts` hold only other scans of a series
+    of_scan: Callable[[Arrangement], "Assembly"]  # gives another scan of the series
 
 
-def plain_assembly(array: FrameArray, arrangement: Arrangement) -> Assembly:
-    """Take one array as the whole scan."""
+def plain_assembly(array: FrameArray, arrangement: Arrangement, token: str = "") -> Assembly:
+    """Take one array as the whole scan. Assemblies with one `token` share the chunk index."""
+    token = token or uuid.uuid4().hex
     covered, unwritten = np.ones(arrangement.detector, bool), list(unwritten_parts(array, arrangement))
+    scan = Arranged(StoredDataset(array, token), arrangement)
     return Assembly(
-        Arranged(StoredDataset(array, uuid.uuid4().hex), arrangement), [array], set(), covered, unwritten
+        scan, [array], set(), covered, unwritten, [array], partial(plain_assembly, array, token=token)
     )
 
 

@@ -6,6 +6,7 @@ itself.
 """
 
 import math
+import ntpath
 import os
 import re
 from collections.abc import Iterator
@@ -194,9 +195,11 @@ def _without_windows_names(dataset: h5py.Dataset, stack: ExitStack) -> h5py.Data
 
     The same mappings go into a scratch file, with the files beside the master in place of those paths.
     """
-    sources, holder = dataset.virtual_sources(), Path(dataset.file.filename)
-    if not any(PureWindowsPath(name).drive and not Path(name).is_absolute() for _, name, _, _ in sources):
+    own = dataset.id.get_create_plist()
+    names = map(own.get_virtual_filename, range(own.get_virtual_count()))
+    if not any(ntpath.splitdrive(name)[0] and not os.path.isabs(name) for name in names):
         return dataset
+    sources, holder = dataset.virtual_sources(), Path(dataset.file.filename)
     settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     settings.set_fill_value(np.array(dataset.fillvalue, dataset.dtype))
     for target, name, inner, selected in sources:

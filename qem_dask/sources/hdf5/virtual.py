@@ -300,11 +300,10 @@ def virtual_assembly(
     virtual: VirtualDataset, arrangement: Arrangement, find: Callable[[Path, str], FoundDataset]
 ) -> Assembly:
     """Join the sources of a virtual data set that takes parts of frames, such as detector modules."""
-    location, dtype, fill = virtual.location, virtual.dtype, virtual.fill_value
+    location, dtype = virtual.location, virtual.dtype
     shape, token = arrangement.stored_shape, uuid.uuid4().hex
-    pieces: list[Piece] = []
+    pieces: list[tuple[FrameArray, Piece]] = []
     taken: dict[FrameArray, set[Place]] = defaultdict(set)
-    in_scan: dict[FrameArray, None] = {}  # the others hold only other scans of a series
     for source in virtual.sources:
         path, name = virtual.locate(source)
         array = find(path, name)
@@ -321,20 +320,36 @@ def virtual_assembly(
                 f"{path} holds {shape_text(array.shape)} {array.dtype}, which is not what {location.path} "
                 "takes from it. Put the acquisition's own files, whole, beside it."
             )
-        pieces += _pieces(location, StoredDataset(array, token), place, part)
+        pieces += ((array, each) for each in _pieces(location, StoredDataset(array, token), place, part))
         taken[array].add(part)
-        if _is_in_scan(place, arrangement):
-            in_scan[array] = None
-    covered = _covered(location, arrangement, [piece.place for piece in pieces])
-    chunks = pieces[0].array.chunks if len(pieces[0].array.shape) == len(shape) else None
-    mosaic = Mosaic(shape, dtype, chunks, pieces, None if covered.all() else fill)
-    return Assembly(
-        Arranged(mosaic, arrangement),
-        list(taken),
-        {array.file.path for array, parts in taken.items() if not _tile_exactly(parts, array.shape)},
-        covered,
-        [problem for array in in_scan for problem in unwritten_parts(array, arrangement)],
+    partly_taken = {
+        array.file.path for array, parts in taken.items() if not _tile_exactly(parts, array.shape)
+    }
+    return _Mappings(location, dtype, virtual.fill_value, pieces, list(taken), partly_taken).of_scan(
+        arrangement
     )
+
+
+class _Mappings(NamedTuple):
+    """The checked mappings of a virtual data set, which may hold a series."""
+
+    location: Location
+    dtype: np.dtype[Any]
+    fill: Any
+    pieces: list[tuple[FrameArray, Piece]]
+    arrays: list[FrameArray]
+    partly_taken: set[Path]
+
+    def of_scan(self, arrangement: Arrangement) -> Assembly:
+        own = [(array, piece) for array, piece in self.pieces if _is_in_scan(piece.place, arrangement)]
+        arrays, pieces = list(dict.fromkeys(array for array, _ in own)), [piece for _, piece in own]
+        covered = _covered(self.location, arrangement, [piece.place for piece in pieces])
+        shape, first = arrangement.stored_shape, pieces[0].array
+        chunks = first.chunks if len(first.shape) == len(shape) else None
+        mosaic = Mosaic(shape, self.dtype, chunks, pieces, None if covered.all() else self.fill)
+        unwritten = [problem for array in arrays for problem in unwritten_parts(array, arrangement)]
+        scan = Arranged(mosaic, arrangement)
+        return Assembly(scan, self.arrays, self.partly_taken, covered, unwritten, arrays, self.of_scan)
 
 
 def _place(selection: Any, shape: tuple[int, ...]) -> Place | None:
@@ -399,8 +414,7 @@ def _covered(location: Location, arrangement: Arrangement, places: list[Place]) 
     axes = arrangement.axes
     modules: dict[tuple[range, range], list[Place]] = defaultdict(list)  # the frames that each gives
     for place in places:
-        if _is_in_scan(place, arrangement):
-            modules[place[axes[-2]], place[axes[-1]]].append(tuple(place[axis] for axis in axes[:-2]))
+        modules[place[axes[-2]], place[axes[-1]]].append(tuple(place[axis] for axis in axes[:-2]))
     covered = np.zeros(arrangement.detector, bool)
     problem = "" if modules else "has no frames"
     for (rows, columns), shares in modules.items():
