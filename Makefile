@@ -5,6 +5,8 @@ EXTRAS ?= test
 RUNNERS := hypothesis pytest pytest-timeout pytest-xdist
 WHEELS ?= manylinux_2_17_x86_64 manylinux_2_17_aarch64 macosx_11_0_arm64 macosx_11_0_x86_64 win_amd64
 PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+# The tests start hundreds of processes, and none should compile the modules anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test test-slow test-hosts test-lowest interop lint wheels test-windows test-arm64 clean
 
@@ -16,7 +18,12 @@ $(BIN)/python:
 # Editing a kernel or a header builds the extension again.
 $(VENV)/installed-%: pyproject.toml setup.py $(wildcard kernels/*.h kernels/cpu/*) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
-	$(BIN)/python -m compileall -q qem_dask
+	touch $@
+
+# Without the package itself, since Zig compiles the extension for each wheel.
+$(VENV)/installed-wheels: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip install --quiet --system-certs --python $(BIN)/python --requirements pyproject.toml --extra wheels
 	touch $@
 
 demo: setup

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import lru_cache
 
 import h5py
 import hdf5plugin
@@ -13,8 +14,13 @@ SPECIFIC = f"{DETECTOR}/detectorSpecific"
 
 def poisson(shape, dtype=np.uint16, seed=0):
     """Counts whose pixels range from almost always empty to bright."""
+    return _drawn(tuple(shape), seed).astype(dtype)
+
+
+@lru_cache(32)
+def _drawn(shape, seed):
     means = np.geomspace(0.004, 45, shape[-2] * shape[-1]).reshape(shape[-2:])
-    return np.random.default_rng(seed).poisson(means, shape).astype(dtype)
+    return np.random.default_rng(seed).poisson(means, shape).astype(np.uint8)
 
 
 def write_frames(path, frames, first_number=1, name="entry/data/data", **storage):

@@ -1,3 +1,4 @@
+import gc
 import os
 import socket
 from pathlib import Path
@@ -16,6 +17,7 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+gc.set_threshold(20_000)
 
 
 # All that a software adapter runs, since it is slow.
@@ -33,6 +35,11 @@ def pytest_collection_modifyitems(config, items):
     if further and not (os.environ.get("QEM_DASK_ALL_ON_WEBGPU") or webgpu.KIND.find("auto")):
         config.hook.pytest_deselected(items=list(further))
         items[:] = [item for item in items if item not in further]
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector from walking all modules and tests, again and again."""
+    gc.freeze()
 
 
 def backend_or_skip(name, required_by):

@@ -1,5 +1,7 @@
 """Seeded streams of every kind that a coder treats differently."""
 
+from functools import cache
+
 import h5py
 import hdf5plugin
 import numpy as np
@@ -45,6 +47,11 @@ def stored_chunks(frames, block_elements=0):
 
 def dim_values(frames, lanes):
     """Under one count a pixel, with rare outliers: whole groups of these have a decoder of their own."""
+    return _dim_values(frames, lanes).copy()
+
+
+@cache
+def _dim_values(frames, lanes):
     rng = np.random.default_rng(0)
     counts = rng.poisson(np.geomspace(0.01, 0.7, lanes), (frames, lanes))
     outliers = rng.choice([4, 5, 6, 7, 31, 32, 500], counts.shape)

@@ -4,15 +4,13 @@ from pathlib import Path
 
 import pytest
 
-nbformat = pytest.importorskip("nbformat")
-nbclient = pytest.importorskip("nbclient")
-
 pytestmark = pytest.mark.slow
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 
 
 def outputs_of(name, folder, last_cell=""):
+    nbformat, nbclient = map(pytest.importorskip, ("nbformat", "nbclient"))  # which takes seconds
     notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4)
     notebook.cells.append(nbformat.v4.new_code_cell(last_cell))
     nbclient.execute(notebook, cwd=str(folder), timeout=120)
@@ -26,6 +24,7 @@ def shown(outputs, kind):
 
 @pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
 def test_stored_without_outputs(path):
+    nbformat = pytest.importorskip("nbformat")
     notebook = nbformat.read(path, as_version=4)
     nbformat.validate(notebook)
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
