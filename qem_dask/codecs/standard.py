@@ -23,7 +23,6 @@ from qem_dask.codecs.base import (
     Encoding,
     Extent,
     exactly,
-    tile_grid,
 )
 from qem_dask.codecs.constants import (
     BLOCK_FRAMES,
@@ -262,13 +261,3 @@ def word_tables() -> Bytes:
     steps = np.zeros((RANS_ROWS, STEP_COLUMNS, 2), "<i2")
     steps[:, :RANS_SYMBOLS] = np.stack([frequencies() - RANS_SLOTS, -starts()], axis=-1)
     return np.concatenate([slot_symbols().astype(np.uint8).ravel(), steps.ravel().view(np.uint8)])
-
-
-def tile_totals(images: NDArray[np.generic], tile: int) -> NDArray[np.int64]:
-    """Sum the last two axes over square tiles. Tiles at the edges may be smaller."""
-    rows, columns = tile_grid(images.shape[-2:], tile)
-    padded = np.zeros((*images.shape[:-2], rows * tile, columns * tile), images.dtype)
-    padded[..., : images.shape[-2], : images.shape[-1]] = images
-    bands = padded.reshape(*images.shape[:-2], rows, tile, columns * tile).sum(axis=-2, dtype=np.int64)
-    totals: NDArray[np.int64] = bands.reshape(*images.shape[:-2], rows, columns, tile).sum(axis=-1)
-    return totals

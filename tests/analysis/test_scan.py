@@ -68,6 +68,15 @@ def usable(data):
     return np.where(flagged(), 0, data).astype(wide)
 
 
+@pytest.fixture(scope="module")
+def counts(converted):
+    return usable(converted[0])
+
+
+def summed(counts, weights):
+    return np.einsum("...ij,ij", counts, weights.astype(counts.dtype))
+
+
 def assert_close(found, expected, data):
     assert found.dtype == expected.dtype
     np.testing.assert_allclose(found, expected, rtol=1e-9 if data.dtype.kind == "f" else 0, atol=0)
@@ -101,9 +110,9 @@ def test_indexing(held):
     assert_equal(scan.frames([(22, 49), (0, 1), (-1, 3), (0, 1)]), data[[22, 0, -1, 0], [49, 1, 3, 1]])
 
 
-def test_virtual_images(held):
+def test_virtual_images(held, counts):
     scan, data = held
-    noise, counts = np.random.default_rng(0).random(SHAPE[2:]), usable(data)
+    noise = np.random.default_rng(0).random(SHAPE[2:])
     masks = [
         noise < 0,
         noise < 0.1,
@@ -114,7 +123,7 @@ def test_virtual_images(held):
         scan.ring((9, 40), 4, 39),
     ]
     for mask in masks:
-        assert_close(scan.virtual_image(mask), counts[..., mask].sum(axis=-1), data)
+        assert_close(scan.virtual_image(mask), summed(counts, mask), data)
 
 
 def test_weighted_images(held):
@@ -124,9 +133,9 @@ def test_weighted_images(held):
     np.testing.assert_allclose(found, (counts * noise).sum(axis=(2, 3)), rtol=1e-9)
 
 
-def test_mean_patterns(held):
-    scan, data = held
-    counts, some = usable(data), np.random.default_rng(0).random(SHAPE[:2]) < 0.3
+def test_mean_patterns(held, counts):
+    scan, _ = held
+    some = np.random.default_rng(0).random(SHAPE[:2]) < 0.3
     for region in [None, np.s_[20:, 3:9], some, np.s_[::22, 0]]:
         frames = counts[... if region is None else region].reshape(-1, *SHAPE[2:])
         np.testing.assert_allclose(
@@ -134,15 +143,13 @@ def test_mean_patterns(held):
         )
 
 
-def test_centre_of_mass(held):
+def test_centre_of_mass(held, counts):
     scan, data = held
     for mask in (None, scan.disk((30, 20), 9)):
-        counts = usable(data) * (True if mask is None else mask)
+        inside = np.ones(SHAPE[2:], bool) if mask is None else mask
         with np.errstate(invalid="ignore", divide="ignore"):
-            total = counts.sum(axis=(2, 3))
-            expected = [
-                (counts * axis).sum(axis=(2, 3)) / total for axis in np.indices(SHAPE[2:], counts.dtype)
-            ]
+            total = summed(counts, inside)
+            expected = [summed(counts, inside * axis) / total for axis in np.indices(SHAPE[2:])]
         assert_close(scan.center_of_mass(mask), np.where(total == 0, np.nan, expected), data)
 
 

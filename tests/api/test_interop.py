@@ -303,28 +303,38 @@ HAND_OFFS = {
 }
 
 
-@pytest.mark.parametrize("dtype", ["u4", "i2", "u8", "f4"])
-@pytest.mark.parametrize("package", HAND_OFFS)
-def test_hand_offs_fill_flagged_and_hot_pixels(tmp_path, request, package, dtype):
-    pytest.importorskip(package)
-    if package == "xarray.backends":
-        request.getfixturevalue("xarray")
+@pytest.fixture(scope="module", params=["u4", "i2", "u8", "f4"])
+def with_bad_pixels(request, tmp_path_factory):
+    """A .qem with a flagged and a hot pixel; its counts; and those with zeros, and with medians, in both."""
+    dtype = request.param
     data, flags = OFF_CENTRE.astype(dtype), np.zeros(DISK.shape, bool)
     flags[9, 20] = True
     data[..., 9, 20], data[..., 15, 7] = np.nan if dtype == "f4" else np.iinfo(dtype).max, 30_000
-    path = qem_dask.convert(data, tmp_path / "scan.qem", mask=flags).output
-
-    def handed(**fill):
-        return np.asarray(HAND_OFFS[package](path, **fill)).reshape(data.shape)
-
+    path = qem_dask.convert(data, tmp_path_factory.mktemp("bad") / "scan.qem", mask=flags).output
     zeroed, medians = data.copy(), data.copy()
     for row, column in ((9, 20), (15, 7)):
         around = np.delete(data[..., row - 1 : row + 2, column - 1 : column + 2].reshape(5, 6, 9), 4, axis=2)
         zeroed[..., row, column] = 0
         medians[..., row, column] = np.median(around, axis=2).round(1 if dtype == "f4" else 0)
-    assert handed().dtype == dtype
-    assert np.array_equal(handed(), zeroed)
-    assert np.array_equal(zeroed.sum(axis=(2, 3)), qem_dask.open(path).virtual_image(np.ones_like(flags)))
+    return path, data, zeroed, medians
+
+
+def test_products_leave_out_the_pixels_that_hand_offs_fill(with_bad_pixels):
+    path, _, zeroed, _ = with_bad_pixels
+    assert np.array_equal(zeroed.sum(axis=(2, 3)), qem_dask.open(path).virtual_image(np.ones_like(DISK)))
+
+
+@pytest.mark.parametrize("package", HAND_OFFS)
+def test_hand_offs_fill_flagged_and_hot_pixels(with_bad_pixels, request, package):
+    pytest.importorskip(package)
+    if package == "xarray.backends":
+        request.getfixturevalue("xarray")
+    path, data, zeroed, medians = with_bad_pixels
+
+    def handed(**fill):
+        return np.asarray(HAND_OFFS[package](path, **fill)).reshape(data.shape)
+
+    np.testing.assert_array_equal(handed(), zeroed, strict=True)
     assert np.array_equal(handed(fill="median"), medians)
     assert np.array_equal(handed(fill=None), data, equal_nan=True)
     with pytest.raises(UsageError, match=r"median.*zero"):

@@ -18,9 +18,9 @@ frame_counts = st.sampled_from([1, 2, 3, 7, 100, 511, 512, 513, 1030])
 
 
 def test_the_examples_of_the_specification():
-    values = [0, 1, 0, 2, 1, 0, 0, 40, 1, 0, 3, 1]
+    values = (0, 1, 0, 2, 1, 0, 0, 40, 1, 0, 3, 1)
     assert oracle.encode_stream(values) == (48, bytes.fromhex("10 18 54 01 71 fb 01 ff 6e 28 00 4e"))
-    assert oracle.encode_stream([0, 0, 5, 0, 0, 0, 128, 0]) == (252, bytes.fromhex("04 01 7f 03"))
+    assert oracle.encode_stream((0, 0, 5, 0, 0, 0, 128, 0)) == (252, bytes.fromhex("04 01 7f 03"))
     assert oracle.pack_sums([5, 0, 7, 2]) == (3, bytes.fromhex("c5 05 00 00"))
 
 

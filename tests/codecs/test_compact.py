@@ -39,7 +39,7 @@ def decoded_or_none(kernels, arrays, shape, lanes=None):
 
 
 def test_the_example_of_the_specification():
-    frequencies = [1536, 384] + [0] * 18 + [128] + [0] * 43
+    frequencies = (1536, 384) + (0,) * 18 + (128,) + (0,) * 43
     values = [0, 1, 0, 0, 37, 0, 1, 1, 0, 0, 33, 0, 1, 0, 39, 1]
     stream = oracle.compact.encode(values, 0, 0, frequencies)
     assert (

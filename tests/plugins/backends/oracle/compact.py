@@ -1,6 +1,7 @@
 """The compact codec in plain Python, for the reference backend."""
 
 from bisect import bisect_right
+from functools import cache
 from itertools import accumulate
 
 FIRST_CENTRED_TABLE, PLAIN_TOKENS, TABLE_SLOTS = 192, 16, 2048
@@ -30,7 +31,7 @@ def statistics(values: list[int]) -> tuple[int, int, list[int]]:
     return 3 * level + (2 * variance > 3 * usual) + (variance > 4 * usual), centre, tokens
 
 
-def encode(values: list[int], choice: int, centre: int, frequencies: list[int]) -> bytes:
+def encode(values: list[int], choice: int, centre: int, frequencies: tuple[int, ...]) -> bytes:
     starts, state, words = list(accumulate(frequencies, initial=0)), 0, b""
     for value in reversed(values):
         token, bits, raw = _split(_fold(value, centre) if choice >= FIRST_CENTRED_TABLE else value)
@@ -44,7 +45,8 @@ def encode(values: list[int], choice: int, centre: int, frequencies: list[int]) 
     return prefix + state.to_bytes(4, "little").rstrip(b"\0") + words
 
 
-def decode(data: bytes, choice: int, frequencies: list[int], frames: int) -> list[int]:
+@cache
+def decode(data: bytes, choice: int, frequencies: tuple[int, ...], frames: int) -> list[int]:
     """Raises ValueError if the stream is damaged."""
     starts, prefix = list(accumulate(frequencies, initial=0)), 2 * (choice >= FIRST_CENTRED_TABLE)
     if len(data) < prefix or starts[-1] != TABLE_SLOTS:

@@ -1,11 +1,16 @@
-"""Every kernel that knows a format. Memory is the CPU backend's."""
+"""Every kernel that knows a format. Memory is the CPU backend's.
+
+Plain Python is slow, and every backend is held to the same streams, so their results are cached.
+"""
+
+from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
 from qem_dask.backends.cpu.kernels import CpuKernels, as_array, block_streams
 from qem_dask.codecs import standard as rans
 from qem_dask.codecs.kernels import Block, DoesNotFitError, LaneStatistics, RaggedArray
-from qem_dask.codecs.standard import tile_totals
 from qem_dask.util.memory import HostArray
 
 from . import compact
@@ -48,7 +53,9 @@ class OracleKernels(OracleReductions, CpuKernels):
         blocks = _in_blocks(as_array(values))
         ragged = [
             _as_ragged(
-                [encode_stream(stream.tolist()) for block in blocks for stream in block.T], np.uint32, 1
+                [encode_stream(tuple(stream.tolist())) for block in blocks for stream in block.T],
+                np.uint32,
+                1,
             )
         ]
         ragged += [] if valid is None else [self.encode_sums(values, valid)]
@@ -57,7 +64,7 @@ class OracleKernels(OracleReductions, CpuKernels):
     def encode_sums(self, values, valid):
         images = as_array(values).reshape(-1, *valid.shape) * valid
         sums = np.hstack(
-            [tile_totals(images, tile).reshape(len(images), -1) for tile in (SMALL_TILE, LARGE_TILE)]
+            [_tile_totals(images, tile).reshape(len(images), -1) for tile in (SMALL_TILE, LARGE_TILE)]
         )
         return _as_ragged(
             [pack_sums(run.tolist()) for block in _in_blocks(sums) for run in block.T], np.uint64, 4
@@ -118,12 +125,20 @@ def _in_blocks(rows):
     return np.split(rows, range(BLOCK_FRAMES, len(rows), BLOCK_FRAMES))
 
 
+def _tile_totals(images, tile):
+    """Sum each image over square tiles. Tiles at the edges may be smaller."""
+    for axis in (1, 2):
+        images = np.add.reduceat(images, range(0, images.shape[axis], tile), axis, np.int64)
+    return images
+
+
 def choose_rows(clipped_sums, frames):
     """The row for streams of `frames` values, from their sums of min(value, ESCAPE)."""
     return np.searchsorted(rans.lowest_means() * frames, clipped_sums << 32, side="right") - 1
 
 
-def encode_stream(values: list[int]) -> tuple[int, bytes]:
+@cache
+def encode_stream(values: tuple[int, ...]) -> tuple[int, bytes]:
     """The model and the bytes of one stream."""
     if min(values) == max(values):
         return (CONSTANT, _uint16s(values[:1])) if values[0] else (ZERO, b"")
@@ -135,6 +150,7 @@ def encode_stream(values: list[int]) -> tuple[int, bytes]:
     return min(choices, key=lambda choice: len(choice[1]))  # the earliest wins a tie
 
 
+@cache
 def decode_stream(model: int, data: bytes, frames: int) -> list[int]:
     if model < ROWS:
         return _decode_rans(_Cursor(data), model, frames)
@@ -198,7 +214,7 @@ class _Cursor:
         return int.from_bytes(self.take(size), "big")
 
 
-def _uint16s(values: list[int]) -> bytes:
+def _uint16s(values: Sequence[int]) -> bytes:
     return np.array(values, "<u2").tobytes()
 
 
@@ -226,11 +242,11 @@ def _decode_lane(block: Block, lane: int) -> list[int]:
     return compact.decode(data, tag, _frequencies(block.table, tag), block.frames)
 
 
-def _frequencies(tables: HostArray, choice: int) -> list[int]:
-    return [int(entry) & 0xFFFF for entry in tables.view(np.uint32).reshape(COMPACT_TABLES, TOKENS)[choice]]
+def _frequencies(tables: HostArray, choice: int) -> tuple[int, ...]:
+    return tuple((tables.view(np.uint32).reshape(COMPACT_TABLES, TOKENS)[choice] & 0xFFFF).tolist())
 
 
-def _encode_rans(values: list[int], row: int) -> bytes:
+def _encode_rans(values: Sequence[int], row: int) -> bytes:
     frequencies, starts = rans.frequencies()[row].tolist(), rans.starts()[row].tolist()
     state, stack = LOWEST_STATE, bytearray()
     for value in reversed(values):
