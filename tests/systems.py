@@ -37,6 +37,9 @@ needs_symlinks = pytest.mark.skipif(not CAN_LINK, reason="symbolic links cannot 
 kills_a_peer = pytest.mark.skipif(IS_WINE, reason="Wine may keep the connections of a killed process open")
 meets_a_hang = pytest.mark.skipif(IS_WINE, reason="Wine does not tell the processor time of another process")
 lists_sockets = pytest.mark.skipif(IS_WINE, reason="Wine does not say which process has a socket")
+needs_tmpfs = pytest.mark.skipif(
+    sys.platform != "linux" or not os.path.isdir("/dev/shm"), reason="there is no tmpfs"
+)
 needs_pipes = posix_only("named pipes among its files")
 
 
