@@ -58,7 +58,7 @@ def _tiny_command(recorder: Recorder, parent: Path) -> None:
             "fresh process: convert a 4x4 scan, no GPU",
             partial(_run, *_PROGRAM, "convert", master, "--out", out, "--backend", "cpu"),
             prepare=partial(controls.discard, out),
-            check=lambda _: qem_dask.verify(out, master, backend="cpu").verified,
+            check=lambda _: qem_dask.verify(out, master, backend="cpu").as_dict()["verified"],
         )
         recorder.run_in_turn([importing, tiny])
     recorder.record(tiny, recorder.record(importing))

@@ -1,8 +1,8 @@
 """`protect`, `repair` and `amend`: the functions that look after archived .qem files."""
 
-import os
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,18 @@ from numpy.typing import ArrayLike
 
 from qem_dask.api.options import with_shared_options
 from qem_dask.archive.amending import Corrections, amend_file
-from qem_dask.archive.finding import ArchivedFile, archived_files, are_several, as_list
-from qem_dask.archive.repairing import repair_file
+from qem_dask.archive.finding import (
+    ArchivedFile,
+    archived_files,
+    are_several,
+    as_list,
+    file_itself,
+    files_to_change,
+    is_folder,
+)
+from qem_dask.archive.repairing import repair_file, with_verdict
 from qem_dask.conversion.parity import protect_file
-from qem_dask.errors import UsageError
+from qem_dask.errors import DamagedFileError, SourceError, UsageError
 from qem_dask.execution.batch import run_batch
 from qem_dask.execution.run import Run, start_run
 from qem_dask.format.parity import ENDING, parity_path
@@ -25,8 +33,10 @@ from qem_dask.reports import (
     RepairReport,
 )
 from qem_dask.sources.qem import open_header
-from qem_dask.storage.files import PathLike, SourceFile, as_path
+from qem_dask.storage.files import PathLike, SourceFile, as_location, as_path
 from qem_dask.storage.readback import forget_cached
+from qem_dask.storage.urls import Url
+from qem_dask.util.text import listed
 from qem_dask.verification.checksums import damaged_ranges, unreadable
 
 
@@ -63,49 +73,69 @@ def protect(
 
 @with_shared_options
 def repair(
-    qem: PathLike,
+    qem: PathLike | Sequence[PathLike],
     *,
     copies: PathLike | Sequence[PathLike] | None = None,
     backend: str = "auto",
     client: Any = None,
     scheduler: str | None = None,
     progress: bool = True,
-) -> RepairReport:
-    """Repair a damaged .qem, from its parity or other copies.
+) -> RepairReport | BatchReport[RepairReport]:
+    """Repair damaged .qem files, from their parity or other copies.
 
-    The file gets its exact bytes back, or else nothing changes.
+    A file gets its exact bytes back, or else nothing changes.
 
     Parameters
     ----------
     qem
-        The damaged file. The result is validated before it replaces the file.
+        The damaged file, or a folder, in which every file is checked. The result is validated before it
+        replaces a file. In Python, also a list of paths.
     copies : COPY
-        Another copy of the file, which may be damaged too, and is only read. In Python, also a list of
-        copies.
+        Another copy of the file, or a folder that mirrors `qem`. It may be damaged too, or be at a URL, and
+        is only read. In Python, also a list of copies.
 
     Returns
     -------
-    RepairReport
-        What was repaired, if anything.
+    RepairReport or BatchReport
+        What was repaired, if anything. A folder or a list gives a `BatchReport`, which lists failures instead
+        of raising them.
 
     Raises
     ------
     DamagedFileError
-        If the parity and the copies do not suffice.
+        If one file was given, and the parity and the copies do not suffice.
 
     Examples
     --------
     >>> qem_dask.repair("scans/standard.qem").repaired  # this file has no damage
     False
     """
-    others = [as_path(copy) for copy in as_list(copies or [])]
+    others = {copy: is_folder(copy) for copy in map(as_location, as_list(copies or []))}
+    paths = list(map(as_path, as_list(qem)))
     with start_run(backend=backend, client=client, scheduler=scheduler, progress=progress) as run:
-        return repair_file(run, _file_itself(qem), others)
+        if not are_several(qem):
+            name = paths[0].name.removesuffix(ENDING)
+            named = [copy.joinpath(name) if is_mirror else copy for copy, is_mirror in others.items()]
+            return repair_file(run, file_itself(paths[0]), named)
+        if missing := [copy for copy, is_mirror in others.items() if not (is_mirror or copy.exists())]:
+            raise SourceError(f"Cannot find {listed(missing)}. Check the path, and that its disk is mounted.")
+        return run_batch(run, files_to_change(paths), partial(_repair_one, others))
+
+
+def _repair_one(others: dict[Path | Url, bool], run: Run, file: ArchivedFile) -> RepairReport:
+    """Repair a file with those copies that are its own. `others` tells of each whether it is a folder."""
+    places = (
+        copy.joinpath(*file.below, file.source.name) if is_mirror else copy
+        for copy, is_mirror in others.items()
+    )
+    return repair_file(
+        run, file.path, [each for each in places if each.name == file.source.name and each.exists()]
+    )
 
 
 @with_shared_options
 def amend(
-    qem: PathLike,
+    qem: PathLike | Sequence[PathLike],
     *,
     scan_shape: ScanShapeLike | None = None,
     voltage_kv: float | None = None,
@@ -122,8 +152,8 @@ def amend(
     client: Any = None,
     scheduler: str | None = None,
     progress: bool = True,
-) -> AmendmentReport:
-    """Correct a .qem's shape, calibration, mask or notes.
+) -> AmendmentReport | BatchReport[AmendmentReport]:
+    """Correct the shape, calibration, mask or notes of .qem files.
 
     No source is needed, and no count changes: all are compared before the file is replaced, in one step. The
     file keeps the earlier values, with the date. Any parity is brought up to date.
@@ -131,9 +161,11 @@ def amend(
     Parameters
     ----------
     qem
-        The file to correct.
+        The file to correct, or a folder of them. A file that says all this already is skipped. In Python,
+        also a list of paths.
     scan_shape : ROWSxCOLS
-        Arrange the same frames in another shape. Giving the shape that the file has confirms a guess.
+        Arrange the same frames in another shape. Giving the shape that the file has confirms a guess. In a
+        folder, a shape that the source recorded is not changed.
     unmask : FILE
         A .npy file that is non-zero for pixels that were flagged by mistake. In Python, also an array.
     note : TEXT
@@ -143,8 +175,9 @@ def amend(
 
     Returns
     -------
-    AmendmentReport
-        Each value that changed, as it was and as it is now.
+    AmendmentReport or BatchReport
+        Each value that changed, as it was and as it is now. A folder or a list gives a `BatchReport`, which
+        lists failures instead of raising them.
 
     Examples
     --------
@@ -164,14 +197,27 @@ def amend(
     corrections = Corrections(
         parse_scan_shape(scan_shape), overrides, mask, unmask, list(map(str, notes)), yaml_path
     )
+    paths = list(map(as_path, as_list(qem)))
+
+    def amend_one(run: Run, file: ArchivedFile) -> AmendmentReport:
+        return amend_file(run, file.path, corrections._replace(only_if_unrecorded=not file.was_named))
+
     with start_run(backend=backend, client=client, scheduler=scheduler, progress=progress) as run:
-        return amend_file(run, _file_itself(qem), corrections)
+        if are_several(qem):
+            return run_batch(run, files_to_change(paths), amend_one)
+        return amend_file(run, file_itself(paths[0]), corrections)
 
 
 def _protect_one(run: Run, file: ArchivedFile) -> ProtectionReport:
     file.check()
-    path = file.source
-    assert isinstance(path, Path)
+    assert isinstance(file.source, Path)
+    try:
+        return _protected(run, file.source)
+    except DamagedFileError as error:
+        raise with_verdict(run, file.source, error) from None
+
+
+def _protected(run: Run, path: Path) -> ProtectionReport:
     started = time.perf_counter()
     parity = parity_path(path)
     forget_cached(path)
@@ -189,13 +235,3 @@ def _protect_one(run: Run, file: ArchivedFile) -> ProtectionReport:
         parity_bytes=SourceFile.at(parity).size,
         seconds=time.perf_counter() - started,
     )
-
-
-def _file_itself(qem: PathLike) -> Path:
-    """Return the .qem that a path stands for: the file of a parity file, or the target of a link.
-
-    Replacing a link would leave the file as it was.
-    """
-    path = as_path(qem)
-    path = path.with_suffix("") if path.name.endswith(f".qem{ENDING}") else path
-    return Path(os.path.realpath(path)) if os.path.islink(path) else path

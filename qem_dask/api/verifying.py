@@ -1,31 +1,54 @@
 """`verify` and its graph: comparing copies with their originals."""
 
+import os
+import time
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dask.delayed import Delayed
 
 from qem_dask.api.converting import is_path, open_given
 from qem_dask.api.options import with_shared_options
+from qem_dask.archive.finding import (
+    ArchivedFile,
+    archived_files,
+    are_several,
+    as_list,
+    holds_several_scans,
+    is_folder,
+    series_once,
+)
+from qem_dask.archive.pairing import Original, compare_other, other_pairs, pair
+from qem_dask.archive.repairing import with_verdict
 from qem_dask.backends import check_backend_name
 from qem_dask.conversion import delayed
-from qem_dask.conversion.existing import verify_and_remember
+from qem_dask.conversion.existing import find_copy, verify_and_remember
 from qem_dask.conversion.series import verify_series
 from qem_dask.conversion.unfinished import parts_of
-from qem_dask.errors import UsageError
-from qem_dask.execution.run import start_run
+from qem_dask.errors import DamagedFileError, QemError, SourceError, UsageError
+from qem_dask.execution.batch import run_batch
+from qem_dask.execution.isolation import LibraryCrashError
+from qem_dask.execution.run import Run, start_run
+from qem_dask.format.envelope import Origin
+from qem_dask.format.header import Header
 from qem_dask.metadata.selection import (
     ShapeMismatchError,
     parse_selection,
     recorded_selection,
 )
-from qem_dask.reports import VerificationReport
-from qem_dask.sources.parts import named_series, part_in, parts_beside
-from qem_dask.sources.qem import open_header
+from qem_dask.reports import BatchReport, PassedOver, VerificationReport
+from qem_dask.sources import family_of
+from qem_dask.sources.parts import Parts, named_series, part_in, parts_beside
+from qem_dask.sources.qem import open_header, open_qem
 from qem_dask.sources.source import Source
-from qem_dask.storage.files import PathLike, SourceFile, as_path
+from qem_dask.storage.files import PathLike, SourceFile, as_location, as_path
+from qem_dask.storage.urls import Url, reported
+from qem_dask.util.text import listed
+
+_NO_ORIGINAL = "Its original is gone, so it was NOT compared. validate checks a copy without its original."
 
 
 @with_shared_options
@@ -41,19 +64,24 @@ def verify(
     scheduler: str | None = None,
     progress: bool = True,
     from_cache: bool = False,
-) -> VerificationReport:
-    """Compare every count of a .qem with its source.
+) -> VerificationReport | BatchReport[VerificationReport]:
+    """Compare every count of a .qem, or an archive, with its source.
 
     The scan shape, the mask and the embedded files are compared too. A difference is an error, which names
     the first positions that differ, with both values.
 
+    Given folders, each copy is paired with its original. An original that has no copy is a failure. A copy
+    whose original is gone is named, and not compared. Notes and other files are compared with their copies,
+    or named if they have none.
+
     Parameters
     ----------
     qem
-        The file to check. It is read from the disk, not from memory. Any part of a series, or its folder,
-        stands for all the parts.
+        The file or the folder to check, which may be at a URL. It is read from the disk, not from memory. Any
+        part of a series stands for all the parts.
     source
-        The original that `qem` was converted from, or another .qem in any codec. In Python, also an array.
+        The original that `qem` was converted from, another .qem in any codec, or a folder of either. In
+        Python, also an array, or a list of paths.
     dataset : PATH
         The array to take from a file that holds several. By default, the one that was converted.
     channel : NAME
@@ -63,35 +91,175 @@ def verify(
 
     Returns
     -------
-    VerificationReport
-        What was compared, and whether the file holds all that the source does.
+    VerificationReport or BatchReport
+        What was compared, and whether the file holds all that the source does. Folders give a `BatchReport`,
+        which lists failures instead of raising them, and the copies without an original as `passed_over`.
 
     Raises
     ------
     MismatchError
-        If the file differs from the source.
+        If one file was given, and differs from the source.
 
     Examples
     --------
     >>> qem_dask.verify("scans/standard.qem", "scans/standard_master.h5").verified
     True
+    >>> [report.verified for report in qem_dask.verify("scans", "scans").reports]
+    [True]
     """
-    named = named_series(as_path(qem))
-    path = named.files[0] if named else as_path(qem)
-    opened = source_of(path, source, client, dataset, channel)
+    place, check = as_location(qem), _Check(via_hdf5, from_cache, dataset, channel)
+    running = partial(start_run, backend=backend, client=client, scheduler=scheduler, progress=progress)
+    is_list = isinstance(source, list | tuple) and all(map(is_path, source))
+    if is_list or (is_path(source) and (are_several(source) or holds_several_scans(place))):
+        with running() as run:
+            return check.compare_all(run, place, list(map(as_location, as_list(source))))
+    named = named_series(place)
+    place = named.files[0] if named else place
+    opened = source_of(place, source, client, dataset, channel)
     if named and not (opened.series and channel is None):
         raise UsageError(
-            f"{qem} is a series of {named.count:,} scans, and would be compared with one scan. "
-            f"Name one part, such as {path}."
+            f"{as_location(qem)} is a series of {named.count:,} scans, and would be compared with one scan. "
+            f"Name one part, such as {place}."
         )
-    with start_run(
-        backend=backend, client=client, scheduler=scheduler, progress=progress, local=opened.reader.is_local
-    ) as run:
-        part = part_in(open_header(path))
-        if part and opened.series and channel is None:
-            parts = parts_beside(path, part)
-            return verify_series(run, opened.series, parts, via_hdf5=via_hdf5, from_cache=from_cache)
-        return verify_and_remember(run, path, opened, via_hdf5=via_hdf5, from_cache=from_cache)
+    with running(local=opened.reader.is_local) as run:
+        return check.compare(run, place, opened)
+
+
+class _Pair(NamedTuple):
+    """An item of a run over folders. Either side may be missing."""
+
+    copy: ArchivedFile | None
+    original: Original | None
+
+    @property
+    def source(self) -> Path | Url:
+        either = self.original or self.copy
+        assert either
+        return either.source
+
+    @property
+    def output(self) -> Path | None:
+        return self.copy.source if self.copy and isinstance(self.copy.source, Path) else None
+
+
+class _Check(NamedTuple):
+    """How `verify` was asked to compare."""
+
+    via_hdf5: bool
+    from_cache: bool
+    dataset: str | None
+    channel: str | int | None
+
+    def compare(self, run: Run, copy: Path | Url, source: Source) -> VerificationReport:
+        """Compare a file with an open source. A part of a series stands for all the parts."""
+        how = {"via_hdf5": self.via_hdf5, "from_cache": self.from_cache}
+        parts: Parts[Any] = Parts(1, {0: copy})
+        try:
+            part = part_in(open_header(copy))
+            if part and source.series and self.channel is None:
+                parts = parts_beside(parts.files[0], part)
+                return verify_series(run, source.series, parts, **how)
+            return verify_and_remember(run, copy, source, **how)
+        except DamagedFileError as error:
+            damaged = next((file for file in parts.files if str(file) == error.file), copy)
+            raise with_verdict(run, damaged, error) from None
+
+    def compare_all(
+        self, run: Run, archive: Path | Url, given: Sequence[Path | Url]
+    ) -> BatchReport[VerificationReport]:
+        """Compare each copy in `archive` with its original, and name whatever lacks the other."""
+        started = time.perf_counter()
+        if gone := [place for place in given if isinstance(place, Path) and not os.path.lexists(place)]:
+            raise SourceError(f"Cannot find {listed(gone)}. Check the path, and that its disk is mounted.")
+        copies = archived_files([archive])
+        originals = [self._settled(run, original) for original in pair(copies, given)]
+        pairs = [_Pair(copy, original) for original in originals for copy in original.copies]
+        passed_over = []
+        for original in originals if is_folder(archive) else ():
+            if not original.copies and original.is_scan:
+                pairs.append(_Pair(None, original))
+            elif not original.copies:
+                passed_over.append(PassedOver(path=reported(original.source), reason=str(original.problem)))
+        paired = {file for each in pairs if each.copy for file in _files_of(each.copy)}
+        unpaired = series_once([copy for copy in copies if copy.source not in paired])
+        for copy in unpaired if any(map(is_folder, given)) else ():
+            if copy.was_named or not _has_readable_header(copy):
+                pairs.append(_Pair(copy, None))
+            else:
+                passed_over.append(PassedOver(path=reported(copy.source), reason=_NO_ORIGINAL))
+        if not pairs:  # as when the originals' disk is not mounted
+            empty = Original(given[0], [], f"{given[0]} holds no original, so nothing was compared.")
+            pairs.append(_Pair(None, empty))
+        batch = run_batch(run, pairs, partial(self._compare_pair, archive))
+        roots = [
+            place for place in given if isinstance(place, Path) and is_folder(place) and is_folder(archive)
+        ]
+        others = [each for root in roots for each in other_pairs(archive, root, originals)]
+        compared = run_batch(run, others, compare_other)
+        return replace(
+            batch,
+            failures=batch.failures + compared.failures,
+            passed_over=tuple(passed_over),
+            other_files=compared.reports,
+            seconds=time.perf_counter() - started,
+        )
+
+    def _compare_pair(self, archive: Path | Url, run: Run, each: _Pair) -> VerificationReport:
+        copy, original = each
+        if copy is None:
+            assert original
+            raise SourceError(
+                original.problem or f"{original.source} has no copy in {archive}. Keep it, and convert it."
+            )
+        copy.check()
+        header = open_header(copy.source)
+        if original is None:
+            raise SourceError(f"{copy.source} was not compared: its original was not found. Name that file.")
+        return self.compare(run, copy.source, self._open(run, original.source, header, copy.source))
+
+    def _open(self, run: Run, original: Path | Url, header: Header, copy: Path | Url) -> Source:
+        """Open an original as a copy records, once a helper process has shown that it crashes no library."""
+        if isinstance(original, Path):
+            try:
+                for _ in family_of(original).preflight(original, recorded_selection(header, copy), True):
+                    run.check_running()
+            except LibraryCrashError:
+                raise
+            except QemError:
+                pass  # opening says the same, and names the copy
+        return source_of(copy, original, None, self.dataset, self.channel)
+
+    def _settled(self, run: Run, original: Original) -> Original:
+        """Of the copies that have a claim to one original, keep those made from what is there now."""
+        paths = [copy.source for copy in original.copies if isinstance(copy.source, Path)]
+        if not (original.is_contested and paths):
+            return original
+        try:
+            found = find_copy(paths, partial(self._open, run, original.source), 0)
+            fingerprints = {
+                path: (open_header(path).origin or Origin()).fingerprint or path for path in paths
+            }
+        except QemError:  # each comparison says so
+            return original
+        own = (
+            copy
+            for copy, path in zip(original.copies, paths, strict=True)
+            if found and fingerprints[path] == fingerprints[found[0]]
+        )
+        return original._replace(copies=list(own))
+
+
+def _files_of(copy: ArchivedFile) -> list[Path | Url]:
+    return copy.series.files if copy.series else [copy.source]
+
+
+def _has_readable_header(copy: ArchivedFile) -> bool:
+    try:
+        copy.check()
+        open_header(copy.source)
+    except QemError:
+        return False
+    return True
 
 
 @with_shared_options
@@ -121,12 +289,16 @@ def verification_graph(qem: Any, source: Any, *, via_hdf5: bool = False, backend
     reopen = partial(source_of, source=as_path(source) if is_path(source) else source)
     named_alike = parts_of(as_path(source)) if is_path(source) else []
     files = [SourceFile.at(path) for path in named_alike if path.is_file()]
-    copy = qem if isinstance(qem, Delayed) else as_path(qem)
+    copy = qem if isinstance(qem, Delayed) else as_location(qem)
     return delayed.verification_graph(copy, reopen, files, backend, via_hdf5=via_hdf5)
 
 
 def source_of(
-    path: Path, source: Any, client: Any = None, dataset: str | None = None, channel: str | int | None = None
+    path: Path | Url,
+    source: Any,
+    client: Any = None,
+    dataset: str | None = None,
+    channel: str | int | None = None,
 ) -> Source:
     """Open a source as it was opened when the .qem at `path` was converted."""
     selection = recorded_selection(open_header(path), path)
@@ -138,6 +310,9 @@ def source_of(
         repeat=chosen.repeat,
         is_recorded=dataset is None and channel is None,
     )
+    place = as_location(source) if is_path(source) else source
+    if isinstance(place, Url):
+        return open_qem(place, selection)
     if not is_path(source):
         # An array that stands for one scan of a file has no channels, though the file had.
         has_channels = getattr(source, "ndim", 0) > 4 or "channel" in (selection.axes or "")

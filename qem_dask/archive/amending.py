@@ -1,5 +1,6 @@
-"""Correcting what a .qem says about its scan. A corrected copy is written, and replaces the file."""
+"""Correcting what a .qem says about its scan, or changing its codec. A verified copy replaces the file."""
 
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
@@ -14,20 +15,22 @@ from qem_dask.conversion.graph import convert_source
 from qem_dask.conversion.journal import finish_publishing, was_just_published
 from qem_dask.conversion.parity import protect_file
 from qem_dask.conversion.plan import Options
-from qem_dask.errors import DamagedFileError, SourceError, UsageError
+from qem_dask.conversion.replacing import DELETION_ENDING
+from qem_dask.errors import DamagedFileError, OutputError, SourceError, UsageError
 from qem_dask.execution.run import Run
 from qem_dask.format.calibration import Quantities, known_json, with_overrides
 from qem_dask.format.envelope import Description, pack_mask, unpack_mask
 from qem_dask.format.parity import parity_path
 from qem_dask.format.scientific import check_scientific_metadata
 from qem_dask.metadata.dataset_yaml import read_sidecar
-from qem_dask.metadata.selection import Raster, SidecarMetadata, read_added_flags, suggestion
-from qem_dask.reports import AmendmentReport
+from qem_dask.metadata.selection import GIVEN, GUESSED, Raster, SidecarMetadata, read_added_flags, suggestion
+from qem_dask.reports import AmendmentReport, ConversionReport, ExportReport
 from qem_dask.sources import family_of
 from qem_dask.sources.encoded import EncodedSource
-from qem_dask.sources.qem import open_header, qem_source
+from qem_dask.sources.qem import known_omissions, open_header, qem_source
 from qem_dask.storage.files import SourceFile, changed
 from qem_dask.storage.output import Output
+from qem_dask.storage.readback import can_read_storage
 from qem_dask.util.fields import FormatError, Json, serialise
 from qem_dask.util.text import counted, shape_text
 
@@ -41,11 +44,12 @@ class Corrections(NamedTuple):
     unmask: object
     notes: Sequence[str]
     dataset_yaml: Path | None
+    only_if_unrecorded: bool = False  # as in a folder: the scan shape yields to one that the source recorded
 
 
 @dataclass(frozen=True, eq=False)
-class _AmendedSource(EncodedSource):
-    """A .qem with its corrections: the only kind of source that its own copy may replace."""
+class _RewrittenSource(EncodedSource):
+    """A .qem with any corrections: the only kind of source that its own copy may replace."""
 
     @property
     def originals(self) -> list[Path]:
@@ -63,8 +67,9 @@ class _AmendedSource(EncodedSource):
 def amend_file(run: Run, path: Path, corrections: Corrections) -> AmendmentReport:
     """Apply corrections to a .qem, and record the earlier values and the date in its header."""
     started = time.perf_counter()
-    file = SourceFile.at(path)  # before the header is read, so that a change in between is noticed
-    old = replace(qem_source(path, open_header(path)), files=[file])
+    old = _opened(path)
+    if corrections.only_if_unrecorded:
+        _check_shape_is_open(old, corrections.scan_shape)
     new = _reshaped(old, corrections.scan_shape)
     new = _masked(new, corrections)
     new = _with_metadata(run, new, corrections)
@@ -80,17 +85,8 @@ def amend_file(run: Run, path: Path, corrections: Corrections) -> AmendmentRepor
         date = datetime.now().astimezone().isoformat(timespec="seconds")
         amendments = [*old.description.amendments, *({"date": date} | entry for entry in entries)]
         new = replace(new, description=replace(new.description, amendments=amendments))
-        amended = _AmendedSource(**{each.name: getattr(new, each.name) for each in fields(new)})
-        try:
-            convert_source(run, amended, path, Options(verify=True, overwrite=True))
-        except (SourceError, DamagedFileError):
-            # A worker may die just after publishing. The next attempt then finds that its source has changed.
-            if serialise(Description.of(open_header(path)).amendments) != serialise(amendments):
-                raise
-    if was_just_published(path):
-        finish_publishing(Output(path))
-    if parity_path(path).is_file():
-        protect_file(run.progress, path)
+        _rewrite(run, path, new, AUTO)
+    _finish(run, path)
     before, after = _summary(old), _summary(new)
     changes = {
         name: {"earlier": before.get(name), "now": after.get(name)}
@@ -105,6 +101,68 @@ def amend_file(run: Run, path: Path, corrections: Corrections) -> AmendmentRepor
         protected=parity_path(path).is_file(),
         seconds=time.perf_counter() - started,
     )
+
+
+def reencode_file(run: Run, path: Path, codec: str) -> ExportReport:
+    """Store a .qem's counts in another codec, and keep all else. A file that is in that codec stays."""
+    started, old = time.perf_counter(), _opened(path)
+    written = None
+    if old.encoding.codec.choice != codec:
+        if os.path.lexists(f"{path}{DELETION_ENDING}"):
+            raise OutputError(
+                f"{path} stays as it is, since the deletion of its source was interrupted. "
+                "Run that convert --delete-source again first."
+            )
+        written = _rewrite(run, path, old, codec)
+    _finish(run, path)
+    return ExportReport(
+        source=path,
+        output=path,
+        format="qem",
+        status="existing" if old.encoding.codec.choice == codec else "written",
+        files=(path,),
+        source_bytes=old.size,
+        output_bytes=SourceFile.at(path).size,
+        seconds=time.perf_counter() - started,
+        verified=written is not None and written.verified,
+        counts_compared=written.counts_compared if written else 0,
+    )
+
+
+def _opened(path: Path) -> EncodedSource:
+    file = SourceFile.at(path)  # before the header is read, so that a change in between is noticed
+    return replace(qem_source(path, open_header(path)), files=[file])
+
+
+def _rewrite(run: Run, path: Path, source: EncodedSource, codec: str) -> ConversionReport | None:
+    """Replace a file by a copy of `source`, once that is verified. Returns the report, unless it was lost."""
+    if codec != AUTO and not can_read_storage(path, open_header(path).body_offset):
+        raise OutputError(
+            f"{path} stays as it is: this system cannot read it past its memory, so a new file could not be "
+            "verified. Run this on another computer."
+        )
+    description = source.description
+    if description.origin:  # the record of a later verification goes with the old file
+        origin = replace(description.origin, left_out=tuple(known_omissions(source)))
+        source = replace(source, description=replace(description, origin=origin))
+    rewritten = _RewrittenSource(**{each.name: getattr(source, each.name) for each in fields(source)})
+    try:
+        return convert_source(run, rewritten, path, Options(codec=codec, verify=True, overwrite=True))
+    except (SourceError, DamagedFileError):
+        # A worker may die just after publishing. The next attempt then finds that its source has changed.
+        header = open_header(path)
+        has_amendments = serialise(Description.of(header).amendments) == serialise(description.amendments)
+        if not (has_amendments and codec in (AUTO, header.encoding.codec.choice)):
+            raise
+        return None
+
+
+def _finish(run: Run, path: Path) -> None:
+    """Do what a run that was killed just after replacing the file has left undone."""
+    if was_just_published(path):
+        finish_publishing(Output(path))
+    if parity_path(path).is_file():
+        protect_file(run.progress, path)
 
 
 def _summary(source: EncodedSource) -> Json:
@@ -126,6 +184,15 @@ def _earlier_values(old: EncodedSource, new: EncodedSource) -> Json:
 
     before, after = values(old), values(new)
     return {name: before.get(name) for name in before | after if before.get(name) != after.get(name)}
+
+
+def _check_shape_is_open(source: EncodedSource, raster: Raster | None) -> None:
+    origin = source.description.origin
+    if raster not in (None, source.shape[:2]) and origin and origin.scan_shape_from not in (GUESSED, GIVEN):
+        raise UsageError(
+            f"{source.name} stays as it is, since its source recorded the scan shape "
+            f"{shape_text(source.shape[:2])}. To change that too, name the file."
+        )
 
 
 def _reshaped(source: EncodedSource, raster: Raster | None) -> EncodedSource:

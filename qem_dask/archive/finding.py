@@ -1,18 +1,21 @@
 """Finding the .qem files that a command is given, on a disk or at a URL, and their places in a mirror."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
-from qem_dask.errors import SourceError
-from qem_dask.format.envelope import MAGIC
+from qem_dask.errors import SourceError, UsageError
 from qem_dask.format.parity import ENDING
-from qem_dask.sources.parts import Parts, part_at
+from qem_dask.sources import is_folder_of_scans
+from qem_dask.sources.parts import Parts, named_series, part_at
 from qem_dask.sources.walking import UnreadableFolder, walk
 from qem_dask.storage.files import as_location
 from qem_dask.storage.urls import Url
+from qem_dask.util.text import listed
 
 
 class ArchivedFile(NamedTuple):
@@ -29,6 +32,13 @@ class ArchivedFile(NamedTuple):
     def name(self) -> str:
         """Its path below the folder that was given."""
         return "/".join([*self.below, self.source.name])
+
+    @property
+    def path(self) -> Path:
+        """The file that a command may change. Raises the problem, if there is one."""
+        self.check()
+        assert isinstance(self.source, Path)
+        return file_itself(self.source)
 
     def mirrored_in(self, root: Path) -> Path:
         """Return the folder that is to `root` as the file's folder is to the one that was given."""
@@ -49,14 +59,14 @@ def are_several(given: Any) -> bool:
 
 
 def is_folder(place: Path | Url) -> bool:
-    """Tell whether a place is a folder. A server is asked only if the address does not tell."""
-    if isinstance(place, Path):
-        return os.path.isdir(place)
-    if place.address.endswith(("/", ".qem")):
-        return place.address.endswith("/")
+    return place.is_folder() if isinstance(place, Url) else is_folder_of_scans(place)
+
+
+def holds_several_scans(place: Path | Url) -> bool:
+    """Tell whether a place is a folder, and not just that of one series."""
     try:
-        return place.open().read(len(MAGIC)) != MAGIC
-    except SourceError:  # listing it says why
+        return is_folder(place) and not named_series(place)
+    except UsageError:
         return True
 
 
@@ -84,6 +94,50 @@ def archived_files(places: Iterable[Path | Url]) -> list[ArchivedFile]:
     return list(found.values())
 
 
+def mirrored(
+    places: Sequence[Path | Url], root: Path, name_for: Callable[[Path | Url], str]
+) -> list[ArchivedFile]:
+    """List as `archived_files` does, and give each file its output in a mirror of its tree below `root`.
+
+    If `root` lies inside a given folder, its files are an earlier run's outputs, and are left out.
+    """
+    real_root = Path(os.path.realpath(root))
+    given = [Path(os.path.realpath(place)) for place in places if isinstance(place, Path)]
+    files = archived_files(places)
+    if any(folder in real_root.parents for folder in given):
+        files = [file for file in files if file.was_named or not _lies_in(file.source, real_root)]
+    files = [file._replace(output=file.mirrored_in(root) / name_for(file.source)) for file in files]
+    # Many file systems ignore case, and there one output would replace the other.
+    claims = defaultdict[str, list[Path | Url]](list)
+    for file in files:
+        claims[str(file.output).casefold()].append(file.source)
+    for index, file in enumerate(files):
+        if len(rivals := claims[str(file.output).casefold()]) > 1 and not file.problem:
+            problem = (
+                f"{listed(rivals)} would all become {file.output}. Give each a run and a folder of its own."
+            )
+            files[index] = file._replace(problem=problem)
+    return files
+
+
+def _lies_in(place: Path | Url, real_folder: Path) -> bool:
+    return isinstance(place, Path) and Path(os.path.realpath(place.parent)).is_relative_to(real_folder)
+
+
+def file_itself(path: Path) -> Path:
+    """Return the .qem that a path stands for: the file of a parity file, or the target of a link.
+
+    Replacing a link would leave the file as it was.
+    """
+    path = path.with_suffix("") if path.name.endswith(f".qem{ENDING}") else path
+    return Path(os.path.realpath(path)) if os.path.islink(path) else path
+
+
+def files_to_change(paths: Iterable[Path]) -> list[ArchivedFile]:
+    """List as `archived_files` does, but each file once even if links give it several names."""
+    return list({os.path.realpath(str(file.source)): file for file in archived_files(paths)}.values())
+
+
 def series_once(files: Sequence[ArchivedFile]) -> list[ArchivedFile]:
     """Let the first part of each series stand for all its parts in the same folder. Reads every header."""
     kept: list[ArchivedFile] = []
@@ -101,21 +155,24 @@ def series_once(files: Sequence[ArchivedFile]) -> list[ArchivedFile]:
     return kept
 
 
+def folders_of(place: Path | Url, *, with_own: bool = False) -> tuple[str, ...]:
+    """Return the names of the folders above a place, from the top, and if asked its own name too."""
+    if isinstance(place, Path):
+        names = place.parts
+    else:
+        spelled = place.address.rstrip("/").split("/")
+        names = tuple(spelled if place.address.startswith("s3:") else map(unquote, spelled))
+    return names if with_own else names[:-1]
+
+
 def _files_below(root: Any, endings: tuple[str, ...]) -> Iterator[ArchivedFile]:
     unreadable: list[UnreadableFolder] = []
+    depth = len(folders_of(root, with_own=True))
     for folder, places in walk(root, unreadable):
-        below = _between(root, folder)
+        below = folders_of(folder, with_own=True)[depth:]
         yield from (ArchivedFile(place, below) for place in places if place.name.lower().endswith(endings))
     for place, problem in unreadable:
-        yield ArchivedFile(place, _between(root, place)[:-1], problem)
-
-
-def _between(root: Any, folder: Path | Url) -> tuple[str, ...]:
-    """Return the names that lead from `root` to a folder below it."""
-    if isinstance(folder, Path):
-        return folder.relative_to(root).parts
-    steps = folder.address.removeprefix(root.address).split("/")
-    return tuple(replace(folder, address=f"{root.address.rstrip('/')}/{step}").name for step in steps if step)
+        yield ArchivedFile(place, folders_of(place)[depth:], problem)
 
 
 def _protected_file(file: ArchivedFile) -> ArchivedFile:

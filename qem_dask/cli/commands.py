@@ -37,11 +37,12 @@ def _did_as_asked(report: "qem_dask.ConversionReport") -> bool:
     return not (was_not_read_from_disk or kept_an_old_source)
 
 
-@command(HelpSection.CONVERT, "QEM SOURCE", "verify scan.qem monday/scan_master.h5")
-def verify(as_json: bool, from_cache: bool, **options: Any) -> bool:
-    report = qem_dask.verify(from_cache=from_cache, **options)
-    show(report, as_json)
-    return report.verified or from_cache
+@command(
+    HelpSection.CONVERT, "QEM SOURCE...", "verify scan.qem monday/scan_master.h5", "verify archive monday"
+)
+def verify(as_json: bool, qem: str, source: list[str], from_cache: bool, **options: Any) -> bool:
+    call = partial(qem_dask.verify, qem, _one_or_several(source), from_cache=from_cache, **options)
+    return _went_well(_shown(call, as_json), lambda report: report.verified or from_cache)
 
 
 @command(HelpSection.CONVERT, "FOLDER...", "watch monday --out archive", flags_of="convert")
@@ -87,15 +88,23 @@ def view(**options: Any) -> bool:
 
 @command(
     HelpSection.TAKE_OUT,
-    "QEM DEST",
+    "QEM... DEST",
     "export scan.qem again_master.h5 --verify",
     "export scan.qem binned.npy --bin 2 --fill median",
+    "export archive for-hyperspy --format hspy",
+    "export archive archive --codec compact",
     wakes_gpu=False,  # copying a .qem needs none
 )
-def export(as_json: bool, verify: bool, **options: Any) -> bool:
-    report = qem_dask.export(verify=verify, **options)
-    show(report, as_json)
-    return report.verified or not verify
+def export(as_json: bool, qem: list[str], verify: bool, **options: Any) -> bool:
+    call = partial(qem_dask.export, _one_or_several(qem), verify=verify, **options)
+    return _went_well(
+        _shown(call, as_json), lambda report: report.verified or not verify or _was_left(report)
+    )
+
+
+def _was_left(report: "qem_dask.ExportReport") -> bool:
+    """Tell whether a file that was to be re-encoded had that codec already."""
+    return report.status == "existing" and report.output == report.source
 
 
 @command(HelpSection.TAKE_OUT, "QEM FOLDER", "restore scan.qem originals", "restore archive everything")
@@ -115,20 +124,24 @@ def protect(as_json: bool, path: list[str]) -> bool:
 
 @command(
     HelpSection.KEEP,
-    "QEM",
+    "QEM...",
     "repair scan.qem",
-    "repair scan.qem --from archive/scan.qem",
+    "repair scan.qem --from archive",
+    "repair archive",
     renamed={"copies": "--from"},
 )
-def repair(as_json: bool, **options: Any) -> bool:
-    show(qem_dask.repair(**options), as_json)
-    return True
+def repair(as_json: bool, qem: list[str], **options: Any) -> bool:
+    return _went_well(_shown(partial(qem_dask.repair, _one_or_several(qem), **options), as_json))
 
 
-@command(HelpSection.KEEP, "QEM", 'amend scan.qem --semiangle-mrad 21.4 --note "Measured afterwards"')
-def amend(as_json: bool, **options: Any) -> bool:
-    show(qem_dask.amend(**options), as_json)
-    return True
+@command(
+    HelpSection.KEEP,
+    "QEM...",
+    'amend scan.qem --semiangle-mrad 21.4 --note "Measured afterwards"',
+    "amend archive --voltage-kv 200",
+)
+def amend(as_json: bool, qem: list[str], **options: Any) -> bool:
+    return _went_well(_shown(partial(qem_dask.amend, _one_or_several(qem), **options), as_json))
 
 
 @command(HelpSection.START, "FOLDER", "simulate demo --scan-shape 16x16")
@@ -161,7 +174,7 @@ def _shown(call: Callable[[], Any], as_json: bool) -> Any:
     if as_json or not isinstance(result, qem_dask.BatchReport):
         show(result, as_json)
     elif (
-        len(result.reports) + len(result.failures) > 1
+        len(result.reports + result.failures + result.passed_over) > 1
         or result.other_files
         or type(result) is not qem_dask.BatchReport
     ):

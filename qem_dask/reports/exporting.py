@@ -1,30 +1,35 @@
-"""The report of `export` and `restore`."""
+"""The report of `export`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, Self
 
-from qem_dask.reports.base import Report, comparison_line
+from qem_dask.reports.base import Report, Table, comparison_line
 from qem_dask.reports.converting import auto_codec_text
 from qem_dask.util.text import PositionRun, listed, size_text
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportReport(Report):
-    """What `export` or `restore` wrote.
+    """What `export` wrote.
 
     Attributes
     ----------
     source
         The path or the URL of the scan that was read.
     output
-        What was written. After `restore`, the master. Of a series, the first scan's output.
+        What was written. Of a series, the first scan's output.
+    status
+        `written`, or `existing` for what a run over a folder found done earlier.
     scans
         How many scans `export` wrote, each to an output of its own.
     format
-        `zarr`, `npy`, `hspy`, `emd`, `dectris-hdf5`, `qem`, `embedded-files`, or `source-files`
-        after `restore`.
+        `zarr`, `npy`, `hspy`, `emd`, `dectris-hdf5`, `qem` or `embedded-files`.
     files, output_bytes
         All files that were written, and their total size.
+    source_bytes
+        The size of what `export` read.
     verified
         Whether the output was read back from the disk, and found right.
     counts_compared
@@ -32,7 +37,7 @@ class ExportReport(Report):
     standard_bytes
         If `auto` has taken the compact codec: about how large a standard file would be. Otherwise None.
     lacks
-        What restored or salvaged files do not have of the original.
+        What salvaged files do not have of the original.
     salvaged
         Whether `--salvage` was given.
     lost_positions
@@ -57,6 +62,8 @@ class ExportReport(Report):
     files: tuple[Path, ...]
     output_bytes: int
     seconds: float
+    status: Literal["written", "existing"] = "written"
+    source_bytes: int = 0
     verified: bool = False
     counts_compared: int = 0
     standard_bytes: int | None = None
@@ -70,6 +77,8 @@ class ExportReport(Report):
     def _lines(self) -> list[str]:
         written = f"{self.output} and {self.scans - 1:,} more" if self.scans > 1 else self.output
         lines = [f"Wrote {written}: {self.format}, {size_text(self.output_bytes)}, in {self.seconds:.2f} s"]
+        if self.status == "existing":
+            lines = [f"Kept {written}, which was done earlier: {self.format}, {size_text(self.output_bytes)}"]
         if self.standard_bytes:
             lines.append(f"  {auto_codec_text(self.standard_bytes)}")
         if self.salvaged:
@@ -86,3 +95,36 @@ class ExportReport(Report):
         if self.lacks:
             lines += ["  The files lack:", *(f"    {what}" for what in self.lacks)]
         return lines
+
+    def _verdict(self) -> str:
+        words = ["skipped: done earlier" if self.status == "existing" else f"written as {self.output.name}"]
+        if self.status == "written" and self.output == self.source:
+            words = ["re-encoded"]
+        if self.salvaged:
+            words.append("salvaged, NOT complete" if self.lacks else "nothing was found lost")
+        elif self.verified or self.status == "written":
+            words.append("verified" if self.verified else "not verified")
+        if self.flyback_columns:
+            words.append(f"flyback frames in scan columns {listed(self.flyback_columns)}")
+        return ", ".join(words)
+
+    @classmethod
+    def _table(cls, reports: Sequence[Self]) -> Table:
+        return Table(
+            rows=[
+                (
+                    str(each.source),
+                    size_text(each.source_bytes),
+                    size_text(each.output_bytes),
+                    each._verdict(),
+                )
+                for each in reports
+            ],
+            heading=("file", "size", "output", "verdict"),
+            totals=(
+                size_text(sum(each.source_bytes for each in reports)),
+                size_text(sum(each.output_bytes for each in reports)),
+            ),
+            tallies={"skipped": sum(each.status == "existing" for each in reports)},
+            remarks=[line for each in reports if each.lacks for line in ("", *each._lines())],
+        )

@@ -12,10 +12,11 @@ from qem_dask.util.text import counted, listed, size_text
 Kind = Literal["file", "link", "empty folder", "unreadable folder", "snapshot folder", "special file"]
 _MOST_NAMED = 10
 _HEADLINES = {
-    "left": "No .qem holds {}, which this run did NOT copy. To keep all, give --out and --copy-other-files.",
+    "left": "No .qem holds {}, which this run did NOT copy. convert --out --copy-other-files keeps all.",
     "dry": "Would copy {}, which no .qem holds.",
     "copied": "Copied byte for byte: {}.",
     "existing": "Skipped, as done earlier: {}.",
+    "equal": "Found equal to their copies, byte for byte: {}.",
     "skipped": "Left out {}, which cannot be copied.",
 }
 
@@ -33,7 +34,7 @@ class OtherFile(Report):
         `special file`, such as a pipe, cannot be copied.
     status
         `left` without `--copy-other-files`. Otherwise `copied`, `existing` for one copied earlier, `dry`, or
-        `skipped` if it cannot be copied.
+        `skipped` if it cannot be copied. After `verify`, `equal`, or `left` if it has no copy.
     bytes
         The size of a file.
     output
@@ -52,7 +53,7 @@ class OtherFile(Report):
 
     source: Path | str
     kind: Kind
-    status: Literal["left", "dry", "copied", "existing", "skipped"]
+    status: Literal["left", "dry", "copied", "existing", "equal", "skipped"]
     bytes: int = 0
     output: Path | None = None
     verified: bool = False
@@ -65,7 +66,12 @@ class OtherFile(Report):
     def _lines(self) -> list[str]:
         if self.status in ("left", "skipped"):
             return [f"{self.source} ({self.kind}): NOT copied"]
-        verdict = {"dry": "dry run", "copied": "copied, verified", "existing": "skipped: done earlier"}
+        verdict = {
+            "dry": "dry run",
+            "copied": "copied, verified",
+            "existing": "skipped: done earlier",
+            "equal": "equal",
+        }
         text = "copied, NOT read back from the disk" if self._is_unverified else verdict[self.status]
         if self.kind == "link":
             text += ", as a link and without what it leads to"
@@ -87,7 +93,7 @@ def other_files_lines(files: Sequence[OtherFile]) -> list[str]:
             amounts.insert(0, f"{counted(kinds['file'], 'other file')} ({size})")
         if status == "copied":
             group = [each for each in group if each.moved_aside or each.kind == "link" or each._is_unverified]
-        named = [] if status == "existing" else group
+        named = [] if status in ("existing", "equal") else group
         lines += ["", headline.format(listed(amounts))]
         lines += [
             f"  {each._lines()[0] if status == 'copied' else each.source}" for each in named[:_MOST_NAMED]

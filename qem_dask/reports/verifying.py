@@ -1,9 +1,11 @@
 """The report of `verify`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
-from qem_dask.reports.base import Report, comparison_line
+from qem_dask.reports.base import Report, Table, comparison_line
 from qem_dask.reports.converting import completeness_lines, outputs_text
 from qem_dask.util.text import counted
 
@@ -70,3 +72,23 @@ class VerificationReport(Report):
             f"  {self.seconds:.2f} s, {self.backend} backend",
             *completeness_lines(self.left_out, self.must_keep),
         ]
+
+    def _verdict(self) -> str:
+        words = [f"{'verified' if self.verified else 'NOT verified'} against {self.source}"]
+        if self.parts:
+            words.append(f"a series of {len(self.parts):,}")
+        return ", ".join([*words, "complete" if self.complete else "NOT complete"])
+
+    @classmethod
+    def _table(cls, reports: Sequence[Self]) -> Table:
+        doubtful = (each for each in reports if not (each.verified and each.complete))
+        return Table(
+            rows=[(outputs_text(each), each._verdict()) for each in reports],
+            noun="scan",
+            tallies={
+                "verified": sum(each.verified for each in reports),
+                "not verified": sum(not each.verified for each in reports),
+                "not complete": sum(not each.complete for each in reports),
+            },
+            remarks=[line for each in doubtful for line in ("", *each._lines())],
+        )

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
@@ -37,6 +37,8 @@ def _shortened(name: str) -> str:
 class Progress:
     """Progress bars on a terminal or in a notebook. They count bytes of dense frames, or items."""
 
+    _on_terminal: ClassVar["Progress | None"] = None  # has room for one set of bars, which others then share
+
     def __init__(self, shown: bool = True) -> None:
         self._notebook = shown and _in_notebook()
         on_terminal = shown and not self._notebook and sys.stderr is not None and sys.stderr.isatty()
@@ -45,13 +47,21 @@ class Progress:
         self._drawn_at = 0.0
         self._lock = threading.Lock()
 
+    @property
+    def is_shown(self) -> bool:
+        return self._bars is not None
+
     def __enter__(self) -> "Progress":
-        if self._bars and not self._notebook:
+        if not self._bars or self._notebook:
+            return self
+        if Progress._on_terminal is None:
+            Progress._on_terminal = self
             self._bars.start()
-        return self
+        return Progress._on_terminal
 
     def __exit__(self, *error: object) -> None:
-        if self._bars and not self._notebook:
+        if Progress._on_terminal is self:
+            Progress._on_terminal = None
             self._bars.stop()
 
     @contextmanager

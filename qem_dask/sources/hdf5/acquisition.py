@@ -279,7 +279,7 @@ def _check_entry_point(path: Path, selection: Selection) -> SourceFile:
     if path.is_dir():
         raise SourceError(
             f"{path} is a folder. Pass one scan's file. For a whole folder, catalog lists its .qem files, "
-            "and convert --verify compares them with their sources."
+            "and verify compares them with their sources."
         )
     if not path.is_file():
         raise SourceError(f"{path} is not a file. Pass a scan's {MASTER_ENDING} file.")

@@ -1,0 +1,239 @@
+"""`verify`, `export`, `repair` and `amend` of folders."""
+
+import shutil
+
+import faults
+import numpy as np
+import pytest
+from acquisitions import poisson, write_acquisition
+from command_line import run, run_json
+from messages import assert_names
+from qem_files import flip_bit
+from systems import needs_symlinks
+
+import qem_dask
+
+pytestmark = pytest.mark.filterwarnings("ignore::qem_dask.QemWarning")
+SHAPE = (4, 5, 8, 8)
+COPIES = ["día 1/a.qem", "día 1/deep/a.qem", "tuesday/b_0000.qem", "tuesday/b_0001.qem"]
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    root = tmp_path_factory.mktemp("made")
+    write_acquisition(root / "raw" / "día 1", poisson(SHAPE), stem="a")
+    write_acquisition(root / "raw" / "día 1" / "deep", poisson(SHAPE, seed=1), stem="a")
+    (root / "raw" / "tuesday").mkdir()
+    np.save(series := root / "raw" / "tuesday" / "b.npy", poisson((2, *SHAPE)))
+    options = {"codec": "standard", "verify": True, "parity": True, "backend": "cpu"}
+    qem_dask.convert(root / "raw" / "día 1", root / "archive" / "día 1", **options)
+    qem_dask.convert(series, f"{root / 'archive' / 'tuesday'}/", axes="time,y,x,ky,kx", **options)
+    return root
+
+
+@pytest.fixture
+def raw(made, tmp_path):
+    """The originals, moved since they were converted."""
+    return shutil.copytree(made / "raw", tmp_path / "raw")
+
+
+@pytest.fixture
+def archive(made, tmp_path):
+    return shutil.copytree(made / "archive", tmp_path / "archive")
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def test_verify_pairs_each_copy_with_its_original_and_counts_a_series_once(archive, raw):
+    (archive / COPIES[0]).rename(renamed := archive / "día 1" / "gold.qem")
+    (archive / f"{COPIES[0]}.parity").unlink()
+    batch = qem_dask.verify(archive, raw)
+    assert (batch.failures, batch.passed_over) == ((), ())
+    assert {each.output: (each.source, each.verified, len(each.parts)) for each in batch.reports} == {
+        renamed: (raw / "día 1" / "a_master.h5", True, 0),
+        archive / COPIES[1]: (raw / "día 1" / "deep" / "a_master.h5", True, 0),
+        archive / COPIES[2]: (raw / "tuesday" / "b.npy", True, 2),
+    }
+
+
+def test_verify_takes_either_tree_from_higher_up_or_one_file(archive, raw):
+    assert len(run_json("verify", archive, raw / "día 1")["reports"]) == 2
+    assert len(run_json("verify", archive, raw / "día 1" / "deep", raw / "tuesday")["reports"]) == 2
+    assert len(run_json("verify", archive / "día 1", raw, status=1)["reports"]) == 2
+    assert [each.verified for each in qem_dask.verify(archive / COPIES[1], raw).reports] == [True]
+    one = qem_dask.verify(archive, raw / "día 1" / "deep" / "a_master.h5")
+    assert ([each.output for each in one.reports], one.passed_over) == ([archive / COPIES[1]], ())
+
+
+def test_verify_names_whatever_it_did_not_find_equal(archive, raw):
+    new = write_acquisition(raw / "wednesday", poisson(SHAPE))
+    shutil.rmtree(raw / "día 1" / "deep")
+    flip_bit(archive / COPIES[0], -1)
+    for ending in ("", ".parity"):
+        (archive / f"{COPIES[3]}{ending}").unlink()
+    batch = qem_dask.verify(archive, raw)
+    assert {each.source for each in batch.failures} == {new, raw / "día 1" / "a_master.h5"}
+    assert [each.repairable for each in batch.failures if each.output] == [True]
+    assert [each.path for each in batch.passed_over] == [archive / COPIES[1]]
+    assert [(each.verified, each.complete) for each in batch.reports] == [(False, False)]
+    printed = run("verify", archive, raw, status=1).output
+    assert_names(printed, new, archive / COPIES[0], archive / COPIES[1], "b_0001.qem")
+
+
+def test_verify_compares_the_other_files_too(archive, raw):
+    for name, copied in {"same.txt": "gold", "changed.txt": "lead", "new.txt": None}.items():
+        (raw / "tuesday" / name).write_text("gold")
+        if copied:
+            (archive / "tuesday" / name).write_text(copied)
+    batch = qem_dask.verify(archive, raw)
+    assert {each.source.name: each.status for each in batch.other_files} == {
+        "same.txt": "equal",
+        "new.txt": "left",
+    }
+    assert [each.source.name for each in batch.failures] == ["changed.txt"]
+    assert_names(batch, "new.txt", "changed.txt")
+
+
+def test_verify_fails_if_it_compared_nothing(archive, tmp_path):
+    (tmp_path / "unmounted").mkdir()
+    assert run_json("verify", archive, tmp_path / "unmounted", status=1)["reports"] == []
+    assert run_json("verify", archive, archive, status=1)["reports"] == []
+
+
+def test_verify_finds_the_copy_of_a_name_that_is_used_every_day(tmp_path):
+    for seed in range(2):
+        shutil.rmtree(tmp_path / "raw", ignore_errors=True)
+        write_acquisition(tmp_path / "raw", poisson(SHAPE, seed=seed))
+        (latest,) = qem_dask.convert(tmp_path / "raw", tmp_path / "raw-copies").reports
+    batch = qem_dask.verify(tmp_path / "raw-copies", tmp_path / "raw")
+    assert ([each.output for each in batch.reports], batch.failures) == ([latest.output], ())
+    assert len(batch.passed_over) == 1
+
+
+def test_verify_compares_two_archives(archive, made):
+    for ending in ("", ".parity"):
+        (archive / f"{COPIES[0]}{ending}").unlink()
+    batch = qem_dask.verify(archive, made / "archive")
+    assert [each.verified for each in batch.reports] == [True] * 3
+    assert [each.source for each in batch.failures] == [made / "archive" / COPIES[0]]
+
+
+@pytest.mark.parametrize("format", ["qem", "npy", "hspy", "emd", "zarr", "dectris-hdf5"])
+def test_export_mirrors_a_folder_and_a_second_run_only_compares(archive, format):
+    archive = archive / "día 1"
+    out = archive / "inside"
+    first = qem_dask.export(archive, out, format=format)
+    assert [each.output.parent for each in first.reports] == [out, out / "deep"]
+    assert np.array_equal(qem_dask.open(first.reports[1].output)[:], poisson(SHAPE, seed=1))
+    written = contents(out)
+    again = run_json("export", archive, out, "--format", format, "--verify")
+    assert [(each["status"], each["verified"]) for each in again["reports"]] == [("existing", True)] * 2
+    assert contents(out) == written
+
+
+@pytest.mark.parametrize("format", ["qem", "npy"])
+def test_export_takes_no_other_output_for_done(archive, tmp_path, format):
+    folder, out = archive / "día 1" / "deep", tmp_path / "out"
+    qem_dask.export(folder, out, format=format)
+    assert qem_dask.export(folder, out, format=format, bin=2).reports == ()
+    assert qem_dask.export(archive / "día 1", out, format=format).failures[0].source == archive / COPIES[0]
+    qem_dask.amend(folder, voltage_kv=80)
+    assert qem_dask.export(folder, out, format=format).reports == ()
+    assert qem_dask.export(folder, out, format=format, overwrite=True).failures == ()
+
+
+def test_export_refuses_what_cannot_be_meant(archive, tmp_path):
+    before = contents(archive)
+    run("export", archive, tmp_path / "all.hspy", status=2)
+    run("export", archive, tmp_path / "out", "--format", "tiff", status=2)
+    run("export", archive, archive, status=2)
+    run("export", archive, archive, "--codec", "compact", "--bin", 2, "--overwrite", status=2)
+    clash = run_json("export", archive / COPIES[0], archive / COPIES[1], tmp_path / "out", status=1)
+    assert (len(clash["failures"]), contents(archive), list(tmp_path.iterdir())) == (2, before, [archive])
+
+
+def test_reencoding_keeps_all_but_the_codec(archive, raw, tmp_path):
+    qem_dask.amend(archive / COPIES[0], voltage_kv=80, note="gold")
+    before = qem_dask.catalog(archive).files
+    batch = run_json("export", archive, archive, "--codec", "compact")
+    assert [each["verified"] for each in batch["reports"]] == [True] * 4
+    kept = ("path", "amendments", "series", "embedded_files", "verified_earlier", "complete", "protected")
+    for old, new in zip(before, qem_dask.catalog(archive).files, strict=True):
+        assert (new["codec"], new["verified_earlier"], new["complete"]) == ("compact", True, True)
+        assert [new[key] for key in kept] == [old[key] for key in kept]
+    assert [each.protected for each in qem_dask.validate(archive).reports] == [True] * 4
+    written = contents(archive)
+    again = run_json("export", archive, archive, "--codec", "compact", "--verify")
+    assert ({each["status"] for each in again["reports"]}, contents(archive)) == ({"existing"}, written)
+    assert [(each.verified, each.complete) for each in qem_dask.verify(archive, raw).reports] == [
+        (True, True)
+    ] * 3
+    restored = qem_dask.restore(archive / COPIES[2], tmp_path / "back").output
+    assert restored.read_bytes() == (raw / "tuesday" / "b.npy").read_bytes()
+
+
+def test_reencoding_keeps_a_verification_that_came_later(raw):
+    folder = raw / "día 1" / "deep"
+    copy = qem_dask.convert(folder / "a_master.h5", codec="standard").output
+    qem_dask.verify(folder, folder)
+    qem_dask.export(folder, folder, codec="compact")
+    assert (qem_dask.info(copy)["codec"], qem_dask.info(copy)["verified_earlier"]) == ("compact", True)
+
+
+def test_reencoding_leaves_a_file_that_is_damaged_or_does_not_read_back(archive, monkeypatch):
+    flip_bit(archive / COPIES[0], -1)
+    before = contents(archive)
+    faults.encode_instead(monkeypatch.setattr, poisson(SHAPE, seed=9))
+    assert len(qem_dask.export(archive, archive, codec="compact").failures) == 4
+    assert contents(archive) == before
+
+
+@pytest.mark.parametrize("point", ["publish", "publish parity"])
+def test_an_interrupted_reencoding_is_finished_by_the_next_run(archive, point):
+    with pytest.MonkeyPatch.context() as patch:
+        faults.at(patch.setattr, point, faults.interrupt, skipped=1)
+        run("export", archive, archive, "--codec", "compact", status=130)
+    run("export", archive, archive, "--codec", "compact")
+    assert [(each.codec, each.protected) for each in qem_dask.validate(archive).reports] == [
+        ("compact", True)
+    ] * 4
+    assert set(contents(archive)) == {name + ending for name in COPIES for ending in ("", ".parity")}
+
+
+def test_repair_uses_parity_and_a_mirror_and_gets_past_what_is_lost(archive, made, tmp_path):
+    backup = shutil.copytree(archive, tmp_path / "backup")
+    (backup / COPIES[2]).unlink()
+    flip_bit(archive / COPIES[0], -1)
+    for name in COPIES[1:3]:
+        flip_bit(archive / name, -1)
+        (archive / f"{name}.parity").unlink()
+    batch = run_json("repair", archive, "--from", backup, status=1)
+    assert [each["repaired"] for each in batch["reports"]] == [True, True, False]
+    assert [each["source"] for each in batch["failures"]] == [str(archive / COPIES[2])]
+    assert qem_dask.repair(archive / COPIES[2], copies=made / "archive" / "tuesday").repaired
+    assert contents(archive).items() <= contents(made / "archive").items()
+    run("repair", archive, "--from", tmp_path / "unmounted", status=1)
+
+
+def test_amend_corrects_a_night_once(archive):
+    flip_bit(archive / COPIES[0], 100)
+    first = run_json("amend", archive, "--voltage-kv", 80, "--note", "wrong kV", status=1)
+    assert [each["changes"]["voltage_kv"]["now"] for each in first["reports"]] == [80] * 3
+    written = contents(archive)
+    again = qem_dask.amend([archive / "tuesday", archive / COPIES[1]], voltage_kv=80, note="wrong kV")
+    assert ([each.amended for each in again.reports], contents(archive)) == ([False] * 3, written)
+
+
+def test_amend_of_a_folder_leaves_a_recorded_scan_shape(archive):
+    assert len(qem_dask.amend(archive / "día 1", scan_shape="5x4").failures) == 2
+    assert qem_dask.amend([archive / COPIES[0]], scan_shape="5x4").reports[0].amended
+
+
+@needs_symlinks
+def test_a_file_with_two_names_is_changed_once(archive):
+    (link := archive / "best.qem").symlink_to(archive / COPIES[0])
+    batch = qem_dask.amend(archive, note="gold")
+    assert (len(batch.reports), batch.failures, link.is_symlink()) == (4, (), True)
