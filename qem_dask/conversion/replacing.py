@@ -26,6 +26,7 @@ from qem_dask.sources.qem import is_qem, open_header, qem_source
 from qem_dask.sources.source import DERIVATION_KEY
 from qem_dask.sources.zarr_store import files_of_store
 from qem_dask.storage import system
+from qem_dask.storage.files import names_starting
 from qem_dask.storage.output import Output
 from qem_dask.util.fields import FormatError
 from qem_dask.verification.checksums import damaged_ranges
@@ -71,7 +72,7 @@ def namesakes(path: Path) -> list[Path]:
     """List the files that have this name but for its number, the latest first."""
     stem, _ = _stem_and_number(path.name)
     with Output(path).writing():
-        names = [name for name in os.listdir(path.parent) if name.startswith(stem) and name.endswith(".qem")]
+        names = [name for name in names_starting(path.parent, stem) if name.endswith(".qem")]
     numbered = sorted((*_stem_and_number(name), name) for name in names)
     return [path.with_name(name) for own_stem, _, name in reversed(numbered) if own_stem == stem]
 

@@ -13,6 +13,7 @@ from qem_dask.errors import IncompleteSourceError, StillBeingWrittenError
 from qem_dask.sources import family_of
 from qem_dask.sources.hdf5.dectris import shard_stem
 from qem_dask.storage import system
+from qem_dask.storage.files import names_starting
 
 # A detector finishes a shard every few seconds, and a share may show that up to a minute late.
 _RECENT_SECONDS = 120
@@ -43,7 +44,8 @@ def parts_of(source: Path) -> list[Path]:
         if os.path.isdir(source):
             return [source, *sorted(source.rglob("*"))]
         stem = stem_of(source)
-        return [source.with_name(name) for name in sorted(os.listdir(source.parent)) if is_part(name, stem)]
+        names = [name for start in (f".{stem}", stem) for name in names_starting(source.parent, start)]
+        return [source.with_name(name) for name in names if is_part(name, stem)]
     return []
 
 

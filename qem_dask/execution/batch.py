@@ -17,6 +17,7 @@ from qem_dask.errors import DamagedFileError, QemError, StillBeingWrittenError
 from qem_dask.execution.run import Run
 from qem_dask.reports import BatchReport, Failure
 from qem_dask.reports.base import Report
+from qem_dask.storage.files import reusing_listings
 from qem_dask.storage.urls import Url, reported
 from qem_dask.util.text import with_notes
 from qem_dask.util.threads import Background, Result
@@ -64,7 +65,7 @@ def run_batch(
             _on_failure.get()(failure)
         advance(1)
 
-    with run.progress.counting("Files", len(items)) as advance:
+    with run.progress.counting("Files", len(items)) as advance, reusing_listings(time.monotonic()):
         for is_last in (False, True):
             turn = (index for index, item in enumerate(items) if goes_last(item) == is_last)
             several_at_once(run, [partial(attempt, index) for index in turn])

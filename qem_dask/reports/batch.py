@@ -65,7 +65,7 @@ class BatchReport(Report, Generic[_Report]):
     passed_over
         The files that may be scans, but do not say so. After `verify`, the copies that have no original.
     other_files
-        After `convert`, `verify` or `restore` of a folder: each file, link and empty folder that no .qem holds.
+        After `convert`, `verify` or `restore`: each file, link and empty folder that no .qem holds.
     seconds
         How long the work took.
 

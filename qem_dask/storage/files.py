@@ -1,11 +1,17 @@
 """The files that a user names: their paths, reading them, and noticing that one has changed."""
 
 import hashlib
+import math
 import os
 import re
 import stat
-from collections.abc import Iterator
+import time
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -135,3 +141,57 @@ def opened_for_reading(path: Path) -> Iterator[int]:
             yield descriptor
         finally:
             os.close(descriptor)
+
+
+# Finding a file's neighbours. To list a large folder anew for each of its files would take quadratic time.
+
+_LARGE_FOLDER = 1000  # names
+_LISTING_LIFETIME = 10  # times as long as it took to make
+_reused_since = ContextVar("reused since", default=math.inf)
+
+
+@dataclass
+class _Listing:
+    names: Sequence[str] = ()
+    made: float = -math.inf
+    due: float = -math.inf
+
+
+@lru_cache(8)
+def _latest_listing(folder: Path) -> _Listing:
+    return _Listing()
+
+
+@contextmanager
+def reusing_listings(since: float = 0.0) -> Iterator[None]:
+    """Let `names_in` reuse a large folder's listing for a moment, if it was made `since` a monotonic time.
+
+    So a file that another program has only just made may be missed, as if it had come a moment later. With
+    `math.inf`, none is reused.
+    """
+    token = _reused_since.set(since)
+    try:
+        yield
+    finally:
+        _reused_since.reset(token)
+
+
+def names_in(folder: Path) -> Sequence[str]:
+    """List the names in a folder, in order."""
+    latest, began = _latest_listing(folder), time.monotonic()
+    if latest.made >= _reused_since.get() and began < latest.due:
+        return latest.names
+    names = sorted(os.listdir(folder))
+    if len(names) >= _LARGE_FOLDER:
+        now = time.monotonic()
+        latest.names, latest.made, latest.due = names, began, now + _LISTING_LIFETIME * (now - began)
+    return names
+
+
+def names_starting(folder: Path, start: str) -> list[str]:
+    """List the names in a folder that begin with `start`, in order."""
+    names = names_in(folder)
+    first = bisect_left(names, start)
+    stop = bisect_left(names, True, first, key=lambda name: not name.startswith(start))
+    may_be_old = len(names) >= _LARGE_FOLDER
+    return [name for name in names[first:stop] if not may_be_old or os.path.lexists(folder / name)]

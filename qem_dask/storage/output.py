@@ -26,7 +26,7 @@ from qem_dask.errors import DiskFullError, MismatchError, OutputError, UsageErro
 from qem_dask.format.envelope import MAGIC
 from qem_dask.storage import system
 from qem_dask.storage.access import Access
-from qem_dask.storage.files import reading, starts_with
+from qem_dask.storage.files import names_starting, reading, reusing_listings, starts_with
 from qem_dask.storage.readback import FromStorage
 from qem_dask.util.memory import MIB, Bytes
 from qem_dask.util.text import reason, size_text
@@ -131,10 +131,9 @@ class Output:
     def partials(self) -> list[Path]:
         """List the temporary files of this output. Their names prove them to be ours."""
         prefix = self.path.name + PARTIAL_INFIX
-        tokens = (
-            name.removeprefix(prefix) for name in os.listdir(self.path.parent) if name.startswith(prefix)
-        )
-        return [self.partial_path(token) for token in sorted(tokens) if is_token(token)]
+        with reusing_listings():  # one that is missed is only left for a later run to remove
+            tokens = [name.removeprefix(prefix) for name in names_starting(self.path.parent, prefix)]
+        return [self.partial_path(token) for token in tokens if is_token(token)]
 
     def remove_partials(self) -> None:
         for path in self.partials():

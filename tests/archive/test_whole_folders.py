@@ -237,3 +237,12 @@ def test_a_file_with_two_names_is_changed_once(archive):
     (link := archive / "best.qem").symlink_to(archive / COPIES[0])
     batch = qem_dask.amend(archive, note="gold")
     assert (len(batch.reports), batch.failures, link.is_symlink()) == (4, (), True)
+
+
+def test_a_crowded_folder_hides_no_shard_from_a_later_run(tmp_path):
+    write_acquisition(tmp_path, poisson(SHAPE))
+    for index in range(1000):
+        (tmp_path / f"scan{index}.txt").touch()
+    assert qem_dask.convert(tmp_path, dry=True).reports[0].complete
+    shutil.copy(tmp_path / "scan_data_000001.h5", unlinked := tmp_path / "scan_data_000002.h5")
+    assert unlinked in qem_dask.convert(tmp_path, dry=True).reports[0].must_keep

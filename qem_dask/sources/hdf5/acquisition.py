@@ -60,7 +60,7 @@ from qem_dask.sources.raw import RawSource
 from qem_dask.sources.source import Reader
 from qem_dask.sources.staging import is_scattered
 from qem_dask.sources.stored import Arranged
-from qem_dask.storage.files import SourceFile
+from qem_dask.storage.files import SourceFile, names_in
 from qem_dask.util.fields import Json
 from qem_dask.util.memory import Mask
 from qem_dask.util.text import counted, escaped, listed, shape_text
@@ -122,7 +122,7 @@ def _has_heap(path: Path) -> bool:
 def time_factor(path: Path) -> float:
     """Estimate how many times the usual limit opening a file may take, from the number of files beside it."""
     with suppress(OSError):
-        return 1 + len(os.listdir(path.parent)) / _FILES_PER_TIME_LIMIT
+        return 1 + len(names_in(path.parent)) / _FILES_PER_TIME_LIMIT
     return 1
 
 

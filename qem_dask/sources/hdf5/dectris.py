@@ -3,7 +3,6 @@
 An acquisition is a master file, the shards that hold its frames, and the companions that scan software adds.
 """
 
-import os
 import re
 import struct
 from collections.abc import Iterable
@@ -34,7 +33,7 @@ from qem_dask.sources.hdf5.opening import (
     open_object,
 )
 from qem_dask.sources.hdf5.virtual import files_named
-from qem_dask.storage.files import SourceFile
+from qem_dask.storage.files import SourceFile, names_starting
 from qem_dask.util.fields import Json, scalar, text, whole_number
 from qem_dask.util.memory import Mask
 from qem_dask.util.text import shape_text
@@ -94,11 +93,11 @@ def shards_named_like(paths: Iterable[Path]) -> set[Path]:
     """Find every shard, finished or not, whose name puts it in one acquisition with any of these files."""
     stems = {(path.parent, shard_stem(path) or path.name.removesuffix(MASTER_ENDING)) for path in paths}
     found = set()
-    for folder in {folder for folder, _ in stems}:
+    for folder, stem in stems:
         with suppress(OSError):  # a folder may let its files be read, but not listed
-            for name in os.listdir(folder):
+            for name in names_starting(folder, f"{stem}_data_"):
                 match = _SHARD.fullmatch(name.removesuffix(".tmp"))
-                if match and (folder, match[1]) in stems:
+                if match and match[1] == stem:
                     found.add(folder / name)
     return found
 

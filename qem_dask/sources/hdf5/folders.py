@@ -33,6 +33,7 @@ from qem_dask.sources.hdf5.inventory import take_inventory
 from qem_dask.sources.hdf5.opening import NotHdf5Error, locate, open_hdf5
 from qem_dask.sources.hdf5.reader import ShardReader
 from qem_dask.sources.source import Reader, frames_at
+from qem_dask.storage.files import reusing_listings
 
 _ENDINGS = re.compile(r"\.(h5|hdf5?|he5|nxs|nx5?|emd|de5|app5|hspy|mat|nc)", re.IGNORECASE)
 _BYTES_PER_TIME_LIMIT = 2**26
@@ -126,7 +127,8 @@ def preflight(path: Path, selection: Selection, with_frames: bool) -> Iterator[N
 
 def _plan(path: Path, selection: Selection, with_frames: bool) -> list[tuple[Reader, range]]:
     """Open an acquisition and read each shard's first frame. Returns the frames still to be tried."""
-    source = open_with_attachments(path, selection)
+    with reusing_listings():  # nothing is concluded from them here
+        source = open_with_attachments(path, selection)
     reader = source.reader
     if not (source.reference and with_frames):
         return []

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from qem_dask.errors import SourceError
 from qem_dask.sources.merlin.headers import NUMBER_PERIOD, first_header, read_format
-from qem_dask.storage.files import reading
+from qem_dask.storage.files import names_starting, reading
 
 
 class _Contents(NamedTuple):
@@ -64,8 +64,13 @@ class Acquisition:
 def acquisition_of(path: Path) -> Acquisition | None:
     """Find the acquisition that a .mib or .hdr belongs to. A .hdr may have none."""
     root = _root(path.stem)
+    pair = [path.stem + suffix for suffix in (".hdr", ".mib")]
     with reading(path.parent):
-        names = [name for name in os.listdir(path.parent) if name.startswith(root)]
+        names = names_starting(path.parent, path.stem)
+        is_numbered = any(os.path.splitext(name)[0] in (f"{path.stem}1", f"{path.stem}2") for name in names)
+        # Nothing else bears on a .hdr and a .mib of one name, and thousands of such pairs may share a root.
+        is_pair = path.name in pair and set(pair) <= set(names) and not is_numbered
+        names = pair if is_pair else names_starting(path.parent, root)
     alike = [path.with_name(name) for name in names if _root(os.path.splitext(name)[0]) == root]
     # The file system may ignore case, and then knows the file under another spelling than the user's.
     named = path if path.name in names else next(filter(path.samefile, filter(Path.exists, alike)), path)
