@@ -65,8 +65,7 @@ class AcquisitionJob:
         source = found[1] if found and not (options.overwrite or options.dry) else self._open(item)
         copy = found[0] if found else None
         if not deletion or deletion.is_too_new(source):
-            report, source = self._copy(run, item, source, copy, compare=False)
-            report = replace(report, source_files=tuple(source.listed_paths))
+            report, _ = self._copy(run, item, source, copy, compare=False)
             return deletion.postponed(report) if deletion else report
         # A writer who leaves during the comparison need not change any file's time.
         writer = writer_of(file.path for file in source.files)
@@ -79,7 +78,6 @@ class AcquisitionJob:
         elif run.cluster and report.output and report.status == "converted":  # its workers have compared it
             verdict = verify_file(here, report.output, source, via_hdf5=source.shares_decoder)
             report = replace(report, verified=verdict.verified)
-        report = replace(report, source_files=tuple(source.listed_paths))
         return deletion.delete(run, report, source, earlier_writer=writer)
 
     def _find_copy(self, run: Run, item: Item) -> tuple[Path, Source] | None:

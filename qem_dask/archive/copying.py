@@ -72,8 +72,10 @@ def copy_to_archive(run: Run, entry: Entry, *, dry: bool = False) -> OtherFile:
         ) and file.changed_ns < copy.changed_ns:
             return report
         if file.size == copy.size and _begins_with(source, target):
-            if not dry:
+            if not (dry or source.samefile(target)):  # a hard link would pass a change on to the source
                 _give_attributes(target, file)
+                if SourceFile.at(target).modified_ns != copy.modified_ns:
+                    _log(file, target, target, file.sha256())
             return report
     if dry:
         return replace(report, status="dry")
@@ -82,7 +84,7 @@ def copy_to_archive(run: Run, entry: Entry, *, dry: bool = False) -> OtherFile:
         _give_attributes(staged.path, file)
         if SourceFile.at(source) != file:
             raise still_being_written(source, "it changed while it was being copied")
-        _log(file, staged, target)
+        _log(file, staged.path, target, staged.sha256)
         aside = None if has_only_grown else _move_aside(source, target)
         (system.replace if has_only_grown else system.rename_without_replacing)(staged.path, target)
     return replace(report, status="copied", verified=staged.is_verified, moved_aside=aside)
@@ -230,13 +232,13 @@ def _give_attributes(path: Path, original: SourceFile) -> None:
         Access.of([original.path], path).grant(path, like=original.path)
 
 
-def _log(original: SourceFile, staged: _Staged, target: Path) -> None:
+def _log(original: SourceFile, copy: Path, target: Path, sha256: str) -> None:
     """Record a copy, so that `restore` can check it, and tell it from the files that we write ourselves."""
     line: Json = {"file": target.name, "copy_of": original.path.name, "bytes": original.size}
-    line |= FileAttributes.of(SourceFile.at(staged.path)).to_json()
+    line |= FileAttributes.of(SourceFile.at(copy)).to_json()
     file, log = (Access.of([path], target) for path in (original.path, original.path.parent))
     if not (log.everyone & ~file.everyone | log.members & ~file.members) & os.R_OK:
-        line["sha256"] = staged.sha256  # which would give a short, private file away
+        line["sha256"] = sha256  # but not if those who read the log could then guess a short, private file
     # Only a name like ours needs its line to be restored, and a sync costs as much as a small file.
     is_like_ours = ".qem" in target.name.lower() or target.name != original.path.name
     append_line(target.with_name(COPY_LOG), line, original.path.parent, sync=is_like_ours)

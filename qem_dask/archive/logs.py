@@ -37,7 +37,7 @@ def append_line(log: Path, entry: Json, about: Path, *, sync: bool = True) -> No
             while system.try_lock(file.fileno()) is False:  # another run is adding a line
                 time.sleep(_PAUSE_SECONDS)
             size = file.seek(0, os.SEEK_END)
-            Access.of([about], log).grant(log, like=log if size else None)
+            _access_of(about, log).grant(log, like=log if size else None)
             file.seek(max(size - 1, 0))
             if file.read(1) not in (b"", b"\n"):  # a crash has cut the last line short
                 file.write(b"\n")
@@ -51,6 +51,13 @@ def append_line(log: Path, entry: Json, about: Path, *, sync: bool = True) -> No
         ) from None
     if sync:
         Output(log).sync_folder()
+
+
+def _access_of(folder: Path, log: Path) -> Access:
+    """Let those who may list `folder` read the log and, if the umask allows it, add their own lines."""
+    access = Access.of([folder], log)
+    everyone, members = (os.R_OK | os.W_OK if bits & os.R_OK else 0 for bits in access[:2])
+    return Access(everyone, members, access.group)
 
 
 def entries_in(content: bytes) -> Iterator[Json]:

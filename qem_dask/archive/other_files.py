@@ -17,11 +17,12 @@ from qem_dask.errors import SourceError, UsageError
 from qem_dask.execution.batch import run_batch
 from qem_dask.execution.run import Run
 from qem_dask.exports.restoring_hdf5 import name_inside
-from qem_dask.reports import BatchReport, ConversionReport
+from qem_dask.reports import BatchReport, ConversionReport, Failure
 from qem_dask.reports.other_files import Kind, OtherFile
 from qem_dask.sources.walking import list_folder
 from qem_dask.storage.urls import Url
 from qem_dask.util.fields import Json
+from qem_dask.util.text import escaped, listed
 
 LOGS = (COPY_LOG, DELETION_LOG)
 QEM_NAME = re.compile(
@@ -93,10 +94,12 @@ class OtherFiles:
             return replace(batch, other_files=tuple(each.left() for each in others))
         placed = self.placed(others)
         copied = run_batch(run, placed, self.copier(placed))
+        files = _likely_files(entries, failed)
+        failures = (_with_files(each, files.get(Path(each.source), ())) for each in batch.failures)
         return replace(
             batch,
             other_files=copied.reports,
-            failures=batch.failures + copied.failures,
+            failures=(*failures, *copied.failures),
             seconds=batch.seconds + copied.seconds,
         )
 
@@ -149,16 +152,7 @@ def unclaimed(entries: Sequence[Entry], held: set[Path], unconverted: Iterable[P
     Such a scan may be half-written, and unable to list its files. An empty folder that the archive has is
     left out too: its scans may have been deleted.
     """
-    names = defaultdict[Path, list[str]](list)  # sorted, as the entries are
-    for entry in entries:
-        assert isinstance(entry.source, Path)
-        names[entry.source.parent].append(entry.source.name)
-    claimed = set(held)
-    for source in unconverted:
-        claimed.add(source)
-        for name in named_like(source, names[source.parent]):
-            if name.lower().endswith((*_SCAN_SUFFIXES, source.suffix.lower() or ".h5")):
-                claimed.add(source.with_name(name))
+    claimed = held.union(*_likely_files(entries, unconverted).values())
 
     @cache
     def is_claimed(path: Path) -> bool:
@@ -169,6 +163,28 @@ def unclaimed(entries: Sequence[Entry], held: set[Path], unconverted: Iterable[P
         for each in entries
         if not (is_claimed(each.source) or (each.kind == "empty folder" and os.path.isdir(each.output)))
     ]
+
+
+def _likely_files(entries: Sequence[Entry], sources: Iterable[Path]) -> dict[Path, set[Path]]:
+    """Find the files of each scan by their names alone."""
+    names = defaultdict[Path, list[str]](list)  # sorted, as the entries are
+    for entry in entries:
+        assert isinstance(entry.source, Path)
+        names[entry.source.parent].append(entry.source.name)
+    files = {}
+    for source in sources:
+        alike = map(source.with_name, named_like(source, names[source.parent]))
+        suffixes = (*_SCAN_SUFFIXES, source.suffix.lower())
+        files[source] = {source, *(path for path in alike if path.suffix.lower() in suffixes)}
+    return files
+
+
+def _with_files(failure: Failure, files: Collection[Path]) -> Failure:
+    """Add to the failure of a scan which files wait with it."""
+    if len(files) < 2:
+        return failure
+    names = listed(sorted(escaped(path.name) for path in files))
+    return replace(failure, error=f"{failure.error}\nIts files were not copied either: {names}.")
 
 
 def named_like(source: Path, names: Sequence[str]) -> Iterator[str]:

@@ -20,11 +20,12 @@ from qem_dask.exports.restoring import FilesInTheWayError, holds_source_files, r
 from qem_dask.exports.restoring_hdf5 import as_file_name
 from qem_dask.format import parity
 from qem_dask.format.source_files import file_name
-from qem_dask.reports import BatchReport, OtherFile, RestoreReport
+from qem_dask.reports import BatchReport, OtherFile, PassedOver, RestoreReport
 from qem_dask.sources.qem import open_header
 from qem_dask.storage.urls import Url
 from qem_dask.util.fields import Json
 
+_GONE = f"{COPY_LOG} says that it was copied, but the folder does not list it. Look for it in a backup."
 _NUMBER = re.compile(r"~\d+(?=(_\d{4,})?\.qem\Z)")  # of a scan whose name another had taken
 
 
@@ -34,6 +35,7 @@ class Tree:
 
     scans: list[ArchivedFile] = field(default_factory=list)  # each `output` is a folder
     others: list[Entry] = field(default_factory=list)
+    _missing: list[PassedOver] = field(default_factory=list)
     _logged: dict[Path | Url, Json] = field(default_factory=dict)  # what the logs say of the others
 
     @classmethod
@@ -59,6 +61,10 @@ class Tree:
                 copies = logged_copies(log.source)
             except SourceError as error:
                 self.others.append(log._replace(problem=str(error)))
+            for name in copies.keys() - by_name.keys():
+                self._missing.append(
+                    PassedOver(path=str(log.source).removesuffix(COPY_LOG) + name, reason=_GONE)
+                )
         for name, entry in by_name.items():
             match = QEM_NAME.fullmatch(name) if entry.kind in ("file", "link") else None
             if match and name == match[1] and not is_logged(entry.source, copies):
@@ -110,6 +116,7 @@ class Tree:
             reports=tuple(each for each in reports if isinstance(each, RestoreReport)),
             other_files=tuple(each for each in reports if isinstance(each, OtherFile)),
             failures=tuple(failure for batch in batches for failure in batch.failures),
+            passed_over=tuple(sorted(self._missing, key=lambda each: str(each.path))),
             seconds=sum(batch.seconds for batch in batches),
         )
 

@@ -28,7 +28,7 @@ from qem_dask.sources import family_of, open_source
 from qem_dask.sources.raw import RawSource
 from qem_dask.sources.walking import UnreadableFolder, walk
 from qem_dask.storage.files import SourceFile
-from qem_dask.util.text import reason, warn_user
+from qem_dask.util.text import listed, reason, warn_user
 
 Outcome = ConversionReport | Failure | PassedOver | OtherFile
 Stamps = dict[Path, int]  # a hash of each file's size and time
@@ -160,9 +160,9 @@ class Watch:
         if due.isdisjoint(entries):
             return False
         if not self.copies_others:
-            example = next(filter(due.__contains__, entries)).source
-            warn_user(f"No .qem holds {example}. --copy-other-files keeps such files too.")
-            self.others = None
+            if left := [each.source for each in entries if each in due and each.kind != "empty folder"]:
+                warn_user(f"No .qem holds {listed(left, 3)}. --copy-other-files keeps such files too.")
+                self.others = None
             return False
         pairs = [pair for pair in zip(entries, self.others.placed(entries), strict=True) if pair[0] in due]
         copy = self.others.copier([placed for _, placed in pairs])

@@ -176,6 +176,7 @@ def _shown(call: Callable[[], Any], as_json: bool) -> Any:
     elif (
         len(result.reports + result.failures + result.passed_over) > 1
         or result.other_files
+        or result.passed_over
         or type(result) is not qem_dask.BatchReport
     ):
         say("\n".join(map(escaped, result._summary())))

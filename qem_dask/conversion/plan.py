@@ -295,8 +295,10 @@ def conversion_report(
     source: Source, encoding: Encoding, origin: Origin, scientific: Json, path: Path | None
 ) -> ConversionReport:
     """Start a report with all that is known without the body."""
+    is_later_part = origin.part and origin.part.series_id and origin.part.index
     return ConversionReport(
         source=source.path,
+        source_files=() if is_later_part else tuple(source.listed_paths),
         output=path,
         status="converted",
         shape=source.shape,

@@ -86,7 +86,7 @@ class ConversionReport(Report):
     source
         The source's path, or None for an array.
     source_files
-        All the source's files. A Zarr store counts as one.
+        All the source's files. A Zarr store counts as one. Of the `parts`, only the first lists them.
     output
         Where the .qem is, or would be. Of a series, its first part.
     parts

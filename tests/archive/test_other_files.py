@@ -12,7 +12,7 @@ from acquisitions import names_in, poisson, shard_of, write_acquisition
 from command_line import run, run_json
 from messages import assert_names, raises_naming
 from qem_files import flip_bit
-from systems import make_pipe, needs_pipes, needs_symlinks, posix_only
+from systems import IS_WINDOWS, make_pipe, needs_pipes, needs_symlinks, posix_only
 
 import qem_dask
 from qem_dask import UsageError
@@ -21,6 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::qem_dask.errors.QemWarning")
 DATA = poisson((4, 4, 6, 6))
 COPYING = {"copy_other_files": True, "backend": "cpu"}
 LOG = "qem_dask-copied.log"
+LONG_NAME = "n" * (80 if IS_WINDOWS else 255)
 MARCH = 1_772_323_200 * 10**9
 
 
@@ -85,7 +86,7 @@ def test_they_are_counted_with_the_way_to_keep_them(raw, out):
 
 def test_the_whole_tree_comes_back_and_they_are_never_deleted(raw, out, back):
     master = write_acquisition(raw / "monday", DATA)
-    others = [write(raw / name) for name in ("monday/scan.png", ".sync/.id", "no scans/a.parity", "b" * 120)]
+    others = [write(raw / name) for name in ("monday/scan.png", ".sync/.id", "no scans/a.parity", LONG_NAME)]
     others.append(write(raw / "nothing", ""))
     (raw / "empty/inner").mkdir(parents=True)
     before = tree_of(raw)
@@ -162,6 +163,7 @@ def test_the_files_of_a_failed_scan_are_its_own_and_a_declined_one_is_copied(raw
     write_acquisition(raw / "noise", np.full((4, 4, 128, 128), 9999, np.uint16))
     batch = qem_dask.convert(raw, out, skip_larger=True, codec="standard", **COPYING)
     assert ([each.status for each in batch.reports], len(batch.failures)) == (["declined"], 1)
+    assert_names(batch.failures[0].error, "cut_data_000003.h5")
     assert [each.source.name for each in batch.other_files] == ["cut.png", *names_in(raw / "noise")]
     assert not qem_dask.restore(out, back).failures
     assert tree_of(back / "noise") == tree_of(raw / "noise")
@@ -265,7 +267,8 @@ def test_scans_of_one_name_a_series_and_a_saved_array_all_come_back(raw, out, ba
         write_acquisition(raw, data)
         qem_dask.convert(raw, out, delete_source=True, patience=0)
     np.save(raw / "tilts.npy", np.stack([DATA] * 2))
-    qem_dask.convert(raw / "tilts.npy", out, axes="time,y,x,ky,kx")
+    for _ in range(2):
+        assert not qem_dask.convert([raw, raw / "tilts.npy"], out, axes="time,y,x,ky,kx").other_files
     qem_dask.convert(DATA, out / "array.qem")
     batch = qem_dask.restore(out, back)
     assert (batch.failures, batch.reports[-1].byte_for_byte) == ((), (back / "tilts.npy",))
@@ -277,3 +280,11 @@ def test_two_copies_of_one_source_give_it_back_once(raw, out, back):
     (report,) = qem_dask.convert(write_acquisition(raw, DATA, 6).parent, out).reports
     shutil.copy(report.output, out / "twin.qem")
     assert (qem_dask.restore(out, back).failures, tree_of(back)) == ((), tree_of(raw))
+
+
+def test_a_copy_that_has_vanished_is_named(raw, out, back):
+    write(raw / "notes.txt"), write(raw / "more.txt")
+    qem_dask.convert(raw, out, **COPYING)
+    (out / "notes.txt").unlink()
+    assert_names(run("restore", out, back).stdout, out / "notes.txt")
+    assert names_in(back) == ["more.txt"]
