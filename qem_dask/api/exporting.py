@@ -24,6 +24,7 @@ from qem_dask.archive.finding import (
     files_to_change,
     holds_several_scans,
     mirrored,
+    series_once,
 )
 from qem_dask.archive.salvaging import open_salvaged
 from qem_dask.codecs.base import AUTO, check_choice
@@ -42,7 +43,7 @@ from qem_dask.metadata.selection import AxesLike, ScanShapeLike
 from qem_dask.reports import BatchReport, ExportReport
 from qem_dask.sources.hdf5.dectris import MASTER_ENDING
 from qem_dask.sources.source import Source
-from qem_dask.storage.files import PathLike, as_location, as_path, reading
+from qem_dask.storage.files import PathLike, SourceFile, as_location, as_path, reading
 from qem_dask.storage.output import Output, write_whole
 from qem_dask.storage.readback import FromStorage
 from qem_dask.storage.system import bytes_in
@@ -137,8 +138,9 @@ def export(
     """
     places, target = list(map(as_location, as_list(qem))), as_path(dest)
     ending = next(filter(target.name.endswith, _FORMATS), None)
-    into_folder = ending is None
-    if into_folder and not (are_several(qem) or format or os.path.isdir(target) or _ends_in_slash(dest)):
+    if not (ending or are_several(qem) or format or os.path.isdir(target) or _ends_in_slash(dest)):
+        if isinstance(places[0], Path) and places[0].suffix != ".qem":
+            SourceFile.at(places[0])  # a folder's name may be mistyped
         raise UsageError(f"Cannot tell the format of {target}. End its name in {', '.join(_FORMATS)}.")
     request = _Request(
         _chosen_ending(ending, format), codec, zarr_format, crop, bin, fill, align, verify, salvage, overwrite
@@ -237,7 +239,12 @@ class _Request:
                     "--codec compact or standard, and derive nothing. Otherwise choose another folder."
                 )
             return [file._replace(output=Path(str(file.source))) for file in files_to_change([target])]
-        return mirrored(places, target, self.name_for)
+        files = mirrored(places, target, self.name_for)
+        for file in series_once([file for file in files if not file.was_named]):
+            if file.series and file.series.missing:
+                problem = f"The series of {file.source} lacks {file.series.omissions[0]}."
+                files.append(ArchivedFile(file.source.with_name(file.series.missing[0]), problem=problem))
+        return files
 
     def export_listed(self, run: Run, file: ArchivedFile) -> ExportReport:
         """Export a file of a folder, unless an earlier run has done so."""

@@ -133,13 +133,13 @@ class _Pair(NamedTuple):
 
     @property
     def source(self) -> Path | Url:
-        either = self.original or self.copy
+        either = self.copy or self.original
         assert either
         return either.source
 
     @property
-    def output(self) -> Path | None:
-        return self.copy.source if self.copy and isinstance(self.copy.source, Path) else None
+    def output(self) -> None:
+        return None
 
 
 class _Check(NamedTuple):

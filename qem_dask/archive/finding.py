@@ -133,9 +133,19 @@ def file_itself(path: Path) -> Path:
     return Path(os.path.realpath(path)) if os.path.islink(path) else path
 
 
-def files_to_change(paths: Iterable[Path]) -> list[ArchivedFile]:
-    """List as `archived_files` does, but each file once even if links give it several names."""
-    return list({os.path.realpath(str(file.source)): file for file in archived_files(paths)}.values())
+def files_to_change(paths: Sequence[Path]) -> list[ArchivedFile]:
+    """List as `archived_files` does, but each file once even if links give it several names.
+
+    A link in a folder that leads to a file which was not given is a problem: that may be another night's.
+    """
+    files = archived_files(paths)
+    links = {file.source for file in files if not file.was_named and os.path.islink(str(file.source))}
+    found = {os.path.realpath(str(file.source)): file for file in files if file.source not in links}
+    for file in (file for file in files if file.source in links):
+        real = os.path.realpath(str(file.source))
+        problem = f"{file.source} is a link to {real}, which stays as it is. To change that too, name it."
+        found.setdefault(real, file._replace(problem=problem))
+    return list(found.values())
 
 
 def series_once(files: Sequence[ArchivedFile]) -> list[ArchivedFile]:

@@ -75,8 +75,8 @@ def test_verify_names_whatever_it_did_not_find_equal(archive, raw):
     for ending in ("", ".parity"):
         (archive / f"{COPIES[3]}{ending}").unlink()
     batch = qem_dask.verify(archive, raw)
-    assert {each.source for each in batch.failures} == {new, raw / "día 1" / "a_master.h5"}
-    assert [each.repairable for each in batch.failures if each.output] == [True]
+    assert {each.source for each in batch.failures} == {new, archive / COPIES[0]}
+    assert [each.repairable for each in batch.failures if each.source != new] == [True]
     assert [each.path for each in batch.passed_over] == [archive / COPIES[1]]
     assert [(each.verified, each.complete) for each in batch.reports] == [(False, False)]
     printed = run("verify", archive, raw, status=1).output
@@ -143,6 +143,13 @@ def test_export_takes_no_other_output_for_done(archive, tmp_path, format):
     qem_dask.amend(folder, voltage_kv=80)
     assert qem_dask.export(folder, out, format=format).reports == ()
     assert qem_dask.export(folder, out, format=format, overwrite=True).failures == ()
+
+
+def test_export_names_a_missing_part(archive, tmp_path):
+    for ending in ("", ".parity"):
+        (archive / f"{COPIES[3]}{ending}").unlink()
+    batch = qem_dask.export(archive / "tuesday", tmp_path / "out")
+    assert (len(batch.reports), [each.source for each in batch.failures]) == (1, [archive / COPIES[3]])
 
 
 def test_export_refuses_what_cannot_be_meant(archive, tmp_path):
@@ -237,6 +244,9 @@ def test_a_file_with_two_names_is_changed_once(archive):
     (link := archive / "best.qem").symlink_to(archive / COPIES[0])
     batch = qem_dask.amend(archive, note="gold")
     assert (len(batch.reports), batch.failures, link.is_symlink()) == (4, (), True)
+    (link := archive / "tuesday" / "reference.qem").symlink_to(archive / COPIES[0])
+    assert [each.source for each in qem_dask.amend(archive / "tuesday", note="lead").failures] == [link]
+    assert len(qem_dask.info(link)["notes"]) == 1
 
 
 def test_a_crowded_folder_hides_no_shard_from_a_later_run(tmp_path):
