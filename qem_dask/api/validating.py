@@ -40,9 +40,9 @@ def validate(
         a folder, a file that was verified earlier is not decoded again: its checksums show that no byte has
         changed. In Python, also a list of paths.
     catalog : FILE
-        Name each file that has vanished or changed since catalog --json was saved in this file, even from
-        another mount or copy. One that is gone or replaced is a failure; one that was moved, amended or
-        re-encoded is not.
+        The output of an earlier catalog --json, even of another mount or copy. Each file that has vanished or
+        changed since is named. One that is gone or replaced fails; one that was moved, amended or re-encoded
+        does not.
 
     Returns
     -------

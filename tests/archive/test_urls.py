@@ -5,7 +5,7 @@ import shutil
 import threading
 import time
 import traceback
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from email.utils import formatdate
 from itertools import count
 from types import SimpleNamespace
@@ -15,12 +15,14 @@ import faults
 import fsspec.config
 import numpy as np
 import pytest
+from acquisitions import poisson, write_acquisition
 from command_line import run, run_json
 from damage import overwrite, parity_of
 from file_server import PASSWORD, USER, FileServer, Reply
 from messages import assert_names, raises_naming, unnamed
 from numpy.testing import assert_equal
 from qem_files import body_offset, header_of
+from viewing import Tab, redirect_of, served
 
 import qem_dask
 from qem_dask import DamagedFileError, SourceError, UsageError
@@ -102,6 +104,108 @@ def test_each_reader_gives_what_the_file_does(url, stored, counts, tmp_path):
     assert qem_dask.export(url, tmp_path / "out.npy", verify=True).source == url
     assert_equal(np.load(tmp_path / "out.npy"), counts)
     assert qem_dask.verify(qem_dask.export(url, tmp_path / "out.qem").output, stored).verified
+
+
+def test_an_upload_is_verified_and_restored_and_nothing_is_written_beside_it(
+    bucket, stored, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    master = write_acquisition(tmp_path / "raw", poisson((4, 4, 8, 8)))
+    path = qem_dask.convert(master, stored.with_name("up load.qem"), backend="cpu").output
+    url, before = f"{bucket}/{path.name}", set(tmp_path.rglob("*"))
+    report = run_json("verify", url, master)
+    assert (report["verified"], report["complete"], report["output"]) == (True, True, url)
+    assert qem_dask.verify(path, url).source == url
+    assert qem_dask.verification_graph(url, master).compute().verified
+    assert set(tmp_path.rglob("*")) == before
+    restored = qem_dask.restore(url, tmp_path / "back")
+    assert (restored.verified, restored.output.read_bytes()) == (True, master.read_bytes())
+    with raises_naming(UsageError, url):
+        qem_dask.verify(url, url)
+    with raises_naming(qem_dask.MismatchError, url):
+        qem_dask.verify(url, poisson((4, 4, 8, 8), seed=1))
+    overwrite(path, path.stat().st_size - 100, 1)
+    with raises_naming(DamagedFileError, url):
+        qem_dask.verify(url, master)
+
+
+@pytest.mark.parametrize(
+    ("bucket", "name"),
+    [("http", "series"), ("http", "series/tilt.qem"), ("s3", "series/")],
+    indirect=["bucket"],
+)
+def test_a_series_is_named_by_its_folder_or_its_name(bucket, stored, tmp_path, name):
+    stack, url = poisson((2, 2, 2, 8, 8)), f"{bucket}/{name}"
+    stored.with_name("series").mkdir()
+    qem_dask.convert(stack, stored.with_name("series") / "tilt.qem", backend="cpu")
+    assert_equal([scan[...] for scan in qem_dask.load(url, backend="cpu")], list(stack))
+    assert qem_dask.info(url)["complete"]
+    assert qem_dask.export(url, tmp_path / "out.npy").scans == 2
+    assert_equal(np.load(tmp_path / "out_0001.npy"), stack[1])
+    report = qem_dask.verify(url, stack)
+    assert (report.verified, report.counts_compared) == (True, stack.size)
+    assert_names(report, "tilt_0000.qem", "tilt_0001.qem")
+
+
+def test_a_folder_on_a_server_is_verified_exported_viewed_and_repaired_from(bucket, server, stored, tmp_path):
+    for seed, day in enumerate(("mon day", "tuesday")):
+        write_acquisition(tmp_path / "raw" / day, poisson((2, 2, 8, 8), seed=seed))
+    copy = qem_dask.convert(tmp_path / "raw", tmp_path / "local", backend="cpu").reports[0].output
+    shutil.copytree(tmp_path / "local", stored.with_name("week"))
+    server.needs_login, url = True, logged_in(f"{bucket}/week")
+    report = run_json("verify", url, tmp_path / "raw")
+    assert [each["verified"] for each in report["reports"]] == [True, True]
+    assert_no_secret(report)
+    run("export", url, tmp_path / "again")
+    assert qem_dask.verify(tmp_path / "again" / "mon day" / "scan.qem", copy).verified
+    with served([url], backend="cpu") as page, closing(Tab(redirect_of(page)[1])) as tab:
+        assert list(map(unquote, tab.ask("series")[0]["names"])) == ["mon day/scan.qem", "tuesday/scan.qem"]
+    whole = copy.read_bytes()
+    overwrite(copy, len(whole) - 100, 50)
+    run("repair", tmp_path / "local", "--from", url)
+    assert copy.read_bytes() == whole
+
+
+def test_a_mirror_may_be_at_a_url(url, stored, counts):
+    assert_equal(qem_dask.load(stored, mirrors=url, backend="cpu")[...], counts)
+
+
+@pytest.mark.parametrize("bucket", ["http"], indirect=True)
+@pytest.mark.parametrize("theirs", ["whole", "cut short", "damaged alike, with parity"])
+def test_a_copy_at_a_url_repairs(url, stored, whole, tmp_path, theirs):
+    (path := tmp_path / "ours.qem").write_bytes(whole)
+    overwrite(path, 10, 3000)
+    overwrite(path, 20_000, 3000)
+    if theirs == "damaged alike, with parity":
+        overwrite(stored, 20_000, 3000)
+    else:
+        parity_of(stored).unlink()
+        os.truncate(stored, len(whole) if theirs == "whole" else len(whole) - 5000)
+    run("repair", path, "--from", url)
+    assert path.read_bytes() == whole
+
+
+def test_a_damaged_upload_is_judged_and_salvaged(url, stored, counts, tmp_path):
+    overwrite(stored, stored.stat().st_size - 100, 1)
+    assert [each.repairable for each in qem_dask.validate([url]).failures] == [True]
+    assert qem_dask.export(url, tmp_path / "out.npy", salvage=True).lost_positions == ()
+    assert_equal(np.load(tmp_path / "out.npy"), counts)
+    parity_of(stored).unlink()
+    assert [each.repairable for each in qem_dask.validate([url]).failures] == [False]
+
+
+def test_an_upload_is_audited_with_the_catalog_of_its_folder_and_the_reverse(bucket, stored, tmp_path):
+    (odd := stored.parent / "a b" / "größe 5%.qem").parent.mkdir()
+    qem_dask.convert(poisson((2, 2, 4, 4)), odd, backend="cpu")
+    directions = {stored.parent: bucket, bucket: stored.parent}
+    for index, listed in enumerate(directions):
+        (tmp_path / f"{index}.json").write_text(run("catalog", listed, "--json").stdout)
+        assert qem_dask.validate(directions[listed], catalog=tmp_path / f"{index}.json").changes == ()
+    shutil.rmtree(odd.parent)
+    for index, audited in enumerate(directions.values()):
+        report = qem_dask.validate(audited, catalog=tmp_path / f"{index}.json")
+        assert ([each.kind for each in report.changes], len(report.failures)) == (["vanished"], 1)
+        assert_names(unquote(report.failures[0].error), audited, odd.name)
 
 
 def test_only_what_is_needed_is_fetched(url, bucket, stored, server, counts):
@@ -359,7 +463,7 @@ def test_credentials_reach_no_error(url, server, stored, trouble):
 
 @pytest.mark.parametrize(
     "command",
-    ["convert @", "protect @", "repair @", "amend @ --note a", "export @ a.qem --salvage", "watch @ --out a"],
+    ["convert @", "protect @", "repair @", "amend @ --note a", "watch @ --out a"],
 )
 def test_what_needs_a_disk_refuses_a_url_unasked(server, command):
     url = with_secrets(f"http://{server.host}/scan.qem")
