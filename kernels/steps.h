@@ -2,7 +2,8 @@
  * (docs/reference/compact-codec.md). Each pixel of a chunk takes the first step that fits all its values.
  *
  * Floats are treated as bits. The few floating-point operations are exact or are rounded as IEEE 754 lays
- * down, and no product is added to, which a compiler might fuse. So every device gives the same lanes.
+ * down. No product is added to, which a compiler might fuse, and no number is subnormal, which a device might
+ * flush to zero. So every device gives the same lanes.
  */
 #ifndef QEM_STEPS_H
 #define QEM_STEPS_H
@@ -131,6 +132,13 @@ QEM_INLINE u64 bits_of(ValueType type, double real) {
     return type.item_bytes == 8 ? wide.bits : narrow.bits;
 }
 
+/* Returns a value's size, or 0 if its exponent field is below 32, or 64 for float64. So no size, no
+ * difference of two sizes and no 65,535th part of one is subnormal. */
+QEM_INLINE double size_of(ValueType type, Value value) {
+    u64 magnitude = magnitude_of(type, value), exponent_step = bits_of(type, 2) - bits_of(type, 1);
+    return real_of(type, magnitude & (0 - (u64)(magnitude >= 8 * type.item_bytes * exponent_step)));
+}
+
 /* Returns the bits of count * unit. The exponent is added apart, so no unit makes the device compute a NaN,
  * whose bits it could choose. */
 QEM_INLINE u64 multiple_of(ValueType type, u64 unit, i32 count) {
@@ -154,9 +162,8 @@ typedef struct {
 } Multiple;
 
 QEM_INLINE Multiple as_multiple(ValueType type, u64 unit, Value value) {
-    u64 magnitude = magnitude_of(type, value);
-    i32 count = units_in(real_of(type, magnitude), real_of(type, unit));
-    u64 places = magnitude - multiple_of(type, unit, count);
+    i32 count = units_in(size_of(type, value), real_of(type, unit));
+    u64 places = magnitude_of(type, value) - multiple_of(type, unit, count);
     Multiple multiple = {count, places << 1 ^ (0 - (places >> 63))};
     return multiple;
 }
@@ -170,7 +177,7 @@ QEM_INLINE double least_positive(double least, double other) {
 }
 
 QEM_INLINE void search_unit(ValueType type, Value value, double *previous, double *least, double *gap) {
-    double size = real_of(type, magnitude_of(type, value));
+    double size = size_of(type, value);
     Float64 change = {size - *previous};
     change.bits &= ~0ull >> 1;
     *least = least_positive(*least, size);

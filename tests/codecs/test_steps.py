@@ -1,5 +1,9 @@
 """The compact codec in other types than unsigned counts: every bit, equal bytes, and small files."""
 
+import ctypes
+import platform
+from contextlib import contextmanager
+
 import h5py
 import hdf5plugin
 import numpy as np
@@ -10,6 +14,9 @@ from qem_files import body_of, header_of, rehash, split
 from streams import every_kind_of_value
 
 import qem_dask
+from qem_dask.backends.cpu.kernels import CpuKernels
+from qem_dask.codecs.kernels import DeviceMatrix
+from qem_dask.codecs.steps import Steps, ValueType
 
 TYPES = ["int8", "int16", "int32", "int64", "uint64", "float16", "float32", "float64"]
 FLOAT8_TYPES = [f"float8_{kind}" for kind in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu")]
@@ -126,21 +133,65 @@ def test_scaled_counts_come_out_smaller_than_their_hdf5(tmp_path, bright, scalin
     assert qem_dask.open(report.output)[...].tobytes() == values.tobytes()
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_values_at_the_edges_of_a_multiple_are_kept(tmp_path, backend_name, dtype):
+def edges_of_multiples(dtype):
+    """Make pixels that have 0 and a unit, and then one of its products that is some last places off."""
     limits, counts = np.finfo(dtype), np.array([0, 1, 2, 3, 1000, 65534, 65535, 65536], dtype)
-    units = [0.37, -0.1, limits.smallest_subnormal, limits.tiny, limits.max / 1000, limits.max / 65535]
+    least_size = limits.tiny * 2.0 ** (limits.bits - 1)
+    small = [limits.smallest_subnormal, limits.tiny, least_size / 3, least_size]
     with np.errstate(over="ignore"):
-        products = counts[:, None] * np.array(units, dtype)
-    # Each pixel has 0 and its unit, and then one product that is some last places off.
+        products = counts[:, None] * np.array(
+            [0.37, -0.1, *small, limits.max / 1000, limits.max / 65535], dtype
+        )
     values = np.zeros((1, 3, products.size, 13), dtype)
     values[0, 1] = np.tile(products[1], len(counts))[:, None]
-    values[0, 2] = (products.view(f"i{limits.bits // 8}").reshape(-1, 1) + np.arange(-6, 7, dtype="i1")).view(
-        dtype
-    )
+    bits = products.view(f"i{limits.bits // 8}").reshape(-1, 1) + np.arange(-6, 7, dtype="i1")
+    values[0, 2] = bits.view(dtype)
+    return values
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_values_at_the_edges_of_a_multiple_are_kept(tmp_path, backend_name, dtype):
+    values = edges_of_multiples(dtype)
     path = compact(values, tmp_path / "scan.qem", backend=backend_name)
     assert qem_dask.open(path, backend=backend_name)[...].tobytes() == values.tobytes()
     assert body_of(path) == body_of(compact(values, tmp_path / "oracle.qem", backend="oracle"))
+
+
+@contextmanager
+def flushing_subnormals():
+    """Set this thread's FTZ and DAZ flags, as a library built with -ffast-math does."""
+    libm, usual = ctypes.CDLL("libm.so.6"), (ctypes.c_uint32 * 8)()
+    libm.fegetenv(usual)
+    libm.fesetenv((ctypes.c_uint32 * 8)(*usual[:7], usual[7] | 0x8040))  # the last word is MXCSR
+    try:
+        assert not np.finfo("float32").tiny / np.float32(2)
+        yield
+    finally:
+        libm.fesetenv(usual)
+
+
+@pytest.mark.skipif(
+    (platform.machine(), platform.libc_ver()[0]) != ("x86_64", "glibc"),
+    reason="It sets x86 flags through glibc.",
+)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_steps_are_the_same_where_subnormal_numbers_are_flushed(dtype):
+    def lanes_and_values():
+        steps = Steps.first_to_fit(value_type, kernels.find_misfits(matrix, value_type))
+        units = kernels.find_units(matrix, steps)
+        steps, back = steps.with_multiples(units), kernels.new_matrix(matrix.rows, matrix.columns)
+        lanes = kernels.take_steps(matrix, steps, units)
+        kernels.undo_steps(lanes, steps, back)
+        return lanes.data.tobytes(), back.data.tobytes()
+
+    kernels, value_type, limits = CpuKernels("cpu"), ValueType.of(np.dtype(dtype)), np.finfo(dtype)
+    gains = np.ldexp(1.37, np.arange(-limits.nmant, 100) + limits.minexp)
+    scaled = (np.array([[0], [60_000], [60_001], [1]]) * gains).astype(dtype)
+    for values in (edges_of_multiples(dtype)[0], scaled, scaled[1:3]):
+        matrix = DeviceMatrix(kernels.upload(values), len(values), values[0].nbytes // 2)
+        with flushing_subnormals():
+            flushed = lanes_and_values()
+        assert flushed == (lanes_and_values()[0], values.tobytes())
 
 
 def test_a_float_that_differs_only_in_its_bits_fails_verification(tmp_path, backend_name):

@@ -184,7 +184,8 @@ def _expect(condition: bool) -> None:
 def _unit_of(bits):
     """Find the bits of the unit of a pixel's values, which come as their bits without the sign."""
     dtype = np.dtype(f"f{bits.itemsize}")
-    sizes = bits.view(dtype).astype(np.float64)
+    is_tiny = bits >> np.finfo(dtype).nmant < 8 * dtype.itemsize
+    sizes = np.where(is_tiny, 0, bits.view(dtype)).astype(np.float64)
     both = (sizes, abs(np.diff(sizes, prepend=0)))
     least, gap = (each[each > 0].min(initial=np.inf) for each in both)
     if least >= 2.0**1023:
