@@ -17,6 +17,7 @@ from qem_dask.errors import OutputError, SourceError, UsageError, damaged
 from qem_dask.exports import dectris
 from qem_dask.exports.shards import ShardWriter, writing_hdf5
 from qem_dask.format.source_files import ELSEWHERE
+from qem_dask.metadata.axes import arrange
 from qem_dask.metadata.selection import Selection
 from qem_dask.sources.encoded import EncodedSource
 from qem_dask.sources.hdf5.checked import BITSHUFFLE_LZ4, CheckedDataset
@@ -116,6 +117,7 @@ class Hdf5Files:
     def write(self, staging: Path, places: list[str], selection: Selection) -> None:
         """Write the files without their frames."""
         self._staging, self._new_master = staging, staging / places[-1]
+        self._recording: Recording | None = None
         for (name, content), path in zip(
             self._contents.items(), (staging / place for place in places), strict=True
         ):
@@ -136,8 +138,13 @@ class Hdf5Files:
 
     def destination(self, selection: Selection) -> Arranged | list[Shard]:
         """Return where the frames of the selected channel belong, once the files are written."""
-        recording = _recording_of(self._new_master, selection, self._staging)
-        return recording.assembly.array if recording.assembly else recording.shards
+        recording = self._recording
+        if not (recording and recording.assembly):  # the scans of one data set share its files
+            recording = self._recording = _recording_of(self._new_master, selection, self._staging)
+            return recording.assembly.array if recording.assembly else recording.shards
+        first = recording.arrangement
+        scan = arrange(first.name, first.stored_shape, recording.labels, selection)
+        return recording.assembly.of_scan(scan).array
 
     # What follows makes up for what 0.1.0 and other programs did not record.
 

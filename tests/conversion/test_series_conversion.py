@@ -687,7 +687,7 @@ def a_file_for_each_scan(folder, scans=3):
 
 @pytest.mark.parametrize(
     "write",
-    [chunked_store, partial(chunked_store, is_stack=True), many_shards, many_mibs],
+    [chunked_store, partial(chunked_store, is_stack=True), many_shards, many_mibs, a_file_for_each_scan],
 )
 def test_the_work_on_a_sources_files_grows_in_proportion_to_its_scans(tmp_path, write):
     two, four, six = (looks_at_files(tmp_path / str(scans), scans, write) for scans in (2, 4, 6))
