@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import threading
 
 import faults
 import h5py
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 from acquisitions import names_in, poisson, shard_of, write_acquisition
 from command_line import run, run_json
+from file_server import FileServer
 from messages import assert_names, raises_naming
 from qem_files import flip_bit
 from systems import IS_WINDOWS, make_pipe, needs_pipes, needs_symlinks, posix_only
@@ -288,3 +290,20 @@ def test_a_copy_that_has_vanished_is_named(raw, out, back):
     (out / "notes.txt").unlink()
     assert_names(run("restore", out, back).stdout, out / "notes.txt")
     assert names_in(back) == ["more.txt"]
+
+
+def test_a_folder_comes_back_from_a_url_with_its_dates(raw, out, back, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    write_acquisition(raw / "day 1", DATA)
+    write(raw / "day 1/größe #2.txt"), write(raw / ".sync/.id"), write(raw / "nothing", "")
+    qem_dask.convert(raw, out, parity=True, **COPYING)
+    os.utime(raw / "nothing", ns=(0, 2 * MARCH))
+    assert statuses(qem_dask.convert(raw, out, **COPYING))["nothing"] == "existing"
+    with FileServer() as server:
+        server.reset(out.parent)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            assert not qem_dask.restore(f"http://{server.host}/archive", back).failures
+        finally:
+            server.shutdown()
+    assert tree_of(back) == tree_of(raw)
