@@ -253,7 +253,7 @@ class ConversionReport(Report):
         are_hdf5 = all(str(report.source).endswith(".h5") for report in reports)
         remarks = []
         for report in reports:
-            if deletion := report._deletion_lines():
+            if not report.too_new and (deletion := report._deletion_lines()):  # its row says all
                 remarks += ["", f"{report.source}:", *deletion]
             if report.profile:
                 remarks += ["", f"{report.source}:", *profile_lines(report.profile)]

@@ -26,7 +26,7 @@ from faults import wait_until
 from layouts import edit, write_nxem_companion, write_stem_companion
 from messages import assert_names
 from qem_files import flip_bit
-from systems import KILLED, needs_symlinks, posix_only
+from systems import KILLED, needs_symlinks, needs_tmpfs, posix_only
 
 import qem_dask
 from qem_dask import DamagedFileError, MismatchError, SourceError, UsageError
@@ -249,7 +249,7 @@ def test_a_check_that_may_not_have_read_the_disk_keeps_the_source(master, qem, m
     assert (report.complete, report.counts_compared, report.verified) == (True, DATA.size, False)
 
 
-@pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="there is no tmpfs")
+@needs_tmpfs
 @pytest.mark.parametrize("kind", ["hdf5", "zarr"])
 def test_a_copy_in_memory_keeps_a_source_on_a_disk(master, kind):
     with master.open("rb") as file:
@@ -599,7 +599,7 @@ def test_the_line_is_there_before_any_file_goes_and_follows_a_torn_one(master, q
     (qem.parent / LOG).write_text('{"time": "20')
     interrupt(monkeypatch, 0, master, qem)
     assert names_in(master.parent) == FILES
-    assert json.loads((qem.parent / LOG).read_text().splitlines()[1])["source"] == str(master)
+    assert json.loads((qem.parent / LOG).read_text("utf-8").splitlines()[1])["source"] == str(master)
 
 
 def test_finishing_a_deletion_logs_the_rest(master, qem, monkeypatch):
@@ -618,6 +618,6 @@ def test_a_name_stays_text_in_the_log_which_is_as_private_as_the_source(tmp_path
     master = write_acquisition(tmp_path / 'a"\n\x1b[2J\x9b\u202e\u2028', DATA)
     master.parent.chmod(0o700)
     qem_dask.convert(master, qem, delete_source=True, patience=0)
-    assert (qem.parent / LOG).read_text().removesuffix("\n").isprintable()
+    assert (qem.parent / LOG).read_text("utf-8").removesuffix("\n").isprintable()
     assert [line["source"] for line in logged(qem.parent)] == [str(master)]
     assert (qem.parent / LOG).stat().st_mode & 0o777 == 0o600

@@ -72,7 +72,7 @@ def test_without_out_each_file_goes_beside_its_source_and_a_dry_run_makes_nothin
 
 def test_one_file_is_encoded_while_another_is_published(night, out, monkeypatch):
     both = threading.Barrier(2, timeout=faults.DEADLINE)
-    for skipped in (1, 0):
+    for skipped in (0, 1):
         faults.at(monkeypatch.setattr, "sync", lambda _: both.wait(), skipped=skipped)
     assert verdicts(qem_dask.convert(night / "monday", out)) == [("converted", False)] * 2
 
