@@ -695,6 +695,23 @@ def test_the_work_on_a_sources_files_grows_in_proportion_to_its_scans(tmp_path, 
     assert all(six - four <= 1.05 * (four - two))
 
 
+@pytest.mark.parametrize("per_file", [1, 2])
+def test_a_virtual_series_of_files_that_hold_stacks_of_frames(raw, out, tmp_path, per_file):
+    data = counts(4, 3, 5)
+    layout = h5py.VirtualLayout(data.shape, data.dtype)
+    for first in range(0, 4, per_file):
+        stack = flat(data[first : first + per_file])
+        write_file(raw / f"part{first}.h5", {"data": stack})
+        layout[first : first + per_file] = h5py.VirtualSource(f"part{first}.h5", "data", stack.shape)
+    with h5py.File(raw / "scan.h5", "w") as file:
+        file.create_virtual_dataset("data", layout)
+    report = qem_dask.convert(raw / "scan.h5", out, via_hdf5=True, **AXES)
+    assert (report.verified, report.complete) == (True, True)
+    assert np.array_equal([qem_dask.open(path)[...] for path in report.outputs], data)
+    with h5py.File(qem_dask.restore(report.output, tmp_path / "back").output) as file:
+        assert np.array_equal(file["data"], data)
+
+
 def test_a_virtual_series_with_a_scan_that_was_never_written(raw, out):
     source, options = a_file_for_each_scan(raw)
     with h5py.File(raw / "part2.h5", "w") as file:

@@ -5,6 +5,7 @@ set. Whole frames resolve to shards, and parts of frames to an `Assembly`.
 """
 
 import glob
+import itertools
 import math
 import os
 import re
@@ -382,12 +383,13 @@ def _pieces(location: Location, array: StoredDataset, place: Place, taken: Place
     here, there = ([len(axis) for axis in each if len(axis) > 1] for each in (place, taken))
     if here == there:
         return [Piece(array, place, taken)]
-    if (len(place), len(taken)) != (4, 3) or list(map(len, place[2:])) != list(map(len, taken[1:])):
+    if len(place) < 4 or len(taken) != 3 or list(map(len, place[-2:])) != list(map(len, taken[1:])):
         raise unsupported(*location)
-    width = len(place[1])  # a stack of frames fills the rows of a scan
+    width = len(place[-3])  # a stack of frames fills the rows of a scan, or of several scans
+    rows = itertools.product(*([range(at, at + 1) for at in axis] for axis in place[:-3]))
     return [
-        Piece(array, (range(row, row + 1), *place[1:]), (taken[0][index * width :][:width], *taken[1:]))
-        for index, row in enumerate(place[0])
+        Piece(array, (*row, *place[-3:]), (taken[0][index * width :][:width], *taken[1:]))
+        for index, row in enumerate(rows)
     ]
 
 
