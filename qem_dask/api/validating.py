@@ -73,21 +73,26 @@ def validate(
 
 
 def _audit(run: Run, places: Sequence[Path | Url], earlier: Catalog) -> AuditReport:
-    """Compare the headers with a catalog, which is quick, and then validate the files."""
+    """Compare the headers and the copied files with a catalog, and then validate each .qem."""
     started = time.perf_counter()
-    listing = list_archive(places, Query("", "", ""), run.progress)
+    listing = list_archive(places, Query("", "", ""), run.progress, hash_copies=earlier.has_checksums)
     changes, losses, unchecked = compare(earlier, listing.as_dict(), places)
     if unchecked:
         run.warn(f"Not checked: {counted(unchecked, 'file')} of {earlier.path}, outside {listed(places)}.")
-    if others := [f"{each.path} ({each.kind})" for each in changes if each.kind not in (*LOSSES, "new")]:
+    without_warning = (*LOSSES, "new", "updated")  # a loss is a failure, and the others come every night
+    if others := [f"{each.path} ({each.kind})" for each in changes if each.kind not in without_warning]:
         run.warn(f"Changed since {earlier.path}, with no count lost: {listed(others)}.")
-    lost = [ArchivedFile(place, problem=message) for place, message in losses.items()]
-    batch = run_batch(
-        run, lost + [each for each in archived_files(places) if each.source not in losses], scrub
-    )
+    files = {file.source: file for file in archived_files(places)}
+    files |= {place: ArchivedFile(place, problem=message) for place, message in losses.items()}
+    # The losses are known already, so they are told first.
+    batch = run_batch(run, sorted(files.values(), key=lambda file: not file.problem), scrub)
+    told = {str(failure.source) for failure in batch.failures} | {str(each.path) for each in batch.reports}
+    unread = [failure for failure in listing.failures if str(failure.source) not in told]  # copied files
+    for failure in unread:
+        run.warn(failure.error)
     return AuditReport(
         reports=batch.reports,
-        failures=batch.failures,
+        failures=(*batch.failures, *unread),
         changes=tuple(changes),
         unchecked=unchecked,
         seconds=time.perf_counter() - started,

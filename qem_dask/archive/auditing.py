@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from qem_dask.archive.logs import COPY_LOG
 from qem_dask.errors import SourceError
 from qem_dask.reports import Change
 from qem_dask.storage.files import reading
@@ -25,6 +26,7 @@ from qem_dask.util.text import counted, listed, shape_text
 Names = tuple[str, ...]  # a path or a URL, spelled alike for every system
 # What a user would miss, and every version of `catalog` gives alike.
 _DESCRIPTION = ("shape", "flagged_pixels", "calibration", "sample", "embedded_files", "amendments")
+_COPY = "no scan"  # the `counts` of a file that was copied as it is
 # The kinds of change that are failures, each with the way out.
 LOSSES = {
     "vanished": "Put it back from a backup. If you removed it, save a new catalog.",
@@ -66,6 +68,11 @@ class Contents(NamedTuple):
             bool(facts["protected"]),
         )
 
+    @classmethod
+    def of_copy(cls, digests: Json) -> "Contents":
+        """Read the entry of a file that was copied as it is. Its line in the log stands for a header."""
+        return cls(str(digests["logged_sha256"]), str(digests["sha256"]), "", _COPY, "", {}, False)
+
 
 class Entry(NamedTuple):
     """A file in a catalog. One that could not be read then, or a folder that could not, has no `contents`."""
@@ -106,6 +113,8 @@ def _entries_in(document: Json, has_checksums: bool) -> dict[Names, Entry]:
     for facts in document["files"]:
         checksums = document["checksums"][facts["path"]] if has_checksums else None
         entries.append(Entry(facts["path"], Contents.of(facts, checksums)))
+    copies = dict(document["copied_files"]) if has_checksums else {}
+    entries += [Entry(path, Contents.of_copy(digests)) for path, digests in copies.items()]
     return {_names_in(entry.path): entry for entry in entries}
 
 
@@ -170,7 +179,9 @@ class _Arrivals:
 
 def _change(old: Entry, place: str, new: Entry | None, arrivals: _Arrivals) -> Change | None:
     """Say what has become of a file that should be at `place`, where `new` is now."""
-    if new is None:
+    if new is None and old.contents and old.contents.counts == _COPY and os.path.isfile(place):
+        difference = _Difference("replaced", f"cannot be checked, since {COPY_LOG} has lost its line")
+    elif new is None:
         difference = _Difference("vanished", "is gone")
     elif old.contents and new.contents and (found := _difference(old.contents, new.contents)):
         difference = found
@@ -189,13 +200,19 @@ def _change(old: Entry, place: str, new: Entry | None, arrivals: _Arrivals) -> C
 
 def _difference(old: Contents, new: Contents) -> _Difference | None:
     """Say how one file differs from an earlier one, by the gravest difference. None if it does not."""
+    if old.counts != new.counts:
+        return _Difference("replaced", "holds another scan")
+    if old.counts == _COPY:
+        if old.body == new.body:
+            return None
+        if old.header != new.header == new.body:
+            return _Difference("updated", "was copied again from its source")
+        return _Difference("replaced", "has other bytes: it was edited, or is damaged")
     changed = [name for name in _DESCRIPTION if old.description[name] != new.description[name]]
     before, after = old.description["amendments"], new.description["amendments"]
     is_amended = len(after) > len(before) and after[: len(before)] == before
     # A codec and a mask decide the body. Nothing else in a header can tell that the counts are the same.
     has_new_mask = is_amended and any("valid" in each.get("earlier", ()) for each in after[len(before) :])
-    if old.counts != new.counts:
-        return _Difference("replaced", "holds another scan")
     if old.body != new.body:
         if old.codec == new.codec and not has_new_mask:
             return _Difference("replaced", "holds other counts")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import time
 import unicodedata
@@ -14,14 +15,17 @@ from typing import Any, NamedTuple
 
 from qem_dask.analysis.summary import describe
 from qem_dask.archive.finding import ArchivedFile, qem_files
+from qem_dask.archive.logs import COPY_LOG, entries_in
 from qem_dask.archive.series import with_their_series
-from qem_dask.errors import QemError, UsageError
+from qem_dask.errors import QemError, SourceError, UsageError
 from qem_dask.execution.processes import mapped_in_processes
 from qem_dask.format.calibration import iso_date
 from qem_dask.format.envelope import body_digest
 from qem_dask.format.header import Header
 from qem_dask.reports import CatalogReport, Failure
 from qem_dask.sources.qem import open_header, qem_source
+from qem_dask.storage.files import SourceFile
+from qem_dask.storage.readback import forget_cached
 from qem_dask.storage.urls import Url, reported
 from qem_dask.util.fields import Json
 from qem_dask.util.progress import Progress
@@ -59,10 +63,13 @@ class Query(NamedTuple):
         return _in_order(self.since, acquired) and _in_order(acquired, self.until)
 
 
-def list_archive(places: Sequence[Path | Url], query: Query, progress: Progress) -> CatalogReport:
-    """Describe each file below `places` that matches the query."""
+def list_archive(
+    places: Sequence[Path | Url], query: Query, progress: Progress, *, hash_copies: bool = False
+) -> CatalogReport:
+    """Describe each file below `places` that matches the query. `hash_copies` reads the copied files too."""
     started = time.perf_counter()
-    listed = qem_files(places)
+    found = qem_files(places, (".qem",) if any(query) else (".qem", COPY_LOG))
+    listed = [file for file in found if file.problem or not file.source.name.lower().endswith(COPY_LOG)]
     share = _URLS_A_PROCESS if any(isinstance(place, Url) for place in places) else _FILES_A_PROCESS
     processes = max(min(len(listed) // share, usable_cores(), _MOST_PROCESSES), 1)
     files: dict[Path | Url, Json] = {}
@@ -85,9 +92,17 @@ def list_archive(places: Sequence[Path | Url], query: Query, progress: Progress)
                 elif query.includes_date(acquired or ""):
                     files[file.source] = facts
                     checksums[facts["path"]] = own_checksums
+    copies: dict[str, Json] = {}
+    for log in (file.source for file in found if file.source.name == COPY_LOG):
+        for place, result_of_copy in _copies_in(log, hash_all=hash_copies):
+            if isinstance(result_of_copy, Failure):
+                failures.append(result_of_copy)
+            elif place not in files:
+                copies[str(place)] = result_of_copy
     return CatalogReport(
         files=tuple(with_their_series(files)),
         checksums=checksums,
+        copied_files=copies,
         failures=tuple(failures),
         undated=undated,
         seconds=time.perf_counter() - started,
@@ -118,6 +133,46 @@ def _checksums(header: Header) -> Json:
         "body": body_digest(header.digests),
         "source": _digest(made_from) if made_from else None,
     }
+
+
+def _copies_in(log: Path | Url, *, hash_all: bool) -> Iterator[tuple[Path | Url, Json | Failure]]:
+    """Yield each file that was copied beside a log and is still there, with its SHA-256 now and as logged.
+
+    Without `hash_all`, a file is read only if its size or date shows that it was edited since.
+    """
+    from qem_dask.archive.copying import pieces_of  # which imports Dask
+
+    try:
+        lines = {str(line.get("file")): line for line in entries_in(b"".join(pieces_of(log)))}
+    except SourceError as error:
+        yield log, Failure(source=reported(log), output=None, error=str(error))
+        return
+    for name, line in lines.items():
+        if name != Path(name).name or name in ("", ".", ".."):
+            continue
+        place, logged = log.with_name(name), line.get("sha256")
+        try:
+            if not (place.exists() if isinstance(place, Url) else os.path.isfile(place)):
+                continue
+            digest = logged
+            if hash_all or _was_edited(place, line):
+                if isinstance(place, Path):
+                    forget_cached(place)
+                hasher = hashlib.sha256()
+                for piece in pieces_of(place):
+                    hasher.update(piece)
+                digest = hasher.hexdigest()
+        except QemError as error:
+            yield place, Failure(source=reported(place), output=None, error=str(error))
+        else:
+            yield place, {"sha256": digest, "logged_sha256": logged}
+
+
+def _was_edited(place: Path | Url, line: Json) -> bool:
+    if isinstance(place, Url):
+        return place.size() != line.get("bytes")
+    file = SourceFile.at(place)
+    return (file.size, file.modified_ns) != (line.get("bytes"), line.get("modified_ns"))
 
 
 def _digest(value: object) -> str:

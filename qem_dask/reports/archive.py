@@ -80,7 +80,8 @@ class Change(Report):
     ----------
     kind
         `vanished` and `replaced` are failures too. The others lose no count: `moved`, `amended`,
-        `re-encoded`, `rewritten` under a new header, `unprotected` since its parity is gone, and `new`.
+        `re-encoded`, `rewritten` under a new header, `unprotected` since its parity is gone, `new`,
+        and `updated` for another file that was copied again.
     path
         Where the file is now or, if it has vanished, where it should be.
     earlier_path
@@ -317,6 +318,9 @@ class CatalogReport(Report):
         What `info` gives for each file.
     checksums
         For each file's path, digests of its `header`, its `body` and its `source`, for `validate --catalog`.
+    copied_files
+        For the path of each file that `--copy-other-files` brought, its `sha256` and the `logged_sha256`.
+        A search lists none.
     failures
         A failure for each file that could not be read.
     undated
@@ -332,6 +336,7 @@ class CatalogReport(Report):
 
     files: tuple[dict[str, Any], ...]
     checksums: dict[str, dict[str, str | None]]
+    copied_files: dict[str, dict[str, str]]
     failures: tuple[Failure, ...]
     undated: int
     seconds: float

@@ -45,7 +45,7 @@ def saved(archive):
 def either(request, saved):
     if request.param != "with checksums":
         document = json.loads(saved.read_text())
-        del document["checksums"]
+        del document["checksums"], document["copied_files"]
         for facts in document["files"]:
             facts["verified"] = facts.pop("verified_earlier")
             del facts["series"]
@@ -185,6 +185,32 @@ def test_a_backup_that_undoes_an_amendment_is_a_failure(archive, originals):
     saved = save(archive)
     put(originals / "archive" / GOLD, archive / GOLD)
     assert audit(archive, saved) == ({GOLD: "replaced"}, [GOLD])
+
+
+def test_the_other_files_that_were_copied_are_audited_too(tmp_path):
+    raw, archive = tmp_path / "raw", tmp_path / "archive"
+    write_acquisition(raw, poisson(SHAPE))
+    for name in ("kept", "gone", "rotten", "edited", "grown"):
+        (raw / f"{name}.txt").write_text(name)
+    qem_dask.convert(raw, archive, copy_other_files=True, backend="cpu")
+    saved = save(archive)
+    (raw / "grown.txt").write_text("grown longer")
+    qem_dask.convert(raw, archive, copy_other_files=True, backend="cpu")
+    (archive / "gone.txt").unlink()
+    (archive / "edited.txt").write_text("another text")
+    flip_bit(archive / "rotten.txt", 0)
+    shutil.copystat(raw / "rotten.txt", archive / "rotten.txt")
+    kinds = {
+        "gone.txt": "vanished",
+        "edited.txt": "replaced",
+        "rotten.txt": "replaced",
+        "grown.txt": "updated",
+    }
+    assert audit(archive, saved) == (kinds, ["edited.txt", "gone.txt", "rotten.txt"])
+    # A new catalog accepts what was done on purpose, but not damage.
+    assert audit(archive, save(archive)) == ({"rotten.txt": "replaced"}, ["rotten.txt"])
+    (archive / "qem_dask-copied.log").unlink()
+    assert audit(archive, saved)[0]["kept.txt"] == "replaced"
 
 
 def test_one_of_two_equal_copies_is_missed(archive):

@@ -197,6 +197,10 @@ def test_a_damaged_upload_is_judged_and_salvaged(url, stored, counts, tmp_path):
 def test_an_upload_is_audited_with_the_catalog_of_its_folder_and_the_reverse(bucket, stored, tmp_path):
     (odd := stored.parent / "a b" / "größe 5%.qem").parent.mkdir()
     qem_dask.convert(poisson((2, 2, 4, 4)), odd, backend="cpu")
+    (tmp_path / "raw").mkdir()
+    (tmp_path / "raw" / "my notes.txt").write_text("copied as it is")
+    write_acquisition(tmp_path / "raw", poisson((2, 2, 4, 4)), stem="more")
+    qem_dask.convert(tmp_path / "raw", stored.parent, copy_other_files=True, backend="cpu")
     directions = {stored.parent: bucket, bucket: stored.parent}
     for index, listed in enumerate(directions):
         (tmp_path / f"{index}.json").write_text(run("catalog", listed, "--json").stdout)
