@@ -98,7 +98,9 @@ def _arguments(command):
 
 def _run_command(command):
     if command.startswith("qem-dask "):
-        command_line.run(*_arguments(command))
+        printed = command_line.run(*_arguments(command)).stdout
+        if redirected := re.search(r" > (\S+)$", command):
+            Path(redirected[1]).write_text(printed, "utf-8")
     else:
         subprocess.run(command, shell=True, check=True)
 
