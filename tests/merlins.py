@@ -71,4 +71,5 @@ def assert_restores(copy, folder, back):
 
 
 def files_in(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if ".qem" not in path.name}
+    """Read all the files of a folder, but for copies and the log of deletions."""
+    return {path.name: path.read_bytes() for path in folder.iterdir() if "qem" not in path.name}

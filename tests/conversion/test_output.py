@@ -154,6 +154,7 @@ def test_no_function_takes_a_url(master, qem, tmp_path, no_network, url):
     assert names_in(tmp_path) == []
 
 
+@posix_only("names with a colon")
 @pytest.mark.parametrize("folder", ["12:30/", "grid3:/", "./s3:/"])
 def test_a_colon_alone_makes_no_url(master, tmp_path, folder):
     assert qem_dask.convert(master, folder).output == tmp_path / folder / "scan.qem"
