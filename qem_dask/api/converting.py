@@ -194,8 +194,8 @@ def convert(
             batch = folders.convert_items(run, items, in_folder.convert)
             return others.added_to(run, batch, entries, copies=copy_other_files)
 
-    # One file, or an array
-    if copy_other_files:
+    # One file, or an array. A path that leads nowhere may be an unmounted folder, and is refused as missing.
+    if copy_other_files and (not is_path(source) or as_path(source).exists()):
         raise UsageError("--copy-other-files is for a folder. Give the scan's folder, or leave the flag out.")
     started = time.perf_counter()
     source_path = as_path(source) if is_path(source) else None

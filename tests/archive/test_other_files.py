@@ -17,7 +17,7 @@ from qem_files import flip_bit
 from systems import IS_WINDOWS, make_pipe, needs_pipes, needs_symlinks, posix_only
 
 import qem_dask
-from qem_dask import UsageError
+from qem_dask import SourceError, UsageError
 
 pytestmark = pytest.mark.filterwarnings("ignore::qem_dask.errors.QemWarning")
 DATA = poisson((4, 4, 6, 6))
@@ -209,6 +209,11 @@ def test_no_copy_replaces_a_source_or_another_folders_copy(raw, out, tmp_path):
     for source, target in ((raw, None), (raw, raw), (raw / "notes.txt", out)):
         with raises_naming(UsageError, "--copy-other-files"):
             qem_dask.convert(source, target, **COPYING)
+
+
+def test_a_folder_that_is_not_mounted_is_named_as_missing(tmp_path, out):
+    with raises_naming(SourceError, "unmounted"):
+        qem_dask.convert(tmp_path / "unmounted", out, **COPYING)
 
 
 @needs_symlinks
