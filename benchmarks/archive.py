@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import warnings
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -177,4 +178,5 @@ if __name__ == "__main__":
     parser.add_argument("--scans", type=int, nargs="+", default=[1000, 10_000])
     parser.add_argument("--only", nargs="+", choices=_COMMANDS, default=list(_COMMANDS))
     arguments = parser.parse_args()
+    warnings.simplefilter("ignore", qem_dask.QemWarning)  # a tiny scan is mostly header
     many_files(Recorder(1), arguments.folder, arguments.scans, arguments.only)

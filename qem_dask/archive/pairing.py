@@ -50,9 +50,9 @@ def pair(copies: Sequence[ArchivedFile], given: Sequence[Path | Url]) -> list[Or
     """
     own = {copy.source for copy in copies}
     items = list_items([place for place in given if isinstance(place, Path)], None, may_be_empty=True)
-    if any(item.is_scan and item.source.suffix != ".qem" for item in items):
-        return _with_copies(items, given, series_once(copies))
-    if twins := [file for file in qem_files(given) if file.source not in own]:
+    scans = (item.source for item in items if item.is_scan and not is_folder(item.source))
+    has_scans = any(path.suffix != ".qem" for path in scans)
+    if twins := [] if has_scans else [file for file in qem_files(given) if file.source not in own]:
         by_name = {_spelled(copy.name): [copy] for copy in copies}
         return [Original(twin.source, by_name.get(_spelled(twin.name), []), twin.problem) for twin in twins]
     return _with_copies(items, given, series_once(copies))

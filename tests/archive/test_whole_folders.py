@@ -1,5 +1,6 @@
 """`verify`, `export`, `repair` and `amend` of folders."""
 
+import os
 import shutil
 
 import faults
@@ -119,6 +120,19 @@ def test_verify_compares_two_archives(archive, made):
     batch = qem_dask.verify(archive, made / "archive")
     assert [each.verified for each in batch.reports] == [True] * 3
     assert [each.source for each in batch.failures] == [made / "archive" / COPIES[0]]
+
+
+def test_an_unreadable_folder_is_named_and_stops_no_other(archive, made, monkeypatch):
+    scandir = os.scandir
+
+    def denying(folder):
+        if folder == archive / "tuesday":
+            raise PermissionError(13, "Permission denied")
+        return scandir(folder)
+
+    monkeypatch.setattr(os, "scandir", denying)
+    for batch in (qem_dask.verify(made / "archive", archive), qem_dask.repair(archive)):
+        assert (len(batch.reports), [each.source for each in batch.failures]) == (2, [archive / "tuesday"])
 
 
 @pytest.mark.parametrize("format", ["qem", "npy", "hspy", "emd", "zarr", "dectris-hdf5"])
