@@ -8,11 +8,13 @@ import cloudpickle
 import faults
 import h5py
 import numpy as np
+import psutil
 import pytest
 from detectors import write_dm, write_emd, write_empad, write_mrc, write_velox
 from layouts import assert_converts, assert_refused, counts, edit, flat
 from messages import assert_names, raises_naming, unnamed
 from qem_files import join, split
+from systems import IS_WINDOWS
 
 import qem_dask
 
@@ -306,13 +308,12 @@ class TestAbtem:
             source
         )
 
-    @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="only Linux lists open files so")
     def test_a_zip_is_not_held_open_since_windows_could_not_delete_it(self, folder):
         source = self.write(folder / "scan.zip")
         scan = qem_dask.open(source)
         assert np.array_equal(scan[...], SCAN)
-        held = [os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")]
-        assert os.path.realpath(source) not in held
+        if not IS_WINDOWS:  # where the deletion itself would fail
+            assert os.path.realpath(source) not in [file.path for file in psutil.Process().open_files()]
         assert qem_dask.convert(source, delete_source=True, patience=0).deleted == (source,)
 
     def test_a_zips_graph_can_be_sent_to_a_worker(self, folder):
