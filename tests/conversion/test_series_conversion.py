@@ -19,6 +19,7 @@ from layouts import REGULAR, counts, edit, flat, write_file, write_nxem_companio
 from merlins import files_in, in_rows, records_of, write_recording
 from messages import assert_names, raises_naming, warns_naming
 from qem_files import flip_bit, header_of
+from systems import posix_only
 
 import qem_dask
 
@@ -809,6 +810,7 @@ def test_a_later_part_alone_keeps_every_shard(raw, out):
     assert set(qem_dask.verify(out / PARTS[1], master).must_keep) == set(raw.iterdir())
 
 
+@posix_only("permission bits")
 def test_a_series_whose_file_was_only_touched_is_verified(raw, out, monkeypatch):
     source, options = chunked_store(raw)
     during_the_last_part(monkeypatch.setattr, lambda: chunks_in(source)[5].chmod(0o600))

@@ -83,7 +83,7 @@ def test_damage_is_found_as_hdf5_finds_it(tmp_path, monkeypatch, libver):
 def test_real_shards_are_alike(shared, tmp_path, monkeypatch):
     master = write_acquisition(tmp_path, SCAN, 10)
     for number in (1, 2):
-        shutil.copy(next(shared.glob("real/arina*/*_data_000001.h5")), shard_of(master, number))
+        shutil.copy(shared / "real/arina-empty/test_00_data_000001.h5", shard_of(master, number))
     with h5py.File(shard_of(master, 2), "a") as file:
         frames = len(file[DATA])
         for key in ("image_nr_low", "image_nr_high"):
