@@ -41,7 +41,7 @@ def location_in(copy):
 
 def digest_of(path):
     """Compute `location` as docs/reference/format.md specifies it."""
-    return hashlib.sha256(json.dumps(os.path.realpath(path)).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(os.path.realpath(path), ensure_ascii=False).encode()).hexdigest()
 
 
 def move_shard(master, number, folder, link):
