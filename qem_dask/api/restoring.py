@@ -40,7 +40,7 @@ def restore(
     -------
     RestoreReport or BatchReport
         Its `output` is the master, and `lacks` says what the files do not have of the originals. A folder
-        gives a `BatchReport`, unless it holds one series and nothing else.
+        gives a `BatchReport`, which lists failures instead of raising them.
 
     Examples
     --------
@@ -56,13 +56,4 @@ def restore(
             series = named_series(place)
             place = series.files[0] if series else place
             return restore_files(run, place, open_header(place), target)
-        tree = Tree.of(place, target)
-        if (
-            len(tree.scans) == 1
-            and tree.scans[0].series
-            and tree.scans[0].output == target
-            and not tree.others
-        ):
-            place = tree.scans[0].source
-            return restore_files(run, place, open_header(place), target, resumes=True)
-        return tree.restore(run)
+        return Tree.of(place, target).restore(run)

@@ -2,17 +2,19 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from qem_dask.api.options import with_shared_options
 from qem_dask.archive.auditing import LOSSES, Catalog, compare
 from qem_dask.archive.catalog import Query, list_archive
-from qem_dask.archive.finding import ArchivedFile, archived_files, are_several, as_list
+from qem_dask.archive.copied import LoggedCopy, copies_below
+from qem_dask.archive.finding import ArchivedFile, archived_files, are_several, as_list, is_folder
 from qem_dask.archive.scrubbing import scrub
 from qem_dask.execution.batch import run_batch
 from qem_dask.execution.run import Run, start_run
-from qem_dask.reports import AuditReport, BatchReport, ValidationReport
+from qem_dask.reports import AuditReport, BatchReport, Failure, OtherFile, PassedOver, ValidationReport
 from qem_dask.storage.files import PathLike, as_location, as_path
 from qem_dask.storage.urls import Url
 from qem_dask.util.text import counted, listed
@@ -38,7 +40,8 @@ def validate(
     qem
         A .qem, which is always decoded, or a folder, which is searched to any depth. Either may be a URL. In
         a folder, a file that was verified earlier is not decoded again: its checksums show that no byte has
-        changed. In Python, also a list of paths.
+        changed. The files that --copy-other-files brought are checked against its log. In Python, also a
+        list of paths.
     catalog : FILE
         The output of an earlier catalog --json, even of another mount or copy. Each file that has vanished or
         changed since is named. One that is gone or replaced fails; one that was moved, amended or re-encoded
@@ -68,8 +71,27 @@ def validate(
         if earlier:
             return _audit(run, places, earlier)
         if are_several(qem):
-            return run_batch(run, archived_files(places), scrub)
+            return _with_copies(run, run_batch(run, archived_files(places), scrub), places)
         return scrub(run, ArchivedFile(places[0], was_named=True))
+
+
+def _with_copies(
+    run: Run, batch: BatchReport[ValidationReport], places: Sequence[Path | Url]
+) -> BatchReport[ValidationReport]:
+    """Check the other files that were copied to some places, and add them to a batch."""
+    copies = {copy.source: copy for place in filter(is_folder, places) for copy in copies_below(place)}
+    if not copies:
+        return batch
+    checked = run_batch(run, list(copies.values()), lambda _, copy: copy.validate())
+    if gone := tuple(each for each in checked.reports if isinstance(each, PassedOver)):
+        run.warn(f"Copied earlier, and now gone: {listed(each.path for each in gone)}.")
+    return replace(
+        batch,
+        failures=(*batch.failures, *checked.failures),
+        passed_over=gone,
+        other_files=tuple(each for each in checked.reports if isinstance(each, OtherFile)),
+        seconds=batch.seconds + checked.seconds,
+    )
 
 
 def _audit(run: Run, places: Sequence[Path | Url], earlier: Catalog) -> AuditReport:
@@ -88,6 +110,10 @@ def _audit(run: Run, places: Sequence[Path | Url], earlier: Catalog) -> AuditRep
     batch = run_batch(run, sorted(files.values(), key=lambda file: not file.problem), scrub)
     told = {str(failure.source) for failure in batch.failures} | {str(each.path) for each in batch.reports}
     unread = [failure for failure in listing.failures if str(failure.source) not in told]  # copied files
+    for path in (each.path for each in changes if each.kind == "new" and each.path in listing.copied_files):
+        if not listing.copied_files[path]["logged"]:  # the catalog cannot vouch for it, but the log can
+            error = LoggedCopy(as_location(path), {}).changed_message
+            unread.append(Failure(source=path, output=None, error=error))
     for failure in unread:
         run.warn(failure.error)
     return AuditReport(

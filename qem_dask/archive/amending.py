@@ -19,7 +19,14 @@ from qem_dask.conversion.replacing import DELETION_ENDING
 from qem_dask.errors import DamagedFileError, OutputError, SourceError, UsageError
 from qem_dask.execution.run import Run
 from qem_dask.format.calibration import Quantities, known_json, with_overrides
-from qem_dask.format.envelope import Description, pack_mask, unpack_mask
+from qem_dask.format.envelope import (
+    Description,
+    additions,
+    first_body,
+    pack_mask,
+    unpack_mask,
+    with_additions,
+)
 from qem_dask.format.parity import parity_path
 from qem_dask.format.scientific import check_scientific_metadata
 from qem_dask.metadata.dataset_yaml import read_sidecar
@@ -85,7 +92,7 @@ def amend_file(run: Run, path: Path, corrections: Corrections) -> AmendmentRepor
         date = datetime.now().astimezone().isoformat(timespec="seconds")
         amendments = [*old.description.amendments, *({"date": date} | entry for entry in entries)]
         new = replace(new, description=replace(new.description, amendments=amendments))
-        _rewrite(run, path, new, AUTO)
+        _rewrite(run, path, _with_first_body(new, path) if "valid" in earlier else new, AUTO)
     _finish(run, path)
     before, after = _summary(old), _summary(new)
     changes = {
@@ -113,7 +120,7 @@ def reencode_file(run: Run, path: Path, codec: str) -> ExportReport:
                 f"{path} stays as it is, since the deletion of its source was interrupted. "
                 "Run that convert --delete-source again first."
             )
-        written = _rewrite(run, path, old, codec)
+        written = _rewrite(run, path, _with_first_body(old, path), codec)
     _finish(run, path)
     return ExportReport(
         source=path,
@@ -132,6 +139,16 @@ def reencode_file(run: Run, path: Path, codec: str) -> ExportReport:
 def _opened(path: Path) -> EncodedSource:
     file = SourceFile.at(path)  # before the header is read, so that a change in between is noticed
     return replace(qem_source(path, open_header(path)), files=[file])
+
+
+def _with_first_body(source: EncodedSource, path: Path) -> EncodedSource:
+    """Record which body a file had, if that is about to change and the file names no source."""
+    description = source.description
+    if description.origin and description.origin.location:
+        return source
+    scientific = description.scientific
+    entries = additions(scientific) | {"first_body": first_body(scientific, open_header(path).digests)}
+    return replace(source, description=replace(description, scientific=with_additions(scientific, entries)))
 
 
 def _rewrite(run: Run, path: Path, source: EncodedSource, codec: str) -> ConversionReport | None:

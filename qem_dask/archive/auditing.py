@@ -39,7 +39,7 @@ class Contents(NamedTuple):
 
     header: str
     body: str
-    source: str  # what the counts were made from; empty if the file does not say
+    source: str  # what the counts were made from; empty if a catalog of 0.2.0 does not say
     counts: str  # their number, type and processing, which no amendment or codec changes
     codec: str
     description: Json
@@ -71,7 +71,7 @@ class Contents(NamedTuple):
     @classmethod
     def of_copy(cls, digests: Json) -> "Contents":
         """Read the entry of a file that was copied as it is. Its line in the log stands for a header."""
-        return cls(str(digests["logged_sha256"]), str(digests["sha256"]), "", _COPY, "", {}, False)
+        return cls(str(digests["logged"] or ""), str(digests["sha256"]), "", _COPY, "", {}, False)
 
 
 class Entry(NamedTuple):
@@ -205,7 +205,7 @@ def _difference(old: Contents, new: Contents) -> _Difference | None:
     if old.counts == _COPY:
         if old.body == new.body:
             return None
-        if old.header != new.header == new.body:
+        if new.header not in ("", old.header):
             return _Difference("updated", "was copied again from its source")
         return _Difference("replaced", "has other bytes: it was edited, or is damaged")
     changed = [name for name in _DESCRIPTION if old.description[name] != new.description[name]]
@@ -217,16 +217,15 @@ def _difference(old: Contents, new: Contents) -> _Difference | None:
         if old.codec == new.codec and not has_new_mask:
             return _Difference("replaced", "holds other counts")
         if old.source != new.source:
-            return _Difference("replaced", "was made from another source")
+            return _Difference("replaced", "has other encoded counts, and does not name the same source")
         if not old.source:
             return _Difference("replaced", "was encoded anew, and nothing shows that its counts are the same")
     if changed and not is_amended:
         what = listed(name.replace("_", " ") for name in changed)
         return _Difference("replaced", f"differs in its {what}, and no new amendment says why")
     if old.codec != new.codec:
-        return _Difference(
-            "re-encoded", f"was {old.codec}, and is {new.codec}" + (", and amended" if is_amended else "")
-        )
+        also = ", and amended" if is_amended else ""
+        return _Difference("re-encoded", f"was {old.codec}, and is {new.codec}{also}")
     if is_amended:
         what = listed(name.replace("_", " ") for name in changed if name != "amendments") or "notes or mask"
         return _Difference("amended", f"has new {what}, since {str(after[len(before)].get('date'))[:10]}")
@@ -292,27 +291,36 @@ def _earlier_roots(
     had the names and the counts that they have below the root.
     """
     known = {names[:length] for names in files for length in range(len(names) + 1)}
-    by_ending = defaultdict[Names, list[Names]](list)
-    for names in files:
-        for start in range(1, len(names) + 1):
-            by_ending[names[start:]].append(names)
     given = {_names_in(str(root)): root for root in roots}
-    same_counts, same_name = (defaultdict[Names, Counter[Names]](Counter) for _ in range(2))
+    origins = {names: root for names, root in given.items() if names in known}
+    by_ending = defaultdict[Names, list[Names]](list)
+    by_ending_and_body = defaultdict[tuple[Names, str], list[Names]](list)
+    for names, old in files.items() if len(origins) < len(given) else ():
+        is_gone = not os.path.lexists(old.path)  # or else a file of its name is only a namesake
+        for start in range(1, len(names)):
+            if is_gone:
+                by_ending[names[start:]].append(names)
+            if old.contents:
+                by_ending_and_body[names[start:], old.contents.body].append(names)
+    files_below = defaultdict[Names, list[tuple[Names, str]]](list)
     for names, new in present.items():
         for length in (n for n in range(len(names) + 1) if names[:n] in given and names[:n] not in known):
-            below = names[length:]
-            for old_names in by_ending[below or names[-1:]]:
-                old, origin = files[old_names], old_names[: len(old_names) - len(below)]
-                if old.contents and new.contents and old.contents.body == new.contents.body:
-                    same_counts[names[:length]][origin] += 1
-                elif not os.path.lexists(old.path):  # or else it is only a namesake
-                    same_name[names[:length]][origin] += 1
-    origins = {names: root for names, root in given.items() if names in known}
-    for names, root in given.items():
-        for origin, _ in (same_counts[names] or same_name[names]).most_common():
-            if origin not in origins:
-                origins[origin] = root
-                break
+            files_below[names[:length]].append((names[length:], new.contents.body if new.contents else ""))
+    for names, found in files_below.items():
+        same_counts = Counter(
+            old[: len(old) - len(below)]
+            for below, body in found
+            for old in by_ending_and_body[below or names[-1:], body]
+        )
+        votes = same_counts or Counter(
+            old[: len(old) - len(below)] for below, _ in found for old in by_ending[below or names[-1:]]
+        )
+        # Of folders that hold equal files, the one of the root's own name is the likeliest.
+        free = [
+            (count, each[-1:] == names[-1:], each) for each, count in votes.items() if each not in origins
+        ]
+        if free:
+            origins[max(free)[-1]] = given[names]
     return origins
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import re
 import time
 import unicodedata
@@ -14,18 +13,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qem_dask.analysis.summary import describe
-from qem_dask.archive.finding import ArchivedFile, qem_files
-from qem_dask.archive.logs import COPY_LOG, entries_in
+from qem_dask.archive.copied import LoggedCopy, copies_below
+from qem_dask.archive.finding import ArchivedFile, is_folder, qem_files
 from qem_dask.archive.series import with_their_series
-from qem_dask.errors import QemError, SourceError, UsageError
+from qem_dask.errors import QemError, UsageError
 from qem_dask.execution.processes import mapped_in_processes
 from qem_dask.format.calibration import iso_date
-from qem_dask.format.envelope import body_digest
+from qem_dask.format.envelope import body_digest, first_body
 from qem_dask.format.header import Header
 from qem_dask.reports import CatalogReport, Failure
 from qem_dask.sources.qem import open_header, qem_source
-from qem_dask.storage.files import SourceFile
-from qem_dask.storage.readback import forget_cached
+from qem_dask.sources.source import DERIVATION_KEY
 from qem_dask.storage.urls import Url, reported
 from qem_dask.util.fields import Json
 from qem_dask.util.progress import Progress
@@ -68,8 +66,7 @@ def list_archive(
 ) -> CatalogReport:
     """Describe each file below `places` that matches the query. `hash_copies` reads the copied files too."""
     started = time.perf_counter()
-    found = qem_files(places, (".qem",) if any(query) else (".qem", COPY_LOG))
-    listed = [file for file in found if file.problem or not file.source.name.lower().endswith(COPY_LOG)]
+    listed = qem_files(places)
     share = _URLS_A_PROCESS if any(isinstance(place, Url) for place in places) else _FILES_A_PROCESS
     processes = max(min(len(listed) // share, usable_cores(), _MOST_PROCESSES), 1)
     files: dict[Path | Url, Json] = {}
@@ -93,12 +90,16 @@ def list_archive(
                     files[file.source] = facts
                     checksums[facts["path"]] = own_checksums
     copies: dict[str, Json] = {}
-    for log in (file.source for file in found if file.source.name == COPY_LOG):
-        for place, result_of_copy in _copies_in(log, hash_all=hash_copies):
-            if isinstance(result_of_copy, Failure):
-                failures.append(result_of_copy)
-            elif place not in files:
-                copies[str(place)] = result_of_copy
+    folders = [] if any(query) else filter(is_folder, places)
+    logged = [copy for folder in folders for copy in copies_below(folder)]
+    with progress.counting("Other files", len(logged)) as advance:
+        for copy in logged:
+            try:
+                if copy.is_there():
+                    copies[str(copy.source)] = _digests_of(copy, reads=hash_copies)
+            except QemError as error:
+                failures.append(Failure(source=reported(copy.source), output=None, error=str(error)))
+            advance(1)
     return CatalogReport(
         files=tuple(with_their_series(files)),
         checksums=checksums,
@@ -124,55 +125,24 @@ def _matching_facts(query: Query, file: ArchivedFile) -> tuple[Json, Json] | Fai
 def _checksums(header: Header) -> Json:
     """Return what tells a file from any other, and what it was made from, for a later audit."""
     origin = header.origin
-    made_from = None
-    if origin and origin.fingerprint and origin.location:  # all arrays have one fingerprint
-        choices = [origin.selection.get(name) for name in ("dataset", "channel", "repeat", "skip_frames")]
-        made_from = [origin.fingerprint, origin.axes, *choices]
+    selection = origin.selection if origin else {}
+    choices = ("dataset", "channel", "repeat", "skip_frames", DERIVATION_KEY)
+    if origin and origin.location:
+        made_from = [origin.fingerprint, origin.axes]
+    else:  # an array, or another program's file
+        made_from = [first_body(header.scientific, header.digests)]
     return {
         "header": _digest(header.document),
         "body": body_digest(header.digests),
-        "source": _digest(made_from) if made_from else None,
+        "source": _digest([*made_from, *map(selection.get, choices)]),
     }
 
 
-def _copies_in(log: Path | Url, *, hash_all: bool) -> Iterator[tuple[Path | Url, Json | Failure]]:
-    """Yield each file that was copied beside a log and is still there, with its SHA-256 now and as logged.
-
-    Without `hash_all`, a file is read only if its size or date shows that it was edited since.
-    """
-    from qem_dask.archive.copying import pieces_of  # which imports Dask
-
-    try:
-        lines = {str(line.get("file")): line for line in entries_in(b"".join(pieces_of(log)))}
-    except SourceError as error:
-        yield log, Failure(source=reported(log), output=None, error=str(error))
-        return
-    for name, line in lines.items():
-        if name != Path(name).name or name in ("", ".", ".."):
-            continue
-        place, logged = log.with_name(name), line.get("sha256")
-        try:
-            if not (place.exists() if isinstance(place, Url) else os.path.isfile(place)):
-                continue
-            digest = logged
-            if hash_all or _was_edited(place, line):
-                if isinstance(place, Path):
-                    forget_cached(place)
-                hasher = hashlib.sha256()
-                for piece in pieces_of(place):
-                    hasher.update(piece)
-                digest = hasher.hexdigest()
-        except QemError as error:
-            yield place, Failure(source=reported(place), output=None, error=str(error))
-        else:
-            yield place, {"sha256": digest, "logged_sha256": logged}
-
-
-def _was_edited(place: Path | Url, line: Json) -> bool:
-    if isinstance(place, Url):
-        return place.size() != line.get("bytes")
-    file = SourceFile.at(place)
-    return (file.size, file.modified_ns) != (line.get("bytes"), line.get("modified_ns"))
+def _digests_of(copy: LoggedCopy, *, reads: bool) -> Json:
+    """Return what tells a copied file from any other. Unless it `reads` all, a line that fits is believed."""
+    is_believed = not reads and "sha256" in copy.line and not copy.looks_edited()
+    sha256 = copy.line["sha256"] if is_believed else copy.sha256()
+    return {"sha256": sha256, "logged": _digest(copy.line) if copy.is_as_logged(sha256) else None}
 
 
 def _digest(value: object) -> str:

@@ -17,7 +17,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qem_dask.archive.logs import COPY_LOG, append_line
+from qem_dask.archive.copied import LoggedCopy
+from qem_dask.archive.logs import COPY_LOG, QEM_NAME, append_line
 from qem_dask.conversion.folders import make_folder
 from qem_dask.conversion.unfinished import still_being_written
 from qem_dask.errors import DamagedFileError, MismatchError, OutputError
@@ -26,14 +27,12 @@ from qem_dask.metadata.provenance import FileAttributes
 from qem_dask.reports.other_files import Kind, OtherFile
 from qem_dask.storage import system
 from qem_dask.storage.access import Access
-from qem_dask.storage.files import SourceFile, reading
+from qem_dask.storage.files import SourceFile, pieces_of, reading, size_of
 from qem_dask.storage.output import PARTIAL_INFIX, Output, PartialFile, is_token, new_token, remove
 from qem_dask.storage.readback import FromStorage, not_from_storage
 from qem_dask.storage.urls import Url, reported
 from qem_dask.util.fields import Json
-from qem_dask.util.memory import MIB
 
-_PIECE_BYTES = 16 * MIB
 _LONGEST_PARTIAL_STEM = 50  # characters, so that a temporary name is never too long
 _ENDING = re.compile(r"(?<=.)(\.qem)?(\.\w+)?\Z", re.DOTALL)
 
@@ -55,27 +54,30 @@ class Entry(NamedTuple):
         return OtherFile(source=reported(self.source), kind=self.kind, status="left", bytes=size)
 
 
-def copy_to_archive(run: Run, entry: Entry, *, dry: bool = False) -> OtherFile:
-    """Copy an entry unless that is done. An earlier copy that holds anything else gets a numbered name."""
+def copy_to_archive(run: Run, entry: Entry, line: Json, *, dry: bool = False) -> OtherFile:
+    """Copy an entry unless that is done. `line` is what the archive's log says of it.
+
+    An earlier copy that holds anything else gets a numbered name. An equal one that another program has made
+    gets its line.
+    """
     source, target = entry.source, entry.output
     assert isinstance(source, Path)
     if entry.kind != "file":
-        return _copy_special(entry, dry=dry, to_archive=True)
+        return _copy_special(entry, line, dry=dry, to_archive=True)
     file = SourceFile.at(source)
     report = OtherFile(source=source, kind="file", status="existing", bytes=file.size, output=target)
     if _is_plain_file(target):
         copy = SourceFile.at(target)
+        is_logged = not LoggedCopy(target, line).looks_edited()
+        looks_equal = (file.size, file.modified_ns) == (copy.size, copy.modified_ns)
         # Sizes and dates can be set again. The time of the last change cannot.
-        if (file.size, file.modified_ns) == (
-            copy.size,
-            copy.modified_ns,
-        ) and file.changed_ns < copy.changed_ns:
+        if is_logged and looks_equal and file.changed_ns < copy.changed_ns:
             return report
         if file.size == copy.size and _begins_with(source, target):
             if not (dry or source.samefile(target)):  # a hard link would pass a change on to the source
                 _give_attributes(target, file)
-                if SourceFile.at(target).modified_ns != copy.modified_ns:
-                    _log(file, target, target, file.sha256())
+            if not dry and LoggedCopy(target, line).looks_edited():
+                _log(file, target, target, SourceFile.at(target).sha256())
             return report
     if dry:
         return replace(report, status="dry")
@@ -94,24 +96,24 @@ def copy_from_archive(run: Run, entry: Entry, line: Json) -> OtherFile:
     """Give an entry back, unless it is there already. `line` is what the archive's log says of it."""
     source, target = entry.source, entry.output
     if entry.kind != "file":
-        return _copy_special(entry, dry=False, to_archive=False)
-    size = _size_of(source)
+        return _copy_special(entry, line, dry=False, to_archive=False)
+    size = size_of(source)
     report = OtherFile(source=reported(source), kind="file", status="existing", bytes=size, output=target)
     if os.path.lexists(target):
-        if _is_plain_file(target) and _size_of(target) == size and _begins_with(source, target):
+        if _is_plain_file(target) and size_of(target) == size and _begins_with(source, target):
             return report
         raise _taken(target, source)
+    if QEM_NAME.fullmatch(source.name) and LoggedCopy(source, line).looks_edited():  # as amend does
+        line = {}
+    logged, attributes = LoggedCopy(source, line), FileAttributes.parse(line)
     with _staged(run, source, target) as staged:
-        file = SourceFile.at(source) if isinstance(source, Path) else None
-        was_edited = file and file.modified_ns != line.get("modified_ns")
-        if line.get("sha256", staged.sha256) != staged.sha256 and not was_edited:
-            raise DamagedFileError(
-                f"{source} is damaged: it has not the SHA-256 that {COPY_LOG} records. Put it back from a "
-                "backup, or copy it by hand to have it as it is."
-            )
-        if file:
-            _give_attributes(staged.path, file)
-        elif attributes := FileAttributes.parse(line):
+        if not logged.is_as_logged(staged.sha256):
+            raise DamagedFileError(logged.changed_message)
+        if isinstance(source, Path):
+            file = SourceFile.at(source)
+            # The archive may itself have been copied without its dates.
+            _give_attributes(staged.path, file._replace(modified_ns=(attributes or file).modified_ns))
+        elif attributes:
             attributes.apply(staged.path, Access())
         else:
             Access().grant(staged.path)
@@ -176,32 +178,19 @@ def _staged(run: Run, source: Path | Url, target: Path) -> Iterator[_Staged]:
         remove(path)
 
 
-def pieces_of(place: Path | Url) -> Iterator[bytes]:
-    """Read a whole file, a piece at a time."""
-    if isinstance(place, Url):
-        size = place.size()
-        for offset in range(0, size, _PIECE_BYTES):
-            place.read_into(memoryview(piece := bytearray(min(size - offset, _PIECE_BYTES))), offset)
-            yield bytes(piece)
-        return
-    with reading(place), place.open("rb") as file:
-        yield from iter(lambda: file.read(_PIECE_BYTES), b"")
-
-
-def _copy_special(entry: Entry, *, dry: bool, to_archive: bool) -> OtherFile:
+def _copy_special(entry: Entry, line: Json, *, dry: bool, to_archive: bool) -> OtherFile:
     """Copy a link or an empty folder, with its date. Any other kind is skipped."""
     source, target, report = entry.source, entry.output, entry.left()
     if entry.kind not in ("link", "empty folder"):
         return replace(report, status="skipped")
     report = replace(report, status="existing", output=target)
-    with reading(Path(str(source))):
-        leads_to = os.readlink(str(source)) if entry.kind == "link" else None
-        status = source.lstat() if isinstance(source, Path) else None
-    if (
-        os.path.isdir(target)
-        if leads_to is None
-        else os.path.islink(target) and os.readlink(target) == leads_to
-    ):
+    if isinstance(source, Url):
+        leads_to, status = line.get("link_to") if entry.kind == "link" else None, None
+    else:
+        with reading(source):
+            leads_to, status = os.readlink(source) if entry.kind == "link" else None, source.lstat()
+    is_same_link = os.path.islink(target) and os.readlink(target) == leads_to
+    if is_same_link or (leads_to is None and os.path.isdir(target)):
         return report
     if dry:
         return replace(report, status="dry")
@@ -212,10 +201,9 @@ def _copy_special(entry: Entry, *, dry: bool, to_archive: bool) -> OtherFile:
         if leads_to is None:
             make_folder(target, source if isinstance(source, Path) else None)
         else:
-            make_folder(target.parent, Path(str(source)).parent)
+            make_folder(target.parent, source.parent if isinstance(source, Path) else None)
             if to_archive:
-                line = {"file": target.name, "copy_of": source.name, "link_to": leads_to}
-                append_line(target.with_name(COPY_LOG), line, Path(str(source)).parent)
+                _log_link(Path(str(source)), target)
             target.symlink_to(leads_to)
     if status:
         with suppress(OSError, NotImplementedError):  # a disk may have no dates, and Windows none for links
@@ -244,6 +232,11 @@ def _log(original: SourceFile, copy: Path, target: Path, sha256: str) -> None:
     append_line(target.with_name(COPY_LOG), line, original.path.parent, sync=is_like_ours)
 
 
+def _log_link(original: Path, target: Path) -> None:
+    line = {"file": target.name, "copy_of": original.name, "link_to": os.readlink(original)}
+    append_line(target.with_name(COPY_LOG), line, original.parent)
+
+
 def _move_aside(source: Path, target: Path) -> Path | None:
     """Give what lies at `target` the first numbered name that is free, there and beside `source`."""
     if not os.path.lexists(target):
@@ -254,8 +247,13 @@ def _move_aside(source: Path, target: Path) -> Path | None:
     free = next(
         name for name in names if not any(os.path.lexists(p.with_name(name)) for p in (source, target))
     )
-    system.rename_without_replacing(target, target.with_name(free))
-    return target.with_name(free)
+    system.rename_without_replacing(target, aside := target.with_name(free))
+    if aside.is_symlink():
+        _log_link(aside, aside)
+    elif aside.is_file():
+        file = SourceFile.at(aside)
+        _log(file, aside, aside, file.sha256())
+    return aside
 
 
 def with_mark(name: str, mark: str) -> str:
@@ -274,10 +272,6 @@ def _begins_with(place: Path | Url, beginning: Path) -> bool:
 
 def _is_plain_file(path: Path) -> bool:
     return os.path.isfile(path) and not os.path.islink(path)
-
-
-def _size_of(place: Path | Url) -> int:
-    return place.size() if isinstance(place, Url) else SourceFile.at(place).size
 
 
 def _shortened(output: Path) -> Path:

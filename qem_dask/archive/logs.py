@@ -6,21 +6,27 @@ many. A line that was synced is never missing.
 
 import json
 import os
+import re
 import threading
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
+from typing import NamedTuple
 
 from qem_dask.errors import OutputError
 from qem_dask.storage import system
 from qem_dask.storage.access import Access
+from qem_dask.storage.files import pieces_of
 from qem_dask.storage.output import Output
+from qem_dask.storage.urls import Url
 from qem_dask.util.fields import Json
 from qem_dask.util.text import escaped, reason
 
 DELETION_LOG, COPY_LOG = "qem_dask-deleted.log", "qem_dask-copied.log"
+LOGS = (COPY_LOG, DELETION_LOG)
+# A .qem, or what we keep beside one.
+QEM_NAME = re.compile(r"([^.].*\.qem)(\.parity|\.verified)?", re.DOTALL | re.IGNORECASE)
 _PAUSE_SECONDS = 0.01
 _appending = threading.Lock()
 
@@ -60,9 +66,20 @@ def _access_of(folder: Path, log: Path) -> Access:
     return Access(everyone, members, access.group)
 
 
-def entries_in(content: bytes) -> Iterator[Json]:
-    """Parse a log. A line that a crash has cut short is passed over."""
-    for line in content.splitlines():
+class CopyLog(NamedTuple):
+    """The latest lines in the log of a folder's copies."""
+
+    files: dict[str, Json]  # on each file and link, by its name
+    folder: Json  # on the folder's own date
+
+
+def logged_copies(log: Path | Url) -> CopyLog:
+    """Read a log of copies, which may be absent from a disk. A line that a crash cut short is passed over."""
+    is_absent = isinstance(log, Path) and not os.path.isfile(log)
+    lines = {}
+    for text in [] if is_absent else b"".join(pieces_of(log)).splitlines():
         with suppress(ValueError, RecursionError):
-            if isinstance(entry := json.loads(line), dict):
-                yield entry
+            if isinstance(line := json.loads(text), dict):
+                lines[str(line.get("file", ""))] = line
+    names = (name for name in lines if name == Path(name).name and name not in ("", ".."))
+    return CopyLog({name: lines[name] for name in names}, lines.get(".", {}))

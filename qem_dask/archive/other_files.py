@@ -5,31 +5,27 @@ import re
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
-from qem_dask.archive.copying import Entry, Leftovers, copy_to_archive, is_partial, pieces_of, with_mark
-from qem_dask.archive.logs import COPY_LOG, DELETION_LOG, entries_in
+from qem_dask.archive.copying import Entry, Leftovers, copy_to_archive, is_partial, with_mark
+from qem_dask.archive.logs import COPY_LOG, LOGS, QEM_NAME, CopyLog, append_line, logged_copies
 from qem_dask.conversion.folders import KEEP_APART, Mirror
 from qem_dask.conversion.unfinished import is_part, stem_of
-from qem_dask.errors import SourceError, UsageError
+from qem_dask.errors import QemError, SourceError, UsageError
 from qem_dask.execution.batch import run_batch
 from qem_dask.execution.run import Run
 from qem_dask.exports.restoring_hdf5 import name_inside
 from qem_dask.reports import BatchReport, ConversionReport, Failure
 from qem_dask.reports.other_files import Kind, OtherFile
-from qem_dask.sources.walking import list_folder
+from qem_dask.sources.walking import SNAPSHOTS, list_folder
 from qem_dask.storage.urls import Url
 from qem_dask.util.fields import Json
-from qem_dask.util.text import escaped, listed
+from qem_dask.util.text import escaped, listed, warn_user
 
-LOGS = (COPY_LOG, DELETION_LOG)
-QEM_NAME = re.compile(
-    r"([^.].*\.qem)(\.parity|\.verified)?", re.DOTALL | re.IGNORECASE
-)  # or what goes with one
 _TEMPORARY = re.compile(r".*\.qem_dask\.journal|.*\.qem\.deleting|\..*\.(zarr|zspy)\.deleting", re.DOTALL)
-_SNAPSHOTS = (".snapshot", ".snapshots", ".zfs")  # in which a file server shows the whole tree many times
 _SCAN_SUFFIXES = (".h5", ".hdr", ".mib", ".raw", ".xml")  # of the files that go with a scan's main one
 _COPIED = "~copied"
 
@@ -40,7 +36,9 @@ def entries_below(folder: Path | Url, output: Path, avoided: Collection[Path] = 
     No link is followed. `output` is the place of the folder's copy.
     """
     try:
-        listing: Sequence[tuple[Path | Url, Kind | None]] = list_folder(folder, avoided)  # type: ignore[type-var]
+        listing: Sequence[tuple[Path | Url, Kind | None]] = (
+            _with_links(folder) if isinstance(folder, Url) else list_folder(folder, avoided)
+        )
     except SourceError as error:
         yield Entry(folder, output, "unreadable folder", str(error))
         return
@@ -50,15 +48,18 @@ def entries_below(folder: Path | Url, output: Path, avoided: Collection[Path] = 
         name = name_inside(str(folder), place.name) if isinstance(place, Url) else place.name
         if is_partial(name) or _TEMPORARY.fullmatch(name):
             continue
-        if kind or name in _SNAPSHOTS:
+        if kind or name in SNAPSHOTS:
             yield Entry(place, output / name, kind or "snapshot folder")
         else:
             yield from entries_below(place, output / name, avoided)
 
 
-def logged_copies(log: Path | Url) -> dict[str, Json]:
-    """Read the latest line on each file from the log of a folder's copies."""
-    return {str(line.get("file")): line for line in entries_in(b"".join(pieces_of(log)))}
+def _with_links(folder: Url) -> list[tuple[Url, Kind | None]]:
+    """List a folder of a server, with the links that its log names. A server follows links, or has none."""
+    kinds = {place.name: (place, kind) for place, kind in list_folder(folder)}
+    lines = logged_copies(kinds[COPY_LOG][0]).files if COPY_LOG in kinds else {}
+    links = (name for name, line in lines.items() if "link_to" in line)
+    return list((kinds | {name: (folder.joinpath(name), "link") for name in links}).values())
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class OtherFiles:
 
     mirrors: Sequence[Mirror]
     dry: bool = False
+    _dated: dict[Path, int] = field(default_factory=dict)  # the folders' dates, when they were last logged
 
     def check_can_be_copied(self) -> None:
         if not self.mirrors or any(mirror.is_in_place for mirror in self.mirrors):
@@ -82,6 +84,31 @@ class OtherFiles:
                 if not (is_ours or entry.source == mirror.root):
                     found.setdefault(entry.source, entry)
         return list(found.values())
+
+    @contextmanager
+    def keeping_dates(self, entries: Iterable[Entry]) -> Iterator[None]:
+        """Log the dates of the folders above some entries, as they are before any source is deleted."""
+        roots = {mirror.root for mirror in self.mirrors}
+        sources: dict[Path, Path] = {}  # by the places of their copies
+        for entry in () if self.dry else entries:
+            for folder, output in zip(Path(str(entry.source)).parents, entry.output.parents, strict=False):
+                is_known = output in sources
+                sources.setdefault(output, folder)
+                if is_known or folder in roots:
+                    break
+        before = _dates_of(sources.values())
+        yield
+        after = _dates_of(before)
+        for output, folder in sources.items():
+            if folder not in after or before[folder] == after[folder] == self._dated.get(folder):
+                continue
+            try:
+                if os.path.isdir(output) and os.listdir(output):
+                    _log_date(folder, output, before[folder], after[folder])
+                    self._dated[folder] = after[folder]
+            except (OSError, QemError) as error:
+                self._dated[folder] = after[folder]
+                warn_user(f"The date of {folder} is not kept. {error}")
 
     def added_to(
         self, run: Run, batch: BatchReport[ConversionReport], entries: Sequence[Entry], *, copies: bool
@@ -106,7 +133,7 @@ class OtherFiles:
     def placed(self, entries: Sequence[Entry]) -> list[Entry]:
         """Keep the copies from the names of our own files, and refuse those that would harm another file."""
         claims = Counter(os.path.normcase(entry.output) for entry in entries)
-        logged = cache(lambda log: logged_copies(log) if os.path.isfile(log) else {})
+        logged = cache(logged_copies)
         is_in_a_source = cache(lambda folder: any(each.holds(folder) for each in self.mirrors))
         placed = []
         for entry in entries:
@@ -128,15 +155,34 @@ class OtherFiles:
     def copier(self, entries: Sequence[Entry]) -> Callable[[Run, Entry], OtherFile]:
         """Return the function that copies each of some `placed` entries."""
         leftovers = Leftovers(() if self.dry else (entry.output.parent for entry in entries))
+        logged = cache(logged_copies)
 
         def copy(run: Run, entry: Entry) -> OtherFile:
             if entry.problem:
                 raise SourceError(entry.problem)
-            report = copy_to_archive(run, entry, dry=self.dry)
+            line = logged(entry.output.with_name(COPY_LOG)).files.get(entry.output.name, {})
+            report = copy_to_archive(run, entry, line, dry=self.dry)
             leftovers.remove_for(entry.output)
             return report
 
         return copy
+
+
+def _dates_of(folders: Iterable[Path]) -> dict[Path, int]:
+    dates = {}
+    for folder in folders:
+        with suppress(OSError):  # it has just gone
+            dates[folder] = folder.stat().st_mtime_ns
+    return dates
+
+
+def _log_date(folder: Path, output: Path, before: int, after: int) -> None:
+    """Log a folder's date, unless that is done. The date that an earlier run's deletions gave it is none."""
+    line = logged_copies(output / COPY_LOG).folder
+    date = line.get("modified_ns") if before == line.get("left_at_ns") else before
+    if (date, after) != (line.get("modified_ns"), line.get("left_at_ns")):
+        entry = {"file": ".", "modified_ns": date, "left_at_ns": after}
+        append_line(output / COPY_LOG, entry, folder, sync=False)
 
 
 def held_by(report: ConversionReport) -> set[Path]:
@@ -197,11 +243,11 @@ def named_like(source: Path, names: Sequence[str]) -> Iterator[str]:
             yield names[index]
 
 
-def _has_a_name_of_ours(output: Path, logged: Callable[[Path], dict[str, Json]]) -> bool:
+def _has_a_name_of_ours(output: Path, logged: Callable[[Path], CopyLog]) -> bool:
     """Tell whether a copy would take the place of a log, or of a .qem that a conversion has written."""
     if not (match := QEM_NAME.fullmatch(output.name)):
         return output.name in LOGS
-    copies, qem = logged(output.with_name(COPY_LOG)), output.with_name(match[1])
+    copies, qem = logged(output.with_name(COPY_LOG)).files, output.with_name(match[1])
     if with_mark(qem.name, _COPIED) in copies:
         return True
     return os.path.lexists(qem) and not is_logged(qem, copies)

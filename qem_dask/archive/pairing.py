@@ -10,9 +10,10 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
-from qem_dask.archive.copying import Entry, pieces_of
+from qem_dask.archive.copying import Entry
 from qem_dask.archive.finding import ArchivedFile, folders_of, is_folder, qem_files, series_once
-from qem_dask.archive.other_files import LOGS, QEM_NAME, entries_below, unclaimed
+from qem_dask.archive.logs import LOGS, QEM_NAME
+from qem_dask.archive.other_files import entries_below, unclaimed
 from qem_dask.conversion.folders import Item, list_items
 from qem_dask.errors import DamagedFileError, MismatchError, SourceError
 from qem_dask.execution.run import Run
@@ -21,6 +22,7 @@ from qem_dask.reports.other_files import OtherFile
 from qem_dask.sources.parts import output_with_part
 from qem_dask.sources.qem import open_header
 from qem_dask.sources.source import DERIVATION_KEY
+from qem_dask.storage.files import pieces_of
 from qem_dask.storage.readback import FromStorage
 from qem_dask.storage.urls import Url
 
@@ -119,13 +121,13 @@ def _with_copies(
     roots = [place for place in given if isinstance(place, Path) and is_folder(place)]
     records = [_record_of(copy) for copy in copies]
     originals = {item.source: Original(item.source, [], item.problem, item.is_scan) for item in items}
+    by_location = {location_of(path): [path] for path in originals}
     for copy, record in zip(copies, records, strict=True):  # it may have been converted by name
         for path in (copy.mirrored_in(root) / record.name for root in roots if record.name):
-            if os.path.isfile(path):
-                originals.setdefault(path, Original(path, []))
+            if os.path.isfile(path) and location_of(path) not in by_location:  # a link is no second original
+                originals[path], by_location[location_of(path)] = Original(path, []), [path]
 
     # An original is found by its real path, by its own name, or by the usual name of its copy.
-    by_location = {location_of(path): [path] for path in originals}
     by_place = defaultdict[tuple[str, ...], list[Path]](list)
     usual_names = {item.source: item.output.name for item in items}
     for path in originals:

@@ -5,13 +5,14 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from qem_dask.archive.copied import LoggedCopy
 from qem_dask.archive.copying import Entry, Leftovers, copy_from_archive
 from qem_dask.archive.finding import ArchivedFile, series_once
-from qem_dask.archive.logs import COPY_LOG
-from qem_dask.archive.other_files import LOGS, QEM_NAME, entries_below, is_logged, logged_copies
+from qem_dask.archive.logs import COPY_LOG, LOGS, QEM_NAME, logged_copies
+from qem_dask.archive.other_files import entries_below, is_logged
 from qem_dask.conversion.folders import make_folder
 from qem_dask.errors import SourceError
 from qem_dask.execution.batch import run_batch
@@ -19,13 +20,13 @@ from qem_dask.execution.run import Run
 from qem_dask.exports.restoring import FilesInTheWayError, holds_source_files, restore_files
 from qem_dask.exports.restoring_hdf5 import as_file_name
 from qem_dask.format import parity
+from qem_dask.format.header import Header
 from qem_dask.format.source_files import file_name
-from qem_dask.reports import BatchReport, OtherFile, PassedOver, RestoreReport
+from qem_dask.reports import BatchReport, OtherFile, RestoreReport
 from qem_dask.sources.qem import open_header
 from qem_dask.storage.urls import Url
 from qem_dask.util.fields import Json
 
-_GONE = f"{COPY_LOG} says that it was copied, but the folder does not list it. Look for it in a backup."
 _NUMBER = re.compile(r"~\d+(?=(_\d{4,})?\.qem\Z)")  # of a scan whose name another had taken
 
 
@@ -35,7 +36,7 @@ class Tree:
 
     scans: list[ArchivedFile] = field(default_factory=list)  # each `output` is a folder
     others: list[Entry] = field(default_factory=list)
-    _missing: list[PassedOver] = field(default_factory=list)
+    _folders: dict[Path, Json] = field(default_factory=dict)  # what the logs say of the folders' dates
     _logged: dict[Path | Url, Json] = field(default_factory=dict)  # what the logs say of the others
 
     @classmethod
@@ -58,13 +59,13 @@ class Tree:
         copies: dict[str, Json] = {}
         if log := by_name.get(COPY_LOG):
             try:
-                copies = logged_copies(log.source)
+                copies, self._folders[log.output.parent] = logged_copies(log.source)
             except SourceError as error:
                 self.others.append(log._replace(problem=str(error)))
-            for name in copies.keys() - by_name.keys():
-                self._missing.append(
-                    PassedOver(path=str(log.source).removesuffix(COPY_LOG) + name, reason=_GONE)
-                )
+            for name in sorted(copies.keys() - by_name.keys()):
+                place = log.source.with_name(name)
+                problem = LoggedCopy(place, copies[name]).gone_message
+                self.others.append(Entry(place, log.output.with_name(name), "file", problem))
         for name, entry in by_name.items():
             match = QEM_NAME.fullmatch(name) if entry.kind in ("file", "link") else None
             if match and name == match[1] and not is_logged(entry.source, copies):
@@ -92,8 +93,11 @@ class Tree:
         """
         files = [each for each in self.others if each.kind != "link"]
         links = [each for each in self.others if each.kind == "link"]
-        outputs = {each.output for each in files}
-        folders = [*(each.parent for each in outputs), *(each.output for each in self.scans if each.output)]
+        folders = [
+            *(each.output.parent for each in files),
+            *(each.output for each in self.scans if each.output),
+        ]
+        copied: set[Path] = set()
         leftovers = Leftovers(folders)
 
         def give_back(run: Run, item: Entry | ArchivedFile) -> RestoreReport | OtherFile:
@@ -103,20 +107,23 @@ class Tree:
                 report: RestoreReport | OtherFile = copy_from_archive(
                     run, item, self._logged.get(item.source, {})
                 )
+                copied.add(item.output)
             else:
-                report = _restore_scan(run, item, outputs)
+                report = _restore_scan(run, item, copied)
             if report.output:
                 leftovers.remove_for(report.output)
             return report
 
         turns: list[Sequence[Entry | ArchivedFile]] = [files, self.scans, links]
         batches = [run_batch(run, items, give_back) for items in turns if items]
+        for folder, line in self._folders.items():
+            with suppress(OSError, LookupError, TypeError, OverflowError):  # a disk or a log may have no date
+                os.utime(folder, ns=(folder.stat().st_atime_ns, line["modified_ns"]))
         reports = [report for batch in batches for report in batch.reports]
         return BatchReport(
             reports=tuple(each for each in reports if isinstance(each, RestoreReport)),
             other_files=tuple(each for each in reports if isinstance(each, OtherFile)),
             failures=tuple(failure for batch in batches for failure in batch.failures),
-            passed_over=tuple(sorted(self._missing, key=lambda each: str(each.path))),
             seconds=sum(batch.seconds for batch in batches),
         )
 
@@ -130,9 +137,24 @@ def _restore_scan(run: Run, scan: ArchivedFile, copied: set[Path]) -> RestoreRep
         return copy_from_archive(run, Entry(place, folder / place.name, "file"), {})
     make_folder(folder, place.parent if isinstance(place, Path) else None)
     try:
-        return restore_files(run, place, header, folder, resumes=True)
+        return _with_copies(restore_files(run, place, header, folder, resumes=True), header, copied)
     except FilesInTheWayError as error:
         if copied.isdisjoint(error.paths):
             raise
     # The archive also holds an earlier state of those files, as it was copied then.
     return restore_files(run, place, header, folder / Path(place.name).stem, resumes=True)
+
+
+def _with_copies(report: RestoreReport, header: Header, copied: set[Path]) -> RestoreReport:
+    """Correct a scan's report for those of its files that came back as they were `copied`."""
+    exact = {*report.byte_for_byte, *copied.intersection(report.files)}
+    must_keep = [report.output.parent / name for name in header.origin.must_keep] if header.origin else []
+    made_up_for = (
+        header.origin.left_out if header.origin and must_keep and copied.issuperset(must_keep) else ()
+    )
+    return replace(
+        report,
+        byte_for_byte=tuple(path for path in report.files if path in exact),
+        same_contents=tuple(path for path in report.files if path not in exact),
+        lacks=tuple(what for what in report.lacks if what not in made_up_for),
+    )

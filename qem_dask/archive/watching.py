@@ -10,7 +10,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -95,7 +95,10 @@ class Watch:
             started = time.monotonic()
             self.poll()
             rest = max(self.settle / _POLLS_PER_SETTLE, (time.monotonic() - started) * _REST_FACTOR)
-            if not (self.convert_due() or self.copy_due()):
+            copier = self.others if self.copies_others else None
+            with copier.keeping_dates(self._files) if copier else nullcontext():
+                was_busy = self.convert_due() or self.copy_due()
+            if not was_busy:
                 stop.wait(rest)
 
     def poll(self) -> None:

@@ -177,6 +177,14 @@ def additions(scientific: Json) -> Json:
     return found if isinstance(found, dict) else {}
 
 
+def first_body(scientific: Json, digests: Sequence[str]) -> str:
+    """Return the digest that a file's body had before it was first encoded anew in place.
+
+    It stands for the source in a file that names none, so that an audit knows the file again.
+    """
+    return str(additions(scientific).get("first_body") or body_digest(digests))
+
+
 def with_additions(scientific: Json, entries: Json, about_body: Json | None = None) -> Json:
     """Return the metadata with our extension made anew, from exactly these entries and `about_body`."""
     others = {key: each for key, each in scientific.get("extensions", {}).items() if key != EXTENSION_KEY}

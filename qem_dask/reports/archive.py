@@ -319,8 +319,8 @@ class CatalogReport(Report):
     checksums
         For each file's path, digests of its `header`, its `body` and its `source`, for `validate --catalog`.
     copied_files
-        For the path of each file that `--copy-other-files` brought, its `sha256` and the `logged_sha256`.
-        A search lists none.
+        For the path of each file that `--copy-other-files` brought, its `sha256`, and `logged`: a digest of
+        its line in the log, or None if the file does not fit that. A search lists none.
     failures
         A failure for each file that could not be read.
     undated
@@ -336,7 +336,7 @@ class CatalogReport(Report):
 
     files: tuple[dict[str, Any], ...]
     checksums: dict[str, dict[str, str | None]]
-    copied_files: dict[str, dict[str, str]]
+    copied_files: dict[str, dict[str, str | None]]
     failures: tuple[Failure, ...]
     undated: int
     seconds: float

@@ -18,7 +18,7 @@ class PassedOver(Report):
     """A file that a folder run has passed over.
 
     For `convert` it looks like a scan, but does not say that it is one. For `verify` it has no original.
-    For `restore` it was once copied into the archive, and is gone.
+    For `validate` it was once copied into the archive, and is gone.
 
     Attributes
     ----------
@@ -66,7 +66,8 @@ class BatchReport(Report, Generic[_Report]):
     passed_over
         The files that may be scans, but do not say so. For other commands, see `PassedOver`.
     other_files
-        After `convert`, `verify` or `restore`: each file, link and empty folder that no .qem holds.
+        Each file, link and empty folder that no .qem holds: after `convert`, `verify`, `validate` or
+        `restore`.
     seconds
         How long the work took.
 

@@ -17,6 +17,7 @@ _HEADLINES = {
     "copied": "Copied byte for byte: {}.",
     "existing": "Skipped, as done earlier: {}.",
     "equal": "Found equal to their copies, byte for byte: {}.",
+    "valid": "Unchanged since they were copied: {}.",
     "skipped": "Left out {}, which cannot be copied.",
 }
 
@@ -35,6 +36,7 @@ class OtherFile(Report):
     status
         `left` without `--copy-other-files`. Otherwise `copied`, `existing` for one copied earlier, `dry`, or
         `skipped` if it cannot be copied. After `verify`, `equal`, or `left` if it has no copy.
+        After `validate`, `valid`.
     bytes
         The size of a file.
     output
@@ -53,7 +55,7 @@ class OtherFile(Report):
 
     source: Path | str
     kind: Kind
-    status: Literal["left", "dry", "copied", "existing", "equal", "skipped"]
+    status: Literal["left", "dry", "copied", "existing", "equal", "valid", "skipped"]
     bytes: int = 0
     output: Path | None = None
     verified: bool = False
@@ -66,6 +68,9 @@ class OtherFile(Report):
     def _lines(self) -> list[str]:
         if self.status in ("left", "skipped"):
             return [f"{self.source} ({self.kind}): NOT copied"]
+        if self.status == "valid":
+            how = "valid" if self.verified else "readable, and of its size. A private file has no checksum"
+            return [f"{self.source}: {how}"]
         verdict = {
             "dry": "dry run",
             "copied": "copied, verified",
@@ -93,10 +98,13 @@ def other_files_lines(files: Sequence[OtherFile]) -> list[str]:
             amounts.insert(0, f"{counted(kinds['file'], 'other file')} ({size})")
         if status == "copied":
             group = [each for each in group if each.moved_aside or each.kind == "link" or each._is_unverified]
+        elif status == "valid":
+            group = [each for each in group if not each.verified]
         named = [] if status in ("existing", "equal") else group
         lines += ["", headline.format(listed(amounts))]
         lines += [
-            f"  {each._lines()[0] if status == 'copied' else each.source}" for each in named[:_MOST_NAMED]
+            f"  {each._lines()[0] if status in ('copied', 'valid') else each.source}"
+            for each in named[:_MOST_NAMED]
         ]
         if unnamed := named[_MOST_NAMED:]:
             lines.append(f"  and {len(unnamed):,} more, which --json lists")

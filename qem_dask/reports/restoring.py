@@ -34,6 +34,8 @@ class RestoreReport(Report):
         What the files do not have of the originals.
     was_there
         Whether a folder run found all the files in place, and only compared them.
+    salvaged, lost_positions
+        Always False and empty, since `restore` refuses a damaged file.
     seconds
         How long the work took.
 
@@ -55,6 +57,8 @@ class RestoreReport(Report):
     same_contents: tuple[Path, ...]
     lacks: tuple[str, ...]
     was_there: bool
+    salvaged: bool = False
+    lost_positions: tuple[()] = ()
     seconds: float
 
     def _lines(self) -> list[str]:

@@ -13,6 +13,7 @@ from qem_dask.storage.urls import Url
 from qem_dask.util.text import reason
 
 Place = TypeVar("Place", Path, Url)
+SNAPSHOTS = (".snapshot", ".snapshots", ".zfs")  # in which a file server shows the whole tree many times
 
 
 class UnreadableFolder(NamedTuple):
@@ -42,7 +43,7 @@ def walk(
             continue
         if not is_folder:
             files.append(place)
-        elif _is_store(place):
+        elif is_store(place):
             stores.append(place)
         elif kind != "link":  # a link may lead in a circle
             folders.append(place)
@@ -77,7 +78,7 @@ def _kind_of(found: os.DirEntry[str]) -> Kind | None:
     return "file" if found.is_file() else "special file"
 
 
-def _is_store(folder: Path | Url) -> bool:
+def is_store(folder: Path | Url) -> bool:
     if isinstance(folder, Url):
         return folder.name.endswith((".zarr", ".zspy"))
     return not is_folder_of_scans(folder)

@@ -24,6 +24,7 @@ HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 PERMISSIONS = stat.S_IRWXU | stat.S_IRWXG | stat.S_IRWXO
 # A path, and the size and time that it must have. Plain values, which any version can unpickle.
 FileStamp = tuple[str, int | None, int | None]
+_PIECE_BYTES = 16 << 20
 PathLike = str | os.PathLike[str]
 # One letter is a Windows drive. pathlib turns // into /, after which only a familiar scheme gives a URL away.
 _URL = re.compile(
@@ -195,3 +196,19 @@ def names_starting(folder: Path, start: str) -> list[str]:
     stop = bisect_left(names, True, first, key=lambda name: not name.startswith(start))
     may_be_old = len(names) >= _LARGE_FOLDER
     return [name for name in names[first:stop] if not may_be_old or os.path.lexists(folder / name)]
+
+
+def size_of(place: Path | Url) -> int:
+    return place.size() if isinstance(place, Url) else SourceFile.at(place).size
+
+
+def pieces_of(place: Path | Url) -> Iterator[bytes]:
+    """Read a whole file, a piece at a time."""
+    if isinstance(place, Url):
+        size = place.size()
+        for offset in range(0, size, _PIECE_BYTES):
+            place.read_into(memoryview(piece := bytearray(min(size - offset, _PIECE_BYTES))), offset)
+            yield bytes(piece)
+        return
+    with reading(place), place.open("rb") as file:
+        yield from iter(lambda: file.read(_PIECE_BYTES), b"")

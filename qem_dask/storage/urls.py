@@ -12,7 +12,7 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from html.parser import HTMLParser
 from pathlib import Path
@@ -65,6 +65,7 @@ class Url:
     address: str  # scheme, host and path
     login: tuple[str, str] | None = None
     query: str = ""
+    was_listed: bool = field(default=False, compare=False)  # by the folder above it
 
     @classmethod
     def parse(cls, text: str) -> "Url":
@@ -158,12 +159,18 @@ class Url:
         folder = self.joinpath()
         for name in self._with_retries(folder._keys if self._is_s3 else folder._linked_names):
             if re.fullmatch("[^/]+/?", name) and name.rstrip("/") not in (".", ".."):
-                yield folder.joinpath(name), name.endswith("/")
+                yield replace(folder.joinpath(name), was_listed=True), name.endswith("/")
 
     def _keys(self, system: Any) -> list[str]:
         """List the names in a folder of a bucket. Those of folders end in a slash."""
         names = []
-        for entry in system.ls(self._target, detail=True):
+        try:
+            entries = system.ls(self._target, detail=True)
+        except FileNotFoundError:
+            if not self.was_listed:
+                raise
+            entries = []  # a bucket cannot tell an empty folder from none
+        for entry in entries:
             name = f"s3://{entry['name']}".removeprefix(self.address)
             names.append(f"{name}/" if entry["type"] == "directory" else name)
         return names

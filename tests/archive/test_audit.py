@@ -12,6 +12,7 @@ from command_line import run, run_json
 from damage import parity_of
 from messages import assert_names, raises_naming, unnamed, warns_naming
 from qem_files import flip_bit
+from systems import needs_symlinks
 
 import qem_dask
 from qem_dask import QemWarning, SourceError
@@ -211,6 +212,46 @@ def test_the_other_files_that_were_copied_are_audited_too(tmp_path):
     assert audit(archive, save(archive)) == ({"rotten.txt": "replaced"}, ["rotten.txt"])
     (archive / "qem_dask-copied.log").unlink()
     assert audit(archive, saved)[0]["kept.txt"] == "replaced"
+
+
+@needs_symlinks
+def test_private_hidden_linked_and_newer_copies_are_judged_rightly(tmp_path):
+    raw, archive = tmp_path / "raw", tmp_path / "archive"
+    write_acquisition(raw, poisson(SHAPE))
+    (raw / ".sync").mkdir()
+    for name in ("private", "rotten", ".sync/id"):
+        (raw / name).write_text(name)
+        (raw / name).chmod(0o600)
+    (raw / "latest").symlink_to("private")
+    qem_dask.convert(raw, archive, copy_other_files=True, backend="cpu")
+    saved = save(archive)
+    assert audit(archive, saved) == ({}, [])
+    (raw / "private").write_text("another text")
+    (raw / "newer").write_text("newer")
+    qem_dask.convert(raw, archive, copy_other_files=True, backend="cpu")
+    flip_bit(archive / "rotten", 0), flip_bit(archive / "newer", 0)
+    (archive / ".sync/id").unlink(), (archive / "latest").unlink()
+    kinds, failed = audit(archive, saved)
+    assert (kinds["private"], failed) == ("updated", [".sync/id", "latest", "newer", "rotten"])
+
+
+def test_the_file_of_an_array_is_known_again_after_it_is_rewritten_in_place(tmp_path):
+    (archive := tmp_path / "archive").mkdir()
+    qem_dask.convert(poisson(SHAPE), archive / "array.qem", codec="standard")
+    saved = save(archive)
+    qem_dask.export(archive, archive, codec="compact")
+    assert audit(archive, saved) == ({"array.qem": "re-encoded"}, [])
+    qem_dask.amend(archive, mask=np.eye(12))
+    qem_dask.export(archive, archive, codec="standard")
+    assert audit(archive, saved) == ({"array.qem": "amended"}, [])
+
+
+def test_remounted_folders_of_equal_files_are_told_apart_by_their_names(archive, tmp_path):
+    put(archive / GOLD, archive / NAMESAKE), remove(archive / OXIDE)
+    saved = save(archive)
+    mounted = archive.rename(tmp_path / "mounted")
+    remove(mounted / GOLD)
+    assert audit(mounted, saved, [mounted / "tuesday"]) == ({GOLD: "vanished"}, [GOLD])
 
 
 def test_one_of_two_equal_copies_is_missed(archive):

@@ -177,7 +177,9 @@ def test_a_file_that_its_scan_does_not_hold_whole_comes_back_as_it_was(raw, out,
         file["more"] = np.random.default_rng(0).random((300, 300, 30))
     batch = qem_dask.convert(raw, out, **COPYING)
     assert shard in batch.reports[0].must_keep
-    assert not qem_dask.restore(out, back).failures
+    (report,) = qem_dask.restore(out, back).reports
+    assert (report.lacks, back / shard.name in report.byte_for_byte) == ((), True)
+    assert qem_dask.restore(out / "scan.qem", out / "alone").lacks
     assert (tree_of(back), (back / shard.name).read_bytes()) == (tree_of(raw), shard.read_bytes())
 
 
@@ -292,9 +294,61 @@ def test_two_copies_of_one_source_give_it_back_once(raw, out, back):
 def test_a_copy_that_has_vanished_is_named(raw, out, back):
     write(raw / "notes.txt"), write(raw / "more.txt")
     qem_dask.convert(raw, out, **COPYING)
+    qem_dask.convert(DATA, out / "array.qem")
     (out / "notes.txt").unlink()
-    assert_names(run("restore", out, back).stdout, out / "notes.txt")
-    assert names_in(back) == ["more.txt"]
+    assert_names(run("validate", out).stdout, out / "notes.txt")
+    assert_names(run("restore", out, back, status=1).stdout, out / "notes.txt")
+    assert names_in(back) == ["array.qem", "more.txt"]
+
+
+@pytest.mark.parametrize("name", ["notes.txt", ".sync/deep/id", "earlier~2.txt", "by rsync.txt"])
+def test_damage_to_any_copy_fails_validate_and_restore_even_with_a_new_date(raw, out, back, name):
+    write_acquisition(raw, DATA), write(raw / "notes.txt"), write(raw / ".sync/deep/id")
+    out.mkdir()
+    shutil.copy2(write(raw / "by rsync.txt"), out)
+    for text in ("one", "other"):
+        write(raw / "earlier.txt", text)
+        qem_dask.convert(raw, out, **COPYING)
+    assert list(statuses(qem_dask.validate(out)).values()) == ["valid"] * 5
+    flip_bit(out / name, 0)
+    for batch in (qem_dask.validate(out), qem_dask.restore(out, back)):
+        assert [each.source for each in batch.failures] == [out / name]
+    assert not (back / name).exists()
+
+
+def test_a_copied_qem_may_be_amended_in_the_archive(raw, out, back):
+    qem_dask.convert(DATA, raw / "array.qem", parity=True)
+    qem_dask.convert(raw, out, **COPYING)
+    qem_dask.amend(out, voltage_kv=80)
+    assert qem_dask.validate(out).failures + qem_dask.restore(out, back).failures == ()
+
+
+def test_folders_get_their_dates_back_after_nights_of_deleting_and_a_move_without_dates(raw, out, back):
+    write_acquisition(raw / "week/monday", DATA), write(raw / "week/notes/a.txt")
+    folders = [".", "week", "week/monday", "week/notes"]
+    for name in folders:
+        os.utime(raw / name, ns=(MARCH, MARCH))
+    before, logs = tree_of(raw), []
+    for _ in range(2):
+        qem_dask.convert(raw, out, delete_source=True, patience=0, **COPYING)
+        logs.append({path: path.read_bytes() for path in out.rglob(LOG)})
+    assert logs[0] == logs[1]
+    qem_dask.restore(shutil.copytree(out, out.with_name("moved"), copy_function=shutil.copy), back)
+    assert tree_of(back) == before
+    assert [(back / name).stat().st_mtime_ns for name in folders] == [MARCH] * 4
+
+
+def test_the_report_of_one_scan_has_the_fields_that_it_had_in_0_2_0(raw, back):
+    report = run_json("restore", qem_dask.convert(write_acquisition(raw, DATA)).output, back)
+    expected = {
+        "format": "source-files",
+        "verified": True,
+        "lacks": [],
+        "salvaged": False,
+        "lost_positions": [],
+    }
+    assert expected.items() <= report.items()
+    assert {"source", "output", "files", "output_bytes", "seconds", "counts_compared"} <= report.keys()
 
 
 def test_a_folder_comes_back_from_a_url_with_its_dates(raw, out, back, monkeypatch):

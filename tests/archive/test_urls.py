@@ -22,6 +22,7 @@ from file_server import PASSWORD, USER, FileServer, Reply
 from messages import assert_names, raises_naming, unnamed
 from numpy.testing import assert_equal
 from qem_files import body_offset, header_of
+from systems import needs_symlinks
 from viewing import Tab, redirect_of, served
 
 import qem_dask
@@ -210,6 +211,23 @@ def test_an_upload_is_audited_with_the_catalog_of_its_folder_and_the_reverse(buc
         report = qem_dask.validate(audited, catalog=tmp_path / f"{index}.json")
         assert ([each.kind for each in report.changes], len(report.failures)) == (["vanished"], 1)
         assert_names(unquote(report.failures[0].error), audited, odd.name)
+
+
+@needs_symlinks
+def test_a_tree_with_a_link_and_an_empty_folder_is_checked_and_comes_back(bucket, stored, tmp_path):
+    raw, back, url = tmp_path / "raw", tmp_path / "back", f"{bucket}/week"
+    write_acquisition(raw / "monday", poisson((2, 2, 4, 4)))
+    (raw / "empty").mkdir()
+    (raw / "latest").symlink_to("monday")
+    qem_dask.convert(raw, stored.with_name("week"), copy_other_files=True, backend="cpu")
+    for batch in (qem_dask.validate(url), qem_dask.verify(url, raw), qem_dask.restore(url, back)):
+        assert batch.failures == ()
+    assert (os.readlink(back / "latest"), (back / "empty").is_dir()) == ("monday", True)
+
+
+def test_a_preview_is_that_of_the_file(url, stored, tmp_path):
+    pictures = [qem_dask.preview(each, tmp_path / f"{n}.png") for n, each in enumerate((url, stored))]
+    assert pictures[0].read_bytes() == pictures[1].read_bytes()
 
 
 def test_only_what_is_needed_is_fetched(url, bucket, stored, server, counts):

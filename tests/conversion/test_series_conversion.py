@@ -214,7 +214,7 @@ def test_each_scan_of_a_series_is_exported(raw, out, tmp_path):
     (tmp_path / "small").mkdir()
     report = qem_dask.export(out, tmp_path / "small" / "scan.qem", codec="compact")
     assert [file.name for file in report.files] == PARTS
-    qem_dask.restore(tmp_path / "small", tmp_path / "back")
+    assert len(qem_dask.restore(tmp_path / "small", tmp_path / "back").reports) == 1
     assert files_in(tmp_path / "back") == before
 
 
@@ -250,7 +250,7 @@ def test_repeated_serpentine_scans_are_each_put_in_raster_order(raw, out):
     recorded[:, 1::2] = DATA[:, 1::2, ::-1]
     master = dectris(raw, recorded, scan_pattern="serpentine")
     assert_holds(qem_dask.convert(master, out, via_hdf5=True).outputs)
-    assert qem_dask.restore(out, out / "back").verified
+    assert qem_dask.restore(out, out / "back").reports[0].verified
     exported = qem_dask.export(out / PARTS[1], raw / "one_master.h5").output
     assert np.array_equal(qem_dask.open(exported)[...], DATA[1])
     assert qem_dask.verify(out / PARTS[1], exported).verified
