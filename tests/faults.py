@@ -78,7 +78,6 @@ POINTS = {
     "system write": "storage.system:positioned.pwrite",
     "write all": "storage.system:write_at",
     "write back": "storage.system:write_back",
-    "sync path": "storage.system:sync_path",
     "lock": "storage.system:try_lock",
     "rename": "storage.system:rename_without_replacing",
     "drop cache": "storage.system:drop_cached",

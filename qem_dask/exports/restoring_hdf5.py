@@ -20,10 +20,11 @@ from qem_dask.format.source_files import ELSEWHERE
 from qem_dask.metadata.axes import arrange
 from qem_dask.metadata.selection import Selection
 from qem_dask.sources.encoded import EncodedSource
-from qem_dask.sources.hdf5.checked import BITSHUFFLE_LZ4, CheckedDataset
+from qem_dask.sources.hdf5.checked import CheckedDataset
 from qem_dask.sources.hdf5.dectris import DATA
 from qem_dask.sources.hdf5.discovery import Recording, choose_datasets, discover
 from qem_dask.sources.hdf5.inventory import as_text, read_inventory, take_inventory, walk
+from qem_dask.sources.hdf5.layout import BITSHUFFLE_LZ4
 from qem_dask.sources.hdf5.reader import Shard
 from qem_dask.sources.hdf5.skeleton import set_own_values, shard_skeletons
 from qem_dask.sources.hdf5.virtual import UnsupportedMappingError, declared_sources

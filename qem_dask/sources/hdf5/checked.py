@@ -26,7 +26,6 @@ from qem_dask.sources.filters import (
     Filter,
     UnreadableChunkError,
 )
-from qem_dask.sources.hdf5.layout import BITSHUFFLE_LZ4 as BITSHUFFLE_LZ4  # FORWARD
 from qem_dask.sources.hdf5.layout import can_undo, checked_filters, has_unfiltered_edges
 from qem_dask.sources.stored import Box
 from qem_dask.util.memory import HostArray
