@@ -190,7 +190,7 @@ def convert(
             in_folder = replace(in_folder, deletion=replace(deletion, neighbours=neighbours))
         if len(paths) == 1 and not is_folder_of_scans(paths[0]):  # the flags can be meant for no other
             in_folder = replace(alone, takes_own_name=True)
-        with running() as run, others.keeping_dates(entries if copy_other_files else ()):
+        with running() as run, others.mirroring_folders(entries if copy_other_files else ()):
             batch = folders.convert_items(run, items, in_folder.convert)
             return others.added_to(run, batch, entries, copies=copy_other_files)
 

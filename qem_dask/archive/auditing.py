@@ -220,6 +220,10 @@ def _difference(old: Contents, new: Contents) -> _Difference | None:
             return _Difference("replaced", "has other encoded counts, and does not name the same source")
         if not old.source:
             return _Difference("replaced", "was encoded anew, and nothing shows that its counts are the same")
+    gained = set(new.description["embedded_files"]) - set(old.description["embedded_files"])
+    has_all = set(old.description["embedded_files"]) <= set(new.description["embedded_files"])
+    if gained and has_all and after == before:
+        return _Difference("updated", f"has the same counts, and now holds {listed(sorted(gained))} too")
     if changed and not is_amended:
         what = listed(name.replace("_", " ") for name in changed)
         return _Difference("replaced", f"differs in its {what}, and no new amendment says why")

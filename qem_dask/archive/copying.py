@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qem_dask.archive.copied import LoggedCopy
-from qem_dask.archive.logs import COPY_LOG, QEM_NAME, append_line
+from qem_dask.archive.logs import COPY_LOG, QEM_NAME, append_line, logged_copies
 from qem_dask.conversion.folders import make_folder
 from qem_dask.conversion.unfinished import still_being_written
 from qem_dask.errors import DamagedFileError, MismatchError, OutputError
@@ -235,6 +235,15 @@ def _log(original: SourceFile, copy: Path, target: Path, sha256: str) -> None:
 def _log_link(original: Path, target: Path) -> None:
     line = {"file": target.name, "copy_of": original.name, "link_to": os.readlink(original)}
     append_line(target.with_name(COPY_LOG), line, original.parent)
+
+
+def make_way_for_folder(source: Path, target: Path) -> None:
+    """Move aside the copy of a file or link that had a folder's name. A link would lead scans astray."""
+    log = target.with_name(COPY_LOG)
+    if (os.path.islink(target) or os.path.isfile(target)) and target.name in logged_copies(log).files:
+        with Output(target).writing():
+            aside = _move_aside(source, target)
+        append_line(log, {"file": target.name, "moved_to": aside and aside.name}, source.parent)
 
 
 def _move_aside(source: Path, target: Path) -> Path | None:

@@ -82,4 +82,4 @@ def logged_copies(log: Path | Url) -> CopyLog:
             if isinstance(line := json.loads(text), dict):
                 lines[str(line.get("file", ""))] = line
     names = (name for name in lines if name == Path(name).name and name not in ("", ".."))
-    return CopyLog({name: lines[name] for name in names}, lines.get(".", {}))
+    return CopyLog({name: lines[name] for name in names if "moved_to" not in lines[name]}, lines.get(".", {}))

@@ -10,7 +10,14 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
-from qem_dask.archive.copying import Entry, Leftovers, copy_to_archive, is_partial, with_mark
+from qem_dask.archive.copying import (
+    Entry,
+    Leftovers,
+    copy_to_archive,
+    is_partial,
+    make_way_for_folder,
+    with_mark,
+)
 from qem_dask.archive.logs import COPY_LOG, LOGS, QEM_NAME, CopyLog, append_line, logged_copies
 from qem_dask.conversion.folders import KEEP_APART, Mirror
 from qem_dask.conversion.unfinished import is_part, stem_of
@@ -86,16 +93,12 @@ class OtherFiles:
         return list(found.values())
 
     @contextmanager
-    def keeping_dates(self, entries: Iterable[Entry]) -> Iterator[None]:
-        """Log the dates of the folders above some entries, as they are before any source is deleted."""
-        roots = {mirror.root for mirror in self.mirrors}
-        sources: dict[Path, Path] = {}  # by the places of their copies
-        for entry in () if self.dry else entries:
-            for folder, output in zip(Path(str(entry.source)).parents, entry.output.parents, strict=False):
-                is_known = output in sources
-                sources.setdefault(output, folder)
-                if is_known or folder in roots:
-                    break
+    def mirroring_folders(self, entries: Iterable[Entry]) -> Iterator[None]:
+        """Make way for the folders of some entries, and log their dates from before any source is deleted."""
+        sources = {} if self.dry else self._folders_of(entries)
+        for output, folder in sorted(sources.items()):
+            if all(folder != mirror.root for mirror in self.mirrors):  # --out itself may be a link
+                make_way_for_folder(folder, output)
         before = _dates_of(sources.values())
         yield
         after = _dates_of(before)
@@ -103,12 +106,31 @@ class OtherFiles:
             if folder not in after or before[folder] == after[folder] == self._dated.get(folder):
                 continue
             try:
-                if os.path.isdir(output) and os.listdir(output):
-                    _log_date(folder, output, before[folder], after[folder])
-                    self._dated[folder] = after[folder]
+                if not (os.path.isdir(output) and os.listdir(output)) or self._is_among_sources(output):
+                    continue
+                _log_date(folder, output, before[folder], after[folder])
             except (OSError, QemError) as error:
-                self._dated[folder] = after[folder]
                 warn_user(f"The date of {folder} is not kept. {error}")
+            self._dated[folder] = after[folder]
+
+    def _folders_of(self, entries: Iterable[Entry]) -> dict[Path, Path]:
+        """Find the folders that some entries are or lie in, each by the place of its copy."""
+        roots = {mirror.root for mirror in self.mirrors}
+        folders: dict[Path, Path] = {}
+        for entry in entries:
+            source = Path(str(entry.source))
+            if entry.kind == "empty folder":
+                folders[entry.output] = source
+            for folder, output in zip(source.parents, entry.output.parents, strict=False):
+                if output in folders:
+                    break
+                folders[output] = folder
+                if folder in roots:
+                    break
+        return folders
+
+    def _is_among_sources(self, folder: Path) -> bool:
+        return any(mirror.holds(folder) for mirror in self.mirrors)
 
     def added_to(
         self, run: Run, batch: BatchReport[ConversionReport], entries: Sequence[Entry], *, copies: bool
@@ -134,7 +156,7 @@ class OtherFiles:
         """Keep the copies from the names of our own files, and refuse those that would harm another file."""
         claims = Counter(os.path.normcase(entry.output) for entry in entries)
         logged = cache(logged_copies)
-        is_in_a_source = cache(lambda folder: any(each.holds(folder) for each in self.mirrors))
+        is_in_a_source = cache(self._is_among_sources)
         placed = []
         for entry in entries:
             output, problem = entry.output, entry.problem

@@ -96,7 +96,7 @@ class Watch:
             self.poll()
             rest = max(self.settle / _POLLS_PER_SETTLE, (time.monotonic() - started) * _REST_FACTOR)
             copier = self.others if self.copies_others else None
-            with copier.keeping_dates(self._files) if copier else nullcontext():
+            with copier.mirroring_folders(self._files) if copier else nullcontext():
                 was_busy = self.convert_due() or self.copy_due()
             if not was_busy:
                 stop.wait(rest)

@@ -81,7 +81,7 @@ class Change(Report):
     kind
         `vanished` and `replaced` are failures too. The others lose no count: `moved`, `amended`,
         `re-encoded`, `rewritten` under a new header, `unprotected` since its parity is gone, `new`,
-        and `updated` for another file that was copied again.
+        and `updated` for a .qem that has gained a source file, or another file that was copied again.
     path
         Where the file is now or, if it has vanished, where it should be.
     earlier_path

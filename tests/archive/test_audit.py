@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path, PureWindowsPath
 
+import h5py
 import numpy as np
 import pytest
 from acquisitions import poisson, write_acquisition
@@ -233,6 +234,20 @@ def test_private_hidden_linked_and_newer_copies_are_judged_rightly(tmp_path):
     (archive / ".sync/id").unlink(), (archive / "latest").unlink()
     kinds, failed = audit(archive, saved)
     assert (kinds["private"], failed) == ("updated", [".sync/id", "latest", "newer", "rotten"])
+
+
+def test_a_companion_that_came_a_night_later_is_no_loss_but_its_absence_is(tmp_path):
+    raw, archive = tmp_path / "raw", tmp_path / "archive"
+    write_acquisition(raw, poisson(SHAPE))
+    earlier = qem_dask.convert(raw, archive, verify=True).reports[0].output.read_bytes()
+    saved = save(archive)
+    with h5py.File(raw / "scan_em_metadata.h5", "w") as file:
+        file["operator"] = 1
+    qem_dask.convert(raw, archive, verify=True)
+    assert audit(archive, saved) == ({"scan.qem": "updated"}, [])
+    saved = save(archive)
+    (archive / "scan.qem").write_bytes(earlier)
+    assert audit(archive, saved) == ({"scan.qem": "replaced"}, ["scan.qem"])
 
 
 def test_the_file_of_an_array_is_known_again_after_it_is_rewritten_in_place(tmp_path):

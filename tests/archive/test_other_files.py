@@ -205,6 +205,7 @@ def test_no_copy_replaces_a_source_or_another_folders_copy(raw, out, tmp_path):
     write(raw / "notes.txt", "outer"), write(raw / "raw/notes.txt", "inner"), write(tmp_path / "b/notes.txt")
     (failure,) = qem_dask.convert(raw, tmp_path, **COPYING).failures
     assert (failure.source, (raw / "notes.txt").read_text()) == (raw / "raw/notes.txt", "outer")
+    assert names_in(raw) == ["notes.txt", "raw"]
     first, _ = qem_dask.convert([raw, tmp_path / "b"], out, **COPYING).failures
     assert_names(first.error, "notes.txt", "--keep-folder-names")
     assert not qem_dask.convert([raw, tmp_path / "b"], out, keep_folder_names=True, **COPYING).failures
@@ -228,6 +229,23 @@ def test_links_are_copied_as_links_and_what_cannot_be_is_named(raw, out, back):
     assert_names(run("convert", raw, "--out", out, "--copy-other-files").stdout, "pipe", ".snapshot", *links)
     assert not qem_dask.restore(out, back).failures
     assert {path.name: os.readlink(path) for path in back.iterdir() if path.name != "notes.txt"} == links
+
+
+@needs_symlinks
+def test_a_folder_that_takes_the_name_of_a_link_or_a_file_goes_into_the_archive(raw, out, back, tmp_path):
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    (raw / "latest").symlink_to(elsewhere), write(raw / "data"), write(raw / "empty")
+    qem_dask.convert(raw, out, **COPYING)
+    for name in ("latest", "data", "empty"):
+        (raw / name).unlink(), (raw / name).mkdir()
+    write_acquisition(raw / "latest", DATA), write(raw / "data/notes.txt")
+    before = tree_of(raw)
+    assert not qem_dask.convert(raw, out, delete_source=True, patience=0, **COPYING).failures
+    assert (names_in(elsewhere), (out / "latest/scan.qem").is_file()) == ([], True)
+    assert qem_dask.validate(out).failures + qem_dask.restore(out, back).failures == ()
+    restored = tree_of(back)
+    assert before.items() <= restored.items()
+    assert restored.keys() - before.keys() == {"latest~2", "data~2", "empty~2"}
 
 
 def test_a_hidden_folder_that_cannot_be_read_is_named(raw, out, monkeypatch):
