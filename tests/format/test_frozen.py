@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from acquisitions import names_in
+from merlins import files_in, in_rows, records_of, write_recording
 from qem_files import body_of, flip_bit
 
 import qem_dask
@@ -82,6 +83,8 @@ def expected_in(name):
     first_frames = counts("uint16")[:4, :6]
     if codec in ("dectris", "amended"):
         return first_frames if codec == "dectris" else first_frames.reshape(6, 4, 2, 5)
+    if codec == "merlin":  # the last flyback was never recorded
+        return np.pad(counts("uint8")[0, :27], ((0, 1), (0, 0), (0, 0))).reshape(4, 7, 2, 5)
     if codec.startswith("compact-v"):
         return stepped_values(kind) if codec == "compact-v2" else multiple_values(kind)
     return typed_values(kind) if codec.endswith("lanes") else counts(kind)
@@ -148,6 +151,20 @@ def test_an_acquisition_that_the_first_release_converted_can_be_looked_after(tmp
     assert {"scan_master.h5", "scan.h5"} < set(names_in(master.parent))
     for each in (path, master):
         assert np.array_equal(qem_dask.open(each)[...], expected)
+
+
+def write_merlin(folder):
+    records = records_of(counts("uint8")[0, :27], in_rows(7, 7, 7, 7)[:-1], depth=6)
+    return write_recording(folder, "scan", records, ScanX=6, ScanY=4)
+
+
+@pytest.mark.filterwarnings("ignore::qem_dask.QemWarning")
+def test_a_merlin_scan_without_its_last_flyback_verifies_and_is_restored(tmp_path):
+    pytest.importorskip("rsciio.quantumdetector")
+    path, source = shutil.copy(FOLDER / "merlin-flyback.qem", tmp_path), write_merlin(tmp_path / "night")
+    assert qem_dask.verify(path, source).complete
+    assert qem_dask.restore(path, tmp_path / "back").verified
+    assert files_in(tmp_path / "back") == files_in(source.parent)
 
 
 def test_an_amended_file_keeps_its_counts_and_its_earlier_values():

@@ -181,7 +181,9 @@ class Remainder(Attachment):
         if self.raw_mode:
             about["raw_mode"] = self.raw_mode._asdict()
         if self.blanks.frames:
-            about["blanks"] = self.blanks._asdict()
+            about["blank_frames"] = self.blanks.frames
+            if self.blanks.every != array.shape[0]:
+                about["blanks_after"] = self.blanks.every
         parts = [
             serialise(about) + b"\n",
             *(_rows(each, range(each.shape[0])).tobytes() for each in (before, after)),
@@ -217,10 +219,11 @@ def write_remainder(content: bytes, file: File, values: int, later_files: Sequen
         sizes = [integer(each, "files") for each in about.get("files", [size])]
         split = SplitArray(array, [file, *later_files], list(accumulate(sizes, initial=0)))
         raw_mode = RawMode(**about["raw_mode"]) if "raw_mode" in about else None
-        blanks = about.get("blanks", NO_BLANKS._asdict())
-        frames = _frames_in(
-            split, raw_mode, Blanks(integer(blanks["frames"], "frames"), integer(blanks["every"], "every", 1))
+        blanks = Blanks(
+            integer(about.get("blank_frames", 0), "blank_frames"),
+            integer(about.get("blanks_after", shape[0]), "blanks_after", 1),
         )
+        frames = _frames_in(split, raw_mode, blanks)
         before, gaps, after = _byte_ranges(split)
         fits = before.shape[0] + after.shape[0] <= len(content) and gaps.shape[1] <= _WIDEST_GAP
         if not fits or sum(sizes) != size or math.prod(frames.shape) != values or min(shape) < 1:
