@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from qem_dask.backends.frames import RawFrames
+from qem_dask.backends.frames import RawFrames, differences
 from qem_dask.errors import SourceError, UsageError
 from qem_dask.metadata.axes import Arrangement, Axis, Labels, arrange
 from qem_dask.metadata.conventions import axis_along, own_calibration, settings_in
@@ -30,8 +30,16 @@ from qem_dask.sources.chunk_layers import LayerCache, held_bytes, layer_bytes
 from qem_dask.sources.guessed_shape import with_guess_checked
 from qem_dask.sources.raw import RawSource
 from qem_dask.sources.series import chosen_scan
-from qem_dask.sources.source import ProcessLocal, Reader, ReferenceReader, counts_type, serpentine_order
-from qem_dask.sources.staging import copy_tile, is_scattered, scratch_tiles
+from qem_dask.sources.source import (
+    Disagreement,
+    ProcessLocal,
+    Reader,
+    ReferenceReader,
+    TileCheck,
+    counts_type,
+    serpentine_order,
+)
+from qem_dask.sources.staging import copy_tile, has_deep_chunks, is_scattered, scratch_tiles, tile_places
 from qem_dask.sources.stored import (
     Arranged,
     IndexedArray,
@@ -44,6 +52,8 @@ from qem_dask.sources.stored import (
 )
 from qem_dask.util.memory import Allocator, HostArray, Indices, as_indices, new_table
 from qem_dask.util.threads import within_memory
+
+_Opener = Callable[[], AbstractContextManager[Any]]  # opens an array with another library
 
 
 def open_array(array: Any, selection: Selection, compute: Callable[[Any], Any]) -> RawSource:
@@ -75,7 +85,7 @@ def array_source(
     stored: Stored,
     labels: Labels,
     selection: Selection,
-    second_reader: Callable[[], AbstractContextManager[Any]] | None = None,
+    second_reader: _Opener | None = None,
     *,
     planned: int | None = None,
     gap: str | None = None,
@@ -107,7 +117,7 @@ def array_source(
     declared, raster, is_cut = settled
     source = RawSource(
         path,
-        ArrayReader(Arranged(stored, arrangement)),
+        ArrayReader(Arranged(stored, arrangement), second_reader),
         (*raster, *detector),
         np.ones(detector, bool),
         scan_shape_from=declared.origin,
@@ -153,8 +163,10 @@ _gathered: "weakref.WeakValueDictionary[str, Mosaic]" = weakref.WeakValueDiction
 class ArrayReader(Reader):
     """Reads the frames of a stored array, or of its rearranged copy while `staged` lasts."""
 
-    def __init__(self, array: Arranged, serpentine_columns: int | None = None) -> None:
-        self.array = array
+    def __init__(
+        self, array: Arranged, second_reader: _Opener | None, serpentine_columns: int | None = None
+    ) -> None:
+        self.array, self._second_reader = array, second_reader
         self._serpentine_columns = serpentine_columns
         self._token = uuid.uuid4().hex
         self.dtype = array.dtype
@@ -207,9 +219,27 @@ class ArrayReader(Reader):
         finally:
             tiles = None  # or a traceback would keep the scratch file
 
+    def tile_checks(self) -> list[TileCheck]:
+        if not (self._second_reader and has_deep_chunks(self.array)):
+            return []
+        return [partial(self._check_tile, self._second_reader, place) for place in tile_places(self.array)]
+
+    def _check_tile(self, opened: _Opener, place: tuple[range, ...]) -> Disagreement | None:
+        """Compare the values that `read` takes from one tile with the other library's."""
+        box = tuple(slice(each.start, each.stop) for each in place)
+        ours, theirs = np.empty((2, *map(len, place)), self.dtype)
+        (_gathered.get(self._token) or self._from_layers).read(box, ours)
+        with opened() as array:
+            arrangement = self.array.arrangement
+            Arranged(IndexedArray(array, name=arrangement.name), arrangement).read(box, theirs)
+        for _, index, *values in differences(range(1), ours.reshape(1, -1), theirs.reshape(1, -1)).first:
+            within = np.unravel_index(index, ours.shape)
+            return Disagreement(tuple(each[at] for each, at in zip(place, within, strict=True)), *values)
+        return None
+
 
 def array_reference(
-    opened: Callable[[], AbstractContextManager[Any]],
+    opened: _Opener,
     arrangement: Arrangement,
     library: str,
     serpentine: int | None = None,
@@ -229,7 +259,7 @@ def array_reference(
 
 
 def _frames_by_indexing(
-    opened: Callable[[], AbstractContextManager[Any]],
+    opened: _Opener,
     arrangement: Arrangement,
     serpentine: int | None,
     positions: Indices,

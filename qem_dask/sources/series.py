@@ -21,7 +21,7 @@ from qem_dask.metadata.axes import choose_channel
 from qem_dask.metadata.provenance import Omission
 from qem_dask.metadata.selection import Selection
 from qem_dask.sources.raw import FileSummary, RawSource
-from qem_dask.sources.source import Reader, ReferenceReader, Source
+from qem_dask.sources.source import Reader, ReferenceReader, Source, TileCheck
 from qem_dask.util.fields import Json, serialise
 from qem_dask.util.memory import Allocator, HostArray, Indices, split_range
 from qem_dask.util.text import counted
@@ -246,6 +246,9 @@ class _Window(Reader):
         self, folder: Path | None, advance: Callable[[int], None], warn: Callable[[str], None]
     ) -> AbstractContextManager[None]:
         return self._reader.staged(folder, advance, warn)
+
+    def tile_checks(self) -> list[TileCheck]:
+        return self._reader.tile_checks()
 
     def check_unchanged(self) -> None:
         self._reader.check_unchanged()

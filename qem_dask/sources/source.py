@@ -50,6 +50,17 @@ class ReferenceReader(NamedTuple):
     library: str = "h5py"
 
 
+class Disagreement(NamedTuple):
+    """A value that two readers read differently."""
+
+    position: tuple[int, ...]
+    ours: object
+    theirs: object
+
+
+TileCheck = Callable[[], Disagreement | None]
+
+
 class Reader(ABC):
     """Reads frames by their raster position. A reader is picklable, and safe to share between threads."""
 
@@ -144,6 +155,13 @@ class Reader(ABC):
         The frames are rearranged in a scratch file in `folder`. `advance` is told how many are done.
         """
         return nullcontext()
+
+    def tile_checks(self) -> list[TileCheck]:
+        """List jobs that together have another library read every value, in the order of its storage.
+
+        There are none unless the reference reader would pass over the whole source for each scan row.
+        """
+        return []
 
     def batch_frames(self, most: int, block: int) -> int:
         """Return the length of a batch: at most `most` frames, in whole blocks of `block`.

@@ -38,6 +38,11 @@ _MOST_LAYER_TILES = 16
 
 
 def is_scattered(array: Arranged) -> bool:
+    """Tell whether an array is too large for one tile, and has deep chunks."""
+    return _dense_bytes(array) > TILE_BYTES and has_deep_chunks(array)
+
+
+def has_deep_chunks(array: Arranged) -> bool:
     """Tell whether reading an array a block of frames at a time would read its chunks many times over.
 
     It would not if its layers can wait in memory.
@@ -49,7 +54,12 @@ def is_scattered(array: Arranged) -> bool:
     *down, across = array.chunks[:-2]
     block_rows = -(-BLOCK_FRAMES // array.shape[-3])
     rereads = -(-math.prod(down) // block_rows) * -(-across // BLOCK_FRAMES)
-    return rereads > _MOST_REREADS and _dense_bytes(array) > TILE_BYTES
+    return rereads > _MOST_REREADS
+
+
+def tile_places(array: Arranged) -> Iterator[tuple[range, ...]]:
+    """Cut an array into tiles that suit its storage."""
+    return itertools.product(*map(split_range, map(range, array.shape), _tile_shape(array)))
 
 
 def scratch_tiles(array: Arranged, folder: Path | None, warn: Callable[[str], None]) -> Mosaic | None:
@@ -63,7 +73,7 @@ def scratch_tiles(array: Arranged, folder: Path | None, warn: Callable[[str], No
             file = _Scratch(place)
             offset = 0
             pieces = []
-            for spot in itertools.product(*map(split_range, map(range, array.shape), _tile_shape(array))):
+            for spot in tile_places(array):
                 shape = tuple(map(len, spot))
                 strides = dense_strides(shape, array.dtype.itemsize)
                 tile = StridedArray(file, offset, shape, strides, array.dtype)

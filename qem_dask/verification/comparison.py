@@ -36,7 +36,7 @@ from qem_dask.format.source_files import PARTS
 from qem_dask.reports import ValidationReport, VerificationReport
 from qem_dask.sources.encoded import EncodedSource
 from qem_dask.sources.qem import BodyReader, open_header, qem_source
-from qem_dask.sources.source import Reader, ReferenceReader, Source, frames_at
+from qem_dask.sources.source import Disagreement, Reader, ReferenceReader, Source, TileCheck, frames_at
 from qem_dask.storage.readback import FromStorage, not_from_storage
 from qem_dask.storage.urls import Url, reported
 from qem_dask.util.memory import Allocator, HostArray, Indices
@@ -60,6 +60,7 @@ class CheckedSpan(NamedTuple):
     reference: Callable[[Indices], HostArray] | None
     units: Sequence[range]
     sampled: Indices | None  # the frames that the reference reader reads too; with None, all
+    tile_checks: Sequence[TileCheck] | None  # its share, if all frames are read again tile by tile
     storage: FromStorage | None
     name: str  # of the original
     shape: tuple[int, ...]
@@ -284,16 +285,19 @@ class Checks(NamedTuple):
     def spans(self, comparison: Comparison) -> list[CheckedSpan]:
         """Cut a comparison into spans that cover every frame once: at most one for each task."""
         copy, original, storage, all_twice = comparison
-        sample = _sample_positions(original) if original and not all_twice else None
+        tiles = original.reader.tile_checks() if original and all_twice else []
+        sample = _sample_positions(original) if original and (tiles or not all_twice) else None
+        if tiles and sample is not None:  # tiles do not show where frames belong, and rows may alternate
+            sample = np.union1d(sample, (sample + copy.shape[1]) % copy.frames)
         reference = original.reference.read if original and original.reference else None
+        name, shares = (original or copy).name, split_evenly(_units(copy), self.tasks)
         spans = []
-        for units in split_evenly(_units(copy), self.tasks):
+        for index, units in enumerate(shares):
             frames = joined(units)
             sampled = None if sample is None else sample[(sample >= frames.start) & (sample < frames.stop)]
             readers = copy.reader.part(frames), original.reader.part(frames) if original else None
-            spans.append(
-                CheckedSpan(*readers, reference, units, sampled, storage, (original or copy).name, copy.shape)
-            )
+            own = tiles[index :: len(shares)] if tiles else None
+            spans.append(CheckedSpan(*readers, reference, units, sampled, own, storage, name, copy.shape))
         return spans
 
 
@@ -363,9 +367,16 @@ def check_span(backend: Backend, span: CheckedSpan) -> ComparisonResult:
         results.append(
             _check_with_reference(span, _SampledFrames(*map(np.concatenate, zip(*samples, strict=True))))
         )
+    result = ComparisonResult.of(results)._replace(from_cache=from_cache)
+    if span.tile_checks is not None:
+        for check in span.tile_checks:
+            with stage("h5py"):
+                if disagreement := check():
+                    raise _readers_disagree(span.name, disagreement)
+        result = result._replace(frames_read_twice=len(joined(span.units)))
     if original:
         original.check_unchanged()
-    return ComparisonResult.of(results)._replace(from_cache=from_cache)
+    return result
 
 
 def _check_unit(
@@ -414,8 +425,12 @@ def _check_with_reference(span: CheckedSpan, sample: _SampledFrames) -> Comparis
         )
     for frame, pixel, ours, theirs in differences(positions, sample.frames, again).first:
         position = (*divmod(frame, span.shape[1]), *divmod(pixel, span.shape[3]))
-        raise ReadersDisagreeError(
-            f"Two readers disagree about {span.name}: at {position} one finds {ours}, the other {theirs}. "
-            "Keep the source. It may be damaged: copy it again from where it was recorded."
-        )
+        raise _readers_disagree(span.name, Disagreement(position, ours, theirs))
     return ComparisonResult(frames_read_twice=positions.size)
+
+
+def _readers_disagree(name: str, found: Disagreement) -> ReadersDisagreeError:
+    return ReadersDisagreeError(
+        f"Two readers disagree about {name}: at {found.position} one finds {found.ours}, the other "
+        f"{found.theirs}. Keep the source. It may be damaged: copy it again from where it was recorded."
+    )

@@ -182,6 +182,33 @@ def test_no_source_is_deleted_on_the_word_of_our_own_decoder(
     assert not path.exists()
 
 
+@pytest.mark.parametrize("tile_bytes", [2**15, 2**26])
+@pytest.mark.parametrize(("axes", "chunks"), [("ky,kx,y,x", (1, 2, 80, 70)), ("y,x,ky,kx", (80, 70, 1, 2))])
+def test_deep_chunks_are_read_again_in_a_few_passes(tmp_path, monkeypatch, axes, chunks, tile_bytes):
+    data = counts(80, 70)
+    stored = data.transpose(2, 3, 0, 1) if axes.startswith("k") else data
+    path = write_file(tmp_path / "scan.h5", {"scan": stored}, chunks=chunks, compression="lzf")
+    options = {"axes": axes, "delete_source": True, "patience": 0}
+
+    def faulty(original, format, stored, chunks, box, into):
+        original(format, stored, chunks, box, into)
+        if all(part.stop == size for part, size in zip(box, shape, strict=True)):
+            into[-1, -1, -1, -1] = data[-1, -1, -1, -1] + 1
+
+    shape = stored.shape
+    faults.swap(monkeypatch.setattr, "tile bytes", tile_bytes)
+    faults.swap(monkeypatch.setattr, "random frames", 1)
+    with monkeypatch.context() as patch:
+        faults.wrap(patch.setattr, "decode chunks", faulty)
+        with raises_naming(QemError, path, "(79, 69, 5, 7)"):
+            qem_dask.convert(path, **options)
+
+    reads, read = [], h5py.Dataset.__getitem__
+    monkeypatch.setattr(h5py.Dataset, "__getitem__", lambda *given: reads.append(given[1]) or read(*given))
+    assert qem_dask.convert(path, **options).deleted
+    assert 0 < len(reads) < 40  # half as many as there are rows
+
+
 def test_a_virtual_data_set_that_was_made_on_windows(tmp_path):
     data = counts(4)
     write_file(tmp_path / "part.h5", {"data": data})

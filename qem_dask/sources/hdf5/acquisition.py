@@ -175,12 +175,13 @@ def open_acquisition(path: Path, selection: Selection) -> RawSource:
         chosen = replace(chosen, dataset=layout.datasets[0])
     reference = partial(reference_of, path, chosen, declared.raster)
     if recording.assembly:
-        reader = ArrayReader(recording.assembly.array, serpentine)
         arrays = [array._replace(kernels_decode=False) for array in recording.arrays]
         opened = partial(opened_by_hdf5, path, layout.datasets[0])
+        reader = ArrayReader(recording.assembly.array, opened, serpentine)
         reference = partial(array_reference, opened, arrangement, "h5py", serpentine)
     elif whole := _scattered_array(recording, kept, indexer):
-        reader = ArrayReader(whole, serpentine)
+        opened = partial(opened_by_hdf5, arrays[0].file.path, arrays[0].name)
+        reader = ArrayReader(whole, opened, serpentine)
     attachments, shard_fields = own_metadata(master, recording)
     valid, mask_warnings = _usable_pixels(path, layout, recording)
     source_format = _format_of(layout, inventory.fields)
@@ -252,7 +253,7 @@ class _OtherScans(NamedTuple):
         opened = partial(opened_by_hdf5, path, self.dataset)
         source = replace(
             self.first,
-            reader=ArrayReader(assembly.array),
+            reader=ArrayReader(assembly.array, opened),
             valid=assembly.covered,
             open_reference=partial(array_reference, opened, arrangement, "h5py"),
             files_for=self.files_of(assembly),
