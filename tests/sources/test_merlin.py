@@ -342,6 +342,17 @@ class TestTiming:
         report = assert_comes_back(source, expected)
         assert (np.isnan(qem_dask.open(report.output).center_of_mass()) == (np.arange(6 + width) >= 6)).all()
 
+    @pytest.mark.parametrize(("width", "scans"), [(2, 1), (1, 2), (1, 3)])
+    def test_the_advice_for_two_rows_without_a_shape_or_a_last_flyback_works(self, folder, width, scans):
+        source = write_timed(folder, ([250] * 6 + [3000] * width + [250] * 6) * scans)
+        with raises_naming(SourceError, f"--scan-shape 2x{6 + width}"):
+            qem_dask.convert(source)
+        with pytest.warns(qem_dask.QemWarning):
+            report = qem_dask.convert(source, scan_shape=(2, 6 + width))
+        assert len(report.outputs) == scans
+        last = qem_dask.open(report.outputs[-1])
+        assert np.array_equal(last[1, :6], FRAMES[: scans * (12 + width)][-6:])
+
     def test_one_long_frame_in_the_middle_is_no_flyback(self, folder):
         assert_comes_back(
             write_timed(folder, [250] * 12 + [3000] + [250] * 12, ScanX=5, ScanY=5), scan_of(5, 5)

@@ -55,6 +55,15 @@ class ShortScans(NamedTuple):
     frames: int  # that each scan has
     height: int  # each scan's rows
 
+    @property
+    def raster(self) -> tuple[int, int]:
+        return self.height, self.rows.length
+
+    def is_sure(self, named: Sequence[tuple[int, int]]) -> bool:
+        """Tell whether chance is ruled out. Two rows have one flyback, so their shape must be `named`."""
+        shapes = {self.raster, (self.height, self.rows.length - self.rows.extra)}
+        return self.height >= _FEWEST_SURE_ROWS or not shapes.isdisjoint(named)
+
 
 def usual(values: HostArray) -> int:
     """Return the lower median, which is a scan position's own value even in rows of two."""
@@ -81,11 +90,8 @@ def find_rows(timing: Timing, planned: int) -> Rows | None:
     return None
 
 
-def find_short_scans(timing: Timing, named: Sequence[tuple[int, int]]) -> ShortScans | None:
-    """Find scans whose rows all end in flyback frames, but for each scan's last row.
-
-    With two rows, a scan has only one flyback. That may be chance, so its shape must be among those `named`.
-    """
+def find_short_scans(timing: Timing) -> ShortScans | None:
+    """Find scans whose rows all end in flyback frames, but for each scan's last row."""
     is_long = _is_long(timing)
     columns = int(is_long.argmax())
     if not columns or is_long[columns:].all():
@@ -96,8 +102,6 @@ def find_short_scans(timing: Timing, named: Sequence[tuple[int, int]]) -> ShortS
     frames = int(missed[0]) if missed.size else is_long.size
     height = -(-frames // length)
     if frames % length < columns:
-        return None
-    if height < _FEWEST_SURE_ROWS and not {(height, columns), (height, length)} & set(named):
         return None
     expected = np.resize(is_flyback[:frames], is_long.size)
     others = is_long & ~expected

@@ -12,7 +12,7 @@ from qem_dask.metadata.selection import Declared, Raster, Selection
 from qem_dask.sources.binary.fields import declared_scan, number_in
 from qem_dask.sources.binary.remainder import NO_BLANKS, Blanks
 from qem_dask.sources.merlin.recording import MerlinRecording
-from qem_dask.sources.merlin.rows import Rows, find_rows, find_short_scans
+from qem_dask.sources.merlin.rows import Rows, ShortScans, find_rows, find_short_scans
 from qem_dask.util.text import counted, shape_text
 
 _TIMING = "the timing of its frames"
@@ -38,7 +38,11 @@ def find_scan(path: Path, recording: MerlinRecording, selection: Selection) -> S
     if stated and rows and not _outweighs(rows, stated, planned):
         rows = None
     named = [raster for raster in (stated and stated.raster, selection.scan_shape) if raster]
-    short = find_short_scans(recording.timing.after(skipped), named)
+    short = find_short_scans(recording.timing.after(skipped))
+    if short and not short.is_sure(named):
+        if not named and not frames % short.frames and short.rows.lacking_flyback(short.frames):
+            raise _two_rows_in_doubt(path, short, rows, frames, skipped)
+        short = None
     given = None if selection.only_if_unrecorded and (stated or rows or short) else selection.scan_shape
     # The beam need not fly back after a scan's last row. Blank frames then fill that row up.
     blanks = _blanks_for(short.rows, short.frames, recording, skipped, given) if short else NO_BLANKS
@@ -165,6 +169,20 @@ def _outweighs(rows: Rows, stated: Declared, planned: int) -> bool:
         return stated.frames != planned
     has_extra_column = rows.length == stated.raster[1] + rows.extra and stated.frames != planned
     return rows.length == stated.raster[1] or has_extra_column or any(len(each) > 2 for each in rows.flyback)
+
+
+def _two_rows_in_doubt(
+    path: Path, short: ShortScans, rows: Rows | None, frames: int, skipped: int
+) -> SourceError:
+    """Make the error for scans of two rows, whose timing is also that of longer rows after some strays."""
+    raster, scans = shape_text(short.raster), counted(frames // short.frames, "scan")
+    other = "Otherwise give its own --scan-shape."
+    if rows and rows.strays:
+        other = f"If its rows have {rows.length:,} frames, give --skip-frames {skipped + rows.strays}."
+    return SourceError(
+        f"{path} records no scan shape. Its timing fits {scans} of {raster}, with no flyback after the last "
+        f"row. If that is what was recorded, give --scan-shape {raster}. {other}"
+    )
 
 
 def _refuse_if_in_doubt(
