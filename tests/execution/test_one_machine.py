@@ -101,6 +101,7 @@ def test_a_plain_conversion_runs_code_in_at_most_40_files(run):
         package = os.path.dirname(qem_dask.__file__) + os.sep
         print(*(name.removeprefix(package) for name in list(files) if name.startswith(package)), sep="\\n")
     """)
-    files = done.stdout.splitlines()
+    files = set(done.stdout.splitlines())
+    files.discard("storage\\windows.py")  # it stands in for functions that `os` has elsewhere
     assert os.path.join("codecs", "standard.py") in files  # which runs on another thread
     assert len(files) <= 40, sorted(files)
