@@ -40,6 +40,8 @@ POINTS = {
     "take inventory": "sources.hdf5.discovery:take_inventory",
     "shard template": "sources.hdf5.dectris:ShardTemplate.of",
     "open acquisition": "sources.hdf5.acquisition:open_acquisition",
+    "empad's raw name": "sources.binary.empad:_raw_name_in",
+    "merlin's first header": "sources.merlin.files:first_header",
     # Analysis.
     "load": "backends.backend:Backend.load",
     "decode": "backends.backend:Backend.decode",
@@ -92,6 +94,7 @@ POINTS = {
     "worker version": "execution.probing:VERSION",
     "limit memory": "execution.probing:limit_process",
     "worker probe": "execution.probing:_describe",
+    "task": "execution.graph:_run_on_device",
     "is scattered": "sources.arrays:is_scattered",
     "doctor's backends": "api.doctoring:kinds",
     # The search for backends, codecs and source families, which is cached.
@@ -124,6 +127,8 @@ POINTS = {
     "export chunk bytes": "exports.streaming:_CHUNK_BYTES",
     "simulator cores": "exports.simulation:usable_cores",
     "window": "execution.workers:Workers.window",
+    "large folder": "storage.files:_LARGE_FOLDER",
+    "listing lifetime": "storage.files:_LISTING_LIFETIME",
     "files at once": "execution.batch:_FILES_AT_ONCE",
     "dirty bytes": "storage.output:_DIRTY_BYTES",
     "random frames": "verification.comparison:_RANDOM_FRAMES",
@@ -306,6 +311,19 @@ def log_events(log, write_seconds=0):
 
     swap(replace, "encode", logged_encode)
     swap(replace, "write", slow_append)
+
+
+def meet_at(point, folder, count):
+    """Hold up each process at a point until `count` of them are there at once."""
+    original = current(point)
+
+    def meet(*arguments, **options):
+        folder.mkdir(exist_ok=True)
+        (folder / str(os.getpid())).touch()
+        wait_until(lambda: len(os.listdir(folder)) == count)
+        return original(*arguments, **options)
+
+    swap(replace, point, meet)
 
 
 def events(log, kind=None):

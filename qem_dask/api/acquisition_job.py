@@ -1,9 +1,7 @@
 """Converts one acquisition for a folder run, a watch or a deletion. Its copy may exist already."""
 
-import math
 import os
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -30,7 +28,7 @@ from qem_dask.sources.parts import Parts, first_parts, part_at
 from qem_dask.sources.qem import open_header
 from qem_dask.sources.raw import RawSource
 from qem_dask.sources.source import Source
-from qem_dask.storage.files import SourceFile, reusing_listings
+from qem_dask.storage.files import SourceFile
 from qem_dask.storage.output import Output
 from qem_dask.util.fields import serialise
 from qem_dask.verification.comparison import verify_file
@@ -48,11 +46,6 @@ class AcquisitionJob:
 
     def convert(self, run: Run, item: Item) -> ConversionReport:
         """Make or find the copy, and then delete the source if that was asked for."""
-        # A source is deleted only if no file of it was missed, however new.
-        with reusing_listings(since=math.inf) if self.deletion else nullcontext():
-            return self._convert(run, item)
-
-    def _convert(self, run: Run, item: Item) -> ConversionReport:
         deletion = self.deletion
         options = self.options
         if deletion and (finished := finish_removal(run, item, deletion.neighbours, dry=options.dry)):

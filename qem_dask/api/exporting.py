@@ -31,8 +31,10 @@ from qem_dask.codecs.base import AUTO, check_choice
 from qem_dask.conversion.folders import make_folder
 from qem_dask.conversion.graph import save_source
 from qem_dask.conversion.plan import Options
+from qem_dask.conversion.unfinished import parts_of
 from qem_dask.errors import OutputError, UsageError
 from qem_dask.execution.batch import run_batch
+from qem_dask.execution.checkpoint import Checkpoint, stamp_of
 from qem_dask.execution.run import Run, start_run
 from qem_dask.exports.embedded import ARCHIVE_ENDING, embedded_archive
 from qem_dask.exports.existing import compare_export, earlier_export
@@ -88,9 +90,9 @@ def export(
     `fill`, `align`, `crop` and `bin` make a derived scan, in that order. A derived scan is never complete, so
     keep the file that it came from.
 
-    A folder is mirrored in `dest`, and a second run skips what is done. A folder that is its own `dest` is
-    re-encoded in place, with `codec`: each file is verified before it replaces the old one, and keeps its
-    parity and all that it says.
+    A folder is mirrored in `dest`, and a second run keeps each output that it finds equal. A folder that is
+    its own `dest` is re-encoded in place, with `codec`: each file is verified before it replaces the old one,
+    and keeps its parity and all that it says.
 
     Parameters
     ----------
@@ -155,7 +157,9 @@ def export(
         if os.path.lexists(target) and not os.path.isdir(target):
             raise UsageError(f"{target} is a file. Name a folder for the outputs.")
         if are_several(qem):
-            return run_batch(run, request.listed(places, target), request.export_listed)
+            files = request.listed(places, target)
+            with Checkpoint(request, places, target) as checkpoint:
+                return run_batch(run, files, partial(request.export_listed, checkpoint))
         make_folder(target)
         return request.export(run, places[0], target / request.name_for(places[0]))
 
@@ -246,22 +250,27 @@ class _Request:
                 files.append(ArchivedFile(file.source.with_name(file.series.missing[0]), problem=problem))
         return files
 
-    def export_listed(self, run: Run, file: ArchivedFile) -> ExportReport:
+    def export_listed(self, checkpoint: Checkpoint, run: Run, file: ArchivedFile) -> ExportReport:
         """Export a file of a folder, unless an earlier run has done so."""
         file.check()
         assert file.output
         make_folder(file.output.parent, file.source.parent if isinstance(file.source, Path) else None)
-        return self.export(run, file.source, file.output, skips_done=True)
+        return self.export(run, file.source, file.output, checkpoint)
 
-    def export(self, run: Run, place: Path | Url, path: Path, *, skips_done: bool = False) -> ExportReport:
-        """Export the scan at `place`, or each scan of the series there."""
+    def export(
+        self, run: Run, place: Path | Url, path: Path, checkpoint: Checkpoint | None = None
+    ) -> ExportReport:
+        """Export the scan at `place`, or each scan of the series there.
+
+        With a `checkpoint`, as in a folder, an output that is this very export already is kept.
+        """
         started, output = time.perf_counter(), Output(path, self.overwrite)
         if self.only_reencodes and _is_same_file(place, path):
             assert self.codec
             return reencode_file(run, file_itself(path), self.codec)
         if self.salvage:
             salvaged = open_salvaged(place, as_qem=self.kind == "qem", progress=run.progress.is_shown)
-            report = salvaged.added_to(self._output_of(run, salvaged.source, None, output, skips_done))
+            report = salvaged.added_to(self._output_of(run, salvaged.source, None, output, checkpoint))
         else:
             scans = opening.open([place], backend=run.backend)[: 1 if self.kind == "embedded-files" else None]
             reports = []
@@ -269,7 +278,7 @@ class _Request:
                 scan = whole.derive(crop=self.crop, bin=self.bin, fill=self.fill, align=self.align)
                 name = f"{path.name.removesuffix(self.ending)}_{index:04}{self.ending}"
                 own = replace(output, path=path.with_name(name)) if len(scans) > 1 else output
-                reports.append(self._output_of(run, scan._source_to_save(), scan, own, skips_done))
+                reports.append(self._output_of(run, scan._source_to_save(), scan, own, checkpoint))
             report = _joined(reports)
             if report.flyback_columns:
                 better = _crop_without(report.flyback_columns, scans[0]._source, self.crop)
@@ -278,7 +287,7 @@ class _Request:
         return replace(report, source=source, seconds=time.perf_counter() - started)
 
     def _output_of(
-        self, run: Run, source: Source, scan: Scan | None, output: Output, skips_done: bool
+        self, run: Run, source: Source, scan: Scan | None, output: Output, checkpoint: Checkpoint | None
     ) -> ExportReport:
         """Write one scan, or find it written, and report on it. A salvaged source has no `scan`."""
         # A .qem keeps the record of its flyback frames, so they stay out of its images.
@@ -293,18 +302,21 @@ class _Request:
             seconds=0,
             flyback_columns=tuple(np.flatnonzero(has_flyback).tolist()),
         )
-        may_skip = (
-            skips_done and os.path.exists(output.path) and not (self.overwrite and self._is_replaceable)
-        )
-        earlier = self._found(run, source, report) if may_skip else None
+        earlier = None
+        if checkpoint and os.path.exists(output.path) and not (self.overwrite and self._is_replaceable):
+            earlier = self._found(run, source, report, checkpoint)
         report = earlier or self._written(run, source, scan, output, report)
+        if checkpoint:
+            checkpoint.add(_stamp_of_export(source, output.path))
         return replace(report, output_bytes=bytes_in(report.files))
 
     @property
     def _is_replaceable(self) -> bool:
         return self.kind not in ("dectris-hdf5", *_DESCRIBERS)
 
-    def _found(self, run: Run, source: Source, report: ExportReport) -> ExportReport | None:
+    def _found(
+        self, run: Run, source: Source, report: ExportReport, checkpoint: Checkpoint
+    ) -> ExportReport | None:
         """Complete the report of an output that exists. Returns None unless it is this very export."""
         path, report = report.output, replace(report, status="existing")
         if any(_is_same_file(original, path) for original in source.originals) or source.was_converted_from(
@@ -317,11 +329,14 @@ class _Request:
             with reading(path):
                 is_same = path.read_bytes() == archive
             return replace(report, verified=self.verify and storage.is_sure) if is_same else None
-        written = earlier_export(source, path, self.codec or AUTO)
+        written = earlier_export(source, path, self.codec or AUTO, self.zarr_format)
         if written is None:
             return None
-        compared, verified = compare_export(run, source, written) if self.verify else (0, False)
-        return replace(report, files=tuple(written.listed_paths), counts_compared=compared, verified=verified)
+        report = replace(report, files=tuple(written.listed_paths))
+        if not self.verify and _stamp_of_export(source, path) in checkpoint:
+            return report
+        compared, verified = compare_export(run, source, written, verify=self.verify)
+        return replace(report, counts_compared=compared, verified=verified)
 
     def _written(
         self, run: Run, source: Source, scan: Scan | None, output: Output, report: ExportReport
@@ -367,6 +382,12 @@ class _Request:
             if others := output.partials():  # no lock says that their run is over
                 warn_user(f"An export may have left {listed(others)}. Delete that once no run is writing it.")
         return report
+
+
+def _stamp_of_export(source: Source, output: Path) -> str | None:
+    if not source.files:  # it is on a server
+        return None
+    return stamp_of([*(file.path for file in source.files), output, *parts_of(output)])
 
 
 def _crop_without(columns: tuple[int, ...], whole: Source, crop: CropLike | None) -> str | None:

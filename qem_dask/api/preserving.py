@@ -128,9 +128,21 @@ def _repair_one(others: dict[Path | Url, bool], run: Run, file: ArchivedFile) ->
         copy.joinpath(*file.below, file.source.name) if is_mirror else copy
         for copy, is_mirror in others.items()
     )
-    return repair_file(
-        run, file.path, [each for each in places if each.name == file.source.name and each.exists()]
-    )
+    path, usable = file.path, []
+    for copy in (each for each in places if each.name == file.source.name and each.exists()):
+        if _hold_other_bodies(path, copy):
+            run.warn(f"{copy} cannot help to repair {path}: it has other counts, or another mask or codec.")
+        else:
+            usable.append(copy)
+    return repair_file(run, path, usable)
+
+
+def _hold_other_bodies(path: Path, copy: Path | Url) -> bool:
+    """Tell whether two headers can be read, and show that their files differ."""
+    try:
+        return open_header(path).digests != open_header(copy).digests
+    except (SourceError, DamagedFileError):
+        return False
 
 
 @with_shared_options

@@ -11,7 +11,7 @@ from qem_dask.archive.auditing import LOSSES, Catalog, compare
 from qem_dask.archive.catalog import Query, list_archive
 from qem_dask.archive.copied import LoggedCopy, copies_below
 from qem_dask.archive.finding import ArchivedFile, archived_files, are_several, as_list, is_folder
-from qem_dask.archive.scrubbing import scrub
+from qem_dask.archive.scrubbing import scrub, scrub_all
 from qem_dask.execution.batch import run_batch
 from qem_dask.execution.run import Run, start_run
 from qem_dask.reports import AuditReport, BatchReport, Failure, OtherFile, PassedOver, ValidationReport
@@ -71,7 +71,7 @@ def validate(
         if earlier:
             return _audit(run, places, earlier)
         if are_several(qem):
-            return _with_copies(run, run_batch(run, archived_files(places), scrub), places)
+            return _with_copies(run, scrub_all(run, places, archived_files(places)), places)
         return scrub(run, ArchivedFile(places[0], was_named=True))
 
 
@@ -107,7 +107,7 @@ def _audit(run: Run, places: Sequence[Path | Url], earlier: Catalog) -> AuditRep
     files = {file.source: file for file in archived_files(places)}
     files |= {place: ArchivedFile(place, problem=message) for place, message in losses.items()}
     # The losses are known already, so they are told first.
-    batch = run_batch(run, sorted(files.values(), key=lambda file: not file.problem), scrub)
+    batch = scrub_all(run, places, sorted(files.values(), key=lambda file: not file.problem))
     told = {str(failure.source) for failure in batch.failures} | {str(each.path) for each in batch.reports}
     unread = [failure for failure in listing.failures if str(failure.source) not in told]  # copied files
     for path in (each.path for each in changes if each.kind == "new" and each.path in listing.copied_files):
@@ -119,6 +119,7 @@ def _audit(run: Run, places: Sequence[Path | Url], earlier: Catalog) -> AuditRep
     return AuditReport(
         reports=batch.reports,
         failures=(*batch.failures, *unread),
+        checked_earlier=batch.checked_earlier,
         changes=tuple(changes),
         unchecked=unchecked,
         seconds=time.perf_counter() - started,

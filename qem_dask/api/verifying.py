@@ -30,6 +30,7 @@ from qem_dask.conversion.series import verify_series
 from qem_dask.conversion.unfinished import parts_of
 from qem_dask.errors import DamagedFileError, QemError, SourceError, UsageError
 from qem_dask.execution.batch import run_batch
+from qem_dask.execution.checkpoint import Checkpoint, stamp_of
 from qem_dask.execution.isolation import LibraryCrashError
 from qem_dask.execution.run import Run, start_run
 from qem_dask.format.envelope import Origin
@@ -48,7 +49,7 @@ from qem_dask.storage.files import PathLike, SourceFile, as_location, as_path
 from qem_dask.storage.urls import Url, reported
 from qem_dask.util.text import listed
 
-_NO_ORIGINAL = "Its original is gone, so it was NOT compared. validate checks a copy without its original."
+_NO_ORIGINAL = "No original of it was found, so it was NOT compared. validate checks a copy without one."
 
 
 @with_shared_options
@@ -72,7 +73,7 @@ def verify(
 
     Given folders, each copy is paired with its original. An original that has no copy is a failure. A copy
     whose original is gone is named, and not compared. Notes and other files are compared with their copies,
-    or named if they have none.
+    or named if they have none. After an interrupt, the same command goes on where it stopped.
 
     Parameters
     ----------
@@ -190,21 +191,25 @@ class _Check(NamedTuple):
         if not pairs:  # as when the originals' disk is not mounted
             empty = Original(given[0], [], f"{given[0]} holds no original, so nothing was compared.")
             pairs.append(_Pair(None, empty))
-        batch = run_batch(run, pairs, partial(self._compare_pair, archive))
         roots = [
             place for place in given if isinstance(place, Path) and is_folder(place) and is_folder(archive)
         ]
-        others = [each for root in roots for each in other_pairs(archive, root, originals)]
-        compared = run_batch(run, others, compare_other)
+        with Checkpoint(self, archive, given) as checkpoint:
+            batch = run_batch(run, pairs, partial(self._compare_pair, archive, checkpoint))
+            others = [each for root in roots for each in other_pairs(archive, root, originals)]
+            compared = run_batch(run, others, compare_other)
         return replace(
             batch,
+            reports=_judged_by_series(batch.reports, copies),
             failures=batch.failures + compared.failures,
             passed_over=tuple(passed_over),
             other_files=compared.reports,
             seconds=time.perf_counter() - started,
         )
 
-    def _compare_pair(self, archive: Path | Url, run: Run, each: _Pair) -> VerificationReport:
+    def _compare_pair(
+        self, archive: Path | Url, checkpoint: Checkpoint, run: Run, each: _Pair
+    ) -> VerificationReport | None:
         copy, original = each
         if copy is None:
             assert original
@@ -215,7 +220,14 @@ class _Check(NamedTuple):
         header = open_header(copy.source)
         if original is None:
             raise SourceError(f"{copy.source} was not compared: its original was not found. Name that file.")
-        return self.compare(run, copy.source, self._open(run, original.source, header, copy.source))
+        source = self._open(run, original.source, header, copy.source)
+        stamp = stamp_of([*_files_of(copy), original.source, *(file.path for file in source.files)])
+        if stamp in checkpoint:
+            return None
+        report = self.compare(run, copy.source, source)
+        if report.verified and report.complete:
+            checkpoint.add(stamp)
+        return report
 
     def _open(self, run: Run, original: Path | Url, header: Header, copy: Path | Url) -> Source:
         """Open an original as a copy records, once a helper process has shown that it crashes no library."""
@@ -247,6 +259,28 @@ class _Check(NamedTuple):
             if found and fingerprints[path] == fingerprints[found[0]]
         )
         return original._replace(copies=list(own))
+
+
+def _judged_by_series(
+    reports: Sequence[VerificationReport], copies: Sequence[ArchivedFile]
+) -> tuple[VerificationReport, ...]:
+    """Two archives are compared part by part. A part does not lack the others if they were compared too."""
+    lacking = {each.output for each in reports if each.left_out and not each.parts}
+    found = series_once([copy for copy in copies if reported(copy.source) in lacking])
+    whole = {
+        reported(file)
+        for each in found
+        if each.series and not each.series.missing
+        for file in each.series.files
+    }
+
+    def as_part(report: VerificationReport) -> VerificationReport:
+        left_out = report.left_out[1:]  # the first is the other parts
+        return replace(
+            report, complete=not left_out, left_out=left_out, must_keep=report.must_keep if left_out else ()
+        )
+
+    return tuple(as_part(each) if each.output in whole else each for each in reports)
 
 
 def _files_of(copy: ArchivedFile) -> list[Path | Url]:

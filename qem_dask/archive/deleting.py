@@ -33,7 +33,7 @@ from qem_dask.sources.qem import open_header
 from qem_dask.sources.raw import RawSource
 from qem_dask.sources.source import Source
 from qem_dask.storage import system
-from qem_dask.storage.files import SourceFile, opened_for_reading, reading
+from qem_dask.storage.files import SourceFile, opened_for_reading, reading, reusing_listings
 from qem_dask.storage.readback import not_from_storage
 from qem_dask.util.fields import is_positive
 from qem_dask.util.text import listed, shape_text
@@ -238,7 +238,8 @@ def _check_unchanged(source: RawSource) -> None:
         raise NotDeletedError(
             f"The source links to {listed(absent)}, which may be still to come. Put that in place."
         )
-    now = source.reopened()  # a companion or a stray shard may have come
+    with reusing_listings(since=time.monotonic()):  # a companion or a stray shard may have only just come
+        now = source.reopened()
     if now.files != source.files or not isinstance(now, RawSource) or now.omissions:
         raise NotDeletedError("The source's files changed after they were read. Run again.")
     _check_no_writer(writer_of(file.path for file in source.files))

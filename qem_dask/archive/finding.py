@@ -111,8 +111,13 @@ def mirrored(
     claims = defaultdict[str, list[Path | Url]](list)
     for file in files:
         claims[str(file.output).casefold()].append(file.source)
+    inputs = {os.path.realpath(file.source) for file in files if isinstance(file.source, Path)}
     for index, file in enumerate(files):
-        if len(rivals := claims[str(file.output).casefold()]) > 1 and not file.problem:
+        output = os.path.realpath(str(file.output))
+        if output in inputs and output != os.path.realpath(str(file.source)):
+            problem = f"{file.source} would become {file.output}, which is read too. Choose another folder."
+            files[index] = file._replace(problem=file.problem or problem)
+        elif len(rivals := claims[str(file.output).casefold()]) > 1 and not file.problem:
             problem = (
                 f"{listed(rivals)} would all become {file.output}. Give each a run and a folder of its own."
             )

@@ -11,15 +11,35 @@ from qem_dask.archive.finding import ArchivedFile
 from qem_dask.archive.repairing import find_damage, with_verdict
 from qem_dask.conversion.parity import parity_fault, parity_place, prefix_of
 from qem_dask.errors import DamagedFileError, SourceError, SourceUnreadableError, damaged
+from qem_dask.execution.batch import run_batch
+from qem_dask.execution.checkpoint import Checkpoint, stamp_of
 from qem_dask.execution.run import Run
 from qem_dask.format.header import Header
-from qem_dask.reports import ValidationReport
+from qem_dask.reports import BatchReport, ValidationReport
 from qem_dask.sources.qem import open_header, qem_source, was_verified
 from qem_dask.storage.files import SourceFile
 from qem_dask.storage.readback import forget_cached
 from qem_dask.storage.urls import Url
 from qem_dask.verification.checksums import unreadable
 from qem_dask.verification.comparison import validate_file, validation_report
+
+
+def scrub_all(
+    run: Run, places: Sequence[Path | Url], files: Sequence[ArchivedFile]
+) -> BatchReport[ValidationReport]:
+    """Validate the files of some places, but for those that passed before the last run was interrupted."""
+
+    def scrub_unless_passed(run: Run, file: ArchivedFile) -> ValidationReport | None:
+        file.check()
+        stamp = stamp_of([file.source, *(each.path for each in _file_stamps(file.source))])
+        if stamp in checkpoint:
+            return None
+        report = scrub(run, file)
+        checkpoint.add(stamp)
+        return report
+
+    with Checkpoint("validate", places) as checkpoint:
+        return run_batch(run, files, scrub_unless_passed)
 
 
 def scrub(run: Run, file: ArchivedFile) -> ValidationReport:

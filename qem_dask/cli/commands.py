@@ -174,7 +174,8 @@ def _shown(call: Callable[[], Any], as_json: bool) -> Any:
     if as_json or not isinstance(result, qem_dask.BatchReport):
         show(result, as_json)
     elif (
-        len(result.reports + result.failures + result.passed_over) > 1
+        len(result.reports + result.failures) > 1
+        or result.checked_earlier
         or result.other_files
         or result.passed_over
         or type(result) is not qem_dask.BatchReport

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -20,6 +21,7 @@ from qem_dask.sources.parts import output_with_part
 from qem_dask.sources.qem import open_header
 from qem_dask.sources.walking import UnreadableFolder, walk
 from qem_dask.storage.access import make_folders
+from qem_dask.storage.files import reusing_listings
 from qem_dask.util.text import listed, reason
 
 _OTHER_SCANS = re.compile(r"\.(dm5|npz|seq|ser|tpx3|tvips|zspy)", re.IGNORECASE)
@@ -146,15 +148,16 @@ def _items_below(mirror: Mirror) -> Iterator[Item]:
     yield from map(unreadable_item, unreadable)
 
 
-def items_among(paths: list[Path], out: Path | None) -> Iterator[Item]:
+def items_among(paths: list[Path], out: Path | None) -> list[Item]:
     """Find the acquisitions among the files of one folder."""
-    found = [each for family in families() for each in family.find(paths)]
-    found += [
+    unread = [
         Found(path, _UNREAD, is_scan=False)
         for path in paths
         if _OTHER_SCANS.fullmatch(path.suffix) and not os.path.isdir(path)
     ]
-    return _named(found, out)
+    with reusing_listings(since=time.monotonic()):
+        found = [each for family in families() for each in family.find(paths)]
+        return list(_named(found + unread, out))
 
 
 def unreadable_item(folder: UnreadableFolder) -> Item:

@@ -1,7 +1,7 @@
 """The runner of every command that takes folders: several files at a time, going on after a failure.
 
 A command lists its items, and gives `run_batch` the work for one. To resume is the work's own job: it skips
-what it finds done.
+what it finds done, or what a `Checkpoint` holds.
 """
 
 import time
@@ -45,16 +45,17 @@ AnyReport = TypeVar("AnyReport", bound=Report)
 def run_batch(
     run: Run,
     items: Sequence[AnyItem],
-    work: Callable[[Run, AnyItem], AnyReport],
+    work: Callable[[Run, AnyItem], AnyReport | None],
     *,
     goes_last: Callable[[AnyItem], bool] = lambda item: False,
 ) -> BatchReport[AnyReport]:
     """Do `work` on each item, and report in the items' order. An error is recorded, and the others go on.
 
-    An item for which `goes_last` is true begins only when the others have ended.
+    `work` returns None for an item that an interrupted run has checked. An item for which `goes_last` is true
+    begins only when the others have ended.
     """
     started = time.perf_counter()
-    outcomes: dict[int, AnyReport | Failure] = {}
+    outcomes: dict[int, AnyReport | Failure | None] = {}
 
     def attempt(index: int) -> None:
         item = items[index]
@@ -71,8 +72,11 @@ def run_batch(
             several_at_once(run, [partial(attempt, index) for index in turn])
     in_order = [outcomes[index] for index in range(len(items))]
     return BatchReport(
-        reports=tuple(each for each in in_order if not isinstance(each, Failure)),
+        reports=tuple(each for each in in_order if each is not None and not isinstance(each, Failure)),
         failures=tuple(each for each in in_order if isinstance(each, Failure)),
+        checked_earlier=tuple(
+            reported(item.source) for index, item in enumerate(items) if outcomes[index] is None
+        ),
         seconds=time.perf_counter() - started,
     )
 

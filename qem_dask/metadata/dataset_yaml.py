@@ -18,6 +18,7 @@ from qem_dask.metadata import yaml_loader
 from qem_dask.metadata.selection import SidecarMetadata
 from qem_dask.metadata.specimen import read_specimen
 from qem_dask.metadata.yaml_loader import NotUnderstoodError, mapping, misspelt, positive, positives
+from qem_dask.storage.files import names_in
 from qem_dask.util.fields import FormatError, Json
 from qem_dask.util.text import reason
 
@@ -159,9 +160,10 @@ def _stems_numbered(scan: Path, number: int | None) -> Iterator[str]:
     endings = "|".join(
         map(re.escape, ("_master.h5", f"{scan.suffix}.qem", ".qem", *{scan.suffix} - {".h5", ""}))
     )
+    pattern, digits = re.compile(rf"([^.].*?)({endings})"), str(number)
     with suppress(OSError):
-        for name in os.listdir(scan.parent):
-            found = re.fullmatch(rf"([^.].*?)({endings})", name)
+        for name in (name for name in names_in(scan.parent) if digits in name):
+            found = pattern.fullmatch(name)
             if found and _final_number(found[1]) == number:
                 yield found[1]
 

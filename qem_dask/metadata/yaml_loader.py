@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Hashable, Iterator
 from difflib import get_close_matches
+from functools import lru_cache
 from itertools import chain, pairwise
 from typing import Any, ClassVar
 
@@ -86,8 +87,9 @@ for _kind, _form in _PLAIN_VALUES.items():
 _Loader.add_constructor(_TAG + "float", _Loader.construct_decimal)
 
 
+@lru_cache(4)  # every scan of a folder reads the same file
 def load(content: bytes) -> Any:
-    """Parse a file's bytes. Raises ValueError, with the cause in words."""
+    """Parse a file's bytes into values that must not be changed. Raises ValueError, naming the cause."""
     if len(content) > LARGEST:
         raise ValueError("it is larger than 4 MiB. Shorten it")
     try:

@@ -68,6 +68,9 @@ class BatchReport(Report, Generic[_Report]):
     other_files
         Each file, link and empty folder that no .qem holds: after `convert`, `verify`, `validate` or
         `restore`.
+    checked_earlier
+        After `verify` or `validate`: the files that passed in an interrupted run of the same command, and
+        were not read again.
     seconds
         How long the work took.
 
@@ -83,6 +86,7 @@ class BatchReport(Report, Generic[_Report]):
     seconds: float
     passed_over: tuple[PassedOver, ...] = ()
     other_files: tuple[OtherFile, ...] = ()
+    checked_earlier: tuple[Path | str, ...] = ()
 
     def _lines(self) -> list[str]:
         return self._summary() + [line for failure in self.failures for line in ("", *failure._lines())]
@@ -93,7 +97,10 @@ class BatchReport(Report, Generic[_Report]):
         table = kind._table(self.reports)
         blank = [""] * len(table.totals)
         failed = [(str(each.source), *blank, _verdict_on(each)) for each in self.failures]
-        rows = sorted([*table.rows, *failed])
+        skipped = [
+            (str(each), *blank, "skipped: passed before an interrupt") for each in self.checked_earlier
+        ]
+        rows = sorted([*table.rows, *failed, *skipped])
         closing = (counted(len(rows), table.noun), *table.totals, self._tally(table.tallies))
         lines = _aligned([table.heading, *rows, closing]) + list(table.remarks)
         lines += other_files_lines(self.other_files)
@@ -102,6 +109,7 @@ class BatchReport(Report, Generic[_Report]):
     def _tally(self, tallies: dict[str, int]) -> str:
         unfinished = sum(failure.still_being_written for failure in self.failures)
         counts = {"still being written": unfinished, **tallies, "passed over": len(self.passed_over)}
+        counts["checked earlier"] = len(self.checked_earlier)
         others = [f"{count:,} {label}" for label, count in counts.items() if count]
         return ", ".join([f"{len(self.failures) - unfinished:,} failed", *others, f"{self.seconds:.1f} s"])
 

@@ -7,13 +7,12 @@ import re
 import stat
 import time
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, wraps
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, TypeVarTuple
 
 from qem_dask.errors import IncompleteSourceError, SourceUnreadableError, UsageError
 from qem_dask.storage.system import changed_ns, open_file
@@ -146,29 +145,18 @@ def opened_for_reading(path: Path) -> Iterator[int]:
 
 # Finding a file's neighbours. To list a large folder anew for each of its files would take quadratic time.
 
-_LARGE_FOLDER = 1000  # names
+_LARGE_FOLDER = 100  # names
 _LISTING_LIFETIME = 10  # times as long as it took to make
 _reused_since = ContextVar("reused since", default=math.inf)
-
-
-@dataclass
-class _Listing:
-    names: Sequence[str] = ()
-    made: float = -math.inf
-    due: float = -math.inf
-
-
-@lru_cache(8)
-def _latest_listing(folder: Path) -> _Listing:
-    return _Listing()
+_Listing = TypeVar("_Listing", bound=Sized)
+_Arguments = TypeVarTuple("_Arguments")
 
 
 @contextmanager
 def reusing_listings(since: float = 0.0) -> Iterator[None]:
-    """Let `names_in` reuse a large folder's listing for a moment, if it was made `since` a monotonic time.
+    """Let a large folder's `reusable` listings be reused for a moment, if made `since` a monotonic time.
 
-    So a file that another program has only just made may be missed, as if it had come a moment later. With
-    `math.inf`, none is reused.
+    So a file that another program has only just made may be missed, as if it had come a moment later.
     """
     token = _reused_since.set(since)
     try:
@@ -177,16 +165,32 @@ def reusing_listings(since: float = 0.0) -> Iterator[None]:
         _reused_since.reset(token)
 
 
+def reusable(make: Callable[[*_Arguments], _Listing]) -> Callable[[*_Arguments], _Listing]:
+    """Decorate a function that lists or indexes a folder, so that `reusing_listings` applies to it."""
+
+    @lru_cache(8)
+    def kept_for(*arguments: *_Arguments) -> list[tuple[_Listing, float, float]]:
+        return []  # it gets the latest listing, when that was begun, and when it expires
+
+    @wraps(make)
+    def latest(*arguments: *_Arguments) -> _Listing:
+        kept, began = kept_for(*arguments), time.monotonic()
+        for listing, made, expiry in kept:
+            if made > _reused_since.get() and began < expiry:
+                return listing
+        listing = make(*arguments)
+        if len(listing) >= _LARGE_FOLDER:
+            now = time.monotonic()
+            kept[:] = [(listing, began, now + _LISTING_LIFETIME * (now - began))]
+        return listing
+
+    return latest
+
+
+@reusable
 def names_in(folder: Path) -> Sequence[str]:
     """List the names in a folder, in order."""
-    latest, began = _latest_listing(folder), time.monotonic()
-    if latest.made >= _reused_since.get() and began < latest.due:
-        return latest.names
-    names = sorted(os.listdir(folder))
-    if len(names) >= _LARGE_FOLDER:
-        now = time.monotonic()
-        latest.names, latest.made, latest.due = names, began, now + _LISTING_LIFETIME * (now - began)
-    return names
+    return sorted(os.listdir(folder))
 
 
 def names_starting(folder: Path, start: str) -> list[str]:

@@ -1,13 +1,17 @@
 """`verify`, `export`, `repair` and `amend` of folders."""
 
+import itertools
 import os
 import shutil
+from functools import partial
 
 import faults
 import numpy as np
 import pytest
 from acquisitions import poisson, write_acquisition
 from command_line import run, run_json
+from detectors import write_empad
+from merlins import counts_of, records_of
 from messages import assert_names
 from qem_files import flip_bit
 from systems import needs_symlinks
@@ -118,8 +122,10 @@ def test_verify_compares_two_archives(archive, made):
     for ending in ("", ".parity"):
         (archive / f"{COPIES[0]}{ending}").unlink()
     batch = qem_dask.verify(archive, made / "archive")
-    assert [each.verified for each in batch.reports] == [True] * 3
+    assert [(each.verified, each.complete) for each in batch.reports] == [(True, True)] * 3
     assert [each.source for each in batch.failures] == [made / "archive" / COPIES[0]]
+    (archive / COPIES[3]).unlink()
+    assert [each.complete for each in qem_dask.verify(archive, made / "archive").reports] == [True, False]
 
 
 def test_an_unreadable_folder_is_named_and_stops_no_other(archive, made, monkeypatch):
@@ -148,7 +154,7 @@ def test_export_mirrors_a_folder_and_a_second_run_only_compares(archive, format)
     assert contents(out) == written
 
 
-@pytest.mark.parametrize("format", ["qem", "npy"])
+@pytest.mark.parametrize("format", ["qem", "hspy"])
 def test_export_takes_no_other_output_for_done(archive, tmp_path, format):
     folder, out = archive / "día 1" / "deep", tmp_path / "out"
     qem_dask.export(folder, out, format=format)
@@ -156,7 +162,90 @@ def test_export_takes_no_other_output_for_done(archive, tmp_path, format):
     assert qem_dask.export(archive / "día 1", out, format=format).failures[0].source == archive / COPIES[0]
     qem_dask.amend(folder, voltage_kv=80)
     assert qem_dask.export(folder, out, format=format).reports == ()
-    assert qem_dask.export(folder, out, format=format, overwrite=True).failures == ()
+    assert bool(qem_dask.export(folder, out, format=format, overwrite=True).reports) == (format == "qem")
+
+
+@pytest.mark.parametrize("format", ["qem", "npy", "emd", "zarr", "dectris-hdf5"])
+def test_export_keeps_an_output_only_if_all_that_it_holds_is_current(tmp_path, format):
+    counts, changed = poisson(SHAPE), poisson(SHAPE)
+    changed[1, 1, 2, 2] += 1
+    calibration = {"voltage_kv": 200, "detector_sampling_mrad": 0.5}
+
+    def export_of(name, counts, **options):
+        qem_dask.convert(counts, tmp_path / "scan.qem", **calibration | options)
+        (tmp_path / name).mkdir()
+        (tmp_path / "scan.qem").rename(tmp_path / name / "scan.qem")
+        return [
+            each.status for each in qem_dask.export(tmp_path / name, tmp_path / "out", format=format).reports
+        ]
+
+    assert export_of("first", counts) == ["written"]
+    assert export_of("recoded", counts, codec="standard") == ["existing"]
+    assert export_of("other count", changed) == []
+    if format != "npy":
+        assert export_of("other voltage", counts, voltage_kv=80) == []
+        assert export_of("other mask", counts, mask=np.eye(8)) == []
+
+
+def test_reencoding_an_amended_archive_leaves_its_exports_current(archive, tmp_path):
+    folder = archive / "día 1" / "deep"
+    qem_dask.amend(folder, voltage_kv=80)
+    export = partial(qem_dask.export, folder, tmp_path / "out", format="zarr")
+    export(zarr_format=2)
+    qem_dask.export(folder, folder, codec="compact")
+    assert [each.status for each in export().reports] == ["existing"]
+    assert export(zarr_format=3).reports == ()
+
+
+@pytest.fixture
+def interrupt(monkeypatch, tmp_path):
+    """Run a command, one file at a time, and press Ctrl-C when a point has been passed twice."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    faults.swap(monkeypatch.setattr, "files at once", 1)
+
+    def interrupt(point, *command):
+        def press(original, *arguments, **options):
+            if next(calls) >= 2:
+                raise KeyboardInterrupt
+            return original(*arguments, **options)
+
+        calls = itertools.count()
+        with pytest.MonkeyPatch.context() as patch:
+            faults.wrap(patch.setattr, point, press)
+            run(*command, status=130)
+
+    return interrupt
+
+
+@pytest.mark.parametrize(("command", "point"), [("verify", "verdict"), ("validate", "scrub header")])
+def test_a_check_resumes_once_and_reads_again_what_has_changed(archive, raw, interrupt, command, point):
+    words = [command, archive, raw] if command == "verify" else [command, archive]
+    interrupt(point, *words)
+    flip_bit(archive / COPIES[0], -1)
+    resumed = run_json(*words, status=1)
+    assert resumed["checked_earlier"] == [str(archive / COPIES[1])]
+    assert [each["source"] for each in resumed["failures"]] == [str(archive / COPIES[0])]
+    again = run_json(*words, status=1)
+    assert (again["checked_earlier"], len(again["reports"])) == ([], len(resumed["reports"]) + 1)
+
+
+def test_verify_resumes_past_no_changed_original_and_not_weeks_later(archive, raw, interrupt, tmp_path):
+    interrupt("verdict", "verify", archive, raw)
+    os.utime(raw / "día 1" / "a_data_000001.h5", (1, 1))
+    batch = qem_dask.verify(archive, raw)
+    assert batch.checked_earlier == (archive / COPIES[1],)
+    assert_names(batch, archive / COPIES[1])
+    interrupt("verdict", "verify", archive, raw)
+    (record,) = (tmp_path / "cache" / "qem_dask").iterdir()
+    os.utime(record, (1, 1))
+    assert qem_dask.verify(archive, raw).checked_earlier == ()
+
+
+def test_an_interrupted_export_resumes_without_reading_its_outputs(archive, interrupt, tmp_path):
+    words = ["export", archive, tmp_path / "out"]
+    interrupt("publish", *words)
+    for expected in ([False] * 4, [True] * 4):
+        assert [bool(each["counts_compared"]) for each in run_json(*words)["reports"]] == expected
 
 
 def test_export_names_a_missing_part(archive, tmp_path):
@@ -239,6 +328,22 @@ def test_repair_uses_parity_and_a_mirror_and_gets_past_what_is_lost(archive, mad
     run("repair", archive, "--from", tmp_path / "unmounted", status=1)
 
 
+def test_a_mirror_in_another_codec_fails_no_file_that_can_do_without_it(archive, made):
+    qem_dask.export(folder := archive / "día 1", folder, codec="compact")
+    flip_bit(archive / COPIES[0], -1)
+    batch = qem_dask.repair(folder, copies=made / "archive" / "día 1")
+    assert ([each.repaired for each in batch.reports], batch.failures) == ([True, False], ())
+
+
+def test_export_into_a_parent_folder_replaces_none_of_its_own_inputs(tmp_path):
+    (inner := tmp_path / "a" / "a").mkdir(parents=True)
+    outer = qem_dask.convert(poisson(SHAPE), tmp_path / "a" / "scan.qem").output
+    qem_dask.convert(poisson(SHAPE, seed=1), inner / "scan.qem")
+    batch = qem_dask.export(tmp_path / "a", tmp_path, overwrite=True)
+    assert [each.source for each in batch.failures] == [inner / "scan.qem"]
+    assert np.array_equal(qem_dask.open(outer)[:], poisson(SHAPE))
+
+
 def test_amend_corrects_a_night_once(archive):
     flip_bit(archive / COPIES[0], 100)
     first = run_json("amend", archive, "--voltage-kv", 80, "--note", "wrong kV", status=1)
@@ -270,3 +375,32 @@ def test_a_crowded_folder_hides_no_shard_from_a_later_run(tmp_path):
     assert qem_dask.convert(tmp_path, dry=True).reports[0].complete
     shutil.copy(tmp_path / "scan_data_000001.h5", unlinked := tmp_path / "scan_data_000002.h5")
     assert unlinked in qem_dask.convert(tmp_path, dry=True).reports[0].must_keep
+
+
+def test_a_shard_that_comes_just_before_a_deletion_stops_it_in_a_crowded_folder(tmp_path, monkeypatch):
+    master = write_acquisition(raw := tmp_path / "raw", poisson(SHAPE))
+    for index in range(100):
+        (raw / f"scan{index}.txt").touch()
+    faults.swap(monkeypatch.setattr, "listing lifetime", 10**9)
+    shard = partial(shutil.copy, raw / "scan_data_000001.h5", raw / "scan_data_000002.h5")
+    faults.at(monkeypatch.setattr, "check before deleting", lambda _: shard())
+    (report,) = qem_dask.convert(raw, tmp_path / "out", delete_source=True, patience=0).reports
+    assert (report.verified, report.deleted, master.exists()) == (True, (), True)
+
+
+@pytest.mark.parametrize("point", ["empad's raw name", "merlin's first header"])
+def test_finding_scans_reads_each_neighbour_only_a_few_times(tmp_path, monkeypatch, point):
+    faults.swap(monkeypatch.setattr, "listing lifetime", 10**9)
+    faults.swap(monkeypatch.setattr, "large folder", 2)
+    write_empad(tmp_path / "a.xml", np.ones((2, 2, 128, 128)))
+    (folder := tmp_path / "flat").mkdir()
+    for index in range(count := 16):
+        if point.startswith("empad"):
+            shutil.copy(tmp_path / "scan_x2_y2.raw", folder / f"{index}.raw")
+            shutil.copy(tmp_path / "a.xml", folder / f"{index}.xml")
+        else:
+            (folder / f"scan_{index:02}.mib").write_bytes(b"".join(records_of(counts_of(4))))
+    calls = faults.calls_to(monkeypatch.setattr, point)
+    batch = qem_dask.convert(folder, dry=True)
+    assert len(batch.reports + batch.passed_over) == count
+    assert count <= len(calls) < count * count / 2

@@ -418,6 +418,26 @@ def test_a_folder_fills_the_cluster_with_a_sink_on_each_worker(cluster, tmp_path
     assert min(shares.values()) >= 4  # of 36
 
 
+@pytest.mark.parametrize("command", ["verify", "validate", "export", "re-encode", "amend"])
+def test_each_command_spreads_a_folder_of_small_scans_over_the_cluster(cluster, tmp_path, command):
+    raw, archive = tmp_path / "raw", tmp_path / "archive"
+    for seed in range(8):
+        write_acquisition(raw, poisson((4, 8, 4, 5), seed=seed), stem=f"scan{seed}")
+    qem_dask.convert(raw, archive, codec="standard")
+    call = {
+        "verify": partial(qem_dask.verify, archive, raw),
+        "validate": partial(qem_dask.validate, archive),
+        "export": partial(qem_dask.export, archive, tmp_path / "out", format="npy"),
+        "re-encode": partial(qem_dask.export, archive, archive, codec="compact"),
+        "amend": partial(qem_dask.amend, archive, voltage_kv=80),
+    }[command]
+    # A scan is one task, and no task goes on until each worker has begun one.
+    cluster.client.run(faults.meet_at, "task", tmp_path / "arrived", 3)
+    batch = call(client=cluster.client, backend="cpu")
+    assert (len(batch.reports), batch.failures) == (8, ())
+    assert set(names_in(tmp_path / "arrived")) == {str(worker.pid) for worker in cluster.workers}
+
+
 @kills_a_peer
 def test_a_users_graph_survives_the_loss_of_its_sink(cluster, sample, output, tmp_path):
     cluster.client.run(faults.plant, "record", faults.die, tmp_path / "marker", 20)

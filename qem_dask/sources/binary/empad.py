@@ -25,7 +25,7 @@ from qem_dask.sources.binary.fields import (
     quantities_in,
 )
 from qem_dask.sources.binary.layout import FRAME_ORDER, FileLayout, NoScanError, rosetta_plugin
-from qem_dask.storage.files import SourceFile
+from qem_dask.storage.files import SourceFile, reusable
 from qem_dask.util.fields import Json
 from qem_dask.util.text import shape_text
 
@@ -77,8 +77,14 @@ def read_empad(path: Path) -> FileLayout:
 
 def empad_metadata_of(raw: Path) -> Path | None:
     """Find the .xml beside a .raw that describes it."""
-    candidates = filter(Path.is_file, sorted(raw.parent.glob("[!.]*.[xX][mM][lL]")))
-    return next((path for path in candidates if _raw_file_of(path) == raw), None)
+    return _metadata_by_raw_file(raw.parent).get(raw)
+
+
+@reusable
+def _metadata_by_raw_file(folder: Path) -> dict[Path, Path]:
+    """Map each .raw that is described in a folder to the first .xml that does so."""
+    candidates = filter(Path.is_file, sorted(folder.glob("[!.]*.[xX][mM][lL]"), reverse=True))
+    return {raw: path for path in candidates if (raw := _raw_file_of(path))}
 
 
 def _raw_file_of(metadata: Path) -> Path | None:

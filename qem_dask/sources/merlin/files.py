@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from qem_dask.errors import SourceError
 from qem_dask.sources.merlin.headers import NUMBER_PERIOD, first_header, read_format
-from qem_dask.storage.files import names_starting, reading
+from qem_dask.storage.files import names_starting, reading, reusable
 
 
 class _Contents(NamedTuple):
@@ -63,19 +63,30 @@ class Acquisition:
 
 def acquisition_of(path: Path) -> Acquisition | None:
     """Find the acquisition that a .mib or .hdr belongs to. A .hdr may have none."""
-    root = _root(path.stem)
     pair = [path.stem + suffix for suffix in (".hdr", ".mib")]
     with reading(path.parent):
         names = names_starting(path.parent, path.stem)
         is_numbered = any(os.path.splitext(name)[0] in (f"{path.stem}1", f"{path.stem}2") for name in names)
         # Nothing else bears on a .hdr and a .mib of one name, and thousands of such pairs may share a root.
         is_pair = path.name in pair and set(pair) <= set(names) and not is_numbered
-        names = pair if is_pair else names_starting(path.parent, root)
-    alike = [path.with_name(name) for name in names if _root(os.path.splitext(name)[0]) == root]
+        found = _by_file(map(path.with_name, pair)) if is_pair else _with_root(path.parent, _root(path.stem))
+    if path in found:
+        return found[path]
     # The file system may ignore case, and then knows the file under another spelling than the user's.
-    named = path if path.name in names else next(filter(path.samefile, filter(Path.exists, alike)), path)
-    found = acquisitions_among({*alike, named})
-    return next((each for each in found if named == each.settings or named in each.parts.values()), None)
+    named = next(filter(path.samefile, filter(Path.exists, found)), path)
+    return _by_file({*found, named}).get(named)
+
+
+@reusable
+def _with_root(folder: Path, root: str) -> dict[Path, Acquisition]:
+    """Sort the files whose names are `root` and any number into acquisitions."""
+    names = names_starting(folder, root)
+    return _by_file(folder / name for name in names if _root(os.path.splitext(name)[0]) == root)
+
+
+def _by_file(paths: Iterable[Path]) -> dict[Path, Acquisition]:
+    found = acquisitions_among(paths)
+    return {path: each for each in found for path in (each.settings, *each.parts.values()) if path}
 
 
 def _root(stem: str) -> str:
