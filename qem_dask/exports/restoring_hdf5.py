@@ -34,6 +34,7 @@ from qem_dask.storage.output import Output
 from qem_dask.storage.system import PRIVATE_FILE
 from qem_dask.util.fields import Json, is_positive, naming_damage
 from qem_dask.util.memory import HostArray, split_range
+from qem_dask.util.text import listed
 
 MALFORMED = (KeyError, IndexError, ValueError, TypeError, RuntimeError, UnsupportedMappingError)
 _MASTER_FOLDER = "master"
@@ -64,8 +65,11 @@ class Hdf5Files:
                 self._master = file.name, content
                 self._is_skeleton = file.role == "skeleton"
         if self._master is None:
+            origin, cause = copy.description.origin, ""
+            if origin and origin.left_out and origin.must_keep:
+                cause = f"It lacks {listed(origin.left_out, 3)}, so keep {listed(origin.must_keep, 3)}. "
             raise UsageError(
-                f"{copy.name} does not hold a source's files, so they cannot be restored. "
+                f"{copy.name} does not hold a source's files, so they cannot be restored. {cause}"
                 "Export its counts instead, as .hspy, .emd, _master.h5, .zarr or .npy."
             )
         try:

@@ -713,6 +713,18 @@ def test_a_virtual_series_of_files_that_hold_stacks_of_frames(raw, out, tmp_path
         assert np.array_equal(file["data"], data)
 
 
+def test_a_virtual_series_names_the_scan_that_it_maps_to_no_file(raw, out):
+    data = counts(3, 2, 2)
+    layout = h5py.VirtualLayout(data.shape, data.dtype)
+    for index in (0, 2):
+        write_file(raw / f"part{index}.h5", {"data": data[index]})
+        layout[index] = h5py.VirtualSource(f"part{index}.h5", "data", data[index].shape)
+    with h5py.File(raw / "scan.h5", "w") as file:
+        file.create_virtual_dataset("data", layout)
+    with raises_naming(qem_dask.IncompleteSourceError, "scan.h5", "scan 1"):
+        qem_dask.convert(raw / "scan.h5", out, **AXES)
+
+
 def test_a_virtual_series_with_a_scan_that_was_never_written(raw, out):
     source, options = a_file_for_each_scan(raw)
     with h5py.File(raw / "part2.h5", "w") as file:

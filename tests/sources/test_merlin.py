@@ -440,6 +440,8 @@ class TestStrays:
         assert (report.verified, report.complete, report.deleted) == (True, False, ())
         assert folder / "scan.mib" in report.must_keep
         assert not qem_dask.verify(report.output, source).complete
+        with raises_naming(UsageError, report.output, "scan.mib", ".npy"):
+            qem_dask.restore(report.output, folder.with_name("back"))
 
     def test_strays_push_the_last_row_off_the_end(self, folder):
         assert_comes_back(write_scan(folder), scan_of(3, 6, 2), skip_frames=2)

@@ -418,7 +418,8 @@ def _covered(location: Location, arrangement: Arrangement, places: list[Place]) 
     for place in places:
         modules[place[axes[-2]], place[axes[-1]]].append(tuple(place[axis] for axis in axes[:-2]))
     covered = np.zeros(arrangement.detector, bool)
-    problem = "" if modules else "has no frames"
+    scan = f"scan {arrangement.channel} of its series" if arrangement.other_channels else "its scan"
+    problem = "" if modules else f"maps {scan} to no file"
     for (rows, columns), shares in modules.items():
         frames = np.zeros(arrangement.shape[:-2], bool)
         for share in shares:
