@@ -113,7 +113,7 @@ class AuditReport(BatchReport[ValidationReport]):
 
     Attributes
     ----------
-    reports, failures, passed_over, other_files, seconds
+    reports, failures, passed_over, other_files, seconds, checked_earlier
         As in a `BatchReport`. A file that has vanished or was replaced is a failure.
     changes
         Each difference from the catalog.
