@@ -131,5 +131,12 @@ def output(tmp_path, monkeypatch):
 @pytest.fixture
 def no_network(monkeypatch):
     """For a URL that must be refused: looking up a host, or connecting to one, fails the test."""
+    for name, value in {
+        "AWS_ENDPOINT_URL": "http://127.0.0.1:1",
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": "dummy",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }.items():
+        monkeypatch.setenv(name, value)
     for owner, name in ((socket, "getaddrinfo"), (socket.socket, "connect")):
         monkeypatch.setattr(owner, name, lambda *_, **__: pytest.fail("the network was used"))

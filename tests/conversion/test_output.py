@@ -142,12 +142,11 @@ def test_no_command_writes_to_a_url(master, qem, tmp_path, no_network, line):
 
 
 @pytest.mark.parametrize("url", ["s3://bucket/a.qem", Path("s3://bucket/a.qem")])
-def test_no_function_takes_a_url(master, qem, tmp_path, no_network, url):
+def test_no_function_writes_to_a_url(master, qem, tmp_path, no_network, url):
     for call in (
         lambda: qem_dask.convert(DATA, url),
         lambda: qem_dask.open(qem).save(url),
         lambda: qem_dask.conversion_graph(master, url),
-        lambda: qem_dask.load(qem, mirrors=[url]),
     ):
         with pytest.raises(UsageError, match="URL"):
             call()
