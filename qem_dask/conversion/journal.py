@@ -106,7 +106,11 @@ class Journal:
             locked, status = system.try_lock(descriptor), os.fstat(descriptor)
             if locked is False and takes_over:
                 self._taken_over, takes_over = _read(descriptor), False
-                self.path.unlink(missing_ok=True)
+                # On a Windows share, a file that is only deleted keeps its name while it is open.
+                aside = self.path.with_name(f".{os.urandom(8).hex()}.journal")
+                with suppress(FileNotFoundError):
+                    system.replace(self.path, aside)
+                remove(aside)
             elif locked is False:
                 os.close(descriptor)
                 raise OutputError(

@@ -70,7 +70,9 @@ def convert(cluster, sample, output):
             sample.master, output, **{"client": cluster.client, "backend": "cpu"} | options
         )
         assert body_of(output) == sample.body
-        assert names_in(output.parent) == [output.name]
+        # Windows lists a deleted journal for as long as a frozen worker has it open.
+        deleted = {path.name for path in output.parent.glob(".*.journal") if sys.platform == "win32"}
+        assert set(names_in(output.parent)) - deleted == {output.name}
         return report
 
     return convert
@@ -158,7 +160,8 @@ def test_a_worker_that_wakes_after_publishing_changes_nothing(
     published = output.read_bytes()
     faults.let_go(tmp_path / "marker")
     faults.wait_until(cluster.holds_nothing)
-    assert (output.read_bytes(), names_in(output.parent)) == (published, [output.name])
+    faults.wait_until(lambda: names_in(output.parent) == [output.name])
+    assert output.read_bytes() == published
 
 
 def test_a_sink_that_wakes_on_the_point_of_publishing_changes_nothing(
@@ -169,7 +172,8 @@ def test_a_sink_that_wakes_on_the_point_of_publishing_changes_nothing(
     published = output.stat()
     faults.let_go(tmp_path / "marker")
     faults.wait_until(cluster.holds_nothing)
-    assert (output.stat().st_ino, names_in(output.parent)) == (published.st_ino, [output.name])
+    faults.wait_until(lambda: names_in(output.parent) == [output.name])
+    assert output.stat().st_ino == published.st_ino
 
 
 @pytest.mark.parametrize("computed_by", ["convert", "the user"])
