@@ -24,9 +24,10 @@ from qem_dask.execution.connecting import Cluster
 from qem_dask.execution.graph import Attempt, Graph, Key, Outcome, Place, Step
 from qem_dask.execution.pool import REFRESH_SECONDS, WAIT_FOR_WORKERS_SECONDS, WorkerPool
 from qem_dask.execution.probing import Probe, ask, in_background
-from qem_dask.execution.workers import POLL_SECONDS, Take, Worker, Workers
+from qem_dask.execution.workers import Take, Worker, Workers
 from qem_dask.storage.files import FileStamp
 from qem_dask.util.text import listed, reason
+from qem_dask.util.threads import POLL_SECONDS
 
 # A task is overdue after this long, and this many times the usual duration.
 _STALL_SECONDS, _STALL_FACTOR = 5.0, 8

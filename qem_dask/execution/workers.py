@@ -22,6 +22,7 @@ from qem_dask.errors import WorkerError
 from qem_dask.execution.graph import Attempt, Graph, Key, Outcome, Step, worker_address
 from qem_dask.util.memory import MIB, available_memory
 from qem_dask.util.threads import (
+    POLL_SECONDS,
     Budget,
     Result,
     in_parallel,
@@ -32,7 +33,6 @@ from qem_dask.util.threads import (
 )
 
 Take = Callable[[Key, Outcome], None]
-POLL_SECONDS = 0.1
 # A GPU task spreads its chunks over threads of its own, so a few tasks fill a GPU.
 _TASKS_PER_GPU = 5
 # Pinning memory is slow, so this process keeps its buffers for a next call this long.

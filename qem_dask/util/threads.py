@@ -14,6 +14,7 @@ from qem_dask.util.memory import MIB, available_memory
 Result = TypeVar("Result")
 # Enough to keep a GPU fed. More readers would only trade the GIL.
 _MOST_READERS, _MOST_READ_AHEAD = 16, 1280 * MIB
+POLL_SECONDS = 0.1
 _nesting = threading.local()
 
 
@@ -78,9 +79,13 @@ def _run_on(
     jobs: Sequence[Callable[[], Result]],
     interrupt: Callable[[], None] | None = None,
 ) -> list[Result]:
-    futures = [pool.submit(contextvars.copy_context().run, job) for job in jobs]
+    futures: list[Future[Result]] = []
     try:
-        wait(futures, return_when="FIRST_EXCEPTION")
+        futures.extend(pool.submit(contextvars.copy_context().run, job) for job in jobs)
+        # A wait without an end can miss Ctrl-C, and on Windows always does.
+        while wait(futures, POLL_SECONDS, "FIRST_EXCEPTION").not_done:
+            if any(future.done() and future.exception() for future in futures):
+                break
         return [future.result() for future in futures]
     except KeyboardInterrupt:
         if interrupt:
