@@ -316,7 +316,7 @@ def test_a_failed_load_frees_its_memory_and_a_retry_works(
         return buffer
 
     with monkeypatch.context() as patch:
-        patch.setattr(backend, "load", failing)
+        patch.setitem(vars(backend), "load", failing)  # setattr would leave the old method there
         patch.setattr(backend._kernels, "persistent_buffer", tracked)
         with pytest.raises(failure) as kept_as_in_a_notebook:
             qem_dask.load(path, backend=backend_name)

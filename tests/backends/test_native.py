@@ -179,7 +179,9 @@ def build(compiler, folder, *flags):
 
 
 def run(*command):
-    finished = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    # For this check GCC 13 moves locals to where AVX-512's lose their alignment.
+    variables = os.environ | {"ASAN_OPTIONS": "detect_stack_use_after_return=0"}
+    finished = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=variables)
     assert finished.returncode == 0, finished.stderr
     return int(finished.stdout.split()[0]), finished.stdout.split()[-1]
 

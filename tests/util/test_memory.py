@@ -79,7 +79,8 @@ def test_the_limit_is_that_of_the_processs_own_job(tmp_path, monkeypatch, line, 
     (job / "step" / limit_file).write_text("max" if used == "anon" else str(2**63 - 4096))
     (job / limit_file).write_text(f"{64 * MIB}\n")
     (job / "memory.stat").write_text(f"{used} {16 * MIB}\nfile {40 * MIB}\n")
-    (tmp_path / "own").write_text(f"7:cpu,cpuacct:/elsewhere\n{line}\n")
-    monkeypatch.setattr("qem_dask.util.memory._OWN_CGROUPS", tmp_path / "own")
+    own = tmp_path / f"groups-{used}"  # what it says is cached under its name
+    own.write_text(f"7:cpu,cpuacct:/elsewhere\n{line}\n")
+    monkeypatch.setattr("qem_dask.util.memory._OWN_CGROUPS", own)
     monkeypatch.setattr("qem_dask.util.memory._CGROUP_ROOT", tmp_path)
     assert available_memory() == 48 * MIB
