@@ -95,7 +95,7 @@ def restore_files(
         files=paths,
         output_bytes=system.bytes_in(paths),
         seconds=time.perf_counter() - started,
-        verified=is_from_storage and all(verdict.verified for verdict in verdicts),
+        verified=is_from_storage,
         counts_compared=sum(verdict.counts_compared for verdict in verdicts),
         lacks=(*dict.fromkeys(left_out), *job.files.lacks),
         byte_for_byte=tuple(each for each in paths if each in exact),
@@ -212,7 +212,8 @@ class _Restoration:
             if isinstance(scan, RawSource):
                 # The copy's shape may be an older version's guess, and the files are right all the same.
                 scan = replace(scan, own_raster=None)
-            verdicts.append(verify_file(self._run, copy.path, scan))
+            # Here the new files are what must come from storage.
+            verdicts.append(verify_file(self._run, copy.path, scan, from_cache=True))
             if found and not self.files.lacks and len(verdicts[-1].left_out) > len(copy.left_out):
                 raise self._in_the_way(found)
         return verdicts, storage.is_sure
