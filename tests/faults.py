@@ -7,6 +7,7 @@ or `replace` on a worker.
 import itertools
 import os
 import time
+from functools import partial
 from pkgutil import resolve_name
 
 import psutil
@@ -355,8 +356,12 @@ def lose_probe():
 
 def see_instead(path, other):
     """As if this host had `other` mounted where the driver has `path`."""
-    stat = os.stat
-    replace(os, "stat", lambda name, **options: stat(other if str(path) in str(name) else name, **options))
+
+    def redirected(original, name, **options):
+        return original(other if str(path) in str(name) else name, **options)
+
+    replace(os, "stat", partial(redirected, os.stat))
+    replace(os.path, "exists", partial(redirected, os.path.exists))  # on Windows it does without `stat`
 
 
 def break_encoding(error):

@@ -240,7 +240,8 @@ def test_channels_of_repeated_scans_are_one_series(raw, out):
     assert report.complete
     assert_holds(report.outputs, np.moveaxis(data, 3, 0).reshape(6, 4, 5, 6, 8))
     assert np.array_equal(qem_dask.open(master, scan_shape="4x5", channel="high/2")[...], data[2, :, :, 1])
-    with h5py.File(qem_dask.restore(out, out / "back").output) as file:
+    (restored,) = qem_dask.restore(out, out / "back").reports
+    with h5py.File(restored.output) as file:
         assert np.array_equal(file["entry/data/data"], data.reshape(60, 2, 6, 8))
 
 

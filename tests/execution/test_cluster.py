@@ -22,7 +22,7 @@ from distributed import Client, default_client, get_task_stream
 from layouts import counts
 from messages import raises_naming, warns_naming
 from qem_files import body_of, flip_bit
-from systems import KILLED, kills_a_peer
+from systems import IS_WINE, KILLED, kills_a_peer
 
 import qem_dask
 from qem_dask import DamagedFileError, OutputError, QemWarning, SourceError, WorkerError
@@ -70,9 +70,9 @@ def convert(cluster, sample, output):
             sample.master, output, **{"client": cluster.client, "backend": "cpu"} | options
         )
         assert body_of(output) == sample.body
-        # Windows lists a deleted journal for as long as a frozen worker has it open.
-        deleted = {path.name for path in output.parent.glob(".*.journal") if sys.platform == "win32"}
-        assert set(names_in(output.parent)) - deleted == {output.name}
+        # Wine lists a deleted file for as long as a frozen worker has it open.
+        deleted = [*output.parent.glob(".*.journal"), *output.parent.glob("*.partial-*")] if IS_WINE else []
+        assert set(names_in(output.parent)) - {path.name for path in deleted} == {output.name}
         return report
 
     return convert
@@ -298,7 +298,9 @@ def test_a_worker_that_lacks_the_source_is_named(cluster, convert, sample, tmp_p
     cluster.client.run(faults.see_instead, shard, tmp_path / other, workers=[address])
     with raises_naming(OtherFilesError, address, shard) as raised:
         convert()
-    assert (os.strerror(errno.ENOENT) in str(raised.value)) == (other == "nowhere")
+    with pytest.raises(FileNotFoundError) as absent:
+        (tmp_path / "nowhere").stat()
+    assert (absent.value.strerror in str(raised.value)) == (other == "nowhere")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a path that leads each process elsewhere")
