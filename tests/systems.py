@@ -1,6 +1,5 @@
 """What tests do differently on Windows, or cannot do there."""
 
-import asyncio
 import ctypes
 import os
 import re
@@ -16,9 +15,6 @@ import pytest
 IS_WINDOWS = sys.platform == "win32"
 IS_WINE = IS_WINDOWS and hasattr(ctypes.CDLL("ntdll"), "wine_get_version")
 KILLED = signal.SIGTERM if IS_WINDOWS else -signal.SIGKILL  # the exit status of a process that psutil killed
-
-if IS_WINE:  # there the default event loop, on which Zarr runs, now and then sleeps for ever
-    asyncio.set_event_loop_policy(asyncio.WindowsSelectorEventLoopPolicy())
 
 
 def posix_only(lacking):
