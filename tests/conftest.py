@@ -6,6 +6,7 @@ from pathlib import Path
 import faults
 import kernel_calls  # noqa: F401  (it adds the tests' own backends)
 import pytest
+import systems  # noqa: F401  (it makes up for Wine)
 from hypothesis import HealthCheck, settings
 
 from qem_dask.backends import choice, webgpu

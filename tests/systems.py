@@ -1,8 +1,10 @@
 """What tests do differently on Windows, or cannot do there."""
 
+import asyncio
 import ctypes
 import os
 import re
+import selectors
 import signal
 import sys
 import tempfile
@@ -15,6 +17,15 @@ import pytest
 IS_WINDOWS = sys.platform == "win32"
 IS_WINE = IS_WINDOWS and hasattr(ctypes.CDLL("ntdll"), "wine_get_version")
 KILLED = signal.SIGTERM if IS_WINDOWS else -signal.SIGKILL  # the exit status of a process that psutil killed
+
+
+def _never_sleeping_long(select):
+    return lambda selector, timeout=None: select(selector, 0.1 if timeout is None else timeout)
+
+
+if IS_WINE:  # which now and then loses the byte that is to wake an event loop, such as Zarr's
+    for selector in (asyncio.IocpProactor, selectors.SelectSelector):
+        selector.select = _never_sleeping_long(selector.select)
 
 
 def posix_only(lacking):
