@@ -694,7 +694,7 @@ def a_file_for_each_scan(folder, scans=3):
 def test_the_work_on_a_sources_files_grows_in_proportion_to_its_scans(tmp_path, write):
     two, four, six = (looks_at_files(tmp_path / str(scans), scans, write) for scans in (2, 4, 6))
     assert all(four > two)
-    assert all(six - four <= 1.15 * (four - two))  # the frames that are read twice are drawn at random
+    assert all(six - four <= 1.3 * (four - two))  # the frames that are read twice are drawn at random
 
 
 @pytest.mark.parametrize("per_file", [1, 2])

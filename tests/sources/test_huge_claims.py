@@ -25,7 +25,9 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux caps
 SCAN = counts(4, 4, detector=(8, 8))
 # The limit on processor time is the kernel's, so it also ends a loop within a library.
 TRY_EACH = """
-import resource, signal, sys, qem_dask
+import os, resource, signal, sys
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its buffers for each core would count against the limit
+import qem_dask
 resource.setrlimit(resource.RLIMIT_DATA, (1536 * 2**20,) * 2)
 for path in sys.argv[1:]:
     for allowed in (False, True):
