@@ -11,6 +11,8 @@ import qem_dask
 from qem_dask import QemWarning, UsageError
 from qem_dask.exports.specimens import Crystal, PhaseObject
 
+pytestmark = pytest.mark.slow
+
 DATA = poisson((9, 70, 6, 8))
 FILLED = DATA * (np.arange(48) != 21).reshape(6, 8)  # without the flagged pixel
 DISK = np.hypot(*(np.indices((24, 32)) - np.reshape([9, 20], (2, 1, 1)))) <= 4

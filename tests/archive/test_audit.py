@@ -18,7 +18,7 @@ from systems import needs_symlinks
 import qem_dask
 from qem_dask import QemWarning, SourceError
 
-pytestmark = pytest.mark.filterwarnings("ignore::qem_dask.QemWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::qem_dask.QemWarning")]
 SHAPE = (4, 8, 12, 12)
 GOLD, OXIDE, NAMESAKE = NAMES = ["monday/gold.qem", "monday/öxide 5%.qem", "tuesday/gold.qem"]
 

@@ -19,7 +19,7 @@ from systems import IS_WINDOWS, make_pipe, needs_pipes, needs_symlinks, posix_on
 import qem_dask
 from qem_dask import SourceError, UsageError
 
-pytestmark = pytest.mark.filterwarnings("ignore::qem_dask.errors.QemWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::qem_dask.errors.QemWarning")]
 DATA = poisson((4, 4, 6, 6))
 COPYING = {"copy_other_files": True, "backend": "cpu"}
 LOG = "qem_dask-copied.log"

@@ -28,6 +28,8 @@ from viewing import Tab, redirect_of, served
 import qem_dask
 from qem_dask import DamagedFileError, SourceError, UsageError
 
+pytestmark = pytest.mark.slow
+
 LOGIN = f"{USER}:{quote(PASSWORD, safe='')}@"
 TOKEN = "signature=dummy%2Btoken"
 
@@ -454,7 +456,6 @@ def with_secrets(url):
     return f"{logged_in(url)}?{TOKEN}" if url.startswith("http") else logged_in(url)
 
 
-@pytest.mark.slow
 def test_credentials_are_used_and_reach_no_report_or_file(url, bucket, server, tmp_path):
     server.needs_login, secret = True, with_secrets(url)
     with raises_naming(SourceError, url, "credentials"):

@@ -18,7 +18,7 @@ from systems import needs_symlinks
 
 import qem_dask
 
-pytestmark = pytest.mark.filterwarnings("ignore::qem_dask.QemWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::qem_dask.QemWarning")]
 SHAPE = (4, 5, 8, 8)
 COPIES = ["día 1/a.qem", "día 1/deep/a.qem", "tuesday/b_0000.qem", "tuesday/b_0001.qem"]
 

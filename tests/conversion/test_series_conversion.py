@@ -23,6 +23,8 @@ from systems import posix_only
 
 import qem_dask
 
+pytestmark = pytest.mark.slow
+
 DATA = counts(3, 4, 5, detector=(6, 8))
 AXES = {"axes": "time,y,x,ky,kx"}
 DELETING = {"delete_source": True, "patience": 0}
@@ -232,7 +234,6 @@ def test_channel_picks_one_scan_which_is_never_complete(raw, out, write):
     assert (later.complete, len(later.parts)) == (True, 3)
 
 
-@pytest.mark.slow
 def test_channels_of_repeated_scans_are_one_series(raw, out):
     data = counts(3, 4, 5, 2)
     master = write_nxmx(raw, data.reshape(60, 2, 6, 8), 14, ("low", "high"))
@@ -245,7 +246,6 @@ def test_channels_of_repeated_scans_are_one_series(raw, out):
         assert np.array_equal(file["entry/data/data"], data.reshape(60, 2, 6, 8))
 
 
-@pytest.mark.slow
 def test_repeated_serpentine_scans_are_each_put_in_raster_order(raw, out):
     recorded = DATA.copy()
     recorded[:, 1::2] = DATA[:, 1::2, ::-1]
@@ -330,7 +330,6 @@ def test_a_series_whose_last_scan_was_never_written_is_refused(raw, out):
     assert np.array_equal(qem_dask.open(raw / "scan.h5", channel=1)[...], DATA[1])
 
 
-@pytest.mark.slow
 def test_a_series_is_not_complete_if_its_source_holds_more(raw, out):
     source = write_file(raw / "scan.h5", {"series": DATA, "more": counts(2, 2)})
     report = qem_dask.convert(source, out, **AXES, **DELETING)

@@ -34,6 +34,8 @@ from systems import needs_symlinks
 
 import qem_dask
 
+pytestmark = pytest.mark.slow
+
 SCAN = counts(4, 4)
 CHANNELS = ("threshold_1", "threshold_2")
 SHARDS = [f"scan_data_{number:06}.h5" for number in (1, 2, 3, 4)]
@@ -238,7 +240,6 @@ def test_a_source_that_this_process_has_open(tmp_path, mode):
         assert np.array_equal(file["scan"], SCAN)
 
 
-@pytest.mark.slow
 def test_a_thousand_shards_with_few_file_descriptors(tmp_path):
     resource = pytest.importorskip("resource")
     data = counts(25, 40, detector=(2, 4))

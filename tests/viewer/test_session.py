@@ -33,6 +33,8 @@ from viewing import (
 
 import qem_dask
 
+pytestmark = pytest.mark.slow
+
 DATA = counts()
 RING = {"shape": "ring", "row": 12.5, "column": 20.2, "inner": 3, "outer": 9.5}
 IN_RING = within((12.5, 20.2), 3, 9.5)
