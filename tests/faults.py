@@ -63,6 +63,8 @@ POINTS = {
     # The archive.
     "read file for parity": "conversion.parity:_parity_from_reading",
     "amend": "archive.amending:convert_source",
+    "protect": "api.preserving:protect_file",
+    "repair": "api.preserving:repair_file",
     "scrub header": "archive.scrubbing:_header_of",
     "scrub body": "archive.scrubbing:find_damage",
     "scrub parity": "archive.scrubbing:parity_fault",

@@ -20,6 +20,7 @@ from qem_dask.archive.finding import (
     is_folder,
 )
 from qem_dask.archive.repairing import repair_file, with_verdict
+from qem_dask.archive.scrubbing import check_all
 from qem_dask.conversion.parity import protect_file
 from qem_dask.errors import DamagedFileError, SourceError, UsageError
 from qem_dask.execution.batch import run_batch
@@ -67,7 +68,7 @@ def protect(
     paths = list(map(as_path, as_list(path)))
     with start_run(backend="cpu", progress=progress, local=True) as run:
         if are_several(path):
-            return run_batch(run, archived_files(paths), _protect_one)
+            return check_all(run, paths, archived_files(paths), _protect_one, command="protect")
         return _protect_one(run, ArchivedFile(paths[0]))
 
 
@@ -119,7 +120,7 @@ def repair(
             return repair_file(run, file_itself(paths[0]), named)
         if missing := [copy for copy, is_mirror in others.items() if not (is_mirror or copy.exists())]:
             raise SourceError(f"Cannot find {listed(missing)}. Check the path, and that its disk is mounted.")
-        return run_batch(run, files_to_change(paths), partial(_repair_one, others))
+        return check_all(run, paths, files_to_change(paths), partial(_repair_one, others), command="repair")
 
 
 def _repair_one(others: dict[Path | Url, bool], run: Run, file: ArchivedFile) -> RepairReport:

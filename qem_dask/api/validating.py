@@ -11,7 +11,7 @@ from qem_dask.archive.auditing import LOSSES, Catalog, compare
 from qem_dask.archive.catalog import Query, list_archive
 from qem_dask.archive.copied import LoggedCopy, copies_below
 from qem_dask.archive.finding import ArchivedFile, archived_files, are_several, as_list, is_folder
-from qem_dask.archive.scrubbing import scrub, scrub_all
+from qem_dask.archive.scrubbing import check_all, scrub
 from qem_dask.execution.batch import run_batch
 from qem_dask.execution.run import Run, start_run
 from qem_dask.reports import AuditReport, BatchReport, Failure, OtherFile, PassedOver, ValidationReport
@@ -71,7 +71,8 @@ def validate(
         if earlier:
             return _audit(run, places, earlier)
         if are_several(qem):
-            return _with_copies(run, scrub_all(run, places, archived_files(places)), places)
+            batch = check_all(run, places, archived_files(places), scrub, command="validate")
+            return _with_copies(run, batch, places)
         return scrub(run, ArchivedFile(places[0], was_named=True))
 
 
@@ -107,7 +108,8 @@ def _audit(run: Run, places: Sequence[Path | Url], earlier: Catalog) -> AuditRep
     files = {file.source: file for file in archived_files(places)}
     files |= {place: ArchivedFile(place, problem=message) for place, message in losses.items()}
     # The losses are known already, so they are told first.
-    batch = scrub_all(run, places, sorted(files.values(), key=lambda file: not file.problem))
+    in_order = sorted(files.values(), key=lambda file: not file.problem)
+    batch = check_all(run, places, in_order, scrub, command="validate")
     told = {str(failure.source) for failure in batch.failures} | {str(each.path) for each in batch.reports}
     unread = [failure for failure in listing.failures if str(failure.source) not in told]  # copied files
     for path in (each.path for each in changes if each.kind == "new" and each.path in listing.copied_files):

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qem_dask.archive.copied import LoggedCopy
-from qem_dask.archive.logs import COPY_LOG, QEM_NAME, append_line, logged_copies
+from qem_dask.archive.logs import COPY_LOG, QEM_NAME, append_line, is_partial, logged_copies
 from qem_dask.conversion.folders import make_folder
 from qem_dask.conversion.unfinished import still_being_written
 from qem_dask.errors import DamagedFileError, MismatchError, OutputError
@@ -28,7 +28,7 @@ from qem_dask.reports.other_files import Kind, OtherFile
 from qem_dask.storage import system
 from qem_dask.storage.access import Access
 from qem_dask.storage.files import SourceFile, pieces_of, reading, size_of
-from qem_dask.storage.output import PARTIAL_INFIX, Output, PartialFile, is_token, new_token, remove
+from qem_dask.storage.output import PARTIAL_INFIX, Output, PartialFile, new_token, remove
 from qem_dask.storage.readback import FromStorage, not_from_storage
 from qem_dask.storage.urls import Url, reported
 from qem_dask.util.fields import Json
@@ -138,11 +138,6 @@ class Leftovers:
         """Remove those of an output that is now there."""
         for path in self._by_output.pop(_shortened(output), ()):
             remove(path)
-
-
-def is_partial(name: str) -> bool:
-    """Tell whether a name is the temporary one of an output of ours."""
-    return PARTIAL_INFIX in name and is_token(name.rpartition(PARTIAL_INFIX)[2])
 
 
 class _Staged(NamedTuple):

@@ -88,7 +88,7 @@ class DeletionPolicy:
                         _check_copy(each, source)
                 stack.enter_context(DELETION_LOCK)
                 spared = self._files_to_spare(source)
-                _check_unchanged(source)
+                _check_unchanged(source, self.neighbours)
                 files = [file for file in _in_order_of_removal(source) if file.path not in spared]
                 record = DeletionRecord(source.path, "" if is_dry else content_digest(report.outputs), files)
                 if is_dry:
@@ -231,14 +231,15 @@ def _check_no_writer(writer: str | None) -> None:
         raise NotDeletedError(f"The source is still being written: {writer}. Run again once it is closed.")
 
 
-def _check_unchanged(source: RawSource) -> None:
+def _check_unchanged(source: RawSource, neighbours: Neighbours) -> None:
     """Refuse if the source has changed since it was read, may still gain a file, or is being written."""
     assert source.path
     if absent := sorted(path for path in files_linked_by(source.path) if not os.path.exists(path)):
         raise NotDeletedError(
             f"The source links to {listed(absent)}, which may be still to come. Put that in place."
         )
-    with reusing_listings(since=time.monotonic()):  # a companion or a stray shard may have only just come
+    # A companion or a stray shard may have only just come.
+    with reusing_listings(since=neighbours.last_arrival({file.path.parent for file in source.files})):
         now = source.reopened()
     if now.files != source.files or not isinstance(now, RawSource) or now.omissions:
         raise NotDeletedError("The source's files changed after they were read. Run again.")

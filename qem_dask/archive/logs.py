@@ -18,7 +18,7 @@ from qem_dask.errors import OutputError
 from qem_dask.storage import system
 from qem_dask.storage.access import Access
 from qem_dask.storage.files import pieces_of
-from qem_dask.storage.output import Output
+from qem_dask.storage.output import PARTIAL_INFIX, Output, is_token
 from qem_dask.storage.urls import Url
 from qem_dask.util.fields import Json
 from qem_dask.util.text import escaped, reason
@@ -27,8 +27,19 @@ DELETION_LOG, COPY_LOG = "qem_dask-deleted.log", "qem_dask-copied.log"
 LOGS = (COPY_LOG, DELETION_LOG)
 # A .qem, or what we keep beside one.
 QEM_NAME = re.compile(r"([^.].*\.qem)(\.parity|\.verified)?", re.DOTALL | re.IGNORECASE)
+_TEMPORARY = re.compile(r".*\.qem_dask\.journal|.*\.qem\.deleting|\..*\.(zarr|zspy)\.deleting", re.DOTALL)
 _PAUSE_SECONDS = 0.01
 _appending = threading.Lock()
+
+
+def is_partial(name: str) -> bool:
+    """Tell whether a name is the temporary one of an output of ours."""
+    return PARTIAL_INFIX in name and is_token(name.rpartition(PARTIAL_INFIX)[2])
+
+
+def is_temporary(name: str) -> bool:
+    """Tell whether a name is one that a run of ours uses while it writes or deletes."""
+    return is_partial(name) or bool(_TEMPORARY.fullmatch(name))
 
 
 def append_line(log: Path, entry: Json, about: Path, *, sync: bool = True) -> None:

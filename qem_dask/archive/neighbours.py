@@ -12,6 +12,7 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+from qem_dask.archive.logs import QEM_NAME, is_temporary
 from qem_dask.errors import SourceError
 from qem_dask.execution.isolation import isolated
 from qem_dask.sources import binary
@@ -35,6 +36,22 @@ class Neighbours:
     def __init__(self, sources: Sequence[Path] = ()) -> None:
         self._began = time.monotonic()
         self._sources = _LinkIndex(lambda: map(str, sources))
+        self._names_seen: dict[Path, set[str]] = {}
+        self._last_arrival = self._began
+
+    def last_arrival(self, folders: Iterable[Path]) -> float:
+        """List some folders, and return the monotonic time at which they were last seen to gain a file.
+
+        An index that was made after that time lacks none of their files. What we write does not count.
+        """
+        earlier, self._names_seen = self._names_seen, {}
+        for folder in folders:
+            with reading(folder):
+                self._names_seen[folder] = names = set(os.listdir(folder))
+            new = names - earlier.get(folder, set())
+            if not all(QEM_NAME.fullmatch(name) or is_temporary(name) for name in new):
+                self._last_arrival = time.monotonic()
+        return self._last_arrival
 
     def needing(self, source: Path, files: Collection[Path]) -> dict[Path, Path]:
         """Map each of a source's files that another needs to that other file.

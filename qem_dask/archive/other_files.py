@@ -1,7 +1,6 @@
 """The files of a folder that no .qem holds: finding them, and choosing the places of their copies."""
 
 import os
-import re
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -14,11 +13,10 @@ from qem_dask.archive.copying import (
     Entry,
     Leftovers,
     copy_to_archive,
-    is_partial,
     make_way_for_folder,
     with_mark,
 )
-from qem_dask.archive.logs import COPY_LOG, LOGS, QEM_NAME, CopyLog, append_line, logged_copies
+from qem_dask.archive.logs import COPY_LOG, LOGS, QEM_NAME, CopyLog, append_line, is_temporary, logged_copies
 from qem_dask.conversion.folders import KEEP_APART, Mirror
 from qem_dask.conversion.unfinished import is_part, stem_of
 from qem_dask.errors import QemError, SourceError, UsageError
@@ -32,12 +30,11 @@ from qem_dask.storage.urls import Url
 from qem_dask.util.fields import Json
 from qem_dask.util.text import escaped, listed, warn_user
 
-_TEMPORARY = re.compile(r".*\.qem_dask\.journal|.*\.qem\.deleting|\..*\.(zarr|zspy)\.deleting", re.DOTALL)
 _SCAN_SUFFIXES = (".h5", ".hdr", ".mib", ".raw", ".xml")  # of the files that go with a scan's main one
 _COPIED = "~copied"
 
 
-def entries_below(folder: Path | Url, output: Path, avoided: Collection[Path] = ()) -> Iterator[Entry]:
+def entries_below(folder: Path | Url, output: Path, avoided: Collection[Path]) -> Iterator[Entry]:
     """Yield all that a folder holds, hidden or not, but for our temporary files and the `avoided` folders.
 
     No link is followed. `output` is the place of the folder's copy.
@@ -53,7 +50,7 @@ def entries_below(folder: Path | Url, output: Path, avoided: Collection[Path] = 
         yield Entry(folder, output, "empty folder")
     for place, kind in listing:
         name = name_inside(str(folder), place.name) if isinstance(place, Url) else place.name
-        if is_partial(name) or _TEMPORARY.fullmatch(name):
+        if is_temporary(name):
             continue
         if kind or name in SNAPSHOTS:
             yield Entry(place, output / name, kind or "snapshot folder")

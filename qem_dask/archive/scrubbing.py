@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from qem_dask.archive.finding import ArchivedFile
 from qem_dask.archive.repairing import find_damage, with_verdict
 from qem_dask.conversion.parity import parity_fault, parity_place, prefix_of
 from qem_dask.errors import DamagedFileError, SourceError, SourceUnreadableError, damaged
-from qem_dask.execution.batch import run_batch
+from qem_dask.execution.batch import AnyReport, run_batch
 from qem_dask.execution.checkpoint import Checkpoint, stamp_of
 from qem_dask.execution.run import Run
 from qem_dask.format.header import Header
@@ -24,22 +24,36 @@ from qem_dask.verification.checksums import unreadable
 from qem_dask.verification.comparison import validate_file, validation_report
 
 
-def scrub_all(
-    run: Run, places: Sequence[Path | Url], files: Sequence[ArchivedFile]
-) -> BatchReport[ValidationReport]:
-    """Validate the files of some places, but for those that passed before the last run was interrupted."""
+def check_all(
+    run: Run,
+    places: Sequence[Path | Url],
+    files: Sequence[ArchivedFile],
+    check: Callable[[Run, ArchivedFile], AnyReport],
+    *,
+    command: str,
+) -> BatchReport[AnyReport]:
+    """Check the files of some places, but for those that passed before the same command was interrupted.
 
-    def scrub_unless_passed(run: Run, file: ArchivedFile) -> ValidationReport | None:
+    `check` reads a file and its parity. It may write the parity. A file that it replaces is checked again.
+    """
+
+    def check_unless_passed(run: Run, file: ArchivedFile) -> AnyReport | None:
         file.check()
-        stamp = stamp_of([file.source, *(each.path for each in _file_stamps(file.source))])
-        if stamp in checkpoint:
+        if _stamp_with_parity(file.source) in checkpoint:
             return None
-        report = scrub(run, file)
-        checkpoint.add(stamp)
+        before = stamp_of([file.source])
+        report = check(run, file)
+        after = _stamp_with_parity(file.source)
+        if stamp_of([file.source]) == before:
+            checkpoint.add(after)
         return report
 
-    with Checkpoint("validate", places) as checkpoint:
-        return run_batch(run, files, scrub_unless_passed)
+    with Checkpoint(command, places) as checkpoint:
+        return run_batch(run, files, check_unless_passed)
+
+
+def _stamp_with_parity(place: Path | Url) -> str | None:
+    return stamp_of([place, *_on_disk(place)])
 
 
 def scrub(run: Run, file: ArchivedFile) -> ValidationReport:
@@ -55,8 +69,12 @@ def scrub(run: Run, file: ArchivedFile) -> ValidationReport:
 
 
 def _file_stamps(path: Path | Url) -> list[SourceFile]:
-    on_disk = (each for each in (path, parity_place(path)) if isinstance(each, Path) and os.path.isfile(each))
-    return list(map(SourceFile.at, on_disk))
+    return list(map(SourceFile.at, _on_disk(path)))
+
+
+def _on_disk(path: Path | Url) -> list[Path]:
+    """List a file and its parity, as far as they are on a disk."""
+    return [each for each in (path, parity_place(path)) if isinstance(each, Path) and os.path.isfile(each)]
 
 
 def _scrub(run: Run, file: ArchivedFile, on_disk: Sequence[Path]) -> ValidationReport:

@@ -69,8 +69,8 @@ class BatchReport(Report, Generic[_Report]):
         Each file, link and empty folder that no .qem holds: after `convert`, `verify`, `validate` or
         `restore`.
     checked_earlier
-        After `verify` or `validate`: the files that passed in an interrupted run of the same command, and
-        were not read again.
+        After `verify`, `validate`, `protect` or `repair`: the files that passed in an interrupted run of the
+        same command, and were not read again.
     seconds
         How long the work took.
 

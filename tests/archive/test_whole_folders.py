@@ -11,7 +11,7 @@ import pytest
 from acquisitions import poisson, write_acquisition
 from command_line import run, run_json
 from detectors import write_empad
-from merlins import counts_of, records_of
+from merlins import counts_of, in_rows, records_of, write_recording
 from messages import assert_names
 from qem_files import flip_bit
 from systems import needs_symlinks
@@ -217,16 +217,35 @@ def interrupt(monkeypatch, tmp_path):
     return interrupt
 
 
-@pytest.mark.parametrize(("command", "point"), [("verify", "verdict"), ("validate", "scrub header")])
+@pytest.mark.parametrize(
+    ("command", "point"),
+    [("verify", "verdict"), ("validate", "scrub header"), ("repair", "repair"), ("protect", "protect")],
+)
 def test_a_check_resumes_once_and_reads_again_what_has_changed(archive, raw, interrupt, command, point):
     words = [command, archive, raw] if command == "verify" else [command, archive]
     interrupt(point, *words)
     flip_bit(archive / COPIES[0], -1)
+    (archive / f"{COPIES[0]}.parity").unlink()  # so that repair fails too
     resumed = run_json(*words, status=1)
     assert resumed["checked_earlier"] == [str(archive / COPIES[1])]
     assert [each["source"] for each in resumed["failures"]] == [str(archive / COPIES[0])]
     again = run_json(*words, status=1)
     assert (again["checked_earlier"], len(again["reports"])) == ([], len(resumed["reports"]) + 1)
+
+
+def test_protect_resumes_past_the_parity_that_it_wrote_unless_that_has_gone(archive, interrupt):
+    for parity in list(archive.rglob("*.parity")):
+        parity.unlink()
+    interrupt("protect", "protect", archive)
+    (archive / f"{COPIES[0]}.parity").unlink()
+    batch = qem_dask.protect(archive)
+    assert (batch.checked_earlier, batch.failures) == ((archive / COPIES[1],), ())
+    assert [each.protected for each in qem_dask.validate(archive).reports] == [True] * 4
+
+
+def test_one_command_does_not_resume_another(archive, interrupt):
+    interrupt("protect", "protect", archive)
+    assert qem_dask.repair(archive).checked_earlier == ()
 
 
 def test_verify_resumes_past_no_changed_original_and_not_weeks_later(archive, raw, interrupt, tmp_path):
@@ -386,6 +405,38 @@ def test_a_shard_that_comes_just_before_a_deletion_stops_it_in_a_crowded_folder(
     faults.at(monkeypatch.setattr, "check before deleting", lambda _: shard())
     (report,) = qem_dask.convert(raw, tmp_path / "out", delete_source=True, patience=0).reports
     assert (report.verified, report.deleted, master.exists()) == (True, (), True)
+
+
+def write_numbered_files(folder, count, *, with_settings=False):
+    """Write recordings of two files each. Returns the frames of a third."""
+    records = records_of(counts_of(24), in_rows(*[4] * 6))
+    for index in range(count):
+        settings = write_recording(folder, f"scan_{index:02}_", records[:16], 8)
+        if not with_settings:
+            settings.unlink()
+    return b"".join(records[16:])
+
+
+@pytest.mark.parametrize(("with_settings", "out"), [(False, "raw"), (True, "out")])
+def test_deleting_scans_reads_each_neighbour_only_a_few_times(tmp_path, monkeypatch, with_settings, out):
+    faults.swap(monkeypatch.setattr, "listing lifetime", 10**9)
+    faults.swap(monkeypatch.setattr, "large folder", 2)
+    write_numbered_files(tmp_path / "raw", count := 24, with_settings=with_settings)
+    calls = faults.calls_to(monkeypatch.setattr, "merlin's first header")
+    batch = qem_dask.convert(tmp_path / "raw", tmp_path / out, delete_source=True, patience=0)
+    assert [len(each.deleted) for each in batch.reports] == [2 + with_settings] * count
+    assert count <= len(calls) < count * count * 2 / 3
+
+
+def test_a_numbered_file_that_comes_between_two_deletions_stops_the_second(tmp_path, monkeypatch):
+    faults.swap(monkeypatch.setattr, "listing lifetime", 10**9)
+    faults.swap(monkeypatch.setattr, "large folder", 2)
+    faults.swap(monkeypatch.setattr, "files at once", 1)
+    third = write_numbered_files(raw := tmp_path / "raw", 3)
+    late = raw / "scan_02_3.mib"
+    faults.at(monkeypatch.setattr, "check before deleting", lambda _: late.write_bytes(third), skipped=2)
+    batch = qem_dask.convert(raw, tmp_path / "out", delete_source=True, patience=0)
+    assert [len(each.deleted) for each in batch.reports] == [2, 2, 0]
 
 
 @pytest.mark.parametrize("point", ["empad's raw name", "merlin's first header"])

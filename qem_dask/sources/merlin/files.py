@@ -143,8 +143,9 @@ class _Sorter:
             return False
         name, number = max(fits, key=fits.__getitem__)
         if name not in self.numbered:
-            self.numbered[name] = Acquisition(name, self._settings_for(name))
-            self._settings = {k: v for k, v in self._settings.items() if v != self.numbered[name].settings}
+            self.numbered[name] = Acquisition(name, settings := self._settings_for(name))
+            if settings:
+                del self._settings[settings.stem]
         self.numbered[name].parts[number] = path
         if contents:
             self._contents[name, number] = contents
