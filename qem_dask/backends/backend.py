@@ -291,6 +291,8 @@ class Backend:
                 with _naming_the_file(frames), self._kernels.working():
                     if isinstance(frames, CodedFrames) and isinstance(frames.chunks[0], LoadedChunk):
                         self._kernels.hurry()
+                    elif not is_alone:  # what is uploaded, and the tables: a third as much as the counts
+                        self._kernels.stock(needed // 3)
                     yield
         except GpuMemoryError:
             self.release(host=False)
@@ -319,12 +321,10 @@ class Backend:
             return self._as_lanes(counts, encoding.markers())
 
     def _packed_lanes(self, encoding: Encoding, frames: RawFrames) -> DeviceMatrix | None:
-        """Leave frames that are all packed, in order, for the device to unpack as it encodes, if it can."""
+        """Leave frames that are all packed for the device to unpack as it encodes, if it can."""
         if frames.dense is not None or len(frames.packed) != 1:
             return None
         (packed,) = frames.packed
-        if not isinstance(as_slice(packed.rows), slice):
-            return None
         layout = (frames.pixels, frames.dtype.itemsize, encoding.lanes)
         return self._kernels.packed_lanes(packed, *layout, encoding.markers())
 

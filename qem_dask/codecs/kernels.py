@@ -219,6 +219,10 @@ class Device(ABC):
         """Say that the cores have nothing else to do, so that waits may spin until `working` ends."""
         return
 
+    def stock(self, size: int) -> None:
+        """Say that many pieces of scratch memory will be needed, of about `size` bytes in all."""
+        return
+
     def wait(self) -> None:
         """Wait for the queued work, and raise its errors."""
         self.copy([])

@@ -274,7 +274,8 @@ def encode_span(backend: Backend, span: Span, *gate: Outcome) -> EncodedSpan:
     jobs += [
         partial(_encode_chunk, backend, span, each, length) for each in span.chunks if each.start >= done
     ]
-    results = run_jobs(backend, jobs, reader.stored_bytes(min(length, len(span.chunks[0]))))
+    size = reader.stored_bytes(min(length, len(span.chunks[0])))
+    results = run_jobs(backend, jobs, size, small=len(span.hashed))
     reader.check_unchanged()
     digests = {file.path: digest for file, digest in zip(span.hashed, results, strict=False)}
     return EncodedSpan(results[len(span.hashed) :], digests)

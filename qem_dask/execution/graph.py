@@ -23,7 +23,7 @@ from qem_dask.errors import QemError, UsageError, WorkerError
 from qem_dask.util.memory import available_memory
 from qem_dask.util.progress import Interval, recording
 from qem_dask.util.text import reason
-from qem_dask.util.threads import Budget, per_process
+from qem_dask.util.threads import Budget, per_process, taking_a_ticket
 
 Key = tuple[str, int]  # a task's name, and its number among those of that name
 # The tasks on a device that are running in this process, with when each began.
@@ -210,7 +210,7 @@ def run_step(step: Step, home: str, *needed: Outcome) -> Outcome:
 def _run_on_device(step: Step, needed: Sequence[Outcome]) -> Outcome:
     assert step.backend
     warnings: list[str] = []
-    with _scratch_memory().holding(step.scratch_bytes), recording() as timeline:
+    with taking_a_ticket(), _scratch_memory().holding(step.scratch_bytes), recording() as timeline:
         running[task := object()] = began = time.monotonic()
         try:
             value, name = on_backend(

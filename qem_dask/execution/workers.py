@@ -78,9 +78,11 @@ def describe_this_process(asked: str) -> tuple[Worker, str | None]:
     return Worker("", name, choice.gpus, checking_gpus, usable_cores(), available_memory()), choice.warning
 
 
-def run_jobs(backend: Backend, jobs: Sequence[Callable[[], Result]], size: int) -> list[Result]:
-    """Run the jobs of one task, which each read `size` bytes. A core is busy with one; a GPU needs many."""
-    return within_memory(jobs, size) if backend.is_gpu else serially(jobs)
+def run_jobs(
+    backend: Backend, jobs: Sequence[Callable[[], Result]], size: int, *, small: int = 0
+) -> list[Result]:
+    """Run the jobs of one task, as `within_memory` takes them. A core is busy with one; a GPU needs many."""
+    return within_memory(jobs, size, small=small) if backend.is_gpu else serially(jobs)
 
 
 def spread_jobs(jobs: Sequence[Callable[[], Result]], size: int) -> list[Result]:

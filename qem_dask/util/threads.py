@@ -1,13 +1,16 @@
 """Every thread pool of the package, and what keeps threads within bounds and safe across a fork."""
 
 import contextvars
+import itertools
 import os
+import queue
 import threading
+from bisect import insort
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import partial, wraps
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from qem_dask.util.memory import MIB, available_memory
 
@@ -16,6 +19,9 @@ Result = TypeVar("Result")
 _MOST_READERS, _MOST_READ_AHEAD = 16, 1280 * MIB
 POLL_SECONDS = 0.1
 _nesting = threading.local()
+_tickets = itertools.count()
+_ticket = contextvars.ContextVar[int]("ticket")
+_PlaceInLine = tuple[int, int]
 
 
 def usable_cores() -> int:
@@ -60,10 +66,10 @@ def in_parallel(
     return _run_on(_shared_pool(getattr(_nesting, "depth", 0)), jobs, interrupt)
 
 
-def within_memory(jobs: Sequence[Callable[[], Result]], size: int) -> list[Result]:
+def within_memory(jobs: Sequence[Callable[[], Result]], size: int, *, small: int = 0) -> list[Result]:
     """Run jobs that each read `size` bytes in parallel.
 
-    The jobs of all callers share one budget of memory.
+    The jobs of all callers share one budget of memory. The first `small` jobs need next to none.
     """
     pool, budget = _reading_pool()
 
@@ -71,7 +77,49 @@ def within_memory(jobs: Sequence[Callable[[], Result]], size: int) -> list[Resul
         with budget.holding(size):
             return job()
 
-    return _run_on(pool, [partial(within_budget, job) for job in jobs])
+    return _run_on(pool, [*jobs[:small], *(partial(within_budget, job) for job in jobs[small:])])
+
+
+@contextmanager
+def taking_a_ticket() -> Iterator[None]:
+    """Let the jobs of this context overtake those of later ones, where they wait for memory or to read.
+
+    Tasks that start together get to those lines in any order, but their results are needed in order.
+    """
+    token = _ticket.set(next(_tickets))
+    try:
+        yield
+    finally:
+        _ticket.reset(token)
+
+
+def _place_in_line() -> _PlaceInLine:
+    """Order by the context's ticket, if it has one, and then by arrival."""
+    arrival = next(_tickets)
+    return _ticket.get(arrival), arrival
+
+
+class _OldestFirstPool(ThreadPoolExecutor):
+    """A pool that starts its jobs by their place in line."""
+
+    def __init__(self, threads: int, name: str) -> None:
+        super().__init__(threads, name)
+        self._waiting = queue.PriorityQueue[tuple[_PlaceInLine, Callable[[], Any], Future[Any]]]()
+
+    def submit(self, function: Callable[..., Result], /, *arguments: Any, **options: Any) -> Future[Result]:
+        future = Future[Result]()
+        self._waiting.put((_place_in_line(), partial(function, *arguments, **options), future))
+        super().submit(self._run_oldest)
+        return future
+
+    def _run_oldest(self) -> None:
+        _, job, future = self._waiting.get()
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(job())
+            except BaseException as error:
+                future.set_exception(error)
+                del job, future  # the error's traceback holds this frame
 
 
 def _run_on(
@@ -105,7 +153,7 @@ def _shared_pool(depth: int) -> ThreadPoolExecutor:
 @per_process
 def _reading_pool() -> tuple[ThreadPoolExecutor, "Budget"]:
     budget = Budget(lambda: min(available_memory() // 4, _MOST_READ_AHEAD))
-    return ThreadPoolExecutor(min(usable_cores(), _MOST_READERS), "qem-read"), budget
+    return _OldestFirstPool(min(usable_cores(), _MOST_READERS), "qem-read"), budget
 
 
 class Background:
@@ -132,7 +180,7 @@ class Background:
 
 
 class Budget:
-    """A semaphore counted in bytes, first come, first served.
+    """A semaphore counted in bytes, which serves requests by their place in line.
 
     A request for more than the whole budget waits until it is alone.
     """
@@ -141,19 +189,35 @@ class Budget:
         """Make a budget. `total` gives its size, and is asked again whenever nothing is reserved."""
         self._measure = total
         self._total = self._reserved = 0
-        self._changed = threading.Condition()
-        self._queue = threading.Lock()
+        self._lock = threading.Lock()
+        self._waiting: list[tuple[_PlaceInLine, int, threading.Event]] = []
 
     @contextmanager
     def holding(self, size: int) -> Iterator[None]:
-        with self._queue, self._changed:
-            self._changed.wait_for(lambda: not self._reserved or self._reserved + size <= self._total)
-            if not self._reserved:
-                self._total = self._measure()
-            self._reserved += size
+        granted = threading.Event()
+        request = (_place_in_line(), size, granted)
         try:
+            with self._lock:
+                insort(self._waiting, request)
+                self._grant()
+            granted.wait()
             yield
         finally:
-            with self._changed:
-                self._reserved -= size
-                self._changed.notify()
+            with self._lock:
+                if granted.is_set():
+                    self._reserved -= size
+                elif request in self._waiting:  # the wait was interrupted
+                    self._waiting.remove(request)
+                self._grant()
+
+    def _grant(self) -> None:
+        """Wake the first waiting requests, as far as they fit. Any other thread sleeps on."""
+        while self._waiting:
+            _, size, granted = self._waiting[0]
+            if not self._reserved:
+                self._total = self._measure()
+            elif self._reserved + size > self._total:
+                return
+            del self._waiting[0]
+            self._reserved += size
+            granted.set()

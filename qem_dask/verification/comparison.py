@@ -361,7 +361,7 @@ def check_span(backend: Backend, span: CheckedSpan) -> ComparisonResult:
         *(partial(_check_unit, backend, span, unit, length) for unit in span.units),
     ]
     size = sum(reader.stored_bytes(min(length, len(span.units[0]))) for reader in (copy, original) if reader)
-    units = run_jobs(backend, jobs, size)[len(checks) :]
+    units = run_jobs(backend, jobs, size, small=len(checks))[len(checks) :]
     results = [found for part, _ in units for found in part]
     if samples := [sample for _, part in units for sample in part]:
         results.append(

@@ -160,7 +160,7 @@ class CpuKernels(Kernels):
     def packed_lanes(
         self, packed: PackedFrames, pixels: int, itemsize: int, lanes: int, markers: HostArray | None
     ) -> DeviceMatrix | None:
-        if itemsize == 8 and lanes < 4 * pixels:
+        if (itemsize == 8 and lanes < 4 * pixels) or not isinstance(as_slice(packed.rows), slice):
             return None
         if markers is None:
             markers = np.zeros(pixels, np.uint32) if (itemsize, lanes) == (4, pixels) else _NOTHING

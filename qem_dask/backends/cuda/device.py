@@ -45,6 +45,7 @@ class CudaDevice(Device):
         self._pinned = _pinned()
         self._pool = cupy.cuda.MemoryPool()
         self._idle_queues: queue.LifoQueue[CudaQueue] = queue.LifoQueue()
+        self._stocked: set[CudaQueue] = set()
         self._current = threading.local()
         with self._chosen():
             self._module = cupy.RawModule(code=cuda_source(), options=COMPILER_OPTIONS)
@@ -124,6 +125,12 @@ class CudaDevice(Device):
     def hurry(self) -> None:
         self.queue.spins = True
 
+    def stock(self, size: int) -> None:
+        """Put one block in the pool, for it to split. Each allocation by the driver stalls every stream."""
+        if size and self.queue not in self._stocked:
+            self._stocked.add(self.queue)
+            self.empty(size)
+
     def empty(self, size: int) -> DeviceBytes:
         # Few distinct sizes keep the pool from splitting its large blocks.
         if _EXACT_BUFFERS:
@@ -200,6 +207,7 @@ class CudaDevice(Device):
 
     def _free_unused(self) -> None:
         """Give back the unused blocks of our pool, and of CuPy's own, where batches for users have been."""
+        self._stocked.clear()
         self._pool.free_all_blocks()
         cupy.get_default_memory_pool().free_all_blocks()
 
