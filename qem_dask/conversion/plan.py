@@ -48,6 +48,7 @@ class _SampleSize(NamedTuple):
 _SMALL_SAMPLE, _LARGE_SAMPLE = _SampleSize(8 * 192 * 192, 8), _SampleSize(512 * 256 * 256, 32)
 _COSTLY_RUNS = 4  # the most, if a frame cannot be read alone
 _LONGEST_FOLD = 8  # the side of the most pixels that share a stream of the sample
+_FEW_CHUNKS = 2048  # their entries take less than a tenth of the largest header
 _HEADER_BYTES = 8 * KIB  # about what a header takes besides its mask and the files that it embeds
 
 
@@ -91,19 +92,43 @@ class Plan:
     """One way to store a source, with the header that goes with it."""
 
     def __init__(
-        self, source: Source, encodings: Sequence[Encoding], options: Options, original: Source | None = None
+        self,
+        source: Source,
+        encodings: Sequence[Encoding],
+        options: Options,
+        original: Source | None = None,
+        *,
+        stays_here: bool = False,
     ) -> None:
-        """Plan for the first of `encodings`. A loaded source is verified against its `original`."""
+        """Plan for the first of `encodings`. A loaded source is verified against its `original`.
+
+        If the plan `stays_here`, in this process, an original's files are described only when the sink needs
+        them. The first spans are encoded meanwhile.
+        """
         self.source, self.original, self.options = source, original or source, options
         (self.encoding, *self.wider_encodings), self.standard_bytes = choose_codec(
             source, encodings, options, original
         )
-        self.description, self.body_offset = source.describe(
-            self.encoding, options.overrides, source_hashes=options.source_hashes
-        )
         self.chunks = source.chunk_ranges(self.encoding)
         self.hashed = source.files if options.source_hashes else []
         self.identity = _identity(source, options)
+        self._described: tuple[Description, int] | None = None
+        # What a header may be unable to hold is refused at once.
+        if not (stays_here and isinstance(source, RawSource) and len(self.chunks) <= _FEW_CHUNKS):
+            self.describe()
+
+    def describe(self) -> tuple[Description, int]:
+        """Return what the header says of the source, and where the body starts. The first call finds out."""
+        if self._described is None:
+            options = self.options
+            self._described = self.source.describe(
+                self.encoding, options.overrides, source_hashes=options.source_hashes
+            )
+        return self._described
+
+    @cached_property
+    def body_offset(self) -> int:
+        return self.describe()[1]
 
     @cached_property
     def frame_bytes(self) -> int:
@@ -141,7 +166,7 @@ class Plan:
         The stored type can still be narrowed, since uint8 and uint16 have the same body. The header may say
         beforehand that the file `is_verified`, since a file that fails is never published.
         """
-        description, encoding = self.description, self.encoding
+        description, encoding = self.describe()[0], self.encoding
         if self.options.narrow and encoding.stored_dtype == np.uint16 and statistics.highest_lane <= 0xFF:
             encoding = replace(encoding, stored_dtype=np.dtype(np.uint8))
         if digests:

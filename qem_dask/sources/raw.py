@@ -239,9 +239,10 @@ class RawSource(DenseSource):
         self, encoding: Encoding, overrides: Quantities, *, source_hashes: bool = False
     ) -> tuple[Description, int]:
         file_entries = partial(self._file_entries, hashed=source_hashes)
-        described = self._provenance.describe(encoding, overrides, file_entries)
-        self.check_unchanged()  # since its attachments were read
-        return described
+        try:
+            return self._provenance.describe(encoding, overrides, file_entries)
+        finally:
+            self.check_unchanged()  # its attachments were read, and a change explains any error in that
 
     def _file_entries(self, embedded: dict[SourceFile, EmbeddedFile], hashed: bool) -> list[Json]:
         """List the files for `source_files`. With `hashed`, each has room for its SHA-256."""

@@ -208,9 +208,9 @@ def test_names_stay_on_one_line_and_can_be_typed_as_shown(tmp_path):
 @meets_a_hang
 def test_a_damaged_heap_of_text_does_not_hang_one_conversion(tmp_path, monkeypatch):
     swap(monkeypatch.setattr, "helper seconds", 5)
-    master = write_acquisition(tmp_path, SCAN)
-    edit(shard_of(master, 1), {"entry@NX_class": "NXentry", "entry/data@NX_class": "NXdata"})
-    flip_after(shard_of(master, 1), b"GCOL", 73, 0)
+    master = write_acquisition(tmp_path, SCAN, 4)
+    edit(shard_of(master, 2), {"entry@NX_class": "NXentry", "entry/data@NX_class": "NXdata"})
+    flip_after(shard_of(master, 2), b"GCOL", 73, 0)
     assert_refused(master, "scan_master.h5", "hang")
 
 

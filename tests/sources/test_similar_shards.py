@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from itertools import accumulate, pairwise
 
 import faults
 import h5py
@@ -17,23 +18,31 @@ SCAN = counts(4, 5)
 FLIPS = os.environ.get("QEM_DASK_FLIPS", "40")  # or "all"
 
 
-def write_shards(folder, libver):
-    """Five shards, with times, and with so many attributes that the last lie behind the frames."""
+def write_shard(path, frames, low, libver="v108"):
+    """A shard with times, and with so many attributes that the last lie behind the frames."""
+    storage = {"chunks": (1, *frames.shape[1:]), "maxshape": (None, *frames.shape[1:]), **BSLZ4}
+    with h5py.File(path, "w", libver=(libver, "v110")) as file:
+        file.create_group("entry").attrs["NX_class"] = np.bytes_("NXentry")
+        dataset = file.create_dataset(DATA, data=frames, track_times=True, **storage)
+        dataset.attrs.update(gains=np.arange(30), image_nr_low=low, image_nr_high=low + len(frames) - 1)
+
+
+def write_shards(folder, libver, lengths=(4, 4, 4, 4, 4)):
     master = write_acquisition(folder, SCAN, 4)
-    for number, frames in enumerate(np.split(flat(SCAN), 5), 1):
-        with h5py.File(shard_of(master, number), "w", libver=(libver, "v110")) as file:
-            file.create_group("entry").attrs["NX_class"] = np.bytes_("NXentry")
-            dataset = file.create_dataset(DATA, data=frames, chunks=(1, 6, 8), track_times=True, **BSLZ4)
-            dataset.attrs.update(gains=np.arange(30), image_nr_low=4 * number - 3, image_nr_high=4 * number)
+    for number, (first, stop) in enumerate(pairwise(accumulate(lengths, initial=0)), 1):
+        write_shard(shard_of(master, number), flat(SCAN)[first:stop], first + 1, libver)
     return master
 
 
-@pytest.mark.parametrize("libver", ["earliest", "v108"])
-def test_one_shard_stands_for_those_like_it(tmp_path, monkeypatch, libver):
-    master = write_shards(tmp_path, libver)
+@pytest.mark.parametrize(
+    ("libver", "lengths", "by_hdf5"),
+    [("earliest", (5, 5, 3, 5, 2), 1), ("v108", (5, 5, 3, 5, 2), 1), ("v108", (4, 4, 6, 5, 1), 3)],
+)
+def test_one_shard_stands_for_those_like_it(tmp_path, monkeypatch, libver, lengths, by_hdf5):
+    master = write_shards(tmp_path, libver, lengths)
     opened = faults.calls_to(monkeypatch.setattr, "take inventory")
     header = header_of(qem_dask.convert(master).output)
-    assert len(opened) == 1
+    assert len(opened) == by_hdf5
     faults.swap(monkeypatch.setattr, "shard template", lambda *_: None)
     again = header_of(assert_converts(master, SCAN).output)
     assert again["metadata"] == header["metadata"]
@@ -51,6 +60,38 @@ def test_what_only_one_shard_holds_is_kept(tmp_path, libver):
     report = assert_converts(master, SCAN, keep=[master.name, shard_of(master, 4).name])
     fields = header_of(report.output)["scientific_metadata"]["source_metadata"]
     assert [fields[f"{shard_of(master, number).name}:{DATA}@gains"][0] for number in (2, 3, 5)] == [0, 1, 0]
+
+
+FRAMES = flat(SCAN)[8:12]  # of the third shard
+FAULTS = {
+    "fewer frames": lambda path: write_shard(path, FRAMES[:3], 9),
+    "more frames": lambda path: write_shard(path, flat(SCAN)[8:13], 9),
+    "other numbers": lambda path: write_shard(path, FRAMES, 13),
+    "another type": lambda path: write_shard(path, FRAMES.astype(np.int16), 9),
+    "another shape": lambda path: write_shard(path, FRAMES.reshape(4, 8, 6), 9),
+    "cut short": lambda path: path.write_bytes(path.read_bytes()[:-1]),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_wrong_shard_in_the_middle_is_refused_before_any_work(tmp_path, monkeypatch, fault):
+    master = write_shards(tmp_path, "v108")
+    FAULTS[fault](shard_of(master, 3))
+    before, begun = set(tmp_path.iterdir()), faults.calls_to(monkeypatch.setattr, "encode")
+    with pytest.raises(qem_dask.SourceError, match="_data_00000[34]") as ours:
+        qem_dask.convert(master)
+    assert (set(tmp_path.iterdir()), len(begun)) == (before, 0)
+    faults.swap(monkeypatch.setattr, "shard template", lambda *_: None)
+    with pytest.raises(qem_dask.SourceError) as by_hdf5:
+        qem_dask.convert(master)
+    assert repr(ours.value) == repr(by_hdf5.value)
+
+
+def test_bytes_after_a_shard_in_the_middle_keep_it(tmp_path):
+    master = write_shards(tmp_path, "v108")
+    with shard_of(master, 3).open("ab") as file:
+        file.write(b"notes")
+    assert_converts(master, SCAN, keep=[master.name, shard_of(master, 3).name])
 
 
 def what_is_found(master):

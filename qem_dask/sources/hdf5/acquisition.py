@@ -68,7 +68,7 @@ from qem_dask.util.text import counted, escaped, listed, shape_text
 _FILES_PER_TIME_LIMIT = 200
 _HEAP = b"GCOL\x01\0\0\0"  # the signature and version of a global heap
 _END_BYTES, _SHARD_END_BYTES = 2**21, 2**15  # how much of each end of a file is searched for one
-_survived: set[SourceFile] = set()  # files with a heap that the helper process has opened
+_survived: set[SourceFile] = set()  # files that the helper process has opened
 # Planning indexes this many of the last frames, where an aborted run lacks some. Tasks do the rest.
 _FRAMES_INDEXED_EARLY = 20_000
 _MOST_PROBLEMS_SHOWN = 40
@@ -81,30 +81,36 @@ def claims(path: Path) -> bool:
     return True
 
 
+class _UntriedHeapError(Exception):
+    """A file that HDF5 is about to open has a heap, and the helper process has not opened it yet."""
+
+
 def open_guarded(path: Path, selection: Selection) -> RawSource:
     """Open an acquisition, after trying it in a helper process if it could crash HDF5.
 
     HDF5 trusts the heaps that hold text and virtual mappings, and damage there can crash or hang it. Starting
     the helper takes time, so files without a heap, such as a detector's, are opened at once.
     """
-    others = (
-        *shards_named_like([path]),
-        *(path.with_name(stem_of(path) + end) for end in (NXEM_ENDING, ".h5")),
-    )
-    suspects = frozenset(map(SourceFile.at, filter(_has_heap, {path, *others})))
-    if not suspects <= _survived:
-        try:
-            isolated(path, partial(_try_opening, path, selection), time_factor(path))
-            _survived.update(suspects)
-        except LibraryCrashError:
-            raise
-        except QemError:  # opening the file below raises the same error
-            pass
+    with suppress(_UntriedHeapError):
+        for file in {path, *(path.with_name(stem_of(path) + end) for end in (NXEM_ENDING, ".h5"))}:
+            _check_heaps(file, _END_BYTES)
+        return open_acquisition(path, selection, _check_heaps)
+    try:
+        _survived.update(isolated(path, partial(_try_opening, path, selection), time_factor(path)))
+    except LibraryCrashError:
+        raise
+    except QemError:  # opening the file below raises the same error
+        pass
     return open_acquisition(path, selection)
 
 
-def _has_heap(path: Path) -> bool:
-    """Tell whether a file has a global heap near its start or its end.
+def _check_heaps(path: Path, length: int = _SHARD_END_BYTES) -> None:
+    if _has_heap(path, length) and SourceFile.at(path) not in _survived:
+        raise _UntriedHeapError
+
+
+def _has_heap(path: Path, length: int) -> bool:
+    """Tell whether a file has a global heap within `length` bytes of its start or its end.
 
     A heap lies where the file ended when the heap was made: as a rule, before the frames or after them.
     """
@@ -112,7 +118,6 @@ def _has_heap(path: Path) -> bool:
         if path.is_file():
             with path.open("rb") as file:
                 size = os.fstat(file.fileno()).st_size
-                length = _SHARD_END_BYTES if shard_stem(path) else _END_BYTES
                 start = file.read(length)
                 file.seek(max(size - length, file.tell()))
                 return _HEAP in start or _HEAP in file.read()
@@ -126,9 +131,9 @@ def time_factor(path: Path) -> float:
     return 1
 
 
-def _try_opening(path: Path, selection: Selection) -> None:
-    """Open an acquisition and discard it, so that the helper process has nothing to send back."""
-    open_with_attachments(path, selection)
+def _try_opening(path: Path, selection: Selection) -> list[SourceFile]:
+    """Open an acquisition, and return only its files, so that the helper process has little to send back."""
+    return open_with_attachments(path, selection).files
 
 
 def open_with_attachments(path: Path, selection: Selection) -> RawSource:
@@ -139,8 +144,13 @@ def open_with_attachments(path: Path, selection: Selection) -> RawSource:
     return source
 
 
-def open_acquisition(path: Path, selection: Selection) -> RawSource:
-    """Open an acquisition in this process: find its frames, scan shape, calibration and other contents."""
+def open_acquisition(
+    path: Path, selection: Selection, before_opening: Callable[[Path], None] | None = None
+) -> RawSource:
+    """Open an acquisition in this process: find its frames, scan shape, calibration and other contents.
+
+    `before_opening` is called with each shard that HDF5 has to open.
+    """
     master = _check_entry_point(path, selection)
     inventory = read_inventory(path)
     is_export = f"@{EXPORT_MARK}" in inventory.fields
@@ -152,7 +162,7 @@ def open_acquisition(path: Path, selection: Selection) -> RawSource:
         selection, dataset=spelled.get(f"/{str(selection.dataset).strip('/')}", selection.dataset)
     )
     layout = choose_datasets(path, inventory, selection.dataset)
-    recording = discover(master, inventory, layout, selection)
+    recording = discover(master, inventory, layout, selection, before_opening)
     indexer = ShardReader(recording.shards)
     frames = _frames_present(path, recording, indexer, selection.allow_incomplete)
     arrangement = recording.arrangement
@@ -524,8 +534,10 @@ def _omitted_arrays(master: Path, recording: Recording) -> Iterator[Omission]:
 
 def _omitted_bytes(master: Path, recording: Recording) -> Iterator[Omission]:
     """Find bytes that a skeleton cannot hold. A master without frames is embedded whole, with any such."""
-    for path in recording.inventories:
-        if (path != master or recording.has_frames_in(master)) and (surplus := bytes_past_end(path)):
+    for path, inventory in recording.inventories.items():
+        is_whole = path == master and not recording.has_frames_in(master)
+        # A shard is like its template only if it ends where its superblock says.
+        if not (is_whole or inventory.template) and (surplus := bytes_past_end(path)):
             yield Omission(
                 f"{counted(surplus, 'byte')} after the end of the HDF5 data in {path.name}", [path]
             )

@@ -3,6 +3,7 @@
 An acquisition is a master file, the shards that hold its frames, and the companions that scan software adds.
 """
 
+import os
 import re
 import struct
 from collections.abc import Iterable
@@ -24,11 +25,8 @@ from qem_dask.sources.hdf5.layout import FrameArray
 from qem_dask.sources.hdf5.opening import (
     Metadata,
     UnusualFileError,
-    blanked,
-    has_valid_checksum,
     linked_path,
     locate,
-    number_in,
     open_hdf5,
     open_object,
 )
@@ -47,7 +45,8 @@ _SHARD = re.compile(r"(.*)_data_\d{6,}\.h5", re.DOTALL)
 # Software that streams frames asks for the most triggers there can be, and stops when it likes.
 _OPEN_ENDED = 2**24 - 1
 _FRAME_NUMBERS = (b"image_nr_low", b"image_nr_high")
-_ATTRIBUTE_MESSAGE, _SYMBOL_TABLE_MESSAGE, _SHARED_MESSAGE = 12, 17, 0x02  # two types, and a flag
+_SHAPE_MESSAGE, _ATTRIBUTE_MESSAGE, _SYMBOL_TABLE_MESSAGE = 1, 12, 17
+_SHARED_MESSAGE = 0x02  # a flag
 # These messages say whether a heap and a B-tree list an object's links, or its attributes.
 _LIST_MESSAGES, _NO_HEAP = (2, 21), b"\xff" * 16
 NXEM_LINK = "entry/instrument/electron_microscope"
@@ -119,24 +118,20 @@ def files_named_in(holder: Path, inventory: Inventory) -> set[Path]:
 # Shards that are alike
 
 
-class _Structure(NamedTuple):
-    """All the metadata of a shard, as it is stored, with zeros where any two shards differ."""
-
-    blocks: list[bytearray]
-    checksummed: list[bytes]
-    numbers: dict[bytes, bytes]  # the stored values of the attributes that number its frames
-
-
 class ShardTemplate(NamedTuple):
     """A shard that HDF5 has opened, and that spares it opening the others.
 
-    If a shard has the same metadata byte for byte, HDF5 would find the same in it.
+    If a shard has the same metadata byte for byte, HDF5 would find the same in it. Only its times, its size,
+    its frame numbers and, in a detector's last shard, the number of frames may differ.
     """
 
     inventory: Inventory
     array: FrameArray
-    addresses: list[int]  # of its objects' headers; the array's comes last
-    structure: _Structure
+    metadata: Metadata
+    # Fields of that metadata.
+    size: range
+    numbers: dict[bytes, range]  # the values of the attributes that number the frames
+    length: range
 
     @classmethod
     def of(cls, opened: h5py.File, inventory: Inventory, array: FrameArray) -> "ShardTemplate | None":
@@ -148,65 +143,83 @@ class ShardTemplate(NamedTuple):
         if not (is_plain and is_bare and array.chunks and array.address and last.storage):
             return None
         addresses = [opened.id.links.get_info(node.path).u for node in inventory.nodes[1:]]
-        structure = _structure_of(array.file, addresses)
-        for key in structure.numbers if structure else ():
-            attribute = last.attributes.get(key)
-            if not (attribute and isinstance(attribute.scalar, np.integer)):
-                return None
-        return structure and cls(inventory, array, addresses, structure)
+        with suppress(UnusualFileError, SourceError, struct.error), array.file.opened() as descriptor:
+            metadata = Metadata(descriptor)
+            root, size = metadata.read_superblock()
+            *_, (length, values) = (_read_object(metadata, address) for address in [root, *addresses])
+            numbers = {key: field for key, field in values.items() if key in _FRAME_NUMBERS}
+            for key in numbers:
+                attribute = last.attributes.get(key)
+                if not (attribute and isinstance(attribute.scalar, np.integer)):
+                    return None
+            metadata.varying += numbers.values()
+            # Nothing else depends on the length of an array that grows a frame at a time.
+            if array.limits[0] is None and array.allocates_by_frame and array.chunks[-2:] == array.detector:
+                metadata.varying.append(length)
+            if (metadata.number(size), metadata.number(length)) == (array.file.size, array.shape[0]):
+                return cls(inventory, array, metadata, size, numbers, length)
+        return None
 
     def applied_to(self, file: SourceFile, name: str) -> tuple[Inventory, FrameArray] | None:
         """Return the inventory of another shard and its array `name`, or None unless it is like this one."""
-        structure = (
-            _structure_of(file, self.addresses) if name.strip("/") == self.array.location.name else None
-        )
-        if structure is None or structure.blocks != self.structure.blocks:
-            return None
-        if not all(map(has_valid_checksum, set(structure.checksummed) - set(self.structure.checksummed))):
+        own_name = self.array.name.lstrip("/")
+        metadata = self._metadata_of(file) if name.strip("/") == own_name else None
+        if metadata is None:
             return None
         *groups, last = self.inventory.nodes
         fields, attributes = dict(self.inventory.fields), dict(last.attributes)
-        for key, stored in structure.numbers.items():
+        for key, place in self.numbers.items():
             attribute = attributes[key]
             assert attribute
-            number = np.frombuffer(stored, attribute.dtype)[0]
+            number = np.frombuffer(metadata[place], attribute.dtype)[0]
             attributes[key] = attribute._replace(fingerprint=fingerprint(None, number), scalar=number)
-            fields[f"{self.array.location.name}@{key.decode()}"] = int(number)
+            fields[f"{own_name}@{key.decode()}"] = int(number)
         nodes = [*groups, replace(last, attributes=attributes)]
-        return replace(self.inventory, fields=fields, nodes=nodes), self.array._replace(file=file)
+        inventory = replace(self.inventory, fields=fields, nodes=nodes, template=self.inventory)
+        shape = (metadata.number(self.length), *self.array.shape[1:])
+        if shape != self.array.shape and not inventory.shorten_last_array(shape):
+            return None
+        return inventory, self.array._replace(file=file, shape=shape)
 
-
-def _structure_of(file: SourceFile, addresses: list[int]) -> _Structure | None:
-    """Read the root group and the objects at `addresses`. Returns None if any has a part elsewhere."""
-    if not file.path.is_file():  # a pipe would block
+    def _metadata_of(self, file: SourceFile) -> Metadata | None:
+        if os.path.isfile(file.path):  # a pipe would block
+            with suppress(UnusualFileError, SourceError), file.opened() as descriptor:
+                metadata = Metadata(descriptor)
+                if metadata.read_alike(self.metadata) and metadata.number(self.size) == file.size:
+                    return metadata
         return None
-    numbers = {}
-    with suppress(UnusualFileError, SourceError, struct.error), file.opened() as descriptor:
-        metadata = Metadata(descriptor)
-        for address in [metadata.read_superblock(file.size), *addresses]:
-            for kind, flags, content in metadata.messages(address):
-                is_dense = kind in _LIST_MESSAGES and _NO_HEAP not in bytes(content)
-                if is_dense or flags & _SHARED_MESSAGE:
-                    raise UnusualFileError
-                if kind == _SYMBOL_TABLE_MESSAGE:
-                    metadata.read_members(content)
-                elif kind == _ATTRIBUTE_MESSAGE:
-                    key, value = _attribute_in(content)
-                    if address == addresses[-1] and key in _FRAME_NUMBERS:
-                        numbers[key] = blanked(value)
-        return _Structure(metadata.blocks, metadata.checksummed, numbers)
-    return None
 
 
-def _attribute_in(message: memoryview) -> tuple[bytes, memoryview]:
-    """Return an attribute's name and its first value. Its type and shape lie between them."""
-    version, flags, *sizes = struct.unpack_from("<BB3H", message)
+def _read_object(metadata: Metadata, address: int) -> tuple[range, dict[bytes, range]]:
+    """Read all of a group or an array, and raise if it has a part elsewhere.
+
+    Returns the field with the length of its first axis, and those with the first value of each attribute.
+    """
+    length, values = range(0), {}
+    for kind, flags, content in metadata.messages(address):
+        is_dense = kind in _LIST_MESSAGES and _NO_HEAP not in metadata[content]
+        if is_dense or flags & _SHARED_MESSAGE:
+            raise UnusualFileError
+        if kind == _SYMBOL_TABLE_MESSAGE:
+            metadata.read_members(content)
+        elif kind == _SHAPE_MESSAGE:
+            is_old = metadata.number(content[:1]) == 1
+            length = content[8:16] if is_old else content[4:12]
+        elif kind == _ATTRIBUTE_MESSAGE:
+            key, value = _attribute_in(metadata, content)
+            values[key] = value
+    return length, values
+
+
+def _attribute_in(metadata: Metadata, message: range) -> tuple[bytes, range]:
+    """Return an attribute's name and the field of its first value. Its type and shape lie between them."""
+    version, flags, *sizes = struct.unpack_from("<BB3H", metadata[message])
     if flags:  # its type or its shape is stored elsewhere
         raise UnusualFileError
     padded = [size + -size % 8 for size in sizes] if version == 1 else sizes
     name_at, type_at, _, value_at = accumulate(padded, initial=9 if version == 3 else 8)
-    value_bytes = number_in(message[type_at + 4 : type_at + 8])
-    return bytes(message[name_at : name_at + sizes[0] - 1]), message[value_at : value_at + value_bytes]
+    value_bytes = metadata.number(message[type_at + 4 : type_at + 8])
+    return metadata[message[name_at : name_at + sizes[0] - 1]], message[value_at : value_at + value_bytes]
 
 
 # What the master says

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -287,12 +287,19 @@ class Recording:
 
 
 def discover(
-    master: SourceFile, inventory: Inventory, layout: FrameDatasets, selection: Selection
+    master: SourceFile,
+    inventory: Inventory,
+    layout: FrameDatasets,
+    selection: Selection,
+    before_opening: Callable[[Path], None] | None = None,
 ) -> Recording:
-    """Join a file's data sets into one run of frames, and note all that is wrong with them."""
+    """Join a file's data sets into one run of frames, and note all that is wrong with them.
+
+    `before_opening` is called with each further file that HDF5 has to open.
+    """
     if layout.is_dectris and selection.axes == AS_STORED:
         selection = replace(selection, axes=None)
-    joiner = _Joiner(master, inventory, layout, selection)
+    joiner = _Joiner(master, inventory, layout, selection, before_opening)
     for name in layout.datasets:
         joiner.join(name)
     joiner.recording.shards.sort(key=lambda shard: shard.first)
@@ -304,10 +311,17 @@ def discover(
 class _Joiner:
     """Builds a `Recording`, one data set at a time."""
 
-    def __init__(self, master: SourceFile, inventory: Inventory, layout: FrameDatasets, selection: Selection):
+    def __init__(
+        self,
+        master: SourceFile,
+        inventory: Inventory,
+        layout: FrameDatasets,
+        selection: Selection,
+        before_opening: Callable[[Path], None] | None,
+    ) -> None:
         self.recording = Recording(files={master.path: master}, inventories={master.path: inventory})
         self._master, self._inventory, self._layout = master.path, inventory, layout
-        self._selection = selection
+        self._selection, self._before_opening = selection, before_opening
         self._first: FoundDataset | None = None
         self._template: ShardTemplate | None = None
         self._numbering = Numbering()
@@ -367,6 +381,8 @@ class _Joiner:
         if not known and self._template and (alike := self._template.applied_to(identity, name)):
             self.recording.inventories[path], self._found[path, name] = alike
             return self._found[path, name]
+        if not known and self._before_opening:
+            self._before_opening(path)
         with open_hdf5(path) as file:
             known = known or take_inventory(file)
             self.recording.inventories[path] = known

@@ -97,11 +97,26 @@ class Inventory:
     value_files: set[str] = field(default_factory=set)
     nodes: list[Node] = field(default_factory=list)
     user_block_bytes: int = 0
+    # That of a shard which differs only in its frame numbers and length, if this one was copied from it.
+    template: "Inventory | None" = None
 
     def add_description(self, key: str, description: str) -> None:
         """Add a field whose value is not held."""
         self.fields[key] = description
         self.described.append(key)
+
+    def shorten_last_array(self, shape: tuple[int, ...]) -> bool:
+        """Give the last node fewer frames. Returns False if a walk might then list it in another way."""
+        node = self.nodes[-1]
+        assert node.dtype
+        assert node.storage
+        if shape > node.storage.shape or math.prod(shape) <= _MOST_VALUES:
+            return False
+        name = as_text(node.path)
+        node.storage = node.storage._replace(shape=shape)
+        self.arrays = {name: shape}
+        self.fields[name] = f"{node.dtype.name} {_array_description(shape)}"
+        return True
 
     def own_name(self, name: str) -> str:
         """Give the path that an object is listed under, for any path of hard links to it."""

@@ -259,9 +259,10 @@ def has_unfiltered_edges(dataset: h5py.Dataset) -> bool:
         return False
     file, (low, high) = dataset.file, h5py.h5g.get_objinfo(dataset.id).objno  # h5o would walk the chunk index
     with suppress(struct.error, UnusualFileError), opened_for_reading(Path(file.filename)) as descriptor:
-        for kind, _, content in Metadata(descriptor, file.userblock_size).messages(low + (high << 32)):
+        metadata = Metadata(descriptor, file.userblock_size)
+        for kind, _, field in metadata.messages(low + (high << 32)):
             if kind == _LAYOUT_MESSAGE:
-                version, _, flags = struct.unpack_from("3B", content)
+                version, _, flags = struct.unpack_from("3B", metadata[field])
                 return bool(version >= _LAYOUT_WITH_FLAGS and flags & _UNFILTERED_EDGES)
     return False
 
@@ -346,9 +347,10 @@ def read_chunk_index(array: FrameArray) -> ChunkIndex | None:
 def _btree_address(descriptor: int, header_address: int, rank: int) -> int | None:
     """Find the root of a data set's B-tree in its object header. Returns None if there is none."""
     with suppress(struct.error, UnusualFileError):
-        for kind, _, content in Metadata(descriptor).messages(header_address):
+        metadata = Metadata(descriptor)
+        for kind, _, field in metadata.messages(header_address):
             if kind == _LAYOUT_MESSAGE:
-                version, layout, axes, address = struct.unpack_from("<BBBq", content)
+                version, layout, axes, address = struct.unpack_from("<BBBq", metadata[field])
                 expected = (version, layout) == _CHUNKED_WITH_BTREE and axes == rank + 1
                 return int(address) if expected and address > 0 else None
     return None

@@ -33,6 +33,7 @@ _SUPERBLOCK_FIELDS = {0: (13, 24), 1: (13, 28), 2: (9, 12), 3: (9, 12)}
 _CONTINUATION_MESSAGE, _TIME_MESSAGE = 16, 18
 _FIRST_READ, _LARGEST_BLOCK, _MOST_BLOCKS = 8192, 65536, 64
 _LONGEST_PREFIX = 34  # of an object header
+_CHECKSUM_BYTES = 4
 
 
 class Location(NamedTuple):
@@ -204,31 +205,53 @@ class UnusualFileError(Exception):
     """A file is damaged, or has a form that is left to HDF5."""
 
 
+class _Block(NamedTuple):
+    """A run of metadata, which HDF5 reads as a whole."""
+
+    address: int
+    place: range  # among all that was read
+    has_checksum: bool
+    pointer: range | None  # the field that gives its address, if that differs from file to file
+
+
 class Metadata:
-    """Reads the blocks of a file's metadata, and keeps them in order. Addresses and sizes have 8 bytes."""
+    """Reads the blocks of a file's metadata, and keeps them one after another.
+
+    A *field* is a range of the kept bytes. Addresses and sizes have 8 bytes.
+    """
 
     def __init__(self, descriptor: int, base: int = 0) -> None:
         """Read an open file, whose addresses count from `base`: the end of its user block."""
         self._descriptor, self._base = descriptor, base
         self._start = self._read(0, _FIRST_READ)
-        self.blocks: list[bytearray] = []
-        self.checksummed: list[bytes] = []  # as they were read
+        self.kept = bytearray()
+        self.blocks: list[_Block] = []
+        self.varying: list[range] = []  # the fields in which files with the same objects differ
 
-    def block(self, address: int, size: int, *, has_checksum: bool = False) -> memoryview:
-        """Read and keep a block. Returns a view without the checksum, which is kept as zeros."""
-        content = self._bytes(address, size)
-        self.blocks.append(bytearray(content))
+    def __getitem__(self, field: range) -> bytes:
+        return bytes(self.kept[field.start : field.stop])
+
+    def number(self, field: range) -> int:
+        return int.from_bytes(self.kept[field.start : field.stop], "little")
+
+    def block(
+        self, address: int, size: int, *, has_checksum: bool = False, pointer: range | None = None
+    ) -> range:
+        """Read and keep a block. Returns its field, without the checksum."""
+        content, place = self._bytes(address, size), range(len(self.kept), len(self.kept) + size)
+        self.kept += content
+        self.blocks.append(_Block(address, place, has_checksum, pointer))
         if len(content) != size or len(self.blocks) > _MOST_BLOCKS:
             raise UnusualFileError
         if has_checksum:
-            self.checksummed.append(content)
-            self.blocks[-1][-4:] = bytes(4)
-        return memoryview(self.blocks[-1])[: size - 4 * has_checksum]
+            self.varying.append(place[-_CHECKSUM_BYTES:])
+            return place[:-_CHECKSUM_BYTES]
+        return place
 
-    def messages(self, address: int) -> Iterator[tuple[int, int, memoryview]]:
-        """Yield the type, flags and content of an object header's messages.
+    def messages(self, address: int) -> Iterator[tuple[int, int, range]]:
+        """Yield the type, flags and field of an object header's messages.
 
-        The header's times, and the places of its further blocks, are kept as zeros.
+        The header's times, and the addresses of its further blocks, are noted as `varying`.
         """
         header = self._bytes(address, _LONGEST_PREFIX).ljust(_LONGEST_PREFIX, b"\0")
         is_new = header.startswith(b"OHDR\x02")
@@ -237,7 +260,7 @@ class Metadata:
             times = slice(6, 22 if has_times else 6)
             at = times.stop + (4 if has_limits else 0)
             start = at + (1 << (header[5] & 3))
-            size = int.from_bytes(header[at:start], "little") + 4
+            size = int.from_bytes(header[at:start], "little") + _CHECKSUM_BYTES
             prefix = struct.Struct("<BHB2x" if has_order else "<BHB")
         elif header[0] == 1:
             times, start, size = slice(0), 16, int.from_bytes(header[8:12], "little")
@@ -245,48 +268,65 @@ class Metadata:
         else:
             raise UnusualFileError
         first = self.block(address, start + size, has_checksum=is_new)
-        blanked(first[times])
+        self.varying.append(first[times])
         areas = [first[start:]]
         for area in areas:  # which grow meanwhile
             at = 0
             while at + prefix.size <= len(area):
-                kind, size, flags = prefix.unpack_from(area, at)
+                kind, size, flags = prefix.unpack_from(self.kept, area[at])
                 at += prefix.size + size
                 content = area[at - size : at]
                 if kind == _CONTINUATION_MESSAGE:
-                    place, length = number_in(blanked(content[:8])), number_in(content[8:16])
-                    areas.append(self.block(place, length, has_checksum=is_new)[4 * is_new :])
+                    pointer, length = content[:8], self.number(content[8:16])
+                    self.varying.append(pointer)
+                    further = self.block(self.number(pointer), length, has_checksum=is_new, pointer=pointer)
+                    areas.append(further[4 * is_new :])
                 elif kind == _TIME_MESSAGE:
-                    blanked(content[4:8])
+                    self.varying.append(content[4:8])
                 else:
                     yield kind, flags, content
 
-    def read_superblock(self, file_bytes: int) -> int:
-        """Keep the superblock, with zeros for the file's end, and return the address of the root group."""
+    def read_superblock(self) -> tuple[int, range]:
+        """Keep the superblock. Returns the address of the root group, and the field with the file's size."""
         version = self._start[len(HDF5_SIGNATURE) :][:1]
         if not self._start.startswith(HDF5_SIGNATURE) or version not in (b"\0", b"\2", b"\3"):
             raise UnusualFileError
         is_old = version == b"\0"
         block = self.block(0, 96 if is_old else 48, has_checksum=not is_old)
         width_at, at = _SUPERBLOCK_FIELDS[version[0]]
-        base, extension, _, driver_or_root = struct.unpack_from("<4q", block, at)
-        end = number_in(blanked(block[at + 16 : at + 24]))
-        is_plain = (base, extension, end, *block[width_at : width_at + 2]) == (0, -1, file_bytes, 8, 8)
+        base, extension, _, driver_or_root = struct.unpack_from("<4q", self[block], at)
+        is_plain = (base, extension, *self[block[width_at : width_at + 2]]) == (0, -1, 8, 8)
         if not is_plain or (is_old and driver_or_root != -1):
             raise UnusualFileError
-        return number_in(block[64:72]) if is_old else int(driver_or_root)
+        self.varying.append(end := block[at + 16 : at + 24])
+        return self.number(block[64:72]) if is_old else int(driver_or_root), end
 
-    def read_members(self, symbol_table: memoryview) -> None:
+    def read_members(self, symbol_table: range) -> None:
         """Keep the blocks in which a small group of the oldest format lists its members."""
-        tree, heap = (
-            self.block(number_in(symbol_table[:8]), 48),
-            self.block(number_in(symbol_table[8:16]), 32),
-        )
-        if bytes(tree[:8]) != b"TREE\0\0\1\0":  # a leaf with one entry
+        tree = self.block(self.number(symbol_table[:8]), 48)
+        heap = self.block(self.number(symbol_table[8:16]), 32)
+        if self[tree[:8]] != b"TREE\0\0\1\0":  # a leaf with one entry
             raise UnusualFileError
-        members = number_in(tree[32:40])
-        self.block(members + 8, 40 * number_in(self.block(members, 8)[6:]))
-        self.block(number_in(heap[24:]), number_in(heap[8:16]))
+        members = self.number(tree[32:40])
+        self.block(members + 8, 40 * self.number(self.block(members, 8)[6:]))
+        self.block(self.number(heap[24:]), self.number(heap[8:16]))
+
+    def read_alike(self, model: "Metadata") -> bool:
+        """Keep the blocks that `model` has of another file, and tell whether only varying fields differ.
+
+        Nothing is parsed, so this costs little more than opening the file.
+        """
+        for address, place, _, pointer in model.blocks:
+            self.kept += self._bytes(self.number(pointer) if pointer else address, len(place))
+            if len(self.kept) != place.stop:
+                return False
+        masked = self.kept.copy()
+        for field in model.varying:
+            masked[field.start : field.stop] = model.kept[field.start : field.stop]
+        checksummed = (block.place for block in model.blocks if block.has_checksum)
+        return masked == model.kept and all(
+            self[place] == model[place] or _has_valid_checksum(self[place]) for place in checksummed
+        )
 
     def _bytes(self, address: int, size: int) -> bytes:
         if not (0 <= address < 2**62 and size <= _LARGEST_BLOCK):
@@ -299,20 +339,9 @@ class Metadata:
         return buffer[: read_into(self._descriptor, buffer, self._base + address)].tobytes()
 
 
-def number_in(field: bytes | memoryview) -> int:
-    return int.from_bytes(field, "little")
-
-
-def blanked(field: memoryview) -> bytes:
-    """Overwrite a field with zeros, and return what it held."""
-    content = bytes(field)
-    field[:] = bytes(len(content))
-    return content
-
-
-def has_valid_checksum(block: bytes) -> bool:
+def _has_valid_checksum(block: bytes) -> bool:
     """Check the last four bytes of a block of metadata, which are Bob Jenkins' lookup3 hash of the others."""
-    size, mask = len(block) - 4, 0xFFFFFFFF
+    size, mask = len(block) - _CHECKSUM_BYTES, 0xFFFFFFFF
     rounds = list(struct.iter_unpack("<3I", block[:size] + bytes(-size % 12)))
     a = b = c = 0xDEADBEEF + size
     for left, (x, y, z) in zip(reversed(range(len(rounds))), rounds, strict=True):
@@ -322,4 +351,4 @@ def has_valid_checksum(block: bytes) -> bool:
     a, b, c = c, a, b
     for turn in (14, 11, 25, 16, 4, 14, 24):
         a, b, c = b, c, ((a ^ c) - (c << turn | c >> 32 - turn)) & mask
-    return c == number_in(block[size:])
+    return c == int.from_bytes(block[size:], "little")

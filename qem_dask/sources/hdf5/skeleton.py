@@ -12,6 +12,7 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from copy import copy as shallow_copy
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -96,6 +97,7 @@ class FileOutline:
             content = contents.get(node.path, node.content) if _has_content(node, arrays) else None
             self._add(node, content, arrays)
 
+        self.kind = repr((self.values, self.details, self.storage))  # shards of a kind share a skeleton
         parents = {posixpath.dirname(node.path) for node in nodes[1:]}
         self.is_plain &= all(node.path in parents for node in nodes if node.is_group)
         self.is_bare &= self.is_plain and all(
@@ -104,11 +106,17 @@ class FileOutline:
 
     @classmethod
     def of_skeleton(cls, skeleton: bytes, arrays: ArrayPaths) -> "FileOutline":
-        """FileOutline a skeleton, given the `arrays` of the file that it was made from."""
+        """Outline a skeleton, given the `arrays` of the file that it was made from."""
         with _opened(skeleton) as (_, file):
             # The shape of a virtual array can depend on other files, which HDF5 must not look for.
             inventory = take_inventory(file, ignored=set(arrays.all) - set(arrays.frames))
         return cls(skeleton, inventory, arrays)
+
+    def of_similar(self, inventory: Inventory) -> "FileOutline":
+        """Outline a shard that differs from this one only in what `own` holds."""
+        outline, node = shallow_copy(self), inventory.nodes[-1]
+        outline.own = {name: _own_values(node) for name in self.own}
+        return outline
 
     def says_the_same_as(self, other: "FileOutline") -> bool:
         return (self.values, self.details) == (other.values, other.details)
@@ -127,10 +135,9 @@ class FileOutline:
         self._spend(sum(each.size for each in attributes.values()))
         types = {key: each.dtype for key, each in attributes.items()}
         if name in arrays.frames:
-            self.own[name] = {}
+            self.own[name] = _own_values(node)
             for key in _FRAME_NUMBERS:
-                if key in attributes and isinstance(number := attributes[key].scalar, np.integer):
-                    self.own[name][key.decode()] = int(number)
+                if key.decode() in self.own[name]:
                     del attributes[key]
             self._add_storage(name, node)
         elif node.dtype is not None and name not in arrays.all:
@@ -153,8 +160,7 @@ class FileOutline:
         storage = node.storage
         if storage is None:  # 0.1.0 left the frames without a shape
             return
-        if storage.limits[0] == h5s.UNLIMITED:
-            self.own[name]["length"] = storage.shape[0]
+        if "length" in self.own[name]:
             storage = storage._replace(shape=storage.shape[1:])
         self.storage.append((name, node.dtype, storage))
 
@@ -176,6 +182,17 @@ class FileOutline:
         self._room -= size
         if self._room < 0:
             raise NotCopyableError
+
+
+def _own_values(node: Node) -> Json:
+    """Give the frame numbers of a data set of frames and, if that can change, its length."""
+    own = {}
+    for key in _FRAME_NUMBERS:
+        if (attribute := node.attributes.get(key)) and isinstance(attribute.scalar, np.integer):
+            own[key.decode()] = int(attribute.scalar)
+    if node.storage and node.storage.limits[0] == h5s.UNLIMITED:
+        own["length"] = node.storage.shape[0]
+    return own
 
 
 def _has_content(node: Node, arrays: ArrayPaths) -> bool:
@@ -445,9 +462,14 @@ class _ShardSkeletons(Attachment):
 
     @cached_property
     def _outlines(self) -> list[tuple[_ShardFile, FileOutline | None]]:
+        made: dict[tuple[object, ...], FileOutline] = {}
+
         def outline(shard: _ShardFile) -> FileOutline | None:
+            key = (id(shard.inventory.template or shard.inventory), *shard.arrays.frames)
+            if key in made:
+                return made[key].of_similar(shard.inventory)
             with suppress(NotCopyableError):
-                return FileOutline(shard.path, shard.inventory, shard.arrays)
+                return made.setdefault(key, FileOutline(shard.path, shard.inventory, shard.arrays))
             return None
 
         return [(shard, outline(shard)) for shard in self.shards]
@@ -460,7 +482,7 @@ class _ShardSkeletons(Attachment):
         files, missing = [], []
         room = LARGEST_FILE // 4
         for shard, outline in self._outlines:
-            kind = repr(outline and (outline.values, outline.details, outline.storage))
+            kind = outline.kind if outline else ""
             if outline and kind not in indices and room > 0:
                 with suppress(NotCopyableError):
                     skeletons.append(
