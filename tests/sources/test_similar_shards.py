@@ -78,7 +78,7 @@ def test_a_wrong_shard_in_the_middle_is_refused_before_any_work(tmp_path, monkey
     master = write_shards(tmp_path, "v108")
     FAULTS[fault](shard_of(master, 3))
     before, begun = set(tmp_path.iterdir()), faults.calls_to(monkeypatch.setattr, "encode")
-    with pytest.raises(qem_dask.SourceError, match="_data_00000[34]") as ours:
+    with pytest.raises(qem_dask.SourceError, match=r"_data_00000[34]") as ours:
         qem_dask.convert(master)
     assert (set(tmp_path.iterdir()), len(begun)) == (before, 0)
     faults.swap(monkeypatch.setattr, "shard template", lambda *_: None)
