@@ -1,7 +1,10 @@
 """Cutting the chunks of a scan into the spans that tasks work on."""
 
+import faults
 import pytest
+from acquisitions import poisson, write_acquisition
 
+import qem_dask
 from qem_dask.execution.workers import cut_spans, joined
 
 
@@ -18,3 +21,14 @@ from qem_dask.execution.workers import cut_spans, joined
 def test_spans_follow_shards_but_are_split_and_joined(chunks, longest, shard_starts, expected):
     spans = cut_spans([range(frame, frame + 1) for frame in chunks], longest, shard_starts)
     assert list(map(joined, spans)) == expected
+
+
+def test_one_gpu_begins_with_few_spans_only_if_a_disk_waits_for_them(pretend_gpu, tmp_path, monkeypatch):
+    faults.shrink(monkeypatch.setattr)
+    master = write_acquisition(tmp_path, poisson((40, 512, 4, 4)))
+
+    def first_spans(**options):
+        tasks = dict(qem_dask.conversion_graph(master, backend="boxed", **options).dask)
+        return sum(key[0].startswith("encode") and not task.dependencies for key, task in tasks.items())
+
+    assert first_spans() == 2 < first_spans(dry=True)
