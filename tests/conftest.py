@@ -130,6 +130,13 @@ def output(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def raw(tmp_path):
+    """An empty folder for originals."""
+    (tmp_path / "raw").mkdir()
+    return tmp_path / "raw"
+
+
+@pytest.fixture
 def no_network(monkeypatch):
     """For a URL that must be refused: looking up a host, or connecting to one, fails the test."""
     for name, value in {

@@ -93,7 +93,8 @@ def _saturated_spots(mean: HostArray, good: Mask, rest: Mask, suspects: Mask, co
         return np.zeros_like(suspects)
     from scipy import ndimage
 
-    from qem_dask.analysis.disk import BROAD_RADIUS, strongest_disk
+    from qem_dask.analysis.disk import strongest_disk
+    from qem_dask.analysis.edges import BROAD_RADIUS
 
     # Hot pixels may spill too. Spots are as wide as the beam, so beside a wide beam these are hot pixels.
     if mean[good].max(initial=0) < limit and _has_wide_beam(mean, rest, suspects, count):
@@ -154,7 +155,8 @@ def _surroundings(pattern: HostArray, at: tuple[Any, ...]) -> _Surroundings:
 
 def _has_wide_beam(mean: HostArray, rest: Mask, suspects: Mask, count: float) -> bool:
     """Tell whether the pattern, without the suspects, shows a disk that is wider than they are."""
-    from qem_dask.analysis.disk import BROAD_RADIUS, strongest_disk
+    from qem_dask.analysis.disk import strongest_disk
+    from qem_dask.analysis.edges import BROAD_RADIUS
 
     if not (disk := strongest_disk(mean, rest, count)):
         return False

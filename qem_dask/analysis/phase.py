@@ -117,7 +117,7 @@ def _is_inverted(phase: HostArray, charge: HostArray, scattering: HostArray | No
 
 
 def integrated_phase(
-    centers: HostArray, calibration: Calibration, rotation_deg: float, mirrored: bool, descan: bool = True
+    centers: HostArray, calibration: Calibration, rotation_deg: float, mirrored: bool, descan: bool
 ) -> HostArray:
     """Integrate centres of mass into a phase, in arbitrary units unless the calibration `gives_radians`."""
     slopes = _slopes(beam_shifts(centers, descan), calibration)

@@ -54,7 +54,7 @@ class Entry(NamedTuple):
         return OtherFile(source=reported(self.source), kind=self.kind, status="left", bytes=size)
 
 
-def copy_to_archive(run: Run, entry: Entry, line: Json, *, dry: bool = False) -> OtherFile:
+def copy_to_archive(run: Run, entry: Entry, line: Json, *, dry: bool) -> OtherFile:
     """Copy an entry unless that is done. `line` is what the archive's log says of it.
 
     An earlier copy that holds anything else gets a numbered name. An equal one that another program has made

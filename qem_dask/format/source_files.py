@@ -86,7 +86,7 @@ class EmbeddedFile(NamedTuple):
         return content
 
 
-def embedded_files(metadata: Json, extended: Sequence[Json] = ()) -> Iterator[EmbeddedFile]:
+def embedded_files(metadata: Json, extended: Sequence[Json]) -> Iterator[EmbeddedFile]:
     """Yield the files in `metadata`, and those among the extension's records, `extended`.
 
     A record with a role that only a later version knows is passed over.

@@ -8,6 +8,7 @@ from qem_dask.errors import QemWarning
 from qem_dask.errors import escaped as escaped
 
 PositionRun = tuple[tuple[int, int], tuple[int, int]]  # the row and column of its first and its last
+_MOST_RANGES = 20
 
 
 def size_text(size: float) -> str:
@@ -36,10 +37,11 @@ def listed(items: Iterable[object], most: int = 20) -> str:
     return ", ".join(names[:most]) + rest
 
 
-def ranges_text(runs: Sequence[range], most: int = 20) -> str:
-    """Write ranges as '3, 7-9'."""
-    text = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:most])
-    return text + (" and more" if len(runs) > most else "")
+def ranges_text(runs: Sequence[range]) -> str:
+    """Write the first ranges as '3, 7-9'."""
+    named = runs[:_MOST_RANGES]
+    text = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in named)
+    return text + (" and more" if len(runs) > len(named) else "")
 
 
 def as_positions(runs: Sequence[range], shape: Sequence[int]) -> tuple[PositionRun, ...]:

@@ -28,12 +28,6 @@ MARCH = 1_772_323_200 * 10**9
 
 
 @pytest.fixture
-def raw(tmp_path):
-    (tmp_path / "raw").mkdir()
-    return tmp_path / "raw"
-
-
-@pytest.fixture
 def out(tmp_path):
     return tmp_path / "archive"
 

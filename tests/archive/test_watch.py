@@ -31,12 +31,6 @@ SETTLE, PATIENCE, HOUR = 10, 60, 3600
 
 
 @pytest.fixture
-def raw(tmp_path):
-    (tmp_path / "raw").mkdir()
-    return tmp_path / "raw"
-
-
-@pytest.fixture
 def out(tmp_path):
     return tmp_path / "archive"
 
