@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from qem_dask.codecs.base import Chunk, EncodedChunk, Encoding, checksum
 from qem_dask.codecs.kernels import DoesNotFitError
 from qem_dask.codecs.reductions import KeptImage
 from qem_dask.errors import GpuMemoryError, SourceError, TooLargeError
+from qem_dask.format.envelope import Description
 from qem_dask.sources.encoded import ChunkReader, EncodedSource, cut_at
 from qem_dask.sources.qem import BodyReader
 from qem_dask.sources.source import ProcessLocal, Source
@@ -81,8 +82,14 @@ class Resident(_InPlace):
     """
 
     def __init__(
-        self, backend: Backend, loaded: Source, encoding: Encoding, in_memory: list[LoadedChunk]
+        self,
+        backend: Backend,
+        loaded: Source,
+        encoding: Encoding,
+        in_memory: list[LoadedChunk],
+        description: Description | None = None,
     ) -> None:
+        """Hold the chunks of `loaded`. An original comes with the `description` of its copy."""
         super().__init__(backend, loaded.name, encoding, in_memory)
         self._process = os.getpid()
         self._summing = threading.Lock()
@@ -95,9 +102,10 @@ class Resident(_InPlace):
         if isinstance(loaded, EncodedSource):
             self.source = replace(loaded, reader=reader, files=[])
         else:  # its master is packed now, so that saving needs none of its files
+            assert description
             self.source = EncodedSource(
                 *(loaded.path, reader, loaded.shape, loaded.valid),
-                description=loaded.describe(encoding, {})[0],
+                description=description,
                 keeps_chunks=[chunk.frame_range for chunk in self.chunks] == loaded.chunk_ranges(encoding),
                 folder=Path(loaded.name).parent,
             )
@@ -304,15 +312,15 @@ def _load_original(backend: Backend, source: Source, check_room: Callable[[int],
         for encoding in source.encodings():
             with suppress(DoesNotFitError):
                 return Resident(
-                    backend, source, encoding, _encode_chunks(backend, source, encoding, check_room)
+                    backend, source, encoding, *_encode_chunks(backend, source, encoding, check_room)
                 )
     raise AssertionError("the last encoding holds any count")
 
 
 def _encode_chunks(
     backend: Backend, source: Source, encoding: Encoding, check_room: Callable[[int], None]
-) -> list[LoadedChunk]:
-    """Encode an original's frames into chunks in a backend's memory."""
+) -> tuple[list[LoadedChunk], Description]:
+    """Encode an original's frames into chunks in a backend's memory, and describe it as the last finish."""
     block = encoding.codec.block_frames(encoding.chunk_frames)
     length = source.reader.batch_frames(backend.batch_frames(encoding.lanes, block), block)
     batches = [batch for chunk in source.chunk_ranges(encoding) for batch in split_range(chunk, length)]
@@ -326,10 +334,11 @@ def _encode_chunks(
         return in_memory
 
     with closing(backend.arena(len(batches))) as arena:
-        in_memory = within_memory(
-            with_progress([partial(load_chunk, arena, frames) for frames in batches]),
-            source.reader.stored_bytes(len(batches[0])),
-        )
+        jobs: list[Callable[[], Any]] = [
+            *with_progress([partial(load_chunk, arena, frames) for frames in batches]),
+            partial(source.describe, encoding, {}),
+        ]
+        *in_memory, (description, _) = within_memory(jobs, source.reader.stored_bytes(len(batches[0])))
     source.check_unchanged()
     end = 0
     for index, each in enumerate(in_memory):  # each was laid out as if it began the body
@@ -338,4 +347,4 @@ def _encode_chunks(
         )
         in_memory[index] = each._replace(chunk=encoding.codec.place(sized, end))
         end = in_memory[index].chunk.stop
-    return in_memory
+    return in_memory, description

@@ -120,7 +120,7 @@ def _convert(
         # Starting a GPU and probing a cluster are mostly waiting, so the plan is made meanwhile. But it
         # samples the frames, and scattered ones are quick to read only once the workers have gathered them.
         planner = Background("plan")
-        planned = partial(_plan, source, encodings, options, original)
+        planned = partial(_plan, run, source, encodings, options, original)
         if not source.reader.is_scattered:
             planned = partial(planner.start(planned).result)
         with (
@@ -132,7 +132,7 @@ def _convert(
                 with suppress(DoesNotFitError):  # the next is wider
                     report = _compute(run, workers, plan, output)
                     break
-                plan = _plan(source, plan.wider_encodings, options, original)
+                plan = _plan(run, source, plan.wider_encodings, options, original)
             members = workers.members
     if options.profile:
         threads, on_gpu = sum(each.threads for each in members), any(each.gpus for each in members)
@@ -141,9 +141,11 @@ def _convert(
     return replace(report, seconds=time.perf_counter() - started, warnings=tuple(run.warnings))
 
 
-def _plan(source: Source, encodings: Sequence[Encoding], options: Options, original: Source | None) -> Plan:
+def _plan(
+    run: Run, source: Source, encodings: Sequence[Encoding], options: Options, original: Source | None
+) -> Plan:
     with stage("plan"):
-        return Plan(source, encodings, options, original)
+        return Plan(source, encodings, options, original, stays_here=not run.cluster)
 
 
 def _compute(run: Run, workers: Workers, plan: Plan, output: Output | None) -> ConversionReport:
@@ -428,6 +430,7 @@ class Sink:
     def _sealed(self) -> ConversionReport:
         """Finish the body, write the header and sync. Returns the report as far as it is known."""
         plan, source, draft = self._plan, self._plan.source, self._draft
+        plan.describe()  # a dry run has not needed it yet, and the last segments are still being hashed
         body = self._body.finish()
         source.check_unchanged()
         if draft and plan.options.verify:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from functools import partial
 
 import faults
 import h5py
@@ -89,3 +90,11 @@ def test_bytes_that_change_between_runs_are_remembered_through_a_second_interrup
     again, fresh = (qem_dask.convert(master, path) for path in (output, output.with_name("fresh.qem")))
     assert (again.resumed_frames, len(again.warnings)) == (0, len(fresh.warnings) + 1)
     assert body_of(output) == body_of(fresh.output)
+
+
+@pytest.mark.parametrize("call", [partial(qem_dask.convert, dry=True), qem_dask.load], ids=["dry", "load"])
+def test_a_master_that_is_emptied_before_it_is_embedded(master, monkeypatch, call):
+    """These two need the master's bytes only at their end."""
+    after(monkeypatch, "read box", lambda: master.write_bytes(b""))
+    with pytest.raises(qem_dask.IncompleteSourceError, match=master.name):
+        call(master)
