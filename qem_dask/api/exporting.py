@@ -26,6 +26,7 @@ from qem_dask.archive.finding import (
     mirrored,
     series_once,
 )
+from qem_dask.archive.repairing import judging_damage
 from qem_dask.archive.salvaging import open_salvaged
 from qem_dask.codecs.base import AUTO, check_choice
 from qem_dask.conversion.folders import make_folder
@@ -264,6 +265,11 @@ class _Request:
 
         With a `checkpoint`, as in a folder, an output that is this very export already is kept.
         """
+        # Judging reads the whole file, which one who asks for a part of it would not expect.
+        with judging_damage(run, [] if self.salvage or self.crop is not None else [place]):
+            return self._export(run, place, path, checkpoint)
+
+    def _export(self, run: Run, place: Path | Url, path: Path, checkpoint: Checkpoint | None) -> ExportReport:
         started, output = time.perf_counter(), Output(path, self.overwrite)
         if self.only_reencodes and _is_same_file(place, path):
             assert self.codec

@@ -19,7 +19,7 @@ from qem_dask.archive.finding import (
     files_to_change,
     is_folder,
 )
-from qem_dask.archive.repairing import repair_file, with_verdict
+from qem_dask.archive.repairing import judging_damage, repair_file
 from qem_dask.archive.scrubbing import check_all
 from qem_dask.conversion.parity import protect_file
 from qem_dask.errors import DamagedFileError, SourceError, UsageError
@@ -213,21 +213,20 @@ def amend(
     paths = list(map(as_path, as_list(qem)))
 
     def amend_one(run: Run, file: ArchivedFile) -> AmendmentReport:
-        return amend_file(run, file.path, corrections._replace(only_if_unrecorded=not file.was_named))
+        with judging_damage(run, [file.path]):
+            return amend_file(run, file.path, corrections._replace(only_if_unrecorded=not file.was_named))
 
     with start_run(backend=backend, client=client, scheduler=scheduler, progress=progress) as run:
         if are_several(qem):
             return run_batch(run, files_to_change(paths), amend_one)
-        return amend_file(run, file_itself(paths[0]), corrections)
+        return amend_one(run, ArchivedFile(paths[0], was_named=True))
 
 
 def _protect_one(run: Run, file: ArchivedFile) -> ProtectionReport:
     file.check()
     assert isinstance(file.source, Path)
-    try:
+    with judging_damage(run, [file.source]):
         return _protected(run, file.source)
-    except DamagedFileError as error:
-        raise with_verdict(run, file.source, error) from None
 
 
 def _protected(run: Run, path: Path) -> ProtectionReport:

@@ -4,6 +4,7 @@ from typing import Any
 
 from qem_dask.api.options import with_shared_options
 from qem_dask.archive.finding import is_folder
+from qem_dask.archive.repairing import judging_damage
 from qem_dask.archive.restoring import Tree
 from qem_dask.execution.run import start_run
 from qem_dask.exports.restoring import restore_files
@@ -54,6 +55,7 @@ def restore(
     with start_run(backend=backend, client=client, scheduler=scheduler, progress=progress) as run:
         if not is_folder(place):
             series = named_series(place)
-            place = series.files[0] if series else place
-            return restore_files(run, place, open_header(place), target)
+            files = series.files if series else [place]
+            with judging_damage(run, files):
+                return restore_files(run, files[0], open_header(files[0]), target)
         return Tree.of(place, target).restore(run)

@@ -22,13 +22,13 @@ from qem_dask.archive.finding import (
     series_once,
 )
 from qem_dask.archive.pairing import Original, compare_other, other_pairs, pair
-from qem_dask.archive.repairing import with_verdict
+from qem_dask.archive.repairing import judging_damage
 from qem_dask.backends import check_backend_name
 from qem_dask.conversion import delayed
 from qem_dask.conversion.existing import find_copy, verify_and_remember
 from qem_dask.conversion.series import verify_series
 from qem_dask.conversion.unfinished import parts_of
-from qem_dask.errors import DamagedFileError, QemError, SourceError, UsageError
+from qem_dask.errors import QemError, SourceError, UsageError
 from qem_dask.execution.batch import run_batch
 from qem_dask.execution.checkpoint import Checkpoint, stamp_of
 from qem_dask.execution.isolation import LibraryCrashError
@@ -154,16 +154,13 @@ class _Check(NamedTuple):
     def compare(self, run: Run, copy: Path | Url, source: Source) -> VerificationReport:
         """Compare a file with an open source. A part of a series stands for all the parts."""
         how = {"via_hdf5": self.via_hdf5, "from_cache": self.from_cache}
-        parts: Parts[Any] = Parts(1, {0: copy})
-        try:
+        with judging_damage(run, [copy]):
             part = part_in(open_header(copy))
-            if part and source.series and self.channel is None:
-                parts = parts_beside(parts.files[0], part)
-                return verify_series(run, source.series, parts, **how)
-            return verify_and_remember(run, copy, source, **how)
-        except DamagedFileError as error:
-            damaged = next((file for file in parts.files if str(file) == error.file), copy)
-            raise with_verdict(run, damaged, error) from None
+            if not (part and source.series and self.channel is None):
+                return verify_and_remember(run, copy, source, **how)
+        parts: Parts[Any] = parts_beside(copy, part)
+        with judging_damage(run, parts.files):
+            return verify_series(run, source.series, parts, **how)
 
     def compare_all(
         self, run: Run, archive: Path | Url, given: Sequence[Path | Url]
@@ -181,7 +178,7 @@ class _Check(NamedTuple):
                 pairs.append(_Pair(None, original))
             elif not original.copies:
                 passed_over.append(PassedOver(path=reported(original.source), reason=str(original.problem)))
-        paired = {file for each in pairs if each.copy for file in _files_of(each.copy)}
+        paired = {file for each in pairs if each.copy for file in each.copy.files}
         unpaired = series_once([copy for copy in copies if copy.source not in paired])
         for copy in unpaired if any(map(is_folder, given)) else ():
             if copy.was_named or not _has_readable_header(copy):
@@ -217,11 +214,12 @@ class _Check(NamedTuple):
                 original.problem or f"{original.source} has no copy in {archive}. Keep it, and convert it."
             )
         copy.check()
-        header = open_header(copy.source)
+        with judging_damage(run, [copy.source]):
+            header = open_header(copy.source)
         if original is None:
             raise SourceError(f"{copy.source} was not compared: its original was not found. Name that file.")
         source = self._open(run, original.source, header, copy.source)
-        stamp = stamp_of([*_files_of(copy), original.source, *(file.path for file in source.files)])
+        stamp = stamp_of([*copy.files, original.source, *(file.path for file in source.files)])
         if stamp in checkpoint:
             return None
         report = self.compare(run, copy.source, source)
@@ -281,10 +279,6 @@ def _judged_by_series(
         )
 
     return tuple(as_part(each) if each.output in whole else each for each in reports)
-
-
-def _files_of(copy: ArchivedFile) -> list[Path | Url]:
-    return copy.series.files if copy.series else [copy.source]
 
 
 def _has_readable_header(copy: ArchivedFile) -> bool:

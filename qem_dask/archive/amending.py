@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qem_dask.archive.repairing import find_damage
 from qem_dask.codecs.base import AUTO, Encoding
 from qem_dask.conversion.graph import convert_source
 from qem_dask.conversion.journal import finish_publishing, was_just_published
@@ -165,13 +166,19 @@ def _rewrite(run: Run, path: Path, source: EncodedSource, codec: str) -> Convers
     rewritten = _RewrittenSource(**{each.name: getattr(source, each.name) for each in fields(source)})
     try:
         return convert_source(run, rewritten, path, Options(codec=codec, verify=True, overwrite=True))
-    except (SourceError, DamagedFileError):
+    except (SourceError, DamagedFileError) as error:
         # A worker may die just after publishing. The next attempt then finds that its source has changed.
         header = open_header(path)
         has_amendments = serialise(Description.of(header).amendments) == serialise(description.amendments)
-        if not (has_amendments and codec in (AUTO, header.encoding.codec.choice)):
-            raise
-        return None
+        if has_amendments and codec in (AUTO, header.encoding.codec.choice):
+            return None
+        # The new file goes by the old one's name, so the error does not tell which of them is damaged.
+        if isinstance(error, DamagedFileError) and error.file and not find_damage(run, path, header):
+            raise DamagedFileError(
+                f"{path} stays as it is, and passes its checksums, but gave no valid new file: "
+                f"{error.cause}. Check the disk, validate the file, then run again."
+            ) from None
+        raise
 
 
 def _finish(run: Run, path: Path) -> None:

@@ -34,6 +34,11 @@ class ArchivedFile(NamedTuple):
         return "/".join([*self.below, self.source.name])
 
     @property
+    def files(self) -> list[Path | Url]:
+        """The file, or all the parts that it stands for."""
+        return self.series.files if self.series else [self.source]
+
+    @property
     def path(self) -> Path:
         """The file that a command may change. Raises the problem, if there is one."""
         self.check()

@@ -2,8 +2,8 @@
 
 import os
 import time
-from collections.abc import Iterable, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -79,6 +79,18 @@ def find_damage(run: Run, path: Path | Url, header: Header) -> list[ChecksummedR
 
     with run.progress.task("Checking", path.name, header.encoding) as advance:
         return damaged_ranges(path, header, step)
+
+
+@contextmanager
+def judging_damage(run: Run, files: Sequence[Path | Url]) -> Iterator[None]:
+    """Add to an error about damage to one of these files whether `repair` can undo it."""
+    try:
+        yield
+    except DamagedFileError as error:
+        for file in files:
+            if str(file) == error.file:
+                raise with_verdict(run, file, error) from None
+        raise
 
 
 def with_verdict(

@@ -13,6 +13,7 @@ from qem_dask.archive.copying import Entry, Leftovers, copy_from_archive
 from qem_dask.archive.finding import ArchivedFile, series_once
 from qem_dask.archive.logs import COPY_LOG, LOGS, QEM_NAME, logged_copies
 from qem_dask.archive.other_files import entries_below, is_logged
+from qem_dask.archive.repairing import judging_damage
 from qem_dask.conversion.folders import make_folder
 from qem_dask.errors import SourceError
 from qem_dask.execution.batch import run_batch
@@ -109,7 +110,8 @@ class Tree:
                 )
                 copied.add(item.output)
             else:
-                report = _restore_scan(run, item, copied)
+                with judging_damage(run, item.files):
+                    report = _restore_scan(run, item, copied)
             if report.output:
                 leftovers.remove_for(report.output)
             return report

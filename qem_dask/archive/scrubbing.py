@@ -8,7 +8,7 @@ from pathlib import Path
 
 from qem_dask.archive.damaged import has_parity_file
 from qem_dask.archive.finding import ArchivedFile
-from qem_dask.archive.repairing import find_damage, with_verdict
+from qem_dask.archive.repairing import find_damage, judging_damage, with_verdict
 from qem_dask.conversion.parity import parity_fault, parity_place, prefix_of
 from qem_dask.errors import DamagedFileError, SourceError, SourceUnreadableError, damaged
 from qem_dask.execution.batch import AnyReport, run_batch
@@ -82,10 +82,8 @@ def _scrub(run: Run, file: ArchivedFile, on_disk: Sequence[Path]) -> ValidationR
     if not file.was_named:  # what is cached may be valid, though the disk is not
         for each in on_disk:
             forget_cached(each)
-    try:
+    with judging_damage(run, [path]):
         header = _header_of(path)
-    except DamagedFileError as error:
-        raise with_verdict(run, path, error) from None
     has_parity = has_parity_file(path)
     if not file.was_named and was_verified(qem_source(path, header)):
         report = _validate_checksums(run, path, header)

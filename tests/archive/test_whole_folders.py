@@ -197,6 +197,28 @@ def test_reencoding_an_amended_archive_leaves_its_exports_current(archive, tmp_p
     assert export(zarr_format=3).reports == ()
 
 
+@pytest.mark.parametrize("command", ["verify", "restore", "export", "amend", "protect"])
+@pytest.mark.parametrize("place", [70, -1], ids=["header", "body"])
+def test_every_command_says_whether_damage_can_be_repaired(archive, raw, tmp_path, command, place):
+    for name in COPIES[:2]:
+        flip_bit(archive / name, place)
+    (archive / f"{COPIES[1]}.parity").unlink()
+    flip_bit(archive / COPIES[1], -2)  # one bit of a header could be guessed
+    words = {"verify": [raw], "amend": ["--note", "gold"], "protect": []}.get(command, [tmp_path / "out"])
+    verdicts = {
+        each["source"]: each["repairable"]
+        for each in run_json(command, archive, *words, status=1)["failures"]
+    }
+    assert [verdicts[str(archive / name)] for name in COPIES[:2]] == [True, False]
+
+
+def test_a_new_file_that_is_written_badly_is_not_blamed_on_the_old_one(archive, monkeypatch):
+    before = contents(archive)
+    faults.at(monkeypatch.setattr, "seal", lambda draft: flip_bit(draft.path, -1), is_after=True)
+    (failure,) = qem_dask.amend([archive / COPIES[0]], note="gold").failures
+    assert (failure.repairable, contents(archive)) == (None, before)
+
+
 @pytest.fixture
 def interrupt(monkeypatch, tmp_path):
     """Run a command, one file at a time, and press Ctrl-C when a point has been passed twice."""
