@@ -23,12 +23,12 @@ def test_spans_follow_shards_but_are_split_and_joined(chunks, longest, shard_sta
     assert list(map(joined, spans)) == expected
 
 
-def test_one_gpu_begins_with_few_spans_only_if_a_disk_waits_for_them(pretend_gpu, tmp_path, monkeypatch):
+def test_one_gpu_begins_with_fewer_spans_than_the_cores_do(pretend_gpu, tmp_path, monkeypatch):
     faults.shrink(monkeypatch.setattr)
     master = write_acquisition(tmp_path, poisson((40, 512, 4, 4)))
 
-    def first_spans(**options):
-        tasks = dict(qem_dask.conversion_graph(master, backend="boxed", **options).dask)
+    def first_spans(backend):
+        tasks = dict(qem_dask.conversion_graph(master, backend=backend).dask)
         return sum(key[0].startswith("encode") and not task.dependencies for key, task in tasks.items())
 
-    assert first_spans() == 2 < first_spans(dry=True)
+    assert first_spans("boxed") == 2 < first_spans("cpu")
