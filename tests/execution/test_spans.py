@@ -23,12 +23,13 @@ def test_spans_follow_shards_but_are_split_and_joined(chunks, longest, shard_sta
     assert list(map(joined, spans)) == expected
 
 
-def test_one_gpu_begins_with_fewer_spans_than_the_cores_do(pretend_gpu, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("backend", "dry", "is_few"), [("boxed", False, True), ("boxed", True, False), ("cpu", False, False)]
+)
+def test_few_spans_begin_where_one_gpu_feeds_a_disk(pretend_gpu, tmp_path, monkeypatch, backend, dry, is_few):
     faults.shrink(monkeypatch.setattr)
-    master = write_acquisition(tmp_path, poisson((40, 512, 4, 4)))
-
-    def first_spans(backend):
-        tasks = dict(qem_dask.conversion_graph(master, backend=backend).dask)
-        return sum(key[0].startswith("encode") and not task.dependencies for key, task in tasks.items())
-
-    assert first_spans("boxed") == 2 < first_spans("cpu")
+    calls = faults.calls_to(monkeypatch.setattr, "compute")
+    qem_dask.convert(write_acquisition(tmp_path, poisson((40, 512, 4, 4))), backend=backend, dry=dry)
+    ((_, (_, graph, _)),) = calls
+    first = [key for key, step in graph.steps.items() if key[0] == "encode" and not step.needs]
+    assert (len(first) == 2) == is_few
