@@ -132,7 +132,7 @@ def _checksums(header: Header) -> Json:
     else:  # an array, or another program's file
         made_from = [first_body(header.scientific, header.digests)]
     return {
-        "header": _digest(header.document | {"chunks": None}),  # they are long, and follow from the body
+        "header": header.sha256,
         "body": body_digest(header.digests),
         "source": _digest([*made_from, *map(selection.get, choices)]),
     }

@@ -14,7 +14,7 @@ from qem_dask.codecs.constants import BLOCK_FRAMES, LARGE_TILE, SMALL_TILE
 from qem_dask.codecs.kernels import Block, DeviceMatrix, Kernels
 from qem_dask.errors import UsageError
 from qem_dask.util import plugins
-from qem_dask.util.fields import FormatError, Json, integer, require
+from qem_dask.util.fields import FormatError, Json, integers, require
 from qem_dask.util.memory import Allocator, Bytes, HostArray, Indices, Mask
 
 Shape = tuple[int, int, int, int]
@@ -282,13 +282,14 @@ class Codec(ABC):
             entry |= {f"{name}_offset": array.offset, f"{name}_bytes": array.size}
         return entry
 
-    def read_arrays(self, entry: Json) -> tuple[Extent, ...]:
-        """Parse the extents of a chunk's arrays from its entry in the header."""
-        require(len(entry) == 2 + 2 * len(self.array_names), "a chunk entry has the wrong keys")
-        return tuple(
-            Extent(*(integer(entry.get(key), key) for key in (f"{name}_offset", f"{name}_bytes")))
+    def read_arrays(self, entries: list[Json]) -> list[list[Extent]]:
+        """Parse the chunks' entries in the header. Returns, for each array, its extent in every chunk."""
+        keys = 2 + 2 * len(self.array_names)
+        require(set(map(len, entries)) <= {keys}, "a chunk entry has the wrong keys")
+        return [
+            list(map(Extent, integers(entries, f"{name}_offset"), integers(entries, f"{name}_bytes")))
             for name in self.array_names
-        )
+        ]
 
     # Encoding
 

@@ -12,7 +12,7 @@ from qem_dask.codecs.base import Chunk, Codec, Encoding, Extent
 from qem_dask.codecs.constants import BLOCK_FRAMES
 from qem_dask.codecs.kernels import Block, RaggedArray, blocks_of
 from qem_dask.codecs.standard import Standard
-from qem_dask.util.fields import Json, integer, is_finite, of_kind, require
+from qem_dask.util.fields import Json, integer, integers, is_finite, of_kind, require
 from qem_dask.util.memory import HostArray, Indices
 
 _KEY = "intensity_calibration"
@@ -76,11 +76,12 @@ class _Scaled(Standard):
     def entry(self, chunk: Chunk) -> Json:
         return super().entry(chunk) | {"region": int(self._regions_of(chunk.first))}
 
-    def read_arrays(self, entry: Json) -> tuple[Extent, ...]:
-        ends = [entry["first"], min(entry["first"] + entry["scans"], 2**63) - 1]
-        is_inside = (self._regions_of(ends) == integer(entry.get("region"), "region")).all()
-        require(is_inside, "a chunk does not lie in the region that it names")
-        return super().read_arrays(entry)
+    def read_arrays(self, entries: list[Json]) -> list[list[Extent]]:
+        for entry, region in zip(entries, integers(entries, "region"), strict=True):
+            ends = [entry["first"], min(entry["first"] + entry["scans"], 2**63) - 1]
+            is_inside = (self._regions_of(ends) == region).all()
+            require(is_inside, "a chunk does not lie in the region that it names")
+        return super().read_arrays(entries)
 
     def blocks(
         self, encoding: Encoding, chunk: Chunk, data: Any, tables: list[Any]

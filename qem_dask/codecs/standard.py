@@ -34,7 +34,7 @@ from qem_dask.codecs.constants import (
     STEP_COLUMNS,
 )
 from qem_dask.codecs.kernels import Block, DamagedStreamError, DeviceMatrix, Kernels, RaggedArray, blocks_of
-from qem_dask.util.fields import FormatError, Json, integer, of_kind, require
+from qem_dask.util.fields import Json, all_of_kind, integer, integers, of_kind, require
 from qem_dask.util.memory import Allocator, Bytes, HostArray, Indices
 
 _PAYLOAD, _BOUNDARIES, _MODELS, _WORDS, _SUM_BOUNDARIES, _WIDTHS = range(6)  # the arrays of a chunk
@@ -97,16 +97,16 @@ class Standard(Codec):
         ]
         return {"first": chunk.first, "scans": chunk.frames, "arrays": arrays}
 
-    def read_arrays(self, entry: Json) -> tuple[Extent, ...]:
-        arrays = of_kind(entry.get("arrays"), list, "arrays")
-        if len(arrays) != len(self.array_roles):
-            raise FormatError(f"a chunk must have {len(self.array_roles)} arrays")
+    def read_arrays(self, entries: list[Json]) -> list[list[Extent]]:
+        lists = all_of_kind([entry.get("arrays") for entry in entries], list, "arrays")
+        expected = len(self.array_roles)
+        require(set(map(len, lists)) <= {expected}, f"a chunk must have {expected} arrays")
         extents = []
-        for array, element in zip(arrays, _ELEMENT_BYTES, strict=False):
-            offset = integer(of_kind(array, dict, "an array").get("offset"), "offset")
-            count = integer(array.get("count"), "count")
-            extents.append(Extent(offset, count * element))
-        return tuple(extents)
+        for index, element in enumerate(_ELEMENT_BYTES[:expected]):
+            arrays = all_of_kind([each[index] for each in lists], dict, "an array")
+            sizes = [count * element for count in integers(arrays, "count")]
+            extents.append(list(map(Extent, integers(arrays, "offset"), sizes)))
+        return extents
 
     def encode(self, kernels: Kernels, encoding: Encoding, values: DeviceMatrix) -> tuple[Arrays, HostArray]:
         (streams, sums), maxima = kernels.encode_streams(values, encoding.valid)

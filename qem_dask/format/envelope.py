@@ -8,7 +8,7 @@ import hashlib
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -74,8 +74,16 @@ def pack_envelope(document: Json, body_offset: int) -> bytes:
     return PREFIX.pack(MAGIC, room, body_offset, hashlib.sha256(header).digest()) + header
 
 
-def read_envelope(file: BinaryIO) -> tuple[Json, int]:
-    """Return a file's header as JSON, and the position of its body. Checks the header's SHA-256."""
+class Envelope(NamedTuple):
+    """A file's header as JSON, the header's SHA-256, and the position of the body."""
+
+    document: Json
+    sha256: str
+    body_offset: int
+
+
+def read_envelope(file: BinaryIO) -> Envelope:
+    """Read what stands before a file's body, and check the header's SHA-256."""
     prefix = file.read(PREFIX.size)
     if prefix.startswith(_PAIRED_MAGIC):
         raise UnsupportedCodecError(
@@ -90,7 +98,7 @@ def read_envelope(file: BinaryIO) -> tuple[Json, int]:
     require(len(header) == length, "it ends inside its header")
     found = hashlib.sha256(header).digest()
     require(found == digest, f"its header has SHA-256 {found.hex()}, not the recorded {digest.hex()}")
-    return parse_object(header, "the header"), body_offset
+    return Envelope(parse_object(header, "the header"), digest.hex(), body_offset)
 
 
 def body_digest(digests: Sequence[str]) -> str:

@@ -23,6 +23,7 @@ from qem_dask.format.envelope import (
     EXTENSION_KEY,
     EXTENSION_VERSION,
     MOST_PARTS,
+    Envelope,
     Extension,
     Origin,
     Part,
@@ -34,10 +35,21 @@ from qem_dask.format.envelope import (
 from qem_dask.format.scientific import check_changes_are_declared, check_scientific_metadata, update_words
 from qem_dask.format.source_files import recorded_location
 from qem_dask.util.extras import install_line
-from qem_dask.util.fields import FormatError, Json, integer, is_digest, is_finite, of_kind, require
+from qem_dask.util.fields import (
+    FormatError,
+    Json,
+    all_of_kind,
+    integer,
+    integers,
+    is_digest,
+    is_finite,
+    of_kind,
+    require,
+)
 from qem_dask.util.memory import Mask
 from qem_dask.util.text import positions_text, shape_text
 
+_CHECKSUM = re.compile("[0-9a-f]{16}")
 _WHOLE_NUMBER_TYPES = [f"{kind}{bits}" for kind in ("uint", "int") for bits in (8, 16, 32, 64)]
 
 
@@ -52,7 +64,7 @@ def read_extension(
         return None
     checksums = _texts(found, "chunk_xxh3")
     require(
-        len(checksums) == chunks and all(re.fullmatch("[0-9a-f]{16}", text) for text in checksums),
+        len(checksums) == chunks and all(map(_CHECKSUM.fullmatch, checksums)),
         "chunk_xxh3 must hold one checksum for each chunk",
     )
     markers = of_kind(found.get("marker_pixels"), list, "marker_pixels")
@@ -90,11 +102,11 @@ def _part(found: Json) -> Part:
 
 
 def _objects(section: Json, key: str) -> list[Json]:
-    return [of_kind(item, dict, f"each of {key}") for item in of_kind(section.get(key, []), list, key)]
+    return list(all_of_kind(of_kind(section.get(key, []), list, key), dict, f"each of {key}"))
 
 
 def _texts(section: Json, key: str) -> tuple[str, ...]:
-    return tuple(of_kind(item, str, f"each of {key}") for item in of_kind(section.get(key), list, key))
+    return tuple(all_of_kind(of_kind(section.get(key), list, key), str, f"each of {key}"))
 
 
 @dataclass(frozen=True)
@@ -102,6 +114,7 @@ class Header:
     """A header that was read and checked."""
 
     document: Json
+    sha256: str  # of the header as it is stored
     encoding: Encoding
     chunks: list[Chunk]
     digests: list[str]
@@ -130,9 +143,9 @@ class Header:
 
 def read_header(file: BinaryIO, file_bytes: int | None) -> Header:
     """Read and check a file's header. With no `file_bytes`, the body may be cut short or missing."""
-    document, body_offset = read_envelope(file)
+    envelope = read_envelope(file)
     try:
-        return _checked_header(document, body_offset, file_bytes)
+        return _checked_header(envelope, file_bytes)
     except (_WrongSizeError, UnsupportedCodecError):
         raise
     except FormatError as error:  # the header's checksum is right, so no repair would change it
@@ -146,7 +159,8 @@ class _WrongSizeError(FormatError):
     """A file is shorter or longer than its header says."""
 
 
-def _checked_header(document: Json, body_offset: int, file_bytes: int | None) -> Header:
+def _checked_header(envelope: Envelope, file_bytes: int | None) -> Header:
+    document, sha256, body_offset = envelope
     for key, expected in CONTAINER.items():
         found = document.get(key)
         require(
@@ -175,7 +189,8 @@ def _checked_header(document: Json, body_offset: int, file_bytes: int | None) ->
     require(shape[2] * shape[3] <= body_bytes, f"the body is too small for {shape_text(shape[2:])} pixels")
     stored_dtype = _stored_dtype(document["dtype"])
     encoding = Encoding(codec, shape, stored_dtype, stored_dtype, _read_valid(document, codec, shape))
-    chunks = _read_chunks(document, encoding, body_bytes)
+    chunks = _read_chunks(document, codec)
+    _check_chunks(chunks, encoding, body_bytes)
     codec.dark_frame(document, shape[2:])  # to check it
 
     scientific = of_kind(document.get("scientific_metadata"), dict, "scientific_metadata")
@@ -188,17 +203,16 @@ def _checked_header(document: Json, body_offset: int, file_bytes: int | None) ->
     is_whole = extension and any(each.get("role") in ("remainder", "store") for each in extension.embedded)
     if extension and extension.origin and "source_dtype" not in metadata and not is_whole:
         extension = replace(extension, origin=_without_metadata(extension.origin, scientific))
-    return Header(document, encoding, chunks, digests, body_offset, body_bytes, extension)
+    return Header(document, sha256, encoding, chunks, digests, body_offset, body_bytes, extension)
 
 
 def _truncation(document: Json, codec: Codec, body_present: int) -> str:
     """Say which scan positions a truncated file has lost, as the end of a sentence."""
     shape = _read_shape(document)
-    for item in of_kind(document.get("chunks"), list, "chunks"):
-        entry = of_kind(item, dict, "a chunk")
-        if codec.read_arrays(entry)[-1].stop > body_present:
+    for chunk in _read_chunks(document, codec):
+        if chunk.stop > body_present:
             total = shape[0] * shape[1]
-            frames = range(integer(entry.get("first"), "first", 0, total - 1), total)
+            frames = range(integer(chunk.first, "first", 0, total - 1), total)
             return f", so it is truncated, and {positions_text([frames], shape)} cannot be read"
     return ", so it is truncated"
 
@@ -232,33 +246,34 @@ def _read_valid(document: Json, codec: Codec, shape: Shape) -> Mask:
     return unpack_mask(text, shape[2:])
 
 
-def _read_chunks(document: Json, encoding: Encoding, body_bytes: int) -> list[Chunk]:
-    """Parse the list of chunks, and check that they cover the frames and the body without a gap.
+def _read_chunks(document: Json, codec: Codec) -> list[Chunk]:
+    """Parse the list of chunks, a field at a time, which is much quicker than a chunk at a time."""
+    entries = all_of_kind(of_kind(document.get("chunks"), list, "chunks"), dict, "a chunk")
+    firsts, frames = integers(entries, "first"), integers(entries, "scans", 1)
+    return list(map(Chunk, firsts, frames, zip(*codec.read_arrays(entries), strict=True)))
 
-    A catalog spends most of its time here, so no message is made before it is needed.
+
+def _check_chunks(chunks: Sequence[Chunk], encoding: Encoding, body_bytes: int) -> None:
+    """Check that the chunks cover the frames and the body without a gap.
+
+    There may be very many, so no message is made before it is needed.
     """
-    codec = encoding.codec
-    chunks = []
+    alignment = encoding.codec.alignment
     next_frame = next_byte = 0
-    bounds_for = cache(partial(codec.array_bounds, lanes=encoding.lanes, fields=encoding.fields))
-    for item in of_kind(document.get("chunks"), list, "chunks"):
-        entry = of_kind(item, dict, "a chunk")
-        first = integer(entry.get("first"), "first")
-        frames = integer(entry.get("scans"), "scans", 1)
-        chunk = Chunk(first, frames, codec.read_arrays(entry))
+    bounds_for = cache(partial(encoding.codec.array_bounds, lanes=encoding.lanes, fields=encoding.fields))
+    for chunk in chunks:
+        first, frames, arrays = chunk
         if first != next_frame:
             raise FormatError(f"the chunks have a gap or an overlap at frame {next_frame}")
-        for (offset, size), bound in zip(chunk.arrays, bounds_for(frames), strict=True):
+        for (offset, size), bound in zip(arrays, bounds_for(frames), strict=True):
             if size not in bound:
                 raise FormatError(f"an array of {chunk} has the wrong size")
-            if offset != next_byte + -next_byte % codec.alignment:
+            if offset != next_byte + -next_byte % alignment:
                 raise FormatError(f"an array of {chunk} is misplaced")
             next_byte = offset + size
-        chunks.append(chunk)
         next_frame = first + frames
     require(next_frame == encoding.frames, f"the chunks hold {next_frame:,} of {encoding.frames:,} frames")
     require(next_byte == body_bytes, "the last array does not end where the body does")
-    return chunks
 
 
 def _without_metadata(origin: Origin, scientific: Json) -> Origin:

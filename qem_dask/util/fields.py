@@ -11,6 +11,8 @@ from qem_dask.errors import damaged
 
 Json = dict[str, Any]
 _T = TypeVar("_T")
+_HIGHEST = 2**63 - 1
+_DIGEST = re.compile("[0-9a-f]{64}")
 _KIND_NAMES = {dict: "an object", list: "a list", str: "text", bool: "true or false"}
 
 
@@ -38,7 +40,24 @@ def of_kind(value: object, kind: type[_T], name: str) -> _T:
     return value
 
 
-def integer(value: object, name: str, lowest: int = 0, highest: int = 2**63 - 1) -> int:
+def all_of_kind(values: list[Any], kind: type[_T], name: str) -> list[_T]:
+    """Check each value of a list that may be long, as `of_kind` does. `name` is that of one value."""
+    for value in values:
+        if not isinstance(value, kind):
+            of_kind(value, kind, name)
+    return values
+
+
+def integers(objects: list[Json], key: str, lowest: int = 0) -> list[int]:
+    """Take one integer from each of many objects, and check it as `integer` does."""
+    values: list[Any] = [each.get(key) for each in objects]
+    for value in values:
+        if type(value) is not int or not lowest <= value <= _HIGHEST:
+            integer(value, key, lowest)
+    return values
+
+
+def integer(value: object, name: str, lowest: int = 0, highest: int = _HIGHEST) -> int:
     if type(value) is not int or not lowest <= value <= highest:
         raise FormatError(f"{name} must be an integer from {lowest} to {highest}, not {value!r:.40}")
     return value
@@ -60,7 +79,7 @@ def is_filled(value: object) -> bool:
 
 
 def is_digest(value: object) -> bool:
-    return isinstance(value, str) and re.fullmatch("[0-9a-f]{64}", value) is not None
+    return isinstance(value, str) and _DIGEST.fullmatch(value) is not None
 
 
 def parse_object(text: bytes | str, name: str) -> Json:
