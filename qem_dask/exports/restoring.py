@@ -8,6 +8,7 @@ import math
 import os
 import posixpath
 import shutil
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -58,6 +59,9 @@ from qem_dask.util.memory import as_indices
 from qem_dask.util.text import listed, reason
 from qem_dask.verification.comparison import verify_file
 
+_paths_in_use: set[str] = set()
+_turn_ended = threading.Condition()
+
 
 class FilesInTheWayError(OutputError):
     """Some files have the names of a scan's, and other contents."""
@@ -75,15 +79,9 @@ def restore_files(
     """
     started = time.perf_counter()
     job = _Restoration(run, path, header, folder)
-    found = job.found() if resumes else []
-    while True:
-        try:
-            verdicts, is_from_storage = job.complete(found, resumes=resumes)
-            break
-        except OutputError:
-            if not resumes or job.found() == found:
-                raise
-            found = job.found()  # another scan of this run has just restored a file that they share
+    with _taking_turns(job.paths):
+        found = job.found() if resumes else []
+        verdicts, is_from_storage = job.complete(found, resumes=resumes)
     *others, master = (folder / place for place in job.places)
     paths = (master, *others)
     exact = job.byte_for_byte()
@@ -102,6 +100,21 @@ def restore_files(
         same_contents=tuple(each for each in paths if each not in exact),
         was_there=set(job.places) <= set(found),
     )
+
+
+@contextmanager
+def _taking_turns(paths: Sequence[Path]) -> Iterator[None]:
+    """Wait until no other scan is being restored to any of these paths, since scans may share files."""
+    names = {str(path).casefold() for path in paths}
+    with _turn_ended:
+        _turn_ended.wait_for(lambda: _paths_in_use.isdisjoint(names))
+        _paths_in_use.update(names)
+    try:
+        yield
+    finally:
+        with _turn_ended:
+            _paths_in_use.difference_update(names)
+            _turn_ended.notify_all()
 
 
 def holds_source_files(header: Header, name: object) -> bool:
@@ -136,6 +149,7 @@ class _Restoration:
         companions = dectris.companion_names(Path(self._master)) if is_hdf5 else ()
         self._companions = [posixpath.join(posixpath.dirname(self._master), name) for name in companions]
         self._names = dict(zip(self.places, self.files.names, strict=True))
+        self.paths = [folder / place for place in (*self.places, *self._companions)]  # that it may look at
 
     def found(self) -> list[str]:
         """List the places that are taken."""

@@ -297,10 +297,12 @@ def test_scans_of_one_name_a_series_and_a_saved_array_all_come_back(raw, out, ba
     assert np.array_equal(qem_dask.open(back / "scan~2/scan_master.h5")[...], DATA + 1)
 
 
-def test_two_copies_of_one_source_give_it_back_once(raw, out, back):
+def test_two_copies_of_one_source_give_it_back_once(raw, out, back, monkeypatch):
     (report,) = qem_dask.convert(write_acquisition(raw, DATA, 6).parent, out).reports
     shutil.copy(report.output, out / "twin.qem")
+    comparisons = faults.calls_to(monkeypatch.setattr, "verdict")
     assert (qem_dask.restore(out, back).failures, tree_of(back)) == ((), tree_of(raw))
+    assert len(comparisons) == 2  # so the second did not write the files too, and then begin again
 
 
 def test_a_copy_that_has_vanished_is_named(raw, out, back):
