@@ -41,21 +41,19 @@ if _TYPE_CHECKING:
     from qem_dask.api.watching import watch
     from qem_dask.exports.simulation import simulate
     from qem_dask.format.calibration import Calibration
-    from qem_dask.reports import (
+    from qem_dask.reports.archive import (
         AmendmentReport,
         AuditReport,
-        BatchReport,
         CatalogReport,
-        ConversionReport,
-        DoctorReport,
-        ExportReport,
         ProtectionReport,
         RepairReport,
-        RestoreReport,
-        ValidationReport,
-        VerificationReport,
     )
-    from qem_dask.reports.batch import ArchiveReport
+    from qem_dask.reports.batch import ArchiveReport, BatchReport
+    from qem_dask.reports.converting import ConversionReport
+    from qem_dask.reports.doctor import DoctorReport
+    from qem_dask.reports.exporting import ExportReport
+    from qem_dask.reports.restoring import RestoreReport
+    from qem_dask.reports.verifying import ValidationReport, VerificationReport
 
 # Imported on first use, so that --help does not wait for Dask, h5py and NumPy.
 _MODULES = {
@@ -71,21 +69,19 @@ _MODULES = {
     "api.viewing": ("view",),
     "api.watching": ("watch",),
     "format.calibration": ("Calibration",),
-    "reports": (
+    "reports.archive": (
         "AmendmentReport",
         "AuditReport",
-        "BatchReport",
         "CatalogReport",
-        "ConversionReport",
-        "DoctorReport",
-        "ExportReport",
         "ProtectionReport",
         "RepairReport",
-        "RestoreReport",
-        "ValidationReport",
-        "VerificationReport",
     ),
-    "reports.batch": ("ArchiveReport",),
+    "reports.batch": ("ArchiveReport", "BatchReport"),
+    "reports.converting": ("ConversionReport",),
+    "reports.doctor": ("DoctorReport",),
+    "reports.exporting": ("ExportReport",),
+    "reports.restoring": ("RestoreReport",),
+    "reports.verifying": ("ValidationReport", "VerificationReport"),
     "api.scan": ("Scan",),
     "api.series": ("Series",),
     "exports.simulation": ("simulate",),

@@ -11,7 +11,8 @@ import numpy as np
 from qem_dask.errors import SourceError
 from qem_dask.format import parity
 from qem_dask.format.calibration import date_in, known_json, nominal_step
-from qem_dask.reports import axes_text, nominal_step_text, part_text, specimen_text
+from qem_dask.reports.archive import part_text, specimen_text
+from qem_dask.reports.converting import axes_text, nominal_step_text
 from qem_dask.sources.encoded import EncodedSource
 from qem_dask.sources.qem import BodyReader, known_omissions, was_verified
 from qem_dask.sources.source import Source

@@ -1,15 +1,18 @@
-"""Converts one acquisition for a folder run, a watch or a deletion. Its copy may exist already."""
+"""Converts the acquisitions of a folder run, a watch or a deletion. Their copies may exist already."""
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from qem_dask.archive.deleting import DeletionPolicy
-from qem_dask.archive.removal import finish_removal
+from qem_dask.archive.neighbours import Neighbours
+from qem_dask.archive.other_files import OtherFiles
+from qem_dask.archive.removal import finish_removal, interrupted_deletions
 from qem_dask.conversion.existing import BOTH_ARE_KEPT, existing_report, find_copy, is_unchanged_since
-from qem_dask.conversion.folders import Item, make_folder
+from qem_dask.conversion.folders import Item, Mirror, convert_items, list_items, make_folder
 from qem_dask.conversion.graph import convert_source
 from qem_dask.conversion.journal import clear_abandoned_claim, finish_publishing, was_just_published
 from qem_dask.conversion.plan import Options
@@ -22,8 +25,9 @@ from qem_dask.execution.run import Run
 from qem_dask.format.envelope import Description
 from qem_dask.format.header import Header
 from qem_dask.metadata.selection import Selection, ShapeMismatchError, recorded_selection
-from qem_dask.reports import ConversionReport
-from qem_dask.sources import family_of
+from qem_dask.reports.batch import BatchReport
+from qem_dask.reports.converting import ConversionReport
+from qem_dask.sources import family_of, is_folder_of_scans
 from qem_dask.sources.parts import Parts, first_parts, part_at
 from qem_dask.sources.qem import open_header
 from qem_dask.sources.raw import RawSource
@@ -43,6 +47,15 @@ class AcquisitionJob:
     options: Options
     deletion: DeletionPolicy | None = None
     takes_own_name: bool = False  # if another scan has the output's name, add a number instead of failing
+
+    def alone(self) -> "AcquisitionJob":
+        """Return the job for the only scan of a run, for which all the flags are meant."""
+        is_shape_given = self.selection.scan_shape is not None
+        return replace(self, deletion=self.deletion and replace(self.deletion, is_shape_given=is_shape_given))
+
+    def in_folder(self) -> "AcquisitionJob":
+        """Return the job for one scan of several, which takes a shape or axes only if it records none."""
+        return replace(self, selection=replace(self.selection, only_if_unrecorded=True), takes_own_name=True)
 
     def convert(self, run: Run, item: Item) -> ConversionReport:
         """Make or find the copy, and then delete the source if that was asked for."""
@@ -175,6 +188,36 @@ class AcquisitionJob:
         if not self.takes_own_name or isinstance(error, DamagedFileError | SourceError):
             return False
         return not is_unchanged_since(copy, open_header(copy), source)
+
+
+def convert_several(
+    running: Callable[[], AbstractContextManager[Run]],
+    job: AcquisitionJob,
+    paths: list[Path],
+    out: Path | None,
+    keep_folder_names: bool,
+    copy_other_files: bool,
+) -> BatchReport[ConversionReport]:
+    """Convert the scans among some files and below some folders, in the run that `running` starts."""
+    mirrors = [Mirror.of(path, out, keep_folder_names) for path in paths if is_folder_of_scans(path)]
+    others = OtherFiles(mirrors, job.options.dry)
+    if copy_other_files:
+        others.check_can_be_copied()
+    entries = others.entries()
+    may_be_empty = job.deletion is not None or (copy_other_files and bool(entries))
+    items = list_items(paths, out, keep_folder_names, may_be_empty=may_be_empty)
+    if job.deletion:
+        items = list({item.source: item for item in [*items, *interrupted_deletions(paths, out)]}.values())
+    if len(paths) == 1 and not mirrors:
+        job = replace(job.alone(), takes_own_name=True)
+    else:
+        job = job.in_folder()
+        if job.deletion:
+            neighbours = Neighbours([item.source for item in items if item.is_scan])
+            job = replace(job, deletion=replace(job.deletion, neighbours=neighbours))
+    with running() as run, others.mirroring_folders(entries if copy_other_files else ()):
+        batch = convert_items(run, items, job.convert)
+        return others.added_to(run, batch, entries, copies=copy_other_files)
 
 
 class _OpenerAsRecorded:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from qem_dask.api.options import with_shared_options
 from qem_dask.archive.catalog import DateLike, Query, list_archive
-from qem_dask.reports import CatalogReport
+from qem_dask.reports.archive import CatalogReport
 from qem_dask.storage.files import PathLike, as_location
 from qem_dask.util.progress import Progress
 

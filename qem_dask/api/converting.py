@@ -9,13 +9,7 @@ from typing import Any, TypeGuard
 
 from numpy.typing import ArrayLike
 
-from qem_dask.api.acquisition_job import AcquisitionJob
 from qem_dask.api.options import with_shared_options
-from qem_dask.api.scan import Scan
-from qem_dask.archive.deleting import DeletionPolicy
-from qem_dask.archive.neighbours import Neighbours
-from qem_dask.archive.other_files import OtherFiles
-from qem_dask.archive.removal import interrupted_deletions
 from qem_dask.backends import check_backend_name
 from qem_dask.conversion import delayed, folders
 from qem_dask.conversion.existing import existing_report
@@ -34,7 +28,8 @@ from qem_dask.metadata.selection import (
     parse_overrides,
     parse_selection,
 )
-from qem_dask.reports import BatchReport, ConversionReport
+from qem_dask.reports.batch import BatchReport
+from qem_dask.reports.converting import ConversionReport
 from qem_dask.sources import family_of, is_folder_of_scans, open_source
 from qem_dask.sources.arrays import open_array
 from qem_dask.sources.parts import first_parts
@@ -154,45 +149,21 @@ def convert(
     running = partial(start_run, backend=backend, client=client, scheduler=scheduler, progress=progress)
     if older_than is not None and not delete_source:
         raise UsageError("--older-than says which sources to delete. Give --delete-source too.")
-    deletion = DeletionPolicy(patience, older_than) if delete_source else None
-    alone = AcquisitionJob(
-        open_original,
-        selection,
-        options,
-        deletion and replace(deletion, is_shape_given=scan_shape is not None),
-    )
-    in_folder = AcquisitionJob(
-        open_original, replace(selection, only_if_unrecorded=True), options, deletion, takes_own_name=True
-    )
+    is_list = isinstance(source, list | tuple)  # or an item, from watch
+    is_several = is_list or (is_path(source) and is_folder_of_scans(as_path(source)))
+    if is_several or delete_source:  # imported only here, so that a plain conversion starts sooner
+        from qem_dask.api.acquisition_job import AcquisitionJob, convert_several
+        from qem_dask.archive.deleting import DeletionPolicy
 
-    if isinstance(source, folders.Item):  # from watch
-        with running() as run:
-            return in_folder.convert(run, source)
-
-    # A folder, or a list of paths
-    is_list = isinstance(source, list | tuple)
-    if is_list or (is_path(source) and is_folder_of_scans(as_path(source))):
-        paths = [as_path(path) for path in (source if is_list else [source])]
-        target = None if out is None else as_path(out)
-        mirrors = [
-            folders.Mirror.of(path, target, keep_folder_names) for path in paths if is_folder_of_scans(path)
-        ]
-        others = OtherFiles(mirrors, dry)
-        if copy_other_files:
-            others.check_can_be_copied()
-        entries = others.entries()
-        may_be_empty = delete_source or (copy_other_files and bool(entries))
-        items = folders.list_items(paths, target, keep_folder_names, may_be_empty=may_be_empty)
-        if deletion:
-            by_source = {item.source: item for item in [*items, *interrupted_deletions(paths, target)]}
-            items = list(by_source.values())
-            neighbours = Neighbours([item.source for item in items if item.is_scan])
-            in_folder = replace(in_folder, deletion=replace(deletion, neighbours=neighbours))
-        if len(paths) == 1 and not is_folder_of_scans(paths[0]):  # the flags can be meant for no other
-            in_folder = replace(alone, takes_own_name=True)
-        with running() as run, others.mirroring_folders(entries if copy_other_files else ()):
-            batch = folders.convert_items(run, items, in_folder.convert)
-            return others.added_to(run, batch, entries, copies=copy_other_files)
+        deletion = DeletionPolicy(patience, older_than) if delete_source else None
+        job = AcquisitionJob(open_original, selection, options, deletion)
+        if isinstance(source, folders.Item):
+            with running() as run:
+                return job.in_folder().convert(run, source)
+        if is_several:
+            paths = [as_path(path) for path in (source if is_list else [source])]
+            target = None if out is None else as_path(out)
+            return convert_several(running, job, paths, target, keep_folder_names, copy_other_files)
 
     # One file, or an array. A path that leads nowhere may be an unmounted folder, and is refused as missing.
     if copy_other_files and (not is_path(source) or as_path(source).exists()):
@@ -203,13 +174,14 @@ def convert(
         folders.check_is_folder(as_path(out))
         out = os.path.join(out, source_path.parent.name, "")
     path = _output_path(source_path, out, dry=dry)
-    if deletion:
+    if delete_source:
         if not (source_path and path):
             raise UsageError(
                 "An array has no files to delete. Pass its file's path, or leave out delete_source."
             )
+        item = folders.Item(family_of(source_path).main_file(source_path), path)
         with running() as run:
-            report = alone.convert(run, folders.Item(family_of(source_path).main_file(source_path), path))
+            report = job.alone().convert(run, item)
         return replace(report, seconds=time.perf_counter() - started)
     opened = open_original(source, selection, client)
     if path and not dry:
@@ -323,6 +295,8 @@ def open_given(source: Any, selection: Selection, client: Any) -> Source:
     """Open a file or an array."""
     if is_path(source):
         return open_source(as_path(source), selection)
+    from qem_dask.api.scan import Scan  # with all of analysis, which a file does not need
+
     if isinstance(source, Scan):
         raise UsageError(
             f"As an array, the scan of {source.path} would lose its mask and calibration. "

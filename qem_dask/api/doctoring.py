@@ -17,7 +17,7 @@ import qem_dask
 from qem_dask._version import VERSION
 from qem_dask.backends import Kind, kinds
 from qem_dask.errors import OutputError
-from qem_dask.reports import BackendCheck, DoctorReport, ExtraCheck
+from qem_dask.reports.doctor import BackendCheck, DoctorReport, ExtraCheck
 from qem_dask.util.extras import EXTRAS, extra_line, has_modules, is_installed
 from qem_dask.util.fields import Json
 from qem_dask.util.text import reason

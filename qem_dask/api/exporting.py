@@ -43,7 +43,8 @@ from qem_dask.exports.hdf5_arrays import emd_group, hspy_group
 from qem_dask.exports.streaming import Export
 from qem_dask.exports.zarr_array import choose_format
 from qem_dask.metadata.selection import AxesLike, ScanShapeLike
-from qem_dask.reports import BatchReport, ExportReport
+from qem_dask.reports.batch import BatchReport
+from qem_dask.reports.exporting import ExportReport
 from qem_dask.sources.hdf5.dectris import MASTER_ENDING
 from qem_dask.sources.source import Source
 from qem_dask.storage.files import PathLike, SourceFile, as_location, as_path, reading

@@ -27,12 +27,8 @@ from qem_dask.execution.batch import run_batch
 from qem_dask.execution.run import Run, start_run
 from qem_dask.format.parity import ENDING, parity_path
 from qem_dask.metadata.selection import PairLike, ScanShapeLike, parse_overrides, parse_scan_shape
-from qem_dask.reports import (
-    AmendmentReport,
-    BatchReport,
-    ProtectionReport,
-    RepairReport,
-)
+from qem_dask.reports.archive import AmendmentReport, ProtectionReport, RepairReport
+from qem_dask.reports.batch import BatchReport
 from qem_dask.sources.qem import open_header
 from qem_dask.storage.files import PathLike, SourceFile, as_location, as_path
 from qem_dask.storage.readback import forget_cached

@@ -8,7 +8,8 @@ from qem_dask.archive.repairing import judging_damage
 from qem_dask.archive.restoring import Tree
 from qem_dask.execution.run import start_run
 from qem_dask.exports.restoring import restore_files
-from qem_dask.reports import BatchReport, RestoreReport
+from qem_dask.reports.batch import BatchReport
+from qem_dask.reports.restoring import RestoreReport
 from qem_dask.sources.parts import named_series
 from qem_dask.sources.qem import open_header
 from qem_dask.storage.files import PathLike, as_location, as_path

@@ -14,7 +14,11 @@ from qem_dask.archive.finding import ArchivedFile, archived_files, are_several, 
 from qem_dask.archive.scrubbing import check_all, scrub
 from qem_dask.execution.batch import run_batch
 from qem_dask.execution.run import Run, start_run
-from qem_dask.reports import AuditReport, BatchReport, Failure, OtherFile, PassedOver, ValidationReport
+from qem_dask.reports.archive import AuditReport
+from qem_dask.reports.base import Failure
+from qem_dask.reports.batch import BatchReport, PassedOver
+from qem_dask.reports.other_files import OtherFile
+from qem_dask.reports.verifying import ValidationReport
 from qem_dask.storage.files import PathLike, as_location, as_path
 from qem_dask.storage.urls import Url
 from qem_dask.util.text import counted, listed

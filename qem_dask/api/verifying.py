@@ -40,7 +40,8 @@ from qem_dask.metadata.selection import (
     parse_selection,
     recorded_selection,
 )
-from qem_dask.reports import BatchReport, PassedOver, VerificationReport
+from qem_dask.reports.batch import BatchReport, PassedOver
+from qem_dask.reports.verifying import VerificationReport
 from qem_dask.sources import family_of
 from qem_dask.sources.parts import Parts, named_series, part_in, parts_beside
 from qem_dask.sources.qem import open_header, open_qem

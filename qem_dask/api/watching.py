@@ -13,7 +13,7 @@ from qem_dask.archive.watching import Outcome, Watch
 from qem_dask.conversion.folders import Item, Mirror, make_folder
 from qem_dask.errors import DamagedFileError, MismatchError, SourceError, UsageError
 from qem_dask.metadata.selection import parse_selection
-from qem_dask.reports import ConversionReport, log_line
+from qem_dask.reports.converting import ConversionReport, log_line
 from qem_dask.sources import is_folder_of_scans
 from qem_dask.storage.files import PathLike, as_path
 from qem_dask.util.fields import is_positive

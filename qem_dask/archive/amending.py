@@ -32,7 +32,9 @@ from qem_dask.format.parity import parity_path
 from qem_dask.format.scientific import check_scientific_metadata
 from qem_dask.metadata.dataset_yaml import read_sidecar
 from qem_dask.metadata.selection import GIVEN, GUESSED, Raster, SidecarMetadata, read_added_flags, suggestion
-from qem_dask.reports import AmendmentReport, ConversionReport, ExportReport
+from qem_dask.reports.archive import AmendmentReport
+from qem_dask.reports.converting import ConversionReport
+from qem_dask.reports.exporting import ExportReport
 from qem_dask.sources import family_of
 from qem_dask.sources.encoded import EncodedSource
 from qem_dask.sources.qem import known_omissions, open_header, qem_source

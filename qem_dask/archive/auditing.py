@@ -17,7 +17,7 @@ from urllib.parse import unquote
 
 from qem_dask.archive.logs import COPY_LOG
 from qem_dask.errors import SourceError
-from qem_dask.reports import Change
+from qem_dask.reports.archive import Change
 from qem_dask.storage.files import reading
 from qem_dask.storage.urls import Url
 from qem_dask.util.fields import Json

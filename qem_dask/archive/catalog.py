@@ -21,7 +21,8 @@ from qem_dask.execution.processes import mapped_in_processes
 from qem_dask.format.calibration import iso_date
 from qem_dask.format.envelope import body_digest, first_body
 from qem_dask.format.header import Header
-from qem_dask.reports import CatalogReport, Failure
+from qem_dask.reports.archive import CatalogReport
+from qem_dask.reports.base import Failure
 from qem_dask.sources.qem import open_header, qem_source
 from qem_dask.sources.source import DERIVATION_KEY
 from qem_dask.storage.urls import Url, reported

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from qem_dask.archive.logs import COPY_LOG, QEM_NAME, logged_copies
 from qem_dask.errors import DamagedFileError, SourceError
-from qem_dask.reports import OtherFile, PassedOver
+from qem_dask.reports.batch import PassedOver
+from qem_dask.reports.other_files import OtherFile
 from qem_dask.sources.walking import SNAPSHOTS, is_store, list_folder
 from qem_dask.storage.files import SourceFile, pieces_of, reading, size_of
 from qem_dask.storage.readback import forget_cached

@@ -26,7 +26,7 @@ from qem_dask.format.envelope import Description
 from qem_dask.format.parity import is_protected
 from qem_dask.metadata.axes import ASSUMED
 from qem_dask.metadata.selection import GIVEN, GUESSED, Selection
-from qem_dask.reports import ConversionReport
+from qem_dask.reports.converting import ConversionReport
 from qem_dask.sources import open_source
 from qem_dask.sources.guessed_shape import with_guess_checked
 from qem_dask.sources.qem import open_header

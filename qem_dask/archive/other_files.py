@@ -23,7 +23,9 @@ from qem_dask.errors import QemError, SourceError, UsageError
 from qem_dask.execution.batch import run_batch
 from qem_dask.execution.run import Run
 from qem_dask.exports.restoring_hdf5 import name_inside
-from qem_dask.reports import BatchReport, ConversionReport, Failure
+from qem_dask.reports.base import Failure
+from qem_dask.reports.batch import BatchReport
+from qem_dask.reports.converting import ConversionReport
 from qem_dask.reports.other_files import Kind, OtherFile
 from qem_dask.sources.walking import SNAPSHOTS, list_folder
 from qem_dask.storage.urls import Url

@@ -26,7 +26,7 @@ from qem_dask.errors import IncompleteSourceError, OutputError, QemError, Source
 from qem_dask.execution.run import Run
 from qem_dask.format.envelope import Description, Origin, body_digest
 from qem_dask.format.source_files import location_of
-from qem_dask.reports import ConversionReport
+from qem_dask.reports.converting import ConversionReport
 from qem_dask.sources.parts import part_at, part_in, part_path, parts_beside, series_path
 from qem_dask.sources.qem import open_header, qem_source, was_verified
 from qem_dask.storage import system

@@ -19,7 +19,7 @@ from qem_dask.execution.run import Run
 from qem_dask.format.envelope import PREFIX
 from qem_dask.format.header import Header
 from qem_dask.format.parity import parity_path
-from qem_dask.reports import RepairReport
+from qem_dask.reports.archive import RepairReport
 from qem_dask.sources.qem import open_header, qem_source
 from qem_dask.storage.files import SourceFile
 from qem_dask.storage.output import Output

@@ -23,7 +23,9 @@ from qem_dask.exports.restoring_hdf5 import as_file_name
 from qem_dask.format import parity
 from qem_dask.format.header import Header
 from qem_dask.format.source_files import file_name
-from qem_dask.reports import BatchReport, OtherFile, RestoreReport
+from qem_dask.reports.batch import BatchReport
+from qem_dask.reports.other_files import OtherFile
+from qem_dask.reports.restoring import RestoreReport
 from qem_dask.sources.qem import open_header
 from qem_dask.storage.urls import Url
 from qem_dask.util.fields import Json

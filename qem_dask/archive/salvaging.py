@@ -14,7 +14,7 @@ from qem_dask.backends.frames import CodedFrames, Frames, RawFrames, StoredChunk
 from qem_dask.codecs.base import Chunk, EncodedChunk, Encoding, checksum
 from qem_dask.errors import DamagedFileError, UsageError
 from qem_dask.format.envelope import Description, processing_record
-from qem_dask.reports import ExportReport
+from qem_dask.reports.exporting import ExportReport
 from qem_dask.sources.encoded import ChunkReader, EncodedSource
 from qem_dask.sources.qem import qem_source
 from qem_dask.sources.source import ProcessLocal, Reader, frames_at

@@ -15,7 +15,8 @@ from qem_dask.execution.batch import AnyReport, run_batch
 from qem_dask.execution.checkpoint import Checkpoint, stamp_of
 from qem_dask.execution.run import Run
 from qem_dask.format.header import Header
-from qem_dask.reports import BatchReport, ValidationReport
+from qem_dask.reports.batch import BatchReport
+from qem_dask.reports.verifying import ValidationReport
 from qem_dask.sources.qem import open_header, qem_source, was_verified
 from qem_dask.storage.files import SourceFile
 from qem_dask.storage.readback import forget_cached

@@ -23,7 +23,10 @@ from qem_dask.errors import OutputError, SourceUnreadableError, WorkerError
 from qem_dask.execution.batch import failure_of
 from qem_dask.execution.run import Run
 from qem_dask.metadata.selection import Selection
-from qem_dask.reports import ConversionReport, Failure, OtherFile, PassedOver
+from qem_dask.reports.base import Failure
+from qem_dask.reports.batch import PassedOver
+from qem_dask.reports.converting import ConversionReport
+from qem_dask.reports.other_files import OtherFile
 from qem_dask.sources import family_of, open_source
 from qem_dask.sources.raw import RawSource
 from qem_dask.sources.walking import UnreadableFolder, walk

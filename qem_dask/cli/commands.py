@@ -47,7 +47,7 @@ def verify(as_json: bool, qem: str, source: list[str], from_cache: bool, **optio
 
 @command(HelpSection.CONVERT, "FOLDER...", "watch monday --out archive", flags_of="convert")
 def watch(as_json: bool, **options: Any) -> bool:
-    from qem_dask.reports import log_line
+    from qem_dask.reports.converting import log_line
 
     def log(outcome: Any) -> None:
         moment = {"time": datetime.now().astimezone().isoformat(timespec="seconds")}

@@ -26,7 +26,8 @@ from qem_dask.errors import MismatchError, OtherFilesError, OutputError, SourceE
 from qem_dask.execution.graph import Attempt, Graph, Handle, Outcome, Place, Step, worker_address
 from qem_dask.execution.run import Run, start_run
 from qem_dask.execution.workers import LocalWorkers, Workers
-from qem_dask.reports import ConversionReport, VerificationReport
+from qem_dask.reports.converting import ConversionReport
+from qem_dask.reports.verifying import VerificationReport
 from qem_dask.sources.source import Source
 from qem_dask.storage.files import SourceFile, as_location
 from qem_dask.storage.urls import Url

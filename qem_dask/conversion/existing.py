@@ -22,7 +22,8 @@ from qem_dask.format.envelope import Description, Origin, body_digest
 from qem_dask.format.header import Header, read_header
 from qem_dask.metadata.axes import PLAIN_ORDERS
 from qem_dask.metadata.verdict import Verdict
-from qem_dask.reports import ConversionReport, VerificationReport
+from qem_dask.reports.converting import ConversionReport
+from qem_dask.reports.verifying import VerificationReport
 from qem_dask.sources.qem import known_omissions, open_header, qem_source, was_verified
 from qem_dask.sources.raw import RawSource
 from qem_dask.sources.source import Source, frames_at

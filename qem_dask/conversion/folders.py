@@ -15,7 +15,8 @@ from qem_dask.errors import IncompleteSourceError, OutputError, QemError, Source
 from qem_dask.execution.batch import run_batch
 from qem_dask.execution.run import Run
 from qem_dask.format.source_files import file_name
-from qem_dask.reports import BatchReport, ConversionReport, PassedOver
+from qem_dask.reports.batch import BatchReport, PassedOver
+from qem_dask.reports.converting import ConversionReport
 from qem_dask.sources import Found, families, family_of, is_folder_of_scans
 from qem_dask.sources.parts import output_with_part
 from qem_dask.sources.qem import open_header

@@ -37,12 +37,13 @@ from qem_dask.conversion.plan import (
     plan_warnings,
 )
 from qem_dask.conversion.replacing import make_way, place_beside
-from qem_dask.errors import DamagedFileError, MismatchError, OutputError, WorkerError
+from qem_dask.errors import DamagedFileError, MismatchError, OutputError, SourceError, WorkerError
 from qem_dask.execution.graph import Graph, Handle, Key, Marker, Outcome, Place, Step, close_here
 from qem_dask.execution.run import Run
 from qem_dask.execution.workers import Workers, run_jobs, spread_jobs
 from qem_dask.format.envelope import Origin, compose_document, pack_envelope
-from qem_dask.reports import ConversionReport, VerificationReport
+from qem_dask.reports.converting import ConversionReport
+from qem_dask.reports.verifying import VerificationReport
 from qem_dask.sources.encoded import EncodedSource
 from qem_dask.sources.parts import part_at
 from qem_dask.sources.raw import RawSource
@@ -430,7 +431,11 @@ class Sink:
     def _sealed(self) -> ConversionReport:
         """Finish the body, write the header and sync. Returns the report as far as it is known."""
         plan, source, draft = self._plan, self._plan.source, self._draft
-        plan.describe()  # a dry run has not needed it yet, and the last segments are still being hashed
+        # The last chunks are still being hashed and written, so there is time for what is needed next.
+        plan.describe()
+        if plan.options.verify:
+            with suppress(SourceError):  # which the verification will meet again
+                _ = plan.original.reference
         body = self._body.finish()
         source.check_unchanged()
         if draft and plan.options.verify:

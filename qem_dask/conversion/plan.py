@@ -23,7 +23,7 @@ from qem_dask.execution.workers import Worker, chunks_per_span, cut_spans, joine
 from qem_dask.format.calibration import Quantities, known_json, nominal_step
 from qem_dask.format.envelope import Description, Origin, pack_mask
 from qem_dask.metadata.selection import GUESSED
-from qem_dask.reports import ConversionReport
+from qem_dask.reports.converting import ConversionReport
 from qem_dask.sources import family_of
 from qem_dask.sources.encoded import EncodedSource
 from qem_dask.sources.qem import was_verified
@@ -269,7 +269,7 @@ def _spread_frames(source: Source, count: int, runs: int) -> HostArray:
         # The golden ratio keeps the runs from lying in one column of the scan.
         start = part.start + (len(part) - length) * ((index + 1) * 618 % 1000) // 1000
         if length:
-            jobs.append(partial(frames_at, source.reader, get_backend("cpu"), start + np.arange(length)))
+            jobs.append(partial(frames_at, source.reader, get_backend("cpu"), range(start, start + length)))
     return np.concatenate(in_parallel(jobs))
 
 

@@ -24,7 +24,6 @@ from qem_dask.metadata import verdict
 from qem_dask.sources.parts import part_in
 from qem_dask.sources.qem import is_qem, open_header, qem_source
 from qem_dask.sources.source import DERIVATION_KEY
-from qem_dask.sources.zarr_store import files_of_store
 from qem_dask.storage import system
 from qem_dask.storage.files import names_starting
 from qem_dask.storage.output import Output
@@ -149,6 +148,8 @@ def _embedded_pieces(header: Header, name: Path) -> Iterator[object]:
         if file.role == "shards":
             yield from json.loads(content)["skeletons"]
         elif file.role == "store":
+            from qem_dask.sources.zarr_store import files_of_store
+
             yield from files_of_store(content).items()
         elif file.role == "remainder":
             layout, _, other_bytes = content.partition(b"\n")

@@ -24,7 +24,8 @@ from qem_dask.execution.run import Run
 from qem_dask.format.calibration import Quantities, overrides_in
 from qem_dask.format.envelope import Description
 from qem_dask.metadata.selection import recorded_selection
-from qem_dask.reports import ConversionReport, VerificationReport
+from qem_dask.reports.converting import ConversionReport
+from qem_dask.reports.verifying import VerificationReport
 from qem_dask.sources.chunk_layers import LayerCache
 from qem_dask.sources.parts import Parts, part_at, part_path, parts_beside, parts_named_like
 from qem_dask.sources.qem import open_header

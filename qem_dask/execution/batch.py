@@ -15,8 +15,8 @@ from typing import Protocol, TypeVar
 
 from qem_dask.errors import DamagedFileError, QemError, StillBeingWrittenError
 from qem_dask.execution.run import Run
-from qem_dask.reports import BatchReport, Failure
-from qem_dask.reports.base import Report
+from qem_dask.reports.base import Failure, Report
+from qem_dask.reports.batch import BatchReport
 from qem_dask.storage.files import reusing_listings
 from qem_dask.storage.urls import Url, reported
 from qem_dask.util.text import with_notes

@@ -35,7 +35,8 @@ from qem_dask.format.header import Header
 from qem_dask.format.source_files import WHOLE_FILES, file_name
 from qem_dask.metadata.axes import Labels, arrange
 from qem_dask.metadata.selection import Selection, recorded_selection
-from qem_dask.reports import RestoreReport, VerificationReport
+from qem_dask.reports.restoring import RestoreReport
+from qem_dask.reports.verifying import VerificationReport
 from qem_dask.sources import open_source
 from qem_dask.sources.binary.remainder import write_remainder
 from qem_dask.sources.encoded import EncodedSource

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from qem_dask.format.envelope import additions, with_additions
@@ -330,6 +331,7 @@ def measured(quantity: str, value: Any, unit: str, evidence: str) -> Measured | 
     return Measured(scaled, evidence, wanted)
 
 
+@lru_cache(64)
 def _parsed(unit: str) -> tuple[str | None, float]:
     """Return a unit's kind, and its size in SI units."""
     # EMD writes [n_m^-1], and plotting scripts $nm^{-1}$.

@@ -1,4 +1,4 @@
-"""The report of `verify`."""
+"""The reports of `verify` and `validate`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Self
 
 from qem_dask.reports.base import Report, Table, comparison_line
 from qem_dask.reports.converting import completeness_lines, outputs_text
-from qem_dask.util.text import counted
+from qem_dask.util.text import counted, shape_text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,3 +92,62 @@ class VerificationReport(Report):
             },
             remarks=[line for each in doubtful for line in ("", *each._lines())],
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ValidationReport(Report):
+    """The result of checking one .qem without its source, in which no damage was found.
+
+    Attributes
+    ----------
+    path
+        The file's path, or its URL.
+    shape
+        Scan rows, scan columns, detector rows and detector columns.
+    dtype, codec
+        The type of the counts, and how they are encoded.
+    counts_decoded
+        How many counts were decoded, which is 0 where the checksums were enough.
+    embedded_files
+        The names of the source files that the .qem holds.
+    protected
+        Whether the file has valid parity.
+    backend
+        The backend that did the work.
+    seconds
+        How long the work took.
+
+    Examples
+    --------
+    >>> report = qem_dask.validate("scans/standard.qem")
+    >>> report.codec, report.protected
+    ('standard', False)
+    """
+
+    path: Path | str
+    shape: tuple[int, int, int, int]
+    dtype: str
+    codec: str
+    counts_decoded: int
+    embedded_files: tuple[str, ...]
+    backend: str
+    seconds: float
+    protected: bool = False
+
+    def _lines(self) -> list[str]:
+        decoded = f"{counted(self.counts_decoded, 'count')} decoded"
+        checked = decoded if self.counts_decoded else "unchanged since it was verified, checked"
+        return [
+            f"{self.path} is valid: {shape_text(self.shape)} {self.dtype}, {self.codec} codec, "
+            f"{checked} in {self.seconds:.2f} s" + (", parity valid" if self.protected else "")
+        ]
+
+    @classmethod
+    def _table(cls, reports: Sequence[Self]) -> Table:
+        rows: list[tuple[str, ...]] = []
+        for each in reports:
+            how = "decoded" if each.counts_decoded else "unchanged since it was verified"
+            rows.append(
+                (str(each.path), f"valid, {how}, {'parity valid' if each.protected else 'no parity'}")
+            )
+        return Table(rows, tallies={"without parity": sum(not each.protected for each in reports)})

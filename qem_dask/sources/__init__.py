@@ -17,7 +17,7 @@ from qem_dask.sources.guessed_shape import check_repeats, with_guess_checked
 from qem_dask.sources.raw import RawSource
 from qem_dask.sources.series import OpenWhole, chosen_scan
 from qem_dask.sources.source import Source
-from qem_dask.storage.files import starts_with
+from qem_dask.storage.files import HDF5_SIGNATURE, starts_with
 from qem_dask.util import plugins
 
 
@@ -62,6 +62,11 @@ def families() -> list[Family]:
 
 def family_of(path: Path) -> Family:
     """Return the family of a file. The last one, HDF5, takes whatever the others do not."""
+    from qem_dask.sources.hdf5 import FAMILY as HDF5
+    from qem_dask.sources.hdf5.dectris import MASTER_ENDING
+
+    if path.name.endswith(MASTER_ENDING) and starts_with(path, HDF5_SIGNATURE):
+        return HDF5  # without waiting for the other families to be imported
     return next(family for family in families() if family.recognises(path))
 
 

@@ -69,7 +69,7 @@ class DenseSource(Source):
 
     @cached_property
     def _first_frame(self) -> HostArray:
-        return frames_at(self.reader, get_backend("cpu"), np.zeros(1, np.int64)).ravel()
+        return frames_at(self.reader, get_backend("cpu"), range(1)).ravel()
 
 
 class FileSummary(NamedTuple):

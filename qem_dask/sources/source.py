@@ -211,9 +211,9 @@ def serpentine_order(positions: Indices, columns: int | None) -> Indices:
     return np.where(row % 2, positions + columns - 1 - 2 * column, positions)
 
 
-def frames_at(reader: Reader, backend: Backend, positions: Indices) -> HostArray:
+def frames_at(reader: Reader, backend: Backend, positions: Indices | range) -> HostArray:
     """Decode a few frames, at rising positions, into an array of frames x pixels."""
-    frames = np.empty((positions.size, reader.pixels), reader.dtype)
+    frames = np.empty((len(positions), reader.pixels), reader.dtype)
     for share in reader.cut(positions):
         backend.decode(
             reader.read(positions[share], backend.host_buffer),

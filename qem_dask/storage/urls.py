@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from html.parser import HTMLParser
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urljoin, urlsplit
@@ -36,16 +35,19 @@ class _RefusedError(SourceUnreadableError):
     """Asking again would not help."""
 
 
-class _LinkParser(HTMLParser):
-    """Collects the targets of a page's links."""
+def _links_in(page: str) -> set[str]:
+    """Collect the targets of a page's links."""
+    from html.parser import HTMLParser  # slow to import, and seldom needed
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.links: set[str] = set()
+    links = set()
 
-    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        if tag == "a" and (link := dict(attrs).get("href")):
-            self.links.add(link)
+    class LinkParser(HTMLParser):
+        def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+            if tag == "a" and (link := dict(attrs).get("href")):
+                links.add(link)
+
+    LinkParser().feed(page)
+    return links
 
 
 def is_url(given: object) -> bool:
@@ -180,11 +182,11 @@ class Url:
 
         fsspec's own listing leaves out names that begin with "http", and does not decode entities.
         """
-        parser = _LinkParser()
-        if system.info(self._target).get("mimetype", "text/html") == "text/html":
-            parser.feed(system.cat_file(self._target).decode(errors="replace"))
+        if system.info(self._target).get("mimetype", "text/html") != "text/html":
+            return set()
+        page = system.cat_file(self._target).decode(errors="replace")
         # A page also links to itself in other orders.
-        links = (urljoin(self.address, link) for link in parser.links if not re.search("[?#]", link))
+        links = (urljoin(self.address, link) for link in _links_in(page) if not re.search("[?#]", link))
         return {unquote(link).removeprefix(unquote(self.address)) for link in links}
 
     @property

@@ -33,7 +33,7 @@ from qem_dask.execution.workers import (
 from qem_dask.format.envelope import Description, Origin
 from qem_dask.format.header import Header
 from qem_dask.format.source_files import PARTS
-from qem_dask.reports import ValidationReport, VerificationReport
+from qem_dask.reports.verifying import ValidationReport, VerificationReport
 from qem_dask.sources.encoded import EncodedSource
 from qem_dask.sources.qem import BodyReader, open_header, qem_source
 from qem_dask.sources.source import Disagreement, Reader, ReferenceReader, Source, TileCheck, frames_at

@@ -8,7 +8,9 @@ import sys
 import textwrap
 from collections import Counter
 from dataclasses import fields, is_dataclass
+from importlib import import_module
 from pathlib import Path
+from pkgutil import iter_modules
 
 from qem_dask import reports
 from qem_dask.api.options import FLAG_GROUPS
@@ -79,11 +81,17 @@ def command(name):
     return "\n\n".join(parts)
 
 
+def report_classes():
+    """Every report, and every record within one, by name."""
+    modules = [import_module(f"{reports.__name__}.{each.name}") for each in iter_modules(reports.__path__)]
+    classes = (each for module in modules for each in vars(module).values() if is_dataclass(each))
+    return {each.__name__: each for each in classes if each.__name__ not in ("Report", "Table")}
+
+
 def report_fields():
     rows = [
         (f"`{name}`", ", ".join(f"`{field.name}`" for field in fields(report)))
-        for name, report in sorted(vars(reports).items())
-        if is_dataclass(report)
+        for name, report in sorted(report_classes().items())
     ]
     return table(("Report", "Fields"), rows)
 

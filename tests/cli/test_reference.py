@@ -4,14 +4,13 @@ import inspect
 import re
 import subprocess
 import sys
-from dataclasses import fields, is_dataclass
+from dataclasses import fields
 
 import pytest
 from acquisitions import poisson, write_acquisition
 from cli import reference
 
 import qem_dask
-from qem_dask import reports
 
 PAGE = reference.PAGE.read_text("utf-8")
 
@@ -35,9 +34,9 @@ def test_each_command_is_described(name):
     assert f"qem-dask {name}" in generated_part(f"command {name}")
 
 
-@pytest.mark.parametrize("name", [name for name, value in vars(reports).items() if is_dataclass(value)])
+@pytest.mark.parametrize("name", reference.report_classes())
 def test_each_field_of_a_report_is_described(name):
-    report = getattr(reports, name)
+    report = reference.report_classes()[name]
     names = {field.name for field in fields(report)}
     row = generated_part("reports").partition(f"| `{name}` |")[2].partition("\n")[0]
     assert names <= set(re.findall(r"`(\w+)`", row))

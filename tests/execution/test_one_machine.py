@@ -105,3 +105,14 @@ def test_a_plain_conversion_runs_code_in_at_most_40_files(run):
     files.discard("storage\\windows.py")  # it stands in for functions that `os` has elsewhere
     assert os.path.join("codecs", "standard.py") in files  # which runs on another thread
     assert len(files) <= 40, sorted(files)
+
+
+@pytest.mark.slow
+def test_the_command_imports_only_what_a_plain_conversion_needs(tmp_path):
+    master = write_acquisition(tmp_path, poisson((2, 2, 4, 4)))
+    command = [sys.executable, "-X", "importtime", "-m", "qem_dask", "convert", master, "--backend", "cpu"]
+    done = subprocess.run(command, env=environment(), capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "qem_dask.conversion.graph" in imported
+    ours = ("archive", "exports", "scan", "reports.archive", "sources.binary.layout", "sources.zarr_chunks")
+    assert imported.isdisjoint(["jinja2.environment", "html.parser", *(f"qem_dask.{name}" for name in ours)])
