@@ -185,9 +185,9 @@ def _is_list(path: object) -> bool:
 
 
 def _open_each(path: Any, selection: Selection) -> list[Source]:
+    """Open every scan that a path, or each path of a list, stands for."""
     if isinstance(path, Iterator | Set):
         raise UsageError("These paths come in no fixed order. Give a list, such as sorted(paths).")
-    """Open every scan that a path, or each path of a list, stands for."""
     sources: list[Source] = []
     for given in map(as_location, path if _is_list(path) else [path]):
         parts = named_series(given)

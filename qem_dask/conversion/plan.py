@@ -113,8 +113,9 @@ class Plan:
         self.hashed = source.files if options.source_hashes else []
         self.identity = _identity(source, options)
         self._described: tuple[Description, int] | None = None
-        # What a header may be unable to hold is refused at once.
-        if not (stays_here and isinstance(source, RawSource) and len(self.chunks) <= _FEW_CHUNKS):
+        # A header that may run out of room is refused at once, and a busy sink could not be interrupted.
+        is_quick = isinstance(source, RawSource) and source.is_quick_to_describe
+        if not (stays_here and is_quick and len(self.chunks) <= _FEW_CHUNKS):
             self.describe()
 
     def describe(self) -> tuple[Description, int]:

@@ -182,8 +182,8 @@ def parse_overrides(
     semiangle_mrad: float | None,
     scan_sampling_a: PairLike | None,
     detector_sampling_mrad: PairLike | None,
-    rotation_deg: float | None = None,
-    mirrored: bool | None = None,
+    rotation_deg: float | None,
+    mirrored: bool | None,
 ) -> Quantities:
     """Check the calibration that a user gave, and return it by path."""
     overrides: Quantities = {}

@@ -235,6 +235,11 @@ class RawSource(DenseSource):
     def scientific(self) -> Json:
         return self._provenance.scientific
 
+    @property
+    def is_quick_to_describe(self) -> bool:
+        """False if that takes a pass over the frames' own headers, or over a store's files."""
+        return not any(each.role in ("remainder", "store") for each in self.attachments)
+
     def describe(
         self, encoding: Encoding, overrides: Quantities, *, source_hashes: bool = False
     ) -> tuple[Description, int]:

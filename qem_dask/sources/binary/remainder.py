@@ -197,7 +197,7 @@ class Remainder(Attachment):
         return b"".join(parts)
 
 
-def write_remainder(content: bytes, file: File, values: int, later_files: Sequence[File] = ()) -> Stored:
+def write_remainder(content: bytes, file: File, values: int, later_files: Sequence[File]) -> Stored:
     """Write a remainder into an empty file, and return the array of frames that is still to be written.
 
     The array must have so many `values`. A recording in several files goes on in `later_files`.

@@ -82,7 +82,7 @@ def claims(path: Path) -> bool:
 
 
 class _UntriedHeapError(Exception):
-    """A file that HDF5 is about to open has a heap, and the helper process has not opened it yet."""
+    """A shard that HDF5 is about to open has a heap, and the helper process has not opened it yet."""
 
 
 def open_guarded(path: Path, selection: Selection) -> RawSource:
@@ -91,12 +91,13 @@ def open_guarded(path: Path, selection: Selection) -> RawSource:
     HDF5 trusts the heaps that hold text and virtual mappings, and damage there can crash or hang it. Starting
     the helper takes time, so files without a heap, such as a detector's, are opened at once.
     """
-    with suppress(_UntriedHeapError):
-        for file in {path, *(path.with_name(stem_of(path) + end) for end in (NXEM_ENDING, ".h5"))}:
-            _check_heaps(file, _END_BYTES)
-        return open_acquisition(path, selection, _check_heaps)
+    named = {path, *(path.with_name(stem_of(path) + end) for end in (NXEM_ENDING, ".h5"))}
+    suspects = {SourceFile.at(file) for file in named if _has_heap(file, _END_BYTES)}
+    if suspects <= _survived:
+        with suppress(_UntriedHeapError):
+            return open_acquisition(path, selection, _check_shard)
     try:
-        _survived.update(isolated(path, partial(_try_opening, path, selection), time_factor(path)))
+        _survived.update(suspects, isolated(path, partial(_try_opening, path, selection), time_factor(path)))
     except LibraryCrashError:
         raise
     except QemError:  # opening the file below raises the same error
@@ -104,8 +105,8 @@ def open_guarded(path: Path, selection: Selection) -> RawSource:
     return open_acquisition(path, selection)
 
 
-def _check_heaps(path: Path, length: int = _SHARD_END_BYTES) -> None:
-    if _has_heap(path, length) and SourceFile.at(path) not in _survived:
+def _check_shard(path: Path) -> None:
+    if _has_heap(path, _SHARD_END_BYTES) and SourceFile.at(path) not in _survived:
         raise _UntriedHeapError
 
 
