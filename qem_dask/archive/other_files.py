@@ -1,6 +1,7 @@
 """The files of a folder that no .qem holds: finding them, and choosing the places of their copies."""
 
 import os
+import time
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -28,6 +29,7 @@ from qem_dask.reports.batch import BatchReport
 from qem_dask.reports.converting import ConversionReport
 from qem_dask.reports.other_files import Kind, OtherFile
 from qem_dask.sources.walking import SNAPSHOTS, list_folder
+from qem_dask.storage.files import reusing_listings
 from qem_dask.storage.urls import Url
 from qem_dask.util.fields import Json
 from qem_dask.util.text import escaped, listed, warn_user
@@ -239,10 +241,11 @@ def _likely_files(entries: Sequence[Entry], sources: Iterable[Path]) -> dict[Pat
         assert isinstance(entry.source, Path)
         names[entry.source.parent].append(entry.source.name)
     files = {}
-    for source in sources:
-        alike = map(source.with_name, named_like(source, names[source.parent]))
-        suffixes = (*_SCAN_SUFFIXES, source.suffix.lower())
-        files[source] = {source, *(path for path in alike if path.suffix.lower() in suffixes)}
+    with reusing_listings(since=time.monotonic()):
+        for source in sources:
+            alike = map(source.with_name, named_like(source, names[source.parent]))
+            suffixes = (*_SCAN_SUFFIXES, source.suffix.lower())
+            files[source] = {source, *(path for path in alike if path.suffix.lower() in suffixes)}
     return files
 
 

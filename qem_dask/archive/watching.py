@@ -30,7 +30,7 @@ from qem_dask.reports.other_files import OtherFile
 from qem_dask.sources import family_of, open_source
 from qem_dask.sources.raw import RawSource
 from qem_dask.sources.walking import UnreadableFolder, walk
-from qem_dask.storage.files import SourceFile
+from qem_dask.storage.files import SourceFile, reusing_listings
 from qem_dask.util.text import listed, reason, warn_user
 
 Outcome = ConversionReport | Failure | PassedOver | OtherFile
@@ -137,7 +137,8 @@ class Watch:
                 except Exception as error:  # such as a file that went meanwhile; the next poll tries again
                     items = [Item(folder, folder, f"Cannot look into {folder}: {reason(error)}")]
                     new_digest = 0
-                known = self._updated(known, list(folders.refusing_clashes(items)), stamps)
+                with reusing_listings(since=time.monotonic()):
+                    known = self._updated(known, list(folders.refusing_clashes(items)), stamps)
             self._folders[folder] = new_digest, known
         for item in map(folders.unreadable_item, unreadable):
             _, known = before.get(item.source, (None, {}))
@@ -147,11 +148,12 @@ class Watch:
         """Convert the acquisitions that are due, until the next poll is. Tell whether any was due."""
         started = time.monotonic()
         due = [each for _, known in self._folders.values() for each in known.values() if each.due <= started]
-        for each in sorted(due, key=lambda each: each.due):
-            if self._is_finished(each):
-                self._attempt(each)
-            if time.monotonic() - started > self.settle:
-                break
+        with reusing_listings(since=started):  # which is later than the poll
+            for each in sorted(due, key=lambda each: each.due):
+                if self._is_finished(each):
+                    self._attempt(each)
+                if time.monotonic() - started > self.settle:
+                    break
         return bool(due)
 
     def copy_due(self) -> bool:

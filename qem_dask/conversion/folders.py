@@ -82,11 +82,10 @@ def list_items(
     if out:
         check_is_folder(out)
     items: dict[str, Item] = {}
+    began = time.monotonic()
     for path in given:
-        is_folder = is_folder_of_scans(path)
-        path = path if is_folder else family_of(path).main_file(path)
-        mirror = Mirror.of(path if is_folder else path.parent, out, keep_folder_names)
-        found = list(_items_below(mirror)) if is_folder else [Item(path, default_output(path, mirror.out))]
+        with reusing_listings(since=began):  # a shell may name thousands of files of one folder
+            found = _items_at(path, out, keep_folder_names)
         if not (may_be_empty or any(item.is_scan for item in found)):
             problem = f"{path} holds no acquisition. Pass a folder with scans, or files by name."
             found.append(Item(path, out or path, problem))
@@ -95,6 +94,13 @@ def list_items(
             if not items.setdefault(key := os.path.realpath(item.source), item).is_scan:
                 items[key] = item
     return list(refusing_clashes(list(items.values())))
+
+
+def _items_at(path: Path, out: Path | None, keep_folder_names: bool) -> list[Item]:
+    if is_folder_of_scans(path):
+        return list(_items_below(Mirror.of(path, out, keep_folder_names)))
+    path = family_of(path).main_file(path)
+    return [Item(path, default_output(path, Mirror.of(path.parent, out, keep_folder_names).out))]
 
 
 def refusing_clashes(items: Sequence[Item]) -> Iterator[Item]:

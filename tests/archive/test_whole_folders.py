@@ -450,6 +450,22 @@ def test_deleting_scans_reads_each_neighbour_only_a_few_times(tmp_path, monkeypa
     assert count <= len(calls) < count * count * 2 / 3
 
 
+@pytest.mark.parametrize("command", ["verify", "convert by name"])
+def test_listing_numbered_files_reads_each_only_a_few_times(tmp_path, monkeypatch, command):
+    faults.swap(monkeypatch.setattr, "listing lifetime", 10**9)
+    faults.swap(monkeypatch.setattr, "large folder", 2)
+    write_numbered_files(folder := tmp_path / "raw", count := 24)
+    qem_dask.convert(folder, out := tmp_path / "out")
+    calls = faults.calls_to(monkeypatch.setattr, "merlin's first header")
+    batch = (
+        qem_dask.verify(out, folder)
+        if command == "verify"
+        else qem_dask.convert(sorted(folder.iterdir()), out)
+    )
+    assert len(batch.reports) == count
+    assert count <= len(calls) < count * count * 2 / 3
+
+
 def test_a_numbered_file_that_comes_between_two_deletions_stops_the_second(tmp_path, monkeypatch):
     faults.swap(monkeypatch.setattr, "listing lifetime", 10**9)
     faults.swap(monkeypatch.setattr, "large folder", 2)
