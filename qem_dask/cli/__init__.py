@@ -14,8 +14,6 @@ from qem_dask.cli.output import FAILURE, say
 from qem_dask.cli.parser import CommandGroup
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # importing makes many, and no garbage
-# Dask and CuPy import these if they can: for HTML in notebooks, and for a type that no scan has.
-_UNUSED_LIBRARIES = ("jinja2", "ml_dtypes")
 
 
 @click.group(
@@ -31,8 +29,6 @@ def app() -> None:
 def main() -> None:
     """Run the command that `sys.argv` names, and exit with its status."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    for name in _UNUSED_LIBRARIES:
-        sys.modules.setdefault(name, None)  # type: ignore[arg-type]  # so importing it fails at once
     try:
         app(prog_name="qem-dask")
     except OSError as error:  # such as a full disk behind standard output
