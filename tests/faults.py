@@ -97,7 +97,6 @@ POINTS = {
     "worker version": "execution.probing:VERSION",
     "limit memory": "execution.probing:limit_process",
     "worker probe": "execution.probing:_describe",
-    "compute": "execution.workers:LocalWorkers.compute",
     "task": "execution.graph:_run_on_device",
     "is scattered": "sources.arrays:is_scattered",
     "doctor's backends": "api.doctoring:kinds",

@@ -58,8 +58,6 @@ from qem_dask.util.text import listed
 from qem_dask.util.threads import Background
 from qem_dask.verification.comparison import CheckedSpan, Checks, Verification, joined_results, verify_file
 
-_LEADING_SPANS = 2
-
 
 class StaleWorkError(MismatchError):
     """The chunks that an earlier run wrote differ from what the source holds now."""
@@ -228,11 +226,8 @@ def build_graph(
     spans, receipts = plan.spans(workers.members), list[Key]()
     is_wide = plan.encoding.pixels > LARGE_DETECTOR and is_banded(plan.encoding)
     window = workers.window(max(map(plan.result_bytes, spans)), is_wide)
-    # One GPU outruns a disk, which starts sooner if the first spans have the GPU and the cores to themselves.
-    is_one_gpu = [worker.gpus for worker in workers.members] == [1]
-    leaders = _LEADING_SPANS if output and is_one_gpu else window
     for index, span in enumerate(spans):
-        gate = [receipts[max(index - window, 0)]] if index >= leaders else []
+        gate = [receipts[index - window]] if index >= window else []
         step = Step(encode_span, (span,), gate, backend=backend, scratch_bytes=plan.scratch_bytes(span))
         step = step._replace(is_wide=is_wide)
         receipts.append(at_sink("sink", "append", [graph.add("encode", step), *receipts[-1:]]))
