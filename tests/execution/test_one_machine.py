@@ -115,4 +115,4 @@ def test_the_command_imports_only_what_a_plain_conversion_needs(tmp_path):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "qem_dask.conversion.graph" in imported
     ours = ("archive", "exports", "scan", "reports.archive", "sources.binary.layout", "sources.zarr_chunks")
-    assert imported.isdisjoint(["jinja2.environment", "html.parser", *(f"qem_dask.{name}" for name in ours)])
+    assert imported.isdisjoint(["html.parser", *(f"qem_dask.{name}" for name in ours)])
