@@ -139,8 +139,8 @@ class Workers(ABC):
         steps then fill those, and the first values come sooner.
         """
         length = self.window(result_bytes) // 2 if result_bytes > MIB else len(steps)
-        if not self.members[0].address:
-            length = -(-length // jobs)
+        if jobs > 1 and not self.members[0].address:
+            length = min(length, self.members[0].threads // jobs + 1)
         batches = [steps[first : first + length] for first in range(0, len(steps), length)]
         upcoming = self._start(name, batches[0])
         for batch in [*batches[1:], None]:

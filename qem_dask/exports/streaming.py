@@ -19,6 +19,7 @@ import numpy as np
 from qem_dask.analysis.array import scan_tile
 from qem_dask.analysis.indexing import decode_into
 from qem_dask.backends.backend import Backend
+from qem_dask.backends.choice import running_backends
 from qem_dask.errors import MismatchError
 from qem_dask.execution.graph import Step, worker_address
 from qem_dask.execution.run import Run
@@ -238,8 +239,10 @@ class Export:
                 advance(len(joined(batches)))
                 yield from results
 
-        # The counts are needed on the host. 16 cores put them there as fast as a GPU, which must start first.
-        run = replace(self._run, backend="cpu") if self._run.backend == "auto" else self._run
+        # A GPU leaves the cores free to compress, but that gains less time than it takes to start one.
+        run, has_gpu = self._run, any(backend.has_arrays for backend in running_backends())
+        if run.backend == "auto" and (run.cluster or not has_gpu):
+            run = replace(run, backend="cpu")
         with (
             run.workers([source], or_here=True) as workers,
             run.progress.task("Exporting", Path(source.name).name, source) as advance,
