@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +36,11 @@ class Extent(NamedTuple):
     @property
     def stop(self) -> int:
         return self.offset + self.size
+
+    @classmethod
+    def many(cls, offsets: list[int], sizes: list[int]) -> list["Extent"]:
+        """Pair offsets with sizes. This is twice as quick as the constructor, which is written in Python."""
+        return list(map(tuple.__new__, repeat(cls), zip(offsets, sizes, strict=True)))
 
 
 class Chunk(NamedTuple):
@@ -287,7 +292,7 @@ class Codec(ABC):
         keys = 2 + 2 * len(self.array_names)
         require(set(map(len, entries)) <= {keys}, "a chunk entry has the wrong keys")
         return [
-            list(map(Extent, integers(entries, f"{name}_offset"), integers(entries, f"{name}_bytes")))
+            Extent.many(integers(entries, f"{name}_offset"), integers(entries, f"{name}_bytes"))
             for name in self.array_names
         ]
 

@@ -105,7 +105,7 @@ class Standard(Codec):
         for index, element in enumerate(_ELEMENT_BYTES[:expected]):
             arrays = all_of_kind([each[index] for each in lists], dict, "an array")
             sizes = [count * element for count in integers(arrays, "count")]
-            extents.append(list(map(Extent, integers(arrays, "offset"), sizes)))
+            extents.append(Extent.many(integers(arrays, "offset"), sizes))
         return extents
 
     def encode(self, kernels: Kernels, encoding: Encoding, values: DeviceMatrix) -> tuple[Arrays, HostArray]:

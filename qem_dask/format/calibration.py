@@ -355,7 +355,8 @@ _DATE_KEY = re.compile(r"(^|[/@])(start_time|acquisition_date|data_collection_da
 
 def date_in(fields: Json) -> str | None:
     """Find the date of the acquisition among a source's fields, and return it in ISO 8601."""
-    for key in filter(_DATE_KEY.search, fields):
+    likely = [key for key in fields if key.endswith(("time", "date"))]  # the search itself is slow
+    for key in filter(_DATE_KEY.search, likely):
         time = text(fields, key.removesuffix("date") + "time") if key.endswith("@date") else ""
         if date := iso_date(f"{text(fields, key)}T{time}".removesuffix("T")):
             return date

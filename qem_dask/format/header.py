@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -258,15 +257,20 @@ def _check_chunks(chunks: Sequence[Chunk], encoding: Encoding, body_bytes: int) 
 
     There may be very many, so no message is made before it is needed.
     """
-    alignment = encoding.codec.alignment
+    codec, alignment = encoding.codec, encoding.codec.alignment
     next_frame = next_byte = 0
-    bounds_for = cache(partial(encoding.codec.array_bounds, lanes=encoding.lanes, fields=encoding.fields))
+    bounds = {
+        frames: [
+            (each.start, each.stop) for each in codec.array_bounds(frames, encoding.lanes, encoding.fields)
+        ]
+        for frames in {chunk.frames for chunk in chunks}
+    }
     for chunk in chunks:
         first, frames, arrays = chunk
         if first != next_frame:
             raise FormatError(f"the chunks have a gap or an overlap at frame {next_frame}")
-        for (offset, size), bound in zip(arrays, bounds_for(frames), strict=True):
-            if size not in bound:
+        for (offset, size), (least, too_large) in zip(arrays, bounds[frames], strict=True):
+            if not least <= size < too_large:
                 raise FormatError(f"an array of {chunk} has the wrong size")
             if offset != next_byte + -next_byte % alignment:
                 raise FormatError(f"an array of {chunk} is misplaced")
