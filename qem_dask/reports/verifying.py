@@ -84,7 +84,6 @@ class VerificationReport(Report):
         doubtful = (each for each in reports if not (each.verified and each.complete))
         return Table(
             rows=[(outputs_text(each), each._verdict()) for each in reports],
-            noun="scan",
             tallies={
                 "verified": sum(each.verified for each in reports),
                 "not verified": sum(not each.verified for each in reports),

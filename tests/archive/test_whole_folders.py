@@ -466,6 +466,18 @@ def test_listing_numbered_files_reads_each_only_a_few_times(tmp_path, monkeypatc
     assert count <= len(calls) < count * count * 2 / 3
 
 
+def test_raw_files_without_metadata_share_one_search_for_it(tmp_path, monkeypatch):
+    faults.swap(monkeypatch.setattr, "listing lifetime", 10**9)
+    faults.swap(monkeypatch.setattr, "large folder", 2)
+    (folder := tmp_path / "raw").mkdir()
+    (folder / "notes.xml").write_text("<notes/>")
+    for number in range(count := 12):
+        np.full((4, 130, 128), number, "f4").tofile(folder / f"scan{number}_x2_y2.raw")
+    calls = faults.calls_to(monkeypatch.setattr, "empad's xml")
+    assert len(qem_dask.convert(folder, tmp_path / "out").reports) == count
+    assert 0 < len(calls) < count
+
+
 def test_a_numbered_file_that_comes_between_two_deletions_stops_the_second(tmp_path, monkeypatch):
     faults.swap(monkeypatch.setattr, "listing lifetime", 10**9)
     faults.swap(monkeypatch.setattr, "large folder", 2)

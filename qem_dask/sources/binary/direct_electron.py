@@ -1,6 +1,5 @@
 """The NAME_info.txt that Direct Electron's cameras write beside a NAME_movie.mrc."""
 
-import glob
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +8,7 @@ from qem_dask.format import calibration
 from qem_dask.format.calibration import iso_date
 from qem_dask.sources.binary.fields import declared_scan, number_in, quantities_in, read_settings
 from qem_dask.sources.binary.layout import FileLayout
+from qem_dask.storage.files import names_starting
 from qem_dask.util.fields import Json
 
 _CAMERA = (
@@ -67,5 +67,7 @@ def _info_file_of(movie: Path) -> Path | None:
     if own.is_file():
         return own
     # Settings that several movies share describe none of them alone.
-    movies = movie.parent.glob(glob.escape(common.name.removesuffix("info.txt")) + "*movie.*")
-    return common if common.is_file() and list(movies) == [movie] else None
+    if not common.is_file():
+        return None
+    namesakes = names_starting(movie.parent, common.name.removesuffix("info.txt"))
+    return common if [each for each in namesakes if "movie." in each] == [movie.name] else None

@@ -81,10 +81,11 @@ def empad_metadata_of(raw: Path) -> Path | None:
 
 
 @reusable
-def _metadata_by_raw_file(folder: Path) -> dict[Path, Path]:
-    """Map each .raw that is described in a folder to the first .xml that does so."""
+def _metadata_by_raw_file(folder: Path) -> dict[Path, Path | None]:
+    """Map each .raw of a folder to the first .xml that describes it, if any does."""
     candidates = filter(Path.is_file, sorted(folder.glob("[!.]*.[xX][mM][lL]"), reverse=True))
-    return {raw: path for path in candidates if (raw := _raw_file_of(path))}
+    described = {raw: path for path in candidates if (raw := _raw_file_of(path))}
+    return dict.fromkeys(folder.glob("*.[rR][aA][wW]")) | described
 
 
 def _raw_file_of(metadata: Path) -> Path | None:
