@@ -35,7 +35,7 @@ def steps_of(kernels: CpuKernels, frames: h5py.Dataset) -> dict[str, Callable[[]
         np.frombuffer(b"".join(chunks), np.uint8), *places, BITSHUFFLE_DEFAULT_BLOCK_BYTES, ValueError
     )
     valid = np.ones(frames.shape[1:], bool)
-    lanes = kernels.packed_lanes(packed, valid.size, 2, valid.size, None)
+    lanes = kernels.packed_lanes([packed], valid.size, 2, valid.size, None)
     assert lanes
     statistics = kernels.measure_lanes(lanes)
     tables = fitted_tables(statistics.histograms)[0]

@@ -322,11 +322,10 @@ class Backend:
 
     def _packed_lanes(self, encoding: Encoding, frames: RawFrames) -> DeviceMatrix | None:
         """Leave frames that are all packed for the device to unpack as it encodes, if it can."""
-        if frames.dense is not None or len(frames.packed) != 1:
+        if frames.dense is not None:
             return None
-        (packed,) = frames.packed
         layout = (frames.pixels, frames.dtype.itemsize, encoding.lanes)
-        return self._kernels.packed_lanes(packed, *layout, encoding.markers())
+        return self._kernels.packed_lanes(frames.packed, *layout, encoding.markers())
 
     def _as_lanes(self, counts: DeviceMatrix, markers: HostArray | None) -> DeviceMatrix:
         """Cast counts of 1, 4 or 8 bytes to one uint16 lane each."""

@@ -250,13 +250,18 @@ class Kernels(Device, Reductions):
         """Decompress frames into their rows of `counts`, or raise `packed.damage`."""
 
     def packed_lanes(
-        self, packed: PackedFrames, pixels: int, itemsize: int, lanes: int, markers: HostArray | None
+        self,
+        pieces: Sequence[PackedFrames],
+        pixels: int,
+        itemsize: int,
+        lanes: int,
+        markers: HostArray | None,
     ) -> DeviceMatrix | None:
-        """Return the frames' lanes without unpacking them yet, or None if the device gains nothing by that.
+        """Return the lanes of frames that are to be encoded, or None if `unpack` would be as fast.
 
         A frame's bytes are its `lanes`, or each count is one lane, cast as `recast` does with `markers`. Only
         `encode_streams`, `measure_lanes`, `encode_compact` and a `take` of columns may be given the result.
-        They raise what `unpack` and `recast` would.
+        The frames may be unpacked only then, so these raise what `unpack` and `recast` would.
         """
         return None
 

@@ -87,7 +87,7 @@ def test_frames_encode_alike_while_they_are_unpacked(cpu, dtype, is_cast, detect
         np.random.default_rng(0).random(detector) > 0.1 if is_cast else None,
     )
     packed = packed_frames(counts, block_elements, repeats=103)
-    values = cpu.packed_lanes(packed, pixels, counts.itemsize, lanes.shape[1], markers)
+    values = cpu.packed_lanes([packed], pixels, counts.itemsize, lanes.shape[1], markers)
     expected = all_encodings(cpu, matrix_of(cpu, lanes), valid)
     assert all(map(np.array_equal, all_encodings(cpu, values, valid), expected))
     if valid is not None:
@@ -103,11 +103,11 @@ def test_encoding_names_a_damaged_frame_and_refuses_a_count_that_does_not_fit(cp
     packed = packed_frames(counts, 0, repeats=110)
     packed.sizes[531] -= 1
     with pytest.raises(LookupError) as raised:
-        cpu.encode_streams(cpu.packed_lanes(packed, 5000, 4, 5000, None), None)
+        cpu.encode_streams(cpu.packed_lanes([packed], 5000, 4, 5000, None), None)
     assert raised.value.args == (531,)
     counts[3, -1] = 65536
     with pytest.raises(DoesNotFitError):
-        cpu.measure_lanes(cpu.packed_lanes(packed_frames(counts, 0), 5000, 4, 5000, None))
+        cpu.measure_lanes(cpu.packed_lanes([packed_frames(counts, 0)], 5000, 4, 5000, None))
 
 
 @pytest.mark.parametrize("frames", [511, 512])

@@ -158,9 +158,15 @@ class CpuKernels(Kernels):
             raise packed.damage(damaged)
 
     def packed_lanes(
-        self, packed: PackedFrames, pixels: int, itemsize: int, lanes: int, markers: HostArray | None
+        self,
+        pieces: Sequence[PackedFrames],
+        pixels: int,
+        itemsize: int,
+        lanes: int,
+        markers: HostArray | None,
     ) -> DeviceMatrix | None:
-        if (itemsize == 8 and lanes < 4 * pixels) or not isinstance(as_slice(packed.rows), slice):
+        packed, *others = pieces
+        if others or (itemsize == 8 and lanes < 4 * pixels) or not isinstance(as_slice(packed.rows), slice):
             return None
         if markers is None:
             markers = np.zeros(pixels, np.uint32) if (itemsize, lanes) == (4, pixels) else _NOTHING

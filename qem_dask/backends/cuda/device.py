@@ -52,8 +52,9 @@ class CudaDevice(Device):
             self._module.compile()
             self._kernel = cache(self._module.get_function)
             self.multiprocessors: int = runtime.deviceGetAttribute(_MULTIPROCESSORS, index)
-            for _ in range(_STREAMS):
-                self._idle_queues.put(CudaQueue())
+            self._queues = [CudaQueue() for _ in range(_STREAMS)]
+        for work in self._queues:
+            self._idle_queues.put(work)
 
     @property
     def queue(self) -> CudaQueue:
@@ -132,6 +133,7 @@ class CudaDevice(Device):
             self.empty(size)
 
     def empty(self, size: int) -> DeviceBytes:
+        self.queue.drop_other_steps()
         # Few distinct sizes keep the pool from splitting its large blocks.
         if _EXACT_BUFFERS:
             memory = cupy.cuda.Memory(size + -size % 4)  # the decoders load whole words
@@ -207,6 +209,8 @@ class CudaDevice(Device):
 
     def _free_unused(self) -> None:
         """Give back the unused blocks of our pool, and of CuPy's own, where batches for users have been."""
+        for work in self._queues:
+            work.drop_steps()
         self._stocked.clear()
         self._pool.free_all_blocks()
         cupy.get_default_memory_pool().free_all_blocks()

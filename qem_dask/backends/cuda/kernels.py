@@ -1,6 +1,8 @@
 """The kernels of an NVIDIA GPU, as launches of the CUDA code in kernels/cuda."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -33,10 +35,11 @@ from qem_dask.codecs.kernels import (
 )
 from qem_dask.codecs.standard import rans_tables
 from qem_dask.codecs.steps import Steps, ValueType
-from qem_dask.util.memory import KIB, HostArray, Indices, Mask
+from qem_dask.util.memory import KIB, HostArray, Indices, Mask, rounded_size
 
 _SHARED_BYTES = 48 * KIB  # what every GPU gives a thread block without being asked
 _UNPACK_WARPS = 4
+_TABLE_ENTRY_BYTES = 3 * 8
 _ENCODE_THREADS = 256
 _SLOT_SLACK = 64  # try_rans may write this far past the raw length
 
@@ -50,25 +53,42 @@ class CudaKernels(CudaMaskImages, Kernels):
         self._tables = self.constant(rans_tables())
 
     def unpack(self, packed: PackedFrames, counts: DeviceMatrix) -> None:
-        count = packed.rows.size
-        frame_bytes = counts.columns * counts.itemsize
-        plane_room = -(-min(packed.block_bytes, frame_bytes) // 16) * 16
-        if plane_room > _SHARED_BYTES:  # a block must fit shared memory
+        if _plane_room(packed.block_bytes, counts.columns * counts.itemsize) > _SHARED_BYTES:
             unpack_on_host(self, packed, counts)
             return
-        shuffled_bytes = frame_bytes - frame_bytes % (8 * counts.itemsize)
-        blocks = -(-shuffled_bytes // packed.block_bytes)
-        columns = b"".join(column.tobytes() for column in (packed.starts, packed.sizes, packed.rows))
-        table = self.upload(np.frombuffer(columns, np.int64))
-        starts = self.empty(4 * count * blocks)
-        layout = (count, frame_bytes, packed.block_bytes, counts.itemsize)
-        job = (self.upload(packed.data), table, *layout, starts, counts.data, self.fault(packed.damage))
-        self.launch("locate_blocks", count, *job, block=WARP)
-        sequences = (self.empty(4 * (packed.data.size // LZ4_SHORTEST_SEQUENCE + 1)), self.empty(starts.size))
-        self.launch("locate_sequences", count * blocks, *job, *sequences, block=2 * WARP)
-        warps = min(_UNPACK_WARPS, _SHARED_BYTES // plane_room)
-        shape = {"block": warps * WARP, "shared": warps * plane_room}
-        self.launch("unpack_blocks", count * blocks * WARP, *job, *sequences, plane_room, **shape)
+        stored, table = self.upload(packed.data), self.upload(_chunk_table([packed]))
+        self._start_unpacking(stored, table, packed.block_bytes, counts, self.fault(packed.damage))
+
+    def packed_lanes(
+        self,
+        pieces: Sequence[PackedFrames],
+        pixels: int,
+        itemsize: int,
+        lanes: int,
+        markers: HostArray | None,
+    ) -> DeviceMatrix | None:
+        """Unpack the frames on memory that the queue keeps, so that it can repeat this and their encoding."""
+        block_bytes, *others = {piece.block_bytes for piece in pieces}
+        if others or itemsize == 8 or _plane_room(block_bytes, pixels * itemsize) > _SHARED_BYTES:
+            return None
+        edges = list(accumulate((piece.data.size for piece in pieces), initial=0))
+        chunks, frames = _chunk_table(pieces), sum(piece.rows.size for piece in pieces)
+        sizes = (rounded_size(edges[-1]), chunks.nbytes)
+        stored, table = self.queue.repeatable(("allocate", sizes), lambda: [*map(self.empty, sizes)])
+        for piece, (start, stop) in zip(pieces, pairwise(edges), strict=True):
+            self.queue.copy(stored[start:stop], piece.data)
+        self.queue.copy(table, chunks)
+        fault = self.fault(partial(_damage_in, pieces))
+
+        def unpack() -> DeviceMatrix:
+            counts = self.new_matrix(frames, pixels, itemsize)
+            self._start_unpacking(stored, table, block_bytes, counts, fault)
+            return (
+                counts.as_items_of(2) if pixels * itemsize == 2 * lanes else self.recast(counts, 2, markers)
+            )
+
+        key = ("unpack", block_bytes, pixels, itemsize, lanes, _as_key(markers))
+        return self.queue.repeatable(key, unpack)
 
     def recast(self, matrix: DeviceMatrix, itemsize: int, markers: HostArray | None = None) -> DeviceMatrix:
         result = self.new_matrix(matrix.rows, matrix.columns, itemsize)
@@ -114,10 +134,14 @@ class CudaKernels(CudaMaskImages, Kernels):
         return not differences
 
     def encode_streams(self, values: DeviceMatrix, valid: Mask | None) -> tuple[list[RaggedArray], HostArray]:
-        streams, maxima = self._start_streams(values)
-        completions = [streams] if valid is None else [streams, self._start_sums(values, valid)]
-        self.queue.finish()
-        return [complete() for complete in completions], maxima
+        def start() -> tuple[list[_Completion], DeviceBytes]:
+            streams, maxima = self._start_streams(values)
+            return [streams] if valid is None else [streams, self._start_sums(values, valid)], maxima
+
+        key = ("encode", values.data.ptr, values.rows, values.columns, _as_key(valid))
+        completions, maxima = self.queue.repeatable(key, start)
+        highest = self.download(maxima).view(np.uint16).reshape(-1, values.columns)
+        return [complete() for complete in completions], highest
 
     def encode_sums(self, values: DeviceMatrix, valid: Mask) -> RaggedArray:
         complete = self._start_sums(values, valid)
@@ -197,7 +221,24 @@ class CudaKernels(CudaMaskImages, Kernels):
         job = (*value_type, values.rows, pixels, *buffers)
         self.launch(kernel, pixels, *job, y=-(-values.rows // FRAMES_PER_THREAD))
 
-    def _start_streams(self, values: DeviceMatrix) -> tuple[_Completion, HostArray]:
+    def _start_unpacking(
+        self, stored: DeviceBytes, table: DeviceBytes, block_bytes: int, counts: DeviceMatrix, fault: Uint64
+    ) -> None:
+        """Queue the decompression of the chunks that a `_chunk_table` lists."""
+        count, frame_bytes = table.size // _TABLE_ENTRY_BYTES, counts.columns * counts.itemsize
+        shuffled_bytes = frame_bytes - frame_bytes % (8 * counts.itemsize)
+        blocks = -(-shuffled_bytes // block_bytes)
+        starts = self.empty(4 * count * blocks)
+        job = (stored, table, count, frame_bytes, block_bytes, counts.itemsize, starts, counts.data, fault)
+        self.launch("locate_blocks", count, *job, block=WARP)
+        sequences = (self.empty(4 * (stored.size // LZ4_SHORTEST_SEQUENCE + 1)), self.empty(starts.size))
+        self.launch("locate_sequences", count * blocks, *job, *sequences, block=2 * WARP)
+        plane_room = _plane_room(block_bytes, frame_bytes)
+        warps = min(_UNPACK_WARPS, _SHARED_BYTES // plane_room)
+        shape = {"block": warps * WARP, "shared": warps * plane_room}
+        self.launch("unpack_blocks", count * blocks * WARP, *job, *sequences, plane_room, **shape)
+
+    def _start_streams(self, values: DeviceMatrix) -> tuple[_Completion, DeviceBytes]:
         """Queue the encoding of standard streams. Also return where their maxima will be."""
         data, frames, lanes, _ = values
         blocks = -(-frames // BLOCK_FRAMES)
@@ -206,8 +247,7 @@ class CudaKernels(CudaMaskImages, Kernels):
         slots, lengths, models, maxima = (self.empty(streams * size) for size in (slot_bytes, 4, 1, 2))
         job = (self._tables, data, frames, lanes, slots, slot_bytes, lengths, models, maxima)
         self.launch("encode_streams", lanes, *job, y=blocks, block=_ENCODE_THREADS)
-        complete = self._start_gathering(slots, lengths, models)
-        return complete, self.download_later(maxima).view(np.uint16).reshape(blocks, lanes)
+        return self._start_gathering(slots, lengths, models), maxima
 
     def _start_gathering(self, slots: DeviceBytes, lengths: DeviceBytes, tags: DeviceBytes) -> _Completion:
         """Queue the prefix sum of the lengths of streams that lie at the ends of slots."""
@@ -215,7 +255,7 @@ class CudaKernels(CudaMaskImages, Kernels):
         boundaries, total = self._accumulate(lengths, 4)
 
         def complete() -> RaggedArray:
-            payload = self.empty(total[0])
+            payload = self.empty(total.pop())
             job = (slots, slots.size // streams, boundaries, streams, payload)
             self.launch("gather_streams", streams * WARP, *job)
             return RaggedArray(payload, boundaries, tags)
@@ -235,7 +275,7 @@ class CudaKernels(CudaMaskImages, Kernels):
         boundaries, total = self._accumulate(lengths, 8)
 
         def complete() -> RaggedArray:
-            words = self.empty(4 * total[0])
+            words = self.empty(4 * total.pop())
             self.launch("pack_sums", streams * WARP, sums, frames, fields, streams, widths, boundaries, words)
             return RaggedArray(words, boundaries, widths)
 
@@ -244,10 +284,38 @@ class CudaKernels(CudaMaskImages, Kernels):
     def _accumulate(self, lengths: DeviceBytes, boundary_bytes: int) -> tuple[DeviceBytes, list[int]]:
         """Queue a prefix sum of uint32 lengths.
 
-        Returns the boundaries, and a list that receives their total when the queue finishes.
+        Returns the boundaries, and a list that gains their total when the queue finishes.
         """
         boundaries = self.empty((lengths.size // 4 + 1) * boundary_bytes)
         total: list[int] = []
         job = (lengths, lengths.size // 4, boundaries, self.queue.word(total.append))
         self.launch(f"accumulate_u{8 * boundary_bytes}", PREFIX_SUM_THREADS, *job, block=PREFIX_SUM_THREADS)
         return boundaries, total
+
+
+def _plane_room(block_bytes: int, frame_bytes: int) -> int:
+    """Return the shared memory in which a warp decompresses a block."""
+    return -(-min(block_bytes, frame_bytes) // 16) * 16
+
+
+def _chunk_table(pieces: Sequence[PackedFrames]) -> Indices:
+    """List every chunk's start, then every size, then every row, for pieces that lie one after another."""
+    starts, offset = [], 0
+    for piece in pieces:
+        starts.append(piece.starts + offset if offset else piece.starts)  # adding releases the GIL
+        offset += piece.data.size
+    columns = [*starts, *(piece.sizes for piece in pieces), *(piece.rows for piece in pieces)]
+    return np.frombuffer(b"".join(column.tobytes() for column in columns), np.int64)
+
+
+def _damage_in(pieces: Sequence[PackedFrames], index: int) -> Exception:
+    """Return the error for a chunk of a `_chunk_table`."""
+    for piece in pieces:
+        if index < piece.rows.size:
+            break
+        index -= piece.rows.size
+    return piece.damage(index)
+
+
+def _as_key(array: HostArray | None) -> Hashable:
+    return None if array is None else (array.shape, array.tobytes())

@@ -3,6 +3,9 @@
 CuPy releases the GIL for every launch and copy. Each takes microseconds, but with a dozen threads waiting,
 getting the GIL back takes a hundred, and the GIL then sets the pace instead of the GPU. So launches and
 copies go straight to the driver, and only waiting releases the GIL.
+
+Preparing a launch takes Python longer still. So a queue keeps the steps of one chunk, with their memory, and
+repeats them for the next.
 """
 
 import ctypes
@@ -10,10 +13,10 @@ import mmap
 import struct
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from itertools import cycle
-from typing import Any
+from typing import Any, NamedTuple
 
 import cupy
 import numpy as np
@@ -21,6 +24,7 @@ from cupy.cuda import runtime
 
 from qem_dask.backends.cuda.driver import DRIVER
 from qem_dask.util.memory import MIB, Bytes, HostArray
+from qem_dask.util.threads import Result
 
 _NO_FAULT = 2**64 - 1
 _WORDS = 512
@@ -71,6 +75,22 @@ def _check(status: int) -> None:
         raise cupy.cuda.driver.CUDADriverError(status)
 
 
+class _Launch(NamedTuple):
+    kernel: int
+    shape: tuple[int, ...]  # the grid, the thread block and the shared bytes
+    packed_arguments: bytes
+    arguments: tuple[Any, ...]  # they keep their memory allocated
+
+
+class _KeptStep(NamedTuple):
+    """What one call of `CudaQueue.repeatable` queued and returned."""
+
+    key: Hashable
+    launches: list[_Launch]
+    listeners: list[Callable[[int], None]]
+    result: Any
+
+
 class CudaQueue:
     """A CUDA stream, with the words in which its kernels report back. One thread uses it at a time."""
 
@@ -89,6 +109,9 @@ class CudaQueue:
         self._first_word = address(self._words)
         self._listeners: list[Callable[[int], None]] = []
         self._in_flight: list[HostArray] = []
+        self._steps: list[_KeptStep] = []  # of this turn
+        self._earlier_steps: list[_KeptStep] = []  # of the last turn, as far as they may yet be repeated
+        self._recorded: list[_Launch] | None = None
         # The driver copies a launch's arguments at once, so one buffer serves all.
         self._arguments, self._arguments_size = ctypes.create_string_buffer(256), ctypes.c_size_t()
         buffer, size = ctypes.addressof(self._arguments), ctypes.addressof(self._arguments_size)
@@ -98,6 +121,40 @@ class CudaQueue:
         """Start a thread's turn with the queue."""
         _check(_driver.cuCtxSetCurrent(self._context))
         self.spins = False
+        self._earlier_steps, self._steps = self._steps, []
+
+    def repeatable(self, key: Hashable, step: Callable[[], Result]) -> Result:
+        """Call `step`, or queue its launches again if the last turn had the same keys up to this one.
+
+        A step may allocate, launch, and upload what the keys determine. It must not wait or download.
+        """
+        earlier, first_word = self._earlier_steps, len(self._listeners)
+        if earlier and earlier[0].key == (key, first_word):
+            kept = earlier.pop(0)
+            for listener in kept.listeners:
+                self.word(listener)
+            for launch in kept.launches:
+                self._issue(launch)
+        else:
+            earlier.clear()
+            launches = self._recorded = []
+            try:
+                made = step()
+            finally:
+                self._recorded = None
+            kept = _KeptStep((key, first_word), launches, self._listeners[first_word:], made)
+        self._steps.append(kept)
+        result: Result = kept.result
+        return result
+
+    def drop_other_steps(self) -> None:
+        """Free the last turn's memory if this turn has begun otherwise. Call this before allocating."""
+        if not self._steps:
+            self._earlier_steps = []
+
+    def drop_steps(self) -> None:
+        """Free the memory of all kept steps, once nothing else refers to it. Any thread may call this."""
+        self._earlier_steps, self._steps = [], []
 
     def launch(
         self, kernel: Any, thread_blocks: tuple[int, int], block: int, shared: int, arguments: tuple[Any, ...]
@@ -105,10 +162,17 @@ class CudaQueue:
         """Queue a kernel. Each argument is an int, a Uint64 or DeviceBytes."""
         layout = "".join(["I" if type(item) is int else "Q" for item in arguments])
         values = [item if isinstance(item, int) else item.ptr for item in arguments]
-        struct.pack_into(layout, self._arguments, 0, *values)
-        self._arguments_size.value = struct.calcsize(layout)
-        shape = (*thread_blocks, 1, block, 1, 1, shared)
-        _check(_driver.cuLaunchKernel(kernel, *shape, self.stream.ptr, None, self._extra))
+        launch = _Launch(
+            kernel, (*thread_blocks, 1, block, 1, 1, shared), struct.pack(layout, *values), arguments
+        )
+        if self._recorded is not None:
+            self._recorded.append(launch)
+        self._issue(launch)
+
+    def _issue(self, launch: _Launch) -> None:
+        self._arguments.raw = launch.packed_arguments
+        self._arguments_size.value = len(launch.packed_arguments)
+        _check(_driver.cuLaunchKernel(launch.kernel, *launch.shape, self.stream.ptr, None, self._extra))
 
     def copy(self, target: HostArray | DeviceBytes, source: HostArray | DeviceBytes) -> None:
         """Queue a copy between contiguous arrays, each on the host or on the device."""
