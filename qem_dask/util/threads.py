@@ -3,7 +3,6 @@
 import contextvars
 import itertools
 import os
-import queue
 import threading
 from bisect import insort
 from collections.abc import Callable, Iterator, Sequence
@@ -104,22 +103,34 @@ class _OldestFirstPool(ThreadPoolExecutor):
 
     def __init__(self, threads: int, name: str) -> None:
         super().__init__(threads, name)
-        self._waiting = queue.PriorityQueue[tuple[_PlaceInLine, Callable[[], Any], Future[Any]]]()
+        self._lock = threading.Lock()  # Ctrl-C can leave a PriorityQueue's lock held, but not this one
+        self._waiting: list[tuple[_PlaceInLine, Callable[[], Any], Future[Any]]] = []
 
     def submit(self, function: Callable[..., Result], /, *arguments: Any, **options: Any) -> Future[Result]:
-        future = Future[Result]()
-        self._waiting.put((_place_in_line(), partial(function, *arguments, **options), future))
-        super().submit(self._run_oldest)
+        job: Callable[[], Any] = partial(function, *arguments, **options)
+        future: Future[Any] = Future()
+        try:
+            with self._lock:
+                insort(self._waiting, (_place_in_line(), job, future))
+            super().submit(self._run_waiting)
+        except BaseException:
+            future.cancel()
+            raise
         return future
 
-    def _run_oldest(self) -> None:
-        _, job, future = self._waiting.get()
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(job())
-            except BaseException as error:
-                future.set_exception(error)
-                del job, future  # the error's traceback holds this frame
+    def _run_waiting(self) -> None:
+        """Run jobs until none waits. One would not do, since Ctrl-C can leave a job without its own call."""
+        while True:
+            with self._lock:
+                if not self._waiting:
+                    return
+                _, job, future = self._waiting.pop(0)
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(job())
+                except BaseException as error:
+                    future.set_exception(error)
+            del job, future  # an error's traceback holds this frame
 
 
 def _run_on(

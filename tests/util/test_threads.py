@@ -3,6 +3,7 @@
 import contextvars
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -48,10 +49,10 @@ def test_the_oldest_task_reads_first(monkeypatch):
     pool, served, is_free = threads._OldestFirstPool(1, "test"), [], threading.Event()
     monkeypatch.setattr(threads, "_reading_pool", lambda: (pool, Budget(lambda: 10)))
     pool.submit(is_free.wait)
-    while pool._waiting.qsize():
+    while pool._waiting:
         time.sleep(0.001)
     started = started_in_reverse(
-        lambda number: within_memory([partial(served.append, number)], 1), pool._waiting.qsize
+        lambda number: within_memory([partial(served.append, number)], 1), lambda: len(pool._waiting)
     )
     is_free.set()
     for thread in started:
@@ -80,3 +81,17 @@ def test_an_interrupted_request_leaves_the_line(monkeypatch):
         with budget.holding(4):
             assert budget._reserved == 10
     assert budget._reserved == 0
+
+
+def test_a_job_that_was_interrupted_on_its_way_in_is_dropped_and_holds_up_no_other(monkeypatch):
+    pool, served = threads._OldestFirstPool(1, "test"), []
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ThreadPoolExecutor, "submit", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            pool.submit(served.append, "interrupted")
+    pool.submit(served.append, "next").result(5)
+    assert served == ["next"]
