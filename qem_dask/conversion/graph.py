@@ -58,6 +58,9 @@ from qem_dask.util.text import listed
 from qem_dask.util.threads import Background
 from qem_dask.verification.comparison import CheckedSpan, Checks, Verification, joined_results, verify_file
 
+# A dry run describes its source at the end, where that costs no time, unless an error would wait this long.
+_SECONDS_UNTIL_DESCRIBING = 1.0
+
 
 class StaleWorkError(MismatchError):
     """The chunks that an earlier run wrote differ from what the source holds now."""
@@ -354,6 +357,7 @@ class Sink:
             self._draft = Draft(plan, output, self._run.warn, takes_over=takes_over)
         self._body = self._draft.body if self._draft else BodyWriter(plan.encoding.codec)
         self._has_begun = False
+        self._opened = time.monotonic()
 
     @property
     def is_given_up(self) -> bool:
@@ -378,6 +382,8 @@ class Sink:
             self._timeline += encoded.intervals
             for warning in encoded.warnings:
                 self._run.warn(warning)
+            if time.monotonic() - self._opened >= _SECONDS_UNTIL_DESCRIBING:
+                self._plan.describe()
             return self._outcome(Receipt(self._body.frames, bool(self._draft and self._draft.is_doubtful)))
 
     def seal(self, checks: Checks | None, *receipts: Outcome) -> list[CheckedSpan]:

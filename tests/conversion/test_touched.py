@@ -98,3 +98,17 @@ def test_a_master_that_is_emptied_before_it_is_embedded(master, monkeypatch, cal
     after(monkeypatch, "read box", lambda: master.write_bytes(b""))
     with pytest.raises(qem_dask.IncompleteSourceError, match=master.name):
         call(master)
+
+
+def test_a_long_dry_run_does_not_keep_that_error_for_its_end(master, monkeypatch):
+    faults.swap(monkeypatch.setattr, "seconds until describing", 0)
+    faults.shrink(monkeypatch.setattr)
+    faults.narrow_window(monkeypatch.setattr)
+    encoded = faults.calls_to(monkeypatch.setattr, "encode")
+    qem_dask.convert(master, dry=True)
+    whole_pass = len(encoded)
+    encoded.clear()
+    after(monkeypatch, "read box", lambda: master.write_bytes(b""))
+    with pytest.raises(qem_dask.IncompleteSourceError, match=master.name):
+        qem_dask.convert(master, dry=True)
+    assert len(encoded) < whole_pass
