@@ -144,8 +144,11 @@ def test_a_killed_worker_costs_only_time_even_the_sinks(cluster, convert, log, t
     cluster.client.run(faults.plant, point, faults.die, tmp_path / "marker", after)
     assert convert(verify=True).verified
     assert [worker.poll() for worker in cluster.workers].count(KILLED) == 1
-    if point != "unlock":  # by then the file is published, and nothing is left to resume
-        assert len(faults.events(log, "encode")) <= CHUNKS + 3 * WINDOW
+    # A new attempt encodes the first window again. Until it begins, Dask repeats whatever the other workers
+    # had encoded for the lost one, for as long as it is given. So only the sink's own share is certain.
+    if point in ("record", "compare"):
+        encoded = Counter(chunk for _, chunk, _ in faults.events(log, "encode"))
+        assert [encoded[chunk] for chunk in range(WINDOW, 20, 3)] == [1, 1, 1]
 
 
 @pytest.mark.parametrize(
