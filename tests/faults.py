@@ -42,7 +42,6 @@ POINTS = {
     "shard template": "sources.hdf5.dectris:ShardTemplate.of",
     "open acquisition": "sources.hdf5.acquisition:open_acquisition",
     "empad's raw name": "sources.binary.empad:_raw_name_in",
-    "empad's xml": "sources.binary.empad:_raw_name_in",
     "merlin's first header": "sources.merlin.files:first_header",
     # Analysis.
     "load": "backends.backend:Backend.load",

@@ -473,7 +473,7 @@ def test_raw_files_without_metadata_share_one_search_for_it(tmp_path, monkeypatc
     (folder / "notes.xml").write_text("<notes/>")
     for number in range(count := 12):
         np.full((4, 130, 128), number, "f4").tofile(folder / f"scan{number}_x2_y2.raw")
-    calls = faults.calls_to(monkeypatch.setattr, "empad's xml")
+    calls = faults.calls_to(monkeypatch.setattr, "empad's raw name")
     assert len(qem_dask.convert(folder, tmp_path / "out").reports) == count
     assert 0 < len(calls) < count
 
