@@ -138,7 +138,6 @@ POINTS = {
     "chunks per check": "verification.comparison:chunks_per_span",
     "checks at once": "verification.comparison:tasks_at_once",
     # How long a run waits for a cluster.
-    "seconds until describing": "conversion.graph:_SECONDS_UNTIL_DESCRIBING",
     "stall seconds": "execution.cluster:_STALL_SECONDS",
     "hung seconds": "execution.cluster:_HUNG_SECONDS",
     "latecomer seconds": "execution.pool:_LATECOMER_SECONDS",

@@ -58,9 +58,6 @@ from qem_dask.util.text import listed
 from qem_dask.util.threads import Background
 from qem_dask.verification.comparison import CheckedSpan, Checks, Verification, joined_results, verify_file
 
-# A dry run describes its source at the end, where that costs no time, unless an error would wait this long.
-_SECONDS_UNTIL_DESCRIBING = 1.0
-
 
 class StaleWorkError(MismatchError):
     """The chunks that an earlier run wrote differ from what the source holds now."""
@@ -357,7 +354,6 @@ class Sink:
             self._draft = Draft(plan, output, self._run.warn, takes_over=takes_over)
         self._body = self._draft.body if self._draft else BodyWriter(plan.encoding.codec)
         self._has_begun = False
-        self._opened = time.monotonic()
 
     @property
     def is_given_up(self) -> bool:
@@ -365,8 +361,9 @@ class Sink:
         return self._is_closed and self._result is None
 
     def begin(self) -> None:
-        """Make the file, with whatever an earlier run has written."""
+        """Describe the source, and make the file with whatever an earlier run has written."""
         with self._working():
+            self._plan.describe()
             if self._draft and not self._has_begun:
                 self._draft.begin(self._run.check_running)
             self._has_begun = True
@@ -382,8 +379,6 @@ class Sink:
             self._timeline += encoded.intervals
             for warning in encoded.warnings:
                 self._run.warn(warning)
-            if time.monotonic() - self._opened >= _SECONDS_UNTIL_DESCRIBING:
-                self._plan.describe()
             return self._outcome(Receipt(self._body.frames, bool(self._draft and self._draft.is_doubtful)))
 
     def seal(self, checks: Checks | None, *receipts: Outcome) -> list[CheckedSpan]:
@@ -433,7 +428,6 @@ class Sink:
         """Finish the body, write the header and sync. Returns the report as far as it is known."""
         plan, source, draft = self._plan, self._plan.source, self._draft
         # The last chunks are still being hashed and written, so there is time for what is needed next.
-        plan.describe()
         if plan.options.verify:
             with suppress(SourceError):  # which the verification will meet again
                 _ = plan.original.reference

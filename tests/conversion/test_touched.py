@@ -100,8 +100,7 @@ def test_a_master_that_is_emptied_before_it_is_embedded(master, monkeypatch, cal
         call(master)
 
 
-def test_a_long_dry_run_does_not_keep_that_error_for_its_end(master, monkeypatch):
-    faults.swap(monkeypatch.setattr, "seconds until describing", 0)
+def test_a_dry_run_does_not_keep_that_error_for_its_end(master, monkeypatch):
     faults.shrink(monkeypatch.setattr)
     faults.narrow_window(monkeypatch.setattr)
     encoded = faults.calls_to(monkeypatch.setattr, "encode")
