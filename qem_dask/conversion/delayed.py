@@ -20,7 +20,7 @@ from dask.delayed import Delayed
 from qem_dask.backends import name_for_checks
 from qem_dask.codecs.kernels import DoesNotFitError
 from qem_dask.conversion.existing import remember
-from qem_dask.conversion.graph import build_graph, convert_source
+from qem_dask.conversion.graph import LostWorkError, build_graph, convert_source
 from qem_dask.conversion.plan import Options, Plan, checked_output, plan_warnings
 from qem_dask.errors import MismatchError, OtherFilesError, OutputError, SourceError, UsageError
 from qem_dask.execution.graph import Attempt, Graph, Handle, Outcome, Place, Step, worker_address
@@ -93,7 +93,7 @@ def _conclude_conversion(
     publish: Callable[[], Outcome],
     needed: Sequence[Outcome],
 ) -> ConversionReport:
-    """Run `publish` as the last task. Returns its report, or converts again with a better plan, or raises."""
+    """Run `publish` as the last task. Returns its report, or converts again if that can help, or raises."""
     sink, outcome = needed[0].value, publish()
     if outcome.error is None:
         report: ConversionReport = outcome.value
@@ -103,7 +103,8 @@ def _conclude_conversion(
         return replace(report, seconds=time.time() - began, warnings=(*warnings, *report.warnings))
     if note := sink and sink.call("close", type(outcome.error)):
         outcome.error.add_note(note)
-    if isinstance(outcome.error, DoesNotFitError | MismatchError) or _has_changed(source, outcome.error):
+    is_mendable = isinstance(outcome.error, DoesNotFitError | LostWorkError | MismatchError)
+    if is_mendable or _has_changed(source, outcome.error):
         return convert_source(Run(backend, is_quiet=True), source.reopened(), path, options)
     raise outcome.error
 

@@ -58,9 +58,15 @@ from qem_dask.util.text import listed
 from qem_dask.util.threads import Background
 from qem_dask.verification.comparison import CheckedSpan, Checks, Verification, joined_results, verify_file
 
+_SINK_WAS_LOST = "The worker that was writing was lost. Run the same command again."
+
 
 class StaleWorkError(MismatchError):
     """The chunks that an earlier run wrote differ from what the source holds now."""
+
+
+class LostWorkError(WorkerError):
+    """Dask counts as done what only a sink that is lost had done, since another worker holds that result."""
 
 
 def convert_source(
@@ -370,6 +376,7 @@ class Sink:
 
     def append(self, encoded: Outcome, *previous: Outcome) -> Outcome:
         """Queue the chunks of a span to be hashed and written."""
+        self._check_has(previous)
         with self._working():
             for chunk in encoded.value.chunks:
                 if chunk.first >= self._body.frames:
@@ -383,6 +390,7 @@ class Sink:
 
     def seal(self, checks: Checks | None, *receipts: Outcome) -> list[CheckedSpan]:
         """Write the header and sync the file. Returns the spans that the `verify` tasks are to compare."""
+        self._check_has(receipts)
         with self._working():
             self._report = self._report or self._sealed()
             is_to_publish = self._report.status == "converted" and self._result is None
@@ -396,10 +404,11 @@ class Sink:
 
     def publish(self, sealed: Outcome, *verified: Outcome) -> Outcome:
         """Give the file a name, unless it has failed its verification, and close. Returns the report."""
+        if not self._report:
+            raise LostWorkError(_SINK_WAS_LOST)
         with self._working():
             if self._result:
                 return self._result
-            assert self._report
             report = self._report
             if report.status == "converted":
                 if verdict := self._verdict(verified):
@@ -423,6 +432,11 @@ class Sink:
                 self._body.close()
                 self._note = self._draft.close(cause) if self._draft else None
             return self._note
+
+    def _check_has(self, receipts: Sequence[Outcome]) -> None:
+        """Refuse to go on from a receipt for frames that this sink lacks. It stays open for earlier spans."""
+        if any(each.value.frames > self._body.frames for each in receipts):
+            raise LostWorkError(_SINK_WAS_LOST)
 
     def _sealed(self) -> ConversionReport:
         """Finish the body, write the header and sync. Returns the report as far as it is known."""

@@ -455,6 +455,33 @@ def test_a_users_graph_survives_the_loss_of_its_sink(cluster, sample, output, tm
     assert (body_of(output), names_in(output.parent)) == (sample.body, [output.name])
 
 
+@kills_a_peer
+@pytest.mark.parametrize(
+    ("point", "after", "copied"),
+    [
+        ("write", 20, [("sink", number) for number in range(1, 22)]),
+        ("write", CHUNKS - 1, [("sink", number) for number in range(1, CHUNKS + 1)]),
+        ("publish", 0, [("seal", 0)]),
+    ],
+    ids=["a chunk", "the last chunk", "the header"],
+)
+def test_a_users_graph_redoes_what_only_its_lost_sink_had_done(
+    cluster, sample, output, tmp_path, point, after, copied
+):
+    # Dask does not repeat a task whose result another worker holds.
+    cluster.client.run(faults.plant, point, faults.linger, tmp_path / "marker", after)
+    with Client(cluster.address) as client:
+        graph = qem_dask.conversion_graph(sample.master, output)
+        token = graph.key[0].removeprefix("publish-")
+        keys = [graph.key, *((f"{name}-{token}", number) for name, number in copied)]
+        running, *results = client.get(graph.dask, keys, sync=False)
+        home = faults.victim(tmp_path / "marker")
+        client.replicate(results)
+        psutil.Process(home).kill()
+        assert running.result().resumed_frames
+    assert (body_of(output), names_in(output.parent)) == (sample.body, [output.name])
+
+
 def test_a_users_graph_refuses_a_worker_that_it_could_not_check(cluster, tmp_path):
     master = write_acquisition(tmp_path, poisson((4, 8, 6, 6)))
     graph = qem_dask.conversion_graph(master)
