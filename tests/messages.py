@@ -30,10 +30,15 @@ def raises_naming(kind, *facts):
     assert_names(raised.value, *facts)
 
 
+def messages_of(caught, kind):
+    """List the warnings of one kind. The garbage collector may add others at any time."""
+    return [str(each.message) for each in caught if issubclass(each.category, kind)]
+
+
 @contextmanager
 def warns_naming(kind, *facts):
     """Expect a warning of this kind that names each fact."""
     with pytest.warns(kind) as caught:
         yield caught
-    messages = [str(each.message) for each in caught if issubclass(each.category, kind)]
+    messages = messages_of(caught, kind)
     assert any(not unnamed(message, *facts) for message in messages), f"{facts} not in one of: {messages}"

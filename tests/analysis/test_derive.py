@@ -7,6 +7,7 @@ from statistics import median
 import numpy as np
 import pytest
 from acquisitions import poisson, write_acquisition
+from messages import messages_of
 from qem_files import header_of
 
 import qem_dask
@@ -202,7 +203,7 @@ def test_a_result_that_may_surprise_says_so(qem, tmp_path):
     compact = qem_dask.export(qem, tmp_path / "compact.qem", codec="compact").output
     with pytest.warns(QemWarning) as warnings:
         qem_dask.export(compact, tmp_path / "larger.qem", fill="zero")
-    assert ["is not complete" in str(each.message) for each in warnings] == [True]
+    assert ["is not complete" in message for message in messages_of(warnings, QemWarning)] == [True]
 
 
 def test_sums_that_no_type_holds_are_refused(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 from acquisitions import poisson
 from clusters import Processes
 from distributed import Client
-from messages import raises_naming
+from messages import messages_of, raises_naming
 
 import qem_dask
 
@@ -45,7 +45,7 @@ def test_an_error_of_the_function_is_not_blamed_on_a_worker(series, recwarn):
     with pytest.raises(OwnError) as caught:
         series.map(no_peak)
     assert traceback.extract_tb(caught.value.__traceback__)[-1].name == "no_peak"
-    assert not [each for each in recwarn if each.category is qem_dask.QemWarning]
+    assert not messages_of(recwarn, qem_dask.QemWarning)
     assert series.max_pattern().shape == (2, 6, 8)
 
 

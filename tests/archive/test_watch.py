@@ -19,7 +19,7 @@ from acquisitions import names_in, poisson, shard_of, write_acquisition
 from command_line import run
 from faults import wait_until
 from layouts import flat, write_stem_companion
-from messages import assert_names, raises_naming
+from messages import assert_names, messages_of, raises_naming
 from numpy.testing import assert_equal
 
 import qem_dask
@@ -380,5 +380,5 @@ def test_other_files_that_are_not_copied_get_one_warning(start, raw):
     (raw / "notes.txt").touch(), (raw / "more.txt").touch()
     with pytest.warns(qem_dask.QemWarning) as caught:
         assert after(HOUR) + after(HOUR) == []
-    assert len(caught) == 1
-    assert_names(caught[0].message, "more.txt", "--copy-other-files")
+    (message,) = messages_of(caught, qem_dask.QemWarning)
+    assert_names(message, "more.txt", "--copy-other-files")

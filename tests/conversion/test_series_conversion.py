@@ -17,7 +17,7 @@ from command_line import run, run_json
 from detectors import write_dm, write_emd, write_hspy
 from layouts import REGULAR, counts, edit, flat, write_file, write_nxem_companion, write_nxmx, write_virtual
 from merlins import files_in, in_rows, records_of, write_recording
-from messages import assert_names, raises_naming, warns_naming
+from messages import assert_names, messages_of, raises_naming, warns_naming
 from qem_files import flip_bit, header_of
 from systems import posix_only
 
@@ -441,7 +441,7 @@ def test_a_second_folder_run_needs_no_flags_and_finds_a_moved_source(raw, out):
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
-def test_a_name_that_is_used_again_loses_neither_series(raw, out, tmp_path, overwrite, recwarn):
+def test_a_name_that_is_used_again_loses_neither_series(raw, out, tmp_path, overwrite):
     other = DATA.copy()
     other[2] += 1  # so the first parts are equal
     for data in (DATA, other):
@@ -530,7 +530,8 @@ def test_skip_larger_judges_the_whole_series(raw, out, noisy, recwarn):
     data = counts(3, 16, 16, detector=(16, 16)).astype(np.uint8)
     data[:noisy] = np.random.default_rng(0).integers(0, 255, data[:noisy].shape)
     report = qem_dask.convert(npy(raw, data), out, skip_larger=True, verify=True)
-    assert (report.complete, report.verified, len(recwarn)) == (noisy == 1, noisy == 1, noisy == 3)
+    warnings = messages_of(recwarn, qem_dask.QemWarning)
+    assert (report.complete, report.verified, len(warnings)) == (noisy == 1, noisy == 1, noisy == 3)
     assert names_in(out) == (PARTS if noisy == 1 else [])
 
 

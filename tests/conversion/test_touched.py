@@ -78,7 +78,7 @@ def test_bytes_that_change_during_a_conversion(master, output, monkeypatch):
 
 def test_bytes_that_change_during_a_verification(master, output, monkeypatch):
     qem_dask.convert(master, output)
-    after(monkeypatch, "compare", lambda: rewrite(master))
+    faults.at(monkeypatch.setattr, "verdict", lambda _: rewrite(master))  # no task sees it half done
     with pytest.raises(MismatchError, match=r"\b1\D+32,768"):
         qem_dask.verify(output, master)
 

@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 import psutil
 import pytest
-from messages import assert_names, raises_naming, warns_naming
+from messages import assert_names, messages_of, raises_naming, warns_naming
 from systems import lists_sockets, posix_only
 from tornado.httpclient import HTTPClientError
 from viewing import DEADLINE, Tab, command, counts, interrupt, redirect_of, served, write_scan
@@ -137,10 +137,9 @@ def test_a_folder_is_the_series_of_its_copies_or_else_of_its_acquisitions(view, 
         file["one"] = file["other"] = np.ones((2, 3, 32, 32), np.uint8)
     with pytest.warns(qem_dask.QemWarning) as caught:
         assert len(shown()) == 3
-    assert [re.search(r"stack\.npy|two\.h5", str(each.message))[0] for each in caught] == [
-        "stack.npy",
-        "two.h5",
-    ]
+    first, second = messages_of(caught, qem_dask.QemWarning)
+    assert_names(first, "stack.npy")
+    assert_names(second, "two.h5")
     with warns_naming(qem_dask.QemWarning, "two.h5"):
         assert shown(scan_shape="2x3")[-1] == "stack.npy"
 
