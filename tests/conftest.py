@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import socket
 from pathlib import Path
 
@@ -19,6 +20,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 gc.set_threshold(20_000)
+# A background job ignores Ctrl-C, and so would every process that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 # All that a software adapter runs, since it is slow.

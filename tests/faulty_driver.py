@@ -40,7 +40,6 @@ def plant(step, action):
 
 if __name__ == "__main__":
     step, action = sys.argv.pop(1), sys.argv.pop(1)
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
     if sys.argv[1] not in ("amend", "repair"):  # its file has been written already
         faults.shrink(setattr)
     plant(step, {"die": die, "pause": pause, "interrupt": interrupt}[action])

@@ -5,7 +5,6 @@ import threading
 import time
 import traceback
 from fractions import Fraction
-from functools import partial
 
 import faults
 import numpy as np
@@ -303,11 +302,7 @@ def test_a_gpu_without_room_leaves_each_product_to_the_cpu(plain, pretend_gpu):
     "stop",
     [failing_analysis, lambda frames: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)],
 )
-def test_an_error_or_ctrl_c_ends_a_map_within_a_batch(plain, monkeypatch, request, opener, stop):
-    # A process that was started in the background ignores Ctrl-C.
-    request.addfinalizer(
-        partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
-    )
+def test_an_error_or_ctrl_c_ends_a_map_within_a_batch(plain, monkeypatch, opener, stop):
     faults.swap(monkeypatch.setattr, "map batch counts", 1)
     calls = []
 
