@@ -85,6 +85,7 @@ def pretend_gpu(monkeypatch, fresh_backends):
     monkeypatch.setenv("QEM_DASK_TEST_BOXED", "1")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     backend = get_backend("boxed")
+    monkeypatch.setattr(backend._kernels, "_sizes", {})  # earlier tests' garbage takes none of it
     yield backend._kernels
     vars(backend._kernels).pop("capacity", None)
     backend.measure_memory()

@@ -29,7 +29,7 @@ def any_gpu_will_do(monkeypatch):
 
 def test_auto_passes_over_a_gpu_that_is_full_until_it_has_room_again(pretend_gpu, copy):
     pretend_gpu.capacity = 100 * MIB
-    with pytest.warns(QemWarning, match=r"10[0-5] MB.*CPU"):  # other tests may hold a little
+    with pytest.warns(QemWarning, match=r"105 MB.*CPU"):
         report = qem_dask.convert(copy.source, dry=True)
     assert (report.backend, report.body_sha256) == ("cpu", copy.body_sha256)
     pretend_gpu.capacity = GIB
